@@ -1,0 +1,1 @@
+"""Operators: what each accepts, its output shapes, and the kernel calls that compute it."""

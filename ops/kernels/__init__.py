@@ -1,0 +1,1 @@
+"""Numba kernels. Only the compiler imports them, so that a warm start needs no Numba."""

@@ -1,0 +1,1 @@
+"""The vector vocabulary of the kernels, with a module per instruction set."""

@@ -1,0 +1,163 @@
+"""NEON, with the dot-product and i8mm extensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from ..model import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from .portable import Grid, Isa, Multiplier
+from .vector import Operand, Pointer, Value, call, concatenate, math, scalar, unify
+
+
+def neon(name: str, like: Value, *arguments: Value) -> Value:
+    return call(f"llvm.aarch64.neon.{name}", like.dtype, like.lanes, *arguments)
+
+
+def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
+    """Apply a four-lane instruction to 32-bit vectors of any length, or to scalars."""
+    values = unify(*operands)
+    lanes = values[0].lanes
+    if not lanes:
+        return function(*(value.splat(4) for value in values))[0]
+    columns = zip(*(value.resized(lanes + -lanes % 4).pieces(4) for value in values))
+    return concatenate([function(*column) for column in columns])[:lanes]
+
+
+class ByLane(Multiplier):
+    """Loads several steps of a row at once. LLVM folds each broadcast into its multiply."""
+
+    def broadcasts(self, row: Pointer, steps: int) -> list[Value]:
+        word = np.dtype(f"i{self.dot.depth * row.dtype.itemsize}")
+        kind = FLOAT32 if row.dtype == FLOAT32 else word
+        # Integers may be over-read; a float row can be the runtime's, so it may not.
+        whole = steps == self.dot.unroll or kind != FLOAT32
+        if not whole:
+            return super().broadcasts(row, steps)
+        loaded = row.view(kind).load(self.dot.unroll)
+        return [loaded.shuffle([step] * self.lanes).view(row.dtype) for step in range(steps)]
+
+
+class Sdot(ByLane):
+    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+        return neon("sdot.v4i32.v16i8", total, total, weights, activations)
+
+
+class Sadalp(Multiplier):
+    """smull, smlal, sadalp: 16 products in three instructions, on two pipes.
+
+    Two products share a 16-bit lane, so the weights in it must not both be -128.
+    """
+
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
+        vectors, totals = len(totals[0]), [list(row) for row in totals]
+        for step in range(0, steps, 2):
+            first = self.load(weights + step * vectors * 8, vectors)
+            second = self.load(weights + (step + 1) * vectors * 8, vectors)
+            for total, row in zip(totals, rows):
+                pairs = row.view(INT16) + step
+                early, late = ((pairs + at).load().splat(8).view(INT8).pieces(8) for at in (0, 1))
+                for column in range(vectors):
+                    half = column % 2  # the "2" forms of the multiplies take upper halves
+                    products = _smull(first[column], early[half]) + _smull(
+                        second[column], late[half]
+                    )
+                    total[column] += neon("saddlp.v4i32.v8i16", total[column], products)
+        return totals
+
+
+def _smull(first: Value, second: Value) -> Value:
+    return call("llvm.aarch64.neon.smull.v8i16", INT16, 8, first, second)
+
+
+class Smmla(Multiplier):
+    """Each accumulator holds two rows by two columns, and each operand two runs of 8 bytes."""
+
+    def begin(self, totals: Grid) -> Grid:
+        return [
+            [half for pair in zip(upper, lower) for half in _transpose_halves(*pair)]
+            for upper, lower in zip(totals[::2], totals[1::2])
+        ]
+
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
+        columns, totals = len(totals[0]), [list(row) for row in totals]
+        loaded = [row.load(16) for row in rows]
+        pairs = [_transpose_halves(*pair) for pair in zip(loaded[::2], loaded[1::2])]
+        for step in range(steps):
+            for column in range(columns):
+                operand = (weights + 16 * (step * columns + column)).load(16)
+                for total, pair in zip(totals, pairs):
+                    before = total[column]
+                    total[column] = neon("smmla.v4i32.v16i8", before, before, pair[step], operand)
+        return totals
+
+    def end(self, totals: Grid) -> Grid:
+        halves = [[_transpose_halves(*pair) for pair in zip(row[::2], row[1::2])] for row in totals]
+        return [[pair[side] for pair in row] for row in halves for side in (0, 1)]
+
+
+def _transpose_halves(first: Value, second: Value) -> tuple[Value, Value]:
+    """zip1 and zip2 on 64-bit lanes."""
+    left, right = first.view(INT64), second.view(INT64)
+    lower, upper = left.shuffle([0, 2], right), left.shuffle([1, 3], right)
+    return lower.view(first.dtype), upper.view(first.dtype)
+
+
+class Neon(Isa):
+    multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
+        "fmla": ByLane,
+        "smlal": ByLane,
+        "sadalp": Sadalp,
+        "sdot": Sdot,
+        "smmla": Smmla,
+    }
+    table_lanes = 16
+
+    def clamp(self, value: Value, low: Operand, high: Operand) -> Value:
+        if value.dtype.kind != "f":
+            return super().clamp(value, low, high)
+        return math("minimum", math("maximum", value, low), high)
+
+    def high_multiply(self, value: Value, multiplier: Value) -> Value:
+        return _by_register(lambda a, b: neon("sqrdmulh.v4i32", a, a, b), value, multiplier)
+
+    def rounding_shift(self, value: Value, shift: Value) -> Value:
+        # srshl rounds ties up, so a negative value that will be shifted first loses one.
+        lowered = math("sadd.sat", value, (value & -shift) >> 31)
+        return _by_register(lambda a, b: neon("srshl.v4i32", a, a, b), lowered, -shift)
+
+    def rescale_down(self, value: Value, planes: Mapping[str, Value], signed: bool) -> Value:
+        product = self.high_multiply(value, planes["multiplier"])
+        if signed:
+            product += product >> 31  # one ssra
+        return neon("srshl.v4i32", product, product, planes["negated_right"])
+
+    def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
+        joined = concatenate(vectors)
+        if joined.lanes % 8:
+            return self.saturate_to_bytes(
+                [joined.resized(joined.lanes + -joined.lanes % 8)], offset
+            )[: joined.lanes]
+        halves = [call("llvm.aarch64.neon.sqxtn.v4i16", INT16, 4, v) for v in joined.pieces(4)]
+        shorts = [concatenate(pair) for pair in zip(halves[::2], halves[1::2])]
+        if offset is not None:
+            shorts = [math("sadd.sat", short, offset.astype(INT16)) for short in shorts]
+        return concatenate([call("llvm.aarch64.neon.sqxtun.v8i8", UINT8, 8, s) for s in shorts])
+
+    def load_table(self, table: Pointer) -> list[Value]:
+        return [(table + start).load(16) for start in range(0, 256, 16)]
+
+    def look_up(self, indices: Value, table: Pointer, loaded: list[Value]) -> Value:
+        if indices.lanes != self.table_lanes:
+            return super().look_up(indices, table, loaded)
+        found = neon("tbl4.v16i8", indices, *loaded[:4], indices)
+        for start in (4, 8, 12):  # tbx leaves alone the lanes whose index is out of range
+            found = neon(
+                "tbx4.v16i8", found, found, *loaded[start : start + 4], indices - 16 * start
+            )
+        return found
+
+    def pause(self) -> None:
+        call("llvm.aarch64.isb", None, 0, scalar(15, INT32))  # `yield` is a no-op on most cores

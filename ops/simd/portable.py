@@ -1,0 +1,137 @@
+"""The vector hooks in generic IR: the definition that each instruction set must match."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from ..model import FLOAT32, INT32, INT64, UINT8
+from ..tiers import Dot, Tier
+from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar
+
+Grid = list[list[Value]]  # accumulators: a list of vectors for each row of a tile
+
+
+class Multiplier:
+    """Emits one Dot. The default broadcasts activations from memory and widens."""
+
+    def __init__(self, dot: Dot, lanes: int) -> None:
+        self.dot = dot
+        self.lanes = lanes
+
+    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+        """Add to each lane the products of its `depth` activations and weights."""
+        if total.dtype == FLOAT32:
+            return math("fmuladd", activations, weights, total)
+        products = activations.astype(INT32) * weights.astype(INT32)
+        for start in range(self.dot.depth):
+            total += products[start :: self.dot.depth]
+        return total
+
+    def load(self, source: Pointer, vectors: int) -> list[Value]:
+        """Operands for `vectors` accumulators, loaded a whole register at a time."""
+        elements = self.lanes * self.dot.depth
+        register = max(self.lanes * 4 // self.dot.weight.itemsize, elements)
+        total = vectors * elements
+        loads = [(source + at).load(min(register, total - at)) for at in range(0, total, register)]
+        return [piece for loaded in loads for piece in loaded.pieces(elements)]
+
+    def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
+        return [weights.astype(self.dot.weight) for weights in self.load(source, vectors)]
+
+    def broadcasts(self, row: Pointer, steps: int) -> list[Value]:
+        """For each step, its `depth` activations in every lane."""
+        words = row.view(np.dtype(f"i{self.dot.depth * row.dtype.itemsize}"))
+        return [(words + step).load().splat(self.lanes).view(row.dtype) for step in range(steps)]
+
+    def begin(self, totals: Grid) -> Grid:
+        """Rearrange rows of accumulators as `multiply` wants them."""
+        return totals
+
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
+        """Advance a matrix tile by `steps` packed steps."""
+        vectors, totals = len(totals[0]), [list(row) for row in totals]
+        activations = [self.broadcasts(row, steps) for row in rows]
+        for step in range(steps):
+            packed = weights + step * vectors * self.lanes * self.dot.depth
+            for column, operand in enumerate(self.load_weights(packed, vectors)):
+                for total, row in zip(totals, activations):
+                    total[column] = self.accumulate(total[column], row[step], operand)
+        return totals
+
+    def end(self, totals: Grid) -> Grid:
+        return totals
+
+
+class Isa:
+    """The portable tier, and the base of the others. Hooks take vectors of any length."""
+
+    multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {}
+    table_lanes = 1  # bytes that `look_up` does best at a time
+
+    def __init__(self, tier: Tier) -> None:
+        self.tier = tier
+        self.lanes = tier.lanes
+
+    def multiplier(self, dot: Dot) -> Multiplier:
+        return self.multipliers.get(dot.name, Multiplier)(dot, self.lanes)
+
+    def clamp(self, value: Value, low: Operand, high: Operand) -> Value:
+        """A NaN stays a NaN, as in the reference kernels."""
+        return minimum(maximum(value, low), high)
+
+    def round_half_away(self, value: Value) -> Value:
+        return math("round", value)
+
+    def high_multiply(self, value: Value, multiplier: Value) -> Value:
+        """The Q31 product of int32s, rounded half up. They must not both be -2**31."""
+        return ((value.astype(INT64) * multiplier.astype(INT64) + (1 << 30)) >> 31).astype(INT32)
+
+    def rounding_shift(self, value: Value, shift: Value) -> Value:
+        """Divide by 2**shift, for a shift of 0 to 31, with ties away from zero."""
+        mask = (1 << shift) - 1
+        threshold = (mask >> 1) - (value >> 31)
+        return (value >> shift) + ((value & mask) > threshold).astype(INT32)
+
+    def rescale(self, value: Value, multiplier: Value, left: Value, right: Value) -> Value:
+        """The reference kernels' MultiplyByQuantizedMultiplier, with both its roundings."""
+        return self.rounding_shift(self.high_multiply(value << left, multiplier), right)
+
+    def rescale_down(self, value: Value, planes: Mapping[str, Value], signed: bool) -> Value:
+        """`rescale` for right shifts of 1 or more, from the planes that `Scaling` packs.
+
+        Unless `signed`, a negative result need only come out as some value of zero or less.
+        """
+        return self.rounding_shift(self.high_multiply(value, planes["multiplier"]), planes["right"])
+
+    def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
+        """Join int32 vectors, add an int32 offset of -255 to 255, and saturate to uint8."""
+        joined = self.clamp(concatenate(vectors), -(1 << 15), (1 << 15) - 1)
+        return self.clamp(joined if offset is None else joined + offset, 0, 255).astype(UINT8)
+
+    def to_bytes(
+        self, vectors: Sequence[Value], zero_point: Value | None, low: Value, high: Value
+    ) -> Value:
+        """Add the zero point to int32 vectors, clamp, and join them as int8 or uint8 bits.
+
+        Counting up from `low` serves both signs. No zero point means that it equals `low`.
+        """
+        offset = None if zero_point is None else (zero_point - low).astype(INT32)
+        above_low = self.saturate_to_bytes(vectors, offset)
+        return minimum(above_low, (high - low).astype(UINT8)) + low.astype(UINT8)
+
+    def load_table(self, table: Pointer) -> list[Value]:
+        """What `look_up` keeps in registers, of a table that `ops.lookup` packed."""
+        return []
+
+    def look_up(self, indices: Value, table: Pointer, loaded: list[Value]) -> Value:
+        found = [(table + indices[lane]).load(1) for lane in range(indices.lanes)]
+        return concatenate(found)
+
+    def pause(self) -> None:
+        """Tell the core that this is a spin loop."""
+
+    def zeros(self, dot: Dot) -> Value:
+        return scalar(0, dot.accumulator).splat(self.lanes)

@@ -1,0 +1,139 @@
+"""Records, atomics and system calls for Numba code. Addresses are int64s."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.numpy_support import from_dtype
+
+from ..linkage import FUTEX_SYSCALL, FUTEX_WAIT, FUTEX_WAKE
+from ..model import BOOL, INT32, INT64
+from ..tiers import Tier
+from .tile import tile, tile_returning
+from .vector import Pointer, Value, call, current_builder, emit, scalar
+
+_CLOCK_MONOTONIC = 1
+_WORD = ir.IntType(64)
+
+
+def _words(address: Value) -> Pointer:
+    return Pointer(emit().inttoptr(address.ir, _WORD.as_pointer()), INT64)
+
+
+def record_reader(layout: np.dtype[Any]) -> Any:
+    """`reader(address, index)`: that element of an array of records, in place."""
+    record = from_dtype(layout)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.add(values[0], builder.mul(values[1], _WORD(layout.itemsize)))
+        return builder.inttoptr(address, context.get_value_type(record))
+
+    return intrinsic(lambda _, address, index: (record(types.int64, types.int64), generate))
+
+
+def _on_field(function: Callable[..., Value]) -> Any:
+    """Let Numba call `function(pointer, *words)` as `f(record, "field", *words)`."""
+
+    def infer(_: Any, record: Any, field: Any, *words: Any) -> Any:
+        if not isinstance(field, types.StringLiteral):
+            return None
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            token = current_builder.set(builder)
+            try:
+                pointer = (Pointer(values[0], "uint8") + record.offset(field.literal_value)).view(
+                    INT64
+                )
+                operands = [Value(word, INT64) for word in cgutils.unpack_tuple(builder, values[2])]
+                return function(pointer, *operands).astype(INT64).ir
+            finally:
+                current_builder.reset(token)
+
+        return types.int64(
+            record, field, types.StarArgTuple.from_types([types.int64] * len(words))
+        ), generate
+
+    return intrinsic(prefer_literal=True)(infer)
+
+
+@_on_field
+def load_atomically(field: Pointer) -> Value:
+    return Value(emit().load_atomic(field.ir, "seq_cst", 8), INT64)
+
+
+@_on_field
+def swap_atomically(field: Pointer, value: Value) -> Value:
+    return Value(emit().atomic_rmw("xchg", field.ir, value.ir, "seq_cst"), INT64)
+
+
+@_on_field
+def add_atomically(field: Pointer, amount: Value) -> Value:
+    """Returns the value before."""
+    return Value(emit().atomic_rmw("add", field.ir, amount.ir, "seq_cst"), INT64)
+
+
+@_on_field
+def replace_atomically(field: Pointer, expected: Value, value: Value) -> Value:
+    """Returns whether the field held `expected`."""
+    outcome = emit().cmpxchg(field.ir, expected.ir, value.ir, "seq_cst")
+    return Value(emit().extract_value(outcome, 1), BOOL)
+
+
+def futex_functions(tier: Tier) -> tuple[Any, Any]:
+    """`sleep(record, "field")` while the field is 1, and `wake(record, "field")` all sleepers."""
+
+    def futex(operation: int, value: int) -> Any:
+        def emit_call(field: Pointer) -> Value:
+            number, *rest = (
+                scalar(n, INT64) for n in (FUTEX_SYSCALL[tier.architecture], operation, value, 0)
+            )
+            return call("syscall", INT64, 0, number, field, *rest)  # type: ignore[no-any-return]
+
+        return _on_field(emit_call)
+
+    return futex(FUTEX_WAIT, 1), futex(FUTEX_WAKE, 2**31 - 1)
+
+
+@tile_returning(INT64)
+def field_at(address: Value, offset: Value) -> Value:
+    return _words(address + offset).load()
+
+
+@tile
+def set_word(address: Value, index: Value, value: Value) -> None:
+    (_words(address) + index).store(value)
+
+
+@tile_returning(INT64)
+def call_address(function: Value, *arguments: Value) -> Value:
+    signature = ir.FunctionType(_WORD, [_WORD] * len(arguments))
+    callee = emit().inttoptr(function.ir, signature.as_pointer())
+    return Value(emit().call(callee, [argument.ir for argument in arguments]), INT64)
+
+
+@tile
+def report_error(function: Value, context: Value, message: Value) -> None:
+    """Call the runtime's variadic ReportError."""
+    signature = ir.FunctionType(ir.VoidType(), [_WORD, _WORD], var_arg=True)
+    emit().call(emit().inttoptr(function.ir, signature.as_pointer()), [context.ir, message.ir])
+
+
+@tile_returning(INT32)
+def differ(first: Value, second: Value, nbytes: Value) -> Any:
+    return call("memcmp", INT32, 0, _words(first), _words(second), nbytes)
+
+
+@tile_returning(INT64)
+def nanoseconds() -> Any:
+    time = Pointer(cgutils.alloca_once(emit(), _WORD, size=2), INT64)
+    call("clock_gettime", INT32, 0, scalar(_CLOCK_MONOTONIC, INT32), time)
+    return time.load() * 1_000_000_000 + (time + 1).load()
+
+
+@tile
+def yield_thread() -> None:
+    call("sched_yield", INT32, 0)

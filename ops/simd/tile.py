@@ -1,0 +1,58 @@
+"""The bridge from a Numba loop nest to the vector code inside it."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.numpy_support import as_dtype, from_dtype
+from numpy.typing import DTypeLike
+
+from ..model import UINT8
+from .vector import Pointer, Value, current_builder, emit
+
+# A kernel's arguments, by the names that its Call gave them.
+Arguments = Any
+# A Numba function of one Arguments. It returns nothing, or a status that is 0 for success.
+LoopNest = Callable[[Arguments], Any]
+
+
+def tile(function: Callable[..., Any], returns: DTypeLike | None = None) -> Any:
+    """Make `function` callable from Numba. It receives Values, Pointers and tuples of them."""
+    result_type = types.void if returns is None else from_dtype(returns)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        token = current_builder.set(builder)
+        try:
+            result = function(*_wrap(values[0], signature.args[0]))
+            return context.get_dummy_value() if returns is None else result.astype(returns).ir
+        finally:
+            current_builder.reset(token)
+
+    def infer(typing_context: Any, *arguments: Any) -> Any:
+        return result_type(types.StarArgTuple.from_types(arguments)), generate
+
+    infer.__name__ = function.__name__
+    return intrinsic(infer)
+
+
+def tile_returning(dtype: DTypeLike) -> Callable[[Callable[..., Any]], Any]:
+    """Like `tile`, for a function that returns a scalar."""
+    return lambda function: tile(function, dtype)
+
+
+def _wrap(value: Any, numba_type: Any) -> Any:
+    numba_type = types.unliteral(numba_type)
+    if isinstance(numba_type, types.BaseTuple):
+        fields = cgutils.unpack_tuple(emit(), value, len(numba_type))
+        items = [_wrap(*field) for field in zip(fields, numba_type)]
+        if isinstance(numba_type, types.BaseNamedTuple):
+            return SimpleNamespace(**dict(zip(numba_type.fields, items)))
+        return items
+    if isinstance(numba_type, types.CPointer):
+        return Pointer(value, as_dtype(numba_type.dtype))
+    if isinstance(numba_type, types.Record):
+        return Pointer(value, UINT8)
+    return Value(value, as_dtype(numba_type))

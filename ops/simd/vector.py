@@ -1,0 +1,298 @@
+"""Typed scalars, vectors and pointers, whose operators emit LLVM IR.
+
+A function under `@tile` runs once, at compile time, on these values. So its Python loops and
+lists unroll into straight code and registers, and `repeat` makes a loop that stays one.
+Integer arithmetic wraps, and float arithmetic is never contracted or reordered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Union
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import DTypeLike
+
+from ..model import BOOL, INT32, INT64, UINT8
+
+Operand = Union["Value", int, float]
+current_builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
+_FLOAT_TYPES = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+
+
+def emit() -> ir.IRBuilder:
+    return current_builder.get()
+
+
+def llvm_type(dtype: np.dtype[Any], lanes: int = 0) -> ir.Type:
+    """Zero lanes stand for a scalar."""
+    if dtype.kind == "f":
+        element = _FLOAT_TYPES[dtype.itemsize]
+    else:
+        element = ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+    return ir.VectorType(element, lanes) if lanes else element
+
+
+def _arithmetic(floating: str, signed: str, unsigned: str = "", swap: bool = False) -> Any:
+    def method(self: Value, other: Operand) -> Value:
+        left, right = unify(other, self) if swap else unify(self, other)
+        name = {"f": floating, "i": signed}.get(left.dtype.kind, unsigned or signed)
+        return Value(getattr(emit(), name)(left.ir, right.ir), left.dtype)
+
+    return method
+
+
+def _comparison(symbol: str) -> Any:
+    def method(self: Value, other: Operand) -> Value:
+        left, right = unify(self, other)
+        floating = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
+        name = {"f": floating, "i": "icmp_signed"}.get(left.dtype.kind, "icmp_unsigned")
+        return Value(getattr(emit(), name)(symbol, left.ir, right.ir), BOOL)
+
+    return method
+
+
+class Value:
+    """A scalar or a vector of any length. Numbers and scalars broadcast; types never convert."""
+
+    def __init__(self, value: ir.Value, dtype: DTypeLike) -> None:
+        self.ir = value
+        self.dtype = np.dtype(dtype)
+        self.lanes: int = value.type.count if isinstance(value.type, ir.VectorType) else 0
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
+    # On integers these truncate, as in C, and trap on a zero divisor.
+    __truediv__ = _arithmetic("fdiv", "sdiv", "udiv")
+    __rtruediv__ = _arithmetic("fdiv", "sdiv", "udiv", swap=True)
+    __mod__ = _arithmetic("frem", "srem", "urem")
+    __and__ = __rand__ = _arithmetic("", "and_")
+    __or__ = __ror__ = _arithmetic("", "or_")
+    __xor__ = __rxor__ = _arithmetic("", "xor")
+    __lshift__, __rlshift__ = _arithmetic("", "shl"), _arithmetic("", "shl", swap=True)
+    __rshift__ = _arithmetic("", "ashr", "lshr")
+    __lt__, __le__ = _comparison("<"), _comparison("<=")
+    __gt__, __ge__ = _comparison(">"), _comparison(">=")
+    equals, differs = _comparison("=="), _comparison("!=")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value cannot steer compilation: use `select` or `when`")
+
+    def __neg__(self) -> Value:
+        return Value(emit().fneg(self.ir), self.dtype) if self.dtype.kind == "f" else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ (1 if self.dtype == BOOL else -1)
+
+    def __abs__(self) -> Value:
+        return math("fabs", self) if self.dtype.kind == "f" else select(self < 0, -self, self)
+
+    def __getitem__(self, which: int | slice) -> Value:
+        if isinstance(which, slice):
+            return self.shuffle(range(self.lanes)[which])
+        return Value(emit().extract_element(self.ir, scalar(which, INT32).ir), self.dtype)
+
+    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """Pick lanes by number. Those of `other` follow this vector's."""
+        if other is None and list(lanes) == list(range(self.lanes)):
+            return self
+        second = ir.Constant(self.ir.type, ir.Undefined) if other is None else other.ir
+        return Value(emit().shuffle_vector(self.ir, second, vector(lanes, INT32).ir), self.dtype)
+
+    def splat(self, lanes: int) -> Value:
+        """A scalar in every lane. A vector, or zero lanes, leave the value as it is."""
+        if self.lanes or not lanes:
+            return self
+        if isinstance(self.ir, ir.Constant):
+            return Value(ir.Constant(llvm_type(self.dtype, lanes), [self.ir] * lanes), self.dtype)
+        empty = ir.Constant(llvm_type(self.dtype, 1), ir.Undefined)
+        single = emit().insert_element(empty, self.ir, scalar(0, INT32).ir)
+        return Value(single, self.dtype).shuffle([0] * lanes)
+
+    def resized(self, lanes: int) -> Value:
+        """Cut short, or extended with zeros."""
+        if lanes <= self.lanes:
+            return self[:lanes]
+        zeros = scalar(0, self.dtype).splat(self.lanes)
+        return self.shuffle([min(lane, self.lanes) for lane in range(lanes)], zeros)
+
+    def pieces(self, lanes: int) -> list[Value]:
+        return [self[start : start + lanes] for start in range(0, self.lanes, lanes)]
+
+    def astype(self, dtype: DTypeLike) -> Value:
+        """Convert as C does. A float must already be within the integer's range."""
+        source, target = self.dtype, np.dtype(dtype)
+        result = llvm_type(target, self.lanes)
+        if result == self.ir.type:
+            return Value(self.ir, target)
+        if target == BOOL:
+            return self.differs(0)
+        wider = target.itemsize > source.itemsize or source == BOOL
+        if source.kind == "f" and target.kind == "f":
+            name = "fpext" if wider else "fptrunc"
+        elif source.kind == "f":
+            name = "fptosi" if target.kind == "i" else "fptoui"
+        elif target.kind == "f":
+            name = "sitofp" if source.kind == "i" else "uitofp"
+        else:
+            name = ("sext" if source.kind == "i" else "zext") if wider else "trunc"
+        return Value(getattr(emit(), name)(self.ir, result), target)
+
+    def view(self, dtype: DTypeLike) -> Value:
+        """The same bits as another type."""
+        target = np.dtype(dtype)
+        lanes = max(self.lanes, 1) * self.dtype.itemsize // target.itemsize
+        shape = llvm_type(target, lanes if self.lanes or lanes > 1 else 0)
+        return Value(emit().bitcast(self.ir, shape), target)
+
+
+class Pointer:
+    """An address. Offsets count elements, and nothing needs alignment."""
+
+    def __init__(self, value: ir.Value, dtype: DTypeLike) -> None:
+        self.dtype = UINT8 if np.dtype(dtype) == BOOL else np.dtype(dtype)
+        self.ir = emit().bitcast(value, llvm_type(self.dtype).as_pointer())
+
+    def __add__(self, offset: Operand) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        index = offset.astype(INT64) if isinstance(offset, Value) else scalar(offset, INT64)
+        return Pointer(emit().gep(self.ir, [index.ir]), self.dtype)
+
+    def view(self, dtype: DTypeLike) -> Pointer:
+        return Pointer(self.ir, dtype)
+
+    def load(self, lanes: int = 0) -> Value:
+        address = emit().bitcast(self.ir, llvm_type(self.dtype, lanes).as_pointer())
+        return Value(emit().load(address, align=self.dtype.itemsize), self.dtype)
+
+    def store(self, value: Value) -> None:
+        assert value.dtype.itemsize == self.dtype.itemsize, (value.dtype, self.dtype)
+        address = emit().bitcast(self.ir, value.ir.type.as_pointer())
+        emit().store(value.ir, address, align=self.dtype.itemsize)
+
+    def prefetch(self) -> None:
+        """Ask for the cache line. Any address is allowed."""
+        read, keep, data = (scalar(flag, INT32) for flag in (0, 3, 1))
+        call("llvm.prefetch.p0", None, 0, self.view(UINT8), read, keep, data)
+
+
+def scalar(number: float, dtype: DTypeLike) -> Value:
+    kind = np.dtype(dtype)
+    number = float(number) if kind.kind == "f" else int(number)
+    return Value(ir.Constant(llvm_type(kind), number), kind)
+
+
+def vector(numbers: Sequence[float], dtype: DTypeLike) -> Value:
+    elements = [scalar(number, dtype).ir for number in numbers]
+    return Value(ir.Constant(llvm_type(np.dtype(dtype), len(elements)), elements), dtype)
+
+
+def unify(*operands: Operand) -> list[Value]:
+    """Give numbers the type of the values beside them, and scalars their lanes."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    dtype, lanes = values[0].dtype, max(value.lanes for value in values)
+    assert all(value.dtype == dtype for value in values), [value.dtype for value in values]
+    return [(o if isinstance(o, Value) else scalar(o, dtype)).splat(lanes) for o in operands]
+
+
+def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
+    """Choose between two values, lane by lane, or between two pointers."""
+    if not isinstance(chosen, Pointer):
+        chosen, otherwise = (value.splat(condition.lanes) for value in unify(chosen, otherwise))
+    return type(chosen)(emit().select(condition.ir, chosen.ir, otherwise.ir), chosen.dtype)
+
+
+def minimum(first: Value, second: Operand) -> Value:
+    """As `std::min`: `first` if either is NaN."""
+    return select(first > second, second, first)
+
+
+def maximum(first: Value, second: Operand) -> Value:
+    """As `std::max`: `first` if either is NaN."""
+    return select(first < second, second, first)
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    half = (len(parts) + 1) // 2
+    left, right = concatenate(parts[:half]), concatenate(parts[half:])
+    lanes = max(left.lanes, right.lanes)
+    order = [*range(left.lanes), *range(lanes, lanes + right.lanes)]
+    return left.resized(lanes).shuffle(order, right.resized(lanes))
+
+
+def interleave(first: Value, second: Value) -> Value:
+    lanes = first.lanes
+    return first.shuffle([lane + side for lane in range(lanes) for side in (0, lanes)], second)
+
+
+def call(name: str, dtype: DTypeLike | None, lanes: int, *arguments: Value | Pointer) -> Any:
+    """Call an LLVM intrinsic or a C function. A dtype of None stands for void."""
+    result = ir.VoidType() if dtype is None else llvm_type(np.dtype(dtype), lanes)
+    module, values = emit().module, [argument.ir for argument in arguments]
+    function = module.globals.get(name) or ir.Function(
+        module, ir.FunctionType(result, [value.type for value in values]), name
+    )
+    returned = emit().call(function, values)
+    return None if dtype is None else Value(returned, dtype)
+
+
+def type_suffix(value: Value) -> str:
+    """How the name of an overloaded intrinsic spells a type, such as v4f32."""
+    element = f"{'f' if value.dtype.kind == 'f' else 'i'}{8 * value.dtype.itemsize}"
+    return f"v{value.lanes}{element}" if value.lanes else element
+
+
+def math(name: str, *operands: Operand) -> Value:
+    """An LLVM intrinsic whose operands and result share a type: sqrt, floor, sadd.sat..."""
+    values = unify(*operands)
+    first = values[0]
+    return call(f"llvm.{name}.{type_suffix(first)}", first.dtype, first.lanes, *values)
+
+
+def repeat(count: Value, body: Callable[..., Any], state: Any = ()) -> Any:
+    """Run `state = body(index, state)` `count` times, which must be at least once.
+
+    The state is a value, a pointer, or nested lists of them. It lives in registers.
+    """
+    builder = emit()
+    before, loop = builder.block, builder.append_basic_block("repeat")
+    builder.branch(loop)
+    builder.position_at_end(loop)
+
+    def enter(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [enter(part) for part in item]
+        phi = builder.phi(item.ir.type)
+        phi.add_incoming(item.ir, before)
+        return type(item)(phi, item.dtype)
+
+    def close(entered: Any, item: Any) -> None:
+        if isinstance(entered, list):
+            for pair in zip(entered, item, strict=True):
+                close(*pair)
+        else:
+            entered.ir.add_incoming(item.ir, builder.block)
+
+    index, entered = enter(scalar(0, INT64)), enter(state)
+    result = body(index, entered)
+    following = index + 1
+    finished = following.equals(count)
+    close([index, entered], [following, () if result is None else result])
+    after = builder.append_basic_block("repeated")
+    builder.cbranch(finished.ir, after, loop)
+    builder.position_at_end(after)
+    return result
+
+
+@contextlib.contextmanager
+def when(condition: Value) -> Iterator[None]:
+    """Run the block only if the scalar condition holds. Values made inside stay inside."""
+    with emit().if_then(condition.ir):
+        yield

@@ -1,0 +1,125 @@
+"""AVX2, and AVX-512 with VNNI."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from ..model import INT8, INT16, INT32, INT64, UINT8
+from .portable import Grid, Isa, Multiplier
+from .vector import Pointer, Value, call, concatenate, math, unify
+
+UINT64 = np.dtype("uint64")
+
+
+class RowByRow(Multiplier):
+    """Holds a step's weights in registers, and one broadcast activation at a time."""
+
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
+        vectors, depth = len(totals[0]), self.dot.depth
+        for step in range(steps):
+            operands = self.load_weights(weights + step * vectors * self.lanes * depth, vectors)
+            updated = []
+            for total, row in zip(totals, rows):
+                (activations,) = self.broadcasts(row + step * depth, 1)
+                updated.append(
+                    [self.accumulate(t, activations, w) for t, w in zip(total, operands)]
+                )
+            totals = updated
+        return totals
+
+
+class Vpmaddwd(RowByRow):
+    """Pairs of 16-bit products. vpmaddubsw would take bytes, but it saturates."""
+
+    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+        pairs = zip(activations.pieces(16), weights.pieces(16))
+        return total + concatenate([call("llvm.x86.avx2.pmadd.wd", INT32, 8, *p) for p in pairs])
+
+
+class Vpdpbusd(RowByRow):
+    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+        # LLVM 22 takes byte vectors here, and upgrades this older form as it parses.
+        operands = total, activations.view(INT32), weights.view(INT32)
+        return call("llvm.x86.avx512.vpdpbusd.512", INT32, 16, *operands)
+
+
+def _even_products(first: Value, second: Value) -> Value:
+    """vpmuldq: the 64-bit products of the even lanes."""
+    return ((first.view(INT64) << 32) >> 32) * ((second.view(INT64) << 32) >> 32)
+
+
+def _odd_lanes(value: Value) -> Value:
+    return value.shuffle([lane | 1 for lane in range(value.lanes)])
+
+
+def _high_halves(even: Value, odd: Value) -> Value:
+    """The upper 32 bits of the even and odd lanes' products, back in lane order."""
+    lanes = 2 * even.lanes
+    order = [lane + lanes if lane % 2 else lane + 1 for lane in range(lanes)]
+    return even.view(INT32).shuffle(order, odd.view(INT32))
+
+
+class Avx2(Isa):
+    multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
+        "fma": RowByRow,
+        "vpmaddwd": Vpmaddwd,
+        "vpdpbusd": Vpdpbusd,
+    }
+    table_lanes = 32
+
+    def high_multiply(self, value: Value, multiplier: Value) -> Value:
+        value, multiplier = unify(value, multiplier)
+        if value.lanes < 4 or value.lanes % 2:
+            return super().high_multiply(value, multiplier)
+        even = _even_products(value, multiplier) + (1 << 30)
+        odd = _even_products(_odd_lanes(value), _odd_lanes(multiplier)) + (1 << 30)
+        return _high_halves(even << 1, odd << 1)
+
+    def rescale_down(self, value: Value, planes: Mapping[str, Value], signed: bool) -> Value:
+        # The nudge holds the halves of both roundings: 2**30 + 2**(30 + right).
+        even = _even_products(value, planes["multiplier"]) + planes["even_nudge"].view(INT64)
+        odd = _even_products(_odd_lanes(value), planes["odd_multiplier"])
+        odd += planes["odd_nudge"].view(INT64)
+        if not signed:
+            return _high_halves(even, odd) >> planes["right_less_one"]
+        # Keep one more bit, to take 1 off a negative value: its ties round down.
+        order = [lane + value.lanes * (lane % 2) for lane in range(value.lanes)]
+        lowered = (even.view(UINT64) >> 31).view(INT32)
+        nudged = lowered.shuffle(order, (odd << 1).view(INT32))
+        return (nudged + (value >> 31)) >> planes["right"]
+
+    def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
+        joined = concatenate(vectors)
+        results = []
+        for group in joined.pieces(32):
+            first, second, third, fourth = group.resized(32).pieces(8)
+            shorts = [
+                call("llvm.x86.avx2.packssdw", INT16, 16, *pair)
+                for pair in ((first, second), (third, fourth))
+            ]
+            if offset is not None:
+                shorts = [math("sadd.sat", short, offset.astype(INT16)) for short in shorts]
+            packed = call("llvm.x86.avx2.packuswb", UINT8, 32, *shorts)
+            # The packs work within 128-bit halves, which leaves groups of four out of order.
+            ordered = packed.view(INT32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).view(UINT8)
+            results.append(ordered[: group.lanes])
+        return concatenate(results)
+
+    def look_up(self, indices: Value, table: Pointer, loaded: list[Value]) -> Value:
+        if indices.lanes != self.table_lanes:
+            return super().look_up(indices, table, loaded)
+        # vpshufb gives zero for a negative index. Stepping the index down by 16 lets a run of
+        # the 16 rows through, and `ops.lookup` packs differences whose xor is the entry.
+        index, found = indices.view(INT8), None
+        for row in range(16):
+            entries = (table + 256 + 32 * row).load(32)
+            part = call("llvm.x86.avx2.pshuf.b", UINT8, 32, entries, index)
+            found = part if found is None else found ^ part
+            index = index - 16 if row < 8 else math("ssub.sat", index, 16)
+        return found
+
+    def pause(self) -> None:
+        call("llvm.x86.sse2.pause", None, 0)
