@@ -1,0 +1,78 @@
+"""From a tile's accumulators to its stored outputs."""
+
+from ..model import INT32
+from ..scaling import Rounding, plane_names
+from ..simd.portable import Grid, Isa
+from ..simd.tile import Arguments
+from ..simd.vector import Pointer, Value
+
+
+def store_tile(
+    isa: Isa,
+    rounding: Rounding,
+    args: Arguments,
+    totals: Grid,
+    lane: Value,
+    offsets: list[Value],
+    width: int,
+) -> None:
+    """Store `width` channels of each row at its offset. `lane` is the first packed channel."""
+    if rounding in (Rounding.FLOAT, Rounding.RAW):
+        for row, offset in zip(totals, offsets):
+            for start, total in zip(range(0, width, isa.lanes), row):
+                lanes = min(isa.lanes, width - start)
+                if rounding == Rounding.FLOAT:
+                    total = _finish_floats(isa, args, total, offset + start, lanes)
+                (args.target + offset + start).store(total[:lanes])
+        return
+
+    names = plane_names(isa.tier, rounding)
+    columns = []
+    for column, vectors in enumerate(zip(*totals)):
+        planes = args.planes + lane * len(names) + column * len(names) * isa.lanes
+        columns.append(_rescale(isa, rounding, planes, vectors))
+    flat = [vector for row in zip(*columns) for vector in row]
+    zero_point = None if rounding == Rounding.UNSIGNED else args.zero_point
+    registers = [
+        isa.to_bytes(flat[at : at + 4], zero_point, args.low, args.high)
+        for at in range(0, len(flat), 4)
+    ]
+    for row, offset in enumerate(offsets):
+        _store_bytes(
+            args.target + offset, registers, row * len(columns) * isa.lanes, width, 4 * isa.lanes
+        )
+
+
+def _finish_floats(isa: Isa, args: Arguments, total: Value, offset: Value, lanes: int) -> Value:
+    total = isa.clamp(total, args.low, args.high)
+    if not hasattr(args, "residual"):
+        return total
+    residual = (args.residual + offset).load(lanes).resized(isa.lanes)
+    return isa.clamp(total + residual, args.sum_low, args.sum_high)
+
+
+def _rescale(
+    isa: Isa, rounding: Rounding, packed: Pointer, vectors: tuple[Value, ...]
+) -> list[Value]:
+    """Rescale vectors that hold the same channels."""
+    if rounding == Rounding.FLOAT64:
+        multiplier = packed.view("float64").load(isa.lanes)
+        products = [vector.astype("float64") * multiplier for vector in vectors]
+        return [isa.round_half_away(isa.clamp(p, -1024, 1024)).astype(INT32) for p in products]
+    names = plane_names(isa.tier, rounding)
+    planes = {name: (packed + at * isa.lanes).load(isa.lanes) for at, name in enumerate(names)}
+    if rounding == Rounding.GENERAL:
+        return [isa.rescale(vector, **planes) for vector in vectors]
+    return [isa.rescale_down(vector, planes, rounding == Rounding.SIGNED) for vector in vectors]
+
+
+def _store_bytes(
+    target: Pointer, registers: list[Value], start: int, count: int, size: int
+) -> None:
+    """Store bytes from `start` on, in pieces that are aligned in their register: one store each."""
+    done = 0
+    while done < count:
+        register, at = divmod(start + done, size)
+        piece = min(1 << ((count - done).bit_length() - 1), (at | size) & -(at | size))
+        (target + done).store(registers[register][at : at + piece])
+        done += piece

@@ -1,0 +1,79 @@
+"""The matrix product: rows of activations times panels of packed weights."""
+
+from typing import Any
+
+from ..scaling import Rounding
+from ..simd.portable import Grid, Isa
+from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.vector import Pointer, Value, repeat
+from ..step import ceil_div
+from ..tiers import Dot
+from .epilogue import store_tile
+
+
+def gemm(
+    isa: Isa, dot: Dot, rows: int, width: int, rounding: Rounding, loops: bool, tail: int
+) -> LoopNest:
+    """Tiles of `rows` by `width`. A segment is `args.turns` unrolled turns and `tail` steps."""
+    multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
+    step_size = vectors * isa.lanes * dot.depth
+    # A Dot that takes rows in pairs does an odd last one twice.
+    row_numbers = [*range(rows), *[rows - 1] * (-rows % dot.row_multiple)]
+
+    def initial_totals(args: Arguments, row: Value, lane: Value) -> Grid:
+        if rounding == Rounding.RAW:
+            return [[isa.zeros(dot)] for _ in row_numbers]
+        bias = [(args.bias + lane + at * isa.lanes).load(isa.lanes) for at in range(vectors)]
+        if not hasattr(args, "row_terms"):
+            return [bias for _ in row_numbers]
+        terms = args.row_terms + row * isa.lanes
+        loaded = [(terms + number * isa.lanes).load(isa.lanes) for number in row_numbers]
+        return [[vector + term for vector in bias] for term in loaded]
+
+    def multiply_segment(
+        args: Arguments, starts: list[Pointer], totals: Grid, weights: Pointer
+    ) -> Any:
+        def turn(_: Value, state: Any) -> Any:
+            totals, starts, weights = state
+            return (
+                multiplier.multiply(totals, starts, weights, dot.unroll),
+                [start + dot.unroll * dot.depth for start in starts],
+                weights + dot.unroll * step_size,
+            )
+
+        if loops:
+            totals, starts, weights = repeat(args.turns, turn, (totals, starts, weights))
+        if tail:
+            totals = multiplier.multiply(totals, starts, weights, tail)
+        return totals, weights + tail * step_size
+
+    @tile
+    def multiply_tile(args: Arguments, row: Value, panel: Value) -> None:
+        lane, weights = panel * width, args.weights + panel * args.panel_size
+        totals = multiplier.begin(initial_totals(args, row, lane))
+        if hasattr(args, "row_offsets"):
+            offsets = [(args.row_offsets + row + number).load() for number in row_numbers]
+
+            def segment(index: Value, state: Any) -> Any:
+                source = args.source + (args.segment_offsets + index).load()
+                return multiply_segment(args, [source + offset for offset in offsets], *state)
+
+            totals, _ = repeat(args.segments, segment, (totals, weights))
+        else:
+            first = args.source + row * args.source_pitch
+            starts = [first + number * args.source_pitch for number in row_numbers]
+            totals, _ = multiply_segment(args, starts, totals, weights)
+        corner = row * args.target_pitch + lane
+        places = [corner + number * args.target_pitch for number in range(rows)]
+        store_tile(isa, rounding, args, multiplier.end(totals)[:rows], lane, places, width)
+
+    def nest(args: Arguments) -> None:
+        last = args.rows - rows
+        for panel in range(args.panels):
+            row = 0
+            while row < args.rows:
+                # The last tile steps back to stay whole, and stores some rows a second time.
+                multiply_tile(args, row if row < last else last, panel)
+                row += rows
+
+    return nest

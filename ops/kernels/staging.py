@@ -1,0 +1,95 @@
+"""Kernels that bring operands into the layout and type that a multiplier reads."""
+
+from numpy.typing import DTypeLike
+
+from ..model import FLOAT32, INT64, UINT8
+from ..patches import STAGING_LANES
+from ..simd.portable import Isa
+from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.vector import Pointer, Value, call, maximum, repeat, scalar, select, when
+
+
+def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
+    """Activations in a Dot's type, less `staged_offset`."""
+    if values.dtype == FLOAT32:
+        return values
+    return values.astype(dtype) - offset.astype(dtype)
+
+
+def stage(isa: Isa) -> LoopNest:
+    """Convert `rows` runs, with filling before, between and after them.
+
+    Stores may pass the end of the target. Loads are exact for runs of a vector or more.
+    """
+
+    def lanes_of(args: Arguments) -> int:
+        return STAGING_LANES // args.source.dtype.itemsize
+
+    @tile
+    def fill(args: Arguments, start: Value, count: Value) -> None:
+        lanes = lanes_of(args)
+        filling = args.fill.astype(args.target.dtype).splat(lanes)
+        with when(count > 0):
+            vectors = (count + (lanes - 1)) / lanes
+            repeat(vectors, lambda index, _: (args.target + start + index * lanes).store(filling))
+
+    @tile
+    def copy(args: Arguments, row: Value, start: Value) -> None:
+        lanes = lanes_of(args)
+        source, target = args.source + row * args.source_pitch, args.target + start
+
+        def move(at: Value) -> None:
+            (target + at).store(convert((source + at).load(lanes), args.offset, target.dtype))
+
+        with when(args.length > lanes):
+            repeat((args.length - 1) / lanes, lambda index, _: move(index * lanes))
+        move(maximum(args.length - lanes, 0))
+
+    def nest(args: Arguments) -> None:
+        position, gap = 0, args.before
+        for row in range(args.rows):
+            fill(args, position, gap)
+            copy(args, row, position + gap)
+            position += gap + args.length
+            gap = args.between
+        fill(args, position, args.after)
+
+    return nest
+
+
+def repack(isa: Isa) -> LoopNest:
+    @tile
+    def gather(args: Arguments, slab: Value, index: Value) -> None:
+        position = (args.positions + index).load().astype(INT64)
+        value = (args.source + slab * args.source_pitch + maximum(position - 1, 0)).load()
+        value = convert(value, args.zero_point, args.target.dtype)
+        (args.target + slab * args.target_pitch + index).store(select(position > 0, value, 0))
+
+    def nest(args: Arguments) -> None:
+        for slab in range(args.slabs):
+            for index in range(args.count):
+                gather(args, slab, index)
+
+    return nest
+
+
+def move(isa: Isa) -> LoopNest:
+    """Source and target may overlap."""
+
+    @tile
+    def copy(target: Pointer, source: Pointer, count: Value) -> None:
+        volatile = scalar(0, bool)
+        call(
+            "llvm.memmove.p0.p0.i64",
+            None,
+            0,
+            target.view(UINT8),
+            source.view(UINT8),
+            count,
+            volatile,
+        )
+
+    def nest(args: Arguments) -> None:
+        copy(args.target, args.source, args.count)
+
+    return nest

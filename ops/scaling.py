@@ -1,0 +1,107 @@
+"""How the accumulators of a convolution or a matrix product become its outputs."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+import numpy as np
+
+from .model import FLOAT32, INT32, INT64, Array, Tensor, constant
+from .quantization import quantize_multiplier
+from .step import Argument
+from .tiers import Tier
+
+
+class Rounding(enum.Enum):
+    FLOAT = enum.auto()  # none: clamp and store
+    RAW = enum.auto()  # store the int32 accumulators
+    UNSIGNED = enum.auto()  # double rounding, where negative results are clamped away
+    SIGNED = enum.auto()  # double rounding, for multipliers below one half
+    GENERAL = enum.auto()  # double rounding, for any multiplier
+    FLOAT64 = enum.auto()  # one float64 product, as FULLY_CONNECTED does it
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+    __str__ = __repr__
+
+
+def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
+    """The int32 vectors that are packed, in this order, for each vector of channels."""
+    if rounding in (Rounding.FLOAT, Rounding.RAW):
+        return ()
+    if rounding == Rounding.FLOAT64:
+        return ("lower_doubles", "upper_doubles")
+    if rounding == Rounding.GENERAL:
+        return ("multiplier", "left", "right")
+    if tier.name == "portable":
+        return ("multiplier", "right")
+    if tier.is_arm:
+        return ("multiplier", "negated_right")
+    shift = "right" if rounding == Rounding.SIGNED else "right_less_one"
+    return ("multiplier", "odd_multiplier", "even_nudge", "odd_nudge", shift)
+
+
+@dataclass
+class Scaling:
+    bounds: tuple[float, float]
+    multipliers: Array | None = None  # real, one for each output channel; None for floats
+    zero_point: int = 0
+    in_float64: bool = False
+
+    def rounding(self, largest_sums: Array | None) -> Rounding:
+        """The cheapest exact way, given a bound on each channel's accumulator if there is one."""
+        if self.multipliers is None:
+            return Rounding.FLOAT
+        if self.in_float64:
+            return Rounding.FLOAT64
+        multiplier, exponent = quantize_multiplier(self.multipliers)
+        if np.any((exponent >= 0) & (multiplier != 0)):
+            return Rounding.GENERAL
+        if self.bounds[0] == self.zero_point:
+            return Rounding.UNSIGNED
+        if largest_sums is None:
+            return Rounding.GENERAL
+        # x86 adds the shift's half in 32 bits.
+        nudged = largest_sums * (multiplier / 2**31) + 2.0 ** (-exponent - 1)
+        return Rounding.SIGNED if np.all(nudged < 2**31 - 2) else Rounding.GENERAL
+
+    def arguments(self, rounding: Rounding) -> dict[str, Argument]:
+        low, high = self.bounds
+        if rounding == Rounding.FLOAT:
+            return {"low": float(low), "high": float(high)}
+        return {"low": int(low), "high": int(high), "zero_point": self.zero_point}
+
+    def pack(self, tier: Tier, rounding: Rounding, channels: Array) -> Tensor:
+        """The planes for a list of channel numbers, which fills whole vectors."""
+        if self.multipliers is None:
+            return constant(np.zeros(0, INT32))
+        real = self.multipliers[channels].reshape(-1, tier.lanes)
+        if rounding == Rounding.FLOAT64:
+            return constant(real.view(INT32))
+        multiplier, exponent = quantize_multiplier(real)
+        right = np.maximum(-exponent, 0 if rounding == Rounding.GENERAL else 1)
+        nudge = (1 << 30) + (np.ones((), INT64) << (30 + right))
+        planes = {
+            "multiplier": multiplier,
+            "odd_multiplier": np.roll(multiplier, -1, axis=1),
+            "left": np.maximum(exponent, 0),
+            "right": right,
+            "negated_right": -right,
+            "right_less_one": right - 1,
+            "even_nudge": np.ascontiguousarray(nudge[:, 0::2]).view(INT32),
+            "odd_nudge": np.ascontiguousarray(nudge[:, 1::2]).view(INT32),
+        }
+        chosen = [planes[name].astype(INT32) for name in plane_names(tier, rounding)]
+        return constant(np.stack(chosen, axis=1))
+
+
+def product_multipliers(
+    source: Tensor, weights: Tensor, output: Tensor, count: int
+) -> Array | None:
+    """input scale * weight scale / output scale, in float64, for `count` channels."""
+    if source.dtype == FLOAT32:
+        return None
+    real = np.float64(source.scale) * weights.scales.astype(np.float64) / np.float64(output.scale)
+    return np.broadcast_to(real, count)

@@ -1,0 +1,77 @@
+"""The choice of register tiles for a matrix product."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from .model import FLOAT32
+from .step import ceil_div, round_up
+from .tiers import Dot, Tier
+
+_MOST_ROWS = 8  # each row takes an address register
+_FMA_LATENCY = 4
+
+
+class Run(NamedTuple):
+    """Neighbouring panels of output channels that share a tile shape."""
+
+    rows: int
+    width: int
+    panels: int
+    first_channel: int
+    cycles: float
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_runs(tier: Tier, dot: Dot, rows: int, channels: int, steps: int) -> tuple[Run, ...]:
+    """Cover the channels with one tile shape, and perhaps another for the last panel."""
+    widest = 8 if rows == 1 else 6 if tier.is_arm else 4
+    candidates = []
+    for vectors in range(1, widest + 1):
+        width = vectors * tier.lanes
+        for panels in {channels // width, max(channels // width - 1, 0)}:
+            rest = channels - panels * width
+            if rest <= widest * tier.lanes:
+                parts = [(width, panels, 0), (rest, 1, panels * width)]
+                runs = [_best_run(tier, dot, rows, steps, *part) for part in parts if all(part[:2])]
+                candidates.append(tuple(runs))
+    # A second shape is one more kernel to compile, so it has to earn its place.
+    return min(candidates, key=lambda runs: sum(run.cycles for run in runs) * (1 + len(runs) / 100))
+
+
+def _best_run(
+    tier: Tier, dot: Dot, rows: int, steps: int, width: int, panels: int, first: int
+) -> Run:
+    vectors = ceil_div(width, tier.lanes)
+    fitting = [
+        height
+        for height in range(dot.row_multiple, _MOST_ROWS + 1, dot.row_multiple)
+        if _registers(tier, dot, height, vectors) <= tier.registers
+    ]
+    heights = {min(height, rows) for height in fitting[-2:] or [dot.row_multiple]}
+    cycles, height = min(
+        (ceil_div(rows, height) * panels * _tile_cycles(tier, dot, height, vectors, steps), height)
+        for height in heights
+    )
+    return Run(height, width, panels, first, cycles)
+
+
+def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
+    if dot.unroll == 1:  # a step's weights, and one broadcast
+        operands = vectors + 1
+    elif dot.step_multiple > 1:
+        operands = vectors + 2
+    else:  # each row's activations, and a few weights in flight
+        operands = rows + min(vectors, 4)
+    return rows * vectors + operands + dot.temporaries
+
+
+def _tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, steps: int) -> float:
+    rows = round_up(rows, dot.row_multiple)
+    multiplies = rows * vectors * dot.cost * dot.row_multiple
+    loads = rows / (dot.unroll / dot.step_multiple) + vectors * dot.row_multiple
+    latency = _FMA_LATENCY if dot.weight == FLOAT32 else 1
+    step = max(multiplies, loads / 2, latency) + (loads + 2 / dot.unroll) / 8
+    epilogue = rows * vectors * (1.5 if dot.weight == FLOAT32 else 3)
+    return steps * step + epilogue + 2 * rows + 12
