@@ -1,0 +1,1 @@
+"""From nodes to a schedule: builder, passes, scheduler and memory plan."""
