@@ -1,0 +1,156 @@
+"""The TensorFlow Lite C structs that a delegate meets, the same in every supported runtime."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char_p,
+    c_float,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint8,
+    c_void_p,
+)
+
+OK, ERROR = 0, 1
+READ_ONLY, ARENA, DYNAMIC, PERSISTENT_READ_ONLY = 1, 2, 4, 5  # allocation types
+AFFINE_QUANTIZATION = 1
+CUSTOM_OPERATOR, DELEGATE_OPERATOR = 32, 51
+# The only flag that works with dynamic tensors, WHILE and custom operators in every runtime.
+# With it the kernel must infer and set its own output shapes.
+ALLOW_DYNAMIC_TENSORS = 1
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.malloc.restype, libc.malloc.argtypes = c_void_p, [c_size_t]
+
+
+class AffineQuantization(Structure):
+    _fields_ = (("scales", c_void_p), ("zero_points", c_void_p), ("axis", c_int))
+
+
+class Tensor(Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("data", c_void_p),
+        ("dims", c_void_p),
+        ("scale", c_float),
+        ("zero_point", c_int),
+        ("allocation_type", c_int),
+        ("bytes", c_size_t),
+        ("allocation", c_void_p),
+        ("name", c_char_p),
+        ("delegate", c_void_p),
+        ("buffer_handle", c_int),
+        ("data_is_stale", c_uint8),
+        ("is_variable", c_uint8),
+        ("quantization_type", c_int),
+        ("quantization", POINTER(AffineQuantization)),
+        ("sparsity", c_void_p),
+        ("dims_signature", c_void_p),
+    )
+
+
+TENSOR_SIZE = ctypes.sizeof(Tensor)
+
+
+class Node(Structure):
+    _fields_ = (
+        ("inputs", c_void_p),
+        ("outputs", c_void_p),
+        ("intermediates", c_void_p),
+        ("temporaries", c_void_p),
+        ("user_data", c_void_p),
+        ("builtin_data", c_void_p),
+    )
+
+
+class Registration(Structure):
+    _fields_ = (
+        ("init", c_void_p),
+        ("free", c_void_p),
+        ("prepare", c_void_p),
+        ("invoke", c_void_p),
+        ("profiling_string", c_void_p),
+        ("builtin_code", c_int),
+        ("custom_name", c_char_p),
+        ("version", c_int),
+        ("room_to_grow", c_int64 * 16),  # it is passed by value, so later fields must read zero
+    )
+
+
+class DelegateParams(Structure):
+    _fields_ = (
+        ("delegate", c_void_p),
+        ("nodes", c_void_p),
+        ("inputs", c_void_p),
+        ("outputs", c_void_p),
+    )
+
+
+class Context(Structure):
+    _fields_ = (
+        ("tensors_size", c_size_t),
+        ("GetExecutionPlan", CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p))),
+        ("tensors", POINTER(Tensor)),
+        ("impl", c_void_p),
+        ("ResizeTensor", CFUNCTYPE(c_int, c_void_p, POINTER(Tensor), c_void_p)),
+        ("ReportError", CFUNCTYPE(None, c_void_p, c_char_p)),
+        ("AddTensors", c_void_p),
+        (
+            "GetNodeAndRegistration",
+            CFUNCTYPE(
+                c_int, c_void_p, c_int, POINTER(POINTER(Node)), POINTER(POINTER(Registration))
+            ),
+        ),
+        (
+            "ReplaceNodeSubsetsWithDelegateKernels",
+            CFUNCTYPE(c_int, c_void_p, Registration, c_void_p, c_void_p),
+        ),
+        ("recommended_num_threads", c_int),
+        ("unused", c_void_p * 9),
+        (
+            "PreviewDelegatePartitioning",
+            CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(POINTER(DelegateParams)), POINTER(c_int)),
+        ),
+    )
+
+
+class Delegate(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("Prepare", c_void_p),
+        ("buffer_handle_functions", c_void_p * 3),
+        ("flags", c_int64),
+        ("room_to_grow", c_int64 * 8),
+    )
+
+
+def read_array(address: int | None, element: type = c_int) -> list:
+    """A TfLiteIntArray or TfLiteFloatArray: a count, then the elements."""
+    if not address:
+        return []
+    count = max(c_int.from_address(address).value, 0)
+    return (element * count).from_address(address + ctypes.sizeof(c_int))[:]  # type: ignore[operator]
+
+
+def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:
+    return (c_int * (len(values) + 1))(len(values), *values)
+
+
+def resize_tensor(context: Context, index: int, shape: Sequence[int]) -> None:
+    dims = int_array(shape)
+    owned = libc.malloc(ctypes.sizeof(dims))  # the runtime frees it
+    if not owned:
+        raise MemoryError("no memory for a tensor's shape")
+    ctypes.memmove(owned, dims, ctypes.sizeof(dims))
+    if context.ResizeTensor(ctypes.byref(context), context.tensors[index], owned) != OK:
+        raise RuntimeError(f"the runtime refused shape {list(shape)} for tensor {index}")
+
+
+def report_error(context: Context, message: str) -> None:
+    """The runtime raises it from the running call, provided that the callback then fails."""
+    text = f"tflite-accel: {message}\n".replace("%", "%%").replace("\0", "")
+    context.ReportError(ctypes.byref(context), text.encode(errors="backslashreplace"))

@@ -1,0 +1,84 @@
+"""What this machine can run: its tiers and its caches."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import sys
+from pathlib import Path
+
+from .abi import libc
+from .ops.tiers import TIERS, Tier
+
+ISA_VARIABLE = "TFLITE_ACCEL_ISA"
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_FEATURES = {"neon": (_AT_HWCAP, 1), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
+
+
+def require_supported_platform() -> None:
+    bits, machine = 8 * ctypes.sizeof(ctypes.c_void_p), platform.machine()
+    if (
+        sys.platform != "linux"
+        or bits != 64
+        or machine not in {tier.architecture for tier in TIERS}
+    ):
+        raise RuntimeError(
+            "tflite-accel needs 64-bit Python on Linux, on aarch64 or x86-64, "
+            f"but this is {bits}-bit Python on {sys.platform}, on {machine or 'an unknown CPU'}."
+        )
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    if platform.machine() == "aarch64":  # LLVM's own detection misses dotprod and i8mm
+        libc.getauxval.restype, libc.getauxval.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
+        return frozenset(
+            n for n, (word, bit) in _ARM_FEATURES.items() if libc.getauxval(word) >> bit & 1
+        )
+    from llvmlite.binding import get_host_cpu_features
+
+    return frozenset(name for name, present in get_host_cpu_features().items() if present)
+
+
+def missing_features(tier: Tier) -> list[str]:
+    wanted = [feature.removeprefix("+") for feature in tier.features.split(",") if feature]
+    return [feature for feature in wanted if feature not in cpu_features()]
+
+
+def available_tiers() -> list[Tier]:
+    """Best first."""
+    return [t for t in TIERS if t.architecture == platform.machine() and not missing_features(t)]
+
+
+def choose_tier(name: str | None = None) -> Tier:
+    """The named tier, or the one that TFLITE_ACCEL_ISA names, or the best."""
+    require_supported_platform()
+    available = {tier.name: tier for tier in available_tiers()}
+    name = name or os.environ.get(ISA_VARIABLE, "").strip().lower() or next(iter(available))
+    if name not in available:
+        known = any(tier.name == name for tier in TIERS)
+        problem = "needs instructions that this CPU lacks" if known else "is not a tier"
+        raise ValueError(f"{ISA_VARIABLE}={name} {problem}; here it can be {', '.join(available)}.")
+    return available[name]
+
+
+@functools.cache
+def cache_sizes() -> dict[str, int]:
+    """One core's share of the data caches, as arguments of Target. Linux may not know them."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size, sharers = (
+                (folder / name).read_text().strip()
+                for name in ("level", "type", "size", "shared_cpu_map")
+            )
+            share = (
+                int(size.removesuffix("K")) * 1024 // int(sharers.replace(",", ""), 16).bit_count()
+            )
+        except (OSError, ValueError, ZeroDivisionError):
+            continue
+        if kind != "Instruction" and level in ("1", "2") and share:
+            sizes[f"level{level}_bytes"] = share
+    return sizes

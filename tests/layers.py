@@ -1,0 +1,119 @@
+"""Weighted layers with seeded weights, whose quantized outputs use their whole range."""
+
+import math
+
+import numpy as np
+from models import SAME, random_quantization, random_values
+
+
+def weighted(model, rng, source, shape, axis=0, bias=True, feed=None, per_channel=True, gain=1):
+    """A filter, a bias and an output tensor. With a `feed` list they are inputs, appended to it."""
+
+    def operand(values, **quantization):
+        if feed is None:
+            return model.constant(values, **quantization)
+        feed.append(values)
+        return model.input(values.shape, values.dtype, **quantization)
+
+    channels = shape[axis]
+    spread = math.sqrt(math.prod(shape) / channels)
+    values = random_values(rng, shape, source.dtype)
+    if source.dtype.kind == "f":
+        weights = operand(values / np.float32(spread))
+        offsets = operand(random_values(rng, [channels], "float32")) if bias else None
+        return weights, offsets, model.like(source)
+
+    scales, zero_point = 0.01 * 2 ** rng.uniform(-1, 1), 0
+    if source.dtype == np.uint8:
+        zero_point = int(rng.choice([0, 128, 255, *rng.integers(90, 170, 5)]))
+    elif per_channel:
+        scales = scales * 2 ** rng.uniform(-2, 2, channels)
+    scales = np.float32(scales)
+    weights = operand(values, scale=scales, zero_point=zero_point, axis=axis)
+    sums = rng.integers(-3000, 3000, channels, np.int32)
+    offsets = operand(sums, scale=np.float32(source.scale) * scales) if bias else None
+    scale = source.scale * 0.01 * spread * 150 / gain
+    return (
+        weights,
+        offsets,
+        model.tensor(source.shape, source.dtype, **random_quantization(rng, source.dtype, scale)),
+    )
+
+
+def _window(stride, padding, activation, dilation=None):
+    fields = {"padding": padding, "fusedActivationFunction": activation}
+    fields["strideH"], fields["strideW"] = np.broadcast_to(stride, 2).tolist()
+    if dilation is not None:
+        fields["dilationHFactor"], fields["dilationWFactor"] = np.broadcast_to(dilation, 2).tolist()
+    return fields
+
+
+def _with_channels(model, output, channels):
+    output.shape = (*output.shape[:-1], channels)
+    model.raw.tensors[output.index].shape = list(output.shape)
+    return output
+
+
+def conv(
+    model,
+    rng,
+    source,
+    channels,
+    taps=(1, 1),
+    stride=1,
+    dilation=1,
+    padding=SAME,
+    activation=0,
+    groups=1,
+    **more,
+):
+    weights, bias, output = weighted(
+        model, rng, source, (channels, *taps, source.shape[3] // groups), **more
+    )
+    output = _with_channels(model, output, channels)
+    return model.add(
+        "CONV_2D",
+        [source, weights, bias],
+        output,
+        "Conv2D",
+        **_window(stride, padding, activation, dilation),
+    )
+
+
+def depthwise(
+    model,
+    rng,
+    source,
+    taps=(3, 3),
+    stride=1,
+    dilation=1,
+    padding=SAME,
+    activation=0,
+    multiplier=1,
+    **more,
+):
+    channels = source.shape[3] * multiplier
+    weights, bias, output = weighted(model, rng, source, (1, *taps, channels), axis=3, **more)
+    operands = [source, weights, bias] if bias else [source, weights]
+    fields = _window(stride, padding, activation, dilation) | {"depthMultiplier": multiplier}
+    output = _with_channels(model, output, channels)
+    return model.add("DEPTHWISE_CONV_2D", operands, output, "DepthwiseConv2D", **fields)
+
+
+def transpose_conv(
+    model, rng, source, wanted, channels, taps, stride, padding=SAME, activation=0, **more
+):
+    """`wanted` is the tensor that holds the output shape."""
+    weights, bias, output = weighted(model, rng, source, (channels, *taps, source.shape[3]), **more)
+    operands = [wanted, weights, source, bias] if bias else [wanted, weights, source]
+    output = _with_channels(model, output, channels)
+    return model.add(
+        "TRANSPOSE_CONV", operands, output, "TransposeConv", **_window(stride, padding, activation)
+    )
+
+
+def fully_connected(model, rng, source, units, activation=0, keep_dims=False, **more):
+    weights, bias, output = weighted(model, rng, source, (units, source.shape[-1]), **more)
+    fields = {"fusedActivationFunction": activation, "keepNumDims": keep_dims}
+    output = _with_channels(model, output, units)
+    return model.add("FULLY_CONNECTED", [source, weights, bias], output, "FullyConnected", **fields)

@@ -1,0 +1,109 @@
+"""Compare the delegate with the real runtime's reference kernels.
+
+The oracle is always LiteRT. The delegate runs in the runtime that TFLITE_ACCEL_TEST_RUNTIME names.
+"""
+
+import importlib
+import os
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+from ai_edge_litert import interpreter as litert
+from models import random_values
+
+import tflite_accel
+from tflite_accel import host
+
+RUNTIME_NAME = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME", "ai_edge_litert")
+runtime = importlib.import_module(f"{RUNTIME_NAME}.interpreter")
+
+
+def _add_vnni_stand_in():
+    """Where AVX-512 is missing, run that tier's tiles and layouts with vpdpbusd in generic IR."""
+    tiers = {tier.name: tier for tier in host.TIERS}
+    if tiers["avx2"] in host.available_tiers() and host.missing_features(tiers["avx512vnni"]):
+        dot = replace(tiers["avx512vnni"].bytes, name="generic_vpdpbusd")
+        changes = {"features": tiers["avx2"].features, "bytes": dot, "depthwise_bytes": dot}
+        host.TIERS += (replace(tiers["avx512vnni"], name="vnni_stand_in", **changes),)
+
+
+_add_vnni_stand_in()
+# The forced tier alone if there is one, as under emulation; else all that this host can run.
+TIERS = [tier.name for tier in host.available_tiers()]
+if os.environ.get(host.ISA_VARIABLE):
+    TIERS = [host.choose_tier().name]
+
+
+def reference(model, resolver="BUILTIN_REF"):
+    return litert.Interpreter(
+        model_content=model, experimental_op_resolver_type=litert.OpResolverType[resolver]
+    )
+
+
+def accelerated(model, tier=None, threads=1, resolver="BUILTIN_REF", delegate=None, **options):
+    with mock.patch.dict(os.environ, {host.ISA_VARIABLE: tier or TIERS[0]}):
+        delegate = delegate or tflite_accel.Delegate(**options)
+    return runtime.Interpreter(
+        model_content=model,
+        num_threads=threads,
+        experimental_delegates=[delegate],
+        experimental_op_resolver_type=runtime.OpResolverType[resolver],
+    )
+
+
+def random_inputs(interpreter, seed=0):
+    rng = np.random.default_rng(seed)
+    return [random_values(rng, d["shape"], d["dtype"]) for d in interpreter.get_input_details()]
+
+
+def run(interpreter, inputs):
+    """Resizes the interpreter's inputs if need be."""
+    details = interpreter.get_input_details()
+    for detail, value in zip(details, inputs, strict=True):
+        if tuple(detail["shape"]) != value.shape:
+            interpreter.resize_tensor_input(detail["index"], value.shape)
+    interpreter.allocate_tensors()
+    for detail, value in zip(details, inputs):
+        interpreter.set_tensor(detail["index"], value)
+    interpreter.invoke()
+    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+
+
+def left_to_runtime(interpreter):
+    """The names of the operators outside every partition, as the runtime itself sees it."""
+    nodes = interpreter._get_ops_details()
+    operators = [node for node in nodes if node["op_name"] != "DELEGATE"]
+    producers = {tensor: node for node in operators for tensor in node["outputs"]}
+    taken = set()
+    for partition in nodes[len(operators) :]:
+        pending = list(partition["outputs"])
+        while pending:
+            tensor = pending.pop()
+            node = producers.get(tensor)
+            if node and tensor not in partition["inputs"] and node["index"] not in taken:
+                taken.add(node["index"])
+                pending += list(node["inputs"])
+    return [node["op_name"] for node in operators if node["index"] not in taken]
+
+
+def assert_same(got, want):
+    """Integers exactly; floats within rounding error of the tensor's largest value."""
+    for ours, theirs in zip(got, want, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if theirs.dtype.kind == "f":
+            largest = np.abs(theirs[np.abs(theirs) < 1e30]).max(initial=0)
+            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5 * largest)
+        else:
+            np.testing.assert_array_equal(ours, theirs)
+
+
+def check(model, tier=None, inputs=None, declined=(), oracle="BUILTIN_REF", **settings):
+    """Assert that just `declined` stay with the runtime and that the results agree. Returns ours."""
+    expected = reference(model, oracle)
+    inputs = random_inputs(expected) if inputs is None else inputs
+    interpreter = accelerated(model, tier, **settings)
+    assert left_to_runtime(interpreter) == list(declined)
+    got = run(interpreter, inputs)
+    assert_same(got, run(expected, inputs))
+    return got

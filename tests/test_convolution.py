@@ -1,0 +1,214 @@
+import layers
+import numpy as np
+import pytest
+from models import SAME, VALID, Model, random_quantization, random_values
+from oracle import accelerated, assert_same, check, left_to_runtime, reference, run
+
+TYPES = pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
+# On and beside the edges of every tier's tiles.
+CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 40, 65]
+
+
+def image(rng, dtype, shape):
+    model = Model()
+    source = model.input(shape, dtype, **random_quantization(rng, dtype))
+    return model, source, [random_values(rng, shape, dtype)]
+
+
+def draw_window(rng):
+    taps = rng.choice([1, 2, 3, 3, 5], 2).tolist()
+    window = {
+        "taps": taps,
+        "stride": rng.choice([1, 1, 2, 3], 2),
+        "dilation": rng.choice([1, 1, 1, 2, 3], 2),
+        "padding": int(rng.choice([SAME, VALID])),
+        "activation": int(rng.integers(4)),
+    }
+    smallest = (np.array(taps) - 1) * window["dilation"] * (window["padding"] == VALID) + 1
+    return window, (rng.integers(1, 3), *(smallest + rng.integers(0, 14, 2)))
+
+
+def draw_weights(rng, inputs):
+    """Some arrive at run time, and some give multipliers above 1."""
+    return {"feed": inputs if rng.random() < 0.2 else None, "gain": rng.choice([1, 1, 1, 2000])}
+
+
+@TYPES
+@pytest.mark.parametrize("case", range(6))
+def test_conv_2d(tier, dtype, case, rng):
+    window, size = draw_window(rng)
+    groups = int(rng.choice([1, 1, 1, 2, 3]))
+    model, source, inputs = image(rng, dtype, (*size, groups * rng.choice(CHANNELS)))
+    channels = groups * int(rng.choice(CHANNELS))
+    output = layers.conv(
+        model, rng, source, channels, groups=groups, **window, **draw_weights(rng, inputs)
+    )
+    check(model.build(output), tier, inputs, threads=int(rng.choice([1, 3])))
+
+
+@TYPES
+@pytest.mark.parametrize("case", range(3))
+def test_pointwise_conv(tier, dtype, case, rng):
+    model, source, inputs = image(rng, dtype, (1, *rng.integers(1, 30, 2), rng.choice(CHANNELS)))
+    output = layers.conv(model, rng, source, int(rng.choice(CHANNELS)), activation=case)
+    check(model.build(output), tier, inputs, threads=case + 1)
+
+
+@TYPES
+@pytest.mark.parametrize("case", range(6))
+def test_depthwise(tier, dtype, case, rng):
+    window, size = draw_window(rng)
+    model, source, inputs = image(rng, dtype, (*size, rng.choice(CHANNELS)))
+    more = draw_weights(rng, inputs) | {"multiplier": int(rng.choice([1, 1, 1, 2, 3]))}
+    more["bias"] = dtype != "float32" or case % 2
+    output = layers.depthwise(model, rng, source, **window, **more)
+    check(model.build(output), tier, inputs, threads=int(rng.choice([1, 3])))
+
+
+@TYPES
+@pytest.mark.parametrize("case", range(3))
+def test_transpose_conv(tier, dtype, case, rng):
+    taps, stride = rng.integers(1, 6, 2), rng.integers(1, 4, 2)
+    padding, batch = int(rng.choice([SAME, VALID])), rng.integers(1, 3)
+    size = taps + rng.integers(0, 12, 2)
+    small = -(-(size - (taps - 1) * (padding == VALID)) // stride)
+    model, source, inputs = image(rng, dtype, (batch, *small, rng.choice(CHANNELS)))
+    channels = int(rng.choice(CHANNELS))
+    wanted = model.constant([batch, *size, channels], "int32")
+    more = draw_weights(rng, inputs) | {"bias": case > 0, "activation": case}
+    output = layers.transpose_conv(
+        model, rng, source, wanted, channels, taps, stride, padding, **more
+    )
+    check(model.build(output), tier, inputs, threads=case + 1)
+
+
+@pytest.mark.parametrize("case", range(4))
+def test_conv_3d(tier, case, rng):
+    taps, strides, dilations = rng.integers(1, 4, 3), rng.integers(1, 3, 3), rng.integers(1, 3, 3)
+    size = (taps - 1) * dilations + rng.integers(1, 6, 3)
+    model, source, inputs = image(rng, "float32", (2, *size, rng.choice(CHANNELS[:8])))
+    shape = (*taps, source.shape[4], rng.choice(CHANNELS))
+    weights, bias, output = layers.weighted(
+        model, rng, source, shape, 4, feed=inputs if case == 3 else None
+    )
+    fields = {f"stride{axis}": int(n) for axis, n in zip("DHW", strides)}
+    fields |= {f"dilation{axis}Factor": int(n) for axis, n in zip("DHW", dilations)}
+    model.add(
+        "CONV_3D",
+        [source, weights, bias],
+        output,
+        "Conv3D",
+        padding=case % 2,
+        fusedActivationFunction=case,
+        **fields,
+    )
+    check(model.build(output), tier, inputs, threads=case + 1)
+
+
+@TYPES
+def test_grouped_conv(tier, dtype, rng):
+    model, source, inputs = image(rng, dtype, (1, 4, 4, 4))
+    check(model.build(layers.conv(model, rng, source, 4, (3, 3), groups=2)), tier, inputs)
+
+
+@TYPES
+def test_depthwise_on_one_channel_with_multiplier_32(tier, dtype, rng):
+    model, source, inputs = image(rng, dtype, (1, 9, 8, 1))
+    check(model.build(layers.depthwise(model, rng, source, multiplier=32)), tier, inputs)
+
+
+@pytest.mark.parametrize("taps", [(1, 31), (9, 9), (1, 70)])
+def test_depthwise_with_a_large_filter(tier, taps, rng):
+    model, source, inputs = image(rng, "int8", (1, 10, 40, 8))
+    check(model.build(layers.depthwise(model, rng, source, taps)), tier, inputs)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_uint8_depthwise_with_an_odd_height(tier, threads, stride, rng):
+    model, source, inputs = image(rng, "uint8", (1, 75, 38, 32))
+    check(
+        model.build(layers.depthwise(model, rng, source, stride=stride)),
+        tier,
+        inputs,
+        threads=threads,
+    )
+
+
+@TYPES
+@pytest.mark.parametrize("bias", [False, True])
+def test_transpose_conv_with_a_larger_output_than_it_fills(tier, dtype, bias, rng):
+    model, source, inputs = image(rng, dtype, (1, 2, 2, 3))
+    wanted = model.constant([1, 6, 6, 2], "int32")
+    output = layers.transpose_conv(model, rng, source, wanted, 2, (3, 3), 2, VALID, bias=bias)
+    check(model.build(output), tier, inputs)
+
+
+def test_transpose_conv_whose_output_shape_arrives_at_run_time(rng):
+    model, source, inputs = image(rng, "float32", (1, 2, 2, 3))
+    wanted = model.input([4], "int32")
+    built = model.build(layers.transpose_conv(model, rng, source, wanted, 2, (3, 3), 2, VALID))
+    interpreter = accelerated(built)
+    assert left_to_runtime(interpreter) == []
+    for size in [(6, 6), (5, 6), (6, 5), (6, 6)]:
+        given = [*inputs, np.array([1, *size, 2], np.int32)]
+        assert_same(run(interpreter, given), run(reference(built), given))
+    with pytest.raises(RuntimeError, match=r"node 0 \(TRANSPOSE_CONV\).*\[1, 9, 9, 2\]"):
+        run(interpreter, [*inputs, np.array([1, 9, 9, 2], np.int32)])
+
+
+@TYPES
+def test_conv_without_a_bias_runs_as_with_zeros(dtype, rng):
+    """The runtime fails to prepare such a node."""
+    model, source, inputs = image(rng, dtype, (1, 5, 5, 3))
+    model.output(layers.conv(model, rng, source, 8, (3, 3)))
+    model.model.buffers[-1].data = np.zeros(8 * 4, np.uint8)
+    want = run(reference(model.build()), inputs)
+    model.raw.operators[0].inputs[2] = -1
+    assert_same(run(accelerated(model.build()), inputs), want)
+
+
+@TYPES
+@pytest.mark.parametrize("filter_arrives", [False, True])
+def test_conv_of_a_constant(dtype, filter_arrives, rng):
+    model, inputs = Model(), []
+    source = model.constant(
+        random_values(rng, (1, 5, 5, 3), dtype), **random_quantization(rng, dtype)
+    )
+    output = layers.conv(model, rng, source, 8, (3, 3), feed=inputs if filter_arrives else None)
+    check(model.build(output), inputs=inputs)
+
+
+@pytest.mark.parametrize("layer", [layers.conv, layers.depthwise])
+def test_the_most_negative_weights_and_inputs_do_not_overflow(tier, layer, rng):
+    model, source, _ = image(rng, "int8", (1, 6, 6, 16))
+    output = layer(model, rng, source, *[16] * (layer is layers.conv), taps=(3, 3), gain=0.02)
+    model.model.buffers[1].data = np.full_like(model.model.buffers[1].data, 0x80)
+    check(model.build(output), tier, [np.full(source.shape, -128, np.int8)])
+
+
+@pytest.mark.parametrize("activation", [0, 1])
+@pytest.mark.parametrize("multiplier", [2, 1, 1 / 2, 1 / 4, 3 / 16, 1 / 32, 2**-31, 2**-40])
+def test_ties_round_as_the_reference_does(tier, multiplier, activation):
+    model = Model()
+    source = model.input((1, 16, 16, 1), "int8", 1.0)
+    weights = model.constant(np.arange(-8, 8).reshape(16, 1, 1, 1), "int8", [multiplier] * 16)
+    sums = np.linspace(-(2**31) + 2000, 2**31 - 2000, 16) if multiplier < 1e-6 else np.arange(16)
+    bias = model.constant(sums, "int32", [multiplier] * 16)
+    output = model.like(source, zero_point=-3)
+    model.add(
+        "CONV_2D",
+        [source, weights, bias],
+        output,
+        "Conv2D",
+        strideW=1,
+        strideH=1,
+        fusedActivationFunction=activation,
+    )
+    check(model.build(output), tier, [np.arange(256).astype(np.int8).reshape(source.shape)])
+
+
+def test_a_fused_tanh_is_declined(rng):
+    model, source, inputs = image(rng, "float32", (1, 4, 4, 3))
+    output = layers.conv(model, rng, source, 4, activation=4)
+    check(model.build(output), inputs=inputs, declined=["CONV_2D"])

@@ -1,0 +1,58 @@
+import layers
+import numpy as np
+import pytest
+from models import Model, random_quantization, random_values
+from oracle import check
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
+@pytest.mark.parametrize("case", range(4))
+def test_fully_connected(tier, dtype, case, rng):
+    model, shape = Model(), (*rng.choice([1, 1, 2, 5], case % 3 + 1), rng.integers(1, 100))
+    source = model.input(shape, dtype, **random_quantization(rng, dtype))
+    inputs = [random_values(rng, shape, dtype)]
+    output = layers.fully_connected(
+        model,
+        rng,
+        source,
+        int(rng.integers(1, 80)),
+        activation=case,
+        keep_dims=case == 2,
+        bias=case != 1,
+        feed=inputs if case == 3 else None,
+        per_channel=case % 2 == 0,
+        gain=rng.choice([1, 1, 2000]),
+    )
+    check(model.build(output), tier, inputs, threads=case + 1)
+
+
+def test_fully_connected_with_scales_that_differ_a_hundredfold(tier, rng):
+    model, scales = Model(), np.geomspace(0.0002, 0.02, 24)
+    source = model.input((3, 40), "int8", 0.05, 7)
+    weights = model.constant(random_values(rng, (24, 40), "int8"), scale=scales)
+    output = model.add(
+        "FULLY_CONNECTED", [source, weights, None], model.like(source, scale=0.2), "FullyConnected"
+    )
+    (got,) = check(model.build(output), tier)
+    assert len(np.unique(got)) > 20
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize("batches", [((), ()), ((3,), ()), ((3,), (3,)), ((2, 1), (3,))])
+def test_batch_matmul(tier, dtype, constant, batches, rng):
+    model, (rows, depth, columns) = Model(), rng.integers(1, 40, 3)
+    adjoint_left, adjoint_right = (rng.random(2) < 0.5).tolist()
+    left_shape = (*batches[0], *((depth, rows) if adjoint_left else (rows, depth)))
+    right_shape = (*batches[1], *((columns, depth) if adjoint_right else (depth, columns)))
+    left = model.input(left_shape, dtype, **random_quantization(rng, dtype))
+    quantization = random_quantization(rng, dtype)
+    if constant:
+        right = model.constant(random_values(rng, right_shape, dtype), **quantization)
+    else:
+        right = model.input(right_shape, dtype, **quantization)
+    output = model.tensor([1], dtype, **random_quantization(rng, dtype, depth * 0.2))
+    model.add(
+        "BATCH_MATMUL", [left, right], output, "BatchMatMul", adjX=adjoint_left, adjY=adjoint_right
+    )
+    check(model.build(output), tier, threads=2)
