@@ -11,9 +11,13 @@ from ctypes import (
     c_int,
     c_int64,
     c_size_t,
+    c_ssize_t,
     c_uint8,
     c_void_p,
 )
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 OK, ERROR = 0, 1
 READ_ONLY, ARENA, DYNAMIC, PERSISTENT_READ_ONLY = 1, 2, 4, 5  # allocation types
@@ -25,6 +29,7 @@ ALLOW_DYNAMIC_TENSORS = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.malloc.restype, libc.malloc.argtypes = c_void_p, [c_size_t]
+libc.write.restype, libc.write.argtypes = c_ssize_t, [c_int, c_void_p, c_size_t]
 
 
 class AffineQuantization(Structure):
@@ -126,6 +131,17 @@ class Delegate(Structure):
         ("flags", c_int64),
         ("room_to_grow", c_int64 * 8),
     )
+
+
+def immortal(value: T) -> T:
+    """For what native code may still use while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+def function_address(callback: Any) -> int:
+    """The address of a ctypes callback, which stays valid for good."""
+    return ctypes.cast(immortal(callback), c_void_p).value or 0
 
 
 def read_array(address: int | None, element: type = c_int) -> list:

@@ -142,7 +142,7 @@ def invoke(isa: Isa) -> LoopNest:
                     if spins == _SPINS_BETWEEN_CLOCKS:
                         deadline = nanoseconds() + _CALLER_SPIN_NS
                     elif spins % _SPINS_BETWEEN_CLOCKS == 0 and nanoseconds() > deadline:
-                        # Sleep rather than yield: beside a busy process a yield loses a whole slice.
+                        # Sleep, since beside a busy process a yield loses a whole time slice.
                         swap_atomically(counters, "caller_asleep", 1)
                         if load_atomically(counters, "unfinished"):
                             sleep(counters, "caller_asleep")

@@ -1,23 +1,138 @@
-"""The delegate's options."""
+"""The delegate's options. The keys are those of Arm NN's delegate, and `disable-fusion`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from . import host
+from .logs import log
+from .ops.tiers import Tier
+
+MAX_THREADS = 256
+
+_BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
+_SEVERITIES = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "fatal": logging.CRITICAL,
+}
+_BACKENDS = {"cpuacc": None, "cpuref": "portable"}  # None leaves the choice of tier to the host
 
 
 @dataclass(frozen=True)
 class Options:
-    tier: str | None = None
-    threads: int = 0  # 0 follows the interpreter
-    fuse: bool = True
-    fast_math: bool = False
+    tier: Tier
+    threads: int  # 0 follows the interpreter
+    fuse: bool
+    fast_math: bool
+    fallback: bool
+    profiling: bool
+    dot_path: str
 
 
-def parse_options(given: Mapping[str, object]) -> Options:
-    named = {key.replace("_", "-"): str(value).lower() for key, value in given.items()}
+def _one_of(choices: Mapping[str, Any]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if text.strip().lower() not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return choices[text.strip().lower()]
+
+    return parse
+
+
+def _thread_count(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text) <= MAX_THREADS):
+        raise ValueError(f"must be a whole number from 0 to {MAX_THREADS}")
+    return int(text)
+
+
+def _backends(text: str) -> list[str]:
+    # `load_delegate` hands over a Python list as its `str`.
+    names = [name for part in text.split(",") if (name := part.strip(" []()'\""))]
+    if not any(name.lower() in _BACKENDS for name in names):
+        raise ValueError("must include CpuAcc or CpuRef")
+    return names
+
+
+def _path(text: str) -> str:
+    return text and os.path.abspath(text)
+
+
+_boolean = _one_of(_BOOLEANS)
+PARSERS: dict[str, Callable[[str], Any]] = {
+    "backends": _backends,
+    "number-of-threads": _thread_count,
+    "logging-severity": _one_of(_SEVERITIES),
+    "disable-tflite-runtime-fallback": _boolean,
+    "enable-fast-math": _boolean,
+    "enable-internal-profiling": _boolean,
+    "serialize-to-dot": _path,
+    "disable-fusion": _boolean,
+}
+IGNORED: dict[str, Callable[[str], Any]] = {
+    "allow-expanded-dims": _boolean,
+    "cached-network-filepath": str,
+    "counter-capture-period": str,
+    "debug-data": _boolean,
+    "dynamic-backends-path": str,
+    "enable-external-profiling": _boolean,
+    "file-only-external-profiling": _boolean,
+    "gpu-enable-profiling": _boolean,
+    "gpu-kernel-profiling-enabled": _boolean,
+    "gpu-mlgo-tuning-file": str,
+    "gpu-tuning-file": str,
+    "gpu-tuning-level": str,
+    "incoming-capture-file": str,
+    "infer-output-shape": _boolean,
+    "internal-profiling-detail": str,
+    "memory-import": _boolean,
+    "outgoing-capture-file": str,
+    "profiling-file-format": str,
+    "reduce-fp32-to-fp16": _boolean,
+    "save-cached-network": _boolean,
+    "timeline-profiling": _boolean,
+}
+
+
+def configure(given: Iterable[tuple[object, object]]) -> Options:
+    """Check the options, then set the logger's level. Of a repeated key the last counts."""
+    values = dict(_parse(str(key), str(value)) for key, value in given if value is not None)
+    backends = values.get("backends", ["CpuAcc"])
+    usable = [name.lower() for name in backends if name.lower() in _BACKENDS]
+    tier = host.choose_tier(_BACKENDS[usable[0]])
+    if "logging-severity" in values:
+        log.setLevel(values["logging-severity"])
+    for name in backends:
+        if name.lower() not in _BACKENDS:
+            log.info("backend %r is not available, and is skipped", name)
+    for key in values:
+        if key in IGNORED:
+            log.info("option %s has no meaning here, and is ignored", key)
     return Options(
-        threads=int(named.get("number-of-threads", 0)),
-        fuse=named.get("disable-fusion") not in ("1", "true"),
-        fast_math=named.get("enable-fast-math") in ("1", "true"),
+        tier,
+        threads=values.get("number-of-threads", 0),
+        fuse=not values.get("disable-fusion"),
+        fast_math=values.get("enable-fast-math", False),
+        fallback=not values.get("disable-tflite-runtime-fallback"),
+        profiling=values.get("enable-internal-profiling", False),
+        dot_path=values.get("serialize-to-dot", ""),
     )
+
+
+def _parse(spelling: str, text: str) -> tuple[str, Any]:
+    key, parsers = spelling.replace("_", "-"), PARSERS | IGNORED
+    if key not in parsers:
+        import difflib
+
+        (nearest,) = difflib.get_close_matches(key.lower(), parsers, n=1, cutoff=0)
+        raise ValueError(f"unknown option {spelling!r}; the nearest is {nearest!r}")
+    try:
+        return key, parsers[key](text)
+    except ValueError as problem:
+        raise ValueError(f"option {key!r} {problem}, but is {text!r}") from None

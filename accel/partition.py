@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from . import abi
+from .describe import fused_step
 from .graph.builder import copy_nodes, needed_values
 from .graph.scheduler import schedule_partition
 from .ops.model import Node, Shape, Tensor, Unsupported
@@ -13,6 +16,7 @@ from .ops.tiers import Target
 from .pool import Pool, records
 from .program import Program, evaluate
 from .reader import view_data
+from .report import DeclinedNode, FusedStep, PartitionReport, SourceNode
 from .structs import SLOT
 
 # Plans for earlier shapes are kept within these limits, for models whose shapes alternate.
@@ -23,16 +27,24 @@ _KEPT_PLANS, _KEPT_BYTES = 32, 32 << 20
 class Subgraph:
     """What the partitions of one subgraph share."""
 
-    nodes: dict[int, Node]
+    number: int
+    nodes: dict[int, Node]  # the claimed ones
+    sources: dict[int, SourceNode]
+    declined: list[DeclinedNode]
     outputs: set[int]
     target: Target
     pool: Pool
+    timed: bool
+    on_plan: Callable[[], None]  # called when the last partition has a new plan
+    partitions: list[weakref.ref[Partition]] = field(default_factory=list)  # the runtime owns them
 
 
 @dataclass
 class Plan:
     program: Program
     output_shapes: list[Shape]
+    steps: tuple[FusedStep, ...]
+    arena_bytes: int
 
 
 class Partition:
@@ -42,12 +54,22 @@ class Partition:
         tensors = {t.index: t for node in self.nodes for t in (*node.inputs, *node.outputs)}
         inputs = [tensors[index] for index in abi.read_array(params.inputs) if index in tensors]
         self.inputs = [tensor for tensor in inputs if tensor.data is None]
-        self.watched = [t for t in needed_values(self.nodes).intersection(self.inputs)]
+        self.watched = list(needed_values(self.nodes).intersection(self.inputs))
         # Our other partitions have the folded constants already, and no runtime node reads one.
         outputs = [tensors[index] for index in abi.read_array(params.outputs)]
         self.outputs = [t for t in outputs if t.data is None or t.index in subgraph.outputs]
         self.slot = records(SLOT)
         self._plans: dict[object, Plan] = {}
+        self.plan: Plan | None = None
+        subgraph.partitions.append(weakref.ref(self))
+
+    def __str__(self) -> str:
+        return f"{len(self.nodes)} nodes, from {self.nodes[0]} to {self.nodes[-1]}"
+
+    def report(self) -> PartitionReport:
+        nodes, plan = tuple(self.subgraph.sources[node.index] for node in self.nodes), self.plan
+        steps, arena_bytes = (plan.steps, plan.arena_bytes) if plan else ((), 0)
+        return PartitionReport(self.subgraph.number, nodes, steps, arena_bytes)
 
     def prepare(self, context: abi.Context) -> None:
         """Called several times for each allocation, and at times in the middle of an invoke."""
@@ -83,13 +105,17 @@ class Partition:
             values[tensor] = value.copy()
         key = (*shapes.values(), *(value.tobytes() for value in values.values()))
         plan = self._plans.pop(key, None)
+        is_new = plan is None
         if plan is None:
+            self.plan = None
             self._forget_old_plans()
             plan = self._make_plan(shapes, values)
-        self._plans[key] = plan
+        self.plan = self._plans[key] = plan
         for tensor, shape in zip(self.outputs, plan.output_shapes):
             abi.resize_tensor(context, tensor.index, shape)
         self.slot["program"] = plan.program.record.ctypes.data
+        if is_new and self.subgraph.partitions[-1]() is self:
+            self.subgraph.on_plan()
 
     def _forget_old_plans(self) -> None:
         plans = self._plans
@@ -109,5 +135,9 @@ class Partition:
         target = self.subgraph.target
         run = functools.partial(evaluate, target=target)
         schedule = schedule_partition(nodes, inputs, outputs, target, run)
-        program = Program(schedule, target, self.subgraph.pool, watched)
-        return Plan(program, [tensor.shape for tensor in outputs])
+        program = Program(schedule, target, self.subgraph.pool, watched, self.subgraph.timed)
+        steps = tuple(
+            fused_step(stage, variants, self.subgraph.sources)
+            for stage, variants in zip(schedule.stages, program.variants)
+        )
+        return Plan(program, [tensor.shape for tensor in outputs], steps, schedule.arena_bytes)

@@ -89,6 +89,11 @@ class Program:
             part.nbytes for part in (self._arena, self._scratch, self._words, *self._constants)
         )
 
+    def task_times(self) -> list[list[tuple[int, int, int]]]:
+        """Start, stop and thread of each stage's tasks in the last run; zeros before the first."""
+        times = self.timings.tolist()
+        return [times[first : first + count] for first, count, _ in self._stages.tolist()]
+
     def _place(self, tensor: Tensor, schedule: Schedule) -> tuple[int, int]:
         owner, offset = schedule.aliases.resolve(tensor)
         if owner not in self._places:
@@ -101,11 +106,14 @@ class Program:
     def _encode_tasks(self, schedule: Schedule, tier: Tier, also_needed: list[Variant]) -> None:
         words, bounds = array.array("q"), []
         uses: dict[Variant, list[int]] = {}
-        for task in (task for stage in schedule.stages for task in stage.tasks):
+        self.variants: list[dict[Variant, None]] = [{} for _ in schedule.stages]  # ordered sets
+        stages = zip(schedule.stages, self.variants)
+        for task, variants in ((task, used) for stage, used in stages for task in stage.tasks):
             start = len(words)
             for call in task:
                 variant, head = variant_of(call, tier), len(words)
                 uses.setdefault(variant, []).append(head)
+                variants[variant] = None
                 words.extend((0, 0))
                 for name, kind in variant.parameters:
                     value = call.arguments[name]

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from . import abi
+from .operator_names import BUILTIN_NAMES
 from .ops import model
 from .ops.registry import Operator, operators
 
-_TYPES = {
+TYPES = {
     1: model.FLOAT32,
     2: model.INT32,
     3: model.UINT8,
@@ -74,7 +75,8 @@ def view_data(tensor: abi.Tensor, dtype: np.dtype, shape: model.Shape) -> model.
 def _foreign_name(registration: abi.Registration) -> str:
     if registration.builtin_code in (abi.CUSTOM_OPERATOR, abi.DELEGATE_OPERATOR):
         return f"custom {_text(registration.custom_name)}"
-    return f"builtin {registration.builtin_code}"
+    code = registration.builtin_code
+    return BUILTIN_NAMES[code] if 0 <= code < len(BUILTIN_NAMES) else f"builtin {code}"
 
 
 def _text(name: bytes | None) -> str:
@@ -96,14 +98,14 @@ def _read_tensor(context: abi.Context, index: int) -> model.Tensor:
         return model.Tensor(model.UINT8, (), index=index, defect="does not exist")
     raw = context.tensors[index]
     shape = tuple(abi.read_array(raw.dims))
-    tensor = model.Tensor(_TYPES.get(raw.type, model.UINT8), shape, _text(raw.name), index)
+    tensor = model.Tensor(TYPES.get(raw.type, model.UINT8), shape, _text(raw.name), index)
     tensor.resizable = -1 in abi.read_array(raw.dims_signature) or not shape
     if raw.quantization_type == abi.AFFINE_QUANTIZATION and raw.quantization:
         affine = raw.quantization[0]
         tensor.scales = np.array(abi.read_array(affine.scales, ctypes.c_float), model.FLOAT32)
         tensor.zero_points = np.array(abi.read_array(affine.zero_points) or [0], model.INT32)
         tensor.quantized_axis = affine.axis
-    if raw.type not in _TYPES:
+    if raw.type not in TYPES:
         tensor.defect = f"has type number {raw.type}, which is not implemented"
     elif raw.sparsity:
         tensor.defect = "is sparse"

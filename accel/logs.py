@@ -1,0 +1,20 @@
+"""The package's logger."""
+
+import logging
+import sys
+
+log = logging.getLogger("tflite_accel")
+
+
+class _Fallback(logging.Handler):
+    """Writes to standard error, but only while the program has no handler of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if log.handlers == [self] and not (log.propagate and logging.root.handlers):
+            stream = logging.StreamHandler(sys.stderr)
+            stream.setFormatter(logging.Formatter("tflite-accel: %(message)s"))
+            stream.emit(record)
+
+
+# Python's own last resort would drop everything below a warning.
+log.addHandler(_Fallback())

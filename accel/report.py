@@ -1,0 +1,138 @@
+"""What the delegate did with a model, and where the time went, as plain immutable records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SourceNode:
+    """A node of the model."""
+
+    index: int
+    name: str  # the operator, such as CONV_2D
+    output: str  # the name of its first output tensor
+    producers: tuple[int, ...]  # the nodes whose outputs it reads
+
+    def __str__(self) -> str:
+        return f"node {self.index} ({self.name})"
+
+
+@dataclass(frozen=True)
+class DeclinedNode:
+    """A node that is left to the runtime."""
+
+    subgraph: int
+    node: SourceNode
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class FusedStep:
+    """Work that the threads finish together before they go on."""
+
+    nodes: tuple[SourceNode, ...]
+    kind: str  # "+" joins an epilogue to its producer, ">" steps that run over bands of rows
+    kernels: tuple[str, ...]
+    input_shapes: tuple[tuple[int, ...], ...]  # without the constants
+    output_shape: tuple[int, ...]
+    macs: int
+
+
+@dataclass(frozen=True)
+class PartitionReport:
+    """Nodes that the runtime sees as one. It has no steps until its shapes are known."""
+
+    subgraph: int
+    nodes: tuple[SourceNode, ...]
+    steps: tuple[FusedStep, ...]
+    arena_bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """Subgraphs are numbered in the order in which the delegate met them."""
+
+    tier: str
+    threads: int
+    partitions: tuple[PartitionReport, ...]
+    declined: tuple[DeclinedNode, ...]
+
+    def dot(self) -> str:
+        """The model's nodes for Graphviz, boxed by partition and by fused step."""
+        lines = ["digraph model {", "node [shape=box style=filled fillcolor=white]"]
+        for number, partition in enumerate(self.partitions):
+            lines += _partition_lines(number, partition)
+        for item in self.declined:
+            label = _label(str(item.node), item.node.output, f"declined: {item.reason}")
+            lines.append(f"n{item.subgraph}_{item.node.index} [{label} fillcolor=mistyrose]")
+        nodes = [(part.subgraph, node) for part in self.partitions for node in part.nodes]
+        for subgraph, node in (*nodes, *((item.subgraph, item.node) for item in self.declined)):
+            lines += (f"n{subgraph}_{at} -> n{subgraph}_{node.index}" for at in node.producers)
+        return "\n".join([*lines, "}\n"])
+
+
+@dataclass(frozen=True)
+class TaskTime:
+    """Times count from the start of the profile. Thread 0 is the caller of `invoke`."""
+
+    start_ns: int
+    stop_ns: int
+    thread: int
+
+
+@dataclass(frozen=True)
+class StepTime:
+    partition: int  # its place in `Report.partitions`
+    step: FusedStep
+    tasks: tuple[TaskTime, ...]
+
+    @property
+    def start_ns(self) -> int:
+        return min(task.start_ns for task in self.tasks)
+
+    @property
+    def duration_ns(self) -> int:
+        return max(task.stop_ns for task in self.tasks) - self.start_ns
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The latest run of each partition, in order of time."""
+
+    steps: tuple[StepTime, ...]
+
+    @property
+    def duration_ns(self) -> int:
+        """The time inside steps. It leaves out the nodes that the runtime runs."""
+        return sum(step.duration_ns for step in self.steps)
+
+
+def _partition_lines(number: int, partition: PartitionReport) -> Iterator[str]:
+    yield f"subgraph cluster_{number} {{"
+    yield _label(f"partition {number}", f"arena of {partition.arena_bytes} bytes")
+    for node in partition.nodes:
+        yield f"n{partition.subgraph}_{node.index} [{_label(str(node), node.output)}]"
+    boxed: set[int] = set()  # a node can take several steps, but lie in only one box
+    for place, step in enumerate(partition.steps):
+        fresh = [node.index for node in step.nodes if node.index not in boxed]
+        boxed.update(fresh)
+        if fresh:
+            yield f"subgraph cluster_{number}_{place} {{"
+            yield f"{_label(step.kind, str(list(step.output_shape)))} bgcolor=aliceblue"
+            yield from (f"n{partition.subgraph}_{index}" for index in fresh)
+            yield "}"
+    yield "}"
+
+
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+_LONGEST_LINE = 200  # converters join the names of all that they fuse
+
+
+def _label(*lines: str) -> str:
+    shown = ("".join(c if c.isprintable() else " " for c in line[:_LONGEST_LINE]) for line in lines)
+    return 'label="' + "\\n".join(line.translate(_ESCAPES) for line in shown) + '"'

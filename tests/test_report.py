@@ -1,0 +1,84 @@
+import re
+
+import layers
+import pytest
+from models import Model
+from oracle import TIERS, accelerated, random_inputs, run
+
+import tflite_accel
+from tflite_accel.ops.kernels import compiler
+
+AWKWARD_NAME = 'a "quoted\\" &amp;\nname}'
+
+
+def split_model(rng):
+    """Two convolutions, with a node between them that is not implemented."""
+    model = Model()
+    first = layers.conv(model, rng, model.input((1, 32, 32, 16), "float32"), 32)
+    middle = model.add("SIN", [first], model.like(first, name=AWKWARD_NAME))
+    return model.build(layers.conv(model, rng, middle, 16))
+
+
+def test_report_shows_partitions_steps_and_declined_nodes(rng):
+    delegate = tflite_accel.Delegate()
+    interpreter = accelerated(split_model(rng), delegate=delegate, threads=2)
+    assert [partition.steps for partition in delegate.report().partitions] == [(), ()]
+    interpreter.allocate_tensors()
+    report = delegate.report()
+    assert (report.tier, report.threads) == (TIERS[0], 2)
+    assert list(map(str, report.declined)) == ["node 1 (SIN): the operator is not implemented"]
+    step = report.partitions[1].steps[-1]
+    assert [(node.index, node.name, node.producers) for node in step.nodes] == [
+        (2, "CONV_2D", (1,))
+    ]
+    assert (step.input_shapes, step.output_shape) == (((1, 32, 32, 32),), (1, 32, 32, 16))
+    assert (step.kind, step.macs) == ("gemm", 32 * 32 * 32 * 16)
+    variants = {str(variant.kernel): variant for variant in delegate._variants()[1]}
+    assert "kernel:" in compiler.compile_assembly(variants[step.kernels[0]])
+    del interpreter
+    assert delegate.report().partitions == delegate.report().declined == ()
+
+
+def test_report_of_a_model_that_is_wholly_declined():
+    model, delegate = Model(), tflite_accel.Delegate()
+    source = model.input([4], "float32")
+    accelerated(model.build(model.add("SIN", [source], model.like(source))), delegate=delegate)
+    assert [item.node.name for item in delegate.report().declined] == ["SIN"]
+
+
+def test_dot_file_keeps_names_as_text(rng, tmp_path):
+    interpreter = accelerated(split_model(rng), serialize_to_dot=tmp_path / "model.dot")
+    interpreter.allocate_tensors()
+    text = (tmp_path / "model.dot").read_text()
+    assert r"a \"quoted\\\" &amp;amp; name}" in text
+    assert "gemm" in text
+    syntax = re.sub(r'"(\\.|[^"\\])*"', "", text)
+    assert syntax.count("{") == syntax.count("}") and "quoted" not in syntax
+    assert re.findall(r"\w+ -> \w+", syntax) == ["n0_1 -> n0_2", "n0_0 -> n0_1"]
+
+
+def test_dot_file_that_cannot_be_written(rng, tmp_path):
+    with pytest.raises(RuntimeError, match=r"serialize-to-dot cannot write.*missing"):
+        accelerated(split_model(rng), serialize_to_dot=tmp_path / "missing" / "model.dot")
+
+
+def test_profile_times_every_task(rng):
+    delegate = tflite_accel.Delegate(enable_internal_profiling=True)
+    interpreter = accelerated(split_model(rng), delegate=delegate, threads=2)
+    interpreter.allocate_tensors()
+    assert delegate.profile().steps == ()
+    run(interpreter, random_inputs(interpreter))
+    timed = delegate.profile().steps
+    partitions = enumerate(delegate.report().partitions)
+    assert [(t.partition, t.step) for t in timed] == [
+        (n, s) for n, p in partitions for s in p.steps
+    ]
+    assert timed[0].start_ns == 0 and max(len(step.tasks) for step in timed) > 1
+    for step, following in zip(timed, timed[1:]):  # noqa: RUF007
+        assert 0 < step.duration_ns <= following.start_ns - step.start_ns
+    assert {task.thread for step in timed for task in step.tasks} <= {0, 1}
+
+
+def test_profile_says_that_it_needs_its_option():
+    with pytest.raises(RuntimeError, match="enable-internal-profiling"):
+        tflite_accel.Delegate().profile()
