@@ -1,0 +1,51 @@
+"""Loop shapes and lane reductions, on top of `repeat`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .vector import Value, emit, minimum, repeat, when
+
+
+def repeat_if_any(count: Value, body: Callable[[Value, Value], Value], state: Value) -> Value:
+    """`repeat` over one value, for a count that may be zero."""
+    before = emit().block
+    with when(count > 0):
+        result = repeat(count, body, state)
+        after = emit().block
+    merged = emit().phi(state.ir.type)
+    merged.add_incoming(state.ir, before)
+    merged.add_incoming(result.ir, after)
+    return Value(merged, state.dtype)
+
+
+def cover(length: Value, lanes: int, body: Callable[[Value], Any]) -> None:
+    """Run `body(start)` for spans of `lanes` that cover a length of at least that.
+
+    The last span steps back to stay whole, so the body must bear running twice on an element.
+    """
+    last = length - lanes
+
+    def span(index: Value, _: None) -> None:
+        body(minimum(index * lanes, last))
+
+    repeat(quotient(length + (lanes - 1), lanes), span)
+
+
+def quotient(number: Value, divisor: int) -> Value:
+    """For a number that is not negative, which spares the sign's correction."""
+    return (number.view("uint64") / divisor).view(number.dtype)
+
+
+def pairwise(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    """Combine as a balanced tree, which keeps dependency chains short."""
+    half = len(items) // 2
+    if not half:
+        return items[0]
+    return combine(pairwise(combine, items[:half]), pairwise(combine, items[half:]))
+
+
+def across_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
+    """Fold a power of two of lanes into a vector of one."""
+    while value.lanes > 1:
+        value = combine(*value.pieces(value.lanes // 2))
+    return value
