@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ..ops.model import ALIGNMENT, SCRATCH, SLACK, UINT8, Ref, Tensor
+from ..ops.model import ALIGNMENT, SCRATCH, SLACK, UINT8, Tensor
 from ..ops.step import Call, RowWindow, Step, by_period, ceil_div, chunks, kernel, round_up, split
 from ..ops.tiers import Target
 from .memory import Aliases
@@ -111,15 +111,7 @@ class Chain:
                 units = step.rows // (window.images * window.output_height)
                 own = range((first_row + fresh.start) * units, (first_row + fresh.stop) * units)
                 for call in step.calls(own, range(step.columns)) if own else ():
-                    yield _rebound(call, shifts)
-
-
-def _rebound(call: Call, shifts: dict[Tensor, int]) -> Call:
-    """The call, with its references to banded tensors turned to their buffers."""
-    for name, value in call.arguments.items():
-        if isinstance(value, Ref) and value.tensor in shifts:
-            call.arguments[name] = Ref(SCRATCH, value.offset + shifts[value.tensor], value.dtype)
-    return call
+                    yield call.in_scratch(shifts)
 
 
 def find_chains(

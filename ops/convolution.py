@@ -17,6 +17,7 @@ from .step import Block, Step, by_period, ceil_div
 from .tiers import Target
 from .weights import Weights, check_weighted, require_bias, scaling_of
 from .window import Axis, image_axes, slide
+from .winograd import Winograd, pays_off
 
 WINDOW_OPTIONS = [(name, "i4") for name in ("padding", "stride_width", "stride_height")]
 DILATION_OPTIONS = [("dilation_width", "i4"), ("dilation_height", "i4")]
@@ -59,8 +60,10 @@ class Conv2D(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, geometry = node.inputs[0], self.geometry(node)
         weights = Weights(node.inputs[1], node.optional(2))
-        elements = weights.elements.reshape(geometry.groups, -1, weights.elements[0].size)
         scaling = scaling_of(node, source, weights.tensor)
+        if target.fast_math and pays_off(geometry, weights, target):
+            return [Winograd(source, node.output, geometry, weights, scaling.bounds, target)]
+        elements = weights.elements.reshape(geometry.groups, -1, weights.elements[0].size)
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
         return [*weights.steps, product]
 

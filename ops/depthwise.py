@@ -7,7 +7,6 @@ input rows. An output row that starts inside a word takes weights shifted by tha
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 
@@ -15,13 +14,13 @@ import numpy as np
 
 from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
 from .gemm import Gemm
-from .model import FLOAT32, SCRATCH, SLACK, UINT8, Array, Node, Shape, Tensor, constant, require
+from .model import FLOAT32, SCRATCH, SLACK, Array, Node, Shape, Tensor, constant, require
 from .patches import Geometry
-from .quantization import narrow_range
 from .registry import Operator, register
-from .scaling import Rounding, Scaling
+from .scaling import Scaling
 from .step import Block, Call, Step, by_period, ceil_div, chunks, kernel, round_up
 from .tiers import Dot, Target, Tier
+from .weighted_step import WeightedStep
 from .weights import Repack, Weights, pad_axis, require_bias, scaling_of, staged_offset
 from .window import Axis, image_axes
 
@@ -76,14 +75,13 @@ class DepthwiseConv2D(Operator):
         return [*steps, *weights.steps, step]
 
 
-class Depthwise(Step):
+class Depthwise(WeightedStep):
     """Its rows are output rows, and its columns are blocks of channels.
 
     The last block overlaps the one before it, so those two make one column.
     """
 
     kind = "depthwise"
-    takes_epilogue = True
 
     def __init__(
         self,
@@ -95,8 +93,8 @@ class Depthwise(Step):
         scaling: Scaling,
         target: Target,
     ) -> None:
-        super().__init__([source], output)
-        self.tier, self.height, self.width, self.scaling = target.tier, height, width, scaling
+        super().__init__(source, output, scaling, target.tier)
+        self.height, self.width = height, width
         images, _, _, self.channels = source.shape
         self.source_type = source.dtype
         self.dot, layers = _choose_dot(self.tier, weights)
@@ -127,52 +125,27 @@ class Depthwise(Step):
         self.band_rows = max(target.level2_bytes // 3 // row_bytes, 8 * self.interleaving)
 
         starts = np.minimum(np.arange(self.blocks) * self.block, self.channels - self.block)
-        self.channel_order = np.minimum(
-            starts[:, None] + np.arange(lanes), self.channels - 1
-        ).ravel()
-        self.packed = weights.pack(self._arrange(np.stack(layers)), self.dot.weight)
-        correction, self.largest_sums = weights.summarize(weights.elements.T, source, self.dot)
-        self.bias = weights.pack_bias(self.channel_order, self.dot, correction)
-        self.inputs += [tensor for tensor in (self.packed, self.bias) if tensor.data is None]
+        order = np.minimum(starts[:, None] + np.arange(lanes), self.channels - 1).ravel()
+        self.packed = weights.pack(self._arrange(np.stack(layers)[..., order]), self.dot.weight)
+        self.pack_channels(weights, [self.packed], weights.elements.T, order, self.dot)
         self.blank_row = constant(
             np.full(width.size * self.channels, source.zero_point, source.dtype)
         )
 
     def _arrange(self, layers: Array) -> Array:
-        """From [layer, row, column, channel] to [block, phase, pass, layer, column, channel, depth]."""
+        """[layer, row, column, lane] to [block, phase, pass, layer, column, lane, depth]."""
         depth, taps = self.dot.depth, self.width.taps
         reached = {step * self.row_step % self.advance for step in range(self.advance)}
-        phases = np.stack(
-            [
-                pad_axis(
-                    layers[..., self.channel_order],
-                    1,
-                    phase * (phase in reached),
-                    self.passes * depth,
-                )
-                for phase in range(self.advance)
-            ]
-        )
+        shifts = [phase if phase in reached else 0 for phase in range(self.advance)]
+        phases = np.stack([pad_axis(layers, 1, shift, self.passes * depth) for shift in shifts])
         shape = (self.advance, self.layers, self.passes, depth, taps, self.blocks, -1)
         return phases.reshape(shape).transpose(5, 0, 2, 1, 4, 6, 3)
-
-    def clamp(self, low: float, high: float) -> bool:
-        self.scaling.bounds = narrow_range(self.scaling.bounds, (low, high))
-        return True
 
     def cost(self, rows: int, columns: int) -> float:
         # Rows at the cut are staged twice, and threads that split channels share cache lines.
         return (
             super().cost(rows, columns) * (1 + 0.4 / rows) * (1.1 if columns < self.columns else 1)
         )
-
-    @functools.cached_property
-    def _rounding(self) -> Rounding:
-        return self.scaling.rounding(self.largest_sums)
-
-    @functools.cached_property
-    def _planes(self) -> Tensor:
-        return self.scaling.pack(self.tier, self._rounding, self.channel_order)
 
     def calls(self, rows: range, columns: range) -> Iterator[Call]:
         last = columns.stop == self.columns
@@ -208,9 +181,9 @@ class Depthwise(Step):
             advance=self.advance,
             passes=self.passes,
             layers=self.layers,
-            rounding=self._rounding,
+            rounding=self.rounding,
         )(
-            **self.scaling.arguments(self._rounding),
+            **self.output_arguments(0, (image * height.outputs + rows.start) * output_row_size),
             source=self.inputs[0].at(corner, self.source_type),
             source_pitch=row_size * height.dilation,
             blank_row=self.blank_row.at(),
@@ -222,12 +195,6 @@ class Depthwise(Step):
             offset=self.offset,
             ring=SCRATCH.at(0, self.dot.activation),
             weights=self.packed.at(),
-            bias=self.bias.at(),
-            planes=self._planes.at(),
-            target=self.output.at(
-                (image * height.outputs + rows.start) * output_row_size,
-                FLOAT32 if self.source_type == FLOAT32 else UINT8,
-            ),
             target_pitch=output_row_size * self.interleaving,
             rows=len(rows),
             row_step=self.row_step,

@@ -1,8 +1,9 @@
 """The left matrix of a product: one row for each output pixel, found a block at a time.
 
-This is im2col by address. A row is a list of segments, each a run of neighbouring input
-elements, so a block needs no more than one padded copy of the input rows under it. That copy,
+This is im2col, by address where it can be. A row is a list of segments, each a run of neighbouring
+input elements, so a block needs no more than one padded copy of the input rows under it. That copy,
 the staging, also converts to the multiplier's type. Without padding or conversion there is none.
+Only very short segments, as on a 3-channel image, are copied together into whole rows.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 
 from .model import FLOAT32, INT32, SCRATCH, SLACK, Ref, Tensor, constant, require
 from .step import Argument, Call, by_period, ceil_div, chunks, kernel, round_up
-from .tiers import Dot
+from .tiers import Dot, Tier
 from .weights import staged_offset
 from .window import Axis
 
@@ -26,7 +27,21 @@ class PatchBlock(NamedTuple):
     rows: range
     staging: list[Call]
     source: Ref
-    addressing: dict[str, Argument]  # how the kernel gets from `source` to each row
+    pitch: int = 0  # from row to row, unless there are tables of offsets
+    tables: tuple[Ref, Tensor] | None = None  # of the rows, and of the segments
+
+    def arguments(self, row: int, channel: int) -> dict[str, Argument]:
+        """How a kernel finds the rows from `row` on, each from `channel` on."""
+        source = self.source.advance(row * self.pitch + channel)
+        if self.tables is None:
+            return {"source": source, "source_pitch": self.pitch}
+        rows, segments = self.tables
+        return {
+            "source": source,
+            "row_offsets": rows.advance(row),
+            "segment_offsets": segments.at(),
+            "segments": segments.size,
+        }
 
 
 class Geometry(NamedTuple):
@@ -58,14 +73,16 @@ class Geometry(NamedTuple):
         return self.width.taps if self.width.dilation == self.groups == 1 else 1
 
     @property
-    def segment_length(self) -> int:
-        return self.taps_in_segment * self.channels // self.groups
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
 
 
 class Patches:
     """Rows that lie one after another: a 1x1 convolution, or a plain matrix."""
 
-    windowed = False
+    @staticmethod
+    def segment_length(geometry: Geometry) -> int:
+        return geometry.taps_in_segment * geometry.channels // geometry.groups
 
     def __init__(self, source: Tensor, geometry: Geometry, dot: Dot) -> None:
         self.geometry = geometry
@@ -75,6 +92,8 @@ class Patches:
         self.fill = source.zero_point - self.offset
         self.staged = source.dtype != dot.activation
         self.run_length = geometry.channels  # the least that staging copies in one go
+        pixels = geometry.height.stride * geometry.width.stride
+        self.row_bytes = pixels * geometry.channels * self.dtype.itemsize  # new input for each row
         self.row_multiple = 1
         self.block_rows = self.scratch = 0
 
@@ -103,7 +122,7 @@ class Patches:
                 target = SCRATCH.at(0, self.dtype)
                 staging.append(self._stage(start, target, rows=1, length=len(block) * pitch))
                 start = target
-            yield PatchBlock(block, staging, start, {"source_pitch": pitch})
+            yield PatchBlock(block, staging, start, pitch)
 
     def _bytes(self, elements: int) -> int:
         return round_up(elements * self.dtype.itemsize + SLACK, 64) if self.staged else 0
@@ -118,8 +137,6 @@ class Patches:
 class WindowPatches(Patches):
     """Rows under a sliding window. Tables give the start of each row and of each segment."""
 
-    windowed = True
-
     def __init__(self, source: Tensor, geometry: Geometry, dot: Dot) -> None:
         super().__init__(source, geometry, dot)
         self.staged |= any(axis.is_padded for axis in geometry.axes)
@@ -132,9 +149,8 @@ class WindowPatches(Patches):
         # A few image rows at least, as neighbouring blocks stage their shared rows twice.
         image_rows = max(block_rows // width.outputs, 2 * (height.extent - height.stride), 1)
         self.block_rows = image_rows * width.outputs
-        self.row_multiple = (
-            width.outputs if height.outputs >= 8 and width.outputs >= multiple else multiple
-        )
+        whole_rows = width.outputs == multiple or (height.outputs >= 8 and width.outputs > multiple)
+        self.row_multiple = width.outputs if whole_rows else multiple
         most = min(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
         self.plane = self.pitch * (height.span(most) if self.staged else height.size)
         self.scratch = self._bytes(depth.taps * self.plane)
@@ -189,12 +205,53 @@ class WindowPatches(Patches):
                             after=height.span(count) * self.pitch - end,
                         )
                         staging.append(call)
-                addressing: dict[str, Argument] = {
-                    "row_offsets": self.row_offsets.at(skipped),
-                    "segment_offsets": self.segment_offsets.at(),
-                    "segments": self.segment_offsets.size,
-                }
-                base = plane * pixels
-                yield PatchBlock(
-                    range(base + block.start, base + block.stop), staging, start, addressing
-                )
+                own = range(plane * pixels + block.start, plane * pixels + block.stop)
+                tables = self.row_offsets.at(skipped), self.segment_offsets
+                yield PatchBlock(own, staging, start, tables=tables)
+
+
+class CopiedPatches(WindowPatches):
+    """Short segments, copied together. Apart, each would be padded to the multiplier's depth."""
+
+    @staticmethod
+    def segment_length(geometry: Geometry) -> int:
+        return geometry.taps * geometry.channels
+
+    def __init__(self, source: Tensor, geometry: Geometry, dot: Dot) -> None:
+        super().__init__(source, geometry, dot)
+        self.row_length = round_up(self.segment_length(geometry), 4)
+        self.row_bytes += self.row_length * self.dtype.itemsize
+
+    @property
+    def overreads(self) -> bool:
+        return not self.staged or super().overreads
+
+    def reserve(self, block_rows: int, multiple: int) -> None:
+        super().reserve(block_rows, multiple)
+        self.copies = SCRATCH.at(self.scratch, self.dtype)
+        self.scratch += round_up(self.most_rows * self.row_length * self.dtype.itemsize + SLACK, 64)
+
+    def blocks(self, source: Tensor, rows: range, shift: int = 0) -> Iterator[PatchBlock]:
+        length = WindowPatches.segment_length(self.geometry)
+        copy = kernel("staging.copy_patches", segments=self.segment_offsets.size, length=length)
+        for block in super().blocks(source, rows):
+            call = copy(
+                **block.arguments(0, 0),
+                target=self.copies,
+                target_pitch=self.row_length,
+                rows=len(block.rows),
+            )
+            yield PatchBlock(block.rows, [*block.staging, call], self.copies, self.row_length)
+
+
+def patches_type(geometry: Geometry, source: Tensor, outputs: int, tier: Tier) -> type[Patches]:
+    """`outputs` is how many channels each row will be multiplied into."""
+    if geometry.is_dense:
+        return Patches
+    length, segments = Patches.segment_length(geometry), geometry.taps // geometry.taps_in_segment
+    dot = tier.floats if source.dtype == FLOAT32 else tier.bytes or tier.shorts
+    short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
+    wasteful = length % (dot.depth * dot.unroll) or length <= 4 * dot.depth
+    if short and wasteful and geometry.groups == 1 and outputs > tier.lanes:
+        return CopiedPatches
+    return WindowPatches

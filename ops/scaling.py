@@ -38,7 +38,7 @@ def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
     if tier.name == "portable":
         return ("multiplier", "right")
     if tier.is_arm:
-        return ("multiplier", "negated_right")
+        return ("multiplier", "left_to_halves")
     shift = "right" if rounding == Rounding.SIGNED else "right_less_one"
     return ("multiplier", "odd_multiplier", "even_nudge", "odd_nudge", shift)
 
@@ -88,7 +88,7 @@ class Scaling:
             "odd_multiplier": np.roll(multiplier, -1, axis=1),
             "left": np.maximum(exponent, 0),
             "right": right,
-            "negated_right": -right,
+            "left_to_halves": 17 - right,
             "right_less_one": right - 1,
             "even_nudge": np.ascontiguousarray(nudge[:, 0::2]).view(INT32),
             "odd_nudge": np.ascontiguousarray(nudge[:, 1::2]).view(INT32),

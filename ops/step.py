@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .model import Ref, Tensor
+from .model import SCRATCH, Ref, Tensor
 
 Argument = Ref | int | float
 
@@ -35,6 +35,14 @@ class Call(NamedTuple):
 
     kernel: Kernel
     arguments: dict[str, Argument]
+
+    def in_scratch(self, places: dict[Tensor, int]) -> Call:
+        """Turn references to some tensors into SCRATCH, where each starts at the given byte."""
+        for name, value in self.arguments.items():
+            if isinstance(value, Ref) and value.tensor in places:
+                offset = places[value.tensor] + value.offset
+                self.arguments[name] = Ref(SCRATCH, offset, value.dtype)
+        return self
 
 
 class Block(NamedTuple):

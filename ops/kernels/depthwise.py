@@ -107,8 +107,7 @@ def depthwise(
             # The last tile steps back to stay whole.
             x = minimum(index * pixels, args.outputs - pixels)
             skipped = x * (stride * column_size)
-            bias = [(args.bias + lane + at * isa.lanes).load(isa.lanes) for at in range(vectors)]
-            totals = [bias] * pixels
+            totals = multiplier.copies(args.bias + lane, vectors, pixels)
 
             def one_pass(number: Value, totals: Grid) -> Any:
                 words = word_row(args, first + number * pass_step) + skipped

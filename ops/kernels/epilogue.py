@@ -33,8 +33,9 @@ def store_tile(
         columns.append(_rescale(isa, rounding, planes, vectors))
     flat = [vector for row in zip(*columns) for vector in row]
     zero_point = None if rounding == Rounding.UNSIGNED else args.zero_point
+    rescaled = rounding in (Rounding.UNSIGNED, Rounding.SIGNED)
     registers = [
-        isa.to_bytes(flat[at : at + 4], zero_point, args.low, args.high)
+        isa.to_bytes(flat[at : at + 4], zero_point, args.low, args.high, rescaled)
         for at in range(0, len(flat), 4)
     ]
     for row, offset in enumerate(offsets):

@@ -23,9 +23,9 @@ def gemm(
     def initial_totals(args: Arguments, row: Value, lane: Value) -> Grid:
         if rounding == Rounding.RAW:
             return [[isa.zeros(dot)] for _ in row_numbers]
-        bias = [(args.bias + lane + at * isa.lanes).load(isa.lanes) for at in range(vectors)]
         if not hasattr(args, "row_terms"):
-            return [bias for _ in row_numbers]
+            return multiplier.copies(args.bias + lane, vectors, len(row_numbers))
+        (bias,) = multiplier.copies(args.bias + lane, vectors, 1)
         terms = args.row_terms + row * isa.lanes
         loaded = [(terms + number * isa.lanes).load(isa.lanes) for number in row_numbers]
         return [[vector + term for vector in bias] for term in loaded]

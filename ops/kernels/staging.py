@@ -57,6 +57,28 @@ def stage(isa: Isa) -> LoopNest:
     return nest
 
 
+def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
+    """Each segment moves as one vector, whose excess the next one overwrites."""
+    lanes = 1 << (length - 1).bit_length()
+
+    @tile
+    def copy(args: Arguments) -> None:
+        starts = [args.source + (args.segment_offsets + n).load() for n in range(segments)]
+
+        def copy_row(row: Value, target: Pointer) -> Pointer:
+            offset = (args.row_offsets + row).load()
+            for number, start in enumerate(starts):
+                (target + number * length).store((start + offset).load(lanes))
+            return target + args.target_pitch
+
+        repeat(args.rows, copy_row, args.target)
+
+    def nest(args: Arguments) -> None:
+        copy(args)
+
+    return nest
+
+
 def repack(isa: Isa) -> LoopNest:
     @tile
     def gather(args: Arguments, slab: Value, index: Value) -> None:

@@ -26,7 +26,14 @@ def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
     return concatenate([function(*column) for column in columns])[:lanes]
 
 
-class ByLane(Multiplier):
+class NeonMultiplier(Multiplier):
+    def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
+        # Paired loads take half the instructions of moves, and keep off the vector pipes.
+        load = super().copies
+        return [load(source.disguised(row), vectors, 1)[0] for row in range(rows)]
+
+
+class ByLane(NeonMultiplier):
     """Loads several steps of a row at once. LLVM folds each broadcast into its multiply."""
 
     def broadcasts(self, row: Pointer, steps: int) -> list[Value]:
@@ -37,6 +44,8 @@ class ByLane(Multiplier):
         if not whole:
             return super().broadcasts(row, steps)
         loaded = row.view(kind).load(self.dot.unroll)
+        if steps < self.dot.unroll:
+            loaded = loaded.disguised()  # or LLVM splits it into narrow loads
         return [loaded.shuffle([step] * self.lanes).view(row.dtype) for step in range(steps)]
 
 
@@ -45,7 +54,7 @@ class Sdot(ByLane):
         return neon("sdot.v4i32.v16i8", total, total, weights, activations)
 
 
-class Sadalp(Multiplier):
+class Sadalp(NeonMultiplier):
     """smull, smlal, sadalp: 16 products in three instructions, on two pipes.
 
     Two products share a 16-bit lane, so the weights in it must not both be -128.
@@ -132,19 +141,29 @@ class Neon(Isa):
         product = self.high_multiply(value, planes["multiplier"])
         if signed:
             product += product >> 31  # one ssra
-        return neon("srshl.v4i32", product, product, planes["negated_right"])
+        # The upper 16 bits become the result with one bit of fraction, which leaves the
+        # rounding to the last narrowing. uzp2 joins two vectors at once, on either pipe.
+        return neon("sqshl.v4i32", product, product, planes["left_to_halves"])
+
+    def saturate_rescaled(self, vectors: Sequence[Value], offset: Value | None) -> Value:
+        joined = concatenate(vectors)
+        pairs = joined.resized(joined.lanes + -joined.lanes % 8).pieces(8)
+        halves = [pair.view(INT16)[1::2] for pair in pairs]
+        if offset is not None:
+            halves = [math("sadd.sat", half, (offset * 2).astype(INT16)) for half in halves]
+        one = scalar(1, INT32)
+        rounded = [call("llvm.aarch64.neon.sqrshrun.v8i8", UINT8, 8, half, one) for half in halves]
+        return concatenate(rounded)[: joined.lanes]
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         joined = concatenate(vectors)
-        if joined.lanes % 8:
-            return self.saturate_to_bytes(
-                [joined.resized(joined.lanes + -joined.lanes % 8)], offset
-            )[: joined.lanes]
-        halves = [call("llvm.aarch64.neon.sqxtn.v4i16", INT16, 4, v) for v in joined.pieces(4)]
+        quarters = joined.resized(joined.lanes + -joined.lanes % 8).pieces(4)
+        halves = [call("llvm.aarch64.neon.sqxtn.v4i16", INT16, 4, four) for four in quarters]
         shorts = [concatenate(pair) for pair in zip(halves[::2], halves[1::2])]
         if offset is not None:
             shorts = [math("sadd.sat", short, offset.astype(INT16)) for short in shorts]
-        return concatenate([call("llvm.aarch64.neon.sqxtun.v8i8", UINT8, 8, s) for s in shorts])
+        narrowed = [call("llvm.aarch64.neon.sqxtun.v8i8", UINT8, 8, short) for short in shorts]
+        return concatenate(narrowed)[: joined.lanes]
 
     def load_table(self, table: Pointer) -> list[Value]:
         return [(table + start).load(16) for start in range(0, 256, 16)]

@@ -46,6 +46,10 @@ class Multiplier:
         words = row.view(np.dtype(f"i{self.dot.depth * row.dtype.itemsize}"))
         return [(words + step).load().splat(self.lanes).view(row.dtype) for step in range(steps)]
 
+    def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
+        """The same vectors for each row of accumulators."""
+        return [[(source + at * self.lanes).load(self.lanes) for at in range(vectors)]] * rows
+
     def begin(self, totals: Grid) -> Grid:
         """Rearrange rows of accumulators as `multiply` wants them."""
         return totals
@@ -103,6 +107,7 @@ class Isa:
         """`rescale` for right shifts of 1 or more, from the planes that `Scaling` packs.
 
         Unless `signed`, a negative result need only come out as some value of zero or less.
+        The result is for `saturate_rescaled` alone, which may finish the work.
         """
         return self.rounding_shift(self.high_multiply(value, planes["multiplier"]), planes["right"])
 
@@ -111,15 +116,26 @@ class Isa:
         joined = self.clamp(concatenate(vectors), -(1 << 15), (1 << 15) - 1)
         return self.clamp(joined if offset is None else joined + offset, 0, 255).astype(UINT8)
 
+    def saturate_rescaled(self, vectors: Sequence[Value], offset: Value | None) -> Value:
+        """`saturate_to_bytes` for the results of `rescale_down`."""
+        return self.saturate_to_bytes(vectors, offset)
+
     def to_bytes(
-        self, vectors: Sequence[Value], zero_point: Value | None, low: Value, high: Value
+        self,
+        vectors: Sequence[Value],
+        zero_point: Value | None,
+        low: Value,
+        high: Value,
+        rescaled: bool = False,
     ) -> Value:
         """Add the zero point to int32 vectors, clamp, and join them as int8 or uint8 bits.
 
         Counting up from `low` serves both signs. No zero point means that it equals `low`.
         """
         offset = None if zero_point is None else (zero_point - low).astype(INT32)
-        above_low = self.saturate_to_bytes(vectors, offset)
+        above_low = (self.saturate_rescaled if rescaled else self.saturate_to_bytes)(
+            vectors, offset
+        )
         return minimum(above_low, (high - low).astype(UINT8)) + low.astype(UINT8)
 
     def load_table(self, table: Pointer) -> list[Value]:

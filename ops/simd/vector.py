@@ -142,6 +142,10 @@ class Value:
             name = ("sext" if source.kind == "i" else "zext") if wider else "trunc"
         return Value(getattr(emit(), name)(self.ir, result), target)
 
+    def disguised(self) -> Value:
+        """The same vector, in a NEON register whose origin the optimizer cannot see."""
+        return Value(_identity(self.ir, "w"), self.dtype)
+
     def view(self, dtype: DTypeLike) -> Value:
         """The same bits as another type."""
         target = np.dtype(dtype)
@@ -166,6 +170,10 @@ class Pointer:
     def view(self, dtype: DTypeLike) -> Pointer:
         return Pointer(self.ir, dtype)
 
+    def disguised(self, number: int) -> Pointer:
+        """The same address. The optimizer cannot merge loads through different numbers."""
+        return Pointer(_identity(self.ir, "r", number), self.dtype)
+
     def load(self, lanes: int = 0) -> Value:
         address = emit().bitcast(self.ir, llvm_type(self.dtype, lanes).as_pointer())
         return Value(emit().load(address, align=self.dtype.itemsize), self.dtype)
@@ -179,6 +187,15 @@ class Pointer:
         """Ask for the cache line. Any address is allowed."""
         read, keep, data = (scalar(flag, INT32) for flag in (0, 3, 1))
         call("llvm.prefetch.p0", None, 0, self.view(UINT8), read, keep, data)
+
+
+def _identity(value: ir.Value, register_class: str, number: int = 0) -> ir.Value:
+    """Pass a value through empty inline assembly."""
+    tag = scalar(number, INT32).ir
+    signature = ir.FunctionType(value.type, [value.type, tag.type])
+    result = emit().asm(signature, "", f"={register_class},0,i", [value, tag], side_effect=False)
+    result.attributes.update(("nounwind", "readnone"))
+    return result
 
 
 def scalar(number: float, dtype: DTypeLike) -> Value:
