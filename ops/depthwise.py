@@ -26,6 +26,7 @@ from .window import Axis, image_axes
 
 # The kernel unrolls a filter row. Wider filters run as a convolution with a group per channel.
 _WIDEST_FILTER = 64
+_MOST_ACCUMULATORS = 16  # with more, LLVM spills as it overlaps the passes
 
 
 class DepthwiseConv2D(Operator):
@@ -240,7 +241,7 @@ def _choose_tile(
         vectors = ceil_div(block, tier.lanes)
         held = min(width.taps, 5) + 1
         spare = tier.registers - held * (2 if tier.is_arm and vectors > 1 else 1) - dot.temporaries
-        most = min(spare // vectors, 8)
+        most = min(min(spare, _MOST_ACCUMULATORS) // vectors, 8)
         for pixels in {
             min(count, width.outputs) for count in (most, most - 1, 4) if 0 < count <= most
         }:

@@ -61,7 +61,7 @@ def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     if dot.unroll == 1:  # a step's weights, and one broadcast
         operands = vectors + 1
     elif dot.step_multiple > 1:
-        operands = vectors + 2
+        operands = vectors + 4
     else:  # each row's activations, and a few weights in flight
         operands = rows + min(vectors, 4)
     return rows * vectors + operands + dot.temporaries

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
+from llvmlite import ir
 
 from ..model import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
-from .vector import Operand, Pointer, Value, call, concatenate, math, scalar, unify
+from .vector import Operand, Pointer, Value, call, call_returning, concatenate, emit, llvm_type, math, pinned, scalar, unify
 
 
 def neon(name: str, like: Value, *arguments: Value) -> Value:
@@ -62,19 +63,25 @@ class Sadalp(NeonMultiplier):
 
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
         vectors, totals = len(totals[0]), [list(row) for row in totals]
-        for step in range(0, steps, 2):
-            first = self.load(weights + step * vectors * 8, vectors)
-            second = self.load(weights + (step + 1) * vectors * 8, vectors)
-            for total, row in zip(totals, rows):
-                pairs = row.view(INT16) + step
-                early, late = ((pairs + at).load().splat(8).view(INT8).pieces(8) for at in (0, 1))
-                for column in range(vectors):
-                    half = column % 2  # the "2" forms of the multiplies take upper halves
-                    products = _smull(first[column], early[half]) + _smull(
-                        second[column], late[half]
-                    )
-                    total[column] += neon("saddlp.v4i32.v8i16", total[column], products)
+        first, second = (self.load(weights + step * vectors * 8, vectors) for step in (0, 1))
+        early, late = _broadcast_pairs(rows[0])
+        for number, total in enumerate(totals, 1):
+            # One row's load runs ahead. Unpinned, LLVM hoists them all and then spills.
+            following = _broadcast_pairs(rows[number % len(rows)])
+            for column in range(vectors):
+                half = column % 2  # the "2" forms of the multiplies take upper halves
+                products = _smull(first[column], early[half]) + _smull(second[column], late[half])
+                total[column] += neon("saddlp.v4i32.v8i16", total[column], products)
+            total[:] = pinned(total)
+            early, late = following
         return totals
+
+
+def _broadcast_pairs(source: Pointer) -> list[list[Value]]:
+    """ld2r: two neighbouring pairs of bytes, each all over a register, as its two halves."""
+    both = ir.LiteralStructType([llvm_type(INT16, 8)] * 2)
+    loaded = call_returning("llvm.aarch64.neon.ld2r.v8i16.p0", both, source)
+    return [Value(emit().extract_value(loaded, at), INT16).view(INT8).pieces(8) for at in (0, 1)]
 
 
 def _smull(first: Value, second: Value) -> Value:

@@ -198,6 +198,18 @@ def _identity(value: ir.Value, register_class: str, number: int = 0) -> ir.Value
     return result
 
 
+def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
+    """The same vectors, complete and in registers before any later load or store."""
+    kinds = [value.ir.type for value in values]
+    result = ir.LiteralStructType(kinds) if len(values) > 1 else kinds[0]
+    constraints = [f"={register_class}"] * len(values) + [str(at) for at in range(len(values))]
+    signature, operands = ir.FunctionType(result, kinds), [value.ir for value in values]
+    held = emit().asm(signature, "", ",".join(constraints), operands, side_effect=True)
+    if len(values) == 1:
+        return [Value(held, values[0].dtype)]
+    return [Value(emit().extract_value(held, at), value.dtype) for at, value in enumerate(values)]
+
+
 def scalar(number: float, dtype: DTypeLike) -> Value:
     kind = np.dtype(dtype)
     number = float(number) if kind.kind == "f" else int(number)
@@ -251,13 +263,17 @@ def interleave(first: Value, second: Value) -> Value:
 
 def call(name: str, dtype: DTypeLike | None, lanes: int, *arguments: Value | Pointer) -> Any:
     """Call an LLVM intrinsic or a C function. A dtype of None stands for void."""
-    result = ir.VoidType() if dtype is None else llvm_type(np.dtype(dtype), lanes)
+    if dtype is None:
+        return call_returning(name, ir.VoidType(), *arguments)
+    return Value(call_returning(name, llvm_type(np.dtype(dtype), lanes), *arguments), dtype)
+
+
+def call_returning(name: str, result: ir.Type, *arguments: Value | Pointer) -> ir.Value:
     module, values = emit().module, [argument.ir for argument in arguments]
     function = module.globals.get(name) or ir.Function(
         module, ir.FunctionType(result, [value.type for value in values]), name
     )
-    returned = emit().call(function, values)
-    return None if dtype is None else Value(returned, dtype)
+    return emit().call(function, values)
 
 
 def type_suffix(value: Value) -> str:
