@@ -1,0 +1,112 @@
+"""The functions that `mapping` applies, by name. Each takes the Isa, the arguments and vectors."""
+
+from collections.abc import Callable
+from math import pi
+
+import numpy as np
+
+from ..model import FLOAT32, INT32
+from ..simd.portable import Isa
+from ..simd.tile import Arguments
+from ..simd.vector import Value, math, select
+from . import quantized
+from .transcendental import erfc, exp, exp_of_negative, natural_log, tanh
+
+Function = Callable[..., Value]
+
+
+def _plain(function: Function) -> Function:
+    return lambda isa, args, *values: function(*values)
+
+
+def _clamped(function: Function) -> Function:
+    def clamped(isa: Isa, args: Arguments, *values: Value) -> Value:
+        result = function(*values)
+        return isa.clamp(result, args.low.astype(result.dtype), args.high.astype(result.dtype))
+
+    return clamped
+
+
+def _quotient(dividend: Value, divisor: Value, floor: bool = False) -> Value:
+    """In float64, which holds any int32 quotient, has vector instructions and never traps."""
+    quotient = dividend.astype("float64") / divisor.astype("float64")
+    quotient = math("floor", quotient) if floor else quotient
+    if dividend.dtype == FLOAT32:
+        return quotient.astype(FLOAT32)
+    wrapped = select(abs(quotient) < 2.0**31, quotient, -(2.0**31))
+    return wrapped.astype(INT32).astype(dividend.dtype)
+
+
+def _square(value: Value) -> Value:
+    return value * value
+
+
+def _logistic(isa: Isa, args: Arguments, x: Value) -> Value:
+    power = exp_of_negative(isa, -abs(x))
+    # Below -9 the reference drops the denominator.
+    return select(x >= 0, 1, power) / select(x < -9, 1, power + 1)
+
+
+def _gelu_by_tanh(isa: Isa, args: Arguments, x: Value) -> Value:
+    return 0.5 * x * (1 + tanh(isa, (2 / pi) ** 0.5 * (x + 0.044715 * (x * x * x))))
+
+
+def _cast(isa: Isa, args: Arguments, x: Value) -> Value:
+    dtype = args.target.dtype
+    if x.dtype.kind != "f" or dtype.kind == "f":
+        return x.astype(dtype)
+    limits = np.iinfo(dtype)
+    above = x >= float(limits.max + 1)
+    inside = select(above | x.differs(x), 0, select(x < float(limits.min), float(limits.min), x))
+    return select(above, limits.max, inside.astype(dtype))
+
+
+FUNCTIONS: dict[str, Function] = {
+    "copy": _plain(lambda x: x),
+    "clamp": _clamped(lambda x: x),
+    "cast": _cast,
+    "nonzero": _plain(lambda x: x.differs(0)),
+    "abs": _plain(abs),
+    "negate": _plain(lambda x: -x),
+    "square": _plain(_square),
+    "floor": _plain(lambda x: math("floor", x)),
+    "ceil": _plain(lambda x: math("ceil", x)),
+    "sqrt": _plain(lambda x: math("sqrt", x)),
+    "rsqrt": _plain(lambda x: 1 / math("sqrt", x)),
+    "log": _plain(natural_log),
+    "exp": lambda isa, args, x: exp(isa, x),
+    "tanh": lambda isa, args, x: tanh(isa, x),
+    "logistic": _logistic,
+    "elu": lambda isa, args, x: select(x < 0, exp_of_negative(isa, x, plus=-1), x),
+    "gelu": lambda isa, args, x: 0.5 * x * erfc(isa, x * -(0.5**0.5)),
+    "gelu_by_tanh": _gelu_by_tanh,
+    "hard_swish": lambda isa, args, x: x * (isa.clamp(x + 3, 0, 6) * (1 / 6)),
+    "leaky_relu": lambda isa, args, x: select(x > 0, x, x * args.alpha),
+    "add": _clamped(lambda x, y: x + y),
+    "subtract": _clamped(lambda x, y: x - y),
+    "multiply": _clamped(lambda x, y: x * y),
+    "divide": _clamped(lambda x, y: x / y if x.dtype == FLOAT32 else _quotient(x, y)),
+    "floor_divide": _plain(lambda x, y: _quotient(x, y, floor=True)),
+    "maximum": _plain(lambda x, y: select(x > y, x, y)),
+    "minimum": _plain(lambda x, y: select(x < y, x, y)),
+    "squared_difference": _plain(lambda x, y: _square(x - y)),
+    "prelu": _plain(lambda x, alpha: select(x >= 0, x, x * alpha)),
+    "equal": _plain(Value.equals),
+    "not_equal": _plain(Value.differs),
+    "less": _plain(lambda x, y: x < y),
+    "less_equal": _plain(lambda x, y: x <= y),
+    "greater": _plain(lambda x, y: x > y),
+    "greater_equal": _plain(lambda x, y: x >= y),
+    "select": _plain(lambda condition, x, y: select(condition.differs(0), x, y)),
+    "quantize": quantized.quantize,
+    "dequantize": quantized.dequantize,
+    "weighted_sum": quantized.weighted_sum,
+    "quantized_add": quantized.add,
+    "quantized_subtract": quantized.subtract,
+    "quantized_subtract_from": quantized.subtract_from,
+    "quantized_multiply": quantized.multiply,
+    "quantized_divide": quantized.divide,
+    "quantized_squared_difference": quantized.squared_difference,
+    "quantized_prelu": quantized.prelu,
+    "quantized_rsqrt": quantized.inverse_square_root,
+}

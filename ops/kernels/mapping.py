@@ -1,0 +1,108 @@
+"""The loops that apply a function to each element. They never read past a row."""
+
+from collections.abc import Callable, Sequence
+
+from ..mapping import OPERANDS
+from ..model import BOOL, INT64
+from ..simd.portable import Isa
+from ..simd.tile import Arguments, LoopNest, tile, tile_returning
+from ..simd.vector import Pointer, Value, minimum, repeat, scalar, when
+from .functions import FUNCTIONS
+
+
+def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Value], Value]) -> None:
+    """Fill a row of at least `lanes` elements. `compute` gives the vector at an index."""
+    # The last vector overlaps the others, so it is computed before they overwrite its input.
+    last = width - lanes
+    ending = compute(last)
+    with when(last > 0):
+        repeat((width - 1) / lanes, lambda n, _: (target + n * lanes).store(compute(n * lanes)))
+    (target + last).store(ending)
+
+
+def _row_mapper(
+    isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int
+) -> Callable[[Arguments, Sequence[Value | int], Value], None]:
+    """`repeated` says which operands have one element for a whole row."""
+
+    def map_row(args: Arguments, offsets: Sequence[Value | int], target_offset: Value) -> None:
+        sources = [getattr(args, name) + offset for name, offset in zip(OPERANDS, offsets)]
+        fixed = {n: source.load().splat(lanes) for n, source in enumerate(sources) if repeated[n]}
+
+        def compute(at: Value) -> Value:
+            values = [
+                fixed[n] if n in fixed else (s + at).load(lanes) for n, s in enumerate(sources)
+            ]
+            result = FUNCTIONS[function](isa, args, *values)
+            return result.astype(args.target.dtype) if result.dtype == BOOL else result
+
+        store_row(args.target + target_offset, args.width, lanes, compute)
+
+    return map_row
+
+
+def block(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
+    map_row = _row_mapper(isa, function, repeated, lanes)
+
+    @tile
+    def map_block(args: Arguments) -> None:
+        def step(row: Value, _: None) -> None:
+            start = row * args.pitch
+            map_row(args, [0 if is_scalar else start for is_scalar in repeated], start)
+
+        repeat(args.rows, step)
+
+    def nest(args: Arguments) -> None:
+        map_block(args)
+
+    return nest
+
+
+def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
+    map_row = _row_mapper(isa, function, repeated, lanes)
+    fields = 1 + len(repeated)
+
+    @tile_returning(INT64)
+    def map_plane(args: Arguments, first_row: Value) -> Value:
+        """Map the rows up to the end of the innermost outer axis. Returns how many."""
+
+        def axis(number: Value | int) -> list[Value]:
+            return [(args.layout + number * fields + field).load() for field in range(fields)]
+
+        def locate(number: Value, state: list[Value]) -> list[Value]:
+            (rest, *offsets), (size, *strides) = state, axis(number)
+            return [rest / size, *(at + rest % size * by for at, by in zip(offsets, strides))]
+
+        def step(row: Value, _: None) -> None:
+            starts = [offset + row * pitch for offset, pitch in zip(offsets, pitches)]
+            map_row(args, starts, (first_row + row) * args.pitch)
+
+        _, *offsets = repeat(args.axes, locate, [first_row, *[scalar(0, INT64)] * len(repeated)])
+        height, *pitches = axis(0)
+        rows = minimum(height - first_row % height, args.stop - first_row)
+        repeat(rows, step)
+        return rows
+
+    def nest(args: Arguments) -> None:
+        row = args.start
+        while row < args.stop:
+            row += map_plane(args, row)
+
+    return nest
+
+
+def any_within(isa: Isa) -> LoopNest:
+    @tile_returning(INT64)
+    def search(args: Arguments) -> Value:
+        low, high = (limit.astype(args.source.dtype) for limit in (args.low, args.high))
+
+        def step(index: Value, found: Value) -> Value:  # simple enough for LLVM to vectorize
+            value = (args.source + index).load()
+            return found | ((value >= low) & (value <= high))
+
+        return repeat(args.count, step, scalar(0, BOOL))
+
+    def nest(args: Arguments) -> int:
+        return search(args)
+
+    return nest

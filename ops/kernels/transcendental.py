@@ -1,0 +1,86 @@
+"""Float32 functions on vectors, good to a few ulp. Each passes a NaN through."""
+
+from collections.abc import Sequence
+from math import inf, log, nan
+
+from ..model import FLOAT32, INT32
+from ..simd.portable import Isa
+from ..simd.vector import Operand, Value, math, select
+
+# ln 2 in two parts. The first is so short that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a rounded, biased exponent in the low bits
+_SMALLEST_EXPONENT = -88.0  # rounds to the exponent of 2**-127, whose bits are those of zero
+
+# Highest power first. The first two are Cephes's minimax fits, the last is Numerical Recipes'.
+_EXP = (1.98756915e-4, 1.39819995e-3, 8.33345191e-3, 4.16657959e-2, 0.166666655, 0.500000012)
+_LOG = (
+    *(7.03768363e-2, -0.115146103, 0.116769987, -0.124201408, 0.142493228),
+    *(-0.166680577, 0.200007148, -0.249999940, 0.333333312),
+)
+_ERFC = (
+    *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
+    *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
+)
+
+
+def _multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
+    return math("fmuladd", first, second, addend)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = _multiply_add(x, *coefficients[:2])
+    for coefficient in coefficients[2:]:
+        total = _multiply_add(total, x, coefficient)
+    return total
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """n + 127 in the low bits of an int32, and f, such that exp(x) = 2**n * (1 + f)."""
+    rounded = _multiply_add(x, 1 / log(2), _ROUNDER)
+    whole = rounded - _ROUNDER
+    rest = _multiply_add(whole, -_LN2_LOW, _multiply_add(whole, -_LN2_HIGH, x))
+    return rounded.view(INT32), _multiply_add(rest * rest, _polynomial(rest, _EXP), rest)
+
+
+def _power_of_two(biased: Value) -> Value:
+    return (biased << 23).view(FLOAT32)
+
+
+def exp(isa: Isa, x: Value) -> Value:
+    biased, fraction = _reduce(isa.clamp(x, -104.0, 89.0))
+    # In two factors, so that the result can overflow and be subnormal.
+    twice_biased = (biased << 22 >> 22) + 127
+    half = twice_biased >> 1
+    return (fraction + 1) * _power_of_two(half) * _power_of_two(twice_biased - half)
+
+
+def exp_of_negative(isa: Isa, x: Value, plus: float = 0) -> Value:
+    """exp(x) + plus, for x of 0 or less. Adding -1 loses nothing. Under 1e-38 exp gives 0."""
+    biased, fraction = _reduce(isa.clamp(x, _SMALLEST_EXPONENT, inf))
+    power = _power_of_two(biased)
+    return _multiply_add(power, fraction, power + plus if plus else power)
+
+
+def tanh(isa: Isa, x: Value) -> Value:
+    less_one = exp_of_negative(isa, abs(x) * -2, plus=-1)
+    return math("copysign", less_one / (less_one + 2), x)
+
+
+def erfc(isa: Isa, x: Value) -> Value:
+    ratio = 1 / _multiply_add(abs(x), 0.5, 1)
+    tail = ratio * exp_of_negative(isa, _multiply_add(x, -x, _polynomial(ratio, _ERFC)))
+    return select(x < 0, 2 - tail, tail)
+
+
+def natural_log(x: Value) -> Value:
+    subnormal, root_of_half = x < 2.0**-126, 0x3F3504F3
+    bits = select(subnormal, x * 2.0**23, x).view(INT32) - root_of_half
+    exponent = (bits >> 23).astype(FLOAT32)
+    exponent = select(subnormal, exponent - 23, exponent)
+    rest = ((bits & 0x7FFFFF) + root_of_half).view(FLOAT32) - 1
+    higher = _multiply_add(rest, _polynomial(rest, _LOG), -0.5) * (rest * rest)
+    result = _multiply_add(exponent, _LN2_HIGH, _multiply_add(exponent, _LN2_LOW, higher) + rest)
+    result = select(x > 0, result, select(x.equals(0), -inf, x * nan))
+    return select(x.equals(inf), x, result)
