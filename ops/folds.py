@@ -12,6 +12,7 @@ import numpy as np
 from .model import BYTES, FLOAT32, INT64, Tensor
 from .quantization import narrow_range
 from .step import Argument, Block, Call, Step, ceil_div, chunks, kernel
+from .strided import floor_power
 from .tiers import Target
 from .window import Axis
 
@@ -179,11 +180,6 @@ class FoldRows(_Folding):
             from_first=int(self.fold.from_first),
         )
         yield from self.finish(Block(rows.start, 1, len(rows), len(rows)))
-
-
-def floor_power(number: int) -> int:
-    """The greatest power of two that does not exceed a positive number."""
-    return 1 << (number.bit_length() - 1)
 
 
 def whole_axis(size: int) -> Axis:

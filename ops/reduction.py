@@ -4,7 +4,7 @@ import itertools
 import math
 
 from .folds import Fold, FoldRows, FoldWindows, whole_axis
-from .model import BYTES, INT32, Node, Shape, require
+from .model import BYTES, FLOAT32, INT32, Node, Shape, Tensor, require
 from .operands import (
     NUMBER_TYPES,
     integers,
@@ -16,6 +16,7 @@ from .operands import (
 from .quantization import quantize_multiplier, require_quantized
 from .registry import Operator, register
 from .step import Step
+from .strided import View, copy, fill
 from .tiers import Target
 from .window import Axis
 
@@ -53,14 +54,22 @@ class _Reduction(Operator):
         """The Fold for `count` elements to each output."""
         raise NotImplementedError
 
+    def of_nothing(self, node: Node) -> float:
+        """The stored value that the runtime gives for an empty input."""
+        return self.arithmetic(node, 1).initial
+
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output, axes = node.inputs[0], node.output, _reduced_axes(node)
         count = source.size // output.size
-        require(count, "its input is empty")
+        if not count:
+            return fill(self.of_nothing(node), View.of(output))
         fold, runs = self.arithmetic(node, count), _runs(source.shape, axes)
-        require(len(runs) <= 5, "its axes are scattered")
         if len(runs) == 1 or (len(runs) == 3 and runs[-1] == 1):
             return [FoldRows(source, output, fold, target)]
+        if len(runs) > 5:  # more runs of axes than a window has: gather them at the end
+            view = View.of(source).transposed(sorted(range(source.rank), key=axes.__contains__))
+            rows = Tensor(source.dtype, view.shape)
+            return [*copy(view, rows), FoldRows(rows, output, fold, target)]
         height, width = Axis(), whole_axis(count)
         if len(runs) == 5:
             _, outer, kept, inner, _ = runs
@@ -97,6 +106,9 @@ class Sum(_Reduction):
 
 
 class Mean(Sum):
+    def of_nothing(self, node: Node) -> float:
+        return math.nan if node.output.dtype == FLOAT32 else 0
+
     def arithmetic(self, node: Node, count: int) -> Fold:
         if node.output.dtype not in BYTES:
             return Fold(node.output.dtype, "sum", "average")

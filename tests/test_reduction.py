@@ -36,3 +36,64 @@ def reductions(rng, name, dtype, layouts):
 def test_layouts(tier, name, dtype, rng):
     model, inputs = reductions(rng, name, dtype, LAYOUTS)
     check(model, tier, inputs, threads=2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int64"])
+def test_minimum(tier, dtype, rng):
+    model, inputs = reductions(rng, "REDUCE_MIN", dtype, LAYOUTS[1:4])
+    check(model, tier, inputs)
+
+
+@pytest.mark.parametrize("name, dtype", [("MEAN", "int8"), ("SUM", "uint8"), ("MEAN", "float32")])
+def test_rare_layouts(tier, name, dtype, rng):
+    scattered, unreduced = ((2, 3, 2, 3, 2, 3), [0, 2, 4]), [((5, 1, 9), [1]), ((), [0])]
+    narrow, shared = ((40, 50, 3), [0, 1]), ((3, 30, 30, 200), [1, 2])
+    model, inputs = reductions(rng, name, dtype, [scattered, *unreduced, narrow, shared])
+    check(model, tier, inputs, threads=4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int32"])
+@pytest.mark.parametrize("name", ["MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"])
+def test_empty_inputs(name, dtype, rng):
+    model, inputs = reductions(rng, name, dtype, [((3, 0, 2), [1]), ((3, 0, 2), [0])])
+    check(model, inputs=inputs)
+
+
+def test_maximum_passes_over_a_nan_unless_it_starts_a_whole_tensor(tier):
+    model = Model()
+    source = model.input((3, 20), "float32")
+    values = np.arange(60, dtype="float32").reshape(3, 20)
+    values[0, 0] = values[1, 19] = np.nan
+    values[2] = -np.inf
+    outputs = [reduce(model, "REDUCE_MAX", source, axes) for axes in ([1], [0, 1])]
+    rows, whole = check(model.build(*outputs), tier, [values])
+    assert rows.tolist() == [19, 38, np.finfo("float32").min] and np.isnan(whole)
+
+
+def search(model, name, source, axis, dtype):
+    options = {"ARG_MAX": "ArgMax", "ARG_MIN": "ArgMin"}[name]
+    operands, output = [source, model.constant(axis, dtype)], model.tensor([1], dtype)
+    return model.add(name, operands, output, options, outputType={"int32": 2, "int64": 4}[dtype])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int8", "int32", "bool"])
+def test_first_extreme(tier, dtype, rng):
+    model, inputs, outputs = Model(), [], []
+    index_type = "int64" if dtype in ("uint8", "int32") else "int32"
+    layouts = [((1, 700, 1), 1), ((2, 300, 17), -2), ((9, 4, 3), 0), ((2, 3), 1)]
+    layouts += [((41, 77, length), -1) for length in (21, *rng.integers(1, (8, 17, 65)))]
+    for shape, axis in layouts:
+        source = model.input(
+            shape, dtype, **random_quantization(rng, dtype) if "8" in dtype else {}
+        )
+        inputs.append(rng.choice(random_values(rng, 12, dtype), shape))  # few values, many ties
+        outputs += [search(model, n, source, axis, index_type) for n in ("ARG_MAX", "ARG_MIN")]
+    check(model.build(*outputs), tier, inputs, threads=3)
+
+
+def test_search_among_nans_zeros_and_infinities(tier, rng):
+    model = Model()
+    source = model.input((3, 400), "float32")
+    values = rng.choice(np.float32([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]), source.shape)
+    outputs = [search(model, name, source, 0, "int32") for name in ("ARG_MAX", "ARG_MIN")]
+    check(model.build(*outputs), tier, [values])

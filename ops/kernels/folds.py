@@ -40,17 +40,11 @@ def _rescale(isa: Isa, args: Arguments, total: Value, count: Value) -> Value:
     return isa.rescale(total - offset, multiplier, left, right) + zero_point
 
 
-def _scale(isa: Isa, args: Arguments, total: Value, count: Value) -> Value:
-    real = isa.clamp(total.astype(FLOAT32) * args.scale + args.bias, -1024, 1024)
-    return isa.round_half_away(real).astype(INT32) + args.zero.astype(INT32)
-
-
 FINISHES: dict[str, Callable[[Isa, Arguments, Value, Value], Value]] = {
     "keep": _keep,
     "average": _average,
     "long_average": partial(_average, precision="float64"),
     "rescale": _rescale,
-    "scale": _scale,
 }
 
 

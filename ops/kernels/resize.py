@@ -1,0 +1,113 @@
+"""Bilinear resizing. `ops.resize` makes the tables, and chooses between the two orders."""
+
+from collections.abc import Callable
+
+from ..model import FLOAT32, INT32
+from ..resize import BLEND_BITS
+from ..simd.loops import cover
+from ..simd.portable import Isa
+from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.vector import Pointer, Value, repeat
+
+
+def _pair(table: Pointer, index: Value) -> list[Value]:
+    return [(table + (2 * index + side)).load() for side in (0, 1)]
+
+
+def _each_block(
+    args: Arguments, block: int, body: Callable[[list[Value], list[Value], Value, Value], None]
+) -> None:
+    """Call `body(two source offsets, their weights, pixel's offset, channel)` along a row."""
+
+    def pixel(x: Value, _: None) -> None:
+        offsets, weights = _pair(args.columns, x), _pair(args.column_weights, x)
+        cover(args.channels, block, lambda at: body(offsets, weights, x * args.channels, at))
+
+    repeat(args.width, pixel)
+
+
+def _rounded(total: Value, target: Pointer) -> Value:
+    """From fixed point, with ties away from zero."""
+    if total.dtype == FLOAT32:
+        return total
+    bits = BLEND_BITS[total.dtype]
+    if target.dtype.kind == "i":
+        total += total >> (8 * total.dtype.itemsize - 1)
+    return ((total + (1 << bits - 1)).view(f"u{total.dtype.itemsize}") >> bits).astype(target.dtype)
+
+
+def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
+    """Keeps two source rows blended across: an even one and an odd one."""
+
+    def staged_row(args: Arguments, row: Value) -> Pointer:
+        return args.staged + (row.astype(args.pitch.dtype) & 1) * args.pitch
+
+    @tile
+    def blend_across(args: Arguments, row: Value) -> None:
+        source = args.source + row.astype(args.pitch.dtype) * args.source_pitch
+        staged = staged_row(args, row)
+
+        def blend(offsets: list[Value], weights: list[Value], pixel: Value, at: Value) -> None:
+            left, right = ((source + o + at).load(block).astype(staged.dtype) for o in offsets)
+            (staged + pixel + at).store(left * weights[0] + right * weights[1])
+
+        _each_block(args, block, blend)
+
+    @tile
+    def blend_down(args: Arguments, y: Value) -> None:
+        above, below = (staged_row(args, row) for row in _pair(args.rows, y))
+        weights, target = _pair(args.row_weights, y), args.target + y * args.pitch
+
+        def blend(at: Value) -> None:
+            total = (above + at).load(lanes) * weights[0] + (below + at).load(lanes) * weights[1]
+            (target + at).store(_rounded(total, target))
+
+        cover(args.pitch, lanes, blend)
+
+    def nest(args: Arguments) -> None:
+        newest = -1
+        for y in range(args.first_row, args.stop_row):
+            for side in range(2):
+                row = args.rows[2 * y + side]
+                if row > newest:  # rows never go back by more than one
+                    blend_across(args, row)
+                    newest = row
+            blend_down(args, y)
+
+    return nest
+
+
+def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
+    """uint8 in float32: weigh the rows, then the columns, and add the left column first."""
+
+    @tile
+    def resize_row(args: Arguments, y: Value) -> None:
+        staged, target = (
+            [args.staged, args.staged + args.source_pitch],
+            args.target + y * args.pitch,
+        )
+        rows = [row.astype(y.dtype) for row in _pair(args.rows, y)]
+        row_weights = _pair(args.row_weights, y)
+
+        def weigh(at: Value) -> None:
+            for row, weight, weighed in zip(rows, row_weights, staged):
+                values = (args.source + row * args.source_pitch + at).load(lanes)
+                (weighed + at).store(values.astype(FLOAT32) * weight)
+
+        def blend(offsets: list[Value], weights: list[Value], pixel: Value, at: Value) -> None:
+            first, *others = (
+                (row + offset + at).load(block) * weight
+                for offset, weight in zip(offsets, weights)
+                for row in staged
+            )
+            whole = (sum(others, first) + 0.5).astype(INT32)
+            (target + pixel + at).store(isa.saturate_to_bytes([whole], None))
+
+        cover(args.source_pitch, lanes, weigh)
+        _each_block(args, block, blend)
+
+    def nest(args: Arguments) -> None:
+        for y in range(args.first_row, args.stop_row):
+            resize_row(args, y)
+
+    return nest
