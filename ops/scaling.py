@@ -71,7 +71,13 @@ class Scaling:
         low, high = self.bounds
         if rounding == Rounding.FLOAT:
             return {"low": float(low), "high": float(high)}
-        return {"low": int(low), "high": int(high), "zero_point": self.zero_point}
+        # Kernels skip the work for an argument that is left out.
+        arguments: dict[str, Argument] = {"zero_point": self.zero_point}
+        if low != 0:
+            arguments["low"] = int(low)
+        if high - low < 255:
+            arguments["high"] = int(high)
+        return arguments
 
     def pack(self, tier: Tier, rounding: Rounding, channels: Array) -> Tensor:
         """The planes for a list of channel numbers, which fills whole vectors."""

@@ -1,10 +1,11 @@
-"""Depthwise convolution over a ring of interleaved rows. `ops.depthwise` explains the layout."""
+"""Depthwise convolution. `ops.depthwise_step` explains the layout."""
 
-from typing import Any
+from collections.abc import Callable
 
+from ..depthwise_step import DepthwiseTile
 from ..model import INT16, INT64, UINT8
 from ..scaling import Rounding
-from ..simd.portable import Grid, Isa
+from ..simd.portable import Grid, Isa, Multiplier
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import Pointer, Value, interleave, minimum, repeat, scalar, select, when
 from ..step import ceil_div
@@ -16,27 +17,102 @@ _HELD_TAPS = 5  # weights that stay in registers while the columns pass by
 _MOST_UNROLLED_TAPS = 15
 
 
-def depthwise(
-    isa: Isa,
-    dot: Dot,
-    pixels: int,
-    width: int,
-    taps: int,
-    stride: int,
-    dilation: int,
-    advance: int,
-    passes: int,
-    layers: int,
-    rounding: Rounding,
-) -> LoopNest:
-    """Tiles of `pixels` by `width` channels, from `passes` word rows of `taps` columns."""
-    multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
+def _accumulate_row(
+    multiplier: Multiplier,
+    shape: DepthwiseTile,
+    totals: Grid,
+    column_at: Callable[[int], Pointer],
+    weights: Pointer,
+) -> Grid:
+    """One filter row. Each input column is loaded once for all the outputs that it reaches."""
+    totals, vectors = [list(row) for row in totals], len(totals[0])
+    vector_size = multiplier.lanes * multiplier.dot.depth
+    for first in range(0, vectors, multiplier.loaded_together):
+        count, at = min(multiplier.loaded_together, vectors - first), first * vector_size
+        for start in range(0, shape.taps, _HELD_TAPS):
+            uses: dict[int, list[tuple[int, list[Value]]]] = {}
+            for tap in range(start, min(start + _HELD_TAPS, shape.taps)):
+                held = multiplier.load(weights + tap * vectors * vector_size + at, count)
+                for x in range(shape.pixels):
+                    uses.setdefault(x * shape.stride + tap * shape.dilation, []).append((x, held))
+            for column in sorted(uses):
+                loaded = multiplier.load(column_at(column) + at, count)
+                for x, held in uses[column]:
+                    for vector, pair in enumerate(zip(loaded, held), first):
+                        totals[x][vector] = multiplier.accumulate(totals[x][vector], *pair)
+    return totals
+
+
+def _each_pass(shape: DepthwiseTile, body: Callable[..., Grid], totals: Grid) -> Grid:
+    if shape.passes * shape.taps > _MOST_UNROLLED_TAPS:
+        return list(repeat(scalar(shape.passes, INT64), body, totals))
+    for number in range(shape.passes):
+        totals = body(number, totals)
+    return totals
+
+
+def _input_row(args: Arguments, y: Value, channel: Value) -> Pointer:
+    exists = (y >= 0) & (y < args.bottom)
+    row: Pointer = select(exists, args.source + y * args.source_pitch + channel, args.blank_row)
+    return row
+
+
+def direct(isa: Isa, dot: Dot, shape: DepthwiseTile, left: int, right: int) -> LoopNest:
+    """Floats, read in place. A tile's first `left` and last `right` columns may be padding."""
+    multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes = vectors * isa.lanes
+    span = (shape.pixels - 1) * shape.stride + (shape.taps - 1) * shape.dilation + 1
+
+    @tile
+    def convolve_row(args: Arguments, block: Value, row: Value) -> None:
+        channel = minimum(block * shape.width, args.channels - shape.width)
+        weights = args.weights + block * (shape.passes * shape.taps * lanes)
+
+        def convolve_tile(index: Value, _: None) -> None:
+            x = minimum(index * shape.pixels, args.outputs - shape.pixels)
+            first = x * shape.stride - left
+
+            def one_pass(number: Value, totals: Grid) -> Grid:
+                start = _input_row(args, args.top + row * args.row_step + number, channel)
+                columns = [start + first * args.channels]
+                while len(columns) < span:
+                    columns.append(columns[-1] + args.channels)
+
+                def column_at(column: int) -> Pointer:
+                    if left <= column < span - right:
+                        return columns[column]
+                    inside = (first + column).view("uint64") < args.inside.view("uint64")
+                    return select(inside, columns[column], args.blank_row)  # type: ignore[no-any-return]
+
+                taps = weights + number * (shape.taps * lanes)
+                return _accumulate_row(multiplier, shape, totals, column_at, taps)
+
+            totals = multiplier.copies(args.bias + block * lanes, vectors, shape.pixels)
+            totals = _each_pass(shape, one_pass, totals)
+            start = row * args.target_pitch + channel + x * args.channels
+            places = [start + pixel * args.channels for pixel in range(shape.pixels)]
+            store_tile(isa, Rounding.FLOAT, args, totals, block * lanes, places, shape.width)
+
+        repeat((args.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
+
+    def nest(args: Arguments) -> None:
+        for block in range(args.first_block, args.stop_block):
+            for row in range(args.rows):
+                convolve_row(args, block, row)
+
+    return nest
+
+
+def interleaved(
+    isa: Isa, dot: Dot, shape: DepthwiseTile, advance: int, rounding: Rounding
+) -> LoopNest:
+    """Integers, read from a ring of word rows that is filled as the outputs move down."""
+    multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
+    lanes, width = vectors * isa.lanes, shape.width
     column_size = lanes * dot.depth
-    pass_size = layers * taps * column_size
+    pass_size = shape.taps * column_size
     pass_step = dot.depth // advance
-    slots = (passes - 1) * pass_step + 1
-    together = 2 if isa.tier.is_arm else 1  # vectors that one paired load brings
+    slots = (shape.passes - 1) * pass_step + 1
 
     def word_row(args: Arguments, number: Value) -> Pointer:
         slot = (number.view("uint64") % slots).view(INT64)
@@ -47,10 +123,10 @@ def depthwise(
             loaded = [(row + start).load(min(16, lanes - start)) for row in rows]
             if dot.is_bytewise and loaded[0].dtype != dot.activation:
                 loaded = [convert(values, args.offset, dot.activation) for values in loaded]
-            words = _interleave_rows(loaded)
-            if not dot.is_bytewise:
-                words = convert(words, args.offset, dot.activation)
-            (target + start * dot.depth).store(words)
+            for number, words in enumerate(_interleave_rows(isa, loaded)):
+                if not dot.is_bytewise:
+                    words = convert(words, args.offset, dot.activation)
+                (target + start * dot.depth + 16 * number).store(words)
 
     @tile
     def pad_column(args: Arguments, slot: Value, column: Value) -> None:
@@ -60,13 +136,8 @@ def depthwise(
 
     @tile
     def stage_row(args: Arguments, channel: Value, number: Value) -> None:
-        rows = []
-        for lane in range(dot.depth):
-            y = args.top + number * advance + lane
-            exists = (y >= 0) & (y < args.bottom)
-            rows.append(
-                select(exists, args.source + y * args.source_pitch + channel, args.blank_row)
-            )
+        top = args.top + number * advance
+        rows = [_input_row(args, top + lane, channel) for lane in range(dot.depth)]
         target = word_row(args, number) + args.left * column_size
 
         def column(x: Value, _: None) -> None:
@@ -75,53 +146,40 @@ def depthwise(
         with when(args.inside > 0):
             repeat(args.inside, column)
 
-    def accumulate_pass(totals: Grid, words: Pointer, weights: Pointer) -> Grid:
-        totals, vector_size = [list(row) for row in totals], isa.lanes * dot.depth
-        terms = [(tap, layer * taps + tap) for tap in range(taps) for layer in range(layers)]
-        held_terms = _HELD_TAPS if layers == 1 else 6
-        for first in range(0, vectors, together):
-            count, at = min(together, vectors - first), first * vector_size
-            for start in range(0, len(terms), held_terms):
-                uses: dict[int, list[tuple[int, list[Value]]]] = {}
-                for tap, position in terms[start : start + held_terms]:
-                    held = multiplier.load(weights + position * column_size + at, count)
-                    for x in range(pixels):
-                        uses.setdefault(x * stride + tap * dilation, []).append((x, held))
-                for column in sorted(uses):
-                    loaded = multiplier.load(words + column * column_size + at, count)
-                    for x, held in uses[column]:
-                        for vector, pair in enumerate(zip(loaded, held), first):
-                            totals[x][vector] = multiplier.accumulate(totals[x][vector], *pair)
-        return totals
-
     @tile
     def convolve_row(args: Arguments, block: Value, channel: Value, row: Value) -> None:
         top = row * args.row_step
-        first, lane = top >> (advance.bit_length() - 1), block * lanes
-        weights = args.weights + (block * advance + (top & (advance - 1))) * (passes * pass_size)
-        corner = row * args.target_pitch + channel
-        unrolled = passes * taps <= _MOST_UNROLLED_TAPS
-        sources = [word_row(args, first + n * pass_step) for n in range(passes * unrolled)]
+        first, phase = top >> (advance.bit_length() - 1), top & (advance - 1)
+        weights = args.weights + (block * advance + phase) * (shape.passes * pass_size)
+        layers = (args.layers + block).load() if hasattr(args, "layers") else None
 
         def convolve_tile(index: Value, _: None) -> None:
             # The last tile steps back to stay whole.
-            x = minimum(index * pixels, args.outputs - pixels)
-            skipped = x * (stride * column_size)
-            totals = multiplier.copies(args.bias + lane, vectors, pixels)
+            x = minimum(index * shape.pixels, args.outputs - shape.pixels)
 
-            def one_pass(number: Value, totals: Grid) -> Any:
-                words = word_row(args, first + number * pass_step) + skipped
-                return accumulate_pass(totals, words, weights + number * pass_size)
+            def one_layer(weights: Pointer, totals: Grid) -> Grid:
+                def one_pass(number: Value, totals: Grid) -> Grid:
+                    words = word_row(args, first + number * pass_step)
+                    words += x * (shape.stride * column_size)
+                    taps = weights + number * pass_size
+                    return _accumulate_row(
+                        multiplier, shape, totals, lambda at: words + at * column_size, taps
+                    )
 
-            for number, source in enumerate(sources):
-                totals = accumulate_pass(totals, source + skipped, weights + number * pass_size)
-            if not unrolled:
-                totals = repeat(scalar(passes, INT64), one_pass, totals)
-            start = corner + x * args.channels
-            places = [start + pixel * args.channels for pixel in range(pixels)]
-            store_tile(isa, rounding, args, totals, lane, places, width)
+                return _each_pass(shape, one_pass, totals)
 
-        repeat((args.outputs + (pixels - 1)) / pixels, convolve_tile)
+            totals = multiplier.copies(args.bias + block * lanes, vectors, shape.pixels)
+            if layers is None:
+                totals = one_layer(weights, totals)
+            else:
+                totals = repeat(
+                    layers, lambda n, sums: one_layer(weights + n * args.layer_size, sums), totals
+                )
+            start = row * args.target_pitch + channel + x * args.channels
+            places = [start + pixel * args.channels for pixel in range(shape.pixels)]
+            store_tile(isa, rounding, args, totals, block * lanes, places, width)
+
+        repeat((args.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
 
     def nest(args: Arguments) -> None:
         for slot in range(slots):
@@ -143,11 +201,11 @@ def depthwise(
     return nest
 
 
-def _interleave_rows(rows: list[Value]) -> Value:
-    """Element i of every row, then element i + 1 of every row."""
+def _interleave_rows(isa: Isa, rows: list[Value]) -> list[Value]:
+    """Element i of every row, then element i + 1 of every row, in pieces of 16."""
     if len(rows) == 1:
-        return rows[0]
-    if len(rows) == 2:
-        return interleave(*rows)
-    upper, lower = (interleave(*pair).view(INT16) for pair in (rows[:2], rows[2:]))
-    return interleave(upper, lower).view(UINT8).astype(rows[0].dtype)
+        return rows
+    pairs = [interleave(*pair) for pair in zip(rows[::2], rows[1::2])]
+    if len(pairs) == 2:
+        pairs = [interleave(*(pair.view(INT16) for pair in pairs)).view(UINT8)]
+    return [isa.in_own_register(piece.astype(rows[0].dtype)) for piece in pairs[0].pieces(16)]

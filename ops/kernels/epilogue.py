@@ -1,10 +1,10 @@
 """From a tile's accumulators to its stored outputs."""
 
-from ..model import INT32
+from ..model import INT32, INT64
 from ..scaling import Rounding, plane_names
 from ..simd.portable import Grid, Isa
 from ..simd.tile import Arguments
-from ..simd.vector import Pointer, Value
+from ..simd.vector import Pointer, Value, scalar
 
 
 def store_tile(
@@ -33,9 +33,10 @@ def store_tile(
         columns.append(_rescale(isa, rounding, planes, vectors))
     flat = [vector for row in zip(*columns) for vector in row]
     zero_point = None if rounding == Rounding.UNSIGNED else args.zero_point
+    low, high = getattr(args, "low", scalar(0, INT64)), getattr(args, "high", None)
     rescaled = rounding in (Rounding.UNSIGNED, Rounding.SIGNED)
     registers = [
-        isa.to_bytes(flat[at : at + 4], zero_point, args.low, args.high, rescaled)
+        isa.to_bytes(flat[at : at + 4], zero_point, low, high, rescaled)
         for at in range(0, len(flat), 4)
     ]
     for row, offset in enumerate(offsets):

@@ -10,7 +10,20 @@ from llvmlite import ir
 
 from ..model import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
-from .vector import Operand, Pointer, Value, call, call_returning, concatenate, emit, llvm_type, math, pinned, scalar, unify
+from .vector import (
+    Operand,
+    Pointer,
+    Value,
+    call,
+    call_returning,
+    concatenate,
+    emit,
+    llvm_type,
+    math,
+    pinned,
+    scalar,
+    unify,
+)
 
 
 def neon(name: str, like: Value, *arguments: Value) -> Value:
@@ -28,6 +41,8 @@ def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
 
 
 class NeonMultiplier(Multiplier):
+    loaded_together = 2
+
     def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
         # Paired loads take half the instructions of moves, and keep off the vector pipes.
         load = super().copies
@@ -46,7 +61,7 @@ class ByLane(NeonMultiplier):
             return super().broadcasts(row, steps)
         loaded = row.view(kind).load(self.dot.unroll)
         if steps < self.dot.unroll:
-            loaded = loaded.disguised()  # or LLVM splits it into narrow loads
+            loaded = loaded.disguised("w")  # or LLVM splits it into narrow loads
         return [loaded.shuffle([step] * self.lanes).view(row.dtype) for step in range(steps)]
 
 

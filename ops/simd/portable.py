@@ -17,6 +17,8 @@ Grid = list[list[Value]]  # accumulators: a list of vectors for each row of a ti
 class Multiplier:
     """Emits one Dot. The default broadcasts activations from memory and widens."""
 
+    loaded_together = 1  # vectors that one load instruction can bring
+
     def __init__(self, dot: Dot, lanes: int) -> None:
         self.dot = dot
         self.lanes = lanes
@@ -86,6 +88,10 @@ class Isa:
         """A NaN stays a NaN, as in the reference kernels."""
         return minimum(maximum(value, low), high)
 
+    def in_own_register(self, value: Value) -> Value:
+        """Keep LLVM from merging the shuffle that made this register with what follows."""
+        return value
+
     def round_half_away(self, value: Value) -> Value:
         return math("round", value)
 
@@ -125,18 +131,21 @@ class Isa:
         vectors: Sequence[Value],
         zero_point: Value | None,
         low: Value,
-        high: Value,
+        high: Value | None,
         rescaled: bool = False,
     ) -> Value:
         """Add the zero point to int32 vectors, clamp, and join them as int8 or uint8 bits.
 
-        Counting up from `low` serves both signs. No zero point means that it equals `low`.
+        Counting up from `low` serves both signs. No zero point means that it equals `low`, and
+        no `high` that saturation is enough.
         """
         offset = None if zero_point is None else (zero_point - low).astype(INT32)
         above_low = (self.saturate_rescaled if rescaled else self.saturate_to_bytes)(
             vectors, offset
         )
-        return minimum(above_low, (high - low).astype(UINT8)) + low.astype(UINT8)
+        if high is not None:
+            above_low = minimum(above_low, (high - low).astype(UINT8))
+        return above_low + low.astype(UINT8)
 
     def load_table(self, table: Pointer) -> list[Value]:
         """What `look_up` keeps in registers, of a table that `ops.lookup` packed."""

@@ -142,9 +142,9 @@ class Value:
             name = ("sext" if source.kind == "i" else "zext") if wider else "trunc"
         return Value(getattr(emit(), name)(self.ir, result), target)
 
-    def disguised(self) -> Value:
-        """The same vector, in a NEON register whose origin the optimizer cannot see."""
-        return Value(_identity(self.ir, "w"), self.dtype)
+    def disguised(self, register_class: str) -> Value:
+        """The same vector, in a register whose origin the optimizer cannot see."""
+        return Value(_identity(self.ir, register_class), self.dtype)
 
     def view(self, dtype: DTypeLike) -> Value:
         """The same bits as another type."""

@@ -70,6 +70,9 @@ class Avx2(Isa):
     }
     table_lanes = 32
 
+    def in_own_register(self, value: Value) -> Value:
+        return value.disguised("v")
+
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         value, multiplier = unify(value, multiplier)
         if value.lanes < 4 or value.lanes % 2:
