@@ -9,6 +9,8 @@ from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
+import numpy as np
+
 from . import abi, interrupts
 from .claims import Claims
 from .layout import require_known_layout
@@ -53,7 +55,8 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
             try:
                 if interrupts.is_pending():  # the runtime retries after some failures
                     return on_failure
-                return function(abi.Context.from_address(address), *arguments) or abi.OK
+                with np.errstate(all="ignore"):  # whatever the host has set
+                    return function(abi.Context.from_address(address), *arguments) or abi.OK
             except Unsupported as reason:
                 message = str(reason)
             except BaseException as error:

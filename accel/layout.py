@@ -30,7 +30,7 @@ def require_known_layout(context: abi.Context) -> None:
         first = ctypes.cast(context.tensors, ctypes.c_void_p).value or 0
         _require(context.tensors_size < 2**31, "the number of tensors is absurd")
         for index in range(min(context.tensors_size, _SAMPLED_TENSORS)):
-            content = read(first + index * abi.TENSOR_SIZE, abi.TENSOR_SIZE)
+            content = read(first + index * abi.TENSOR_SIZE, ctypes.sizeof(abi.Tensor))
             _check_tensor(abi.Tensor.from_buffer_copy(content), read)
     finally:
         os.close(source)

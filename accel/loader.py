@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
-import importlib.metadata
+import importlib.util
+import logging
+import os
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from . import cache, ops
+from . import abi, cache, interrupts, ops
+from .logs import log
 from .ops.linkage import Variant
 
-_lock = threading.RLock()
+_MANY_KERNELS = 5  # several seconds on a small board
+
 _entry_points: dict[Variant, int] = {}
+# Held for one kernel at a time. A fork waits for it, so that no child inherits a held lock,
+# whether this one or those that Numba and LLVM take inside it.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def entry_points(variants: Sequence[Variant]) -> list[int]:
-    with _lock:
-        for variant in dict.fromkeys(variants):
-            if variant not in _entry_points:
-                key = cache_key(variant)
-                code = cache.read(key)
-                if code is None:
-                    code = compile_object(variant, f"kernel_{key}")
-                    cache.write(key, code)
-                _entry_points[variant] = _load(code, f"kernel_{key}")
-        return [_entry_points[variant] for variant in variants]
+    missing = [variant for variant in dict.fromkeys(variants) if not _fetch(variant)]
+    if missing:
+        for variant in _announced(missing):
+            with _lock, interrupts.deferred():
+                if not _fetch(variant):  # another thread or process may have been quicker
+                    _compile(variant)
+        cache.trim()
+    return [_entry_points[variant] for variant in variants]
 
 
 def compile_object(variant: Variant, symbol: str) -> bytes:
@@ -41,20 +49,57 @@ def compile_object(variant: Variant, symbol: str) -> bytes:
 
 
 def cache_key(variant: Variant) -> str:
-    identity = f"{_toolchain_digest()} {variant!r} {variant.tier.features}"
+    identity = f"{_TOOLCHAIN} {variant!r} {variant.tier.features}"
     return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
-@functools.cache
+def _fetch(variant: Variant) -> bool:
+    """Whether the kernel is loaded, or could be from the cache."""
+    if variant not in _entry_points:
+        key = cache_key(variant)
+        if code := cache.read(key):
+            _load(variant, code, key)
+    return variant in _entry_points
+
+
+def _compile(variant: Variant) -> None:
+    key = cache_key(variant)
+    log.debug("compiling %s", variant.kernel)
+    code = compile_object(variant, f"kernel_{key}")
+    # After an upgrade beneath a running program, the code may be a mix of two versions.
+    if _toolchain_digest() == _TOOLCHAIN:
+        cache.write(key, code)
+    _load(variant, code, key)
+
+
+def _announced(variants: list[Variant]) -> Iterator[Variant]:
+    """With a progress bar on a terminal, and a log line otherwise."""
+    if not (sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)):
+        level = logging.WARNING if len(variants) >= _MANY_KERNELS else logging.INFO
+        log.log(level, "compiling %d kernels, to be cached in %s", len(variants), cache.folder())
+        yield from variants
+        return
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # or a thread would stay behind
+
+    Bar.set_lock(threading.RLock())  # the default fixes the start method of multiprocessing
+    yield from Bar(variants, "tflite-accel: compiling", unit="kernel", leave=False)
+
+
 def _toolchain_digest() -> str:
     """Of the compilers, and of all the source that can shape a kernel."""
-    digest = hashlib.sha256(
-        f"{importlib.metadata.version('numba')} {llvmlite.__version__}".encode()
-    )
-    executor = [Path(__file__).with_name(name) for name in ("abi.py", "executor.py", "structs.py")]
-    for path in (*executor, *sorted(Path(ops.__file__).parent.rglob("*.py"))):
+    digest = hashlib.sha256(f"{sys.implementation.cache_tag} {llvmlite.__version__}".encode())
+    numba = importlib.util.find_spec("numba")  # importlib.metadata would take 30 ms
+    paths = [Path(numba.origin).with_name("_version.py")] if numba and numba.origin else []
+    paths += [Path(__file__).with_name(name) for name in ("abi.py", "executor.py", "structs.py")]
+    for path in (*paths, *sorted(Path(ops.__file__).parent.rglob("*.py"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_TOOLCHAIN = _toolchain_digest()
 
 
 @functools.cache
@@ -62,13 +107,14 @@ def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # its code may run until the process ends
-    return engine
+    # Its code may run until the process ends.
+    return abi.immortal(llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine))
 
 
-def _load(code: bytes, symbol: str) -> int:
-    engine = _engine()
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return int(engine.get_function_address(symbol))
+def _load(variant: Variant, code: bytes, key: str) -> None:
+    with _lock:
+        if variant not in _entry_points:
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _entry_points[variant] = engine.get_function_address(f"kernel_{key}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import signal
 import weakref
 
 import numpy as np
@@ -17,6 +18,8 @@ from .ops.tiers import Tier
 from .structs import COUNTERS, POOL, SEAT
 
 _live: weakref.WeakSet[Pool] = weakref.WeakSet()
+# A signal that a worker took would not wake the program's own threads. Faults stay deliverable.
+_BLOCKED = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
 def records(layout: np.dtype, count: int = 1) -> Array:
@@ -43,6 +46,7 @@ class Pool:
         self._seats["pool"], self._seats["number"] = self.address, range(size)
         self._threads: list[ctypes.c_ulong] = []
         self._entry = 0
+        # It also runs at exit. An invoke that is under way, or comes later, then works alone.
         weakref.finalize(
             self, _stop, tier, self._threads, self._record, self._seats, self._counters
         )
@@ -55,13 +59,17 @@ class Pool:
             self._spawn()
 
     def _spawn(self) -> None:
-        for number in range(1, len(self._seats)):
-            thread, seat = ctypes.c_ulong(), self._seats[number:].ctypes.data
-            # If the system refuses a thread, the others take its tasks.
-            if not libc.pthread_create(
-                ctypes.byref(thread), None, ctypes.c_void_p(self._entry), ctypes.c_void_p(seat)
-            ):
-                self._threads.append(thread)
+        entry = ctypes.c_void_p(self._entry)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # new threads inherit it
+        try:
+            for number in range(1, len(self._seats)):
+                thread, seat = ctypes.c_ulong(), ctypes.c_void_p(self._seats[number:].ctypes.data)
+                # If the system refuses a thread, the others take its tasks.
+                if not libc.pthread_create(ctypes.byref(thread), None, entry, seat):
+                    self._threads.append(thread)
+                    libc.pthread_setname_np(thread, b"tflite-accel")
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _restart_in_child(self) -> None:
         self._threads.clear()

@@ -14,12 +14,13 @@ from . import abi
 from .graph.scheduler import Schedule, Stage, lower, schedule_steps
 from .loader import entry_points
 from .ops.linkage import ABSOLUTE_BASE, FIRST_TENSOR_BASE, SCRATCH_BASE, Variant, variant_of
-from .ops.model import SCRATCH, SLACK, Array, Node, Ref, Tensor, allocate
+from .ops.model import SCRATCH, SLACK, Array, Node, Ref, Tensor, Unsupported, allocate
 from .ops.step import kernel, round_up
 from .ops.tiers import Target, Tier
 from .pool import Pool, records, worker_variant
 from .structs import BINDING, PROGRAM, SLOT, STAGE, TASK, TIMING
 
+MAX_SCRATCH_BYTES = 1 << 30
 _PAGE = 4096
 
 
@@ -45,6 +46,8 @@ class Program:
         watched: Sequence[Tensor] = (),
         timed: bool = False,
     ) -> None:
+        if schedule.scratch_bytes > MAX_SCRATCH_BYTES:
+            raise Unsupported("a node needs more than 1 GiB of working memory for each thread")
         self.pool = pool
         self._arena = allocate(schedule.arena_bytes)
         scratch_size = round_up(schedule.scratch_bytes + SLACK, _PAGE)

@@ -1,9 +1,9 @@
 import re
 
-import layers
 import pytest
 from models import Model
 from oracle import TIERS, accelerated, random_inputs, run
+from samples import split_model
 
 import tflite_accel
 from tflite_accel.ops.kernels import compiler
@@ -11,17 +11,9 @@ from tflite_accel.ops.kernels import compiler
 AWKWARD_NAME = 'a "quoted\\" &amp;\nname}'
 
 
-def split_model(rng):
-    """Two convolutions, with a node between them that is not implemented."""
-    model = Model()
-    first = layers.conv(model, rng, model.input((1, 32, 32, 16), "float32"), 32)
-    middle = model.add("SIN", [first], model.like(first, name=AWKWARD_NAME))
-    return model.build(layers.conv(model, rng, middle, 16))
-
-
-def test_report_shows_partitions_steps_and_declined_nodes(rng):
+def test_report_shows_partitions_steps_and_declined_nodes():
     delegate = tflite_accel.Delegate()
-    interpreter = accelerated(split_model(rng), delegate=delegate, threads=2)
+    interpreter = accelerated(split_model(AWKWARD_NAME), delegate=delegate, threads=2)
     assert [partition.steps for partition in delegate.report().partitions] == [(), ()]
     interpreter.allocate_tensors()
     report = delegate.report()
@@ -46,8 +38,8 @@ def test_report_of_a_model_that_is_wholly_declined():
     assert [item.node.name for item in delegate.report().declined] == ["SIN"]
 
 
-def test_dot_file_keeps_names_as_text(rng, tmp_path):
-    interpreter = accelerated(split_model(rng), serialize_to_dot=tmp_path / "model.dot")
+def test_dot_file_keeps_names_as_text(tmp_path):
+    interpreter = accelerated(split_model(AWKWARD_NAME), serialize_to_dot=tmp_path / "model.dot")
     interpreter.allocate_tensors()
     text = (tmp_path / "model.dot").read_text()
     assert r"a \"quoted\\\" &amp;amp; name}" in text
@@ -57,14 +49,14 @@ def test_dot_file_keeps_names_as_text(rng, tmp_path):
     assert re.findall(r"\w+ -> \w+", syntax) == ["n0_1 -> n0_2", "n0_0 -> n0_1"]
 
 
-def test_dot_file_that_cannot_be_written(rng, tmp_path):
+def test_dot_file_that_cannot_be_written(tmp_path):
     with pytest.raises(RuntimeError, match=r"serialize-to-dot cannot write.*missing"):
-        accelerated(split_model(rng), serialize_to_dot=tmp_path / "missing" / "model.dot")
+        accelerated(split_model(AWKWARD_NAME), serialize_to_dot=tmp_path / "missing" / "model.dot")
 
 
-def test_profile_times_every_task(rng):
+def test_profile_times_every_task():
     delegate = tflite_accel.Delegate(enable_internal_profiling=True)
-    interpreter = accelerated(split_model(rng), delegate=delegate, threads=2)
+    interpreter = accelerated(split_model(AWKWARD_NAME), delegate=delegate, threads=2)
     interpreter.allocate_tensors()
     assert delegate.profile().steps == ()
     run(interpreter, random_inputs(interpreter))

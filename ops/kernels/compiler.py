@@ -1,19 +1,21 @@
 """Compile a kernel to object code for a tier.
 
 Numba lowers the loop nest to IR and stops there. We optimize and emit it with a target machine
-of our own, so the tier's features are exact, and Numba's process-wide settings stay untouched.
+of our own, so the tier's features are exact, whatever the host has told Numba about its CPU.
 """
 
 import collections
+import contextlib
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import codegen, compiler, registry
+from numba.core import codegen, compiler, config, registry
 from numba.core.compiler_lock import global_compiler_lock
 from numba.np.numpy_support import from_dtype
 
@@ -34,13 +36,23 @@ _LIBRARY_FUNCTIONS = frozenset(
 )
 
 
+# Numba reads these from its global configuration alone, also for the helpers that it compiles.
+# NUMBA_OPT may stay: it only pre-optimizes those helpers, which our own pipeline then inlines.
+_NEEDED_SETTINGS = {
+    "DISABLE_JIT": 0,
+    "BOUNDSCHECK": None,
+    "DEBUGINFO_DEFAULT": 0,
+    "EXTEND_VARIABLE_LIFETIMES": 0,
+}
+
+
 def compile_object(variant: Variant, symbol: str) -> bytes:
-    with global_compiler_lock:
+    with _exclusive_numba():
         return bytes(_machine(variant.tier).emit_object(_optimized(variant, symbol)))
 
 
 def compile_assembly(variant: Variant) -> str:
-    with global_compiler_lock:
+    with _exclusive_numba():
         return str(_machine(variant.tier).emit_assembly(_optimized(variant, "kernel")))
 
 
@@ -48,6 +60,19 @@ def instruction_set(tier: Tier) -> Isa:
     if tier.name == "portable":
         return Isa(tier)
     return Neon(tier) if tier.is_arm else Avx2(tier)
+
+
+@contextlib.contextmanager
+def _exclusive_numba() -> Iterator[None]:
+    """Hold Numba's compiler, and meanwhile set aside the host's debugging settings."""
+    with global_compiler_lock:
+        config.reload_config()  # or the pipeline would, in the middle
+        hosts = {name: getattr(config, name) for name in _NEEDED_SETTINGS}
+        vars(config).update(_NEEDED_SETTINGS)
+        try:
+            yield
+        finally:
+            vars(config).update(hosts)
 
 
 class _Collector(codegen.CodeLibrary):

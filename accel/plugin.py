@@ -1,0 +1,43 @@
+"""The functions behind the shared library's two exports."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_char_p, c_int, c_void_p, py_object
+from typing import Any
+
+from . import abi
+from .delegate import Delegate
+
+# Libraries that were written earlier look for this name, so it can never change.
+CAPSULE_NAME = abi.immortal(b"tflite_accel.plugin.create")
+
+_loaded: dict[int, Delegate] = {}  # by the address of the struct
+_Strings, _ReportError = POINTER(c_char_p), CFUNCTYPE(None, c_char_p)
+
+
+@CFUNCTYPE(c_void_p, _Strings, _Strings, c_int, _ReportError)
+def _create(keys: Any, values: Any, count: int, report_error: Any) -> int | None:
+    try:
+        delegate = Delegate({keys[at].decode(): values[at].decode() for at in range(count)})
+    except BaseException as error:
+        if report_error:
+            report_error(str(error).encode(errors="backslashreplace"))
+        return None
+    address = delegate._get_native_delegate_pointer()
+    abi.Delegate.from_address(address).data = _DESTROY
+    _loaded[address] = delegate
+    return address
+
+
+@CFUNCTYPE(None, c_void_p)
+def _destroy(address: int, loaded: dict[int, Delegate] = _loaded) -> None:
+    """It uses no global name, since it may run when Python has emptied this module."""
+    loaded.pop(address, None)
+
+
+_DESTROY = abi.function_address(_destroy)
+_new_capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+create = _new_capsule(abi.function_address(_create), CAPSULE_NAME, None)
