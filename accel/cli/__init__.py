@@ -1,0 +1,55 @@
+"""The `tflite-accel` command. Nothing in the delegate imports this package."""
+
+from __future__ import annotations
+
+import io
+import logging
+import sys
+
+import click
+
+from . import benchmarking, inspection, installation, profiling, running, verification
+from .output import printable
+
+
+@click.group(
+    commands=[
+        running.run,
+        benchmarking.bench,
+        profiling.profile,
+        inspection.inspect,
+        verification.verify,
+        installation.compile_models,
+        installation.info,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="tflite-accel")
+def commands() -> None:
+    """Run, time and check TensorFlow Lite models with the tflite-accel delegate."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0, with 1 if `verify` finds a difference, or with 2 and one line on an error."""
+    logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(commands.main(arguments, "tflite-accel", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.Abort:
+        sys.exit(130)
+    except click.ClickException as error:
+        cause = error.format_message()
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    except (
+        ValueError,
+        RuntimeError,
+        MemoryError,
+    ) as error:  # as the runtime and the delegate raise
+        cause = str(error) or type(error).__name__
+    click.echo(f"Error: {printable(' '.join(cause.split()))}", err=True)
+    sys.exit(2)

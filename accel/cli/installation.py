@@ -1,0 +1,67 @@
+"""`compile` and `info`: the state of this installation."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import time
+from pathlib import Path
+
+import click
+
+from .. import Delegate, cache, host, library_path
+from . import flags, machine
+from .inputs import noise
+from .output import print_json, say, size_text
+from .runtime import Runtime, infer, installed_runtimes
+
+
+@click.command("compile")
+@flags.models
+@flags.thread_counts
+@flags.options
+@flags.runtime
+def compile_models(
+    models: tuple[Path, ...], thread_counts: list[int], options: dict[str, str], runtime: Runtime
+) -> None:
+    """Fill the kernel cache ahead of time.
+
+    Give the thread counts and options that the application will use.
+    """
+    library_path()  # it lives beside the kernels, and the folder may be read-only later
+    for model in models:
+        start = time.perf_counter()
+        for threads in thread_counts:
+            delegate = Delegate(options)
+            interpreter = runtime.load(model, delegate, threads)
+            if not all(partition.steps for partition in delegate.report().partitions):
+                infer(interpreter, noise(interpreter))  # its shapes are known only as it runs
+        say(f"{model.name}: ready in {time.perf_counter() - start:.1f} s")
+    say(f"{cache.folder()} holds {size_text(cache.size())} of kernels.")
+
+
+@click.command()
+@click.option("--clear-cache", is_flag=True, help="Delete the compiled kernels first.")
+@flags.as_json
+def info(clear_cache: bool, as_json: bool) -> None:
+    """Show the CPU, tier, versions, cache and library path."""
+    if clear_cache:
+        cache.clear()
+    # From the metadata, as importing a runtime can take seconds or fail.
+    distributions = importlib.metadata.packages_distributions()
+    runtimes = {
+        runtime.name: importlib.metadata.version(name)
+        for runtime in installed_runtimes()
+        for name in distributions.get(runtime.package, [])
+    }
+    facts = machine.describe() | runtimes
+    facts["tiers available"] = ", ".join(tier.name for tier in host.available_tiers())
+    facts["library path"] = str(library_path())
+    facts["cache folder"] = str(cache.folder())
+    if as_json:
+        print_json(
+            {k.replace(" ", "_"): v for k, v in facts.items()} | {"cache_bytes": cache.size()}
+        )
+        return
+    # Not a table, which would break a long path that is there to be copied.
+    for name, value in (facts | {"cache size": size_text(cache.size())}).items():
+        say(f"{name:17}{value}")

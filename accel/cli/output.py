@@ -1,0 +1,70 @@
+"""Tables and JSON. Every cell is plain text, since names come from users' files."""
+
+from __future__ import annotations
+
+import json
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+
+def printable(text: object) -> str:
+    """With control characters spelled out, so that a name cannot drive the terminal."""
+    return "".join(
+        repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c
+        for c in str(text)
+    )
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def size_text(nbytes: int) -> str:
+    return f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes / 2**10:.0f} KiB"
+
+
+def ranges_text(numbers: Iterable[int]) -> str:
+    """Such as "0-3,7"."""
+    present = set(numbers)
+    firsts = sorted(n for n in present if n - 1 not in present)
+    lasts = sorted(n for n in present if n + 1 not in present)
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts))
+
+
+def say(text: str = "", style: str = "") -> None:
+    Console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    click.echo(f"Warning: {printable(text)}", err=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A header that starts with ">" marks a column of figures, which never wraps."""
+    columns = [
+        Column(header[1:], justify="right", no_wrap=True)
+        if header.startswith(">")
+        else Column(header, overflow="fold")
+        for header in headers
+    ]
+    rule = box.SIMPLE_HEAD if sys.stdout.isatty() else None
+    padding = (0, 0, 0, 1 if rule else 2)
+    table = Table(*columns, box=rule, show_edge=False, pad_edge=False, padding=padding)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console().print(table)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))

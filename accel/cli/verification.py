@@ -1,0 +1,157 @@
+"""`verify`: the delegate against LiteRT's reference kernels, whichever runtime hosts it.
+
+Older runtimes round FULLY_CONNECTED otherwise and hide a partition's inner tensors, so the
+reference and the search through the layers both run in LiteRT.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import numpy as np
+
+from .. import Delegate
+from ..ops.model import Array
+from . import flags
+from .inputs import Normalization, noise, read_inputs
+from .output import counted, say, shape_text
+from .runtime import REFERENCE, Interpreter, Runtime, find_runtime, infer
+
+_FLOAT_TOLERANCE = 1e-4
+_PEER_FACTOR = 3  # an ill-conditioned model moves XNNPACK's results too
+_NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess")
+
+
+class Difference(NamedTuple):
+    node: dict[str, Any]
+    tensor: int
+    got: Array
+    want: Array
+
+
+@click.command()
+@flags.model
+@click.argument("inputs", metavar="[INPUT]...", type=flags.EXISTING_FILE, nargs=-1)
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    help="The float error allowed, as a share of a tensor's largest value.  "
+    f"[default: {_FLOAT_TOLERANCE}, or {_PEER_FACTOR} times XNNPACK's error]",
+)
+@flags.threads
+@flags.options
+@flags.runtime
+def verify(
+    model: Path,
+    inputs: tuple[Path, ...],
+    tolerance: float | None,
+    threads: int,
+    options: dict[str, str],
+    runtime: Runtime,
+) -> int:
+    """Compare the results with the reference kernels'.
+
+    Runs on noise unless given files, as for `run`. If there is a difference, names the first
+    layer that has one, and exits with status 1.
+    """
+    litert = find_runtime("litert")
+    ours = runtime.load(model, Delegate(options), threads, REFERENCE)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that keeping every tensor takes memory
+        keep = {"kernels": REFERENCE, "experimental_preserve_all_tensors": True}
+        reference = litert.load(model, None, 1, **keep)  # type: ignore[arg-type]
+        layered = litert.load(model, Delegate(options), threads, **keep)  # type: ignore[arg-type]
+    rounded = _rounded_tensors(reference)
+    peer = litert.load(model) if rounded and tolerance is None else None
+    tolerance = _FLOAT_TOLERANCE if tolerance is None else tolerance
+    indices = [detail["index"] for detail in reference.get_output_details()]
+    cases = (
+        [read_inputs(inputs, ours, Normalization())] if inputs else [noise(ours, 0), noise(ours, 1)]
+    )
+
+    worst = 0.0
+    for case in cases:
+        want, got = infer(reference, case), infer(ours, case)
+        wrong = []
+        for index, a, b, c in zip(indices, got, want, infer(peer, case) if peer else want):
+            allowed = max(tolerance, _PEER_FACTOR * error(c, b)) if index in rounded else 0
+            worst = max(worst, error(a, b))
+            if error(a, b) > allowed:
+                wrong.append(Difference(_producer(reference, index), index, a, b))
+        infer(layered, case)
+        # Rounding that leaves the outputs within bounds is no fault.
+        layers = _differing_layers(layered, reference, rounded, tolerance if wrong else np.inf)
+        first = next(layers, None)
+        if first or wrong:
+            _explain(first or wrong[0], reference)
+            if not first:
+                say(f"Run one by one in {litert}, the layers agree. So the cause is")
+                say("fusion (try -o disable-fusion=1), or a node that the runtime keeps.")
+            return 1
+    verdict = f"within {worst:.1e} of" if worst else "identical to"
+    say(f"OK: on {counted(len(cases), 'input')}, the outputs are {verdict} the reference's.")
+    return 0
+
+
+def error(got: Array, want: Array) -> float:
+    """The largest difference, as a share of the largest value."""
+    if got.shape != want.shape:
+        return np.inf
+    differs = _differs(got, want)
+    if not differs.any():
+        return 0.0
+    largest = np.abs(want[np.isfinite(want)].astype(float)).max(initial=1e-30)
+    gap = np.abs(got[differs].astype(float) - want[differs]).max()
+    return float(max(gap / largest, np.finfo(float).tiny)) if np.isfinite(gap) else np.inf
+
+
+def _differs(got: Array, want: Array) -> Array:
+    return np.asarray((got != want) & ((got == got) | (want == want)))  # NaN matches NaN
+
+
+def _rounded_tensors(reference: Interpreter) -> set[int]:
+    """Those that follow from float arithmetic, where correct kernels may disagree."""
+    floats = {t["index"] for t in reference.get_tensor_details() if t["dtype"] == np.float32}
+    rounded: set[int] = set()
+    for node in reference._get_ops_details():
+        rounds = node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
+        if rounded.intersection(node["inputs"]) or (
+            rounds and floats.intersection(node["outputs"])
+        ):
+            rounded.update(node["outputs"])
+    return rounded
+
+
+def _producer(reference: Interpreter, tensor: int) -> dict[str, Any]:
+    return next(node for node in reference._get_ops_details() if tensor in node["outputs"])
+
+
+def _differing_layers(
+    layered: Interpreter, reference: Interpreter, rounded: set[int], tolerance: float
+) -> Iterator[Difference]:
+    for node in reference._get_ops_details():
+        for tensor in node["outputs"]:
+            try:
+                got, want = layered.get_tensor(tensor), reference.get_tensor(tensor)
+            except ValueError:  # it is empty, or holds a resource and no values
+                continue
+            if error(got, want) > (tolerance if tensor in rounded else 0):
+                yield Difference(node, tensor, got, want)
+
+
+def _explain(difference: Difference, reference: Interpreter) -> None:
+    node, tensor, got, want = difference
+    name = next(t["name"] for t in reference.get_tensor_details() if t["index"] == tensor)
+    say(f"DIFFERENT, first at node {node['index']} ({node['op_name']}), tensor {name!r}:", "bold")
+    if got.shape != want.shape:
+        say(f"its shape is {shape_text(got.shape)} and should be {shape_text(want.shape)}.")
+        return
+    differs = _differs(got, want)
+    gap = np.abs(got[differs].astype(float) - want[differs]).max()
+    say(f"{differs.sum()} of {differs.size} values differ, by up to {gap:.3g}.")
+    if node["op_name"] == "LOCAL_RESPONSE_NORMALIZATION":
+        say("This is expected: the reference kernel sums one channel too few.")
