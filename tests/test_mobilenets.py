@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from networks import mobilenet_v2
+from oracle import check, litert, random_inputs, run
+from PIL import Image
+from real_files import real_input, real_model
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float32"])
+def test_a_generated_mobilenet_runs_whole(tier, dtype):
+    check(mobilenet_v2(dtype, size=64, width=0.25), tier, threads=2)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_no_layer_of_the_generated_mobilenet_dies_or_saturates(dtype):
+    interpreter = litert.Interpreter(
+        model_content=mobilenet_v2(dtype),
+        experimental_op_resolver_type=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        experimental_preserve_all_tensors=True,
+    )
+    _, logits = run(interpreter, random_inputs(interpreter))
+    for node in interpreter._get_ops_details()[:-1]:
+        values = interpreter.get_tensor(node["outputs"][0])
+        assert len(np.unique(values)) > 64, node
+        assert np.mean(values == np.iinfo(dtype).max) < 0.05, node
+    assert np.mean(run(interpreter, random_inputs(interpreter, seed=1))[1] != logits) > 0.25
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "name", ["mobilenet_v1_224_u8", "mobilenet_v2_224_u8", "mobilenet_v2_224_i8"]
+)
+def test_a_real_mobilenet_runs_whole_and_sees_the_uniform(name):
+    picture = Image.open(real_input("grace_hopper.bmp")).resize((224, 224))
+    labels = real_input("imagenet_labels.txt").read_text().splitlines()
+    (scores,) = check(real_model(name).read_bytes(), inputs=[np.asarray(picture)[None]], threads=2)
+    assert labels[scores.argmax()] == "military uniform"
