@@ -1,0 +1,20 @@
+"""Importing this lets the benchmarks use the tests' model builders."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path += [str(ROOT), str(ROOT / "tests")]
+
+
+def model_or_generated(model: Path | None) -> Path:
+    """The user's model, or else one that is generated into build/."""
+    if model:
+        return model
+    from networks import mobilenet_v2
+
+    print("Model: generated, shaped like MobileNetV2 (224x224, int8), with seeded random weights.")
+    path = ROOT / "build/generated_mobilenet_v2_int8.tflite"
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(mobilenet_v2())
+    return path
