@@ -1,0 +1,81 @@
+# make demo      run a model with and without the delegate (MODEL=file.tflite names your own)
+# make test      the tests, on LiteRT and, up to Python 3.11, on tflite-runtime 2.14
+# make test-arm  the kernel tests under QEMU on the three Arm tiers (Debian 12; -j runs them together)
+# make lint      ruff and mypy
+# make bench     the benchmarks, and a report in build/bench/
+# make docs      regenerate docs/operators.md
+#
+# TFLITE_ACCEL_TEST_MODELS names a folder of real models for `test` and `bench`.
+# ARGS goes to pytest.
+
+PYTHON ?= python3
+LITERT := .venv
+TFLITE := .venv-tflite-runtime
+HAS_TFLITE := $(shell $(PYTHON) -c "import sys; print('yes' * (sys.version_info < (3, 12)))")
+
+export TFLITE_ACCEL_CACHE_DIR ?= $(CURDIR)/build/kernels
+
+CPU_neon := cortex-a72
+CPU_dotprod := cortex-a76
+CPU_i8mm := max
+ARM_TESTS := test-neon test-dotprod test-i8mm
+
+.PHONY: demo test test-litert test-tflite-runtime test-arm $(ARM_TESTS) lint bench docs tree clean
+
+demo: $(LITERT)/installed
+	@$(LITERT)/bin/python bench/demo.py $(if $(MODEL),"$(MODEL)")
+
+$(LITERT)/installed: EXTRAS := test,lint
+$(TFLITE)/installed: EXTRAS := test,tflite-runtime
+$(LITERT)/installed $(TFLITE)/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	@touch $@
+
+test: test-litert test-tflite-runtime
+
+test-litert: $(LITERT)/installed
+	$(LITERT)/bin/python -m pytest -q -n auto $(ARGS)
+
+ifeq ($(HAS_TFLITE),yes)
+# After LiteRT's run, which fills the kernel cache.
+test-tflite-runtime: $(TFLITE)/installed | $(if $(filter test,$(MAKECMDGOALS)),test-litert)
+	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(TFLITE)/bin/python -m pytest -q -n auto $(ARGS)
+else
+test-tflite-runtime:
+	@echo "Not tested on tflite-runtime, which has no wheel for Python 3.12 or later."
+endif
+
+# The package as it is laid out once installed, for mypy and the emulated Python.
+tree:
+	@rm -rf build/tree && mkdir -p build/tree
+	@cp -R accel build/tree/tflite_accel && cp -R graph ops build/tree/tflite_accel
+
+test-arm: $(ARM_TESTS)
+
+$(ARM_TESTS): test-%: $(LITERT)/installed tree
+	ARM_CPU=$(CPU_$*) TFLITE_ACCEL_ISA=$* PYTHONPATH="$(CURDIR)/build/tree" \
+	TFLITE_ACCEL_TEST_COMPILER="$(CURDIR)/$(LITERT)/bin/python" \
+	tools/arm-python -m pytest -q -p no:cacheprovider -m "not native" $(ARGS)
+
+lint: $(LITERT)/installed tree
+	$(LITERT)/bin/ruff check
+	$(LITERT)/bin/ruff format --check
+	cd build/tree && ../../$(LITERT)/bin/mypy --config-file ../../pyproject.toml \
+		--cache-dir ../mypy -p tflite_accel
+
+bench: $(LITERT)/installed $(if $(HAS_TFLITE),$(TFLITE)/installed)
+	@rm -rf build/bench && mkdir -p build/bench
+	$(LITERT)/bin/python -m pytest -q bench --benchmark-quiet \
+		--benchmark-json build/bench/litert.json $(ARGS)
+ifeq ($(HAS_TFLITE),yes)
+	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(TFLITE)/bin/python -m pytest -q bench \
+		--benchmark-quiet --benchmark-json build/bench/tflite-runtime.json $(ARGS)
+endif
+	$(LITERT)/bin/python bench/report.py build/bench
+
+docs: $(LITERT)/installed
+	$(LITERT)/bin/python tools/operator_table.py > docs/operators.md
+
+clean:
+	rm -rf build $(LITERT) $(TFLITE) *.egg-info
