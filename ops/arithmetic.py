@@ -26,6 +26,7 @@ class Binary(Operator):
     arity = (2, 2)
     elementwise = True
     cycles = 1
+    notes = "Broadcasts"
 
     def __init__(self, name: str, code: int, max_version: int, function: str) -> None:
         super().__init__(name, code, max_version)
@@ -140,7 +141,6 @@ class Multiply(Rescaling):
 
 class SquaredDifference(Rescaling):
     types = (FLOAT32, INT8, INT32)
-    notes = "Broadcasts"
 
     def operands(self, node: Node) -> list[Tensor]:
         return _coarser_first(node)
@@ -198,7 +198,7 @@ class Divide(Division, Rescaling):
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         multiplier, left, right = factor(first.scale / (second.scale * node.output.scale))
-        require(left <= 22, "the ratio of its scales is too large")
+        require(max(left, right) <= 22, "the ratio of its scales is too large or too small")
         return Formula("quantized_divide", {"multiplier": multiplier, "exponent": left - right}, 60)
 
 
@@ -211,8 +211,6 @@ class FloorDivide(Division):
 
 
 class Extremum(Binary):
-    notes = "Broadcasts"
-
     def fold(self, node: Node) -> list[Array] | None:
         first, second = (tensor.value for tensor in node.inputs)
         wins = first > second if self.function == "maximum" else first < second

@@ -6,44 +6,40 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .fixed_point import Factor, exp_of_negative
-from .model import FLOAT32, INT8, INT32, SCRATCH, Array, Node, Shape, constant, require
-from .quantization import quantize_multiplier, require_quantized
+from .fixed_point import Factor, exp_of_negative, factor
+from .model import FLOAT32, INT8, INT32, SCRATCH, Node, Ref, Shape, constant, require
+from .quantization import Activation, quantize_multiplier, require_quantized
 from .registry import Operator, register, require_same_type
 from .step import Argument, Block, Call, Step, kernel
 from .tiers import Target
-
-_SHORT = 8  # rows under this length go side by side, one in each lane
 
 
 class Rows(Step):
     """Applies a function of `kernels.normalization` to each run along the last axis."""
 
     takes_epilogue = True
+    short_below = 8  # shorter rows go side by side, one in each lane
 
     def __init__(
         self, node: Node, target: Target, function: str, cycles: float, **arguments: Argument
     ) -> None:
         super().__init__(node.inputs, node.output)
         self.function, self.arguments, self.kind = function, arguments, function.replace("_", " ")
-        self.dtype, self.width, self.lanes = (
-            node.output.dtype,
-            node.output.shape[-1],
-            target.tier.lanes,
-        )
+        self.dtype, self.width = node.output.dtype, node.output.shape[-1]
+        self.short = self.width if self.width < self.short_below else 0
         self.rows = node.output.size // self.width
-        self.cycles = cycles * node.output.size / self.lanes + 40 * self.rows
-        self.row_multiple = self.lanes if self.width < _SHORT else 1
-        if "scratch" in arguments:
-            self.scratch = 4 * self.width * self.row_multiple
+        self.row_multiple = target.tier.lanes if self.short else 1
+        self.cycles = cycles * node.output.size / target.tier.lanes
+        self.cycles += 40 * self.rows / self.row_multiple
+        self.scratch = 4 * self.width if "scratch" in arguments else 0
 
     def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        short = self.width if self.width < _SHORT else 0
-        room = len(rows) if short else self.width
-        lanes = max(n for n in (1, _SHORT, self.lanes, 2 * self.lanes) if n <= room)
-        lanes = (self.lanes if room >= self.lanes else 1) if short else lanes
+        if self.short:
+            lanes = self.row_multiple if len(rows) >= self.row_multiple else 1
+        else:
+            lanes = max((n for n in (4, 8, 16) if n < self.width), default=1)
         start = rows.start * self.width
-        yield kernel("normalization.rows", function=self.function, short=short, lanes=lanes)(
+        yield kernel("normalization.rows", function=self.function, short=self.short, lanes=lanes)(
             source=self.inputs[0].at(start, self.dtype),
             target=self.output.at(start, self.dtype),
             rows=len(rows),
@@ -51,6 +47,18 @@ class Rows(Step):
             **self.arguments,
         )
         yield from self.finish(Block(start, len(rows), self.width, self.width))
+
+
+class Neighbourhoods(Rows):
+    """Each row's squares go to scratch memory, between margins of zeros."""
+
+    short_below = 0
+
+    def __init__(self, node: Node, target: Target) -> None:
+        radius = min(node.options.radius, node.output.shape[-1] - 1)
+        arguments = vars(node.options) | {"radius": radius, "scratch": SCRATCH.at(0, FLOAT32)}
+        super().__init__(node, target, "local_response", 30 + 2 * radius, **arguments)
+        self.scratch += 4 * (2 * radius + 1)
 
 
 class Normalization(Operator):
@@ -71,13 +79,26 @@ def _exponent_factor(node: Node, beta: float) -> Factor:
     return Factor(multiplier, left, 0)
 
 
-def _exponents(scaling: Factor) -> Array:
-    """In Q5.26, for each distance below a row's maximum that the reference does not ignore."""
-    return scaling.times(-np.arange(min((31 << 26 >> scaling.left) + 1, 256)))
+def _reach(scaling: Factor) -> int:
+    """The distance below a row's maximum from which the reference ignores an element."""
+    return min((31 << 26 >> scaling.left) + 1, 256)
 
 
-def _table(entries: Array) -> Argument:
-    return constant(np.pad(entries, (0, 256 - len(entries))), INT32).at()
+def _powers(scaling: Factor) -> Ref:
+    """The exponential in Q0.31, for each distance below a row's maximum."""
+    powers = exp_of_negative(scaling.times(-np.arange(_reach(scaling))))
+    return constant(np.pad(powers, (0, 256 - len(powers))), INT32).at()
+
+
+def _require_output(node: Node, steps: int, above_lowest: int) -> None:
+    """The output's quantization is fixed: `steps` to one, with zero `above_lowest`."""
+    output = node.output
+    if output.dtype != FLOAT32:
+        zero_point = np.iinfo(output.dtype).min + above_lowest
+        require(
+            output.scale == 1 / steps and output.zero_point == zero_point,
+            f"its output does not have scale 1/{steps} and zero point {zero_point}",
+        )
 
 
 class Softmax(Normalization):
@@ -96,9 +117,65 @@ class Softmax(Normalization):
     def lower(self, node: Node, target: Target) -> list[Step]:
         if node.output.dtype == FLOAT32:
             return [Rows(node, target, "softmax", 12, beta=node.options.beta)]
-        powers = _table(exp_of_negative(_exponents(_exponent_factor(node, node.options.beta))))
+        powers = _powers(_exponent_factor(node, node.options.beta))
         scratch = SCRATCH.at(0, INT32)
         return [Rows(node, target, "quantized_softmax", 20, powers=powers, scratch=scratch)]
 
 
-register(Softmax("SOFTMAX", 25, 3))
+class LogSoftmax(Normalization):
+    def check(self, node: Node) -> None:
+        super().check(node)
+        _require_output(node, 16, 255)
+        if node.output.dtype != FLOAT32:
+            _exponent_factor(node, 1)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        if node.output.dtype == FLOAT32:
+            return [Rows(node, target, "log_softmax", 12)]
+        scaling = _exponent_factor(node, 1)
+        inverse = factor(2 ** (31 - scaling.left) / scaling.multiplier)
+        arguments: dict[str, Argument] = {"powers": _powers(scaling), "reach": _reach(scaling)}
+        arguments |= {"multiplier": scaling.multiplier, "left": scaling.left}
+        arguments |= {"inverse": inverse.multiplier, "inverse_exponent": -inverse.right}
+        return [Rows(node, target, "quantized_log_softmax", 30, **arguments)]
+
+
+class L2Normalization(Normalization):
+    options = (("activation", "i4"),)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        require(node.options.activation == Activation.NONE, "it has a fused activation")
+        _require_output(node, 128, 128)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        if node.output.dtype == FLOAT32:
+            return [Rows(node, target, "l2_norm", 6)]
+        return [Rows(node, target, "quantized_l2_norm", 15, zero_point=node.inputs[0].zero_point)]
+
+
+class LocalResponseNormalization(Normalization):
+    types = (FLOAT32,)
+    options = (("radius", "i4"), ("bias", "f4"), ("alpha", "f4"), ("beta", "f4"))
+    notes = "Sums 2r + 1 channels, as the runtime's optimized kernel does"
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        radius, bias, alpha, beta = vars(node.options).values()
+        require(radius >= 0 and bias >= 0 and alpha >= 0, "its radius, bias or alpha is negative")
+        require(0 < abs(beta) < np.inf, "its beta is zero or not finite")
+
+    def shapes(self, node: Node) -> list[Shape]:
+        require(node.inputs[0].rank == 4, "its input does not have four dimensions")
+        return super().shapes(node)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return [Neighbourhoods(node, target)]
+
+
+register(
+    Softmax("SOFTMAX", 25, 3),
+    LogSoftmax("LOG_SOFTMAX", 50, 2),
+    L2Normalization("L2_NORMALIZATION", 11, 2),
+    LocalResponseNormalization("LOCAL_RESPONSE_NORMALIZATION", 13, 1),
+)

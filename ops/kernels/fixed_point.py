@@ -1,5 +1,7 @@
 """The reference kernels' fixed-point routines, on int32 scalars or vectors."""
 
+import math
+
 from ..model import BOOL, INT32, INT64
 from ..simd.portable import Isa
 from ..simd.vector import Value, call, maximum, minimum, scalar, select, type_suffix, unify
@@ -31,8 +33,8 @@ def leading_zeros(value: Value) -> Value:
     return call(f"llvm.ctlz.{type_suffix(value)}", INT32, value.lanes, value, scalar(0, BOOL))
 
 
-def _saturating_shift(value: Value, shift: int) -> Value:
-    limit = INT32_MAX >> shift
+def _saturating_shift(value: Value, shift: Value | int) -> Value:
+    limit = scalar(INT32_MAX, INT32) >> shift
     return select(value > limit, INT32_MAX, maximum(value, -limit - 1) << shift)
 
 
@@ -68,3 +70,26 @@ def inverse_square_root(isa: Isa, value: Value) -> tuple[Value, Value]:
         x = _saturating_shift(times(isa, x, _fixed(1.5, 3)) - times(isa, half, cube), 3)
     multiplier = times(isa, x, _fixed(0.5**0.5)) << maximum(pairs - 11, 0)
     return select(value <= 1, INT32_MAX, multiplier), select(value <= 1, 0, maximum(11 - pairs, 0))
+
+
+def logarithm(isa: Isa, value: Value) -> Value:
+    """From Q12.19, for 1 or more, to Q5.26: a rational function around the fourth root of 1/2."""
+    root_of_half, centre = _fixed(0.5**0.5), _fixed(0.5**0.25)
+    # Of two ways to split off a power of the square root of 2, one leaves the rest in range.
+    first_shift = leading_zeros(value) - 1
+    second_shift = leading_zeros(times(isa, value, root_of_half)) - 1
+    rest = minimum(
+        _saturating_shift(times(isa, value << first_shift, root_of_half), 1),
+        _saturating_shift(value, second_shift),
+    )
+    quarters = maximum(4 * (11 - first_shift) + 1, 4 * (12 - second_shift) - 1)
+
+    offset = (rest - centre) * 2
+    square = times(isa, offset, offset)
+    cubic = times(isa, times(isa, offset, square), _fixed(11 / 240 * 2**0.25))
+    quadratic = _fixed(2**0.75 - 2**0.25) + offset + times(isa, square, _fixed(2**0.25 / 20))
+    numerator = shift_down(isa, times(isa, offset, rest) + cubic, 6)
+    denominator = times(isa, _half_sum(rest, centre), quadratic)
+    denominator += times(isa, offset, _fixed(2**0.25 / 4))
+    fraction = times(isa, numerator, _one_over_one_plus(isa, denominator))
+    return _saturating_shift(times(isa, quarters << 23, _fixed(math.log(2))) + fraction, 1)

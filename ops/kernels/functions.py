@@ -8,7 +8,7 @@ import numpy as np
 from ..model import FLOAT32, INT32
 from ..simd.portable import Isa
 from ..simd.tile import Arguments
-from ..simd.vector import Value, math, select
+from ..simd.vector import Value, math, maximum, minimum, select
 from . import quantized
 from .transcendental import erfc, exp, exp_of_negative, natural_log, tanh
 
@@ -27,14 +27,20 @@ def _clamped(function: Function) -> Function:
     return clamped
 
 
-def _quotient(dividend: Value, divisor: Value, floor: bool = False) -> Value:
-    """In float64, which holds any int32 quotient, has vector instructions and never traps."""
+def _divide(dividend: Value, divisor: Value) -> Value:
+    """Integers go through float64, which is exact for them, is vectorized and never traps."""
+    if dividend.dtype == FLOAT32:
+        return dividend / divisor
     quotient = dividend.astype("float64") / divisor.astype("float64")
-    quotient = math("floor", quotient) if floor else quotient
+    return minimum(quotient, 2.0**31 - 1).astype(INT32)
+
+
+def _floor_divide(dividend: Value, divisor: Value) -> Value:
+    quotient = math("floor", dividend.astype("float64") / divisor.astype("float64"))
     if dividend.dtype == FLOAT32:
         return quotient.astype(FLOAT32)
-    wrapped = select(abs(quotient) < 2.0**31, quotient, -(2.0**31))
-    return wrapped.astype(INT32).astype(dividend.dtype)
+    # The lowest value over -1 wraps. The runtime's answer varies with the CPU and the shape.
+    return select(quotient < 2.0**31, quotient, -quotient).astype(INT32).astype(dividend.dtype)
 
 
 def _square(value: Value) -> Value:
@@ -56,8 +62,8 @@ def _cast(isa: Isa, args: Arguments, x: Value) -> Value:
     if x.dtype.kind != "f" or dtype.kind == "f":
         return x.astype(dtype)
     limits = np.iinfo(dtype)
-    above = x >= float(limits.max + 1)
-    inside = select(above | x.differs(x), 0, select(x < float(limits.min), float(limits.min), x))
+    above = ~(x < float(limits.max + 1))  # the runtime saturates, and counts a NaN as too large
+    inside = select(above, 0, maximum(x, float(limits.min)))
     return select(above, limits.max, inside.astype(dtype))
 
 
@@ -80,13 +86,13 @@ FUNCTIONS: dict[str, Function] = {
     "elu": lambda isa, args, x: select(x < 0, exp_of_negative(isa, x, plus=-1), x),
     "gelu": lambda isa, args, x: 0.5 * x * erfc(isa, x * -(0.5**0.5)),
     "gelu_by_tanh": _gelu_by_tanh,
-    "hard_swish": lambda isa, args, x: x * (isa.clamp(x + 3, 0, 6) * (1 / 6)),
+    "hard_swish": lambda isa, args, x: x * isa.clamp(x + 3, 0, 6) * (1 / 6),
     "leaky_relu": lambda isa, args, x: select(x > 0, x, x * args.alpha),
     "add": _clamped(lambda x, y: x + y),
     "subtract": _clamped(lambda x, y: x - y),
     "multiply": _clamped(lambda x, y: x * y),
-    "divide": _clamped(lambda x, y: x / y if x.dtype == FLOAT32 else _quotient(x, y)),
-    "floor_divide": _plain(lambda x, y: _quotient(x, y, floor=True)),
+    "divide": _clamped(_divide),
+    "floor_divide": _plain(_floor_divide),
     "maximum": _plain(lambda x, y: select(x > y, x, y)),
     "minimum": _plain(lambda x, y: select(x < y, x, y)),
     "squared_difference": _plain(lambda x, y: _square(x - y)),

@@ -7,31 +7,38 @@ from functools import reduce
 
 import numpy as np
 
-from ..model import INT32, INT64
+from ..model import FLOAT32, INT8, INT32, INT64
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import (
     Pointer,
     Value,
     concatenate,
+    math,
     maximum,
     minimum,
     repeat,
+    scalar,
     select,
     vector,
 )
 from . import fixed_point
 from .mapping import store_row
-from .transcendental import exp_of_negative
+from .transcendental import exp, exp_of_negative, natural_log
 
 Function = Callable[[Value], Value]
 
 
+def _same(value: Value) -> Value:
+    return value
+
+
 class LongRow:
-    """One row, in vectors of which the last overlaps. Its reductions are scalars."""
+    """One row, longer than a vector. Its last vector overlaps, and its reductions are scalars."""
 
     def __init__(self, width: Value, lanes: int) -> None:
         self.width, self.lanes = width, lanes
+        self.leading = (width - 1) / lanes  # vectors before the last
 
     def _across_lanes(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         while value.lanes > 1:
@@ -43,14 +50,14 @@ class LongRow:
             return maximum(best, (source + index * self.lanes).load(self.lanes))
 
         ending = (source + (self.width - self.lanes)).load(self.lanes)
-        return self._across_lanes(repeat(self.width / self.lanes, step, ending), maximum)
+        return self._across_lanes(repeat(self.leading, step, ending), maximum)
 
     def sum(
         self,
         source: Pointer,
         function: Function,
         keep: Pointer | None = None,
-        term: Function = lambda x: x,
+        term: Function = _same,
     ) -> Value:
         """The sum of `term(function(x))`. The function's results also go to `keep`."""
 
@@ -60,11 +67,10 @@ class LongRow:
                 (keep + at).store(value)
             return term(value)
 
-        ending, left_over = visit(self.width - self.lanes), (self.width % self.lanes).astype(INT32)
-        ending = select(vector(range(self.lanes)[::-1], INT32) < left_over, ending, 0)
-        totals = repeat(
-            self.width / self.lanes, lambda n, sums: sums + visit(n * self.lanes), ending
-        )
+        unseen = (self.width - self.leading * self.lanes).astype(INT32)
+        is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
+        ending = select(is_unseen, visit(self.width - self.lanes), 0)
+        totals = repeat(self.leading, lambda n, sums: sums + visit(n * self.lanes), ending)
         return self._across_lanes(totals, Value.__add__)
 
     def map(self, source: Pointer, function: Function, target: Pointer) -> None:
@@ -94,7 +100,7 @@ class ShortRows:
         source: Pointer,
         function: Function,
         keep: Pointer | None = None,
-        term: Function = lambda x: x,
+        term: Function = _same,
     ) -> Value:
         values = [function(column) for column in self._columns(source)]
         if keep:
@@ -121,11 +127,11 @@ def _look_up(table: Pointer, indices: Value) -> Value:
 
 
 def _sum_of_powers(args: Arguments, row: Row, source: Pointer, peak: Value) -> Value:
-    """In Q12.19, saturated. The powers stay in `scratch`."""
+    """In Q12.19, saturated. The powers stay in `scratch`, if there is one."""
     total = row.sum(
         source,
         lambda x: _look_up(args.powers, (peak - x).view("uint8")),
-        args.scratch,
+        getattr(args, "scratch", None),
         lambda power: ((power.view("uint32") + (1 << 11)) >> 12).astype(INT64),
     )
     return minimum(total, fixed_point.INT32_MAX).astype(INT32)
@@ -151,7 +157,85 @@ def _quantized_softmax(
     row.map(args.scratch, probability, target)
 
 
-_FUNCTIONS = {"softmax": _softmax, "quantized_softmax": _quantized_softmax}
+def _log_softmax(isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer) -> None:
+    peak = row.maximum(source)
+    log_sum = natural_log(row.sum(source, lambda x: exp_of_negative(isa, x - peak)))
+    row.map(source, lambda x: x - peak - log_sum, target)
+
+
+def _quantized_log_softmax(
+    isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer
+) -> None:
+    peak = row.maximum(source)
+    log_sum = fixed_point.logarithm(isa, _sum_of_powers(args, row, source, peak))
+    # Differences at or below the cutoff would take the result out of Q5.26.
+    inverse = (value.astype(INT32) for value in (args.inverse, args.inverse_exponent))
+    cutoff = fixed_point.rescale(isa, log_sum - fixed_point.INT32_MAX - 1, *inverse)
+    cutoff = maximum(cutoff, -args.reach.astype(INT32))
+
+    def log_probability(x: Value) -> Value:
+        difference = x.astype(INT32) - peak.astype(INT32)
+        shifted = difference << args.left.astype(INT32)
+        exponent = fixed_point.times(isa, shifted, args.multiplier.astype(INT32))
+        steps = fixed_point.shift_down(isa, exponent - log_sum, 26 - 4) + 255
+        return _above_lowest(isa, select(difference > cutoff, steps, 0), target)
+
+    row.map(source, log_probability, target)
+
+
+def _l2_norm(isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer) -> None:
+    norm = maximum(math("sqrt", row.sum(source, lambda x: x * x)), 1e-6)
+    row.map(source, lambda x: x / norm, target)
+
+
+def _quantized_l2_norm(
+    isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer
+) -> None:
+    def centred(x: Value) -> Value:
+        return x.astype(INT32) - args.zero_point.astype(INT32)
+
+    squares = row.sum(source, centred, term=lambda x: x * x)
+    multiplier, right = fixed_point.inverse_square_root(isa, squares)
+    # The reference scales by 128 at different points for the two types, so they round differently.
+    early = 0 if source.dtype == INT8 else 7
+
+    def normalized(x: Value) -> Value:
+        steps = fixed_point.rescale(isa, centred(x) << early, multiplier, 7 - early - right)
+        return _above_lowest(isa, steps + 128, target)
+
+    row.map(source, normalized, target)
+
+
+def _local_response(
+    isa: Isa, args: Arguments, row: LongRow, source: Pointer, target: Pointer
+) -> None:
+    squares, zero = args.scratch + args.radius, scalar(0, FLOAT32)
+
+    def clear_margins(index: Value, _: None) -> None:
+        (args.scratch + index).store(zero)
+        (squares + row.width + index).store(zero)
+
+    def normalized(at: Value) -> Value:
+        def add(tap: Value, total: Value) -> Value:
+            return total + (args.scratch + at + tap).load(row.lanes)
+
+        base = repeat(2 * args.radius + 1, add, zero.splat(row.lanes)) + args.bias
+        return (source + at).load(row.lanes) * exp(isa, natural_log(base) * -args.beta)
+
+    repeat(args.radius + 1, clear_margins)
+    row.map(source, lambda x: x * x * args.alpha, squares)
+    store_row(target, row.width, row.lanes, normalized)
+
+
+_FUNCTIONS: dict[str, Callable[..., None]] = {
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+    "l2_norm": _l2_norm,
+    "local_response": _local_response,
+    "quantized_softmax": _quantized_softmax,
+    "quantized_log_softmax": _quantized_log_softmax,
+    "quantized_l2_norm": _quantized_l2_norm,
+}
 
 
 def rows(isa: Isa, function: str, short: int, lanes: int) -> LoopNest:

@@ -100,7 +100,9 @@ def divide(isa: Isa, args: Arguments, *operands: Value) -> Value:
     quotient = fixed_point.times(isa, dividend << headroom, inverse)
     product = fixed_point.times(isa, quotient, args.multiplier.astype(INT32))
     shift = right + headroom - args.exponent.astype(INT32)
-    return _stored(isa, args, fixed_point.shift_down(isa, product, shift))
+    # For a small dividend the reference shifts by 32 or more, which its CPUs take modulo 32.
+    wrapped = (product >> (shift & 31)) + (product >= 0).astype(INT32)
+    return _stored(isa, args, select(shift > 31, wrapped, isa.rounding_shift(product, shift & 31)))
 
 
 def prelu(isa: Isa, args: Arguments, *operands: Value) -> Value:
