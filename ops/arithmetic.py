@@ -59,8 +59,7 @@ class Rescaling(Binary):
             return super().formula(node)
         require_quantized(*node.inputs, node.output)
         first, second = self.operands(node)
-        with np.errstate(all="ignore"):
-            function, own, cycles = self.quantized(node, first, second)
+        function, own, cycles = self.quantized(node, first, second)
         zeros = {"first_zero": first.zero_point, "second_zero": second.zero_point}
         output = {"zero_point": node.output.zero_point, **_clamp(node)}
         return Formula(function, zeros | own | output, cycles)
@@ -127,7 +126,7 @@ class Multiply(Rescaling):
 
     def _factor(self, node: Node) -> Factor:
         first, second = node.inputs
-        return factor(first.scale * second.scale / node.output.scale)
+        return factor(first.scale, second.scale, over=node.output.scale)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         return Formula("quantized_multiply", _last_factor(self._factor(node)), 5)
@@ -147,7 +146,7 @@ class SquaredDifference(Rescaling):
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         common, fine = common_scale(first, second)
-        last = factor(common * common / float(np.float32(1 << 14) * node.output.scale))
+        last = factor(common, common, 2**-14, over=node.output.scale)
         arguments = fine.arguments("fine_") | _last_factor(last)
         return Formula("quantized_squared_difference", arguments, 9)
 
@@ -162,8 +161,8 @@ class Prelu(Rescaling):
         return [shape]
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
-        above = factor(first.scale / node.output.scale)
-        below = factor(first.scale * second.scale / node.output.scale)
+        above = factor(first.scale, over=node.output.scale)
+        below = factor(first.scale, second.scale, over=node.output.scale)
         return Formula("quantized_prelu", above.arguments() | below.arguments("negative_"), 12)
 
 
@@ -197,7 +196,8 @@ class Divide(Division, Rescaling):
         return None if divisor.dtype == FLOAT32 else divisor.zero_point
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
-        multiplier, left, right = factor(first.scale / (second.scale * node.output.scale))
+        divisor = float(second.scale) * float(node.output.scale)
+        multiplier, left, right = factor(first.scale, over=divisor)
         require(max(left, right) <= 22, "the ratio of its scales is too large or too small")
         return Formula("quantized_divide", {"multiplier": multiplier, "exponent": left - right}, 60)
 

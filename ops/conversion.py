@@ -28,7 +28,7 @@ class Quantize(Operator):
 
     def _requantize(self, node: Node, values: Array) -> Array:
         source, output = node.inputs[0], node.output
-        ratio = factor(float(source.scale) / float(output.scale))
+        ratio = factor(source.scale, over=output.scale)
         return stored(ratio.times(centred(values, source)), output)
 
     def fold(self, node: Node) -> list[Array] | None:

@@ -1,7 +1,7 @@
 """The reference kernels' fixed-point arithmetic on int64 arrays, for tables made at load."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from .quantization import quantize_multiplier
 
 
 def high_multiply(value: Array, multiplier: Array | int) -> Array:
-    return (value * multiplier + (1 << 30)) >> 31
+    return np.right_shift(value * multiplier + (1 << 30), 31)
 
 
 def rounding_shift(value: Array, shift: int) -> Array:
@@ -33,7 +33,9 @@ class Factor(NamedTuple):
         return {prefix + name: value for name, value in zip(self._fields, self)}
 
 
-def factor(real: float | np.floating[Any]) -> Factor:
+def factor(*above: SupportsFloat, over: SupportsFloat = 1) -> Factor:
+    """A product over a divisor. LiteRT works it out in float64, where older runtimes do not."""
+    real = math.prod(map(float, above)) / float(over)
     require(abs(real) < 2.0**30, "the ratio of its scales is too large")
     multiplier, exponent = map(int, quantize_multiplier(real))
     return Factor(multiplier, max(exponent, 0), max(-exponent, 0))

@@ -20,7 +20,7 @@ _MARGIN = 4096
 def common_scale(coarse: Tensor, fine: Tensor) -> tuple[float, Factor]:
     """The scale on which two inputs meet, and the factor that takes the finer one there."""
     common = 2 * float(coarse.scale)
-    return common, factor(float(fine.scale) / common)
+    return common, factor(fine.scale, over=common)
 
 
 class QuantizedSum:
@@ -31,7 +31,7 @@ class QuantizedSum:
     ) -> None:
         self.inputs, self.signs, self.output = (coarse, fine), signs, output
         common, self.fine_factor = common_scale(coarse, fine)
-        self.last = factor(common / (float(output.scale) * 2**_HEADROOM))
+        self.last = factor(common, 2**-_HEADROOM, over=output.scale)
 
     def steps(self, coarse: Array, fine: Array) -> Array:
         """The reference's result. Like the operands, it counts from the zero point."""

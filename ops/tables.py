@@ -34,7 +34,7 @@ def _quantized(reals: Array, node: Node) -> Array:
 
 
 def _rescaled(steps: Array, node: Node) -> Array:
-    return factor(node.inputs[0].scale / node.output.scale).times(steps)
+    return factor(node.inputs[0].scale, over=node.output.scale).times(steps)
 
 
 def relu(node: Node, low: float, high: float) -> Array:
@@ -45,7 +45,7 @@ def relu(node: Node, low: float, high: float) -> Array:
 
 def leaky_relu(node: Node) -> Array:
     steps, alpha = _steps(node), np.float32(node.options.alpha)
-    slope = factor(node.inputs[0].scale * abs(alpha) / node.output.scale)
+    slope = factor(node.inputs[0].scale, abs(alpha), over=node.output.scale)
     below = slope.times(steps) * (-1 if alpha < 0 else 1)
     return stored(np.where(steps < 0, below, _rescaled(steps, node)), node.output)
 

@@ -122,9 +122,7 @@ class InverseRoot(Root):
         if source.dtype == FLOAT32:
             return self._formula
         require_quantized(source, output)
-        product = float(np.sqrt(source.scale) * output.scale)
-        require(product > 0, "the ratio of its scales is too large")
-        multiplier, left, right = factor(1 / product)
+        multiplier, left, right = factor(over=math.sqrt(source.scale) * float(output.scale))
         low, high = activation_range(Activation.NONE, output)
         arguments = {"multiplier": multiplier, "exponent": left - right, "low": low, "high": high}
         arguments |= {"first_zero": source.zero_point, "zero_point": output.zero_point}

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import reduce
 
-import numpy as np
-
 from ..model import FLOAT32, INT8, INT32, INT64
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile
@@ -138,7 +136,7 @@ def _sum_of_powers(args: Arguments, row: Row, source: Pointer, peak: Value) -> V
 
 
 def _above_lowest(isa: Isa, steps: Value, target: Pointer) -> Value:
-    return isa.saturate_to_bytes([steps], None) + -int(np.iinfo(target.dtype).min)
+    return isa.saturate_to_bytes([steps], None) + (128 if target.dtype == INT8 else 0)
 
 
 def _quantized_softmax(
