@@ -36,10 +36,10 @@ def _stored_smaller(isa: Isa, args: Arguments, value: Value) -> Value:
     nudge = ((1 << args.right.astype(INT64) + 30) + (1 << 30)).splat(isa.lanes // 2).view(INT32)
     planes = {"multiplier": multiplier, "odd_multiplier": multiplier}
     planes |= {"even_nudge": nudge, "odd_nudge": nudge}
-    planes |= {"right": right, "negated_right": -right, "right_less_one": right - 1}
+    planes |= {"right": right, "left_to_halves": 17 - right, "right_less_one": right - 1}
     vectors = value.resized(max(value.lanes, isa.lanes)).pieces(isa.lanes)
     steps = [isa.rescale_down(vector, planes, signed=True) for vector in vectors]
-    return isa.to_bytes(steps, args.zero_point, args.low, args.high)[: value.lanes]
+    return isa.to_bytes(steps, args.zero_point, args.low, args.high, rescaled=True)[: value.lanes]
 
 
 def _finish(isa: Isa, args: Arguments, value: Value) -> Value:
