@@ -42,7 +42,7 @@ class Gemm(WeightedStep):
         make_patches = patches_type(geometry, source, self.channels, self.tier)
         segment = make_patches.segment_length(geometry)
         segmented = elements.reshape(matrices, self.channels, -1, segment)
-        self.panels = Panels(self.tier, weights, segmented, self._tile_rows())
+        self.panels = Panels(target, weights, segmented, self._tile_rows())
         self.patches = make_patches(source, geometry, self.panels.dot)
 
         self.kind = "gemm" if geometry.is_dense else "im2col gemm"

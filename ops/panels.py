@@ -8,7 +8,7 @@ import numpy as np
 
 from .model import FLOAT32, INT8, Array, Ref, constant
 from .step import ceil_div, round_up
-from .tiers import Dot, Tier
+from .tiers import Dot, Target, Tier
 from .tiling import Run, plan_runs
 from .weights import Weights, pad_axis
 
@@ -19,12 +19,13 @@ _MATRIX_VECTOR_ROWS = 4
 class Panels:
     """`segmented` holds the elements of `weights` as [matrix, channel, segment, position]."""
 
-    def __init__(self, tier: Tier, weights: Weights, segmented: Array, rows: int) -> None:
+    def __init__(self, target: Target, weights: Weights, segmented: Array, rows: int) -> None:
+        tier = target.tier
         self.lanes = tier.lanes
         self.dot, excess = _choose_dot(tier, weights, segmented)
         _, channels, segments, length = segmented.shape
         self.steps = round_up(ceil_div(length, self.dot.depth), self.dot.step_multiple)
-        self.runs = plan_runs(tier, self.dot, rows, channels, self.steps * segments)
+        self.runs = plan_runs(target, self.dot, rows, channels, self.steps * segments)
         self.count = sum(run.panels for run in self.runs)
 
         stored = segmented + excess if excess else segmented

@@ -20,6 +20,7 @@ class Dot:
     unroll: int = 1  # steps of `depth` that one load of activations covers
     step_multiple: int = 1
     row_multiple: int = 1
+    row_cost: float = 0  # cycles of shuffling for each row and step
     temporaries: int = 0  # registers that the multiply needs beside its operands
 
     @property
@@ -59,9 +60,13 @@ FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5)
 FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4)
 WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, temporaries=1)
 SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8)
-SADALP = Dot("sadalp", INT8, INT8, depth=2, cost=1, unroll=2, step_multiple=2, temporaries=8)
+SADALP = Dot(
+    "sadalp", INT8, INT8, depth=2, cost=1, unroll=2, step_multiple=2, row_cost=0.15, temporaries=8
+)
 SDOT = Dot("sdot", INT8, INT8, depth=4, cost=0.5, unroll=4)
-SMMLA = Dot("smmla", INT8, INT8, depth=8, cost=0.5, unroll=2, row_multiple=2, temporaries=2)
+SMMLA = Dot(
+    "smmla", INT8, INT8, depth=8, cost=0.5, unroll=2, row_multiple=2, row_cost=0.25, temporaries=2
+)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.65, temporaries=1)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5)
 

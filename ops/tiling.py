@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .model import FLOAT32
 from .step import ceil_div, round_up
-from .tiers import Dot, Tier
+from .tiers import Dot, Target, Tier
 
 _MOST_ROWS = 8  # each row takes an address register
 _FMA_LATENCY = 4
@@ -24,9 +24,13 @@ class Run(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_runs(tier: Tier, dot: Dot, rows: int, channels: int, steps: int) -> tuple[Run, ...]:
+def plan_runs(target: Target, dot: Dot, rows: int, channels: int, steps: int) -> tuple[Run, ...]:
     """Cover the channels with one tile shape, and perhaps another for the last panel."""
+    tier = target.tier
     widest = 8 if rows == 1 else 6 if tier.is_arm else 4
+    if target.threads > 1 and rows < 4 * _MOST_ROWS * target.threads:
+        # With few rows the threads share out panels, so each needs a couple.
+        widest = min(widest, max(channels // (2 * target.threads * tier.lanes), 2))
     candidates = []
     for vectors in range(1, widest + 1):
         width = vectors * tier.lanes
@@ -69,9 +73,10 @@ def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
 
 def _tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, steps: int) -> float:
     rows = round_up(rows, dot.row_multiple)
-    multiplies = rows * vectors * dot.cost * dot.row_multiple
+    multiplies = rows * (vectors * dot.cost * dot.row_multiple + dot.row_cost)
     loads = rows / (dot.unroll / dot.step_multiple) + vectors * dot.row_multiple
     latency = _FMA_LATENCY if dot.weight == FLOAT32 else 1
     step = max(multiplies, loads / 2, latency) + (loads + 2 / dot.unroll) / 8
     epilogue = rows * vectors * (1.5 if dot.weight == FLOAT32 else 3)
-    return steps * step + epilogue + 2 * rows + 12
+    stores = rows * (1 if dot.weight == FLOAT32 else vectors.bit_count())  # pieces of each row
+    return steps * step + epilogue + 2 * stores + 12

@@ -53,7 +53,7 @@ class Subgraph:
         return self.tensor(values.shape, values.dtype, scale, zero_point, data=values, **more)
 
     def like(self, handle, shape=None, **changes):
-        """A new tensor of the same type. Both sides infer shapes, so the stored one may be wrong."""
+        """A tensor of the same type. The stored shape may be wrong, as both sides infer it."""
         settings = {"dtype": handle.dtype, "scale": handle.scale, "zero_point": handle.zero_point}
         return self.tensor(handle.shape if shape is None else shape, **settings | changes)
 

@@ -99,7 +99,7 @@ def assert_same(got, want):
 
 
 def check(model, tier=None, inputs=None, declined=(), oracle="BUILTIN_REF", **settings):
-    """Assert that just `declined` stay with the runtime and that the results agree. Returns ours."""
+    """Assert that just `declined` stay with the runtime and that results agree. Returns ours."""
     expected = reference(model, oracle)
     inputs = random_inputs(expected) if inputs is None else inputs
     interpreter = accelerated(model, tier, **settings)

@@ -7,7 +7,7 @@ from ..model import INT16, INT64, UINT8
 from ..scaling import Rounding
 from ..simd.portable import Grid, Isa, Multiplier
 from ..simd.tile import Arguments, LoopNest, tile
-from ..simd.vector import Pointer, Value, interleave, minimum, repeat, scalar, select, when
+from ..simd.vector import Pointer, Value, fence, interleave, minimum, repeat, scalar, select, when
 from ..step import ceil_div
 from ..tiers import Dot
 from .epilogue import store_tile
@@ -168,13 +168,15 @@ def interleaved(
 
                 return _each_pass(shape, one_pass, totals)
 
+            def next_layer(number: Value, totals: Grid) -> Grid:
+                fence()  # or LLVM hoists the words out of this loop, onto the stack
+                return one_layer(weights + number * args.layer_size, totals)
+
             totals = multiplier.copies(args.bias + block * lanes, vectors, shape.pixels)
             if layers is None:
                 totals = one_layer(weights, totals)
             else:
-                totals = repeat(
-                    layers, lambda n, sums: one_layer(weights + n * args.layer_size, sums), totals
-                )
+                totals = repeat(layers, next_layer, totals)
             start = row * args.target_pitch + channel + x * args.channels
             places = [start + pixel * args.channels for pixel in range(shape.pixels)]
             store_tile(isa, rounding, args, totals, block * lanes, places, width)

@@ -125,7 +125,12 @@ class Smmla(Multiplier):
         return totals
 
     def end(self, totals: Grid) -> Grid:
-        halves = [[_transpose_halves(*pair) for pair in zip(row[::2], row[1::2])] for row in totals]
+        def rows_of(first: Value, second: Value) -> tuple[Value, Value]:
+            # The upper row overwrites half of `first`, so it must come last, or it costs a move.
+            lower, first = pinned([_transpose_halves(first, second)[1], first])
+            return _transpose_halves(first, second)[0], lower
+
+        halves = [list(map(rows_of, row[::2], row[1::2])) for row in totals]
         return [[pair[side] for pair in row] for row in halves for side in (0, 1)]
 
 

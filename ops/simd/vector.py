@@ -198,6 +198,11 @@ def _identity(value: ir.Value, register_class: str, number: int = 0) -> ir.Value
     return result
 
 
+def fence() -> None:
+    """The optimizer moves no load or store across this. It costs no instruction."""
+    emit().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
     """The same vectors, complete and in registers before any later load or store."""
     kinds = [value.ir.type for value in values]

@@ -1,0 +1,82 @@
+"""Whole public models, from the folder that TFLITE_ACCEL_TEST_MODELS names."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracle import RUNTIME_NAME, accelerated, left_to_runtime, random_inputs, reference, run
+from PIL import Image
+
+FOLDER = Path(os.environ.get("TFLITE_ACCEL_TEST_MODELS") or "/nonexistent")
+pytestmark = pytest.mark.skipif(
+    not FOLDER.is_dir(), reason="TFLITE_ACCEL_TEST_MODELS does not name a folder of real models"
+)
+
+WHOLE_AND_EXACT = [
+    "ad_autoencoder_i8",
+    "kws_dscnn_i8",
+    "mobilenet_v1_025_128_u8",
+    "mobilenet_v1_224_u8",
+    "mobilenet_v2_224_i8",
+    "mobilenet_v2_224_u8",
+    "movenet_lightning_192_i8",
+    "resnet8_i8",
+    "ssd_mobilenet_v3_small_320_i8",
+    "vww_96_i8",
+]
+WHOLE_FLOAT = ["blazeface_128_f16", "hand_landmark_lite_f16", "mobilenet_v2_224_f32", "resnet8_f32"]
+PARTLY_DECLINED = ["dtln_lstm_i8", "kws_dscnn_i16x8", "mobilenet_v2_035_96_hybrid"]
+
+
+def read(name):
+    path = FOLDER / f"{name}.tflite"
+    if not path.exists():
+        pytest.skip(f"{path} is missing")
+    return path.read_bytes()
+
+
+def assert_close(got, want):
+    """Rounding errors grow with depth: allow 1e-4 of each output's largest value."""
+    for ours, theirs in zip(got, want, strict=True):
+        allowed = 1e-4 * np.abs(theirs).max() if theirs.dtype.kind == "f" else 0
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=allowed)
+
+
+@pytest.mark.parametrize("name", WHOLE_AND_EXACT + WHOLE_FLOAT)
+def test_a_model_runs_whole(name):
+    expected, interpreter = reference(read(name)), accelerated(read(name), threads=2)
+    inputs = random_inputs(expected)
+    assert left_to_runtime(interpreter) == []
+    got, want = run(interpreter, inputs), run(expected, inputs)
+    (np.testing.assert_equal if name in WHOLE_AND_EXACT else assert_close)(got, want)
+
+
+@pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="other runtimes round what we decline")
+@pytest.mark.parametrize("name", PARTLY_DECLINED)
+def test_a_model_with_declined_nodes_stays_right(name):
+    expected, interpreter = reference(read(name)), accelerated(read(name))
+    inputs = random_inputs(expected)
+    assert left_to_runtime(interpreter)
+    assert_close(run(interpreter, inputs), run(expected, inputs))
+
+
+@pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="only LiteRT has its custom operator")
+def test_a_custom_operator_is_left_to_xnnpack():
+    model = read("selfie_segmentation_f16")
+    stock, interpreter = reference(model, "AUTO"), accelerated(model, resolver="AUTO")
+    inputs = [np.abs(values) % 1 for values in random_inputs(stock)]
+    assert len(left_to_runtime(interpreter)) == 3  # it, and the DEQUANTIZEs of its weights
+    np.testing.assert_allclose(run(interpreter, inputs), run(stock, inputs), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["v1_224_u8", "v2_224_u8", "v2_224_i8"])
+def test_mobilenet_recognizes_a_uniform(name):
+    model, pictures = read(f"mobilenet_{name}"), FOLDER.parent / "inputs"
+    if not pictures.is_dir():
+        pytest.skip(f"{pictures} is missing")
+    inputs = [np.asarray(Image.open(pictures / "grace_hopper.bmp").resize((224, 224)))[None]]
+    (scores,) = run(accelerated(model, resolver="AUTO"), inputs)
+    labels = (pictures / "imagenet_labels.txt").read_text().splitlines()
+    assert "military uniform" in labels[scores.argmax()]
+    np.testing.assert_array_equal(scores, run(reference(model), inputs)[0])
