@@ -73,6 +73,11 @@ def _bounds(node: Node) -> tuple[float, float]:
     return activation_range(getattr(node.options, "activation", Activation.NONE), node.output)
 
 
+def _is_table_sized(node: Node) -> bool:
+    """Such a fold spares the passes a kernel. Larger ones would take too much memory."""
+    return node.output.dtype in BYTES and node.output.size <= 256
+
+
 def _clamp(node: Node) -> dict[str, float]:
     return dict(zip(("low", "high"), _bounds(node)))
 
@@ -106,7 +111,7 @@ class Sum(Rescaling):
         return Formula(function, total.fine_factor.arguments("fine_") | _last_factor(total.last), 8)
 
     def fold(self, node: Node) -> list[Array] | None:
-        if node.output.dtype not in BYTES:
+        if not _is_table_sized(node):
             return None
         steps = self._sum(node).steps(*(centred(t.value, t) for t in self.operands(node)))
         return [stored(steps, node.output, _bounds(node))]
@@ -132,7 +137,7 @@ class Multiply(Rescaling):
         return Formula("quantized_multiply", _last_factor(self._factor(node)), 5)
 
     def fold(self, node: Node) -> list[Array] | None:
-        if node.output.dtype not in BYTES:
+        if not _is_table_sized(node):
             return None
         first, second = (centred(tensor.value, tensor) for tensor in node.inputs)
         return [stored(self._factor(node).times(first * second), node.output, _bounds(node))]
@@ -193,7 +198,9 @@ class Divide(Division, Rescaling):
     notes = "Broadcasts; fused activation. An integer divisor of zero is an error"
 
     def forbidden(self, divisor: Tensor) -> float | None:
-        return None if divisor.dtype == FLOAT32 else divisor.zero_point
+        if divisor.dtype == FLOAT32:
+            return None
+        return divisor.zero_point if divisor.dtype in BYTES else 0
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         divisor = float(second.scale) * float(node.output.scale)

@@ -49,7 +49,7 @@ def stored(steps: Array, tensor: Tensor, bounds: tuple[float, float] | None = No
     """Whole steps from the zero point, as the tensor holds them."""
     limits = np.iinfo(tensor.dtype)
     low, high = bounds or (limits.min, limits.max)
-    return np.minimum(np.maximum(steps + tensor.zero_point, low), high).astype(tensor.dtype)
+    return np.array(np.clip(steps + tensor.zero_point, low, high), tensor.dtype)
 
 
 def exp_of_negative(value: Array) -> Array:

@@ -11,12 +11,13 @@ import numpy as np
 
 from .model import FLOAT32, INT64, UINT8, Shape, Tensor, Unsupported, constant
 from .quantization import narrow_range
-from .step import Block, Call, Pointwise, Step, ceil_div, kernel
+from .step import Block, Call, Pointwise, Step, ceil_div, chunks, kernel
 from .tiers import Target, Tier
 
 OPERANDS = ("first", "second", "third")  # as the kernels name them
 _COLUMN = 1024  # elements of a long row that a thread takes at the least
 _LONGEST_TILE = 512
+_CACHED = 8192  # elements that are written before an epilogue reads them
 
 
 class Formula(NamedTuple):
@@ -130,10 +131,7 @@ class Map(_Mapping, Pointwise):
         self.scalars = [constant(t.value) for t in operands if t.size != output.size]
         super().__init__([t for t in operands if t.size == output.size], output)
         self._describe(formula, operands, tier)
-        self._advertise()
-
-    def _advertise(self) -> None:
-        function, arguments, _ = self.formula
+        function, arguments, _ = formula
         if function == "clamp":
             self.bounds = arguments["low"], arguments["high"]
         elif function == "add" and self.output_type == FLOAT32 and len(set(self.inputs)) == 2:
@@ -189,6 +187,10 @@ class Broadcast(_Mapping):
 
     def calls(self, rows: range, columns: range) -> Iterator[Call]:
         left, right = (self.width * at // self.columns for at in (columns.start, columns.stop))
+        for part in chunks(rows, _CACHED // (right - left)) if self.epilogue else [rows]:
+            yield from self._calls(part, left, right)
+
+    def _calls(self, rows: range, left: int, right: int) -> Iterator[Call]:
         sources = [
             tensor.at(0 if repeated else left, dtype)
             for tensor, repeated, dtype in zip(self.inputs, self.repeated, self.types)

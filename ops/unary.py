@@ -12,7 +12,7 @@ from . import tables
 from .fixed_point import factor
 from .lookup import every_value, look_up
 from .mapping import Formula, Refusal, map_elements
-from .model import BYTES, FLOAT32, INT8, INT32, UINT8, Array, Node, Tensor, require
+from .model import BYTES, FLOAT32, INT8, INT32, UINT8, Array, Node, Tensor
 from .quantization import Activation, activation_range, require_quantized
 from .registry import Operator, register, require_same_type
 from .step import Step

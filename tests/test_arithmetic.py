@@ -90,6 +90,31 @@ def test_sums_are_exact_with_and_without_the_shortcut(tier, name, dtype, rng, mo
     assert sum(map(bool, found)) > len(found) / 2
 
 
+@pytest.mark.parametrize("name", ["MUL", "DIV", "PRELU", "SQUARED_DIFFERENCE"])
+def test_multipliers_near_ties(name, rng):
+    """With a round ratio of scales, a multiplier worked out in float32 would round otherwise."""
+    model, feed, outputs = Model(), [], []
+    left, right = every_pair(every_byte("int8")[1:])
+    for ratio in [0.05, 0.1, 0.3, 0.7, 0.9, 1.1] * 3:
+        scales = np.float32(rng.uniform(0.02, 0.1, 2)).tolist()
+        first, second = (operand(model, feed, v, scale=s) for v, s in zip((left, right), scales))
+        scale = scales[0] / scales[1] / 64 if name == "DIV" else scales[0] * scales[1]
+        outputs.append(apply(model, name, first, second, scale=scale / ratio))
+    check(model.build(*outputs), None, feed)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [case for case in CASES if "DIV" not in case[0]])
+def test_constants_on_both_sides_fold(name, dtype, rng):
+    model, outputs = Model(), []
+    for shapes in [((), ()), ((5, 3), (5, 1))]:
+        first, second = (
+            model.constant(random_values(rng, shape, dtype), **random_quantization(rng, dtype))
+            for shape in shapes
+        )
+        outputs.append(apply(model, name, first, second, **random_quantization(rng, dtype)))
+    check(model.build(*outputs))
+
+
 @pytest.mark.parametrize(("name", "dtype"), [case for case in CASES if case[1].endswith("8")])
 def test_bytes_with_a_scalar_constant(name, dtype, rng):
     """These become tables."""

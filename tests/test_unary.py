@@ -65,6 +65,8 @@ def test_every_byte(function, dtype, rng):
         after = random_quantization(rng, dtype, before["scale"] * 2 ** rng.uniform(-4, 3))
         if case % 10 == 0:
             after["scale"] = before["scale"] * 2 ** (case // 20)
+        if case % 2:  # round ratios fall near ties, where the precision of a multiplier shows
+            after["scale"] = before["scale"] / rng.choice([0.1, 0.3, 0.7, 1.1, 1.5, 2.5])
         if function == "LOGISTIC":
             after["scale"] = 1 / 256
         roots = function.endswith("SQRT")
@@ -178,3 +180,14 @@ def test_a_chain_that_changes_type_in_place(tier, rng):
     source = model.input([1, 9, 9, 8], "float32")
     whole = convert(model, "CAST", layers.conv(model, rng, source, 8), "int32")
     check(model.build(apply(model, "SQUARE", convert(model, "CAST", whole, "float32"))), tier)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((40, 40, 6), (6,)), ((3, 1), (3, 30000)), ((500, 33), (500, 1))]
+)
+def test_an_epilogue_after_a_broadcast(tier, shapes):
+    model = Model()
+    first, second = (model.input(shape, "float32") for shape in shapes)
+    difference = model.add("SUB", [first, second], model.like(first), "Sub")
+    clamped = apply(model, "RELU_N1_TO_1", difference)
+    check(model.build(apply(model, "RELU", apply(model, "NEG", clamped))), tier, threads=4)

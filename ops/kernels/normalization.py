@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 from ..model import FLOAT32, INT8, INT32, INT64
 from ..simd.portable import Isa
@@ -34,8 +34,8 @@ def _same(value: Value) -> Value:
 class LongRow:
     """One row, longer than a vector. Its last vector overlaps, and its reductions are scalars."""
 
-    def __init__(self, width: Value, lanes: int) -> None:
-        self.width, self.lanes = width, lanes
+    def __init__(self, isa: Isa, width: Value, lanes: int) -> None:
+        self.isa, self.width, self.lanes = isa, width, lanes
         self.leading = (width - 1) / lanes  # vectors before the last
 
     def _across_lanes(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -44,11 +44,15 @@ class LongRow:
         return value[0]
 
     def maximum(self, source: Pointer) -> Value:
+        # Whichever is one instruction. They differ on a NaN, which spoils the whole row anyway.
+        has_fmax = self.isa.tier.is_arm and source.dtype == FLOAT32
+        larger: Callable[..., Value] = partial(math, "maximum") if has_fmax else maximum
+
         def step(index: Value, best: Value) -> Value:
-            return maximum(best, (source + index * self.lanes).load(self.lanes))
+            return larger(best, (source + index * self.lanes).load(self.lanes))
 
         ending = (source + (self.width - self.lanes)).load(self.lanes)
-        return self._across_lanes(repeat(self.leading, step, ending), maximum)
+        return self._across_lanes(repeat(self.leading, step, ending), larger)
 
     def sum(
         self,
@@ -242,7 +246,7 @@ def rows(isa: Isa, function: str, short: int, lanes: int) -> LoopNest:
 
     @tile
     def normalize(args: Arguments, first_row: Value) -> None:
-        row = ShortRows(short, lanes) if short else LongRow(args.width, lanes)
+        row = ShortRows(short, lanes) if short else LongRow(isa, args.width, lanes)
         start = first_row * args.width
         _FUNCTIONS[function](isa, args, row, args.source + start, args.target + start)
 

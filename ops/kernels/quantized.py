@@ -23,11 +23,10 @@ def _stored(isa: Isa, args: Arguments, steps: Value) -> Value:
     return isa.to_bytes([steps], args.zero_point, args.low, args.high)
 
 
-def _rescale(isa: Isa, args: Arguments, value: Value, prefix: str = "") -> Value:
-    """Multiply by the `Factor` whose arguments have this prefix."""
+def _factor(args: Arguments, lanes: int, prefix: str = "") -> list[Value]:
+    """The fields of the `Factor` whose arguments have this prefix."""
     names = ("multiplier", "left", "right")
-    parts = (getattr(args, prefix + name).astype(INT32).splat(value.lanes) for name in names)
-    return isa.rescale(value, *parts)
+    return [getattr(args, prefix + name).astype(INT32).splat(lanes) for name in names]
 
 
 def _stored_smaller(isa: Isa, args: Arguments, value: Value) -> Value:
@@ -44,7 +43,7 @@ def _stored_smaller(isa: Isa, args: Arguments, value: Value) -> Value:
 
 def _finish(isa: Isa, args: Arguments, value: Value) -> Value:
     if hasattr(args, "left"):
-        return _stored(isa, args, _rescale(isa, args, value))
+        return _stored(isa, args, isa.rescale(value, *_factor(args, value.lanes)))
     return _stored_smaller(isa, args, value)
 
 
@@ -107,8 +106,9 @@ def divide(isa: Isa, args: Arguments, *operands: Value) -> Value:
 
 def prelu(isa: Isa, args: Arguments, *operands: Value) -> Value:
     value, alpha = _both_centred(isa, args, *operands)
-    below = _rescale(isa, args, value * alpha, "negative_")
-    return _stored(isa, args, select(value < 0, below, _rescale(isa, args, value)))
+    sides = zip(_factor(args, value.lanes, "negative_"), _factor(args, value.lanes))
+    chosen = [select(value < 0, *pair) for pair in [(value * alpha, value), *sides]]
+    return _stored(isa, args, isa.rescale(*chosen))
 
 
 def inverse_square_root(isa: Isa, args: Arguments, value: Value) -> Value:

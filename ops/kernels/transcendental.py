@@ -13,8 +13,14 @@ _LN2_LOW = log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a rounded, biased exponent in the low bits
 _SMALLEST_EXPONENT = -88.0  # rounds to the exponent of 2**-127, whose bits are those of zero
 
-# Highest power first. The first two are Cephes's minimax fits, the last is Numerical Recipes'.
-_EXP = (1.98756915e-4, 1.39819995e-3, 8.33345191e-3, 4.16657959e-2, 0.166666655, 0.500000012)
+# Minimax fits, highest power first. _LOG is Cephes's, and _ERFC is from Numerical Recipes.
+_EXP = (
+    0.00138825181,
+    0.00836653829,
+    0.0416672004,
+    0.166665435,
+    0.499999982,
+)  # (exp(x) - 1 - x) / x**2
 _LOG = (
     *(7.03768363e-2, -0.115146103, 0.116769987, -0.124201408, 0.142493228),
     *(-0.166680577, 0.200007148, -0.249999940, 0.333333312),
