@@ -10,6 +10,10 @@ from ..ops.registry import Operator, operators
 
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 2**31 - 1
+MAX_IMAGES = 2**16  # in a batch; a plan has calls for each
+# A constant may grow to this many elements by folding. A larger one is computed at each run, or
+# a tiny model could take any amount of time and memory just to be looked at.
+_MAX_FOLDED_SIZE = 2**20
 
 # Runs our kernels on a node whose inputs are all known. Gives None if a kernel reports a failure.
 Evaluate = Callable[[Node], "list[Array] | None"]
@@ -153,9 +157,16 @@ def infer(node: Node, evaluate: Evaluate) -> None:
     for tensor, shape in zip(node.outputs, shapes):
         _require_within_limits(replace(tensor, shape=shape))
         tensor.shape = tuple(map(int, shape))
-    if operator.reads_only_shapes or all(tensor.data is not None for tensor in node.inputs):
+    if operator.reads_only_shapes or _can_fold(node):
         for tensor, value in zip(node.outputs, operator.fold(node) or evaluate(node) or ()):
             tensor.data = value.reshape(tensor.shape)
+
+
+def _can_fold(node: Node) -> bool:
+    if any(tensor.data is None for tensor in node.inputs):
+        return False
+    given = sum(tensor.size for tensor in set(node.inputs))
+    return sum(tensor.size for tensor in node.outputs) <= max(given, _MAX_FOLDED_SIZE)
 
 
 def _require_within_limits(tensor: Tensor) -> None:
@@ -163,3 +174,5 @@ def _require_within_limits(tensor: Tensor) -> None:
         raise Unsupported(f"tensor {tensor.name!r} has more than {MAX_RANK} dimensions")
     if min(tensor.shape, default=0) < 0 or tensor.nbytes > MAX_TENSOR_BYTES:
         raise Unsupported(f"tensor {tensor.name!r} has a negative size, or one of 2 GiB or more")
+    if tensor.rank >= 4 and tensor.shape[0] > MAX_IMAGES:
+        raise Unsupported(f"tensor {tensor.name!r} has a batch of more than {MAX_IMAGES}")

@@ -21,6 +21,8 @@ from samples import checker, pointwise, split_model, whole_model
 
 from tflite_accel import Delegate, abi, callbacks, loader
 
+pytestmark = pytest.mark.native
+
 MODEL = whole_model()
 verify = checker(MODEL)
 left_alive = []

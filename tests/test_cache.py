@@ -14,6 +14,8 @@ from tflite_accel import cache, host, loader
 from tflite_accel.ops.linkage import Variant
 from tflite_accel.ops.step import kernel
 
+pytestmark = pytest.mark.native
+
 KEY, OTHER_KEY = "a" * 32, "b" * 32
 
 

@@ -11,6 +11,8 @@ from samples import SHAPE, pointwise, split_model, whole_model
 
 from tflite_accel import Delegate, partition
 
+pytestmark = pytest.mark.native
+
 both_fallbacks = pytest.mark.parametrize("resolver", ["BUILTIN_REF", "AUTO"])
 SHAPES = [SHAPE, (3, 32, 32, 16), (1, 7, 50, 16), (1, 50, 7, 16), (2, 64, 48, 16), SHAPE]
 

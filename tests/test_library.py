@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from oracle import RUNTIME_NAME, assert_same, random_inputs, reference, run, runtime
+from oracle import RUNTIME_NAME, accelerated, assert_same, random_inputs, reference, run, runtime
 from processes import execute, own_process
 from samples import whole_model
 
@@ -38,6 +38,7 @@ def data_folder(tmp_path, monkeypatch):
 def test_a_program_that_knows_only_the_path(tmp_path):
     model = whole_model()
     inputs = random_inputs(reference(model))
+    run(accelerated(model, threads=2), inputs)  # compiles here, where emulation has native help
     (tmp_path / "model.tflite").write_bytes(model)
     np.save(tmp_path / "input.npy", inputs[0])
     result = execute([sys.executable, "-c", APPLICATION, tflite_accel.library_path(), tmp_path])

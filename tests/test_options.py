@@ -9,6 +9,8 @@ from samples import checker, split_model, whole_model
 
 from tflite_accel import Delegate, host, options
 
+pytestmark = pytest.mark.native
+
 
 @pytest.fixture(autouse=True)
 def restore_level():

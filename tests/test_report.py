@@ -8,6 +8,8 @@ from samples import split_model
 import tflite_accel
 from tflite_accel.ops.kernels import compiler
 
+pytestmark = pytest.mark.native
+
 AWKWARD_NAME = 'a "quoted\\" &amp;\nname}'
 
 

@@ -1,0 +1,142 @@
+"""A small model for each family of kernels, in sizes that fill no vector or tile."""
+
+import layers
+import numpy as np
+from models import VALID, Model, random_quantization, random_values
+
+IMAGE = (1, 5, 7, 3)
+ALL, FLOAT, BYTES = ("float32", "int8"), ("float32",), ("uint8",)
+
+
+def _node(name, *operands, options=None, outputs=1, result=None, **fields):
+    """Lists become int32 constants, and tuples the shapes of further inputs."""
+
+    def build(model, rng, source):
+        inputs = [source]
+        for operand in operands:
+            if isinstance(operand, tuple):
+                inputs.append(model.input(operand, source.dtype, source.scale, source.zero_point))
+            else:
+                inputs.append(model.constant(operand, "int32"))
+        results = [model.like(source, **result or {}) for _ in range(outputs)]
+        return model.add(name, inputs, results, options, **fields)
+
+    return build
+
+
+def _layer(function, *arguments, **settings):
+    return lambda model, rng, source: [function(model, rng, source, *arguments, **settings)]
+
+
+def _transpose_conv(model, rng, source):
+    wanted = model.constant([1, 10, 14, 5], "int32")
+    return [layers.transpose_conv(model, rng, source, wanted, 5, (3, 3), 2)]
+
+
+def _with_constant(name, shape, options=None, **fields):
+    def build(model, rng, source):
+        values = random_values(rng, shape, source.dtype)
+        constant = model.constant(values, **random_quantization(rng, source.dtype))
+        return [model.add(name, [source, constant], model.like(source), options, **fields)]
+
+    return build
+
+
+def _residual_block(model, rng, source):
+    padding = model.constant([[0, 0], [1, 1], [1, 1], [0, 0]], "int32")
+    wide = layers.conv(model, rng, source, 9)
+    padded = model.add("PAD", [wide, padding], model.like(wide), "Pad")
+    narrow = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 3)
+    total = model.add("ADD", [narrow, source], model.like(source), "Add")
+    return [model.add("HARD_SWISH", [total], model.like(source))]
+
+
+_POOL = {"options": "Pool2D", "strideW": 2, "strideH": 2, "filterWidth": 3, "filterHeight": 3}
+_STRIDES = {"strideD": 1, "strideW": 1, "strideH": 1}
+_INDICES = {"dtype": "int32", "scale": None}
+_SHARES = {"scale": 1 / 256}
+
+# By name: the types and the shape of the first input, and what adds the nodes.
+_FAMILIES = {
+    "pointwise": (ALL + BYTES, IMAGE, _layer(layers.conv, 5)),
+    "aligned_pointwise": (ALL, (1, 3, 3, 16), _layer(layers.conv, 16)),
+    "conv": (ALL, IMAGE, _layer(layers.conv, 5, (3, 3), stride=2)),
+    "grouped": (ALL, (1, 4, 4, 6), _layer(layers.conv, 4, (3, 3), groups=2)),
+    "depthwise": (ALL + BYTES, (1, 5, 7, 19), _layer(layers.depthwise)),
+    "multiplier": (ALL, IMAGE, _layer(layers.depthwise, multiplier=3, stride=2)),
+    "transpose_conv": (ALL, IMAGE, _transpose_conv),
+    "conv_3d": (
+        FLOAT,
+        (1, *IMAGE),
+        _with_constant("CONV_3D", (1, 2, 2, 3, 5), "Conv3D", **_STRIDES),
+    ),
+    "fully_connected": (ALL, (1, 21), _layer(layers.fully_connected, 5)),
+    "matmul": (ALL, (2, 3, 5), _node("BATCH_MATMUL", (2, 5, 7), options="BatchMatMul")),
+    "block": (ALL, IMAGE, _residual_block),
+    "add": (ALL, IMAGE, _node("ADD", IMAGE, options="Add")),
+    "broadcast": (ALL, IMAGE, _node("MUL", (5, 1, 3), options="Mul")),
+    "constant": (ALL, IMAGE, _with_constant("SUB", (3,), "Sub")),
+    "prelu": (ALL, IMAGE, _with_constant("PRELU", (1, 1, 3))),
+    "tanh": (FLOAT, IMAGE, _node("TANH")),
+    "table": (BYTES, IMAGE, _node("HARD_SWISH")),
+    "quantize": (FLOAT, IMAGE, _node("QUANTIZE", result={"dtype": "int8", "scale": 0.1})),
+    "dequantize": (BYTES, IMAGE, _node("DEQUANTIZE", result={"dtype": "float32", "scale": None})),
+    "softmax": (FLOAT, (3, 21), _node("SOFTMAX", options="Softmax", beta=1.0)),
+    "byte_softmax": (
+        BYTES,
+        (3, 21),
+        _node("SOFTMAX", options="Softmax", beta=1.0, result=_SHARES | {"zero_point": 0}),
+    ),
+    "average_pool": (ALL, IMAGE, _node("AVERAGE_POOL_2D", **_POOL)),
+    "max_pool": (ALL, IMAGE, _node("MAX_POOL_2D", **_POOL)),
+    "mean": (ALL, IMAGE, _node("MEAN", [1, 2], options="Reducer")),
+    "sum": (ALL, IMAGE, _node("SUM", [3], options="Reducer")),
+    "reduce_max": (ALL, IMAGE, _node("REDUCE_MAX", [1, 3], options="Reducer")),
+    "arg_max": (ALL, IMAGE, _node("ARG_MAX", [3], options="ArgMax", outputType=2, result=_INDICES)),
+    "arg_min": (ALL, IMAGE, _node("ARG_MIN", [1], options="ArgMin", outputType=2, result=_INDICES)),
+    "bilinear": (ALL, IMAGE, _node("RESIZE_BILINEAR", [9, 11], options="ResizeBilinear")),
+    "nearest": (ALL, IMAGE, _node("RESIZE_NEAREST_NEIGHBOR", [9, 4])),
+    "reshape": (BYTES, IMAGE, _node("RESHAPE", [-1, 3])),
+    "concatenation": (ALL, IMAGE, _node("CONCATENATION", IMAGE, options="Concatenation", axis=3)),
+    "pack": (BYTES, IMAGE, _node("PACK", IMAGE, options="Pack", valuesCount=2, axis=2)),
+    "unpack": (ALL, IMAGE, _node("UNPACK", options="Unpack", outputs=3, num=3, axis=3)),
+    "split": (
+        BYTES,
+        IMAGE,
+        _node("SPLIT_V", [3, 4], 2, options="SplitV", outputs=2, numSplits=2),
+    ),
+    "slice": (
+        ALL,
+        IMAGE,
+        _node("SLICE", [0, 1, 2, 1], [1, 4, 5, 2], result={"shape": (1, 4, 5, 2)}),
+    ),
+    "strided_slice": (
+        ALL,
+        (7, 9),
+        _node("STRIDED_SLICE", [6, 0], [0, 9], [-2, 2], options="StridedSlice"),
+    ),
+    "transpose": (ALL, IMAGE, _node("TRANSPOSE", [0, 3, 1, 2])),
+    "pad": (ALL, (5, 7), _node("PAD", [[1, 2], [3, 1]])),
+    "mirror_pad": (ALL, (5, 7), _node("MIRROR_PAD", [[1, 2], [3, 1]], options="MirrorPad")),
+    "gather": (ALL, IMAGE, _node("GATHER", [6, 0, 3], options="Gather", axis=2)),
+    "gather_nd": (ALL, (5, 7, 3), _node("GATHER_ND", [[4, 6], [0, 0]])),
+    "depth_to_space": (
+        ALL,
+        (1, 3, 3, 12),
+        _node("DEPTH_TO_SPACE", options="DepthToSpace", blockSize=2),
+    ),
+    "space_to_depth": (
+        BYTES,
+        (1, 4, 6, 3),
+        _node("SPACE_TO_DEPTH", options="SpaceToDepth", blockSize=2),
+    ),
+}
+CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtype in types]
+
+
+def sample(family, dtype):
+    """The Model, with its outputs set and not yet built."""
+    _, shape, build = _FAMILIES[family]
+    model, rng = Model(), np.random.default_rng(0)
+    model.output(*build(model, rng, model.input(shape, dtype, **random_quantization(rng, dtype))))
+    return model
