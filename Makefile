@@ -19,6 +19,8 @@ CPU_neon := cortex-a72
 CPU_dotprod := cortex-a76
 CPU_i8mm := max
 ARM_TESTS := test-neon test-dotprod test-i8mm
+# Every other file runs on Arm. These start many processes, and test nothing that a tier changes.
+HOST_ONLY := applications cache options
 
 .PHONY: demo test test-litert test-tflite-runtime test-arm $(ARM_TESTS) lint bench docs tree clean
 
@@ -56,7 +58,8 @@ test-arm: $(ARM_TESTS)
 $(ARM_TESTS): test-%: $(LITERT)/installed tree
 	ARM_CPU=$(CPU_$*) TFLITE_ACCEL_ISA=$* PYTHONPATH="$(CURDIR)/build/tree" \
 	TFLITE_ACCEL_TEST_COMPILER="$(CURDIR)/$(LITERT)/bin/python" \
-	tools/arm-python -m pytest -q -p no:cacheprovider -m "not native" $(ARGS)
+	tools/arm-python -m pytest -q -p no:cacheprovider -m "not native" \
+		$(HOST_ONLY:%=--ignore=tests/test_%.py) $(ARGS)
 
 lint: $(LITERT)/installed tree
 	$(LITERT)/bin/ruff check

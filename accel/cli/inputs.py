@@ -27,7 +27,7 @@ class Normalization:
         dtype = np.dtype(detail["dtype"])
         if self == Normalization() and dtype.kind != "f":
             if dtype.itemsize == 1:  # the input's range is the pixels' range
-                return (pixels.astype(np.int16) + np.iinfo(dtype).min).astype(dtype)
+                return (pixels.astype(np.int16) + np.iinfo(detail["dtype"]).min).astype(dtype)
             if not detail["quantization"][0]:
                 return pixels.astype(dtype)
         mean, scale = self.mean or _HALF_RANGE, self.scale or _HALF_RANGE
@@ -61,7 +61,7 @@ def noise(interpreter: Interpreter, seed: int = 0) -> list[Array]:
         if dtype.kind == "f":
             values.append(np.asarray(rng.uniform(-1, 1, shape), dtype))
         elif dtype.kind in "iu" and dtype.itemsize <= 2:
-            limits = np.iinfo(dtype)
+            limits = np.iinfo(detail["dtype"])
             values.append(np.asarray(rng.integers(limits.min, limits.max + 1, shape), dtype))
         else:  # indices and flags, which large values could put out of range
             values.append(np.asarray(rng.integers(0, 2, shape), dtype))
@@ -71,7 +71,7 @@ def noise(interpreter: Interpreter, seed: int = 0) -> list[Array]:
 def _from_real(values: Array, detail: Detail) -> Array:
     dtype, (scale, zero_point) = np.dtype(detail["dtype"]), detail["quantization"]
     if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
+        limits = np.iinfo(detail["dtype"])
         values = np.clip(np.rint(values / (scale or 1)) + zero_point, limits.min, limits.max)
     return np.asarray(values, dtype)
 
