@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 import sys
 
 import click
@@ -31,7 +30,6 @@ def commands() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 if `verify` finds a difference, or with 2 and one line on an error."""
-    logging.basicConfig(format="%(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
