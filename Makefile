@@ -19,8 +19,8 @@ CPU_neon := cortex-a72
 CPU_dotprod := cortex-a76
 CPU_i8mm := max
 ARM_TESTS := test-neon test-dotprod test-i8mm
-# Every other file runs on Arm. These start many processes, and test nothing that a tier changes.
-HOST_ONLY := applications cache options
+# Every other file runs on Arm. These start many processes or run large models, which is slow there.
+HOST_ONLY := applications cache changing_shapes malformed_models options real_models
 
 .PHONY: demo test test-litert test-tflite-runtime test-arm $(ARM_TESTS) lint bench docs tree clean
 
