@@ -16,9 +16,11 @@ from .tiers import Tier
 class Rounding(enum.Enum):
     FLOAT = enum.auto()  # none: clamp and store
     RAW = enum.auto()  # store the int32 accumulators
-    UNSIGNED = enum.auto()  # double rounding, where negative results are clamped away
-    SIGNED = enum.auto()  # double rounding, for multipliers below one half
-    GENERAL = enum.auto()  # double rounding, for any multiplier
+    # These four give the reference kernels' double rounding, each at the least cost.
+    UNSIGNED = enum.auto()  # multipliers below one half; negative results are clamped away
+    AMPLIFIED = enum.auto()  # the same, for any multiplier that overflows no accumulator
+    SIGNED = enum.auto()  # multipliers below one half
+    GENERAL = enum.auto()
     FLOAT64 = enum.auto()  # one float64 product, as FULLY_CONNECTED does it
 
     def __repr__(self) -> str:
@@ -35,6 +37,8 @@ def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
         return ("lower_doubles", "upper_doubles")
     if rounding == Rounding.GENERAL:
         return ("multiplier", "left", "right")
+    if rounding == Rounding.AMPLIFIED:
+        return ("left", *plane_names(tier, Rounding.UNSIGNED))
     if tier.name == "portable":
         return ("multiplier", "right")
     if tier.is_arm:
@@ -57,12 +61,14 @@ class Scaling:
         if self.in_float64:
             return Rounding.FLOAT64
         multiplier, exponent = quantize_multiplier(self.multipliers)
-        if np.any((exponent >= 0) & (multiplier != 0)):
-            return Rounding.GENERAL
-        if self.bounds[0] == self.zero_point:
+        large, clamped = (exponent >= 0) & (multiplier != 0), self.bounds[0] == self.zero_point
+        if clamped and not large.any():
             return Rounding.UNSIGNED
         if largest_sums is None:
             return Rounding.GENERAL
+        if large.any():
+            fits = np.all(largest_sums[large] * 2.0 ** (exponent[large] + 1) < 2**31)
+            return Rounding.AMPLIFIED if clamped and fits else Rounding.GENERAL
         # x86 adds the shift's half in 32 bits.
         nudged = largest_sums * (multiplier / 2**31) + 2.0 ** (-exponent - 1)
         return Rounding.SIGNED if np.all(nudged < 2**31 - 2) else Rounding.GENERAL
@@ -87,15 +93,17 @@ class Scaling:
         if rounding == Rounding.FLOAT64:
             return constant(real.view(INT32))
         multiplier, exponent = quantize_multiplier(real)
-        right = np.maximum(-exponent, 0 if rounding == Rounding.GENERAL else 1)
+        left, right = np.maximum(exponent, 0), np.maximum(-exponent, multiplier == 0)
         nudge = (1 << 30) + (np.ones((), INT64) << (30 + right))
+        if rounding == Rounding.AMPLIFIED and "even_nudge" in plane_names(tier, rounding):
+            left += right == 0  # x86 always shifts right by 1 or more, so double these first
         planes = {
             "multiplier": multiplier,
             "odd_multiplier": np.roll(multiplier, -1, axis=1),
-            "left": np.maximum(exponent, 0),
+            "left": left,
             "right": right,
             "left_to_halves": 17 - right,
-            "right_less_one": right - 1,
+            "right_less_one": np.maximum(right - 1, 0),
             "even_nudge": np.ascontiguousarray(nudge[:, 0::2]).view(INT32),
             "odd_nudge": np.ascontiguousarray(nudge[:, 1::2]).view(INT32),
         }

@@ -32,9 +32,9 @@ def store_tile(
         planes = args.planes + lane * len(names) + column * len(names) * isa.lanes
         columns.append(_rescale(isa, rounding, planes, vectors))
     flat = [vector for row in zip(*columns) for vector in row]
-    zero_point = None if rounding == Rounding.UNSIGNED else args.zero_point
+    zero_point = None if rounding in (Rounding.UNSIGNED, Rounding.AMPLIFIED) else args.zero_point
     low, high = getattr(args, "low", scalar(0, INT64)), getattr(args, "high", None)
-    rescaled = rounding in (Rounding.UNSIGNED, Rounding.SIGNED)
+    rescaled = rounding not in (Rounding.GENERAL, Rounding.FLOAT64)
     registers = [
         isa.to_bytes(flat[at : at + 4], zero_point, low, high, rescaled)
         for at in range(0, len(flat), 4)
@@ -65,6 +65,8 @@ def _rescale(
     planes = {name: (packed + at * isa.lanes).load(isa.lanes) for at, name in enumerate(names)}
     if rounding == Rounding.GENERAL:
         return [isa.rescale(vector, **planes) for vector in vectors]
+    if rounding == Rounding.AMPLIFIED:
+        vectors = tuple(vector << planes["left"] for vector in vectors)
     return [isa.rescale_down(vector, planes, rounding == Rounding.SIGNED) for vector in vectors]
 
 
