@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .contraction import multiply_add, reference_fuses
 from .lookup import every_value, look_up
 from .model import FLOAT32, INT8, INT32, UINT8, Array, Node, Shape, Tensor, require
 from .operands import (
@@ -68,7 +69,8 @@ class Concatenation(Operator):
             require_same_encoding(*node.inputs, node.output)
         for source in self._rescaled(node):
             require_quantized(source, node.output)
-            _rescaling_table(source, node.output)
+            smallest = max(float(source.scale) / 2**22, float(np.finfo(FLOAT32).tiny))
+            require(node.output.scale > smallest, "its output's scale is too small")
 
     def _rescaled(self, node: Node) -> list[Tensor]:
         differing = [t for t in dict.fromkeys(node.inputs) if not same_quantization(t, node.output)]
@@ -88,19 +90,19 @@ class Concatenation(Operator):
         return None if self._rescaled(node) else [np.concatenate(values, node.options.axis)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        output = node.output
+        output, fused = node.output, reference_fuses(target.tier)
         rescaled = {source: Tensor(UINT8, source.shape) for source in self._rescaled(node)}
-        steps = [look_up(old, new, _rescaling_table(old, output)) for old, new in rescaled.items()]
+        steps = [
+            look_up(old, new, _rescaling_table(old, output, fused)) for old, new in rescaled.items()
+        ]
         parts = [rescaled.get(source, source) for source in node.inputs]
         return [*steps, *_join(parts, output, node.options.axis % output.rank)]
 
 
-def _rescaling_table(source: Tensor, output: Tensor) -> Array:
+def _rescaling_table(source: Tensor, output: Tensor, fused: bool) -> Array:
     """The reference's float32 arithmetic, operation for operation."""
-    with np.errstate(all="ignore"):
-        scale = source.scale * (np.float32(1) / output.scale)
-    require(scale < 2**22, "its output's scale is too small")
-    real = every_value(source).astype(FLOAT32) * scale + np.float32(-source.zero_point) * scale
+    scale = source.scale * (np.float32(1) / output.scale)
+    real = multiply_add(every_value(source), scale, np.float32(-source.zero_point) * scale, fused)
     return np.clip(round_half_away(real).astype(INT32) + output.zero_point, 0, 255).astype(UINT8)
 
 

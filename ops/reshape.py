@@ -19,7 +19,8 @@ from .registry import Operator, register
 from .step import Step
 from .tiers import Target
 
-_LISTED_DIMENSIONS = (("dimensions", "i4", 8), ("count", "i4"))
+_MOST_DIMENSIONS = 8
+_LISTED_DIMENSIONS = (("dimensions", "i4", _MOST_DIMENSIONS), ("count", "i4"))
 
 
 def _listed(node: Node) -> list[int]:
@@ -51,6 +52,7 @@ class Reshape(_SameElements):
     def shapes(self, node: Node) -> list[Shape]:
         source, given = node.inputs[0], node.optional(1)
         if given is not None and given.rank == 1 and given.dtype == INT32:
+            require(given.size <= _MOST_DIMENSIONS, "its shape has too many dimensions")
             sizes = integers(given)
         else:
             sizes = [] if _listed(node) == [0] else _listed(node)  # old models' way to say scalar

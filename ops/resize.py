@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .contraction import multiply_add, reference_fuses
 from .gather import Pick
 from .model import (
     FLOAT32,
@@ -60,23 +61,25 @@ def _ratio(node: Node, axis: int, outputs: int) -> tuple[int, int]:
     return node.inputs[0].shape[axis] - corners, outputs - corners
 
 
-def _float_positions(node: Node, axis: int, outputs: int) -> Array:
+def _float_positions(
+    node: Node, axis: int, outputs: int, offset: float = 0, fused: bool = False
+) -> Array:
     inputs, steps = _ratio(node, axis, outputs)
-    centers = np.arange(outputs, dtype=FLOAT32) + np.float32(node.options.half_pixel_centers / 2)
-    return centers * (np.float32(inputs) / np.float32(steps))
+    centers = np.arange(outputs) + node.options.half_pixel_centers / 2
+    return multiply_add(centers, np.float32(inputs) / np.float32(steps), np.float32(offset), fused)
 
 
-def _bilinear_positions(node: Node, axis: int, outputs: int) -> Array:
+def _bilinear_positions(node: Node, axis: int, outputs: int, fused: bool = False) -> Array:
     half = node.options.half_pixel_centers
     if node.output.dtype != INT8:
-        return _float_positions(node, axis, outputs) - np.float32(half / 2)
+        return _float_positions(node, axis, outputs, -half / 2, fused)
     (inputs, steps), one = _ratio(node, axis, outputs), 1 << _FIXED_POINT_BITS
     scale = (inputs * one + steps // 2) // steps
     return (np.arange(outputs) * scale + half * (scale // 2 - one // 2)) / one
 
 
-def _samples(node: Node, axis: int) -> _Samples:
-    positions = _bilinear_positions(node, axis, node.output.shape[axis])
+def _samples(node: Node, axis: int, fused: bool) -> _Samples:
+    positions = _bilinear_positions(node, axis, node.output.shape[axis], fused)
     last = node.inputs[0].shape[axis] - 1
     lower, upper = (np.clip(rounded(positions), 0, last) for rounded in (np.floor, np.ceil))
     return _Samples(lower.astype(INT64), upper.astype(INT64), positions - lower)
@@ -142,7 +145,8 @@ class ResizeBilinear(_Resize):
             )
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, down, across = node.inputs[0], _samples(node, 1), _samples(node, 2)
+        source = node.inputs[0]
+        down, across = (_samples(node, axis, reference_fuses(target.tier)) for axis in (1, 2))
         if all(np.array_equal(samples.lower, samples.upper) for samples in (down, across)):
             return _pick_pixels(source, node.output, down.lower, across.lower)
         return [Bilinear(source, node.output, down, across, target)]
@@ -167,7 +171,8 @@ class Bilinear(Step):
         self.source_pitch, self.pitch = width * self.channels, self.output_width * self.channels
         bits = down.bits + across.bits
         separable = self.dtype in (FLOAT32, INT8) or bits <= _EXACT_FLOAT_BITS
-        self.blend, scales = FLOAT32, (1, 1)
+        self.blend: np.dtype[Any] = FLOAT32
+        scales = 1, 1
         if separable and self.dtype != FLOAT32:
             self.blend = INT16 if bits <= BLEND_BITS[INT16] else INT32
             scales = 1 << down.bits, 1 << BLEND_BITS[self.blend] - down.bits

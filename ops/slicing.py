@@ -92,7 +92,8 @@ class StridedSlice(_Viewing):
             "it has masks that conflict with ends given as offsets",
         )
 
-        view, shape, axis = View.of(source), [], 0
+        view, axis = View.of(source), 0
+        shape: list[int] = []
         for at, bounds in enumerate(zip(*(integers(t, count) for t in node.inputs[1:]))):
             if masks.ellipsis >> at & 1:
                 shape += source.shape[axis : axis + unnamed]

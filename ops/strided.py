@@ -77,20 +77,28 @@ def copy(source: View, target: View | Tensor) -> list[Step]:
     if len(loops) < 2 and all(loop.source == loop.target == itemsize for loop in loops):
         count = math.prod(source.shape)
         return [Move(source.tensor, target.tensor, source.offset, target.offset, count)]
-    return [StridedCopy(source, target, loops)]
+    return [StridedCopy(source, target)]
 
 
 def fill(value: Tensor | float, target: View) -> list[Step]:
     """Set the view to a number, or to the one element of a tensor."""
-    if not isinstance(value, Tensor):
-        value = constant(np.array(value, target.tensor.dtype))
-    return copy(View(value, target.shape, (0,) * len(target.shape)), target)
+    if 0 in target.shape:
+        return []
+    dtype, steps = target.tensor.dtype, []
+    shape = (_WIDEST_PIECE // dtype.itemsize,)
+    if isinstance(value, Tensor):
+        piece = Tensor(dtype, shape)
+        steps = copy(View(value, shape, (0,)), piece)
+    else:
+        piece = constant(np.full(shape, value, dtype))
+    source = View(piece, target.shape, (0,) * len(target.shape))
+    return [*steps, StridedCopy(source, target, repeats=True)]
 
 
 def run_settings(nbytes: int) -> dict[str, int]:
     """How `kernels.copying.copy_run` covers a run: 1 or 2 pieces, or 0 for a loop of them."""
     piece = min(floor_power(nbytes), _WIDEST_PIECE)
-    exact = nbytes == piece <= 16  # longer runs gain too little to earn a kernel of their own
+    exact = nbytes == piece <= 4  # longer runs gain too little to earn a kernel of their own
     return {"piece": piece, "pieces": 1 if exact else 2 if nbytes <= 2 * piece else 0}
 
 
@@ -98,22 +106,21 @@ class StridedCopy(Step):
     """Copies planes of `down` by `across` runs of bytes.
 
     Its rows are tiles down every plane in turn, and its columns are groups of runs across.
-    The last of each takes what remains.
+    The last of each takes what remains. If it `repeats`, the source is one value, over and over.
     """
 
     kind = "copy"
 
-    def __init__(self, source: View, target: View, loops: list[_Loop]) -> None:
+    def __init__(self, source: View, target: View, repeats: bool = False) -> None:
         super().__init__([source.tensor], target.tensor)
         self.run = itemsize = source.tensor.dtype.itemsize
         self.source_offset, self.target_offset = source.offset * itemsize, target.offset * itemsize
-        spread = 0
-        if loops[-1].target == itemsize and loops[-1].source in (0, itemsize):
-            spread = 0 if loops[-1].source else itemsize
+        loops, self.mask = _merged_loops(source, target), 0 if repeats else -1
+        if loops and loops[-1].target == itemsize and (repeats or loops[-1].source == itemsize):
             self.run *= loops.pop().size
         self.across = loops.pop() if loops else _Loop()
         adjacent = [loop for loop in loops if loop.source == self.run == self.across.target]
-        if adjacent and self.run in (1, 2, 4) and not spread:
+        if adjacent and self.run in (1, 2, 4):
             self.down = loops.pop(loops.index(adjacent[0]))
             self.tile = min(floor_power(self.down.size), 16 if self.run == 1 else 8)
             width = min(floor_power(self.across.size), 4 if self.run == 4 else 8)
@@ -121,7 +128,7 @@ class StridedCopy(Step):
             run_cycles = 2.5 / width
         else:
             self.down, self.tile = loops.pop() if loops else _Loop(), 1
-            self.kernel = kernel("copying.copy_runs", spread=spread, **run_settings(self.run))
+            self.kernel = kernel("copying.copy_runs", **run_settings(self.run))
             run_cycles = 1 + self.run / 16
         self.outer = constant(np.array(loops[::-1], INT64))
         self.outer_count = len(loops)
@@ -147,6 +154,7 @@ class StridedCopy(Step):
             source_step=across.source,
             target_step=across.target,
             run=self.run,
+            mask=self.mask,
         )
 
 

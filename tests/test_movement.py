@@ -202,7 +202,8 @@ def test_ends_as_offsets(rng):
 
 def test_concatenation_rescales_uint8(tier, rng):
     model = Model()
-    parts = [model.input((9, 40), "uint8", **random_quantization(rng, "uint8")) for _ in range(12)]
+    scales = [0.06, 0.04, *rng.integers(1, 10, 20) / 100]  # simple ratios make ties
+    parts = [model.input((9, 40), "uint8", scale, rng.integers(256)) for scale in scales]
     outputs = [
         model.add("CONCATENATION", parts, model.like(parts[axis]), "Concatenation", axis=axis)
         for axis in (0, 1)

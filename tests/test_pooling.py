@@ -1,3 +1,4 @@
+import layers
 import numpy as np
 import pytest
 from models import SAME, VALID, Model, random_quantization
@@ -53,6 +54,18 @@ def test_global_averages_round_exactly_beside_ties(tier, dtype, window, rng):
     values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, channels) + raised
     output = pool(model, "AVERAGE_POOL_2D", source, window, window)
     check(model.build(output), tier, [values.astype(dtype).reshape(source.shape)], threads=3)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", ["AVERAGE_POOL_2D", "MAX_POOL_2D"])
+@pytest.mark.parametrize("follower", ["RELU6", "LEAKY_RELU"])
+def test_between_a_convolution_and_an_activation(name, follower, dtype, rng):
+    """The image is large, so that the steps run over bands of rows."""
+    model = Model()
+    source = model.input((2, 121, 130, 4), dtype, **random_quantization(rng, dtype))
+    pooled = pool(model, name, layers.conv(model, rng, source, 64), (3, 3), (2, 2), SAME)
+    options = {"options": "LeakyRelu", "alpha": 0.2} if follower == "LEAKY_RELU" else {}
+    check(model.build(model.add(follower, [pooled], model.like(pooled), **options)), threads=2)
 
 
 def test_maximum_passes_over_nan(tier, rng):

@@ -37,6 +37,24 @@ def test_bilinear_by_powers_of_two(tier, dtype, mode, rng):
     check(model.build(*outputs), tier, threads=2)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_uint8_ties_round_as_in_the_reference(tier, mode):
+    model = Model()
+    source = model.input((1, 7, 11, 200), "uint8", 0.1)
+    sizes = [(30, 12), (19, 31)]
+    check(model.build(*(resize(model, "RESIZE_BILINEAR", source, s, mode) for s in sizes)), tier)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_activation_follows(name, dtype, rng):
+    model = Model()
+    source = model.input((2, 9, 20, 40), dtype, **random_quantization(rng, dtype))
+    resized = resize(model, name, source, (150, 80), MODES[0])
+    output = model.like(source, **random_quantization(rng, dtype))
+    check(model.build(model.add("RELU6", [resized], output)), threads=2)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 def test_one_pixel_spreads(tier, dtype, rng):
     model = Model()

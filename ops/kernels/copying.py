@@ -7,32 +7,39 @@ from ..model import INT64
 from ..simd.loops import cover
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile, tile_returning
-from ..simd.vector import Pointer, Value, concatenate, interleave, repeat, scalar, select, when
+from ..simd.vector import Operand, Pointer, Value, concatenate, repeat, scalar, select, when
+
+_REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
 
 
 def copy_run(
-    source: Pointer, target: Pointer, nbytes: Value, piece: int, pieces: int, spread: int = 0
+    source: Pointer, target: Pointer, nbytes: Value, piece: int, pieces: int, mask: Operand = -1
 ) -> None:
-    """Copy bytes as `strided.run_settings` chose, or repeat the source's first `spread`."""
-    repeated = None
-    if spread:
-        repeated = source.load(spread).shuffle([lane % spread for lane in range(piece)])
+    """Copy bytes as `strided.run_settings` chose. A mask of 0 repeats the source's first piece."""
 
-    def move(at: Value | int) -> None:
-        (target + at).store((source + at).load(piece) if repeated is None else repeated)
+    def move(at: Value) -> None:
+        (target + at).store((source + (at & mask)).load(piece))
 
     if not pieces:
         cover(nbytes, piece, move)
-    for at in [0, nbytes - piece][:pieces]:
+    for at in [scalar(0, INT64), nbytes - piece][:pieces]:
         move(at)
 
 
-def zipped(vectors: Sequence[Value]) -> Value:
-    """The first lane of every vector, then the second lane of every vector, and so on."""
-    if len(vectors) % 2 == 0:
-        return interleave(zipped(vectors[::2]), zipped(vectors[1::2]))
-    joined, lanes = concatenate(vectors), vectors[0].lanes
-    return joined.shuffle([at for lane in range(lanes) for at in range(lane, joined.lanes, lanes)])
+def zipped(vectors: Sequence[Value]) -> list[Value]:
+    """The first lane of every vector, then the second lane of every vector, and so on.
+
+    The result is cut into vectors of the same length, so that each shuffle is one instruction.
+    """
+    lanes = vectors[0].lanes
+    if len(vectors) % 2:
+        order = [at for lane in range(lanes) for at in range(lane, len(vectors) * lanes, lanes)]
+        return concatenate(vectors).shuffle(order).pieces(lanes)
+    order = [lane + side for lane in range(lanes) for side in (0, lanes)]
+    pairs = zip(zipped(vectors[::2]), zipped(vectors[1::2]))
+    return [
+        even.shuffle(half, odd) for even, odd in pairs for half in (order[:lanes], order[lanes:])
+    ]
 
 
 def _over_planes(down: int, copy_row: Callable[[Arguments, Pointer, Pointer], None]) -> LoopNest:
@@ -67,10 +74,10 @@ def _over_planes(down: int, copy_row: Callable[[Arguments, Pointer, Pointer], No
     return nest
 
 
-def copy_runs(isa: Isa, piece: int, pieces: int, spread: int) -> LoopNest:
+def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
     def copy_row(args: Arguments, source: Pointer, target: Pointer) -> None:
         def step(_: Value, places: list[Pointer]) -> list[Pointer]:
-            copy_run(places[0], places[1], args.run, piece, pieces, spread)
+            copy_run(places[0], places[1], args.run, piece, pieces, args.mask)
             return [places[0] + args.source_step, places[1] + args.target_step]
 
         repeat(args.width, step, [source, target])
@@ -84,9 +91,12 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
     def copy_row(args: Arguments, source: Pointer, target: Pointer) -> None:
         def copy_tile(x: Value) -> None:
             starts = [source + (x + column) * args.source_step for column in range(across)]
-            columns = [start.view(f"u{unit}").load(down) for start in starts]
-            for y, row in enumerate(zipped(columns).pieces(across)):
-                (target + (y * args.target_pitch + x * unit)).view(row.dtype).store(row)
+            lanes = min(down, _REGISTER_BYTES // unit)
+            for top in range(0, down, lanes):
+                parts = zipped([(start.view(f"u{unit}") + top).load(lanes) for start in starts])
+                parts = parts if lanes >= across else [concatenate(parts)]
+                for y, row in enumerate((r for part in parts for r in part.pieces(across)), top):
+                    (target + (y * args.target_pitch + x * unit)).view(row.dtype).store(row)
 
         cover(args.width, across, copy_tile)
 
@@ -97,10 +107,11 @@ def interleave_sources(isa: Isa, count: int) -> LoopNest:
     @tile
     def interleave_all(args: Arguments) -> None:
         sources = [getattr(args, f"source{number}") for number in range(count)]
-        lanes = 16 // args.target.dtype.itemsize
+        lanes = _REGISTER_BYTES // args.target.dtype.itemsize
 
         def step(row: Value) -> None:
-            (args.target + row * count).store(zipped([(s + row).load(lanes) for s in sources]))
+            for at, part in enumerate(zipped([(source + row).load(lanes) for source in sources])):
+                (args.target + (row * count + at * lanes)).store(part)
 
         cover(args.rows, lanes, step)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
+from ..contraction import reference_fuses
 from ..model import FLOAT32, INT32
 from ..resize import BLEND_BITS
 from ..simd.loops import cover
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile
-from ..simd.vector import Pointer, Value, repeat
+from ..simd.vector import Pointer, Value, math, repeat
 
 
 def _pair(table: Pointer, index: Value) -> list[Value]:
@@ -80,6 +81,11 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
 def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
     """uint8 in float32: weigh the rows, then the columns, and add the left column first."""
 
+    def multiply_add(values: Value, weight: Value, total: Value) -> Value:
+        if reference_fuses(isa.tier):
+            return math("fma", values, weight, total)
+        return values * weight + total
+
     @tile
     def resize_row(args: Arguments, y: Value) -> None:
         staged, target = (
@@ -95,12 +101,13 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
                 (weighed + at).store(values.astype(FLOAT32) * weight)
 
         def blend(offsets: list[Value], weights: list[Value], pixel: Value, at: Value) -> None:
-            first, *others = (
-                (row + offset + at).load(block) * weight
-                for offset, weight in zip(offsets, weights)
-                for row in staged
+            above_left, below_left, above_right, below_right = (
+                (row + offset + at).load(block) for offset in offsets for row in staged
             )
-            whole = (sum(others, first) + 0.5).astype(INT32)
+            left, right = weights
+            total = multiply_add(above_left, left, below_left * left)
+            total = multiply_add(below_right, right, multiply_add(above_right, right, total))
+            whole = (total + 0.5).astype(INT32)
             (target + pixel + at).store(isa.saturate_to_bytes([whole], None))
 
         cover(args.source_pitch, lanes, weigh)
