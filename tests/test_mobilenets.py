@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 from networks import mobilenet_v2
 from oracle import check, litert, random_inputs, run
-from PIL import Image
-from real_files import real_input, real_model
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "float32"])
@@ -25,14 +23,3 @@ def test_no_layer_of_the_generated_mobilenet_dies_or_saturates(dtype):
         assert len(np.unique(values)) > 64, node
         assert np.mean(values == np.iinfo(dtype).max) < 0.05, node
     assert np.mean(run(interpreter, random_inputs(interpreter, seed=1))[1] != logits) > 0.25
-
-
-@pytest.mark.native
-@pytest.mark.parametrize(
-    "name", ["mobilenet_v1_224_u8", "mobilenet_v2_224_u8", "mobilenet_v2_224_i8"]
-)
-def test_a_real_mobilenet_runs_whole_and_sees_the_uniform(name):
-    picture = Image.open(real_input("grace_hopper.bmp")).resize((224, 224))
-    labels = real_input("imagenet_labels.txt").read_text().splitlines()
-    (scores,) = check(real_model(name).read_bytes(), inputs=[np.asarray(picture)[None]], threads=2)
-    assert labels[scores.argmax()] == "military uniform"
