@@ -38,6 +38,15 @@ class Runtime:
     def __str__(self) -> str:
         return f"{self.name} {importlib.import_module(self.package).__version__}"
 
+    @property
+    def _module(self) -> Any:
+        try:
+            return importlib.import_module(RUNTIMES[self.name])
+        except ImportError as error:
+            raise RuntimeError(
+                f"{self.name} is installed but cannot be imported: {error}"
+            ) from None
+
     def load(
         self,
         model: Path,
@@ -47,21 +56,18 @@ class Runtime:
         **settings: object,
     ) -> Interpreter:
         """An allocated interpreter. `kernels` run the nodes that the delegate does not."""
-        try:
-            module = importlib.import_module(RUNTIMES[self.name])
-        except ImportError as error:
-            raise RuntimeError(
-                f"{self.name} is installed but cannot be imported: {error}"
-            ) from None
-        content = model.read_bytes()  # some runtimes verify a buffer, but not a file
+        content = model.read_bytes()
         if content[4:8] != b"TFL3":
             raise ValueError(f"{model} is not a TensorFlow Lite model.")
         try:
-            interpreter = module.Interpreter(
+            if self != LITERT and LITERT.is_installed:
+                # Only LiteRT verifies a model: tflite-runtime crashes on a truncated one.
+                LITERT._module.Interpreter(model_content=content)
+            interpreter = self._module.Interpreter(
                 model_content=content,
                 num_threads=threads,
                 experimental_delegates=[delegate] if delegate else None,
-                experimental_op_resolver_type=module.OpResolverType[kernels],
+                experimental_op_resolver_type=self._module.OpResolverType[kernels],
                 **settings,
             )
             interpreter.allocate_tensors()
@@ -72,6 +78,9 @@ class Runtime:
         except RuntimeError as error:
             raise RuntimeError(f"{model} cannot be prepared: {error}") from None
         return interpreter
+
+
+LITERT = Runtime("litert")
 
 
 def installed_runtimes() -> list[Runtime]:
