@@ -162,7 +162,10 @@ def test_every_type(dtype, constant, rng):
             random_values(rng, shape, dtype), **nodes.quantization
         )
     for family in FAMILIES:
-        family(nodes, rng)
+        if family is not strided_slices:  # the runtime cannot return an empty constant
+            family(nodes, rng)
+    operands = [nodes.source((4, 5)), [3, 1], [0, 5], [-1, 2]]
+    nodes.node("STRIDED_SLICE", operands, "StridedSlice")
     nodes.check()
 
 
