@@ -144,12 +144,12 @@ def function_address(callback: Any) -> int:
     return ctypes.cast(immortal(callback), c_void_p).value or 0
 
 
-def read_array(address: int | None, element: type = c_int) -> list:
+def read_array(address: int | None, element: Any = c_int) -> list:
     """A TfLiteIntArray or TfLiteFloatArray: a count, then the elements."""
     if not address:
         return []
     count = max(c_int.from_address(address).value, 0)
-    return (element * count).from_address(address + ctypes.sizeof(c_int))[:]  # type: ignore[operator]
+    return (element * count).from_address(address + ctypes.sizeof(c_int))[:]
 
 
 def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:

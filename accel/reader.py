@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from .operator_names import BUILTIN_NAMES
 from .ops import model
 from .ops.registry import Operator, operators
 
-TYPES = {
+TYPES: dict[int, np.dtype] = {
     1: model.FLOAT32,
     2: model.INT32,
     3: model.UINT8,
@@ -23,6 +24,8 @@ TYPES = {
     9: model.INT8,
     10: model.FLOAT16,
 }
+# Imported now: a fork while another thread imports them would leave the child a held import lock.
+_OPERATORS = {operator.code: operator for operator in operators().values()}
 
 
 def read_nodes(context: abi.Context) -> list[model.Node]:
@@ -30,14 +33,13 @@ def read_nodes(context: abi.Context) -> list[model.Node]:
     handle, plan = ctypes.byref(context), ctypes.c_void_p()
     if context.GetExecutionPlan(handle, plan) != abi.OK:
         raise RuntimeError("the runtime did not give its execution plan")
-    by_code = {operator.code: operator for operator in operators().values()}
     tensor_at = functools.cache(lambda index: _read_tensor(context, index))
     nodes = []
     for index in abi.read_array(plan.value):
         node, registration = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
         if context.GetNodeAndRegistration(handle, index, node, registration) != abi.OK:
             raise RuntimeError(f"the runtime did not describe node {index}")
-        operator = by_code.get(registration[0].builtin_code)
+        operator = _OPERATORS.get(registration[0].builtin_code)
         nodes.append(
             model.Node(
                 index,
@@ -68,7 +70,7 @@ def view_data(tensor: abi.Tensor, dtype: np.dtype, shape: model.Shape) -> model.
     nbytes = model.Tensor(dtype, shape).nbytes
     if min(shape, default=0) < 0 or tensor.bytes < nbytes or (nbytes and not tensor.data):
         return None
-    memory = (ctypes.c_char * nbytes).from_address(tensor.data) if nbytes else b""
+    memory: Any = (ctypes.c_char * nbytes).from_address(tensor.data) if nbytes else b""
     return np.frombuffer(memory, dtype).reshape(shape)
 
 

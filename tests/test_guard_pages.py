@@ -17,7 +17,12 @@ def run_guarded(case, tier, at_end):
     model = sample(*case).build()
     inputs = random_inputs(reference(model))
     with guarded(at_end) as guard:
-        interpreter = accelerated(model, tier, disable_tflite_runtime_fallback=True)
+        interpreter = accelerated(
+            model,
+            tier,
+            disable_tflite_runtime_fallback=True,
+            enable_fast_math=case[0] == "winograd",
+        )
         interpreter.allocate_tensors()
         assert_same(guard.run(interpreter, inputs), run(reference(model), inputs))
 
