@@ -61,7 +61,9 @@ def preview_partitions(context: abi.Context, nodes: list[int]) -> list[tuple[lis
         context.PreviewDelegatePartitioning(ctypes.byref(context), claimed, partitions, count)
         != abi.OK
     ):
-        raise RuntimeError("the runtime did not partition the graph")
+        raise model.Unsupported(
+            "the graph cannot be partitioned: look for a cycle, or a tensor that two nodes write"
+        )
     return [(abi.read_array(p.nodes), abi.read_array(p.outputs)) for p in partitions[: count.value]]
 
 

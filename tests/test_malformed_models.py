@@ -185,3 +185,12 @@ def test_a_node_that_needs_too_much_working_memory_is_refused(monkeypatch):
     interpreter = accelerated(sample("conv", "int8").build())
     with pytest.raises(RuntimeError, match="more than 1 GiB of working memory"):
         interpreter.allocate_tensors()
+
+
+def test_a_cycle_is_refused():
+    model = Model()
+    source = model.input([4], "float32")
+    total = model.like(source)
+    model.add("ADD", [model.add("ABS", [source], model.like(source)), total], total, "Add")
+    with pytest.raises(RuntimeError, match="look for a cycle"):
+        accelerated(model.build(total))
