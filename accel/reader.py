@@ -61,9 +61,7 @@ def preview_partitions(context: abi.Context, nodes: list[int]) -> list[tuple[lis
         context.PreviewDelegatePartitioning(ctypes.byref(context), claimed, partitions, count)
         != abi.OK
     ):
-        raise model.Unsupported(
-            "the graph cannot be partitioned: look for a cycle, or a tensor that two nodes write"
-        )
+        raise model.Unsupported("the runtime cannot partition the graph")
     return [(abi.read_array(p.nodes), abi.read_array(p.outputs)) for p in partitions[: count.value]]
 
 

@@ -42,15 +42,17 @@ def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], dict[Tensor, Tensor]]
 
 def select(nodes: list[Node], evaluate: Evaluate) -> Selection:
     """Accept or decline each node of a subgraph, and give folded constants their values."""
+    if culprit := _first_overwriter(nodes):
+        # The runtime would reorder such a graph to partition it, or crash on its cycle.
+        reason = f"{culprit} writes a tensor that was already read or written"
+        return Selection(declined=[(node, reason) for node in nodes])
     trial, copies = copy_nodes(nodes)
     reasons: dict[int, str] = {}
-    seen: set[Tensor] = set()
     from_data: set[Tensor] = set()  # computed by our kernels while the model runs
     from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
     for node in trial:
-        seen.update(node.inputs)
         try:
-            operator = _check(node, seen, from_data)
+            operator = _check(node, from_data)
             _try_shapes(node, operator, evaluate)
         except Unsupported as reason:
             reasons[node.index] = str(reason)
@@ -58,7 +60,6 @@ def select(nodes: list[Node], evaluate: Evaluate) -> Selection:
             from_data.update(tensor for tensor in node.outputs if tensor.data is None)
             if operator.reads_only_shapes or from_shapes.intersection(node.inputs):
                 from_shapes.update(node.outputs)
-        seen.update(node.outputs)
 
     # The runtime's kernels, and XNNPACK's, can do more with a constant that they fold themselves.
     read_by_runtime: set[Tensor] = set()
@@ -83,7 +84,18 @@ def select(nodes: list[Node], evaluate: Evaluate) -> Selection:
     return selection
 
 
-def _check(node: Node, seen: set[Tensor], from_data: set[Tensor]) -> Operator:
+def _first_overwriter(nodes: list[Node]) -> Node | None:
+    seen: set[Tensor] = set()
+    for node in nodes:
+        seen.update(node.inputs)
+        for tensor in node.outputs:
+            if tensor in seen and tensor.index >= 0:  # an absent output may repeat
+                return node
+            seen.add(tensor)
+    return None
+
+
+def _check(node: Node, from_data: set[Tensor]) -> Operator:
     operator = operators().get(node.name)
     if operator is None:
         raise Unsupported("the operator is not implemented")
@@ -101,11 +113,7 @@ def _check(node: Node, seen: set[Tensor], from_data: set[Tensor]) -> Operator:
     for tensor in node.inputs + node.outputs:
         require(not tensor.defect, f"tensor {tensor.name!r} {tensor.defect}")
         _require_within_limits(tensor)
-    require(
-        len(set(node.outputs) - seen) == len(node.outputs)
-        and all(t.data is None for t in node.outputs),
-        "it overwrites a tensor that already has a value",
-    )
+    require(all(t.data is None for t in node.outputs), "it overwrites a constant")
     dtype = node.inputs[operator.typed_input].dtype
     require(dtype in operator.types, f"type {dtype.name} is not implemented")
     for tensor in value_inputs(node):

@@ -187,10 +187,11 @@ def test_a_node_that_needs_too_much_working_memory_is_refused(monkeypatch):
         interpreter.allocate_tensors()
 
 
-def test_a_cycle_is_refused():
-    model = Model()
+def test_a_graph_with_a_cycle_is_declined_whole():
+    model, delegate = Model(), Delegate()
     source = model.input([4], "float32")
-    total = model.like(source)
-    model.add("ADD", [model.add("ABS", [source], model.like(source)), total], total, "Add")
-    with pytest.raises(RuntimeError, match="look for a cycle"):
-        accelerated(model.build(total))
+    last = model.like(source)
+    model.add("ABS", [model.add("ADD", [source, last], model.like(source), "Add")], last)
+    accelerated(model.build(last), delegate=delegate)
+    reasons = [item.reason for item in delegate.report().declined]
+    assert reasons == ["node 1 (ABS) writes a tensor that was already read or written"] * 2
