@@ -36,7 +36,7 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
         return False
     # Clamping twice does no harm, so it is safe if only some of the producers agree.
     bounds = follower.bounds
-    clamped = bounds and all((p.epilogue or [p])[-1].clamp(*bounds) for p in producers)
+    clamped = bounds and all([p, *p.epilogue][-1].clamp(*bounds) for p in producers)
     only = producers[0]
     absorbed = clamped or (len(producers) == 1 and not only.epilogue and only.absorb(follower))
     for producer in producers:

@@ -39,9 +39,9 @@ def store_tile(
         isa.to_bytes(flat[at : at + 4], zero_point, low, high, rescaled)
         for at in range(0, len(flat), 4)
     ]
-    for row, offset in enumerate(offsets):
+    for number, offset in enumerate(offsets):
         _store_bytes(
-            args.target + offset, registers, row * len(columns) * isa.lanes, width, 4 * isa.lanes
+            args.target + offset, registers, number * len(columns) * isa.lanes, width, 4 * isa.lanes
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..model import INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
-from .vector import Pointer, Value, call, concatenate, math, unify
+from .vector import Pointer, Value, call, concatenate, math, scalar, unify
 
 UINT64 = np.dtype("uint64")
 
@@ -116,11 +116,11 @@ class Avx2(Isa):
             return super().look_up(indices, table, loaded)
         # vpshufb gives zero for a negative index. Stepping the index down by 16 lets a run of
         # the 16 rows through, and `ops.lookup` packs differences whose xor is the entry.
-        index, found = indices.view(INT8), None
+        index, found = indices.view(INT8), scalar(0, UINT8)
         for row in range(16):
             entries = (table + 256 + 32 * row).load(32)
             part = call("llvm.x86.avx2.pshuf.b", UINT8, 32, entries, index)
-            found = part if found is None else found ^ part
+            found ^= part
             index = index - 16 if row < 8 else math("ssub.sat", index, 16)
         return found
 
