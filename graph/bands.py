@@ -6,6 +6,7 @@ expand, depthwise and project. Each thread keeps its bands in its own scratch me
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -76,13 +77,11 @@ class Chain:
             together += bands * (step.cost(ceil_div(units, bands), step.columns) + _CALL_CYCLES)
         return apart - together
 
-    def tasks(self) -> list[list[Call]]:
+    def tasks(self) -> list[Iterator[Call]]:
         return [
-            [
-                call
-                for image, rows in by_period(part, self.height)
-                for call in self._calls(image, rows)
-            ]
+            itertools.chain.from_iterable(
+                itertools.starmap(self._calls, by_period(part, self.height))
+            )
             for part in self._parts()
         ]
 

@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from ..ops.model import Tensor
 from ..ops.step import Pointwise, Step
 
+_LONGEST_EPILOGUE = 16  # keeps the work of fusing linear
+
 
 def fuse(steps: list[Step], outputs: list[Tensor]) -> list[Step]:
     """A value is fused away only if one step reads it and it is not an output."""
@@ -33,6 +35,8 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
     value, result = producers[0].output, follower.output
     same_layout = (value.size, value.dtype.itemsize) == (result.size, result.dtype.itemsize)
     if not same_layout or not all(producer.takes_epilogue for producer in producers):
+        return False
+    if len(producers[0].epilogue) == _LONGEST_EPILOGUE:
         return False
     # Clamping twice does no harm, so it is safe if only some of the producers agree.
     bounds = follower.bounds

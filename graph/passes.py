@@ -43,33 +43,35 @@ class _Function(NamedTuple):
 
     root: Tensor
     values: Array  # for `every_value(root)`
-    nodes: frozenset[int]
 
 
-def tabulate(nodes: list[Node], evaluate: Evaluate) -> list[Node]:
+def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
     """Replace by a table each 8-bit result that is an elementwise function of one 8-bit tensor.
 
     The entries come from running the chain's own kernels, so every rounding on the way is kept.
     """
     functions: dict[Tensor, _Function] = {}
+    composed: dict[Tensor, Node] = {}
     rewritten = []
     for node in nodes:
         function = _compose(node, functions, evaluate)
         if function:
-            functions[node.output] = function
+            functions[node.output], composed[node.output] = function, node
             if node.output.dtype in BYTES:
                 options = SimpleNamespace(table=function.values)
-                absorbed = tuple(sorted(function.nodes - {node.index}))
-                node = Node(
-                    node.index,
-                    TABLE.name,
-                    1,
-                    [function.root],
-                    node.outputs,
-                    options,
-                    absorbed=absorbed,
-                )
+                node = Node(node.index, TABLE.name, 1, [function.root], node.outputs, options)
         rewritten.append(node)
+
+    rewritten = prune(rewritten, outputs)
+    for node in rewritten:  # for reports: the first table that needs a pruned node stands for it
+        own = composed.pop(node.output, None)
+        pending = list(own.inputs) if own and node.name == TABLE.name else []
+        absorbed = []
+        while pending:
+            if source := composed.pop(pending.pop(), None):
+                absorbed.append(source.index)
+                pending += source.inputs
+        node.absorbed += tuple(sorted(absorbed))
     return rewritten
 
 
@@ -80,19 +82,18 @@ def _compose(
     if not operator.elementwise:
         return None
     operands: list[Tensor | None] = []
-    roots, sources = set(), frozenset([node.index])
+    roots = set()
     for tensor in node.inputs:
         if tensor.data is not None and tensor.size == 1:
             operands.append(replace(tensor, shape=(1,), data=tensor.data.reshape(1)))
             continue
         if tensor not in functions and (tensor.dtype not in BYTES or tensor.data is not None):
             return None
-        function = functions.get(tensor) or _Function(tensor, every_value(tensor), frozenset())
+        function = functions.get(tensor) or _Function(tensor, every_value(tensor))
         operands.append(replace(tensor, shape=(256,), data=function.values))
         roots.add(function.root)
-        sources |= function.nodes
     if len(roots) != 1:
         return None
     sample = replace(node, operands=operands, outputs=[replace(node.output, shape=(256,))])
     values = operator.fold(sample) or evaluate(sample)
-    return _Function(roots.pop(), values[0], sources) if values else None
+    return _Function(roots.pop(), values[0]) if values else None

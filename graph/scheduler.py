@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,8 @@ from .builder import Evaluate, infer
 from .fusion import fuse
 from .memory import Aliases, guard_overreads, place
 from .splitting import rectangles
+
+MAX_CALLS = 1 << 18  # for one stage; a layer on a 4K image takes some tens of thousands
 
 
 @dataclass
@@ -61,7 +64,7 @@ def schedule_partition(
     nodes = passes.prune(nodes, outputs)
     if target.fuse:
         passes.fold_borders(nodes)
-        nodes = passes.prune(passes.tabulate(nodes, evaluate), outputs)
+        nodes = passes.tabulate(nodes, outputs, evaluate)
     steps = [step for node in nodes for step in lower(node, target)]
     external = [tensor for tensor in inputs if tensor.data is None]
     for tensor in outputs:
@@ -82,6 +85,16 @@ def lower(node: Node, target: Target) -> list[Step]:
     return [step for step in steps if step.rows and step.columns]
 
 
+def _stage(steps: list[Step], tasks: list[Iterator[Call]]) -> Stage:
+    stage, left = Stage(steps, []), MAX_CALLS
+    for task in tasks:
+        stage.tasks.append(list(itertools.islice(task, left + 1)))
+        left -= len(stage.tasks[-1])
+        if left < 0:
+            raise Unsupported(f"node {steps[0].nodes[-1]} takes over {MAX_CALLS} kernel calls")
+    return stage
+
+
 def schedule_steps(steps: list[Step], external: list[Tensor], target: Target) -> Schedule:
     aliases, outside = Aliases(), set(external)
     if target.fuse:
@@ -90,10 +103,9 @@ def schedule_steps(steps: list[Step], external: list[Tensor], target: Target) ->
     stages, uses, scratch = [], [], 0
     for unit in find_chains(steps, aliases, outside, target) if target.fuse else steps:
         if isinstance(unit, Chain):
-            stage = Stage(unit.steps, unit.tasks())
+            stage = _stage(unit.steps, unit.tasks())
         else:
-            parts = rectangles(unit, target.threads)
-            stage = Stage([unit], [list(unit.calls(*part)) for part in parts])
+            stage = _stage([unit], [unit.calls(*part) for part in rectangles(unit, target.threads)])
         touched = {tensor for step in stage.steps for tensor in (*step.reads(), step.output)}
         touched -= {step.output for step in stage.steps[:-1]}
         owners = {aliases.resolve(tensor)[0] for tensor in touched}

@@ -26,9 +26,6 @@ class Move(Step):
         self.rows = (source.size if count is None else count) * itemsize
         self.cycles = self.cost(self.rows, 1)
 
-    def cost(self, rows: int, columns: int) -> float:
-        return rows / 16
-
     def calls(self, rows: range, columns: range) -> Iterator[Call]:
         yield kernel("staging.move")(
             source=self.inputs[0].at(0, UINT8).advance(self.source_offset + rows.start),

@@ -113,7 +113,7 @@ class Step:
     def cost(self, rows: int, columns: int) -> float:
         """Cycles for a rectangle of the grid."""
         whole = self.cycles + sum(step.cycles for step in self.epilogue)
-        return whole * rows * columns / (self.rows * self.columns)
+        return whole * rows * columns / max(self.rows * self.columns, 1)
 
     def clamp(self, low: float, high: float) -> bool:
         """Also clamp the stored values, if that is free. Returns whether it did."""

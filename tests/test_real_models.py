@@ -1,17 +1,10 @@
 """Whole public models, from the folder that TFLITE_ACCEL_TEST_MODELS names."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 from oracle import RUNTIME_NAME, accelerated, left_to_runtime, random_inputs, reference, run
 from PIL import Image
-
-FOLDER = Path(os.environ.get("TFLITE_ACCEL_TEST_MODELS") or "/nonexistent")
-pytestmark = pytest.mark.skipif(
-    not FOLDER.is_dir(), reason="TFLITE_ACCEL_TEST_MODELS does not name a folder of real models"
-)
+from real_files import real_input, real_model
 
 WHOLE_AND_EXACT = [
     "ad_autoencoder_i8",
@@ -30,10 +23,7 @@ PARTLY_DECLINED = ["dtln_lstm_i8", "kws_dscnn_i16x8", "mobilenet_v2_035_96_hybri
 
 
 def read(name):
-    path = FOLDER / f"{name}.tflite"
-    if not path.exists():
-        pytest.skip(f"{path} is missing")
-    return path.read_bytes()
+    return real_model(name).read_bytes()
 
 
 def assert_close(got, want):
@@ -72,11 +62,9 @@ def test_a_custom_operator_is_left_to_xnnpack():
 
 @pytest.mark.parametrize("name", ["v1_224_u8", "v2_224_u8", "v2_224_i8"])
 def test_mobilenet_recognizes_a_uniform(name):
-    model, pictures = read(f"mobilenet_{name}"), FOLDER.parent / "inputs"
-    if not pictures.is_dir():
-        pytest.skip(f"{pictures} is missing")
-    inputs = [np.asarray(Image.open(pictures / "grace_hopper.bmp").resize((224, 224)))[None]]
+    model, picture = read(f"mobilenet_{name}"), Image.open(real_input("grace_hopper.bmp"))
+    inputs = [np.asarray(picture.resize((224, 224)))[None]]
     (scores,) = run(accelerated(model, resolver="AUTO"), inputs)
-    labels = (pictures / "imagenet_labels.txt").read_text().splitlines()
+    labels = real_input("imagenet_labels.txt").read_text().splitlines()
     assert "military uniform" in labels[scores.argmax()]
     np.testing.assert_array_equal(scores, run(reference(model), inputs)[0])
