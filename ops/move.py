@@ -24,7 +24,7 @@ class Move(Step):
         itemsize = source.dtype.itemsize
         self.source_offset, self.output_offset = source_start * itemsize, output_start * itemsize
         self.rows = (source.size if count is None else count) * itemsize
-        self.cycles = self.cost(self.rows, 1)
+        self.cycles = self.rows / 16
 
     def calls(self, rows: range, columns: range) -> Iterator[Call]:
         yield kernel("staging.move")(
