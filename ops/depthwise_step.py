@@ -4,10 +4,13 @@ Floats are read in place. For integers the kernel interleaves `depth` input rows
 each column and channel, so that one dot product covers that many taps of a filter column. A word
 row starts every `advance` input rows. An output row that starts inside a word takes weights shifted
 by that phase. A pass multiplies one row of words, or of floats.
+
+Kernels know no dilation: a dilated convolution is several plain ones, on interleaved pixels.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,7 +19,7 @@ import numpy as np
 
 from .model import FLOAT32, INT64, SCRATCH, SLACK, Array, Tensor, constant
 from .scaling import Scaling
-from .step import Argument, Block, Call, by_period, ceil_div, chunks, kernel, round_up
+from .step import Argument, Block, Call, Kernel, by_period, ceil_div, chunks, kernel, round_up
 from .tiers import Dot, Target, Tier
 from .weighted_step import WeightedStep
 from .weights import Weights, pad_axis, staged_offset
@@ -29,9 +32,8 @@ class DepthwiseTile(NamedTuple):
     pixels: int
     width: int  # in channels
     passes: int
-    taps: int  # this and the next two describe a filter row
+    taps: int  # in a filter row
     stride: int
-    dilation: int
 
 
 class Depthwise(WeightedStep):
@@ -59,32 +61,33 @@ class Depthwise(WeightedStep):
         self.dot, layers = _choose_dot(self.tier, weights)
         self.offset = staged_offset(source, self.dot)
 
-        # With dilation, output rows this far apart read one lattice of input rows.
-        self.interleaving = height.dilation // math.gcd(height.stride, height.dilation)
-        self.row_step = height.stride * self.interleaving // height.dilation
+        self.row_step = height.lattice(range(1))[1].stride
         self.advance, self.passes = _choose_advance(
             self.dot.depth, height.taps, self.row_step, width.taps
         )
-        pixels, self.block, tile_cycles = _choose_tile(
-            self.tier, self.dot, width, self.channels, self.passes
+        across = range(width.outputs)
+        self.lattices = [
+            width.lattice(across[x :: width.interleaving]) for x in across[: width.interleaving]
+        ]
+        widest, narrowest = self.lattices[0][1], self.lattices[-1][1]
+        pixels, self.block, row_cycles = _choose_tile(
+            self.tier, self.dot, narrowest, self.channels, self.passes
         )
-        self.tile = DepthwiseTile(
-            pixels, self.block, self.passes, width.taps, width.stride, width.dilation
-        )
+        self.tile = DepthwiseTile(pixels, self.block, self.passes, width.taps, widest.stride)
 
         self.rows, self.columns = images * height.outputs, self.channels // self.block
         self.blocks = ceil_div(self.channels, self.block)
         self.macs = output.size * height.taps * width.taps
-        self.cycles = self.rows * tile_cycles + source.size / self.tier.lanes
+        self.cycles = self.rows * len(self.lattices) * row_cycles + source.size / self.tier.lanes
         self.window = height.row_window(images)
         lanes = round_up(self.block, self.tier.lanes)
         self.overreads = lanes != self.block
         if source.dtype != FLOAT32:
             slots = (self.passes - 1) * self.dot.depth // self.advance + 1
             column_bytes = lanes * self.dot.depth * self.dot.activation.itemsize
-            self.scratch = slots * width.span(width.outputs) * column_bytes + SLACK
+            self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
         row_bytes = (source.nbytes + output.nbytes) // self.rows
-        self.band_rows = max(target.level2_bytes // 3 // row_bytes, 8 * self.interleaving)
+        self.band_rows = max(target.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
 
         starts = np.minimum(np.arange(self.blocks) * self.block, self.channels - self.block)
         order = np.minimum(starts[:, None] + np.arange(lanes), self.channels - 1).ravel()
@@ -122,8 +125,9 @@ class Depthwise(WeightedStep):
         channels = (self.channels if last else columns.stop * self.block) - first_channel
         for image, part in by_period(rows, self.height.outputs):
             for band in chunks(part, self.band_rows, 2):
-                for residue in range(min(self.interleaving, len(band))):
-                    yield self._call(image, band[residue :: self.interleaving], blocks)
+                for y in range(min(self.height.interleaving, len(band))):
+                    for x in range(len(self.lattices)):
+                        yield self._call(image, band[y :: self.height.interleaving], x, blocks)
                 pixel = (image * self.height.outputs + band.start) * self.width.outputs
                 offset, pixels = (
                     pixel * self.channels + first_channel,
@@ -131,46 +135,46 @@ class Depthwise(WeightedStep):
                 )
                 yield from self.finish(Block(offset, pixels, channels, self.channels))
 
-    def _call(self, image: int, rows: range, blocks: range) -> Call:
-        height, width = self.height, self.width
-        top, first_row = divmod(rows.start * height.stride - height.before, height.dilation)
-        needed = top + (len(rows) - 1) * self.row_step + height.taps
-        left, inside = width.overlap(0, width.outputs)
-        row_size, output_row_size = width.size * self.channels, width.outputs * self.channels
-        corner = (image * height.size + first_row) * row_size + inside.start * self.channels
-        span = width.span(width.outputs)
-        if self.source_type == FLOAT32:
-            right = span - left - len(inside)
-            convolve = kernel(
-                "depthwise.direct", dot=self.dot, shape=self.tile, left=left, right=right
+    @functools.cached_property
+    def _kernel(self) -> Kernel:
+        settings = {"dot": self.dot, "shape": self.tile}
+        if self.source_type != FLOAT32:
+            return kernel(
+                "depthwise.interleaved", advance=self.advance, rounding=self.rounding, **settings
             )
-            staging: dict[str, Argument] = {}
-        else:
-            convolve = kernel(
-                "depthwise.interleaved",
-                dot=self.dot,
-                shape=self.tile,
-                advance=self.advance,
-                rounding=self.rounding,
-            )
+        left, right = (max(side) for side in zip(*(axis.margins for _, axis in self.lattices)))
+        return kernel("depthwise.direct", left=left, right=right, **settings)
+
+    def _call(self, image: int, rows: range, first_x: int, blocks: range) -> Call:
+        height, width, channels = self.height, self.width, self.channels
+        (first_row, down), (first_column, across) = height.lattice(rows), self.lattices[first_x]
+        left, inside = across.overlap(0, across.outputs)
+        corner = (image * height.size + first_row) * width.size
+        corner += first_column + inside.start * width.dilation
+        pixel = (image * height.outputs + rows.start) * width.outputs + first_x
+        staging: dict[str, Argument] = {}
+        if self.source_type != FLOAT32:
             ring = SCRATCH.at(0, self.dot.activation)
-            staging = {"ring": ring, "left": left, "span": span, "offset": self.offset}
-        return convolve(
+            staging = {"ring": ring, "span": across.span(across.outputs), "offset": self.offset}
+        return self._kernel(
             **staging,
             **self.layering,
-            **self.output_arguments(0, (image * height.outputs + rows.start) * output_row_size),
-            source=self.inputs[0].at(corner, self.source_type),
-            source_pitch=row_size * height.dilation,
+            **self.output_arguments(0, pixel * channels),
+            source=self.inputs[0].at(corner * channels, self.source_type),
+            source_pitch=channels * width.size * height.dilation,
+            column_pitch=channels * width.dilation,
             blank_row=self.blank_row.at(),
-            top=top,
-            bottom=max(min(ceil_div(height.size - first_row, height.dilation), needed), 0),
+            top=-down.before,
+            bottom=down.overlap(0, down.outputs)[1].stop,
+            left=left,
             inside=len(inside),
             weights=self.packed.at(),
-            target_pitch=output_row_size * self.interleaving,
+            target_pitch=channels * width.outputs * height.interleaving,
+            pixel_pitch=channels * width.interleaving,
             rows=len(rows),
             row_step=self.row_step,
-            outputs=width.outputs,
-            channels=self.channels,
+            outputs=across.outputs,
+            channels=channels,
             first_block=blocks.start,
             stop_block=blocks.stop,
         )
@@ -216,13 +220,7 @@ def _choose_tile(
         for pixels in {
             min(count, width.outputs) for count in (most, most - 1, 4) if 0 < count <= most
         }:
-            columns = len(
-                {
-                    x * width.stride + t * width.dilation
-                    for x in range(pixels)
-                    for t in range(width.taps)
-                }
-            )
+            columns = width.span(pixels)
             multiplies, loads = pixels * width.taps * dot.cost, (columns + width.taps) / 2
             arithmetic = passes * vectors * (max(multiplies, loads) + loads / 4)
             if dot.weight == FLOAT32:

@@ -106,7 +106,7 @@ class FoldWindows(_Folding):
         self.taps = min(height.taps, height.size) * min(width.taps, width.size)
         self.cycles = output.size * (self.taps + 4) / min(self.block, 2 * target.tier.lanes)
         # An unrolled window repeats the edge in place of padding, which only a sum would notice.
-        exact = fold.combine != "sum" or not (height.is_padded or width.is_padded)
+        exact = fold.combine != "sum" or not any(height.margins + width.margins)
         small = height.taps * width.taps <= _MOST_UNROLLED_TAPS and height.outputs > 1
         self.unrolled = (height.taps, width.taps) if exact and small else None
         row_bytes = (source.nbytes + output.nbytes) // self.rows

@@ -11,12 +11,15 @@ from .panels import Panels
 from .patches import Geometry, PatchBlock, patches_type
 from .quantization import narrow_range
 from .scaling import Rounding, Scaling
-from .step import Argument, Block, Call, Kernel, Pointwise, by_period, kernel, round_up
+from .step import Argument, Block, Call, Kernel, Pointwise, by_period, ceil_div, kernel, round_up
 from .tiers import Target
+from .tiling import Run
 from .weighted_step import WeightedStep
 from .weights import Weights
 
 _ROW_SUM_TILE_ROWS = 8
+# With more rows a panel's first fetch is negligible. With fewer there is no work to hide it behind.
+_PREFETCHING_ROWS = range(8, 257)
 
 
 class Gemm(WeightedStep):
@@ -69,8 +72,10 @@ class Gemm(WeightedStep):
     def _plan_blocks(self, target: Target) -> None:
         row_bytes = self.patches.row_bytes + self.channels * self.output.dtype.itemsize
         # Every block fetches all the weights, so blocks are small only if that is cheap.
-        near = self.panels.matrix_bytes * self.geometry.groups <= target.level2_bytes // 4
-        budget = target.level1_bytes * 3 // 4 if near else target.level2_bytes // 2
+        weight_bytes = self.panels.matrix_bytes * self.geometry.groups
+        near = weight_bytes <= target.level2_bytes // 4
+        budget = target.level1_bytes if near else target.level2_bytes // 2
+        self.prefetches = self.rows in _PREFETCHING_ROWS and weight_bytes > target.level1_bytes
         multiple = max(run.rows for run in self.panels.runs)
         self.patches.reserve(max(budget // row_bytes, 4 * multiple), multiple)
         self.row_multiple, self.overreads = self.patches.row_multiple, self.patches.overreads
@@ -145,6 +150,8 @@ class Gemm(WeightedStep):
             offsets.append(place.offset + group * self.channels + run.first_channel)
             width += run.panels * run.width
             output = self.output_arguments(lane, offsets[-1])
+            if self.prefetches:
+                output |= self._prefetching(run, place.rows, panel_size * weights.dtype.itemsize)
             if self.residual:
                 output["residual"] = self.residual.at(offsets[-1])
                 output["sum_low"], output["sum_high"] = map(float, self.residual_bounds)
@@ -157,6 +164,11 @@ class Gemm(WeightedStep):
                 panel_size=panel_size,
             )
         yield from self.finish(Block(offsets[0], place.rows, width, place.pitch))
+
+    def _prefetching(self, run: Run, rows: int, panel_bytes: int) -> dict[str, Argument]:
+        """Spread the next panel's bytes over the rows of this one, and the turns of each tile."""
+        share, turns = ceil_div(panel_bytes, rows), max(self.panels.turns, 1)
+        return {"prefetch_share": share, "prefetch_step": ceil_div(share * run.rows, turns)}
 
     def _kernel(self, rows: int, width: int, rounding: Rounding) -> Kernel:
         dot, steps = self.panels.dot, self.panels.steps

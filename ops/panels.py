@@ -26,6 +26,7 @@ class Panels:
         _, channels, segments, length = segmented.shape
         self.steps = round_up(ceil_div(length, self.dot.depth), self.dot.step_multiple)
         self.runs = plan_runs(target, self.dot, rows, channels, self.steps * segments)
+        self.turns = self.steps // self.dot.unroll * segments  # of the inner loop, for one tile
         self.count = sum(run.panels for run in self.runs)
 
         stored = segmented + excess if excess else segmented

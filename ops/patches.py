@@ -139,7 +139,7 @@ class WindowPatches(Patches):
 
     def __init__(self, source: Tensor, geometry: Geometry, dot: Dot) -> None:
         super().__init__(source, geometry, dot)
-        self.staged |= any(axis.is_padded for axis in geometry.axes)
+        self.staged |= any(any(axis.margins) for axis in geometry.axes)
         width = geometry.width
         self.run_length = len(width.overlap(0, width.outputs)[1]) * geometry.channels
         self.pitch = geometry.channels * (width.span(width.outputs) if self.staged else width.size)

@@ -17,7 +17,8 @@ class Dot:
     weight: np.dtype[Any]
     depth: int  # neighbouring products that go into one accumulator lane
     cost: float  # cycles to update one accumulator vector, roughly
-    unroll: int = 1  # steps of `depth` that one load of activations covers
+    unroll: int = 1  # steps of `depth` in one turn of the inner loop
+    by_lane: bool = False  # whether one load covers a row's activations for a whole turn
     step_multiple: int = 1
     row_multiple: int = 1
     row_cost: float = 0  # cycles of shuffling for each row and step
@@ -56,19 +57,28 @@ class Tier:
         return f"{self.architecture}/{self.name}"
 
 
-FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5)
-FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4)
+FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
+FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True)
 WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, temporaries=1)
-SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8)
+SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
 SADALP = Dot(
-    "sadalp", INT8, INT8, depth=2, cost=1, unroll=2, step_multiple=2, row_cost=0.15, temporaries=8
+    "sadalp", INT8, INT8, depth=2, cost=1, unroll=2, step_multiple=2, row_cost=0.15, temporaries=11
 )
-SDOT = Dot("sdot", INT8, INT8, depth=4, cost=0.5, unroll=4)
+SDOT = Dot("sdot", INT8, INT8, depth=4, cost=0.5, unroll=4, by_lane=True)
 SMMLA = Dot(
-    "smmla", INT8, INT8, depth=8, cost=0.5, unroll=2, row_multiple=2, row_cost=0.25, temporaries=2
+    "smmla",
+    INT8,
+    INT8,
+    depth=8,
+    cost=0.5,
+    unroll=2,
+    by_lane=True,
+    row_multiple=2,
+    row_cost=0.25,
+    temporaries=2,
 )
-VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.65, temporaries=1)
-VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5)
+VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
+VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
 
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"

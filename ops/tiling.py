@@ -62,19 +62,17 @@ def _best_run(
 
 
 def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
-    if dot.unroll == 1:  # a step's weights, and one broadcast
-        operands = vectors + 1
-    elif dot.step_multiple > 1:
-        operands = vectors + 4
-    else:  # each row's activations, and a few weights in flight
+    if dot.by_lane:  # each row's activations, and a few weights in flight
         operands = rows + min(vectors, 4)
+    else:  # a step's weights, and one broadcast
+        operands = vectors + 1
     return rows * vectors + operands + dot.temporaries
 
 
 def _tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, steps: int) -> float:
     rows = round_up(rows, dot.row_multiple)
     multiplies = rows * (vectors * dot.cost * dot.row_multiple + dot.row_cost)
-    loads = rows / (dot.unroll / dot.step_multiple) + vectors * dot.row_multiple
+    loads = rows / (dot.unroll if dot.by_lane else 1) + vectors * dot.row_multiple
     latency = _FMA_LATENCY if dot.weight == FLOAT32 else 1
     step = max(multiplies, loads / 2, latency) + (loads + 2 / dot.unroll) / 8
     epilogue = rows * vectors * (1.5 if dot.weight == FLOAT32 else 3)

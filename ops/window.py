@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from .model import Node, require
@@ -35,8 +36,10 @@ class Axis:
         return (inside.start - start, inside) if inside else (span, range(0))
 
     @property
-    def is_padded(self) -> bool:
-        return len(self.overlap(0, self.outputs)[1]) < self.span(self.outputs)
+    def margins(self) -> tuple[int, int]:
+        """The padding that the outputs read, before and after the inputs."""
+        before, inside = self.overlap(0, self.outputs)
+        return before, self.span(self.outputs) - before - len(inside)
 
     @property
     def is_pointwise(self) -> bool:
@@ -45,6 +48,19 @@ class Axis:
             and self.before == 0
             and self.span(self.outputs) == self.size == self.outputs
         )
+
+    @property
+    def interleaving(self) -> int:
+        """With dilation, outputs this far apart read the same evenly spaced inputs."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    def lattice(self, outputs: range) -> tuple[int, Axis]:
+        """For outputs `interleaving` apart: their first input, and their window over every
+        `dilation`-th input from there, which has no dilation."""
+        start, first = divmod(outputs.start * self.stride - self.before, self.dilation)
+        size = max(ceil_div(self.size - first, self.dilation), 0)
+        stride = self.stride * self.interleaving // self.dilation
+        return first, Axis(size, len(outputs), self.taps, stride, 1, -start)
 
     def row_window(self, images: int) -> RowWindow:
         return RowWindow(images, self.size, self.outputs, self.stride, self.extent, self.before)

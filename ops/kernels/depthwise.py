@@ -34,7 +34,7 @@ def _accumulate_row(
             for tap in range(start, min(start + _HELD_TAPS, shape.taps)):
                 held = multiplier.load(weights + tap * vectors * vector_size + at, count)
                 for x in range(shape.pixels):
-                    uses.setdefault(x * shape.stride + tap * shape.dilation, []).append((x, held))
+                    uses.setdefault(x * shape.stride + tap, []).append((x, held))
             for column in sorted(uses):
                 loaded = multiplier.load(column_at(column) + at, count)
                 for x, held in uses[column]:
@@ -57,48 +57,53 @@ def _input_row(args: Arguments, y: Value, channel: Value) -> Pointer:
     return row
 
 
+def _places(
+    args: Arguments, shape: DepthwiseTile, row: Value, x: Value, channel: Value
+) -> list[Value]:
+    start = row * args.target_pitch + x * args.pixel_pitch + channel
+    return [start + pixel * args.pixel_pitch for pixel in range(shape.pixels)]
+
+
 def direct(isa: Isa, dot: Dot, shape: DepthwiseTile, left: int, right: int) -> LoopNest:
     """Floats, read in place. A tile's first `left` and last `right` columns may be padding."""
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes = vectors * isa.lanes
-    span = (shape.pixels - 1) * shape.stride + (shape.taps - 1) * shape.dilation + 1
+    span = (shape.pixels - 1) * shape.stride + shape.taps
 
     @tile
-    def convolve_row(args: Arguments, block: Value, row: Value) -> None:
+    def convolve_tile(args: Arguments, block: Value, row: Value, x: Value) -> None:
         channel = minimum(block * shape.width, args.channels - shape.width)
         weights = args.weights + block * (shape.passes * shape.taps * lanes)
+        x = minimum(x, args.outputs - shape.pixels)  # the last tile steps back to stay whole
+        first = x * shape.stride - args.left
 
-        def convolve_tile(index: Value, _: None) -> None:
-            x = minimum(index * shape.pixels, args.outputs - shape.pixels)
-            first = x * shape.stride - left
+        def one_pass(number: Value, totals: Grid) -> Grid:
+            start = _input_row(args, args.top + row * args.row_step + number, channel)
+            columns = [start + first * args.column_pitch]
+            while len(columns) < span:
+                columns.append(columns[-1] + args.column_pitch)
 
-            def one_pass(number: Value, totals: Grid) -> Grid:
-                start = _input_row(args, args.top + row * args.row_step + number, channel)
-                columns = [start + first * args.channels]
-                while len(columns) < span:
-                    columns.append(columns[-1] + args.channels)
+            def column_at(column: int) -> Pointer:
+                if left <= column < span - right:
+                    return columns[column]
+                inside = (first + column).view("uint64") < args.inside.view("uint64")
+                return select(inside, columns[column], args.blank_row)  # type: ignore[no-any-return]
 
-                def column_at(column: int) -> Pointer:
-                    if left <= column < span - right:
-                        return columns[column]
-                    inside = (first + column).view("uint64") < args.inside.view("uint64")
-                    return select(inside, columns[column], args.blank_row)  # type: ignore[no-any-return]
+            taps = weights + number * (shape.taps * lanes)
+            return _accumulate_row(multiplier, shape, totals, column_at, taps)
 
-                taps = weights + number * (shape.taps * lanes)
-                return _accumulate_row(multiplier, shape, totals, column_at, taps)
+        totals = multiplier.copies(args.bias + block * lanes, vectors, shape.pixels)
+        totals = _each_pass(shape, one_pass, totals)
+        places = _places(args, shape, row, x, channel)
+        store_tile(isa, Rounding.FLOAT, args, totals, block * lanes, places, shape.width)
 
-            totals = multiplier.copies(args.bias + block * lanes, vectors, shape.pixels)
-            totals = _each_pass(shape, one_pass, totals)
-            start = row * args.target_pitch + channel + x * args.channels
-            places = [start + pixel * args.channels for pixel in range(shape.pixels)]
-            store_tile(isa, Rounding.FLOAT, args, totals, block * lanes, places, shape.width)
-
-        repeat((args.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
+    pixels = shape.pixels
 
     def nest(args: Arguments) -> None:
-        for block in range(args.first_block, args.stop_block):
-            for row in range(args.rows):
-                convolve_row(args, block, row)
+        for row in range(args.rows):
+            for x in range(0, args.outputs, pixels):
+                for block in range(args.first_block, args.stop_block):
+                    convolve_tile(args, block, row, x)
 
     return nest
 
@@ -141,7 +146,9 @@ def interleaved(
         target = word_row(args, number) + args.left * column_size
 
         def column(x: Value, _: None) -> None:
-            store_words(args, [row + x * args.channels for row in rows], target + x * column_size)
+            store_words(
+                args, [row + x * args.column_pitch for row in rows], target + x * column_size
+            )
 
         with when(args.inside > 0):
             repeat(args.inside, column)
@@ -177,8 +184,7 @@ def interleaved(
                 totals = one_layer(weights, totals)
             else:
                 totals = repeat(layers, next_layer, totals)
-            start = row * args.target_pitch + channel + x * args.channels
-            places = [start + pixel * args.channels for pixel in range(shape.pixels)]
+            places = _places(args, shape, row, x, channel)
             store_tile(isa, rounding, args, totals, block * lanes, places, width)
 
         repeat((args.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)

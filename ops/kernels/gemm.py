@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..model import UINT8
 from ..scaling import Rounding
 from ..simd.portable import Grid, Isa
 from ..simd.tile import Arguments, LoopNest, tile
@@ -31,26 +32,35 @@ def gemm(
         return [[vector + term for vector in bias] for term in loaded]
 
     def multiply_segment(
-        args: Arguments, starts: list[Pointer], totals: Grid, weights: Pointer
+        args: Arguments, starts: list[Pointer], totals: Grid, weights: Pointer, ahead: list[Pointer]
     ) -> Any:
         def turn(_: Value, state: Any) -> Any:
-            totals, starts, weights = state
+            totals, starts, weights, ahead = state
+            for pointer in ahead:
+                pointer.prefetch()
             return (
                 multiplier.multiply(totals, starts, weights, dot.unroll),
                 [start + dot.unroll * dot.depth for start in starts],
                 weights + dot.unroll * step_size,
+                [pointer + args.prefetch_step for pointer in ahead],
             )
 
         if loops:
-            totals, starts, weights = repeat(args.turns, turn, (totals, starts, weights))
+            totals, starts, weights, ahead = repeat(
+                args.turns, turn, (totals, starts, weights, ahead)
+            )
         if tail:
             totals = multiplier.multiply(totals, starts, weights, tail)
-        return totals, weights + tail * step_size
+        return totals, weights + tail * step_size, ahead
 
     @tile
     def multiply_tile(args: Arguments, row: Value, panel: Value) -> None:
         lane, weights = panel * width, args.weights + panel * args.panel_size
         totals = multiplier.begin(initial_totals(args, row, lane))
+        # Each tile asks for its share of the next panel, a little at every turn.
+        ahead = []
+        if hasattr(args, "prefetch_step"):
+            ahead = [(weights + args.panel_size).view(UINT8) + row * args.prefetch_share]
         if hasattr(args, "row_offsets"):
             offsets = [(args.row_offsets + row + number).load() for number in row_numbers]
 
@@ -58,11 +68,11 @@ def gemm(
                 source = args.source + (args.segment_offsets + index).load()
                 return multiply_segment(args, [source + offset for offset in offsets], *state)
 
-            totals, _ = repeat(args.segments, segment, (totals, weights))
+            totals, *_ = repeat(args.segments, segment, (totals, weights, ahead))
         else:
             first = args.source + row * args.source_pitch
-            starts = [first + number * args.source_pitch for number in row_numbers]
-            totals, _ = multiply_segment(args, starts, totals, weights)
+            starts = [multiplier.row_pointer(first + n * args.source_pitch) for n in row_numbers]
+            totals, *_ = multiply_segment(args, starts, totals, weights, ahead)
         corner = row * args.target_pitch + lane
         places = [corner + number * args.target_pitch for number in range(rows)]
         store_tile(isa, rounding, args, multiplier.end(totals)[:rows], lane, places, width)

@@ -9,13 +9,17 @@ import numpy as np
 
 from ..model import INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
-from .vector import Pointer, Value, call, concatenate, math, scalar, unify
+from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, unify
 
 UINT64 = np.dtype("uint64")
 
 
 class RowByRow(Multiplier):
     """Holds a step's weights in registers, and one broadcast activation at a time."""
+
+    def row_pointer(self, pointer: Pointer) -> Pointer:
+        # Or LLVM keeps only the first row's address, and adds the pitch again at every step.
+        return pointer.disguised(0)
 
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
         vectors, depth = len(totals[0]), self.dot.depth
@@ -24,9 +28,9 @@ class RowByRow(Multiplier):
             updated = []
             for total, row in zip(totals, rows):
                 (activations,) = self.broadcasts(row + step * depth, 1)
-                updated.append(
-                    [self.accumulate(t, activations, w) for t, w in zip(total, operands)]
-                )
+                sums = [self.accumulate(t, activations, w) for t, w in zip(total, operands)]
+                # With every register in use, a broadcast that LLVM hoists spills an accumulator.
+                updated.append(pinned(sums, "v"))
             totals = updated
         return totals
 
