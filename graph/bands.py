@@ -6,7 +6,6 @@ expand, depthwise and project. Each thread keeps its bands in its own scratch me
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -14,10 +13,10 @@ from ..ops.model import ALIGNMENT, SCRATCH, SLACK, UINT8, Tensor
 from ..ops.step import Call, RowWindow, Step, by_period, ceil_div, chunks, kernel, round_up, split
 from ..ops.tiers import Target
 from .memory import Aliases
-from .splitting import HANDOVER_CYCLES, rectangles
+from .splitting import HANDOVER_CYCLES, best_grid, taper
 
 # What it costs to write a byte out beyond the level 2 cache, and to read it back.
-_SPILL_CYCLES_PER_BYTE = 0.1
+_SPILL_CYCLES_PER_BYTE = 0.2
 _CALL_CYCLES = 150
 
 
@@ -53,37 +52,37 @@ class Chain:
     def _sizes(self, rows: int) -> list[int]:
         return [height * size for height, size in zip(self._heights(rows)[:-1], self.row_bytes)]
 
-    def _parts(self) -> list[range]:
+    def _shares(self) -> list[range]:
         return split(range(self.windows[-1].images * self.height), self.threads)
+
+    def _cost(self, rows: int) -> float:
+        """Cycles for some rows of the last step, with all the rows of the others that they need."""
+        images, bands = ceil_div(rows, self.height), ceil_div(rows, self.band_rows)
+        cycles = 0.0
+        for step, window, height in zip(self.steps, self.windows, self._heights(rows // images)):
+            units = height * images * step.rows // (window.images * window.output_height)
+            cycles += bands * (step.cost(ceil_div(units, bands), step.columns) + _CALL_CYCLES)
+        return cycles
 
     def saving(self, target: Target) -> float:
         """Cycles saved on the busiest thread, beside running the steps one after another."""
-        apart = 0.0
-        for step in self.steps:
-            parts = rectangles(step, self.threads)
-            apart += max(step.cost(*map(len, part)) for part in parts) * ceil_div(
-                len(parts), self.threads
-            )
-            apart += HANDOVER_CYCLES * (len(parts) > 1)
+        apart = sum(best_grid(step, self.threads).cycles for step in self.steps)
         for step in self.steps[:-1]:
             share = step.output.nbytes / self.threads
             apart += share * _SPILL_CYCLES_PER_BYTE * (share > target.level2_bytes / 2)
-
-        rows = len(self._parts()[0])
-        images, bands = ceil_div(rows, self.height), ceil_div(rows, self.band_rows)
-        together = HANDOVER_CYCLES * (self.threads > 1) + 0.0
-        for step, window, height in zip(self.steps, self.windows, self._heights(rows // images)):
-            units = height * images * step.rows // (window.images * window.output_height)
-            together += bands * (step.cost(ceil_div(units, bands), step.columns) + _CALL_CYCLES)
-        return apart - together
+        return apart - self._cost(len(self._shares()[0])) - HANDOVER_CYCLES * (self.threads > 1)
 
     def tasks(self) -> list[Iterator[Call]]:
-        return [
-            itertools.chain.from_iterable(
-                itertools.starmap(self._calls, by_period(part, self.height))
-            )
-            for part in self._parts()
-        ]
+        parts = self._shares()
+        if self.threads > 1:
+            cuts = [taper(share, 1, self._cost) for share in parts]
+            if len(set(map(len, cuts))) == 1:  # seats get equal numbers of tasks
+                parts = [part for cut in cuts for part in cut]
+        return [self._task(part) for part in parts]
+
+    def _task(self, rows: range) -> Iterator[Call]:
+        for image, part in by_period(rows, self.height):
+            yield from self._calls(image, part)
 
     def _calls(self, image: int, rows: range) -> Iterator[Call]:
         held = [range(0)] * (len(self.steps) - 1)  # the rows in each band buffer

@@ -2,50 +2,73 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from ..ops.step import Step, split
 
 # Roughly what it costs to hand out a stage and wait for it, and to start one more task.
 HANDOVER_CYCLES = 4000
 _TASK_CYCLES = 300
-# Long steps get spare tasks, so that a thread that falls behind can be helped.
-_LONG_TASK_CYCLES = 400_000
-_MOST_TASKS_PER_THREAD = 4
+# A thread's share ends in ever smaller tasks, so that the others can help if it falls behind.
+_SHORTEST_TASK_CYCLES = 8000
+_MOST_TASKS_IN_SHARE = 5
+_TAPER_OVERHEAD = 0.05  # the most that those extra cuts may add
+
+
+def taper(share: range, multiple: int, cost: Callable[[int], float]) -> list[range]:
+    """A half, a quarter, an eighth... for as long as the cuts are cheap."""
+    pieces, allowed = [share], cost(len(share)) * (1 + _TAPER_OVERHEAD)
+    while len(pieces) < _MOST_TASKS_IN_SHARE and cost(len(pieces[-1])) >= 2 * _SHORTEST_TASK_CYCLES:
+        finer = pieces[:-1] + split(pieces[-1], 2, multiple)
+        if finer == pieces or sum(cost(len(piece)) + _TASK_CYCLES for piece in finer) > allowed:
+            break
+        pieces = finer
+    return pieces
+
+
+class Grid(NamedTuple):
+    cycles: float  # on the busiest thread
+    down: list[range]
+    across: list[range]
+
+
+def best_grid(step: Step, threads: int) -> Grid:
+    """The split into at most a share for each thread, whose busiest thread finishes first."""
+    rows, columns = range(step.rows), range(step.columns)
+    alone = Grid(step.cost(step.rows, step.columns), [rows], [columns])
+    if threads == 1 or alone.cycles < 2 * HANDOVER_CYCLES:
+        return alone
+
+    def grid(row_parts: int, column_parts: int) -> Grid:
+        down, across = split(rows, row_parts, step.row_multiple), split(columns, column_parts)
+        overhead = HANDOVER_CYCLES + _TASK_CYCLES * (len(down) * len(across)) ** 0.5
+        return Grid(step.cost(max(map(len, down)), max(map(len, across))) + overhead, down, across)
+
+    counts = sorted({threads // parts for parts in range(1, threads + 1)})
+    grids = [grid(threads // parts, parts) for parts in counts]
+    return min(alone, *grids, key=lambda option: option.cycles)
 
 
 def rectangles(step: Step, threads: int) -> list[tuple[range, range]]:
-    """The split whose busiest thread finishes first. Neighbours go to the same thread."""
-    rows, columns = range(step.rows), range(step.columns)
-    alone = step.cost(step.rows, step.columns)
-    if threads == 1 or alone < 2 * HANDOVER_CYCLES:
-        return [(rows, columns)]
+    """The step's tasks. Neighbours in the list go to the same thread."""
+    _, down, across = best_grid(step, threads)
+    if len(down) * len(across) == 1:
+        return [(down[0], across[0])]
+    # Seats get equal numbers of tasks, so every share is cut as often as the least cut one.
+    cuts = [_tapered(step, tall, wide) for tall in down for wide in across]
+    return [task for cut in cuts for task in _joined(cut, min(map(len, cuts)))]
 
-    def grid(row_parts: int, column_parts: int) -> tuple[float, list[range], list[range]]:
-        down, across = split(rows, row_parts, step.row_multiple), split(columns, column_parts)
-        longest = step.cost(max(map(len, down)), max(map(len, across)))
-        return (
-            longest + HANDOVER_CYCLES + _TASK_CYCLES * (len(down) * len(across)) ** 0.5,
-            down,
-            across,
-        )
 
-    counts = {threads // parts for parts in range(1, threads + 1)}
-    options = [grid(threads // parts, parts) for parts in sorted(counts) if parts <= step.columns]
-    options += [grid(parts, threads // parts) for parts in sorted(counts)]
-    cycles, down, across = min(options, key=lambda option: option[0])
-    if cycles >= alone:
-        return [(rows, columns)]
+def _tapered(step: Step, rows: range, columns: range) -> list[tuple[range, range]]:
+    by_rows = taper(rows, step.row_multiple, lambda count: step.cost(count, len(columns)))
+    by_columns = taper(columns, 1, lambda count: step.cost(len(rows), count))
+    if len(by_rows) >= len(by_columns):
+        return [(part, columns) for part in by_rows]
+    return [(rows, part) for part in by_columns]
 
-    spare = int(min(cycles / _LONG_TASK_CYCLES, _MOST_TASKS_PER_THREAD))
-    tasks = []
-    for tall in down:
-        for wide in across:
-            by_rows = [(part, wide) for part in split(tall, spare, step.row_multiple)]
-            by_columns = [(tall, part) for part in split(wide, spare)]
-            tasks += min(
-                by_rows,
-                by_columns,
-                key=lambda parts: (
-                    sum(step.cost(*map(len, part)) for part in parts) * (1 + 0.1 / len(parts))
-                ),
-            )
-    return tasks
+
+def _joined(tasks: list[tuple[range, range]], count: int) -> list[tuple[range, range]]:
+    """The first tasks, and the rest as one."""
+    rows, columns = (range(a.start, b.stop) for a, b in zip(tasks[count - 1], tasks[-1]))
+    return [*tasks[: count - 1], (rows, columns)]

@@ -62,10 +62,8 @@ def _best_run(
 
 
 def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
-    if dot.by_lane:  # each row's activations, and a few weights in flight
-        operands = rows + min(vectors, 4)
-    else:  # a step's weights, and one broadcast
-        operands = vectors + 1
+    # Each row's activations and a few weights in flight, or a step's weights and one broadcast.
+    operands = rows + min(vectors, 4) if dot.by_lane else vectors + 1
     return rows * vectors + operands + dot.temporaries
 
 
