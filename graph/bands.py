@@ -127,7 +127,14 @@ def find_chains(
         producer, consumer = steps[first : first + 2]
         value = producer.output
         private = touches[value] == 2 and consumer.inputs[0] is value
-        return bool(private and producer.window and consumer.window)
+        made, read = producer.window, consumer.window
+        # A fully connected layer may read an image, but it has other rows.
+        return bool(
+            private
+            and made
+            and read
+            and (made.images, made.output_height) == (read.images, read.input_height)
+        )
 
     units: list[Step | Chain] = []
     done = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -75,9 +76,13 @@ class Gemm(WeightedStep):
         weight_bytes = self.panels.matrix_bytes * self.geometry.groups
         near = weight_bytes <= target.level2_bytes // 4
         budget = target.level1_bytes if near else target.level2_bytes // 2
-        self.prefetches = self.rows in _PREFETCHING_ROWS and weight_bytes > target.level1_bytes
-        multiple = max(run.rows for run in self.panels.runs)
-        self.patches.reserve(max(budget // row_bytes, 4 * multiple), multiple)
+        # Blocks hold whole tiles, of both shapes if that leaves them small enough to share out.
+        heights = [run.rows for run in self.panels.runs]
+        multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]
+        self.patches.reserve(max(budget // row_bytes, 4 * max(heights)), multiple)
+        # The rows that a panel serves before it is fetched from beyond the level 2 cache again.
+        served = self.rows if weight_bytes <= budget or near else self.patches.most_rows
+        self.prefetches = served in _PREFETCHING_ROWS and weight_bytes > target.level1_bytes
         self.row_multiple, self.overreads = self.patches.row_multiple, self.patches.overreads
         self.scratch = self.patches.scratch
         if self.panels.row_sum_panel:

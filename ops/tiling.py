@@ -70,9 +70,11 @@ def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
 def _tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, steps: int) -> float:
     rows = round_up(rows, dot.row_multiple)
     multiplies = rows * (vectors * dot.cost * dot.row_multiple + dot.row_cost)
-    loads = rows / (dot.unroll if dot.by_lane else 1) + vectors * dot.row_multiple
+    row_loads = rows / (dot.unroll if dot.by_lane else 1)
+    weight_loads = vectors * dot.row_multiple
     latency = _FMA_LATENCY if dot.weight == FLOAT32 else 1
-    step = max(multiplies, loads / 2, latency) + (loads + 2 / dot.unroll) / 8
+    others = row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.unroll  # ldp pairs them
+    step = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
     epilogue = rows * vectors * (1.5 if dot.weight == FLOAT32 else 3)
     stores = rows * (1 if dot.weight == FLOAT32 else vectors.bit_count())  # pieces of each row
     return steps * step + epilogue + 2 * stores + 12

@@ -14,6 +14,8 @@ from models import random_values
 
 import tflite_accel
 from tflite_accel import host
+from tflite_accel.ops.simd import x86
+from tflite_accel.ops.simd.vector import pinned
 
 RUNTIME_NAME = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME", "ai_edge_litert")
 runtime = importlib.import_module(f"{RUNTIME_NAME}.interpreter")
@@ -26,6 +28,7 @@ def _add_vnni_stand_in():
         dot = replace(tiers["avx512vnni"].bytes, name="generic_vpdpbusd")
         changes = {"features": tiers["avx2"].features, "bytes": dot, "depthwise_bytes": dot}
         host.TIERS += (replace(tiers["avx512vnni"], name="vnni_stand_in", **changes),)
+        x86.pinned = lambda values, kind: pinned(values, kind) if values[0].lanes <= 8 else values
 
 
 _add_vnni_stand_in()

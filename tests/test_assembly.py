@@ -41,7 +41,12 @@ def test_convolution(tier_name, dtype, wanted, forbidden):
 
 @pytest.mark.parametrize(
     ("tier_name", "dtype", "wanted"),
-    [("dotprod", "int8", "sdot"), ("i8mm", "int8", "sdot"), ("neon", "float32", "fmla")],
+    [
+        ("dotprod", "int8", "sdot"),
+        ("i8mm", "int8", "sdot"),
+        ("neon", "float32", "fmla"),
+        ("avx512vnni", "uint8", "vpdpbusd"),
+    ],
 )
 def test_depthwise(tier_name, dtype, wanted):
     assert wanted in instructions(tier_name, dtype, channels=None, taps=3)

@@ -159,6 +159,14 @@ def test_a_bottleneck_runs_over_bands(dtype, case, rng, eager_bands):
 
 
 @TYPES
+def test_a_fully_connected_layer_on_an_image_stays_out_of_bands(dtype, rng, eager_bands):
+    model, source = start(rng, dtype, (1, 60, 24, 16))
+    before = layers.fully_connected(model, rng, source, 32, keep_dims=True)
+    after = layers.fully_connected(model, rng, layers.depthwise(model, rng, before), 8)
+    assert fused_kinds(model.build(after)) == ["gemm", "depthwise", "gemm"]
+
+
+@TYPES
 @pytest.mark.parametrize("case", range(4))
 def test_random_graphs(dtype, case, rng, eager_bands):
     """Values are read twice, reshaped, joined and given out, whatever fusion would like."""

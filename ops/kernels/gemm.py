@@ -71,7 +71,8 @@ def gemm(
             totals, *_ = repeat(args.segments, segment, (totals, weights, ahead))
         else:
             first = args.source + row * args.source_pitch
-            starts = [multiplier.row_pointer(first + n * args.source_pitch) for n in row_numbers]
+            # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
+            starts = [(first + n * args.source_pitch).disguised() for n in row_numbers]
             totals, *_ = multiply_segment(args, starts, totals, weights, ahead)
         corner = row * args.target_pitch + lane
         places = [corner + number * args.target_pitch for number in range(rows)]

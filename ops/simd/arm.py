@@ -45,8 +45,11 @@ class NeonMultiplier(Multiplier):
 
     def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
         # Paired loads take half the instructions of moves, and keep off the vector pipes.
-        load = super().copies
-        return [load(source.disguised(row), vectors, 1)[0] for row in range(rows)]
+        copies = []
+        for _ in range(rows):
+            copies += super().copies(source, vectors, 1)
+            source = source.disguised()
+        return copies
 
 
 class ByLane(NeonMultiplier):

@@ -48,9 +48,6 @@ class Multiplier:
         words = row.view(np.dtype(f"i{self.dot.depth * row.dtype.itemsize}"))
         return [(words + step).load().splat(self.lanes).view(row.dtype) for step in range(steps)]
 
-    def row_pointer(self, pointer: Pointer) -> Pointer:
-        return pointer
-
     def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
         """The same vectors for each row of accumulators."""
         return [[(source + at * self.lanes).load(self.lanes) for at in range(vectors)]] * rows

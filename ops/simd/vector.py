@@ -170,9 +170,9 @@ class Pointer:
     def view(self, dtype: DTypeLike) -> Pointer:
         return Pointer(self.ir, dtype)
 
-    def disguised(self, number: int) -> Pointer:
-        """The same address. The optimizer cannot merge loads through different numbers."""
-        return Pointer(_identity(self.ir, "r", number), self.dtype)
+    def disguised(self) -> Pointer:
+        """The same address, in a register whose origin the optimizer cannot see."""
+        return Pointer(_identity(self.ir, "r"), self.dtype)
 
     def load(self, lanes: int = 0) -> Value:
         address = emit().bitcast(self.ir, llvm_type(self.dtype, lanes).as_pointer())
@@ -189,11 +189,10 @@ class Pointer:
         call("llvm.prefetch.p0", None, 0, self.view(UINT8), read, keep, data)
 
 
-def _identity(value: ir.Value, register_class: str, number: int = 0) -> ir.Value:
+def _identity(value: ir.Value, register_class: str) -> ir.Value:
     """Pass a value through empty inline assembly."""
-    tag = scalar(number, INT32).ir
-    signature = ir.FunctionType(value.type, [value.type, tag.type])
-    result = emit().asm(signature, "", f"={register_class},0,i", [value, tag], side_effect=False)
+    signature = ir.FunctionType(value.type, [value.type])
+    result = emit().asm(signature, "", f"={register_class},0", [value], side_effect=False)
     result.attributes.update(("nounwind", "readnone"))
     return result
 

@@ -17,10 +17,6 @@ UINT64 = np.dtype("uint64")
 class RowByRow(Multiplier):
     """Holds a step's weights in registers, and one broadcast activation at a time."""
 
-    def row_pointer(self, pointer: Pointer) -> Pointer:
-        # Or LLVM keeps only the first row's address, and adds the pitch again at every step.
-        return pointer.disguised(0)
-
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
         vectors, depth = len(totals[0]), self.dot.depth
         for step in range(steps):
