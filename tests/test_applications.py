@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -113,6 +114,18 @@ def test_many_more_threads_than_cores():
     interpreter = accelerated(MODEL, threads=32)
     for _ in range(30):
         verify(interpreter)
+
+
+@own_process
+def test_a_busy_neighbour_on_the_same_core():
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    interpreter = accelerated(MODEL, threads=4)
+    with subprocess.Popen([sys.executable, "-c", "for _ in range(10**9): pass"]) as neighbour:
+        try:
+            for _ in range(30):
+                verify(interpreter)
+        finally:
+            neighbour.kill()
 
 
 @own_process
