@@ -19,8 +19,8 @@ CPU_neon := cortex-a72
 CPU_dotprod := cortex-a76
 CPU_i8mm := max
 ARM_TESTS := test-neon test-dotprod test-i8mm
-# Every other file runs on Arm. These start many processes or run large models, which is slow there.
-HOST_ONLY := applications cache changing_shapes malformed_models options real_models
+# Every other file runs on Arm. These test nothing of a tier's own, and are slow there.
+HOST_ONLY := applications cache changing_shapes fusion malformed_models options real_models splitting
 
 .PHONY: demo test test-litert test-tflite-runtime test-arm $(ARM_TESTS) lint bench docs tree clean
 

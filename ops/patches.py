@@ -94,7 +94,7 @@ class Patches:
         self.run_length = geometry.channels  # the least that staging copies in one go
         pixels = geometry.height.stride * geometry.width.stride
         self.row_bytes = pixels * geometry.channels * self.dtype.itemsize  # new input for each row
-        self.row_multiple = 1
+        self.row_multiple = self.block_multiple = 1  # where threads cut the rows, and blocks do
         self.block_rows = self.scratch = 0
 
     @property
@@ -105,17 +105,18 @@ class Patches:
 
     def reserve(self, block_rows: int, multiple: int) -> None:
         """Prepare for blocks of about `block_rows`, cut at multiples."""
-        self.block_rows, self.row_multiple = block_rows, multiple
+        self.block_rows = block_rows
+        self.row_multiple = self.block_multiple = multiple
         self.scratch = self._bytes(self.most_rows * self.geometry.channels)
 
     @property
     def most_rows(self) -> int:
-        return min(self.block_rows + 2 * self.row_multiple, self.geometry.rows)
+        return min(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
 
     def blocks(self, source: Tensor, rows: range, shift: int = 0) -> Iterator[PatchBlock]:
         """`shift` is how many rows further on the input holds them."""
         pitch = self.geometry.channels
-        for block in chunks(rows, self.block_rows, self.row_multiple):
+        for block in chunks(rows, self.block_rows, self.block_multiple):
             start = source.at((block.start + shift) * pitch, self.source_type)
             staging = []
             if self.staged:
@@ -151,6 +152,8 @@ class WindowPatches(Patches):
         self.block_rows = image_rows * width.outputs
         whole_rows = width.outputs == multiple or (height.outputs >= 8 and width.outputs > multiple)
         self.row_multiple = width.outputs if whole_rows else multiple
+        both = math.lcm(self.row_multiple, multiple)  # whole tiles too, if blocks can be that long
+        self.block_multiple = both if both <= 2 * self.block_rows else self.row_multiple
         most = min(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
         self.plane = self.pitch * (height.span(most) if self.staged else height.size)
         self.scratch = self._bytes(depth.taps * self.plane)
@@ -182,7 +185,7 @@ class WindowPatches(Patches):
         for plane, part in by_period(rows, pixels):
             image, output_z = divmod(plane, depth.outputs)
             first_z = output_z * depth.stride - depth.before
-            for block in chunks(part, self.block_rows, self.row_multiple):
+            for block in chunks(part, self.block_rows, self.block_multiple):
                 first, skipped = divmod(block.start, width.outputs)
                 count = ceil_div(block.stop, width.outputs) - first
                 top, inside = height.overlap(first, count)
