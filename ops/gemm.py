@@ -71,7 +71,8 @@ class Gemm(WeightedStep):
         return self.rows if geometry.is_dense else geometry.height.outputs * geometry.width.outputs
 
     def _plan_blocks(self, target: Target) -> None:
-        row_bytes = self.patches.row_bytes + self.channels * self.output.dtype.itemsize
+        # Floats leave in whole cache lines that no later panel touches, so they count for half.
+        row_bytes = self.patches.row_bytes + self.channels * min(self.output.dtype.itemsize, 2)
         # Every block fetches all the weights, so blocks are small only if that is cheap.
         weight_bytes = self.panels.matrix_bytes * self.geometry.groups
         near = weight_bytes <= target.level2_bytes // 4
