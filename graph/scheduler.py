@@ -17,6 +17,7 @@ from .builder import Evaluate, infer
 from .fusion import fuse
 from .memory import Aliases, guard_overreads, place
 from .splitting import rectangles
+from .uniform import hoist_uniform_channels
 
 MAX_CALLS = 1 << 18  # for one stage; a layer on a 4K image takes some tens of thousands
 
@@ -64,7 +65,7 @@ def schedule_partition(
     nodes = passes.prune(nodes, outputs)
     if target.fuse:
         passes.fold_borders(nodes)
-        nodes = passes.tabulate(nodes, outputs, evaluate)
+        nodes = passes.tabulate(hoist_uniform_channels(nodes), outputs, evaluate)
     steps = [step for node in nodes for step in lower(node, target)]
     external = [tensor for tensor in inputs if tensor.data is None]
     for tensor in outputs:

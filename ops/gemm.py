@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .model import INT32, SCRATCH, Array, Tensor
+from .model import FLOAT32, INT32, SCRATCH, Array, Tensor
 from .panels import Panels
 from .patches import Geometry, PatchBlock, patches_type
 from .quantization import narrow_range
@@ -19,6 +19,7 @@ from .weighted_step import WeightedStep
 from .weights import Weights
 
 _ROW_SUM_TILE_ROWS = 8
+_FINITE = float(np.finfo(FLOAT32).min), float(np.finfo(FLOAT32).max)
 # With more rows a panel's first fetch is negligible. With fewer there is no work to hide it behind.
 _PREFETCHING_ROWS = range(8, 257)
 
@@ -161,6 +162,8 @@ class Gemm(WeightedStep):
             if self.residual:
                 output["residual"] = self.residual.at(offsets[-1])
                 output["sum_low"], output["sum_high"] = map(float, self.residual_bounds)
+                if self.scaling.bounds == _FINITE:  # the sum's own clamp sees to that
+                    del output["low"], output["high"]
             yield self._kernel(min(run.rows, place.rows), run.width, self.rounding)(
                 **left,
                 **output,

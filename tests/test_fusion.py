@@ -145,6 +145,20 @@ def test_reshapes_and_outer_concatenations_cost_no_copy(dtype, rng):
     assert "copy" not in kinds
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("order", ["ui", "iu", "iui"])
+def test_channels_that_are_the_same_everywhere_become_a_bias(batch, order, rng):
+    model, image = start(rng, "float32", (batch, 9, 10, 16))
+    pixel = model.input((batch, 1, 1, 5), "float32")
+    size = model.constant([9, 10], "int32")
+    uniform = model.add("RESIZE_BILINEAR", [pixel, size], model.like(image), "ResizeBilinear")
+    parts = [uniform if part == "u" else image for part in order]
+    joined = model.like(image, (batch, 9, 10, 5 + 16 * order.count("i")))
+    model.add("CONCATENATION", parts, joined, "Concatenation", axis=-1)
+    kinds = fused_kinds(model.build(layers.conv(model, rng, joined, 12, activation=1)))
+    assert kinds.count("gemm") == (2 if batch == 1 else 1)
+
+
 @TYPES
 @pytest.mark.parametrize("case", range(4))
 def test_a_bottleneck_runs_over_bands(dtype, case, rng, eager_bands):

@@ -46,7 +46,8 @@ def store_tile(
 
 
 def _finish_floats(isa: Isa, args: Arguments, total: Value, offset: Value, lanes: int) -> Value:
-    total = isa.clamp(total, args.low, args.high)
+    if hasattr(args, "low"):
+        total = isa.clamp(total, args.low, args.high)
     if not hasattr(args, "residual"):
         return total
     residual = (args.residual + offset).load(lanes).resized(isa.lanes)
