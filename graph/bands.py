@@ -121,28 +121,33 @@ def find_chains(
     )
     touches.update(external)
 
-    def feeds(first: int) -> bool:
-        if first < 0 or first + 1 >= len(steps):
-            return False
-        producer, consumer = steps[first : first + 2]
-        value = producer.output
-        private = touches[value] == 2 and consumer.inputs[0] is value
+    def feeds(producer: Step, consumer: Step) -> bool:
         made, read = producer.window, consumer.window
+        private = touches[producer.output] == 2 and consumer.inputs[0] is producer.output
+        if not (private and made and read):
+            return False
         # A fully connected layer may read an image, but it has other rows.
-        return bool(
-            private
-            and made
-            and read
-            and (made.images, made.output_height) == (read.images, read.input_height)
-        )
+        return (made.images, made.output_height) == (read.images, read.input_height)
 
+    # Lines of steps that each feed just the next. A line waits until its last step is due.
+    lines: dict[Step, list[Step]] = {}
+    writers: dict[Tensor, Step] = {}
+    for step in steps:
+        producer = writers.get(step.inputs[0]) if step.inputs else None
+        lines[step] = lines.pop(producer) if producer and feeds(producer, step) else []
+        lines[step].append(step)
+        writers[step.output] = step
+    return [unit for line in lines.values() for unit in _cut_into_chains(line, target)]
+
+
+def _cut_into_chains(steps: list[Step], target: Target) -> list[Step | Chain]:
     units: list[Step | Chain] = []
     done = 0
     for middle, step in enumerate(steps):
         if middle < done or not step.window or step.window.extent == 1:
             continue
-        after = steps[middle + 1].window if feeds(middle) else None
-        firsts = {middle, middle - (middle > done and feeds(middle - 1))}
+        after = steps[middle + 1].window if middle + 1 < len(steps) else None
+        firsts = {middle, middle - (middle > done)}
         stops = {middle + 1, middle + 1 + bool(after and after.extent == 1)}
         spans = [(first, stop) for first in firsts for stop in stops if stop - first > 1]
         chains = {span: Chain(steps[span[0] : span[1]], target) for span in spans}
