@@ -7,12 +7,13 @@ words, an index into `bases` and an offset in bytes.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .model import Ref
-from .step import Argument, Call, Kernel
+from .step import Call, Kernel
 from .tiers import Tier
 
 ABSOLUTE_BASE = 0  # bases[0] is zero
@@ -33,11 +34,22 @@ class Variant(NamedTuple):
 
 
 def variant_of(call: Call, tier: Tier) -> Variant:
-    parameters = sorted((name, _kind(value)) for name, value in call.arguments.items())
-    return Variant(tier, call.kernel, tuple(parameters))
+    arguments = call.arguments
+    types: list[Any] = [
+        value.dtype.char if type(value) is Ref else type(value) for value in arguments.values()
+    ]
+    return Variant(tier, call.kernel, _parameters(tuple(arguments), tuple(types)))
 
 
-def _kind(value: Argument) -> str:
-    if isinstance(value, Ref):
-        return "*" + ("B" if value.dtype.char == "?" else value.dtype.char)
-    return "float32" if isinstance(value, float | np.floating) else "int64"
+@functools.cache
+def _parameters(
+    names: tuple[str, ...], types: tuple[str | type, ...]
+) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted(zip(names, map(_kind, types))))
+
+
+def _kind(argument: str | type) -> str:
+    """From a pointer's type character, or a number's class."""
+    if isinstance(argument, str):
+        return "*" + ("B" if argument == "?" else argument)
+    return "float32" if issubclass(argument, float | np.floating) else "int64"

@@ -5,7 +5,7 @@ import enum
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .model import BYTES, FLOAT32, INT64, Array, Tensor, require
+from .model import BYTES, FLOAT32, INT64, Array, Tensor, Unsupported, require
 
 
 class Activation(enum.IntEnum):
@@ -48,15 +48,11 @@ def require_quantized(*tensors: Tensor) -> None:
 
 
 def require_usable_scales(tensor: Tensor) -> None:
-    limits, zero_points = np.iinfo(tensor.dtype), tensor.zero_points
-    require(
-        len(tensor.scales) and np.all(np.isfinite(tensor.scales) & (tensor.scales > 0)),
-        f"{tensor.name!r} has a scale that is missing, or not a positive number",
-    )
-    require(
-        np.all((limits.min <= zero_points) & (zero_points <= limits.max)),
-        f"{tensor.name!r} has a zero point outside {tensor.dtype.name}",
-    )
+    limits, scales, zero_points = np.iinfo(tensor.dtype), tensor.scales, tensor.zero_points.tolist()
+    if not (len(scales) and scales.min() > 0 and scales.max() < np.inf):
+        raise Unsupported(f"{tensor.name!r} has a scale that is missing, or not a positive number")
+    if not limits.min <= min(zero_points) <= max(zero_points) <= limits.max:
+        raise Unsupported(f"{tensor.name!r} has a zero point outside {tensor.dtype.name}")
 
 
 def same_quantization(first: Tensor, second: Tensor) -> bool:
