@@ -8,6 +8,8 @@ import pytest
 from models import Model, random_quantization, random_values
 from oracle import accelerated, check, left_to_runtime, reference, run
 
+# tflite-runtime 2.14's reference resolver cannot load ELU or CEIL. The oracle stays LiteRT's.
+HOST_RESOLVER = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 # A builtin's name, then its options table and fields.
 FUNCTIONS = {
     "GELU": ("GELU", "Gelu", {"approximate": False}),
@@ -43,7 +45,7 @@ def test_floats(tier, function, rng):
     values = np.float32([*sizes, *-sizes])
     model = Model()
     built = model.build(apply(model, function, model.input(values.shape, "float32")))
-    interpreter = accelerated(built, tier, threads=2)
+    interpreter = accelerated(built, tier, threads=2, resolver=HOST_RESOLVER)
     assert not left_to_runtime(interpreter)
     (got,), (want,) = run(interpreter, [values]), run(reference(built), [values])
     if function in EXACT or "RELU" in function:
@@ -74,7 +76,7 @@ def test_every_byte(function, dtype, rng):
             np.maximum(every_byte(dtype), before["zero_point"] if roots else np.iinfo(dtype).min)
         )
         outputs.append(apply(model, function, model.input([256], dtype, **before), **after))
-    check(model.build(*outputs), None, feed)
+    check(model.build(*outputs), None, feed, resolver=HOST_RESOLVER)
 
 
 @pytest.mark.parametrize("function", ["SQRT", "RSQRT"])
