@@ -59,7 +59,7 @@ $(ARM_TESTS): test-%: $(LITERT)/installed tree
 	ARM_CPU=$(CPU_$*) TFLITE_ACCEL_ISA=$* PYTHONPATH="$(CURDIR)/build/tree" \
 	TFLITE_ACCEL_TEST_COMPILER="$(CURDIR)/$(LITERT)/bin/python" \
 	tools/arm-python -m pytest -q -p no:cacheprovider -m "not native" \
-		$(HOST_ONLY:%=--ignore=tests/test_%.py) $(ARGS)
+		$(HOST_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)
 
 lint: $(LITERT)/installed tree
 	$(LITERT)/bin/ruff check

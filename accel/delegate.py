@@ -5,10 +5,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 
-from . import callbacks
-from .ops.linkage import Variant
+from .ops.core.linkage import Variant
 from .options import configure
 from .report import Profile, Report, StepTime, TaskTime
+from .tflite import callbacks
 
 
 class Delegate:

@@ -9,8 +9,8 @@ import platform
 import sys
 from pathlib import Path
 
-from .abi import libc
-from .ops.tiers import TIERS, Tier
+from .ops.core.tiers import TIERS, Tier
+from .tflite.abi import libc
 
 ISA_VARIABLE = "TFLITE_ACCEL_ISA"
 _AT_HWCAP, _AT_HWCAP2 = 16, 26

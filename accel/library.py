@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import platformdirs
 
-from . import cache, host
+from . import host
+from .jit import cache
 from .plugin import CAPSULE_NAME
 
 _IMPORTS = ("PyGILState_Ensure", "PyCapsule_Import", "PyGILState_Release")

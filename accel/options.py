@@ -10,7 +10,7 @@ from typing import Any
 
 from . import host
 from .logs import log
-from .ops.tiers import Tier
+from .ops.core.tiers import Tier
 
 MAX_THREADS = 256
 

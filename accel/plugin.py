@@ -6,8 +6,8 @@ import ctypes
 from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_char_p, c_int, c_void_p, py_object
 from typing import Any
 
-from . import abi
 from .delegate import Delegate
+from .tflite import abi
 
 # Libraries that were written earlier look for this name, so it can never change.
 CAPSULE_NAME = abi.immortal(b"tflite_accel.plugin.create")

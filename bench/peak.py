@@ -6,14 +6,14 @@ import timeit
 import common  # noqa: F401
 import numpy as np
 
-from tflite_accel import loader
+from tflite_accel.jit import loader
+from tflite_accel.ops.core.linkage import ABSOLUTE_BASE, Variant
+from tflite_accel.ops.core.model import allocate
+from tflite_accel.ops.core.step import kernel
+from tflite_accel.ops.core.tiers import Dot, Tier
 from tflite_accel.ops.kernels.compiler import compile_object
-from tflite_accel.ops.linkage import ABSOLUTE_BASE, Variant
-from tflite_accel.ops.model import allocate
 from tflite_accel.ops.simd.tile import tile
 from tflite_accel.ops.simd.vector import repeat
-from tflite_accel.ops.step import kernel
-from tflite_accel.ops.tiers import Dot, Tier
 
 _TURNS, _PASSES, _TRIES = 16, 2000, 100
 

@@ -9,9 +9,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ..ops.model import ALIGNMENT, SCRATCH, SLACK, UINT8, Tensor
-from ..ops.step import Call, RowWindow, Step, by_period, ceil_div, chunks, kernel, round_up, split
-from ..ops.tiers import Target
+from ..ops.core.model import ALIGNMENT, SCRATCH, SLACK, UINT8, Tensor
+from ..ops.core.step import (
+    Call,
+    RowWindow,
+    Step,
+    by_period,
+    ceil_div,
+    chunks,
+    kernel,
+    round_up,
+    split,
+)
+from ..ops.core.tiers import Target
 from .memory import Aliases
 from .splitting import HANDOVER_CYCLES, best_grid, taper
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from ..ops.model import Array, Node, Tensor, Unsupported, require
-from ..ops.registry import Operator, operators
+from ..ops.core.model import Array, Node, Tensor, Unsupported, require
+from ..ops.core.registry import Operator, operators
 
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 2**31 - 1

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from ..ops.model import Tensor
-from ..ops.step import Pointwise, Step
+from ..ops.core.model import Tensor
+from ..ops.core.step import Pointwise, Step
 
 _LONGEST_EPILOGUE = 16  # keeps the work of fusing linear
 

@@ -6,9 +6,9 @@ import bisect
 from collections import defaultdict
 from dataclasses import replace
 
-from ..ops.model import ALIGNMENT, Tensor, constant
-from ..ops.move import Move
-from ..ops.step import Step, round_up
+from ..ops.core.model import ALIGNMENT, Tensor, constant
+from ..ops.core.step import Step, round_up
+from ..ops.steps.move import Move
 
 
 class Aliases:

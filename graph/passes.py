@@ -6,9 +6,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from ..ops.lookup import TABLE, every_value
-from ..ops.model import BYTES, Array, Node, Tensor
-from ..ops.registry import Operator, operators
+from ..ops.core.model import BYTES, Array, Node, Tensor
+from ..ops.core.registry import Operator, operators
+from ..ops.steps.lookup import TABLE, every_value
 from .builder import Evaluate
 
 
@@ -26,7 +26,7 @@ def prune(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
     return kept[::-1]
 
 
-def fold_borders(nodes: list[Node]) -> None:
+def absorb_borders(nodes: list[Node]) -> None:
     """Let a window read the input of a PAD. The PAD stays if something else reads it."""
     producers = {tensor: node for node in nodes for tensor in node.outputs}
     for node in nodes:

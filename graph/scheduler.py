@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..ops.model import Node, Tensor, Unsupported
-from ..ops.move import Move
-from ..ops.step import Call, Step
-from ..ops.tiers import Target
+from ..ops.core.model import Node, Tensor, Unsupported
+from ..ops.core.step import Call, Step
+from ..ops.core.tiers import Target
+from ..ops.steps.move import Move
 from . import passes
 from .bands import Chain, find_chains
 from .builder import Evaluate, infer
@@ -64,7 +64,7 @@ def schedule_partition(
                 infer(node, evaluate)
     nodes = passes.prune(nodes, outputs)
     if target.fuse:
-        passes.fold_borders(nodes)
+        passes.absorb_borders(nodes)
         nodes = passes.tabulate(hoist_uniform_channels(nodes), outputs, evaluate)
     steps = [step for node in nodes for step in lower(node, target)]
     external = [tensor for tensor in inputs if tensor.data is None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..ops.step import Step, split
+from ..ops.core.step import Step, split
 
 # Roughly what it costs to hand out a stage and wait for it, and to start one more task.
 HANDOVER_CYCLES = 4000

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ..ops.model import FLOAT32, Node, Tensor
-from ..ops.quantization import Activation
+from ..ops.core.model import FLOAT32, Node, Tensor
+from ..ops.numerics.quantization import Activation
 
 
 def hoist_uniform_channels(nodes: list[Node]) -> list[Node]:

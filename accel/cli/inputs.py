@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..ops.model import Array
+from ..ops.core.model import Array
 from .output import counted, shape_text
 from .runtime import Detail, Interpreter
 

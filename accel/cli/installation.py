@@ -8,7 +8,8 @@ from pathlib import Path
 
 import click
 
-from .. import Delegate, cache, host, library_path
+from .. import Delegate, host, library_path
+from ..jit import cache
 from . import flags, machine
 from .inputs import noise
 from .output import print_json, say, size_text

@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from .. import Delegate
-from ..ops.model import Array
+from ..ops.core.model import Array
 from . import flags
 from .inputs import Normalization, read_inputs
 from .labels import read_labels

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import Delegate
-from ..ops.model import Array
+from ..ops.core.model import Array
 
 Interpreter = Any
 Detail = dict[str, Any]  # of a tensor, as `get_input_details` gives it

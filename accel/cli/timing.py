@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tqdm import trange
 
-from ..ops.model import Array
+from ..ops.core.model import Array
 from .runtime import Interpreter, feed, infer
 
 _BURST_SECONDS = 0.1

@@ -15,7 +15,7 @@ import click
 import numpy as np
 
 from .. import Delegate
-from ..ops.model import Array
+from ..ops.core.model import Array
 from . import flags
 from .inputs import Normalization, noise, read_inputs
 from .output import counted, say, shape_text

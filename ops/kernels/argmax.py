@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from ..argmax import BYTE_ROWS
-from ..model import FLOAT32, INT32, UINT8
+from ..core.model import FLOAT32, INT32, UINT8
 from ..simd.loops import across_lanes, cover, pairwise, quotient
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import Value, interleave, maximum, minimum, repeat, scalar, select, vector
+from ..steps.search import BYTE_ROWS
 
 _LEAST, _GREATEST = -(2**31), 2**31 - 1
 _INFINITY_BITS = 0x7F800000

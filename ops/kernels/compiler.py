@@ -19,11 +19,11 @@ from numba.core import codegen, compiler, config, registry
 from numba.core.compiler_lock import global_compiler_lock
 from numba.np.numpy_support import from_dtype
 
-from ..linkage import SCRATCH_BASE, Variant
+from ..core.linkage import SCRATCH_BASE, Variant
+from ..core.tiers import Tier
 from ..simd.arm import Neon
 from ..simd.portable import Isa
 from ..simd.x86 import Avx2
-from ..tiers import Tier
 
 WORD = ir.IntType(64)
 # Never a model name, which would imply features, such as SVE, that the system may have off.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..model import INT64
+from ..core.model import INT64
 from ..simd.loops import cover
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile, tile_returning

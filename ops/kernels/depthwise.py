@@ -1,15 +1,15 @@
-"""Depthwise convolution. `ops.depthwise_step` explains the layout."""
+"""Depthwise convolution. `steps.depthwise` explains the layout."""
 
 from collections.abc import Callable
 
-from ..depthwise_step import DepthwiseTile
-from ..model import INT16, INT64, UINT8
-from ..scaling import Rounding
+from ..core.model import INT16, INT64, UINT8
+from ..core.step import ceil_div
+from ..core.tiers import Dot
+from ..numerics.scaling import Rounding
 from ..simd.portable import Grid, Isa, Multiplier
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import Pointer, Value, fence, interleave, minimum, repeat, scalar, select, when
-from ..step import ceil_div
-from ..tiers import Dot
+from ..steps.depthwise import DepthwiseTile
 from .epilogue import store_tile
 from .staging import convert
 

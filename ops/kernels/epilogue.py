@@ -1,7 +1,7 @@
 """From a tile's accumulators to its stored outputs."""
 
-from ..model import INT32, INT64
-from ..scaling import Rounding, plane_names
+from ..core.model import INT32, INT64
+from ..numerics.scaling import Rounding, plane_names
 from ..simd.portable import Grid, Isa
 from ..simd.tile import Arguments
 from ..simd.vector import Pointer, Value, scalar

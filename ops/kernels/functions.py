@@ -5,7 +5,7 @@ from math import pi
 
 import numpy as np
 
-from ..model import FLOAT32, INT32
+from ..core.model import FLOAT32, INT32
 from ..simd.portable import Isa
 from ..simd.tile import Arguments
 from ..simd.vector import Value, math, maximum, minimum, select

@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from ..model import UINT8
-from ..scaling import Rounding
+from ..core.model import UINT8
+from ..core.step import ceil_div
+from ..core.tiers import Dot
+from ..numerics.scaling import Rounding
 from ..simd.portable import Grid, Isa
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import Pointer, Value, repeat
-from ..step import ceil_div
-from ..tiers import Dot
 from .epilogue import store_tile
 
 
 def gemm(
     isa: Isa, dot: Dot, rows: int, width: int, rounding: Rounding, loops: bool, tail: int
 ) -> LoopNest:
-    """Tiles of `rows` by `width`. A segment is `args.turns` unrolled turns and `tail` steps."""
+    """Tiles of `rows` by `width`. A segment is `args.turns` unrolled turns and `tail` plies."""
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
-    step_size = vectors * isa.lanes * dot.depth
+    ply_size = vectors * isa.lanes * dot.depth
     # A Dot that takes rows in pairs does an odd last one twice.
     row_numbers = [*range(rows), *[rows - 1] * (-rows % dot.row_multiple)]
 
@@ -41,7 +41,7 @@ def gemm(
             return (
                 multiplier.multiply(totals, starts, weights, dot.unroll),
                 [start + dot.unroll * dot.depth for start in starts],
-                weights + dot.unroll * step_size,
+                weights + dot.unroll * ply_size,
                 [pointer + args.prefetch_step for pointer in ahead],
             )
 
@@ -51,7 +51,7 @@ def gemm(
             )
         if tail:
             totals = multiplier.multiply(totals, starts, weights, tail)
-        return totals, weights + tail * step_size, ahead
+        return totals, weights + tail * ply_size, ahead
 
     @tile
     def multiply_tile(args: Arguments, row: Value, panel: Value) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..model import UINT8
+from ..core.model import UINT8
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import Value, repeat, when

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from ..mapping import OPERANDS
-from ..model import BOOL, INT64
+from ..core.model import BOOL, INT64
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile, tile_returning
 from ..simd.vector import Pointer, Value, minimum, repeat, scalar, when
+from ..steps.mapping import OPERANDS
 from .functions import FUNCTIONS
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
-from ..model import FLOAT32, INT8, INT32, INT64
+from ..core.model import FLOAT32, INT8, INT32, INT64
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import (
@@ -139,8 +139,8 @@ def _sum_of_powers(args: Arguments, row: Row, source: Pointer, peak: Value) -> V
     return minimum(total, fixed_point.INT32_MAX).astype(INT32)
 
 
-def _above_lowest(isa: Isa, steps: Value, target: Pointer) -> Value:
-    return isa.saturate_to_bytes([steps], None) + (128 if target.dtype == INT8 else 0)
+def _above_lowest(isa: Isa, levels: Value, target: Pointer) -> Value:
+    return isa.saturate_to_bytes([levels], None) + (128 if target.dtype == INT8 else 0)
 
 
 def _quantized_softmax(
@@ -179,8 +179,8 @@ def _quantized_log_softmax(
         difference = x.astype(INT32) - peak.astype(INT32)
         shifted = difference << args.left.astype(INT32)
         exponent = fixed_point.times(isa, shifted, args.multiplier.astype(INT32))
-        steps = fixed_point.shift_down(isa, exponent - log_sum, 26 - 4) + 255
-        return _above_lowest(isa, select(difference > cutoff, steps, 0), target)
+        levels = fixed_point.shift_down(isa, exponent - log_sum, 26 - 4) + 255
+        return _above_lowest(isa, select(difference > cutoff, levels, 0), target)
 
     row.map(source, log_probability, target)
 
@@ -202,8 +202,8 @@ def _quantized_l2_norm(
     early = 0 if source.dtype == INT8 else 7
 
     def normalized(x: Value) -> Value:
-        steps = fixed_point.rescale(isa, centred(x) << early, multiplier, 7 - early - right)
-        return _above_lowest(isa, steps + 128, target)
+        levels = fixed_point.rescale(isa, centred(x) << early, multiplier, 7 - early - right)
+        return _above_lowest(isa, levels + 128, target)
 
     row.map(source, normalized, target)
 

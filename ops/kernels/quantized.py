@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..model import FLOAT32, INT16, INT32, INT64
+from ..core.model import FLOAT32, INT16, INT32, INT64
 from ..simd.portable import Isa
 from ..simd.tile import Arguments
 from ..simd.vector import Value, maximum, minimum, select
@@ -10,7 +10,7 @@ from . import fixed_point
 
 
 def _centred(isa: Isa, value: Value, zero_point: Value) -> Value:
-    # NEON widens in two steps, and the first can subtract. x86 widens in one.
+    # NEON widens in two moves, and the first can subtract. x86 widens in one.
     kind = INT16 if isa.tier.is_arm else INT32
     return (value.astype(kind) - zero_point.astype(kind)).astype(INT32)
 
@@ -19,8 +19,8 @@ def _both_centred(isa: Isa, args: Arguments, first: Value, second: Value) -> tup
     return _centred(isa, first, args.first_zero), _centred(isa, second, args.second_zero)
 
 
-def _stored(isa: Isa, args: Arguments, steps: Value) -> Value:
-    return isa.to_bytes([steps], args.zero_point, args.low, args.high)
+def _stored(isa: Isa, args: Arguments, levels: Value) -> Value:
+    return isa.to_bytes([levels], args.zero_point, args.low, args.high)
 
 
 def _factor(args: Arguments, lanes: int, prefix: str = "") -> list[Value]:
@@ -37,8 +37,8 @@ def _stored_smaller(isa: Isa, args: Arguments, value: Value) -> Value:
     planes |= {"even_nudge": nudge, "odd_nudge": nudge}
     planes |= {"right": right, "left_to_halves": 17 - right, "right_less_one": right - 1}
     vectors = value.resized(max(value.lanes, isa.lanes)).pieces(isa.lanes)
-    steps = [isa.rescale_down(vector, planes, signed=True) for vector in vectors]
-    return isa.to_bytes(steps, args.zero_point, args.low, args.high, rescaled=True)[: value.lanes]
+    levels = [isa.rescale_down(vector, planes, signed=True) for vector in vectors]
+    return isa.to_bytes(levels, args.zero_point, args.low, args.high, rescaled=True)[: value.lanes]
 
 
 def _finish(isa: Isa, args: Arguments, value: Value) -> Value:
@@ -112,17 +112,17 @@ def prelu(isa: Isa, args: Arguments, *operands: Value) -> Value:
 
 
 def inverse_square_root(isa: Isa, args: Arguments, value: Value) -> Value:
-    steps = _centred(isa, value, args.first_zero)
-    multiplier, right = fixed_point.inverse_square_root(isa, steps)
-    inverse = fixed_point.rescale(isa, steps * 0 + 1, multiplier, 20 - right)
+    levels = _centred(isa, value, args.first_zero)
+    multiplier, right = fixed_point.inverse_square_root(isa, levels)
+    inverse = fixed_point.rescale(isa, levels * 0 + 1, multiplier, 20 - right)
     exponent = args.exponent.astype(INT32) - 20
     result = fixed_point.rescale(isa, inverse, args.multiplier.astype(INT32), exponent)
-    return _stored(isa, args, select(steps.equals(0), 255, result))
+    return _stored(isa, args, select(levels.equals(0), 255, result))
 
 
 def quantize(isa: Isa, args: Arguments, value: Value) -> Value:
-    steps = value / args.scale
-    bounded = minimum(select(steps > -256, steps, -256), 256)  # a NaN becomes the lowest value
+    levels = value / args.scale
+    bounded = minimum(select(levels > -256, levels, -256), 256)  # a NaN becomes the lowest value
     return _stored(isa, args, isa.round_half_away(bounded).astype(INT32))
 
 

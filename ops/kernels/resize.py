@@ -1,14 +1,14 @@
-"""Bilinear resizing. `ops.resize` makes the tables, and chooses between the two orders."""
+"""Bilinear resizing. `steps.bilinear` makes the tables, and chooses between the two orders."""
 
 from collections.abc import Callable
 
-from ..contraction import reference_fuses
-from ..model import FLOAT32, INT32
-from ..resize import BLEND_BITS
+from ..core.model import FLOAT32, INT32
+from ..numerics.contraction import reference_fuses
 from ..simd.loops import cover
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import Pointer, Value, math, repeat
+from ..steps.bilinear import BLEND_BITS
 
 
 def _pair(table: Pointer, index: Value) -> list[Value]:

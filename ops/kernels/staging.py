@@ -2,11 +2,11 @@
 
 from numpy.typing import DTypeLike
 
-from ..model import FLOAT32, INT64, UINT8
-from ..patches import STAGING_LANES
+from ..core.model import FLOAT32, INT64, UINT8
 from ..simd.portable import Isa
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import Pointer, Value, call, maximum, repeat, scalar, select, when
+from ..steps.products.patches import STAGING_LANES
 
 
 def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..simd.portable import Grid, Isa
 from ..simd.tile import Arguments, LoopNest, tile
 from ..simd.vector import Value, math, minimum, repeat, when
-from ..winograd import INPUT_TILE, OUTPUT_TILE, POSITIONS
+from ..steps.products.winograd import INPUT_TILE, OUTPUT_TILE, POSITIONS
 
 
 def _scaled_sum(factor: float, scaled: Value, added: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from llvmlite import ir
 
-from ..model import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from ..core.model import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
 from .vector import (
     Operand,
@@ -53,19 +53,19 @@ class NeonMultiplier(Multiplier):
 
 
 class ByLane(NeonMultiplier):
-    """Loads several steps of a row at once. LLVM folds each broadcast into its multiply."""
+    """Loads several plies of a row at once. LLVM folds each broadcast into its multiply."""
 
-    def broadcasts(self, row: Pointer, steps: int) -> list[Value]:
+    def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
         word = np.dtype(f"i{self.dot.depth * row.dtype.itemsize}")
         kind = FLOAT32 if row.dtype == FLOAT32 else word
         # Integers may be over-read; a float row can be the runtime's, so it may not.
-        whole = steps == self.dot.unroll or kind != FLOAT32
+        whole = plies == self.dot.unroll or kind != FLOAT32
         if not whole:
-            return super().broadcasts(row, steps)
+            return super().broadcasts(row, plies)
         loaded = row.view(kind).load(self.dot.unroll)
-        if steps < self.dot.unroll:
+        if plies < self.dot.unroll:
             loaded = loaded.disguised("w")  # or LLVM splits it into narrow loads
-        return [loaded.shuffle([step] * self.lanes).view(row.dtype) for step in range(steps)]
+        return [loaded.shuffle([ply] * self.lanes).view(row.dtype) for ply in range(plies)]
 
 
 class Sdot(ByLane):
@@ -79,9 +79,9 @@ class Sadalp(NeonMultiplier):
     Two products share a 16-bit lane, so the weights in it must not both be -128.
     """
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
         vectors, totals = len(totals[0]), [list(row) for row in totals]
-        first, second = (self.load(weights + step * vectors * 8, vectors) for step in (0, 1))
+        first, second = (self.load(weights + ply * vectors * 8, vectors) for ply in (0, 1))
         early, late = _broadcast_pairs(rows[0])
         for number, total in enumerate(totals, 1):
             # One row's load runs ahead. Unpinned, LLVM hoists them all and then spills.
@@ -115,16 +115,16 @@ class Smmla(Multiplier):
             for upper, lower in zip(totals[::2], totals[1::2])
         ]
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
         columns, totals = len(totals[0]), [list(row) for row in totals]
         loaded = [row.load(16) for row in rows]
         pairs = [_transpose_halves(*pair) for pair in zip(loaded[::2], loaded[1::2])]
-        for step in range(steps):
+        for ply in range(plies):
             for column in range(columns):
-                operand = (weights + 16 * (step * columns + column)).load(16)
+                operand = (weights + 16 * (ply * columns + column)).load(16)
                 for total, pair in zip(totals, pairs):
                     before = total[column]
-                    total[column] = neon("smmla.v4i32.v16i8", before, before, pair[step], operand)
+                    total[column] = neon("smmla.v4i32.v16i8", before, before, pair[ply], operand)
         return totals
 
     def end(self, totals: Grid) -> Grid:

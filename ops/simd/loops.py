@@ -45,7 +45,7 @@ def pairwise(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
 
 
 def across_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
-    """Fold a power of two of lanes into a vector of one."""
+    """Reduce a power of two of lanes into a vector of one."""
     while value.lanes > 1:
         value = combine(*value.pieces(value.lanes // 2))
     return value

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..model import FLOAT32, INT32, INT64, UINT8
-from ..tiers import Dot, Tier
+from ..core.model import FLOAT32, INT32, INT64, UINT8
+from ..core.tiers import Dot, Tier
 from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar
 
 Grid = list[list[Value]]  # accumulators: a list of vectors for each row of a tile
@@ -43,10 +43,10 @@ class Multiplier:
     def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
         return [weights.astype(self.dot.weight) for weights in self.load(source, vectors)]
 
-    def broadcasts(self, row: Pointer, steps: int) -> list[Value]:
-        """For each step, its `depth` activations in every lane."""
+    def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
+        """For each ply, its `depth` activations in every lane."""
         words = row.view(np.dtype(f"i{self.dot.depth * row.dtype.itemsize}"))
-        return [(words + step).load().splat(self.lanes).view(row.dtype) for step in range(steps)]
+        return [(words + ply).load().splat(self.lanes).view(row.dtype) for ply in range(plies)]
 
     def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
         """The same vectors for each row of accumulators."""
@@ -56,15 +56,15 @@ class Multiplier:
         """Rearrange rows of accumulators as `multiply` wants them."""
         return totals
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
-        """Advance a matrix tile by `steps` packed steps."""
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
+        """Advance a matrix tile by `plies` packed plies."""
         vectors, totals = len(totals[0]), [list(row) for row in totals]
-        activations = [self.broadcasts(row, steps) for row in rows]
-        for step in range(steps):
-            packed = weights + step * vectors * self.lanes * self.dot.depth
+        activations = [self.broadcasts(row, plies) for row in rows]
+        for ply in range(plies):
+            packed = weights + ply * vectors * self.lanes * self.dot.depth
             for column, operand in enumerate(self.load_weights(packed, vectors)):
                 for total, row in zip(totals, activations):
-                    total[column] = self.accumulate(total[column], row[step], operand)
+                    total[column] = self.accumulate(total[column], row[ply], operand)
         return totals
 
     def end(self, totals: Grid) -> Grid:

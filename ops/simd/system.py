@@ -10,9 +10,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.numpy_support import from_dtype
 
-from ..linkage import FUTEX_SYSCALL, FUTEX_WAIT, FUTEX_WAKE
-from ..model import BOOL, INT32, INT64
-from ..tiers import Tier
+from ..core.linkage import FUTEX_SYSCALL, FUTEX_WAIT, FUTEX_WAKE
+from ..core.model import BOOL, INT32, INT64
+from ..core.tiers import Tier
 from .tile import tile, tile_returning
 from .vector import Pointer, Value, call, current_builder, emit, scalar
 

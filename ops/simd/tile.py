@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
-from ..model import UINT8
+from ..core.model import UINT8
 from .vector import Pointer, Value, current_builder, emit
 
 # A kernel's arguments, by the names that its Call gave them.

@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
-from ..model import BOOL, INT32, INT64, UINT8
+from ..core.model import BOOL, INT32, INT64, UINT8
 
 Operand = Union["Value", int, float]
 current_builder: ContextVar[ir.IRBuilder] = ContextVar("builder")

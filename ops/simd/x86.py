@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..model import INT8, INT16, INT32, INT64, UINT8
+from ..core.model import INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, unify
 
@@ -15,15 +15,15 @@ UINT64 = np.dtype("uint64")
 
 
 class RowByRow(Multiplier):
-    """Holds a step's weights in registers, and one broadcast activation at a time."""
+    """Holds a ply's weights in registers, and one broadcast activation at a time."""
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, steps: int) -> Grid:
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
         vectors, depth = len(totals[0]), self.dot.depth
-        for step in range(steps):
-            operands = self.load_weights(weights + step * vectors * self.lanes * depth, vectors)
+        for ply in range(plies):
+            operands = self.load_weights(weights + ply * vectors * self.lanes * depth, vectors)
             updated = []
             for total, row in zip(totals, rows):
-                (activations,) = self.broadcasts(row + step * depth, 1)
+                (activations,) = self.broadcasts(row + ply * depth, 1)
                 sums = [self.accumulate(t, activations, w) for t, w in zip(total, operands)]
                 # With every register in use, a broadcast that LLVM hoists spills an accumulator.
                 updated.append(pinned(sums, "v"))

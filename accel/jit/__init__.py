@@ -1,0 +1,1 @@
+"""Loading kernels, and the cache that keeps them."""

@@ -1,0 +1,122 @@
+"""Kernels' entry points: from this process, from the disk cache, or freshly compiled."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from .. import interrupts, ops, runtime
+from ..logs import log
+from ..ops.core.linkage import Variant
+from ..tflite import abi
+from . import cache
+
+_MANY_KERNELS = 5  # several seconds on a small board
+
+_entry_points: dict[Variant, int] = {}
+# Held for one kernel at a time. A fork waits for it, so that no child inherits a held lock,
+# whether this one or those that Numba and LLVM take inside it.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def entry_points(variants: Sequence[Variant]) -> list[int]:
+    missing = [variant for variant in dict.fromkeys(variants) if not _fetch(variant)]
+    if missing:
+        for variant in _announced(missing):
+            with _lock, interrupts.deferred():
+                if not _fetch(variant):  # another thread or process may have been quicker
+                    _compile(variant)
+        cache.trim()
+    return [_entry_points[variant] for variant in variants]
+
+
+def compile_object(variant: Variant, symbol: str) -> bytes:
+    from ..ops.kernels import compiler  # imports Numba, which a warm start never needs
+
+    return compiler.compile_object(variant, symbol)
+
+
+def cache_key(variant: Variant) -> str:
+    identity = f"{_TOOLCHAIN} {variant!r} {variant.tier.features}"
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+def _fetch(variant: Variant) -> bool:
+    """Whether the kernel is loaded, or could be from the cache."""
+    if variant not in _entry_points:
+        key = cache_key(variant)
+        if code := cache.read(key):
+            _load(variant, code, key)
+    return variant in _entry_points
+
+
+def _compile(variant: Variant) -> None:
+    key = cache_key(variant)
+    log.debug("compiling %s", variant.kernel)
+    code = compile_object(variant, f"kernel_{key}")
+    # After an upgrade beneath a running program, the code may be a mix of two versions.
+    if _toolchain_digest() == _TOOLCHAIN:
+        cache.write(key, code)
+    _load(variant, code, key)
+
+
+def _announced(variants: list[Variant]) -> Iterator[Variant]:
+    """With a progress bar on a terminal, and a log line otherwise."""
+    if not (sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)):
+        level = logging.WARNING if len(variants) >= _MANY_KERNELS else logging.INFO
+        log.log(level, "compiling %d kernels, to be cached in %s", len(variants), cache.folder())
+        yield from variants
+        return
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # or a thread would stay behind
+
+    Bar.set_lock(threading.RLock())  # the default fixes the start method of multiprocessing
+    yield from Bar(variants, "tflite-accel: compiling", unit="kernel", leave=False)
+
+
+def _toolchain_digest() -> str:
+    """Of the compilers, and of all the source that can shape a kernel."""
+    digest = hashlib.sha256(f"{sys.implementation.cache_tag} {llvmlite.__version__}".encode())
+    numba = importlib.util.find_spec("numba")  # importlib.metadata would take 30 ms
+    paths = [Path(numba.origin).with_name("_version.py")] if numba and numba.origin else []
+    paths += [Path(abi.__file__), *sorted(Path(runtime.__file__).parent.glob("*.py"))]
+    for path in (*paths, *sorted(Path(ops.__file__).parent.rglob("*.py"))):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+_TOOLCHAIN = _toolchain_digest()
+
+
+@functools.cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    # Its code may run until the process ends.
+    return abi.immortal(llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine))
+
+
+def _load(variant: Variant, code: bytes, key: str) -> None:
+    with _lock:
+        if variant not in _entry_points:
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _entry_points[variant] = engine.get_function_address(f"kernel_{key}")

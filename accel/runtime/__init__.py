@@ -1,0 +1,1 @@
+"""What runs a plan: the linker, the native executor and the thread pool."""

@@ -1,0 +1,101 @@
+"""Worker threads. They are plain pthreads that run compiled code and never touch Python."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import weakref
+
+import numpy as np
+
+from ..jit.loader import entry_points
+from ..ops.core.linkage import FUTEX_SYSCALL, FUTEX_WAKE, Variant
+from ..ops.core.model import Array, allocate
+from ..ops.core.step import kernel
+from ..ops.core.tiers import Tier
+from ..tflite.abi import libc
+from .structs import COUNTERS, POOL, SEAT
+
+_live: weakref.WeakSet[Pool] = weakref.WeakSet()
+# A signal that a worker took would not wake the program's own threads. Faults stay deliverable.
+_BLOCKED = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+
+
+def records(layout: np.dtype, count: int = 1) -> Array:
+    return allocate(layout.itemsize * count).view(layout)
+
+
+def worker_variant(tier: Tier) -> Variant:
+    return Variant(tier, kernel(f"{__package__}.executor.worker"), (("seat", "int64"),), True)
+
+
+class Pool:
+    """Seats for the caller and `size - 1` workers. It serves one invoke at a time."""
+
+    def __init__(self, tier: Tier, size: int) -> None:
+        self.tier = tier
+        self._record, self._counters, self._seats = (
+            records(POOL),
+            records(COUNTERS),
+            records(SEAT, size),
+        )
+        self.address: int = self._record.ctypes.data
+        self._record["seats"], self._record["size"] = self._seats.ctypes.data, size
+        self._record["counters"] = self._counters.ctypes.data
+        self._seats["pool"], self._seats["number"] = self.address, range(size)
+        self._threads: list[ctypes.c_ulong] = []
+        self._entry = 0
+        # It also runs at exit. An invoke that is under way, or comes later, then works alone.
+        weakref.finalize(
+            self, _stop, tier, self._threads, self._record, self._seats, self._counters
+        )
+
+    def start(self) -> None:
+        """Start the workers, when the first plan has work for them."""
+        if not self._entry:
+            (self._entry,) = entry_points([worker_variant(self.tier)])
+            _live.add(self)
+            self._spawn()
+
+    def _spawn(self) -> None:
+        entry = ctypes.c_void_p(self._entry)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # new threads inherit it
+        try:
+            for number in range(1, len(self._seats)):
+                thread, seat = ctypes.c_ulong(), ctypes.c_void_p(self._seats[number:].ctypes.data)
+                # If the system refuses a thread, the others take its tasks.
+                if not libc.pthread_create(ctypes.byref(thread), None, entry, seat):
+                    self._threads.append(thread)
+                    libc.pthread_setname_np(thread, b"tflite-accel")
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _restart_in_child(self) -> None:
+        self._threads.clear()
+        self._seats["unclaimed"] = self._record["running"] = 0
+        self._spawn()
+
+
+def _stop(tier: Tier, threads: list[ctypes.c_ulong], record: Array, *_kept_alive: Array) -> None:
+    if not threads:
+        return
+    asleep = ctypes.c_void_p(record["asleep"].ctypes.data)
+    record["stopping"] = 1
+    # A worker may lie down just after a wake-up, so repeat it until each has gone.
+    for thread in threads:
+        while libc.pthread_tryjoin_np(thread, None):
+            record["asleep"] = 0
+            libc.syscall(
+                ctypes.c_long(FUTEX_SYSCALL[tier.architecture]), asleep, FUTEX_WAKE, 2**31 - 1
+            )
+            os.sched_yield()
+    threads.clear()
+
+
+def _restart_pools() -> None:
+    for pool in list(_live):
+        pool._restart_in_child()
+
+
+os.register_at_fork(after_in_child=_restart_pools)

@@ -1,0 +1,137 @@
+"""The TfLiteDelegate struct, and the C functions through which the runtime reaches us."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+
+from .. import interrupts
+from ..logs import log
+from ..ops.core.model import Unsupported
+from ..options import Options
+from ..runtime.linker import invoke_entry
+from . import abi
+from .claims import Claims
+from .layout import require_known_layout
+from .partition import Partition, Subgraph
+
+_KERNEL_NAME = abi.immortal(b"tflite-accel")
+
+_claims: dict[int, Claims] = {}  # by the address of the struct
+_spare_structs: dict[Options, list[int]] = defaultdict(list)
+_claiming: dict[int, Subgraph] = {}  # by context, while the runtime makes our kernels
+# By `user_data`. Immortal, since a daemon thread may be running one while Python shuts down.
+_partitions: dict[int, Partition] = abi.immortal({})
+
+
+def lease_struct(options: Options) -> tuple[int, Claims]:
+    """A native interpreter can outlive its delegate, and still use the struct. So a struct is
+    never freed, but passes to the next delegate with the same options."""
+    try:
+        address = _spare_structs[options].pop()
+    except IndexError:
+        struct = abi.Delegate(Prepare=_claim, flags=abi.ALLOW_DYNAMIC_TENSORS)
+        address = ctypes.addressof(abi.immortal(struct))
+    _claims[address] = Claims(options)
+    return address, _claims[address]
+
+
+def return_struct(address: int) -> None:
+    options = _claims[address].options
+    _claims[address] = Claims(options)
+    _spare_structs[options].append(address)
+
+
+def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Callable[..., int]:
+    """Turn `function(context, ...)` into the address of a C function that lets nothing escape."""
+
+    def export(function: Callable[..., Any]) -> int:
+        def guarded(address: int, *arguments: Any) -> Any:
+            try:
+                if interrupts.is_pending():  # the runtime retries after some failures
+                    return on_failure
+                with np.errstate(all="ignore"):  # whatever the host has set
+                    return function(abi.Context.from_address(address), *arguments) or abi.OK
+            except Unsupported as reason:
+                message = str(reason)
+            except BaseException as error:
+                log.debug("a callback failed", exc_info=True)
+                message = f"{type(error).__name__}: {error}"
+                if not isinstance(error, Exception):
+                    interrupts.raise_on_return(sys._getframe().f_back, error)
+            abi.report_error(abi.Context.from_address(address), message)
+            return on_failure
+
+        return abi.function_address(CFUNCTYPE(result, c_void_p, *parameters)(guarded))
+
+    return export
+
+
+@_callback(c_int, c_void_p)
+def _claim(context: abi.Context, delegate: int) -> None:
+    require_known_layout(context)
+    claims = _claims[delegate]
+    subgraph = claims.choose_nodes(context)
+    if subgraph.nodes:
+        _replace_nodes(context, subgraph, delegate)
+    claims.write_dot()
+
+
+def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> None:
+    registration = abi.Registration(
+        init=_init,
+        free=_free,
+        prepare=_prepare,
+        invoke=invoke_entry(subgraph.target.tier),
+        builtin_code=abi.DELEGATE_OPERATOR,
+        custom_name=_KERNEL_NAME,
+        version=1,
+    )
+    address, nodes = ctypes.addressof(context), abi.int_array(list(subgraph.nodes))
+    _claiming[address] = subgraph
+    try:
+        with interrupts.deferred():
+            status = context.ReplaceNodeSubsetsWithDelegateKernels(
+                address, registration, nodes, delegate
+            )
+    finally:
+        del _claiming[address]
+    # `init` has no status to fail with, so a failure shows only as nodes that are missing.
+    made = [partition for ref in subgraph.partitions if (partition := ref())]
+    if status != abi.OK or sum(len(partition.nodes) for partition in made) != len(subgraph.nodes):
+        raise RuntimeError("the delegate's partitions could not be made")
+    for number, partition in enumerate(made):
+        log.info("partition %d: %s", number, partition)
+
+
+@_callback(c_void_p, c_void_p, c_size_t, on_failure=0)
+def _init(context: abi.Context, params: int, _length: int) -> int:
+    subgraph = _claiming[ctypes.addressof(context)]
+    partition = Partition(subgraph, abi.DelegateParams.from_address(params))
+    partition.slot["replan"] = _replan
+    _partitions[partition.slot.ctypes.data] = partition
+    return int(partition.slot.ctypes.data)
+
+
+@_callback(c_int, c_void_p)
+def _prepare(context: abi.Context, node: int) -> None:
+    _partitions[abi.Node.from_address(node).user_data].prepare(context)
+
+
+@_callback(c_int64, c_void_p)
+def _replan(context: abi.Context, slot: int) -> None:
+    _partitions[slot].replan(context)
+
+
+def _release(_context: int, slot: int, partitions: dict[int, Partition] = _partitions) -> None:
+    """It uses no global name, since it may run when Python has emptied this module."""
+    partitions.pop(slot, None)
+
+
+_free = abi.function_address(CFUNCTYPE(None, c_void_p, c_void_p)(_release))

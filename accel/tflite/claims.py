@@ -1,0 +1,102 @@
+"""What one delegate has claimed and declined, subgraph by subgraph."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import itertools
+import weakref
+from pathlib import Path
+
+from .. import host
+from ..graph.builder import select
+from ..logs import log
+from ..ops.core.model import Unsupported
+from ..ops.core.tiers import Target
+from ..options import MAX_THREADS, Options
+from ..report import DeclinedNode, Report
+from ..runtime.linker import evaluate
+from ..runtime.pool import Pool
+from . import abi
+from .describe import source_nodes
+from .partition import Partition, Subgraph
+from .reader import preview_partitions, read_nodes
+
+# The runtime never says when a subgraph without a partition dies, so the latest few are kept.
+_KEPT_UNCLAIMED = 16
+
+
+class Claims:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._numbers = itertools.count()
+        # By context. A subgraph lives as long as its partitions do.
+        self._subgraphs: dict[int, weakref.ref[Subgraph]] = {}
+        self._unclaimed: collections.deque[Subgraph] = collections.deque(maxlen=_KEPT_UNCLAIMED)
+
+    def choose_nodes(self, context: abi.Context) -> Subgraph:
+        options = self.options
+        threads = min(max(options.threads or context.recommended_num_threads, 1), MAX_THREADS)
+        target = Target(
+            options.tier,
+            threads,
+            fuse=options.fuse,
+            fast_math=options.fast_math,
+            **host.cache_sizes(),
+        )
+        nodes = read_nodes(context)
+        selection = select(nodes, functools.partial(evaluate, target=target))
+        number, sources = next(self._numbers), source_nodes(nodes)
+        declined = [DeclinedNode(number, sources[n.index], why) for n, why in selection.declined]
+        claimed = f"{len(selection.accepted)} of {len(nodes)} nodes"
+        log.info("tier %s, threads %d: claimed %s", options.tier.name, threads, claimed)
+        for item in declined:
+            log.info("declined %s", item)
+        if declined and not options.fallback:
+            raise Unsupported(
+                "disable-tflite-runtime-fallback is set, but these nodes were declined:\n"
+                + "\n".join(f"  {item}" for item in declined)
+            )
+        # With every node in one partition, its outputs are the subgraph's own.
+        whole = preview_partitions(context, list(sources)) if selection.accepted else []
+        subgraph = Subgraph(
+            number,
+            {node.index: node for node in selection.accepted},
+            sources,
+            declined,
+            {index for _, indices in whole for index in indices},
+            target,
+            Pool(options.tier, threads),
+            timed=options.profiling,
+            on_plan=self.write_dot,
+        )
+        if declined and not selection.accepted:
+            self._unclaimed.append(subgraph)
+        address, subgraphs = ctypes.addressof(context), self._subgraphs
+        subgraphs[address] = weakref.ref(subgraph, lambda _: subgraphs.pop(address, None))
+        return subgraph
+
+    def subgraphs(self) -> list[Subgraph]:
+        live = [subgraph for ref in self._subgraphs.copy().values() if (subgraph := ref())]
+        return sorted(live, key=lambda subgraph: subgraph.number)
+
+    def partitions(self) -> list[Partition]:
+        references = [ref for subgraph in self.subgraphs() for ref in subgraph.partitions]
+        return [partition for ref in references if (partition := ref())]
+
+    def report(self) -> Report:
+        subgraphs = self.subgraphs()
+        return Report(
+            self.options.tier.name,
+            max((each.target.threads for each in subgraphs), default=self.options.threads or 1),
+            tuple(partition.report() for partition in self.partitions()),
+            tuple(item for subgraph in subgraphs for item in subgraph.declined),
+        )
+
+    def write_dot(self) -> None:
+        if self.options.dot_path:
+            try:
+                Path(self.options.dot_path).write_text(self.report().dot(), encoding="utf-8")
+            except OSError as error:
+                raise Unsupported(f"serialize-to-dot cannot write its file: {error}") from None

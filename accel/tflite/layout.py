@@ -1,0 +1,60 @@
+"""Refuse a runtime whose structs are not laid out as `abi` says. It has no version field."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+from collections.abc import Callable
+
+from ..ops.core.model import Unsupported
+from . import abi
+from .reader import TYPES
+
+_SAMPLED_TENSORS = 64
+_SAMPLED_RANK = 32
+_LARGEST_ENUM = 63
+
+
+def require_known_layout(context: abi.Context) -> None:
+    source, sink = os.pipe()
+
+    def read(address: int | None, nbytes: int) -> bytes:
+        """Through a pipe, where a bad pointer gives an error and not a crash."""
+        written = abi.libc.write(sink, address, nbytes)
+        content = os.read(source, written) if written > 0 else b""
+        _require(len(content) == nbytes, "a pointer leads nowhere")
+        return content
+
+    try:
+        first = ctypes.cast(context.tensors, ctypes.c_void_p).value or 0
+        _require(context.tensors_size < 2**31, "the number of tensors is absurd")
+        for index in range(min(context.tensors_size, _SAMPLED_TENSORS)):
+            content = read(first + index * abi.TENSOR_SIZE, ctypes.sizeof(abi.Tensor))
+            _check_tensor(abi.Tensor.from_buffer_copy(content), read)
+    finally:
+        os.close(source)
+        os.close(sink)
+
+
+def _check_tensor(tensor: abi.Tensor, read: Callable[[int | None, int], bytes]) -> None:
+    enums = (tensor.type, tensor.allocation_type, tensor.quantization_type)
+    _require(all(0 <= value <= _LARGEST_ENUM for value in enums), "a tensor's types are absurd")
+    _require(max(tensor.data_is_stale, tensor.is_variable) <= 1, "a tensor's flags are absurd")
+    _require(tensor.buffer_handle == -1 or tensor.delegate, "a tensor's buffer handle is absurd")
+    if tensor.allocation_type == abi.ARENA and tensor.type in TYPES and tensor.dims:
+        (rank,) = memoryview(read(tensor.dims, 4)).cast("i")
+        if 0 <= rank <= _SAMPLED_RANK:
+            shape = memoryview(read(tensor.dims + 4, 4 * rank)).cast("i")
+            nbytes = math.prod(shape) * TYPES[tensor.type].itemsize
+            # A negative size is the model's fault, and the builder declines it.
+            sound = tensor.bytes == nbytes or min(shape, default=0) < 0
+            _require(sound, "a tensor's size and shape disagree")
+
+
+def _require(condition: object, symptom: str) -> None:
+    if not condition:
+        raise Unsupported(
+            f"this runtime lays out its structs in an unknown way ({symptom}); "
+            "tflite-runtime 2.14 and ai-edge-litert 1.2 to 2.4 are known to work"
+        )

@@ -1,0 +1,39 @@
+"""ARG_MAX and ARG_MIN."""
+
+from ..core.model import BOOL, BYTES, FLOAT32, INT32, Node, Shape, require
+from ..core.operands import integers, require_index_output, require_indices, resolve_axis
+from ..core.registry import Operator, register
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.search import Search
+
+
+def _axis(node: Node) -> int:
+    return resolve_axis(integers(node.inputs[1], 1)[0], node.inputs[0].rank)
+
+
+class ArgExtreme(Operator):
+    types = (FLOAT32, *BYTES, INT32, BOOL)
+    arity = (2, 2)
+    options = (("output_type", "i4"),)
+    value_inputs = (1,)
+    notes = "int32 or int64 output; the first of equals wins"
+
+    def __init__(self, name: str, code: int, least: bool) -> None:
+        super().__init__(name, code, max_version=3)
+        self.least = least
+
+    def check(self, node: Node) -> None:
+        require_indices(node.inputs[1])
+        require_index_output(node)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape, axis = node.inputs[0].shape, _axis(node)
+        require(shape[axis], "its axis is empty")
+        return [(*shape[:axis], *shape[axis + 1 :])]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return [Search(node.inputs[0], node.output, _axis(node), self.least)]
+
+
+register(ArgExtreme("ARG_MAX", 56, least=False), ArgExtreme("ARG_MIN", 79, least=True))

@@ -1,0 +1,237 @@
+"""Arithmetic on two tensors that broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.model import BYTES, FLOAT32, INT8, INT32, Array, Node, Shape, Tensor, require
+from ..core.registry import Operator, register, require_same_type
+from ..core.step import Step
+from ..core.tiers import Target
+from ..numerics.fixed_point import Factor, centred, factor, stored
+from ..numerics.quantization import Activation, activation_range, require_quantized
+from ..numerics.sums import QuantizedSum, common_scale
+from ..steps.mapping import Formula, Refusal, broadcast_shape, map_elements
+
+_ACTIVATION = (("activation", "i4"),)
+
+
+class Binary(Operator):
+    """By default it works on stored values, whatever their quantization."""
+
+    types: Sequence[np.dtype[Any]] = (FLOAT32, *BYTES, INT32)
+    arity = (2, 2)
+    elementwise = True
+    cycles = 1
+    notes = "Broadcasts"
+
+    def __init__(self, name: str, code: int, max_version: int, function: str) -> None:
+        super().__init__(name, code, max_version)
+        self.function = function
+
+    def check(self, node: Node) -> None:
+        require_same_type(*node.inputs, node.output)
+        self.formula(node)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        return [broadcast_shape(*(tensor.shape for tensor in node.inputs))]
+
+    def formula(self, node: Node) -> Formula:
+        arguments = _clamp(node) if self.options else {}
+        return Formula(self.function, arguments, self.cycles)
+
+    def operands(self, node: Node) -> list[Tensor]:
+        """The inputs, in the order that the formula takes them."""
+        return node.inputs
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return map_elements(self.formula(node), self.operands(node), node.output, target)
+
+
+class Rescaling(Binary):
+    """On 8 bits it works on the real values that they stand for."""
+
+    def formula(self, node: Node) -> Formula:
+        if node.output.dtype not in BYTES:
+            return super().formula(node)
+        require_quantized(*node.inputs, node.output)
+        first, second = self.operands(node)
+        function, own, cycles = self.quantized(node, first, second)
+        zeros = {"first_zero": first.zero_point, "second_zero": second.zero_point}
+        output = {"zero_point": node.output.zero_point, **_clamp(node)}
+        return Formula(function, zeros | own | output, cycles)
+
+    def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
+        """The function, with the arguments that are its own."""
+        raise NotImplementedError
+
+
+def _bounds(node: Node) -> tuple[float, float]:
+    return activation_range(getattr(node.options, "activation", Activation.NONE), node.output)
+
+
+def _is_table_sized(node: Node) -> bool:
+    """Such a fold spares the passes a kernel. Larger ones would take too much memory."""
+    return node.output.dtype in BYTES and node.output.size <= 256
+
+
+def _clamp(node: Node) -> dict[str, float]:
+    return dict(zip(("low", "high"), _bounds(node)))
+
+
+def _last_factor(last: Factor) -> dict[str, float]:
+    """Leaving out `left` selects the faster kernel, which needs a right shift."""
+    return {"multiplier": last.multiplier, "right": last.right} if last.right else last.arguments()
+
+
+def _coarser_first(node: Node) -> list[Tensor]:
+    return sorted(node.inputs, key=lambda t: -t.scale if t.dtype in BYTES else 0)
+
+
+class Sum(Rescaling):
+    options = _ACTIVATION
+    notes = "Broadcasts; fused activation"
+
+    def operands(self, node: Node) -> list[Tensor]:
+        return _coarser_first(node)
+
+    def _sum(self, node: Node) -> QuantizedSum:
+        coarse, fine = self.operands(node)
+        signs = (1, 1)
+        if self.function == "subtract":
+            signs = (1, -1) if coarse is node.inputs[0] else (-1, 1)
+        return QuantizedSum(coarse, fine, signs, node.output)
+
+    def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
+        total = self._sum(node)
+        function = f"quantized_{self.function}" + ("_from" if total.signs[0] < 0 else "")
+        return Formula(function, total.fine_factor.arguments("fine_") | _last_factor(total.last), 8)
+
+    def fold(self, node: Node) -> list[Array] | None:
+        if not _is_table_sized(node):
+            return None
+        levels = self._sum(node).levels(*(centred(t.value, t) for t in self.operands(node)))
+        return [stored(levels, node.output, _bounds(node))]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        weights = self._sum(node).weights(_bounds(node)) if node.output.dtype in BYTES else None
+        if not weights:
+            return super().lower(node, target)
+        arguments = {**weights, "zero_point": node.output.zero_point, **_clamp(node)}
+        formula = Formula("weighted_sum", arguments, 3)
+        return map_elements(formula, self.operands(node), node.output, target)
+
+
+class Multiply(Rescaling):
+    options = _ACTIVATION
+    notes = "Broadcasts; fused activation"
+
+    def _factor(self, node: Node) -> Factor:
+        first, second = node.inputs
+        return factor(first.scale, second.scale, over=node.output.scale)
+
+    def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
+        return Formula("quantized_multiply", _last_factor(self._factor(node)), 5)
+
+    def fold(self, node: Node) -> list[Array] | None:
+        if not _is_table_sized(node):
+            return None
+        first, second = (centred(tensor.value, tensor) for tensor in node.inputs)
+        return [stored(self._factor(node).times(first * second), node.output, _bounds(node))]
+
+
+class SquaredDifference(Rescaling):
+    types = (FLOAT32, INT8, INT32)
+
+    def operands(self, node: Node) -> list[Tensor]:
+        return _coarser_first(node)
+
+    def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
+        common, fine = common_scale(first, second)
+        last = factor(common, common, 2**-14, over=node.output.scale)
+        arguments = fine.arguments("fine_") | _last_factor(last)
+        return Formula("quantized_squared_difference", arguments, 9)
+
+
+class Prelu(Rescaling):
+    types = (FLOAT32, *BYTES)
+    notes = "The slopes broadcast"
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape = node.inputs[0].shape
+        require(super().shapes(node) == [shape], "its slopes do not broadcast to its input")
+        return [shape]
+
+    def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
+        above = factor(first.scale, over=node.output.scale)
+        below = factor(first.scale, second.scale, over=node.output.scale)
+        return Formula("quantized_prelu", above.arguments() | below.arguments("negative_"), 12)
+
+
+class Division(Binary):
+    cycles = 8
+
+    def forbidden(self, divisor: Tensor) -> float | None:
+        """The stored value that the runtime refuses to divide by."""
+        raise NotImplementedError
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        divisor = node.inputs[1]
+        zero = self.forbidden(divisor)
+        if zero is not None and divisor.data is not None:
+            require(np.all(divisor.data != zero), "its constant divisor holds a zero")
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        divisor, steps = node.inputs[1], super().lower(node, target)
+        zero = self.forbidden(divisor)
+        if zero is None or (divisor.data is not None and np.all(divisor.data != zero)):
+            return steps
+        return [Refusal(divisor, zero, zero, "division by zero"), *steps]
+
+
+class Divide(Division, Rescaling):
+    options = _ACTIVATION
+    notes = "Broadcasts; fused activation. An integer divisor of zero is an error"
+
+    def forbidden(self, divisor: Tensor) -> float | None:
+        if divisor.dtype == FLOAT32:
+            return None
+        return divisor.zero_point if divisor.dtype in BYTES else 0
+
+    def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
+        divisor = float(second.scale) * float(node.output.scale)
+        multiplier, left, right = factor(first.scale, over=divisor)
+        require(max(left, right) <= 22, "the ratio of its scales is too large or too small")
+        return Formula("quantized_divide", {"multiplier": multiplier, "exponent": left - right}, 60)
+
+
+class FloorDivide(Division):
+    types = (FLOAT32, INT8, INT32)
+    notes = "Broadcasts. A divisor of zero is an error"
+
+    def forbidden(self, divisor: Tensor) -> float | None:
+        return 0
+
+
+class Extremum(Binary):
+    def fold(self, node: Node) -> list[Array] | None:
+        first, second = (tensor.value for tensor in node.inputs)
+        wins = first > second if self.function == "maximum" else first < second
+        return [np.where(wins, first, second)]
+
+
+register(
+    Sum("ADD", 0, 5, "add"),
+    Sum("SUB", 41, 5, "subtract"),
+    Multiply("MUL", 18, 7, "multiply"),
+    Divide("DIV", 42, 2, "divide"),
+    FloorDivide("FLOOR_DIV", 90, 3, "floor_divide"),
+    Extremum("MAXIMUM", 55, 4, "maximum"),
+    Extremum("MINIMUM", 57, 4, "minimum"),
+    SquaredDifference("SQUARED_DIFFERENCE", 99, 2, "squared_difference"),
+    Prelu("PRELU", 54, 1, "prelu"),
+)

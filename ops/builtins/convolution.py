@@ -1,0 +1,184 @@
+"""CONV_2D, CONV_3D and TRANSPOSE_CONV, all on the packed matrix product."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from ..core.model import FLOAT32, INT8, INT32, Node, Shape, Tensor, require
+from ..core.registry import Operator, register
+from ..core.step import Step, ceil_div
+from ..core.tiers import Target
+from ..numerics.quantization import activation_range
+from ..steps.products.gemm import Gemm
+from ..steps.products.patches import Geometry
+from ..steps.products.phases import PhaseGemm
+from ..steps.products.winograd import Winograd, pays_off
+from ..steps.weights import Weights, check_weighted, require_bias, scaling_of
+from ..steps.window import Axis, image_axes, slide
+
+WINDOW_OPTIONS = [(name, "i4") for name in ("padding", "stride_width", "stride_height")]
+DILATION_OPTIONS = [("dilation_width", "i4"), ("dilation_height", "i4")]
+
+
+def check_convolution(node: Node, source: Tensor, bias: Tensor | None, channel_axis: int) -> None:
+    weights = node.inputs[1]
+    require(weights.rank == 4, "its filter does not have rank 4")
+    check_weighted(source, weights, bias, node.output, channel_axis)
+    require(weights.dtype != INT8 or weights.zero_point == 0, "its int8 filter has a zero point")
+    activation_range(node.options.activation, node.output)
+
+
+class Conv2D(Operator):
+    arity = (2, 3)
+    options = (*WINDOW_OPTIONS, ("activation", "i4"), *DILATION_OPTIONS)
+    notes = "Groups; filter and bias constant or computed at run time"
+
+    def check(self, node: Node) -> None:
+        check_convolution(node, node.inputs[0], node.optional(2), channel_axis=0)
+
+    def accepts_border(self, node: Node) -> bool:
+        return True
+
+    def geometry(self, node: Node) -> Geometry:
+        source, weights = node.inputs[:2]
+        height, width = image_axes(node, weights.shape[1:3])
+        channels, in_group = source.shape[3], weights.shape[3]
+        require(channels and weights.size, "its input or its filter has no channels")
+        require(channels % in_group == 0, "its filter's channels do not divide its input's")
+        groups = channels // in_group
+        require(weights.shape[0] % groups == 0, "its groups do not divide its output channels")
+        return Geometry(source.shape[0], Axis(), height, width, channels, groups)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        geometry, channels = self.geometry(node), node.inputs[1].shape[0]
+        require_bias(node.optional(2), channels)
+        return [(geometry.images, geometry.height.outputs, geometry.width.outputs, channels)]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, geometry = node.inputs[0], self.geometry(node)
+        weights = Weights(node.inputs[1], node.optional(2))
+        scaling = scaling_of(node, source, weights.tensor)
+        if target.fast_math and pays_off(geometry, weights, target):
+            return [Winograd(source, node.output, geometry, weights, scaling.bounds, target)]
+        elements = weights.elements.reshape(geometry.groups, -1, weights.elements[0].size)
+        product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
+        return [*weights.steps, product]
+
+
+class Conv3D(Operator):
+    types = (FLOAT32,)
+    arity = (2, 3)
+    options = (
+        *WINDOW_OPTIONS,
+        ("stride_depth", "i4"),
+        *DILATION_OPTIONS,
+        ("dilation_depth", "i4"),
+        ("activation", "i4"),
+    )
+
+    def check(self, node: Node) -> None:
+        check_weighted(node.inputs[0], node.inputs[1], node.optional(2), node.output, 4)
+        activation_range(node.options.activation, node.output)
+
+    def geometry(self, node: Node) -> Geometry:
+        (source, weights), options = node.inputs[:2], node.options
+        require(source.rank == weights.rank == 5, "its input or filter does not have rank 5")
+        require(weights.size, "its filter is empty")
+        require(source.shape[4] == weights.shape[3], "its filter's channels are not its input's")
+        strides = options.stride_depth, options.stride_height, options.stride_width
+        dilations = options.dilation_depth, options.dilation_height, options.dilation_width
+        depth, height, width = (
+            slide(options.padding, *values)
+            for values in zip(source.shape[1:4], weights.shape, strides, dilations)
+        )
+        return Geometry(source.shape[0], depth, height, width, source.shape[4])
+
+    def shapes(self, node: Node) -> list[Shape]:
+        geometry, channels = self.geometry(node), node.inputs[1].shape[4]
+        require_bias(node.optional(2), channels)
+        return [(geometry.images, *(axis.outputs for axis in geometry.axes), channels)]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
+        elements = weights.elements.reshape(-1, node.output.shape[4]).T[None]
+        scaling = scaling_of(node, source, weights.tensor)
+        product = Gemm(source, node.output, self.geometry(node), weights, elements, scaling, target)
+        return [*weights.steps, product]
+
+
+class TransposeConv(Operator):
+    """Outputs a stride apart meet the same taps, so each phase is a small plain convolution."""
+
+    typed_input = 2
+    arity = (3, 4)
+    options = (*WINDOW_OPTIONS, ("activation", "i4"))
+    value_inputs = (0,)
+    replans = True
+    notes = "The output shape may arrive at run time"
+
+    def check(self, node: Node) -> None:
+        require(node.inputs[0].dtype == INT32, "its output shape is not int32")
+        check_convolution(node, node.inputs[2], node.optional(3), channel_axis=0)
+        strides = node.options.stride_height, node.options.stride_width
+        require(min(strides) > 0 and max(strides) <= 64, "a stride is not within 1 to 64")
+
+    def forward_axes(self, node: Node) -> list[Axis]:
+        """The convolution that this one is the transpose of."""
+        sizes, taps = node.inputs[0].value.ravel().tolist()[1:3], node.inputs[1].shape[1:3]
+        strides = node.options.stride_height, node.options.stride_width
+        return [slide(node.options.padding, *values) for values in zip(sizes, taps, strides)]
+
+    def shapes(self, node: Node) -> list[Shape]:
+        wanted, weights, source = node.inputs[:3]
+        require(wanted.size == source.rank == 4, "its input or output does not have rank 4")
+        require(weights.size, "its filter is empty")
+        require(source.shape[3] == weights.shape[3], "its filter's channels are not its input's")
+        require_bias(node.optional(3), weights.shape[0])
+        shape = tuple(wanted.value.ravel().tolist())
+        fits = (shape[0], *(axis.outputs for axis in self.forward_axes(node))) == source.shape[:3]
+        require(
+            fits and shape[3] == weights.shape[0],
+            f"output shape {list(shape)} does not fit an input of {list(source.shape)}",
+        )
+        return [shape]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, weights = node.inputs[2], Weights(node.inputs[1], node.optional(3))
+        forward, scaling = self.forward_axes(node), scaling_of(node, source, node.inputs[1])
+        strides = tuple(axis.stride for axis in forward)
+        products = []
+        for phase in itertools.product(*(range(min(a.stride, a.size)) for a in forward)):
+            (height, rows), (width, columns) = map(_phase_axis, forward, phase)
+            elements = weights.elements[:, rows][:, :, columns]
+            if not elements.size:  # a stride longer than the filter leaves just the bias
+                elements = np.zeros_like(weights.elements[:, :1, :1])
+                height, width = (Axis(axis.size, axis.outputs) for axis in (height, width))
+            geometry = Geometry(source.shape[0], Axis(), height, width, source.shape[3])
+            elements = elements.reshape(1, len(elements), -1)
+            products.append(
+                PhaseGemm(
+                    phase,
+                    strides,
+                    source,
+                    node.output,
+                    geometry,
+                    weights,
+                    elements,
+                    scaling,
+                    target,
+                )
+            )
+        return [*weights.steps, *products]
+
+
+def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, list[int]]:
+    """The window that gives one phase of the outputs, and its taps in the order of the inputs."""
+    ahead, first_tap = divmod(phase + forward.before, forward.stride)
+    taps = list(range(first_tap, forward.taps, forward.stride))[::-1]
+    outputs = ceil_div(forward.size - phase, forward.stride)
+    return Axis(forward.outputs, outputs, len(taps), before=len(taps) - 1 - ahead), taps
+
+
+register(Conv2D("CONV_2D", 3, 6), Conv3D("CONV_3D", 132, 1), TransposeConv("TRANSPOSE_CONV", 67, 4))

@@ -1,0 +1,69 @@
+"""DEPTHWISE_CONV_2D."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..core.model import Node, Shape, Tensor, require
+from ..core.registry import Operator, register
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.depthwise import Depthwise
+from ..steps.products.gemm import Gemm
+from ..steps.products.patches import Geometry
+from ..steps.weights import Repack, Weights, require_bias, scaling_of
+from ..steps.window import Axis, image_axes
+from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
+
+# The kernel unrolls a filter row. Wider filters run as a convolution with a group per channel.
+_WIDEST_FILTER = 64
+
+
+class DepthwiseConv2D(Operator):
+    arity = (2, 3)
+    options = (*WINDOW_OPTIONS, ("depth_multiplier", "i4"), ("activation", "i4"), *DILATION_OPTIONS)
+    notes = "Any depth multiplier; filter and bias constant or computed at run time"
+
+    def check(self, node: Node) -> None:
+        check_convolution(node, node.inputs[0], node.optional(2), channel_axis=3)
+        require(node.inputs[1].shape[0] == 1, "its filter's first dimension is not 1")
+
+    def accepts_border(self, node: Node) -> bool:
+        return True
+
+    def shapes(self, node: Node) -> list[Shape]:
+        source, weights = node.inputs[:2]
+        height, width = image_axes(node, weights.shape[1:3])
+        channels = weights.shape[3]
+        require(
+            channels and source.shape[3] and channels % source.shape[3] == 0,
+            "its filter's channels are not a multiple of its input's",
+        )
+        require_bias(node.optional(2), channels)
+        return [(source.shape[0], height.outputs, width.outputs, channels)]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
+        height, width = image_axes(node, weights.tensor.shape[1:3])
+        scaling = scaling_of(node, source, weights.tensor)
+        groups, channels = source.shape[3], node.output.shape[3]
+        geometry = Geometry(source.shape[0], Axis(), height, width, groups, groups)
+        if groups == 1 or width.taps > _WIDEST_FILTER:
+            elements = weights.elements.reshape(-1, channels).T.reshape(
+                groups, channels // groups, -1
+            )
+            product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
+            return [*weights.steps, product]
+        steps: list[Step] = []
+        if channels != groups:
+            shape = (*source.shape[:3], channels)
+            repeated = Tensor(
+                source.dtype, shape, scales=source.scales, zero_points=source.zero_points
+            )
+            steps.append(Repack(source, repeated, np.arange(channels) // (channels // groups) + 1))
+            source = repeated
+        step = Depthwise(source, node.output, height, width, weights, scaling, target)
+        return [*steps, *weights.steps, step]
+
+
+register(DepthwiseConv2D("DEPTHWISE_CONV_2D", 4, 6))

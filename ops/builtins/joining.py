@@ -1,0 +1,207 @@
+"""CONCATENATION and PACK, and their inverses SPLIT, SPLIT_V and UNPACK."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..core.model import FLOAT32, INT8, INT32, UINT8, Array, Node, Shape, Tensor, require
+from ..core.operands import (
+    MOVABLE_TYPES,
+    integers,
+    require_indices,
+    require_same_encoding,
+    require_type_kept,
+    resolve_axis,
+)
+from ..core.registry import Operator, register, require_same_type
+from ..core.step import Step
+from ..core.tiers import Target
+from ..numerics.contraction import multiply_add, reference_fuses
+from ..numerics.quantization import (
+    Activation,
+    require_quantized,
+    round_half_away,
+    same_quantization,
+)
+from ..steps.lookup import every_value, look_up
+from ..steps.strided import MOST_INTERLEAVED, Interleave, View, copy
+
+_ANY_NUMBER = 2**31
+
+
+def _shares(whole: Tensor, axis: int, parts: list[Tensor]) -> Iterator[tuple[Tensor, View]]:
+    """Each part, and where it lies in the whole."""
+    outer = math.prod(whole.shape[:axis])
+    matrix = View.of(whole, (outer, whole.size // outer))
+    edges = itertools.accumulate((part.size // outer for part in parts), initial=0)
+    for part, span in zip(parts, itertools.pairwise(edges)):
+        yield part, matrix.take(range(*span), axis=1)
+
+
+def _join(parts: list[Tensor], output: Tensor, axis: int) -> list[Step]:
+    outer = math.prod(output.shape[:axis])
+    unit, *other_units = {part.nbytes // outer for part in parts}
+    few = 1 < len(parts) <= MOST_INTERLEAVED
+    if few and unit in (1, 2, 4) and not other_units and outer >= Interleave.row_multiple:
+        return [Interleave(parts, output, unit)]
+    return [
+        step
+        for part, place in _shares(output, axis, parts)
+        for step in copy(View.of(part, place.shape), place)
+    ]
+
+
+def _separate(source: Tensor, parts: list[Tensor], axis: int) -> list[Step]:
+    return [step for part, place in _shares(source, axis, parts) for step in copy(place, part)]
+
+
+def _with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+class Concatenation(Operator):
+    types = MOVABLE_TYPES
+    arity = (1, _ANY_NUMBER)
+    options = (("axis", "i4"), ("activation", "i4"))
+    notes = "uint8 inputs may differ in scale"
+
+    def check(self, node: Node) -> None:
+        require(node.options.activation == Activation.NONE, "it has a fused activation")
+        require_same_type(*node.inputs, node.output)
+        if node.output.dtype == INT8:
+            require_same_encoding(*node.inputs, node.output)
+        for source in self._rescaled(node):
+            require_quantized(source, node.output)
+            smallest = max(float(source.scale) / 2**22, float(np.finfo(FLOAT32).tiny))
+            require(node.output.scale > smallest, "its output's scale is too small")
+
+    def _rescaled(self, node: Node) -> list[Tensor]:
+        differing = [t for t in dict.fromkeys(node.inputs) if not same_quantization(t, node.output)]
+        return differing if node.output.dtype == UINT8 else []
+
+    def shapes(self, node: Node) -> list[Shape]:
+        first = node.inputs[0]
+        axis = resolve_axis(node.options.axis, first.rank)
+        require(
+            len({(t.rank, _with_size(t.shape, axis)) for t in node.inputs}) == 1,
+            "its inputs differ in shape along another axis",
+        )
+        return [_with_size(first.shape, axis, sum(t.shape[axis] for t in node.inputs))]
+
+    def fold(self, node: Node) -> list[Array] | None:
+        values = [tensor.value for tensor in node.inputs]
+        return None if self._rescaled(node) else [np.concatenate(values, node.options.axis)]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        output, fused = node.output, reference_fuses(target.tier)
+        rescaled = {source: Tensor(UINT8, source.shape) for source in self._rescaled(node)}
+        steps = [
+            look_up(old, new, _rescaling_table(old, output, fused)) for old, new in rescaled.items()
+        ]
+        parts = [rescaled.get(source, source) for source in node.inputs]
+        return [*steps, *_join(parts, output, node.options.axis % output.rank)]
+
+
+def _rescaling_table(source: Tensor, output: Tensor, fused: bool) -> Array:
+    """The reference's float32 arithmetic, operation for operation."""
+    scale = source.scale * (np.float32(1) / output.scale)
+    real = multiply_add(every_value(source), scale, np.float32(-source.zero_point) * scale, fused)
+    return np.clip(round_half_away(real).astype(INT32) + output.zero_point, 0, 255).astype(UINT8)
+
+
+class Pack(Operator):
+    types = MOVABLE_TYPES
+    arity = (1, _ANY_NUMBER)
+    options = (("count", "i4"), ("axis", "i4"))
+
+    def check(self, node: Node) -> None:
+        require(node.options.count == len(node.inputs), "its inputs are not the expected ones")
+        require_same_encoding(*node.inputs, node.output)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape, *others = {tensor.shape for tensor in node.inputs}
+        require(not others, "its inputs differ in shape")
+        axis = resolve_axis(node.options.axis, len(shape) + 1)
+        return [(*shape[:axis], len(node.inputs), *shape[axis:])]
+
+    def fold(self, node: Node) -> list[Array] | None:
+        return [np.stack([tensor.value for tensor in node.inputs], node.options.axis)]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return _join(node.inputs, node.output, node.options.axis % node.output.rank)
+
+
+class _Separating(Operator):
+    types = MOVABLE_TYPES
+    several_outputs = True
+    options: tuple[tuple[str, str], ...] = (("count", "i4"),)
+
+    def check(self, node: Node) -> None:
+        require(node.options.count == len(node.outputs), "its outputs are not the expected ones")
+        require_type_kept(node, self.typed_input)
+
+    def axis(self, node: Node) -> int:
+        given = node.inputs[self.value_inputs[-1]]
+        require_indices(given, types=(INT32,))
+        return resolve_axis(integers(given, 1)[0], node.inputs[self.typed_input].rank)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return _separate(node.inputs[self.typed_input], node.outputs, self.axis(node))
+
+
+class Split(_Separating):
+    arity = (2, 2)
+    typed_input = 1
+    value_inputs = (0,)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape, axis, count = node.inputs[1].shape, self.axis(node), len(node.outputs)
+        require(shape[axis] % count == 0, f"{shape[axis]} does not split into {count} equal parts")
+        return [_with_size(shape, axis, shape[axis] // count)] * count
+
+
+class SplitV(_Separating):
+    arity = (3, 3)
+    value_inputs = (1, 2)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        require_indices(node.inputs[1])
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape, axis = node.inputs[0].shape, self.axis(node)
+        sizes = integers(node.inputs[1], len(node.outputs))
+        if -1 in sizes:
+            sizes[sizes.index(-1)] = shape[axis] - sum(sizes) - 1
+        require(
+            min(sizes) >= 0 and sum(sizes) == shape[axis],
+            f"its sizes do not add up to {shape[axis]}",
+        )
+        return [_with_size(shape, axis, size) for size in sizes]
+
+
+class Unpack(_Separating):
+    options = (("count", "i4"), ("axis", "i4"))
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        require_same_encoding(*node.inputs, *node.outputs)
+
+    def axis(self, node: Node) -> int:
+        return resolve_axis(node.options.axis, node.inputs[0].rank)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape, axis, count = node.inputs[0].shape, self.axis(node), len(node.outputs)
+        require(shape[axis] == count, f"it unpacks {shape[axis]} slices into {count} outputs")
+        return [_with_size(shape, axis)] * count
+
+
+register(
+    Concatenation("CONCATENATION", 2, 6),
+    Pack("PACK", 83, 5),
+    Split("SPLIT", 49, 4),
+    SplitV("SPLIT_V", 102, 2),
+    Unpack("UNPACK", 88, 5),
+)

@@ -1,0 +1,133 @@
+"""Operators that normalize along the last axis."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..core.model import FLOAT32, INT8, INT32, SCRATCH, Node, Ref, Shape, constant, require
+from ..core.registry import Operator, register, require_same_type
+from ..core.step import Argument, Step
+from ..core.tiers import Target
+from ..numerics.fixed_point import Factor, exp_of_negative, factor
+from ..numerics.quantization import Activation, quantize_multiplier, require_quantized
+from ..steps.rows import Neighbourhoods, Rows
+
+
+class Normalization(Operator):
+    def check(self, node: Node) -> None:
+        require_same_type(node.inputs[0], node.output)
+        require_quantized(node.inputs[0], node.output)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        require(node.inputs[0].rank, "its input is a scalar")
+        return super().shapes(node)
+
+
+def _exponent_factor(node: Node, beta: float) -> Factor:
+    """From a difference of inputs to Q5.26."""
+    real = min(beta * float(node.inputs[0].scale) * 2**26, 2.0**31 - 1)
+    require(real > 1, "its beta or its input's scale is too small")
+    multiplier, left = map(int, quantize_multiplier(real))
+    return Factor(multiplier, left, 0)
+
+
+def _reach(scaling: Factor) -> int:
+    """The distance below a row's maximum from which the reference ignores an element."""
+    return min((31 << 26 >> scaling.left) + 1, 256)
+
+
+def _powers(scaling: Factor) -> Ref:
+    """The exponential in Q0.31, for each distance below a row's maximum."""
+    powers = exp_of_negative(scaling.times(-np.arange(_reach(scaling))))
+    return constant(np.pad(powers, (0, 256 - len(powers))), INT32).at()
+
+
+def _require_output(node: Node, levels: int, above_lowest: int) -> None:
+    """The output's quantization is fixed: `levels` to one, with zero `above_lowest`."""
+    output = node.output
+    if output.dtype != FLOAT32:
+        zero_point = np.iinfo(output.dtype).min + above_lowest
+        require(
+            output.scale == 1 / levels and output.zero_point == zero_point,
+            f"its output does not have scale 1/{levels} and zero point {zero_point}",
+        )
+
+
+class Softmax(Normalization):
+    options = (("beta", "f4"),)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        output = node.output
+        require(0 <= node.options.beta < np.inf, "its beta is negative or not finite")
+        if output.dtype != FLOAT32:
+            _exponent_factor(node, node.options.beta)
+        if output.dtype == INT8:
+            is_standard = output.zero_point == -128 and abs(output.scale * 256 - 1) <= 0.001
+            require(is_standard, "its output does not have scale 1/256 and zero point -128")
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        if node.output.dtype == FLOAT32:
+            return [Rows(node, target, "softmax", 12, beta=node.options.beta)]
+        powers = _powers(_exponent_factor(node, node.options.beta))
+        scratch = SCRATCH.at(0, INT32)
+        return [Rows(node, target, "quantized_softmax", 20, powers=powers, scratch=scratch)]
+
+
+class LogSoftmax(Normalization):
+    def check(self, node: Node) -> None:
+        super().check(node)
+        _require_output(node, 16, 255)
+        if node.output.dtype != FLOAT32:
+            _exponent_factor(node, 1)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        if node.output.dtype == FLOAT32:
+            return [Rows(node, target, "log_softmax", 12)]
+        scaling = _exponent_factor(node, 1)
+        inverse = factor(2 ** (31 - scaling.left) / scaling.multiplier)
+        arguments: dict[str, Argument] = {"powers": _powers(scaling), "reach": _reach(scaling)}
+        arguments |= {"multiplier": scaling.multiplier, "left": scaling.left}
+        arguments |= {"inverse": inverse.multiplier, "inverse_exponent": -inverse.right}
+        return [Rows(node, target, "quantized_log_softmax", 30, **arguments)]
+
+
+class L2Normalization(Normalization):
+    options = (("activation", "i4"),)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        require(node.options.activation == Activation.NONE, "it has a fused activation")
+        _require_output(node, 128, 128)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        if node.output.dtype == FLOAT32:
+            return [Rows(node, target, "l2_norm", 6)]
+        return [Rows(node, target, "quantized_l2_norm", 15, zero_point=node.inputs[0].zero_point)]
+
+
+class LocalResponseNormalization(Normalization):
+    types = (FLOAT32,)
+    options = (("radius", "i4"), ("bias", "f4"), ("alpha", "f4"), ("beta", "f4"))
+    notes = "Sums 2r + 1 channels, as the runtime's optimized kernel does"
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        radius, bias, alpha, beta = vars(node.options).values()
+        require(radius >= 0 and bias >= 0 and alpha >= 0, "its radius, bias or alpha is negative")
+        require(0 < abs(beta) < np.inf, "its beta is zero or not finite")
+
+    def shapes(self, node: Node) -> list[Shape]:
+        require(node.inputs[0].rank == 4, "its input does not have four dimensions")
+        return super().shapes(node)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return [Neighbourhoods(node, target)]
+
+
+register(
+    Softmax("SOFTMAX", 25, 3),
+    LogSoftmax("LOG_SOFTMAX", 50, 2),
+    L2Normalization("L2_NORMALIZATION", 11, 2),
+    LocalResponseNormalization("LOCAL_RESPONSE_NORMALIZATION", 13, 1),
+)

@@ -1,0 +1,147 @@
+"""MEAN, SUM, REDUCE_MAX and REDUCE_MIN."""
+
+import itertools
+import math
+
+from ..core.model import BYTES, FLOAT32, INT32, Node, Shape, Tensor, require
+from ..core.operands import (
+    NUMBER_TYPES,
+    integers,
+    require_indices,
+    require_same_encoding,
+    require_type_kept,
+    resolve_axis,
+)
+from ..core.registry import Operator, register
+from ..core.step import Step
+from ..core.tiers import Target
+from ..numerics.quantization import quantize_multiplier, require_quantized
+from ..steps.reducing import ReduceRows, ReduceWindows, Reduction, whole_axis
+from ..steps.strided import View, copy, fill
+from ..steps.window import Axis
+
+
+def _reduced_axes(node: Node) -> set[int]:
+    source, axes = node.inputs
+    return {resolve_axis(axis, source.rank) for axis in integers(axes) if source.rank}
+
+
+def _runs(shape: Shape, axes: set[int]) -> list[int]:
+    """Merged sizes, by turns kept and reduced. The first and the last are kept, and may be 1."""
+    flagged = [(axis in axes, size) for axis, size in enumerate(shape) if size != 1]
+    groups = itertools.groupby([(False, 1), *flagged, (False, 1)], key=lambda pair: pair[0])
+    return [math.prod(size for _, size in group) for _, group in groups]
+
+
+class _OverAxes(Operator):
+    types = NUMBER_TYPES
+    arity = (2, 2)
+    options = (("keep_dims", "?"),)
+    value_inputs = (1,)
+    notes = "Any set of axes"
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node)
+        require_indices(node.inputs[1], types=(INT32,))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        axes, sizes = _reduced_axes(node), enumerate(node.inputs[0].shape)
+        if node.options.keep_dims:
+            return [tuple(1 if axis in axes else size for axis, size in sizes)]
+        return [tuple(size for axis, size in sizes if axis not in axes)]
+
+    def arithmetic(self, node: Node, count: int) -> Reduction:
+        """The Reduction for `count` elements to each output."""
+        raise NotImplementedError
+
+    def of_nothing(self, node: Node) -> float:
+        """The stored value that the runtime gives for an empty input."""
+        return self.arithmetic(node, 1).initial
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, output, axes = node.inputs[0], node.output, _reduced_axes(node)
+        count = source.size // output.size
+        if not count:
+            return fill(self.of_nothing(node), View.of(output))
+        reduction, runs = self.arithmetic(node, count), _runs(source.shape, axes)
+        if len(runs) == 1 or (len(runs) == 3 and runs[-1] == 1):
+            return [ReduceRows(source, output, reduction, target)]
+        if len(runs) > 5:  # more runs of axes than a window has: gather them at the end
+            view = View.of(source).transposed(sorted(range(source.rank), key=axes.__contains__))
+            rows = Tensor(source.dtype, view.shape)
+            return [*copy(view, rows), ReduceRows(rows, output, reduction, target)]
+        height, width = Axis(), whole_axis(count)
+        if len(runs) == 5:
+            _, outer, kept, inner, _ = runs
+            height, width = whole_axis(outer), Axis(kept * inner, kept, inner, inner)
+        return [ReduceWindows(source, output, height, width, runs[-1], reduction, target)]
+
+
+class Extreme(_OverAxes):
+    def __init__(self, name: str, code: int, combine: str) -> None:
+        super().__init__(name, code, max_version=3)
+        self.combine = combine
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if node.output.dtype in BYTES:
+            require_same_encoding(node.inputs[0], node.output)
+
+    def arithmetic(self, node: Node, count: int) -> Reduction:
+        whole = len(_reduced_axes(node)) == node.inputs[0].rank
+        return Reduction(node.output.dtype, self.combine, from_first=whole)
+
+
+class Sum(_OverAxes):
+    def check(self, node: Node) -> None:
+        super().check(node)
+        require_quantized(node.inputs[0], node.output)
+        if node.output.dtype in BYTES:
+            require(_multiplier(node)[1] < 31, "its output's scale is too small")
+
+    def arithmetic(self, node: Node, count: int) -> Reduction:
+        if node.output.dtype in BYTES:
+            return _rescaled_sum(node, count, *_multiplier(node))
+        return Reduction(node.output.dtype, "sum")
+
+
+class Mean(Sum):
+    def of_nothing(self, node: Node) -> float:
+        return math.nan if node.output.dtype == FLOAT32 else 0
+
+    def arithmetic(self, node: Node, count: int) -> Reduction:
+        if node.output.dtype not in BYTES:
+            return Reduction(node.output.dtype, "sum", "average")
+        # The reference divides the multiplier by the count, keeping as many bits as it can.
+        multiplier, exponent = _multiplier(node)
+        shift = min(count.bit_length() - 1, 31 + exponent)
+        return _rescaled_sum(node, count, (multiplier << shift) // count, exponent - shift)
+
+
+def _multiplier(node: Node) -> tuple[int, int]:
+    real = float(node.inputs[0].scale) / float(node.output.scale)
+    multiplier, exponent = quantize_multiplier(real)
+    return int(multiplier), int(exponent)
+
+
+def _rescaled_sum(node: Node, count: int, multiplier: int, exponent: int) -> Reduction:
+    return Reduction(
+        node.output.dtype,
+        "sum",
+        "rescale",
+        parameters={
+            "offset": node.inputs[0].zero_point * count,
+            "multiplier": multiplier,
+            "shift_left": max(exponent, 0),
+            "shift_right": max(-exponent, 0),
+            "zero": node.output.zero_point,
+        },
+    )
+
+
+register(
+    Mean("MEAN", 40, 3),
+    Sum("SUM", 74, 2),
+    Extreme("REDUCE_MAX", 82, "max"),
+    Extreme("REDUCE_MIN", 89, "min"),
+)

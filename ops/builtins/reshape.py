@@ -1,0 +1,115 @@
+"""RESHAPE, SQUEEZE, EXPAND_DIMS and SHAPE: the operators that deal in shapes alone."""
+
+import math
+
+import numpy as np
+
+from ..core.model import FLOAT16, INT16, INT32, Array, Node, Shape, require
+from ..core.operands import (
+    MOVABLE_TYPES,
+    integers,
+    require_index_output,
+    require_indices,
+    require_same_encoding,
+    require_type_kept,
+    resolve_axis,
+)
+from ..core.registry import Operator, register
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.move import Move
+
+_MOST_DIMENSIONS = 8
+_LISTED_DIMENSIONS = (("dimensions", "i4", _MOST_DIMENSIONS), ("count", "i4"))
+
+
+def _listed(node: Node) -> list[int]:
+    dimensions, count = node.options.dimensions, node.options.count
+    require(0 <= count <= len(dimensions), "its options list too many dimensions")
+    return list(dimensions[:count])
+
+
+class _SameElements(Operator):
+    types = MOVABLE_TYPES
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node)
+
+    def fold(self, node: Node) -> list[Array] | None:
+        return [node.inputs[0].value]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return [Move(node.inputs[0], node.output)]
+
+
+class Reshape(_SameElements):
+    arity = (1, 2)
+    options = _LISTED_DIMENSIONS
+    value_inputs = (1,)
+    replans = True
+    notes = "The shape may arrive at run time"
+
+    def shapes(self, node: Node) -> list[Shape]:
+        source, given = node.inputs[0], node.optional(1)
+        if given is not None and given.rank == 1 and given.dtype == INT32:
+            require(given.size <= _MOST_DIMENSIONS, "its shape has too many dimensions")
+            sizes = integers(given)
+        else:
+            sizes = [] if _listed(node) == [0] else _listed(node)  # old models' way to say scalar
+        require(min(sizes, default=0) >= -1 and sizes.count(-1) < 2, f"{sizes} is not a shape")
+        if -1 in sizes:
+            # A zero on both sides cancels, so that an empty tensor can still be inferred.
+            known = math.prod(size for size in sizes if size > 0)
+            total = math.prod(filter(None, source.shape)) if 0 in sizes else source.size
+            sizes[sizes.index(-1)] = total // known
+        require(math.prod(sizes) == source.size, f"{source.size} elements do not fill {sizes}")
+        return [tuple(sizes)]
+
+
+class Squeeze(_SameElements):
+    options = _LISTED_DIMENSIONS
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape = node.inputs[0].shape
+        axes = {resolve_axis(axis, len(shape)) for axis in _listed(node)}
+        require(all(shape[axis] == 1 for axis in axes), "it squeezes a dimension that is not 1")
+        axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
+        return [tuple(size for axis, size in enumerate(shape) if axis not in axes)]
+
+
+class ExpandDims(_SameElements):
+    arity = (2, 2)
+    value_inputs = (1,)
+
+    def check(self, node: Node) -> None:
+        require_same_encoding(node.inputs[0], node.output)
+        require_indices(node.inputs[1])
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape = node.inputs[0].shape
+        axis = resolve_axis(integers(node.inputs[1], 1)[0], len(shape) + 1)
+        return [(*shape[:axis], 1, *shape[axis:])]
+
+
+class ShapeOf(Operator):
+    types = (*MOVABLE_TYPES, INT16, FLOAT16)
+    options = (("output_type", "i4"),)
+    reads_only_shapes = True
+    notes = "Computed when the plan is made"
+
+    def check(self, node: Node) -> None:
+        require_index_output(node)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        return [(node.inputs[0].rank,)]
+
+    def fold(self, node: Node) -> list[Array] | None:
+        return [np.array(node.inputs[0].shape, node.output.dtype)]
+
+
+register(
+    Reshape("RESHAPE", 22, 1),
+    Squeeze("SQUEEZE", 43, 2),
+    ExpandDims("EXPAND_DIMS", 70, 1),
+    ShapeOf("SHAPE", 77, 1),
+)

@@ -1,0 +1,134 @@
+"""RESIZE_BILINEAR and RESIZE_NEAREST_NEIGHBOR.
+
+The reference places samples in float32, but for int8 bilinear, which has ten fractional bits.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..core.model import (
+    INT8,
+    INT32,
+    INT64,
+    Array,
+    Node,
+    Shape,
+    Tensor,
+    constant,
+    require,
+)
+from ..core.operands import integers, require_indices, require_type_kept
+from ..core.registry import Operator, register
+from ..core.step import Step
+from ..core.tiers import Target
+from ..numerics.contraction import multiply_add, reference_fuses
+from ..numerics.quantization import round_half_away
+from ..steps.bilinear import (
+    FIXED_POINT_BITS,
+    Bilinear,
+    Samples,
+)
+from ..steps.move import Move
+from ..steps.pick import Pick
+
+_LONGEST_SIDE = 1 << 20  # keeps the reference's fixed-point positions within int32
+
+
+def _ratio(node: Node, axis: int, outputs: int) -> tuple[int, int]:
+    corners = int(node.options.align_corners and outputs > 1)
+    return node.inputs[0].shape[axis] - corners, outputs - corners
+
+
+def _float_positions(
+    node: Node, axis: int, outputs: int, offset: float = 0, fused: bool = False
+) -> Array:
+    inputs, steps = _ratio(node, axis, outputs)
+    centers = np.arange(outputs) + node.options.half_pixel_centers / 2
+    return multiply_add(centers, np.float32(inputs) / np.float32(steps), np.float32(offset), fused)
+
+
+def _bilinear_positions(node: Node, axis: int, outputs: int, fused: bool = False) -> Array:
+    half = node.options.half_pixel_centers
+    if node.output.dtype != INT8:
+        return _float_positions(node, axis, outputs, -half / 2, fused)
+    (inputs, steps), one = _ratio(node, axis, outputs), 1 << FIXED_POINT_BITS
+    scale = (inputs * one + steps // 2) // steps
+    return (np.arange(outputs) * scale + half * (scale // 2 - one // 2)) / one
+
+
+def _samples(node: Node, axis: int, fused: bool) -> Samples:
+    positions = _bilinear_positions(node, axis, node.output.shape[axis], fused)
+    last = node.inputs[0].shape[axis] - 1
+    lower, upper = (np.clip(rounded(positions), 0, last) for rounded in (np.floor, np.ceil))
+    return Samples(lower.astype(INT64), upper.astype(INT64), positions - lower)
+
+
+def _pick_pixels(source: Tensor, output: Tensor, rows: Array, columns: Array) -> list[Step]:
+    """A gather for each axis that changes. Columns cost more, so they go where rows are few."""
+    picks = [(2, columns), (1, rows)][:: 1 if len(rows) > source.shape[1] else -1]
+    picks = [(a, at) for a, at in picks if not np.array_equal(at, np.arange(source.shape[a]))]
+    steps: list[Step] = []
+    for axis, picked in picks:
+        shape = (*source.shape[:axis], len(picked), *source.shape[axis + 1 :])
+        result = output if axis == picks[-1][0] else Tensor(source.dtype, shape)
+        steps.append(Pick(source, constant(picked, INT32), result, range(axis, axis + 1)))
+        source = result
+    return steps or [Move(source, output)]
+
+
+class _Resize(Operator):
+    arity = (2, 2)
+    options = (("align_corners", "?"), ("half_pixel_centers", "?"))
+    value_inputs = (1,)
+    replans = True
+    notes = "Every mode; the size may arrive at run time"
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node)
+        require_indices(node.inputs[1], types=(INT32,))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        source, size = node.inputs[0], integers(node.inputs[1], 2)
+        require(source.rank == 4, "its input does not have rank 4")
+        require(
+            all(0 < side < _LONGEST_SIDE for side in (*size, *source.shape[1:3])),
+            f"a height or width is not between 0 and {_LONGEST_SIDE}",
+        )
+        return [(source.shape[0], *size, source.shape[3])]
+
+
+class ResizeNearest(_Resize):
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, output = node.inputs[0], node.output
+        rounded = round_half_away if node.options.align_corners else np.floor
+        rows, columns = (
+            np.minimum(rounded(_float_positions(node, a, output.shape[a])), source.shape[a] - 1)
+            for a in (1, 2)
+        )
+        return _pick_pixels(source, output, rows, columns)
+
+
+class ResizeBilinear(_Resize):
+    def check(self, node: Node) -> None:
+        super().check(node)
+        source, size = node.inputs
+        both = node.options.align_corners and node.options.half_pixel_centers
+        require(not both, "it asks for both aligned corners and half-pixel centers")
+        if size.data is not None and not source.resizable:
+            # A rounded step can overshoot. If that first shows after a resize, the edge repeats.
+            (shape,) = self.shapes(node)
+            require(
+                all(_bilinear_positions(node, a, shape[a])[-1] < source.shape[a] for a in (1, 2)),
+                "the reference kernel reads past the edge of its input",
+            )
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source = node.inputs[0]
+        down, across = (_samples(node, axis, reference_fuses(target.tier)) for axis in (1, 2))
+        if all(np.array_equal(samples.lower, samples.upper) for samples in (down, across)):
+            return _pick_pixels(source, node.output, down.lower, across.lower)
+        return [Bilinear(source, node.output, down, across, target)]
+
+
+register(ResizeBilinear("RESIZE_BILINEAR", 23, 4), ResizeNearest("RESIZE_NEAREST_NEIGHBOR", 97, 4))

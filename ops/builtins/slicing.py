@@ -1,0 +1,186 @@
+"""The operators whose output is one strided view of their input: slices and transposes."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+
+from ..core.model import INT32, Array, Node, Shape, require
+from ..core.operands import (
+    INDEX_TYPES,
+    MOVABLE_TYPES,
+    integers,
+    require_indices,
+    require_type_kept,
+    resolve_axis,
+)
+from ..core.registry import Operator, register, require_same_type
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.strided import View, copy
+
+
+class _Viewing(Operator):
+    types = MOVABLE_TYPES
+    index_types: tuple[np.dtype, ...] = (INT32,)
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node)
+        require_indices(*node.inputs[1:], types=self.index_types)
+
+    def view(self, node: Node) -> View:
+        """The input's elements, in the output's order."""
+        raise NotImplementedError
+
+    def shapes(self, node: Node) -> list[Shape]:
+        return [self.view(node).shape]
+
+    def fold(self, node: Node) -> list[Array] | None:
+        view, elements = self.view(node), node.inputs[0].value.ravel()
+        grids = np.indices(view.shape, sparse=True)
+        positions = view.offset + sum(grid * stride for grid, stride in zip(grids, view.strides))
+        return [np.asarray(elements[positions])]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return copy(self.view(node), node.output)
+
+
+class Slice(_Viewing):
+    arity = (3, 3)
+    value_inputs = (1, 2)
+    index_types = INDEX_TYPES
+
+    def view(self, node: Node) -> View:
+        source, begins, sizes = node.inputs
+        require_same_type(begins, sizes)
+        spans = []
+        for whole, begin, size in zip(
+            source.shape, integers(begins, source.rank), integers(sizes, source.rank)
+        ):
+            stop = whole if size == -1 else begin + size
+            require(0 <= begin <= stop <= whole, f"it takes {begin}:{stop} of a size of {whole}")
+            spans.append(range(begin, stop))
+        return View.of(source).take(*spans)
+
+
+class StridedSlice(_Viewing):
+    arity = (4, 4)
+    value_inputs = (1, 2, 3)
+    options = (
+        *((mask, "u4") for mask in ("begin", "end", "ellipsis", "new_axis", "shrink")),
+        ("offset", "?"),
+    )
+    notes = "All masks"
+
+    def view(self, node: Node) -> View:
+        source, count, masks = node.inputs[0], node.inputs[1].size, node.options
+        require(
+            count < 32 and not (masks.ellipsis | masks.new_axis) >> count,
+            "its masks do not match its indices",
+        )
+        require(masks.ellipsis.bit_count() < 2, "it has more than one ellipsis")
+        inserted = masks.new_axis & ~masks.ellipsis
+        unnamed = source.rank - count + (inserted | masks.ellipsis).bit_count()
+        require(unnamed >= 0, "it has more indices than its input has dimensions")
+        # The runtime gives such an ellipsis one dimension anyway.
+        require(
+            unnamed or masks.ellipsis in (0, 1 << count >> 1),
+            "its ellipsis stands for no dimension",
+        )
+        require(
+            not (masks.offset and masks.ellipsis | masks.new_axis | masks.end),
+            "it has masks that conflict with ends given as offsets",
+        )
+
+        view, axis = View.of(source), 0
+        shape: list[int] = []
+        for at, bounds in enumerate(zip(*(integers(t, count) for t in node.inputs[1:]))):
+            if masks.ellipsis >> at & 1:
+                shape += source.shape[axis : axis + unnamed]
+                axis += unnamed
+            elif inserted >> at & 1:
+                shape.append(1)
+            else:
+                kept = _positions(source.shape[axis], masks, at, *bounds)
+                view, axis = view.take(kept, axis=axis), axis + 1
+                shape += [] if masks.shrink >> at & 1 else [len(kept)]
+        return _with_unit_axes(view, (*shape, *source.shape[axis:]))
+
+
+def _positions(
+    size: int, masks: SimpleNamespace, at: int, begin: int, end: int, stride: int
+) -> range:
+    require(stride, "it has a stride of 0")
+    first, last = (None if m >> at & 1 else n for m, n in ((masks.begin, begin), (masks.end, end)))
+    kept = range(size)[first:last:stride]
+    if masks.shrink >> at & 1:
+        require(stride > 0 and kept.start < size, "it picks an index that is out of range")
+        return range(kept.start, kept.start + 1)
+    if masks.offset:
+        require(0 <= kept.start + end <= size - (stride < 0), "an offset leaves its input")
+        return range(kept.start, kept.start + end, stride)
+    return kept
+
+
+def _with_unit_axes(view: View, shape: Shape) -> View:
+    """The view in a shape that differs from its own only by dimensions of 1."""
+    strides = (stride for size, stride in zip(view.shape, view.strides) if size != 1)
+    return replace(view, shape=shape, strides=tuple(0 if n == 1 else next(strides) for n in shape))
+
+
+class Transpose(_Viewing):
+    arity = (2, 2)
+    value_inputs = (1,)
+
+    def view(self, node: Node) -> View:
+        source, permutation = node.inputs
+        order = [resolve_axis(axis, source.rank) for axis in integers(permutation, source.rank)]
+        require(len(set(order)) == len(order), f"{order} is not a permutation")
+        return View.of(source).transposed(order)
+
+
+class _Blockwise(_Viewing):
+    """Moves square blocks of pixels to or from the channels. Each view has six dimensions."""
+
+    options = (("block", "i4"),)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        require(node.options.block > 0, "its block size is not positive")
+
+    def image_shape(self, node: Node) -> Shape:
+        require(node.inputs[0].rank == 4, "its input does not have rank 4")
+        return node.inputs[0].shape
+
+
+class DepthToSpace(_Blockwise):
+    def view(self, node: Node) -> View:
+        (*pixels, depth), block = self.image_shape(node), node.options.block
+        require(depth % block**2 == 0, f"its channels are not a multiple of {block**2}")
+        shape = (*pixels, block, block, depth // block**2)
+        return View.of(node.inputs[0], shape).transposed((0, 1, 3, 2, 4, 5))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        images, height, block, width, _, depth = self.view(node).shape
+        return [(images, height * block, width * block, depth)]
+
+
+class SpaceToDepth(_Blockwise):
+    def view(self, node: Node) -> View:
+        (images, height, width, depth), block = self.image_shape(node), node.options.block
+        require(height % block == width % block == 0, f"its image is not made of blocks of {block}")
+        shape = (images, height // block, block, width // block, block, depth)
+        return View.of(node.inputs[0], shape).transposed((0, 1, 3, 2, 4, 5))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        *pixels, block, _, depth = self.view(node).shape
+        return [(*pixels, depth * block**2)]
+
+
+register(
+    Slice("SLICE", 65, 6),
+    StridedSlice("STRIDED_SLICE", 45, 8),
+    Transpose("TRANSPOSE", 39, 7),
+    DepthToSpace("DEPTH_TO_SPACE", 5, 2),
+    SpaceToDepth("SPACE_TO_DEPTH", 26, 2),
+)

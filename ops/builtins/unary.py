@@ -1,0 +1,156 @@
+"""Activations and other functions of one tensor. On 8 bits they are tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.model import BYTES, FLOAT32, INT8, INT32, UINT8, Array, Node, Tensor
+from ..core.registry import Operator, register, require_same_type
+from ..core.step import Step
+from ..core.tiers import Target
+from ..numerics import tables
+from ..numerics.fixed_point import factor
+from ..numerics.quantization import Activation, activation_range, require_quantized
+from ..steps.lookup import every_value, look_up
+from ..steps.mapping import Formula, Refusal, map_elements
+
+_ALL = (FLOAT32, *BYTES)
+_SIGNED = (FLOAT32, INT8)
+_CHEAP, _DIVIDING, _POLYNOMIAL = 1, 6, 12  # cycles for a register of floats
+
+
+class Unary(Operator):
+    elementwise = True
+
+    def __init__(
+        self,
+        name: str,
+        code: int,
+        max_version: int,
+        types: Sequence[np.dtype[Any]],
+        formula: Formula,
+        table: Callable[[Node], Array] | None = None,
+    ) -> None:
+        super().__init__(name, code, max_version)
+        self.types, self._formula, self._table = types, formula, table
+
+    def formula(self, node: Node) -> Formula:
+        return self._formula
+
+    def table(self, node: Node) -> Array | None:
+        """The outputs for `every_value` of the input, if that has 8 bits."""
+        if self._table is None or node.output.dtype not in BYTES:
+            return None
+        require_quantized(node.inputs[0], node.output)
+        with np.errstate(all="ignore"):
+            return self._table(node)
+
+    def check(self, node: Node) -> None:
+        require_same_type(node.inputs[0], node.output)
+        self.table(node)
+        self.formula(node)
+
+    def fold(self, node: Node) -> list[Array] | None:
+        table = self.table(node)
+        return None if table is None else [np.asarray(table[node.inputs[0].value.view(UINT8)])]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        table = self.table(node)
+        if table is None:
+            return map_elements(self.formula(node), node.inputs, node.output, target)
+        return [look_up(node.inputs[0], node.output, table)]
+
+
+class Relu(Unary):
+    def __init__(self, name: str, code: int, max_version: int, low: float, high: float) -> None:
+        formula = Formula("clamp", {"low": low, "high": high})
+        super().__init__(
+            name, code, max_version, _ALL, formula, lambda n: tables.relu(n, low, high)
+        )
+
+
+class LeakyRelu(Unary):
+    options = (("alpha", "f4"),)
+
+    def formula(self, node: Node) -> Formula:
+        return self._formula._replace(arguments={"alpha": node.options.alpha})
+
+
+class Gelu(Unary):
+    options = (("approximate", "?"),)
+    notes = "Exact or approximate"
+
+    def formula(self, node: Node) -> Formula:
+        return self._formula._replace(
+            function="gelu_by_tanh" if node.options.approximate else "gelu"
+        )
+
+
+class Negate(Unary):
+    notes = "Negates int8 values as they are stored"
+
+    def table(self, node: Node) -> Array | None:
+        return -every_value(node.output) if node.output.dtype == INT8 else None
+
+
+class Root(Unary):
+    notes = "A negative int8 input is an error"
+
+    def _is_defined(self, source: Tensor) -> bool:
+        if source.dtype == FLOAT32 or source.zero_point == -128:
+            return True
+        return source.data is not None and bool(np.all(source.data >= source.zero_point))
+
+    def fold(self, node: Node) -> list[Array] | None:
+        return super().fold(node) if self._is_defined(node.inputs[0]) else None
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, steps = node.inputs[0], super().lower(node, target)
+        if self._is_defined(source):
+            return steps
+        failure = "square root of a negative value"
+        return [Refusal(source, -128, source.zero_point - 1, failure), *steps]
+
+
+class InverseRoot(Root):
+    def formula(self, node: Node) -> Formula:
+        source, output = node.inputs[0], node.output
+        if source.dtype == FLOAT32:
+            return self._formula
+        require_quantized(source, output)
+        multiplier, left, right = factor(over=math.sqrt(source.scale) * float(output.scale))
+        low, high = activation_range(Activation.NONE, output)
+        arguments = {"multiplier": multiplier, "exponent": left - right, "low": low, "high": high}
+        arguments |= {"first_zero": source.zero_point, "zero_point": output.zero_point}
+        return Formula("quantized_rsqrt", arguments, 100)
+
+
+def _function(name: str, cycles: int = _CHEAP) -> Formula:
+    return Formula(name, {}, cycles)
+
+
+register(
+    Relu("RELU", 19, 3, 0.0, math.inf),
+    Relu("RELU6", 21, 3, 0.0, 6.0),
+    Relu("RELU_N1_TO_1", 20, 1, -1.0, 1.0),
+    Relu("RELU_0_TO_1", 152, 1, 0.0, 1.0),
+    LeakyRelu("LEAKY_RELU", 98, 2, _ALL, _function("leaky_relu"), tables.leaky_relu),
+    Unary("HARD_SWISH", 117, 1, _ALL, _function("hard_swish"), tables.hard_swish),
+    Unary("ELU", 111, 1, _SIGNED, _function("elu", _POLYNOMIAL), tables.elu),
+    Gelu("GELU", 150, 2, _ALL, _function("gelu", 2 * _POLYNOMIAL), tables.gelu),
+    Unary("LOGISTIC", 14, 3, _ALL, _function("logistic", _POLYNOMIAL), tables.logistic),
+    Unary("TANH", 28, 3, _ALL, _function("tanh", _POLYNOMIAL), tables.tanh),
+    Unary("EXP", 47, 2, _SIGNED, _function("exp", _POLYNOMIAL), tables.exp),
+    Unary("LOG", 73, 2, _SIGNED, _function("log", _POLYNOMIAL), tables.log),
+    Root("SQRT", 75, 2, _SIGNED, _function("sqrt", _DIVIDING), tables.sqrt),
+    InverseRoot("RSQRT", 76, 3, _SIGNED, _function("rsqrt", 2 * _DIVIDING)),
+    Unary("ABS", 101, 5, (*_SIGNED, INT32), _function("abs"), tables.absolute),
+    Negate("NEG", 59, 1, (*_SIGNED, INT32), _function("negate")),
+    Unary("SQUARE", 92, 1, (FLOAT32,), _function("square")),
+    Unary("FLOOR", 8, 1, (FLOAT32,), _function("floor")),
+    Unary("CEIL", 104, 1, (FLOAT32,), _function("ceil")),
+)

@@ -1,0 +1,50 @@
+"""Reading and checking the operands that name axes and sizes."""
+
+import numpy as np
+
+from ..numerics.quantization import same_quantization
+from .model import BOOL, BYTES, FLOAT32, INT32, INT64, Node, Tensor, require
+from .registry import require_same_type
+
+INDEX_TYPES = (INT32, INT64)
+NUMBER_TYPES = (FLOAT32, *BYTES, *INDEX_TYPES)
+MOVABLE_TYPES = (*NUMBER_TYPES, BOOL)
+
+
+def require_indices(*tensors: Tensor, types: tuple[np.dtype, ...] = INDEX_TYPES) -> None:
+    names = " or ".join(dtype.name for dtype in types)
+    for tensor in tensors:
+        require(tensor.dtype in types, f"{tensor.name!r} is not {names}")
+
+
+def integers(tensor: Tensor, count: int | None = None) -> list[int]:
+    """The values as Python ints, which cannot overflow."""
+    require(count in (None, tensor.size), f"the length of {tensor.name!r} is not {count}")
+    return [int(value) for value in tensor.value.ravel()]
+
+
+def resolve_axis(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def require_same_encoding(*tensors: Tensor) -> None:
+    """For the operators that the runtime refuses unless stored values keep their meaning."""
+    require_same_type(*tensors)
+    require(
+        all(same_quantization(tensors[0], tensor) for tensor in tensors[1:]),
+        "its inputs and outputs differ in scale or zero point",
+    )
+
+
+def require_type_kept(node: Node, position: int = 0) -> None:
+    require_same_type(node.inputs[position], *node.outputs)
+
+
+def require_index_output(node: Node) -> None:
+    """The runtime takes the type from the options, whatever the output tensor says."""
+    wanted = {2: INT32, 4: INT64}.get(node.options.output_type)
+    require(
+        wanted is not None and wanted == node.output.dtype,
+        "its output is not the int32 or int64 that its options name",
+    )

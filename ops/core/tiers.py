@@ -1,0 +1,108 @@
+"""The instruction-set tiers, as data: register files and ways to multiply."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .model import FLOAT32, INT8, INT16, INT32, UINT8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot:
+    """A way to multiply and accumulate. It fixes the layout of packed operands."""
+
+    name: str
+    activation: np.dtype[Any]
+    weight: np.dtype[Any]
+    depth: int  # neighbouring products that go into one accumulator lane
+    cost: float  # cycles to update one accumulator vector, roughly
+    unroll: int = 1  # plies of `depth` in one turn of the inner loop
+    by_lane: bool = False  # whether one load covers a row's activations for a whole turn
+    ply_multiple: int = 1
+    row_multiple: int = 1
+    row_cost: float = 0  # cycles of shuffling for each row and ply
+    temporaries: int = 0  # registers that the multiply needs beside its operands
+
+    @property
+    def accumulator(self) -> np.dtype[Any]:
+        return FLOAT32 if self.weight == FLOAT32 else INT32
+
+    @property
+    def is_bytewise(self) -> bool:
+        """Bytes have no room to subtract a zero point, so the bias must make up for it."""
+        return self.activation.itemsize == 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tier:
+    name: str
+    architecture: str  # as `platform.machine` names it
+    features: str
+    lanes: int  # 32-bit lanes in a register
+    registers: int
+    floats: Dot
+    shorts: Dot  # exact for any 8-bit operands and zero points
+    bytes: Dot | None = None  # faster, for matrix products
+    depthwise_bytes: Dot | None = None
+
+    @property
+    def is_arm(self) -> bool:
+        return self.architecture == "aarch64" and self.name != "portable"
+
+    def __repr__(self) -> str:
+        return f"{self.architecture}/{self.name}"
+
+
+FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
+FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True)
+WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, temporaries=1)
+SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
+SADALP = Dot(
+    "sadalp", INT8, INT8, depth=2, cost=1, unroll=2, ply_multiple=2, row_cost=0.15, temporaries=11
+)
+SDOT = Dot("sdot", INT8, INT8, depth=4, cost=0.5, unroll=4, by_lane=True)
+SMMLA = Dot(
+    "smmla",
+    INT8,
+    INT8,
+    depth=8,
+    cost=0.5,
+    unroll=2,
+    by_lane=True,
+    row_multiple=2,
+    row_cost=0.25,
+    temporaries=2,
+)
+VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
+VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
+
+_AVX2 = "+avx2,+fma,+bmi,+bmi2"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
+_I8MM = "+neon,+dotprod,+i8mm"
+
+# Each architecture's tiers, best first.
+TIERS = (
+    Tier("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT),
+    Tier("dotprod", "aarch64", "+neon,+dotprod", 4, 32, FMLA, SMLAL, SDOT, SDOT),
+    Tier("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP),
+    Tier("portable", "aarch64", "", 4, 16, FMA, WIDENING),
+    Tier("avx512vnni", "x86_64", _AVX512, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD),
+    Tier("avx2", "x86_64", _AVX2, 8, 16, FMA, VPMADDWD),
+    Tier("portable", "x86_64", "", 4, 16, FMA, WIDENING),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a plan is made for."""
+
+    tier: Tier
+    threads: int = 1
+    level1_bytes: int = 32 << 10
+    level2_bytes: int = 256 << 10  # one core's share
+    fuse: bool = True
+    fast_math: bool = False

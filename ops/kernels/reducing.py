@@ -1,0 +1,196 @@
+"""Sums, maxima and minima over windows and rows. `steps.reducing` chooses among them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ..core.model import BYTES, FLOAT32, INT16, INT32, INT64
+from ..simd.loops import across_lanes, cover, pairwise, quotient, repeat_if_any
+from ..simd.portable import Isa
+from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.vector import Pointer, Value, math, maximum, minimum, repeat, scalar, select, vector
+
+_TAPS_AT_ONCE = 4
+_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": lambda total, value: total + value,
+    "max": maximum,
+    "min": minimum,
+}
+
+
+def _keep(isa: Isa, args: Arguments, total: Value, count: Value) -> Value:
+    return total
+
+
+def _average(
+    isa: Isa, args: Arguments, total: Value, count: Value, precision: str = "float32"
+) -> Value:
+    if total.dtype != INT32:
+        return total / count.astype(total.dtype)
+    # Bytes round half away from zero. The extra half keeps the reciprocal's error harmless.
+    real, nudge = total.astype(precision), (count >> 1).astype(precision) + 0.5
+    nudged = real + (math("copysign", nudge, real) if args.source.dtype.kind == "i" else nudge)
+    return (nudged * (1 / count.astype(precision))).astype(INT32)
+
+
+def _rescale(isa: Isa, args: Arguments, total: Value, count: Value) -> Value:
+    offset, multiplier, left, right, zero_point = (
+        value.astype(INT32).splat(total.lanes)
+        for value in (args.offset, args.multiplier, args.shift_left, args.shift_right, args.zero)
+    )
+    return isa.rescale(total - offset, multiplier, left, right) + zero_point
+
+
+FINISHES: dict[str, Callable[[Isa, Arguments, Value, Value], Value]] = {
+    "keep": _keep,
+    "average": _average,
+    "long_average": partial(_average, precision="float64"),
+    "rescale": _rescale,
+}
+
+
+class _Reducer:
+    """Emits the arithmetic of one Reduction."""
+
+    def __init__(self, isa: Isa, args: Arguments, combine: str, finish: str) -> None:
+        self.isa, self.args, self.finish = isa, args, FINISHES[finish]
+        self.combine, self.sums = _COMBINE[combine], combine == "sum"
+        self.dtype = self.stored = args.source.dtype
+        if self.sums and self.stored != FLOAT32:
+            self.dtype = INT32 if self.stored in BYTES else INT64
+        self.initial = args.initial.astype(self.dtype)
+
+    def add(self, total: Value, values: list[Value]) -> Value:
+        if self.sums:
+            wide = INT16 if self.stored in BYTES else self.dtype
+            subtotal = pairwise(self.combine, [value.astype(wide) for value in values])
+            return total + subtotal.astype(self.dtype)
+        for value in values:  # in order, so that a NaN is passed over
+            total = self.combine(total, value)
+        return total
+
+    def store(self, target: Pointer, total: Value, count: Value) -> None:
+        result, low, high = (
+            self.finish(self.isa, self.args, total, count),
+            self.args.low,
+            self.args.high,
+        )
+        if self.sums and self.stored in BYTES and result.lanes >= 8:
+            target.store(self.isa.to_bytes([result], scalar(0, INT64), low, high))
+        else:
+            result = self.isa.clamp(result, low.astype(self.dtype), high.astype(self.dtype))
+            target.store(result.astype(self.stored))
+
+
+def reduce_windows(
+    isa: Isa, combine: str, finish: str, block: int, unrolled: tuple[int, int] | None
+) -> LoopNest:
+    """Each window is cut to the image, and must overlap it."""
+
+    def reduce_pixel(
+        args: Arguments, reducer: _Reducer, image: Pointer, top: Value, left: Value, target: Pointer
+    ) -> None:
+        pitch, initial = args.width * args.channels, reducer.initial.splat(block)
+        first_y, first_x = maximum(top, 0), maximum(left, 0)
+        rows = minimum(top + args.window_height, args.height) - first_y
+        columns = minimum(left + args.window_width, args.width) - first_x
+
+        def reduce_unrolled(channel: Value) -> None:
+            assert unrolled
+            ys = [isa.clamp(top + y, 0, args.height - 1) for y in range(unrolled[0])]
+            xs = [isa.clamp(left + x, 0, args.width - 1) for x in range(unrolled[1])]
+            taps = [image + y * pitch + x * args.channels + channel for y in ys for x in xs]
+            total = reducer.add(initial, [tap.load(block) for tap in taps])
+            reducer.store(target + channel, total, scalar(len(taps), INT64))
+
+        def reduce_in_loops(channel: Value) -> None:
+            corner = image + first_y * pitch + first_x * args.channels + channel
+
+            def add_row(y: Value, total: Value) -> Value:
+                def add(start: Value, taps: int, total: Value) -> Value:
+                    first = corner + y * pitch + start * args.channels
+                    loads = [(first + tap * args.channels).load(block) for tap in range(taps)]
+                    return reducer.add(total, loads)
+
+                groups = quotient(columns, _TAPS_AT_ONCE)
+                done = groups * _TAPS_AT_ONCE
+                total = repeat_if_any(
+                    groups, lambda group, t: add(group * _TAPS_AT_ONCE, _TAPS_AT_ONCE, t), total
+                )
+                return repeat_if_any(columns - done, lambda x, t: add(done + x, 1, t), total)
+
+            reducer.store(target + channel, repeat(rows, add_row, initial), rows * columns)
+
+        channels = args.stop_channel - args.first_channel
+        cover(channels, block, reduce_unrolled if unrolled else reduce_in_loops)
+
+    @tile
+    def reduce_row(args: Arguments, row: Value) -> None:
+        reducer = _Reducer(isa, args, combine, finish)
+        if isa.tier.is_arm and combine != "sum" and reducer.dtype == FLOAT32:
+            reducer.combine = partial(math, f"{combine}num")  # one instruction, and it skips NaNs
+        pixels = row / args.output_height * args.height * args.width
+        image = args.source + pixels * args.channels + args.first_channel
+        top = row % args.output_height * args.stride_height - args.top
+
+        def pixel(x: Value, _: None) -> None:
+            offset = (row * args.output_width + x) * args.channels + args.first_channel
+            left = x * args.stride_width - args.left
+            reduce_pixel(args, reducer, image, top, left, args.target + offset)
+
+        repeat(args.output_width, pixel)
+
+    def nest(args: Arguments) -> None:
+        for row in range(args.first_row, args.stop_row):
+            reduce_row(args, row)
+
+    return nest
+
+
+def _row_start(args: Arguments, reducer: _Reducer, first: Value) -> Value:
+    return reducer.initial if reducer.sums else select(args.from_first > 0, first, reducer.initial)
+
+
+def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
+    """Rows of at least `lanes` elements."""
+
+    @tile
+    def reduce_row(args: Arguments, row: Value) -> None:
+        reducer, source = _Reducer(isa, args, combine, finish), args.source + row * args.length
+        whole = quotient(args.length - 1, lanes)
+        # The last vector steps back to stay whole, so a sum blanks the lanes that it repeats.
+        last = (source + (args.length - lanes)).load(lanes)
+        if reducer.sums:
+            repeated = ((whole + 1) * lanes - args.length).astype(last.dtype)
+            last = select(vector(range(lanes), last.dtype) >= repeated, last, 0)
+        total = reducer.add(_row_start(args, reducer, source.load()).splat(lanes), [last])
+        total = repeat_if_any(
+            whole, lambda at, total: reducer.add(total, [(source + at * lanes).load(lanes)]), total
+        )
+        reducer.store(args.target + row, across_lanes(reducer.combine, total), args.length)
+
+    def nest(args: Arguments) -> None:
+        for row in range(args.rows):
+            reduce_row(args, row)
+
+    return nest
+
+
+def reduce_short_rows(isa: Isa, combine: str, finish: str, length: int, lanes: int) -> LoopNest:
+    """A row to each lane, for at least `lanes` rows."""
+
+    @tile
+    def reduce_all(args: Arguments) -> None:
+        reducer = _Reducer(isa, args, combine, finish)
+
+        def reduction(row: Value) -> None:
+            loaded = (args.source + row * length).load(lanes * length)
+            columns = [loaded[start::length] for start in range(length)]
+            total = reducer.add(reducer.initial.splat(lanes), columns)
+            reducer.store(args.target + row, total, scalar(length, INT64))
+
+        cover(args.rows, lanes, reduction)
+
+    def nest(args: Arguments) -> None:
+        reduce_all(args)
+
+    return nest

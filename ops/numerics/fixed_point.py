@@ -1,0 +1,72 @@
+"""The reference kernels' fixed-point arithmetic on int64 arrays, for tables made at load."""
+
+import math
+from typing import Any, NamedTuple, SupportsFloat
+
+import numpy as np
+
+from ..core.model import INT32, INT64, Array, Tensor, require
+from .quantization import quantize_multiplier
+
+
+def high_multiply(value: Array, multiplier: Array | int) -> Array:
+    return np.right_shift(value * multiplier + (1 << 30), 31)
+
+
+def rounding_shift(value: Array, shift: int) -> Array:
+    """Divide by 2**shift, with ties away from zero."""
+    return (value + (1 << shift - 1) - (value < 0)) >> shift if shift else value
+
+
+class Factor(NamedTuple):
+    """A real number as a Q31 multiplier between two shifts, of which one is 0."""
+
+    multiplier: int
+    left: int
+    right: int
+
+    def times(self, value: Array) -> Array:
+        shifted = (value << self.left).astype(INT32).astype(INT64)
+        return rounding_shift(high_multiply(shifted, self.multiplier), self.right)
+
+    def arguments(self, prefix: str = "") -> dict[str, Any]:
+        return {prefix + name: value for name, value in zip(self._fields, self)}
+
+
+def factor(*above: SupportsFloat, over: SupportsFloat = 1) -> Factor:
+    """A product over a divisor. LiteRT works it out in float64, where older runtimes do not."""
+    real = math.prod(map(float, above)) / float(over)
+    require(abs(real) < 2.0**30, "the ratio of its scales is too large")
+    multiplier, exponent = map(int, quantize_multiplier(real))
+    return Factor(multiplier, max(exponent, 0), max(-exponent, 0))
+
+
+def centred(values: Array, tensor: Tensor) -> Array:
+    return values.astype(INT64) - tensor.zero_point
+
+
+def stored(levels: Array, tensor: Tensor, bounds: tuple[float, float] | None = None) -> Array:
+    """Whole levels from the zero point, as the tensor holds them."""
+    limits = np.iinfo(tensor.dtype)
+    low, high = bounds or (limits.min, limits.max)
+    return np.array(np.clip(levels + tensor.zero_point, low, high), tensor.dtype)
+
+
+def exp_of_negative(value: Array) -> Array:
+    """From Q5.26 to Q0.31: a series around -1/8, times a factor for each bit from 1/4 up."""
+
+    def q31(real: float) -> int:
+        return round(real * 2**31)
+
+    quarter = 1 << 24
+    fraction = value % quarter - quarter
+    x = (fraction << 5) + q31(1 / 8)
+    square = high_multiply(x, x)
+    higher = rounding_shift(high_multiply(square, square), 2) + high_multiply(square, x)
+    series = x + rounding_shift(high_multiply(higher, q31(1 / 3)) + square, 1)
+    centre = q31(math.exp(-1 / 8))
+    result = centre + high_multiply(series, centre)
+    for bit in range(7):
+        scaled = high_multiply(result, q31(math.exp(-(2.0**bit) / 4)))
+        result = np.where((fraction - value) & quarter << bit, scaled, result)
+    return np.where(value == 0, 2**31 - 1, result)

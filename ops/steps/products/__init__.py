@@ -1,0 +1,1 @@
+"""The matrix product, and the layouts of its operands."""

@@ -1,0 +1,160 @@
+"""Every command but `run`."""
+
+import json
+import os
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from command_line import (
+    AWKWARD_NAME,
+    assert_plain,
+    assert_refused,
+    call,
+    save,
+    small_network,
+    spawn,
+)
+from oracle import runtime
+
+from tflite_accel import host
+from tflite_accel.cli import machine
+from tflite_accel.ops.core.registry import operators
+
+pytestmark = pytest.mark.native
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save(tmp_path, small_network(), "$a^{$.tflite")
+
+
+@pytest.fixture
+def split_model(tmp_path):
+    return save(tmp_path, small_network("float32", declined=True), "split.tflite")
+
+
+def test_bench(model):
+    result = spawn("bench", model, "--threads", "1,2", "--rounds", "1", "--json")
+    results = json.loads(result.out)["results"]
+    assert [entry["threads"] for entry in results] == [1, 2]
+    contenders = results[0]["contenders"]
+    assert list(contenders) == ["tflite-accel", "xnnpack", "builtin"]
+    for figures in contenders.values():
+        assert 0 < figures["median_ms"] <= figures["p90_ms"]
+        assert figures["ratio"] == figures["median_ms"] / contenders["tflite-accel"]["median_ms"]
+        assert figures["startup_s"] > 0 and figures["peak_mib"] > 10
+
+
+def test_bench_on_a_throttled_pi(model, tmp_path, capsys, monkeypatch):
+    save(tmp_path, b"#!/bin/sh\necho throttled=0x50001\n", "vcgencmd").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    (tmp_path / "cpufreq/policy0").mkdir(parents=True)
+    save(tmp_path, b"ondemand\n", "cpufreq/policy0/scaling_governor")
+    monkeypatch.setattr(machine, "_CPU_FOLDER", tmp_path)
+    result = call(capsys, "bench", model, "--rounds", "1")
+    assert result.status == 0
+    assert re.search(r"^tflite-accel .* 1\.00x", result.out, re.MULTILINE)
+    for warning in ("governor is ondemand", "under-voltage now", "reports throttling since boot"):
+        assert warning in result.err
+
+
+def test_profile(model, tmp_path):
+    trace, plot = tmp_path / "trace.json", tmp_path / "plot.svg"
+    result = spawn("profile", model, "--trace", trace, "--plot", plot, "--threads", "2")
+    assert_plain(result)
+    shares = [float(share) for share in re.findall(r"([\d.]+)%", result.out)]
+    assert sum(shares) == pytest.approx(100, abs=0.5)
+    events = json.loads(trace.read_text())["traceEvents"]
+    tasks = [event for event in events if event["ph"] == "X"]
+    assert {task["tid"] for task in tasks} == {e["tid"] for e in events if e["ph"] == "M"}
+    nodes = {node for task in tasks for node in task["args"]["nodes"]}
+    assert f"node 1 (DEPTHWISE_CONV_2D): {AWKWARD_NAME}" in nodes
+    assert model.name in "".join(ElementTree.parse(plot).getroot().itertext())
+
+
+def test_profile_as_json(model, capsys):
+    steps = json.loads(call(capsys, "profile", model, "--json").out)["steps"]
+    assert sum(step["macs"] for step in steps) == 64 * 64 * 32 * (8 + 9 + 16)
+    assert all(step["median_us"] > 0 for step in steps)
+
+
+def test_inspect(split_model, tmp_path):
+    result = spawn("inspect", split_model, "--dot", tmp_path / "graph.dot")
+    assert_plain(result)
+    assert re.search(r"Partition 0: 3 nodes in \d steps?, arena \d", result.out)
+    assert re.search(r"3 +SIN +\w+", result.out)
+    assert "Delegated 3 of 4 nodes in 1 partition" in result.out
+    assert 'a\\"b\\\\c' in (tmp_path / "graph.dot").read_text()
+
+
+def test_inspect_as_json(split_model, capsys):
+    report = json.loads(call(capsys, "inspect", split_model, "--json").out)
+    assert report["partitions"][0]["nodes"][0]["output"] == AWKWARD_NAME
+    assert [item["node"]["name"] for item in report["declined"]] == ["SIN"]
+
+
+def test_verify(model, split_model):
+    for path, verdict in ((model, "identical to"), (split_model, "within")):
+        result = spawn("verify", path)
+        assert_plain(result)
+        assert verdict in result.out
+
+
+def test_verify_allows_no_rounding_at_zero_tolerance(split_model):
+    result = spawn("verify", split_model, "--tolerance", "0")
+    assert result.status == 1
+    assert "first at node 0 (CONV_2D)" in result.out
+    assert "[bold]" in result.out and "\x1b" not in result.out
+
+
+@pytest.mark.parametrize(
+    ("only_when_fused", "verdict"), [(False, "node 1 (DEPTHWISE_CONV_2D)"), (True, "layers agree")]
+)
+def test_verify_finds_a_planted_fault(model, capsys, monkeypatch, only_when_fused, verdict):
+    operator, lowered = operators()["DEPTHWISE_CONV_2D"], []
+    lower = operator.lower
+
+    def lower_wrongly(node, target):
+        if not (only_when_fused and lowered):  # the whole model is planned before the layered one
+            node.output.scales = node.output.scales * 1.01
+        lowered.append(node)
+        return lower(node, target)
+
+    monkeypatch.setattr(operator, "lower", lower_wrongly)
+    result = call(capsys, "verify", model)
+    assert result.status == 1
+    assert verdict in result.out
+
+
+def test_compile_then_info(model, tmp_path):
+    folder = tmp_path / "cache"
+    cache = {"TFLITE_ACCEL_CACHE_DIR": str(folder)}
+    assert spawn("compile", model, "--threads", "1,2", **cache).status == 0
+    kernels = {path: path.stat().st_size for path in folder.glob("*.kernel")}
+    assert spawn("inspect", model, "--threads", "2", **cache).status == 0
+    assert set(folder.glob("*.kernel")) == set(kernels)
+
+    facts = json.loads(spawn("info", "--json", **cache).out)
+    assert facts["cache_bytes"] == sum(kernels.values()) > 0
+    assert facts["tier"] == host.choose_tier().name
+    assert runtime.load_delegate(facts["library_path"])
+
+    cleared = spawn("info", "--clear-cache", **cache)
+    assert re.search(r"cache size +0 KiB", cleared.out)
+    assert facts["library_path"] in cleared.out
+    assert Path(facts["library_path"]).exists()
+    assert not list(folder.glob("*.kernel"))
+
+
+@pytest.mark.parametrize("command", ["bench", "profile", "inspect", "verify", "compile"])
+def test_a_truncated_model_gets_one_line(command, tmp_path, capsys):
+    path = save(tmp_path, small_network()[:-100])
+    assert_refused(call(capsys, command, path), "is truncated")
+
+
+def test_bad_flags_get_one_line(model, tmp_path, capsys):
+    assert_refused(call(capsys, "bench", model, "--threads", "1,x"), "--threads")
+    assert_refused(call(capsys, "profile", model, "--plot", tmp_path / "a.doc"), "'doc'")
+    assert_refused(spawn("info", TFLITE_ACCEL_ISA="sve"), "is not a tier")

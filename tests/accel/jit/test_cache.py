@@ -1,0 +1,143 @@
+import errno
+import os
+import pty
+import subprocess
+import sys
+import threading
+
+import pytest
+from oracle import TIERS, accelerated
+from processes import TIMEOUT, call, command, environment
+from samples import checker, whole_model
+
+from tflite_accel import host
+from tflite_accel.jit import cache, loader
+from tflite_accel.ops.core.linkage import Variant
+from tflite_accel.ops.core.step import kernel
+
+pytestmark = pytest.mark.native
+
+KEY, OTHER_KEY = "a" * 32, "b" * 32
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def start(warm=False):
+    checker(whole_model())(accelerated(whole_model()))
+    assert not warm or {"numba", "tqdm"}.isdisjoint(sys.modules)
+
+
+def test_racing_starts_then_a_warm_one_then_a_damaged_one(folder):
+    racers = [subprocess.Popen(command(start), env=environment()) for _ in range(2)]
+    assert [racer.wait(TIMEOUT) for racer in racers] == [0, 0]
+    assert {path.suffix for path in folder.iterdir()} == {".kernel"}
+    assert "compiling" not in call(start, True).stderr
+    entry = min(folder.iterdir(), key=os.path.getsize)
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:-200] + bytes(200))
+    call(start)
+    assert cache.read(entry.stem) and entry.read_bytes() != whole[:-200] + bytes(200)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"!"])
+def test_a_damaged_entry_is_a_miss(folder, damage):
+    cache.write(KEY, b"code")
+    assert cache.read(KEY) == b"code"
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.read(KEY) is None
+
+
+@pytest.mark.parametrize(
+    "make", [os.mkfifo, os.mkdir, lambda to: to.hardlink_to(*to.parent.iterdir())]
+)
+def test_something_else_under_an_entrys_name_is_a_miss(folder, make):
+    cache.write(KEY, b"code")
+    make(folder / f"{OTHER_KEY}.kernel")
+    assert cache.read(OTHER_KEY) is None
+
+
+@pytest.mark.parametrize("part", ["", f"{KEY}.kernel"])
+@pytest.mark.parametrize("mode", [0o775, 0o757])
+def test_code_that_others_can_write_is_not_loaded(folder, part, mode):
+    cache.write(KEY, b"code")
+    assert folder.stat().st_mode & 0o777 == 0o700
+    (folder / part).chmod(mode)
+    assert cache.read(KEY) is None
+
+
+def test_code_that_another_user_owns_is_not_loaded(folder, monkeypatch):
+    cache.write(KEY, b"code")
+    if os.geteuid() == 0:
+        os.chown(folder / f"{KEY}.kernel", 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert cache.read(KEY) is None
+
+
+def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", fail)
+    cache.write(KEY, b"code")
+    cache.write(OTHER_KEY, b"code")
+    assert not list(folder.iterdir())
+    assert ["No space left" in message for message in caplog.messages] == [True]
+
+
+def test_an_unusable_folder_costs_only_time(folder):
+    folder.touch()
+    assert call(start).stderr.count("kernels are not cached") == 1
+
+
+def test_the_oldest_entries_go_first_and_other_files_stay(folder, monkeypatch):
+    keys = [f"{number:032x}" for number in range(5)]
+    for age, key in enumerate(keys):
+        cache.write(key, bytes(968))
+        os.utime(folder / f"{key}.kernel", (1000 - age, 1000))
+    (folder / "my.kernel").write_text("mine")
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    cache.trim()
+    assert cache.size() == 3000
+    assert [key for key in keys if cache.read(key)] == keys[:3]
+    cache.clear()
+    assert [path.name for path in folder.iterdir()] == ["my.kernel"]
+
+
+def test_keys_tell_apart_tiers_settings_compilers_and_source(tmp_path, monkeypatch):
+    variants = [Variant(tier, kernel("k", n=n), ()) for tier in host.TIERS for n in (1, 2)]
+    keys = set(map(loader.cache_key, variants))
+    assert len(keys) == len(variants)
+    monkeypatch.setattr(loader.ops, "__file__", str(tmp_path / "__init__.py"))
+    (tmp_path / "kernels").mkdir()
+    for source, version in [("a", "1"), ("b", "1"), ("b", "2")]:
+        (tmp_path / "kernels" / "any.py").write_text(source)
+        monkeypatch.setattr(loader.llvmlite, "__version__", version)
+        monkeypatch.setattr(loader, "_TOOLCHAIN", loader._toolchain_digest())
+        keys.add(loader.cache_key(variants[0]))
+    assert len(keys) == len(variants) + 3
+
+
+def announce():
+    assert list(loader._announced(TIERS[:1] * 7)) == TIERS[:1] * 7
+    assert threading.active_count() == 1
+
+
+def test_a_long_compile_logs_a_line_when_piped():
+    assert call(announce).stderr.startswith("tflite-accel: compiling 7 kernels, to be cached in")
+
+
+def test_a_long_compile_shows_a_bar_on_a_terminal():
+    screen, terminal = pty.openpty()
+    variables = environment(TQDM_NCOLS=80, TQDM_NROWS=24)  # a new terminal has no size
+    subprocess.run(command(announce), env=variables, stderr=terminal, check=True, timeout=TIMEOUT)
+    os.write(terminal, b"\n")
+    shown = os.read(screen, 4096).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert "tflite-accel: compiling" in shown and "0/7" in shown

@@ -1,0 +1,80 @@
+"""Imports point one way, and the heavy ones stay where they belong."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.native
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = {"accel": "tflite_accel", "graph": "tflite_accel.graph", "ops": "tflite_accel.ops"}
+RUNTIMES = ("ai_edge_litert", "tflite_runtime", "tensorflow")
+COMMAND_LINE = ("click", "rich", "PIL", "matplotlib", "tflite_accel.cli")
+
+
+def imports_of(path):
+    top, *folders = path.parent.parts
+    package = ".".join([PACKAGES[top], *folders])
+    for node in ast.walk(ast.parse((ROOT / path).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def within(name, *packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+SOURCES = [path.relative_to(ROOT) for top in PACKAGES for path in (ROOT / top).rglob("*.py")]
+IMPORTS = [(str(path), name) for path in SOURCES for name in imports_of(path)]
+
+
+def importers(*packages, outside=()):
+    return {f for f, name in IMPORTS if within(name, *packages) and not f.startswith(outside)}
+
+
+@pytest.mark.parametrize(("folder", "allowed"), [("ops", ["ops"]), ("graph", ["graph", "ops"])])
+def test_imports_point_from_accel_to_graph_to_ops(folder, allowed):
+    own = [n for file, n in IMPORTS if file.startswith(folder) and within(n, "tflite_accel")]
+    assert own
+    assert [name for name in own if not within(name, *map(PACKAGES.get, allowed))] == []
+
+
+def test_graph_has_no_ctypes_or_llvm():
+    assert importers("ctypes", "llvmlite", outside=("accel/", "ops/")) == set()
+
+
+def test_numba_stays_in_the_kernels():
+    assert "ops/kernels/compiler.py" in importers("numba")
+    assert (
+        importers("numba", outside=("ops/kernels/", "ops/simd/", "accel/runtime/executor.py"))
+        == set()
+    )
+
+
+def test_only_the_command_line_imports_its_libraries_or_a_runtime():
+    outside = ("accel/cli/", "accel/__main__.py")
+    assert importers(*RUNTIMES, *COMMAND_LINE, outside=outside) == set()
+
+
+def modules_after(code):
+    script = f"import sys; {code}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_the_delegate_and_its_operators_load_nothing_heavy():
+    loaded = modules_after(
+        "import tflite_accel.ops.core.registry as r, tflite_accel as t; t.Delegate(); r.operators()"
+    )
+    assert "tflite_accel.ops.builtins.convolution" in loaded
+    assert loaded.isdisjoint([*RUNTIMES, *COMMAND_LINE, "numba"])
+
+
+def test_the_command_line_loads_heavy_libraries_only_on_demand():
+    assert modules_after("import tflite_accel.cli").isdisjoint([*RUNTIMES, "matplotlib", "numba"])

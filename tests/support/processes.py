@@ -1,0 +1,51 @@
+"""Run part of a test in a process of its own, where it can crash, fork or exit."""
+
+import functools
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# Through the environment, so that it also holds for the processes that a child starts.
+_PYTHONPATH = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+TIMEOUT = 600  # only to end a hang; emulation is slow
+
+
+def command(function, *arguments):
+    """Call a function of a test module. The arguments must survive `repr`."""
+    path = Path(inspect.getfile(function))
+    module = path.stem
+    call = f"inspect.unwrap({module}.{function.__name__})(*{arguments!r})"
+    imports = f"import sys; sys.path.append({str(path.parent)!r})"
+    imports += f"; import inspect, cross_compiler, {module}; cross_compiler.install()"
+    return [sys.executable, "-X", "faulthandler", "-c", f"{imports}; {call}"]
+
+
+def environment(**changes):
+    changes = {name: str(value) for name, value in changes.items()}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(_PYTHONPATH)} | changes
+
+
+def execute(arguments, **variables):
+    """The finished process, which must have ended cleanly."""
+    result = subprocess.run(
+        arguments, env=environment(**variables), capture_output=True, text=True, timeout=TIMEOUT
+    )
+    assert result.returncode == 0, f"{result.returncode}: {result.stdout[-500:]}{result.stderr}"
+    assert "Traceback" not in result.stderr and "Exception ignored" not in result.stderr
+    return result
+
+
+def call(function, *arguments, **variables):
+    return execute(command(function, *arguments), **variables)
+
+
+def own_process(test):
+    """Decorates a test whose parameters, if any, are plain values."""
+
+    @functools.wraps(test)
+    def wrapper(**parameters):
+        call(test, *(parameters[name] for name in inspect.signature(test).parameters))
+
+    return wrapper
