@@ -33,8 +33,8 @@ class Delegate:
         runs = [
             (number, step, tasks)
             for number, partition in enumerate(self._claims.partitions())
-            if (plan := partition.plan)
-            for step, tasks in zip(plan.steps, plan.program.task_times())
+            if (program := partition.program)
+            for step, tasks in zip(partition.report().steps, program.task_times())
             if tasks and all(stop for _, stop, _ in tasks)
         ]
         zero = min((start for _, _, tasks in runs for start, _, _ in tasks), default=0)
@@ -46,9 +46,8 @@ class Delegate:
 
     def _variants(self) -> list[list[Variant]]:
         """The kernels of each of the report's partitions, as the compiler takes them."""
-        plans = [partition.plan for partition in self._claims.partitions()]
-        stages = [plan.program.variants if plan else [] for plan in plans]
-        return [list(dict.fromkeys(v for stage in part for v in stage)) for part in stages]
+        programs = [partition.program for partition in self._claims.partitions()]
+        return [list(program.plan.kernels) if program else [] for program in programs]
 
     def _get_native_delegate_pointer(self) -> int:
         return self._address

@@ -1,21 +1,36 @@
 """One core's peak multiply rate: a tier's multiply on operands that stay in the first cache."""
 
-import ctypes
+from __future__ import annotations
+
 import timeit
 
 import common  # noqa: F401
-import numpy as np
 
-from tflite_accel.jit import loader
-from tflite_accel.ops.core.linkage import ABSOLUTE_BASE, Variant
-from tflite_accel.ops.core.model import allocate
-from tflite_accel.ops.core.step import kernel
-from tflite_accel.ops.core.tiers import Dot, Tier
-from tflite_accel.ops.kernels.compiler import compile_object
+from tflite_accel.graph.assembler import Assembler
+from tflite_accel.graph.scheduler import plan_steps
+from tflite_accel.ops.core.algebra import Algebra
+from tflite_accel.ops.core.elements import UINT8
+from tflite_accel.ops.core.linkage import Address, Call, Integer
+from tflite_accel.ops.core.model import zeros
+from tflite_accel.ops.core.step import Step
+from tflite_accel.ops.core.tiers import Dot, Target, Tier
 from tflite_accel.ops.simd.tile import tile
 from tflite_accel.ops.simd.vector import repeat
+from tflite_accel.runtime.linker import Program
+from tflite_accel.runtime.workspace import Workspace
 
-_TURNS, _PASSES, _TRIES = 16, 2000, 100
+_TURNS, _PASSES, _TRIES = 16, 40000, 10
+
+
+class MultiplyCall(Call, builder="bench.peak.multiply_only"):
+    dot: Dot
+    rows: int
+    vectors: int
+    passes: Integer
+    source: Address
+    totals: Address
+    turns: Integer
+    weights: Address
 
 
 def multiply_only(isa, dot: Dot, rows: int, vectors: int):
@@ -51,24 +66,29 @@ def peak_gmacs(tier: Tier, dot: Dot) -> float:
     return max(_rate(tier, dot, rows, vectors) for rows, vectors in shapes)
 
 
+class _Multiplying(Step):
+    def __init__(self, dot: Dot, rows: int, vectors: int) -> None:
+        super().__init__([zeros((1 << 15,), UINT8) for _ in range(3)])
+        self.dot, self.tile = dot, {"rows": rows, "vectors": vectors}
+
+    def walk(self, walk, rows, columns) -> None:
+        dot, (source, totals, weights) = self.dot, self.inputs
+        call = MultiplyCall(
+            dot=dot,
+            passes=_PASSES,
+            source=source.at(0, dot.activation),
+            totals=totals.at(0, dot.accumulator),
+            turns=_TURNS,
+            weights=weights.at(0, dot.weight),
+            **self.tile,
+        )
+        walk.call(call)
+
+
 def _rate(tier: Tier, dot: Dot, rows: int, vectors: int) -> float:
-    source, totals, weights = (allocate(1 << 15) for _ in range(3))
-    arguments = {  # in the order of their names, as `ops.linkage` has it
-        "passes": ("int64", [_PASSES]),
-        "source": (f"*{dot.activation.char}", [ABSOLUTE_BASE, source.ctypes.data]),
-        "totals": (f"*{dot.accumulator.char}", [ABSOLUTE_BASE, totals.ctypes.data]),
-        "turns": ("int64", [_TURNS]),
-        "weights": (f"*{dot.weight.char}", [ABSOLUTE_BASE, weights.ctypes.data]),
-    }
-    parameters = tuple((name, kind) for name, (kind, _) in arguments.items())
-    words = np.array([word for _, words in arguments.values() for word in words], np.int64)
-    bases = np.zeros(1, np.int64)
-    builder = kernel("bench.peak.multiply_only", dot=dot, rows=rows, vectors=vectors)
-    symbol = f"peak_{tier.name}_{dot.name}_{rows}_{vectors}"
-    address = loader._load(compile_object(Variant(tier, builder, parameters), symbol), symbol)
-    entry = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(address)
-    seconds = timeit.repeat(
-        lambda: entry(words.ctypes.data, bases.ctypes.data, 0), number=1, repeat=_TRIES
-    )
+    target, step = Target(tier), _Multiplying(dot, rows, vectors)
+    plan = plan_steps(Assembler(Algebra(), tier), [step], [], [], target)
+    program = Program(plan, Workspace(target), {})
+    seconds = timeit.repeat(lambda: program.run([]), number=1, repeat=_TRIES)
     macs = _PASSES * _TURNS * dot.unroll * dot.depth * rows * vectors * tier.lanes
     return macs / min(seconds) / 1e9

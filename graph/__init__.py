@@ -1,1 +1,1 @@
-"""From nodes to a schedule: builder, passes, scheduler and memory plan."""
+"""From nodes to a plan: selection, inference, rewrites, scheduling and assembly."""

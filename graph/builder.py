@@ -1,22 +1,26 @@
-"""Which nodes we claim, and the shapes and constants that follow from them."""
+"""Which nodes we claim, and the constants that follow from them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from ..ops.core.model import Array, Node, Tensor, Unsupported, require
+from ..ops.core.elements import DType
+from ..ops.core.errors import Unsupported, require
+from ..ops.core.model import Array, Memo, Node, Tensor
+from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator, operators
+from ..ops.core.sizes import Shape, product, remembered
+from .inference import (
+    Evaluate,
+    beyond_limits,
+    fold,
+    has_kernels,
+    infer_shapes,
+    value_inputs,
+)
 
-MAX_RANK = 8
-MAX_TENSOR_BYTES = 2**31 - 1
-MAX_IMAGES = 2**16  # in a batch; a plan has calls for each
-# A constant may grow to this many elements by folding. A larger one is computed at each run, or
-# a tiny model could take any amount of time and memory just to be looked at.
-_MAX_FOLDED_SIZE = 2**20
-
-# Runs our kernels on a node whose inputs are all known. Gives None if a kernel reports a failure.
-Evaluate = Callable[[Node], "list[Array] | None"]
+_MOST_STORED_BYTES = 2**31 - 1
 
 
 @dataclass
@@ -26,44 +30,46 @@ class Selection:
 
 
 def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], dict[Tensor, Tensor]]:
-    """Nodes on fresh tensors, which shape inference and passes may change."""
+    """Nodes on fresh tensors, which shape inference and rewrites may change. Constants stay."""
     copies: dict[Tensor, Tensor] = {}
 
     def copy(tensor: Tensor) -> Tensor:
-        if tensor not in copies:
-            copies[tensor] = replace(tensor)
-        return copies[tensor]
+        return copies.get(tensor) or copies.setdefault(
+            tensor, tensor.copy() if tensor.data is None else tensor
+        )
 
     return [
-        replace(n, operands=[t and copy(t) for t in n.operands], outputs=list(map(copy, n.outputs)))
-        for n in nodes
+        Node(
+            node.index,
+            node.name,
+            node.version,
+            [tensor and copy(tensor) for tensor in node.operands],
+            [copy(tensor) for tensor in node.outputs],
+            node.options,
+            memo=node.memo,
+        )
+        for node in nodes
     ], copies
 
 
-def select(nodes: list[Node], evaluate: Evaluate) -> Selection:
+def select(nodes: list[Node], evaluate: Evaluate, in_loop: bool = False) -> Selection:
     """Accept or decline each node of a subgraph, and give folded constants their values."""
     if culprit := _first_overwriter(nodes):
         # The runtime would reorder such a graph to partition it, or crash on its cycle.
         reason = f"{culprit} writes a tensor that was already read or written"
         return Selection(declined=[(node, reason) for node in nodes])
-    trial, copies = copy_nodes(nodes)
-    reasons: dict[int, str] = {}
-    from_data: set[Tensor] = set()  # computed by our kernels while the model runs
-    from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
-    for node in trial:
+    copied, copies = copy_nodes(nodes)
+    trial, reasons = _Trial(evaluate, in_loop), {}
+    for node in copied:
         try:
-            operator = _check(node, from_data)
-            _try_shapes(node, operator, evaluate)
+            trial.accept(node)
         except Unsupported as reason:
             reasons[node.index] = str(reason)
-        else:
-            from_data.update(tensor for tensor in node.outputs if tensor.data is None)
-            if operator.reads_only_shapes or from_shapes.intersection(node.inputs):
-                from_shapes.update(node.outputs)
+            trial.note_declined(node)
 
     # The runtime's kernels, and XNNPACK's, can do more with a constant that they fold themselves.
     read_by_runtime: set[Tensor] = set()
-    for node in reversed(trial):
+    for node in reversed(copied):
         if node.index not in reasons and any(
             t.data is not None and t in read_by_runtime for t in node.outputs
         ):
@@ -79,8 +85,8 @@ def select(nodes: list[Node], evaluate: Evaluate) -> Selection:
         selection.accepted.append(node)
         for tensor in node.outputs:
             folded = copies[tensor]
-            if folded.data is not None and folded not in from_shapes:
-                tensor.data, tensor.shape = folded.data, folded.shape
+            if folded.data is not None and folded not in trial.from_shapes:
+                tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
     return selection
 
 
@@ -95,11 +101,83 @@ def _first_overwriter(nodes: list[Node]) -> Node | None:
     return None
 
 
-def _check(node: Node, from_data: set[Tensor]) -> Operator:
+class _Trial:
+    """Infers with the stored input shapes, and notes where each tensor comes from."""
+
+    def __init__(self, evaluate: Evaluate, in_loop: bool) -> None:
+        self.evaluate, self.in_loop = evaluate, in_loop
+        self.from_data: set[Tensor] = set()  # computed by our kernels while the model runs
+        self.from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
+        self.changing: set[Tensor] = set()  # whose shapes follow the data of a loop's turn
+
+    def accept(self, node: Node) -> None:
+        operator = _check_operands(node)
+        given = value_inputs(node)
+        unknown = [tensor for tensor in given if tensor.data is None]
+        if unknown and not has_kernels(node, operator):
+            dtype = node.inputs[operator.typed_input].dtype
+            raise Unsupported(f"type {dtype.name} is not implemented, except on sizes")
+        if self.in_loop and (unknown or self.changing.intersection(node.inputs)):
+            raise Unsupported("its shapes change from one turn of a loop to the next")
+        for tensor in unknown:
+            arrives = operator.values_may_arrive and tensor not in self.from_data
+            require(arrives, f"its output shape depends on the data in {tensor.name!r}")
+        operator.check(node)
+
+        # What fails on a placeholder may work after a resize.
+        resizable = bool(unknown) or any(tensor.resizable for tensor in node.inputs)
+        try:
+            if not unknown:
+                infer_shapes(node)
+                # A tensor that grows with the shapes cannot be counted on to be folded.
+                if not (has_kernels(node, operator) and self.from_shapes.intersection(given)):
+                    self._fold(node, operator)
+        except Unsupported:
+            if not resizable:
+                raise
+        for tensor in node.outputs:
+            tensor.resizable = resizable
+            if tensor.data is None:
+                self.from_data.add(tensor)
+        if operator.reads_only_shapes or self.from_shapes.intersection(node.inputs):
+            self.from_shapes.update(node.outputs)
+
+    def _fold(self, node: Node, operator: Operator) -> None:
+        """Signatures that fold the same constants share the results, and what is packed of them."""
+        memos = tuple([tensor.memo for tensor in node.inputs])
+        if None in memos or operator.reads_only_shapes:
+            fold(node, self.evaluate)
+            return
+
+        def values() -> list[tuple[Array | None, Memo | None]]:
+            fold(node, self.evaluate)
+            return [(tensor.data, tensor.memo) for tensor in node.outputs]
+
+        results = tuple((tensor.dtype, tensor.quantization.key) for tensor in node.outputs)
+        key = (node.name, repr(node.options), memos, results)
+        for tensor, (data, memo) in zip(node.outputs, node.inputs[0].once(key, values)):
+            tensor.data, tensor.memo = data, memo
+
+    def note_declined(self, node: Node) -> None:
+        """The model marks a dimension as unknown. Integers that arrive at run time may set it."""
+        if self.in_loop and any(
+            t in self.changing or (t.data is None and t.dtype in INDEX_TYPES) for t in node.inputs
+        ):
+            self.changing.update(t for t in node.outputs if t.resizable and t.rank)
+
+
+@remembered
+def _stored_excess(shape: Shape, dtype: DType) -> str:
+    too_large = product(shape) * dtype.itemsize > _MOST_STORED_BYTES
+    return "2 GiB or more" if too_large else beyond_limits(shape)
+
+
+def _check_operands(node: Node) -> Operator:
     operator = operators().get(node.name)
     if operator is None:
         raise Unsupported("the operator is not implemented")
-    require(node.version <= operator.max_version, f"version {node.version} is not implemented")
+    if node.version > operator.max_version:
+        raise Unsupported(f"version {node.version} is not implemented")
     least, most = operator.arity
     count = len(node.inputs)
     require(
@@ -111,76 +189,12 @@ def _check(node: Node, from_data: set[Tensor]) -> Operator:
         "its outputs are not the expected ones",
     )
     for tensor in node.inputs + node.outputs:
-        require(not tensor.defect, f"tensor {tensor.name!r} {tensor.defect}")
-        _require_within_limits(tensor)
-    require(all(t.data is None for t in node.outputs), "it overwrites a constant")
+        if tensor.defect:
+            raise Unsupported(f"tensor {tensor.name!r} {tensor.defect}")
+        if excess := _stored_excess(tensor.shape, tensor.dtype):
+            raise Unsupported(f"tensor {tensor.name!r} has {excess}")
+    require(all(tensor.data is None for tensor in node.outputs), "it overwrites a constant")
     dtype = node.inputs[operator.typed_input].dtype
-    require(dtype in operator.types, f"type {dtype.name} is not implemented")
-    for tensor in value_inputs(node):
-        arrives = operator.replans and tensor not in from_data
-        require(
-            tensor.data is not None or arrives,
-            f"its output shape depends on the data in {tensor.name!r}",
-        )
-    operator.check(node)
+    if dtype not in operator.types and dtype not in operator.size_types:
+        raise Unsupported(f"type {dtype.name} is not implemented")
     return operator
-
-
-def _try_shapes(node: Node, operator: Operator, evaluate: Evaluate) -> None:
-    """Infer with the stored input shapes. What fails on a placeholder may work after a resize."""
-    unknown = any(tensor.data is None for tensor in value_inputs(node))
-    resizable = unknown or any(tensor.resizable for tensor in node.inputs)
-    for tensor in node.outputs:
-        tensor.resizable = resizable
-    if not unknown:
-        try:
-            infer(node, evaluate)
-        except Unsupported:
-            if not resizable:
-                raise
-
-
-def value_inputs(node: Node) -> list[Tensor]:
-    inputs = node.inputs
-    return [inputs[at] for at in operators()[node.name].value_inputs if at < len(inputs)]
-
-
-def needed_values(nodes: list[Node]) -> set[Tensor]:
-    """The tensors whose values decide some shape."""
-    needed: set[Tensor] = set()
-    for node in reversed(nodes):
-        needed.update(value_inputs(node))
-        if needed.intersection(node.outputs) and not operators()[node.name].reads_only_shapes:
-            needed.update(node.inputs)
-    return needed
-
-
-def infer(node: Node, evaluate: Evaluate) -> None:
-    """Set the shapes of the node's outputs, and their values if its inputs are known."""
-    operator = operators()[node.name]
-    for tensor in node.inputs:
-        _require_within_limits(tensor)
-    shapes = operator.shapes(node)
-    require(len(shapes) == len(node.outputs), "its outputs are not the expected ones")
-    for tensor, shape in zip(node.outputs, shapes):
-        _require_within_limits(replace(tensor, shape=shape))
-        tensor.shape = tuple(map(int, shape))
-    if operator.reads_only_shapes or _can_fold(node):
-        for tensor, value in zip(node.outputs, operator.fold(node) or evaluate(node) or ()):
-            tensor.data = value.reshape(tensor.shape)
-
-
-def _can_fold(node: Node) -> bool:
-    if any(tensor.data is None for tensor in node.inputs):
-        return False
-    given = sum(tensor.size for tensor in set(node.inputs))
-    return sum(tensor.size for tensor in node.outputs) <= max(given, _MAX_FOLDED_SIZE)
-
-
-def _require_within_limits(tensor: Tensor) -> None:
-    if tensor.rank > MAX_RANK:
-        raise Unsupported(f"tensor {tensor.name!r} has more than {MAX_RANK} dimensions")
-    if min(tensor.shape, default=0) < 0 or tensor.nbytes > MAX_TENSOR_BYTES:
-        raise Unsupported(f"tensor {tensor.name!r} has a negative size, or one of 2 GiB or more")
-    if tensor.rank >= 4 and tensor.shape[0] > MAX_IMAGES:
-        raise Unsupported(f"tensor {tensor.name!r} has a batch of more than {MAX_IMAGES}")

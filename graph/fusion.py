@@ -1,18 +1,20 @@
-"""Fuse pointwise steps into the steps that produce their inputs."""
+"""Fuse pointwise steps into the epilogues of the steps that produce their inputs."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 
 from ..ops.core.model import Tensor
-from ..ops.core.step import Pointwise, Step
+from ..ops.core.sizes import relying_on
+from ..ops.core.step import Bounds, Epilogue, Pointwise, Step
+from ..ops.numerics.quantization import narrow_range
 
-_LONGEST_EPILOGUE = 16  # keeps the work of fusing linear
+_MOST_PASSES = 16  # keeps the work of fusing linear
 
 
 def fuse(steps: list[Step], outputs: list[Tensor]) -> list[Step]:
     """A value is fused away only if one step reads it and it is not an output."""
-    readers = Counter(tensor for step in steps for tensor in set(step.reads()))
+    readers = Counter([tensor for step in steps for tensor in set(step.reads())])
     readers.update(outputs)
     writers: dict[Tensor, list[Step]] = defaultdict(list)
     position: dict[Step, int] = {}
@@ -27,27 +29,48 @@ def fuse(steps: list[Step], outputs: list[Tensor]) -> list[Step]:
                     break
         # A producer moves to its follower's place, where the follower's other inputs are ready.
         position.update(dict.fromkeys(fused, place))
-        writers[step.output] += fused
+        for output in step.outputs:
+            writers[output] += fused
     return sorted(position, key=position.__getitem__)
 
 
 def _attach(producers: list[Step], follower: Pointwise) -> bool:
-    value, result = producers[0].output, follower.output
-    same_layout = (value.size, value.dtype.itemsize) == (result.size, result.dtype.itemsize)
-    if not same_layout or not all(producer.takes_epilogue for producer in producers):
+    if follower.is_stateful or any(p.is_stateful or not p.takes_passes for p in producers):
         return False
-    if len(producers[0].epilogue) == _LONGEST_EPILOGUE:
+    value, result = producers[0].output, follower.output
+    same_layout = value.dtype.itemsize == result.dtype.itemsize and relying_on(
+        value.size == result.size
+    )
+    if not same_layout or len(producers[0].epilogue.passes) == _MOST_PASSES:
         return False
     # Clamping twice does no harm, so it is safe if only some of the producers agree.
-    bounds = follower.bounds
-    clamped = bounds and all([p, *p.epilogue][-1].clamp(*bounds) for p in producers)
-    only = producers[0]
-    absorbed = clamped or (len(producers) == 1 and not only.epilogue and only.absorb(follower))
+    bounds = follower.as_clamp
+    clamped = bounds and all(
+        _clamp([p, *p.epilogue.passes][-1].epilogue, bounds) for p in producers
+    )
+    in_registers = clamped or (len(producers) == 1 and _add(producers[0], follower))
     for producer in producers:
-        if not absorbed:
-            producer.epilogue.append(follower)
+        if not in_registers:
+            producer.epilogue.passes.append(follower)
         producer.nodes += follower.nodes
-        for step in (producer, *producer.epilogue):  # all now work in place, on the result
+        for step in (producer, *producer.epilogue.passes):  # all now work in place, on the result
             step.inputs = [result if tensor is value else tensor for tensor in step.inputs]
-            step.output = result
+            step.outputs = [result]
+    return True
+
+
+def _clamp(epilogue: Epilogue, bounds: Bounds) -> bool:
+    if epilogue.addend:
+        epilogue.sum_bounds = narrow_range(epilogue.sum_bounds, bounds)
+    elif epilogue.bounds:
+        epilogue.bounds = narrow_range(epilogue.bounds, bounds)
+    return epilogue.bounds is not None
+
+
+def _add(producer: Step, follower: Pointwise) -> bool:
+    epilogue, others = producer.epilogue, [t for t in follower.inputs if t is not producer.output]
+    free = producer.takes_addend and not (epilogue.addend or epilogue.passes)
+    if not (free and follower.as_float_sum and len(others) == 1):
+        return False
+    epilogue.addend, epilogue.sum_bounds = others[0], follower.as_float_sum
     return True

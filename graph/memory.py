@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
-from dataclasses import replace
-
-from ..ops.core.model import ALIGNMENT, Tensor, constant
-from ..ops.core.step import Step, round_up
+from ..ops.core.algebra import Size, estimate, larger
+from ..ops.core.model import ALIGNMENT, Array, Tensor, constant
+from ..ops.core.sizes import greatest, relying_on, round_up
+from ..ops.core.step import Step
 from ..ops.steps.move import Move
 
 
@@ -15,15 +13,15 @@ class Aliases:
     """Tensors that lie inside others."""
 
     def __init__(self) -> None:
-        self._parents: dict[Tensor, tuple[Tensor, int]] = {}
+        self._parents: dict[Tensor, tuple[Tensor, Size]] = {}
 
-    def resolve(self, tensor: Tensor) -> tuple[Tensor, int]:
+    def resolve(self, tensor: Tensor) -> tuple[Tensor, Size]:
         """The tensor that owns the bytes, and the offset in it."""
         path = []
         while tensor in self._parents:
             path.append(tensor)
             tensor = self._parents[tensor][0]
-        offset = 0
+        offset: Size = 0
         for child in reversed(path):  # shorten the path, or long chains would take square time
             offset += self._parents[child][1]
             self._parents[child] = tensor, offset
@@ -33,8 +31,8 @@ class Aliases:
         """Drop each copy whose one side can simply lie inside the other."""
 
         def is_free(tensor: Tensor, move: Move) -> bool:
-            fixed = tensor in external or tensor.data is not None or tensor in self._parents
-            return tensor.nbytes == move.rows and not fixed
+            fixed = tensor in external or tensor.is_known or tensor in self._parents
+            return not (fixed or move.is_stateful) and relying_on(tensor.nbytes == move.rows)
 
         kept = []
         for step in steps:
@@ -47,6 +45,10 @@ class Aliases:
         return kept
 
 
+def _padded(tensor: Tensor) -> Array:
+    return tensor.once("padded", lambda: constant(tensor.value).value)
+
+
 def guard_overreads(steps: list[Step], aliases: Aliases, external: set[Tensor]) -> list[Step]:
     """The runtime's tensors have no padding, so a step that over-reads gets a copy."""
     guarded: list[Step] = []
@@ -55,10 +57,10 @@ def guard_overreads(steps: list[Step], aliases: Aliases, external: set[Tensor]) 
         for position, tensor in enumerate(step.inputs if step.overreads else ()):
             owner, _ = aliases.resolve(tensor)
             if owner.data is not None and not owner.padded:
-                owner.data, owner.padded = constant(owner.data).data, True
+                owner.data, owner.padded = _padded(owner), True
             elif owner in external:
                 if tensor not in copies:
-                    copies[tensor] = replace(tensor, index=-1)
+                    copies[tensor] = tensor.like(tensor.shape)
                     guarded.append(Move(tensor, copies[tensor]))
                     guarded[-1].nodes = step.nodes[:1]
                 step.inputs[position] = copies[tensor]
@@ -66,23 +68,35 @@ def guard_overreads(steps: list[Step], aliases: Aliases, external: set[Tensor]) 
     return guarded
 
 
-def place(uses: list[set[Tensor]]) -> tuple[dict[Tensor, int], int]:
-    """Arena offsets and the arena's size, given the tensors that each stage touches."""
+def place(uses: list[list[Tensor]]) -> tuple[dict[Tensor, Size], Size]:
+    """Arena offsets and the arena's size, given the tensors that each stage touches.
+
+    The shapes at hand decide which tensor lies above which. That order then serves any shapes.
+    """
     last_use = {tensor: stage for stage, tensors in enumerate(uses) for tensor in tensors}
-    offsets: dict[Tensor, int] = {}
-    live: list[tuple[int, int]] = []  # sorted (start, stop)
-    expiring: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    size = 0
+    lengths = {tensor: round_up(larger(tensor.nbytes, 1), ALIGNMENT) for tensor in last_use}
+    starts: dict[Tensor, int] = {}
+    below: dict[Tensor, list[Tensor]] = {}
+    live: list[Tensor] = []  # from the lowest up
     for stage, tensors in enumerate(uses):
-        for tensor in sorted((t for t in tensors if t not in offsets), key=lambda t: -t.nbytes):
-            length, start = round_up(max(tensor.nbytes, 1), ALIGNMENT), 0
-            for taken_start, taken_stop in live:  # the first gap that fits
-                if taken_start - start >= length:
-                    break
-                start = taken_stop
-            offsets[tensor], size = start, max(size, start + length)
-            bisect.insort(live, (start, start + length))
-            expiring[last_use[tensor]].append((start, start + length))
-        for span in expiring.pop(stage, ()):
-            live.remove(span)
+        for tensor in sorted(
+            (t for t in tensors if t not in starts), key=lambda t: -estimate(lengths[t])
+        ):
+            length, start, gap = estimate(lengths[tensor]), 0, 0
+            while gap < len(live) and starts[live[gap]] - start < length:  # the first that fits
+                start, gap = starts[live[gap]] + estimate(lengths[live[gap]]), gap + 1
+            starts[tensor], below[tensor] = start, live[max(gap - 1, 0) : gap]
+            for above in live[gap : gap + 1]:
+                below[above].append(tensor)
+            live.insert(gap, tensor)
+        for tensor in tensors:
+            if last_use[tensor] == stage:
+                live.remove(tensor)
+
+    offsets: dict[Tensor, Size] = {}
+    size: Size = 0
+    for tensor in sorted(starts, key=starts.__getitem__):
+        ends = (offsets[lower] + lengths[lower] for lower in below[tensor])
+        offsets[tensor] = greatest(ends)
+        size = larger(size, offsets[tensor] + lengths[tensor])
     return offsets, size

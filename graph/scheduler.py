@@ -1,116 +1,114 @@
-"""From a partition's nodes to stages of parallel tasks."""
+"""From a partition's nodes to a plan."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from ..ops.core.model import Node, Tensor, Unsupported
-from ..ops.core.step import Call, Step
+from ..ops.core.algebra import Algebra
+from ..ops.core.errors import Unsupported
+from ..ops.core.model import Node, Tensor
+from ..ops.core.step import Step
 from ..ops.core.tiers import Target
 from ..ops.steps.move import Move
-from . import passes
+from ..ops.steps.weighted import pack_channels
+from .assembler import Assembler
 from .bands import Chain, find_chains
-from .builder import Evaluate, infer
 from .fusion import fuse
-from .memory import Aliases, guard_overreads, place
-from .splitting import rectangles
-from .uniform import hoist_uniform_channels
-
-MAX_CALLS = 1 << 18  # for one stage; a layer on a 4K image takes some tens of thousands
-
-
-@dataclass
-class Stage:
-    """Tasks that may run at once. The next stage starts when all of them are done."""
-
-    steps: list[Step]
-    tasks: list[list[Call]]
+from .inference import Evaluate, fold, infer_shapes, needed_values, require_within_limits
+from .memory import guard_overreads, place
+from .patterns import prune, rewrite
+from .plan import Plan
+from .rewrites import REWRITES
+from .splitting import rectangles, worth_sharing
+from .tabulation import operator_of, tabulate
 
 
-@dataclass
-class Schedule:
-    stages: list[Stage]
-    external: list[Tensor]  # their addresses are given at each run
-    aliases: Aliases
-    offsets: dict[Tensor, int]  # in the arena
-    arena_bytes: int
-    scratch_bytes: int  # for each thread
-
-
-@contextlib.contextmanager
-def blaming(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except Unsupported as reason:
-        raise Unsupported(f"{node} cannot run: {reason}") from None
-    except MemoryError as error:
-        raise MemoryError(f"{node} is out of memory: {error}") from None
-
-
-def schedule_partition(
+def plan_partition(
     nodes: list[Node],
     inputs: list[Tensor],
     outputs: list[Tensor],
+    algebra: Algebra,
     target: Target,
     evaluate: Evaluate,
-) -> Schedule:
-    """Infer, rewrite, lower and schedule. It changes the nodes and their tensors."""
+) -> Plan:
+    """Infer, rewrite, lower and schedule. It changes the nodes' tensors, but for constants.
+
+    `evaluate` runs on the machine that plans, which need not be the target.
+    """
+    assembler, needed = Assembler(algebra, target.tier), needed_values(nodes)
+    for tensor in inputs:
+        require_within_limits(tensor, tensor.shape)
+        assembler.add_input(tensor)
     for node in nodes:
-        if any(tensor.data is None for tensor in node.outputs):
-            with blaming(node):
-                infer(node, evaluate)
-    nodes = passes.prune(nodes, outputs)
+        if node.output.data is None:
+            with _Blaming(node):
+                infer_shapes(node)
+                fold(node, evaluate, needed=not needed.isdisjoint(node.outputs))
+    nodes = prune(nodes, outputs)
     if target.fuse:
-        passes.absorb_borders(nodes)
-        nodes = passes.tabulate(hoist_uniform_channels(nodes), outputs, evaluate)
+        nodes = tabulate(rewrite(nodes, REWRITES), outputs, evaluate)
     steps = [step for node in nodes for step in lower(node, target)]
-    external = [tensor for tensor in inputs if tensor.data is None]
+    results = []
     for tensor in outputs:
-        if tensor.data is not None:
-            steps.append(Move(tensor, replace(tensor, data=None)))
-            tensor = steps[-1].output
-        external.append(tensor)
-    return schedule_steps(fuse(steps, outputs) if target.fuse else steps, external, target)
+        if tensor.is_known:
+            steps.append(Move(tensor, tensor.like(tensor.shape)))
+            steps[-1].output.index, tensor = tensor.index, steps[-1].output
+        results.append(tensor)
+    return plan_steps(assembler, steps, [t for t in inputs if not t.is_known], results, target)
+
+
+class _Blaming(NamedTuple):
+    """Names the node in an error. It is no generator, for the sake of very long graphs."""
+
+    node: Node
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Unsupported):
+            raise Unsupported(f"{self.node} cannot run: {error}") from None
+        if isinstance(error, MemoryError):
+            raise MemoryError(f"{self.node} is out of memory: {error}") from None
 
 
 def lower(node: Node, target: Target) -> list[Step]:
     if not any(tensor.size for tensor in node.outputs):
         return []
-    with blaming(node):
-        steps = passes.operator_of(node).lower(node, target)
+    with _Blaming(node):
+        steps = operator_of(node).lower(node, target)
     for step in steps:
         step.nodes = [*node.absorbed, node.index]
-    return [step for step in steps if step.rows and step.columns]
+    return steps
 
 
-def _stage(steps: list[Step], tasks: list[Iterator[Call]]) -> Stage:
-    stage, left = Stage(steps, []), MAX_CALLS
-    for task in tasks:
-        stage.tasks.append(list(itertools.islice(task, left + 1)))
-        left -= len(stage.tasks[-1])
-        if left < 0:
-            raise Unsupported(f"node {steps[0].nodes[-1]} takes over {MAX_CALLS} kernel calls")
-    return stage
-
-
-def schedule_steps(steps: list[Step], external: list[Tensor], target: Target) -> Schedule:
-    aliases, outside = Aliases(), set(external)
+def plan_steps(
+    assembler: Assembler,
+    steps: list[Step],
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    target: Target,
+) -> Plan:
+    """`inputs` and `outputs` are the runtime's. The assembler has the inputs already."""
+    aliases, external = assembler.aliases, {*inputs, *outputs}
+    steps = [step for step in steps if step.rows and step.columns]
     if target.fuse:
-        steps = aliases.elide_moves(steps, outside)
-    steps = guard_overreads(steps, aliases, outside)
-    stages, uses, scratch = [], [], 0
-    for unit in find_chains(steps, aliases, outside, target) if target.fuse else steps:
-        if isinstance(unit, Chain):
-            stage = _stage(unit.steps, unit.tasks())
-        else:
-            stage = _stage([unit], [unit.calls(*part) for part in rectangles(unit, target.threads)])
-        touched = {tensor for step in stage.steps for tensor in (*step.reads(), step.output)}
-        touched -= {step.output for step in stage.steps[:-1]}
-        owners = {aliases.resolve(tensor)[0] for tensor in touched}
-        uses.append({tensor for tensor in owners - outside if tensor.data is None})
-        stages.append(stage)
-        scratch = max(scratch, unit.scratch)
-    return Schedule(stages, external, aliases, *place(uses), scratch)
+        steps = aliases.elide_moves(fuse(steps, outputs), external)
+    pack_channels(steps, target.tier)
+    steps = guard_overreads(steps, aliases, external)
+    units = find_chains(steps, aliases, external, target) if target.fuse else steps
+    groups = [unit.steps if isinstance(unit, Chain) else [unit] for unit in units]
+
+    def in_arena(group: list[Step]) -> list[Tensor]:
+        banded = {step.output for step in group[:-1]}
+        touched = [t for step in group for t in (*step.reads(), *step.outputs) if t not in banded]
+        owners = dict.fromkeys([aliases.resolve(tensor)[0] for tensor in touched])
+        return [t for t in owners if not (t.is_known or t.lasting or t in external)]
+
+    for tensor in outputs:
+        assembler.add_output(tensor)
+    assembler.set_arena(*place([in_arena(group) for group in groups]))
+    for unit, group in zip(units, groups):
+        tasks = unit.rectangles() if isinstance(unit, Chain) else rectangles(unit, target.threads)
+        assembler.add_stage(unit, group, tasks, worth_sharing(group) if len(tasks) > 1 else 0)
+    return assembler.finish()

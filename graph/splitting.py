@@ -1,11 +1,13 @@
-"""How a step's grid is shared among threads."""
+"""How a step's grid is shared among threads, for the shapes at hand."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..ops.core.step import Step, split
+from ..ops.core.algebra import Size, estimate, smaller
+from ..ops.core.sizes import ceil_div
+from ..ops.core.step import Step
 
 # Roughly what it costs to hand out a stage and wait for it, and to start one more task.
 HANDOVER_CYCLES = 4000
@@ -14,6 +16,18 @@ _TASK_CYCLES = 300
 _SHORTEST_TASK_CYCLES = 8000
 _MOST_TASKS_IN_SHARE = 5
 _TAPER_OVERHEAD = 0.05  # the most that those extra cuts may add
+
+
+Rectangle = tuple[range, range]
+
+
+def split(whole: range, parts: int, multiple: int = 1) -> list[range]:
+    """At most `parts` even pieces, cut at multiples. None is shorter than `multiple`, if the
+    whole is not."""
+    units = max(len(whole) // multiple, 1)
+    parts = max(min(parts, units), 1)
+    cuts = [whole.start + ceil_div(units * part, parts) * multiple for part in range(parts)]
+    return [range(start, stop) for start, stop in zip(cuts, [*cuts[1:], whole.stop])]
 
 
 def taper(share: range, multiple: int, cost: Callable[[int], float]) -> list[range]:
@@ -35,8 +49,8 @@ class Grid(NamedTuple):
 
 def best_grid(step: Step, threads: int) -> Grid:
     """The split into at most a share for each thread, whose busiest thread finishes first."""
-    rows, columns = range(step.rows), range(step.columns)
-    alone = Grid(step.cost(step.rows, step.columns), [rows], [columns])
+    rows, columns = range(estimate(step.rows)), range(estimate(step.columns))
+    alone = Grid(step.cost(len(rows), len(columns)), [rows], [columns])
     if threads == 1 or alone.cycles < 2 * HANDOVER_CYCLES:
         return alone
 
@@ -50,8 +64,10 @@ def best_grid(step: Step, threads: int) -> Grid:
     return min(alone, *grids, key=lambda option: option.cycles)
 
 
-def rectangles(step: Step, threads: int) -> list[tuple[range, range]]:
+def rectangles(step: Step, threads: int) -> list[Rectangle]:
     """The step's tasks. Neighbours in the list go to the same thread."""
+    if threads == 1:
+        return [(range(estimate(step.rows)), range(estimate(step.columns)))]
     _, down, across = best_grid(step, threads)
     if len(down) * len(across) == 1:
         return [(down[0], across[0])]
@@ -60,7 +76,15 @@ def rectangles(step: Step, threads: int) -> list[tuple[range, range]]:
     return [task for cut in cuts for task in _joined(cut, min(map(len, cuts)))]
 
 
-def _tapered(step: Step, rows: range, columns: range) -> list[tuple[range, range]]:
+def worth_sharing(steps: list[Step]) -> Size:
+    """1 for the shapes at hand, and 0 for those so much smaller that one thread is quicker."""
+    work = sum(step.macs or sum(t.size for t in (*step.inputs, *step.outputs)) for step in steps)
+    cycles = sum(best_grid(step, 1).cycles for step in steps)
+    least = min(int(estimate(work) * 2 * HANDOVER_CYCLES / cycles), estimate(work))
+    return smaller(work // max(least, 1), 1)
+
+
+def _tapered(step: Step, rows: range, columns: range) -> list[Rectangle]:
     by_rows = taper(rows, step.row_multiple, lambda count: step.cost(count, len(columns)))
     by_columns = taper(columns, 1, lambda count: step.cost(len(rows), count))
     if len(by_rows) >= len(by_columns):
@@ -68,7 +92,7 @@ def _tapered(step: Step, rows: range, columns: range) -> list[tuple[range, range
     return [(rows, part) for part in by_columns]
 
 
-def _joined(tasks: list[tuple[range, range]], count: int) -> list[tuple[range, range]]:
+def _joined(tasks: list[Rectangle], count: int) -> list[Rectangle]:
     """The first tasks, and the rest as one."""
     rows, columns = (range(a.start, b.stop) for a, b in zip(tasks[count - 1], tasks[-1]))
     return [*tasks[: count - 1], (rows, columns)]

@@ -17,6 +17,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from .. import interrupts, ops, runtime
+from ..graph import plan
 from ..logs import log
 from ..ops.core.linkage import Variant
 from ..tflite import abi
@@ -95,7 +96,11 @@ def _toolchain_digest() -> str:
     digest = hashlib.sha256(f"{sys.implementation.cache_tag} {llvmlite.__version__}".encode())
     numba = importlib.util.find_spec("numba")  # importlib.metadata would take 30 ms
     paths = [Path(numba.origin).with_name("_version.py")] if numba and numba.origin else []
-    paths += [Path(abi.__file__), *sorted(Path(runtime.__file__).parent.glob("*.py"))]
+    paths += [
+        Path(abi.__file__),
+        Path(plan.__file__),
+        *sorted(Path(runtime.__file__).parent.glob("*.py")),
+    ]
     for path in (*paths, *sorted(Path(ops.__file__).parent.rglob("*.py"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()

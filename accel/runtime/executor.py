@@ -8,14 +8,11 @@ missing, costs only speed.
 
 from typing import Any
 
-from numba.extending import register_jitable
-
-from ..ops.core.linkage import FIRST_TENSOR_BASE
+from ..graph.plan import ARENA_BASE, EDGES, FIRST_EDGE, SCRATCH_BASE
 from ..ops.simd.portable import Isa
 from ..ops.simd.system import (
     add_atomically,
     call_address,
-    differ,
     field_at,
     futex_functions,
     load_atomically,
@@ -25,11 +22,34 @@ from ..ops.simd.system import (
     report_error,
     set_word,
     swap_atomically,
+    word_at,
     yield_thread,
 )
-from ..ops.simd.tile import Arguments, LoopNest, tile
+from ..ops.simd.tile import LoopNest, tile
 from ..tflite import abi
-from .structs import BINDING, COUNTERS, POOL, PROGRAM, SEAT, SLOT, STAGE, TASK, TIMING
+from .native import (
+    BYTES,
+    DATA,
+    USER_DATA,
+    binding_at,
+    element_at,
+    inline,
+    program_at,
+    slot_at,
+    tensor_at,
+    workspace_at,
+)
+from .structs import (
+    COUNTERS,
+    NEED_EXPLANATION,
+    POOL,
+    SEAT,
+    STAGE,
+    TIMING,
+    NodeCall,
+    TaskCall,
+    WorkerCall,
+)
 
 _SPINS_BETWEEN_CLOCKS = 64
 _CALLER_SPIN_NS = 300_000
@@ -38,39 +58,31 @@ _IDLE_SPIN_NS = 100_000  # enough to span the gap between two invokes in a loop
 _BUSY_SPIN_NS = 2_000_000  # while an invoke is running a stage that is not shared
 _SEATS_A_WORKER_VISITS = 4
 
-_USER_DATA = abi.Node.user_data.offset
-_TENSORS, _REPORT_ERROR = abi.Context.tensors.offset, abi.Context.ReportError.offset
-_DATA, _BYTES = abi.Tensor.data.offset, abi.Tensor.bytes.offset
-_TENSOR_SIZE = abi.TENSOR_SIZE
-_WORD = 8
+_REPORT_ERROR, _STAGE_SIZE = abi.Context.ReportError.offset, STAGE.itemsize
 
-slot_at, program_at, binding_at, stage_at, task_at, timing_at, pool_at, counters_at, seat_at = map(
-    record_reader, (SLOT, PROGRAM, BINDING, STAGE, TASK, TIMING, POOL, COUNTERS, SEAT)
+stage_at, timing_at, pool_at, counters_at, seat_at = map(
+    record_reader, (STAGE, TIMING, POOL, COUNTERS, SEAT)
 )
-inline = register_jitable(inline="always")
 
 
-@inline
-def _run_task(program: Any, number: int, thread: int) -> None:
-    began = nanoseconds() if program.timings else 0
-    task, scratch = task_at(program.tasks, number), program.scratch + thread * program.scratch_size
-    call = task.start
-    while call < task.stop:
-        if call_address(field_at(call, 0), call + 2 * _WORD, program.bases, scratch):
+def run_task(isa: Isa) -> LoopNest:
+    """A function of its own, since Numba is slow to inline it in three places."""
+
+    def nest(args: TaskCall) -> None:
+        program, stage = program_at(args.program, 0), stage_at(args.stage, 0)
+        began = nanoseconds() if program.timings else 0
+        workspace = workspace_at(program.workspace, 0)
+        own = workspace.threads + args.thread * workspace.thread_bytes + program.own_bytes
+        set_word(own, SCRATCH_BASE, own)
+        for edge in range(EDGES):
+            set_word(own, FIRST_EDGE + edge, word_at(program.tasks, args.number * EDGES + edge))
+        if call_address(program.interpret, program.code + 4 * stage.start, program.registers, own):
             program.failed = 1
-        call += (2 + field_at(call, _WORD)) * _WORD
-    if program.timings:
-        timing = timing_at(program.timings, number)
-        timing.start, timing.stop, timing.thread = began, nanoseconds(), thread
+        if program.timings:
+            timing = timing_at(program.timings, args.number)
+            timing.start, timing.stop, timing.thread = began, nanoseconds(), args.thread
 
-
-@inline
-def _claim(seat: Any) -> int:
-    """A task's number, or -1. Its stage cannot end, nor its seat change, until it is done."""
-    left = load_atomically(seat, "unclaimed")
-    while left > 0 and not replace_atomically(seat, "unclaimed", left, left - 1):
-        left = load_atomically(seat, "unclaimed")
-    return seat.stop - left if left > 0 else -1
+    return nest
 
 
 @inline
@@ -79,26 +91,39 @@ def _work(pool: Any, thread: int, seats: int) -> int:
     done = 0
     for step in range(seats):
         seat = seat_at(pool.seats, (thread + step) % pool.size)
-        number = _claim(seat)
-        while number >= 0:
-            _run_task(program_at(seat.program, 0), number, thread)
-            done += 1
-            number = _claim(seat)
+        left = load_atomically(seat, "unclaimed")
+        while left > 0:
+            # Once a task is claimed its stage cannot end, nor its seat change, until it is done.
+            if replace_atomically(seat, "unclaimed", left, left - 1):
+                run = program_at(seat.program, 0).run_task
+                call_address(run, seat.program, seat.stage, seat.stop - left, thread)
+                done += 1
+            left = load_atomically(seat, "unclaimed")
     return done
 
 
 @inline
+def _update(program: Any, register: int, value: int) -> None:
+    """A needless store would take the cache line from the workers."""
+    if word_at(program.registers, register) != value:
+        set_word(program.registers, register, value)
+
+
+@inline
 def _bind(program: Any, context: int) -> bool:
-    """Fetch the tensors' addresses, which may move at any time. False if the plan is stale."""
+    """Fetch the addresses, which may move at any time. False if the sizes are stale."""
+    _update(program, ARENA_BASE, workspace_at(program.workspace, 0).arena)
     for number in range(program.binding_count):
         binding = binding_at(program.bindings, number)
-        tensor = field_at(context, _TENSORS) + binding.index * _TENSOR_SIZE
-        data = field_at(tensor, _DATA)
-        if binding.nbytes and (data == 0 or field_at(tensor, _BYTES) != binding.nbytes):
+        tensor = tensor_at(context, binding.tensor)
+        data, nbytes = field_at(tensor, DATA), word_at(program.registers, binding.nbytes)
+        if nbytes and (data == 0 or field_at(tensor, BYTES) != nbytes):
             return False
-        if binding.expected and differ(data, binding.expected, binding.nbytes):
-            return False
-        set_word(program.bases, FIRST_TENSOR_BASE + number, data)
+        for at in range(binding.value_count):
+            planned = word_at(program.registers, binding.first + binding.rank + at)
+            if element_at(data, at, binding.itemsize) != planned:
+                return False
+        _update(program, binding.base, data)
     return True
 
 
@@ -106,30 +131,36 @@ def invoke(isa: Isa) -> LoopNest:
     sleep, wake = futex_functions(isa.tier)
     pause = tile(lambda: isa.pause())
 
-    def nest(args: Arguments) -> int:
-        slot_address = field_at(args.node, _USER_DATA)
-        slot = slot_at(slot_address, 0)
-        while slot.program == 0 or not _bind(program_at(slot.program, 0), args.context):
-            if call_address(slot.replan, args.context, slot_address, 0):
+    def nest(args: NodeCall) -> int:
+        slot_address = field_at(args.node, USER_DATA)
+        slot, prepared = slot_at(slot_address, 0), False
+        while not (slot.ready and _bind(program_at(slot.program, 0), args.context)):
+            if prepared:
+                call_address(slot.ask, args.context, slot_address, NEED_EXPLANATION)
+                return abi.ERROR
+            slot.invoking, prepared = 1, True
+            if call_address(slot.prepare, args.context, args.node):
                 return abi.ERROR
         program = program_at(slot.program, 0)
         pool = pool_at(program.pool, 0)
         counters = counters_at(pool.counters, 0)
-        program.failed, pool.running = 0, 1
+        program.failed, program.has_run, pool.running = 0, 1, 1
         for index in range(program.stage_count):
-            stage = stage_at(program.stages, index)
-            if stage.task_count == 1:
-                _run_task(program, stage.first_task, 0)
+            stage_address = program.stages + index * _STAGE_SIZE
+            stage = stage_at(stage_address, 0)
+            first_task = word_at(program.registers, stage.first_task)
+            task_count = word_at(program.registers, stage.task_count)
+            if task_count == 1:
+                call_address(program.run_task, slot.program, stage_address, first_task, 0)
             else:
-                swap_atomically(counters, "unfinished", stage.task_count)
+                swap_atomically(counters, "unfinished", task_count)
                 given = 0
                 for number in range(pool.size):
-                    share = (stage.task_count - given + pool.size - number - 1) // (
-                        pool.size - number
-                    )
+                    share = (task_count - given + pool.size - number - 1) // (pool.size - number)
                     given += share
                     seat = seat_at(pool.seats, number)
-                    seat.program, seat.stop = slot.program, stage.first_task + given
+                    seat.program, seat.stop = slot.program, first_task + given
+                    seat.stage = stage_address
                     swap_atomically(seat, "unclaimed", share)
                 if load_atomically(pool, "asleep") and swap_atomically(pool, "asleep", 0):
                     wake(pool, "asleep")
@@ -160,7 +191,7 @@ def worker(isa: Isa) -> LoopNest:
     sleep, wake = futex_functions(isa.tier)
     pause = tile(lambda: isa.pause())
 
-    def nest(args: Arguments) -> None:
+    def nest(args: WorkerCall) -> None:
         seat = seat_at(args.seat, 0)
         pool = pool_at(seat.pool, 0)
         counters = counters_at(pool.counters, 0)

@@ -1,170 +1,147 @@
-"""A schedule, encoded for the native executor."""
+"""Bind a plan to memory and to compiled kernels, for the native executor."""
 
 from __future__ import annotations
 
-import array
+import contextlib
 import ctypes
-import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..graph.scheduler import Schedule, Stage, lower, schedule_steps
+from ..graph.assembler import Assembler
+from ..graph.plan import REGISTERS_BASE, Plan, Register
+from ..graph.scheduler import lower, plan_steps
 from ..jit.loader import entry_points
-from ..ops.core.linkage import ABSOLUTE_BASE, FIRST_TENSOR_BASE, SCRATCH_BASE, Variant, variant_of
-from ..ops.core.model import SCRATCH, SLACK, Array, Node, Ref, Tensor, Unsupported, allocate
-from ..ops.core.step import kernel, round_up
+from ..ops.core.algebra import Algebra
+from ..ops.core.elements import INT32, INT64, UINT8
+from ..ops.core.linkage import c_function
+from ..ops.core.model import Array, Node, allocate, constant
 from ..ops.core.tiers import Target, Tier
 from ..tflite import abi
-from .pool import Pool, records, worker_variant
-from .structs import BINDING, PROGRAM, SLOT, STAGE, TASK, TIMING
+from .structs import (
+    PROGRAM,
+    SLOT,
+    STAGE,
+    TIMING,
+    InterpretCall,
+    InvokeCall,
+    PrepareCall,
+    TaskCall,
+    WorkerCall,
+    records,
+)
+from .workspace import Workspace
 
-MAX_SCRATCH_BYTES = 1 << 30
-_PAGE = 4096
+Lasting = dict[tuple[Hashable, int], Array]
 
 
-def invoke_entry(tier: Tier) -> int:
-    """The address of the C function `invoke(context, node)`."""
-    parameters = (("context", "int64"), ("node", "int64"))
-    return entry_points(
-        [Variant(tier, kernel(f"{__package__}.executor.invoke"), parameters, True)]
-    )[0]
+def node_entries(tier: Tier) -> list[int]:
+    """The addresses of the C functions `prepare(context, node)` and `invoke(context, node)`."""
+    return entry_points([c_function(PrepareCall, tier), c_function(InvokeCall, tier)])
 
 
 class Program:
-    """Owns all the memory that a run touches, but for the runtime's tensors.
-
-    `watched` are inputs whose values the schedule was made for.
-    """
+    """A plan that can run. `lasting` holds the state that it shares with other plans."""
 
     def __init__(
-        self,
-        schedule: Schedule,
-        target: Target,
-        pool: Pool,
-        watched: Sequence[Tensor] = (),
-        timed: bool = False,
+        self, plan: Plan, workspace: Workspace, lasting: Lasting, timed: bool = False
     ) -> None:
-        if schedule.scratch_bytes > MAX_SCRATCH_BYTES:
-            raise Unsupported("a node needs more than 1 GiB of working memory for each thread")
-        self.pool = pool
-        self._arena = allocate(schedule.arena_bytes)
-        scratch_size = round_up(schedule.scratch_bytes + SLACK, _PAGE)
-        self._scratch = allocate(scratch_size * target.threads)
-        self._constants: list[Array] = [tensor.value for tensor in watched]
-        self._places: dict[Tensor, tuple[int, int]] = {SCRATCH: (SCRATCH_BASE, 0)}
-        for number, tensor in enumerate(schedule.external):
-            self._places[tensor] = FIRST_TENSOR_BASE + number, 0
-        for tensor, offset in schedule.offsets.items():
-            self._places[tensor] = ABSOLUTE_BASE, self._arena.ctypes.data + offset
-
-        shared = any(len(stage.tasks) > 1 for stage in schedule.stages)
-        self._encode_tasks(schedule, target.tier, [worker_variant(target.tier)] * shared)
-        self._encode_stages(schedule.stages)
-        del self._places
-        if shared:
+        self.plan, self.workspace, pool = plan, workspace, workspace.pool
+        helpers = [InterpretCall, TaskCall, *[WorkerCall] * plan.is_parallel]
+        entries = entry_points([*plan.kernels, *(c_function(call, pool.tier) for call in helpers)])
+        if plan.is_parallel:
             pool.start()
 
-        bound = [(tensor.index, tensor.nbytes, 0) for tensor in schedule.external]
-        bound += [(tensor.index, tensor.nbytes, tensor.value.ctypes.data) for tensor in watched]
-        self._bindings = np.array(bound, BINDING)
-        self.bases = np.zeros(FIRST_TENSOR_BASE + len(bound), np.int64)
-        self.timings = records(TIMING, len(self._tasks) * timed)
+        self.registers = constant(np.array(plan.registers, INT64)).value
+        self.registers[REGISTERS_BASE] = self.registers.ctypes.data
+        for register, entry in zip(plan.kernels.values(), entries):
+            self.registers[register] = entry
+        for values, register in plan.constants:
+            self.registers[register] = address_of(values)
+        self._lasting = lasting
+        for (name, nbytes), register in plan.lasting.items():
+            self.registers[register] = address_of(
+                lasting.setdefault((name, nbytes), allocate(nbytes))
+            )
+
+        # What the runtime raises if a kernel of the stage fails. It is a printf format.
+        self._failures = {
+            failure: np.frombuffer(
+                f"tflite-accel: {failure}\n\0".replace("%", "%%").encode(), UINT8
+            )
+            for failure in {summary.failure for summary in plan.summaries}
+        }
+        messages = {failure: address_of(text) for failure, text in self._failures.items()}
+        stages = [
+            (*s, messages[summary.failure]) for s, summary in zip(plan.stages, plan.summaries)
+        ]
+        self._tables = {
+            "code": np.array(plan.code, INT32),
+            "registers": self.registers,
+            "stages": np.array(stages, STAGE),
+            "tasks": np.array(plan.tasks, INT64),
+            "bindings": np.array(plan.inputs + plan.outputs, INT64),
+            "workspace": workspace.record,
+        }
+        self._timings = records(TIMING, len(plan.tasks) * timed)
         self.record = records(PROGRAM)
+        self.address = address_of(self.record)
         for name, value in {
-            "stages": self._stages.ctypes.data,
-            "stage_count": len(self._stages),
-            "tasks": self._tasks.ctypes.data,
-            "bases": self.bases.ctypes.data,
-            "scratch": self._scratch.ctypes.data,
-            "scratch_size": scratch_size,
+            **{name: address_of(table) for name, table in self._tables.items()},
+            **dict(zip(("interpret", "run_task"), entries[len(plan.kernels) :])),
+            "stage_count": len(stages),
+            "own_bytes": plan.own_bytes,
+            "arena_bytes": plan.arena_bytes,
+            "thread_bytes": plan.thread_bytes,
+            "input_count": len(plan.inputs),
+            "binding_count": len(plan.inputs) + len(plan.outputs),
             "pool": pool.address,
-            "timings": self.timings.ctypes.data if timed else 0,
-            "bindings": self._bindings.ctypes.data,
-            "binding_count": len(bound),
+            "timings": address_of(self._timings) if timed else 0,
         }.items():
             self.record[name] = value
 
+    def size(self, size: int | Register) -> int:
+        """For the shapes that the program was last sized to."""
+        return int(self.registers[size.number]) if isinstance(size, Register) else size
+
     @property
-    def nbytes(self) -> int:
-        return sum(
-            part.nbytes for part in (self._arena, self._scratch, self._words, *self._constants)
-        )
+    def arena_bytes(self) -> int:
+        return self.size(Register(self.plan.arena_bytes))
+
+    def make_room(self) -> None:
+        self.workspace.reserve(self.arena_bytes, self.size(Register(self.plan.thread_bytes)))
 
     def task_times(self) -> list[list[tuple[int, int, int]]]:
         """Start, stop and thread of each stage's tasks in the last run; zeros before the first."""
-        times = self.timings.tolist()
-        return [times[first : first + count] for first, count, _ in self._stages.tolist()]
+        times, registers = self._timings.tolist(), self.registers.tolist()
+        spans = ((registers[first], registers[count]) for _, first, count in self.plan.stages)
+        return [times[first : first + count] for first, count in spans]
 
-    def _place(self, tensor: Tensor, schedule: Schedule) -> tuple[int, int]:
-        owner, offset = schedule.aliases.resolve(tensor)
-        if owner not in self._places:
-            self._constants.append(np.ascontiguousarray(owner.value))
-            self._places[owner] = ABSOLUTE_BASE, self._constants[-1].ctypes.data
-        base, start = self._places[owner]
-        self._places[tensor] = base, start + offset
-        return base, start + offset
-
-    def _encode_tasks(self, schedule: Schedule, tier: Tier, also_needed: list[Variant]) -> None:
-        words, bounds = array.array("q"), []
-        uses: dict[Variant, list[int]] = {}
-        self.variants: list[dict[Variant, None]] = [{} for _ in schedule.stages]  # ordered sets
-        stages = zip(schedule.stages, self.variants)
-        for task, variants in ((task, used) for stage, used in stages for task in stage.tasks):
-            start = len(words)
-            for call in task:
-                variant, head = variant_of(call, tier), len(words)
-                uses.setdefault(variant, []).append(head)
-                variants[variant] = None
-                words.extend((0, 0))
-                for name, kind in variant.parameters:
-                    value = call.arguments[name]
-                    if isinstance(value, Ref):
-                        base, offset = self._places.get(value.tensor) or self._place(
-                            value.tensor, schedule
-                        )
-                        words.extend((base, offset + value.offset))
-                    elif kind == "float32":
-                        words.extend(struct.unpack("i", struct.pack("f", value)))
-                    else:
-                        words.append(int(value))
-                words[head + 1] = len(words) - head - 2
-            bounds.append((start, len(words)))
-        self._words = np.array(words, np.int64)
-        for heads, entry in zip(uses.values(), entry_points([*uses, *also_needed])):
-            self._words[heads] = entry
-        addresses = self._words.ctypes.data + self._words.itemsize * np.array(bounds, np.int64)
-        self._tasks = addresses.ravel().view(TASK)
-
-    def _encode_stages(self, stages: list[Stage]) -> None:
-        self._failures = [ctypes.create_string_buffer(_failure(stage)) for stage in stages]
-        self._stages = records(STAGE, len(stages))
-        counts = np.array([len(stage.tasks) for stage in stages], np.int64)
-        self._stages["task_count"], self._stages["first_task"] = counts, counts.cumsum() - counts
-        self._stages["failure"] = [ctypes.addressof(text) for text in self._failures]
+    def run(self, tensors: Sequence[Array]) -> bool:
+        """Run with no runtime, on the memory of the inputs and then of the outputs, in the shapes
+        that the plan was made on. Returns whether every kernel succeeded."""
+        self.make_room()
+        for binding, memory in zip(self.plan.inputs + self.plan.outputs, tensors, strict=True):
+            self.registers[binding.base] = address_of(memory)
+        self.record["binding_count"] = 0
+        slot = records(SLOT)
+        slot["program"], slot["ready"] = self.address, 1
+        (entry,) = entry_points([c_function(InvokeCall, self.workspace.pool.tier)])
+        invoke = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(entry)
+        return not invoke(None, ctypes.byref(abi.Node(user_data=address_of(slot))))
 
 
-def _failure(stage: Stage) -> bytes:
-    """What the runtime raises if a kernel of the stage fails. It is a printf format."""
-    parts = [part for step in stage.steps for part in (step, *step.epilogue) if part.failure]
-    text = " or ".join(f"node {part.nodes[0]} failed: {part.failure}" for part in parts)
-    return f"tflite-accel: {text}\n".replace("%", "%%").encode()
+def address_of(values: Array) -> int:
+    return values.ctypes.data
 
 
 def evaluate(node: Node, target: Target) -> list[Array] | None:
     """Run a node whose inputs are known, in the same kernels that a model would use."""
-    target = replace(target, threads=1, fuse=False)
-    outputs = [replace(tensor) for tensor in node.outputs]
+    target = target._replace(threads=1, fuse=False)
+    outputs = [tensor.like(tensor.shape) for tensor in node.outputs]
     steps = lower(replace(node, outputs=outputs), target)
-    program = Program(schedule_steps(steps, outputs, target), target, Pool(target.tier, 1))
-    values = [allocate(tensor.nbytes).view(tensor.dtype) for tensor in outputs]
-    program.bases[FIRST_TENSOR_BASE:] = [value.ctypes.data for value in values]
-    program.record["binding_count"] = 0
-    slot = records(SLOT)
-    slot["program"] = program.record.ctypes.data
-    invoke = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(
-        invoke_entry(target.tier)
-    )
-    failed = invoke(None, ctypes.byref(abi.Node(user_data=slot.ctypes.data)))
-    return None if failed else values
+    with contextlib.closing(Algebra()) as algebra:
+        plan = plan_steps(Assembler(algebra, target.tier), steps, [], outputs, target)
+    values = [allocate(int(tensor.nbytes)).view(tensor.dtype) for tensor in outputs]
+    return values if Program(plan, Workspace(target), {}).run(values) else None

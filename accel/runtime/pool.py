@@ -7,27 +7,16 @@ import os
 import signal
 import weakref
 
-import numpy as np
-
 from ..jit.loader import entry_points
-from ..ops.core.linkage import FUTEX_SYSCALL, FUTEX_WAKE, Variant
-from ..ops.core.model import Array, allocate
-from ..ops.core.step import kernel
+from ..ops.core.linkage import FUTEX_SYSCALL, FUTEX_WAKE, c_function
+from ..ops.core.model import Array
 from ..ops.core.tiers import Tier
 from ..tflite.abi import libc
-from .structs import COUNTERS, POOL, SEAT
+from .structs import COUNTERS, POOL, SEAT, WorkerCall, records
 
 _live: weakref.WeakSet[Pool] = weakref.WeakSet()
 # A signal that a worker took would not wake the program's own threads. Faults stay deliverable.
 _BLOCKED = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-
-
-def records(layout: np.dtype, count: int = 1) -> Array:
-    return allocate(layout.itemsize * count).view(layout)
-
-
-def worker_variant(tier: Tier) -> Variant:
-    return Variant(tier, kernel(f"{__package__}.executor.worker"), (("seat", "int64"),), True)
 
 
 class Pool:
@@ -54,7 +43,7 @@ class Pool:
     def start(self) -> None:
         """Start the workers, when the first plan has work for them."""
         if not self._entry:
-            (self._entry,) = entry_points([worker_variant(self.tier)])
+            (self._entry,) = entry_points([c_function(WorkerCall, self.tier)])
             _live.add(self)
             self._spawn()
 

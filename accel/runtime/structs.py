@@ -1,6 +1,12 @@
 """The records that Python fills and the native executor reads. Pointers are int64 addresses."""
 
+from __future__ import annotations
+
 import numpy as np
+
+from ..graph.plan import Binding, Stage
+from ..ops.core.linkage import Call, Integer
+from ..ops.core.model import Array, allocate
 
 
 def _record(names: str, size: int = 0) -> np.dtype:
@@ -12,20 +18,57 @@ def _record(names: str, size: int = 0) -> np.dtype:
 # Fields that different threads write lie on different cache lines.
 _LINE = 128
 
-# The runtime's `user_data` for a partition. `replan(context, slot)` calls back into Python.
-SLOT = _record("program replan")
+# The runtime's `user_data` for a partition. `programs` starts a list, of which `program` was the
+# last to be sized; it is `ready` until the next prepare. `tensors` holds the indices of the inputs
+# whose values decide shapes, and then of the outputs.
+SLOT = _record("programs program ready invoking tensors watched_count output_count prepare ask")
+# What `ask(context, slot, need)` asks of Python. It never happens in a steady state.
+NEED_PLAN, NEED_ROOM, NEED_EXPLANATION = range(3)
+
 PROGRAM = _record(
-    """stages stage_count tasks bases scratch scratch_size pool failed timings
-    bindings binding_count"""
+    """next interpret run_task registers code stages stage_count tasks own_bytes arena_bytes
+    thread_bytes bindings input_count binding_count workspace pool timings has_run failed"""
 )
-# A tensor of the runtime's. If `expected` is set, the program holds only for that value.
-BINDING = _record("index nbytes expected")
-STAGE = _record("first_task task_count failure")
-# A task is a run of words. Each call is an entry point, a count of words, and its arguments.
-TASK = _record("start stop")
+BINDING = _record(" ".join(Binding._fields))
+STAGE = _record(" ".join(Stage._fields) + " failure")
 TIMING = _record("start stop thread")
+WORKSPACE = _record("arena arena_bytes threads thread_bytes")
 
 POOL = _record("seats size counters asleep running stopping", _LINE)
 COUNTERS = _record("unfinished caller_asleep", _LINE)
 # One for each thread: its share of the current stage is the `unclaimed` tasks before `stop`.
-SEAT = _record("unclaimed stop program pool number", _LINE)
+SEAT = _record("unclaimed stop program stage pool number", _LINE)
+
+
+def records(layout: np.dtype, count: int = 1) -> Array:
+    return allocate(layout.itemsize * count).view(layout)
+
+
+class InterpretCall(Call, builder=f"{__package__}.interpreter.interpret", is_c_function=True):
+    code: Integer
+    shared: Integer
+    own: Integer
+
+
+class TaskCall(Call, builder=f"{__package__}.executor.run_task", is_c_function=True):
+    program: Integer
+    stage: Integer
+    number: Integer
+    thread: Integer
+
+
+class NodeCall(Call):
+    context: Integer
+    node: Integer
+
+
+class PrepareCall(NodeCall, builder=f"{__package__}.sizing.prepare", is_c_function=True):
+    pass
+
+
+class InvokeCall(NodeCall, builder=f"{__package__}.executor.invoke", is_c_function=True):
+    pass
+
+
+class WorkerCall(Call, builder=f"{__package__}.executor.worker", is_c_function=True):
+    seat: Integer

@@ -28,19 +28,26 @@ CUSTOM_OPERATOR, DELEGATE_OPERATOR = 32, 51
 ALLOW_DYNAMIC_TENSORS = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
-libc.malloc.restype, libc.malloc.argtypes = c_void_p, [c_size_t]
 libc.write.restype, libc.write.argtypes = c_ssize_t, [c_int, c_void_p, c_size_t]
 
 
+# A TfLiteIntArray: a count, then the elements.
+IntArray = POINTER(c_int)
+
+
+class FloatArray(Structure):
+    _fields_ = (("count", c_int), ("elements", c_float * (2**29 - 1)))
+
+
 class AffineQuantization(Structure):
-    _fields_ = (("scales", c_void_p), ("zero_points", c_void_p), ("axis", c_int))
+    _fields_ = (("scales", POINTER(FloatArray)), ("zero_points", IntArray), ("axis", c_int))
 
 
 class Tensor(Structure):
     _fields_ = (
         ("type", c_int),
         ("data", c_void_p),
-        ("dims", c_void_p),
+        ("dims", IntArray),
         ("scale", c_float),
         ("zero_point", c_int),
         ("allocation_type", c_int),
@@ -54,7 +61,7 @@ class Tensor(Structure):
         ("quantization_type", c_int),
         ("quantization", POINTER(AffineQuantization)),
         ("sparsity", c_void_p),
-        ("dims_signature", c_void_p),
+        ("dims_signature", IntArray),
     )
 
 
@@ -63,8 +70,8 @@ TENSOR_SIZE = ctypes.sizeof(Tensor)
 
 class Node(Structure):
     _fields_ = (
-        ("inputs", c_void_p),
-        ("outputs", c_void_p),
+        ("inputs", IntArray),
+        ("outputs", IntArray),
         ("intermediates", c_void_p),
         ("temporaries", c_void_p),
         ("user_data", c_void_p),
@@ -89,16 +96,16 @@ class Registration(Structure):
 class DelegateParams(Structure):
     _fields_ = (
         ("delegate", c_void_p),
-        ("nodes", c_void_p),
-        ("inputs", c_void_p),
-        ("outputs", c_void_p),
+        ("nodes", IntArray),
+        ("inputs", IntArray),
+        ("outputs", IntArray),
     )
 
 
 class Context(Structure):
     _fields_ = (
         ("tensors_size", c_size_t),
-        ("GetExecutionPlan", CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p))),
+        ("GetExecutionPlan", CFUNCTYPE(c_int, c_void_p, POINTER(IntArray))),
         ("tensors", POINTER(Tensor)),
         ("impl", c_void_p),
         ("ResizeTensor", CFUNCTYPE(c_int, c_void_p, POINTER(Tensor), c_void_p)),
@@ -120,6 +127,9 @@ class Context(Structure):
             "PreviewDelegatePartitioning",
             CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(POINTER(DelegateParams)), POINTER(c_int)),
         ),
+        ("also_unused", c_void_p * 3),
+        ("AcquireSubgraphContext", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p))),
+        ("ReleaseSubgraphContext", CFUNCTYPE(c_int, c_void_p, c_int)),
     )
 
 
@@ -144,26 +154,22 @@ def function_address(callback: Any) -> int:
     return ctypes.cast(immortal(callback), c_void_p).value or 0
 
 
-def read_array(address: int | None, element: Any = c_int) -> list:
-    """A TfLiteIntArray or TfLiteFloatArray: a count, then the elements."""
-    if not address:
-        return []
-    count = max(c_int.from_address(address).value, 0)
-    return (element * count).from_address(address + ctypes.sizeof(c_int))[:]
+def read_array(array: Any) -> list[int]:
+    return array[1 : 1 + array[0]] if array else []  # type: ignore[no-any-return]
+
+
+def read_floats(array: Any) -> list[float]:
+    return (floats := array[0]).elements[: max(floats.count, 0)] if array else []  # type: ignore[no-any-return]
 
 
 def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:
     return (c_int * (len(values) + 1))(len(values), *values)
 
 
-def resize_tensor(context: Context, index: int, shape: Sequence[int]) -> None:
-    dims = int_array(shape)
-    owned = libc.malloc(ctypes.sizeof(dims))  # the runtime frees it
-    if not owned:
-        raise MemoryError("no memory for a tensor's shape")
-    ctypes.memmove(owned, dims, ctypes.sizeof(dims))
-    if context.ResizeTensor(ctypes.byref(context), context.tensors[index], owned) != OK:
-        raise RuntimeError(f"the runtime refused shape {list(shape)} for tensor {index}")
+def library_of(function: Any) -> int | None:
+    """The address of the shared library that a function pointer leads into, if any."""
+    found = (c_void_p * 4)()
+    return found[1] if libc.dladdr(ctypes.cast(function, c_void_p), found) else None
 
 
 def report_error(context: Context, message: str) -> None:

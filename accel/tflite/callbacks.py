@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import gc
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -13,9 +15,9 @@ import numpy as np
 
 from .. import interrupts
 from ..logs import log
-from ..ops.core.model import Unsupported
+from ..ops.core.errors import Unsupported
 from ..options import Options
-from ..runtime.linker import invoke_entry
+from ..runtime.linker import node_entries
 from . import abi
 from .claims import Claims
 from .layout import require_known_layout
@@ -48,6 +50,18 @@ def return_struct(address: int) -> None:
     _spare_structs[options].append(address)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects and no cycles. Searching those took a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Callable[..., int]:
     """Turn `function(context, ...)` into the address of a C function that lets nothing escape."""
 
@@ -56,7 +70,7 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
             try:
                 if interrupts.is_pending():  # the runtime retries after some failures
                     return on_failure
-                with np.errstate(all="ignore"):  # whatever the host has set
+                with np.errstate(all="ignore"), _collector_paused():  # whatever the host has set
                     return function(abi.Context.from_address(address), *arguments) or abi.OK
             except Unsupported as reason:
                 message = str(reason)
@@ -84,11 +98,12 @@ def _claim(context: abi.Context, delegate: int) -> None:
 
 
 def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> None:
+    prepare, invoke = node_entries(subgraph.target.tier)
     registration = abi.Registration(
         init=_init,
         free=_free,
-        prepare=_prepare,
-        invoke=invoke_entry(subgraph.target.tier),
+        prepare=prepare,
+        invoke=invoke,
         builtin_code=abi.DELEGATE_OPERATOR,
         custom_name=_KERNEL_NAME,
         version=1,
@@ -114,24 +129,23 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
 def _init(context: abi.Context, params: int, _length: int) -> int:
     subgraph = _claiming[ctypes.addressof(context)]
     partition = Partition(subgraph, abi.DelegateParams.from_address(params))
-    partition.slot["replan"] = _replan
+    partition.slot["prepare"], partition.slot["ask"] = (
+        node_entries(subgraph.target.tier)[0],
+        _answer,
+    )
     _partitions[partition.slot.ctypes.data] = partition
     return int(partition.slot.ctypes.data)
 
 
-@_callback(c_int, c_void_p)
-def _prepare(context: abi.Context, node: int) -> None:
-    _partitions[abi.Node.from_address(node).user_data].prepare(context)
-
-
-@_callback(c_int64, c_void_p)
-def _replan(context: abi.Context, slot: int) -> None:
-    _partitions[slot].replan(context)
+@_callback(c_int64, c_void_p, c_int64)
+def _answer(context: abi.Context, slot: int, need: int) -> None:
+    _partitions[slot].answer(context, need)
 
 
 def _release(_context: int, slot: int, partitions: dict[int, Partition] = _partitions) -> None:
     """It uses no global name, since it may run when Python has emptied this module."""
-    partitions.pop(slot, None)
+    if partition := partitions.pop(slot, None):
+        partition.is_freed = True
 
 
 _free = abi.function_address(CFUNCTYPE(None, c_void_p, c_void_p)(_release))

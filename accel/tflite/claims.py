@@ -12,16 +12,17 @@ from pathlib import Path
 from .. import host
 from ..graph.builder import select
 from ..logs import log
-from ..ops.core.model import Unsupported
+from ..ops.core.errors import Unsupported
+from ..ops.core.model import Node
 from ..ops.core.tiers import Target
 from ..options import MAX_THREADS, Options
 from ..report import DeclinedNode, Report
 from ..runtime.linker import evaluate
-from ..runtime.pool import Pool
+from ..runtime.workspace import Workspace
 from . import abi
 from .describe import source_nodes
-from .partition import Partition, Subgraph
-from .reader import preview_partitions, read_nodes
+from .partition import LoadedModel, Partition, Subgraph
+from .reader import model_of, preview_partitions, read_nodes, subgraph_contexts
 
 # The runtime never says when a subgraph without a partition dies, so the latest few are kept.
 _KEPT_UNCLAIMED = 16
@@ -34,6 +35,7 @@ class Claims:
         # By context. A subgraph lives as long as its partitions do.
         self._subgraphs: dict[int, weakref.ref[Subgraph]] = {}
         self._unclaimed: collections.deque[Subgraph] = collections.deque(maxlen=_KEPT_UNCLAIMED)
+        self._loop_bodies: set[int] = set()  # contexts that are yet to come
 
     def choose_nodes(self, context: abi.Context) -> Subgraph:
         options = self.options
@@ -45,8 +47,10 @@ class Claims:
             fast_math=options.fast_math,
             **host.cache_sizes(),
         )
-        nodes = read_nodes(context)
-        selection = select(nodes, functools.partial(evaluate, target=target))
+        model = self._loaded_model(context)
+        nodes = read_nodes(context, model.memos)
+        in_loop = self._note_loops(context, nodes)
+        selection = select(nodes, functools.partial(evaluate, target=target), in_loop)
         number, sources = next(self._numbers), source_nodes(nodes)
         declined = [DeclinedNode(number, sources[n.index], why) for n, why in selection.declined]
         claimed = f"{len(selection.accepted)} of {len(nodes)} nodes"
@@ -62,12 +66,13 @@ class Claims:
         whole = preview_partitions(context, list(sources)) if selection.accepted else []
         subgraph = Subgraph(
             number,
+            model if selection.accepted else LoadedModel(None),
             {node.index: node for node in selection.accepted},
             sources,
             declined,
             {index for _, indices in whole for index in indices},
             target,
-            Pool(options.tier, threads),
+            Workspace(target),
             timed=options.profiling,
             on_plan=self.write_dot,
         )
@@ -76,6 +81,23 @@ class Claims:
         address, subgraphs = ctypes.addressof(context), self._subgraphs
         subgraphs[address] = weakref.ref(subgraph, lambda _: subgraphs.pop(address, None))
         return subgraph
+
+    def _loaded_model(self, context: abi.Context) -> LoadedModel:
+        """Addresses are reused, so only a partition that the runtime holds can vouch for one."""
+        address = model_of(context)
+        models = (each.subgraph.model for each in self.partitions() if not each.is_freed)
+        return next((m for m in models if address and m.address == address), LoadedModel(address))
+
+    def _note_loops(self, context: abi.Context, nodes: list[Node]) -> bool:
+        """Whether the subgraph runs inside a loop. Its caller came earlier."""
+        in_loop = ctypes.addressof(context) in self._loop_bodies
+        self._loop_bodies.discard(ctypes.addressof(context))
+        callers = [
+            node for node in nodes if node.name == "WHILE" or (in_loop and node.name == "IF")
+        ]
+        called = [number for node in callers for number in node.options.subgraphs]
+        self._loop_bodies.update(subgraph_contexts(context, called))
+        return in_loop
 
     def subgraphs(self) -> list[Subgraph]:
         live = [subgraph for ref in self._subgraphs.copy().values() if (subgraph := ref())]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from ..graph.scheduler import Stage
-from ..ops.core.linkage import Variant
 from ..ops.core.model import Node
 from ..report import FusedStep, SourceNode
+from ..runtime.linker import Program
 
 
 def source_nodes(nodes: list[Node]) -> dict[int, SourceNode]:
@@ -23,17 +22,15 @@ def source_nodes(nodes: list[Node]) -> dict[int, SourceNode]:
     }
 
 
-def fused_step(
-    stage: Stage, variants: Iterable[Variant], sources: Mapping[int, SourceNode]
-) -> FusedStep:
-    written = {step.output for step in stage.steps}
-    read = dict.fromkeys(tensor for step in stage.steps for tensor in step.reads())
-    indices = sorted({index for step in stage.steps for index in step.nodes})
-    return FusedStep(
-        tuple(sources[index] for index in indices),
-        " > ".join(" + ".join(part.kind for part in (s, *s.epilogue)) for s in stage.steps),
-        tuple(dict.fromkeys(str(variant.kernel) for variant in variants)),
-        tuple(t.shape for t in read if t.data is None and t not in written),
-        stage.steps[-1].output.shape,
-        int(sum(step.macs for step in stage.steps)),
+def fused_steps(program: Program, sources: Mapping[int, SourceNode]) -> tuple[FusedStep, ...]:
+    return tuple(
+        FusedStep(
+            tuple(sources[index] for index in summary.nodes),
+            summary.kind,
+            tuple(dict.fromkeys(str(variant.kernel) for variant in summary.variants)),
+            tuple(tuple(map(program.size, shape)) for shape in summary.input_shapes),
+            tuple(map(program.size, summary.output_shape)),
+            program.size(summary.macs),
+        )
+        for summary in program.plan.summaries
     )

@@ -7,9 +7,9 @@ import math
 import os
 from collections.abc import Callable
 
-from ..ops.core.model import Unsupported
+from ..ops.core.elements import element_type
+from ..ops.core.errors import Unsupported
 from . import abi
-from .reader import TYPES
 
 _SAMPLED_TENSORS = 64
 _SAMPLED_RANK = 32
@@ -42,11 +42,13 @@ def _check_tensor(tensor: abi.Tensor, read: Callable[[int | None, int], bytes]) 
     _require(all(0 <= value <= _LARGEST_ENUM for value in enums), "a tensor's types are absurd")
     _require(max(tensor.data_is_stale, tensor.is_variable) <= 1, "a tensor's flags are absurd")
     _require(tensor.buffer_handle == -1 or tensor.delegate, "a tensor's buffer handle is absurd")
-    if tensor.allocation_type == abi.ARENA and tensor.type in TYPES and tensor.dims:
-        (rank,) = memoryview(read(tensor.dims, 4)).cast("i")
+    dtype = element_type(tensor.type).dtype
+    if tensor.allocation_type == abi.ARENA and dtype is not None and tensor.dims:
+        dims = ctypes.addressof(tensor.dims.contents)
+        (rank,) = memoryview(read(dims, 4)).cast("i")
         if 0 <= rank <= _SAMPLED_RANK:
-            shape = memoryview(read(tensor.dims + 4, 4 * rank)).cast("i")
-            nbytes = math.prod(shape) * TYPES[tensor.type].itemsize
+            shape = memoryview(read(dims + 4, 4 * rank)).cast("i")
+            nbytes = math.prod(shape) * dtype.itemsize
             # A negative size is the model's fault, and the builder declines it.
             sound = tensor.bytes == nbytes or min(shape, default=0) < 0
             _require(sound, "a tensor's size and shape disagree")

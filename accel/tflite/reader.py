@@ -4,50 +4,59 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from types import SimpleNamespace
+import math
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..ops.core import model
-from ..ops.core.registry import Operator, operators
+from ..ops.core.elements import UINT8, UNQUANTIZED, DType, Quantization, Scheme, element_type
+from ..ops.core.errors import Unsupported
+from ..ops.core.model import Array, Memo, Node, Parameters, Tensor
+from ..ops.core.registry import operators
 from . import abi
 from .operator_names import BUILTIN_NAMES
 
-TYPES: dict[int, np.dtype] = {
-    1: model.FLOAT32,
-    2: model.INT32,
-    3: model.UINT8,
-    4: model.INT64,
-    6: model.BOOL,
-    7: model.INT16,
-    9: model.INT8,
-    10: model.FLOAT16,
-}
 # Imported now: a fork while another thread imports them would leave the child a held import lock.
 _OPERATORS = {operator.code: operator for operator in operators().values()}
 
 
-def read_nodes(context: abi.Context) -> list[model.Node]:
-    """The execution plan. The runtime answers only while the delegate's Prepare runs."""
-    handle, plan = ctypes.byref(context), ctypes.c_void_p()
+_CALLED_SUBGRAPHS = (("subgraphs", "i4", 2),)
+_OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
+_OPTIONS |= {BUILTIN_NAMES.index(name): _CALLED_SUBGRAPHS for name in ("IF", "WHILE")}
+_SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look up
+
+
+def model_of(context: abi.Context) -> int | None:
+    """An address that the subgraphs of one loaded model have in common, while it lives."""
+    tensors = (context.tensors[index] for index in range(context.tensors_size))
+    return next((raw.allocation for raw in tensors if raw.allocation), None)
+
+
+def read_nodes(context: abi.Context, memos: dict[Hashable, Memo]) -> list[Node]:
+    """The execution plan. The runtime answers only while the delegate's Prepare runs.
+
+    `memos` are those of the model's constants, which other subgraphs may use too.
+    """
+    handle, plan = ctypes.byref(context), abi.IntArray()
     if context.GetExecutionPlan(handle, plan) != abi.OK:
         raise RuntimeError("the runtime did not give its execution plan")
-    tensor_at = functools.cache(lambda index: _read_tensor(context, index))
-    nodes = []
-    for index in abi.read_array(plan.value):
-        node, registration = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
-        if context.GetNodeAndRegistration(handle, index, node, registration) != abi.OK:
+    tensor_at = functools.cache(lambda index: _read_tensor(context, index, memos))
+    nodes, describe = [], context.GetNodeAndRegistration
+    pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
+    for index in abi.read_array(plan):
+        if describe(handle, index, *pointers) != abi.OK:
             raise RuntimeError(f"the runtime did not describe node {index}")
-        operator = _OPERATORS.get(registration[0].builtin_code)
+        node, registration = pointers[0][0], pointers[1][0]
+        operator = _OPERATORS.get(registration.builtin_code)
         nodes.append(
-            model.Node(
+            Node(
                 index,
-                operator.name if operator else _foreign_name(registration[0]),
-                registration[0].version,
-                [tensor_at(at) if at >= 0 else None for at in abi.read_array(node[0].inputs)],
-                [tensor_at(at) for at in abi.read_array(node[0].outputs)],
-                _read_options(operator, node[0].builtin_data) if operator else SimpleNamespace(),
+                operator.name if operator else _foreign_name(registration),
+                registration.version,
+                [tensor_at(at) if at >= 0 else None for at in abi.read_array(node.inputs)],
+                [tensor_at(at) for at in abi.read_array(node.outputs)],
+                _read_options(registration.builtin_code, node.builtin_data),
             )
         )
     return nodes
@@ -61,17 +70,30 @@ def preview_partitions(context: abi.Context, nodes: list[int]) -> list[tuple[lis
         context.PreviewDelegatePartitioning(ctypes.byref(context), claimed, partitions, count)
         != abi.OK
     ):
-        raise model.Unsupported("the runtime cannot partition the graph")
+        raise Unsupported("the runtime cannot partition the graph")
     return [(abi.read_array(p.nodes), abi.read_array(p.outputs)) for p in partitions[: count.value]]
 
 
-def view_data(tensor: abi.Tensor, dtype: np.dtype, shape: model.Shape) -> model.Array | None:
+def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:
+    """The addresses of other subgraphs' contexts. An old runtime's struct is too short to say."""
+    address = ctypes.addressof(context)
+    for number in numbers:
+        if abi.library_of(context.ReleaseSubgraphContext) != abi.library_of(context.ResizeTensor):
+            return
+        other = ctypes.c_void_p()
+        acquired = context.AcquireSubgraphContext(address, number, other) == abi.OK
+        if acquired and other.value and other.value != address:
+            context.ReleaseSubgraphContext(address, number)
+            yield other.value
+
+
+def view_data(tensor: abi.Tensor, dtype: DType, shape: tuple[int, ...]) -> Array | None:
     """The tensor's own memory, if it has as much as the shape needs."""
-    nbytes = model.Tensor(dtype, shape).nbytes
-    if min(shape, default=0) < 0 or tensor.bytes < nbytes or (nbytes and not tensor.data):
+    nbytes = math.prod(shape) * dtype.itemsize
+    if (shape and min(shape) < 0) or tensor.bytes < nbytes or (nbytes and not tensor.data):
         return None
     memory: Any = (ctypes.c_char * nbytes).from_address(tensor.data) if nbytes else b""
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory)
 
 
 def _foreign_name(registration: abi.Registration) -> str:
@@ -85,39 +107,61 @@ def _text(name: bytes | None) -> str:
     return (name or b"").decode(errors="replace")
 
 
-def _read_options(operator: Operator, address: int | None) -> SimpleNamespace:
-    # Only the fields themselves: runtimes differ in what follows, and padding holds garbage.
-    layout = np.dtype(list(operator.options), align=True)
-    record = np.zeros(1, layout)
-    if address and layout.fields:
-        end = max(offset + dtype.itemsize for dtype, offset, *_ in layout.fields.values())
-        ctypes.memmove(record.ctypes.data, address, end)
-    return SimpleNamespace(**{name: record[name][0].tolist() for name in layout.names or ()})
+@functools.cache
+def _options_layout(code: int) -> tuple[DType, int]:
+    """And the bytes to read: runtimes differ in what follows the fields, and padding is garbage."""
+    layout = np.dtype(list(_OPTIONS.get(code, ())), align=True)
+    fields = layout.fields.values() if layout.fields else ()
+    return layout, max((offset + dtype.itemsize for dtype, offset, *_ in fields), default=0)
 
 
-def _read_tensor(context: abi.Context, index: int) -> model.Tensor:
+def _read_options(code: int, address: int | None) -> Parameters:
+    nbytes = _options_layout(code)[1]
+    return _parse_options(
+        code, (ctypes.c_char * nbytes).from_address(address).raw if address else b""
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_options(code: int, content: bytes) -> Parameters:
+    layout = _options_layout(code)[0]
+    record = np.ndarray((), layout, content.ljust(layout.itemsize, b"\0"))
+    return Parameters(**{name: record[name].tolist() for name in layout.names or ()})
+
+
+def _read_quantization(raw: abi.Tensor) -> Quantization:
+    if raw.quantization_type > abi.AFFINE_QUANTIZATION:
+        return Quantization(scheme=Scheme.IN_BLOCKS)
+    if raw.quantization_type != abi.AFFINE_QUANTIZATION or not (pointer := raw.quantization):
+        return UNQUANTIZED
+    affine = pointer[0]
+    scales = abi.read_floats(affine.scales)
+    return Quantization(scales, abi.read_array(affine.zero_points) or [0], affine.axis)
+
+
+def _read_tensor(context: abi.Context, index: int, memos: dict[Hashable, Memo]) -> Tensor:
     if not 0 <= index < context.tensors_size:
-        return model.Tensor(model.UINT8, (), index=index, defect="does not exist")
+        return Tensor(UINT8, (), index=index, defect="does not exist")
     raw = context.tensors[index]
-    shape = tuple(abi.read_array(raw.dims))
-    tensor = model.Tensor(TYPES.get(raw.type, model.UINT8), shape, _text(raw.name), index)
-    tensor.resizable = -1 in abi.read_array(raw.dims_signature) or not shape
-    if raw.quantization_type == abi.AFFINE_QUANTIZATION and raw.quantization:
-        affine = raw.quantization[0]
-        tensor.scales = np.array(abi.read_array(affine.scales, ctypes.c_float), model.FLOAT32)
-        tensor.zero_points = np.array(abi.read_array(affine.zero_points) or [0], model.INT32)
-        tensor.quantized_axis = affine.axis
-    if raw.type not in TYPES:
-        tensor.defect = f"has type number {raw.type}, which is not implemented"
+    element, shape = element_type(raw.type), tuple(abi.read_array(raw.dims))
+    quantization, is_constant = _read_quantization(raw), raw.allocation_type == abi.READ_ONLY
+    dtype = UINT8 if element.dtype is None else element.dtype
+    tensor = Tensor(dtype, shape, quantization, _text(raw.name), index)
+    tensor.resizable = not is_constant and (not shape or -1 in abi.read_array(raw.dims_signature))
+    if element.dtype is None:
+        tensor.defect = f"has type {element.name}, which is not implemented"
     elif raw.sparsity:
         tensor.defect = "is sparse"
     elif raw.is_variable:
         tensor.defect = "is a variable"
-    elif raw.quantization_type > abi.AFFINE_QUANTIZATION:
-        tensor.defect = "is quantized in blocks"
-    elif len(tensor.zero_points) > 1 and len(tensor.zero_points) != len(tensor.scales):
+    elif quantization.scheme is Scheme.IN_BLOCKS:
+        tensor.defect = f"is {quantization.scheme.value}"
+    elif len(quantization.zero_points) not in (1, len(quantization.scales)):
         tensor.defect = "has unequal numbers of scales and zero points"
-    elif raw.allocation_type == abi.READ_ONLY and tensor.rank <= 32:
-        tensor.data, tensor.resizable = view_data(raw, tensor.dtype, shape), False
-        tensor.defect = "" if tensor.data is not None else "is larger than its buffer"
+    elif is_constant and len(shape) <= 32:
+        tensor.data, tensor.memo = view_data(raw, dtype, shape), Memo()
+        if tensor.data is None:
+            tensor.defect = "is larger than its buffer"
+        elif raw.bytes >= _SHARED_BYTES:
+            tensor.memo = memos.setdefault((raw.data, dtype, shape, quantization.key), tensor.memo)
     return tensor

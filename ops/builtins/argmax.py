@@ -1,8 +1,11 @@
 """ARG_MAX and ARG_MIN."""
 
-from ..core.model import BOOL, BYTES, FLOAT32, INT32, Node, Shape, require
+from ..core.elements import BOOL, BYTES, FLOAT32, INT32
+from ..core.errors import require
+from ..core.model import Node
 from ..core.operands import integers, require_index_output, require_indices, resolve_axis
 from ..core.registry import Operator, register
+from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target
 from ..steps.search import Search
@@ -29,7 +32,7 @@ class ArgExtreme(Operator):
 
     def shapes(self, node: Node) -> list[Shape]:
         shape, axis = node.inputs[0].shape, _axis(node)
-        require(shape[axis], "its axis is empty")
+        require(shape[axis] > 0, "its axis is empty")
         return [(*shape[:axis], *shape[axis + 1 :])]
 
     def lower(self, node: Node, target: Target) -> list[Step]:

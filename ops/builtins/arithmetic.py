@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.model import BYTES, FLOAT32, INT8, INT32, Array, Node, Shape, Tensor, require
+from ..core.algebra import Size, larger, smaller
+from ..core.elements import BYTES, FLOAT32, INT8, INT32, DType, dispatch
+from ..core.errors import require
+from ..core.model import Array, Node, Tensor
+from ..core.operands import INDEX_TYPES, as_sizes
 from ..core.registry import Operator, register, require_same_type
-from ..core.step import Step
+from ..core.sizes import Shape
+from ..core.step import Bounds, Step
 from ..core.tiers import Target
 from ..numerics.fixed_point import Factor, centred, factor, stored
 from ..numerics.quantization import Activation, activation_range, require_quantized
@@ -19,10 +25,40 @@ from ..steps.mapping import Formula, Refusal, broadcast_shape, map_elements
 _ACTIVATION = (("activation", "i4"),)
 
 
+def _divisor(size: Size) -> Size:
+    require(size != 0, "its divisor holds a zero")
+    return size
+
+
+def _truncating(dividend: Size, divisor: Size) -> Size:
+    same_signs = bool(dividend >= 0) == bool(_divisor(divisor) > 0)
+    return dividend // divisor if same_signs else -(-dividend // divisor)
+
+
+_ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _truncating,
+    "floor_divide": lambda dividend, divisor: dividend // _divisor(divisor),
+    "floor_mod": lambda dividend, divisor: dividend % _divisor(divisor),
+    "maximum": larger,
+    "minimum": smaller,
+    "squared_difference": lambda first, second: (first - second) * (first - second),
+    # These leave a guard, as their results steer what the sizes become.
+    "equal": lambda first, second: bool(first == second),
+    "not_equal": lambda first, second: bool(first != second),
+    "less": lambda first, second: bool(first < second),
+    "less_equal": lambda first, second: bool(first <= second),
+    "greater": lambda first, second: bool(first > second),
+    "greater_equal": lambda first, second: bool(first >= second),
+}
+
+
 class Binary(Operator):
     """By default it works on stored values, whatever their quantization."""
 
-    types: Sequence[np.dtype[Any]] = (FLOAT32, *BYTES, INT32)
+    types: Sequence[DType] = (FLOAT32, *BYTES, INT32)
     arity = (2, 2)
     elementwise = True
     cycles = 1
@@ -42,6 +78,15 @@ class Binary(Operator):
     def formula(self, node: Node) -> Formula:
         arguments = _clamp(node) if self.options else {}
         return Formula(self.function, arguments, self.cycles)
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        if self.function not in _ON_SIZES:
+            return None
+        result = np.frompyfunc(_ON_SIZES[self.function], 2, 1)(*map(as_sizes, node.inputs))
+        if getattr(node.options, "activation", Activation.NONE) != Activation.NONE:
+            low, high = map(int, _bounds(node))
+            result = np.frompyfunc(lambda size: smaller(larger(size, low), high), 1, 1)(result)
+        return [np.array(result, object)]
 
     def operands(self, node: Node) -> list[Tensor]:
         """The inputs, in the order that the formula takes them."""
@@ -69,13 +114,13 @@ class Rescaling(Binary):
         raise NotImplementedError
 
 
-def _bounds(node: Node) -> tuple[float, float]:
+def _bounds(node: Node) -> Bounds:
     return activation_range(getattr(node.options, "activation", Activation.NONE), node.output)
 
 
 def _is_table_sized(node: Node) -> bool:
     """Such a fold spares the passes a kernel. Larger ones would take too much memory."""
-    return node.output.dtype in BYTES and node.output.size <= 256
+    return node.output.dtype in BYTES and int(node.output.size) <= 256
 
 
 def _clamp(node: Node) -> dict[str, float]:
@@ -93,6 +138,7 @@ def _coarser_first(node: Node) -> list[Tensor]:
 
 class Sum(Rescaling):
     options = _ACTIVATION
+    size_types = INDEX_TYPES
     notes = "Broadcasts; fused activation"
 
     def operands(self, node: Node) -> list[Tensor]:
@@ -117,7 +163,9 @@ class Sum(Rescaling):
         return [stored(levels, node.output, _bounds(node))]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        weights = self._sum(node).weights(_bounds(node)) if node.output.dtype in BYTES else None
+        weights = None
+        if node.output.dtype in BYTES:
+            weights = node.memo.once("weights", lambda: self._sum(node).weights(_bounds(node)))
         if not weights:
             return super().lower(node, target)
         arguments = {**weights, "zero_point": node.output.zero_point, **_clamp(node)}
@@ -127,6 +175,7 @@ class Sum(Rescaling):
 
 class Multiply(Rescaling):
     options = _ACTIVATION
+    size_types = INDEX_TYPES
     notes = "Broadcasts; fused activation"
 
     def _factor(self, node: Node) -> Factor:
@@ -198,9 +247,7 @@ class Divide(Division, Rescaling):
     notes = "Broadcasts; fused activation. An integer divisor of zero is an error"
 
     def forbidden(self, divisor: Tensor) -> float | None:
-        if divisor.dtype == FLOAT32:
-            return None
-        return divisor.zero_point if divisor.dtype in BYTES else 0
+        return dispatch(divisor.dtype, floats=None, quantized=divisor.zero_point, integers=0)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         divisor = float(second.scale) * float(node.output.scale)
@@ -217,7 +264,14 @@ class FloorDivide(Division):
         return 0
 
 
+class FloorMod(Binary):
+    types = ()
+    size_types = INDEX_TYPES
+
+
 class Extremum(Binary):
+    size_types = INDEX_TYPES
+
     def fold(self, node: Node) -> list[Array] | None:
         first, second = (tensor.value for tensor in node.inputs)
         wins = first > second if self.function == "maximum" else first < second
@@ -230,6 +284,7 @@ register(
     Multiply("MUL", 18, 7, "multiply"),
     Divide("DIV", 42, 2, "divide"),
     FloorDivide("FLOOR_DIV", 90, 3, "floor_divide"),
+    FloorMod("FLOOR_MOD", 95, 2, "floor_mod"),
     Extremum("MAXIMUM", 55, 4, "maximum"),
     Extremum("MINIMUM", 57, 4, "minimum"),
     SquaredDifference("SQUARED_DIFFERENCE", 99, 2, "squared_difference"),

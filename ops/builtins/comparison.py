@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from ..core.model import BOOL, BYTES, FLOAT32, INT32, INT64, Node, Shape, require
+import numpy as np
+
+from ..core.elements import BOOL, BYTES, FLOAT32, INT32, INT64
+from ..core.errors import require
+from ..core.model import Array, Node
+from ..core.operands import as_sizes
 from ..core.registry import Operator, register, require_same_type
+from ..core.sizes import Shape, is_one, surely
 from ..core.step import Step
 from ..core.tiers import Target
 from ..steps.mapping import Formula, broadcast_shape, map_elements
@@ -33,13 +39,21 @@ class Select(Operator):
     def aligned_shapes(self, node: Node) -> list[Shape]:
         return [tensor.shape for tensor in node.inputs]
 
+    def _shapes_of_operands(self, node: Node) -> list[Shape]:
+        return [()] * 3 if is_one(node.output.size) else self.aligned_shapes(node)
+
     def shapes(self, node: Node) -> list[Shape]:
-        if all(tensor.size == 1 for tensor in (*node.inputs, node.output)):
+        if all(surely(tensor.size == 1) for tensor in (*node.inputs, node.output)):
             return [node.output.shape]  # the runtime keeps the stored rank
         return [broadcast_shape(*self.aligned_shapes(node))]
 
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        operands = zip(node.inputs, self._shapes_of_operands(node))
+        condition, *choices = (as_sizes(tensor).reshape(shape) for tensor, shape in operands)
+        return [np.where(condition.astype(BOOL), *choices)]
+
     def lower(self, node: Node, target: Target) -> list[Step]:
-        shapes = self.aligned_shapes(node) if node.output.size > 1 else ()
+        shapes = self._shapes_of_operands(node)
         return map_elements(Formula("select", {}), node.inputs, node.output, target, shapes)
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.model import BOOL, BYTES, FLOAT16, FLOAT32, INT16, INT32, INT64, Array, Node, require
+from ..core.elements import BOOL, BYTES, FLOAT16, FLOAT32, INT16, INT32, INT64, Scheme
+from ..core.errors import require
+from ..core.model import Array, Node
+from ..core.operands import INDEX_TYPES, as_sizes
 from ..core.registry import Operator, register
 from ..core.step import Step
 from ..core.tiers import Target
@@ -62,11 +65,11 @@ class Dequantize(Operator):
             require(source.data is not None, "its float16 input is not constant")
             return
         require_usable_scales(source)
-        if len(source.scales) > 1:
+        if source.quantization.scheme is Scheme.PER_CHANNEL:
             require(source.data is not None, "its per-channel input is not constant")
-            axis = source.quantized_axis
+            axis = source.quantization.axis
             require(
-                0 <= axis < source.rank and source.shape[axis] == len(source.scales),
+                0 <= axis < source.rank and source.shape[axis] == len(source.quantization.scales),
                 "its scales do not match its quantized dimension",
             )
 
@@ -74,10 +77,11 @@ class Dequantize(Operator):
         source = node.inputs[0]
         values = source.value.astype(FLOAT32)
         if source.dtype != FLOAT16:
-            along = [-1 if axis == source.quantized_axis else 1 for axis in range(source.rank)]
-            values -= source.zero_points.astype(FLOAT32).reshape(along)
+            quantization = source.quantization
+            along = [-1 if axis == quantization.axis else 1 for axis in range(source.rank)]
+            values -= np.array(quantization.zero_points, FLOAT32).reshape(along)
             with np.errstate(over="ignore"):
-                values *= source.scales.reshape(along)
+                values *= np.array(quantization.scales, FLOAT32).reshape(along)
         return [values]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
@@ -98,6 +102,9 @@ class Cast(Operator):
     def fold(self, node: Node) -> list[Array] | None:
         source = node.inputs[0]
         return None if source.dtype == FLOAT32 else [source.value.astype(node.output.dtype)]
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        return [as_sizes(node.inputs[0])] if node.output.dtype in INDEX_TYPES else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output = node.inputs[0], node.output

@@ -6,16 +6,21 @@ import itertools
 
 import numpy as np
 
-from ..core.model import FLOAT32, INT8, INT32, Node, Shape, Tensor, require
+from ..core.elements import FLOAT32, INT8, INT32
+from ..core.errors import require
+from ..core.model import Node, Tensor
+from ..core.operands import integers
 from ..core.registry import Operator, register
-from ..core.step import Step, ceil_div
+from ..core.sizes import Shape, ceil_div, remembered
+from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import activation_range
+from ..numerics.scaling import scaling_of
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
 from ..steps.products.phases import PhaseGemm
 from ..steps.products.winograd import Winograd, pays_off
-from ..steps.weights import Weights, check_weighted, require_bias, scaling_of
+from ..steps.weights import Weights, check_weighted, require_bias
 from ..steps.window import Axis, image_axes, slide
 
 WINDOW_OPTIONS = [(name, "i4") for name in ("padding", "stride_width", "stride_height")]
@@ -32,6 +37,7 @@ def check_convolution(node: Node, source: Tensor, bias: Tensor | None, channel_a
 
 class Conv2D(Operator):
     arity = (2, 3)
+    fixed_inputs = (1, 2)
     options = (*WINDOW_OPTIONS, ("activation", "i4"), *DILATION_OPTIONS)
     notes = "Groups; filter and bias constant or computed at run time"
 
@@ -43,13 +49,7 @@ class Conv2D(Operator):
 
     def geometry(self, node: Node) -> Geometry:
         source, weights = node.inputs[:2]
-        height, width = image_axes(node, weights.shape[1:3])
-        channels, in_group = source.shape[3], weights.shape[3]
-        require(channels and weights.size, "its input or its filter has no channels")
-        require(channels % in_group == 0, "its filter's channels do not divide its input's")
-        groups = channels // in_group
-        require(weights.shape[0] % groups == 0, "its groups do not divide its output channels")
-        return Geometry(source.shape[0], Axis(), height, width, channels, groups)
+        return _geometry(source.shape, weights.shape, *image_axes(node, weights.shape[1:3]))
 
     def shapes(self, node: Node) -> list[Shape]:
         geometry, channels = self.geometry(node), node.inputs[1].shape[0]
@@ -59,17 +59,30 @@ class Conv2D(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, geometry = node.inputs[0], self.geometry(node)
         weights = Weights(node.inputs[1], node.optional(2))
-        scaling = scaling_of(node, source, weights.tensor)
+        scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
         if target.fast_math and pays_off(geometry, weights, target):
-            return [Winograd(source, node.output, geometry, weights, scaling.bounds, target)]
-        elements = weights.elements.reshape(geometry.groups, -1, weights.elements[0].size)
+            step = Winograd(source, node.output, geometry, weights, scaling.bounds, target)
+            return [*weights.steps, step]
+        channels = int(weights.tensor.shape[0]) // geometry.groups
+        elements = weights.elements.reshape(geometry.groups, channels, -1)
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
         return [*weights.steps, product]
+
+
+@remembered
+def _geometry(source: Shape, filters: Shape, height: Axis, width: Axis) -> Geometry:
+    channels, in_group = int(source[3]), int(filters[3])
+    require(channels and all(filters), "its input or its filter has no channels")
+    require(channels % in_group == 0, "its filter's channels do not divide its input's")
+    groups = channels // in_group
+    require(filters[0] % groups == 0, "its groups do not divide its output channels")
+    return Geometry(source[0], Axis(), height, width, channels, groups)
 
 
 class Conv3D(Operator):
     types = (FLOAT32,)
     arity = (2, 3)
+    fixed_inputs = (1, 2)
     options = (
         *WINDOW_OPTIONS,
         ("stride_depth", "i4"),
@@ -93,7 +106,7 @@ class Conv3D(Operator):
             slide(options.padding, *values)
             for values in zip(source.shape[1:4], weights.shape, strides, dilations)
         )
-        return Geometry(source.shape[0], depth, height, width, source.shape[4])
+        return Geometry(source.shape[0], depth, height, width, weights.shape[3])
 
     def shapes(self, node: Node) -> list[Shape]:
         geometry, channels = self.geometry(node), node.inputs[1].shape[4]
@@ -103,7 +116,7 @@ class Conv3D(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
         elements = weights.elements.reshape(-1, node.output.shape[4]).T[None]
-        scaling = scaling_of(node, source, weights.tensor)
+        scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
         product = Gemm(source, node.output, self.geometry(node), weights, elements, scaling, target)
         return [*weights.steps, product]
 
@@ -113,9 +126,10 @@ class TransposeConv(Operator):
 
     typed_input = 2
     arity = (3, 4)
+    fixed_inputs = (1, 3)
     options = (*WINDOW_OPTIONS, ("activation", "i4"))
     value_inputs = (0,)
-    replans = True
+    values_may_arrive = True
     notes = "The output shape may arrive at run time"
 
     def check(self, node: Node) -> None:
@@ -126,7 +140,7 @@ class TransposeConv(Operator):
 
     def forward_axes(self, node: Node) -> list[Axis]:
         """The convolution that this one is the transpose of."""
-        sizes, taps = node.inputs[0].value.ravel().tolist()[1:3], node.inputs[1].shape[1:3]
+        sizes, taps = integers(node.inputs[0])[1:3], node.inputs[1].shape[1:3]
         strides = node.options.stride_height, node.options.stride_width
         return [slide(node.options.padding, *values) for values in zip(sizes, taps, strides)]
 
@@ -136,49 +150,54 @@ class TransposeConv(Operator):
         require(weights.size, "its filter is empty")
         require(source.shape[3] == weights.shape[3], "its filter's channels are not its input's")
         require_bias(node.optional(3), weights.shape[0])
-        shape = tuple(wanted.value.ravel().tolist())
+        shape = tuple(integers(wanted))
+        require(source.shape[1] > 0 and source.shape[2] > 0, "its input is empty")
         fits = (shape[0], *(axis.outputs for axis in self.forward_axes(node))) == source.shape[:3]
         require(
             fits and shape[3] == weights.shape[0],
             f"output shape {list(shape)} does not fit an input of {list(source.shape)}",
         )
-        return [shape]
+        return [(*shape[:3], weights.shape[0])]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, weights = node.inputs[2], Weights(node.inputs[1], node.optional(3))
-        forward, scaling = self.forward_axes(node), scaling_of(node, source, node.inputs[1])
-        strides = tuple(axis.stride for axis in forward)
-        products = []
-        for phase in itertools.product(*(range(min(a.stride, a.size)) for a in forward)):
+        source, filters, bias = node.inputs[2], node.inputs[1], node.optional(3)
+        scaling = scaling_of(source, filters, node.output, node.options.activation)
+        forward = self.forward_axes(node)
+        strides = tuple(int(axis.stride) for axis in forward)
+        steps: list[Step] = []
+        for phase in itertools.product(*map(range, strides)):
             (height, rows), (width, columns) = map(_phase_axis, forward, phase)
-            elements = weights.elements[:, rows][:, :, columns]
+            if not (height.outputs > 0 and width.outputs > 0):
+                continue
+            weights = Weights(filters, bias)
+            elements = weights.elements[:, rows, columns][:, ::-1, ::-1]
             if not elements.size:  # a stride longer than the filter leaves just the bias
-                elements = np.zeros_like(weights.elements[:, :1, :1])
-                height, width = (Axis(axis.size, axis.outputs) for axis in (height, width))
-            geometry = Geometry(source.shape[0], Axis(), height, width, source.shape[3])
-            elements = elements.reshape(1, len(elements), -1)
-            products.append(
-                PhaseGemm(
-                    phase,
-                    strides,
-                    source,
-                    node.output,
-                    geometry,
-                    weights,
-                    elements,
-                    scaling,
-                    target,
-                )
-            )
-        return [*weights.steps, *products]
+                weights = Weights(_blank_filter(filters), bias)
+                elements = weights.elements
+                height, width = (Axis(a.size, a.outputs, overhang=1) for a in (height, width))
+            geometry = Geometry(source.shape[0], Axis(), height, width, filters.shape[3])
+            arguments = source, node.output, geometry, weights, elements[None], scaling, target
+            product = PhaseGemm(phase, strides, *arguments)
+            steps += [*weights.steps, product]
+        return steps
 
 
-def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, list[int]]:
-    """The window that gives one phase of the outputs, and its taps in the order of the inputs."""
-    ahead, first_tap = divmod(phase + forward.before, forward.stride)
-    taps = list(range(first_tap, forward.taps, forward.stride))[::-1]
+def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, slice]:
+    """The window that gives one phase of the outputs, and its taps, which meet the inputs in
+    reverse."""
+    stride = int(forward.stride)
+    ahead, first_tap = divmod(phase + int(forward.before), stride)
+    taps = len(range(first_tap, forward.taps, stride))
     outputs = ceil_div(forward.size - phase, forward.stride)
-    return Axis(forward.outputs, outputs, len(taps), before=len(taps) - 1 - ahead), taps
+    axis = Axis(forward.outputs, outputs, taps, before=taps - 1 - ahead, overhang=taps + 1)
+    return axis, slice(first_tap, None, stride)
+
+
+def _blank_filter(filters: Tensor) -> Tensor:
+    shape = (filters.shape[0], 1, 1, filters.shape[3])
+    return filters.once(
+        "blank", lambda: filters.holding(np.full(shape, filters.zero_point, filters.dtype))
+    )
 
 
 register(Conv2D("CONV_2D", 3, 6), Conv3D("CONV_3D", 132, 1), TransposeConv("TRANSPOSE_CONV", 67, 4))

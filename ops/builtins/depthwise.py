@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.model import Node, Shape, Tensor, require
+from ..core.errors import require
+from ..core.model import Node
 from ..core.registry import Operator, register
+from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target
+from ..numerics.scaling import scaling_of
 from ..steps.depthwise import Depthwise
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
-from ..steps.weights import Repack, Weights, require_bias, scaling_of
+from ..steps.weights import Repack, Weights, require_bias
 from ..steps.window import Axis, image_axes
 from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
 
@@ -21,6 +24,7 @@ _WIDEST_FILTER = 64
 
 class DepthwiseConv2D(Operator):
     arity = (2, 3)
+    fixed_inputs = (1, 2)
     options = (*WINDOW_OPTIONS, ("depth_multiplier", "i4"), ("activation", "i4"), *DILATION_OPTIONS)
     notes = "Any depth multiplier; filter and bias constant or computed at run time"
 
@@ -36,7 +40,7 @@ class DepthwiseConv2D(Operator):
         height, width = image_axes(node, weights.shape[1:3])
         channels = weights.shape[3]
         require(
-            channels and source.shape[3] and channels % source.shape[3] == 0,
+            channels and source.shape[3] and channels % int(source.shape[3]) == 0,
             "its filter's channels are not a multiple of its input's",
         )
         require_bias(node.optional(2), channels)
@@ -45,8 +49,8 @@ class DepthwiseConv2D(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
         height, width = image_axes(node, weights.tensor.shape[1:3])
-        scaling = scaling_of(node, source, weights.tensor)
-        groups, channels = source.shape[3], node.output.shape[3]
+        scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
+        groups, channels = int(source.shape[3]), int(node.output.shape[3])
         geometry = Geometry(source.shape[0], Axis(), height, width, groups, groups)
         if groups == 1 or width.taps > _WIDEST_FILTER:
             elements = weights.elements.reshape(-1, channels).T.reshape(
@@ -56,10 +60,7 @@ class DepthwiseConv2D(Operator):
             return [*weights.steps, product]
         steps: list[Step] = []
         if channels != groups:
-            shape = (*source.shape[:3], channels)
-            repeated = Tensor(
-                source.dtype, shape, scales=source.scales, zero_points=source.zero_points
-            )
+            repeated = source.like((*source.shape[:3], channels))
             steps.append(Repack(source, repeated, np.arange(channels) // (channels // groups) + 1))
             source = repeated
         step = Depthwise(source, node.output, height, width, weights, scaling, target)

@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from ..core.model import INT16, Node, Shape, Tensor, require
+from ..core.elements import INT16
+from ..core.errors import require
+from ..core.model import Array, Node, Tensor
 from ..core.operands import (
     INDEX_TYPES,
     MOVABLE_TYPES,
+    as_sizes,
     require_indices,
     require_type_kept,
     resolve_axis,
 )
 from ..core.registry import Operator, register
+from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target
 from ..steps.pick import OUT_OF_RANGE, Pick
@@ -27,8 +31,10 @@ class _Gathering(Operator):
 
 
 def _require_known_indices_inside(indices: Tensor, sizes: Shape) -> None:
-    if indices.data is not None:
-        require(np.all((indices.data >= 0) & (indices.data < np.array(sizes))), OUT_OF_RANGE)
+    if indices.data is not None and indices.data.size:
+        greatest = indices.data.reshape(-1, len(sizes)).max(axis=0).tolist()
+        inside = all(index < size for index, size in zip(greatest, sizes))
+        require(inside and indices.data.min() >= 0, OUT_OF_RANGE)
 
 
 class Gather(_Gathering):
@@ -49,6 +55,12 @@ class Gather(_Gathering):
         _require_known_indices_inside(indices, source.shape[axis : axis + 1])
         return [(*source.shape[:axis], *indices.shape[batch_rank:], *source.shape[axis + 1 :])]
 
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
+        if batch_rank or indices.data is None:
+            return None
+        return [np.array(as_sizes(source).take(indices.data, axis), object)]
+
     def lower(self, node: Node, target: Target) -> list[Step]:
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
         return [Pick(source, indices, node.output, range(axis, axis + 1), batch_rank)]
@@ -58,7 +70,7 @@ class GatherNd(_Gathering):
     def shapes(self, node: Node) -> list[Shape]:
         source, indices = node.inputs
         require(source.rank and indices.rank, "an input is a scalar")
-        depth = indices.shape[-1]
+        depth = int(indices.shape[-1])
         require(depth <= source.rank, "it has more indices than its input has dimensions")
         _require_known_indices_inside(indices, source.shape[:depth])
         return [(*indices.shape[:-1], *source.shape[depth:])]

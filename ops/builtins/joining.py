@@ -1,12 +1,13 @@
 """CONCATENATION and PACK, and their inverses SPLIT, SPLIT_V and UNPACK."""
 
-import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.model import FLOAT32, INT8, INT32, UINT8, Array, Node, Shape, Tensor, require
+from ..core.algebra import Size
+from ..core.elements import FLOAT32, INT8, INT32, UINT8
+from ..core.errors import require
+from ..core.model import Array, Node, Tensor
 from ..core.operands import (
     MOVABLE_TYPES,
     integers,
@@ -16,6 +17,7 @@ from ..core.operands import (
     resolve_axis,
 )
 from ..core.registry import Operator, register, require_same_type
+from ..core.sizes import Shape, Span, fixed_or, product, surely
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.contraction import multiply_add, reference_fuses
@@ -25,26 +27,29 @@ from ..numerics.quantization import (
     round_half_away,
     same_quantization,
 )
+from ..signatures.movement import MOST_INTERLEAVED
 from ..steps.lookup import every_value, look_up
-from ..steps.strided import MOST_INTERLEAVED, Interleave, View, copy
+from ..steps.strided import Interleave, View, copy
 
 _ANY_NUMBER = 2**31
 
 
 def _shares(whole: Tensor, axis: int, parts: list[Tensor]) -> Iterator[tuple[Tensor, View]]:
     """Each part, and where it lies in the whole."""
-    outer = math.prod(whole.shape[:axis])
+    outer = product(whole.shape[:axis])
     matrix = View.of(whole, (outer, whole.size // outer))
-    edges = itertools.accumulate((part.size // outer for part in parts), initial=0)
-    for part, span in zip(parts, itertools.pairwise(edges)):
-        yield part, matrix.take(range(*span), axis=1)
+    start: Size = 0
+    for part in parts:
+        width = part.size // outer
+        yield part, matrix.take(Span(start, width), axis=1)
+        start += width
 
 
 def _join(parts: list[Tensor], output: Tensor, axis: int) -> list[Step]:
-    outer = math.prod(output.shape[:axis])
-    unit, *other_units = {part.nbytes // outer for part in parts}
+    outer = product(output.shape[:axis])
+    unit, *other_units = {fixed_or(part.nbytes // outer, 0) for part in parts}
     few = 1 < len(parts) <= MOST_INTERLEAVED
-    if few and unit in (1, 2, 4) and not other_units and outer >= Interleave.row_multiple:
+    if few and unit in (1, 2, 4) and not other_units and surely(outer >= Interleave.row_multiple):
         return [Interleave(parts, output, unit)]
     return [
         step
@@ -57,7 +62,7 @@ def _separate(source: Tensor, parts: list[Tensor], axis: int) -> list[Step]:
     return [step for part, place in _shares(source, axis, parts) for step in copy(place, part)]
 
 
-def _with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
+def _with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
@@ -85,14 +90,19 @@ class Concatenation(Operator):
         first = node.inputs[0]
         axis = resolve_axis(node.options.axis, first.rank)
         require(
-            len({(t.rank, _with_size(t.shape, axis)) for t in node.inputs}) == 1,
+            all(
+                t.rank == first.rank and _with_size(t.shape, axis) == _with_size(first.shape, axis)
+                for t in node.inputs
+            ),
             "its inputs differ in shape along another axis",
         )
         return [_with_size(first.shape, axis, sum(t.shape[axis] for t in node.inputs))]
 
     def fold(self, node: Node) -> list[Array] | None:
-        values = [tensor.value for tensor in node.inputs]
+        values = [tensor.known for tensor in node.inputs]
         return None if self._rescaled(node) else [np.concatenate(values, node.options.axis)]
+
+    fold_sizes = fold
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         output, fused = node.output, reference_fuses(target.tier)
@@ -121,13 +131,15 @@ class Pack(Operator):
         require_same_encoding(*node.inputs, node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
-        shape, *others = {tensor.shape for tensor in node.inputs}
-        require(not others, "its inputs differ in shape")
+        shape = node.inputs[0].shape
+        require(all(tensor.shape == shape for tensor in node.inputs), "its inputs differ in shape")
         axis = resolve_axis(node.options.axis, len(shape) + 1)
         return [(*shape[:axis], len(node.inputs), *shape[axis:])]
 
     def fold(self, node: Node) -> list[Array] | None:
-        return [np.stack([tensor.value for tensor in node.inputs], node.options.axis)]
+        return [np.stack([tensor.known for tensor in node.inputs], node.options.axis)]
+
+    fold_sizes = fold
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         return _join(node.inputs, node.output, node.options.axis % node.output.rank)
@@ -146,6 +158,11 @@ class _Separating(Operator):
         given = node.inputs[self.value_inputs[-1]]
         require_indices(given, types=(INT32,))
         return resolve_axis(integers(given, 1)[0], node.inputs[self.typed_input].rank)
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        source = node.inputs[self.typed_input]
+        shares = _shares(source, self.axis(node), node.outputs)
+        return [place.elements() for _, place in shares] if source.size else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         return _separate(node.inputs[self.typed_input], node.outputs, self.axis(node))
@@ -176,7 +193,7 @@ class SplitV(_Separating):
         if -1 in sizes:
             sizes[sizes.index(-1)] = shape[axis] - sum(sizes) - 1
         require(
-            min(sizes) >= 0 and sum(sizes) == shape[axis],
+            all(size >= 0 for size in sizes) and sum(sizes) == shape[axis],
             f"its sizes do not add up to {shape[axis]}",
         )
         return [_with_size(shape, axis, size) for size in sizes]

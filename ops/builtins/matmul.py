@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
-from ..core.model import FLOAT32, INT8, Array, Node, Shape, Tensor, Unsupported, require
+from ..core.elements import FLOAT32, INT8, is_quantized
+from ..core.errors import require
+from ..core.model import Array, Node, Tensor
 from ..core.registry import Operator, register
+from ..core.sizes import Shape, Span, is_one, product, round_up, varies
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import Activation, activation_range, require_quantized
-from ..numerics.scaling import Scaling
+from ..numerics.scaling import UNSCALED, scaling_of
+from ..steps.mapping import broadcast_shape
 from ..steps.products.batches import BatchedGemm
 from ..steps.products.gemm import Gemm
+from ..steps.products.matrix_vector import MatrixVector, reads_in_place
+from ..steps.products.panels import Matrices
 from ..steps.products.patches import Geometry
-from ..steps.weights import Repack, Weights, check_weighted, require_bias, scaling_of
+from ..steps.products.tiling import variable_width
+from ..steps.strided import View, copy, fill
+from ..steps.weights import Weights, check_weighted, require_bias
 
 
 class FullyConnected(Operator):
     arity = (2, 3)
+    fixed_inputs = (1, 2)
     options = (("activation", "i4"), ("weights_format", "i4"), ("keep_num_dims", "?"))
     notes = "Weights per tensor or per channel, constant or computed at run time"
 
@@ -44,9 +49,11 @@ class FullyConnected(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
         depth = weights.tensor.shape[1]
-        scaling = scaling_of(node, source, weights.tensor)
-        scaling.in_float64 = True
+        scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
+        scaling = scaling._replace(in_float64=True)
         geometry = Geometry.matrix(source.size // depth, depth)
+        if reads_in_place(geometry.rows, weights, target.tier):
+            return [MatrixVector(source, node.output, weights, scaling, target.tier)]
         elements = weights.elements[None]
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
         return [*weights.steps, product]
@@ -68,44 +75,55 @@ class BatchMatmul(Operator):
         require(min(left.rank, right.rank) >= 2, "an input is not a matrix")
         rows, depth = left.shape[-2:][:: -1 if node.options.adjoint_left else 1]
         right_depth, columns = right.shape[-2:][:: -1 if node.options.adjoint_right else 1]
-        require(depth == right_depth != 0, "the inner dimensions of its matrices differ or are 0")
-        try:
-            return [(*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), rows, columns)]
-        except ValueError:
-            raise Unsupported("its batch dimensions do not broadcast") from None
+        require(depth == right_depth, "the inner dimensions of its matrices differ")
+        return [(*broadcast_shape(left.shape[:-2], right.shape[:-2]), rows, columns)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        (left, right), output = node.inputs, node.output
-        weights, steps = Weights(right, None), []
-        weights.known &= math.prod(right.shape[:-2]) == 1  # else one bias could not serve all
-        elements = weights.elements.reshape(-1, *right.shape[-2:])
-        elements = elements if node.options.adjoint_right else elements.transpose(0, 2, 1)
-        if node.options.adjoint_left:
-            matrix = np.arange(1, math.prod(left.shape[-2:]) + 1).reshape(left.shape[-2:])
-            transposed = Tensor(
-                left.dtype, left.shape, scales=left.scales, zero_points=left.zero_points
-            )
-            steps.append(Repack(left, transposed, matrix.T))
-            left = transposed
-
-        scaling = Scaling((-math.inf, math.inf))
-        if output.dtype != FLOAT32:
-            real = float(left.scale) * float(right.scale) / float(output.scale)
-            bounds = activation_range(Activation.NONE, output)
-            scaling = Scaling(bounds, np.full(output.shape[-1], real), output.zero_point)
-        geometry = Geometry.matrix(math.prod(output.shape[:-1]), elements.shape[2])
-        arguments = left, output, geometry, weights, elements, scaling, target
-        if len(elements) == 1:
-            product = Gemm(*arguments)
+        (left, right), output, options = node.inputs, node.output, node.options
+        if not left.size:
+            return fill(output.zero_point if is_quantized(output.dtype) else 0, View.of(output))
+        steps: list[Step] = []
+        left = _transposed(left, steps) if options.adjoint_left else left
+        (*batches, rows, columns), matrices = output.shape, product(right.shape[:-2])
+        weights = Weights(right, None)
+        weights.known &= is_one(matrices)  # else one bias could not serve all
+        elements: Array | Matrices
+        if right.data is None:
+            right = _transposed(right, steps) if options.adjoint_right else right
+            # A kernel's last panel has a fixed width, so a variable one is padded, and then cut.
+            if varies(columns):
+                padded = round_up(columns, variable_width(target.tier))
+                output = output.like((*batches, rows, padded))
+            elements = Matrices(right, (matrices, output.shape[-1], right.shape[-2]))
+            depth = right.shape[-2]
         else:
-            product = BatchedGemm(_batches(left, output), _batches(right, output), *arguments)
-        return [*steps, *weights.steps, product]
+            elements = right.data.reshape(-1, *right.data.shape[-2:])
+            elements = elements if options.adjoint_right else elements.swapaxes(1, 2)
+            depth = elements.shape[2]
+
+        scaling = UNSCALED
+        if is_quantized(output.dtype):
+            scaling = scaling_of(left, right, output, Activation.NONE)
+        geometry = Geometry.matrix(product(output.shape[:-1]), depth)
+        arguments = left, output, geometry, weights, elements, scaling, target
+        if is_one(matrices):
+            step = Gemm(*arguments)
+        else:
+            step = BatchedGemm(
+                [left.shape[:-2], right.shape[:-2], tuple(batches)], rows, *arguments
+            )
+        steps += [*weights.steps, step]
+        if output is not node.output:
+            steps += copy(View.of(output).take(Span(0, columns), axis=output.rank - 1), node.output)
+        return steps
 
 
-def _batches(operand: Tensor, output: Tensor) -> Array:
-    """Which of the operand's matrices goes into each of the output's."""
-    numbers = np.arange(math.prod(operand.shape[:-2])).reshape(operand.shape[:-2])
-    return np.broadcast_to(numbers, output.shape[:-2]).ravel()
+def _transposed(matrices: Tensor, steps: list[Step]) -> Tensor:
+    rank = matrices.rank
+    view = View.of(matrices).transposed([*range(rank - 2), rank - 1, rank - 2])
+    result = matrices.like(view.shape)
+    steps += copy(view, result)
+    return result
 
 
 register(FullyConnected("FULLY_CONNECTED", 9, 12), BatchMatmul("BATCH_MATMUL", 126, 4))

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from ..core.model import FLOAT32, INT8, INT32, SCRATCH, Node, Ref, Shape, constant, require
+from ..core.elements import FLOAT32, INT8, INT32, is_quantized, limits
+from ..core.errors import require
+from ..core.model import SCRATCH, Node, Ref, constant
 from ..core.registry import Operator, register, require_same_type
-from ..core.step import Argument, Step
+from ..core.sizes import Shape
+from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.fixed_point import Factor, exp_of_negative, factor
 from ..numerics.quantization import Activation, quantize_multiplier, require_quantized
@@ -45,8 +50,8 @@ def _powers(scaling: Factor) -> Ref:
 def _require_output(node: Node, levels: int, above_lowest: int) -> None:
     """The output's quantization is fixed: `levels` to one, with zero `above_lowest`."""
     output = node.output
-    if output.dtype != FLOAT32:
-        zero_point = np.iinfo(output.dtype).min + above_lowest
+    if is_quantized(output.dtype):
+        zero_point = limits(output.dtype)[0] + above_lowest
         require(
             output.scale == 1 / levels and output.zero_point == zero_point,
             f"its output does not have scale 1/{levels} and zero point {zero_point}",
@@ -60,14 +65,14 @@ class Softmax(Normalization):
         super().check(node)
         output = node.output
         require(0 <= node.options.beta < np.inf, "its beta is negative or not finite")
-        if output.dtype != FLOAT32:
+        if is_quantized(output.dtype):
             _exponent_factor(node, node.options.beta)
         if output.dtype == INT8:
             is_standard = output.zero_point == -128 and abs(output.scale * 256 - 1) <= 0.001
             require(is_standard, "its output does not have scale 1/256 and zero point -128")
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if node.output.dtype == FLOAT32:
+        if not is_quantized(node.output.dtype):
             return [Rows(node, target, "softmax", 12, beta=node.options.beta)]
         powers = _powers(_exponent_factor(node, node.options.beta))
         scratch = SCRATCH.at(0, INT32)
@@ -78,15 +83,15 @@ class LogSoftmax(Normalization):
     def check(self, node: Node) -> None:
         super().check(node)
         _require_output(node, 16, 255)
-        if node.output.dtype != FLOAT32:
+        if is_quantized(node.output.dtype):
             _exponent_factor(node, 1)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if node.output.dtype == FLOAT32:
+        if not is_quantized(node.output.dtype):
             return [Rows(node, target, "log_softmax", 12)]
         scaling = _exponent_factor(node, 1)
         inverse = factor(2 ** (31 - scaling.left) / scaling.multiplier)
-        arguments: dict[str, Argument] = {"powers": _powers(scaling), "reach": _reach(scaling)}
+        arguments: dict[str, Any] = {"powers": _powers(scaling), "reach": _reach(scaling)}
         arguments |= {"multiplier": scaling.multiplier, "left": scaling.left}
         arguments |= {"inverse": inverse.multiplier, "inverse_exponent": -inverse.right}
         return [Rows(node, target, "quantized_log_softmax", 30, **arguments)]
@@ -101,7 +106,7 @@ class L2Normalization(Normalization):
         _require_output(node, 128, 128)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if node.output.dtype == FLOAT32:
+        if not is_quantized(node.output.dtype):
             return [Rows(node, target, "l2_norm", 6)]
         return [Rows(node, target, "quantized_l2_norm", 15, zero_point=node.inputs[0].zero_point)]
 

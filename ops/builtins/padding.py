@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from ..core.model import BYTES, Node, Shape, require
+from ..core.algebra import Size, larger
+from ..core.elements import BYTES, limits
+from ..core.errors import require
+from ..core.model import Node
 from ..core.operands import (
     MOVABLE_TYPES,
     integers,
@@ -13,6 +14,7 @@ from ..core.operands import (
     require_type_kept,
 )
 from ..core.registry import Operator, register, require_same_type
+from ..core.sizes import Shape, Span
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import same_quantization
@@ -21,11 +23,11 @@ from ..steps.strided import View, copy, fill
 _REFLECT, _SYMMETRIC = 1, 2
 
 
-def _margins(node: Node) -> list[tuple[int, int]]:
+def _margins(node: Node) -> list[tuple[Size, Size]]:
     source, paddings = node.inputs[:2]
     require(paddings.shape == (source.rank, 2), "its paddings are not a pair for each dimension")
     amounts = integers(paddings)
-    require(min(amounts, default=0) >= 0, "a padding is negative")
+    require(all(amount >= 0 for amount in amounts), "a padding is negative")
     return list(zip(amounts[::2], amounts[1::2]))
 
 
@@ -41,13 +43,13 @@ class _Padding(Operator):
     def shapes(self, node: Node) -> list[Shape]:
         return [tuple(size + sum(pair) for size, pair in zip(node.inputs[0].shape, _margins(node)))]
 
-    def surround(self, node: Node, slab: View, axis: int, inside: range) -> Iterator[Step]:
+    def surround(self, node: Node, slab: View, axis: int, inside: Span) -> Iterator[Step]:
         """Write the rest of a slab, whose positions `inside` along `axis` are done."""
         raise NotImplementedError
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, whole = node.inputs[0], View.of(node.output)
-        inside = [range(pair[0], pair[0] + n) for n, pair in zip(source.shape, _margins(node))]
+        inside = [Span(pair[0], n) for n, pair in zip(source.shape, _margins(node))]
         steps = copy(View.of(source), whole.take(*inside))
         for axis in reversed(range(source.rank)):  # so that outer margins are long runs
             steps += self.surround(node, whole.take(*inside[:axis]), axis, inside[axis])
@@ -64,10 +66,10 @@ class Pad(_Padding):
         if value is not None:
             (require_same_encoding if output.dtype in BYTES else require_same_type)(value, output)
         elif output.dtype in BYTES:
-            limits = np.iinfo(output.dtype)
+            low, high = limits(output.dtype)
             require(
-                limits.min <= output.zero_point <= limits.max
-                and len(node.inputs[0].scales) == len(output.scales),
+                low <= output.zero_point <= high
+                and len(node.inputs[0].quantization.scales) == len(output.quantization.scales),
                 "its output has no usable zero point",
             )
 
@@ -78,13 +80,19 @@ class Pad(_Padding):
     def zero_border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
         source, value, margins = node.inputs[0], node.optional(2), _margins(node)
         zero = value is None or (value.data is not None and value.data.item() == _zero(node))
-        spatial = source.rank == 4 and margins[0] == margins[3] == (0, 0)
-        same = same_quantization(source, node.output)
-        return tuple(margins[1:3]) if zero and spatial and same else None
+        fixed = node.inputs[1].data is not None
+        spatial = fixed and source.rank == 4 and margins[0] == margins[3] == (0, 0)
+        if not (zero and spatial and same_quantization(source, node.output)):
+            return None
+        return tuple((int(before), int(after)) for before, after in margins[1:3])
 
-    def surround(self, node: Node, slab: View, axis: int, inside: range) -> Iterator[Step]:
-        for margin in (range(inside.start), range(inside.stop, slab.shape[axis])):
+    def surround(self, node: Node, slab: View, axis: int, inside: Span) -> Iterator[Step]:
+        for margin in _around(inside, slab.shape[axis]):
             yield from fill(node.optional(2) or _zero(node), slab.take(margin, axis=axis))
+
+
+def _around(inside: Span, size: Size) -> tuple[Span, Span]:
+    return Span(0, inside.start), Span(inside.stop, size - inside.stop)
 
 
 def _zero(node: Node) -> int:
@@ -103,15 +111,16 @@ class MirrorPad(_Padding):
     def shapes(self, node: Node) -> list[Shape]:
         skipped = node.options.mode == _REFLECT
         for size, pair in zip(node.inputs[0].shape, _margins(node)):
-            require(max(pair) <= max(size - skipped, 0), "a padding is wider than its input")
+            fits = larger(*pair) <= larger(size - skipped, 0)
+            require(fits, "a padding is wider than its input")
         return super().shapes(node)
 
-    def surround(self, node: Node, slab: View, axis: int, inside: range) -> Iterator[Step]:
+    def surround(self, node: Node, slab: View, axis: int, inside: Span) -> Iterator[Step]:
         skipped = int(node.options.mode == _REFLECT)
-        before, after = range(inside.start), range(inside.stop, slab.shape[axis])
+        before, after = _around(inside, slab.shape[axis])
         for margin, mirrored in (
-            (before, inside[skipped:][: len(before)][::-1]),
-            (after, inside[::-1][skipped:][: len(after)]),
+            (before, Span(inside.start + skipped + before.length - 1, before.length, -1)),
+            (after, Span(inside.stop - 1 - skipped, after.length, -1)),
         ):
             yield from copy(slab.take(mirrored, axis=axis), slab.take(margin, axis=axis))
 

@@ -1,8 +1,9 @@
 """AVERAGE_POOL_2D and MAX_POOL_2D."""
 
-from ..core.model import Node, Shape
+from ..core.model import Node
 from ..core.operands import require_type_kept
 from ..core.registry import Operator, register
+from ..core.sizes import Shape, is_one
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import Activation, activation_range, require_quantized
@@ -40,12 +41,13 @@ class Pool2D(Operator):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, (height, width) = node.inputs[0], _axes(node)
-        if all(a.outputs == 1 and len(a.overlap(0, 1)[1]) == a.size for a in (height, width)):
+        if all(is_one(a.outputs) and a.overlap(0, 1)[1].length == a.size for a in (height, width)):
             height, width = Axis(), whole_axis(height.size * width.size)
+        images, _, _, channels = source.shape
         bounds = activation_range(node.options.activation, node.output)
         reduction = Reduction(source.dtype, self.combine, self.finish, bounds)
         return [
-            ReduceWindows(source, node.output, height, width, source.shape[3], reduction, target)
+            ReduceWindows(source, node.output, images, height, width, channels, reduction, target)
         ]
 
 

@@ -1,11 +1,19 @@
-"""MEAN, SUM, REDUCE_MAX and REDUCE_MIN."""
+"""MEAN, SUM, REDUCE_PROD, REDUCE_MAX and REDUCE_MIN."""
 
 import itertools
 import math
+from collections.abc import Sequence
 
-from ..core.model import BYTES, FLOAT32, INT32, Node, Shape, Tensor, require
+import numpy as np
+
+from ..core.algebra import Size, larger, smaller
+from ..core.elements import BYTES, INT32, DType, dispatch
+from ..core.errors import require
+from ..core.model import Array, Node, Tensor
 from ..core.operands import (
+    INDEX_TYPES,
     NUMBER_TYPES,
+    as_sizes,
     integers,
     require_indices,
     require_same_encoding,
@@ -13,6 +21,7 @@ from ..core.operands import (
     resolve_axis,
 )
 from ..core.registry import Operator, register
+from ..core.sizes import Shape, is_one, product
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import quantize_multiplier, require_quantized
@@ -26,15 +35,15 @@ def _reduced_axes(node: Node) -> set[int]:
     return {resolve_axis(axis, source.rank) for axis in integers(axes) if source.rank}
 
 
-def _runs(shape: Shape, axes: set[int]) -> list[int]:
+def _runs(shape: Shape, axes: set[int]) -> list[Size]:
     """Merged sizes, by turns kept and reduced. The first and the last are kept, and may be 1."""
-    flagged = [(axis in axes, size) for axis, size in enumerate(shape) if size != 1]
+    flagged = [(axis in axes, size) for axis, size in enumerate(shape) if not is_one(size)]
     groups = itertools.groupby([(False, 1), *flagged, (False, 1)], key=lambda pair: pair[0])
-    return [math.prod(size for _, size in group) for _, group in groups]
+    return [product(size for _, size in group) for _, group in groups]
 
 
 class _OverAxes(Operator):
-    types = NUMBER_TYPES
+    types: Sequence[DType] = NUMBER_TYPES
     arity = (2, 2)
     options = (("keep_dims", "?"),)
     value_inputs = (1,)
@@ -50,7 +59,7 @@ class _OverAxes(Operator):
             return [tuple(1 if axis in axes else size for axis, size in sizes)]
         return [tuple(size for axis, size in sizes if axis not in axes)]
 
-    def arithmetic(self, node: Node, count: int) -> Reduction:
+    def arithmetic(self, node: Node, count: Size) -> Reduction:
         """The Reduction for `count` elements to each output."""
         raise NotImplementedError
 
@@ -60,21 +69,21 @@ class _OverAxes(Operator):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output, axes = node.inputs[0], node.output, _reduced_axes(node)
-        count = source.size // output.size
+        count = product(source.shape[axis] for axis in axes)
         if not count:
             return fill(self.of_nothing(node), View.of(output))
         reduction, runs = self.arithmetic(node, count), _runs(source.shape, axes)
-        if len(runs) == 1 or (len(runs) == 3 and runs[-1] == 1):
-            return [ReduceRows(source, output, reduction, target)]
+        if len(runs) == 1 or (len(runs) == 3 and is_one(runs[-1])):
+            return [ReduceRows(source, output, count, reduction, target)]
         if len(runs) > 5:  # more runs of axes than a window has: gather them at the end
             view = View.of(source).transposed(sorted(range(source.rank), key=axes.__contains__))
             rows = Tensor(source.dtype, view.shape)
-            return [*copy(view, rows), ReduceRows(rows, output, reduction, target)]
+            return [*copy(view, rows), ReduceRows(rows, output, count, reduction, target)]
         height, width = Axis(), whole_axis(count)
         if len(runs) == 5:
             _, outer, kept, inner, _ = runs
             height, width = whole_axis(outer), Axis(kept * inner, kept, inner, inner)
-        return [ReduceWindows(source, output, height, width, runs[-1], reduction, target)]
+        return [ReduceWindows(source, output, runs[0], height, width, runs[-1], reduction, target)]
 
 
 class Extreme(_OverAxes):
@@ -87,7 +96,7 @@ class Extreme(_OverAxes):
         if node.output.dtype in BYTES:
             require_same_encoding(node.inputs[0], node.output)
 
-    def arithmetic(self, node: Node, count: int) -> Reduction:
+    def arithmetic(self, node: Node, count: Size) -> Reduction:
         whole = len(_reduced_axes(node)) == node.inputs[0].rank
         return Reduction(node.output.dtype, self.combine, from_first=whole)
 
@@ -99,7 +108,7 @@ class Sum(_OverAxes):
         if node.output.dtype in BYTES:
             require(_multiplier(node)[1] < 31, "its output's scale is too small")
 
-    def arithmetic(self, node: Node, count: int) -> Reduction:
+    def arithmetic(self, node: Node, count: Size) -> Reduction:
         if node.output.dtype in BYTES:
             return _rescaled_sum(node, count, *_multiplier(node))
         return Reduction(node.output.dtype, "sum")
@@ -107,15 +116,23 @@ class Sum(_OverAxes):
 
 class Mean(Sum):
     def of_nothing(self, node: Node) -> float:
-        return math.nan if node.output.dtype == FLOAT32 else 0
+        return dispatch(node.output.dtype, floats=math.nan, quantized=0, integers=0)
 
-    def arithmetic(self, node: Node, count: int) -> Reduction:
+    def arithmetic(self, node: Node, count: Size) -> Reduction:
         if node.output.dtype not in BYTES:
             return Reduction(node.output.dtype, "sum", "average")
         # The reference divides the multiplier by the count, keeping as many bits as it can.
         multiplier, exponent = _multiplier(node)
-        shift = min(count.bit_length() - 1, 31 + exponent)
+        shift = smaller(count.bit_length() - 1, 31 + exponent)
         return _rescaled_sum(node, count, (multiplier << shift) // count, exponent - shift)
+
+
+class Product(_OverAxes):
+    types = ()
+    size_types = INDEX_TYPES
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        return [np.array(as_sizes(node.inputs[0]).prod(tuple(_reduced_axes(node))), object)]
 
 
 def _multiplier(node: Node) -> tuple[int, int]:
@@ -124,7 +141,7 @@ def _multiplier(node: Node) -> tuple[int, int]:
     return int(multiplier), int(exponent)
 
 
-def _rescaled_sum(node: Node, count: int, multiplier: int, exponent: int) -> Reduction:
+def _rescaled_sum(node: Node, count: Size, multiplier: Size, exponent: Size) -> Reduction:
     return Reduction(
         node.output.dtype,
         "sum",
@@ -132,8 +149,8 @@ def _rescaled_sum(node: Node, count: int, multiplier: int, exponent: int) -> Red
         parameters={
             "offset": node.inputs[0].zero_point * count,
             "multiplier": multiplier,
-            "shift_left": max(exponent, 0),
-            "shift_right": max(-exponent, 0),
+            "shift_left": larger(exponent, 0),
+            "shift_right": larger(-exponent, 0),
             "zero": node.output.zero_point,
         },
     )
@@ -142,6 +159,7 @@ def _rescaled_sum(node: Node, count: int, multiplier: int, exponent: int) -> Red
 register(
     Mean("MEAN", 40, 3),
     Sum("SUM", 74, 2),
+    Product("REDUCE_PROD", 81, 2),
     Extreme("REDUCE_MAX", 82, "max"),
     Extreme("REDUCE_MIN", 89, "min"),
 )

@@ -1,20 +1,18 @@
-"""RESHAPE, SQUEEZE, EXPAND_DIMS and SHAPE: the operators that deal in shapes alone."""
+"""RESHAPE, SQUEEZE and EXPAND_DIMS: the same elements in another shape."""
 
-import math
-
-import numpy as np
-
-from ..core.model import FLOAT16, INT16, INT32, Array, Node, Shape, require
+from ..core.elements import INT32
+from ..core.errors import require
+from ..core.model import Array, Node
 from ..core.operands import (
     MOVABLE_TYPES,
     integers,
-    require_index_output,
     require_indices,
     require_same_encoding,
     require_type_kept,
     resolve_axis,
 )
 from ..core.registry import Operator, register
+from ..core.sizes import Shape, product
 from ..core.step import Step
 from ..core.tiers import Target
 from ..steps.move import Move
@@ -36,7 +34,9 @@ class _SameElements(Operator):
         require_type_kept(node)
 
     def fold(self, node: Node) -> list[Array] | None:
-        return [node.inputs[0].value]
+        return [node.inputs[0].known]
+
+    fold_sizes = fold
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         return [Move(node.inputs[0], node.output)]
@@ -46,7 +46,7 @@ class Reshape(_SameElements):
     arity = (1, 2)
     options = _LISTED_DIMENSIONS
     value_inputs = (1,)
-    replans = True
+    values_may_arrive = True
     notes = "The shape may arrive at run time"
 
     def shapes(self, node: Node) -> list[Shape]:
@@ -55,14 +55,18 @@ class Reshape(_SameElements):
             require(given.size <= _MOST_DIMENSIONS, "its shape has too many dimensions")
             sizes = integers(given)
         else:
-            sizes = [] if _listed(node) == [0] else _listed(node)  # old models' way to say scalar
-        require(min(sizes, default=0) >= -1 and sizes.count(-1) < 2, f"{sizes} is not a shape")
+            sizes = (
+                [] if _listed(node) == [0] else [*_listed(node)]
+            )  # old models' way to say scalar
+        require(
+            all(size >= -1 for size in sizes) and sizes.count(-1) < 2, f"{sizes} is not a shape"
+        )
         if -1 in sizes:
             # A zero on both sides cancels, so that an empty tensor can still be inferred.
-            known = math.prod(size for size in sizes if size > 0)
-            total = math.prod(filter(None, source.shape)) if 0 in sizes else source.size
+            known = product(size for size in sizes if size > 0)
+            total = product(filter(None, source.shape)) if 0 in sizes else source.size
             sizes[sizes.index(-1)] = total // known
-        require(math.prod(sizes) == source.size, f"{source.size} elements do not fill {sizes}")
+        require(product(sizes) == source.size, f"{source.size} elements do not fill {sizes}")
         return [tuple(sizes)]
 
 
@@ -91,25 +95,8 @@ class ExpandDims(_SameElements):
         return [(*shape[:axis], 1, *shape[axis:])]
 
 
-class ShapeOf(Operator):
-    types = (*MOVABLE_TYPES, INT16, FLOAT16)
-    options = (("output_type", "i4"),)
-    reads_only_shapes = True
-    notes = "Computed when the plan is made"
-
-    def check(self, node: Node) -> None:
-        require_index_output(node)
-
-    def shapes(self, node: Node) -> list[Shape]:
-        return [(node.inputs[0].rank,)]
-
-    def fold(self, node: Node) -> list[Array] | None:
-        return [np.array(node.inputs[0].shape, node.output.dtype)]
-
-
 register(
     Reshape("RESHAPE", 22, 1),
     Squeeze("SQUEEZE", 43, 2),
     ExpandDims("EXPAND_DIMS", 70, 1),
-    ShapeOf("SHAPE", 77, 1),
 )

@@ -7,27 +7,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.model import (
-    INT8,
-    INT32,
-    INT64,
-    Array,
-    Node,
-    Shape,
-    Tensor,
-    constant,
-    require,
-)
+from ..core.algebra import estimate
+from ..core.elements import INT8, INT32, INT64
+from ..core.errors import require
+from ..core.model import Array, Node, Tensor, constant
 from ..core.operands import integers, require_indices, require_type_kept
 from ..core.registry import Operator, register
+from ..core.sizes import Shape, varies
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.contraction import multiply_add, reference_fuses
 from ..numerics.quantization import round_half_away
 from ..steps.bilinear import (
     FIXED_POINT_BITS,
-    Bilinear,
     Samples,
+    SampleTable,
+    blend_samples,
 )
 from ..steps.move import Move
 from ..steps.pick import Pick
@@ -37,7 +32,7 @@ _LONGEST_SIDE = 1 << 20  # keeps the reference's fixed-point positions within in
 
 def _ratio(node: Node, axis: int, outputs: int) -> tuple[int, int]:
     corners = int(node.options.align_corners and outputs > 1)
-    return node.inputs[0].shape[axis] - corners, outputs - corners
+    return int(node.inputs[0].shape[axis]) - corners, outputs - corners
 
 
 def _float_positions(
@@ -58,21 +53,30 @@ def _bilinear_positions(node: Node, axis: int, outputs: int, fused: bool = False
 
 
 def _samples(node: Node, axis: int, fused: bool) -> Samples:
-    positions = _bilinear_positions(node, axis, node.output.shape[axis], fused)
-    last = node.inputs[0].shape[axis] - 1
+    positions = _bilinear_positions(node, axis, int(node.output.shape[axis]), fused)
+    last = int(node.inputs[0].shape[axis]) - 1
     lower, upper = (np.clip(rounded(positions), 0, last) for rounded in (np.floor, np.ceil))
     return Samples(lower.astype(INT64), upper.astype(INT64), positions - lower)
 
 
-def _pick_pixels(source: Tensor, output: Tensor, rows: Array, columns: Array) -> list[Step]:
+def _has_variable_sides(node: Node) -> bool:
+    return varies(*node.inputs[0].shape[1:3], *node.output.shape[1:3])
+
+
+def _pick_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
     """A gather for each axis that changes. Columns cost more, so they go where rows are few."""
-    picks = [(2, columns), (1, rows)][:: 1 if len(rows) > source.shape[1] else -1]
-    picks = [(a, at) for a, at in picks if not np.array_equal(at, np.arange(source.shape[a]))]
+    source, output = node.inputs[0], node.output
+    grows = estimate(rows.size) > estimate(source.shape[1])
+    picks = [
+        (axis, picked)
+        for axis, picked in [(2, columns), (1, rows)][:: 1 if grows else -1]
+        if picked.data is None or not np.array_equal(picked.data, range(source.shape[axis]))
+    ]
     steps: list[Step] = []
     for axis, picked in picks:
-        shape = (*source.shape[:axis], len(picked), *source.shape[axis + 1 :])
-        result = output if axis == picks[-1][0] else Tensor(source.dtype, shape)
-        steps.append(Pick(source, constant(picked, INT32), result, range(axis, axis + 1)))
+        shape = (*source.shape[:axis], picked.size, *source.shape[axis + 1 :])
+        result = output if axis == picks[-1][0] else source.like(shape)
+        steps.append(Pick(source, picked, result, range(axis, axis + 1)))
         source = result
     return steps or [Move(source, output)]
 
@@ -81,7 +85,7 @@ class _Resize(Operator):
     arity = (2, 2)
     options = (("align_corners", "?"), ("half_pixel_centers", "?"))
     value_inputs = (1,)
-    replans = True
+    values_may_arrive = True
     notes = "Every mode; the size may arrive at run time"
 
     def check(self, node: Node) -> None:
@@ -100,13 +104,17 @@ class _Resize(Operator):
 
 class ResizeNearest(_Resize):
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, output = node.inputs[0], node.output
+        if _has_variable_sides(node):
+            down, across = SampleTable(node, 1), SampleTable(node, 2)
+            return [down, across, *_pick_pixels(node, down.output, across.output)]
         rounded = round_half_away if node.options.align_corners else np.floor
-        rows, columns = (
-            np.minimum(rounded(_float_positions(node, a, output.shape[a])), source.shape[a] - 1)
-            for a in (1, 2)
-        )
-        return _pick_pixels(source, output, rows, columns)
+
+        def nearest(axis: int) -> Tensor:
+            positions = _float_positions(node, axis, int(node.output.shape[axis]))
+            last = int(node.inputs[0].shape[axis]) - 1
+            return constant(np.minimum(rounded(positions), last), INT32)
+
+        return _pick_pixels(node, nearest(1), nearest(2))
 
 
 class ResizeBilinear(_Resize):
@@ -119,16 +127,20 @@ class ResizeBilinear(_Resize):
             # A rounded step can overshoot. If that first shows after a resize, the edge repeats.
             (shape,) = self.shapes(node)
             require(
-                all(_bilinear_positions(node, a, shape[a])[-1] < source.shape[a] for a in (1, 2)),
+                all(
+                    _bilinear_positions(node, a, int(shape[a]))[-1] < source.shape[a]
+                    for a in (1, 2)
+                ),
                 "the reference kernel reads past the edge of its input",
             )
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source = node.inputs[0]
-        down, across = (_samples(node, axis, reference_fuses(target.tier)) for axis in (1, 2))
-        if all(np.array_equal(samples.lower, samples.upper) for samples in (down, across)):
-            return _pick_pixels(source, node.output, down.lower, across.lower)
-        return [Bilinear(source, node.output, down, across, target)]
+        if _has_variable_sides(node):
+            return blend_samples(node, None, target)
+        samples = [_samples(node, axis, reference_fuses(target.tier)) for axis in (1, 2)]
+        if all(np.array_equal(axis.lower, axis.upper) for axis in samples):
+            return _pick_pixels(node, *(constant(axis.lower, INT32) for axis in samples))
+        return blend_samples(node, samples, target)
 
 
 register(ResizeBilinear("RESIZE_BILINEAR", 23, 4), ResizeNearest("RESIZE_NEAREST_NEIGHBOR", 97, 4))

@@ -1,11 +1,13 @@
 """The operators whose output is one strided view of their input: slices and transposes."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 
-from ..core.model import INT32, Array, Node, Shape, require
+from ..core.algebra import Size, larger, smaller
+from ..core.elements import INT32
+from ..core.errors import require
+from ..core.model import Array, Node, Parameters
 from ..core.operands import (
     INDEX_TYPES,
     MOVABLE_TYPES,
@@ -15,6 +17,7 @@ from ..core.operands import (
     resolve_axis,
 )
 from ..core.registry import Operator, register, require_same_type
+from ..core.sizes import Shape, Span, ceil_div, is_one
 from ..core.step import Step
 from ..core.tiers import Target
 from ..steps.strided import View, copy
@@ -36,10 +39,9 @@ class _Viewing(Operator):
         return [self.view(node).shape]
 
     def fold(self, node: Node) -> list[Array] | None:
-        view, elements = self.view(node), node.inputs[0].value.ravel()
-        grids = np.indices(view.shape, sparse=True)
-        positions = view.offset + sum(grid * stride for grid, stride in zip(grids, view.strides))
-        return [np.asarray(elements[positions])]
+        return [self.view(node).elements()]
+
+    fold_sizes = fold
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         return copy(self.view(node), node.output)
@@ -59,7 +61,7 @@ class Slice(_Viewing):
         ):
             stop = whole if size == -1 else begin + size
             require(0 <= begin <= stop <= whole, f"it takes {begin}:{stop} of a size of {whole}")
-            spans.append(range(begin, stop))
+            spans.append(Span(begin, stop - begin))
         return View.of(source).take(*spans)
 
 
@@ -73,7 +75,7 @@ class StridedSlice(_Viewing):
     notes = "All masks"
 
     def view(self, node: Node) -> View:
-        source, count, masks = node.inputs[0], node.inputs[1].size, node.options
+        source, count, masks = node.inputs[0], int(node.inputs[1].size), node.options
         require(
             count < 32 and not (masks.ellipsis | masks.new_axis) >> count,
             "its masks do not match its indices",
@@ -93,7 +95,7 @@ class StridedSlice(_Viewing):
         )
 
         view, axis = View.of(source), 0
-        shape: list[int] = []
+        shape: list[Size] = []
         for at, bounds in enumerate(zip(*(integers(t, count) for t in node.inputs[1:]))):
             if masks.ellipsis >> at & 1:
                 shape += source.shape[axis : axis + unnamed]
@@ -103,29 +105,39 @@ class StridedSlice(_Viewing):
             else:
                 kept = _positions(source.shape[axis], masks, at, *bounds)
                 view, axis = view.take(kept, axis=axis), axis + 1
-                shape += [] if masks.shrink >> at & 1 else [len(kept)]
+                shape += [] if masks.shrink >> at & 1 else [kept.length]
         return _with_unit_axes(view, (*shape, *source.shape[axis:]))
 
 
 def _positions(
-    size: int, masks: SimpleNamespace, at: int, begin: int, end: int, stride: int
-) -> range:
+    size: Size, masks: Parameters, at: int, begin: Size, end: Size, stride: Size
+) -> Span:
     require(stride, "it has a stride of 0")
-    first, last = (None if m >> at & 1 else n for m, n in ((masks.begin, begin), (masks.end, end)))
-    kept = range(size)[first:last:stride]
+    step = int(stride)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(index: Size) -> Size:
+        return smaller(larger(index + size if index < 0 else index, low), high)
+
+    first = (low if step > 0 else high) if masks.begin >> at & 1 else clamped(begin)
     if masks.shrink >> at & 1:
-        require(stride > 0 and kept.start < size, "it picks an index that is out of range")
-        return range(kept.start, kept.start + 1)
+        require(step > 0 and first < size, "it picks an index that is out of range")
+        return Span(first, 1)
     if masks.offset:
-        require(0 <= kept.start + end <= size - (stride < 0), "an offset leaves its input")
-        return range(kept.start, kept.start + end, stride)
-    return kept
+        last = first + end
+        require(0 <= last <= size - (step < 0), "an offset leaves its input")
+    else:
+        last = (high if step > 0 else low) if masks.end >> at & 1 else clamped(end)
+    distance = last - first if step > 0 else first - last
+    return Span(first, larger(ceil_div(distance, abs(step)), 0), step)
 
 
 def _with_unit_axes(view: View, shape: Shape) -> View:
     """The view in a shape that differs from its own only by dimensions of 1."""
-    strides = (stride for size, stride in zip(view.shape, view.strides) if size != 1)
-    return replace(view, shape=shape, strides=tuple(0 if n == 1 else next(strides) for n in shape))
+    strides = (stride for size, stride in zip(view.shape, view.strides) if not is_one(size))
+    return replace(
+        view, shape=shape, strides=tuple(0 if is_one(n) else next(strides) for n in shape)
+    )
 
 
 class Transpose(_Viewing):
@@ -174,7 +186,7 @@ class SpaceToDepth(_Blockwise):
 
     def shapes(self, node: Node) -> list[Shape]:
         *pixels, block, _, depth = self.view(node).shape
-        return [(*pixels, depth * block**2)]
+        return [(*pixels, depth * block * block)]
 
 
 register(

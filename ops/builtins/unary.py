@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from ..core.model import BYTES, FLOAT32, INT8, INT32, UINT8, Array, Node, Tensor
+from ..core.elements import BYTES, FLOAT32, INT8, INT32, UINT8, DType, is_quantized
+from ..core.model import Array, Node, Tensor
+from ..core.operands import as_sizes
 from ..core.registry import Operator, register, require_same_type
 from ..core.step import Step
 from ..core.tiers import Target
@@ -31,7 +32,7 @@ class Unary(Operator):
         name: str,
         code: int,
         max_version: int,
-        types: Sequence[np.dtype[Any]],
+        types: Sequence[DType],
         formula: Formula,
         table: Callable[[Node], Array] | None = None,
     ) -> None:
@@ -96,12 +97,15 @@ class Negate(Unary):
     def table(self, node: Node) -> Array | None:
         return -every_value(node.output) if node.output.dtype == INT8 else None
 
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        return [np.array(-as_sizes(node.inputs[0]), object)]
+
 
 class Root(Unary):
     notes = "A negative int8 input is an error"
 
     def _is_defined(self, source: Tensor) -> bool:
-        if source.dtype == FLOAT32 or source.zero_point == -128:
+        if not is_quantized(source.dtype) or source.zero_point == -128:
             return True
         return source.data is not None and bool(np.all(source.data >= source.zero_point))
 
@@ -119,7 +123,7 @@ class Root(Unary):
 class InverseRoot(Root):
     def formula(self, node: Node) -> Formula:
         source, output = node.inputs[0], node.output
-        if source.dtype == FLOAT32:
+        if not is_quantized(source.dtype):
             return self._formula
         require_quantized(source, output)
         multiplier, left, right = factor(over=math.sqrt(source.scale) * float(output.scale))

@@ -2,57 +2,84 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
+from .algebra import Size
+from .elements import INT64, UINT8, UNQUANTIZED, DType, Quantization
+from .errors import Unsupported
+from .sizes import Shape
+
+T = TypeVar("T")
 Array = NDArray[Any]
-Shape = tuple[int, ...]
 
-FLOAT16, FLOAT32, BOOL = np.dtype("float16"), np.dtype("float32"), np.dtype("bool")
-INT8, UINT8, INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
-INT32, INT64 = np.dtype("int32"), np.dtype("int64")
-BYTES = (UINT8, INT8)
-
+MAX_RANK = 8
 ALIGNMENT = 64
 # Readable bytes after each buffer of our own, so that kernels may load whole vectors.
 SLACK = 256
 
 
-class Unsupported(Exception):
-    """A node that cannot be run exactly. The message is the reason shown to the user."""
+class Memo(dict[Hashable, Any]):
+    """What was derived from a constant or a node. Every plan that uses them shares it."""
+
+    __slots__ = ()
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if (found := self.get(key, self)) is self:
+            found = self[key] = make()
+        return found  # type: ignore[no-any-return]
 
 
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
+class Parameters(SimpleNamespace):
+    """A node's options. They never change, and like nodes share them."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Tensor:
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: Shape
+    quantization: Quantization = UNQUANTIZED
     name: str = ""
     index: int = -1  # in the runtime's subgraph; -1 for tensors of our own
-    scales: Array = field(default_factory=lambda: np.zeros(0, FLOAT32))
-    zero_points: Array = field(default_factory=lambda: np.zeros(0, INT32))
-    quantized_axis: int = 0
-    data: Array | None = None  # the value, if it is known before the model runs
+    data: Array | None = None  # the value, if it is the same for all the shapes of a plan
+    memo: Memo | None = None  # goes with `data`
     padded: bool = False  # whether `data` is aligned and followed by SLACK
+    sizes: Array | None = None  # the value as Sizes, if it follows from variable dimensions
+    lasting: Hashable = None  # if set, it names memory that starts as zeros and outlives each run
     defect: str = ""  # why no operator may touch it, such as "is sparse"
     resizable: bool = False  # whether the stored shape may be a mere placeholder
 
+    def copy(self) -> Tensor:
+        return Tensor(*_fields_of(self))
+
+    def like(self, shape: Shape) -> Tensor:
+        """A tensor of our own, whose stored values mean the same."""
+        return Tensor(self.dtype, shape, self.quantization, self.name)
+
+    def holding(self, values: Array) -> Tensor:
+        """A constant whose stored values mean the same."""
+        tensor = self.like(values.shape)
+        tensor.data, tensor.memo = values, Memo()
+        return tensor
+
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+    def nbytes(self) -> Size:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def rank(self) -> int:
@@ -60,77 +87,113 @@ class Tensor:
 
     @property
     def scale(self) -> np.float32:
-        """The per-tensor scale; 0 if there is none, as in the runtime."""
-        return self.scales[0] if len(self.scales) == 1 else np.float32(0)
+        return self.quantization.scale
 
     @property
     def zero_point(self) -> int:
-        return int(self.zero_points[0]) if len(self.scales) == 1 else 0
+        return self.quantization.zero_point
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the value is there before the model runs, so that no step computes it."""
+        return self.data is not None or self.sizes is not None
+
+    @property
+    def known(self) -> Array:
+        """The value, whose elements may be variable Sizes."""
+        return self.value if self.sizes is None else self.sizes
 
     @property
     def value(self) -> Array:
-        if self.data is None:
+        """The value in its own type. That pins any variable sizes in it."""
+        if self.data is not None:
+            return self.data
+        if self.sizes is None:
             raise Unsupported(f"the value of {self.name!r} is not known in advance")
-        return self.data
+        return np.array([int(size) for size in self.sizes.flat], self.dtype).reshape(self.shape)
 
-    def at(self, index: int = 0, view: DTypeLike | None = None) -> Ref:
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, which for a constant happens once, whatever the shapes and signatures."""
+        return make() if self.memo is None else self.memo.once(key, make)
+
+    def at(self, index: Size = 0, view: DType | None = None) -> Ref:
         """The address of an element, optionally as a pointer to another type."""
-        dtype = self.dtype if view is None else np.dtype(view)
-        return Ref(self, index * self.dtype.itemsize, dtype)
+        return Ref(self, index * self.dtype.itemsize, self.dtype if view is None else view)
+
+
+_fields_of = operator.attrgetter(*(each.name for each in fields(Tensor)))
 
 
 class Ref(NamedTuple):
     """A typed address inside a tensor. Kernels receive it as a pointer."""
 
     tensor: Tensor
-    offset: int  # in bytes
-    dtype: np.dtype[Any]
+    offset: Size  # in bytes
+    dtype: DType
 
-    def advance(self, elements: int) -> Ref:
+    def advance(self, elements: Size) -> Ref:
         return Ref(self.tensor, self.offset + elements * self.dtype.itemsize, self.dtype)
 
 
 # The running thread's own memory, indexed in bytes. A step reserves it through `Step.scratch`.
-SCRATCH = Tensor(UINT8, (), "scratch")
+SCRATCH = Tensor(UINT8, (), name="scratch")
 
 
 def allocate(nbytes: int) -> Array:
     """Zeroed bytes, aligned and followed by SLACK."""
-    block = np.zeros(nbytes + ALIGNMENT + SLACK, UINT8)
-    start = -block.ctypes.data % ALIGNMENT
-    return block[start : start + nbytes]
+    return _aligned((nbytes,), UINT8)
 
 
-def constant(values: Array, dtype: np.dtype[Any] | None = None) -> Tensor:
+def _aligned(shape: tuple[int, ...], dtype: DType) -> Array:
+    block: Any = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT + SLACK, UINT8)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(block))  # much quicker than `block.ctypes`
+    return np.ndarray(shape, dtype, block, -start % ALIGNMENT)
+
+
+def zeros(shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """A constant that kernels can read, to be filled in."""
+    return Tensor(dtype, shape, data=_aligned(shape, dtype), padded=True)
+
+
+def constant(values: Array, dtype: DType | None = None) -> Tensor:
     """A copy of `values` that kernels can read."""
-    dtype = values.dtype if dtype is None else dtype
-    data = allocate(values.size * dtype.itemsize).view(dtype).reshape(values.shape)
-    data[...] = values
-    return Tensor(dtype, values.shape, data=data, padded=True)
+    tensor = zeros(values.shape, values.dtype if dtype is None else dtype)
+    tensor.value[...] = values
+    return tensor
 
 
-@dataclass(eq=False)
+def size_array(sizes: Sequence[Size]) -> Array:
+    return np.fromiter(sizes, object, len(sizes))
+
+
+def size_table(sizes: Sequence[Size]) -> Tensor:
+    """Sizes that a kernel reads from memory, as int64s."""
+    return Tensor(INT64, (len(sizes),), sizes=size_array(sizes))
+
+
+@dataclass(eq=False, slots=True)
 class Node:
     index: int
     name: str  # the builtin operator, such as CONV_2D
     version: int
     operands: list[Tensor | None]  # as the model lists them, with None for an absent one
     outputs: list[Tensor]
-    options: SimpleNamespace = field(default_factory=SimpleNamespace)
+    options: Parameters = field(default_factory=Parameters)
     # (before, after) for height and width: a PAD that was absorbed into this node's window.
     border: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
     absorbed: tuple[int, ...] = ()  # the nodes that were absorbed into this one
+    memo: Memo = field(default_factory=Memo)
+    inputs: list[Tensor] = field(init=False)  # the operands that are present
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        """The operands that are present. Only trailing ones are ever optional."""
-        return [tensor for tensor in self.operands if tensor is not None]
+    def __post_init__(self) -> None:
+        self.inputs = [tensor for tensor in self.operands if tensor is not None]
 
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
 
     def optional(self, position: int) -> Tensor | None:
+        """Only trailing operands are ever optional."""
         return self.operands[position] if position < len(self.operands) else None
 
     def __str__(self) -> str:

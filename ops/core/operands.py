@@ -3,7 +3,10 @@
 import numpy as np
 
 from ..numerics.quantization import same_quantization
-from .model import BOOL, BYTES, FLOAT32, INT32, INT64, Node, Tensor, require
+from .algebra import Size
+from .elements import BOOL, BYTES, FLOAT32, INT32, INT64, element_type
+from .errors import require
+from .model import Array, Node, Tensor
 from .registry import require_same_type
 
 INDEX_TYPES = (INT32, INT64)
@@ -17,15 +20,19 @@ def require_indices(*tensors: Tensor, types: tuple[np.dtype, ...] = INDEX_TYPES)
         require(tensor.dtype in types, f"{tensor.name!r} is not {names}")
 
 
-def integers(tensor: Tensor, count: int | None = None) -> list[int]:
-    """The values as Python ints, which cannot overflow."""
-    require(count in (None, tensor.size), f"the length of {tensor.name!r} is not {count}")
-    return [int(value) for value in tensor.value.ravel()]
+def integers(tensor: Tensor, count: Size | None = None) -> list[Size]:
+    """The values as Python ints or variable sizes, which cannot overflow."""
+    require(count is None or count == tensor.size, f"the length of {tensor.name!r} is not {count}")
+    return tensor.known.ravel().tolist()  # type: ignore[no-any-return]
 
 
-def resolve_axis(axis: int, rank: int) -> int:
+def as_sizes(tensor: Tensor) -> Array:
+    return tensor.known.astype(object)
+
+
+def resolve_axis(axis: Size, rank: int) -> int:
     require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
+    return int(axis) % rank
 
 
 def require_same_encoding(*tensors: Tensor) -> None:
@@ -43,8 +50,8 @@ def require_type_kept(node: Node, position: int = 0) -> None:
 
 def require_index_output(node: Node) -> None:
     """The runtime takes the type from the options, whatever the output tensor says."""
-    wanted = {2: INT32, 4: INT64}.get(node.options.output_type)
+    wanted = element_type(node.options.output_type).dtype
     require(
-        wanted is not None and wanted == node.output.dtype,
+        wanted is not None and wanted in INDEX_TYPES and wanted == node.output.dtype,
         "its output is not the int32 or int64 that its options name",
     )

@@ -8,10 +8,11 @@ import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from .. import builtins
-from .model import BYTES, FLOAT32, Array, Node, Shape, Tensor, require
+from .elements import BYTES, FLOAT32, DType
+from .errors import Unsupported
+from .model import Array, Node, Tensor
+from .sizes import Shape
 from .step import Step
 from .tiers import Target
 
@@ -21,7 +22,9 @@ _registered: dict[str, Operator] = {}
 class Operator:
     """A builtin operator. `check`, `shapes` and `fold` raise Unsupported with a reason."""
 
-    types: Sequence[np.dtype[Any]] = (FLOAT32, *BYTES)  # of the operand at `typed_input`
+    types: Sequence[DType] = (FLOAT32, *BYTES)  # of the operand at `typed_input`
+    # Further types, for which there is no kernel: `fold_sizes` must have known inputs.
+    size_types: Sequence[DType] = ()
     typed_input = 0
     arity = (1, 1)  # operands that must be present, and the most there may be
     several_outputs = False
@@ -29,8 +32,8 @@ class Operator:
     options: Sequence[tuple[Any, ...]] = ()
     # Operands whose values `shapes` and `lower` read. They must follow from constants and shapes.
     value_inputs: tuple[int, ...] = ()
-    # Accept value inputs that arrive at run time. A changed value then costs a new plan.
-    replans = False
+    values_may_arrive = False  # or else they may be inputs of the partition
+    fixed_inputs: tuple[int, ...] = ()  # operands, such as filters, whose shapes are never variable
     reads_only_shapes = False
     elementwise = False  # up to broadcasting; chains of these on 8 bits become one table
     notes = ""  # for the docs
@@ -49,6 +52,10 @@ class Operator:
 
     def fold(self, node: Node) -> list[Array] | None:
         """A shortcut to the outputs when the inputs are constant. Without it the kernels run."""
+        return None
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        """`fold` for int32 or int64 inputs that are known as Sizes, and need not be constant."""
         return None
 
     def accepts_border(self, node: Node) -> bool:
@@ -77,5 +84,6 @@ def operators() -> dict[str, Operator]:
 
 
 def require_same_type(*tensors: Tensor) -> None:
-    names = [tensor.dtype.name for tensor in tensors]
-    require(len(set(names)) == 1, f"it mixes the types {' and '.join(dict.fromkeys(names))}")
+    types = dict.fromkeys([tensor.dtype for tensor in tensors])
+    if len(types) > 1:
+        raise Unsupported(f"it mixes the types {' and '.join(dtype.name for dtype in types)}")

@@ -1,11 +1,9 @@
 """The instruction-set tiers, as data: register files and ways to multiply."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from .model import FLOAT32, INT8, INT16, INT32, UINT8
+from .elements import FLOAT32, INT8, INT16, INT32, UINT8, DType
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -13,9 +11,9 @@ class Dot:
     """A way to multiply and accumulate. It fixes the layout of packed operands."""
 
     name: str
-    activation: np.dtype[Any]
-    weight: np.dtype[Any]
-    depth: int  # neighbouring products that go into one accumulator lane
+    activation: DType
+    weight: DType
+    depth: int  # neighbouring products that go into one accumulator lane: a ply
     cost: float  # cycles to update one accumulator vector, roughly
     unroll: int = 1  # plies of `depth` in one turn of the inner loop
     by_lane: bool = False  # whether one load covers a row's activations for a whole turn
@@ -25,8 +23,12 @@ class Dot:
     temporaries: int = 0  # registers that the multiply needs beside its operands
 
     @property
-    def accumulator(self) -> np.dtype[Any]:
-        return FLOAT32 if self.weight == FLOAT32 else INT32
+    def is_float(self) -> bool:
+        return self.weight.kind == "f"
+
+    @property
+    def accumulator(self) -> DType:
+        return FLOAT32 if self.is_float else INT32
 
     @property
     def is_bytewise(self) -> bool:
@@ -96,8 +98,7 @@ TIERS = (
 )
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """What a plan is made for."""
 
     tier: Tier

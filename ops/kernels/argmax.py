@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from ..core.model import FLOAT32, INT32, UINT8
+from ..core.elements import FLOAT32, INT32, UINT8
+from ..signatures.reducing import SearchCall
 from ..simd.loops import across_lanes, cover, pairwise, quotient
 from ..simd.portable import Isa
-from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.tile import LoopNest, tile
 from ..simd.vector import Value, interleave, maximum, minimum, repeat, scalar, select, vector
 from ..steps.search import BYTE_ROWS
 
@@ -13,7 +14,7 @@ _LEAST, _GREATEST = -(2**31), 2**31 - 1
 _INFINITY_BITS = 0x7F800000
 
 
-def _keys(args: Arguments, values: Value) -> Value:
+def _keys(args: SearchCall, values: Value) -> Value:
     """int32s in the order of the search. A NaN loses to everything, and the zeros are equal."""
     flip = args.flip.astype(INT32)
     if values.dtype != FLOAT32:
@@ -36,10 +37,10 @@ def _search(
     return found
 
 
-def _over_rows(search_row: Callable[[Arguments, Value], None]) -> LoopNest:
+def _over_rows(search_row: Callable[[SearchCall, Value], None]) -> LoopNest:
     search = tile(search_row)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: SearchCall) -> None:
         for row in range(args.rows):
             search(args, row)
 
@@ -49,7 +50,7 @@ def _over_rows(search_row: Callable[[Arguments, Value], None]) -> LoopNest:
 def in_columns(isa: Isa, lanes: int) -> LoopNest:
     """Searches down `length` rows of at least `lanes` elements."""
 
-    def search_row(args: Arguments, row: Value) -> None:
+    def search_row(args: SearchCall, row: Value) -> None:
         def search_block(column: Value) -> None:
             top = args.source + (row * args.length * args.pitch + column)
 
@@ -67,7 +68,7 @@ def in_columns(isa: Isa, lanes: int) -> LoopNest:
 def in_rows(isa: Isa, lanes: int) -> LoopNest:
     """Searches along rows of at least `lanes` elements."""
 
-    def search_row(args: Arguments, row: Value) -> None:
+    def search_row(args: SearchCall, row: Value) -> None:
         source, first = args.source + row * args.length, vector(range(lanes), INT32)
 
         def candidates(at: Value) -> tuple[Value, Value]:
@@ -81,10 +82,11 @@ def in_rows(isa: Isa, lanes: int) -> LoopNest:
     return _over_rows(search_row)
 
 
-def in_byte_rows(isa: Isa, length: int) -> LoopNest:
+def in_byte_rows(isa: Isa, row_length: int) -> LoopNest:
     """A byte above its inverted position makes a 16-bit key, so one maximum finds both."""
+    length = row_length
 
-    def row_keys(args: Arguments, row: Value) -> Value:
+    def row_keys(args: SearchCall, row: Value) -> Value:
         """Eight keys, among which is the row's best."""
         keys = []
         for start in range(0, length, 16):
@@ -106,14 +108,14 @@ def in_byte_rows(isa: Isa, length: int) -> LoopNest:
         return maximum(*interleave(merge(rows[::2]), merge(rows[1::2])).pieces(8))
 
     @tile
-    def search_all(args: Arguments) -> None:
+    def search_all(args: SearchCall) -> None:
         def search(first: Value) -> None:
             best = merge([row_keys(args, first + row) for row in range(BYTE_ROWS)])
             (args.target + first).store((~best & 255).astype(args.target.dtype))
 
         cover(args.rows, BYTE_ROWS, search)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: SearchCall) -> None:
         search_all(args)
 
     return nest

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import importlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ from numba.core import codegen, compiler, config, registry
 from numba.core.compiler_lock import global_compiler_lock
 from numba.np.numpy_support import from_dtype
 
-from ..core.linkage import SCRATCH_BASE, Variant
+from ..core.linkage import Variant
 from ..core.tiers import Tier
 from ..simd.arm import Neon
 from ..simd.portable import Isa
@@ -30,7 +31,7 @@ WORD = ir.IntType(64)
 _BASELINE_CPU = {"aarch64": "generic", "x86_64": "x86-64"}
 # LLVM aborts the process on a symbol that it cannot resolve, so others are refused here.
 _LIBRARY_FUNCTIONS = frozenset(
-    """memcpy memmove memset memcmp bcmp syscall sched_yield clock_gettime
+    """memcpy memmove memset memcmp bcmp malloc syscall sched_yield clock_gettime
     expf logf powf tanhf erff erfcf expm1f floorf ceilf roundf truncf rintf sqrtf fmaf
     exp log pow floor ceil round trunc rint sqrt""".split()  # noqa: SIM905
 )
@@ -136,7 +137,7 @@ def _optimized(variant: Variant, symbol: str) -> Any:
 
 
 def _lower(variant: Variant, symbol: str) -> _Collector:
-    module_name, _, builder_name = variant.kernel.builder.rpartition(".")
+    module_name, _, builder_name = variant.kernel.signature.builder.rpartition(".")
     module_name = module_name if "." in module_name else f"{__package__}.{module_name}"
     build = getattr(importlib.import_module(module_name), builder_name)
     loop_nest = build(instruction_set(variant.tier), **dict(variant.kernel.settings))
@@ -149,7 +150,7 @@ def _lower(variant: Variant, symbol: str) -> _Collector:
     flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     typing, context = registry.cpu_target.typing_context, registry.cpu_target.target_context
     library = _Collector(context)
-    arguments = _arguments_type(variant.parameters)
+    arguments = _arguments_type(tuple(variant.kernel.signature.argument_kinds), variant.parameters)
     result = compiler.compile_extra(
         typing, context, loop_nest, (arguments,), None, flags, {}, library=library
     )
@@ -158,39 +159,43 @@ def _lower(variant: Variant, symbol: str) -> _Collector:
 
 
 @functools.cache
-def _arguments_type(parameters: tuple[tuple[str, str], ...]) -> Any:
+def _arguments_type(declared: tuple[str, ...], parameters: tuple[tuple[str, str], ...]) -> Any:
     fields = [
         types.CPointer(from_dtype(np.dtype(kind[1:]))) if kind[0] == "*" else getattr(types, kind)
         for _, kind in parameters
     ]
     names = collections.namedtuple("Arguments", [name for name, _ in parameters])  # type: ignore[misc]
+    names.declared = declared  # type: ignore[attr-defined]
     return types.BaseTuple.from_types(fields, names)
 
 
 def _define_entry(
     module: ir.Module, context: Any, nest: Any, variant: Variant, symbol: str
 ) -> None:
-    """The exported function: it reads the arguments as `ops.linkage` lays them out."""
-    words = len(variant.parameters) if variant.takes_registers else 3
+    """The exported function: it reads the arguments as `core.linkage` lays them out."""
+    is_c_function = variant.kernel.signature.is_c_function
+    words = len(variant.parameters) if is_c_function else 3
     entry = ir.Function(module, ir.FunctionType(WORD, [WORD] * words), symbol)
     builder = ir.IRBuilder(entry.append_basic_block())
     (arguments_type,) = nest.argtypes
 
-    def load(address: ir.Value, index: ir.Value) -> ir.Value:
-        return builder.load(builder.gep(builder.inttoptr(address, WORD.as_pointer()), [index]))
+    def load(kind: ir.Type, address: ir.Value, index: ir.Value) -> ir.Value:
+        return builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [index]))
+
+    def register(position: int) -> ir.Value:
+        operands, shared, own = entry.args
+        number = builder.sext(load(ir.IntType(32), operands, WORD(position)), WORD)
+        file = builder.select(builder.icmp_signed("<", number, WORD(0)), own, shared)
+        return load(WORD, file, number)
 
     fields = list(entry.args)
-    if not variant.takes_registers:
-        stream, bases, scratch = entry.args
-        loads = (load(stream, WORD(index)) for index in range(2 * len(arguments_type)))
+    if not is_c_function:
+        registers = map(register, itertools.count())
         fields = []
         for field_type in arguments_type:
-            word = next(loads)
+            word = next(registers)
             if isinstance(field_type, types.CPointer):
-                in_scratch = builder.icmp_signed("==", word, WORD(SCRATCH_BASE))
-                address = builder.add(
-                    builder.select(in_scratch, scratch, load(bases, word)), next(loads)
-                )
+                address = builder.add(word, next(registers))
                 word = builder.inttoptr(address, context.get_value_type(field_type))
             elif field_type == types.float32:
                 word = builder.bitcast(builder.trunc(word, ir.IntType(32)), ir.FloatType())

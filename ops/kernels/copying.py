@@ -3,10 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.model import INT64
+from ..core.elements import INT64
+from ..signatures.movement import (
+    MOST_INTERLEAVED,
+    CopyRunsCall,
+    GatherCall,
+    InterleaveCall,
+    PlanesCall,
+)
 from ..simd.loops import cover
 from ..simd.portable import Isa
-from ..simd.tile import Arguments, LoopNest, tile, tile_returning
+from ..simd.tile import LoopNest, tile, tile_returning
 from ..simd.vector import Operand, Pointer, Value, concatenate, repeat, scalar, select, when
 
 _REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
@@ -15,7 +22,7 @@ _REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
 def copy_run(
     source: Pointer, target: Pointer, nbytes: Value, piece: int, pieces: int, mask: Operand = -1
 ) -> None:
-    """Copy bytes as `strided.run_settings` chose. A mask of 0 repeats the source's first piece."""
+    """Copy bytes as `strided.run_pieces` chose. A mask of 0 repeats the source's first piece."""
 
     def move(at: Value) -> None:
         (target + at).store((source + (at & mask)).load(piece))
@@ -42,19 +49,19 @@ def zipped(vectors: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _over_planes(down: int, copy_row: Callable[[Arguments, Pointer, Pointer], None]) -> LoopNest:
+def _over_planes(down: int, copy_row: Callable[[Any, Pointer, Pointer], None]) -> LoopNest:
     """Call `copy_row` at the start of each tile of `down` rows."""
 
     @tile
-    def copy_plane(args: Arguments, offsets: list[Value], first: Value, stop: Value) -> None:
+    def copy_plane(args: PlanesCall, offsets: list[Value], first: Value, stop: Value) -> None:
         def row(y: Value) -> None:
             source = args.source + (offsets[0] + (first + y) * args.source_pitch)
             copy_row(args, source, args.target + (offsets[1] + (first + y) * args.target_pitch))
 
         cover(stop - first, down, row)
 
-    def nest(args: Arguments) -> None:
-        tiles = args.height // down
+    def nest(args: PlanesCall) -> None:
+        tiles = args.height // args.tile_height
         for plane in range(args.first_row // tiles, (args.stop_row - 1) // tiles + 1):
             rest, source, target = plane, 0, 0
             for at in range(0, 3 * args.outer_count, 3):
@@ -67,15 +74,15 @@ def _over_planes(down: int, copy_row: Callable[[Arguments, Pointer, Pointer], No
                 target += rest % size * target_stride
                 rest //= size
             first, stop = args.first_row - plane * tiles, args.stop_row - plane * tiles
-            first = first * down if first > 0 else 0
-            stop = stop * down if stop < tiles else args.height
+            first = first * args.tile_height if first > 0 else 0
+            stop = stop * args.tile_height if stop < tiles else args.height
             copy_plane(args, (source, target), first, stop)
 
     return nest
 
 
 def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
-    def copy_row(args: Arguments, source: Pointer, target: Pointer) -> None:
+    def copy_row(args: CopyRunsCall, source: Pointer, target: Pointer) -> None:
         def step(_: Value, places: list[Pointer]) -> list[Pointer]:
             copy_run(places[0], places[1], args.run, piece, pieces, args.mask)
             return [places[0] + args.source_step, places[1] + args.target_step]
@@ -88,7 +95,7 @@ def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
 def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
     """Units of some bytes are neighbours down the source, and across the target."""
 
-    def copy_row(args: Arguments, source: Pointer, target: Pointer) -> None:
+    def copy_row(args: PlanesCall, source: Pointer, target: Pointer) -> None:
         def copy_tile(x: Value) -> None:
             starts = [source + (x + column) * args.source_step for column in range(across)]
             lanes = min(down, _REGISTER_BYTES // unit)
@@ -103,10 +110,12 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
     return _over_planes(down, copy_row)
 
 
-def interleave_sources(isa: Isa, count: int) -> LoopNest:
+def interleave_sources(isa: Isa) -> LoopNest:
     @tile
-    def interleave_all(args: Arguments) -> None:
-        sources = [getattr(args, f"source{number}") for number in range(count)]
+    def interleave_all(args: InterleaveCall) -> None:
+        given = (getattr(args, f"source{number}") for number in range(MOST_INTERLEAVED))
+        sources = [source for source in given if source]
+        count = len(sources)
         lanes = _REGISTER_BYTES // args.target.dtype.itemsize
 
         def step(row: Value) -> None:
@@ -115,7 +124,7 @@ def interleave_sources(isa: Isa, count: int) -> LoopNest:
 
         cover(args.rows, lanes, step)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: InterleaveCall) -> None:
         interleave_all(args)
 
     return nest
@@ -125,7 +134,7 @@ def gather(isa: Isa, depth: int, piece: int, pieces: int) -> LoopNest:
     """Each run is picked from its slab by `depth` indices. Returns 1 if one is out of range."""
 
     @tile_returning(INT64)
-    def gather_slab(args: Arguments, slab: Value, first: Value, stop: Value) -> Any:
+    def gather_slab(args: GatherCall, slab: Value, first: Value, stop: Value) -> Any:
         sizes = [(args.sizes + axis).load() for axis in range(depth)]
         source = args.source + slab * args.slab_bytes
         target = args.target + (slab * args.count + first) * args.run
@@ -144,7 +153,7 @@ def gather(isa: Isa, depth: int, piece: int, pieces: int) -> LoopNest:
 
         return repeat(stop - first, pick, scalar(0, INT64))
 
-    def nest(args: Arguments) -> int:
+    def nest(args: GatherCall) -> int:
         for slab in range(args.first_row // args.count, (args.stop_row - 1) // args.count + 1):
             first, stop = args.first_row - slab * args.count, args.stop_row - slab * args.count
             first, stop = first if first > 0 else 0, stop if stop < args.count else args.count

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from ..core.model import INT16, INT64, UINT8
-from ..core.step import ceil_div
+from ..core.elements import INT16, INT64, UINT8
+from ..core.sizes import ceil_div
 from ..core.tiers import Dot
 from ..numerics.scaling import Rounding
+from ..signatures.products import DepthwiseCall, DepthwiseTile, InterleavedDepthwiseCall
 from ..simd.portable import Grid, Isa, Multiplier
-from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, fence, interleave, minimum, repeat, scalar, select, when
-from ..steps.depthwise import DepthwiseTile
 from .epilogue import store_tile
 from .staging import convert
 
@@ -51,27 +51,30 @@ def _each_pass(shape: DepthwiseTile, body: Callable[..., Grid], totals: Grid) ->
     return totals
 
 
-def _input_row(args: Arguments, y: Value, channel: Value) -> Pointer:
+def _input_row(args: DepthwiseCall, y: Value, channel: Value) -> Pointer:
     exists = (y >= 0) & (y < args.bottom)
     row: Pointer = select(exists, args.source + y * args.source_pitch + channel, args.blank_row)
     return row
 
 
 def _places(
-    args: Arguments, shape: DepthwiseTile, row: Value, x: Value, channel: Value
+    args: DepthwiseCall, shape: DepthwiseTile, row: Value, x: Value, channel: Value
 ) -> list[Value]:
     start = row * args.target_pitch + x * args.pixel_pitch + channel
     return [start + pixel * args.pixel_pitch for pixel in range(shape.pixels)]
 
 
-def direct(isa: Isa, dot: Dot, shape: DepthwiseTile, left: int, right: int) -> LoopNest:
+def direct(
+    isa: Isa, rounding: Rounding, dot: Dot, shape: DepthwiseTile, margins: tuple[int, int]
+) -> LoopNest:
     """Floats, read in place. A tile's first `left` and last `right` columns may be padding."""
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes = vectors * isa.lanes
+    left, right = margins
     span = (shape.pixels - 1) * shape.stride + shape.taps
 
     @tile
-    def convolve_tile(args: Arguments, block: Value, row: Value, x: Value) -> None:
+    def convolve_tile(args: DepthwiseCall, block: Value, row: Value, x: Value) -> None:
         channel = minimum(block * shape.width, args.channels - shape.width)
         weights = args.weights + block * (shape.passes * shape.taps * lanes)
         x = minimum(x, args.outputs - shape.pixels)  # the last tile steps back to stay whole
@@ -95,11 +98,11 @@ def direct(isa: Isa, dot: Dot, shape: DepthwiseTile, left: int, right: int) -> L
         totals = multiplier.copies(args.bias + block * lanes, vectors, shape.pixels)
         totals = _each_pass(shape, one_pass, totals)
         places = _places(args, shape, row, x, channel)
-        store_tile(isa, Rounding.FLOAT, args, totals, block * lanes, places, shape.width)
+        store_tile(isa, rounding, args, totals, block * lanes, places, shape.width)
 
     pixels = shape.pixels
 
-    def nest(args: Arguments) -> None:
+    def nest(args: DepthwiseCall) -> None:
         for row in range(args.rows):
             for x in range(0, args.outputs, pixels):
                 for block in range(args.first_block, args.stop_block):
@@ -119,11 +122,11 @@ def interleaved(
     pass_step = dot.depth // advance
     slots = (shape.passes - 1) * pass_step + 1
 
-    def word_row(args: Arguments, number: Value) -> Pointer:
+    def word_row(args: InterleavedDepthwiseCall, number: Value) -> Pointer:
         slot = (number.view("uint64") % slots).view(INT64)
         return args.ring + slot * args.span * column_size
 
-    def store_words(args: Arguments, rows: list[Pointer], target: Pointer) -> None:
+    def store_words(args: InterleavedDepthwiseCall, rows: list[Pointer], target: Pointer) -> None:
         for start in range(0, lanes, 16):
             loaded = [(row + start).load(min(16, lanes - start)) for row in rows]
             if dot.is_bytewise and loaded[0].dtype != dot.activation:
@@ -134,13 +137,13 @@ def interleaved(
                 (target + start * dot.depth + 16 * number).store(words)
 
     @tile
-    def pad_column(args: Arguments, slot: Value, column: Value) -> None:
+    def pad_column(args: InterleavedDepthwiseCall, slot: Value, column: Value) -> None:
         target = args.ring + (slot * args.span + column) * column_size
         zero = convert(args.blank_row.load(), args.offset, dot.activation)
         target.store(zero.splat(column_size))
 
     @tile
-    def stage_row(args: Arguments, channel: Value, number: Value) -> None:
+    def stage_row(args: InterleavedDepthwiseCall, channel: Value, number: Value) -> None:
         top = args.top + number * advance
         rows = [_input_row(args, top + lane, channel) for lane in range(dot.depth)]
         target = word_row(args, number) + args.left * column_size
@@ -154,11 +157,13 @@ def interleaved(
             repeat(args.inside, column)
 
     @tile
-    def convolve_row(args: Arguments, block: Value, channel: Value, row: Value) -> None:
+    def convolve_row(
+        args: InterleavedDepthwiseCall, block: Value, channel: Value, row: Value
+    ) -> None:
         top = row * args.row_step
         first, phase = top >> (advance.bit_length() - 1), top & (advance - 1)
         weights = args.weights + (block * advance + phase) * (shape.passes * pass_size)
-        layers = (args.layers + block).load() if hasattr(args, "layers") else None
+        layers = (args.layers + block).load() if args.layers else None
 
         def convolve_tile(index: Value, _: None) -> None:
             # The last tile steps back to stay whole.
@@ -189,7 +194,7 @@ def interleaved(
 
         repeat((args.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: InterleavedDepthwiseCall) -> None:
         for slot in range(slots):
             for gap in range(args.span - args.inside):
                 pad_column(args, slot, gap if gap < args.left else gap + args.inside)

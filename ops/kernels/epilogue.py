@@ -1,16 +1,16 @@
 """From a tile's accumulators to its stored outputs."""
 
-from ..core.model import INT32, INT64
+from ..core.elements import INT32, INT64
 from ..numerics.scaling import Rounding, plane_names
+from ..signatures.products import StoringCall
 from ..simd.portable import Grid, Isa
-from ..simd.tile import Arguments
 from ..simd.vector import Pointer, Value, scalar
 
 
 def store_tile(
     isa: Isa,
     rounding: Rounding,
-    args: Arguments,
+    args: StoringCall,
     totals: Grid,
     lane: Value,
     offsets: list[Value],
@@ -26,6 +26,7 @@ def store_tile(
                 (args.target + offset + start).store(total[:lanes])
         return
 
+    assert args.planes
     names = plane_names(isa.tier, rounding)
     columns = []
     for column, vectors in enumerate(zip(*totals)):
@@ -33,7 +34,7 @@ def store_tile(
         columns.append(_rescale(isa, rounding, planes, vectors))
     flat = [vector for row in zip(*columns) for vector in row]
     zero_point = None if rounding in (Rounding.UNSIGNED, Rounding.AMPLIFIED) else args.zero_point
-    low, high = getattr(args, "low", scalar(0, INT64)), getattr(args, "high", None)
+    low, high = scalar(0, INT64) if args.low is None else args.low, args.high
     rescaled = rounding not in (Rounding.GENERAL, Rounding.FLOAT64)
     registers = [
         isa.to_bytes(flat[at : at + 4], zero_point, low, high, rescaled)
@@ -45,13 +46,13 @@ def store_tile(
         )
 
 
-def _finish_floats(isa: Isa, args: Arguments, total: Value, offset: Value, lanes: int) -> Value:
-    if hasattr(args, "low"):
+def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lanes: int) -> Value:
+    if args.low is not None:
         total = isa.clamp(total, args.low, args.high)
-    if not hasattr(args, "residual"):
+    if args.addend is None:
         return total
-    residual = (args.residual + offset).load(lanes).resized(isa.lanes)
-    return isa.clamp(total + residual, args.sum_low, args.sum_high)
+    addend = (args.addend + offset).load(lanes).resized(isa.lanes)
+    return isa.clamp(total + addend, args.sum_low, args.sum_high)
 
 
 def _rescale(

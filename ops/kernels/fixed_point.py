@@ -2,7 +2,7 @@
 
 import math
 
-from ..core.model import BOOL, INT32, INT64
+from ..core.elements import BOOL, INT32, INT64
 from ..simd.portable import Isa
 from ..simd.vector import Value, call, maximum, minimum, scalar, select, type_suffix, unify
 

@@ -5,9 +5,9 @@ from math import pi
 
 import numpy as np
 
-from ..core.model import FLOAT32, INT32
+from ..core.elements import FLOAT32, INT32, dispatch
+from ..signatures.elementwise import FunctionCall
 from ..simd.portable import Isa
-from ..simd.tile import Arguments
 from ..simd.vector import Value, math, maximum, minimum, select
 from . import quantized
 from .transcendental import erfc, exp, exp_of_negative, natural_log, tanh
@@ -20,7 +20,7 @@ def _plain(function: Function) -> Function:
 
 
 def _clamped(function: Function) -> Function:
-    def clamped(isa: Isa, args: Arguments, *values: Value) -> Value:
+    def clamped(isa: Isa, args: FunctionCall, *values: Value) -> Value:
         result = function(*values)
         return isa.clamp(result, args.low.astype(result.dtype), args.high.astype(result.dtype))
 
@@ -29,7 +29,7 @@ def _clamped(function: Function) -> Function:
 
 def _divide(dividend: Value, divisor: Value) -> Value:
     """Integers go through float64, which is exact for them, is vectorized and never traps."""
-    if dividend.dtype == FLOAT32:
+    if dispatch(dividend.dtype, floats=True, integers=False):
         return dividend / divisor
     quotient = dividend.astype("float64") / divisor.astype("float64")
     return minimum(quotient, 2.0**31 - 1).astype(INT32)
@@ -47,17 +47,17 @@ def _square(value: Value) -> Value:
     return value * value
 
 
-def _logistic(isa: Isa, args: Arguments, x: Value) -> Value:
+def _logistic(isa: Isa, args: FunctionCall, x: Value) -> Value:
     power = exp_of_negative(isa, -abs(x))
     # Below -9 the reference drops the denominator.
     return select(x >= 0, 1, power) / select(x < -9, 1, power + 1)
 
 
-def _gelu_by_tanh(isa: Isa, args: Arguments, x: Value) -> Value:
+def _gelu_by_tanh(isa: Isa, args: FunctionCall, x: Value) -> Value:
     return 0.5 * x * (1 + tanh(isa, (2 / pi) ** 0.5 * (x + 0.044715 * (x * x * x))))
 
 
-def _cast(isa: Isa, args: Arguments, x: Value) -> Value:
+def _cast(isa: Isa, args: FunctionCall, x: Value) -> Value:
     dtype = args.target.dtype
     if x.dtype.kind != "f" or dtype.kind == "f":
         return x.astype(dtype)

@@ -2,69 +2,90 @@
 
 from typing import Any
 
-from ..core.model import UINT8
-from ..core.step import ceil_div
+from ..core.elements import UINT8
+from ..core.sizes import ceil_div
 from ..core.tiers import Dot
 from ..numerics.scaling import Rounding
+from ..signatures.products import GemmCall, GemmTile
+from ..simd.loops import repeat_if_any
 from ..simd.portable import Grid, Isa
-from ..simd.tile import Arguments, LoopNest, tile
-from ..simd.vector import Pointer, Value, repeat
+from ..simd.tile import LoopNest, tile
+from ..simd.vector import Pointer, Value, minimum, repeat
 from .epilogue import store_tile
 
 
 def gemm(
-    isa: Isa, dot: Dot, rows: int, width: int, rounding: Rounding, loops: bool, tail: int
+    isa: Isa, rounding: Rounding, dot: Dot, shape: GemmTile, loops: bool, tail: int | None
 ) -> LoopNest:
-    """Tiles of `rows` by `width`. A segment is `args.turns` unrolled turns and `tail` plies."""
+    height, width, together, ragged = shape
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
     ply_size = vectors * isa.lanes * dot.depth
-    # A Dot that takes rows in pairs does an odd last one twice.
-    row_numbers = [*range(rows), *[rows - 1] * (-rows % dot.row_multiple)]
 
-    def initial_totals(args: Arguments, row: Value, lane: Value) -> Grid:
+    def row_numbers(args: GemmCall) -> list[Any]:
+        """The last row is done again for a Dot that takes rows in pairs, or to fill the tile."""
+        numbers = [*range(height), *[height - 1] * (-height % dot.row_multiple)]
+        return [
+            minimum(args.rows - 1, number) if ragged and number else number for number in numbers
+        ]
+
+    def initial_totals(args: GemmCall, row: Value, lane: Value) -> Grid:
+        numbers = row_numbers(args)
         if rounding == Rounding.RAW:
-            return [[isa.zeros(dot)] for _ in row_numbers]
-        if not hasattr(args, "row_terms"):
-            return multiplier.copies(args.bias + lane, vectors, len(row_numbers))
+            return [[isa.zeros(dot)] for _ in numbers]
+        if args.row_terms is None:
+            return multiplier.copies(args.bias + lane, vectors, len(numbers))
         (bias,) = multiplier.copies(args.bias + lane, vectors, 1)
         terms = args.row_terms + row * isa.lanes
-        loaded = [(terms + number * isa.lanes).load(isa.lanes) for number in row_numbers]
+        loaded = [(terms + number * isa.lanes).load(isa.lanes) for number in numbers]
         return [[vector + term for vector in bias] for term in loaded]
 
     def multiply_segment(
-        args: Arguments, starts: list[Pointer], totals: Grid, weights: Pointer, ahead: list[Pointer]
+        args: GemmCall,
+        starts: list[Pointer],
+        totals: list[Grid],
+        weights: list[Pointer],
+        ahead: list[Pointer],
     ) -> Any:
-        def turn(_: Value, state: Any) -> Any:
+        def advance(plies: int, state: Any) -> Any:
             totals, starts, weights, ahead = state
-            for pointer in ahead:
-                pointer.prefetch()
             return (
-                multiplier.multiply(totals, starts, weights, dot.unroll),
-                [start + dot.unroll * dot.depth for start in starts],
-                weights + dot.unroll * ply_size,
-                [pointer + args.prefetch_step for pointer in ahead],
+                [multiplier.multiply(t, starts, w, plies) for t, w in zip(totals, weights)],
+                [start + plies * dot.depth for start in starts],
+                [panel + plies * ply_size for panel in weights],
+                ahead,
             )
 
-        if loops:
-            totals, starts, weights, ahead = repeat(
-                args.turns, turn, (totals, starts, weights, ahead)
-            )
-        if tail:
-            totals = multiplier.multiply(totals, starts, weights, tail)
-        return totals, weights + tail * ply_size, ahead
+        def turn(_: Value, state: Any) -> Any:
+            for pointer in state[-1]:
+                pointer.prefetch()
+            *state, ahead = advance(dot.unroll, state)
+            return *state, [pointer + args.prefetch_step for pointer in ahead]
+
+        state: Any = totals, starts, weights, ahead
+        if tail is None:
+            state = repeat_if_any(args.turns, turn, state)
+            state = repeat_if_any(args.tail_plies, lambda _, state: advance(1, state), state)
+        else:
+            state = repeat(args.turns, turn, state) if loops else state
+            state = advance(tail, state) if tail else state
+        totals, _, weights, ahead = state
+        return totals, weights, ahead
 
     @tile
-    def multiply_tile(args: Arguments, row: Value, panel: Value) -> None:
-        lane, weights = panel * width, args.weights + panel * args.panel_size
-        totals = multiplier.begin(initial_totals(args, row, lane))
+    def multiply_tile(args: GemmCall, row: Value, panel: Value) -> None:
+        numbers = row_numbers(args)
+        panels = [panel, *(minimum(panel + n, args.panels - 1) for n in range(1, together))]
+        weights = [args.weights + number * args.panel_size for number in panels]
+        totals = [multiplier.begin(initial_totals(args, row, number * width)) for number in panels]
         # Each tile asks for its share of the next panel, a little at every turn.
-        ahead = []
-        if hasattr(args, "prefetch_step"):
-            ahead = [(weights + args.panel_size).view(UINT8) + row * args.prefetch_share]
-        if hasattr(args, "row_offsets"):
-            offsets = [(args.row_offsets + row + number).load() for number in row_numbers]
+        ahead: list[Pointer] = []
+        if args.prefetch_step is not None:
+            ahead = [(weights[0] + args.panel_size).view(UINT8) + row * args.prefetch_share]
+        if args.row_offsets:
+            offsets = [(args.row_offsets + row + number).load() for number in numbers]
 
             def segment(index: Value, state: Any) -> Any:
+                assert args.segment_offsets
                 source = args.source + (args.segment_offsets + index).load()
                 return multiply_segment(args, [source + offset for offset in offsets], *state)
 
@@ -72,19 +93,24 @@ def gemm(
         else:
             first = args.source + row * args.source_pitch
             # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
-            starts = [(first + n * args.source_pitch).disguised() for n in row_numbers]
+            starts = [(first + n * args.source_pitch).disguised() for n in numbers]
             totals, *_ = multiply_segment(args, starts, totals, weights, ahead)
-        corner = row * args.target_pitch + lane
-        places = [corner + number * args.target_pitch for number in range(rows)]
-        store_tile(isa, rounding, args, multiplier.end(totals)[:rows], lane, places, width)
+        for number, grid in zip(panels, totals):
+            corner = row * args.target_pitch + number * width
+            places = [corner + n * args.target_pitch for n in numbers[:height]]
+            store_tile(
+                isa, rounding, args, multiplier.end(grid)[:height], number * width, places, width
+            )
 
-    def nest(args: Arguments) -> None:
-        last = args.rows - rows
-        for panel in range(args.panels):
+    def nest(args: GemmCall) -> None:
+        last = args.rows - height
+        if ragged and last < 0:
+            last = 0
+        for panel in range(0, args.panels, together):
             row = 0
             while row < args.rows:
                 # The last tile steps back to stay whole, and stores some rows a second time.
                 multiply_tile(args, row if row < last else last, panel)
-                row += rows
+                row += height
 
     return nest

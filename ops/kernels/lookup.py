@@ -1,15 +1,17 @@
 """Byte-to-byte maps over a block. They may work in place."""
 
 from collections.abc import Callable
+from typing import Any
 
-from ..core.model import UINT8
+from ..core.elements import UINT8
+from ..signatures.elementwise import BytesCall, LookUpCall, ShiftedClampCall
 from ..simd.portable import Isa
-from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.tile import LoopNest, tile
 from ..simd.vector import Value, repeat, when
 
 
 def look_up(isa: Isa) -> LoopNest:
-    def prepare(args: Arguments) -> Callable[[Value], Value]:
+    def prepare(args: LookUpCall) -> Callable[[Value], Value]:
         loaded = isa.load_table(args.table)
         return lambda indices: isa.look_up(indices, args.table, loaded)
 
@@ -17,7 +19,7 @@ def look_up(isa: Isa) -> LoopNest:
 
 
 def shifted_clamp(isa: Isa) -> LoopNest:
-    def prepare(args: Arguments) -> Callable[[Value], Value]:
+    def prepare(args: ShiftedClampCall) -> Callable[[Value], Value]:
         low, high, offset = (
             v.astype(args.source.dtype) for v in (args.low, args.high, args.offset)
         )
@@ -26,9 +28,9 @@ def shifted_clamp(isa: Isa) -> LoopNest:
     return _map_bytes(prepare, 32)
 
 
-def _map_bytes(prepare: Callable[[Arguments], Callable[[Value], Value]], lanes: int) -> LoopNest:
+def _map_bytes(prepare: Callable[[Any], Callable[[Value], Value]], lanes: int) -> LoopNest:
     @tile
-    def map_row(args: Arguments, start: Value) -> None:
+    def map_row(args: BytesCall, start: Value) -> None:
         function, source, target = prepare(args), args.source + start, args.target + start
 
         def run(count: Value, size: int) -> None:
@@ -47,7 +49,7 @@ def _map_bytes(prepare: Callable[[Arguments], Callable[[Value], Value]], lanes: 
             run((args.width - 1) / lanes, lanes)
             (target + last).store(ending)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: BytesCall) -> None:
         for row in range(args.rows):
             map_row(args, row * args.pitch)
 

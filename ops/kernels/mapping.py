@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from ..core.model import BOOL, INT64
+from ..core.elements import BOOL, INT64
+from ..signatures.elementwise import OPERANDS, AnyWithinCall, BroadcastCall, FunctionCall, MapCall
 from ..simd.portable import Isa
-from ..simd.tile import Arguments, LoopNest, tile, tile_returning
+from ..simd.tile import LoopNest, tile, tile_returning
 from ..simd.vector import Pointer, Value, minimum, repeat, scalar, when
-from ..steps.mapping import OPERANDS
 from .functions import FUNCTIONS
 
 
@@ -22,10 +22,10 @@ def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Valu
 
 def _row_mapper(
     isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int
-) -> Callable[[Arguments, Sequence[Value | int], Value], None]:
+) -> Callable[[FunctionCall, Sequence[Value | int], Value], None]:
     """`repeated` says which operands have one element for a whole row."""
 
-    def map_row(args: Arguments, offsets: Sequence[Value | int], target_offset: Value) -> None:
+    def map_row(args: FunctionCall, offsets: Sequence[Value | int], target_offset: Value) -> None:
         sources = [getattr(args, name) + offset for name, offset in zip(OPERANDS, offsets)]
         fixed = {n: source.load().splat(lanes) for n, source in enumerate(sources) if repeated[n]}
 
@@ -45,14 +45,14 @@ def block(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> Lo
     map_row = _row_mapper(isa, function, repeated, lanes)
 
     @tile
-    def map_block(args: Arguments) -> None:
+    def map_block(args: MapCall) -> None:
         def step(row: Value, _: None) -> None:
             start = row * args.pitch
             map_row(args, [0 if is_scalar else start for is_scalar in repeated], start)
 
         repeat(args.rows, step)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: MapCall) -> None:
         map_block(args)
 
     return nest
@@ -63,7 +63,7 @@ def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -
     fields = 1 + len(repeated)
 
     @tile_returning(INT64)
-    def map_plane(args: Arguments, first_row: Value) -> Value:
+    def map_plane(args: BroadcastCall, first_row: Value) -> Value:
         """Map the rows up to the end of the innermost outer axis. Returns how many."""
 
         def axis(number: Value | int) -> list[Value]:
@@ -83,7 +83,7 @@ def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -
         repeat(rows, step)
         return rows
 
-    def nest(args: Arguments) -> None:
+    def nest(args: BroadcastCall) -> None:
         row = args.start
         while row < args.stop:
             row += map_plane(args, row)
@@ -93,7 +93,7 @@ def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -
 
 def any_within(isa: Isa) -> LoopNest:
     @tile_returning(INT64)
-    def search(args: Arguments) -> Value:
+    def search(args: AnyWithinCall) -> Value:
         low, high = (limit.astype(args.source.dtype) for limit in (args.low, args.high))
 
         def step(index: Value, found: Value) -> Value:  # simple enough for LLVM to vectorize
@@ -102,7 +102,7 @@ def any_within(isa: Isa) -> LoopNest:
 
         return repeat(args.count, step, scalar(0, BOOL))
 
-    def nest(args: Arguments) -> int:
+    def nest(args: AnyWithinCall) -> int:
         return search(args)
 
     return nest

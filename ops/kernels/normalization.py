@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
-from ..core.model import FLOAT32, INT8, INT32, INT64
+from ..core.elements import FLOAT32, INT8, INT32, INT64, is_quantized
+from ..signatures.reducing import NormalizeCall
+from ..simd.loops import repeat_if_any
 from ..simd.portable import Isa
-from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.tile import LoopNest, tile
 from ..simd.vector import (
     Pointer,
     Value,
@@ -32,7 +34,7 @@ def _same(value: Value) -> Value:
 
 
 class LongRow:
-    """One row, longer than a vector. Its last vector overlaps, and its reductions are scalars."""
+    """One row, of a vector or more. Its last vector overlaps, and its reductions are scalars."""
 
     def __init__(self, isa: Isa, width: Value, lanes: int) -> None:
         self.isa, self.width, self.lanes = isa, width, lanes
@@ -45,14 +47,14 @@ class LongRow:
 
     def maximum(self, source: Pointer) -> Value:
         # Whichever is one instruction. They differ on a NaN, which spoils the whole row anyway.
-        has_fmax = self.isa.tier.is_arm and source.dtype == FLOAT32
+        has_fmax = self.isa.tier.is_arm and not is_quantized(source.dtype)
         larger: Callable[..., Value] = partial(math, "maximum") if has_fmax else maximum
 
         def step(index: Value, best: Value) -> Value:
             return larger(best, (source + index * self.lanes).load(self.lanes))
 
         ending = (source + (self.width - self.lanes)).load(self.lanes)
-        return self._across_lanes(repeat(self.leading, step, ending), larger)
+        return self._across_lanes(repeat_if_any(self.leading, step, ending), larger)
 
     def sum(
         self,
@@ -72,7 +74,7 @@ class LongRow:
         unseen = (self.width - self.leading * self.lanes).astype(INT32)
         is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
         ending = select(is_unseen, visit(self.width - self.lanes), 0)
-        totals = repeat(self.leading, lambda n, sums: sums + visit(n * self.lanes), ending)
+        totals = repeat_if_any(self.leading, lambda n, sums: sums + visit(n * self.lanes), ending)
         return self._across_lanes(totals, Value.__add__)
 
     def map(self, source: Pointer, function: Function, target: Pointer) -> None:
@@ -118,7 +120,7 @@ class ShortRows:
 Row = LongRow | ShortRows
 
 
-def _softmax(isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer) -> None:
+def _softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
     peak = row.maximum(source)
     inverse = 1 / row.sum(source, lambda x: exp_of_negative(isa, (x - peak) * args.beta), target)
     row.map(target, lambda power: power * inverse, target)
@@ -128,12 +130,14 @@ def _look_up(table: Pointer, indices: Value) -> Value:
     return concatenate([(table + indices[lane]).load(1) for lane in range(indices.lanes)])
 
 
-def _sum_of_powers(args: Arguments, row: Row, source: Pointer, peak: Value) -> Value:
+def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, peak: Value) -> Value:
     """In Q12.19, saturated. The powers stay in `scratch`, if there is one."""
+    powers = args.powers
+    assert powers
     total = row.sum(
         source,
-        lambda x: _look_up(args.powers, (peak - x).view("uint8")),
-        getattr(args, "scratch", None),
+        lambda x: _look_up(powers, (peak - x).view("uint8")),
+        args.scratch,
         lambda power: ((power.view("uint32") + (1 << 11)) >> 12).astype(INT64),
     )
     return minimum(total, fixed_point.INT32_MAX).astype(INT32)
@@ -144,7 +148,7 @@ def _above_lowest(isa: Isa, levels: Value, target: Pointer) -> Value:
 
 
 def _quantized_softmax(
-    isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer
+    isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
     total = _sum_of_powers(args, row, source, row.maximum(source))
     inverse, shift = fixed_point.reciprocal(isa, total)
@@ -156,17 +160,18 @@ def _quantized_softmax(
             isa, ((fixed_point.times(isa, power, inverse) >> shift) + 1) >> 1, target
         )
 
+    assert args.scratch
     row.map(args.scratch, probability, target)
 
 
-def _log_softmax(isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer) -> None:
+def _log_softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
     peak = row.maximum(source)
     log_sum = natural_log(row.sum(source, lambda x: exp_of_negative(isa, x - peak)))
     row.map(source, lambda x: x - peak - log_sum, target)
 
 
 def _quantized_log_softmax(
-    isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer
+    isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
     peak = row.maximum(source)
     log_sum = fixed_point.logarithm(isa, _sum_of_powers(args, row, source, peak))
@@ -185,13 +190,13 @@ def _quantized_log_softmax(
     row.map(source, log_probability, target)
 
 
-def _l2_norm(isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer) -> None:
+def _l2_norm(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
     norm = maximum(math("sqrt", row.sum(source, lambda x: x * x)), 1e-6)
     row.map(source, lambda x: x / norm, target)
 
 
 def _quantized_l2_norm(
-    isa: Isa, args: Arguments, row: Row, source: Pointer, target: Pointer
+    isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
     def centred(x: Value) -> Value:
         return x.astype(INT32) - args.zero_point.astype(INT32)
@@ -209,17 +214,19 @@ def _quantized_l2_norm(
 
 
 def _local_response(
-    isa: Isa, args: Arguments, row: LongRow, source: Pointer, target: Pointer
+    isa: Isa, args: NormalizeCall, row: LongRow, source: Pointer, target: Pointer
 ) -> None:
-    squares, zero = args.scratch + args.radius, scalar(0, FLOAT32)
+    scratch = args.scratch
+    assert scratch
+    squares, zero = scratch + args.radius, scalar(0, FLOAT32)
 
     def clear_margins(index: Value, _: None) -> None:
-        (args.scratch + index).store(zero)
+        (scratch + index).store(zero)
         (squares + row.width + index).store(zero)
 
     def normalized(at: Value) -> Value:
         def add(tap: Value, total: Value) -> Value:
-            return total + (args.scratch + at + tap).load(row.lanes)
+            return total + (scratch + at + tap).load(row.lanes)
 
         base = repeat(2 * args.radius + 1, add, zero.splat(row.lanes)) + args.bias
         return (source + at).load(row.lanes) * exp(isa, natural_log(base) * -args.beta)
@@ -245,12 +252,12 @@ def rows(isa: Isa, function: str, short: int, lanes: int) -> LoopNest:
     group = lanes if short else 1
 
     @tile
-    def normalize(args: Arguments, first_row: Value) -> None:
+    def normalize(args: NormalizeCall, first_row: Value) -> None:
         row = ShortRows(short, lanes) if short else LongRow(isa, args.width, lanes)
         start = first_row * args.width
         _FUNCTIONS[function](isa, args, row, args.source + start, args.target + start)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: NormalizeCall) -> None:
         for first_row in range(0, args.rows, group):
             normalize(args, min(first_row, args.rows - group))
 

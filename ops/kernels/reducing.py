@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from ..core.model import BYTES, FLOAT32, INT16, INT32, INT64
+import numpy as np
+
+from ..core.elements import BYTES, FLOAT32, INT16, INT32, INT64, dispatch
+from ..signatures.reducing import ReduceCall, ReduceRowsCall, ReduceShortRowsCall, ReduceWindowsCall
 from ..simd.loops import across_lanes, cover, pairwise, quotient, repeat_if_any
 from ..simd.portable import Isa
-from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, math, maximum, minimum, repeat, scalar, select, vector
 
 _TAPS_AT_ONCE = 4
@@ -17,12 +20,12 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def _keep(isa: Isa, args: Arguments, total: Value, count: Value) -> Value:
+def _keep(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
     return total
 
 
 def _average(
-    isa: Isa, args: Arguments, total: Value, count: Value, precision: str = "float32"
+    isa: Isa, args: ReduceCall, total: Value, count: Value, precision: str = "float32"
 ) -> Value:
     if total.dtype != INT32:
         return total / count.astype(total.dtype)
@@ -32,7 +35,7 @@ def _average(
     return (nudged * (1 / count.astype(precision))).astype(INT32)
 
 
-def _rescale(isa: Isa, args: Arguments, total: Value, count: Value) -> Value:
+def _rescale(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
     offset, multiplier, left, right, zero_point = (
         value.astype(INT32).splat(total.lanes)
         for value in (args.offset, args.multiplier, args.shift_left, args.shift_right, args.zero)
@@ -40,7 +43,7 @@ def _rescale(isa: Isa, args: Arguments, total: Value, count: Value) -> Value:
     return isa.rescale(total - offset, multiplier, left, right) + zero_point
 
 
-FINISHES: dict[str, Callable[[Isa, Arguments, Value, Value], Value]] = {
+FINISHES: dict[str, Callable[[Isa, ReduceCall, Value, Value], Value]] = {
     "keep": _keep,
     "average": _average,
     "long_average": partial(_average, precision="float64"),
@@ -51,12 +54,12 @@ FINISHES: dict[str, Callable[[Isa, Arguments, Value, Value], Value]] = {
 class _Reducer:
     """Emits the arithmetic of one Reduction."""
 
-    def __init__(self, isa: Isa, args: Arguments, combine: str, finish: str) -> None:
+    def __init__(self, isa: Isa, args: ReduceCall, combine: str, finish: str) -> None:
         self.isa, self.args, self.finish = isa, args, FINISHES[finish]
         self.combine, self.sums = _COMBINE[combine], combine == "sum"
         self.dtype = self.stored = args.source.dtype
-        if self.sums and self.stored != FLOAT32:
-            self.dtype = INT32 if self.stored in BYTES else INT64
+        if self.sums:
+            self.dtype = np.dtype(dispatch(self.stored, floats="f4", quantized="i4", integers="i8"))
         self.initial = args.initial.astype(self.dtype)
 
     def add(self, total: Value, values: list[Value]) -> Value:
@@ -87,7 +90,12 @@ def reduce_windows(
     """Each window is cut to the image, and must overlap it."""
 
     def reduce_pixel(
-        args: Arguments, reducer: _Reducer, image: Pointer, top: Value, left: Value, target: Pointer
+        args: ReduceWindowsCall,
+        reducer: _Reducer,
+        image: Pointer,
+        top: Value,
+        left: Value,
+        target: Pointer,
     ) -> None:
         pitch, initial = args.width * args.channels, reducer.initial.splat(block)
         first_y, first_x = maximum(top, 0), maximum(left, 0)
@@ -124,7 +132,7 @@ def reduce_windows(
         cover(channels, block, reduce_unrolled if unrolled else reduce_in_loops)
 
     @tile
-    def reduce_row(args: Arguments, row: Value) -> None:
+    def reduce_row(args: ReduceWindowsCall, row: Value) -> None:
         reducer = _Reducer(isa, args, combine, finish)
         if isa.tier.is_arm and combine != "sum" and reducer.dtype == FLOAT32:
             reducer.combine = partial(math, f"{combine}num")  # one instruction, and it skips NaNs
@@ -139,14 +147,14 @@ def reduce_windows(
 
         repeat(args.output_width, pixel)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: ReduceWindowsCall) -> None:
         for row in range(args.first_row, args.stop_row):
             reduce_row(args, row)
 
     return nest
 
 
-def _row_start(args: Arguments, reducer: _Reducer, first: Value) -> Value:
+def _row_start(args: ReduceRowsCall, reducer: _Reducer, first: Value) -> Value:
     return reducer.initial if reducer.sums else select(args.from_first > 0, first, reducer.initial)
 
 
@@ -154,7 +162,7 @@ def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
     """Rows of at least `lanes` elements."""
 
     @tile
-    def reduce_row(args: Arguments, row: Value) -> None:
+    def reduce_row(args: ReduceRowsCall, row: Value) -> None:
         reducer, source = _Reducer(isa, args, combine, finish), args.source + row * args.length
         whole = quotient(args.length - 1, lanes)
         # The last vector steps back to stay whole, so a sum blanks the lanes that it repeats.
@@ -168,7 +176,7 @@ def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
         )
         reducer.store(args.target + row, across_lanes(reducer.combine, total), args.length)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: ReduceRowsCall) -> None:
         for row in range(args.rows):
             reduce_row(args, row)
 
@@ -179,7 +187,7 @@ def reduce_short_rows(isa: Isa, combine: str, finish: str, length: int, lanes: i
     """A row to each lane, for at least `lanes` rows."""
 
     @tile
-    def reduce_all(args: Arguments) -> None:
+    def reduce_all(args: ReduceShortRowsCall) -> None:
         reducer = _Reducer(isa, args, combine, finish)
 
         def reduction(row: Value) -> None:
@@ -190,7 +198,7 @@ def reduce_short_rows(isa: Isa, combine: str, finish: str, length: int, lanes: i
 
         cover(args.rows, lanes, reduction)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: ReduceShortRowsCall) -> None:
         reduce_all(args)
 
     return nest

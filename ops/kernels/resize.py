@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from ..core.model import FLOAT32, INT32
+from ..core.elements import FLOAT32, INT32
 from ..numerics.contraction import reference_fuses
+from ..signatures.movement import ResizeCall
 from ..simd.loops import cover
 from ..simd.portable import Isa
-from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, math, repeat
 from ..steps.bilinear import BLEND_BITS
 
@@ -16,7 +17,7 @@ def _pair(table: Pointer, index: Value) -> list[Value]:
 
 
 def _each_block(
-    args: Arguments, block: int, body: Callable[[list[Value], list[Value], Value, Value], None]
+    args: ResizeCall, block: int, body: Callable[[list[Value], list[Value], Value, Value], None]
 ) -> None:
     """Call `body(two source offsets, their weights, pixel's offset, channel)` along a row."""
 
@@ -40,11 +41,11 @@ def _rounded(total: Value, target: Pointer) -> Value:
 def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
     """Keeps two source rows blended across: an even one and an odd one."""
 
-    def staged_row(args: Arguments, row: Value) -> Pointer:
+    def staged_row(args: ResizeCall, row: Value) -> Pointer:
         return args.staged + (row.astype(args.pitch.dtype) & 1) * args.pitch
 
     @tile
-    def blend_across(args: Arguments, row: Value) -> None:
+    def blend_across(args: ResizeCall, row: Value) -> None:
         source = args.source + row.astype(args.pitch.dtype) * args.source_pitch
         staged = staged_row(args, row)
 
@@ -55,7 +56,7 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
         _each_block(args, block, blend)
 
     @tile
-    def blend_down(args: Arguments, y: Value) -> None:
+    def blend_down(args: ResizeCall, y: Value) -> None:
         above, below = (staged_row(args, row) for row in _pair(args.rows, y))
         weights, target = _pair(args.row_weights, y), args.target + y * args.pitch
 
@@ -65,7 +66,7 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
 
         cover(args.pitch, lanes, blend)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: ResizeCall) -> None:
         newest = -1
         for y in range(args.first_row, args.stop_row):
             for side in range(2):
@@ -87,7 +88,7 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
         return values * weight + total
 
     @tile
-    def resize_row(args: Arguments, y: Value) -> None:
+    def resize_row(args: ResizeCall, y: Value) -> None:
         staged, target = (
             [args.staged, args.staged + args.source_pitch],
             args.target + y * args.pitch,
@@ -113,7 +114,7 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
         cover(args.source_pitch, lanes, weigh)
         _each_block(args, block, blend)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: ResizeCall) -> None:
         for y in range(args.first_row, args.stop_row):
             resize_row(args, y)
 

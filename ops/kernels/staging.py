@@ -2,18 +2,40 @@
 
 from numpy.typing import DTypeLike
 
-from ..core.model import FLOAT32, INT64, UINT8
+from ..core.elements import INT32, INT64, UINT8, dispatch
+from ..core.tiers import Dot
+from ..signatures.movement import MoveCall
+from ..signatures.products import (
+    STAGING_LANES,
+    CopyPatchesCall,
+    PackPanelsCall,
+    RepackCall,
+    StageCall,
+)
+from ..simd.loops import quotient
 from ..simd.portable import Isa
-from ..simd.tile import Arguments, LoopNest, tile
-from ..simd.vector import Pointer, Value, call, maximum, repeat, scalar, select, when
-from ..steps.products.patches import STAGING_LANES
+from ..simd.tile import LoopNest, tile
+from ..simd.vector import (
+    Pointer,
+    Value,
+    call,
+    concatenate,
+    maximum,
+    minimum,
+    repeat,
+    scalar,
+    select,
+    vector,
+    when,
+)
+from .copying import zipped
 
 
 def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
     """Activations in a Dot's type, less `staged_offset`."""
-    if values.dtype == FLOAT32:
-        return values
-    return values.astype(dtype) - offset.astype(dtype)
+    if dispatch(values.dtype, floats=False, integers=False, quantized=True):
+        return values.astype(dtype) - offset.astype(dtype)
+    return values
 
 
 def stage(isa: Isa) -> LoopNest:
@@ -22,11 +44,11 @@ def stage(isa: Isa) -> LoopNest:
     Stores may pass the end of the target. Loads are exact for runs of a vector or more.
     """
 
-    def lanes_of(args: Arguments) -> int:
+    def lanes_of(args: StageCall) -> int:
         return STAGING_LANES // args.source.dtype.itemsize
 
     @tile
-    def fill(args: Arguments, start: Value, count: Value) -> None:
+    def fill(args: StageCall, start: Value, count: Value) -> None:
         lanes = lanes_of(args)
         filling = args.fill.astype(args.target.dtype).splat(lanes)
         with when(count > 0):
@@ -34,7 +56,7 @@ def stage(isa: Isa) -> LoopNest:
             repeat(vectors, lambda index, _: (args.target + start + index * lanes).store(filling))
 
     @tile
-    def copy(args: Arguments, row: Value, start: Value) -> None:
+    def copy(args: StageCall, row: Value, start: Value) -> None:
         lanes = lanes_of(args)
         source, target = args.source + row * args.source_pitch, args.target + start
 
@@ -45,7 +67,7 @@ def stage(isa: Isa) -> LoopNest:
             repeat((args.length - 1) / lanes, lambda index, _: move(index * lanes))
         move(maximum(args.length - lanes, 0))
 
-    def nest(args: Arguments) -> None:
+    def nest(args: StageCall) -> None:
         position, gap = 0, args.before
         for row in range(args.rows):
             fill(args, position, gap)
@@ -62,7 +84,7 @@ def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
     lanes = 1 << (length - 1).bit_length()
 
     @tile
-    def copy(args: Arguments) -> None:
+    def copy(args: CopyPatchesCall) -> None:
         starts = [args.source + (args.segment_offsets + n).load() for n in range(segments)]
 
         def copy_row(row: Value, target: Pointer) -> Pointer:
@@ -73,7 +95,7 @@ def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
 
         repeat(args.rows, copy_row, args.target)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: CopyPatchesCall) -> None:
         copy(args)
 
     return nest
@@ -81,16 +103,51 @@ def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
 
 def repack(isa: Isa) -> LoopNest:
     @tile
-    def gather(args: Arguments, slab: Value, index: Value) -> None:
+    def gather(args: RepackCall, slab: Value, index: Value) -> None:
         position = (args.positions + index).load().astype(INT64)
         value = (args.source + slab * args.source_pitch + maximum(position - 1, 0)).load()
         value = convert(value, args.zero_point, args.target.dtype)
         (args.target + slab * args.target_pitch + index).store(select(position > 0, value, 0))
 
-    def nest(args: Arguments) -> None:
+    def nest(args: RepackCall) -> None:
         for slab in range(args.slabs):
             for index in range(args.count):
                 gather(args, slab, index)
+
+    return nest
+
+
+def pack_panels(isa: Isa, dot: Dot, vectors: int) -> LoopNest:
+    """Loads may pass the end of a row by less than a vector. What lies beyond becomes zeros."""
+    lanes, width = isa.lanes, vectors * isa.lanes
+
+    @tile
+    def pack_panel(args: PackPanelsCall, panel: Value) -> None:
+        matrix, first = panel / args.panels, panel % args.panels * width
+        source, plies = (
+            args.source + matrix * args.depth * args.pitch,
+            quotient(args.depth + (dot.depth - 1), dot.depth),
+        )
+        starts = [first + column for column in range(0, width, lanes)]
+        masks = [vector(range(lanes), INT32) < (args.columns - at).astype(INT32) for at in starts]
+
+        def load(row: Value, start: Value, mask: Value) -> Value:
+            at = minimum(row, args.depth - 1) * args.pitch + minimum(start, args.columns - 1)
+            values = convert((source + at).load(lanes), args.zero_point, dot.weight)
+            return select(mask & (row < args.depth) if dot.depth > 1 else mask, values, 0)
+
+        def pack_ply(ply: Value, target: Pointer) -> Pointer:
+            for start, mask in zip(starts, masks):
+                rows = [load(ply * dot.depth + row, start, mask) for row in range(dot.depth)]
+                target.store(concatenate(zipped(rows)))
+                target += lanes * dot.depth
+            return target
+
+        repeat(plies, pack_ply, args.target + panel * plies * (width * dot.depth))
+
+    def nest(args: PackPanelsCall) -> None:
+        for panel in range(args.first_panel, args.stop_panel):
+            pack_panel(args, panel)
 
     return nest
 
@@ -111,7 +168,7 @@ def move(isa: Isa) -> LoopNest:
             volatile,
         )
 
-    def nest(args: Arguments) -> None:
+    def nest(args: MoveCall) -> None:
         copy(args.target, args.source, args.count)
 
     return nest

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import inf, log, nan
 
-from ..core.model import FLOAT32, INT32
+from ..core.elements import FLOAT32, INT32
 from ..simd.portable import Isa
 from ..simd.vector import Operand, Value, math, select
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from ..signatures.products import WinogradInputCall, WinogradOutputCall
 from ..simd.portable import Grid, Isa
-from ..simd.tile import Arguments, LoopNest, tile
+from ..simd.tile import LoopNest, tile
 from ..simd.vector import Value, math, minimum, repeat, when
 from ..steps.products.winograd import INPUT_TILE, OUTPUT_TILE, POSITIONS
 
@@ -51,7 +52,7 @@ def _each_vector(isa: Isa, channels: Value, body: Callable[[Value], None]) -> No
 
 def transform_input(isa: Isa) -> LoopNest:
     @tile
-    def transform(args: Arguments, number: Value) -> None:
+    def transform(args: WinogradInputCall, number: Value) -> None:
         corner = args.source + (args.row_offsets + number).load()
 
         def one_vector(channel: Value) -> None:
@@ -66,7 +67,7 @@ def transform_input(isa: Isa) -> LoopNest:
 
         _each_vector(isa, args.channels, one_vector)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: WinogradInputCall) -> None:
         for number in range(args.tiles):
             transform(args, number)
 
@@ -75,7 +76,7 @@ def transform_input(isa: Isa) -> LoopNest:
 
 def transform_output(isa: Isa) -> LoopNest:
     @tile
-    def transform(args: Arguments, number: Value, top: Value, left: Value) -> None:
+    def transform(args: WinogradOutputCall, number: Value, top: Value, left: Value) -> None:
         def one_vector(channel: Value) -> None:
             source = args.source + number * POSITIONS * args.channels + channel
             bias = (args.bias + channel).load(isa.lanes)
@@ -92,7 +93,7 @@ def transform_output(isa: Isa) -> LoopNest:
 
         _each_vector(isa, args.channels, one_vector)
 
-    def nest(args: Arguments) -> None:
+    def nest(args: WinogradOutputCall) -> None:
         number = 0
         for top in range(0, args.height, OUTPUT_TILE):
             for left in range(0, args.width, OUTPUT_TILE):

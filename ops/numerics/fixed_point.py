@@ -5,7 +5,9 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from ..core.model import INT32, INT64, Array, Tensor, require
+from ..core.elements import INT32, INT64, limits
+from ..core.errors import require
+from ..core.model import Array, Tensor
 from .quantization import quantize_multiplier
 
 
@@ -47,8 +49,7 @@ def centred(values: Array, tensor: Tensor) -> Array:
 
 def stored(levels: Array, tensor: Tensor, bounds: tuple[float, float] | None = None) -> Array:
     """Whole levels from the zero point, as the tensor holds them."""
-    limits = np.iinfo(tensor.dtype)
-    low, high = bounds or (limits.min, limits.max)
+    low, high = bounds or limits(tensor.dtype)
     return np.array(np.clip(levels + tensor.zero_point, low, high), tensor.dtype)
 
 

@@ -1,11 +1,16 @@
 """The reference kernels' quantization arithmetic, as far as it happens before the model runs."""
 
 import enum
+import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.model import BYTES, FLOAT32, INT64, Array, Tensor, Unsupported, require
+from ..core.elements import BYTES, INT64, Scheme, dispatch, limits
+from ..core.errors import Unsupported, require
+from ..core.model import Array, Tensor
+from ..core.step import Bounds
 
 
 class Activation(enum.IntEnum):
@@ -32,26 +37,29 @@ def round_half_away(values: ArrayLike) -> Array:
 def quantize_multiplier(real: ArrayLike) -> tuple[Array, Array]:
     """Q31 multipliers and exponents: real = multiplier * 2 ** (exponent - 31)."""
     fraction, exponent = np.frexp(np.asarray(real, np.float64))
-    multiplier = round_half_away(fraction * 2.0**31).astype(INT64)
+    # Half away from zero. The sum is exact, but for bits that the truncation drops.
+    multiplier = (fraction * 2.0**31 + np.copysign(0.5, fraction)).astype(INT64)
     carry = multiplier == 1 << 31
-    multiplier, exponent = multiplier >> carry, exponent.astype(INT64) + carry
-    vanishes = exponent < -31
-    return np.where(vanishes, 0, multiplier), np.where(vanishes, 0, exponent)
+    exponent = exponent.astype(INT64) + carry
+    kept = exponent >= -31
+    return (multiplier >> carry) * kept, exponent * kept
 
 
 def require_quantized(*tensors: Tensor) -> None:
     """Each 8-bit tensor must have one usable scale and zero point."""
     for tensor in tensors:
         if tensor.dtype in BYTES:
-            require(len(tensor.scales) == 1, f"{tensor.name!r} is not quantized per tensor")
+            if tensor.quantization.scheme is not Scheme.PER_TENSOR:
+                raise Unsupported(f"{tensor.name!r} is not quantized per tensor")
             require_usable_scales(tensor)
 
 
 def require_usable_scales(tensor: Tensor) -> None:
-    limits, scales, zero_points = np.iinfo(tensor.dtype), tensor.scales, tensor.zero_points.tolist()
-    if not (len(scales) and scales.min() > 0 and scales.max() < np.inf):
+    low, high = limits(tensor.dtype)
+    scales, zero_points = tensor.quantization.scales, tensor.quantization.zero_points
+    if not (scales and min(scales) > 0 and sum(scales) < math.inf):  # a NaN spoils the sum
         raise Unsupported(f"{tensor.name!r} has a scale that is missing, or not a positive number")
-    if not limits.min <= min(zero_points) <= max(zero_points) <= limits.max:
+    if not low <= min(zero_points) <= max(zero_points) <= high:
         raise Unsupported(f"{tensor.name!r} has a zero point outside {tensor.dtype.name}")
 
 
@@ -59,30 +67,29 @@ def same_quantization(first: Tensor, second: Tensor) -> bool:
     return bool(first.scale == second.scale and first.zero_point == second.zero_point)
 
 
-def activation_range(activation: int, output: Tensor) -> tuple[float, float]:
+def activation_range(activation: int, output: Tensor) -> Bounds:
     """The clamp of a fused activation, in stored values. They are ints for an integer tensor."""
-    require(activation in _LIMITS, f"fused activation {activation} is not a clamp")
-    low, high = _LIMITS[activation]
-    if output.dtype == FLOAT32:
-        largest = float(np.finfo(FLOAT32).max)
-        return (-largest if low is None else float(low), largest if high is None else float(high))
+    if activation not in _LIMITS:
+        raise Unsupported(f"fused activation {activation} is not a clamp")
+    (low, high), (least, most) = _LIMITS[activation], limits(output.dtype)
+    if low is None:
+        return least, most
 
-    def stored(limit: float) -> int:
-        if output.dtype not in BYTES:
-            return int(limit)
+    def level(limit: float) -> float:
         with np.errstate(all="ignore"):
-            levels = round_half_away(np.float32(limit) / output.scale)
+            levels = float(np.float32(limit) / output.scale) if limit else 0
         require(abs(levels) < 2**30, "the output's scale is too small for its activation")
-        return output.zero_point + int(levels)
+        return output.zero_point + int(levels + math.copysign(0.5, levels))
 
-    limits = np.iinfo(output.dtype)
+    stored: Callable[[float], float]
+    stored = dispatch(output.dtype, floats=float, quantized=level, integers=int)
     return (
-        limits.min if low is None else max(limits.min, stored(low)),
-        limits.max if high is None else min(limits.max, stored(high)),
+        max(least, stored(low)),
+        most if high is None else min(most, stored(high)),
     )
 
 
-def narrow_range(first: tuple[float, float], then: tuple[float, float]) -> tuple[float, float]:
+def narrow_range(first: Bounds, then: Bounds) -> Bounds:
     """The one clamp that equals two in a row."""
     low, high = then
     return min(max(first[0], low), high), min(max(first[1], low), high)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..core.model import FLOAT32, INT32, INT64, Array, Tensor, constant
-from ..core.step import Argument
+from ..core.elements import INT32, INT64, is_quantized
+from ..core.model import Array, Ref, Tensor, constant, zeros
+from ..core.step import Bounds
 from ..core.tiers import Tier
-from .quantization import quantize_multiplier
+from .quantization import activation_range, quantize_multiplier
 
 
 class Rounding(enum.Enum):
@@ -27,8 +31,10 @@ class Rounding(enum.Enum):
         return self.name.lower()
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # Enum's own is in Python, and planning asks for it often
 
 
+@functools.cache
 def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
     """The int32 vectors that are packed, in this order, for each vector of channels."""
     if rounding in (Rounding.FLOAT, Rounding.RAW):
@@ -47,75 +53,99 @@ def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
     return ("multiplier", "odd_multiplier", "even_nudge", "odd_nudge", shift)
 
 
-@dataclass
-class Scaling:
-    bounds: tuple[float, float]
-    multipliers: Array | None = None  # real, one for each output channel; None for floats
+class Scaling(NamedTuple):
+    bounds: Bounds
+    # A channel's multiplier is input scale * weight scale / output scale, in float64.
+    weight_scales: Sequence[float] = ()  # for each output channel or for all; none for floats
+    input_scale: float = 0
+    output_scale: float = 0
     zero_point: int = 0
     in_float64: bool = False
 
-    def rounding(self, largest_sums: Array | None) -> Rounding:
-        """The cheapest exact way, given a bound on each channel's accumulator if there is one."""
-        if self.multipliers is None:
-            return Rounding.FLOAT
-        if self.in_float64:
-            return Rounding.FLOAT64
-        multiplier, exponent = quantize_multiplier(self.multipliers)
-        large, clamped = (exponent >= 0) & (multiplier != 0), self.bounds[0] == self.zero_point
-        if clamped and not large.any():
-            return Rounding.UNSIGNED
-        if largest_sums is None:
-            return Rounding.GENERAL
-        if large.any():
-            fits = np.all(largest_sums[large] * 2.0 ** (exponent[large] + 1) < 2**31)
-            return Rounding.AMPLIFIED if clamped and fits else Rounding.GENERAL
-        # x86 adds the shift's half in 32 bits.
-        nudged = largest_sums * (multiplier / 2**31) + 2.0 ** (-exponent - 1)
-        return Rounding.SIGNED if np.all(nudged < 2**31 - 2) else Rounding.GENERAL
-
-    def arguments(self, rounding: Rounding) -> dict[str, Argument]:
-        low, high = self.bounds
-        if rounding == Rounding.FLOAT:
-            return {"low": float(low), "high": float(high)}
-        # Kernels skip the work for an argument that is left out.
-        arguments: dict[str, Argument] = {"zero_point": self.zero_point}
+    def clamp_fields(self, bounds: Bounds) -> dict[str, int]:
+        low, high = map(int, bounds)
+        fields = {"zero_point": self.zero_point}
         if low != 0:
-            arguments["low"] = int(low)
+            fields["low"] = low
         if high - low < 255:
-            arguments["high"] = int(high)
-        return arguments
-
-    def pack(self, tier: Tier, rounding: Rounding, channels: Array) -> Tensor:
-        """The planes for a list of channel numbers, which fills whole vectors."""
-        if self.multipliers is None:
-            return constant(np.zeros(0, INT32))
-        real = self.multipliers[channels].reshape(-1, tier.lanes)
-        if rounding == Rounding.FLOAT64:
-            return constant(real.view(INT32))
-        multiplier, exponent = quantize_multiplier(real)
-        left, right = np.maximum(exponent, 0), np.maximum(-exponent, multiplier == 0)
-        nudge = (1 << 30) + (np.ones((), INT64) << (30 + right))
-        if rounding == Rounding.AMPLIFIED and "even_nudge" in plane_names(tier, rounding):
-            left += right == 0  # x86 always shifts right by 1 or more, so double these first
-        planes = {
-            "multiplier": multiplier,
-            "odd_multiplier": np.roll(multiplier, -1, axis=1),
-            "left": left,
-            "right": right,
-            "left_to_halves": 17 - right,
-            "right_less_one": np.maximum(right - 1, 0),
-            "even_nudge": np.ascontiguousarray(nudge[:, 0::2]).view(INT32),
-            "odd_nudge": np.ascontiguousarray(nudge[:, 1::2]).view(INT32),
-        }
-        chosen = [planes[name].astype(INT32) for name in plane_names(tier, rounding)]
-        return constant(np.stack(chosen, axis=1))
+            fields["high"] = high
+        return fields
 
 
-def product_multipliers(
-    source: Tensor, weights: Tensor, output: Tensor, count: int
-) -> Array | None:
-    """input scale * weight scale / output scale, in float64, for `count` channels."""
-    if source.dtype == FLOAT32:
-        return None
-    real = np.float64(source.scale) * weights.scales.astype(np.float64) / np.float64(output.scale)
-    return np.broadcast_to(real, count)
+def pack_planes(
+    tier: Tier, steps: Sequence[Scaling], counts: Array, real: Array, largest: Array
+) -> list[tuple[Rounding, Ref]]:
+    """For each step the cheapest exact rounding, and its planes.
+
+    Each has `counts` lanes, which fill whole vectors. For the lanes of all in turn, `real` are the
+    multipliers, and `largest` bounds the accumulators, if it is finite.
+    """
+    multiplier, exponent = quantize_multiplier(real)
+    large = (exponent >= 0) & (multiplier != 0)
+    overflows = large & ~(np.ldexp(largest, exponent + 1) < 2**31)
+    # x86 adds the shift's half in 32 bits.
+    nudge_overflows = ~(largest * (multiplier / 2**31) + np.ldexp(0.5, -exponent) < 2**31 - 2)
+    flags = np.logical_or.reduceat([large, overflows, nudge_overflows], counts.cumsum() - counts, 1)
+    roundings = [_cheapest(step, *flag) for step, flag in zip(steps, flags.T.tolist())]
+
+    starts: dict[Rounding, Ref] = {}
+    for rounding in dict.fromkeys(roundings):
+        own = np.repeat([each is rounding for each in roundings], counts)
+        if rounding is Rounding.FLOAT64:
+            starts[rounding] = constant(real[own].view(INT32)).at()
+        else:
+            starts[rounding] = _planes(tier, rounding, multiplier[own], exponent[own]).at()
+    packed = []
+    for rounding, count in zip(roundings, counts.tolist()):
+        packed.append((rounding, starts[rounding]))
+        starts[rounding] = starts[rounding].advance(count * len(plane_names(tier, rounding)))
+    return packed
+
+
+def _cheapest(step: Scaling, large: bool, overflows: bool, nudge_overflows: bool) -> Rounding:
+    clamps_negatives = step.bounds[0] == step.zero_point
+    if step.in_float64:
+        return Rounding.FLOAT64
+    if large:
+        return Rounding.AMPLIFIED if clamps_negatives and not overflows else Rounding.GENERAL
+    if clamps_negatives:
+        return Rounding.UNSIGNED
+    return Rounding.GENERAL if nudge_overflows else Rounding.SIGNED
+
+
+def _planes(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) -> Tensor:
+    names = plane_names(tier, rounding)
+    multiplier, exponent = multiplier.reshape(-1, tier.lanes), exponent.reshape(-1, tier.lanes)
+    right = np.maximum(-exponent, multiplier == 0)
+    packed = zeros((len(multiplier), len(names), tier.lanes), INT32)
+    planes = dict(zip(names, packed.value.swapaxes(0, 1)))
+    planes["multiplier"][...] = multiplier
+    if "left" in planes:
+        planes["left"][...] = np.maximum(exponent, 0)
+    if "right" in planes:
+        planes["right"][...] = right
+    if "left_to_halves" in planes:
+        planes["left_to_halves"][...] = 17 - right
+    if "right_less_one" in planes:
+        planes["right_less_one"][...] = np.maximum(right - 1, 0)
+    if "even_nudge" in planes:
+        nudge = ((1 << 30) << right) + (1 << 30)
+        planes["odd_multiplier"][:, :-1] = multiplier[:, 1:]
+        planes["even_nudge"].view(INT64)[...] = nudge[:, 0::2]
+        planes["odd_nudge"].view(INT64)[...] = nudge[:, 1::2]
+        if "left" in planes:
+            planes["left"] += (
+                right == 0
+            )  # x86 always shifts right by 1 or more, so double these first
+    return packed
+
+
+def scaling_of(source: Tensor, weights: Tensor, output: Tensor, activation: int) -> Scaling:
+    bounds = activation_range(activation, output)
+    if not is_quantized(source.dtype):
+        return Scaling(bounds)
+    scales = weights.quantization.scales, float(source.scale), float(output.scale)
+    return Scaling(bounds, *scales, output.zero_point)
+
+
+UNSCALED = Scaling((-math.inf, math.inf))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.model import INT32, Array, Tensor
+from ..core.elements import INT32
+from ..core.model import Array, Tensor
 from ..steps.lookup import every_value
 from .fixed_point import Factor, centred, factor
 

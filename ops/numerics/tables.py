@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..core.model import FLOAT32, INT16, INT64, Array, Node, require
+from ..core.elements import FLOAT32, INT16, INT64
+from ..core.errors import require
+from ..core.model import Array, Node
 from ..steps.lookup import every_value
 from .fixed_point import centred, factor, rounding_shift, stored
 from .quantization import round_half_away

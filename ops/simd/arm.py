@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from llvmlite import ir
 
-from ..core.model import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
 from .vector import (
     Operand,

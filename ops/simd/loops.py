@@ -6,16 +6,22 @@ from typing import Any
 from .vector import Value, emit, minimum, repeat, when
 
 
-def repeat_if_any(count: Value, body: Callable[[Value, Value], Value], state: Value) -> Value:
-    """`repeat` over one value, for a count that may be zero."""
+def repeat_if_any(count: Value, body: Callable[..., Any], state: Any) -> Any:
+    """`repeat`, for a count that may be zero."""
     before = emit().block
     with when(count > 0):
         result = repeat(count, body, state)
         after = emit().block
-    merged = emit().phi(state.ir.type)
-    merged.add_incoming(state.ir, before)
-    merged.add_incoming(result.ir, after)
-    return Value(merged, state.dtype)
+
+    def merge(skipped: Any, done: Any) -> Any:
+        if isinstance(skipped, list | tuple):
+            return [merge(*pair) for pair in zip(skipped, done, strict=True)]
+        phi = emit().phi(skipped.ir.type)
+        phi.add_incoming(skipped.ir, before)
+        phi.add_incoming(done.ir, after)
+        return type(skipped)(phi, skipped.dtype)
+
+    return merge(state, result)
 
 
 def cover(length: Value, lanes: int, body: Callable[[Value], Any]) -> None:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..core.model import FLOAT32, INT32, INT64, UINT8
+from ..core.elements import FLOAT32, INT32, INT64, UINT8
 from ..core.tiers import Dot, Tier
 from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar
 

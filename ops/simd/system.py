@@ -9,19 +9,20 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.numpy_support import from_dtype
+from numpy.typing import DTypeLike
 
+from ..core.elements import BOOL, INT32, INT64
 from ..core.linkage import FUTEX_SYSCALL, FUTEX_WAIT, FUTEX_WAKE
-from ..core.model import BOOL, INT32, INT64
 from ..core.tiers import Tier
 from .tile import tile, tile_returning
-from .vector import Pointer, Value, call, current_builder, emit, scalar
+from .vector import Pointer, Value, call, call_returning, current_builder, emit, scalar
 
 _CLOCK_MONOTONIC = 1
 _WORD = ir.IntType(64)
 
 
-def _words(address: Value) -> Pointer:
-    return Pointer(emit().inttoptr(address.ir, _WORD.as_pointer()), INT64)
+def pointer_at(address: Value, dtype: DTypeLike) -> Pointer:
+    return Pointer(emit().inttoptr(address.ir, _WORD.as_pointer()), dtype)
 
 
 def record_reader(layout: np.dtype[Any]) -> Any:
@@ -100,12 +101,27 @@ def futex_functions(tier: Tier) -> tuple[Any, Any]:
 
 @tile_returning(INT64)
 def field_at(address: Value, offset: Value) -> Value:
-    return _words(address + offset).load()
+    return pointer_at(address + offset, INT64).load()
+
+
+@tile_returning(INT64)
+def int_at(address: Value, offset: Value) -> Value:
+    return pointer_at(address + offset, INT32).load()
+
+
+@tile
+def set_int(address: Value, offset: Value, value: Value) -> None:
+    pointer_at(address + offset, INT32).store(value.astype(INT32))
+
+
+@tile_returning(INT64)
+def word_at(address: Value, index: Value) -> Value:
+    return (pointer_at(address, INT64) + index).load()
 
 
 @tile
 def set_word(address: Value, index: Value, value: Value) -> None:
-    (_words(address) + index).store(value)
+    (pointer_at(address, INT64) + index).store(value)
 
 
 @tile_returning(INT64)
@@ -122,9 +138,10 @@ def report_error(function: Value, context: Value, message: Value) -> None:
     emit().call(emit().inttoptr(function.ir, signature.as_pointer()), [context.ir, message.ir])
 
 
-@tile_returning(INT32)
-def differ(first: Value, second: Value, nbytes: Value) -> Any:
-    return call("memcmp", INT32, 0, _words(first), _words(second), nbytes)
+@tile_returning(INT64)
+def malloc(nbytes: Value) -> Value:
+    memory = call_returning("malloc", ir.IntType(8).as_pointer(), nbytes)
+    return Value(emit().ptrtoint(memory, _WORD), INT64)
 
 
 @tile_returning(INT64)

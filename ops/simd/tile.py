@@ -10,13 +10,11 @@ from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
-from ..core.model import UINT8
+from ..core.elements import UINT8
 from .vector import Pointer, Value, current_builder, emit
 
-# A kernel's arguments, by the names that its Call gave them.
-Arguments = Any
-# A Numba function of one Arguments. It returns nothing, or a status that is 0 for success.
-LoopNest = Callable[[Arguments], Any]
+# A Numba function of the kernel's Call. It returns nothing, or a status that is 0 for success.
+LoopNest = Callable[[Any], Any]
 
 
 def tile(function: Callable[..., Any], returns: DTypeLike | None = None) -> Any:
@@ -49,7 +47,8 @@ def _wrap(value: Any, numba_type: Any) -> Any:
         fields = cgutils.unpack_tuple(emit(), value, len(numba_type))
         items = [_wrap(*field) for field in zip(fields, numba_type)]
         if isinstance(numba_type, types.BaseNamedTuple):
-            return SimpleNamespace(**dict(zip(numba_type.fields, items)))
+            absent = dict.fromkeys(numba_type.instance_class.declared)
+            return SimpleNamespace(**absent | dict(zip(numba_type.fields, items)))
         return items
     if isinstance(numba_type, types.CPointer):
         return Pointer(value, as_dtype(numba_type.dtype))

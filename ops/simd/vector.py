@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
-from ..core.model import BOOL, INT32, INT64, UINT8
+from ..core.elements import BOOL, INT32, INT64, UINT8
 
 Operand = Union["Value", int, float]
 current_builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
@@ -158,7 +158,7 @@ class Pointer:
     """An address. Offsets count elements, and nothing needs alignment."""
 
     def __init__(self, value: ir.Value, dtype: DTypeLike) -> None:
-        self.dtype = UINT8 if np.dtype(dtype) == BOOL else np.dtype(dtype)
+        self.dtype: np.dtype[Any] = UINT8 if np.dtype(dtype) == BOOL else np.dtype(dtype)
         self.ir = emit().bitcast(value, llvm_type(self.dtype).as_pointer())
 
     def __add__(self, offset: Operand) -> Pointer:
@@ -166,6 +166,10 @@ class Pointer:
             return self
         index = offset.astype(INT64) if isinstance(offset, Value) else scalar(offset, INT64)
         return Pointer(emit().gep(self.ir, [index.ir]), self.dtype)
+
+    def __getitem__(self, index: Operand) -> Any:
+        """As a loop nest reads through its pointers."""
+        return (self + index).load()
 
     def view(self, dtype: DTypeLike) -> Pointer:
         return Pointer(self.ir, dtype)

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..core.model import INT8, INT16, INT32, INT64, UINT8
+from ..core.elements import INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, unify
 

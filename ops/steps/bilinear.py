@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..core.model import (
-    FLOAT32,
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    SCRATCH,
-    Array,
-    Tensor,
-    constant,
-)
-from ..core.step import Block, Call, Step, by_period, chunks, kernel
+from ..core.algebra import estimate, smaller
+from ..core.elements import FLOAT32, INT16, INT32, INT64, UINT8, DType, is_quantized
+from ..core.model import SCRATCH, Array, Node, Tensor, constant
+from ..core.sizes import Span, fixed_or, floor_power
+from ..core.step import Block, Step
 from ..core.tiers import Target
-from .strided import floor_power
+from ..core.walk import Walk
+from ..signatures.movement import InOrderResizeCall, SamplesCall, SeparableResizeCall
 
 FIXED_POINT_BITS = 10
 # With no more fractional bits in the two weights, the reference's uint8 arithmetic never rounds.
@@ -43,75 +37,119 @@ class Samples(NamedTuple):
         return next(enough, 32)
 
 
-class Bilinear(Step):
-    """Its rows are output rows.
+class SampleTable(Step):
+    """`Samples` for an axis of variable size, or with no `weights` just the nearest inputs."""
 
-    Where the order of operations cannot matter, it blends each source row across just once,
-    and then whole rows at a time. Other uint8 images follow the reference's order.
+    kind = "samples"
+
+    def __init__(
+        self, node: Node, axis: int, stride: int = 1, weights: DType | None = None
+    ) -> None:
+        inputs, outputs = node.inputs[0].shape[axis], node.output.shape[axis]
+        tables = [Tensor(INT32, (outputs,))]
+        if weights is not None:
+            tables = [Tensor(dtype, (outputs, 2)) for dtype in (INT32, weights)]
+        super().__init__([], *tables)
+        self.sizes, self.stride, self.options = (inputs, outputs), stride, node.options
+        self.cycles = 10 * estimate(outputs)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        (inputs, outputs), (indices, *weights) = self.sizes, self.outputs
+        call = SamplesCall(
+            half_pixel_centers=self.options.half_pixel_centers,
+            rounds=self.options.align_corners and not weights,
+            indices=indices.at(),
+            weights=weights[0].at() if weights else None,
+            inputs=inputs,
+            outputs=outputs,
+            corners=smaller(outputs - 1, int(self.options.align_corners)),
+            stride=self.stride,
+        )
+        walk.call(call)
+
+
+def blend_samples(node: Node, samples: Sequence[Samples] | None, target: Target) -> list[Step]:
+    """`samples` are those down and across, unless the sizes are variable."""
+    source, channels = node.inputs[0], int(node.output.shape[3])
+    bits = [axis.bits for axis in samples] if samples else [FIXED_POINT_BITS] * 2
+    separable = source.dtype != UINT8 or sum(bits) <= _EXACT_FLOAT_BITS
+    blend: DType = FLOAT32
+    scales = 1, 1
+    if separable and is_quantized(source.dtype):
+        blend = INT16 if sum(bits) <= BLEND_BITS[INT16] else INT32
+        scales = 1 << bits[0], 1 << BLEND_BITS[blend] - bits[0]
+    steps: list[Step] = []
+    if samples:
+        tables = _tables(samples[0], 1, scales[0], blend)
+        tables += _tables(samples[1], channels, scales[1], blend)
+    else:
+        steps = [SampleTable(node, 1, 1, blend), SampleTable(node, 2, channels, blend)]
+        tables = [table for step in steps for table in step.outputs]
+    return [*steps, Bilinear(source, tables, node.output, separable, target)]
+
+
+class Bilinear(Step):
+    """Its rows are output rows. `tables` are the inputs and their weights, down and then across.
+
+    If it is `separable` the order of operations cannot matter, so it blends each source row across
+    just once, and then whole rows at a time. Other uint8 images follow the reference's order.
     """
 
     kind = "resize"
-    takes_epilogue = True
+    takes_passes = True
 
     def __init__(
-        self, source: Tensor, output: Tensor, down: Samples, across: Samples, target: Target
+        self, source: Tensor, tables: list[Tensor], output: Tensor, separable: bool, target: Target
     ) -> None:
-        super().__init__([source], output)
-        self.dtype, (images, self.height, width, self.channels) = source.dtype, source.shape
+        super().__init__([source, *tables], output)
+        self.dtype, (self.images, self.height, width, channels) = source.dtype, source.shape
+        self.channels, self.blend = int(channels), tables[1].dtype
         self.output_height, self.output_width = output.shape[1:3]
         self.source_pitch, self.pitch = width * self.channels, self.output_width * self.channels
-        bits = down.bits + across.bits
-        separable = self.dtype in (FLOAT32, INT8) or bits <= _EXACT_FLOAT_BITS
-        self.blend: np.dtype[Any] = FLOAT32
-        scales = 1, 1
-        if separable and self.dtype != FLOAT32:
-            self.blend = INT16 if bits <= BLEND_BITS[INT16] else INT32
-            scales = 1 << down.bits, 1 << BLEND_BITS[self.blend] - down.bits
-        self.tables = {
-            **_tables("row", down, 1, scales[0], self.blend),
-            **_tables("column", across, self.channels, scales[1], self.blend),
-        }
-        staged = self.pitch if separable else self.source_pitch
-        widest = 32 if self.blend == INT16 else 16
-        self.kernel = kernel(
-            "resize.separable" if separable else "resize.in_order",
-            block=min(floor_power(self.channels), 16),
-            lanes=min(floor_power(staged), widest),
-        )
-        self.scratch = 2 * staged * self.blend.itemsize
-        self.rows = images * self.output_height
-        self.band_rows = target.level2_bytes // 2 // (self.pitch * self.dtype.itemsize)
-        blended = min(self.height, 2 * self.output_height) if separable else self.output_height
+        self.signature = SeparableResizeCall if separable else InOrderResizeCall
+        self.staged = self.pitch if separable else self.source_pitch
+        self.scratch = 2 * self.staged * self.blend.itemsize
+        self.rows = self.images * self.output_height
+        self.band_rows = target.level2_bytes // 2 // (estimate(self.pitch) * self.dtype.itemsize)
+        blended = smaller(self.height, 2 * self.output_height) if separable else self.output_height
         pixel_cycles = 4 + 3 * self.channels / target.tier.lanes
-        self.cycles = images * blended * self.output_width * pixel_cycles
-        self.cycles += output.size * self.blend.itemsize / (2 * target.tier.lanes)
+        self.cycles = estimate(self.images * blended * self.output_width) * pixel_cycles
+        self.cycles += estimate(output.size) * self.blend.itemsize / (2 * target.tier.lanes)
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        tables = {name: table.at() for name, table in self.tables.items()}
-        for image, part in by_period(rows, self.output_height):
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        source, down, down_weights, across, across_weights = self.inputs
+        widest = 32 if self.blend == INT16 else 16
+        widest = min(floor_power(fixed_or(self.staged, widest)), widest)
+        block = min(floor_power(self.channels), 16)
+        for image, part in walk.periods(rows, self.output_height, self.images):
             first_row = image * self.output_height
-            for band in chunks(part, max(self.band_rows, 8)) if self.epilogue else [part]:
-                yield self.kernel(
-                    **tables,
-                    source=self.inputs[0].at(image * self.height * self.source_pitch, self.dtype),
-                    target=self.output.at(first_row * self.pitch, self.dtype),
-                    staged=SCRATCH.at(0, self.blend),
-                    first_row=band.start,
-                    stop_row=band.stop,
-                    source_pitch=self.source_pitch,
-                    pitch=self.pitch,
-                    width=self.output_width,
-                    channels=self.channels,
-                )
+            for band in self.cached_parts(walk, part, max(self.band_rows, 8)):
+                for lanes in walk.cases(self.staged, (block, widest)):
+                    call = self.signature(
+                        block=block,
+                        lanes=lanes,
+                        source=source.at(image * self.height * self.source_pitch, self.dtype),
+                        target=self.output.at(first_row * self.pitch, self.dtype),
+                        staged=SCRATCH.at(0, self.blend),
+                        rows=down.at(),
+                        row_weights=down_weights.at(),
+                        columns=across.at(),
+                        column_weights=across_weights.at(),
+                        first_row=band.start,
+                        stop_row=band.stop,
+                        source_pitch=self.source_pitch,
+                        pitch=self.pitch,
+                        width=self.output_width,
+                        channels=self.channels,
+                    )
+                    walk.call(call)
                 offset = (first_row + band.start) * self.pitch
-                yield from self.finish(Block(offset, len(band), self.pitch, self.pitch))
+                self.finish(walk, Block(offset, band.length, self.pitch, self.pitch))
 
 
-def _tables(
-    name: str, samples: Samples, stride: int, scale: int, dtype: np.dtype[Any]
-) -> dict[str, Tensor]:
+def _tables(samples: Samples, stride: int, scale: int, dtype: DType) -> list[Tensor]:
     """The pairs of inputs, and the pairs of their weights. Integer weights may wrap."""
     pairs = np.stack([samples.lower, samples.upper], axis=1) * stride
     weights = np.stack([1 - samples.fraction, samples.fraction], axis=1) * scale
     weights = weights if dtype == FLOAT32 else weights.astype(INT64)
-    return {f"{name}s": constant(pairs, INT32), f"{name}_weights": constant(weights, dtype)}
+    return [constant(pairs, INT32), constant(weights, dtype)]

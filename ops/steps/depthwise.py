@@ -12,28 +12,36 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core.model import FLOAT32, INT64, SCRATCH, SLACK, Array, Tensor, constant
-from ..core.step import Argument, Block, Call, Kernel, by_period, ceil_div, chunks, kernel, round_up
+from ..core.algebra import Size, estimate, smaller
+from ..core.elements import INT64, is_quantized
+from ..core.model import SCRATCH, SLACK, Array, Tensor, constant, zeros
+from ..core.sizes import Span, capacity, ceil_div, fixed_or, product, round_up
+from ..core.step import Block
 from ..core.tiers import Dot, Target, Tier
+from ..core.walk import Walk
 from ..numerics.scaling import Scaling
-from .weighted import WeightedStep
+from ..signatures.products import DepthwiseTile, DirectDepthwiseCall, InterleavedDepthwiseCall
+from .weighted import Lanes, WeightedStep
 from .weights import Weights, pad_axis, staged_offset
 from .window import Axis
 
 _MOST_ACCUMULATORS = 16  # with more, LLVM spills as it overlaps the passes
+_TYPICAL_WIDTH = 56  # stands in for a variable one when the tile is chosen
 
 
-class DepthwiseTile(NamedTuple):
-    pixels: int
-    width: int  # in channels
+class _Filter(NamedTuple):
+    """A packed filter, which serves images of any size."""
+
+    lanes: Lanes
+    block: int  # channels in a tile
+    advance: int
     passes: int
-    taps: int  # in a filter row
-    stride: int
+    packed: Tensor
+    layers: Tensor | None  # if there are several: how many each block needs
 
 
 class Depthwise(WeightedStep):
@@ -54,63 +62,45 @@ class Depthwise(WeightedStep):
         scaling: Scaling,
         target: Target,
     ) -> None:
-        super().__init__(source, output, scaling, target.tier)
+        super().__init__(source, output, weights, scaling, target.tier)
         self.height, self.width = height, width
-        images, _, _, self.channels = source.shape
-        self.source_type = source.dtype
-        self.dot, layers = _choose_dot(self.tier, weights)
+        self.images, self.channels = source.shape[0], int(output.shape[3])
+        self.source_type, self.is_quantized = source.dtype, is_quantized(source.dtype)
+        self.row_step = int(height.lattice(Span(0, 1))[1].stride)
+
+        across = Span(0, width.outputs)
+        phases = range(min(width.interleaving, fixed_or(width.outputs, 1)))
+        lattices = [width.lattice(across, phase)[1] for phase in phases]
+        self.margins = max(a.margins[0] for a in lattices), max(a.margins[1] for a in lattices)
+        widest, narrowest = lattices[0], lattices[-1]
+        narrowest = Axis(1, fixed_or(narrowest.outputs, _TYPICAL_WIDTH), width.taps, widest.stride)
+        key = ("depthwise", self.tier, self.row_step)
+        self.filter = weights.once(key, lambda: _pack(weights, self.tier, self.row_step, narrowest))
+        self.take_filter([self.filter.packed], self.filter.lanes)
+        self.dot, block, passes = self.filter.lanes.dot, self.filter.block, self.filter.passes
         self.offset = staged_offset(source, self.dot)
-
-        self.row_step = height.lattice(range(1))[1].stride
-        self.advance, self.passes = _choose_advance(
-            self.dot.depth, height.taps, self.row_step, width.taps
+        row_cycles, pixels = _best_tile(
+            self.tier, self.dot, narrowest, self.channels, passes, block
         )
-        across = range(width.outputs)
-        self.lattices = [
-            width.lattice(across[x :: width.interleaving]) for x in across[: width.interleaving]
-        ]
-        widest, narrowest = self.lattices[0][1], self.lattices[-1][1]
-        pixels, self.block, row_cycles = _choose_tile(
-            self.tier, self.dot, narrowest, self.channels, self.passes
-        )
-        self.tile = DepthwiseTile(pixels, self.block, self.passes, width.taps, widest.stride)
+        self.tile = DepthwiseTile(pixels, block, passes, int(width.taps), int(widest.stride))
 
-        self.rows, self.columns = images * height.outputs, self.channels // self.block
-        self.blocks = ceil_div(self.channels, self.block)
+        self.rows, self.columns = self.images * height.outputs, self.channels // block
+        self.blocks = ceil_div(self.channels, block)
         self.macs = output.size * height.taps * width.taps
-        self.cycles = self.rows * len(self.lattices) * row_cycles + source.size / self.tier.lanes
-        self.window = height.row_window(images)
-        lanes = round_up(self.block, self.tier.lanes)
-        self.overreads = lanes != self.block
-        if source.dtype != FLOAT32:
-            slots = (self.passes - 1) * self.dot.depth // self.advance + 1
+        row_cycles *= estimate(width.outputs) / int(narrowest.outputs)
+        self.cycles = estimate(self.rows) * row_cycles + estimate(source.size) / self.tier.lanes
+        self.window = height.row_window(self.images)
+        lanes = round_up(block, self.tier.lanes)
+        self.overreads = lanes != block
+        if self.is_quantized:
+            slots = (passes - 1) * self.dot.depth // self.filter.advance + 1
             column_bytes = lanes * self.dot.depth * self.dot.activation.itemsize
             self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
-        row_bytes = (source.nbytes + output.nbytes) // self.rows
+        row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         self.band_rows = max(target.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
-
-        starts = np.minimum(np.arange(self.blocks) * self.block, self.channels - self.block)
-        order = np.minimum(starts[:, None] + np.arange(lanes), self.channels - 1).ravel()
-        arranged = self._arrange(np.stack(layers)[..., order])
-        self.packed = weights.pack(arranged, self.dot.weight)
-        self.layering: dict[str, Argument] = {}
-        if len(layers) > 1:  # only the blocks that hold the largest weights need them all
-            extra = arranged[1:].reshape(len(layers) - 1, self.blocks, -1).any(axis=2)
-            counts = constant(1 + extra.sum(axis=0), INT64)
-            self.layering = {"layers": counts.at(), "layer_size": arranged[0].size}
-        self.pack_channels(weights, [self.packed], weights.elements.T, order, self.dot)
-        self.blank_row = constant(
-            np.full(width.size * self.channels, source.zero_point, source.dtype)
-        )
-
-    def _arrange(self, layers: Array) -> Array:
-        """[layer, row, column, lane] to [layer, block, phase, pass, column, lane, depth]."""
-        depth, taps = self.dot.depth, self.width.taps
-        reached = {step * self.row_step % self.advance for step in range(self.advance)}
-        shifts = [phase if phase in reached else 0 for phase in range(self.advance)]
-        phases = np.stack([pad_axis(layers, 1, shift, self.passes * depth) for shift in shifts])
-        shape = (self.advance, len(layers), self.passes, depth, taps, self.blocks, -1)
-        return phases.reshape(shape).transpose(1, 5, 0, 2, 4, 6, 3)
+        self.blank_row = zeros((max(capacity(width.size), 1) * self.channels,), source.dtype)
+        if source.zero_point:
+            self.blank_row.value[...] = source.zero_point
 
     def cost(self, rows: int, columns: int) -> float:
         # Rows at the cut are staged twice, and threads that split channels share cache lines.
@@ -118,72 +108,106 @@ class Depthwise(WeightedStep):
             super().cost(rows, columns) * (1 + 0.4 / rows) * (1.1 if columns < self.columns else 1)
         )
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        last = columns.stop == self.columns
-        blocks = range(columns.start, self.blocks if last else columns.stop)
-        first_channel = columns.start * self.block
-        channels = (self.channels if last else columns.stop * self.block) - first_channel
-        for image, part in by_period(rows, self.height.outputs):
-            for band in chunks(part, self.band_rows, 2):
-                for y in range(min(self.height.interleaving, len(band))):
-                    for x in range(len(self.lattices)):
-                        yield self._call(image, band[y :: self.height.interleaving], x, blocks)
-                pixel = (image * self.height.outputs + band.start) * self.width.outputs
-                offset, pixels = (
-                    pixel * self.channels + first_channel,
-                    len(band) * self.width.outputs,
-                )
-                yield from self.finish(Block(offset, pixels, channels, self.channels))
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        height, width = self.height, self.width
+        blocks = columns.in_elements(self.columns, 1, self.blocks)
+        channels = columns.in_elements(self.columns, self.tile.width, self.channels)
+        for image, part in walk.periods(rows, height.outputs, self.images):
+            for band in walk.chunks(part, self.band_rows, 2):
+                for y in walk.repeat(smaller(height.interleaving, band.length)):
+                    for x in walk.repeat(smaller(width.interleaving, width.outputs)):
+                        self._convolve(walk, image, band, y, x, blocks)
+                pixel = (image * height.outputs + band.start) * width.outputs
+                offset, pixels = pixel * self.channels + channels.start, band.length * width.outputs
+                self.finish(walk, Block(offset, pixels, channels.length, self.channels))
 
-    @functools.cached_property
-    def _kernel(self) -> Kernel:
-        settings = {"dot": self.dot, "shape": self.tile}
-        if self.source_type != FLOAT32:
-            return kernel(
-                "depthwise.interleaved", advance=self.advance, rounding=self.rounding, **settings
-            )
-        left, right = (max(side) for side in zip(*(axis.margins for _, axis in self.lattices)))
-        return kernel("depthwise.direct", left=left, right=right, **settings)
-
-    def _call(self, image: int, rows: range, first_x: int, blocks: range) -> Call:
+    def _convolve(
+        self, walk: Walk, image: Size, band: Span, y: Size, x: Size, blocks: Span
+    ) -> None:
+        """The pixels of a band that are on the same lattice as (y, x)."""
         height, width, channels = self.height, self.width, self.channels
-        (first_row, down), (first_column, across) = height.lattice(rows), self.lattices[first_x]
+        first_row, down = height.lattice(band, y)
+        first_column, across = width.lattice(Span(0, width.outputs), x)
         left, inside = across.overlap(0, across.outputs)
         corner = (image * height.size + first_row) * width.size
         corner += first_column + inside.start * width.dilation
-        pixel = (image * height.outputs + rows.start) * width.outputs + first_x
-        staging: dict[str, Argument] = {}
-        if self.source_type != FLOAT32:
-            ring = SCRATCH.at(0, self.dot.activation)
-            staging = {"ring": ring, "span": across.span(across.outputs), "offset": self.offset}
-        return self._kernel(
-            **staging,
-            **self.layering,
-            **self.output_arguments(0, pixel * channels),
-            source=self.inputs[0].at(corner * channels, self.source_type),
-            source_pitch=channels * width.size * height.dilation,
-            column_pitch=channels * width.dilation,
-            blank_row=self.blank_row.at(),
-            top=-down.before,
-            bottom=down.overlap(0, down.outputs)[1].stop,
-            left=left,
-            inside=len(inside),
-            weights=self.packed.at(),
-            target_pitch=channels * width.outputs * height.interleaving,
-            pixel_pitch=channels * width.interleaving,
-            rows=len(rows),
-            row_step=self.row_step,
-            outputs=across.outputs,
-            channels=channels,
-            first_block=blocks.start,
-            stop_block=blocks.stop,
-        )
+        pixel = (image * height.outputs + band.start + y) * width.outputs + x
+        fields = self.storing_fields(0, pixel * channels)
+        fields |= {
+            "dot": self.dot,
+            "source": self.inputs[0].at(corner * channels, self.source_type),
+            "source_pitch": channels * width.size * height.dilation,
+            "column_pitch": channels * width.dilation,
+            "blank_row": self.blank_row.at(),
+            "top": -down.before,
+            "bottom": smaller(down.span(down.outputs) - down.before, down.size),
+            "left": left,
+            "inside": inside.length,
+            "weights": self.filter.packed.at(),
+            "target_pitch": channels * width.outputs * height.interleaving,
+            "pixel_pitch": channels * width.interleaving,
+            "rows": down.outputs,
+            "row_step": self.row_step,
+            "outputs": across.outputs,
+            "channels": channels,
+            "first_block": blocks.start,
+            "stop_block": blocks.stop,
+        }
+        most, layers = self.tile.pixels, self.filter.layers
+        for pixels in walk.cases(across.outputs, sorted({1, min(4, most), most})):
+            shape = self.tile._replace(pixels=pixels)
+            if not self.is_quantized:
+                walk.call(DirectDepthwiseCall(shape=shape, margins=self.margins, **fields))
+                continue
+            call = InterleavedDepthwiseCall(
+                shape=shape,
+                advance=self.filter.advance,
+                ring=SCRATCH.at(0, self.dot.activation),
+                span=across.span(across.outputs),
+                offset=self.offset,
+                layers=layers.at() if layers else None,
+                layer_size=product(self.filter.packed.shape[1:]) if layers else None,
+                **fields,
+            )
+            walk.call(call)
 
 
-def _choose_dot(tier: Tier, weights: Weights) -> tuple[Dot, list[Array]]:
+def _pack(weights: Weights, tier: Tier, row_step: int, width: Axis) -> _Filter:
+    elements = weights.centred(weights.elements[0])
+    height, taps, channels = elements.shape
+    dot, layers = _choose_dot(tier, weights, elements)
+    advance, passes = _choose_advance(dot.depth, height, row_step, taps)
+    block = min(
+        {min(vectors * tier.lanes, channels) for vectors in (1, 2, 4)},
+        key=lambda block: (_best_tile(tier, dot, width, channels, passes, block), block),
+    )
+    blocks = ceil_div(channels, block)
+    starts = np.minimum(np.arange(blocks) * block, channels - block)
+    order = np.minimum(
+        starts[:, None] + np.arange(round_up(block, tier.lanes)), channels - 1
+    ).ravel()
+
+    # From [layer, row, column, lane] to [layer, block, phase, pass, column, lane, depth].
+    stacked = np.stack(layers)[..., order]
+    reached = {row * row_step % advance for row in range(advance)}
+    shifts = [phase if phase in reached else 0 for phase in range(advance)]
+    phases = np.stack([pad_axis(stacked, 1, shift, passes * dot.depth) for shift in shifts])
+    shape = (advance, len(layers), passes, dot.depth, taps, blocks, -1)
+    arranged = phases.reshape(shape).transpose(1, 5, 0, 2, 4, 6, 3)
+
+    counts = None
+    if len(layers) > 1:  # only the blocks that hold the largest weights need them all
+        extra = arranged[1:].reshape(len(layers) - 1, blocks, -1).any(axis=2)
+        counts = constant(1 + extra.sum(axis=0), INT64)
+    lanes = Lanes(("depthwise", tier, block), dot, order)
+    if weights.known and is_quantized(weights.tensor.dtype):
+        lanes = lanes._replace(depth=height * taps, sums=elements.sum(axis=(0, 1), dtype=INT64))
+    return _Filter(lanes, block, advance, passes, weights.pack(arranged, dot.weight), counts)
+
+
+def _choose_dot(tier: Tier, weights: Weights, elements: Array) -> tuple[Dot, list[Array]]:
     """The Dot, and the filter as a sum of layers that each fit its weight type."""
-    elements = weights.elements[0]
-    if weights.tensor.dtype == FLOAT32:
+    if not is_quantized(weights.tensor.dtype):
         return tier.floats, [elements]
     if tier.depthwise_bytes is None or not weights.known:
         return tier.shorts, [elements]
@@ -206,29 +230,25 @@ def _choose_advance(depth: int, taps: int, row_step: int, filter_width: int) -> 
     return best, passes(best)
 
 
-def _choose_tile(
-    tier: Tier, dot: Dot, width: Axis, channels: int, passes: int
-) -> tuple[int, int, float]:
-    """Pixels and channels of the register tile, and the cycles that an output row takes."""
-    candidates = []
-    for vectors in (1, 2, 4):
-        block = min(vectors * tier.lanes, channels)
-        vectors = ceil_div(block, tier.lanes)
-        held = min(width.taps, 5) + 1
-        spare = tier.registers - held * (2 if tier.is_arm and vectors > 1 else 1) - dot.temporaries
-        most = min(min(spare, _MOST_ACCUMULATORS) // vectors, 8)
-        for pixels in {
-            min(count, width.outputs) for count in (most, most - 1, 4) if 0 < count <= most
-        }:
-            columns = width.span(pixels)
-            multiplies, loads = pixels * width.taps * dot.cost, (columns + width.taps) / 2
-            arithmetic = passes * vectors * (max(multiplies, loads) + loads / 4)
-            if dot.weight == FLOAT32:
-                arithmetic = max(arithmetic, 4.0 * passes * width.taps)
-            # Stores, and the staging of narrow blocks, cost as much as those of 16 bytes.
-            moves = pixels * ceil_div(block * (4 if dot.weight == FLOAT32 else 1), 16) * 1.5
-            tile = arithmetic + pixels * vectors * (1 if dot.weight == FLOAT32 else 2.5) + moves + 8
-            tiles = ceil_div(width.outputs, pixels) * ceil_div(channels, block)
-            candidates.append((tiles * tile, pixels, block))
-    cycles, pixels, block = min(candidates)
-    return pixels, block, cycles
+@functools.lru_cache(maxsize=4096)
+def _best_tile(
+    tier: Tier, dot: Dot, width: Axis, channels: int, passes: int, block: int
+) -> tuple[float, int]:
+    """For a tile of `block` channels: the cycles that an output row takes, and its pixels."""
+    vectors, taps, outputs = ceil_div(block, tier.lanes), int(width.taps), int(width.outputs)
+    held = min(taps, 5) + 1
+    spare = tier.registers - held * (2 if tier.is_arm and vectors > 1 else 1) - dot.temporaries
+    most = min(min(spare, _MOST_ACCUMULATORS) // vectors, 8)
+
+    def cycles(pixels: int) -> float:
+        multiplies, loads = pixels * taps * dot.cost, (int(width.span(pixels)) + taps) / 2
+        arithmetic = passes * vectors * (max(multiplies, loads) + loads / 4)
+        if dot.is_float:
+            arithmetic = max(arithmetic, 4.0 * passes * taps)
+        # Stores, and the staging of narrow blocks, cost as much as those of 16 bytes.
+        moves = pixels * ceil_div(block * (4 if dot.is_float else 1), 16) * 1.5
+        tile = arithmetic + pixels * vectors * (1 if dot.is_float else 2.5) + moves + 8
+        return ceil_div(outputs, pixels) * ceil_div(channels, block) * tile
+
+    counts = {min(count, outputs) for count in (most, most - 1, 4) if 0 < count <= most}
+    return min((cycles(pixels), pixels) for pixels in counts)

@@ -1,13 +1,18 @@
 """Any function from 8 bits to 8 bits, as a table of 256 entries."""
 
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from ..core.model import UINT8, Array, Node, Shape, Tensor, constant
+from ..core.algebra import estimate
+from ..core.elements import UINT8, DType, limits
+from ..core.model import Array, Node, Tensor, constant
 from ..core.registry import Operator
-from ..core.step import Block, Call, Pointwise, Step, kernel
+from ..core.sizes import Shape
+from ..core.step import Block, Pointwise, Step
 from ..core.tiers import Target
+from ..core.walk import Walk
+from ..signatures.elementwise import LookUpCall, ShiftedClampCall
 from .move import Move
 
 
@@ -40,45 +45,36 @@ class Lookup(Pointwise):
     kind = "table"
 
     def __init__(self, source: Tensor, output: Tensor, table: Array) -> None:
-        super().__init__([source], output)
-        self.table = table.view(UINT8)
-        self.source_type, self.output_type = source.dtype, output.dtype
-        self.cycles = 0.5 * output.size
-        self.packed: Tensor | None = None
-        self._recognize()
+        super().__init__([source], output, limits(output.dtype))
+        self.table, self.source_type = table.view(output.dtype), source.dtype
+        self.cycles = 0.5 * estimate(output.size)
+        shifted = _as_shifted_clamp(self.table, source.dtype)
+        if shifted and shifted[2] == 0 and source.dtype == output.dtype:
+            self.as_clamp = shifted[:2]
 
-    def _recognize(self) -> None:
-        """Notice a table that only clamps and adds, such as a ReLU or a change of sign."""
-        inputs = np.arange(256, dtype=UINT8).view(self.source_type).astype(int)
-        outputs = self.table.view(self.output_type).astype(int)
-        low, high = int(outputs.min()), int(outputs.max())
-        offset = low - int(inputs[outputs == low].max())
-        self.shifted_clamp = self.bounds = None
-        if np.array_equal(outputs, np.clip(inputs + offset, low, high)):
-            self.shifted_clamp = low - offset, high - offset, offset
-            if offset == 0 and self.source_type == self.output_type:
-                self.bounds = low, high
-
-    def clamp(self, low: float, high: float) -> bool:
-        self.table = np.clip(self.table.view(self.output_type), int(low), int(high)).view(UINT8)
-        self._recognize()
-        return True
-
-    def calls_over(self, block: Block) -> Iterator[Call]:
-        target = self.output.at(block.offset, UINT8)
-        sizes = {"rows": block.rows, "width": block.width, "pitch": block.pitch}
-        if self.shifted_clamp:
-            low, high, offset = self.shifted_clamp
+    def pass_over(self, walk: Walk, block: Block) -> None:
+        assert self.epilogue.bounds
+        low, high = map(int, self.epilogue.bounds)
+        table = np.clip(self.table, low, high)
+        place: dict[str, Any] = {"rows": block.rows, "width": block.width, "pitch": block.pitch}
+        place["target"] = self.output.at(block.offset, UINT8)
+        if shifted := _as_shifted_clamp(table, self.source_type):
+            low, high, offset = shifted
             source = self.inputs[0].at(block.offset, self.source_type)
-            yield kernel("lookup.shifted_clamp")(
-                source=source, target=target, low=low, high=high, offset=offset, **sizes
-            )
-            return
-        self.packed = self.packed or constant(_pack(self.table))
-        source = self.inputs[0].at(block.offset, UINT8)
-        yield kernel("lookup.look_up")(
-            source=source, target=target, table=self.packed.at(), **sizes
-        )
+            walk.call(ShiftedClampCall(source=source, low=low, high=high, offset=offset, **place))
+        else:
+            source, packed = self.inputs[0].at(block.offset, UINT8), _pack(table.view(UINT8))
+            walk.call(LookUpCall(source=source, table=constant(packed).at(), **place))
+
+
+def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
+    """The bounds and the offset, if the table only clamps and adds, as a ReLU or a change of
+    sign does."""
+    inputs, outputs = np.arange(256, dtype=UINT8).view(source_type).astype(int), table.astype(int)
+    low, high = int(outputs.min()), int(outputs.max())
+    offset = low - int(inputs[outputs == low].max())
+    fits = np.array_equal(outputs, np.clip(inputs + offset, low, high))
+    return (low - offset, high - offset, offset) if fits else None
 
 
 def _pack(table: Array) -> Array:

@@ -3,37 +3,56 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.model import FLOAT32, INT64, UINT8, Shape, Tensor, Unsupported, constant
-from ..core.step import Block, Call, Pointwise, Step, ceil_div, chunks, kernel
+from ..core.algebra import Size, bounded, estimate, larger, lowest
+from ..core.elements import FLOAT32, dispatch
+from ..core.errors import Unsupported
+from ..core.model import Ref, Tensor, constant, size_table
+from ..core.sizes import Shape, Span, ceil_div, is_one, known_factor, product, surely
+from ..core.step import CACHED_ELEMENTS, Block, Bounds, Pointwise, Step
 from ..core.tiers import Target, Tier
-from ..numerics.quantization import narrow_range
+from ..core.walk import Walk
+from ..signatures.elementwise import OPERANDS, AnyWithinCall, BroadcastCall, MapCall
 
-OPERANDS = ("first", "second", "third")  # as the kernels name them
 _COLUMN = 1024  # elements of a long row that a thread takes at the least
 _LONGEST_TILE = 512
-_CACHED = 8192  # elements that are written before an epilogue reads them
 
 
 class Formula(NamedTuple):
-    """A function and its arguments. If it has `low` and `high`, it ends by clamping to them."""
+    """A function and its parameters, which are fields of `FunctionCall`. If it has `low` and
+    `high`, it ends by clamping to them."""
 
     function: str
     arguments: dict[str, float]
     cycles: float = 1  # for one register of elements
 
+    @property
+    def bounds(self) -> Bounds | None:
+        return (self.arguments["low"], self.arguments["high"]) if "low" in self.arguments else None
+
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    axes = [set(sizes) - {1} for sizes in zip(*(_with_rank(shape, rank) for shape in shapes))]
-    if any(len(sizes) > 1 for sizes in axes):
-        raise Unsupported(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
-    return tuple(max(sizes, default=1) for sizes in axes)
+    rank, whole = max(map(len, shapes)), []
+    for sizes in zip(*(_with_rank(shape, rank) for shape in shapes)):
+        widest: Size = 1
+        for size in sizes:
+            if is_one(widest) or not (is_one(size) or size == widest or size == 1):
+                if widest != 1:
+                    text = " and ".join(map(str, shapes))
+                    raise Unsupported(f"the shapes {text} do not broadcast")
+                widest = size
+        whole.append(widest)
+    return tuple(whole)
+
+
+def lined_up(shape: Shape, whole: Shape) -> Shape:
+    """A shape that broadcasts to `whole`, with each dimension that of `whole` or a plain 1."""
+    pairs = zip(_with_rank(shape, len(whole)), whole)
+    return tuple(1 if is_one(size) or size != full else full for size, full in pairs)
 
 
 def map_elements(
@@ -44,18 +63,20 @@ def map_elements(
     shapes: Sequence[Shape] = (),
 ) -> list[Step]:
     """`shapes` stand in for the operands' own, if those do not line up at their last axes."""
-    if all(t.size == output.size or (t.size == 1 and t.data is not None) for t in operands):
-        return [Map(formula, operands, output, target.tier)]
-    merged = _merge_axes(shapes or [tensor.shape for tensor in operands], output.shape)
+    shapes = [lined_up(shape, output.shape) for shape in shapes or [t.shape for t in operands]]
+    full = [surely(product(shape) == output.size) for shape in shapes]
+    if all(whole or (t.data is not None and t.size == 1) for t, whole in zip(operands, full)):
+        return [Map(formula, operands, tuple(not whole for whole in full), output, target.tier)]
+    merged = _merge_axes([*shapes, output.shape])
     steps: list[Step] = []
     operands, copies = list(operands), _copies_per_row(merged, target.tier)
-    *_, height, width = broadcast_shape(*merged)
+    *_, height, width = merged[-1]
     for position, (*outer, rows, columns) in enumerate(merged if copies > 1 else ()):
-        if rows == height:
+        if not is_one(rows):
             merged[position] = (*outer, height // copies, copies * width)
-        elif columns == width:
+        elif not is_one(columns):
             merged[position] = (*outer, 1, copies * width)
-            operands[position] = _tiled(operands[position], width, copies, target.tier, steps)
+            operands[position] = _tiled(operands[position], int(width), copies, target.tier, steps)
     return [*steps, Broadcast(formula, operands, merged, output, target.tier)]
 
 
@@ -63,20 +84,23 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
-def _merge_axes(shapes: Sequence[Shape], whole: Shape) -> list[Shape]:
+def _merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
     """Join neighbouring axes along which the same operands repeat. At least two axes remain."""
-    axes = [axis for axis in zip(*(_with_rank(s, len(whole)) for s in shapes)) if max(axis) > 1]
-    runs = itertools.groupby(axes, lambda sizes: [size == 1 for size in sizes])
-    joined = [tuple(map(math.prod, zip(*run))) for _, run in runs]
+    axes = [axis for axis in zip(*shapes) if not is_one(axis[-1])]
+    runs = itertools.groupby(axes, lambda sizes: list(map(is_one, sizes)))
+    joined = [tuple(map(product, zip(*run))) for _, run in runs]
     return [_with_rank(shape, 2) for shape in zip(*joined)]
 
 
 def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
     """How many short rows to treat as one, by tiling the operands that repeat down the rows."""
-    *_, height, width = broadcast_shape(*shapes)
-    if height * width < 4 * _LONGEST_TILE or any(s[-2:] == (height, 1) for s in shapes):
+    *_, height, width = shapes[-1]
+    if not isinstance(width, int) or any(not is_one(s[-2]) and is_one(s[-1]) for s in shapes):
         return 1
-    divisors = [n for n in range(1, max(_LONGEST_TILE // width, 1) + 1) if height % n == 0]
+    if surely(height * width < 4 * _LONGEST_TILE):
+        return 1
+    factor = known_factor(height)
+    divisors = [n for n in range(1, max(_LONGEST_TILE // width, 1) + 1) if factor % n == 0]
     best = min(divisors, key=lambda n: _row_cost(n * width, tier) / n)
     return best if _row_cost(best * width, tier) / best < 0.7 * _row_cost(width, tier) else 1
 
@@ -87,81 +111,83 @@ def _tiled(source: Tensor, width: int, copies: int, tier: Tier, steps: list[Step
         return constant(np.tile(source.data.reshape(-1, width), copies))
     rows = source.size // width
     tiled = Tensor(source.dtype, (rows, copies, width))
-    steps.append(Broadcast(Formula("copy", {}), [source], [(rows, 1, width)], tiled, tier, copies))
+    shapes = [(rows, 1, width), tiled.shape]
+    steps.append(Broadcast(Formula("copy", {}), [source], shapes, tiled, tier))
     return tiled
 
 
-def _lanes(width: int, tier: Tier) -> int:
+def _lane_choices(tier: Tier) -> list[int]:
     """Elements at a time. There are few choices, since each is a kernel to compile."""
-    return max(lanes for lanes in (1, 4, tier.lanes, 4 * tier.lanes) if lanes <= width)
+    return sorted({1, 4, tier.lanes, 4 * tier.lanes})
 
 
 def _row_cost(width: int, tier: Tier) -> int:
-    lanes = _lanes(width, tier)
+    lanes = max(lanes for lanes in _lane_choices(tier) if lanes <= width)
     return 4 + ceil_div(width, lanes) * (1 + ceil_div(lanes, tier.lanes))
 
 
 class _Mapping(Step):
     """What the two kinds of map share."""
 
-    formula: Formula
-
-    def _describe(self, formula: Formula, operands: list[Tensor], tier: Tier) -> None:
-        self.formula, self.tier, self.kind = formula, tier, formula.function.replace("_", " ")
+    def _describe(
+        self, formula: Formula, operands: list[Tensor], repeated: tuple[bool, ...], tier: Tier
+    ) -> None:
+        self.formula, self.repeated, self.tier = formula, repeated, tier
+        self.kind = formula.function.replace("_", " ")
         self.types, self.output_type = [t.dtype for t in operands], self.output.dtype
-        self.cycles = (formula.cycles + 1) * self.output.size / tier.lanes
 
-    def clamp(self, low: float, high: float) -> bool:
-        arguments = self.formula.arguments
-        if "low" not in arguments:
-            return False
-        number = float if self.output_type == FLOAT32 else int
-        low, high = map(number, narrow_range((arguments["low"], arguments["high"]), (low, high)))
-        self.formula = self.formula._replace(arguments=arguments | {"low": low, "high": high})
-        return True
+    def _shared_fields(self, sources: list[Ref], offset: Size) -> dict[str, Any]:
+        fields: dict[str, Any] = {"function": self.formula.function, "repeated": self.repeated}
+        fields |= self.formula.arguments | dict(zip(OPERANDS, sources))
+        if self.epilogue.bounds:
+            number = dispatch(self.output_type, floats=float, quantized=int, integers=int)
+            fields["low"], fields["high"] = map(number, self.epilogue.bounds)
+        return fields | {"target": self.output.at(offset, self.output_type)}
 
 
 class Map(_Mapping, Pointwise):
-    """Each operand is as large as the output, or is one constant."""
+    """Each operand is as large as the output, or else is one constant that is `repeated`."""
 
     def __init__(
-        self, formula: Formula, operands: list[Tensor], output: Tensor, tier: Tier
+        self,
+        formula: Formula,
+        operands: list[Tensor],
+        repeated: tuple[bool, ...],
+        output: Tensor,
+        tier: Tier,
     ) -> None:
-        self.repeated = tuple(tensor.size != output.size for tensor in operands)
-        self.scalars = [constant(t.value) for t in operands if t.size != output.size]
-        super().__init__([t for t in operands if t.size == output.size], output)
-        self._describe(formula, operands, tier)
-        function, arguments, _ = formula
-        if function == "clamp":
-            self.bounds = arguments["low"], arguments["high"]
-        elif function == "add" and self.output_type == FLOAT32 and len(set(self.inputs)) == 2:
-            self.float_sum = arguments["low"], arguments["high"]
+        self.scalars = list(itertools.compress(operands, repeated))
+        inputs = [tensor for tensor, is_scalar in zip(operands, repeated) if not is_scalar]
+        super().__init__(inputs, output, formula.bounds)
+        self._describe(formula, operands, repeated, tier)
+        self.cycles = (formula.cycles + 1) * estimate(output.size) / tier.lanes
+        if formula.function == "clamp":
+            self.as_clamp = formula.bounds
+        elif formula.function == "add" and output.dtype == FLOAT32 and len(set(inputs)) == 2:
+            self.as_float_sum = formula.bounds
 
-    def calls_over(self, block: Block) -> Iterator[Call]:
+    def pass_over(self, walk: Walk, block: Block) -> None:
         scalars, inputs = iter(self.scalars), iter(self.inputs)
         sources = [
             next(scalars).at() if repeated else next(inputs).at(block.offset, dtype)
             for repeated, dtype in zip(self.repeated, self.types)
         ]
-        yield kernel(
-            "mapping.block",
-            function=self.formula.function,
-            repeated=self.repeated,
-            lanes=_lanes(block.width, self.tier),
-        )(
-            target=self.output.at(block.offset, self.output_type),
-            rows=block.rows,
-            width=block.width,
-            pitch=block.pitch,
-            **dict(zip(OPERANDS, sources)),
-            **self.formula.arguments,
-        )
+        fields = self._shared_fields(sources, block.offset)
+        for lanes in walk.cases(block.width, _lane_choices(self.tier)):
+            walk.call(
+                MapCall(
+                    lanes=lanes, rows=block.rows, width=block.width, pitch=block.pitch, **fields
+                )
+            )
 
 
 class Broadcast(_Mapping):
-    """Its rows run along the last of the merged axes. Long ones are cut into columns."""
+    """Its rows run along the last of the merged axes. Long ones are cut into columns.
 
-    takes_epilogue = True
+    `shapes` are the operands' and then the output's.
+    """
+
+    takes_passes = True
 
     def __init__(
         self,
@@ -170,65 +196,53 @@ class Broadcast(_Mapping):
         shapes: list[Shape],
         output: Tensor,
         tier: Tier,
-        least_height: int = 1,
     ) -> None:
-        super().__init__(operands, output)
-        self._describe(formula, operands, tier)
-        *outer, self.width = broadcast_shape(*shapes, (least_height, 1))
-        self.rows, self.columns = math.prod(outer), max(self.width // _COLUMN, 1)
-        self.cycles = formula.cycles * self.rows * _row_cost(self.width, tier)
-        self.repeated = tuple(shape[-1] != self.width for shape in shapes)
-        # For each outer axis, innermost first: its size, and every operand's stride along it.
-        layout = [
-            [size, *(math.prod(shape[axis + 1 :]) * (shape[axis] > 1) for shape in shapes)]
-            for axis, size in enumerate(outer)
-        ]
-        self.layout = constant(np.array(layout[::-1], INT64))
+        super().__init__(operands, output, bounds=formula.bounds)
+        *shapes, (*outer, self.width) = shapes
+        repeated = tuple(is_one(shape[-1]) and not is_one(self.width) for shape in shapes)
+        self._describe(formula, operands, repeated, tier)
+        self.rows, self.columns = product(outer), larger(self.width // _COLUMN, 1)
+        self.cycles = formula.cycles * estimate(self.rows) * _row_cost(estimate(self.width), tier)
+        layout: list[Size] = []
+        for axis in reversed(range(len(outer))):
+            strides = (0 if is_one(s[axis]) else product(s[axis + 1 :]) for s in shapes)
+            layout += [outer[axis], *strides]
+        self.axes, self.layout = len(outer), size_table(layout)
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        left, right = (self.width * at // self.columns for at in (columns.start, columns.stop))
-        for part in chunks(rows, _CACHED // (right - left)) if self.epilogue else [rows]:
-            yield from self._calls(part, left, right)
-
-    def _calls(self, rows: range, left: int, right: int) -> Iterator[Call]:
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        left, width, _ = columns.in_elements(self.columns, self.width // self.columns, self.width)
+        width = bounded(width, min(lowest(self.width), _COLUMN))
         sources = [
             tensor.at(0 if repeated else left, dtype)
             for tensor, repeated, dtype in zip(self.inputs, self.repeated, self.types)
         ]
-        yield kernel(
-            "mapping.broadcast",
-            function=self.formula.function,
-            repeated=self.repeated,
-            lanes=_lanes(right - left, self.tier),
-        )(
-            target=self.output.at(left, self.output_type),
-            layout=self.layout.at(),
-            axes=self.layout.shape[0],
-            start=rows.start,
-            stop=rows.stop,
-            width=right - left,
-            pitch=self.width,
-            **dict(zip(OPERANDS, sources)),
-            **self.formula.arguments,
-        )
-        yield from self.finish(
-            Block(rows.start * self.width + left, len(rows), right - left, self.width)
-        )
+        for part in self.cached_parts(walk, rows, CACHED_ELEMENTS // width):
+            for lanes in walk.cases(width, _lane_choices(self.tier)):
+                call = BroadcastCall(
+                    lanes=lanes,
+                    layout=self.layout.at(),
+                    axes=self.axes,
+                    start=part.start,
+                    stop=part.stop,
+                    width=width,
+                    pitch=self.width,
+                    **self._shared_fields(sources, left),
+                )
+                walk.call(call)
+            self.finish(walk, Block(part.start * self.width + left, part.length, width, self.width))
 
 
 class Refusal(Step):
-    """Fails the run if any element lies in a range. It writes nothing."""
+    """Fails the run if any element lies in a range. It has no output."""
 
     kind = "check"
     row_multiple = 64
 
     def __init__(self, source: Tensor, low: float, high: float, failure: str) -> None:
-        super().__init__([source], Tensor(UINT8, (1,)))
-        self.rows, self.cycles = source.size, source.size / 4
+        super().__init__([source])
+        self.rows, self.cycles = source.size, estimate(source.size) / 4
         self.dtype, self.low, self.high, self.failure = source.dtype, low, high, failure
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         source = self.inputs[0].at(rows.start, self.dtype)
-        yield kernel("mapping.any_within")(
-            source=source, count=len(rows), low=self.low, high=self.high
-        )
+        walk.call(AnyWithinCall(source=source, count=rows.length, low=self.low, high=self.high))

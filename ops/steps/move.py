@@ -1,9 +1,12 @@
 """A contiguous copy. The memory plan makes most of these free, by sharing the bytes."""
 
-from collections.abc import Iterator
-
-from ..core.model import UINT8, Tensor
-from ..core.step import Call, Step, kernel
+from ..core.algebra import Size, estimate
+from ..core.elements import UINT8
+from ..core.model import Ref, Tensor
+from ..core.sizes import Span
+from ..core.step import Step
+from ..core.walk import Walk
+from ..signatures.movement import MoveCall
 
 
 class Move(Step):
@@ -16,19 +19,17 @@ class Move(Step):
         self,
         source: Tensor,
         output: Tensor,
-        source_start: int = 0,
-        output_start: int = 0,
-        count: int | None = None,
+        source_start: Size = 0,
+        output_start: Size = 0,
+        count: Size | None = None,
     ) -> None:
         super().__init__([source], output)
         itemsize = source.dtype.itemsize
         self.source_offset, self.output_offset = source_start * itemsize, output_start * itemsize
         self.rows = (source.size if count is None else count) * itemsize
-        self.cycles = self.rows / 16
+        self.cycles = estimate(self.rows) / 16
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        yield kernel("staging.move")(
-            source=self.inputs[0].at(0, UINT8).advance(self.source_offset + rows.start),
-            target=self.output.at(0, UINT8).advance(self.output_offset + rows.start),
-            count=len(rows),
-        )
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        source = Ref(self.inputs[0], self.source_offset + rows.start, UINT8)
+        target = Ref(self.output, self.output_offset + rows.start, UINT8)
+        walk.call(MoveCall(source=source, target=target, count=rows.length))

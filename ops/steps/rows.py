@@ -2,46 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import Any
 
-from ..core.model import FLOAT32, SCRATCH, Node
-from ..core.step import Argument, Block, Call, Step, kernel
+from ..core.algebra import estimate, smaller
+from ..core.elements import FLOAT32
+from ..core.model import SCRATCH, Node
+from ..core.sizes import Span, fixed_or, product, surely, varies
+from ..core.step import Block, Step
 from ..core.tiers import Target
+from ..core.walk import Walk
+from ..signatures.reducing import NormalizeCall
 
 
 class Rows(Step):
     """Applies a function of `kernels.normalization` to each run along the last axis."""
 
-    takes_epilogue = True
+    takes_passes = True
     short_below = 8  # shorter rows go side by side, one in each lane
 
     def __init__(
-        self, node: Node, target: Target, function: str, cycles: float, **arguments: Argument
+        self, node: Node, target: Target, function: str, cycles: float, **parameters: Any
     ) -> None:
-        super().__init__(node.inputs, node.output)
-        self.function, self.arguments, self.kind = function, arguments, function.replace("_", " ")
+        super().__init__(list(node.inputs), node.output)
+        self.function, self.parameters, self.kind = function, parameters, function.replace("_", " ")
         self.dtype, self.width = node.output.dtype, node.output.shape[-1]
-        self.short = self.width if self.width < self.short_below else 0
-        self.rows = node.output.size // self.width
+        self.short = fixed_or(self.width, 0) if surely(self.width < self.short_below) else 0
+        self.rows = product(node.output.shape[:-1])
         self.row_multiple = target.tier.lanes if self.short else 1
-        self.cycles = cycles * node.output.size / target.tier.lanes
-        self.cycles += 40 * self.rows / self.row_multiple
-        self.scratch = 4 * self.width if "scratch" in arguments else 0
+        self.cycles = cycles * estimate(node.output.size) / target.tier.lanes
+        self.cycles += 40 * estimate(self.rows) / self.row_multiple
+        self.scratch = 4 * self.width if "scratch" in parameters else 0
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         if self.short:
-            lanes = self.row_multiple if len(rows) >= self.row_multiple else 1
+            choices = walk.cases(rows.length, (1, self.row_multiple))
         else:
-            lanes = max((n for n in (4, 8, 16) if n < self.width), default=1)
+            choices = walk.cases(
+                self.width - 1, (1, 4, 16) if varies(self.width) else (1, 4, 8, 16)
+            )
         start = rows.start * self.width
-        yield kernel("normalization.rows", function=self.function, short=self.short, lanes=lanes)(
-            source=self.inputs[0].at(start, self.dtype),
-            target=self.output.at(start, self.dtype),
-            rows=len(rows),
-            width=self.width,
-            **self.arguments,
-        )
-        yield from self.finish(Block(start, len(rows), self.width, self.width))
+        for lanes in choices:
+            call = NormalizeCall(
+                function=self.function,
+                short=self.short,
+                lanes=lanes,
+                source=self.inputs[0].at(start, self.dtype),
+                target=self.output.at(start, self.dtype),
+                rows=rows.length,
+                width=self.width,
+                **self.parameters,
+            )
+            walk.call(call)
+        self.finish(walk, Block(start, rows.length, self.width, self.width))
 
 
 class Neighbourhoods(Rows):
@@ -50,7 +62,7 @@ class Neighbourhoods(Rows):
     short_below = 0
 
     def __init__(self, node: Node, target: Target) -> None:
-        radius = min(node.options.radius, node.output.shape[-1] - 1)
+        radius = smaller(node.options.radius, node.output.shape[-1] - 1)
         arguments = vars(node.options) | {"radius": radius, "scratch": SCRATCH.at(0, FLOAT32)}
-        super().__init__(node, target, "local_response", 30 + 2 * radius, **arguments)
+        super().__init__(node, target, "local_response", 30 + 2 * estimate(radius), **arguments)
         self.scratch += 4 * (2 * radius + 1)

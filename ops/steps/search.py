@@ -1,11 +1,14 @@
 """The step that finds the position of the greatest or least element along an axis."""
 
-import math
-from collections.abc import Iterator
+from typing import Any
 
-from ..core.model import BOOL, BYTES, INT8, UINT8, Tensor
-from ..core.step import Call, Step, kernel
-from .strided import floor_power
+from ..core.algebra import estimate, larger
+from ..core.elements import BOOL, BYTES, INT8, UINT8
+from ..core.model import Tensor
+from ..core.sizes import Span, fixed_or, floor_power, is_one, product, surely, varies
+from ..core.step import Step
+from ..core.walk import Walk
+from ..signatures.reducing import SearchByteRowsCall, SearchColumnsCall, SearchRowsCall
 
 BYTE_ROWS = 8  # rows that `kernels.argmax.in_byte_rows` searches at once
 _LONGEST_BYTE_ROW = 64
@@ -23,31 +26,36 @@ class Search(Step):
     def __init__(self, source: Tensor, output: Tensor, axis: int, least: bool) -> None:
         super().__init__([source], output)
         self.dtype = UINT8 if source.dtype == BOOL else source.dtype
-        self.length, self.inner = source.shape[axis], math.prod(source.shape[axis + 1 :])
-        self.block = min(floor_power(self.inner), _WIDEST_BLOCK)
-        self.rows, self.columns = output.size // self.inner, self.inner // self.block
+        self.length, self.inner = source.shape[axis], product(source.shape[axis + 1 :])
+        self.block = min(floor_power(fixed_or(self.inner, _WIDEST_BLOCK)), _WIDEST_BLOCK)
+        self.rows, self.columns = product(source.shape[:axis]), larger(self.inner // self.block, 1)
         self.flip = -1 if least else 0  # inverting the bits reverses the order
-        self.cycles = source.size / 3 + 8 * output.size / self.block
-        if self.inner > 1:
-            self.kernel = kernel("argmax.in_columns", lanes=self.block)
-        elif self.dtype in BYTES and self.length <= _LONGEST_BYTE_ROW and self.rows >= BYTE_ROWS:
-            self.kernel = kernel("argmax.in_byte_rows", length=self.length)
-            self.flip ^= 0x80 if self.dtype == INT8 else 0
-            self.dtype, self.row_multiple = UINT8, BYTE_ROWS
-            self.cycles = source.size / 8 + 2 * output.size
-        else:
-            lanes = min(floor_power(self.length), _WIDEST_BLOCK if self.length > 64 else 8)
-            self.kernel = kernel("argmax.in_rows", lanes=lanes)
+        self.cycles = estimate(source.size) / 3 + 8 * estimate(output.size) / self.block
+        short = not varies(self.length) and self.length <= _LONGEST_BYTE_ROW
+        if is_one(self.inner) and self.dtype in BYTES and short:
+            self.row_multiple = BYTE_ROWS
+            self.cycles = estimate(source.size) / 8 + 2 * estimate(output.size)
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        first = columns.start * self.block
-        stop = self.inner if columns.stop == self.columns else columns.stop * self.block
-        yield self.kernel(
-            source=self.inputs[0].at(rows.start * self.length * self.inner + first, self.dtype),
-            target=self.output.at(rows.start * self.inner + first),
-            rows=len(rows),
-            length=self.length,
-            width=stop - first,
-            pitch=self.inner,
-            flip=self.flip,
-        )
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        first, width, _ = columns.in_elements(self.columns, self.block, self.inner)
+        source = self.inputs[0].at(rows.start * self.length * self.inner + first, self.dtype)
+        fields: dict[str, Any] = {"rows": rows.length, "length": self.length, "width": width}
+        fields |= {"target": self.output.at(rows.start * self.inner + first), "pitch": self.inner}
+        if not is_one(self.inner):
+            for lanes in walk.cases(width, (1, self.block)):
+                walk.call(SearchColumnsCall(lanes=lanes, source=source, flip=self.flip, **fields))
+            return
+        for together in walk.cases(rows.length, sorted({1, self.row_multiple})):
+            if together == BYTE_ROWS:
+                unsigned, flip = (
+                    source._replace(dtype=UINT8),
+                    self.flip ^ 0x80 * (self.dtype == INT8),
+                )
+                length = int(self.length)
+                walk.call(
+                    SearchByteRowsCall(row_length=length, source=unsigned, flip=flip, **fields)
+                )
+                continue
+            widest = _WIDEST_BLOCK if surely(self.length > 64) else 8
+            for lanes in walk.cases(self.length, sorted({1, 2, 4, 8, widest})):
+                walk.call(SearchRowsCall(lanes=lanes, source=source, flip=self.flip, **fields))

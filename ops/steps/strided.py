@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.model import INT64, UINT8, Shape, Tensor, constant
-from ..core.step import Call, Step, kernel
+from ..core.algebra import Size, bounded, estimate, larger, smaller
+from ..core.elements import UINT8
+from ..core.model import Array, Ref, Tensor, constant, size_table
+from ..core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, surely
+from ..core.step import Step
+from ..core.walk import Walk
+from ..signatures.movement import CopyRunsCall, InterleaveCall, TransposeCall
 from .move import Move
 
 _WIDEST_PIECE = 64
+_PIECES = (1, 4, 16, _WIDEST_PIECE)  # for runs of a variable length
 _COLUMN = 16  # positions along the innermost loop that make one column of a step's grid
-MOST_INTERLEAVED = 8
-
-
-def floor_power(number: int) -> int:
-    """The greatest power of two that does not exceed a positive number."""
-    return 1 << (number.bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -30,21 +29,28 @@ class View:
     tensor: Tensor
     shape: Shape
     strides: Shape
-    offset: int = 0
+    offset: Size = 0
 
     @staticmethod
     def of(tensor: Tensor, shape: Shape | None = None) -> View:
         """The whole tensor, optionally in another shape of the same size."""
         shape = tensor.shape if shape is None else shape
-        return View(tensor, shape, tuple(math.prod(shape[at + 1 :]) for at in range(len(shape))))
+        return View(tensor, shape, tuple(product(shape[at + 1 :]) for at in range(len(shape))))
 
-    def take(self, *positions: range, axis: int = 0) -> View:
+    def take(self, *positions: Span, axis: int = 0) -> View:
         """Keep the given positions of each axis from `axis` on."""
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
         for at, kept in enumerate(positions, axis):
             offset += kept.start * strides[at]
-            shape[at], strides[at] = len(kept), strides[at] * kept.step
+            shape[at], strides[at] = kept.length, strides[at] * kept.step
         return View(self.tensor, tuple(shape), tuple(strides), offset)
+
+    def elements(self) -> Array:
+        """Of a tensor whose value is known."""
+        grids = np.indices([int(size) for size in self.shape], sparse=True)
+        steps = sum(grid * int(stride) for grid, stride in zip(grids, self.strides))
+        elements = self.tensor.known.ravel()
+        return np.array(elements[int(self.offset) + steps], elements.dtype)
 
     def transposed(self, order: Sequence[int]) -> View:
         shape, strides = (tuple(sizes[at] for at in order) for sizes in (self.shape, self.strides))
@@ -52,37 +58,41 @@ class View:
 
 
 class _Loop(NamedTuple):
-    size: int = 1
-    source: int = 0  # strides in bytes
-    target: int = 0
+    size: Size = 1
+    source: Size = 0  # strides in bytes
+    target: Size = 0
+
+
+def _is(size: Size, *others: Size) -> bool:
+    return all(surely(size == other) for other in others)
 
 
 def _merged_loops(source: View, target: View) -> list[_Loop]:
     itemsize, loops = source.tensor.dtype.itemsize, [_Loop()]
     for size, *strides in zip(source.shape, source.strides, target.strides, strict=True):
         inner, outer = _Loop(size, *(stride * itemsize for stride in strides)), loops[-1]
-        if (outer.source, outer.target) == (size * inner.source, size * inner.target):
+        if _is(outer.source, size * inner.source) and _is(outer.target, size * inner.target):
             loops[-1] = inner._replace(size=outer.size * size)
-        elif size != 1:
+        elif not is_one(size):
             loops.append(inner)
-    return [loop for loop in loops if loop.size != 1]
+    return [loop for loop in loops if not is_one(loop.size)]
 
 
 def copy(source: View, target: View | Tensor) -> list[Step]:
     """Copy to a view of the same shape, or to a whole tensor of the same size."""
-    if 0 in source.shape:
+    if not all(source.shape):
         return []
     target = View.of(target, source.shape) if isinstance(target, Tensor) else target
     loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
-    if len(loops) < 2 and all(loop.source == loop.target == itemsize for loop in loops):
-        count = math.prod(source.shape)
+    if len(loops) < 2 and all(_is(itemsize, loop.source, loop.target) for loop in loops):
+        count = product(source.shape)
         return [Move(source.tensor, target.tensor, source.offset, target.offset, count)]
     return [StridedCopy(source, target)]
 
 
 def fill(value: Tensor | float, target: View) -> list[Step]:
     """Set the view to a number, or to the one element of a tensor."""
-    if 0 in target.shape:
+    if not all(target.shape):
         return []
     dtype, steps = target.tensor.dtype, []
     shape = (_WIDEST_PIECE // dtype.itemsize,)
@@ -95,11 +105,15 @@ def fill(value: Tensor | float, target: View) -> list[Step]:
     return [*steps, StridedCopy(source, target, repeats=True)]
 
 
-def run_settings(nbytes: int) -> dict[str, int]:
-    """How `kernels.copying.copy_run` covers a run: 1 or 2 pieces, or 0 for a loop of them."""
+def run_pieces(walk: Walk, nbytes: Size) -> Iterator[tuple[int, int]]:
+    """How `kernels.copying.copy_run` covers a run: a piece's bytes, and 1 or 2 pieces, or 0 for a
+    loop of them."""
+    if not isinstance(nbytes, int):
+        yield from ((piece, 0) for piece in walk.cases(nbytes, _PIECES))
+        return
     piece = min(floor_power(nbytes), _WIDEST_PIECE)
     exact = nbytes == piece <= 4  # longer runs gain too little to earn a kernel of their own
-    return {"piece": piece, "pieces": 1 if exact else 2 if nbytes <= 2 * piece else 0}
+    yield piece, 1 if exact else 2 if nbytes <= 2 * piece else 0
 
 
 class StridedCopy(Step):
@@ -113,49 +127,65 @@ class StridedCopy(Step):
 
     def __init__(self, source: View, target: View, repeats: bool = False) -> None:
         super().__init__([source.tensor], target.tensor)
-        self.run = itemsize = source.tensor.dtype.itemsize
+        itemsize = source.tensor.dtype.itemsize
         self.source_offset, self.target_offset = source.offset * itemsize, target.offset * itemsize
         loops, self.mask = _merged_loops(source, target), 0 if repeats else -1
-        if loops and loops[-1].target == itemsize and (repeats or loops[-1].source == itemsize):
+        self.run: Size = itemsize
+        if loops and _is(itemsize, loops[-1].target, itemsize if repeats else loops[-1].source):
             self.run *= loops.pop().size
         self.across = loops.pop() if loops else _Loop()
-        adjacent = [loop for loop in loops if loop.source == self.run == self.across.target]
-        if adjacent and self.run in (1, 2, 4):
-            self.down = loops.pop(loops.index(adjacent[0]))
-            self.tile = min(floor_power(self.down.size), 16 if self.run == 1 else 8)
-            width = min(floor_power(self.across.size), 4 if self.run == 4 else 8)
-            self.kernel = kernel("copying.transpose", unit=self.run, down=self.tile, across=width)
-            run_cycles = 2.5 / width
+        adjacent = [
+            n for n, loop in enumerate(loops) if _is(self.run, loop.source, self.across.target)
+        ]
+        self.transposes: Size = 0  # or 1, which with variable sizes is if a whole tile fits
+        self.tile = 1, 1
+        if adjacent and fixed_or(self.run, 0) in (1, 2, 4):
+            self.down = loops.pop(adjacent[0])
+            tallest, widest = 16 if self.run == 1 else 8, 4 if self.run == 4 else 8
+            self.tile = (
+                min(floor_power(fixed_or(self.down.size, tallest)), tallest),
+                min(floor_power(fixed_or(self.across.size, widest)), widest),
+            )
+            tiles = smaller(self.down.size // self.tile[0], self.across.size // self.tile[1])
+            self.transposes = smaller(tiles, 1)
+            run_cycles = 2.5 / self.tile[1]
         else:
-            self.down, self.tile = loops.pop() if loops else _Loop(), 1
-            self.kernel = kernel("copying.copy_runs", **run_settings(self.run))
-            run_cycles = 1 + self.run / 16
-        self.outer = constant(np.array(loops[::-1], INT64))
+            self.down = loops.pop() if loops else _Loop()
+            run_cycles = 1 + estimate(self.run) / 16
+        self.tile_height = 1 + (self.tile[0] - 1) * self.transposes
+        self.outer = size_table([size for loop in reversed(loops) for size in loop])
         self.outer_count = len(loops)
-        planes = math.prod(loop.size for loop in loops)
-        self.rows = planes * (self.down.size // self.tile)
-        self.columns = max(self.across.size // _COLUMN, 1)
-        self.cycles = planes * self.down.size * (self.across.size * run_cycles + 2)
+        planes = product(loop.size for loop in loops)
+        self.rows = planes * bounded(self.down.size // self.tile_height, 1)
+        self.columns = larger(self.across.size // _COLUMN, 1)
+        lines = estimate(planes * self.down.size)
+        self.cycles = lines * (estimate(self.across.size) * run_cycles + 2)
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        across, first = self.across, columns.start * _COLUMN
-        stop = across.size if columns.stop == self.columns else columns.stop * _COLUMN
-        yield self.kernel(
-            source=self.inputs[0].at(0, UINT8).advance(self.source_offset + first * across.source),
-            target=self.output.at(0, UINT8).advance(self.target_offset + first * across.target),
-            outer=self.outer.at(),
-            outer_count=self.outer_count,
-            first_row=rows.start,
-            stop_row=rows.stop,
-            height=self.down.size,
-            source_pitch=self.down.source,
-            target_pitch=self.down.target,
-            width=stop - first,
-            source_step=across.source,
-            target_step=across.target,
-            run=self.run,
-            mask=self.mask,
-        )
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        first, width, _ = columns.in_elements(self.columns, _COLUMN, self.across.size)
+        planes: dict[str, Any] = {
+            "source": Ref(self.inputs[0], self.source_offset + first * self.across.source, UINT8),
+            "target": Ref(self.output, self.target_offset + first * self.across.target, UINT8),
+            "outer": self.outer.at(),
+            "outer_count": self.outer_count,
+            "first_row": rows.start,
+            "stop_row": rows.stop,
+            "tile_height": self.tile_height,
+            "height": self.down.size,
+            "source_pitch": self.down.source,
+            "target_pitch": self.down.target,
+            "width": width,
+            "source_step": self.across.source,
+            "target_step": self.across.target,
+        }
+        for _ in walk.when(self.transposes > 0):
+            down, across = self.tile
+            walk.call(TransposeCall(unit=int(self.run), down=down, across=across, **planes))
+        for _ in walk.when(self.transposes <= 0):
+            for piece, pieces in run_pieces(walk, self.run):
+                walk.call(
+                    CopyRunsCall(piece=piece, pieces=pieces, run=self.run, mask=self.mask, **planes)
+                )
 
 
 class Interleave(Step):
@@ -168,16 +198,12 @@ class Interleave(Step):
         super().__init__(sources, output)
         self.word = np.dtype(f"u{unit}")
         self.rows = sources[0].nbytes // unit
-        self.cycles = output.nbytes / 8
+        self.cycles = estimate(output.nbytes) / 8
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        count = len(self.inputs)
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         sources = {
             f"source{number}": source.at(0, self.word).advance(rows.start)
             for number, source in enumerate(self.inputs)
         }
-        yield kernel("copying.interleave_sources", count=count)(
-            **sources,
-            target=self.output.at(0, self.word).advance(rows.start * count),
-            rows=len(rows),
-        )
+        target = self.output.at(0, self.word).advance(rows.start * len(sources))
+        walk.call(InterleaveCall(target=target, rows=rows.length, **sources))

@@ -2,66 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import numpy as np
 
-from ..core.model import (
-    FLOAT32,
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    UINT8,
-    Array,
-    Node,
-    Tensor,
-    constant,
-    require,
-)
+from ..core.algebra import Size, estimate
+from ..core.elements import FLOAT32, INT8, INT16, INT32, UINT8, DType, Scheme, is_quantized
+from ..core.errors import Unsupported, require
+from ..core.model import Array, Tensor, constant, zeros
 from ..core.registry import require_same_type
-from ..core.step import Call, Step, kernel
+from ..core.sizes import Span
+from ..core.step import Step
 from ..core.tiers import Dot
-from ..numerics.quantization import activation_range, require_quantized, require_usable_scales
-from ..numerics.scaling import Scaling, product_multipliers
+from ..core.walk import Walk
+from ..numerics.quantization import require_quantized, require_usable_scales
+from ..signatures.products import RepackCall
 
 
 def check_weighted(
     source: Tensor, weights: Tensor, bias: Tensor | None, output: Tensor, channel_axis: int
 ) -> None:
     """The types and quantization that convolutions and matrix products share."""
-    hybrid = source.dtype == FLOAT32 and weights.dtype != FLOAT32
-    require(not hybrid, f"it has float inputs and {weights.dtype.name} weights")
+    quantized = is_quantized(source.dtype)
+    if not quantized and weights.dtype != source.dtype:
+        raise Unsupported(f"it has float inputs and {weights.dtype.name} weights")
     require_same_type(source, weights, output)
-    wanted = FLOAT32 if source.dtype == FLOAT32 else INT32
-    require(bias is None or bias.dtype == wanted, f"its bias is not {wanted.name}")
-    if source.dtype == FLOAT32:
+    wanted = INT32 if quantized else FLOAT32
+    if bias is not None and bias.dtype != wanted:
+        raise Unsupported(f"its bias is not {wanted.name}")
+    if not quantized:
         return
     require_quantized(source, output)
     require_usable_scales(weights)
-    if len(weights.scales) > 1:
+    filters = weights.quantization
+    if filters.scheme is Scheme.PER_CHANNEL:
         require(source.dtype == INT8, "its uint8 weights are quantized per channel")
-        require(not weights.zero_points.any(), "its per-channel weights have zero points")
+        require(not any(filters.zero_points), "its per-channel weights have zero points")
         require(
-            weights.quantized_axis == channel_axis < weights.rank
-            and weights.shape[channel_axis] == len(weights.scales),
+            filters.axis == channel_axis < weights.rank
+            and weights.shape[channel_axis] == len(filters.scales),
             "its weights' scales do not match its output channels",
         )
-    largest = float(source.scale) * float(weights.scales.max()) / float(output.scale)
+    largest = float(source.scale) * max(filters.scales) / float(output.scale)
     require(largest < 2**16, "its scales give a multiplier of 65536 or more")
 
 
-def require_bias(bias: Tensor | None, channels: int) -> None:
-    require(bias is None or bias.size == channels, f"its bias does not have {channels} elements")
-
-
-def scaling_of(node: Node, source: Tensor, weights: Tensor) -> Scaling:
-    output = node.output
-    return Scaling(
-        activation_range(node.options.activation, output),
-        product_multipliers(source, weights, output, output.shape[-1]),
-        output.zero_point,
-    )
+def require_bias(bias: Tensor | None, channels: Size) -> None:
+    if bias is not None and bias.size != channels:
+        raise Unsupported(f"its bias does not have {channels} elements")
 
 
 def staged_offset(source: Tensor, dot: Dot) -> int:
@@ -71,10 +60,13 @@ def staged_offset(source: Tensor, dot: Dot) -> int:
     return 128 * (int(source.dtype == UINT8) - int(dot.activation == UINT8))
 
 
+T = TypeVar("T")
+
+
 class Weights:
     """A filter and its bias, ready to be rearranged.
 
-    `elements` holds the weights less their zero point. If they arrive only at run time it holds
+    `elements` holds the weights as the model stores them. If they arrive only at run time it holds
     their positions, counted from 1, so that the same rearranging and padding with zeros gives
     the table for a Repack step.
     """
@@ -82,46 +74,42 @@ class Weights:
     def __init__(self, weights: Tensor, bias: Tensor | None) -> None:
         self.tensor = weights
         self.bias = bias
-        if weights.data is None:
-            self.elements = np.arange(1, weights.size + 1, dtype=INT32).reshape(weights.shape)
-        elif weights.dtype == FLOAT32:
-            self.elements = weights.data
-        else:
-            self.elements = weights.data.astype(INT16) - INT16.type(weights.zero_point)
         self.known = weights.data is not None and (bias is None or bias.data is not None)
         self.steps: list[Step] = []  # what must run first
 
-    def pack(self, arranged: Array, dtype: np.dtype) -> Tensor:
+    @property
+    def elements(self) -> Array:
+        if self.tensor.data is not None:
+            return self.tensor.data
+        return np.arange(1, int(self.tensor.size) + 1, dtype=INT32).reshape(self.tensor.shape)
+
+    def centred(self, elements: Array) -> Array:
+        """Some of the elements, less their zero point."""
+        zero_point = 0 if self.tensor.data is None else self.tensor.zero_point
+        if elements.dtype == UINT8 or (elements.dtype == INT8 and zero_point):
+            return elements.astype(INT16) - INT16.type(zero_point)
+        return elements
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, just once if it can depend on nothing that arrives at run time."""
+        if not self.known or (self.bias and self.bias.memo is None):
+            return make()
+        return self.tensor.once((key, self.bias and self.bias.memo), make)
+
+    def pack(self, arranged: Array, dtype: DType) -> Tensor:
         if self.tensor.data is not None:
             return constant(arranged, dtype)
         return self._repack(self.tensor, arranged, dtype, self.tensor.zero_point)
 
-    def pack_bias(self, channels: Array, dot: Dot, correction: Array | None = None) -> Tensor:
-        """The bias of each listed channel, plus a correction by channel."""
-        if self.bias is not None and self.bias.data is None:
+    def pack_bias(self, channels: Array, dot: Dot) -> Tensor:
+        """The bias of each listed channel."""
+        if self.bias is None:
+            return zeros((len(channels),), dot.accumulator)
+        if self.bias.data is None:
             return self._repack(self.bias, channels + 1, dot.accumulator, 0)
-        values = np.zeros(len(channels), dot.accumulator)
-        if self.bias is not None:
-            values += self.bias.value.ravel()[channels]
-        if correction is not None:
-            values += correction[channels].astype(INT32)  # wraps, as the sums do
-        return constant(values)
+        return constant(self.bias.data.take(channels), dot.accumulator)
 
-    def summarize(
-        self, by_channel: Array, source: Tensor, dot: Dot
-    ) -> tuple[Array | None, Array | None]:
-        """From integer elements with channels first: the correction for the part of the input's
-        zero point that staging leaves in, and a bound on the accumulators."""
-        if not self.known or source.dtype == FLOAT32:
-            return None, None
-        rows = by_channel.reshape(len(by_channel), -1)
-        largest = np.full(len(rows), 255.0 * 255 * rows.shape[1])
-        if self.bias is not None:
-            largest += np.abs(self.bias.value.ravel().astype(INT64))
-        remainder = source.zero_point - staged_offset(source, dot)
-        return (-remainder * rows.sum(axis=1, dtype=INT64) if remainder else None), largest
-
-    def _repack(self, source: Tensor, positions: Array, dtype: np.dtype, zero_point: int) -> Tensor:
+    def _repack(self, source: Tensor, positions: Array, dtype: DType, zero_point: int) -> Tensor:
         packed = Tensor(dtype, positions.shape)
         self.steps.append(Repack(source, packed, positions, zero_point))
         return packed
@@ -141,20 +129,21 @@ class Repack(Step):
         self.types = source.dtype, output.dtype
         self.rows = output.size // positions.size
         self.columns = positions.size
-        self.slab = source.size // self.rows
-        self.cycles = 1.5 * output.size
+        self.slab = int(source.size // self.rows)
+        self.cycles = 1.5 * estimate(output.size)
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        yield kernel("staging.repack")(
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        call = RepackCall(
             source=self.inputs[0].at(rows.start * self.slab, self.types[0]),
             target=self.output.at(rows.start * self.columns + columns.start, self.types[1]),
             positions=self.positions.at(columns.start),
-            slabs=len(rows),
-            count=len(columns),
+            slabs=rows.length,
+            count=columns.length,
             source_pitch=self.slab,
             target_pitch=self.columns,
             zero_point=self.zero_point,
         )
+        walk.call(call)
 
 
 def pad_axis(values: Array, axis: int, before: int, size: int) -> Array:

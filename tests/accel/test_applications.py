@@ -216,7 +216,9 @@ def interrupt_each_compile():
     loader.compile_object = compile_and_interrupt
     with pytest.raises(KeyboardInterrupt):
         accelerated(MODEL)
+    loader.compile_object = compile_object
     interpreter = accelerated(MODEL, threads=2, resolver="AUTO")
+    loader.compile_object = compile_and_interrupt
     with pytest.raises(KeyboardInterrupt):
         interpreter.allocate_tensors()
     assert len(interrupted) == 2 and sys.gettrace() is None

@@ -1,14 +1,12 @@
 """How work is shared, by calculation: these machines need not have 4 cores, let alone 64."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from tflite_accel.graph.scheduler import lower
-from tflite_accel.graph.splitting import HANDOVER_CYCLES, rectangles
-from tflite_accel.ops.core.model import INT8, Node, Tensor
-from tflite_accel.ops.core.step import split
+from tflite_accel.graph.splitting import HANDOVER_CYCLES, rectangles, split
+from tflite_accel.ops.core.elements import INT8, Quantization
+from tflite_accel.ops.core.model import Node, Parameters, Tensor
 from tflite_accel.ops.core.tiers import TIERS, Target
 from tflite_accel.ops.steps.window import SAME
 
@@ -26,11 +24,11 @@ LAYERS = {
 
 def step_of(name, image, filter_shape, stride, target):
     def tensor(shape, scale, data=None):
-        return Tensor(INT8, shape, scales=np.float32([scale]), zero_points=np.int32([0]), data=data)
+        return Tensor(INT8, shape, Quantization([scale]), data=data)
 
     channels = filter_shape[0 if name == "CONV_2D" else 3]
     output = tensor((1, image[0] // stride, image[1] // stride, channels), 1)
-    options = SimpleNamespace(padding=SAME, stride_height=stride, stride_width=stride, activation=0)
+    options = Parameters(padding=SAME, stride_height=stride, stride_width=stride, activation=0)
     inputs = [tensor((1, *image), 0.1), tensor(filter_shape, 0.1, np.ones(filter_shape, INT8))]
     (step,) = lower(Node(0, name, 1, inputs, [output], options), target)
     return step

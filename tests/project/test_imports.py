@@ -53,7 +53,7 @@ def test_graph_has_no_ctypes_or_llvm():
 def test_numba_stays_in_the_kernels():
     assert "ops/kernels/compiler.py" in importers("numba")
     assert (
-        importers("numba", outside=("ops/kernels/", "ops/simd/", "accel/runtime/executor.py"))
+        importers("numba", outside=("ops/kernels/", "ops/simd/", "accel/runtime/native.py"))
         == set()
     )
 

@@ -5,7 +5,7 @@ import ctypes
 import mmap
 from unittest import mock
 
-from tflite_accel.ops.core.step import round_up
+from tflite_accel.ops.core.sizes import round_up
 from tflite_accel.tflite import abi
 from tflite_accel.tflite.claims import Claims
 

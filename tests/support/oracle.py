@@ -68,9 +68,17 @@ def run(interpreter, inputs):
             interpreter.resize_tensor_input(detail["index"], value.shape)
     interpreter.allocate_tensors()
     for detail, value in zip(details, inputs):
-        interpreter.set_tensor(detail["index"], value)
+        if value.size:
+            interpreter.set_tensor(detail["index"], value)
     interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+    return [_read(interpreter, detail) for detail in interpreter.get_output_details()]
+
+
+def _read(interpreter, detail):
+    """The runtime refuses to hand out an empty tensor."""
+    if 0 in detail["shape"]:
+        return np.zeros(detail["shape"], detail["dtype"])
+    return interpreter.get_tensor(detail["index"])
 
 
 def left_to_runtime(interpreter):

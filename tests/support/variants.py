@@ -1,27 +1,28 @@
-"""The kernels that a model would use on any tier, even one that this machine cannot run."""
+"""The plans that a model would get on any tier, even one that this machine cannot run."""
 
-from dataclasses import replace
 from unittest import mock
 
 from oracle import accelerated
 
-from tflite_accel.ops.core.linkage import variant_of
 from tflite_accel.tflite import partition
 
 
-def variants_for(model, tier, threads=1):
+def plans_for(model, tier, threads=1):
     """Each partition is planned for `tier` too, beside the plan that the host gets."""
-    found = {}
-    schedule_partition = partition.schedule_partition
+    plans, plan_partition, make_plan = [], partition.plan_partition, partition.Partition._plan
 
-    def plan_twice(nodes, inputs, outputs, target, *rest):
-        twins, copies = partition.copy_nodes(nodes)
-        twin_inputs, twin_outputs = ([copies[t] for t in group] for group in (inputs, outputs))
-        foreign = replace(target, tier=tier)
-        for stage in schedule_partition(twins, twin_inputs, twin_outputs, foreign, *rest).stages:
-            found.update((variant_of(call, tier), None) for task in stage.tasks for call in task)
-        return schedule_partition(nodes, inputs, outputs, target, *rest)
+    def plan_for_tier(nodes, inputs, outputs, algebra, target, evaluate):
+        return plan_partition(nodes, inputs, outputs, algebra, target._replace(tier=tier), evaluate)
 
-    with mock.patch.object(partition, "schedule_partition", plan_twice):
+    def plan_twice(self, context):
+        with mock.patch.object(partition, "plan_partition", plan_for_tier):
+            plans.append(make_plan(self, context))
+        return make_plan(self, context)
+
+    with mock.patch.object(partition.Partition, "_plan", plan_twice):
         accelerated(model, threads=threads).allocate_tensors()
-    return list(found)
+    return plans
+
+
+def variants_for(model, tier, threads=1):
+    return list({v: None for plan in plans_for(model, tier, threads) for v in plan.kernels})

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from oracle import RUNTIME_NAME, accelerated, left_to_runtime, random_inputs, reference, run
 from PIL import Image
+from planning import watching
 from real_files import real_input, real_model
+
+from tflite_accel import Delegate
 
 WHOLE_AND_EXACT = [
     "ad_autoencoder_i8",
@@ -68,6 +71,17 @@ def test_a_custom_operator_is_left_to_xnnpack():
     inputs = [np.abs(values) % 1 for values in random_inputs(stock)]
     assert len(left_to_runtime(interpreter)) == 3  # it, and the DEQUANTIZEs of its weights
     np.testing.assert_allclose(run(interpreter, inputs), run(stock, inputs), atol=1e-4)
+
+
+def test_a_transformer_of_any_length_is_one_partition(rng):
+    model, delegate = read("bert_any_length_f32"), Delegate()
+    interpreter, expected = accelerated(model, threads=2, delegate=delegate), reference(model)
+    with watching() as seen:
+        for length in (12, 20, 1, 33, 7):
+            inputs = [rng.integers(0, 2000, (1, length), np.int32)]
+            assert_close(run(interpreter, inputs), run(expected, inputs))
+    assert len(seen.plans) == 2
+    assert len(delegate.report().partitions) == 1 and not delegate.report().declined
 
 
 @pytest.mark.parametrize("name", ["v1_224_u8", "v2_224_u8", "v2_224_i8"])

@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...core.model import Array
-from ...core.step import by_period
+from ...core.algebra import Size
+from ...core.sizes import Shape, Span, is_one, product, surely
+from ...core.walk import Walk
+from ..mapping import lined_up
+from ..progression import offset_of
 from .gemm import Gemm
 from .patches import PatchBlock
 
 
 class BatchedGemm(Gemm):
-    """Each batch of rows has its own left and right matrix, by number."""
+    """Each batch of rows has its own left and right matrix.
 
-    def __init__(self, lefts: Array, rights: Array, *arguments: Any) -> None:
-        self.lefts, self.rights = lefts.tolist(), rights.tolist()
+    `shapes` are the batch dimensions of the left operand, the right one and the output.
+    """
+
+    def __init__(self, shapes: Sequence[Shape], height: Size, *arguments: Any) -> None:
+        self.lefts, self.rights = (_axes(shape, shapes[2]) for shape in shapes[:2])
+        self.batches, self.height = product(shapes[2]), height
         super().__init__(*arguments)
         self.window = None
 
-    def _tile_rows(self) -> int:
-        return self.rows // len(self.lefts)
+    def _tile_rows(self) -> Size:
+        return self.height
 
-    def blocks(self, rows: range) -> Iterator[tuple[PatchBlock, int]]:
-        height = self._tile_rows()
-        for batch, part in by_period(rows, height):
-            own = range(batch * height + part.start, batch * height + part.stop)
-            shift = (self.lefts[batch] - batch) * height
-            for block in self.patches.blocks(self.inputs[0], own, shift):
-                yield block, self.rights[batch]
+    def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
+        for batch, part in walk.periods(rows, self.height, self.batches):
+            shift = (offset_of(batch, self.lefts) - batch) * self.height
+            own = part.shifted(batch * self.height)
+            for block in self.patches.blocks(walk, self.inputs[0], own, shift):
+                yield block, offset_of(batch, self.rights)
+
+
+def _axes(shape: Shape, whole: Shape) -> list[tuple[Size, Size]]:
+    """The count and the operand's step along each of the output's batch dimensions."""
+    shape = lined_up(shape, whole)
+    if surely(product(shape) == product(whole)):
+        return [(product(whole), 1)]
+    steps = (0 if is_one(size) else product(shape[at + 1 :]) for at, size in enumerate(shape))
+    return list(zip(whole, steps))

@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
-
-from ...core.model import FLOAT32, INT32, SCRATCH, Array, Tensor
-from ...core.step import (
-    Argument,
-    Block,
-    Call,
-    Kernel,
-    Pointwise,
-    by_period,
-    ceil_div,
-    kernel,
-    round_up,
-)
+from ...core.algebra import Size, bounded, estimate, highest, larger, lowest
+from ...core.elements import INT32
+from ...core.model import SCRATCH, Array, Tensor
+from ...core.sizes import Span, ceil_div, fixed_or, round_up, varies
+from ...core.step import Block
 from ...core.tiers import Target
-from ...numerics.quantization import narrow_range
+from ...core.walk import Walk
 from ...numerics.scaling import Rounding, Scaling
+from ...signatures.products import GemmCall, GemmTile
 from ..weighted import WeightedStep
 from ..weights import Weights
-from .panels import Panels
-from .patches import Geometry, PatchBlock, patches_type
-from .tiling import Run
+from .blocking import plan_blocks
+from .panels import Matrices, pack_panels
+from .patches import Geometry, PatchBlock, segment_length
+from .tiling import TYPICAL_ROWS, Run, tile_of
 
 _ROW_SUM_TILE_ROWS = 8
-_FINITE = float(np.finfo(FLOAT32).min), float(np.finfo(FLOAT32).max)
-# With more rows a panel's first fetch is negligible. With fewer there is no work to hide it behind.
-_PREFETCHING_ROWS = range(8, 257)
+BYTES_FETCHED_PER_CYCLE = 16
 
 
 class Gemm(WeightedStep):
@@ -41,162 +32,132 @@ class Gemm(WeightedStep):
     The matrices are the groups of a convolution, unless a subclass says otherwise.
     """
 
+    takes_addend = True
+
     def __init__(
         self,
         source: Tensor,
         output: Tensor,
         geometry: Geometry,
         weights: Weights,
-        elements: Array,
+        elements: Array | Matrices,
         scaling: Scaling,
         target: Target,
     ) -> None:
-        super().__init__(source, output, scaling, target.tier)
+        super().__init__(source, output, weights, scaling, target.tier)
         self.geometry, self.rows, groups = geometry, geometry.rows, geometry.groups
-        matrices, self.channels, depth = elements.shape
-        make_patches = patches_type(geometry, source, self.channels, self.tier)
-        segment = make_patches.segment_length(geometry)
-        segmented = elements.reshape(matrices, self.channels, -1, segment)
-        self.panels = Panels(target, weights, segmented, self._tile_rows())
-        self.patches = make_patches(source, geometry, self.panels.dot)
+        self.channels, self.tile_rows = elements.shape[1], self._tile_rows()
+        length = segment_length(geometry, source.dtype, self.channels, self.tier)
+        rows = fixed_or(self.tile_rows, TYPICAL_ROWS)
+        self.panels = pack_panels(target, weights, elements, groups, length, rows)
+        self.layout = self.panels.layout
+        self.take_filter(self.panels.packed, self.panels.lanes)
+        blocking = plan_blocks(target, geometry, source.dtype, self.layout, rows)
+        self.patches, self.heights, self.prefetches, self.cycles, self.macs = blocking[:5]
+        self.scratch, self.overreads, self.window = blocking[5:]
+        self.columns, self.row_multiple = groups * self.layout.across, self.patches.row_multiple
+        self.kind = "im2col gemm" if self.patches.tables else "gemm"
+        self.inputs += self.patches.wait_for_tables(weights.steps)
 
-        self.kind = "gemm" if geometry.is_dense else "im2col gemm"
-        self.columns = groups * self.panels.count
-        self.macs = self.rows * groups * self.channels * depth
-        repeats = groups * self.rows / self._tile_rows()
-        self.cycles = repeats * sum(run.cycles for run in self.panels.runs)
-        if geometry.depth.size == geometry.depth.outputs == 1:
-            self.window = geometry.height.row_window(geometry.images)
-        self.residual: Tensor | None = None
-        self.residual_bounds = (0.0, 0.0)
-
-        lanes = np.minimum(np.arange(round_up(self.channels, self.tier.lanes)), self.channels - 1)
-        order = (np.arange(groups)[:, None] * self.channels + lanes).ravel()
-        by_channel = elements[:groups].reshape(-1, depth)
-        self.pack_channels(weights, self.panels.packed, by_channel, order, self.panels.dot)
-        self._plan_blocks(target)
-
-    def _tile_rows(self) -> int:
+    def _tile_rows(self) -> Size:
         """How many rows the tiles should divide well."""
         geometry = self.geometry
         return self.rows if geometry.is_dense else geometry.height.outputs * geometry.width.outputs
 
-    def _plan_blocks(self, target: Target) -> None:
-        # Floats leave in whole cache lines that no later panel touches, so they count for half.
-        row_bytes = self.patches.row_bytes + self.channels * min(self.output.dtype.itemsize, 2)
-        # Every block fetches all the weights, so blocks are small only if that is cheap.
-        weight_bytes = self.panels.matrix_bytes * self.geometry.groups
-        near = weight_bytes <= target.level2_bytes // 4
-        budget = target.level1_bytes if near else target.level2_bytes // 2
-        # Blocks hold whole tiles, of both shapes if that leaves them small enough to share out.
-        heights = [run.rows for run in self.panels.runs]
-        multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]
-        self.patches.reserve(max(budget // row_bytes, 4 * max(heights)), multiple)
-        # The rows that a panel serves before it is fetched from beyond the level 2 cache again.
-        served = self.rows if weight_bytes <= budget or near else self.patches.most_rows
-        self.prefetches = served in _PREFETCHING_ROWS and weight_bytes > target.level1_bytes
-        self.row_multiple, self.overreads = self.patches.row_multiple, self.patches.overreads
-        self.scratch = self.patches.scratch
-        if self.panels.row_sum_panel:
-            self.scratch += self.patches.most_rows * self.tier.lanes * INT32.itemsize
-
-    def clamp(self, low: float, high: float) -> bool:
-        if not self.residual:
-            return super().clamp(low, high)
-        self.residual_bounds = narrow_range(self.residual_bounds, (low, high))
-        return True
-
-    def absorb(self, follower: Pointwise) -> bool:
-        others = [tensor for tensor in follower.inputs if tensor is not self.output]
-        if follower.float_sum is None or self.residual or len(others) != 1:
-            return False
-        self.residual, self.residual_bounds = others[0], follower.float_sum
-        return True
-
-    def reads(self) -> list[Tensor]:
-        return super().reads() + ([self.residual] if self.residual else [])
-
     def cost(self, rows: int, columns: int) -> float:
         # Each rectangle fetches its own share of the weights, and stages its own rows.
-        fetched = self.panels.matrix_bytes * columns / self.panels.count
-        fetched += 2 * rows * self.patches.row_bytes
-        return super().cost(round_up(rows, self.panels.runs[0].rows), columns) + fetched / 16
+        fetched = estimate(self.layout.matrix_bytes) * columns / estimate(self.layout.across)
+        fetched += 2 * rows * estimate(self.patches.row_bytes)
+        multiplying = super().cost(round_up(rows, self.heights[0]), columns)
+        return multiplying + fetched / BYTES_FETCHED_PER_CYCLE
 
-    def blocks(self, rows: range) -> Iterator[tuple[PatchBlock, int]]:
+    def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Blocks of patches, each with the first weight matrix that applies to it."""
-        return ((block, 0) for block in self.patches.blocks(self.inputs[0], rows))
+        return ((block, 0) for block in self.patches.blocks(walk, self.inputs[0], rows))
 
-    def placements(self, rows: range) -> Iterator[Block]:
-        """Where the rows go in the output, piece by piece."""
+    def placements(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Block]]:
+        """Where the rows go in the output, piece by piece, each with the rows that precede it."""
         pitch = self.geometry.groups * self.channels
-        yield Block(rows.start * pitch, len(rows), pitch, pitch)
+        yield 0, Block(rows.start * pitch, rows.length, pitch, pitch)
 
-    def calls(self, rows: range, columns: range) -> Iterator[Call]:
-        group_channels = self.geometry.channels // self.geometry.groups
-        for block, matrix in self.blocks(rows):
-            yield from block.staging
-            done = 0
-            for place in self.placements(block.rows):
-                for group, panels in by_period(columns, self.panels.count):
-                    left = block.arguments(done, group * group_channels) | {"rows": place.rows}
-                    yield from self._multiply(left, place, matrix + group, group, panels)
-                done += place.rows
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        groups = self.geometry.groups
+        for block, matrix in self.blocks(walk, rows):
+            for done, place in self.placements(walk, block.rows):
+                for group, panels in walk.periods(columns, self.layout.across, groups):
+                    left = block.fields(done, group * (self.geometry.channels // groups))
+                    self._multiply(walk, left, place, matrix + group, group, panels)
 
     def _multiply(
-        self, left: dict[str, Argument], place: Block, matrix: int, group: int, panels: range
-    ) -> Iterator[Call]:
+        self,
+        walk: Walk,
+        left: dict[str, Any],
+        place: Block,
+        matrix: Size,
+        group: Size,
+        panels: Span,
+    ) -> None:
         """Some panels of one group, for the rows that `left` addresses."""
-        lanes = self.tier.lanes
-        left["turns"] = self.panels.plies // self.panels.dot.unroll
+        lanes, dot, plies = self.tier.lanes, self.layout.dot, self.layout.plies
+        left |= {"dot": dot, "rows": place.rows, "turns": plies // dot.unroll}
+        if isinstance(plies, int):
+            left |= {"loops": plies >= dot.unroll, "tail": plies % dot.unroll}
+        else:
+            left |= {"loops": True, "tail": None, "tail_plies": plies % dot.unroll}
         if self.panels.row_sum_panel:
             sums = SCRATCH.at(self.patches.scratch, INT32)
-            rows = _ROW_SUM_TILE_ROWS if place.rows >= _ROW_SUM_TILE_ROWS else 1
-            yield self._kernel(rows, lanes, Rounding.RAW)(
-                **left,
+            height = min(_ROW_SUM_TILE_ROWS, highest(place.rows))
+            call = GemmCall(
+                shape=GemmTile(height, lanes, ragged=lowest(place.rows) < height),
+                rounding=Rounding.RAW,
                 weights=self.panels.row_sum_panel.at(),
                 target=sums,
+                bias=self.bias,  # unused
                 target_pitch=lanes,
                 panels=1,
                 panel_size=0,
+                **left,
             )
+            walk.call(call)
             left["row_terms"] = sums
 
-        offsets, width = [], 0
-        for run, weights, panel_size in self.panels.select(matrix, panels):
-            lane = group * round_up(self.channels, lanes) + run.first_channel
-            offsets.append(place.offset + group * self.channels + run.first_channel)
-            width += run.panels * run.width
-            output = self.output_arguments(lane, offsets[-1])
-            if self.prefetches:
-                output |= self._prefetching(run, place.rows, panel_size * weights.dtype.itemsize)
-            if self.residual:
-                output["residual"] = self.residual.at(offsets[-1])
-                output["sum_low"], output["sum_high"] = map(float, self.residual_bounds)
-                if self.scaling.bounds == _FINITE:  # the sum's own clamp sees to that
-                    del output["low"], output["high"]
-            yield self._kernel(min(run.rows, place.rows), run.width, self.rounding)(
-                **left,
-                **output,
-                weights=weights,
-                target_pitch=place.pitch,
-                panels=run.panels,
-                panel_size=panel_size,
+        corner = place.offset + group * self.channels
+        for number, part, weights, panel_size in self.panels.select(walk, matrix, panels):
+            run = self.layout.runs[number]
+            channel = run.first_channel + part.start * run.width
+            lane = group * round_up(self.channels, lanes) + channel
+            fields = left | self.storing_fields(lane, corner + channel)
+            for shape in self._tiles(walk, run, self.heights[number], place.rows):
+                panel_bytes = panel_size * weights.dtype.itemsize
+                call = GemmCall(
+                    shape=shape,
+                    weights=weights,
+                    target_pitch=place.pitch,
+                    panels=part.length,
+                    panel_size=panel_size,
+                    **self._prefetching(shape, place.rows, panel_bytes),
+                    **fields,
+                )
+                walk.call(call)
+        if self.epilogue.passes:
+            start, stop = self.layout.channel_at(panels.start), self.layout.channel_at(panels.stop)
+            width = bounded(
+                stop - start, min(run.width for run in self.layout.runs), highest(self.channels)
             )
-        yield from self.finish(Block(offsets[0], place.rows, width, place.pitch))
+            self.finish(walk, Block(corner + start, place.rows, width, place.pitch))
 
-    def _prefetching(self, run: Run, rows: int, panel_bytes: int) -> dict[str, Argument]:
+    def _tiles(self, walk: Walk, run: Run, height: int, rows: Size) -> Iterator[GemmTile]:
+        """One tile serves any number of rows, but would do a single one many times over."""
+        height = min(height, highest(rows))
+        for least in walk.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
+            yield tile_of(
+                self.tier, self.layout.dot, run, height if least > 1 else 1, lowest(rows) < height
+            )
+
+    def _prefetching(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> dict[str, Any]:
         """Spread the next panel's bytes over the rows of this one, and the turns of each tile."""
-        share, turns = ceil_div(panel_bytes, rows), max(self.panels.turns, 1)
-        return {"prefetch_share": share, "prefetch_step": ceil_div(share * run.rows, turns)}
-
-    def _kernel(self, rows: int, width: int, rounding: Rounding) -> Kernel:
-        dot, plies = self.panels.dot, self.panels.plies
-        return kernel(
-            "gemm.gemm",
-            dot=dot,
-            rows=rows,
-            width=width,
-            rounding=rounding,
-            loops=plies >= dot.unroll,
-            tail=plies % dot.unroll,
-        )
+        if not self.prefetches or shape.height == 1 or shape.panels > 1:
+            return {}
+        share = ceil_div(panel_bytes, rows)
+        turns = larger(self.layout.plies // self.layout.dot.unroll * self.layout.segments, 1)
+        return {"prefetch_share": share, "prefetch_step": ceil_div(share * shape.height, turns)}

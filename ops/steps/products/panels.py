@@ -2,83 +2,253 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from ...core.model import FLOAT32, INT8, Array, Ref, constant
-from ...core.step import ceil_div, round_up
+from ...core.algebra import Size, estimate, larger, smaller
+from ...core.elements import INT8, INT32, INT64, DType, is_quantized, limits
+from ...core.model import Array, Ref, Tensor, zeros
+from ...core.sizes import (
+    Shape,
+    Span,
+    capacity,
+    ceil_div,
+    fixed_or,
+    product,
+    remembered,
+    round_up,
+    surely,
+    varies,
+)
+from ...core.step import Step
 from ...core.tiers import Dot, Target, Tier
+from ...core.walk import Walk
+from ...signatures.products import PackPanelsCall
+from ..weighted import Lanes
 from ..weights import Weights, pad_axis
-from .tiling import Run, plan_runs
+from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
-_MATRIX_VECTOR_ROWS = 4
+MATRIX_VECTOR_ROWS = 4
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
 
 
-class Panels:
-    """`segmented` holds the elements of `weights` as [matrix, channel, segment, position]."""
+class Matrices(NamedTuple):
+    """Right matrices that arrive at run time, as [matrix, depth, channel]."""
 
-    def __init__(self, target: Target, weights: Weights, segmented: Array, rows: int) -> None:
-        tier = target.tier
-        self.lanes = tier.lanes
-        self.dot, excess = _choose_dot(tier, weights, segmented)
-        _, channels, segments, length = segmented.shape
-        self.plies = round_up(ceil_div(length, self.dot.depth), self.dot.ply_multiple)
-        self.runs = plan_runs(target, self.dot, rows, channels, self.plies * segments)
-        self.turns = self.plies // self.dot.unroll * segments  # of the inner loop, for one tile
-        self.count = sum(run.panels for run in self.runs)
-
-        stored = segmented + excess if excess else segmented
-        narrow = rows <= _MATRIX_VECTOR_ROWS and weights.known and _fits_int8(stored)
-        dtype = INT8 if narrow else self.dot.weight
-        self.packed = [weights.pack(self._arrange(stored, run), dtype) for run in self.runs]
-        self.matrix_bytes = sum(packed.nbytes for packed in self.packed) // len(segmented)
-        # Weights that were shifted to fit bytes need that multiple of each row's sum taken off.
-        self.row_sum_panel = None
-        if excess:
-            panel = np.full((1, tier.lanes, segments, length), -excess)
-            self.row_sum_panel = constant(self._arrange(panel, Run(1, tier.lanes, 1, 0, 0)), INT8)
-
-    def _arrange(self, segmented: Array, run: Run) -> Array:
-        """To [matrix, panel, segment, ply, channel, depth]."""
-        matrices, _, segments, _ = segmented.shape
-        part = segmented[:, run.first_channel : run.first_channel + run.panels * run.width]
-        width = round_up(run.width, self.lanes)
-        part = pad_axis(pad_axis(part, 1, 0, run.panels * width), 3, 0, self.plies * self.dot.depth)
-        part = part.reshape(matrices, run.panels, width, segments, self.plies, self.dot.depth)
-        return part.transpose(0, 1, 3, 4, 2, 5)
-
-    def select(self, matrix: int, panels: range) -> Iterator[tuple[Run, Ref, int]]:
-        """Some panels, run by run: the part of the run, its weights, and the size of a panel."""
-        first = 0
-        for run, packed in zip(self.runs, self.packed):
-            start, stop = max(panels.start - first, 0), min(panels.stop - first, run.panels)
-            first += run.panels
-            if start < stop:
-                size = packed.size // (packed.shape[0] * run.panels)
-                channel = run.first_channel + start * run.width
-                part = Run(run.rows, run.width, stop - start, channel, 0)
-                yield part, packed.at((matrix * run.panels + start) * size), size
+    tensor: Tensor
+    shape: Shape  # as for `pack_panels`; it may have more channels than the tensor, which are zero
 
 
-def _fits_int8(values: Array) -> bool:
-    return values.dtype != FLOAT32 and values.min() >= -128 and values.max() <= 127
+class PanelLayout(NamedTuple):
+    dot: Dot
+    dtype: DType  # in which the weights are stored
+    runs: tuple[Run, ...]
+    channels: Size
+    segments: int
+    plies: Size  # in a segment
+    across: Size  # panels in a matrix
+    matrix_bytes: Size
+    excess: int  # what was added to the weights to fit them into bytes
+
+    def channel_at(self, panel: Size) -> Size:
+        first, *last = self.runs
+        return panel * first.width + sum(
+            larger(panel - first.panels, 0) * (run.width - first.width) for run in last
+        )
 
 
-def _choose_dot(tier: Tier, weights: Weights, segmented: Array) -> tuple[Dot, int]:
-    """The fastest exact Dot, and what must be added to the weights to fit its type."""
-    if weights.tensor.dtype == FLOAT32:
-        return tier.floats, 0
-    if tier.bytes is None or not weights.known:
-        return tier.shorts, 0
-    lowest, highest = int(segmented.min()), int(segmented.max())
-    excess = min(max(0, -127 - lowest), 127 - highest) if lowest < -128 or highest > 127 else 0
-    if abs(excess) > 127:
-        return tier.shorts, 0
-    if tier.bytes.ply_multiple > 1 and lowest + excess == -128:
+@remembered
+def _lay_out(
+    target: Target, dot: Dot, dtype: DType, rows: int, shape: tuple[Size, int, Size], excess: int
+) -> PanelLayout:
+    """`shape` is the channels, the segments and their length."""
+    (channels, segments, length), tier = shape, target.tier
+    plies = round_up(ceil_div(length, dot.depth), dot.ply_multiple)
+    runs: tuple[Run, ...] = (Run(variable_width(tier), channels // variable_width(tier)),)
+    if isinstance(channels, int):
+        runs = plan_runs(target, dot, rows, channels, fixed_or(plies, TYPICAL_PLIES) * segments)
+    nbytes = round_up(channels, tier.lanes) * segments * plies * dot.depth * dtype.itemsize
+    across = sum(run.panels for run in runs)
+    return PanelLayout(dot, dtype, runs, channels, segments, plies, across, nbytes, excess)
+
+
+class Panels(NamedTuple):
+    """Each run's tensor is [matrix, panel, segment, ply, channel, depth]."""
+
+    layout: PanelLayout
+    lanes: Lanes
+    packed: list[Tensor]
+    # Weights with an excess need that multiple of each row's sum taken off.
+    row_sum_panel: Tensor | None = None
+
+    def select(
+        self, walk: Walk, matrix: Size, panels: Span
+    ) -> Iterator[tuple[int, Span, Ref, Size]]:
+        """Some panels, run by run: its number, its part, their weights, and a panel's size."""
+        runs = self.layout.runs
+        for number, (run, packed) in enumerate(zip(runs, self.packed)):
+            part, size = panels, product(packed.shape[2:])
+            if len(runs) > 1:
+                start, stop = larger(panels.start, 0), smaller(panels.stop, run.panels)
+                part, panels = Span(start, stop - start), panels.shifted(-run.panels)
+            for _ in walk.when(part.length > 0):
+                yield number, part, packed.at((matrix * run.panels + part.start) * size), size
+
+
+def pack_panels(
+    target: Target,
+    weights: Weights,
+    elements: Array | Matrices,
+    groups: int,
+    length: Size,
+    rows: int,
+) -> Panels:
+    """`elements` is a view of those of `weights`, as [matrix, channel, ...]. The rest of its axes
+    make segments of `length`. The layout suits `rows`, and any later shape takes it as it is."""
+    if isinstance(elements, Matrices):
+        return _pack_at_run_time(target, weights, elements, rows)
+    if weights.tensor.data is None:
+        return _pack(target, weights, elements, groups, int(length), rows)
+    whole = elements.size == weights.tensor.size
+    place = elements.shape, elements.strides, whole or elements.ctypes.data
+    key = ("panels", target.tier, weights.known, groups, int(length), place)
+    return weights.tensor.once(
+        key, lambda: _pack(target, weights, elements, groups, int(length), rows, key)
+    )
+
+
+def _pack(
+    target: Target,
+    weights: Weights,
+    elements: Array,
+    groups: int,
+    length: int,
+    rows: int,
+    key: Hashable = None,
+) -> Panels:
+    lanes, (matrices, channels) = target.tier.lanes, elements.shape[:2]
+    depth = elements.size // (matrices * channels)
+    segments, chunk_channels = depth // length, _CHUNK_ELEMENTS // (matrices * depth) + 1
+
+    def segmented(start: int, count: int) -> Array:
+        part = weights.centred(elements[:, start : start + count])
+        return part.reshape(matrices, -1, segments, length)
+
+    def chunks() -> Iterator[Array]:
+        return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
+
+    dot, excess, fits_bytes = _choose_dot(target.tier, weights, chunks)
+    dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes else dot.weight
+    layout = _lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
+    packed, sums = [], []
+    for width, count, first_channel in layout.runs:
+        panels, together = int(count), chunk_channels // width + 1
+        shape = (matrices, panels, segments, int(layout.plies), round_up(width, lanes), dot.depth)
+        whole = zeros(shape, INT32 if weights.tensor.data is None else dtype)
+        for first in range(0, panels, together):
+            into = whole.value[:, first : first + together]
+            part = segmented(first_channel + first * width, into.shape[1] * width)
+            _arrange(part + excess if excess else part, into)
+            if dot.is_bytewise:
+                sums.append(np.add.reduce(part, (2, 3), INT64))
+        packed.append(weights.pack(whole.value, dtype) if weights.tensor.data is None else whole)
+
+    row_sum_panel = None
+    if excess:
+        row_sum_panel = zeros((1, 1, segments, int(layout.plies), lanes, dot.depth), INT8)
+        _arrange(np.full((1, lanes, segments, length), -excess), row_sum_panel.value)
+    totals = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
+    bounded_depth = depth if weights.known and not dot.is_float else 0
+    order = _lane_channels(groups, channels, lanes)
+    return Panels(layout, Lanes(key, dot, order, bounded_depth, totals), packed, row_sum_panel)
+
+
+def _arrange(part: Array, into: Array) -> None:
+    """From [matrix, channel, segment, position] to the layout of a run."""
+    matrices, panels, segments, plies, width, depth = into.shape
+    part = pad_axis(pad_axis(part, 1, 0, panels * width), 3, 0, plies * depth)
+    word = _WORDS[depth * into.itemsize]  # moving a ply as one is several times quicker
+    words = np.ascontiguousarray(part, into.dtype).view(word)
+    words = words.reshape(matrices, panels, width, segments, plies, 1)
+    into.view(word)[...] = words.transpose(0, 1, 3, 4, 2, 5)
+
+
+@functools.lru_cache(maxsize=256)
+def _lane_channels(groups: int, channels: int, lanes: int) -> Array:
+    """Each group fills whole vectors, by repeating its last channel."""
+    own = np.minimum(np.arange(round_up(channels, lanes)), channels - 1)
+    return (np.arange(groups)[:, None] * channels + own).ravel()
+
+
+def _choose_dot(
+    tier: Tier, weights: Weights, chunks: Callable[[], Iterator[Array]]
+) -> tuple[Dot, int, bool]:
+    """The fastest exact Dot, what must be added to the weights to fit its type, and whether they
+    then fit bytes."""
+    if not is_quantized(weights.tensor.dtype):
+        return tier.floats, 0, False
+    if not weights.known:
+        return tier.shorts, 0, False
+    low, high = limits(INT8)
+    if weights.tensor.dtype != INT8 or weights.tensor.zero_point:
+        ranges = [(int(chunk.min()), int(chunk.max())) for chunk in chunks()]
+        low, high = min(least for least, _ in ranges), max(most for _, most in ranges)
+    fits = low >= -128 and high <= 127
+    excess = 0 if fits else min(max(0, -127 - low), 127 - high)
+    if tier.bytes is None or abs(excess) > 127:
+        return tier.shorts, 0, fits
+    if tier.bytes.ply_multiple > 1 and low + excess == -128:
         # This Dot adds products two apart in 16 bits, which two of -128 * -128 would overflow.
-        extreme = segmented == lowest
-        if np.any(extreme[..., :-2] & extreme[..., 2:]):
-            return tier.shorts, 0
-    return tier.bytes, excess
+        extremes = (chunk == low for chunk in chunks())
+        if any(np.any(extreme[..., :-2] & extreme[..., 2:]) for extreme in extremes):
+            return tier.shorts, 0, fits
+    return tier.bytes, excess, True
+
+
+def _pack_at_run_time(target: Target, weights: Weights, source: Matrices, rows: int) -> Panels:
+    tier, (matrices, channels, depth) = target.tier, source.shape
+    dot = tier.shorts if is_quantized(source.tensor.dtype) else tier.floats
+    layout, packed = _lay_out(target, dot, dot.weight, rows, (channels, 1, depth), 0), []
+    for run in layout.runs:
+        shape = (matrices, run.panels, 1, layout.plies, round_up(run.width, tier.lanes), dot.depth)
+        packed.append(Tensor(dot.weight, shape))
+        weights.steps.append(PackPanels(source.tensor, packed[-1], run, dot, tier))
+    return Panels(
+        layout, Lanes(None, dot, _lane_channels(1, capacity(channels), tier.lanes)), packed
+    )
+
+
+class PackPanels(Step):
+    """Its rows are the panels of one run, through all the matrices."""
+
+    kind = "repack"
+
+    def __init__(self, source: Tensor, output: Tensor, run: Run, dot: Dot, tier: Tier) -> None:
+        super().__init__([source], output)
+        self.run, self.dot, self.vectors = run, dot, ceil_div(run.width, tier.lanes)
+        self.source_type, self.zero_point = source.dtype, source.zero_point
+        self.depth, self.pitch = source.shape[-2:]
+        self.rows = output.shape[0] * run.panels
+        self.overreads = not surely(self.pitch % tier.lanes == 0) or varies(self.pitch)
+        self.cycles = 2 * estimate(output.size) / tier.lanes
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        call = PackPanelsCall(
+            dot=self.dot,
+            vectors=self.vectors,
+            source=self.inputs[0].at(self.run.first_channel, self.source_type),
+            target=self.output.at(),
+            first_panel=rows.start,
+            stop_panel=rows.stop,
+            panels=self.run.panels,
+            depth=self.depth,
+            pitch=self.pitch,
+            columns=self.pitch - self.run.first_channel,
+            zero_point=self.zero_point,
+        )
+        walk.call(call)

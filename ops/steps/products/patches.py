@@ -8,29 +8,32 @@ Only very short segments, as on a 3-channel image, are copied together into whol
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ...core.model import FLOAT32, INT32, SCRATCH, SLACK, Ref, Tensor, constant, require
-from ...core.step import Argument, Call, by_period, ceil_div, chunks, kernel, round_up
+from ...core.algebra import Size, larger, smaller
+from ...core.elements import DType, is_quantized
+from ...core.errors import require
+from ...core.model import SCRATCH, SLACK, Ref, Tensor
+from ...core.sizes import Span, ceil_div, fixed_or, remembered, round_up, surely
+from ...core.step import Step
 from ...core.tiers import Dot, Tier
+from ...core.walk import Walk
+from ...signatures.products import STAGING_LANES, CopyPatchesCall, StageCall
+from ..progression import offset_table
 from ..weights import staged_offset
 from ..window import Axis
 
-STAGING_LANES = 32  # bytes of input that the staging kernel moves at a time
-
 
 class PatchBlock(NamedTuple):
-    rows: range
-    staging: list[Call]
+    rows: Span
     source: Ref
-    pitch: int = 0  # from row to row, unless there are tables of offsets
+    pitch: Size = 0  # from row to row, unless there are tables of offsets
     tables: tuple[Ref, Tensor] | None = None  # of the rows, and of the segments
 
-    def arguments(self, row: int, channel: int) -> dict[str, Argument]:
+    def fields(self, row: Size, channel: Size) -> dict[str, Any]:
         """How a kernel finds the rows from `row` on, each from `channel` on."""
         source = self.source.advance(row * self.pitch + channel)
         if self.tables is None:
@@ -45,15 +48,15 @@ class PatchBlock(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    images: int
+    images: Size
     depth: Axis
     height: Axis
     width: Axis
-    channels: int
+    channels: Size
     groups: int = 1
 
     @classmethod
-    def matrix(cls, rows: int, columns: int) -> Geometry:
+    def matrix(cls, rows: Size, columns: Size) -> Geometry:
         return cls(1, Axis(), Axis(), Axis(rows, rows), columns)
 
     @property
@@ -61,167 +64,183 @@ class Geometry(NamedTuple):
         return self.depth, self.height, self.width
 
     @property
-    def rows(self) -> int:
-        return self.images * math.prod(axis.outputs for axis in self.axes)
+    def rows(self) -> Size:
+        return self.images * self.depth.outputs * self.height.outputs * self.width.outputs
 
     @property
+    @remembered
     def is_dense(self) -> bool:
-        return all(axis.is_pointwise for axis in self.axes)
+        return self.width.is_pointwise and self.height.is_pointwise and self.depth.is_pointwise
 
     @property
     def taps_in_segment(self) -> int:
-        return self.width.taps if self.width.dilation == self.groups == 1 else 1
+        return int(self.width.taps) if self.width.dilation == self.groups == 1 else 1
 
     @property
     def taps(self) -> int:
-        return math.prod(axis.taps for axis in self.axes)
+        return int(self.depth.taps * self.height.taps * self.width.taps)
 
 
 class Patches:
     """Rows that lie one after another: a 1x1 convolution, or a plain matrix."""
 
+    tables: Sequence[Tensor] = ()
+    table_steps: Sequence[Step] = ()  # they fill the tables whose sizes are variable
+
     @staticmethod
-    def segment_length(geometry: Geometry) -> int:
+    def segment_length(geometry: Geometry) -> Size:
         return geometry.taps_in_segment * geometry.channels // geometry.groups
 
-    def __init__(self, source: Tensor, geometry: Geometry, dot: Dot) -> None:
+    def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
         self.geometry = geometry
-        self.dtype = dot.activation
-        self.source_type = source.dtype
-        self.offset = staged_offset(source, dot)
-        self.fill = source.zero_point - self.offset
-        self.staged = source.dtype != dot.activation
+        self.dot, self.dtype = dot, dot.activation
+        self.source_type = source_type
+        self.staged = source_type != dot.activation
         self.run_length = geometry.channels  # the least that staging copies in one go
         pixels = geometry.height.stride * geometry.width.stride
         self.row_bytes = pixels * geometry.channels * self.dtype.itemsize  # new input for each row
-        self.row_multiple = self.block_multiple = 1  # where threads cut the rows, and blocks do
-        self.block_rows = self.scratch = 0
 
     @property
     def overreads(self) -> bool:
         if self.staged:
-            return self.run_length * self.source_type.itemsize < STAGING_LANES
-        return self.dtype != FLOAT32
+            return not surely(self.run_length * self.source_type.itemsize >= STAGING_LANES)
+        return not self.dot.is_float
 
-    def reserve(self, block_rows: int, multiple: int) -> None:
+    def reserve(self, block_rows: Size, multiple: Size) -> None:
         """Prepare for blocks of about `block_rows`, cut at multiples."""
-        self.block_rows = block_rows
-        self.row_multiple = self.block_multiple = multiple
+        self.block_rows, self.block_multiple = block_rows, multiple
+        self.row_multiple = fixed_or(multiple, 1)  # where threads cut the rows
         self.scratch = self._bytes(self.most_rows * self.geometry.channels)
 
-    @property
-    def most_rows(self) -> int:
-        return min(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
+    def wait_for_tables(self, steps: list[Step]) -> list[Tensor]:
+        """Adds the steps that must come first, and returns what they write."""
+        steps += self.table_steps
+        return [step.output for step in self.table_steps]
 
-    def blocks(self, source: Tensor, rows: range, shift: int = 0) -> Iterator[PatchBlock]:
+    @property
+    def most_rows(self) -> Size:
+        return smaller(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
+
+    def blocks(
+        self, walk: Walk, source: Tensor, rows: Span, shift: Size = 0
+    ) -> Iterator[PatchBlock]:
         """`shift` is how many rows further on the input holds them."""
         pitch = self.geometry.channels
-        for block in chunks(rows, self.block_rows, self.block_multiple):
+        for block in walk.chunks(rows, self.block_rows, self.block_multiple):
             start = source.at((block.start + shift) * pitch, self.source_type)
-            staging = []
             if self.staged:
                 target = SCRATCH.at(0, self.dtype)
-                staging.append(self._stage(start, target, rows=1, length=len(block) * pitch))
+                self._stage(walk, start, target, rows=1, length=block.length * pitch)
                 start = target
-            yield PatchBlock(block, staging, start, pitch)
+            yield PatchBlock(block, start, pitch)
 
-    def _bytes(self, elements: int) -> int:
+    def _bytes(self, elements: Size) -> Size:
         return round_up(elements * self.dtype.itemsize + SLACK, 64) if self.staged else 0
 
-    def _stage(self, source: Ref, target: Ref, **sizes: int) -> Call:
-        layout = dict.fromkeys(("source_pitch", "before", "between", "after"), 0) | sizes
-        return kernel("staging.stage")(
-            source=source, target=target, offset=self.offset, fill=self.fill, **layout
-        )
+    def _stage(self, walk: Walk, source: Ref, target: Ref, **sizes: Size) -> None:
+        offset = staged_offset(source.tensor, self.dot)
+        layout = {"source_pitch": 0, "before": 0, "between": 0, "after": 0} | sizes
+        fill = source.tensor.zero_point - offset
+        walk.call(StageCall(source=source, target=target, offset=offset, fill=fill, **layout))
 
 
 class WindowPatches(Patches):
     """Rows under a sliding window. Tables give the start of each row and of each segment."""
 
-    def __init__(self, source: Tensor, geometry: Geometry, dot: Dot) -> None:
-        super().__init__(source, geometry, dot)
-        self.staged |= any(any(axis.margins) for axis in geometry.axes)
+    def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
+        super().__init__(source_type, geometry, dot)
+        self.staged |= not all(axis.is_unpadded() for axis in geometry.axes)
         width = geometry.width
-        self.run_length = len(width.overlap(0, width.outputs)[1]) * geometry.channels
+        self.run_length = width.overlap(0, width.outputs)[1].length * geometry.channels
         self.pitch = geometry.channels * (width.span(width.outputs) if self.staged else width.size)
 
-    def reserve(self, block_rows: int, multiple: int) -> None:
+    def reserve(self, block_rows: Size, multiple: Size) -> None:
         _, depth, height, width, channels, _ = self.geometry
         # A few image rows at least, as neighbouring blocks stage their shared rows twice.
-        image_rows = max(block_rows // width.outputs, 2 * (height.extent - height.stride), 1)
-        self.block_rows = image_rows * width.outputs
-        whole_rows = width.outputs == multiple or (height.outputs >= 8 and width.outputs > multiple)
-        self.row_multiple = width.outputs if whole_rows else multiple
-        both = math.lcm(self.row_multiple, multiple)  # whole tiles too, if blocks can be that long
-        self.block_multiple = both if both <= 2 * self.block_rows else self.row_multiple
-        most = min(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
+        fewest = max(2 * int(height.extent - height.stride), 1)
+        self.block_rows = larger(block_rows // width.outputs, fewest) * width.outputs
+        self.row_multiple, self.block_multiple = fixed_or(multiple, 1), multiple
+        if isinstance(width.outputs, int) and isinstance(multiple, int):
+            tall = fixed_or(height.outputs, 8) >= 8
+            if width.outputs == multiple or (tall and width.outputs > multiple):
+                self.row_multiple = width.outputs
+            both = math.lcm(
+                self.row_multiple, multiple
+            )  # whole tiles too, if blocks can be that long
+            self.block_multiple = both if surely(both <= 2 * self.block_rows) else self.row_multiple
+        most = smaller(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
         self.plane = self.pitch * (height.span(most) if self.staged else height.size)
         self.scratch = self._bytes(depth.taps * self.plane)
-        plane_step = self.plane * (1 if self.staged else depth.dilation)
-        require(depth.taps * plane_step < 1 << 30, "its padded input is too large")
-
-        def offsets(*axes: tuple[int, int]) -> Tensor:
-            grid = np.ix_(*(np.arange(count) * step for count, step in axes))
-            return constant(np.ravel(sum(grid)), INT32)
-
-        self.row_offsets = offsets(
-            (most, height.stride * self.pitch), (width.outputs, width.stride * channels)
+        require(
+            not self.staged or depth.taps * self.plane < 1 << 31, "its padded input is too large"
         )
-        self.segment_offsets = offsets(
-            (depth.taps, plane_step),
+        rows = (most, height.stride * self.pitch), (width.outputs, width.stride * channels)
+        segments = (
+            (depth.taps, self.plane * (1 if self.staged else depth.dilation)),
             (height.taps, height.dilation * self.pitch),
             (width.taps // self.geometry.taps_in_segment, width.dilation * channels),
         )
+        steps: list[Step] = []
+        self.tables, self.table_steps = (
+            [offset_table(rows, steps), offset_table(segments, steps)],
+            steps,
+        )
 
-    def blocks(self, source: Tensor, rows: range, shift: int = 0) -> Iterator[PatchBlock]:
-        _, depth, height, width, channels, _ = self.geometry
+    def blocks(
+        self, walk: Walk, source: Tensor, rows: Span, shift: Size = 0
+    ) -> Iterator[PatchBlock]:
+        images, depth, height, width, channels, _ = self.geometry
         pixels = height.outputs * width.outputs
         left, columns = width.overlap(0, width.outputs)
 
-        def corner(image: int, z: int, y: int) -> Ref:
+        def corner(image: Size, z: Size, y: Size) -> Ref:
             row = (image * depth.size + z) * height.size + y
             return source.at((row * width.size + columns.start) * channels, self.source_type)
 
-        for plane, part in by_period(rows, pixels):
-            image, output_z = divmod(plane, depth.outputs)
-            first_z = output_z * depth.stride - depth.before
-            for block in chunks(part, self.block_rows, self.block_multiple):
-                first, skipped = divmod(block.start, width.outputs)
+        for plane, part in walk.periods(rows, pixels, images * depth.outputs):
+            image = plane // depth.outputs
+            first_z = plane % depth.outputs * depth.stride - depth.before
+            for block in walk.chunks(part, self.block_rows, self.block_multiple):
+                first = block.start // width.outputs
                 count = ceil_div(block.stop, width.outputs) - first
                 top, inside = height.overlap(first, count)
-                start, staging = corner(image, first_z, inside.start), []
+                start = corner(image, first_z, inside.start)
                 if self.staged:
                     start = SCRATCH.at(0, self.dtype)
-                    for tap in range(depth.taps):
+                    for tap in walk.repeat(depth.taps):
                         z = first_z + tap * depth.dilation
-                        copied = len(inside) if 0 <= z < depth.size and columns else 0
-                        before = top * self.pitch + left * channels if copied else 0
-                        end = before + (copied - 1) * self.pitch + self.run_length if copied else 0
-                        call = self._stage(
+                        # 1 if there is any input under these rows, and else 0.
+                        real = functools.reduce(
+                            smaller, (z + 1, depth.size - z, columns.length, inside.length, 1)
+                        )
+                        real = larger(real, 0)
+                        before = top * self.pitch + left * channels
+                        end = before + (inside.length - 1) * self.pitch + self.run_length
+                        self._stage(
+                            walk,
                             corner(image, z, inside.start),
                             start.advance(tap * self.plane),
-                            rows=copied,
+                            rows=inside.length * real,
                             length=self.run_length,
                             source_pitch=width.size * channels,
                             before=before,
                             between=self.pitch - self.run_length,
-                            after=height.span(count) * self.pitch - end,
+                            after=height.span(count) * self.pitch - end * real,
                         )
-                        staging.append(call)
-                own = range(plane * pixels + block.start, plane * pixels + block.stop)
-                tables = self.row_offsets.at(skipped), self.segment_offsets
-                yield PatchBlock(own, staging, start, tables=tables)
+                row_offsets, segment_offsets = self.tables
+                tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
+                yield PatchBlock(block.shifted(plane * pixels), start, tables=tables)
 
 
 class CopiedPatches(WindowPatches):
     """Short segments, copied together. Apart, each would be padded to the multiplier's depth."""
 
     @staticmethod
-    def segment_length(geometry: Geometry) -> int:
+    def segment_length(geometry: Geometry) -> Size:
         return geometry.taps * geometry.channels
 
-    def __init__(self, source: Tensor, geometry: Geometry, dot: Dot) -> None:
-        super().__init__(source, geometry, dot)
+    def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
+        super().__init__(source_type, geometry, dot)
         self.row_length = round_up(self.segment_length(geometry), 4)
         self.row_bytes += self.row_length * self.dtype.itemsize
 
@@ -229,30 +248,39 @@ class CopiedPatches(WindowPatches):
     def overreads(self) -> bool:
         return not self.staged or super().overreads
 
-    def reserve(self, block_rows: int, multiple: int) -> None:
+    def reserve(self, block_rows: Size, multiple: Size) -> None:
         super().reserve(block_rows, multiple)
         self.copies = SCRATCH.at(self.scratch, self.dtype)
         self.scratch += round_up(self.most_rows * self.row_length * self.dtype.itemsize + SLACK, 64)
 
-    def blocks(self, source: Tensor, rows: range, shift: int = 0) -> Iterator[PatchBlock]:
-        length = WindowPatches.segment_length(self.geometry)
-        copy = kernel("staging.copy_patches", segments=self.segment_offsets.size, length=length)
-        for block in super().blocks(source, rows):
-            call = copy(
-                **block.arguments(0, 0),
+    def blocks(
+        self, walk: Walk, source: Tensor, rows: Span, shift: Size = 0
+    ) -> Iterator[PatchBlock]:
+        for block in super().blocks(walk, source, rows):
+            call = CopyPatchesCall(
+                length=int(WindowPatches.segment_length(self.geometry)),
                 target=self.copies,
                 target_pitch=self.row_length,
-                rows=len(block.rows),
+                rows=block.rows.length,
+                **block.fields(0, 0),
             )
-            yield PatchBlock(block.rows, [*block.staging, call], self.copies, self.row_length)
+            walk.call(call)
+            yield PatchBlock(block.rows, self.copies, self.row_length)
 
 
-def patches_type(geometry: Geometry, source: Tensor, outputs: int, tier: Tier) -> type[Patches]:
+@remembered
+def segment_length(geometry: Geometry, source_type: DType, outputs: Size, tier: Tier) -> Size:
+    return patches_type(geometry, source_type, outputs, tier).segment_length(geometry)
+
+
+def patches_type(
+    geometry: Geometry, source_type: DType, outputs: Size, tier: Tier
+) -> type[Patches]:
     """`outputs` is how many channels each row will be multiplied into."""
     if geometry.is_dense:
         return Patches
     length, segments = Patches.segment_length(geometry), geometry.taps // geometry.taps_in_segment
-    dot = tier.floats if source.dtype == FLOAT32 else tier.bytes or tier.shorts
+    dot = (tier.bytes or tier.shorts) if is_quantized(source_type) else tier.floats
     short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
     wasteful = length % (dot.depth * dot.unroll) or length <= 4 * dot.depth
     if short and wasteful and geometry.groups == 1 and outputs > tier.lanes:

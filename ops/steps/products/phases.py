@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ...core.step import Block, by_period
+from ...core.algebra import Size
+from ...core.sizes import Span
+from ...core.step import Block
+from ...core.walk import Walk
 from .gemm import Gemm
 
 
@@ -18,13 +21,14 @@ class PhaseGemm(Gemm):
         _, self.output_height, self.output_width, _ = self.output.shape
         self.window = None
 
-    def _tile_rows(self) -> int:
+    def _tile_rows(self) -> Size:
         return self.geometry.width.outputs
 
-    def placements(self, rows: range) -> Iterator[Block]:
-        for row, pixels in by_period(rows, self.geometry.width.outputs):
-            image, y = divmod(row, self.geometry.height.outputs)
-            y = image * self.output_height + self.phase[0] + y * self.strides[0]
+    def placements(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Block]]:
+        images, _, height, width, _, _ = self.geometry
+        for row, pixels in walk.periods(rows, width.outputs, images * height.outputs):
+            y = row // height.outputs * self.output_height
+            y += self.phase[0] + row % height.outputs * self.strides[0]
             pixel = y * self.output_width + self.phase[1] + pixels.start * self.strides[1]
-            channels = self.channels
-            yield Block(pixel * channels, len(pixels), channels, self.strides[1] * channels)
+            channels, done = self.channels, row * width.outputs + pixels.start - rows.start
+            yield done, Block(pixel * channels, pixels.length, channels, self.strides[1] * channels)

@@ -5,48 +5,62 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ...core.model import FLOAT32
-from ...core.step import ceil_div, round_up
+from ...core.algebra import Size
+from ...core.sizes import ceil_div, fixed_or, remembered, round_up
 from ...core.tiers import Dot, Target, Tier
+from ...signatures.products import GemmTile
 
 _MOST_ROWS = 8  # each row takes an address register
 _FMA_LATENCY = 4
+_FEW_ROWS = 5
+_BUSY_ACCUMULATORS = 8  # it takes this many to hide the latency of the multiplies
+# These stand in for variable numbers. Every height of tile divides the first.
+TYPICAL_ROWS, TYPICAL_PLIES = 840, 64
 
 
 class Run(NamedTuple):
-    """Neighbouring panels of output channels that share a tile shape."""
+    """Neighbouring panels of output channels that have the same width."""
 
-    rows: int
     width: int
-    panels: int
-    first_channel: int
-    cycles: float
+    panels: Size
+    first_channel: int = 0
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) -> tuple[Run, ...]:
-    """Cover the channels with one tile shape, and perhaps another for the last panel."""
+    """Cover the channels with one width of panel, and perhaps another for the last."""
     tier = target.tier
-    widest = 8 if rows == 1 else 6 if tier.is_arm else 4
+    widest = 6 if tier.is_arm else 4
     if target.threads > 1 and rows < 4 * _MOST_ROWS * target.threads:
         # With few rows the threads share out panels, so each needs a couple.
         widest = min(widest, max(channels // (2 * target.threads * tier.lanes), 2))
+    if rows < _FEW_ROWS:  # a tile then spans several panels, so let those suit other shapes
+        rows = TYPICAL_ROWS
     candidates = []
     for vectors in range(1, widest + 1):
         width = vectors * tier.lanes
         for panels in {channels // width, max(channels // width - 1, 0)}:
             rest = channels - panels * width
             if rest <= widest * tier.lanes:
-                parts = [(width, panels, 0), (rest, 1, panels * width)]
-                runs = [_best_run(tier, dot, rows, plies, *part) for part in parts if all(part[:2])]
-                candidates.append(tuple(runs))
-    # A second shape is one more kernel to compile, so it has to earn its place.
-    return min(candidates, key=lambda runs: sum(run.cycles for run in runs) * (1 + len(runs) / 100))
+                parts = [Run(width, panels), Run(rest, 1, panels * width)]
+                candidates.append(tuple(run for run in parts if run.width and run.panels))
+
+    def cycles(runs: tuple[Run, ...]) -> float:
+        each = (best_height(tier, dot, rows, plies, run.width)[0] * int(run.panels) for run in runs)
+        # A second width is one more kernel to compile, so it has to earn its place.
+        return sum(each) * (1 + len(runs) / 100)
+
+    return min(candidates, key=cycles)
 
 
-def _best_run(
-    tier: Tier, dot: Dot, rows: int, plies: int, width: int, panels: int, first: int
-) -> Run:
+def variable_width(tier: Tier) -> int:
+    """The width of all the panels, if the number of channels is variable."""
+    return max(2 * tier.lanes, 16) if tier.registers > 16 else 2 * tier.lanes
+
+
+@functools.lru_cache(maxsize=4096)
+def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tuple[float, int]:
+    """The cycles that a panel takes, and the rows of the tile that gets there."""
     vectors = ceil_div(width, tier.lanes)
     fitting = [
         height
@@ -54,11 +68,17 @@ def _best_run(
         if _registers(tier, dot, height, vectors) <= tier.registers
     ]
     heights = {min(height, rows) for height in fitting[-2:] or [dot.row_multiple]}
-    cycles, height = min(
-        (ceil_div(rows, height) * panels * _tile_cycles(tier, dot, height, vectors, plies), height)
+    return min(
+        (ceil_div(rows, height) * _tile_cycles(tier, dot, height, vectors, plies), height)
         for height in heights
     )
-    return Run(height, width, panels, first, cycles)
+
+
+@remembered
+def tile_of(tier: Tier, dot: Dot, run: Run, height: int, ragged: bool) -> GemmTile:
+    accumulators = round_up(height, dot.row_multiple) * ceil_div(run.width, tier.lanes)
+    together = min(max(_BUSY_ACCUMULATORS // accumulators, 1), fixed_or(run.panels, 1))
+    return GemmTile(height, run.width, together, ragged and height > 1)
 
 
 def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
@@ -72,9 +92,9 @@ def _tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> f
     multiplies = rows * (vectors * dot.cost * dot.row_multiple + dot.row_cost)
     row_loads = rows / (dot.unroll if dot.by_lane else 1)
     weight_loads = vectors * dot.row_multiple
-    latency = _FMA_LATENCY if dot.weight == FLOAT32 else 1
+    latency = _FMA_LATENCY if dot.is_float else 1
     others = row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.unroll  # ldp pairs them
     ply = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
-    epilogue = rows * vectors * (1.5 if dot.weight == FLOAT32 else 3)
-    stores = rows * (1 if dot.weight == FLOAT32 else vectors.bit_count())  # pieces of each row
+    epilogue = rows * vectors * (1.5 if dot.is_float else 3)
+    stores = rows * (1 if dot.is_float else vectors.bit_count())  # pieces of each row
     return plies * ply + epilogue + 2 * stores + 12

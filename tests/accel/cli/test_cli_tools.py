@@ -20,6 +20,7 @@ from oracle import runtime
 
 from tflite_accel import host
 from tflite_accel.cli import machine
+from tflite_accel.ops.core.elements import Quantization
 from tflite_accel.ops.core.registry import operators
 
 pytestmark = pytest.mark.native
@@ -118,7 +119,8 @@ def test_verify_finds_a_planted_fault(model, capsys, monkeypatch, only_when_fuse
 
     def lower_wrongly(node, target):
         if not (only_when_fused and lowered):  # the whole model is planned before the layered one
-            node.output.scales = node.output.scales * 1.01
+            output = node.output
+            output.quantization = Quantization([float(output.scale) * 1.01], [output.zero_point])
         lowered.append(node)
         return lower(node, target)
 

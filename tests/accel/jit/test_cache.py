@@ -12,8 +12,8 @@ from samples import checker, whole_model
 
 from tflite_accel import host
 from tflite_accel.jit import cache, loader
-from tflite_accel.ops.core.linkage import Variant
-from tflite_accel.ops.core.step import kernel
+from tflite_accel.ops.core.linkage import Kernel, Variant
+from tflite_accel.ops.signatures.movement import MoveCall
 
 pytestmark = pytest.mark.native
 
@@ -110,7 +110,9 @@ def test_the_oldest_entries_go_first_and_other_files_stay(folder, monkeypatch):
 
 
 def test_keys_tell_apart_tiers_settings_compilers_and_source(tmp_path, monkeypatch):
-    variants = [Variant(tier, kernel("k", n=n), ()) for tier in host.TIERS for n in (1, 2)]
+    variants = [
+        Variant(tier, Kernel(MoveCall, (("n", n),)), ()) for tier in host.TIERS for n in (1, 2)
+    ]
     keys = set(map(loader.cache_key, variants))
     assert len(keys) == len(variants)
     monkeypatch.setattr(loader.ops, "__file__", str(tmp_path / "__init__.py"))

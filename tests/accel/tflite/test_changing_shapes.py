@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from models import Model, random_values
-from oracle import RUNTIME_NAME, accelerated, assert_same, reference, run, runtime
+from oracle import RUNTIME_NAME, accelerated, assert_same, check, reference, run, runtime
+from planning import watching
 from processes import own_process
-from samples import SHAPE, pointwise, split_model, whole_model
+from samples import SHAPE, checker, pointwise, split_model, whole_model
+from variable_models import integers
 
 from tflite_accel import Delegate
 from tflite_accel.tflite import partition
@@ -59,11 +61,68 @@ def test_a_bad_resize_names_the_node_and_can_be_undone():
 
 @both_fallbacks
 @own_process
-def test_known_shapes_are_not_planned_again(resolver):
-    plans, schedule = [], partition.schedule_partition
-    partition.schedule_partition = lambda *given: plans.append(1) or schedule(*given)
-    compare(whole_model(), resolver, images(SHAPES[:2] * 3), [])
-    assert len(plans) == 2
+def test_known_shapes_never_reach_python(resolver):
+    model = whole_model()
+    interpreter = accelerated(model, threads=2, resolver=resolver)
+    with watching() as seen:
+        for inputs in images(SHAPES[:2]):
+            run(interpreter, inputs)
+        calls = seen.calls
+        for inputs in images([*SHAPES[:2], (2, 32, 32, 16)] * 2):
+            assert_same(run(interpreter, inputs), run(reference(model), inputs))
+    assert (len(seen.plans), seen.calls) == (2, calls)
+
+
+def test_a_placeholder_that_never_ran_makes_no_size_variable():
+    interpreter = accelerated(whole_model())
+    interpreter.allocate_tensors()
+    with watching() as seen:
+        run(interpreter, *images([(3, 9, 9, 16)]))
+        run(interpreter, *images([(2, 9, 9, 16)]))
+    assert len(seen.plans) == 2
+
+
+def test_the_report_follows_the_shapes():
+    delegate = Delegate(enable_internal_profiling=True)
+    interpreter = accelerated(whole_model(), threads=2, delegate=delegate)
+    for batch, height in [(1, 32), (2, 30), (1, 1), (3, 40)]:
+        run(interpreter, *images([(batch, height, 32, 16)]))
+        (partition,) = delegate.report().partitions
+        assert partition.steps[-1].output_shape == (batch, height, 32, 16)
+        assert partition.steps[-1].macs == batch * height * 32 * 32 * 16
+        assert partition.arena_bytes == batch * height * 32 * 32 * 4
+        assert [timed.step for timed in delegate.profile().steps] == list(partition.steps)
+
+
+def test_plans_are_dropped_and_made_again(monkeypatch):
+    monkeypatch.setattr(partition, "_KEPT_PROGRAMS", 2)
+    model = whole_model()
+    interpreter = accelerated(model)
+    for inputs in images([(1, height, 2, 16) for height in (1, 2, 9, 40, 200, 1, 900, 3)]):
+        assert_same(run(interpreter, inputs), run(reference(model), inputs))
+
+
+def _many_products(model):
+    left, right = (model.input((300000, 2, 2), "float32") for _ in range(2))
+    return model.add("BATCH_MATMUL", [left, right], model.like(left), "BatchMatMul")
+
+
+def _many_groups(model):
+    source = model.input((40000, 4, 4, 8), "float32")
+    return layers.conv(model, np.random.default_rng(0), source, 8, groups=8)
+
+
+@pytest.mark.parametrize("large", [_many_products, _many_groups])
+def test_any_number_of_kernel_calls(large):
+    model = Model()
+    check(model.build(large(model)), threads=2)
+
+
+def test_a_resize_to_any_batch():
+    model = Model()
+    source = model.input((1, 2, 2, 1), "float32")
+    built = model.build(model.add("RELU", [source], model.like(source)))
+    compare(built, "BUILTIN_REF", images([source.shape, (70000, 2, 2, 1)]), [])
 
 
 @both_fallbacks
@@ -115,6 +174,105 @@ def loop_model(grows):
 def test_while_bodies(resolver, grows):
     declined = ["WHILE", *["TILE"] * grows]
     compare(loop_model(grows), resolver, images([SHAPE, SHAPE, (2, 9, 8, 16), SHAPE]), declined)
+
+
+def row_writing_loop():
+    """As a Keras RNN writes a row of its result: the rows before, the new one, and those after."""
+    model, rows = Model(), (6, 1, 8)
+    condition, body = model.subgraph(), model.subgraph()
+    counter, _ = condition.input([1], "int32"), condition.input(rows, "float32")
+    limit = condition.constant([rows[0]], "int32")
+    condition.output(condition.add("LESS", [counter, limit], condition.tensor([1], "bool")))
+
+    counter, table = body.input([1], "int32"), body.input(rows, "float32")
+    following = integers(body, "ADD", [counter, [1]], [1], "Add")
+    size = integers(body, "CONCATENATION", [counter, [-1, -1]], [3], "Concatenation")
+    begin = integers(body, "CONCATENATION", [following, [0, 0]], [3], "Concatenation")
+    before, after = body.like(table), body.like(table)
+    body.add("SLICE", [table, body.constant([0, 0, 0], "int32"), size], before)
+    body.add("SLICE", [table, begin, body.constant([-1] * 3, "int32")], after)
+    for part in (before, after):
+        body.raw.tensors[part.index].shapeSignature = [-1, *rows[1:]]
+    row = body.add("GATHER", [table, counter], body.like(table, (1, 1, 8)), "Gather")
+    row = body.add("TANH", [row], body.like(row))
+    body.output(
+        following,
+        body.add("CONCATENATION", [before, row, after], body.like(table), "Concatenation"),
+    )
+
+    start = [model.constant([0], "int32"), model.input(rows, "float32")]
+    results = [model.like(tensor) for tensor in start]
+    model.add("WHILE", start, results, "While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    return model.build(model.add("ABS", [results[1]], model.like(table)))
+
+
+@both_fallbacks
+@own_process
+def test_shapes_that_change_with_each_turn_stay_with_the_runtime(resolver):
+    model, delegate, feeds = row_writing_loop(), Delegate(), images([(6, 1, 8)] * 2)
+    interpreter = accelerated(model, resolver=resolver, delegate=delegate)
+    run(interpreter, feeds[0])
+    with watching() as seen:
+        assert_same(run(interpreter, feeds[1]), run(reference(model), feeds[1]))
+    assert seen.calls == 0
+    reason = "its shapes change from one turn of a loop to the next"
+    declined = [item.node.name for item in delegate.report().declined if item.reason == reason]
+    assert declined == ["SLICE", "SLICE", "CONCATENATION"]
+
+
+@own_process
+def test_a_loop_whose_tensors_grow_settles_too():
+    model, (inputs,) = loop_model(grows=True), images([SHAPE])
+    interpreter = accelerated(model)
+    run(interpreter, inputs)
+    with watching() as seen:
+        assert_same(run(interpreter, inputs), run(reference(model), inputs))
+    assert seen.calls == 0
+
+
+@pytest.mark.parametrize("stored", ["float32", "float16"])
+def test_weights_are_packed_once_for_all_shapes_and_signatures(stored):
+    model, rng, buffer = Model(), np.random.default_rng(0), None
+    values = random_values(rng, (200, 100), stored)
+    model.model.signatureDefs = []
+    for number, (graph, rows) in enumerate([(model, 1), (model.subgraph(), 50)]):
+        source, weights = graph.input((rows, 100), "float32"), graph.constant(values)
+        raw = graph.raw.tensors[weights.index]
+        buffer = raw.buffer = buffer or raw.buffer
+        if stored == "float16":
+            weights = graph.add(
+                "DEQUANTIZE", [weights], graph.like(weights, dtype="float32"), version=3
+            )
+        result = graph.add(
+            "FULLY_CONNECTED", [source, weights, None], graph.like(source), "FullyConnected"
+        )
+        graph.output(result)
+        ends = [schema.TensorMapT("x", source.index)], [schema.TensorMapT("y", result.index)]
+        model.model.signatureDefs.append(schema.SignatureDefT(*ends, str(number), number))
+    built = model.build()
+    interpreters = accelerated(built), reference(built)
+    with watching() as seen:
+        for (rows,) in images([(rows, 100) for rows in (1, 50, 3, 400)]):
+            for key in "01":
+                assert_same(
+                    *([each.get_signature_runner(key)(x=rows)["y"]] for each in interpreters)
+                )
+    held = {array.ctypes.data: array.size for plan in seen.plans for array, _ in plan.constants}
+    assert len(seen.plans) >= 4
+    assert values.size <= sum(held.values()) < 1.2 * values.size
+
+
+def test_a_new_model_at_an_old_address_gets_its_own_weights():
+    delegate, survivors = Delegate(), []
+    for seed in range(4):
+        model = Model()
+        source = model.input((1, 4, 4, 32), "float32")
+        built = model.build(layers.conv(model, np.random.default_rng(seed), source, 32))
+        interpreter = accelerated(built, delegate=delegate)
+        checker(built)(interpreter)
+        survivors += delegate._claims.partitions()  # as a traceback might
+        del interpreter, built
+    assert len({id(each.subgraph.model) for each in survivors}) == 4
 
 
 @both_fallbacks

@@ -18,7 +18,6 @@ from processes import call
 from samples import checker
 
 from tflite_accel import Delegate
-from tflite_accel.runtime import linker
 
 pytestmark = pytest.mark.native
 
@@ -158,7 +157,6 @@ def test_mutants():
     [
         ([1] * 9, "more than 8 dimensions"),
         ([1 << 15, 1 << 14], "2 GiB"),
-        ([1 << 17, 1, 1, 1], "batch of more than"),
     ],
 )
 def test_tensors_past_the_limits_are_declined(shape, reason):
@@ -179,13 +177,6 @@ def test_a_constant_that_grows_is_computed_at_run_time():
     checker(built)(interpreter)
     (partition,) = delegate.report().partitions
     assert "PAD" in {node.name for step in partition.steps for node in step.nodes}
-
-
-def test_a_node_that_needs_too_much_working_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(linker, "MAX_SCRATCH_BYTES", 0)
-    interpreter = accelerated(sample("conv", "int8").build())
-    with pytest.raises(RuntimeError, match="more than 1 GiB of working memory"):
-        interpreter.allocate_tensors()
 
 
 def test_a_graph_with_a_cycle_is_declined_whole():

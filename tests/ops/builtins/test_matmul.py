@@ -3,6 +3,9 @@ import numpy as np
 import pytest
 from models import Model, random_quantization, random_values
 from oracle import check
+from planning import watching
+
+from tflite_accel.ops.steps.products import matrix_vector
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
@@ -24,6 +27,19 @@ def test_fully_connected(tier, dtype, case, rng):
         gain=rng.choice([1, 1, 2000]),
     )
     check(model.build(output), tier, inputs, threads=case + 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
+@pytest.mark.parametrize("depth", [64, 201])
+def test_large_weights_are_read_in_place(tier, dtype, depth, rng, monkeypatch):
+    monkeypatch.setattr(matrix_vector, "_LEAST_BYTES", 0)
+    model = Model()
+    source = model.input((rng.integers(1, 5), depth), dtype, **random_quantization(rng, dtype))
+    product = layers.fully_connected(model, rng, source, depth)
+    built = model.build(model.add("ADD", [product, source], model.like(source), "Add"))
+    with watching() as seen:
+        check(built, tier, threads=2)
+    assert any(str(variant.kernel).startswith("matrix_vector") for variant in seen.kernels)
 
 
 def test_fully_connected_with_scales_that_differ_a_hundredfold(tier, rng):

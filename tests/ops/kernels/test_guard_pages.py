@@ -36,13 +36,13 @@ def test_every_family_of_kernels(name):
 
 
 def copy_astray(offset):
-    calls = Move.calls
+    unshifted = Move.walk
 
-    def shifted_calls(step, rows, columns):
+    def shifted(step, *arguments):
         step.source_offset += offset
-        return calls(step, rows, columns)
+        unshifted(step, *arguments)
 
-    Move.calls = shifted_calls
+    Move.walk = shifted
     run_guarded(("reshape", "uint8"), TIERS[0], at_end=offset > 0)
 
 

@@ -1,41 +1,21 @@
-"""Rewrites of a partition's nodes, once their shapes are known."""
+"""Chains of elementwise nodes on 8 bits, replaced by tables."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import NamedTuple
 
-from ..ops.core.model import BYTES, Array, Node, Tensor
+from ..ops.core.elements import BYTES
+from ..ops.core.errors import Unsupported
+from ..ops.core.model import Array, Node, Parameters, Tensor
 from ..ops.core.registry import Operator, operators
 from ..ops.steps.lookup import TABLE, every_value
-from .builder import Evaluate
+from .inference import Evaluate
+from .patterns import prune
 
 
 def operator_of(node: Node) -> Operator:
     return TABLE if node.name == TABLE.name else operators()[node.name]
-
-
-def prune(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
-    """Drop the nodes that were folded to constants, or whose results nothing reads."""
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if any(tensor in needed and tensor.data is None for tensor in node.outputs):
-            kept.append(node)
-            needed.update(node.inputs)
-    return kept[::-1]
-
-
-def absorb_borders(nodes: list[Node]) -> None:
-    """Let a window read the input of a PAD. The PAD stays if something else reads it."""
-    producers = {tensor: node for node in nodes for tensor in node.outputs}
-    for node in nodes:
-        pad = producers.get(node.inputs[0])
-        border = pad and operator_of(pad).zero_border(pad)
-        if pad and border and pad.inputs[0].size and operator_of(node).accepts_border(node):
-            node.operands = [pad.inputs[0], *node.operands[1:]]
-            node.border = border
-            node.absorbed += (pad.index,)
 
 
 class _Function(NamedTuple):
@@ -58,7 +38,7 @@ def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> li
         if function:
             functions[node.output], composed[node.output] = function, node
             if node.output.dtype in BYTES:
-                options = SimpleNamespace(table=function.values)
+                options = Parameters(table=function.values)
                 node = Node(node.index, TABLE.name, 1, [function.root], node.outputs, options)
         rewritten.append(node)
 
@@ -85,15 +65,22 @@ def _compose(
     roots = set()
     for tensor in node.inputs:
         if tensor.data is not None and tensor.size == 1:
-            operands.append(replace(tensor, shape=(1,), data=tensor.data.reshape(1)))
+            operands.append(tensor.holding(tensor.data.reshape(())))
             continue
         if tensor not in functions and (tensor.dtype not in BYTES or tensor.data is not None):
             return None
         function = functions.get(tensor) or _Function(tensor, every_value(tensor))
-        operands.append(replace(tensor, shape=(256,), data=function.values))
+        operands.append(tensor.holding(function.values))
         roots.add(function.root)
     if len(roots) != 1:
         return None
-    sample = replace(node, operands=operands, outputs=[replace(node.output, shape=(256,))])
-    values = operator.fold(sample) or evaluate(sample)
+    sample = replace(node, operands=operands, outputs=[node.output.like((256,))])
+
+    def entries() -> list[Array] | None:
+        try:
+            return operator.fold(sample) or evaluate(sample)
+        except Unsupported:  # as when a SELECT's scalars no longer match its other operands
+            return None
+
+    values = node.memo.once(tuple(t.value.tobytes() for t in sample.inputs), entries)
     return _Function(roots.pop(), values[0]) if values else None

@@ -1,0 +1,84 @@
+"""The machine that runs a plan's code, as `graph.plan` describes it."""
+
+from typing import Any
+
+from ..graph.plan import INSTRUCTION_LENGTH, Opcode
+from ..ops.core.elements import BOOL, INT32, INT64
+from ..ops.simd.portable import Isa
+from ..ops.simd.system import call_address, int_at, pointer_at
+from ..ops.simd.tile import LoopNest, tile, tile_returning
+from ..ops.simd.vector import Pointer, Value, call, maximum, scalar, select
+from .structs import InterpretCall
+
+_LENGTH = 4 * INSTRUCTION_LENGTH
+
+
+def _register(args: InterpretCall, instruction: Value, position: Value) -> Pointer:
+    number = (pointer_at(instruction, INT32) + position).load().astype(INT64)
+    return pointer_at(select(number < 0, args.own, args.shared), INT64) + number
+
+
+@tile_returning(INT64)
+def _read(args: InterpretCall, instruction: Value, position: Value) -> Value:
+    return _register(args, instruction, position).load()
+
+
+@tile
+def _write(args: InterpretCall, instruction: Value, position: Value, value: Value) -> None:
+    _register(args, instruction, position).store(value)
+
+
+@tile_returning(INT64)
+def _divide(dividend: Value, divisor: Value) -> Any:
+    """Rounding down is the same on the inverted bits of a negative number."""
+    sign = dividend >> 63
+    quotient = (dividend ^ sign).view("uint64") / maximum(divisor, 1).view("uint64")
+    return select(divisor > 0, quotient.view(INT64) ^ sign, 0)
+
+
+@tile_returning(INT64)
+def _bit_length(number: Value) -> Any:
+    return 64 - call("llvm.ctlz.i64", INT64, 0, number, scalar(0, BOOL))
+
+
+def interpret(isa: Isa) -> LoopNest:
+    calls, multiply_add, divide, least, greatest, bit_length, power, skip, again, guard, _ = map(
+        int, Opcode
+    )
+
+    def nest(args: InterpretCall) -> int:
+        at = args.code
+        while True:
+            opcode = int_at(at, 0)
+            if opcode == multiply_add:
+                _write(args, at, 1, _read(args, at, 2) * _read(args, at, 3) + _read(args, at, 4))
+            elif opcode == calls:
+                if call_address(_read(args, at, 2), at + 12, args.shared, args.own):
+                    return 1
+                at += 4 * int_at(at, 4) - _LENGTH
+            elif opcode > guard:
+                return 0
+            else:
+                first, second = _read(args, at, 2), _read(args, at, 3)
+                if opcode == greatest:
+                    _write(args, at, 1, first if first > second else second)
+                elif opcode == least:
+                    _write(args, at, 1, first if first < second else second)
+                elif opcode == divide:
+                    _write(args, at, 1, _divide(first, second))
+                elif opcode == skip:
+                    if first < 0:
+                        at += 4 * int_at(at, 4) - _LENGTH
+                elif opcode == again:
+                    _write(args, at, 2, first + 1)
+                    if first + 1 < second:
+                        at += 4 * int_at(at, 4) - _LENGTH
+                elif opcode == bit_length:
+                    _write(args, at, 1, _bit_length(first))
+                elif opcode == power:
+                    _write(args, at, 1, 1 << (first & 63))
+                elif first < second:
+                    return 1
+            at += _LENGTH
+
+    return nest

@@ -1,0 +1,39 @@
+"""What the executor's native functions share. Only the compiler imports this module."""
+
+from typing import Any
+
+from numba import njit
+
+from ..ops.core.elements import INT8, INT64, UINT8
+from ..ops.simd.loops import repeat_if_any
+from ..ops.simd.system import pointer_at, record_reader
+from ..ops.simd.tile import tile_returning
+from ..ops.simd.vector import Value
+from ..tflite import abi
+from .structs import BINDING, PROGRAM, SLOT, WORKSPACE
+
+# Inlined before typing. A helper that Numba compiled apart would be optimized for the host.
+inline = njit(inline="always")
+slot_at, program_at, binding_at, workspace_at = map(
+    record_reader, (SLOT, PROGRAM, BINDING, WORKSPACE)
+)
+
+USER_DATA = abi.Node.user_data.offset
+DATA, BYTES = abi.Tensor.data.offset, abi.Tensor.bytes.offset
+_TENSORS, _TENSOR_SIZE = abi.Context.tensors.offset, abi.TENSOR_SIZE
+
+
+@tile_returning(INT64)
+def tensor_at(context: Value, index: Value) -> Any:
+    return pointer_at(context + _TENSORS, INT64).load() + index * _TENSOR_SIZE
+
+
+@tile_returning(INT64)
+def element_at(data: Value, index: Value, itemsize: Value) -> Value:
+    """As a signed integer, whatever its type."""
+    last = pointer_at(data + (index + 1) * itemsize - 1, INT8)
+
+    def lower(byte: Value, number: Value) -> Any:
+        return number << 8 | (last + (-1 - byte)).view(UINT8).load().astype(INT64)
+
+    return repeat_if_any(itemsize - 1, lower, last.load().astype(INT64))  # type: ignore[no-any-return]

@@ -1,0 +1,106 @@
+"""The native side of `prepare`: find a program that holds for the inputs, and size the outputs."""
+
+from typing import Any
+
+from ..ops.simd.portable import Isa
+from ..ops.simd.system import call_address, field_at, int_at, malloc, set_int, set_word, word_at
+from ..ops.simd.tile import LoopNest
+from ..tflite import abi
+from .native import (
+    BYTES,
+    DATA,
+    USER_DATA,
+    binding_at,
+    element_at,
+    inline,
+    program_at,
+    slot_at,
+    tensor_at,
+    workspace_at,
+)
+from .structs import NEED_EXPLANATION, NEED_PLAN, NEED_ROOM, NodeCall
+
+_DIMS, _ALLOCATION = abi.Tensor.dims.offset, abi.Tensor.allocation_type.offset
+_RESIZE = abi.Context.ResizeTensor.offset
+
+
+@inline
+def _awaits_data(slot: Any, context: int) -> bool:
+    """Whether shapes depend on values that come only with `invoke`. Outputs then turn dynamic."""
+    awaits = False
+    for number in range(slot.watched_count + slot.output_count):
+        tensor = tensor_at(context, word_at(slot.tensors, number))
+        allocation = int_at(tensor, _ALLOCATION)
+        if number < slot.watched_count:
+            awaits |= allocation != abi.READ_ONLY and allocation != abi.PERSISTENT_READ_ONLY
+        elif awaits and allocation != abi.DYNAMIC:
+            set_int(tensor, _ALLOCATION, abi.DYNAMIC)
+            set_word(tensor + DATA, 0, 0)
+    return awaits
+
+
+@inline
+def _holds(program: Any, context: int) -> bool:
+    for number in range(program.input_count):
+        binding = binding_at(program.bindings, number)
+        tensor = tensor_at(context, binding.tensor)
+        dims, data = field_at(tensor, _DIMS), field_at(tensor, DATA)
+        given = field_at(tensor, BYTES) if data else 0
+        rank = int_at(dims, 0) if dims else 0
+        if rank != binding.rank or given < binding.value_count * binding.itemsize:
+            return False
+        for at in range(rank + binding.value_count):
+            size = (
+                int_at(dims, 4 + 4 * at)
+                if at < rank
+                else element_at(data, at - rank, binding.itemsize)
+            )
+            set_word(program.registers, binding.first + at, size)
+    return not call_address(program.interpret, program.code, program.registers, 0)
+
+
+@inline
+def _resize_outputs(program: Any, context: int) -> bool:
+    for number in range(program.input_count, program.binding_count):
+        binding = binding_at(program.bindings, number)
+        dims = malloc(4 + 4 * binding.rank)  # the runtime frees it
+        if not dims:
+            return False
+        set_int(dims, 0, binding.rank)
+        for axis in range(binding.rank):
+            set_int(dims, 4 + 4 * axis, word_at(program.registers, binding.first + axis))
+        tensor = tensor_at(context, binding.tensor)
+        if call_address(field_at(context, _RESIZE), context, tensor, dims) & 0xFFFFFFFF:
+            return False
+    return True
+
+
+def prepare(isa: Isa) -> LoopNest:
+    """It is called several times for each allocation, and at times in the middle of an invoke."""
+
+    def nest(args: NodeCall) -> int:
+        address = field_at(args.node, USER_DATA)
+        slot = slot_at(address, 0)
+        invoking, slot.invoking, slot.ready = slot.invoking, 0, 0
+        if not invoking and _awaits_data(slot, args.context):
+            return abi.OK
+        slot.program, need = slot.programs, NEED_PLAN
+        while not (slot.program and _holds(program_at(slot.program, 0), args.context)):
+            if slot.program:
+                slot.program = program_at(slot.program, 0).next
+            elif call_address(slot.ask, args.context, address, need):
+                return abi.ERROR
+            else:
+                slot.program, need = slot.programs, NEED_EXPLANATION
+        program = program_at(slot.program, 0)
+        workspace = workspace_at(program.workspace, 0)
+        cramped = (
+            word_at(program.registers, program.arena_bytes) > workspace.arena_bytes
+            or word_at(program.registers, program.thread_bytes) > workspace.thread_bytes
+        )
+        if cramped and call_address(slot.ask, args.context, address, NEED_ROOM):
+            return abi.ERROR
+        slot.ready = _resize_outputs(program, args.context)
+        return abi.OK if slot.ready else abi.ERROR
+
+    return nest

@@ -1,0 +1,29 @@
+"""The memory and the threads that all the plans of a subgraph take turns to use."""
+
+from __future__ import annotations
+
+from ..ops.core.model import Array, allocate
+from ..ops.core.sizes import round_up
+from ..ops.core.tiers import Target
+from .pool import Pool
+from .structs import WORKSPACE, records
+
+_PAGE = 4096
+
+
+class Workspace:
+    """Like the runtime's own arena, it grows to the largest shapes so far, and never shrinks."""
+
+    def __init__(self, target: Target) -> None:
+        self.pool, self._threads = Pool(target.tier, target.threads), target.threads
+        self.record = records(WORKSPACE)
+        self._areas: dict[str, Array] = {}
+
+    def reserve(self, arena_bytes: int, thread_bytes: int) -> None:
+        self._grow("arena", "arena_bytes", arena_bytes, 1)
+        self._grow("threads", "thread_bytes", round_up(thread_bytes, _PAGE), self._threads)
+
+    def _grow(self, name: str, size_name: str, nbytes: int, count: int) -> None:
+        if name not in self._areas or nbytes > self.record[size_name]:
+            self._areas[name] = area = allocate(nbytes * count)
+            self.record[name], self.record[size_name] = area.ctypes.data, nbytes

@@ -1,0 +1,227 @@
+"""Record stages, and the tensors that they touch, into a plan."""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..ops.core.algebra import Algebra, Condition, Size, Symbolic, bounded, estimate, larger
+from ..ops.core.elements import INT32
+from ..ops.core.linkage import Call, Variant
+from ..ops.core.model import ALIGNMENT, SCRATCH, SLACK, Ref, Tensor
+from ..ops.core.sizes import Shape, Span, round_up, varies
+from ..ops.core.step import Step
+from ..ops.core.tiers import Tier
+from ..ops.core.walk import Walk
+from .code import Code
+from .memory import Aliases
+from .plan import (
+    ARENA_BASE,
+    FIRST_EDGE,
+    REGISTERS_BASE,
+    SCRATCH_BASE,
+    Binding,
+    Opcode,
+    Plan,
+    Register,
+    Stage,
+    Summary,
+)
+from .splitting import Rectangle
+
+
+class Walkable(Protocol):
+    """A step, or a chain of them."""
+
+    @property
+    def rows(self) -> Size: ...
+    @property
+    def columns(self) -> Size: ...
+    @property
+    def scratch(self) -> Size: ...
+    @property
+    def row_multiple(self) -> int: ...
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None: ...
+
+
+class Assembler(Walk):
+    def __init__(self, algebra: Algebra, tier: Tier) -> None:
+        super().__init__()
+        self.plan, self.tier, self.aliases = Plan(), tier, Aliases()
+        self._code = Code(self.plan, algebra)
+        self._places: dict[Tensor, tuple[int, Size]] = {SCRATCH: (SCRATCH_BASE, 0)}
+        self._stage_code: list[int] = []
+        self._variants: dict[Variant, None] = {}
+        self._scratch: Size = 0
+
+    def add_input(self, tensor: Tensor) -> None:
+        """It must come before anything uses the variables in its shape or its value."""
+        code, values = self._code, []
+        if tensor.is_known:
+            known = tensor.known
+            values = (
+                (known if tensor.data is None else known.view(f"i{known.itemsize}"))
+                .ravel()
+                .tolist()
+            )
+        sizes = [*tensor.shape, *values]
+        first = code.row([estimate(size) for size in sizes])
+        for register, size in enumerate(sizes, first):
+            if not (isinstance(size, Symbolic) and code.define(size, register)):
+                code.guard(register, code.register(size))
+                code.guard(code.register(size), register)
+        self.plan.inputs.append(self._binding(tensor, first, len(values)))
+
+    def add_output(self, tensor: Tensor) -> None:
+        self.plan.outputs.append(self._binding(tensor, self._code.row(tensor.shape), 0))
+
+    def _binding(self, tensor: Tensor, first: int, values: int) -> Binding:
+        base, nbytes = self._code.shared(), self._code.register(tensor.nbytes)
+        if not tensor.is_known:
+            self._places[tensor] = base, 0
+        return Binding(
+            tensor.index, base, nbytes, first, tensor.rank, values, tensor.dtype.itemsize
+        )
+
+    def set_arena(self, offsets: dict[Tensor, Size], size: Size) -> None:
+        self._places.update((tensor, (ARENA_BASE, offset)) for tensor, offset in offsets.items())
+        self.plan.arena_bytes = self._code.register(size)
+
+    def _place(self, tensor: Tensor) -> tuple[int, Size]:
+        """A register that holds an address, and the tensor's offset from there."""
+        if tensor in self._places:
+            return self._places[tensor]
+        owner, offset = self.aliases.resolve(tensor)
+        base, start = self._place(owner) if owner is not tensor else self._new_place(tensor)
+        self._places[tensor] = base, start + offset
+        return base, start + offset
+
+    def _new_place(self, tensor: Tensor) -> tuple[int, Size]:
+        if tensor.sizes is not None:
+            words: list[Size] = tensor.sizes.ravel().tolist()
+            if tensor.dtype == INT32:
+                words = [a % 2**32 + b * 2**32 for a, b in zip(words[::2], [*words[1::2], 0])]
+            return REGISTERS_BASE, 8 * self._code.row(words)
+        base = self._code.shared()
+        if tensor.lasting:
+            return self.plan.lasting.setdefault((tensor.lasting, int(tensor.nbytes)), base), 0
+        self.plan.constants.append(
+            (tensor.value if tensor.padded else np.ascontiguousarray(tensor.value), base)
+        )
+        return base, 0
+
+    def repeat(self, count: Size) -> Iterable[Size]:
+        return self._code.repeat(count)
+
+    def when(self, *conditions: Condition | bool) -> Iterable[None]:
+        return self._code.when(*conditions)
+
+    def call(self, call: Call) -> None:
+        variant, fields, register = call.variant(self.tier), vars(call), self._code.register
+        if variant not in self.plan.kernels:
+            self.plan.kernels[variant] = self._code.shared()
+        self._variants[variant] = None
+        operands, numbers = [self.plan.kernels[variant]], self._code.numbers
+        for name, kind in variant.parameters:
+            value = fields[name]
+            if type(value) is Ref:
+                tensor, offset, _ = value
+                if tensor in self.moved:
+                    base, start = SCRATCH_BASE, self.moved[tensor]
+                else:
+                    base, start = self._places.get(tensor) or self._place(tensor)
+                operands.append(base)
+                value = start + offset
+            elif kind == "float32":
+                (value,) = struct.unpack("i", struct.pack("f", value))
+            operands.append((type(value) is int and numbers.get(value)) or register(value))
+        self._code.emit(Opcode.CALL, 2 + len(operands), *operands)
+
+    def add_stage(
+        self, unit: Walkable, steps: list[Step], tasks: list[Rectangle], is_shared: Size
+    ) -> None:
+        """`tasks` suit the shapes at hand. Where `is_shared` is 0, one task does all instead."""
+        code, plan, self._variants = self._code, self.plan, {}
+        first, count = len(plan.tasks), 1 + (len(tasks) - 1) * is_shared
+        if varies(count):
+            tasks = [(range(estimate(unit.rows)), range(estimate(unit.columns))), *tasks]
+        task_registers = code.register(first + is_shared * varies(count)), code.register(count)
+        plan.stages.append(Stage(len(self._stage_code), *task_registers))
+        plan.is_parallel |= len(tasks) > 1
+
+        code.open_stage()
+        down, across = zip(*tasks)
+        rows, has_rows, row_edges = self._task_span(down, unit.rows, unit.row_multiple, FIRST_EDGE)
+        columns, has_columns, column_edges = self._task_span(
+            across, unit.columns, 1, FIRST_EDGE + 2
+        )
+        plan.tasks += map(operator.add, row_edges, column_edges)
+        for _ in self.when(has_rows, has_columns):
+            unit.walk(self, rows, columns)
+        self._stage_code += code.close_stage()
+        self._scratch = larger(self._scratch, unit.scratch)
+        plan.summaries.append(self._summary(steps))
+
+    def _task_span(
+        self, parts: Sequence[range], whole: Size, multiple: int, register: int
+    ) -> tuple[Span, Condition | bool, list[tuple[int, int]]]:
+        """One side of the running task, whether it has any length, and each task's two edges."""
+        if len(set(parts)) == 1:
+            return Span(0, whole), True, [(0, 0)] * len(parts)
+
+        def arriving(edges: list[tuple[int, int]]) -> Iterator[Size]:
+            for number, values in enumerate(zip(*edges), register):
+                size = self._code.algebra.input(number, min(values), max(values), depth=1)
+                self._code.define(size, number)
+                yield size if min(values) < max(values) else values[0]
+
+        if not varies(whole):
+            edges = [(part.start, len(part)) for part in parts]
+            start, length = arriving(edges)
+            return Span(start, length), True, edges
+        # The cuts keep their places in proportion.
+        planned, units = estimate(whole) // multiple, larger(whole // multiple, 1)
+        edges = [(part.start // multiple, part.stop // multiple) for part in parts]
+        start, stop = (units * edge // planned for edge in arriving(edges))
+        taken = Span(start, bounded(stop - start, 1))
+        return taken.in_elements(units, multiple, whole), stop > start, edges
+
+    def _summary(self, steps: list[Step]) -> Summary:
+        nodes: set[int] = set()
+        written: set[Tensor] = set()
+        kinds, failures, read = [], [], {}
+        for step in steps:
+            parts = step, *step.epilogue.passes
+            nodes.update(step.nodes)
+            kinds.append(" + ".join([part.kind for part in parts]))
+            failures += [f"node {p.nodes[0]} failed: {p.failure}" for p in parts if p.failure]
+            read.update({t: t.shape for t in step.reads() if not (t.is_known or t in written)})
+            written.update(step.outputs)
+        return Summary(
+            tuple(sorted(nodes)),
+            " > ".join(kinds),
+            tuple(self._variants),
+            tuple(map(self._shown, read.values())),
+            self._shown(steps[-1].output.shape if steps[-1].outputs else ()),
+            self._shown((sum([step.macs for step in steps]),))[0],
+            " or ".join(failures),
+        )
+
+    def _shown(self, sizes: Shape) -> Any:
+        if not varies(*sizes):
+            return sizes
+        return tuple(Register(self._code.register(size)) for size in sizes)
+
+    def finish(self) -> Plan:
+        code, plan = self._code, self.plan
+        plan.own_bytes = round_up(8 * code.most_own, ALIGNMENT)
+        plan.thread_bytes = code.register(plan.own_bytes + self._scratch + SLACK)
+        code.add_guards()
+        plan.code = [*code.sizing, Opcode.RETURN, *self._stage_code]
+        after = len(code.sizing) + 1
+        plan.stages = [Stage(start + after, *tasks) for start, *tasks in plan.stages]
+        return plan

@@ -1,0 +1,61 @@
+"""Matching patterns of nodes, and replacing what matches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..ops.core.model import Node, Tensor
+
+
+class Pattern(NamedTuple):
+    """A node, and perhaps the node that produces its first input, or else any one of them."""
+
+    fits: Callable[[Node], object]
+    first_input: Pattern | None = None
+    any_input: Pattern | None = None
+
+    def match(self, node: Node | None, producers: dict[Tensor, Node]) -> list[Node] | None:
+        """The nodes, from this one upstream."""
+        if node is None:
+            return None
+        upstream: list[Node] | None = []
+        if self.first_input:
+            upstream = self.first_input.match(producers.get(node.inputs[0]), producers)
+        if upstream is None or not self.fits(node):
+            return None
+        if self.any_input:
+            matches = (self.any_input.match(producers.get(t), producers) for t in node.inputs)
+            return next(([node, *upstream, *match] for match in matches if match), None)
+        return [node, *upstream]
+
+
+class Rewrite(NamedTuple):
+    """`replacement` takes the matched nodes, changes none, and gives nodes that stand in for the
+    first. The last of them has its outputs. The other matched nodes stay if anything reads them."""
+
+    pattern: Pattern
+    replacement: Callable[..., list[Node]]
+
+
+def rewrite(nodes: list[Node], rewrites: Sequence[Rewrite]) -> list[Node]:
+    producers: dict[Tensor, Node] = {}
+    rewritten: list[Node] = []
+    for node in nodes:
+        for pattern, replacement in rewrites:
+            if match := pattern.match(node, producers):
+                *before, node = replacement(*match)
+                rewritten += before
+        rewritten.append(node)
+        producers.update(dict.fromkeys(node.outputs, node))
+    return rewritten
+
+
+def prune(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
+    """Drop the nodes that were folded, or whose results nothing reads."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if any(tensor in needed and not tensor.is_known for tensor in node.outputs):
+            kept.append(node)
+            needed.update(node.inputs)
+    return kept[::-1]

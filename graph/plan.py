@@ -1,0 +1,94 @@
+"""A plan: how to run a partition on a range of shapes, as plain data with no address in it.
+
+It is a program for a small machine of 64-bit registers. Operands that are not negative number the
+shared registers. The others are the running thread's own, which lie below its scratch memory.
+An instruction is five int32s, `opcode result first second third`, unless it is a call.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..ops.core.linkage import Variant
+from ..ops.core.model import Array
+
+
+class Opcode(enum.IntEnum):
+    CALL = 0  # `opcode length kernel operands...`; fails if the kernel does
+    MULTIPLY_ADD = enum.auto()
+    DIVIDE = enum.auto()  # these five are those of `algebra.Operation`
+    MINIMUM = enum.auto()
+    MAXIMUM = enum.auto()
+    BIT_LENGTH = enum.auto()
+    POWER_OF_TWO = enum.auto()
+    SKIP = enum.auto()  # if `first` is negative, moves on by `result` int32s
+    REPEAT = enum.auto()  # adds 1 to `first`, and if it is below `second` moves by `result` int32s
+    GUARD = enum.auto()  # fails if `first` is below `second`
+    RETURN = enum.auto()
+
+
+INSTRUCTION_LENGTH = 5
+# Registers with a fixed meaning: two addresses that are shared, and five of a thread's own.
+ARENA_BASE, REGISTERS_BASE = 0, 1
+SCRATCH_BASE, FIRST_EDGE, EDGES = -1, -5, 4
+
+
+class Binding(NamedTuple):
+    """A tensor of the runtime's. Its dimensions, and then its values, are in a row of registers."""
+
+    tensor: int
+    base: int
+    nbytes: int
+    first: int
+    rank: int
+    value_count: int  # 0 unless the values decide some shape
+    itemsize: int
+
+
+class Stage(NamedTuple):
+    """Tasks that may run at once. The next stage starts when all of them are done."""
+
+    start: int  # in the code
+    first_task: int  # two registers
+    task_count: int
+
+
+class Register(NamedTuple):
+    number: int
+
+
+class Summary(NamedTuple):
+    """What reports and errors say about a stage."""
+
+    nodes: tuple[int, ...]
+    kind: str
+    variants: tuple[Variant, ...]
+    input_shapes: tuple[tuple[int | Register, ...], ...]
+    output_shape: tuple[int | Register, ...]
+    macs: int | Register
+    failure: str
+
+
+@dataclass
+class Plan:
+    """The code starts with the sizing: given the inputs' dimensions, it fills the shared registers,
+    or fails if the plan does not hold. They start as for the shapes that the plan was made on."""
+
+    code: list[int] = field(default_factory=list)
+    registers: list[int] = field(default_factory=lambda: [0, 0])
+    inputs: list[Binding] = field(default_factory=list)
+    outputs: list[Binding] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    summaries: list[Summary] = field(default_factory=list)
+    tasks: list[tuple[int, ...]] = field(default_factory=list)  # the EDGES of each
+    is_parallel: bool = False
+    own_bytes: int = 0  # that a thread's own registers take
+    arena_bytes: int = 0  # two registers
+    thread_bytes: int = 0
+    # What the linker must put the address of into a register.
+    kernels: dict[Variant, int] = field(default_factory=dict)
+    constants: list[tuple[Array, int]] = field(default_factory=list)
+    lasting: dict[tuple[Hashable, int], int] = field(default_factory=dict)  # by name and bytes

@@ -1,0 +1,85 @@
+"""The rewrites of a partition's nodes, once their shapes are known."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..ops.core.elements import FLOAT32
+from ..ops.core.model import Node, Parameters, Tensor
+from ..ops.core.registry import operators
+from ..ops.core.sizes import is_one
+from ..ops.numerics.quantization import Activation
+from .patterns import Pattern, Rewrite
+
+
+def _is_border(pad: Node) -> object:
+    return operators()[pad.name].zero_border(pad) and pad.inputs[0].size
+
+
+def _absorb_border(window: Node, pad: Node) -> list[Node]:
+    border = operators()[pad.name].zero_border(pad)
+    assert border
+    operands, absorbed = [pad.inputs[0], *window.operands[1:]], (*window.absorbed, pad.index)
+    return [replace(window, operands=operands, border=border, absorbed=absorbed)]
+
+
+def _is_pointwise_float_convolution(node: Node) -> bool:
+    if node.name != "CONV_2D" or any(map(any, node.border)):
+        return False
+    source, weights = node.inputs[:2]
+    constant_floats = weights.dtype == FLOAT32 and weights.data is not None
+    return constant_floats and weights.shape[1:] == (1, 1, source.shape[3])
+
+
+def _joins_channels(node: Node) -> bool:
+    if node.name != "CONCATENATION" or node.output.rank != 4:
+        return False
+    return node.options.axis % 4 == 3 and len(node.inputs) > 1 and all(t.size for t in node.inputs)
+
+
+def _spreads_one_pixel(node: Node) -> bool:
+    resizes = node.name in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+    return resizes and all(map(is_one, node.inputs[0].shape[:3]))
+
+
+def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
+    """Segmentation heads pool an image to one pixel, spread that over the image again, and join it
+    to the other channels. Its share of the next convolution is a bias, computed just once."""
+    (source, weights), parts, pixel = node.inputs[:2], join.inputs, resize.inputs[0]
+    at = parts.index(resize.output)
+    start = int(sum(part.shape[3] for part in parts[:at]))
+    channels = range(start, start + int(pixel.shape[3]))
+    own, others = weights.once(
+        channels,
+        lambda: [
+            weights.holding(pick(weights.value, channels, 3)) for pick in (np.take, np.delete)
+        ],
+    )
+    bias = Tensor(FLOAT32, (1, 1, 1, weights.shape[0]))
+    unclamped = Parameters(**vars(node.options) | {"activation": Activation.NONE})
+    nodes = [
+        replace(node, operands=[pixel, own, node.optional(2)], outputs=[bias], options=unclamped)
+    ]
+    rest = parts[:at] + parts[at + 1 :]
+    if len(rest) > 1:
+        joined = Tensor(FLOAT32, (*source.shape[:3], others.shape[3]))
+        nodes.append(replace(join, operands=[*rest], outputs=[joined]))
+        rest = [joined]
+    return [*nodes, replace(node, operands=[rest[0], others, bias])]
+
+
+REWRITES = (
+    Rewrite(
+        Pattern(lambda node: operators()[node.name].accepts_border(node), Pattern(_is_border)),
+        _absorb_border,
+    ),
+    Rewrite(
+        Pattern(
+            _is_pointwise_float_convolution,
+            Pattern(_joins_channels, any_input=Pattern(_spreads_one_pixel)),
+        ),
+        _hoist_uniform_channels,
+    ),
+)

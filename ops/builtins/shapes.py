@@ -1,0 +1,173 @@
+"""The operators that read shapes, work on them, or make a tensor from one."""
+
+from collections.abc import Sequence
+
+from ..core.algebra import Size, larger
+from ..core.elements import FLOAT16, INT16, INT32
+from ..core.errors import require
+from ..core.model import MAX_RANK, Array, Node, Tensor, size_array
+from ..core.operands import (
+    INDEX_TYPES,
+    MOVABLE_TYPES,
+    integers,
+    require_index_output,
+    require_indices,
+    require_same_encoding,
+    require_type_kept,
+)
+from ..core.registry import Operator, register, require_same_type
+from ..core.sizes import Shape, ceil_div, is_one, product
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.mapping import broadcast_shape, lined_up
+from ..steps.progression import Progression
+from ..steps.strided import View, copy, fill
+
+_MOST_SEGMENTS = 64
+
+
+class ShapeOf(Operator):
+    types = (*MOVABLE_TYPES, INT16, FLOAT16)
+    options: Sequence[tuple[str, str]] = (("output_type", "i4"),)
+    reads_only_shapes = True
+    notes = "Computed when the plan is made"
+
+    def check(self, node: Node) -> None:
+        require_index_output(node)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        return [(node.inputs[0].rank,)]
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        return [size_array(node.inputs[0].shape)]
+
+
+class Rank(ShapeOf):
+    options = ()
+
+    def check(self, node: Node) -> None:
+        require_indices(node.output, types=(INT32,))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        return [()]
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        return [size_array([node.inputs[0].rank])]
+
+
+class BroadcastArgs(Operator):
+    types = ()
+    size_types = INDEX_TYPES
+    arity = (2, 2)
+
+    def check(self, node: Node) -> None:
+        require_same_type(*node.inputs, node.output)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        require(all(tensor.rank == 1 for tensor in node.inputs), "an input is not a shape")
+        return [(larger(*(tensor.size for tensor in node.inputs)),)]
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        return [size_array(broadcast_shape(*(tuple(integers(t)) for t in node.inputs)))]
+
+
+class SegmentProduct(Operator):
+    types = ()
+    size_types = (INT32,)
+    arity = (3, 3)
+
+    def check(self, node: Node) -> None:
+        require_same_type(*node.inputs, node.output)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        source, segments, count = node.inputs
+        require(source.rank == 1 and segments.shape == source.shape, "its inputs are not two lists")
+        (total,) = integers(count, 1)
+        require(count.rank < 2 and 0 <= total <= _MOST_SEGMENTS, "it has too many segments")
+        require(all(number < total for number in integers(segments)), "a segment is out of range")
+        return [(total,)]
+
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        pairs = list(zip(integers(node.inputs[0]), integers(node.inputs[1])))
+        numbers = range(node.output.size)
+        return [size_array([product(size for size, at in pairs if at == n) for n in numbers])]
+
+
+class Range(Operator):
+    types = INDEX_TYPES
+    arity = (3, 3)
+    value_inputs = (0, 1, 2)
+
+    def check(self, node: Node) -> None:
+        require_same_type(*node.inputs, node.output)
+
+    def _terms(self, node: Node) -> list[Size]:
+        require(not any(tensor.rank for tensor in node.inputs), "an input is not a scalar")
+        return [integers(tensor)[0] for tensor in node.inputs]
+
+    def shapes(self, node: Node) -> list[Shape]:
+        first, limit, step = self._terms(node)
+        require(step != 0, "its step is 0")
+        distance, stride = (limit - first, step) if step > 0 else (first - limit, -step)
+        require(distance >= 0, "it steps away from its limit")
+        return [(ceil_div(distance, stride),)]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        first, _, step = self._terms(node)
+        return [Progression(node.output, [(node.output.size, step)], first)]
+
+
+def _wanted_shape(tensor: Tensor) -> Shape:
+    require(tensor.rank == 1 and tensor.size <= MAX_RANK, f"{tensor.name!r} is not a shape")
+    return tuple(integers(tensor))
+
+
+class Fill(Operator):
+    types = MOVABLE_TYPES
+    typed_input = 1
+    arity = (2, 2)
+    value_inputs = (0,)
+
+    def check(self, node: Node) -> None:
+        require_indices(node.inputs[0])
+        require_same_encoding(node.inputs[1], node.output)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        require(not node.inputs[1].rank, "its value is not a scalar")
+        return [_wanted_shape(node.inputs[0])]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return fill(node.inputs[1], View.of(node.output))
+
+
+class BroadcastTo(Operator):
+    types = MOVABLE_TYPES
+    arity = (2, 2)
+    value_inputs = (1,)
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node)
+        require_indices(node.inputs[1])
+
+    def shapes(self, node: Node) -> list[Shape]:
+        source, wanted = node.inputs[0], _wanted_shape(node.inputs[1])
+        fits = broadcast_shape(wanted, source.shape) == wanted
+        require(fits, f"{list(source.shape)} does not broadcast to {list(wanted)}")
+        return [wanted]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, whole = node.inputs[0], node.output.shape
+        view = View.of(source, lined_up(source.shape, whole))
+        strides = tuple(0 if is_one(size) else by for size, by in zip(view.shape, view.strides))
+        return copy(View(source, whole, strides), node.output)
+
+
+register(
+    ShapeOf("SHAPE", 77, 1),
+    Rank("RANK", 110, 1),
+    BroadcastArgs("BROADCAST_ARGS", 145, 1),
+    SegmentProduct("UNSORTED_SEGMENT_PROD", 153, 1),
+    Range("RANGE", 96, 2),
+    Fill("FILL", 94, 3),
+    BroadcastTo("BROADCAST_TO", 130, 3),
+)

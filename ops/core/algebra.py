@@ -1,0 +1,414 @@
+"""Integers that are not known yet: polynomials over variable dimensions and loop counters.
+
+Planning code computes with them as with ints. Each carries its `hint`, the value that it has for
+the shapes at hand. Whenever Python needs a definite answer, as in `if size > 0` or `range(size)`,
+it gets the hint's, and the plan gains a guard that keeps it from shapes with another answer. So
+code that knows nothing of this module is still right. `sizes` has the ways to ask for less.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Monomial = tuple[int, ...]  # the sorted numbers of its atoms
+Terms = dict[Monomial, int]
+
+UNBOUNDED = 1 << 62
+
+
+class VariableKeyError(TypeError):
+    pass
+
+
+class Operation(enum.Enum):
+    INPUT = enum.auto()  # a dimension, a loop's counter, or an edge of a task
+    SAME = enum.auto()  # its operand, with tighter bounds
+    DIVIDE = enum.auto()  # rounds down; gives 0 unless the divisor is positive
+    MINIMUM = enum.auto()
+    MAXIMUM = enum.auto()
+    BIT_LENGTH = enum.auto()
+    POWER_OF_TWO = enum.auto()
+
+
+_MEANINGS: dict[Operation, Callable[..., int]] = {
+    Operation.SAME: lambda value: value,
+    Operation.DIVIDE: lambda dividend, divisor: dividend // divisor if divisor > 0 else 0,
+    Operation.MINIMUM: min,
+    Operation.MAXIMUM: max,
+    Operation.BIT_LENGTH: int.bit_length,
+    Operation.POWER_OF_TWO: lambda exponent: 1 << (exponent & 63),
+}
+
+
+class Atom(NamedTuple):
+    """What polynomials are made of."""
+
+    operation: Operation
+    operands: tuple[Size, ...]
+    size: Symbolic  # the polynomial that is just this atom
+
+
+class Form:
+    """A polynomial with no constant term. There is one object for each, with all that is known."""
+
+    __slots__ = ("algebra", "depth", "high", "hint", "low", "terms")
+
+    def __init__(
+        self, algebra: Algebra, terms: Terms, low: int, high: int, hint: int, depth: int
+    ) -> None:
+        self.algebra, self.terms, self.low, self.high, self.hint = algebra, terms, low, high, hint
+        self.depth = depth  # 0 if the shapes decide it; else that of the scope in a walk that does
+
+
+class Algebra:
+    """The atoms of one plan, and its guards."""
+
+    def __init__(self) -> None:
+        self.atoms: list[Atom] = []
+        self.guards: dict[Any, Symbolic] = {}  # the plan holds while none is negative
+        self.results: dict[Any, Size] = {}
+        self._forms: dict[frozenset[tuple[Monomial, int]], Form] = {}
+
+    def input(self, name: Any, low: int, high: int, hint: int = 0, depth: int = 0) -> Symbolic:
+        """The bounds are taken on trust. For a dimension, the caller must guard them."""
+        return self._atom((name, low, high, depth), Operation.INPUT, (), low, high, hint, depth)
+
+    def apply(self, operation: Operation, operands: tuple[Size, ...], low: int, high: int) -> Size:
+        if low == high:
+            return low
+        depth = max(size.form.depth for size in operands if isinstance(size, Symbolic))
+        hint = 0 if depth else _MEANINGS[operation](*map(estimate, operands))
+        key = (operation, *map(identity, operands), *(low, high) * (operation is Operation.SAME))
+        return self._atom(key, operation, operands, low, high, hint, depth)
+
+    def _atom(
+        self,
+        key: Any,
+        operation: Operation,
+        operands: tuple[Size, ...],
+        low: int,
+        high: int,
+        hint: int,
+        depth: int,
+    ) -> Symbolic:
+        size = self.results.get(key)
+        if not isinstance(size, Symbolic):
+            terms: Terms = {(len(self.atoms),): 1}
+            form = self._forms[frozenset(terms.items())] = Form(self, terms, low, high, hint, depth)
+            size = self.results[key] = Symbolic(form, 0)
+            self.atoms.append(Atom(operation, operands, size))
+        return size
+
+    def polynomial(self, terms: Terms, low: int = -UNBOUNDED, high: int = UNBOUNDED) -> Size:
+        """The caller may know tighter bounds than follow from the terms one by one."""
+        constant = terms.get((), 0)
+        terms = {monomial: factor for monomial, factor in terms.items() if monomial and factor}
+        if not terms:
+            return constant
+        key = frozenset(terms.items())
+        form = self._forms.get(key) or self._forms.setdefault(key, self._form(terms))
+        form.low, form.high = max(form.low, low - constant), min(form.high, high - constant)
+        return Symbolic(form, constant)
+
+    def _form(self, terms: Terms) -> Form:
+        form = Form(self, terms, 0, 0, 0, 0)
+        for monomial, factor in terms.items():
+            low = high = factor
+            for number in monomial:
+                atom = self.atoms[number].size.form
+                low, high = _product_bounds(low, high, atom.low, atom.high)
+                factor *= atom.hint
+                form.depth = max(form.depth, atom.depth)
+            form.low, form.high, form.hint = form.low + low, form.high + high, form.hint + factor
+        return form
+
+    def close(self) -> None:
+        """Its sizes refer to it, so without this only the cycle collector could free them."""
+        for table in (self.atoms, self.guards, self.results, self._forms):
+            table.clear()
+
+    def guard(self, size: Size) -> None:
+        """Keep the plan from shapes that make `size` negative."""
+        if isinstance(size, Symbolic):
+            self.guards[identity(size)] = size
+
+
+class Symbolic:
+    __slots__ = ("constant", "form")
+
+    def __init__(self, form: Form, constant: int) -> None:
+        self.form, self.constant = form, constant
+
+    @property
+    def terms(self) -> Terms:
+        return {**self.form.terms, (): self.constant}
+
+    def __add__(self, other: Size) -> Size:
+        if not isinstance(other, Symbolic):
+            return Symbolic(self.form, self.constant + _whole(other))
+        key, results = ("+", self.form, other.form), self.form.algebra.results
+        if key not in results:
+            first, second = self.form, other.form
+            terms = dict(first.terms)
+            for monomial, factor in second.terms.items():
+                terms[monomial] = terms.get(monomial, 0) + factor
+            low, high = first.low + second.low, first.high + second.high
+            results[key] = first.algebra.polynomial(terms, low, high)
+        return results[key] + (self.constant + other.constant)
+
+    def __mul__(self, other: Size) -> Size:
+        if not isinstance(other, Symbolic) and (other := _whole(other)) in (0, 1):
+            return self if other else 0
+        key, results = ("*", self.form, self.constant, identity(other)), self.form.algebra.results
+        if key not in results:
+            low, high = _product_bounds(lowest(self), highest(self), lowest(other), highest(other))
+            terms = _product(self.terms, _terms(other))
+            results[key] = self.form.algebra.polynomial(terms, low, high)
+        return results[key]
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _quotient(self.form.algebra, self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _quotient(self.form.algebra, other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return _remainder(self, other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return _remainder(other, self)
+
+    def __divmod__(self, other: Size) -> tuple[Size, Size]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Size) -> tuple[Size, Size]:
+        return other // self, other % self
+
+    def __rlshift__(self, other: int) -> Size:
+        low, high = (1 << min(max(bound, 0), 62) for bound in (lowest(self), highest(self)))
+        return other * self.form.algebra.apply(Operation.POWER_OF_TWO, (self,), low, high)
+
+    def bit_length(self) -> Size:
+        """Of a size that is not negative."""
+        low, high = max(lowest(self), 0).bit_length(), highest(self).bit_length()
+        return self.form.algebra.apply(Operation.BIT_LENGTH, (self,), low, high)
+
+    def __ge__(self, other: Size) -> Condition:
+        return Condition(self - other)
+
+    def __gt__(self, other: Size) -> Condition:
+        return Condition(self - other - 1)
+
+    def __le__(self, other: Size) -> Condition:
+        return Condition(other - self)
+
+    def __lt__(self, other: Size) -> Condition:
+        return Condition(other - self - 1)
+
+    def __eq__(self, other: Any) -> Condition:  # type: ignore[override]
+        if not hasattr(other, "__index__"):
+            return NotImplemented  # type: ignore[no-any-return]
+        return Condition(-_distance(self, other), informs=False)
+
+    def __ne__(self, other: Any) -> Condition:  # type: ignore[override]
+        if not hasattr(other, "__index__"):
+            return NotImplemented  # type: ignore[no-any-return]
+        return Condition(_distance(self, other) - 1)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __index__(self) -> int:
+        """Pins the size: the plan then holds for this value of it alone."""
+        hint = estimate(self)
+        bool(self == hint)
+        return hint
+
+    def __hash__(self) -> int:
+        raise VariableKeyError(
+            "a variable size is no key: use its `identity`, or pin it with `int`"
+        )
+
+    def __repr__(self) -> str:
+        return "?" if self.form.depth else str(estimate(self))
+
+
+Size = int | Symbolic
+
+
+class Condition:
+    """That `margin` is not negative. Asking for its truth leaves a guard."""
+
+    __slots__ = ("informs", "margin")
+
+    def __init__(self, margin: Size, informs: bool = True) -> None:
+        # What follows from a pinned size is not used, or each value would choose its own kernels.
+        self.margin, self.informs = margin, informs
+
+    def __bool__(self) -> bool:
+        if lowest(self.margin) >= 0 or highest(self.margin) < 0:
+            return lowest(self.margin) >= 0
+        holds = estimate(self.margin) >= 0
+        margin = self.margin if holds else -1 - self.margin
+        assert isinstance(margin, Symbolic)
+        margin.form.algebra.guard(margin)
+        if self.informs or not holds:
+            margin.form.low = max(margin.form.low, -margin.constant)
+        return holds
+
+
+def estimate(size: Size) -> int:
+    """The value for the shapes at hand, with no guard. It may steer costs, but never results."""
+    if not isinstance(size, Symbolic):
+        return size
+    if size.form.depth:
+        raise TypeError("a size that changes during a walk cannot steer planning: use `Walk.when`")
+    return size.form.hint + size.constant
+
+
+def lowest(size: Size) -> int:
+    return size.form.low + size.constant if isinstance(size, Symbolic) else size
+
+
+def highest(size: Size) -> int:
+    return size.form.high + size.constant if isinstance(size, Symbolic) else size
+
+
+def identity(size: Size) -> Any:
+    """A key that is equal for equal polynomials."""
+    return (size.form, size.constant) if isinstance(size, Symbolic) else size
+
+
+def bounded(size: Size, low: int, high: int = UNBOUNDED) -> Size:
+    """The same size, which the caller knows to lie within bounds wherever the result is used."""
+    if not isinstance(size, Symbolic) or (lowest(size) >= low and highest(size) <= high):
+        return size
+    low, high = max(low, lowest(size)), min(high, highest(size))
+    return size.form.algebra.apply(Operation.SAME, (size,), low, high)
+
+
+def smaller(first: Size, second: Size) -> Size:
+    """`min`, with no guard."""
+    if isinstance(first, Symbolic) or isinstance(second, Symbolic):
+        return _extreme(Operation.MINIMUM, first, second)
+    return first if first < second else second
+
+
+def larger(first: Size, second: Size) -> Size:
+    """`max`, with no guard."""
+    if isinstance(first, Symbolic) or isinstance(second, Symbolic):
+        return _extreme(Operation.MAXIMUM, first, second)
+    return first if first > second else second
+
+
+def _extreme(operation: Operation, first: Size, second: Size) -> Size:
+    excess, pick = first - second, _MEANINGS[operation]
+    if lowest(excess) >= 0 or highest(excess) <= 0:
+        return first if (lowest(excess) >= 0) == (operation is Operation.MAXIMUM) else second
+    assert isinstance(excess, Symbolic)
+    low, high = pick(lowest(first), lowest(second)), pick(highest(first), highest(second))
+    return excess.form.algebra.apply(operation, (first, second), low, high)
+
+
+def _distance(first: Size, second: Size) -> Size:
+    return larger(first - second, second - first)
+
+
+def _whole(number: Any) -> int:
+    """NumPy's integers would wrap, and a float means that `estimate` is missing."""
+    return number.__index__()  # type: ignore[no-any-return]
+
+
+def _terms(size: Size) -> Terms:
+    return size.terms if isinstance(size, Symbolic) else {(): size}
+
+
+def _product(first: Terms, second: Terms) -> Terms:
+    terms: Terms = {}
+    for left, left_factor in first.items():
+        for right, right_factor in second.items():
+            monomial = tuple(sorted(left + right)) if left and right else left or right
+            terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
+    return terms
+
+
+def _product_bounds(low: int, high: int, other_low: int, other_high: int) -> tuple[int, int]:
+    corners = low * other_low, low * other_high, high * other_low, high * other_high
+    return min(corners), max(corners)
+
+
+def _remainder(dividend: Size, divisor: Size) -> Size:
+    rest = dividend - dividend // divisor * divisor
+    return bounded(rest, 0, highest(divisor) - 1) if lowest(divisor) >= 0 else rest
+
+
+def _quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
+    if lowest(divisor) < 0 and divisor < 0:
+        dividend, divisor = -dividend, -divisor
+    key = ("//", identity(dividend), identity(divisor))
+    if key not in algebra.results:
+        if isinstance(divisor, Symbolic):
+            algebra.results[key] = _over_polynomial(algebra, dividend, divisor)
+        else:
+            algebra.results[key] = _over_number(algebra, dividend, _whole(divisor))
+    return algebra.results[key]
+
+
+def _over_number(algebra: Algebra, dividend: Size, divisor: int) -> Size:
+    """Whole multiples come out and common factors cancel, so that equal sizes look equal."""
+    terms = _terms(dividend)
+    whole = {m: factor // divisor for m, factor in terms.items() if not (m and factor % divisor)}
+    rest = {m: factor for m, factor in terms.items() if m not in whole}
+    common = math.gcd(divisor, *rest.values())
+    rest = {m: factor // common for m, factor in (rest | {(): terms[()] % divisor}).items()}
+    fraction, below = algebra.polynomial(rest), divisor // common
+    low, high = lowest(fraction) // below, highest(fraction) // below
+    total = algebra.polynomial(whole) + algebra.apply(
+        Operation.DIVIDE, (fraction, below), low, high
+    )
+    low, high = lowest(dividend) // divisor, highest(dividend) // divisor
+    return algebra.polynomial(_terms(total), low, high)
+
+
+def _over_polynomial(algebra: Algebra, dividend: Size, divisor: Symbolic) -> Size:
+    exact = _exact_quotient(_terms(dividend), divisor.terms)
+    if exact is not None:
+        return algebra.polynomial(exact)
+    least, most = max(lowest(divisor), 1), max(highest(divisor), 1)
+    low, high = lowest(dividend), highest(dividend)
+    low, high = min(low // least, low // most), max(high // least, high // most)
+    return algebra.apply(Operation.DIVIDE, (dividend, divisor), low, high)
+
+
+def _exact_quotient(dividend: Terms, divisor: Terms) -> Terms | None:
+    """Long division, if it leaves nothing over."""
+
+    def leading(terms: Terms) -> Monomial:
+        return max(terms, key=lambda monomial: (len(monomial), monomial))
+
+    lead, quotient = leading(divisor), {}
+    while dividend := {monomial: factor for monomial, factor in dividend.items() if factor}:
+        top = leading(dividend)
+        atoms, (factor, rest) = list(top), divmod(dividend[top], divisor[lead])
+        if rest or any(top.count(atom) < lead.count(atom) for atom in lead):
+            return None
+        for atom in lead:
+            atoms.remove(atom)
+        quotient[tuple(atoms)] = factor
+        for monomial, taken in _product({tuple(atoms): factor}, divisor).items():
+            dividend[monomial] = dividend.get(monomial, 0) - taken
+    return quotient

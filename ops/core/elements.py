@@ -1,0 +1,125 @@
+"""Element types and quantization schemes.
+
+Code that treats types differently asks `dispatch` or `is_quantized`. They raise on a type that the
+caller has no case for, so that a new one cannot be misread as an old one.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .errors import Unsupported
+
+T = TypeVar("T")
+DType = np.dtype[Any]
+
+FLOAT16, FLOAT32, BOOL = np.dtype("float16"), np.dtype("float32"), np.dtype("bool")
+INT8, UINT8, INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
+INT32, INT64 = np.dtype("int32"), np.dtype("int64")
+_LARGEST_FLOAT = float(np.finfo(FLOAT32).max)
+
+
+class ElementType(NamedTuple):
+    name: str
+    code: int  # the runtime's TfLiteType
+    dtype: DType | None = None  # how it is stored; None if no operator may touch it
+    arithmetic: str = ""  # its keyword in `dispatch`; none if kernels only move or convert it
+    limits: tuple[float, float] = (0, 0)  # the least and greatest finite values
+
+
+ELEMENT_TYPES = (
+    ElementType("float32", 1, FLOAT32, "floats", (-_LARGEST_FLOAT, _LARGEST_FLOAT)),
+    ElementType("int32", 2, INT32, "integers", (-(2**31), 2**31 - 1)),
+    ElementType("uint8", 3, UINT8, "quantized", (0, 255)),
+    ElementType("int64", 4, INT64, "integers", (-(2**63), 2**63 - 1)),
+    ElementType("string", 5),
+    ElementType("bool", 6, BOOL, limits=(0, 1)),
+    ElementType("int16", 7, INT16, limits=(-(2**15), 2**15 - 1)),
+    ElementType("complex64", 8),
+    ElementType("int8", 9, INT8, "quantized", (-128, 127)),
+    ElementType("float16", 10, FLOAT16, limits=(-65504.0, 65504.0)),
+    ElementType("float64", 11),
+    ElementType("complex128", 12),
+    ElementType("uint64", 13),
+    ElementType("resource", 14),
+    ElementType("variant", 15),
+    ElementType("uint32", 16),
+    ElementType("uint16", 17),
+    ElementType("int4", 18),
+    ElementType("bfloat16", 19),
+    ElementType("int2", 20),
+    ElementType("uint4", 21),
+)
+_BY_CODE = {element.code: element for element in ELEMENT_TYPES}
+_BY_DTYPE = {element.dtype: element for element in ELEMENT_TYPES if element.dtype is not None}
+BYTES = (UINT8, INT8)
+
+
+def element_type(code: int) -> ElementType:
+    return _BY_CODE.get(code) or ElementType(f"number {code}", code)
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """They are ints for an integer type."""
+    return _BY_DTYPE[dtype].limits
+
+
+def dispatch(dtype: DType, **cases: T) -> T:
+    """The case for the type's arithmetic: `floats`, `quantized` or `integers`."""
+    element = _BY_DTYPE.get(dtype)
+    if element is None or element.arithmetic not in cases:
+        raise Unsupported(f"type {dtype.name} is not implemented")
+    return cases[element.arithmetic]
+
+
+@functools.cache
+def is_quantized(dtype: DType) -> bool:
+    """For code that has just two cases: float32, and quantized bytes."""
+    return dispatch(dtype, floats=False, quantized=True)
+
+
+class Scheme(enum.Enum):
+    NONE = "not quantized"
+    PER_TENSOR = "quantized per tensor"
+    PER_CHANNEL = "quantized per channel"
+    IN_BLOCKS = "quantized in blocks"
+
+
+_SCHEMES_BY_SCALES = {0: Scheme.NONE, 1: Scheme.PER_TENSOR}
+_NO_SCALE = np.float32(0)
+
+
+class Quantization:
+    """What stored values mean: real = (stored - zero point) * scale. It never changes.
+
+    The scales are float32 values.
+    """
+
+    __slots__ = ("axis", "scale", "scales", "scheme", "zero_point", "zero_points")
+
+    def __init__(
+        self,
+        scales: Sequence[float] = (),
+        zero_points: Sequence[int] = (0,),
+        axis: int = 0,
+        scheme: Scheme | None = None,
+    ) -> None:
+        self.scales, self.zero_points, self.axis = tuple(scales), tuple(zero_points), axis
+        # As in the runtime, these two are 0 unless there is one for the whole tensor.
+        self.scale, self.zero_point = _NO_SCALE, 0
+        if len(scales) == 1:
+            self.scale, self.zero_point = np.float32(scales[0]), zero_points[0]
+        self.scheme = scheme or _SCHEMES_BY_SCALES.get(len(scales), Scheme.PER_CHANNEL)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for equal quantizations."""
+        return self.scheme, self.scales, self.zero_points, self.axis
+
+
+UNQUANTIZED = Quantization()

@@ -1,0 +1,200 @@
+"""The kernels of matrix products and convolutions. Pitches and sizes count elements."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..core.linkage import (
+    ABSENT,
+    Address,
+    Call,
+    Integer,
+    MaybeAddress,
+    MaybeInteger,
+    MaybeNumber,
+    MaybeReal,
+    Real,
+)
+from ..core.tiers import Dot
+from ..numerics.scaling import Rounding
+
+
+class StoringCall(Call):
+    """How accumulators start, and how they become outputs."""
+
+    rounding: Rounding
+    target: Address
+    bias: Address
+    planes: MaybeAddress = ABSENT  # as `scaling.pack_planes` lays them out
+    zero_point: MaybeInteger = ABSENT
+    low: MaybeNumber = ABSENT
+    high: MaybeNumber = ABSENT
+    addend: MaybeAddress = ABSENT  # laid out as the target
+    sum_low: MaybeReal = ABSENT
+    sum_high: MaybeReal = ABSENT
+
+
+class GemmTile(NamedTuple):
+    height: int
+    width: int  # of a panel
+    panels: int = 1  # side by side, when few rows would leave the multipliers waiting
+    ragged: bool = False  # whether a call may have fewer rows than the tile
+
+
+class GemmCall(StoringCall, builder="gemm.gemm"):
+    """A row is `segments` runs of `turns` unrolled turns and `tail` plies each."""
+
+    dot: Dot
+    shape: GemmTile
+    loops: bool  # whether there are any turns
+    tail: int | None  # None if the depth is variable, and `tail_plies` gives it
+    source: Address
+    source_pitch: MaybeInteger = ABSENT  # or the next three
+    row_offsets: MaybeAddress = ABSENT
+    segment_offsets: MaybeAddress = ABSENT
+    segments: MaybeInteger = ABSENT
+    rows: Integer
+    turns: Integer
+    tail_plies: MaybeInteger = ABSENT
+    weights: Address
+    panels: Integer
+    panel_size: Integer
+    target_pitch: Integer
+    row_terms: MaybeAddress = ABSENT  # a vector for each row, added to its accumulators
+    prefetch_share: MaybeInteger = ABSENT  # bytes of the next panel, for each row
+    prefetch_step: MaybeInteger = ABSENT  # and for each turn
+
+
+MATRIX_VECTOR_TURN = 64  # bytes of each row of weights, and so the least depth
+
+
+class MatrixVectorCall(StoringCall, builder="matrix_vector.matrix_vector"):
+    """Blocks of one vector of channels, from weights as the model stores them."""
+
+    dot: Dot
+    source: Address
+    weights: Address
+    source_zero: Integer
+    weight_zero: Integer
+    rows: Integer
+    depth: Integer
+    channels: Integer
+    first_block: Integer
+    stop_block: Integer
+
+
+class DepthwiseTile(NamedTuple):
+    pixels: int
+    width: int  # in channels
+    passes: int
+    taps: int  # in a filter row
+    stride: int
+
+
+class DepthwiseCall(StoringCall):
+    dot: Dot
+    shape: DepthwiseTile
+    source: Address  # the first column that is inside the image
+    source_pitch: Integer
+    column_pitch: Integer
+    blank_row: Address
+    top: Integer  # the input row under the first output row; negative in the padding
+    bottom: Integer
+    left: Integer  # columns of padding
+    inside: Integer  # columns after those
+    weights: Address
+    target_pitch: Integer
+    pixel_pitch: Integer
+    rows: Integer
+    row_step: Integer
+    outputs: Integer  # in a row
+    channels: Integer
+    first_block: Integer
+    stop_block: Integer
+
+
+class DirectDepthwiseCall(DepthwiseCall, builder="depthwise.direct"):
+    margins: tuple[int, int]  # a tile's first and last columns that may be padding
+
+
+class InterleavedDepthwiseCall(DepthwiseCall, builder="depthwise.interleaved"):
+    advance: int
+    ring: Address
+    span: Integer  # columns in a row of the ring
+    offset: Integer
+    layers: MaybeAddress = ABSENT  # how many each block has
+    layer_size: MaybeInteger = ABSENT
+
+
+STAGING_LANES = 32  # bytes of input that the staging kernel moves at a time
+
+
+class StageCall(Call, builder="staging.stage"):
+    source: Address
+    target: Address
+    offset: Integer  # taken off each element
+    fill: Integer
+    rows: Integer
+    length: Integer
+    source_pitch: Integer
+    before: Integer
+    between: Integer
+    after: Integer
+
+
+class CopyPatchesCall(Call, builder="staging.copy_patches"):
+    segments: int
+    length: int
+    source: Address
+    row_offsets: Address
+    segment_offsets: Address
+    target: Address
+    target_pitch: Integer
+    rows: Integer
+
+
+class RepackCall(Call, builder="staging.repack"):
+    source: Address
+    target: Address
+    positions: Address
+    slabs: Integer
+    count: Integer
+    source_pitch: Integer
+    target_pitch: Integer
+    zero_point: Integer
+
+
+class PackPanelsCall(Call, builder="staging.pack_panels"):
+    """Panels are numbered through all the matrices, each of which is `depth` rows of `pitch`."""
+
+    dot: Dot
+    vectors: int  # across a panel
+    source: Address
+    target: Address
+    first_panel: Integer
+    stop_panel: Integer
+    panels: Integer  # in a matrix
+    depth: Integer
+    pitch: Integer
+    columns: Integer  # from `source` to the end of its row
+    zero_point: Integer
+
+
+class WinogradInputCall(Call, builder="winograd.transform_input"):
+    source: Address
+    row_offsets: Address
+    pitch: Integer
+    target: Address
+    tiles: Integer
+    channels: Integer
+
+
+class WinogradOutputCall(Call, builder="winograd.transform_output"):
+    source: Address
+    bias: Address
+    target: Address
+    height: Integer
+    width: Integer
+    channels: Integer
+    low: Real
+    high: Real

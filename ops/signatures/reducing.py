@@ -1,0 +1,110 @@
+"""The kernels in which an output depends on a whole row or window."""
+
+from __future__ import annotations
+
+from ..core.linkage import (
+    ABSENT,
+    Address,
+    Call,
+    Integer,
+    MaybeAddress,
+    MaybeInteger,
+    MaybeReal,
+    Number,
+)
+
+
+class ReduceCall(Call):
+    combine: str
+    finish: str
+    source: Address
+    target: Address
+    initial: Number
+    low: Number
+    high: Number
+    # For the finish that rescales.
+    offset: MaybeInteger = ABSENT
+    multiplier: MaybeInteger = ABSENT
+    shift_left: MaybeInteger = ABSENT
+    shift_right: MaybeInteger = ABSENT
+    zero: MaybeInteger = ABSENT
+
+
+class ReduceWindowsCall(ReduceCall, builder="reducing.reduce_windows"):
+    block: int
+    unrolled: tuple[int, int] | None
+    first_row: Integer
+    stop_row: Integer
+    first_channel: Integer
+    stop_channel: Integer
+    channels: Integer
+    height: Integer
+    width: Integer
+    output_height: Integer
+    output_width: Integer
+    window_height: Integer
+    window_width: Integer
+    stride_height: Integer
+    stride_width: Integer
+    top: Integer
+    left: Integer
+
+
+class ReduceRowsCall(ReduceCall, builder="reducing.reduce_rows"):
+    lanes: int
+    rows: Integer
+    length: Integer
+    from_first: Integer
+
+
+class ReduceShortRowsCall(ReduceCall, builder="reducing.reduce_short_rows"):
+    length: int
+    lanes: int
+    rows: Integer
+
+
+class NormalizeCall(Call, builder="normalization.rows"):
+    """A function of `kernels.normalization`, with whichever of these parameters it has."""
+
+    function: str
+    short: int
+    lanes: int
+    source: Address
+    target: Address
+    rows: Integer
+    width: Integer
+
+    scratch: MaybeAddress = ABSENT
+    powers: MaybeAddress = ABSENT
+    alpha: MaybeReal = ABSENT
+    beta: MaybeReal = ABSENT
+    bias: MaybeReal = ABSENT
+    radius: MaybeInteger = ABSENT
+    reach: MaybeInteger = ABSENT
+    multiplier: MaybeInteger = ABSENT
+    left: MaybeInteger = ABSENT
+    inverse: MaybeInteger = ABSENT
+    inverse_exponent: MaybeInteger = ABSENT
+    zero_point: MaybeInteger = ABSENT
+
+
+class SearchCall(Call):
+    source: Address
+    target: Address
+    rows: Integer
+    length: Integer
+    width: Integer
+    pitch: Integer
+    flip: Integer
+
+
+class SearchColumnsCall(SearchCall, builder="argmax.in_columns"):
+    lanes: int
+
+
+class SearchRowsCall(SearchCall, builder="argmax.in_rows"):
+    lanes: int
+
+
+class SearchByteRowsCall(SearchCall, builder="argmax.in_byte_rows"):
+    row_length: int

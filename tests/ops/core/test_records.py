@@ -1,0 +1,66 @@
+"""What is unknown or does not fit is refused, never misread."""
+
+import importlib
+import inspect
+import pkgutil
+
+import numpy as np
+import pytest
+
+from tflite_accel.ops import signatures
+from tflite_accel.ops.core.elements import (
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    dispatch,
+    is_quantized,
+)
+from tflite_accel.ops.core.errors import Unsupported
+from tflite_accel.ops.core.linkage import Call
+from tflite_accel.ops.core.model import SCRATCH
+from tflite_accel.ops.core.tiers import TIERS
+from tflite_accel.ops.signatures.movement import MoveCall
+
+pytestmark = pytest.mark.native
+
+
+def test_dispatch_raises_on_a_type_without_a_case():
+    assert (is_quantized(FLOAT32), is_quantized(INT8)) == (False, True)
+    assert dispatch(INT32, floats=1, integers=2) == 2
+    for dtype in (INT16, INT32, FLOAT16, np.dtype("complex64")):
+        with pytest.raises(Unsupported, match=f"type {dtype.name} is not implemented"):
+            is_quantized(dtype)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cuont": 1}, "MoveCall has no field 'cuont'"),
+        ({"count": None}, "MoveCall.count must be Integer, but is missing"),
+        ({"count": 1.5}, "MoveCall.count must be Integer, but is float32"),
+        ({"source": 0}, "MoveCall.source must be Address, but is int64"),
+    ],
+)
+def test_a_call_must_fit_its_signature(changes, message):
+    fields = {"source": SCRATCH.at(), "target": SCRATCH.at(), "count": 1}
+    assert MoveCall(**fields).variant(TIERS[0]).parameters[0] == ("count", "int64")
+    with pytest.raises(TypeError, match=message):
+        MoveCall(**fields | changes).variant(TIERS[0])
+
+
+def test_each_builder_takes_the_settings_of_its_signature():
+    modules = [
+        importlib.import_module(f"{signatures.__name__}.{module.name}")
+        for module in pkgutil.iter_modules(signatures.__path__)
+    ]
+    classes = [
+        found for module in modules for _, found in inspect.getmembers(module, inspect.isclass)
+    ]
+    calls = [found for found in classes if issubclass(found, Call) and found.builder]
+    assert len(calls) > 25
+    for call in calls:
+        module, name = call.builder.split(".")
+        builder = getattr(importlib.import_module(f"tflite_accel.ops.kernels.{module}"), name)
+        assert set(inspect.signature(builder).parameters) == {"isa", *call.setting_names}
