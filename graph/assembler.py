@@ -150,8 +150,9 @@ class Assembler(Walk):
         if varies(count):
             tasks = [(range(estimate(unit.rows)), range(estimate(unit.columns))), *tasks]
         task_registers = code.register(first + is_shared * varies(count)), code.register(count)
-        plan.stages.append(Stage(len(self._stage_code), *task_registers))
-        plan.is_parallel |= len(tasks) > 1
+        failing = [part for step in steps for part in (step, *step.epilogue.passes) if part.failure]
+        failure = " or ".join([f"node {part.nodes[0]} failed: {part.failure}" for part in failing])
+        plan.stages.append(Stage(len(self._stage_code), *task_registers, failure, len(tasks) == 1))
 
         code.open_stage()
         down, across = zip(*tasks)
@@ -193,12 +194,11 @@ class Assembler(Walk):
     def _summary(self, steps: list[Step]) -> Summary:
         nodes: set[int] = set()
         written: set[Tensor] = set()
-        kinds, failures, read = [], [], {}
+        kinds, read = [], {}
         for step in steps:
             parts = step, *step.epilogue.passes
             nodes.update(step.nodes)
             kinds.append(" + ".join([part.kind for part in parts]))
-            failures += [f"node {p.nodes[0]} failed: {p.failure}" for p in parts if p.failure]
             read.update({t: t.shape for t in step.reads() if not (t.is_known or t in written)})
             written.update(step.outputs)
         return Summary(
@@ -208,7 +208,6 @@ class Assembler(Walk):
             tuple(map(self._shown, read.values())),
             self._shown(steps[-1].output.shape if steps[-1].outputs else ()),
             self._shown((sum([step.macs for step in steps]),))[0],
-            " or ".join(failures),
         )
 
     def _shown(self, sizes: Shape) -> Any:
@@ -223,5 +222,5 @@ class Assembler(Walk):
         code.add_guards()
         plan.code = [*code.sizing, Opcode.RETURN, *self._stage_code]
         after = len(code.sizing) + 1
-        plan.stages = [Stage(start + after, *tasks) for start, *tasks in plan.stages]
+        plan.stages = [Stage(stage.start + after, *stage[1:]) for stage in plan.stages]
         return plan

@@ -70,9 +70,8 @@ def select(nodes: list[Node], evaluate: Evaluate, in_loop: bool = False) -> Sele
     # The runtime's kernels, and XNNPACK's, can do more with a constant that they fold themselves.
     read_by_runtime: set[Tensor] = set()
     for node in reversed(copied):
-        if node.index not in reasons and any(
-            t.data is not None and t in read_by_runtime for t in node.outputs
-        ):
+        wanted = read_by_runtime.intersection(node.outputs)
+        if wanted and node.index not in reasons and any(t.data is not None for t in wanted):
             reasons[node.index] = "it computes a constant for a node that the runtime runs"
         if node.index in reasons:
             read_by_runtime.update(node.inputs)
@@ -145,8 +144,9 @@ class _Trial:
     def _fold(self, node: Node, operator: Operator) -> None:
         """Signatures that fold the same constants share the results, and what is packed of them."""
         memos = tuple([tensor.memo for tensor in node.inputs])
-        if None in memos or operator.reads_only_shapes:
+        if operator.reads_only_shapes:
             fold(node, self.evaluate)
+        if operator.reads_only_shapes or None in memos:
             return
 
         def values() -> list[tuple[Array | None, Memo | None]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..ops.core.linkage import Variant
@@ -54,6 +54,8 @@ class Stage(NamedTuple):
     start: int  # in the code
     first_task: int  # two registers
     task_count: int
+    failure: str  # what it means if a kernel fails
+    is_serial: bool  # whether it is one task for any shapes
 
 
 class Register(NamedTuple):
@@ -61,7 +63,7 @@ class Register(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What reports and errors say about a stage."""
+    """What reports say about a stage."""
 
     nodes: tuple[int, ...]
     kind: str
@@ -69,7 +71,6 @@ class Summary(NamedTuple):
     input_shapes: tuple[tuple[int | Register, ...], ...]
     output_shape: tuple[int | Register, ...]
     macs: int | Register
-    failure: str
 
 
 @dataclass
@@ -84,7 +85,6 @@ class Plan:
     stages: list[Stage] = field(default_factory=list)
     summaries: list[Summary] = field(default_factory=list)
     tasks: list[tuple[int, ...]] = field(default_factory=list)  # the EDGES of each
-    is_parallel: bool = False
     own_bytes: int = 0  # that a thread's own registers take
     arena_bytes: int = 0  # two registers
     thread_bytes: int = 0
@@ -92,3 +92,18 @@ class Plan:
     kernels: dict[Variant, int] = field(default_factory=dict)
     constants: list[tuple[Array, int]] = field(default_factory=list)
     lasting: dict[tuple[Hashable, int], int] = field(default_factory=dict)  # by name and bytes
+
+    def with_serial_stages_joined(self) -> Plan:
+        """Each runs on into the next, which is quicker, but cannot be timed apart."""
+        code = self.code[: self.stages[0].start] if self.stages else self.code
+        stages: list[Stage] = []
+        stops = [*(stage.start for stage in self.stages[1:]), len(self.code)]
+        for (start, *tasks, failure, is_serial), stop in zip(self.stages, stops):
+            if stages and is_serial and stages[-1].is_serial and not stages[-1].failure:
+                code.pop()  # the RETURN
+                if failure:
+                    stages[-1] = stages[-1]._replace(failure=failure)
+            else:
+                stages.append(Stage(len(code), tasks[0], tasks[1], failure, is_serial))
+            code += self.code[start:stop]
+        return replace(self, code=code, stages=stages)

@@ -48,9 +48,10 @@ class Program:
         self, plan: Plan, workspace: Workspace, lasting: Lasting, timed: bool = False
     ) -> None:
         self.plan, self.workspace, pool = plan, workspace, workspace.pool
-        helpers = [InterpretCall, TaskCall, *[WorkerCall] * plan.is_parallel]
+        is_parallel = not all(stage.is_serial for stage in plan.stages)
+        helpers = [InterpretCall, TaskCall, *[WorkerCall] * is_parallel]
         entries = entry_points([*plan.kernels, *(c_function(call, pool.tier) for call in helpers)])
-        if plan.is_parallel:
+        if is_parallel:
             pool.start()
 
         self.registers = constant(np.array(plan.registers, INT64)).value
@@ -70,14 +71,13 @@ class Program:
             failure: np.frombuffer(
                 f"tflite-accel: {failure}\n\0".replace("%", "%%").encode(), UINT8
             )
-            for failure in {summary.failure for summary in plan.summaries}
+            for failure in {stage.failure for stage in plan.stages}
         }
         messages = {failure: address_of(text) for failure, text in self._failures.items()}
-        stages = [
-            (*s, messages[summary.failure]) for s, summary in zip(plan.stages, plan.summaries)
-        ]
+        joined = plan if timed else plan.with_serial_stages_joined()
+        stages = [(*stage[:3], messages[stage.failure]) for stage in joined.stages]
         self._tables = {
-            "code": np.array(plan.code, INT32),
+            "code": np.array(joined.code, INT32),
             "registers": self.registers,
             "stages": np.array(stages, STAGE),
             "tasks": np.array(plan.tasks, INT64),
@@ -115,7 +115,7 @@ class Program:
     def task_times(self) -> list[list[tuple[int, int, int]]]:
         """Start, stop and thread of each stage's tasks in the last run; zeros before the first."""
         times, registers = self._timings.tolist(), self.registers.tolist()
-        spans = ((registers[first], registers[count]) for _, first, count in self.plan.stages)
+        spans = ((registers[s.first_task], registers[s.task_count]) for s in self.plan.stages)
         return [times[first : first + count] for first, count in spans]
 
     def run(self, tensors: Sequence[Array]) -> bool:

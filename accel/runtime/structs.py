@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph.plan import Binding, Stage
+from ..graph.plan import Binding
 from ..ops.core.linkage import Call, Integer
 from ..ops.core.model import Array, allocate
 
@@ -30,7 +30,7 @@ PROGRAM = _record(
     thread_bytes bindings input_count binding_count workspace pool timings has_run failed"""
 )
 BINDING = _record(" ".join(Binding._fields))
-STAGE = _record(" ".join(Stage._fields) + " failure")
+STAGE = _record("start first_task task_count failure")
 TIMING = _record("start stop thread")
 WORKSPACE = _record("arena arena_bytes threads thread_bytes")
 

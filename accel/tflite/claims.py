@@ -21,8 +21,8 @@ from ..runtime.linker import evaluate
 from ..runtime.workspace import Workspace
 from . import abi
 from .describe import source_nodes
-from .partition import LoadedModel, Partition, Subgraph
-from .reader import model_of, preview_partitions, read_nodes, subgraph_contexts
+from .partition import Partition, Subgraph
+from .reader import LoadedModel, model_of, preview_partitions, read_nodes, subgraph_contexts
 
 # The runtime never says when a subgraph without a partition dies, so the latest few are kept.
 _KEPT_UNCLAIMED = 16
@@ -48,7 +48,7 @@ class Claims:
             **host.cache_sizes(),
         )
         model = self._loaded_model(context)
-        nodes = read_nodes(context, model.memos)
+        nodes = read_nodes(context, model)
         in_loop = self._note_loops(context, nodes)
         selection = select(nodes, functools.partial(evaluate, target=target), in_loop)
         number, sources = next(self._numbers), source_nodes(nodes)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,26 +19,17 @@ from ..graph.variables import History
 from ..ops.core.algebra import Algebra
 from ..ops.core.elements import INT64
 from ..ops.core.errors import Unsupported
-from ..ops.core.model import Memo, Node
+from ..ops.core.model import Node
 from ..ops.core.tiers import Target
 from ..report import DeclinedNode, PartitionReport, SourceNode
-from ..runtime.linker import Lasting, Program, address_of, evaluate
+from ..runtime.linker import Program, address_of, evaluate
 from ..runtime.structs import NEED_PLAN, NEED_ROOM, SLOT, records
 from ..runtime.workspace import Workspace
 from . import abi
 from .describe import fused_steps
-from .reader import view_data
+from .reader import LoadedModel, view_data
 
 _KEPT_PROGRAMS = 32
-
-
-@dataclass
-class LoadedModel:
-    """What the subgraphs of one interpreter share."""
-
-    address: int | None
-    memos: dict[Hashable, Memo] = field(default_factory=dict)
-    lasting: Lasting = field(default_factory=dict)
 
 
 @dataclass

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from ..ops.core.elements import UINT8, UNQUANTIZED, DType, Quantization, Scheme,
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Array, Memo, Node, Parameters, Tensor
 from ..ops.core.registry import operators
+from ..runtime.linker import Lasting
 from . import abi
 from .operator_names import BUILTIN_NAMES
+from .pages import FilePages
 
 # Imported now: a fork while another thread imports them would leave the child a held import lock.
 _OPERATORS = {operator.code: operator for operator in operators().values()}
@@ -25,6 +28,17 @@ _CALLED_SUBGRAPHS = (("subgraphs", "i4", 2),)
 _OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
 _OPTIONS |= {BUILTIN_NAMES.index(name): _CALLED_SUBGRAPHS for name in ("IF", "WHILE")}
 _SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look up
+_RELEASED_BYTES = 1 << 18
+
+
+@dataclass
+class LoadedModel:
+    """What the subgraphs of one interpreter share."""
+
+    address: int | None
+    memos: dict[Hashable, Memo] = field(default_factory=dict)  # of its constants
+    lasting: Lasting = field(default_factory=dict)
+    pages: FilePages = field(default_factory=FilePages)
 
 
 def model_of(context: abi.Context) -> int | None:
@@ -33,15 +47,12 @@ def model_of(context: abi.Context) -> int | None:
     return next((raw.allocation for raw in tensors if raw.allocation), None)
 
 
-def read_nodes(context: abi.Context, memos: dict[Hashable, Memo]) -> list[Node]:
-    """The execution plan. The runtime answers only while the delegate's Prepare runs.
-
-    `memos` are those of the model's constants, which other subgraphs may use too.
-    """
+def read_nodes(context: abi.Context, model: LoadedModel) -> list[Node]:
+    """The execution plan. The runtime answers only while the delegate's Prepare runs."""
     handle, plan = ctypes.byref(context), abi.IntArray()
     if context.GetExecutionPlan(handle, plan) != abi.OK:
         raise RuntimeError("the runtime did not give its execution plan")
-    tensor_at = functools.cache(lambda index: _read_tensor(context, index, memos))
+    tensor_at = functools.cache(lambda index: _read_tensor(context, index, model))
     nodes, describe = [], context.GetNodeAndRegistration
     pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
     for index in abi.read_array(plan):
@@ -139,7 +150,7 @@ def _read_quantization(raw: abi.Tensor) -> Quantization:
     return Quantization(scales, abi.read_array(affine.zero_points) or [0], affine.axis)
 
 
-def _read_tensor(context: abi.Context, index: int, memos: dict[Hashable, Memo]) -> Tensor:
+def _read_tensor(context: abi.Context, index: int, model: LoadedModel) -> Tensor:
     if not 0 <= index < context.tensors_size:
         return Tensor(UINT8, (), index=index, defect="does not exist")
     raw = context.tensors[index]
@@ -163,5 +174,7 @@ def _read_tensor(context: abi.Context, index: int, memos: dict[Hashable, Memo]) 
         if tensor.data is None:
             tensor.defect = "is larger than its buffer"
         elif raw.bytes >= _SHARED_BYTES:
-            tensor.memo = memos.setdefault((raw.data, dtype, shape, quantization.key), tensor.memo)
+            key = (raw.data, dtype, shape, quantization.key)
+            tensor.memo = model.memos.setdefault(key, tensor.memo)
+            tensor.release = model.pages.release if raw.bytes >= _RELEASED_BYTES else None
     return tensor

@@ -14,7 +14,6 @@ from ..numerics.scaling import UNSCALED, scaling_of
 from ..steps.mapping import broadcast_shape
 from ..steps.products.batches import BatchedGemm
 from ..steps.products.gemm import Gemm
-from ..steps.products.matrix_vector import MatrixVector, reads_in_place
 from ..steps.products.panels import Matrices
 from ..steps.products.patches import Geometry
 from ..steps.products.tiling import variable_width
@@ -52,8 +51,6 @@ class FullyConnected(Operator):
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
         scaling = scaling._replace(in_float64=True)
         geometry = Geometry.matrix(source.size // depth, depth)
-        if reads_in_place(geometry.rows, weights, target.tier):
-            return [MatrixVector(source, node.output, weights, scaling, target.tier)]
         elements = weights.elements[None]
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
         return [*weights.steps, product]

@@ -54,6 +54,7 @@ class Tensor:
     index: int = -1  # in the runtime's subgraph; -1 for tensors of our own
     data: Array | None = None  # the value, if it is the same for all the shapes of a plan
     memo: Memo | None = None  # goes with `data`
+    release: Callable[[Array], None] | None = None  # gives back the memory of a part that was read
     padded: bool = False  # whether `data` is aligned and followed by SLACK
     sizes: Array | None = None  # the value as Sizes, if it follows from variable dimensions
     lasting: Hashable = None  # if set, it names memory that starts as zeros and outlives each run

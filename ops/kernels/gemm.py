@@ -17,7 +17,7 @@ from .epilogue import store_tile
 def gemm(
     isa: Isa, rounding: Rounding, dot: Dot, shape: GemmTile, loops: bool, tail: int | None
 ) -> LoopNest:
-    height, width, together, ragged = shape
+    height, width, ragged = shape
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
     ply_size = vectors * isa.lanes * dot.depth
 
@@ -42,16 +42,16 @@ def gemm(
     def multiply_segment(
         args: GemmCall,
         starts: list[Pointer],
-        totals: list[Grid],
-        weights: list[Pointer],
+        totals: Grid,
+        weights: Pointer,
         ahead: list[Pointer],
     ) -> Any:
         def advance(plies: int, state: Any) -> Any:
             totals, starts, weights, ahead = state
             return (
-                [multiplier.multiply(t, starts, w, plies) for t, w in zip(totals, weights)],
+                multiplier.multiply(totals, starts, weights, plies),
                 [start + plies * dot.depth for start in starts],
-                [panel + plies * ply_size for panel in weights],
+                weights + plies * ply_size,
                 ahead,
             )
 
@@ -74,13 +74,12 @@ def gemm(
     @tile
     def multiply_tile(args: GemmCall, row: Value, panel: Value) -> None:
         numbers = row_numbers(args)
-        panels = [panel, *(minimum(panel + n, args.panels - 1) for n in range(1, together))]
-        weights = [args.weights + number * args.panel_size for number in panels]
-        totals = [multiplier.begin(initial_totals(args, row, number * width)) for number in panels]
+        lane, weights = panel * width, args.weights + panel * args.panel_size
+        totals = multiplier.begin(initial_totals(args, row, lane))
         # Each tile asks for its share of the next panel, a little at every turn.
         ahead: list[Pointer] = []
         if args.prefetch_step is not None:
-            ahead = [(weights[0] + args.panel_size).view(UINT8) + row * args.prefetch_share]
+            ahead = [(weights + args.panel_size).view(UINT8) + row * args.prefetch_share]
         if args.row_offsets:
             offsets = [(args.row_offsets + row + number).load() for number in numbers]
 
@@ -95,18 +94,15 @@ def gemm(
             # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
             starts = [(first + n * args.source_pitch).disguised() for n in numbers]
             totals, *_ = multiply_segment(args, starts, totals, weights, ahead)
-        for number, grid in zip(panels, totals):
-            corner = row * args.target_pitch + number * width
-            places = [corner + n * args.target_pitch for n in numbers[:height]]
-            store_tile(
-                isa, rounding, args, multiplier.end(grid)[:height], number * width, places, width
-            )
+        corner = row * args.target_pitch + lane
+        places = [corner + number * args.target_pitch for number in numbers[:height]]
+        store_tile(isa, rounding, args, multiplier.end(totals)[:height], lane, places, width)
 
     def nest(args: GemmCall) -> None:
         last = args.rows - height
         if ragged and last < 0:
             last = 0
-        for panel in range(0, args.panels, together):
+        for panel in range(args.panels):
             row = 0
             while row < args.rows:
                 # The last tile steps back to stay whole, and stores some rows a second time.

@@ -36,8 +36,7 @@ class StoringCall(Call):
 
 class GemmTile(NamedTuple):
     height: int
-    width: int  # of a panel
-    panels: int = 1  # side by side, when few rows would leave the multipliers waiting
+    width: int
     ragged: bool = False  # whether a call may have fewer rows than the tile
 
 
@@ -63,24 +62,6 @@ class GemmCall(StoringCall, builder="gemm.gemm"):
     row_terms: MaybeAddress = ABSENT  # a vector for each row, added to its accumulators
     prefetch_share: MaybeInteger = ABSENT  # bytes of the next panel, for each row
     prefetch_step: MaybeInteger = ABSENT  # and for each turn
-
-
-MATRIX_VECTOR_TURN = 64  # bytes of each row of weights, and so the least depth
-
-
-class MatrixVectorCall(StoringCall, builder="matrix_vector.matrix_vector"):
-    """Blocks of one vector of channels, from weights as the model stores them."""
-
-    dot: Dot
-    source: Address
-    weights: Address
-    source_zero: Integer
-    weight_zero: Integer
-    rows: Integer
-    depth: Integer
-    channels: Integer
-    first_block: Integer
-    stop_block: Integer
 
 
 class DepthwiseTile(NamedTuple):

@@ -19,10 +19,10 @@ from ..weights import Weights
 from .blocking import plan_blocks
 from .panels import Matrices, pack_panels
 from .patches import Geometry, PatchBlock, segment_length
-from .tiling import TYPICAL_ROWS, Run, tile_of
+from .tiling import TYPICAL_ROWS, Run
 
 _ROW_SUM_TILE_ROWS = 8
-BYTES_FETCHED_PER_CYCLE = 16
+_BYTES_FETCHED_PER_CYCLE = 16
 
 
 class Gemm(WeightedStep):
@@ -69,7 +69,7 @@ class Gemm(WeightedStep):
         fetched = estimate(self.layout.matrix_bytes) * columns / estimate(self.layout.across)
         fetched += 2 * rows * estimate(self.patches.row_bytes)
         multiplying = super().cost(round_up(rows, self.heights[0]), columns)
-        return multiplying + fetched / BYTES_FETCHED_PER_CYCLE
+        return multiplying + fetched / _BYTES_FETCHED_PER_CYCLE
 
     def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Blocks of patches, each with the first weight matrix that applies to it."""
@@ -148,15 +148,13 @@ class Gemm(WeightedStep):
 
     def _tiles(self, walk: Walk, run: Run, height: int, rows: Size) -> Iterator[GemmTile]:
         """One tile serves any number of rows, but would do a single one many times over."""
-        height = min(height, highest(rows))
         for least in walk.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
-            yield tile_of(
-                self.tier, self.layout.dot, run, height if least > 1 else 1, lowest(rows) < height
-            )
+            tallest = min(height, highest(rows)) if least > 1 else 1
+            yield GemmTile(tallest, run.width, ragged=max(lowest(rows), 1) < tallest)
 
     def _prefetching(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> dict[str, Any]:
         """Spread the next panel's bytes over the rows of this one, and the turns of each tile."""
-        if not self.prefetches or shape.height == 1 or shape.panels > 1:
+        if not self.prefetches or shape.height == 1:
             return {}
         share = ceil_div(panel_bytes, rows)
         turns = larger(self.layout.plies // self.layout.dot.unroll * self.layout.segments, 1)

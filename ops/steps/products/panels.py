@@ -32,7 +32,7 @@ from ..weights import Weights, pad_axis
 from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
-MATRIX_VECTOR_ROWS = 4
+_MATRIX_VECTOR_ROWS = 4
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
 
@@ -143,21 +143,26 @@ def _pack(
         return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
 
     dot, excess, fits_bytes = _choose_dot(target.tier, weights, chunks)
-    dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes else dot.weight
+    dtype = INT8 if rows <= _MATRIX_VECTOR_ROWS and fits_bytes else dot.weight
     layout = _lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
-    packed, sums = [], []
+    packed, sums, release = [], [], weights.tensor.release
     for width, count, first_channel in layout.runs:
         panels, together = int(count), chunk_channels // width + 1
         shape = (matrices, panels, segments, int(layout.plies), round_up(width, lanes), dot.depth)
         whole = zeros(shape, INT32 if weights.tensor.data is None else dtype)
         for first in range(0, panels, together):
             into = whole.value[:, first : first + together]
-            part = segmented(first_channel + first * width, into.shape[1] * width)
+            start = first_channel + first * width
+            part = segmented(start, into.shape[1] * width)
             _arrange(part + excess if excess else part, into)
             if dot.is_bytewise:
                 sums.append(np.add.reduce(part, (2, 3), INT64))
+            if release:
+                release(elements[:, start : start + into.shape[1] * width])
         packed.append(weights.pack(whole.value, dtype) if weights.tensor.data is None else whole)
 
+    if release:
+        release(weights.tensor.value)
     row_sum_panel = None
     if excess:
         row_sum_panel = zeros((1, 1, segments, int(layout.plies), lanes, dot.depth), INT8)

@@ -6,14 +6,12 @@ import functools
 from typing import NamedTuple
 
 from ...core.algebra import Size
-from ...core.sizes import ceil_div, fixed_or, remembered, round_up
+from ...core.sizes import ceil_div, round_up
 from ...core.tiers import Dot, Target, Tier
-from ...signatures.products import GemmTile
 
 _MOST_ROWS = 8  # each row takes an address register
 _FMA_LATENCY = 4
-_FEW_ROWS = 5
-_BUSY_ACCUMULATORS = 8  # it takes this many to hide the latency of the multiplies
+_FEW_ROWS = 3
 # These stand in for variable numbers. Every height of tile divides the first.
 TYPICAL_ROWS, TYPICAL_PLIES = 840, 64
 
@@ -34,8 +32,13 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
     if target.threads > 1 and rows < 4 * _MOST_ROWS * target.threads:
         # With few rows the threads share out panels, so each needs a couple.
         widest = min(widest, max(channels // (2 * target.threads * tier.lanes), 2))
-    if rows < _FEW_ROWS:  # a tile then spans several panels, so let those suit other shapes
-        rows = TYPICAL_ROWS
+    # Few rows like wide panels, but the same panels must serve any later shape well.
+    while (
+        widest > 1
+        and rows < _FEW_ROWS
+        and _registers(tier, dot, _FEW_ROWS, widest) > tier.registers
+    ):
+        widest -= 1
     candidates = []
     for vectors in range(1, widest + 1):
         width = vectors * tier.lanes
@@ -72,13 +75,6 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
         (ceil_div(rows, height) * _tile_cycles(tier, dot, height, vectors, plies), height)
         for height in heights
     )
-
-
-@remembered
-def tile_of(tier: Tier, dot: Dot, run: Run, height: int, ragged: bool) -> GemmTile:
-    accumulators = round_up(height, dot.row_multiple) * ceil_div(run.width, tier.lanes)
-    together = min(max(_BUSY_ACCUMULATORS // accumulators, 1), fixed_or(run.panels, 1))
-    return GemmTile(height, run.width, together, ragged and height > 1)
 
 
 def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:

@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 from models import Model, random_quantization, random_values
 from oracle import check
-from planning import watching
 
-from tflite_accel.ops.steps.products import matrix_vector
+from tflite_accel.ops.steps.products import panels
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
@@ -30,16 +29,11 @@ def test_fully_connected(tier, dtype, case, rng):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
-@pytest.mark.parametrize("depth", [64, 201])
-def test_large_weights_are_read_in_place(tier, dtype, depth, rng, monkeypatch):
-    monkeypatch.setattr(matrix_vector, "_LEAST_BYTES", 0)
+def test_weights_are_packed_in_chunks(tier, dtype, rng, monkeypatch):
+    monkeypatch.setattr(panels, "_CHUNK_ELEMENTS", 3000)
     model = Model()
-    source = model.input((rng.integers(1, 5), depth), dtype, **random_quantization(rng, dtype))
-    product = layers.fully_connected(model, rng, source, depth)
-    built = model.build(model.add("ADD", [product, source], model.like(source), "Add"))
-    with watching() as seen:
-        check(built, tier, threads=2)
-    assert any(str(variant.kernel).startswith("matrix_vector") for variant in seen.kernels)
+    source = model.input((rng.integers(1, 5), 43), dtype, **random_quantization(rng, dtype))
+    check(model.build(layers.fully_connected(model, rng, source, 333)), tier, threads=2)
 
 
 def test_fully_connected_with_scales_that_differ_a_hundredfold(tier, rng):
