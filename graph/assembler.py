@@ -62,12 +62,12 @@ class Assembler(Walk):
         """It must come before anything uses the variables in its shape or its value."""
         code, values = self._code, []
         if tensor.is_known:
-            known = tensor.known
-            values = (
-                (known if tensor.data is None else known.view(f"i{known.itemsize}"))
-                .ravel()
-                .tolist()
+            bits = (
+                tensor.known
+                if tensor.data is None
+                else tensor.data.view(f"i{tensor.dtype.itemsize}")
             )
+            values = bits.ravel().tolist()
         sizes = [*tensor.shape, *values]
         first = code.row([estimate(size) for size in sizes])
         for register, size in enumerate(sizes, first):
@@ -103,15 +103,13 @@ class Assembler(Walk):
     def _new_place(self, tensor: Tensor) -> tuple[int, Size]:
         if tensor.sizes is not None:
             words: list[Size] = tensor.sizes.ravel().tolist()
-            if tensor.dtype == INT32:
+            if tensor.dtype == INT32:  # two to a register
                 words = [a % 2**32 + b * 2**32 for a, b in zip(words[::2], [*words[1::2], 0])]
             return REGISTERS_BASE, 8 * self._code.row(words)
         base = self._code.shared()
         if tensor.lasting:
             return self.plan.lasting.setdefault((tensor.lasting, int(tensor.nbytes)), base), 0
-        self.plan.constants.append(
-            (tensor.value if tensor.padded else np.ascontiguousarray(tensor.value), base)
-        )
+        self.plan.constants.append((np.ascontiguousarray(tensor.value), base))
         return base, 0
 
     def repeat(self, count: Size) -> Iterable[Size]:

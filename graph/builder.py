@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from ..ops.core.elements import DType
 from ..ops.core.errors import Unsupported, require
-from ..ops.core.model import Array, Memo, Node, Tensor
+from ..ops.core.model import Node, Tensor
 from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator, operators
 from ..ops.core.sizes import Shape, product, remembered
@@ -21,6 +21,7 @@ from .inference import (
 )
 
 _MOST_STORED_BYTES = 2**31 - 1
+_MOST_COMPARED = 64  # elements of a constant that is known by its value, such as a permutation
 
 
 @dataclass
@@ -58,7 +59,7 @@ def select(nodes: list[Node], evaluate: Evaluate, in_loop: bool = False) -> Sele
         # The runtime would reorder such a graph to partition it, or crash on its cycle.
         reason = f"{culprit} writes a tensor that was already read or written"
         return Selection(declined=[(node, reason) for node in nodes])
-    copied, copies = copy_nodes(nodes)
+    copied, _ = copy_nodes(nodes)
     trial, reasons = _Trial(evaluate, in_loop), {}
     for node in copied:
         try:
@@ -77,16 +78,30 @@ def select(nodes: list[Node], evaluate: Evaluate, in_loop: bool = False) -> Sele
             read_by_runtime.update(node.inputs)
 
     selection = Selection()
-    for node in nodes:
+    for node, tried in zip(nodes, copied):
         if node.index in reasons:
             selection.declined.append((node, reasons[node.index]))
             continue
         selection.accepted.append(node)
-        for tensor in node.outputs:
-            folded = copies[tensor]
-            if folded.data is not None and folded not in trial.from_shapes:
+        if tried.output.data is not None and tried.output not in trial.from_shapes:
+            for tensor, folded in zip(node.outputs, tried.outputs):
                 tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
+            if (memo := tried.inputs[0].memo) is not None:
+                memo[_folding_key(tried)] = [(t.data, t.memo) for t in tried.outputs]
     return selection
+
+
+def _folding_key(node: Node) -> Hashable:
+    """Under which the memo of its first input has the node's results."""
+    others = tuple(
+        (
+            t.memo if t.size > _MOST_COMPARED else (t.dtype, t.shape, t.value.tobytes()),
+            t.quantization.key,
+        )
+        for t in node.inputs[1:]
+    )
+    results = tuple((tensor.dtype, tensor.quantization.key) for tensor in node.outputs)
+    return node.name, node.options, others, results
 
 
 def _first_overwriter(nodes: list[Node]) -> Node | None:
@@ -132,7 +147,7 @@ class _Trial:
                 if not (has_kernels(node, operator) and self.from_shapes.intersection(given)):
                     self._fold(node, operator)
         except Unsupported:
-            if not resizable:
+            if not (resizable and has_kernels(node, operator)):
                 raise
         for tensor in node.outputs:
             tensor.resizable = resizable
@@ -143,20 +158,15 @@ class _Trial:
 
     def _fold(self, node: Node, operator: Operator) -> None:
         """Signatures that fold the same constants share the results, and what is packed of them."""
-        memos = tuple([tensor.memo for tensor in node.inputs])
         if operator.reads_only_shapes:
             fold(node, self.evaluate)
-        if operator.reads_only_shapes or None in memos:
-            return
-
-        def values() -> list[tuple[Array | None, Memo | None]]:
-            fold(node, self.evaluate)
-            return [(tensor.data, tensor.memo) for tensor in node.outputs]
-
-        results = tuple((tensor.dtype, tensor.quantization.key) for tensor in node.outputs)
-        key = (node.name, repr(node.options), memos, results)
-        for tensor, (data, memo) in zip(node.outputs, node.inputs[0].once(key, values)):
-            tensor.data, tensor.memo = data, memo
+        elif all(tensor.data is not None for tensor in node.inputs):
+            memo, key = node.inputs[0].memo, _folding_key(node)
+            if memo and key in memo:
+                for tensor, (data, derived) in zip(node.outputs, memo[key]):
+                    tensor.data, tensor.memo = data, derived
+            else:
+                fold(node, self.evaluate)
 
     def note_declined(self, node: Node) -> None:
         """The model marks a dimension as unknown. Integers that arrive at run time may set it."""

@@ -57,7 +57,7 @@ def guard_overreads(steps: list[Step], aliases: Aliases, external: set[Tensor]) 
         for position, tensor in enumerate(step.inputs if step.overreads else ()):
             owner, _ = aliases.resolve(tensor)
             if owner.data is not None and not owner.padded:
-                owner.data, owner.padded = _padded(owner), True
+                owner.data, owner.padded, owner.release = _padded(owner), True, None
             elif owner in external:
                 if tensor not in copies:
                     copies[tensor] = tensor.like(tensor.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..ops.core.algebra import Algebra
@@ -48,12 +49,8 @@ def plan_partition(
     if target.fuse:
         nodes = tabulate(rewrite(nodes, REWRITES), outputs, evaluate)
     steps = [step for node in nodes for step in lower(node, target)]
-    results = []
-    for tensor in outputs:
-        if tensor.is_known:
-            steps.append(Move(tensor, tensor.like(tensor.shape)))
-            steps[-1].output.index, tensor = tensor.index, steps[-1].output
-        results.append(tensor)
+    results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
+    steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
     return plan_steps(assembler, steps, [t for t in inputs if not t.is_known], results, target)
 
 

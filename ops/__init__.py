@@ -1,1 +1,1 @@
-"""Operators: what each accepts, its output shapes, and the kernel calls that compute it."""
+"""Operators: what each accepts, its output shapes, and the steps and kernels that compute it."""

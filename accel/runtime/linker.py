@@ -54,27 +54,11 @@ class Program:
         if is_parallel:
             pool.start()
 
-        self.registers = constant(np.array(plan.registers, INT64)).value
-        self.registers[REGISTERS_BASE] = self.registers.ctypes.data
-        for register, entry in zip(plan.kernels.values(), entries):
-            self.registers[register] = entry
-        for values, register in plan.constants:
-            self.registers[register] = address_of(values)
         self._lasting = lasting
-        for (name, nbytes), register in plan.lasting.items():
-            self.registers[register] = address_of(
-                lasting.setdefault((name, nbytes), allocate(nbytes))
-            )
-
-        # What the runtime raises if a kernel of the stage fails. It is a printf format.
-        self._failures = {
-            failure: np.frombuffer(
-                f"tflite-accel: {failure}\n\0".replace("%", "%%").encode(), UINT8
-            )
-            for failure in {stage.failure for stage in plan.stages}
-        }
-        messages = {failure: address_of(text) for failure, text in self._failures.items()}
+        self.registers = self._bound_registers(entries)
         joined = plan if timed else plan.with_serial_stages_joined()
+        self._messages = {text: _message(text) for text in {stage.failure for stage in plan.stages}}
+        messages = {text: message.ctypes.data for text, message in self._messages.items()}
         stages = [(*stage[:3], messages[stage.failure]) for stage in joined.stages]
         self._tables = {
             "code": np.array(joined.code, INT32),
@@ -86,9 +70,9 @@ class Program:
         }
         self._timings = records(TIMING, len(plan.tasks) * timed)
         self.record = records(PROGRAM)
-        self.address = address_of(self.record)
+        self.address = self.record.ctypes.data
         for name, value in {
-            **{name: address_of(table) for name, table in self._tables.items()},
+            **{name: table.ctypes.data for name, table in self._tables.items()},
             **dict(zip(("interpret", "run_task"), entries[len(plan.kernels) :])),
             "stage_count": len(stages),
             "own_bytes": plan.own_bytes,
@@ -97,9 +81,21 @@ class Program:
             "input_count": len(plan.inputs),
             "binding_count": len(plan.inputs) + len(plan.outputs),
             "pool": pool.address,
-            "timings": address_of(self._timings) if timed else 0,
+            "timings": self._timings.ctypes.data if timed else 0,
         }.items():
             self.record[name] = value
+
+    def _bound_registers(self, entries: list[int]) -> Array:
+        plan, registers = self.plan, constant(np.array(self.plan.registers, INT64)).value
+        registers[REGISTERS_BASE] = registers.ctypes.data
+        for register, entry in zip(plan.kernels.values(), entries):
+            registers[register] = entry
+        for values, register in plan.constants:
+            registers[register] = values.ctypes.data
+        for (name, nbytes), register in plan.lasting.items():
+            state = self._lasting.setdefault((name, nbytes), allocate(nbytes))
+            registers[register] = state.ctypes.data
+        return registers
 
     def size(self, size: int | Register) -> int:
         """For the shapes that the program was last sized to."""
@@ -123,17 +119,18 @@ class Program:
         that the plan was made on. Returns whether every kernel succeeded."""
         self.make_room()
         for binding, memory in zip(self.plan.inputs + self.plan.outputs, tensors, strict=True):
-            self.registers[binding.base] = address_of(memory)
+            self.registers[binding.base] = memory.ctypes.data
         self.record["binding_count"] = 0
         slot = records(SLOT)
         slot["program"], slot["ready"] = self.address, 1
         (entry,) = entry_points([c_function(InvokeCall, self.workspace.pool.tier)])
         invoke = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(entry)
-        return not invoke(None, ctypes.byref(abi.Node(user_data=address_of(slot))))
+        return not invoke(None, ctypes.byref(abi.Node(user_data=slot.ctypes.data)))
 
 
-def address_of(values: Array) -> int:
-    return values.ctypes.data
+def _message(failure: str) -> Array:
+    """What the runtime raises if a kernel of the stage fails. It is a printf format."""
+    return np.frombuffer(f"tflite-accel: {failure}\n\0".replace("%", "%%").encode(), UINT8)
 
 
 def evaluate(node: Node, target: Target) -> list[Array] | None:

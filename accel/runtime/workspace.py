@@ -25,5 +25,7 @@ class Workspace:
 
     def _grow(self, name: str, size_name: str, nbytes: int, count: int) -> None:
         if name not in self._areas or nbytes > self.record[size_name]:
+            if name in self._areas:  # what grows once grows again, and untouched pages are free
+                nbytes = round_up(nbytes + nbytes // 4, _PAGE)
             self._areas[name] = area = allocate(nbytes * count)
             self.record[name], self.record[size_name] = area.ctypes.data, nbytes

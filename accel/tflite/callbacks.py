@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import gc
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -18,7 +16,7 @@ from ..logs import log
 from ..ops.core.errors import Unsupported
 from ..options import Options
 from ..runtime.linker import node_entries
-from . import abi
+from . import abi, collector
 from .claims import Claims
 from .layout import require_known_layout
 from .partition import Partition, Subgraph
@@ -50,18 +48,6 @@ def return_struct(address: int) -> None:
     _spare_structs[options].append(address)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects and no cycles. Searching those took a quarter of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Callable[..., int]:
     """Turn `function(context, ...)` into the address of a C function that lets nothing escape."""
 
@@ -70,7 +56,7 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
             try:
                 if interrupts.is_pending():  # the runtime retries after some failures
                     return on_failure
-                with np.errstate(all="ignore"), _collector_paused():  # whatever the host has set
+                with np.errstate(all="ignore"):  # whatever the host has set
                     return function(abi.Context.from_address(address), *arguments) or abi.OK
             except Unsupported as reason:
                 message = str(reason)
@@ -91,7 +77,8 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
 def _claim(context: abi.Context, delegate: int) -> None:
     require_known_layout(context)
     claims = _claims[delegate]
-    subgraph = claims.choose_nodes(context)
+    with collector.paused_for(context.tensors_size):
+        subgraph = claims.choose_nodes(context)
     if subgraph.nodes:
         _replace_nodes(context, subgraph, delegate)
     claims.write_dot()

@@ -22,10 +22,10 @@ from ..ops.core.errors import Unsupported
 from ..ops.core.model import Node
 from ..ops.core.tiers import Target
 from ..report import DeclinedNode, PartitionReport, SourceNode
-from ..runtime.linker import Program, address_of, evaluate
+from ..runtime.linker import Program, evaluate
 from ..runtime.structs import NEED_PLAN, NEED_ROOM, SLOT, records
 from ..runtime.workspace import Workspace
-from . import abi
+from . import abi, collector
 from .describe import fused_steps
 from .reader import LoadedModel, view_data
 
@@ -63,7 +63,7 @@ class Partition:
         self.outputs = [t for t in outputs if t.data is None or t.index in subgraph.outputs]
         self._indices = np.array([t.index for t in (*self.watched, *self.outputs)], INT64)
         self.slot = records(SLOT)
-        self.slot["tensors"] = address_of(self._indices)
+        self.slot["tensors"] = self._indices.ctypes.data
         self.slot["watched_count"], self.slot["output_count"] = len(self.watched), len(self.outputs)
         self._programs: dict[int, Program] = {}  # by address, the oldest first
         self._history, self._plans_made = History(), 0
@@ -128,5 +128,5 @@ class Partition:
         inputs, outputs = ([copies[t] for t in group] for group in (self.inputs, self.outputs))
         target = self.subgraph.target
         run = functools.partial(evaluate, target=target)
-        with contextlib.closing(algebra):
+        with contextlib.closing(algebra), collector.paused_for(context.tensors_size):
             return plan_partition(nodes, inputs, outputs, algebra, target, run)

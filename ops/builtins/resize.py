@@ -27,7 +27,7 @@ from ..steps.bilinear import (
 from ..steps.move import Move
 from ..steps.pick import Pick
 
-_LONGEST_SIDE = 1 << 20  # keeps the reference's fixed-point positions within int32
+_LONG_SIDE = 1 << 20  # below it the reference's fixed-point positions stay within int32
 
 
 def _ratio(node: Node, axis: int, outputs: int) -> tuple[int, int]:
@@ -59,8 +59,9 @@ def _samples(node: Node, axis: int, fused: bool) -> Samples:
     return Samples(lower.astype(INT64), upper.astype(INT64), positions - lower)
 
 
-def _has_variable_sides(node: Node) -> bool:
-    return varies(*node.inputs[0].shape[1:3], *node.output.shape[1:3])
+def _samples_at_each_run(node: Node) -> bool:
+    sides = *node.inputs[0].shape[1:3], *node.output.shape[1:3]
+    return varies(*sides) or any(side >= _LONG_SIDE for side in sides)
 
 
 def _pick_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
@@ -95,16 +96,13 @@ class _Resize(Operator):
     def shapes(self, node: Node) -> list[Shape]:
         source, size = node.inputs[0], integers(node.inputs[1], 2)
         require(source.rank == 4, "its input does not have rank 4")
-        require(
-            all(0 < side < _LONGEST_SIDE for side in (*size, *source.shape[1:3])),
-            f"a height or width is not between 0 and {_LONGEST_SIDE}",
-        )
+        require(all(side > 0 for side in (*size, *source.shape[1:3])), "a height or width is 0")
         return [(source.shape[0], *size, source.shape[3])]
 
 
 class ResizeNearest(_Resize):
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if _has_variable_sides(node):
+        if _samples_at_each_run(node):
             down, across = SampleTable(node, 1), SampleTable(node, 2)
             return [down, across, *_pick_pixels(node, down.output, across.output)]
         rounded = round_half_away if node.options.align_corners else np.floor
@@ -117,6 +115,11 @@ class ResizeNearest(_Resize):
         return _pick_pixels(node, nearest(1), nearest(2))
 
 
+def _require_short_sides(*shapes: Shape) -> None:
+    short = all(side < _LONG_SIDE for shape in shapes for side in shape[1:3])
+    require(short, f"a height or width is {_LONG_SIDE} or more")
+
+
 class ResizeBilinear(_Resize):
     def check(self, node: Node) -> None:
         super().check(node)
@@ -126,16 +129,21 @@ class ResizeBilinear(_Resize):
         if size.data is not None and not source.resizable:
             # A rounded step can overshoot. If that first shows after a resize, the edge repeats.
             (shape,) = self.shapes(node)
+            _require_short_sides(source.shape, shape)
+            ends = (_bilinear_positions(node, axis, int(shape[axis]))[-1] for axis in (1, 2))
             require(
-                all(
-                    _bilinear_positions(node, a, int(shape[a]))[-1] < source.shape[a]
-                    for a in (1, 2)
-                ),
+                all(end < side for end, side in zip(ends, source.shape[1:3])),
                 "the reference kernel reads past the edge of its input",
             )
 
+    def shapes(self, node: Node) -> list[Shape]:
+        (shape,) = super().shapes(node)
+        if node.output.dtype == INT8:
+            _require_short_sides(node.inputs[0].shape, shape)
+        return [shape]
+
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if _has_variable_sides(node):
+        if _samples_at_each_run(node):
             return blend_samples(node, None, target)
         samples = [_samples(node, axis, reference_fuses(target.tier)) for axis in (1, 2)]
         if all(np.array_equal(axis.lower, axis.upper) for axis in samples):

@@ -16,12 +16,13 @@ from ..core.operands import (
     require_type_kept,
 )
 from ..core.registry import Operator, register, require_same_type
-from ..core.sizes import Shape, ceil_div, is_one, product
+from ..core.sizes import Shape, ceil_div, product, surely
 from ..core.step import Step
 from ..core.tiers import Target
-from ..steps.mapping import broadcast_shape, lined_up
+from ..steps.mapping import Formula, broadcast_shape, map_elements
+from ..steps.move import Move
 from ..steps.progression import Progression
-from ..steps.strided import View, copy, fill
+from ..steps.strided import View, fill
 
 _MOST_SEGMENTS = 64
 
@@ -156,10 +157,10 @@ class BroadcastTo(Operator):
         return [wanted]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, whole = node.inputs[0], node.output.shape
-        view = View.of(source, lined_up(source.shape, whole))
-        strides = tuple(0 if is_one(size) else by for size, by in zip(view.shape, view.strides))
-        return copy(View(source, whole, strides), node.output)
+        source, output = node.inputs[0], node.output
+        if surely(source.size == output.size):
+            return [Move(source, output)]
+        return map_elements(Formula("copy", {}), [source], output, target)
 
 
 register(

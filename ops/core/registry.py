@@ -32,7 +32,7 @@ class Operator:
     options: Sequence[tuple[Any, ...]] = ()
     # Operands whose values `shapes` and `lower` read. They must follow from constants and shapes.
     value_inputs: tuple[int, ...] = ()
-    values_may_arrive = False  # or else they may be inputs of the partition
+    values_may_arrive = False  # whether they may also be inputs of the partition
     fixed_inputs: tuple[int, ...] = ()  # operands, such as filters, whose shapes are never variable
     reads_only_shapes = False
     elementwise = False  # up to broadcasting; chains of these on 8 bits become one table

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..core.elements import FLOAT32, INT32, UINT8
+from ..core.elements import INT32, UINT8, dispatch
 from ..signatures.reducing import SearchCall
 from ..simd.loops import across_lanes, cover, pairwise, quotient
 from ..simd.portable import Isa
@@ -17,7 +17,7 @@ _INFINITY_BITS = 0x7F800000
 def _keys(args: SearchCall, values: Value) -> Value:
     """int32s in the order of the search. A NaN loses to everything, and the zeros are equal."""
     flip = args.flip.astype(INT32)
-    if values.dtype != FLOAT32:
+    if dispatch(values.dtype, floats=False, quantized=True, integers=True):
         return values.astype(INT32) ^ flip
     bits = values.view(INT32)
     magnitude, sign = bits & _GREATEST, bits >> 31

@@ -37,7 +37,7 @@ def _divide(dividend: Value, divisor: Value) -> Value:
 
 def _floor_divide(dividend: Value, divisor: Value) -> Value:
     quotient = math("floor", dividend.astype("float64") / divisor.astype("float64"))
-    if dividend.dtype == FLOAT32:
+    if dispatch(dividend.dtype, floats=True, quantized=False, integers=False):
         return quotient.astype(FLOAT32)
     # The lowest value over -1 wraps. The runtime's answer varies with the CPU and the shape.
     return select(quotient < 2.0**31, quotient, -quotient).astype(INT32).astype(dividend.dtype)

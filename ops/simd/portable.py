@@ -110,7 +110,7 @@ class Isa:
         return self.rounding_shift(self.high_multiply(value << left, multiplier), right)
 
     def rescale_down(self, value: Value, planes: Mapping[str, Value], signed: bool) -> Value:
-        """`rescale` for right shifts of 1 or more, from the planes that `Scaling` packs.
+        """`rescale` for right shifts of 1 or more, from the planes that `scaling` packs.
 
         Unless `signed`, a negative result need only come out as some value of zero or less.
         The result is for `saturate_rescaled` alone, which may finish the work.
@@ -148,7 +148,7 @@ class Isa:
         return above_low + low.astype(UINT8)
 
     def load_table(self, table: Pointer) -> list[Value]:
-        """What `look_up` keeps in registers, of a table that `ops.lookup` packed."""
+        """What `look_up` keeps in registers, of a table that `steps.lookup` packed."""
         return []
 
     def look_up(self, indices: Value, table: Pointer, loaded: list[Value]) -> Value:

@@ -115,7 +115,7 @@ class Avx2(Isa):
         if indices.lanes != self.table_lanes:
             return super().look_up(indices, table, loaded)
         # vpshufb gives zero for a negative index. Stepping the index down by 16 lets a run of
-        # the 16 rows through, and `ops.lookup` packs differences whose xor is the entry.
+        # the 16 rows through, and `steps.lookup` packs differences whose xor is the entry.
         index, found = indices.view(INT8), scalar(0, UINT8)
         for row in range(16):
             entries = (table + 256 + 32 * row).load(32)

@@ -35,7 +35,7 @@ class WeightedStep(Step):
     takes_passes = True
     rounding: Rounding  # these two come from `pack_channels`, unless it computes in floats
     planes: Ref
-    bias: Ref
+    bias: Ref  # as does this, if it is of known integers
 
     def __init__(
         self, source: Tensor, output: Tensor, weights: Weights, scaling: Scaling, tier: Tier
@@ -116,8 +116,6 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
     largest = spread([255.0 * 255 * step.lanes.depth or math.inf for step in steps])
     largest += np.abs(biases, dtype=float)
     scalings = [Scaling(step.epilogue.bounds or (0, 0), *step.scaling[1:]) for step in steps]
-    starts = (counts.cumsum() - counts).tolist()
-    for (rounding, planes), start in zip(
-        pack_planes(tier, scalings, counts, real, largest), starts
-    ):
+    rescalings = pack_planes(tier, scalings, counts, real, largest)
+    for (rounding, planes), start in zip(rescalings, (counts.cumsum() - counts).tolist()):
         yield rounding, planes, packed.at(start)

@@ -69,35 +69,37 @@ def _matmul(**fields):
     )(model, rng, left, right)
 
 
-def attention(model, rng, source):
+def attention(model, rng, source, heads=3, size=8, keep_rank=False):
     """As Keras converts it, with a position table and a scale that follow from the length."""
-    shape = shape_of(model, source, 3)
+    shape, width = shape_of(model, source, 3), heads * size
     length = integers(model, "GATHER", [shape, 1], [], "Gather")
     positions = integers(model, "RANGE", [0, length, 1], [1], "Range")
-    table = model.constant(random_values(rng, (300, 24), "float32"))
+    table = model.constant(random_values(rng, (300, width), "float32"))
     looked_up = model.add("GATHER", [table, positions], model.like(source), "Gather")
     source = model.add("ADD", [source, looked_up], model.like(source), "Add")
 
     leading = integers(model, "GATHER", [shape, [0, 1]], [2], "Gather")
-    by_head = integers(model, "CONCATENATION", [leading, [3, 8]], [4], "Concatenation")
+    by_head = integers(model, "CONCATENATION", [leading, [heads, size]], [4], "Concatenation")
 
-    def heads(order):
-        projected = layers.fully_connected(model, rng, source, 24, keep_dims=True)
+    def by_heads(order):
+        projected = layers.fully_connected(model, rng, source, width, keep_dims=True)
         split = model.add("RESHAPE", [projected, by_head], model.like(source))
         return node("TRANSPOSE", order)(model, rng, split)[0]
 
-    (scores,) = _matmul()(model, rng, heads([0, 2, 1, 3]), heads([0, 2, 3, 1]))
+    (scores,) = _matmul()(model, rng, by_heads([0, 2, 1, 3]), by_heads([0, 2, 3, 1]))
     scale = model.add("CAST", [length], model.tensor([], "float32"))
     scores = model.add("DIV", [scores, scale], model.like(source), "Div")
     (shares,) = node("SOFTMAX", options="Softmax", beta=1.0)(model, rng, scores)
-    (mixed,) = _matmul()(model, rng, shares, heads([0, 2, 1, 3]))
+    (mixed,) = _matmul()(model, rng, shares, by_heads([0, 2, 1, 3]))
     (mixed,) = node("TRANSPOSE", [0, 2, 1, 3])(model, rng, mixed)
     joined = integers(
         model, "UNSORTED_SEGMENT_PROD", [shape_of(model, mixed, 4), [0, 1, 2, 2], 3], [3]
     )
     mixed = model.add("RESHAPE", [mixed, joined], model.like(source))
+    if keep_rank:
+        return [mixed]
     rows = integers(model, "REDUCE_PROD", [leading, [0]], [], "Reducer")
-    flat = integers(model, "PACK", [rows, 24], [2], "Pack", valuesCount=2)
+    flat = integers(model, "PACK", [rows, width], [2], "Pack", valuesCount=2)
     return [
         layers.fully_connected(
             model, rng, model.add("RESHAPE", [mixed, flat], model.like(source)), 20

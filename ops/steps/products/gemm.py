@@ -53,8 +53,10 @@ class Gemm(WeightedStep):
         self.layout = self.panels.layout
         self.take_filter(self.panels.packed, self.panels.lanes)
         blocking = plan_blocks(target, geometry, source.dtype, self.layout, rows)
-        self.patches, self.heights, self.prefetches, self.cycles, self.macs = blocking[:5]
-        self.scratch, self.overreads, self.window = blocking[5:]
+        self.patches, self.heights = blocking.patches, blocking.heights
+        self.prefetches, self.overreads = blocking.prefetches, blocking.overreads
+        self.cycles, self.macs = blocking.cycles, blocking.macs
+        self.scratch, self.window = blocking.scratch, blocking.window
         self.columns, self.row_multiple = groups * self.layout.across, self.patches.row_multiple
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
         self.inputs += self.patches.wait_for_tables(weights.steps)

@@ -41,7 +41,7 @@ class Matrices(NamedTuple):
     """Right matrices that arrive at run time, as [matrix, depth, channel]."""
 
     tensor: Tensor
-    shape: Shape  # as for `pack_panels`; it may have more channels than the tensor, which are zero
+    shape: Shape  # [matrix, channel, depth]; channels beyond the tensor's own are zeros
 
 
 class PanelLayout(NamedTuple):
@@ -115,7 +115,8 @@ def pack_panels(
     if weights.tensor.data is None:
         return _pack(target, weights, elements, groups, int(length), rows)
     whole = elements.size == weights.tensor.size
-    place = elements.shape, elements.strides, whole or elements.ctypes.data
+    start = 0 if whole else elements.ctypes.data - weights.tensor.data.ctypes.data
+    place = elements.shape, elements.strides, start
     key = ("panels", target.tier, weights.known, groups, int(length), place)
     return weights.tensor.once(
         key, lambda: _pack(target, weights, elements, groups, int(length), rows, key)

@@ -75,6 +75,15 @@ def test_size_at_run_time(name, rng):
         assert_same(run(ours, inputs), run(theirs, inputs))
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_long_signal_after_a_resize(name, rng):
+    model = Model()
+    source, size = model.input((1, 1, 4, 1), "float32"), model.input([2], "int32")
+    inputs = [random_values(rng, (1, 1, 600_000, 1), "float32"), np.int32([1, 1_200_000])]
+    check(model.build(resize(model, name, source, size, MODES[0])), inputs=inputs)
+
+
 def test_declines_where_the_reference_reads_past_its_input():
     model = Model()
     source = model.input((1, 33, 2, 1), "int8", 0.1)

@@ -116,7 +116,10 @@ def test_fill_and_broadcast_values_that_arrive_at_run_time(dtype, rng):
     wanted = model.constant([3, 5, 70], "int64")
     filled = model.add("FILL", [wanted, value], model.like(value), version=3)
     spread = model.add("BROADCAST_TO", [column, wanted], model.like(value), version=3)
-    check(model.build(filled, spread))
+    one = model.constant(random_values(rng, [1], dtype), **quantization)
+    large = model.constant([1100, 1000], "int32")  # too large to fold
+    everywhere = model.add("BROADCAST_TO", [one, large], model.like(value), version=3)
+    check(model.build(filled, spread, everywhere))
 
 
 def test_an_operator_for_sizes_leaves_data_to_the_runtime():
@@ -124,3 +127,11 @@ def test_an_operator_for_sizes_leaves_data_to_the_runtime():
     product = integers(model, "REDUCE_PROD", [model.input([4], "int32"), [0]], [], "Reducer")
     check(model.build(product), declined=["REDUCE_PROD"], delegate=delegate)
     assert delegate.report().declined[0].reason == "type int32 is not implemented, except on sizes"
+
+
+def test_sizes_that_cannot_be_folded_are_declined_even_if_the_input_is_resizable():
+    model, source, shape = start()
+    model.raw.tensors[source.index].shapeSignature = [-1] * 3
+    many = integers(model, "UNSORTED_SEGMENT_PROD", [shape, [0, 5, 99], 100], [100])
+    resolver = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+    check(model.build(many), declined=["SHAPE", "UNSORTED_SEGMENT_PROD"], resolver=resolver)
