@@ -1,0 +1,100 @@
+"""Time per call when each brings another input size, beside XNNPACK, and what new sizes cost.
+
+A call is what a signature runner does: resize, allocate, set the input and invoke. Kernels are
+compiled beforehand. The exit status is 1 if the delegate is the slower on the mean.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import common  # noqa: F401
+import layers
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+from models import VALID, Model
+from networks import mobilenet_v2
+from planning import watching
+from variable_models import attention
+
+import tflite_accel
+
+CALLS = 200
+
+
+def transformer() -> bytes:
+    model, rng = Model(), np.random.default_rng(0)
+    value = model.input((1, 128, 256), "float32")
+    for _ in range(4):
+        mixed = attention(model, rng, value, heads=4, size=64, keep_rank=True)[0]
+        value = model.add("ADD", [value, mixed], model.like(value), "Add")
+        wide = layers.fully_connected(model, rng, value, 1024, activation=1, keep_dims=True)
+        value = layers.fully_connected(model, rng, wide, 256, keep_dims=True)
+    return model.build(value)
+
+
+def spectrogram() -> bytes:
+    model, rng = Model(), np.random.default_rng(0)
+    samples = model.input((1, 1, 8000, 1), "float32")
+    window = {"taps": (1, 512), "stride": (1, 160), "padding": VALID}
+    parts = [layers.conv(model, rng, samples, 257, **window) for _ in range(2)]
+    squares = [model.add("SQUARE", [part], model.like(part)) for part in parts]
+    power = model.add("ADD", squares, model.like(parts[0]), "Add")
+    return model.build(layers.conv(model, rng, power, 32))
+
+
+# The model, and its input's shape for a share from 0 to 1 of the range of sizes.
+CASES: dict[str, tuple[Callable[[], bytes], Callable[[float], list[int]]]] = {
+    "transformer, 8 to 128 tokens": (transformer, lambda s: [1, 8 + round(120 * s), 256]),
+    "spectrogram, 1280 to 8000 samples": (spectrogram, lambda s: [1, 1, 1280 + round(6720 * s), 1]),
+    "MobileNetV2, 193 to 224 rows": (mobilenet_v2, lambda s: [1, 193 + round(31 * s), 224, 3]),
+}
+
+
+def call(interpreter: Interpreter, shape: list[int]) -> tuple[float, float]:
+    """Seconds to resize and allocate, and for the whole call."""
+    (detail,) = interpreter.get_input_details()
+    values = np.ones(shape, detail["dtype"])
+    start = time.perf_counter()
+    interpreter.resize_tensor_input(detail["index"], shape)
+    interpreter.allocate_tensors()
+    sized = time.perf_counter()
+    interpreter.set_tensor(detail["index"], values)
+    interpreter.invoke()
+    return sized - start, time.perf_counter() - start
+
+
+def measure(model: bytes, shapes: list[list[int]]) -> tuple[np.ndarray, int]:
+    """Milliseconds as [call, XNNPACK or ours, sizing or whole], and the plans that it took."""
+    pair = [
+        Interpreter(model_content=model, experimental_delegates=delegates)
+        for delegates in ([], [tflite_accel.Delegate()])
+    ]
+    for interpreter in pair:
+        call(interpreter, shapes[0])
+    with watching() as seen:
+        times = [[call(interpreter, shape) for interpreter in pair] for shape in shapes[1:]]
+    return np.array(times) * 1e3, len(seen.plans)
+
+
+def main() -> int:
+    ratios = []
+    for name, (build, shape_for) in CASES.items():
+        model, shares = build(), [1, *np.random.default_rng(0).random(CALLS)]
+        shapes = [shape_for(share) for share in shares]
+        measure(model, shapes[:10])
+        times, plans = measure(model, shapes)
+        theirs, ours = times[:, :, 1].mean(axis=0)
+        ratios.append(theirs / ours)
+        print(
+            f"{name:34} XNNPACK {theirs:.3f} ms, ours {ours:.3f} ms: {ratios[-1]:.2f}x."
+            f" Plans: {plans}, the slowest {times[:, 1, 0].max():.0f} ms."
+            f" A new size: {np.median(times[:, 1, 0]) * 1e3:.0f} us",
+            flush=True,
+        )
+    return int(statistics.geometric_mean(ratios) < 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
