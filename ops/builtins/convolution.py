@@ -1,24 +1,18 @@
-"""CONV_2D, CONV_3D and TRANSPOSE_CONV, all on the packed matrix product."""
+"""CONV_2D and CONV_3D, on the packed matrix product."""
 
 from __future__ import annotations
 
-import itertools
-
-import numpy as np
-
-from ..core.elements import FLOAT32, INT8, INT32
+from ..core.elements import FLOAT32, INT8
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import integers
 from ..core.registry import Operator, register
-from ..core.sizes import Shape, ceil_div, remembered
+from ..core.sizes import Shape, remembered
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import activation_range
 from ..numerics.scaling import scaling_of
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
-from ..steps.products.phases import PhaseGemm
 from ..steps.products.winograd import Winograd, pays_off
 from ..steps.weights import Weights, check_weighted, require_bias
 from ..steps.window import Axis, image_axes, slide
@@ -121,83 +115,4 @@ class Conv3D(Operator):
         return [*weights.steps, product]
 
 
-class TransposeConv(Operator):
-    """Outputs a stride apart meet the same taps, so each phase is a small plain convolution."""
-
-    typed_input = 2
-    arity = (3, 4)
-    fixed_inputs = (1, 3)
-    options = (*WINDOW_OPTIONS, ("activation", "i4"))
-    value_inputs = (0,)
-    values_may_arrive = True
-    notes = "The output shape may arrive at run time"
-
-    def check(self, node: Node) -> None:
-        require(node.inputs[0].dtype == INT32, "its output shape is not int32")
-        check_convolution(node, node.inputs[2], node.optional(3), channel_axis=0)
-        strides = node.options.stride_height, node.options.stride_width
-        require(min(strides) > 0 and max(strides) <= 64, "a stride is not within 1 to 64")
-
-    def forward_axes(self, node: Node) -> list[Axis]:
-        """The convolution that this one is the transpose of."""
-        sizes, taps = integers(node.inputs[0])[1:3], node.inputs[1].shape[1:3]
-        strides = node.options.stride_height, node.options.stride_width
-        return [slide(node.options.padding, *values) for values in zip(sizes, taps, strides)]
-
-    def shapes(self, node: Node) -> list[Shape]:
-        wanted, weights, source = node.inputs[:3]
-        require(wanted.size == source.rank == 4, "its input or output does not have rank 4")
-        require(weights.size, "its filter is empty")
-        require(source.shape[3] == weights.shape[3], "its filter's channels are not its input's")
-        require_bias(node.optional(3), weights.shape[0])
-        shape = tuple(integers(wanted))
-        require(source.shape[1] > 0 and source.shape[2] > 0, "its input is empty")
-        fits = (shape[0], *(axis.outputs for axis in self.forward_axes(node))) == source.shape[:3]
-        require(
-            fits and shape[3] == weights.shape[0],
-            f"output shape {list(shape)} does not fit an input of {list(source.shape)}",
-        )
-        return [(*shape[:3], weights.shape[0])]
-
-    def lower(self, node: Node, target: Target) -> list[Step]:
-        source, filters, bias = node.inputs[2], node.inputs[1], node.optional(3)
-        scaling = scaling_of(source, filters, node.output, node.options.activation)
-        forward = self.forward_axes(node)
-        strides = tuple(int(axis.stride) for axis in forward)
-        steps: list[Step] = []
-        for phase in itertools.product(*map(range, strides)):
-            (height, rows), (width, columns) = map(_phase_axis, forward, phase)
-            if not (height.outputs > 0 and width.outputs > 0):
-                continue
-            weights = Weights(filters, bias)
-            elements = weights.elements[:, rows, columns][:, ::-1, ::-1]
-            if not elements.size:  # a stride longer than the filter leaves just the bias
-                weights = Weights(_blank_filter(filters), bias)
-                elements = weights.elements
-                height, width = (Axis(a.size, a.outputs, overhang=1) for a in (height, width))
-            geometry = Geometry(source.shape[0], Axis(), height, width, filters.shape[3])
-            arguments = source, node.output, geometry, weights, elements[None], scaling, target
-            product = PhaseGemm(phase, strides, *arguments)
-            steps += [*weights.steps, product]
-        return steps
-
-
-def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, slice]:
-    """The window that gives one phase of the outputs, and its taps, which meet the inputs in
-    reverse."""
-    stride = int(forward.stride)
-    ahead, first_tap = divmod(phase + int(forward.before), stride)
-    taps = len(range(first_tap, forward.taps, stride))
-    outputs = ceil_div(forward.size - phase, forward.stride)
-    axis = Axis(forward.outputs, outputs, taps, before=taps - 1 - ahead, overhang=taps + 1)
-    return axis, slice(first_tap, None, stride)
-
-
-def _blank_filter(filters: Tensor) -> Tensor:
-    shape = (filters.shape[0], 1, 1, filters.shape[3])
-    return filters.once(
-        "blank", lambda: filters.holding(np.full(shape, filters.zero_point, filters.dtype))
-    )
-
-
-register(Conv2D("CONV_2D", 3, 6), Conv3D("CONV_3D", 132, 1), TransposeConv("TRANSPOSE_CONV", 67, 4))
+register(Conv2D("CONV_2D", 3, 6), Conv3D("CONV_3D", 132, 1))

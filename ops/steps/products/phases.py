@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.algebra import Size
-from ...core.sizes import Span
+from ...core.sizes import Shape, Span
 from ...core.step import Block
 from ...core.walk import Walk
 from .gemm import Gemm
@@ -15,16 +15,21 @@ from .gemm import Gemm
 class PhaseGemm(Gemm):
     """A convolution whose pixels are every `strides`-th of the output, from `phase` on."""
 
-    def __init__(self, phase: tuple[int, ...], strides: tuple[int, ...], *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, phase: tuple[int, ...], strides: tuple[int, ...], image: Shape, *arguments: Any
+    ) -> None:
         self.phase, self.strides = phase, strides
-        _, self.output_height, self.output_width, _ = self.output.shape
+        self.output_height, self.output_width = image
+        super().__init__(*arguments)
         self.window = None
 
     def _tile_rows(self) -> Size:
-        return self.geometry.width.outputs
+        return super()._tile_rows() if max(self.strides) == 1 else self.geometry.width.outputs
 
     def placements(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Block]]:
+        if max(self.strides) == 1:
+            yield from super().placements(walk, rows)
+            return
         images, _, height, width, _, _ = self.geometry
         for row, pixels in walk.periods(rows, width.outputs, images * height.outputs):
             y = row // height.outputs * self.output_height

@@ -4,6 +4,8 @@ import pytest
 from models import SAME, VALID, Model, random_quantization, random_values
 from oracle import accelerated, assert_same, check, left_to_runtime, reference, run
 
+from tflite_accel import Delegate
+
 TYPES = pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
 # On and beside the edges of every tier's tiles.
 CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 40, 65]
@@ -80,6 +82,27 @@ def test_transpose_conv(tier, dtype, case, rng):
         model, rng, source, wanted, channels, taps, stride, padding, **more
     )
     check(model.build(output), tier, inputs, threads=case + 1)
+
+
+@TYPES
+@pytest.mark.parametrize(
+    ("small", "taps", "stride", "padding", "products"),
+    [
+        ((5, 1), (12, 1), (4, 1), VALID, 1),
+        ((1, 7), (1, 6), (1, 2), SAME, 1),
+        ((3, 4), (3, 2), (2, 2), SAME, 2),
+        ((1, 7), (1, 4), (1, 2), SAME, 2),  # the padding is half a stride
+    ],
+)
+def test_phases_that_read_alike_are_one_product(dtype, small, taps, stride, padding, products, rng):
+    size = np.multiply(small, stride) + np.subtract(taps, stride) * (padding == VALID)
+    model, source, inputs = image(rng, dtype, (2, *small, 8))
+    wanted, delegate = model.constant([2, *size, 3], "int32"), Delegate()
+    output = layers.transpose_conv(model, rng, source, wanted, 3, taps, stride, padding)
+    built = model.build(model.add("RELU", [output], model.like(output)))
+    interpreter = accelerated(built, threads=2, delegate=delegate)
+    assert_same(run(interpreter, inputs), run(reference(built), inputs))
+    assert sum("gemm" in step.kind for step in delegate.report().partitions[0].steps) == products
 
 
 @pytest.mark.parametrize("case", range(4))

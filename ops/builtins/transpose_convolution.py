@@ -1,0 +1,137 @@
+"""TRANSPOSE_CONV, on the packed matrix product."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from ..core.elements import INT32, Quantization, Scheme
+from ..core.errors import require
+from ..core.model import Node, Tensor
+from ..core.operands import integers
+from ..core.registry import Operator, register
+from ..core.sizes import Shape, ceil_div, is_one, surely
+from ..core.step import Step
+from ..core.tiers import Target
+from ..numerics.scaling import scaling_of
+from ..steps.products.patches import Geometry
+from ..steps.products.phases import PhaseGemm
+from ..steps.weights import Weights, require_bias
+from ..steps.window import Axis, slide
+from .convolution import WINDOW_OPTIONS, check_convolution
+
+
+class TransposeConv(Operator):
+    """Outputs a stride apart meet the same taps, so each phase is a small plain convolution."""
+
+    typed_input = 2
+    arity = (3, 4)
+    fixed_inputs = (1, 3)
+    options = (*WINDOW_OPTIONS, ("activation", "i4"))
+    value_inputs = (0,)
+    values_may_arrive = True
+    notes = "The output shape may arrive at run time"
+
+    def check(self, node: Node) -> None:
+        require(node.inputs[0].dtype == INT32, "its output shape is not int32")
+        check_convolution(node, node.inputs[2], node.optional(3), channel_axis=0)
+        strides = node.options.stride_height, node.options.stride_width
+        require(min(strides) > 0 and max(strides) <= 64, "a stride is not within 1 to 64")
+
+    def forward_axes(self, node: Node) -> list[Axis]:
+        """The convolution that this one is the transpose of."""
+        sizes, taps = integers(node.inputs[0])[1:3], node.inputs[1].shape[1:3]
+        strides = node.options.stride_height, node.options.stride_width
+        return [slide(node.options.padding, *values) for values in zip(sizes, taps, strides)]
+
+    def shapes(self, node: Node) -> list[Shape]:
+        wanted, weights, source = node.inputs[:3]
+        require(wanted.size == source.rank == 4, "its input or output does not have rank 4")
+        require(weights.size, "its filter is empty")
+        require(source.shape[3] == weights.shape[3], "its filter's channels are not its input's")
+        require_bias(node.optional(3), weights.shape[0])
+        shape = tuple(integers(wanted))
+        require(source.shape[1] > 0 and source.shape[2] > 0, "its input is empty")
+        fits = (shape[0], *(axis.outputs for axis in self.forward_axes(node))) == source.shape[:3]
+        require(
+            fits and shape[3] == weights.shape[0],
+            f"output shape {list(shape)} does not fit an input of {list(source.shape)}",
+        )
+        return [(*shape[:3], weights.shape[0])]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, filters, bias = node.inputs[2], node.inputs[1], node.optional(3)
+        forward = self.forward_axes(node)
+        innermost = 0 if is_one(forward[1].size) else 1
+        if Weights(filters, bias).known and _phases_align(axis := forward[innermost]):
+            stride = int(axis.stride)
+            filters = filters.once(
+                ("phases", innermost, stride), lambda: _stack_phases(filters, innermost, stride)
+            )
+            bias = bias and _repeated(bias, stride)
+            forward[innermost] = Axis(
+                axis.size // stride, axis.outputs, axis.taps // stride, before=axis.before // stride
+            )
+        scaling = scaling_of(source, filters, node.output, node.options.activation)
+        strides = tuple(int(axis.stride) for axis in forward)
+        steps: list[Step] = []
+        for phase in itertools.product(*map(range, strides)):
+            (height, rows), (width, columns) = map(_phase_axis, forward, phase)
+            if not (height.outputs > 0 and width.outputs > 0):
+                continue
+            weights = Weights(filters, bias)
+            elements = weights.elements[:, rows, columns][:, ::-1, ::-1]
+            if not elements.size:  # a stride longer than the filter leaves just the bias
+                weights = Weights(_blank_filter(filters), bias)
+                elements = weights.elements
+                height, width = (Axis(a.size, a.outputs, overhang=1) for a in (height, width))
+            geometry = Geometry(source.shape[0], Axis(), height, width, filters.shape[3])
+            arguments = source, node.output, geometry, weights, elements[None], scaling, target
+            product = PhaseGemm(phase, strides, (forward[0].size, forward[1].size), *arguments)
+            steps += [*weights.steps, product]
+        return steps
+
+
+def _phases_align(forward: Axis) -> bool:
+    """Whether all phases read the same inputs, so that they can be the channels of one product."""
+    stride = int(forward.stride)
+    whole = (forward.taps, forward.size, forward.before)
+    return stride > 1 and all(surely(length % stride == 0) for length in whole)
+
+
+def _stack_phases(filters: Tensor, axis: int, stride: int) -> Tensor:
+    """A filter for stride 1, whose output channels are those of each phase in turn."""
+    phases = [
+        filters.value.take(range(phase, int(filters.shape[1 + axis]), stride), 1 + axis)
+        for phase in range(stride)
+    ]
+    stacked = filters.holding(np.concatenate(phases))
+    if filters.quantization.scheme is Scheme.PER_CHANNEL:
+        stacked.quantization = Quantization([*filters.quantization.scales] * stride, [0])
+    return stacked
+
+
+def _repeated(bias: Tensor, times: int) -> Tensor:
+    return bias.once(("repeated", times), lambda: bias.holding(np.tile(bias.value.ravel(), times)))
+
+
+def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, slice]:
+    """The window that gives one phase of the outputs, and its taps, which meet the inputs in
+    reverse."""
+    stride = int(forward.stride)
+    ahead, first_tap = divmod(phase + int(forward.before), stride)
+    taps = len(range(first_tap, forward.taps, stride))
+    outputs = ceil_div(forward.size - phase, forward.stride)
+    axis = Axis(forward.outputs, outputs, taps, before=taps - 1 - ahead, overhang=taps + 1)
+    return axis, slice(first_tap, None, stride)
+
+
+def _blank_filter(filters: Tensor) -> Tensor:
+    shape = (filters.shape[0], 1, 1, filters.shape[3])
+    return filters.once(
+        "blank", lambda: filters.holding(np.full(shape, filters.zero_point, filters.dtype))
+    )
+
+
+register(TransposeConv("TRANSPOSE_CONV", 67, 4))
