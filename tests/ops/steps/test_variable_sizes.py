@@ -3,7 +3,7 @@
 import layers
 import pytest
 from models import VALID, Model, random_quantization, random_values
-from oracle import accelerated, assert_same, reference, run
+from oracle import TIERS, accelerated, assert_same, reference, run
 from planning import watching
 from variable_models import CASES, build, shapes
 
@@ -23,7 +23,19 @@ def small_machine(monkeypatch):
     monkeypatch.setattr(splitting, "HANDOVER_CYCLES", 200)
 
 
-@pytest.mark.parametrize(("family", "dtype"), CASES)
+# Tiers differ in these. The rest only pass other numbers to kernels that each tier's tests cover.
+BY_TIER = "pointwise conv depthwise fully_connected matmul adjoint_matmul softmax aligned_bilinear"
+
+
+def cases():
+    for family, dtype in CASES:
+        if family in BY_TIER.split():
+            yield from ((tier, family, dtype) for tier in TIERS)
+        else:
+            yield pytest.param(TIERS[0], family, dtype, marks=pytest.mark.native)
+
+
+@pytest.mark.parametrize(("tier", "family", "dtype"), list(cases()))
 def test_any_size(tier, family, dtype, rng, monkeypatch):
     monkeypatch.setenv(host.ISA_VARIABLE, tier)
     model = build(family, dtype)
