@@ -1,20 +1,35 @@
-"""Move the runtime's tensors next to unreadable pages, so that a stray access is a crash."""
+"""Put tensors, arenas and scratch next to unreadable pages, so that a stray access is a crash."""
 
 import contextlib
 import ctypes
 import mmap
 from unittest import mock
 
+import numpy as np
+
+from tflite_accel.graph import assembler
+from tflite_accel.ops.core.model import ALIGNMENT, SLACK
 from tflite_accel.ops.core.sizes import round_up
+from tflite_accel.runtime import workspace
 from tflite_accel.tflite import abi
 from tflite_accel.tflite.claims import Claims
 
 _MARGIN = 16 * mmap.PAGESIZE
+_UNWRITTEN = 0xA5
+
+
+def _fenced(nbytes, at_end):
+    """Zeroed bytes that start or end at the edge of their pages."""
+    inner = round_up(nbytes, mmap.PAGESIZE)
+    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * _MARGIN), np.uint8)
+    for margin in (pages.ctypes.data, pages.ctypes.data + _MARGIN + inner):
+        assert abi.libc.mprotect(ctypes.c_void_p(margin), ctypes.c_size_t(_MARGIN), 0) == 0
+    return np.ndarray(nbytes, np.uint8, pages, _MARGIN + (inner - nbytes) * at_end)
 
 
 class Guard:
     def __init__(self, at_end):
-        self.at_end, self.contexts, self._mappings = at_end, [], []
+        self.at_end, self.contexts, self._copies = at_end, [], []
 
     def move(self, allocation_type):
         """Each tensor of that type then starts or ends at the edge of its pages."""
@@ -25,12 +40,8 @@ class Guard:
                     tensor.data = self._copy(tensor.data, tensor.bytes)
 
     def _copy(self, source, nbytes):
-        inner = round_up(nbytes, mmap.PAGESIZE)
-        self._mappings.append(mmap.mmap(-1, inner + 2 * _MARGIN))
-        base = ctypes.addressof(ctypes.c_char.from_buffer(self._mappings[-1]))
-        for margin in (base, base + _MARGIN + inner):
-            assert abi.libc.mprotect(ctypes.c_void_p(margin), ctypes.c_size_t(_MARGIN), 0) == 0
-        return ctypes.memmove(base + _MARGIN + (inner - nbytes) * self.at_end, source, nbytes)
+        self._copies.append(_fenced(nbytes, self.at_end))
+        return ctypes.memmove(self._copies[-1].ctypes.data, source, nbytes)
 
     def run(self, interpreter, inputs):
         """The interpreter must have its tensors allocated."""
@@ -53,3 +64,26 @@ def guarded(at_end):
 
     with mock.patch.object(Claims, "choose_nodes", move_and_choose):
         yield guard
+
+
+@contextlib.contextmanager
+def guarded_workspace(at_end):
+    """Arenas and scratch get just the SLACK that `allocate` promises, which must not change."""
+    slacks = []
+
+    def allocate(nbytes):
+        area = _fenced(nbytes + SLACK, at_end)
+        assert area.ctypes.data % ALIGNMENT == 0
+        area[nbytes:] = _UNWRITTEN
+        slacks.append(area[nbytes:])
+        return area[:nbytes]
+
+    with (
+        mock.patch.object(workspace, "allocate", allocate),
+        # A thread's scratch has two more cushions, which would hide an overrun of up to a page.
+        mock.patch.object(workspace, "_PAGE", ALIGNMENT),
+        mock.patch.object(assembler, "SLACK", 0),
+    ):
+        yield
+    assert slacks, "no workspace was guarded"
+    assert all((slack == _UNWRITTEN).all() for slack in slacks), "a store went into the slack"
