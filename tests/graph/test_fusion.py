@@ -10,7 +10,15 @@ import tflite_accel
 from tflite_accel import host
 from tflite_accel.graph import bands
 
-TYPES = pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
+
+def each(name, values, emulated):
+    """Parametrize. Emulation is slow, so it gets just enough to run each kind of fusion."""
+    marks = {False: pytest.mark.native, True: ()}
+    cases = [pytest.param(value, marks=marks[value in emulated]) for value in values]
+    return pytest.mark.parametrize(name, cases)
+
+
+TYPES = each("dtype", ["float32", "uint8", "int8"], emulated=["float32", "int8"])
 
 
 def fused_kinds(built, tier=None, threads=1):
@@ -63,9 +71,10 @@ PRODUCERS = {
 
 
 @TYPES
-@pytest.mark.parametrize("producer", PRODUCERS)
+@each("producer", PRODUCERS, emulated=["conv", "depthwise"])
 @pytest.mark.parametrize(
-    ("activation", "rescales"), [("RELU6", False), ("RELU", True), ("HARD_SWISH", True)]
+    ("activation", "rescales"),
+    [("RELU6", False), pytest.param("RELU", True, marks=pytest.mark.native), ("HARD_SWISH", True)],
 )
 def test_an_activation_joins_its_producer(dtype, producer, activation, rescales, rng):
     model, source = start(rng, dtype)
@@ -76,6 +85,7 @@ def test_an_activation_joins_its_producer(dtype, producer, activation, rescales,
         assert "+" not in kind  # just a narrower clamp
 
 
+@pytest.mark.native
 @TYPES
 def test_an_activation_joins_every_phase_of_a_transpose_conv(dtype, rng):
     model, source = start(rng, dtype)
@@ -88,7 +98,7 @@ def test_an_activation_joins_every_phase_of_a_transpose_conv(dtype, rng):
     assert all("+" in kind for kind in kinds)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@each("dtype", ["uint8", "int8"], emulated=["uint8"])
 def test_a_chain_of_8_bit_maps_becomes_one_table(tier, dtype, rng):
     model, source = start(rng, dtype)
     value = model.add("HARD_SWISH", [source], requantized(model, rng, source))
@@ -100,7 +110,7 @@ def test_a_chain_of_8_bit_maps_becomes_one_table(tier, dtype, rng):
 
 
 @TYPES
-@pytest.mark.parametrize("threads", [1, 3])
+@each("threads", [1, 3], emulated=[3])
 def test_a_residual_add_joins_the_convolution(tier, dtype, threads, rng):
     model, source = start(rng, dtype, (1, 3, 3, 200))
     total = add(model, rng, source, layers.conv(model, rng, source, 200))
@@ -108,6 +118,7 @@ def test_a_residual_add_joins_the_convolution(tier, dtype, threads, rng):
     assert len(fused_kinds(model.build(output), tier, threads)) == 1
 
 
+@pytest.mark.native
 @TYPES
 @pytest.mark.parametrize("is_output", [False, True])
 def test_a_value_that_is_needed_elsewhere_is_kept(dtype, is_output, rng):
@@ -119,8 +130,8 @@ def test_a_value_that_is_needed_elsewhere_is_kept(dtype, is_output, rng):
 
 
 @TYPES
-@pytest.mark.parametrize("layer", ["conv", "depthwise"])
-@pytest.mark.parametrize("case", range(2))
+@each("layer", ["conv", "depthwise"], emulated=["depthwise"])
+@each("case", range(2), emulated=[1])
 def test_a_pad_folds_into_the_window(dtype, layer, case, rng):
     model, source = start(rng, dtype)
     paddings = model.constant([[0, 0], *rng.integers(0, 4, (2, 2)), [0, 0]], "int32")
@@ -145,8 +156,8 @@ def test_reshapes_and_outer_concatenations_cost_no_copy(dtype, rng):
     assert "copy" not in kinds
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("order", ["ui", "iu", "iui"])
+@each("batch", [1, 2], emulated=[1])
+@each("order", ["ui", "iu", "iui"], emulated=["ui"])
 def test_channels_that_are_the_same_everywhere_become_a_bias(batch, order, rng):
     model, image = start(rng, "float32", (batch, 9, 10, 16))
     pixel = model.input((batch, 1, 1, 5), "float32")
@@ -160,7 +171,7 @@ def test_channels_that_are_the_same_everywhere_become_a_bias(batch, order, rng):
 
 
 @TYPES
-@pytest.mark.parametrize("case", range(4))
+@each("case", range(4), emulated=[0])
 def test_a_bottleneck_runs_over_bands(dtype, case, rng, eager_bands):
     model, source = start(rng, dtype, (1 + case % 2, 60 + case, 24, 8))
     window = [{}, {"stride": 2}, {"taps": (5, 5)}, {"dilation": 2}][case]
@@ -172,6 +183,7 @@ def test_a_bottleneck_runs_over_bands(dtype, case, rng, eager_bands):
     assert kind.count(">") == 2
 
 
+@pytest.mark.native
 @TYPES
 def test_a_fully_connected_layer_on_an_image_stays_out_of_bands(dtype, rng, eager_bands):
     model, source = start(rng, dtype, (1, 60, 24, 16))
@@ -180,6 +192,7 @@ def test_a_fully_connected_layer_on_an_image_stays_out_of_bands(dtype, rng, eage
     assert fused_kinds(model.build(after)) == ["gemm", "depthwise", "gemm"]
 
 
+@pytest.mark.native
 @TYPES
 @pytest.mark.parametrize("case", range(4))
 def test_random_graphs(dtype, case, rng, eager_bands):
@@ -212,6 +225,7 @@ def test_random_graphs(dtype, case, rng, eager_bands):
     assert fused_kinds(model.build(*outputs), threads=1 + case)
 
 
+@pytest.mark.native
 def test_the_arena_reuses_dead_tensors(rng):
     model, value = start(rng, "float32", (1, 8, 8, 16))
     for _ in range(12):
