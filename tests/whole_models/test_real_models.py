@@ -22,7 +22,9 @@ WHOLE_AND_EXACT = [
     "vww_96_i8",
 ]
 WHOLE_FLOAT = ["blazeface_128_f16", "hand_landmark_lite_f16", "mobilenet_v2_224_f32", "resnet8_f32"]
-PARTLY_DECLINED = ["dtln_lstm_i8", "kws_dscnn_i16x8"]
+EMULATED = ["kws_dscnn_i8", "resnet8_f32"]  # the others are too slow there
+# By name: the nodes in each partition.
+PARTLY_DECLINED = {"dtln_lstm_i8": [2], "keras_lstm_mnist_i8": [1, 4]}
 
 
 def read(name):
@@ -36,7 +38,13 @@ def assert_close(got, want):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=allowed)
 
 
-@pytest.mark.parametrize("name", WHOLE_AND_EXACT + WHOLE_FLOAT)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in EMULATED else pytest.mark.native)
+        for name in WHOLE_AND_EXACT + WHOLE_FLOAT
+    ],
+)
 def test_a_model_runs_whole(name):
     expected, interpreter = reference(read(name)), accelerated(read(name), threads=2)
     inputs = random_inputs(expected)
@@ -45,15 +53,31 @@ def test_a_model_runs_whole(name):
     (np.testing.assert_equal if name in WHOLE_AND_EXACT else assert_close)(got, want)
 
 
+@pytest.mark.native
 @pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="other runtimes round what we decline")
 @pytest.mark.parametrize("name", PARTLY_DECLINED)
 def test_a_model_with_declined_nodes_stays_right(name):
-    expected, interpreter = reference(read(name)), accelerated(read(name))
+    delegate = Delegate()
+    expected, interpreter = reference(read(name)), accelerated(read(name), delegate=delegate)
     inputs = random_inputs(expected)
-    assert left_to_runtime(interpreter)
+    assert set(left_to_runtime(interpreter)) == {"UNIDIRECTIONAL_SEQUENCE_LSTM"}
     assert_close(run(interpreter, inputs), run(expected, inputs))
+    partitions = delegate.report().partitions
+    assert [len(partition.nodes) for partition in partitions] == PARTLY_DECLINED[name]
+    assert all(partition.steps for partition in partitions)
 
 
+@pytest.mark.native
+def test_an_int16_model_is_declined_whole_for_its_type():
+    delegate = Delegate()
+    interpreter = accelerated(read("kws_dscnn_i16x8"), delegate=delegate)
+    report = delegate.report()
+    assert not report.partitions
+    assert [item.node.name for item in report.declined] == left_to_runtime(interpreter)
+    assert {item.reason for item in report.declined} == {"type int16 is not implemented"}
+
+
+@pytest.mark.native
 @pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="other runtimes round what we decline")
 def test_a_hybrid_model_is_as_near_the_reference_as_xnnpack_is():
     """Hybrid layers quantize their inputs as they run, which magnifies any float rounding."""
@@ -64,6 +88,7 @@ def test_a_hybrid_model_is_as_near_the_reference_as_xnnpack_is():
     assert np.abs(got - want).max() <= 3 * np.abs(stock - want).max()
 
 
+@pytest.mark.native
 @pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="only LiteRT has its custom operator")
 def test_a_custom_operator_is_left_to_xnnpack():
     model = read("selfie_segmentation_f16")
@@ -73,6 +98,7 @@ def test_a_custom_operator_is_left_to_xnnpack():
     np.testing.assert_allclose(run(interpreter, inputs), run(stock, inputs), atol=1e-4)
 
 
+@pytest.mark.native
 def test_a_transformer_of_any_length_is_one_partition(rng):
     model, delegate = read("bert_any_length_f32"), Delegate()
     interpreter, expected = accelerated(model, threads=2, delegate=delegate), reference(model)
@@ -84,6 +110,7 @@ def test_a_transformer_of_any_length_is_one_partition(rng):
     assert len(delegate.report().partitions) == 1 and not delegate.report().declined
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("name", ["v1_224_u8", "v2_224_u8", "v2_224_i8"])
 def test_mobilenet_recognizes_a_uniform(name):
     model, picture = read(f"mobilenet_{name}"), Image.open(real_input("grace_hopper.bmp"))
