@@ -1,12 +1,15 @@
-"""What this machine can run: its tiers and its caches."""
+"""What this machine can run: its tiers, its cores and their caches."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import math
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from .ops.core.tiers import TIERS, Tier
@@ -14,7 +17,13 @@ from .tflite.abi import libc
 
 ISA_VARIABLE = "TFLITE_ACCEL_ISA"
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_FEATURES = {"neon": (_AT_HWCAP, 1), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
+_ARM_FEATURES = {
+    "neon": (_AT_HWCAP, 1),
+    "lse": (_AT_HWCAP, 8),
+    "dotprod": (_AT_HWCAP, 20),
+    "i8mm": (_AT_HWCAP2, 13),
+}
+_ROOT = Path("/")
 
 
 def require_supported_platform() -> None:
@@ -66,9 +75,11 @@ def choose_tier(name: str | None = None) -> Tier:
 
 @functools.cache
 def cache_sizes() -> dict[str, int]:
-    """One core's share of the data caches, as arguments of Target. Linux may not know them."""
+    """A big core's share of the data caches, as arguments of Target. Linux may not know them."""
+    cores = [_ROOT / f"sys/devices/system/cpu/cpu{n}" for n in sorted(os.sched_getaffinity(0))]
+    biggest = max(cores, key=lambda core: _numbers(core / "cpu_capacity"))
     sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+    for folder in (biggest / "cache").glob("index*"):
         try:
             level, kind, size, sharers = (
                 (folder / name).read_text().strip()
@@ -82,3 +93,30 @@ def cache_sizes() -> dict[str, int]:
         if kind != "Instruction" and level in ("1", "2") and share:
             sizes[f"level{level}_bytes"] = share
     return sizes
+
+
+def usable_cores() -> int:
+    """By affinity and cgroup quota. A part of a core is left out, as it would stall the rest."""
+    return max(math.floor(min(len(os.sched_getaffinity(0)), math.inf, *_quotas())), 1)
+
+
+def _quotas() -> Iterator[float]:
+    """In cores, for this process's cgroup and those above it, in both versions of cgroups."""
+    with contextlib.suppress(OSError):
+        for line in (_ROOT / "proc/self/cgroup").read_bytes().splitlines():
+            _, controllers, path = os.fsdecode(line).split(":", 2)
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                folder = _ROOT / "sys/fs/cgroup" / controllers / level
+                files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+                limit = [number for name in files for number in _numbers(folder / name)]
+                if len(limit) == 2 and min(limit) > 0:
+                    yield limit[0] / limit[1]
+
+
+def _numbers(path: Path) -> list[int]:
+    """None if the file is missing, or says "max"."""
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []

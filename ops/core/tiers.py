@@ -55,6 +55,11 @@ class Tier:
     def is_arm(self) -> bool:
         return self.architecture == "aarch64" and self.name != "portable"
 
+    @property
+    def suits_cortex_a53(self) -> bool:
+        """Whether that core can run it, so that its errata matter."""
+        return self.architecture == "aarch64" and "+lse" not in self.features
+
     def __repr__(self) -> str:
         return f"{self.architecture}/{self.name}"
 
@@ -84,12 +89,13 @@ VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
 
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
-_I8MM = "+neon,+dotprod,+i8mm"
+_DOTPROD = "+neon,+lse,+dotprod"
+_I8MM = f"{_DOTPROD},+i8mm"
 
 # Each architecture's tiers, best first.
 TIERS = (
     Tier("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT),
-    Tier("dotprod", "aarch64", "+neon,+dotprod", 4, 32, FMLA, SMLAL, SDOT, SDOT),
+    Tier("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT),
     Tier("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP),
     Tier("portable", "aarch64", "", 4, 16, FMA, WIDENING),
     Tier("avx512vnni", "x86_64", _AVX512, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD),

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from numba import from_dtype, types
 from numba.extending import intrinsic
-from numba.np.numpy_support import from_dtype
 from numpy.typing import DTypeLike
 
 from ..core.elements import BOOL, INT32, INT64
@@ -49,7 +47,9 @@ def _on_field(function: Callable[..., Value]) -> Any:
                 pointer = (Pointer(values[0], "uint8") + record.offset(field.literal_value)).view(
                     INT64
                 )
-                operands = [Value(word, INT64) for word in cgutils.unpack_tuple(builder, values[2])]
+                operands = [
+                    Value(builder.extract_value(values[2], at), INT64) for at in range(len(words))
+                ]
                 return function(pointer, *operands).astype(INT64).ir
             finally:
                 current_builder.reset(token)
@@ -146,7 +146,8 @@ def malloc(nbytes: Value) -> Value:
 
 @tile_returning(INT64)
 def nanoseconds() -> Any:
-    time = Pointer(cgutils.alloca_once(emit(), _WORD, size=2), INT64)
+    with emit().goto_entry_block():  # or a loop would grow the stack
+        time = Pointer(emit().alloca(_WORD, 2), INT64)
     call("clock_gettime", INT32, 0, scalar(_CLOCK_MONOTONIC, INT32), time)
     return time.load() * 1_000_000_000 + (time + 1).load()
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from numba import types
-from numba.core import cgutils
+import numpy as np
+from numba import from_dtype, types
 from numba.extending import intrinsic
-from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
 from ..core.elements import UINT8
@@ -19,7 +18,7 @@ LoopNest = Callable[[Any], Any]
 
 def tile(function: Callable[..., Any], returns: DTypeLike | None = None) -> Any:
     """Make `function` callable from Numba. It receives Values, Pointers and tuples of them."""
-    result_type = types.void if returns is None else from_dtype(returns)
+    result_type = types.void if returns is None else from_dtype(np.dtype(returns))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         token = current_builder.set(builder)
@@ -44,14 +43,13 @@ def tile_returning(dtype: DTypeLike) -> Callable[[Callable[..., Any]], Any]:
 def _wrap(value: Any, numba_type: Any) -> Any:
     numba_type = types.unliteral(numba_type)
     if isinstance(numba_type, types.BaseTuple):
-        fields = cgutils.unpack_tuple(emit(), value, len(numba_type))
-        items = [_wrap(*field) for field in zip(fields, numba_type)]
+        items = [_wrap(emit().extract_value(value, at), kind) for at, kind in enumerate(numba_type)]
         if isinstance(numba_type, types.BaseNamedTuple):
             absent = dict.fromkeys(numba_type.instance_class.declared)
             return SimpleNamespace(**absent | dict(zip(numba_type.fields, items)))
         return items
     if isinstance(numba_type, types.CPointer):
-        return Pointer(value, as_dtype(numba_type.dtype))
+        return Pointer(value, np.dtype(numba_type.dtype.name))
     if isinstance(numba_type, types.Record):
         return Pointer(value, UINT8)
-    return Value(value, as_dtype(numba_type))
+    return Value(value, np.dtype(numba_type.name))

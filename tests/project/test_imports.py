@@ -51,11 +51,15 @@ def test_graph_has_no_ctypes_or_llvm():
 
 
 def test_numba_stays_in_the_kernels():
-    assert "ops/kernels/compiler.py" in importers("numba")
+    assert "ops/kernels/lowering.py" in importers("numba")
     assert (
         importers("numba", outside=("ops/kernels/", "ops/simd/", "accel/runtime/native.py"))
         == set()
     )
+
+
+def test_one_module_uses_the_private_parts_of_numba():
+    assert importers("numba.core", "numba.np", "numba.cpython") == {"ops/kernels/lowering.py"}
 
 
 def test_only_the_command_line_imports_its_libraries_or_a_runtime():

@@ -1,0 +1,49 @@
+"""What Linux says about cores, read from a made-up root."""
+
+import os
+
+import pytest
+
+from tflite_accel import host
+
+pytestmark = pytest.mark.native
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "_ROOT", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+
+    def write_files(folder, files):
+        for name, text in files.items():
+            (tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / folder / name).write_text(f"{text}\n")
+
+    return write_files
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "cores"),
+    [
+        ("0::/", {}, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("0::/a/b", {"a/cpu.max": "350000 100000", "a/b/cpu.max": "500000 100000"}, 3),
+        ("4:cpu:/docker/1", {"cpu/cpu.cfs_quota_us": 200, "cpu/cpu.cfs_period_us": 100}, 2),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 8),
+    ],
+)
+def test_usable_cores(write, group, files, cores):
+    write("proc/self", {"cgroup": group})
+    write("sys/fs/cgroup", files)
+    assert host.usable_cores() == cores
+
+
+def test_caches_are_those_of_a_big_core(write):
+    for core in range(8):
+        folder, is_big = f"sys/devices/system/cpu/cpu{core}", core >= 4
+        write(folder, {"cpu_capacity": 1024 if is_big else 414})
+        facts = {"level": 2, "type": "Unified", "shared_cpu_map": f"{1 << core:x}"}
+        write(f"{folder}/cache/index2", facts | {"size": "512K" if is_big else "128K"})
+    assert host.cache_sizes.__wrapped__() == {"level2_bytes": 512 << 10}
