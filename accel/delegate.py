@@ -17,9 +17,11 @@ class Delegate:
     Options are Arm NN's. As keywords they take underscores, as in `number_of_threads=4`.
     """
 
+    _by_path = False
+
     def __init__(self, options: Mapping[str, object] | None = None, **named: object) -> None:
         given = [*(options or {}).items(), *named.items()]
-        self._address, self._claims = callbacks.lease_struct(configure(given))
+        self._address, self._claims = callbacks.lease_struct(configure(given, self._by_path))
         weakref.finalize(self, callbacks.return_struct, self._address).atexit = False
 
     def report(self) -> Report:

@@ -8,7 +8,9 @@ since nothing can be imported while Python shuts down.
 from __future__ import annotations
 
 import contextlib
+import os
 import platform
+import stat
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -73,21 +75,74 @@ _MACHINES = {
 
 def library_path() -> str:
     """The path to give `load_delegate`. It stays valid across upgrades and environments."""
-    host.require_supported_platform()
-    name, content = f"libtflite_accel-{platform.machine()}.so", _elf(_MACHINES[platform.machine()])
-    problems = []
-    # The data folder first, since people delete caches. A service may have only the latter.
-    for path in (Path(platformdirs.user_data_dir("tflite-accel"), name), cache.folder() / name):
-        with contextlib.suppress(OSError):
-            if cache.read_private(path) == content:
-                return str(path)
+    content, problems = _content(), []
+    for path in _places():
         try:
-            cache.write_private(path, content)
+            _require_safe_to_load(path)
+            if not _holds(path, content):
+                cache.write_private(path, content)
+                _require_safe_to_load(path)  # someone else may have made its folders meanwhile
         except OSError as error:
             problems.append(f"{path.parent} ({error.strerror or error})")
         else:
             return str(path)
     raise OSError(f"tflite-accel cannot write its library to {' or '.join(problems)}")
+
+
+def written_path() -> str | None:
+    """Where `library_path` has left the library, if anywhere. It writes nothing."""
+    for path in _places():
+        with contextlib.suppress(OSError):
+            _require_safe_to_load(path)
+            if _holds(path, _content()):
+                return str(path)
+    return None
+
+
+def _places() -> list[Path]:
+    """The data folder first, since people delete caches. A service may have only the latter."""
+    folders = cache.user_folder(platformdirs.user_data_path), cache.folder()
+    name = f"libtflite_accel-{platform.machine()}.so"
+    return [Path(os.path.realpath(folder), name) for folder in folders]
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return cache.read_private(path) == content
+    except OSError:
+        return False
+
+
+def _require_safe_to_load(path: Path) -> None:
+    """It is loaded by name, so whoever can rename a folder on the way can put in other code."""
+    folders = [folder for folder in path.parents if folder.exists()]
+    if os.statvfs(folders[0]).f_flag & os.ST_NOEXEC:
+        raise PermissionError("it is mounted noexec")
+    owners = {0, os.geteuid(), os.stat("/").st_uid}  # a user namespace may not show root as 0
+    for folder in folders:
+        status = folder.lstat()
+        shared = status.st_mode & stat.S_IWOTH or (
+            status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)
+        )
+        if status.st_uid not in owners or (shared and not status.st_mode & stat.S_ISVTX):
+            raise PermissionError(f"another user owns {folder} or can write to it")
+
+
+def _is_private_group(number: int) -> bool:
+    """Many systems give each user a group of the same name, and let it write their folders."""
+    import grp  # here, so that a system without them gets our own message
+    import pwd
+
+    try:
+        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
+    except KeyError:
+        return False
+    return group.gr_name in ("root", user.pw_name) and {*group.gr_mem} <= {user.pw_name}
+
+
+def _content() -> bytes:
+    host.require_supported_platform()
+    return _elf(_MACHINES[platform.machine()])
 
 
 def _elf(machine: _Machine) -> bytes:

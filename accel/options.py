@@ -30,6 +30,7 @@ _BACKENDS = {"cpuacc": None, "cpuref": "portable"}  # None leaves the choice of 
 class Options:
     tier: Tier
     threads: int  # 0 follows the interpreter
+    every_core: bool  # in place of following an interpreter that has one thread
     fuse: bool
     fast_math: bool
     fallback: bool
@@ -60,6 +61,11 @@ def _backends(text: str) -> list[str]:
     return names
 
 
+def _switch(text: str) -> bool:
+    """Arm NN's profiling keys take anything, and only a leading 0 turns them off."""
+    return not (text.startswith("0") or text.strip().lower() in ("0", "false", "no", "off"))
+
+
 def _path(text: str) -> str:
     return text and os.path.abspath(text)
 
@@ -71,7 +77,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "logging-severity": _one_of(_SEVERITIES),
     "disable-tflite-runtime-fallback": _boolean,
     "enable-fast-math": _boolean,
-    "enable-internal-profiling": _boolean,
+    "enable-internal-profiling": _switch,
     "serialize-to-dot": _path,
     "disable-fusion": _boolean,
 }
@@ -83,7 +89,7 @@ IGNORED: dict[str, Callable[[str], Any]] = {
     "dynamic-backends-path": str,
     "enable-external-profiling": _boolean,
     "file-only-external-profiling": _boolean,
-    "gpu-enable-profiling": _boolean,
+    "gpu-enable-profiling": _switch,
     "gpu-kernel-profiling-enabled": _boolean,
     "gpu-mlgo-tuning-file": str,
     "gpu-tuning-file": str,
@@ -94,13 +100,14 @@ IGNORED: dict[str, Callable[[str], Any]] = {
     "memory-import": _boolean,
     "outgoing-capture-file": str,
     "profiling-file-format": str,
+    "reduce-fp32-to-bf16": _boolean,
     "reduce-fp32-to-fp16": _boolean,
     "save-cached-network": _boolean,
     "timeline-profiling": _boolean,
 }
 
 
-def configure(given: Iterable[tuple[object, object]]) -> Options:
+def configure(given: Iterable[tuple[object, object]], by_path: bool = False) -> Options:
     """Check the options, then set the logger's level. Of a repeated key the last counts."""
     values = dict(_parse(str(key), str(value)) for key, value in given if value is not None)
     backends = values.get("backends", ["CpuAcc"])
@@ -117,6 +124,8 @@ def configure(given: Iterable[tuple[object, object]]) -> Options:
     return Options(
         tier,
         threads=values.get("number-of-threads", 0),
+        # As Arm NN does, for a program that was written for it.
+        every_core=by_path and "backends" in values and "number-of-threads" not in values,
         fuse=not values.get("disable-fusion"),
         fast_math=values.get("enable-fast-math", False),
         fallback=not values.get("disable-tflite-runtime-fallback"),

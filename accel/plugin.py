@@ -12,6 +12,11 @@ from .tflite import abi
 # Libraries that were written earlier look for this name, so it can never change.
 CAPSULE_NAME = abi.immortal(b"tflite_accel.plugin.create")
 
+
+class _LoadedByPath(Delegate):
+    _by_path = True
+
+
 _loaded: dict[int, Delegate] = {}  # by the address of the struct
 _Strings, _ReportError = POINTER(c_char_p), CFUNCTYPE(None, c_char_p)
 
@@ -19,7 +24,7 @@ _Strings, _ReportError = POINTER(c_char_p), CFUNCTYPE(None, c_char_p)
 @CFUNCTYPE(c_void_p, _Strings, _Strings, c_int, _ReportError)
 def _create(keys: Any, values: Any, count: int, report_error: Any) -> int | None:
     try:
-        delegate = Delegate({keys[at].decode(): values[at].decode() for at in range(count)})
+        delegate = _LoadedByPath({keys[at].decode(): values[at].decode() for at in range(count)})
     except BaseException as error:
         if report_error:
             report_error(str(error).encode(errors="backslashreplace"))

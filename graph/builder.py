@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from ..ops.core.elements import DType
 from ..ops.core.errors import Unsupported, require
@@ -11,17 +13,10 @@ from ..ops.core.model import Node, Tensor
 from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator, operators
 from ..ops.core.sizes import Shape, product, remembered
-from .inference import (
-    Evaluate,
-    beyond_limits,
-    fold,
-    has_kernels,
-    infer_shapes,
-    value_inputs,
-)
+from .folding import Allowance, Evaluate, fold, fold_shared
+from .inference import beyond_limits, has_kernels, infer_shapes, value_inputs
 
 _MOST_STORED_BYTES = 2**31 - 1
-_MOST_COMPARED = 64  # elements of a constant that is known by its value, such as a permutation
 
 
 @dataclass
@@ -53,14 +48,17 @@ def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], dict[Tensor, Tensor]]
     ], copies
 
 
-def select(nodes: list[Node], evaluate: Evaluate, in_loop: bool = False) -> Selection:
+def select(
+    nodes: list[Node], evaluate: Evaluate, allowance: Allowance, in_loop: bool = False
+) -> Selection:
     """Accept or decline each node of a subgraph, and give folded constants their values."""
     if culprit := _first_overwriter(nodes):
         # The runtime would reorder such a graph to partition it, or crash on its cycle.
         reason = f"{culprit} writes a tensor that was already read or written"
         return Selection(declined=[(node, reason) for node in nodes])
     copied, _ = copy_nodes(nodes)
-    trial, reasons = _Trial(evaluate, in_loop), {}
+    allowance.credit(tensor for node in nodes for tensor in node.inputs)
+    trial, reasons = _Trial(evaluate, allowance, in_loop), {}
     for node in copied:
         try:
             trial.accept(node)
@@ -86,22 +84,15 @@ def select(nodes: list[Node], evaluate: Evaluate, in_loop: bool = False) -> Sele
         if tried.output.data is not None and tried.output not in trial.from_shapes:
             for tensor, folded in zip(node.outputs, tried.outputs):
                 tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
-            if (memo := tried.inputs[0].memo) is not None:
-                memo[_folding_key(tried)] = [(t.data, t.memo) for t in tried.outputs]
     return selection
 
 
-def _folding_key(node: Node) -> Hashable:
-    """Under which the memo of its first input has the node's results."""
-    others = tuple(
-        (
-            t.memo if t.size > _MOST_COMPARED else (t.dtype, t.shape, t.value.tobytes()),
-            t.quantization.key,
-        )
-        for t in node.inputs[1:]
-    )
-    results = tuple((tensor.dtype, tensor.quantization.key) for tensor in node.outputs)
-    return node.name, node.options, others, results
+def drop_dead_constants(nodes: list[Node], outputs: set[int]) -> None:
+    """Free what was folded only to fold more. One element stays, to show that it is done."""
+    read = {tensor for node in nodes if node.output.data is None for tensor in node.inputs}
+    for tensor in (tensor for node in nodes for tensor in node.outputs):
+        if tensor.data is not None and tensor not in read and tensor.index not in outputs:
+            tensor.data = np.broadcast_to(tensor.dtype.type(), tensor.data.shape)
 
 
 def _first_overwriter(nodes: list[Node]) -> Node | None:
@@ -118,8 +109,8 @@ def _first_overwriter(nodes: list[Node]) -> Node | None:
 class _Trial:
     """Infers with the stored input shapes, and notes where each tensor comes from."""
 
-    def __init__(self, evaluate: Evaluate, in_loop: bool) -> None:
-        self.evaluate, self.in_loop = evaluate, in_loop
+    def __init__(self, evaluate: Evaluate, allowance: Allowance, in_loop: bool) -> None:
+        self.evaluate, self.allowance, self.in_loop = evaluate, allowance, in_loop
         self.from_data: set[Tensor] = set()  # computed by our kernels while the model runs
         self.from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
         self.changing: set[Tensor] = set()  # whose shapes follow the data of a loop's turn
@@ -157,16 +148,10 @@ class _Trial:
             self.from_shapes.update(node.outputs)
 
     def _fold(self, node: Node, operator: Operator) -> None:
-        """Signatures that fold the same constants share the results, and what is packed of them."""
         if operator.reads_only_shapes:
-            fold(node, self.evaluate)
+            fold(node, self.evaluate, self.allowance)
         elif all(tensor.data is not None for tensor in node.inputs):
-            memo, key = node.inputs[0].memo, _folding_key(node)
-            if memo and key in memo:
-                for tensor, (data, derived) in zip(node.outputs, memo[key]):
-                    tensor.data, tensor.memo = data, derived
-            else:
-                fold(node, self.evaluate)
+            fold_shared(node, self.evaluate, self.allowance)
 
     def note_declined(self, node: Node) -> None:
         """The model marks a dimension as unknown. Integers that arrive at run time may set it."""

@@ -14,8 +14,9 @@ from ..ops.steps.move import Move
 from ..ops.steps.weighted import pack_channels
 from .assembler import Assembler
 from .bands import Chain, find_chains
+from .folding import Allowance, Evaluate, fold
 from .fusion import fuse
-from .inference import Evaluate, fold, infer_shapes, needed_values, require_within_limits
+from .inference import infer_shapes, needed_values, require_within_limits
 from .memory import guard_overreads, place
 from .patterns import prune, rewrite
 from .plan import Plan
@@ -31,6 +32,7 @@ def plan_partition(
     algebra: Algebra,
     target: Target,
     evaluate: Evaluate,
+    allowance: Allowance,
 ) -> Plan:
     """Infer, rewrite, lower and schedule. It changes the nodes' tensors, but for constants.
 
@@ -44,7 +46,7 @@ def plan_partition(
         if node.output.data is None:
             with _Blaming(node):
                 infer_shapes(node)
-                fold(node, evaluate, needed=not needed.isdisjoint(node.outputs))
+                fold(node, evaluate, allowance, needed=not needed.isdisjoint(node.outputs))
     nodes = prune(nodes, outputs)
     if target.fuse:
         nodes = tabulate(rewrite(nodes, REWRITES), outputs, evaluate)

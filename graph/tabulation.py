@@ -10,7 +10,7 @@ from ..ops.core.errors import Unsupported
 from ..ops.core.model import Array, Node, Parameters, Tensor
 from ..ops.core.registry import Operator, operators
 from ..ops.steps.lookup import TABLE, every_value
-from .inference import Evaluate
+from .folding import Evaluate
 from .patterns import prune
 
 

@@ -10,7 +10,7 @@ from ..ops.core.algebra import Algebra, Size
 from ..ops.core.model import Array, Tensor, size_array
 from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.sizes import GROWTH
-from .inference import set_sizes
+from .folding import set_sizes
 
 _LARGEST = 2**31 - 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import time
 from pathlib import Path
@@ -10,10 +11,13 @@ import click
 
 from .. import Delegate, host, library_path
 from ..jit import cache
+from ..library import written_path
 from . import flags, machine
 from .inputs import noise
 from .output import print_json, say, size_text
 from .runtime import Runtime, infer, installed_runtimes
+
+_NOT_WRITTEN = "not written yet; tflite_accel.library_path() and `compile` write it"
 
 
 @click.command("compile")
@@ -56,7 +60,10 @@ def info(clear_cache: bool, as_json: bool) -> None:
     }
     facts = machine.describe() | runtimes
     facts["tiers available"] = ", ".join(tier.name for tier in host.available_tiers())
-    facts["library path"] = str(library_path())
+    if as_json:  # scripts load the path that it gives
+        with contextlib.suppress(OSError):
+            library_path()
+    facts["library path"] = written_path() or (None if as_json else _NOT_WRITTEN)
     facts["cache folder"] = str(cache.folder())
     if as_json:
         print_json(

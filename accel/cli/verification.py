@@ -86,6 +86,19 @@ def verify(
         # Rounding that leaves the outputs within bounds is no fault.
         layers = _differing_layers(layered, reference, rounded, tolerance if wrong else np.inf)
         first = next(layers, None)
+        if wrong and not first:
+            # Its in-place kernels can overwrite a tensor that is still needed, unless all are kept.
+            plain = dict(zip(indices, infer(runtime.load(model, None, 1, REFERENCE), case)))
+            inherited = {
+                each.tensor
+                for each in wrong
+                if error(plain[each.tensor], each.want) > tolerance
+                and error(each.got, plain[each.tensor]) <= tolerance * (each.tensor in rounded)
+            }
+            if len(inherited) == len(wrong):
+                say(f"The delegated layers are right. Those that {runtime} keeps differ from")
+                say("the reference in the same way without the delegate.")
+                return 0
         if first or wrong:
             _explain(first or wrong[0], reference)
             if not first:

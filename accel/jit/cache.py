@@ -11,7 +11,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
@@ -27,7 +27,15 @@ _WRITABLE_BY_OTHERS = 0o022
 
 def folder() -> Path:
     named = os.environ.get("TFLITE_ACCEL_CACHE_DIR")
-    return Path(os.path.abspath(named or platformdirs.user_cache_dir("tflite-accel")))
+    return Path(os.path.abspath(named)) if named else user_folder(platformdirs.user_cache_path)
+
+
+def user_folder(find: Callable[[str], Path]) -> Path:
+    """A user with no home, as in many containers, gets a temporary folder."""
+    with contextlib.suppress(RuntimeError):
+        if (path := find("tflite-accel")).is_absolute():
+            return path
+    return Path(os.environ.get("TMPDIR") or "/tmp", f"tflite-accel-{os.geteuid()}").absolute()
 
 
 def size() -> int:
@@ -114,10 +122,11 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _entries() -> Iterator[tuple[Path, os.stat_result]]:
-    for path in folder().glob("*.kernel*"):
-        if _ENTRY.fullmatch(path.name):
-            with contextlib.suppress(FileNotFoundError):  # another process may be trimming
-                yield path, path.lstat()
+    with contextlib.suppress(OSError):  # the folder may be out of reach
+        for path in folder().iterdir():
+            if _ENTRY.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):  # another process may be trimming
+                    yield path, path.lstat()
 
 
 @functools.cache

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
-import importlib.util
 import logging
 import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
-from .. import interrupts, ops, runtime
-from ..graph import plan
+from .. import interrupts
 from ..logs import log
 from ..ops.core.linkage import Variant
 from ..tflite import abi
-from . import cache
+from . import cache, toolchain
 
 _MANY_KERNELS = 5  # several seconds on a small board
+_TOOLCHAIN = toolchain.digest()
 
 _entry_points: dict[Variant, int] = {}
 # Held for one kernel at a time. A fork waits for it, so that no child inherits a held lock,
@@ -34,9 +32,24 @@ os.register_at_fork(
 )
 
 
+class NoKernels(RuntimeError):
+    """This process cannot compile or run our code, whatever the model."""
+
+
+def require_executable_memory() -> None:
+    """LLVM's loader ignores a refusal, and the first call would then crash."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        raise NoKernels(
+            "this process may not make memory executable, as under MemoryDenyWriteExecute=yes"
+        ) from None
+
+
 def entry_points(variants: Sequence[Variant]) -> list[int]:
     missing = [variant for variant in dict.fromkeys(variants) if not _fetch(variant)]
     if missing:
+        require_executable_memory()  # Numba would crash too
         for variant in _announced(missing):
             with _lock, interrupts.deferred():
                 if not _fetch(variant):  # another thread or process may have been quicker
@@ -46,9 +59,14 @@ def entry_points(variants: Sequence[Variant]) -> list[int]:
 
 
 def compile_object(variant: Variant, symbol: str) -> bytes:
-    from ..ops.kernels import compiler  # imports Numba, which a warm start never needs
+    try:
+        from ..ops.kernels import compiler  # imports Numba, which a warm start never needs
 
-    return compiler.compile_object(variant, symbol)
+        return compiler.compile_object(variant, symbol)
+    except Exception as error:
+        log.debug("compiling %s failed", variant.kernel, exc_info=True)
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise NoKernels(f"{toolchain.numba_name()} cannot compile a kernel ({cause})") from error
 
 
 def cache_key(variant: Variant) -> str:
@@ -70,8 +88,9 @@ def _compile(variant: Variant) -> None:
     log.debug("compiling %s", variant.kernel)
     code = compile_object(variant, f"kernel_{key}")
     # After an upgrade beneath a running program, the code may be a mix of two versions.
-    if _toolchain_digest() == _TOOLCHAIN:
-        cache.write(key, code)
+    with contextlib.suppress(OSError, ImportError):
+        if toolchain.digest() == _TOOLCHAIN:
+            cache.write(key, code)
     _load(variant, code, key)
 
 
@@ -91,24 +110,6 @@ def _announced(variants: list[Variant]) -> Iterator[Variant]:
     yield from Bar(variants, "tflite-accel: compiling", unit="kernel", leave=False)
 
 
-def _toolchain_digest() -> str:
-    """Of the compilers, and of all the source that can shape a kernel."""
-    digest = hashlib.sha256(f"{sys.implementation.cache_tag} {llvmlite.__version__}".encode())
-    numba = importlib.util.find_spec("numba")  # importlib.metadata would take 30 ms
-    paths = [Path(numba.origin).with_name("_version.py")] if numba and numba.origin else []
-    paths += [
-        Path(abi.__file__),
-        Path(plan.__file__),
-        *sorted(Path(runtime.__file__).parent.glob("*.py")),
-    ]
-    for path in (*paths, *sorted(Path(ops.__file__).parent.rglob("*.py"))):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-_TOOLCHAIN = _toolchain_digest()
-
-
 @functools.cache
 def _engine() -> Any:
     llvm.initialize_native_target()
@@ -121,6 +122,7 @@ def _engine() -> Any:
 def _load(variant: Variant, code: bytes, key: str) -> None:
     with _lock:
         if variant not in _entry_points:
+            require_executable_memory()
             engine = _engine()
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()

@@ -77,6 +77,8 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
 def _claim(context: abi.Context, delegate: int) -> None:
     require_known_layout(context)
     claims = _claims[delegate]
+    if claims.has_claimed(context):
+        return
     with collector.paused_for(context.tensors_size):
         subgraph = claims.choose_nodes(context)
     if subgraph.nodes:

@@ -10,14 +10,15 @@ import weakref
 from pathlib import Path
 
 from .. import host
-from ..graph.builder import select
+from ..graph.builder import Selection, drop_dead_constants, select
+from ..jit.loader import NoKernels, require_executable_memory
 from ..logs import log
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Node
 from ..ops.core.tiers import Target
 from ..options import MAX_THREADS, Options
 from ..report import DeclinedNode, Report
-from ..runtime.linker import evaluate
+from ..runtime.linker import evaluate, node_entries
 from ..runtime.workspace import Workspace
 from . import abi
 from .describe import source_nodes
@@ -36,10 +37,11 @@ class Claims:
         self._subgraphs: dict[int, weakref.ref[Subgraph]] = {}
         self._unclaimed: collections.deque[Subgraph] = collections.deque(maxlen=_KEPT_UNCLAIMED)
         self._loop_bodies: set[int] = set()  # contexts that are yet to come
+        self._hindrance = ""  # the latest that was warned of
 
     def choose_nodes(self, context: abi.Context) -> Subgraph:
         options = self.options
-        threads = min(max(options.threads or context.recommended_num_threads, 1), MAX_THREADS)
+        threads = self._thread_count(context)
         target = Target(
             options.tier,
             threads,
@@ -50,7 +52,7 @@ class Claims:
         model = self._loaded_model(context)
         nodes = read_nodes(context, model)
         in_loop = self._note_loops(context, nodes)
-        selection = select(nodes, functools.partial(evaluate, target=target), in_loop)
+        selection = self._select(nodes, model, target, in_loop)
         number, sources = next(self._numbers), source_nodes(nodes)
         declined = [DeclinedNode(number, sources[n.index], why) for n, why in selection.declined]
         claimed = f"{len(selection.accepted)} of {len(nodes)} nodes"
@@ -64,13 +66,15 @@ class Claims:
             )
         # With every node in one partition, its outputs are the subgraph's own.
         whole = preview_partitions(context, list(sources)) if selection.accepted else []
+        outputs = {index for _, indices in whole for index in indices}
+        drop_dead_constants(selection.accepted, outputs)
         subgraph = Subgraph(
             number,
             model if selection.accepted else LoadedModel(None),
             {node.index: node for node in selection.accepted},
             sources,
             declined,
-            {index for _, indices in whole for index in indices},
+            outputs,
             target,
             Workspace(target),
             timed=options.profiling,
@@ -81,6 +85,38 @@ class Claims:
         address, subgraphs = ctypes.addressof(context), self._subgraphs
         subgraphs[address] = weakref.ref(subgraph, lambda _: subgraphs.pop(address, None))
         return subgraph
+
+    def has_claimed(self, context: abi.Context) -> bool:
+        """As when an interpreter lists the delegate twice."""
+        reference = self._subgraphs.get(ctypes.addressof(context))
+        subgraph = reference() if reference else None
+        partitions = [ref() for ref in subgraph.partitions] if subgraph else []
+        claimed = any(partition and not partition.is_freed for partition in partitions)
+        if claimed:
+            self._loop_bodies.discard(ctypes.addressof(context))
+        return claimed
+
+    def _thread_count(self, context: abi.Context) -> int:
+        threads = self.options.threads or max(context.recommended_num_threads, 1)
+        if self.options.every_core and threads == 1:
+            threads = host.usable_cores()
+        return min(threads, MAX_THREADS)
+
+    def _select(
+        self, nodes: list[Node], model: LoadedModel, target: Target, in_loop: bool
+    ) -> Selection:
+        run = functools.partial(evaluate, target=target)
+        try:
+            selection = select(nodes, run, model.allowance, in_loop)
+            if selection.accepted:  # see that kernels compile and load, while we can still decline
+                require_executable_memory()
+                node_entries(target.tier)
+        except NoKernels as cause:
+            if str(cause) != self._hindrance:
+                log.warning("the runtime runs this model without the delegate: %s", cause)
+            self._hindrance = str(cause)
+            return Selection(declined=[(node, self._hindrance) for node in nodes])
+        return selection
 
     def _loaded_model(self, context: abi.Context) -> LoadedModel:
         """Addresses are reused, so only a partition that the runtime holds can vouch for one."""

@@ -58,5 +58,5 @@ def _require(condition: object, symptom: str) -> None:
     if not condition:
         raise Unsupported(
             f"this runtime lays out its structs in an unknown way ({symptom}); "
-            "tflite-runtime 2.14 and ai-edge-litert 1.2 to 2.4 are known to work"
+            "tflite-runtime 2.13 to 2.14 and ai-edge-litert 1.2 to 2.4 are known to work"
         )

@@ -129,4 +129,6 @@ class Partition:
         target = self.subgraph.target
         run = functools.partial(evaluate, target=target)
         with contextlib.closing(algebra), collector.paused_for(context.tensors_size):
-            return plan_partition(nodes, inputs, outputs, algebra, target, run)
+            return plan_partition(
+                nodes, inputs, outputs, algebra, target, run, self.subgraph.model.allowance
+            )

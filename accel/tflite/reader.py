@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..graph.folding import Allowance
 from ..ops.core.elements import UINT8, UNQUANTIZED, DType, Quantization, Scheme, element_type
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Array, Memo, Node, Parameters, Tensor
@@ -38,6 +39,7 @@ class LoadedModel:
     address: int | None
     memos: dict[Hashable, Memo] = field(default_factory=dict)  # of its constants
     lasting: Lasting = field(default_factory=dict)
+    allowance: Allowance = field(default_factory=Allowance)
     pages: FilePages = field(default_factory=FilePages)
 
 
@@ -53,13 +55,16 @@ def read_nodes(context: abi.Context, model: LoadedModel) -> list[Node]:
     if context.GetExecutionPlan(handle, plan) != abi.OK:
         raise RuntimeError("the runtime did not give its execution plan")
     tensor_at = functools.cache(lambda index: _read_tensor(context, index, model))
-    nodes, describe = [], context.GetNodeAndRegistration
+    nodes, describe, is_recent = [], context.GetNodeAndRegistration, is_at_least_2_14(context)
     pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
     for index in abi.read_array(plan):
         if describe(handle, index, *pointers) != abi.OK:
             raise RuntimeError(f"the runtime did not describe node {index}")
         node, registration = pointers[0][0], pointers[1][0]
         operator = _OPERATORS.get(registration.builtin_code)
+        # A recent runtime obeys a field even where a converter has understated the version.
+        late = operator.late_options if operator and not is_recent else ()
+        absent = tuple(name for name, version in late if registration.version < version)
         nodes.append(
             Node(
                 index,
@@ -67,7 +72,7 @@ def read_nodes(context: abi.Context, model: LoadedModel) -> list[Node]:
                 registration.version,
                 [tensor_at(at) if at >= 0 else None for at in abi.read_array(node.inputs)],
                 [tensor_at(at) for at in abi.read_array(node.outputs)],
-                _read_options(registration.builtin_code, node.builtin_data),
+                _read_options(registration.builtin_code, node.builtin_data, absent),
             )
         )
     return nodes
@@ -85,11 +90,16 @@ def preview_partitions(context: abi.Context, nodes: list[int]) -> list[tuple[lis
     return [(abi.read_array(p.nodes), abi.read_array(p.outputs)) for p in partitions[: count.value]]
 
 
+def is_at_least_2_14(context: abi.Context) -> bool:
+    """That release added this function. Before it, other data of the runtime's lies there."""
+    return abi.library_of(context.ReleaseSubgraphContext) == abi.library_of(context.ResizeTensor)
+
+
 def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:
     """The addresses of other subgraphs' contexts. An old runtime's struct is too short to say."""
     address = ctypes.addressof(context)
     for number in numbers:
-        if abi.library_of(context.ReleaseSubgraphContext) != abi.library_of(context.ResizeTensor):
+        if not is_at_least_2_14(context):
             return
         other = ctypes.c_void_p()
         acquired = context.AcquireSubgraphContext(address, number, other) == abi.OK
@@ -119,15 +129,16 @@ def _text(name: bytes | None) -> str:
 
 
 @functools.cache
-def _options_layout(code: int) -> tuple[DType, int]:
+def _options_layout(code: int, absent: tuple[str, ...] = ()) -> tuple[DType, int]:
     """And the bytes to read: runtimes differ in what follows the fields, and padding is garbage."""
     layout = np.dtype(list(_OPTIONS.get(code, ())), align=True)
-    fields = layout.fields.values() if layout.fields else ()
+    fields = [place for name, place in (layout.fields or {}).items() if name not in absent]
     return layout, max((offset + dtype.itemsize for dtype, offset, *_ in fields), default=0)
 
 
-def _read_options(code: int, address: int | None) -> Parameters:
-    nbytes = _options_layout(code)[1]
+def _read_options(code: int, address: int | None, absent: tuple[str, ...]) -> Parameters:
+    """The `absent` fields, which are the last, read as zeros."""
+    nbytes = _options_layout(code, absent)[1]
     return _parse_options(
         code, (ctypes.c_char * nbytes).from_address(address).raw if address else b""
     )

@@ -72,6 +72,7 @@ class StridedSlice(_Viewing):
         *((mask, "u4") for mask in ("begin", "end", "ellipsis", "new_axis", "shrink")),
         ("offset", "?"),
     )
+    late_options = (("offset", 8),)
     notes = "All masks"
 
     def view(self, node: Node) -> View:

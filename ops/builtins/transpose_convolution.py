@@ -29,6 +29,7 @@ class TransposeConv(Operator):
     arity = (3, 4)
     fixed_inputs = (1, 3)
     options = (*WINDOW_OPTIONS, ("activation", "i4"))
+    late_options = (("activation", 4),)
     value_inputs = (0,)
     values_may_arrive = True
     notes = "The output shape may arrive at run time"

@@ -30,6 +30,8 @@ class Operator:
     several_outputs = False
     # The leading fields of the runtime's parameter struct, as NumPy dtype fields.
     options: Sequence[tuple[Any, ...]] = ()
+    # Those that a runtime from 2.8 on may lack, each with the operator version that promises it.
+    late_options: Sequence[tuple[str, int]] = ()
     # Operands whose values `shapes` and `lower` read. They must follow from constants and shapes.
     value_inputs: tuple[int, ...] = ()
     values_may_arrive = False  # whether they may also be inputs of the partition

@@ -2,6 +2,7 @@ import ctypes
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from processes import execute, own_process
 from samples import whole_model
 
 import tflite_accel
-from tflite_accel import plugin
+from tflite_accel import host, plugin
 from tflite_accel.jit import cache
 
 APPLICATION = f"""
@@ -97,3 +98,46 @@ def test_without_a_data_folder_it_lies_in_the_cache_and_survives_there(tmp_path,
     path.parent.chmod(0o777)
     with pytest.raises(OSError, match=r"cannot write its library.*another user"):
         tflite_accel.library_path()
+
+
+def test_a_noexec_folder_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    assert Path(tflite_accel.library_path()).is_relative_to(tmp_path / "data")
+
+    def mount(path):
+        return SimpleNamespace(f_flag=os.ST_NOEXEC * path.is_relative_to(tmp_path / "data"))
+
+    monkeypatch.setattr(os, "statvfs", mount)
+    assert Path(tflite_accel.library_path()).parent == tmp_path / "cache"
+
+
+@pytest.mark.parametrize(("mode", "is_safe"), [(0o755, True), (0o1777, True), (0o777, False)])
+@pytest.mark.parametrize("linked", [False, True])
+def test_every_folder_on_the_way_counts(tmp_path, monkeypatch, mode, is_safe, linked):
+    (tmp_path / "outer/inner").mkdir(parents=True)
+    (tmp_path / "outer").chmod(mode)
+    (tmp_path / "link").symlink_to(tmp_path / "outer/inner")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / ("link" if linked else "outer/inner")))
+    monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    assert Path(tflite_accel.library_path()).is_relative_to(tmp_path / "outer") == is_safe
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "used"),
+    [
+        ({"backends": "CpuAcc"}, 1, 5),
+        ({"backends": "CpuAcc"}, 2, 2),
+        ({"backends": "CpuAcc", "number-of-threads": 1}, 1, 1),
+        ({}, 1, 1),
+    ],
+)
+def test_a_program_for_arm_nn_gets_every_core(options, given, used, monkeypatch, caplog):
+    monkeypatch.setattr(host, "usable_cores", lambda: 5)
+    caplog.set_level("INFO", "tflite_accel")
+    loaded = runtime.load_delegate(tflite_accel.library_path(), options)
+    accelerated(whole_model(), threads=given, delegate=loaded)
+    assert f"threads {used}: claimed" in caplog.text
+    direct = tflite_accel.Delegate(options)
+    _alive = accelerated(whole_model(), threads=given, delegate=direct)
+    assert direct.report().threads == given

@@ -24,6 +24,14 @@ def test_booleans(value):
     assert options.configure([("enable-fast-math", value)]).fast_math is wanted
 
 
+@pytest.mark.parametrize(
+    ("value", "wanted"), [("on", True), ("yes", True), (2, True), (0, False), (False, False)]
+)
+def test_the_profiling_keys_take_what_arm_nn_takes(value, wanted):
+    given = [("gpu-enable-profiling", value), ("enable-internal-profiling", value)]
+    assert options.configure([*given, ("reduce-fp32-to-bf16", 1)]).profiling is wanted
+
+
 @pytest.mark.parametrize("form", [",".join, ", ".join, list, tuple, str])
 def test_the_first_usable_backend_counts(form):
     assert Delegate(backends=form(["GpuAcc", "CpuRef", "CpuAcc"])).report().tier == "portable"
@@ -74,7 +82,7 @@ def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
     keys = {*options.PARSERS, *options.IGNORED}
     assert keys <= set(re.findall(r"`([a-z0-9-]+)`", manual))
-    assert len(keys - {"disable-fusion"}) == 28  # Arm NN's
+    assert len(keys - {"disable-fusion"}) == 29  # Arm NN's
 
 
 @pytest.mark.parametrize(("option", "used"), [(0, 2), (3, 3)])

@@ -2,8 +2,8 @@ import re
 
 import pytest
 from models import Model
-from oracle import TIERS, accelerated, random_inputs, run
-from samples import split_model
+from oracle import TIERS, accelerated, random_inputs, run, runtime
+from samples import checker, split_model, whole_model
 
 import tflite_accel
 from tflite_accel.ops.kernels import compiler
@@ -76,3 +76,17 @@ def test_profile_times_every_task():
 def test_profile_says_that_it_needs_its_option():
     with pytest.raises(RuntimeError, match="enable-internal-profiling"):
         tflite_accel.Delegate().profile()
+
+
+@pytest.mark.parametrize("build", [whole_model, split_model])
+def test_a_delegate_that_is_listed_twice_counts_once(build):
+    delegates = [tflite_accel.Delegate() for _ in range(2)]
+    interpreters = [
+        runtime.Interpreter(model_content=build(), experimental_delegates=[delegate] * times)
+        for times, delegate in enumerate(delegates, 1)
+    ]
+    for interpreter in interpreters:
+        checker(build())(interpreter)
+    once, twice = (delegate.report() for delegate in delegates)
+    assert once.partitions and len(twice.partitions) == len(once.partitions)
+    assert [each.node for each in twice.declined] == [each.node for each in once.declined]

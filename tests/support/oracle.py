@@ -5,6 +5,7 @@ The oracle is always LiteRT. The delegate runs in the runtime that TFLITE_ACCEL_
 
 import importlib
 import os
+import warnings
 from dataclasses import replace
 from unittest import mock
 
@@ -39,9 +40,14 @@ if os.environ.get(host.ISA_VARIABLE):
 
 
 def reference(model, resolver="BUILTIN_REF"):
-    return litert.Interpreter(
-        model_content=model, experimental_op_resolver_type=litert.OpResolverType[resolver]
-    )
+    """It keeps every tensor, or LiteRT's in-place kernels could overwrite one that is needed."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that this takes memory
+        return litert.Interpreter(
+            model_content=model,
+            experimental_op_resolver_type=litert.OpResolverType[resolver],
+            experimental_preserve_all_tensors=resolver != "AUTO",
+        )
 
 
 def accelerated(model, tier=None, threads=1, resolver="BUILTIN_REF", delegate=None, **options):

@@ -11,8 +11,8 @@ def plans_for(model, tier, threads=1):
     """Each partition is planned for `tier` too, beside the plan that the host gets."""
     plans, plan_partition, make_plan = [], partition.plan_partition, partition.Partition._plan
 
-    def plan_for_tier(nodes, inputs, outputs, algebra, target, evaluate):
-        return plan_partition(nodes, inputs, outputs, algebra, target._replace(tier=tier), evaluate)
+    def plan_for_tier(nodes, inputs, outputs, algebra, target, *rest):
+        return plan_partition(nodes, inputs, outputs, algebra, target._replace(tier=tier), *rest)
 
     def plan_twice(self, context):
         with mock.patch.object(partition, "plan_partition", plan_for_tier):

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from command_line import (
     AWKWARD_NAME,
@@ -16,7 +17,8 @@ from command_line import (
     small_network,
     spawn,
 )
-from oracle import runtime
+from models import Model
+from oracle import check, runtime
 
 from tflite_accel import host
 from tflite_accel.cli import machine
@@ -128,6 +130,40 @@ def test_verify_finds_a_planted_fault(model, capsys, monkeypatch, only_when_fuse
     result = call(capsys, "verify", model)
     assert result.status == 1
     assert verdict in result.out
+
+
+def overwriting_model(dtype):
+    """LiteRT 2.4 adds in place, over a tensor that is read again."""
+    model = Model()
+    source = model.input([2, 3], dtype)
+    value = model.add("ADD", [source, source], model.like(source), "Add")
+    views = []
+    for shape in ([3, 2], [6]):
+        operands = [value, model.constant(shape, "int32")]
+        views.append(value := model.add("RESHAPE", operands, model.like(source, shape)))
+    total = model.add("ADD", [value, model.constant(range(6), dtype)], model.like(value), "Add")
+    negatives = [model.add("NEG", [each], model.like(each)) for each in (total, views[0])]
+    return model.build(*negatives)
+
+
+def test_the_oracle_is_not_misled_by_in_place_kernels():
+    source = np.arange(6, dtype="float32").reshape(2, 3)
+    _, negative = check(overwriting_model("float32"), inputs=[source])
+    np.testing.assert_array_equal(negative.ravel(), -2 * source.ravel())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])  # of which the runtime keeps the second
+def test_verify_does_not_blame_the_delegate_for_the_runtime(dtype, tmp_path, capsys):
+    assert call(capsys, "verify", save(tmp_path, overwriting_model(dtype))).status == 0
+
+
+@pytest.mark.parametrize("writable", [False, True])
+def test_info_writes_nothing(tmp_path, writable):
+    home = tmp_path if writable else "/proc/nowhere"
+    names = ("HOME", "XDG_DATA_HOME", "TFLITE_ACCEL_CACHE_DIR")
+    result = spawn("info", **dict.fromkeys(names, str(home)))
+    assert result.status == 0 and host.choose_tier().name in result.out
+    assert "not written yet" in result.out and not list(tmp_path.iterdir())
 
 
 def test_compile_then_info(model, tmp_path):

@@ -11,7 +11,7 @@ from processes import TIMEOUT, call, command, environment
 from samples import checker, whole_model
 
 from tflite_accel import host
-from tflite_accel.jit import cache, loader
+from tflite_accel.jit import cache, loader, toolchain
 from tflite_accel.ops.core.linkage import Kernel, Variant
 from tflite_accel.ops.signatures.movement import MoveCall
 
@@ -115,12 +115,13 @@ def test_keys_tell_apart_tiers_settings_compilers_and_source(tmp_path, monkeypat
     ]
     keys = set(map(loader.cache_key, variants))
     assert len(keys) == len(variants)
-    monkeypatch.setattr(loader.ops, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(toolchain.ops, "__path__", [str(tmp_path)])
     (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "__init__.py").touch()
     for source, version in [("a", "1"), ("b", "1"), ("b", "2")]:
         (tmp_path / "kernels" / "any.py").write_text(source)
-        monkeypatch.setattr(loader.llvmlite, "__version__", version)
-        monkeypatch.setattr(loader, "_TOOLCHAIN", loader._toolchain_digest())
+        monkeypatch.setattr(toolchain.llvmlite, "__version__", version)
+        monkeypatch.setattr(loader, "_TOOLCHAIN", toolchain.digest())
         keys.add(loader.cache_key(variants[0]))
     assert len(keys) == len(variants) + 3
 

@@ -2,7 +2,7 @@ import layers
 import numpy as np
 import pytest
 from models import Model, random_quantization, random_values
-from oracle import check
+from oracle import TIERS, accelerated, check, reference, run
 
 from tflite_accel.ops.steps.products import panels
 
@@ -66,3 +66,19 @@ def test_batch_matmul(tier, dtype, constant, batches, rng):
         "BATCH_MATMUL", [left, right], output, "BatchMatMul", adjX=adjoint_left, adjY=adjoint_right
     )
     check(model.build(output), tier, threads=2)
+
+
+@pytest.mark.parametrize("source", [[np.inf, np.inf], [np.nan, 1], [3e38, 3e38]])
+def test_only_products_that_overflow_lose_their_nan(source):
+    """As docs/numerics.md says: a fused multiply-add does not round its product to infinity."""
+    model, inputs = Model(), [np.float32([source])]
+    operands = [model.input((1, 2), "float32"), model.constant([[2, -2]], "float32"), None]
+    output = model.add(
+        "FULLY_CONNECTED", operands, model.tensor((1, 1), "float32"), "FullyConnected"
+    )
+    built = model.build(output)
+    (got,) = run(accelerated(built), inputs)
+    if np.isfinite(source).all() and TIERS[0] != "portable":
+        assert got == np.finfo("float32").max
+    else:
+        assert np.isnan(got) and np.isnan(run(reference(built), inputs)[0])

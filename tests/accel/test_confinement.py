@@ -1,0 +1,128 @@
+"""Processes and installations that lack something which the delegate would like."""
+
+import compileall
+import ctypes
+import os
+import pwd
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from oracle import accelerated, left_to_runtime
+from processes import call, environment, execute
+from samples import checker, whole_model
+
+from tflite_accel import Delegate, library_path
+from tflite_accel.jit import cache
+
+pytestmark = pytest.mark.native
+
+ROOT = Path(__file__).parents[2]
+PR_SET_MDWE, PR_GET_MDWE = 65, 66
+
+
+def prctl(*arguments):
+    return ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0)))
+
+
+def assert_left_to_the_runtime(cause):
+    delegate = Delegate()
+    interpreter = accelerated(whole_model(), delegate=delegate)
+    checker(whole_model())(interpreter)
+    assert [cause in declined.reason for declined in delegate.report().declined] == [True, True]
+    with pytest.raises(RuntimeError, match=cause):
+        accelerated(whole_model(), disable_tflite_runtime_fallback=True)
+
+
+def deny_write_execute(late):
+    interpreter = accelerated(whole_model()) if late else None
+    assert prctl(PR_SET_MDWE, 1) == 0
+    assert_left_to_the_runtime("MemoryDenyWriteExecute")
+    if interpreter:
+        with pytest.raises(RuntimeError, match="MemoryDenyWriteExecute"):
+            interpreter.allocate_tensors()
+
+
+@pytest.mark.skipif(prctl(PR_GET_MDWE, 0) != 0, reason="needs Linux 6.3")
+@pytest.mark.parametrize("late", [False, True])
+def test_without_executable_memory_the_runtime_runs_the_model(late):
+    checker(whole_model())(accelerated(whole_model()))  # warms the cache
+    assert "without the delegate: this process" in call(deny_write_execute, late).stderr
+
+
+def break_numba():
+    import numba.core.compiler
+
+    del numba.core.compiler.compile_extra
+    assert_left_to_the_runtime(f"Numba {numba.__version__} cannot compile")
+
+
+def test_a_numba_that_has_changed_leaves_the_model_to_the_runtime(tmp_path):
+    assert (
+        "without the delegate: Numba" in call(break_numba, TFLITE_ACCEL_CACHE_DIR=tmp_path).stderr
+    )
+
+
+def run_whole():
+    interpreter = accelerated(whole_model())
+    assert left_to_runtime(interpreter) == []
+    checker(whole_model())(interpreter)
+
+
+def run_homeless():
+    for name in ("HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME", "TFLITE_ACCEL_CACHE_DIR"):
+        os.environ.pop(name, None)
+    with mock.patch.object(pwd, "getpwuid", side_effect=KeyError):
+        run_whole()
+        assert cache.size() and Path(library_path()).parent == cache.folder()
+
+
+def test_a_user_with_no_home_gets_a_temporary_cache(tmp_path):
+    call(run_homeless, TMPDIR=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [f"tflite-accel-{os.geteuid()}"]
+
+
+def installed_copy(folder):
+    ignored = shutil.ignore_patterns("__pycache__")
+    for source, place in (("accel", ""), ("graph", "graph"), ("ops", "ops")):
+        shutil.copytree(ROOT / source, folder / "tflite_accel" / place, ignore=ignored)
+    return folder
+
+
+def without_source(folder):
+    assert compileall.compile_dir(folder, quiet=1, legacy=True)
+    for path in folder.rglob("*.py"):
+        path.unlink()
+    return folder
+
+
+def zipped(folder):
+    return shutil.make_archive(folder, "zip", folder)
+
+
+def run_from(place):
+    import tflite_accel
+
+    assert tflite_accel.__file__.startswith(place)
+    run_whole()
+
+
+@pytest.mark.parametrize("steps", [[zipped], [without_source], [without_source, zipped]])
+def test_an_installation_need_not_be_source_files(tmp_path, steps):
+    place = installed_copy(tmp_path / "site")
+    for step in steps:
+        place = step(place)
+    search_path = os.pathsep.join([str(place), environment()["PYTHONPATH"]])
+    call(run_from, str(place), PYTHONPATH=search_path)
+
+
+def test_the_cache_key_follows_zipped_code(tmp_path):
+    program = "from tflite_accel.jit import toolchain; print(toolchain.digest())"
+    folder, digests = installed_copy(tmp_path / "site"), []
+    for addition in ("", "", "CHANGED = 1"):
+        with (folder / "tflite_accel/ops/steps/products/gemm.py").open("a") as file:
+            file.write(addition)
+        digests.append(execute([sys.executable, "-c", program], PYTHONPATH=zipped(folder)).stdout)
+    assert digests[0] == digests[1] != digests[2]
