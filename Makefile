@@ -1,5 +1,6 @@
 # make demo      run a model with and without the delegate (MODEL=file.tflite names your own)
 # make test      the tests, on LiteRT and, up to Python 3.11, on tflite-runtime 2.14
+#                and a few on the oldest Python, Numba and runtime, given a python3.10
 # make test-arm  the kernel tests under QEMU on the three Arm tiers (Debian 12; -j runs them together)
 # make lint      ruff and mypy
 # make bench     the benchmarks, and a report in build/bench/
@@ -9,8 +10,10 @@
 # ARGS goes to pytest.
 
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 LITERT := .venv
 TFLITE := .venv-tflite-runtime
+OLDEST := .venv-oldest
 HAS_TFLITE := $(shell $(PYTHON) -c "import sys; print('yes' * (sys.version_info < (3, 12)))")
 
 export TFLITE_ACCEL_CACHE_DIR ?= $(CURDIR)/build/kernels
@@ -20,21 +23,24 @@ CPU_dotprod := cortex-a76
 CPU_i8mm := max
 ARM_TESTS := test-neon test-dotprod test-i8mm
 # Every other file runs on Arm. These test nothing of a tier's own, and are slow there.
-HOST_ONLY := applications cache changing_shapes fusion malformed_models options real_models splitting
+HOST_ONLY := applications cache changing_shapes malformed_models options splitting
 
-.PHONY: demo test test-litert test-tflite-runtime test-arm $(ARM_TESTS) lint bench docs tree clean
+.PHONY: demo test test-litert test-tflite-runtime test-oldest test-arm $(ARM_TESTS) lint bench docs tree clean
 
 demo: $(LITERT)/installed
 	@$(LITERT)/bin/python bench/demo.py $(if $(MODEL),"$(MODEL)")
 
 $(LITERT)/installed: EXTRAS := test,lint
 $(TFLITE)/installed: EXTRAS := test,tflite-runtime
-$(LITERT)/installed $(TFLITE)/installed: pyproject.toml
+$(OLDEST)/installed: override PYTHON := $(OLDEST_PYTHON)
+$(OLDEST)/installed: EXTRAS := test
+$(OLDEST)/installed: PINS := numba==0.63.1 tflite-runtime==2.13.0 "numpy<2"
+$(LITERT)/installed $(TFLITE)/installed $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]" $(PINS)
 	@touch $@
 
-test: test-litert test-tflite-runtime
+test: test-litert test-tflite-runtime test-oldest
 
 test-litert: $(LITERT)/installed
 	$(LITERT)/bin/python -m pytest -q -n auto $(ARGS)
@@ -46,6 +52,16 @@ test-tflite-runtime: $(TFLITE)/installed | $(if $(filter test,$(MAKECMDGOALS)),t
 else
 test-tflite-runtime:
 	@echo "Not tested on tflite-runtime, which has no wheel for Python 3.12 or later."
+endif
+
+ifeq ($(shell $(OLDEST_PYTHON) -c "print('yes')" 2>/dev/null),yes)
+test-oldest: $(OLDEST)/installed
+	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(OLDEST)/bin/python -m pytest -q \
+		tests/accel/tflite/test_parameters.py tests/whole_models/test_mobilenets.py \
+		-k "not portable and not dies" $(ARGS)
+else
+test-oldest:
+	@echo "Not tested on the oldest versions, which need Python 3.10 as OLDEST_PYTHON."
 endif
 
 # The package as it is laid out once installed, for mypy and the emulated Python.
@@ -81,4 +97,4 @@ docs: $(LITERT)/installed
 	$(LITERT)/bin/python tools/operator_table.py > docs/operators.md
 
 clean:
-	rm -rf build $(LITERT) $(TFLITE) *.egg-info
+	rm -rf build $(LITERT) $(TFLITE) $(OLDEST) *.egg-info
