@@ -33,8 +33,10 @@ def assert_as_without_the_delegate(model, inputs):
 def test_what_lies_after_a_struct_is_not_a_parameter():
     libc, model = ctypes.CDLL(None), slices(50)
     libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    # The runtime will put its 20-byte structs in these holes, whose last 4 bytes stay set.
-    blocks = [ctypes.memset(libc.malloc(24), 1, 24) for _ in range(20_000)]
+    # Use up the heap's holes, and leave new ones that are full of ones.
+    for _ in range(200_000):
+        libc.malloc(24)
+    blocks = [ctypes.memset(libc.malloc(2**15), 1, 2**15) for _ in range(100)]
     for block in blocks[::2]:
         libc.free(block)
     assert_as_without_the_delegate(model, [np.arange(12, dtype="float32")])
