@@ -73,7 +73,7 @@ def verify(
         [read_inputs(inputs, ours, Normalization())] if inputs else [noise(ours, 0), noise(ours, 1)]
     )
 
-    worst = 0.0
+    worst, is_inherited = 0.0, False
     for case in cases:
         want, got = infer(reference, case), infer(ours, case)
         wrong = []
@@ -89,22 +89,21 @@ def verify(
         if wrong and not first:
             # Its in-place kernels can overwrite a tensor that is still needed, unless all are kept.
             plain = dict(zip(indices, infer(runtime.load(model, None, 1, REFERENCE), case)))
-            inherited = {
-                each.tensor
+            if all(
+                error(each.got, plain[each.tensor]) <= tolerance * (each.tensor in rounded)
                 for each in wrong
-                if error(plain[each.tensor], each.want) > tolerance
-                and error(each.got, plain[each.tensor]) <= tolerance * (each.tensor in rounded)
-            }
-            if len(inherited) == len(wrong):
-                say(f"The delegated layers are right. Those that {runtime} keeps differ from")
-                say("the reference in the same way without the delegate.")
-                return 0
+            ):
+                wrong, is_inherited = [], True
         if first or wrong:
             _explain(first or wrong[0], reference)
             if not first:
                 say(f"Run one by one in {litert}, the layers agree. So the cause is")
                 say("fusion (try -o disable-fusion=1), or a node that the runtime keeps.")
             return 1
+    if is_inherited:
+        say(f"OK: the delegated layers agree with the reference's. Those that {runtime} keeps")
+        say("do not, and give the same outputs without the delegate.")
+        return 0
     verdict = f"within {worst:.1e} of" if worst else "identical to"
     say(f"OK: on {counted(len(cases), 'input')}, the outputs are {verdict} the reference's.")
     return 0

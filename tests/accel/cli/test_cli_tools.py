@@ -132,29 +132,33 @@ def test_verify_finds_a_planted_fault(model, capsys, monkeypatch, only_when_fuse
     assert verdict in result.out
 
 
-def overwriting_model(dtype):
+def overwriting_model(dtype, scale=None):
     """LiteRT 2.4 adds in place, over a tensor that is read again."""
     model = Model()
-    source = model.input([2, 3], dtype)
-    value = model.add("ADD", [source, source], model.like(source), "Add")
-    views = []
+
+    def add(first, second):
+        return model.add("ADD", [first, second], model.like(first), "Add")
+
+    source = model.input([2, 3], dtype, scale)
+    views = [add(source, source)]
     for shape in ([3, 2], [6]):
-        operands = [value, model.constant(shape, "int32")]
-        views.append(value := model.add("RESHAPE", operands, model.like(source, shape)))
-    total = model.add("ADD", [value, model.constant(range(6), dtype)], model.like(value), "Add")
-    negatives = [model.add("NEG", [each], model.like(each)) for each in (total, views[0])]
-    return model.build(*negatives)
+        operands = [views[-1], model.constant(shape, "int32")]
+        views.append(model.add("RESHAPE", operands, model.like(source, shape)))
+    total = add(views[2], model.constant(range(0, 6000, 1000), dtype, scale))
+    return model.build(add(total, total), add(views[1], views[1]))
 
 
 def test_the_oracle_is_not_misled_by_in_place_kernels():
     source = np.arange(6, dtype="float32").reshape(2, 3)
-    _, negative = check(overwriting_model("float32"), inputs=[source])
-    np.testing.assert_array_equal(negative.ravel(), -2 * source.ravel())
+    _, read_again = check(overwriting_model("float32"), inputs=[source])
+    np.testing.assert_array_equal(read_again.ravel(), 4 * source.ravel())
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int64"])  # of which the runtime keeps the second
-def test_verify_does_not_blame_the_delegate_for_the_runtime(dtype, tmp_path, capsys):
-    assert call(capsys, "verify", save(tmp_path, overwriting_model(dtype))).status == 0
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", None), ("int16", 0.01)])
+def test_verify_does_not_blame_the_delegate_for_the_runtime(dtype, scale, tmp_path, capsys):
+    result = call(capsys, "verify", save(tmp_path, overwriting_model(dtype, scale)))
+    assert result.status == 0
+    assert ("without the delegate" in result.out) == (dtype == "int16")  # which is declined
 
 
 @pytest.mark.parametrize("writable", [False, True])
