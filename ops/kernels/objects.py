@@ -31,8 +31,8 @@ def undefined_symbols(code: bytes) -> set[str]:
 
 def instructions(code: bytes) -> list[Array]:
     """The words of each section of aarch64 code."""
-    executable = [section for section in _sections(code) if section["flags"] & _EXECUTABLE]
-    return [np.frombuffer(_content(code, section), "u4") for section in executable]
+    sections = _sections(code)
+    return [np.frombuffer(_content(code, part), "u4") for part in sections[_is_code(sections)]]
 
 
 def has_adrp_at_page_end(code: bytes) -> bool:
@@ -43,13 +43,17 @@ def has_adrp_at_page_end(code: bytes) -> bool:
 def with_page_aligned_code(code: bytes) -> bytes:
     changed = bytearray(code)
     sections = _sections(changed)
-    sections["alignment"][sections["flags"] & _EXECUTABLE != 0] = PAGE
+    sections["alignment"][_is_code(sections)] = PAGE
     return bytes(changed)
 
 
 def _sections(code: bytes | bytearray) -> Array:
     start, count = np.frombuffer(code, _HEADER, 1).item()
     return np.frombuffer(code, _SECTION, count, start)
+
+
+def _is_code(sections: Array) -> Array:
+    return np.not_equal(sections["flags"] & _EXECUTABLE, 0)
 
 
 def _content(code: bytes, section: Array) -> bytes:
