@@ -118,6 +118,10 @@ class Assembler(Walk):
     def when(self, *conditions: Condition | bool) -> Iterable[None]:
         return self._code.when(*conditions)
 
+    def load(self, source: Ref, low: int, high: int) -> Size:
+        base, start = self._place(source.tensor)
+        return self._code.load(base, start + source.offset, low, high)
+
     def call(self, call: Call) -> None:
         variant, fields, register = call.variant(self.tier), vars(call), self._code.register
         if variant not in self.plan.kernels:
@@ -194,7 +198,7 @@ class Assembler(Walk):
         written: set[Tensor] = set()
         kinds, read = [], {}
         for step in steps:
-            parts = step, *step.epilogue.passes
+            parts = step, *step.epilogue.passes, *step.epilogue.observers
             nodes.update(step.nodes)
             kinds.append(" + ".join([part.kind for part in parts]))
             read.update({t: t.shape for t in step.reads() if not (t.is_known or t in written)})

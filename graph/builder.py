@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from ..ops.core.elements import DType
 from ..ops.core.errors import Unsupported, require
-from ..ops.core.model import Node, Tensor
+from ..ops.core.model import Node, Tensor, placeholder
 from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator, operators
 from ..ops.core.sizes import Shape, product, remembered
 from .folding import Allowance, Evaluate, fold, fold_shared
 from .inference import beyond_limits, has_kernels, infer_shapes, value_inputs
+from .narrowing import keep_narrow, staying_narrow
 
 _MOST_STORED_BYTES = 2**31 - 1
 
@@ -49,7 +48,11 @@ def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], dict[Tensor, Tensor]]
 
 
 def select(
-    nodes: list[Node], evaluate: Evaluate, allowance: Allowance, in_loop: bool = False
+    nodes: list[Node],
+    outputs: Callable[[], set[int]],
+    evaluate: Evaluate,
+    allowance: Allowance,
+    in_loop: bool = False,
 ) -> Selection:
     """Accept or decline each node of a subgraph, and give folded constants their values."""
     if culprit := _first_overwriter(nodes):
@@ -58,7 +61,7 @@ def select(
         return Selection(declined=[(node, reason) for node in nodes])
     copied, _ = copy_nodes(nodes)
     allowance.credit(tensor for node in nodes for tensor in node.inputs)
-    trial, reasons = _Trial(evaluate, allowance, in_loop), {}
+    trial, reasons = _Trial(evaluate, allowance, in_loop, staying_narrow(copied, outputs)), {}
     for node in copied:
         try:
             trial.accept(node)
@@ -84,6 +87,7 @@ def select(
         if tried.output.data is not None and tried.output not in trial.from_shapes:
             for tensor, folded in zip(node.outputs, tried.outputs):
                 tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
+                tensor.quantized = folded.quantized
     return selection
 
 
@@ -92,7 +96,7 @@ def drop_dead_constants(nodes: list[Node], outputs: set[int]) -> None:
     read = {tensor for node in nodes if node.output.data is None for tensor in node.inputs}
     for tensor in (tensor for node in nodes for tensor in node.outputs):
         if tensor.data is not None and tensor not in read and tensor.index not in outputs:
-            tensor.data = np.broadcast_to(tensor.dtype.type(), tensor.data.shape)
+            tensor.data = placeholder(tensor.data.shape, tensor.dtype)
 
 
 def _first_overwriter(nodes: list[Node]) -> Node | None:
@@ -109,8 +113,11 @@ def _first_overwriter(nodes: list[Node]) -> Node | None:
 class _Trial:
     """Infers with the stored input shapes, and notes where each tensor comes from."""
 
-    def __init__(self, evaluate: Evaluate, allowance: Allowance, in_loop: bool) -> None:
+    def __init__(
+        self, evaluate: Evaluate, allowance: Allowance, in_loop: bool, narrow: set[Tensor]
+    ) -> None:
         self.evaluate, self.allowance, self.in_loop = evaluate, allowance, in_loop
+        self.narrow = narrow
         self.from_data: set[Tensor] = set()  # computed by our kernels while the model runs
         self.from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
         self.changing: set[Tensor] = set()  # whose shapes follow the data of a loop's turn
@@ -150,6 +157,8 @@ class _Trial:
     def _fold(self, node: Node, operator: Operator) -> None:
         if operator.reads_only_shapes:
             fold(node, self.evaluate, self.allowance)
+        elif node.output in self.narrow:
+            keep_narrow(node)
         elif all(tensor.data is not None for tensor in node.inputs):
             fold_shared(node, self.evaluate, self.allowance)
 
@@ -188,6 +197,9 @@ def _check_operands(node: Node) -> Operator:
             raise Unsupported(f"tensor {tensor.name!r} {tensor.defect}")
         if excess := _stored_excess(tensor.shape, tensor.dtype):
             raise Unsupported(f"tensor {tensor.name!r} has {excess}")
+    for position, tensor in enumerate(node.inputs):
+        if tensor.nibbles is not None and not operator.reads_narrow(node, position, tensor):
+            raise Unsupported(f"tensor {tensor.name!r} has type int4, which is not implemented")
     require(all(tensor.data is None for tensor in node.outputs), "it overwrites a constant")
     dtype = node.inputs[operator.typed_input].dtype
     if dtype not in operator.types and dtype not in operator.size_types:

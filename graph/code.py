@@ -120,6 +120,13 @@ class Code:
         self._scopes[size.form.depth].code.extend((opcode, result, *registers))
         return result
 
+    def load(self, base: int, offset: Size, low: int, high: int) -> Size:
+        address, result = self.register(offset), self._new_own()
+        self.emit(Opcode.LOAD, result, base, address, 0)
+        size = self.algebra.input(("loaded", result), low, high, depth=self.depth)
+        self.define(size, result)
+        return size
+
     def _new_own(self) -> int:
         self._own += 1
         self.most_own = max(self.most_own, self._own)

@@ -73,7 +73,9 @@ def _folding_key(node: Node) -> Hashable:
     """Under which the memo of its first input has the node's results."""
     others = tuple(
         (
-            t.memo if t.size > _MOST_COMPARED else (t.dtype, t.shape, t.value.tobytes()),
+            t.memo
+            if t.size > _MOST_COMPARED or t.is_narrow
+            else (t.dtype, t.shape, t.value.tobytes()),
             t.quantization.key,
         )
         for t in node.inputs[1:]
@@ -100,7 +102,8 @@ def fold(node: Node, evaluate: Evaluate, allowance: Allowance, needed: bool = Fa
             return
         for tensor in node.outputs:
             tensor.shape = tuple(map(int, tensor.shape))
-        node = replace(node, operands=[t and t.holding(t.value) for t in node.operands])
+        given_values = [t.holding(t.value) if t and t.data is None else t for t in node.operands]
+        node = replace(node, operands=given_values)
     given = sum(tensor.size for tensor in set(node.inputs))
     affordable = needed or sum(tensor.nbytes for tensor in node.outputs) <= allowance.remaining
     if affordable and sum(tensor.size for tensor in node.outputs) <= max(given, _MAX_FOLDED_SIZE):

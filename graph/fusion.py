@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from ..ops.core.model import Tensor
-from ..ops.core.sizes import relying_on
-from ..ops.core.step import Bounds, Epilogue, Pointwise, Step
+from ..ops.core.sizes import relying_on, surely
+from ..ops.core.step import Bounds, Epilogue, Observer, Pointwise, Step
 from ..ops.numerics.quantization import narrow_range
+from ..ops.steps.move import Move
 
 _MOST_PASSES = 16  # keeps the work of fusing linear
 
@@ -20,7 +21,13 @@ def fuse(steps: list[Step], outputs: list[Tensor]) -> list[Step]:
     position: dict[Step, int] = {}
     for place, step in enumerate(steps):
         fused = [step]
-        if isinstance(step, Pointwise):
+        if isinstance(step, Observer) and _observe(writers[step.inputs[0]], step):
+            position.update(dict.fromkeys(writers[step.output], -1))  # it is cleared beforehand
+            continue
+        if isinstance(step, Move) and _is_renaming(step, writers[step.inputs[0]], readers):
+            fused = writers[step.inputs[0]]
+            _redirect(fused, step.inputs[0], step.output)
+        elif isinstance(step, Pointwise):
             private = [tensor for tensor in step.inputs if readers[tensor] == 1 and writers[tensor]]
             # The latest producer first: its inputs are the likeliest to be in cache.
             for tensor in sorted(private, key=lambda t: -position[writers[t][-1]]):
@@ -34,8 +41,37 @@ def fuse(steps: list[Step], outputs: list[Tensor]) -> list[Step]:
     return sorted(position, key=position.__getitem__)
 
 
+def _are_open(producers: list[Step]) -> bool:
+    return bool(producers) and all(p.takes_passes and not p.is_stateful for p in producers)
+
+
+def _observe(producers: list[Step], observer: Observer) -> bool:
+    if not (observer.follows_producer and _are_open(producers)):
+        return False
+    for producer in producers:
+        producer.epilogue.observers.append(observer)
+    return True
+
+
+def _is_renaming(move: Move, producers: list[Step], readers: Counter[Tensor]) -> bool:
+    """Whether the producers can as well write the copy, so that fusion sees through a RESHAPE."""
+    source, output = move.inputs[0], move.output
+    if readers[source] > 1 or move.is_stateful or not _are_open(producers):
+        return False
+    whole = surely(source.nbytes == move.rows) and surely(output.nbytes == move.rows)
+    return whole and source.dtype == output.dtype
+
+
+def _redirect(producers: list[Step], value: Tensor, result: Tensor) -> None:
+    """The producers and their passes then work in place, on the result."""
+    for producer in producers:
+        for step in (producer, *producer.epilogue.passes):
+            step.inputs = [result if tensor is value else tensor for tensor in step.inputs]
+            step.outputs = [result]
+
+
 def _attach(producers: list[Step], follower: Pointwise) -> bool:
-    if follower.is_stateful or any(p.is_stateful or not p.takes_passes for p in producers):
+    if follower.is_stateful or not _are_open(producers):
         return False
     value, result = producers[0].output, follower.output
     same_layout = value.dtype.itemsize == result.dtype.itemsize and relying_on(
@@ -53,9 +89,7 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
         if not in_registers:
             producer.epilogue.passes.append(follower)
         producer.nodes += follower.nodes
-        for step in (producer, *producer.epilogue.passes):  # all now work in place, on the result
-            step.inputs = [result if tensor is value else tensor for tensor in step.inputs]
-            step.outputs = [result]
+    _redirect(producers, value, result)
     return True
 
 

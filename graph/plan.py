@@ -24,6 +24,7 @@ class Opcode(enum.IntEnum):
     MAXIMUM = enum.auto()
     BIT_LENGTH = enum.auto()
     POWER_OF_TWO = enum.auto()
+    LOAD = enum.auto()  # the int32 at the address `first` + `second`
     SKIP = enum.auto()  # if `first` is negative, moves on by `result` int32s
     REPEAT = enum.auto()  # adds 1 to `first`, and if it is below `second` moves by `result` int32s
     GUARD = enum.auto()  # fails if `first` is below `second`

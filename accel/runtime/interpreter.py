@@ -42,9 +42,8 @@ def _bit_length(number: Value) -> Any:
 
 
 def interpret(isa: Isa) -> LoopNest:
-    calls, multiply_add, divide, least, greatest, bit_length, power, skip, again, guard, _ = map(
-        int, Opcode
-    )
+    calls, multiply_add, divide, least, greatest, bit_length, power, *others = map(int, Opcode)
+    load, skip, again, guard, _ = others
 
     def nest(args: InterpretCall) -> int:
         at = args.code
@@ -77,6 +76,8 @@ def interpret(isa: Isa) -> LoopNest:
                     _write(args, at, 1, _bit_length(first))
                 elif opcode == power:
                     _write(args, at, 1, 1 << (first & 63))
+                elif opcode == load:
+                    _write(args, at, 1, int_at(first, second))
                 elif first < second:
                     return 1
             at += _LENGTH

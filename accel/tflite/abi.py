@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 OK, ERROR = 0, 1
 READ_ONLY, ARENA, DYNAMIC, PERSISTENT_READ_ONLY = 1, 2, 4, 5  # allocation types
-AFFINE_QUANTIZATION = 1
+AFFINE_QUANTIZATION, BLOCKWISE_QUANTIZATION = 1, 2
 CUSTOM_OPERATOR, DELEGATE_OPERATOR = 32, 51
 # The only flag that works with dynamic tensors, WHILE and custom operators in every runtime.
 # With it the kernel must infer and set its own output shapes.
@@ -41,6 +41,12 @@ class FloatArray(Structure):
 
 class AffineQuantization(Structure):
     _fields_ = (("scales", POINTER(FloatArray)), ("zero_points", IntArray), ("axis", c_int))
+
+
+class BlockwiseQuantization(Structure):
+    """The first two are the indices of tensors."""
+
+    _fields_ = (("scales", c_int), ("zero_points", c_int), ("block", c_int))
 
 
 class Tensor(Structure):

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import itertools
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from .. import host
@@ -52,7 +53,14 @@ class Claims:
         model = self._loaded_model(context)
         nodes = read_nodes(context, model)
         in_loop = self._note_loops(context, nodes)
-        selection = self._select(nodes, model, target, in_loop)
+
+        @functools.cache
+        def subgraph_outputs() -> set[int]:
+            """With every node in one partition, its outputs are the subgraph's own."""
+            whole = preview_partitions(context, [node.index for node in nodes])
+            return {index for _, indices in whole for index in indices}
+
+        selection = self._select(nodes, subgraph_outputs, model, target, in_loop)
         number, sources = next(self._numbers), source_nodes(nodes)
         declined = [DeclinedNode(number, sources[n.index], why) for n, why in selection.declined]
         claimed = f"{len(selection.accepted)} of {len(nodes)} nodes"
@@ -64,9 +72,7 @@ class Claims:
                 "disable-tflite-runtime-fallback is set, but these nodes were declined:\n"
                 + "\n".join(f"  {item}" for item in declined)
             )
-        # With every node in one partition, its outputs are the subgraph's own.
-        whole = preview_partitions(context, list(sources)) if selection.accepted else []
-        outputs = {index for _, indices in whole for index in indices}
+        outputs = subgraph_outputs() if selection.accepted else set()
         drop_dead_constants(selection.accepted, outputs)
         subgraph = Subgraph(
             number,
@@ -103,11 +109,16 @@ class Claims:
         return min(threads, MAX_THREADS)
 
     def _select(
-        self, nodes: list[Node], model: LoadedModel, target: Target, in_loop: bool
+        self,
+        nodes: list[Node],
+        outputs: Callable[[], set[int]],
+        model: LoadedModel,
+        target: Target,
+        in_loop: bool,
     ) -> Selection:
         run = functools.partial(evaluate, target=target)
         try:
-            selection = select(nodes, run, model.allowance, in_loop)
+            selection = select(nodes, outputs, run, model.allowance, in_loop)
             if selection.accepted:  # see that kernels compile and load, while we can still decline
                 require_executable_memory()
                 node_entries(target.tier)

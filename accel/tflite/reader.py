@@ -12,9 +12,19 @@ from typing import Any
 import numpy as np
 
 from ..graph.folding import Allowance
-from ..ops.core.elements import UINT8, UNQUANTIZED, DType, Quantization, Scheme, element_type
+from ..ops.core.elements import (
+    FLOAT16,
+    INT4,
+    UINT8,
+    UNQUANTIZED,
+    BlockQuantization,
+    DType,
+    Quantization,
+    Scheme,
+    element_type,
+)
 from ..ops.core.errors import Unsupported
-from ..ops.core.model import Array, Memo, Node, Parameters, Tensor
+from ..ops.core.model import Array, Memo, Node, Parameters, Tensor, placeholder
 from ..ops.core.registry import operators
 from ..runtime.linker import Lasting
 from . import abi
@@ -151,9 +161,26 @@ def _parse_options(code: int, content: bytes) -> Parameters:
     return Parameters(**{name: record[name].tolist() for name in layout.names or ()})
 
 
-def _read_quantization(raw: abi.Tensor) -> Quantization:
+def _read_blocks(context: abi.Context, raw: abi.Tensor, shape: tuple[int, ...]) -> Quantization:
+    blocks = ctypes.cast(raw.quantization, ctypes.POINTER(abi.BlockwiseQuantization))[0]
+    whole = len(shape) == 2 and blocks.block > 0 and shape[1] % blocks.block == 0
+    if whole and blocks.zero_points < 0 <= blocks.scales < context.tensors_size:
+        stored, counts = context.tensors[blocks.scales], (shape[0], shape[1] // blocks.block)
+        if stored.allocation_type == abi.READ_ONLY and element_type(stored.type).dtype is FLOAT16:
+            scales = view_data(stored, FLOAT16, counts)
+            if scales is not None and scales.nbytes == stored.bytes > 0:
+                return BlockQuantization(scales)
+    return Quantization(scheme=Scheme.OTHER)
+
+
+def _read_quantization(
+    context: abi.Context, raw: abi.Tensor, shape: tuple[int, ...]
+) -> Quantization:
     if raw.quantization_type > abi.AFFINE_QUANTIZATION:
-        return Quantization(scheme=Scheme.IN_BLOCKS)
+        in_blocks = raw.quantization_type == abi.BLOCKWISE_QUANTIZATION and raw.quantization
+        if in_blocks and raw.type == INT4.code:
+            return _read_blocks(context, raw, shape)
+        return Quantization(scheme=Scheme.OTHER)
     if raw.quantization_type != abi.AFFINE_QUANTIZATION or not (pointer := raw.quantization):
         return UNQUANTIZED
     affine = pointer[0]
@@ -166,7 +193,8 @@ def _read_tensor(context: abi.Context, index: int, model: LoadedModel) -> Tensor
         return Tensor(UINT8, (), index=index, defect="does not exist")
     raw = context.tensors[index]
     element, shape = element_type(raw.type), tuple(abi.read_array(raw.dims))
-    quantization, is_constant = _read_quantization(raw), raw.allocation_type == abi.READ_ONLY
+    quantization = _read_quantization(context, raw, shape)
+    is_constant = raw.allocation_type == abi.READ_ONLY
     dtype = UINT8 if element.dtype is None else element.dtype
     tensor = Tensor(dtype, shape, quantization, _text(raw.name), index)
     tensor.resizable = not is_constant and (not shape or -1 in abi.read_array(raw.dims_signature))
@@ -176,16 +204,23 @@ def _read_tensor(context: abi.Context, index: int, model: LoadedModel) -> Tensor
         tensor.defect = "is sparse"
     elif raw.is_variable:
         tensor.defect = "is a variable"
-    elif quantization.scheme is Scheme.IN_BLOCKS:
+    elif element.in_nibbles and not is_constant:
+        tensor.defect = f"has type {element.name}, and is not constant"
+    elif quantization.scheme is Scheme.OTHER:
         tensor.defect = f"is {quantization.scheme.value}"
     elif len(quantization.zero_points) not in (1, len(quantization.scales)):
         tensor.defect = "has unequal numbers of scales and zero points"
     elif is_constant and len(shape) <= 32:
-        tensor.data, tensor.memo = view_data(raw, dtype, shape), Memo()
+        if not element.in_nibbles:
+            tensor.data = view_data(raw, dtype, shape)
+        elif min(shape, default=0) >= 0:
+            tensor.nibbles = view_data(raw, UINT8, ((math.prod(shape) + 1) // 2,))
+            tensor.data = None if tensor.nibbles is None else placeholder(shape, dtype)
+        tensor.memo = Memo()
         if tensor.data is None:
             tensor.defect = "is larger than its buffer"
         elif raw.bytes >= _SHARED_BYTES:
-            key = (raw.data, dtype, shape, quantization.key)
+            key = (raw.data, element.code, shape, quantization.key)
             tensor.memo = model.memos.setdefault(key, tensor.memo)
             tensor.release = model.pages.release if raw.bytes >= _RELEASED_BYTES else None
     return tensor

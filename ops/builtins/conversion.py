@@ -6,12 +6,13 @@ import numpy as np
 
 from ..core.elements import BOOL, BYTES, FLOAT16, FLOAT32, INT16, INT32, INT64, Scheme
 from ..core.errors import require
-from ..core.model import Array, Node
+from ..core.model import Array, Node, Tensor
 from ..core.operands import INDEX_TYPES, as_sizes
 from ..core.registry import Operator, register
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.fixed_point import centred, factor, stored
+from ..numerics.nibbles import whole_value
 from ..numerics.quantization import (
     Activation,
     activation_range,
@@ -56,7 +57,10 @@ class Quantize(Operator):
 class Dequantize(Operator):
     types = (FLOAT16, *BYTES)
     elementwise = True
-    notes = "Float16 and per-channel inputs must be constant, and are folded at load"
+    notes = "Float16, int4 and per-channel inputs must be constant"
+
+    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+        return node.inputs[0] is stored
 
     def check(self, node: Node) -> None:
         source = node.inputs[0]
@@ -75,7 +79,7 @@ class Dequantize(Operator):
 
     def fold(self, node: Node) -> list[Array] | None:
         source = node.inputs[0]
-        values = source.value.astype(FLOAT32)
+        values = whole_value(source).astype(FLOAT32)
         if source.dtype != FLOAT16:
             quantization = source.quantization
             along = [-1 if axis == quantization.axis else 1 for axis in range(source.rank)]
@@ -114,4 +118,4 @@ class Cast(Operator):
         return map_elements(Formula(function, {}), [source], output, target)
 
 
-register(Quantize("QUANTIZE", 114, 3), Dequantize("DEQUANTIZE", 6, 5), Cast("CAST", 53, 5))
+register(Quantize("QUANTIZE", 114, 3), Dequantize("DEQUANTIZE", 6, 6), Cast("CAST", 53, 5))

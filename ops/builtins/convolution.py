@@ -5,16 +5,17 @@ from __future__ import annotations
 from ..core.elements import FLOAT32, INT8
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.registry import Operator, register
+from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape, remembered
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import activation_range
 from ..numerics.scaling import scaling_of
+from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
 from ..steps.products.winograd import Winograd, pays_off
-from ..steps.weights import Weights, check_weighted, require_bias
+from ..steps.weights import Weights, check_weighted, is_int4_filter, require_bias
 from ..steps.window import Axis, image_axes, slide
 
 WINDOW_OPTIONS = [(name, "i4") for name in ("padding", "stride_width", "stride_height")]
@@ -33,10 +34,13 @@ class Conv2D(Operator):
     arity = (2, 3)
     fixed_inputs = (1, 2)
     options = (*WINDOW_OPTIONS, ("activation", "i4"), *DILATION_OPTIONS)
-    notes = "Groups; filter and bias constant or computed at run time"
+    notes = "Groups; hybrid and int4 filters; filter and bias constant or computed at run time"
 
     def check(self, node: Node) -> None:
         check_convolution(node, node.inputs[0], node.optional(2), channel_axis=0)
+
+    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+        return is_int4_filter(node, position, stored)
 
     def accepts_border(self, node: Node) -> bool:
         return True
@@ -57,8 +61,11 @@ class Conv2D(Operator):
         if target.fast_math and pays_off(geometry, weights, target):
             step = Winograd(source, node.output, geometry, weights, scaling.bounds, target)
             return [*weights.steps, step]
-        channels = int(weights.tensor.shape[0]) // geometry.groups
-        elements = weights.elements.reshape(geometry.groups, channels, -1)
+        if is_hybrid(source, weights.tensor):
+            # The runtime tells by the scales, not by how many there are.
+            symmetric = geometry.groups == len(set(weights.tensor.quantization.scales)) == 1
+            source = quantized_images(source, symmetric, target.tier, weights.steps)
+        elements = weights.matrices(geometry.groups)
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
         return [*weights.steps, product]
 
@@ -86,6 +93,7 @@ class Conv3D(Operator):
     )
 
     def check(self, node: Node) -> None:
+        require_same_type(*node.inputs[:2])
         check_weighted(node.inputs[0], node.inputs[1], node.optional(2), node.output, 4)
         activation_range(node.options.activation, node.output)
 
@@ -115,4 +123,4 @@ class Conv3D(Operator):
         return [*weights.steps, product]
 
 
-register(Conv2D("CONV_2D", 3, 6), Conv3D("CONV_3D", 132, 1))
+register(Conv2D("CONV_2D", 3, 7), Conv3D("CONV_3D", 132, 1))

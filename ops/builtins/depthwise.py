@@ -5,16 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from ..core.errors import require
-from ..core.model import Node
+from ..core.model import Node, Tensor
 from ..core.registry import Operator, register
 from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.scaling import scaling_of
 from ..steps.depthwise import Depthwise
+from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
-from ..steps.weights import Repack, Weights, require_bias
+from ..steps.weights import Repack, Weights, is_int4_filter, require_bias
 from ..steps.window import Axis, image_axes
 from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
 
@@ -26,11 +27,14 @@ class DepthwiseConv2D(Operator):
     arity = (2, 3)
     fixed_inputs = (1, 2)
     options = (*WINDOW_OPTIONS, ("depth_multiplier", "i4"), ("activation", "i4"), *DILATION_OPTIONS)
-    notes = "Any depth multiplier; filter and bias constant or computed at run time"
+    notes = "Any depth multiplier; hybrid and int4 filters; filter and bias as for CONV_2D"
 
     def check(self, node: Node) -> None:
         check_convolution(node, node.inputs[0], node.optional(2), channel_axis=3)
         require(node.inputs[1].shape[0] == 1, "its filter's first dimension is not 1")
+
+    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+        return is_int4_filter(node, position, stored)
 
     def accepts_border(self, node: Node) -> bool:
         return True
@@ -50,6 +54,9 @@ class DepthwiseConv2D(Operator):
         source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
         height, width = image_axes(node, weights.tensor.shape[1:3])
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
+        steps: list[Step] = []
+        if is_hybrid(source, weights.tensor):
+            source = quantized_images(source, False, target.tier, steps)
         groups, channels = int(source.shape[3]), int(node.output.shape[3])
         geometry = Geometry(source.shape[0], Axis(), height, width, groups, groups)
         if groups == 1 or width.taps > _WIDEST_FILTER:
@@ -57,8 +64,7 @@ class DepthwiseConv2D(Operator):
                 groups, channels // groups, -1
             )
             product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
-            return [*weights.steps, product]
-        steps: list[Step] = []
+            return [*steps, *weights.steps, product]
         if channels != groups:
             repeated = source.like((*source.shape[:3], channels))
             steps.append(Repack(source, repeated, np.arange(channels) // (channels // groups) + 1))
@@ -67,4 +73,4 @@ class DepthwiseConv2D(Operator):
         return [*steps, *weights.steps, step]
 
 
-register(DepthwiseConv2D("DEPTHWISE_CONV_2D", 4, 6))
+register(DepthwiseConv2D("DEPTHWISE_CONV_2D", 4, 7))

@@ -1,8 +1,8 @@
-"""GATHER and GATHER_ND."""
+"""GATHER, GATHER_ND and EMBEDDING_LOOKUP."""
 
 import numpy as np
 
-from ..core.elements import INT16
+from ..core.elements import BYTES, FLOAT32, INT8, INT16, INT32, BlockQuantization, Scheme
 from ..core.errors import require
 from ..core.model import Array, Node, Tensor
 from ..core.operands import (
@@ -14,10 +14,11 @@ from ..core.operands import (
     resolve_axis,
 )
 from ..core.registry import Operator, register
-from ..core.sizes import Shape
+from ..core.sizes import Shape, product
 from ..core.step import Step
 from ..core.tiers import Target
-from ..steps.pick import OUT_OF_RANGE, Pick
+from ..numerics.quantization import require_usable_scales
+from ..steps.pick import OUT_OF_RANGE, Pick, PickQuantized
 
 
 class _Gathering(Operator):
@@ -37,8 +38,25 @@ def _require_known_indices_inside(indices: Tensor, sizes: Shape) -> None:
         require(inside and indices.data.min() >= 0, OUT_OF_RANGE)
 
 
+def _has_scales_by_row(table: Tensor) -> bool:
+    quantization = table.quantization
+    by_row = quantization.axis == 0 and table.shape[:1] == (len(quantization.scales),)
+    return table.dtype in BYTES and (by_row or quantization.scheme is Scheme.PER_TENSOR)
+
+
+def _pick(node: Node, table: Tensor, indices: Tensor, axes: range, batches: int = 0) -> list[Step]:
+    if table.quantized:
+        return [PickQuantized(table.quantized, indices, node.output)]
+    return [Pick(table, indices, node.output, axes, batches)]
+
+
 class Gather(_Gathering):
     options = (("axis", "i4"), ("batch_rank", "i4"))
+
+    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+        by_rows = node.options.axis in (0, -stored.rank) and node.options.batch_rank == 0
+        dequantized = position == 0 and node.inputs[0] is not stored
+        return dequantized and by_rows and _has_scales_by_row(stored)
 
     def _axes(self, node: Node) -> tuple[int, int]:
         source, indices = node.inputs
@@ -63,21 +81,74 @@ class Gather(_Gathering):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
-        return [Pick(source, indices, node.output, range(axis, axis + 1), batch_rank)]
+        return _pick(node, source, indices, range(axis, axis + 1), batch_rank)
 
 
 class GatherNd(_Gathering):
+    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+        dequantized = position == 0 and node.inputs[0] is not stored
+        return dequantized and node.inputs[-1].shape[-1:] == (1,) and _has_scales_by_row(stored)
+
     def shapes(self, node: Node) -> list[Shape]:
         source, indices = node.inputs
         require(source.rank and indices.rank, "an input is a scalar")
         depth = int(indices.shape[-1])
+        require(depth == 1 or not source.quantized, "its indices have changed their depth")
         require(depth <= source.rank, "it has more indices than its input has dimensions")
         _require_known_indices_inside(indices, source.shape[:depth])
         return [(*indices.shape[:-1], *source.shape[depth:])]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, indices = node.inputs
-        return [Pick(source, indices, node.output, range(indices.shape[-1]))]
+        return _pick(node, source, indices, range(indices.shape[-1]))
 
 
-register(Gather("GATHER", 36, 7), GatherNd("GATHER_ND", 107, 5))
+class EmbeddingLookup(Operator):
+    types = MOVABLE_TYPES
+    typed_input = 1
+    arity = (2, 2)
+    notes = (
+        "int8 and int4 tables give floats, per tensor, row or block. An index out of range raises"
+    )
+
+    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+        return position == 1 and (node.inputs[1] is stored or _has_scales_by_row(stored))
+
+    def check(self, node: Node) -> None:
+        indices, table = node.inputs
+        require_indices(indices, types=(INT32,))
+        if table.dtype == node.output.dtype and table.nibbles is None:
+            return
+        require(table.dtype == INT8, f"its {table.dtype.name} table has another type of output")
+        require(node.output.dtype == FLOAT32, "its output is not float32")
+        require(table.data is not None, "its quantized table is not constant")
+        length = product(table.shape[1:])
+        if isinstance(table.quantization, BlockQuantization):
+            scales = table.quantization.block_scales
+            require(np.isfinite(scales).all(), f"{table.name!r} has a scale that is not finite")
+            length //= scales.shape[1]
+        else:
+            require_usable_scales(table)
+            require(_has_scales_by_row(table), "its table's scales do not match its rows")
+            require(not any(table.quantization.zero_points), "its table has zero points")
+        # The runtime would read every other one from the wrong half of a byte.
+        require(table.nibbles is None or length % 2 == 0, "its int4 rows have an odd length")
+
+    def shapes(self, node: Node) -> list[Shape]:
+        indices, table = node.inputs
+        require(indices.rank == 1 and table.rank > 1, "its inputs are not a list and a table")
+        _require_known_indices_inside(indices, table.shape[:1])
+        return [(*indices.shape, *table.shape[1:])]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        indices, table = node.inputs
+        if table.dtype != node.output.dtype:
+            return [PickQuantized(table, indices, node.output)]
+        return _pick(node, table, indices, range(1))
+
+
+register(
+    Gather("GATHER", 36, 7),
+    GatherNd("GATHER_ND", 107, 5),
+    EmbeddingLookup("EMBEDDING_LOOKUP", 7, 4),
+)

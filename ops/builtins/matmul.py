@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.elements import FLOAT32, INT8, is_quantized
+from ..core.elements import FLOAT32, INT8, Scheme, is_quantized
 from ..core.errors import require
 from ..core.model import Array, Node, Tensor
 from ..core.registry import Operator, register
@@ -11,6 +11,7 @@ from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import Activation, activation_range, require_quantized
 from ..numerics.scaling import UNSCALED, scaling_of
+from ..steps.dynamic import is_hybrid, quantized_rows
 from ..steps.mapping import broadcast_shape
 from ..steps.products.batches import BatchedGemm
 from ..steps.products.gemm import Gemm
@@ -18,14 +19,27 @@ from ..steps.products.panels import Matrices
 from ..steps.products.patches import Geometry
 from ..steps.products.tiling import variable_width
 from ..steps.strided import View, copy, fill
-from ..steps.weights import Weights, check_weighted, require_bias
+from ..steps.weights import Weights, check_weighted, is_int4_filter, require_bias
 
 
 class FullyConnected(Operator):
     arity = (2, 3)
     fixed_inputs = (1, 2)
-    options = (("activation", "i4"), ("weights_format", "i4"), ("keep_num_dims", "?"))
-    notes = "Weights per tensor or per channel, constant or computed at run time"
+    options = (
+        ("activation", "i4"),
+        ("weights_format", "i4"),
+        ("keep_num_dims", "?"),
+        ("asymmetric", "?"),
+    )
+    notes = "Weights per tensor, channel or block; hybrid, int4, or computed at run time"
+
+    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+        quantization = stored.quantization
+        by_channel = quantization.scheme is Scheme.PER_TENSOR or quantization.axis == 0
+        symmetric = stored.dtype == INT8 and not any(quantization.zero_points)
+        return is_int4_filter(node, position, stored) or (
+            position == 1 and symmetric and by_channel
+        )
 
     def check(self, node: Node) -> None:
         source, weights = node.inputs[:2]
@@ -51,7 +65,11 @@ class FullyConnected(Operator):
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
         scaling = scaling._replace(in_float64=True)
         geometry = Geometry.matrix(source.size // depth, depth)
-        elements = weights.elements[None]
+        if is_hybrid(source, node.inputs[1]):
+            in_blocks = weights.tensor.quantization.scheme is Scheme.IN_BLOCKS
+            symmetric = not (node.options.asymmetric or in_blocks)
+            source = quantized_rows(source, depth, symmetric, target.tier, weights.steps)
+        elements = weights.matrices()
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
         return [*weights.steps, product]
 

@@ -15,6 +15,7 @@ from ..core.sizes import Shape, ceil_div, is_one, surely
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.scaling import scaling_of
+from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.patches import Geometry
 from ..steps.products.phases import PhaseGemm
 from ..steps.weights import Weights, require_bias
@@ -32,7 +33,7 @@ class TransposeConv(Operator):
     late_options = (("activation", 4),)
     value_inputs = (0,)
     values_may_arrive = True
-    notes = "The output shape may arrive at run time"
+    notes = "Hybrid filters. The output shape may arrive at run time"
 
     def check(self, node: Node) -> None:
         require(node.inputs[0].dtype == INT32, "its output shape is not int32")
@@ -77,6 +78,8 @@ class TransposeConv(Operator):
         scaling = scaling_of(source, filters, node.output, node.options.activation)
         strides = tuple(int(axis.stride) for axis in forward)
         steps: list[Step] = []
+        if is_hybrid(source, filters):
+            source = quantized_images(source, False, target.tier, steps)
         for phase in itertools.product(*map(range, strides)):
             (height, rows), (width, columns) = map(_phase_axis, forward, phase)
             if not (height.outputs > 0 and width.outputs > 0):

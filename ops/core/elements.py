@@ -30,8 +30,10 @@ class ElementType(NamedTuple):
     dtype: DType | None = None  # how it is stored; None if no operator may touch it
     arithmetic: str = ""  # its keyword in `dispatch`; none if kernels only move or convert it
     limits: tuple[float, float] = (0, 0)  # the least and greatest finite values
+    in_nibbles: bool = False  # whether two share a byte, and `dtype` is what they unpack to
 
 
+INT4 = ElementType("int4", 18, INT8, limits=(-8, 7), in_nibbles=True)
 ELEMENT_TYPES = (
     ElementType("float32", 1, FLOAT32, "floats", (-_LARGEST_FLOAT, _LARGEST_FLOAT)),
     ElementType("int32", 2, INT32, "integers", (-(2**31), 2**31 - 1)),
@@ -50,13 +52,13 @@ ELEMENT_TYPES = (
     ElementType("variant", 15),
     ElementType("uint32", 16),
     ElementType("uint16", 17),
-    ElementType("int4", 18),
+    INT4,
     ElementType("bfloat16", 19),
     ElementType("int2", 20),
     ElementType("uint4", 21),
 )
 _BY_CODE = {element.code: element for element in ELEMENT_TYPES}
-_BY_DTYPE = {element.dtype: element for element in ELEMENT_TYPES if element.dtype is not None}
+_BY_DTYPE = {e.dtype: e for e in ELEMENT_TYPES if e.dtype is not None and not e.in_nibbles}
 BYTES = (UINT8, INT8)
 
 
@@ -88,6 +90,8 @@ class Scheme(enum.Enum):
     PER_TENSOR = "quantized per tensor"
     PER_CHANNEL = "quantized per channel"
     IN_BLOCKS = "quantized in blocks"
+    DYNAMIC = "quantized as the model runs"
+    OTHER = "quantized in an unknown way"
 
 
 _SCHEMES_BY_SCALES = {0: Scheme.NONE, 1: Scheme.PER_TENSOR}
@@ -120,6 +124,20 @@ class Quantization:
     def key(self) -> tuple[Any, ...]:
         """Equal for equal quantizations."""
         return self.scheme, self.scales, self.zero_points, self.axis
+
+
+class BlockQuantization(Quantization):
+    """Each row of a matrix is cut into blocks, and each block has a float16 scale."""
+
+    __slots__ = ("block_scales",)
+
+    def __init__(self, block_scales: np.ndarray[Any, Any]) -> None:
+        super().__init__(scheme=Scheme.IN_BLOCKS)
+        self.block_scales = block_scales
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.scheme, self.block_scales.ctypes.data, self.block_scales.shape
 
 
 UNQUANTIZED = Quantization()

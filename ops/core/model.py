@@ -56,6 +56,10 @@ class Tensor:
     memo: Memo | None = None  # goes with `data`
     release: Callable[[Array], None] | None = None  # gives back the memory of a part that was read
     padded: bool = False  # whether `data` is aligned and followed by SLACK
+    # Two narrow forms of a constant. With either, `data` is a mere placeholder.
+    nibbles: Array | None = None  # int4 values, two to a byte and the low half first
+    quantized: Tensor | None = None  # what a DEQUANTIZE would make this of
+    derived: dict[Hashable, Tensor] | None = None  # what earlier steps of the plan made of it
     sizes: Array | None = None  # the value as Sizes, if it follows from variable dimensions
     lasting: Hashable = None  # if set, it names memory that starts as zeros and outlives each run
     defect: str = ""  # why no operator may touch it, such as "is sparse"
@@ -100,6 +104,10 @@ class Tensor:
         return self.data is not None or self.sizes is not None
 
     @property
+    def is_narrow(self) -> bool:
+        return self.nibbles is not None or self.quantized is not None
+
+    @property
     def known(self) -> Array:
         """The value, whose elements may be variable Sizes."""
         return self.value if self.sizes is None else self.sizes
@@ -107,6 +115,8 @@ class Tensor:
     @property
     def value(self) -> Array:
         """The value in its own type. That pins any variable sizes in it."""
+        if self.is_narrow:
+            raise Unsupported(f"{self.name!r} is stored in a narrower type")
         if self.data is not None:
             return self.data
         if self.sizes is None:
@@ -161,6 +171,11 @@ def constant(values: Array, dtype: DType | None = None) -> Tensor:
     tensor = zeros(values.shape, values.dtype if dtype is None else dtype)
     tensor.value[...] = values
     return tensor
+
+
+def placeholder(shape: Shape, dtype: DType) -> Array:
+    """Marks a tensor as constant, and takes no memory."""
+    return np.broadcast_to(dtype.type(), tuple(map(int, shape)))
 
 
 def size_array(sizes: Sequence[Size]) -> Array:

@@ -60,6 +60,10 @@ class Operator:
         """`fold` for int32 or int64 inputs that are known as Sizes, and need not be constant."""
         return None
 
+    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+        """Whether that input may stay as it is `stored`: in int4, or before a DEQUANTIZE."""
+        return False
+
     def accepts_border(self, node: Node) -> bool:
         """Whether `node.border` can stand in for a PAD of the first input with zeros."""
         return False

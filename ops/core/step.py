@@ -52,13 +52,19 @@ class RowWindow(NamedTuple):
 class Epilogue:
     """What becomes of a step's results, in this order. Fusion fills it in.
 
-    All but the passes happen in registers.
+    All but the passes and observers happen in registers.
     """
 
     bounds: Bounds | None = None  # None if the step's kernels have no clamp
     addend: Tensor | None = None
     sum_bounds: Bounds = (0, 0)  # goes with the addend
     passes: list[Pointwise] = field(default_factory=list)  # in place, on each finished block
+    observers: list[Observer] = field(default_factory=list)  # then they read each block
+
+    @property
+    def revisits(self) -> bool:
+        """Whether each block is read again, and so should be small enough for the cache."""
+        return bool(self.passes or self.observers)
 
 
 class Step:
@@ -115,19 +121,31 @@ class Step:
         self, walk: Walk, rows: Span, length: Size, multiple: int = 1
     ) -> Iterable[Span]:
         """The rows, in pieces of about `length` if passes will read each piece again."""
-        return walk.chunks(rows, length, multiple) if self.epilogue.passes else [rows]
+        return walk.chunks(rows, length, multiple) if self.epilogue.revisits else [rows]
 
     def finish(self, walk: Walk, block: Block) -> None:
         """Run the epilogue's passes on a block of the output, while that is still in cache."""
         for step in self.epilogue.passes:
             step.pass_over(walk, block.flattened())
+        for observer in self.epilogue.observers:
+            observer.observe(walk, block.flattened())
 
     def reads(self) -> list[Tensor]:
         epilogue = self.epilogue
-        if not (epilogue.passes or epilogue.addend):
+        if not (epilogue.revisits or epilogue.addend):
             return self.inputs
         fused = [t for step in epilogue.passes for t in step.inputs if t is not self.output]
+        fused += [observer.output for observer in epilogue.observers]
         return self.inputs + fused + ([epilogue.addend] if epilogue.addend else [])
+
+
+class Observer(Step):
+    """A step that sums up its input, in any order of blocks, into an output that was cleared."""
+
+    follows_producer = False  # whether `observe` takes any block
+
+    def observe(self, walk: Walk, block: Block) -> None:
+        raise NotImplementedError
 
 
 class Pointwise(Step):

@@ -1,6 +1,7 @@
 """The instruction-set tiers, as data: register files and ways to multiply."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .elements import FLOAT32, INT8, INT16, INT32, UINT8, DType
@@ -21,6 +22,7 @@ class Dot:
     row_multiple: int = 1
     row_cost: float = 0  # cycles of shuffling for each row and ply
     temporaries: int = 0  # registers that the multiply needs beside its operands
+    totals: int = 1  # registers for each vector of a tile
 
     @property
     def is_float(self) -> bool:
@@ -37,6 +39,12 @@ class Dot:
 
     def __repr__(self) -> str:
         return self.name
+
+
+@functools.cache
+def in_blocks(dot: Dot) -> Dot:
+    """For weights whose scale changes along the depth, so that a float total lies beside each."""
+    return replace(dot, totals=2)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +74,7 @@ class Tier:
 
 FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
 FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True)
-WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, temporaries=1)
+WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, unroll=2, temporaries=1)
 SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
 SADALP = Dot(
     "sadalp", INT8, INT8, depth=2, cost=1, unroll=2, ply_multiple=2, row_cost=0.15, temporaries=11

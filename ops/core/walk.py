@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .algebra import Condition, Size, bounded, highest, larger, lowest, smaller
 from .linkage import Call
-from .model import Tensor
+from .model import Ref, Tensor
 from .sizes import Span, ceil_div, is_one, surely
 
 
@@ -29,6 +29,10 @@ class Walk:
 
     def when(self, *conditions: Condition | bool) -> Iterable[None]:
         """One turn if all of them hold. They are inequalities."""
+        raise NotImplementedError
+
+    def load(self, source: Ref, low: int, high: int) -> Size:
+        """An int32 that an earlier step wrote, and that lies within bounds."""
         raise NotImplementedError
 
     @contextlib.contextmanager

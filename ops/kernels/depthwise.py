@@ -10,7 +10,7 @@ from ..signatures.products import DepthwiseCall, DepthwiseTile, InterleavedDepth
 from ..simd.portable import Grid, Isa, Multiplier
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, fence, interleave, minimum, repeat, scalar, select, when
-from .epilogue import store_tile
+from .epilogue import scale_tile, start_tile, store_tile
 from .staging import convert
 
 _HELD_TAPS = 5  # weights that stay in registers while the columns pass by
@@ -184,11 +184,14 @@ def interleaved(
                 fence()  # or LLVM hoists the words out of this loop, onto the stack
                 return one_layer(weights + number * args.layer_size, totals)
 
-            totals = multiplier.copies(args.bias + block * lanes, vectors, shape.pixels)
+            ranges = [0] * shape.pixels
+            totals = start_tile(isa, dot, rounding, args, block * lanes, vectors, ranges)
             if layers is None:
                 totals = one_layer(weights, totals)
             else:
                 totals = repeat(layers, next_layer, totals)
+            if rounding == Rounding.SCALED:
+                totals = scale_tile(isa, args, totals, block * lanes, ranges)
             places = _places(args, shape, row, x, channel)
             store_tile(isa, rounding, args, totals, block * lanes, places, width)
 

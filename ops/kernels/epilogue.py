@@ -1,10 +1,66 @@
-"""From a tile's accumulators to its stored outputs."""
+"""How a tile's accumulators start, and how they become its stored outputs."""
 
-from ..core.elements import INT32, INT64
+from collections.abc import Sequence
+
+from ..core.elements import FLOAT32, INT32, INT64
+from ..core.tiers import Dot
 from ..numerics.scaling import Rounding, plane_names
 from ..signatures.products import StoringCall
 from ..simd.portable import Grid, Isa
-from ..simd.vector import Pointer, Value, scalar
+from ..simd.vector import Pointer, Value, math, scalar
+
+
+def _range_of(args: StoringCall, row: Value | int) -> tuple[Value, Value]:
+    """A row's scale and zero point."""
+    assert args.ranges
+    words = args.ranges if args.range_pitch is None else args.ranges + args.range_pitch * row
+    return words.load(), (words + 1).view(INT32).load()
+
+
+def _vectors(isa: Isa, source: Pointer, count: int) -> list[Value]:
+    return [(source + at * isa.lanes).load(isa.lanes) for at in range(count)]
+
+
+def start_tile(
+    isa: Isa,
+    dot: Dot,
+    rounding: Rounding,
+    args: StoringCall,
+    lane: Value,
+    vectors: int,
+    rows: Sequence[Value | int],
+) -> Grid:
+    """What the accumulators start as. `rows` number the input's ranges."""
+    if rounding not in (Rounding.SCALED, Rounding.RAW):
+        return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))
+    if args.sums is None or args.sums.dtype != INT32:
+        return [[isa.zeros(dot)] * vectors for _ in rows]
+    sums = _vectors(isa, args.sums + lane, vectors)
+    zero_points = (_range_of(args, row)[1] for row in rows)
+    return [[column * zero_point for column in sums] for zero_point in zero_points]
+
+
+def scale_tile(
+    isa: Isa, args: StoringCall, totals: Grid, lane: Value, rows: Sequence[Value | int]
+) -> Grid:
+    """From sums of quantized weights to real values, with the bias."""
+    assert args.scales
+    vectors = len(totals[0])
+    in_blocks = args.ranges is not None and totals[0][0].dtype == FLOAT32
+    bias = _vectors(isa, args.bias + lane, vectors)
+    scales = _vectors(isa, args.scales + lane, 0 if in_blocks else vectors)
+    scaled = []
+    for number, row in zip(rows, totals):
+        factors = scales
+        if args.ranges:
+            scale, zero_point = _range_of(args, number)
+            factors = [column * scale for column in scales] or [scale] * vectors
+            if in_blocks and args.sums:
+                sums, offset = _vectors(isa, args.sums + lane, vectors), zero_point.astype(FLOAT32)
+                row = [math("fmuladd", column, offset, total) for column, total in zip(sums, row)]
+        reals = (total.astype(FLOAT32) for total in row)
+        scaled.append([math("fmuladd", *operands) for operands in zip(reals, factors, bias)])
+    return scaled
 
 
 def store_tile(
@@ -17,11 +73,11 @@ def store_tile(
     width: int,
 ) -> None:
     """Store `width` channels of each row at its offset. `lane` is the first packed channel."""
-    if rounding in (Rounding.FLOAT, Rounding.RAW):
+    if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
         for row, offset in zip(totals, offsets):
             for start, total in zip(range(0, width, isa.lanes), row):
                 lanes = min(isa.lanes, width - start)
-                if rounding == Rounding.FLOAT:
+                if rounding != Rounding.RAW:
                     total = _finish_floats(isa, args, total, offset + start, lanes)
                 (args.target + offset + start).store(total[:lanes])
         return

@@ -2,20 +2,30 @@
 
 from typing import Any
 
-from ..core.elements import UINT8
+from ..core.elements import FLOAT32, INT64, UINT8
 from ..core.sizes import ceil_div
 from ..core.tiers import Dot
+from ..numerics.nibbles import NIBBLES
 from ..numerics.scaling import Rounding
 from ..signatures.products import GemmCall, GemmTile
 from ..simd.loops import repeat_if_any
+from ..simd.nibbles import NibblePlies
 from ..simd.portable import Grid, Isa
 from ..simd.tile import LoopNest, tile
-from ..simd.vector import Pointer, Value, minimum, repeat
-from .epilogue import store_tile
+from ..simd.vector import Pointer, Value, math, minimum, repeat, scalar
+from .epilogue import scale_tile, start_tile, store_tile
+
+_MOST_UNROLLED_TURNS = 4
 
 
 def gemm(
-    isa: Isa, rounding: Rounding, dot: Dot, shape: GemmTile, loops: bool, tail: int | None
+    isa: Isa,
+    rounding: Rounding,
+    dot: Dot,
+    shape: GemmTile,
+    block: int,
+    loops: bool,
+    tail: int | None,
 ) -> LoopNest:
     height, width, ragged = shape
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
@@ -29,15 +39,29 @@ def gemm(
         ]
 
     def initial_totals(args: GemmCall, row: Value, lane: Value) -> Grid:
-        numbers = row_numbers(args)
-        if rounding == Rounding.RAW:
-            return [[isa.zeros(dot)] for _ in numbers]
+        rows = [row + number for number in row_numbers(args)]
         if args.row_terms is None:
-            return multiplier.copies(args.bias + lane, vectors, len(numbers))
+            return start_tile(isa, dot, rounding, args, lane, vectors, rows)
         (bias,) = multiplier.copies(args.bias + lane, vectors, 1)
-        terms = args.row_terms + row * isa.lanes
-        loaded = [(terms + number * isa.lanes).load(isa.lanes) for number in numbers]
-        return [[vector + term for vector in bias] for term in loaded]
+        terms = [(args.row_terms + number * isa.lanes).load(isa.lanes) for number in rows]
+        return [[vector - term for vector in bias] for term in terms]
+
+    def advance(plies: int, state: Any) -> Any:
+        totals, starts, weights, ahead = state
+        in_nibbles = weights.dtype == NIBBLES
+        panel = NibblePlies(weights, ply_size) if in_nibbles else weights
+        return (
+            multiplier.multiply(totals, starts, panel, plies),
+            [start + plies * dot.depth for start in starts],
+            weights + plies * ply_size // (1 + in_nibbles),
+            ahead,
+        )
+
+    def turn(args: GemmCall, state: Any, plies: int = dot.unroll) -> Any:
+        for pointer in state[-1]:
+            pointer.prefetch()
+        *state, ahead = advance(plies, state)
+        return *state, [pointer + args.prefetch_step for pointer in ahead]
 
     def multiply_segment(
         args: GemmCall,
@@ -46,30 +70,39 @@ def gemm(
         weights: Pointer,
         ahead: list[Pointer],
     ) -> Any:
-        def advance(plies: int, state: Any) -> Any:
-            totals, starts, weights, ahead = state
-            return (
-                multiplier.multiply(totals, starts, weights, plies),
-                [start + plies * dot.depth for start in starts],
-                weights + plies * ply_size,
-                ahead,
-            )
-
-        def turn(_: Value, state: Any) -> Any:
-            for pointer in state[-1]:
-                pointer.prefetch()
-            *state, ahead = advance(dot.unroll, state)
-            return *state, [pointer + args.prefetch_step for pointer in ahead]
-
         state: Any = totals, starts, weights, ahead
         if tail is None:
-            state = repeat_if_any(args.turns, turn, state)
+            state = repeat_if_any(args.turns, lambda _, state: turn(args, state), state)
             state = repeat_if_any(args.tail_plies, lambda _, state: advance(1, state), state)
         else:
-            state = repeat(args.turns, turn, state) if loops else state
+            state = repeat(args.turns, lambda _, s: turn(args, s), state) if loops else state
             state = advance(tail, state) if tail else state
         totals, _, weights, ahead = state
         return totals, weights, ahead
+
+    def multiply_blocks(args: GemmCall, lane: Value, state: Any) -> Grid:
+        """The integer totals run on from block to block, which the scales allow for."""
+        assert args.scales
+        scales, (turns, rest) = args.scales + lane * args.turns, divmod(block, dot.unroll)
+
+        def one_block(index: Value, state: Any) -> Any:
+            reals, state = state
+            if turns > _MOST_UNROLLED_TURNS:
+                state = repeat(scalar(turns, INT64), lambda _, state: turn(args, state), state)
+            for _ in range(turns if turns <= _MOST_UNROLLED_TURNS else 0):
+                state = turn(args, state)
+            state = turn(args, state, rest) if rest else state
+            own = scales + index * (vectors * isa.lanes)
+            row = [(own + at * isa.lanes).load(isa.lanes) for at in range(vectors)]
+            (factors,) = multiplier.begin([row] * dot.row_multiple)
+            reals = [
+                [math("fmuladd", t.astype(FLOAT32), f, r) for t, f, r in zip(totals, factors, sums)]
+                for totals, sums in zip(state[0], reals)
+            ]
+            return reals, state
+
+        zeros = [[total.view(FLOAT32) for total in row] for row in state[0]]
+        return list(repeat(args.turns, one_block, (zeros, state))[0])
 
     @tile
     def multiply_tile(args: GemmCall, row: Value, panel: Value) -> None:
@@ -93,10 +126,16 @@ def gemm(
             first = args.source + row * args.source_pitch
             # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
             starts = [(first + n * args.source_pitch).disguised() for n in numbers]
-            totals, *_ = multiply_segment(args, starts, totals, weights, ahead)
+            if block:
+                totals = multiply_blocks(args, lane, (totals, starts, weights, ahead))
+            else:
+                totals, *_ = multiply_segment(args, starts, totals, weights, ahead)
+        totals = multiplier.end(totals)[:height]
+        if rounding == Rounding.SCALED:
+            totals = scale_tile(isa, args, totals, lane, [row + number for number in numbers])
         corner = row * args.target_pitch + lane
         places = [corner + number * args.target_pitch for number in numbers[:height]]
-        store_tile(isa, rounding, args, multiplier.end(totals)[:height], lane, places, width)
+        store_tile(isa, rounding, args, totals, lane, places, width)
 
     def nest(args: GemmCall) -> None:
         last = args.rows - height

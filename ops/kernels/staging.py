@@ -1,9 +1,12 @@
 """Kernels that bring operands into the layout and type that a multiplier reads."""
 
+from math import gcd
+
 from numpy.typing import DTypeLike
 
 from ..core.elements import INT32, INT64, UINT8, dispatch
 from ..core.tiers import Dot
+from ..numerics.nibbles import NIBBLES
 from ..signatures.movement import MoveCall
 from ..signatures.products import (
     STAGING_LANES,
@@ -11,8 +14,10 @@ from ..signatures.products import (
     PackPanelsCall,
     RepackCall,
     StageCall,
+    WidenCall,
 )
 from ..simd.loops import quotient
+from ..simd.nibbles import NibblePlies
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import (
@@ -97,6 +102,27 @@ def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
 
     def nest(args: CopyPatchesCall) -> None:
         copy(args)
+
+    return nest
+
+
+def widen(isa: Isa, ply_size: int) -> LoopNest:
+    @tile
+    def widen_panel(args: WidenCall) -> None:
+        plies = 2 if args.source.dtype == NIBBLES else 1  # in the same bytes
+        lanes = gcd(ply_size, 4 * isa.lanes)
+
+        def step(index: Value, _: None) -> None:
+            source, target = args.source + index * ply_size, args.target + index * plies * ply_size
+            source = NibblePlies(source, ply_size) if plies == 2 else source
+            places = range(0, plies * ply_size, lanes)
+            for at, values in [(at, (source + at).load(lanes)) for at in places]:
+                (target + at).store(values.astype(target.dtype))
+
+        repeat(quotient(args.plies, plies), step)
+
+    def nest(args: WidenCall) -> None:
+        widen_panel(args)
 
     return nest
 

@@ -19,6 +19,7 @@ from .quantization import activation_range, quantize_multiplier
 
 class Rounding(enum.Enum):
     FLOAT = enum.auto()  # none: clamp and store
+    SCALED = enum.auto()  # the same, for sums of quantized weights that are yet to be scaled
     RAW = enum.auto()  # store the int32 accumulators
     # These four give the reference kernels' double rounding, each at the least cost.
     UNSIGNED = enum.auto()  # multipliers below one half; negative results are clamped away
@@ -37,7 +38,7 @@ class Rounding(enum.Enum):
 @functools.cache
 def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
     """The int32 vectors that are packed, in this order, for each vector of channels."""
-    if rounding in (Rounding.FLOAT, Rounding.RAW):
+    if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
         return ()
     if rounding == Rounding.FLOAT64:
         return ("lower_doubles", "upper_doubles")

@@ -26,6 +26,10 @@ class StoringCall(Call):
     target: Address
     bias: Address
     planes: MaybeAddress = ABSENT  # as `scaling.pack_planes` lays them out
+    scales: MaybeAddress = ABSENT  # of each channel's weights
+    ranges: MaybeAddress = ABSENT  # of an input that was quantized as the model ran
+    range_pitch: MaybeInteger = ABSENT  # from row to row, unless all have the same
+    sums: MaybeAddress = ABSENT  # of each channel's weights, negated, if there is a zero point
     zero_point: MaybeInteger = ABSENT
     low: MaybeNumber = ABSENT
     high: MaybeNumber = ABSENT
@@ -41,10 +45,12 @@ class GemmTile(NamedTuple):
 
 
 class GemmCall(StoringCall, builder="gemm.gemm"):
-    """A row is `segments` runs of `turns` unrolled turns and `tail` plies each."""
+    """A row is `segments` runs of `turns` unrolled turns and `tail` plies each. Weights in blocks
+    take a turn for each, and their `scales` are those of `panels.pack_block_scales`."""
 
     dot: Dot
     shape: GemmTile
+    block: int  # plies in a block, or 0
     loops: bool  # whether there are any turns
     tail: int | None  # None if the depth is variable, and `tail_plies` gives it
     source: Address
@@ -59,7 +65,7 @@ class GemmCall(StoringCall, builder="gemm.gemm"):
     panels: Integer
     panel_size: Integer
     target_pitch: Integer
-    row_terms: MaybeAddress = ABSENT  # a vector for each row, added to its accumulators
+    row_terms: MaybeAddress = ABSENT  # a vector for each row, taken off its accumulators
     prefetch_share: MaybeInteger = ABSENT  # bytes of the next panel, for each row
     prefetch_step: MaybeInteger = ABSENT  # and for each turn
 
@@ -132,6 +138,15 @@ class CopyPatchesCall(Call, builder="staging.copy_patches"):
     target: Address
     target_pitch: Integer
     rows: Integer
+
+
+class WidenCall(Call, builder="staging.widen"):
+    """Unpacks a panel of narrow weights into the Dot's type."""
+
+    ply_size: int
+    source: Address
+    target: Address
+    plies: Integer
 
 
 class RepackCall(Call, builder="staging.repack"):

@@ -35,7 +35,8 @@ class Multiplier:
     def load(self, source: Pointer, vectors: int) -> list[Value]:
         """Operands for `vectors` accumulators, loaded a whole register at a time."""
         elements = self.lanes * self.dot.depth
-        register = max(self.lanes * 4 // self.dot.weight.itemsize, elements)
+        narrowest = source.dtype if self.dot.is_float else self.dot.weight
+        register = max(self.lanes * 4 // narrowest.itemsize, elements)
         total = vectors * elements
         loads = [(source + at).load(min(register, total - at)) for at in range(0, total, register)]
         return [piece for loaded in loads for piece in loaded.pieces(elements)]
@@ -94,6 +95,11 @@ class Isa:
 
     def round_half_away(self, value: Value) -> Value:
         return math("round", value)
+
+    def nearest_integers(self, value: Value) -> Value:
+        """Floats as int32s, with ties away from zero. Those out of range give any value."""
+        # The float below one half. Adding a whole half would carry 0.49999997 up to 1.
+        return (value + math("copysign", 0.5 - 2**-25, value)).astype(INT32)
 
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         """The Q31 product of int32s, rounded half up. They must not both be -2**31."""

@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.algebra import Size, estimate, smaller
+from ..core.algebra import Size, estimate, larger, smaller
 from ..core.elements import INT64, is_quantized
 from ..core.model import SCRATCH, SLACK, Array, Tensor, constant, zeros
 from ..core.sizes import Span, capacity, ceil_div, fixed_or, product, round_up
@@ -24,7 +24,12 @@ from ..core.step import Block
 from ..core.tiers import Dot, Target, Tier
 from ..core.walk import Walk
 from ..numerics.scaling import Scaling
-from ..signatures.products import DepthwiseTile, DirectDepthwiseCall, InterleavedDepthwiseCall
+from ..signatures.products import (
+    DepthwiseTile,
+    DirectDepthwiseCall,
+    InterleavedDepthwiseCall,
+    StageCall,
+)
 from .weighted import Lanes, WeightedStep
 from .weights import Weights, pad_axis, staged_offset
 from .window import Axis
@@ -98,9 +103,21 @@ class Depthwise(WeightedStep):
             self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         self.band_rows = max(target.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
-        self.blank_row = zeros((max(capacity(width.size), 1) * self.channels,), source.dtype)
+        if self.dynamic:  # then each image has a zero point of its own
+            self.blank_row = SCRATCH.at(self.scratch, source.dtype)
+            self.scratch += width.size * self.channels + SLACK
+            return
+        blank_row = zeros((max(capacity(width.size), 1) * self.channels,), source.dtype)
         if source.zero_point:
-            self.blank_row.value[...] = source.zero_point
+            blank_row.value[...] = source.zero_point
+        self.blank_row = blank_row.at()
+
+    def _fill_blank_row(self, walk: Walk, zero_point: Size) -> None:
+        nothing: dict[str, Any] = dict.fromkeys(
+            ("offset", "rows", "length", "source_pitch", "before", "between"), 0
+        )
+        row, length = self.blank_row, larger(self.width.size, 1) * self.channels
+        walk.call(StageCall(source=row, target=row, fill=zero_point, after=length, **nothing))
 
     def cost(self, rows: int, columns: int) -> float:
         # Rows at the cut are staged twice, and threads that split channels share cache lines.
@@ -113,6 +130,8 @@ class Depthwise(WeightedStep):
         blocks = columns.in_elements(self.columns, 1, self.blocks)
         channels = columns.in_elements(self.columns, self.tile.width, self.channels)
         for image, part in walk.periods(rows, height.outputs, self.images):
+            if self.dynamic:
+                self._fill_blank_row(walk, self.dynamic.zero_point_of(walk, self.inputs[0], image))
             for band in walk.chunks(part, self.band_rows, 2):
                 for y in walk.repeat(smaller(height.interleaving, band.length)):
                     for x in walk.repeat(smaller(width.interleaving, width.outputs)):
@@ -132,13 +151,13 @@ class Depthwise(WeightedStep):
         corner = (image * height.size + first_row) * width.size
         corner += first_column + inside.start * width.dilation
         pixel = (image * height.outputs + band.start + y) * width.outputs + x
-        fields = self.storing_fields(0, pixel * channels)
+        fields = self.storing_fields(0, pixel * channels, image)
         fields |= {
             "dot": self.dot,
             "source": self.inputs[0].at(corner * channels, self.source_type),
             "source_pitch": channels * width.size * height.dilation,
             "column_pitch": channels * width.dilation,
-            "blank_row": self.blank_row.at(),
+            "blank_row": self.blank_row,
             "top": -down.before,
             "bottom": smaller(down.span(down.outputs) - down.before, down.size),
             "left": left,

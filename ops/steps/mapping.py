@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,6 +121,11 @@ def _lane_choices(tier: Tier) -> list[int]:
     return sorted({1, 4, tier.lanes, 4 * tier.lanes})
 
 
+def row_lanes(walk: Walk, width: Size, tier: Tier) -> Iterable[int]:
+    """Elements at a time, for a kernel that covers a row with vectors."""
+    return walk.cases(width, _lane_choices(tier))
+
+
 def _row_cost(width: int, tier: Tier) -> int:
     lanes = max(lanes for lanes in _lane_choices(tier) if lanes <= width)
     return 4 + ceil_div(width, lanes) * (1 + ceil_div(lanes, tier.lanes))
@@ -173,7 +178,7 @@ class Map(_Mapping, Pointwise):
             for repeated, dtype in zip(self.repeated, self.types)
         ]
         fields = self._shared_fields(sources, block.offset)
-        for lanes in walk.cases(block.width, _lane_choices(self.tier)):
+        for lanes in row_lanes(walk, block.width, self.tier):
             walk.call(
                 MapCall(
                     lanes=lanes, rows=block.rows, width=block.width, pitch=block.pitch, **fields
@@ -217,7 +222,7 @@ class Broadcast(_Mapping):
             for tensor, repeated, dtype in zip(self.inputs, self.repeated, self.types)
         ]
         for part in self.cached_parts(walk, rows, CACHED_ELEMENTS // width):
-            for lanes in walk.cases(width, _lane_choices(self.tier)):
+            for lanes in row_lanes(walk, width, self.tier):
                 call = BroadcastCall(
                     lanes=lanes,
                     layout=self.layout.at(),

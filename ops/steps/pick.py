@@ -1,11 +1,16 @@
-"""The step that copies the runs that some indices pick."""
+"""The steps that copy, or dequantize, the runs that some indices pick."""
+
+from typing import Any
+
+import numpy as np
 
 from ..core.algebra import estimate
-from ..core.elements import UINT8
-from ..core.model import Tensor, size_table
+from ..core.elements import FLOAT32, INT32, UINT8, BlockQuantization
+from ..core.model import Tensor, constant, size_table
 from ..core.sizes import Span, product
 from ..core.step import Block, Step
 from ..core.walk import Walk
+from ..signatures.dynamic import DequantizeRowsCall
 from ..signatures.movement import GatherCall
 from .strided import run_pieces
 
@@ -60,3 +65,49 @@ class Pick(Step):
             self.finish(
                 walk, Block(band.start * self.length, band.length, self.length, self.length)
             )
+
+
+class PickQuantized(Step):
+    """Dequantizes rows of a constant table, which it reads in place. Its rows are those."""
+
+    kind = "embedding"
+    takes_passes = True
+
+    def __init__(self, table: Tensor, indices: Tensor, output: Tensor) -> None:
+        super().__init__([indices], output)
+        self.rows, self.index_type = indices.size, indices.dtype
+        self.length = int(product(table.shape[1:]))
+        self.fields = table.once("table", lambda: _table_fields(table, self.length))
+        self.cycles = estimate(output.size) / 4 + 20 * estimate(self.rows)
+        self.failure = OUT_OF_RANGE if indices.data is None else ""
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        for band in self.cached_parts(walk, rows, _BAND_BYTES // (4 * self.length)):
+            indices, start = (
+                self.inputs[0].at(band.start, self.index_type),
+                band.start * self.length,
+            )
+            target = self.output.at(start, FLOAT32)
+            walk.call(
+                DequantizeRowsCall(indices=indices, target=target, rows=band.length, **self.fields)
+            )
+            self.finish(walk, Block(start, band.length, self.length, self.length))
+
+
+def _table_fields(table: Tensor, length: int) -> dict[str, Any]:
+    quantization, in_nibbles = table.quantization, table.nibbles is not None
+    fields: dict[str, Any] = {"in_nibbles": in_nibbles, "table_rows": table.shape[0]}
+    stored = table.value if table.nibbles is None else table.nibbles
+    fields["table"] = Tensor(stored.dtype, stored.shape, data=stored).at()
+    if isinstance(quantization, BlockQuantization):
+        bits = quantization.block_scales.view("uint16")
+        scales, blocks = Tensor(bits.dtype, bits.shape, data=bits), bits.shape[1]
+    else:
+        scales, blocks = constant(np.array(quantization.scales), FLOAT32), 1
+        if any(quantization.zero_points):
+            zero_points = np.resize(quantization.zero_points, len(quantization.scales))
+            fields["zero_points"] = constant(zero_points, INT32).at()
+    block = length // blocks
+    fields["lanes"] = 16 if block >= 16 and not (in_nibbles and block % 2) else 1
+    fields["scale_pitch"] = blocks if scales.size > 1 else None
+    return fields | {"scales": scales.at(), "blocks": blocks, "block": block}

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size
-from ..core.elements import FLOAT32, INT32, UINT8, limits
+from ..core.elements import FLOAT32, INT8, INT32, UINT8, is_quantized, limits
 from ..core.model import Array, Ref, Tensor, constant
 from ..core.step import Step
 from ..core.tiers import Dot, Tier
 from ..numerics.scaling import Rounding, Scaling, pack_planes, plane_names
+from ..signatures.dynamic import RANGE_WORDS
+from .dynamic import DynamicQuantization
 from .weights import Weights, staged_offset
 
 _NONE = np.zeros(1, INT32)
@@ -26,7 +28,8 @@ class Lanes(NamedTuple):
     dot: Dot
     channels: Array  # the output channel of each lane
     depth: int = 0  # products in each sum, if the filter and its bias are known integers
-    sums: Array | None = None  # and then each channel's sum of weights, if the Dot needs it
+    sums: Array | None = None  # and then each channel's sum of weights
+    block_scales: Tensor | None = None  # with these, the sums are of real values
 
 
 class WeightedStep(Step):
@@ -42,25 +45,54 @@ class WeightedStep(Step):
     ) -> None:
         super().__init__([source], output, bounds=scaling.bounds)
         self.weights, self.scaling, self.tier = weights, scaling, tier
+        self.scaled = not scaling.weight_scales and is_quantized(weights.tensor.dtype)
+        self.dynamic = None
+        if isinstance(source.quantization, DynamicQuantization):
+            self.dynamic = source.quantization
+            self.inputs.append(self.dynamic.ranges)
 
     def take_filter(self, packed: list[Tensor], lanes: Lanes) -> None:
-        source, self.lanes = self.inputs[0], lanes
+        source, self.lanes, weights = self.inputs[0], lanes, self.weights
         # The part of the input's zero point that staging leaves in, and the bias makes up for.
         self.remainder = source.zero_point - staged_offset(source, lanes.dot)
         self.inputs += [tensor for tensor in packed if tensor.data is None]
-        if not lanes.depth:
-            weights = self.weights
-            bias = weights.once(lanes.key, lambda: weights.pack_bias(lanes.channels, lanes.dot))
+        if self.scaled:
+            self.scales, self.sums = weights.once(("scales", lanes.key), self._pack_scales)
+        if self.scaled or not lanes.depth:
+            dtype = FLOAT32 if self.scaled else lanes.dot.accumulator
+            bias = weights.once(
+                ("bias", dtype, lanes.key), lambda: weights.pack_bias(lanes.channels, dtype)
+            )
             self.bias = bias.at()
             self.inputs += [bias] * (bias.data is None)
 
-    def storing_fields(self, lane: Size, offset: Size) -> dict[str, Any]:
-        """For a kernel that starts at this accumulator lane, and this element of the output."""
+    def _pack_scales(self) -> tuple[Tensor, Tensor | None]:
+        lanes, sums = self.lanes, None
+        if lanes.sums is not None:
+            sums = constant(-lanes.sums[lanes.channels], FLOAT32 if lanes.block_scales else INT32)
+        scales = np.array(self.weights.tensor.quantization.scales, FLOAT32)
+        return lanes.block_scales or constant(scales.take(lanes.channels, mode="wrap")), sums
+
+    def _scaling_fields(self, lane: Size, first_range: Size) -> dict[str, Any]:
+        blocks = self.scales.size // len(self.lanes.channels)
+        fields: dict[str, Any] = {"scales": self.scales.at(lane * blocks)}
+        if dynamic := self.dynamic:
+            fields["ranges"] = dynamic.ranges.at(first_range * RANGE_WORDS)
+            fields["range_pitch"] = RANGE_WORDS if dynamic.by_rows else None
+            if self.sums and not (dynamic.is_symmetric and self.inputs[0].dtype == INT8):
+                fields["sums"] = self.sums.at(lane)
+        return fields | {"rounding": Rounding.SCALED}
+
+    def storing_fields(self, lane: Size, offset: Size, first_range: Size = 0) -> dict[str, Any]:
+        """For a kernel that starts at this accumulator lane, this element of the output, and this
+        range of a dynamic input."""
         bounds, addend = self.epilogue.bounds, self.epilogue.addend
         assert bounds
         fields: dict[str, Any] = {"bias": self.bias.advance(lane)}
         if not self.scaling.weight_scales:
             fields |= {"rounding": Rounding.FLOAT, "target": self.output.at(offset, FLOAT32)}
+            if self.scaled:
+                fields |= self._scaling_fields(lane, first_range)
             if addend:
                 fields["addend"] = addend.at(offset)
                 fields["sum_low"], fields["sum_high"] = map(float, self.epilogue.sum_bounds)

@@ -8,44 +8,77 @@ from typing import TypeVar
 import numpy as np
 
 from ..core.algebra import Size, estimate
-from ..core.elements import FLOAT32, INT8, INT16, INT32, UINT8, DType, Scheme, is_quantized
+from ..core.elements import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    BlockQuantization,
+    DType,
+    Scheme,
+    is_quantized,
+)
 from ..core.errors import Unsupported, require
-from ..core.model import Array, Tensor, constant, zeros
+from ..core.model import Array, Node, Tensor, constant, zeros
 from ..core.registry import require_same_type
 from ..core.sizes import Span
 from ..core.step import Step
 from ..core.tiers import Dot
 from ..core.walk import Walk
+from ..numerics.nibbles import NibbleMatrices, whole_value
 from ..numerics.quantization import require_quantized, require_usable_scales
 from ..signatures.products import RepackCall
+from .dynamic import is_hybrid
+
+BLOCK_MULTIPLE = 16  # two plies of the deepest Dot
 
 
 def check_weighted(
     source: Tensor, weights: Tensor, bias: Tensor | None, output: Tensor, channel_axis: int
 ) -> None:
     """The types and quantization that convolutions and matrix products share."""
-    quantized = is_quantized(source.dtype)
-    if not quantized and weights.dtype != source.dtype:
+    quantized, hybrid = is_quantized(source.dtype), is_hybrid(source, weights)
+    if not (quantized or hybrid) and weights.dtype != source.dtype:
         raise Unsupported(f"it has float inputs and {weights.dtype.name} weights")
-    require_same_type(source, weights, output)
+    require_same_type(source, output, source if hybrid else weights)
     wanted = INT32 if quantized else FLOAT32
     if bias is not None and bias.dtype != wanted:
         raise Unsupported(f"its bias is not {wanted.name}")
-    if not quantized:
-        return
-    require_quantized(source, output)
+    if hybrid or weights.nibbles is not None:
+        constants = all(tensor.data is not None for tensor in (weights, bias or weights))
+        require(constants, "its narrow weights or their bias are not constant")
+        require(not any(weights.quantization.zero_points), "its narrow weights have zero points")
+    if isinstance(weights.quantization, BlockQuantization):
+        require(hybrid, "its weights are quantized in blocks, and its input is not float")
+        scales = weights.quantization.block_scales
+        require(np.isfinite(scales).all(), f"{weights.name!r} has a scale that is not finite")
+        block = weights.shape[1] // scales.shape[1]
+        require(block % BLOCK_MULTIPLE == 0, f"its blocks are no multiple of {BLOCK_MULTIPLE} long")
+    elif quantized or hybrid:
+        _check_scales(weights, channel_axis)
+    if quantized:
+        require_quantized(source, output)
+        largest = float(source.scale) * max(weights.quantization.scales) / float(output.scale)
+        require(largest < 2**16, "its scales give a multiplier of 65536 or more")
+
+
+def _check_scales(weights: Tensor, channel_axis: int) -> None:
     require_usable_scales(weights)
     filters = weights.quantization
     if filters.scheme is Scheme.PER_CHANNEL:
-        require(source.dtype == INT8, "its uint8 weights are quantized per channel")
+        require(weights.dtype == INT8, "its uint8 weights are quantized per channel")
         require(not any(filters.zero_points), "its per-channel weights have zero points")
         require(
             filters.axis == channel_axis < weights.rank
             and weights.shape[channel_axis] == len(filters.scales),
             "its weights' scales do not match its output channels",
         )
-    largest = float(source.scale) * max(filters.scales) / float(output.scale)
-    require(largest < 2**16, "its scales give a multiplier of 65536 or more")
+
+
+def is_int4_filter(node: Node, position: int, stored: Tensor) -> bool:
+    """For `Operator.reads_narrow`."""
+    return position == 1 and node.inputs[1] is stored
 
 
 def require_bias(bias: Tensor | None, channels: Size) -> None:
@@ -72,7 +105,8 @@ class Weights:
     """
 
     def __init__(self, weights: Tensor, bias: Tensor | None) -> None:
-        self.tensor = weights
+        self.tensor = weights.quantized or weights
+        self.in_floats = not is_quantized(weights.dtype)  # how they are multiplied
         self.bias = bias
         self.known = weights.data is not None and (bias is None or bias.data is not None)
         self.steps: list[Step] = []  # what must run first
@@ -80,8 +114,15 @@ class Weights:
     @property
     def elements(self) -> Array:
         if self.tensor.data is not None:
-            return self.tensor.data
+            return whole_value(self.tensor)
         return np.arange(1, int(self.tensor.size) + 1, dtype=INT32).reshape(self.tensor.shape)
+
+    def matrices(self, groups: int = 1) -> Array | NibbleMatrices:
+        """The elements as [group, channel, depth], if the channels are their first axis."""
+        channels = int(self.tensor.shape[0])
+        shape = groups, channels // groups, int(self.tensor.size) // channels
+        pairs = self.tensor.nibbles
+        return self.elements.reshape(shape) if pairs is None else NibbleMatrices(pairs, shape)
 
     def centred(self, elements: Array) -> Array:
         """Some of the elements, less their zero point."""
@@ -101,13 +142,13 @@ class Weights:
             return constant(arranged, dtype)
         return self._repack(self.tensor, arranged, dtype, self.tensor.zero_point)
 
-    def pack_bias(self, channels: Array, dot: Dot) -> Tensor:
+    def pack_bias(self, channels: Array, dtype: DType) -> Tensor:
         """The bias of each listed channel."""
         if self.bias is None:
-            return zeros((len(channels),), dot.accumulator)
+            return zeros((len(channels),), dtype)
         if self.bias.data is None:
-            return self._repack(self.bias, channels + 1, dot.accumulator, 0)
-        return constant(self.bias.data.take(channels), dot.accumulator)
+            return self._repack(self.bias, channels + 1, dtype, 0)
+        return constant(self.bias.data.take(channels), dtype)
 
     def _repack(self, source: Tensor, positions: Array, dtype: DType, zero_point: int) -> Tensor:
         packed = Tensor(dtype, positions.shape)

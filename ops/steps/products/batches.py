@@ -32,9 +32,14 @@ class BatchedGemm(Gemm):
     def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         for batch, part in walk.periods(rows, self.height, self.batches):
             shift = (offset_of(batch, self.lefts) - batch) * self.height
-            own = part.shifted(batch * self.height)
-            for block in self.patches.blocks(walk, self.inputs[0], own, shift):
-                yield block, offset_of(batch, self.rights)
+            own, depth = part.shifted(batch * self.height), self.geometry.channels
+            for block in self.patches.strided_blocks(
+                walk, self.inputs[0], own, shift * depth, depth
+            ):
+                yield (
+                    block._replace(first_range=block.rows.start + shift),
+                    offset_of(batch, self.rights),
+                )
 
 
 def _axes(shape: Shape, whole: Shape) -> list[tuple[Size, Size]]:

@@ -33,8 +33,14 @@ class Blocking(NamedTuple):
 
 @remembered
 def plan_blocks(
-    target: Target, geometry: Geometry, source_type: DType, layout: PanelLayout, tile_rows: int
+    target: Target,
+    geometry: Geometry,
+    source_type: DType,
+    output_size: int,
+    layout: PanelLayout,
+    tile_rows: int,
 ) -> Blocking:
+    """`output_size` is the bytes of an element."""
     tier, dot, groups = target.tier, layout.dot, geometry.groups
     patches = patches_type(geometry, source_type, layout.channels, tier)(source_type, geometry, dot)
     plies = fixed_or(layout.plies, TYPICAL_PLIES) * layout.segments
@@ -45,10 +51,10 @@ def plan_blocks(
     cycles *= estimate(layout.plies) * layout.segments / plies
 
     # Floats leave in whole cache lines that no later panel touches, so they count for half.
-    row_bytes = estimate(patches.row_bytes + layout.channels * min(source_type.itemsize, 2))
+    row_bytes = estimate(patches.row_bytes + layout.channels * min(output_size, 2))
     # Every block fetches all the weights, so blocks are small only if that is cheap.
     weight_bytes = layout.matrix_bytes * groups
-    near = estimate(weight_bytes) <= target.level2_bytes // 4
+    near = estimate(weight_bytes) <= target.level2_bytes // 4 and not layout.is_narrow
     budget = target.level1_bytes if near else target.level2_bytes // 2
     # Blocks hold whole tiles, of both shapes if that leaves them small enough to share out.
     multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]

@@ -7,13 +7,14 @@ from typing import Any
 
 from ...core.algebra import Size, bounded, estimate, highest, larger, lowest
 from ...core.elements import INT32
-from ...core.model import SCRATCH, Array, Tensor
-from ...core.sizes import Span, ceil_div, fixed_or, round_up, varies
+from ...core.model import ALIGNMENT, SCRATCH, Array, Ref, Tensor
+from ...core.sizes import Span, ceil_div, fixed_or, round_up, surely, varies
 from ...core.step import Block
 from ...core.tiers import Target
 from ...core.walk import Walk
+from ...numerics.nibbles import NibbleMatrices
 from ...numerics.scaling import Rounding, Scaling
-from ...signatures.products import GemmCall, GemmTile
+from ...signatures.products import GemmCall, GemmTile, WidenCall
 from ..weighted import WeightedStep
 from ..weights import Weights
 from .blocking import plan_blocks
@@ -40,7 +41,7 @@ class Gemm(WeightedStep):
         output: Tensor,
         geometry: Geometry,
         weights: Weights,
-        elements: Array | Matrices,
+        elements: Array | NibbleMatrices | Matrices,
         scaling: Scaling,
         target: Target,
     ) -> None:
@@ -49,14 +50,19 @@ class Gemm(WeightedStep):
         self.channels, self.tile_rows = elements.shape[1], self._tile_rows()
         length = segment_length(geometry, source.dtype, self.channels, self.tier)
         rows = fixed_or(self.tile_rows, TYPICAL_ROWS)
-        self.panels = pack_panels(target, weights, elements, groups, length, rows)
+        self.panels = pack_panels(target, weights, elements, self._lane_groups(), length, rows)
         self.layout = self.panels.layout
         self.take_filter(self.panels.packed, self.panels.lanes)
-        blocking = plan_blocks(target, geometry, source.dtype, self.layout, rows)
+        itemsize = output.dtype.itemsize
+        blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
         self.patches, self.heights = blocking.patches, blocking.heights
         self.prefetches, self.overreads = blocking.prefetches, blocking.overreads
         self.cycles, self.macs = blocking.cycles, blocking.macs
         self.scratch, self.window = blocking.scratch, blocking.window
+        self.spare = round_up(self.scratch, ALIGNMENT)  # scratch for a panel that is widened
+        if self.layout.is_narrow:
+            widest = max(round_up(run.width, self.tier.lanes) for run in self.layout.runs)
+            self.scratch = self.spare + self._panel_size(widest) * self.layout.dot.weight.itemsize
         self.columns, self.row_multiple = groups * self.layout.across, self.patches.row_multiple
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
         self.inputs += self.patches.wait_for_tables(weights.steps)
@@ -65,6 +71,13 @@ class Gemm(WeightedStep):
         """How many rows the tiles should divide well."""
         geometry = self.geometry
         return self.rows if geometry.is_dense else geometry.height.outputs * geometry.width.outputs
+
+    def _lane_groups(self) -> int:
+        """How many matrices have a bias and scales of their own."""
+        return self.geometry.groups
+
+    def _panel_size(self, width: int) -> Size:
+        return width * self.layout.segments * self.layout.plies * self.layout.dot.depth
 
     def cost(self, rows: int, columns: int) -> float:
         # Each rectangle fetches its own share of the weights, and stages its own rows.
@@ -75,7 +88,17 @@ class Gemm(WeightedStep):
 
     def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Blocks of patches, each with the first weight matrix that applies to it."""
-        return ((block, 0) for block in self.patches.blocks(walk, self.inputs[0], rows))
+        source, dynamic = self.inputs[0], self.dynamic
+        if not dynamic or dynamic.by_rows:
+            for block in self.patches.blocks(walk, source, rows, source.zero_point):
+                yield block._replace(first_range=block.rows.start), 0
+            return
+        images = dynamic.ranges.shape[0]
+        for image, part in walk.periods(rows, self.rows // images, images):
+            own = part.shifted(image * (self.rows // images))
+            zero_point = dynamic.zero_point_of(walk, source, image) if self.patches.staged else 0
+            for block in self.patches.blocks(walk, source, own, zero_point):
+                yield block._replace(first_range=image), 0
 
     def placements(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Block]]:
         """Where the rows go in the output, piece by piece, each with the rows that precede it."""
@@ -88,7 +111,9 @@ class Gemm(WeightedStep):
             for done, place in self.placements(walk, block.rows):
                 for group, panels in walk.periods(columns, self.layout.across, groups):
                     left = block.fields(done, group * (self.geometry.channels // groups))
-                    self._multiply(walk, left, place, matrix + group, group, panels)
+                    self._multiply(
+                        walk, left, place, matrix + group, group, panels, block.first_range
+                    )
 
     def _multiply(
         self,
@@ -98,11 +123,15 @@ class Gemm(WeightedStep):
         matrix: Size,
         group: Size,
         panels: Span,
+        first_range: Size,
     ) -> None:
         """Some panels of one group, for the rows that `left` addresses."""
         lanes, dot, plies = self.tier.lanes, self.layout.dot, self.layout.plies
-        left |= {"dot": dot, "rows": place.rows, "turns": plies // dot.unroll}
-        if isinstance(plies, int):
+        left |= {"dot": dot, "rows": place.rows, "turns": plies // dot.unroll, "block": 0}
+        if self.lanes.block_scales:
+            blocks = self.lanes.block_scales.size // len(self.lanes.channels)
+            left |= {"turns": blocks, "block": plies // blocks, "loops": True, "tail": 0}
+        elif isinstance(plies, int):
             left |= {"loops": plies >= dot.unroll, "tail": plies % dot.unroll}
         else:
             left |= {"loops": True, "tail": None, "tail_plies": plies % dot.unroll}
@@ -124,29 +153,44 @@ class Gemm(WeightedStep):
             left["row_terms"] = sums
 
         corner = place.offset + group * self.channels
+        first_lane = (matrix if self._lane_groups() > 1 else 0) * round_up(self.channels, lanes)
         for number, part, weights, panel_size in self.panels.select(walk, matrix, panels):
             run = self.layout.runs[number]
-            channel = run.first_channel + part.start * run.width
-            lane = group * round_up(self.channels, lanes) + channel
-            fields = left | self.storing_fields(lane, corner + channel)
             for shape in self._tiles(walk, run, self.heights[number], place.rows):
-                panel_bytes = panel_size * weights.dtype.itemsize
-                call = GemmCall(
-                    shape=shape,
-                    weights=weights,
-                    target_pitch=place.pitch,
-                    panels=part.length,
-                    panel_size=panel_size,
-                    **self._prefetching(shape, place.rows, panel_bytes),
-                    **fields,
-                )
-                walk.call(call)
-        if self.epilogue.passes:
+                usable = self._usable(walk, shape, place.rows, part, weights, panel_size)
+                for own, fields in usable:
+                    channel = run.first_channel + own.start * run.width
+                    fields |= self.storing_fields(
+                        first_lane + channel, corner + channel, first_range
+                    )
+                    fields |= {"shape": shape, "panels": own.length, "target_pitch": place.pitch}
+                    walk.call(GemmCall(**left, **fields))
+        if self.epilogue.revisits:
             start, stop = self.layout.channel_at(panels.start), self.layout.channel_at(panels.stop)
             width = bounded(
                 stop - start, min(run.width for run in self.layout.runs), highest(self.channels)
             )
             self.finish(walk, Block(corner + start, place.rows, width, place.pitch))
+
+    def _usable(
+        self, walk: Walk, shape: GemmTile, rows: Size, part: Span, weights: Ref, panel_size: Size
+    ) -> Iterator[tuple[Span, dict[str, Any]]]:
+        """The panels, with the fields that give their weights. Narrow ones are widened in
+        registers, unless several tiles would each do that again."""
+        if not self.layout.is_narrow or shape.height == 1 or surely(rows <= shape.height):
+            prefetching = self._prefetching(shape, rows, panel_size * weights.dtype.itemsize)
+            yield part, {"weights": weights, "panel_size": panel_size, **prefetching}
+            return
+        dot, wide = self.layout.dot, SCRATCH.at(self.spare, self.layout.dot.weight)
+        for panel in walk.repeat(part.length):
+            call = WidenCall(
+                ply_size=round_up(shape.width, self.tier.lanes) * dot.depth,
+                source=weights.advance(panel * panel_size),
+                target=wide,
+                plies=self.layout.plies * self.layout.segments,
+            )
+            walk.call(call)
+            yield Span(part.start + panel, 1), {"weights": wide, "panel_size": 0}
 
     def _tiles(self, walk: Walk, run: Run, height: int, rows: Size) -> Iterator[GemmTile]:
         """One tile serves any number of rows, but would do a single one many times over."""

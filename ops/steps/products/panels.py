@@ -9,8 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.algebra import Size, estimate, larger, smaller
-from ...core.elements import INT8, INT32, INT64, DType, is_quantized, limits
-from ...core.model import Array, Ref, Tensor, zeros
+from ...core.elements import (
+    FLOAT32,
+    INT4,
+    INT8,
+    INT32,
+    INT64,
+    BlockQuantization,
+    DType,
+    is_quantized,
+    limits,
+)
+from ...core.model import Array, Ref, Tensor, constant, zeros
 from ...core.sizes import (
     Shape,
     Span,
@@ -24,15 +34,16 @@ from ...core.sizes import (
     varies,
 )
 from ...core.step import Step
-from ...core.tiers import Dot, Target, Tier
+from ...core.tiers import Dot, Target, Tier, in_blocks
 from ...core.walk import Walk
+from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
 from ...signatures.products import PackPanelsCall
 from ..weighted import Lanes
 from ..weights import Weights, pad_axis
 from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
-_MATRIX_VECTOR_ROWS = 4
+MATRIX_VECTOR_ROWS = 4
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
 
@@ -55,6 +66,10 @@ class PanelLayout(NamedTuple):
     matrix_bytes: Size
     excess: int  # what was added to the weights to fit them into bytes
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.dtype != self.dot.weight
+
     def channel_at(self, panel: Size) -> Size:
         first, *last = self.runs
         return panel * first.width + sum(
@@ -68,11 +83,13 @@ def _lay_out(
 ) -> PanelLayout:
     """`shape` is the channels, the segments and their length."""
     (channels, segments, length), tier = shape, target.tier
-    plies = round_up(ceil_div(length, dot.depth), dot.ply_multiple)
+    sharing = 2 if dtype == NIBBLES else 1  # plies in the same bytes
+    plies = round_up(ceil_div(length, dot.depth), max(dot.ply_multiple, sharing))
     runs: tuple[Run, ...] = (Run(variable_width(tier), channels // variable_width(tier)),)
     if isinstance(channels, int):
         runs = plan_runs(target, dot, rows, channels, fixed_or(plies, TYPICAL_PLIES) * segments)
     nbytes = round_up(channels, tier.lanes) * segments * plies * dot.depth * dtype.itemsize
+    nbytes //= sharing
     across = sum(run.panels for run in runs)
     return PanelLayout(dot, dtype, runs, channels, segments, plies, across, nbytes, excess)
 
@@ -103,7 +120,7 @@ class Panels(NamedTuple):
 def pack_panels(
     target: Target,
     weights: Weights,
-    elements: Array | Matrices,
+    elements: Array | NibbleMatrices | Matrices,
     groups: int,
     length: Size,
     rows: int,
@@ -114,10 +131,12 @@ def pack_panels(
         return _pack_at_run_time(target, weights, elements, rows)
     if weights.tensor.data is None:
         return _pack(target, weights, elements, groups, int(length), rows)
-    whole = elements.size == weights.tensor.size
-    start = 0 if whole else elements.ctypes.data - weights.tensor.data.ctypes.data
-    place = elements.shape, elements.strides, start
-    key = ("panels", target.tier, weights.known, groups, int(length), place)
+    place: Hashable = elements.shape
+    if isinstance(elements, np.ndarray):
+        whole = elements.size == weights.tensor.size
+        start = 0 if whole else elements.ctypes.data - weights.tensor.data.ctypes.data
+        place = elements.shape, elements.strides, start
+    key = ("panels", target.tier, weights.known, weights.in_floats, groups, int(length), place)
     return weights.tensor.once(
         key, lambda: _pack(target, weights, elements, groups, int(length), rows, key)
     )
@@ -126,7 +145,7 @@ def pack_panels(
 def _pack(
     target: Target,
     weights: Weights,
-    elements: Array,
+    elements: Array | NibbleMatrices,
     groups: int,
     length: int,
     rows: int,
@@ -144,39 +163,80 @@ def _pack(
         return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
 
     dot, excess, fits_bytes = _choose_dot(target.tier, weights, chunks)
-    dtype = INT8 if rows <= _MATRIX_VECTOR_ROWS and fits_bytes else dot.weight
+    tensor, block_scales = weights.tensor, None
+    if isinstance(tensor.quantization, BlockQuantization):
+        dot, block_scales = in_blocks(dot), tensor.quantization.block_scales
+    # Turning weights into floats pays only if it spares a trip to memory.
+    worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.level2_bytes
+    dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
+    if tensor.nibbles is not None and (dtype == INT8 or not dot.is_float):
+        dtype = NIBBLES
     layout = _lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
-    packed, sums, release = [], [], weights.tensor.release
+    packed, sums, release = [], [], tensor.release
     for width, count, first_channel in layout.runs:
         panels, together = int(count), chunk_channels // width + 1
-        shape = (matrices, panels, segments, int(layout.plies), round_up(width, lanes), dot.depth)
-        whole = zeros(shape, INT32 if weights.tensor.data is None else dtype)
+        plies = int(layout.plies) // (2 if dtype == NIBBLES else 1)
+        shape = (matrices, panels, segments, plies, round_up(width, lanes), dot.depth)
+        whole = zeros(shape, INT32 if tensor.data is None else dtype)
         for first in range(0, panels, together):
             into = whole.value[:, first : first + together]
             start = first_channel + first * width
-            part = segmented(start, into.shape[1] * width)
+            own = slice(start, start + into.shape[1] * width)
+            part = segmented(start, own.stop - start)
             _arrange(part + excess if excess else part, into)
-            if dot.is_bytewise:
+            if block_scales is not None:
+                blocks = part.reshape(*block_scales[own].shape, -1).sum(2, dtype=float)
+                sums.append((blocks * block_scales[own]).sum(1)[None])
+            elif weights.known and not dot.is_float:
                 sums.append(np.add.reduce(part, (2, 3), INT64))
-            if release:
-                release(elements[:, start : start + into.shape[1] * width])
-        packed.append(weights.pack(whole.value, dtype) if weights.tensor.data is None else whole)
+            if release and isinstance(elements, np.ndarray):
+                release(elements[:, own])
+        packed.append(weights.pack(whole.value, dtype) if tensor.data is None else whole)
 
     if release:
-        release(weights.tensor.value)
-    row_sum_panel = None
-    if excess:
-        row_sum_panel = zeros((1, 1, segments, int(layout.plies), lanes, dot.depth), INT8)
-        _arrange(np.full((1, lanes, segments, length), -excess), row_sum_panel.value)
+        release(tensor.value if tensor.nibbles is None else tensor.nibbles)
     totals = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
     bounded_depth = depth if weights.known and not dot.is_float else 0
-    order = _lane_channels(groups, channels, lanes)
-    return Panels(layout, Lanes(key, dot, order, bounded_depth, totals), packed, row_sum_panel)
+    order = lane_channels(groups, channels, lanes)
+    scales = None if block_scales is None else pack_block_scales(block_scales[order], layout, lanes)
+    return Panels(
+        layout,
+        Lanes(key, dot, order, bounded_depth, totals, scales),
+        packed,
+        row_sum_panel(layout, length, lanes),
+    )
+
+
+def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
+    """From [lane, block] to [panel, block, lane], each less the next block's.
+
+    Totals that run on from block to block then sum to the same, and need no clearing.
+    """
+    steps = scales.astype(FLOAT32)
+    steps[:, :-1] -= scales[:, 1:]
+    parts = []
+    for width, panels, first in layout.runs:
+        own = steps[first : first + panels * round_up(width, lanes)]
+        parts.append(own.reshape(int(panels), -1, own.shape[1]).swapaxes(1, 2).ravel())
+    return constant(np.concatenate(parts))
+
+
+def row_sum_panel(layout: PanelLayout, length: Size, lanes: int) -> Tensor | None:
+    if not layout.excess:
+        return None
+    panel = zeros((1, 1, layout.segments, int(layout.plies), lanes, layout.dot.depth), INT8)
+    _arrange(np.full((1, lanes, layout.segments, int(length)), layout.excess), panel.value)
+    return panel
 
 
 def _arrange(part: Array, into: Array) -> None:
     """From [matrix, channel, segment, position] to the layout of a run."""
     matrices, panels, segments, plies, width, depth = into.shape
+    if into.dtype == NIBBLES:
+        wide = np.empty((matrices, panels, segments, 2 * plies, width, depth), INT8)
+        _arrange(part, wide)
+        into[...] = paired(wide[:, :, :, 0::2], wide[:, :, :, 1::2])
+        return
     part = pad_axis(pad_axis(part, 1, 0, panels * width), 3, 0, plies * depth)
     word = _WORDS[depth * into.itemsize]  # moving a ply as one is several times quicker
     words = np.ascontiguousarray(part, into.dtype).view(word)
@@ -185,7 +245,7 @@ def _arrange(part: Array, into: Array) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _lane_channels(groups: int, channels: int, lanes: int) -> Array:
+def lane_channels(groups: int, channels: int, lanes: int) -> Array:
     """Each group fills whole vectors, by repeating its last channel."""
     own = np.minimum(np.arange(round_up(channels, lanes)), channels - 1)
     return (np.arange(groups)[:, None] * channels + own).ravel()
@@ -196,11 +256,11 @@ def _choose_dot(
 ) -> tuple[Dot, int, bool]:
     """The fastest exact Dot, what must be added to the weights to fit its type, and whether they
     then fit bytes."""
-    if not is_quantized(weights.tensor.dtype):
-        return tier.floats, 0, False
+    if weights.in_floats:
+        return tier.floats, 0, is_quantized(weights.tensor.dtype)
     if not weights.known:
         return tier.shorts, 0, False
-    low, high = limits(INT8)
+    low, high = limits(INT8) if weights.tensor.nibbles is None else map(int, INT4.limits)
     if weights.tensor.dtype != INT8 or weights.tensor.zero_point:
         ranges = [(int(chunk.min()), int(chunk.max())) for chunk in chunks()]
         low, high = min(least for least, _ in ranges), max(most for _, most in ranges)
@@ -225,7 +285,7 @@ def _pack_at_run_time(target: Target, weights: Weights, source: Matrices, rows: 
         packed.append(Tensor(dot.weight, shape))
         weights.steps.append(PackPanels(source.tensor, packed[-1], run, dot, tier))
     return Panels(
-        layout, Lanes(None, dot, _lane_channels(1, capacity(channels), tier.lanes)), packed
+        layout, Lanes(None, dot, lane_channels(1, capacity(channels), tier.lanes)), packed
     )
 
 

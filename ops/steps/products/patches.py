@@ -17,7 +17,7 @@ from ...core.algebra import Size, larger, smaller
 from ...core.elements import DType, is_quantized
 from ...core.errors import require
 from ...core.model import SCRATCH, SLACK, Ref, Tensor
-from ...core.sizes import Span, ceil_div, fixed_or, remembered, round_up, surely
+from ...core.sizes import Span, ceil_div, fixed_or, is_one, remembered, round_up, surely
 from ...core.step import Step
 from ...core.tiers import Dot, Tier
 from ...core.walk import Walk
@@ -32,6 +32,7 @@ class PatchBlock(NamedTuple):
     source: Ref
     pitch: Size = 0  # from row to row, unless there are tables of offsets
     tables: tuple[Ref, Tensor] | None = None  # of the rows, and of the segments
+    first_range: Size = 0  # of an input that was quantized as the model ran
 
     def fields(self, row: Size, channel: Size) -> dict[str, Any]:
         """How a kernel finds the rows from `row` on, each from `channel` on."""
@@ -122,25 +123,33 @@ class Patches:
         return smaller(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, shift: Size = 0
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0
     ) -> Iterator[PatchBlock]:
-        """`shift` is how many rows further on the input holds them."""
-        pitch = self.geometry.channels
+        """Padding takes the `zero_point`."""
+        return self.strided_blocks(walk, source, rows, 0, self.geometry.channels)
+
+    def strided_blocks(
+        self, walk: Walk, source: Tensor, rows: Span, origin: Size, pitch: Size
+    ) -> Iterator[PatchBlock]:
+        """Row 0 would be at the element `origin`."""
+        depth = self.geometry.channels
         for block in walk.chunks(rows, self.block_rows, self.block_multiple):
-            start = source.at((block.start + shift) * pitch, self.source_type)
-            if self.staged:
-                target = SCRATCH.at(0, self.dtype)
-                self._stage(walk, start, target, rows=1, length=block.length * pitch)
-                start = target
-            yield PatchBlock(block, start, pitch)
+            start = source.at(origin + block.start * pitch, self.source_type)
+            if not self.staged:
+                yield PatchBlock(block, start, pitch)
+                continue
+            target, runs = SCRATCH.at(0, self.dtype), 1 if surely(pitch == depth) else block.length
+            length = block.length * depth if is_one(runs) else depth
+            self._stage(walk, start, target, 0, rows=runs, length=length, source_pitch=pitch)
+            yield PatchBlock(block, target, depth)
 
     def _bytes(self, elements: Size) -> Size:
         return round_up(elements * self.dtype.itemsize + SLACK, 64) if self.staged else 0
 
-    def _stage(self, walk: Walk, source: Ref, target: Ref, **sizes: Size) -> None:
+    def _stage(self, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size) -> None:
         offset = staged_offset(source.tensor, self.dot)
-        layout = {"source_pitch": 0, "before": 0, "between": 0, "after": 0} | sizes
-        fill = source.tensor.zero_point - offset
+        layout = {"before": 0, "between": 0, "after": 0} | sizes
+        fill = zero_point - offset
         walk.call(StageCall(source=source, target=target, offset=offset, fill=fill, **layout))
 
 
@@ -187,7 +196,7 @@ class WindowPatches(Patches):
         )
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, shift: Size = 0
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0
     ) -> Iterator[PatchBlock]:
         images, depth, height, width, channels, _ = self.geometry
         pixels = height.outputs * width.outputs
@@ -220,6 +229,7 @@ class WindowPatches(Patches):
                             walk,
                             corner(image, z, inside.start),
                             start.advance(tap * self.plane),
+                            zero_point,
                             rows=inside.length * real,
                             length=self.run_length,
                             source_pitch=width.size * channels,
@@ -254,9 +264,9 @@ class CopiedPatches(WindowPatches):
         self.scratch += round_up(self.most_rows * self.row_length * self.dtype.itemsize + SLACK, 64)
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, shift: Size = 0
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0
     ) -> Iterator[PatchBlock]:
-        for block in super().blocks(walk, source, rows):
+        for block in super().blocks(walk, source, rows, zero_point):
             call = CopyPatchesCall(
                 length=int(WindowPatches.segment_length(self.geometry)),
                 target=self.copies,

@@ -39,6 +39,8 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
         and _registers(tier, dot, _FEW_ROWS, widest) > tier.registers
     ):
         widest -= 1
+    while widest > 1 and _registers(tier, dot, dot.row_multiple, widest) > tier.registers:
+        widest -= 1
     candidates = []
     for vectors in range(1, widest + 1):
         width = vectors * tier.lanes
@@ -80,7 +82,7 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
 def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     # Each row's activations and a few weights in flight, or a ply's weights and one broadcast.
     operands = rows + min(vectors, 4) if dot.by_lane else vectors + 1
-    return rows * vectors + operands + dot.temporaries
+    return rows * vectors * dot.totals + operands + dot.temporaries
 
 
 def _tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> float:

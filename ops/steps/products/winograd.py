@@ -73,7 +73,7 @@ class Winograd(Step):
         self.tiles = geometry._replace(height=height, width=width)
         self.rows, self.macs = geometry.images * height.outputs, output.size * 9 * geometry.channels
         channels = int(geometry.channels), int(output.shape[3])
-        self.bias = weights.pack_bias(np.arange(channels[1]), target.tier.floats)
+        self.bias = weights.pack_bias(np.arange(channels[1]), FLOAT32)
 
         self.patches = WindowPatches(FLOAT32, self.tiles, target.tier.floats)
         tile_bytes = POSITIONS * sum(channels) * FLOAT32.itemsize

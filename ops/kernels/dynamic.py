@@ -1,0 +1,110 @@
+"""Quantize floats by their own range, with the reference kernels' roundings."""
+
+from functools import partial
+
+from ..core.elements import FLOAT32, INT32, INT64, UINT8
+from ..signatures.dynamic import RANGE_WORDS, ExtentCall, QuantizeRowsCall
+from ..simd.loops import across_lanes, cover, quotient
+from ..simd.portable import Isa
+from ..simd.tile import LoopNest, tile
+from ..simd.vector import (
+    Pointer,
+    Value,
+    emit,
+    math,
+    maximum,
+    minimum,
+    repeat,
+    scalar,
+    select,
+    when,
+)
+
+
+def _extent(
+    isa: Isa, source: Pointer, rows: Value, width: Value, pitch: Value, lanes: int
+) -> tuple[Value, Value]:
+    """How far the values reach below zero and above. NaNs are skipped."""
+    # Whichever is one instruction.
+    least, most = (partial(math, "minnum"), partial(math, "maxnum"))
+    if not isa.tier.is_arm:
+        least, most = minimum, maximum  # type: ignore[assignment]
+
+    def row(number: Value, bounds: list[Value]) -> list[Value]:
+        def step(index: Value, bounds: list[Value]) -> list[Value]:
+            values = (start + minimum(index * lanes, width - lanes)).load(lanes)
+            return [least(bounds[0], values), most(bounds[1], values)]
+
+        start = source + number * pitch
+        return list(repeat(quotient(width + (lanes - 1), lanes), step, bounds))
+
+    low, high = repeat(rows, row, [scalar(0, FLOAT32).splat(lanes)] * 2)
+    return abs(across_lanes(least, low)[0]), abs(across_lanes(most, high)[0])
+
+
+def widen_extent(isa: Isa, lanes: int) -> LoopNest:
+    @tile
+    def widen(args: ExtentCall) -> None:
+        sides = _extent(isa, args.source, args.rows, args.width, args.pitch, lanes)
+        for side, reach in enumerate(sides):
+            # Floats that are not negative are in the order of their bits.
+            place, bits = (args.extent + side).view(INT32), reach.view(INT32)
+            with when(bits > Value(emit().load_atomic(place.ir, "monotonic", 4), INT32)):
+                emit().atomic_rmw("max", place.ir, bits.ir, "monotonic")
+
+    def nest(args: ExtentCall) -> None:
+        widen(args)
+
+    return nest
+
+
+def _symmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
+    """The scale, its inverse and the zero point."""
+    reach = maximum(below, above)
+    return reach / 127, 127 / reach, scalar(0, FLOAT32)
+
+
+def _asymmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
+    below, above = below.astype("float64"), above.astype("float64")
+    scale = (above + below) / 255
+    under, over = below / scale, above / scale
+    zero_point = select(128 + under < 127 + over, under - 128, 127 - over)
+    zero_point = select(zero_point > -128, minimum(zero_point, 127), -128)
+    scale = scale.astype(FLOAT32)
+    return scale, 1 / scale, math("round", zero_point).astype(FLOAT32)
+
+
+def quantize_rows(isa: Isa, lanes: int, symmetric: bool) -> LoopNest:
+    @tile
+    def quantize(args: QuantizeRowsCall, row: Value) -> None:
+        source, target = args.source + row * args.width, args.target + row * args.width
+        if args.extent:
+            below, above = args.extent[0], args.extent[1]
+        else:
+            below, above = _extent(isa, source, scalar(1, INT64), args.width, args.width, lanes)
+        scale, inverse, zero_point = (_symmetric_range if symmetric else _asymmetric_range)(
+            below, above
+        )
+        inverse = select(scale > 0, inverse, 0)
+        low = scalar(0 if target.dtype == UINT8 else -128, INT32)
+        middle = low + 128
+        stored_zero = zero_point.astype(INT32) + middle
+        ranges = args.ranges + row * RANGE_WORDS
+        ranges.store(scale)
+        (ranges + 1).store(stored_zero)
+        # The runtime's Arm builds add the zero point after rounding, and the others before.
+        adds_first = not symmetric and isa.tier.architecture != "aarch64"
+
+        def span(at: Value) -> None:
+            values = (source + at).load(lanes) * inverse
+            levels = isa.nearest_integers(values + zero_point if adds_first else values)
+            offset = middle if adds_first else stored_zero
+            (target + at).store(isa.to_bytes([levels], offset, low, None))
+
+        cover(args.width, lanes, span)
+
+    def nest(args: QuantizeRowsCall) -> None:
+        for row in range(args.rows):
+            quantize(args, row)
+
+    return nest

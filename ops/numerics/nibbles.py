@@ -1,0 +1,43 @@
+"""int4 values, two to a byte."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..core.elements import INT8, UINT8
+from ..core.model import Array, Tensor
+
+NIBBLES = UINT8  # the type of packed panels that hold them; no others are unsigned
+
+
+def unpacked(pairs: Array, start: int, stop: int) -> Array:
+    """A range of the values, as int8."""
+    own = pairs[start // 2 : (stop + 1) // 2].view(INT8)
+    return np.stack([own << 4 >> 4, own >> 4], -1).ravel()[start % 2 :][: stop - start]
+
+
+def paired(low: Array, high: Array) -> Array:
+    return np.asarray(low.view(UINT8) & 15 | high.view(UINT8) << 4)
+
+
+def whole_value(tensor: Tensor) -> Array:
+    """A constant's elements, even if it is int4."""
+    if tensor.nibbles is None:
+        return tensor.value
+    return unpacked(tensor.nibbles, 0, int(tensor.size)).reshape(tensor.shape)
+
+
+class NibbleMatrices:
+    """Stands for an array of [matrix, channel, depth]. Only a slice of channels is unpacked."""
+
+    def __init__(self, pairs: Array, shape: tuple[int, int, int]) -> None:
+        self.pairs, self.shape, self.size = pairs, shape, math.prod(shape)
+
+    def __getitem__(self, index: tuple[slice, slice]) -> Array:
+        matrices, channels, depth = self.shape
+        first, stop, _ = index[1].indices(channels)
+        starts = range(0, self.size, channels * depth)
+        parts = [unpacked(self.pairs, at + first * depth, at + stop * depth) for at in starts]
+        return np.stack(parts).reshape(matrices, -1, depth)
