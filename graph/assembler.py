@@ -198,9 +198,8 @@ class Assembler(Walk):
         written: set[Tensor] = set()
         kinds, read = [], {}
         for step in steps:
-            parts = step, *step.epilogue.passes, *step.epilogue.observers
             nodes.update(step.nodes)
-            kinds.append(" + ".join([part.kind for part in parts]))
+            kinds.append(step.fused_kind)
             read.update({t: t.shape for t in step.reads() if not (t.is_known or t in written)})
             written.update(step.outputs)
         return Summary(

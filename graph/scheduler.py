@@ -8,12 +8,15 @@ from typing import NamedTuple
 from ..ops.core.algebra import Algebra
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Node, Tensor
+from ..ops.core.registry import operator_of
 from ..ops.core.step import Step
 from ..ops.core.tiers import Target
 from ..ops.steps.move import Move
 from ..ops.steps.weighted import pack_channels
 from .assembler import Assembler
+from .attention import join_attention
 from .bands import Chain, find_chains
+from .expressions import fuse_expressions
 from .folding import Allowance, Evaluate, fold
 from .fusion import fuse
 from .inference import infer_shapes, needed_values, require_within_limits
@@ -22,7 +25,8 @@ from .patterns import prune, rewrite
 from .plan import Plan
 from .rewrites import REWRITES
 from .splitting import rectangles, worth_sharing
-from .tabulation import operator_of, tabulate
+from .strides import use_strides
+from .tabulation import tabulate
 
 
 def plan_partition(
@@ -49,7 +53,8 @@ def plan_partition(
                 fold(node, evaluate, allowance, needed=not needed.isdisjoint(node.outputs))
     nodes = prune(nodes, outputs)
     if target.fuse:
-        nodes = tabulate(rewrite(nodes, REWRITES), outputs, evaluate)
+        nodes = use_strides(rewrite(nodes, REWRITES), outputs)
+        nodes = fuse_expressions(tabulate(nodes, outputs, evaluate), outputs)
     steps = [step for node in nodes for step in lower(node, target)]
     results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
     steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
@@ -95,7 +100,10 @@ def plan_steps(
         steps = aliases.elide_moves(fuse(steps, outputs), external)
     pack_channels(steps, target.tier)
     steps = guard_overreads(steps, aliases, external)
-    units = find_chains(steps, aliases, external, target) if target.fuse else steps
+    units: list[Step | Chain] = [*steps]
+    if target.fuse:
+        steps = join_attention(steps, aliases, external, target)
+        units = find_chains(steps, aliases, external, target)
     groups = [unit.steps if isinstance(unit, Chain) else [unit] for unit in units]
 
     def in_arena(group: list[Step]) -> list[Tensor]:

@@ -8,14 +8,10 @@ from typing import NamedTuple
 from ..ops.core.elements import BYTES
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Array, Node, Parameters, Tensor
-from ..ops.core.registry import Operator, operators
+from ..ops.core.registry import operator_of
 from ..ops.steps.lookup import TABLE, every_value
 from .folding import Evaluate
 from .patterns import prune
-
-
-def operator_of(node: Node) -> Operator:
-    return TABLE if node.name == TABLE.name else operators()[node.name]
 
 
 class _Function(NamedTuple):

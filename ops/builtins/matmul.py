@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..core.elements import FLOAT32, INT8, Scheme, is_quantized
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor
+from ..core.model import Node, Tensor
 from ..core.registry import Operator, register
-from ..core.sizes import Shape, Span, is_one, product, round_up, varies
+from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import Activation, activation_range, require_quantized
-from ..numerics.scaling import UNSCALED, scaling_of
+from ..numerics.scaling import Scaling, scaling_of
 from ..steps.dynamic import is_hybrid, quantized_rows
+from ..steps.layout import Layout
 from ..steps.mapping import broadcast_shape
-from ..steps.products.batches import BatchedGemm
+from ..steps.products.batches import Product
 from ..steps.products.gemm import Gemm
-from ..steps.products.panels import Matrices
 from ..steps.products.patches import Geometry
-from ..steps.products.tiling import variable_width
-from ..steps.strided import View, copy, fill
+from ..steps.strided import View, fill
 from ..steps.weights import Weights, check_weighted, is_int4_filter, require_bias
 
+LayoutOf = Callable[[Tensor], Layout]
 
-class FullyConnected(Operator):
+
+class Multiplying(Operator):
+    def product(self, node: Node, layout_of: LayoutOf) -> Product | None:
+        """The node as a product of matrices, if it can take them with the given layouts."""
+        raise NotImplementedError
+
+
+class FullyConnected(Multiplying):
     arity = (2, 3)
     fixed_inputs = (1, 2)
     options = (
@@ -59,11 +68,27 @@ class FullyConnected(Operator):
         require(source.shape[-1:] == (depth,), f"its input's last dimension is not {depth}")
         return [(*source.shape[:-1], units)]
 
+    def _scaling(self, node: Node) -> Scaling:
+        scaling = scaling_of(node.inputs[0], node.inputs[1], node.output, node.options.activation)
+        return scaling._replace(in_float64=True)
+
+    def product(self, node: Node, layout_of: LayoutOf) -> Product | None:
+        source, weights = node.inputs[:2]
+        if weights.data is not None:
+            return None
+        (units, depth), rows = weights.shape, source.size // weights.shape[1]
+        left = layout_of(source).reshaped((rows, depth))
+        result = layout_of(node.output).reshaped((rows, units))
+        right = layout_of(weights).swapped()
+        return (
+            left and result and Product(left, right, result, self._scaling(node), node.optional(2))
+        )
+
     def lower(self, node: Node, target: Target) -> list[Step]:
+        if arriving := self.product(node, Layout.of):
+            return arriving.steps(target)
         source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
-        depth = weights.tensor.shape[1]
-        scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
-        scaling = scaling._replace(in_float64=True)
+        depth, scaling = weights.tensor.shape[1], self._scaling(node)
         geometry = Geometry.matrix(source.size // depth, depth)
         if is_hybrid(source, node.inputs[1]):
             in_blocks = weights.tensor.quantization.scheme is Scheme.IN_BLOCKS
@@ -74,16 +99,17 @@ class FullyConnected(Operator):
         return [*weights.steps, product]
 
 
-class BatchMatmul(Operator):
+class BatchMatmul(Multiplying):
     types = (FLOAT32, INT8)
     arity = (2, 2)
-    options = (("adjoint_left", "?"), ("adjoint_right", "?"))
-    notes = "Batch dimensions broadcast"
+    options = (("adjoint_left", "?"), ("adjoint_right", "?"), ("asymmetric", "?"))
+    notes = "Batch dimensions broadcast; hybrid with a constant right operand"
 
     def check(self, node: Node) -> None:
         left, right = node.inputs
-        check_weighted(left, right, None, node.output, channel_axis=0)
-        require_quantized(right)
+        check_weighted(left, right, None, node.output, right.rank - 1 - node.options.adjoint_right)
+        if not is_hybrid(left, right):
+            require_quantized(right)
 
     def shapes(self, node: Node) -> list[Shape]:
         left, right = node.inputs
@@ -93,52 +119,34 @@ class BatchMatmul(Operator):
         require(depth == right_depth, "the inner dimensions of its matrices differ")
         return [(*broadcast_shape(left.shape[:-2], right.shape[:-2]), rows, columns)]
 
+    def _product(self, node: Node, layout_of: LayoutOf) -> Product:
+        left, right = map(layout_of, node.inputs)
+        return Product(
+            left.swapped() if node.options.adjoint_left else left,
+            right.swapped() if node.options.adjoint_right else right,
+            layout_of(node.output),
+            scaling_of(node.inputs[0], node.inputs[1], node.output, Activation.NONE),
+        )
+
+    def product(self, node: Node, layout_of: LayoutOf) -> Product | None:
+        left, right = node.inputs
+        return self._product(node, layout_of) if left.size and right.data is None else None
+
     def lower(self, node: Node, target: Target) -> list[Step]:
-        (left, right), output, options = node.inputs, node.output, node.options
+        (left, right), output = node.inputs, node.output
         if not left.size:
             return fill(output.zero_point if is_quantized(output.dtype) else 0, View.of(output))
-        steps: list[Step] = []
-        left = _transposed(left, steps) if options.adjoint_left else left
-        (*batches, rows, columns), matrices = output.shape, product(right.shape[:-2])
-        weights = Weights(right, None)
-        weights.known &= is_one(matrices)  # else one bias could not serve all
-        elements: Array | Matrices
+        matrices = self._product(node, Layout.of)
         if right.data is None:
-            right = _transposed(right, steps) if options.adjoint_right else right
-            # A kernel's last panel has a fixed width, so a variable one is padded, and then cut.
-            if varies(columns):
-                padded = round_up(columns, variable_width(target.tier))
-                output = output.like((*batches, rows, padded))
-            elements = Matrices(right, (matrices, output.shape[-1], right.shape[-2]))
-            depth = right.shape[-2]
-        else:
-            elements = right.data.reshape(-1, *right.data.shape[-2:])
-            elements = elements if options.adjoint_right else elements.swapaxes(1, 2)
-            depth = elements.shape[2]
-
-        scaling = UNSCALED
-        if is_quantized(output.dtype):
-            scaling = scaling_of(left, right, output, Activation.NONE)
-        geometry = Geometry.matrix(product(output.shape[:-1]), depth)
-        arguments = left, output, geometry, weights, elements, scaling, target
-        if is_one(matrices):
-            step = Gemm(*arguments)
-        else:
-            step = BatchedGemm(
-                [left.shape[:-2], right.shape[:-2], tuple(batches)], rows, *arguments
-            )
-        steps += [*weights.steps, step]
-        if output is not node.output:
-            steps += copy(View.of(output).take(Span(0, columns), axis=output.rank - 1), node.output)
-        return steps
-
-
-def _transposed(matrices: Tensor, steps: list[Step]) -> Tensor:
-    rank = matrices.rank
-    view = View.of(matrices).transposed([*range(rank - 2), rank - 1, rank - 2])
-    result = matrices.like(view.shape)
-    steps += copy(view, result)
-    return result
+            return matrices.steps(target)
+        steps: list[Step] = []
+        if is_hybrid(left, right):
+            rows, symmetric = matrices.left.gathered(steps), not node.options.asymmetric
+            levels = quantized_rows(rows.tensor, rows.shape[-1], symmetric, target.tier, steps)
+            matrices = matrices._replace(left=rows._replace(tensor=levels))
+        elements = right.data.reshape(-1, *right.data.shape[-2:])
+        elements = elements if node.options.adjoint_right else elements.swapaxes(1, 2)
+        return steps + matrices.steps(target, elements)
 
 
 register(FullyConnected("FULLY_CONNECTED", 9, 12), BatchMatmul("BATCH_MATMUL", 126, 4))

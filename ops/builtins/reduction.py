@@ -42,6 +42,12 @@ def _runs(shape: Shape, axes: set[int]) -> list[Size]:
     return [product(size for _, size in group) for _, group in groups]
 
 
+def reduces_rows(node: Node) -> bool:
+    """Whether a reduction is along the last axis, and just that."""
+    shape, axes = node.inputs[0].shape, _reduced_axes(node)
+    return {axis for axis in axes if not is_one(shape[axis])} == {len(shape) - 1}
+
+
 class _OverAxes(Operator):
     types: Sequence[DType] = NUMBER_TYPES
     arity = (2, 2)

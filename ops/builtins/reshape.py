@@ -27,7 +27,7 @@ def _listed(node: Node) -> list[int]:
     return list(dimensions[:count])
 
 
-class _SameElements(Operator):
+class SameElements(Operator):
     types = MOVABLE_TYPES
 
     def check(self, node: Node) -> None:
@@ -42,7 +42,7 @@ class _SameElements(Operator):
         return [Move(node.inputs[0], node.output)]
 
 
-class Reshape(_SameElements):
+class Reshape(SameElements):
     arity = (1, 2)
     options = _LISTED_DIMENSIONS
     value_inputs = (1,)
@@ -70,7 +70,7 @@ class Reshape(_SameElements):
         return [tuple(sizes)]
 
 
-class Squeeze(_SameElements):
+class Squeeze(SameElements):
     options = _LISTED_DIMENSIONS
 
     def shapes(self, node: Node) -> list[Shape]:
@@ -81,7 +81,7 @@ class Squeeze(_SameElements):
         return [tuple(size for axis, size in enumerate(shape) if axis not in axes)]
 
 
-class ExpandDims(_SameElements):
+class ExpandDims(SameElements):
     arity = (2, 2)
     value_inputs = (1,)
 

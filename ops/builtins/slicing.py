@@ -23,7 +23,7 @@ from ..core.tiers import Target
 from ..steps.strided import View, copy
 
 
-class _Viewing(Operator):
+class Viewing(Operator):
     types = MOVABLE_TYPES
     index_types: tuple[np.dtype, ...] = (INT32,)
 
@@ -47,7 +47,7 @@ class _Viewing(Operator):
         return copy(self.view(node), node.output)
 
 
-class Slice(_Viewing):
+class Slice(Viewing):
     arity = (3, 3)
     value_inputs = (1, 2)
     index_types = INDEX_TYPES
@@ -65,7 +65,7 @@ class Slice(_Viewing):
         return View.of(source).take(*spans)
 
 
-class StridedSlice(_Viewing):
+class StridedSlice(Viewing):
     arity = (4, 4)
     value_inputs = (1, 2, 3)
     options = (
@@ -141,18 +141,21 @@ def _with_unit_axes(view: View, shape: Shape) -> View:
     )
 
 
-class Transpose(_Viewing):
+class Transpose(Viewing):
     arity = (2, 2)
     value_inputs = (1,)
 
-    def view(self, node: Node) -> View:
+    def order(self, node: Node) -> list[int]:
         source, permutation = node.inputs
         order = [resolve_axis(axis, source.rank) for axis in integers(permutation, source.rank)]
         require(len(set(order)) == len(order), f"{order} is not a permutation")
-        return View.of(source).transposed(order)
+        return order
+
+    def view(self, node: Node) -> View:
+        return View.of(node.inputs[0]).transposed(self.order(node))
 
 
-class _Blockwise(_Viewing):
+class _Blockwise(Viewing):
     """Moves square blocks of pixels to or from the channels. Each view has six dimensions."""
 
     options = (("block", "i4"),)

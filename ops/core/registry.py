@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import builtins
 from .elements import BYTES, FLOAT32, DType
 from .errors import Unsupported
-from .model import Array, Node, Tensor
+from .model import Array, Node, Parameters, Tensor
 from .sizes import Shape
 from .step import Step
 from .tiers import Target
 
 _registered: dict[str, Operator] = {}
+_internal: dict[str, Operator] = {}
 
 
 class Operator:
@@ -87,6 +88,27 @@ def operators() -> dict[str, Operator]:
     for module in pkgutil.iter_modules(builtins.__path__):
         importlib.import_module(f"{builtins.__name__}.{module.name}")
     return dict(sorted(_registered.items()))
+
+
+class Internal(Operator):
+    """Not a builtin: what a pass puts in place of some nodes, once their shapes are known."""
+
+    def __init__(self, name: str, lower: Callable[[Node, Target], list[Step]]) -> None:
+        super().__init__(name, code=-1, max_version=1)
+        self.lower = lower  # type: ignore[assignment]
+        _internal[name] = self
+
+    def replacing(
+        self, nodes: Sequence[Node], inputs: Iterable[Tensor], outputs: list[Tensor], **options: Any
+    ) -> Node:
+        *absorbed, index = sorted({at for node in nodes for at in (*node.absorbed, node.index)})
+        return Node(
+            index, self.name, 1, [*inputs], outputs, Parameters(**options), absorbed=(*absorbed,)
+        )
+
+
+def operator_of(node: Node) -> Operator:
+    return _internal.get(node.name) or operators()[node.name]
 
 
 def require_same_type(*tensors: Tensor) -> None:

@@ -104,6 +104,11 @@ class Step:
         return self.outputs[0]
 
     @property
+    def fused_kind(self) -> str:
+        parts = self, *self.epilogue.passes, *self.epilogue.observers
+        return " + ".join([part.kind for part in parts])
+
+    @property
     def is_stateful(self) -> bool:
         """Whether it touches a lasting tensor, and so must keep its place among the steps."""
         return any(tensor.lasting for tensor in (*self.reads(), *self.outputs))
@@ -111,6 +116,14 @@ class Step:
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         """Call the kernels for a rectangle of the grid, which is not empty."""
         raise NotImplementedError
+
+    def keeps_rows(self, source: Tensor, width: Size) -> bool:
+        """Whether its one output can take an input's place, a row of `width` elements at a time."""
+        return False
+
+    def walk_rows(self, walk: Walk, rows: Span, width: Size) -> None:
+        """`walk` for such rows."""
+        self.walk(walk, rows, Span(0, self.columns))
 
     def cost(self, rows: int, columns: int) -> float:
         """Cycles for a rectangle of the grid."""
@@ -165,6 +178,12 @@ class Pointwise(Step):
 
     def pass_over(self, walk: Walk, block: Block) -> None:
         raise NotImplementedError
+
+    def keeps_rows(self, source: Tensor, width: Size) -> bool:
+        return source.dtype.itemsize == self.output.dtype.itemsize
+
+    def walk_rows(self, walk: Walk, rows: Span, width: Size) -> None:
+        self.walk(walk, Span(rows.start * width, rows.length * width), Span(0, 1))
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         for part in self.cached_parts(walk, rows, CACHED_ELEMENTS, self.row_multiple):

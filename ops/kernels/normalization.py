@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 from ..core.elements import FLOAT32, INT8, INT32, INT64, is_quantized
 from ..signatures.reducing import NormalizeCall
@@ -65,16 +66,18 @@ class LongRow:
     ) -> Value:
         """The sum of `term(function(x))`. The function's results also go to `keep`."""
 
-        def visit(at: Value) -> Value:
-            value = function((source + at).load(self.lanes))
+        def step(index: Value, totals: Value) -> Any:
+            value = function((source + index * self.lanes).load(self.lanes))
             if keep:
-                (keep + at).store(value)
-            return term(value)
+                (keep + index * self.lanes).store(value)
+            return totals + term(value)
 
         unseen = (self.width - self.leading * self.lanes).astype(INT32)
         is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
-        ending = select(is_unseen, visit(self.width - self.lanes), 0)
-        totals = repeat_if_any(self.leading, lambda n, sums: sums + visit(n * self.lanes), ending)
+        ending = function((source + (self.width - self.lanes)).load(self.lanes))
+        totals = repeat_if_any(self.leading, step, select(is_unseen, term(ending), 0))
+        if keep:  # only now, since it overlaps the others and `keep` may be the source
+            (keep + (self.width - self.lanes)).store(ending)
         return self._across_lanes(totals, Value.__add__)
 
     def map(self, source: Pointer, function: Function, target: Pointer) -> None:

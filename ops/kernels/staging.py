@@ -4,14 +4,12 @@ from math import gcd
 
 from numpy.typing import DTypeLike
 
-from ..core.elements import INT32, INT64, UINT8, dispatch
-from ..core.tiers import Dot
+from ..core.elements import INT64, UINT8, dispatch
 from ..numerics.nibbles import NIBBLES
 from ..signatures.movement import MoveCall
 from ..signatures.products import (
     STAGING_LANES,
     CopyPatchesCall,
-    PackPanelsCall,
     RepackCall,
     StageCall,
     WidenCall,
@@ -24,16 +22,12 @@ from ..simd.vector import (
     Pointer,
     Value,
     call,
-    concatenate,
     maximum,
-    minimum,
     repeat,
     scalar,
     select,
-    vector,
     when,
 )
-from .copying import zipped
 
 
 def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
@@ -139,41 +133,6 @@ def repack(isa: Isa) -> LoopNest:
         for slab in range(args.slabs):
             for index in range(args.count):
                 gather(args, slab, index)
-
-    return nest
-
-
-def pack_panels(isa: Isa, dot: Dot, vectors: int) -> LoopNest:
-    """Loads may pass the end of a row by less than a vector. What lies beyond becomes zeros."""
-    lanes, width = isa.lanes, vectors * isa.lanes
-
-    @tile
-    def pack_panel(args: PackPanelsCall, panel: Value) -> None:
-        matrix, first = panel / args.panels, panel % args.panels * width
-        source, plies = (
-            args.source + matrix * args.depth * args.pitch,
-            quotient(args.depth + (dot.depth - 1), dot.depth),
-        )
-        starts = [first + column for column in range(0, width, lanes)]
-        masks = [vector(range(lanes), INT32) < (args.columns - at).astype(INT32) for at in starts]
-
-        def load(row: Value, start: Value, mask: Value) -> Value:
-            at = minimum(row, args.depth - 1) * args.pitch + minimum(start, args.columns - 1)
-            values = convert((source + at).load(lanes), args.zero_point, dot.weight)
-            return select(mask & (row < args.depth) if dot.depth > 1 else mask, values, 0)
-
-        def pack_ply(ply: Value, target: Pointer) -> Pointer:
-            for start, mask in zip(starts, masks):
-                rows = [load(ply * dot.depth + row, start, mask) for row in range(dot.depth)]
-                target.store(concatenate(zipped(rows)))
-                target += lanes * dot.depth
-            return target
-
-        repeat(plies, pack_ply, args.target + panel * plies * (width * dot.depth))
-
-    def nest(args: PackPanelsCall) -> None:
-        for panel in range(args.first_panel, args.stop_panel):
-            pack_panel(args, panel)
 
     return nest
 

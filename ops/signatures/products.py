@@ -160,20 +160,20 @@ class RepackCall(Call, builder="staging.repack"):
     zero_point: Integer
 
 
-class PackPanelsCall(Call, builder="staging.pack_panels"):
-    """Panels are numbered through all the matrices, each of which is `depth` rows of `pitch`."""
-
+class PackPanelsCall(Call, builder="packing.pack_panels"):
     dot: Dot
     vectors: int  # across a panel
+    transposes: bool  # whether the source is contiguous along the depth, and not the columns
     source: Address
     target: Address
     first_panel: Integer
     stop_panel: Integer
-    panels: Integer  # in a matrix
     depth: Integer
     pitch: Integer
-    columns: Integer  # from `source` to the end of its row
+    columns: Integer  # from `source` to the end of the matrix
     zero_point: Integer
+    bias: MaybeAddress = ABSENT  # gets each column's sum, times the next, negated
+    left_zero: MaybeInteger = ABSENT
 
 
 class WinogradInputCall(Call, builder="winograd.transform_input"):

@@ -6,11 +6,9 @@ import numpy as np
 
 from ..core.algebra import estimate
 from ..core.elements import UINT8, DType, limits
-from ..core.model import Array, Node, Tensor, constant
-from ..core.registry import Operator
-from ..core.sizes import Shape
+from ..core.model import Array, Tensor, constant
+from ..core.registry import Internal
 from ..core.step import Block, Pointwise, Step
-from ..core.tiers import Target
 from ..core.walk import Walk
 from ..signatures.elementwise import LookUpCall, ShiftedClampCall
 from .move import Move
@@ -21,17 +19,10 @@ def every_value(tensor: Tensor) -> Array:
     return np.arange(256, dtype=UINT8).view(tensor.dtype)
 
 
-class TableOperator(Operator):
-    """Not a builtin: what the passes put in place of a chain of elementwise nodes."""
-
-    def shapes(self, node: Node) -> list[Shape]:
-        return [node.output.shape]
-
-    def lower(self, node: Node, target: Target) -> list[Step]:
-        return [look_up(node.inputs[0], node.output, node.options.table)]
-
-
-TABLE = TableOperator("TABLE", -1, 1)
+# It stands for a chain of elementwise nodes.
+TABLE = Internal(
+    "TABLE", lambda node, _: [look_up(node.inputs[0], node.output, node.options.table)]
+)
 
 
 def look_up(source: Tensor, output: Tensor, table: Array) -> Step:

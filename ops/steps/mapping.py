@@ -214,9 +214,25 @@ class Broadcast(_Mapping):
             layout += [outer[axis], *strides]
         self.axes, self.layout = len(outer), size_table(layout)
 
+    def keeps_rows(self, source: Tensor, width: Size) -> bool:
+        same_layout = source.dtype.itemsize == self.output.dtype.itemsize
+        return same_layout and surely(source.size == self.output.size)
+
+    def walk_rows(self, walk: Walk, rows: Span, width: Size) -> None:
+        if surely(width % self.width == 0):
+            own = width // self.width
+            self._walk_part(walk, Span(rows.start * own, rows.length * own), 0, self.width)
+            return
+        least = lowest(width) if surely(self.width % width == 0) else 1
+        elements = Span(rows.start * width, rows.length * width)
+        for row, part in walk.periods(elements, self.width, self.rows):
+            self._walk_part(walk, Span(row, 1), part.start, bounded(part.length, least))
+
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         left, width, _ = columns.in_elements(self.columns, self.width // self.columns, self.width)
-        width = bounded(width, min(lowest(self.width), _COLUMN))
+        self._walk_part(walk, rows, left, bounded(width, min(lowest(self.width), _COLUMN)))
+
+    def _walk_part(self, walk: Walk, rows: Span, left: Size, width: Size) -> None:
         sources = [
             tensor.at(0 if repeated else left, dtype)
             for tensor, repeated, dtype in zip(self.inputs, self.repeated, self.types)

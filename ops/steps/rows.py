@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.algebra import estimate, smaller
+from ..core.algebra import Size, estimate, smaller
 from ..core.elements import FLOAT32
-from ..core.model import SCRATCH, Node
+from ..core.model import SCRATCH, Node, Tensor
 from ..core.sizes import Span, fixed_or, product, surely, varies
 from ..core.step import Block, Step
 from ..core.tiers import Target
@@ -32,6 +32,9 @@ class Rows(Step):
         self.cycles = cycles * estimate(node.output.size) / target.tier.lanes
         self.cycles += 40 * estimate(self.rows) / self.row_multiple
         self.scratch = 4 * self.width if "scratch" in parameters else 0
+
+    def keeps_rows(self, source: Tensor, width: Size) -> bool:
+        return source is self.inputs[0] and surely(width == self.width) and not self.short
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         if self.short:

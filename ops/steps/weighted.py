@@ -30,6 +30,7 @@ class Lanes(NamedTuple):
     depth: int = 0  # products in each sum, if the filter and its bias are known integers
     sums: Array | None = None  # and then each channel's sum of weights
     block_scales: Tensor | None = None  # with these, the sums are of real values
+    biases: Tensor | None = None  # if packing makes them as the model runs, as [matrix, lane]
 
 
 class WeightedStep(Step):
@@ -58,7 +59,10 @@ class WeightedStep(Step):
         self.inputs += [tensor for tensor in packed if tensor.data is None]
         if self.scaled:
             self.scales, self.sums = weights.once(("scales", lanes.key), self._pack_scales)
-        if self.scaled or not lanes.depth:
+        if lanes.biases:
+            self.bias = lanes.biases.at()
+            self.inputs.append(lanes.biases)
+        elif self.scaled or not lanes.depth:
             dtype = FLOAT32 if self.scaled else lanes.dot.accumulator
             bias = weights.once(
                 ("bias", dtype, lanes.key), lambda: weights.pack_bias(lanes.channels, dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ...core.algebra import Size, bounded, estimate, highest, larger, lowest
+from ...core.algebra import Size, bounded, estimate, highest, larger, lowest, smaller
 from ...core.elements import INT32
 from ...core.model import ALIGNMENT, SCRATCH, Array, Ref, Tensor
 from ...core.sizes import Span, ceil_div, fixed_or, round_up, surely, varies
@@ -14,11 +14,13 @@ from ...core.tiers import Target
 from ...core.walk import Walk
 from ...numerics.nibbles import NibbleMatrices
 from ...numerics.scaling import Rounding, Scaling
+from ...signatures.movement import MoveCall
 from ...signatures.products import GemmCall, GemmTile, WidenCall
 from ..weighted import WeightedStep
 from ..weights import Weights
+from .arriving import Matrices, pack_arriving
 from .blocking import plan_blocks
-from .panels import Matrices, pack_panels
+from .panels import pack_panels
 from .patches import Geometry, PatchBlock, segment_length
 from .tiling import TYPICAL_ROWS, Run
 
@@ -32,8 +34,6 @@ class Gemm(WeightedStep):
     `elements` are those of `weights`, as [matrices, output channels, taps and input channels].
     The matrices are the groups of a convolution, unless a subclass says otherwise.
     """
-
-    takes_addend = True
 
     def __init__(
         self,
@@ -50,7 +50,10 @@ class Gemm(WeightedStep):
         self.channels, self.tile_rows = elements.shape[1], self._tile_rows()
         length = segment_length(geometry, source.dtype, self.channels, self.tier)
         rows = fixed_or(self.tile_rows, TYPICAL_ROWS)
-        self.panels = pack_panels(target, weights, elements, self._lane_groups(), length, rows)
+        if isinstance(elements, Matrices):
+            self.panels = pack_arriving(target, weights, elements, rows)
+        else:
+            self.panels = pack_panels(target, weights, elements, self._lane_groups(), length, rows)
         self.layout = self.panels.layout
         self.take_filter(self.panels.packed, self.panels.lanes)
         itemsize = output.dtype.itemsize
@@ -59,11 +62,20 @@ class Gemm(WeightedStep):
         self.prefetches, self.overreads = blocking.prefetches, blocking.overreads
         self.cycles, self.macs = blocking.cycles, blocking.macs
         self.scratch, self.window = blocking.scratch, blocking.window
-        self.spare = round_up(self.scratch, ALIGNMENT)  # scratch for a panel that is widened
+        self.spare = round_up(
+            self.scratch, ALIGNMENT
+        )  # for a widened panel, or a last one's results
+        self.takes_addend = not varies(self.channels)
+        if varies(self.channels):
+            self.scratch = (
+                self.spare + self.patches.most_rows * self.layout.runs[0].width * itemsize
+            )
         if self.layout.is_narrow:
             widest = max(round_up(run.width, self.tier.lanes) for run in self.layout.runs)
             self.scratch = self.spare + self._panel_size(widest) * self.layout.dot.weight.itemsize
         self.columns, self.row_multiple = groups * self.layout.across, self.patches.row_multiple
+        # Whether its rows are those of a plain matrix, in its input and in its output.
+        self.reads_rows = self.writes_rows = geometry.is_dense and groups == 1
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
         self.inputs += self.patches.wait_for_tables(weights.steps)
 
@@ -100,15 +112,15 @@ class Gemm(WeightedStep):
             for block in self.patches.blocks(walk, source, own, zero_point):
                 yield block._replace(first_range=image), 0
 
-    def placements(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Block]]:
+    def placements(self, walk: Walk, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
         """Where the rows go in the output, piece by piece, each with the rows that precede it."""
-        pitch = self.geometry.groups * self.channels
+        rows, pitch = block.rows, self.geometry.groups * self.channels
         yield 0, Block(rows.start * pitch, rows.length, pitch, pitch)
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         groups = self.geometry.groups
         for block, matrix in self.blocks(walk, rows):
-            for done, place in self.placements(walk, block.rows):
+            for done, place in self.placements(walk, block):
                 for group, panels in walk.periods(columns, self.layout.across, groups):
                     left = block.fields(done, group * (self.geometry.channels // groups))
                     self._multiply(
@@ -163,14 +175,36 @@ class Gemm(WeightedStep):
                     fields |= self.storing_fields(
                         first_lane + channel, corner + channel, first_range
                     )
+                    if biases := self.lanes.biases:
+                        fields["bias"] = fields["bias"].advance(matrix * biases.shape[1])
                     fields |= {"shape": shape, "panels": own.length, "target_pitch": place.pitch}
-                    walk.call(GemmCall(**left, **fields))
+                    self._call(walk, left | fields, self.channels - channel)
         if self.epilogue.revisits:
             start, stop = self.layout.channel_at(panels.start), self.layout.channel_at(panels.stop)
-            width = bounded(
-                stop - start, min(run.width for run in self.layout.runs), highest(self.channels)
-            )
+            least = 1 if varies(self.channels) else min(run.width for run in self.layout.runs)
+            width = bounded(stop - start, least, highest(self.channels))
             self.finish(walk, Block(corner + start, place.rows, width, place.pitch))
+
+    def _call(self, walk: Walk, fields: dict[str, Any], remaining: Size) -> None:
+        """A kernel's panels have a fixed width. So if the channels are variable, the results of
+        a last, partial one go by way of scratch memory. `remaining` counts from the first panel."""
+        if not varies(self.channels):
+            walk.call(GemmCall(**fields))
+            return
+        width, panels, target = fields["shape"].width, fields["panels"], fields["target"]
+        whole = smaller(panels, remaining // width)
+        for _ in walk.when(whole > 0):
+            walk.call(GemmCall(**fields | {"panels": whole}))
+        for _ in walk.when(whole < panels):
+            spare = SCRATCH.at(self.spare, target.dtype)
+            last: dict[str, Any] = {"target": spare, "target_pitch": width, "panels": 1}
+            last["weights"] = fields["weights"].advance(whole * fields["panel_size"])
+            last["bias"] = fields["bias"].advance(whole * width)
+            walk.call(GemmCall(**fields | last))
+            count = (remaining - whole * width) * target.dtype.itemsize
+            for row in walk.repeat(fields["rows"]):
+                into = target.advance(row * fields["target_pitch"] + whole * width)
+                walk.call(MoveCall(source=spare.advance(row * width), target=into, count=count))
 
     def _usable(
         self, walk: Walk, shape: GemmTile, rows: Size, part: Span, weights: Ref, panel_size: Size

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.algebra import Size, estimate, larger, smaller
+from ...core.algebra import Size, larger, smaller
 from ...core.elements import (
     FLOAT32,
     INT4,
@@ -22,22 +22,17 @@ from ...core.elements import (
 )
 from ...core.model import Array, Ref, Tensor, constant, zeros
 from ...core.sizes import (
-    Shape,
     Span,
-    capacity,
     ceil_div,
     fixed_or,
     product,
     remembered,
     round_up,
-    surely,
     varies,
 )
-from ...core.step import Step
 from ...core.tiers import Dot, Target, Tier, in_blocks
 from ...core.walk import Walk
 from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
-from ...signatures.products import PackPanelsCall
 from ..weighted import Lanes
 from ..weights import Weights, pad_axis
 from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
@@ -46,13 +41,6 @@ from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
 MATRIX_VECTOR_ROWS = 4
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
-
-
-class Matrices(NamedTuple):
-    """Right matrices that arrive at run time, as [matrix, depth, channel]."""
-
-    tensor: Tensor
-    shape: Shape  # [matrix, channel, depth]; channels beyond the tensor's own are zeros
 
 
 class PanelLayout(NamedTuple):
@@ -72,20 +60,20 @@ class PanelLayout(NamedTuple):
 
     def channel_at(self, panel: Size) -> Size:
         first, *last = self.runs
-        return panel * first.width + sum(
-            larger(panel - first.panels, 0) * (run.width - first.width) for run in last
-        )
+        shortfall = (larger(panel - first.panels, 0) * (run.width - first.width) for run in last)
+        channel = panel * first.width + sum(shortfall)
+        return smaller(channel, self.channels) if varies(self.channels) else channel
 
 
 @remembered
-def _lay_out(
+def lay_out(
     target: Target, dot: Dot, dtype: DType, rows: int, shape: tuple[Size, int, Size], excess: int
 ) -> PanelLayout:
     """`shape` is the channels, the segments and their length."""
     (channels, segments, length), tier = shape, target.tier
     sharing = 2 if dtype == NIBBLES else 1  # plies in the same bytes
     plies = round_up(ceil_div(length, dot.depth), max(dot.ply_multiple, sharing))
-    runs: tuple[Run, ...] = (Run(variable_width(tier), channels // variable_width(tier)),)
+    runs: tuple[Run, ...] = (Run(variable_width(tier), ceil_div(channels, variable_width(tier))),)
     if isinstance(channels, int):
         runs = plan_runs(target, dot, rows, channels, fixed_or(plies, TYPICAL_PLIES) * segments)
     nbytes = round_up(channels, tier.lanes) * segments * plies * dot.depth * dtype.itemsize
@@ -120,15 +108,13 @@ class Panels(NamedTuple):
 def pack_panels(
     target: Target,
     weights: Weights,
-    elements: Array | NibbleMatrices | Matrices,
+    elements: Array | NibbleMatrices,
     groups: int,
     length: Size,
     rows: int,
 ) -> Panels:
     """`elements` is a view of those of `weights`, as [matrix, channel, ...]. The rest of its axes
     make segments of `length`. The layout suits `rows`, and any later shape takes it as it is."""
-    if isinstance(elements, Matrices):
-        return _pack_at_run_time(target, weights, elements, rows)
     if weights.tensor.data is None:
         return _pack(target, weights, elements, groups, int(length), rows)
     place: Hashable = elements.shape
@@ -171,7 +157,7 @@ def _pack(
     dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
     if tensor.nibbles is not None and (dtype == INT8 or not dot.is_float):
         dtype = NIBBLES
-    layout = _lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
+    layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
     packed, sums, release = [], [], tensor.release
     for width, count, first_channel in layout.runs:
         panels, together = int(count), chunk_channels // width + 1
@@ -274,47 +260,3 @@ def _choose_dot(
         if any(np.any(extreme[..., :-2] & extreme[..., 2:]) for extreme in extremes):
             return tier.shorts, 0, fits
     return tier.bytes, excess, True
-
-
-def _pack_at_run_time(target: Target, weights: Weights, source: Matrices, rows: int) -> Panels:
-    tier, (matrices, channels, depth) = target.tier, source.shape
-    dot = tier.shorts if is_quantized(source.tensor.dtype) else tier.floats
-    layout, packed = _lay_out(target, dot, dot.weight, rows, (channels, 1, depth), 0), []
-    for run in layout.runs:
-        shape = (matrices, run.panels, 1, layout.plies, round_up(run.width, tier.lanes), dot.depth)
-        packed.append(Tensor(dot.weight, shape))
-        weights.steps.append(PackPanels(source.tensor, packed[-1], run, dot, tier))
-    return Panels(
-        layout, Lanes(None, dot, lane_channels(1, capacity(channels), tier.lanes)), packed
-    )
-
-
-class PackPanels(Step):
-    """Its rows are the panels of one run, through all the matrices."""
-
-    kind = "repack"
-
-    def __init__(self, source: Tensor, output: Tensor, run: Run, dot: Dot, tier: Tier) -> None:
-        super().__init__([source], output)
-        self.run, self.dot, self.vectors = run, dot, ceil_div(run.width, tier.lanes)
-        self.source_type, self.zero_point = source.dtype, source.zero_point
-        self.depth, self.pitch = source.shape[-2:]
-        self.rows = output.shape[0] * run.panels
-        self.overreads = not surely(self.pitch % tier.lanes == 0) or varies(self.pitch)
-        self.cycles = 2 * estimate(output.size) / tier.lanes
-
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        call = PackPanelsCall(
-            dot=self.dot,
-            vectors=self.vectors,
-            source=self.inputs[0].at(self.run.first_channel, self.source_type),
-            target=self.output.at(),
-            first_panel=rows.start,
-            stop_panel=rows.stop,
-            panels=self.run.panels,
-            depth=self.depth,
-            pitch=self.pitch,
-            columns=self.pitch - self.run.first_channel,
-            zero_point=self.zero_point,
-        )
-        walk.call(call)

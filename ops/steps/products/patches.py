@@ -33,6 +33,7 @@ class PatchBlock(NamedTuple):
     pitch: Size = 0  # from row to row, unless there are tables of offsets
     tables: tuple[Ref, Tensor] | None = None  # of the rows, and of the segments
     first_range: Size = 0  # of an input that was quantized as the model ran
+    corner: Size = 0  # where its matrix starts in the output, if there are several
 
     def fields(self, row: Size, channel: Size) -> dict[str, Any]:
         """How a kernel finds the rows from `row` on, each from `channel` on."""

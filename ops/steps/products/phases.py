@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.algebra import Size
-from ...core.sizes import Shape, Span
+from ...core.sizes import Shape
 from ...core.step import Block
 from ...core.walk import Walk
 from .gemm import Gemm
+from .patches import PatchBlock
 
 
 class PhaseGemm(Gemm):
@@ -21,15 +22,16 @@ class PhaseGemm(Gemm):
         self.phase, self.strides = phase, strides
         self.output_height, self.output_width = image
         super().__init__(*arguments)
-        self.window = None
+        self.window, self.writes_rows, self.reads_rows = None, False, False
 
     def _tile_rows(self) -> Size:
         return super()._tile_rows() if max(self.strides) == 1 else self.geometry.width.outputs
 
-    def placements(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Block]]:
+    def placements(self, walk: Walk, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
         if max(self.strides) == 1:
-            yield from super().placements(walk, rows)
+            yield from super().placements(walk, block)
             return
+        rows = block.rows
         images, _, height, width, _, _ = self.geometry
         for row, pixels in walk.periods(rows, width.outputs, images * height.outputs):
             y = row // height.outputs * self.output_height

@@ -1,0 +1,190 @@
+"""Turn reshapes, transposes and slices into strides.
+
+A chain of them becomes one copy or none, also across elementwise nodes. Products of matrices that
+arrive at run time read and write through the strides themselves.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from ..ops.builtins.matmul import Multiplying
+from ..ops.builtins.reshape import SameElements
+from ..ops.builtins.slicing import Slice, Transpose, Viewing
+from ..ops.core.algebra import estimate
+from ..ops.core.model import Node, Tensor
+from ..ops.core.operands import integers
+from ..ops.core.registry import Internal, operator_of
+from ..ops.core.sizes import surely
+from ..ops.steps.layout import Layout
+from ..ops.steps.products.batches import has_rows
+from ..ops.steps.strided import View, copy
+from .patterns import prune
+
+COPY = Internal("COPY", lambda node, _: copy(node.options.layout.view, node.output))
+PRODUCT = Internal("PRODUCT", lambda node, target: node.options.product.steps(target))
+
+
+def use_strides(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
+    if not any(isinstance(operator_of(node), Transpose | Multiplying) for node in nodes):
+        return nodes
+    rewriter = _Rewriter(nodes, outputs)
+    for node in nodes:
+        rewriter.add(node)
+    return prune(rewriter.nodes, outputs)
+
+
+def is_reshape(node: Node) -> bool:
+    operator = operator_of(node)
+    return node.options.layout.is_whole if operator is COPY else isinstance(operator, SameElements)
+
+
+def _only_moves(node: Node) -> bool:
+    source, output = node.inputs[0], node.output
+    if not isinstance(operator_of(node), SameElements | Viewing) or source.is_known:
+        return False
+    return bool(output.size) and source.quantization.key == output.quantization.key
+
+
+def _after(node: Node, layout: Layout) -> Layout | None:
+    """The layout of a node's output, given its input's."""
+    operator = operator_of(node)
+    if isinstance(operator, SameElements):
+        return layout.reshaped(node.output.shape)
+    if isinstance(operator, Transpose):
+        return layout.transposed(operator.order(node))
+    if isinstance(operator, Slice):
+        return layout.sliced(integers(node.inputs[1]), node.output.shape)
+    return None
+
+
+def _before(node: Node, layout: Layout) -> Layout | None:
+    """Where the input of a reshape or a transpose must lie, given where its output does."""
+    operator = operator_of(node)
+    if isinstance(operator, Transpose):
+        order = operator.order(node)
+        return layout.transposed(sorted(range(len(order)), key=order.__getitem__))
+    return layout.reshaped(node.inputs[0].shape)
+
+
+def _memory_order(layout: Layout) -> list[int]:
+    """Its loops, from the one with the longest step."""
+    loops = layout.loops
+    return sorted(range(len(loops)), key=lambda at: -abs(estimate(loops[at][1])))
+
+
+class _Rewriter:
+    """Every tensor keeps a node that computes it. Those that nothing reads are pruned later."""
+
+    def __init__(self, nodes: list[Node], outputs: list[Tensor]) -> None:
+        self.nodes: list[Node] = []
+        self.layouts: dict[Tensor, Layout] = {}
+        self.in_memory_order: dict[Tensor, Tensor] = {}
+        self.absorbed: set[Node] = set()
+        self.readers: dict[Tensor, list[Node | None]] = defaultdict(list)
+        for tensor in outputs:
+            self.readers[tensor].append(None)
+        for node in nodes:
+            for tensor in node.inputs:
+                self.readers[tensor].append(node)
+
+    def layout_of(self, tensor: Tensor) -> Layout:
+        return self.layouts.get(tensor) or Layout.of(tensor)
+
+    def add(self, node: Node) -> None:
+        operator = operator_of(node)
+        if node in self.absorbed:
+            return
+        if _only_moves(node):
+            node = self._move(node)
+        elif isinstance(operator, Multiplying) and node.output.size:
+            node = self._product(node, operator)
+        elif operator.elementwise and any(tensor in self.layouts for tensor in node.inputs):
+            node = self._elementwise(node)
+        self.nodes.append(node)
+
+    def _copy(self, node: Node, layout: Layout, output: Tensor) -> Node:
+        self.layouts[output] = layout
+        return COPY.replacing([node], [layout.tensor], [output], layout=layout)
+
+    def _move(self, node: Node) -> Node:
+        source, operator = node.inputs[0], operator_of(node)
+        earlier = self.layouts.get(source)
+        # Of a copy that is made anyway, a reshape is free.
+        is_free = isinstance(operator, SameElements) and len(self.readers[source]) > 1
+        if earlier and not is_free and (layout := _after(node, earlier)):
+            return self._copy(node, layout, node.output)
+        whole = operator.view(node) if isinstance(operator, Viewing) else None
+        own = Layout.of(whole or View.of(source, node.output.shape)).reshaped(node.output.shape)
+        if own:
+            self.layouts[node.output] = own
+        return node
+
+    def _product(self, node: Node, operator: Multiplying) -> Node:
+        moves = self._moves_after(node)
+        result: Layout | None = Layout.of((moves or [node])[-1].output)
+        for move in reversed(moves):
+            result = result and _before(move, result)
+        layouts = [{node.output: result}] if result and len(result.axes) > 1 else []
+        for own in [*layouts, {}]:
+            product = operator.product(node, lambda t, own=own: own.get(t) or self.layout_of(t))  # type: ignore[misc]
+            if product and has_rows(product.result):
+                taken = moves if own else []
+                self.absorbed.update(taken)
+                inputs = filter(None, [product.left.tensor, product.right.tensor, product.bias])
+                outputs = [product.result.tensor]
+                return PRODUCT.replacing([node, *taken], inputs, outputs, product=product)
+        return node
+
+    def _moves_after(self, node: Node) -> list[Node]:
+        """The reshapes and transposes that alone read a node's output, up to the last transpose."""
+        moves, needed = [], 0
+        while len(readers := self.readers[node.output]) == 1 and (reader := readers[0]):
+            operator = operator_of(reader)
+            if not (isinstance(operator, SameElements | Transpose) and _only_moves(reader)):
+                break
+            moves.append(node := reader)
+            needed = len(moves) if isinstance(operator, Transpose) else needed
+        return moves[:needed]
+
+    def _elementwise(self, node: Node) -> Node:
+        """If its operands were all transposed alike, it runs before that, and so may meet its
+        producer, and a later transpose may cancel this one."""
+        operands = [tensor for tensor in node.inputs if tensor.data is None or tensor.size != 1]
+        if not all(t in self.layouts and surely(t.size == node.output.size) for t in operands):
+            return node
+        counts, order = (
+            self.layouts[operands[0]].view.shape,
+            _memory_order(self.layouts[operands[0]]),
+        )
+        for layout in map(self.layouts.__getitem__, operands):
+            alike = _memory_order(layout) == order and all(
+                surely(own == count) for own, count in zip(layout.view.shape, counts)
+            )
+            if not alike or order == sorted(order):
+                return node
+        result = node.output.like((node.output.size,))
+        stored = Layout.of(View.of(result, tuple(counts[at] for at in order)))
+        back = stored.transposed(sorted(range(len(order)), key=order.__getitem__))
+        if not (layout := back.reshaped(node.output.shape)):  # type: ignore[assignment]
+            return node
+        inputs = [
+            self._untransposed(node, tensor, order) if tensor in operands else _scalar(tensor)
+            for tensor in node.inputs
+        ]
+        self.nodes.append(replace(node, operands=[*inputs], outputs=[result]))
+        self.in_memory_order[node.output] = result
+        return self._copy(node, layout, node.output)
+
+    def _untransposed(self, node: Node, tensor: Tensor, order: list[int]) -> Tensor:
+        if tensor not in self.in_memory_order:
+            layout = Layout.of(self.layouts[tensor].view).transposed(order)
+            self.in_memory_order[tensor] = tensor.like((tensor.size,))
+            outputs = [self.in_memory_order[tensor]]
+            self.nodes.append(COPY.replacing([node], [layout.tensor], outputs, layout=layout))
+        return self.in_memory_order[tensor]
+
+
+def _scalar(tensor: Tensor) -> Tensor:
+    return tensor.holding(tensor.value.reshape(()))

@@ -1,0 +1,86 @@
+"""Pack a matrix that arrives at run time into panels."""
+
+from ..core.elements import INT8, INT32
+from ..core.tiers import Dot
+from ..signatures.products import PackPanelsCall
+from ..simd.loops import quotient
+from ..simd.portable import Isa, Multiplier
+from ..simd.tile import LoopNest, tile
+from ..simd.vector import Pointer, Value, concatenate, minimum, repeat, scalar, select, vector, when
+from .copying import zipped
+from .staging import convert
+
+_SQUARE = 4  # columns, and plies, that are transposed at a time
+
+
+def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
+    """Loads may pass the end of a row by less than a vector. What lies beyond becomes zeros."""
+    lanes, width = isa.lanes, vectors * isa.lanes
+    ply_size = width * dot.depth
+
+    def stored(args: PackPanelsCall, values: Value) -> Value:
+        return values if dot.is_bytewise else convert(values, args.zero_point, dot.weight)
+
+    def from_rows(args: PackPanelsCall, first: Value, plies: Value, panel: Pointer) -> None:
+        starts = [first + column for column in range(0, width, lanes)]
+        masks = [vector(range(lanes), INT32) < (args.columns - at).astype(INT32) for at in starts]
+
+        def load(row: Value, start: Value, mask: Value) -> Value:
+            at = minimum(row, args.depth - 1) * args.pitch + minimum(start, args.columns - 1)
+            values = stored(args, (args.source + at).load(lanes))
+            return select(mask & (row < args.depth) if dot.depth > 1 else mask, values, 0)
+
+        def pack_ply(ply: Value, target: Pointer) -> Pointer:
+            for start, mask in zip(starts, masks):
+                rows = [load(ply * dot.depth + row, start, mask) for row in range(dot.depth)]
+                target.store(concatenate(zipped(rows)))
+                target += lanes * dot.depth
+            return target
+
+        repeat(plies, pack_ply, panel)
+
+    def from_columns(args: PackPanelsCall, first: Value, plies: Value, panel: Pointer) -> None:
+        length, word = _SQUARE * dot.depth, f"u{dot.depth * dot.weight.itemsize}"
+
+        def pack_columns(group: Value, _: None) -> None:
+            numbers = (first + group * _SQUARE + number for number in range(_SQUARE))
+            columns = [args.source + minimum(n, args.columns - 1) * args.pitch for n in numbers]
+
+            def pack_square(square: Value, _: None) -> None:
+                loaded = [stored(args, (c + square * length).load(length)) for c in columns]
+                if dot.depth > 1:
+                    rest = (args.depth - square * length).astype(INT32)
+                    loaded = [select(vector(range(length), INT32) < rest, v, 0) for v in loaded]
+                target = panel + (square * ply_size + group * dot.depth) * _SQUARE
+                for ply, words in enumerate(zipped([values.view(word) for values in loaded])):
+                    with when(square * _SQUARE + ply < plies):
+                        (target + ply * ply_size).store(words.view(dot.weight))
+
+            repeat(quotient(plies + (_SQUARE - 1), _SQUARE), pack_square)
+
+        repeat(scalar(width // _SQUARE, "int64"), pack_columns)
+
+    def sum_columns(args: PackPanelsCall, plies: Value, panel: Pointer, bias: Pointer) -> None:
+        multiplier, ones = Multiplier(dot, lanes), scalar(1, INT8).splat(lanes * dot.depth)
+
+        def add_ply(ply: Value, totals: list[Value]) -> list[Value]:
+            loaded = multiplier.load(panel + ply * ply_size, vectors)
+            return [multiplier.accumulate(t, ones, weights) for t, weights in zip(totals, loaded)]
+
+        excess = (args.depth * args.zero_point).astype(INT32)
+        for at, total in enumerate(repeat(plies, add_ply, [isa.zeros(dot)] * vectors)):
+            (bias + at * lanes).store((excess - total) * args.left_zero.astype(INT32))
+
+    @tile
+    def pack_panel(args: PackPanelsCall, number: Value) -> None:
+        plies = quotient(args.depth + (dot.depth - 1), dot.depth)
+        panel = args.target + number * plies * ply_size
+        (from_columns if transposes else from_rows)(args, number * width, plies, panel)
+        if args.bias:
+            sum_columns(args, plies, panel, args.bias + number * width)
+
+    def nest(args: PackPanelsCall) -> None:
+        for panel in range(args.first_panel, args.stop_panel):
+            pack_panel(args, panel)
+
+    return nest
