@@ -194,7 +194,8 @@ class Gemm(WeightedStep):
         width, panels, target = fields["shape"].width, fields["panels"], fields["target"]
         whole = smaller(panels, remaining // width)
         for _ in walk.when(whole > 0):
-            walk.call(GemmCall(**fields | {"panels": whole}))
+            leading: dict[str, Any] = {"panels": whole}
+            walk.call(GemmCall(**fields | leading))
         for _ in walk.when(whole < panels):
             spare = SCRATCH.at(self.spare, target.dtype)
             last: dict[str, Any] = {"target": spare, "target_pitch": width, "panels": 1}
