@@ -159,8 +159,8 @@ class _Graph(Network):
 
     def decline(self, x):
         if self.dtype.kind == "f" and self.rng.random() < 0.5:
-            self.declined.append("SIN")
-            self.node("SIN", [x], self.like(x))
+            self.declined.append("ADD_N")
+            self.node("ADD_N", [x, x], self.like(x))
         else:
             self.declined.append("TILE")
             axis, x, output = self.doubling(x)

@@ -87,7 +87,7 @@ def test_inspect(split_model, tmp_path):
     result = spawn("inspect", split_model, "--dot", tmp_path / "graph.dot")
     assert_plain(result)
     assert re.search(r"Partition 0: 3 nodes in \d steps?, arena \d", result.out)
-    assert re.search(r"3 +SIN +\w+", result.out)
+    assert re.search(r"3 +ADD_N +\w+", result.out)
     assert "Delegated 3 of 4 nodes in 1 partition" in result.out
     assert 'a\\"b\\\\c' in (tmp_path / "graph.dot").read_text()
 
@@ -95,7 +95,7 @@ def test_inspect(split_model, tmp_path):
 def test_inspect_as_json(split_model, capsys):
     report = json.loads(call(capsys, "inspect", split_model, "--json").out)
     assert report["partitions"][0]["nodes"][0]["output"] == AWKWARD_NAME
-    assert [item["node"]["name"] for item in report["declined"]] == ["SIN"]
+    assert [item["node"]["name"] for item in report["declined"]] == ["ADD_N"]
 
 
 def test_verify(model, split_model):

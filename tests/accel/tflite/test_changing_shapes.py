@@ -40,7 +40,7 @@ def images(shapes=SHAPES):
 @own_process
 def test_resizing_again_and_again(resolver):
     compare(whole_model(), resolver, images(), [])
-    compare(split_model(), resolver, images(), ["SIN"])
+    compare(split_model(), resolver, images(), ["ADD_N"])
 
 
 @own_process
@@ -142,10 +142,10 @@ def test_an_output_shape_that_arrives_as_an_input(resolver):
     model, rng = Model(), np.random.default_rng(0)
     source, wanted = model.input((1, 4, 4, 16), "float32"), model.input([4], "int32")
     grown = layers.transpose_conv(model, rng, source, wanted, 16, (3, 3), 2)
-    built = model.build(model.add("SIN", [grown], model.like(grown)))
+    built = model.build(model.add("ADD_N", [grown, grown], model.like(grown)))
     sizes = [(8, 8), (7, 8), (8, 7), (8, 8)]
     feeds = [[*images([source.shape])[0], np.int32([1, *size, 16])] for size in sizes]
-    compare(built, resolver, feeds, ["SIN"])
+    compare(built, resolver, feeds, ["ADD_N"])
 
 
 def loop_model(grows):
