@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from ..core.algebra import Size, larger, smaller
-from ..core.elements import BYTES, FLOAT32, INT8, INT32, DType, dispatch
+from ..core.elements import BYTES, FLOAT32, INT8, INT32, DType, dispatch, limits
 from ..core.errors import require
 from ..core.model import Array, Node, Tensor
 from ..core.operands import INDEX_TYPES, as_sizes
 from ..core.registry import Operator, register, require_same_type
-from ..core.sizes import Shape
+from ..core.sizes import Shape, is_one
 from ..core.step import Bounds, Step
 from ..core.tiers import Target
 from ..numerics.fixed_point import Factor, centred, factor, stored
 from ..numerics.quantization import Activation, activation_range, require_quantized
 from ..numerics.sums import QuantizedSum, common_scale
+from ..signatures.elementwise import WHOLE_POWERS
 from ..steps.mapping import Formula, Refusal, broadcast_shape, map_elements
 
 _ACTIVATION = (("activation", "i4"),)
@@ -52,6 +53,8 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
     "less_equal": lambda first, second: bool(first <= second),
     "greater": lambda first, second: bool(first > second),
     "greater_equal": lambda first, second: bool(first >= second),
+    "logical_and": lambda first, second: bool(first and second),
+    "logical_or": lambda first, second: bool(first or second),
 }
 
 
@@ -269,6 +272,41 @@ class FloorMod(Binary):
     size_types = INDEX_TYPES
 
 
+class Power(Binary):
+    types = (FLOAT32, INT32)
+    cycles = 100
+    notes = "Broadcasts. A negative int32 exponent is an error"
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        exponent = node.inputs[1]
+        if exponent.dtype == INT32 and exponent.data is not None:
+            require(np.all(exponent.data >= 0), "its constant exponent is negative")
+
+    def formula(self, node: Node) -> Formula:
+        base, exponent = node.inputs
+        # The runtime has a shortcut for one exponent that it broadcasts.
+        alike = base.rank == exponent.rank and is_one(base.size)
+        if alike or not is_one(exponent.size):
+            return super().formula(node)
+        value = None if exponent.data is None else exponent.data.item()
+        if value in WHOLE_POWERS:
+            low, high = limits(base.dtype)
+            return Formula(WHOLE_POWERS[value], {"low": low, "high": high}, 2)
+        function = dispatch(base.dtype, floats="power_by_scalar", integers="power")
+        return Formula(function, {}, self.cycles)
+
+    def operands(self, node: Node) -> list[Tensor]:
+        multiplies = self.formula(node).function in WHOLE_POWERS.values()
+        return node.inputs[:1] if multiplies else node.inputs
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        exponent, steps = node.inputs[1], super().lower(node, target)
+        if exponent.dtype != INT32 or (exponent.data is not None and np.all(exponent.data >= 0)):
+            return steps
+        return [Refusal(exponent, limits(INT32)[0], -1, "an integer exponent is negative"), *steps]
+
+
 class Extremum(Binary):
     size_types = INDEX_TYPES
 
@@ -285,6 +323,7 @@ register(
     Divide("DIV", 42, 2, "divide"),
     FloorDivide("FLOOR_DIV", 90, 3, "floor_divide"),
     FloorMod("FLOOR_MOD", 95, 2, "floor_mod"),
+    Power("POW", 78, 1, "power"),
     Extremum("MAXIMUM", 55, 4, "maximum"),
     Extremum("MINIMUM", 57, 4, "minimum"),
     SquaredDifference("SQUARED_DIFFERENCE", 99, 2, "squared_difference"),

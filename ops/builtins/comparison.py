@@ -1,4 +1,4 @@
-"""The six comparisons, and the selections that read their results."""
+"""The six comparisons, and the logic and selections that read their results."""
 
 from __future__ import annotations
 
@@ -22,6 +22,10 @@ class Comparison(Binary):
     def check(self, node: Node) -> None:
         require_same_type(*node.inputs)
         require(node.output.dtype == BOOL, "its output is not bool")
+
+
+class Logical(Binary):
+    types = (BOOL,)
 
 
 class Select(Operator):
@@ -76,6 +80,8 @@ register(
     Comparison("LESS_EQUAL", 63, 2, "less_equal"),
     Comparison("GREATER", 61, 2, "greater"),
     Comparison("GREATER_EQUAL", 62, 2, "greater_equal"),
+    Logical("LOGICAL_AND", 86, 1, "logical_and"),
+    Logical("LOGICAL_OR", 84, 1, "logical_or"),
     SelectRows("SELECT", 64, 4),
     Select("SELECT_V2", 123, 2),
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..core.elements import BYTES, FLOAT32, INT8, INT32, UINT8, DType, is_quantized
+from ..core.elements import BOOL, BYTES, FLOAT32, INT8, INT32, UINT8, DType, is_quantized
 from ..core.model import Array, Node, Tensor
 from ..core.operands import as_sizes
 from ..core.registry import Operator, register, require_same_type
@@ -41,6 +41,9 @@ class Unary(Operator):
 
     def formula(self, node: Node) -> Formula:
         return self._formula
+
+    def operands(self, node: Node) -> list[Tensor]:
+        return node.inputs
 
     def table(self, node: Node) -> Array | None:
         """The outputs for `every_value` of the input, if that has 8 bits."""
@@ -101,6 +104,11 @@ class Negate(Unary):
         return [np.array(-as_sizes(node.inputs[0]), object)]
 
 
+class Not(Unary):
+    def fold_sizes(self, node: Node) -> list[Array] | None:
+        return [np.array(~node.inputs[0].value, object)]
+
+
 class Root(Unary):
     notes = "A negative int8 input is an error"
 
@@ -150,6 +158,8 @@ register(
     Unary("TANH", 28, 3, _ALL, _function("tanh", _POLYNOMIAL), tables.tanh),
     Unary("EXP", 47, 2, _SIGNED, _function("exp", _POLYNOMIAL), tables.exp),
     Unary("LOG", 73, 2, _SIGNED, _function("log", _POLYNOMIAL), tables.log),
+    Unary("SIN", 66, 1, (FLOAT32,), _function("sin", _POLYNOMIAL)),
+    Unary("COS", 108, 1, (FLOAT32,), _function("cos", _POLYNOMIAL)),
     Root("SQRT", 75, 2, _SIGNED, _function("sqrt", _DIVIDING), tables.sqrt),
     InverseRoot("RSQRT", 76, 3, _SIGNED, _function("rsqrt", 2 * _DIVIDING)),
     Unary("ABS", 101, 5, (*_SIGNED, INT32), _function("abs"), tables.absolute),
@@ -157,4 +167,5 @@ register(
     Unary("SQUARE", 92, 1, (FLOAT32,), _function("square")),
     Unary("FLOOR", 8, 1, (FLOAT32,), _function("floor")),
     Unary("CEIL", 104, 1, (FLOAT32,), _function("ceil")),
+    Not("LOGICAL_NOT", 87, 1, (BOOL,), _function("logical_not")),
 )

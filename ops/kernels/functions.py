@@ -1,16 +1,18 @@
 """The functions that `mapping` applies, by name. Each takes the Isa, the arguments and vectors."""
 
 from collections.abc import Callable
+from functools import partial
 from math import pi
 
 import numpy as np
 
-from ..core.elements import FLOAT32, INT32, dispatch
-from ..signatures.elementwise import FunctionCall
+from ..core.elements import FLOAT32, INT32, INT64, dispatch, limits
+from ..signatures.elementwise import WHOLE_POWERS, FunctionCall
 from ..simd.portable import Isa
-from ..simd.vector import Value, math, maximum, minimum, select
+from ..simd.vector import Value, math, maximum, minimum, repeat, scalar, select
 from . import quantized
 from .transcendental import erfc, exp, exp_of_negative, natural_log, tanh
+from .trigonometry import cosine, sine
 
 Function = Callable[..., Value]
 
@@ -47,6 +49,35 @@ def _square(value: Value) -> Value:
     return value * value
 
 
+def _whole_power(base: Value, exponent: int) -> Value:
+    """In the runtime's order of multiplications."""
+    if exponent == 1:
+        return base
+    even = _square(_whole_power(base, exponent // 2))
+    return even * base if exponent % 2 else even
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    """Integers wrap, and their exponents must not be negative."""
+    if dispatch(base.dtype, floats=True, integers=False):
+        return math("pow", base, exponent)
+
+    def take_bit(_: Value, state: list[Value]) -> list[Value]:
+        result, factor, bits = state
+        return [select((bits & 1).differs(0), result * factor, result), _square(factor), bits >> 1]
+
+    one = scalar(1, base.dtype).splat(base.lanes)
+    return repeat(scalar(31, INT64), take_bit, [one, base, exponent])[0]  # type: ignore[no-any-return]
+
+
+def _power_by_scalar(isa: Isa, args: FunctionCall, base: Value, exponent: Value) -> Value:
+    """The runtime multiplies if a lone exponent is nearly whole, and its products stay finite."""
+    whole = math("floor", exponent + 0.5)
+    multiplies = (abs(exponent - whole) < 1e-5) & (whole >= 1) & (whole < 2.0**31)
+    result = math("pow", base, select(multiplies, whole, exponent))
+    return select(multiplies & (whole > 1), isa.clamp(result, *limits(FLOAT32)), result)
+
+
 def _logistic(isa: Isa, args: FunctionCall, x: Value) -> Value:
     power = exp_of_negative(isa, -abs(x))
     # Below -9 the reference drops the denominator.
@@ -80,6 +111,8 @@ FUNCTIONS: dict[str, Function] = {
     "sqrt": _plain(lambda x: math("sqrt", x)),
     "rsqrt": _plain(lambda x: 1 / math("sqrt", x)),
     "log": _plain(natural_log),
+    "sin": _plain(sine),
+    "cos": _plain(cosine),
     "exp": lambda isa, args, x: exp(isa, x),
     "tanh": lambda isa, args, x: tanh(isa, x),
     "logistic": _logistic,
@@ -93,6 +126,9 @@ FUNCTIONS: dict[str, Function] = {
     "multiply": _clamped(lambda x, y: x * y),
     "divide": _clamped(_divide),
     "floor_divide": _plain(_floor_divide),
+    "power": _plain(_power),
+    "power_by_scalar": _power_by_scalar,
+    **{name: _clamped(partial(_whole_power, exponent=n)) for n, name in WHOLE_POWERS.items()},
     "maximum": _plain(lambda x, y: select(x > y, x, y)),
     "minimum": _plain(lambda x, y: select(x < y, x, y)),
     "squared_difference": _plain(lambda x, y: _square(x - y)),
@@ -103,6 +139,9 @@ FUNCTIONS: dict[str, Function] = {
     "less_equal": _plain(lambda x, y: x <= y),
     "greater": _plain(lambda x, y: x > y),
     "greater_equal": _plain(lambda x, y: x >= y),
+    "logical_and": _plain(lambda x, y: x.differs(0) & y.differs(0)),
+    "logical_or": _plain(lambda x, y: x.differs(0) | y.differs(0)),
+    "logical_not": _plain(lambda x: x.equals(0)),
     "select": _plain(lambda condition, x, y: select(condition.differs(0), x, y)),
     "quantize": quantized.quantize,
     "dequantize": quantized.dequantize,

@@ -15,6 +15,7 @@ from ..core.linkage import (
 )
 
 OPERANDS = ("first", "second", "third")
+WHOLE_POWERS = {exponent: f"power_{exponent}" for exponent in range(2, 17)}  # their functions
 
 
 class FunctionCall(Call):

@@ -80,6 +80,9 @@ _FAMILIES = {
     "constant": (ALL, IMAGE, _with_constant("SUB", (3,), "Sub")),
     "prelu": (ALL, IMAGE, _with_constant("PRELU", (1, 1, 3))),
     "tanh": (FLOAT, IMAGE, _node("TANH")),
+    "sin": (FLOAT, IMAGE, _node("SIN")),
+    "pow": (FLOAT, IMAGE, _with_constant("POW", (3,))),
+    "logical": (("bool",), IMAGE, _node("LOGICAL_AND", (7, 1))),
     "table": (BYTES, IMAGE, _node("HARD_SWISH")),
     "quantize": (FLOAT, IMAGE, _node("QUANTIZE", result={"dtype": "int8", "scale": 0.1})),
     "dequantize": (BYTES, IMAGE, _node("DEQUANTIZE", result={"dtype": "float32", "scale": None})),
@@ -160,5 +163,6 @@ def sample(family, dtype):
     """The Model, with its outputs set and not yet built."""
     _, shape, build = _FAMILIES[family]
     model, rng = Model(), np.random.default_rng(0)
-    model.output(*build(model, rng, model.input(shape, dtype, **random_quantization(rng, dtype))))
+    quantization = {} if dtype == "bool" else random_quantization(rng, dtype)
+    model.output(*build(model, rng, model.input(shape, dtype, **quantization)))
     return model

@@ -62,6 +62,17 @@ def _resize(name, options, **fields):
     return build
 
 
+def _cube(model, rng, source):
+    return [model.add("POW", [source, model.constant([[3]], "float32")], model.like(source))]
+
+
+def _logical(model, rng, *inputs):
+    flags = [model.like(inputs[0], dtype="bool") for _ in range(3)]
+    model.add("LESS", inputs, flags[0])
+    model.add("LOGICAL_NOT", flags[:1], flags[1])
+    return [model.add("LOGICAL_AND", flags[:2], flags[2]), flags[1]]
+
+
 def _matmul(**fields):
     result = {"scale": 1.5}
     return lambda model, rng, left, right: node(
@@ -131,6 +142,9 @@ _FAMILIES = {
     "add": (ALL, ["n h w 3"] * 2, node("ADD", options="Add")),
     "broadcast": (ALL, ["n h 1 w", "n 1 3 w"], node("MUL", options="Mul")),
     "by_channel": (FLOAT, ["n h w 3", "3"], node("SUB", options="Sub")),
+    "cos": (FLOAT, ["h w"], node("COS")),
+    "cube": (FLOAT, ["h w"], _cube),
+    "logical": (FLOAT, ["h w", "w"], _logical),
     "table": (BYTES, ["h w"], node("HARD_SWISH")),
     "softmax": (FLOAT, ["h w"], node("SOFTMAX", **_SOFTMAX)),
     "short_softmax": (FLOAT, ["h 3"], node("SOFTMAX", **_SOFTMAX)),
