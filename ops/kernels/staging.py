@@ -138,20 +138,14 @@ def repack(isa: Isa) -> LoopNest:
 
 
 def move(isa: Isa) -> LoopNest:
-    """Source and target may overlap."""
+    """Source and target may overlap. If they coincide, neither is touched."""
 
     @tile
     def copy(target: Pointer, source: Pointer, count: Value) -> None:
         volatile = scalar(0, bool)
-        call(
-            "llvm.memmove.p0.p0.i64",
-            None,
-            0,
-            target.view(UINT8),
-            source.view(UINT8),
-            count,
-            volatile,
-        )
+        target, source = target.view(UINT8), source.view(UINT8)
+        with when(target.differs(source)):
+            call("llvm.memmove.p0.p0.i64", None, 0, target, source, count, volatile)
 
     def nest(args: MoveCall) -> None:
         copy(args.target, args.source, args.count)

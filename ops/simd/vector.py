@@ -174,6 +174,9 @@ class Pointer:
     def view(self, dtype: DTypeLike) -> Pointer:
         return Pointer(self.ir, dtype)
 
+    def differs(self, other: Pointer) -> Value:
+        return Value(emit().icmp_unsigned("!=", self.ir, other.ir), BOOL)
+
     def disguised(self) -> Pointer:
         """The same address, in a register whose origin the optimizer cannot see."""
         return Pointer(_identity(self.ir, "r"), self.dtype)
