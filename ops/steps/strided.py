@@ -161,6 +161,10 @@ class StridedCopy(Step):
         lines = estimate(planes * self.down.size)
         self.cycles = lines * (estimate(self.across.size) * run_cycles + 2)
 
+    def displacement(self) -> dict[str, Any]:
+        """The fields of `PlanesCall` that move the target at run time."""
+        return {}
+
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         first, width, _ = columns.in_elements(self.columns, _COLUMN, self.across.size)
         planes: dict[str, Any] = {
@@ -177,6 +181,7 @@ class StridedCopy(Step):
             "width": width,
             "source_step": self.across.source,
             "target_step": self.across.target,
+            **self.displacement(),
         }
         for _ in walk.when(self.transposes > 0):
             down, across = self.tile
