@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from ..ops.core.algebra import Size, estimate, larger
 from ..ops.core.model import ALIGNMENT, Array, Tensor, constant
 from ..ops.core.sizes import greatest, relying_on, round_up
 from ..ops.core.step import Step
 from ..ops.steps.move import Move
+from ..ops.steps.update import Carry
 
 
 class Aliases:
@@ -36,13 +39,68 @@ class Aliases:
 
         kept = []
         for step in steps:
-            if isinstance(step, Move) and is_free(step.inputs[0], step):
+            if not isinstance(step, Move) or isinstance(step, Carry):
+                kept.append(step)
+            elif is_free(step.inputs[0], step):
                 self._parents[step.inputs[0]] = step.output, step.output_offset
-            elif isinstance(step, Move) and is_free(step.output, step):
+            elif is_free(step.output, step):
                 self._parents[step.output] = step.inputs[0], step.source_offset
             else:
                 kept.append(step)
-        return kept
+        return self._elide_carries(kept, external)
+
+    def _elide_carries(self, steps: list[Step], external: set[Tensor]) -> list[Step]:
+        """Change a tensor in place, if it is ours and no later step touches what it lies in."""
+        if not any(isinstance(step, Carry) for step in steps):
+            return steps
+        last_use = {
+            self.resolve(tensor)[0]: place
+            for place, step in enumerate(steps)
+            for tensor in (*step.reads(), *step.outputs)
+        }
+
+        def is_ours(tensor: Tensor) -> bool:
+            return not (tensor in external or tensor.is_known or tensor.lasting)
+
+        def joins(carry: Carry, place: int) -> bool:
+            old, new = self.resolve(carry.inputs[0]), self.resolve(carry.output)
+            if not is_ours(old[0]) or last_use[old[0]] > place or carry.output.lasting:
+                return False
+            for (inner, _), (outer, offset) in ((old, new), (new, old)):
+                if is_ours(inner) and relying_on(inner.nbytes == carry.rows):
+                    self._parents[inner] = outer, offset
+                    last_use[outer] = last_use[new[0]]
+                    return True
+            return False
+
+        return [s for at, s in enumerate(steps) if not (isinstance(s, Carry) and joins(s, at))]
+
+
+def hold_readers(steps: list[Step]) -> None:
+    """Keep whatever reads a tensor before its update from being put off, or made a view of it.
+
+    That goes for the runtime's tensors too, since it may give operand and result one address.
+    """
+    if not any(isinstance(step, Carry) for step in steps):
+        return
+    readers: dict[Tensor, list[Step]] = defaultdict(list)  # those so far
+    fillers: dict[Tensor, list[Step]] = defaultdict(list)
+    last_reader = {tensor: step for step in steps for tensor in step.reads()}
+    for step in steps:
+        if isinstance(step, Carry) and last_reader[step.inputs[0]] is step:
+            # The operand may come to share its bytes with all that it was moved from.
+            pending, path, held = [step.inputs[0]], set[Step](), set[Step]()
+            while pending:
+                held.update(readers[tensor := pending.pop()])
+                moves = fillers.pop(tensor, [])
+                path.update(moves)
+                pending += [move.inputs[0] for move in moves]
+            for reader in held - path:
+                reader.reads_in_time = True
+        elif isinstance(step, Move) and not isinstance(step, Carry):
+            fillers[step.output].append(step)
+        for tensor in step.reads():
+            readers[tensor].append(step)
 
 
 def _padded(tensor: Tensor) -> Array:

@@ -20,7 +20,7 @@ from .expressions import fuse_expressions
 from .folding import Allowance, Evaluate, fold
 from .fusion import fuse
 from .inference import infer_shapes, needed_values, require_within_limits
-from .memory import guard_overreads, place
+from .memory import guard_overreads, hold_readers, place
 from .patterns import prune, rewrite
 from .plan import Plan
 from .rewrites import REWRITES
@@ -97,6 +97,7 @@ def plan_steps(
     aliases, external = assembler.aliases, {*inputs, *outputs}
     steps = [step for step in steps if step.rows and step.columns]
     if target.fuse:
+        hold_readers(steps)
         steps = aliases.elide_moves(fuse(steps, outputs), external)
     pack_channels(steps, target.tier)
     steps = guard_overreads(steps, aliases, external)

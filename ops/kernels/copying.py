@@ -14,7 +14,18 @@ from ..signatures.movement import (
 from ..simd.loops import cover
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile, tile_returning
-from ..simd.vector import Operand, Pointer, Value, concatenate, repeat, scalar, select, when
+from ..simd.vector import (
+    Operand,
+    Pointer,
+    Value,
+    concatenate,
+    maximum,
+    minimum,
+    repeat,
+    scalar,
+    select,
+    when,
+)
 
 _REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
 
@@ -49,6 +60,19 @@ def zipped(vectors: Sequence[Value]) -> list[Value]:
     ]
 
 
+@tile_returning(INT64)
+def _displacement(args: PlanesCall) -> Any:
+    starts, axes = args.starts, args.free_axes
+    if starts is None or axes is None:
+        return scalar(0, INT64)
+
+    def add_axis(number: Value, offset: Value) -> Any:
+        axis, greatest, stride = (axes[3 * number + field] for field in range(3))
+        return offset + minimum(maximum(starts[axis].astype(INT64), 0), greatest) * stride
+
+    return repeat(args.free_count, add_axis, scalar(0, INT64))
+
+
 def _over_planes(down: int, copy_row: Callable[[Any, Pointer, Pointer], None]) -> LoopNest:
     """Call `copy_row` at the start of each tile of `down` rows."""
 
@@ -61,9 +85,9 @@ def _over_planes(down: int, copy_row: Callable[[Any, Pointer, Pointer], None]) -
         cover(stop - first, down, row)
 
     def nest(args: PlanesCall) -> None:
-        tiles = args.height // args.tile_height
+        tiles, displacement = args.height // args.tile_height, _displacement(args)
         for plane in range(args.first_row // tiles, (args.stop_row - 1) // tiles + 1):
-            rest, source, target = plane, 0, 0
+            rest, source, target = plane, 0, displacement
             for at in range(0, 3 * args.outer_count, 3):
                 size, source_stride, target_stride = (
                     args.outer[at],

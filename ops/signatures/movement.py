@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.linkage import ABSENT, Address, Call, Integer, MaybeAddress
+from ..core.linkage import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
 
 MOST_INTERLEAVED = 8
 
@@ -29,6 +29,10 @@ class PlanesCall(Call):
     width: Integer
     source_step: Integer
     target_step: Integer
+    # Indices that move the target along, once they are clamped.
+    starts: MaybeAddress = ABSENT
+    free_axes: MaybeAddress = ABSENT  # for each: its place in `starts`, the greatest, its stride
+    free_count: MaybeInteger = ABSENT
 
 
 class CopyRunsCall(PlanesCall, builder="copying.copy_runs"):

@@ -144,6 +144,7 @@ _FAMILIES = {
     "pad": (ALL, (5, 7), _node("PAD", [[1, 2], [3, 1]])),
     "mirror_pad": (ALL, (5, 7), _node("MIRROR_PAD", [[1, 2], [3, 1]], options="MirrorPad")),
     "gather": (ALL, IMAGE, _node("GATHER", [6, 0, 3], options="Gather", axis=2)),
+    "update_slice": (ALL, IMAGE, _node("DYNAMIC_UPDATE_SLICE", (1, 2, 3, 3), [0, 9, 9, 0])),
     "gather_nd": (ALL, (5, 7, 3), _node("GATHER_ND", [[4, 6], [0, 0]])),
     "depth_to_space": (
         ALL,

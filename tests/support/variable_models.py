@@ -211,6 +211,7 @@ _FAMILIES = {
     "pad": (ALL, ["h w"], node("PAD", [[1, 2], [3, 1]])),
     "mirror_pad": (FLOAT, ["h+2 w+3"], node("MIRROR_PAD", [[1, 2], [3, 1]], options="MirrorPad")),
     "gather": (ALL, ["n 7 w"], node("GATHER", [6, 0, 3], options="Gather", axis=1)),
+    "update_slice": (ALL, ["n h+w 5", "n h 3"], node("DYNAMIC_UPDATE_SLICE", [1, 7, 1])),
     "depth_to_space": (
         FLOAT,
         ["n h w 12"],
