@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,30 +56,54 @@ class Runtime:
         delegate: Delegate | None = None,
         threads: int = 1,
         kernels: str = XNNPACK,
-        **settings: object,
+        keeps_tensors: bool = False,
     ) -> Interpreter:
         """An allocated interpreter. `kernels` run the nodes that the delegate does not."""
+        content = self.read(model, verifies=self != LITERT)
+        with self._naming(model):
+            return self.open(content, delegate, threads, kernels, keeps_tensors)
+
+    def read(self, model: Path, verifies: bool = True) -> bytes:
         content = model.read_bytes()
         if content[4:8] != b"TFL3":
             raise ValueError(f"{model} is not a TensorFlow Lite model.")
-        try:
-            if self != LITERT and LITERT.is_installed:
+        if verifies and LITERT.is_installed:
+            with self._naming(model):
                 # Only LiteRT verifies a model: tflite-runtime crashes on a truncated one.
                 LITERT._module.Interpreter(model_content=content)
-            interpreter = self._module.Interpreter(
-                model_content=content,
-                num_threads=threads,
-                experimental_delegates=[delegate] if delegate else None,
-                experimental_op_resolver_type=self._module.OpResolverType[kernels],
-                **settings,
-            )
-            interpreter.allocate_tensors()
+        return content
+
+    @contextlib.contextmanager
+    def _naming(self, model: Path) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
             raise ValueError(
                 f"{model} is truncated, damaged or too new for {self}: {error}"
             ) from None
         except RuntimeError as error:
             raise RuntimeError(f"{model} cannot be prepared: {error}") from None
+
+    def open(
+        self,
+        content: bytes,
+        delegate: Delegate | None,
+        threads: int,
+        kernels: str,
+        keeps_tensors: bool = False,
+    ) -> Interpreter:
+        """`load`, for a model that is known to be sound."""
+        with warnings.catch_warnings():
+            if keeps_tensors:
+                warnings.simplefilter("ignore")  # that this takes memory
+            interpreter = self._module.Interpreter(
+                model_content=content,
+                num_threads=threads,
+                experimental_delegates=[delegate] if delegate else None,
+                experimental_op_resolver_type=self._module.OpResolverType[kernels],
+                experimental_preserve_all_tensors=keeps_tensors,
+            )
+        interpreter.allocate_tensors()
         return interpreter
 
 

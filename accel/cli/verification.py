@@ -6,10 +6,8 @@ reference and the search through the layers both run in LiteRT.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -18,19 +16,16 @@ from .. import Delegate
 from ..ops.core.model import Array
 from . import flags
 from .inputs import Normalization, noise, read_inputs
+from .isolation import Isolation, Result
 from .output import counted, say, shape_text
-from .runtime import REFERENCE, Interpreter, Runtime, find_runtime, infer
+from .runtime import BUILTIN, REFERENCE, Interpreter, Runtime, find_runtime, infer
 
 _FLOAT_TOLERANCE = 1e-4
 _PEER_FACTOR = 3  # an ill-conditioned model moves XNNPACK's results too
+# For the outputs of a hybrid model, where one input that rounds the other way moves them all.
+# Chance alone makes the distance of correct kernels vary threefold from one input to the next.
+_HYBRID_TOLERANCE, _HYBRID_PEER_FACTOR = 1e-2, 4
 _NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess")
-
-
-class Difference(NamedTuple):
-    node: dict[str, Any]
-    tensor: int
-    got: Array
-    want: Array
 
 
 @click.command()
@@ -59,19 +54,25 @@ def verify(
     layer that has one, and exits with status 1.
     """
     litert = find_runtime("litert")
-    ours = runtime.load(model, Delegate(options), threads, REFERENCE)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that keeping every tensor takes memory
-        keep = {"kernels": REFERENCE, "experimental_preserve_all_tensors": True}
-        reference = litert.load(model, None, 1, **keep)  # type: ignore[arg-type]
-        layered = litert.load(model, Delegate(options), threads, **keep)  # type: ignore[arg-type]
+    from .model_file import ModelFile  # it imports LiteRT, which other commands can do without
+
+    file = ModelFile(litert.read(model))
+    kernels = BUILTIN if file.has_blockwise_weights else REFERENCE  # which cannot run those
+    ours = runtime.load(model, Delegate(options), threads, kernels)
+    reference = litert.load(model, None, 1, kernels, keeps_tensors=True)
+    cases = (
+        [read_inputs(inputs, ours, Normalization())] if inputs else [noise(ours, 0), noise(ours, 1)]
+    )
+    if file.is_hybrid():
+        isolation = Isolation(file, kernels, lambda: Delegate(options), threads)
+        tolerance = _FLOAT_TOLERANCE if tolerance is None else tolerance
+        return _verify_hybrid(isolation, ours, reference, litert.load(model), cases, tolerance)
+
+    layered = litert.load(model, Delegate(options), threads, kernels, keeps_tensors=True)
     rounded = _rounded_tensors(reference)
     peer = litert.load(model) if rounded and tolerance is None else None
     tolerance = _FLOAT_TOLERANCE if tolerance is None else tolerance
     indices = [detail["index"] for detail in reference.get_output_details()]
-    cases = (
-        [read_inputs(inputs, ours, Normalization())] if inputs else [noise(ours, 0), noise(ours, 1)]
-    )
 
     worst, is_inherited = 0.0, False
     for case in cases:
@@ -81,24 +82,23 @@ def verify(
             allowed = max(tolerance, _PEER_FACTOR * error(c, b)) if index in rounded else 0
             worst = max(worst, error(a, b))
             if error(a, b) > allowed:
-                wrong.append(Difference(_producer(reference, index), index, a, b))
+                wrong.append(_result(reference, index, a, b))
         infer(layered, case)
         # Rounding that leaves the outputs within bounds is no fault.
         layers = _differing_layers(layered, reference, rounded, tolerance if wrong else np.inf)
         first = next(layers, None)
         if wrong and not first:
             # Its in-place kernels can overwrite a tensor that is still needed, unless all are kept.
-            plain = dict(zip(indices, infer(runtime.load(model, None, 1, REFERENCE), case)))
+            plain = dict(zip(indices, infer(runtime.load(model, None, 1, kernels), case)))
             if all(
                 error(each.got, plain[each.tensor]) <= tolerance * (each.tensor in rounded)
                 for each in wrong
             ):
                 wrong, is_inherited = [], True
         if first or wrong:
-            _explain(first or wrong[0], reference)
+            _explain(first or wrong[0])
             if not first:
-                say(f"Run one by one in {litert}, the layers agree. So the cause is")
-                say("fusion (try -o disable-fusion=1), or a node that the runtime keeps.")
+                _blame_fusion()
             return 1
     if is_inherited:
         say(f"OK: the delegated layers agree with the reference's. Those that {runtime} keeps")
@@ -107,6 +107,60 @@ def verify(
     verdict = f"within {worst:.1e} of" if worst else "identical to"
     say(f"OK: on {counted(len(cases), 'input')}, the outputs are {verdict} the reference's.")
     return 0
+
+
+def _verify_hybrid(
+    isolation: Isolation,
+    ours: Interpreter,
+    reference: Interpreter,
+    peer: Interpreter,
+    cases: list[list[Array]],
+    tolerance: float,
+) -> int:
+    """Nodes are held to the tolerance one by one, and the outputs only to a loose bound."""
+    rounded = _rounded_tensors(reference)
+    indices = [detail["index"] for detail in reference.get_output_details()]
+    worst = distance = peer_distance = 0.0
+    for case in cases:
+        for result in isolation.results(case):
+            rounds = result.node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
+            worst = max(worst, own := error(result.got, result.want))
+            if own > tolerance * (rounds and result.want.dtype.kind == "f"):
+                _explain(result)
+                return 1
+        want, got = infer(reference, case), infer(ours, case)
+        for index, a, b in zip(indices, got, want):
+            if index not in rounded and error(a, b):
+                _explain(_result(reference, index, a, b))
+                _blame_fusion()
+                return 1
+        distance = max(distance, _distance(got, want))
+        peer_distance = max(peer_distance, _distance(infer(peer, case), want))
+
+    summary = (
+        f"the outputs are {distance:.1e} from the reference's (XNNPACK's: {peer_distance:.1e})."
+    )
+    peer_bound = _HYBRID_PEER_FACTOR * peer_distance if np.isfinite(peer_distance) else 0
+    if distance > max(tolerance, _HYBRID_TOLERANCE, peer_bound):
+        say(f"DIFFERENT: {summary}", "bold")
+        _blame_fusion()
+        return 1
+    verdict = f"within {worst:.1e} of" if worst else "identical to"
+    say(f"OK: on {counted(len(cases), 'input')}, each node on its own is {verdict} the reference.")
+    say("The model rounds to 8 bits as it runs, which magnifies small differences:")
+    say(summary)
+    return 0
+
+
+def _distance(got: list[Array], want: list[Array]) -> float:
+    """The norm of the differences, as a share of the norm of the values."""
+    if [each.shape for each in got] != [each.shape for each in want]:
+        return np.inf
+    a, b = (np.concatenate([x.ravel() for x in side]).astype(float) for side in (got, want))
+    differs = _differs(a, b)
+    gap = np.linalg.norm(a[differs] - b[differs])
+    scale = max(float(np.linalg.norm(b[np.isfinite(b)])), 1e-30)
+    return float(gap / scale) if np.isfinite(gap) else np.inf
 
 
 def error(got: Array, want: Array) -> float:
@@ -138,13 +192,15 @@ def _rounded_tensors(reference: Interpreter) -> set[int]:
     return rounded
 
 
-def _producer(reference: Interpreter, tensor: int) -> dict[str, Any]:
-    return next(node for node in reference._get_ops_details() if tensor in node["outputs"])
+def _result(reference: Interpreter, tensor: int, got: Array, want: Array) -> Result:
+    node = next(node for node in reference._get_ops_details() if tensor in node["outputs"])
+    name = next(t["name"] for t in reference.get_tensor_details() if t["index"] == tensor)
+    return Result(node, tensor, name, got, want)
 
 
 def _differing_layers(
     layered: Interpreter, reference: Interpreter, rounded: set[int], tolerance: float
-) -> Iterator[Difference]:
+) -> Iterator[Result]:
     for node in reference._get_ops_details():
         for tensor in node["outputs"]:
             try:
@@ -152,13 +208,20 @@ def _differing_layers(
             except ValueError:  # it is empty, or holds a resource and no values
                 continue
             if error(got, want) > (tolerance if tensor in rounded else 0):
-                yield Difference(node, tensor, got, want)
+                yield _result(reference, tensor, got, want)
 
 
-def _explain(difference: Difference, reference: Interpreter) -> None:
-    node, tensor, got, want = difference
-    name = next(t["name"] for t in reference.get_tensor_details() if t["index"] == tensor)
-    say(f"DIFFERENT, first at node {node['index']} ({node['op_name']}), tensor {name!r}:", "bold")
+def _blame_fusion() -> None:
+    say(f"Run one by one in {find_runtime('litert')}, the layers agree. So the cause is")
+    say("fusion (try -o disable-fusion=1), or a node that the runtime keeps.")
+
+
+def _explain(result: Result) -> None:
+    node, _, name, got, want, subgraph = result
+    place = f"node {node['index']} ({node['op_name']})" + f" of subgraph {subgraph}" * bool(
+        subgraph
+    )
+    say(f"DIFFERENT, first at {place}, tensor {name!r}:", "bold")
     if got.shape != want.shape:
         say(f"its shape is {shape_text(got.shape)} and should be {shape_text(want.shape)}.")
         return

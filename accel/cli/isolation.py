@@ -1,0 +1,97 @@
+"""Run each node on the reference's own inputs, so that no node inherits another's rounding."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .. import Delegate
+from ..ops.core.model import Array
+from .runtime import LITERT, Interpreter, feed, infer
+
+if TYPE_CHECKING:
+    from .model_file import ModelFile
+
+_TURNS = 2  # of a loop: in the first its state is often zero, which would hide a fault
+
+
+class Result(NamedTuple):
+    """One output of a node, from the delegate and from the reference."""
+
+    node: dict[str, Any]
+    tensor: int
+    name: str
+    got: Array
+    want: Array
+    subgraph: int = 0
+
+
+@dataclass
+class Isolation:
+    file: ModelFile
+    kernels: str
+    delegate: Callable[[], Delegate]
+    threads: int
+
+    def results(self, inputs: list[Array], number: int = 0) -> Iterator[Result]:
+        """In the order of the nodes. One that calls hybrid nodes gives their results instead."""
+        whole = self._reference(number, keeps_tensors=True)
+        _run(whole, inputs)
+        nodes, calls = whole._get_ops_details(), self.file.hybrid_calls(number)
+        values = _readable(whole, self.file.activations(number))
+        judged = list(
+            _readable(whole, (t for n in nodes if n["index"] not in calls for t in n["outputs"]))
+        )
+        content = self.file.cut_apart(number, values, judged)
+        ours = LITERT.open(content, self.delegate(), self.threads, self.kernels)
+        theirs = LITERT.open(content, None, 1, self.kernels)
+        for interpreter in (ours, theirs):
+            _run(interpreter, [*inputs, *values.values()])
+        got, want = _readable(ours, judged), _readable(theirs, judged)
+        names = {tensor["index"]: tensor["name"] for tensor in whole.get_tensor_details()}
+        for node in nodes:
+            if node["index"] in calls:
+                for callee, given in self._calls(whole, node, calls[node["index"]]):
+                    yield from self.results(given, callee)
+            for at in filter(want.__contains__, node["outputs"]):
+                yield Result(node, at, names[at], got.get(at, np.empty(0)), want[at], number)
+
+    def _reference(self, number: int, keeps_tensors: bool = False) -> Interpreter:
+        return LITERT.open(self.file.starting_at(number), None, 1, self.kernels, keeps_tensors)
+
+    def _calls(
+        self, whole: Interpreter, node: dict[str, Any], callees: list[int]
+    ) -> list[tuple[int, list[Array]]]:
+        """Subgraphs that the node runs, and on what. There are none if they cannot run without
+        their caller, as when they use its variables."""
+        calls: list[tuple[int, list[Array]]] = []
+        with contextlib.suppress(ValueError, RuntimeError):
+            inputs = [whole.get_tensor(index) for index in node["inputs"]]
+            if node["op_name"] == "WHILE":
+                condition, body = map(self._reference, callees)
+                while len(calls) < _TURNS and infer(condition, inputs)[0].all():
+                    following = infer(body, inputs)
+                    calls.append((callees[1], inputs))
+                    inputs = following
+            else:
+                callee = callees[node["op_name"] == "IF" and not inputs.pop(0).all()]
+                infer(self._reference(callee), inputs)
+                calls.append((callee, inputs))
+        return calls
+
+
+def _run(interpreter: Interpreter, inputs: list[Array]) -> None:
+    feed(interpreter, inputs)
+    interpreter.invoke()
+
+
+def _readable(interpreter: Interpreter, indices: Iterable[int]) -> dict[int, Array]:
+    values = {}
+    for index in indices:
+        with contextlib.suppress(ValueError):  # it is empty, or holds a resource and no values
+            values[int(index)] = interpreter.get_tensor(index)
+    return values

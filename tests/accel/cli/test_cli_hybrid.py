@@ -1,0 +1,93 @@
+"""`verify` on models that round their floats to 8 bits as they run."""
+
+import numpy as np
+import pytest
+from command_line import assert_plain, call, save
+from models import Model
+
+from tflite_accel.cli.model_file import ModelFile
+from tflite_accel.ops.core.registry import operators
+from tflite_accel.ops.steps.mapping import Formula
+
+pytestmark = pytest.mark.native
+SHAPE = (16, 64)
+
+
+def hybrid_layers(graph, value, count):
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        weights = graph.constant(rng.integers(-127, 128, (64, 64)), "int8", 0.004)
+        operands = [value, weights, None]
+        value = graph.add("FULLY_CONNECTED", operands, graph.like(value), "FullyConnected", 3)
+        value = graph.add("TANH", [value], graph.like(value))
+    return value
+
+
+def deep_model():
+    model = Model()
+    value = hybrid_layers(model, model.input(SHAPE, "float32"), 12)
+    return model.build(model.add("ABS", [value], model.like(value)))
+
+
+def loop_model():
+    model = Model()
+    condition, body = model.subgraph(), model.subgraph()
+    counter, _ = condition.input([1], "int32"), condition.input(SHAPE, "float32")
+    limit = condition.constant([5], "int32")
+    condition.output(condition.add("LESS", [counter, limit], condition.tensor([1], "bool")))
+    counter, state = body.input([1], "int32"), body.input(SHAPE, "float32")
+    body.output(body.add("ADD", [counter, body.constant([1], "int32")], body.like(counter), "Add"))
+    body.output(body.add("ABS", [hybrid_layers(body, state, 1)], body.like(state)))
+    start = [model.constant([0], "int32"), model.input(SHAPE, "float32")]
+    results = [model.like(tensor) for tensor in start]
+    model.add("WHILE", start, results, "While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    return model.build(results[1])
+
+
+def plant_fault(monkeypatch, slope, plans=None):
+    """ABS gets another slope below zero, in its first `plans` or in all."""
+    operator, lowered = operators()["ABS"], []
+    formula, lower = operator.formula, operator.lower
+
+    def count(node, target):
+        steps = lower(node, target)
+        lowered.append(node)
+        return steps
+
+    def wrong(node):
+        is_over = plans is not None and len(lowered) >= plans
+        return formula(node) if is_over else Formula("leaky_relu", {"alpha": slope})
+
+    monkeypatch.setattr(operator, "lower", count)
+    monkeypatch.setattr(operator, "formula", wrong)
+
+
+@pytest.mark.parametrize("build", [deep_model, loop_model])
+def test_correct_kernels_pass(build, tmp_path, capsys):
+    result = call(capsys, "verify", save(tmp_path, build()))
+    assert_plain(result)
+    assert "each node on its own" in result.out and "XNNPACK's: " in result.out
+
+
+@pytest.mark.parametrize(
+    ("build", "place"), [(deep_model, "node 24 (ABS),"), (loop_model, "node 3 (ABS) of subgraph 2")]
+)
+def test_a_fault_that_rounding_would_hide(build, place, tmp_path, capsys, monkeypatch):
+    plant_fault(monkeypatch, -1.001)
+    result = call(capsys, "verify", save(tmp_path, build()))
+    assert result.status == 1 and place in result.out
+
+
+def test_a_gross_fault_of_the_whole_model(tmp_path, capsys, monkeypatch):
+    plant_fault(monkeypatch, 0.0, plans=1)  # the whole model is planned first
+    result = call(capsys, "verify", save(tmp_path, deep_model()))
+    assert_plain(result, status=1)
+    assert "layers agree" in result.out
+
+
+def test_weights_after_the_flatbuffer_are_kept():
+    model = Model()
+    weights = model.constant(np.arange(4), "float32")
+    buffer = model.model.buffers[-1]
+    stored, buffer.data, buffer.offset, buffer.size = buffer.data.tobytes(), None, 4096, 16
+    assert stored in ModelFile(model.build(weights).ljust(4096, b"\0") + stored).starting_at(0)
