@@ -11,6 +11,7 @@ from ..ops.core.model import Node, Tensor, placeholder
 from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator, operators
 from ..ops.core.sizes import Shape, product, remembered
+from . import sharing
 from .folding import Allowance, Evaluate, fold, fold_shared
 from .inference import beyond_limits, has_kernels, infer_shapes, value_inputs
 from .narrowing import keep_narrow, staying_narrow
@@ -50,6 +51,7 @@ def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], dict[Tensor, Tensor]]
 def select(
     nodes: list[Node],
     outputs: Callable[[], set[int]],
+    preview: sharing.Preview,
     evaluate: Evaluate,
     allowance: Allowance,
     in_loop: bool = False,
@@ -68,6 +70,8 @@ def select(
         except Unsupported as reason:
             reasons[node.index] = str(reason)
             trial.note_declined(node)
+    shared = sharing.better_in_runtime(nodes, reasons, outputs, preview)
+    reasons |= dict.fromkeys(shared, sharing.REASON)
 
     # The runtime's kernels, and XNNPACK's, can do more with a constant that they fold themselves.
     read_by_runtime: set[Tensor] = set()

@@ -60,7 +60,12 @@ class Claims:
             whole = preview_partitions(context, [node.index for node in nodes])
             return {index for _, indices in whole for index in indices}
 
-        selection = self._select(nodes, subgraph_outputs, model, target, in_loop)
+        run = functools.partial(evaluate, target=target)
+        preview = functools.partial(preview_partitions, context)
+        choose = functools.partial(
+            select, nodes, subgraph_outputs, preview, run, model.allowance, in_loop
+        )
+        selection = self._if_runnable(nodes, choose, target)
         number, sources = next(self._numbers), source_nodes(nodes)
         declined = [DeclinedNode(number, sources[n.index], why) for n, why in selection.declined]
         claimed = f"{len(selection.accepted)} of {len(nodes)} nodes"
@@ -108,17 +113,11 @@ class Claims:
             threads = host.usable_cores()
         return min(threads, MAX_THREADS)
 
-    def _select(
-        self,
-        nodes: list[Node],
-        outputs: Callable[[], set[int]],
-        model: LoadedModel,
-        target: Target,
-        in_loop: bool,
+    def _if_runnable(
+        self, nodes: list[Node], choose: Callable[[], Selection], target: Target
     ) -> Selection:
-        run = functools.partial(evaluate, target=target)
         try:
-            selection = select(nodes, outputs, run, model.allowance, in_loop)
+            selection = choose()
             if selection.accepted:  # see that kernels compile and load, while we can still decline
                 require_executable_memory()
                 node_entries(target.tier)

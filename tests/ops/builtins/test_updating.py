@@ -117,6 +117,43 @@ def test_copies(name):
     assert [step.kind for step in partition.steps].count("copy") == copies
 
 
+def foreign(model, source):
+    return model.node("ADD_N", source, source)
+
+
+def from_an_earlier_partition(model, x):
+    entry = foreign(model, model.node("ABS", model.input(ENTRY, "float32")))
+    return [model.node("ABS", model.update(model.node("NEG", x), entry))]
+
+
+# By name: what the runtime keeps beside ADD_N, and the outputs given the model and its input.
+CROSSINGS = {
+    "private": ([NAME], lambda m, x: [m.node("ABS", m.update(foreign(m, x)))]),
+    "chain": (
+        ["RESHAPE", NAME, NAME],
+        lambda m, x: [m.node("ABS", m.update(m.update(m.reshaped(foreign(m, x)))))],
+    ),
+    "earlier partition": ([NAME], from_an_earlier_partition),
+    "to an output": ([], lambda m, x: [m.reshaped(m.update(m.update(foreign(m, x))))]),
+    "second reader": ([], lambda m, x: [m.node("ADD", m.update(y := foreign(m, x)), y)]),
+    "to the runtime": ([], lambda m, x: [foreign(m, m.update(m.node("NEG", x)))]),
+}
+
+
+@pytest.mark.parametrize("name", CROSSINGS)
+def test_the_runtime_keeps_what_only_it_can_do_in_place(name):
+    kept, outputs = CROSSINGS[name]
+    model, delegate = Cache(), Delegate()
+    built = model.build(*outputs(model, model.given))
+    check(built, declined=["ADD_N", *kept], **HOST)
+    ours = accelerated(built, delegate=delegate, **HOST)
+    ours.allocate_tensors()
+    report = delegate.report()
+    assert [item.node.name for item in report.declined if "in place" in item.reason] == kept
+    copies = [step for part in report.partitions for step in part.steps if step.kind == "copy"]
+    assert len(copies) == (name in ("to an output", "second reader"))
+
+
 def test_bands_do_not_put_off_a_reader(rng, monkeypatch):
     monkeypatch.setattr(bands, "_may_gain", lambda *_: True)
     monkeypatch.setattr(bands.Chain, "saving", lambda *_: 1)
