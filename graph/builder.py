@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..ops.core.elements import DType
@@ -50,46 +51,57 @@ def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], dict[Tensor, Tensor]]
 
 def select(
     nodes: list[Node],
+    bodies: Mapping[int, list[Node] | str],
     outputs: Callable[[], set[int]],
     preview: sharing.Preview,
     evaluate: Evaluate,
     allowance: Allowance,
     in_loop: bool = False,
 ) -> Selection:
-    """Accept or decline each node of a subgraph, and give folded constants their values."""
+    """Accept or decline each node of a subgraph, and give folded constants their values.
+
+    `bodies` has the nodes that take each composite's place, all or none, or else why it has none.
+    """
     if culprit := _first_overwriter(nodes):
         # The runtime would reorder such a graph to partition it, or crash on its cycle.
         reason = f"{culprit} writes a tensor that was already read or written"
         return Selection(declined=[(node, reason) for node in nodes])
-    copied, _ = copy_nodes(nodes)
-    allowance.credit(tensor for node in nodes for tensor in node.inputs)
-    trial, reasons = _Trial(evaluate, allowance, in_loop, staying_narrow(copied, outputs)), {}
-    for node in copied:
-        try:
-            trial.accept(node)
-        except Unsupported as reason:
-            reasons[node.index] = str(reason)
-            trial.note_declined(node)
+    reasons = {index: body for index, body in bodies.items() if isinstance(body, str)}
+    inlined = {index: body for index, body in bodies.items() if not isinstance(body, str)}
+    parts = [part for node in nodes for part in inlined.get(node.index, [node])]
+    copied, copies = copy_nodes(parts)
+    groups = [list(group) for _, group in itertools.groupby(copied, lambda part: part.index)]
+    allowance.credit(tensor for part in parts for tensor in part.inputs)
+    trial = _Trial(evaluate, allowance, in_loop, staying_narrow(copied, outputs))
+    for node, group in zip(nodes, groups):
+        for part in group if node.index not in reasons else ():
+            try:
+                trial.accept(part)
+            except Unsupported as reason:
+                place = f"its decomposition has {part.name}: " if node.index in inlined else ""
+                reasons[node.index] = f"{place}{reason}"
+                break
+        for part in group if node.index in reasons else ():
+            trial.note_declined(part)
     shared = sharing.better_in_runtime(nodes, reasons, outputs, preview)
     reasons |= dict.fromkeys(shared, sharing.REASON)
 
     # The runtime's kernels, and XNNPACK's, can do more with a constant that they fold themselves.
     read_by_runtime: set[Tensor] = set()
-    for node in reversed(copied):
+    for node in reversed(nodes):
         wanted = read_by_runtime.intersection(node.outputs)
-        if wanted and node.index not in reasons and any(t.data is not None for t in wanted):
+        if wanted and node.index not in reasons and any(copies[t].data is not None for t in wanted):
             reasons[node.index] = "it computes a constant for a node that the runtime runs"
         if node.index in reasons:
             read_by_runtime.update(node.inputs)
 
-    selection = Selection()
-    for node, tried in zip(nodes, copied):
-        if node.index in reasons:
-            selection.declined.append((node, reasons[node.index]))
+    selection = Selection(declined=[(n, reasons[n.index]) for n in nodes if n.index in reasons])
+    for part, tried in zip(parts, copied):
+        if part.index in reasons:
             continue
-        selection.accepted.append(node)
+        selection.accepted.append(part)
         if tried.output.data is not None and tried.output not in trial.from_shapes:
-            for tensor, folded in zip(node.outputs, tried.outputs):
+            for tensor, folded in zip(part.outputs, tried.outputs):
                 tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
                 tensor.quantized = folded.quantized
     return selection
@@ -122,6 +134,7 @@ class _Trial:
     ) -> None:
         self.evaluate, self.allowance, self.in_loop = evaluate, allowance, in_loop
         self.narrow = narrow
+        self.accepted: set[Tensor] = set()  # the outputs of the nodes that were
         self.from_data: set[Tensor] = set()  # computed by our kernels while the model runs
         self.from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
         self.changing: set[Tensor] = set()  # whose shapes follow the data of a loop's turn
@@ -151,6 +164,7 @@ class _Trial:
         except Unsupported:
             if not (resizable and has_kernels(node, operator)):
                 raise
+        self.accepted.update(node.outputs)
         for tensor in node.outputs:
             tensor.resizable = resizable
             if tensor.data is None:
@@ -168,6 +182,10 @@ class _Trial:
 
     def note_declined(self, node: Node) -> None:
         """The model marks a dimension as unknown. Integers that arrive at run time may set it."""
+        for tensor in self.accepted.intersection(node.outputs):  # a part of a declined composite
+            tensor.data = tensor.memo = tensor.quantized = None
+            self.from_data.discard(tensor)
+            self.from_shapes.discard(tensor)
         if self.in_loop and any(
             t in self.changing or (t.data is None and t.dtype in INDEX_TYPES) for t in node.inputs
         ):

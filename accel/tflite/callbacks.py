@@ -108,7 +108,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
         del _claiming[address]
     # `init` has no status to fail with, so a failure shows only as nodes that are missing.
     made = [partition for ref in subgraph.partitions if (partition := ref())]
-    if status != abi.OK or sum(len(partition.nodes) for partition in made) != len(subgraph.nodes):
+    if status != abi.OK or sum(len(each.sources) for each in made) != len(subgraph.nodes):
         raise RuntimeError("the delegate's partitions could not be made")
     for number, partition in enumerate(made):
         log.info("partition %d: %s", number, partition)

@@ -22,9 +22,17 @@ from ..report import DeclinedNode, Report
 from ..runtime.linker import evaluate, node_entries
 from ..runtime.workspace import Workspace
 from . import abi
+from .composites import Decompositions
 from .describe import source_nodes
 from .partition import Partition, Subgraph
-from .reader import LoadedModel, model_of, preview_partitions, read_nodes, subgraph_contexts
+from .reader import (
+    LoadedModel,
+    model_of,
+    preview_partitions,
+    read_nodes,
+    subgraph_contexts,
+    tensor_reader,
+)
 
 # The runtime never says when a subgraph without a partition dies, so the latest few are kept.
 _KEPT_UNCLAIMED = 16
@@ -51,7 +59,8 @@ class Claims:
             **host.cache_sizes(),
         )
         model = self._loaded_model(context)
-        nodes = read_nodes(context, model)
+        nodes = read_nodes(context, tensor_reader(context, model))
+        composites = Decompositions(context, model, nodes)
         in_loop = self._note_loops(context, nodes)
 
         @functools.cache
@@ -63,16 +72,25 @@ class Claims:
         run = functools.partial(evaluate, target=target)
         preview = functools.partial(preview_partitions, context)
         choose = functools.partial(
-            select, nodes, subgraph_outputs, preview, run, model.allowance, in_loop
+            select,
+            nodes,
+            composites.bodies,
+            subgraph_outputs,
+            preview,
+            run,
+            model.allowance,
+            in_loop,
         )
         selection = self._if_runnable(nodes, choose, target)
         number, sources = next(self._numbers), source_nodes(nodes)
         declined = [DeclinedNode(number, sources[n.index], why) for n, why in selection.declined]
-        claimed = f"{len(selection.accepted)} of {len(nodes)} nodes"
+        groups = itertools.groupby(selection.accepted, lambda node: node.index)
+        accepted = {index: list(parts) for index, parts in groups}
+        claimed = f"{len(accepted)} of {len(nodes)} nodes"
         log.info("tier %s, threads %d: claimed %s", options.tier.name, threads, claimed)
         for item in declined:
             log.info("declined %s", item)
-        if declined and not options.fallback:
+        if declined and not (options.fallback or ctypes.addressof(context) in self._inlined()):
             raise Unsupported(
                 "disable-tflite-runtime-fallback is set, but these nodes were declined:\n"
                 + "\n".join(f"  {item}" for item in declined)
@@ -82,10 +100,11 @@ class Claims:
         subgraph = Subgraph(
             number,
             model if selection.accepted else LoadedModel(None),
-            {node.index: node for node in selection.accepted},
+            accepted,
             sources,
             declined,
             outputs,
+            {address for index in accepted for address in composites.contexts.get(index, ())},
             target,
             Workspace(target),
             timed=options.profiling,
@@ -101,8 +120,7 @@ class Claims:
         """As when an interpreter lists the delegate twice."""
         reference = self._subgraphs.get(ctypes.addressof(context))
         subgraph = reference() if reference else None
-        partitions = [ref() for ref in subgraph.partitions] if subgraph else []
-        claimed = any(partition and not partition.is_freed for partition in partitions)
+        claimed = bool(subgraph and subgraph.held_partitions())
         if claimed:
             self._loop_bodies.discard(ctypes.addressof(context))
         return claimed
@@ -131,23 +149,36 @@ class Claims:
     def _loaded_model(self, context: abi.Context) -> LoadedModel:
         """Addresses are reused, so only a partition that the runtime holds can vouch for one."""
         address = model_of(context)
-        models = (each.subgraph.model for each in self.partitions() if not each.is_freed)
+        models = (each.model for each in self._live().values() if each.held_partitions())
         return next((m for m in models if address and m.address == address), LoadedModel(address))
 
     def _note_loops(self, context: abi.Context, nodes: list[Node]) -> bool:
         """Whether the subgraph runs inside a loop. Its caller came earlier."""
         in_loop = ctypes.addressof(context) in self._loop_bodies
         self._loop_bodies.discard(ctypes.addressof(context))
-        callers = [
-            node for node in nodes if node.name == "WHILE" or (in_loop and node.name == "IF")
-        ]
+        names = ("WHILE", "IF", "STABLEHLO_COMPOSITE") if in_loop else ("WHILE",)
+        callers = [node for node in nodes if node.name in names]
         called = [number for node in callers for number in node.options.subgraphs]
         self._loop_bodies.update(subgraph_contexts(context, called))
         return in_loop
 
+    def _live(self) -> dict[int, Subgraph]:
+        return {at: subgraph for at, ref in self._subgraphs.copy().items() if (subgraph := ref())}
+
+    def _inlined(self) -> set[int]:
+        callers = (each for each in self._live().values() if each.held_partitions())
+        return {address for caller in callers for address in caller.inlined}
+
     def subgraphs(self) -> list[Subgraph]:
-        live = [subgraph for ref in self._subgraphs.copy().values() if (subgraph := ref())]
-        return sorted(live, key=lambda subgraph: subgraph.number)
+        """We claim an inlined decomposition too, since it may have other callers. It counts only
+        once one of them has run it."""
+        inlined = self._inlined()
+        shown = [
+            subgraph
+            for address, subgraph in self._live().items()
+            if address not in inlined or any(each.has_run for each in subgraph.held_partitions())
+        ]
+        return sorted(shown, key=lambda subgraph: subgraph.number)
 
     def partitions(self) -> list[Partition]:
         references = [ref for subgraph in self.subgraphs() for ref in subgraph.partitions]

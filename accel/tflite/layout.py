@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..ops.core.elements import element_type
 from ..ops.core.errors import Unsupported
@@ -15,8 +16,11 @@ _SAMPLED_TENSORS = 64
 _SAMPLED_RANK = 32
 _LARGEST_ENUM = 63
 
+Read = Callable[[int | None, int], bytes]
 
-def require_known_layout(context: abi.Context) -> None:
+
+@contextlib.contextmanager
+def safe_reader() -> Iterator[Read]:
     source, sink = os.pipe()
 
     def read(address: int | None, nbytes: int) -> bytes:
@@ -27,17 +31,22 @@ def require_known_layout(context: abi.Context) -> None:
         return content
 
     try:
-        first = ctypes.cast(context.tensors, ctypes.c_void_p).value or 0
-        _require(context.tensors_size < 2**31, "the number of tensors is absurd")
-        for index in range(min(context.tensors_size, _SAMPLED_TENSORS)):
-            content = read(first + index * abi.TENSOR_SIZE, ctypes.sizeof(abi.Tensor))
-            _check_tensor(abi.Tensor.from_buffer_copy(content), read)
+        yield read
     finally:
         os.close(source)
         os.close(sink)
 
 
-def _check_tensor(tensor: abi.Tensor, read: Callable[[int | None, int], bytes]) -> None:
+def require_known_layout(context: abi.Context) -> None:
+    with safe_reader() as read:
+        first = ctypes.cast(context.tensors, ctypes.c_void_p).value or 0
+        _require(context.tensors_size < 2**31, "the number of tensors is absurd")
+        for index in range(min(context.tensors_size, _SAMPLED_TENSORS)):
+            content = read(first + index * abi.TENSOR_SIZE, ctypes.sizeof(abi.Tensor))
+            _check_tensor(abi.Tensor.from_buffer_copy(content), read)
+
+
+def _check_tensor(tensor: abi.Tensor, read: Read) -> None:
     enums = (tensor.type, tensor.allocation_type, tensor.quantization_type)
     _require(all(0 <= value <= _LARGEST_ENUM for value in enums), "a tensor's types are absurd")
     _require(max(tensor.data_is_stale, tensor.is_variable) <= 1, "a tensor's flags are absurd")

@@ -38,23 +38,29 @@ class Subgraph:
 
     number: int
     model: LoadedModel
-    nodes: dict[int, Node]  # the claimed ones
+    nodes: dict[int, list[Node]]  # for each claimed node: itself, or a composite's decomposition
     sources: dict[int, SourceNode]
     declined: list[DeclinedNode]
     outputs: set[int]
+    inlined: set[int]  # the contexts of those decompositions
     target: Target
     workspace: Workspace
     timed: bool
     on_plan: Callable[[], None]  # called when the last partition has a new plan
     partitions: list[weakref.ref[Partition]] = field(default_factory=list)  # the runtime owns them
 
+    def held_partitions(self) -> list[Partition]:
+        return [each for ref in self.partitions if (each := ref()) and not each.is_freed]
+
 
 class Partition:
     def __init__(self, subgraph: Subgraph, params: abi.DelegateParams) -> None:
         self.subgraph = subgraph
         self.is_freed = False
-        self.nodes = [subgraph.nodes[index] for index in abi.read_array(params.nodes)]
+        self.sources = [subgraph.sources[index] for index in abi.read_array(params.nodes)]
+        self.nodes = [node for source in self.sources for node in subgraph.nodes[source.index]]
         tensors = {t.index: t for node in self.nodes for t in (*node.inputs, *node.outputs)}
+        tensors.pop(-1, None)  # it stands for an absent input, but also for any tensor of our own
         inputs = [tensors[index] for index in abi.read_array(params.inputs) if index in tensors]
         self.inputs = [tensor for tensor in inputs if tensor.data is None]
         self.watched = needed_values(self.nodes).intersection(self.inputs)
@@ -70,7 +76,11 @@ class Partition:
         subgraph.partitions.append(weakref.ref(self))
 
     def __str__(self) -> str:
-        return f"{len(self.nodes)} nodes, from {self.nodes[0]} to {self.nodes[-1]}"
+        return f"{len(self.sources)} nodes, from {self.sources[0]} to {self.sources[-1]}"
+
+    @property
+    def has_run(self) -> bool:
+        return any(program.record["has_run"] for program in self._programs.values())
 
     @property
     def program(self) -> Program | None:
@@ -82,8 +92,7 @@ class Partition:
         steps, arena_bytes = (
             (fused_steps(program, sources), program.arena_bytes) if program else ((), 0)
         )
-        nodes = tuple(sources[node.index] for node in self.nodes)
-        return PartitionReport(self.subgraph.number, nodes, steps, arena_bytes)
+        return PartitionReport(self.subgraph.number, tuple(self.sources), steps, arena_bytes)
 
     def answer(self, context: abi.Context, need: int) -> None:
         if need == NEED_PLAN:

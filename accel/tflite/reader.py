@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,18 +60,28 @@ def model_of(context: abi.Context) -> int | None:
     return next((raw.allocation for raw in tensors if raw.allocation), None)
 
 
-def read_nodes(context: abi.Context, model: LoadedModel) -> list[Node]:
-    """The execution plan. The runtime answers only while the delegate's Prepare runs."""
+def tensor_reader(context: abi.Context, model: LoadedModel) -> Callable[[int], Tensor]:
+    return functools.cache(lambda index: _read_tensor(context, index, model))
+
+
+def read_nodes(
+    context: abi.Context, tensor_at: Callable[[int], Tensor], undelegated: bool = False
+) -> list[Node]:
+    """The execution plan, or what that was before any delegate changed it. The runtime answers
+    only while the delegate's Prepare runs."""
     handle, plan = ctypes.byref(context), abi.IntArray()
     if context.GetExecutionPlan(handle, plan) != abi.OK:
         raise RuntimeError("the runtime did not give its execution plan")
-    tensor_at = functools.cache(lambda index: _read_tensor(context, index, model))
     nodes, describe, is_recent = [], context.GetNodeAndRegistration, is_at_least_2_14(context)
     pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
-    for index in abi.read_array(plan):
+    indices = abi.read_array(plan)
+    # The nodes that a delegate replaces stay in the list, and its own come after them all.
+    for index in range(max(indices, default=-1) + 1) if undelegated else indices:
         if describe(handle, index, *pointers) != abi.OK:
             raise RuntimeError(f"the runtime did not describe node {index}")
         node, registration = pointers[0][0], pointers[1][0]
+        if undelegated and registration.builtin_code == abi.DELEGATE_OPERATOR:
+            break
         operator = _OPERATORS.get(registration.builtin_code)
         # A recent runtime obeys a field even where a converter has understated the version.
         late = operator.late_options if operator and not is_recent else ()
@@ -105,17 +116,30 @@ def is_at_least_2_14(context: abi.Context) -> bool:
     return abi.library_of(context.ReleaseSubgraphContext) == abi.library_of(context.ResizeTensor)
 
 
+@contextlib.contextmanager
+def acquired(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
+    """Another subgraph's context, which meanwhile answers as in Prepare. There is none for a bad
+    number, for this subgraph's own, or in an old runtime, whose struct is too short to say."""
+    address, other = ctypes.addressof(context), ctypes.c_void_p()
+    found = (
+        is_at_least_2_14(context)
+        and context.AcquireSubgraphContext(address, number, other) == abi.OK
+    )
+    if not (found and other.value and other.value != address):
+        yield None
+        return
+    try:
+        yield abi.Context.from_address(other.value)
+    finally:
+        context.ReleaseSubgraphContext(address, number)
+
+
 def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:
-    """The addresses of other subgraphs' contexts. An old runtime's struct is too short to say."""
-    address = ctypes.addressof(context)
+    """The addresses of other subgraphs' contexts."""
     for number in numbers:
-        if not is_at_least_2_14(context):
-            return
-        other = ctypes.c_void_p()
-        acquired = context.AcquireSubgraphContext(address, number, other) == abi.OK
-        if acquired and other.value and other.value != address:
-            context.ReleaseSubgraphContext(address, number)
-            yield other.value
+        with acquired(context, number) as other:
+            if other is not None:
+                yield ctypes.addressof(other)
 
 
 def view_data(tensor: abi.Tensor, dtype: DType, shape: tuple[int, ...]) -> Array | None:

@@ -1,0 +1,29 @@
+"""STABLEHLO_COMPOSITE. Its decomposition's nodes take its place as the model is read.
+
+All that remains is a node of this name for each output that is a mere copy of another tensor.
+"""
+
+from ..core.model import Array, Node
+from ..core.operands import MOVABLE_TYPES
+from ..core.registry import Operator, register
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.move import Move
+
+
+class Composite(Operator):
+    types = MOVABLE_TYPES
+    options = (("name_address", "u8"), ("subgraphs", "i4", (1,)))
+    notes = "Runs as its decomposition, if every node of that does"
+
+    def fold(self, node: Node) -> list[Array] | None:
+        return [node.inputs[0].known]
+
+    fold_sizes = fold
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return [Move(node.inputs[0], node.output)]
+
+
+COMPOSITE = Composite("STABLEHLO_COMPOSITE", 206, 1)
+register(COMPOSITE)
