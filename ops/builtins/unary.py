@@ -153,7 +153,7 @@ register(
     LeakyRelu("LEAKY_RELU", 98, 2, _ALL, _function("leaky_relu"), tables.leaky_relu),
     Unary("HARD_SWISH", 117, 1, _ALL, _function("hard_swish"), tables.hard_swish),
     Unary("ELU", 111, 1, _SIGNED, _function("elu", _POLYNOMIAL), tables.elu),
-    Gelu("GELU", 150, 2, _ALL, _function("gelu", 2 * _POLYNOMIAL), tables.gelu),
+    Gelu("GELU", 150, 2, _ALL, _function("gelu", _POLYNOMIAL), tables.gelu),
     Unary("LOGISTIC", 14, 3, _ALL, _function("logistic", _POLYNOMIAL), tables.logistic),
     Unary("TANH", 28, 3, _ALL, _function("tanh", _POLYNOMIAL), tables.tanh),
     Unary("EXP", 47, 2, _SIGNED, _function("exp", _POLYNOMIAL), tables.exp),

@@ -11,7 +11,7 @@ from ..signatures.elementwise import WHOLE_POWERS, FunctionCall
 from ..simd.portable import Isa
 from ..simd.vector import Value, math, maximum, minimum, repeat, scalar, select
 from . import quantized
-from .transcendental import erfc, exp, exp_of_negative, natural_log, tanh
+from .transcendental import exp, exp_of_negative, gelu, natural_log, tanh
 from .trigonometry import cosine, sine
 
 Function = Callable[..., Value]
@@ -117,7 +117,7 @@ FUNCTIONS: dict[str, Function] = {
     "tanh": lambda isa, args, x: tanh(isa, x),
     "logistic": _logistic,
     "elu": lambda isa, args, x: select(x < 0, exp_of_negative(isa, x, plus=-1), x),
-    "gelu": lambda isa, args, x: 0.5 * x * erfc(isa, x * -(0.5**0.5)),
+    "gelu": lambda isa, args, x: gelu(isa, x),
     "gelu_by_tanh": _gelu_by_tanh,
     "hard_swish": lambda isa, args, x: x * isa.clamp(x + 3, 0, 6) * (1 / 6),
     "leaky_relu": lambda isa, args, x: select(x > 0, x, x * args.alpha),

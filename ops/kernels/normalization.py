@@ -25,7 +25,7 @@ from ..simd.vector import (
 )
 from . import fixed_point
 from .mapping import store_row
-from .transcendental import exp, exp_of_negative, natural_log
+from .transcendental import decay, exp, exp_of_negative, natural_log
 
 Function = Callable[[Value], Value]
 
@@ -125,7 +125,7 @@ Row = LongRow | ShortRows
 
 def _softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
     peak = row.maximum(source)
-    inverse = 1 / row.sum(source, lambda x: exp_of_negative(isa, (x - peak) * args.beta), target)
+    inverse = 1 / row.sum(source, lambda x: decay(isa, x - peak, args.beta), target)
     row.map(target, lambda power: power * inverse, target)
 
 

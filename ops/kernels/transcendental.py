@@ -5,7 +5,7 @@ from math import inf, log, nan
 
 from ..core.elements import FLOAT32, INT32
 from ..simd.portable import Isa
-from ..simd.vector import Operand, Value, math, select
+from ..simd.vector import Operand, Value, math, maximum, select
 
 # ln 2 in two parts. The first is so short that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
@@ -13,7 +13,7 @@ _LN2_LOW = log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a rounded, biased exponent in the low bits
 _SMALLEST_EXPONENT = -88.0  # rounds to the exponent of 2**-127, whose bits are those of zero
 
-# Minimax fits, highest power first. _LOG is Cephes's, and _ERFC is from Numerical Recipes.
+# Minimax fits, highest power first. _LOG is Cephes's.
 _EXP = (
     0.00138825181,
     0.00836653829,
@@ -25,10 +25,13 @@ _LOG = (
     *(7.03768363e-2, -0.115146103, 0.116769987, -0.124201408, 0.142493228),
     *(-0.166680577, 0.200007148, -0.249999940, 0.333333312),
 )
-_ERFC = (
-    *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
-    *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
+_EXP2 = (0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1)
+# The eighth root of the normal distribution's tail, which is smooth enough to need no exponential.
+_TAIL_ROOT = (
+    *(-2.92132266e-07, 7.42224522e-06, -5.99009999e-05, 3.31267171e-05, 0.00150653607),
+    *(-0.000674263234, -0.0319267507, -0.0914577743, 0.91700404),
 )
+_TAIL_END = 6.0
 
 
 def _multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
@@ -74,10 +77,23 @@ def tanh(isa: Isa, x: Value) -> Value:
     return math("copysign", less_one / (less_one + 2), x)
 
 
-def erfc(isa: Isa, x: Value) -> Value:
-    ratio = 1 / _multiply_add(abs(x), 0.5, 1)
-    tail = ratio * exp_of_negative(isa, _multiply_add(x, -x, _polynomial(ratio, _ERFC)))
-    return select(x < 0, 2 - tail, tail)
+def decay(isa: Isa, x: Value, rate: Value) -> Value:
+    """exp(x * rate), for x of 0 or less. It is quicker than `exp_of_negative`, but its relative
+    error grows to 4e-6 as the result nears 1e-38."""
+    per_unit = rate * (1 / log(2))
+    x = isa.clamp(x, -127 / maximum(per_unit, 1e-30), inf)
+    rounded = _multiply_add(x, per_unit, _ROUNDER)
+    rest = _multiply_add(x, per_unit, _ROUNDER - rounded)
+    return _polynomial(rest, _EXP2) * _power_of_two(rounded.view(INT32))  # type: ignore[no-any-return]
+
+
+def gelu(isa: Isa, x: Value) -> Value:
+    """Within 1e-7, and within 1e-8 in the left tail."""
+    distance = isa.clamp(abs(x), -inf, _TAIL_END)
+    tail = _polynomial(distance, _TAIL_ROOT)
+    for _ in range(3):
+        tail *= tail
+    return _multiply_add(-distance, tail, isa.clamp(x, 0, inf))
 
 
 def natural_log(x: Value) -> Value:

@@ -31,6 +31,12 @@ class Rows(Step):
         self.row_multiple = target.tier.lanes if self.short else 1
         self.cycles = cycles * estimate(node.output.size) / target.tier.lanes
         self.cycles += 40 * estimate(self.rows) / self.row_multiple
+        self.lane_choices = [1, 4, 16] if varies(self.width) else [1, 4, 8, 16]
+        if self.dtype == FLOAT32 and target.tier.lanes > 4 and fixed_or(self.width, 0) >= 64:
+            # Several registers at a time hide latencies, but the last of them may overlap more.
+            self.lane_choices.append(
+                target.tier.lanes * (4 if fixed_or(self.width, 0) > 512 else 2)
+            )
         self.scratch = 4 * self.width if "scratch" in parameters else 0
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
@@ -40,9 +46,7 @@ class Rows(Step):
         if self.short:
             choices = walk.cases(rows.length, (1, self.row_multiple))
         else:
-            choices = walk.cases(
-                self.width - 1, (1, 4, 16) if varies(self.width) else (1, 4, 8, 16)
-            )
+            choices = walk.cases(self.width - 1, self.lane_choices)
         start = rows.start * self.width
         for lanes in choices:
             call = NormalizeCall(
