@@ -74,6 +74,13 @@ def _asymmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
     return scale, 1 / scale, math("round", zero_point).astype(FLOAT32)
 
 
+def _nearest(isa: Isa, values: Value) -> Value:
+    """As the runtime's build for the machine does. On x86 that carries 0.49999997 up to 1."""
+    if isa.tier.architecture == "aarch64":
+        return isa.round_half_away(values).astype(INT32)
+    return (values + math("copysign", 0.5, values)).astype(INT32)  # type: ignore[no-any-return]
+
+
 def quantize_rows(isa: Isa, lanes: int, symmetric: bool) -> LoopNest:
     @tile
     def quantize(args: QuantizeRowsCall, row: Value) -> None:
@@ -87,19 +94,14 @@ def quantize_rows(isa: Isa, lanes: int, symmetric: bool) -> LoopNest:
         )
         inverse = select(scale > 0, inverse, 0)
         low = scalar(0 if target.dtype == UINT8 else -128, INT32)
-        middle = low + 128
-        stored_zero = zero_point.astype(INT32) + middle
+        stored_zero = zero_point.astype(INT32) + (low + 128)
         ranges = args.ranges + row * RANGE_WORDS
         ranges.store(scale)
         (ranges + 1).store(stored_zero)
-        # The runtime's Arm builds add the zero point after rounding, and the others before.
-        adds_first = not symmetric and isa.tier.architecture != "aarch64"
 
         def span(at: Value) -> None:
-            values = (source + at).load(lanes) * inverse
-            levels = isa.nearest_integers(values + zero_point if adds_first else values)
-            offset = middle if adds_first else stored_zero
-            (target + at).store(isa.to_bytes([levels], offset, low, None))
+            levels = _nearest(isa, (source + at).load(lanes) * inverse)
+            (target + at).store(isa.to_bytes([levels], stored_zero, low, None))
 
         cover(args.width, lanes, span)
 

@@ -159,9 +159,6 @@ class Neon(Isa):
             return super().clamp(value, low, high)
         return math("minimum", math("maximum", value, low), high)
 
-    def nearest_integers(self, value: Value) -> Value:
-        return self.round_half_away(value).astype(INT32)  # one fcvtas
-
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         return _by_register(lambda a, b: neon("sqrdmulh.v4i32", a, a, b), value, multiplier)
 

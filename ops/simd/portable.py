@@ -96,11 +96,6 @@ class Isa:
     def round_half_away(self, value: Value) -> Value:
         return math("round", value)
 
-    def nearest_integers(self, value: Value) -> Value:
-        """Floats as int32s, with ties away from zero. Those out of range give any value."""
-        # The float below one half. Adding a whole half would carry 0.49999997 up to 1.
-        return (value + math("copysign", 0.5 - 2**-25, value)).astype(INT32)
-
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         """The Q31 product of int32s, rounded half up. They must not both be -2**31."""
         return ((value.astype(INT64) * multiplier.astype(INT64) + (1 << 30)) >> 31).astype(INT32)

@@ -2,7 +2,8 @@
 
 import layers
 import numpy as np
-from models import VALID, Model, random_quantization, random_values
+from encoders import Graph, encoder_layer
+from models import VALID, random_quantization, random_values
 
 IMAGE = (1, 5, 7, 3)
 ALL, FLOAT, BYTES = ("float32", "int8"), ("float32",), ("uint8",)
@@ -51,6 +52,10 @@ def _residual_block(model, rng, source):
     return [model.add("HARD_SWISH", [total], model.like(source))]
 
 
+def _encoder_layer(model, rng, source):
+    return [encoder_layer(model, source)]
+
+
 _POOL = {"options": "Pool2D", "strideW": 2, "strideH": 2, "filterWidth": 3, "filterHeight": 3}
 _STRIDES = {"strideD": 1, "strideW": 1, "strideH": 1}
 _INDICES = {"dtype": "int32", "scale": None}
@@ -74,6 +79,15 @@ _FAMILIES = {
     ),
     "fully_connected": (ALL, (1, 21), _layer(layers.fully_connected, 5)),
     "matmul": (ALL, (2, 3, 5), _node("BATCH_MATMUL", (2, 5, 7), options="BatchMatMul")),
+    "adjoint_matmul": (
+        ALL,
+        (2, 3, 5),
+        _node("BATCH_MATMUL", (2, 7, 5), options="BatchMatMul", adjY=True),
+    ),
+    "hybrid_conv": (FLOAT, (2, 23, 21, 9), _layer(layers.conv, 5, (3, 3), narrow="int8")),
+    "hybrid_depthwise": (FLOAT, (1, 5, 7, 19), _layer(layers.depthwise, narrow="int8")),
+    "int4": (ALL, (11, 21), _layer(layers.fully_connected, 5, narrow="int4")),
+    "encoder_layer": (FLOAT, (1, 11, 21), _encoder_layer),
     "block": (ALL, IMAGE, _residual_block),
     "add": (ALL, IMAGE, _node("ADD", IMAGE, options="Add")),
     "broadcast": (ALL, IMAGE, _node("MUL", (5, 1, 3), options="Mul")),
@@ -163,7 +177,8 @@ CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtyp
 def sample(family, dtype):
     """The Model, with its outputs set and not yet built."""
     _, shape, build = _FAMILIES[family]
-    model, rng = Model(), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
+    model = Graph(rng)
     quantization = {} if dtype == "bool" else random_quantization(rng, dtype)
     model.output(*build(model, rng, model.input(shape, dtype, **quantization)))
     return model

@@ -6,8 +6,35 @@ import numpy as np
 from models import SAME, random_quantization, random_values
 
 
-def weighted(model, rng, source, shape, axis=0, bias=True, feed=None, per_channel=True, gain=1):
-    """A filter, a bias and an output tensor. With a `feed` list they are inputs, appended to it."""
+def narrow_constant(model, rng, shape, kind, axis=0, per_channel=True, scale=0.01):
+    """Symmetric weights. `kind` is "int8", "int4", or the length of int4 blocks."""
+    if isinstance(kind, int):
+        scales = scale * 2 ** rng.uniform(-3, 3, (shape[0], shape[1] // kind))
+        scales *= rng.choice([-1, 1], scales.shape)
+        return model.int4(rng.integers(-8, 8, shape), scales, block=kind)
+    scales = np.float32(scale * 2 ** rng.uniform(-2, 2, shape[axis] if per_channel else 1))
+    if kind == "int4":
+        return model.int4(rng.integers(-8, 8, shape), 16 * scales, axis)
+    return model.constant(rng.integers(-127, 128, shape), "int8", scales, axis=axis)
+
+
+def weighted(
+    model,
+    rng,
+    source,
+    shape,
+    axis=0,
+    bias=True,
+    feed=None,
+    per_channel=True,
+    gain=1,
+    narrow=None,
+    dequantized=False,
+):
+    """A filter, a bias and an output tensor. With a `feed` list they are inputs, appended to it.
+
+    `narrow` is a kind of `narrow_constant`, which a DEQUANTIZE may turn into floats.
+    """
 
     def operand(values, **quantization):
         if feed is None:
@@ -19,7 +46,12 @@ def weighted(model, rng, source, shape, axis=0, bias=True, feed=None, per_channe
     spread = math.sqrt(math.prod(shape) / channels)
     values = random_values(rng, shape, source.dtype)
     if source.dtype.kind == "f":
-        weights = operand(values / np.float32(spread))
+        if narrow:
+            weights = narrow_constant(model, rng, shape, narrow, axis, per_channel, 0.01 / spread)
+        else:
+            weights = operand(values / np.float32(spread))
+        if dequantized:
+            weights = model.add("DEQUANTIZE", [weights], model.tensor(shape, "float32"))
         offsets = operand(random_values(rng, [channels], "float32")) if bias else None
         return weights, offsets, model.like(source)
 
@@ -29,7 +61,10 @@ def weighted(model, rng, source, shape, axis=0, bias=True, feed=None, per_channe
     elif per_channel:
         scales = scales * 2 ** rng.uniform(-2, 2, channels)
     scales = np.float32(scales)
-    weights = operand(values, scale=scales, zero_point=zero_point, axis=axis)
+    if narrow:
+        weights, gain = model.int4(values >> 4, scales, axis), 4 * gain
+    else:
+        weights = operand(values, scale=scales, zero_point=zero_point, axis=axis)
     sums = rng.integers(-3000, 3000, channels, np.int32)
     offsets = operand(sums, scale=np.float32(source.scale) * scales) if bias else None
     scale = source.scale * 0.01 * spread * 150 / gain
@@ -112,8 +147,11 @@ def transpose_conv(
     )
 
 
-def fully_connected(model, rng, source, units, activation=0, keep_dims=False, **more):
+def fully_connected(
+    model, rng, source, units, activation=0, keep_dims=False, asymmetric=False, **more
+):
     weights, bias, output = weighted(model, rng, source, (units, source.shape[-1]), **more)
     fields = {"fusedActivationFunction": activation, "keepNumDims": keep_dims}
+    fields["asymmetricQuantizeInputs"] = asymmetric
     output = _with_channels(model, output, units)
     return model.add("FULLY_CONNECTED", [source, weights, bias], output, "FullyConnected", **fields)

@@ -52,6 +52,22 @@ class Subgraph:
         values = np.asarray(values, dtype)
         return self.tensor(values.shape, values.dtype, scale, zero_point, data=values, **more)
 
+    def int4(self, values, scale, axis=0, block=None):
+        """A constant. With a `block` length, `scale` has one for each block of each row."""
+        nibbles = np.append(values, 0).astype(np.uint8) & 15
+        pairs = nibbles[: values.size : 2] | nibbles[1::2] << 4
+        handle = self.tensor(values.shape, "int8", None if block else scale, axis=axis, data=pairs)
+        raw = self.raw.tensors[handle.index]
+        raw.type = schema.TensorType.INT4
+        if block:
+            details = schema.BlockwiseQuantizationT()
+            details.scales = self.constant(scale, "float16").index
+            details.zeroPoints, details.blockSize = -1, block
+            raw.quantization = schema.QuantizationParametersT()
+            raw.quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+            raw.quantization.details = details
+        return handle
+
     def like(self, handle, shape=None, **changes):
         """A tensor of the same type. The stored shape may be wrong, as both sides infer it."""
         settings = {"dtype": handle.dtype, "scale": handle.scale, "zero_point": handle.zero_point}

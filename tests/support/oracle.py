@@ -61,6 +61,15 @@ def accelerated(model, tier=None, threads=1, resolver="BUILTIN_REF", delegate=No
     )
 
 
+def steps_of(model, threads=1, **options):
+    """Those of the model's one partition."""
+    delegate = tflite_accel.Delegate(**options)
+    interpreter = accelerated(model, threads=threads, delegate=delegate)
+    interpreter.allocate_tensors()
+    (partition,) = delegate.report().partitions
+    return partition.steps
+
+
 def random_inputs(interpreter, seed=0):
     rng = np.random.default_rng(seed)
     return [random_values(rng, d["shape"], d["dtype"]) for d in interpreter.get_input_details()]

@@ -124,6 +124,9 @@ _SLICE = {"options": "StridedSlice", "endMask": 5}
 
 # By name: the types, the inputs' dimensions, and what adds the nodes.
 _FAMILIES = {
+    "hybrid_conv": (FLOAT, ["n h w 5"], layer(layers.conv, 9, (3, 3), narrow="int8")),
+    "hybrid_depthwise": (FLOAT, ["n h w 5"], layer(layers.depthwise, narrow="int8")),
+    "hybrid_rows": (FLOAT, ["n h 21"], layer(layers.fully_connected, 9, narrow="int4")),
     "pointwise": (ALL + BYTES, ["n h w 20"], layer(layers.conv, 70)),
     "conv": (ALL + BYTES, ["n h w 3"], layer(layers.conv, 20, (3, 3), stride=2)),
     "dilated": (ALL, ["n h w 9"], layer(layers.conv, 5, (3, 2), dilation=2)),
