@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from command_line import assert_plain, call, save
 from models import Model
+from planning import watching
 
 from tflite_accel.cli.model_file import ModelFile
 from tflite_accel.ops.core.registry import operators
@@ -44,22 +45,11 @@ def loop_model():
     return model.build(results[1])
 
 
-def plant_fault(monkeypatch, slope, plans=None):
-    """ABS gets another slope below zero, in its first `plans` or in all."""
-    operator, lowered = operators()["ABS"], []
-    formula, lower = operator.formula, operator.lower
-
-    def count(node, target):
-        steps = lower(node, target)
-        lowered.append(node)
-        return steps
-
-    def wrong(node):
-        is_over = plans is not None and len(lowered) >= plans
-        return formula(node) if is_over else Formula("leaky_relu", {"alpha": slope})
-
-    monkeypatch.setattr(operator, "lower", count)
-    monkeypatch.setattr(operator, "formula", wrong)
+def plant_fault(monkeypatch, slope, is_active=lambda: True):
+    """ABS gets another slope below zero."""
+    operator, wrong = operators()["ABS"], Formula("leaky_relu", {"alpha": slope})
+    formula = operator.formula
+    monkeypatch.setattr(operator, "formula", lambda node: wrong if is_active() else formula(node))
 
 
 @pytest.mark.parametrize("build", [deep_model, loop_model])
@@ -79,8 +69,9 @@ def test_a_fault_that_rounding_would_hide(build, place, tmp_path, capsys, monkey
 
 
 def test_a_gross_fault_of_the_whole_model(tmp_path, capsys, monkeypatch):
-    plant_fault(monkeypatch, 0.0, plans=1)  # the whole model is planned first
-    result = call(capsys, "verify", save(tmp_path, deep_model()))
+    with watching() as seen:
+        plant_fault(monkeypatch, 0.0, lambda: not seen.plans)  # the whole model is planned first
+        result = call(capsys, "verify", save(tmp_path, deep_model()))
     assert_plain(result, status=1)
     assert "layers agree" in result.out
 
