@@ -24,6 +24,7 @@ from .memory import guard_overreads, hold_readers, place
 from .patterns import prune, rewrite
 from .plan import Plan
 from .rewrites import REWRITES
+from .segments import segments
 from .splitting import rectangles, worth_sharing
 from .strides import use_strides
 from .tabulation import tabulate
@@ -53,12 +54,16 @@ def plan_partition(
                 fold(node, evaluate, allowance, needed=not needed.isdisjoint(node.outputs))
     nodes = prune(nodes, outputs)
     if target.fuse:
-        nodes = use_strides(rewrite(nodes, REWRITES), outputs)
-        nodes = fuse_expressions(tabulate(nodes, outputs, evaluate), outputs)
+        nodes = [n for part in segments(nodes, outputs) for n in _rewritten(*part, evaluate)]
     steps = [step for node in nodes for step in lower(node, target)]
     results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
     steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
     return plan_steps(assembler, steps, [t for t in inputs if not t.is_known], results, target)
+
+
+def _rewritten(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
+    nodes = use_strides(rewrite(nodes, REWRITES), outputs)
+    return fuse_expressions(tabulate(nodes, outputs, evaluate), outputs)
 
 
 class _Blaming(NamedTuple):

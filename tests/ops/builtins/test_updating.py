@@ -62,7 +62,8 @@ class Cache(Model):
     def update(self, operand, entry=None, start=3):
         entry = entry or self.input((1, 2, *operand.shape[2:]), "float32")
         starts = self.constant([0, start, 0, 0], "int32")
-        return self.add(NAME, [operand, entry, starts], self.like(operand))
+        self.updated = self.add(NAME, [operand, entry, starts], self.like(operand))
+        return self.updated
 
     def node(self, name, *inputs):
         return self.add(name, inputs, self.like(inputs[0]), {"ADD": "Add"}.get(name))
@@ -82,6 +83,17 @@ class Cache(Model):
         return self.add("CONCATENATION", parts, self.like(parts[0], shape), "Concatenation", axis=1)
 
 
+def expression_around(model, x):
+    early = model.node("ABS", x)
+    return [model.update(x), model.node("ADD", early, model.given)]
+
+
+def product_around(model, x):
+    order = model.constant([0, 1, 3, 2], "int32")
+    early = model.add("TRANSPOSE", [x, order], model.like(x, (1, 12, 8, 4)))
+    return [model.add("BATCH_MATMUL", [model.update(x), early], model.like(x), "BatchMatMul")]
+
+
 # By name: how many steps copy, and the outputs given the model and a tensor of our own.
 GRAPHS = {
     "inside": (0, lambda m, x: [m.node("ABS", m.update(x))]),
@@ -91,6 +103,7 @@ GRAPHS = {
     "joined before": (0, lambda m, x: [m.update(m.joined(x, m.node("ABS", m.given)))]),
     "joined after": (0, lambda m, x: [m.joined(m.node("ABS", m.given), m.update(x))]),
     "read before": (0, lambda m, x: [m.node("ADD", m.node("ABS", x), m.update(x))]),
+    "expression around": (0, expression_around),
     "read between": (0, lambda m, x: [m.node("ABS", y := m.update(x)), m.update(y, start=4)]),
     "input": (1, lambda m, x: [x, m.update(m.update(m.reshaped(m.given)), start=4)]),
     "constant": (1, lambda m, x: [x, m.update(m.constant(np.ones(CACHE, "float32")))]),
@@ -163,6 +176,36 @@ def test_bands_do_not_put_off_a_reader(rng, monkeypatch):
     check(model.build(model.update(old), layers.depthwise(model, rng, wide)), **HOST)
 
 
+def bind(guard, cache, *handles):
+    for handle in handles:
+        guard.contexts[0].tensors[handle.index].data = cache.ctypes.data
+
+
+def sum_around(model, x):
+    early = model.node("ABS", x)
+    return [model.node("ADD", model.node("NEG", model.update(x)), early)]
+
+
+def view_around(model, x):
+    early = model.reshaped(x)
+    return [model.add("BATCH_MATMUL", [model.update(x), early], model.like(x), "BatchMatMul")]
+
+
+@pytest.mark.parametrize("outputs", [sum_around, product_around, view_around])
+def test_earlier_readers_of_a_cache_that_is_its_own_result(outputs):
+    model = Cache()
+    (result,) = outputs(model, model.given)
+    built = model.build(result, model.updated)
+    inputs = random_inputs(reference(built))
+    with guarded(False) as guard:
+        ours = accelerated(built, **HOST)
+    ours.allocate_tensors()
+    bind(guard, cache := inputs[0].copy(), model.given, model.updated)
+    ours.set_tensor(ours.get_input_details()[1]["index"], inputs[1])
+    ours.invoke()
+    assert_same([ours.get_tensor(result.index), cache], run(reference(built), inputs))
+
+
 def test_a_cache_that_is_its_own_result_is_not_touched():
     """As with custom allocations. All but the page that is updated is made unreadable."""
     page = mmap.PAGESIZE
@@ -176,8 +219,7 @@ def test_a_cache_that_is_its_own_result_is_not_touched():
     ours.allocate_tensors()
     cache = np.frombuffer(mmap.mmap(-1, 4 * page), "float32").reshape(inputs[0].shape)
     cache[...] = inputs[0]
-    for handle in (model.given, new):
-        guard.contexts[0].tensors[handle.index].data = cache.ctypes.data
+    bind(guard, cache, model.given, new)
 
     def protect(access):
         for first, count in ((0, 1), (2, 2)):
