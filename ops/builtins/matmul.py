@@ -12,7 +12,7 @@ from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import Activation, activation_range, require_quantized
-from ..numerics.scaling import Scaling, scaling_of
+from ..numerics.scaling import UNSCALED, Scaling, scaling_of
 from ..steps.dynamic import is_hybrid, quantized_rows
 from ..steps.layout import Layout
 from ..steps.mapping import broadcast_shape
@@ -120,12 +120,14 @@ class BatchMatmul(Multiplying):
         return [(*broadcast_shape(left.shape[:-2], right.shape[:-2]), rows, columns)]
 
     def _product(self, node: Node, layout_of: LayoutOf) -> Product:
-        left, right = map(layout_of, node.inputs)
+        (left, right), scaling = map(layout_of, node.inputs), UNSCALED
+        if is_quantized(node.output.dtype):
+            scaling = scaling_of(node.inputs[0], node.inputs[1], node.output, Activation.NONE)
         return Product(
             left.swapped() if node.options.adjoint_left else left,
             right.swapped() if node.options.adjoint_right else right,
             layout_of(node.output),
-            scaling_of(node.inputs[0], node.inputs[1], node.output, Activation.NONE),
+            scaling,
         )
 
     def product(self, node: Node, layout_of: LayoutOf) -> Product | None:

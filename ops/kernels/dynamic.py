@@ -77,7 +77,7 @@ def _asymmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
 def _nearest(isa: Isa, values: Value) -> Value:
     """As the runtime's build for the machine does. On x86 that carries 0.49999997 up to 1."""
     if isa.tier.architecture == "aarch64":
-        return isa.round_half_away(values).astype(INT32)
+        return isa.nearest_integers(values)
     return (values + math("copysign", 0.5, values)).astype(INT32)  # type: ignore[no-any-return]
 
 

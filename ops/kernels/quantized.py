@@ -123,7 +123,7 @@ def inverse_square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
 def quantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
     levels = value / args.scale
     bounded = minimum(select(levels > -256, levels, -256), 256)  # a NaN becomes the lowest value
-    return _stored(isa, args, isa.round_half_away(bounded).astype(INT32))
+    return _stored(isa, args, isa.nearest_integers(bounded))
 
 
 def dequantize(isa: Isa, args: FunctionCall, value: Value) -> Value:

@@ -38,19 +38,21 @@ def _multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
     return math("fmuladd", first, second, addend)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     total = _multiply_add(x, *coefficients[:2])
     for coefficient in coefficients[2:]:
         total = _multiply_add(total, x, coefficient)
     return total
 
 
-def _reduce(x: Value) -> tuple[Value, Value]:
+def _reduce(isa: Isa, x: Value) -> tuple[Value, Value]:
     """n + 127 in the low bits of an int32, and f, such that exp(x) = 2**n * (1 + f)."""
     rounded = _multiply_add(x, 1 / log(2), _ROUNDER)
     whole = rounded - _ROUNDER
     rest = _multiply_add(whole, -_LN2_LOW, _multiply_add(whole, -_LN2_HIGH, x))
-    return rounded.view(INT32), _multiply_add(rest * rest, _polynomial(rest, _EXP), rest)
+    return rounded.view(INT32), _multiply_add(
+        rest * rest, polynomial(rest, isa.coefficients(_EXP, x)), rest
+    )
 
 
 def _power_of_two(biased: Value) -> Value:
@@ -58,7 +60,7 @@ def _power_of_two(biased: Value) -> Value:
 
 
 def exp(isa: Isa, x: Value) -> Value:
-    biased, fraction = _reduce(isa.clamp(x, -104.0, 89.0))
+    biased, fraction = _reduce(isa, isa.clamp(x, -104.0, 89.0))
     # In two factors, so that the result can overflow and be subnormal.
     twice_biased = (biased << 22 >> 22) + 127
     half = twice_biased >> 1
@@ -67,7 +69,7 @@ def exp(isa: Isa, x: Value) -> Value:
 
 def exp_of_negative(isa: Isa, x: Value, plus: float = 0) -> Value:
     """exp(x) + plus, for x of 0 or less. Adding -1 loses nothing. Under 1e-38 exp gives 0."""
-    biased, fraction = _reduce(isa.clamp(x, _SMALLEST_EXPONENT, inf))
+    biased, fraction = _reduce(isa, isa.clamp(x, _SMALLEST_EXPONENT, inf))
     power = _power_of_two(biased)
     return _multiply_add(power, fraction, power + plus if plus else power)
 
@@ -84,13 +86,13 @@ def decay(isa: Isa, x: Value, rate: Value) -> Value:
     x = isa.clamp(x, -127 / maximum(per_unit, 1e-30), inf)
     rounded = _multiply_add(x, per_unit, _ROUNDER)
     rest = _multiply_add(x, per_unit, _ROUNDER - rounded)
-    return _polynomial(rest, _EXP2) * _power_of_two(rounded.view(INT32))  # type: ignore[no-any-return]
+    return polynomial(rest, isa.coefficients(_EXP2, x)) * _power_of_two(rounded.view(INT32))  # type: ignore[no-any-return]
 
 
 def gelu(isa: Isa, x: Value) -> Value:
     """Within 1e-7, and within 1e-8 in the left tail."""
     distance = isa.clamp(abs(x), -inf, _TAIL_END)
-    tail = _polynomial(distance, _TAIL_ROOT)
+    tail = polynomial(distance, isa.coefficients(_TAIL_ROOT, x))
     for _ in range(3):
         tail *= tail
     return _multiply_add(-distance, tail, isa.clamp(x, 0, inf))
@@ -102,7 +104,7 @@ def natural_log(x: Value) -> Value:
     exponent = (bits >> 23).astype(FLOAT32)
     exponent = select(subnormal, exponent - 23, exponent)
     rest = ((bits & 0x7FFFFF) + root_of_half).view(FLOAT32) - 1
-    higher = _multiply_add(rest, _polynomial(rest, _LOG), -0.5) * (rest * rest)
+    higher = _multiply_add(rest, polynomial(rest, _LOG), -0.5) * (rest * rest)
     result = _multiply_add(exponent, _LN2_HIGH, _multiply_add(exponent, _LN2_LOW, higher) + rest)
     result = select(x > 0, result, select(x.equals(0), -inf, x * nan))
     return select(x.equals(inf), x, result)

@@ -3,7 +3,7 @@
 from ..core.elements import FLOAT32, INT32, INT64
 from ..simd.loops import repeat_if_any
 from ..simd.vector import Value, call, math, select, type_suffix
-from .transcendental import _polynomial as polynomial
+from .transcendental import polynomial
 
 # pi / 2 in two parts. The first has 27 bits, so its product with a count of quadrants is exact.
 _QUADRANT_HIGH, _QUADRANT_LOW = 1.570796325802803, 9.920935796805404e-10

@@ -20,6 +20,7 @@ from .vector import (
     emit,
     llvm_type,
     math,
+    opaque_table,
     pinned,
     scalar,
     unify,
@@ -158,6 +159,17 @@ class Neon(Isa):
         if value.dtype.kind != "f":
             return super().clamp(value, low, high)
         return math("minimum", math("maximum", value, low), high)
+
+    def coefficients(self, numbers: Sequence[float], like: Value) -> Sequence[Operand]:
+        # fmla overwrites its addend. Loading a fresh one keeps a move off the vector pipes.
+        if not (lanes := like.lanes) or lanes % 4:
+            return numbers
+        table = opaque_table([number for number in numbers[1:] for _ in range(lanes)])
+        return [numbers[0], *((table + at * lanes).load(lanes) for at in range(len(numbers) - 1))]
+
+    def nearest_integers(self, value: Value) -> Value:
+        name = "llvm.aarch64.neon.fcvtas.v4i32.v4f32"
+        return _by_register(lambda floats: call(name, INT32, 4, floats), value)
 
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         return _by_register(lambda a, b: neon("sqrdmulh.v4i32", a, a, b), value, multiplier)

@@ -96,6 +96,14 @@ class Isa:
     def round_half_away(self, value: Value) -> Value:
         return math("round", value)
 
+    def coefficients(self, numbers: Sequence[float], like: Value) -> Sequence[Operand]:
+        """Float32 constants, which multiply-adds on vectors `like` this will add."""
+        return numbers
+
+    def nearest_integers(self, value: Value) -> Value:
+        """Floats as int32s, with ties away from zero. Those out of range give any value."""
+        return self.round_half_away(value).astype(INT32)
+
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         """The Q31 product of int32s, rounded half up. They must not both be -2**31."""
         return ((value.astype(INT64) * multiplier.astype(INT64) + (1 << 30)) >> 31).astype(INT32)

@@ -8,6 +8,7 @@ Integer arithmetic wraps, and float arithmetic is never contracted or reordered.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Union
@@ -219,6 +220,19 @@ def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
     if len(values) == 1:
         return [Value(held, values[0].dtype)]
     return [Value(emit().extract_value(held, at), value.dtype) for at, value in enumerate(values)]
+
+
+def opaque_table(numbers: Sequence[float]) -> Pointer:
+    """Constant float32s that the optimizer cannot see, so that their loads stay in the loop."""
+    module, name = emit().module, f"table {hashlib.sha256(repr(numbers).encode()).hexdigest()}"
+    if name not in module.globals:
+        content = vector(numbers, "float32").ir.constant
+        kind = ir.ArrayType(content[0].type, len(content))
+        stored = ir.GlobalVariable(module, kind, name)
+        stored.initializer, stored.global_constant, stored.align = kind(content), True, 64
+    table = Pointer(module.globals[name], "float32").ir
+    signature = ir.FunctionType(table.type, [table.type])
+    return Pointer(emit().asm(signature, "", "=r,0", [table], side_effect=True), "float32")
 
 
 def scalar(number: float, dtype: DTypeLike) -> Value:

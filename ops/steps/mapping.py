@@ -20,6 +20,8 @@ from ..signatures.elementwise import OPERANDS, AnyWithinCall, BroadcastCall, Map
 
 _COLUMN = 1024  # elements of a long row that a thread takes at the least
 _LONGEST_TILE = 512
+# Arm's cores do not look far enough ahead to overlap such long chains from different turns.
+_LONG_CHAIN_CYCLES = 12
 
 
 class Formula(NamedTuple):
@@ -121,8 +123,10 @@ def _lane_choices(tier: Tier) -> list[int]:
     return sorted({1, 4, tier.lanes, 4 * tier.lanes})
 
 
-def row_lanes(walk: Walk, width: Size, tier: Tier) -> Iterable[int]:
+def row_lanes(walk: Walk, width: Size, tier: Tier, cycles: float = 1) -> Iterable[int]:
     """Elements at a time, for a kernel that covers a row with vectors."""
+    if cycles >= _LONG_CHAIN_CYCLES and tier.is_arm and lowest(width) >= 32 * tier.lanes:
+        return [8 * tier.lanes]
     return walk.cases(width, _lane_choices(tier))
 
 
@@ -178,7 +182,7 @@ class Map(_Mapping, Pointwise):
             for repeated, dtype in zip(self.repeated, self.types)
         ]
         fields = self._shared_fields(sources, block.offset)
-        for lanes in row_lanes(walk, block.width, self.tier):
+        for lanes in row_lanes(walk, block.width, self.tier, self.formula.cycles):
             walk.call(
                 MapCall(
                     lanes=lanes, rows=block.rows, width=block.width, pitch=block.pitch, **fields

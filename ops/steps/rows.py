@@ -32,11 +32,12 @@ class Rows(Step):
         self.cycles = cycles * estimate(node.output.size) / target.tier.lanes
         self.cycles += 40 * estimate(self.rows) / self.row_multiple
         self.lane_choices = [1, 4, 16] if varies(self.width) else [1, 4, 8, 16]
-        if self.dtype == FLOAT32 and target.tier.lanes > 4 and fixed_or(self.width, 0) >= 64:
-            # Several registers at a time hide latencies, but the last of them may overlap more.
-            self.lane_choices.append(
-                target.tier.lanes * (4 if fixed_or(self.width, 0) > 512 else 2)
-            )
+        if self.dtype == FLOAT32:
+            # More registers at a time hide latencies, but the last of them may overlap more.
+            most = min(target.tier.lanes * target.tier.registers // 4, 64)
+            self.lane_choices += [
+                n for n in (32, 64) if n <= min(most, fixed_or(self.width, 0) / 4)
+            ]
         self.scratch = 4 * self.width if "scratch" in parameters else 0
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:

@@ -13,7 +13,7 @@ from ..core.elements import FLOAT32, INT8, INT32, UINT8, is_quantized, limits
 from ..core.model import Array, Ref, Tensor, constant
 from ..core.step import Step
 from ..core.tiers import Dot, Tier
-from ..numerics.scaling import Rounding, Scaling, pack_planes, plane_names
+from ..numerics.scaling import UNSCALED, Rounding, Scaling, pack_planes, plane_names
 from ..signatures.dynamic import RANGE_WORDS
 from .dynamic import DynamicQuantization
 from .weights import Weights, staged_offset
@@ -100,7 +100,9 @@ class WeightedStep(Step):
             if addend:
                 fields["addend"] = addend.at(offset)
                 fields["sum_low"], fields["sum_high"] = map(float, self.epilogue.sum_bounds)
-            if not (addend and bounds == limits(FLOAT32)):  # or the sum's own clamp sees to that
+            # A sum's own clamp keeps it finite, and sums of bytes have no need.
+            is_finite = bounds == limits(FLOAT32) and (addend or self.dynamic)
+            if not (is_finite or bounds == UNSCALED.bounds):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields
         fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))
