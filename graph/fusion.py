@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 
 from ..ops.core.model import Tensor
@@ -84,7 +85,9 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
     clamped = bounds and all(
         _clamp([p, *p.epilogue.passes][-1].epilogue, bounds) for p in producers
     )
-    in_registers = clamped or (len(producers) == 1 and _add(producers[0], follower))
+    in_registers = clamped or (
+        len(producers) == 1 and (_add(producers[0], follower) or _scale(producers[0], follower))
+    )
     for producer in producers:
         if not in_registers:
             producer.epilogue.passes.append(follower)
@@ -107,4 +110,13 @@ def _add(producer: Step, follower: Pointwise) -> bool:
     if not (free and follower.as_float_sum and len(others) == 1):
         return False
     epilogue.addend, epilogue.sum_bounds = others[0], follower.as_float_sum
+    return True
+
+
+def _scale(producer: Step, follower: Pointwise) -> bool:
+    epilogue = producer.epilogue
+    is_bare = epilogue == Epilogue(bounds=(-math.inf, math.inf))
+    if not (producer.takes_factor and is_bare and follower.as_factor is not None):
+        return False
+    epilogue.factor, epilogue.bounds = follower.as_factor, follower.epilogue.bounds
     return True

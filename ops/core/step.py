@@ -55,6 +55,7 @@ class Epilogue:
     All but the passes and observers happen in registers.
     """
 
+    factor: float | None = None
     bounds: Bounds | None = None  # None if the step's kernels have no clamp
     addend: Tensor | None = None
     sum_bounds: Bounds = (0, 0)  # goes with the addend
@@ -87,7 +88,7 @@ class Step:
     failure = ""  # what it means when a kernel of this step returns nonzero
     window: RowWindow | None = None  # set if the step can run over bands of image rows
     takes_passes = False  # whether it has one output, and hands all that it writes to `finish`
-    takes_addend = False
+    takes_addend = takes_factor = False
     reads_in_time = False  # whether a later step may overwrite one of its inputs
 
     def __init__(
@@ -98,7 +99,7 @@ class Step:
         self.inputs = inputs
         self.outputs = list(outputs)
         self.nodes: list[int] = []
-        self.epilogue = Epilogue(bounds)
+        self.epilogue = Epilogue(bounds=bounds)
 
     @property
     def output(self) -> Tensor:
@@ -173,6 +174,7 @@ class Pointwise(Step):
     row_multiple = 64
     takes_passes = True
     as_clamp: Bounds | None = None  # set if the step does nothing but clamp
+    as_factor: float | None = None  # set if it multiplies floats by a constant, and clamps
     as_float_sum: Bounds | None = None  # set, to its clamp, if it adds two floats
 
     def __init__(self, inputs: list[Tensor], output: Tensor, bounds: Bounds | None = None) -> None:

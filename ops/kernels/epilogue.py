@@ -103,6 +103,8 @@ def store_tile(
 
 
 def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lanes: int) -> Value:
+    if args.factor is not None:
+        total *= args.factor
     if args.low is not None:
         total = isa.clamp(total, args.low, args.high)
     if args.addend is None:

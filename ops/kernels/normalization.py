@@ -18,6 +18,7 @@ from ..simd.vector import (
     math,
     maximum,
     minimum,
+    on_stack,
     repeat,
     scalar,
     select,
@@ -28,6 +29,7 @@ from .mapping import store_row
 from .transcendental import decay, exp, exp_of_negative, natural_log
 
 Function = Callable[[Value], Value]
+_STAGGERED_ROWS, _STAGGERED_ELEMENTS = 16, 2048
 
 
 def _same(value: Value) -> Value:
@@ -123,10 +125,23 @@ class ShortRows:
 Row = LongRow | ShortRows
 
 
+def _softmax_phases(isa: Isa, args: NormalizeCall, row: Row) -> list[Callable[..., Any]]:
+    """Each takes a row's source and target, and what the one before gave."""
+
+    def exponentiate(source: Pointer, target: Pointer, peak: Value) -> Any:
+        return 1 / row.sum(source, lambda x: decay(isa, x - peak, args.beta), target)
+
+    return [
+        lambda source, target, _: row.maximum(source),
+        exponentiate,
+        lambda source, target, inverse: row.map(target, lambda power: power * inverse, target),
+    ]
+
+
 def _softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
-    peak = row.maximum(source)
-    inverse = 1 / row.sum(source, lambda x: decay(isa, x - peak, args.beta), target)
-    row.map(target, lambda power: power * inverse, target)
+    result = None
+    for phase in _softmax_phases(isa, args, row):
+        result = phase(source, target, result)
 
 
 def _look_up(table: Pointer, indices: Value) -> Value:
@@ -250,8 +265,34 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
 }
 
 
+def _staggered_softmax(isa: Isa, lanes: int) -> LoopNest:
+    """Each phase waits for a reduction. So several rows go through one phase before the next."""
+
+    @tile
+    def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
+        results = on_stack(FLOAT32, _STAGGERED_ROWS)
+
+        def apply(phase: Callable[..., Any], number: Value, _: None) -> None:
+            start = (first_row + number) * args.width
+            result = phase(args.source + start, args.target + start, results[number])
+            if result is not None:
+                (results + number).store(result)
+
+        for phase in _softmax_phases(isa, args, LongRow(isa, args.width, lanes)):
+            repeat(count, partial(apply, phase))
+
+    def nest(args: NormalizeCall) -> None:
+        group = min(_STAGGERED_ELEMENTS // args.width + 1, _STAGGERED_ROWS)
+        for first_row in range(0, args.rows, group):
+            normalize(args, first_row, min(group, args.rows - first_row))
+
+    return nest
+
+
 def rows(isa: Isa, function: str, short: int, lanes: int) -> LoopNest:
     """`short` is the width, if rows go side by side. Then there are at least `lanes` of them."""
+    if function == "softmax" and not short:
+        return _staggered_softmax(isa, lanes)
     group = lanes if short else 1
 
     @tile

@@ -30,6 +30,7 @@ class StoringCall(Call):
     ranges: MaybeAddress = ABSENT  # of an input that was quantized as the model ran
     range_pitch: MaybeInteger = ABSENT  # from row to row, unless all have the same
     sums: MaybeAddress = ABSENT  # of each channel's weights, negated, if there is a zero point
+    factor: MaybeReal = ABSENT
     zero_point: MaybeInteger = ABSENT
     low: MaybeNumber = ABSENT
     high: MaybeNumber = ABSENT

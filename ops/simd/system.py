@@ -13,7 +13,7 @@ from ..core.elements import BOOL, INT32, INT64
 from ..core.linkage import FUTEX_SYSCALL, FUTEX_WAIT, FUTEX_WAKE
 from ..core.tiers import Tier
 from .tile import tile, tile_returning
-from .vector import Pointer, Value, call, call_returning, current_builder, emit, scalar
+from .vector import Pointer, Value, call, call_returning, current_builder, emit, on_stack, scalar
 
 _CLOCK_MONOTONIC = 1
 _WORD = ir.IntType(64)
@@ -146,8 +146,7 @@ def malloc(nbytes: Value) -> Value:
 
 @tile_returning(INT64)
 def nanoseconds() -> Any:
-    with emit().goto_entry_block():  # or a loop would grow the stack
-        time = Pointer(emit().alloca(_WORD, 2), INT64)
+    time = on_stack(INT64, 2)
     call("clock_gettime", INT32, 0, scalar(_CLOCK_MONOTONIC, INT32), time)
     return time.load() * 1_000_000_000 + (time + 1).load()
 

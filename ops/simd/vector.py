@@ -222,6 +222,12 @@ def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
     return [Value(emit().extract_value(held, at), value.dtype) for at, value in enumerate(values)]
 
 
+def on_stack(dtype: DTypeLike, count: int) -> Pointer:
+    with emit().goto_entry_block():  # or a loop would grow the stack
+        memory = emit().alloca(llvm_type(np.dtype(dtype)), count)
+    return Pointer(memory, dtype)
+
+
 def opaque_table(numbers: Sequence[float]) -> Pointer:
     """Constant float32s that the optimizer cannot see, so that their loads stay in the loop."""
     module, name = emit().module, f"table {hashlib.sha256(repr(numbers).encode()).hexdigest()}"

@@ -62,6 +62,17 @@ def _high_halves(even: Value, odd: Value) -> Value:
     return even.view(INT32).shuffle(order, odd.view(INT32))
 
 
+def _pack_512(values: Value, offset: Value | None) -> Value:
+    """`saturate_to_bytes` for four whole AVX-512 registers."""
+    first, second, third, fourth = values.pieces(16)
+    pairs = (first, second), (third, fourth)
+    shorts = [call("llvm.x86.avx512.packssdw.512", INT16, 32, *pair) for pair in pairs]
+    if offset is not None:
+        shorts = [math("sadd.sat", short, offset.astype(INT16)) for short in shorts]
+    packed = call("llvm.x86.avx512.packuswb.512", UINT8, 64, *shorts)
+    return packed.view(INT32).shuffle([at % 4 * 4 + at // 4 for at in range(16)]).view(UINT8)  # type: ignore[no-any-return]
+
+
 class Avx2(Isa):
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
         "fma": RowByRow,
@@ -96,6 +107,8 @@ class Avx2(Isa):
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         joined = concatenate(vectors)
+        if "+avx512bw" in self.tier.features and joined.lanes % 64 == 0:
+            return concatenate([_pack_512(group, offset) for group in joined.pieces(64)])
         results = []
         for group in joined.pieces(32):
             first, second, third, fourth = group.resized(32).pieces(8)

@@ -174,6 +174,8 @@ class Map(_Mapping, Pointwise):
             self.as_clamp = formula.bounds
         elif formula.function == "add" and output.dtype == FLOAT32 and len(set(inputs)) == 2:
             self.as_float_sum = formula.bounds
+        elif formula.function == "multiply" and output.dtype == FLOAT32 and len(self.scalars) == 1:
+            self.as_factor = self.scalars[0].value.item()
 
     def pass_over(self, walk: Walk, block: Block) -> None:
         scalars, inputs = iter(self.scalars), iter(self.inputs)

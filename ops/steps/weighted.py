@@ -36,7 +36,7 @@ class Lanes(NamedTuple):
 class WeightedStep(Step):
     """Accumulates weighted inputs onto a bias, then rescales and clamps in registers."""
 
-    takes_passes = True
+    takes_passes = takes_factor = True
     rounding: Rounding  # these two come from `pack_channels`, unless it computes in floats
     planes: Ref
     bias: Ref  # as does this, if it is of known integers
@@ -95,6 +95,7 @@ class WeightedStep(Step):
         fields: dict[str, Any] = {"bias": self.bias.advance(lane)}
         if not self.scaling.weight_scales:
             fields |= {"rounding": Rounding.FLOAT, "target": self.output.at(offset, FLOAT32)}
+            fields["factor"] = self.epilogue.factor
             if self.scaled:
                 fields |= self._scaling_fields(lane, first_range)
             if addend:
