@@ -95,7 +95,8 @@ def gelu(isa: Isa, x: Value) -> Value:
     tail = polynomial(distance, isa.coefficients(_TAIL_ROOT, x))
     for _ in range(3):
         tail *= tail
-    return _multiply_add(-distance, tail, isa.clamp(x, 0, inf))
+    rectified = _multiply_add(x, 0.5, abs(x) * 0.5)  # NaN for -inf, as the reference gives
+    return _multiply_add(-distance, tail, rectified)
 
 
 def natural_log(x: Value) -> Value:

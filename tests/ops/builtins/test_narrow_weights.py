@@ -141,6 +141,7 @@ def test_int4_weights_on_int8_inputs(tier, kind, rng):
         output = layers.conv(model, rng, source, 13, (3, 3), narrow="int4")
     else:
         output = layers.fully_connected(model, rng, source, 37, narrow="int4")
+    model.raw.tensors[output.index].quantization.zeroPoint = [3]
     (got,) = check(model.build(output), tier, threads=2)
     assert len(np.unique(got)) > 5
 
