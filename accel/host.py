@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from .jit.executable import NoKernels, place
 from .ops.core.tiers import TIERS, Tier
 from .tflite.abi import libc
 
@@ -23,6 +24,21 @@ _ARM_FEATURES = {
     "dotprod": (_AT_HWCAP, 20),
     "i8mm": (_AT_HWCAP2, 13),
 }
+# By name: the CPUID leaf, 0 for ebx or 1 for ecx, the bit, and what the system must save.
+_YMM, _ZMM, _OSXSAVE = 0x06, 0xE6, 27
+_X86_FEATURES = {
+    "fma": (1, 1, 12, _YMM),
+    "avx2": (7, 0, 5, _YMM),
+    "bmi": (7, 0, 3, 0),
+    "bmi2": (7, 0, 8, 0),
+    "avx512f": (7, 0, 16, _ZMM),
+    "avx512dq": (7, 0, 17, _ZMM),
+    "avx512bw": (7, 0, 30, _ZMM),
+    "avx512vl": (7, 0, 31, _ZMM),
+    "avx512vnni": (7, 1, 11, _ZMM),
+}
+_CPUID = "53 89f8 31c9 0fa2 891e 894e04 5b c3"  # returns eax, and stores ebx and ecx
+_XGETBV = "31c9 0f01d0 c3"
 _ROOT = Path("/")
 
 
@@ -46,9 +62,29 @@ def cpu_features() -> frozenset[str]:
         return frozenset(
             n for n, (word, bit) in _ARM_FEATURES.items() if libc.getauxval(word) >> bit & 1
         )
-    from llvmlite.binding import get_host_cpu_features
+    try:
+        return _x86_features()
+    except NoKernels:
+        from llvmlite.binding import get_host_cpu_features
 
-    return frozenset(name for name, present in get_host_cpu_features().items() if present)
+        return frozenset(name for name, present in get_host_cpu_features().items() if present)
+
+
+def _x86_features() -> frozenset[str]:
+    """From the CPU itself, since under an emulator /proc/cpuinfo may describe another."""
+    function = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)
+    cpuid, saved_state = (function(place(bytes.fromhex(code))) for code in (_CPUID, _XGETBV))
+    leaves = {leaf: (ctypes.c_uint32 * 2)() for leaf in (0, 1, 7)}
+    highest = cpuid(0, leaves[0])
+    for leaf in (1, 7):
+        if leaf <= highest:
+            cpuid(leaf, leaves[leaf])
+    state = saved_state(0, None) if leaves[1][1] >> _OSXSAVE & 1 else 0
+    return frozenset(
+        name
+        for name, (leaf, word, bit, needed) in _X86_FEATURES.items()
+        if leaves[leaf][word] >> bit & 1 and state & needed == needed
+    )
 
 
 def missing_features(tier: Tier) -> list[str]:

@@ -1,4 +1,4 @@
-"""Object code on disk. Whatever goes wrong here costs only time.
+"""Linked kernels on disk. Whatever goes wrong here costs only time.
 
 An entry is the SHA-256 of its key and code, then the code. The checksum catches damage; against
 other users the defence is that nothing is read from a file or folder that they could write.

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import logging
 import os
+import struct
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import llvmlite.binding as llvm
 
 from .. import interrupts
 from ..logs import log
 from ..ops.core.linkage import Variant
-from ..tflite import abi
+from ..ops.kernels.linking import Image, link
 from . import cache, toolchain
+from .executable import NoKernels, function_address, place, require_executable_memory
 
+_ENTRY = "kernel"
 _MANY_KERNELS = 5  # several seconds on a small board
 _TOOLCHAIN = toolchain.digest()
 
@@ -30,20 +29,6 @@ _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
-
-
-class NoKernels(RuntimeError):
-    """This process cannot compile or run our code, whatever the model."""
-
-
-def require_executable_memory() -> None:
-    """LLVM's loader ignores a refusal, and the first call would then crash."""
-    try:
-        llvm.check_jit_execution()
-    except OSError:
-        raise NoKernels(
-            "this process may not make memory executable, as under MemoryDenyWriteExecute=yes"
-        ) from None
 
 
 def entry_points(variants: Sequence[Variant]) -> list[int]:
@@ -59,10 +44,15 @@ def entry_points(variants: Sequence[Variant]) -> list[int]:
 
 
 def compile_object(variant: Variant, symbol: str) -> bytes:
-    try:
-        from ..ops.kernels import compiler  # imports Numba, which a warm start never needs
+    from ..ops.kernels import compiler  # imports Numba and LLVM, which a warm start never needs
 
-        return compiler.compile_object(variant, symbol)
+    return compiler.compile_object(variant, symbol)
+
+
+def _compile_image(variant: Variant) -> bytes:
+    try:
+        code = compile_object(variant, _ENTRY)
+        return link(code, _ENTRY, variant.tier.architecture).serialized()
     except Exception as error:
         log.debug("compiling %s failed", variant.kernel, exc_info=True)
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -76,22 +66,19 @@ def cache_key(variant: Variant) -> str:
 
 def _fetch(variant: Variant) -> bool:
     """Whether the kernel is loaded, or could be from the cache."""
-    if variant not in _entry_points:
-        key = cache_key(variant)
-        if code := cache.read(key):
-            _load(variant, code, key)
+    if variant not in _entry_points and (code := cache.read(cache_key(variant))):
+        _load(variant, code)
     return variant in _entry_points
 
 
 def _compile(variant: Variant) -> None:
-    key = cache_key(variant)
     log.debug("compiling %s", variant.kernel)
-    code = compile_object(variant, f"kernel_{key}")
+    code = _compile_image(variant)
     # After an upgrade beneath a running program, the code may be a mix of two versions.
     with contextlib.suppress(OSError, ImportError):
         if toolchain.digest() == _TOOLCHAIN:
-            cache.write(key, code)
-    _load(variant, code, key)
+            cache.write(cache_key(variant), code)
+    _load(variant, code)
 
 
 def _announced(variants: list[Variant]) -> Iterator[Variant]:
@@ -110,20 +97,11 @@ def _announced(variants: list[Variant]) -> Iterator[Variant]:
     yield from Bar(variants, "tflite-accel: compiling", unit="kernel", leave=False)
 
 
-@functools.cache
-def _engine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine()
-    # Its code may run until the process ends.
-    return abi.immortal(llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine))
-
-
-def _load(variant: Variant, code: bytes, key: str) -> None:
+def _load(variant: Variant, serialized: bytes) -> None:
+    entry, slots, linked = Image.parse(serialized)
+    code = bytearray(linked)
+    for name, slot in slots.items():
+        struct.pack_into("<Q", code, slot, function_address(name))
     with _lock:
         if variant not in _entry_points:
-            require_executable_memory()
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _entry_points[variant] = engine.get_function_address(f"kernel_{key}")
+            _entry_points[variant] = place(bytes(code)) + entry

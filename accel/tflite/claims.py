@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .. import host
 from ..graph.builder import Selection, drop_dead_constants, select
-from ..jit.loader import NoKernels, require_executable_memory
+from ..jit.executable import NoKernels, require_executable_memory
 from ..logs import log
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Node

@@ -20,7 +20,7 @@ from . import lowering, objects
 
 # Never a model name, which would imply features, such as SVE, that the system may have off.
 _BASELINE_CPU = {"aarch64": "generic", "x86_64": "x86-64"}
-# LLVM aborts the process on a symbol that it cannot resolve, so others are refused here.
+# Every C library has these. A kernel that needs another is refused.
 _LIBRARY_FUNCTIONS = frozenset(
     """memcpy memmove memset memcmp bcmp malloc syscall sched_yield clock_gettime
     expf logf powf tanhf erff erfcf expm1f floorf ceilf roundf truncf rintf sqrtf fmaf fmodf
@@ -57,7 +57,7 @@ def _emit(module: Any, machine: Any) -> bytes:
 
 def _emit_for_cortex_a53(module: Any, machine: Any) -> bytes:
     """Erratum 843419: an ADRP in a page's last 8 bytes can give a wrong address. A system linker
-    would see to that. We start the code on a page, and move it along until it has none there."""
+    would see to that. An image starts a page, so we move its code along until none is there."""
     code = _emit(module.clone(), machine)
     for shift in range(0, objects.PAGE, 16):
         if shift:
@@ -65,7 +65,7 @@ def _emit_for_cortex_a53(module: Any, machine: Any) -> bytes:
             text = re.sub(r"^(define .*) \{$", padding, str(module), count=1, flags=re.MULTILINE)
             code = _emit(llvm.parse_assembly(text), machine)
         if not objects.has_adrp_at_page_end(code):
-            return objects.with_page_aligned_code(code)
+            return code
     raise RuntimeError("no placement of a kernel is safe on the Cortex-A53")
 
 

@@ -1,4 +1,8 @@
-"""The little that we read and change in an ELF object."""
+"""The little that we read of an ELF object."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,25 +12,60 @@ PAGE = 4096  # as ADRP counts it, whatever the system's is
 _HEADER = np.dtype({"names": ["sections", "count"], "formats": ["u8", "u2"], "offsets": [40, 60]})
 _SECTION = np.dtype(
     {
-        "names": ["kind", "flags", "start", "size", "link", "alignment"],
-        "formats": ["u4", "u8", "u8", "u8", "u4", "u8"],
-        "offsets": [4, 8, 24, 32, 40, 48],
+        "names": ["kind", "flags", "start", "size", "link", "target", "alignment"],
+        "formats": ["u4", "u8", "u8", "u8", "u4", "u4", "u8"],
+        "offsets": [4, 8, 24, 32, 40, 44, 48],
         "itemsize": 64,
     }
 )
-_SYMBOL = np.dtype(
-    {"names": ["name", "section"], "formats": ["u4", "u2"], "offsets": [0, 6], "itemsize": 24}
-)
-_SYMBOL_TABLE, _EXECUTABLE = 2, 4
+_SYMBOL = struct.Struct("<I2xHQ8x")
+_RELOCATION = struct.Struct("<QIIq")
+_PROGRAM, _SYMBOL_TABLE, _RELOCATIONS = 1, 2, 4
+_LOADED, _EXECUTABLE, _MERGING = 2, 4, 0x30
+_READ_ONLY = (_LOADED, _LOADED | _EXECUTABLE)
 _ADRP_MASK, _ADRP = 0x9F000000, 0x90000000
 
 
-def undefined_symbols(code: bytes) -> set[str]:
+class Symbol(NamedTuple):
+    name: str
+    section: int  # 0 if it is defined elsewhere
+    offset: int
+
+
+class Relocation(NamedTuple):
+    section: int
+    offset: int
+    kind: int
+    symbol: Symbol
+    addend: int
+
+
+def symbols(code: bytes) -> list[Symbol]:
     sections = _sections(code)
     (table,) = sections[sections["kind"] == _SYMBOL_TABLE]
-    symbols, names = (_content(code, part) for part in (table, sections[table["link"]]))
-    starts = [name for name, section in np.frombuffer(symbols, _SYMBOL).tolist() if not section]
-    return {names[start : names.index(0, start)].decode() for start in starts} - {""}
+    names = _content(code, sections[table["link"]])
+    return [
+        Symbol(names[start : names.index(0, start)].decode(), section, offset)
+        for start, section, offset in _SYMBOL.iter_unpack(_content(code, table))
+    ]
+
+
+def undefined_symbols(code: bytes) -> set[str]:
+    return {symbol.name for symbol in symbols(code) if not symbol.section} - {""}
+
+
+def loaded_sections(code: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """The number, alignment and content of those that hold code or constants."""
+    for number, section in enumerate(_sections(code)):
+        if section["kind"] == _PROGRAM and int(section["flags"]) & ~_MERGING in _READ_ONLY:
+            yield number, max(int(section["alignment"]), 1), _content(code, section)
+
+
+def relocations(code: bytes) -> Iterator[Relocation]:
+    sections, table = _sections(code), symbols(code)
+    for section in sections[sections["kind"] == _RELOCATIONS]:
+        for offset, kind, symbol, addend in _RELOCATION.iter_unpack(_content(code, section)):
+            yield Relocation(int(section["target"]), offset, kind, table[symbol], addend)
 
 
 def instructions(code: bytes) -> list[Array]:
@@ -40,14 +79,7 @@ def has_adrp_at_page_end(code: bytes) -> bool:
     return any((offsets % PAGE >= PAGE - 8).any() for offsets in places)
 
 
-def with_page_aligned_code(code: bytes) -> bytes:
-    changed = bytearray(code)
-    sections = _sections(changed)
-    sections["alignment"][_is_code(sections)] = PAGE
-    return bytes(changed)
-
-
-def _sections(code: bytes | bytearray) -> Array:
+def _sections(code: bytes) -> Array:
     start, count = np.frombuffer(code, _HEADER, 1).item()
     return np.frombuffer(code, _SECTION, count, start)
 

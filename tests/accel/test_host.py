@@ -1,7 +1,9 @@
 """What Linux says about cores, read from a made-up root."""
 
 import os
+import platform
 
+import llvmlite.binding as llvm
 import pytest
 
 from tflite_accel import host
@@ -47,3 +49,9 @@ def test_caches_are_those_of_a_big_core(write):
         facts = {"level": 2, "type": "Unified", "shared_cpu_map": f"{1 << core:x}"}
         write(f"{folder}/cache/index2", facts | {"size": "512K" if is_big else "128K"})
     assert host.cache_sizes.__wrapped__() == {"level2_bytes": 512 << 10}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm's features come from the system")
+def test_x86_features_are_those_that_llvm_finds():
+    found = llvm.get_host_cpu_features()
+    assert host.cpu_features() == {name for name in host._X86_FEATURES if found[name]}

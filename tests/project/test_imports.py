@@ -77,7 +77,7 @@ def test_the_delegate_and_its_operators_load_nothing_heavy():
         "import tflite_accel.ops.core.registry as r, tflite_accel as t; t.Delegate(); r.operators()"
     )
     assert "tflite_accel.ops.builtins.convolution" in loaded
-    assert loaded.isdisjoint([*RUNTIMES, *COMMAND_LINE, "numba"])
+    assert loaded.isdisjoint([*RUNTIMES, *COMMAND_LINE, "numba", "llvmlite.binding"])
 
 
 def test_the_command_line_loads_heavy_libraries_only_on_demand():

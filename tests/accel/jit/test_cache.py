@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 
 def start(warm=False):
     checker(whole_model())(accelerated(whole_model()))
-    assert not warm or {"numba", "tqdm"}.isdisjoint(sys.modules)
+    assert not warm or {"numba", "llvmlite.binding", "tqdm"}.isdisjoint(sys.modules)
 
 
 def test_racing_starts_then_a_warm_one_then_a_damaged_one(folder):

@@ -6,7 +6,7 @@ import pytest
 
 from tflite_accel.ops.core.linkage import c_function
 from tflite_accel.ops.core.tiers import TIERS
-from tflite_accel.ops.kernels import compiler, objects
+from tflite_accel.ops.kernels import compiler, linking, objects
 from tflite_accel.runtime.structs import InvokeCall
 
 pytestmark = pytest.mark.native
@@ -61,7 +61,8 @@ def test_no_adrp_ends_a_page_on_the_cortex_a53(compile_ir, offset):
     assert place_adrp(stores, "dotprod")[0] == offset
     moved, code = place_adrp(stores, "neon")
     assert moved == offset + 16
-    assert objects.PAGE in objects._sections(code)["alignment"]
+    image = np.frombuffer(linking.link(code, "kernel", "aarch64").code[: moved + 4], "u4")
+    assert image[-1] >> 24 & 0x9F == 0x90
 
 
 def test_a_call_that_code_generation_adds_is_refused(compile_ir):

@@ -1,0 +1,74 @@
+"""Link a kernel's ELF object into an image, which runs from the start of any page.
+
+So loading needs no LLVM, whose library alone would take 50 MiB. Calls into the C library go
+through stubs, each with a slot for the function's address.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from typing import NamedTuple
+
+from . import objects
+
+_STUBS = {
+    "x86_64": bytes.fromhex("ff2502000000 cccc"),  # jump to [rip + 2]
+    "aarch64": bytes.fromhex("50000058 00021fd6"),  # ldr x16, [pc + 8]; br x16
+}
+_RELATIVE_WORDS = {2, 4, 261}  # x86's PC32 and PLT32, and Arm's PREL32
+_ADRP, _BRANCHES = 275, {282, 283}
+_LOW_BITS_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # ADD, then loads by size
+
+
+class Image(NamedTuple):
+    entry: int
+    slots: dict[str, int]
+    code: bytes
+
+    def serialized(self) -> bytes:
+        return json.dumps([self.entry, self.slots]).encode() + b"\n" + self.code
+
+    @staticmethod
+    def parse(serialized: bytes) -> Image:
+        header, _, code = serialized.partition(b"\n")
+        entry, slots = json.loads(header)
+        return Image(entry, slots, code)
+
+
+def link(code: bytes, entry: str, architecture: str) -> Image:
+    image, starts, stubs = bytearray(), {}, {}
+
+    def append(alignment: int, content: bytes) -> int:
+        image.extend(bytes(-len(image) % alignment) + content)
+        return len(image) - len(content)
+
+    for number, alignment, content in objects.loaded_sections(code):
+        starts[number] = append(alignment, content)
+    for name in sorted(objects.undefined_symbols(code)):
+        stubs[name] = append(16, _STUBS[architecture] + bytes(8))
+
+    def address(symbol: objects.Symbol) -> int:
+        return starts[symbol.section] + symbol.offset if symbol.section else stubs[symbol.name]
+
+    for section, offset, kind, symbol, addend in objects.relocations(code):
+        if section in starts:
+            place = starts[section] + offset
+            (word,) = struct.unpack_from("<I", image, place)
+            word = _relocated(word, kind, place, address(symbol) + addend)
+            struct.pack_into("<I", image, place, word)
+    (start,) = (address(symbol) for symbol in objects.symbols(code) if symbol.name == entry)
+    return Image(start, {name: stub + 8 for name, stub in stubs.items()}, bytes(image))
+
+
+def _relocated(word: int, kind: int, place: int, target: int) -> int:
+    if kind in _RELATIVE_WORDS:
+        return (target - place) % 2**32
+    if kind in _BRANCHES:
+        return word | (target - place >> 2) % 2**26
+    if kind == _ADRP:
+        pages = (target // objects.PAGE - place // objects.PAGE) % 2**21
+        return word | pages % 4 << 29 | pages >> 2 << 5
+    if kind in _LOW_BITS_SHIFTS:
+        return word | target % objects.PAGE >> _LOW_BITS_SHIFTS[kind] << 10
+    raise RuntimeError(f"relocation type {kind} is not implemented")
