@@ -31,6 +31,10 @@ def gemm(
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
     ply_size = vectors * isa.lanes * dot.depth
 
+    def is_amplified(weights: Pointer) -> bool:
+        """Whether totals come out 16 times too large. Products that share 16 bits have no room."""
+        return weights.dtype == NIBBLES and dot.is_bytewise and dot.ply_multiple == 1
+
     def row_numbers(args: GemmCall) -> list[Any]:
         """The last row is done again for a Dot that takes rows in pairs, or to fill the tile."""
         numbers = [*range(height), *[height - 1] * (-height % dot.row_multiple)]
@@ -49,7 +53,9 @@ def gemm(
     def advance(plies: int, state: Any) -> Any:
         totals, starts, weights, ahead = state
         in_nibbles = weights.dtype == NIBBLES
-        panel = NibblePlies(weights, ply_size) if in_nibbles else weights
+        panel = weights
+        if in_nibbles:
+            panel = NibblePlies(isa, weights, ply_size, dot.weight, is_amplified(weights))
         return (
             multiplier.multiply(totals, starts, panel, plies),
             [start + plies * dot.depth for start in starts],
@@ -108,7 +114,10 @@ def gemm(
     def multiply_tile(args: GemmCall, row: Value, panel: Value) -> None:
         numbers = row_numbers(args)
         lane, weights = panel * width, args.weights + panel * args.panel_size
-        totals = multiplier.begin(initial_totals(args, row, lane))
+        totals = [[isa.zeros(dot)] * vectors for _ in numbers]
+        totals = multiplier.begin(
+            totals if is_amplified(weights) else initial_totals(args, row, lane)
+        )
         # Each tile asks for its share of the next panel, a little at every turn.
         ahead: list[Pointer] = []
         if args.prefetch_step is not None:
@@ -131,6 +140,11 @@ def gemm(
             else:
                 totals, *_ = multiply_segment(args, starts, totals, weights, ahead)
         totals = multiplier.end(totals)[:height]
+        if is_amplified(weights):
+            totals = [
+                [total * (1 / 16) if block else (total >> 4) + start for total, start in zip(*pair)]
+                for pair in zip(totals, initial_totals(args, row, lane))
+            ]
         if rounding == Rounding.SCALED:
             totals = scale_tile(isa, args, totals, lane, [row + number for number in numbers])
         corner = row * args.target_pitch + lane

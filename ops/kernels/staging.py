@@ -108,7 +108,7 @@ def widen(isa: Isa, ply_size: int) -> LoopNest:
 
         def step(index: Value, _: None) -> None:
             source, target = args.source + index * ply_size, args.target + index * plies * ply_size
-            source = NibblePlies(source, ply_size) if plies == 2 else source
+            source = NibblePlies(isa, source, ply_size, target.dtype) if plies == 2 else source
             places = range(0, plies * ply_size, lanes)
             for at, values in [(at, (source + at).load(lanes)) for at in places]:
                 (target + at).store(values.astype(target.dtype))

@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
-from ..core.elements import INT8
-from .vector import Operand, Pointer, Value
+import copy
+
+import numpy as np
+
+from ..core.elements import INT8, DType
+from .portable import Isa
+from .vector import Operand, Pointer, Value, concatenate
 
 
 class NibblePlies(Pointer):
-    """Reads as a panel of int8s, at offsets that are known while compiling.
+    """Reads as a panel of whole weights, at offsets that are known while compiling.
 
     Each byte holds a weight of an even ply in its low half, and that of the next in its high half.
+    `in_high_half` leaves them 16 times too large, which is quicker.
     """
 
-    def __init__(self, pairs: Pointer, ply_size: int, offset: int = 0) -> None:
-        self.pairs, self.ply_size, self.offset, self.dtype = pairs, ply_size, offset, INT8
+    def __init__(
+        self, isa: Isa, pairs: Pointer, ply_size: int, weight: DType, in_high_half: bool = False
+    ) -> None:
+        self.pairs, self.ply_size, self.offset, self.dtype = pairs, ply_size, 0, INT8
+        self.isa, self.register, self.in_high_half = isa, 4 * isa.lanes, in_high_half
+        # x86 cannot shift bytes, so weights that are to be wider get there first.
+        self.wide = INT8 if isa.tier.architecture == "aarch64" else np.dtype(f"i{weight.itemsize}")
 
     def __add__(self, offset: Operand) -> NibblePlies:
         assert isinstance(offset, int)
-        return NibblePlies(self.pairs, self.ply_size, self.offset + offset)
+        moved = copy.copy(self)
+        moved.offset += offset
+        return moved
 
     def load(self, lanes: int = 0) -> Value:
         ply, at = divmod(self.offset, self.ply_size)
         pairs = (self.pairs + (ply // 2 * self.ply_size + at)).view(INT8).load(lanes)
-        return (pairs if ply % 2 else pairs << 4) >> 4  # type: ignore[no-any-return]
+        if self.in_high_half:
+            return pairs & -16 if ply % 2 else pairs << 4  # type: ignore[no-any-return]
+        if self.wide != INT8:  # in registers, or LLVM would shift the bytes after all
+            parts = pairs.astype(self.wide).pieces(self.register // self.wide.itemsize)
+            pairs = concatenate([self.isa.in_own_register(part) for part in parts])
+        spare = 8 * self.wide.itemsize - 4
+        return pairs >> 4 if ply % 2 else pairs << spare >> spare  # type: ignore[no-any-return]

@@ -26,6 +26,7 @@ from .tiling import TYPICAL_ROWS, Run
 
 _ROW_SUM_TILE_ROWS = 8
 _BYTES_FETCHED_PER_CYCLE = 16
+_DEEPEST_AMPLIFIED = 1 << 16  # sums of int4 weights that fit 32 bits even 16 times over
 
 
 class Gemm(WeightedStep):
@@ -212,7 +213,8 @@ class Gemm(WeightedStep):
     ) -> Iterator[tuple[Span, dict[str, Any]]]:
         """The panels, with the fields that give their weights. Narrow ones are widened in
         registers, unless several tiles would each do that again."""
-        if not self.layout.is_narrow or shape.height == 1 or surely(rows <= shape.height):
+        is_one_tile = shape.height == 1 or surely(rows <= shape.height)
+        if not self.layout.is_narrow or (is_one_tile and self.lanes.depth <= _DEEPEST_AMPLIFIED):
             prefetching = self._prefetching(shape, rows, panel_size * weights.dtype.itemsize)
             yield part, {"weights": weights, "panel_size": panel_size, **prefetching}
             return
