@@ -155,7 +155,8 @@ def _pack(
     # Turning weights into floats pays only if it spares a trip to memory.
     worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.level2_bytes
     dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
-    if tensor.nibbles is not None and (dtype == INT8 or not dot.is_float):
+    # Nibbles pad the depth to pairs. A float beyond its row could be a NaN, which no zero cancels.
+    if tensor.nibbles is not None and (not dot.is_float or (dtype == INT8 and length % 2 == 0)):
         dtype = NIBBLES
     layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
     packed, sums, release = [], [], tensor.release

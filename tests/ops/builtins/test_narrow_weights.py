@@ -146,17 +146,20 @@ def test_int4_weights_on_int8_inputs(tier, kind, rng):
     assert len(np.unique(got)) > 5
 
 
-@pytest.mark.parametrize(("kind", "rows"), [("int8", 1), ("int4", 2), ("int4", 30)])
-def test_weights_behind_a_dequantize(tier, kind, rows, rng, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "rows", "depth"), [("int8", 1, 53), ("int4", 2, 54), ("int4", 2, 53), ("int4", 30, 54)]
+)
+def test_weights_behind_a_dequantize(tier, kind, rows, depth, rng, monkeypatch):
     monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 4096})
     model = Model()
-    source = model.input((rows, 53), "float32")
+    source = model.input((rows, depth), "float32")
     built = model.build(
         layers.fully_connected(model, rng, source, 70, narrow=kind, dequantized=True)
     )
     ours, theirs = accelerated(built, tier, disable_tflite_runtime_fallback=True), reference(built)
     for count in (rows, 25, 1):  # the same panels serve them all
-        inputs = [random_values(rng, (count, 53), "float32")]
+        inputs = [random_values(rng, (count, depth), "float32")]
+        inputs[0][1:2, 0] = np.nan  # which must stay in its row
         assert_same(run(ours, inputs), run(theirs, inputs))
 
 
