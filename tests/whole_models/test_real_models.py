@@ -22,6 +22,7 @@ WHOLE_AND_EXACT = [
     "vww_96_i8",
 ]
 WHOLE_FLOAT = ["blazeface_128_f16", "hand_landmark_lite_f16", "mobilenet_v2_224_f32", "resnet8_f32"]
+WHOLE_FLOAT += ["keyword_transformer_f32"]
 EMULATED = ["kws_dscnn_i8", "resnet8_f32"]  # the others are too slow there
 # By name: the nodes in each partition.
 PARTLY_DECLINED = {"dtln_lstm_i8": [2], "keras_lstm_mnist_i8": [1, 4]}
@@ -78,13 +79,14 @@ def test_an_int16_model_is_declined_whole_for_its_type():
 
 
 @pytest.mark.native
-@pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="other runtimes round what we decline")
-def test_a_hybrid_model_is_as_near_the_reference_as_xnnpack_is():
+@pytest.mark.parametrize("name", ["mobilenet_v2_035_96", "dtln_aec_256", "minilm_l6_128"])
+def test_a_hybrid_model_is_as_near_the_reference_as_xnnpack_is(name):
     """Hybrid layers quantize their inputs as they run, which magnifies any float rounding."""
-    model = read("mobilenet_v2_035_96_hybrid")
-    interpreters = reference(model), reference(model, "AUTO"), accelerated(model)
-    inputs = random_inputs(interpreters[0])
-    (want,), (stock,), (got,) = (run(interpreter, inputs) for interpreter in interpreters)
+    model = read(f"{name}_hybrid")
+    interpreters = reference(model), reference(model, "AUTO"), accelerated(model, threads=2)
+    assert left_to_runtime(interpreters[2]) == []
+    inputs = [abs(values) for values in random_inputs(interpreters[0])]
+    want, stock, got = (run(interpreter, inputs)[0] for interpreter in interpreters)
     assert np.abs(got - want).max() <= 3 * np.abs(stock - want).max()
 
 
