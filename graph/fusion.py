@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from ..ops.core.model import Tensor
 from ..ops.core.sizes import relying_on, surely
-from ..ops.core.step import Bounds, Epilogue, Observer, Pointwise, Step
+from ..ops.core.step import Bounds, Epilogue, Observer, Pointwise, Step, is_moderate
 from ..ops.numerics.quantization import narrow_range
 from ..ops.steps.move import Move
 
@@ -115,8 +115,11 @@ def _add(producer: Step, follower: Pointwise) -> bool:
 
 def _scale(producer: Step, follower: Pointwise) -> bool:
     epilogue = producer.epilogue
-    is_bare = epilogue == Epilogue(bounds=(-math.inf, math.inf))
+    is_bare = epilogue == Epilogue(epilogue.factor, (-math.inf, math.inf))
     if not (producer.takes_factor and is_bare and follower.as_factor is not None):
         return False
-    epilogue.factor, epilogue.bounds = follower.as_factor, follower.epilogue.bounds
+    factor = follower.as_factor * (epilogue.factor or 1)
+    if not is_moderate(factor):
+        return False
+    epilogue.factor, epilogue.bounds = factor, follower.epilogue.bounds
     return True

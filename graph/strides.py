@@ -1,22 +1,28 @@
 """Turn reshapes, transposes and slices into strides.
 
 A chain of them becomes one copy or none, also across elementwise nodes. Products of matrices that
-arrive at run time read and write through the strides themselves.
+arrive at run time read and write through the strides themselves, and also take in any broadcasts
+and constant factors on the way.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..ops.builtins.matmul import Multiplying
 from ..ops.builtins.reshape import SameElements
+from ..ops.builtins.shapes import BroadcastTo
 from ..ops.builtins.slicing import Slice, Transpose, Viewing
 from ..ops.core.algebra import estimate
+from ..ops.core.elements import FLOAT32
 from ..ops.core.model import Node, Tensor
 from ..ops.core.operands import integers
 from ..ops.core.registry import Internal, operator_of
 from ..ops.core.sizes import surely
+from ..ops.core.step import is_moderate
 from ..ops.steps.layout import Layout
 from ..ops.steps.products.batches import has_rows
 from ..ops.steps.strided import View, copy
@@ -40,11 +46,14 @@ def is_reshape(node: Node) -> bool:
     return node.options.layout.is_whole if operator is COPY else isinstance(operator, SameElements)
 
 
-def _only_moves(node: Node) -> bool:
+def _keeps_values(node: Node) -> bool:
     source, output = node.inputs[0], node.output
-    if not isinstance(operator_of(node), SameElements | Viewing) or source.is_known:
-        return False
-    return bool(output.size) and source.quantization.key == output.quantization.key
+    same = source.quantization.key == output.quantization.key
+    return same and bool(output.size) and not source.is_known
+
+
+def _only_moves(node: Node) -> bool:
+    return isinstance(operator_of(node), SameElements | Viewing) and _keeps_values(node)
 
 
 def _after(node: Node, layout: Layout) -> Layout | None:
@@ -74,12 +83,30 @@ def _memory_order(layout: Layout) -> list[int]:
     return sorted(range(len(loops)), key=lambda at: -abs(estimate(loops[at][1])))
 
 
+class _Operand(NamedTuple):
+    """How a product can read a tensor that is never computed."""
+
+    layout: Layout
+    factor: float = 1
+
+
+def _scalar_factor(node: Node) -> tuple[Tensor, float] | None:
+    """The operand and the constant, if all that the node does is to multiply them."""
+    if node.name != "MUL" or node.output.dtype != FLOAT32 or node.options.activation:
+        return None
+    for operand, constant in node.inputs, node.inputs[::-1]:
+        if constant.data is not None and constant.size == 1 and not operand.is_known:
+            return operand, constant.value.item()
+    return None
+
+
 class _Rewriter:
     """Every tensor keeps a node that computes it. Those that nothing reads are pruned later."""
 
     def __init__(self, nodes: list[Node], outputs: list[Tensor]) -> None:
         self.nodes: list[Node] = []
         self.layouts: dict[Tensor, Layout] = {}
+        self.operands: dict[Tensor, _Operand] = {}
         self.in_memory_order: dict[Tensor, Tensor] = {}
         self.absorbed: set[Node] = set()
         self.readers: dict[Tensor, list[Node | None]] = defaultdict(list)
@@ -96,6 +123,8 @@ class _Rewriter:
         operator = operator_of(node)
         if node in self.absorbed:
             return
+        if node.output.size and (operand := self._as_operand(node)):
+            self.operands[node.output] = operand
         if _only_moves(node):
             node = self._move(node)
         elif isinstance(operator, Multiplying) and node.output.size:
@@ -103,6 +132,22 @@ class _Rewriter:
         elif operator.elementwise and any(tensor in self.layouts for tensor in node.inputs):
             node = self._elementwise(node)
         self.nodes.append(node)
+
+    def operand_of(self, tensor: Tensor) -> _Operand:
+        return self.operands.get(tensor) or _Operand(self.layout_of(tensor))
+
+    def _as_operand(self, node: Node) -> _Operand | None:
+        source, shape, layout = node.inputs[0], node.output.shape, None
+        if scaled := _scalar_factor(node):
+            earlier, factor = self.operand_of(scaled[0])
+            layout, factor = earlier.reshaped(shape), factor * scaled[1]
+        elif isinstance(operator_of(node), BroadcastTo) and _keeps_values(node):
+            earlier, factor = self.operand_of(source)
+            layout = earlier.broadcast(shape)
+        elif source in self.operands and _only_moves(node):
+            earlier, factor = self.operands[source]
+            layout = _after(node, earlier)
+        return _Operand(layout, factor) if layout and is_moderate(factor) else None
 
     def _copy(self, node: Node, layout: Layout, output: Tensor) -> Node:
         self.layouts[output] = layout
@@ -126,13 +171,19 @@ class _Rewriter:
         result: Layout | None = Layout.of((moves or [node])[-1].output)
         for move in reversed(moves):
             result = result and _before(move, result)
-        layouts = [{node.output: result}] if result and len(result.axes) > 1 else []
-        for own in [*layouts, {}]:
-            product = operator.product(node, lambda t, own=own: own.get(t) or self.layout_of(t))  # type: ignore[misc]
+        # A factor comes after the sum, which a bias is part of.
+        operands = [
+            _Operand(self.layout_of(tensor)) if node.optional(2) else self.operand_of(tensor)
+            for tensor in node.inputs[:2]
+        ]
+        (left, _), (right, _) = operands
+        factor = math.prod(operand.factor for operand in operands)
+        for layout, taken in (result, moves), (Layout.of(node.output), []):
+            product = layout and operator.product(node, left, right, layout)
             if product and has_rows(product.result):
-                taken = moves if own else []
                 self.absorbed.update(taken)
-                inputs = filter(None, [product.left.tensor, product.right.tensor, product.bias])
+                product = product._replace(factor=None if factor == 1 else factor)
+                inputs = filter(None, [left.tensor, right.tensor, product.bias])
                 outputs = [product.result.tensor]
                 return PRODUCT.replacing([node, *taken], inputs, outputs, product=product)
         return node

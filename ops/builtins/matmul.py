@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ..core.elements import FLOAT32, INT8, Scheme, is_quantized
 from ..core.errors import require
 from ..core.model import Node, Tensor
@@ -22,13 +20,15 @@ from ..steps.products.patches import Geometry
 from ..steps.strided import View, fill
 from ..steps.weights import Weights, check_weighted, is_int4_filter, require_bias
 
-LayoutOf = Callable[[Tensor], Layout]
-
 
 class Multiplying(Operator):
-    def product(self, node: Node, layout_of: LayoutOf) -> Product | None:
-        """The node as a product of matrices, if it can take them with the given layouts."""
+    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
+        """The node on operands that lie so, if it can take them and the right is not constant."""
         raise NotImplementedError
+
+
+def _own_layouts(node: Node) -> list[Layout]:
+    return [Layout.of(tensor) for tensor in (*node.inputs[:2], node.output)]
 
 
 class FullyConnected(Multiplying):
@@ -72,20 +72,18 @@ class FullyConnected(Multiplying):
         scaling = scaling_of(node.inputs[0], node.inputs[1], node.output, node.options.activation)
         return scaling._replace(in_float64=True)
 
-    def product(self, node: Node, layout_of: LayoutOf) -> Product | None:
+    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
         source, weights = node.inputs[:2]
         if weights.data is not None:
             return None
         (units, depth), rows = weights.shape, source.size // weights.shape[1]
-        left = layout_of(source).reshaped((rows, depth))
-        result = layout_of(node.output).reshaped((rows, units))
-        right = layout_of(weights).swapped()
-        return (
-            left and result and Product(left, right, result, self._scaling(node), node.optional(2))
-        )
+        matrix, output = left.reshaped((rows, depth)), result.reshaped((rows, units))
+        if not (matrix and output):
+            return None
+        return Product(matrix, right.swapped(), output, self._scaling(node), node.optional(2))
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if arriving := self.product(node, Layout.of):
+        if arriving := self.product(node, *_own_layouts(node)):
             return arriving.steps(target)
         source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
         depth, scaling = weights.tensor.shape[1], self._scaling(node)
@@ -119,26 +117,26 @@ class BatchMatmul(Multiplying):
         require(depth == right_depth, "the inner dimensions of its matrices differ")
         return [(*broadcast_shape(left.shape[:-2], right.shape[:-2]), rows, columns)]
 
-    def _product(self, node: Node, layout_of: LayoutOf) -> Product:
-        (left, right), scaling = map(layout_of, node.inputs), UNSCALED
+    def _product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product:
+        scaling = UNSCALED
         if is_quantized(node.output.dtype):
             scaling = scaling_of(node.inputs[0], node.inputs[1], node.output, Activation.NONE)
         return Product(
             left.swapped() if node.options.adjoint_left else left,
             right.swapped() if node.options.adjoint_right else right,
-            layout_of(node.output),
+            result,
             scaling,
         )
 
-    def product(self, node: Node, layout_of: LayoutOf) -> Product | None:
-        left, right = node.inputs
-        return self._product(node, layout_of) if left.size and right.data is None else None
+    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
+        arrives = node.inputs[0].size and node.inputs[1].data is None
+        return self._product(node, left, right, result) if arrives else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         (left, right), output = node.inputs, node.output
         if not left.size:
             return fill(output.zero_point if is_quantized(output.dtype) else 0, View.of(output))
-        matrices = self._product(node, Layout.of)
+        matrices = self._product(node, *_own_layouts(node))
         if right.data is None:
             return matrices.steps(target)
         steps: list[Step] = []

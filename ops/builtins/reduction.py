@@ -1,4 +1,4 @@
-"""MEAN, SUM, REDUCE_PROD, REDUCE_MAX and REDUCE_MIN."""
+"""MEAN, SUM and the REDUCE operators."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..core.algebra import Size, larger, smaller
-from ..core.elements import BYTES, INT32, DType, dispatch
+from ..core.elements import BOOL, BYTES, INT32, UINT8, DType, dispatch
 from ..core.errors import require
 from ..core.model import Array, Node, Tensor
 from ..core.operands import (
@@ -107,6 +107,19 @@ class Extreme(_OverAxes):
         return Reduction(node.output.dtype, self.combine, from_first=whole)
 
 
+class Quantifier(_OverAxes):
+    """Truth values are bytes of 0 or 1, so this is their least or greatest."""
+
+    types = (BOOL,)
+
+    def __init__(self, name: str, code: int, combine: str) -> None:
+        super().__init__(name, code, max_version=1)
+        self.combine = combine
+
+    def arithmetic(self, node: Node, count: Size) -> Reduction:
+        return Reduction(UINT8, self.combine)
+
+
 class Sum(_OverAxes):
     def check(self, node: Node) -> None:
         super().check(node)
@@ -168,4 +181,6 @@ register(
     Product("REDUCE_PROD", 81, 2),
     Extreme("REDUCE_MAX", 82, "max"),
     Extreme("REDUCE_MIN", 89, "min"),
+    Quantifier("REDUCE_ANY", 91, "max"),
+    Quantifier("REDUCE_ALL", 140, "min"),
 )

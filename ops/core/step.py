@@ -15,6 +15,11 @@ Bounds = tuple[float, float]
 CACHED_ELEMENTS = 8192  # that are written before an epilogue reads them
 
 
+def is_moderate(factor: float) -> bool:
+    """Whether it may be applied in another order, with no fear of overflow or underflow."""
+    return 2.0**-20 <= abs(factor) <= 2.0**20
+
+
 class Block(NamedTuple):
     """A rectangle of a tensor, in elements."""
 

@@ -9,6 +9,7 @@ from ..core.algebra import Size
 from ..core.model import Tensor
 from ..core.sizes import Shape, is_one, product, surely
 from ..core.step import Step
+from .mapping import lined_up
 from .strided import View, copy
 
 Loop = tuple[Size, Size]  # a count, and a step in elements
@@ -98,6 +99,13 @@ class Layout(NamedTuple):
                 size //= count
             axes.append(tuple(axis))
         return None if pending else self._replace(axes=tuple(axes))
+
+    def broadcast(self, shape: Shape) -> Layout:
+        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
+        sizes = zip(axes, lined_up(self.shape, shape), shape)
+        return self._replace(
+            axes=tuple(merged([(n, 0)]) if is_one(own) else a for a, own, n in sizes)
+        )
 
     def sliced(self, starts: Sequence[Size], shape: Shape) -> Layout | None:
         """None if it cuts an axis that has no single stride."""

@@ -59,6 +59,25 @@ def test_attention_copies_nothing_and_holds_a_band_of_scores(tier, mask, rng):
     assert max(np.prod(step.output_shape) for step in steps) < 6 * 70 * 70
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_grouped_queries_read_a_cache_where_it_lies(tier, tokens, rng):
+    graph, (length, heads, group, size) = Graph(rng), (37, 2, 3, 16)
+
+    def repeated(cache):
+        own = graph.reshape(graph.transpose(cache, 1, 0, 2), heads, 1, length, size)
+        return graph.reshape(graph.broadcast(own, heads, group, length, size), -1, length, size)
+
+    queries = graph.transpose(graph.floats(tokens, heads * group, size), 1, 0, 2)
+    keys, values = (repeated(graph.floats(length, heads, size)) for _ in range(2))
+    keys = graph.transpose(graph.apply("MUL", keys, 0.5), 0, 2, 1)
+    scores = graph.matmul(graph.apply("MUL", 0.7, queries), keys)
+    built = graph.build(graph.matmul(graph.softmax(graph.apply("MUL", scores, 0.9)), values))
+    check(built, tier, threads=2)
+    steps = steps_of(built)
+    assert {step.kind for step in steps} == {"repack", "gemm > softmax > gemm"}
+    assert {step.output_shape[0] for step in steps if step.kind == "repack"} == {heads}
+
+
 @pytest.mark.parametrize("zero_point", [0, -128, 31])
 def test_quantized_attention(tier, zero_point, rng):
     graph, sizes = Graph(rng), (1, 61, 2, 11)
@@ -96,7 +115,7 @@ def _another_shape(rng, size):
 def _random_node(graph, rng, values):
     x = values[-1] if rng.random() < 0.7 else values[rng.integers(len(values))]
     rank, size = len(x.shape), int(np.prod(x.shape))
-    match rng.integers(10):
+    match rng.integers(12):
         case 0:
             return graph.reshape(x, *_another_shape(rng, size))
         case 1 | 2:
@@ -110,7 +129,11 @@ def _random_node(graph, rng, values):
             return graph.apply("SUB", x, graph.reduce("MEAN", x))
         case 6:
             return graph.softmax(x)
-        case 7 if rank > 1 and size < 3000:
+        case 7 if rank < 4 and size < 500:
+            at = int(rng.integers(rank + 1))
+            apart = graph.reshape(x, *x.shape[:at], 1, *x.shape[at:])
+            return graph.broadcast(apart, *x.shape[:at], 2, *x.shape[at:])
+        case 8 | 9 if rank > 1 and size < 3000:
             fitting = [y for y in values if y.shape[:-2] == x.shape[:-2] and len(y.shape) == rank]
             pairs = [
                 (y, at == -1) for y in fitting for at in (-1, -2) if y.shape[at] == x.shape[-1]

@@ -36,6 +36,9 @@ class Graph(Model):
     def transpose(self, source, *order):
         return self._node("TRANSPOSE", source, [order], [source.shape[axis] for axis in order])
 
+    def broadcast(self, source, *shape):
+        return self._node("BROADCAST_TO", source, [shape], shape, version=2)
+
     def slice(self, source, starts, shape):
         return self._node("SLICE", source, [starts, shape], shape)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...core.algebra import Size
 from ...core.model import Array, Tensor
-from ...core.sizes import Shape, Span, is_one, product
+from ...core.sizes import Shape, Span, is_one, product, surely
 from ...core.step import Block, Step
 from ...core.tiers import Target
 from ...core.walk import Walk
@@ -30,6 +30,7 @@ class Product(NamedTuple):
     result: Layout
     scaling: Scaling
     bias: Tensor | None = None
+    factor: float | None = None
 
     def steps(self, target: Target, constant: Array | None = None) -> list[Step]:
         """`constant` is the right operand as [matrix, column, depth], if it is known.
@@ -46,17 +47,18 @@ class Product(NamedTuple):
             after = copy(View.of(result.tensor, self.result.view.shape), self.result.view)
         if constant is None and not (has_rows(right) or has_rows(right.swapped())):
             right = right.gathered(before)
-        elements = Matrices(right, left.tensor) if constant is None else constant
-        step: Step
-        if is_one(product(right.shape[:-2])) and left.is_whole and result.is_whole:
-            geometry = Geometry.matrix(product(result.shape[:-1]), left.shape[-1])
-            step = Gemm(
-                left.tensor, result.tensor, geometry, weights, elements, self.scaling, target
-            )
+        left, right, result = _with_longest_rows(
+            *(_over_batches(layout, result.shape[:-2]) for layout in (left, right, result))
+        )
+        distinct, numbers = _distinct_matrices(right)
+        elements = Matrices(distinct, left.tensor) if constant is None else constant
+        arguments = weights, elements, self.scaling, target
+        if is_one(result.shape[0]) and left.is_whole and result.is_whole:
+            geometry = Geometry.matrix(result.shape[1], left.shape[2])
+            step = Gemm(left.tensor, result.tensor, geometry, *arguments)
         else:
-            step = BatchedGemm(
-                left, right.shape[:-2], result, weights, elements, self.scaling, target
-            )
+            step = BatchedGemm(left, numbers, result, *arguments)
+        step.epilogue.factor = self.factor
         return [*before, step, *after]
 
 
@@ -65,29 +67,28 @@ def has_rows(matrices: Layout) -> bool:
 
 
 class BatchedGemm(Gemm):
-    """Each batch of rows has its own left and right matrix, and its own place in the output."""
+    """Each batch of rows has its own left and right matrix, and its own place in the output.
+
+    The layouts have three axes.
+    """
 
     def __init__(
         self,
         left: Layout,
-        right_batches: Shape,
+        rights: list[Loop],
         result: Layout,
         weights: Weights,
         elements: Array | Matrices,
         scaling: Scaling,
         target: Target,
     ) -> None:
-        *batches, self.height, _ = result.shape
-        self.left, self.result, self.batches = left, result, product(batches)
-        numbers = Layout.of(Tensor(left.tensor.dtype, (*right_batches, 1, 1)))
-        self.lefts, self.rights, self.results = (
-            _batch_loops(layout, tuple(batches)) for layout in (left, numbers, result)
-        )
+        self.batches, self.height, _ = result.shape
+        self.left, self.rights, self.result = left, rights, result
         self.matrices = 1 if isinstance(elements, Matrices) else len(elements)
         geometry = Geometry.matrix(self.batches * self.height, left.shape[-1])
         super().__init__(left.tensor, result.tensor, geometry, weights, elements, scaling, target)
         self.window = None
-        self.reads_rows = left.is_whole and is_one(self.rows * left.shape[-1] // left.tensor.size)
+        self.reads_rows = left.is_whole
         self.writes_rows = result.is_whole
 
     def _tile_rows(self) -> Size:
@@ -99,8 +100,8 @@ class BatchedGemm(Gemm):
     def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         pitch, source = self.left.pitch, self.inputs[0]
         for batch, part in walk.periods(rows, self.height, self.batches):
-            origin = self.left.offset + offset_of(batch, self.lefts)
-            corner = self.result.offset + offset_of(batch, self.results)
+            origin = self.left.offset + offset_of(batch, self.left.axes[0])
+            corner = self.result.offset + offset_of(batch, self.result.axes[0])
             for block in self.patches.strided_blocks(walk, source, part, origin, pitch):
                 first_range = origin // self.geometry.channels + block.rows.start
                 block = block._replace(
@@ -113,12 +114,39 @@ class BatchedGemm(Gemm):
         yield 0, Block(block.corner + rows.start * pitch, rows.length, self.channels, pitch)
 
 
-def _batch_loops(matrices: Layout, batches: Shape) -> tuple[Loop, ...]:
-    """An operand's loops over the output's batches."""
+def _over_batches(matrices: Layout, batches: Shape) -> Layout:
+    """With one axis that runs through all of the output's batches."""
     shape = lined_up(matrices.shape[:-2], batches)
     axes = ((),) * (len(batches) + 2 - len(matrices.axes)) + matrices.axes[:-2]
-    return merged(
+    loops = merged(
         loop
         for size, axis, count in zip(shape, axes, batches)
         for loop in ([(count, 0)] if is_one(size) else axis)
     )
+    return matrices._replace(axes=(loops, *matrices.axes[-2:]))
+
+
+def _with_longest_rows(
+    left: Layout, right: Layout, result: Layout
+) -> tuple[Layout, Layout, Layout]:
+    """Neighbouring batches that share a right matrix, as grouped queries do, become one."""
+    for count, step in right.axes[0][-1:]:
+        batches, rows, _ = result.shape
+        first, second = (
+            layout.reshaped((batches // count, count * rows, layout.shape[2]))
+            for layout in (left, result)
+        )
+        if surely(step == 0) and first and second and has_rows(first) and has_rows(second):
+            return first, right._replace(axes=(right.axes[0][:-1], *right.axes[1:])), second
+    return left, right, result
+
+
+def _distinct_matrices(right: Layout) -> tuple[Layout, list[Loop]]:
+    """Without those that repeat, and the loops that give each batch the number of its own."""
+    distinct: list[Loop] = []
+    numbers: list[Loop] = []
+    for count, step in reversed(right.axes[0]):
+        repeats = surely(step == 0)
+        numbers.insert(0, (count, 0 if repeats else product(length for length, _ in distinct)))
+        distinct[:0] = [] if repeats else [(count, step)]
+    return right._replace(axes=(tuple(distinct), *right.axes[1:])), list(merged(numbers))

@@ -97,3 +97,12 @@ def test_search_among_nans_zeros_and_infinities(tier, rng):
     values = rng.choice(np.float32([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]), source.shape)
     outputs = [search(model, name, source, 0, "int32") for name in ("ARG_MAX", "ARG_MIN")]
     check(model.build(*outputs), tier, [values])
+
+
+@pytest.mark.parametrize("name", ["REDUCE_ALL", "REDUCE_ANY"])
+@pytest.mark.parametrize(("shape", "axes"), [((40, 3), [1]), ((3, 37), [0]), ((4, 0), [1])])
+def test_all_and_any(name, shape, axes, rng):
+    model = Model()
+    source = model.input(shape, "bool")
+    output = model.add(name, [source, model.constant(axes, "int32")], model.like(source), "Reducer")
+    check(model.build(output), inputs=[rng.random(shape) < (0.8 if name == "REDUCE_ALL" else 0.2)])
