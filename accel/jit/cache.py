@@ -23,6 +23,7 @@ MAX_BYTES = 64 << 20
 _ENTRY = re.compile(r"[0-9a-f]{32}\.kernel(\.[0-9a-f]+)?")
 _CHECKSUM_BYTES = 32
 _WRITABLE_BY_OTHERS = 0o022
+_room: dict[Path, int] = {}  # by folder
 
 
 def folder() -> Path:
@@ -59,6 +60,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
+    if folder() in _room:
+        _room[folder()] -= _CHECKSUM_BYTES + len(code)
     try:
         write_private(folder() / f"{key}.kernel", _checksum(key, code) + code)
     except OSError as error:
@@ -66,13 +69,20 @@ def write(key: str, code: bytes) -> None:
 
 
 def trim() -> None:
-    """Delete the entries that were used longest ago, until the rest fit in MAX_BYTES."""
+    """Delete the entries that were used longest ago, until the rest fit in MAX_BYTES.
+
+    Listing thousands takes longer than a compile, so a process that has done so waits until it
+    has itself used up the room that it found.
+    """
+    if _room.get(folder(), 0) > 0:
+        return
     total = 0
     with contextlib.suppress(OSError):
         for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_atime):
             total += status.st_size
             if total > MAX_BYTES:
                 path.unlink(missing_ok=True)
+    _room[folder()] = MAX_BYTES - total
 
 
 def read_private(path: Path) -> bytes:
