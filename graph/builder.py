@@ -164,6 +164,8 @@ class _Trial:
         except Unsupported:
             if not (resizable and has_kernels(node, operator)):
                 raise
+        if node.output.data is None and operator.only_folds(node):
+            raise Unsupported("the model's constants already take too much memory to fold it")
         self.accepted.update(node.outputs)
         for tensor in node.outputs:
             tensor.resizable = resizable

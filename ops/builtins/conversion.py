@@ -59,6 +59,11 @@ class Dequantize(Operator):
     elementwise = True
     notes = "Float16, int4 and per-channel inputs must be constant"
 
+    def only_folds(self, node: Node) -> bool:
+        source = node.inputs[0]
+        per_tensor = source.dtype in BYTES and source.quantization.scheme is Scheme.PER_TENSOR
+        return source.is_narrow or not per_tensor
+
     def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
         return node.inputs[0] is stored
 

@@ -61,6 +61,10 @@ class Operator:
         """`fold` for int32 or int64 inputs that are known as Sizes, and need not be constant."""
         return None
 
+    def only_folds(self, node: Node) -> bool:
+        """Whether `fold` can do this node, but `lower` cannot."""
+        return False
+
     def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
         """Whether that input may stay as it is `stored`: in int4, or before a DEQUANTIZE."""
         return False

@@ -7,6 +7,8 @@ import pytest
 from models import Model
 from oracle import accelerated, check
 
+from tflite_accel.graph import folding
+
 pytestmark = pytest.mark.native
 
 
@@ -62,3 +64,12 @@ def test_a_constant_in_the_middle_stays_if_it_is_read_or_is_an_output():
         chain.append(model.add("NEG", chain[-1:], model.like(chain[0])))
     operands = [model.input([2000], "float32"), chain[1]]
     check(model.build(model.add("ADD", operands, model.like(chain[0]), "Add"), chain[2], chain[4]))
+
+
+def test_a_dequantize_that_can_only_be_folded_is_declined_if_it_is_not(monkeypatch):
+    monkeypatch.setattr(folding, "_BASE_ALLOWANCE", -(2**20))
+    model = Model()
+    weights = model.constant([[1, 2], [3, 4]], "int8", [0.5, 0.25])
+    floats = model.add("DEQUANTIZE", [weights], model.tensor((2, 2), "float32"))
+    total = model.add("ADD", [model.input((2, 2), "float32"), floats], model.like(floats), "Add")
+    check(model.build(total), declined=["DEQUANTIZE"])

@@ -81,7 +81,7 @@ class PackPanels(Step):
         whole = (
             self.depth % (4 * layout.dot.depth) if self.transposes else self.channels % tier.lanes
         )
-        self.overreads = not surely(whole == 0)
+        self.overreads = not surely(whole == 0) or varies(self.channels)
         self.cycles = estimate(outputs[0].size) * (0.5 if self.transposes else 2 / tier.lanes)
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
