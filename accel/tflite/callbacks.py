@@ -81,8 +81,8 @@ def _claim(context: abi.Context, delegate: int) -> None:
         return
     with collector.paused_for(context.tensors_size):
         subgraph = claims.choose_nodes(context)
-    if subgraph.nodes:
-        _replace_nodes(context, subgraph, delegate)
+        if subgraph.nodes:
+            _replace_nodes(context, subgraph, delegate)
     claims.write_dot()
 
 

@@ -96,7 +96,8 @@ class Partition:
 
     def answer(self, context: abi.Context, need: int) -> None:
         if need == NEED_PLAN:
-            self._add_program(context)
+            with collector.paused_for(context.tensors_size):
+                self._add_program(context)
         elif need == NEED_ROOM and self.program:
             self.program.make_room()
         else:
@@ -137,7 +138,7 @@ class Partition:
         inputs, outputs = ([copies[t] for t in group] for group in (self.inputs, self.outputs))
         target = self.subgraph.target
         run = functools.partial(evaluate, target=target)
-        with contextlib.closing(algebra), collector.paused_for(context.tensors_size):
+        with contextlib.closing(algebra):
             return plan_partition(
                 nodes, inputs, outputs, algebra, target, run, self.subgraph.model.allowance
             )

@@ -39,6 +39,8 @@ _OPERATORS = {operator.code: operator for operator in operators().values()}
 _CALLED_SUBGRAPHS = (("subgraphs", "i4", 2),)
 _OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
 _OPTIONS |= {BUILTIN_NAMES.index(name): _CALLED_SUBGRAPHS for name in ("IF", "WHILE")}
+# A bias has a scale for each channel, which no kernel uses. The runtime leaves `scale` at 0 then.
+_BIAS_TYPE, _UNREAD_SCALES = 2, Quantization(scheme=Scheme.PER_CHANNEL)
 _SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look up
 _RELEASED_BYTES = 1 << 18
 
@@ -208,6 +210,8 @@ def _read_quantization(
     if raw.quantization_type != abi.AFFINE_QUANTIZATION or not (pointer := raw.quantization):
         return UNQUANTIZED
     affine = pointer[0]
+    if raw.type == _BIAS_TYPE and not raw.scale:
+        return _UNREAD_SCALES
     scales = abi.read_floats(affine.scales)
     return Quantization(scales, abi.read_array(affine.zero_points) or [0], affine.axis)
 

@@ -89,7 +89,7 @@ class Gemm(WeightedStep):
         source, dynamic = self.inputs[0], self.dynamic
         if not dynamic or dynamic.by_rows:
             for block in self.patches.blocks(walk, source, rows, source.zero_point):
-                yield block._replace(first_range=block.rows.start), 0
+                yield block._replace(first_range=block.rows.start) if dynamic else block, 0
             return
         images = dynamic.ranges.shape[0]
         for image, part in walk.periods(rows, self.rows // images, images):
@@ -112,7 +112,7 @@ class Gemm(WeightedStep):
                     left |= self.calls.depth_fields() | {"rows": place.rows}
                     if self.panels.row_sum_panel:
                         left["row_terms"] = self._sum_rows(walk, left, self.panels.row_sum_panel)
-                    own = place._replace(offset=place.offset + group * self.channels)
+                    own = Block(place.offset + group * self.channels, *place[1:])
                     self._multiply(walk, left, own, matrix + group, panels, block.first_range)
                     if self.epilogue.revisits:
                         self._finish_panels(walk, own, panels)

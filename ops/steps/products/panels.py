@@ -14,7 +14,6 @@ from ...core.elements import (
     INT4,
     INT8,
     INT32,
-    INT64,
     BlockQuantization,
     DType,
     is_quantized,
@@ -175,7 +174,7 @@ def _pack(
                 blocks = part.reshape(*block_scales[own].shape, -1).sum(2, dtype=float)
                 sums.append((blocks * block_scales[own]).sum(1)[None])
             elif weights.known and not dot.is_float:
-                sums.append(np.add.reduce(part, (2, 3), INT64))
+                sums.append(np.add.reduce(part.reshape(matrices, -1, depth), 2, INT32))
             if release and isinstance(elements, np.ndarray):
                 release(elements[:, own])
         packed.append(weights.pack(whole.value, dtype) if tensor.data is None else whole)
