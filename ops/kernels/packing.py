@@ -21,13 +21,15 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
     def stored(args: PackPanelsCall, values: Value) -> Value:
         return values if dot.is_bytewise else convert(values, args.zero_point, dot.weight)
 
-    def from_rows(args: PackPanelsCall, first: Value, plies: Value, panel: Pointer) -> None:
+    def from_rows(
+        args: PackPanelsCall, source: Pointer, first: Value, plies: Value, panel: Pointer
+    ) -> None:
         starts = [first + column for column in range(0, width, lanes)]
         masks = [vector(range(lanes), INT32) < (args.columns - at).astype(INT32) for at in starts]
 
         def load(row: Value, start: Value, mask: Value) -> Value:
             at = minimum(row, args.depth - 1) * args.pitch + minimum(start, args.columns - 1)
-            values = stored(args, (args.source + at).load(lanes))
+            values = stored(args, (source + at).load(lanes))
             return select(mask & (row < args.depth) if dot.depth > 1 else mask, values, 0)
 
         def pack_ply(ply: Value, target: Pointer) -> Pointer:
@@ -39,12 +41,14 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
 
         repeat(plies, pack_ply, panel)
 
-    def from_columns(args: PackPanelsCall, first: Value, plies: Value, panel: Pointer) -> None:
+    def from_columns(
+        args: PackPanelsCall, source: Pointer, first: Value, plies: Value, panel: Pointer
+    ) -> None:
         length, word = _SQUARE * dot.depth, f"u{dot.depth * dot.weight.itemsize}"
 
         def pack_columns(group: Value, _: None) -> None:
             numbers = (first + group * _SQUARE + number for number in range(_SQUARE))
-            columns = [args.source + minimum(n, args.columns - 1) * args.pitch for n in numbers]
+            columns = [source + minimum(n, args.columns - 1) * args.pitch for n in numbers]
 
             def pack_square(square: Value, _: None) -> None:
                 loaded = [stored(args, (c + square * length).load(length)) for c in columns]
@@ -75,9 +79,11 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
     def pack_panel(args: PackPanelsCall, number: Value) -> None:
         plies = quotient(args.depth + (dot.depth - 1), dot.depth)
         panel = args.target + number * plies * ply_size
-        (from_columns if transposes else from_rows)(args, number * width, plies, panel)
+        matrix, first = number / args.panels, number % args.panels * width
+        source = args.source + matrix * args.matrix_pitch
+        (from_columns if transposes else from_rows)(args, source, first, plies, panel)
         if args.bias:
-            sum_columns(args, plies, panel, args.bias + number * width)
+            sum_columns(args, plies, panel, args.bias + (matrix * args.bias_pitch + first))
 
     def nest(args: PackPanelsCall) -> None:
         for panel in range(args.first_panel, args.stop_panel):

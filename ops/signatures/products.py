@@ -162,6 +162,8 @@ class RepackCall(Call, builder="staging.repack"):
 
 
 class PackPanelsCall(Call, builder="packing.pack_panels"):
+    """Panels are numbered through all the matrices."""
+
     dot: Dot
     vectors: int  # across a panel
     transposes: bool  # whether the source is contiguous along the depth, and not the columns
@@ -169,12 +171,15 @@ class PackPanelsCall(Call, builder="packing.pack_panels"):
     target: Address
     first_panel: Integer
     stop_panel: Integer
+    panels: Integer  # in a matrix
+    matrix_pitch: Integer
     depth: Integer
     pitch: Integer
     columns: Integer  # from `source` to the end of the matrix
     zero_point: Integer
     bias: MaybeAddress = ABSENT  # gets each column's sum, times the next, negated
     left_zero: MaybeInteger = ABSENT
+    bias_pitch: MaybeInteger = ABSENT  # from matrix to matrix
 
 
 class WinogradInputCall(Call, builder="winograd.transform_input"):

@@ -24,6 +24,7 @@ WHOLE_AND_EXACT = [
 WHOLE_FLOAT = ["blazeface_128_f16", "hand_landmark_lite_f16", "mobilenet_v2_224_f32", "resnet8_f32"]
 WHOLE_FLOAT += ["keyword_transformer_f32"]
 EMULATED = ["kws_dscnn_i8", "resnet8_f32"]  # the others are too slow there
+RECENT = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it cannot load this model")
 # By name: the nodes in each partition.
 PARTLY_DECLINED = {"dtln_lstm_i8": [2], "keras_lstm_mnist_i8": [1, 4]}
 
@@ -79,7 +80,9 @@ def test_an_int16_model_is_declined_whole_for_its_type():
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("name", ["mobilenet_v2_035_96", "dtln_aec_256", "minilm_l6_128"])
+@pytest.mark.parametrize(
+    "name", ["mobilenet_v2_035_96", "dtln_aec_256", pytest.param("minilm_l6_128", marks=RECENT)]
+)
 def test_a_hybrid_model_is_as_near_the_reference_as_xnnpack_is(name):
     """Hybrid layers quantize their inputs as they run, which magnifies any float rounding."""
     model = read(f"{name}_hybrid")

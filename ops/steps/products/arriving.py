@@ -86,7 +86,11 @@ class PackPanels(Step):
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         (packed, *bias), first = self.outputs, self.run.first_channel
-        for matrix, panels in walk.periods(rows, self.run.panels, self.matrices):
+        together, step = self.batches[-1] if self.batches else (1, 0)  # evenly spaced matrices
+        for group, panels in walk.periods(
+            rows, together * self.run.panels, self.matrices // together
+        ):
+            matrix = group * together
             corner = self.right.offset + offset_of(matrix, self.batches)
             corner += first * (self.pitch if self.transposes else 1)
             call = PackPanelsCall(
@@ -97,11 +101,14 @@ class PackPanels(Step):
                 target=packed.at(matrix * product(packed.shape[1:])),
                 first_panel=panels.start,
                 stop_panel=panels.stop,
+                panels=self.run.panels,
+                matrix_pitch=step,
                 depth=self.depth,
                 pitch=self.pitch,
                 columns=self.channels - first,
                 zero_point=self.right.tensor.zero_point,
                 bias=bias[0].at(matrix * bias[0].shape[1] + first) if bias else None,
+                bias_pitch=bias[0].shape[1] if bias else None,
                 left_zero=self.remainder if bias else None,
             )
             walk.call(call)
