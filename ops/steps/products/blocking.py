@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...core.algebra import Size, estimate, highest, lowest
 from ...core.elements import INT32, DType
-from ...core.sizes import fixed_or, is_one, remembered
+from ...core.sizes import fixed_or, is_one, remembered, surely
 from ...core.step import RowWindow
 from ...core.tiers import Target
 from .panels import PanelLayout
@@ -55,6 +55,9 @@ def plan_blocks(
     # Every block fetches all the weights, so blocks are small only if that is cheap.
     weight_bytes = layout.matrix_bytes * groups
     near = estimate(weight_bytes) <= target.level2_bytes // 4 and not layout.is_narrow
+    if dot.is_float and surely(geometry.rows <= _MOST_PREFETCHING_ROWS):
+        # So few rows are all needed to hide the weights' first fetch.
+        near &= estimate(weight_bytes) <= target.level1_bytes
     budget = target.level1_bytes if near else target.level2_bytes // 2
     # Blocks hold whole tiles, of both shapes if that leaves them small enough to share out.
     multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]

@@ -12,6 +12,7 @@ from ...core.tiers import Dot, Target, Tier
 _MOST_ROWS = 8  # each row takes an address register
 _FMA_LATENCY = 4
 _FEW_ROWS = 3
+_REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
 # These stand in for variable numbers. Every height of tile divides the first.
 TYPICAL_ROWS, TYPICAL_PLIES = 840, 64
 
@@ -50,8 +51,13 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
                 parts = [Run(width, panels), Run(rest, 1, panels * width)]
                 candidates.append(tuple(run for run in parts if run.width and run.panels))
 
+    def panel_cycles(width: int) -> float:
+        nbytes = width * plies * dot.depth * dot.weight.itemsize
+        spills = dot.is_float and rows > _MOST_ROWS and nbytes > target.level1_bytes * 3 // 4
+        return best_height(tier, dot, rows, plies, width)[0] * (1 + _REFETCHING_COST * spills)
+
     def cycles(runs: tuple[Run, ...]) -> float:
-        each = (best_height(tier, dot, rows, plies, run.width)[0] * int(run.panels) for run in runs)
+        each = (panel_cycles(run.width) * int(run.panels) for run in runs)
         # A second width is one more kernel to compile, so it has to earn its place.
         return sum(each) * (1 + len(runs) / 100)
 
