@@ -55,7 +55,8 @@ class Assembler(Walk):
         self._code = Code(self.plan, algebra)
         self._places: dict[Tensor, tuple[int, Size]] = {SCRATCH: (SCRATCH_BASE, 0)}
         self._stage_code: list[int] = []
-        self._variants: dict[Variant, None] = {}
+        self._entries: dict[int, int] = {}  # each kernel's register, by its variant's id
+        self._variants: dict[int, Variant] = {}  # the latest stage's, by their registers
         self._scratch: Size = 0
 
     def add_input(self, tensor: Tensor) -> None:
@@ -124,12 +125,18 @@ class Assembler(Walk):
 
     def call(self, call: Call) -> None:
         variant, fields, register = call.variant(self.tier), vars(call), self._code.register
-        if variant not in self.plan.kernels:
-            self.plan.kernels[variant] = self._code.shared()
-        self._variants[variant] = None
-        operands, numbers = [self.plan.kernels[variant]], self._code.numbers
+        # Equal variants are one object, whose address is much quicker to look up than its hash.
+        if (entry := self._entries.get(id(variant))) is None:
+            if variant not in self.plan.kernels:
+                self.plan.kernels[variant] = self._code.shared()
+            entry = self._entries[id(variant)] = self.plan.kernels[variant]
+        self._variants[entry] = variant
+        operands, numbers = [entry], self._code.numbers
         for name, kind in variant.parameters:
             value = fields[name]
+            if type(value) is int and value in numbers:
+                operands.append(numbers[value])
+                continue
             if type(value) is Ref:
                 tensor, offset, _ = value
                 if tensor in self.moved:
@@ -173,7 +180,7 @@ class Assembler(Walk):
         self, parts: Sequence[range], whole: Size, multiple: int, register: int
     ) -> tuple[Span, Condition | bool, list[tuple[int, int]]]:
         """One side of the running task, whether it has any length, and each task's two edges."""
-        if len(set(parts)) == 1:
+        if len(parts) == 1 or len(set(parts)) == 1:
             return Span(0, whole), True, [(0, 0)] * len(parts)
 
         def arriving(edges: list[tuple[int, int]]) -> Iterator[Size]:
@@ -205,7 +212,7 @@ class Assembler(Walk):
         return Summary(
             tuple(sorted(nodes)),
             " > ".join(kinds),
-            tuple(self._variants),
+            tuple(self._variants.values()),
             tuple(map(self._shown, read.values())),
             self._shown(steps[-1].output.shape if steps[-1].outputs else ()),
             self._shown((sum([step.macs for step in steps]),))[0],

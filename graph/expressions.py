@@ -63,6 +63,8 @@ class _Group:
 
 
 def fuse_expressions(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
+    if not any(node.output.dtype == FLOAT32 for node in nodes):
+        return nodes
     made: dict[Tensor, tuple[_Group, Spread]] = {}
     for node in nodes:
         member, joined = _member(node, made), []

@@ -55,7 +55,9 @@ def prune(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
     """Drop the nodes that were folded, or whose results nothing reads."""
     needed, kept = set(outputs), []
     for node in reversed(nodes):
-        if any(tensor in needed and not tensor.is_known for tensor in node.outputs):
-            kept.append(node)
-            needed.update(node.inputs)
+        for tensor in node.outputs:
+            if tensor in needed and not tensor.is_known:
+                kept.append(node)
+                needed.update(node.inputs)
+                break
     return kept[::-1]

@@ -39,6 +39,8 @@ def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> li
         rewritten.append(node)
 
     rewritten = prune(rewritten, outputs)
+    if not composed:
+        return rewritten
     for node in rewritten:  # for reports: the first table that needs a pruned node stands for it
         own = composed.pop(node.output, None)
         pending = list(own.inputs) if own and node.name == TABLE.name else []

@@ -22,6 +22,10 @@ def paused_for(tensors: int) -> Iterator[None]:
     try:
         yield
     finally:
+        # This makes them all old at once, or the next search would go through them after all.
+        if not gc.get_freeze_count():  # what the program has frozen must stay so
+            gc.freeze()
+            gc.unfreeze()
         _resume()
 
 

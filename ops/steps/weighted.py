@@ -107,8 +107,9 @@ class WeightedStep(Step):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields
         fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))
-        fields |= {"rounding": self.rounding, "target": self.output.at(offset, UINT8)}
-        return fields | self.scaling.clamp_fields(bounds)
+        fields["rounding"], fields["target"] = self.rounding, self.output.at(offset, UINT8)
+        fields |= self.scaling.clamp_fields(bounds)
+        return fields
 
 
 def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
