@@ -20,7 +20,7 @@ DType = np.dtype[Any]
 
 FLOAT16, FLOAT32, BOOL = np.dtype("float16"), np.dtype("float32"), np.dtype("bool")
 INT8, UINT8, INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
-INT32, INT64 = np.dtype("int32"), np.dtype("int64")
+INT32, INT64, COMPLEX64 = np.dtype("int32"), np.dtype("int64"), np.dtype("complex64")
 _LARGEST_FLOAT = float(np.finfo(FLOAT32).max)
 
 
@@ -41,8 +41,8 @@ ELEMENT_TYPES = (
     ElementType("int64", 4, INT64, "integers", (-(2**63), 2**63 - 1)),
     ElementType("string", 5),
     ElementType("bool", 6, BOOL, limits=(0, 1)),
-    ElementType("int16", 7, INT16, limits=(-(2**15), 2**15 - 1)),
-    ElementType("complex64", 8),
+    ElementType("int16", 7, INT16, "quantized", (-(2**15), 2**15 - 1)),
+    ElementType("complex64", 8, COMPLEX64),
     ElementType("int8", 9, INT8, "quantized", (-128, 127)),
     ElementType("float16", 10, FLOAT16, limits=(-65504.0, 65504.0)),
     ElementType("float64", 11),
@@ -81,7 +81,7 @@ def dispatch(dtype: DType, **cases: T) -> T:
 
 @functools.cache
 def is_quantized(dtype: DType) -> bool:
-    """For code that has just two cases: float32, and quantized bytes."""
+    """For code that has just two cases: float32, and quantized integers."""
     return dispatch(dtype, floats=False, quantized=True)
 
 
