@@ -209,7 +209,6 @@ class Node:
         return self.outputs[0]
 
     def optional(self, position: int) -> Tensor | None:
-        """Only trailing operands are ever optional."""
         return self.operands[position] if position < len(self.operands) else None
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import builtins
 from .elements import BYTES, FLOAT32, DType
@@ -18,6 +18,13 @@ from .tiers import Target
 
 _registered: dict[str, Operator] = {}
 _internal: dict[str, Operator] = {}
+
+
+class Expansion(NamedTuple):
+    """What a node is made of. The nodes have their shapes, and write the original's outputs."""
+
+    nodes: list[Node]
+    updates: Sequence[tuple[Tensor, Tensor]] = ()  # each variable, and its value after the run
 
 
 class Operator:
@@ -37,6 +44,8 @@ class Operator:
     value_inputs: tuple[int, ...] = ()
     values_may_arrive = False  # whether they may also be inputs of the partition
     fixed_inputs: tuple[int, ...] = ()  # operands, such as filters, whose shapes are never variable
+    state_inputs: tuple[int, ...] = ()  # operands that are variable tensors, which it updates
+    has_gaps = False  # whether operands may be absent anywhere, which `check` then sees to
     reads_only_shapes = False
     elementwise = False  # up to broadcasting; chains of these on 8 bits become one table
     notes = ""  # for the docs
@@ -77,6 +86,10 @@ class Operator:
         """The border, if all that the node does is to pad height and width with zeros."""
         return None
 
+    def expand(self, node: Node) -> Expansion | None:
+        """Other nodes to run in its place, once its shapes are known. Or else it is lowered."""
+        return None
+
     def lower(self, node: Node, target: Target) -> list[Step]:
         """The steps that compute the outputs. Not called when every output is empty."""
         raise NotImplementedError
@@ -97,9 +110,13 @@ def operators() -> dict[str, Operator]:
 class Internal(Operator):
     """Not a builtin: what a pass puts in place of some nodes, once their shapes are known."""
 
-    def __init__(self, name: str, lower: Callable[[Node, Target], list[Step]]) -> None:
+    def __init__(
+        self, name: str, lower: Callable[[Node, Target], list[Step]] | None = None
+    ) -> None:
+        """Without `lower`, the scheduler sees to it."""
         super().__init__(name, code=-1, max_version=1)
-        self.lower = lower  # type: ignore[assignment]
+        if lower:
+            self.lower = lower  # type: ignore[assignment]
         _internal[name] = self
 
     def replacing(
