@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..core.elements import FLOAT32, INT32, INT64
+from ..core.elements import FLOAT32, INT16, INT32, INT64
 from ..core.tiers import Dot
 from ..numerics.scaling import Rounding, plane_names
 from ..signatures.products import StoringCall
@@ -87,19 +87,24 @@ def store_tile(
     columns = []
     for column, vectors in enumerate(zip(*totals)):
         planes = args.planes + lane * len(names) + column * len(names) * isa.lanes
-        columns.append(_rescale(isa, rounding, planes, vectors))
+        columns.append(_rescale(isa, rounding, planes, vectors, args.target.dtype.itemsize))
     flat = [vector for row in zip(*columns) for vector in row]
-    zero_point = None if rounding in (Rounding.UNSIGNED, Rounding.AMPLIFIED) else args.zero_point
-    low, high = scalar(0, INT64) if args.low is None else args.low, args.high
-    rescaled = rounding not in (Rounding.GENERAL, Rounding.FLOAT64)
+    joined = INT32.itemsize // args.target.dtype.itemsize  # vectors in a register of results
     registers = [
-        isa.to_bytes(flat[at : at + 4], zero_point, low, high, rescaled)
-        for at in range(0, len(flat), 4)
+        _narrow(isa, rounding, args, flat[at : at + joined]) for at in range(0, len(flat), joined)
     ]
     for number, offset in enumerate(offsets):
-        _store_bytes(
-            args.target + offset, registers, number * len(columns) * isa.lanes, width, 4 * isa.lanes
-        )
+        start = number * len(columns) * isa.lanes
+        _store_pieces(args.target + offset, registers, start, width, joined * isa.lanes)
+
+
+def _narrow(isa: Isa, rounding: Rounding, args: StoringCall, vectors: list[Value]) -> Value:
+    if args.target.dtype == INT16:
+        return isa.to_shorts(vectors, args.low, args.high)
+    zero_point = None if rounding in (Rounding.UNSIGNED, Rounding.AMPLIFIED) else args.zero_point
+    low = scalar(0, INT64) if args.low is None else args.low
+    rescaled = rounding not in (Rounding.GENERAL, Rounding.FLOAT64)
+    return isa.to_bytes(vectors, zero_point, low, args.high, rescaled)
 
 
 def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lanes: int) -> Value:
@@ -114,13 +119,14 @@ def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lan
 
 
 def _rescale(
-    isa: Isa, rounding: Rounding, packed: Pointer, vectors: tuple[Value, ...]
+    isa: Isa, rounding: Rounding, packed: Pointer, vectors: tuple[Value, ...], itemsize: int
 ) -> list[Value]:
-    """Rescale vectors that hold the same channels."""
+    """Rescale vectors that hold the same channels, for results of `itemsize` bytes."""
     if rounding == Rounding.FLOAT64:
         multiplier = packed.view("float64").load(isa.lanes)
         products = [vector.astype("float64") * multiplier for vector in vectors]
-        return [isa.round_half_away(isa.clamp(p, -1024, 1024)).astype(INT32) for p in products]
+        reach = 4 << 8 * itemsize  # beyond which a result saturates, whatever its zero point
+        return [isa.round_half_away(isa.clamp(p, -reach, reach)).astype(INT32) for p in products]
     names = plane_names(isa.tier, rounding)
     planes = {name: (packed + at * isa.lanes).load(isa.lanes) for at, name in enumerate(names)}
     if rounding == Rounding.GENERAL:
@@ -130,10 +136,10 @@ def _rescale(
     return [isa.rescale_down(vector, planes, rounding == Rounding.SIGNED) for vector in vectors]
 
 
-def _store_bytes(
+def _store_pieces(
     target: Pointer, registers: list[Value], start: int, count: int, size: int
 ) -> None:
-    """Store bytes from `start` on, in pieces that are aligned in their register: one store each."""
+    """Store lanes from `start` on, in pieces that are aligned in their register: one store each."""
     done = 0
     while done < count:
         register, at = divmod(start + done, size)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.elements import INT32, INT64, is_quantized
+from ..core.elements import INT16, INT32, INT64, is_quantized, limits
 from ..core.model import Array, Ref, Tensor, constant, zeros
 from ..core.step import Bounds
 from ..core.tiers import Tier
@@ -62,9 +62,13 @@ class Scaling(NamedTuple):
     output_scale: float = 0
     zero_point: int = 0
     in_float64: bool = False
+    to_shorts: bool = False  # whether the results are int16s, which have no zero point
 
     def clamp_fields(self, bounds: Bounds) -> dict[str, int]:
         low, high = map(int, bounds)
+        if self.to_shorts:
+            ends = zip(("low", "high"), (low, high), limits(INT16))
+            return {name: end for name, end, limit in ends if end != limit}
         fields = {"zero_point": self.zero_point}
         if low != 0:
             fields["low"] = low
@@ -107,6 +111,8 @@ def _cheapest(step: Scaling, large: bool, overflows: bool, nudge_overflows: bool
     clamps_negatives = step.bounds[0] == step.zero_point
     if step.in_float64:
         return Rounding.FLOAT64
+    if step.to_shorts:  # the cheaper ways end in bytes
+        return Rounding.GENERAL
     if large:
         return Rounding.AMPLIFIED if clamps_negatives and not overflows else Rounding.GENERAL
     if clamps_negatives:

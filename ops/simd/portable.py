@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..core.elements import FLOAT32, INT32, INT64, UINT8
+from ..core.elements import FLOAT32, INT16, INT32, INT64, UINT8, limits
 from ..core.tiers import Dot, Tier
 from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar
 
@@ -155,6 +155,13 @@ class Isa:
         if high is not None:
             above_low = minimum(above_low, (high - low).astype(UINT8))
         return above_low + low.astype(UINT8)
+
+    def to_shorts(self, vectors: Sequence[Value], low: Value | None, high: Value | None) -> Value:
+        """Join int32 vectors as int16s, which saturate, and clamp at the ends that are given."""
+        shorts = self.clamp(concatenate(vectors), *limits(INT16)).astype(INT16)
+        if low is not None:
+            shorts = maximum(shorts, low.astype(INT16))
+        return shorts if high is None else minimum(shorts, high.astype(INT16))
 
     def load_table(self, table: Pointer) -> list[Value]:
         """What `look_up` keeps in registers, of a table that `steps.lookup` packed."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size
-from ..core.elements import FLOAT32, INT8, INT32, UINT8, is_quantized, limits
+from ..core.elements import FLOAT32, INT8, INT16, INT32, UINT8, is_quantized, limits
 from ..core.model import Array, Ref, Tensor, constant
 from ..core.step import Step
 from ..core.tiers import Dot, Tier
@@ -45,7 +45,8 @@ class WeightedStep(Step):
         self, source: Tensor, output: Tensor, weights: Weights, scaling: Scaling, tier: Tier
     ) -> None:
         super().__init__([source], output, bounds=scaling.bounds)
-        self.weights, self.scaling, self.tier = weights, scaling, tier
+        self.weights, self.tier = weights, tier
+        self.scaling = scaling._replace(to_shorts=True) if output.dtype == INT16 else scaling
         self.scaled = not scaling.weight_scales and is_quantized(weights.tensor.dtype)
         self.dynamic = None
         if isinstance(source.quantization, DynamicQuantization):
@@ -107,7 +108,8 @@ class WeightedStep(Step):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields
         fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))
-        fields["rounding"], fields["target"] = self.rounding, self.output.at(offset, UINT8)
+        stored = INT16 if self.scaling.to_shorts else UINT8
+        fields["rounding"], fields["target"] = self.rounding, self.output.at(offset, stored)
         fields |= self.scaling.clamp_fields(bounds)
         return fields
 
