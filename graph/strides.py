@@ -1,4 +1,4 @@
-"""Turn reshapes, transposes and slices into strides.
+"""Turn reshapes, transposes, slices, reversals and tiles into strides.
 
 A chain of them becomes one copy or none, also across elementwise nodes. Products of matrices that
 arrive at run time read and write through the strides themselves, and also take in any broadcasts
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..ops.builtins.matmul import Multiplying
 from ..ops.builtins.reshape import SameElements
 from ..ops.builtins.shapes import BroadcastTo
-from ..ops.builtins.slicing import Slice, Transpose, Viewing
+from ..ops.builtins.slicing import Reverse, Slice, Tile, Transpose, Viewing
 from ..ops.core.algebra import estimate
 from ..ops.core.elements import FLOAT32
 from ..ops.core.model import Node, Tensor
@@ -33,7 +33,7 @@ PRODUCT = Internal("PRODUCT", lambda node, target: node.options.product.steps(ta
 
 
 def use_strides(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
-    if not any(isinstance(operator_of(node), Transpose | Multiplying) for node in nodes):
+    if not any(isinstance(operator_of(node), Transpose | Tile | Multiplying) for node in nodes):
         return nodes
     rewriter = _Rewriter(nodes, outputs)
     for node in nodes:
@@ -65,6 +65,10 @@ def _after(node: Node, layout: Layout) -> Layout | None:
         return layout.transposed(operator.order(node))
     if isinstance(operator, Slice):
         return layout.sliced(integers(node.inputs[1]), node.output.shape)
+    if isinstance(operator, Reverse):
+        return layout.reversed(operator.axes(node))
+    if isinstance(operator, Tile):
+        return layout.tiled(operator.copies(node))
     return None
 
 
@@ -213,7 +217,8 @@ class _Rewriter:
             alike = _memory_order(layout) == order and all(
                 surely(own == count) for own, count in zip(layout.view.shape, counts)
             )
-            if not alike or order == sorted(order):
+            only_permutes = all(estimate(step) > 0 for _, step in layout.loops)
+            if not (alike and only_permutes) or order == sorted(order):
                 return node
         result = node.output.like((node.output.size,))
         stored = Layout.of(View.of(result, tuple(counts[at] for at in order)))

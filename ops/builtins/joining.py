@@ -11,6 +11,7 @@ from ..core.model import Array, Node, Tensor
 from ..core.operands import (
     MOVABLE_TYPES,
     integers,
+    require_centred_int16,
     require_indices,
     require_same_encoding,
     require_type_kept,
@@ -70,11 +71,12 @@ class Concatenation(Operator):
     types = MOVABLE_TYPES
     arity = (1, _ANY_NUMBER)
     options = (("axis", "i4"), ("activation", "i4"))
-    notes = "uint8 inputs may differ in scale"
+    notes = "uint8 inputs may differ in scale. int16 ones are never rescaled, as in the runtime"
 
     def check(self, node: Node) -> None:
         require(node.options.activation == Activation.NONE, "it has a fused activation")
         require_same_type(*node.inputs, node.output)
+        require_centred_int16(*node.inputs, node.output)
         if node.output.dtype == INT8:
             require_same_encoding(*node.inputs, node.output)
         for source in self._rescaled(node):

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from ..core.algebra import Size, larger
-from ..core.elements import BYTES, limits
+from ..core.elements import limits
 from ..core.errors import require
 from ..core.model import Node
 from ..core.operands import (
+    LEVEL_TYPES,
     MOVABLE_TYPES,
     integers,
+    require_centred_int16,
     require_indices,
     require_same_encoding,
     require_type_kept,
@@ -64,8 +66,9 @@ class Pad(_Padding):
         super().check(node)
         output, value = node.output, node.optional(2)
         if value is not None:
-            (require_same_encoding if output.dtype in BYTES else require_same_type)(value, output)
-        elif output.dtype in BYTES:
+            in_levels = output.dtype in LEVEL_TYPES
+            (require_same_encoding if in_levels else require_same_type)(value, output)
+        elif output.dtype in LEVEL_TYPES:
             low, high = limits(output.dtype)
             require(
                 low <= output.zero_point <= high
@@ -96,7 +99,7 @@ def _around(inside: Span, size: Size) -> tuple[Span, Span]:
 
 
 def _zero(node: Node) -> int:
-    return node.output.zero_point if node.output.dtype in BYTES else 0
+    return node.output.zero_point if node.output.dtype in LEVEL_TYPES else 0
 
 
 class MirrorPad(_Padding):
@@ -105,8 +108,9 @@ class MirrorPad(_Padding):
     def check(self, node: Node) -> None:
         super().check(node)
         require(node.options.mode in (_REFLECT, _SYMMETRIC), "its mode is unknown")
-        if node.output.dtype in BYTES:
+        if node.output.dtype in LEVEL_TYPES:
             require_same_encoding(node.inputs[0], node.output)
+            require_centred_int16(node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
         skipped = node.options.mode == _REFLECT

@@ -4,8 +4,9 @@ from ..core.elements import INT32
 from ..core.errors import require
 from ..core.model import Array, Node
 from ..core.operands import (
-    MOVABLE_TYPES,
+    VIEWABLE_TYPES,
     integers,
+    require_centred_int16,
     require_indices,
     require_same_encoding,
     require_type_kept,
@@ -28,7 +29,7 @@ def _listed(node: Node) -> list[int]:
 
 
 class SameElements(Operator):
-    types = MOVABLE_TYPES
+    types = VIEWABLE_TYPES
 
     def check(self, node: Node) -> None:
         require_type_kept(node)
@@ -87,6 +88,7 @@ class ExpandDims(SameElements):
 
     def check(self, node: Node) -> None:
         require_same_encoding(node.inputs[0], node.output)
+        require_centred_int16(node.output)
         require_indices(node.inputs[1])
 
     def shapes(self, node: Node) -> list[Shape]:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from ..core.algebra import Size, larger
-from ..core.elements import FLOAT16, INT16, INT32
+from ..core.elements import FLOAT16, INT32
 from ..core.errors import require
 from ..core.model import MAX_RANK, Array, Node, Tensor, size_array
 from ..core.operands import (
     INDEX_TYPES,
     MOVABLE_TYPES,
+    VIEWABLE_TYPES,
     integers,
+    require_centred_int16,
     require_index_output,
     require_indices,
     require_same_encoding,
@@ -28,7 +30,7 @@ _MOST_SEGMENTS = 64
 
 
 class ShapeOf(Operator):
-    types = (*MOVABLE_TYPES, INT16, FLOAT16)
+    types = (*VIEWABLE_TYPES, FLOAT16)
     options: Sequence[tuple[str, str]] = (("output_type", "i4"),)
     reads_only_shapes = True
     notes = "Computed when the plan is made"
@@ -132,6 +134,7 @@ class Fill(Operator):
     def check(self, node: Node) -> None:
         require_indices(node.inputs[0])
         require_same_encoding(node.inputs[1], node.output)
+        require_centred_int16(node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
         require(not node.inputs[1].rank, "its value is not a scalar")

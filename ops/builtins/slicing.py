@@ -1,4 +1,4 @@
-"""The operators whose output is one strided view of their input: slices and transposes."""
+"""The operators whose output is one strided view of their input: slices, transposes and tiles."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from ..core.errors import require
 from ..core.model import Array, Node, Parameters
 from ..core.operands import (
     INDEX_TYPES,
-    MOVABLE_TYPES,
+    VIEWABLE_TYPES,
     integers,
     require_indices,
     require_type_kept,
@@ -24,7 +24,7 @@ from ..steps.strided import View, copy
 
 
 class Viewing(Operator):
-    types = MOVABLE_TYPES
+    types = VIEWABLE_TYPES
     index_types: tuple[np.dtype, ...] = (INT32,)
 
     def check(self, node: Node) -> None:
@@ -155,6 +155,46 @@ class Transpose(Viewing):
         return View.of(node.inputs[0]).transposed(self.order(node))
 
 
+class Reverse(Viewing):
+    arity = (2, 2)
+    value_inputs = (1,)
+    notes = "The axes must be neighbours, as in the runtime"
+
+    def axes(self, node: Node) -> list[int]:
+        source, given = node.inputs
+        require(given.rank == 1 and given.size, "its axes are not a list")
+        axes = sorted(resolve_axis(axis, source.rank) for axis in integers(given))
+        require(axes == [*range(axes[0], axes[-1] + 1)], f"the axes {axes} are not neighbours")
+        return axes
+
+    def view(self, node: Node) -> View:
+        view = View.of(node.inputs[0])
+        for axis in self.axes(node):
+            view = view.take(Span(view.shape[axis] - 1, view.shape[axis], -1), axis=axis)
+        return view
+
+
+class Tile(Viewing):
+    """Its view has two dimensions for each of the input's: the copies, and the positions."""
+
+    arity = (2, 2)
+    value_inputs = (1,)
+    index_types = INDEX_TYPES
+
+    def copies(self, node: Node) -> list[Size]:
+        copies = integers(node.inputs[1], node.inputs[0].rank)
+        require(all(count >= 0 for count in copies), "a multiple is negative")
+        return copies
+
+    def view(self, node: Node) -> View:
+        whole = View.of(node.inputs[0])
+        shape = tuple(size for pair in zip(self.copies(node), whole.shape) for size in pair)
+        return View(whole.tensor, shape, tuple(n for stride in whole.strides for n in (0, stride)))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        return [tuple(size * count for size, count in zip(node.inputs[0].shape, self.copies(node)))]
+
+
 class _Blockwise(Viewing):
     """Moves square blocks of pixels to or from the channels. Each view has six dimensions."""
 
@@ -197,6 +237,8 @@ register(
     Slice("SLICE", 65, 6),
     StridedSlice("STRIDED_SLICE", 45, 8),
     Transpose("TRANSPOSE", 39, 7),
+    Reverse("REVERSE_V2", 105, 3),
+    Tile("TILE", 69, 3),
     DepthToSpace("DEPTH_TO_SPACE", 5, 2),
     SpaceToDepth("SPACE_TO_DEPTH", 26, 2),
 )

@@ -6,6 +6,7 @@ from typing import Any
 from ..core.elements import INT64
 from ..signatures.movement import (
     MOST_INTERLEAVED,
+    REGISTER_BYTES,
     CopyRunsCall,
     GatherCall,
     InterleaveCall,
@@ -26,8 +27,6 @@ from ..simd.vector import (
     select,
     when,
 )
-
-_REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
 
 
 def copy_run(
@@ -122,7 +121,7 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
     def copy_row(args: PlanesCall, source: Pointer, target: Pointer) -> None:
         def copy_tile(x: Value) -> None:
             starts = [source + (x + column) * args.source_step for column in range(across)]
-            lanes = min(down, _REGISTER_BYTES // unit)
+            lanes = min(down, REGISTER_BYTES // unit)
             for top in range(0, down, lanes):
                 parts = zipped([(start.view(f"u{unit}") + top).load(lanes) for start in starts])
                 parts = parts if lanes >= across else [concatenate(parts)]
@@ -134,13 +133,27 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
     return _over_planes(down, copy_row)
 
 
+def reverse(isa: Isa, unit: int) -> LoopNest:
+    """Units of some bytes run backwards through the source. A row fills at least a register."""
+    lanes, word = REGISTER_BYTES // unit, f"u{unit}"
+
+    def copy_row(args: PlanesCall, source: Pointer, target: Pointer) -> None:
+        def copy_vector(x: Value) -> None:
+            units = (source.view(word) + (1 - lanes - x)).load(lanes)
+            (target.view(word) + x).store(units[::-1])
+
+        cover(args.width, lanes, copy_vector)
+
+    return _over_planes(1, copy_row)
+
+
 def interleave_sources(isa: Isa) -> LoopNest:
     @tile
     def interleave_all(args: InterleaveCall) -> None:
         given = (getattr(args, f"source{number}") for number in range(MOST_INTERLEAVED))
         sources = [source for source in given if source]
         count = len(sources)
-        lanes = _REGISTER_BYTES // args.target.dtype.itemsize
+        lanes = REGISTER_BYTES // args.target.dtype.itemsize
 
         def step(row: Value) -> None:
             for at, part in enumerate(zipped([(source + row).load(lanes) for source in sources])):

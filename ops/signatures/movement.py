@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..core.linkage import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
 
 MOST_INTERLEAVED = 8
+REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
 
 
 class MoveCall(Call, builder="staging.move"):
@@ -46,6 +47,10 @@ class TransposeCall(PlanesCall, builder="copying.transpose"):
     unit: int
     down: int
     across: int
+
+
+class ReverseCall(PlanesCall, builder="copying.reverse"):
+    unit: int
 
 
 class InterleaveCall(Call, builder="copying.interleave_sources"):

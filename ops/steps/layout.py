@@ -107,6 +107,17 @@ class Layout(NamedTuple):
             axes=tuple(merged([(n, 0)]) if is_one(own) else a for a, own, n in sizes)
         )
 
+    def tiled(self, copies: Sequence[Size]) -> Layout:
+        axes = tuple(merged([(count, 0), *axis]) for count, axis in zip(copies, self.axes))
+        return self._replace(axes=axes)
+
+    def reversed(self, along: Sequence[int]) -> Layout:
+        axes, offset = list(self.axes), self.offset
+        for axis in along:
+            offset += sum((count - 1) * step for count, step in axes[axis])
+            axes[axis] = tuple((count, -step) for count, step in axes[axis])
+        return Layout(self.tensor, tuple(axes), offset)
+
     def sliced(self, starts: Sequence[Size], shape: Shape) -> Layout | None:
         """None if it cuts an axis that has no single stride."""
         axes, offset = list(self.axes), self.offset

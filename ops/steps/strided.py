@@ -14,7 +14,13 @@ from ..core.model import Array, Ref, Tensor, constant, size_table
 from ..core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, surely
 from ..core.step import Step
 from ..core.walk import Walk
-from ..signatures.movement import CopyRunsCall, InterleaveCall, TransposeCall
+from ..signatures.movement import (
+    REGISTER_BYTES,
+    CopyRunsCall,
+    InterleaveCall,
+    ReverseCall,
+    TransposeCall,
+)
 from .move import Move
 
 _WIDEST_PIECE = 64
@@ -134,10 +140,16 @@ class StridedCopy(Step):
         if loops and _is(itemsize, loops[-1].target, itemsize if repeats else loops[-1].source):
             self.run *= loops.pop().size
         self.across = loops.pop() if loops else _Loop()
+        for n, loop in enumerate(loops):
+            if _is(self.run, -loop.source):  # from its other end it may be a transpose
+                self.source_offset += (loop.size - 1) * loop.source
+                self.target_offset += (loop.size - 1) * loop.target
+                loops[n] = _Loop(loop.size, -loop.source, -loop.target)
         adjacent = [
             n for n, loop in enumerate(loops) if _is(self.run, loop.source, self.across.target)
         ]
         self.transposes: Size = 0  # or 1, which with variable sizes is if a whole tile fits
+        self.reverses: Size = 0  # or 1, likewise
         self.tile = 1, 1
         if adjacent and fixed_or(self.run, 0) in (1, 2, 4):
             self.down = loops.pop(adjacent[0])
@@ -152,6 +164,10 @@ class StridedCopy(Step):
         else:
             self.down = loops.pop() if loops else _Loop()
             run_cycles = 1 + estimate(self.run) / 16
+            backwards = _is(self.run, -self.across.source, self.across.target)
+            if backwards and fixed_or(self.run, 0) in (1, 2, 4):
+                self.reverses = smaller(self.across.size * self.run // REGISTER_BYTES, 1)
+                run_cycles = estimate(self.run) / 8
         self.tile_height = 1 + (self.tile[0] - 1) * self.transposes
         self.outer = size_table([size for loop in reversed(loops) for size in loop])
         self.outer_count = len(loops)
@@ -186,7 +202,9 @@ class StridedCopy(Step):
         for _ in walk.when(self.transposes > 0):
             down, across = self.tile
             walk.call(TransposeCall(unit=int(self.run), down=down, across=across, **planes))
-        for _ in walk.when(self.transposes <= 0):
+        for _ in walk.when(self.reverses > 0):
+            walk.call(ReverseCall(unit=int(self.run), **planes))
+        for _ in walk.when(self.transposes + self.reverses <= 0):
             for piece, pieces in run_pieces(walk, self.run):
                 walk.call(
                     CopyRunsCall(piece=piece, pieces=pieces, run=self.run, mask=self.mask, **planes)

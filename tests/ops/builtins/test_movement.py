@@ -6,7 +6,7 @@ import pytest
 from models import SAME, Model, random_quantization, random_values
 from oracle import accelerated, check, left_to_runtime, run
 
-TYPES = ["float32", "uint8", "int8", "int32", "int64", "bool"]
+TYPES = ["float32", "uint8", "int8", "int16", "int32", "int64", "bool"]
 # Elements move as bytes, so these cover the kernels, and one tier covers the other types.
 WIDTHS = ["float32", "int8"]
 
@@ -18,6 +18,8 @@ class Nodes(Model):
         super().__init__()
         self.rng, self.dtype, self.feed = rng, dtype, []
         self.quantization = random_quantization(rng, dtype) if "8" in dtype else {}
+        if dtype == "int16":
+            self.quantization = {"scale": 0.01}
 
     def source(self, shape):
         self.feed.append(random_values(self.rng, shape, self.dtype))
@@ -112,8 +114,22 @@ def transposes(nodes, rng):
     nodes.node("TRANSPOSE", [nodes.source(shape), order])
 
 
+def reversals(nodes, rng):
+    shape = nodes.shape()
+    first = rng.integers(len(shape))
+    axes = rng.permutation(range(first, rng.integers(first, len(shape)) + 1))
+    nodes.node("REVERSE_V2", [nodes.source(shape), axes - len(shape) * rng.integers(2)])
+    nodes.node("REVERSE_V2", [nodes.source((2, rng.integers(3, 40))), [1]])
+
+
+def tiles(nodes, rng):
+    shape = nodes.shape(1, 4)
+    copies = nodes.constant(rng.integers(1, 4, len(shape)), rng.choice(["int32", "int64"]))
+    nodes.node("TILE", [nodes.source(shape), copies])
+
+
 def blocks(nodes, rng):
-    if nodes.dtype != "bool":
+    if nodes.dtype not in ("bool", "int16"):
         block, (images, height, width, depth) = int(rng.integers(1, 4)), rng.integers(1, 5, 4)
         deep = nodes.source((images, height, width, depth * block**2))
         nodes.node("DEPTH_TO_SPACE", [deep], "DepthToSpace", blockSize=block)
@@ -142,6 +158,7 @@ def gathers(nodes, rng):
 
 
 FAMILIES = [reshapes, joins, splits, slices, strided_slices, transposes, blocks, pads, gathers]
+FAMILIES += [reversals, tiles]
 
 
 @pytest.mark.parametrize("dtype", WIDTHS)
@@ -190,6 +207,9 @@ def test_empty_tensors(rng):
     nodes.node("RESHAPE", [empty, [-1, 6]])
     nodes.node("RESHAPE", [empty, [0, -1]])
     nodes.node("TRANSPOSE", [empty, [2, 0, 1]])
+    nodes.node("TILE", [empty, [2, 2, 2]])
+    nodes.node("TILE", [nodes.source((2, 3)), [0, 2]])
+    nodes.node("REVERSE_V2", [empty, [1]])
     nodes.node("PAD", [empty, [[0, 1], [1, 1], [0, 0]]])
     nodes.node("CONCATENATION", [empty, nodes.source((2, 4, 3))], "Concatenation", axis=1)
     nodes.node("GATHER", [nodes.source((4, 3)), nodes.given(np.zeros(0))], "Gather")
@@ -212,6 +232,38 @@ def test_concatenation_rescales_uint8(tier, rng):
         for axis in (0, 1)
     ]
     check(model.build(*outputs), tier)
+
+
+@pytest.mark.native
+def test_int16_is_moved_whatever_its_scale(rng):
+    model = Model()
+    first, second = (model.input((1, 3, 4, 5), "int16", scale) for scale in (0.1, 0.3))
+    margins = model.constant([[0, 0], [1, 2], [2, 1], [0, 0]], "int32")
+    shape, value = model.constant([3, 7], "int32"), model.input((), "int16", 0.1)
+    outputs = [
+        model.add("CONCATENATION", [first, second], model.like(first, scale=0.2), "Concatenation"),
+        model.add("PAD", [first, margins], model.like(second, zero_point=300)),
+        model.add("FILL", [shape, value], model.like(value)),
+        model.add("BROADCAST_TO", [value, shape], model.like(value), version=3),
+    ]
+    check(model.build(*outputs))
+
+
+@pytest.mark.native
+def test_int16_with_a_zero_point_is_not_joined():
+    model = Model()
+    source = model.input((2, 3), "int16", 0.1, 5)
+    joined = model.add("CONCATENATION", [source, source], model.like(source), "Concatenation")
+    assert left_to_runtime(accelerated(model.build(joined))) == ["CONCATENATION"]
+
+
+@pytest.mark.native
+def test_complex_numbers_are_reshaped_and_sliced(rng):
+    nodes = Nodes(rng, "complex64")
+    for family in (reshapes, slices, strided_slices, transposes):
+        family(nodes, rng)
+    nodes.feed = [values + 1j * (values + 1) for values in nodes.feed]
+    nodes.check()
 
 
 def test_shapes_computed_in_the_graph_follow_a_resize(rng):
@@ -266,6 +318,12 @@ MALFORMED = [
     ("STRIDED_SLICE", [[2], [3], [1]], {"options": "StridedSlice", "shrinkAxisMask": 1}),
     ("STRIDED_SLICE", [[0] * 5, [1] * 5, [1] * 5], {"options": "StridedSlice"}),
     ("STRIDED_SLICE", [[1], [9], [1]], {"options": "StridedSlice", "offset": True}),
+    ("REVERSE_V2", [[0, 2]], {}),
+    ("REVERSE_V2", [[1, 1]], {}),
+    ("REVERSE_V2", [[4]], {}),
+    ("TILE", [[1, 2]], {}),
+    ("TILE", [[1, -1, 1, 1]], {}),
+    ("TILE", [[2**30] * 4], {}),
     ("PAD", [[[0, 0], [-1, 0], [0, 0], [0, 0]]], {}),
     ("PAD", [[[2**30, 2**30]] * 4], {}),
     ("PAD", [[[1, 1]]], {}),
