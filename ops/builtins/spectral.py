@@ -1,0 +1,103 @@
+"""RFFT2D, and the operators that take its complex numbers apart."""
+
+from __future__ import annotations
+
+from ..core.algebra import smaller
+from ..core.elements import COMPLEX64, FLOAT32, INT32
+from ..core.errors import require
+from ..core.model import Node, Tensor
+from ..core.operands import integers, require_indices
+from ..core.registry import Operator, register
+from ..core.sizes import Shape, Span, product, surely
+from ..core.step import Step
+from ..core.tiers import Target
+from ..signatures.spectral import IMAGINARY, MAGNITUDE, REAL, WHOLE
+from ..steps.fourier import Frames, Part, Spectrum, transform_columns
+from ..steps.layout import Layout
+from ..steps.strided import View, copy, fill
+
+_LONGEST = 1 << 22  # its tables are made with the plan, and each thread has two buffers
+
+
+class RealTransform(Operator):
+    types = (FLOAT32,)
+    arity = (2, 2)
+    value_inputs = (1,)
+    notes = "Computed in float32. Widths of 2 or more"
+
+    def check(self, node: Node) -> None:
+        require_indices(node.inputs[1], types=(INT32,))
+        require(node.output.dtype == COMPLEX64, "its output is not complex64")
+
+    def lengths(self, node: Node) -> tuple[int, int]:
+        require(node.inputs[1].shape == (2,), "its lengths are not a pair")
+        height, width = map(int, integers(node.inputs[1]))
+        for length in height, width:
+            require(length > 0 and length.bit_count() == 1, f"{length} is not a power of two")
+            require(length <= _LONGEST, f"a length of {length} is too great")
+        require(width > 1, "its width is 1")
+        return height, width
+
+    def shapes(self, node: Node) -> list[Shape]:
+        source, (height, width) = node.inputs[0], self.lengths(node)
+        require(source.rank >= 2, "its input is not made of matrices")
+        return [(*source.shape[:-2], height, width // 2 + 1)]
+
+    def frames(self, node: Node) -> Frames | None:
+        """If it transforms just the first row of each matrix."""
+        source, (height, width) = node.inputs[0], self.lengths(node)
+        if height > 1 or not source.size:
+            return None
+        rows = View.of(source, (product(source.shape[:-2]), product(source.shape[-2:])))
+        return Frames(Layout.of(rows.take(Span(0, source.shape[-1]), axis=1)), width)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, output, (height, width) = node.inputs[0], node.output, self.lengths(node)
+        if not source.size:
+            return fill(0, View.of(output))
+        if frames := self.frames(node):
+            return [Spectrum(frames, output, WHOLE, target)]
+        steps: list[Step] = []
+        source = _with_height(source, height, steps)
+        rows = Layout.of(View.of(source, (product(source.shape[:-1]), source.shape[-1])))
+        by_rows = output.like(output.shape)
+        steps.append(Spectrum(Frames(rows, width), by_rows, WHOLE, target))
+        return steps + transform_columns(by_rows, output, target.tier)
+
+
+def _with_height(source: Tensor, height: int, steps: list[Step]) -> Tensor:
+    """Each matrix cut, or padded with zeros. Adds to `steps` if that is a copy."""
+    *batch, rows, width = source.shape
+    if surely(rows == height):
+        return source
+    fitted, kept, axis = source.like((*batch, height, width)), smaller(rows, height), len(batch)
+    steps += copy(*(View.of(t).take(Span(0, kept), axis=axis) for t in (source, fitted)))
+    steps += fill(0, View.of(fitted).take(Span(kept, height - kept), axis=axis))
+    return fitted
+
+
+class ComplexPart(Operator):
+    types = (COMPLEX64,)
+
+    def __init__(self, name: str, code: int, max_version: int, part: str) -> None:
+        super().__init__(name, code, max_version)
+        self.part = part
+
+    def check(self, node: Node) -> None:
+        require(node.output.dtype == FLOAT32, "its output is not float32")
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return [Part(node.inputs[0], node.output, self.part, target.tier)]
+
+
+def real_part(source: Tensor, output: Tensor, target: Target) -> list[Step]:
+    """From complex64 to float32."""
+    return [Part(source, output, REAL, target.tier)]
+
+
+register(
+    RealTransform("RFFT2D", 131, 1),
+    ComplexPart("IMAG", 133, 1, IMAGINARY),
+    ComplexPart("REAL", 134, 1, REAL),
+    ComplexPart("COMPLEX_ABS", 135, 1, MAGNITUDE),
+)
