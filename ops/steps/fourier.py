@@ -117,7 +117,7 @@ class Spectrum(Step):
                 radix=self.first_radix,
                 source=source,
                 target=filled,
-                window=self.factors and self.factors.at(),
+                window=self.factors.at() if self.factors else None,
                 twiddles=_twiddles(length, self.first_radix, lanes).at(),
                 frames=frames,
                 length=length,
