@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,18 +14,21 @@ from ..ops.core.algebra import Algebra, Condition, Size, Symbolic, bounded, esti
 from ..ops.core.elements import INT32
 from ..ops.core.linkage import Call, Variant
 from ..ops.core.model import ALIGNMENT, SCRATCH, SLACK, Ref, Tensor
-from ..ops.core.sizes import Shape, Span, round_up, varies
+from ..ops.core.sizes import Shape, Span, round_up, surely, varies
 from ..ops.core.step import Step
 from ..ops.core.tiers import Tier
 from ..ops.core.walk import Walk
 from .code import Code
+from .loops import Loop
 from .memory import Aliases
 from .plan import (
     ARENA_BASE,
+    EDGES,
     FIRST_EDGE,
     REGISTERS_BASE,
     SCRATCH_BASE,
     Binding,
+    Leap,
     Opcode,
     Plan,
     Register,
@@ -56,7 +60,7 @@ class Assembler(Walk):
         self._places: dict[Tensor, tuple[int, Size]] = {SCRATCH: (SCRATCH_BASE, 0)}
         self._stage_code: list[int] = []
         self._entries: dict[int, int] = {}  # each kernel's register, by its variant's id
-        self._variants: dict[int, Variant] = {}  # the latest stage's, by their registers
+        self._variants: dict[int, Variant] = {}  # since the last summary, by their registers
         self._scratch: Size = 0
 
     def add_input(self, tensor: Tensor) -> None:
@@ -134,9 +138,6 @@ class Assembler(Walk):
         operands, numbers = [entry], self._code.numbers
         for name, kind in variant.parameters:
             value = fields[name]
-            if type(value) is int and value in numbers:
-                operands.append(numbers[value])
-                continue
             if type(value) is Ref:
                 tensor, offset, _ = value
                 if tensor in self.moved:
@@ -154,7 +155,7 @@ class Assembler(Walk):
         self, unit: Walkable, steps: list[Step], tasks: list[Rectangle], is_shared: Size
     ) -> None:
         """`tasks` suit the shapes at hand. Where `is_shared` is 0, one task does all instead."""
-        code, plan, self._variants = self._code, self.plan, {}
+        code, plan = self._code, self.plan
         first, count = len(plan.tasks), 1 + (len(tasks) - 1) * is_shared
         if varies(count):
             tasks = [(range(estimate(unit.rows)), range(estimate(unit.columns))), *tasks]
@@ -174,13 +175,60 @@ class Assembler(Walk):
             unit.walk(self, rows, columns)
         self._stage_code += code.close_stage()
         self._scratch = larger(self._scratch, unit.scratch)
-        plan.summaries.append(self._summary(steps))
+
+    @contextlib.contextmanager
+    def looping(self, loop: Loop) -> Iterator[None]:
+        """The stages that are added meanwhile are one turn. A window's place is a register."""
+        code, stages, turns = self._code, self.plan.stages, loop.turns
+        zero, one, leaping = code.register(0), code.register(1), code.shared()
+        bases = [code.shared() for _ in loop.windows]
+
+        def leap_if(passes: bool) -> None:
+            """Sets `leaping` to -1 if the test comes out so, and else to 0."""
+            assert loop.test
+            flag = self.load(loop.test.flag.at(), 0, 1)
+            negative = -flag if passes == loop.test.wanted else flag - 1
+            code.emit(Opcode.MULTIPLY_ADD, leaping, zero, zero, code.register(negative))
+
+        with self._control_stage():
+            for window, register in zip(loop.windows, bases):
+                base, offset = self._place(window.outer)
+                code.emit(Opcode.MULTIPLY_ADD, register, base, one, code.register(offset))
+                self._places[window.inner] = register, 0
+            if loop.test:
+                leap_if(False)
+            elif turns is not None:
+                code.emit(Opcode.MULTIPLY_ADD, leaping, zero, zero, code.register(-turns))
+        first = len(stages)
+        yield
+        if turns is None or not loop.test:
+            with self._control_stage(Leap(leaping, first)):
+                for window, register in zip(loop.windows, bases):
+                    if not surely(window.stride == 0):
+                        stride = code.register(window.stride)
+                        code.emit(Opcode.MULTIPLY_ADD, register, register, one, stride)
+                if loop.test:
+                    leap_if(True)
+                else:
+                    code.emit(Opcode.MULTIPLY_ADD, leaping, leaping, one, one)
+        if loop.test:
+            stages[first - 1] = stages[first - 1]._replace(leap=Leap(leaping, len(stages)))
+
+    @contextlib.contextmanager
+    def _control_stage(self, leap: Leap | None = None) -> Iterator[None]:
+        code, plan = self._code, self.plan
+        task = code.register(len(plan.tasks)), code.register(1)
+        plan.stages.append(Stage(len(self._stage_code), *task, "", True, leap))
+        plan.tasks.append((0,) * EDGES)
+        code.open_stage()
+        yield
+        self._stage_code += code.close_stage()
 
     def _task_span(
         self, parts: Sequence[range], whole: Size, multiple: int, register: int
     ) -> tuple[Span, Condition | bool, list[tuple[int, int]]]:
         """One side of the running task, whether it has any length, and each task's two edges."""
-        if len(parts) == 1 or len(set(parts)) == 1:
+        if len(set(parts)) == 1:
             return Span(0, whole), True, [(0, 0)] * len(parts)
 
         def arriving(edges: list[tuple[int, int]]) -> Iterator[Size]:
@@ -200,7 +248,9 @@ class Assembler(Walk):
         taken = Span(start, bounded(stop - start, 1))
         return taken.in_elements(units, multiple, whole), stop > start, edges
 
-    def _summary(self, steps: list[Step]) -> Summary:
+    def summarize(self, steps: list[Step]) -> None:
+        """Say that the stages since the last summary run these steps."""
+        summaries = self.plan.summaries
         nodes: set[int] = set()
         written: set[Tensor] = set()
         kinds, read = [], {}
@@ -209,7 +259,8 @@ class Assembler(Walk):
             kinds.append(step.fused_kind)
             read.update({t: t.shape for t in step.reads() if not (t.is_known or t in written)})
             written.update(step.outputs)
-        return Summary(
+        summary = Summary(
+            range(summaries[-1].stages.stop if summaries else 0, len(self.plan.stages)),
             tuple(sorted(nodes)),
             " > ".join(kinds),
             tuple(self._variants.values()),
@@ -217,6 +268,8 @@ class Assembler(Walk):
             self._shown(steps[-1].output.shape if steps[-1].outputs else ()),
             self._shown((sum([step.macs for step in steps]),))[0],
         )
+        summaries.append(summary)
+        self._variants = {}
 
     def _shown(self, sizes: Shape) -> Any:
         if not varies(*sizes):

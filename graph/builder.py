@@ -3,50 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ..ops.core.elements import DType
 from ..ops.core.errors import Unsupported, require
 from ..ops.core.model import Node, Tensor, placeholder
 from ..ops.core.operands import INDEX_TYPES
-from ..ops.core.registry import Operator, operators
-from ..ops.core.sizes import Shape, product, remembered
+from ..ops.core.registry import Operator
 from . import sharing
+from .checks import check_operands
+from .copies import copy_nodes
 from .folding import Allowance, Evaluate, fold, fold_shared
-from .inference import beyond_limits, has_kernels, infer_shapes, value_inputs
+from .inference import has_kernels, infer_shapes, value_inputs
 from .narrowing import keep_narrow, staying_narrow
-
-_MOST_STORED_BYTES = 2**31 - 1
 
 
 @dataclass
 class Selection:
     accepted: list[Node] = field(default_factory=list)
     declined: list[tuple[Node, str]] = field(default_factory=list)
-
-
-def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], dict[Tensor, Tensor]]:
-    """Nodes on fresh tensors, which shape inference and rewrites may change. Constants stay."""
-    copies: dict[Tensor, Tensor] = {}
-
-    def copy(tensor: Tensor) -> Tensor:
-        return copies.get(tensor) or copies.setdefault(
-            tensor, tensor.copy() if tensor.data is None else tensor
-        )
-
-    return [
-        Node(
-            node.index,
-            node.name,
-            node.version,
-            [tensor and copy(tensor) for tensor in node.operands],
-            [copy(tensor) for tensor in node.outputs],
-            node.options,
-            memo=node.memo,
-        )
-        for node in nodes
-    ], copies
 
 
 def select(
@@ -73,6 +49,7 @@ def select(
     groups = [list(group) for _, group in itertools.groupby(copied, lambda part: part.index)]
     allowance.credit(tensor for part in parts for tensor in part.inputs)
     trial = _Trial(evaluate, allowance, in_loop, staying_narrow(copied, outputs))
+    reasons |= dict.fromkeys(_sharing_variables(nodes), "another node uses its variable tensor")
     for node, group in zip(nodes, groups):
         for part in group if node.index not in reasons else ():
             try:
@@ -126,6 +103,12 @@ def _first_overwriter(nodes: list[Node]) -> Node | None:
     return None
 
 
+def _sharing_variables(nodes: list[Node]) -> list[int]:
+    """The runtime keeps such nodes in order only while it runs them all."""
+    uses = Counter(tensor for node in nodes for tensor in node.inputs if tensor.is_variable)
+    return [node.index for node in nodes if uses and any(uses[t] > 1 for t in node.inputs)]
+
+
 class _Trial:
     """Infers with the stored input shapes, and notes where each tensor comes from."""
 
@@ -140,7 +123,8 @@ class _Trial:
         self.changing: set[Tensor] = set()  # whose shapes follow the data of a loop's turn
 
     def accept(self, node: Node) -> None:
-        operator = _check_operands(node)
+        operator = check_operands(node)
+        require(node.name not in ("WHILE", "IF"), "the operator is not implemented")
         given = value_inputs(node)
         unknown = [tensor for tensor in given if tensor.data is None]
         if unknown and not has_kernels(node, operator):
@@ -192,40 +176,3 @@ class _Trial:
             t in self.changing or (t.data is None and t.dtype in INDEX_TYPES) for t in node.inputs
         ):
             self.changing.update(t for t in node.outputs if t.resizable and t.rank)
-
-
-@remembered
-def _stored_excess(shape: Shape, dtype: DType) -> str:
-    too_large = product(shape) * dtype.itemsize > _MOST_STORED_BYTES
-    return "2 GiB or more" if too_large else beyond_limits(shape)
-
-
-def _check_operands(node: Node) -> Operator:
-    operator = operators().get(node.name)
-    if operator is None:
-        raise Unsupported("the operator is not implemented")
-    if node.version > operator.max_version:
-        raise Unsupported(f"version {node.version} is not implemented")
-    least, most = operator.arity
-    count = len(node.inputs)
-    require(
-        least <= count <= most and all(node.operands[:count]),
-        "its inputs are not the expected ones",
-    )
-    require(
-        len(node.outputs) == 1 or (node.outputs and operator.several_outputs),
-        "its outputs are not the expected ones",
-    )
-    for tensor in node.inputs + node.outputs:
-        if tensor.defect:
-            raise Unsupported(f"tensor {tensor.name!r} {tensor.defect}")
-        if excess := _stored_excess(tensor.shape, tensor.dtype):
-            raise Unsupported(f"tensor {tensor.name!r} has {excess}")
-    for position, tensor in enumerate(node.inputs):
-        if tensor.nibbles is not None and not operator.reads_narrow(node, position, tensor):
-            raise Unsupported(f"tensor {tensor.name!r} has type int4, which is not implemented")
-    require(all(tensor.data is None for tensor in node.outputs), "it overwrites a constant")
-    dtype = node.inputs[operator.typed_input].dtype
-    if dtype not in operator.types and dtype not in operator.size_types:
-        raise Unsupported(f"type {dtype.name} is not implemented")
-    return operator

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 
 from ..ops.core.model import Tensor
 from ..ops.core.sizes import relying_on, surely
 from ..ops.core.step import Bounds, Epilogue, Observer, Pointwise, Step, is_moderate
 from ..ops.numerics.quantization import narrow_range
+from ..ops.numerics.scaling import UNSCALED
 from ..ops.steps.move import Move
 
 _MOST_PASSES = 16  # keeps the work of fusing linear
 
 
-def fuse(steps: list[Step], outputs: list[Tensor]) -> list[Step]:
-    """A value is fused away only if one step reads it and it is not an output."""
+def fuse(steps: list[Step], external: set[Tensor]) -> list[Step]:
+    """A value is fused away only if one step reads it and it is not external."""
     readers = Counter([tensor for step in steps for tensor in set(step.reads())])
-    readers.update(outputs)
+    readers.update(external)
     writers: dict[Tensor, list[Step]] = defaultdict(list)
     position: dict[Step, int] = {}
     for place, step in enumerate(steps):
@@ -115,7 +115,7 @@ def _add(producer: Step, follower: Pointwise) -> bool:
 
 def _scale(producer: Step, follower: Pointwise) -> bool:
     epilogue = producer.epilogue
-    is_bare = epilogue == Epilogue(epilogue.factor, (-math.inf, math.inf))
+    is_bare = epilogue == Epilogue(epilogue.factor, UNSCALED.bounds)
     if not (producer.takes_factor and is_bare and follower.as_factor is not None):
         return False
     factor = follower.as_factor * (epilogue.factor or 1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ..ops.core.errors import Unsupported, require
 from ..ops.core.model import MAX_RANK, Node, Tensor
 from ..ops.core.registry import Operator, operators
@@ -22,9 +24,9 @@ def value_inputs(node: Node) -> list[Tensor]:
     return [inputs[at] for at in operator.value_inputs if at < len(inputs)]
 
 
-def needed_values(nodes: list[Node]) -> set[Tensor]:
-    """The tensors whose values decide some shape."""
-    needed: set[Tensor] = set()
+def needed_values(nodes: list[Node], wanted: Iterable[Tensor] = ()) -> set[Tensor]:
+    """The tensors whose values decide some shape, or one of those that are `wanted`."""
+    needed = set(wanted)
     for node in reversed(nodes):
         needed.update(value_inputs(node))
         if needed.intersection(node.outputs) and not operators()[node.name].reads_only_shapes:

@@ -12,6 +12,11 @@ from ..ops.steps.move import Move
 from ..ops.steps.update import Carry
 
 
+def is_ours(tensor: Tensor, external: set[Tensor]) -> bool:
+    """Whether the memory plan chooses its place."""
+    return not (tensor in external or tensor.is_known or tensor.lasting)
+
+
 class Aliases:
     """Tensors that lie inside others."""
 
@@ -30,11 +35,14 @@ class Aliases:
             self._parents[child] = tensor, offset
         return tensor, offset
 
+    def put(self, inner: Tensor, outer: Tensor, offset: Size = 0) -> None:
+        self._parents[inner] = outer, offset
+
     def elide_moves(self, steps: list[Step], external: set[Tensor]) -> list[Step]:
         """Drop each copy whose one side can simply lie inside the other."""
 
         def is_free(tensor: Tensor, move: Move) -> bool:
-            fixed = tensor in external or tensor.is_known or tensor in self._parents
+            fixed = not is_ours(tensor, external) or tensor in self._parents
             return not (fixed or move.is_stateful) and relying_on(tensor.nbytes == move.rows)
 
         kept = []
@@ -42,9 +50,9 @@ class Aliases:
             if not isinstance(step, Move) or isinstance(step, Carry):
                 kept.append(step)
             elif is_free(step.inputs[0], step):
-                self._parents[step.inputs[0]] = step.output, step.output_offset
+                self.put(step.inputs[0], step.output, step.output_offset)
             elif is_free(step.output, step):
-                self._parents[step.output] = step.inputs[0], step.source_offset
+                self.put(step.output, step.inputs[0], step.source_offset)
             else:
                 kept.append(step)
         return self._elide_carries(kept, external)
@@ -59,16 +67,13 @@ class Aliases:
             for tensor in (*step.reads(), *step.outputs)
         }
 
-        def is_ours(tensor: Tensor) -> bool:
-            return not (tensor in external or tensor.is_known or tensor.lasting)
-
         def joins(carry: Carry, place: int) -> bool:
             old, new = self.resolve(carry.inputs[0]), self.resolve(carry.output)
-            if not is_ours(old[0]) or last_use[old[0]] > place or carry.output.lasting:
+            if not is_ours(old[0], external) or last_use[old[0]] > place:
                 return False
             for (inner, _), (outer, offset) in ((old, new), (new, old)):
-                if is_ours(inner) and relying_on(inner.nbytes == carry.rows):
-                    self._parents[inner] = outer, offset
+                if is_ours(inner, external) and relying_on(inner.nbytes == carry.rows):
+                    self.put(inner, outer, offset)
                     last_use[outer] = last_use[new[0]]
                     return True
             return False
@@ -96,7 +101,7 @@ def hold_readers(steps: list[Step]) -> None:
                 path.update(moves)
                 pending += [move.inputs[0] for move in moves]
             for reader in held - path:
-                reader.reads_in_time = True
+                reader.is_stateful = True
         elif isinstance(step, Move) and not isinstance(step, Carry):
             fillers[step.output].append(step)
         for tensor in step.reads():
@@ -107,8 +112,8 @@ def _padded(tensor: Tensor) -> Array:
     return tensor.once("padded", lambda: constant(tensor.value).value)
 
 
-def guard_overreads(steps: list[Step], aliases: Aliases, external: set[Tensor]) -> list[Step]:
-    """The runtime's tensors have no padding, so a step that over-reads gets a copy."""
+def guard_overreads(steps: list[Step], aliases: Aliases, bare: set[Tensor]) -> list[Step]:
+    """The runtime's tensors are `bare` of padding, so a step that over-reads gets a copy."""
     guarded: list[Step] = []
     copies: dict[Tensor, Tensor] = {}
     for step in steps:
@@ -116,7 +121,7 @@ def guard_overreads(steps: list[Step], aliases: Aliases, external: set[Tensor]) 
             owner, _ = aliases.resolve(tensor)
             if owner.data is not None and not owner.padded:
                 owner.data, owner.padded, owner.release = _padded(owner), True, None
-            elif owner in external:
+            elif owner in bare:
                 if tensor not in copies:
                     copies[tensor] = tensor.like(tensor.shape)
                     guarded.append(Move(tensor, copies[tensor]))

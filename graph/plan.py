@@ -49,6 +49,13 @@ class Binding(NamedTuple):
     itemsize: int
 
 
+class Leap(NamedTuple):
+    """If a register is negative after a stage, the next to run is another than the following."""
+
+    register: int
+    stage: int
+
+
 class Stage(NamedTuple):
     """Tasks that may run at once. The next stage starts when all of them are done."""
 
@@ -57,6 +64,7 @@ class Stage(NamedTuple):
     task_count: int
     failure: str  # what it means if a kernel fails
     is_serial: bool  # whether it is one task for any shapes
+    leap: Leap | None = None
 
 
 class Register(NamedTuple):
@@ -64,8 +72,9 @@ class Register(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What reports say about a stage."""
+    """What reports say about a stage, or about all those of a loop."""
 
+    stages: range
     nodes: tuple[int, ...]
     kind: str
     variants: tuple[Variant, ...]
@@ -98,13 +107,21 @@ class Plan:
         """Each runs on into the next, which is quicker, but cannot be timed apart."""
         code = self.code[: self.stages[0].start] if self.stages else self.code
         stages: list[Stage] = []
+        numbers = []  # of each stage among the joined ones
         stops = [*(stage.start for stage in self.stages[1:]), len(self.code)]
-        for (start, *tasks, failure, is_serial), stop in zip(self.stages, stops):
-            if stages and is_serial and stages[-1].is_serial and not stages[-1].failure:
+        targets = {stage.leap.stage for stage in self.stages if stage.leap}
+        for number, (stage, stop) in enumerate(zip(self.stages, stops)):
+            last = stages[-1] if stages and stage.is_serial and number not in targets else None
+            if last and last.is_serial and not (last.failure or last.leap):
                 code.pop()  # the RETURN
-                if failure:
-                    stages[-1] = stages[-1]._replace(failure=failure)
+                if stage.failure or stage.leap:
+                    stages[-1] = last._replace(failure=stage.failure, leap=stage.leap)
             else:
-                stages.append(Stage(len(code), tasks[0], tasks[1], failure, is_serial))
-            code += self.code[start:stop]
+                stages.append(Stage(len(code), *stage[1:]))
+            numbers.append(len(stages) - 1)
+            code += self.code[stage.start : stop]
+        numbers.append(len(stages))
+        for number, stage in enumerate(stages):
+            if leap := stage.leap:
+                stages[number] = stage._replace(leap=leap._replace(stage=numbers[leap.stage]))
         return replace(self, code=code, stages=stages)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,23 +11,28 @@ from ..ops.core.algebra import Algebra
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Node, Tensor
 from ..ops.core.registry import operator_of
+from ..ops.core.scan import SCAN
 from ..ops.core.step import Step
 from ..ops.core.tiers import Target
 from ..ops.steps.move import Move
+from ..ops.steps.update import WriteBack
 from ..ops.steps.weighted import pack_channels
 from .assembler import Assembler
 from .attention import join_attention
 from .bands import Chain, find_chains
+from .expansion import Expander
 from .expressions import fuse_expressions
-from .folding import Allowance, Evaluate, fold
+from .folding import Allowance, Evaluate
 from .fusion import fuse
-from .inference import infer_shapes, needed_values, require_within_limits
-from .memory import guard_overreads, hold_readers, place
+from .inference import needed_values, require_within_limits
+from .loops import Loop, lower_scan, steps_of
+from .memory import Aliases, guard_overreads, hold_readers, is_ours, place
 from .patterns import prune, rewrite
 from .plan import Plan
 from .rewrites import REWRITES
 from .segments import segments
 from .splitting import rectangles, worth_sharing
+from .state import settle_state
 from .strides import use_strides
 from .tabulation import tabulate
 
@@ -47,18 +54,34 @@ def plan_partition(
     for tensor in inputs:
         require_within_limits(tensor, tensor.shape)
         assembler.add_input(tensor)
+    expander = Expander(evaluate, allowance, {})
     for node in nodes:
         if node.output.data is None:
             with _Blaming(node):
-                infer_shapes(node)
-                fold(node, evaluate, allowance, needed=not needed.isdisjoint(node.outputs))
+                expander.add(node, needed=not needed.isdisjoint(node.outputs))
+    updates = expander.updates
+    steps = _steps(expander.nodes, [*outputs, *updates.values()], target, evaluate)
+    results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
+    steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
+    steps += [WriteBack(value, variable) for variable, value in updates.items()]
+    return plan_steps(assembler, steps, [t for t in inputs if not t.is_known], results, target)
+
+
+def _steps(
+    nodes: list[Node], outputs: list[Tensor], target: Target, evaluate: Evaluate
+) -> list[Step]:
     nodes = prune(nodes, outputs)
     if target.fuse:
         nodes = [n for part in segments(nodes, outputs) for n in _rewritten(*part, evaluate)]
-    steps = [step for node in nodes for step in lower(node, target)]
-    results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
-    steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
-    return plan_steps(assembler, steps, [t for t in inputs if not t.is_known], results, target)
+    lower_body, steps = functools.partial(_steps, target=target, evaluate=evaluate), []
+    for node in nodes:
+        if node.name == SCAN.name:
+            steps += _of(
+                node, [s for scan in node.options.scans for s in lower_scan(scan, lower_body)]
+            )
+        else:
+            steps += lower(node, target)
+    return steps
 
 
 def _rewritten(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
@@ -85,7 +108,10 @@ def lower(node: Node, target: Target) -> list[Step]:
     if not any(tensor.size for tensor in node.outputs):
         return []
     with _Blaming(node):
-        steps = operator_of(node).lower(node, target)
+        return _of(node, operator_of(node).lower(node, target))
+
+
+def _of(node: Node, steps: list[Step]) -> list[Step]:
     for step in steps:
         step.nodes = [*node.absorbed, node.index]
     return steps
@@ -100,28 +126,60 @@ def plan_steps(
 ) -> Plan:
     """`inputs` and `outputs` are the runtime's. The assembler has the inputs already."""
     aliases, external = assembler.aliases, {*inputs, *outputs}
+    units = _arranged(steps, aliases, external, external, target)
+    for tensor in outputs:
+        assembler.add_output(tensor)
+    assembler.set_arena(*place([*_arena_uses(units, aliases, external)]))
+    for unit in units:
+        _assemble(assembler, unit, target)
+        assembler.summarize(steps_of(unit))
+    return assembler.finish()
+
+
+def _arranged(
+    steps: list[Step], aliases: Aliases, external: set[Tensor], bare: set[Tensor], target: Target
+) -> list[Step | Chain]:
+    """The `external` tensors have their places. The `bare` ones have no slack after them."""
     steps = [step for step in steps if step.rows and step.columns]
     if target.fuse:
         hold_readers(steps)
-        steps = aliases.elide_moves(fuse(steps, outputs), external)
+        steps = aliases.elide_moves(fuse(steps, external), external)
     pack_channels(steps, target.tier)
-    steps = guard_overreads(steps, aliases, external)
+    steps = guard_overreads(steps, aliases, bare)
     units: list[Step | Chain] = [*steps]
     if target.fuse:
         steps = join_attention(steps, aliases, external, target)
         units = find_chains(steps, aliases, external, target)
-    groups = [unit.steps if isinstance(unit, Chain) else [unit] for unit in units]
+    units = settle_state(units, aliases, external, bare)
+    for loop in (unit for unit in units if isinstance(unit, Loop)):
+        owners = {t: aliases.resolve(t)[0] for t in (*loop.inputs, *loop.outputs)}
+        outside = {*owners, *owners.values(), *(window.inner for window in loop.windows)}
+        exposed = [w.inner for w in loop.windows if (t := owners[w.outer]) in bare or t.is_known]
+        loop.units = _arranged(loop.steps, aliases, outside, bare.union(exposed), target)
+    return units
 
-    def in_arena(group: list[Step]) -> list[Tensor]:
+
+def _arena_uses(
+    units: list[Step | Chain], aliases: Aliases, external: set[Tensor]
+) -> Iterator[list[Tensor]]:
+    """The tensors in the arena that each stage touches."""
+    for unit in units:
+        group = steps_of(unit)
         banded = {step.output for step in group[:-1]}
         touched = [t for step in group for t in (*step.reads(), *step.outputs) if t not in banded]
         owners = dict.fromkeys([aliases.resolve(tensor)[0] for tensor in touched])
-        return [t for t in owners if not (t.is_known or t.lasting or t in external)]
+        yield (used := [tensor for tensor in owners if is_ours(tensor, external)])
+        if isinstance(unit, Loop):
+            yield from _arena_uses(unit.units, aliases, external | {w.inner for w in unit.windows})
+            yield used  # they must last until the next turn
 
-    for tensor in outputs:
-        assembler.add_output(tensor)
-    assembler.set_arena(*place([in_arena(group) for group in groups]))
-    for unit, group in zip(units, groups):
-        tasks = unit.rectangles() if isinstance(unit, Chain) else rectangles(unit, target.threads)
-        assembler.add_stage(unit, group, tasks, worth_sharing(group) if len(tasks) > 1 else 0)
-    return assembler.finish()
+
+def _assemble(assembler: Assembler, unit: Step | Chain, target: Target) -> None:
+    if isinstance(unit, Loop):
+        with assembler.looping(unit):
+            for inner in unit.units:
+                _assemble(assembler, inner, target)
+        return
+    group = steps_of(unit)
+    tasks = unit.rectangles() if isinstance(unit, Chain) else rectangles(unit, target.threads)
+    assembler.add_stage(unit, group, tasks, worth_sharing(group) if len(tasks) > 1 else 0)

@@ -145,7 +145,8 @@ def invoke(isa: Isa) -> LoopNest:
         pool = pool_at(program.pool, 0)
         counters = counters_at(pool.counters, 0)
         program.failed, program.has_run, pool.running = 0, 1, 1
-        for index in range(program.stage_count):
+        index = 0
+        while index < program.stage_count:
             stage_address = program.stages + index * _STAGE_SIZE
             stage = stage_at(stage_address, 0)
             first_task = word_at(program.registers, stage.first_task)
@@ -181,6 +182,8 @@ def invoke(isa: Isa) -> LoopNest:
                 if args.context:
                     report_error(field_at(args.context, _REPORT_ERROR), args.context, stage.failure)
                 break
+            leaps = stage.leap_register and word_at(program.registers, stage.leap_register) < 0
+            index = stage.leap_stage if leaps else index + 1
         pool.running = 0
         return abi.ERROR if program.failed else abi.OK
 

@@ -59,7 +59,7 @@ class Program:
         joined = plan if timed else plan.with_serial_stages_joined()
         self._messages = {text: _message(text) for text in {stage.failure for stage in plan.stages}}
         messages = {text: message.ctypes.data for text, message in self._messages.items()}
-        stages = [(*stage[:3], messages[stage.failure]) for stage in joined.stages]
+        stages = [(*s[:3], messages[s.failure], *(s.leap or (0, 0))) for s in joined.stages]
         self._tables = {
             "code": np.array(joined.code, INT32),
             "registers": self.registers,
@@ -109,10 +109,18 @@ class Program:
         self.workspace.reserve(self.arena_bytes, self.size(Register(self.plan.thread_bytes)))
 
     def task_times(self) -> list[list[tuple[int, int, int]]]:
-        """Start, stop and thread of each stage's tasks in the last run; zeros before the first."""
+        """Start, stop and thread of each summary's tasks in the last run; zeros before the first.
+        A loop counts as one task."""
         times, registers = self._timings.tolist(), self.registers.tolist()
         spans = ((registers[s.first_task], registers[s.task_count]) for s in self.plan.stages)
-        return [times[first : first + count] for first, count in spans]
+        tasks = [times[first : first + count] for first, count in spans]
+
+        def whole(stages: range) -> list[tuple[int, int, int]]:
+            stop = max(stop for stage in stages for _, stop, _ in tasks[stage])
+            return [(tasks[stages[0]][0][0], stop, 0)]
+
+        groups = (summary.stages for summary in self.plan.summaries)
+        return [whole(stages) if len(stages) > 1 else tasks[stages[0]] for stages in groups]
 
     def run(self, tensors: Sequence[Array]) -> bool:
         """Run with no runtime, on the memory of the inputs and then of the outputs, in the shapes

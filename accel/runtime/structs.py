@@ -30,7 +30,7 @@ PROGRAM = _record(
     thread_bytes bindings input_count binding_count workspace pool timings has_run failed"""
 )
 BINDING = _record(" ".join(Binding._fields))
-STAGE = _record("start first_task task_count failure")
+STAGE = _record("start first_task task_count failure leap_register leap_stage")  # 0 for no leap
 TIMING = _record("start stop thread")
 WORKSPACE = _record("arena arena_bytes threads thread_bytes")
 

@@ -78,10 +78,12 @@ class Node(Structure):
     _fields_ = (
         ("inputs", IntArray),
         ("outputs", IntArray),
-        ("intermediates", c_void_p),
+        ("intermediates", IntArray),
         ("temporaries", c_void_p),
         ("user_data", c_void_p),
         ("builtin_data", c_void_p),
+        ("custom_data", c_void_p),
+        ("custom_bytes", c_int),
     )
 
 

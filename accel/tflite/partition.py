@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..graph.builder import copy_nodes
+from ..graph.copies import copy_nodes
 from ..graph.inference import needed_values
 from ..graph.plan import Plan
 from ..graph.scheduler import plan_partition

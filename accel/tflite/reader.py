@@ -16,6 +16,7 @@ from ..graph.folding import Allowance
 from ..ops.core.elements import (
     FLOAT16,
     INT4,
+    INT32,
     UINT8,
     UNQUANTIZED,
     BlockQuantization,
@@ -33,14 +34,10 @@ from .operator_names import BUILTIN_NAMES
 from .pages import FilePages
 
 # Imported now: a fork while another thread imports them would leave the child a held import lock.
-_OPERATORS = {operator.code: operator for operator in operators().values()}
-
-
-_CALLED_SUBGRAPHS = (("subgraphs", "i4", 2),)
+_OPERATORS = {op.code: op for op in operators().values() if op.code != abi.CUSTOM_OPERATOR}
 _OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
-_OPTIONS |= {BUILTIN_NAMES.index(name): _CALLED_SUBGRAPHS for name in ("IF", "WHILE")}
 # A bias has a scale for each channel, which no kernel uses. The runtime leaves `scale` at 0 then.
-_BIAS_TYPE, _UNREAD_SCALES = 2, Quantization(scheme=Scheme.PER_CHANNEL)
+_UNREAD_SCALES = Quantization(scheme=Scheme.PER_CHANNEL)
 _SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look up
 _RELEASED_BYTES = 1 << 18
 
@@ -88,14 +85,20 @@ def read_nodes(
         # A recent runtime obeys a field even where a converter has understated the version.
         late = operator.late_options if operator and not is_recent else ()
         absent = tuple(name for name, version in late if registration.version < version)
+        name = operator.name if operator else _foreign_name(registration)
+        options = _read_options(registration.builtin_code, node.builtin_data, absent)
+        if not operator and name in operators():
+            size = max(node.custom_bytes, 0) if node.custom_data else 0
+            options = Parameters(custom_data=ctypes.string_at(node.custom_data, size))
         nodes.append(
             Node(
                 index,
-                operator.name if operator else _foreign_name(registration),
+                name,
                 registration.version,
                 [tensor_at(at) if at >= 0 else None for at in abi.read_array(node.inputs)],
                 [tensor_at(at) for at in abi.read_array(node.outputs)],
-                _read_options(registration.builtin_code, node.builtin_data, absent),
+                options,
+                intermediates=(*map(tensor_at, abi.read_array(node.intermediates)),),
             )
         )
     return nodes
@@ -210,7 +213,7 @@ def _read_quantization(
     if raw.quantization_type != abi.AFFINE_QUANTIZATION or not (pointer := raw.quantization):
         return UNQUANTIZED
     affine = pointer[0]
-    if raw.type == _BIAS_TYPE and not raw.scale:
+    if element_type(raw.type).dtype is INT32 and not raw.scale:
         return _UNREAD_SCALES
     scales = abi.read_floats(affine.scales)
     return Quantization(scales, abi.read_array(affine.zero_points) or [0], affine.axis)
@@ -225,13 +228,14 @@ def _read_tensor(context: abi.Context, index: int, model: LoadedModel) -> Tensor
     is_constant = raw.allocation_type == abi.READ_ONLY
     dtype = UINT8 if element.dtype is None else element.dtype
     tensor = Tensor(dtype, shape, quantization, _text(raw.name), index)
+    tensor.is_variable, tensor.is_stored = bool(raw.is_variable), is_constant
     tensor.resizable = not is_constant and (not shape or -1 in abi.read_array(raw.dims_signature))
     if element.dtype is None:
         tensor.defect = f"has type {element.name}, which is not implemented"
     elif raw.sparsity:
         tensor.defect = "is sparse"
-    elif raw.is_variable:
-        tensor.defect = "is a variable"
+    elif raw.is_variable and is_constant:
+        tensor.defect = "is both a variable and a constant"
     elif element.in_nibbles and not is_constant:
         tensor.defect = f"has type {element.name}, and is not constant"
     elif quantization.scheme is Scheme.OTHER:

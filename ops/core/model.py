@@ -61,7 +61,9 @@ class Tensor:
     quantized: Tensor | None = None  # what a DEQUANTIZE would make this of
     derived: dict[Hashable, Tensor] | None = None  # what earlier steps of the plan made of it
     sizes: Array | None = None  # the value as Sizes, if it follows from variable dimensions
-    lasting: Hashable = None  # if set, it names memory that starts as zeros and outlives each run
+    lasting: Hashable = None  # if set, it names memory of ours that outlives each run
+    is_variable: bool = False  # whether the runtime keeps its value from run to run
+    is_stored: bool = False  # whether `data` lies in the model's file
     defect: str = ""  # why no operator may touch it, such as "is sparse"
     resizable: bool = False  # whether the stored shape may be a mere placeholder
 
@@ -199,6 +201,8 @@ class Node:
     border: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
     absorbed: tuple[int, ...] = ()  # the nodes that were absorbed into this one
     memo: Memo = field(default_factory=Memo)
+    intermediates: tuple[Tensor, ...] = ()  # they hold no value, only scales for inner results
+    defect: str = ""  # why it cannot run, if reading it showed that
     inputs: list[Tensor] = field(init=False)  # the operands that are present
 
     def __post_init__(self) -> None:
@@ -213,3 +217,11 @@ class Node:
 
     def __str__(self) -> str:
         return f"node {self.index} ({self.name})"
+
+
+class Body(NamedTuple):
+    """Another subgraph, which a node calls."""
+
+    nodes: list[Node]
+    inputs: list[Tensor]
+    outputs: list[Tensor]

@@ -94,7 +94,7 @@ class Step:
     window: RowWindow | None = None  # set if the step can run over bands of image rows
     takes_passes = False  # whether it has one output, and hands all that it writes to `finish`
     takes_addend = takes_factor = False
-    reads_in_time = False  # whether a later step may overwrite one of its inputs
+    is_stateful = False  # whether it touches memory that changes, and so must keep its place
 
     def __init__(
         self, inputs: list[Tensor], *outputs: Tensor, bounds: Bounds | None = None
@@ -114,13 +114,6 @@ class Step:
     def fused_kind(self) -> str:
         parts = self, *self.epilogue.passes, *self.epilogue.observers
         return " + ".join([part.kind for part in parts])
-
-    @property
-    def is_stateful(self) -> bool:
-        """Whether it touches memory that changes, and so must keep its place among the steps."""
-        return self.reads_in_time or any(
-            tensor.lasting for tensor in (*self.reads(), *self.outputs)
-        )
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         """Call the kernels for a rectangle of the grid, which is not empty."""

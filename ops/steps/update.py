@@ -15,6 +15,12 @@ class Carry(Move):
     bytes only if the source is not needed again."""
 
 
+class WriteBack(Move):
+    """Stores the new value of some state, after every step that reads the old one."""
+
+    is_stateful = True
+
+
 class Overwrite(StridedCopy):
     """Writes `update` into the output at `starts`, which are clamped so that it fits."""
 

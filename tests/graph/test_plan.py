@@ -24,6 +24,7 @@ from tflite_accel.ops.core.tiers import TIERS, Target
 from tflite_accel.ops.signatures.movement import MoveCall
 from tflite_accel.ops.steps.mapping import Formula, map_elements
 from tflite_accel.ops.steps.move import Move
+from tflite_accel.ops.steps.update import WriteBack
 from tflite_accel.runtime.linker import Program
 from tflite_accel.runtime.workspace import Workspace
 
@@ -86,8 +87,8 @@ def test_several_outputs_and_lasting_state(fuse):
             Halves([source], first, second),
             Move(state, old),
             *map_elements(Formula("add", unclamped), [state, first], total, target),
-            Move(total, state),
             *map_elements(Formula("multiply", unclamped), [old, second], result, target),
+            WriteBack(total, state),
         ]
         assembler = Assembler(Algebra(), target.tier)
         assembler.add_input(source)

@@ -1,0 +1,55 @@
+"""What every node must be like, whatever its operator checks for itself."""
+
+from __future__ import annotations
+
+from ..ops.core.elements import DType
+from ..ops.core.errors import Unsupported, require
+from ..ops.core.model import Node
+from ..ops.core.registry import Operator, operators
+from ..ops.core.sizes import Shape, product, remembered
+from .inference import beyond_limits
+
+_MOST_STORED_BYTES = 2**31 - 1
+
+
+@remembered
+def _stored_excess(shape: Shape, dtype: DType) -> str:
+    too_large = product(shape) * dtype.itemsize > _MOST_STORED_BYTES
+    return "2 GiB or more" if too_large else beyond_limits(shape)
+
+
+def check_operands(node: Node) -> Operator:
+    require(not node.defect, node.defect)
+    operator = operators().get(node.name)
+    if operator is None:
+        raise Unsupported("the operator is not implemented")
+    if node.version > operator.max_version:
+        raise Unsupported(f"version {node.version} is not implemented")
+    least, most = operator.arity
+    count = len(node.inputs)
+    require(
+        least <= count <= most and (operator.has_gaps or all(node.operands[:count])),
+        "its inputs are not the expected ones",
+    )
+    require(
+        len(node.outputs) == 1 or (node.outputs and operator.several_outputs),
+        "its outputs are not the expected ones",
+    )
+    for tensor in node.inputs + node.outputs:
+        if tensor.defect:
+            raise Unsupported(f"tensor {tensor.name!r} {tensor.defect}")
+        if excess := _stored_excess(tensor.shape, tensor.dtype):
+            raise Unsupported(f"tensor {tensor.name!r} has {excess}")
+    if any(tensor.is_variable for tensor in node.inputs + node.outputs):
+        states = [*map(node.optional, operator.state_inputs)]
+        for tensor in node.inputs + node.outputs:
+            is_state = tensor in states and tensor not in node.outputs
+            require(is_state or not tensor.is_variable, f"tensor {tensor.name!r} is a variable")
+    for position, tensor in enumerate(node.inputs):
+        if tensor.nibbles is not None and not operator.reads_narrow(node, position, tensor):
+            raise Unsupported(f"tensor {tensor.name!r} has type int4, which is not implemented")
+    require(all(tensor.data is None for tensor in node.outputs), "it overwrites a constant")
+    dtype = node.inputs[operator.typed_input].dtype
+    if dtype not in operator.types and dtype not in operator.size_types:
+        raise Unsupported(f"type {dtype.name} is not implemented")
+    return operator

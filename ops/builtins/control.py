@@ -1,0 +1,31 @@
+"""WHILE and IF. The reader gives each its `bodies`, and `graph/control.py` expands it."""
+
+from ..core.elements import BOOL, COMPLEX64, INT16
+from ..core.operands import MOVABLE_TYPES
+from ..core.registry import Operator, register
+
+_MOST_OPERANDS = 1024
+
+
+class Control(Operator):
+    arity = (1, _MOST_OPERANDS)
+    several_outputs = True
+    options = (("subgraphs", "i4", (2,)),)
+
+
+class While(Control):
+    """Its bodies are the condition and the turn."""
+
+    types = tuple(dict.fromkeys([*MOVABLE_TYPES, INT16, COMPLEX64]))
+    notes = "If every node inside runs, and shapes are fixed but for reading and writing rows"
+
+
+class If(Control):
+    """Its bodies are the two branches."""
+
+    types = (BOOL,)
+    notes = "If every node inside runs, and the branches give the same shapes"
+
+
+WHILE, IF = While("WHILE", 119, 1), If("IF", 118, 1)
+register(WHILE, IF)
