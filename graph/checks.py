@@ -46,6 +46,7 @@ def check_operands(node: Node) -> Operator:
             is_state = tensor in states and tensor not in node.outputs
             require(is_state or not tensor.is_variable, f"tensor {tensor.name!r} is a variable")
     for position, tensor in enumerate(node.inputs):
+        require(not tensor.sparse or node.name == "DENSIFY", f"tensor {tensor.name!r} is sparse")
         if tensor.nibbles is not None and not operator.reads_narrow(node, position, tensor):
             raise Unsupported(f"tensor {tensor.name!r} has type int4, which is not implemented")
     require(all(tensor.data is None for tensor in node.outputs), "it overwrites a constant")

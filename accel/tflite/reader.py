@@ -32,6 +32,7 @@ from ..runtime.linker import Lasting
 from . import abi
 from .operator_names import BUILTIN_NAMES
 from .pages import FilePages
+from .sparsity import read_sparsity
 
 # Imported now: a fork while another thread imports them would leave the child a held import lock.
 _OPERATORS = {op.code: op for op in operators().values() if op.code != abi.CUSTOM_OPERATOR}
@@ -233,7 +234,11 @@ def _read_tensor(context: abi.Context, index: int, model: LoadedModel) -> Tensor
     if element.dtype is None:
         tensor.defect = f"has type {element.name}, which is not implemented"
     elif raw.sparsity:
-        tensor.defect = "is sparse"
+        values = view_data(raw, dtype, (raw.bytes // dtype.itemsize,)) if is_constant else None
+        if values is None or element.in_nibbles:
+            tensor.defect = "is sparse"
+        else:
+            read_sparsity(raw, values, tensor)
     elif raw.is_variable and is_constant:
         tensor.defect = "is both a variable and a constant"
     elif element.in_nibbles and not is_constant:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..numerics.sparsity import Sparse
 from .algebra import Size
 from .elements import INT64, UINT8, UNQUANTIZED, DType, Quantization
 from .errors import Unsupported
@@ -56,9 +57,10 @@ class Tensor:
     memo: Memo | None = None  # goes with `data`
     release: Callable[[Array], None] | None = None  # gives back the memory of a part that was read
     padded: bool = False  # whether `data` is aligned and followed by SLACK
-    # Two narrow forms of a constant. With either, `data` is a mere placeholder.
+    # Narrow forms of a constant. With any of them, `data` is a mere placeholder.
     nibbles: Array | None = None  # int4 values, two to a byte and the low half first
     quantized: Tensor | None = None  # what a DEQUANTIZE would make this of
+    sparse: Sparse | None = None  # only DENSIFY may read it
     derived: dict[Hashable, Tensor] | None = None  # what earlier steps of the plan made of it
     sizes: Array | None = None  # the value as Sizes, if it follows from variable dimensions
     lasting: Hashable = None  # if set, it names memory of ours that outlives each run
@@ -107,7 +109,7 @@ class Tensor:
 
     @property
     def is_narrow(self) -> bool:
-        return self.nibbles is not None or self.quantized is not None
+        return self.nibbles is not None or self.quantized is not None or self.sparse is not None
 
     @property
     def known(self) -> Array:

@@ -1,0 +1,26 @@
+"""DENSIFY, which gives a sparse constant its zeros."""
+
+from ..core.elements import FLOAT16, FLOAT32, INT8
+from ..core.errors import require
+from ..core.model import Array, Node
+from ..core.operands import require_type_kept
+from ..core.registry import Operator, register
+
+
+class Densify(Operator):
+    types = (FLOAT32, FLOAT16, INT8)
+    notes = "Computed at load, with or without blocks"
+
+    def only_folds(self, node: Node) -> bool:
+        return True
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node)
+        require(node.inputs[0].sparse, "its input is not a sparse constant")
+
+    def fold(self, node: Node) -> list[Array] | None:
+        sparse = node.inputs[0].sparse
+        return [sparse.dense()] if sparse else None
+
+
+register(Densify("DENSIFY", 124, 1))
