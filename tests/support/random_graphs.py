@@ -158,13 +158,10 @@ class _Graph(Network):
         self.node("PAD", [x, self.constant(widths, "int32")], output)
 
     def decline(self, x):
-        if self.dtype.kind == "f" and self.rng.random() < 0.5:
-            self.declined.append("ADD_N")
-            self.node("ADD_N", [x, x], self.like(x))
-        else:
-            self.declined.append("TILE")
-            axis, x, output = self.doubling(x)
-            self.node("TILE", [x, self.constant(_resized((1,) * 4, axis, 2), "int32")], output)
+        is_float = self.dtype.kind == "f"
+        self.declined.append("ADD_N" if is_float else "BITWISE_XOR")
+        other = x if is_float else self.constant([5], self.dtype)
+        self.node(self.declined[-1], [x, other], self.like(x))
 
 
 _MOVES = [
