@@ -9,17 +9,36 @@ from typing import Any
 import numpy as np
 
 from ..core.algebra import Size, larger, smaller
-from ..core.elements import BYTES, FLOAT32, INT8, INT32, DType, dispatch, limits
+from ..core.elements import (
+    BYTES,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    QUANTIZED_TYPES,
+    DType,
+    dispatch,
+    limits,
+)
 from ..core.errors import require
 from ..core.model import Array, Node, Tensor
-from ..core.operands import INDEX_TYPES, as_sizes
+from ..core.operands import as_sizes
 from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape, is_one
 from ..core.step import Bounds, Step
 from ..core.tiers import Target
 from ..numerics.fixed_point import Factor, centred, factor, stored
-from ..numerics.quantization import Activation, activation_range, require_quantized
+from ..numerics.quantization import (
+    Activation,
+    activation_range,
+    has_levels,
+    require_quantized,
+    require_symmetric,
+    zero_points,
+)
 from ..numerics.sums import QuantizedSum, common_scale
+from ..numerics.tables import exponent_of
 from ..signatures.elementwise import WHOLE_POWERS
 from ..steps.mapping import Formula, Refusal, broadcast_shape, map_elements
 
@@ -61,7 +80,7 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
 class Binary(Operator):
     """By default it works on stored values, whatever their quantization."""
 
-    types: Sequence[DType] = (FLOAT32, *BYTES, INT32)
+    types: Sequence[DType] = (FLOAT32, *QUANTIZED_TYPES, INT32, INT64)
     arity = (2, 2)
     elementwise = True
     cycles = 1
@@ -100,17 +119,20 @@ class Binary(Operator):
 
 
 class Rescaling(Binary):
-    """On 8 bits it works on the real values that they stand for."""
+    """On quantized tensors it works on the real values that they stand for."""
+
+    takes_plain_shorts = False
 
     def formula(self, node: Node) -> Formula:
-        if node.output.dtype not in BYTES:
+        tensors = *node.inputs, node.output
+        is_plain = self.takes_plain_shorts and not any(map(has_levels, tensors))
+        if node.output.dtype not in QUANTIZED_TYPES or is_plain:
             return super().formula(node)
         require_quantized(*node.inputs, node.output)
         first, second = self.operands(node)
         function, own, cycles = self.quantized(node, first, second)
-        zeros = {"first_zero": first.zero_point, "second_zero": second.zero_point}
-        output = {"zero_point": node.output.zero_point, **_clamp(node)}
-        return Formula(function, zeros | own | output, cycles)
+        zeros = zero_points(first_zero=first, second_zero=second, zero_point=node.output)
+        return Formula(function, zeros | own | _clamp(node), cycles)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         """The function, with the arguments that are its own."""
@@ -130,19 +152,29 @@ def _clamp(node: Node) -> dict[str, float]:
     return dict(zip(("low", "high"), _bounds(node)))
 
 
-def _last_factor(last: Factor) -> dict[str, float]:
-    """Leaving out `left` selects the faster kernel, which needs a right shift."""
-    return {"multiplier": last.multiplier, "right": last.right} if last.right else last.arguments()
-
-
 def _coarser_first(node: Node) -> list[Tensor]:
-    return sorted(node.inputs, key=lambda t: -t.scale if t.dtype in BYTES else 0)
+    return sorted(node.inputs, key=lambda t: -t.scale if has_levels(t) else 0)
+
+
+def _power_of_two_shift(node: Node, coarse: Tensor, fine: Tensor) -> int | None:
+    """How far the finer operand moves down, if the runtime adds these int16s by shifting."""
+    if node.output.dtype != INT16 or not getattr(node.options, "shifts_int16", False):
+        return None
+    exponents = [exponent_of(tensor.scale) for tensor in (node.output, coarse, fine)]
+    if None in exponents:
+        return None
+    wanted, first, second = (exponent or 0 for exponent in exponents)
+    require(wanted == first < second + 15, "its scales are powers of two that do not line up")
+    return first - second
 
 
 class Sum(Rescaling):
-    options = _ACTIVATION
-    size_types = INDEX_TYPES
+    options = (*_ACTIVATION, ("shifts_int16", "?"))
     notes = "Broadcasts; fused activation"
+
+    def __init__(self, name: str, code: int, max_version: int, function: str) -> None:
+        super().__init__(name, code, max_version, function)
+        self.takes_plain_shorts = function == "add"
 
     def operands(self, node: Node) -> list[Tensor]:
         return _coarser_first(node)
@@ -155,9 +187,16 @@ class Sum(Rescaling):
         return QuantizedSum(coarse, fine, signs, node.output)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
+        require_symmetric(first, second, node.output)
         total = self._sum(node)
-        function = f"quantized_{self.function}" + ("_from" if total.signs[0] < 0 else "")
-        return Formula(function, total.fine_factor.arguments("fine_") | _last_factor(total.last), 8)
+        function = self.function + ("_from" if total.signs[0] < 0 else "")
+        if (shift := _power_of_two_shift(node, first, second)) is not None:
+            return Formula(f"shifted_{function}", {"shift": shift}, 2)
+        require(
+            node.output.dtype in BYTES or not total.last.left, "its output's scale is too small"
+        )
+        arguments = total.fine_factor.arguments("fine_") | total.last.last_arguments()
+        return Formula(f"quantized_{function}", arguments, 8)
 
     def fold(self, node: Node) -> list[Array] | None:
         if not _is_table_sized(node):
@@ -178,15 +217,23 @@ class Sum(Rescaling):
 
 class Multiply(Rescaling):
     options = _ACTIVATION
-    size_types = INDEX_TYPES
-    notes = "Broadcasts; fused activation"
+    takes_plain_shorts = True
+    notes = "Broadcasts; fused activation. Two int16 inputs may give 8 bits"
+
+    def check(self, node: Node) -> None:
+        narrows = node.inputs[0].dtype == INT16 and node.output.dtype in BYTES
+        require_same_type(*node.inputs, *([] if narrows else node.outputs))
+        self.formula(node)
 
     def _factor(self, node: Node) -> Factor:
         first, second = node.inputs
+        if first.dtype != node.output.dtype:  # from Q15 to Q7, whatever the scales say
+            return Factor(1 << 16, 0, 8)
         return factor(first.scale, second.scale, over=node.output.scale)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
-        return Formula("quantized_multiply", _last_factor(self._factor(node)), 5)
+        require_symmetric(first, second, node.output)
+        return Formula("quantized_multiply", self._factor(node).last_arguments(), 5)
 
     def fold(self, node: Node) -> list[Array] | None:
         if not _is_table_sized(node):
@@ -204,13 +251,22 @@ class SquaredDifference(Rescaling):
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         common, fine = common_scale(first, second)
         last = factor(common, common, 2**-14, over=node.output.scale)
-        arguments = fine.arguments("fine_") | _last_factor(last)
+        arguments = fine.arguments("fine_") | last.last_arguments()
         return Formula("quantized_squared_difference", arguments, 9)
 
 
 class Prelu(Rescaling):
-    types = (FLOAT32, *BYTES)
-    notes = "The slopes broadcast"
+    types = (FLOAT32, *QUANTIZED_TYPES)
+    notes = "The slopes broadcast. Those of int16 are int8"
+
+    def check(self, node: Node) -> None:
+        source, slopes = node.inputs
+        require_same_type(source, node.output)
+        if source.dtype == INT16:
+            require(slopes.dtype == INT8, "its slopes are not int8")
+        else:
+            require_same_type(source, slopes)
+        self.formula(node)
 
     def shapes(self, node: Node) -> list[Shape]:
         shape = node.inputs[0].shape
@@ -246,6 +302,7 @@ class Division(Binary):
 
 
 class Divide(Division, Rescaling):
+    types = (FLOAT32, *QUANTIZED_TYPES, INT32)
     options = _ACTIVATION
     notes = "Broadcasts; fused activation. An integer divisor of zero is an error"
 
@@ -260,16 +317,20 @@ class Divide(Division, Rescaling):
 
 
 class FloorDivide(Division):
-    types = (FLOAT32, INT8, INT32)
+    types = (FLOAT32, INT8, INT16, INT32)
     notes = "Broadcasts. A divisor of zero is an error"
 
     def forbidden(self, divisor: Tensor) -> float | None:
         return 0
 
 
-class FloorMod(Binary):
-    types = ()
-    size_types = INDEX_TYPES
+class FloorMod(Division):
+    types = (FLOAT32, INT8, INT16, INT32, INT64)
+    cycles = 30
+    notes = "Broadcasts. An integer divisor of zero is an error"
+
+    def forbidden(self, divisor: Tensor) -> float | None:
+        return dispatch(divisor.dtype, floats=None, quantized=0, integers=0)
 
 
 class Power(Binary):
@@ -308,8 +369,6 @@ class Power(Binary):
 
 
 class Extremum(Binary):
-    size_types = INDEX_TYPES
-
     def fold(self, node: Node) -> list[Array] | None:
         first, second = (tensor.value for tensor in node.inputs)
         wins = first > second if self.function == "maximum" else first < second

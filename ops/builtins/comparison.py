@@ -2,26 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from ..core.elements import BOOL, BYTES, FLOAT32, INT32, INT64
+from ..core.elements import BOOL, BYTES, FLOAT32, INT32, INT64, QUANTIZED_TYPES, DType
 from ..core.errors import require
-from ..core.model import Array, Node
+from ..core.model import Array, Node, Tensor
 from ..core.operands import as_sizes
 from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape, is_one, surely
 from ..core.step import Step
 from ..core.tiers import Target
+from ..numerics.fixed_point import Factor, centred, factor
+from ..numerics.quantization import has_levels, require_quantized, same_quantization, zero_points
+from ..steps.lookup import every_value
 from ..steps.mapping import Formula, broadcast_shape, map_elements
 from .arithmetic import Binary
 
 
+def _to_reals(tensor: Tensor) -> Factor:
+    """From levels to reals with eight fractional bits."""
+    require_quantized(tensor)
+    multiplier, left, right = factor(tensor.scale)
+    require(not left, f"the scale of {tensor.name!r} is 1 or more")
+    return Factor(multiplier, 8, right)
+
+
+def _keeps_order(tensor: Tensor) -> bool:
+    """Whether no two of its bytes round to the same real."""
+    reals = _to_reals(tensor).times(centred(every_value(tensor), tensor))
+    return len(set(reals.tolist())) == len(reals)
+
+
 class Comparison(Binary):
-    types = (FLOAT32, INT32, INT64)
+    rescaled_types: Sequence[DType] = BYTES
+    notes = "Broadcasts. int16 values are compared as they are stored"
 
     def check(self, node: Node) -> None:
         require_same_type(*node.inputs)
         require(node.output.dtype == BOOL, "its output is not bool")
+        self.formula(node)
+
+    def formula(self, node: Node) -> Formula:
+        first, second = node.inputs
+        if first.dtype not in self.rescaled_types or not has_levels(first):
+            return super().formula(node)
+        arguments = _to_reals(first).arguments() | _to_reals(second).arguments("fine_")
+        if first.dtype in BYTES and same_quantization(first, second) and _keeps_order(first):
+            return super().formula(node)
+        arguments |= zero_points(first_zero=first, second_zero=second)
+        return Formula(f"quantized_{self.function}", arguments, 8)
+
+
+class Equality(Comparison):
+    types = (*Comparison.types, BOOL)
+    rescaled_types = QUANTIZED_TYPES
+    notes = "Broadcasts"
 
 
 class Logical(Binary):
@@ -29,7 +66,7 @@ class Logical(Binary):
 
 
 class Select(Operator):
-    types = (FLOAT32, *BYTES, INT32, INT64, BOOL)
+    types = (FLOAT32, *QUANTIZED_TYPES, INT32, INT64, BOOL)
     typed_input = 1
     arity = (3, 3)
     elementwise = True
@@ -74,12 +111,12 @@ class SelectRows(Select):
 
 
 register(
-    Comparison("EQUAL", 71, 2, "equal"),
-    Comparison("NOT_EQUAL", 72, 2, "not_equal"),
-    Comparison("LESS", 58, 2, "less"),
+    Equality("EQUAL", 71, 5, "equal"),
+    Equality("NOT_EQUAL", 72, 4, "not_equal"),
+    Comparison("LESS", 58, 3, "less"),
     Comparison("LESS_EQUAL", 63, 2, "less_equal"),
     Comparison("GREATER", 61, 2, "greater"),
-    Comparison("GREATER_EQUAL", 62, 2, "greater_equal"),
+    Comparison("GREATER_EQUAL", 62, 3, "greater_equal"),
     Logical("LOGICAL_AND", 86, 1, "logical_and"),
     Logical("LOGICAL_OR", 84, 1, "logical_or"),
     SelectRows("SELECT", 64, 4),

@@ -4,64 +4,102 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.elements import BOOL, BYTES, FLOAT16, FLOAT32, INT16, INT32, INT64, Scheme
+from ..core.elements import (
+    BOOL,
+    BYTES,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    QUANTIZED_TYPES,
+    UINT8,
+    DType,
+    Scheme,
+    limits,
+)
 from ..core.errors import require
 from ..core.model import Array, Node, Tensor
 from ..core.operands import INDEX_TYPES, as_sizes
 from ..core.registry import Operator, register
 from ..core.step import Step
 from ..core.tiers import Target
-from ..numerics.fixed_point import centred, factor, stored
+from ..numerics.fixed_point import Factor, centred, factor, stored
 from ..numerics.nibbles import whole_value
 from ..numerics.quantization import (
-    Activation,
-    activation_range,
-    require_quantized,
+    require_one_scale,
+    require_symmetric,
     require_usable_scales,
+    same_quantization,
+    zero_points,
 )
 from ..steps.lookup import every_value, look_up
 from ..steps.mapping import Formula, map_elements
 from ..steps.move import Move
 
+_QUANTIZES_TO: dict[DType, tuple[DType, ...]] = {
+    FLOAT32: QUANTIZED_TYPES,
+    UINT8: QUANTIZED_TYPES,
+    INT8: QUANTIZED_TYPES,
+    INT16: (INT8, INT16, INT32),
+    INT32: (INT8, INT16),
+}
+
+
+def _ratio(node: Node) -> Factor:
+    return factor(node.inputs[0].scale, over=node.output.scale)
+
+
+def _requantized(node: Node, values: Array) -> Array:
+    return stored(_ratio(node).times(centred(values, node.inputs[0])), node.output)
+
 
 class Quantize(Operator):
+    types = tuple(_QUANTIZES_TO)
     elementwise = True
-    notes = "To uint8 or int8, per tensor"
+    notes = "Per tensor. To uint8, int8 or int16; from int16 also to int32"
 
     def check(self, node: Node) -> None:
         source, output = node.inputs[0], node.output
-        require(output.dtype in BYTES, f"output type {output.dtype.name} is not implemented")
-        require_quantized(source, output)
-        if source.dtype in BYTES:
-            self._requantize(node, every_value(source))
-
-    def _requantize(self, node: Node, values: Array) -> Array:
-        source, output = node.inputs[0], node.output
-        ratio = factor(source.scale, over=output.scale)
-        return stored(ratio.times(centred(values, source)), output)
+        known = output.dtype in _QUANTIZES_TO[source.dtype]
+        require(known, f"output type {output.dtype.name} is not implemented")
+        require_one_scale(output)
+        if source.dtype == output.dtype:
+            require_symmetric(source, output)
+        if source.dtype != FLOAT32:
+            require_one_scale(source)
+            _ratio(node)
 
     def fold(self, node: Node) -> list[Array] | None:
         source = node.inputs[0]
-        return [self._requantize(node, source.value)] if source.dtype in BYTES else None
+        return [_requantized(node, source.value)] if source.dtype in BYTES else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output = node.inputs[0], node.output
-        if source.dtype in BYTES:
-            return [look_up(source, output, self._requantize(node, every_value(source)))]
-        low, high = activation_range(Activation.NONE, output)
-        arguments = {"scale": float(output.scale), "zero_point": output.zero_point}
-        formula = Formula("quantize", arguments | {"low": low, "high": high}, 6)
+        if source.dtype in BYTES and output.dtype in BYTES:
+            return [look_up(source, output, _requantized(node, every_value(source)))]
+        if source.dtype == output.dtype and same_quantization(source, output):
+            return [Move(source, output)]
+        low, high = limits(output.dtype)
+        arguments = {"low": low, "high": high, **zero_points(zero_point=output)}
+        if source.dtype == FLOAT32:
+            formula = Formula("quantize", arguments | {"scale": float(output.scale)}, 6)
+        else:
+            ratio = _ratio(node)
+            arguments |= ratio.arguments() if source.dtype == INT32 else ratio.last_arguments()
+            formula = Formula("requantize", arguments | zero_points(first_zero=source), 4)
         return map_elements(formula, [source], output, target)
 
 
 class Dequantize(Operator):
-    types = (FLOAT16, *BYTES)
+    types = (FLOAT16, *QUANTIZED_TYPES)
     elementwise = True
     notes = "Float16, int4 and per-channel inputs must be constant"
 
     def only_folds(self, node: Node) -> bool:
         source = node.inputs[0]
-        per_tensor = source.dtype in BYTES and source.quantization.scheme is Scheme.PER_TENSOR
+        per_tensor = source.dtype != FLOAT16 and source.quantization.scheme is Scheme.PER_TENSOR
         return source.is_narrow or not per_tensor
 
     def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
@@ -74,6 +112,9 @@ class Dequantize(Operator):
             require(source.data is not None, "its float16 input is not constant")
             return
         require_usable_scales(source)
+        if source.dtype == INT16:
+            require_one_scale(source)
+            require_symmetric(source)
         if source.quantization.scheme is Scheme.PER_CHANNEL:
             require(source.data is not None, "its per-channel input is not constant")
             axis = source.quantization.axis
@@ -95,7 +136,7 @@ class Dequantize(Operator):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source = node.inputs[0]
-        arguments = {"scale": float(source.scale), "first_zero": source.zero_point}
+        arguments = {"scale": float(source.scale), **zero_points(first_zero=source)}
         return map_elements(Formula("dequantize", arguments), [source], node.output, target)
 
 

@@ -7,15 +7,29 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..core.elements import BOOL, BYTES, FLOAT32, INT8, INT32, UINT8, DType, is_quantized
+from ..core.elements import (
+    BOOL,
+    BYTES,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    DType,
+    is_quantized,
+    limits,
+)
 from ..core.model import Array, Node, Tensor
 from ..core.operands import as_sizes
 from ..core.registry import Operator, register, require_same_type
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics import tables
+from ..numerics.contraction import reference_fuses
 from ..numerics.fixed_point import factor
-from ..numerics.quantization import Activation, activation_range, require_quantized
+from ..numerics.quantization import Activation, activation_range, has_levels, require_quantized
+from ..steps import short_functions as shorts
 from ..steps.lookup import every_value, look_up
 from ..steps.mapping import Formula, Refusal, map_elements
 
@@ -35,9 +49,13 @@ class Unary(Operator):
         types: Sequence[DType],
         formula: Formula,
         table: Callable[[Node], Array] | None = None,
+        on_shorts: shorts.ShortFunction | None = None,
     ) -> None:
+        """With int16 among the `types`, the `formula` also serves plain integers of that type."""
         super().__init__(name, code, max_version)
-        self.types, self._formula, self._table = types, formula, table
+        self.types = (*types, INT16) if on_shorts and INT16 not in types else types
+        self._formula, self._table, self._on_shorts = formula, table, on_shorts
+        self._takes_plain_shorts = INT16 in types
 
     def formula(self, node: Node) -> Formula:
         return self._formula
@@ -53,10 +71,19 @@ class Unary(Operator):
         with np.errstate(all="ignore"):
             return self._table(node)
 
+    def _formula_for_type(self, node: Node, fused: bool) -> Formula:
+        source = node.inputs[0]
+        is_plain = self._takes_plain_shorts and not has_levels(source)
+        if source.dtype != INT16 or is_plain or not self._on_shorts:
+            return self.formula(node)
+        require_quantized(source, node.output)
+        with np.errstate(all="ignore"):
+            return self._on_shorts(node, fused)
+
     def check(self, node: Node) -> None:
         require_same_type(node.inputs[0], node.output)
         self.table(node)
-        self.formula(node)
+        self._formula_for_type(node, fused=False)
 
     def fold(self, node: Node) -> list[Array] | None:
         table = self.table(node)
@@ -65,15 +92,21 @@ class Unary(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         table = self.table(node)
         if table is None:
-            return map_elements(self.formula(node), node.inputs, node.output, target)
+            formula = self._formula_for_type(node, reference_fuses(target.tier))
+            return map_elements(formula, node.inputs, node.output, target)
         return [look_up(node.inputs[0], node.output, table)]
 
 
 class Relu(Unary):
     def __init__(self, name: str, code: int, max_version: int, low: float, high: float) -> None:
-        formula = Formula("clamp", {"low": low, "high": high})
         super().__init__(
-            name, code, max_version, _ALL, formula, lambda n: tables.relu(n, low, high)
+            name,
+            code,
+            max_version,
+            _ALL,
+            Formula("clamp", {"low": low, "high": high}),
+            lambda node: tables.relu(node, low, high),
+            (lambda node, _: shorts.relu(node, low, high)) if max_version >= 3 else None,
         )
 
 
@@ -95,7 +128,7 @@ class Gelu(Unary):
 
 
 class Negate(Unary):
-    notes = "Negates int8 values as they are stored"
+    notes = "Negates int8 and int16 values as they are stored"
 
     def table(self, node: Node) -> Array | None:
         return -every_value(node.output) if node.output.dtype == INT8 else None
@@ -110,10 +143,10 @@ class Not(Unary):
 
 
 class Root(Unary):
-    notes = "A negative int8 input is an error"
+    notes = "A negative int8 or int16 input is an error"
 
     def _is_defined(self, source: Tensor) -> bool:
-        if not is_quantized(source.dtype) or source.zero_point == -128:
+        if not is_quantized(source.dtype) or source.zero_point == limits(source.dtype)[0]:
             return True
         return source.data is not None and bool(np.all(source.data >= source.zero_point))
 
@@ -125,7 +158,7 @@ class Root(Unary):
         if self._is_defined(source):
             return steps
         failure = "square root of a negative value"
-        return [Refusal(source, -128, source.zero_point - 1, failure), *steps]
+        return [Refusal(source, limits(source.dtype)[0], source.zero_point - 1, failure), *steps]
 
 
 class InverseRoot(Root):
@@ -150,20 +183,32 @@ register(
     Relu("RELU6", 21, 3, 0.0, 6.0),
     Relu("RELU_N1_TO_1", 20, 1, -1.0, 1.0),
     Relu("RELU_0_TO_1", 152, 1, 0.0, 1.0),
-    LeakyRelu("LEAKY_RELU", 98, 2, _ALL, _function("leaky_relu"), tables.leaky_relu),
+    LeakyRelu(
+        "LEAKY_RELU", 98, 2, _ALL, _function("leaky_relu"), tables.leaky_relu, shorts.leaky_relu
+    ),
     Unary("HARD_SWISH", 117, 1, _ALL, _function("hard_swish"), tables.hard_swish),
     Unary("ELU", 111, 1, _SIGNED, _function("elu", _POLYNOMIAL), tables.elu),
-    Gelu("GELU", 150, 2, _ALL, _function("gelu", _POLYNOMIAL), tables.gelu),
-    Unary("LOGISTIC", 14, 3, _ALL, _function("logistic", _POLYNOMIAL), tables.logistic),
-    Unary("TANH", 28, 3, _ALL, _function("tanh", _POLYNOMIAL), tables.tanh),
-    Unary("EXP", 47, 2, _SIGNED, _function("exp", _POLYNOMIAL), tables.exp),
-    Unary("LOG", 73, 2, _SIGNED, _function("log", _POLYNOMIAL), tables.log),
+    Gelu("GELU", 150, 3, _ALL, _function("gelu", _POLYNOMIAL), tables.gelu, shorts.gelu),
+    Unary(
+        "LOGISTIC",
+        14,
+        3,
+        _ALL,
+        _function("logistic", _POLYNOMIAL),
+        tables.logistic,
+        shorts.logistic,
+    ),
+    Unary("TANH", 28, 3, _ALL, _function("tanh", _POLYNOMIAL), tables.tanh, shorts.tanh),
+    Unary("EXP", 47, 2, _SIGNED, _function("exp", _POLYNOMIAL), tables.exp, shorts.exp),
+    Unary("LOG", 73, 2, _SIGNED, _function("log", _POLYNOMIAL), tables.log, shorts.log),
     Unary("SIN", 66, 1, (FLOAT32,), _function("sin", _POLYNOMIAL)),
     Unary("COS", 108, 1, (FLOAT32,), _function("cos", _POLYNOMIAL)),
-    Root("SQRT", 75, 2, _SIGNED, _function("sqrt", _DIVIDING), tables.sqrt),
-    InverseRoot("RSQRT", 76, 3, _SIGNED, _function("rsqrt", 2 * _DIVIDING)),
-    Unary("ABS", 101, 5, (*_SIGNED, INT32), _function("abs"), tables.absolute),
-    Negate("NEG", 59, 1, (*_SIGNED, INT32), _function("negate")),
+    Root("SQRT", 75, 2, _SIGNED, _function("sqrt", _DIVIDING), tables.sqrt, shorts.sqrt),
+    InverseRoot("RSQRT", 76, 3, _SIGNED, _function("rsqrt", 2 * _DIVIDING), on_shorts=shorts.rsqrt),
+    Unary(
+        "ABS", 101, 5, (*_SIGNED, INT16, INT32), _function("abs"), tables.absolute, shorts.absolute
+    ),
+    Negate("NEG", 59, 1, (*_SIGNED, INT16, INT32, INT64), _function("negate")),
     Unary("SQUARE", 92, 1, (FLOAT32,), _function("square")),
     Unary("FLOOR", 8, 1, (FLOAT32,), _function("floor")),
     Unary("CEIL", 104, 1, (FLOAT32,), _function("ceil")),

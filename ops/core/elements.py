@@ -21,6 +21,7 @@ DType = np.dtype[Any]
 FLOAT16, FLOAT32, BOOL = np.dtype("float16"), np.dtype("float32"), np.dtype("bool")
 INT8, UINT8, INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
 INT32, INT64, COMPLEX64 = np.dtype("int32"), np.dtype("int64"), np.dtype("complex64")
+UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")  # in kernels
 _LARGEST_FLOAT = float(np.finfo(FLOAT32).max)
 
 
@@ -60,6 +61,7 @@ ELEMENT_TYPES = (
 _BY_CODE = {element.code: element for element in ELEMENT_TYPES}
 _BY_DTYPE = {e.dtype: e for e in ELEMENT_TYPES if e.dtype is not None and not e.in_nibbles}
 BYTES = (UINT8, INT8)
+QUANTIZED_TYPES = (*BYTES, INT16)
 
 
 def element_type(code: int) -> ElementType:

@@ -3,8 +3,19 @@
 import math
 
 from ..core.elements import BOOL, INT32, INT64
+from ..simd.arm import neon
 from ..simd.portable import Isa
-from ..simd.vector import Value, call, maximum, minimum, scalar, select, type_suffix, unify
+from ..simd.vector import (
+    Value,
+    call,
+    concatenate,
+    maximum,
+    minimum,
+    scalar,
+    select,
+    type_suffix,
+    unify,
+)
 
 INT32_MAX = 2**31 - 1
 
@@ -21,6 +32,14 @@ def shift_down(isa: Isa, value: Value, shift: Value | int) -> Value:
     """Divide by 2**shift, with ties away from zero. A shift past 31 gives 0."""
     value, shift = unify(value, shift)
     return select(shift > 31, 0, isa.rounding_shift(value, minimum(shift, 31)))
+
+
+def shift_half_up(isa: Isa, value: Value, shift: Value) -> Value:
+    """Divide a vector by 2**shift, with ties rounded up. Adding the half must not overflow."""
+    if isa.tier.is_arm and value.lanes % 4 == 0:
+        left = (-shift).splat(4)
+        return concatenate([neon("srshl.v4i32", four, four, left) for four in value.pieces(4)])
+    return value + ((1 << shift) >> 1) >> shift
 
 
 def rescale(isa: Isa, value: Value, multiplier: Value, exponent: Value) -> Value:

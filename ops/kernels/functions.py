@@ -10,7 +10,7 @@ from ..core.elements import FLOAT32, INT32, INT64, dispatch, limits
 from ..signatures.elementwise import WHOLE_POWERS, FunctionCall
 from ..simd.portable import Isa
 from ..simd.vector import Value, math, maximum, minimum, repeat, scalar, select
-from . import quantized
+from . import curves, quantized
 from .transcendental import exp, exp_of_negative, gelu, natural_log, tanh
 from .trigonometry import cosine, sine
 
@@ -43,6 +43,16 @@ def _floor_divide(dividend: Value, divisor: Value) -> Value:
         return quotient.astype(FLOAT32)
     # The lowest value over -1 wraps. The runtime's answer varies with the CPU and the shape.
     return select(quotient < 2.0**31, quotient, -quotient).astype(INT32).astype(dividend.dtype)
+
+
+def _floor_mod(dividend: Value, divisor: Value) -> Value:
+    """The result has the divisor's sign. No divisor traps."""
+    if dividend.dtype == INT64:
+        divisor = select(divisor.equals(0) | divisor.equals(-1), 1, divisor)
+    elif dividend.dtype != FLOAT32:
+        return dividend - _floor_divide(dividend, divisor) * divisor
+    rest = dividend % divisor
+    return select(rest.differs(0) & ((rest < 0) ^ (divisor < 0)), rest + divisor, rest)
 
 
 def _square(value: Value) -> Value:
@@ -98,6 +108,14 @@ def _cast(isa: Isa, args: FunctionCall, x: Value) -> Value:
     return select(above, limits.max, inside.astype(dtype))
 
 
+_COMPARISONS: dict[str, Function] = {
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "less": lambda x, y: x < y,
+    "less_equal": lambda x, y: x <= y,
+    "greater": lambda x, y: x > y,
+    "greater_equal": lambda x, y: x >= y,
+}
 FUNCTIONS: dict[str, Function] = {
     "copy": _plain(lambda x: x),
     "clamp": _clamped(lambda x: x),
@@ -126,6 +144,7 @@ FUNCTIONS: dict[str, Function] = {
     "multiply": _clamped(lambda x, y: x * y),
     "divide": _clamped(_divide),
     "floor_divide": _plain(_floor_divide),
+    "floor_mod": _plain(_floor_mod),
     "power": _plain(_power),
     "power_by_scalar": _power_by_scalar,
     **{name: _clamped(partial(_whole_power, exponent=n)) for n, name in WHOLE_POWERS.items()},
@@ -133,18 +152,18 @@ FUNCTIONS: dict[str, Function] = {
     "minimum": _plain(lambda x, y: select(x < y, x, y)),
     "squared_difference": _plain(lambda x, y: _square(x - y)),
     "prelu": _plain(lambda x, alpha: select(x >= 0, x, x * alpha)),
-    "equal": _plain(Value.equals),
-    "not_equal": _plain(Value.differs),
-    "less": _plain(lambda x, y: x < y),
-    "less_equal": _plain(lambda x, y: x <= y),
-    "greater": _plain(lambda x, y: x > y),
-    "greater_equal": _plain(lambda x, y: x >= y),
+    **{name: _plain(compare) for name, compare in _COMPARISONS.items()},
+    **{f"quantized_{name}": quantized.comparison(c) for name, c in _COMPARISONS.items()},
     "logical_and": _plain(lambda x, y: x.differs(0) & y.differs(0)),
     "logical_or": _plain(lambda x, y: x.differs(0) | y.differs(0)),
     "logical_not": _plain(lambda x: x.equals(0)),
     "select": _plain(lambda condition, x, y: select(condition.differs(0), x, y)),
     "quantize": quantized.quantize,
     "dequantize": quantized.dequantize,
+    "requantize": quantized.requantize,
+    "shifted_add": quantized.shifted_sum(lambda x, y: math("sadd.sat", x, y)),
+    "shifted_subtract": quantized.shifted_sum(lambda x, y: math("ssub.sat", x, y)),
+    "shifted_subtract_from": quantized.shifted_sum(lambda x, y: math("ssub.sat", y, x)),
     "weighted_sum": quantized.weighted_sum,
     "quantized_add": quantized.add,
     "quantized_subtract": quantized.subtract,
@@ -154,4 +173,11 @@ FUNCTIONS: dict[str, Function] = {
     "quantized_squared_difference": quantized.squared_difference,
     "quantized_prelu": quantized.prelu,
     "quantized_rsqrt": quantized.inverse_square_root,
+    "quantized_sqrt": quantized.square_root,
+    "quantized_abs": quantized.absolute,
+    "quantized_leaky_relu": quantized.leaky_relu,
+    "quantized_logistic": curves.logistic,
+    "quantized_tanh": curves.tanh,
+    "quantized_swish": curves.swish,
+    "curve": curves.sampled,
 }

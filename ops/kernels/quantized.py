@@ -1,17 +1,20 @@
-"""Functions for `mapping` on quantized bytes, with the reference kernels' roundings."""
+"""Functions for `mapping` on quantized tensors, with the reference kernels' roundings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ..core.elements import FLOAT32, INT16, INT32, INT64
+from ..core.elements import BYTES, FLOAT32, INT16, INT32, INT64
+from ..numerics.sums import headroom
 from ..signatures.elementwise import FunctionCall
 from ..simd.portable import Isa
-from ..simd.vector import Value, maximum, minimum, select
+from ..simd.vector import Value, concatenate, math, maximum, minimum, select
 from . import fixed_point
 
 
-def _centred(isa: Isa, value: Value, zero_point: Value) -> Value:
-    # NEON widens in two moves, and the first can subtract. x86 widens in one.
-    kind = INT16 if isa.tier.is_arm else INT32
+def _centred(isa: Isa, value: Value, zero_point: Value | None) -> Value:
+    if zero_point is None:
+        return value.astype(INT32)
+    # NEON widens bytes in two moves, and the first can subtract. x86 widens in one.
+    kind = INT16 if isa.tier.is_arm and value.dtype in BYTES else INT32
     return (value.astype(kind) - zero_point.astype(kind)).astype(INT32)
 
 
@@ -20,7 +23,13 @@ def _both_centred(isa: Isa, args: FunctionCall, first: Value, second: Value) -> 
 
 
 def _stored(isa: Isa, args: FunctionCall, levels: Value) -> Value:
-    return isa.to_bytes([levels], args.zero_point, args.low, args.high)
+    if args.target.dtype in BYTES:
+        return isa.to_bytes([levels], args.zero_point, args.low, args.high)
+    if args.zero_point is not None:
+        levels += args.zero_point.astype(INT32)
+    if args.target.dtype == INT16:
+        return isa.to_shorts([levels], args.low, args.high)
+    return isa.clamp(levels, args.low.astype(INT32), args.high.astype(INT32))
 
 
 def _factor(args: FunctionCall, lanes: int, prefix: str = "") -> list[Value]:
@@ -31,6 +40,11 @@ def _factor(args: FunctionCall, lanes: int, prefix: str = "") -> list[Value]:
 
 def _stored_smaller(isa: Isa, args: FunctionCall, value: Value) -> Value:
     """Rescale and store, given a right shift of 1 or more. That is nearly always so, and faster."""
+    to_bytes = args.target.dtype in BYTES
+    if isa.tier.is_arm and not to_bytes:  # its `rescale_down` keeps too few bits
+        product = fixed_point.times(isa, value, args.multiplier.astype(INT32))
+        lowered = product + (product >> 31)
+        return _stored(isa, args, fixed_point.shift_half_up(isa, lowered, args.right.astype(INT32)))
     multiplier, right = (v.astype(INT32).splat(isa.lanes) for v in (args.multiplier, args.right))
     nudge = ((1 << args.right.astype(INT64) + 30) + (1 << 30)).splat(isa.lanes // 2).view(INT32)
     planes = {"multiplier": multiplier, "odd_multiplier": multiplier}
@@ -38,6 +52,8 @@ def _stored_smaller(isa: Isa, args: FunctionCall, value: Value) -> Value:
     planes |= {"right": right, "left_to_halves": 17 - right, "right_less_one": right - 1}
     vectors = value.resized(max(value.lanes, isa.lanes)).pieces(isa.lanes)
     levels = [isa.rescale_down(vector, planes, signed=True) for vector in vectors]
+    if not to_bytes:
+        return _stored(isa, args, concatenate(levels)[: value.lanes])
     return isa.to_bytes(levels, args.zero_point, args.low, args.high, rescaled=True)[: value.lanes]
 
 
@@ -48,29 +64,51 @@ def _finish(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 
 def _on_common_scale(
-    isa: Isa, args: FunctionCall, operands: Sequence[Value], headroom: int
+    isa: Isa, args: FunctionCall, operands: Sequence[Value], left: int
 ) -> tuple[Value, Value]:
     """The first operand has the larger scale, so its multiplier is exactly one half."""
     coarse, fine = _both_centred(isa, args, *operands)
     multiplier = args.fine_multiplier.astype(INT32)
-    product = fixed_point.times(isa, fine << headroom, multiplier)
+    product = fixed_point.times(isa, fine << left, multiplier)
     right = args.fine_right.astype(INT32).splat(fine.lanes)
-    return coarse << headroom - 1, isa.rounding_shift(product, right)
+    return coarse << left - 1, isa.rounding_shift(product, right)
 
 
 def add(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
-    coarse, fine = _on_common_scale(isa, args, operands, 20)
+    coarse, fine = _on_common_scale(isa, args, operands, headroom(args.target.dtype))
     return _finish(isa, args, coarse + fine)
 
 
 def subtract(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
-    coarse, fine = _on_common_scale(isa, args, operands, 20)
+    coarse, fine = _on_common_scale(isa, args, operands, headroom(args.target.dtype))
     return _finish(isa, args, coarse - fine)
 
 
 def subtract_from(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
-    coarse, fine = _on_common_scale(isa, args, operands, 20)
+    coarse, fine = _on_common_scale(isa, args, operands, headroom(args.target.dtype))
     return _finish(isa, args, fine - coarse)
+
+
+def shifted_sum(combine: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    """On int16 scales that are powers of two, of which the first is also the output's."""
+
+    def function(isa: Isa, args: FunctionCall, coarse: Value, fine: Value) -> Value:
+        shift = args.shift.astype(INT16)
+        mask = (1 << shift) - 1
+        fine = (fine >> shift) + ((fine & mask) > (mask >> 1) - (fine >> 15)).astype(INT16)
+        return isa.clamp(combine(coarse, fine), args.low.astype(INT16), args.high.astype(INT16))
+
+    return function
+
+
+def comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    """Of the real values, rounded to eight fractional bits."""
+
+    def function(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
+        sides = zip(_both_centred(isa, args, *operands), ("", "fine_"))
+        return compare(*(isa.rescale(x, *_factor(args, x.lanes, prefix)) for x, prefix in sides))
+
+    return function
 
 
 def weighted_sum(isa: Isa, args: FunctionCall, first: Value, second: Value) -> Value:
@@ -95,20 +133,47 @@ def divide(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     dividend, divisor = _both_centred(isa, args, *operands)
     dividend = select(divisor < 0, -dividend, dividend)
     inverse, right = fixed_point.reciprocal(isa, maximum(abs(divisor), 1))
-    headroom = fixed_point.leading_zeros(dividend ^ dividend >> 31) - 1
-    quotient = fixed_point.times(isa, dividend << headroom, inverse)
+    spare = fixed_point.leading_zeros(dividend ^ dividend >> 31) - 1
+    quotient = fixed_point.times(isa, dividend << spare, inverse)
     product = fixed_point.times(isa, quotient, args.multiplier.astype(INT32))
-    shift = right + headroom - args.exponent.astype(INT32)
-    # For a small dividend the reference shifts by 32 or more, which its CPUs take modulo 32.
+    shift = right + spare - args.exponent.astype(INT32)
+    # The reference shifts by 32 or more for a small dividend, and by less than 0 for a quotient
+    # far out of range. Its CPUs take that modulo 32.
     wrapped = (product >> (shift & 31)) + (product >= 0).astype(INT32)
-    return _stored(isa, args, select(shift > 31, wrapped, isa.rounding_shift(product, shift & 31)))
+    rounded = isa.rounding_shift(product, shift & 31)
+    return _stored(isa, args, select((shift & 32).differs(0), wrapped, rounded))
+
+
+def _rescaled_by_sign(isa: Isa, args: FunctionCall, value: Value, if_negative: Value) -> Value:
+    sides = zip(_factor(args, value.lanes, "negative_"), _factor(args, value.lanes))
+    return isa.rescale(*(select(value < 0, *pair) for pair in [(if_negative, value), *sides]))
 
 
 def prelu(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     value, alpha = _both_centred(isa, args, *operands)
-    sides = zip(_factor(args, value.lanes, "negative_"), _factor(args, value.lanes))
-    chosen = [select(value < 0, *pair) for pair in [(value * alpha, value), *sides]]
-    return _stored(isa, args, isa.rescale(*chosen))
+    return _stored(isa, args, _rescaled_by_sign(isa, args, value, value * alpha))
+
+
+def leaky_relu(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    """The `gain` is the slope's sign, which comes after the rounding."""
+    value = _centred(isa, value, args.first_zero)
+    levels = _rescaled_by_sign(isa, args, value, value)
+    flips = (value & args.gain.astype(INT32)) >> 31
+    return _stored(isa, args, (levels ^ flips) - flips)
+
+
+def absolute(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    return _finish(isa, args, abs(_centred(isa, value, args.first_zero)))
+
+
+def requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    return _finish(isa, args, _centred(isa, value, args.first_zero))
+
+
+def square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    """The reference truncates here."""
+    levels = math("sqrt", dequantize(isa, args, maximum(value, 0))) / args.output_scale
+    return _stored(isa, args, minimum(levels, 1 << 16).astype(INT32))
 
 
 def inverse_square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
@@ -121,8 +186,8 @@ def inverse_square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 
 def quantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    levels = value / args.scale
-    bounded = minimum(select(levels > -256, levels, -256), 256)  # a NaN becomes the lowest value
+    levels, reach = value / args.scale, 1 << 8 * args.target.dtype.itemsize
+    bounded = minimum(select(levels > -reach, levels, -reach), reach)  # a NaN becomes the lowest
     return _stored(isa, args, isa.nearest_integers(bounded))
 
 

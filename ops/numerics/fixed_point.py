@@ -34,6 +34,12 @@ class Factor(NamedTuple):
     def arguments(self, prefix: str = "") -> dict[str, Any]:
         return {prefix + name: value for name, value in zip(self._fields, self)}
 
+    def last_arguments(self) -> dict[str, Any]:
+        """For a function's last rescaling. Leaving out `left` selects the faster kernel, which
+        needs a right shift, and values within 2**30."""
+        shorter = {"multiplier": self.multiplier, "right": self.right}
+        return shorter if self.right else self.arguments()
+
 
 def factor(*above: SupportsFloat, over: SupportsFloat = 1) -> Factor:
     """A product over a divisor. LiteRT works it out in float64, where older runtimes do not."""

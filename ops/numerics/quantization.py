@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.elements import BYTES, INT64, Scheme, dispatch, limits
+from ..core.elements import BYTES, INT16, INT64, QUANTIZED_TYPES, Scheme, dispatch, limits
 from ..core.errors import Unsupported, require
 from ..core.model import Array, Tensor
 from ..core.step import Bounds
@@ -46,12 +46,35 @@ def quantize_multiplier(real: ArrayLike) -> tuple[Array, Array]:
 
 
 def require_quantized(*tensors: Tensor) -> None:
-    """Each 8-bit tensor must have one usable scale and zero point."""
+    """Each 8-bit or 16-bit tensor must have one usable scale and zero point."""
     for tensor in tensors:
-        if tensor.dtype in BYTES:
-            if tensor.quantization.scheme is not Scheme.PER_TENSOR:
-                raise Unsupported(f"{tensor.name!r} is not quantized per tensor")
-            require_usable_scales(tensor)
+        if tensor.dtype in QUANTIZED_TYPES:
+            require_one_scale(tensor)
+
+
+def require_one_scale(tensor: Tensor) -> None:
+    if tensor.quantization.scheme is not Scheme.PER_TENSOR:
+        raise Unsupported(f"{tensor.name!r} is not quantized per tensor")
+    require_usable_scales(tensor)
+
+
+def require_symmetric(*tensors: Tensor) -> None:
+    """Most of the runtime's int16 kernels refuse a zero point."""
+    for tensor in tensors:
+        if tensor.dtype == INT16 and tensor.zero_point:
+            raise Unsupported(f"{tensor.name!r} is int16 with a zero point")
+
+
+def has_levels(tensor: Tensor) -> bool:
+    """Whether it stands for reals. An int16 tensor with no scale holds plain integers."""
+    if tensor.dtype == INT16:
+        return tensor.quantization.scheme is not Scheme.NONE
+    return tensor.dtype in BYTES
+
+
+def zero_points(**tensors: Tensor) -> dict[str, int]:
+    """Kernel arguments, by name. Only bytes usually have one, so wider types leave out a zero."""
+    return {name: t.zero_point for name, t in tensors.items() if t.zero_point or t.dtype in BYTES}
 
 
 def require_usable_scales(tensor: Tensor) -> None:
@@ -82,7 +105,9 @@ def activation_range(activation: int, output: Tensor) -> Bounds:
         return output.zero_point + int(levels + math.copysign(0.5, levels))
 
     stored: Callable[[float], float]
-    stored = dispatch(output.dtype, floats=float, quantized=level, integers=int)
+    stored = dispatch(
+        output.dtype, floats=float, quantized=level if has_levels(output) else int, integers=int
+    )
     return (
         max(least, stored(low)),
         most if high is None else min(most, stored(high)),

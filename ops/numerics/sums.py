@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.elements import INT32
+from ..core.elements import INT16, INT32, DType
 from ..core.model import Array, Tensor
 from ..steps.lookup import every_value
 from .fixed_point import Factor, centred, factor
 
-_HEADROOM = 20
 _SEARCH = 4  # how far a weight may move from the nearest integer
 # The most by which a candidate's sum, with any bias within _BIAS_SEARCH, can differ from the first
 # guess is 2 * 255 * _SEARCH + _BIAS_SEARCH. The reference's own sum is within 255 + 64 of that
 # guess. So a pair that is further than _MARGIN from a rounding boundary comes out the same in all.
 _BIAS_SEARCH = 2048
 _MARGIN = 4096
+
+
+def headroom(dtype: DType) -> int:
+    """The bits by which the operands move up before they are rescaled."""
+    return 15 if dtype == INT16 else 20
 
 
 def common_scale(coarse: Tensor, fine: Tensor) -> tuple[float, Factor]:
@@ -25,23 +29,26 @@ def common_scale(coarse: Tensor, fine: Tensor) -> tuple[float, Factor]:
 
 
 class QuantizedSum:
-    """The signed sum of two 8-bit tensors, of which the first has the larger scale."""
+    """The signed sum of two quantized tensors, of which the first has the larger scale."""
 
     def __init__(
         self, coarse: Tensor, fine: Tensor, signs: tuple[int, int], output: Tensor
     ) -> None:
         self.inputs, self.signs, self.output = (coarse, fine), signs, output
         common, self.fine_factor = common_scale(coarse, fine)
-        self.last = factor(common, 2**-_HEADROOM, over=output.scale)
+        self.headroom = headroom(output.dtype)
+        self.last = factor(common, 2**-self.headroom, over=output.scale)
 
     def levels(self, coarse: Array, fine: Array) -> Array:
         """The reference's result. Like the operands, it counts from the zero point."""
-        total = self.signs[0] * (coarse << _HEADROOM - 1)
-        return self.last.times(total + self.signs[1] * self.fine_factor.times(fine << _HEADROOM))
+        total = self.signs[0] * (coarse << self.headroom - 1)
+        return self.last.times(
+            total + self.signs[1] * self.fine_factor.times(fine << self.headroom)
+        )
 
     def weights(self, bounds: tuple[float, float]) -> dict[str, int] | None:
         """Integers with which `(a * first_weight + b * second_weight + bias) >> shift` gives
-        the reference's clamped result for all 65536 pairs of stored values, if any are found."""
+        the reference's clamped result for all 65536 pairs of bytes, if any are found."""
         coarse, fine = (centred(every_value(tensor), tensor) for tensor in self.inputs)
         ratios = [
             s * float(t.scale) / float(self.output.scale) for s, t in zip(self.signs, self.inputs)

@@ -16,10 +16,17 @@ from .quantization import round_half_away
 
 
 @functools.cache
-def _libm(name: str) -> Callable[[Array], Array]:
+def libm(name: str) -> Callable[[Array], Array]:
     """The runtime fills its tables from the C library, whose last bit NumPy does not match."""
     function = ctypes.PYFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
     return lambda values: np.array([function(value) for value in values.tolist()], FLOAT32)
+
+
+def exponent_of(scale: np.float32) -> int | None:
+    """If the runtime takes the scale for a power of two, which it need only be near."""
+    logarithm, of_two = libm("logf")(np.array([scale, 2]))
+    real = logarithm * (1 / of_two)
+    return round(real) if abs(real - round(real)) < np.float32(1e-3) else None
 
 
 def _levels(node: Node) -> Array:
@@ -80,33 +87,36 @@ def hard_swish(node: Node) -> Array:
 
 def logistic(node: Node) -> Array:
     require(node.output.scale == 1 / 256, "its output's scale is not 1/256")
-    return _quantized(1 / (1 + _libm("expf")(-_reals(node))), node)
+    return _quantized(1 / (1 + libm("expf")(-_reals(node))), node)
 
 
 def tanh(node: Node) -> Array:
-    return _quantized(_libm("tanhf")(_reals(node)), node)
+    return _quantized(libm("tanhf")(_reals(node)), node)
 
 
 def exp(node: Node) -> Array:
-    return _quantized(_libm("expf")(_reals(node)), node)
+    return _quantized(libm("expf")(_reals(node)), node)
 
 
 def elu(node: Node) -> Array:
     x = _reals(node)
-    return _quantized(np.where(x < 0, _libm("expm1f")(x), x), node)
+    return _quantized(np.where(x < 0, libm("expm1f")(x), x), node)
+
+
+def real_gelu(x: Array, approximate: bool, fused: bool = False) -> Array:
+    if not approximate:
+        return 0.5 * x * libm("erfcf")(x * -math.sqrt(0.5))
+    cubic = (0.044715 * x * x).astype(np.float64 if fused else FLOAT32) * x
+    return 0.5 * x * (1 + libm("tanhf")(math.sqrt(2 / math.pi) * (x + cubic).astype(FLOAT32)))
 
 
 def gelu(node: Node) -> Array:
-    x = _reals(node)
-    if not node.options.approximate:
-        return _quantized(0.5 * x * _libm("erfcf")(x * -math.sqrt(0.5)), node)
-    inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
-    return _quantized(0.5 * x * (1 + _libm("tanhf")(inner)), node)
+    return _quantized(real_gelu(_reals(node), node.options.approximate), node)
 
 
 def log(node: Node) -> Array:
     x = _reals(node)
-    return _quantized(np.where(x > 0, _libm("logf")(x), np.float32(-np.inf)), node)
+    return _quantized(np.where(x > 0, libm("logf")(x), np.float32(-np.inf)), node)
 
 
 def sqrt(node: Node) -> Array:

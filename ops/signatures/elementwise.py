@@ -35,6 +35,9 @@ class FunctionCall(Call):
     high: MaybeNumber = ABSENT
     alpha: MaybeReal = ABSENT
     scale: MaybeReal = ABSENT
+    output_scale: MaybeReal = ABSENT
+    curve: MaybeAddress = ABSENT  # from `numerics.curves`
+    gain: MaybeInteger = ABSENT
     first_zero: MaybeInteger = ABSENT
     second_zero: MaybeInteger = ABSENT
     zero_point: MaybeInteger = ABSENT

@@ -29,7 +29,7 @@ class Formula(NamedTuple):
     `high`, it ends by clamping to them."""
 
     function: str
-    arguments: dict[str, float]
+    arguments: dict[str, Any]
     cycles: float = 1  # for one register of elements
 
     @property

@@ -113,18 +113,23 @@ class Model(Subgraph):
 
 
 def random_values(rng, shape, dtype):
-    """The whole range of 8-bit types; moderate values of the others."""
+    """The whole range of 8-bit and 16-bit integers; moderate values of the others."""
     dtype = np.dtype(dtype)
     if dtype.kind == "f":
         return np.asarray(rng.standard_normal(shape), dtype)
     low, high = (0, 1) if dtype.kind == "b" else (-1000, 1000)
-    if dtype.itemsize == 1 and dtype.kind != "b":
+    if dtype.itemsize <= 2 and dtype.kind != "b":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     return np.asarray(rng.integers(low, high, shape, endpoint=True), dtype)
 
 
 def random_quantization(rng, dtype, scale=0.05):
-    """Keyword arguments for a tensor: a scale near `scale`, and any zero point."""
+    """Keyword arguments for a tensor: a scale near `scale`, and any zero point.
+
+    int16 covers the same reals as a byte would, and has no zero point.
+    """
+    if np.dtype(dtype) == np.int16:
+        return {"scale": float(scale / 256 * 2 ** rng.uniform(-1, 1)), "zero_point": 0}
     if np.dtype(dtype).itemsize > 1:
         return {}
     limits = np.iinfo(dtype)

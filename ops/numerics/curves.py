@@ -1,0 +1,80 @@
+"""Functions on 16 bits, which the reference draws as straight lines between knots."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from ..core.elements import INT16, limits
+from ..core.model import Array, Tensor, constant
+from .quantization import round_half_away
+
+SIGMOID_SEGMENTS, SAMPLED_SEGMENTS = 256, 512
+_LOWEST, _HIGHEST = limits(INT16)
+
+
+def _segments(knots: Array) -> Tensor:
+    """Each segment's start and rise: first as pairs, and then all of the one and of the other."""
+    planes = np.stack([knots[:-1], np.diff(knots)]).astype(INT16)
+    return constant(np.concatenate([planes.T.ravel(), planes.ravel()]))
+
+
+def _sigmoid_knots() -> Array:
+    """In Q16, above one half. Each is raised by half of what a chord around it would sag."""
+    before, at, after = (
+        2**16 / (1 + np.exp((shift - np.arange(SIGMOID_SEGMENTS - 1)) / 24))
+        for shift in (0.5, 0, -0.5)
+    )
+    return np.round(at + (at - (before + after) / 2) / 2).astype(int) - 2**15
+
+
+@functools.cache
+def logistic() -> Tensor:
+    """It has one bit more than the result, and the half that rounds it off."""
+    return _segments(np.append(_sigmoid_knots() + 1, [_HIGHEST, _HIGHEST]))
+
+
+@functools.cache
+def tanh() -> Tensor:
+    return _segments(np.append(_sigmoid_knots(), [_HIGHEST, _HIGHEST]))
+
+
+def sampled(
+    function: Callable[[Array], Array], domain: Array, image: Array, fused: bool = False
+) -> Tensor:
+    """`domain` and `image` are the reals at the ends of int16, and set the precision.
+
+    Each knot moves against half the error in the middle of its segment. `fused` says whether a
+    product is added without being rounded, and is for float32.
+    """
+
+    def multiply_add(first: Array, second: Array, addend: Array) -> Array:
+        products = first.astype(np.float64) * second if fused else first * second
+        return np.asarray(products + addend, domain.dtype)
+
+    with np.errstate(all="ignore"):
+        step, gain = (domain[1] - domain[0]) / SAMPLED_SEGMENTS, 2**16 / (image[1] - image[0])
+        inputs = multiply_add(np.arange(SAMPLED_SEGMENTS + 1, dtype=domain.dtype), step, domain[0])
+        values = function(inputs)
+        starts = round_half_away(values[:-1] * gain)
+        chords = round_half_away(multiply_add(values[1:], gain, starts) / 2)
+        errors = chords - round_half_away(function(inputs[:-1] + step / 2) * gain)
+        last = round_half_away(function(domain[1:]) * gain)
+        knots = np.append(starts - round_half_away(errors / 2), last)
+    return _segments(np.nan_to_num(np.clip(knots, _LOWEST, _HIGHEST)).astype(int))
+
+
+def real_ends(scale: float | np.floating, zero_point: int, dtype: type[np.floating]) -> Array:
+    with np.errstate(over="ignore"):
+        return np.array([_LOWEST - zero_point, _HIGHEST - zero_point], dtype) * dtype(scale)
+
+
+@functools.cache
+def softmax() -> tuple[Tensor, Tensor]:
+    """In Q15: the exponential from -10 to 0, and the reciprocal from 1 to 2."""
+    level = 1 / (_HIGHEST - _LOWEST)
+    image = real_ends(2 * level, 0, np.float64)
+    return (
+        sampled(np.exp, real_ends(10 * level, _HIGHEST, np.float64), image),
+        sampled(lambda x: 1 / (1 + x), real_ends(level, _LOWEST, np.float64), image),
+    )

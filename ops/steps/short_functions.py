@@ -1,0 +1,121 @@
+"""The formulas for functions of one quantized int16 tensor, which has too many values for a table.
+
+Each takes the node, and whether the reference fuses its multiply-adds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..core.elements import FLOAT32, INT16, limits
+from ..core.errors import require
+from ..core.model import Array, Node, Tensor
+from ..core.registry import Internal
+from ..numerics import curves, tables
+from ..numerics.fixed_point import factor
+from ..numerics.quantization import (
+    require_symmetric,
+    round_half_away,
+    same_quantization,
+)
+from .mapping import Formula, map_elements
+
+ShortFunction = Callable[[Node, bool], Formula]
+_CURVE_CYCLES = 10
+_UNCLAMPED = dict(zip(("low", "high"), limits(INT16)))
+
+# It stands for a LOGISTIC, and the MUL of its input by its result.
+SWISH = Internal(
+    "SWISH",
+    lambda node, target: map_elements(node.options.formula, node.inputs, node.output, target),
+)
+
+
+def _ratio(node: Node) -> dict[str, Any]:
+    require_symmetric(node.inputs[0], node.output)
+    return factor(node.inputs[0].scale, over=node.output.scale).last_arguments()
+
+
+def relu(node: Node, low: float, high: float) -> Formula:
+    ratio = _ratio(node)
+    ends = np.clip(np.array([low, high], FLOAT32) / node.output.scale, *limits(INT16))
+    bounds = dict(zip(("low", "high"), map(int, round_half_away(ends))))
+    if same_quantization(node.inputs[0], node.output):
+        return Formula("clamp", {**bounds})
+    return Formula("requantize", ratio | bounds, 4)
+
+
+def leaky_relu(node: Node, fused: bool) -> Formula:
+    source, output, alpha = node.inputs[0], node.output, np.float32(node.options.alpha)
+    require_symmetric(source, output)
+    arguments = factor(source.scale, over=output.scale).arguments() | _UNCLAMPED
+    arguments |= factor(source.scale, abs(alpha), over=output.scale).arguments("negative_")
+    return Formula("quantized_leaky_relu", arguments | {"gain": -1 if alpha < 0 else 1}, 8)
+
+
+def absolute(node: Node, fused: bool) -> Formula:
+    return Formula("quantized_abs", _ratio(node) | _UNCLAMPED, 4)
+
+
+def sqrt(node: Node, fused: bool) -> Formula:
+    source, output = node.inputs[0], node.output
+    require_symmetric(source, output)
+    scales = {"scale": float(source.scale), "output_scale": float(output.scale)}
+    return Formula("quantized_sqrt", scales | _UNCLAMPED, 12)
+
+
+def _sigmoid(node: Node, name: str, curve: Tensor, exact_exponents: tuple[int, ...]) -> Formula:
+    """The curve's input counts in thirds of 2**-12."""
+    source, output = node.inputs[0], node.output
+    require_symmetric(source, output)
+    require(tables.exponent_of(output.scale) == -15, "its output's scale is not 1/32768")
+    gain, shift, exponent = float(source.scale) * 3 * 2**12, 0, tables.exponent_of(source.scale)
+    if exponent is not None and exponent in exact_exponents:
+        gain = 3 << exponent + 12
+    else:
+        while gain <= 32767 / 2 and shift <= 30:
+            gain, shift = 2 * gain, shift + 1
+    require(gain < 2**15 and shift <= 30, "its input's scale is too large or too small")
+    return Formula(name, {"curve": curve.at(), "gain": int(gain), "shift": shift}, _CURVE_CYCLES)
+
+
+def logistic(node: Node, fused: bool = False) -> Formula:
+    require(node.output.scale == 2**-15, "its output's scale is not 1/32768")
+    return _sigmoid(node, "quantized_logistic", curves.logistic(), (-12,))
+
+
+def tanh(node: Node, fused: bool) -> Formula:
+    return _sigmoid(node, "quantized_tanh", curves.tanh(), (-12, -11))
+
+
+def _sampled(node: Node, fused: bool, function: Callable[[Array], Array]) -> Formula:
+    ends = (
+        curves.real_ends(t.scale, t.zero_point, np.float32) for t in (*node.inputs, node.output)
+    )
+    domain, image = ends
+    curve = node.memo.once(("curve", fused), lambda: curves.sampled(function, domain, image, fused))
+    return Formula("curve", {"curve": curve.at()}, _CURVE_CYCLES)
+
+
+def exp(node: Node, fused: bool) -> Formula:
+    require_symmetric(node.inputs[0], node.output)
+    return _sampled(node, fused, tables.libm("expf"))
+
+
+def gelu(node: Node, fused: bool) -> Formula:
+    return _sampled(node, fused, lambda x: tables.real_gelu(x, node.options.approximate, fused))
+
+
+def log(node: Node, fused: bool) -> Formula:
+    require_symmetric(node.inputs[0], node.output)
+    lowest = limits(INT16)[0] * node.output.scale
+    return _sampled(node, fused, lambda x: np.where(x > 0, tables.libm("logf")(x), lowest))
+
+
+def rsqrt(node: Node, fused: bool) -> Formula:
+    require_symmetric(node.inputs[0], node.output)
+    highest = limits(INT16)[1] * node.output.scale
+    return _sampled(node, fused, lambda x: np.where(x > 0, 1 / np.sqrt(x), highest))
