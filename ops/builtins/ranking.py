@@ -1,0 +1,39 @@
+"""TOPK_V2."""
+
+from ..core.algebra import larger
+from ..core.elements import INT16, INT32, limits
+from ..core.errors import require
+from ..core.model import Node
+from ..core.operands import NUMBER_TYPES, integers, require_indices
+from ..core.registry import Operator, register, require_same_type
+from ..core.sizes import Shape
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.ranking import Top
+
+
+class TopK(Operator):
+    types = (*NUMBER_TYPES, INT16)
+    arity = (2, 2)
+    several_outputs = True
+    value_inputs = (1,)
+    notes = "Of equal elements the earlier comes first, and NaNs come last"
+
+    def check(self, node: Node) -> None:
+        require(len(node.outputs) == 2, "its outputs are not the expected ones")
+        require_same_type(node.inputs[0], node.output)
+        require_indices(node.inputs[1], node.outputs[1], types=(INT16, INT32))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        source, wanted = node.inputs[0], larger(integers(node.inputs[1], 1)[0], 0)
+        require(source.rank, "its input is a scalar")
+        *outer, length = source.shape
+        require(wanted <= length, f"it wants {wanted} of {length} elements")
+        require(length <= limits(node.outputs[1].dtype)[1], "its rows outgrow its indices' type")
+        return [(*outer, wanted)] * 2
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return [Top(node.inputs[0], *node.outputs)]
+
+
+register(TopK("TOPK_V2", 48, 3))
