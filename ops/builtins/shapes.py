@@ -1,11 +1,14 @@
 """The operators that read shapes, work on them, or make a tensor from one."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from ..core.algebra import Size, larger
-from ..core.elements import FLOAT16, INT32
+import numpy as np
+
+from ..core.algebra import larger
+from ..core.elements import FLOAT16, FLOAT32, INT32
 from ..core.errors import require
-from ..core.model import MAX_RANK, Array, Node, Tensor, size_array
+from ..core.model import Array, Node, size_array
 from ..core.operands import (
     INDEX_TYPES,
     MOVABLE_TYPES,
@@ -16,6 +19,7 @@ from ..core.operands import (
     require_indices,
     require_same_encoding,
     require_type_kept,
+    wanted_shape,
 )
 from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape, ceil_div, product, surely
@@ -23,7 +27,7 @@ from ..core.step import Step
 from ..core.tiers import Target
 from ..steps.mapping import Formula, broadcast_shape, map_elements
 from ..steps.move import Move
-from ..steps.progression import Progression
+from ..steps.progression import Progression, RunningSum
 from ..steps.strided import View, fill
 
 _MOST_SEGMENTS = 64
@@ -97,32 +101,34 @@ class SegmentProduct(Operator):
 
 
 class Range(Operator):
-    types = INDEX_TYPES
+    types = (FLOAT32, *INDEX_TYPES)
     arity = (3, 3)
     value_inputs = (0, 1, 2)
 
     def check(self, node: Node) -> None:
         require_same_type(*node.inputs, node.output)
 
-    def _terms(self, node: Node) -> list[Size]:
+    def _terms(self, node: Node) -> list[Any]:
         require(not any(tensor.rank for tensor in node.inputs), "an input is not a scalar")
-        return [integers(tensor)[0] for tensor in node.inputs]
+        return [tensor.known.item() for tensor in node.inputs]
 
     def shapes(self, node: Node) -> list[Shape]:
         first, limit, step = self._terms(node)
         require(step != 0, "its step is 0")
         distance, stride = (limit - first, step) if step > 0 else (first - limit, -step)
         require(distance >= 0, "it steps away from its limit")
-        return [(ceil_div(distance, stride),)]
+        if node.output.dtype != FLOAT32:
+            return [(ceil_div(distance, stride),)]
+        with np.errstate(all="ignore"):
+            count = np.ceil(np.float32(distance) / np.float32(stride))
+        require(np.isfinite(count), "it has no finite length")
+        return [(int(count),)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         first, _, step = self._terms(node)
+        if node.output.dtype == FLOAT32:
+            return [RunningSum(node.output, first, step)]
         return [Progression(node.output, [(node.output.size, step)], first)]
-
-
-def _wanted_shape(tensor: Tensor) -> Shape:
-    require(tensor.rank == 1 and tensor.size <= MAX_RANK, f"{tensor.name!r} is not a shape")
-    return tuple(integers(tensor))
 
 
 class Fill(Operator):
@@ -138,7 +144,7 @@ class Fill(Operator):
 
     def shapes(self, node: Node) -> list[Shape]:
         require(not node.inputs[1].rank, "its value is not a scalar")
-        return [_wanted_shape(node.inputs[0])]
+        return [wanted_shape(node.inputs[0])]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         return fill(node.inputs[1], View.of(node.output))
@@ -154,7 +160,7 @@ class BroadcastTo(Operator):
         require_indices(node.inputs[1])
 
     def shapes(self, node: Node) -> list[Shape]:
-        source, wanted = node.inputs[0], _wanted_shape(node.inputs[1])
+        source, wanted = node.inputs[0], wanted_shape(node.inputs[1])
         fits = broadcast_shape(wanted, source.shape) == wanted
         require(fits, f"{list(source.shape)} does not broadcast to {list(wanted)}")
         return [wanted]

@@ -1,13 +1,22 @@
-"""DYNAMIC_UPDATE_SLICE, with which language models write to their key-value caches."""
+"""SCATTER_ND, and DYNAMIC_UPDATE_SLICE, with which language models write to their caches."""
 
+from ..core.elements import BOOL, INT32
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import MOVABLE_TYPES, require_indices
+from ..core.operands import (
+    MOVABLE_TYPES,
+    NUMBER_TYPES,
+    require_indices,
+    require_type_kept,
+    wanted_shape,
+)
 from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape, surely
 from ..core.step import Step
 from ..core.tiers import Target
 from ..steps.move import Move
+from ..steps.pick import Scatter
+from ..steps.strided import View, fill
 from ..steps.update import Carry, Overwrite
 
 
@@ -37,4 +46,31 @@ class UpdateSlice(Operator):
         return [Carry(operand, output), Overwrite(update, starts, output)]
 
 
-register(UpdateSlice("DYNAMIC_UPDATE_SLICE", 151, 6))
+class ScatterNd(Operator):
+    types = (*NUMBER_TYPES, BOOL)
+    typed_input = 1
+    arity = (3, 3)
+    value_inputs = (2,)
+    notes = "Updates with equal indices add up. An index out of range raises"
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node, 1)
+        require_indices(*node.inputs[::2], types=(INT32,))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        (indices, updates, _), shape = node.inputs, wanted_shape(node.inputs[2])
+        require(indices.rank and updates.rank, "an input is a scalar")
+        depth = int(indices.shape[-1])
+        require(0 < depth <= len(shape), "its indices do not fit its output's dimensions")
+        fitting = (*indices.shape[:-1], *shape[depth:])
+        require(updates.shape == fitting, "its updates do not match its indices and its output")
+        require(all(shape) or not indices.size, "it has indices into an empty tensor")
+        return [shape]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        (indices, updates, _), output = node.inputs, node.output
+        steps = fill(0, View.of(output))
+        return [*steps, Scatter(updates, indices, output)] if updates.size else steps
+
+
+register(UpdateSlice("DYNAMIC_UPDATE_SLICE", 151, 6), ScatterNd("SCATTER_ND", 122, 1))

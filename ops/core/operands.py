@@ -6,8 +6,9 @@ from ..numerics.quantization import same_quantization
 from .algebra import Size
 from .elements import BOOL, BYTES, COMPLEX64, FLOAT32, INT16, INT32, INT64, element_type
 from .errors import require
-from .model import Array, Node, Tensor
+from .model import MAX_RANK, Array, Node, Tensor
 from .registry import require_same_type
+from .sizes import Shape
 
 INDEX_TYPES = (INT32, INT64)
 NUMBER_TYPES = (FLOAT32, *BYTES, *INDEX_TYPES)
@@ -26,6 +27,11 @@ def integers(tensor: Tensor, count: Size | None = None) -> list[Size]:
     """The values as Python ints or variable sizes, which cannot overflow."""
     require(count is None or count == tensor.size, f"the length of {tensor.name!r} is not {count}")
     return tensor.known.ravel().tolist()  # type: ignore[no-any-return]
+
+
+def wanted_shape(tensor: Tensor) -> Shape:
+    require(tensor.rank == 1 and tensor.size <= MAX_RANK, f"{tensor.name!r} is not a shape")
+    return tuple(integers(tensor))
 
 
 def as_sizes(tensor: Tensor) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.linkage import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
+from ..core.linkage import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger, Number
 
 MOST_INTERLEAVED = 8
 REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
@@ -82,11 +82,25 @@ class GatherCall(Call, builder="copying.gather"):
     run: Integer
 
 
+class ScatterCall(Call, builder="scattering.scatter"):
+    """Its counts are of elements."""
+
+    depth: int
+    is_logical: bool
+    updates: Address
+    indices: Address
+    target: Address
+    sizes: Address
+    count: Integer  # of runs
+    pitch: Integer
+    width: Integer
+
+
 class ProgressionCall(Call, builder="indices.progression"):
     target: Address
     count: Integer
-    first: Integer
-    step: Integer
+    first: Number
+    step: Number
 
 
 class SamplesCall(Call, builder="indices.samples"):

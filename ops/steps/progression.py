@@ -1,11 +1,11 @@
-"""Evenly spaced integers."""
+"""Evenly spaced numbers."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..core.algebra import Size, estimate
-from ..core.elements import INT32, INT64
+from ..core.elements import FLOAT32, INT32, INT64
 from ..core.model import Tensor, constant
 from ..core.sizes import Span, is_one, product, varies
 from ..core.step import Step
@@ -36,6 +36,23 @@ class Progression(Step):
                 step=self.step,
             )
             walk.call(call)
+
+
+class RunningSum(Step):
+    """Each float is the one before plus a step. Their roundings add up, so it is one unit."""
+
+    kind = "range"
+
+    def __init__(self, output: Tensor, first: float, step: float) -> None:
+        super().__init__([], output)
+        self.first, self.step, self.count = first, step, output.size
+        self.cycles = 4 * estimate(output.size)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        target = self.output.at(0, FLOAT32)
+        walk.call(
+            ProgressionCall(target=target, count=self.count, first=self.first, step=self.step)
+        )
 
 
 def offset_of(number: Size, axes: Sequence[tuple[Size, Size]]) -> Size:

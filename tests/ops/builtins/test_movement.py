@@ -4,7 +4,7 @@ import layers
 import numpy as np
 import pytest
 from models import SAME, Model, random_quantization, random_values
-from oracle import accelerated, check, left_to_runtime, run
+from oracle import accelerated, check, left_to_runtime, reference, run
 
 TYPES = ["float32", "uint8", "int8", "int16", "int32", "int64", "bool"]
 # Elements move as bytes, so these cover the kernels, and one tier covers the other types.
@@ -137,6 +137,26 @@ def blocks(nodes, rng):
         nodes.node("SPACE_TO_DEPTH", [wide], "SpaceToDepth", blockSize=block)
 
 
+def phases(nodes, rng):
+    if nodes.dtype != "bool":
+        shape = nodes.shape(3, 4)
+        sides = rng.integers(1, 5, len(shape) - 2)
+        margins = rng.integers(6, size=(len(sides), 2))
+        margins[:, 1] += -(shape[1:-1] + margins.sum(axis=1)) % sides
+        nodes.node("SPACE_TO_BATCH_ND", [nodes.source(shape), sides, margins])
+        counts = (shape[1:-1] + margins.sum(axis=1)) // sides
+        batched = nodes.source([shape[0] * sides.prod(), *counts, shape[-1]])
+        nodes.node("BATCH_TO_SPACE_ND", [batched, sides, margins])
+
+
+def scatters(nodes, rng):
+    if nodes.dtype != "int16":
+        shape, outer = nodes.shape(1, 4), nodes.shape(1, 2)
+        depth = rng.integers(min(len(shape), 2)) + 1
+        indices = nodes.given(rng.integers(shape[:depth], size=[*outer, depth]))
+        nodes.node("SCATTER_ND", [indices, nodes.source(outer + shape[depth:]), shape])
+
+
 def pads(nodes, rng):
     shape = nodes.shape(1, 4)
     source, margins = nodes.source(shape), rng.choice([0, 0, 1, 3], (len(shape), 2))
@@ -155,10 +175,12 @@ def gathers(nodes, rng):
     nodes.node("GATHER", [source, nodes.given(indices)], "Gather", axis=axis, batchDims=batch)
     indices = rng.integers(shape[:depth], size=[*nodes.shape(0, 2), depth])
     nodes.node("GATHER_ND", [source, nodes.constant(indices, "int64")])
+    evenly_spaced = np.add.outer(np.arange(shape[axis] // 2, -1, -2), range(-(-shape[axis] // 2)))
+    nodes.node("GATHER", [source, evenly_spaced], "Gather", axis=axis)
 
 
 FAMILIES = [reshapes, joins, splits, slices, strided_slices, transposes, blocks, pads, gathers]
-FAMILIES += [reversals, tiles]
+FAMILIES += [reversals, tiles, phases, scatters]
 
 
 @pytest.mark.parametrize("dtype", WIDTHS)
@@ -195,6 +217,8 @@ def test_tensors_that_threads_share(tier, dtype, rng):
     nodes.node("CONCATENATION", [source, source], "Concatenation", axis=2)
     nodes.node("PAD", [source, [[0, 0], [2, 1], [0, 150]]])
     nodes.node("GATHER", [source, nodes.given(rng.integers(139, size=400))], "Gather", axis=1)
+    indices = nodes.given(rng.integers(4, size=(9, 1)))
+    nodes.node("SCATTER_ND", [indices, nodes.source((9, 139, 171)), [5, 139, 171]])
     for count in (2, 3, 8):
         parts = [nodes.source((171, 139)) for _ in range(count)]
         nodes.node("PACK", parts, "Pack", valuesCount=count, axis=-1)
@@ -305,6 +329,24 @@ def test_an_index_out_of_range_raises(name, index, rng):
     assert run(interpreter, nodes.feed)[0].ravel()[3] == nodes.feed[1][3, 0]
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("index", [[-1, 0], [0, 3], [4, 0], [2**31 - 1, -(2**31)]])
+def test_scattering_out_of_range_raises(index, rng):
+    nodes = Nodes(rng, "float32")
+    nodes.node("SCATTER_ND", [nodes.given([[1, 1], index]), nodes.source([2]), [4, 3]])
+    with pytest.raises(RuntimeError, match="node 0 failed: an index is out of range"):
+        run(accelerated(nodes.build()), nodes.feed)
+
+
+@pytest.mark.native
+def test_a_range_of_floats_adds_up_its_roundings(rng):
+    nodes = Nodes(rng, "float32")
+    for terms in (0, 1, 0.1), (5, -3.3, -0.7), (0.1, 300, 0.001), (0, 1.1e5, 0.1):
+        nodes.node("RANGE", [nodes.constant(term, "float32") for term in terms], "Range")
+    for ours, theirs in zip(nodes.check(), run(reference(nodes.build()), [])):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 MALFORMED = [
     ("RESHAPE", [[5, -1]], {}),
     ("RESHAPE", [[-1, -1]], {}),
@@ -321,6 +363,13 @@ MALFORMED = [
     ("REVERSE_V2", [[0, 2]], {}),
     ("REVERSE_V2", [[1, 1]], {}),
     ("REVERSE_V2", [[4]], {}),
+    ("SPACE_TO_BATCH_ND", [[2, 2], [[0, 0], [0, 0]]], {}),
+    ("SPACE_TO_BATCH_ND", [[0, 2], [[0, 0], [0, 0]]], {}),
+    ("SPACE_TO_BATCH_ND", [[2, 2], [[-1, 0], [0, 0]]], {}),
+    ("BATCH_TO_SPACE_ND", [[2, 2], [[0, 0], [0, 0]]], {}),
+    ("BATCH_TO_SPACE_ND", [[2, 1], [[0, 7], [0, 0]]], {}),
+    ("BATCH_TO_SPACE_ND", [[2], [[0, 0]]], {}),
+    ("SCATTER_ND", [[1, 2], [4]], {}),
     ("TILE", [[1, 2]], {}),
     ("TILE", [[1, -1, 1, 1]], {}),
     ("TILE", [[2**30] * 4], {}),

@@ -1,0 +1,135 @@
+"""SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, which give each phase of a grid an image of its own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..core.algebra import Size
+from ..core.elements import INT16, INT32, limits
+from ..core.errors import require
+from ..core.model import Node, Tensor
+from ..core.operands import (
+    LEVEL_TYPES,
+    NUMBER_TYPES,
+    integers,
+    require_centred_int16,
+    require_indices,
+    require_same_encoding,
+    require_type_kept,
+)
+from ..core.registry import Operator, register
+from ..core.sizes import Shape, Span, ceil_div, product
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.strided import View, copy, fill
+
+
+class Grid(NamedTuple):
+    """How an axis of space is cut into blocks, once it has its margins."""
+
+    block: int
+    before: Size
+    after: Size
+
+    def rectangles(self, start: Size, stop: Size) -> Iterator[tuple[Span, Span]]:
+        """The blocks, and the phases in each, that make up some positions of the longer axis."""
+        block = self.block
+        first, last = ceil_div(start, block), stop // block
+        if first > last:
+            yield Span(last, 1), Span(start % block, stop - start)
+            return
+        yield Span(first - 1, 1), Span(start % block, first * block - start)
+        yield Span(first, last - first), Span(0, block)
+        yield Span(last, 1), Span(0, stop % block)
+
+
+class Batching(Operator):
+    types = (*NUMBER_TYPES, INT16)
+    arity = (3, 3)
+    value_inputs = (1, 2)
+    notes = "Ranks 3 and 4. A pair around a convolution runs as one dilated convolution"
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node)
+        require_indices(*node.inputs[1:], types=(INT32,))
+        if node.output.dtype in LEVEL_TYPES:
+            require_same_encoding(node.inputs[0], node.output)
+            require_centred_int16(node.output)
+
+    def grids(self, node: Node) -> list[Grid]:
+        source, blocks, margins = node.inputs
+        require(source.rank in (3, 4), "its input does not have rank 3 or 4")
+        require(
+            blocks.shape == (source.rank - 2,) and margins.shape == (source.rank - 2, 2),
+            "it has not a block size and two margins for each axis of space",
+        )
+        sizes, amounts = [int(size) for size in integers(blocks)], integers(margins)
+        require(min(sizes) > 0, "a block size is not positive")
+        require(all(amount >= 0 for amount in amounts), "a margin is negative")
+        return list(map(Grid, sizes, amounts[::2], amounts[1::2]))
+
+
+def _by_blocks(batched: Tensor, grids: list[Grid]) -> View:
+    """By image, then block and phase for each axis of space, then channel."""
+    count, phases = len(grids), [grid.block for grid in grids]
+    shape = (*phases, batched.shape[0] // product(phases), *batched.shape[1:])
+    pairs = [at for axis in range(count) for at in (count + 1 + axis, axis)]
+    return View.of(batched, shape).transposed([count, *pairs, len(shape) - 1])
+
+
+def _counterparts(space: Tensor, batched: Tensor, grids: list[Grid]) -> Iterator[tuple[View, View]]:
+    """Parts of the one tensor, each with its place in the other."""
+    whole, image = _by_blocks(batched, grids), View.of(space)
+    by_axis = (g.rectangles(g.before, g.before + n) for g, n in zip(grids, space.shape[1:]))
+    for rectangles in itertools.product(*by_axis):
+        part = whole.take(*itertools.chain(*rectangles), axis=1)
+        strides, offset = [image.strides[0]], image.offset
+        for grid, (blocks, phases), stride in zip(grids, rectangles, image.strides[1:]):
+            strides += [grid.block * stride, stride]
+            offset += (blocks.start * grid.block + phases.start - grid.before) * stride
+        yield View(space, part.shape, (*strides, 1), offset), part
+
+
+class SpaceToBatch(Batching):
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if node.output.dtype in LEVEL_TYPES:
+            low, high = limits(node.output.dtype)
+            require(low <= node.output.zero_point <= high, "its output has no usable zero point")
+
+    def shapes(self, node: Node) -> list[Shape]:
+        grids, (images, *space, channels) = self.grids(node), node.inputs[0].shape
+        counts = []
+        for (block, before, after), size in zip(grids, space):
+            require((before + size + after) % block == 0, f"it is not made of blocks of {block}")
+            counts.append((before + size + after) // block)
+        return [(images * product(grid.block for grid in grids), *counts, channels)]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, output, grids = node.inputs[0], node.output, self.grids(node)
+        steps = [step for pair in _counterparts(source, output, grids) for step in copy(*pair)]
+        whole, zero = _by_blocks(output, grids), output.zero_point * (output.dtype in LEVEL_TYPES)
+        for axis, (grid, size) in enumerate(zip(grids, source.shape[1:])):
+            end = grid.before + size
+            for margin in (0, grid.before), (end, end + grid.after):
+                for rectangle in grid.rectangles(*margin):
+                    steps += fill(zero, whole.take(*rectangle, axis=1 + 2 * axis))
+        return steps
+
+
+class BatchToSpace(Batching):
+    def shapes(self, node: Node) -> list[Shape]:
+        grids, (images, *counts, channels) = self.grids(node), node.inputs[0].shape
+        phases = product(grid.block for grid in grids)
+        require(images % phases == 0, f"its batch is not a multiple of {phases}")
+        space = (n * block - before - after for n, (block, before, after) in zip(counts, grids))
+        return [(images // phases, *space, channels)]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        pairs = _counterparts(node.output, node.inputs[0], self.grids(node))
+        return [step for space, batched in pairs for step in copy(batched, space)]
+
+
+register(SpaceToBatch("SPACE_TO_BATCH_ND", 38, 4), BatchToSpace("BATCH_TO_SPACE_ND", 37, 4))
