@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,11 +15,17 @@ class Pattern(NamedTuple):
     fits: Callable[[Node], object]
     first_input: Pattern | None = None
     any_input: Pattern | None = None
+    behind: Callable[[Node], object] | None = None  # any number of such nodes may come after it
 
     def match(self, node: Node | None, producers: dict[Tensor, Node]) -> list[Node] | None:
         """The nodes, from this one upstream."""
         if node is None:
             return None
+        passed = []
+        while self.behind and self.behind(node):
+            passed.append(node)
+            if (node := producers.get(node.inputs[0])) is None:
+                return None
         upstream: list[Node] | None = []
         if self.first_input:
             upstream = self.first_input.match(producers.get(node.inputs[0]), producers)
@@ -26,25 +33,31 @@ class Pattern(NamedTuple):
             return None
         if self.any_input:
             matches = (self.any_input.match(producers.get(t), producers) for t in node.inputs)
-            return next(([node, *upstream, *match] for match in matches if match), None)
-        return [node, *upstream]
+            return next(([*passed, node, *upstream, *match] for match in matches if match), None)
+        return [*passed, node, *upstream]
 
 
 class Rewrite(NamedTuple):
     """`replacement` takes the matched nodes, changes none, and gives nodes that stand in for the
-    first. The last of them has its outputs. The other matched nodes stay if anything reads them."""
+    first, or none to leave it be. The last of them has its outputs. The other matched nodes stay
+    if anything reads them."""
 
     pattern: Pattern
     replacement: Callable[..., list[Node]]
+    repeats_work: bool = False  # of the other nodes, so that they must have no further readers
 
 
 def rewrite(nodes: list[Node], rewrites: Sequence[Rewrite]) -> list[Node]:
     producers: dict[Tensor, Node] = {}
     rewritten: list[Node] = []
+    readers = Counter([tensor for node in nodes for tensor in node.inputs])
     for node in nodes:
-        for pattern, replacement in rewrites:
-            if match := pattern.match(node, producers):
-                *before, node = replacement(*match)
+        for pattern, replacement, repeats_work in rewrites:
+            match = pattern.match(node, producers)
+            if not match or (repeats_work and any(readers[n.output] > 1 for n in match[1:])):
+                continue
+            if replaced := replacement(*match):
+                *before, node = replaced
                 rewritten += before
         rewritten.append(node)
         producers.update(dict.fromkeys(node.outputs, node))

@@ -8,18 +8,20 @@ import numpy as np
 
 from ..ops.core.elements import FLOAT32
 from ..ops.core.model import Node, Parameters, Tensor
-from ..ops.core.registry import operators
+from ..ops.core.registry import operator_of
 from ..ops.core.sizes import is_one
 from ..ops.numerics.quantization import Activation
+from .dilation import DILATION
 from .patterns import Pattern, Rewrite
+from .spectra import SPECTRA
 
 
 def _is_border(pad: Node) -> object:
-    return operators()[pad.name].zero_border(pad) and pad.inputs[0].size
+    return operator_of(pad).zero_border(pad) and pad.inputs[0].size
 
 
 def _absorb_border(window: Node, pad: Node) -> list[Node]:
-    border = operators()[pad.name].zero_border(pad)
+    border = operator_of(pad).zero_border(pad)
     assert border
     operands, absorbed = [pad.inputs[0], *window.operands[1:]], (*window.absorbed, pad.index)
     return [replace(window, operands=operands, border=border, absorbed=absorbed)]
@@ -72,7 +74,7 @@ def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
 
 REWRITES = (
     Rewrite(
-        Pattern(lambda node: operators()[node.name].accepts_border(node), Pattern(_is_border)),
+        Pattern(lambda node: operator_of(node).accepts_border(node), Pattern(_is_border)),
         _absorb_border,
     ),
     Rewrite(
@@ -82,4 +84,6 @@ REWRITES = (
         ),
         _hoist_uniform_channels,
     ),
+    DILATION,
+    *SPECTRA,
 )

@@ -35,6 +35,7 @@ PRODUCT = Internal("PRODUCT", lambda node, target: node.options.product.steps(ta
 def use_strides(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
     if not any(isinstance(operator_of(node), Transpose | Tile | Multiplying) for node in nodes):
         return nodes
+    nodes = prune(nodes, outputs)  # what rewrites replaced must not count as readers
     rewriter = _Rewriter(nodes, outputs)
     for node in nodes:
         rewriter.add(node)

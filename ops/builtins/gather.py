@@ -19,6 +19,7 @@ from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import require_usable_scales
 from ..steps.pick import OUT_OF_RANGE, Pick, PickQuantized
+from ..steps.strided import View, copy
 
 
 class _Gathering(Operator):
@@ -42,6 +43,17 @@ def _has_scales_by_row(table: Tensor) -> bool:
     quantization = table.quantization
     by_row = quantization.axis == 0 and table.shape[:1] == (len(quantization.scales),)
     return table.dtype in BYTES and (by_row or quantization.scheme is Scheme.PER_TENSOR)
+
+
+def _even_steps(indices: Array) -> list[int] | None:
+    """By how much they rise along each axis, if that is the same everywhere."""
+    steps = []
+    for axis in range(indices.ndim):
+        rises = np.diff(indices, axis=axis)
+        steps.append(int(rises.flat[0]) if rises.size else 0)
+        if (rises != steps[-1]).any():
+            return None
+    return steps
 
 
 def _pick(node: Node, table: Tensor, indices: Tensor, axes: range, batches: int = 0) -> list[Step]:
@@ -79,7 +91,20 @@ class Gather(_Gathering):
             return None
         return [np.array(as_sizes(source).take(indices.data, axis), object)]
 
+    def view(self, node: Node) -> View | None:
+        """The output as strides, if the indices are evenly spaced, as when they frame a signal."""
+        (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
+        if batch_rank or indices.data is None or source.is_narrow or not node.output.size:
+            return None
+        if (steps := _even_steps(indices.data)) is None:
+            return None
+        strides = View.of(source).strides
+        spread = (*strides[:axis], *(step * strides[axis] for step in steps), *strides[axis + 1 :])
+        return View(source, node.output.shape, spread, int(indices.data.flat[0]) * strides[axis])
+
     def lower(self, node: Node, target: Target) -> list[Step]:
+        if view := self.view(node):
+            return copy(view, node.output)
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
         return _pick(node, source, indices, range(axis, axis + 1), batch_rank)
 

@@ -16,7 +16,7 @@ from ..core.operands import (
     require_type_kept,
 )
 from ..core.registry import Operator, register, require_same_type
-from ..core.sizes import Shape, Span
+from ..core.sizes import Shape, Span, surely
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import same_quantization
@@ -81,13 +81,17 @@ class Pad(_Padding):
         return super().shapes(node)
 
     def zero_border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
-        source, value, margins = node.inputs[0], node.optional(2), _margins(node)
-        zero = value is None or (value.data is not None and value.data.item() == _zero(node))
+        source, margins = node.inputs[0], _margins(node)
         fixed = node.inputs[1].data is not None
         spatial = fixed and source.rank == 4 and margins[0] == margins[3] == (0, 0)
-        if not (zero and spatial and same_quantization(source, node.output)):
+        if not (spatial and _adds_zeros(node)):
             return None
         return tuple((int(before), int(after)) for before, after in margins[1:3])
+
+    def appends_zeros(self, node: Node) -> bool:
+        """Whether all that it does is to lengthen the last axis."""
+        amounts = [amount for pair in _margins(node) for amount in pair]
+        return all(surely(amount == 0) for amount in amounts[:-1]) and _adds_zeros(node)
 
     def surround(self, node: Node, slab: View, axis: int, inside: Span) -> Iterator[Step]:
         for margin in _around(inside, slab.shape[axis]):
@@ -100,6 +104,12 @@ def _around(inside: Span, size: Size) -> tuple[Span, Span]:
 
 def _zero(node: Node) -> int:
     return node.output.zero_point if node.output.dtype in LEVEL_TYPES else 0
+
+
+def _adds_zeros(node: Node) -> bool:
+    value = node.optional(2)
+    zero = value is None or (value.data is not None and value.data.item() == _zero(node))
+    return zero and same_quantization(node.inputs[0], node.output)
 
 
 class MirrorPad(_Padding):
