@@ -15,7 +15,15 @@ from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
 from ..steps.products.winograd import Winograd, pays_off
-from ..steps.weights import Weights, check_weighted, is_int4_filter, require_bias
+from ..steps.weights import (
+    WEIGHTED_TYPES,
+    Weights,
+    check_weighted,
+    is_int4_filter,
+    require_bias,
+    require_byte_weights,
+    sum_type,
+)
 from ..steps.window import Axis, image_axes, slide
 
 WINDOW_OPTIONS = [(name, "i4") for name in ("padding", "stride_width", "stride_height")]
@@ -25,12 +33,14 @@ DILATION_OPTIONS = [("dilation_width", "i4"), ("dilation_height", "i4")]
 def check_convolution(node: Node, source: Tensor, bias: Tensor | None, channel_axis: int) -> None:
     weights = node.inputs[1]
     require(weights.rank == 4, "its filter does not have rank 4")
+    require_byte_weights(weights)
     check_weighted(source, weights, bias, node.output, channel_axis)
     require(weights.dtype != INT8 or weights.zero_point == 0, "its int8 filter has a zero point")
     activation_range(node.options.activation, node.output)
 
 
 class Conv2D(Operator):
+    types = WEIGHTED_TYPES
     arity = (2, 3)
     fixed_inputs = (1, 2)
     options = (*WINDOW_OPTIONS, ("activation", "i4"), *DILATION_OPTIONS)
@@ -57,7 +67,8 @@ class Conv2D(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, geometry = node.inputs[0], self.geometry(node)
         weights = Weights(node.inputs[1], node.optional(2))
-        scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
+        sums = sum_type(node, weights.bias)
+        scaling = scaling_of(source, weights.tensor, node.output, node.options.activation, sums)
         if target.fast_math and pays_off(geometry, weights, target):
             step = Winograd(source, node.output, geometry, weights, scaling.bounds, target)
             return [*weights.steps, step]
@@ -123,4 +134,4 @@ class Conv3D(Operator):
         return [*weights.steps, product]
 
 
-register(Conv2D("CONV_2D", 3, 7), Conv3D("CONV_3D", 132, 1))
+register(Conv2D("CONV_2D", 3, 8), Conv3D("CONV_3D", 132, 1))

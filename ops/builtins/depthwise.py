@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..core.elements import INT16, INT64
 from ..core.errors import require
 from ..core.model import Node, Tensor
 from ..core.registry import Operator, register
@@ -15,15 +16,17 @@ from ..steps.depthwise import Depthwise
 from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
-from ..steps.weights import Repack, Weights, is_int4_filter, require_bias
+from ..steps.weights import WEIGHTED_TYPES, Repack, Weights, is_int4_filter, require_bias
 from ..steps.window import Axis, image_axes
 from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
 
 # The kernel unrolls a filter row. Wider filters run as a convolution with a group per channel.
 _WIDEST_FILTER = 64
+_MOST_SHORT_TAPS = 511  # and so do those whose sums of int16 inputs could outgrow 32 bits
 
 
 class DepthwiseConv2D(Operator):
+    types = WEIGHTED_TYPES
     arity = (2, 3)
     fixed_inputs = (1, 2)
     options = (*WINDOW_OPTIONS, ("depth_multiplier", "i4"), ("activation", "i4"), *DILATION_OPTIONS)
@@ -32,6 +35,10 @@ class DepthwiseConv2D(Operator):
     def check(self, node: Node) -> None:
         check_convolution(node, node.inputs[0], node.optional(2), channel_axis=3)
         require(node.inputs[1].shape[0] == 1, "its filter's first dimension is not 1")
+        if node.inputs[0].dtype == INT16:
+            bias = node.optional(2)
+            require(bias is None or bias.dtype == INT64, "its bias is not int64")
+            require(node.inputs[1].nibbles is None, "it has int16 inputs and an int4 filter")
 
     def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
         return is_int4_filter(node, position, stored)
@@ -59,7 +66,8 @@ class DepthwiseConv2D(Operator):
             source = quantized_images(source, False, target.tier, steps)
         groups, channels = int(source.shape[3]), int(node.output.shape[3])
         geometry = Geometry(source.shape[0], Axis(), height, width, groups, groups)
-        if groups == 1 or width.taps > _WIDEST_FILTER:
+        too_deep = source.dtype == INT16 and geometry.taps > _MOST_SHORT_TAPS
+        if groups == 1 or width.taps > _WIDEST_FILTER or too_deep:
             elements = weights.elements.reshape(-1, channels).T.reshape(
                 groups, channels // groups, -1
             )

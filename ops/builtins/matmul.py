@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.elements import FLOAT32, INT8, Scheme, is_quantized
+from ..core.elements import FLOAT32, INT8, INT16, Scheme, is_quantized
 from ..core.errors import require
 from ..core.model import Node, Tensor
 from ..core.registry import Operator, register
@@ -18,7 +18,15 @@ from ..steps.products.batches import Product
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
 from ..steps.strided import View, fill
-from ..steps.weights import Weights, check_weighted, is_int4_filter, require_bias
+from ..steps.weights import (
+    WEIGHTED_TYPES,
+    Weights,
+    check_weighted,
+    is_int4_filter,
+    require_bias,
+    require_byte_weights,
+    sum_type,
+)
 
 
 class Multiplying(Operator):
@@ -32,6 +40,7 @@ def _own_layouts(node: Node) -> list[Layout]:
 
 
 class FullyConnected(Multiplying):
+    types = WEIGHTED_TYPES
     arity = (2, 3)
     fixed_inputs = (1, 2)
     options = (
@@ -39,7 +48,9 @@ class FullyConnected(Multiplying):
         ("weights_format", "i4"),
         ("keep_num_dims", "?"),
         ("asymmetric", "?"),
+        ("bias_type", "i4"),
     )
+    late_options = (("bias_type", 11),)
     notes = "Weights per tensor, channel or block; hybrid, int4, or computed at run time"
 
     def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
@@ -54,6 +65,7 @@ class FullyConnected(Multiplying):
         source, weights = node.inputs[:2]
         require(node.options.weights_format == 0, "its weights are shuffled")
         require(weights.rank == 2, "its weights are not a matrix")
+        require_byte_weights(weights)
         check_weighted(source, weights, node.optional(2), node.output, channel_axis=0)
         activation_range(node.options.activation, node.output)
 
@@ -69,7 +81,8 @@ class FullyConnected(Multiplying):
         return [(*source.shape[:-1], units)]
 
     def _scaling(self, node: Node) -> Scaling:
-        scaling = scaling_of(node.inputs[0], node.inputs[1], node.output, node.options.activation)
+        (source, weights), sums = node.inputs[:2], sum_type(node, node.optional(2))
+        scaling = scaling_of(source, weights, node.output, node.options.activation, sums)
         return scaling._replace(in_float64=True)
 
     def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
@@ -98,7 +111,7 @@ class FullyConnected(Multiplying):
 
 
 class BatchMatmul(Multiplying):
-    types = (FLOAT32, INT8)
+    types = (FLOAT32, INT8, INT16)
     arity = (2, 2)
     options = (("adjoint_left", "?"), ("adjoint_right", "?"), ("asymmetric", "?"))
     notes = "Batch dimensions broadcast; hybrid with a constant right operand"
@@ -149,4 +162,4 @@ class BatchMatmul(Multiplying):
         return steps + matrices.steps(target, elements)
 
 
-register(FullyConnected("FULLY_CONNECTED", 9, 12), BatchMatmul("BATCH_MATMUL", 126, 4))
+register(FullyConnected("FULLY_CONNECTED", 9, 13), BatchMatmul("BATCH_MATMUL", 126, 4))

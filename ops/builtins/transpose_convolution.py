@@ -18,7 +18,7 @@ from ..numerics.scaling import scaling_of
 from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.patches import Geometry
 from ..steps.products.phases import PhaseGemm
-from ..steps.weights import Weights, require_bias
+from ..steps.weights import WEIGHTED_TYPES, Weights, require_bias, sum_type
 from ..steps.window import Axis, slide
 from .convolution import WINDOW_OPTIONS, check_convolution
 
@@ -26,11 +26,12 @@ from .convolution import WINDOW_OPTIONS, check_convolution
 class TransposeConv(Operator):
     """Outputs a stride apart meet the same taps, so each phase is a small plain convolution."""
 
+    types = WEIGHTED_TYPES
     typed_input = 2
     arity = (3, 4)
     fixed_inputs = (1, 3)
-    options = (*WINDOW_OPTIONS, ("activation", "i4"))
-    late_options = (("activation", 4),)
+    options = (*WINDOW_OPTIONS, ("activation", "i4"), ("bias_type", "i4"))
+    late_options = (("activation", 4), ("bias_type", 5))
     value_inputs = (0,)
     values_may_arrive = True
     notes = "Hybrid filters. The output shape may arrive at run time"
@@ -75,7 +76,9 @@ class TransposeConv(Operator):
             forward[innermost] = Axis(
                 axis.size // stride, axis.outputs, axis.taps // stride, before=axis.before // stride
             )
-        scaling = scaling_of(source, filters, node.output, node.options.activation)
+        scaling = scaling_of(
+            source, filters, node.output, node.options.activation, sum_type(node, bias)
+        )
         strides = tuple(int(axis.stride) for axis in forward)
         steps: list[Step] = []
         if is_hybrid(source, filters):
@@ -138,4 +141,4 @@ def _blank_filter(filters: Tensor) -> Tensor:
     )
 
 
-register(TransposeConv("TRANSPOSE_CONV", 67, 4))
+register(TransposeConv("TRANSPOSE_CONV", 67, 5))

@@ -2,9 +2,9 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .elements import FLOAT32, INT8, INT16, INT32, UINT8, DType
+from .elements import FLOAT32, INT8, INT16, INT32, UINT8, DType, is_quantized
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +23,11 @@ class Dot:
     row_cost: float = 0  # cycles of shuffling for each row and ply
     temporaries: int = 0  # registers that the multiply needs beside its operands
     totals: int = 1  # registers for each vector of a tile
+    row_registers: int = 1  # that hold a row's activations, if they go by lane
+    # Whether it takes an int16 operand apart, and keeps a total for each byte: the activations
+    # if the weights are bytes, and else the weights.
+    in_halves: bool = False
+    offset: int = 0  # what it takes off each activation, which the bias must make up for
 
     @property
     def is_float(self) -> bool:
@@ -47,6 +52,12 @@ def in_blocks(dot: Dot) -> Dot:
     return replace(dot, totals=2)
 
 
+@functools.cache
+def in_halves(dot: Dot, **changes: Any) -> Dot:
+    name, cost = f"{dot.name}_halves", 2 * dot.cost
+    return replace(dot, name=name, activation=INT16, cost=cost, totals=2, in_halves=True, **changes)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Tier:
     name: str
@@ -58,6 +69,17 @@ class Tier:
     shorts: Dot  # exact for any 8-bit operands and zero points
     bytes: Dot | None = None  # faster, for matrix products
     depthwise_bytes: Dot | None = None
+    halves: Dot | None = None  # faster than `shorts`, for int16 activations and known weights
+
+    def fastest_dot(self, source_type: DType) -> Dot:
+        """For a matrix product, if its weights allow."""
+        if not is_quantized(source_type):
+            return self.floats
+        return (self.halves if source_type == INT16 else self.bytes) or self.shorts
+
+    def shorts_for(self, weight_type: DType) -> Dot:
+        """Two products of int16s could overflow a total, so such weights are taken apart."""
+        return in_halves(self.shorts, temporaries=3) if weight_type == INT16 else self.shorts
 
     @property
     def is_arm(self) -> bool:
@@ -92,6 +114,8 @@ SMMLA = Dot(
     row_cost=0.25,
     temporaries=2,
 )
+SDOT_HALVES = in_halves(SDOT, row_cost=0.375, row_registers=2, offset=128)
+SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
 
@@ -102,8 +126,8 @@ _I8MM = f"{_DOTPROD},+i8mm"
 
 # Each architecture's tiers, best first.
 TIERS = (
-    Tier("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT),
-    Tier("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT),
+    Tier("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT, SMMLA_HALVES),
+    Tier("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES),
     Tier("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP),
     Tier("portable", "aarch64", "", 4, 16, FMA, WIDENING),
     Tier("avx512vnni", "x86_64", _AVX512, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD),

@@ -12,6 +12,7 @@ from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, fence, interleave, minimum, repeat, scalar, select, when
 from .epilogue import scale_tile, start_tile, store_tile
 from .staging import convert
+from .totals import WideSums
 
 _HELD_TAPS = 5  # weights that stay in registers while the columns pass by
 _MOST_UNROLLED_TAPS = 15
@@ -51,6 +52,12 @@ def _each_pass(shape: DepthwiseTile, body: Callable[..., Grid], totals: Grid) ->
     return totals
 
 
+def _whole_sums(multiplier: Multiplier, args: DepthwiseCall, totals: Grid, lane: Value) -> Grid:
+    if args.bias.dtype != INT64:
+        return totals
+    return WideSums(multiplier, args.bias + lane, len(totals), len(totals[0])).plus(totals)
+
+
 def _input_row(args: DepthwiseCall, y: Value, channel: Value) -> Pointer:
     exists = (y >= 0) & (y < args.bottom)
     row: Pointer = select(exists, args.source + y * args.source_pitch + channel, args.blank_row)
@@ -67,7 +74,7 @@ def _places(
 def direct(
     isa: Isa, rounding: Rounding, dot: Dot, shape: DepthwiseTile, margins: tuple[int, int]
 ) -> LoopNest:
-    """Floats, read in place. A tile's first `left` and last `right` columns may be padding."""
+    """Inputs read in place. A tile's first `left` and last `right` columns may be padding."""
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes = vectors * isa.lanes
     left, right = margins
@@ -95,8 +102,8 @@ def direct(
             taps = weights + number * (shape.taps * lanes)
             return _accumulate_row(multiplier, shape, totals, column_at, taps)
 
-        totals = multiplier.copies(args.bias + block * lanes, vectors, shape.pixels)
-        totals = _each_pass(shape, one_pass, totals)
+        totals = start_tile(isa, dot, rounding, args, block * lanes, vectors, [0] * shape.pixels)
+        totals = _whole_sums(multiplier, args, _each_pass(shape, one_pass, totals), block * lanes)
         places = _places(args, shape, row, x, channel)
         store_tile(isa, rounding, args, totals, block * lanes, places, shape.width)
 
@@ -190,6 +197,7 @@ def interleaved(
                 totals = one_layer(weights, totals)
             else:
                 totals = repeat(layers, next_layer, totals)
+            totals = _whole_sums(multiplier, args, totals, block * lanes)
             if rounding == Rounding.SCALED:
                 totals = scale_tile(isa, args, totals, block * lanes, ranges)
             places = _places(args, shape, row, x, channel)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from ..core.elements import FLOAT32, INT16, INT32, INT64
+from ..core.elements import FLOAT32, INT16, INT32, INT64, limits
 from ..core.tiers import Dot
 from ..numerics.scaling import Rounding, plane_names
 from ..signatures.products import StoringCall
 from ..simd.portable import Grid, Isa
-from ..simd.vector import Pointer, Value, math, scalar
+from ..simd.vector import Pointer, Value, math, scalar, select
 
 
 def _range_of(args: StoringCall, row: Value | int) -> tuple[Value, Value]:
@@ -31,6 +31,8 @@ def start_tile(
     rows: Sequence[Value | int],
 ) -> Grid:
     """What the accumulators start as. `rows` number the input's ranges."""
+    if args.bias.dtype == INT64:  # it comes last
+        return [[isa.zeros(dot)] * vectors for _ in rows]
     if rounding not in (Rounding.SCALED, Rounding.RAW):
         return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))
     if args.sums is None or args.sums.dtype != INT32:
@@ -125,15 +127,33 @@ def _rescale(
     if rounding == Rounding.FLOAT64:
         multiplier = packed.view("float64").load(isa.lanes)
         products = [vector.astype("float64") * multiplier for vector in vectors]
-        reach = 4 << 8 * itemsize  # beyond which a result saturates, whatever its zero point
-        return [isa.round_half_away(isa.clamp(p, -reach, reach)).astype(INT32) for p in products]
+        if itemsize > 1 and isa.tier.architecture == "x86_64":
+            # There the reference's conversion gives the least int32 for a result beyond them.
+            products = [select(p >= 2**31 - 0.5, -(2**31), p) for p in products]
+        return [isa.round_doubles(product) for product in products]
     names = plane_names(isa.tier, rounding)
     planes = {name: (packed + at * isa.lanes).load(isa.lanes) for at, name in enumerate(names)}
     if rounding == Rounding.GENERAL:
         return [isa.rescale(vector, **planes) for vector in vectors]
+    if rounding == Rounding.SINGLE:
+        if vectors[0].dtype == INT64:
+            vectors = tuple(isa.clamp(vector, *limits(INT32)).astype(INT32) for vector in vectors)
+        return [isa.rescale_once(vector, planes) for vector in vectors]
+    if rounding == Rounding.SINGLE_WIDE:
+        return [_rescale_wide(vector.astype(INT64), **planes) for vector in vectors]
     if rounding == Rounding.AMPLIFIED:
         vectors = tuple(vector << planes["left"] for vector in vectors)
     return [isa.rescale_down(vector, planes, rounding == Rounding.SIGNED) for vector in vectors]
+
+
+def _rescale_wide(sums: Value, short_multiplier: Value, shift: Value) -> Value:
+    """The product and the result wrap, as the reference's do."""
+    # Word by word, since few machines multiply 64-bit lanes.
+    words, shift = sums.view("uint32"), shift.astype(INT64)
+    multiplier = short_multiplier.view("uint32")
+    low = words[0::2].astype(INT64) * multiplier.astype(INT64)
+    high = (words[1::2] * multiplier).astype(INT64) << 32
+    return ((high + low + (1 << (shift - 1))) >> shift).astype(INT32)
 
 
 def _store_pieces(

@@ -12,8 +12,9 @@ from ..simd.loops import repeat_if_any
 from ..simd.nibbles import NibblePlies
 from ..simd.portable import Grid, Isa
 from ..simd.tile import LoopNest, tile
-from ..simd.vector import Pointer, Value, math, minimum, repeat, scalar
+from ..simd.vector import Pointer, Value, math, maximum, minimum, repeat, scalar
 from .epilogue import scale_tile, start_tile, store_tile
+from .totals import WideSums, joined, with_high_halves
 
 _MOST_UNROLLED_TURNS = 4
 
@@ -69,20 +70,35 @@ def gemm(
         *state, ahead = advance(plies, state)
         return *state, [pointer + args.prefetch_step for pointer in ahead]
 
+    def in_bursts(args: GemmCall, sums: WideSums, state: Any) -> Any:
+        """Each segment has one at least, since the tails of short ones also add up."""
+
+        def burst(index: Value, state: Any) -> Any:
+            turns = minimum(args.turns - index * args.burst, args.burst)
+            totals, *rest = repeat_if_any(turns, lambda _, state: turn(args, state), state)
+            return sums.take(totals), *rest
+
+        return repeat(maximum((args.turns + args.burst - 1) / args.burst, 1), burst, state)
+
     def multiply_segment(
         args: GemmCall,
+        sums: WideSums | None,
         starts: list[Pointer],
         totals: Grid,
         weights: Pointer,
         ahead: list[Pointer],
     ) -> Any:
         state: Any = totals, starts, weights, ahead
-        if tail is None:
+        if sums and args.burst is not None:
+            state = in_bursts(args, sums, state)
+        elif tail is None:
             state = repeat_if_any(args.turns, lambda _, state: turn(args, state), state)
+        elif loops:
+            state = repeat(args.turns, lambda _, state: turn(args, state), state)
+        if tail is None:
             state = repeat_if_any(args.tail_plies, lambda _, state: advance(1, state), state)
-        else:
-            state = repeat(args.turns, lambda _, s: turn(args, s), state) if loops else state
-            state = advance(tail, state) if tail else state
+        elif tail:
+            state = advance(tail, state)
         totals, _, weights, ahead = state
         return totals, weights, ahead
 
@@ -115,9 +131,12 @@ def gemm(
         numbers = row_numbers(args)
         lane, weights = panel * width, args.weights + panel * args.panel_size
         totals = [[isa.zeros(dot)] * vectors for _ in numbers]
-        totals = multiplier.begin(
-            totals if is_amplified(weights) else initial_totals(args, row, lane)
-        )
+        sums = None
+        if args.bias.dtype == INT64:
+            sums = WideSums(multiplier, args.bias + lane, height, vectors, args.burst is not None)
+        elif not is_amplified(weights):
+            totals = initial_totals(args, row, lane)
+        totals = multiplier.begin(with_high_halves(dot, totals))
         # Each tile asks for its share of the next panel, a little at every turn.
         ahead: list[Pointer] = []
         if args.prefetch_step is not None:
@@ -128,7 +147,7 @@ def gemm(
             def segment(index: Value, state: Any) -> Any:
                 assert args.segment_offsets
                 source = args.source + (args.segment_offsets + index).load()
-                return multiply_segment(args, [source + offset for offset in offsets], *state)
+                return multiply_segment(args, sums, [source + at for at in offsets], *state)
 
             totals, *_ = repeat(args.segments, segment, (totals, weights, ahead))
         else:
@@ -138,8 +157,8 @@ def gemm(
             if block:
                 totals = multiply_blocks(args, lane, (totals, starts, weights, ahead))
             else:
-                totals, *_ = multiply_segment(args, starts, totals, weights, ahead)
-        totals = multiplier.end(totals)[:height]
+                totals, *_ = multiply_segment(args, sums, starts, totals, weights, ahead)
+        totals = sums.plus(totals) if sums else joined(dot, multiplier.end(totals)[:height])
         if is_amplified(weights):
             totals = [
                 [total * (1 / 16) if block else (total >> 4) + start for total, start in zip(*pair)]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.elements import INT16, INT32, INT64, is_quantized, limits
+from ..core.elements import INT16, INT32, INT64, DType, is_quantized, limits
 from ..core.model import Array, Ref, Tensor, constant, zeros
 from ..core.step import Bounds
 from ..core.tiers import Tier
@@ -27,6 +27,9 @@ class Rounding(enum.Enum):
     SIGNED = enum.auto()  # multipliers below one half
     GENERAL = enum.auto()
     FLOAT64 = enum.auto()  # one float64 product, as FULLY_CONNECTED does it
+    # These two give the single rounding of the reference's 64-bit sums, with 15-bit multipliers.
+    SINGLE = enum.auto()  # multipliers below one half, and sums that may saturate at 32 bits
+    SINGLE_WIDE = enum.auto()
 
     def __repr__(self) -> str:
         return self.name.lower()
@@ -46,7 +49,9 @@ def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
         return ("multiplier", "left", "right")
     if rounding == Rounding.AMPLIFIED:
         return ("left", *plane_names(tier, Rounding.UNSIGNED))
-    if tier.name == "portable":
+    if rounding == Rounding.SINGLE_WIDE:
+        return ("short_multiplier", "shift")
+    if tier.name == "portable" or (tier.is_arm and rounding == Rounding.SINGLE):
         return ("multiplier", "right")
     if tier.is_arm:
         return ("multiplier", "left_to_halves")
@@ -62,6 +67,7 @@ class Scaling(NamedTuple):
     output_scale: float = 0
     zero_point: int = 0
     in_float64: bool = False
+    in_64_bits: bool = False  # whether the reference's sums are, where others wrap at 32
     to_shorts: bool = False  # whether the results are int16s, which have no zero point
 
     def clamp_fields(self, bounds: Bounds) -> dict[str, int]:
@@ -90,7 +96,10 @@ def pack_planes(
     overflows = large & ~(np.ldexp(largest, exponent + 1) < 2**31)
     # x86 adds the shift's half in 32 bits.
     nudge_overflows = ~(largest * (multiplier / 2**31) + np.ldexp(0.5, -exponent) < 2**31 - 2)
-    flags = np.logical_or.reduceat([large, overflows, nudge_overflows], counts.cumsum() - counts, 1)
+    # A sum may saturate if its result then does too, and would not have wrapped.
+    needs_64_bits = (largest >= 2**31) & ~((real >= 2**-15) & (largest < 2.0 ** (30 - exponent)))
+    by_lane = [large, overflows, nudge_overflows, needs_64_bits]
+    flags = np.logical_or.reduceat(by_lane, counts.cumsum() - counts, 1)
     roundings = [_cheapest(step, *flag) for step, flag in zip(steps, flags.T.tolist())]
 
     starts: dict[Rounding, Ref] = {}
@@ -107,10 +116,14 @@ def pack_planes(
     return packed
 
 
-def _cheapest(step: Scaling, large: bool, overflows: bool, nudge_overflows: bool) -> Rounding:
+def _cheapest(
+    step: Scaling, large: bool, overflows: bool, nudge_overflows: bool, needs_64_bits: bool
+) -> Rounding:
     clamps_negatives = step.bounds[0] == step.zero_point
     if step.in_float64:
         return Rounding.FLOAT64
+    if step.in_64_bits:
+        return Rounding.SINGLE_WIDE if large or needs_64_bits else Rounding.SINGLE
     if step.to_shorts:  # the cheaper ways end in bytes
         return Rounding.GENERAL
     if large:
@@ -126,6 +139,11 @@ def _planes(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) 
     right = np.maximum(-exponent, multiplier == 0)
     packed = zeros((len(multiplier), len(names), tier.lanes), INT32)
     planes = dict(zip(names, packed.value.swapaxes(0, 1)))
+    if rounding in (Rounding.SINGLE, Rounding.SINGLE_WIDE):
+        multiplier = np.minimum((multiplier + (1 << 15)) >> 16, limits(INT16)[1]) << 16
+    if rounding == Rounding.SINGLE_WIDE:
+        planes["short_multiplier"][...], planes["shift"][...] = multiplier >> 16, 15 - exponent
+        return packed
     planes["multiplier"][...] = multiplier
     if "left" in planes:
         planes["left"][...] = np.maximum(exponent, 0)
@@ -136,7 +154,7 @@ def _planes(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) 
     if "right_less_one" in planes:
         planes["right_less_one"][...] = np.maximum(right - 1, 0)
     if "even_nudge" in planes:
-        nudge = ((1 << 30) << right) + (1 << 30)
+        nudge = ((1 << 30) << right) + (0 if rounding == Rounding.SINGLE else 1 << 30)
         planes["odd_multiplier"][:, :-1] = multiplier[:, 1:]
         planes["even_nudge"].view(INT64)[...] = nudge[:, 0::2]
         planes["odd_nudge"].view(INT64)[...] = nudge[:, 1::2]
@@ -147,12 +165,16 @@ def _planes(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) 
     return packed
 
 
-def scaling_of(source: Tensor, weights: Tensor, output: Tensor, activation: int) -> Scaling:
+def scaling_of(
+    source: Tensor, weights: Tensor, output: Tensor, activation: int, sum_type: DType = INT64
+) -> Scaling:
+    """`sum_type` is what the reference sums int16 inputs in."""
     bounds = activation_range(activation, output)
     if not is_quantized(source.dtype):
         return Scaling(bounds)
     scales = weights.quantization.scales, float(source.scale), float(output.scale)
-    return Scaling(bounds, *scales, output.zero_point)
+    in_64_bits = source.dtype == INT16 and sum_type == INT64
+    return Scaling(bounds, *scales, output.zero_point, in_64_bits=in_64_bits)
 
 
 UNSCALED = Scaling((-math.inf, math.inf))

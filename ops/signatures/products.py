@@ -24,7 +24,7 @@ class StoringCall(Call):
 
     rounding: Rounding
     target: Address
-    bias: Address
+    bias: Address  # if it is int64, so are the sums
     planes: MaybeAddress = ABSENT  # as `scaling.pack_planes` lays them out
     scales: MaybeAddress = ABSENT  # of each channel's weights
     ranges: MaybeAddress = ABSENT  # of an input that was quantized as the model ran
@@ -62,6 +62,7 @@ class GemmCall(StoringCall, builder="gemm.gemm"):
     rows: Integer
     turns: Integer
     tail_plies: MaybeInteger = ABSENT
+    burst: MaybeInteger = ABSENT  # turns after which the totals are emptied into int64 sums
     weights: Address
     panels: Integer
     panel_size: Integer

@@ -56,6 +56,16 @@ class NeonMultiplier(Multiplier):
 class ByLane(NeonMultiplier):
     """Loads several plies of a row at once. LLVM folds each broadcast into its multiply."""
 
+    def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
+        if self.dot.weight != INT16 or source.dtype == INT16:
+            return super().load_weights(source, vectors)
+        # Undisguised, LLVM widens the bytes to 32 bits, and narrows them again for smlal.
+        loads = [(source + at).load(min(16, 4 * vectors - at)) for at in range(0, 4 * vectors, 16)]
+        shorts = [
+            part.disguised("w") for loaded in loads for part in loaded.astype(INT16).pieces(8)
+        ]
+        return [piece for part in shorts for piece in part.pieces(4)]
+
     def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
         word = np.dtype(f"i{self.dot.depth * row.dtype.itemsize}")
         kind = FLOAT32 if row.dtype == FLOAT32 else word
@@ -72,6 +82,32 @@ class ByLane(NeonMultiplier):
 class Sdot(ByLane):
     def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
         return neon("sdot.v4i32.v16i8", total, total, weights, activations)
+
+
+class SdotHalves(Sdot):
+    """sdot takes only signed bytes, so each low byte has 128 taken off."""
+
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
+        vectors, totals = self.vectors_in(totals), [list(row) for row in totals]
+        loaded = [_bytes_of(row.load(16)) for row in rows]
+        words = [[half.disguised("w").view(INT32) for half in (lo ^ -128, hi)] for lo, hi in loaded]
+        for ply in range(plies):
+            for column in range(vectors):
+                operand = (weights + 16 * (ply * vectors + column)).load(16)
+                for total, halves in zip(totals, words):
+                    for at, half in zip((column, vectors + column), halves):
+                        activations = half.shuffle([ply] * self.lanes).view(INT8)
+                        total[at] = self.accumulate(total[at], activations, operand)
+                if column % 2:  # unpinned, LLVM hoists the loads and then spills
+                    for total in totals:
+                        total[:] = pinned(total)
+        return totals
+
+
+def _bytes_of(shorts: Value) -> tuple[Value, Value]:
+    """uzp1 and uzp2: the low bytes, and the high ones."""
+    both = shorts.view(INT8)
+    return both[0::2], both[1::2]
 
 
 class Sadalp(NeonMultiplier):
@@ -138,6 +174,23 @@ class Smmla(Multiplier):
         return [[pair[side] for pair in row] for row in halves for side in (0, 1)]
 
 
+class SmmlaHalves(Smmla):
+    """usmmla takes the low bytes, which have no sign."""
+
+    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
+        columns, totals = self.vectors_in(totals), [list(row) for row in totals]
+        for ply in range(plies):
+            loaded = [(row + 8 * ply).load(8) for row in rows]
+            pairs = [_bytes_of(concatenate(pair)) for pair in zip(loaded[::2], loaded[1::2])]
+            for column in range(columns):
+                operand = (weights + 16 * (ply * columns + column)).load(16)
+                for total, halves in zip(totals, pairs):
+                    for name, at, half in zip(("us", "s"), (column, columns + column), halves):
+                        before = total[at]
+                        total[at] = neon(f"{name}mmla.v4i32.v16i8", before, before, half, operand)
+        return totals
+
+
 def _transpose_halves(first: Value, second: Value) -> tuple[Value, Value]:
     """zip1 and zip2 on 64-bit lanes."""
     left, right = first.view(INT64), second.view(INT64)
@@ -149,9 +202,12 @@ class Neon(Isa):
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
         "fmla": ByLane,
         "smlal": ByLane,
+        "smlal_halves": ByLane,
         "sadalp": Sadalp,
         "sdot": Sdot,
+        "sdot_halves": SdotHalves,
         "smmla": Smmla,
+        "smmla_halves": SmmlaHalves,
     }
     table_lanes = 16
 
@@ -171,6 +227,11 @@ class Neon(Isa):
         name = "llvm.aarch64.neon.fcvtas.v4i32.v4f32"
         return _by_register(lambda floats: call(name, INT32, 4, floats), value)
 
+    def round_doubles(self, value: Value) -> Value:
+        name = "llvm.aarch64.neon.fcvtas.v2i64.v2f64"
+        wide = [call(name, INT64, 2, pair) for pair in value.pieces(2)]
+        return concatenate([call("llvm.aarch64.neon.sqxtn.v2i32", INT32, 2, pair) for pair in wide])
+
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         return _by_register(lambda a, b: neon("sqrdmulh.v4i32", a, a, b), value, multiplier)
 
@@ -186,6 +247,10 @@ class Neon(Isa):
         # The upper 16 bits become the result with one bit of fraction, which leaves the
         # rounding to the last narrowing. uzp2 joins two vectors at once, on either pipe.
         return neon("sqshl.v4i32", product, product, planes["left_to_halves"])
+
+    def rescale_once(self, value: Value, planes: Mapping[str, Value]) -> Value:
+        product = neon("sqdmulh.v4i32", value, value, planes["multiplier"])
+        return neon("srshl.v4i32", product, product, -planes["right"])
 
     def saturate_rescaled(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         joined = concatenate(vectors)

@@ -42,7 +42,18 @@ class Multiplier:
         return [piece for loaded in loads for piece in loaded.pieces(elements)]
 
     def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
-        return [weights.astype(self.dot.weight) for weights in self.load(source, vectors)]
+        """An operand for each total of a row."""
+        loaded = [weights.astype(self.dot.weight) for weights in self.load(source, vectors)]
+        if not (self.dot.in_halves and self.dot.weight == INT16):
+            return loaded
+        whole = concatenate(loaded)
+        return [
+            piece for half in (whole & 255, whole >> 8) for piece in half.pieces(loaded[0].lanes)
+        ]
+
+    def vectors_in(self, totals: Grid) -> int:
+        """The vectors of channels across a tile."""
+        return len(totals[0]) // (2 if self.dot.in_halves else 1)
 
     def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
         """For each ply, its `depth` activations in every lane."""
@@ -59,7 +70,7 @@ class Multiplier:
 
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
         """Advance a matrix tile by `plies` packed plies."""
-        vectors, totals = len(totals[0]), [list(row) for row in totals]
+        vectors, totals = self.vectors_in(totals), [list(row) for row in totals]
         activations = [self.broadcasts(row, plies) for row in rows]
         for ply in range(plies):
             packed = weights + ply * vectors * self.lanes * self.dot.depth
@@ -104,6 +115,10 @@ class Isa:
         """Floats as int32s, with ties away from zero. Those out of range give any value."""
         return self.round_half_away(value).astype(INT32)
 
+    def round_doubles(self, value: Value) -> Value:
+        """Float64s as int32s, with ties away from zero. Beyond 2**30 they may saturate."""
+        return self.round_half_away(self.clamp(value, -(2**30), 2**30)).astype(INT32)
+
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         """The Q31 product of int32s, rounded half up. They must not both be -2**31."""
         return ((value.astype(INT64) * multiplier.astype(INT64) + (1 << 30)) >> 31).astype(INT32)
@@ -125,6 +140,11 @@ class Isa:
         The result is for `saturate_rescaled` alone, which may finish the work.
         """
         return self.rounding_shift(self.high_multiply(value, planes["multiplier"]), planes["right"])
+
+    def rescale_once(self, value: Value, planes: Mapping[str, Value]) -> Value:
+        """A Q31 product and a right shift of 1 or more, with one rounding, whose ties go up."""
+        product = (value.astype(INT64) * planes["multiplier"].astype(INT64)) >> 31
+        return ((product.astype(INT32) >> (planes["right"] - 1)) + 1) >> 1
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         """Join int32 vectors, add an int32 offset of -255 to 255, and saturate to uint8."""

@@ -8,8 +8,9 @@ from typing import ClassVar
 import numpy as np
 
 from ..core.elements import INT8, INT16, INT32, INT64, UINT8
+from ..core.tiers import Dot
 from .portable import Grid, Isa, Multiplier
-from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, unify
+from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, select, unify
 
 UINT64 = np.dtype("uint64")
 
@@ -18,7 +19,7 @@ class RowByRow(Multiplier):
     """Holds a ply's weights in registers, and one broadcast activation at a time."""
 
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
-        vectors, depth = len(totals[0]), self.dot.depth
+        vectors, depth = self.vectors_in(totals), self.dot.depth
         for ply in range(plies):
             operands = self.load_weights(weights + ply * vectors * self.lanes * depth, vectors)
             updated = []
@@ -37,6 +38,17 @@ class Vpmaddwd(RowByRow):
     def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
         pairs = zip(activations.pieces(16), weights.pieces(16))
         return total + concatenate([call("llvm.x86.avx2.pmadd.wd", INT32, 8, *p) for p in pairs])
+
+
+class Vpdpwssd(RowByRow):
+    """VNNI's form of `Vpmaddwd`, which also adds."""
+
+    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+        operands = total, activations.view(INT32), weights.view(INT32)
+        summed = call("llvm.x86.avx512.vpdpwssd.512", INT32, 16, *operands)
+        # Unless it has a mask, LLVM takes it apart again, for a latency that a tile hides anyway.
+        everywhere = scalar(-1, INT32).splat(16).disguised("v") < 0
+        return select(everywhere, summed, total).disguised("v")
 
 
 class Vpdpbusd(RowByRow):
@@ -77,9 +89,15 @@ class Avx2(Isa):
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
         "fma": RowByRow,
         "vpmaddwd": Vpmaddwd,
+        "vpmaddwd_halves": Vpmaddwd,
         "vpdpbusd": Vpdpbusd,
     }
     table_lanes = 32
+
+    def multiplier(self, dot: Dot) -> Multiplier:
+        if self.multipliers.get(dot.name) is Vpmaddwd and "+avx512vnni" in self.tier.features:
+            return Vpdpwssd(dot, self.lanes)
+        return super().multiplier(dot)
 
     def in_own_register(self, value: Value) -> Value:
         return value.disguised("v")
@@ -104,6 +122,9 @@ class Avx2(Isa):
         lowered = (even.view(UINT64) >> 31).view(INT32)
         nudged = lowered.shuffle(order, (odd << 1).view(INT32))
         return (nudged + (value >> 31)) >> planes["right"]
+
+    def rescale_once(self, value: Value, planes: Mapping[str, Value]) -> Value:
+        return self.rescale_down(value, planes, signed=False)  # its nudge holds just one half
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         joined = concatenate(vectors)

@@ -1,9 +1,10 @@
 """The step of a depthwise convolution: its tile, and the layout of its weights.
 
-Floats are read in place. For integers the kernel interleaves `depth` input rows into words, one for
-each column and channel, so that one dot product covers that many taps of a filter column. A word
-row starts every `advance` input rows. An output row that starts inside a word takes weights shifted
-by that phase. A pass multiplies one row of words, or of floats.
+Inputs that the Dot takes as they are, one at a time, are read in place. Otherwise the kernel
+interleaves `depth` input rows into words, one for each column and channel, so that one dot product
+covers that many taps of a filter column. A word row starts every `advance` input rows. An output
+row that starts inside a word takes weights shifted by that phase. A pass multiplies one row of
+words, or of inputs.
 
 Kernels know no dilation: a dilated convolution is several plain ones, on interleaved pixels.
 """
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size, estimate, larger, smaller
-from ..core.elements import INT64, is_quantized
+from ..core.elements import INT16, INT64, DType, is_quantized
 from ..core.model import SCRATCH, SLACK, Array, Tensor, constant, zeros
 from ..core.sizes import Span, capacity, ceil_div, fixed_or, product, round_up
 from ..core.step import Block
@@ -70,7 +71,7 @@ class Depthwise(WeightedStep):
         super().__init__(source, output, weights, scaling, target.tier)
         self.height, self.width = height, width
         self.images, self.channels = source.shape[0], int(output.shape[3])
-        self.source_type, self.is_quantized = source.dtype, is_quantized(source.dtype)
+        self.source_type = source.dtype
         self.row_step = int(height.lattice(Span(0, 1))[1].stride)
 
         across = Span(0, width.outputs)
@@ -79,10 +80,13 @@ class Depthwise(WeightedStep):
         self.margins = max(a.margins[0] for a in lattices), max(a.margins[1] for a in lattices)
         widest, narrowest = lattices[0], lattices[-1]
         narrowest = Axis(1, fixed_or(narrowest.outputs, _TYPICAL_WIDTH), width.taps, widest.stride)
-        key = ("depthwise", self.tier, self.row_step)
-        self.filter = weights.once(key, lambda: _pack(weights, self.tier, self.row_step, narrowest))
+        layout = self.tier, source.dtype, self.row_step
+        self.filter = weights.once(
+            ("depthwise", layout), lambda: _pack(weights, *layout, narrowest)
+        )
         self.take_filter([self.filter.packed], self.filter.lanes)
         self.dot, block, passes = self.filter.lanes.dot, self.filter.block, self.filter.passes
+        self.interleaves = self.dot.depth > 1 or self.dot.activation != source.dtype
         self.offset = staged_offset(source, self.dot)
         row_cycles, pixels = _best_tile(
             self.tier, self.dot, narrowest, self.channels, passes, block
@@ -97,7 +101,7 @@ class Depthwise(WeightedStep):
         self.window = height.row_window(self.images)
         lanes = round_up(block, self.tier.lanes)
         self.overreads = lanes != block
-        if self.is_quantized:
+        if self.interleaves:
             slots = (passes - 1) * self.dot.depth // self.filter.advance + 1
             column_bytes = lanes * self.dot.depth * self.dot.activation.itemsize
             self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
@@ -175,7 +179,7 @@ class Depthwise(WeightedStep):
         most, layers = self.tile.pixels, self.filter.layers
         for pixels in walk.cases(across.outputs, sorted({1, min(4, most), most})):
             shape = self.tile._replace(pixels=pixels)
-            if not self.is_quantized:
+            if not self.interleaves:
                 walk.call(DirectDepthwiseCall(shape=shape, margins=self.margins, **fields))
                 continue
             call = InterleavedDepthwiseCall(
@@ -191,10 +195,10 @@ class Depthwise(WeightedStep):
             walk.call(call)
 
 
-def _pack(weights: Weights, tier: Tier, row_step: int, width: Axis) -> _Filter:
+def _pack(weights: Weights, tier: Tier, source_type: DType, row_step: int, width: Axis) -> _Filter:
     elements = weights.centred(weights.elements[0])
     height, taps, channels = elements.shape
-    dot, layers = _choose_dot(tier, weights, elements)
+    dot, layers = _choose_dot(tier, weights, source_type, elements)
     advance, passes = _choose_advance(dot.depth, height, row_step, taps)
     block = min(
         {min(vectors * tier.lanes, channels) for vectors in (1, 2, 4)},
@@ -219,16 +223,20 @@ def _pack(weights: Weights, tier: Tier, row_step: int, width: Axis) -> _Filter:
         extra = arranged[1:].reshape(len(layers) - 1, blocks, -1).any(axis=2)
         counts = constant(1 + extra.sum(axis=0), INT64)
     lanes = Lanes(("depthwise", tier, block), dot, order)
+    if source_type == INT16:
+        lanes = lanes._replace(reach=weights.reach(elements.reshape(-1, channels).T))
     if weights.known and is_quantized(weights.tensor.dtype):
         lanes = lanes._replace(depth=height * taps, sums=elements.sum(axis=(0, 1), dtype=INT64))
     return _Filter(lanes, block, advance, passes, weights.pack(arranged, dot.weight), counts)
 
 
-def _choose_dot(tier: Tier, weights: Weights, elements: Array) -> tuple[Dot, list[Array]]:
+def _choose_dot(
+    tier: Tier, weights: Weights, source_type: DType, elements: Array
+) -> tuple[Dot, list[Array]]:
     """The Dot, and the filter as a sum of layers that each fit its weight type."""
     if not is_quantized(weights.tensor.dtype):
         return tier.floats, [elements]
-    if tier.depthwise_bytes is None or not weights.known:
+    if tier.depthwise_bytes is None or not weights.known or source_type == INT16:
         return tier.shorts, [elements]
     layers = [np.clip(elements, -128, 127)]
     while (rest := elements - sum(layers)).any():

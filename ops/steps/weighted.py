@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size
-from ..core.elements import FLOAT32, INT8, INT16, INT32, UINT8, is_quantized, limits
+from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, UINT8, is_quantized, limits
 from ..core.model import Array, Ref, Tensor, constant
 from ..core.step import Step
 from ..core.tiers import Dot, Tier
@@ -31,6 +31,7 @@ class Lanes(NamedTuple):
     sums: Array | None = None  # and then each channel's sum of weights
     block_scales: Tensor | None = None  # with these, the sums are of real values
     biases: Tensor | None = None  # if packing makes them as the model runs, as [matrix, lane]
+    reach: float = 0  # the most that a sum of int16 inputs can come to, without its bias
 
 
 class WeightedStep(Step):
@@ -56,7 +57,8 @@ class WeightedStep(Step):
     def take_filter(self, packed: list[Tensor], lanes: Lanes) -> None:
         source, self.lanes, weights = self.inputs[0], lanes, self.weights
         # The part of the input's zero point that staging leaves in, and the bias makes up for.
-        self.remainder = source.zero_point - staged_offset(source, lanes.dot)
+        self.remainder = source.zero_point - staged_offset(source, lanes.dot) - lanes.dot.offset
+        self.is_wide = self.scaling.in_64_bits and lanes.reach + weights.largest_bias >= 2**31
         self.inputs += [tensor for tensor in packed if tensor.data is None]
         if self.scaled:
             self.scales, self.sums = weights.once(("scales", lanes.key), self._pack_scales)
@@ -64,12 +66,20 @@ class WeightedStep(Step):
             self.bias = lanes.biases.at()
             self.inputs.append(lanes.biases)
         elif self.scaled or not lanes.depth:
-            dtype = FLOAT32 if self.scaled else lanes.dot.accumulator
+            dtype = INT64 if self.is_wide else lanes.dot.accumulator
+            dtype = FLOAT32 if self.scaled else dtype
             bias = weights.once(
                 ("bias", dtype, lanes.key), lambda: weights.pack_bias(lanes.channels, dtype)
             )
             self.bias = bias.at()
             self.inputs += [bias] * (bias.data is None)
+
+    @property
+    def largest_sum(self) -> float:
+        """A bound on its accumulators, but for a bias that `pack_channels` packs."""
+        if not self.scaling.in_64_bits:
+            return 255.0 * 255 * self.lanes.depth or math.inf
+        return self.lanes.reach + (0 if self.lanes.depth else self.weights.largest_bias)
 
     def _pack_scales(self) -> tuple[Tensor, Tensor | None]:
         lanes, sums = self.lanes, None
@@ -151,13 +161,17 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
         [s.weights.bias.value.ravel() if s.lanes.depth and s.weights.bias else _NONE for s in steps]
     )
     sums = by_lane([_NONE if step.lanes.sums is None else step.lanes.sums for step in steps])
-    # It wraps, as the accumulators do.
-    packed = constant(biases - sums * spread([step.remainder for step in steps]), INT32)
+    exact = biases - sums * spread([step.remainder for step in steps])
+    packed = constant(exact, INT32)  # it wraps, as the accumulators do
     _, scales, inputs, outputs, *_ = zip(*(step.scaling for step in steps))
     real = spread(inputs) * by_lane(list(scales)) / spread(outputs)
-    largest = spread([255.0 * 255 * step.lanes.depth or math.inf for step in steps])
+    largest = spread([float(step.largest_sum) for step in steps])
     largest += np.abs(biases, dtype=float)
     scalings = [Scaling(step.epilogue.bounds or (0, 0), *step.scaling[1:]) for step in steps]
     rescalings = pack_planes(tier, scalings, counts, real, largest)
-    for (rounding, planes), start in zip(rescalings, (counts.cumsum() - counts).tolist()):
-        yield rounding, planes, packed.at(start)
+    starts = (counts.cumsum() - counts).tolist()
+    for step, (rounding, planes), start, count in zip(steps, rescalings, starts, counts):
+        if step.is_wide:
+            yield rounding, planes, constant(exact[start : start + count], INT64).at()
+        else:
+            yield rounding, planes, packed.at(start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
@@ -9,20 +10,24 @@ import numpy as np
 
 from ..core.algebra import Size, estimate
 from ..core.elements import (
+    BYTES,
     FLOAT32,
     INT8,
     INT16,
     INT32,
+    INT64,
     UINT8,
     BlockQuantization,
     DType,
     Scheme,
+    element_type,
     is_quantized,
+    limits,
 )
 from ..core.errors import Unsupported, require
 from ..core.model import Array, Node, Tensor, constant, zeros
 from ..core.registry import require_same_type
-from ..core.sizes import Span
+from ..core.sizes import Span, varies
 from ..core.step import Step
 from ..core.tiers import Dot
 from ..core.walk import Walk
@@ -32,6 +37,8 @@ from ..signatures.products import RepackCall
 from .dynamic import is_hybrid
 
 BLOCK_MULTIPLE = 16  # two plies of the deepest Dot
+WEIGHTED_TYPES = (FLOAT32, *BYTES, INT16)
+_LARGEST_SHORT = 2**15
 
 
 def check_weighted(
@@ -41,10 +48,14 @@ def check_weighted(
     quantized, hybrid = is_quantized(source.dtype), is_hybrid(source, weights)
     if not (quantized or hybrid) and weights.dtype != source.dtype:
         raise Unsupported(f"it has float inputs and {weights.dtype.name} weights")
-    require_same_type(source, output, source if hybrid else weights)
-    wanted = INT32 if quantized else FLOAT32
-    if bias is not None and bias.dtype != wanted:
-        raise Unsupported(f"its bias is not {wanted.name}")
+    of_shorts = source.dtype == INT16
+    mixed = hybrid or (of_shorts and weights.dtype == INT8)
+    require_same_type(source, output, source if mixed else weights)
+    wanted: list[DType] = [INT32, INT64] if of_shorts else [INT32 if quantized else FLOAT32]
+    if bias is not None and bias.dtype not in wanted:
+        raise Unsupported(f"its bias is not {' or '.join(dtype.name for dtype in wanted)}")
+    if of_shorts:
+        _check_symmetric(source, weights, output)
     if hybrid or weights.nibbles is not None:
         constants = all(tensor.data is not None for tensor in (weights, bias or weights))
         require(constants, "its narrow weights or their bias are not constant")
@@ -60,14 +71,38 @@ def check_weighted(
     if quantized:
         require_quantized(source, output)
         largest = float(source.scale) * max(weights.quantization.scales) / float(output.scale)
-        require(largest < 2**16, "its scales give a multiplier of 65536 or more")
+        # A 64-bit sum's multiplier has 15 bits, and must leave something to shift by.
+        limit = 2**13 if of_shorts else 2**16
+        require(largest < limit, f"its scales give a multiplier of {limit} or more")
+
+
+def _check_symmetric(source: Tensor, weights: Tensor, output: Tensor) -> None:
+    for tensor in (source, output):
+        per_tensor = tensor.quantization.scheme is Scheme.PER_TENSOR
+        require(per_tensor, f"{tensor.name!r} is not quantized per tensor")
+        require_usable_scales(tensor)
+    for tensor in (source, weights, output):
+        require(not any(tensor.quantization.zero_points), f"{tensor.name!r} has a zero point")
+
+
+def require_byte_weights(weights: Tensor) -> None:
+    require(weights.dtype != INT16, "its weights are int16")
+
+
+def sum_type(node: Node, bias: Tensor | None) -> DType:
+    """What the reference sums int16 inputs in."""
+    if bias is not None:
+        return bias.dtype
+    return INT32 if element_type(getattr(node.options, "bias_type", 0)).dtype is INT32 else INT64
 
 
 def _check_scales(weights: Tensor, channel_axis: int) -> None:
     require_usable_scales(weights)
     filters = weights.quantization
     if filters.scheme is Scheme.PER_CHANNEL:
-        require(weights.dtype == INT8, "its uint8 weights are quantized per channel")
+        require(
+            weights.dtype == INT8, f"its {weights.dtype.name} weights are quantized per channel"
+        )
         require(not any(filters.zero_points), "its per-channel weights have zero points")
         require(
             filters.axis == channel_axis < weights.rank
@@ -130,6 +165,23 @@ class Weights:
         if elements.dtype == UINT8 or (elements.dtype == INT8 and zero_point):
             return elements.astype(INT16) - INT16.type(zero_point)
         return elements
+
+    def reach(self, rows: Array) -> float:
+        """The most that int16 inputs can sum to, with some elements as [channel, depth]."""
+        if self.tensor.data is None:
+            return self.reach_of_any(rows.shape[1])
+        return _LARGEST_SHORT * int(np.abs(rows, dtype=INT32).sum(1, dtype=INT64).max())
+
+    def reach_of_any(self, depth: Size) -> float:
+        """`reach` for elements that are not known."""
+        largest: int = -limits(self.tensor.dtype)[0]
+        return math.inf if varies(depth) else _LARGEST_SHORT * largest * int(depth)
+
+    @property
+    def largest_bias(self) -> float:
+        if self.bias is None or self.bias.data is None:
+            return math.inf if self.bias else 0
+        return float(np.abs(self.bias.data, dtype=float).max())
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, just once if it can depend on nothing that arrives at run time."""

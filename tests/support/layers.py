@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from models import SAME, random_quantization, random_values
 
 
@@ -30,10 +31,12 @@ def weighted(
     gain=1,
     narrow=None,
     dequantized=False,
+    bias_type="int64",
 ):
     """A filter, a bias and an output tensor. With a `feed` list they are inputs, appended to it.
 
-    `narrow` is a kind of `narrow_constant`, which a DEQUANTIZE may turn into floats.
+    `narrow` is a kind of `narrow_constant`, which a DEQUANTIZE may turn into floats. `bias_type` is
+    that of an int16 layer.
     """
 
     def operand(values, **quantization):
@@ -44,7 +47,8 @@ def weighted(
 
     channels = shape[axis]
     spread = math.sqrt(math.prod(shape) / channels)
-    values = random_values(rng, shape, source.dtype)
+    of_shorts = source.dtype == np.int16
+    values = random_values(rng, shape, "int8" if of_shorts else source.dtype)
     if source.dtype.kind == "f":
         if narrow:
             weights = narrow_constant(model, rng, shape, narrow, axis, per_channel, 0.01 / spread)
@@ -66,13 +70,15 @@ def weighted(
     else:
         weights = operand(values, scale=scales, zero_point=zero_point, axis=axis)
     sums = rng.integers(-3000, 3000, channels, np.int32)
+    sums = sums.astype(bias_type) * 251 if of_shorts else sums
     offsets = operand(sums, scale=np.float32(source.scale) * scales) if bias else None
     scale = source.scale * 0.01 * spread * 150 / gain
-    return (
-        weights,
-        offsets,
-        model.tensor(source.shape, source.dtype, **random_quantization(rng, source.dtype, scale)),
-    )
+    quantization = {"scale": scale} if of_shorts else random_quantization(rng, source.dtype, scale)
+    return weights, offsets, model.tensor(source.shape, source.dtype, **quantization)
+
+
+def _bias_option(bias_type=None, **_):
+    return {"quantizedBiasType": getattr(schema.TensorType, bias_type.upper())} if bias_type else {}
 
 
 def _window(stride, padding, activation, dilation=None):
@@ -111,7 +117,7 @@ def conv(
         [source, weights, bias],
         output,
         "Conv2D",
-        **_window(stride, padding, activation, dilation),
+        **_window(stride, padding, activation, dilation) | _bias_option(**more),
     )
 
 
@@ -142,9 +148,8 @@ def transpose_conv(
     weights, bias, output = weighted(model, rng, source, (channels, *taps, source.shape[3]), **more)
     operands = [wanted, weights, source, bias] if bias else [wanted, weights, source]
     output = _with_channels(model, output, channels)
-    return model.add(
-        "TRANSPOSE_CONV", operands, output, "TransposeConv", **_window(stride, padding, activation)
-    )
+    fields = _window(stride, padding, activation) | _bias_option(**more)
+    return model.add("TRANSPOSE_CONV", operands, output, "TransposeConv", **fields)
 
 
 def fully_connected(
@@ -152,6 +157,6 @@ def fully_connected(
 ):
     weights, bias, output = weighted(model, rng, source, (units, source.shape[-1]), **more)
     fields = {"fusedActivationFunction": activation, "keepNumDims": keep_dims}
-    fields["asymmetricQuantizeInputs"] = asymmetric
+    fields |= {"asymmetricQuantizeInputs": asymmetric, **_bias_option(**more)}
     output = _with_channels(model, output, units)
     return model.add("FULLY_CONNECTED", [source, weights, bias], output, "FullyConnected", **fields)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...core.algebra import Size, estimate
-from ...core.elements import INT8, INT32, is_quantized
+from ...core.elements import INT8, INT16, INT32, is_quantized
 from ...core.model import Tensor
 from ...core.sizes import Shape, Span, capacity, ceil_div, product, round_up, surely, varies
 from ...core.step import Step
@@ -31,10 +31,12 @@ class Matrices(NamedTuple):
         return product(batches), channels, depth
 
 
-def _choose_dot(tier: Tier, weights: Weights, depth: Size) -> Dot:
+def _choose_dot(tier: Tier, weights: Weights, left: Tensor, depth: Size) -> Dot:
     right = weights.tensor
     if not is_quantized(right.dtype):
         return tier.floats
+    if left.dtype == INT16:
+        return tier.shorts_for(right.dtype)
     # A Dot that adds two products in 16 bits needs to see the weights first. And a zero point
     # needs a constant panel, of just that depth.
     if tier.bytes and tier.bytes.ply_multiple == 1 and right.dtype == INT8 and not weights.bias:
@@ -45,7 +47,7 @@ def _choose_dot(tier: Tier, weights: Weights, depth: Size) -> Dot:
 def pack_arriving(target: Target, weights: Weights, source: Matrices, rows: int) -> Panels:
     """Adds to the steps of `weights`."""
     tier, (matrices, channels, depth) = target.tier, source.shape
-    dot = _choose_dot(tier, weights, depth)
+    dot = _choose_dot(tier, weights, source.left, depth)
     excess = weights.tensor.zero_point if dot.is_bytewise else 0
     layout = lay_out(target, dot, dot.weight, rows, (channels, 1, depth), excess)
     widths = [round_up(run.width, tier.lanes) for run in layout.runs]
@@ -57,6 +59,8 @@ def pack_arriving(target: Target, weights: Weights, source: Matrices, rows: int)
         weights.steps.append(PackPanels(source, [packed[-1], *bias], layout, run, tier))
     order = lane_channels(1, capacity(channels) + widths[0] * varies(channels), tier.lanes)
     described = Lanes(None, dot, order, biases=bias[0] if bias else None)
+    if source.left.dtype == INT16:
+        described = described._replace(reach=weights.reach_of_any(depth))
     return Panels(layout, described, packed, row_sum_panel(layout, depth, tier.lanes))
 
 

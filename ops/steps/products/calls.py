@@ -6,26 +6,40 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.algebra import Size, larger, smaller
+from ...core.elements import INT8, INT16, INT32, limits
 from ...core.model import ALIGNMENT, SCRATCH, Ref
 from ...core.sizes import Span, ceil_div, round_up, surely, varies
 from ...core.walk import Walk
 from ...signatures.movement import MoveCall
 from ...signatures.products import GemmCall, GemmTile, WidenCall
 from .blocking import Blocking
-from .panels import Panels
+from .panels import PanelLayout, Panels
 
 Fields = dict[str, Any]
 _DEEPEST_AMPLIFIED = 1 << 16  # sums of int4 weights that fit 32 bits even 16 times over
+
+
+def _burst(layout: PanelLayout) -> int | None:
+    """The turns that int32 totals hold with a tail besides, unless they hold a whole sum."""
+    dot = layout.dot
+    largest = 255 * -limits(dot.weight)[0] if dot.in_halves else limits(INT16)[0] * limits(INT8)[0]
+    plies: int = limits(INT32)[1] // (largest * dot.depth)
+    if not varies(layout.plies) and layout.segments * layout.plies <= plies:
+        return None
+    return plies // dot.unroll - 1
 
 
 class Calls:
     """It takes scratch memory after the blocking's, for a widened panel or for a last one's
     results. `itemsize` is that of those."""
 
-    def __init__(self, panels: Panels, blocking: Blocking, lanes: int, itemsize: int) -> None:
+    def __init__(
+        self, panels: Panels, blocking: Blocking, lanes: int, itemsize: int, is_wide: bool = False
+    ) -> None:
         self.layout, self.described, self.lanes = panels.layout, panels.lanes, lanes
         self.prefetches, self.spare = blocking.prefetches, round_up(blocking.scratch, ALIGNMENT)
         layout, self.scratch = self.layout, blocking.scratch
+        self.burst = _burst(layout) if is_wide and panels.lanes.reach >= 2**31 else None
         if layout.is_narrow:
             ply_size = max(self._ply_size(run.width) for run in layout.runs)
             panel_size = layout.segments * layout.plies * ply_size
@@ -39,6 +53,7 @@ class Calls:
     def depth_fields(self) -> Fields:
         dot, plies, scales = self.layout.dot, self.layout.plies, self.described.block_scales
         fields: Fields = {"dot": dot, "turns": plies // dot.unroll, "block": 0, "loops": True}
+        fields["burst"] = self.burst
         if scales:
             blocks = scales.size // len(self.described.channels)
             return fields | {"turns": blocks, "block": plies // blocks, "tail": 0}

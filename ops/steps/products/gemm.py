@@ -52,13 +52,16 @@ class Gemm(WeightedStep):
         if isinstance(elements, Matrices):
             self.panels = pack_arriving(target, weights, elements, rows)
         else:
-            self.panels = pack_panels(target, weights, elements, self._lane_groups(), length, rows)
+            matrices = self._lane_groups()
+            self.panels = pack_panels(
+                target, weights, elements, source.dtype, matrices, length, rows
+            )
         self.layout = self.panels.layout
         self.take_filter(self.panels.packed, self.panels.lanes)
         itemsize = output.dtype.itemsize
         blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
         self.patches, self.heights = blocking.patches, blocking.heights
-        self.calls = Calls(self.panels, blocking, self.tier.lanes, itemsize)
+        self.calls = Calls(self.panels, blocking, self.tier.lanes, itemsize, self.is_wide)
         self.cycles, self.macs, self.window = blocking.cycles, blocking.macs, blocking.window
         self.scratch, self.overreads = self.calls.scratch, blocking.overreads
         self.takes_addend = not varies(self.channels)

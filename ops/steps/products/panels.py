@@ -13,6 +13,7 @@ from ...core.elements import (
     FLOAT32,
     INT4,
     INT8,
+    INT16,
     INT32,
     BlockQuantization,
     DType,
@@ -108,29 +109,32 @@ def pack_panels(
     target: Target,
     weights: Weights,
     elements: Array | NibbleMatrices,
+    source_type: DType,
     groups: int,
     length: Size,
     rows: int,
 ) -> Panels:
     """`elements` is a view of those of `weights`, as [matrix, channel, ...]. The rest of its axes
     make segments of `length`. The layout suits `rows`, and any later shape takes it as it is."""
+    of_shorts = source_type == INT16
+    arguments = target, weights, elements, of_shorts, groups, int(length), rows
     if weights.tensor.data is None:
-        return _pack(target, weights, elements, groups, int(length), rows)
+        return _pack(*arguments)
     place: Hashable = elements.shape
     if isinstance(elements, np.ndarray):
         whole = elements.size == weights.tensor.size
         start = 0 if whole else elements.ctypes.data - weights.tensor.data.ctypes.data
         place = elements.shape, elements.strides, start
-    key = ("panels", target.tier, weights.known, weights.in_floats, groups, int(length), place)
-    return weights.tensor.once(
-        key, lambda: _pack(target, weights, elements, groups, int(length), rows, key)
-    )
+    arithmetic = weights.known, weights.in_floats, of_shorts
+    key = ("panels", target.tier, arithmetic, groups, int(length), place)
+    return weights.tensor.once(key, lambda: _pack(*arguments, key))
 
 
 def _pack(
     target: Target,
     weights: Weights,
     elements: Array | NibbleMatrices,
+    of_shorts: bool,
     groups: int,
     length: int,
     rows: int,
@@ -147,8 +151,8 @@ def _pack(
     def chunks() -> Iterator[Array]:
         return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
 
-    dot, excess, fits_bytes = _choose_dot(target.tier, weights, chunks)
-    tensor, block_scales = weights.tensor, None
+    dot, excess, fits_bytes = _choose_dot(target.tier, weights, of_shorts, chunks)
+    tensor, block_scales, reach = weights.tensor, None, 0.0
     if isinstance(tensor.quantization, BlockQuantization):
         dot, block_scales = in_blocks(dot), tensor.quantization.block_scales
     # Turning weights into floats pays only if it spares a trip to memory.
@@ -175,6 +179,8 @@ def _pack(
                 sums.append((blocks * block_scales[own]).sum(1)[None])
             elif weights.known and not dot.is_float:
                 sums.append(np.add.reduce(part.reshape(matrices, -1, depth), 2, INT32))
+            if of_shorts:
+                reach = max(reach, weights.reach(part.reshape(-1, depth)))
             if release and isinstance(elements, np.ndarray):
                 release(elements[:, own])
         packed.append(weights.pack(whole.value, dtype) if tensor.data is None else whole)
@@ -187,7 +193,7 @@ def _pack(
     scales = None if block_scales is None else pack_block_scales(block_scales[order], layout, lanes)
     return Panels(
         layout,
-        Lanes(key, dot, order, bounded_depth, totals, scales),
+        Lanes(key, dot, order, bounded_depth, totals, scales, reach=reach),
         packed,
         row_sum_panel(layout, length, lanes),
     )
@@ -238,12 +244,19 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
 
 
 def _choose_dot(
-    tier: Tier, weights: Weights, chunks: Callable[[], Iterator[Array]]
+    tier: Tier, weights: Weights, of_shorts: bool, chunks: Callable[[], Iterator[Array]]
 ) -> tuple[Dot, int, bool]:
     """The fastest exact Dot, what must be added to the weights to fit its type, and whether they
     then fit bytes."""
     if weights.in_floats:
         return tier.floats, 0, is_quantized(weights.tensor.dtype)
+    if of_shorts:
+        fits = weights.known and weights.tensor.dtype == INT8
+        return (
+            (tier.halves if fits and tier.halves else tier.shorts_for(weights.tensor.dtype)),
+            0,
+            fits,
+        )
     if not weights.known:
         return tier.shorts, 0, False
     low, high = limits(INT8) if weights.tensor.nibbles is None else map(int, INT4.limits)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...core.algebra import Size, larger, smaller
-from ...core.elements import DType, is_quantized
+from ...core.elements import DType
 from ...core.errors import require
 from ...core.model import SCRATCH, SLACK, Ref, Tensor
 from ...core.sizes import Span, ceil_div, fixed_or, is_one, remembered, round_up, surely
@@ -291,7 +291,7 @@ def patches_type(
     if geometry.is_dense:
         return Patches
     length, segments = Patches.segment_length(geometry), geometry.taps // geometry.taps_in_segment
-    dot = (tier.bytes or tier.shorts) if is_quantized(source_type) else tier.floats
+    dot = tier.fastest_dot(source_type)
     short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
     wasteful = length % (dot.depth * dot.unroll) or length <= 4 * dot.depth
     if short and wasteful and geometry.groups == 1 and outputs > tier.lanes:

@@ -87,7 +87,7 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
 
 def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     # Each row's activations and a few weights in flight, or a ply's weights and one broadcast.
-    operands = rows + min(vectors, 4) if dot.by_lane else vectors + 1
+    operands = rows * dot.row_registers + min(vectors, 4) if dot.by_lane else vectors + 1
     return rows * vectors * dot.totals + operands + dot.temporaries
 
 
@@ -99,7 +99,8 @@ def _tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> f
     latency = _FMA_LATENCY if dot.is_float else 1
     others = row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.unroll  # ldp pairs them
     ply = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
-    if dot.totals > 1 and dot.row_multiple > 1:  # each block's scales are shuffled for the pairs
+    in_blocks = dot.totals > 1 and not dot.in_halves
+    if in_blocks and dot.row_multiple > 1:  # each block's scales are shuffled for the pairs
         ply += weight_loads / 4
     epilogue = rows * vectors * (1.5 if dot.is_float else 3)
     stores = rows * (1 if dot.is_float else vectors.bit_count())  # pieces of each row

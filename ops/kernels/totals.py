@@ -1,0 +1,68 @@
+"""Sums of int16 products: their two halves, and the 64 bits that they may need."""
+
+from ..core.elements import INT32, INT64, DType
+from ..core.tiers import Dot
+from ..simd.portable import Grid, Multiplier
+from ..simd.vector import Pointer, on_stack, scalar
+
+
+def with_high_halves(dot: Dot, totals: Grid) -> Grid:
+    """For a Dot in halves, each row goes on with as many totals again, which start at zero."""
+    if not dot.in_halves:
+        return totals
+    return [[*row, *[scalar(0, INT32).splat(row[0].lanes)] * len(row)] for row in totals]
+
+
+def joined(dot: Dot, totals: Grid, dtype: DType = INT32) -> Grid:
+    """Whole sums again. In 32 bits they wrap."""
+    if not dot.in_halves:
+        return totals
+    count = len(totals[0]) // 2
+    return [
+        [low.astype(dtype) + (high.astype(dtype) << 8) for low, high in zip(row, row[count:])]
+        for row in totals
+    ]
+
+
+class WideSums:
+    """A tile's int64 sums, which start as the bias. Its int32 totals are emptied into them.
+
+    If that happens in a loop they lie `in_memory`, where they take no registers from it.
+    """
+
+    def __init__(
+        self,
+        multiplier: Multiplier,
+        bias: Pointer,
+        rows: int,
+        vectors: int,
+        in_memory: bool = False,
+    ) -> None:
+        self.multiplier, lanes = multiplier, multiplier.lanes
+        self.starts = [[bias + at * lanes for at in range(vectors)]] * rows
+        if in_memory:
+            memory = on_stack(INT64, rows * vectors * lanes).disguised()
+            biases = [start.load(lanes) for start in self.starts[0]]
+            self.starts = [
+                [memory + (row * vectors + at) * lanes for at in range(vectors)]
+                for row in range(rows)
+            ]
+            self._store([biases] * rows)
+
+    def _store(self, sums: Grid) -> None:
+        for places, row in zip(self.starts, sums):
+            for place, vector in zip(places, row):
+                place.store(vector)
+
+    def plus(self, totals: Grid) -> Grid:
+        """`totals` are in the multiplier's arrangement."""
+        rows = joined(self.multiplier.dot, self.multiplier.end(totals), INT64)
+        return [
+            [place.load(total.lanes) + total.astype(INT64) for place, total in zip(*pair)]
+            for pair in zip(self.starts, rows)
+        ]
+
+    def take(self, totals: Grid) -> Grid:
+        """Returns the emptied totals."""
+        self._store(self.plus(totals))
+        return [[scalar(0, INT32).splat(total.lanes) for total in row] for row in totals]
