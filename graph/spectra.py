@@ -1,19 +1,25 @@
 """Make a short-time Fourier transform one step, which reads the signal and writes what is wanted.
 
 Converters spell it as a GATHER of frames, a MUL by a window, a PAD, an RFFT2D, and a part of that.
+A bank of filters usually follows, which ignores the lowest and highest bins.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from ..ops.builtins.gather import Gather
 from ..ops.builtins.padding import Pad
 from ..ops.builtins.spectral import ComplexPart, RealTransform
 from ..ops.core.elements import COMPLEX64, FLOAT32
-from ..ops.core.model import Node, Tensor
+from ..ops.core.model import Node, Parameters, Tensor
 from ..ops.core.registry import Internal, operator_of
 from ..ops.core.sizes import surely
+from ..ops.core.step import Step
+from ..ops.core.tiers import Target
 from ..ops.signatures.spectral import REAL, WHOLE
 from ..ops.steps.fourier import Frames, Spectrum
 from ..ops.steps.layout import Layout
@@ -21,15 +27,22 @@ from ..ops.steps.strided import View
 from .patterns import Pattern, Rewrite
 from .strides import is_reshape
 
-SPECTRUM = Internal(
-    "SPECTRUM",
-    lambda node, target: [Spectrum(node.options.frames, node.output, node.options.part, target)],
-)
+_MOST_KEPT = 7 / 8  # of the bins, or cutting them would cost more than it saves
+
+
+def _lower(node: Node, target: Target) -> list[Step]:
+    options = node.options
+    return [Spectrum(options.frames, node.output, options.part, target, options.kept)]
+
+
+SPECTRUM = Internal("SPECTRUM", _lower)
 
 
 def _spectrum(nodes: list[Node], frames: Frames, part: str = WHOLE) -> list[Node]:
     inputs = [frames.layout.tensor]
-    return [SPECTRUM.replacing(nodes, inputs, nodes[0].outputs, frames=frames, part=part)]
+    return [
+        SPECTRUM.replacing(nodes, inputs, nodes[0].outputs, frames=frames, part=part, kept=None)
+    ]
 
 
 def _of_frames(node: Node) -> list[Node]:
@@ -99,12 +112,41 @@ def _only_part(*nodes: Node) -> list[Node]:
     return _spectrum([*nodes], nodes[-1].options.frames, part)
 
 
+def _is_filter_bank(node: Node) -> bool:
+    if node.name != "FULLY_CONNECTED":
+        return False
+    weights = node.inputs[1]
+    return weights.dtype == FLOAT32 and weights.data is not None and not weights.is_narrow
+
+
+def _cut_bins(bank: Node, *nodes: Node) -> list[Node]:
+    """Zero weights hide no NaN, since a sample that is not finite reaches every bin."""
+    spectrum, weights = nodes[-1], bank.inputs[1]
+    frames, bins = spectrum.options.frames, weights.shape[1]
+    used = weights.once("used columns", lambda: np.flatnonzero(weights.value.any(axis=0)))
+    kept = range(used[0], used[-1] + 1) if used.size else range(0)
+    if bins != frames.length // 2 + 1 or not 0 < len(kept) <= _MOST_KEPT * int(bins):
+        return []
+    narrower = weights.once("cut", lambda: weights.holding(weights.value[:, kept]))
+    values = spectrum.output.like((*bank.output.shape[:-1], len(kept)))
+    options = Parameters(**vars(spectrum.options) | {"kept": kept})
+    return [
+        replace(spectrum, outputs=[values], options=options),
+        replace(bank, operands=[values, narrower, *bank.operands[2:]]),
+    ]
+
+
 SPECTRA = (
     Rewrite(Pattern(lambda node: node.name == "RFFT2D"), _of_frames),
     *map(_absorbing, (_unpadded, _windowed, _in_signal)),
     Rewrite(
         Pattern(_part_taken, Pattern(_is_spectrum, behind=is_reshape)),
         _only_part,
+        repeats_work=True,
+    ),
+    Rewrite(
+        Pattern(_is_filter_bank, Pattern(lambda n: operator_of(n) is SPECTRUM, behind=is_reshape)),
+        _cut_bins,
         repeats_work=True,
     ),
 )

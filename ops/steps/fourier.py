@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.algebra import Size, estimate, smaller
-from ..core.elements import FLOAT32
+from ..core.elements import FLOAT32, UINT8
 from ..core.model import SCRATCH, Array, Ref, Tensor, constant
 from ..core.sizes import Span, product, surely
 from ..core.step import CACHED_ELEMENTS, Block, Step
 from ..core.tiers import Target, Tier
 from ..core.walk import Walk
+from ..signatures.movement import MoveCall
 from ..signatures.products import STAGING_LANES, StageCall
 from ..signatures.spectral import (
     MAGNITUDE,
@@ -74,9 +75,12 @@ class Spectrum(Step):
 
     kind = "fft"
 
-    def __init__(self, frames: Frames, output: Tensor, part: str, target: Target) -> None:
+    def __init__(
+        self, frames: Frames, output: Tensor, part: str, target: Target, kept: range | None = None
+    ) -> None:
+        """`kept` are the bins to write, if that is not all of them. The part must be real then."""
         super().__init__([frames.layout.tensor], output)
-        self.part, self.takes_passes = part, part != WHOLE
+        self.part, self.kept, self.takes_passes = part, kept, part != WHOLE
         self.rows, samples = frames.layout.shape
         self.offset, self.length = frames.layout.offset, frames.length // 2
         loops = frames.layout.axes[0] or ((1, 0),)
@@ -96,7 +100,8 @@ class Spectrum(Step):
         self.cycles = estimate(self.rows) * self.length / self.lanes * vector_cycles
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        count, bins = product(count for count, _ in self.outer), self.length + 1
+        count = product(count for count, _ in self.outer)
+        bins = len(self.kept) if self.kept else self.length + 1
         for series, part in walk.periods(rows, self.in_series, count):
             start = self.offset + offset_of(series, self.outer)
             for band in walk.chunks(part, self.band):
@@ -140,17 +145,23 @@ class Spectrum(Step):
                 )
             )
             filled, free, stride = free, filled, stride * radix
+        target = self.output.at(first_bin, FLOAT32)
         walk.call(
             UntangleCall(
                 lanes=lanes,
                 part=self.part,
                 source=filled,
-                target=self.output.at(first_bin, FLOAT32),
+                target=free if self.kept else target,
                 twiddles=_untangling_twiddles(length, lanes).at(),
                 frames=frames,
                 length=length,
             )
         )
+        if kept := self.kept:
+            for frame in walk.repeat(frames):
+                old = free.advance(frame * (length + 1) + kept.start)._replace(dtype=UINT8)
+                new = target.advance(frame * len(kept))._replace(dtype=UINT8)
+                walk.call(MoveCall(source=old, target=new, count=FLOAT32.itemsize * len(kept)))
 
     def _pad(self, walk: Walk, source: Ref, target: Ref, frames: Size) -> None:
         zeros = 2 * self.length - self.samples

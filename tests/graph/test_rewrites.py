@@ -87,7 +87,7 @@ def test_other_convolutions_of_phases_are_run_as_written(settings, rng):
     assert "copy" in kinds(model)
 
 
-def short_time_transform(rng, names, jitter=0):
+def short_time_transform(rng, names, jitter=0, filters=None):
     model = Model()
     signals = model.input((2, 60, 80), "float32")
     model.raw.tensors[signals.index].shapeSignature = [-1, 60, 80]
@@ -102,7 +102,11 @@ def short_time_transform(rng, names, jitter=0):
     lengths = model.constant([1, 512], "int32")
     bins = model.add("RFFT2D", [frames, lengths], model.tensor([], "complex64"))
     bins = moved(model, "RESHAPE", bins, [-1, 257])
-    return model.build(*(model.add(name, [bins], model.like(frames)) for name in names))
+    parts = [model.add(name, [bins], model.like(frames)) for name in names]
+    if filters is not None:
+        operands = [parts[0], model.constant(filters)]
+        parts[0] = model.add("FULLY_CONNECTED", operands, model.like(frames), "FullyConnected")
+    return model.build(*parts)
 
 
 @pytest.mark.parametrize(
@@ -120,3 +124,14 @@ def test_a_short_time_transform_is_one_step(names, jitter, wanted, rng):
     for batch in (2, 3, 1):
         inputs = [random_values(rng, (batch, 60, 80), "float32")]
         assert_same(run(ours, inputs), run(theirs, inputs))
+
+
+@pytest.mark.parametrize("used, depth", [(slice(9, 70), 61), (slice(1, 250), 257), (slice(0), 257)])
+def test_bins_that_no_filter_uses_are_not_multiplied(used, depth, rng):
+    filters = np.zeros((16, 257), "float32")
+    filters[:, used] = rng.random(filters[:, used].shape)
+    model = short_time_transform(rng, ["COMPLEX_ABS"], filters=filters)
+    signals = random_values(rng, (2, 60, 80), "float32")
+    signals[1, 30, 7] = np.nan
+    check(model, inputs=[signals], threads=3)
+    assert steps_of(model)[-1].macs == 2 * 27 * 16 * depth
