@@ -7,6 +7,7 @@ import numpy as np
 from ..core.elements import (
     BOOL,
     BYTES,
+    COMPLEX64,
     FLOAT16,
     FLOAT32,
     INT8,
@@ -37,6 +38,7 @@ from ..numerics.quantization import (
 from ..steps.lookup import every_value, look_up
 from ..steps.mapping import Formula, map_elements
 from ..steps.move import Move
+from .spectral import real_part
 
 _QUANTIZES_TO: dict[DType, tuple[DType, ...]] = {
     FLOAT32: QUANTIZED_TYPES,
@@ -141,27 +143,38 @@ class Dequantize(Operator):
 
 
 class Cast(Operator):
-    types = (FLOAT32, *BYTES, INT16, INT32, INT64, BOOL)
+    types = (FLOAT32, *BYTES, INT16, INT32, INT64, BOOL, COMPLEX64)
     elementwise = True
-    notes = "Between any two of these types"
+    notes = "Between any two of these types, but not to complex64, which gives its real part"
 
     def check(self, node: Node) -> None:
         dtype = node.output.dtype
-        require(dtype in self.types, f"output type {dtype.name} is not implemented")
+        require(
+            dtype in self.types and dtype != COMPLEX64,
+            f"output type {dtype.name} is not implemented",
+        )
 
     def fold(self, node: Node) -> list[Array] | None:
         source = node.inputs[0]
-        return None if source.dtype == FLOAT32 else [source.value.astype(node.output.dtype)]
+        return None if source.dtype.kind in "fc" else [source.value.astype(node.output.dtype)]
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
         return [as_sizes(node.inputs[0])] if node.output.dtype in INDEX_TYPES else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, output = node.inputs[0], node.output
-        if source.dtype == output.dtype:
-            return [Move(source, output)]
-        function = "nonzero" if output.dtype == BOOL else "cast"
-        return map_elements(Formula(function, {}), [source], output, target)
+        return _cast(node.inputs[0], node.output, target)
+
+
+def _cast(source: Tensor, output: Tensor, target: Target) -> list[Step]:
+    if source.dtype == output.dtype:
+        return [Move(source, output)]
+    if source.dtype == COMPLEX64:
+        if output.dtype == FLOAT32:
+            return real_part(source, output, target)
+        reals = Tensor(FLOAT32, source.shape)
+        return [*real_part(source, reals, target), *_cast(reals, output, target)]
+    function = "nonzero" if output.dtype == BOOL else "cast"
+    return map_elements(Formula(function, {}), [source], output, target)
 
 
 register(Quantize("QUANTIZE", 114, 3), Dequantize("DEQUANTIZE", 6, 6), Cast("CAST", 53, 5))

@@ -6,15 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from ..core.elements import FLOAT32, INT8, INT32, is_quantized, limits
+from ..core.elements import (
+    BYTES,
+    FLOAT32,
+    INT16,
+    INT32,
+    QUANTIZED_TYPES,
+    UINT8,
+    is_quantized,
+    limits,
+)
 from ..core.errors import require
 from ..core.model import SCRATCH, Node, Ref, constant
 from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target
+from ..numerics import curves
 from ..numerics.fixed_point import Factor, exp_of_negative, factor
-from ..numerics.quantization import Activation, quantize_multiplier, require_quantized
+from ..numerics.quantization import (
+    Activation,
+    quantize_multiplier,
+    require_quantized,
+    require_symmetric,
+)
 from ..steps.rows import Neighbourhoods, Rows
 
 
@@ -36,6 +51,11 @@ def _exponent_factor(node: Node, beta: float) -> Factor:
     return Factor(multiplier, left, 0)
 
 
+def _curve_factor(node: Node) -> Factor:
+    """From a difference of int16 inputs to the exponential's curve, which spans 10."""
+    return factor(node.inputs[0].scale, node.options.beta, over=10 / 65535)
+
+
 def _reach(scaling: Factor) -> int:
     """The distance below a row's maximum from which the reference ignores an element."""
     return min((31 << 26 >> scaling.left) + 1, 256)
@@ -47,33 +67,44 @@ def _powers(scaling: Factor) -> Ref:
     return constant(np.pad(powers, (0, 256 - len(powers))), INT32).at()
 
 
-def _require_output(node: Node, levels: int, above_lowest: int) -> None:
+def _require_output(node: Node, levels: int, above_lowest: int, within: float = 0) -> None:
     """The output's quantization is fixed: `levels` to one, with zero `above_lowest`."""
     output = node.output
     if is_quantized(output.dtype):
         zero_point = limits(output.dtype)[0] + above_lowest
         require(
-            output.scale == 1 / levels and output.zero_point == zero_point,
+            abs(output.scale * levels - 1) <= within and output.zero_point == zero_point,
             f"its output does not have scale 1/{levels} and zero point {zero_point}",
         )
 
 
 class Softmax(Normalization):
+    types = (FLOAT32, *QUANTIZED_TYPES)
     options = (("beta", "f4"),)
+    notes = "An 8-bit input may give int16"
 
     def check(self, node: Node) -> None:
-        super().check(node)
-        output = node.output
+        source, output = node.inputs[0], node.output
+        if source.dtype not in BYTES or output.dtype != INT16:
+            require_same_type(source, output)
+        require_quantized(source, output)
         require(0 <= node.options.beta < np.inf, "its beta is negative or not finite")
-        if is_quantized(output.dtype):
+        if source.dtype == INT16:
+            require_symmetric(source)
+            _require_output(node, 2**15, 2**15, within=0.001)
+            _curve_factor(node)
+        elif is_quantized(source.dtype):
             _exponent_factor(node, node.options.beta)
-        if output.dtype == INT8:
-            is_standard = output.zero_point == -128 and abs(output.scale * 256 - 1) <= 0.001
-            require(is_standard, "its output does not have scale 1/256 and zero point -128")
+            if output.dtype != UINT8:
+                _require_output(node, 1 << 8 * output.dtype.itemsize, 0, within=0.001)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if not is_quantized(node.output.dtype):
             return [Rows(node, target, "softmax", 12, beta=node.options.beta)]
+        if node.inputs[0].dtype == INT16:
+            tables = zip(("powers", "reciprocals"), (curve.at() for curve in curves.softmax()))
+            arguments = _curve_factor(node).arguments() | dict(tables)
+            return [Rows(node, target, "short_softmax", 16, **arguments)]
         powers = _powers(_exponent_factor(node, node.options.beta))
         scratch = SCRATCH.at(0, INT32)
         return [Rows(node, target, "quantized_softmax", 20, powers=powers, scratch=scratch)]

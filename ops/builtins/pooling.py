@@ -1,5 +1,10 @@
-"""AVERAGE_POOL_2D and MAX_POOL_2D."""
+"""Pooling over images, and the custom operators that pool over volumes."""
 
+from collections.abc import Sequence
+
+from ..core.elements import FLOAT32, INT8, INT16, QUANTIZED_TYPES, DType
+from ..core.errors import Unsupported, require
+from ..core.flexbuffer import read_map
 from ..core.model import Node
 from ..core.operands import require_type_kept
 from ..core.registry import Operator, register
@@ -8,8 +13,12 @@ from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.quantization import Activation, activation_range, require_quantized
 from ..steps.reducing import ReduceWindows, Reduction, whole_axis
-from ..steps.window import Axis, image_axes
+from ..steps.window import SAME, VALID, Axis, image_axes, slide
 from .convolution import WINDOW_OPTIONS
+
+_CUSTOM = 32
+_ANY_SIDE = 1 << 30  # to try options on, before shapes are known
+_PADDINGS = {"SAME": SAME, "VALID": VALID}
 
 
 def _axes(node: Node) -> tuple[Axis, Axis]:
@@ -24,9 +33,16 @@ class Pool2D(Operator):
         ("activation", "i4"),
     )
 
-    def __init__(self, name: str, code: int, combine: str, finish: str) -> None:
-        super().__init__(name, code, max_version=3)
-        self.combine, self.finish = combine, finish
+    def __init__(
+        self,
+        name: str,
+        code: int,
+        combine: str,
+        finish: str,
+        types: Sequence[DType] = (FLOAT32, *QUANTIZED_TYPES),
+    ) -> None:
+        super().__init__(name, code, max_version=3 if INT16 in types else 1)
+        self.combine, self.finish, self.types = combine, finish, types
 
     def check(self, node: Node) -> None:
         # Stored values are pooled as they are: the output's scale only places the activation.
@@ -51,4 +67,53 @@ class Pool2D(Operator):
         ]
 
 
-register(Pool2D("AVERAGE_POOL_2D", 1, "sum", "average"), Pool2D("MAX_POOL_2D", 17, "max", "keep"))
+def _along_volume(options: dict[str, object], name: str) -> list[int]:
+    match options.get(name):
+        case [1, int(depth), int(height), int(width), 1]:
+            return [depth, height, width]
+    raise Unsupported(f"its option {name} is not three sizes between ones")
+
+
+def _volume_axes(node: Node, sizes: Shape) -> list[Axis]:
+    options = node.memo.once("options", lambda: read_map(node.options.custom_data))
+    require(options.get("data_format") == "NDHWC", "its data format is not NDHWC")
+    padding = _PADDINGS.get(str(options.get("padding")), 0)
+    windows = zip(sizes, _along_volume(options, "ksize"), _along_volume(options, "strides"))
+    return [slide(padding, *window) for window in windows]
+
+
+class Pool3D(Operator):
+    types = (FLOAT32, INT8, INT16)
+    notes = "No Python runtime has a kernel of its own for it"
+
+    def __init__(self, name: str, combine: str, finish: str) -> None:
+        super().__init__(f"custom {name}", _CUSTOM, max_version=1)
+        self.combine, self.finish = combine, finish
+
+    def check(self, node: Node) -> None:
+        require_type_kept(node)
+        _volume_axes(node, (_ANY_SIDE,) * 3)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        shape = node.inputs[0].shape
+        require(len(shape) == 5, "its input does not have rank 5")
+        return [(shape[0], *(axis.outputs for axis in _volume_axes(node, shape[1:4])), shape[4])]
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        source, output = node.inputs[0], node.output
+        (images, *sides, channels), bounds = source.shape, activation_range(Activation.NONE, output)
+        depth, height, width = _volume_axes(node, tuple(sides))
+        reduction = Reduction(source.dtype, self.combine, self.finish, bounds)
+        return [
+            ReduceWindows(source, output, images, height, width, channels, reduction, target, depth)
+        ]
+
+
+register(
+    Pool2D("AVERAGE_POOL_2D", 1, "sum", "average"),
+    Pool2D("MAX_POOL_2D", 17, "max", "keep"),
+    Pool2D("L2_POOL_2D", 12, "squares", "root_of_average", types=(FLOAT32,)),
+    Pool3D("AveragePool3D", "sum", "average"),
+    Pool3D("AvgPool3D", "sum", "average"),  # TensorFlow's name, which its converter keeps
+    Pool3D("MaxPool3D", "max", "keep"),
+)

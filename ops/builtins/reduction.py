@@ -7,12 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..core.algebra import Size, larger, smaller
-from ..core.elements import BOOL, BYTES, INT32, UINT8, DType, dispatch
+from ..core.elements import (
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    QUANTIZED_TYPES,
+    UINT8,
+    DType,
+    Scheme,
+    dispatch,
+)
 from ..core.errors import require
 from ..core.model import Array, Node, Tensor
 from ..core.operands import (
     INDEX_TYPES,
-    NUMBER_TYPES,
     as_sizes,
     integers,
     require_indices,
@@ -24,7 +34,7 @@ from ..core.registry import Operator, register
 from ..core.sizes import Shape, is_one, product
 from ..core.step import Step
 from ..core.tiers import Target
-from ..numerics.quantization import quantize_multiplier, require_quantized
+from ..numerics.quantization import quantize_multiplier, require_quantized, require_symmetric
 from ..steps.reducing import ReduceRows, ReduceWindows, Reduction, whole_axis
 from ..steps.strided import View, copy, fill
 from ..steps.window import Axis
@@ -49,7 +59,7 @@ def reduces_rows(node: Node) -> bool:
 
 
 class _OverAxes(Operator):
-    types: Sequence[DType] = NUMBER_TYPES
+    types: Sequence[DType] = (FLOAT32, *QUANTIZED_TYPES, *INDEX_TYPES)
     arity = (2, 2)
     options = (("keep_dims", "?"),)
     value_inputs = (1,)
@@ -58,6 +68,7 @@ class _OverAxes(Operator):
     def check(self, node: Node) -> None:
         require_type_kept(node)
         require_indices(node.inputs[1], types=(INT32,))
+        require_symmetric(node.inputs[0], node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
         axes, sizes = _reduced_axes(node), enumerate(node.inputs[0].shape)
@@ -79,12 +90,20 @@ class _OverAxes(Operator):
         if not count:
             return fill(self.of_nothing(node), View.of(output))
         reduction, runs = self.arithmetic(node, count), _runs(source.shape, axes)
+
+        def along_rows(rows: Tensor) -> Step:
+            if reduction.is_ordered:
+                return ReduceWindows(
+                    rows, output, output.size, Axis(), whole_axis(count), 1, reduction, target
+                )
+            return ReduceRows(rows, output, count, reduction, target)
+
         if len(runs) == 1 or (len(runs) == 3 and is_one(runs[-1])):
-            return [ReduceRows(source, output, count, reduction, target)]
+            return [along_rows(source)]
         if len(runs) > 5:  # more runs of axes than a window has: gather them at the end
             view = View.of(source).transposed(sorted(range(source.rank), key=axes.__contains__))
             rows = Tensor(source.dtype, view.shape)
-            return [*copy(view, rows), ReduceRows(rows, output, count, reduction, target)]
+            return [*copy(view, rows), along_rows(rows)]
         height, width = Axis(), whole_axis(count)
         if len(runs) == 5:
             _, outer, kept, inner, _ = runs
@@ -99,7 +118,7 @@ class Extreme(_OverAxes):
 
     def check(self, node: Node) -> None:
         super().check(node)
-        if node.output.dtype in BYTES:
+        if node.output.dtype in QUANTIZED_TYPES:
             require_same_encoding(node.inputs[0], node.output)
 
     def arithmetic(self, node: Node, count: Size) -> Reduction:
@@ -124,11 +143,11 @@ class Sum(_OverAxes):
     def check(self, node: Node) -> None:
         super().check(node)
         require_quantized(node.inputs[0], node.output)
-        if node.output.dtype in BYTES:
+        if node.output.dtype in QUANTIZED_TYPES:
             require(_multiplier(node)[1] < 31, "its output's scale is too small")
 
     def arithmetic(self, node: Node, count: Size) -> Reduction:
-        if node.output.dtype in BYTES:
+        if node.output.dtype in QUANTIZED_TYPES:
             return _rescaled_sum(node, count, *_multiplier(node))
         return Reduction(node.output.dtype, "sum")
 
@@ -138,7 +157,7 @@ class Mean(Sum):
         return dispatch(node.output.dtype, floats=math.nan, quantized=0, integers=0)
 
     def arithmetic(self, node: Node, count: Size) -> Reduction:
-        if node.output.dtype not in BYTES:
+        if node.output.dtype not in QUANTIZED_TYPES:
             return Reduction(node.output.dtype, "sum", "average")
         # The reference divides the multiplier by the count, keeping as many bits as it can.
         multiplier, exponent = _multiplier(node)
@@ -147,8 +166,34 @@ class Mean(Sum):
 
 
 class Product(_OverAxes):
-    types = ()
-    size_types = INDEX_TYPES
+    notes = "Any set of axes. Of quantized types, int8 and int16"
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        source, output = node.inputs[0], node.output
+        if source.quantization.scheme is Scheme.NONE:
+            require_same_encoding(source, output)
+            return
+        require(source.dtype in (INT8, INT16), f"quantized {source.dtype.name} is not implemented")
+        require_quantized(source, output)
+        # The factor for any count lies between these two.
+        largest = max(float(source.scale), float(source.scale) / float(output.scale))
+        require(largest < 2**13, "the ratio of its scales is too large")
+
+    def of_nothing(self, node: Node) -> float:
+        return 1 if node.inputs[0].quantization.scheme is Scheme.NONE else 0
+
+    def arithmetic(self, node: Node, count: Size) -> Reduction:
+        source, output = node.inputs[0], node.output
+        if source.quantization.scheme is Scheme.NONE:
+            return Reduction(source.dtype, "product")
+        # Each factor brings its share of the output's scale.
+        real = float(source.scale) / float(output.scale) ** (1 / int(count))
+        multiplier, exponent = map(int, quantize_multiplier(real))
+        parameters: dict[str, Size] = {"offset": source.zero_point, "zero": output.zero_point}
+        parameters["multiplier"] = min(multiplier + (1 << 15) >> 16, 2**15 - 1)
+        parameters["shift_right"] = 15 - exponent
+        return Reduction(source.dtype, "quantized_product", "rescale_product", None, parameters)
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
         return [np.array(as_sizes(node.inputs[0]).prod(tuple(_reduced_axes(node))), object)]

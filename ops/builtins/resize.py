@@ -1,6 +1,6 @@
 """RESIZE_BILINEAR and RESIZE_NEAREST_NEIGHBOR.
 
-The reference places samples in float32, but for int8 bilinear, which has ten fractional bits.
+The reference places samples in float32, but for signed bilinear, which has ten fractional bits.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..core.algebra import estimate
-from ..core.elements import INT8, INT32, INT64
+from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, QUANTIZED_TYPES
 from ..core.errors import require
 from ..core.model import Array, Node, Tensor, constant
 from ..core.operands import integers, require_indices, require_type_kept
@@ -27,6 +27,7 @@ from ..steps.bilinear import (
 from ..steps.move import Move
 from ..steps.pick import Pick
 
+_IN_FIXED_POINT = (INT8, INT16)
 _LONG_SIDE = 1 << 20  # below it the reference's fixed-point positions stay within int32
 
 
@@ -45,7 +46,7 @@ def _float_positions(
 
 def _bilinear_positions(node: Node, axis: int, outputs: int, fused: bool = False) -> Array:
     half = node.options.half_pixel_centers
-    if node.output.dtype != INT8:
+    if node.output.dtype not in _IN_FIXED_POINT:
         return _float_positions(node, axis, outputs, -half / 2, fused)
     (inputs, steps), one = _ratio(node, axis, outputs), 1 << FIXED_POINT_BITS
     scale = (inputs * one + steps // 2) // steps
@@ -83,6 +84,7 @@ def _pick_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
 
 
 class _Resize(Operator):
+    types = (FLOAT32, *QUANTIZED_TYPES)
     arity = (2, 2)
     options = (("align_corners", "?"), ("half_pixel_centers", "?"))
     value_inputs = (1,)
@@ -138,7 +140,7 @@ class ResizeBilinear(_Resize):
 
     def shapes(self, node: Node) -> list[Shape]:
         (shape,) = super().shapes(node)
-        if node.output.dtype == INT8:
+        if node.output.dtype in _IN_FIXED_POINT:
             _require_short_sides(node.inputs[0].shape, shape)
         return [shape]
 

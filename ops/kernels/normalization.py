@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from ..core.elements import FLOAT32, INT8, INT32, INT64, is_quantized
+from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, UINT32, is_quantized, limits
 from ..signatures.reducing import NormalizeCall
 from ..simd.loops import repeat_if_any
 from ..simd.portable import Isa
@@ -25,6 +25,7 @@ from ..simd.vector import (
     vector,
 )
 from . import fixed_point
+from .curves import along
 from .mapping import store_row
 from .transcendental import decay, exp, exp_of_negative, natural_log
 
@@ -162,6 +163,8 @@ def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, peak: Value) 
 
 
 def _above_lowest(isa: Isa, levels: Value, target: Pointer) -> Value:
+    if target.dtype == INT16:
+        return isa.to_shorts([levels + limits(INT16)[0]], None, None)
     return isa.saturate_to_bytes([levels], None) + (128 if target.dtype == INT8 else 0)
 
 
@@ -170,8 +173,8 @@ def _quantized_softmax(
 ) -> None:
     total = _sum_of_powers(args, row, source, row.maximum(source))
     inverse, shift = fixed_point.reciprocal(isa, total)
-    # From Q0.31 over Q12.19 to 8 fractional bits, keeping one more to round with.
-    shift = minimum(shift + (31 - 19 - 8 - 1), 31)
+    # From Q0.31 over Q12.19 to the output's bits, keeping one more to round with.
+    shift = minimum(shift + (31 - 19 - 8 * target.dtype.itemsize - 1), 31)
 
     def probability(power: Value) -> Value:
         return _above_lowest(
@@ -180,6 +183,32 @@ def _quantized_softmax(
 
     assert args.scratch
     row.map(args.scratch, probability, target)
+
+
+def _short_softmax(
+    isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
+) -> None:
+    """The exponentials wait in the target, in Q15."""
+    powers, reciprocals, peak = args.powers, args.reciprocals, row.maximum(source).astype(INT32)
+    assert powers and reciprocals
+
+    def on_curve(curve: Pointer, position: Value) -> Value:
+        return along(isa, curve, isa.to_shorts([position], None, None))
+
+    def power(x: Value) -> Value:
+        factor = (v.astype(INT32).splat(x.lanes) for v in (args.multiplier, args.left, args.right))
+        return on_curve(powers, isa.rescale(x.astype(INT32) - peak, *factor) + limits(INT16)[1])
+
+    total = row.sum(source, power, target, lambda x: x.astype(INT32))
+    zeros = maximum(fixed_point.leading_zeros(total), 1)
+    one_to_two = ((total << zeros - 1).view(UINT32) + (1 << 13) >> 14).view(INT32)  # in Q16
+    inverse = on_curve(reciprocals, (one_to_two - (3 << 15)).splat(1)).astype(INT32)
+    inverse, shift = inverse if total.lanes else inverse[0], 31 - zeros
+
+    def probability(x: Value) -> Value:
+        return isa.to_shorts([x.astype(INT32) * inverse + (1 << shift - 1) >> shift], None, None)
+
+    row.map(target, probability, target)
 
 
 def _log_softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
@@ -260,6 +289,7 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
     "l2_norm": _l2_norm,
     "local_response": _local_response,
     "quantized_softmax": _quantized_softmax,
+    "short_softmax": _short_softmax,
     "quantized_log_softmax": _quantized_log_softmax,
     "quantized_l2_norm": _quantized_l2_norm,
 }

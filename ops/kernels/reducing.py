@@ -1,4 +1,4 @@
-"""Sums, maxima and minima over windows and rows. `steps.reducing` chooses among them."""
+"""Sums, products and extremes over windows and rows. `steps.reducing` chooses among them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,10 +11,13 @@ from ..simd.loops import across_lanes, cover, pairwise, quotient, repeat_if_any
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, math, maximum, minimum, repeat, scalar, select, vector
+from ..steps.reducing import NO_FACTOR_YET
 
 _TAPS_AT_ONCE = 4
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "sum": lambda total, value: total + value,
+    "squares": lambda total, value: total + value * value,
+    "product": lambda total, value: total * value,
     "max": maximum,
     "min": minimum,
 }
@@ -29,7 +32,7 @@ def _average(
 ) -> Value:
     if total.dtype != INT32:
         return total / count.astype(total.dtype)
-    # Bytes round half away from zero. The extra half keeps the reciprocal's error harmless.
+    # Levels round half away from zero. The extra half keeps the reciprocal's error harmless.
     real, nudge = total.astype(precision), (count >> 1).astype(precision) + 0.5
     nudged = real + (math("copysign", nudge, real) if args.source.dtype.kind == "i" else nudge)
     return (nudged * (1 / count.astype(precision))).astype(INT32)
@@ -43,11 +46,34 @@ def _rescale(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
     return isa.rescale(total - offset, multiplier, left, right) + zero_point
 
 
+def _root_of_average(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
+    return math("sqrt", total / count.astype(total.dtype))
+
+
+def _scaled_product(args: ReduceCall, product: Value) -> Value:
+    """By a multiplier of 16 bits, with one rounding. The result wraps in 32 bits."""
+    return (product * args.multiplier + (1 << args.shift_right - 1) >> args.shift_right).astype(
+        INT32
+    )
+
+
+def _quantized_product(args: ReduceCall, total: Value, value: Value) -> Value:
+    levels = value.astype(INT64) - args.offset
+    product = _scaled_product(args, total * levels).astype(INT64)
+    return select(total.equals(NO_FACTOR_YET), levels, product)  # type: ignore[no-any-return]
+
+
+def _rescale_product(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
+    return (_scaled_product(args, total) + args.zero.astype(INT32)).astype(INT64)
+
+
 FINISHES: dict[str, Callable[[Isa, ReduceCall, Value, Value], Value]] = {
     "keep": _keep,
     "average": _average,
     "long_average": partial(_average, precision="float64"),
+    "root_of_average": _root_of_average,
     "rescale": _rescale,
+    "rescale_product": _rescale_product,
 }
 
 
@@ -56,8 +82,9 @@ class _Reducer:
 
     def __init__(self, isa: Isa, args: ReduceCall, combine: str, finish: str) -> None:
         self.isa, self.args, self.finish = isa, args, FINISHES[finish]
-        self.combine, self.sums = _COMBINE[combine], combine == "sum"
-        self.dtype = self.stored = args.source.dtype
+        self.combine = _COMBINE.get(combine) or partial(_quantized_product, args)
+        self.sums, self.stored = combine == "sum", args.source.dtype
+        self.dtype = INT64 if combine == "quantized_product" else self.stored
         if self.sums:
             self.dtype = np.dtype(dispatch(self.stored, floats="f4", quantized="i4", integers="i8"))
         self.initial = args.initial.astype(self.dtype)
@@ -79,9 +106,21 @@ class _Reducer:
         )
         if self.sums and self.stored in BYTES and result.lanes >= 8:
             target.store(self.isa.to_bytes([result], scalar(0, INT64), low, high))
+        elif self.sums and self.stored == INT16:
+            target.store(self.isa.to_shorts([result], low, high))
         else:
             result = self.isa.clamp(result, low.astype(self.dtype), high.astype(self.dtype))
             target.store(result.astype(self.stored))
+
+
+def _planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value | None]:
+    """The first plane of inputs for a plane of outputs, and how many it reads of a volume."""
+    if args.depth is None:
+        return output, None
+    front = output % args.output_depth * args.stride_depth - args.front
+    first = maximum(front, 0)
+    count = minimum(front + args.window_depth, args.depth) - first
+    return output / args.output_depth * args.depth + first, count
 
 
 def reduce_windows(
@@ -93,6 +132,7 @@ def reduce_windows(
         args: ReduceWindowsCall,
         reducer: _Reducer,
         image: Pointer,
+        planes: Value | None,
         top: Value,
         left: Value,
         target: Pointer,
@@ -113,7 +153,7 @@ def reduce_windows(
         def reduce_in_loops(channel: Value) -> None:
             corner = image + first_y * pitch + first_x * args.channels + channel
 
-            def add_row(y: Value, total: Value) -> Value:
+            def add_row(corner: Pointer, y: Value, total: Value) -> Value:
                 def add(start: Value, taps: int, total: Value) -> Value:
                     first = corner + y * pitch + start * args.channels
                     loads = [(first + tap * args.channels).load(block) for tap in range(taps)]
@@ -126,7 +166,15 @@ def reduce_windows(
                 )
                 return repeat_if_any(columns - done, lambda x, t: add(done + x, 1, t), total)
 
-            reducer.store(target + channel, repeat(rows, add_row, initial), rows * columns)
+            def add_plane(z: Value | int, total: Value) -> Value:
+                start = corner + z * args.height * pitch if planes is not None else corner
+                return repeat(rows, partial(add_row, start), total)  # type: ignore[no-any-return]
+
+            if planes is None:
+                reducer.store(target + channel, add_plane(0, initial), rows * columns)
+            else:
+                total = repeat(planes, add_plane, initial)
+                reducer.store(target + channel, total, planes * rows * columns)
 
         channels = args.stop_channel - args.first_channel
         cover(channels, block, reduce_unrolled if unrolled else reduce_in_loops)
@@ -134,16 +182,17 @@ def reduce_windows(
     @tile
     def reduce_row(args: ReduceWindowsCall, row: Value) -> None:
         reducer = _Reducer(isa, args, combine, finish)
-        if isa.tier.is_arm and combine != "sum" and reducer.dtype == FLOAT32:
+        if isa.tier.is_arm and combine in ("max", "min") and reducer.dtype == FLOAT32:
             reducer.combine = partial(math, f"{combine}num")  # one instruction, and it skips NaNs
-        pixels = row / args.output_height * args.height * args.width
+        plane, planes = _planes(args, row / args.output_height)
+        pixels = plane * args.height * args.width
         image = args.source + pixels * args.channels + args.first_channel
         top = row % args.output_height * args.stride_height - args.top
 
         def pixel(x: Value, _: None) -> None:
             offset = (row * args.output_width + x) * args.channels + args.first_channel
             left = x * args.stride_width - args.left
-            reduce_pixel(args, reducer, image, top, left, args.target + offset)
+            reduce_pixel(args, reducer, image, planes, top, left, args.target + offset)
 
         repeat(args.output_width, pixel)
 

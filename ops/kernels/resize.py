@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..core.elements import FLOAT32, INT32
+from ..core.elements import FLOAT32, INT16, INT32, INT64
 from ..numerics.contraction import reference_fuses
 from ..signatures.movement import ResizeCall
 from ..simd.loops import cover
@@ -59,10 +59,14 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
     def blend_down(args: ResizeCall, y: Value) -> None:
         above, below = (staged_row(args, row) for row in _pair(args.rows, y))
         weights, target = _pair(args.row_weights, y), args.target + y * args.pitch
+        wide = INT64 if target.dtype == INT16 else above.dtype
 
         def blend(at: Value) -> None:
-            total = (above + at).load(lanes) * weights[0] + (below + at).load(lanes) * weights[1]
-            (target + at).store(_rounded(total, target))
+            upper, lower = (
+                (row + at).load(lanes).astype(wide) * weight.splat(lanes).astype(wide)
+                for row, weight in zip((above, below), weights)
+            )
+            (target + at).store(_rounded(upper + lower, target))
 
         cover(args.pitch, lanes, blend)
 

@@ -22,7 +22,7 @@ class ReduceCall(Call):
     initial: Number
     low: Number
     high: Number
-    # For the finish that rescales.
+    # For the finish that rescales, and for quantized products.
     offset: MaybeInteger = ABSENT
     multiplier: MaybeInteger = ABSENT
     shift_left: MaybeInteger = ABSENT
@@ -48,6 +48,12 @@ class ReduceWindowsCall(ReduceCall, builder="reducing.reduce_windows"):
     stride_width: Integer
     top: Integer
     left: Integer
+    # For volumes, whose planes of outputs follow one another as images do.
+    depth: MaybeInteger = ABSENT
+    output_depth: MaybeInteger = ABSENT
+    window_depth: MaybeInteger = ABSENT
+    stride_depth: MaybeInteger = ABSENT
+    front: MaybeInteger = ABSENT
 
 
 class ReduceRowsCall(ReduceCall, builder="reducing.reduce_rows"):
@@ -76,6 +82,7 @@ class NormalizeCall(Call, builder="normalization.rows"):
 
     scratch: MaybeAddress = ABSENT
     powers: MaybeAddress = ABSENT
+    reciprocals: MaybeAddress = ABSENT
     alpha: MaybeReal = ABSENT
     beta: MaybeReal = ABSENT
     bias: MaybeReal = ABSENT
@@ -83,6 +90,7 @@ class NormalizeCall(Call, builder="normalization.rows"):
     reach: MaybeInteger = ABSENT
     multiplier: MaybeInteger = ABSENT
     left: MaybeInteger = ABSENT
+    right: MaybeInteger = ABSENT
     inverse: MaybeInteger = ABSENT
     inverse_exponent: MaybeInteger = ABSENT
     zero_point: MaybeInteger = ABSENT

@@ -19,8 +19,8 @@ from ..signatures.movement import InOrderResizeCall, SamplesCall, SeparableResiz
 FIXED_POINT_BITS = 10
 # With no more fractional bits in the two weights, the reference's uint8 arithmetic never rounds.
 _EXACT_FLOAT_BITS = 14
-# The fractional bits of a blend of bytes, by the type that holds it.
-BLEND_BITS = {INT16: 8, INT32: 2 * FIXED_POINT_BITS}
+# The fractional bits of a blend, by the type that holds it.
+BLEND_BITS = {INT16: 8, INT32: 2 * FIXED_POINT_BITS, INT64: 2 * FIXED_POINT_BITS}
 
 
 class Samples(NamedTuple):
@@ -71,7 +71,9 @@ class SampleTable(Step):
 def blend_samples(node: Node, samples: Sequence[Samples] | None, target: Target) -> list[Step]:
     """`samples` are those down and across, unless the sizes are variable."""
     source, channels = node.inputs[0], int(node.output.shape[3])
-    bits = [axis.bits for axis in samples] if samples else [FIXED_POINT_BITS] * 2
+    bits = [FIXED_POINT_BITS] * 2  # a row of int16 that is blended across has room for no more
+    if samples and source.dtype != INT16:
+        bits = [axis.bits for axis in samples]
     separable = source.dtype != UINT8 or sum(bits) <= _EXACT_FLOAT_BITS
     blend: DType = FLOAT32
     scales = 1, 1

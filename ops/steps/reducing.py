@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.algebra import Size, estimate, larger, smaller
-from ..core.elements import BYTES, INT64, DType, dispatch, limits
+from ..core.elements import INT64, QUANTIZED_TYPES, DType, dispatch, limits
 from ..core.model import Tensor
 from ..core.sizes import Span, ceil_div, fixed_or, is_one, surely, varies
 from ..core.step import Block, Bounds, Step
@@ -20,8 +20,10 @@ _WIDEST_BLOCK = 32
 _MOST_UNROLLED_TAPS = 9
 _LONGEST_SHORT_ROW = 4
 _LONG_ROW = 256
-# Up to this count, a float32 reciprocal cannot carry an average of bytes across an integer.
-_FLOAT32_EXACT_COUNT = 8192
+# Up to such a total, a float32 reciprocal cannot carry an average across an integer.
+_FLOAT32_EXACT_TOTAL = 1 << 21
+_SUMS = ("sum", "squares")
+NO_FACTOR_YET = 1 << 62  # where a quantized product starts
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Reduction:
     """How elements combine, and how their total becomes an output."""
 
     dtype: DType
-    combine: str  # "sum", "max" or "min"
+    combine: str  # "sum", "squares", "product", "quantized_product", "max" or "min"
     finish: str = "keep"  # a name in `kernels.reducing.FINISHES`
     bounds: Bounds | None = None
     parameters: dict[str, Size] = field(default_factory=dict)  # for the finish
@@ -38,7 +40,13 @@ class Reduction:
     @property
     def initial(self) -> float:
         low, high = limits(self.dtype)
-        return {"sum": type(low)(0), "max": low, "min": high}[self.combine]  # type: ignore[no-any-return]
+        starts = {"product": 1, "quantized_product": NO_FACTOR_YET, "max": low, "min": high}
+        return type(low)(0 if self.combine in _SUMS else starts[self.combine])  # type: ignore[no-any-return]
+
+    @property
+    def is_ordered(self) -> bool:
+        """A product's roundings and overflows follow the order of its factors."""
+        return self.combine.endswith("product")
 
 
 class _Reducing(Step):
@@ -57,7 +65,8 @@ class _Reducing(Step):
         reduction, dtype = self.reduction, self.reduction.dtype
         bounds = self.epilogue.bounds or limits(INT64 if reduction.combine == "sum" else dtype)
         low, high = map(type(reduction.initial), bounds)
-        inexact = dtype in BYTES and not surely(self.count <= _FLOAT32_EXACT_COUNT)
+        reach = self.count * (1 << 8 * dtype.itemsize)
+        inexact = dtype in QUANTIZED_TYPES and not surely(reach <= _FLOAT32_EXACT_TOTAL)
         finish = "long_average" if reduction.finish == "average" and inexact else reduction.finish
         fields = {"combine": reduction.combine, "finish": finish, "initial": reduction.initial}
         return fields | {"low": low, "high": high, **reduction.parameters}
@@ -81,8 +90,18 @@ class ReduceWindows(_Reducing):
         channels: Size,
         reduction: Reduction,
         target: Target,
+        depth: Axis | None = None,
     ) -> None:
         count = smaller(height.taps, height.size) * smaller(width.taps, width.size)
+        self.volume: dict[str, Any] = {}
+        if depth:
+            count, images = count * smaller(depth.taps, depth.size), images * depth.outputs
+            self.volume = {
+                "depth": depth.size,
+                "output_depth": depth.outputs,
+                "front": depth.before,
+            }
+            self.volume |= {"window_depth": depth.taps, "stride_depth": depth.stride}
         super().__init__(source, output, reduction, count)
         self.height, self.width, self.channels = height, width, channels
         typical = fixed_or(channels, _WIDEST_BLOCK)
@@ -96,10 +115,10 @@ class ReduceWindows(_Reducing):
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         self.band_rows = target.level2_bytes // 2 // row_bytes
         self.unrolled = None
-        if not is_one(height.outputs):
+        if not (depth or is_one(height.outputs)):
             self.window = height.row_window(images)
             # An unrolled window repeats the edge in place of padding, which only a sum notices.
-            exact = reduction.combine != "sum" or (height.is_unpadded() and width.is_unpadded())
+            exact = reduction.combine not in _SUMS or (height.is_unpadded() and width.is_unpadded())
             if exact and height.taps * width.taps <= _MOST_UNROLLED_TAPS:
                 self.unrolled = int(height.taps), int(width.taps)
 
@@ -128,6 +147,7 @@ class ReduceWindows(_Reducing):
                     stride_width=width.stride,
                     top=height.before,
                     left=width.before,
+                    **self.volume,
                     **self._shared_fields(),
                 )
                 walk.call(call)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..core.algebra import Size, estimate, smaller
-from ..core.elements import FLOAT32
+from ..core.elements import FLOAT32, INT16
 from ..core.model import SCRATCH, Node, Tensor
 from ..core.sizes import Span, fixed_or, product, surely, varies
 from ..core.step import Block, Step
@@ -25,7 +25,8 @@ class Rows(Step):
     ) -> None:
         super().__init__(list(node.inputs), node.output)
         self.function, self.parameters, self.kind = function, parameters, function.replace("_", " ")
-        self.dtype, self.width = node.output.dtype, node.output.shape[-1]
+        self.dtype, self.output_type = node.inputs[0].dtype, node.output.dtype
+        self.width = node.output.shape[-1]
         self.short = fixed_or(self.width, 0) if surely(self.width < self.short_below) else 0
         self.rows = product(node.output.shape[:-1])
         self.row_multiple = target.tier.lanes if self.short else 1
@@ -38,10 +39,13 @@ class Rows(Step):
             self.lane_choices += [
                 n for n in (32, 64) if n <= min(most, fixed_or(self.width, 0) / 4)
             ]
+        elif self.dtype == INT16 and target.tier.lanes == 16 and fixed_or(self.width, 0) > 64:
+            self.lane_choices.append(32)  # a whole register, for which curves need no gather
         self.scratch = 4 * self.width if "scratch" in parameters else 0
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
-        return source is self.inputs[0] and surely(width == self.width) and not self.short
+        in_place = source is self.inputs[0] and self.dtype == self.output_type
+        return in_place and surely(width == self.width) and not self.short
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         if self.short:
@@ -55,7 +59,7 @@ class Rows(Step):
                 short=self.short,
                 lanes=lanes,
                 source=self.inputs[0].at(start, self.dtype),
-                target=self.output.at(start, self.dtype),
+                target=self.output.at(start, self.output_type),
                 rows=rows.length,
                 width=self.width,
                 **self.parameters,

@@ -89,6 +89,13 @@ class Subgraph:
         self.raw.operators.append(operator)
         return outputs
 
+    def add_custom(self, name, inputs, outputs, options):
+        """`options` are the bytes of its custom data."""
+        self.add("CUSTOM", inputs, outputs)
+        self.model.operatorCodes[-1].customCode = name
+        self.raw.operators[-1].customOptions = np.frombuffer(options, np.uint8)
+        return outputs
+
     def output(self, *handles):
         self.raw.outputs += [handle.index for handle in handles]
 

@@ -206,6 +206,8 @@ def test_the_lowest_integer_over_minus_one(tier, name, quotient):
         ("DIV", "uint8", {"scale": 0.1, "zero_point": 200}),
         ("FLOOR_DIV", "int32", {}),
         ("FLOOR_DIV", "float32", {}),
+        ("FLOOR_MOD", "int16", {}),
+        ("FLOOR_MOD", "int64", {}),
     ],
 )
 def test_a_zero_divisor_raises(tier, name, dtype, quantization):
@@ -236,6 +238,66 @@ def test_comparisons(tier, dtype, rng):
     feed = [rng.integers(-3, 3, shape).astype(dtype) for shape in [(4, 70), (70,)]]
     first, second = (model.input(values.shape, dtype) for values in feed)
     check(model.build(*(apply(model, name, first, second) for name in COMPARISONS)), tier, feed)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+def test_quantized_comparisons(tier, dtype, rng):
+    """Fine scales round neighbours to one value."""
+    model, feed, outputs = Model(), [], []
+    values = every_pair(
+        every_byte(dtype) if "8" in dtype else np.int16(np.r_[-99:99, -32768, 32767])
+    )
+    for case, scale in enumerate([0.05, 0.05, 0.002, 0.002, 0.4]):
+        sides = [random_quantization(rng, dtype, scale) for _ in range(2)]
+        operands = [operand(model, feed, values[at], **sides[at * case % 2]) for at in range(2)]
+        names = COMPARISONS if dtype == "int8" else COMPARISONS[:3]
+        outputs += [apply(model, name, *operands) for name in names]
+    check(model.build(*outputs), tier, feed)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16"])
+def test_equality_of_plain_values(dtype, rng):
+    model, feed = Model(), []
+    operands = [operand(model, feed, rng.integers(0, 2, 99).astype(dtype)) for _ in range(2)]
+    names = COMPARISONS[: 2 if dtype == "bool" else 1]  # the runtime's NOT_EQUAL skips such int16s
+    check(model.build(*(apply(model, name, *operands) for name in names)), None, feed)
+
+
+def test_int64(tier, rng):
+    model, feed = Model(), []
+    values = rng.integers(-(2**62), 2**62, (2, 3, 67)) >> rng.integers(0, 62, (2, 3, 67))
+    operands = [operand(model, feed, side) for side in values]
+    names = ["ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM"]
+    outputs = [apply(model, name, *operands, activation) for name in names for activation in (0, 3)]
+    check(model.build(*outputs), tier, feed)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *(("FLOOR_MOD", t) for t in ("float32", "int8", "int16", "int32", "int64")),
+        ("FLOOR_DIV", "int16"),
+    ],
+)
+def test_floored_division(tier, name, dtype, rng):
+    if dtype == "float32":
+        first, second = every_pair(np.float32([*SPECIAL, *rng.standard_normal(20) * 9]))
+    else:
+        largest = np.iinfo(dtype).max
+        drawn = rng.integers(-largest, largest, 40) >> rng.integers(
+            0, int(largest).bit_length(), 40
+        )
+        first, second = every_pair(np.array([-largest, -2, -1, 0, 1, largest, *drawn], dtype))
+        second[second == 0] = -largest - 1
+    built, feed = division(name, first, second, dtype)
+    np.testing.assert_array_equal(check(built, tier, feed), run(reference(built), feed))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_the_lowest_integer_modulo_minus_one(tier, dtype):
+    """On x86 the runtime dies of a signal."""
+    built, feed = division("FLOOR_MOD", [np.iinfo(dtype).min] * 99, [-1] * 99, dtype)
+    assert not run(accelerated(built, tier), feed)[0].any()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32", "int8"])

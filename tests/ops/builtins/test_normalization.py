@@ -38,6 +38,20 @@ def test_rows(tier, name, dtype, rng):
     check(model.build(*outputs), tier, feed, threads=2)
 
 
+@pytest.mark.parametrize("dtype", ["int16", "int8", "uint8"])
+def test_softmax_to_int16(tier, dtype, rng):
+    model, feed, outputs = Model(), [], []
+    for shape in (SHAPES if dtype == "int16" else [SHAPES[1], SHAPES[-1]]) * 5:
+        source = model.input(
+            shape, dtype, **random_quantization(rng, dtype, 2 ** rng.uniform(-9, 3))
+        )
+        feed.append(random_values(rng, shape, dtype) >> int(rng.choice([0, 0, 5])))
+        encoding = (2**-15, 0) if dtype == "int16" else (2**-16, -(2**15))
+        output, beta = model.tensor(shape, "int16", *encoding), rng.choice([1, 0.3, 2.5])
+        outputs.append(model.add("SOFTMAX", [source], output, "Softmax", beta=beta))
+    check(model.build(*outputs), tier, feed, threads=2)
+
+
 @pytest.mark.parametrize("name", ["SOFTMAX", "LOG_SOFTMAX"])
 def test_masked_and_undefined_floats(tier, name, rng):
     values = random_values(rng, (5, 40), "float32")

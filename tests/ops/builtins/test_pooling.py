@@ -1,8 +1,11 @@
+import itertools
+
 import layers
 import numpy as np
 import pytest
-from models import SAME, VALID, Model, random_quantization
-from oracle import check
+from flatbuffers import flexbuffers
+from models import SAME, VALID, Model, random_quantization, random_values
+from oracle import accelerated, assert_same, check, left_to_runtime, reference, run
 
 TYPES = ["float32", "uint8", "int8"]
 
@@ -22,8 +25,13 @@ def pool(model, name, source, window, stride, padding=VALID, activation=0, **out
     )
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("name", ["AVERAGE_POOL_2D", "MAX_POOL_2D"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *itertools.product(["AVERAGE_POOL_2D", "MAX_POOL_2D"], [*TYPES, "int16"]),
+        ("L2_POOL_2D", "float32"),
+    ],
+)
 def test_any_window(tier, name, dtype, rng):
     model, outputs = Model(), []
     for channels in (rng.choice([1, 3, 7, 12]), *rng.choice([32, 60, 95], 7)):
@@ -36,8 +44,18 @@ def test_any_window(tier, name, dtype, rng):
     check(model.build(*outputs), tier, threads=3)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("name, size", [("AVERAGE_POOL_2D", 2), ("MAX_POOL_2D", 3)])
+@pytest.mark.parametrize(
+    ("name", "size", "dtype"),
+    [
+        *(
+            (*pool, dtype)
+            for pool in [("AVERAGE_POOL_2D", 2), ("MAX_POOL_2D", 3)]
+            for dtype in TYPES
+        ),
+        ("AVERAGE_POOL_2D", 2, "int16"),
+        ("L2_POOL_2D", 3, "float32"),
+    ],
+)
 def test_small_windows(tier, name, size, dtype, rng):
     model = Model()
     source = model.input((2, 41, 38, 28), dtype, **random_quantization(rng, dtype))
@@ -45,11 +63,11 @@ def test_small_windows(tier, name, size, dtype, rng):
     check(model.build(*outputs), tier, threads=4)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int8"])
-@pytest.mark.parametrize("window", [(6, 7), (64, 128), (150, 150)])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+@pytest.mark.parametrize("window", [(4, 8), (6, 7), (64, 128), (150, 150)])
 def test_global_averages_round_exactly_beside_ties(tier, dtype, window, rng):
     model, channels, count = Model(), 96, window[0] * window[1]
-    source = model.input((1, *window, channels), dtype, 0.1, 3)
+    source = model.input((1, *window, channels), dtype, 0.1, 3 * (dtype != "int16"))
     raised = np.arange(count)[:, None] < count // 2 + np.arange(channels) % 3 - 1
     values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, channels) + raised
     output = pool(model, "AVERAGE_POOL_2D", source, window, window)
@@ -73,3 +91,79 @@ def test_maximum_passes_over_nan(tier, rng):
     source = model.input((1, 9, 9, 16), "float32")
     values = rng.choice(np.float32([np.nan, -np.inf, np.inf, 1, -2]), source.shape)
     check(model.build(pool(model, "MAX_POOL_2D", source, (3, 3), (1, 1), SAME)), tier, [values])
+
+
+def volume_options(window, stride, padding, typed=True, **changes):
+    lists = {"ksize": [1, *window, 1], "strides": [1, *stride, 1]}
+    builder = flexbuffers.Builder()
+    with builder.Map():
+        for key, value in ({"data_format": "NDHWC", "padding": padding} | lists | changes).items():
+            if typed and isinstance(value, list):
+                builder.TypedVectorFromElements(key, value)
+            else:
+                builder.Key(key)
+                builder.Add(value)
+    return bytes(builder.Finish())
+
+
+def volume_model(name, shape, dtype, options):
+    model = Model()
+    source = model.input(shape, dtype, None if dtype == "float32" else 0.1)
+    return model.build(model.add_custom(name, [source], model.like(source), options))
+
+
+def pooled_plane_by_plane(name, values, window, stride, padding):
+    """No runtime has these operators. So the planes under each window are interleaved as the rows
+    of one image, which the runtime pools. A SAME window would then be uneven, so it is cut here."""
+    images, *sides, channels = values.shape
+    spans = []
+    for side, taps, step in zip(sides[:2], window, stride):
+        count = -(-(side if padding == "SAME" else side - taps + 1) // step)
+        starts = np.arange(count) * step - max((count - 1) * step + taps - side, 0) // 2
+        spans.append([slice(max(start, 0), start + taps) for start in starts])
+    model, feed, outputs = Model(), [], []
+    for planes, rows in itertools.product(*spans):
+        feed.append(values[:, planes, rows].reshape(images, -1, sides[2], channels).copy())
+        source = model.input(feed[-1].shape, values.dtype, None if values.dtype == "f4" else 0.1)
+        height = source.shape[1]
+        geometry = (height, window[2]), (height, stride[2]), SAME if padding == "SAME" else VALID
+        outputs.append(pool(model, name, source, *geometry))
+    rows = np.concatenate(run(reference(model.build(*outputs)), feed), axis=1)
+    return rows.reshape(images, *map(len, spans), -1, channels)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])
+@pytest.mark.parametrize(
+    ("name", "flat"), [("AveragePool3D", "AVERAGE_POOL_2D"), ("MaxPool3D", "MAX_POOL_2D")]
+)
+def test_volumes(tier, name, flat, dtype, rng):
+    for case, padding in enumerate(["SAME", "VALID"] * 2):
+        values = random_values(rng, (2, *rng.integers(4, 12, 3), 60), dtype)
+        geometry = rng.integers(1, (5, 3, 5)).tolist(), rng.integers(1, 4, 3).tolist(), padding
+        built = volume_model(name, values.shape, dtype, volume_options(*geometry, typed=case < 2))
+        got = run(accelerated(built, tier, threads=3), [values])
+        assert_same(got, [pooled_plane_by_plane(flat, values, *geometry)])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"data_format": "NCDHW"},
+        {"ksize": [2, 1, 1, 1, 1]},
+        {"strides": [1, 0, 1, 1, 1]},
+        {"ksize": 2},
+    ],
+)
+def test_other_volume_options_are_declined(changes):
+    options = volume_options([2] * 3, [2] * 3, "SAME", **changes)
+    built = volume_model("MaxPool3D", (1, 4, 4, 4, 60), "float32", options)
+    assert left_to_runtime(accelerated(built)) == ["MaxPool3D"]
+
+
+def test_damaged_volume_options_are_declined_or_run(rng):
+    whole, outcomes = volume_options([2] * 3, [2] * 3, "SAME"), set()
+    for at in range(len(whole)):
+        for options in whole[:at], whole[:at] + rng.bytes(1) + whole[at + 1 :]:
+            built = volume_model("MaxPool3D", (1, 4, 4, 4, 60), "float32", options)
+            outcomes.add(len(left_to_runtime(accelerated(built))))
+    assert outcomes == {0, 1}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from models import Model, random_quantization, random_values
-from oracle import check
+from oracle import check, reference, run
 
 # Shapes and axes for each way through: windows, long rows, short rows, and two runs of axes.
 LAYOUTS = [
@@ -36,6 +36,37 @@ def reductions(rng, name, dtype, layouts):
 def test_layouts(tier, name, dtype, rng):
     model, inputs = reductions(rng, name, dtype, LAYOUTS)
     check(model, tier, inputs, threads=2)
+
+
+@pytest.mark.parametrize("name", ["MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"])
+def test_int16(tier, name, rng):
+    model, inputs = reductions(rng, name, "int16", LAYOUTS if name == "MEAN" else LAYOUTS[:3])
+    check(model, tier, inputs, threads=2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "int64", "int8", "int16"])
+def test_products(tier, dtype, rng):
+    """They are exact, since the factors keep their order."""
+    model, inputs, outputs = Model(), [], []
+    scattered, unreduced = ((2, 3, 2, 3, 2, 3), [0, 2, 4]), ((5, 1, 9), [1])
+    for shape, axes in [((3, 4, 32), [1]), *LAYOUTS[3:], scattered, unreduced]:
+        source = model.input(shape, dtype, **random_quantization(rng, dtype, 0.02))
+        values = random_values(rng, shape, dtype)
+        inputs.append(values | 1 if dtype in ("int32", "int64") else values)  # or they wrap to 0
+        output = random_quantization(rng, dtype)
+        outputs.append(reduce(model, "REDUCE_PROD", source, axes, bool(rng.integers(2)), **output))
+    built = model.build(*outputs)
+    for got, want in zip(check(built, tier, inputs, threads=2), run(reference(built), inputs)):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_products_that_overflow_or_are_empty():
+    model = Model()
+    values = np.float32([[0, 1e30, 1e30, 1e30], [1e30, 1e30, 1e-30, -1e-30], [1e30, 1e30, 0, 1]])
+    feed = [values, values[:, :0]]
+    outputs = [reduce(model, "REDUCE_PROD", model.input(v.shape, "float32"), [1]) for v in feed]
+    got = check(model.build(*outputs), None, feed)
+    np.testing.assert_array_equal(got, [[0, -np.inf, np.nan], [1, 1, 1]])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "int64"])

@@ -14,7 +14,7 @@ def resize(model, name, source, size, mode):
     return model.add(name, [source, size], model.like(source), OPTIONS[name], **fields)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", [*TYPES, "int16"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_any_size(tier, name, dtype, rng):
     model, outputs = Model(), []
@@ -26,7 +26,7 @@ def test_any_size(tier, name, dtype, rng):
     check(model.build(*outputs), tier, threads=3)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", [*TYPES, "int16"])
 @pytest.mark.parametrize("mode", MODES)
 def test_bilinear_by_powers_of_two(tier, dtype, mode, rng):
     model, corner = Model(), int(mode[0])

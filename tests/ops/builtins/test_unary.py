@@ -90,10 +90,11 @@ def test_the_root_of_a_negative_byte_raises(tier, function):
         run(accelerated(built, tier), [values])
 
 
-def test_int32(tier):
+def test_integers(tier):
     model = Model()
-    source = model.input([3, 41], "int32")
-    check(model.build(apply(model, "ABS", source), apply(model, "NEG", source)), tier)
+    source, wide = (model.input([3, 41], dtype) for dtype in ("int32", "int64"))
+    outputs = [apply(model, "ABS", source), *(apply(model, "NEG", t) for t in (source, wide))]
+    check(model.build(*outputs), tier)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
@@ -147,6 +148,13 @@ def test_cast(tier, dtype, rng):
     built = model.build(*(convert(model, "CAST", source, target) for target in targets))
     for got, want in zip(check(built, tier, [values]), run(reference(built), [values])):
         np.testing.assert_array_equal(got, want)
+
+
+def test_a_cast_from_complex_takes_the_real_part(tier, rng):
+    model, values = Model(), np.float32(rng.integers(-9, 9, (3, 2 * 67)) / 2).view("complex64")
+    source = model.input(values.shape, "complex64")
+    outputs = [convert(model, "CAST", source, target) for target in ("float32", "int32", "bool")]
+    np.testing.assert_array_equal(check(model.build(*outputs), tier, [values])[0], values.real)
 
 
 @pytest.mark.parametrize("stored", ["float16", "int8", "int8 per channel"])
