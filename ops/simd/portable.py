@@ -151,6 +151,10 @@ class Isa:
         joined = self.clamp(concatenate(vectors), -(1 << 15), (1 << 15) - 1)
         return self.clamp(joined if offset is None else joined + offset, 0, 255).astype(UINT8)
 
+    def saturate_to_shorts(self, vectors: Sequence[Value]) -> Value:
+        """Join one or two int32 registers, and saturate to int16."""
+        return self.clamp(concatenate(vectors), *limits(INT16)).astype(INT16)
+
     def saturate_rescaled(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         """`saturate_to_bytes` for the results of `rescale_down`."""
         return self.saturate_to_bytes(vectors, offset)
@@ -178,7 +182,7 @@ class Isa:
 
     def to_shorts(self, vectors: Sequence[Value], low: Value | None, high: Value | None) -> Value:
         """Join int32 vectors as int16s, which saturate, and clamp at the ends that are given."""
-        shorts = self.clamp(concatenate(vectors), *limits(INT16)).astype(INT16)
+        shorts = self.saturate_to_shorts(vectors)
         if low is not None:
             shorts = maximum(shorts, low.astype(INT16))
         return shorts if high is None else minimum(shorts, high.astype(INT16))

@@ -145,6 +145,18 @@ class Avx2(Isa):
             results.append(ordered[: group.lanes])
         return concatenate(results)
 
+    def saturate_to_shorts(self, vectors: Sequence[Value]) -> Value:
+        joined = concatenate(vectors)
+        lanes = 32 if "+avx512bw" in self.tier.features else 16
+        name = "llvm.x86.avx512.packssdw.512" if lanes == 32 else "llvm.x86.avx2.packssdw"
+        order, results = [*range(0, lanes // 4, 2), *range(1, lanes // 4, 2)], []
+        for group in joined.pieces(lanes):
+            packed = call(name, INT16, lanes, *group.resized(lanes).pieces(lanes // 2))
+            # If LLVM sees that only some lanes are stored, it narrows what made them, and may abort.
+            ordered = self.in_own_register(packed.view(INT64).shuffle(order))
+            results.append(ordered.view(INT16)[: group.lanes])
+        return concatenate(results)
+
     def look_up(self, indices: Value, table: Pointer, loaded: list[Value]) -> Value:
         if indices.lanes != self.table_lanes:
             return super().look_up(indices, table, loaded)
