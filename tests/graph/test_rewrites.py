@@ -4,9 +4,12 @@ import layers
 import numpy as np
 import pytest
 from models import VALID, Model, random_quantization, random_values
-from oracle import accelerated, assert_same, check, reference, run, steps_of
+from oracle import RUNTIME_NAME, accelerated, assert_same, check, reference, run, steps_of
 
 pytestmark = pytest.mark.native
+needs_transforms = pytest.mark.skipif(
+    RUNTIME_NAME == "tflite_runtime", reason="its reference kernels lack RFFT2D"
+)
 
 
 def moved(model, name, source, *operands, shape=None, options=None):
@@ -109,10 +112,12 @@ def short_time_transform(rng, names, jitter=0, filters=None):
     return model.build(*parts)
 
 
+@needs_transforms
 @pytest.mark.parametrize(
     "names, jitter, wanted",
     [
         (["COMPLEX_ABS"], 0, ["fft"]),
+        (["CAST"], 0, ["fft"]),
         (["IMAG"], 1, ["gather", "fft"]),
         (["REAL", "IMAG"], 0, ["fft", "real", "imaginary"]),
     ],
@@ -126,6 +131,7 @@ def test_a_short_time_transform_is_one_step(names, jitter, wanted, rng):
         assert_same(run(ours, inputs), run(theirs, inputs))
 
 
+@needs_transforms
 @pytest.mark.parametrize("used, depth", [(slice(9, 70), 61), (slice(1, 250), 257), (slice(0), 257)])
 def test_bins_that_no_filter_uses_are_not_multiplied(used, depth, rng):
     filters = np.zeros((16, 257), "float32")

@@ -1,9 +1,18 @@
 """RFFT2D. Its results are compared as floats, through the operators that take them apart."""
 
+from functools import partial
+
 import numpy as np
+import oracle
 import pytest
 from models import Model
-from oracle import accelerated, check, left_to_runtime, reference, run
+from oracle import left_to_runtime, reference, run
+
+# The host needs the operator to load the model, and 2.14 has it only among its usual kernels.
+accelerated, check = (
+    partial(function, resolver="BUILTIN_WITHOUT_DEFAULT_DELEGATES")
+    for function in (oracle.accelerated, oracle.check)
+)
 
 
 def spectrum(model, source, lengths):
