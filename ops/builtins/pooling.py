@@ -37,11 +37,12 @@ class Pool2D(Operator):
         self,
         name: str,
         code: int,
+        max_version: int,
         combine: str,
         finish: str,
         types: Sequence[DType] = (FLOAT32, *QUANTIZED_TYPES),
     ) -> None:
-        super().__init__(name, code, max_version=3 if INT16 in types else 1)
+        super().__init__(name, code, max_version)
         self.combine, self.finish, self.types = combine, finish, types
 
     def check(self, node: Node) -> None:
@@ -110,9 +111,9 @@ class Pool3D(Operator):
 
 
 register(
-    Pool2D("AVERAGE_POOL_2D", 1, "sum", "average"),
-    Pool2D("MAX_POOL_2D", 17, "max", "keep"),
-    Pool2D("L2_POOL_2D", 12, "squares", "root_of_average", types=(FLOAT32,)),
+    Pool2D("AVERAGE_POOL_2D", 1, 3, "sum", "average"),
+    Pool2D("MAX_POOL_2D", 17, 3, "max", "keep"),
+    Pool2D("L2_POOL_2D", 12, 1, "squares", "root_of_average", types=(FLOAT32,)),
     Pool3D("AveragePool3D", "sum", "average"),
     Pool3D("AvgPool3D", "sum", "average"),  # TensorFlow's name, which its converter keeps
     Pool3D("MaxPool3D", "max", "keep"),

@@ -98,7 +98,15 @@ class Unary(Operator):
 
 
 class Relu(Unary):
-    def __init__(self, name: str, code: int, max_version: int, low: float, high: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        code: int,
+        max_version: int,
+        low: float,
+        high: float,
+        takes_shorts: bool = False,
+    ) -> None:
         super().__init__(
             name,
             code,
@@ -106,7 +114,7 @@ class Relu(Unary):
             _ALL,
             Formula("clamp", {"low": low, "high": high}),
             lambda node: tables.relu(node, low, high),
-            (lambda node, _: shorts.relu(node, low, high)) if max_version >= 3 else None,
+            (lambda node, _: shorts.relu(node, low, high)) if takes_shorts else None,
         )
 
 
@@ -179,8 +187,8 @@ def _function(name: str, cycles: int = _CHEAP) -> Formula:
 
 
 register(
-    Relu("RELU", 19, 3, 0.0, math.inf),
-    Relu("RELU6", 21, 3, 0.0, 6.0),
+    Relu("RELU", 19, 3, 0.0, math.inf, takes_shorts=True),
+    Relu("RELU6", 21, 3, 0.0, 6.0, takes_shorts=True),
     Relu("RELU_N1_TO_1", 20, 1, -1.0, 1.0),
     Relu("RELU_0_TO_1", 152, 1, 0.0, 1.0),
     LeakyRelu(

@@ -24,9 +24,16 @@ def _plain(function: Function) -> Function:
 def _clamped(function: Function) -> Function:
     def clamped(isa: Isa, args: FunctionCall, *values: Value) -> Value:
         result = function(*values)
+        if args.low is None:
+            return result
         return isa.clamp(result, args.low.astype(result.dtype), args.high.astype(result.dtype))
 
     return clamped
+
+
+def _shifted(function: Function) -> Function:
+    """On int16 scales that are powers of two, of which the first is also the output's."""
+    return lambda isa, args, x, y: _clamped(function)(isa, args, x, quantized.shifted_down(args, y))
 
 
 def _divide(dividend: Value, divisor: Value) -> Value:
@@ -161,9 +168,9 @@ FUNCTIONS: dict[str, Function] = {
     "quantize": quantized.quantize,
     "dequantize": quantized.dequantize,
     "requantize": quantized.requantize,
-    "shifted_add": quantized.shifted_sum(lambda x, y: math("sadd.sat", x, y)),
-    "shifted_subtract": quantized.shifted_sum(lambda x, y: math("ssub.sat", x, y)),
-    "shifted_subtract_from": quantized.shifted_sum(lambda x, y: math("ssub.sat", y, x)),
+    "shifted_add": _shifted(lambda x, y: math("sadd.sat", x, y)),
+    "shifted_subtract": _shifted(lambda x, y: math("ssub.sat", x, y)),
+    "shifted_subtract_from": _shifted(lambda x, y: math("ssub.sat", y, x)),
     "weighted_sum": quantized.weighted_sum,
     "quantized_add": quantized.add,
     "quantized_subtract": quantized.subtract,

@@ -89,16 +89,11 @@ def subtract_from(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     return _finish(isa, args, fine - coarse)
 
 
-def shifted_sum(combine: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    """On int16 scales that are powers of two, of which the first is also the output's."""
-
-    def function(isa: Isa, args: FunctionCall, coarse: Value, fine: Value) -> Value:
-        shift = args.shift.astype(INT16)
-        mask = (1 << shift) - 1
-        fine = (fine >> shift) + ((fine & mask) > (mask >> 1) - (fine >> 15)).astype(INT16)
-        return isa.clamp(combine(coarse, fine), args.low.astype(INT16), args.high.astype(INT16))
-
-    return function
+def shifted_down(args: FunctionCall, value: Value) -> Value:
+    """In 16 bits, with ties away from zero."""
+    shift = args.shift.astype(INT16)
+    mask = (1 << shift) - 1
+    return (value >> shift) + ((value & mask) > (mask >> 1) - (value >> 15)).astype(INT16)
 
 
 def comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]:

@@ -1,45 +1,73 @@
 """Finding a curve's segments and moving along them, in vectors of int16."""
 
-from ..core.elements import INT16, INT32, UINT8, UINT16, UINT64
+from ..core.elements import INT16, INT32, UINT8, UINT16, UINT32, UINT64
 from .arm import neon
 from .portable import Isa
-from .vector import Pointer, Value, call, concatenate, scalar, select
+from .vector import Pointer, Value, call, concatenate, minimum, scalar, select
 
 
 def _has(isa: Isa, feature: str) -> bool:
     return f"+{feature}" in isa.tier.features
 
 
-def find_segments(isa: Isa, table: Pointer, count: int, indices: Value) -> tuple[Value, Value]:
-    """The starts and the rises, in a table of `count` segments that `numerics.curves` packed."""
+def widened_product(isa: Isa, value: Value, gain: Value) -> Value:
+    """As int32s, by a scalar of 15 bits."""
+    if isa.tier.is_arm and value.lanes % 4 == 0:
+        name, gains = "llvm.aarch64.neon.smull.v4i32", gain.astype(INT16).splat(4)
+        return concatenate([call(name, INT32, 4, four, gains) for four in value.pieces(4)])
+    return value.astype(INT32) * (gain.astype(INT32) & 0x7FFF)  # type: ignore[no-any-return]
+
+
+def saturated_positions(isa: Isa, value: Value) -> Value:
+    """From uint32 to uint16."""
+    if isa.tier.is_arm and value.lanes % 4 == 0:
+        name = "llvm.aarch64.neon.uqxtn.v4i16"
+        return concatenate([call(name, UINT16, 4, four) for four in value.pieces(4)])
+    return minimum(value, 0xFFFF).astype(UINT16)
+
+
+def find_segments(isa: Isa, table: Pointer, count: int, positions: Value) -> tuple[Value, Value]:
+    """The starts and the rises. `numerics.curves` packed the segments, which span uint16."""
+    below = 17 - count.bit_length()  # the bits of a position inside its segment
+    indices, pairs = (positions >> below).view(INT16), table.view(UINT32)
     if _has(isa, "avx512bw") and indices.lanes % 32 == 0:
         starts, rises = (
             concatenate([_permute(table + at * count, count, p) for p in indices.pieces(32)])
             for at in (2, 3)
         )
-        return starts, rises
-    pairs = table.view(INT32)
-    if _has(isa, "avx2") and indices.lanes % 8 == 0:
-        found = concatenate([_gather(pairs, piece) for piece in indices.pieces(8)])
-        return found.astype(INT16), (found >> 16).astype(INT16)
-    halves = concatenate([(pairs + at).load(1) for at in _scalars(indices, count)]).view(INT16)
-    return halves[::2], halves[1::2]
+    elif _has(isa, "avx2") and indices.lanes % 16 == 0:
+        starts, rises = map(concatenate, zip(*(_gather(pairs, p) for p in indices.pieces(16))))
+    else:
+        if indices.lanes % 4 == 0:
+            words = positions.view(UINT64)
+            found = [_load_four(pairs, words[at], below) for at in range(words.lanes)]
+        else:
+            found = [(pairs + indices[lane]).load(1) for lane in range(indices.lanes)]
+        halves = concatenate([part.view(INT16) for part in found])
+        starts, rises = halves[::2], halves[1::2]
+    return starts, rises
 
 
-def _scalars(indices: Value, count: int) -> list[Value]:
-    """A word at a time, since each move out of a vector takes a turn on its pipes."""
-    narrow = indices.astype(UINT8 if count <= 256 else UINT16)
-    bits = 8 * narrow.dtype.itemsize
-    if narrow.lanes * bits % 64:
-        return [narrow[lane] for lane in range(narrow.lanes)]
-    words = [word.view(UINT64)[0].disguised("r") for word in narrow.pieces(64 // bits)]
-    return [word >> at & (1 << bits) - 1 for word in words for at in range(0, 64, bits)]
+def _load_four(pairs: Pointer, positions: Value, below: int) -> Value:
+    """In general registers, a word at a time, which leaves the vector pipes to the arithmetic."""
+    word, mask = positions.disguised("r"), 0xFFFF >> below
+    indices = [(word >> at + below & mask).disguised("r") for at in range(0, 64, 16)]
+    found = [pairs[index].astype(UINT64) for index in indices]
+    joined = [(low | high << 32).disguised("r") for low, high in zip(found[::2], found[1::2])]
+    return concatenate([part.splat(1) for part in joined])
 
 
-def _gather(words: Pointer, indices: Value) -> Value:
-    zeros, every = (scalar(bits, INT32).splat(8) for bits in (0, -1))
-    operands = zeros, words.view(UINT8), indices.astype(INT32), every, scalar(4, UINT8)
-    return call("llvm.x86.avx2.gather.d.d.256", INT32, 8, *operands)  # type: ignore[no-any-return]
+def _gather(pairs: Pointer, indices: Value) -> list[Value]:
+    """The even lanes and then the odd ones, so that nothing crosses between a register's halves."""
+    (zeros, every), words = (scalar(bits, INT32).splat(8) for bits in (0, -1)), indices.view(UINT32)
+    name, table, size = "llvm.x86.avx2.gather.d.d.256", pairs.view(UINT8), scalar(4, UINT8)
+    even, odd = (
+        call(name, UINT32, 8, zeros, table, part, every, size)
+        for part in (words & 0xFFFF, words >> 16)
+    )
+    order = [lane + 16 * (lane % 2) for lane in range(16)]
+    halves = (even, odd << 16), (even >> 16, odd)
+    return [low.view(INT16).shuffle(order, high.view(INT16)) for low, high in halves]
 
 
 def _permute(entries: Pointer, count: int, indices: Value) -> Value:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size, bounded, estimate, larger, lowest
-from ..core.elements import FLOAT32, dispatch
+from ..core.elements import FLOAT32, INT16, dispatch, limits
 from ..core.errors import Unsupported
 from ..core.model import Ref, Tensor, constant, size_table
 from ..core.sizes import Shape, Span, ceil_div, is_one, known_factor, product, surely
@@ -148,7 +148,9 @@ class _Mapping(Step):
     def _shared_fields(self, sources: list[Ref], offset: Size) -> dict[str, Any]:
         fields: dict[str, Any] = {"function": self.formula.function, "repeated": self.repeated}
         fields |= self.formula.arguments | dict(zip(OPERANDS, sources))
-        if self.epilogue.bounds:
+        if self.output_type == INT16 and self.epilogue.bounds == limits(INT16):
+            fields["low"] = fields["high"] = None  # narrowing to int16 saturates anyway
+        elif self.epilogue.bounds:
             number = dispatch(self.output_type, floats=float, quantized=int, integers=int)
             fields["low"], fields["high"] = map(number, self.epilogue.bounds)
         return fields | {"target": self.output.at(offset, self.output_type)}

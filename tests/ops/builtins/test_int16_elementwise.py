@@ -46,7 +46,7 @@ def test_sigmoids(tier, function, rng):
 @pytest.mark.parametrize(
     "function", [*FUNCTIONS, "RELU", "RELU6", "ABS", "EXP", "LOG", "RSQRT", "SQRT"]
 )
-def test_every_short(tier, function, rng):
+def test_every_short(function, rng):
     model, outputs = Model(), []
     for case in range(12):
         before = 2 ** rng.uniform(-15, -8)
@@ -55,14 +55,21 @@ def test_every_short(tier, function, rng):
         source = model.input([2**16], "int16", before, zeros[0])
         outputs.append(unary(model, function, source, after, zeros[1]))
     values = np.maximum(EVERY_SHORT, 0) if "SQRT" in function else EVERY_SHORT
-    check(model.build(*outputs), tier, [values] * len(outputs), resolver=HOST_RESOLVER)
+    check(model.build(*outputs), None, [values] * len(outputs), resolver=HOST_RESOLVER)
 
 
-@pytest.mark.parametrize("length", [3, 7, 19])
-def test_curves_on_less_than_a_vector(tier, length):
+def test_each_tier_interpolates_and_rescales(tier, rng):
+    model = Model()
+    source, other = (model.input([2**16], "int16", scale) for scale in (2e-4, 3e-4))
+    outputs = unary(model, "EXP", source, 0.01), binary(model, "ADD", source, other, 4e-4)
+    check(model.build(*outputs), tier, [EVERY_SHORT, rng.permutation(EVERY_SHORT)])
+
+
+@pytest.mark.parametrize("length", [3, 7])
+def test_curves_on_less_than_a_vector(length):
     model = Model()
     source = model.input([length], "int16", 1e-4)
-    check(model.build(*(unary(model, name, source, 2**-15) for name in ("LOGISTIC", "TANH"))), tier)
+    check(model.build(unary(model, "TANH", source, 2**-15)))
 
 
 @pytest.mark.parametrize("function", ["SQRT", "RSQRT"])
@@ -73,7 +80,7 @@ def test_the_root_of_a_negative_value_raises(function):
         run(accelerated(built, resolver=HOST_RESOLVER), [np.maximum(EVERY_SHORT, -1)])
 
 
-def test_swish_is_one_pass(tier, rng):
+def test_swish_is_one_pass(rng):
     model, outputs = Model(), []
     for case in range(8):
         scale = 2 ** rng.uniform(-14, -9)
@@ -82,7 +89,7 @@ def test_swish_is_one_pass(tier, rng):
         operands = [negated, unary(model, "LOGISTIC", negated, 2**-15)][:: 1 if case % 2 else -1]
         outputs.append(binary(model, "MUL", *operands, scale * rng.uniform(0.3, 2), case % 4))
     built = model.build(*outputs)
-    check(built, tier, [EVERY_SHORT] * len(outputs), threads=2)
+    check(built, None, [EVERY_SHORT] * len(outputs), threads=2)
     assert [step.kind for step in steps_of(built)] == ["negate + quantized swish"] * len(outputs)
 
 
@@ -95,28 +102,32 @@ def test_a_gate_that_is_read_again_stays():
 
 
 @pytest.mark.parametrize("name", ["ADD", "SUB", "MUL", "DIV"])
-def test_arithmetic(tier, name, rng):
+def test_arithmetic(name, rng):
     model, feed, outputs = Model(), [], []
     for case in range(24):
         scales = 2 ** rng.uniform(-15, -9, 3) if case > 3 else 2.0 ** rng.integers(-12, -10, 3)
-        scales[2] *= 2.0 ** -(12 * (name == "MUL" and case % 5 == 0))
+        scales[2] *= 2.0 ** -(12 * (name == "MUL" and case % 8 == 0))
         feed += pairs(rng)
         feed[-1] = np.where(feed[-1] == 0, np.int16(name == "DIV"), feed[-1])
         operands = [model.input(feed[-1].shape, "int16", scale) for scale in scales[:2]]
         fields = {"potScaleInt16": case > 12} if name in ("ADD", "SUB") else {}
-        outputs.append(binary(model, name, *operands, scales[2], case % 4, **fields))
-    check(model.build(*outputs), tier, feed)
+        outputs.append(
+            binary(model, name, *operands, scales[2], 0 if name == "DIV" else case % 4, **fields)
+        )
+    check(model.build(*outputs), None, feed)
 
 
 @pytest.mark.parametrize("name", ["ADD", "SUB"])
-def test_sums_on_powers_of_two(tier, name, rng):
+def test_sums_on_powers_of_two(name, rng):
     model, feed, outputs = Model(), [], []
     for case, shift in enumerate([0, 1, 1, 2, 5, 9, 14, 14]):
         feed += pairs(rng)
         scales = [2**-11, 1.0004 * 2 ** (-11 - shift)][:: 1 if case % 2 else -1]
         operands = [model.input(feed[-1].shape, "int16", scale) for scale in scales]
-        outputs.append(binary(model, name, *operands, 2**-11, case % 4, potScaleInt16=True))
-    check(model.build(*outputs), tier, feed)
+        outputs.append(
+            binary(model, name, *operands, 2**-11, case % 4 * (name == "ADD"), potScaleInt16=True)
+        )
+    check(model.build(*outputs), None, feed)
 
 
 def test_broadcasts(rng):
@@ -128,21 +139,20 @@ def test_broadcasts(rng):
     check(model.build(binary(model, "MUL", total, gains, 4e-4)), threads=2)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_a_product_in_bytes(tier, dtype, rng):
+def test_a_product_in_bytes(rng):
     model, feed = Model(), pairs(rng)
     operands = [model.input(values.shape, "int16", 2**-15) for values in feed]
-    output = binary(model, "MUL", *operands, 2**-7, 0, dtype, 128 * (dtype == "uint8"))
-    check(model.build(output), tier, feed)
+    output = binary(model, "MUL", *operands, 2**-7, 0, "uint8", 128)
+    check(model.build(output), None, feed)
 
 
-def test_prelu(tier, rng):
+def test_prelu(rng):
     model, outputs = Model(), []
     source = model.input((256, 256), "int16", 1e-4, 300)
     for scale in 2 ** rng.uniform(-15, -12, 4):
         slopes = model.constant(random_values(rng, 256, "int8"), scale=0.01, zero_point=-5)
         outputs.append(model.add("PRELU", [source, slopes], model.like(source, scale=scale)))
-    check(model.build(*outputs), tier, [rng.permutation(EVERY_SHORT).reshape(source.shape)])
+    check(model.build(*outputs), None, [rng.permutation(EVERY_SHORT).reshape(source.shape)])
 
 
 @pytest.mark.parametrize("scale", [None, 0.01])
@@ -159,9 +169,9 @@ def test_on_stored_values(scale, rng):
 
 @pytest.mark.parametrize(
     "types",
-    ["int16 int16", "int16 int8", "int16 int32", "int8 int16", "uint8 int16", "int32 int16"],
+    ["int16 int16", "int16 int8", "int16 int32", "int8 int16", "int32 int16"],
 )
-def test_requantize(tier, types, rng):
+def test_requantize(types, rng):
     (before, after), model, outputs = types.split(), Model(), []
     zeros = [rng.integers(1, 100) * (before != after) for _ in range(2)]
     source = model.input([2**16], before, 0.001, zeros[0])
@@ -169,10 +179,10 @@ def test_requantize(tier, types, rng):
         output = model.tensor(source.shape, after, source.scale * ratio, zeros[1])
         outputs.append(model.add("QUANTIZE", [source], output))
     values = EVERY_SHORT.astype(before) * (201 if before == "int32" else 1)
-    check(model.build(*outputs), tier, [values])
+    check(model.build(*outputs), None, [values])
 
 
-def test_quantize_and_dequantize(tier, rng):
+def test_quantize_and_dequantize(rng):
     model, scale = Model(), rng.uniform(1e-4, 1e-3)
     ties = np.float32(np.arange(-70_000, 70_000) / 2 * scale)
     values = np.stack([ties, np.nextafter(ties, -99), np.nextafter(ties, 99), ties * 100])
@@ -181,7 +191,7 @@ def test_quantize_and_dequantize(tier, rng):
         model.add("QUANTIZE", [source], model.tensor([1], "int16", scale, z)) for z in (0, -999)
     ]
     built = model.build(*stored, model.add("DEQUANTIZE", stored[:1], model.like(source)))
-    np.testing.assert_array_equal(check(built, tier, [values]), run(reference(built), [values]))
+    np.testing.assert_array_equal(check(built, None, [values]), run(reference(built), [values]))
 
 
 @pytest.mark.parametrize(

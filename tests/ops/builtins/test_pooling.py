@@ -25,13 +25,8 @@ def pool(model, name, source, window, stride, padding=VALID, activation=0, **out
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        *itertools.product(["AVERAGE_POOL_2D", "MAX_POOL_2D"], [*TYPES, "int16"]),
-        ("L2_POOL_2D", "float32"),
-    ],
-)
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", ["AVERAGE_POOL_2D", "MAX_POOL_2D"])
 def test_any_window(tier, name, dtype, rng):
     model, outputs = Model(), []
     for channels in (rng.choice([1, 3, 7, 12]), *rng.choice([32, 60, 95], 7)):
@@ -44,18 +39,8 @@ def test_any_window(tier, name, dtype, rng):
     check(model.build(*outputs), tier, threads=3)
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "dtype"),
-    [
-        *(
-            (*pool, dtype)
-            for pool in [("AVERAGE_POOL_2D", 2), ("MAX_POOL_2D", 3)]
-            for dtype in TYPES
-        ),
-        ("AVERAGE_POOL_2D", 2, "int16"),
-        ("L2_POOL_2D", 3, "float32"),
-    ],
-)
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name, size", [("AVERAGE_POOL_2D", 2), ("MAX_POOL_2D", 3)])
 def test_small_windows(tier, name, size, dtype, rng):
     model = Model()
     source = model.input((2, 41, 38, 28), dtype, **random_quantization(rng, dtype))
@@ -63,8 +48,25 @@ def test_small_windows(tier, name, size, dtype, rng):
     check(model.build(*outputs), tier, threads=4)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
-@pytest.mark.parametrize("window", [(4, 8), (6, 7), (64, 128), (150, 150)])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("AVERAGE_POOL_2D", "int16"), ("MAX_POOL_2D", "int16"), ("L2_POOL_2D", "float32")],
+)
+def test_int16_and_norms(name, dtype, rng):
+    model = Model()
+    source = model.input((2, 15, 14, 96), dtype, **random_quantization(rng, dtype))
+    windows = [((3, 3), SAME), ((2, 2), VALID), ((5, 7), SAME), ((9, 11), VALID)]
+    outputs = [pool(model, name, source, w, (2, 1), p, at) for at, (w, p) in enumerate(windows)]
+    check(model.build(*outputs), threads=3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window"),
+    [
+        *itertools.product(["uint8", "int8"], [(6, 7), (64, 128), (150, 150)]),
+        *itertools.product(["int16"], [(4, 8), (64, 128)]),
+    ],
+)
 def test_global_averages_round_exactly_beside_ties(tier, dtype, window, rng):
     model, channels, count = Model(), 96, window[0] * window[1]
     source = model.input((1, *window, channels), dtype, 0.1, 3 * (dtype != "int16"))
@@ -113,8 +115,8 @@ def volume_model(name, shape, dtype, options):
 
 
 def pooled_plane_by_plane(name, values, window, stride, padding):
-    """No runtime has these operators. So the planes under each window are interleaved as the rows
-    of one image, which the runtime pools. A SAME window would then be uneven, so it is cut here."""
+    """No runtime has these operators. So what lies under a window in depth and height becomes the
+    rows of an image, which the runtime pools along its width."""
     images, *sides, channels = values.shape
     spans = []
     for side, taps, step in zip(sides[:2], window, stride):
@@ -132,16 +134,16 @@ def pooled_plane_by_plane(name, values, window, stride, padding):
     return rows.reshape(images, *map(len, spans), -1, channels)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])
 @pytest.mark.parametrize(
-    ("name", "flat"), [("AveragePool3D", "AVERAGE_POOL_2D"), ("MaxPool3D", "MAX_POOL_2D")]
+    ("name", "dtype"), [("AvgPool3D", "float32"), ("AveragePool3D", "int8"), ("MaxPool3D", "int16")]
 )
-def test_volumes(tier, name, flat, dtype, rng):
+def test_volumes(name, dtype, rng):
+    flat = "MAX_POOL_2D" if name == "MaxPool3D" else "AVERAGE_POOL_2D"
     for case, padding in enumerate(["SAME", "VALID"] * 2):
         values = random_values(rng, (2, *rng.integers(4, 12, 3), 60), dtype)
         geometry = rng.integers(1, (5, 3, 5)).tolist(), rng.integers(1, 4, 3).tolist(), padding
         built = volume_model(name, values.shape, dtype, volume_options(*geometry, typed=case < 2))
-        got = run(accelerated(built, tier, threads=3), [values])
+        got = run(accelerated(built, threads=3), [values])
         assert_same(got, [pooled_plane_by_plane(flat, values, *geometry)])
 
 

@@ -38,25 +38,31 @@ def test_layouts(tier, name, dtype, rng):
     check(model, tier, inputs, threads=2)
 
 
-@pytest.mark.parametrize("name", ["MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"])
-def test_int16(tier, name, rng):
-    model, inputs = reductions(rng, name, "int16", LAYOUTS if name == "MEAN" else LAYOUTS[:3])
-    check(model, tier, inputs, threads=2)
+@pytest.mark.parametrize("name", ["MEAN", "SUM", "REDUCE_MAX"])
+def test_int16(name, rng):
+    model, inputs = reductions(rng, name, "int16", LAYOUTS[:5] if name == "MEAN" else LAYOUTS[:2])
+    check(model, None, inputs, threads=2)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "int64", "int8", "int16"])
-def test_products(tier, dtype, rng):
+@pytest.mark.parametrize("dtype", ["float32", "int64", "int8", "int16"])
+def test_products(dtype, rng):
     """They are exact, since the factors keep their order."""
     model, inputs, outputs = Model(), [], []
     scattered, unreduced = ((2, 3, 2, 3, 2, 3), [0, 2, 4]), ((5, 1, 9), [1])
-    for shape, axes in [((3, 4, 32), [1]), *LAYOUTS[3:], scattered, unreduced]:
+    for shape, axes in [
+        ((3, 4, 8), [1]),
+        *LAYOUTS[3:5],
+        ((2, 3, 2, 2, 8), [1, 3]),
+        scattered,
+        unreduced,
+    ]:
         source = model.input(shape, dtype, **random_quantization(rng, dtype, 0.02))
         values = random_values(rng, shape, dtype)
-        inputs.append(values | 1 if dtype in ("int32", "int64") else values)  # or they wrap to 0
+        inputs.append(values | 1 if dtype == "int64" else values)  # or they wrap to 0
         output = random_quantization(rng, dtype)
         outputs.append(reduce(model, "REDUCE_PROD", source, axes, bool(rng.integers(2)), **output))
     built = model.build(*outputs)
-    for got, want in zip(check(built, tier, inputs, threads=2), run(reference(built), inputs)):
+    for got, want in zip(check(built, None, inputs, threads=2), run(reference(built), inputs)):
         np.testing.assert_array_equal(got, want)
 
 

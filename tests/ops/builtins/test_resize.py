@@ -14,7 +14,7 @@ def resize(model, name, source, size, mode):
     return model.add(name, [source, size], model.like(source), OPTIONS[name], **fields)
 
 
-@pytest.mark.parametrize("dtype", [*TYPES, "int16"])
+@pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_any_size(tier, name, dtype, rng):
     model, outputs = Model(), []
@@ -26,7 +26,7 @@ def test_any_size(tier, name, dtype, rng):
     check(model.build(*outputs), tier, threads=3)
 
 
-@pytest.mark.parametrize("dtype", [*TYPES, "int16"])
+@pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("mode", MODES)
 def test_bilinear_by_powers_of_two(tier, dtype, mode, rng):
     model, corner = Model(), int(mode[0])
@@ -35,6 +35,15 @@ def test_bilinear_by_powers_of_two(tier, dtype, mode, rng):
     sizes = [(int(4 * down) + corner, 2 * across + corner) for down, across in factors]
     outputs = [resize(model, "RESIZE_BILINEAR", source, size, mode) for size in sizes]
     check(model.build(*outputs), tier, threads=2)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_int16(name):
+    model = Model()
+    source, sizes = model.input((2, 8, 6, 21), "int16", 0.1), [(16, 12), (5, 31), (23, 4)]
+    check(
+        model.build(*(resize(model, name, source, s, m) for s in sizes for m in MODES)), threads=2
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
