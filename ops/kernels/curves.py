@@ -16,25 +16,30 @@ def along(isa: Isa, curve: Pointer, value: Value) -> Value:
     return starts + part_of_rise(isa, rises, (value & 127) << 8, rounds=True)
 
 
-def _along_sigmoid(isa: Isa, args: FunctionCall, value: Value, bits: int, rounds: bool) -> Value:
-    """For the value's magnitude. Once it is scaled, a segment is 2**bits long."""
+def _along_sigmoid(isa: Isa, args: FunctionCall, value: Value, spare_bits: int) -> Value:
+    """An odd function. `spare_bits` of both the scaled value and the curve are rounded off."""
     assert args.curve
-    product = widened_product(isa, value, args.gain)
-    scaled = abs(shift_half_up(isa, product, args.shift.astype(INT32)))
-    positions = saturated_positions(isa, scaled.view(UINT32) >> bits - 8)  # the curve ends flat
+    if args.wide_gain is None:
+        product = widened_product(isa, value, args.gain)
+        scaled, is_negative = shift_half_up(isa, product, args.shift.astype(INT32)), value < 0
+    else:  # this can wrap, as it does in the reference
+        scaled = value.astype(INT32) * args.wide_gain.astype(INT32)
+        is_negative = scaled < 0
+    size, bits = abs(scaled).view(UINT32), 8 + spare_bits
+    positions = saturated_positions(isa, size >> spare_bits)  # the curve ends flat
     starts, rises = find_segments(isa, args.curve, SIGMOID_SEGMENTS, positions)
-    fractions = (scaled.astype(INT16) & (1 << bits) - 1) << 15 - bits
-    return starts + part_of_rise(isa, rises, fractions, rounds)
+    fractions = (size.astype(INT16) & (1 << bits) - 1) << 15 - bits
+    heights = starts + part_of_rise(isa, rises, fractions, rounds=not spare_bits)
+    heights = (heights.view(UINT16) >> spare_bits).view(INT16)
+    return select(is_negative, -heights, heights)  # type: ignore[no-any-return]
 
 
 def tanh(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    size = _along_sigmoid(isa, args, value, 8, rounds=True)
-    return select(value < 0, -size, size)  # type: ignore[no-any-return]
+    return _along_sigmoid(isa, args, value, spare_bits=0)
 
 
 def logistic(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    size = (_along_sigmoid(isa, args, value, 9, rounds=False).view(UINT16) >> 1).view(INT16)
-    return select(value < 0, -size, size) + (1 << 14)  # type: ignore[no-any-return]
+    return _along_sigmoid(isa, args, value, spare_bits=1) + (1 << 14)
 
 
 def swish(isa: Isa, args: FunctionCall, value: Value) -> Value:

@@ -38,6 +38,7 @@ class FunctionCall(Call):
     output_scale: MaybeReal = ABSENT
     curve: MaybeAddress = ABSENT  # from `numerics.curves`
     gain: MaybeInteger = ABSENT
+    wide_gain: MaybeInteger = ABSENT  # in place of one that has over 15 bits
     first_zero: MaybeInteger = ABSENT
     second_zero: MaybeInteger = ABSENT
     zero_point: MaybeInteger = ABSENT

@@ -78,8 +78,9 @@ def _sigmoid(node: Node, name: str, curve: Tensor, exact_exponents: tuple[int, .
     else:
         while gain <= 32767 / 2 and shift <= 30:
             gain, shift = 2 * gain, shift + 1
-    require(gain < 2**15 and shift <= 30, "its input's scale is too large or too small")
-    return Formula(name, {"curve": curve.at(), "gain": int(gain), "shift": shift}, _CURVE_CYCLES)
+    require(gain < 2**31 and shift <= 30, "its input's scale is too large or too small")
+    scaling = {"gain": int(gain), "shift": shift} if gain < 2**15 else {"wide_gain": int(gain)}
+    return Formula(name, {"curve": curve.at(), **scaling}, _CURVE_CYCLES)
 
 
 def logistic(node: Node, fused: bool = False) -> Formula:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from models import Model, random_values
-from oracle import accelerated, check, left_to_runtime, reference, run, steps_of
+from oracle import TIERS, accelerated, check, left_to_runtime, reference, run, steps_of
 
 HOST_RESOLVER = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 EVERY_SHORT = np.arange(-(2**15), 2**15).astype(np.int16)
@@ -39,6 +39,7 @@ def pairs(rng, count=4000):
 def test_sigmoids(tier, function, rng):
     model = Model()
     scales = [2**-13, 2**-12, 1.0005 * 2**-12, 2**-11, 2**-10, 2, *2 ** rng.uniform(-24, -4, 8)]
+    scales += [3, 16, 977.3] * (tier == TIERS[0])  # the reference's products wrap for the last two
     outputs = [unary(model, function, model.input([2**16], "int16", s), 2**-15) for s in scales]
     check(model.build(*outputs), tier, [EVERY_SHORT] * len(scales))
 
@@ -199,7 +200,7 @@ def test_quantize_and_dequantize(rng):
     [
         ("TANH", (1e-4, 3), (2**-15, 0)),
         ("TANH", (1e-4, 0), (2**-14, 0)),
-        ("LOGISTIC", (3, 0), (2**-15, 0)),
+        ("LOGISTIC", (1e6, 0), (2**-15, 0)),
         ("LOGISTIC", (None, 0), (2**-15, 0)),
         ("RELU", (1e-4, 0), (1e-4, 1)),
         ("HARD_SWISH", (1e-4, 0), (1e-4, 0)),
