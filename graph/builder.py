@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from ..ops.core.errors import Unsupported, require
@@ -13,53 +13,60 @@ from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator
 from . import sharing
 from .checks import check_operands
+from .control import CONTROLS
 from .copies import copy_nodes
+from .expansion import Expander
 from .folding import Allowance, Evaluate, fold, fold_shared
-from .inference import has_kernels, infer_shapes, value_inputs
+from .inference import KNOWN_INPUTS, has_kernels, infer_shapes, value_inputs
 from .narrowing import keep_narrow, staying_narrow
 
 
 @dataclass
 class Selection:
-    accepted: list[Node] = field(default_factory=list)
+    accepted: dict[int, list[Node]] = field(default_factory=dict)  # with what stands for each
     declined: list[tuple[Node, str]] = field(default_factory=list)
 
 
 def select(
     nodes: list[Node],
-    bodies: Mapping[int, list[Node] | str],
+    stand_ins: Mapping[int, list[Node] | str],
     outputs: Callable[[], set[int]],
     preview: sharing.Preview,
     evaluate: Evaluate,
     allowance: Allowance,
     in_loop: bool = False,
+    together: Collection[int] = (),
 ) -> Selection:
     """Accept or decline each node of a subgraph, and give folded constants their values.
 
-    `bodies` has the nodes that take each composite's place, all or none, or else why it has none.
+    `stand_ins` has the nodes that take another's place, all or none, or else why it has none.
+    The nodes that go `together` are all declined if one is.
     """
     if culprit := _first_overwriter(nodes):
         # The runtime would reorder such a graph to partition it, or crash on its cycle.
         reason = f"{culprit} writes a tensor that was already read or written"
         return Selection(declined=[(node, reason) for node in nodes])
-    reasons = {index: body for index, body in bodies.items() if isinstance(body, str)}
-    inlined = {index: body for index, body in bodies.items() if not isinstance(body, str)}
+    reasons = {index: body for index, body in stand_ins.items() if isinstance(body, str)}
+    inlined = {index: body for index, body in stand_ins.items() if not isinstance(body, str)}
     parts = [part for node in nodes for part in inlined.get(node.index, [node])]
     copied, copies = copy_nodes(parts)
-    groups = [list(group) for _, group in itertools.groupby(copied, lambda part: part.index)]
+    groups = {at: [*group] for at, group in itertools.groupby(copied, lambda part: part.index)}
     allowance.credit(tensor for part in parts for tensor in part.inputs)
     trial = _Trial(evaluate, allowance, in_loop, staying_narrow(copied, outputs))
     reasons |= dict.fromkeys(_sharing_variables(nodes), "another node uses its variable tensor")
-    for node, group in zip(nodes, groups):
+    for node in nodes:
+        group = groups.get(node.index, [])
         for part in group if node.index not in reasons else ():
             try:
                 trial.accept(part)
             except Unsupported as reason:
-                place = f"its decomposition has {part.name}: " if node.index in inlined else ""
+                place = f"its decomposition has {part.name}: " if part.name != node.name else ""
                 reasons[node.index] = f"{place}{reason}"
                 break
         for part in group if node.index in reasons else ():
             trial.note_declined(part)
+    if spoilers := [index for index in together if index in reasons]:
+        reasons = dict.fromkeys(together, f"it goes with node {spoilers[0]}") | reasons
     shared = sharing.better_in_runtime(nodes, reasons, outputs, preview)
     reasons |= dict.fromkeys(shared, sharing.REASON)
 
@@ -73,10 +80,11 @@ def select(
             read_by_runtime.update(node.inputs)
 
     selection = Selection(declined=[(n, reasons[n.index]) for n in nodes if n.index in reasons])
+    selection.accepted = {node.index: [] for node in nodes if node.index not in reasons}
     for part, tried in zip(parts, copied):
         if part.index in reasons:
             continue
-        selection.accepted.append(part)
+        selection.accepted[part.index].append(part)
         if tried.output.data is not None and tried.output not in trial.from_shapes:
             for tensor, folded in zip(part.outputs, tried.outputs):
                 tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
@@ -124,7 +132,8 @@ class _Trial:
 
     def accept(self, node: Node) -> None:
         operator = check_operands(node)
-        require(node.name not in ("WHILE", "IF"), "the operator is not implemented")
+        if node.name in CONTROLS:
+            node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.data is not None]
         given = value_inputs(node)
         unknown = [tensor for tensor in given if tensor.data is None]
         if unknown and not has_kernels(node, operator):
@@ -140,13 +149,15 @@ class _Trial:
         # What fails on a placeholder may work after a resize.
         resizable = bool(unknown) or any(tensor.resizable for tensor in node.inputs)
         try:
-            if not unknown:
+            if node.name in CONTROLS:
+                Expander(self.evaluate, self.allowance, CONTROLS, is_trial=True).add(node)
+            elif not unknown:
                 infer_shapes(node)
                 # A tensor that grows with the shapes cannot be counted on to be folded.
                 if not (has_kernels(node, operator) and self.from_shapes.intersection(given)):
                     self._fold(node, operator)
         except Unsupported:
-            if not (resizable and has_kernels(node, operator)):
+            if node.name in CONTROLS or not (resizable and has_kernels(node, operator)):
                 raise
         if node.output.data is None and operator.only_folds(node):
             raise Unsupported("the model's constants already take too much memory to fold it")

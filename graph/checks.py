@@ -19,7 +19,6 @@ def _stored_excess(shape: Shape, dtype: DType) -> str:
 
 
 def check_operands(node: Node) -> Operator:
-    require(not node.defect, node.defect)
     operator = operators().get(node.name)
     if operator is None:
         raise Unsupported("the operator is not implemented")

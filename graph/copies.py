@@ -30,7 +30,6 @@ class Copies(dict[Tensor, Tensor]):
             node.options,
             memo=node.memo,
             intermediates=node.intermediates,
-            defect=node.defect,
         )
 
 
@@ -53,7 +52,7 @@ def applied(body: Body, inputs: Sequence[Tensor]) -> Body:
 def _changes_nothing(node: Node) -> bool:
     kinds = {(t.dtype, t.quantization.key, t.defect) for t in node.inputs + node.outputs}
     is_plain = node.name in ("CAST", COMPOSITE.name) and len(node.inputs) == 1 == len(node.outputs)
-    return is_plain and not node.defect and len(kinds) == 1
+    return is_plain and len(kinds) == 1
 
 
 def identity(source: Node, value: Tensor, output: Tensor) -> Node:

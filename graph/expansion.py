@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..ops.core.errors import Unsupported, require
@@ -33,6 +34,9 @@ class Expander:
     def add(self, node: Node, needed: bool = False) -> None:
         """`needed` says that a shape depends on its results."""
         if node.name in self.controls:
+            for inner in (inner for body in node.options.bodies for inner in body.nodes):
+                with _naming(inner):
+                    require(not check_operands(inner).state_inputs, "it has state")
             self.controls[node.name](node, self)
             return
         operator, given = operator_of(node), node.operands
@@ -56,29 +60,40 @@ class Expander:
 
     def add_from_body(self, node: Node, needed: bool) -> None:
         """No trial has seen such a node, and none of its values can come from the runtime."""
-        try:
-            operator = check_operands(node)
-            require(not operator.state_inputs, "it has state")
-            for tensor in value_inputs(node) if node.name not in self.controls else ():
+        operator = operator_of(node)
+        with _naming(node):
+            if node.name in self.controls:
+                self.add(node)
+                return
+            for tensor in value_inputs(node):
                 require(tensor.is_known, f"its output shape depends on the data in {tensor.name!r}")
             operator.check(node)
             self.allowance.credit(tensor for tensor in node.inputs if tensor.is_stored)
-            if node.name not in self.controls and all(t.data is not None for t in node.inputs):
+            if all(tensor.data is not None for tensor in node.inputs):
                 infer_shapes(node)
                 fold_shared(node, self.evaluate, self.allowance)
             if node.output.data is None:
                 self.add(node, needed)
             require(node.output.is_known or not operator.only_folds(node), "it cannot be folded")
-        except Unsupported as reason:
-            raise Unsupported(f"it runs {node.name}: {reason}") from None
 
     def inline(self, body: Body, inputs: Sequence[Tensor], needed: bool = False) -> list[Tensor]:
         """Add a body's nodes, and give its outputs. They may be inputs, or constants."""
-        nodes, _, outputs = applied(body, inputs)
-        deciding = needed_values(nodes, outputs if needed else ())
-        for node in nodes:
+        own = applied(body, inputs)
+        self.add_body(own, needed)
+        return own.outputs
+
+    def add_body(self, body: Body, needed: bool = False) -> None:
+        deciding = needed_values(body.nodes, body.outputs if needed else ())
+        for node in body.nodes:
             self.add_from_body(node, not deciding.isdisjoint(node.outputs))
-        return outputs
+
+
+@contextlib.contextmanager
+def _naming(inner: Node) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as reason:
+        raise Unsupported(f"it runs {inner.name}: {reason}") from None
 
 
 def _single_turn(node: Node, scan: Scan) -> list[Node]:

@@ -8,13 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..ops.core.elements import BOOL, limits
+from ..ops.core.elements import limits
 from ..ops.core.errors import require
 from ..ops.core.model import Array, Memo, Node, Tensor
-from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator, operators
 from ..ops.core.sizes import varies
-from .inference import has_kernels
+from .inference import has_kernels, holds_sizes
 
 # A constant may grow to this many elements by folding. A larger one is computed at each run, or
 # a tiny model could take any amount of time and memory just to be looked at.
@@ -22,7 +21,6 @@ _MAX_FOLDED_SIZE = 2**20
 # For the same reason, what one model folds is bounded as a whole.
 _BASE_ALLOWANCE = 32 << 20
 _ALLOWANCE_PER_STORED_BYTE = 8  # enough to dequantize every int8 weight, and then transpose it
-_MOST_SIZES = 64  # in a tensor that is worked out as Sizes
 _MOST_COMPARED = 64  # elements of a constant that is known by its value, such as a permutation
 
 # Runs our kernels on a node whose inputs are all known. Gives None if a kernel reports a failure.
@@ -113,10 +111,6 @@ def fold(node: Node, evaluate: Evaluate, allowance: Allowance, needed: bool = Fa
 
 
 def _fold_sizes(node: Node, operator: Operator) -> bool:
-    def holds_sizes(tensor: Tensor) -> bool:
-        few = not varies(*tensor.shape) and tensor.size <= _MOST_SIZES
-        return bool(few and tensor.dtype in (*INDEX_TYPES, BOOL))
-
     if not (operator.reads_only_shapes or all(map(holds_sizes, node.inputs + node.outputs))):
         return False
     results = [np.array(values, object) for values in operator.fold_sizes(node) or ()]

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..ops.builtins.control import Control
+from ..ops.core.elements import BOOL
 from ..ops.core.errors import Unsupported, require
 from ..ops.core.model import MAX_RANK, Node, Tensor
+from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator, operators
 from ..ops.core.sizes import Shape, product, remembered, varies
 
 _MOST_ELEMENTS = 2**31 - 1  # the runtime's kernels count them in an int
+_MOST_SIZES = 64  # in a tensor that is worked out as Sizes
+# In the memo of a WHILE or an IF: the positions of the inputs whose values its trial could read.
+KNOWN_INPUTS = "known inputs"
 
 
 def has_kernels(node: Node, operator: Operator) -> bool:
     return node.inputs[operator.typed_input].dtype in operator.types
+
+
+def holds_sizes(tensor: Tensor) -> bool:
+    few = not varies(*tensor.shape) and tensor.size <= _MOST_SIZES
+    return bool(few and tensor.dtype in (*INDEX_TYPES, BOOL))
 
 
 def value_inputs(node: Node) -> list[Tensor]:
@@ -21,6 +32,9 @@ def value_inputs(node: Node) -> list[Tensor]:
     operator, inputs = operators()[node.name], node.inputs
     if not has_kernels(node, operator):
         return inputs
+    if isinstance(operator, Control):
+        positions = node.memo.get(KNOWN_INPUTS, range(len(inputs)))
+        return [inputs[at] for at in positions if holds_sizes(inputs[at])]
     return [inputs[at] for at in operator.value_inputs if at < len(inputs)]
 
 

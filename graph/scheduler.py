@@ -20,6 +20,7 @@ from ..ops.steps.weighted import pack_channels
 from .assembler import Assembler
 from .attention import join_attention
 from .bands import Chain, find_chains
+from .control import CONTROLS
 from .expansion import Expander
 from .expressions import fuse_expressions
 from .folding import Allowance, Evaluate
@@ -54,7 +55,7 @@ def plan_partition(
     for tensor in inputs:
         require_within_limits(tensor, tensor.shape)
         assembler.add_input(tensor)
-    expander = Expander(evaluate, allowance, {})
+    expander = Expander(evaluate, allowance, CONTROLS)
     for node in nodes:
         if node.output.data is None:
             with _Blaming(node):

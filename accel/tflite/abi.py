@@ -20,7 +20,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 OK, ERROR = 0, 1
-READ_ONLY, ARENA, DYNAMIC, PERSISTENT_READ_ONLY = 1, 2, 4, 5  # allocation types
+READ_ONLY, ARENA, PERSISTENT_ARENA, DYNAMIC, PERSISTENT_READ_ONLY = range(1, 6)  # allocation types
+UINT8_TYPE = 3
 AFFINE_QUANTIZATION, BLOCKWISE_QUANTIZATION = 1, 2
 CUSTOM_OPERATOR, DELEGATE_OPERATOR = 32, 51
 # The only flag that works with dynamic tensors, WHILE and custom operators in every runtime.
@@ -28,6 +29,7 @@ CUSTOM_OPERATOR, DELEGATE_OPERATOR = 32, 51
 ALLOW_DYNAMIC_TENSORS = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
+libc.malloc.restype, libc.malloc.argtypes = c_void_p, [c_size_t]
 libc.write.restype, libc.write.argtypes = c_ssize_t, [c_int, c_void_p, c_size_t]
 
 
@@ -118,7 +120,7 @@ class Context(Structure):
         ("impl", c_void_p),
         ("ResizeTensor", CFUNCTYPE(c_int, c_void_p, POINTER(Tensor), c_void_p)),
         ("ReportError", CFUNCTYPE(None, c_void_p, c_char_p)),
-        ("AddTensors", c_void_p),
+        ("AddTensors", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_int))),
         (
             "GetNodeAndRegistration",
             CFUNCTYPE(

@@ -22,7 +22,7 @@ from ..report import DeclinedNode, Report
 from ..runtime.linker import evaluate, node_entries
 from ..runtime.workspace import Workspace
 from . import abi
-from .composites import Decompositions
+from .calls import Calls
 from .describe import source_nodes
 from .partition import Partition, Subgraph
 from .reader import (
@@ -33,6 +33,7 @@ from .reader import (
     subgraph_contexts,
     tensor_reader,
 )
+from .variables import Variables
 
 # The runtime never says when a subgraph without a partition dies, so the latest few are kept.
 _KEPT_UNCLAIMED = 16
@@ -60,7 +61,7 @@ class Claims:
         )
         model = self._loaded_model(context)
         nodes = read_nodes(context, tensor_reader(context, model))
-        composites = Decompositions(context, model, nodes)
+        calls = Calls(context, model, nodes)
         in_loop = self._note_loops(context, nodes)
 
         @functools.cache
@@ -69,34 +70,40 @@ class Claims:
             whole = preview_partitions(context, [node.index for node in nodes])
             return {index for _, indices in whole for index in indices}
 
+        def fold(constants: list[Node]) -> None:
+            select(constants, {}, set, lambda _: [], run, model.allowance)
+
         run = functools.partial(evaluate, target=target)
-        preview = functools.partial(preview_partitions, context)
+        variables = Variables(context, model, nodes, fold)
         choose = functools.partial(
             select,
             nodes,
-            composites.bodies,
+            calls.parts | variables.parts,
             subgraph_outputs,
-            preview,
+            functools.partial(preview_partitions, context),
             run,
             model.allowance,
             in_loop,
+            together=variables.parts.keys(),
         )
         selection = self._if_runnable(nodes, choose, target)
+        accepted, lasting = selection.accepted, variables.settle(selection.accepted)
         number, sources = next(self._numbers), source_nodes(nodes)
         declined = [DeclinedNode(number, sources[n.index], why) for n, why in selection.declined]
-        groups = itertools.groupby(selection.accepted, lambda node: node.index)
-        accepted = {index: list(parts) for index, parts in groups}
-        claimed = f"{len(accepted)} of {len(nodes)} nodes"
-        log.info("tier %s, threads %d: claimed %s", options.tier.name, threads, claimed)
-        for item in declined:
-            log.info("declined %s", item)
-        if declined and not (options.fallback or ctypes.addressof(context) in self._inlined()):
+        is_inlined = ctypes.addressof(context) in self._inlined()
+        if not is_inlined:
+            claimed = f"{len(accepted)} of {len(nodes)} nodes"
+            log.info("tier %s, threads %d: claimed %s", options.tier.name, threads, claimed)
+            for item in declined:
+                log.info("declined %s", item)
+        if declined and not (options.fallback or is_inlined):
             raise Unsupported(
                 "disable-tflite-runtime-fallback is set, but these nodes were declined:\n"
                 + "\n".join(f"  {item}" for item in declined)
             )
         outputs = subgraph_outputs() if selection.accepted else set()
-        drop_dead_constants(selection.accepted, outputs)
+        drop_dead_constants([part for parts in accepted.values() for part in parts], outputs)
+        called = {address for index in accepted for address in calls.contexts.get(index, ())}
         subgraph = Subgraph(
             number,
             model if selection.accepted else LoadedModel(None),
@@ -104,7 +111,8 @@ class Claims:
             sources,
             declined,
             outputs,
-            {address for index in accepted for address in composites.contexts.get(index, ())},
+            called | variables.contexts,
+            lasting,
             target,
             Workspace(target),
             timed=options.profiling,
@@ -170,7 +178,7 @@ class Claims:
         return {address for caller in callers for address in caller.inlined}
 
     def subgraphs(self) -> list[Subgraph]:
-        """We claim an inlined decomposition too, since it may have other callers. It counts only
+        """We claim an inlined subgraph too, since it may have other callers. It counts only
         once one of them has run it."""
         inlined = self._inlined()
         shown = [

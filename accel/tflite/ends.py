@@ -32,7 +32,7 @@ def read_ends(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int
                     _indices(context, read, words[:3], inputs),
                     _indices(context, read, words[3:6], outputs),
                 )
-    raise Unsupported("no inputs and outputs to match its own were found in its decomposition")
+    raise Unsupported("no inputs and outputs to match its own were found in what it calls")
 
 
 def _indices(context: abi.Context, read: Read, vector: list[int], count: int) -> list[int]:

@@ -22,7 +22,7 @@ from ..ops.core.errors import Unsupported
 from ..ops.core.model import Node
 from ..ops.core.tiers import Target
 from ..report import DeclinedNode, PartitionReport, SourceNode
-from ..runtime.linker import Program, evaluate
+from ..runtime.linker import Lasting, Program, evaluate
 from ..runtime.structs import NEED_PLAN, NEED_ROOM, SLOT, records
 from ..runtime.workspace import Workspace
 from . import abi, collector
@@ -38,11 +38,12 @@ class Subgraph:
 
     number: int
     model: LoadedModel
-    nodes: dict[int, list[Node]]  # for each claimed node: itself, or a composite's decomposition
+    nodes: dict[int, list[Node]]  # for each claimed node: itself, or what stands for it
     sources: dict[int, SourceNode]
     declined: list[DeclinedNode]
     outputs: set[int]
-    inlined: set[int]  # the contexts of those decompositions
+    inlined: set[int]  # the contexts of the subgraphs that they call
+    lasting: Lasting  # the memory of the model's variables
     target: Target
     workspace: Workspace
     timed: bool
@@ -65,7 +66,8 @@ class Partition:
         self.inputs = [tensor for tensor in inputs if tensor.data is None]
         self.watched = needed_values(self.nodes).intersection(self.inputs)
         # Our other partitions have the folded constants already, and no runtime node reads one.
-        outputs = [tensors[index] for index in abi.read_array(params.outputs)]
+        # Nor does one read the handle of a variable, which no node of ours has.
+        outputs = [tensors[index] for index in abi.read_array(params.outputs) if index in tensors]
         self.outputs = [t for t in outputs if t.data is None or t.index in subgraph.outputs]
         self._indices = np.array([t.index for t in (*self.watched, *self.outputs)], INT64)
         self.slot = records(SLOT)
@@ -116,9 +118,7 @@ class Partition:
         if self._plans_made == 1 and not kept[0].record["has_run"]:
             kept, self._history = [], History()  # those shapes were a mere placeholder
         subgraph = self.subgraph
-        program = Program(
-            self._plan(context), subgraph.workspace, subgraph.model.lasting, subgraph.timed
-        )
+        program = Program(self._plan(context), subgraph.workspace, subgraph.lasting, subgraph.timed)
         self._programs = {each.address: each for each in (*kept, program)}
         self._plans_made += 1
         for earlier, later in itertools.pairwise(self._programs.values()):

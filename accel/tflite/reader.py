@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -28,7 +29,6 @@ from ..ops.core.elements import (
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Array, Memo, Node, Parameters, Tensor, placeholder
 from ..ops.core.registry import operators
-from ..runtime.linker import Lasting
 from . import abi
 from .operator_names import BUILTIN_NAMES
 from .pages import FilePages
@@ -39,6 +39,7 @@ _OPERATORS = {op.code: op for op in operators().values() if op.code != abi.CUSTO
 _OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
 # A bias has a scale for each channel, which no kernel uses. The runtime leaves `scale` at 0 then.
 _UNREAD_SCALES = Quantization(scheme=Scheme.PER_CHANNEL)
+_DO_NOTHING = ctypes.cast(abi.libc.getpid, ctypes.c_void_p).value
 _SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look up
 _RELEASED_BYTES = 1 << 18
 
@@ -49,7 +50,6 @@ class LoadedModel:
 
     address: int | None
     memos: dict[Hashable, Memo] = field(default_factory=dict)  # of its constants
-    lasting: Lasting = field(default_factory=dict)
     allowance: Allowance = field(default_factory=Allowance)
     pages: FilePages = field(default_factory=FilePages)
 
@@ -138,6 +138,22 @@ def acquired(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
         yield abi.Context.from_address(other.value)
     finally:
         context.ReleaseSubgraphContext(address, number)
+
+
+def every_subgraph(context: abi.Context) -> Iterator[tuple[int, abi.Context]]:
+    """With its number. Only an error tells how many there are, which must not be reported, or it
+    would turn up in the application's next exception."""
+    address, other = ctypes.addressof(context), ctypes.c_void_p()
+    reporter = ctypes.c_void_p.from_buffer(context, abi.Context.ReportError.offset)
+    for number in itertools.count():
+        own, reporter.value = reporter.value, _DO_NOTHING
+        try:
+            if context.AcquireSubgraphContext(address, number, other) != abi.OK:
+                return
+        finally:
+            reporter.value = own
+        with acquired(context, number) as each:
+            yield number, context if each is None else each
 
 
 def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:

@@ -1,6 +1,6 @@
-"""WHILE and IF. The reader gives each its `bodies`, and `graph/control.py` expands it."""
+"""WHILE and IF. The reader gives each its `bodies`, and `graph/control/` expands it."""
 
-from ..core.elements import BOOL, COMPLEX64, INT16
+from ..core.elements import BOOL
 from ..core.operands import MOVABLE_TYPES
 from ..core.registry import Operator, register
 
@@ -16,7 +16,7 @@ class Control(Operator):
 class While(Control):
     """Its bodies are the condition and the turn."""
 
-    types = tuple(dict.fromkeys([*MOVABLE_TYPES, INT16, COMPLEX64]))
+    types = MOVABLE_TYPES
     notes = "If every node inside runs, and shapes are fixed but for reading and writing rows"
 
 

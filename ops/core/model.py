@@ -204,7 +204,6 @@ class Node:
     absorbed: tuple[int, ...] = ()  # the nodes that were absorbed into this one
     memo: Memo = field(default_factory=Memo)
     intermediates: tuple[Tensor, ...] = ()  # they hold no value, only scales for inner results
-    defect: str = ""  # why it cannot run, if reading it showed that
     inputs: list[Tensor] = field(init=False)  # the operands that are present
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from models import Model
 from oracle import accelerated, runtime
-from processes import call, own_process
+from processes import call, in_child, own_process
 from samples import checker, pointwise, split_model, whole_model
 
 from tflite_accel import Delegate
@@ -53,16 +53,6 @@ def wait_until(condition):
 
 def memory_bytes(column):
     return int(Path("/proc/self/statm").read_text().split()[column]) * resource.getpagesize()
-
-
-def in_child(function):
-    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
-    child = os.fork()
-    if not child:
-        signal.alarm(120)
-        function()
-        sys.exit(0)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 @own_process

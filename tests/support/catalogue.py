@@ -2,6 +2,7 @@
 
 import layers
 import numpy as np
+from control_flow import apply, branch, call_once, counting, handle_of, initializer, write_row
 from encoders import Graph, encoder_layer
 from models import VALID, random_quantization, random_values
 
@@ -56,6 +57,34 @@ def _encoder_layer(model, rng, source):
     return [encoder_layer(model, source)]
 
 
+def _loop(model, rng, source):
+    """A depthwise convolution reads past its input, which here is a row or a carried output."""
+
+    def body(graph, counter, frames, image, table):
+        frame = graph.add("GATHER", [frames, counter], graph.like(image), "Gather")
+        parts = [layers.depthwise(graph, rng, each) for each in (frame, image)]
+        image = graph.add("ADD", parts, graph.like(image), "Add")
+        row = apply(graph, "RESHAPE", image, graph.constant([5, -1], "int32"))
+        return frames, image, write_row(graph, "CONCATENATION", table, row, counter, 0)
+
+    shapes = source.shape[1:], (3, 5, 7 * 16)
+    others = [model.input(shape, source.dtype) for shape in shapes]
+    return counting(model, [source, *others], body)[1:]
+
+
+def _branch(model, rng, source):
+    either = (lambda graph, x: [layers.depthwise(graph, rng, x)]), (lambda _, x: [x])
+    return branch(model, model.input([], "bool"), [source], [source], *either)
+
+
+def _variable(model, rng, source):
+    call_once(model, initializer(model, last=random_values(rng, source.shape, source.dtype)))
+    handle = handle_of(model, "last")
+    last = model.add("READ_VARIABLE", [handle], model.like(source))
+    model.add("ASSIGN_VARIABLE", [handle, source], [])
+    return [layers.depthwise(model, rng, last)]
+
+
 _POOL = {"options": "Pool2D", "strideW": 2, "strideH": 2, "filterWidth": 3, "filterHeight": 3}
 _STRIDES = {"strideD": 1, "strideW": 1, "strideH": 1}
 _INDICES = {"dtype": "int32", "scale": None}
@@ -89,6 +118,9 @@ _FAMILIES = {
     "int4": (ALL, (11, 21), _layer(layers.fully_connected, 5, narrow="int4")),
     "encoder_layer": (FLOAT, (1, 11, 21), _encoder_layer),
     "block": (ALL, IMAGE, _residual_block),
+    "loop": (FLOAT, (3, 1, 5, 7, 16), _loop),
+    "branch": (FLOAT, (1, 5, 7, 16), _branch),
+    "variable": (FLOAT, (1, 5, 7, 16), _variable),
     "add": (ALL, IMAGE, _node("ADD", IMAGE, options="Add")),
     "broadcast": (ALL, IMAGE, _node("MUL", (5, 1, 3), options="Mul")),
     "constant": (ALL, IMAGE, _with_constant("SUB", (3,), "Sub")),

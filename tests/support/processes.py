@@ -3,8 +3,10 @@
 import functools
 import inspect
 import os
+import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 # Through the environment, so that it also holds for the processes that a child starts.
@@ -49,3 +51,13 @@ def own_process(test):
         call(test, *(parameters[name] for name in inspect.signature(test).parameters))
 
     return wrapper
+
+
+def in_child(function):
+    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+    child = os.fork()
+    if not child:
+        signal.alarm(120)
+        function()
+        sys.exit(0)
+    assert os.waitpid(child, 0)[1] == 0

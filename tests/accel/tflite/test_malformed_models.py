@@ -7,6 +7,8 @@ ours, whatever the runtime's own kernels would have done.
 import collections
 import os
 import re
+from numbers import Real
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -97,7 +99,7 @@ def mutate_operands(model, rng):
 
 def mutate_options(model, rng):
     options = pick(rng, model.raw.operators).builtinOptions
-    fields = {k: v for k, v in vars(options).items() if v is not None} if options else {}
+    fields = {k: v for k, v in vars(options).items() if isinstance(v, Real)} if options else {}
     if fields:
         name, value = pick(rng, list(fields.items()))
         is_enum = re.search("padding|mode|Type|Function|Format|Spec", name)
@@ -114,7 +116,8 @@ def mutant(case, seed):
     sound = model.build()
     while model.build() == sound:
         for _ in range(pick(rng, [1, 1, 2])):
-            pick(rng, MUTATIONS)(model, rng)
+            graph = pick(rng, [each for each in model.model.subgraphs if each.operators])
+            pick(rng, MUTATIONS)(SimpleNamespace(model=model.model, raw=graph), rng)
     return model.build()
 
 
@@ -130,6 +133,8 @@ def outcome(model, at_end):
             details = interpreter.get_input_details() + interpreter.get_output_details()
             if max(np.prod(detail["shape"], dtype=float) for detail in details) > _LARGEST_RUN:
                 return "planned"
+            if any(node["op_name"] == "WHILE" for node in interpreter._get_ops_details()):
+                return "planned"  # it may never end
             stage = "failed"
             guard.run(interpreter, random_inputs(interpreter))
         except (RuntimeError, ValueError) as error:

@@ -1,0 +1,5 @@
+"""WHILE and IF, as scans."""
+
+from .flow import CONTROLS
+
+__all__ = ["CONTROLS"]

@@ -1,0 +1,62 @@
+"""Resource variables. As the model is read, each handle gives way to the variable itself.
+
+So VAR_HANDLE and CALL_ONCE leave no node, and ASSIGN_VARIABLE gains the new value as its output.
+"""
+
+from ..core.algebra import smaller
+from ..core.errors import require
+from ..core.model import Node
+from ..core.operands import MOVABLE_TYPES
+from ..core.registry import Expansion, Operator, register
+from ..core.sizes import Shape, surely
+from ..core.step import Step
+from ..core.tiers import Target
+from ..steps.move import Move
+
+
+class _OfVariable(Operator):
+    types = MOVABLE_TYPES
+    notes = "All of a model's variables or none"
+
+
+class VarHandle(_OfVariable):
+    options = (("container_address", "u8"), ("name_address", "u8"))
+
+
+class CallOnce(_OfVariable):
+    options = (("subgraphs", "i4", (1,)),)
+    notes = "If it only gives variables their first values"
+
+
+class ReadVariable(_OfVariable):
+    state_inputs = (0,)
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        return [Move(node.inputs[0], node.output)]
+
+
+class AssignVariable(_OfVariable):
+    arity = (2, 2)
+    state_inputs = (0,)
+
+    def shapes(self, node: Node) -> list[Shape]:
+        variable, value = node.inputs
+        require(variable.rank or not value.rank, "it changes the rank of its variable")
+        return [variable.shape]
+
+    def expand(self, node: Node) -> Expansion:
+        return Expansion([node], [(node.inputs[0], node.output)])
+
+    def lower(self, node: Node, target: Target) -> list[Step]:
+        """The runtime's reads keep their stored shape, and so see the start of a longer value."""
+        (variable, value), output = node.inputs, node.output
+        if surely(value.size == output.size):
+            return [Move(value, output)]
+        count = smaller(value.size, output.size)
+        rest = Move(variable, output, count, count, output.size - count)
+        return [Move(value, output, count=count), rest]
+
+
+VAR_HANDLE, CALL_ONCE = VarHandle("VAR_HANDLE", 142, 1), CallOnce("CALL_ONCE", 129, 1)
+READ, ASSIGN = ReadVariable("READ_VARIABLE", 143, 1), AssignVariable("ASSIGN_VARIABLE", 144, 1)
+register(VAR_HANDLE, CALL_ONCE, READ, ASSIGN)
