@@ -53,7 +53,8 @@ def sampled(
         return np.asarray(products + addend, domain.dtype)
 
     with np.errstate(all="ignore"):
-        step, gain = (domain[1] - domain[0]) / SAMPLED_SEGMENTS, 2**16 / (image[1] - image[0])
+        # These stay arrays, since NumPy 1 would widen a float32 scalar beside an int.
+        step, gain = np.diff(domain) / SAMPLED_SEGMENTS, domain.dtype.type(2**16) / np.diff(image)
         inputs = multiply_add(np.arange(SAMPLED_SEGMENTS + 1, dtype=domain.dtype), step, domain[0])
         values = function(inputs)
         starts = round_half_away(values[:-1] * gain)

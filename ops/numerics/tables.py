@@ -25,7 +25,7 @@ def libm(name: str) -> Callable[[Array], Array]:
 def exponent_of(scale: np.float32) -> int | None:
     """If the runtime takes the scale for a power of two, which it need only be near."""
     logarithm, of_two = libm("logf")(np.array([scale, 2]))
-    real = logarithm * (1 / of_two)
+    real = logarithm * (np.float32(1) / of_two)
     return round(real) if abs(real - round(real)) < np.float32(1e-3) else None
 
 
