@@ -152,7 +152,7 @@ class Avx2(Isa):
         order, results = [*range(0, lanes // 4, 2), *range(1, lanes // 4, 2)], []
         for group in joined.pieces(lanes):
             packed = call(name, INT16, lanes, *group.resized(lanes).pieces(lanes // 2))
-            # If LLVM sees that only some lanes are stored, it narrows what made them, and may abort.
+            # Seeing that only some lanes are stored, LLVM narrows what made them, and may abort.
             ordered = self.in_own_register(packed.view(INT64).shuffle(order))
             results.append(ordered.view(INT16)[: group.lanes])
         return concatenate(results)
