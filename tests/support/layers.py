@@ -73,7 +73,7 @@ def weighted(
     sums = sums.astype(bias_type) * 251 if of_shorts else sums
     offsets = operand(sums, scale=np.float32(source.scale) * scales) if bias else None
     scale = source.scale * 0.01 * spread * 150 / gain
-    quantization = {"scale": scale} if of_shorts else random_quantization(rng, source.dtype, scale)
+    quantization = random_quantization(rng, source.dtype, scale * 256 if of_shorts else scale)
     return weights, offsets, model.tensor(source.shape, source.dtype, **quantization)
 
 

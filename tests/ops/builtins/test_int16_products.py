@@ -1,10 +1,18 @@
 """Convolutions and matrix products of int16 activations."""
 
+import re
+
 import layers
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from models import VALID, Model
-from oracle import accelerated, assert_same, check, left_to_runtime, reference, run
+from oracle import accelerated, assert_same, check, left_to_runtime, reference, run, steps_of
+from variants import variants_for
+
+from tflite_accel import host
+from tflite_accel.graph import bands
+from tflite_accel.ops.kernels.compiler import compile_assembly
 
 LOW, HIGH = -32768, 32767
 
@@ -153,6 +161,52 @@ def test_ties_round_up_and_multipliers_have_15_bits(tier, multiplier):
     left[..., 0] = np.arange(LOW, HIGH, 8).reshape(2, -1)
     model, inputs = batch_matmul(left, np.ones((2, 16, 8), "int8"), multiplier, constant=True)
     check(model, tier, inputs)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("sum_type", ["FLOAT32", "INT32"])
+def test_without_a_bias_the_options_say_whether_sums_wrap(sum_type):
+    """FLOAT32 is the schema's default."""
+    model = Model()
+    source = model.input((4, 1024), "int16", 1.0)
+    operands = [source, model.constant(np.full((8, 1024), 127), "int8", 3e-6), None]
+    fields = {"quantizedBiasType": getattr(schema.TensorType, sum_type)}
+    output = model.add("FULLY_CONNECTED", operands, model.like(source), "FullyConnected", **fields)
+    (got,) = check(model.build(output), inputs=[np.full(source.shape, HIGH, "int16")])
+    assert (got < 0).all() == (sum_type == "INT32")
+
+
+@pytest.mark.native
+def test_wide_results_in_part_of_a_vector(rng):
+    """LLVM has aborted on this tile for AVX-512."""
+    model = Model()
+    source = model.input((1, 1, 7, 2), "int16", 0.0001)
+    check(model.build(layers.conv(model, rng, source, 35, gain=300)))
+
+
+@pytest.mark.native
+def test_borders_passes_and_bands(rng, monkeypatch):
+    monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 16 << 10})
+    monkeypatch.setattr(bands, "_SPILL_CYCLES_PER_BYTE", 100)
+    model = Model()
+    source = model.input((1, 40, 24, 8), "int16", 0.0001)
+    wide, border = layers.conv(model, rng, source, 16), [[0, 0], [1, 1], [1, 1], [0, 0]]
+    padded = model.add("PAD", [wide, model.constant(border, "int32")], model.like(wide))
+    narrow = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 8)
+    built = model.build(model.add("ADD", [narrow, source], model.like(narrow), "Add"))
+    check(built, threads=2)
+    (chain,) = steps_of(built, threads=2)[-1:]
+    assert chain.kind.count(">") == 2 and "+" in chain.kind
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("name", "multiply"), [("dotprod", "sdot"), ("i8mm", "usmmla")])
+def test_arm_multiplies_by_bytes_in_registers(name, multiply, rng):
+    model, tier = Model(), next(tier for tier in host.TIERS if tier.name == name)
+    built = model.build(layers.conv(model, rng, model.input((1, 4, 6, 64), "int16", 0.0001), 24))
+    text = "".join(map(compile_assembly, variants_for(built, tier)))
+    loop = max(re.split(r"^\.LBB|\tb\.", text, flags=re.MULTILINE), key=lambda b: b.count(multiply))
+    assert multiply in loop and not re.search(r"q\d+.*\[sp", loop)
 
 
 @pytest.mark.native
