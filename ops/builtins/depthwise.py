@@ -22,7 +22,8 @@ from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
 
 # The kernel unrolls a filter row. Wider filters run as a convolution with a group per channel.
 _WIDEST_FILTER = 64
-_MOST_SHORT_TAPS = 511  # and so do those whose sums of int16 inputs could outgrow 32 bits
+# So do larger filters on int16 inputs, whose sums could outgrow the kernel's 32-bit totals.
+_MOST_INT16_TAPS = 511
 
 
 class DepthwiseConv2D(Operator):
@@ -66,7 +67,7 @@ class DepthwiseConv2D(Operator):
             source = quantized_images(source, False, target.tier, steps)
         groups, channels = int(source.shape[3]), int(node.output.shape[3])
         geometry = Geometry(source.shape[0], Axis(), height, width, groups, groups)
-        too_deep = source.dtype == INT16 and geometry.taps > _MOST_SHORT_TAPS
+        too_deep = source.dtype == INT16 and geometry.taps > _MOST_INT16_TAPS
         if groups == 1 or width.taps > _WIDEST_FILTER or too_deep:
             elements = weights.elements.reshape(-1, channels).T.reshape(
                 groups, channels // groups, -1

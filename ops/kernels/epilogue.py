@@ -31,7 +31,7 @@ def start_tile(
     rows: Sequence[Value | int],
 ) -> Grid:
     """What the accumulators start as. `rows` number the input's ranges."""
-    if args.bias.dtype == INT64:  # it comes last
+    if args.bias.dtype == INT64:  # it joins the totals after they are widened
         return [[isa.zeros(dot)] * vectors for _ in rows]
     if rounding not in (Rounding.SCALED, Rounding.RAW):
         return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))

@@ -39,18 +39,18 @@ class WideSums:
         in_memory: bool = False,
     ) -> None:
         self.multiplier, lanes = multiplier, multiplier.lanes
-        self.starts = [[bias + at * lanes for at in range(vectors)]] * rows
+        self.places = [[bias + at * lanes for at in range(vectors)]] * rows
         if in_memory:
             memory = on_stack(INT64, rows * vectors * lanes).disguised()
-            biases = [start.load(lanes) for start in self.starts[0]]
-            self.starts = [
+            biases = [place.load(lanes) for place in self.places[0]]
+            self.places = [
                 [memory + (row * vectors + at) * lanes for at in range(vectors)]
                 for row in range(rows)
             ]
             self._store([biases] * rows)
 
     def _store(self, sums: Grid) -> None:
-        for places, row in zip(self.starts, sums):
+        for places, row in zip(self.places, sums):
             for place, vector in zip(places, row):
                 place.store(vector)
 
@@ -59,7 +59,7 @@ class WideSums:
         rows = joined(self.multiplier.dot, self.multiplier.end(totals), INT64)
         return [
             [place.load(total.lanes) + total.astype(INT64) for place, total in zip(*pair)]
-            for pair in zip(self.starts, rows)
+            for pair in zip(self.places, rows)
         ]
 
     def take(self, totals: Grid) -> Grid:

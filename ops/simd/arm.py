@@ -60,10 +60,8 @@ class ByLane(NeonMultiplier):
         if self.dot.weight != INT16 or source.dtype == INT16:
             return super().load_weights(source, vectors)
         # Undisguised, LLVM widens the bytes to 32 bits, and narrows them again for smlal.
-        loads = [(source + at).load(min(16, 4 * vectors - at)) for at in range(0, 4 * vectors, 16)]
-        shorts = [
-            part.disguised("w") for loaded in loads for part in loaded.astype(INT16).pieces(8)
-        ]
+        loads = [(source + at).load(min(8, 4 * vectors - at)) for at in range(0, 4 * vectors, 8)]
+        shorts = [loaded.astype(INT16).disguised("w") for loaded in loads]
         return [piece for part in shorts for piece in part.pieces(4)]
 
     def broadcasts(self, row: Pointer, plies: int) -> list[Value]:

@@ -100,7 +100,11 @@ class Avx2(Isa):
         return super().multiplier(dot)
 
     def in_own_register(self, value: Value) -> Value:
-        return value.disguised("v")
+        register = 64 if "+avx512bw" in self.tier.features else 32
+        if value.lanes * value.dtype.itemsize <= register:
+            return value.disguised("v")
+        parts = value.pieces(register // value.dtype.itemsize)
+        return concatenate([part.disguised("v") for part in parts])
 
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         value, multiplier = unify(value, multiplier)

@@ -54,8 +54,8 @@ def check_weighted(
     wanted: list[DType] = [INT32, INT64] if of_shorts else [INT32 if quantized else FLOAT32]
     if bias is not None and bias.dtype not in wanted:
         raise Unsupported(f"its bias is not {' or '.join(dtype.name for dtype in wanted)}")
-    if of_shorts:
-        _check_symmetric(source, weights, output)
+    for tensor in (source, weights, output) if of_shorts else ():
+        require(not any(tensor.quantization.zero_points), f"{tensor.name!r} has a zero point")
     if hybrid or weights.nibbles is not None:
         constants = all(tensor.data is not None for tensor in (weights, bias or weights))
         require(constants, "its narrow weights or their bias are not constant")
@@ -74,15 +74,6 @@ def check_weighted(
         # A 64-bit sum's multiplier has 15 bits, and must leave something to shift by.
         limit = 2**13 if of_shorts else 2**16
         require(largest < limit, f"its scales give a multiplier of {limit} or more")
-
-
-def _check_symmetric(source: Tensor, weights: Tensor, output: Tensor) -> None:
-    for tensor in (source, output):
-        per_tensor = tensor.quantization.scheme is Scheme.PER_TENSOR
-        require(per_tensor, f"{tensor.name!r} is not quantized per tensor")
-        require_usable_scales(tensor)
-    for tensor in (source, weights, output):
-        require(not any(tensor.quantization.zero_points), f"{tensor.name!r} has a zero point")
 
 
 def require_byte_weights(weights: Tensor) -> None:

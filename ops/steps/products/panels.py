@@ -252,11 +252,8 @@ def _choose_dot(
         return tier.floats, 0, is_quantized(weights.tensor.dtype)
     if of_shorts:
         fits = weights.known and weights.tensor.dtype == INT8
-        return (
-            (tier.halves if fits and tier.halves else tier.shorts_for(weights.tensor.dtype)),
-            0,
-            fits,
-        )
+        dot = tier.fastest_dot(INT16) if fits else tier.shorts_for(weights.tensor.dtype)
+        return dot, 0, fits
     if not weights.known:
         return tier.shorts, 0, False
     low, high = limits(INT8) if weights.tensor.nibbles is None else map(int, INT4.limits)
