@@ -85,6 +85,25 @@ def _variable(model, rng, source):
     return [layers.depthwise(model, rng, last)]
 
 
+def _spectrum(lengths, *parts):
+    def build(model, rng, source):
+        operands = [source, model.constant(lengths, "int32")]
+        bins = model.add("RFFT2D", operands, model.tensor([], "complex64"))
+        return [model.add(part, [bins], model.like(source)) for part in parts]
+
+    return build
+
+
+def _top(model, rng, source):
+    results = [model.like(source), model.tensor([], "int32")]
+    return model.add("TOPK_V2", [source, model.constant(3, "int32")], results)
+
+
+def _scatter(model, rng, source):
+    indices, shape = model.constant([[3], [0], [3]], "int32"), model.constant([4, 21], "int32")
+    return [model.add("SCATTER_ND", [indices, source, shape], model.like(source))]
+
+
 _POOL = {"options": "Pool2D", "strideW": 2, "strideH": 2, "filterWidth": 3, "filterHeight": 3}
 _STRIDES = {"strideD": 1, "strideW": 1, "strideH": 1}
 _INDICES = {"dtype": "int32", "scale": None}
@@ -202,6 +221,14 @@ _FAMILIES = {
         (1, 4, 6, 3),
         _node("SPACE_TO_DEPTH", options="SpaceToDepth", blockSize=2),
     ),
+    "reverse": (ALL, (3, 21), _node("REVERSE_V2", [1])),
+    "tile": (BYTES, IMAGE, _node("TILE", [1, 2, 1, 3])),
+    "space_to_batch": (ALL, IMAGE, _node("SPACE_TO_BATCH_ND", [2, 3], [[1, 2], [1, 1]])),
+    "batch_to_space": (BYTES, (6, 3, 2, 3), _node("BATCH_TO_SPACE_ND", [2, 3], [[1, 2], [1, 1]])),
+    "scatter": (ALL, (3, 21), _scatter),
+    "top_k": (FLOAT, (3, 75), _top),
+    "fft": (FLOAT, (3, 1, 401), _spectrum([1, 512], "COMPLEX_ABS")),
+    "fft_2d": (FLOAT, (2, 3, 3), _spectrum([4, 4], "REAL", "IMAG")),
 }
 CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtype in types]
 

@@ -118,6 +118,16 @@ def attention(model, rng, source, heads=3, size=8, keep_rank=False):
     ]
 
 
+def _spectrum(model, rng, source):
+    (bins,) = node("RFFT2D", [1, 512], result={"dtype": "complex64"})(model, rng, source)
+    return [model.add("COMPLEX_ABS", [bins], model.like(source))]
+
+
+def _top(model, rng, source):
+    results = [model.like(source), model.tensor([], "int32")]
+    return model.add("TOPK_V2", [source, model.constant(3, "int32")], results)
+
+
 _POOL = {"options": "Pool2D", "strideW": 2, "strideH": 2, "filterWidth": 3, "filterHeight": 3}
 _SOFTMAX = {"options": "Softmax", "beta": 1.0}
 _SLICE = {"options": "StridedSlice", "endMask": 5}
@@ -220,6 +230,16 @@ _FAMILIES = {
         ["n h w 12"],
         node("DEPTH_TO_SPACE", options="DepthToSpace", blockSize=2),
     ),
+    "reverse": (ALL, ["n h w"], node("REVERSE_V2", [2])),
+    "tile": (FLOAT, ["n h w"], node("TILE", [2, 1, 3])),
+    "space_to_batch": (
+        FLOAT,
+        ["n h+h+2 w+w+1 3"],
+        node("SPACE_TO_BATCH_ND", [2, 2], [[1, 3], [0, 1]]),
+    ),
+    "batch_to_space": (FLOAT, ["n+n h+2 w"], node("BATCH_TO_SPACE_ND", [2], [[1, 1]])),
+    "top_k": (FLOAT, ["h w+2"], _top),
+    "fft": (FLOAT, ["n h 1 w+400"], _spectrum),
 }
 CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtype in types]
 

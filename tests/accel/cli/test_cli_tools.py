@@ -154,11 +154,11 @@ def test_the_oracle_is_not_misled_by_in_place_kernels():
     np.testing.assert_array_equal(read_again.ravel(), 4 * source.ravel())
 
 
-@pytest.mark.parametrize(("dtype", "scale"), [("float32", None), ("int16", 0.01)])
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", None), ("float16", None)])
 def test_verify_does_not_blame_the_delegate_for_the_runtime(dtype, scale, tmp_path, capsys):
     result = call(capsys, "verify", save(tmp_path, overwriting_model(dtype, scale)))
     assert result.status == 0
-    assert ("without the delegate" in result.out) == (dtype == "int16")  # which is declined
+    assert ("without the delegate" in result.out) == (dtype == "float16")  # which is declined
 
 
 @pytest.mark.parametrize("writable", [False, True])
