@@ -64,7 +64,9 @@ def plan_partition(
     steps = _steps(expander.nodes, [*outputs, *updates.values()], target, evaluate)
     results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
     steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
-    steps += [WriteBack(value, variable) for variable, value in updates.items()]
+    makers = {tensor: node for node in expander.nodes for tensor in node.outputs} if updates else {}
+    for variable, value in updates.items():
+        steps += _of(makers[value], [WriteBack(value, variable)])
     return plan_steps(assembler, steps, [t for t in inputs if not t.is_known], results, target)
 
 

@@ -42,16 +42,15 @@ class Isolation:
         whole = self._reference(number, keeps_tensors=True)
         _run(whole, inputs)
         nodes, calls = whole._get_ops_details(), self.file.hybrid_calls(number)
-        values = _readable(whole, self.file.activations(number))
-        judged = list(
-            _readable(whole, (t for n in nodes if n["index"] not in calls for t in n["outputs"]))
-        )
+        values = dict(readable(whole, self.file.activations(number)))
+        results = (t for node in nodes if node["index"] not in calls for t in node["outputs"])
+        judged = [index for index, _ in readable(whole, results)]
         content = self.file.cut_apart(number, values, judged)
         ours = LITERT.open(content, self.delegate(), self.threads, self.kernels)
         theirs = LITERT.open(content, None, 1, self.kernels)
         for interpreter in (ours, theirs):
             _run(interpreter, [*inputs, *values.values()])
-        got, want = _readable(ours, judged), _readable(theirs, judged)
+        got, want = dict(readable(ours, judged)), dict(readable(theirs, judged))
         names = {tensor["index"]: tensor["name"] for tensor in whole.get_tensor_details()}
         for node in nodes:
             if node["index"] in calls:
@@ -89,9 +88,11 @@ def _run(interpreter: Interpreter, inputs: list[Array]) -> None:
     interpreter.invoke()
 
 
-def _readable(interpreter: Interpreter, indices: Iterable[int]) -> dict[int, Array]:
-    values = {}
-    for index in indices:
-        with contextlib.suppress(ValueError):  # it is empty, or holds a resource and no values
-            values[int(index)] = interpreter.get_tensor(index)
-    return values
+def readable(interpreter: Interpreter, indices: Iterable[int]) -> Iterator[tuple[int, Array]]:
+    """The values of those that have some. The runtime would crash on a resource's handle."""
+    objects = {
+        each["index"] for each in interpreter.get_tensor_details() if each["dtype"] is np.object_
+    }
+    for index in (int(index) for index in indices if index not in objects):
+        with contextlib.suppress(ValueError):  # it is empty
+            yield index, interpreter.get_tensor(index)

@@ -6,6 +6,7 @@ reference and the search through the layers both run in LiteRT.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from .. import Delegate
 from ..ops.core.model import Array
 from . import flags
 from .inputs import Normalization, noise, read_inputs
-from .isolation import Isolation, Result
+from .isolation import Isolation, Result, readable
 from .output import counted, say, shape_text
 from .runtime import BUILTIN, REFERENCE, Interpreter, Runtime, find_runtime, infer
 
@@ -25,6 +26,7 @@ _PEER_FACTOR = 3  # an ill-conditioned model moves XNNPACK's results too
 # For the outputs of a hybrid model, where one input that rounds the other way moves them all.
 # Chance alone makes the distance of correct kernels vary threefold from one input to the next.
 _HYBRID_TOLERANCE, _HYBRID_PEER_FACTOR = 1e-2, 4
+_ROUNDED_TYPES = (np.float32, np.complex64)
 _NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess")
 
 
@@ -125,7 +127,7 @@ def _verify_hybrid(
         for result in isolation.results(case):
             rounds = result.node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
             worst = max(worst, own := error(result.got, result.want))
-            if own > tolerance * (rounds and result.want.dtype.kind == "f"):
+            if own > tolerance * (rounds and result.want.dtype in _ROUNDED_TYPES):
                 _explain(result)
                 return 1
         want, got = infer(reference, case), infer(ours, case)
@@ -156,7 +158,7 @@ def _distance(got: list[Array], want: list[Array]) -> float:
     """The norm of the differences, as a share of the norm of the values."""
     if [each.shape for each in got] != [each.shape for each in want]:
         return np.inf
-    a, b = (np.concatenate([x.ravel() for x in side]).astype(float) for side in (got, want))
+    a, b = (_widened(np.concatenate([x.ravel() for x in side])) for side in (got, want))
     differs = _differs(a, b)
     gap = np.linalg.norm(a[differs] - b[differs])
     scale = max(float(np.linalg.norm(b[np.isfinite(b)])), 1e-30)
@@ -170,9 +172,13 @@ def error(got: Array, want: Array) -> float:
     differs = _differs(got, want)
     if not differs.any():
         return 0.0
-    largest = np.abs(want[np.isfinite(want)].astype(float)).max(initial=1e-30)
-    gap = np.abs(got[differs].astype(float) - want[differs]).max()
+    largest = np.abs(_widened(want[np.isfinite(want)])).max(initial=1e-30)
+    gap = np.abs(_widened(got[differs]) - want[differs]).max()
     return float(max(gap / largest, np.finfo(float).tiny)) if np.isfinite(gap) else np.inf
+
+
+def _widened(values: Array) -> Array:
+    return values.astype(np.result_type(values, float))
 
 
 def _differs(got: Array, want: Array) -> Array:
@@ -181,7 +187,7 @@ def _differs(got: Array, want: Array) -> Array:
 
 def _rounded_tensors(reference: Interpreter) -> set[int]:
     """Those that follow from float arithmetic, where correct kernels may disagree."""
-    floats = {t["index"] for t in reference.get_tensor_details() if t["dtype"] == np.float32}
+    floats = {t["index"] for t in reference.get_tensor_details() if t["dtype"] in _ROUNDED_TYPES}
     rounded: set[int] = set()
     for node in reference._get_ops_details():
         rounds = node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
@@ -201,12 +207,10 @@ def _result(reference: Interpreter, tensor: int, got: Array, want: Array) -> Res
 def _differing_layers(
     layered: Interpreter, reference: Interpreter, rounded: set[int], tolerance: float
 ) -> Iterator[Result]:
-    for node in reference._get_ops_details():
-        for tensor in node["outputs"]:
-            try:
-                got, want = layered.get_tensor(tensor), reference.get_tensor(tensor)
-            except ValueError:  # it is empty, or holds a resource and no values
-                continue
+    results = (tensor for node in reference._get_ops_details() for tensor in node["outputs"])
+    for tensor, want in readable(reference, results):
+        with contextlib.suppress(ValueError):  # the runtime gave it no memory
+            got = layered.get_tensor(tensor)
             if error(got, want) > (tolerance if tensor in rounded else 0):
                 yield _result(reference, tensor, got, want)
 
@@ -226,7 +230,7 @@ def _explain(result: Result) -> None:
         say(f"its shape is {shape_text(got.shape)} and should be {shape_text(want.shape)}.")
         return
     differs = _differs(got, want)
-    gap = np.abs(got[differs].astype(float) - want[differs]).max()
+    gap = np.abs(_widened(got[differs]) - want[differs]).max()
     say(f"{differs.sum()} of {differs.size} values differ, by up to {gap:.3g}.")
     if node["op_name"] == "LOCAL_RESPONSE_NORMALIZATION":
         say("This is expected: the reference kernel sums one channel too few.")

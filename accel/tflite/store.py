@@ -10,6 +10,7 @@ from . import abi
 from .reader import view_data
 
 _NAME = abi.immortal(ctypes.create_string_buffer(b"tflite-accel variables"))
+_FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
 
 
 def _name_of(tensor: abi.Tensor) -> ctypes.c_void_p:
@@ -37,7 +38,9 @@ def add(context: abi.Context, nbytes: int) -> Array:
     raise MemoryError(f"the runtime could not give {nbytes} bytes for the model's variables")
 
 
-def make_static(handle: abi.Tensor) -> None:
-    """As the runtime's VAR_HANDLE does. It would prepare all that follows a dynamic one late."""
+def retire(handle: abi.Tensor) -> None:
+    """Give a handle that nothing will write a value of its own. Left dynamic, it would have all
+    that follows it prepared late, and `get_tensor` would crash on it."""
     if not handle.data:
-        handle.allocation_type = abi.PERSISTENT_ARENA
+        handle.allocation_type, handle.data = abi.CUSTOM_MEMORY, ctypes.addressof(_FIRST_HANDLE)
+        handle.bytes = ctypes.sizeof(_FIRST_HANDLE)

@@ -40,6 +40,7 @@ class Variables:
     ) -> None:
         self._context, self._model = context, model
         self._own = [node for node in nodes if node.name in _OPERATORS]
+        self._initial: list[Node] = []  # the initializing subgraph's
         self._first: dict[Name, Tensor] = {}  # the values that they start with
         self._number: int | None = None  # the initializing subgraph's, if they can be ours
         # What stands for each of those nodes, or else the reason why it is declined.
@@ -56,7 +57,8 @@ class Variables:
     ) -> dict[int, list[Node]]:
         number = _initializer(nodes)
         with self._initializing(number) as context:
-            self._first = _first_values(self._read(context), fold)
+            self._initial = self._read(context)
+            self._first = _first_values(self._initial, fold)
             decided = store.find(context)
         require(decided is None or decided.size, "the runtime keeps this model's variables")
         parts = _stand_ins(nodes, self._first)
@@ -95,8 +97,9 @@ class Variables:
         if not are_ours:
             return {}
         self.contexts.add(ctypes.addressof(context))
-        for handle in (node.output for node in self._own if node.name == VAR_HANDLE.name):
-            store.make_static(self._context.tensors[handle.index])
+        for owner, nodes in (self._context, self._own), (context, self._initial):
+            for handle in (node.output for node in nodes if node.name == VAR_HANDLE.name):
+                store.retire(owner.tensors[handle.index])
         lasting: Lasting = {}
         for (name, value), start in zip(self._first.items(), starts):
             place = memory[start + -memory.ctypes.data % ALIGNMENT :][: value.nbytes]
@@ -134,6 +137,7 @@ def _accesses(nodes: list[Node]) -> Iterator[tuple[Node, Name]]:
         if node.name == VAR_HANDLE.name:
             addresses = node.options.container_address, node.options.name_address
             container, name = (ctypes.string_at(at) if at else b"" for at in addresses)
+            require("type resource" in node.output.defect, f"{node} gives no resource")
             names[node.output] = container, name
         elif is_access:
             require(node.inputs[0] in names, "the handle of a variable comes from elsewhere")

@@ -19,6 +19,7 @@ from command_line import (
 )
 from models import Model
 from oracle import check, runtime
+from random_state import random_program
 
 from tflite_accel import host
 from tflite_accel.cli import machine
@@ -132,19 +133,19 @@ def test_verify_finds_a_planted_fault(model, capsys, monkeypatch, only_when_fuse
     assert verdict in result.out
 
 
-def overwriting_model(dtype, scale=None):
+def overwriting_model(dtype, ones=()):
     """LiteRT 2.4 adds in place, over a tensor that is read again."""
     model = Model()
 
     def add(first, second):
         return model.add("ADD", [first, second], model.like(first), "Add")
 
-    source = model.input([2, 3], dtype, scale)
+    source = model.input([*ones, 2, 3], dtype)
     views = [add(source, source)]
-    for shape in ([3, 2], [6]):
+    for shape in ([*ones, 3, 2], [*ones, 1, 6]):
         operands = [views[-1], model.constant(shape, "int32")]
         views.append(model.add("RESHAPE", operands, model.like(source, shape)))
-    total = add(views[2], model.constant(range(0, 6000, 1000), dtype, scale))
+    total = add(views[2], model.constant(np.arange(0, 6000, 1000).reshape(views[2].shape), dtype))
     return model.build(add(total, total), add(views[1], views[1]))
 
 
@@ -154,11 +155,11 @@ def test_the_oracle_is_not_misled_by_in_place_kernels():
     np.testing.assert_array_equal(read_again.ravel(), 4 * source.ravel())
 
 
-@pytest.mark.parametrize(("dtype", "scale"), [("float32", None), ("float16", None)])
-def test_verify_does_not_blame_the_delegate_for_the_runtime(dtype, scale, tmp_path, capsys):
-    result = call(capsys, "verify", save(tmp_path, overwriting_model(dtype, scale)))
+@pytest.mark.parametrize(("dtype", "ones"), [("float32", ()), ("int32", (1,) * 7)])
+def test_verify_does_not_blame_the_delegate_for_the_runtime(dtype, ones, tmp_path, capsys):
+    result = call(capsys, "verify", save(tmp_path, overwriting_model(dtype, ones)))
     assert result.status == 0
-    assert ("without the delegate" in result.out) == (dtype == "float16")  # which is declined
+    assert ("without the delegate" in result.out) == bool(ones)  # nine dimensions are declined
 
 
 @pytest.mark.parametrize("writable", [False, True])
@@ -200,3 +201,9 @@ def test_bad_flags_get_one_line(model, tmp_path, capsys):
     assert_refused(call(capsys, "bench", model, "--threads", "1,x"), "--threads")
     assert_refused(call(capsys, "profile", model, "--plot", tmp_path / "a.doc"), "'doc'")
     assert_refused(spawn("info", TFLITE_ACCEL_ISA="sve"), "is not a tier")
+
+
+def test_verify_asks_for_no_handle_of_a_variable(tmp_path, rng):
+    """The runtime reads the number of each as a count of strings."""
+    result = spawn("verify", save(tmp_path, random_program(rng, with_variables=True)))
+    assert result.status == 0 and "identical" in result.out

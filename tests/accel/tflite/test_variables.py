@@ -1,5 +1,7 @@
 """Resource variables behave as they do without the delegate, over many frames."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -146,6 +148,18 @@ def test_a_cache_is_updated_in_place(rng):
 def test_a_window_is_copied_in_and_out_once(rng):
     copies = [step.output_shape for step in steps_of(streaming(rng).build()) if step.kind == "copy"]
     assert copies == [(8, 16), (8, 16), (6, 16)]  # the past, the input, and the next past
+
+
+@native
+@own_process
+def test_every_tensor_can_be_asked_for():
+    interpreter = accelerated(streaming(np.random.default_rng(0)).build())
+    run(interpreter, random_inputs(interpreter))
+    shown = 0
+    for detail in interpreter.get_tensor_details():
+        with contextlib.suppress(ValueError):  # it lies inside the partition
+            shown += interpreter.get_tensor(detail["index"]).size
+    assert shown > 10 * 16
 
 
 @native

@@ -124,8 +124,16 @@ def test_fill_and_broadcast_values_that_arrive_at_run_time(dtype, rng):
 
 def test_an_operator_for_sizes_leaves_data_to_the_runtime():
     model, delegate = Model(), Delegate()
-    product = integers(model, "REDUCE_PROD", [model.input([4], "int32"), [0]], [], "Reducer")
-    check(model.build(product), declined=["REDUCE_PROD"], delegate=delegate)
+    product = integers(
+        model, "UNSORTED_SEGMENT_PROD", [model.input([3], "int32"), [0, 1, 0], 2], [2]
+    )
+    resolver = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+    check(
+        model.build(product),
+        declined=["UNSORTED_SEGMENT_PROD"],
+        delegate=delegate,
+        resolver=resolver,
+    )
     assert delegate.report().declined[0].reason == "type int32 is not implemented, except on sizes"
 
 
