@@ -233,6 +233,10 @@ class Neon(Isa):
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         return _by_register(lambda a, b: neon("sqrdmulh.v4i32", a, a, b), value, multiplier)
 
+    def high_multiply_shorts(self, value: Value, multiplier: Value) -> Value:
+        pairs = zip(*(v.resized(v.lanes + -v.lanes % 8).pieces(8) for v in (value, multiplier)))
+        return concatenate([neon("sqrdmulh.v8i16", a, a, b) for a, b in pairs])[: value.lanes]
+
     def rounding_shift(self, value: Value, shift: Value) -> Value:
         # srshl rounds ties up, so a negative value that will be shifted first loses one.
         lowered = math("sadd.sat", value, (value & -shift) >> 31)

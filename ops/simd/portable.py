@@ -123,6 +123,10 @@ class Isa:
         """The Q31 product of int32s, rounded half up. They must not both be -2**31."""
         return ((value.astype(INT64) * multiplier.astype(INT64) + (1 << 30)) >> 31).astype(INT32)
 
+    def high_multiply_shorts(self, value: Value, multiplier: Value) -> Value:
+        """The Q15 product of int16 vectors, rounded half up. They must not both be -2**15."""
+        return ((value.astype(INT32) * multiplier.astype(INT32) + (1 << 14)) >> 15).astype(INT16)
+
     def rounding_shift(self, value: Value, shift: Value) -> Value:
         """Divide by 2**shift, for a shift of 0 to 31, with ties away from zero."""
         mask = (1 << shift) - 1

@@ -114,6 +114,14 @@ class Avx2(Isa):
         odd = _even_products(_odd_lanes(value), _odd_lanes(multiplier)) + (1 << 30)
         return _high_halves(even << 1, odd << 1)
 
+    def high_multiply_shorts(self, value: Value, multiplier: Value) -> Value:
+        name, lanes = "llvm.x86.avx2.pmul.hr.sw", 16
+        if "+avx512bw" in self.tier.features and value.lanes % 32 == 0:
+            name, lanes = "llvm.x86.avx512.pmul.hr.sw.512", 32
+        whole = value.lanes + -value.lanes % lanes
+        pairs = zip(value.resized(whole).pieces(lanes), multiplier.resized(whole).pieces(lanes))
+        return concatenate([call(name, INT16, lanes, *pair) for pair in pairs])[: value.lanes]
+
     def rescale_down(self, value: Value, planes: Mapping[str, Value], signed: bool) -> Value:
         # The nudge holds the halves of both roundings: 2**30 + 2**(30 + right).
         even = _even_products(value, planes["multiplier"]) + planes["even_nudge"].view(INT64)
