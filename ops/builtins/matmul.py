@@ -25,6 +25,7 @@ from ..steps.weights import (
     is_int4_filter,
     require_bias,
     require_byte_weights,
+    require_known_sums,
     sum_type,
 )
 
@@ -66,6 +67,7 @@ class FullyConnected(Multiplying):
         require(node.options.weights_format == 0, "its weights are shuffled")
         require(weights.rank == 2, "its weights are not a matrix")
         require_byte_weights(weights)
+        require_known_sums(node, self)
         check_weighted(source, weights, node.optional(2), node.output, channel_axis=0)
         activation_range(node.options.activation, node.output)
 

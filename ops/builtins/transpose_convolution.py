@@ -18,7 +18,7 @@ from ..numerics.scaling import scaling_of
 from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.patches import Geometry
 from ..steps.products.phases import PhaseGemm
-from ..steps.weights import WEIGHTED_TYPES, Weights, require_bias, sum_type
+from ..steps.weights import WEIGHTED_TYPES, Weights, require_bias, require_known_sums, sum_type
 from ..steps.window import Axis, slide
 from .convolution import WINDOW_OPTIONS, check_convolution
 
@@ -39,6 +39,7 @@ class TransposeConv(Operator):
     def check(self, node: Node) -> None:
         require(node.inputs[0].dtype == INT32, "its output shape is not int32")
         check_convolution(node, node.inputs[2], node.optional(3), channel_axis=0)
+        require_known_sums(node, self)
         strides = node.options.stride_height, node.options.stride_width
         require(min(strides) > 0 and max(strides) <= 64, "a stride is not within 1 to 64")
 

@@ -84,17 +84,9 @@ def part_of_rise(isa: Isa, rises: Value, fractions: Value, rounds: bool) -> Valu
 
     To round down, the rises must have a bit to spare.
     """
-
-    def by_register(lanes: int) -> list[tuple[Value, Value]]:
-        return list(zip(rises.pieces(lanes), fractions.pieces(lanes)))
-
+    if rounds:
+        return isa.high_multiply_shorts(rises, fractions)
     if isa.tier.is_arm and rises.lanes % 8 == 0:
-        name = "sqrdmulh.v8i16" if rounds else "sqdmulh.v8i16"
-        return concatenate([neon(name, pair[0], *pair) for pair in by_register(8)])
-    if not rounds:  # LLVM makes pmulhw of this
-        return ((rises * 2).astype(INT32) * fractions.astype(INT32) >> 16).astype(INT16)
-    for feature, suffix, lanes in ("avx512bw", ".512", 32), ("avx2", "", 16):
-        if _has(isa, feature) and rises.lanes % lanes == 0:
-            name = f"llvm.x86.{feature.removesuffix('bw')}.pmul.hr.sw{suffix}"
-            return concatenate([call(name, INT16, lanes, *pair) for pair in by_register(lanes)])
-    return (rises.astype(INT32) * fractions.astype(INT32) + (1 << 14) >> 15).astype(INT16)
+        pairs = zip(rises.pieces(8), fractions.pieces(8))
+        return concatenate([neon("sqdmulh.v8i16", pair[0], *pair) for pair in pairs])
+    return ((rises * 2).astype(INT32) * fractions.astype(INT32) >> 16).astype(INT16)  # pmulhw

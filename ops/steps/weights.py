@@ -26,7 +26,7 @@ from ..core.elements import (
 )
 from ..core.errors import Unsupported, require
 from ..core.model import Array, Node, Tensor, constant, zeros
-from ..core.registry import require_same_type
+from ..core.registry import Operator, require_same_type
 from ..core.sizes import Span, varies
 from ..core.step import Step
 from ..core.tiers import Dot
@@ -85,6 +85,14 @@ def sum_type(node: Node, bias: Tensor | None) -> DType:
     if bias is not None:
         return bias.dtype
     return INT32 if element_type(getattr(node.options, "bias_type", 0)).dtype is INT32 else INT64
+
+
+def require_known_sums(node: Node, operator: Operator) -> None:
+    """Runtime 2.14 lacks that option, and other bytes lie in its place."""
+    has_bias = len(node.inputs) == operator.arity[1]
+    if node.output.dtype == INT16 and not has_bias and sum_type(node, None) == INT32:
+        is_promised = node.version >= dict(operator.late_options)["bias_type"]
+        require(is_promised, "its options ask for 32-bit sums, which its version does not have")
 
 
 def _check_scales(weights: Tensor, channel_axis: int) -> None:

@@ -7,7 +7,7 @@ from encoders import Graph, encoder_layer
 from models import VALID, random_quantization, random_values
 
 IMAGE = (1, 5, 7, 3)
-ALL, FLOAT, BYTES = ("float32", "int8"), ("float32",), ("uint8",)
+ALL, FLOAT, BYTES, SHORTS = ("float32", "int8"), ("float32",), ("uint8",), ("int16",)
 
 
 def _node(name, *operands, options=None, outputs=1, result=None, **fields):
@@ -106,17 +106,18 @@ def _scatter(model, rng, source):
 
 _POOL = {"options": "Pool2D", "strideW": 2, "strideH": 2, "filterWidth": 3, "filterHeight": 3}
 _STRIDES = {"strideD": 1, "strideW": 1, "strideH": 1}
+_Q15 = {"scale": 2**-15}
 _INDICES = {"dtype": "int32", "scale": None}
 _SHARES = {"scale": 1 / 256}
 
 # By name: the types and the shape of the first input, and what adds the nodes.
 _FAMILIES = {
-    "pointwise": (ALL + BYTES, IMAGE, _layer(layers.conv, 5)),
+    "pointwise": (ALL + BYTES + SHORTS, IMAGE, _layer(layers.conv, 5)),
     "aligned_pointwise": (ALL, (1, 3, 3, 16), _layer(layers.conv, 16)),
-    "conv": (ALL, IMAGE, _layer(layers.conv, 5, (3, 3), stride=2)),
+    "conv": (ALL + SHORTS, IMAGE, _layer(layers.conv, 5, (3, 3), stride=2)),
     "winograd": (FLOAT, (1, 15, 17, 35), _layer(layers.conv, 37, (3, 3))),
     "grouped": (ALL, (1, 4, 4, 6), _layer(layers.conv, 4, (3, 3), groups=2)),
-    "depthwise": (ALL + BYTES, (1, 5, 7, 19), _layer(layers.depthwise)),
+    "depthwise": (ALL + BYTES + SHORTS, (1, 5, 7, 19), _layer(layers.depthwise)),
     "aligned_depthwise": (FLOAT, (1, 5, 7, 16), _layer(layers.depthwise)),
     "multiplier": (ALL, IMAGE, _layer(layers.depthwise, multiplier=3, stride=2)),
     "transpose_conv": (ALL, IMAGE, _transpose_conv),
@@ -125,10 +126,10 @@ _FAMILIES = {
         (1, *IMAGE),
         _with_constant("CONV_3D", (1, 2, 2, 3, 5), "Conv3D", **_STRIDES),
     ),
-    "fully_connected": (ALL, (1, 21), _layer(layers.fully_connected, 5)),
+    "fully_connected": (ALL + SHORTS, (1, 21), _layer(layers.fully_connected, 5)),
     "matmul": (ALL, (2, 3, 5), _node("BATCH_MATMUL", (2, 5, 7), options="BatchMatMul")),
     "adjoint_matmul": (
-        ALL,
+        ALL + SHORTS,
         (2, 3, 5),
         _node("BATCH_MATMUL", (2, 7, 5), options="BatchMatMul", adjY=True),
     ),
@@ -229,6 +230,19 @@ _FAMILIES = {
     "top_k": (FLOAT, (3, 75), _top),
     "fft": (FLOAT, (3, 1, 401), _spectrum([1, 512], "COMPLEX_ABS")),
     "fft_2d": (FLOAT, (2, 3, 3), _spectrum([4, 4], "REAL", "IMAG")),
+    "short_add": (SHORTS, IMAGE, _node("ADD", IMAGE, options="Add")),
+    "short_tanh": (SHORTS, IMAGE, _node("TANH", result=_Q15)),
+    "short_exp": (SHORTS, IMAGE, _node("EXP")),
+    "requantize": (SHORTS, IMAGE, _node("QUANTIZE", result={"dtype": "int8", "scale": 0.1})),
+    "short_softmax": (
+        SHORTS,
+        (3, 21),
+        _node("SOFTMAX", options="Softmax", beta=1.0, result=_Q15),
+    ),
+    "short_pool": (SHORTS, IMAGE, _node("AVERAGE_POOL_2D", **_POOL)),
+    "short_bilinear": (SHORTS, IMAGE, _node("RESIZE_BILINEAR", [9, 11], options="ResizeBilinear")),
+    "l2_pool": (FLOAT, IMAGE, _node("L2_POOL_2D", **_POOL)),
+    "product": (("int8",), IMAGE, _node("REDUCE_PROD", [3], options="Reducer")),
 }
 CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtype in types]
 

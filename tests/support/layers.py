@@ -149,7 +149,8 @@ def transpose_conv(
     operands = [wanted, weights, source, bias] if bias else [wanted, weights, source]
     output = _with_channels(model, output, channels)
     fields = _window(stride, padding, activation) | _bias_option(**more)
-    return model.add("TRANSPOSE_CONV", operands, output, "TransposeConv", **fields)
+    version = 5 if "quantizedBiasType" in fields else 1
+    return model.add("TRANSPOSE_CONV", operands, output, "TransposeConv", version, **fields)
 
 
 def fully_connected(

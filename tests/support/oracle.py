@@ -10,6 +10,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import pytest
 from ai_edge_litert import interpreter as litert
 from models import random_values
 
@@ -20,6 +21,9 @@ from tflite_accel.ops.simd.vector import pinned
 
 RUNTIME_NAME = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME", "ai_edge_litert")
 runtime = importlib.import_module(f"{RUNTIME_NAME}.interpreter")
+# For a host whose kernels never run. The reference resolver of 2.14 cannot load RFFT2D.
+EVERY_OPERATOR = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+recent = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it cannot load this model")
 
 
 def _add_vnni_stand_in():

@@ -4,7 +4,8 @@ import layers
 import numpy as np
 from models import VALID, Model, random_quantization, random_values
 
-ALL, FLOAT, BYTES = ("float32", "int8"), ("float32",), ("uint8",)
+ALL, FLOAT, BYTES, SHORTS = ("float32", "int8"), ("float32",), ("uint8",), ("int16",)
+_Q15 = {"scale": 2**-15}
 _INDICES = {"dtype": "int32", "scale": None}
 
 
@@ -138,12 +139,12 @@ _FAMILIES = {
     "hybrid_depthwise": (FLOAT, ["n h w 5"], layer(layers.depthwise, narrow="int8")),
     "hybrid_rows": (FLOAT, ["n h 21"], layer(layers.fully_connected, 9, narrow="int4")),
     "pointwise": (ALL + BYTES, ["n h w 20"], layer(layers.conv, 70)),
-    "conv": (ALL + BYTES, ["n h w 3"], layer(layers.conv, 20, (3, 3), stride=2)),
+    "conv": (ALL + BYTES + SHORTS, ["n h w 3"], layer(layers.conv, 20, (3, 3), stride=2)),
     "dilated": (ALL, ["n h w 9"], layer(layers.conv, 5, (3, 2), dilation=2)),
     "valid": (FLOAT, ["n 1 w+6 2"], layer(layers.conv, 5, (1, 7), stride=3, padding=VALID)),
     "winograd": (FLOAT, ["n h w 35"], layer(layers.conv, 37, (3, 3))),
     "grouped": (ALL, ["n h w 6"], layer(layers.conv, 4, (3, 3), groups=2)),
-    "depthwise": (ALL + BYTES, ["n h w 19"], layer(layers.depthwise, stride=2)),
+    "depthwise": (ALL + BYTES + SHORTS, ["n h w 19"], layer(layers.depthwise, stride=2)),
     "dilated_depthwise": (ALL, ["n h w 16"], layer(layers.depthwise, dilation=3)),
     "multiplier": (FLOAT, ["n h w 3"], layer(layers.depthwise, multiplier=3)),
     "transpose_conv": (ALL, ["n h w 5"], _transpose_conv),
@@ -240,6 +241,14 @@ _FAMILIES = {
     "batch_to_space": (FLOAT, ["n+n h+2 w"], node("BATCH_TO_SPACE_ND", [2], [[1, 1]])),
     "top_k": (FLOAT, ["h w+2"], _top),
     "fft": (FLOAT, ["n h 1 w+400"], _spectrum),
+    "short_tanh": (SHORTS, ["h w"], node("TANH", result=_Q15)),
+    "int16_softmax": (SHORTS, ["h w"], node("SOFTMAX", result=_Q15, **_SOFTMAX)),
+    "short_bilinear": (
+        SHORTS,
+        ["n h w 5"],
+        _resize("RESIZE_BILINEAR", "ResizeBilinear", halfPixelCenters=True),
+    ),
+    "product": (FLOAT, ["n h w"], node("REDUCE_PROD", [1], options="Reducer")),
 }
 CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtype in types]
 

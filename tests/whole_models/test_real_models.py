@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import RUNTIME_NAME, accelerated, left_to_runtime, random_inputs, reference, run
+from oracle import RUNTIME_NAME, accelerated, left_to_runtime, random_inputs, recent, reference, run
 from PIL import Image
 from planning import watching
 from real_files import real_input, real_model
@@ -11,22 +11,22 @@ from tflite_accel import Delegate
 
 WHOLE_AND_EXACT = [
     "ad_autoencoder_i8",
+    "kws_dscnn_i16x8",
     "kws_dscnn_i8",
     "mobilenet_v1_025_128_u8",
     "mobilenet_v1_224_u8",
     "mobilenet_v2_224_i8",
     "mobilenet_v2_224_u8",
     "movenet_lightning_192_i8",
+    "nnse_lstm_i16x8",
     "resnet8_i8",
     "ssd_mobilenet_v3_small_320_i8",
     "vww_96_i8",
 ]
 WHOLE_FLOAT = ["blazeface_128_f16", "hand_landmark_lite_f16", "mobilenet_v2_224_f32", "resnet8_f32"]
-WHOLE_FLOAT += ["keyword_transformer_f32"]
+WHOLE_FLOAT += ["keras_lstm_while_f32", "keyword_transformer_f32"]
 EMULATED = ["kws_dscnn_i8", "resnet8_f32"]  # the others are too slow there
-RECENT = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it cannot load this model")
-# By name: the nodes in each partition.
-PARTLY_DECLINED = {"dtln_lstm_i8": [2], "keras_lstm_mnist_i8": [1, 4]}
+STREAMING = ["dtln_lstm_i8", "keras_lstm_mnist_i8", "mww_okay_nabu_i8", "recommendation_lstm_f32"]
 
 
 def read(name):
@@ -56,32 +56,18 @@ def test_a_model_runs_whole(name):
 
 
 @pytest.mark.native
-@pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="other runtimes round what we decline")
-@pytest.mark.parametrize("name", PARTLY_DECLINED)
-def test_a_model_with_declined_nodes_stays_right(name):
-    delegate = Delegate()
-    expected, interpreter = reference(read(name)), accelerated(read(name), delegate=delegate)
-    inputs = random_inputs(expected)
-    assert set(left_to_runtime(interpreter)) == {"UNIDIRECTIONAL_SEQUENCE_LSTM"}
-    assert_close(run(interpreter, inputs), run(expected, inputs))
-    partitions = delegate.report().partitions
-    assert [len(partition.nodes) for partition in partitions] == PARTLY_DECLINED[name]
-    assert all(partition.steps for partition in partitions)
-
-
-@pytest.mark.native
-def test_an_int16_model_is_declined_whole_for_its_type():
-    delegate = Delegate()
-    interpreter = accelerated(read("kws_dscnn_i16x8"), delegate=delegate)
-    report = delegate.report()
-    assert not report.partitions
-    assert [item.node.name for item in report.declined] == left_to_runtime(interpreter)
-    assert {item.reason for item in report.declined} == {"type int16 is not implemented"}
+@pytest.mark.parametrize("name", STREAMING)
+def test_a_model_with_state_does_not_drift(name):
+    expected = reference(read(name))
+    interpreter = accelerated(read(name), disable_tflite_runtime_fallback=True)
+    for frame in range(300):
+        inputs = [abs(x) if x.itemsize > 1 else x for x in random_inputs(expected, frame)]
+        assert_close(run(interpreter, inputs), run(expected, inputs))
 
 
 @pytest.mark.native
 @pytest.mark.parametrize(
-    "name", ["mobilenet_v2_035_96", "dtln_aec_256", pytest.param("minilm_l6_128", marks=RECENT)]
+    "name", ["mobilenet_v2_035_96", "dtln_aec_256", pytest.param("minilm_l6_128", marks=recent)]
 )
 def test_a_hybrid_model_is_as_near_the_reference_as_xnnpack_is(name):
     """Hybrid layers quantize their inputs as they run, which magnifies any float rounding."""

@@ -15,7 +15,7 @@ import pytest
 from catalogue import CASES, sample
 from guard_pages import guarded
 from models import Model
-from oracle import accelerated, left_to_runtime, random_inputs
+from oracle import EVERY_OPERATOR, accelerated, left_to_runtime, random_inputs
 from processes import call
 from samples import checker
 
@@ -125,7 +125,7 @@ def outcome(model, at_end):
     stage, delegate = "unreadable", Delegate()
     with guarded(at_end) as guard:
         try:
-            interpreter = accelerated(model, delegate=delegate)
+            interpreter = accelerated(model, resolver=EVERY_OPERATOR, delegate=delegate)
             if delegate.report().declined:
                 return "declined"
             stage = "refused"

@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from models import VALID, Model
-from oracle import accelerated, assert_same, check, left_to_runtime, reference, run, steps_of
+from oracle import (
+    accelerated,
+    assert_same,
+    check,
+    left_to_runtime,
+    recent,
+    reference,
+    run,
+    steps_of,
+)
 from variants import variants_for
 
 from tflite_accel import host
@@ -52,7 +61,9 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[recent] * name.endswith("32_bits")) for name in LAYERS]
+)
 def test_layer(tier, name, rng):
     model, (shape, layer, settings) = Model(), LAYERS[name]
     inputs = [shorts(rng, shape)]
@@ -164,15 +175,18 @@ def test_ties_round_up_and_multipliers_have_15_bits(tier, multiplier):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("sum_type", ["FLOAT32", "INT32"])
-def test_without_a_bias_the_options_say_whether_sums_wrap(sum_type):
+@recent
+@pytest.mark.parametrize(("sum_type", "version"), [("FLOAT32", 7), ("INT32", 11), ("INT32", 7)])
+def test_without_a_bias_the_options_say_whether_sums_wrap(sum_type, version):
     """FLOAT32 is the schema's default."""
     model = Model()
     source = model.input((4, 1024), "int16", 1.0)
     operands = [source, model.constant(np.full((8, 1024), 127), "int8", 3e-6), None]
     fields = {"quantizedBiasType": getattr(schema.TensorType, sum_type)}
-    output = model.add("FULLY_CONNECTED", operands, model.like(source), "FullyConnected", **fields)
-    (got,) = check(model.build(output), inputs=[np.full(source.shape, HIGH, "int16")])
+    output = model.like(source)
+    model.add("FULLY_CONNECTED", operands, output, "FullyConnected", version, **fields)
+    declined = ["FULLY_CONNECTED"] * ((sum_type, version) == ("INT32", 7))
+    (got,) = check(model.build(output), None, [np.full(source.shape, HIGH, "int16")], declined)
     assert (got < 0).all() == (sum_type == "INT32")
 
 

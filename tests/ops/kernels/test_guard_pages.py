@@ -8,7 +8,7 @@ import pytest
 from catalogue import CASES, sample
 from guard_pages import guarded, guarded_workspace
 from networks import Network
-from oracle import TIERS, accelerated, assert_same, random_inputs, reference, run
+from oracle import EVERY_OPERATOR, TIERS, accelerated, assert_same, random_inputs, reference, run
 from planning import watching
 from processes import TIMEOUT, command, environment, own_process
 from random_graphs import random_graph
@@ -35,6 +35,7 @@ def run_guarded(case, tier, at_end):
         sample(*case).build(),
         tier,
         at_end,
+        resolver=EVERY_OPERATOR,
         disable_tflite_runtime_fallback=True,
         enable_fast_math=case[0] == "winograd",
     )

@@ -3,7 +3,7 @@
 import layers
 import pytest
 from models import VALID, Model, random_quantization, random_values
-from oracle import TIERS, accelerated, assert_same, reference, run
+from oracle import EVERY_OPERATOR, TIERS, accelerated, assert_same, reference, run
 from planning import watching
 from variable_models import CASES, build, shapes
 
@@ -41,7 +41,7 @@ def test_any_size(tier, family, dtype, rng, monkeypatch):
     model = build(family, dtype)
     delegate = Delegate(disable_tflite_runtime_fallback=True, enable_fast_math=family == "winograd")
     ours, theirs = (
-        accelerated(model, None, int(rng.choice([1, 3])), delegate=delegate),
+        accelerated(model, None, int(rng.choice([1, 3])), EVERY_OPERATOR, delegate),
         reference(model),
     )
 
