@@ -1,0 +1,280 @@
+"""LSTM and UNIDIRECTIONAL_SEQUENCE_LSTM.
+
+One product takes the input of all time steps to all gates. A scan then runs, for each step, one
+product of the state, the cell, and any projection.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.algebra import Size
+from ..core.elements import (
+    BYTES,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    DType,
+    Quantization,
+    Scheme,
+    is_quantized,
+)
+from ..core.errors import require
+from ..core.model import Node, Parameters, Tensor
+from ..core.registry import Expansion, Internal, Operator, register, require_same_type
+from ..core.scan import Carried, Rows, Scan
+from ..core.sizes import Shape, is_one
+from ..numerics.lstm import STATE_INPUTS, IntegerScales, Layer, joined
+from ..numerics.quantization import Activation, activation_range, require_usable_scales
+from ..steps.lstm import FloatCell, IntegerCell, IntegerProduct, IntegerProjection, IntegerSums
+
+_TANH = 4  # as a fused activation
+_FULL_KERNEL = 0
+_INTERMEDIATES = 5  # a sum for each gate, and the hidden values
+_SHARED_OPTIONS = (("activation", "i4"), ("cell_clip", "f4"), ("projection_clip", "f4"))
+
+FLOAT_CELL = Internal("LSTM_FLOAT_CELL", lambda *given: [FloatCell(*given)])
+INTEGER_CELL = Internal("LSTM_INTEGER_CELL", lambda *given: [IntegerCell(*given)])
+INTEGER_GATES = Internal(
+    "LSTM_GATES", lambda node, target: [IntegerProduct(node, target, node.options.factors)]
+)
+INTEGER_SUMS = Internal("LSTM_SUMS", lambda *given: [IntegerSums(*given)])
+INTEGER_PROJECTION = Internal("LSTM_PROJECTION", lambda *given: [IntegerProjection(*given)])
+
+
+def _require_scales(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        is_whole = tensor.quantization.scheme is Scheme.PER_TENSOR
+        require(is_whole, f"{tensor.name!r} is not quantized per tensor")
+        require(0 < tensor.scale < np.inf, f"{tensor.name!r} has a scale that is not positive")
+
+
+def _require_constant(tensor: Tensor | None, dtype: DType, *shape: Size) -> None:
+    if tensor is not None:
+        require(tensor.data is not None, f"{tensor.name!r} is not constant")
+        require(tensor.dtype == dtype, f"{tensor.name!r} is not {dtype.name}")
+        require(tensor.shape == shape, f"the shape of {tensor.name!r} is not {list(shape)}")
+        if dtype in (*BYTES, INT16):
+            _require_scales(tensor)
+
+
+def _check_constants(layer: Layer) -> None:
+    first, second = layer.gates[-1][:2]
+    require(first.rank == second.rank == 2, "its weights are not matrices")
+    require(first.size and second.size, "its weights are empty")
+    weights, units, outputs = first.dtype, layer.units, layer.outputs
+    in_integers = is_quantized(layer.source.dtype)
+    peephole, gain, bias = (INT16, INT16, INT32) if in_integers else (weights, FLOAT32, FLOAT32)
+    allowed = [INT8] if in_integers else [FLOAT32, *BYTES]
+    require(weights in allowed, f"it has {layer.source.dtype} inputs and {weights} weights")
+    for gate in layer.gates:
+        _require_constant(gate.input_weights, weights, units, first.shape[1])
+        _require_constant(gate.state_weights, weights, units, outputs)
+        _require_constant(gate.bias, bias, units)
+        _require_constant(gate.peephole, peephole, units)
+        _require_constant(gate.gain, gain, units)
+    _require_constant(layer.projection, weights, outputs, units)
+    _require_constant(layer.projection_bias, bias, outputs)
+    require(layer.projection or outputs == units, "its state is not as long as its cell")
+
+
+def _check_integers(layer: Layer, node: Node) -> None:
+    require(layer.cell.dtype == INT16, "its cell is not int16")
+    require(len(node.intermediates) == _INTERMEDIATES, "its gates are not int16")
+    *sums, hidden = node.intermediates
+    _require_scales(layer.source, layer.state, layer.cell, node.output, hidden)
+    _require_scales(*(sums[layer.is_coupled :] if layer.is_normalized else ()))
+    require_usable_scales(layer.source)
+    require_usable_scales(layer.state)
+    require(-128 <= hidden.zero_point <= 127, f"{hidden.name!r} has a zero point outside int8")
+    overruns = layer.has_peepholes and layer.outputs > layer.units
+    require(not overruns, "the runtime reads past the end of its peepholes")
+    _scales(layer, node)
+
+
+def _scales(layer: Layer, node: Node) -> IntegerScales:
+    return node.memo.once("scales", lambda: IntegerScales.of(layer, node))
+
+
+class _Expander:
+    """Makes the nodes that stand for one."""
+
+    def __init__(self, node: Node, rows_together: Size) -> None:
+        self.node, self.layer = node, Layer.of(node)
+        self.rows_together = rows_together  # of the batch, that the runtime takes at a time
+        self.scales = _scales(self.layer, node) if is_quantized(node.output.dtype) else None
+
+    def internal(
+        self, operator: Internal, inputs: list[Tensor], *outputs: Tensor, **options: Any
+    ) -> Node:
+        options |= {"layer": self.layer, "scales": self.scales, "rows_together": self.rows_together}
+        return operator.replacing([self.node], inputs, [*outputs], **options)
+
+    def builtin(self, name: str, inputs: list[Tensor], output: Tensor, **options: Any) -> Node:
+        node = self.node
+        parameters = Parameters(**options)
+        return Node(node.index, name, 1, [*inputs], [output], parameters, absorbed=node.absorbed)
+
+    def swap_axes(self, source: Tensor, output: Tensor) -> Node:
+        order = Tensor(INT32, ()).holding(np.array([1, 0, 2], INT32))
+        return self.builtin("TRANSPOSE", [source, order], output)
+
+    def product(
+        self,
+        source: Tensor,
+        weights: list[Tensor],
+        biases: list[Tensor],
+        factors: Sequence[float] = (),
+    ) -> Node:
+        """In integers the sums stay int32, unless `factors` take them to int16."""
+        inputs = [source, *(joined(parts) for parts in (weights, biases) if parts)]
+        units, depth = inputs[1].shape
+        shape = source.size // depth, units
+        if self.scales:
+            operator, dtype = (INTEGER_GATES, INT16) if factors else (INTEGER_SUMS, INT32)
+            return self.internal(operator, inputs, Tensor(dtype, shape), factors=factors)
+        sums = Tensor(FLOAT32, shape)
+        options = {"activation": Activation.NONE, "weights_format": 0, "keep_num_dims": False}
+        asymmetric = self.node.options.asymmetric
+        return self.builtin("FULLY_CONNECTED", inputs, sums, asymmetric=asymmetric, **options)
+
+    def time_step(self, sums: Tensor, state: Tensor, cell: Tensor, new_cell: Tensor) -> list[Node]:
+        """The last node's first output is the new state."""
+        layer, options = self.layer, self.node.options
+        recurrent = self.product(state, [gate.state_weights for gate in layer.gates], [])
+        hidden = Tensor(state.dtype, cell.shape)
+        inputs = [sums, recurrent.output, cell]
+        if self.scales:
+            hidden.quantization = Quantization([1], [self.scales.hidden_zero_point])
+            update = self.internal(INTEGER_CELL, inputs, hidden, new_cell)
+        else:
+            clamps = {"clip": options.cell_clip, "activation_bounds": _activation_bounds(self.node)}
+            update = self.internal(FLOAT_CELL, inputs, hidden, new_cell, **clamps)
+        return [recurrent, update, *self.projection(hidden)]
+
+    def projection(self, hidden: Tensor) -> list[Node]:
+        weights, bias = self.layer.projection, self.layer.projection_bias
+        if weights is None:
+            return []
+        nodes = [self.product(hidden, [weights], [bias] if bias else [])]
+        sums = nodes[0].output
+        if self.scales:
+            state = self.layer.state.like(sums.shape)
+            nodes.append(self.internal(INTEGER_PROJECTION, [sums], state))
+        elif clip := self.node.options.projection_clip:
+            for name, limit in (("MINIMUM", clip), ("MAXIMUM", -clip)):
+                inputs = [nodes[-1].output, sums.holding(np.array(limit, FLOAT32))]
+                nodes.append(self.builtin(name, inputs, sums.like(sums.shape)))
+        return nodes
+
+    def scan(self, source: Tensor, output: Tensor, steps: Size, batch: Size) -> Expansion:
+        """For a source and an output that are in the order of time."""
+        layer = self.layer
+        biases = [] if layer.is_normalized else [gate.bias for gate in layer.gates]
+        factors = self.scales.input_factors if self.scales else ()
+        inward = self.product(source, [gate.input_weights for gate in layer.gates], biases, factors)
+        sums = inward.output.like((batch, inward.output.shape[1]))
+        state = layer.state.like((batch, layer.outputs))
+        cell, new_cell = (layer.cell.like((batch, layer.units)) for _ in range(2))
+        body = self.time_step(sums, state, cell, new_cell)
+        new_state = body[-1].output
+        carried = [
+            Carried(variable, before, after, variable.like(variable.shape))
+            for variable, before, after in (
+                (layer.state, state, new_state),
+                (layer.cell, cell, new_cell),
+            )
+        ]
+        scan = Scan(steps, body, carried, [Rows(inward.output, sums)], [Rows(output, new_state)])
+        updates = [(each.first, each.last) for each in carried]
+        return Expansion([inward, scan.as_node(self.node)], updates)
+
+
+def _activation_bounds(node: Node) -> tuple[float, float] | None:
+    """None for tanh."""
+    activation = node.options.activation
+    # With none, the runtime goes on with what its scratch memory held.
+    require(activation != Activation.NONE, "it has no activation")
+    return None if activation == _TANH else activation_range(activation, node.output)
+
+
+class Recurrent(Operator):
+    types = (FLOAT32, INT8)
+    arity = (12, 24)
+    state_inputs = STATE_INPUTS
+    has_gaps = True
+    rank: int  # of the input
+
+    def check(self, node: Node) -> None:
+        layer, options = Layer.of(node), node.options
+        require(options.cell_clip >= 0 and options.projection_clip >= 0, "a clip is negative")
+        require(layer.state is not layer.cell, "its state and its cell are one tensor")
+        require_same_type(layer.source, layer.state, node.output)
+        _check_constants(layer)
+        if is_quantized(layer.source.dtype):
+            _check_integers(layer, node)
+        else:
+            require_same_type(layer.source, layer.cell)
+            _activation_bounds(node)
+
+    def batch(self, node: Node) -> Size:
+        return node.inputs[0].shape[0]
+
+    def shapes(self, node: Node) -> list[Shape]:
+        layer = Layer.of(node)
+        source, depth = layer.source, layer.gates[0].input_weights.shape[1]
+        require(source.rank == self.rank, f"its input does not have rank {self.rank}")
+        require(source.shape[-1] == depth, f"its input's last dimension is not {depth}")
+        for variable, width in ((layer.state, layer.outputs), (layer.cell, layer.units)):
+            fits = variable.size == self.batch(node) * width
+            require(fits, f"{variable.name!r} does not have {width} values for each of its batch")
+        return [(*source.shape[:-1], layer.outputs)]
+
+    def expand(self, node: Node) -> Expansion | None:
+        return self.parts(node) if node.output.size else None  # a scan needs a turn
+
+    def parts(self, node: Node) -> Expansion:
+        raise NotImplementedError
+
+
+class Lstm(Recurrent):
+    options = (*_SHARED_OPTIONS, ("kernel_type", "i4"), ("asymmetric", "?"))
+    rank = 2
+    notes = "The full kernel: float, hybrid, or int8 with int16 gates. Constant weights"
+
+    def check(self, node: Node) -> None:
+        require(node.options.kernel_type == _FULL_KERNEL, "only the full kernel is implemented")
+        super().check(node)
+
+    def parts(self, node: Node) -> Expansion:
+        batch = self.batch(node)
+        return _Expander(node, batch).scan(node.inputs[0], node.output, 1, batch)
+
+
+class SequenceLstm(Recurrent):
+    options = (*_SHARED_OPTIONS, ("time_major", "?"), ("asymmetric", "?"))
+    rank = 3
+    notes = "Float, hybrid or int8. Constant weights, and none diagonal"
+
+    def batch(self, node: Node) -> Size:
+        return node.inputs[0].shape[1 if node.options.time_major else 0]
+
+    def parts(self, node: Node) -> Expansion:
+        source, output, batch = node.inputs[0], node.output, self.batch(node)
+        if node.options.time_major:
+            return _Expander(node, batch).scan(source, output, source.shape[0], batch)
+        # The runtime takes these sequences one at a time, which shows in its integers.
+        expander, steps = _Expander(node, 1), source.shape[1]
+        if is_one(batch) or is_one(steps):
+            return expander.scan(source, output, steps, batch)
+        by_time = [tensor.like((steps, batch, tensor.shape[2])) for tensor in (source, output)]
+        nodes, updates = expander.scan(by_time[0], by_time[1], steps, batch)
+        first, last = expander.swap_axes(source, by_time[0]), expander.swap_axes(by_time[1], output)
+        return Expansion([first, *nodes, last], updates)
+
+
+register(Lstm("LSTM", 16, 4), SequenceLstm("UNIDIRECTIONAL_SEQUENCE_LSTM", 44, 3))

@@ -1,0 +1,176 @@
+"""An LSTM's operands by name, and the constants that its kernels read."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.elements import FLOAT32, INT8, INT16, INT32, UINT8, DType, Quantization, limits
+from ..core.errors import require
+from ..core.model import Array, Node, Tensor, constant
+from .fixed_point import Factor, factor
+
+STATE_INPUTS = (18, 19)
+GATE_INTEGER_BITS = 3
+_MOST_CELL_INTEGER_BITS = 6
+_GATE_SCALE = np.float32(2.0 ** (GATE_INTEGER_BITS - 15))
+_LEAST_VARIANCE_PER_GAIN = np.float32(10000)
+
+
+class Rescaling(enum.IntEnum):
+    """What an integer gate has a Factor for."""
+
+    STATE = 0
+    PEEPHOLE = 1
+    NORMALIZED = 2
+
+
+class Gate(NamedTuple):
+    input_weights: Tensor
+    state_weights: Tensor
+    bias: Tensor
+    peephole: Tensor | None
+    gain: Tensor | None  # of layer normalization
+
+
+class Layer(NamedTuple):
+    source: Tensor
+    # The input gate, unless it is coupled to the next; then forget, candidate and output.
+    gates: list[Gate]
+    projection: Tensor | None
+    projection_bias: Tensor | None
+    state: Tensor
+    cell: Tensor
+
+    @classmethod
+    def of(cls, node: Node) -> Layer:
+        unexpected = "its inputs are not the expected ones"
+        require(len(node.operands) in (20, 24), unexpected)
+        gates = []
+        for number, peephole_at in enumerate((9, 10, None, 11)):
+            inward, recurrent, bias, gain = (node.optional(at + number) for at in (1, 5, 12, 20))
+            peephole = node.optional(peephole_at) if peephole_at else None
+            if inward and recurrent and bias:
+                gates.append(Gate(inward, recurrent, bias, peephole, gain))
+            else:
+                require(not (number or inward or recurrent or bias or peephole or gain), unexpected)
+        source, (projection, bias, state, cell) = node.operands[0], node.operands[16:20]
+        require(source and state and cell and (projection or not bias), unexpected)
+        require(sum(gate.gain is not None for gate in gates) in (0, len(gates)), unexpected)
+        require(sum(gate.peephole is not None for gate in gates) in (0, len(gates) - 1), unexpected)
+        assert source and state and cell
+        return cls(source, gates, projection, bias, state, cell)
+
+    @property
+    def units(self) -> int:
+        return int(self.gates[-1].state_weights.shape[0])
+
+    @property
+    def outputs(self) -> int:
+        return int(self.gates[-1].state_weights.shape[1])
+
+    @property
+    def is_coupled(self) -> bool:
+        return len(self.gates) == 3
+
+    @property
+    def has_peepholes(self) -> bool:
+        return self.gates[-1].peephole is not None
+
+    @property
+    def is_normalized(self) -> bool:
+        return self.gates[-1].gain is not None
+
+    def table(self, field: str, dtype: DType) -> Array:
+        """That vector of each gate as a row, or zeros if it has none. Floats are real values."""
+        rows = np.zeros((len(self.gates), self.units), dtype)
+        for row, gate in zip(rows, self.gates):
+            if tensor := getattr(gate, field):
+                is_scaled = dtype == FLOAT32 and tensor.dtype != FLOAT32
+                row[...] = _signed(tensor) * tensor.scale if is_scaled else tensor.value
+        return rows
+
+
+def _signed(tensor: Tensor) -> Array:
+    """Old converters labelled a hybrid LSTM's int8 weights as uint8."""
+    return tensor.value.view(INT8) if tensor.dtype == UINT8 else tensor.value
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """The rows of some constants in turn. The runtime ignores their zero points."""
+
+    def join() -> Tensor:
+        values = np.concatenate([_signed(part) for part in parts])
+        quantization = Quantization()
+        if values.dtype == INT8:
+            scales = np.repeat([part.scale for part in parts], len(values) // len(parts))
+            quantization = Quantization(scales.tolist())
+        for part in parts:
+            if part.release:
+                part.release(part.value)
+        return Tensor(values.dtype, (), quantization, parts[0].name).holding(values)
+
+    return parts[0].once(("joined", *(part.memo for part in parts[1:])), join)
+
+
+class IntegerScales(NamedTuple):
+    """The runtime works these out in float32."""
+
+    integer_bits: int  # of the cell
+    input_factors: list[float]  # from the sums of each gate's input to int16
+    factors: Tensor  # [gate, Rescaling, field of a Factor]
+    least_variances: Tensor  # what stands in for a gate's variance of 0 or less
+    hidden: Factor
+    hidden_zero_point: int
+    projection: Factor | None
+    cell_bounds: tuple[int, int]
+    projection_bounds: tuple[int, int]
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, layer: Layer, node: Node) -> IntegerScales:
+        *sums, hidden = node.intermediates
+        exponent = round(math.log2(layer.cell.scale))
+        require(
+            abs(math.log2(layer.cell.scale) - exponent) < 9e-4
+            and 0 <= 15 + exponent <= _MOST_CELL_INTEGER_BITS,
+            "its cell's scale is not a power of two from 2**-15 to 2**-9",
+        )
+        factors = np.zeros((len(layer.gates), len(Rescaling), len(Factor._fields)), INT32)
+        inward, variances = [], np.ones(len(layer.gates), INT32)
+        for number, (gate, total) in enumerate(zip(layer.gates, sums[layer.is_coupled :])):
+            own, scale = factors[number], total.scale if gate.gain else _GATE_SCALE
+            inward.append(float(gate.input_weights.scale * layer.source.scale / scale))
+            require(inward[-1] < 2**16, "its scales give a multiplier of 65536 or more")
+            own[Rescaling.STATE] = factor(gate.state_weights.scale * layer.state.scale / scale)
+            if gate.peephole:
+                real = 2.0**exponent * float(gate.peephole.scale) / float(scale)
+                own[Rescaling.PEEPHOLE] = factor(np.float32(real))
+            if gate.gain:
+                require(2**-31 < gate.gain.scale < 2**16, "a gain's scale is out of range")
+                own[Rescaling.NORMALIZED] = factor(gate.gain.scale, over=_GATE_SCALE)
+                variances[number] = max(1, int(_LEAST_VARIANCE_PER_GAIN * gate.gain.scale))
+        weights = layer.projection
+        return cls(
+            15 + exponent,
+            inward,
+            constant(factors),
+            constant(variances),
+            factor(np.float32(2.0**-30 / float(hidden.scale))),
+            # Before a projection the runtime subtracts it, and allows for that in the bias.
+            -hidden.zero_point if weights else hidden.zero_point,
+            factor(weights.scale * hidden.scale / layer.state.scale) if weights else None,
+            _clip_bounds(node.options.cell_clip, layer.cell.scale, INT16),
+            _clip_bounds(node.options.projection_clip, node.output.scale, INT8),
+        )
+
+
+def _clip_bounds(clip: float, scale: np.float32, dtype: DType) -> tuple[int, int]:
+    """They apply to stored values, whatever the zero point. Under one level there is no clip."""
+    low, high = limits(dtype)
+    levels = int(min(np.float32(clip) / scale, high))
+    return (-levels, levels) if levels else (low, high)
