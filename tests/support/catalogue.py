@@ -4,6 +4,7 @@ import layers
 import numpy as np
 from control_flow import apply, branch, call_once, counting, handle_of, initializer, write_row
 from encoders import Graph, encoder_layer
+from lstm_models import add_lstm
 from models import VALID, random_quantization, random_values
 
 IMAGE = (1, 5, 7, 3)
@@ -243,6 +244,13 @@ _FAMILIES = {
     "short_bilinear": (SHORTS, IMAGE, _node("RESIZE_BILINEAR", [9, 11], options="ResizeBilinear")),
     "l2_pool": (FLOAT, IMAGE, _node("L2_POOL_2D", **_POOL)),
     "product": (("int8",), IMAGE, _node("REDUCE_PROD", [3], options="Reducer")),
+    "lstm": (ALL, (2, 3, 9), _layer(add_lstm)),
+    "projected_lstm": (
+        ALL,
+        (2, 9),
+        _layer(add_lstm, coupled=True, peepholes=True, normalized=True, projection=18),
+    ),
+    "hybrid_lstm": (FLOAT, (1, 2, 9), _layer(add_lstm, hybrid=True)),
 }
 CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtype in types]
 

@@ -15,6 +15,7 @@ from tflite_accel.tflite import abi
 from tflite_accel.tflite.claims import Claims
 
 _MARGIN = 16 * mmap.PAGESIZE
+_VARIABLES = 3  # their allocation type
 _UNWRITTEN = 0xA5
 
 
@@ -46,6 +47,7 @@ class Guard:
     def run(self, interpreter, inputs):
         """The interpreter must have its tensors allocated."""
         self.move(abi.ARENA)
+        self.move(_VARIABLES)
         for detail, value in zip(interpreter.get_input_details(), inputs):
             interpreter.set_tensor(detail["index"], value)
         interpreter.invoke()

@@ -2,6 +2,7 @@
 
 import layers
 import numpy as np
+from lstm_models import add_lstm
 from models import VALID, Model, random_quantization, random_values
 
 ALL, FLOAT, BYTES, SHORTS = ("float32", "int8"), ("float32",), ("uint8",), ("int16",)
@@ -249,6 +250,7 @@ _FAMILIES = {
         _resize("RESIZE_BILINEAR", "ResizeBilinear", halfPixelCenters=True),
     ),
     "product": (FLOAT, ["n h w"], node("REDUCE_PROD", [1], options="Reducer")),
+    "lstm": (ALL, ["2 h 9"], layer(add_lstm)),
 }
 CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtype in types]
 

@@ -172,7 +172,7 @@ def loop_model(grows):
 @pytest.mark.parametrize("grows", [False, True])
 @own_process
 def test_while_bodies(resolver, grows):
-    declined = ["WHILE"]
+    declined = ["WHILE"] * grows
     compare(loop_model(grows), resolver, images([SHAPE, SHAPE, (2, 9, 8, 16), SHAPE]), declined)
 
 
