@@ -127,7 +127,7 @@ def configure(given: Iterable[tuple[object, object]], by_path: bool = False) -> 
         # As Arm NN does, for a program that was written for it.
         every_core=by_path and "backends" in values and "number-of-threads" not in values,
         fuse=not values.get("disable-fusion"),
-        fast_math=values.get("enable-fast-math", False),
+        fast_math=values.get("enable-fast-math", True),
         fallback=not values.get("disable-tflite-runtime-fallback"),
         profiling=values.get("enable-internal-profiling", False),
         dot_path=values.get("serialize-to-dot", ""),

@@ -144,4 +144,4 @@ class Target(NamedTuple):
     level1_bytes: int = 32 << 10
     level2_bytes: int = 256 << 10  # one core's share
     fuse: bool = True
-    fast_math: bool = False
+    fast_math: bool = True

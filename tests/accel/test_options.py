@@ -24,6 +24,10 @@ def test_booleans(value):
     assert options.configure([("enable-fast-math", value)]).fast_math is wanted
 
 
+def test_fast_math_is_the_default():
+    assert options.configure([]).fast_math
+
+
 @pytest.mark.parametrize(
     ("value", "wanted"), [("on", True), ("yes", True), (2, True), (0, False), (False, False)]
 )
