@@ -4,10 +4,11 @@
 # make test-arm  the kernel tests under QEMU on the three Arm tiers (Debian 12; -j runs them together)
 # make lint      ruff and mypy
 # make bench     the benchmarks, and a report in build/bench/
+# make bench-arm modelled Arm cycles beside the peers (ARM_CPU, MODEL; ARGS=--layers for each step)
 # make docs      regenerate docs/operators.md
 #
 # TFLITE_ACCEL_TEST_MODELS names a folder of real models for `test` and `bench`.
-# ARGS goes to pytest.
+# ARGS goes to pytest, or to the cycle model.
 
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
@@ -25,7 +26,7 @@ ARM_TESTS := test-neon test-dotprod test-i8mm
 # Every other file runs on Arm. These test nothing of a tier's own, and are slow there.
 HOST_ONLY := applications cache changing_shapes malformed_models options splitting
 
-.PHONY: demo test test-litert test-tflite-runtime test-oldest test-arm $(ARM_TESTS) lint bench docs tree clean
+.PHONY: demo test test-litert test-tflite-runtime test-oldest test-arm $(ARM_TESTS) lint bench bench-arm docs tree clean
 
 demo: $(LITERT)/installed
 	@$(LITERT)/bin/python bench/demo.py $(if $(MODEL),"$(MODEL)")
@@ -92,6 +93,16 @@ ifeq ($(HAS_TFLITE),yes)
 		--benchmark-quiet --benchmark-json build/bench/tflite-runtime.json $(ARGS)
 endif
 	$(LITERT)/bin/python bench/report.py build/bench
+
+bench-arm: $(LITERT)/installed tree $(if $(findstring --ncnn,$(ARGS)),build/ncnn)
+	PYTHONPATH="$(CURDIR)/build/tree:$(CURDIR)/build/ncnn" \
+	TFLITE_ACCEL_TEST_COMPILER="$(CURDIR)/$(LITERT)/bin/python" \
+	tools/arm-count bench/arm_cycles.py $(if $(MODEL),"$(MODEL)") $(ARGS)
+
+build/ncnn: | $(LITERT)/installed
+	$(LITERT)/bin/python -m pip install --quiet --no-deps --only-binary :all: --python-version 3.11 \
+		$(addprefix --platform=manylinux,2014_aarch64 _2_24_aarch64 _2_27_aarch64 _2_28_aarch64) \
+		--target $@ ncnn
 
 docs: $(LITERT)/installed
 	$(LITERT)/bin/python tools/operator_table.py > docs/operators.md

@@ -1,0 +1,133 @@
+"""Modelled Arm cycles beside LiteRT's XNNPACK and builtin kernels, or for each of our steps."""
+
+import argparse
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import cycle_model
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from common import model_or_generated
+
+import cross_compiler  # isort: skip
+from tflite_accel import Delegate
+from tflite_accel.runtime.linker import Program
+
+BUILTIN = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+PEERS = {"XNNPACK": OpResolverType.AUTO, "builtin": BUILTIN}
+_FEWEST_WINDOWS = 4
+
+
+def warmed(model: Path, resolver: OpResolverType, delegate: Delegate | None = None) -> Interpreter:
+    interpreter = Interpreter(
+        str(model),
+        experimental_delegates=[delegate] if delegate else None,
+        experimental_op_resolver_type=resolver,
+    )
+    interpreter.allocate_tensors()
+    for detail in interpreter.get_input_details():
+        noise = np.random.default_rng(0).uniform(0, 2, detail["shape"])
+        interpreter.set_tensor(detail["index"], noise.astype(detail["dtype"]))
+    interpreter.invoke()
+    return interpreter
+
+
+def ncnn_inference(stem: str, image: np.ndarray, half: bool) -> Callable[[], object]:
+    import ncnn
+
+    net, planes = ncnn.Net(), np.ascontiguousarray(image[0].transpose(2, 0, 1))
+    net.opt.num_threads, net.opt.use_vulkan_compute, net.opt.use_bf16_storage = 1, False, False
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = half
+    net.load_param(f"{stem}.param")
+    net.load_model(f"{stem}.bin")
+
+    def infer() -> object:
+        with net.create_extractor() as extractor:
+            extractor.input(net.input_names()[0], ncnn.Mat(planes))
+            return extractor.extract(net.output_names()[0])
+
+    infer()
+    return infer
+
+
+def compare(model: Path, options: dict[str, str], ncnn_stem: str | None) -> None:
+    ours = warmed(model, BUILTIN, Delegate(options))
+    runs = {name: warmed(model, resolver).invoke for name, resolver in PEERS.items()}
+    if ncnn_stem:
+        image = ours.get_tensor(ours.get_input_details()[0]["index"])
+        runs["ncnn"] = ncnn_inference(ncnn_stem, image, "reduce-fp32-to-fp16" in options)
+    samples = [cycle_model.sample(run) for run in (*runs.values(), ours.invoke)]
+    cycles = [each.modelled for each in cycle_model.model(samples)]
+    for name, own, each in zip([*runs, "ours"], cycles, samples):
+        print(f"{name:10}{own / 1e6:10.3f} M cycles{each.traffic / 1e6:8.1f} MB of traffic")
+    print(f"The best peer's cycles over ours: {min(cycles[:-1]) / cycles[-1]:.2f}")
+
+
+@contextlib.contextmanager
+def only(programs: list[Program], chosen: Program | None, stages: range) -> Iterator[None]:
+    """Meanwhile an invoke runs just these stages, on whatever the arena holds."""
+    records = [program.record.copy() for program in programs]
+    for program in programs:
+        program.record["stage_count"] = program.record["timings"] = 0
+    if chosen:
+        table = chosen._tables["stages"][stages.start : stages.stop].copy()
+        table["leap_stage"] -= stages.start
+        chosen.record["stages"], chosen.record["stage_count"] = table.ctypes.data, len(table)
+    yield
+    for program, record in zip(programs, records):
+        program.record[:] = record
+
+
+def list_layers(model: Path, options: dict[str, str]) -> None:
+    delegate = Delegate(options, enable_internal_profiling=True)  # which keeps the stages apart
+    invoke = warmed(model, BUILTIN, delegate).invoke
+    partitions = [each for each in delegate._claims.partitions() if each.program]
+    programs, whole = [each.program for each in partitions], cycle_model.instructions(invoke)
+    with only(programs, None, range(0)):
+        idle = cycle_model.instructions(invoke)
+    steps, samples = [], []
+    for partition, program in zip(partitions, programs):
+        for step, summary in zip(partition.report().steps, program.plan.summaries):
+            with only(programs, program, summary.stages):
+                share = cycle_model.instructions(invoke) / whole
+                windows = max(round(share * cycle_model.WINDOWS), _FEWEST_WINDOWS)
+                each = cycle_model.sample(invoke, windows)
+            steps.append(step)
+            samples.append(each._replace(instructions=max(each.instructions - idle, 0)))
+
+    print("Thousands of cycles: as modelled, if nothing waited, and for the multiplies alone.")
+    print(f"{'Node':>5}{'Cycles':>9}{'Pipes':>9}{'Multiply':>9}{'MAC/cycle':>10}  Step")
+    costs, totals = cycle_model.model(samples), Counter[str]()
+    for step, cost in zip(steps, costs):
+        ends = *step.input_shapes[:1], step.output_shape
+        shapes = " > ".join("x".join(map(str, shape)) for shape in ends)
+        figures = "".join(f"{figure / 1e3:9.1f}" for figure in cost)
+        node, rate = step.nodes[0].index, step.macs / max(cost.modelled, 1)
+        print(f"{node:5}{figures}{rate:10.1f}  {step.kind} {shapes}")
+        totals[step.kind] += cost.modelled
+    print(f"{'All':>5}" + "".join(f"{figure / 1e3:9.1f}" for figure in np.sum(costs, 0)))
+    for kind, cycles in totals.most_common():
+        print(f"{cycles / 1e3:14.1f}  {kind}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", type=Path, default=[None])
+    parser.add_argument("--layers", action="store_true", help="our steps, in place of the peers")
+    parser.add_argument("--ncnn", metavar="STEM", help="of the same model's .param and .bin")
+    parser.add_argument("-o", action="append", default=[], metavar="KEY=VALUE", dest="options")
+    args = parser.parse_args()
+    options = dict(option.split("=", 1) for option in args.options)
+    cross_compiler.install()
+    for model in map(model_or_generated, args.models):
+        print(f"\n{model.stem}, modelled for {cycle_model.CPU}")
+        if args.layers:
+            list_layers(model, options)
+        else:
+            compare(model, options, args.ncnn)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Model the cycles of the Arm instructions that some code really executes, under tools/arm-count.
+
+Stretches of them go through llvm-mca's model of the core. Every load is taken to hit, so the bytes
+that pass a 1 MiB cache are counted beside that. A modelled cycle is not a measured time.
+"""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+CPU = os.environ.get("ARM_CPU", "cortex-a76")
+_MODELLED_AS = {"cortex-a76": "neoverse-n1"}  # LLVM takes the A76 for an A57
+_COUNT, _START, _STOP = 0x1C00, 0x1C01, 0x1C02  # the plugin's system calls
+_WINDOW, WINDOWS = 1500, 200
+_MULTIPLIES = re.compile(r"\s*(fmla|[su]dot|(s|u|us|bf)mmla|smull2?|smlal2?)\s+v")
+
+
+class Sample(NamedTuple):
+    instructions: int
+    windows: np.ndarray  # of instruction words
+    traffic: int  # in bytes
+
+
+class Cycles(NamedTuple):
+    modelled: float
+    pipes: float  # if nothing waited for a result
+    multiplies: float  # if there were no other instruction
+
+
+def _ask(number: int, *arguments: int) -> None:
+    ctypes.CDLL(None).syscall(number, *map(ctypes.c_long, arguments))
+
+
+def _executed() -> int:
+    count = np.zeros(1, np.uint64)
+    _ask(_COUNT, count.ctypes.data)
+    return int(count[0]) or sys.exit("There is no instruction counter: use `make bench-arm`.")
+
+
+def instructions(run: Callable[[], object]) -> int:
+    before = _executed()
+    run()
+    return _executed() - before
+
+
+def sample(run: Callable[[], object], windows: int = WINDOWS) -> Sample:
+    count = instructions(run)
+    totals, words = np.zeros(2, np.uint64), np.zeros(2 * _WINDOW * windows, np.uint32)
+    _ask(_START, max(count // windows, _WINDOW), _WINDOW)
+    run()
+    _ask(_STOP, totals.ctypes.data, words.ctypes.data, words.size)
+    whole = words[: int(totals[0]) // _WINDOW * _WINDOW]
+    return Sample(count, whole.reshape(-1, _WINDOW), int(totals[1]))
+
+
+def _llvm(tool: str, text: str, *flags: str) -> str:
+    command = [f"{os.environ['LLVM_TOOLS']}/{tool}", *flags]
+    return subprocess.run(command, input=text, text=True, capture_output=True, check=True).stdout
+
+
+def _analysed(regions: Sequence[Sequence[str]], *names: str) -> list[np.ndarray]:
+    """Figures from llvm-mca's summary of each region."""
+    source = "".join("\n".join(["# LLVM-MCA-BEGIN", *r, "# LLVM-MCA-END\n"]) for r in regions)
+    flags = "-iterations=1 -call-latency=1 -skip-unsupported-instructions=any -all-views=false"
+    flags += f" -summary-view -mtriple=aarch64 -mcpu={_MODELLED_AS.get(CPU, CPU)}"
+    report = _llvm("llvm-mca", source, *flags.split())
+    return [np.array(re.findall(rf"^{name}: +([\d.]+)", report, re.M), float) for name in names]
+
+
+def model(samples: Sequence[Sample]) -> list[Cycles]:
+    words = np.concatenate([each.windows for each in samples])
+    distinct, order = np.unique(words, return_inverse=True)
+    listing = "\n".join(" ".join(map(hex, int(w).to_bytes(4, "little"))) for w in distinct)
+    lines = _llvm("llvm-mc", listing, "--disassemble", "-triple=aarch64", "-mattr=+all").split("\n")
+    texts = np.array([line for line in lines if line.strip() not in ("", ".text")], object)
+    assert len(texts) == len(distinct), "an executed word did not disassemble"
+    order, names = order.reshape(words.shape), ("Total Cycles", "Instructions", "Block RThroughput")
+    spent, seen, pipes = _analysed(texts[order], *names)
+    assert seen.sum() > 0.99 * words.size, "llvm-mca skipped over 1% of the instructions"
+    multiplies = np.array([bool(_MULTIPLIES.match(text)) for text in texts])
+    (least,) = _analysed([["nop", *texts[at[multiplies[at]]]] for at in order], "Block RThroughput")
+
+    results, start = [], 0
+    for each in samples:
+        own, start = slice(start, start + len(each.windows)), start + len(each.windows)
+        scale = each.instructions / max(seen[own].sum(), 1)
+        results.append(Cycles(*(scale * figures[own].sum() for figures in (spent, pipes, least))))
+    return results
