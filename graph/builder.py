@@ -11,7 +11,7 @@ from ..ops.core.errors import Unsupported, require
 from ..ops.core.model import Node, Tensor, placeholder
 from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator
-from . import sharing
+from . import pieces, sharing
 from .checks import check_operands
 from .control import CONTROLS
 from .copies import copy_nodes
@@ -67,6 +67,9 @@ def select(
             trial.note_declined(part)
     if spoilers := [index for index in together if index in reasons]:
         reasons = dict.fromkeys(together, f"it goes with node {spoilers[0]}") | reasons
+    if reasons:
+        claimed = {n.index: groups.get(n.index, []) for n in nodes if n.index not in reasons}
+        reasons |= dict.fromkeys(pieces.idle_nodes(claimed, preview), pieces.REASON)
     shared = sharing.better_in_runtime(nodes, reasons, outputs, preview)
     reasons |= dict.fromkeys(shared, sharing.REASON)
 

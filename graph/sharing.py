@@ -10,11 +10,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection
 
+from ..ops.builtins.reshape import SameElements
 from ..ops.core.model import Node, Tensor
+from ..ops.core.registry import operators
 
 REASON = "the runtime updates this tensor in place, where we would have to copy it"
 _UPDATE = "DYNAMIC_UPDATE_SLICE"
-_VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_VIEWS = [name for name, operator in operators().items() if isinstance(operator, SameElements)]
 
 # The nodes and the outputs of each partition that claiming some nodes would make.
 Preview = Callable[[list[int]], list[tuple[list[int], list[int]]]]
