@@ -37,9 +37,10 @@ def _add_vnni_stand_in():
 
 
 _add_vnni_stand_in()
-# The forced tier alone if there is one, as under emulation; else all that this host can run.
+# All that this host can run. One is enough if it is forced, as under emulation, and in another
+# runtime, which changes no kernel.
 TIERS = [tier.name for tier in host.available_tiers()]
-if os.environ.get(host.ISA_VARIABLE):
+if os.environ.get(host.ISA_VARIABLE) or RUNTIME_NAME != "ai_edge_litert":
     TIERS = [host.choose_tier().name]
 
 
