@@ -39,11 +39,11 @@ def check_operands(node: Node) -> Operator:
             raise Unsupported(f"tensor {tensor.name!r} {tensor.defect}")
         if excess := _stored_excess(tensor.shape, tensor.dtype):
             raise Unsupported(f"tensor {tensor.name!r} has {excess}")
-    if any(tensor.is_variable for tensor in node.inputs + node.outputs):
-        states = [*map(node.optional, operator.state_inputs)]
-        for tensor in node.inputs + node.outputs:
-            is_state = tensor in states and tensor not in node.outputs
-            require(is_state or not tensor.is_variable, f"tensor {tensor.name!r} is a variable")
+    states = [tensor for tensor in map(node.optional, operator.state_inputs) if tensor]
+    for tensor in states:
+        require(tensor.is_variable or tensor.lasting, f"tensor {tensor.name!r} is no variable")
+    for tensor in (tensor for tensor in node.inputs + node.outputs if tensor.is_variable):
+        require(tensor in states, f"tensor {tensor.name!r} is a variable")
     for position, tensor in enumerate(node.inputs):
         require(not tensor.sparse or node.name == "DENSIFY", f"tensor {tensor.name!r} is sparse")
         if tensor.nibbles is not None and not operator.reads_narrow(node, position, tensor):

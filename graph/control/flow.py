@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...ops.core.elements import BOOL, INT32
 from ...ops.core.errors import Unsupported, require
@@ -13,11 +14,26 @@ from ..expansion import Expander
 from .counted import counted_loop
 from .turns import Turn
 
-_MOST_UNROLLED_NODES = 1 << 16
+_MOST_UNROLLED_NODES, _SETTLING_TURNS = 1 << 16, 2
 
 
 def expand_while(node: Node, expander: Expander) -> None:
-    """A resize can spoil a loop that was claimed. Then each turn is written out."""
+    """A resize can spoil a loop that was claimed. Then turns are written out: the first few, if
+    its shapes settle, and else all."""
+    values, body = node.inputs, node.options.bodies[1]
+    for number in range(_MOST_UNROLLED_NODES // (len(body.nodes) + 1) + 1):
+        rest = replace(node, operands=[*values])
+        if number <= _SETTLING_TURNS and (results := _as_scan(rest, expander)):
+            return _give(node, results, expander)
+        verdict = _verdict(node, values, expander)
+        require(verdict.is_known, "its shapes change from one turn to the next")
+        if not verdict.value.item():
+            return _give(node, values, expander)
+        values = expander.inline(body, values)
+    raise Unsupported("its shapes change from one turn to the next, and it has too many turns")
+
+
+def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
     attempt = expander.inner()
     try:
         turn = Turn(node)
@@ -25,10 +41,9 @@ def expand_while(node: Node, expander: Expander) -> None:
     except Unsupported:
         if expander.is_trial:
             raise
-        attempt = expander.inner()
-        results = _unrolled(node, attempt)
+        return None
     expander.append(*attempt.nodes)
-    _give(node, results, expander)
+    return results
 
 
 def _tested_loop(turn: Turn, expander: Expander) -> list[Tensor]:
@@ -42,17 +57,6 @@ def _tested_loop(turn: Turn, expander: Expander) -> list[Tensor]:
     scan = Scan(None, inner.nodes, [*carried, flags], test=Test(flags.last))
     expander.append(scan.as_node(node))
     return turn.results(dict(zip(turn.changing, scan.outputs)))
-
-
-def _unrolled(node: Node, expander: Expander) -> list[Tensor]:
-    values, body = node.inputs, node.options.bodies[1]
-    for _ in range(_MOST_UNROLLED_NODES // (len(body.nodes) + 1)):
-        verdict = _verdict(node, values, expander)
-        require(verdict.is_known, "its shapes change from one turn to the next")
-        if not verdict.value.item():
-            return values
-        values = expander.inline(body, values)
-    raise Unsupported("its shapes change from one turn to the next, and it has too many turns")
 
 
 def _verdict(node: Node, values: Sequence[Tensor], expander: Expander) -> Tensor:

@@ -83,10 +83,21 @@ def test_a_resize_to_no_turns_or_one(rng):
 def test_a_resize_that_makes_a_turn_change_its_shapes(rng):
     model = Model()
     operands = [model.input((1, 4), "int32"), model.constant([[1, 2, 3, 4]], "int32")]
-    _, total = counting(model, operands, lambda g, _, x, total: [x, apply(g, "ADD", total, x)])
+    body = lambda graph, _, x, total: [x, apply(graph, "ADD", total, x)]  # noqa: E731
+    _, total = counting(model, operands, body, turns=50_000)
     built = model.build(total)
     for shape in [(1, 4), (3, 4)]:
         check(built, inputs=[random_values(rng, shape, "int32")])
+
+
+@native
+def test_a_resize_that_makes_every_turn_change_its_shapes(rng):
+    def body(graph, _, part, whole):
+        return [part, graph.add("CONCATENATION", [whole, part], graph.like(whole), "Concatenation")]
+
+    model = Model()
+    built = model.build(counting(model, [model.input([n], "int32") for n in (0, 4)], body, 6)[1])
+    check(built, inputs=[random_values(rng, 3, "int32"), random_values(rng, 4, "int32")])
 
 
 @native

@@ -186,6 +186,7 @@ def _replace(position, make):
         ("int8", {"peepholes": True, "projection": 24}, "past the end"),
         ("float32", {"edit": _replace(2, lambda m, t: m.input(t.shape, t.dtype))}, "not constant"),
         ("float32", {"edit": _replace(6, lambda m, t: m.constant(np.ones(20), t.dtype))}, "shape"),
+        ("float32", {"edit": _replace(18, lambda m, t: m.input(t.shape, t.dtype))}, "no variable"),
         ("float32", {"edit": _replace(12, lambda m, t: None)}, "not the expected"),
         (
             "float32",
