@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .jit.executable import NoKernels, place
-from .ops.core.tiers import TIERS, Tier
+from .ops.core.tiers import BFMMLA, FMLA_FLOAT16, TIERS, Tier, with_reduced
 from .tflite.abi import libc
 
 ISA_VARIABLE = "TFLITE_ACCEL_ISA"
@@ -21,8 +21,16 @@ _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_FEATURES = {
     "neon": (_AT_HWCAP, 1),
     "lse": (_AT_HWCAP, 8),
+    "fphp": (_AT_HWCAP, 9),
+    "asimdhp": (_AT_HWCAP, 10),
     "dotprod": (_AT_HWCAP, 20),
     "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
+# By format: its Dot, LLVM's name for the feature, and the system's names for it.
+_REDUCED_FLOATS = {
+    "fp16": (FMLA_FLOAT16, "fullfp16", {"fphp", "asimdhp"}),
+    "bf16": (BFMMLA, "bf16", {"bf16"}),
 }
 # By name: the CPUID leaf, 0 for ebx or 1 for ecx, the bit, and what the system must save.
 _YMM, _ZMM, _OSXSAVE = 0x06, 0xE6, 27
@@ -107,6 +115,12 @@ def choose_tier(name: str | None = None) -> Tier:
         problem = "needs instructions that this CPU lacks" if known else "is not a tier"
         raise ValueError(f"{ISA_VARIABLE}={name} {problem}; here it can be {', '.join(available)}.")
     return available[name]
+
+
+def reduced_tier(tier: Tier, float_format: str) -> Tier | None:
+    """The tier with leave to compute in "fp16" or "bf16", if it and the CPU can."""
+    dot, feature, needed = _REDUCED_FLOATS[float_format]
+    return with_reduced(tier, dot, feature) if tier.is_arm and needed <= cpu_features() else None
 
 
 @functools.cache

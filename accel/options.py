@@ -77,6 +77,8 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "logging-severity": _one_of(_SEVERITIES),
     "disable-tflite-runtime-fallback": _boolean,
     "enable-fast-math": _boolean,
+    "reduce-fp32-to-fp16": _boolean,
+    "reduce-fp32-to-bf16": _boolean,
     "enable-internal-profiling": _switch,
     "serialize-to-dot": _path,
     "disable-fusion": _boolean,
@@ -100,8 +102,6 @@ IGNORED: dict[str, Callable[[str], Any]] = {
     "memory-import": _boolean,
     "outgoing-capture-file": str,
     "profiling-file-format": str,
-    "reduce-fp32-to-bf16": _boolean,
-    "reduce-fp32-to-fp16": _boolean,
     "save-cached-network": _boolean,
     "timeline-profiling": _boolean,
 }
@@ -122,7 +122,7 @@ def configure(given: Iterable[tuple[object, object]], by_path: bool = False) -> 
         if key in IGNORED:
             log.info("option %s has no meaning here, and is ignored", key)
     return Options(
-        tier,
+        _with_reduced_floats(tier, values),
         threads=values.get("number-of-threads", 0),
         # As Arm NN does, for a program that was written for it.
         every_core=by_path and "backends" in values and "number-of-threads" not in values,
@@ -132,6 +132,17 @@ def configure(given: Iterable[tuple[object, object]], by_path: bool = False) -> 
         profiling=values.get("enable-internal-profiling", False),
         dot_path=values.get("serialize-to-dot", ""),
     )
+
+
+def _with_reduced_floats(tier: Tier, values: Mapping[str, Any]) -> Tier:
+    for float_format in ("fp16", "bf16"):
+        if not values.get(key := f"reduce-fp32-to-{float_format}"):
+            continue
+        if reduced := host.reduced_tier(tier, float_format):
+            tier = reduced
+        else:
+            log.info("option %s has no effect on this CPU, in tier %s", key, tier.name)
+    return tier
 
 
 def _parse(spelling: str, text: str) -> tuple[str, Any]:

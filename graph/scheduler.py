@@ -30,6 +30,7 @@ from .loops import Loop, lower_scan, steps_of
 from .memory import Aliases, guard_overreads, hold_readers, is_ours, place
 from .patterns import prune, rewrite
 from .plan import Plan
+from .precision import reduce_precision
 from .rewrites import REWRITES
 from .segments import segments
 from .splitting import rectangles, worth_sharing
@@ -61,7 +62,7 @@ def plan_partition(
             with _Blaming(node):
                 expander.add(node, needed=not needed.isdisjoint(node.outputs))
     updates = expander.updates
-    steps = _steps(expander.nodes, [*outputs, *updates.values()], target, evaluate)
+    steps = _steps(expander.nodes, [*outputs, *updates.values()], target, evaluate, reduces=True)
     results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
     steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
     makers = {tensor: node for node in expander.nodes for tensor in node.outputs} if updates else {}
@@ -71,11 +72,19 @@ def plan_partition(
 
 
 def _steps(
-    nodes: list[Node], outputs: list[Tensor], target: Target, evaluate: Evaluate
+    nodes: list[Node],
+    outputs: list[Tensor],
+    target: Target,
+    evaluate: Evaluate,
+    reduces: bool = False,
 ) -> list[Step]:
+    """`reduces` is for all but a loop's body, whose rounding errors would grow with its turns."""
     nodes = prune(nodes, outputs)
     if target.fuse:
         nodes = [n for part in segments(nodes, outputs) for n in _rewritten(*part, evaluate)]
+    targets: dict[Node, Target] = {}
+    if reduces and target.tier.reduced:
+        nodes, targets = reduce_precision(nodes, outputs, target)
     lower_body, steps = functools.partial(_steps, target=target, evaluate=evaluate), []
     for node in nodes:
         if node.name == SCAN.name:
@@ -83,7 +92,7 @@ def _steps(
                 node, [s for scan in node.options.scans for s in lower_scan(scan, lower_body)]
             )
         else:
-            steps += lower(node, target)
+            steps += lower(node, targets.get(node, target))
     return steps
 
 

@@ -22,6 +22,7 @@ FLOAT16, FLOAT32, BOOL = np.dtype("float16"), np.dtype("float32"), np.dtype("boo
 INT8, UINT8, INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
 INT32, INT64, COMPLEX64 = np.dtype("int32"), np.dtype("int64"), np.dtype("complex64")
 UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")  # in kernels
+BFLOAT16 = UINT16  # NumPy has no such type, so its bits stand for it in packed operands
 _LARGEST_FLOAT = float(np.finfo(FLOAT32).max)
 
 
@@ -45,7 +46,7 @@ ELEMENT_TYPES = (
     ElementType("int16", 7, INT16, "quantized", (-(2**15), 2**15 - 1)),
     ElementType("complex64", 8, COMPLEX64),
     ElementType("int8", 9, INT8, "quantized", (-128, 127)),
-    ElementType("float16", 10, FLOAT16, limits=(-65504.0, 65504.0)),
+    ElementType("float16", 10, FLOAT16, "floats", (-65504.0, 65504.0)),
     ElementType("float64", 11),
     ElementType("complex128", 12),
     ElementType("uint64", 13),
@@ -83,7 +84,7 @@ def dispatch(dtype: DType, **cases: T) -> T:
 
 @functools.cache
 def is_quantized(dtype: DType) -> bool:
-    """For code that has just two cases: float32, and quantized integers."""
+    """For code that has just two cases: floats, and quantized integers."""
     return dispatch(dtype, floats=False, quantized=True)
 
 

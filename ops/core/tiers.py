@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .elements import FLOAT32, INT8, INT16, INT32, UINT8, DType, is_quantized
+from .elements import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType, is_quantized
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,13 +28,16 @@ class Dot:
     # if the weights are bytes, and else the weights.
     in_halves: bool = False
     offset: int = 0  # what it takes off each activation, which the bias must make up for
+    burst: int = 0  # turns after which its totals join sums of their own, so as to round less
 
     @property
     def is_float(self) -> bool:
-        return self.weight.kind == "f"
+        return self.weight.kind == "f" or self.weight == BFLOAT16
 
     @property
     def accumulator(self) -> DType:
+        if self.weight == FLOAT16:
+            return FLOAT16
         return FLOAT32 if self.is_float else INT32
 
     @property
@@ -63,13 +66,14 @@ class Tier:
     name: str
     architecture: str  # as `platform.machine` names it
     features: str
-    lanes: int  # 32-bit lanes in a register
+    lanes: int  # accumulators in a register: of 32 bits, unless `floats` sums in 16
     registers: int
     floats: Dot
     shorts: Dot  # exact for any 8-bit operands and zero points
     bytes: Dot | None = None  # faster, for matrix products
     depthwise_bytes: Dot | None = None
     halves: Dot | None = None  # faster than `shorts`, for int16 activations and known weights
+    reduced: tuple[Dot, ...] = ()  # faster and coarser than `floats`; only options put them here
 
     def fastest_dot(self, source_type: DType) -> Dot:
         """For a matrix product, if its weights allow."""
@@ -96,6 +100,8 @@ class Tier:
 
 FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
 FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True)
+FMLA_FLOAT16 = Dot("fmla_float16", FLOAT16, FLOAT16, depth=1, cost=0.5, unroll=8, by_lane=True)
+FMLA_BURSTS = replace(FMLA_FLOAT16, name="fmla_bursts", burst=16)
 WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, unroll=2, temporaries=1)
 SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
 SADALP = Dot(
@@ -114,6 +120,7 @@ SMMLA = Dot(
     row_cost=0.25,
     temporaries=2,
 )
+BFMMLA = replace(SMMLA, name="bfmmla", activation=BFLOAT16, weight=BFLOAT16, depth=4)
 SDOT_HALVES = in_halves(SDOT, row_cost=0.375, row_registers=2, offset=128)
 SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
@@ -134,6 +141,19 @@ TIERS = (
     Tier("avx2", "x86_64", _AVX2, 8, 16, FMA, VPMADDWD),
     Tier("portable", "x86_64", "", 4, 16, FMA, WIDENING),
 )
+
+
+@functools.cache
+def with_reduced(tier: Tier, dot: Dot, feature: str) -> Tier:
+    """The tier under the same name, on a CPU that also has what a reduced Dot needs."""
+    return replace(tier, features=f"{tier.features},+{feature}", reduced=(*tier.reduced, dot))
+
+
+@functools.cache
+def multiplying_by(tier: Tier, dot: Dot) -> Tier:
+    """The tier as the steps see it whose floats go through that Dot."""
+    lanes = tier.lanes * tier.floats.accumulator.itemsize // dot.accumulator.itemsize
+    return replace(tier, floats=dot, lanes=lanes)
 
 
 class Target(NamedTuple):

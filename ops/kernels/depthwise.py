@@ -75,6 +75,7 @@ def direct(
     isa: Isa, rounding: Rounding, dot: Dot, shape: DepthwiseTile, margins: tuple[int, int]
 ) -> LoopNest:
     """Inputs read in place. A tile's first `left` and last `right` columns may be padding."""
+    isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes = vectors * isa.lanes
     left, right = margins
@@ -121,7 +122,8 @@ def direct(
 def interleaved(
     isa: Isa, dot: Dot, shape: DepthwiseTile, advance: int, rounding: Rounding
 ) -> LoopNest:
-    """Integers, read from a ring of word rows that is filled as the outputs move down."""
+    """Inputs read from a ring of word rows that is filled as the outputs move down."""
+    isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes, width = vectors * isa.lanes, shape.width
     column_size = lanes * dot.depth

@@ -110,14 +110,15 @@ def _narrow(isa: Isa, rounding: Rounding, args: StoringCall, vectors: list[Value
 
 
 def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lanes: int) -> Value:
+    total = total.astype(dtype := args.target.dtype)
     if args.factor is not None:
-        total *= args.factor
+        total *= args.factor.astype(dtype)
     if args.low is not None:
-        total = isa.clamp(total, args.low, args.high)
+        total = isa.clamp(total, args.low.astype(dtype), args.high.astype(dtype))
     if args.addend is None:
         return total
     addend = (args.addend + offset).load(lanes).resized(isa.lanes)
-    return isa.clamp(total + addend, args.sum_low, args.sum_high)
+    return isa.clamp(total + addend, args.sum_low.astype(dtype), args.sum_high.astype(dtype))
 
 
 def _rescale(

@@ -13,7 +13,7 @@ from ..simd.loops import across_lanes, quotient, repeat_if_any
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, repeat, scalar, select, vector
-from .functions import FUNCTIONS
+from .functions import function_for, working_type
 
 
 class _Row:
@@ -24,6 +24,7 @@ class _Row:
     ) -> None:
         self.isa, self.terms, self.lanes, self.args, self.row = isa, terms, lanes, args, row
         self.numbers, self.last = numbers, args.width - lanes
+        self.dtype = working_type(args.target0.dtype, [term.function for term in terms])
         self.leading = quotient(args.width - 1, lanes)  # vectors before the last, which overlaps
         self.uniform: dict[int, Value] = {}
         for number, term in enumerate(terms):
@@ -37,14 +38,16 @@ class _Row:
     def _apply(self, term: Term, operands: list[Value]) -> Value:
         given = {"low": scalar(-inf, FLOAT32), "high": scalar(inf, FLOAT32)}  # these cost nothing
         given |= {name: self.numbers[number] for name, number in term.parameters}
-        return FUNCTIONS[term.function](self.isa, SimpleNamespace(**given), *operands)
+        return function_for(term.function, self.dtype)(
+            self.isa, SimpleNamespace(**given), *operands
+        )
 
     def _uniform(self, term: Term) -> Value:
         first = term.operands[0]
         if term.function == "number":
-            return self.numbers[first].splat(1)  # type: ignore[no-any-return]
+            return self.numbers[first].astype(self.dtype).splat(1)  # type: ignore[no-any-return]
         if term.function == "source":
-            return self.start(f"source{first}", term.spread).load(1)
+            return self.start(f"source{first}", term.spread).load(1).astype(self.dtype)
         if term.function not in REDUCTIONS.values():
             return self._apply(term, [self.uniform[number] for number in term.operands])
         unseen = (self.args.width - self.leading * self.lanes).astype(INT32)
@@ -64,7 +67,7 @@ class _Row:
                 known[number] = self.uniform[number][0].splat(self.lanes)
             elif term.function == "source":
                 source = self.start(f"source{term.operands[0]}", term.spread)
-                known[number] = (source + at).load(self.lanes)
+                known[number] = (source + at).load(self.lanes).astype(self.dtype)
             else:
                 known[number] = self._apply(term, [self.value(n, at, known) for n in term.operands])
         return known[number]
@@ -82,14 +85,14 @@ class _Row:
 
         def put(at: Value, values: list[Value]) -> Any:
             for number, value in zip(varying, values):
-                (places[number] + at).store(value)
+                (places[number] + at).store(value.astype(places[number].dtype))
             return ()
 
         ending = computed(self.last)  # before the others overwrite its input
         repeat_if_any(self.leading, lambda n, _: put(n * self.lanes, computed(n * self.lanes)), ())
         put(self.last, ending)
         for number in self.uniform.keys() & places.keys():
-            places[number].store(self.uniform[number])
+            places[number].store(self.uniform[number].astype(places[number].dtype))
 
 
 def evaluate(isa: Isa, terms: tuple[Term, ...], results: tuple[int, ...], lanes: int) -> LoopNest:

@@ -1,17 +1,17 @@
 """The functions that `mapping` applies, by name. Each takes the Isa, the arguments and vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import pi
 
 import numpy as np
 
-from ..core.elements import FLOAT32, INT32, INT64, dispatch, limits
+from ..core.elements import FLOAT16, FLOAT32, INT32, INT64, DType, dispatch, limits
 from ..signatures.elementwise import WHOLE_POWERS, FunctionCall
 from ..simd.portable import Isa
 from ..simd.vector import Value, math, maximum, minimum, repeat, scalar, select
 from . import curves, quantized
-from .transcendental import exp, exp_of_negative, gelu, natural_log, tanh
+from .transcendental import exp, exp_of_negative, gelu, logistic_of_float16, natural_log, tanh
 from .trigonometry import cosine, sine
 
 Function = Callable[..., Value]
@@ -145,7 +145,7 @@ FUNCTIONS: dict[str, Function] = {
     "gelu": lambda isa, args, x: gelu(isa, x),
     "gelu_by_tanh": _gelu_by_tanh,
     "hard_swish": lambda isa, args, x: x * isa.clamp(x + 3, 0, 6) * (1 / 6),
-    "leaky_relu": lambda isa, args, x: select(x > 0, x, x * args.alpha),
+    "leaky_relu": lambda isa, args, x: select(x > 0, x, x * args.alpha.astype(x.dtype)),
     "add": _clamped(lambda x, y: x + y),
     "subtract": _clamped(lambda x, y: x - y),
     "multiply": _clamped(lambda x, y: x * y),
@@ -188,3 +188,19 @@ FUNCTIONS: dict[str, Function] = {
     "quantized_swish": curves.swish,
     "curve": curves.sampled,
 }
+_OF_FLOAT16: dict[str, Function] = {
+    **{name: FUNCTIONS[name] for name in ("copy", "clamp", "abs", "negate", "maximum", "minimum")},
+    **{name: FUNCTIONS[name] for name in ("add", "subtract", "multiply", "prelu", "leaky_relu")},
+    "logistic": lambda isa, args, x: logistic_of_float16(isa, x),
+    "hard_swish": lambda isa, args, x: x * isa.clamp(math("fmuladd", x, 1 / 6, 0.5), 0, 1),
+}
+
+
+def working_type(stored: DType, functions: Iterable[str]) -> DType:
+    """Float16s are widened for functions that need more bits than they have."""
+    needs_more = stored == FLOAT16 and set(functions) - {*_OF_FLOAT16, "source", "number"}
+    return FLOAT32 if needs_more else stored
+
+
+def function_for(name: str, working: DType) -> Function:
+    return (_OF_FLOAT16 if working == FLOAT16 else FUNCTIONS)[name]

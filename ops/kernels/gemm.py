@@ -28,13 +28,16 @@ def gemm(
     loops: bool,
     tail: int | None,
 ) -> LoopNest:
-    height, width, ragged = shape
+    (height, width, ragged), isa = shape, isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
     ply_size = vectors * isa.lanes * dot.depth
 
     def is_amplified(weights: Pointer) -> bool:
         """Whether totals come out 16 times too large. Products that share 16 bits have no room."""
         return weights.dtype == NIBBLES and dot.is_bytewise and dot.ply_multiple == 1
+
+    def has_bursts(args: GemmCall) -> bool:
+        return bool(dot.burst) or args.burst is not None
 
     def row_numbers(args: GemmCall) -> list[Any]:
         """The last row is done again for a Dot that takes rows in pairs, or to fill the tile."""
@@ -72,13 +75,14 @@ def gemm(
 
     def in_bursts(args: GemmCall, sums: WideSums, state: Any) -> Any:
         """Each segment has one at least, since the tails of short ones also add up."""
+        length = dot.burst or args.burst
 
         def burst(index: Value, state: Any) -> Any:
-            turns = minimum(args.turns - index * args.burst, args.burst)
+            turns = minimum(args.turns - index * length, length)
             totals, *rest = repeat_if_any(turns, lambda _, state: turn(args, state), state)
             return sums.take(totals), *rest
 
-        return repeat(maximum((args.turns + args.burst - 1) / args.burst, 1), burst, state)
+        return repeat(maximum((args.turns + length - 1) / length, 1), burst, state)
 
     def multiply_segment(
         args: GemmCall,
@@ -89,7 +93,7 @@ def gemm(
         ahead: list[Pointer],
     ) -> Any:
         state: Any = totals, starts, weights, ahead
-        if sums and args.burst is not None:
+        if sums and has_bursts(args):
             state = in_bursts(args, sums, state)
         elif tail is None:
             state = repeat_if_any(args.turns, lambda _, state: turn(args, state), state)
@@ -132,8 +136,8 @@ def gemm(
         lane, weights = panel * width, args.weights + panel * args.panel_size
         totals = [[isa.zeros(dot)] * vectors for _ in numbers]
         sums = None
-        if args.bias.dtype == INT64:
-            sums = WideSums(multiplier, args.bias + lane, height, vectors, args.burst is not None)
+        if args.bias.dtype == INT64 or dot.burst:
+            sums = WideSums(multiplier, args.bias + lane, height, vectors, has_bursts(args))
         elif not is_amplified(weights):
             totals = initial_totals(args, row, lane)
         totals = multiplier.begin(with_high_halves(dot, totals))

@@ -14,6 +14,7 @@ from numba import from_dtype, types
 from numba.core import codegen, compiler, config, registry
 from numba.core.compiler_lock import global_compiler_lock
 
+from ..core.elements import FLOAT16, DType
 from ..core.linkage import Variant
 from ..simd.tile import LoopNest
 
@@ -81,10 +82,16 @@ def lower(loop_nest: LoopNest, variant: Variant, symbol: str) -> list[Any]:
     return own + [helper._get_module_for_linking().clone() for helper in library.helpers]
 
 
+def _pointer_type(dtype: DType) -> Any:
+    """Numba has no float16 on a CPU. Only tiles read one, and they go by the type's name."""
+    is_foreign = dtype == FLOAT16
+    return types.CPointer(types.Integer(dtype.name, 16, False) if is_foreign else from_dtype(dtype))
+
+
 @functools.cache
 def _arguments_type(declared: tuple[str, ...], parameters: tuple[tuple[str, str], ...]) -> Any:
     fields = [
-        types.CPointer(from_dtype(np.dtype(kind[1:]))) if kind[0] == "*" else getattr(types, kind)
+        _pointer_type(np.dtype(kind[1:])) if kind[0] == "*" else getattr(types, kind)
         for _, kind in parameters
     ]
     names = collections.namedtuple("Arguments", [name for name, _ in parameters])  # type: ignore[misc]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from ..core.elements import BOOL, INT64
+from ..core.elements import BOOL, FLOAT16, INT64
 from ..signatures.elementwise import OPERANDS, AnyWithinCall, BroadcastCall, FunctionCall, MapCall
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile, tile_returning
 from ..simd.vector import Pointer, Value, minimum, repeat, scalar, when
-from .functions import FUNCTIONS
+from .functions import function_for, working_type
 
 
 def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Value], Value]) -> None:
@@ -33,8 +33,12 @@ def _row_mapper(
             values = [
                 fixed[n] if n in fixed else (s + at).load(lanes) for n, s in enumerate(sources)
             ]
-            result = FUNCTIONS[function](isa, args, *values)
-            return result.astype(args.target.dtype) if result.dtype == BOOL else result
+            stored = args.target.dtype
+            working = working_type(stored, [function])
+            if stored == FLOAT16:
+                values = [value.astype(working) for value in values]
+            result = function_for(function, working)(isa, args, *values)
+            return result.astype(stored) if result.dtype == BOOL or stored == FLOAT16 else result
 
         store_row(args.target + target_offset, args.width, lanes, compute)
 

@@ -4,7 +4,7 @@ from math import gcd
 
 from numpy.typing import DTypeLike
 
-from ..core.elements import INT64, UINT8, dispatch
+from ..core.elements import BFLOAT16, INT64, UINT8, dispatch
 from ..numerics.nibbles import NIBBLES
 from ..signatures.movement import MoveCall
 from ..signatures.products import (
@@ -34,7 +34,7 @@ def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
     """Activations in a Dot's type, less `staged_offset`."""
     if dispatch(values.dtype, floats=False, integers=False, quantized=True):
         return values.astype(dtype) - offset.astype(dtype)
-    return values
+    return values.astype(dtype) if values.dtype.kind == "f" else values
 
 
 def stage(isa: Isa) -> LoopNest:
@@ -60,7 +60,11 @@ def stage(isa: Isa) -> LoopNest:
         source, target = args.source + row * args.source_pitch, args.target + start
 
         def move(at: Value) -> None:
-            (target + at).store(convert((source + at).load(lanes), args.offset, target.dtype))
+            values = (source + at).load(lanes)
+            if target.dtype == BFLOAT16:
+                (target + at).store(isa.to_bfloat16(values))
+            else:
+                (target + at).store(convert(values, args.offset, target.dtype))
 
         with when(args.length > lanes):
             repeat((args.length - 1) / lanes, lambda index, _: move(index * lanes))

@@ -1,6 +1,6 @@
-"""Sums of int16 products: their two halves, and the 64 bits that they may need."""
+"""Sums that one total cannot hold: those of int16 products, and long ones of float16s."""
 
-from ..core.elements import INT32, INT64, DType
+from ..core.elements import INT32, DType
 from ..core.tiers import Dot
 from ..simd.portable import Grid, Multiplier
 from ..simd.vector import Pointer, on_stack, scalar
@@ -25,7 +25,7 @@ def joined(dot: Dot, totals: Grid, dtype: DType = INT32) -> Grid:
 
 
 class WideSums:
-    """A tile's int64 sums, which start as the bias. Its int32 totals are emptied into them.
+    """A tile's sums, which start as the bias and have its type. Its totals are emptied into them.
 
     If that happens in a loop they lie `in_memory`, where they take no registers from it.
     """
@@ -39,9 +39,10 @@ class WideSums:
         in_memory: bool = False,
     ) -> None:
         self.multiplier, lanes = multiplier, multiplier.lanes
+        self.dtype = bias.dtype
         self.places = [[bias + at * lanes for at in range(vectors)]] * rows
         if in_memory:
-            memory = on_stack(INT64, rows * vectors * lanes).disguised()
+            memory = on_stack(bias.dtype, rows * vectors * lanes).disguised()
             biases = [place.load(lanes) for place in self.places[0]]
             self.places = [
                 [memory + (row * vectors + at) * lanes for at in range(vectors)]
@@ -56,13 +57,13 @@ class WideSums:
 
     def plus(self, totals: Grid) -> Grid:
         """`totals` are in the multiplier's arrangement."""
-        rows = joined(self.multiplier.dot, self.multiplier.end(totals), INT64)
+        rows = joined(self.multiplier.dot, self.multiplier.end(totals), self.dtype)
         return [
-            [place.load(total.lanes) + total.astype(INT64) for place, total in zip(*pair)]
+            [place.load(total.lanes) + total.astype(self.dtype) for place, total in zip(*pair)]
             for pair in zip(self.places, rows)
         ]
 
     def take(self, totals: Grid) -> Grid:
         """Returns the emptied totals."""
         self._store(self.plus(totals))
-        return [[scalar(0, INT32).splat(total.lanes) for total in row] for row in totals]
+        return [[scalar(0, total.dtype).splat(total.lanes) for total in row] for row in totals]

@@ -1,9 +1,9 @@
-"""Float32 functions on vectors, good to a few ulp. Each passes a NaN through."""
+"""Float functions on vectors, good to a few ulp. Each passes a NaN through."""
 
 from collections.abc import Sequence
 from math import inf, log, nan
 
-from ..core.elements import FLOAT32, INT32
+from ..core.elements import FLOAT16, FLOAT32, INT16, INT32
 from ..simd.portable import Isa
 from ..simd.vector import Operand, Value, math, maximum, select
 
@@ -26,6 +26,8 @@ _LOG = (
     *(-0.166680577, 0.200007148, -0.249999940, 0.333333312),
 )
 _EXP2 = (0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1)
+_SHORT_EXP2 = (0.0559, 0.2421, 0.6931, 1)  # as good as a float16 can show
+_FLOAT16_ROUNDER = 1.5 * 2**10 + 15
 # The eighth root of the normal distribution's tail, which is smooth enough to need no exponential.
 _TAIL_ROOT = (
     *(-2.92132266e-07, 7.42224522e-06, -5.99009999e-05, 3.31267171e-05, 0.00150653607),
@@ -87,6 +89,15 @@ def decay(isa: Isa, x: Value, rate: Value) -> Value:
     rounded = _multiply_add(x, per_unit, _ROUNDER)
     rest = _multiply_add(x, per_unit, _ROUNDER - rounded)
     return polynomial(rest, isa.coefficients(_EXP2, x)) * _power_of_two(rounded.view(INT32))  # type: ignore[no-any-return]
+
+
+def logistic_of_float16(isa: Isa, x: Value) -> Value:
+    """Within 1e-3. At the ends of the clamp the power's bits are those of infinity and zero."""
+    x = isa.clamp(x, -16 * log(2), 15 * log(2))
+    rounded = _multiply_add(x, -1 / log(2), _FLOAT16_ROUNDER)
+    rest = _multiply_add(x, -1 / log(2), _FLOAT16_ROUNDER - rounded)
+    power = (rounded.view(INT16) << 10).view(FLOAT16)
+    return isa.reciprocal(polynomial(rest, isa.coefficients(_SHORT_EXP2, x)) * power + 1)
 
 
 def gelu(isa: Isa, x: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from llvmlite import ir
 
-from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from ..core.elements import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from .portable import Grid, Isa, Multiplier
 from .vector import (
     Operand,
@@ -66,8 +66,8 @@ class ByLane(NeonMultiplier):
 
     def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
         word = np.dtype(f"i{self.dot.depth * row.dtype.itemsize}")
-        kind = FLOAT32 if row.dtype == FLOAT32 else word
-        # Integers may be over-read; a float row can be the runtime's, so it may not.
+        kind = row.dtype if self.dot.is_float else word
+        # Other rows may be over-read; one of float32s can be the runtime's, so it may not.
         whole = plies == self.dot.unroll or kind != FLOAT32
         if not whole:
             return super().broadcasts(row, plies)
@@ -152,15 +152,18 @@ class Smmla(Multiplier):
 
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
         columns, totals = len(totals[0]), [list(row) for row in totals]
-        loaded = [row.load(16) for row in rows]
+        size = 2 * self.dot.depth
+        loaded = [row.load(size) for row in rows]
         pairs = [_transpose_halves(*pair) for pair in zip(loaded[::2], loaded[1::2])]
         for ply in range(plies):
             for column in range(columns):
-                operand = (weights + 16 * (ply * columns + column)).load(16)
+                operand = (weights + size * (ply * columns + column)).load(size)
                 for total, pair in zip(totals, pairs):
-                    before = total[column]
-                    total[column] = neon("smmla.v4i32.v16i8", before, before, pair[ply], operand)
+                    total[column] = self.accumulate(total[column], pair[ply], operand)
         return totals
+
+    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+        return neon("smmla.v4i32.v16i8", total, total, activations, weights)
 
     def end(self, totals: Grid) -> Grid:
         def rows_of(first: Value, second: Value) -> tuple[Value, Value]:
@@ -170,6 +173,30 @@ class Smmla(Multiplier):
 
         halves = [list(map(rows_of, row[::2], row[1::2])) for row in totals]
         return [[pair[side] for pair in row] for row in halves for side in (0, 1)]
+
+
+class _Bfloat(ir.Type):
+    """llvmlite has no class for this type of LLVM's."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
+
+
+_BFLOATS = ir.VectorType(_Bfloat(), 8)
+
+
+class Bfmmla(Smmla):
+    """The same arrangement, with four bfloat16s in each run and float32 totals."""
+
+    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+        operands = (Value(emit().bitcast(v.ir, _BFLOATS), v.dtype) for v in (activations, weights))
+        return neon("bfmmla", total, total, *operands)
 
 
 class SmmlaHalves(Smmla):
@@ -199,6 +226,9 @@ def _transpose_halves(first: Value, second: Value) -> tuple[Value, Value]:
 class Neon(Isa):
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
         "fmla": ByLane,
+        "fmla_float16": ByLane,
+        "fmla_bursts": ByLane,
+        "bfmmla": Bfmmla,
         "smlal": ByLane,
         "smlal_halves": ByLane,
         "sadalp": Sadalp,
@@ -214,11 +244,25 @@ class Neon(Isa):
             return super().clamp(value, low, high)
         return math("minimum", math("maximum", value, low), high)
 
+    def reciprocal(self, value: Value) -> Value:
+        def refined(eight: Value) -> Value:
+            estimate = neon("frecpe.v8f16", eight, eight)
+            return estimate * neon("frecps.v8f16", eight, eight, estimate)  # type: ignore[no-any-return]
+
+        assert value.dtype == FLOAT16
+        eights = value.resized(value.lanes + -value.lanes % 8).pieces(8)
+        return concatenate([refined(eight) for eight in eights])[: value.lanes]
+
+    def to_bfloat16(self, value: Value) -> Value:
+        rounded = (emit().fptrunc(eight.ir, _BFLOATS) for eight in value.pieces(8))
+        bits = llvm_type(BFLOAT16, 8)
+        return concatenate([Value(emit().bitcast(eight, bits), BFLOAT16) for eight in rounded])
+
     def coefficients(self, numbers: Sequence[float], like: Value) -> Sequence[Operand]:
         # fmla overwrites its addend. Loading a fresh one keeps a move off the vector pipes.
         if not (lanes := like.lanes) or lanes % 4:
             return numbers
-        table = opaque_table([number for number in numbers[1:] for _ in range(lanes)])
+        table = opaque_table([number for number in numbers[1:] for _ in range(lanes)], like.dtype)
         return [numbers[0], *((table + at * lanes).load(lanes) for at in range(len(numbers) - 1))]
 
     def nearest_integers(self, value: Value) -> Value:

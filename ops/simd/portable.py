@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..core.elements import FLOAT32, INT16, INT32, INT64, UINT8, limits
-from ..core.tiers import Dot, Tier
+from ..core.elements import INT16, INT32, INT64, UINT8, limits
+from ..core.tiers import Dot, Tier, multiplying_by
 from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar
 
 Grid = list[list[Value]]  # accumulators: a list of vectors for each row of a tile
@@ -25,7 +25,7 @@ class Multiplier:
 
     def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
         """Add to each lane the products of its `depth` activations and weights."""
-        if total.dtype == FLOAT32:
+        if self.dot.is_float:
             return math("fmuladd", activations, weights, total)
         products = activations.astype(INT32) * weights.astype(INT32)
         for start in range(self.dot.depth):
@@ -36,7 +36,7 @@ class Multiplier:
         """Operands for `vectors` accumulators, loaded a whole register at a time."""
         elements = self.lanes * self.dot.depth
         narrowest = source.dtype if self.dot.is_float else self.dot.weight
-        register = max(self.lanes * 4 // narrowest.itemsize, elements)
+        register = max(self.lanes * self.dot.accumulator.itemsize // narrowest.itemsize, elements)
         total = vectors * elements
         loads = [(source + at).load(min(register, total - at)) for at in range(0, total, register)]
         return [piece for loaded in loads for piece in loaded.pieces(elements)]
@@ -93,6 +93,10 @@ class Isa:
         self.tier = tier
         self.lanes = tier.lanes
 
+    def for_dot(self, dot: Dot) -> Isa:
+        """With as many lanes as a register has of that Dot's accumulators."""
+        return type(self)(multiplying_by(self.tier, dot)) if dot.is_float else self
+
     def multiplier(self, dot: Dot) -> Multiplier:
         return self.multipliers.get(dot.name, Multiplier)(dot, self.lanes)
 
@@ -104,11 +108,19 @@ class Isa:
         """Keep LLVM from merging the shuffle that made this register with what follows."""
         return value
 
+    def reciprocal(self, value: Value) -> Value:
+        """Of float16s, within an ulp or two."""
+        return 1 / value  # type: ignore[no-any-return]
+
+    def to_bfloat16(self, value: Value) -> Value:
+        """The bits of the nearest, for a multiple of 8 float32s. Only tiers with such a Dot can."""
+        raise NotImplementedError
+
     def round_half_away(self, value: Value) -> Value:
         return math("round", value)
 
     def coefficients(self, numbers: Sequence[float], like: Value) -> Sequence[Operand]:
-        """Float32 constants, which multiply-adds on vectors `like` this will add."""
+        """Constants, which multiply-adds on vectors `like` this will add."""
         return numbers
 
     def nearest_integers(self, value: Value) -> Value:

@@ -228,17 +228,18 @@ def on_stack(dtype: DTypeLike, count: int) -> Pointer:
     return Pointer(memory, dtype)
 
 
-def opaque_table(numbers: Sequence[float]) -> Pointer:
-    """Constant float32s that the optimizer cannot see, so that their loads stay in the loop."""
-    module, name = emit().module, f"table {hashlib.sha256(repr(numbers).encode()).hexdigest()}"
+def opaque_table(numbers: Sequence[float], dtype: DTypeLike = "float32") -> Pointer:
+    """Constant floats that the optimizer cannot see, so that their loads stay in the loop."""
+    module, digest = emit().module, hashlib.sha256(repr(numbers).encode()).hexdigest()
+    name = f"table {np.dtype(dtype)} {digest}"
     if name not in module.globals:
-        content = vector(numbers, "float32").ir.constant
+        content = vector(numbers, dtype).ir.constant
         kind = ir.ArrayType(content[0].type, len(content))
         stored = ir.GlobalVariable(module, kind, name)
         stored.initializer, stored.global_constant, stored.align = kind(content), True, 64
-    table = Pointer(module.globals[name], "float32").ir
+    table = Pointer(module.globals[name], dtype).ir
     signature = ir.FunctionType(table.type, [table.type])
-    return Pointer(emit().asm(signature, "", "=r,0", [table], side_effect=True), "float32")
+    return Pointer(emit().asm(signature, "", "=r,0", [table], side_effect=True), dtype)
 
 
 def scalar(number: float, dtype: DTypeLike) -> Value:

@@ -273,7 +273,9 @@ def _best_tile(
         if dot.is_float:
             arithmetic = max(arithmetic, 4.0 * passes * taps)
         # Stores, and the staging of narrow blocks, cost as much as those of 16 bytes.
-        moves = pixels * ceil_div(block * (4 if dot.is_float else 1), 16) * 1.5
+        moves = (
+            pixels * ceil_div(block * (dot.accumulator.itemsize if dot.is_float else 1), 16) * 1.5
+        )
         tile = arithmetic + pixels * vectors * (1 if dot.is_float else 2.5) + moves + 8
         return ceil_div(outputs, pixels) * ceil_div(channels, block) * tile
 

@@ -48,6 +48,7 @@ class Expression(NamedTuple):
 class _Computing(Step):
     def _describe(self, expression: Expression, tier: Tier) -> None:
         self.expression, self.tier, self.kind = expression, tier, expression.kind
+        self.dtype = self.output.dtype  # of all its sources and targets
         self.numbers = constant(np.array(expression.numbers), FLOAT32)
         self.cycles = (expression.cycles + 1) * estimate(expression.size) / tier.lanes
 
@@ -65,7 +66,7 @@ class _Computing(Step):
         names += [f"target{n}" for n in range(len(self.outputs))]
         starts = {Spread.EACH: block.offset, Spread.ROW: first_row}
         fields: dict[str, Any] = {
-            name: tensor.at(starts.get(spread, 0), FLOAT32)
+            name: tensor.at(starts.get(spread, 0), self.dtype)
             for name, tensor, spread in zip(
                 names, self.inputs + self.outputs, self.expression.spreads
             )

@@ -174,7 +174,7 @@ class Map(_Mapping, Pointwise):
         self.cycles = (formula.cycles + 1) * estimate(output.size) / tier.lanes
         if formula.function == "clamp":
             self.as_clamp = formula.bounds
-        elif formula.function == "add" and output.dtype == FLOAT32 and len(set(inputs)) == 2:
+        elif formula.function == "add" and output.dtype.kind == "f" and len(set(inputs)) == 2:
             self.as_float_sum = formula.bounds
         elif formula.function == "multiply" and output.dtype == FLOAT32 and len(self.scalars) == 1:
             self.as_factor = self.scalars[0].value.item()

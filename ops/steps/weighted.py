@@ -46,7 +46,7 @@ class WeightedStep(Step):
         self, source: Tensor, output: Tensor, weights: Weights, scaling: Scaling, tier: Tier
     ) -> None:
         super().__init__([source], output, bounds=scaling.bounds)
-        self.weights, self.tier = weights, tier
+        self.weights, self.tier, self.output_type = weights, tier, output.dtype
         self.scaling = scaling._replace(to_shorts=True) if output.dtype == INT16 else scaling
         self.scaled = not scaling.weight_scales and is_quantized(weights.tensor.dtype)
         self.dynamic = None
@@ -105,7 +105,8 @@ class WeightedStep(Step):
         assert bounds
         fields: dict[str, Any] = {"bias": self.bias.advance(lane)}
         if not self.scaling.weight_scales:
-            fields |= {"rounding": Rounding.FLOAT, "target": self.output.at(offset, FLOAT32)}
+            target = self.output.at(offset, self.output_type)
+            fields |= {"rounding": Rounding.FLOAT, "target": target}
             fields["factor"] = self.epilogue.factor
             if self.scaled:
                 fields |= self._scaling_fields(lane, first_range)
@@ -113,7 +114,7 @@ class WeightedStep(Step):
                 fields["addend"] = addend.at(offset)
                 fields["sum_low"], fields["sum_high"] = map(float, self.epilogue.sum_bounds)
             # A sum's own clamp keeps it finite, and sums of bytes have no need.
-            is_finite = bounds == limits(FLOAT32) and (addend or self.dynamic)
+            is_finite = bounds == limits(self.output_type) and (addend or self.dynamic)
             if not (is_finite or bounds == UNSCALED.bounds):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields

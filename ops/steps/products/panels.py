@@ -10,6 +10,7 @@ import numpy as np
 
 from ...core.algebra import Size, larger, smaller
 from ...core.elements import (
+    BFLOAT16,
     FLOAT32,
     INT4,
     INT8,
@@ -30,8 +31,9 @@ from ...core.sizes import (
     round_up,
     varies,
 )
-from ...core.tiers import Dot, Target, Tier, in_blocks
+from ...core.tiers import FMLA_BURSTS, FMLA_FLOAT16, Dot, Target, Tier, in_blocks
 from ...core.walk import Walk
+from ...numerics.bfloat16 import to_bfloat16
 from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
 from ..weighted import Lanes
 from ..weights import Weights, pad_axis
@@ -39,6 +41,7 @@ from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
 MATRIX_VECTOR_ROWS = 4
+_DEEPEST_FLOAT16_TOTAL = 256  # its rounding error grows as the root of the depth
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
 
@@ -152,6 +155,8 @@ def _pack(
         return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
 
     dot, excess, fits_bytes = _choose_dot(target.tier, weights, of_shorts, chunks)
+    if dot is FMLA_FLOAT16 and depth > _DEEPEST_FLOAT16_TOTAL:
+        dot = FMLA_BURSTS
     tensor, block_scales, reach = weights.tensor, None, 0.0
     if isinstance(tensor.quantization, BlockQuantization):
         dot, block_scales = in_blocks(dot), tensor.quantization.block_scales
@@ -229,6 +234,8 @@ def _arrange(part: Array, into: Array) -> None:
         _arrange(part, wide)
         into[...] = paired(wide[:, :, :, 0::2], wide[:, :, :, 1::2])
         return
+    if into.dtype == BFLOAT16 and part.dtype == FLOAT32:
+        part = to_bfloat16(part)
     part = pad_axis(pad_axis(part, 1, 0, panels * width), 3, 0, plies * depth)
     word = _WORDS[depth * into.itemsize]  # moving a ply as one is several times quicker
     words = np.ascontiguousarray(part, into.dtype).view(word)

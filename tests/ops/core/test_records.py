@@ -26,9 +26,9 @@ pytestmark = pytest.mark.native
 
 
 def test_dispatch_raises_on_a_type_without_a_case():
-    assert (is_quantized(FLOAT32), is_quantized(INT8)) == (False, True)
+    assert [*map(is_quantized, (FLOAT32, FLOAT16, INT8))] == [False, False, True]
     assert dispatch(INT32, floats=1, integers=2) == 2
-    for dtype in (INT32, FLOAT16, np.dtype("complex64")):
+    for dtype in (INT32, np.dtype("float64"), np.dtype("complex64")):
         with pytest.raises(Unsupported, match=f"type {dtype.name} is not implemented"):
             is_quantized(dtype)
 
