@@ -9,6 +9,7 @@ from ..ops.core.sizes import relying_on, surely
 from ..ops.core.step import Bounds, Epilogue, Observer, Pointwise, Step, is_moderate
 from ..ops.numerics.quantization import narrow_range
 from ..ops.numerics.scaling import UNSCALED
+from ..ops.steps.lookup import Lookup
 from ..ops.steps.move import Move
 
 _MOST_PASSES = 16  # keeps the work of fusing linear
@@ -88,11 +89,21 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
     in_registers = clamped or (
         len(producers) == 1 and (_add(producers[0], follower) or _scale(producers[0], follower))
     )
+    is_absorbed = in_registers or _compose(producers, follower)
     for producer in producers:
-        if not in_registers:
+        if not is_absorbed:
             producer.epilogue.passes.append(follower)
         producer.nodes += follower.nodes
     _redirect(producers, value, result)
+    return True
+
+
+def _compose(producers: list[Step], follower: Pointwise) -> bool:
+    """Two tables in a row are one."""
+    last, *others = {[step, *step.epilogue.passes][-1] for step in producers}
+    if others or not (isinstance(last, Lookup) and isinstance(follower, Lookup)):
+        return False
+    last.append(follower)
     return True
 
 

@@ -10,6 +10,7 @@ from ..ops.core.sizes import greatest, relying_on, round_up
 from ..ops.core.step import Step
 from ..ops.steps.move import Move
 from ..ops.steps.update import Carry
+from .channels import nest_channels
 
 
 def is_ours(tensor: Tensor, external: set[Tensor]) -> bool:
@@ -55,7 +56,24 @@ class Aliases:
                 self.put(step.output, step.inputs[0], step.source_offset)
             else:
                 kept.append(step)
-        return self._elide_carries(kept, external)
+        return self._elide_carries(self._nest_channels(kept, external), external)
+
+    def _nest_channels(self, steps: list[Step], external: set[Tensor]) -> list[Step]:
+        """A tensor that shares its bytes already stays whole, and so does one that is updated."""
+        shared = {*self._parents, *(parent for parent, _ in self._parents.values())}
+        carries = [step for step in steps if isinstance(step, Carry)]
+        updated = {self.resolve(t)[0] for step in carries for t in (*step.inputs, step.output)}
+
+        def may_nest(inner: Tensor, outer: Tensor) -> bool:
+            is_free = is_ours(inner, external) and inner not in shared
+            return is_free and updated.isdisjoint((inner, self.resolve(outer)[0]))
+
+        steps, nests = nest_channels(
+            steps, may_nest, has_slack=lambda tensor: is_ours(self.resolve(tensor)[0], external)
+        )
+        for inner, nest in nests.items():
+            self.put(inner, nest.outer, nest.start * inner.dtype.itemsize)
+        return steps
 
     def _elide_carries(self, steps: list[Step], external: set[Tensor]) -> list[Step]:
         """Change a tensor in place, if it is ours and no later step touches what it lies in."""

@@ -72,6 +72,12 @@ class Epilogue:
         """Whether each block is read again, and so should be small enough for the cache."""
         return bool(self.passes or self.observers)
 
+    @property
+    def operands(self) -> list[Tensor]:
+        """What it reads at the same places as it writes the output, which may be among them."""
+        addends = [self.addend] if self.addend else []
+        return [tensor for step in self.passes for tensor in step.inputs] + addends
+
 
 class Step:
     """Work that writes some tensors, or parts of them.
@@ -95,6 +101,10 @@ class Step:
     takes_passes = False  # whether it has one output, and hands all that it writes to `finish`
     takes_addend = takes_factor = False
     is_stateful = False  # whether it touches memory that changes, and so must keep its place
+    # Set if the first input's pixels, or the output's, have so many elements and may lie further
+    # apart. The output's pitch also goes for the epilogue's operands, and for blocks to `finish`.
+    input_channels = output_channels = 0
+    input_pitch = output_pitch = 0  # in elements, once they do lie further apart
 
     def __init__(
         self, inputs: list[Tensor], *outputs: Tensor, bounds: Bounds | None = None
@@ -118,6 +128,13 @@ class Step:
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         """Call the kernels for a rectangle of the grid, which is not empty."""
         raise NotImplementedError
+
+    def space_input(self, pitch: int) -> None:
+        """From now on the first input lies among the channels of a wider tensor."""
+        self.input_pitch = pitch
+
+    def space_output(self, pitch: int) -> None:
+        self.output_pitch = pitch
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         """Whether its one output can take an input's place, a row of `width` elements at a time."""
@@ -149,9 +166,8 @@ class Step:
         epilogue = self.epilogue
         if not (epilogue.revisits or epilogue.addend):
             return self.inputs
-        fused = [t for step in epilogue.passes for t in step.inputs if t is not self.output]
-        fused += [observer.output for observer in epilogue.observers]
-        return self.inputs + fused + ([epilogue.addend] if epilogue.addend else [])
+        fused = [tensor for tensor in epilogue.operands if tensor is not self.output]
+        return self.inputs + fused + [observer.output for observer in epilogue.observers]
 
 
 class Observer(Step):

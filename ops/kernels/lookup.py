@@ -4,22 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.elements import UINT8
-from ..signatures.elementwise import BytesCall, LookUpCall, ShiftedClampCall
+from ..signatures.movement import ClampBytesCall, LookUpBytesCall
+from ..simd.byte_tables import byte_table
+from ..simd.loops import quotient
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
-from ..simd.vector import Value, repeat, when
+from ..simd.vector import Value, concatenate, minimum, repeat, when
+
+Function = Callable[[Value], Value]
+BytesCall = LookUpBytesCall | ClampBytesCall
+_SHORTEST_PIECE = 16
 
 
 def look_up(isa: Isa) -> LoopNest:
-    def prepare(args: LookUpCall) -> Callable[[Value], Value]:
-        loaded = isa.load_table(args.table)
-        return lambda indices: isa.look_up(indices, args.table, loaded)
-
-    return _map_bytes(prepare, isa.table_lanes)
+    table = byte_table(isa)
+    return _map_bytes(lambda args: table(isa, args.table), table.lanes(isa))
 
 
 def shifted_clamp(isa: Isa) -> LoopNest:
-    def prepare(args: ShiftedClampCall) -> Callable[[Value], Value]:
+    def prepare(args: ClampBytesCall) -> Function:
         low, high, offset = (
             v.astype(args.source.dtype) for v in (args.low, args.high, args.offset)
         )
@@ -28,29 +31,46 @@ def shifted_clamp(isa: Isa) -> LoopNest:
     return _map_bytes(prepare, 32)
 
 
-def _map_bytes(prepare: Callable[[Any], Callable[[Value], Value]], lanes: int) -> LoopNest:
+def _map_rows(args: BytesCall, function: Function, piece: int, stacked: int) -> None:
+    """Each vector is a piece from each of some rows, which are at least that wide."""
+
+    def map_stack(stack: Value, _: None) -> None:
+        rows = [stack * stacked]
+        rows += [minimum(rows[0] + row, args.rows - 1) for row in range(1, stacked)]
+        sources = [args.source + row * args.source_pitch for row in rows]
+        targets = [args.target + row * args.pitch for row in rows]
+
+        def compute(at: Value) -> Value:
+            return function(concatenate([(source + at).load(piece) for source in sources]))
+
+        def store(at: Value, results: Value) -> None:
+            for target, part in zip(targets, results.pieces(piece)):
+                (target + at).store(part)
+
+        # The last vector overlaps the others, so it is read before they are overwritten.
+        last = args.width - piece
+        ending, leading = compute(last), quotient(args.width - 1, piece)
+        with when(leading > 0):
+            repeat(leading, lambda n, _: store(n * piece, compute(n * piece)))
+        store(last, ending)
+
+    repeat(quotient(args.rows + (stacked - 1), stacked), map_stack)
+
+
+def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
+    pieces = [lanes >> n for n in range(lanes.bit_length()) if lanes >> n >= _SHORTEST_PIECE]
+
     @tile
-    def map_row(args: BytesCall, start: Value) -> None:
-        function, source, target = prepare(args), args.source + start, args.target + start
-
-        def run(count: Value, size: int) -> None:
-            def step(index: Value, _: None) -> None:
-                (target + index * size).store(function((source + index * size).load(size)))
-
-            with when(count > 0):
-                repeat(count, step)
-
-        with when(args.width < lanes):
-            run(args.width, 1)
-        with when(args.width >= lanes):
-            # The last vector overlaps the others, so it is read before they are overwritten.
-            last = args.width - lanes
-            ending = function((source + last).load(lanes))
-            run((args.width - 1) / lanes, lanes)
-            (target + last).store(ending)
+    def map_block(args: BytesCall) -> None:
+        function, pending = prepare(args), (args.rows > 0) & (args.width > 0)
+        for piece in pieces:
+            with when(pending & (args.width >= piece)):
+                _map_rows(args, function, piece, lanes // piece)
+            pending &= args.width < piece
+        with when(pending):
+            _map_rows(args, function, 1, 1)
 
     def nest(args: BytesCall) -> None:
-        for row in range(args.rows):
-            map_row(args, row * args.pitch)
+        map_block(args)
 
     return nest

@@ -137,7 +137,7 @@ def reduce_windows(
         left: Value,
         target: Pointer,
     ) -> None:
-        pitch, initial = args.width * args.channels, reducer.initial.splat(block)
+        pitch, initial = args.width * args.source_pitch, reducer.initial.splat(block)
         first_y, first_x = maximum(top, 0), maximum(left, 0)
         rows = minimum(top + args.window_height, args.height) - first_y
         columns = minimum(left + args.window_width, args.width) - first_x
@@ -146,17 +146,17 @@ def reduce_windows(
             assert unrolled
             ys = [isa.clamp(top + y, 0, args.height - 1) for y in range(unrolled[0])]
             xs = [isa.clamp(left + x, 0, args.width - 1) for x in range(unrolled[1])]
-            taps = [image + y * pitch + x * args.channels + channel for y in ys for x in xs]
+            taps = [image + y * pitch + x * args.source_pitch + channel for y in ys for x in xs]
             total = reducer.add(initial, [tap.load(block) for tap in taps])
             reducer.store(target + channel, total, scalar(len(taps), INT64))
 
         def reduce_in_loops(channel: Value) -> None:
-            corner = image + first_y * pitch + first_x * args.channels + channel
+            corner = image + first_y * pitch + first_x * args.source_pitch + channel
 
             def add_row(corner: Pointer, y: Value, total: Value) -> Value:
                 def add(start: Value, taps: int, total: Value) -> Value:
-                    first = corner + y * pitch + start * args.channels
-                    loads = [(first + tap * args.channels).load(block) for tap in range(taps)]
+                    first = corner + y * pitch + start * args.source_pitch
+                    loads = [(first + tap * args.source_pitch).load(block) for tap in range(taps)]
                     return reducer.add(total, loads)
 
                 groups = quotient(columns, _TAPS_AT_ONCE)
@@ -186,11 +186,11 @@ def reduce_windows(
             reducer.combine = partial(math, f"{combine}num")  # one instruction, and it skips NaNs
         plane, planes = _planes(args, row / args.output_height)
         pixels = plane * args.height * args.width
-        image = args.source + pixels * args.channels + args.first_channel
+        image = args.source + pixels * args.source_pitch + args.first_channel
         top = row % args.output_height * args.stride_height - args.top
 
         def pixel(x: Value, _: None) -> None:
-            offset = (row * args.output_width + x) * args.channels + args.first_channel
+            offset = (row * args.output_width + x) * args.target_pitch + args.first_channel
             left = x * args.stride_width - args.left
             reduce_pixel(args, reducer, image, planes, top, left, args.target + offset)
 

@@ -37,7 +37,8 @@ class ReduceWindowsCall(ReduceCall, builder="reducing.reduce_windows"):
     stop_row: Integer
     first_channel: Integer
     stop_channel: Integer
-    channels: Integer
+    source_pitch: Integer  # from pixel to pixel
+    target_pitch: Integer
     height: Integer
     width: Integer
     output_height: Integer

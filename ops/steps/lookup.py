@@ -1,5 +1,7 @@
 """Any function from 8 bits to 8 bits, as a table of 256 entries."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,10 @@ from ..core.algebra import estimate
 from ..core.elements import UINT8, DType, limits
 from ..core.model import Array, Tensor, constant
 from ..core.registry import Internal
-from ..core.step import Block, Pointwise, Step
+from ..core.sizes import Span, fixed_or
+from ..core.step import CACHED_ELEMENTS, Block, Pointwise, Step
 from ..core.walk import Walk
-from ..signatures.elementwise import LookUpCall, ShiftedClampCall
+from ..signatures.movement import ClampBytesCall, LookUpBytesCall
 from .move import Move
 
 
@@ -39,23 +42,58 @@ class Lookup(Pointwise):
         super().__init__([source], output, limits(output.dtype))
         self.table, self.source_type = table.view(output.dtype), source.dtype
         self.cycles = 0.5 * estimate(output.size)
+        self.input_channels = self.output_channels = fixed_or((1, *output.shape)[-1], 0)
         shifted = _as_shifted_clamp(self.table, source.dtype)
         if shifted and shifted[2] == 0 and source.dtype == output.dtype:
             self.as_clamp = shifted[:2]
 
-    def pass_over(self, walk: Walk, block: Block) -> None:
+    @property
+    def entries(self) -> Array:
+        """The table, with any clamp that fusion has added."""
         assert self.epilogue.bounds
         low, high = map(int, self.epilogue.bounds)
-        table = np.clip(self.table, low, high)
+        return np.clip(self.table, low, high)
+
+    def append(self, following: Lookup) -> None:
+        """Take in the table that reads this one's results."""
+        self.table = following.entries[self.entries.view(UINT8)]
+        self.epilogue.bounds, self.as_clamp = limits(self.table.dtype), None
+
+    def space_input(self, pitch: int) -> None:
+        self.input_pitch, self.row_multiple = pitch, self.input_channels
+
+    def space_output(self, pitch: int) -> None:
+        self.output_pitch, self.row_multiple = pitch, self.output_channels
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        if not (self.input_pitch or self.output_pitch):
+            super().walk(walk, rows, columns)
+            return
+        channels = self.output_channels
+        pixels = Span(rows.start // channels, rows.length // channels)
+        for part in self.cached_parts(walk, pixels, CACHED_ELEMENTS // channels):
+            source, target = (
+                Block(part.start * pitch, part.length, channels, pitch)
+                for pitch in (self.input_pitch or channels, self.output_pitch or channels)
+            )
+            self._map(walk, source, target)
+            self.finish(walk, target)
+
+    def pass_over(self, walk: Walk, block: Block) -> None:
+        self._map(walk, block, block)
+
+    def _map(self, walk: Walk, read: Block, block: Block) -> None:
+        table = self.entries
         place: dict[str, Any] = {"rows": block.rows, "width": block.width, "pitch": block.pitch}
+        place["source_pitch"] = read.pitch
         place["target"] = self.output.at(block.offset, UINT8)
         if shifted := _as_shifted_clamp(table, self.source_type):
             low, high, offset = shifted
-            source = self.inputs[0].at(block.offset, self.source_type)
-            walk.call(ShiftedClampCall(source=source, low=low, high=high, offset=offset, **place))
+            source = self.inputs[0].at(read.offset, self.source_type)
+            walk.call(ClampBytesCall(source=source, low=low, high=high, offset=offset, **place))
         else:
-            source, packed = self.inputs[0].at(block.offset, UINT8), _pack(table.view(UINT8))
-            walk.call(LookUpCall(source=source, table=constant(packed).at(), **place))
+            source, packed = self.inputs[0].at(read.offset, UINT8), _pack(table.view(UINT8))
+            walk.call(LookUpBytesCall(source=source, table=constant(packed).at(), **place))
 
 
 def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
@@ -69,9 +107,10 @@ def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] 
 
 
 def _pack(table: Array) -> Array:
-    """The table, then its 16 rows as the differences that x86 combines, each row twice."""
+    """The table, then its 16 rows as the differences that x86 combines, each row twice,
+    and then its two halves side by side, as words."""
     rows = table.reshape(16, 16)
     differences = rows.copy()
     differences[1:] ^= rows[:-1]
     differences[8:] ^= differences[:8]
-    return np.concatenate([table, np.tile(differences, 2).ravel()])
+    return np.concatenate([table, np.tile(differences, 2).ravel(), table.reshape(2, -1).T.ravel()])

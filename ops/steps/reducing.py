@@ -104,6 +104,7 @@ class ReduceWindows(_Reducing):
             self.volume |= {"window_depth": depth.taps, "stride_depth": depth.stride}
         super().__init__(source, output, reduction, count)
         self.height, self.width, self.channels = height, width, channels
+        self.input_channels = self.output_channels = fixed_or(channels, 0)
         typical = fixed_or(channels, _WIDEST_BLOCK)
         self.block = min(
             (size for size in (1, 2, 4, 8, 16, _WIDEST_BLOCK) if size <= typical),
@@ -125,6 +126,7 @@ class ReduceWindows(_Reducing):
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         height, width, dtype = self.height, self.width, self.reduction.dtype
         channels = columns.in_elements(self.columns, self.block, self.channels)
+        pitch = self.output_pitch or self.channels
         for band in self.cached_parts(walk, rows, self.band_rows):
             for block in walk.cases(channels.length, sorted({1, min(8, self.block), self.block})):
                 call = ReduceWindowsCall(
@@ -136,7 +138,8 @@ class ReduceWindows(_Reducing):
                     stop_row=band.stop,
                     first_channel=channels.start,
                     stop_channel=channels.stop,
-                    channels=self.channels,
+                    source_pitch=self.input_pitch or self.channels,
+                    target_pitch=pitch,
                     height=height.size,
                     width=width.size,
                     output_height=height.outputs,
@@ -151,9 +154,9 @@ class ReduceWindows(_Reducing):
                     **self._shared_fields(),
                 )
                 walk.call(call)
-            offset = band.start * width.outputs * self.channels + channels.start
+            offset = band.start * width.outputs * pitch + channels.start
             pixels = band.length * width.outputs
-            self.finish(walk, Block(offset, pixels, channels.length, self.channels))
+            self.finish(walk, Block(offset, pixels, channels.length, pitch))
 
 
 class ReduceRows(_Reducing):

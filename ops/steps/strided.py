@@ -11,7 +11,7 @@ import numpy as np
 from ..core.algebra import Size, bounded, estimate, larger, smaller
 from ..core.elements import UINT8
 from ..core.model import Array, Ref, Tensor, constant, size_table
-from ..core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, surely
+from ..core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, surely, varies
 from ..core.step import Step
 from ..core.walk import Walk
 from ..signatures.movement import (
@@ -93,7 +93,19 @@ def copy(source: View, target: View | Tensor) -> list[Step]:
     if len(loops) < 2 and all(_is(itemsize, loop.source, loop.target) for loop in loops):
         count = product(source.shape)
         return [Move(source.tensor, target.tensor, source.offset, target.offset, count)]
-    return [StridedCopy(source, target)]
+    return [(ChannelCopy if _are_channels(source, target) else StridedCopy)(source, target)]
+
+
+def _are_channels(source: View, target: View) -> bool:
+    """Whether both are some neighbouring elements of every pixel of their tensors."""
+    loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
+    if len(loops) != 2 or not _is(itemsize, loops[1].source, loops[1].target):
+        return False
+    (pixels, *pitches), run = loops[0], loops[1].size * itemsize
+    return not varies(run, source.offset, target.offset, *pitches) and all(
+        view.offset * itemsize + run <= pitch and surely(pixels * pitch == view.tensor.nbytes)
+        for view, pitch in zip((source, target), pitches)
+    )
 
 
 def fill(value: Tensor | float, target: View) -> list[Step]:
@@ -209,6 +221,24 @@ class StridedCopy(Step):
                 walk.call(
                     CopyRunsCall(piece=piece, pieces=pieces, run=self.run, mask=self.mask, **planes)
                 )
+
+
+class ChannelCopy(StridedCopy):
+    """Copies `width` channels of every pixel. The memory plan makes most of these free."""
+
+    def __init__(self, source: View, target: View) -> None:
+        super().__init__(source, target)
+        self.itemsize = source.tensor.dtype.itemsize
+        self.source_start, self.target_start = int(source.offset), int(target.offset)
+        self.width, self.input_channels, self.output_channels = (
+            int(size) // self.itemsize for size in (self.run, *self.across[1:])
+        )
+
+    def space_input(self, pitch: int) -> None:
+        self.across = self.across._replace(source=pitch * self.itemsize)
+
+    def space_output(self, pitch: int) -> None:
+        self.across = self.across._replace(target=pitch * self.itemsize)
 
 
 class Interleave(Step):

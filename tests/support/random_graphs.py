@@ -11,8 +11,8 @@ from models import ACTIVATIONS, SAME, VALID
 from networks import Network
 
 SEED = int(os.environ.get("TFLITE_ACCEL_TEST_SEED", 0))
-FEWEST_NODES, MOST_NODES = 5, 25
-_MOST_IN_A_MOVE = 3
+FEWEST_NODES, MOST_NODES = 5, 31
+_MOST_IN_A_MOVE = 9
 _WIDTH = 6
 # By axis: the smaller of its two sizes. The other is twice that.
 _HALVES = {1: 4, 3: 8}
@@ -82,12 +82,12 @@ class _Graph(Network):
             return padded, fields | {"padding": VALID}
         return x, fields
 
-    def convolution(self, x):
-        channels, taps = _HALVES[3] * self.pick([1, 2]), self.pick([1, 1, 3])
+    def convolution(self, x, channels=None, output=None):
+        channels, taps = channels or _HALVES[3] * self.pick([1, 2]), self.pick([1, 1, 3])
         source, fields = self.window(x) if taps > 1 else (x, {"strideH": 1, "strideW": 1})
         operands = self.parameters(x, (channels, taps, taps, x.shape[3]), 0, 1.2)
-        output = self.requantized(_resized(x.shape, 3, channels))
-        self.node("CONV_2D", [source, *operands], output, "Conv2D", **fields, **self.clamp())
+        output = output or self.requantized(_resized(x.shape, 3, channels))
+        return self.node("CONV_2D", [source, *operands], output, "Conv2D", **fields, **self.clamp())
 
     def depthwise(self, x):
         source, fields = self.window(x)
@@ -151,6 +151,25 @@ class _Graph(Network):
         parts = self.pick([[x, other], [other, x]])
         self.node("CONCATENATION", parts, output, "Concatenation", axis=axis)
 
+    def split_block(self, x):
+        """As in YOLO: two slices of channels are joined again, with what came of one of them."""
+        channels = 2 * _HALVES[3]
+        wide, shape = self.convolution(x, 2 * channels), _resized(x.shape, 3, channels)
+        self.hidden.append(self.values.pop())
+        parts = []
+        for start in (0, channels):
+            operands = [self.constant(values, "int32") for values in ((0, 0, 0, start), shape)]
+            parts.append(self.node("SLICE", [wide, *operands], self.like(wide, shape)))
+        last = self.convolution(parts[1], channels, self.like(parts[1]))
+        if self.rng.random() < 0.5:
+            last = self.node("ADD", [self.pick(parts), last], self.like(last), "Add")
+        parts.insert(self.pick([0, 1, 2, 2]), last)
+        joined = self.like(wide, _resized(shape, 3, 3 * channels))
+        self.hidden.append(self.add("CONCATENATION", parts, joined, "Concatenation", axis=3))
+        operands = self.parameters(joined, (channels, 1, 1, 3 * channels), 0, 1.2)
+        fields = {"strideH": 1, "strideW": 1}
+        self.node("CONV_2D", [joined, *operands], self.requantized(shape), "Conv2D", **fields)
+
     def pad(self, x):
         axis, x, output = self.doubling(x)
         before = self.pick([0, _HALVES[axis] // 2, _HALVES[axis]])
@@ -167,5 +186,5 @@ class _Graph(Network):
 _MOVES = [
     *[_Graph.convolution, _Graph.arithmetic, _Graph.activation] * 3,
     *[_Graph.depthwise, _Graph.reshape, _Graph.concatenation] * 2,
-    *[_Graph.pool, _Graph.slice, _Graph.pad, _Graph.decline],
+    *[_Graph.pool, _Graph.slice, _Graph.pad, _Graph.decline, _Graph.split_block],
 ]

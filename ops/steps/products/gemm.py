@@ -70,6 +70,18 @@ class Gemm(WeightedStep):
         self.reads_rows = self.writes_rows = geometry.is_dense and groups == 1
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
         self.inputs += self.patches.wait_for_tables(weights.steps)
+        if type(self) is Gemm:  # the others find their rows in their own ways
+            self.output_channels = fixed_or(groups * self.channels, 0)
+            self.input_channels = fixed_or(geometry.channels, 0) * self.patches.takes_pitch
+
+    def space_input(self, pitch: int) -> None:
+        super().space_input(pitch)
+        self.overreads |= self.patches.overreads_runs(self.input_channels)
+        self.reads_rows = self.writes_rows = False
+
+    def space_output(self, pitch: int) -> None:
+        super().space_output(pitch)
+        self.reads_rows = self.writes_rows = False
 
     def _tile_rows(self) -> Size:
         """How many rows the tiles should divide well."""
@@ -89,21 +101,21 @@ class Gemm(WeightedStep):
 
     def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Blocks of patches, each with the first weight matrix that applies to it."""
-        source, dynamic = self.inputs[0], self.dynamic
+        source, dynamic, pitch = self.inputs[0], self.dynamic, self.input_pitch
         if not dynamic or dynamic.by_rows:
-            for block in self.patches.blocks(walk, source, rows, source.zero_point):
+            for block in self.patches.blocks(walk, source, rows, source.zero_point, pitch):
                 yield block._replace(first_range=block.rows.start) if dynamic else block, 0
             return
         images = dynamic.ranges.shape[0]
         for image, part in walk.periods(rows, self.rows // images, images):
             own = part.shifted(image * (self.rows // images))
             zero_point = dynamic.zero_point_of(walk, source, image) if self.patches.staged else 0
-            for block in self.patches.blocks(walk, source, own, zero_point):
+            for block in self.patches.blocks(walk, source, own, zero_point, pitch):
                 yield block._replace(first_range=image), 0
 
     def placements(self, walk: Walk, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
         """Where the rows go in the output, piece by piece, each with the rows that precede it."""
-        rows, pitch = block.rows, self.geometry.groups * self.channels
+        rows, pitch = block.rows, self.output_pitch or self.geometry.groups * self.channels
         yield 0, Block(rows.start * pitch, rows.length, pitch, pitch)
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:

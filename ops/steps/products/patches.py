@@ -103,9 +103,17 @@ class Patches:
         self.row_bytes = pixels * geometry.channels * self.dtype.itemsize  # new input for each row
 
     @property
+    def takes_pitch(self) -> bool:
+        """Whether the input's pixels may lie apart."""
+        return True
+
+    @property
     def overreads(self) -> bool:
+        return self.overreads_runs(self.run_length)
+
+    def overreads_runs(self, length: Size) -> bool:
         if self.staged:
-            return not surely(self.run_length * self.source_type.itemsize >= STAGING_LANES)
+            return not surely(length * self.source_type.itemsize >= STAGING_LANES)
         return not self.dot.is_float
 
     def reserve(self, block_rows: Size, multiple: Size) -> None:
@@ -124,10 +132,10 @@ class Patches:
         return smaller(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
     ) -> Iterator[PatchBlock]:
-        """Padding takes the `zero_point`."""
-        return self.strided_blocks(walk, source, rows, 0, self.geometry.channels)
+        """Padding takes the `zero_point`. A `pitch` is that of pixels which lie apart."""
+        return self.strided_blocks(walk, source, rows, 0, pitch or self.geometry.channels)
 
     def strided_blocks(
         self, walk: Walk, source: Tensor, rows: Span, origin: Size, pitch: Size
@@ -164,6 +172,10 @@ class WindowPatches(Patches):
         self.run_length = width.overlap(0, width.outputs)[1].length * geometry.channels
         self.pitch = geometry.channels * (width.span(width.outputs) if self.staged else width.size)
 
+    @property
+    def takes_pitch(self) -> bool:
+        return self.staged
+
     def reserve(self, block_rows: Size, multiple: Size) -> None:
         _, depth, height, width, channels, _ = self.geometry
         # A few image rows at least, as neighbouring blocks stage their shared rows twice.
@@ -197,15 +209,17 @@ class WindowPatches(Patches):
         )
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
     ) -> Iterator[PatchBlock]:
         images, depth, height, width, channels, _ = self.geometry
         pixels = height.outputs * width.outputs
         left, columns = width.overlap(0, width.outputs)
+        stage = functools.partial(self._stage_apart, pitch) if pitch else self._stage
+        pixel_pitch = pitch or channels
 
         def corner(image: Size, z: Size, y: Size) -> Ref:
             row = (image * depth.size + z) * height.size + y
-            return source.at((row * width.size + columns.start) * channels, self.source_type)
+            return source.at((row * width.size + columns.start) * pixel_pitch, self.source_type)
 
         for plane, part in walk.periods(rows, pixels, images * depth.outputs):
             image = plane // depth.outputs
@@ -226,14 +240,14 @@ class WindowPatches(Patches):
                         real = larger(real, 0)
                         before = top * self.pitch + left * channels
                         end = before + (inside.length - 1) * self.pitch + self.run_length
-                        self._stage(
+                        stage(
                             walk,
                             corner(image, z, inside.start),
                             start.advance(tap * self.plane),
                             zero_point,
                             rows=inside.length * real,
                             length=self.run_length,
-                            source_pitch=width.size * channels,
+                            source_pitch=width.size * pixel_pitch,
                             before=before,
                             between=self.pitch - self.run_length,
                             after=height.span(count) * self.pitch - end * real,
@@ -241,6 +255,21 @@ class WindowPatches(Patches):
                 row_offsets, segment_offsets = self.tables
                 tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
                 yield PatchBlock(block.shifted(plane * pixels), start, tables=tables)
+
+    def _stage_apart(
+        self, pitch: int, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size
+    ) -> None:
+        """`_stage` for rows whose pixels lie apart, so that each is a run of its own."""
+        rows, channels, before = sizes["rows"], self.geometry.channels, sizes["before"]
+        pixels = {"rows": self.run_length // channels, "length": channels, "source_pitch": pitch}
+        for row in walk.repeat(rows):
+            gap = before + (sizes["between"] - before) * smaller(row, 1)
+            into = target.advance(before + row * self.pitch - gap)
+            start = source.advance(row * sizes["source_pitch"])
+            self._stage(walk, start, into, zero_point, before=gap, **pixels)
+        end = (before + rows * self.pitch - sizes["between"]) * smaller(rows, 1)
+        nothing = {"rows": 0, "length": 0, "source_pitch": 0}
+        self._stage(walk, source, target.advance(end), zero_point, after=sizes["after"], **nothing)
 
 
 class CopiedPatches(WindowPatches):
@@ -265,9 +294,9 @@ class CopiedPatches(WindowPatches):
         self.scratch += round_up(self.most_rows * self.row_length * self.dtype.itemsize + SLACK, 64)
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
     ) -> Iterator[PatchBlock]:
-        for block in super().blocks(walk, source, rows, zero_point):
+        for block in super().blocks(walk, source, rows, zero_point, pitch):
             call = CopyPatchesCall(
                 length=int(WindowPatches.segment_length(self.geometry)),
                 target=self.copies,
