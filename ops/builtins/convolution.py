@@ -14,7 +14,8 @@ from ..numerics.scaling import scaling_of
 from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
-from ..steps.products.winograd import Winograd, pays_off
+from ..steps.products.winograd import Winograd
+from ..steps.products.winograd_plan import plan_winograd
 from ..steps.weights import (
     WEIGHTED_TYPES,
     Weights,
@@ -69,13 +70,14 @@ class Conv2D(Operator):
         weights = Weights(node.inputs[1], node.optional(2))
         sums = sum_type(node, weights.bias)
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation, sums)
-        if target.fast_math and pays_off(geometry, weights, target):
-            step = Winograd(source, node.output, geometry, weights, scaling.bounds, target)
-            return [*weights.steps, step]
+        plan = plan_winograd(source, geometry, weights, target)
         if is_hybrid(source, weights.tensor):
             # The runtime tells by the scales, not by how many there are.
             symmetric = geometry.groups == len(set(weights.tensor.quantization.scales)) == 1
             source = quantized_images(source, symmetric, target.tier, weights.steps)
+        if plan:
+            step = Winograd(source, node.output, geometry, weights, plan, scaling, target)
+            return [*weights.steps, step]
         elements = weights.matrices(geometry.groups)
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
         return [*weights.steps, product]

@@ -1,103 +1,228 @@
-"""The input and output transforms of Winograd's F(4x4, 3x3), a vector of channels at a time."""
+"""The kernels of Winograd's convolution, each on a register of channels at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
-from ..signatures.products import WinogradInputCall, WinogradOutputCall
+from ..core.elements import INT64
+from ..core.tiers import Dot
+from ..numerics.scaling import Rounding
+from ..numerics.winograd import TAPS, Sampling
+from ..signatures.winograd import (
+    InterpolateCall,
+    MultiplySamplesCall,
+    SampleFilterCall,
+    SampleInputsCall,
+)
+from ..simd.loops import cover
 from ..simd.portable import Grid, Isa
 from ..simd.tile import LoopNest, tile
-from ..simd.vector import Value, math, minimum, repeat, when
-from ..steps.products.winograd import INPUT_TILE, OUTPUT_TILE, POSITIONS
+from ..simd.vector import Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
+from .epilogue import scale_tile, start_tile, store_tile
+
+Line = list[Value]
+_DIGITS = 12  # so that a product of irrational points can be seen to be 1
 
 
-def _scaled_sum(factor: float, scaled: Value, added: Value) -> Value:
-    return math("fmuladd", scaled, factor, added)
+def _times(value: Value, factor: float) -> Value:
+    return value if factor == 1 else value * factor
 
 
-def _inward(line: list[Value]) -> list[Value]:
-    d0, d1, d2, d3, d4, d5 = line
-    even_ones, odd_ones = _scaled_sum(-4, d2, d4), _scaled_sum(-4, d1, d3)
-    even_twos, odd_twos = d4 - d2, d3 - d1
-    return [
-        _scaled_sum(4, d0 - d2, even_twos),
-        even_ones + odd_ones,
-        even_ones - odd_ones,
-        _scaled_sum(2, odd_twos, even_twos),
-        _scaled_sum(-2, odd_twos, even_twos),
-        _scaled_sum(-4, odd_twos, d5 - d3),
-    ]
+def _plus(total: Value, factor: float, value: Value) -> Value:
+    if value.dtype.kind == "f" and abs(factor) != 1:
+        return math("fmuladd", value, factor, total)
+    return total + _times(value, factor) if factor > 0 else total - _times(value, -factor)
 
 
-def _outward(line: list[Value]) -> list[Value]:
-    zero, one, minus_one, two, minus_two, infinity = line
-    even_ones, odd_ones = one + minus_one, one - minus_one
-    even_twos, odd_twos = two + minus_two, two - minus_two
-    return [
-        zero + even_ones + even_twos,
-        _scaled_sum(2, odd_twos, odd_ones),
-        _scaled_sum(4, even_twos, even_ones),
-        _scaled_sum(8, odd_twos, odd_ones) + infinity,
-    ]
+def _combined(terms: Iterable[tuple[float, Value]]) -> Value:
+    """A weighted sum. It starts from a term that needs no multiply, if there is one."""
+    needed = [(round(factor, _DIGITS), value) for factor, value in terms if factor]
+    (first, value), *rest = sorted(needed, key=lambda term: (term[0] != 1, term[0] < 0))
+    total = _times(value, first)
+    for factor, value in rest:
+        total = _plus(total, factor, value)
+    return total
 
 
-def _both_axes(transform: Callable[..., list[Value]], load: Callable[[int, int], Value]) -> Grid:
-    columns = [transform([load(y, x) for y in range(INPUT_TILE)]) for x in range(INPUT_TILE)]
-    return [transform(list(row)) for row in zip(*columns)]
+def _input_samples(sampling: Sampling, line: Line) -> Line:
+    """Each sample takes the inputs as a polynomial, and has a root at every other point."""
+
+    def with_roots(points: Iterable[float], values: Line) -> Line:
+        for point in points:
+            values = [_plus(later, -(point**2), value) for value, later in zip(values, values[2:])]
+        return values
+
+    zero, infinity = with_roots(sampling.points, line)
+    pairs = []
+    for point in sampling.points:
+        odd, even = with_roots((other for other in sampling.points if other != point), line[1:-1])
+        pairs += [_plus(even, point, odd), _plus(even, -point, odd)]
+    return [zero, *pairs, infinity]
 
 
-def _each_vector(isa: Isa, channels: Value, body: Callable[[Value], None]) -> None:
-    """The last vector steps back to stay whole."""
-    vectors = (channels + (isa.lanes - 1)) / isa.lanes
-    repeat(vectors, lambda index, _: body(minimum(index * isa.lanes, channels - isa.lanes)))
+def _filter_samples(sampling: Sampling, line: Line) -> Line:
+    zero, *pairs, infinity = sampling.filter_matrix.tolist()
+    samples = [_combined(zip(zero, line))]
+    for first, middle, last in pairs[::2]:
+        even, odd = _times(line[0] + line[2], first), _times(line[1], middle)
+        if first != last:
+            even = _combined([(first, line[0]), (last, line[2])])
+        samples += [even + odd, even - odd]
+    return [*samples, _combined(zip(infinity, line))]
 
 
-def transform_input(isa: Isa) -> LoopNest:
+def _outputs(sampling: Sampling, line: Line) -> Line:
+    zero, *pairs, infinity = line
+    evens = [plus + minus for plus, minus in zip(pairs[::2], pairs[1::2])]
+    odds = [plus - minus for plus, minus in zip(pairs[::2], pairs[1::2])]
+    first, *gains, last = sampling.output_gains
+    ends, outputs = {0: [(first, zero)], sampling.side - 1: [(last, infinity)]}, []
+    for power in range(sampling.side):
+        factors = [gain * point**power for gain, point in zip(gains, sampling.points)]
+        terms = zip(factors, odds if power % 2 else evens)
+        outputs.append(_combined([*ends.get(power, []), *terms]))
+    return outputs
+
+
+def _both_axes(
+    transform: Callable[[Sampling, Line], Line], sampling: Sampling, rows: Iterable[Line]
+) -> Iterator[Line]:
+    """From rows to columns. Each is taken or made only when its turn comes."""
+    across = [transform(sampling, row) for row in rows]
+    return (transform(sampling, list(column)) for column in zip(*across))
+
+
+def _in_turn(isa: Isa, line: Line) -> Line:
+    """Unpinned, LLVM hoists the next lines' loads and then spills."""
+    return pinned(line) if isa.tier.is_arm else line
+
+
+def _store_samples(target: Pointer, pitch: Value, columns: Iterable[Line]) -> None:
+    for column in columns:
+        for sample in column:
+            target.store(sample)
+            # Undisguised, LLVM works out every position's address beforehand, and spills them.
+            target = (target + pitch).disguised()
+
+
+def sample_inputs(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
     @tile
-    def transform(args: WinogradInputCall, number: Value) -> None:
+    def sample_tile(args: SampleInputsCall, number: Value) -> None:
         corner = args.source + (args.row_offsets + number).load()
 
-        def one_vector(channel: Value) -> None:
-            def load(y: int, x: int) -> Value:
-                return (corner + channel + y * args.pitch + x * args.channels).load(isa.lanes)
+        def rows(start: Pointer) -> Iterator[Line]:
+            for _ in range(sampling.span):
+                yield [(start + x * args.channels).load(lanes) for x in range(sampling.span)]
+                start = (start + args.pitch).disguised()
 
-            target = args.target + number * POSITIONS * args.channels + channel
-            for row in _both_axes(_inward, load):
-                for value in row:
-                    target.store(value)
-                    target += args.channels
+        def one_register(channel: Value) -> None:
+            samples = _both_axes(_input_samples, sampling, rows(corner + channel))
+            target = args.target + number * args.channels + channel
+            _store_samples(target, args.position_pitch, samples)
 
-        _each_vector(isa, args.channels, one_vector)
+        cover(args.channels, lanes, one_register)
 
-    def nest(args: WinogradInputCall) -> None:
+    def nest(args: SampleInputsCall) -> None:
         for number in range(args.tiles):
-            transform(args, number)
+            sample_tile(args, number)
 
     return nest
 
 
-def transform_output(isa: Isa) -> LoopNest:
+def sample_filter(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
     @tile
-    def transform(args: WinogradOutputCall, number: Value, top: Value, left: Value) -> None:
-        def one_vector(channel: Value) -> None:
-            source = args.source + number * POSITIONS * args.channels + channel
-            bias = (args.bias + channel).load(isa.lanes)
+    def sample_register(args: SampleFilterCall, number: Value) -> None:
+        source = args.source + number * (TAPS**2 * lanes)
+        taps = [(source + n * lanes).load(lanes).astype(args.target.dtype) for n in range(TAPS**2)]
+        if args.zero_point is not None:
+            taps = [tap - args.zero_point.astype(tap.dtype) for tap in taps]
+        rows = (taps[start : start + TAPS] for start in range(0, len(taps), TAPS))
+        samples = _both_axes(_filter_samples, sampling, rows)
+        _store_samples(args.target + number * lanes, args.position_pitch, samples)
 
-            def load(y: int, x: int) -> Value:
-                return (source + (y * INPUT_TILE + x) * args.channels).load(isa.lanes)
+    def nest(args: SampleFilterCall) -> None:
+        for number in range(args.registers):
+            sample_register(args, number)
 
-            for y, row in enumerate(_both_axes(_outward, load)):
-                for x, value in enumerate(row):
-                    with when((top + y < args.height) & (left + x < args.width)):
-                        pixel = (top + y) * args.width + left + x
-                        target = args.target + pixel * args.channels + channel
-                        target.store(isa.clamp(value + bias, args.low, args.high))
+    return nest
 
-        _each_vector(isa, args.channels, one_vector)
 
-    def nest(args: WinogradOutputCall) -> None:
-        number = 0
-        for top in range(0, args.height, OUTPUT_TILE):
-            for left in range(0, args.width, OUTPUT_TILE):
-                transform(args, number, top, left)
-                number += 1
+def multiply_samples(
+    isa: Isa, dot: Dot, positions: int, height: int, width: int, tail: int
+) -> LoopNest:
+    multiplier, vectors = isa.multiplier(dot), width // isa.lanes
+    State = tuple[Grid, list[Pointer], Pointer]
+
+    def advance(plies: int, state: State) -> State:
+        totals, starts, weights = state
+        return (
+            multiplier.multiply(totals, starts, weights, plies),
+            [start + plies * dot.depth for start in starts],
+            weights + plies * dot.depth * width,
+        )
+
+    @tile
+    def multiply_tiles(args: MultiplySamplesCall, position: Value, first: Value) -> None:
+        first = maximum(minimum(first, args.tiles - height), 0)
+        source = args.source + position * args.source_pitch + first * args.channels
+        starts = [(source + row * args.channels).disguised() for row in range(height)]
+        weights = args.weights + position * args.weight_pitch
+        state = [[isa.zeros(dot)] * vectors] * height, starts, weights
+        state = repeat(args.turns, lambda _, state: advance(dot.unroll, state), state)
+        target = args.target + (first * positions + position) * width
+        for row, totals in enumerate((advance(tail, state) if tail else state)[0]):
+            for column, total in enumerate(totals):
+                (target + (row * positions * width + column * isa.lanes)).store(total)
+
+    def nest(args: MultiplySamplesCall) -> None:
+        for position in range(positions):
+            first = 0
+            while first < args.tiles:
+                multiply_tiles(args, position, first)
+                first += height
+
+    return nest
+
+
+def interpolate(
+    isa: Isa, rounding: Rounding, dot: Dot, sampling: Sampling, panel_width: int
+) -> LoopNest:
+    side, span, lanes = sampling.side, sampling.span, isa.lanes
+
+    def finish(args: InterpolateCall, sums: Line, lane: Value, offsets: Line) -> None:
+        ((start,),) = start_tile(isa, dot, rounding, args, lane, 1, [0])
+        if not dot.is_float:
+            sums = [_times(total, sampling.inverse) >> sampling.shift for total in sums]
+        totals = [[total + start] for total in sums]
+        if rounding == Rounding.SCALED:
+            totals = scale_tile(isa, args, totals, lane, [0] * side)
+        # Pixels beyond the image fall on its last ones, which are stored after them.
+        store_tile(isa, rounding, args, totals[::-1], lane, offsets[::-1], lanes)
+
+    @tile
+    def interpolate_tile(args: InterpolateCall, number: Value, top: Value, left: Value) -> None:
+        row_pitch = args.width * args.pixel_pitch
+        downs = [minimum(top + y, args.height - 1) * row_pitch for y in range(side)]
+        acrosses = [minimum(left + x, args.width - 1) * args.pixel_pitch for x in range(side)]
+
+        def one_vector(vector: Value, _: None) -> None:
+            lane = vector * lanes
+            source = args.source + number * (sampling.positions * panel_width) + lane
+            columns = []
+            for x in range(span):
+                column = [(source + (x * span + y) * panel_width).load(lanes) for y in range(span)]
+                columns.append(_in_turn(isa, _outputs(sampling, column)))
+            for down, row in reversed([*zip(downs, zip(*columns))]):
+                sums = _outputs(sampling, list(row))
+                finish(args, sums, lane, [down + lane + across for across in acrosses])
+
+        repeat(scalar(panel_width // lanes, INT64), one_vector)
+
+    def nest(args: InterpolateCall) -> None:
+        across = (args.width + side - 1) // side
+        top, left = args.first_tile // across * side, args.first_tile % across * side
+        for number in range(args.tiles):
+            interpolate_tile(args, number, top, left)
+            left += side
+            if left >= args.width:
+                top, left = top + side, 0
 
     return nest

@@ -13,7 +13,6 @@ from ..core.linkage import (
     MaybeInteger,
     MaybeNumber,
     MaybeReal,
-    Real,
 )
 from ..core.tiers import Dot
 from ..numerics.scaling import Rounding
@@ -181,23 +180,3 @@ class PackPanelsCall(Call, builder="packing.pack_panels"):
     bias: MaybeAddress = ABSENT  # gets each column's sum, times the next, negated
     left_zero: MaybeInteger = ABSENT
     bias_pitch: MaybeInteger = ABSENT  # from matrix to matrix
-
-
-class WinogradInputCall(Call, builder="winograd.transform_input"):
-    source: Address
-    row_offsets: Address
-    pitch: Integer
-    target: Address
-    tiles: Integer
-    channels: Integer
-
-
-class WinogradOutputCall(Call, builder="winograd.transform_output"):
-    source: Address
-    bias: Address
-    target: Address
-    height: Integer
-    width: Integer
-    channels: Integer
-    low: Real
-    high: Real

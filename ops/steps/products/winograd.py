@@ -1,54 +1,48 @@
-"""Winograd's F(4x4, 3x3) for float convolutions: a quarter of the multiplies, but more rounding.
+"""Winograd's F(4x4, 3x3) and F(2x2, 3x3): convolutions with as few as a quarter of the multiplies.
 
-Each 6x6 input tile is transformed, multiplied by a weight matrix for each of its 36 positions,
-and transformed back to 4x4 outputs. The middle part is an ordinary grouped matrix product.
+Tiles of the input and the filter are sampled, the samples at each position make a matrix product,
+and the outputs are interpolated from those. Floats round differently; integers are exact.
 """
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Iterator
 
-from ...core.algebra import Size, bounded, estimate, smaller
-from ...core.elements import FLOAT32
-from ...core.model import ALIGNMENT, SLACK, Tensor
-from ...core.sizes import Span, ceil_div, fixed_or, round_up
-from ...core.step import Block, Bounds, Step
+from ...core.algebra import Size, bounded, estimate, larger, smaller
+from ...core.elements import DType
+from ...core.model import ALIGNMENT, SCRATCH, SLACK, Ref, Tensor
+from ...core.sizes import Span, ceil_div, floor_power, round_up
+from ...core.step import Block
 from ...core.tiers import Target
 from ...core.walk import Walk
-from ...numerics.scaling import UNSCALED
-from ...signatures.products import WinogradInputCall, WinogradOutputCall
+from ...numerics.scaling import Scaling
+from ...signatures.winograd import (
+    InterpolateCall,
+    MultiplySamplesCall,
+    SampleFilterCall,
+    SampleInputsCall,
+)
+from ..weighted import WeightedStep
 from ..weights import Weights
-from .gemm import Gemm
-from .patches import Geometry, PatchBlock, Patches, WindowPatches
-
-OUTPUT_TILE, INPUT_TILE = 4, 6
-POSITIONS = INPUT_TILE**2
-# The polynomial is sampled at these points and at infinity.
-_POINTS = np.array([0, 1, -1, 2, -2])
-_TYPICAL_SIDE = 32  # stands in for a variable one
-_TRANSFORM_CYCLES = 110  # for a vector of channels of one tile
+from .patches import Geometry, PatchBlock, WindowPatches
+from .winograd_filter import pack_filter
+from .winograd_plan import WinogradPlan
 
 
-def pays_off(geometry: Geometry, weights: Weights, target: Target) -> bool:
-    height, width = geometry.height, geometry.width
-    plain = all((a.taps, a.stride, a.dilation) == (3, 1, 1) for a in (height, width))
-    if not (plain and geometry.groups == 1 and weights.known and weights.tensor.dtype == FLOAT32):
-        return False
-    inputs, outputs, lanes = int(geometry.channels), int(weights.tensor.shape[0]), target.tier.lanes
-    down, across = (fixed_or(axis.outputs, _TYPICAL_SIDE) for axis in (height, width))
-    tiles = ceil_div(down, OUTPUT_TILE) * ceil_div(across, OUTPUT_TILE)
-    # Cycles for each pair of channels. With few tiles, fetching four times the weights dominates.
-    direct = down * across * 9 / (2 * lanes)
-    products = POSITIONS * (tiles * (1 + 8 / inputs) / (2 * lanes) + 0.3)
-    transforms = tiles * _TRANSFORM_CYCLES * (1 / inputs + 1 / outputs) / lanes
-    return min(inputs, outputs) >= lanes and products + transforms < 0.85 * direct
+def _staggered(elements: int, dtype: DType) -> int:
+    """An odd number of cache lines, so that the positions do not all fall in one set."""
+    line = ALIGNMENT // dtype.itemsize
+    return (ceil_div(elements, line) | 1) * line
 
 
-class Winograd(Step):
-    """Its rows are rows of tiles."""
+class Winograd(WeightedStep):
+    """Its rows are rows of tiles, and its columns are panels of output channels.
+
+    A last, partial panel steps back to stay whole, and so goes with the one before it.
+    """
 
     kind = "winograd"
-    takes_passes = True
+    takes_addend = True
 
     def __init__(
         self,
@@ -56,91 +50,152 @@ class Winograd(Step):
         output: Tensor,
         geometry: Geometry,
         weights: Weights,
-        bounds: Bounds,
+        plan: WinogradPlan,
+        scaling: Scaling,
         target: Target,
     ) -> None:
-        super().__init__([source], output, bounds=bounds)
-        self.shape = output.shape
+        super().__init__(source, output, weights, scaling, target.tier)
+        self.geometry, self.plan, sampling, dot = geometry, plan, plan.sampling, plan.dot
+        self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
+        self.filter, lanes = pack_filter(weights, plan)
+        self.take_filter([self.filter], lanes)
         height, width = (
             axis._replace(
-                outputs=ceil_div(axis.outputs, OUTPUT_TILE),
-                taps=INPUT_TILE,
-                stride=OUTPUT_TILE,
-                overhang=axis.overhang + OUTPUT_TILE - 1,
+                outputs=ceil_div(axis.outputs, sampling.side),
+                taps=sampling.span,
+                stride=sampling.side,
+                overhang=axis.overhang + sampling.side - 1,
             )
             for axis in (geometry.height, geometry.width)
         )
-        self.tiles = geometry._replace(height=height, width=width)
-        self.rows, self.macs = geometry.images * height.outputs, output.size * 9 * geometry.channels
-        channels = int(geometry.channels), int(output.shape[3])
-        self.bias = weights.pack_bias(np.arange(channels[1]), FLOAT32)
+        self.down, self.across = height.outputs, width.outputs
+        self.rows, self.columns = geometry.images * self.down, self.channels // plan.width
+        self.macs = geometry.rows * self.channels * geometry.taps * self.depth
 
-        self.patches = WindowPatches(FLOAT32, self.tiles, target.tier.floats)
-        tile_bytes = POSITIONS * sum(channels) * FLOAT32.itemsize
-        block_tiles = max(target.level2_bytes // 3 // tile_bytes, 24)
-        self.patches.reserve(block_tiles, width.outputs)
+        self.band = larger(plan.block_tiles // self.across, 1)  # rows of tiles, staged together
+        self.patches = WindowPatches(
+            source.dtype, geometry._replace(height=height, width=width), dot
+        )
+        self.patches.reserve(self.band * self.across, self.across)
         self.inputs += self.patches.wait_for_tables(weights.steps)
-        self.overreads, most = self.patches.overreads, self.patches.most_rows
-        self.before, self.after = (Tensor(FLOAT32, (most, POSITIONS * n)) for n in channels)
-        self.places, self.scratch = {}, self.patches.scratch
-        for tensor in (self.before, self.after):
-            self.places[tensor] = self.scratch
-            self.scratch += round_up(tensor.nbytes + SLACK, ALIGNMENT)
+        self.overreads = self.patches.staged and self.patches.overreads
+        self.scratch, most_tiles = self.patches.scratch, plan.block_tiles + 2 * plan.height
+        self.sample_pitch = _staggered(most_tiles * self.depth, dot.activation)
+        self.samples = self._reserve(self.sample_pitch, dot.activation)
+        self.products = self._reserve(most_tiles * plan.width, dot.accumulator)
+        self.weight_pitch = round_up(self.depth, dot.depth) * plan.width
+        if not plan.keeps_samples:
+            self.weight_pitch = _staggered(self.weight_pitch, dot.weight)
+            self.filter_samples = self._reserve(self.weight_pitch, dot.weight)
+        self.cycles = self._cycles(estimate(self.rows), self.columns)
 
-        filters = weights.tensor.once("winograd", lambda: _transform_filter(weights.tensor))
-        matrix = Geometry.matrix(most, POSITIONS * channels[0])._replace(groups=POSITIONS)
-        self.product = Gemm(
-            self.before, self.after, matrix, Weights(filters, None), filters.value, UNSCALED, target
-        )
-        self.product.patches = Patches(FLOAT32, matrix, target.tier.floats)  # as one block
-        self.product.patches.reserve(most, 1)
-        transforms = _TRANSFORM_CYCLES * sum(channels) / target.tier.lanes
-        self.cycles = estimate(self.tiles.rows) * (
-            self.product.cycles / estimate(most) + transforms
-        )
+    def _reserve(self, elements: int, dtype: DType) -> Ref:
+        """Scratch memory with so many elements for each position."""
+        start, nbytes = self.scratch, self.plan.sampling.positions * elements * dtype.itemsize
+        self.scratch += round_up(nbytes + SLACK, ALIGNMENT)
+        return SCRATCH.at(start, dtype)
+
+    def _cycles(self, rows: int, columns: int) -> float:
+        plan, across = self.plan, estimate(self.across)
+        bands = ceil_div(rows, max(min(estimate(self.band), estimate(self.down)), 1))
+        tiles, blocks = rows * across, bands * ceil_div(across, plan.block_tiles)
+        panel = round_up(tiles, plan.height) * plan.panel_cycles + blocks * plan.filter_cycles
+        return tiles * plan.input_cycles + columns * panel
+
+    def cost(self, rows: int, columns: int) -> float:
+        """Each rectangle samples its own tiles, and its own panels."""
+        share = rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
+        passes = sum(step.cycles for step in self.epilogue.passes)
+        return self._cycles(rows, columns) + share * passes
+
+    def _bands(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Span, PatchBlock]]:
+        """Each band's image, its rows of tiles there, and its patches."""
+        source, dynamic = self.inputs[0], self.dynamic
+        for image, part in walk.periods(rows, self.down, self.geometry.images):
+            zero_point: Size = source.zero_point
+            if dynamic:
+                zero_point = dynamic.zero_point_of(walk, source, image)
+            for band in walk.chunks(part, self.band):
+                tiles = Span(
+                    (image * self.down + band.start) * self.across, band.length * self.across
+                )
+                for patches in self.patches.blocks(walk, source, tiles, zero_point):
+                    yield image, band, patches
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        down, across = self.tiles.height.outputs, self.tiles.width.outputs
-        tiles = Span(rows.start * across, rows.length * across)
-        for block in self.patches.blocks(walk, self.inputs[0], tiles):
-            with walk.in_scratch(self.places):
-                self._convolve(walk, block, block.rows.start // across, down, across)
+        plan, pitch = self.plan, self.channels
+        height, width = self.geometry.height.outputs, self.geometry.width.outputs
+        panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, plan.width))
+        channels = columns.in_elements(self.columns, plan.width, self.channels)
+        for image, band, patches in self._bands(walk, rows):
+            top = band.start * plan.sampling.side
+            lines = bounded(smaller(band.length * plan.sampling.side, height - top), 1)
+            offset = (image * height + top) * width * pitch
+            for tiles in walk.chunks(Span(0, patches.rows.length), plan.block_tiles, plan.height):
+                self._sample_inputs(walk, patches, tiles)
+                for turn in walk.repeat(panels.length):
+                    lane = (panels.start + turn) * plan.width
+                    self._multiply(walk, panels.start + turn, tiles.length)
+                    corner = offset + smaller(lane, self.channels - plan.width)
+                    call = InterpolateCall(
+                        dot=plan.dot,
+                        sampling=plan.sampling,
+                        panel_width=plan.width,
+                        source=self.products,
+                        first_tile=tiles.start,
+                        tiles=tiles.length,
+                        height=lines,
+                        width=width,
+                        pixel_pitch=pitch,
+                        **self.storing_fields(lane, corner, image),
+                    )
+                    walk.call(call)
+            self.finish(walk, Block(offset + channels.start, lines * width, channels.length, pitch))
 
-    def _convolve(self, walk: Walk, block: PatchBlock, row: Size, down: Size, across: Size) -> None:
-        (_, height, width, channels), count = self.shape, block.rows.length
-        assert block.tables and self.epilogue.bounds
-        top = row % down * OUTPUT_TILE
-        lines = bounded(smaller(count // across * OUTPUT_TILE, height - top), 1)
-        offset = (row // down * height + top) * width * channels
-        inward = WinogradInputCall(
-            source=block.source,
-            row_offsets=block.tables[0],
+    def _sample_inputs(self, walk: Walk, patches: PatchBlock, tiles: Span) -> None:
+        assert patches.tables
+        call = SampleInputsCall(
+            sampling=self.plan.sampling,
+            lanes=min(self.plan.register, floor_power(self.depth)),
+            source=patches.source,
+            row_offsets=patches.tables[0].advance(tiles.start),
             pitch=self.patches.pitch,
-            target=self.before.at(),
-            tiles=count,
-            channels=self.tiles.channels,
+            target=self.samples,
+            position_pitch=self.sample_pitch,
+            tiles=tiles.length,
+            channels=self.depth,
         )
-        outward = WinogradOutputCall(
-            source=self.after.at(),
-            bias=self.bias.at(),
-            target=self.output.at(offset, FLOAT32),
-            height=lines,
-            width=width,
-            channels=channels,
-            low=float(self.epilogue.bounds[0]),
-            high=float(self.epilogue.bounds[1]),
+        walk.call(call)
+
+    def _multiply(self, walk: Walk, panel: Size, tiles: Size) -> None:
+        plan, dot = self.plan, self.plan.dot
+        weights = self.filter.at(panel * (self.filter.size // self.filter.shape[0]))
+        if not plan.keeps_samples:
+            sample = SampleFilterCall(
+                sampling=plan.sampling,
+                lanes=plan.register,
+                source=weights,
+                zero_point=self.weights.tensor.zero_point or None,
+                target=self.filter_samples,
+                position_pitch=self.weight_pitch,
+                registers=self.filter.shape[1],
+            )
+            walk.call(sample)
+            weights = self.filter_samples
+        turns, tail = divmod(ceil_div(self.depth, dot.depth), dot.unroll)
+        call = MultiplySamplesCall(
+            dot=dot,
+            positions=plan.sampling.positions,
+            height=plan.height,
+            width=plan.width,
+            tail=tail,
+            source=self.samples,
+            source_pitch=self.sample_pitch,
+            channels=self.depth,
+            weights=weights,
+            weight_pitch=self.weight_pitch,
+            target=self.products,
+            tiles=tiles,
+            turns=turns,
         )
-        walk.call(inward)
-        self.product.walk(walk, Span(0, count), Span(0, self.product.columns))
-        walk.call(outward)
-        self.finish(walk, Block(offset, lines * width, channels, channels))
-
-
-def _transform_filter(weights: Tensor) -> Tensor:
-    """To [position, output channel, input channel]."""
-    differences = _POINTS[:, None] - _POINTS + np.eye(len(_POINTS))
-    sampling = _POINTS[:, None] ** np.arange(3) / differences.prod(axis=1, keepdims=True)
-    sampling = np.vstack([sampling, [0, 0, 1]])
-    both_axes = np.kron(sampling, sampling)
-    taps = weights.value.reshape(len(weights.value), 9, -1)
-    return weights.holding(np.tensordot(both_axes, taps, (1, 1)).astype(FLOAT32))
+        walk.call(call)

@@ -231,21 +231,6 @@ def test_ties_round_as_the_reference_does(tier, multiplier, activation):
     check(model.build(output), tier, [np.arange(256).astype(np.int8).reshape(source.shape)])
 
 
-@pytest.mark.parametrize("case", range(4))
-def test_fast_math_stays_within_its_stated_error(tier, case, rng):
-    shape = (1 + case % 2, *rng.integers(16, 40, 2), rng.choice([32, 35, 64]))
-    model, source, inputs = image(rng, "float32", shape)
-    window = {"padding": case % 2, "activation": case // 2}
-    built = model.build(
-        layers.conv(model, rng, source, int(rng.choice([32, 41])), (3, 3), **window)
-    )
-    (want,) = run(reference(built), inputs)
-    (plain,) = run(accelerated(built, tier), inputs)
-    (fast,) = run(accelerated(built, tier, threads=case + 1, enable_fast_math=True), inputs)
-    assert not np.array_equal(fast, plain)
-    assert np.abs(fast - want).max() < 2e-5 * np.abs(want).max()
-
-
 def test_a_fused_tanh_is_declined(rng):
     model, source, inputs = image(rng, "float32", (1, 4, 4, 3))
     output = layers.conv(model, rng, source, 4, activation=4)

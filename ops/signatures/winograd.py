@@ -1,0 +1,63 @@
+"""The kernels of Winograd's convolution. A tile has a sample at each of its positions, and the
+tiles of a block make one matrix product for each position."""
+
+from __future__ import annotations
+
+from ..core.linkage import Address, Call, Integer, MaybeInteger
+from ..core.tiers import Dot
+from ..numerics.winograd import Sampling
+from .products import StoringCall
+
+
+class SampleInputsCall(Call, builder="winograd.sample_inputs"):
+    sampling: Sampling
+    lanes: int  # channels at a time
+    source: Address
+    row_offsets: Address  # of each tile's corner
+    pitch: Integer
+    target: Address  # as [position, tile, channel]
+    position_pitch: Integer
+    tiles: Integer
+    channels: Integer
+
+
+class SampleFilterCall(Call, builder="winograd.sample_filter"):
+    sampling: Sampling
+    lanes: int
+    source: Address  # one panel, as [register, tap, lane]
+    zero_point: MaybeInteger
+    target: Address  # as [position, register, lane]
+    position_pitch: Integer
+    registers: Integer
+
+
+class MultiplySamplesCall(Call, builder="winograd.multiply_samples"):
+    """It reads and writes `height` tiles at least."""
+
+    dot: Dot
+    positions: int
+    height: int
+    width: int
+    tail: int  # plies after the turns
+    source: Address
+    source_pitch: Integer  # from position to position
+    channels: Integer
+    weights: Address
+    weight_pitch: Integer
+    target: Address  # as [tile, position, channel]
+    tiles: Integer
+    turns: Integer
+
+
+class InterpolateCall(StoringCall, builder="winograd.interpolate"):
+    """`target` is the first pixel of a row of tiles."""
+
+    dot: Dot
+    sampling: Sampling
+    panel_width: int
+    source: Address
+    first_tile: Integer
+    tiles: Integer
+    height: Integer  # in pixels, from `target` to the end of the image
+    width: Integer
+    pixel_pitch: Integer
