@@ -56,7 +56,9 @@ def reduce_precision(
         nodes = [_with_float16_constants(node) if node in bearing else node for node in nodes]
         dots |= {n: FMLA_FLOAT16 for n in nodes if n in products or n.output.dtype == FLOAT16}
     targets = {
-        dot: target._replace(tier=multiplying_by(target.tier, dot), fast_math=False)
+        dot: target._replace(
+            tier=multiplying_by(target.tier, dot), fast_math=target.fast_math and dot is not BFMMLA
+        )
         for dot in target.tier.reduced
     }
     return nodes, {node: targets[dot] for node, dot in dots.items()}

@@ -148,6 +148,7 @@ def sample_filter(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
 def multiply_samples(
     isa: Isa, dot: Dot, positions: int, height: int, width: int, tail: int
 ) -> LoopNest:
+    isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), width // isa.lanes
     State = tuple[Grid, list[Pointer], Pointer]
 
@@ -185,6 +186,7 @@ def multiply_samples(
 def interpolate(
     isa: Isa, rounding: Rounding, dot: Dot, sampling: Sampling, panel_width: int
 ) -> LoopNest:
+    isa = isa.for_dot(dot)
     side, span, lanes = sampling.side, sampling.span, isa.lanes
 
     def finish(args: InterpolateCall, sums: Line, lane: Value, offsets: Line) -> None:

@@ -88,6 +88,12 @@ class Winograd(WeightedStep):
             self.weight_pitch = _staggered(self.weight_pitch, dot.weight)
             self.filter_samples = self._reserve(self.weight_pitch, dot.weight)
         self.cycles = self._cycles(estimate(self.rows), self.columns)
+        self.output_channels = self.channels
+        self.input_channels = self.depth * self.patches.takes_pitch
+
+    def space_input(self, pitch: int) -> None:
+        super().space_input(pitch)
+        self.overreads |= self.patches.overreads_runs(self.depth)
 
     def _reserve(self, elements: int, dtype: DType) -> Ref:
         """Scratch memory with so many elements for each position."""
@@ -119,11 +125,13 @@ class Winograd(WeightedStep):
                 tiles = Span(
                     (image * self.down + band.start) * self.across, band.length * self.across
                 )
-                for patches in self.patches.blocks(walk, source, tiles, zero_point):
+                for patches in self.patches.blocks(
+                    walk, source, tiles, zero_point, self.input_pitch
+                ):
                     yield image, band, patches
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        plan, pitch = self.plan, self.channels
+        plan, pitch = self.plan, self.output_pitch or self.channels
         height, width = self.geometry.height.outputs, self.geometry.width.outputs
         panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, plan.width))
         channels = columns.in_elements(self.columns, plan.width, self.channels)

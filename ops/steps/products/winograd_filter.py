@@ -30,7 +30,8 @@ def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tupl
     if plan.keeps_samples:
         packed = zeros((len(firsts), plan.sampling.positions, elements), dot.weight)
     else:
-        packed = zeros((len(firsts), registers, TAPS**2, plan.register), tensor.dtype)
+        dtype = dot.weight if dot.is_float else tensor.dtype
+        packed = zeros((len(firsts), registers, TAPS**2, plan.register), dtype)
     for panel, first in zip(packed.value, firsts):
         taps = _in_plies(weights.centred(filters[first : first + width]), dot.depth)
         if plan.keeps_samples:

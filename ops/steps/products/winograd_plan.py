@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...core.elements import BYTES, FLOAT32, INT32
+from ...core.elements import BYTES, FLOAT32
 from ...core.model import Tensor
 from ...core.sizes import ceil_div, fixed_or, remembered, round_up
 from ...core.tiers import Dot, Target
@@ -16,6 +16,7 @@ from .tiling import best_height
 
 _TYPICAL_SIDE = 32  # stands in for a variable one
 _MOST_VECTORS = 6
+_DEEPEST_FLOAT16_SUM = 256
 _FEWEST_BLOCK_TILES = 32  # among which the sampling or fetching of the filter is shared
 _MOST_KEPT_BYTES = 1 << 20
 # For each position, and each register of channels.
@@ -49,7 +50,8 @@ def plan_winograd(
     if not (plain and geometry.groups == 1 and weights.known and filters.nibbles is None):
         return None
     if weights.in_floats:
-        allowed = target.fast_math and source.dtype == filters.dtype == FLOAT32
+        is_shallow = tier.floats.accumulator == FLOAT32 or geometry.channels <= _DEEPEST_FLOAT16_SUM
+        allowed = target.fast_math and filters.dtype == FLOAT32 and is_shallow
     else:
         # A dot product of four bytes already does better than samples of 16 bits.
         allowed = source.dtype in (*BYTES, FLOAT32) and tier.fastest_dot(filters.dtype).depth < 4
@@ -111,7 +113,7 @@ def _plans(
 ) -> Iterator[WinogradPlan]:
     """One for each width of panel."""
     tier, positions, (down, across) = target.tier, sampling.positions, tiles
-    register = tier.lanes * INT32.itemsize // dot.weight.itemsize
+    register = tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
     sample_bytes = positions * inputs * dot.weight.itemsize  # of a tile, or of an output channel
     fitting = target.level2_bytes // 4 // sample_bytes
     block = max(fitting, _FEWEST_BLOCK_TILES)
