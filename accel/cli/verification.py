@@ -15,6 +15,7 @@ import numpy as np
 
 from .. import Delegate
 from ..ops.core.model import Array
+from ..options import configure
 from . import flags
 from .inputs import Normalization, noise, read_inputs
 from .isolation import Isolation, Result, readable
@@ -26,6 +27,7 @@ _PEER_FACTOR = 3  # an ill-conditioned model moves XNNPACK's results too
 # For the outputs of a hybrid model, where one input that rounds the other way moves them all.
 # Chance alone makes the distance of correct kernels vary threefold from one input to the next.
 _HYBRID_TOLERANCE, _HYBRID_PEER_FACTOR = 1e-2, 4
+_REDUCING = "reduce-fp32-to-"
 _ROUNDED_TYPES = (np.float32, np.complex64)
 _NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess")
 
@@ -53,8 +55,49 @@ def verify(
     """Compare the results with the reference kernels'.
 
     Runs on noise unless given files, as for `run`. If there is a difference, names the first
-    layer that has one, and exits with status 1.
+    layer that has one, and exits with status 1. With an option that reduces precision, it verifies
+    without that, and then reports the error with it.
     """
+    exact = {k: v for k, v in options.items() if not k.replace("_", "-").startswith(_REDUCING)}
+    if not configure(options.items()).tier.reduced:
+        return _verify(model, inputs, tolerance, threads, options, runtime)
+    if status := _verify(model, inputs, tolerance, threads, exact, runtime):
+        return status
+    full, reduced = (runtime.load(model, Delegate(each), threads) for each in (exact, options))
+    return _report_reduced(full, reduced, _cases(inputs, full), tolerance)
+
+
+def _cases(inputs: tuple[Path, ...], interpreter: Interpreter) -> list[list[Array]]:
+    if inputs:
+        return [read_inputs(inputs, interpreter, Normalization())]
+    return [noise(interpreter, 0), noise(interpreter, 1)]
+
+
+def _report_reduced(
+    full: Interpreter, reduced: Interpreter, cases: list[list[Array]], tolerance: float | None
+) -> int:
+    """How much error is bearable is the user's to say, but an overflow never is."""
+    pairs = [pair for case in cases for pair in zip(infer(reduced, case), infer(full, case))]
+    worst = max((error(*pair) for pair in pairs), default=0.0)
+    if not np.isfinite(worst):
+        say("DIFFERENT: in reduced precision, some outputs overflow.", "bold")
+        return 1
+    if tolerance is not None and worst > tolerance:
+        say(f"DIFFERENT: reduced precision moves the outputs by up to {worst:.1e}.", "bold")
+        return 1
+    effect = f"moves them by up to {worst:.1e} of their largest" if worst else "changes none"
+    say(f"Reduced precision {effect}.")
+    return 0
+
+
+def _verify(
+    model: Path,
+    inputs: tuple[Path, ...],
+    tolerance: float | None,
+    threads: int,
+    options: dict[str, str],
+    runtime: Runtime,
+) -> int:
     litert = find_runtime("litert")
     from .model_file import ModelFile  # it imports LiteRT, which other commands can do without
 
@@ -62,9 +105,7 @@ def verify(
     kernels = BUILTIN if file.has_blockwise_weights else REFERENCE  # which cannot run those
     ours = runtime.load(model, Delegate(options), threads, kernels)
     reference = litert.load(model, None, 1, kernels, keeps_tensors=True)
-    cases = (
-        [read_inputs(inputs, ours, Normalization())] if inputs else [noise(ours, 0), noise(ours, 1)]
-    )
+    cases = _cases(inputs, ours)
     if file.is_hybrid():
         isolation = Isolation(file, kernels, lambda: Delegate(options), threads)
         tolerance = _FLOAT_TOLERANCE if tolerance is None else tolerance

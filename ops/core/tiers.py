@@ -101,7 +101,8 @@ class Tier:
 FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
 FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True)
 FMLA_FLOAT16 = Dot("fmla_float16", FLOAT16, FLOAT16, depth=1, cost=0.5, unroll=8, by_lane=True)
-FMLA_BURSTS = replace(FMLA_FLOAT16, name="fmla_bursts", burst=16)
+# Its lanes must be in the lower 16 registers. Between loops, LLVM needs spare ones to see to that.
+FMLA_BURSTS = replace(FMLA_FLOAT16, name="fmla_bursts", burst=16, temporaries=2)
 WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, unroll=2, temporaries=1)
 SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
 SADALP = Dot(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size
-from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, UINT8, is_quantized, limits
+from ..core.elements import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, is_quantized, limits
 from ..core.model import Array, Ref, Tensor, constant
 from ..core.step import Step
 from ..core.tiers import Dot, Tier
@@ -113,9 +113,12 @@ class WeightedStep(Step):
             if addend:
                 fields["addend"] = addend.at(offset)
                 fields["sum_low"], fields["sum_high"] = map(float, self.epilogue.sum_bounds)
-            # A sum's own clamp keeps it finite, and sums of bytes have no need.
-            is_finite = bounds == limits(self.output_type) and (addend or self.dynamic)
-            if not (is_finite or bounds == UNSCALED.bounds):
+            # A sum's own clamp keeps it finite, and sums of bytes have no need. A float16 that
+            # overflows had better show it.
+            is_spared = addend or self.dynamic or self.output_type == FLOAT16
+            if not (
+                (is_spared and bounds == limits(self.output_type)) or bounds == UNSCALED.bounds
+            ):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields
         fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))
