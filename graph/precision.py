@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from ..ops.core.elements import FLOAT16, FLOAT32
-from ..ops.core.model import Node, Tensor
+from ..ops.core.model import Node, Tensor, constant
 from ..ops.core.tiers import BFMMLA, FMLA_FLOAT16, Dot, Target, multiplying_by
 from .tolerance import (
     Filter,
@@ -117,7 +117,6 @@ def _with_float16_constants(node: Node) -> Node:
     def converted(tensor: Tensor | None) -> Tensor | None:
         if tensor is None or tensor.dtype != FLOAT32:
             return tensor
-        values = tensor.once("float16", lambda: tensor.value.astype(FLOAT16))
-        return Tensor(FLOAT16, tensor.shape, name=tensor.name, data=values)
+        return tensor.once("float16", lambda: constant(tensor.value, FLOAT16)).copy()
 
     return replace(node, operands=[converted(tensor) for tensor in node.operands])

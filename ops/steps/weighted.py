@@ -116,9 +116,8 @@ class WeightedStep(Step):
             # A sum's own clamp keeps it finite, and sums of bytes have no need. A float16 that
             # overflows had better show it.
             is_spared = addend or self.dynamic or self.output_type == FLOAT16
-            if not (
-                (is_spared and bounds == limits(self.output_type)) or bounds == UNSCALED.bounds
-            ):
+            is_spared = is_spared and bounds == limits(self.output_type)
+            if not (is_spared or bounds == UNSCALED.bounds):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields
         fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))
