@@ -20,6 +20,7 @@ class Dot:
     by_lane: bool = False  # whether one load covers a row's activations for a whole turn
     ply_multiple: int = 1
     row_multiple: int = 1
+    most_rows: int = 8  # of a tile; each takes an address register
     row_cost: float = 0  # cycles of shuffling for each row and ply
     temporaries: int = 0  # registers that the multiply needs beside its operands
     totals: int = 1  # registers for each vector of a tile
@@ -101,8 +102,8 @@ class Tier:
 FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
 FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True)
 FMLA_FLOAT16 = Dot("fmla_float16", FLOAT16, FLOAT16, depth=1, cost=0.5, unroll=8, by_lane=True)
-# Its lanes must be in the lower 16 registers. Between loops, LLVM needs spare ones to see to that.
-FMLA_BURSTS = replace(FMLA_FLOAT16, name="fmla_bursts", burst=16, temporaries=2)
+# Its rows must be in the lower 16 registers. In nested loops LLVM spills to put more there.
+FMLA_BURSTS = replace(FMLA_FLOAT16, name="fmla_bursts", burst=32, most_rows=6)
 WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, unroll=2, temporaries=1)
 SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
 SADALP = Dot(

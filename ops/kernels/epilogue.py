@@ -117,8 +117,10 @@ def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lan
         total = isa.clamp(total, args.low.astype(dtype), args.high.astype(dtype))
     if args.addend is None:
         return total
-    addend = (args.addend + offset).load(lanes).resized(isa.lanes)
-    return isa.clamp(total + addend, args.sum_low.astype(dtype), args.sum_high.astype(dtype))
+    total += (args.addend + offset).load(lanes).resized(isa.lanes)
+    if args.sum_low is None:
+        return total
+    return isa.clamp(total, args.sum_low.astype(dtype), args.sum_high.astype(dtype))
 
 
 def _rescale(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.elements import BYTES, INT16, INT64, QUANTIZED_TYPES, Scheme, dispatch, limits
+from ..core.elements import BYTES, FLOAT16, INT16, INT64, QUANTIZED_TYPES, Scheme, dispatch, limits
 from ..core.errors import Unsupported, require
 from ..core.model import Array, Tensor
 from ..core.step import Bounds
@@ -95,6 +95,8 @@ def activation_range(activation: int, output: Tensor) -> Bounds:
     if activation not in _LIMITS:
         raise Unsupported(f"fused activation {activation} is not a clamp")
     (low, high), (least, most) = _LIMITS[activation], limits(output.dtype)
+    if output.dtype == FLOAT16:  # an overflow had better show than saturate
+        least, most = -math.inf, math.inf
     if low is None:
         return least, most
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size, estimate
-from ..core.elements import FLOAT32
+from ..core.elements import FLOAT16, FLOAT32, limits
 from ..core.model import Tensor, constant
 from ..core.sizes import Span, ceil_div, surely
 from ..core.step import Block, Pointwise, Step
@@ -39,6 +39,15 @@ class Expression(NamedTuple):
         sources = [term for term in self.terms if term.function == "source"]
         return [term.spread for term in (*sources, *(self.terms[at] for at in self.results))]
 
+    def overflowing(self) -> Expression:
+        """Without the clamps that only keep a float32 finite."""
+
+        def unclamped(term: Term) -> Term:
+            values = tuple(self.numbers[number] for _, number in term.parameters)
+            return term._replace(parameters=()) if values == limits(FLOAT32) else term
+
+        return self._replace(terms=tuple(map(unclamped, self.terms)))
+
     def step(self, inputs: list[Tensor], outputs: list[Tensor], tier: Tier) -> Step:
         if len(outputs) == 1 and self.width is None and Spread.ALL not in self.spreads:
             return PointwiseExpression(self, inputs, outputs[0], tier)
@@ -47,15 +56,16 @@ class Expression(NamedTuple):
 
 class _Computing(Step):
     def _describe(self, expression: Expression, tier: Tier) -> None:
-        self.expression, self.tier, self.kind = expression, tier, expression.kind
         self.dtype = self.output.dtype  # of all its sources and targets
+        self.expression = expression.overflowing() if self.dtype == FLOAT16 else expression
+        self.tier, self.kind = tier, expression.kind
         self.numbers = constant(np.array(expression.numbers), FLOAT32)
         self.cycles = (expression.cycles + 1) * estimate(expression.size) / tier.lanes
 
     def _lanes(self, walk: Walk, width: Size) -> Iterable[int]:
         """Several registers at a time hide latencies, unless the row is too short for that."""
         most = self.tier.lanes * (4 if self.tier.registers > 16 else 2)
-        choices = sorted({1, 4, self.tier.lanes, most})
+        choices = sorted({1, 4, self.tier.lanes, min(most, 16), most})
         if isinstance(width, int):
             fitting = [lanes for lanes in choices if lanes <= width]
             return [min(fitting, key=lambda n: ceil_div(width, n) * (max(n, choices[-2]) + 2))]

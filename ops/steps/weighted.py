@@ -112,12 +112,12 @@ class WeightedStep(Step):
                 fields |= self._scaling_fields(lane, first_range)
             if addend:
                 fields["addend"] = addend.at(offset)
+            if addend and self.epilogue.sum_bounds != UNSCALED.bounds:
                 fields["sum_low"], fields["sum_high"] = map(float, self.epilogue.sum_bounds)
-            # A sum's own clamp keeps it finite, and sums of bytes have no need. A float16 that
-            # overflows had better show it.
-            is_spared = addend or self.dynamic or self.output_type == FLOAT16
-            is_spared = is_spared and bounds == limits(self.output_type)
-            if not (is_spared or bounds == UNSCALED.bounds):
+            # A sum's own clamp keeps it finite, and sums of bytes have no need. Float16s that
+            # overflow had better show it.
+            is_spared = addend or self.dynamic or self.lanes.dot.accumulator == FLOAT16
+            if not ((is_spared and bounds == limits(FLOAT32)) or bounds == UNSCALED.bounds):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields
         fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))

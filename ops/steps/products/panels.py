@@ -41,7 +41,6 @@ from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
 MATRIX_VECTOR_ROWS = 4
-_DEEPEST_FLOAT16_TOTAL = 256  # its rounding error grows as the root of the depth
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
 
@@ -155,7 +154,7 @@ def _pack(
         return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
 
     dot, excess, fits_bytes = _choose_dot(target.tier, weights, of_shorts, chunks)
-    if dot is FMLA_FLOAT16 and depth > _DEEPEST_FLOAT16_TOTAL:
+    if dot is FMLA_FLOAT16 and depth > FMLA_BURSTS.burst * dot.unroll:
         dot = FMLA_BURSTS
     tensor, block_scales, reach = weights.tensor, None, 0.0
     if isinstance(tensor.quantization, BlockQuantization):

@@ -9,7 +9,7 @@ from ...core.algebra import Size
 from ...core.sizes import ceil_div, round_up
 from ...core.tiers import Dot, Target, Tier
 
-_MOST_ROWS = 8  # each row takes an address register
+_MOST_ROWS = 8  # of any tile
 _FMA_LATENCY = 4
 _FEW_ROWS = 3
 _REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
@@ -75,7 +75,7 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
     vectors = ceil_div(width, tier.lanes)
     fitting = [
         height
-        for height in range(dot.row_multiple, _MOST_ROWS + 1, dot.row_multiple)
+        for height in range(dot.row_multiple, dot.most_rows + 1, dot.row_multiple)
         if _registers(tier, dot, height, vectors) <= tier.registers
     ]
     heights = {min(height, rows) for height in fitting[-2:] or [dot.row_multiple]}
