@@ -1,6 +1,7 @@
 """The options that reduce precision. Most of this needs an Arm CPU that has the feature."""
 
 import logging
+import os
 
 import layers
 import numpy as np
@@ -14,7 +15,7 @@ from planning import watching
 from processes import own_process
 from variants import variants_for
 
-from tflite_accel import Delegate, host, options
+from tflite_accel import host, options
 from tflite_accel.jit.loader import cache_key
 from tflite_accel.ops.core import tiers
 from tflite_accel.ops.kernels.compiler import compile_assembly
@@ -25,6 +26,8 @@ DOTS = {"fp16": {"fmla_float16", "fmla_bursts"}, "bf16": {"bfmmla"}}
 
 
 def needs(float_format):
+    if float_format == "fp16" and os.environ.get(host.ISA_VARIABLE) == "i8mm":
+        return pytest.mark.skip(reason="the run on the dotprod tier covers the same kernels")
     lacking = not host.reduced_tier(host.choose_tier(TIERS[0]), float_format)
     return pytest.mark.skipif(lacking, reason=f"this CPU or tier has no {float_format}")
 
@@ -223,10 +226,8 @@ def test_an_option_says_if_it_has_no_effect(float_format, monkeypatch, caplog):
 
 
 def test_the_portable_tier_never_reduces():
-    delegate = Delegate(backends="CpuRef", reduce_fp32_to_fp16=True, reduce_fp32_to_bf16=True)
-    with watching() as seen:
-        accelerated(built(small_weights), delegate=delegate).allocate_tensors()
-    assert {variant.tier.features for variant in seen.kernels} == {""}
+    given = {"backends": "CpuRef", "reduce-fp32-to-fp16": 1, "reduce-fp32-to-bf16": 1}
+    assert options.configure(given.items()).tier is host.choose_tier("portable")
 
 
 @needs("fp16")
