@@ -90,8 +90,8 @@ def filter_of(node: Node) -> Filter | None:
     if node.name not in _PRODUCTS:
         return None
     position, axis, input_axis = _PRODUCTS[node.name]
-    source, weights, bias = node.inputs[position], node.inputs[1], node.optional(position + 2)
-    bias = node.optional(3) if position else bias
+    source, weights = node.inputs[position], node.inputs[1]
+    bias = node.optional(max(position, 1) + 1)  # it follows them both
     if not all(t.dtype == FLOAT32 and _is_plain_constant(t) for t in (weights, bias or weights)):
         return None
     if source.is_known or not weights.size:

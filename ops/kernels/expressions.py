@@ -38,9 +38,8 @@ class _Row:
     def _apply(self, term: Term, operands: list[Value]) -> Value:
         given = {"low": scalar(-inf, FLOAT32), "high": scalar(inf, FLOAT32)}  # these cost nothing
         given |= {name: self.numbers[number] for name, number in term.parameters}
-        return function_for(term.function, self.dtype)(
-            self.isa, SimpleNamespace(**given), *operands
-        )
+        function = function_for(term.function, self.dtype)
+        return function(self.isa, SimpleNamespace(**given), *operands)
 
     def _uniform(self, term: Term) -> Value:
         first = term.operands[0]

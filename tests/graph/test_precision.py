@@ -83,6 +83,14 @@ def gated(graph):
     return graph.matmul(x, graph.weights(20, 16))
 
 
+def upsampler(graph):
+    x = graph.apply("PRELU", conv(graph, graph.floats(1, 3, 4, 16), 16), graph.weights(16))
+    margins = graph.constant([(0, 0), (0, 0), (1, 0), (0, 4)], "int32")
+    x = graph.add("PAD", [x, margins], graph.like(x, (1, 3, 5, 20)))
+    wanted = graph.constant((1, 6, 10, 16), "int32")
+    return layers.transpose_conv(graph, graph.rng, x, wanted, 16, (3, 2), 2)
+
+
 def deep_sum(graph):
     """Its terms are all positive, so a single float16 total would stop growing."""
     x = graph.apply("ABS", graph.floats(3, 9004))
@@ -93,7 +101,7 @@ def transformer(graph):
     return encoder_layer(graph, graph.floats(1, 7, 24))
 
 
-MODELS = bottleneck, detector, gated, deep_sum, transformer
+MODELS = bottleneck, detector, gated, upsampler, deep_sum, transformer
 
 
 def built(make):
