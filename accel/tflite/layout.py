@@ -51,7 +51,8 @@ def _check_tensor(tensor: abi.Tensor, read: Read) -> None:
     _require(all(0 <= value <= _LARGEST_ENUM for value in enums), "a tensor's types are absurd")
     _require(max(tensor.data_is_stale, tensor.is_variable) <= 1, "a tensor's flags are absurd")
     _require(tensor.buffer_handle == -1 or tensor.delegate, "a tensor's buffer handle is absurd")
-    dtype = element_type(tensor.type).dtype
+    element = element_type(tensor.type)
+    dtype = None if element.in_nibbles else element.dtype
     if tensor.allocation_type == abi.ARENA and dtype is not None and tensor.dims:
         dims = ctypes.addressof(tensor.dims.contents)
         (rank,) = memoryview(read(dims, 4)).cast("i")

@@ -58,6 +58,8 @@ ELEMENT_TYPES = (
     ElementType("bfloat16", 19),
     ElementType("int2", 20),
     ElementType("uint4", 21),
+    ElementType("float8_e4m3fn", 22),
+    ElementType("float8_e5m2", 23),
 )
 _BY_CODE = {element.code: element for element in ELEMENT_TYPES}
 _BY_DTYPE = {e.dtype: e for e in ELEMENT_TYPES if e.dtype is not None and not e.in_nibbles}

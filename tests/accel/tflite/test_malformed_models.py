@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 from catalogue import CASES, sample
 from guard_pages import guarded
-from models import Model
-from oracle import EVERY_OPERATOR, accelerated, left_to_runtime, random_inputs
+from models import Model, schema
+from oracle import EVERY_OPERATOR, accelerated, left_to_runtime, random_inputs, recent
 from processes import call
 from samples import checker
 
@@ -170,6 +170,18 @@ def test_tensors_past_the_limits_are_declined(shape, reason):
     built = model.build(model.add("RELU", [source], model.like(source)))
     assert left_to_runtime(accelerated(built, delegate=delegate)) == ["RELU"]
     assert reason in delegate.report().declined[0].reason
+
+
+@recent
+@pytest.mark.parametrize("name", ["INT4", "BFLOAT16", "FLOAT8_E4M3FN", "FLOAT8_E5M2", "COMPLEX128"])
+def test_a_foreign_type_is_declined_by_name(name):
+    model, delegate = Model(), Delegate()
+    source = model.input([4], "float32")
+    result = model.add("RESHAPE", [source, model.constant([4], "int32")], model.like(source))
+    for handle in source, result:
+        model.raw.tensors[handle.index].type = getattr(schema.TensorType, name)
+    accelerated(model.build(result), delegate=delegate)
+    assert f"has type {name.lower()}," in delegate.report().declined[0].reason
 
 
 def test_a_constant_that_grows_is_computed_at_run_time():
