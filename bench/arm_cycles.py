@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import gc
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +19,8 @@ from tflite_accel.runtime.linker import Program
 
 BUILTIN = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 PEERS = {"XNNPACK": OpResolverType.AUTO, "builtin": BUILTIN}
-_FEWEST_WINDOWS = 4
+_FEWEST_WINDOWS, _FEWEST_INSTRUCTIONS = 8, 100
+_OVER_PYTHON = 30  # a short step is repeated until it outweighs the call this much
 
 
 def warmed(model: Path, resolver: OpResolverType, delegate: Delegate | None = None) -> Interpreter:
@@ -66,15 +69,14 @@ def compare(model: Path, options: dict[str, str], ncnn_stem: str | None) -> None
 
 
 @contextlib.contextmanager
-def only(programs: list[Program], chosen: Program | None, stages: range) -> Iterator[None]:
-    """Meanwhile an invoke runs just these stages, on whatever the arena holds."""
+def only(programs: list[Program], chosen: Program, stages: range, times: int) -> Iterator[None]:
+    """Meanwhile an invoke runs just these stages some times, on whatever the arena holds."""
     records = [program.record.copy() for program in programs]
     for program in programs:
         program.record["stage_count"] = program.record["timings"] = 0
-    if chosen:
-        table = chosen._tables["stages"][stages.start : stages.stop].copy()
-        table["leap_stage"] -= stages.start
-        chosen.record["stages"], chosen.record["stage_count"] = table.ctypes.data, len(table)
+    table = np.tile(chosen._tables["stages"][stages.start : stages.stop], times)
+    table["leap_stage"] += np.arange(times).repeat(len(stages)) * len(stages) - stages.start
+    chosen.record["stages"], chosen.record["stage_count"] = table.ctypes.data, len(table)
     yield
     for program, record in zip(programs, records):
         program.record[:] = record
@@ -85,17 +87,20 @@ def list_layers(model: Path, options: dict[str, str]) -> None:
     invoke = warmed(model, BUILTIN, delegate).invoke
     partitions = [each for each in delegate._claims.partitions() if each.program]
     programs, whole = [each.program for each in partitions], cycle_model.instructions(invoke)
-    with only(programs, None, range(0)):
-        idle = cycle_model.instructions(invoke)
     steps, samples = [], []
     for partition, program in zip(partitions, programs):
         for step, summary in zip(partition.report().steps, program.plan.summaries):
-            with only(programs, program, summary.stages):
-                share = cycle_model.instructions(invoke) / whole
-                windows = max(round(share * cycle_model.WINDOWS), _FEWEST_WINDOWS)
+            counts = []
+            for times in (0, 1):
+                with only(programs, program, summary.stages, times):
+                    counts.append(cycle_model.instructions(invoke))
+            idle, own = counts[0], max(counts[1] - counts[0], _FEWEST_INSTRUCTIONS)
+            times = math.ceil(_OVER_PYTHON * idle / own)
+            windows = max(round(own / whole * cycle_model.WINDOWS), _FEWEST_WINDOWS)
+            with only(programs, program, summary.stages, times):
                 each = cycle_model.sample(invoke, windows)
             steps.append(step)
-            samples.append(each._replace(instructions=max(each.instructions - idle, 0)))
+            samples.append(each._replace(instructions=(each.instructions - idle) // times))
 
     print("Thousands of cycles: as modelled, if nothing waited, and for the multiplies alone.")
     print(f"{'Node':>5}{'Cycles':>9}{'Pipes':>9}{'Multiply':>9}{'MAC/cycle':>10}  Step")
@@ -121,6 +126,7 @@ def main() -> None:
     args = parser.parse_args()
     options = dict(option.split("=", 1) for option in args.options)
     cross_compiler.install()
+    gc.disable()  # a collection would be counted
     for model in map(model_or_generated, args.models):
         print(f"\n{model.stem}, modelled for {cycle_model.CPU}")
         if args.layers:
