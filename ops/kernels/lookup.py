@@ -58,15 +58,19 @@ def _map_rows(args: BytesCall, function: Function, piece: int, stacked: int) -> 
 
 
 def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
-    pieces = [lanes >> n for n in range(lanes.bit_length()) if lanes >> n >= _SHORTEST_PIECE]
+    pieces = [size for size in range(lanes, 0, -_SHORTEST_PIECE) if lanes % size == 0 and size > 1]
 
     @tile
     def map_block(args: BytesCall) -> None:
         function, pending = prepare(args), (args.rows > 0) & (args.width > 0)
         for piece in pieces:
-            with when(pending & (args.width >= piece)):
+            suits = args.width >= piece
+            if piece > _SHORTEST_PIECE:  # shorter ones may do less of each row twice
+                is_long = args.rows.equals(1) | (args.width >= 8 * piece)
+                suits &= is_long | (args.width % piece).equals(0)
+            with when(pending & suits):
                 _map_rows(args, function, piece, lanes // piece)
-            pending &= args.width < piece
+            pending &= ~suits
         with when(pending):
             _map_rows(args, function, 1, 1)
 

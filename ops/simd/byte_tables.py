@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import operator
+
 from ..core.elements import INT8, UINT8
+from .arm import neon
+from .loops import pairwise
 from .portable import Isa
-from .vector import Pointer, Value, call, select
+from .vector import Pointer, Value, call, concatenate, scalar, select
 
 _WORDS_START = 256 + 16 * 32
 
@@ -53,5 +57,39 @@ class WordPermutes(ByteTable):
         return select(indices.view(INT8) < 0, high.view(UINT8), low.view(UINT8))  # type: ignore[no-any-return]
 
 
+class SharedPipes(ByteTable):
+    """NEON's lookups keep both vector pipes busy, and leave the others idle. So every fourth
+    register's worth goes through general registers meanwhile."""
+
+    @staticmethod
+    def lanes(isa: Isa) -> int:
+        return 64
+
+    def _by_vector(self, indices: Value) -> Value:
+        # tbl gives zero for an index out of range. With an orr it is cheaper than tbx.
+        quarters = [
+            neon("tbl4.v16i8", indices, *self.loaded[at : at + 4], indices ^ 16 * at)
+            for at in range(0, 16, 4)
+        ]
+        return pairwise(operator.or_, quarters)  # type: ignore[no-any-return]
+
+    def _by_loads(self, word: Value) -> Value:
+        # Undisguised, LLVM loads into lanes, which takes the vector pipes after all.
+        word, found = word.disguised("r"), scalar(0, word.dtype)
+        for shift in range(0, 64, 8):
+            entry = self.table[(word >> shift & 255).disguised("r")]
+            found |= entry.astype(word.dtype).disguised("r") << shift
+        return found.disguised("r").view(UINT8)
+
+    def __call__(self, indices: Value) -> Value:
+        if indices.lanes != 64:
+            return super().__call__(indices)
+        *vectors, last = indices.pieces(16)
+        words = [last.view("uint64")[at] for at in (0, 1)]
+        return concatenate([*map(self._by_vector, vectors), *map(self._by_loads, words)])
+
+
 def byte_table(isa: Isa) -> type[ByteTable]:
+    if isa.tier.is_arm:
+        return SharedPipes
     return WordPermutes if "+avx512bw" in isa.tier.features else ByteTable
