@@ -62,9 +62,9 @@ def _reach(scaling: Factor) -> int:
 
 
 def _powers(scaling: Factor) -> Ref:
-    """The exponential in Q0.31, for each distance below a row's maximum."""
+    """The exponential in Q0.31, for each distance from 255 to 0 below a row's maximum."""
     powers = exp_of_negative(scaling.times(-np.arange(_reach(scaling))))
-    return constant(np.pad(powers, (0, 256 - len(powers))), INT32).at()
+    return constant(np.pad(powers, (0, 256 - len(powers)))[::-1], INT32).at()
 
 
 def _require_output(node: Node, levels: int, above_lowest: int, within: float = 0) -> None:

@@ -7,8 +7,8 @@ from functools import partial, reduce
 from typing import Any
 
 from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, UINT32, is_quantized, limits
-from ..signatures.reducing import NormalizeCall
-from ..simd.loops import repeat_if_any
+from ..signatures.reducing import STAGGERED_ELEMENTS, NormalizeCall
+from ..simd.loops import cover, quotient, repeat_if_any
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import (
@@ -30,7 +30,7 @@ from .mapping import store_row
 from .transcendental import decay, exp, exp_of_negative, natural_log
 
 Function = Callable[[Value], Value]
-_STAGGERED_ROWS, _STAGGERED_ELEMENTS = 16, 2048
+_STAGGERED_ROWS = 16
 
 
 def _same(value: Value) -> Value:
@@ -153,12 +153,13 @@ def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, peak: Value) 
     """In Q12.19, saturated. The powers stay in `scratch`, if there is one."""
     powers = args.powers
     assert powers
-    total = row.sum(
-        source,
-        lambda x: _look_up(powers, (peak - x).view("uint8")),
-        args.scratch,
-        lambda power: ((power.view("uint32") + (1 << 11)) >> 12).astype(INT64),
+    return _total(
+        row, source, lambda x: _look_up(powers, (x - peak - 1).view("uint8")), args.scratch
     )
+
+
+def _total(row: Row, source: Pointer, power: Function, keep: Pointer | None = None) -> Value:
+    total = row.sum(source, power, keep, lambda x: (x.view(UINT32) + (1 << 11) >> 12).astype(INT64))
     return minimum(total, fixed_point.INT32_MAX).astype(INT32)
 
 
@@ -168,21 +169,25 @@ def _above_lowest(isa: Isa, levels: Value, target: Pointer) -> Value:
     return isa.saturate_to_bytes([levels], None) + (128 if target.dtype == INT8 else 0)
 
 
+def _dividing_by(isa: Isa, total: Value, target: Pointer) -> tuple[Value, Value]:
+    """The multiplier and the shift from a power to its probability."""
+    inverse, shift = fixed_point.reciprocal(isa, total)
+    # From Q0.31 over Q12.19 to the output's bits, keeping one more to round with.
+    return inverse, minimum(shift + (31 - 19 - 8 * target.dtype.itemsize - 1), 31)
+
+
+def _probability(isa: Isa, target: Pointer, inverse: Value, shift: Value, power: Value) -> Value:
+    return _above_lowest(isa, ((fixed_point.times(isa, power, inverse) >> shift) + 1) >> 1, target)
+
+
 def _quantized_softmax(
     isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
     total = _sum_of_powers(args, row, source, row.maximum(source))
-    inverse, shift = fixed_point.reciprocal(isa, total)
-    # From Q0.31 over Q12.19 to the output's bits, keeping one more to round with.
-    shift = minimum(shift + (31 - 19 - 8 * target.dtype.itemsize - 1), 31)
-
-    def probability(power: Value) -> Value:
-        return _above_lowest(
-            isa, ((fixed_point.times(isa, power, inverse) >> shift) + 1) >> 1, target
-        )
-
     assert args.scratch
-    row.map(args.scratch, probability, target)
+    row.map(
+        args.scratch, partial(_probability, isa, target, *_dividing_by(isa, total, target)), target
+    )
 
 
 def _short_softmax(
@@ -311,8 +316,61 @@ def _staggered_softmax(isa: Isa, lanes: int) -> LoopNest:
         for phase in _softmax_phases(isa, args, LongRow(isa, args.width, lanes)):
             repeat(count, partial(apply, phase))
 
+    return _in_groups(normalize)
+
+
+def _staggered_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
+    """Likewise, and the rows of a group share one vector's long chain of a reciprocal."""
+
+    @tile
+    def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
+        row, powers, scratch = LongRow(isa, args.width, lanes), args.powers, args.scratch
+        peaks, totals, inverses, shifts = (on_stack(INT32, _STAGGERED_ROWS) for _ in range(4))
+        sources, targets = (rows + first_row * args.width for rows in (args.source, args.target))
+        assert powers and scratch
+
+        def find_peak(number: Value, _: None) -> None:
+            (peaks + number).store(row.maximum(sources + number * args.width).astype(INT32))
+
+        def exponentiate(number: Value, _: None) -> None:
+            # Indices that come straight from memory are cheaper than lanes of a vector.
+            source, kept = sources + number * args.width, scratch + number * args.width
+            at_zero = (powers + (255 - peaks[number])).disguised()
+
+            def look_up(start: Value) -> None:
+                levels, into = (source + start).disguised(), (kept + start).disguised()
+                for first in range(0, lanes, 4):
+                    places = range(first, min(first + 4, lanes))
+                    for at, power in [(at, at_zero[levels[at]]) for at in places]:
+                        (into + at).store(power)
+
+            cover(args.width, lanes, look_up)
+
+        def add_up(number: Value, _: None) -> None:
+            (totals + number).store(_total(row, scratch + number * args.width, _same))
+
+        def divide(number: Value, _: None) -> None:
+            probability = partial(_probability, isa, targets, inverses[number], shifts[number])
+            row.map(scratch + number * args.width, probability, targets + number * args.width)
+
+        def invert(vector: Value, _: None) -> None:
+            at = vector * isa.lanes
+            inverse, shift = _dividing_by(isa, (totals + at).load(isa.lanes), targets)
+            (inverses + at).store(inverse)
+            (shifts + at).store(shift)
+
+        totals.store(scalar(1, INT32).splat(_STAGGERED_ROWS))
+        for phase in find_peak, exponentiate, add_up:
+            repeat(count, phase)
+        repeat(quotient(count + (isa.lanes - 1), isa.lanes), invert)
+        repeat(count, divide)
+
+    return _in_groups(normalize)
+
+
+def _in_groups(normalize: Callable[..., None]) -> LoopNest:
     def nest(args: NormalizeCall) -> None:
-        group = min(_STAGGERED_ELEMENTS // args.width + 1, _STAGGERED_ROWS)
+        group = min(STAGGERED_ELEMENTS // args.width + 1, _STAGGERED_ROWS)
         for first_row in range(0, args.rows, group):
             normalize(args, first_row, min(group, args.rows - first_row))
 
@@ -323,6 +381,8 @@ def rows(isa: Isa, function: str, short: int, lanes: int) -> LoopNest:
     """`short` is the width, if rows go side by side. Then there are at least `lanes` of them."""
     if function == "softmax" and not short:
         return _staggered_softmax(isa, lanes)
+    if function == "quantized_softmax" and not short:
+        return _staggered_quantized_softmax(isa, lanes)
     group = lanes if short else 1
 
     @tile

@@ -13,6 +13,8 @@ from ..core.linkage import (
     Number,
 )
 
+STAGGERED_ELEMENTS = 2048  # a softmax takes rows together until they have more
+
 
 class ReduceCall(Call):
     combine: str

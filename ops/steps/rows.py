@@ -11,7 +11,7 @@ from ..core.sizes import Span, fixed_or, product, surely, varies
 from ..core.step import Block, Step
 from ..core.tiers import Target
 from ..core.walk import Walk
-from ..signatures.reducing import NormalizeCall
+from ..signatures.reducing import STAGGERED_ELEMENTS, NormalizeCall
 
 
 class Rows(Step):
@@ -41,7 +41,7 @@ class Rows(Step):
             ]
         elif self.dtype == INT16 and target.tier.lanes == 16 and fixed_or(self.width, 0) > 64:
             self.lane_choices.append(32)  # a whole register, for which curves need no gather
-        self.scratch = 4 * self.width if "scratch" in parameters else 0
+        self.scratch = 4 * (self.width + STAGGERED_ELEMENTS) if "scratch" in parameters else 0
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         in_place = source is self.inputs[0] and self.dtype == self.output_type
@@ -51,7 +51,9 @@ class Rows(Step):
         if self.short:
             choices = walk.cases(rows.length, (1, self.row_multiple))
         else:
-            choices = walk.cases(self.width - 1, self.lane_choices)
+            # Floats hide latencies with a second vector. Bytes hide them among several rows.
+            spare = int(self.function != "quantized_softmax")
+            choices = walk.cases(self.width - spare, self.lane_choices)
         start = rows.start * self.width
         for lanes in choices:
             call = NormalizeCall(
