@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..ops.builtins.padding import Pad
+from ..ops.builtins.pooling import Pool2D
 from ..ops.core.elements import FLOAT32
 from ..ops.core.model import Node, Parameters, Tensor
 from ..ops.core.registry import operator_of
 from ..ops.core.sizes import is_one
 from ..ops.numerics.quantization import Activation
+from ..ops.steps.window import VALID
 from .dilation import DILATION
 from .patterns import Pattern, Rewrite
 from .spectra import SPECTRA
@@ -25,6 +28,27 @@ def _absorb_border(window: Node, pad: Node) -> list[Node]:
     assert border
     operands, absorbed = [pad.inputs[0], *window.operands[1:]], (*window.absorbed, pad.index)
     return [replace(window, operands=operands, border=border, absorbed=absorbed)]
+
+
+def _is_unpadded_pool(node: Node) -> bool:
+    is_pool = isinstance(operator_of(node), Pool2D)
+    return is_pool and node.options.padding == VALID and not any(map(any, node.border))
+
+
+def _absorb_filling(pool: Node, pad: Node) -> list[Node]:
+    """Unlike a pool's own padding, this border takes part in each maximum and average."""
+    padding, source = operator_of(pad), pad.inputs[0]
+    assert isinstance(padding, Pad)
+    border, fill = padding.border(pad), padding.filling(pad)
+    if border is None or fill is None or not source.size:
+        return []
+    taps = pool.options.window_height, pool.options.window_width
+    meets_image = all(max(margins) < count for margins, count in zip(border, taps))
+    # Of floats, a sum takes only zeros, which it can add in any order.
+    if not meets_image or (fill and source.dtype == FLOAT32 and pool.name != "MAX_POOL_2D"):
+        return []
+    options, absorbed = Parameters(**vars(pool.options), fill=fill), (*pool.absorbed, pad.index)
+    return [replace(pool, operands=[source], border=border, options=options, absorbed=absorbed)]
 
 
 def _is_pointwise_float_convolution(node: Node) -> bool:
@@ -76,6 +100,10 @@ REWRITES = (
     Rewrite(
         Pattern(lambda node: operator_of(node).accepts_border(node), Pattern(_is_border)),
         _absorb_border,
+    ),
+    Rewrite(
+        Pattern(_is_unpadded_pool, Pattern(lambda node: isinstance(operator_of(node), Pad))),
+        _absorb_filling,
     ),
     Rewrite(
         Pattern(

@@ -81,12 +81,22 @@ class Pad(_Padding):
         return super().shapes(node)
 
     def zero_border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
+        return self.border(node) if _adds_zeros(node) else None
+
+    def border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
+        """The margins of height and width, if they are constant and there are no others."""
         source, margins = node.inputs[0], _margins(node)
         fixed = node.inputs[1].data is not None
         spatial = fixed and source.rank == 4 and margins[0] == margins[3] == (0, 0)
-        if not (spatial and _adds_zeros(node)):
+        if not spatial:
             return None
         return tuple((int(before), int(after)) for before, after in margins[1:3])
+
+    def filling(self, node: Node) -> float | None:
+        """The stored value that it adds, if that is constant."""
+        if (value := node.optional(2)) is None:
+            return node.output.dtype.type(_zero(node)).item()  # type: ignore[no-any-return]
+        return None if value.data is None else value.value.item()
 
     def appends_zeros(self, node: Node) -> bool:
         """Whether all that it does is to lengthen the last axis."""

@@ -58,11 +58,14 @@ class Pool2D(Operator):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, (height, width) = node.inputs[0], _axes(node)
-        if all(is_one(a.outputs) and a.overlap(0, 1)[1].length == a.size for a in (height, width)):
+        fill = getattr(node.options, "fill", None)  # of a border that was a PAD
+        if fill is None and all(
+            is_one(a.outputs) and a.overlap(0, 1)[1].length == a.size for a in (height, width)
+        ):
             height, width = Axis(), whole_axis(height.size * width.size)
         images, _, _, channels = source.shape
         bounds = activation_range(node.options.activation, node.output)
-        reduction = Reduction(source.dtype, self.combine, self.finish, bounds)
+        reduction = Reduction(source.dtype, self.combine, self.finish, bounds, fill=fill)
         return [
             ReduceWindows(source, node.output, images, height, width, channels, reduction, target)
         ]

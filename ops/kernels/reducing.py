@@ -5,14 +5,32 @@ from functools import partial
 
 import numpy as np
 
-from ..core.elements import BYTES, FLOAT32, INT16, INT32, INT64, dispatch
-from ..signatures.reducing import ReduceCall, ReduceRowsCall, ReduceShortRowsCall, ReduceWindowsCall
+from ..core.elements import BOOL, BYTES, FLOAT32, INT16, INT32, INT64, dispatch
+from ..signatures.reducing import (
+    NarrowPixels,
+    ReduceCall,
+    ReduceRowsCall,
+    ReduceShortRowsCall,
+    ReduceWindowsCall,
+)
 from ..simd.loops import across_lanes, cover, pairwise, quotient, repeat_if_any
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
-from ..simd.vector import Pointer, Value, math, maximum, minimum, repeat, scalar, select, vector
+from ..simd.vector import (
+    Pointer,
+    Value,
+    math,
+    maximum,
+    minimum,
+    repeat,
+    scalar,
+    select,
+    vector,
+    when,
+)
 from ..steps.reducing import NO_FACTOR_YET
 
+Taps = tuple[int, int]
 _TAPS_AT_ONCE = 4
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "sum": lambda total, value: total + value,
@@ -88,6 +106,7 @@ class _Reducer:
         if self.sums:
             self.dtype = np.dtype(dispatch(self.stored, floats="f4", quantized="i4", integers="i8"))
         self.initial = args.initial.astype(self.dtype)
+        self.counts_repeats = combine not in ("max", "min")
 
     def add(self, total: Value, values: list[Value]) -> Value:
         if self.sums:
@@ -123,78 +142,141 @@ def _planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value | None
     return output / args.output_depth * args.depth + first, count
 
 
-def reduce_windows(
-    isa: Isa, combine: str, finish: str, block: int, unrolled: tuple[int, int] | None
-) -> LoopNest:
-    """Each window is cut to the image, and must overlap it."""
+class _Windows:
+    """Emits the windows of one row of outputs. Each is cut to the image, and must overlap it."""
 
-    def reduce_pixel(
-        args: ReduceWindowsCall,
-        reducer: _Reducer,
-        image: Pointer,
-        planes: Value | None,
-        top: Value,
-        left: Value,
-        target: Pointer,
+    def __init__(
+        self, args: ReduceWindowsCall, reducer: _Reducer, row: Value, unrolled: Taps | None
     ) -> None:
-        pitch, initial = args.width * args.source_pitch, reducer.initial.splat(block)
-        first_y, first_x = maximum(top, 0), maximum(left, 0)
-        rows = minimum(top + args.window_height, args.height) - first_y
-        columns = minimum(left + args.window_width, args.width) - first_x
+        self.args, self.reducer, self.unrolled = args, reducer, unrolled
+        plane, self.planes = _planes(args, row / args.output_height)
+        self.pitch = args.width * args.source_pitch
+        self.image = args.source + plane * args.height * self.pitch + args.first_channel
+        self.target = args.target + row * args.output_width * args.target_pitch + args.first_channel
+        self.top = row % args.output_height * args.stride_height - args.top
+        self.first_y = maximum(self.top, 0)
+        self.rows = minimum(self.top + args.window_height, args.height) - self.first_y
 
-        def reduce_unrolled(channel: Value) -> None:
-            assert unrolled
-            ys = [isa.clamp(top + y, 0, args.height - 1) for y in range(unrolled[0])]
-            xs = [isa.clamp(left + x, 0, args.width - 1) for x in range(unrolled[1])]
-            taps = [image + y * pitch + x * args.source_pitch + channel for y in ys for x in xs]
-            total = reducer.add(initial, [tap.load(block) for tap in taps])
-            reducer.store(target + channel, total, scalar(len(taps), INT64))
+    def pixel(self, x: Value, block: int) -> None:
+        args = self.args
+        left, target = x * args.stride_width - args.left, self.target + x * args.target_pitch
+        columns = minimum(left + args.window_width, args.width) - maximum(left, 0)
 
-        def reduce_in_loops(channel: Value) -> None:
-            corner = image + first_y * pitch + first_x * args.source_pitch + channel
+        def reduce_by(method: Callable[..., Value], count: Value) -> None:
+            def reduce_block(channel: Value) -> None:
+                total = method(self.image + channel, left, columns, block)
+                self.reducer.store(target + channel, total, count)
 
-            def add_row(corner: Pointer, y: Value, total: Value) -> Value:
-                def add(start: Value, taps: int, total: Value) -> Value:
-                    first = corner + y * pitch + start * args.source_pitch
-                    loads = [(first + tap * args.source_pitch).load(block) for tap in range(taps)]
-                    return reducer.add(total, loads)
+            cover(args.stop_channel - args.first_channel, block, reduce_block)
 
-                groups = quotient(columns, _TAPS_AT_ONCE)
-                done = groups * _TAPS_AT_ONCE
-                total = repeat_if_any(
-                    groups, lambda group, t: add(group * _TAPS_AT_ONCE, _TAPS_AT_ONCE, t), total
-                )
-                return repeat_if_any(columns - done, lambda x, t: add(done + x, 1, t), total)
+        self._choose(columns, reduce_by)
 
-            def add_plane(z: Value | int, total: Value) -> Value:
-                start = corner + z * args.height * pitch if planes is not None else corner
-                return repeat(rows, partial(add_row, start), total)  # type: ignore[no-any-return]
+    def neighbours(self, x: Value, narrow: NarrowPixels) -> None:
+        """Reduces at every position as if the stride were 1, and keeps what the stride meets."""
+        args, (channels, stride, together) = self.args, narrow
+        kept = [at * stride * channels + n for at in range(together) for n in range(channels)]
 
-            if planes is None:
-                reducer.store(target + channel, add_plane(0, initial), rows * columns)
-            else:
-                total = repeat(planes, add_plane, initial)
-                reducer.store(target + channel, total, planes * rows * columns)
+        def reduce_by(method: Callable[..., Value], count: Value) -> None:
+            left, lanes = x * stride - args.left, together * stride * channels
+            total = method(self.image, left, args.window_width, lanes).shuffle(kept)
+            self.reducer.store(self.target + x * channels, total, count)
 
-        channels = args.stop_channel - args.first_channel
-        cover(channels, block, reduce_unrolled if unrolled else reduce_in_loops)
+        self._choose(args.window_width, reduce_by)
 
+    def _choose(self, columns: Value, reduce_by: Callable[..., None]) -> None:
+        """An unrolled window repeats the edge in place of padding, which only a sum notices."""
+        needs_loops = scalar(not self.unrolled, BOOL)
+        if self.unrolled:
+            if self.reducer.counts_repeats:
+                needs_loops = self._missing(columns) > 0
+            with when(~needs_loops):
+                reduce_by(self._in_one_go, scalar(self.unrolled[0] * self.unrolled[1], INT64))
+        if self.reducer.counts_repeats or not self.unrolled:
+            with when(needs_loops):
+                reduce_by(self._in_loops, self._count(columns))
+
+    def _missing(self, columns: Value) -> Value:
+        return self.args.window_height * self.args.window_width - self.rows * columns
+
+    def _count(self, columns: Value) -> Value:
+        if self.args.fill is not None:
+            return self.args.window_height * self.args.window_width
+        return self.rows * columns * (1 if self.planes is None else self.planes)
+
+    def _start(self, columns: Value, lanes: int) -> Value:
+        """The total of what lies outside the image."""
+        start = self.reducer.initial
+        if self.args.fill is not None:
+            fill, missing = self.args.fill.astype(start.dtype), self._missing(columns)
+            if self.reducer.sums:
+                fill *= missing.astype(start.dtype)
+            start = select(missing > 0, self.reducer.combine(start, fill), start)
+        return start.splat(lanes)
+
+    def _in_one_go(self, image: Pointer, left: Value, columns: Value, lanes: int) -> Value:
+        args, clamp = self.args, self.reducer.isa.clamp
+        assert self.unrolled
+        ys = [clamp(self.top + y, 0, args.height - 1) for y in range(self.unrolled[0])]
+        xs = [clamp(left + x, 0, args.width - 1) for x in range(self.unrolled[1])]
+        taps = [image + y * self.pitch + x * args.source_pitch for y in ys for x in xs]
+        return self.reducer.add(self._start(columns, lanes), [tap.load(lanes) for tap in taps])
+
+    def _in_loops(self, image: Pointer, left: Value, columns: Value, lanes: int) -> Value:
+        args, pitch = self.args, self.pitch
+        corner = image + self.first_y * pitch + maximum(left, 0) * args.source_pitch
+
+        def add_row(corner: Pointer, y: Value, total: Value) -> Value:
+            def add(start: Value, taps: int, total: Value) -> Value:
+                first = corner + y * pitch + start * args.source_pitch
+                loads = [(first + tap * args.source_pitch).load(lanes) for tap in range(taps)]
+                return self.reducer.add(total, loads)
+
+            groups = quotient(columns, _TAPS_AT_ONCE)
+            done = groups * _TAPS_AT_ONCE
+            total = repeat_if_any(
+                groups, lambda group, t: add(group * _TAPS_AT_ONCE, _TAPS_AT_ONCE, t), total
+            )
+            return repeat_if_any(columns - done, lambda x, t: add(done + x, 1, t), total)
+
+        def add_plane(z: Value | int, total: Value) -> Value:
+            start = corner + z * args.height * pitch if self.planes is not None else corner
+            return repeat(self.rows, partial(add_row, start), total)  # type: ignore[no-any-return]
+
+        start = self._start(columns, lanes)
+        return add_plane(0, start) if self.planes is None else repeat(self.planes, add_plane, start)
+
+
+def _inner_outputs(args: ReduceWindowsCall, narrow: NarrowPixels) -> tuple[Value, Value]:
+    """The first output whose loads stay in a row, and how many do, if they fill a vector."""
+    first = (args.left + (narrow.stride - 1)) / narrow.stride
+    stop = (args.width + args.left - args.window_width + 1) / narrow.stride
+    count = minimum(stop, args.output_width) - first
+    return first, select(count >= narrow.together, count, 0)
+
+
+def reduce_windows(
+    isa: Isa,
+    combine: str,
+    finish: str,
+    block: int,
+    unrolled: Taps | None,
+    narrow: NarrowPixels | None,
+) -> LoopNest:
     @tile
     def reduce_row(args: ReduceWindowsCall, row: Value) -> None:
         reducer = _Reducer(isa, args, combine, finish)
         if isa.tier.is_arm and combine in ("max", "min") and reducer.dtype == FLOAT32:
             reducer.combine = partial(math, f"{combine}num")  # one instruction, and it skips NaNs
-        plane, planes = _planes(args, row / args.output_height)
-        pixels = plane * args.height * args.width
-        image = args.source + pixels * args.source_pitch + args.first_channel
-        top = row % args.output_height * args.stride_height - args.top
-
-        def pixel(x: Value, _: None) -> None:
-            offset = (row * args.output_width + x) * args.target_pitch + args.first_channel
-            left = x * args.stride_width - args.left
-            reduce_pixel(args, reducer, image, planes, top, left, args.target + offset)
-
-        repeat(args.output_width, pixel)
+        windows = _Windows(args, reducer, row, unrolled)
+        if not narrow:
+            repeat(args.output_width, lambda x, _: windows.pixel(x, block))
+            return
+        first, count = _inner_outputs(args, narrow)
+        with when(count > 0):
+            cover(count, narrow.together, lambda x: windows.neighbours(first + x, narrow))
+        with when(count < args.output_width):
+            others = args.output_width - count
+            repeat(others, lambda x, _: windows.pixel(select(x < first, x, x + count), block))
 
     def nest(args: ReduceWindowsCall) -> None:
         for row in range(args.first_row, args.stop_row):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..core.linkage import (
     ABSENT,
     Address,
@@ -9,6 +11,7 @@ from ..core.linkage import (
     Integer,
     MaybeAddress,
     MaybeInteger,
+    MaybeNumber,
     MaybeReal,
     Number,
 )
@@ -32,9 +35,18 @@ class ReduceCall(Call):
     zero: MaybeInteger = ABSENT
 
 
+class NarrowPixels(NamedTuple):
+    """Pixels of so few channels that a vector takes several."""
+
+    channels: int
+    stride: int
+    together: int
+
+
 class ReduceWindowsCall(ReduceCall, builder="reducing.reduce_windows"):
     block: int
     unrolled: tuple[int, int] | None
+    narrow: NarrowPixels | None
     first_row: Integer
     stop_row: Integer
     first_channel: Integer
@@ -51,6 +63,7 @@ class ReduceWindowsCall(ReduceCall, builder="reducing.reduce_windows"):
     stride_width: Integer
     top: Integer
     left: Integer
+    fill: MaybeNumber = ABSENT  # what lies around the image, if that counts
     # For volumes, whose planes of outputs follow one another as images do.
     depth: MaybeInteger = ABSENT
     output_depth: MaybeInteger = ABSENT

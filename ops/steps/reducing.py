@@ -13,11 +13,17 @@ from ..core.sizes import Span, ceil_div, fixed_or, is_one, surely, varies
 from ..core.step import Block, Bounds, Step
 from ..core.tiers import Target
 from ..core.walk import Walk
-from ..signatures.reducing import ReduceRowsCall, ReduceShortRowsCall, ReduceWindowsCall
+from ..signatures.reducing import (
+    NarrowPixels,
+    ReduceRowsCall,
+    ReduceShortRowsCall,
+    ReduceWindowsCall,
+)
 from .window import Axis
 
 _WIDEST_BLOCK = 32
 _MOST_UNROLLED_TAPS = 9
+_MOST_NARROW_CHANNELS, _LONGEST_NARROW_STRIDE = 3, 4
 _LONGEST_SHORT_ROW = 4
 _LONG_ROW = 256
 # Up to such a total, a float32 reciprocal cannot carry an average across an integer.
@@ -36,6 +42,7 @@ class Reduction:
     bounds: Bounds | None = None
     parameters: dict[str, Size] = field(default_factory=dict)  # for the finish
     from_first: bool = False  # whether a row's first element replaces `initial`
+    fill: float | None = None  # what a window finds outside the image, if that counts
 
     @property
     def initial(self) -> float:
@@ -72,6 +79,16 @@ class _Reducing(Step):
         return fields | {"low": low, "high": high, **reduction.parameters}
 
 
+def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | None:
+    if varies(channels, width.stride) or dtype.itemsize > 4:
+        return None
+    together = 16 if channels * dtype.itemsize == 1 else 8
+    suits = channels <= _MOST_NARROW_CHANNELS and width.stride <= _LONGEST_NARROW_STRIDE
+    if not suits or surely(width.outputs < together):
+        return None
+    return NarrowPixels(int(channels), int(width.stride), together)
+
+
 class ReduceWindows(_Reducing):
     """Its rows are output rows, and its columns are blocks of channels.
 
@@ -93,6 +110,8 @@ class ReduceWindows(_Reducing):
         depth: Axis | None = None,
     ) -> None:
         count = smaller(height.taps, height.size) * smaller(width.taps, width.size)
+        if reduction.fill is not None:
+            count = height.taps * width.taps
         self.volume: dict[str, Any] = {}
         if depth:
             count, images = count * smaller(depth.taps, depth.size), images * depth.outputs
@@ -111,16 +130,16 @@ class ReduceWindows(_Reducing):
             key=lambda size: ceil_div(typical, size) * (size + 8),
         )
         self.rows, self.columns = images * height.outputs, larger(channels // self.block, 1)
-        together = min(self.block, 2 * target.tier.lanes)
+        self.narrow = _narrow_pixels(reduction.dtype, width, channels)
+        lanes = self.narrow.together * self.narrow.channels if self.narrow else self.block
+        together = min(lanes, 2 * target.tier.lanes)
         self.cycles = estimate(output.size) * (estimate(count) + 4) / together
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         self.band_rows = target.level2_bytes // 2 // row_bytes
         self.unrolled = None
         if not (depth or is_one(height.outputs)):
             self.window = height.row_window(images)
-            # An unrolled window repeats the edge in place of padding, which only a sum notices.
-            exact = reduction.combine not in _SUMS or (height.is_unpadded() and width.is_unpadded())
-            if exact and height.taps * width.taps <= _MOST_UNROLLED_TAPS:
+            if height.taps * width.taps <= _MOST_UNROLLED_TAPS:
                 self.unrolled = int(height.taps), int(width.taps)
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
@@ -132,6 +151,8 @@ class ReduceWindows(_Reducing):
                 call = ReduceWindowsCall(
                     block=block,
                     unrolled=self.unrolled,
+                    narrow=self.narrow,
+                    fill=self.reduction.fill,
                     source=self.inputs[0].at(0, dtype),
                     target=self.output.at(0, dtype),
                     first_row=band.start,

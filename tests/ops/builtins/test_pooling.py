@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 from models import SAME, VALID, Model, random_quantization, random_values
-from oracle import accelerated, assert_same, check, left_to_runtime, reference, run
+from oracle import accelerated, assert_same, check, left_to_runtime, reference, run, steps_of
 
 TYPES = ["float32", "uint8", "int8"]
 
@@ -46,6 +46,57 @@ def test_small_windows(tier, name, size, dtype, rng):
     source = model.input((2, 41, 38, 28), dtype, **random_quantization(rng, dtype))
     outputs = [pool(model, name, source, (size, size), (2, 2), p) for p in (SAME, VALID)]
     check(model.build(*outputs), tier, threads=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "channels"),
+    [
+        ("MAX_POOL_2D", "int8", 3),
+        ("MAX_POOL_2D", "float32", 1),
+        ("AVERAGE_POOL_2D", "uint8", 1),
+        ("AVERAGE_POOL_2D", "int16", 2),
+    ],
+)
+def test_few_channels(name, dtype, channels, rng):
+    model, outputs = Model(), []
+    for width in (17, 35, 70):
+        source = model.input((2, 5, width, channels), dtype, **random_quantization(rng, dtype))
+        outputs += [pool(model, name, source, (3, 3), (2, 2), p) for p in (SAME, VALID)]
+    check(model.build(*outputs, pool(model, name, source, (2, 7), (1, 1), SAME)), threads=2)
+
+
+def padded(model, source, margins, value=None):
+    operands = [source, model.constant([(0, 0), *margins, (0, 0)], "int32")]
+    if value is not None:
+        operands.append(model.constant([value], source.dtype, source.scale, source.zero_point))
+    shape = np.add(source.shape, [0, *map(sum, margins), 0])
+    return model.add("PAD" if value is None else "PADV2", operands, model.like(source, shape))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("name", ["AVERAGE_POOL_2D", "MAX_POOL_2D"])
+def test_a_pad_takes_part_in_the_pool_that_absorbs_it(name, dtype, rng):
+    model, value = Model(), None if (name, dtype) == ("AVERAGE_POOL_2D", "float32") else 2
+    source = model.input((2, 7, 9, 32), dtype, **random_quantization(rng, dtype))
+    outputs = [
+        pool(model, name, padded(model, source, [(1, 1), (2, 0)]), (3, 3), (2, 1)),
+        pool(model, name, padded(model, source, [(0, 2), (1, 2)], value), (3, 3), (1, 2)),
+        pool(model, name, padded(model, source, [(1, 1), (0, 3)]), (9, 12), (1, 1)),
+    ]
+    built = model.build(*outputs)
+    check(built, threads=2)
+    assert [step.kind for step in steps_of(built)] == ["pool"] * 3
+
+
+def test_a_pad_stays_if_a_window_could_miss_the_image(rng):
+    model = Model()
+    source = model.input((1, 7, 9, 32), "int8", **random_quantization(rng, "int8"))
+    wide, thin = (padded(model, source, [(size, 1), (1, size)]) for size in (3, 1))
+    outputs = [
+        pool(model, "AVERAGE_POOL_2D", wide, (3, 3), (1, 1)),
+        pool(model, "AVERAGE_POOL_2D", thin, (3, 3), (1, 1), SAME),
+    ]
+    check(model.build(*outputs))
 
 
 @pytest.mark.parametrize(
