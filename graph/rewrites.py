@@ -11,12 +11,17 @@ from ..ops.builtins.pooling import Pool2D
 from ..ops.core.elements import FLOAT32
 from ..ops.core.model import Node, Parameters, Tensor
 from ..ops.core.registry import operator_of
-from ..ops.core.sizes import is_one
+from ..ops.core.sizes import is_one, varies
 from ..ops.numerics.quantization import Activation
+from ..ops.steps.layout import Layout
 from ..ops.steps.window import VALID
 from .dilation import DILATION
 from .patterns import Pattern, Rewrite
 from .spectra import SPECTRA
+from .strides import COPY
+
+_LONG_PIXEL_BYTES = 64  # shorter ones are repeated across first, and then as whole rows
+_EXACT_POSITIONS = 1 << 20  # that the reference computes in float32
 
 
 def _is_border(pad: Node) -> object:
@@ -96,6 +101,22 @@ def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
     return [*nodes, replace(node, operands=[rest[0], others, bias])]
 
 
+def _repeat_pixels(resize: Node) -> list[Node]:
+    """By a power of two, upsampling is one copy, which can write into a concatenation."""
+    source, output = resize.inputs[0], resize.output
+    if varies(*source.shape[1:], *output.shape[1:]) or resize.options.align_corners:
+        return []
+    if source.shape[3] * source.dtype.itemsize < _LONG_PIXEL_BYTES or source.is_known:
+        return []
+    axes = list(Layout.of(source).axes)
+    for axis in (1, 2):
+        factor, rest = divmod(int(output.shape[axis]), int(source.shape[axis]))
+        if rest or factor.bit_count() != 1 or output.shape[axis] > _EXACT_POSITIONS:
+            return []
+        axes[axis] += ((factor, 0),)
+    return [COPY.replacing([resize], [source], [output], layout=Layout(source, tuple(axes)))]
+
+
 REWRITES = (
     Rewrite(
         Pattern(lambda node: operator_of(node).accepts_border(node), Pattern(_is_border)),
@@ -112,6 +133,7 @@ REWRITES = (
         ),
         _hoist_uniform_channels,
     ),
+    Rewrite(Pattern(lambda node: node.name == "RESIZE_NEAREST_NEIGHBOR"), _repeat_pixels),
     DILATION,
     *SPECTRA,
 )

@@ -88,12 +88,13 @@ def copy(source: View, target: View | Tensor) -> list[Step]:
     """Copy to a view of the same shape, or to a whole tensor of the same size."""
     if not all(source.shape):
         return []
+    kind = WholeCopy if isinstance(target, Tensor) else StridedCopy
     target = View.of(target, source.shape) if isinstance(target, Tensor) else target
     loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
     if len(loops) < 2 and all(_is(itemsize, loop.source, loop.target) for loop in loops):
         count = product(source.shape)
         return [Move(source.tensor, target.tensor, source.offset, target.offset, count)]
-    return [(ChannelCopy if _are_channels(source, target) else StridedCopy)(source, target)]
+    return [(ChannelCopy if _are_channels(source, target) else kind)(source, target)]
 
 
 def _are_channels(source: View, target: View) -> bool:
@@ -145,6 +146,9 @@ class StridedCopy(Step):
 
     def __init__(self, source: View, target: View, repeats: bool = False) -> None:
         super().__init__([source.tensor], target.tensor)
+        self._arrange(source, target, repeats)
+
+    def _arrange(self, source: View, target: View, repeats: bool = False) -> None:
         itemsize = source.tensor.dtype.itemsize
         self.source_offset, self.target_offset = source.offset * itemsize, target.offset * itemsize
         loops, self.mask = _merged_loops(source, target), 0 if repeats else -1
@@ -221,6 +225,21 @@ class StridedCopy(Step):
                 walk.call(
                     CopyRunsCall(piece=piece, pieces=pieces, run=self.run, mask=self.mask, **planes)
                 )
+
+
+class WholeCopy(StridedCopy):
+    """It writes all of its output, whose rows may lie apart if one of its axes goes down them."""
+
+    def __init__(self, source: View, target: View) -> None:
+        super().__init__(source, target)
+        self.views, channels = (source, target), fixed_or((1, *target.tensor.shape)[-1], 0)
+        down = [at for at, stride in enumerate(target.strides) if surely(stride == channels)]
+        self.outer_axes, self.output_channels = (down[-1] + 1, channels) if down else (0, 0)
+
+    def space_output(self, pitch: int) -> None:
+        (source, target), count = self.views, self.outer_axes
+        apart = [stride // self.output_channels * pitch for stride in target.strides[:count]]
+        self._arrange(source, replace(target, strides=(*apart, *target.strides[count:])))
 
 
 class ChannelCopy(StridedCopy):

@@ -49,7 +49,7 @@ def split_block(dtype, half=16):
 
 def copies(built):
     """But for that of an input which is over-read."""
-    return sum(step.kind == "copy" and step.nodes[0].index > 0 for step in steps_of(built))
+    return sum(step.kind == "copy" and bool(step.nodes[0].producers) for step in steps_of(built))
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -105,3 +105,24 @@ def test_a_part_that_is_an_output_or_joined_twice_is_copied():
     built = model.build(model.silu(model.join(twice, given, twice), 16), given)
     check(built)
     assert copies(built) == 2
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_upsampling_and_transposes_write_their_parts(centred):
+    model = Blocks("int8", (2, 8, 12, 32))
+    small, large = model.silu(model.image, 64, 3, 2), model.silu(model.image, 16)
+    operands = [small, model.constant([8, 12], "int32")]
+    options = "ResizeNearestNeighbor"
+    grown = model.with_channels(large, 64)
+    model.add("RESIZE_NEAREST_NEIGHBOR", operands, grown, options, halfPixelCenters=centred)
+    joined, order = model.silu(model.join(large, grown), 16), model.constant([0, 3, 1, 2], "int32")
+    flat = []
+    for part in joined, model.silu(joined, 16, 3, 2):
+        _, height, width, _ = part.shape
+        planes = model.add("TRANSPOSE", [part, order], model.like(part, (2, 16, height, width)))
+        shape = (2, 1, 16, height * width)
+        operands = [planes, model.constant(shape, "int32")]
+        flat.append(model.add("RESHAPE", operands, model.like(part, shape)))
+    built = model.build(model.join(*flat))
+    check(built, threads=2)
+    assert copies(built) == 3
