@@ -1,6 +1,6 @@
-"""The kernels of Winograd's convolution, each on a register of channels at a time."""
+"""The kernels of Winograd's convolution, each on a vector of channels at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
 from ..core.elements import INT64
 from ..core.tiers import Dot
@@ -15,7 +15,17 @@ from ..signatures.winograd import (
 from ..simd.loops import cover
 from ..simd.portable import Grid, Isa
 from ..simd.tile import LoopNest, tile
-from ..simd.vector import Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
+from ..simd.vector import (
+    Pointer,
+    Value,
+    fence,
+    math,
+    maximum,
+    minimum,
+    pinned,
+    repeat,
+    scalar,
+)
 from .epilogue import scale_tile, start_tile, store_tile
 
 Line = list[Value]
@@ -82,25 +92,19 @@ def _outputs(sampling: Sampling, line: Line) -> Line:
     return outputs
 
 
-def _both_axes(
-    transform: Callable[[Sampling, Line], Line], sampling: Sampling, rows: Iterable[Line]
-) -> Iterator[Line]:
-    """From rows to columns. Each is taken or made only when its turn comes."""
-    across = [transform(sampling, row) for row in rows]
-    return (transform(sampling, list(column)) for column in zip(*across))
-
-
 def _in_turn(isa: Isa, line: Line) -> Line:
     """Unpinned, LLVM hoists the next lines' loads and then spills."""
     return pinned(line) if isa.tier.is_arm else line
 
 
-def _store_samples(target: Pointer, pitch: Value, columns: Iterable[Line]) -> None:
-    for column in columns:
-        for sample in column:
-            target.store(sample)
-            # Undisguised, LLVM works out every position's address beforehand, and spills them.
-            target = (target + pitch).disguised()
+def _store_samples(target: Pointer, pitch: Value, samples: Line) -> Pointer:
+    """Returns the next position's address."""
+    for sample in samples:
+        target.store(sample)
+        # Undisguised, LLVM works out every position's address beforehand, and spills them.
+        target = (target + pitch).disguised()
+    fence()
+    return target
 
 
 def sample_inputs(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
@@ -108,17 +112,18 @@ def sample_inputs(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
     def sample_tile(args: SampleInputsCall, number: Value) -> None:
         corner = args.source + (args.row_offsets + number).load()
 
-        def rows(start: Pointer) -> Iterator[Line]:
+        def some_channels(channel: Value) -> None:
+            start, rows = corner + channel, []
             for _ in range(sampling.span):
-                yield [(start + x * args.channels).load(lanes) for x in range(sampling.span)]
+                row = [(start + x * args.channels).load(lanes) for x in range(sampling.span)]
+                rows.append(_input_samples(sampling, row))
                 start = (start + args.pitch).disguised()
-
-        def one_register(channel: Value) -> None:
-            samples = _both_axes(_input_samples, sampling, rows(corner + channel))
             target = args.target + number * args.channels + channel
-            _store_samples(target, args.position_pitch, samples)
+            for column in zip(*rows):
+                samples = _input_samples(sampling, list(column))
+                target = _store_samples(target, args.position_pitch, samples)
 
-        cover(args.channels, lanes, one_register)
+        cover(args.channels, lanes, some_channels)
 
     def nest(args: SampleInputsCall) -> None:
         for number in range(args.tiles):
@@ -129,18 +134,19 @@ def sample_inputs(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
 
 def sample_filter(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
     @tile
-    def sample_register(args: SampleFilterCall, number: Value) -> None:
-        source = args.source + number * (TAPS**2 * lanes)
-        taps = [(source + n * lanes).load(lanes).astype(args.target.dtype) for n in range(TAPS**2)]
+    def sample_group(args: SampleFilterCall, number: Value) -> None:
+        source, target = args.source + number * (TAPS**2 * lanes), args.target + number * lanes
+        taps = [(source + n * lanes).load(lanes).astype(target.dtype) for n in range(TAPS**2)]
         if args.zero_point is not None:
             taps = [tap - args.zero_point.astype(tap.dtype) for tap in taps]
-        rows = (taps[start : start + TAPS] for start in range(0, len(taps), TAPS))
-        samples = _both_axes(_filter_samples, sampling, rows)
-        _store_samples(args.target + number * lanes, args.position_pitch, samples)
+        rows = [_filter_samples(sampling, taps[n : n + TAPS]) for n in range(0, TAPS**2, TAPS)]
+        for column in zip(*rows):
+            samples = _filter_samples(sampling, list(column))
+            target = _store_samples(target, args.position_pitch, samples)
 
     def nest(args: SampleFilterCall) -> None:
-        for number in range(args.registers):
-            sample_register(args, number)
+        for number in range(args.groups):
+            sample_group(args, number)
 
     return nest
 
@@ -169,9 +175,10 @@ def multiply_samples(
         state = [[isa.zeros(dot)] * vectors] * height, starts, weights
         state = repeat(args.turns, lambda _, state: advance(dot.unroll, state), state)
         target = args.target + (first * positions + position) * width
-        for row, totals in enumerate((advance(tail, state) if tail else state)[0]):
+        for totals in (advance(tail, state) if tail else state)[0]:
             for column, total in enumerate(totals):
-                (target + (row * positions * width + column * isa.lanes)).store(total)
+                (target + column * isa.lanes).store(total)
+            target = (target + positions * width).disguised()  # near enough for paired stores
 
     def nest(args: MultiplySamplesCall) -> None:
         for position in range(positions):

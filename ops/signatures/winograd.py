@@ -24,11 +24,11 @@ class SampleInputsCall(Call, builder="winograd.sample_inputs"):
 class SampleFilterCall(Call, builder="winograd.sample_filter"):
     sampling: Sampling
     lanes: int
-    source: Address  # one panel, as [register, tap, lane]
+    source: Address  # one panel, as [group, tap, lane]
     zero_point: MaybeInteger
-    target: Address  # as [position, register, lane]
+    target: Address  # as [position, group, lane]
     position_pitch: Integer
-    registers: Integer
+    groups: Integer
 
 
 class MultiplySamplesCall(Call, builder="winograd.multiply_samples"):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from ...core.algebra import Size, bounded, estimate, larger, smaller
 from ...core.elements import DType
 from ...core.model import ALIGNMENT, SCRATCH, SLACK, Ref, Tensor
-from ...core.sizes import Span, ceil_div, floor_power, round_up
+from ...core.sizes import Span, ceil_div, floor_power, round_up, surely
 from ...core.step import Block
 from ...core.tiers import Target
 from ...core.walk import Walk
@@ -79,7 +79,9 @@ class Winograd(WeightedStep):
         self.patches.reserve(self.band * self.across, self.across)
         self.inputs += self.patches.wait_for_tables(weights.steps)
         self.overreads = self.patches.staged and self.patches.overreads
-        self.scratch, most_tiles = self.patches.scratch, plan.block_tiles + 2 * plan.height
+        self.scratch = self.patches.scratch
+        whole_rows = surely(self.across <= plan.block_tiles)  # then a band is one block
+        most_tiles = plan.block_tiles + (0 if whole_rows else 2 * plan.height)
         self.sample_pitch = _staggered(most_tiles * self.depth, dot.activation)
         self.samples = self._reserve(self.sample_pitch, dot.activation)
         self.products = self._reserve(most_tiles * plan.width, dot.accumulator)
@@ -181,12 +183,12 @@ class Winograd(WeightedStep):
         if not plan.keeps_samples:
             sample = SampleFilterCall(
                 sampling=plan.sampling,
-                lanes=plan.register,
+                lanes=plan.filter_lanes,
                 source=weights,
                 zero_point=self.weights.tensor.zero_point or None,
                 target=self.filter_samples,
                 position_pitch=self.weight_pitch,
-                registers=self.filter.shape[1],
+                groups=self.filter.shape[1],
             )
             walk.call(sample)
             weights = self.filter_samples

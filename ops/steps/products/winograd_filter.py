@@ -14,9 +14,9 @@ from .winograd_plan import WinogradPlan
 
 
 def pack_filter(weights: Weights, plan: WinogradPlan) -> tuple[Tensor, Lanes]:
-    """Samples are [panel, position, element], and taps are [panel, register, tap, lane]. Either
+    """Samples are [panel, position, element], and taps are [panel, group, tap, lane]. Either
     way a panel's elements are [ply, channel, depth]."""
-    key = "winograd", plan.dot, plan.width, plan.register, plan.keeps_samples and plan.sampling
+    key = "winograd", plan.dot, plan.width, plan.filter_lanes, plan.keeps_samples and plan.sampling
     return weights.tensor.once(key, lambda: _pack(weights, plan, key))
 
 
@@ -26,18 +26,18 @@ def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tupl
     channels, _, inputs = filters.shape
     firsts = np.minimum(np.arange(0, channels, width), channels - width)
     elements = round_up(inputs, dot.depth) * width
-    registers = ceil_div(elements, plan.register)
+    groups = ceil_div(elements, plan.filter_lanes)
     if plan.keeps_samples:
         packed = zeros((len(firsts), plan.sampling.positions, elements), dot.weight)
     else:
         dtype = dot.weight if dot.is_float else tensor.dtype
-        packed = zeros((len(firsts), registers, TAPS**2, plan.register), dtype)
+        packed = zeros((len(firsts), groups, TAPS**2, plan.filter_lanes), dtype)
     for panel, first in zip(packed.value, firsts):
         taps = _in_plies(weights.centred(filters[first : first + width]), dot.depth)
         if plan.keeps_samples:
             panel[...] = plan.sampling.both_axes @ taps
         else:
-            taps = pad_axis(taps, 1, 0, registers * plan.register).reshape(TAPS**2, registers, -1)
+            taps = pad_axis(taps, 1, 0, groups * plan.filter_lanes).reshape(TAPS**2, groups, -1)
             panel[...] = taps.swapaxes(0, 1) + tensor.zero_point
     lanes = Lanes(key, dot, (firsts[:, None] + np.arange(width)).ravel())
     if not dot.is_float:

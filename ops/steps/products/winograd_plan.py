@@ -17,8 +17,9 @@ from .tiling import best_height
 _TYPICAL_SIDE = 32  # stands in for a variable one
 _MOST_VECTORS = 6
 _DEEPEST_FLOAT16_SUM = 256
-_FEWEST_BLOCK_TILES = 32  # among which the sampling or fetching of the filter is shared
-_MOST_KEPT_BYTES = 1 << 20
+_FEWEST_BLOCK_TILES = 32  # of float32s, among which the sampling of the filter is shared
+_MOST_KEPT_BYTES = 3 << 19
+_TILES_TO_HIDE_FETCH = 16  # for each thread, since they share the memory's bandwidth
 # For each position, and each register of channels.
 _INPUT_CYCLES, _FILTER_CYCLES, _OUTPUT_CYCLES = 4, 2.5, 4
 _BYTES_SPILLED_PER_CYCLE = 16  # by a panel's samples, if they outgrow the level 2 cache
@@ -31,9 +32,10 @@ class WinogradPlan(NamedTuple):
     height: int  # tiles that are multiplied at a time
     width: int  # of a panel
     register: int  # samples in one
+    filter_lanes: int  # samples of the filter that are made at a time
     block_tiles: int
-    # The filter's samples take 4 to 8 times its bytes. Unless they are few and serve several
-    # blocks, it is quicker to make them in the cache than to fetch them, and takes no memory.
+    # The filter's samples take 4 to 8 times its bytes. Unless they are few, or are floats that
+    # serve many tiles, they are made in the cache for each block, and so take no memory.
     keeps_samples: bool
     input_cycles: float  # for a tile
     panel_cycles: float  # for a tile and a panel
@@ -114,14 +116,18 @@ def _plans(
     """One for each width of panel."""
     tier, positions, (down, across) = target.tier, sampling.positions, tiles
     register = tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
+    lanes = register * (2 if tier.is_arm else 1)  # Arm loads and stores registers in pairs
     sample_bytes = positions * inputs * dot.weight.itemsize  # of a tile, or of an output channel
     fitting = target.level2_bytes // 4 // sample_bytes
-    block = max(fitting, _FEWEST_BLOCK_TILES)
+    block = max(fitting, _FEWEST_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
     # Blocks are equal, and are whole rows of tiles or equal parts of one.
     rows = ceil_div(down, ceil_div(down, ceil_div(block, across)))
     block = rows * ceil_div(across, max(across // block, 1))
     blocks = ceil_div(down * across, block)
-    keeps = blocks > 1 and sample_bytes * outputs <= _MOST_KEPT_BYTES
+    most_kept = target.level1_bytes
+    if dot.is_float and down * across >= _TILES_TO_HIDE_FETCH * target.threads:
+        most_kept = _MOST_KEPT_BYTES
+    keeps = sample_bytes * outputs <= most_kept
     input_cycles = positions * _INPUT_CYCLES * ceil_div(inputs, register)
     for width in _widths(tier.lanes, outputs):
         vectors = width // tier.lanes
@@ -135,5 +141,5 @@ def _plans(
         cycles = down * across * input_cycles + ceil_div(outputs, width) * panel
         costs = input_cycles, panel_cycles, filter_cycles, cycles
         yield WinogradPlan(
-            sampling, dot, height, width, register, round_up(block, height), keeps, *costs
+            sampling, dot, height, width, register, lanes, round_up(block, height), keeps, *costs
         )
