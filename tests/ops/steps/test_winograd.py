@@ -2,7 +2,7 @@ import layers
 import numpy as np
 import pytest
 from models import SAME, VALID, Model, random_quantization, random_values
-from oracle import accelerated, assert_same, reference, run
+from oracle import TIERS, accelerated, assert_same, reference, run
 
 from tflite_accel import Delegate, host
 
@@ -111,3 +111,19 @@ def test_a_filter_whose_samples_would_overflow_is_exact(compare, integer_tier, r
     model.raw.tensors[1].quantization.zeroPoint = [0]
     set_filter(model, np.full(32 * 9 * 32, 255, np.uint8))
     compare(model.build(output), [random_values(rng, source.shape, "uint8")])
+
+
+@pytest.mark.skipif(
+    not host.reduced_tier(host.choose_tier(TIERS[0]), "fp16"), reason="it needs float16 arithmetic"
+)
+def test_float16s(rng):
+    model, source, hidden = convolution(rng, "float32", SHAPES[0], 37, activation=1)
+    built = model.build(layers.conv(model, rng, hidden, 37, (3, 3)))
+    delegate = Delegate(reduce_fp32_to_fp16=True)
+    inputs = [random_values(rng, source.shape, "float32")]
+    (got,), (want,) = (
+        run(accelerated(built, delegate=delegate), inputs),
+        run(reference(built), inputs),
+    )
+    assert [step.kind for step in delegate.report().partitions[0].steps] == ["winograd"] * 2
+    assert 1e-4 < np.abs(got - want).max() / np.abs(want).max() < 2e-2
