@@ -23,6 +23,8 @@ _TILES_TO_HIDE_FETCH = 16  # for each thread, since they share the memory's band
 # For each position, and each register of channels.
 _INPUT_CYCLES, _FILTER_CYCLES, _OUTPUT_CYCLES = 4, 2.5, 4
 _BYTES_SPILLED_PER_CYCLE = 16  # by a panel's samples, if they outgrow the level 2 cache
+# For each vector across a panel. Its samples push a quantized model's small tensors out of cache.
+_CROWDING_COST = 0.01
 _WORTHWHILE = 0.85  # of the direct product's cycles
 
 
@@ -139,6 +141,7 @@ def _plans(
             filter_cycles += positions * _FILTER_CYCLES * inputs * width / register
         panel = down * across * panel_cycles + blocks * filter_cycles
         cycles = down * across * input_cycles + ceil_div(outputs, width) * panel
+        cycles *= 1 + _CROWDING_COST * vectors * (not dot.is_float)
         costs = input_cycles, panel_cycles, filter_cycles, cycles
         yield WinogradPlan(
             sampling, dot, height, width, register, lanes, round_up(block, height), keeps, *costs

@@ -121,9 +121,7 @@ def test_float16s(rng):
     built = model.build(layers.conv(model, rng, hidden, 37, (3, 3)))
     delegate = Delegate(reduce_fp32_to_fp16=True)
     inputs = [random_values(rng, source.shape, "float32")]
-    (got,), (want,) = (
-        run(accelerated(built, delegate=delegate), inputs),
-        run(reference(built), inputs),
-    )
+    ours = accelerated(built, delegate=delegate)
+    (got,), (want,) = run(ours, inputs), run(reference(built), inputs)
     assert [step.kind for step in delegate.report().partitions[0].steps] == ["winograd"] * 2
     assert 1e-4 < np.abs(got - want).max() / np.abs(want).max() < 2e-2
