@@ -60,7 +60,7 @@ class _Padding(Operator):
 
 class Pad(_Padding):
     arity = (2, 3)
-    notes = "Zeros around height and width are absorbed by the convolution that reads them"
+    notes = "A border around height and width is absorbed by the convolution or pool that reads it"
 
     def check(self, node: Node) -> None:
         super().check(node)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.elements import UINT8
-from ..signatures.movement import ClampBytesCall, LookUpBytesCall
+from ..signatures.elementwise import BytesCall, ShiftedClampCall
 from ..simd.byte_tables import byte_table
 from ..simd.loops import quotient
 from ..simd.portable import Isa
@@ -12,7 +12,6 @@ from ..simd.tile import LoopNest, tile
 from ..simd.vector import Value, concatenate, minimum, repeat, when
 
 Function = Callable[[Value], Value]
-BytesCall = LookUpBytesCall | ClampBytesCall
 _SHORTEST_PIECE = 16
 
 
@@ -22,7 +21,7 @@ def look_up(isa: Isa) -> LoopNest:
 
 
 def shifted_clamp(isa: Isa) -> LoopNest:
-    def prepare(args: ClampBytesCall) -> Function:
+    def prepare(args: ShiftedClampCall) -> Function:
         low, high, offset = (
             v.astype(args.source.dtype) for v in (args.low, args.high, args.offset)
         )

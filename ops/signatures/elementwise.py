@@ -84,6 +84,7 @@ class BytesCall(Call):
     rows: Integer
     width: Integer
     pitch: Integer
+    source_pitch: Integer
 
 
 class LookUpCall(BytesCall, builder="lookup.look_up"):

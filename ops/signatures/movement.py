@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..core.linkage import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger, Number
-from .elementwise import LookUpCall, ShiftedClampCall
 
 MOST_INTERLEAVED = 8
 REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
@@ -13,14 +12,6 @@ class MoveCall(Call, builder="staging.move"):
     source: Address
     target: Address
     count: Integer
-
-
-class LookUpBytesCall(LookUpCall, builder="lookup.look_up"):
-    source_pitch: Integer
-
-
-class ClampBytesCall(ShiftedClampCall, builder="lookup.shifted_clamp"):
-    source_pitch: Integer
 
 
 class PlanesCall(Call):

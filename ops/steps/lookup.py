@@ -13,7 +13,7 @@ from ..core.registry import Internal
 from ..core.sizes import Span, fixed_or
 from ..core.step import CACHED_ELEMENTS, Block, Pointwise, Step
 from ..core.walk import Walk
-from ..signatures.movement import ClampBytesCall, LookUpBytesCall
+from ..signatures.elementwise import LookUpCall, ShiftedClampCall
 from .move import Move
 
 
@@ -90,10 +90,10 @@ class Lookup(Pointwise):
         if shifted := _as_shifted_clamp(table, self.source_type):
             low, high, offset = shifted
             source = self.inputs[0].at(read.offset, self.source_type)
-            walk.call(ClampBytesCall(source=source, low=low, high=high, offset=offset, **place))
+            walk.call(ShiftedClampCall(source=source, low=low, high=high, offset=offset, **place))
         else:
             source, packed = self.inputs[0].at(read.offset, UINT8), _pack(table.view(UINT8))
-            walk.call(LookUpBytesCall(source=source, table=constant(packed).at(), **place))
+            walk.call(LookUpCall(source=source, table=constant(packed).at(), **place))
 
 
 def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:

@@ -180,6 +180,7 @@ _FAMILIES = {
     ),
     "less": (FLOAT, IMAGE, _node("LESS", IMAGE, result={"dtype": "bool", "scale": None})),
     "average_pool": (ALL, IMAGE, _node("AVERAGE_POOL_2D", **_POOL)),
+    "narrow_pool": (ALL, (2, 5, 37, 3), _node("MAX_POOL_2D", **_POOL)),
     "max_pool": (ALL, IMAGE, _node("MAX_POOL_2D", **_POOL)),
     "mean": (ALL, IMAGE, _node("MEAN", [1, 2], options="Reducer")),
     "sum": (ALL, IMAGE, _node("SUM", [3], options="Reducer")),

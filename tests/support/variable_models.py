@@ -251,6 +251,7 @@ _FAMILIES = {
     ),
     "product": (FLOAT, ["n h w"], node("REDUCE_PROD", [1], options="Reducer")),
     "lstm": (ALL, ["2 h 9"], layer(add_lstm)),
+    "narrow_pool": (ALL, ["n h w 1"], node("AVERAGE_POOL_2D", **_POOL)),
 }
 CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtype in types]
 
