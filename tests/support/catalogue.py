@@ -116,7 +116,7 @@ _FAMILIES = {
     "pointwise": (ALL + BYTES + SHORTS, IMAGE, _layer(layers.conv, 5)),
     "aligned_pointwise": (ALL, (1, 3, 3, 16), _layer(layers.conv, 16)),
     "conv": (ALL + SHORTS, IMAGE, _layer(layers.conv, 5, (3, 3), stride=2)),
-    "winograd": (FLOAT, (1, 15, 17, 35), _layer(layers.conv, 37, (3, 3))),
+    "winograd": (ALL, (1, 15, 17, 35), _layer(layers.conv, 37, (3, 3))),
     "grouped": (ALL, (1, 4, 4, 6), _layer(layers.conv, 4, (3, 3), groups=2)),
     "depthwise": (ALL + BYTES + SHORTS, (1, 5, 7, 19), _layer(layers.depthwise)),
     "aligned_depthwise": (FLOAT, (1, 5, 7, 16), _layer(layers.depthwise)),

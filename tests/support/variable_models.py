@@ -143,7 +143,7 @@ _FAMILIES = {
     "conv": (ALL + BYTES + SHORTS, ["n h w 3"], layer(layers.conv, 20, (3, 3), stride=2)),
     "dilated": (ALL, ["n h w 9"], layer(layers.conv, 5, (3, 2), dilation=2)),
     "valid": (FLOAT, ["n 1 w+6 2"], layer(layers.conv, 5, (1, 7), stride=3, padding=VALID)),
-    "winograd": (FLOAT, ["n h w 35"], layer(layers.conv, 37, (3, 3))),
+    "winograd": (ALL, ["n h w 35"], layer(layers.conv, 37, (3, 3))),
     "grouped": (ALL, ["n h w 6"], layer(layers.conv, 4, (3, 3), groups=2)),
     "depthwise": (ALL + BYTES + SHORTS, ["n h w 19"], layer(layers.depthwise, stride=2)),
     "dilated_depthwise": (ALL, ["n h w 16"], layer(layers.depthwise, dilation=3)),

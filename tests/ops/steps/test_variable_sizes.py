@@ -25,6 +25,7 @@ def small_machine(monkeypatch):
 
 # Tiers differ in these. The rest only pass other numbers to kernels that each tier's tests cover.
 BY_TIER = "pointwise conv depthwise fully_connected matmul adjoint_matmul softmax aligned_bilinear"
+BY_TIER += " winograd"
 
 
 def cases():
