@@ -80,5 +80,12 @@ def test_the_delegate_and_its_operators_load_nothing_heavy():
     assert loaded.isdisjoint([*RUNTIMES, *COMMAND_LINE, "numba", "llvmlite.binding"])
 
 
+def test_install_loads_only_when_it_is_called_and_imports_no_runtime():
+    assert "tflite_accel.injection" not in modules_after("import tflite_accel")
+    loaded = modules_after("import tflite_accel; tflite_accel.install()")
+    assert "tflite_accel.injection" in loaded
+    assert loaded.isdisjoint([*RUNTIMES, *COMMAND_LINE, "numba"])
+
+
 def test_the_command_line_loads_heavy_libraries_only_on_demand():
     assert modules_after("import tflite_accel.cli").isdisjoint([*RUNTIMES, "matplotlib", "numba"])

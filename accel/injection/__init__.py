@@ -1,0 +1,1 @@
+"""Giving the delegate to interpreters that other people's code creates."""

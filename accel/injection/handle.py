@@ -1,0 +1,54 @@
+"""What a Python interpreter holds in place of its native one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .fallback import Fallback
+
+
+class Handle:
+    """Signature runners share it, so they follow a fallback too.
+
+    The runtime refuses to run while anything else refers to this object. That is how it finds
+    views of tensors, and a call that another thread has under way. So those must refer to it, but
+    a traceback must not: hence each `del`, and a `Fallback` that is another object.
+    """
+
+    def __init__(self, fallback: Fallback) -> None:
+        self._fallback = fallback
+        self.ResizeInputTensor = fallback.resize
+        self.SetTensor = fallback.set_tensor
+        self.GetTensor = fallback.get_tensor
+        self.interpreter = fallback.address
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return getattr(self._fallback.native, name)
+        finally:
+            del self
+
+    def __reduce__(self) -> Any:
+        kind = type(self._fallback.native)
+        del self
+        raise TypeError(f"cannot pickle '{kind.__module__}.{kind.__name__}' object")
+
+    def AllocateTensors(self, subgraph_index: int = -1) -> None:
+        try:
+            self._fallback.allocate(subgraph_index)
+        finally:
+            del self
+
+    def Invoke(self, subgraph_index: int = 0) -> None:
+        try:
+            self._fallback.invoke(subgraph_index)
+        finally:
+            del self
+
+    def tensor(self, base_object: object, tensor_index: int, subgraph_index: int = 0) -> Any:
+        try:
+            self._fallback.prepare_view(tensor_index, subgraph_index)
+            native = self._fallback.native  # which the view keeps alive, even past a fallback
+            return native.tensor((base_object, native), tensor_index, subgraph_index)
+        finally:
+            del self, base_object

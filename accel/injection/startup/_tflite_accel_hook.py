@@ -1,0 +1,154 @@
+"""Calls a listener after each runtime's `Interpreter.__init__`, whenever that is imported.
+
+Under `tflite-accel exec` this is a top-level module in every Python from 3.6 on, with or without
+our package, so it imports next to nothing. That package may be another version, which will call
+`listen` and `stop`: keep them as they are.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    # It gets the new interpreter, the runtime's class, its `__init__` and the arguments.
+    Listener = Callable[[Any, type, Callable[..., None], tuple[Any, ...], dict[str, Any]], None]
+
+RUNTIMES = (
+    "ai_edge_litert.interpreter",
+    "tflite_runtime.interpreter",
+    "tensorflow.lite.python.interpreter",
+)
+
+# There is no lock, which a fork could leave held.
+_listener: "Listener | None" = None
+_patches: "dict[Any, Any]" = {}  # our `__init__` for each class
+
+
+def listen(listener: "Listener") -> None:
+    global _listener
+    _listener = listener
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    for name in RUNTIMES:
+        _watch_unfinished(name)
+    _patch_classes()
+
+
+def stop() -> None:
+    global _listener
+    _listener = None
+    # A new list, since another thread's import may be going through the old one.
+    sys.meta_path = [finder for finder in sys.meta_path if finder is not _finder]
+    while _patches:
+        cls, patch = _patches.popitem()
+        if cls.__init__ is patch:  # or someone has wrapped it, and it stays there, idle
+            cls.__init__ = patch.__wrapped__
+
+
+def install_on_demand(options_json: str) -> None:
+    """Import the package only when an interpreter is made: many users of TensorFlow make none."""
+    unsaid = ["tflite-accel: {} runs its models without the delegate, which it cannot load: {}\n"]
+
+    def first_use(*construction: "Any") -> None:
+        try:
+            import json
+
+            import tflite_accel
+
+            tflite_accel.install(**json.loads(options_json))
+        except Exception as error:
+            stop()
+            try:  # noqa: SIM105
+                sys.stderr.write(unsaid.pop().format(sys.executable, error))
+            except Exception:  # another thread has said it, or standard error is closed
+                pass
+        listener = _listener
+        if listener and listener is not first_use:
+            listener(*construction)
+
+    listen(first_use)
+
+
+def _patch_classes() -> None:
+    """Not by way of `sys.modules`, which lacks the classes from before a reload."""
+    for cls in object.__subclasses__():
+        if cls.__name__ == "Interpreter" and cls.__module__ in RUNTIMES and _listener:
+            _patch(cls)
+
+
+def _patch(cls: "Any") -> None:
+    """The class itself changes, so its aliases and subclasses follow."""
+    import functools
+
+    original = cls.__init__
+
+    @functools.wraps(original)
+    def patch(self: "Any", *arguments: "Any", **named: "Any") -> None:
+        original(self, *arguments, **named)
+        listener = _listener
+        if listener and _patches.get(cls) is patch:
+            listener(self, cls, original, arguments, named)
+
+    if _patches.setdefault(cls, patch) is patch:
+        cls.__init__ = patch
+
+
+def _watch_unfinished(name: str) -> None:
+    """For a module that was found before our finder came, but has not run to its end."""
+    try:  # a plain look-up would make a lazy module load
+        members = object.__getattribute__(sys.modules.get(name), "__dict__")
+    except AttributeError:
+        return
+    spec = members.get("__spec__")
+    if getattr(spec, "_initializing", False):
+        try:  # noqa: SIM105
+            __import__(name)  # waits for the thread that is importing it
+        except Exception:  # which is that thread's to report
+            pass
+    elif spec and "Interpreter" not in members:
+        _watch(spec)
+
+
+def _watch(spec: "ModuleSpec") -> None:
+    if hasattr(spec.loader, "exec_module") and not isinstance(spec.loader, _Loader):
+        spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+
+
+class _Loader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        if module.__spec__ and module.__spec__.loader is self:
+            module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _patch_classes()
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._seeking: set[str] = set()  # other hooks of this kind ask us in turn
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in RUNTIMES or name in self._seeking:
+            return None
+        self._seeking.add(name)
+        try:
+            for finder in sys.meta_path:
+                spec = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+                if spec:
+                    _watch(spec)
+                    return spec
+            return None
+        finally:
+            self._seeking.discard(name)
+
+
+_finder = _Finder()

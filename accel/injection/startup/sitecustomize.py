@@ -1,0 +1,18 @@
+"""Runs as each Python starts under `tflite-accel exec`, so even Python 2 must parse it."""
+
+import os
+import sys
+
+_OPTIONS = os.environ.get("TFLITE_ACCEL_EXEC_OPTIONS")
+_FOLDER = os.path.normpath(os.path.dirname(__file__))
+
+if __name__ == "sitecustomize":
+    if _OPTIONS and sys.version_info >= (3, 6):
+        import _tflite_accel_hook
+
+        _tflite_accel_hook.install_on_demand(_OPTIONS)
+
+    # Make way for the program's own. If it has none, `site` expects this ImportError.
+    sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != _FOLDER]
+    _alive = sys.modules.pop(__name__)  # Python 2 empties a module that nothing refers to
+    import sitecustomize  # noqa: F401

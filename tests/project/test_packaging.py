@@ -1,0 +1,20 @@
+"""An editable installation finds every folder, but a wheel has only those that are listed."""
+
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.native
+tomllib = pytest.importorskip("tomllib")
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_wheel_has_every_package():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([package, *source.parent.relative_to(ROOT / folder).parts])
+        for package, folder in settings["package-dir"].items()
+        for source in (ROOT / folder).rglob("*.py")
+    }
+    assert set(settings["packages"]) == found
