@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 
 import click
 
-from . import benchmarking, inspection, installation, profiling, running, verification
+from .. import uninstall
+from ..injection.startup import OPTIONS_VARIABLE
+from . import benchmarking, inspection, installation, launching, profiling, running, verification
 from .output import printable
 
 
@@ -20,12 +23,16 @@ from .output import printable
         verification.verify,
         installation.compile_models,
         installation.info,
+        launching.execute,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="tflite-accel")
 def commands() -> None:
     """Run, time and check TensorFlow Lite models with the tflite-accel delegate."""
+    # In a shell that `exec` started, the baselines would get the delegate too.
+    if os.environ.pop(OPTIONS_VARIABLE, None):
+        uninstall()
 
 
 def main(arguments: list[str] | None = None) -> None:
