@@ -1,5 +1,7 @@
 """A TensorFlow Lite delegate whose kernels Numba compiles for the CPU at hand."""
 
+import importlib
+
 from .delegate import Delegate
 from .library import library_path
 
@@ -22,3 +24,10 @@ def uninstall() -> None:
     from .injection import installer
 
     installer.uninstall()
+
+
+def __getattr__(name: str) -> object:
+    """`report` is slow to import, and few programs need it."""
+    if name == "report":
+        return importlib.import_module(".report", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,7 +9,7 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from .jit.executable import NoKernels, place
@@ -45,6 +45,7 @@ _X86_FEATURES = {
     "avx512vl": (7, 0, 31, _ZMM),
     "avx512vnni": (7, 1, 11, _ZMM),
 }
+_LINUX_NAMES = {"bmi": "bmi1", "avx512vnni": "avx512_vnni"}
 _CPUID = "53 89f8 31c9 0fa2 891e 894e04 5b c3"  # returns eax, and stores ebx and ecx
 _XGETBV = "31c9 0f01d0 c3"
 _ROOT = Path("/")
@@ -73,9 +74,7 @@ def cpu_features() -> frozenset[str]:
     try:
         return _x86_features()
     except NoKernels:
-        from llvmlite.binding import get_host_cpu_features
-
-        return frozenset(name for name, present in get_host_cpu_features().items() if present)
+        return _listed_x86_features()
 
 
 def _x86_features() -> frozenset[str]:
@@ -93,6 +92,18 @@ def _x86_features() -> frozenset[str]:
         for name, (leaf, word, bit, needed) in _X86_FEATURES.items()
         if leaves[leaf][word] >> bit & 1 and state & needed == needed
     )
+
+
+def _listed_x86_features() -> frozenset[str]:
+    return frozenset(n for n in _X86_FEATURES if _LINUX_NAMES.get(n, n) in cpuinfo_words())
+
+
+@functools.cache
+def cpuinfo_words() -> frozenset[str]:
+    try:
+        return frozenset((_ROOT / "proc/cpuinfo").read_text(errors="replace").split())
+    except OSError:
+        return frozenset()
 
 
 def missing_features(tier: Tier) -> list[str]:
@@ -117,10 +128,11 @@ def choose_tier(name: str | None = None) -> Tier:
     return available[name]
 
 
-def reduced_tier(tier: Tier, float_format: str) -> Tier | None:
-    """The tier with leave to compute in "fp16" or "bf16", if it and the CPU can."""
+def reduced_tier(tier: Tier, float_format: str, features: Set[str] | None = None) -> Tier | None:
+    """The tier with leave to compute in "fp16" or "bf16", if this CPU's or other features allow."""
     dot, feature, needed = _REDUCED_FLOATS[float_format]
-    return with_reduced(tier, dot, feature) if tier.is_arm and needed <= cpu_features() else None
+    is_able = tier.is_arm and needed <= (cpu_features() if features is None else features)
+    return with_reduced(tier, dot, feature) if is_able else None
 
 
 @functools.cache
@@ -150,18 +162,34 @@ def usable_cores() -> int:
     return max(math.floor(min(len(os.sched_getaffinity(0)), math.inf, *_quotas())), 1)
 
 
+def spare_bytes() -> int:
+    """The memory that other processes could yet take, within this one's cgroup too."""
+    try:
+        free_kib = int((_ROOT / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    except (OSError, IndexError):
+        return 0
+    files = ("memory.max", "memory.current", "memory.limit_in_bytes", "memory.usage_in_bytes")
+    return min([free_kib << 10, *(limit - used for limit, used in _cgroup_pairs(files))])
+
+
 def _quotas() -> Iterator[float]:
-    """In cores, for this process's cgroup and those above it, in both versions of cgroups."""
+    """In cores."""
+    pairs = _cgroup_pairs(("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    return (quota / period for quota, period in pairs)
+
+
+def _cgroup_pairs(files: Sequence[str]) -> Iterator[list[int]]:
+    """Of this process's cgroup and those above it, wherever the files give two positive numbers.
+    Only those of one version of cgroups exist."""
     with contextlib.suppress(OSError):
         for line in (_ROOT / "proc/self/cgroup").read_bytes().splitlines():
             _, controllers, path = os.fsdecode(line).split(":", 2)
             group = Path(path.lstrip("/"))
             for level in (group, *group.parents):
                 folder = _ROOT / "sys/fs/cgroup" / controllers / level
-                files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-                limit = [number for name in files for number in _numbers(folder / name)]
-                if len(limit) == 2 and min(limit) > 0:
-                    yield limit[0] / limit[1]
+                pair = [number for name in files for number in _numbers(folder / name)]
+                if len(pair) == 2 and min(pair) > 0:
+                    yield pair
 
 
 def _numbers(path: Path) -> list[int]:

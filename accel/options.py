@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import host
+from .boards import Board
 from .logs import log
-from .ops.core.tiers import Tier
+from .ops.core.tiers import Target, Tier
 
 MAX_THREADS = 256
 
@@ -36,6 +37,9 @@ class Options:
     fallback: bool
     profiling: bool
     dot_path: str
+    # Only `compile` sets these: whether the cache is being filled, and for which other machine.
+    ahead: bool = False
+    board: Target | None = None
 
 
 def _one_of(choices: Mapping[str, Any]) -> Callable[[str], Any]:
@@ -107,12 +111,14 @@ IGNORED: dict[str, Callable[[str], Any]] = {
 }
 
 
-def configure(given: Iterable[tuple[object, object]], by_path: bool = False) -> Options:
+def configure(
+    given: Iterable[tuple[object, object]], by_path: bool = False, board: Board | None = None
+) -> Options:
     """Check the options, then set the logger's level. Of a repeated key the last counts."""
     values = dict(_parse(str(key), str(value)) for key, value in given if value is not None)
     backends = values.get("backends", ["CpuAcc"])
     usable = [name.lower() for name in backends if name.lower() in _BACKENDS]
-    tier = host.choose_tier(_BACKENDS[usable[0]])
+    tier = (board.tier if board else host.choose_tier)(_BACKENDS[usable[0]])
     if "logging-severity" in values:
         log.setLevel(values["logging-severity"])
     for name in backends:
@@ -122,7 +128,7 @@ def configure(given: Iterable[tuple[object, object]], by_path: bool = False) -> 
         if key in IGNORED:
             log.info("option %s has no meaning here, and is ignored", key)
     return Options(
-        _with_reduced_floats(tier, values),
+        _with_reduced_floats(tier, values, board),
         threads=values.get("number-of-threads", 0),
         # As Arm NN does, for a program that was written for it.
         every_core=by_path and "backends" in values and "number-of-threads" not in values,
@@ -134,11 +140,11 @@ def configure(given: Iterable[tuple[object, object]], by_path: bool = False) -> 
     )
 
 
-def _with_reduced_floats(tier: Tier, values: Mapping[str, Any]) -> Tier:
+def _with_reduced_floats(tier: Tier, values: Mapping[str, Any], board: Board | None) -> Tier:
     for float_format in ("fp16", "bf16"):
         if not values.get(key := f"reduce-fp32-to-{float_format}"):
             continue
-        if reduced := host.reduced_tier(tier, float_format):
+        if reduced := host.reduced_tier(tier, float_format, board.features if board else None):
             tier = reduced
         else:
             log.info("option %s has no effect on this CPU, in tier %s", key, tier.name)

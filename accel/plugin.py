@@ -7,6 +7,7 @@ from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_char_p, c_int, c_void_p, py
 from typing import Any
 
 from .delegate import Delegate
+from .options import Options, configure
 from .tflite import abi
 
 # Libraries that were written earlier look for this name, so it can never change.
@@ -14,7 +15,8 @@ CAPSULE_NAME = abi.immortal(b"tflite_accel.plugin.create")
 
 
 class _LoadedByPath(Delegate):
-    _by_path = True
+    def _configure(self, given: list[tuple[str, object]]) -> Options:
+        return configure(given, by_path=True)
 
 
 _loaded: dict[int, Delegate] = {}  # by the address of the struct

@@ -85,11 +85,12 @@ def only(programs: list[Program], chosen: Program, stages: range, times: int) ->
 def list_layers(model: Path, options: dict[str, str]) -> None:
     delegate = Delegate(options, enable_internal_profiling=True)  # which keeps the stages apart
     invoke = warmed(model, BUILTIN, delegate).invoke
-    partitions = [each for each in delegate._claims.partitions() if each.program]
-    programs, whole = [each.program for each in partitions], cycle_model.instructions(invoke)
+    planned = zip(delegate.report().partitions, delegate._claims.partitions())
+    reports, programs = zip(*((report, each.program) for report, each in planned if each.program))
+    whole = cycle_model.instructions(invoke)
     steps, samples = [], []
-    for partition, program in zip(partitions, programs):
-        for step, summary in zip(partition.report().steps, program.plan.summaries):
+    for report, program in zip(reports, programs):
+        for step, summary in zip(report.steps, program.plan.summaries):
             counts = []
             for times in (0, 1):
                 with only(programs, program, summary.stages, times):

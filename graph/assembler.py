@@ -11,9 +11,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..ops.core.algebra import Algebra, Condition, Size, Symbolic, bounded, estimate, larger
+from ..ops.core.buffers import ALIGNMENT, SLACK
 from ..ops.core.elements import INT32
-from ..ops.core.linkage import Call, Variant
-from ..ops.core.model import ALIGNMENT, SCRATCH, SLACK, Ref, Tensor
+from ..ops.core.linkage import Call
+from ..ops.core.model import SCRATCH, Ref, Tensor
 from ..ops.core.sizes import Shape, Span, round_up, surely, varies
 from ..ops.core.step import Step
 from ..ops.core.tiers import Tier
@@ -60,7 +61,8 @@ class Assembler(Walk):
         self._places: dict[Tensor, tuple[int, Size]] = {SCRATCH: (SCRATCH_BASE, 0)}
         self._stage_code: list[int] = []
         self._entries: dict[int, int] = {}  # each kernel's register, by its variant's id
-        self._variants: dict[int, Variant] = {}  # since the last summary, by their registers
+        self._names: dict[int, str] = {}  # of the kernels, by their registers
+        self._called: dict[str, None] = {}  # since the last summary
         self._scratch: Size = 0
 
     def add_input(self, tensor: Tensor) -> None:
@@ -134,7 +136,8 @@ class Assembler(Walk):
             if variant not in self.plan.kernels:
                 self.plan.kernels[variant] = self._code.shared()
             entry = self._entries[id(variant)] = self.plan.kernels[variant]
-        self._variants[entry] = variant
+            self._names[entry] = str(variant.kernel)
+        self._called[self._names[entry]] = None
         operands, numbers = [entry], self._code.numbers
         for name, kind in variant.parameters:
             value = fields[name]
@@ -263,13 +266,13 @@ class Assembler(Walk):
             range(summaries[-1].stages.stop if summaries else 0, len(self.plan.stages)),
             tuple(sorted(nodes)),
             " > ".join(kinds),
-            tuple(self._variants.values()),
+            tuple(self._called),
             tuple(map(self._shown, read.values())),
             self._shown(steps[-1].output.shape if steps[-1].outputs else ()),
             self._shown((sum([step.macs for step in steps]),))[0],
         )
         summaries.append(summary)
-        self._variants = {}
+        self._called = {}
 
     def _shown(self, sizes: Shape) -> Any:
         if not varies(*sizes):

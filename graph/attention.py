@@ -11,7 +11,8 @@ import math
 from collections import Counter
 
 from ..ops.core.algebra import estimate, smaller
-from ..ops.core.model import ALIGNMENT, SLACK, Tensor
+from ..ops.core.buffers import ALIGNMENT, SLACK
+from ..ops.core.model import Tensor
 from ..ops.core.sizes import Span, greatest, round_up, surely
 from ..ops.core.step import Step
 from ..ops.core.tiers import Target

@@ -11,7 +11,8 @@ import operator
 from collections import Counter
 
 from ..ops.core.algebra import Size, bounded, estimate, highest, larger, smaller
-from ..ops.core.model import ALIGNMENT, SCRATCH, SLACK, Tensor
+from ..ops.core.buffers import ALIGNMENT, SLACK
+from ..ops.core.model import SCRATCH, Tensor
 from ..ops.core.sizes import Span, ceil_div, greatest, round_up, surely
 from ..ops.core.step import RowWindow, Step
 from ..ops.core.tiers import Target

@@ -12,8 +12,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..ops.core.buffers import Array
 from ..ops.core.linkage import Variant
-from ..ops.core.model import Array
 
 
 class Opcode(enum.IntEnum):
@@ -77,7 +77,7 @@ class Summary(NamedTuple):
     stages: range
     nodes: tuple[int, ...]
     kind: str
-    variants: tuple[Variant, ...]
+    kernels: tuple[str, ...]
     input_shapes: tuple[tuple[int | Register, ...], ...]
     output_shape: tuple[int | Register, ...]
     macs: int | Register
@@ -99,9 +99,13 @@ class Plan:
     arena_bytes: int = 0  # two registers
     thread_bytes: int = 0
     # What the linker must put the address of into a register.
-    kernels: dict[Variant, int] = field(default_factory=dict)
+    kernels: dict[Variant, int] = field(default_factory=dict)  # once stored, by their keys
     constants: list[tuple[Array, int]] = field(default_factory=list)
     lasting: dict[tuple[Hashable, int], int] = field(default_factory=dict)  # by name and bytes
+
+    @property
+    def is_parallel(self) -> bool:
+        return not all(stage.is_serial for stage in self.stages)
 
     def with_serial_stages_joined(self) -> Plan:
         """Each runs on into the next, which is quicker, but cannot be timed apart."""

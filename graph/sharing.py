@@ -8,7 +8,7 @@ partition cannot ask for that, nor tell whether an input's bytes are also anothe
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from ..ops.builtins.reshape import SameElements
 from ..ops.core.model import Node, Tensor
@@ -19,7 +19,7 @@ _UPDATE = "DYNAMIC_UPDATE_SLICE"
 _VIEWS = [name for name, operator in operators().items() if isinstance(operator, SameElements)]
 
 # The nodes and the outputs of each partition that claiming some nodes would make.
-Preview = Callable[[list[int]], list[tuple[list[int], list[int]]]]
+Preview = Callable[[list[int]], Sequence[tuple[Sequence[int], Sequence[int]]]]
 
 
 def better_in_runtime(

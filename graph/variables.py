@@ -1,49 +1,42 @@
-"""Which of a partition's input dimensions are variable: those that have been seen to change."""
+"""Give a partition's inputs their shapes, with a variable for each number that has changed."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..ops.core.algebra import Algebra, Size
-from ..ops.core.model import Array, Tensor, size_array
+from ..ops.core.model import Tensor, size_array
 from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.sizes import GROWTH
 from .folding import set_sizes
+from .history import Given
 
 _LARGEST = 2**31 - 1
 
 
-class History:
-    def __init__(self) -> None:
-        self._first: dict[Hashable, int] = {}
-        self._changed: set[Hashable] = set()
+def describe(algebra: Algebra, tensor: Tensor, given: Given) -> None:
+    """Give an input its shape, and its value if that decides some shape."""
+    if given.bits is None:
+        tensor.shape = tuple(_sizes(algebra, given.shape, given.changed))
+        return
+    tensor.shape = given.shape
+    if tensor.dtype in INDEX_TYPES:
+        set_sizes(tensor, size_array(_sizes(algebra, given.bits, given.changed)))
+    else:
+        bits = np.array(given.bits, f"i{tensor.dtype.itemsize}")
+        tensor.data = bits.view(tensor.dtype).reshape(given.shape)
 
-    def describe(
-        self, algebra: Algebra, tensor: Tensor, shape: tuple[int, ...], value: Array | None
-    ) -> None:
-        """Give an input its shape, and its value if that decides some shape."""
-        if value is None:
-            tensor.shape = tuple(self._sizes(algebra, (tensor.index, len(shape)), shape))
-            return
-        tensor.shape = shape
-        if tensor.dtype in INDEX_TYPES:
-            sizes = self._sizes(algebra, (tensor.index, shape), value.ravel().tolist())
-            set_sizes(tensor, size_array(sizes))
-        else:
-            tensor.data = np.array(value)
 
-    def _sizes(self, algebra: Algebra, name: Hashable, numbers: Sequence[int]) -> list[Size]:
-        sizes: list[Size] = []
-        for place, number in enumerate(numbers):
-            if self._first.setdefault((name, place), number) != number:
-                self._changed.add((name, place))
-            if (name, place) not in self._changed or not 0 < number <= _LARGEST:
-                sizes.append(number)
-                continue
-            # Equal numbers share a variable, as the lengths of a text and of its mask should.
-            sizes.append(algebra.input(number, 1, _LARGEST, hint=number))
-            algebra.guard(sizes[-1] - 1)
-            algebra.guard(min(GROWTH * number, _LARGEST) - sizes[-1])
-        return sizes
+def _sizes(algebra: Algebra, numbers: Sequence[int], changed: Sequence[bool]) -> list[Size]:
+    sizes: list[Size] = []
+    for number, has_changed in zip(numbers, changed, strict=True):
+        if not (has_changed and 0 < number <= _LARGEST):
+            sizes.append(number)
+            continue
+        # Equal numbers share a variable, as the lengths of a text and of its mask should.
+        sizes.append(algebra.input(number, 1, _LARGEST, hint=number))
+        algebra.guard(sizes[-1] - 1)
+        algebra.guard(min(GROWTH * number, _LARGEST) - sizes[-1])
+    return sizes

@@ -1,12 +1,17 @@
 import os
 import zlib
 
-import cross_compiler
 import numpy as np
 import pytest
+import shared_cache
 from oracle import TIERS
 
-cross_compiler.install()
+shared_cache.install()
+
+
+@pytest.fixture(autouse=True)
+def own_plans(monkeypatch):
+    monkeypatch.setenv(shared_cache.VARIABLE, os.urandom(8).hex())
 
 
 @pytest.fixture(params=TIERS)

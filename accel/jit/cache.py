@@ -1,144 +1,169 @@
-"""Linked kernels on disk. Whatever goes wrong here costs only time.
+"""Kernels, plans and packed weights on disk. Whatever goes wrong here costs only time.
 
-An entry is the SHA-256 of its key and code, then the code. The checksum catches damage; against
-other users the defence is that nothing is read from a file or folder that they could write.
+An entry is its content, then the CRC-32 of its name and content. The checksum catches damage;
+against other users the defence is that nothing is read that they could write.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-import hashlib
+import mmap
 import os
 import re
-from collections.abc import Callable, Iterator
+import weakref
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-
-import platformdirs
+from typing import Any
 
 from ..logs import log
+from ..tflite.abi import libc
+from . import private
 
-MAX_BYTES = 64 << 20
+KERNEL, PLAN, WEIGHTS = "kernel", "plan", "weights"
+# Apart, so that weights never push out the kernels, which take far longer to make.
+MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20}
 # The folder may be one that the user has other files in, so only these names are ever deleted.
-_ENTRY = re.compile(r"[0-9a-f]{32}\.kernel(\.[0-9a-f]+)?")
-_CHECKSUM_BYTES = 32
-_WRITABLE_BY_OTHERS = 0o022
-_room: dict[Path, int] = {}  # by folder
+_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(MAX_BYTES)})(\.[0-9a-f]+)?")
+_CHECKSUM_BYTES = 4
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_room: dict[tuple[Path, str], int] = {}  # by folder and kind
 
 
 def folder() -> Path:
     named = os.environ.get("TFLITE_ACCEL_CACHE_DIR")
-    return Path(os.path.abspath(named)) if named else user_folder(platformdirs.user_cache_path)
+    return Path(os.path.abspath(named)) if named else user_folder("user_cache_path")
 
 
-def user_folder(find: Callable[[str], Path]) -> Path:
-    """A user with no home, as in many containers, gets a temporary folder."""
+def user_folder(function: str) -> Path:
+    """By its function in platformdirs. A user with no home, as in many containers, gets a
+    temporary folder."""
+    import platformdirs  # it takes a twentieth of a warm start
+
     with contextlib.suppress(RuntimeError):
-        if (path := find("tflite-accel")).is_absolute():
+        if (path := Path(getattr(platformdirs, function)("tflite-accel"))).is_absolute():
             return path
     return Path(os.environ.get("TMPDIR") or "/tmp", f"tflite-accel-{os.geteuid()}").absolute()
 
 
 def size() -> int:
-    """The bytes that cached kernels take."""
-    return sum(status.st_size for _, status in _entries())
+    """The bytes that the entries take."""
+    return sum(status.st_size for _, _, status in _entries())
 
 
 def clear() -> None:
-    """Delete the cached kernels, and nothing else."""
-    for path, _ in _entries():
+    """Delete the entries, and nothing else."""
+    for path, _, _ in _entries():
         path.unlink(missing_ok=True)
 
 
-def read(key: str) -> bytes | None:
+def is_writable() -> bool:
+    with contextlib.suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return os.access(folder(), os.W_OK) and not refusal()
+
+
+def refusal() -> str:
+    """Why no entry can be read, if that is so."""
     try:
-        content = read_private(folder() / f"{key}.kernel")
+        with private.folder(folder()):
+            return ""
+    except OSError as error:
+        return error.strerror or str(error)
+
+
+def read(key: str, kind: str = KERNEL) -> bytes | None:
+    try:
+        entry = private.read(folder() / f"{key}.{kind}")
     except OSError:
         return None
-    checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-    return code if checksum == _checksum(key, code) else None
+    return entry[:-_CHECKSUM_BYTES] if _is_whole(key, memoryview(entry)) else None
 
 
-def write(key: str, code: bytes) -> None:
-    if folder() in _room:
-        _room[folder()] -= _CHECKSUM_BYTES + len(code)
+def mapped(key: str, kind: str) -> Any:
+    """A buffer of the entry that starts at a page and must not be written, or None.
+
+    Python's own mapping would hold a descriptor open, and a model may have hundreds.
+    """
     try:
-        write_private(folder() / f"{key}.kernel", _checksum(key, code) + code)
+        with private.opened(folder() / f"{key}.{kind}") as file:
+            nbytes, flags = os.fstat(file.fileno()).st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+            address = libc.mmap(None, nbytes, mmap.PROT_READ, flags, file.fileno(), 0)
+    except OSError:
+        return None
+    if address == _MAP_FAILED:
+        return None
+    entry = (ctypes.c_char * nbytes).from_address(address)
+    weakref.finalize(entry, libc.munmap, address, nbytes).atexit = False
+    return entry if _is_whole(key, memoryview(entry).cast("B")) else None
+
+
+def loadable_path(key: str) -> Path | None:
+    """Of a kernel, if it is safe to load by its name."""
+    real = _real_if_safe(folder())
+    return real and real / f"{key}.{KERNEL}"
+
+
+def write(key: str, *parts: Any, kind: str = KERNEL) -> bool:
+    if (place := (folder(), kind)) in _room:
+        _room[place] -= _CHECKSUM_BYTES + sum(map(len, parts))
+    try:
+        private.write(folder() / f"{key}.{kind}", *parts, _checksum(key, *parts))
     except OSError as error:
-        _warn_once(folder(), error.strerror or str(error))
+        _warn_once(folder(), kind == KERNEL, error.strerror or str(error))
+        return False
+    return True
 
 
-def trim() -> None:
+def trim(kind: str = KERNEL) -> None:
     """Delete the entries that were used longest ago, until the rest fit in MAX_BYTES.
 
     Listing thousands takes longer than a compile, so a process that has done so waits until it
     has itself used up the room that it found.
     """
-    if _room.get(folder(), 0) > 0:
+    if _room.get((folder(), kind), 0) > 0:
         return
-    total = 0
+    total, entries = 0, (entry for entry in _entries() if entry[1] == kind)
     with contextlib.suppress(OSError):
-        for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_atime):
+        for path, _, status in sorted(entries, key=lambda entry: -entry[2].st_atime):
             total += status.st_size
-            if total > MAX_BYTES:
+            if total > MAX_BYTES[kind]:
                 path.unlink(missing_ok=True)
-    _room[folder()] = MAX_BYTES - total
+    _room[folder(), kind] = MAX_BYTES[kind] - total
 
 
-def read_private(path: Path) -> bytes:
-    """Raises OSError if another user could have written the file."""
-    with _private_folder(path.parent) as parent:
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with open(path.name, "rb", 0, opener=lambda n, _: os.open(n, flags, dir_fd=parent)) as file:
-            _require_private(file.fileno())
-            return file.read() or b""
+def _checksum(key: str, *parts: Any) -> bytes:
+    total = zlib.crc32(key.encode())
+    for part in parts:
+        total = zlib.crc32(part, total)
+    return total.to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def write_private(path: Path, content: bytes) -> None:
-    """Readers see the old file or the whole new one."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    partial = f"{path.name}.{os.urandom(8).hex()}"
-    with _private_folder(path.parent) as parent:
-        # Not secret: the folder's mode decides whether a cache made by root serves other users.
-        create = functools.partial(os.open, mode=0o644, dir_fd=parent)
-        try:
-            with open(partial, "xb", opener=create) as file:
-                file.write(content)
-            os.replace(partial, path.name, src_dir_fd=parent, dst_dir_fd=parent)
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(partial, dir_fd=parent)
-
-
-@contextlib.contextmanager
-def _private_folder(path: Path) -> Iterator[int]:
-    """A descriptor, so that the folder that was checked is the one that is used."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        _require_private(descriptor)
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _require_private(descriptor: int) -> None:
-    status = os.fstat(descriptor)
-    if status.st_uid not in (0, os.geteuid()) or status.st_mode & _WRITABLE_BY_OTHERS:
-        raise PermissionError("another user owns it or can write to it")
-
-
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
-
-
-def _entries() -> Iterator[tuple[Path, os.stat_result]]:
-    with contextlib.suppress(OSError):  # the folder may be out of reach
-        for path in folder().iterdir():
-            if _ENTRY.fullmatch(path.name):
-                with contextlib.suppress(FileNotFoundError):  # another process may be trimming
-                    yield path, path.lstat()
+def _is_whole(key: str, entry: memoryview) -> bool:
+    return entry[-_CHECKSUM_BYTES:] == _checksum(key, entry[:-_CHECKSUM_BYTES])
 
 
 @functools.cache
-def _warn_once(place: Path, cause: str) -> None:
-    log.warning("kernels are not cached in %s, so each start compiles them: %s", place, cause)
+def _real_if_safe(place: Path) -> Path | None:
+    real = Path(os.path.realpath(place))
+    try:
+        private.require_safe_to_load(real / KERNEL)
+    except OSError:
+        return None
+    return real
+
+
+def _entries() -> Iterator[tuple[Path, str, os.stat_result]]:
+    with contextlib.suppress(OSError):  # the folder may be out of reach
+        for path in folder().iterdir():
+            if name := _ENTRY.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):  # another process may be trimming
+                    yield path, name[1], path.lstat()
+
+
+@functools.cache
+def _warn_once(place: Path, is_kernel: bool, cause: str) -> None:
+    what, work = ("kernels", "compiles") if is_kernel else ("plans", "makes")
+    log.warning("%s are not cached in %s, so each start %s them: %s", what, place, work, cause)

@@ -1,11 +1,14 @@
-"""Put machine code into memory that can run it."""
+"""Put machine code where it can run."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import platform
+from pathlib import Path
+from typing import NamedTuple
 
 from ..tflite import abi
 
@@ -14,32 +17,75 @@ class NoKernels(RuntimeError):
     """This process cannot compile or run our code, whatever the model."""
 
 
-def place(code: bytes) -> int:
-    """Its address, at the start of a page. It may run until the process ends."""
-    return abi.immortal(_mapped(code))[1]
+class NoCompiler(NoKernels):
+    """The cache lacks a kernel, which this process cannot compile."""
+
+
+class Library(NamedTuple):
+    """One kernel as a shared library, with addresses that count from the library's own."""
+
+    content: bytes
+    symbol: str
+    entry: int
+    code_base: int  # where its content lies, to run
+    slots: dict[str, int]  # for the functions of the C and maths libraries that it calls
+
+    def serialized(self) -> bytes:
+        """A library still, since the system ignores what follows one."""
+        slots = (f"{name}={slot}" for name, slot in self.slots.items())
+        facts = " ".join([self.symbol, str(self.entry), str(self.code_base), *slots])
+        return self.content + f"\n{facts}".encode()
+
+    @staticmethod
+    def parse(serialized: bytes) -> Library:
+        content, _, facts = serialized.rpartition(b"\n")
+        symbol, entry, code_base, *slots = facts.decode().split()
+        pairs = (slot.split("=") for slot in slots)
+        return Library(content, symbol, int(entry), int(code_base), {n: int(s) for n, s in pairs})
+
+
+def load(library: Library, path: Path | None) -> int:
+    """Its entry, which may run until the process ends.
+
+    From its file it has a name in profilers, and needs no memory to be made executable.
+    """
+    base = None
+    if path:
+        with contextlib.suppress(OSError, AttributeError):  # another process may have trimmed it
+            base = _address(ctypes.CDLL(str(path)), library.symbol) - library.entry
+    if base is None:
+        base = place(library.content, library.code_base) - library.code_base
+    # The system would bind these to their oldest versions, which are slower.
+    for name, slot in library.slots.items():
+        ctypes.c_void_p.from_address(base + slot).value = _address(_system("libm.so.6"), name)
+    return base + library.entry
+
+
+def place(code: bytes, writable_bytes: int = 0) -> int:
+    """Its address, at the start of a page and after whole pages that stay writable."""
+    return abi.immortal(_mapped(code, writable_bytes))[1]
 
 
 def require_executable_memory() -> None:
-    _mapped(b"\0")
+    _mapped(b"\0", 0)
 
 
-def function_address(name: str) -> int:
-    """Of a function in the C or the maths library."""
-    return ctypes.cast(_library("libm.so.6")[name], ctypes.c_void_p).value or 0
+def _address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
-def _mapped(code: bytes) -> tuple[mmap.mmap, int]:
-    memory = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)
-    memory.write(code)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+def _mapped(code: bytes, offset: int) -> tuple[mmap.mmap, int]:
+    memory = mmap.mmap(-1, offset + len(code), mmap.MAP_PRIVATE)
+    memory[offset:] = code
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + offset
     start, stop = ctypes.c_void_p(address), ctypes.c_void_p(address + len(code))
     if abi.libc.mprotect(start, ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC):
         raise NoKernels(
             "this process may not make memory executable, as under MemoryDenyWriteExecute=yes"
         )
     if platform.machine() == "aarch64":  # whose instruction cache does not see stores
-        _library("libgcc_s.so.1")["__clear_cache"](start, stop)
+        _system("libgcc_s.so.1")["__clear_cache"](start, stop)
     return memory, address
 
 
-_library = functools.cache(ctypes.CDLL)
+_system = functools.cache(ctypes.CDLL)

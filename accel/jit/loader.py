@@ -3,105 +3,81 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import logging
+import importlib
 import os
-import struct
-import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from .. import interrupts
-from ..logs import log
 from ..ops.core.linkage import Variant
-from ..ops.kernels.linking import Image, link
-from . import cache, toolchain
-from .executable import NoKernels, function_address, place, require_executable_memory
+from . import cache, executable, toolchain
+from .executable import Library
 
-_ENTRY = "kernel"
-_MANY_KERNELS = 5  # several seconds on a small board
-_TOOLCHAIN = toolchain.digest()
+# A stored plan knows a kernel only by its key in the cache, and so cannot have it compiled.
+KernelName = Variant | str
 
-_entry_points: dict[Variant, int] = {}
-# Held for one kernel at a time. A fork waits for it, so that no child inherits a held lock,
-# whether this one or those that Numba and LLVM take inside it.
+_entry_points: dict[KernelName, int] = {}
+# Held for one kernel or import at a time. A fork waits for it, so that no child inherits a held
+# lock, whether this one or those that Python, Numba and LLVM take inside it.
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 
 
-def entry_points(variants: Sequence[Variant]) -> list[int]:
-    missing = [variant for variant in dict.fromkeys(variants) if not _fetch(variant)]
-    if missing:
-        require_executable_memory()  # Numba would crash too
-        for variant in _announced(missing):
-            with _lock, interrupts.deferred():
-                if not _fetch(variant):  # another thread or process may have been quicker
-                    _compile(variant)
-        cache.trim()
-    return [_entry_points[variant] for variant in variants]
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """By a fork, or by Ctrl-C."""
+    with _lock, interrupts.deferred():
+        yield
+
+
+def late_import(name: str) -> Any:
+    """A module of the package that a warm start never needs."""
+    with undisturbed():
+        return importlib.import_module(f"..{name}", __package__)
+
+
+def entry_points(kernels: Sequence[KernelName]) -> list[int]:
+    """Those that are mere keys must be at hand."""
+    if missing := [name for name in dict.fromkeys(kernels) if not is_at_hand(name)]:
+        for compiled in late_import("jit.compiling").compile_all(missing):
+            _load(*compiled)
+    return [_entry_points[name] for name in kernels]
+
+
+def fill_cache(variants: Sequence[Variant]) -> None:
+    """With kernels that need not run here."""
+    if missing := [each for each in dict.fromkeys(variants) if not cache.read(cache_key(each))]:
+        list(late_import("jit.compiling").compile_all(missing))
 
 
 def compile_object(variant: Variant, symbol: str) -> bytes:
-    from ..ops.kernels import compiler  # imports Numba and LLVM, which a warm start never needs
-
-    return compiler.compile_object(variant, symbol)
+    return bytes(late_import("ops.kernels.compiler").compile_object(variant, symbol))
 
 
-def _compile_image(variant: Variant) -> bytes:
-    try:
-        code = compile_object(variant, _ENTRY)
-        return link(code, _ENTRY, variant.tier.architecture).serialized()
-    except Exception as error:
-        log.debug("compiling %s failed", variant.kernel, exc_info=True)
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise NoKernels(f"{toolchain.numba_name()} cannot compile a kernel ({cause})") from error
+def cache_key(kernel: KernelName) -> str:
+    if isinstance(kernel, str):
+        return kernel
+    return toolchain.key(toolchain.DIGESTS.kernels, kernel, kernel.tier.features)
 
 
-def cache_key(variant: Variant) -> str:
-    identity = f"{_TOOLCHAIN} {variant!r} {variant.tier.features}"
-    return hashlib.sha256(identity.encode()).hexdigest()[:32]
+def is_at_hand(kernel: KernelName) -> bool:
+    """Whether it is loaded, or could be from the cache."""
+    if kernel not in _entry_points:
+        key = cache_key(kernel)
+        if key in _entry_points:
+            _entry_points[kernel] = _entry_points[key]
+        elif serialized := cache.read(key):
+            _load(kernel, Library.parse(serialized), is_cached=True)
+    return kernel in _entry_points
 
 
-def _fetch(variant: Variant) -> bool:
-    """Whether the kernel is loaded, or could be from the cache."""
-    if variant not in _entry_points and (code := cache.read(cache_key(variant))):
-        _load(variant, code)
-    return variant in _entry_points
-
-
-def _compile(variant: Variant) -> None:
-    log.debug("compiling %s", variant.kernel)
-    code = _compile_image(variant)
-    # After an upgrade beneath a running program, the code may be a mix of two versions.
-    with contextlib.suppress(OSError, ImportError):
-        if toolchain.digest() == _TOOLCHAIN:
-            cache.write(cache_key(variant), code)
-    _load(variant, code)
-
-
-def _announced(variants: list[Variant]) -> Iterator[Variant]:
-    """With a progress bar on a terminal, and a log line otherwise."""
-    if not (sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)):
-        level = logging.WARNING if len(variants) >= _MANY_KERNELS else logging.INFO
-        log.log(level, "compiling %d kernels, to be cached in %s", len(variants), cache.folder())
-        yield from variants
-        return
-    from tqdm import tqdm
-
-    class Bar(tqdm):
-        monitor_interval = 0  # or a thread would stay behind
-
-    Bar.set_lock(threading.RLock())  # the default fixes the start method of multiprocessing
-    yield from Bar(variants, "tflite-accel: compiling", unit="kernel", leave=False)
-
-
-def _load(variant: Variant, serialized: bytes) -> None:
-    entry, slots, linked = Image.parse(serialized)
-    code = bytearray(linked)
-    for name, slot in slots.items():
-        struct.pack_into("<Q", code, slot, function_address(name))
+def _load(kernel: KernelName, library: Library, is_cached: bool) -> None:
+    key = cache_key(kernel)
+    path = cache.loadable_path(key) if is_cached else None
     with _lock:
-        if variant not in _entry_points:
-            _entry_points[variant] = place(bytes(code)) + entry
+        if key not in _entry_points:
+            _entry_points[key] = executable.load(library, path)
+        _entry_points[kernel] = _entry_points[key]

@@ -1,34 +1,73 @@
-"""What shapes a kernel's code, beside its variant: the compilers, and our own source."""
+"""What the cache's entries follow from, beside their own names: our source.
+
+Neither Python's version nor the compiler's counts, since what they make is right for any other.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 import marshal
-import pkgutil
+import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import llvmlite
+from .. import graph, ops
+from .executable import NoKernels, require_executable_memory
 
-from .. import ops, runtime
-from ..graph import plan
-from ..tflite import abi
+_PACKAGE = __name__.partition(".")[0]
+_KERNEL_SOURCE = ("ops", "runtime", "jit.executable", "graph.plan", "tflite.abi")
+_PLAN_SOURCE = ("graph", "jit", "tflite")
+_SOURCE = _KERNEL_SOURCE + _PLAN_SOURCE
 
 
-def digest() -> str:
-    """It asks the import system for modules, since they may lie in an archive, or lack source."""
-    specs: list[Any] = [abi.__spec__, plan.__spec__]
-    for package in (runtime, ops):
-        specs += _modules(package.__name__, package.__path__)
-    if numba := importlib.util.find_spec("numba"):  # importlib.metadata would take 30 ms
-        finders = map(pkgutil.get_importer, numba.submodule_search_locations or ())
-        specs += [finder.find_spec("numba._version") for finder in finders if finder]
-    hashed = hashlib.sha256(f"{sys.implementation.cache_tag} {llvmlite.__version__}".encode())
-    for spec in filter(None, specs):
-        hashed.update(_stored(spec))
-    return hashed.hexdigest()
+class Digests(NamedTuple):
+    kernels: str
+    plans: str
+
+
+def digests() -> Digests:
+    sources = dict(_modules("", sys.modules[_PACKAGE].__path__))
+    for package in (graph, ops):  # an editable installation has them elsewhere
+        name = package.__name__.rpartition(".")[2]
+        if name not in sources:
+            sources |= [(name, _stored(package.__spec__)), *_modules(f"{name}.", package.__path__)]
+    hashed, found = hashlib.sha256(), []
+    for prefixes in (_KERNEL_SOURCE, _PLAN_SOURCE):
+        for name in sorted(name for name in sources if name.startswith(prefixes)):
+            hashed.update(sources.pop(name))
+        found.append(hashed.hexdigest())
+    return Digests(*found)
+
+
+def key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def is_unchanged() -> bool:
+    """After an upgrade beneath a running program, what it makes may mix two versions."""
+    try:
+        return digests() == DIGESTS
+    except (OSError, ImportError):
+        return False
+
+
+def hindrance() -> str:
+    """Why this process cannot compile, if that is so."""
+    for name, module in {"Numba": "numba", "llvmlite": "llvmlite"}.items():
+        try:
+            is_found = sys.modules.get(module) or importlib.util.find_spec(module)
+        except ImportError:
+            is_found = None
+        if not is_found:
+            return f"{name} is not installed"
+    try:
+        require_executable_memory()  # Numba would crash
+    except NoKernels as cause:
+        return str(cause)
+    return ""
 
 
 def numba_name() -> str:
@@ -40,12 +79,33 @@ def numba_name() -> str:
         return f"Numba {getattr(sys.modules.get('numba'), '__version__', '(not installed)')}"
 
 
-def _modules(package: str, path: Iterable[str]) -> Iterator[Any]:
-    """Without importing them."""
-    for module in pkgutil.iter_modules(path, f"{package}."):
-        if spec := module.module_finder.find_spec(module.name, None):
-            yield spec
-            yield from _modules(module.name, spec.submodule_search_locations or ())
+def _modules(prefix: str, path: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+    """Those that count, by their names in the package, and without importing them."""
+    for folder in path:
+        has_source = os.path.isfile(f"{folder}/__init__.py")
+        yield from (_files if has_source else _importable)(prefix, folder)
+
+
+def _files(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
+    """In a quarter of the import system's time."""
+    for entry in os.listdir(folder):
+        stem, is_package = entry.removesuffix(".py"), not entry.endswith(".py")
+        file = f"{folder}/{entry}/__init__.py" if is_package else f"{folder}/{entry}"
+        if stem != "__init__" and stem.isidentifier() and (prefix + stem).startswith(_SOURCE):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                with open(file, "rb", buffering=0) as source:
+                    yield prefix + stem, source.read()
+                yield from _files(f"{prefix}{stem}.", f"{folder}/{entry}") if is_package else ()
+
+
+def _importable(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
+    """They may lie in an archive, or lack source."""
+    import pkgutil
+
+    for finder, name, _ in pkgutil.iter_modules([folder], prefix):
+        if name.startswith(_SOURCE) and (spec := finder.find_spec(f"{_PACKAGE}.{name}", None)):
+            yield name, _stored(spec)
+            yield from _modules(f"{name}.", spec.submodule_search_locations or ())
 
 
 def _stored(spec: Any) -> bytes:
@@ -53,3 +113,6 @@ def _stored(spec: Any) -> bytes:
         return bytes(spec.loader.get_data(spec.origin))
     except OSError:  # a frozen program has only code objects
         return marshal.dumps(spec.loader.get_code(spec.name), 2)  # later formats vary by run
+
+
+DIGESTS = digests()

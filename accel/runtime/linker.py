@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from ..graph.assembler import Assembler
+from ..graph.history import Given
 from ..graph.plan import REGISTERS_BASE, Plan, Register
-from ..graph.scheduler import lower, plan_steps
 from ..jit.loader import entry_points
-from ..ops.core.algebra import Algebra
+from ..ops.core.buffers import Array, aligned, allocate
 from ..ops.core.elements import INT32, INT64, UINT8
-from ..ops.core.linkage import c_function
-from ..ops.core.model import Array, Node, allocate, constant
-from ..ops.core.tiers import Target, Tier
+from ..ops.core.linkage import Variant, c_function
+from ..ops.core.tiers import Tier
 from ..tflite import abi
 from .structs import (
     PROGRAM,
@@ -41,6 +37,12 @@ def node_entries(tier: Tier) -> list[int]:
     return entry_points([c_function(PrepareCall, tier), c_function(InvokeCall, tier)])
 
 
+def executor_kernels(tier: Tier, is_parallel: bool) -> list[Variant]:
+    """All that a partition needs beside its plan's own."""
+    calls = [InterpretCall, TaskCall, PrepareCall, InvokeCall, *[WorkerCall] * is_parallel]
+    return [c_function(call, tier) for call in calls]
+
+
 class Program:
     """A plan that can run. `lasting` holds the state that it shares with other plans."""
 
@@ -48,10 +50,8 @@ class Program:
         self, plan: Plan, workspace: Workspace, lasting: Lasting, timed: bool = False
     ) -> None:
         self.plan, self.workspace, pool = plan, workspace, workspace.pool
-        is_parallel = not all(stage.is_serial for stage in plan.stages)
-        helpers = [InterpretCall, TaskCall, *[WorkerCall] * is_parallel]
-        entries = entry_points([*plan.kernels, *(c_function(call, pool.tier) for call in helpers)])
-        if is_parallel:
+        entries = entry_points([*plan.kernels, *executor_kernels(pool.tier, plan.is_parallel)])
+        if plan.is_parallel:
             pool.start()
 
         self._lasting = lasting
@@ -86,7 +86,8 @@ class Program:
             self.record[name] = value
 
     def _bound_registers(self, entries: list[int]) -> Array:
-        plan, registers = self.plan, constant(np.array(self.plan.registers, INT64)).value
+        plan, registers = self.plan, aligned((len(self.plan.registers),), INT64)
+        registers[:] = plan.registers
         registers[REGISTERS_BASE] = registers.ctypes.data
         for register, entry in zip(plan.kernels.values(), entries):
             registers[register] = entry
@@ -96,6 +97,17 @@ class Program:
             state = self._lasting.setdefault((name, nbytes), allocate(nbytes))
             registers[register] = state.ctypes.data
         return registers
+
+    def holds_for(self, request: Sequence[Given]) -> bool:
+        """Run the sizing, as `prepare` does."""
+        for binding, (shape, bits, _) in zip(self.plan.inputs, request, strict=True):
+            if (binding.rank, binding.value_count) != (len(shape), len(bits or ())):
+                return False
+            numbers = shape + (bits or ())
+            self.registers[binding.first : binding.first + len(numbers)] = numbers
+        code, interpret = self.record["code"].item(), self.record["interpret"].item()
+        words = [ctypes.c_int64] * 4
+        return not ctypes.CFUNCTYPE(*words)(interpret)(code, self.registers.ctypes.data, 0)
 
     def size(self, size: int | Register) -> int:
         """For the shapes that the program was last sized to."""
@@ -139,14 +151,3 @@ class Program:
 def _message(failure: str) -> Array:
     """What the runtime raises if a kernel of the stage fails. It is a printf format."""
     return np.frombuffer(f"tflite-accel: {failure}\n\0".replace("%", "%%").encode(), UINT8)
-
-
-def evaluate(node: Node, target: Target) -> list[Array] | None:
-    """Run a node whose inputs are known, in the same kernels that a model would use."""
-    target = target._replace(threads=1, fuse=False)
-    outputs = [tensor.like(tensor.shape) for tensor in node.outputs]
-    steps = lower(replace(node, outputs=outputs), target)
-    with contextlib.closing(Algebra()) as algebra:
-        plan = plan_steps(Assembler(algebra, target.tier), steps, [], outputs, target)
-    values = [allocate(int(tensor.nbytes)).view(tensor.dtype) for tensor in outputs]
-    return values if Program(plan, Workspace(target), {}).run(values) else None

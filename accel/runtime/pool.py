@@ -8,8 +8,8 @@ import signal
 import weakref
 
 from ..jit.loader import entry_points
+from ..ops.core.buffers import Array
 from ..ops.core.linkage import FUTEX_SYSCALL, FUTEX_WAKE, c_function
-from ..ops.core.model import Array
 from ..ops.core.tiers import Tier
 from ..tflite.abi import libc
 from .structs import COUNTERS, POOL, SEAT, WorkerCall, records

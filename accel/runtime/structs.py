@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..graph.plan import Binding
+from ..ops.core.buffers import Array, allocate
 from ..ops.core.linkage import Call, Integer
-from ..ops.core.model import Array, allocate
 
 
 def _record(names: str, size: int = 0) -> np.dtype:

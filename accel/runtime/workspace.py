@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..ops.core.model import Array, allocate
-from ..ops.core.sizes import round_up
+from ..ops.core.buffers import Array, allocate
 from ..ops.core.tiers import Target
 from .pool import Pool
 from .structs import WORKSPACE, records
@@ -21,11 +20,15 @@ class Workspace:
 
     def reserve(self, arena_bytes: int, thread_bytes: int) -> None:
         self._grow("arena", "arena_bytes", arena_bytes, 1)
-        self._grow("threads", "thread_bytes", round_up(thread_bytes, _PAGE), self._threads)
+        self._grow("threads", "thread_bytes", _whole_pages(thread_bytes), self._threads)
 
     def _grow(self, name: str, size_name: str, nbytes: int, count: int) -> None:
         if name not in self._areas or nbytes > self.record[size_name]:
             if name in self._areas:  # what grows once grows again, and untouched pages are free
-                nbytes = round_up(nbytes + nbytes // 4, _PAGE)
+                nbytes = _whole_pages(nbytes + nbytes // 4)
             self._areas[name] = area = allocate(nbytes * count)
             self.record[name], self.record[size_name] = area.ctypes.data, nbytes
+
+
+def _whole_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % _PAGE

@@ -30,6 +30,9 @@ ALLOW_DYNAMIC_TENSORS = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.malloc.restype, libc.malloc.argtypes = c_void_p, [c_size_t]
+libc.mmap.restype = c_void_p
+libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
+libc.munmap.argtypes = [c_void_p, c_size_t]
 libc.write.restype, libc.write.argtypes = c_ssize_t, [c_int, c_void_p, c_size_t]
 
 

@@ -18,6 +18,7 @@ from ..options import Options
 from ..runtime.linker import node_entries
 from . import abi, collector
 from .claims import Claims
+from .contexts import piece_of
 from .layout import require_known_layout
 from .partition import Partition, Subgraph
 
@@ -81,13 +82,15 @@ def _claim(context: abi.Context, delegate: int) -> None:
         return
     with collector.paused_for(context.tensors_size):
         subgraph = claims.choose_nodes(context)
-        if subgraph.nodes:
+        if subgraph.planner.claim.accepted:
             _replace_nodes(context, subgraph, delegate)
+        subgraph.decision.remember()
     claims.write_dot()
 
 
 def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> None:
-    prepare, invoke = node_entries(subgraph.target.tier)
+    accepted = subgraph.planner.claim.accepted
+    prepare, invoke = node_entries(subgraph.planner.target.tier)
     registration = abi.Registration(
         init=_init,
         free=_free,
@@ -97,7 +100,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
         custom_name=_KERNEL_NAME,
         version=1,
     )
-    address, nodes = ctypes.addressof(context), abi.int_array(list(subgraph.nodes))
+    address, nodes = ctypes.addressof(context), abi.int_array(accepted)
     _claiming[address] = subgraph
     try:
         with interrupts.deferred():
@@ -108,7 +111,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
         del _claiming[address]
     # `init` has no status to fail with, so a failure shows only as nodes that are missing.
     made = [partition for ref in subgraph.partitions if (partition := ref())]
-    if status != abi.OK or sum(len(each.sources) for each in made) != len(subgraph.nodes):
+    if status != abi.OK or sum(len(each.sources) for each in made) != len(accepted):
         raise RuntimeError("the delegate's partitions could not be made")
     for number, partition in enumerate(made):
         log.info("partition %d: %s", number, partition)
@@ -117,9 +120,9 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
 @_callback(c_void_p, c_void_p, c_size_t, on_failure=0)
 def _init(context: abi.Context, params: int, _length: int) -> int:
     subgraph = _claiming[ctypes.addressof(context)]
-    partition = Partition(subgraph, abi.DelegateParams.from_address(params))
+    partition = Partition(subgraph, piece_of(abi.DelegateParams.from_address(params)))
     partition.slot["prepare"], partition.slot["ask"] = (
-        node_entries(subgraph.target.tier)[0],
+        node_entries(subgraph.planner.target.tier)[0],
         _answer,
     )
     _partitions[partition.slot.ctypes.data] = partition

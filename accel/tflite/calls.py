@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,8 +12,9 @@ from ..ops.core.errors import Unsupported, require
 from ..ops.core.model import Body, Node, Parameters, Tensor
 from ..ops.core.registry import operators
 from . import abi
+from .contexts import acquired
 from .ends import read_ends
-from .reader import LoadedModel, acquired, read_nodes, tensor_reader
+from .reader import LoadedModel, read_nodes, tensor_reader
 
 # Nodes that each call the next twice would let a tiny model take any time and memory.
 _MOST_NODES, _MOST_NESTED = 1 << 16, 16
@@ -28,10 +28,10 @@ class Calls:
         self._context, self._model, self._nodes_read = context, model, 0
         # What stands for each: nodes that bear its index, or else the reason why there are none.
         self.parts: dict[int, list[Node] | str] = {}
-        self.contexts: dict[int, set[int]] = {}  # the addresses of the subgraphs that were read
+        self.numbers: dict[int, set[int]] = {}  # of the subgraphs that were read
         for node in nodes:
             if node.name in _CALLED:
-                self.contexts[node.index] = set()
+                self.numbers[node.index] = set()
                 try:
                     self.parts[node.index] = self._parts(node, ())
                 except Unsupported as reason:
@@ -75,7 +75,7 @@ class Calls:
         with acquired(self._context, number) as context:
             if context is None:
                 raise Unsupported(f"{noun}, subgraph {number}, is missing or its caller")
-            self.contexts[call.index].add(ctypes.addressof(context))
+            self.numbers[call.index].add(number)
             tensor_at = tensor_reader(context, self._model)
             nodes = read_nodes(context, tensor_at, undelegated=True)
             ends = read_ends(context, len(inputs), len(outputs))

@@ -6,8 +6,7 @@ import ctypes
 import mmap
 from pathlib import Path
 
-from ..ops.core.model import Array
-from ..ops.core.sizes import round_up
+from ..ops.core.buffers import Array
 from .abi import libc
 
 
@@ -18,7 +17,7 @@ class FilePages:
         self._mappings: list[range] | None = None
 
     def release(self, values: Array) -> None:
-        start = round_up(values.ctypes.data, mmap.PAGESIZE)
+        start = values.ctypes.data + -values.ctypes.data % mmap.PAGESIZE
         stop = (values.ctypes.data + values.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if self._mappings is None:
             self._mappings = _shared_read_only_mappings()

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -26,55 +23,51 @@ from ..ops.core.elements import (
     Scheme,
     element_type,
 )
-from ..ops.core.errors import Unsupported
-from ..ops.core.model import Array, Memo, Node, Parameters, Tensor, placeholder
+from ..ops.core.model import Memo, Node, Parameters, Tensor, placeholder
 from ..ops.core.registry import operators
 from . import abi
+from .contexts import execution_plan, is_at_least_2_14, name_of, text, view_data
 from .operator_names import BUILTIN_NAMES
 from .pages import FilePages
 from .sparsity import read_sparsity
 
-# Imported now: a fork while another thread imports them would leave the child a held import lock.
+# Imported with this module, which a fork waits for: it would leave the child a held import lock.
 _OPERATORS = {op.code: op for op in operators().values() if op.code != abi.CUSTOM_OPERATOR}
 _OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
 # A bias has a scale for each channel, which no kernel uses. The runtime leaves `scale` at 0 then.
 _UNREAD_SCALES = Quantization(scheme=Scheme.PER_CHANNEL)
-_DO_NOTHING = ctypes.cast(abi.libc.getpid, ctypes.c_void_p).value
 _SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look up
 _RELEASED_BYTES = 1 << 18
 
 
 @dataclass
 class LoadedModel:
-    """What the subgraphs of one interpreter share."""
+    """What the subgraphs of one interpreter share as they are planned."""
 
-    address: int | None
+    pages: FilePages
     memos: dict[Hashable, Memo] = field(default_factory=dict)  # of its constants
     allowance: Allowance = field(default_factory=Allowance)
-    pages: FilePages = field(default_factory=FilePages)
 
 
-def model_of(context: abi.Context) -> int | None:
-    """An address that the subgraphs of one loaded model have in common, while it lives."""
-    tensors = (context.tensors[index] for index in range(context.tensors_size))
-    return next((raw.allocation for raw in tensors if raw.allocation), None)
-
-
-def tensor_reader(context: abi.Context, model: LoadedModel) -> Callable[[int], Tensor]:
-    return functools.cache(lambda index: _read_tensor(context, index, model))
+def tensor_reader(
+    context: abi.Context, model: LoadedModel, shapes: Mapping[int, tuple[int, ...]] | None = None
+) -> Callable[[int], Tensor]:
+    """`shapes` take the place of those that the tensors have now."""
+    return functools.cache(lambda index: _read_tensor(context, index, model, shapes))
 
 
 def read_nodes(
-    context: abi.Context, tensor_at: Callable[[int], Tensor], undelegated: bool = False
+    context: abi.Context,
+    tensor_at: Callable[[int], Tensor],
+    undelegated: bool = False,
+    count: int | None = None,
 ) -> list[Node]:
-    """The execution plan, or what that was before any delegate changed it. The runtime answers
-    only while the delegate's Prepare runs."""
-    handle, plan = ctypes.byref(context), abi.IntArray()
-    if context.GetExecutionPlan(handle, plan) != abi.OK:
-        raise RuntimeError("the runtime did not give its execution plan")
+    """The execution plan, or what that was before any delegate changed it, or the first `count`
+    nodes. The runtime answers only while the delegate's Prepare runs."""
+    handle = ctypes.byref(context)
     nodes, describe, is_recent = [], context.GetNodeAndRegistration, is_at_least_2_14(context)
     pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
-    indices = abi.read_array(plan)
+    indices = execution_plan(context) if count is None else range(count)
     # The nodes that a delegate replaces stay in the list, and its own come after them all.
     for index in range(max(indices, default=-1) + 1) if undelegated else indices:
         if describe(handle, index, *pointers) != abi.OK:
@@ -105,83 +98,11 @@ def read_nodes(
     return nodes
 
 
-def preview_partitions(context: abi.Context, nodes: list[int]) -> list[tuple[list[int], list[int]]]:
-    """The nodes and the outputs of each partition that claiming `nodes` would make."""
-    partitions, count = ctypes.POINTER(abi.DelegateParams)(), ctypes.c_int()
-    claimed = abi.int_array(nodes)
-    if (
-        context.PreviewDelegatePartitioning(ctypes.byref(context), claimed, partitions, count)
-        != abi.OK
-    ):
-        raise Unsupported("the runtime cannot partition the graph")
-    return [(abi.read_array(p.nodes), abi.read_array(p.outputs)) for p in partitions[: count.value]]
-
-
-def is_at_least_2_14(context: abi.Context) -> bool:
-    """That release added this function. Before it, other data of the runtime's lies there."""
-    return abi.library_of(context.ReleaseSubgraphContext) == abi.library_of(context.ResizeTensor)
-
-
-@contextlib.contextmanager
-def acquired(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
-    """Another subgraph's context, which meanwhile answers as in Prepare. There is none for a bad
-    number, for this subgraph's own, or in an old runtime, whose struct is too short to say."""
-    address, other = ctypes.addressof(context), ctypes.c_void_p()
-    found = (
-        is_at_least_2_14(context)
-        and context.AcquireSubgraphContext(address, number, other) == abi.OK
-    )
-    if not (found and other.value and other.value != address):
-        yield None
-        return
-    try:
-        yield abi.Context.from_address(other.value)
-    finally:
-        context.ReleaseSubgraphContext(address, number)
-
-
-def every_subgraph(context: abi.Context) -> Iterator[tuple[int, abi.Context]]:
-    """With its number. Only an error tells how many there are, which must not be reported, or it
-    would turn up in the application's next exception."""
-    address, other = ctypes.addressof(context), ctypes.c_void_p()
-    reporter = ctypes.c_void_p.from_buffer(context, abi.Context.ReportError.offset)
-    for number in itertools.count():
-        own, reporter.value = reporter.value, _DO_NOTHING
-        try:
-            if context.AcquireSubgraphContext(address, number, other) != abi.OK:
-                return
-        finally:
-            reporter.value = own
-        with acquired(context, number) as each:
-            yield number, context if each is None else each
-
-
-def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:
-    """The addresses of other subgraphs' contexts."""
-    for number in numbers:
-        with acquired(context, number) as other:
-            if other is not None:
-                yield ctypes.addressof(other)
-
-
-def view_data(tensor: abi.Tensor, dtype: DType, shape: tuple[int, ...]) -> Array | None:
-    """The tensor's own memory, if it has as much as the shape needs."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if (shape and min(shape) < 0) or tensor.bytes < nbytes or (nbytes and not tensor.data):
-        return None
-    memory: Any = (ctypes.c_char * nbytes).from_address(tensor.data) if nbytes else b""
-    return np.ndarray(shape, dtype, memory)
-
-
 def _foreign_name(registration: abi.Registration) -> str:
     if registration.builtin_code in (abi.CUSTOM_OPERATOR, abi.DELEGATE_OPERATOR):
-        return f"custom {_text(registration.custom_name)}"
+        return f"custom {text(registration.custom_name)}"
     code = registration.builtin_code
     return BUILTIN_NAMES[code] if 0 <= code < len(BUILTIN_NAMES) else f"builtin {code}"
-
-
-def _text(name: bytes | None) -> str:
-    return (name or b"").decode(errors="replace")
 
 
 @functools.cache
@@ -236,15 +157,21 @@ def _read_quantization(
     return Quantization(scales, abi.read_array(affine.zero_points) or [0], affine.axis)
 
 
-def _read_tensor(context: abi.Context, index: int, model: LoadedModel) -> Tensor:
+def _read_tensor(
+    context: abi.Context,
+    index: int,
+    model: LoadedModel,
+    shapes: Mapping[int, tuple[int, ...]] | None,
+) -> Tensor:
     if not 0 <= index < context.tensors_size:
         return Tensor(UINT8, (), index=index, defect="does not exist")
     raw = context.tensors[index]
-    element, shape = element_type(raw.type), tuple(abi.read_array(raw.dims))
+    element = element_type(raw.type)
+    shape = tuple(abi.read_array(raw.dims)) if shapes is None else shapes.get(index, ())
     quantization = _read_quantization(context, raw, shape)
     is_constant = raw.allocation_type == abi.READ_ONLY
     dtype = UINT8 if element.dtype is None else element.dtype
-    tensor = Tensor(dtype, shape, quantization, _text(raw.name), index)
+    tensor = Tensor(dtype, shape, quantization, name_of(raw), index)
     tensor.is_variable, tensor.is_stored = bool(raw.is_variable), is_constant
     tensor.resizable = not is_constant and (not shape or -1 in abi.read_array(raw.dims_signature))
     if element.dtype is None:

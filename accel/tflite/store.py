@@ -1,16 +1,57 @@
-"""Memory that belongs to an interpreter: a tensor that we add to one of its subgraphs."""
+"""The memory of a model's resource variables, when they are ours.
+
+No function gives the address of the runtime's own, so ours lie in a tensor that we add to the
+initializing subgraph. It lives exactly as long as the interpreter, even if the runtime undoes the
+delegation and makes it anew, and it tells later subgraphs what the first one decided.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 
+from ..ops.core.buffers import ALIGNMENT, SLACK, Array
 from ..ops.core.elements import UINT8
-from ..ops.core.model import Array
+from ..ops.core.errors import require
+from ..runtime.linker import Lasting
 from . import abi
-from .reader import view_data
+from .contexts import acquired, every_subgraph, is_undelegated, view_data
+from .decisions import Holding
 
 _NAME = abi.immortal(ctypes.create_string_buffer(b"tflite-accel variables"))
 _FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
+
+
+def settle(context: abi.Context, holding: Holding) -> Lasting:
+    """Record whose they are, and give their memory if they are ours."""
+    values = holding.values or {}
+    lengths = [len(value) + -len(value) % ALIGNMENT for value in values.values()]
+    starts = [0, *itertools.accumulate(lengths)]
+    nbytes = 0 if holding.values is None else starts[-1] + ALIGNMENT + SLACK
+    with acquired(context, holding.initializer) as initializer:
+        assert initializer is not None
+        found = find(initializer)
+        memory = _add(initializer, nbytes) if found is None else found
+    require(memory.size == nbytes, "one subgraph can run its variables' nodes, but not another")
+    for owner, handles in (context, holding.handles), (initializer, holding.initial_handles):
+        for index in handles if nbytes else ():
+            _retire(owner.tensors[index])
+    lasting: Lasting = {}
+    for (name, value), start in zip(values.items(), starts):
+        place = memory[start + -memory.ctypes.data % ALIGNMENT :][: len(value)]
+        if found is None:
+            place.data[:] = value
+        lasting[name, place.size] = place
+    return lasting
+
+
+def can_take(context: abi.Context, holding: Holding) -> bool:
+    """Whether they are surely free to be ours, or are so already."""
+    with acquired(context, holding.initializer) as initializer:
+        decided = None if initializer is None else find(initializer)
+    if decided is not None:
+        return bool(decided.size)
+    return all(is_undelegated(other) for _, other in every_subgraph(context))
 
 
 def _name_of(tensor: abi.Tensor) -> ctypes.c_void_p:
@@ -24,7 +65,7 @@ def find(context: abi.Context) -> Array | None:
     return view_data(ours, UINT8, (ours.bytes,)) if ours else None
 
 
-def add(context: abi.Context, nbytes: int) -> Array:
+def _add(context: abi.Context, nbytes: int) -> Array:
     """The runtime allocates its bytes, and frees them with the subgraph."""
     address, index, shape = ctypes.addressof(context), ctypes.c_int(), abi.int_array([nbytes])
     if context.AddTensors(address, 1, index) == abi.OK and (dims := abi.libc.malloc(8)):
@@ -38,7 +79,7 @@ def add(context: abi.Context, nbytes: int) -> Array:
     raise MemoryError(f"the runtime could not give {nbytes} bytes for the model's variables")
 
 
-def retire(handle: abi.Tensor) -> None:
+def _retire(handle: abi.Tensor) -> None:
     """Give a handle that nothing will write a value of its own. Left dynamic, it would have all
     that follows it prepared late, and `get_tensor` would crash on it."""
     if not handle.data:

@@ -1,26 +1,21 @@
-"""Take a model's resource variables over from the runtime: in all its subgraphs, or in none.
-
-No function gives the address of the runtime's own, so ours lie in a tensor that we add to the
-initializing subgraph. It lives exactly as long as the interpreter, even if the runtime undoes the
-delegation and makes it anew, and it tells later subgraphs what the first one decided.
-"""
+"""Whether we can take a model's resource variables over: in all its subgraphs, or in none."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from ..ops.builtins.variables import ASSIGN, CALL_ONCE, READ, VAR_HANDLE
+from ..ops.core.buffers import ALIGNMENT, SLACK
 from ..ops.core.errors import Unsupported, require
-from ..ops.core.model import ALIGNMENT, SLACK, Node, Tensor
+from ..ops.core.model import Node, Tensor
 from ..ops.core.registry import operators
-from ..ops.core.sizes import round_up
-from ..runtime.linker import Lasting
 from . import abi, store
-from .reader import LoadedModel, acquired, every_subgraph, read_nodes, tensor_reader
+from .contexts import acquired, every_subgraph
+from .decisions import Holding
+from .reader import LoadedModel, read_nodes, tensor_reader
 
 Name = tuple[bytes, bytes]
 _OPERATORS = {operator.name for operator in (VAR_HANDLE, CALL_ONCE, READ, ASSIGN)}
@@ -45,7 +40,7 @@ class Variables:
         self._number: int | None = None  # the initializing subgraph's, if they can be ours
         # What stands for each of those nodes, or else the reason why it is declined.
         self.parts: dict[int, list[Node] | str] = {}
-        self.contexts: set[int] = set()  # that of the initializing subgraph, which then never runs
+        self.is_about_the_model = True  # rather than about what the interpreter has been through
         try:
             if self._own:
                 self.parts |= self._examine(nodes, fold)
@@ -56,6 +51,7 @@ class Variables:
         self, nodes: list[Node], fold: Callable[[list[Node]], object]
     ) -> dict[int, list[Node]]:
         number = _initializer(nodes)
+        self.is_about_the_model = False
         with self._initializing(number) as context:
             self._initial = self._read(context)
             self._first = _first_values(self._initial, fold)
@@ -69,7 +65,7 @@ class Variables:
                 planned = read_nodes(context, tensor_reader(context, self._model))
                 is_free = _uses_variables(planned) == _uses_variables(others)
                 require(is_free, "another delegate runs some of its variables' nodes")
-        self._number = number
+        self._number, self.is_about_the_model = number, True
         return parts
 
     def _read(self, context: abi.Context) -> list[Node]:
@@ -82,31 +78,16 @@ class Variables:
                 raise Unsupported(f"its initializer, subgraph {number}, is missing or its caller")
             yield context
 
-    def settle(self, claimed: Collection[int]) -> Lasting:
-        """Record whose they are, and give their memory if they are ours."""
+    def holding(self, claimed: Collection[int]) -> Holding | None:
         if self._number is None:
-            return {}
+            return None
         are_ours = all(node.index in claimed for node in self._own)
-        lengths = [round_up(int(value.nbytes), ALIGNMENT) for value in self._first.values()]
-        starts = [0, *itertools.accumulate(lengths)]
-        nbytes = starts[-1] + ALIGNMENT + SLACK if are_ours else 0
-        with self._initializing(self._number) as context:
-            found = store.find(context)
-            memory = store.add(context, nbytes) if found is None else found
-        require(memory.size == nbytes, "one subgraph can run its variables' nodes, but not another")
-        if not are_ours:
-            return {}
-        self.contexts.add(ctypes.addressof(context))
-        for owner, nodes in (self._context, self._own), (context, self._initial):
-            for handle in (node.output for node in nodes if node.name == VAR_HANDLE.name):
-                store.retire(owner.tensors[handle.index])
-        lasting: Lasting = {}
-        for (name, value), start in zip(self._first.items(), starts):
-            place = memory[start + -memory.ctypes.data % ALIGNMENT :][: value.nbytes]
-            if found is None:
-                place.view(value.dtype)[:] = value.value.ravel()
-            lasting[name, place.size] = place
-        return lasting
+        values = {name: tensor.value.tobytes() for name, tensor in self._first.items()}
+        own, initial = (
+            tuple(node.output.index for node in nodes if node.name == VAR_HANDLE.name)
+            for nodes in (self._own, self._initial)
+        )
+        return Holding(self._number, values if are_ours else None, own, initial)
 
 
 def _uses_variables(nodes: list[Node]) -> list[int]:

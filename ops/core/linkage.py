@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from .algebra import Size
-from .model import Ref
 from .tiers import Tier
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
     from ..simd.vector import Pointer  # noqa: F401
+    from .algebra import Size
+    from .elements import DType
+    from .model import Tensor
 
 else:
 
@@ -35,6 +36,17 @@ Given = TypeVar("Given")
 Seen = TypeVar("Seen")
 
 
+class Ref(NamedTuple):
+    """A typed address inside a tensor. Kernels receive it as a pointer."""
+
+    tensor: Tensor
+    offset: Size  # in bytes
+    dtype: DType
+
+    def advance(self, elements: Size) -> Ref:
+        return Ref(self.tensor, self.offset + elements * self.dtype.itemsize, self.dtype)
+
+
 class Argument(Generic[Given, Seen]):
     """Tells the type checker what the planner gives, and what the kernel sees."""
 
@@ -45,14 +57,14 @@ class Argument(Generic[Given, Seen]):
 
 
 # A kernel sees a number as Numba's own in a loop nest, and as a Value in a tile.
-Integer = Argument[Size, Any]
+Integer = Argument["Size", Any]
 Real = Argument[float, Any]
-Number = Argument[Size | float, Any]  # of the kind of the elements that it meets
+Number = Argument["Size | float", Any]  # of the kind of the elements that it meets
 Address = Argument[Ref, "Pointer"]
 # Kernels skip the work for an argument that is left out, and see it as None.
-MaybeInteger = Argument[Size | None, Any]
+MaybeInteger = Argument["Size | None", Any]
 MaybeReal = Argument[float | None, Any]
-MaybeNumber = Argument[Size | float | None, Any]
+MaybeNumber = Argument["Size | float | None", Any]
 MaybeAddress = Argument[Ref | None, "Pointer | None"]
 ABSENT: Any = None
 

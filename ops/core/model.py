@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -11,21 +10,18 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..numerics.sparsity import Sparse
 from .algebra import Size
+from .buffers import Array, aligned
 from .elements import INT64, UINT8, UNQUANTIZED, DType, Quantization
 from .errors import Unsupported
+from .linkage import Ref
 from .sizes import Shape
 
 T = TypeVar("T")
-Array = NDArray[Any]
 
 MAX_RANK = 8
-ALIGNMENT = 64
-# Readable bytes after each buffer of our own, so that kernels may load whole vectors.
-SLACK = 256
 
 
 class Memo(dict[Hashable, Any]):
@@ -139,35 +135,13 @@ class Tensor:
 _fields_of = operator.attrgetter(*(each.name for each in fields(Tensor)))
 
 
-class Ref(NamedTuple):
-    """A typed address inside a tensor. Kernels receive it as a pointer."""
-
-    tensor: Tensor
-    offset: Size  # in bytes
-    dtype: DType
-
-    def advance(self, elements: Size) -> Ref:
-        return Ref(self.tensor, self.offset + elements * self.dtype.itemsize, self.dtype)
-
-
 # The running thread's own memory, indexed in bytes. A step reserves it through `Step.scratch`.
 SCRATCH = Tensor(UINT8, (), name="scratch")
 
 
-def allocate(nbytes: int) -> Array:
-    """Zeroed bytes, aligned and followed by SLACK."""
-    return _aligned((nbytes,), UINT8)
-
-
-def _aligned(shape: tuple[int, ...], dtype: DType) -> Array:
-    block: Any = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT + SLACK, UINT8)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(block))  # much quicker than `block.ctypes`
-    return np.ndarray(shape, dtype, block, -start % ALIGNMENT)
-
-
 def zeros(shape: tuple[int, ...], dtype: DType) -> Tensor:
     """A constant that kernels can read, to be filled in."""
-    return Tensor(dtype, shape, data=_aligned(shape, dtype), padded=True)
+    return Tensor(dtype, shape, data=aligned(shape, dtype), padded=True)
 
 
 def constant(values: Array, dtype: DType | None = None) -> Tensor:

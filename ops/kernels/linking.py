@@ -1,42 +1,29 @@
 """Link a kernel's ELF object into an image, which runs from the start of any page.
 
 So loading needs no LLVM, whose library alone would take 50 MiB. Calls into the C library go
-through stubs, each with a slot for the function's address.
+through stubs, which are left blank for `libraries` to fill in.
 """
 
 from __future__ import annotations
 
-import json
 import struct
 from typing import NamedTuple
 
 from . import objects
 
-_STUBS = {
-    "x86_64": bytes.fromhex("ff2502000000 cccc"),  # jump to [rip + 2]
-    "aarch64": bytes.fromhex("50000058 00021fd6"),  # ldr x16, [pc + 8]; br x16
-}
+_STUB_BYTES = 16
 _RELATIVE_WORDS = {2, 4, 261}  # x86's PC32 and PLT32, and Arm's PREL32
-_ADRP, _BRANCHES = 275, {282, 283}
+_ADRP, _LOAD_64, _BRANCHES = 275, 286, {282, 283}
 _LOW_BITS_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # ADD, then loads by size
 
 
 class Image(NamedTuple):
     entry: int
-    slots: dict[str, int]
+    stubs: dict[str, int]
     code: bytes
 
-    def serialized(self) -> bytes:
-        return json.dumps([self.entry, self.slots]).encode() + b"\n" + self.code
 
-    @staticmethod
-    def parse(serialized: bytes) -> Image:
-        header, _, code = serialized.partition(b"\n")
-        entry, slots = json.loads(header)
-        return Image(entry, slots, code)
-
-
-def link(code: bytes, entry: str, architecture: str) -> Image:
+def link(code: bytes, entry: str) -> Image:
     image, starts, stubs = bytearray(), {}, {}
 
     def append(alignment: int, content: bytes) -> int:
@@ -46,7 +33,7 @@ def link(code: bytes, entry: str, architecture: str) -> Image:
     for number, alignment, content in objects.loaded_sections(code):
         starts[number] = append(alignment, content)
     for name in sorted(objects.undefined_symbols(code)):
-        stubs[name] = append(16, _STUBS[architecture] + bytes(8))
+        stubs[name] = append(_STUB_BYTES, bytes(_STUB_BYTES))
 
     def address(symbol: objects.Symbol) -> int:
         return starts[symbol.section] + symbol.offset if symbol.section else stubs[symbol.name]
@@ -58,7 +45,16 @@ def link(code: bytes, entry: str, architecture: str) -> Image:
             word = _relocated(word, kind, place, address(symbol) + addend)
             struct.pack_into("<I", image, place, word)
     (start,) = (address(symbol) for symbol in objects.symbols(code) if symbol.name == entry)
-    return Image(start, {name: stub + 8 for name, stub in stubs.items()}, bytes(image))
+    return Image(start, stubs, bytes(image))
+
+
+def stub(architecture: str, place: int, slot: int) -> bytes:
+    """Code for `place` that jumps to the address in `slot`."""
+    if architecture == "x86_64":
+        return struct.pack("<Hi", 0x25FF, slot - place - 6)
+    page = _relocated(0x90000010, _ADRP, place, slot)  # adrp x16
+    load = _relocated(0xF9400210, _LOAD_64, place, slot)  # ldr x16, [x16]
+    return struct.pack("<3I", page, load, 0xD61F0200)  # br x16
 
 
 def _relocated(word: int, kind: int, place: int, target: int) -> int:

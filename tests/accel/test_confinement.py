@@ -14,8 +14,8 @@ from oracle import accelerated, left_to_runtime
 from processes import call, environment, execute
 from samples import checker, whole_model
 
-from tflite_accel import Delegate, library_path
-from tflite_accel.jit import cache
+from tflite_accel import Delegate, host, library_path
+from tflite_accel.jit import cache, toolchain
 
 pytestmark = pytest.mark.native
 
@@ -36,20 +36,21 @@ def assert_left_to_the_runtime(cause):
         accelerated(whole_model(), disable_tflite_runtime_fallback=True)
 
 
-def deny_write_execute(late):
-    interpreter = accelerated(whole_model()) if late else None
+def deny_write_execute(is_warm):
     assert prctl(PR_SET_MDWE, 1) == 0
-    assert_left_to_the_runtime("MemoryDenyWriteExecute")
-    if interpreter:
-        with pytest.raises(RuntimeError, match="MemoryDenyWriteExecute"):
-            interpreter.allocate_tensors()
+    host.cpu_features.cache_clear()
+    if is_warm:
+        run_whole()
+    else:
+        assert_left_to_the_runtime("MemoryDenyWriteExecute")
 
 
 @pytest.mark.skipif(prctl(PR_GET_MDWE, 0) != 0, reason="needs Linux 6.3")
-@pytest.mark.parametrize("late", [False, True])
-def test_without_executable_memory_the_runtime_runs_the_model(late):
-    checker(whole_model())(accelerated(whole_model()))  # warms the cache
-    assert "without the delegate: this process" in call(deny_write_execute, late).stderr
+def test_cached_kernels_need_no_memory_to_be_made_executable(tmp_path):
+    cache = {"TFLITE_ACCEL_CACHE_DIR": tmp_path}
+    assert "tflite-accel compile" in call(deny_write_execute, False, **cache).stderr
+    call(run_whole, **cache)
+    assert "without the delegate" not in call(deny_write_execute, True, **cache).stderr
 
 
 def break_numba():
@@ -118,11 +119,14 @@ def test_an_installation_need_not_be_source_files(tmp_path, steps):
     call(run_from, str(place), PYTHONPATH=search_path)
 
 
-def test_the_cache_key_follows_zipped_code(tmp_path):
-    program = "from tflite_accel.jit import toolchain; print(toolchain.digest())"
-    folder, digests = installed_copy(tmp_path / "site"), []
-    for addition in ("", "", "CHANGED = 1"):
-        with (folder / "tflite_accel/ops/steps/products/gemm.py").open("a") as file:
-            file.write(addition)
-        digests.append(execute([sys.executable, "-c", program], PYTHONPATH=zipped(folder)).stdout)
-    assert digests[0] == digests[1] != digests[2]
+def test_the_cache_keys_follow_the_code_wherever_it_lies(tmp_path):
+    program = "from tflite_accel.jit import toolchain; print(*toolchain.DIGESTS)"
+    folder, found = installed_copy(tmp_path / "site"), [[*toolchain.DIGESTS]]
+    for changed in ("cli/flags.py", "graph/fusion.py", "ops/kernels/gemm.py"):
+        with (folder / "tflite_accel" / changed).open("a") as file:
+            file.write("CHANGED = 1")
+        result = execute([sys.executable, "-c", program], PYTHONPATH=zipped(folder))
+        found.append(result.stdout.split())
+    kernels, plans = zip(*found)
+    assert kernels[0] == kernels[1] == kernels[2] != kernels[3]
+    assert plans[0] == plans[1] != plans[2] != plans[3]

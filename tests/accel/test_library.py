@@ -91,7 +91,7 @@ def test_without_a_data_folder_it_lies_in_the_cache_and_survives_there(tmp_path,
     (tmp_path / "data").touch()
     monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
     path = Path(tflite_accel.library_path())
-    monkeypatch.setattr(cache, "MAX_BYTES", 0)
+    monkeypatch.setitem(cache.MAX_BYTES, cache.KERNEL, 0)
     cache.trim()
     cache.clear()
     assert path.parent == tmp_path / "cache" and path.exists()

@@ -51,7 +51,7 @@ def test_a_stored_plan_runs_in_another_process(tmp_path):
 
 @pytest.mark.parametrize("foreign", [t for t in TIERS if t not in host.available_tiers()], ids=repr)
 def test_planning_for_another_machine_runs_none_of_its_code(foreign):
-    with mock.patch.object(loader, "_fetch", wraps=loader._fetch) as fetch:
+    with mock.patch.object(loader, "is_at_hand", wraps=loader.is_at_hand) as fetch:
         (plan,) = plans_for(sample("block", "int8").build(), foreign)
     assert {variant.tier for variant in plan.kernels} == {foreign}
     assert foreign not in {fetched.args[0].tier for fetched in fetch.call_args_list}

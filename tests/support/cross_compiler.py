@@ -10,7 +10,7 @@ import pickle
 import subprocess
 import sys
 
-from tflite_accel.jit import loader
+from tflite_accel.jit import helpers, loader
 
 VARIABLE = "TFLITE_ACCEL_TEST_COMPILER"
 
@@ -29,6 +29,7 @@ def _compile_remotely(variant, symbol):
 
 def install():
     if os.environ.get(VARIABLE):
+        helpers.MOST_HELPERS = 0  # they would be emulated
         loader.compile_object = _compile_remotely
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from tflite_accel.graph import assembler
-from tflite_accel.ops.core.model import ALIGNMENT, SLACK
+from tflite_accel.ops.core.buffers import ALIGNMENT, SLACK
 from tflite_accel.ops.core.sizes import round_up
 from tflite_accel.runtime import workspace
 from tflite_accel.tflite import abi

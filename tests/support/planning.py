@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from tflite_accel.tflite import partition
+from tflite_accel.tflite import choosing, partition
 
 
 class Requests:
@@ -17,7 +17,7 @@ class Requests:
 
 @contextlib.contextmanager
 def watching():
-    seen, answer, plan = Requests(), partition.Partition.answer, partition.plan_partition
+    seen, answer, plan = Requests(), partition.Partition.answer, choosing.plan_partition
 
     def count(*arguments):
         seen.calls += 1
@@ -29,6 +29,6 @@ def watching():
 
     with (
         mock.patch.object(partition.Partition, "answer", count),
-        mock.patch.object(partition, "plan_partition", keep),
+        mock.patch.object(choosing, "plan_partition", keep),
     ):
         yield seen

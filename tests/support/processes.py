@@ -20,7 +20,7 @@ def command(function, *arguments):
     module = path.stem
     call = f"inspect.unwrap({module}.{function.__name__})(*{arguments!r})"
     imports = f"import sys; sys.path.append({str(path.parent)!r})"
-    imports += f"; import inspect, cross_compiler, {module}; cross_compiler.install()"
+    imports += f"; import inspect, shared_cache, {module}; shared_cache.install()"
     return [sys.executable, "-X", "faulthandler", "-c", f"{imports}; {call}"]
 
 

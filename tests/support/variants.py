@@ -1,25 +1,24 @@
 """The plans that a model would get on any tier, even one that this machine cannot run."""
 
+import copy
 from unittest import mock
 
 from oracle import accelerated
 
-from tflite_accel.tflite import partition
+from tflite_accel.tflite.choosing import Choice
 
 
 def plans_for(model, tier, threads=1):
     """Each partition is planned for `tier` too, beside the plan that the host gets."""
-    plans, plan_partition, make_plan = [], partition.plan_partition, partition.Partition._plan
+    plans, make_plan = [], Choice.plan
 
-    def plan_for_tier(nodes, inputs, outputs, algebra, target, *rest):
-        return plan_partition(nodes, inputs, outputs, algebra, target._replace(tier=tier), *rest)
+    def plan_twice(self, *arguments):
+        foreign = copy.copy(self)
+        foreign.target = self.target._replace(tier=tier)
+        plans.append(make_plan(foreign, *arguments))
+        return make_plan(self, *arguments)
 
-    def plan_twice(self, context):
-        with mock.patch.object(partition, "plan_partition", plan_for_tier):
-            plans.append(make_plan(self, context))
-        return make_plan(self, context)
-
-    with mock.patch.object(partition.Partition, "_plan", plan_twice):
+    with mock.patch.object(Choice, "plan", plan_twice):
         accelerated(model, threads=threads).allocate_tensors()
     return plans
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.algebra import Size, larger, smaller
+from ...core.buffers import ALIGNMENT
 from ...core.elements import INT8, INT16, INT32, limits
-from ...core.model import ALIGNMENT, SCRATCH, Ref
+from ...core.model import SCRATCH, Ref
 from ...core.sizes import Span, ceil_div, round_up, surely, varies
 from ...core.walk import Walk
 from ...signatures.movement import MoveCall

@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...core.algebra import Size, larger, smaller
+from ...core.buffers import SLACK
 from ...core.elements import DType
 from ...core.errors import require
-from ...core.model import SCRATCH, SLACK, Ref, Tensor
+from ...core.model import SCRATCH, Ref, Tensor
 from ...core.sizes import Span, ceil_div, fixed_or, is_one, remembered, round_up, surely
 from ...core.step import Step
 from ...core.tiers import Dot, Tier

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...core.algebra import Size, bounded, estimate, larger, smaller
+from ...core.buffers import ALIGNMENT, SLACK
 from ...core.elements import DType
-from ...core.model import ALIGNMENT, SCRATCH, SLACK, Ref, Tensor
+from ...core.model import SCRATCH, Ref, Tensor
 from ...core.sizes import Span, ceil_div, floor_power, round_up, surely
 from ...core.step import Block
 from ...core.tiers import Target

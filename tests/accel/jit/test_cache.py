@@ -11,7 +11,7 @@ from processes import TIMEOUT, call, command, environment
 from samples import checker, whole_model
 
 from tflite_accel import host
-from tflite_accel.jit import cache, loader, toolchain
+from tflite_accel.jit import cache, compiling, loader
 from tflite_accel.ops.core.linkage import Kernel, Variant
 from tflite_accel.ops.signatures.movement import MoveCall
 
@@ -98,36 +98,28 @@ def test_an_unusable_folder_costs_only_time(folder):
 def test_the_oldest_entries_go_first_and_other_files_stay(folder, monkeypatch):
     keys = [f"{number:032x}" for number in range(5)]
     for age, key in enumerate(keys):
-        cache.write(key, bytes(968))
+        cache.write(key, bytes(996))
         os.utime(folder / f"{key}.kernel", (1000 - age, 1000))
     (folder / "my.kernel").write_text("mine")
-    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    monkeypatch.setitem(cache.MAX_BYTES, cache.KERNEL, 3500)
+    cache.write(KEY, bytes(996), kind=cache.WEIGHTS)  # newer, but with room of their own
     cache.trim()
-    assert cache.size() == 3000
+    assert cache.size() == 4000
     assert [key for key in keys if cache.read(key)] == keys[:3]
     cache.clear()
     assert [path.name for path in folder.iterdir()] == ["my.kernel"]
 
 
-def test_keys_tell_apart_tiers_settings_compilers_and_source(tmp_path, monkeypatch):
+def test_keys_tell_apart_tiers_and_settings():
     variants = [
         Variant(tier, Kernel(MoveCall, (("n", n),)), ()) for tier in host.TIERS for n in (1, 2)
     ]
     keys = set(map(loader.cache_key, variants))
     assert len(keys) == len(variants)
-    monkeypatch.setattr(toolchain.ops, "__path__", [str(tmp_path)])
-    (tmp_path / "kernels").mkdir()
-    (tmp_path / "kernels" / "__init__.py").touch()
-    for source, version in [("a", "1"), ("b", "1"), ("b", "2")]:
-        (tmp_path / "kernels" / "any.py").write_text(source)
-        monkeypatch.setattr(toolchain.llvmlite, "__version__", version)
-        monkeypatch.setattr(loader, "_TOOLCHAIN", toolchain.digest())
-        keys.add(loader.cache_key(variants[0]))
-    assert len(keys) == len(variants) + 3
 
 
 def announce():
-    assert list(loader._announced(TIERS[:1] * 7)) == TIERS[:1] * 7
+    assert list(compiling._announced(TIERS[:1] * 7)) == TIERS[:1] * 7
     assert threading.active_count() == 1
 
 

@@ -272,7 +272,7 @@ def test_a_new_model_at_an_old_address_gets_its_own_weights():
         checker(built)(interpreter)
         survivors += delegate._claims.partitions()  # as a traceback might
         del interpreter, built
-    assert len({id(each.subgraph.model) for each in survivors}) == 4
+    assert len({id(each.subgraph.origin) for each in survivors}) == 4
 
 
 @both_fallbacks

@@ -15,7 +15,7 @@ from random_graphs import random_graph
 
 from tflite_accel import host
 from tflite_accel.graph import bands
-from tflite_accel.ops.core.model import ALIGNMENT, SLACK
+from tflite_accel.ops.core.buffers import ALIGNMENT, SLACK
 from tflite_accel.ops.steps.move import Move
 from tflite_accel.runtime.workspace import Workspace
 

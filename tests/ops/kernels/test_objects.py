@@ -61,7 +61,7 @@ def test_no_adrp_ends_a_page_on_the_cortex_a53(compile_ir, offset):
     assert place_adrp(stores, "dotprod")[0] == offset
     moved, code = place_adrp(stores, "neon")
     assert moved == offset + 16
-    image = np.frombuffer(linking.link(code, "kernel", "aarch64").code[: moved + 4], "u4")
+    image = np.frombuffer(linking.link(code, "kernel").code[: moved + 4], "u4")
     assert image[-1] >> 24 & 0x9F == 0x90
 
 

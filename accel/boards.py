@@ -1,0 +1,75 @@
+"""The machines that `compile --target` knows, and how one finds what was compiled for it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from . import host
+from .jit import cache, toolchain
+from .ops.core.tiers import TIERS, Target, Tier
+
+
+class Board(NamedTuple):
+    tier_name: str
+    part: str  # its core's number in /proc/cpuinfo
+    level1_kib: int
+    level2_kib: int  # one core's share
+    features: frozenset[str] = frozenset()  # beyond its tier's, as `host` names them
+
+    def tier(self, name: str | None = None) -> Tier:
+        wanted = "aarch64", name or self.tier_name
+        return next(tier for tier in TIERS if (tier.architecture, tier.name) == wanted)
+
+    @property
+    def cache_sizes(self) -> dict[str, int]:
+        return {"level1_bytes": self.level1_kib << 10, "level2_bytes": self.level2_kib << 10}
+
+
+_FP16 = frozenset({"fphp", "asimdhp"})
+BOARDS = {
+    "pi3": Board("neon", "0xd03", 32, 128),
+    "zero2": Board("neon", "0xd03", 32, 128),
+    "pi4": Board("neon", "0xd08", 32, 256),
+    "pi5": Board("dotprod", "0xd0b", 64, 512, _FP16),
+    "graviton2": Board("dotprod", "0xd0c", 64, 1024, _FP16),
+    "graviton3": Board("i8mm", "0xd40", 64, 1024, _FP16 | {"bf16"}),
+    "graviton4": Board("i8mm", "0xd4f", 64, 2048, _FP16 | {"bf16"}),
+}
+
+
+def mark(name: str) -> None:
+    """Say in the cache that it is for this board."""
+    cache.write(_key(name), kind=cache.PLAN)
+
+
+def cache_sizes(tier: Tier) -> dict[str, int]:
+    """Those to plan with. They choose among kernels, so a like board's come before what this
+    machine reports, if the cache was filled for one."""
+    marked = [name for name in _alike(tier) if cache.read(_key(name), cache.PLAN) is not None]
+    return BOARDS[marked[0]].cache_sizes if marked else host.cache_sizes()
+
+
+def advice(target: Target, hindrance: str) -> str:
+    """For a process that lacks a kernel and cannot compile it."""
+    flags = "".join(f" --target {name}" for name in _alike(target.tier)[:1])
+    refusal = cache.refusal()
+    state = f"cannot be read ({refusal})" if refusal else "lacks some, or has another version's"
+    return (
+        f"it needs kernels, but {hindrance}, and {cache.folder()} {state}. Where Numba and this "
+        f"version are installed, run `tflite-accel compile MODEL{flags} --threads {target.threads}`"
+        " with the program's options as -o and its input sizes as --shape, and copy the cache "
+        "folder here"
+    )
+
+
+def _alike(tier: Tier) -> list[str]:
+    """The boards whose kernels are this tier's, and first any with this machine's core."""
+    if tier.architecture != "aarch64":
+        return []
+    best = tier.name if tier.is_arm else host.available_tiers()[0].name
+    names = (name for name, board in BOARDS.items() if board.tier_name == best)
+    return sorted(names, key=lambda name: BOARDS[name].part not in host.cpuinfo_words())
+
+
+def _key(name: str) -> str:
+    return toolchain.key(toolchain.DIGESTS.plans, name)

@@ -1,0 +1,88 @@
+"""Files and folders that no other user can have changed, and so may hold code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+_WRITABLE_BY_OTHERS = 0o022
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """Raises OSError if another user could have written the file."""
+    with folder(path.parent) as parent:
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(path.name, "rb", 0, opener=lambda n, _: os.open(n, flags, dir_fd=parent)) as file:
+            _require_private(file.fileno())
+            yield file
+
+
+def read(path: Path) -> bytes:
+    with opened(path) as file:
+        return file.read() or b""
+
+
+def write(path: Path, *parts: Any) -> None:
+    """Readers see the old file or the whole new one."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    partial = f"{path.name}.{os.urandom(8).hex()}"
+    with folder(path.parent) as parent:
+        # Not secret: the folder's mode decides whether a cache made by root serves other users.
+        create = functools.partial(os.open, mode=0o644, dir_fd=parent)
+        try:
+            with open(partial, "xb", opener=create) as file:
+                file.writelines(parts)
+            os.replace(partial, path.name, src_dir_fd=parent, dst_dir_fd=parent)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(partial, dir_fd=parent)
+
+
+@contextlib.contextmanager
+def folder(path: Path) -> Iterator[int]:
+    """A descriptor, so that the folder that was checked is the one that is used."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _require_private(descriptor)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _require_private(descriptor: int) -> None:
+    status = os.fstat(descriptor)
+    if status.st_uid not in (0, os.geteuid()) or status.st_mode & _WRITABLE_BY_OTHERS:
+        raise PermissionError("another user owns it or can write to it")
+
+
+def require_safe_to_load(path: Path) -> None:
+    """It is loaded by name, so whoever can rename a folder on the way can put in other code."""
+    folders = [folder for folder in path.parents if folder.exists()]
+    if os.statvfs(folders[0]).f_flag & os.ST_NOEXEC:
+        raise PermissionError("it is mounted noexec")
+    owners = {0, os.geteuid(), os.stat("/").st_uid}  # a user namespace may not show root as 0
+    for folder in folders:
+        status = folder.lstat()
+        shared = status.st_mode & stat.S_IWOTH or (
+            status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)
+        )
+        if status.st_uid not in owners or (shared and not status.st_mode & stat.S_ISVTX):
+            raise PermissionError(f"another user owns {folder} or can write to it")
+
+
+def _is_private_group(number: int) -> bool:
+    """Many systems give each user a group of the same name, and let it write their folders."""
+    import grp  # here, so that a system without them gets our own message
+    import pwd
+
+    try:
+        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
+    except KeyError:
+        return False
+    return group.gr_name in ("root", user.pw_name) and {*group.gr_mem} <= {user.pw_name}

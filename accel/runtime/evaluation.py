@@ -1,0 +1,34 @@
+"""Run a node whose inputs are known, in the same kernels that a model would use."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from ..graph.assembler import Assembler
+from ..graph.plan import Plan
+from ..graph.scheduler import lower, plan_steps
+from ..jit.loader import fill_cache
+from ..ops.core.algebra import Algebra
+from ..ops.core.buffers import Array, allocate
+from ..ops.core.model import Node
+from ..ops.core.tiers import Target
+from .linker import Program
+from .workspace import Workspace
+
+
+def evaluate(node: Node, target: Target, host: Target) -> list[Array] | None:
+    """On the `host`. Another `target` gets the kernels too, in case it must plan for itself."""
+    if target != host:
+        fill_cache([*_plan(node, target).kernels])
+    values = [allocate(int(tensor.nbytes)).view(tensor.dtype) for tensor in node.outputs]
+    program = Program(_plan(node, host), Workspace(host._replace(threads=1)), {})
+    return values if program.run(values) else None
+
+
+def _plan(node: Node, target: Target) -> Plan:
+    target = target._replace(threads=1, fuse=False)
+    outputs = [tensor.like(tensor.shape) for tensor in node.outputs]
+    steps = lower(replace(node, outputs=outputs), target)
+    with contextlib.closing(Algebra()) as algebra:
+        return plan_steps(Assembler(algebra, target.tier), steps, [], outputs, target)

@@ -1,0 +1,155 @@
+"""Read a subgraph, choose among its nodes, and plan them. A warm start never imports this."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from ..graph.builder import drop_dead_constants, select
+from ..graph.copies import copy_nodes
+from ..graph.history import Given
+from ..graph.inference import needed_values
+from ..graph.plan import Plan
+from ..graph.scheduler import plan_partition
+from ..graph.variables import describe
+from ..jit.executable import NoKernels
+from ..ops.core.algebra import Algebra
+from ..ops.core.errors import Unsupported
+from ..ops.core.model import Node, Tensor
+from ..ops.core.tiers import Target
+from ..runtime.evaluation import evaluate
+from . import abi
+from .calls import Calls
+from .decisions import Claim, Ends, Piece, Source
+from .origin import Origin
+from .reader import LoadedModel, read_nodes, tensor_reader
+from .variables import Variables
+
+Preview = Callable[[tuple[int, ...]], list[Piece]]
+
+
+class Choice:
+    """For one target, whose constants are folded on the `host`.
+
+    Given the number of nodes and the tensors' shapes from `earlier`, it reads a subgraph as it was
+    before it was delegated.
+    """
+
+    def __init__(
+        self,
+        context: abi.Context,
+        origin: Origin,
+        target: Target,
+        host: Target,
+        in_loop: bool,
+        earlier: tuple[int, Mapping[int, tuple[int, ...]]] | None = None,
+    ) -> None:
+        self.target, self._in_loop = target, in_loop
+        self._model = model = origin.loaded.setdefault(target, LoadedModel(origin.pages))
+        self._evaluate = run = functools.partial(evaluate, target=target, host=host)
+
+        def fold(constants: list[Node]) -> None:
+            try:
+                select(constants, {}, set, lambda _: [], run, model.allowance)
+            except NoKernels as cause:
+                raise Unsupported(str(cause)) from None
+
+        count, shapes = earlier or (None, None)
+        self._nodes = read_nodes(context, tensor_reader(context, model, shapes), count=count)
+        self._calls = Calls(context, model, self._nodes)
+        self._variables = Variables(context, model, self._nodes, fold)
+        self.is_about_the_model = self._variables.is_about_the_model
+        self._accepted: dict[int, list[Node]] = {}  # each node, or what stands for it
+        self._outputs: set[int] = set()
+
+    def select(self, preview: Preview) -> Claim:
+        """Just once."""
+        previews: dict[tuple[int, ...], list[Piece]] = {}
+
+        def partitions(claimed: list[int]) -> list[tuple[Sequence[int], Sequence[int]]]:
+            if (asked := tuple(claimed)) not in previews:
+                previews[asked] = preview(asked)
+            return [(piece.nodes, piece.outputs) for piece in previews[asked]]
+
+        @functools.cache
+        def outputs() -> set[int]:
+            """With every node in one partition, its outputs are the subgraph's own."""
+            whole = partitions([node.index for node in self._nodes])
+            return {index for _, indices in whole for index in indices}
+
+        variables, allowance = self._variables.parts, self._model.allowance
+        stand_ins, together = self._calls.parts | variables, variables.keys()
+        selection = select(
+            self._nodes,
+            stand_ins,
+            outputs,
+            partitions,
+            self._evaluate,
+            allowance,
+            self._in_loop,
+            together,
+        )
+        accepted = self._accepted = selection.accepted
+        self._outputs = outputs() if accepted else set()
+        drop_dead_constants([node for nodes in accepted.values() for node in nodes], self._outputs)
+        claim = self.claim()._replace(
+            accepted=tuple(accepted),
+            declined={node.index: reason for node, reason in selection.declined},
+            inlined={number for at in accepted for number in self._calls.numbers.get(at, ())},
+            previews=previews,
+            holding=self._variables.holding(accepted),
+        )
+        del self._nodes, self._calls, self._variables  # only what planning needs stays in memory
+        return claim
+
+    def claim(self) -> Claim:
+        """Before anything is accepted or declined."""
+        loops = ("WHILE", "IF", "STABLEHLO_COMPOSITE") if self._in_loop else ("WHILE",)
+        callers = [node for node in self._nodes if node.name in loops]
+        holding = self._variables.holding(())
+        bodies = [number for node in callers for number in node.options.subgraphs]
+        return Claim(_source_nodes(self._nodes), (), {}, set(), bodies, {}, {}, holding)
+
+    def ends(self, piece: Piece) -> Ends:
+        nodes, tensors = self._piece(piece)
+        inputs = [tensors[at] for at in piece.inputs if at in tensors and tensors[at].data is None]
+        needed = needed_values(nodes)
+        # Our other partitions have the folded constants already, and no runtime node reads one.
+        # Nor does one read the handle of a variable, which no node of ours has.
+        outputs = [tensors[index] for index in piece.outputs if index in tensors]
+        return Ends(
+            tuple(tensor.index for tensor in inputs),
+            tuple(tensor.index for tensor in inputs if tensor in needed),
+            tuple(t.index for t in outputs if t.data is None or t.index in self._outputs),
+        )
+
+    def plan(self, piece: Piece, ends: Ends, request: Sequence[Given]) -> Plan:
+        originals, tensors = self._piece(piece)
+        nodes, copies = copy_nodes(originals)
+        inputs, outputs = ([copies[tensors[at]] for at in side] for side in ends[::2])
+        with contextlib.closing(Algebra()) as algebra:
+            for tensor, given in zip(inputs, request, strict=True):
+                describe(algebra, tensor, given)
+            return plan_partition(
+                nodes, inputs, outputs, algebra, self.target, self._evaluate, self._model.allowance
+            )
+
+    def _piece(self, piece: Piece) -> tuple[list[Node], dict[int, Tensor]]:
+        nodes = [node for index in piece.nodes for node in self._accepted[index]]
+        tensors = {t.index: t for node in nodes for t in (*node.inputs, *node.outputs)}
+        tensors.pop(-1, None)  # it stands for an absent input, but also for any tensor of our own
+        return nodes, tensors
+
+
+def _source_nodes(nodes: list[Node]) -> dict[int, Source]:
+    producers = {tensor: node.index for node in nodes for tensor in node.outputs}
+    return {
+        node.index: Source(
+            node.index,
+            node.name,
+            node.output.name if node.outputs else "",
+            tuple(dict.fromkeys(producers[t] for t in node.inputs if t in producers)),
+        )
+        for node in nodes
+    }

@@ -1,0 +1,146 @@
+"""Ask a subgraph's context about its partitions, its tensors and the other subgraphs."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import math
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ops.core.buffers import Array
+from ..ops.core.elements import DType, element_type
+from ..ops.core.errors import Unsupported
+from . import abi
+from .decisions import Piece
+
+_DO_NOTHING = ctypes.cast(abi.libc.getpid, ctypes.c_void_p).value
+# Outside the delegate's Prepare the runtime puts functions that only fail in their places.
+_ONLY_IN_PREPARE = (
+    "GetNodeAndRegistration",
+    "AcquireSubgraphContext",
+    "ReleaseSubgraphContext",
+)
+
+Functions = dict[str, int | None]
+
+
+def prepare_functions(context: abi.Context) -> Functions:
+    return {name: _function(context, name).value for name in _ONLY_IN_PREPARE}
+
+
+@contextlib.contextmanager
+def using(context: abi.Context, functions: Functions) -> Iterator[None]:
+    """Put functions in the context for a while."""
+    own = {name: _function(context, name).value for name in functions}
+    try:
+        _set_functions(context, functions)
+        yield
+    finally:
+        _set_functions(context, own)
+
+
+def _function(context: abi.Context, name: str) -> ctypes.c_void_p:
+    return ctypes.c_void_p.from_buffer(context, getattr(abi.Context, name).offset)
+
+
+def _set_functions(context: abi.Context, functions: Functions) -> None:
+    for name, address in functions.items():
+        _function(context, name).value = address
+
+
+def piece_of(params: abi.DelegateParams) -> Piece:
+    arrays = params.nodes, params.inputs, params.outputs
+    return Piece(*(tuple(abi.read_array(array)) for array in arrays))
+
+
+def execution_plan(context: abi.Context) -> list[int]:
+    if context.GetExecutionPlan(ctypes.byref(context), plan := abi.IntArray()) != abi.OK:
+        raise RuntimeError("the runtime did not give its execution plan")
+    return abi.read_array(plan)
+
+
+def is_undelegated(context: abi.Context) -> bool:
+    """A delegate's nodes come after all the others, in place of some."""
+    return (indices := execution_plan(context)) == [*range(len(indices))]
+
+
+def preview_partitions(context: abi.Context, nodes: Sequence[int]) -> list[Piece]:
+    """Those that claiming `nodes` would make."""
+    partitions, count = ctypes.POINTER(abi.DelegateParams)(), ctypes.c_int()
+    claimed = abi.int_array(nodes)
+    if (
+        context.PreviewDelegatePartitioning(ctypes.byref(context), claimed, partitions, count)
+        != abi.OK
+    ):
+        raise Unsupported("the runtime cannot partition the graph")
+    return [*map(piece_of, partitions[: count.value])]
+
+
+def is_at_least_2_14(context: abi.Context) -> bool:
+    """That release added this function. Before it, other data of the runtime's lies there."""
+    return abi.library_of(context.ReleaseSubgraphContext) == abi.library_of(context.ResizeTensor)
+
+
+@contextlib.contextmanager
+def acquired(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
+    """Another subgraph's context, which meanwhile answers as in Prepare. There is none for a bad
+    number, for this subgraph's own, or in an old runtime, whose struct is too short to say."""
+    address, other = ctypes.addressof(context), ctypes.c_void_p()
+    found = (
+        is_at_least_2_14(context)
+        and context.AcquireSubgraphContext(address, number, other) == abi.OK
+    )
+    if not (found and other.value and other.value != address):
+        yield None
+        return
+    try:
+        yield abi.Context.from_address(other.value)
+    finally:
+        context.ReleaseSubgraphContext(address, number)
+
+
+def every_subgraph(context: abi.Context) -> Generator[tuple[int, abi.Context], None, None]:
+    """With its number. Only an error tells how many there are, which must not be reported, or it
+    would turn up in the application's next exception."""
+    address, other = ctypes.addressof(context), ctypes.c_void_p()
+    for number in itertools.count():
+        with using(context, {"ReportError": _DO_NOTHING}):
+            if context.AcquireSubgraphContext(address, number, other) != abi.OK:
+                return
+        with acquired(context, number) as each:
+            yield number, context if each is None else each
+
+
+def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:
+    """The addresses of other subgraphs' contexts."""
+    for number in numbers:
+        with acquired(context, number) as other:
+            if other is not None:
+                yield ctypes.addressof(other)
+
+
+def view_data(tensor: abi.Tensor, dtype: DType, shape: tuple[int, ...]) -> Array | None:
+    """The tensor's own memory, if it has as much as the shape needs."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if (shape and min(shape) < 0) or tensor.bytes < nbytes or (nbytes and not tensor.data):
+        return None
+    memory: Any = (ctypes.c_char * nbytes).from_address(tensor.data) if nbytes else b""
+    return np.ndarray(shape, dtype, memory)
+
+
+def data_of(tensor: abi.Tensor) -> Array | None:
+    """In its own type and shape."""
+    dtype = element_type(tensor.type).dtype
+    return None if dtype is None else view_data(tensor, dtype, tuple(abi.read_array(tensor.dims)))
+
+
+def name_of(tensor: abi.Tensor) -> str:
+    return text(tensor.name)
+
+
+def text(name: bytes | None) -> str:
+    return (name or b"").decode(errors="replace")

@@ -1,0 +1,99 @@
+"""Decide what to claim of a subgraph. Nodes are declined now if their kernels could not be had."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from .. import boards
+from ..graph.history import History
+from ..graph.plan import Plan
+from ..jit import toolchain
+from ..jit.executable import NoCompiler, NoKernels
+from ..ops.core.errors import Unsupported
+from ..ops.core.tiers import Target
+from ..options import Options
+from ..runtime.linker import Lasting, node_entries
+from . import abi, store
+from .contexts import preview_partitions
+from .planner import Planner, read_request
+from .recall import Recall
+
+if TYPE_CHECKING:
+    from .choosing import Choice
+
+
+@dataclass
+class Decision:
+    planner: Planner
+    hindrance: str = ""  # why every node is declined, whatever it is
+    rehearsal: Planner | None = None  # for another machine, and asked for each plan too
+    lasting: Lasting = field(default_factory=dict)  # the memory of the model's variables
+    tried: list[Plan] = field(default_factory=list)  # they keep the cache's weights mapped
+    recall: Recall | None = None  # if the claim holds for any interpreter of the model
+    stored_ends: int = -1  # how many it had in the cache
+
+    def remember(self) -> None:
+        """Once its partitions are made."""
+        if self.recall and len(self.planner.claim.ends) > self.stored_ends:
+            self.recall.remember(self.planner.claim)
+
+
+def decide(
+    context: abi.Context, recall: Recall, target: Target, options: Options, is_inlined: bool
+) -> Decision:
+    claim = None if options.board else recall.claim()
+    try:
+        if claim:
+            planner = Planner(recall, claim, target, None)
+            decision = Decision(planner, recall=recall, stored_ends=len(claim.ends))
+        else:
+            choice = recall.choice(target, target)
+            claim = choice.claim()
+            decision = _choose(context, recall, choice, options.board)
+        _try(context, decision, options.ahead, is_inlined)
+    except NoKernels as cause:
+        assert claim
+        why = boards.advice(target, str(cause)) if isinstance(cause, NoCompiler) else str(cause)
+        decision = Decision(Planner(recall, claim.declining(why), target, None), why)
+    if holding := decision.planner.claim.holding:
+        decision.lasting = store.settle(context, holding)
+    return decision
+
+
+def _choose(context: abi.Context, recall: Recall, choice: Choice, board: Target | None) -> Decision:
+    preview, target = functools.partial(preview_partitions, context), choice.target
+    decision = Decision(Planner(recall, choice.select(preview), target, choice))
+    decision.recall = recall if choice.is_about_the_model else None
+    if board:
+        decision.planner.forgo_cache()
+        theirs = recall.choice(board._replace(threads=target.threads), target)
+        claim = theirs.select(preview)
+        decision.rehearsal = Planner(recall, claim, theirs.target, theirs, runs=False)
+    return decision
+
+
+def _try(context: abi.Context, decision: Decision, is_ahead: bool, is_inlined: bool) -> None:
+    """Raises NoKernels while the nodes can still be declined.
+
+    With no compiler, that takes a plan of each partition for its stored shapes. So `compile` makes
+    those too, or notes that the shapes are mere placeholders.
+    """
+    planner = decision.rehearsal or decision.planner
+    if not (accepted := planner.claim.accepted):
+        return
+    node_entries(decision.planner.target.tier)
+    hindrance = toolchain.hindrance()
+    if hindrance and is_inlined:  # it has kernels only as a part of its caller
+        raise NoCompiler(hindrance)
+    is_tried = hindrance or (is_ahead and not is_inlined)
+    for piece in preview_partitions(context, accepted) if is_tried else ():
+        try:
+            if not planner.has_placeholders(piece):
+                request = read_request(context, planner.ends(piece), History())
+                decision.tried.append(next(planner.candidates(piece, request))[0])
+        except Unsupported:
+            if hindrance:
+                raise NoCompiler(hindrance) from None
+            planner.note_placeholders(piece)

@@ -1,0 +1,77 @@
+"""A delegate's claims and times as the public records, which a warm start does not import."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..report import (
+    DeclinedNode,
+    FusedStep,
+    PartitionReport,
+    Profile,
+    Report,
+    SourceNode,
+    StepTime,
+    TaskTime,
+)
+
+if TYPE_CHECKING:
+    from .claims import Claims
+    from .partition import Partition, Subgraph
+
+
+def report(claims: Claims) -> Report:
+    subgraphs = claims.subgraphs()
+    threads = (each.planner.target.threads for each in subgraphs)
+    return Report(
+        claims.options.tier.name,
+        max(threads, default=claims.options.threads or 1),
+        tuple(map(_partition, claims.partitions())),
+        tuple(
+            DeclinedNode(subgraph.number, _node(subgraph, index), reason)
+            for subgraph in subgraphs
+            for index, reason in subgraph.planner.claim.declined.items()
+        ),
+    )
+
+
+def profile(claims: Claims) -> Profile:
+    runs = [
+        (number, step, tasks)
+        for number, partition in enumerate(claims.partitions())
+        if (program := partition.program)
+        for step, tasks in zip(_steps(partition), program.task_times())
+        if tasks and all(stop for _, stop, _ in tasks)
+    ]
+    zero = min((start for _, _, tasks in runs for start, _, _ in tasks), default=0)
+    steps = [
+        StepTime(number, step, tuple(TaskTime(a - zero, b - zero, by) for a, b, by in tasks))
+        for number, step, tasks in runs
+    ]
+    return Profile(tuple(sorted(steps, key=lambda step: step.start_ns)))
+
+
+def _partition(partition: Partition) -> PartitionReport:
+    nodes = tuple(SourceNode(*source) for source in partition.sources)
+    arena_bytes = program.arena_bytes if (program := partition.program) else 0
+    return PartitionReport(partition.subgraph.number, nodes, _steps(partition), arena_bytes)
+
+
+def _steps(partition: Partition) -> tuple[FusedStep, ...]:
+    if not (program := partition.program):
+        return ()
+    return tuple(
+        FusedStep(
+            tuple(_node(partition.subgraph, index) for index in summary.nodes),
+            summary.kind,
+            summary.kernels,
+            tuple(tuple(map(program.size, shape)) for shape in summary.input_shapes),
+            tuple(map(program.size, summary.output_shape)),
+            program.size(summary.macs),
+        )
+        for summary in program.plan.summaries
+    )
+
+
+def _node(subgraph: Subgraph, index: int) -> SourceNode:
+    return SourceNode(*subgraph.planner.claim.sources[index])

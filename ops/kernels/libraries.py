@@ -1,0 +1,119 @@
+"""Write an ordinary shared library around code that is already linked. It needs no linker.
+
+The file is mapped twice: its head at 0, for the slots that hold other libraries' functions, and
+all of it at CODE_BASE, to run. The code calls each such function by way of a stub.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+
+from .linking import Image, stub
+from .objects import PAGE
+
+CODE_BASE = 0x10000  # the largest page on aarch64
+_CODE = PAGE  # its place in the file, after the head
+_MACHINES = {"x86_64": (62, 6), "aarch64": (183, 1025)}  # the number, and that of GLOB_DAT
+
+_HEADER, _SEGMENT = struct.Struct("<16sHHIQQQIHHHHHH"), struct.Struct("<IIQQQQQQ")
+_SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBxHQQ")
+_RELOCATION, _TAG = struct.Struct("<QII8x"), struct.Struct("<QQ")
+_SHARED_OBJECT, _GLOBAL_FUNCTION = 3, 0x12
+_PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
+_READ_RUN, _READ_WRITE = 5, 6
+_PROGBITS, _STRTAB, _DYNAMIC, _DYNSYM = 1, 3, 6, 11
+_WRITTEN, _LOADED, _RUN = 1, 2, 4
+_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_RELAENT, _DT_STRSZ, _DT_SYMENT = range(
+    4, 12
+)
+# Only debuggers and profilers read sections. They are numbered from 1.
+_SECTION_NAMES = ".text", ".dynstr", ".dynsym", ".dynamic"
+_TEXT, _STRINGS = 1, 2
+_FIRST_SLOT = _HEADER.size + 4 * _SEGMENT.size
+
+
+def slots(image: Image) -> dict[str, int]:
+    """The address of each imported function's slot, from the library's own."""
+    return {name: _FIRST_SLOT + 8 * number for number, name in enumerate(image.stubs)}
+
+
+def address(offset: int) -> int:
+    """Of a place in the image's code, from the library's own."""
+    return CODE_BASE + _CODE + offset
+
+
+def shared_library(
+    architecture: str, image: Image, exports: Mapping[str, range], fills_slots: bool
+) -> bytes:
+    """Unless the system `fills_slots` as it loads the library, whoever loads it must."""
+    machine, slot_relocation = _MACHINES[architecture]
+    code, places = bytearray(image.code), slots(image)
+    for name, offset in image.stubs.items():
+        jump = stub(architecture, address(offset), places[name])
+        code[offset : offset + len(jump)] = jump
+
+    imports = list(image.stubs) if fills_slots else []
+    strings = "\0".join(["", *_SECTION_NAMES, *imports, *exports, ""]).encode()
+
+    def named(name: str) -> int:
+        return strings.index(f"\0{name}\0".encode()) + 1
+
+    symbols = [bytes(_SYMBOL.size)]
+    symbols += (_SYMBOL.pack(named(name), _GLOBAL_FUNCTION, 0, 0, 0) for name in imports)
+    for name, span in exports.items():
+        symbols.append(
+            _SYMBOL.pack(named(name), _GLOBAL_FUNCTION, _TEXT, address(span.start), len(span))
+        )
+    relocations = [
+        _RELOCATION.pack(places[name], slot_relocation, symbol)
+        for symbol, name in enumerate(imports, 1)
+    ]
+    # One bucket, whose chain runs from the last symbol down to the first.
+    chains = (1, len(symbols), len(symbols) - 1, 0, *range(len(symbols) - 1))
+
+    head = bytearray(_FIRST_SLOT + 8 * len(places))
+
+    def add(content: bytes) -> tuple[int, int]:
+        head.extend(bytes(-len(head) % 8) + content)
+        return len(head) - len(content), len(content)
+
+    names, table, fixes = add(strings), add(b"".join(symbols)), add(b"".join(relocations))
+    tags = {
+        _DT_HASH: add(struct.pack(f"<{len(chains)}I", *chains))[0],
+        _DT_STRTAB: names[0],
+        _DT_STRSZ: names[1],
+        _DT_SYMTAB: table[0],
+        _DT_SYMENT: _SYMBOL.size,
+        _DT_RELA: fixes[0],
+        _DT_RELASZ: fixes[1],
+        _DT_RELAENT: _RELOCATION.size,
+        0: 0,
+    }
+    dynamic = add(b"".join(_TAG.pack(*tag) for tag in tags.items()))
+    sections = [  # the kind, flags, address, offset, size, link, info, alignment and entry size
+        (_PROGBITS, _LOADED | _RUN, address(0), _CODE, len(code), 0, 0, PAGE, 0),
+        (_STRTAB, _LOADED, names[0], *names, 0, 0, 1, 0),
+        (_DYNSYM, _LOADED, table[0], *table, _STRINGS, 1, 8, _SYMBOL.size),
+        (_DYNAMIC, _LOADED | _WRITTEN, dynamic[0], *dynamic, _STRINGS, 0, 8, _TAG.size),
+    ]
+    described = (_SECTION.pack(named(n), *each) for n, each in zip(_SECTION_NAMES, sections))
+    first_section, _ = add(bytes(_SECTION.size) + b"".join(described))
+    if len(head) > _CODE:
+        raise RuntimeError("a library's names do not fit before its code")
+
+    segments = [
+        _segment(_PT_LOAD, _READ_WRITE, 0, 0, len(head), CODE_BASE),
+        _segment(_PT_LOAD, _READ_RUN, _CODE, address(0), len(code), CODE_BASE),
+        _segment(_PT_DYNAMIC, _READ_WRITE, dynamic[0], *dynamic, 8),
+        _segment(_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 16),  # or the stack would be executable
+    ]
+    identity = b"\x7fELF\2\1\1", _SHARED_OBJECT, machine, 1  # 64 bits, little-endian, version 1
+    sizes = _HEADER.size, _SEGMENT.size, len(segments), _SECTION.size, 1 + len(sections)
+    header = _HEADER.pack(*identity, 0, _HEADER.size, first_section, 0, *sizes, _STRINGS)
+    head[:_FIRST_SLOT] = header + b"".join(segments)
+    return bytes(head.ljust(_CODE, b"\0") + code)
+
+
+def _segment(kind: int, access: int, offset: int, start: int, size: int, align: int) -> bytes:
+    return _SEGMENT.pack(kind, access, offset, start, start, size, size, align)

@@ -1,0 +1,16 @@
+"""The tests share their kernels, but not their plans, which would hide what a test patches."""
+
+import os
+
+import cross_compiler
+
+from tflite_accel.jit import helpers, records
+
+VARIABLE = "TFLITE_ACCEL_TEST_PLANS"  # names a test's own, for its processes too
+_key = records.key
+
+
+def install():
+    cross_compiler.install()
+    helpers.MOST_HELPERS = 0  # the tests keep every core busy as it is
+    records.key = lambda *parts: _key(os.environ.get(VARIABLE), *parts)
