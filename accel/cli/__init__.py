@@ -10,7 +10,16 @@ import click
 
 from .. import uninstall
 from ..injection.startup import OPTIONS_VARIABLE
-from . import benchmarking, inspection, installation, launching, profiling, running, verification
+from . import (
+    benchmarking,
+    compiling,
+    inspection,
+    installation,
+    launching,
+    profiling,
+    running,
+    verification,
+)
 from .output import printable
 
 
@@ -21,7 +30,7 @@ from .output import printable
         profiling.profile,
         inspection.inspect,
         verification.verify,
-        installation.compile_models,
+        compiling.compile_models,
         installation.info,
         launching.execute,
     ],

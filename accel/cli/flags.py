@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from .runtime import RUNTIMES, find_runtime
+from .shapes import parse_shapes
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -45,5 +46,13 @@ options = click.option(
     multiple=True,
     callback=_options,
     help="A delegate option. Can be repeated.",
+)
+shapes = click.option(
+    "--shape",
+    "given_shapes",
+    metavar="[NAME=]N,N...",
+    multiple=True,
+    callback=parse_shapes,
+    help="The shape of an input. Can be repeated.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")

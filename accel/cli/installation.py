@@ -1,51 +1,24 @@
-"""`compile` and `info`: the state of this installation."""
+"""`info`: the state of this installation."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import time
-from pathlib import Path
 
 import click
 
-from .. import Delegate, host, library_path
+from .. import host, library_path
 from ..jit import cache
 from ..library import written_path
 from . import flags, machine
-from .inputs import noise
 from .output import print_json, say, size_text
-from .runtime import Runtime, infer, installed_runtimes
+from .runtime import installed_runtimes
 
 _NOT_WRITTEN = "not written yet; tflite_accel.library_path() and `compile` write it"
 
 
-@click.command("compile")
-@flags.models
-@flags.thread_counts
-@flags.options
-@flags.runtime
-def compile_models(
-    models: tuple[Path, ...], thread_counts: list[int], options: dict[str, str], runtime: Runtime
-) -> None:
-    """Fill the kernel cache ahead of time.
-
-    Give the thread counts and options that the application will use.
-    """
-    library_path()  # it lives beside the kernels, and the folder may be read-only later
-    for model in models:
-        start = time.perf_counter()
-        for threads in thread_counts:
-            delegate = Delegate(options)
-            interpreter = runtime.load(model, delegate, threads)
-            if not all(partition.steps for partition in delegate.report().partitions):
-                infer(interpreter, noise(interpreter))  # its shapes are known only as it runs
-        say(f"{model.name}: ready in {time.perf_counter() - start:.1f} s")
-    say(f"{cache.folder()} holds {size_text(cache.size())} of kernels.")
-
-
 @click.command()
-@click.option("--clear-cache", is_flag=True, help="Delete the compiled kernels first.")
+@click.option("--clear-cache", is_flag=True, help="Delete the compiled kernels and plans first.")
 @flags.as_json
 def info(clear_cache: bool, as_json: bool) -> None:
     """Show the CPU, tier, versions, cache and library path."""

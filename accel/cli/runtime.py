@@ -60,7 +60,7 @@ class Runtime:
     ) -> Interpreter:
         """An allocated interpreter. `kernels` run the nodes that the delegate does not."""
         content = self.read(model, verifies=self != LITERT)
-        with self._naming(model):
+        with self.naming(model):
             return self.open(content, delegate, threads, kernels, keeps_tensors)
 
     def read(self, model: Path, verifies: bool = True) -> bytes:
@@ -68,13 +68,13 @@ class Runtime:
         if content[4:8] != b"TFL3":
             raise ValueError(f"{model} is not a TensorFlow Lite model.")
         if verifies and LITERT.is_installed:
-            with self._naming(model):
+            with self.naming(model):
                 # Only LiteRT verifies a model: tflite-runtime crashes on a truncated one.
                 LITERT._module.Interpreter(model_content=content)
         return content
 
     @contextlib.contextmanager
-    def _naming(self, model: Path) -> Iterator[None]:
+    def naming(self, model: Path) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
@@ -93,18 +93,28 @@ class Runtime:
         keeps_tensors: bool = False,
     ) -> Interpreter:
         """`load`, for a model that is known to be sound."""
+        interpreter = self.create(content, delegate, threads, kernels, keeps_tensors)
+        interpreter.allocate_tensors()
+        return interpreter
+
+    def create(
+        self,
+        content: bytes,
+        delegate: Delegate | None,
+        threads: int,
+        kernels: str,
+        keeps_tensors: bool = False,
+    ) -> Interpreter:
         with warnings.catch_warnings():
             if keeps_tensors:
                 warnings.simplefilter("ignore")  # that this takes memory
-            interpreter = self._module.Interpreter(
+            return self._module.Interpreter(
                 model_content=content,
                 num_threads=threads,
                 experimental_delegates=[delegate] if delegate else None,
                 experimental_op_resolver_type=self._module.OpResolverType[kernels],
                 experimental_preserve_all_tensors=keeps_tensors,
             )
-        interpreter.allocate_tensors()
-        return interpreter
 
 
 LITERT = Runtime("litert")

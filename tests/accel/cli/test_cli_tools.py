@@ -180,7 +180,7 @@ def test_compile_then_info(model, tmp_path):
     assert set(folder.glob("*.kernel")) == set(kernels)
 
     facts = json.loads(spawn("info", "--json", **cache).out)
-    assert facts["cache_bytes"] == sum(kernels.values()) > 0
+    assert facts["cache_bytes"] > sum(kernels.values()) > 0
     assert facts["tier"] == host.choose_tier().name
     assert runtime.load_delegate(facts["library_path"])
 
@@ -188,7 +188,7 @@ def test_compile_then_info(model, tmp_path):
     assert re.search(r"cache size +0 KiB", cleared.out)
     assert facts["library_path"] in cleared.out
     assert Path(facts["library_path"]).exists()
-    assert not list(folder.glob("*.kernel"))
+    assert {path.suffix for path in folder.iterdir()} <= {".so"}
 
 
 @pytest.mark.parametrize("command", ["bench", "profile", "inspect", "verify", "compile"])
