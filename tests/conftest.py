@@ -6,12 +6,15 @@ import pytest
 import shared_cache
 from oracle import TIERS
 
+from tflite_accel.tflite import recall
+
 shared_cache.install()
 
 
 @pytest.fixture(autouse=True)
 def own_plans(monkeypatch):
     monkeypatch.setenv(shared_cache.VARIABLE, os.urandom(8).hex())
+    recall._seen.clear()
 
 
 @pytest.fixture(params=TIERS)

@@ -42,6 +42,22 @@ def test_usable_cores(write, group, files, cores):
     assert host.usable_cores() == cores
 
 
+@pytest.mark.parametrize(
+    ("files", "spare"),
+    [
+        ({}, 2 << 20),
+        ({"memory.max": "max", "memory.current": 100}, 2 << 20),
+        ({"memory.max": 1000, "memory.current": 100}, 900),
+        ({"memory.limit_in_bytes": 2**60, "memory.usage_in_bytes": 100}, 2 << 20),
+    ],
+)
+def test_spare_memory(write, files, spare):
+    assert host.spare_bytes() == 0
+    write("proc", {"self/cgroup": "0::/", "meminfo": "MemFree: 1 kB\nMemAvailable:   2048 kB"})
+    write("sys/fs/cgroup", files)
+    assert host.spare_bytes() == spare
+
+
 def test_caches_are_those_of_a_big_core(write):
     for core in range(8):
         folder, is_big = f"sys/devices/system/cpu/cpu{core}", core >= 4
@@ -55,3 +71,4 @@ def test_caches_are_those_of_a_big_core(write):
 def test_x86_features_are_those_that_llvm_finds():
     found = llvm.get_host_cpu_features()
     assert host.cpu_features() == {name for name in host._X86_FEATURES if found[name]}
+    assert host._listed_x86_features() == host.cpu_features()

@@ -80,6 +80,11 @@ def test_the_delegate_and_its_operators_load_nothing_heavy():
     assert loaded.isdisjoint([*RUNTIMES, *COMMAND_LINE, "numba", "llvmlite.binding"])
 
 
+def test_the_report_records_load_when_they_are_first_named():
+    assert "tflite_accel.report" not in modules_after("import tflite_accel")
+    assert "tflite_accel.report" in modules_after("import tflite_accel as t; t.report.Report")
+
+
 def test_install_loads_only_when_it_is_called_and_imports_no_runtime():
     assert "tflite_accel.injection" not in modules_after("import tflite_accel")
     loaded = modules_after("import tflite_accel; tflite_accel.install()")

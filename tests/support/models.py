@@ -112,6 +112,15 @@ class Model(Subgraph):
     def subgraph(self):
         return Subgraph(self.model)
 
+    def signature(self, key, graph, inputs, outputs):
+        """The ends are handles by name."""
+        ends = [
+            [schema.TensorMapT(name, handle.index) for name, handle in side.items()]
+            for side in (inputs, outputs)
+        ]
+        added = schema.SignatureDefT(*ends, key, self.model.subgraphs.index(graph.raw))
+        self.model.signatureDefs = [*(self.model.signatureDefs or ()), added]
+
     def build(self, *outputs):
         self.output(*outputs)
         builder = flatbuffers.Builder()

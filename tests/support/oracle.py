@@ -16,8 +16,7 @@ from models import random_values
 
 import tflite_accel
 from tflite_accel import host
-from tflite_accel.ops.simd import x86
-from tflite_accel.ops.simd.vector import pinned
+from tflite_accel.jit import toolchain
 
 RUNTIME_NAME = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME", "ai_edge_litert")
 runtime = importlib.import_module(f"{RUNTIME_NAME}.interpreter")
@@ -29,7 +28,11 @@ recent = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it cannot 
 def _add_vnni_stand_in():
     """Where AVX-512 is missing, run that tier's tiles and layouts with vpdpbusd in generic IR."""
     tiers = {tier.name: tier for tier in host.TIERS}
-    if tiers["avx2"] in host.available_tiers() and host.missing_features(tiers["avx512vnni"]):
+    is_avx2 = tiers["avx2"] == host.available_tiers()[0]
+    if is_avx2 and not toolchain.hindrance():
+        from tflite_accel.ops.simd import x86  # it needs llvmlite, which some tests take away
+        from tflite_accel.ops.simd.vector import pinned
+
         dot = replace(tiers["avx512vnni"].bytes, name="generic_vpdpbusd")
         changes = {"features": tiers["avx2"].features, "bytes": dot, "depthwise_bytes": dot}
         host.TIERS += (replace(tiers["avx512vnni"], name="vnni_stand_in", **changes),)
@@ -56,10 +59,12 @@ def reference(model, resolver="BUILTIN_REF"):
 
 
 def accelerated(model, tier=None, threads=1, resolver="BUILTIN_REF", delegate=None, **options):
+    """The model is its content, or its path."""
     with mock.patch.dict(os.environ, {host.ISA_VARIABLE: tier or TIERS[0]}):
         delegate = delegate or tflite_accel.Delegate(**options)
+    source = {"model_content": model} if isinstance(model, bytes) else {"model_path": str(model)}
     return runtime.Interpreter(
-        model_content=model,
+        **source,
         num_threads=threads,
         experimental_delegates=[delegate],
         experimental_op_resolver_type=runtime.OpResolverType[resolver],

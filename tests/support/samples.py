@@ -2,7 +2,7 @@
 
 import layers
 import numpy as np
-from models import Model
+from models import Model, random_values
 from oracle import assert_same, random_inputs, reference, run
 
 SHAPE = (1, 32, 32, 16)  # enough work to share among threads
@@ -23,6 +23,24 @@ def split_model(name=None):
     first = pointwise(model, model.input(SHAPE, "float32"), 32)
     middle = model.add("ADD_N", [first, first], model.like(first, name=name))
     return model.build(pointwise(model, middle))
+
+
+def shared_weights(stored="float32"):
+    """Signatures "0" and "1" multiply 1 and 50 rows of `x` by the same 200 x 100 weights."""
+    model, buffer = Model(), None
+    values = random_values(np.random.default_rng(0), (200, 100), stored)
+    for key, graph, rows in [("0", model, 1), ("1", model.subgraph(), 50)]:
+        source, weights = graph.input((rows, 100), "float32"), graph.constant(values)
+        raw = graph.raw.tensors[weights.index]
+        buffer = raw.buffer = buffer or raw.buffer
+        if stored == "float16":
+            widened = graph.like(weights, dtype="float32")
+            weights = graph.add("DEQUANTIZE", [weights], widened, version=3)
+        result = graph.like(source)
+        graph.add("FULLY_CONNECTED", [source, weights, None], result, "FullyConnected")
+        graph.output(result)
+        model.signature(key, graph, {"x": source}, {"y": result})
+    return model.build()
 
 
 def checker(model, seed=0):

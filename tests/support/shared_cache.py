@@ -13,4 +13,4 @@ _key = records.key
 def install():
     cross_compiler.install()
     helpers.MOST_HELPERS = 0  # the tests keep every core busy as it is
-    records.key = lambda *parts: _key(os.environ.get(VARIABLE), *parts)
+    records.key = lambda *parts: _key(*os.environ.get(VARIABLE, "").split(), *parts)

@@ -1,3 +1,4 @@
+import ctypes
 import errno
 import os
 import pty
@@ -9,6 +10,7 @@ import pytest
 from oracle import TIERS, accelerated
 from processes import TIMEOUT, call, command, environment
 from samples import checker, whole_model
+from variants import variants_for
 
 from tflite_accel import host
 from tflite_accel.jit import cache, compiling, loader
@@ -108,6 +110,14 @@ def test_the_oldest_entries_go_first_and_other_files_stay(folder, monkeypatch):
     assert [key for key in keys if cache.read(key)] == keys[:3]
     cache.clear()
     assert [path.name for path in folder.iterdir()] == ["my.kernel"]
+
+
+def test_a_kernel_is_a_library_that_debuggers_can_name():
+    (variant, *_) = variants_for(whole_model(), host.choose_tier(TIERS[0]))
+    (entry,) = loader.entry_points([variant])
+    found = (ctypes.c_char_p * 4)()  # a Dl_info: the file, its base, the symbol and its address
+    assert ctypes.CDLL(None).dladdr(ctypes.c_void_p(entry + 4), found)
+    assert found[0].endswith(b".kernel") and found[2].startswith(b"accel_gemm_")
 
 
 def test_keys_tell_apart_tiers_and_settings():

@@ -3,12 +3,11 @@
 import layers
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 from models import Model, random_values
 from oracle import RUNTIME_NAME, accelerated, assert_same, check, reference, run, runtime
 from planning import watching
 from processes import own_process
-from samples import SHAPE, checker, pointwise, split_model, whole_model
+from samples import SHAPE, checker, pointwise, shared_weights, split_model, whole_model
 from variable_models import integers
 
 from tflite_accel import Delegate
@@ -232,24 +231,7 @@ def test_a_loop_whose_tensors_grow_settles_too():
 
 @pytest.mark.parametrize("stored", ["float32", "float16"])
 def test_weights_are_packed_once_for_all_shapes_and_signatures(stored):
-    model, rng, buffer = Model(), np.random.default_rng(0), None
-    values = random_values(rng, (200, 100), stored)
-    model.model.signatureDefs = []
-    for number, (graph, rows) in enumerate([(model, 1), (model.subgraph(), 50)]):
-        source, weights = graph.input((rows, 100), "float32"), graph.constant(values)
-        raw = graph.raw.tensors[weights.index]
-        buffer = raw.buffer = buffer or raw.buffer
-        if stored == "float16":
-            weights = graph.add(
-                "DEQUANTIZE", [weights], graph.like(weights, dtype="float32"), version=3
-            )
-        result = graph.add(
-            "FULLY_CONNECTED", [source, weights, None], graph.like(source), "FullyConnected"
-        )
-        graph.output(result)
-        ends = [schema.TensorMapT("x", source.index)], [schema.TensorMapT("y", result.index)]
-        model.model.signatureDefs.append(schema.SignatureDefT(*ends, str(number), number))
-    built = model.build()
+    built = shared_weights(stored)
     interpreters = accelerated(built), reference(built)
     with watching() as seen:
         for (rows,) in images([(rows, 100) for rows in (1, 50, 3, 400)]):
@@ -259,7 +241,7 @@ def test_weights_are_packed_once_for_all_shapes_and_signatures(stored):
                 )
     held = {array.ctypes.data: array.size for plan in seen.plans for array, _ in plan.constants}
     assert len(seen.plans) >= 4
-    assert values.size <= sum(held.values()) < 1.2 * values.size
+    assert 200 * 100 <= sum(held.values()) < 1.2 * 200 * 100
 
 
 def test_a_new_model_at_an_old_address_gets_its_own_weights():
@@ -279,13 +261,11 @@ def test_a_new_model_at_an_old_address_gets_its_own_weights():
 @own_process
 def test_several_signatures(resolver):
     model, channels = Model(), {"narrow": 16, "wide": 32}
-    model.model.signatureDefs = []
-    for number, (graph, key) in enumerate(zip([model, model.subgraph()], channels)):
+    for graph, key in zip([model, model.subgraph()], channels):
         source = graph.input(SHAPE, "float32")
         result = pointwise(graph, source, channels[key])
         graph.output(result)
-        ends = [schema.TensorMapT("x", source.index)], [schema.TensorMapT("y", result.index)]
-        model.model.signatureDefs.append(schema.SignatureDefT(*ends, key, number))
+        model.signature(key, graph, {"x": source}, {"y": result})
     built, delegate = model.build(), Delegate()
     interpreters = accelerated(built, None, 2, resolver, delegate), reference(built)
     for (image,) in images():
