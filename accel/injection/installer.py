@@ -56,6 +56,7 @@ def _accelerate(
         if reason := _reason_to_leave(interpreter, resolver, given):
             log.info("%s is left alone: %s", model, reason)
             return
+        log.info("%s gets the delegate", model)  # whose own messages cannot name it
 
         is_old = cls.__module__ == "tflite_runtime.interpreter"
         has_xnnpack = resolver != "BUILTIN_WITHOUT_DEFAULT_DELEGATES"

@@ -138,6 +138,14 @@ def test_the_latest_good_options_count(caplog):
     assert "threads 3: claimed 2 of 2" in caplog.text
 
 
+def test_the_log_names_each_model_before_its_nodes(tmp_path, caplog):
+    (path := tmp_path / "model.tflite").write_bytes(MODEL)
+    install()
+    with caplog.at_level("INFO", "tflite_accel"):
+        runtime.Interpreter(str(path))
+    assert caplog.messages[0] == f"{path} gets the delegate" and "claimed" in caplog.messages[1]
+
+
 def test_a_bad_option_installs_nothing():
     with pytest.raises(ValueError, match="number-of-threads"):
         install(number_of_threads=-1)
