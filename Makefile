@@ -41,6 +41,14 @@ $(LITERT)/installed $(TFLITE)/installed $(OLDEST)/installed: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]" $(PINS)
 	@touch $@
 
+# A real application: the last openWakeWord whose wheel has its models. It has a folder of its own,
+# since Numba would load its SciPy in every other test.
+$(TFLITE)/application/installed: $(TFLITE)/installed
+	@rm -rf $(@D)
+	$(TFLITE)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--target $(@D) openwakeword==0.5.1 "numpy<2"
+	@touch $@
+
 test: test-litert test-tflite-runtime test-oldest
 
 test-litert: $(LITERT)/installed
@@ -48,11 +56,12 @@ test-litert: $(LITERT)/installed
 
 ifeq ($(HAS_TFLITE),yes)
 # After LiteRT's run, which fills the kernel cache.
-test-tflite-runtime: $(TFLITE)/installed | $(if $(filter test,$(MAKECMDGOALS)),test-litert)
+test-tflite-runtime: $(TFLITE)/application/installed | $(if $(filter test,$(MAKECMDGOALS)),test-litert)
 	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(TFLITE)/bin/python -m pytest -q -n auto $(ARGS)
 else
 test-tflite-runtime:
-	@echo "Not tested on tflite-runtime, which has no wheel for Python 3.12 or later."
+	@echo "Not tested on tflite-runtime, which has no wheel for Python 3.12 or later," \
+		"nor on openWakeWord, which needs it."
 endif
 
 ifeq ($(shell $(OLDEST_PYTHON) -c "print('yes')" 2>/dev/null),yes)

@@ -1,0 +1,83 @@
+"""openWakeWord, as pip installs it, hears its word through `install` and through `exec`."""
+
+import json
+import re
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracle import RUNTIME_NAME
+from processes import execute
+
+pytestmark = [
+    pytest.mark.native,
+    pytest.mark.skipif(
+        RUNTIME_NAME != "tflite_runtime",
+        reason="openWakeWord needs tflite-runtime, which `make test` runs up to Python 3.11",
+    ),
+]
+
+PACKAGES = Path(sys.prefix, "application")  # the Makefile fills it
+APPLICATION = """
+import json, sys
+import numpy, openwakeword
+numpy.random.seed(0)  # it fills its buffers with noise
+frames = openwakeword.Model(["alexa"]).predict_clip(sys.argv[1])
+print(json.dumps([float(frame["alexa"]) for frame in frames]))
+"""
+INSTALL = "import tflite_accel; tflite_accel.install(logging_severity='info')"
+EXEC = [sys.executable, "-m", "tflite_accel", "exec", "-o", "logging-severity=info", "--"]
+
+RATE = 16000
+# Milliseconds, whether it is voiced, loudness, and resonances in hertz.
+ALEXA = [
+    (100, True, 1.0, [600, 1250, 2600]),  # a
+    (100, True, 0.6, [350, 1100, 2800]),  # l
+    (125, True, 1.0, [600, 1800, 2600]),  # e
+    (75, False, 0.0, [2000]),
+    (25, False, 0.3, [2000]),  # k
+    (100, False, 0.3, [5500]),  # s
+    (200, True, 0.8, [600, 1350, 2600]),  # a
+]
+
+
+def speak(sounds, path):
+    """A buzz or a hiss through resonances is speech enough, so no recording is needed."""
+    rng, parts = np.random.default_rng(0), []
+    for milliseconds, is_voiced, loudness, resonances in sounds:
+        size = RATE * milliseconds // 1000
+        source = 10.0 * (np.arange(size) % 100 == 0) if is_voiced else rng.standard_normal(size)
+        hertz, gains = np.fft.rfftfreq(size, 1 / RATE), 0
+        for number, peak in enumerate(resonances, 1):
+            width = 40 + peak / 25 if is_voiced else peak / 6
+            gains += loudness / number / (1 + ((hertz - peak) / width) ** 2)
+        parts.append(np.fft.irfft(np.fft.rfft(source) * gains, size))
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        file.writeframes((4000 * np.concatenate(parts)).astype("<i2").tobytes())
+
+
+def test_openwakeword_gives_the_same_scores(tmp_path):
+    """One test, since each of several workers would compile the same kernels."""
+    assert (PACKAGES / "openwakeword").is_dir(), "`make test-tflite-runtime` installs it"
+    speak(ALEXA, clip := tmp_path / "alexa.wav")
+
+    def listen(*prefix, preamble=""):
+        words = [*prefix, sys.executable, "-c", preamble + APPLICATION, clip]
+        # It comes without bytecode, and three runs would compile scikit-learn three times.
+        result = execute(words, PYTHONPATH=PACKAGES, PYTHONDONTWRITEBYTECODE="")
+        return json.loads(result.stdout), result.stderr
+
+    stock, log = listen()
+    assert "tflite-accel" not in log
+    assert max(stock[:12]) < 0.01 and max(stock) > 0.9  # it puts a second of silence first
+
+    for scores, log in (listen(preamble=INSTALL), listen(*EXEC)):
+        models = re.findall(r"([\w.]+)\.tflite gets the delegate", log)
+        assert models == ["alexa_v0.1", "melspectrogram", "embedding_model"], log
+        assert len(re.findall(r"claimed (\d+) of \1 nodes", log)) == len(models), log
+        assert "without the delegate" not in log
+        np.testing.assert_allclose(scores, stock, atol=1e-3)
+        assert scores != stock  # other kernels round in another way
