@@ -24,7 +24,8 @@ CPU_dotprod := cortex-a76
 CPU_i8mm := max
 ARM_TESTS := test-neon test-dotprod test-i8mm
 # Every other file runs on Arm. These test nothing of a tier's own, and are slow there.
-HOST_ONLY := applications cache changing_shapes malformed_models options splitting
+HOST_ONLY := applications cache changing_shapes cli_bench cli_media cli_shapes helpers \
+	malformed_models options splitting stored_plans
 
 .PHONY: demo test test-litert test-tflite-runtime test-oldest test-arm $(ARM_TESTS) lint bench bench-arm docs tree clean
 

@@ -14,11 +14,11 @@ import layers
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from models import VALID, Model
-from networks import mobilenet_v2
 from planning import watching
 from variable_models import attention
 
 import tflite_accel
+from tflite_accel.generated.networks import mobilenet_v2
 
 CALLS = 200
 

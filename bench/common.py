@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+from tflite_accel.generated.networks import mobilenet_v2
+
 ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT), str(ROOT / "tests/support")]
 
@@ -11,8 +13,6 @@ def model_or_generated(model: Path | None) -> Path:
     """The user's model, or else one that is generated into build/."""
     if model:
         return model
-    from networks import mobilenet_v2
-
     print("Model: generated, shaped like MobileNetV2 (224x224, int8), with seeded random weights.")
     path = ROOT / "build/generated_mobilenet_v2_int8.tflite"
     path.parent.mkdir(exist_ok=True)

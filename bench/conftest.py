@@ -2,13 +2,15 @@
 
 import os
 import timeit
+from pathlib import Path
 
 import pytest
 
 from tflite_accel import Delegate
 from tflite_accel.cli import machine
 from tflite_accel.cli.inputs import noise
-from tflite_accel.cli.runtime import BUILTIN, XNNPACK, feed, find_runtime, infer
+from tflite_accel.cli.model import Model
+from tflite_accel.cli.runtime import BUILTIN, XNNPACK, find_runtime
 
 IS_LITERT = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME") != "tflite_runtime"
 RUNTIME = find_runtime("litert" if IS_LITERT else "tflite-runtime")
@@ -37,27 +39,25 @@ def pytest_benchmark_update_json(config, benchmarks, output_json):
 
 
 @pytest.fixture
-def time_model(benchmark, contender, threads, request, tmp_path):
+def time_model(benchmark, contender, threads, request):
     def measure(suite, name, content):
-        path = tmp_path / "model.tflite"
-        path.write_bytes(content)
         delegate = Delegate() if contender == "tflite-accel" else None
         kernels = BUILTIN if contender == "builtin" else XNNPACK
         try:
-            interpreter = RUNTIME.load(path, delegate, threads, kernels)
+            session = Model.read(Path(name), RUNTIME, None, content).load(
+                delegate, threads, kernels
+            )
         except (ValueError, RuntimeError) as error:
             if delegate:
                 raise
             pytest.skip(f"{contender} cannot run {name}: {error}")
-        inputs = noise(interpreter)
-        infer(interpreter, inputs)
-        once = timeit.timeit(lambda: infer(interpreter, inputs), number=1)
+        inputs = noise(session.inputs)
+        session.infer(inputs)
+        once = timeit.timeit(lambda: session.infer(inputs), number=1)
         rounds = min(max(int(request.config.getoption("seconds") / once), 3), 2000)
         benchmark.group = f"{name}, {threads} threads"
         benchmark.extra_info.update(suite=suite, case=name, threads=threads, contender=contender)
         # The runtime reuses the inputs' memory, so they are set before each round.
-        benchmark.pedantic(
-            interpreter.invoke, setup=lambda: feed(interpreter, inputs), rounds=rounds
-        )
+        benchmark.pedantic(session.invoke, setup=lambda: session.feed(inputs), rounds=rounds)
 
     return measure

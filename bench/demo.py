@@ -9,29 +9,33 @@ from common import model_or_generated
 
 from tflite_accel import Delegate
 from tflite_accel.cli import flags, machine
+from tflite_accel.cli.differences import error
 from tflite_accel.cli.inputs import noise
-from tflite_accel.cli.runtime import REFERENCE, find_runtime, infer
+from tflite_accel.cli.model import Model
+from tflite_accel.cli.runtime import REFERENCE, find_runtime
+from tflite_accel.cli.shapes import placeholder_advice
 from tflite_accel.cli.timing import interleaved
-from tflite_accel.cli.verification import error
 
 
 @click.command(help=__doc__)
-@click.argument("model", type=flags.EXISTING_FILE, required=False)
-def main(model: Path | None) -> None:
-    print(f"Model: {model}" if model else "To run a real model: make demo MODEL=file.tflite")
-    model, runtime, delegate = model_or_generated(model), find_runtime("litert"), Delegate()
-    field = {"stock": runtime.load(model), "ours": runtime.load(model, delegate)}
-    report, inputs = delegate.report(), noise(field["stock"])
+@click.argument("path", metavar="[MODEL]", type=flags.EXISTING_FILE, required=False)
+def main(path: Path | None) -> None:
+    print(f"Model: {path}" if path else "To run a real model: make demo MODEL=file.tflite")
+    model, delegate = Model.read(model_or_generated(path), find_runtime("litert")), Delegate()
+    if placeholder_advice(model.inputs):
+        raise ValueError(f"{path} stores no real shape. Run `tflite-accel bench` with --shape.")
+    field = {"stock": model.load(), "ours": model.load(delegate)}
+    report, inputs = delegate.report(), noise(model.inputs)
     taken = sum(len(partition.nodes) for partition in report.partitions)
     times = interleaved(field, inputs, rounds=10)
     stock, ours = (statistics.median(times[name]) for name in field)
     print(f"CPU: {machine.cpu_name()}; tier {report.tier}; one thread")
     print(f"Delegated: {taken} of {taken + len(report.declined)} nodes")
-    print(f"Without the delegate: {stock:8.2f} ms  ({runtime}, XNNPACK)")
+    print(f"Without the delegate: {stock:8.2f} ms  ({model.runtime}, XNNPACK)")
     print(f"With the delegate:    {ours:8.2f} ms  ({stock / ours:.2f} times the speed)")
 
-    want = infer(runtime.load(model, kernels=REFERENCE), inputs)
-    got = infer(runtime.load(model, Delegate(), kernels=REFERENCE), inputs)
+    want = model.load(kernels=REFERENCE).infer(inputs)
+    got = model.load(Delegate(), kernels=REFERENCE).infer(inputs)
     worst = max(map(error, got, want))
     verdict = f"no, off by {worst:.1e} of the largest value" if worst else "yes, bit for bit"
     print(f"Outputs equal the reference kernels': {verdict}")

@@ -9,26 +9,28 @@ from peak import peak_gmacs
 
 from tflite_accel import host
 from tflite_accel.cli import flags
+from tflite_accel.cli.costs import measure
+from tflite_accel.cli.model import Model
 from tflite_accel.cli.output import counted, print_table
-from tflite_accel.cli.profiling import HEADERS, measure, table_row
+from tflite_accel.cli.profiling import HEADERS, table_row
 from tflite_accel.cli.runtime import Runtime
 
 
 @click.command(help=__doc__)
-@click.argument("model", type=flags.EXISTING_FILE, required=False)
+@click.argument("path", metavar="[MODEL]", type=flags.EXISTING_FILE, required=False)
 @click.option("--runs", type=click.IntRange(1), default=30)
 @flags.threads
 @flags.options
 @flags.runtime
 def main(
-    model: Path | None, runs: int, threads: int, options: dict[str, str], runtime: Runtime
+    path: Path | None, runs: int, threads: int, options: dict[str, str], runtime: Runtime
 ) -> None:
-    model, tier = model_or_generated(model), host.choose_tier()
+    model, tier = Model.read(model_or_generated(path), runtime), host.choose_tier()
     dots = {"float": tier.floats, "8-bit": tier.bytes or tier.shorts}
     peaks = {kind: peak_gmacs(tier, dot) * threads for kind, dot in dots.items()}
-    tensors = runtime.load(model).get_tensor_details()
+    tensors = model.create().interpreter.get_tensor_details()
     floats = {tensor["name"] for tensor in tensors if tensor["dtype"] == np.float32}
-    costs, rows, bound = measure(runtime, model, threads, options, runs).costs, [], 0.0
+    costs, rows, bound = measure(model, threads, options, runs).costs, [], 0.0
     for cost in costs:
         is_float = all(node.output in floats for node in cost.step.nodes)
         share = cost.gmacs / peaks["float" if is_float else "8-bit"]

@@ -1,5 +1,6 @@
 import pytest
-from networks import Network
+
+from tflite_accel.generated.layers import Network
 
 # The input's shape, and the layer.
 LAYERS = {

@@ -1,8 +1,9 @@
 import functools
 
 import pytest
-from networks import mobilenet_v2
 from real_files import FOLDER
+
+from tflite_accel.generated.networks import mobilenet_v2
 
 generated = functools.cache(mobilenet_v2)
 REAL = sorted(FOLDER.glob("*.tflite")) if FOLDER else []

@@ -45,7 +45,7 @@ def commands() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 0, with 1 if `verify` finds a difference, or with 2 and one line on an error."""
+    """Exits with 0, with 1 if a check finds a difference, or with 2 and one line on an error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -59,11 +59,7 @@ def main(arguments: list[str] | None = None) -> None:
         cause = error.format_message()
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except (
-        ValueError,
-        RuntimeError,
-        MemoryError,
-    ) as error:  # as the runtime and the delegate raise
+    except (ValueError, RuntimeError, MemoryError) as error:  # as the runtime and we raise
         cause = str(error) or type(error).__name__
     click.echo(f"Error: {printable(' '.join(cause.split()))}", err=True)
     sys.exit(2)

@@ -13,102 +13,141 @@ import click
 import numpy as np
 
 from .. import Delegate
-from . import flags, machine
+from . import costs, flags, machine, verdicts
 from .inputs import noise
+from .model import Model
 from .output import counted, print_json, print_table, say, warn
-from .runtime import BUILTIN, RUNTIMES, XNNPACK, Runtime
-from .timing import interleaved
+from .runtime import RUNTIMES, Runtime, find_runtime
+from .shapes import Named
+from .timing import KERNELS, OURS, PEERS, contenders, interleaved
 
-OURS = "tflite-accel"
-# As in an application, XNNPACK takes the nodes that the delegate declines.
-_KERNELS = {OURS: XNNPACK, "xnnpack": XNNPACK, "builtin": BUILTIN}
+Result = dict[str, Any]  # as --json prints it
+_PROFILED_RUNS = 5
 
 
 @click.command()
-@flags.models
+@click.argument("paths", metavar="[MODEL]...", type=flags.EXISTING_FILE, nargs=-1)
+@flags.shapes
+@flags.signature
 @flags.thread_counts
 @click.option("--rounds", type=click.IntRange(1), default=10, help="Turns for each contender.")
+@click.option(
+    "--report",
+    type=flags.NEW_FILE,
+    help="With no model: check and time generated ones on each tier, and write a Markdown page.",
+)
 @flags.as_json
 @flags.options
 @flags.runtime
+@click.pass_context
 def bench(
-    models: tuple[Path, ...],
+    context: click.Context,
+    paths: tuple[Path, ...],
+    given_shapes: list[Named],
+    signature: str | None,
     thread_counts: list[int],
     rounds: int,
+    report: Path | None,
     as_json: bool,
     options: dict[str, str],
     runtime: Runtime,
-) -> None:
+) -> int:
     """Time the delegate beside XNNPACK and the builtin kernels."""
-    about = machine.describe() | {"runtime": str(runtime)}
-    results = []
+    if report:
+        if paths or given_shapes or signature or as_json:
+            raise click.UsageError("--report takes no MODEL, --shape, --signature or --json.")
+        find_runtime("litert")  # it builds the models, and checks the results
+        from .survey import write_report
+
+        default = click.core.ParameterSource.DEFAULT
+        given = {name for name in context.params if context.get_parameter_source(name) != default}
+        counts = thread_counts if "thread_counts" in given else None
+        return write_report(report, runtime, options, counts, rounds if "rounds" in given else None)
+    if not paths:
+        raise click.UsageError("Give a MODEL, or --report FILE.md to time generated ones.")
+    stored = [Model.read(path, runtime, signature) for path in paths]
+    models = [case for model in stored for case in model.at_each(given_shapes)]
+    for model in models:
+        model.require_real_shapes()
+
+    about, results = machine.describe() | {"runtime": str(runtime)}, []
     for model in models:
         for threads in thread_counts:
-            results.append(_measure(runtime, model, threads, options, rounds))
+            results.append(_measure(model, threads, options, rounds))
             if not as_json:
-                _print_result(results[-1])
-    hazards = machine.timing_hazards(max(thread_counts))
-    if runtime.name == "tflite-runtime":
-        hazards.append("tflite-runtime gives XNNPACK only float operators; LiteRT is faster.")
-    if as_json:
-        print_json({"machine": about, "warnings": hazards, "results": results})
-    else:
-        say(f"{about['cpu']}, tier {about['tier']}, {runtime}")
-        say("A ratio above 1 means that tflite-accel is faster. Start-up and memory are")
-        say("those of a new process, up to its first result, with a warm kernel cache.")
+                _print_result(model, results[-1], len(models) * len(thread_counts) > 1)
+    hazards = machine.timing_hazards(max(thread_counts)) + runtime.hazards
     for hazard in hazards:
         warn(hazard)
+    if as_json:
+        print_json({"machine": about, "warnings": hazards, "results": results})
+        return 0
+    say(f"{about['cpu']}, tier {about['tier']}, {runtime}")
+    say("Start-up and peak are a new process's, to its first result, with a warm cache.")
+    several = results[1:] and verdicts.overall([_ratios(each["contenders"]) for each in results])
+    say(several or results[0]["verdict"], "bold")
+    return 0
 
 
-def _measure(
-    runtime: Runtime, model: Path, threads: int, options: dict[str, str], rounds: int
-) -> dict[str, Any]:
-    field = {OURS: runtime.load(model, Delegate(options), threads)}
-    for name in ("xnnpack", "builtin"):
-        try:
-            field[name] = runtime.load(model, None, threads, _KERNELS[name])
-        except RuntimeError as error:  # such as a custom operator that only XNNPACK has
-            warn(f"leaving out {name}, as {' '.join(str(error).split())}")
-    times = interleaved(field, noise(field[OURS]), rounds)
-    contenders = {
+def _measure(model: Model, threads: int, options: dict[str, str], rounds: int) -> Result:
+    field = contenders(model, Delegate(options), threads)
+    times, subgraph = interleaved(field, noise(model.inputs), rounds), field[OURS].subgraph
+    figures = {
         name: {
             "median_ms": float(np.median(samples)),
             "p90_ms": float(np.percentile(samples, 90)),
             "ratio": float(np.median(samples) / np.median(times[OURS])),
             "runs": len(samples),
-            **_start_up(runtime, model, _KERNELS[name], threads, options if name == OURS else None),
+            **_start_up(model, subgraph, name, threads, options),
         }
         for name, samples in times.items()
     }
-    return {"model": str(model), "threads": threads, "contenders": contenders}
+    verdict = verdicts.verdict(
+        _ratios(figures), lambda: costs.measure(model, threads, options, _PROFILED_RUNS)
+    )
+    about = {"model": str(model.path), **model.as_json(), "threads": threads}
+    return about | {"contenders": figures, "verdict": verdict}
+
+
+def _ratios(figures: dict[str, Any]) -> verdicts.Ratios:
+    return {name: figures[name]["ratio"] for name in PEERS if name in figures}
 
 
 def _start_up(
-    runtime: Runtime, model: Path, kernels: str, threads: int, options: dict[str, str] | None
+    model: Model, subgraph: int, contender: str, threads: int, options: dict[str, str]
 ) -> dict[str, float]:
-    job = json.dumps([RUNTIMES[runtime.name], str(model), kernels, threads, options])
-    command = [sys.executable, str(Path(__file__).with_name("first_result.py")), job]
-    start = time.perf_counter()
-    child = subprocess.run(command, capture_output=True, text=True)
-    seconds = time.perf_counter() - start
+    inputs = [(detail["index"], detail["shape"].tolist()) for detail in model.inputs]
+    job = [RUNTIMES[model.runtime.name], str(model.path), KERNELS[contender], threads]
+    job += [options if contender == OURS else None, subgraph, inputs]
+    command = [sys.executable, str(Path(__file__).with_name("first_result.py")), json.dumps(job)]
+    for _ in range(1 + (contender == OURS)):  # the first start by path stores the plan
+        start = time.perf_counter()
+        child = subprocess.run(command, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
     if child.returncode:
         cause = child.stderr.strip().rpartition("\n")[2]
-        raise RuntimeError(f"{model} fails in a new process, status {child.returncode}: {cause}")
+        raise RuntimeError(
+            f"{model.path} fails in a new process, status {child.returncode}: {cause}"
+        )
     return {"startup_s": seconds, "peak_mib": int(child.stdout.split()[-1]) / 1024}
 
 
-def _print_result(result: dict[str, Any]) -> None:
-    say(f"{Path(result['model']).name}, {counted(result['threads'], 'thread')}", "bold")
-    columns = {
-        ">Median ms": "{median_ms:.3f}",
-        ">p90 ms": "{p90_ms:.3f}",
-        ">Ratio": "{ratio:.2f}x",
-        ">Start-up s": "{startup_s:.2f}",
-        ">Peak MiB": "{peak_mib:.0f}",
-    }
+def _print_result(model: Model, result: Result, is_one_of_many: bool) -> None:
+    say(f"{model.path.name}, {counted(result['threads'], 'thread')}", "bold")
+    say(model.describe())
     rows = [
-        (name, *(cell.format(**figures) for cell in columns.values()))
+        (
+            name,
+            f"{figures['median_ms']:.3f}",
+            "" if name == OURS else verdicts.beside_ours(figures["ratio"]),
+            f"{figures['p90_ms']:.3f}",
+            f"{figures['startup_s']:.2f}",
+            f"{figures['peak_mib']:.0f}",
+        )
         for name, figures in result["contenders"].items()
     ]
-    print_table(["Kernels", *columns], rows)
+    headers = ["Kernels", ">Median ms", ">Beside ours", ">p90 ms", ">Start-up s", ">Peak MiB"]
+    print_table(headers, rows)
+    if is_one_of_many:
+        say(result["verdict"])
     say()

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +15,12 @@ from .. import Delegate, boards, library
 from ..jit import cache, toolchain
 from ..ops.core.tiers import Target
 from ..options import Options, configure
-from . import flags, shapes
+from . import flags
 from .inputs import noise
+from .model import Model
 from .output import say, size_text
-from .runtime import XNNPACK, Interpreter, Runtime, infer
-from .shapes import Shape
+from .runtime import Runtime
+from .shapes import Named
 
 
 class _Ahead(Delegate):
@@ -39,16 +39,18 @@ class _Ahead(Delegate):
 
 
 @click.command("compile")
-@flags.models
+@click.argument("paths", metavar="MODEL...", type=flags.EXISTING_FILE, nargs=-1, required=True)
 @click.option("--target", type=click.Choice(list(boards.BOARDS)), help="Compile for that machine.")
 @flags.shapes
+@flags.signature
 @flags.thread_counts
 @flags.options
 @flags.runtime
 def compile_models(
-    models: tuple[Path, ...],
+    paths: tuple[Path, ...],
     target: str | None,
-    given_shapes: list[shapes.Named],
+    given_shapes: list[Named],
+    signature: str | None,
     thread_counts: list[int],
     options: dict[str, str],
     runtime: Runtime,
@@ -62,14 +64,15 @@ def compile_models(
     if not cache.is_writable():
         raise RuntimeError(f"{cache.folder()} cannot be written: {cache.refusal() or 'read-only'}.")
     board = boards.BOARDS[target] if target else None
-    for model in models:
-        start, content = time.perf_counter(), runtime.read(model)
+    models = [Model.read(path, runtime, signature) for path in paths]
+    for model, cases in [(model, model.at_each(given_shapes)) for model in models]:
+        start = time.perf_counter()
         for threads in thread_counts:
-            delegate = _Ahead(options, board)
-            fresh = functools.partial(runtime.create, content, delegate, threads, XNNPACK)
-            with runtime.naming(model):
-                _plan_all(fresh, given_shapes, delegate)
-        say(f"{model.name}: ready in {time.perf_counter() - start:.1f} s")
+            _plan_all(model, cases, _Ahead(options, board), threads)
+        say(f"{model.path.name}: ready in {time.perf_counter() - start:.1f} s")
+        for case in cases:
+            say(f"  {case.describe()}")
+            case.warn_of_placeholders()
     # The library lives beside the kernels, since the folder may be read-only later.
     if target:
         library.write_to_cache(boards.BOARDS[target].tier().architecture)
@@ -81,28 +84,19 @@ def compile_models(
         say("Copy it to ~/.cache/tflite-accel there, or name it in TFLITE_ACCEL_CACHE_DIR.")
 
 
-def _plan_all(
-    fresh: Callable[[], Interpreter], given: Sequence[shapes.Named], delegate: Delegate
-) -> None:
+def _plan_all(stored: Model, cases: Sequence[Model], delegate: Delegate, threads: int) -> None:
     """Each case as an interpreter's first shapes, and then as later ones, which are variable."""
-    interpreter = fresh()
-    stored, cases = shapes.stored(interpreter), shapes.cases(interpreter, given)
-    if hindrance := delegate._claims.hindrance:
-        raise RuntimeError(hindrance)
-    for case in cases or [stored]:
-        interpreter = fresh()
-        shapes.resize(interpreter, case)
+    for case in cases:
+        session = case.load(delegate, threads)
+        if hindrance := delegate._claims.hindrance:
+            raise RuntimeError(hindrance)
         if not all(partition.steps for partition in delegate.report().partitions):
-            infer(interpreter, noise(interpreter))  # its shapes are known only as it runs
-    if others := [case for case in cases if case != stored]:
-        interpreter = fresh()
+            session.infer(noise(case.inputs))  # its shapes are known only as it runs
+        del session
+    if others := [case for case in cases if case.shapes != stored.shapes]:
+        session = stored.create(delegate, threads)
         with contextlib.suppress(RuntimeError):  # the stored shapes may be mere placeholders
-            _run(interpreter, stored)
+            session.infer(noise(stored.inputs))
         # A plan holds for sizes up to some times its own, so the largest serves the rest.
-        for case in sorted(others, key=lambda each: -sum(map(math.prod, each))):
-            _run(interpreter, case)
-
-
-def _run(interpreter: Interpreter, case: Sequence[Shape]) -> None:
-    shapes.resize(interpreter, case)
-    infer(interpreter, noise(interpreter))
+        for case in sorted(others, key=lambda each: -sum(map(math.prod, each.shapes))):
+            session.infer(noise(case.inputs))

@@ -9,8 +9,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 
-def main(module: str, model: str, kernels: str, threads: int, options: Any) -> None:
+
+def main(
+    module: str, model: str, kernels: str, threads: int, options: Any, subgraph: int, inputs: Any
+) -> None:
+    """`inputs` are the indices of tensors, with their shapes."""
     runtime = importlib.import_module(module)
     delegates = None
     if options is not None:
@@ -21,10 +26,14 @@ def main(module: str, model: str, kernels: str, threads: int, options: Any) -> N
         experimental_delegates=delegates,
         experimental_op_resolver_type=runtime.OpResolverType[kernels],
     )
-    interpreter.allocate_tensors()
-    for detail in interpreter.get_input_details():
-        interpreter.tensor(detail["index"])().fill(1)
-    interpreter.invoke()
+    native = interpreter._interpreter
+    for index, shape in inputs:
+        if native.TensorSize(index, subgraph).tolist() != shape:
+            native.ResizeInputTensor(index, np.array(shape, np.int32), False, subgraph)
+    native.AllocateTensors(subgraph or -1)
+    for index, shape in inputs:
+        native.SetTensor(index, np.ones(shape, native.TensorType(index, subgraph)), subgraph)
+    native.Invoke(subgraph)
     # `getrusage` would count the parent's memory too.
     print(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 

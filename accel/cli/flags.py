@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
+import errno
+import functools
+import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
-from .runtime import RUNTIMES, find_runtime
-from .shapes import parse_shapes
+from .model import Model
+from .runtime import RUNTIMES, Runtime, find_runtime
+from .shapes import Named, parse_shapes
+
+Command = Callable[..., Any]
+
+
+class _NewFile(click.Path):
+    """A missing folder shows before the work is done."""
+
+    def convert(self, *arguments: Any) -> Any:  # type: ignore[override]
+        path: Any = super().convert(*arguments)
+        if not path.parent.is_dir():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        return path
+
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+NEW_FILE = _NewFile(dir_okay=False, writable=True, path_type=Path)
 THREADS = click.IntRange(1, 256)
 
 
@@ -21,8 +40,6 @@ def _options(_context: object, _parameter: object, pairs: tuple[str, ...]) -> di
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-model = click.argument("model", type=EXISTING_FILE)
-models = click.argument("models", metavar="MODEL...", type=EXISTING_FILE, nargs=-1, required=True)
 threads = click.option("--threads", type=THREADS, default=1, help="Threads to run on.")
 thread_counts = click.option(
     "--threads",
@@ -55,4 +72,23 @@ shapes = click.option(
     callback=parse_shapes,
     help="The shape of an input. Can be repeated.",
 )
+signature = click.option(
+    "--signature", metavar="KEY", help="The signature to run.  [default: the model's first]"
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+
+
+def model(command: Command) -> Command:
+    """MODEL and the flags that say how to run it, which the command gets as one `Model`."""
+
+    @click.argument("model", type=EXISTING_FILE)
+    @shapes
+    @signature
+    @runtime
+    @functools.wraps(command)
+    def reading(
+        model: Path, given_shapes: list[Named], signature: str | None, runtime: Runtime, **rest: Any
+    ) -> Any:
+        return command(Model.read(model, runtime, signature).at(given_shapes), **rest)
+
+    return reading

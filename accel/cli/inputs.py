@@ -1,62 +1,101 @@
-"""A model's inputs: from pictures, from .npy files, or noise."""
+"""A model's inputs: from the user's files, or noise."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from ..ops.core.model import Array
+from ..ops.core.buffers import Array
+from . import pictures, sounds
+from .metadata import Metadata
 from .output import counted, shape_text
-from .runtime import Detail, Interpreter
+from .session import Detail
+from .shapes import open_axes
 
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_HALF_RANGE = (127.5,)
+Case = list[Array]  # a value for each input
+Numbers = tuple[float, ...]
+_HALF_RANGE, _SHORT_RANGE = (127.5,), 32768
 
 
-@dataclass(frozen=True)
-class Normalization:
-    """`(pixel - mean) / scale`, each with one value, or one for each channel."""
+@dataclass
+class Reader:
+    """`mean` and `scale` have one value, or one for each channel. They come before the metadata."""
 
-    mean: tuple[float, ...] | None = None
-    scale: tuple[float, ...] | None = None
+    metadata: Metadata
+    mean: Numbers | None = None
+    scale: Numbers | None = None
+    sample_rate: int | None = None
+    pictures: list[pictures.Picture] = field(default_factory=list)  # those that it has read
 
-    def apply(self, pixels: Array, detail: Detail) -> Array:
+    def cases(self, paths: Sequence[Path], inputs: Sequence[Detail]) -> list[Case]:
+        """One, or one for each window of a sound that is longer than its input."""
+        if len(paths) != len(inputs):
+            names = ", ".join(detail["name"] for detail in inputs)
+            raise ValueError(
+                f"The model takes {counted(len(inputs), 'input')}, "
+                f"but was given {counted(len(paths), 'file')}. Its inputs, in order: {names}."
+            )
+        columns = [self._values(path, detail) for path, detail in zip(paths, inputs)]
+        count = max(map(len, columns))
+        if any(1 < len(column) < count for column in columns):
+            raise ValueError("The sounds have different lengths, and so cannot run side by side.")
+        return [[column[at % len(column)] for column in columns] for at in range(count)]
+
+    def _values(self, path: Path, detail: Detail) -> list[Array]:
+        if path.suffix.lower() == ".npy":
+            return [_read_array(path, detail)]
+        if path.suffix.lower() in sounds.SUFFIXES:
+            return self._sound(path, detail)
+        return [self._picture(path, detail)]
+
+    def _picture(self, path: Path, detail: Detail) -> Array:
+        if not (frame := pictures.frame_of(detail)):
+            raise _mismatch(path, detail, "a picture")
+        self.pictures.append(pictures.open_picture(path))
+        values = self._from_pixels(pictures.pixels_for(self.pictures[-1], detail, frame), detail)
+        batch = np.repeat(values[None], detail["shape"][0], 0)
+        return np.ascontiguousarray(np.moveaxis(batch, 3, frame.channels))
+
+    def _from_pixels(self, pixels: Array, detail: Detail) -> Array:
         dtype = np.dtype(detail["dtype"])
-        if self == Normalization() and dtype.kind != "f":
+        if not (self.mean or self.scale) and dtype.kind != "f":
             if dtype.itemsize == 1:  # the input's range is the pixels' range
                 return (pixels.astype(np.int16) + np.iinfo(detail["dtype"]).min).astype(dtype)
             if not detail["quantization"][0]:
                 return pixels.astype(dtype)
-        mean, scale = self.mean or _HALF_RANGE, self.scale or _HALF_RANGE
-        channels = pixels.shape[-1]
+        stated = self.metadata.normalization.get(detail["index"], [(), ()])
+        mean, scale = stated if all(stated) and all(stated[1]) else (_HALF_RANGE, _HALF_RANGE)
+        return _from_real(self._normalized(pixels, mean, scale), detail)
+
+    def _sound(self, path: Path, detail: Detail) -> list[Array]:
+        rate, channels = self.metadata.sound.get(detail["index"], (0, 1))
+        if (axis := sounds.sample_axis(detail)) is None or channels > 1:
+            raise _mismatch(path, detail, "one channel of sound")
+        samples = sounds.read_sound(
+            path, self.sample_rate or (rate if rate in sounds.RATES else None)
+        )
+        is_pcm = detail["dtype"] == np.int16 and not detail["quantization"][0]
+        real = self._normalized(samples[:, None], (0,), (1 / _SHORT_RANGE if is_pcm else 1,))[:, 0]
+        shape = detail["shape"].tolist()
+        if axis in open_axes(detail):
+            shape[axis] = real.size
+        parts = sounds.windows(real, math.prod(shape))
+        return [_from_real(part, detail).reshape(shape) for part in parts]
+
+    def _normalized(self, values: Array, mean: Numbers, scale: Numbers) -> Array:
+        mean, scale, channels = self.mean or mean, self.scale or scale, values.shape[-1]
         if not {len(mean), len(scale)} <= {1, channels}:
             raise ValueError(f"--mean and --scale take one value, or one per channel ({channels}).")
-        return _from_real((pixels - np.array(mean)) / np.array(scale), detail)
+        return np.asarray((values - np.array(mean)) / np.array(scale))
 
 
-def read_inputs(
-    paths: Sequence[Path], interpreter: Interpreter, normalization: Normalization
-) -> list[Array]:
-    details = interpreter.get_input_details()
-    if len(paths) != len(details):
-        raise ValueError(
-            f"The model takes {counted(len(details), 'input')}, "
-            f"but was given {counted(len(paths), 'file')}."
-        )
-    return [
-        _read_array(path, detail)
-        if path.suffix.lower() == ".npy"
-        else _read_picture(path, detail, normalization)
-        for path, detail in zip(paths, details)
-    ]
-
-
-def noise(interpreter: Interpreter, seed: int = 0) -> list[Array]:
+def noise(inputs: Sequence[Detail], seed: int = 0) -> Case:
     rng, values = np.random.default_rng(seed), []
-    for detail in interpreter.get_input_details():
+    for detail in inputs:
         dtype, shape = np.dtype(detail["dtype"]), tuple(detail["shape"])
         if dtype.kind == "f":
             values.append(np.asarray(rng.uniform(-1, 1, shape), dtype))
@@ -66,6 +105,19 @@ def noise(interpreter: Interpreter, seed: int = 0) -> list[Array]:
         else:  # indices and flags, which large values could put out of range
             values.append(np.asarray(rng.integers(0, 2, shape), dtype))
     return values
+
+
+def _mismatch(path: Path, detail: Detail, kind: str) -> ValueError:
+    kinds = {
+        "a picture": pictures.frame_of(detail),
+        "one channel of sound": sounds.sample_axis(detail) is not None,
+    }
+    others = "".join(f"{other} or " for other, fits in kinds.items() if fits and other != kind)
+    return ValueError(
+        f"Input {detail['name']!r} is {np.dtype(detail['dtype']).name} of the shape "
+        f"{shape_text(detail['shape_signature'])}, which is not {kind}. "
+        f"Give {others}a .npy file in place of {path}."
+    )
 
 
 def _from_real(values: Array, detail: Detail) -> Array:
@@ -82,15 +134,14 @@ def _read_array(path: Path, detail: Detail) -> Array:
             values = np.lib.format.read_array(file)
     except ValueError as error:
         raise ValueError(f"{path} is not a readable .npy file: {error}") from None
-    name, shape, dtype = detail["name"], tuple(detail["shape"]), np.dtype(detail["dtype"])
-    given = values.shape
-    if values.ndim == len(shape) - 1:
+    name, signature, dtype = detail["name"], detail["shape_signature"], np.dtype(detail["dtype"])
+    given, rank = values.shape, len(detail["shape"])
+    if values.ndim == rank - 1:
         values = values[None]
-    signature = detail["shape_signature"]
-    if values.ndim != len(shape) or any(n not in (-1, m) for n, m in zip(signature, values.shape)):
+    if values.ndim != rank or any(n not in (-1, m) for n, m in zip(signature, values.shape)):
         raise ValueError(
             f"{path} has the shape {shape_text(given)}, "
-            f"but input {name!r} takes {shape_text(signature).replace('-1', 'N')}."
+            f"but input {name!r} takes {shape_text(signature)}."
         )
     if values.dtype.kind == "f" and (dtype.kind == "f" or detail["quantization"][0]):
         return _from_real(values, detail)
@@ -99,26 +150,3 @@ def _read_array(path: Path, detail: Detail) -> Array:
             f"{path} holds {values.dtype} values that do not fit input {name!r}, which is {dtype}."
         )
     return values.astype(dtype)
-
-
-def _read_picture(path: Path, detail: Detail, normalization: Normalization) -> Array:
-    from PIL import Image, ImageOps
-
-    shape = tuple(detail["shape"])
-    if len(shape) != 4 or _MODES.keys().isdisjoint((shape[1], shape[3])):
-        raise ValueError(
-            f"Input {detail['name']!r} has the shape {shape_text(shape)}, "
-            f"which is not a picture's, so it takes a .npy file and not {path}."
-        )
-    channels_first = shape[3] not in _MODES
-    height, width, channels = (*shape[2:], shape[1]) if channels_first else shape[1:]
-    try:
-        with Image.open(path) as opened:
-            picture = ImageOps.exif_transpose(opened) or opened
-            if picture.mode.startswith("I;16"):  # `convert` would clip these to white
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            picture = picture.convert(_MODES[channels]).resize((width, height))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path} is not a readable picture or .npy file: {error}") from None
-    values = normalization.apply(np.asarray(picture).reshape(height, width, channels), detail)
-    return np.broadcast_to(values.transpose(2, 0, 1) if channels_first else values, shape).copy()

@@ -11,8 +11,8 @@ import click
 from .. import Delegate
 from ..report import PartitionReport
 from . import flags
+from .model import Model
 from .output import counted, print_json, print_table, ranges_text, say, shape_text, size_text
-from .runtime import Runtime
 
 
 @click.command()
@@ -21,24 +21,19 @@ from .runtime import Runtime
 @flags.as_json
 @flags.threads
 @flags.options
-@flags.runtime
 def inspect(
-    model: Path,
-    dot: Path | None,
-    as_json: bool,
-    threads: int,
-    options: dict[str, str],
-    runtime: Runtime,
+    model: Model, dot: Path | None, as_json: bool, threads: int, options: dict[str, str]
 ) -> None:
     """Show partitions, fused steps and declined nodes."""
     delegate = Delegate(options)
-    interpreter = runtime.load(model, delegate, threads)
+    session = model.load(delegate, threads)
     report = delegate.report()
-    del interpreter  # a report covers only the interpreters that are alive
+    del session  # a report covers only the interpreters that are alive
+    model.warn_of_placeholders()
     if dot:
         dot.write_text(report.dot(), "utf-8")
     if as_json:
-        print_json(dataclasses.asdict(report))
+        print_json(dataclasses.asdict(report) | model.as_json())
         return
     for number, partition in enumerate(report.partitions):
         _print_partition(number, partition)
@@ -51,6 +46,7 @@ def inspect(
         ]
         print_table([">Node", "Operator", "Reason"], rows)
         say()
+    say(model.describe())
     taken = sum(len(partition.nodes) for partition in report.partitions)
     say(
         f"Delegated {taken} of {counted(taken + len(report.declined), 'node')} "
@@ -75,5 +71,6 @@ def _print_partition(number: int, partition: PartitionReport) -> None:
     if rows:
         print_table(["Nodes", "Operators in the step", ">Output"], rows)
     if rest := ranges_text(node.index for node in partition.nodes if node.index not in working):
-        say(f"Nodes with no step (folded, aliased, or planned at run time): {rest}")
+        why = "folded or aliased" if rows else "planned when they first run, if they need one"
+        say(f"Nodes with no step ({why}): {rest}")
     say()

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import Delegate
-from ..ops.core.model import Array
-from .runtime import LITERT, Interpreter, feed, infer
+from ..ops.core.buffers import Array
+from .runtime import LITERT, Interpreter
+from .session import Session
 
 if TYPE_CHECKING:
     from .model_file import ModelFile
@@ -39,18 +40,16 @@ class Isolation:
 
     def results(self, inputs: list[Array], number: int = 0) -> Iterator[Result]:
         """In the order of the nodes. One that calls hybrid nodes gives their results instead."""
-        whole = self._reference(number, keeps_tensors=True)
-        _run(whole, inputs)
+        whole = _after_running(self._reference(number, keeps_tensors=True), inputs)
         nodes, calls = whole._get_ops_details(), self.file.hybrid_calls(number)
         values = dict(readable(whole, self.file.activations(number)))
         results = (t for node in nodes if node["index"] not in calls for t in node["outputs"])
         judged = [index for index, _ in readable(whole, results)]
         content = self.file.cut_apart(number, values, judged)
-        ours = LITERT.open(content, self.delegate(), self.threads, self.kernels)
-        theirs = LITERT.open(content, None, 1, self.kernels)
-        for interpreter in (ours, theirs):
-            _run(interpreter, [*inputs, *values.values()])
-        got, want = dict(readable(ours, judged)), dict(readable(theirs, judged))
+        ours = Session(LITERT.create(content, self.delegate(), self.threads, self.kernels))
+        theirs = Session(LITERT.create(content, None, 1, self.kernels))
+        fed = [*inputs, *values.values()]
+        got, want = (dict(readable(_after_running(each, fed), judged)) for each in (ours, theirs))
         names = {tensor["index"]: tensor["name"] for tensor in whole.get_tensor_details()}
         for node in nodes:
             if node["index"] in calls:
@@ -59,8 +58,9 @@ class Isolation:
             for at in filter(want.__contains__, node["outputs"]):
                 yield Result(node, at, names[at], got.get(at, np.empty(0)), want[at], number)
 
-    def _reference(self, number: int, keeps_tensors: bool = False) -> Interpreter:
-        return LITERT.open(self.file.starting_at(number), None, 1, self.kernels, keeps_tensors)
+    def _reference(self, number: int, keeps_tensors: bool = False) -> Session:
+        content = self.file.starting_at(number)
+        return Session(LITERT.create(content, None, 1, self.kernels, keeps_tensors))
 
     def _calls(
         self, whole: Interpreter, node: dict[str, Any], callees: list[int]
@@ -72,20 +72,21 @@ class Isolation:
             inputs = [whole.get_tensor(index) for index in node["inputs"]]
             if node["op_name"] == "WHILE":
                 condition, body = map(self._reference, callees)
-                while len(calls) < _TURNS and infer(condition, inputs)[0].all():
-                    following = infer(body, inputs)
+                while len(calls) < _TURNS and condition.infer(inputs)[0].all():
+                    following = body.infer(inputs)
                     calls.append((callees[1], inputs))
                     inputs = following
             else:
                 callee = callees[node["op_name"] == "IF" and not inputs.pop(0).all()]
-                infer(self._reference(callee), inputs)
+                self._reference(callee).infer(inputs)
                 calls.append((callee, inputs))
         return calls
 
 
-def _run(interpreter: Interpreter, inputs: list[Array]) -> None:
-    feed(interpreter, inputs)
-    interpreter.invoke()
+def _after_running(session: Session, inputs: list[Array]) -> Interpreter:
+    session.feed(inputs)
+    session.invoke()
+    return session.interpreter
 
 
 def readable(interpreter: Interpreter, indices: Iterable[int]) -> Iterator[tuple[int, Array]]:

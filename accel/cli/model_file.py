@@ -10,7 +10,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ..ops.core.model import Array
+from ..ops.core.buffers import Array
+from .session import Session
 
 _Code, _Type = schema.BuiltinOperator, schema.TensorType
 # With the position of the float input. The weights are the second input.
@@ -82,6 +83,13 @@ class ModelFile:
 
     def starting_at(self, number: int) -> bytes:
         return self._packed(self._model.subgraphs[number])
+
+    def with_first(self, session: Session) -> bytes:
+        """The model, starting at the session's subgraph, and with its ends in that order."""
+        subgraph = copy.copy(self._model.subgraphs[session.subgraph])
+        subgraph.inputs = [detail["index"] for detail in session.inputs]
+        subgraph.outputs = [detail["index"] for detail in session.outputs]
+        return self._packed(subgraph)
 
     def cut_apart(self, number: int, values: Mapping[int, Array], outputs: list[int]) -> bytes:
         """The subgraph, with a further input for each of `values` that its readers take instead.

@@ -23,7 +23,8 @@ def printable(text: object) -> str:
 
 
 def shape_text(shape: Iterable[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+    """A size of -1 is variable."""
+    return "x".join("N" if size < 0 else str(size) for size in shape) or "scalar"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,68 +1,22 @@
-"""`profile`: where the time goes, by the native executor's own clock."""
+"""`profile`: where the time goes."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import statistics
-import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
-from .. import Delegate
-from ..report import FusedStep, Profile
+from ..report import Profile
 from . import flags
-from .inputs import noise
-from .output import counted, print_json, print_table, ranges_text, say, shape_text
-from .runtime import Runtime, feed, infer
+from .costs import Measurement, StepCost, measure
+from .model import Model
+from .output import counted, print_json, print_table, say, shape_text
+from .session import Shape
 
-
-class StepCost(NamedTuple):
-    step: FusedStep
-    microseconds: float  # the median
-    share: float
-
-    @property
-    def gmacs(self) -> float:
-        return self.step.macs / self.microseconds / 1e3 if self.microseconds else 0.0
-
-    @property
-    def nodes(self) -> str:
-        return ranges_text(node.index for node in self.step.nodes)
-
-
-class Measurement(NamedTuple):
-    costs: list[StepCost]
-    typical: Profile  # the run of median length
-    invoke_ms: float
-
-
-def measure(
-    runtime: Runtime, model: Path, threads: int, options: dict[str, str], runs: int
-) -> Measurement:
-    delegate = Delegate(options, enable_internal_profiling=True)
-    interpreter = runtime.load(model, delegate, threads)
-    inputs = noise(interpreter)
-    profiles, invokes = [], []
-    for _ in range(runs):
-        infer(interpreter, inputs)  # wakes the threads that slept while the last profile was read
-        feed(interpreter, inputs)
-        start = time.perf_counter()
-        interpreter.invoke()
-        invokes.append(time.perf_counter() - start)
-        profiles.append(delegate.profile())
-    typical = sorted(profiles, key=lambda run: run.duration_ns)[runs // 2]
-    if not typical.steps:
-        raise ValueError(f"The delegate runs no step of {model}; `inspect` says why.")
-    steps = [timed.step for timed in typical.steps]
-    # A model with control flow may take other steps in other runs.
-    alike = [run.steps for run in profiles if [timed.step for timed in run.steps] == steps]
-    medians = [statistics.median(t.duration_ns for t in times) / 1e3 for times in zip(*alike)]
-    total = sum(medians) or 1
-    costs = [StepCost(step, median, median / total) for step, median in zip(steps, medians)]
-    return Measurement(costs, typical, statistics.median(invokes) * 1e3)
+HEADERS = ("Nodes", "Kernel", ">Input", ">Output", ">us", ">Share", ">GMAC/s")
 
 
 @click.command()
@@ -73,58 +27,90 @@ def measure(
 @flags.as_json
 @flags.threads
 @flags.options
-@flags.runtime
 def profile(
-    model: Path,
+    model: Model,
     trace: Path | None,
     plot: Path | None,
     runs: int,
     as_json: bool,
     threads: int,
     options: dict[str, str],
-    runtime: Runtime,
 ) -> None:
     """Time each fused step inside the native executor."""
-    costs, typical, invoke_ms = measure(runtime, model, threads, options, runs)
-    steps_ms = sum(cost.microseconds for cost in costs) / 1e3
-    if trace:
-        trace.write_text(json.dumps(_chrome_trace(typical)))
+    model.require_real_shapes()
     if plot:
-        from .charts import plot_steps
+        from . import charts
 
-        bars = [(f"{c.nodes}  {c.step.kind}", c.microseconds, c.share) for c in costs]
-        plot_steps(plot, f"{model.name}: {steps_ms:.2f} ms in {counted(len(costs), 'step')}", bars)
+        charts.require_known_format(plot)
+    measured = measure(model, threads, options, runs)
+    if not (costs := measured.costs):
+        raise ValueError(f"The delegate runs no step of {model.path}; `inspect` says why.")
+    if trace:
+        trace.write_text(json.dumps(_chrome_trace(measured.typical)))
+    if plot:
+        steps_ms = sum(cost.microseconds for cost in costs) / 1e3
+        title = f"{model.path.name}: {steps_ms:.2f} ms in {counted(len(costs), 'step')}"
+        charts.plot_steps(plot, title, [(_layer(c), c.microseconds, c.share) for c in costs])
     if as_json:
-        steps = [
-            dataclasses.asdict(c.step) | {"median_us": c.microseconds, "share": c.share}
-            for c in costs
-        ]
-        print_json({"invoke_ms": invoke_ms, "steps": steps})
+        print_json(_as_json(measured) | model.as_json())
         return
     print_table(HEADERS, map(table_row, costs))
     say()
-    say(f"The steps take {steps_ms:.3f} ms of an invoke's {invoke_ms:.3f} ms.")
+    _print_totals(measured)
+    say()
+    say(model.describe())
+    say(
+        f"An invoke takes {measured.invoke_ms:.3f} ms, "
+        f"of which {measured.runtime_share:.1%} is left to the runtime."
+    )
 
 
-HEADERS = ("Nodes", "Kernel", ">Input", ">Output", ">us", ">Share", ">GMAC/s")
+def _print_totals(measured: Measurement) -> None:
+    rest = f"The runtime: {measured.declined or 'only the call itself'}"
+    left_us = measured.runtime_share * measured.invoke_ms * 1e3
+    rows = [*measured.totals, (rest, "", left_us, measured.runtime_share)]
+    print_table(
+        ["Operators", ">Steps", ">us", ">Of an invoke"],
+        [(name, steps, f"{us:.1f}", f"{share:.1%}") for name, steps, us, share in rows],
+    )
+
+
+def _as_json(measured: Measurement) -> dict[str, object]:
+    return {
+        "invoke_ms": measured.invoke_ms,
+        "steps": [
+            dataclasses.asdict(cost.step) | {"median_us": cost.microseconds, "share": cost.share}
+            for cost in measured.costs
+        ],
+        "operators": [
+            dict(zip(("name", "steps", "median_us", "share"), total)) for total in measured.totals
+        ],
+        "runtime_share": measured.runtime_share,
+    }
 
 
 def table_row(cost: StepCost) -> tuple[str, ...]:
     step = cost.step
-    shapes = (*step.input_shapes[:1], step.output_shape)
-    # A batch of one goes without saying, and the columns are narrow.
-    texts = [
-        shape_text(shape[1:] if shape[:1] == (1,) and shape[1:] else shape) for shape in shapes
-    ]
     return (
         cost.nodes,
         step.kind,
-        texts[0] if step.input_shapes else "",
-        texts[-1],
+        _brief(step.input_shapes[0]) if step.input_shapes else "",
+        _brief(step.output_shape),
         f"{cost.microseconds:.1f}",
         f"{cost.share:.1%}",
         f"{cost.gmacs:.1f}" if step.macs else "",
     )
+
+
+def _layer(cost: StepCost) -> str:
+    first, _, rest = cost.nodes.partition(",")
+    nodes = f"{first},..." if "," in rest else cost.nodes
+    return f"{nodes}: {cost.operators}, {_brief(cost.step.output_shape)}"
+
+
+def _brief(shape: Shape) -> str:
+    """A batch of one goes without saying, and the columns are narrow."""
+    return shape_text(shape[1:] if shape[:1] == (1,) and shape[1:] else shape)
 
 
 def _chrome_trace(run: Profile) -> dict[str, Any]:

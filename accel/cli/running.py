@@ -1,96 +1,170 @@
-"""`run`: one inference on the user's own files."""
+"""`run`: the model on the user's own files."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
 import numpy as np
 
 from .. import Delegate
-from ..ops.core.model import Array
-from . import flags
-from .inputs import Normalization, read_inputs
-from .labels import read_labels
-from .output import print_table, say, shape_text
-from .runtime import Detail, Runtime, infer
+from ..ops.core.buffers import Array
+from . import flags, pictures, results, sounds
+from .inputs import Case, Numbers, Reader
+from .labels import LabelFile, Labels
+from .metadata import read_metadata
+from .model import Model
+from .output import say, shape_text, warn
+from .results import Classes, Detections, Mask
+from .runtime import BUILTIN
+from .session import Session
+
+Meaning = Classes | Detections | Mask | None
 
 
-def _numbers(_context: object, flag: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+def _numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbers | None:
     if text is None:
         return None
     numbers = tuple(click.FLOAT(part) for part in text.split(","))
     if not all(map(math.isfinite, numbers)) or (flag.name == "scale" and 0 in numbers):
-        raise click.BadParameter(f"pixels cannot be normalized with {text}.")
+        raise click.BadParameter(f"values cannot be normalized with {text}.")
     return numbers
 
 
 @click.command()
 @flags.model
 @click.argument("inputs", metavar="INPUT...", type=flags.EXISTING_FILE, nargs=-1, required=True)
-@click.option("--labels", type=flags.EXISTING_FILE, help="Class names, one on each line.")
+@click.option("--labels", type=flags.EXISTING_FILE, help="Class names: lines, or a CSV table.")
 @click.option("--top", type=click.IntRange(1), default=5, help="How many classes to print.")
-@click.option("--mean", metavar="X[,X,X]", callback=_numbers, help="Subtracted from each pixel.")
-@click.option("--scale", metavar="X[,X,X]", callback=_numbers, help="Then divides each pixel.")
-@click.option("--save", type=flags.NEW_FILE, help="Write the outputs to this .npz file.")
+@click.option("--threshold", type=float, default=0.5, help="The least score of a detection.")
+@click.option("--mean", metavar="X[,X,X]", callback=_numbers, help="Subtracted from each value.")
+@click.option("--scale", metavar="X[,X,X]", callback=_numbers, help="Then divides each value.")
+@click.option(
+    "--sample-rate",
+    type=click.IntRange(sounds.RATES[0], sounds.RATES[-1]),
+    metavar="HZ",
+    help="The rate that the model takes, if it does not say.",
+)
+@click.option(
+    "--save",
+    type=flags.NEW_FILE,
+    help="FILE.png draws detections or a mask. FILE.npz holds the raw outputs.",
+)
 @flags.threads
 @flags.options
-@flags.runtime
 def run(
-    model: Path,
+    model: Model,
     inputs: tuple[Path, ...],
     labels: Path | None,
     top: int,
-    mean: tuple[float, ...] | None,
-    scale: tuple[float, ...] | None,
+    threshold: float,
+    mean: Numbers | None,
+    scale: Numbers | None,
+    sample_rate: int | None,
     save: Path | None,
     threads: int,
     options: dict[str, str],
-    runtime: Runtime,
 ) -> None:
-    """Run a model on pictures or .npy files.
+    """Run a model on pictures, sounds or .npy files.
 
-    Give one file for each of the model's inputs. --mean and --scale default to 127.5. With
-    neither, an 8-bit input takes the pixels over its whole range.
+    Give one file for each of the model's inputs. Labels, the sample rate and the normalization of
+    pixels come from the model's metadata, unless a flag gives them.
     """
-    interpreter = runtime.load(model, Delegate(options), threads)
-    outputs = infer(interpreter, read_inputs(inputs, interpreter, Normalization(mean, scale)))
-    details = interpreter.get_output_details()
-    if save:
+    from . import drawing
+
+    if (
+        save
+        and save.exists()
+        and any(map(save.samefile, filter(None, (model.path, labels, *inputs))))
+    ):
+        raise ValueError(f"--save would overwrite {save}, which this command reads.")
+    delegate, reader = Delegate(options), Reader(read_metadata(model), mean, scale, sample_rate)
+    cases = reader.cases(inputs, model.inputs)
+    model, draws = model.fitting(cases[0]), bool(save and drawing.is_picture_file(save))
+    reading = _Reading(reader, LabelFile.read(labels) if labels else None, top, threshold, draws)
+    if labels or draws:  # the runtime shows at once whether those can work; we must compile first
+        reading.of(stock := _stock(model), _outputs(stock, cases[:1]))
+        del stock
+
+    session = model.load(delegate, threads)
+    outputs = _outputs(session, cases)
+    meaning, names = reading.of(session, outputs)
+    raw = [each[0] if len(cases) == 1 else each for each in outputs]
+    if save and isinstance(meaning, Detections | Mask) and draws:
+        drawing.draw(meaning, names, reader.pictures[0], save)
+    elif save:
         with save.open("wb") as file:
-            np.savez(file, *outputs)
-    real = [_dequantized(values, detail) for values, detail in zip(outputs, details)]
-    if real and 1 < real[0].size == max(real[0].shape):
-        _print_classes(real[0].ravel(), labels, top)
-    elif labels:
-        shape = shape_text(real[0].shape) if real else "missing"
-        raise ValueError(f"--labels needs a list of class scores, but the first output is {shape}.")
+            np.savez(file, *raw)
+    if meaning:
+        meaning.print(names)
     else:
-        _print_summary(real, details)
+        results.print_summary(raw, session.outputs)
+    say(model.describe() + f", on {len(cases)} windows of the sound" * (len(cases) > 1))
     if save:
-        say(f"Saved the outputs in {save}.")
+        say(f"Saved the {'picture' if draws else 'outputs'} in {save}.")
 
 
-def _dequantized(values: Array, detail: Detail) -> Array:
-    scale, zero_point = detail["quantization"]
-    return (values.astype(float) - zero_point) * scale if scale else values.astype(float)
+def _stock(model: Model) -> Session:
+    try:
+        return model.load()
+    except RuntimeError:  # XNNPACK fails on some models that run without it
+        return model.load(kernels=BUILTIN)
 
 
-def _print_classes(scores: Array, labels: Path | None, top: int) -> None:
-    best = np.argsort(-scores, kind="stable")[:top].tolist()
-    if labels:
-        names = read_labels(labels, len(scores))
-        rows = [(f"{scores[index]:.4f}", index, names.get(index, "")) for index in best]
-        print_table([">Score", ">Class", "Label"], rows)
-    else:
-        print_table([">Score", ">Class"], [(f"{scores[index]:.4f}", index) for index in best])
+def _outputs(session: Session, cases: Sequence[Case]) -> list[Array]:
+    """Each with an axis for the cases."""
+    return [np.stack(each) for each in zip(*map(session.infer, cases))]
 
 
-def _print_summary(outputs: list[Array], details: list[Detail]) -> None:
-    rows = []
-    for values, detail in zip(outputs, details):
-        extremes = [f"{values.min():.4g}", f"{values.max():.4g}"] if values.size else ["", ""]
-        kind = np.dtype(detail["dtype"]).name
-        rows.append((detail["name"], shape_text(values.shape), kind, *extremes))
-    print_table(["Output", ">Shape", ">Type", ">Least", ">Greatest"], rows)
+@dataclass
+class _Reading:
+    reader: Reader
+    labels: LabelFile | None
+    top: int
+    threshold: float
+    draws: bool
+
+    def of(self, session: Session, outputs: list[Array]) -> tuple[Meaning, Labels]:
+        """Raises if the outputs do not allow what the flags ask for."""
+        details, own = session.outputs, self.reader.metadata.labels
+        real = {d["index"]: results.dequantized(each, d) for each, d in zip(outputs, details)}
+        meaning = self._meaning(session, real) if real else None
+        first = f"the first output is {shape_text(outputs[0].shape[1:]) if real else 'missing'}"
+        if self.draws and not (isinstance(meaning, Detections | Mask) and self.reader.pictures):
+            raise ValueError(
+                "--save draws over an input picture, from the standard detection operator or a "
+                f"segmentation mask, but {first if self.reader.pictures else 'none was given'}. "
+                "FILE.npz saves the raw outputs."
+            )
+        if not meaning:
+            if self.labels:
+                raise ValueError(f"--labels needs class scores, detections or a mask, but {first}.")
+            return None, {}
+        if self.labels:
+            return meaning, meaning.labels(self.labels)
+        # Converters reorder a detector's outputs, and its metadata may not follow.
+        tensors = [*real] if isinstance(meaning, Detections) else [*real][:1]
+        try:
+            return meaning, next((meaning.labels(own[at]) for at in tensors if at in own), {})
+        except ValueError as problem:
+            warn(f"{problem} --labels takes another file.")
+            return meaning, {}
+
+    def _meaning(self, session: Session, real: dict[int, Array]) -> Meaning:
+        metadata, picture = self.reader.metadata, next(iter(self.reader.pictures), None)
+        if metadata.detector and real.keys() >= set(metadata.detector[:4]):
+            return Detections.of(real, metadata.detector, self.threshold, picture)
+        index, values = next(iter(real.items()))
+        if values.dtype.kind in "biuf" and 1 < values[0].size == max(values[0].shape):
+            return Classes(values.reshape(len(values), -1).mean(0, float), self.top)
+        for detail in session.inputs:
+            frame = pictures.frame_of(detail)
+            mask = frame and Mask.of(values[0], (*detail["shape"][[*frame[:2]]].tolist(),))
+            # Scores for each pixel could as well be a picture, or a map of depths.
+            is_wanted = self.draws or self.labels or index in metadata.labels
+            if mask and (is_wanted or mask.class_count is None):
+                return mask
+        return None

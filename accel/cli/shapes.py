@@ -1,16 +1,18 @@
-"""The `--shape` flag: sizes for a model's variable inputs."""
+"""The `--shape` flag: sizes for a model's inputs."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import click
+import numpy as np
 
-from .runtime import Interpreter
+from .output import counted, shape_text
+from .session import Detail, Shape
 
-Shape = tuple[int, ...]
-_LARGEST = 2**31 - 1
+_MOST_BYTES = 2**31 - 1
 
 
 class Named(NamedTuple):
@@ -22,42 +24,65 @@ def parse_shapes(_context: object, _parameter: object, texts: tuple[str, ...]) -
     found = []
     for text in texts:
         name, _, numbers = text.rpartition("=")
-        sizes = [size.strip() for size in numbers.split(",")]
-        if not all(size.isdecimal() and len(size) < 11 and int(size) <= _LARGEST for size in sizes):
+        sizes = [size.strip() for size in numbers.strip(" []()").replace("x", ",").split(",")]
+        if not all(size.isdecimal() and len(size) < 20 and int(size) for size in sizes):
             raise click.BadParameter(f"{text!r} is not a shape such as 1,128 or NAME=1,128.")
         found.append(Named(name, tuple(map(int, sizes))))
     return found
 
 
-def stored(interpreter: Interpreter) -> list[Shape]:
-    return [tuple(detail["shape"].tolist()) for detail in interpreter.get_input_details()]
+def fixed(detail: Detail, shape: Shape) -> Detail:
+    """The input, as if the model stored that shape and allowed no other."""
+    name, rank = detail["name"], len(detail["shape"])
+    if rank and len(shape) != rank:  # some converters store no shape at all
+        raise ValueError(
+            f"Input {name!r} has {counted(rank, 'dimension')} "
+            f"({shape_text(detail['shape_signature'])}), so it cannot be {shape_text(shape)}."
+        )
+    if math.prod(shape) * np.dtype(detail["dtype"]).itemsize > _MOST_BYTES:
+        raise ValueError(f"Input {name!r} cannot be {shape_text(shape)}: the limit is 2 GiB.")
+    return detail | {"shape": np.array(shape, int), "shape_signature": np.array(shape, int)}
 
 
-def cases(interpreter: Interpreter, given: Sequence[Named]) -> list[list[Shape]]:
-    """Shapes for all the inputs. An input's second shape goes with the others' second, or last."""
-    by_input: list[list[Shape]] = [[] for _ in interpreter.get_input_details()]
+def cases(inputs: Sequence[Detail], given: Sequence[Named]) -> list[list[Detail]]:
+    """An input's second shape goes with the others' second, or else with their last."""
+    by_input: list[list[Detail]] = [[] for _ in inputs]
     for name, shape in given:
-        by_input[_place(interpreter, name)].append(shape)
-    columns = [shapes or [own] for shapes, own in zip(by_input, stored(interpreter))]
-    count = max(map(len, by_input), default=0)
+        place = _place(inputs, name)
+        by_input[place].append(fixed(inputs[place], shape))
+    columns = [column or [own] for column, own in zip(by_input, inputs)]
+    count = max(map(len, columns), default=1)
     return [[column[min(at, len(column) - 1)] for column in columns] for at in range(count)]
 
 
-def resize(interpreter: Interpreter, shapes: Sequence[Shape]) -> None:
-    for detail, shape in zip(interpreter.get_input_details(), shapes, strict=True):
-        if tuple(detail["shape"]) != shape:
-            interpreter.resize_tensor_input(detail["index"], shape)
-    interpreter.allocate_tensors()
+def open_axes(detail: Detail) -> list[int]:
+    """Those whose stored size is a placeholder. A batch of one is a real size."""
+    sizes = list(zip(detail["shape"], detail["shape_signature"]))
+    first = 1 if len(sizes) > 1 else 0
+    return [axis for axis in range(first, len(sizes)) if sizes[axis] == (1, -1)]
 
 
-def _place(interpreter: Interpreter, name: str) -> int:
-    names = [detail["name"] for detail in interpreter.get_input_details()]
-    if not name and len(names) == 1:
+def placeholder_advice(inputs: Sequence[Detail]) -> str:
+    """Empty if every stored shape is a real one."""
+    if not (vague := [detail for detail in inputs if open_axes(detail)]):
+        return ""
+    flags = []
+    for detail in vague:
+        axes, name = open_axes(detail), f"{detail['name']}=" if inputs[1:] else ""
+        sizes = ("N" if axis in axes else str(size) for axis, size in enumerate(detail["shape"]))
+        flags.append(f"--shape {name}{','.join(sizes)}")
+    return (
+        f"the stored shape of input {vague[0]['name']!r}, {shape_text(vague[0]['shape'])}, is a "
+        f"placeholder. Give {' '.join(flags)}, with the size that you use for N."
+    )
+
+
+def _place(inputs: Sequence[Detail], name: str) -> int:
+    if not name and len(inputs) == 1:
         return 0
-    # A converter wraps the name that the author gave, as in serving_default_ids:0.
-    short = [each.removeprefix("serving_default_").removesuffix(":0") for each in names]
-    for known in (names, short):
-        if name and name in known:
+    for key in ("name", "tensor_name"):
+        if name and name in (known := [detail[key] for detail in inputs]):
             return known.index(name)
     problem = f"the model has no input {name!r}" if name else "it needs a name, as in NAME=1,128"
-    raise click.UsageError(f"--shape: {problem}. The inputs are {', '.join(map(repr, short))}.")
+    names = ", ".join(repr(detail["name"]) for detail in inputs)
+    raise click.UsageError(f"--shape: {problem}. The inputs are {names}.")

@@ -8,25 +8,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import click
 import numpy as np
 
 from .. import Delegate
-from ..ops.core.model import Array
+from ..ops.core.buffers import Array
 from ..options import configure
 from . import flags
-from .inputs import Normalization, noise, read_inputs
+from .differences import FLOAT_TOLERANCE, PEER_FACTOR, distance, error, gaps, hybrid_limit
+from .inputs import Case, Reader, noise
 from .isolation import Isolation, Result, readable
+from .metadata import read_metadata
+from .model import Model
 from .output import counted, say, shape_text
-from .runtime import BUILTIN, REFERENCE, Interpreter, Runtime, find_runtime, infer
+from .runtime import BUILTIN, LITERT, REFERENCE, Interpreter, find_runtime
+from .session import Session
 
-_FLOAT_TOLERANCE = 1e-4
-_PEER_FACTOR = 3  # an ill-conditioned model moves XNNPACK's results too
-# For the outputs of a hybrid model, where one input that rounds the other way moves them all.
-# Chance alone makes the distance of correct kernels vary threefold from one input to the next.
-_HYBRID_TOLERANCE, _HYBRID_PEER_FACTOR = 1e-2, 4
+_CASES = 2
 _REDUCING = "reduce-fp32-to-"
 _ROUNDED_TYPES = (np.float32, np.complex64)
 _NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess")
@@ -39,18 +40,16 @@ _NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess"
     "--tolerance",
     type=click.FloatRange(0),
     help="The float error allowed, as a share of a tensor's largest value.  "
-    f"[default: {_FLOAT_TOLERANCE}, or {_PEER_FACTOR} times XNNPACK's error]",
+    f"[default: {FLOAT_TOLERANCE}, or {PEER_FACTOR} times XNNPACK's error]",
 )
 @flags.threads
 @flags.options
-@flags.runtime
 def verify(
-    model: Path,
+    model: Model,
     inputs: tuple[Path, ...],
     tolerance: float | None,
     threads: int,
     options: dict[str, str],
-    runtime: Runtime,
 ) -> int:
     """Compare the results with the reference kernels'.
 
@@ -58,26 +57,27 @@ def verify(
     layer that has one, and exits with status 1. With an option that reduces precision, it verifies
     without that, and then reports the error with it.
     """
-    exact = {k: v for k, v in options.items() if not k.replace("_", "-").startswith(_REDUCING)}
-    if not configure(options.items()).tier.reduced:
-        return _verify(model, inputs, tolerance, threads, options, runtime)
-    if status := _verify(model, inputs, tolerance, threads, exact, runtime):
-        return status
-    full, reduced = (runtime.load(model, Delegate(each), threads) for each in (exact, options))
-    return _report_reduced(full, reduced, _cases(inputs, full), tolerance)
-
-
-def _cases(inputs: tuple[Path, ...], interpreter: Interpreter) -> list[list[Array]]:
     if inputs:
-        return [read_inputs(inputs, interpreter, Normalization())]
-    return [noise(interpreter, 0), noise(interpreter, 1)]
+        cases = Reader(read_metadata(model)).cases(inputs, model.inputs)[:_CASES]
+        model = model.fitting(cases[0])
+    else:
+        cases = [noise(model.inputs, seed) for seed in range(_CASES)]
+    is_reduced = configure(options.items()).tier.reduced
+    exact = {k: v for k, v in options.items() if not k.replace("_", "-").startswith(_REDUCING)}
+    status = _verify(model, cases, tolerance, threads, exact)
+    if is_reduced and not status:
+        full, reduced = (model.load(Delegate(each), threads) for each in (exact, options))
+        status = _report_reduced(full, reduced, cases, tolerance)
+    say(model.describe())
+    model.warn_of_placeholders()
+    return status
 
 
 def _report_reduced(
-    full: Interpreter, reduced: Interpreter, cases: list[list[Array]], tolerance: float | None
+    full: Session, reduced: Session, cases: list[Case], tolerance: float | None
 ) -> int:
     """How much error is bearable is the user's to say, but an overflow never is."""
-    pairs = [pair for case in cases for pair in zip(infer(reduced, case), infer(full, case))]
+    pairs = [pair for case in cases for pair in zip(reduced.infer(case), full.infer(case))]
     worst = max((error(*pair) for pair in pairs), default=0.0)
     if not np.isfinite(worst):
         say("DIFFERENT: in reduced precision, some outputs overflow.", "bold")
@@ -91,48 +91,45 @@ def _report_reduced(
 
 
 def _verify(
-    model: Path,
-    inputs: tuple[Path, ...],
-    tolerance: float | None,
-    threads: int,
-    options: dict[str, str],
-    runtime: Runtime,
+    model: Model, cases: list[Case], tolerance: float | None, threads: int, options: dict[str, str]
 ) -> int:
-    litert = find_runtime("litert")
+    litert = replace(model, runtime=find_runtime("litert"))
     from .model_file import ModelFile  # it imports LiteRT, which other commands can do without
 
-    file = ModelFile(litert.read(model))
+    if model.signature is not None:  # only the first subgraph shows its nodes
+        content = ModelFile(model.content).with_first(litert.create())
+        litert = replace(litert, content=content, signature=None)
+    file = ModelFile(litert.content)
     kernels = BUILTIN if file.has_blockwise_weights else REFERENCE  # which cannot run those
-    ours = runtime.load(model, Delegate(options), threads, kernels)
-    reference = litert.load(model, None, 1, kernels, keeps_tensors=True)
-    cases = _cases(inputs, ours)
+    reference = litert.load(None, 1, kernels, keeps_tensors=True)
+    ours = model.load(Delegate(options), threads, kernels)
     if file.is_hybrid():
         isolation = Isolation(file, kernels, lambda: Delegate(options), threads)
-        tolerance = _FLOAT_TOLERANCE if tolerance is None else tolerance
-        return _verify_hybrid(isolation, ours, reference, litert.load(model), cases, tolerance)
+        tolerance = FLOAT_TOLERANCE if tolerance is None else tolerance
+        return _verify_hybrid(isolation, ours, reference, litert.load(), cases, tolerance)
 
-    layered = litert.load(model, Delegate(options), threads, kernels, keeps_tensors=True)
-    rounded = _rounded_tensors(reference)
-    peer = litert.load(model) if rounded and tolerance is None else None
-    tolerance = _FLOAT_TOLERANCE if tolerance is None else tolerance
-    indices = [detail["index"] for detail in reference.get_output_details()]
+    layered = litert.load(Delegate(options), threads, kernels, keeps_tensors=True)
+    rounded = _rounded_tensors(reference.interpreter)
+    peer = litert.load() if rounded and tolerance is None else None
+    tolerance = FLOAT_TOLERANCE if tolerance is None else tolerance
+    indices = [detail["index"] for detail in reference.outputs]
 
     worst, is_inherited = 0.0, False
     for case in cases:
-        want, got = infer(reference, case), infer(ours, case)
+        want, got = reference.infer(case), ours.infer(case)
         wrong = []
-        for index, a, b, c in zip(indices, got, want, infer(peer, case) if peer else want):
-            allowed = max(tolerance, _PEER_FACTOR * error(c, b)) if index in rounded else 0
+        for index, a, b, c in zip(indices, got, want, peer.infer(case) if peer else want):
+            allowed = max(tolerance, PEER_FACTOR * error(c, b)) if index in rounded else 0
             worst = max(worst, error(a, b))
             if error(a, b) > allowed:
-                wrong.append(_result(reference, index, a, b))
-        infer(layered, case)
+                wrong.append(_result(reference.interpreter, index, a, b))
+        layered.infer(case)
         # Rounding that leaves the outputs within bounds is no fault.
-        layers = _differing_layers(layered, reference, rounded, tolerance if wrong else np.inf)
-        first = next(layers, None)
+        both = layered.interpreter, reference.interpreter
+        first = next(_differing_layers(*both, rounded, tolerance if wrong else np.inf), None)
         if wrong and not first:
             # Its in-place kernels can overwrite a tensor that is still needed, unless all are kept.
-            plain = dict(zip(indices, infer(runtime.load(model, None, 1, kernels), case)))
+            plain = dict(zip(indices, model.load(None, 1, kernels).infer(case)))
             if all(
                 error(each.got, plain[each.tensor]) <= tolerance * (each.tensor in rounded)
                 for each in wrong
@@ -144,7 +141,9 @@ def _verify(
                 _blame_fusion()
             return 1
     if is_inherited:
-        say(f"OK: the delegated layers agree with the reference's. Those that {runtime} keeps")
+        say(
+            f"OK: the delegated layers agree with the reference's. Those that {model.runtime} keeps"
+        )
         say("do not, and give the same outputs without the delegate.")
         return 0
     verdict = f"within {worst:.1e} of" if worst else "identical to"
@@ -154,16 +153,16 @@ def _verify(
 
 def _verify_hybrid(
     isolation: Isolation,
-    ours: Interpreter,
-    reference: Interpreter,
-    peer: Interpreter,
-    cases: list[list[Array]],
+    ours: Session,
+    reference: Session,
+    peer: Session,
+    cases: list[Case],
     tolerance: float,
 ) -> int:
     """Nodes are held to the tolerance one by one, and the outputs only to a loose bound."""
-    rounded = _rounded_tensors(reference)
-    indices = [detail["index"] for detail in reference.get_output_details()]
-    worst = distance = peer_distance = 0.0
+    rounded = _rounded_tensors(reference.interpreter)
+    indices = [detail["index"] for detail in reference.outputs]
+    worst = apart = peer_distance = 0.0
     for case in cases:
         for result in isolation.results(case):
             rounds = result.node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
@@ -171,20 +170,17 @@ def _verify_hybrid(
             if own > tolerance * (rounds and result.want.dtype in _ROUNDED_TYPES):
                 _explain(result)
                 return 1
-        want, got = infer(reference, case), infer(ours, case)
+        want, got = reference.infer(case), ours.infer(case)
         for index, a, b in zip(indices, got, want):
             if index not in rounded and error(a, b):
-                _explain(_result(reference, index, a, b))
+                _explain(_result(reference.interpreter, index, a, b))
                 _blame_fusion()
                 return 1
-        distance = max(distance, _distance(got, want))
-        peer_distance = max(peer_distance, _distance(infer(peer, case), want))
+        apart = max(apart, distance(got, want))
+        peer_distance = max(peer_distance, distance(peer.infer(case), want))
 
-    summary = (
-        f"the outputs are {distance:.1e} from the reference's (XNNPACK's: {peer_distance:.1e})."
-    )
-    peer_bound = _HYBRID_PEER_FACTOR * peer_distance if np.isfinite(peer_distance) else 0
-    if distance > max(tolerance, _HYBRID_TOLERANCE, peer_bound):
+    summary = f"the outputs are {apart:.1e} from the reference's (XNNPACK's: {peer_distance:.1e})."
+    if apart > max(tolerance, hybrid_limit(peer_distance)):
         say(f"DIFFERENT: {summary}", "bold")
         _blame_fusion()
         return 1
@@ -193,37 +189,6 @@ def _verify_hybrid(
     say("The model rounds to 8 bits as it runs, which magnifies small differences:")
     say(summary)
     return 0
-
-
-def _distance(got: list[Array], want: list[Array]) -> float:
-    """The norm of the differences, as a share of the norm of the values."""
-    if [each.shape for each in got] != [each.shape for each in want]:
-        return np.inf
-    a, b = (_widened(np.concatenate([x.ravel() for x in side])) for side in (got, want))
-    differs = _differs(a, b)
-    gap = np.linalg.norm(a[differs] - b[differs])
-    scale = max(float(np.linalg.norm(b[np.isfinite(b)])), 1e-30)
-    return float(gap / scale) if np.isfinite(gap) else np.inf
-
-
-def error(got: Array, want: Array) -> float:
-    """The largest difference, as a share of the largest value."""
-    if got.shape != want.shape:
-        return np.inf
-    differs = _differs(got, want)
-    if not differs.any():
-        return 0.0
-    largest = np.abs(_widened(want[np.isfinite(want)])).max(initial=1e-30)
-    gap = np.abs(_widened(got[differs]) - want[differs]).max()
-    return float(max(gap / largest, np.finfo(float).tiny)) if np.isfinite(gap) else np.inf
-
-
-def _widened(values: Array) -> Array:
-    return values.astype(np.result_type(values, float))
-
-
-def _differs(got: Array, want: Array) -> Array:
-    return np.asarray((got != want) & ((got == got) | (want == want)))  # NaN matches NaN
 
 
 def _rounded_tensors(reference: Interpreter) -> set[int]:
@@ -257,21 +222,19 @@ def _differing_layers(
 
 
 def _blame_fusion() -> None:
-    say(f"Run one by one in {find_runtime('litert')}, the layers agree. So the cause is")
+    say(f"Run one by one in {LITERT}, the layers agree. So the cause is")
     say("fusion (try -o disable-fusion=1), or a node that the runtime keeps.")
 
 
 def _explain(result: Result) -> None:
     node, _, name, got, want, subgraph = result
-    place = f"node {node['index']} ({node['op_name']})" + f" of subgraph {subgraph}" * bool(
-        subgraph
-    )
+    within = f" of subgraph {subgraph}" if subgraph else ""
+    place = f"node {node['index']} ({node['op_name']}){within}"
     say(f"DIFFERENT, first at {place}, tensor {name!r}:", "bold")
     if got.shape != want.shape:
         say(f"its shape is {shape_text(got.shape)} and should be {shape_text(want.shape)}.")
         return
-    differs = _differs(got, want)
-    gap = np.abs(_widened(got[differs]) - want[differs]).max()
-    say(f"{differs.sum()} of {differs.size} values differ, by up to {gap:.3g}.")
+    found = gaps(got, want)
+    say(f"{found.size} of {want.size} values differ, by up to {found.max():.3g}.")
     if node["op_name"] == "LOCAL_RESPONSE_NORMALIZATION":
         say("This is expected: the reference kernel sums one channel too few.")

@@ -12,12 +12,12 @@ import shared_cache
 from command_line import assert_refused, save, spawn
 from control_flow import streaming
 from models import random_values
-from networks import Network
 from oracle import RUNTIME_NAME, TIERS, accelerated, left_to_runtime, reference, run
 from processes import call, execute
 from samples import checker, split_model, whole_model
 
 from tflite_accel import Delegate, boards, host, library_path
+from tflite_accel.generated.layers import Network
 from tflite_accel.jit import cache
 
 BOARD_OF_TIER = {"neon": "pi4", "dotprod": "pi5", "i8mm": "graviton3"}

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from models import SAME, random_values
-from networks import Network
 from oracle import TIERS, accelerated, assert_same, check, reference, run, steps_of
 
 from tflite_accel import host
+from tflite_accel.generated.layers import Network
 from tflite_accel.graph import bands, splitting
 
 

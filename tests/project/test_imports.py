@@ -13,7 +13,8 @@ pytestmark = pytest.mark.native
 ROOT = Path(__file__).parents[2]
 PACKAGES = {"accel": "tflite_accel", "graph": "tflite_accel.graph", "ops": "tflite_accel.ops"}
 RUNTIMES = ("ai_edge_litert", "tflite_runtime", "tensorflow")
-COMMAND_LINE = ("click", "rich", "PIL", "matplotlib", "tflite_accel.cli")
+COMMAND_LINE = ("click", "rich", "PIL", "matplotlib", "soundfile", "soxr", "flatbuffers")
+COMMAND_LINE += ("tflite_accel.cli", "tflite_accel.generated")
 
 
 def imports_of(path):
@@ -63,7 +64,7 @@ def test_one_module_uses_the_private_parts_of_numba():
 
 
 def test_only_the_command_line_imports_its_libraries_or_a_runtime():
-    outside = ("accel/cli/", "accel/__main__.py")
+    outside = ("accel/cli/", "accel/generated/", "accel/__main__.py")
     assert importers(*RUNTIMES, *COMMAND_LINE, outside=outside) == set()
 
 
@@ -93,4 +94,5 @@ def test_install_loads_only_when_it_is_called_and_imports_no_runtime():
 
 
 def test_the_command_line_loads_heavy_libraries_only_on_demand():
-    assert modules_after("import tflite_accel.cli").isdisjoint([*RUNTIMES, "matplotlib", "numba"])
+    heavy = [*RUNTIMES, "matplotlib", "numba", "PIL", "soundfile"]
+    assert modules_after("import tflite_accel.cli").isdisjoint(heavy)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from models import Model
-from networks import Network
 from oracle import RUNTIME_NAME
 
 from tflite_accel.cli import main
+from tflite_accel.generated.layers import Network
 
 RUNTIME = {"ai_edge_litert": "litert", "tflite_runtime": "tflite-runtime"}[RUNTIME_NAME]
 AWKWARD_NAME = '[bold]a"b\\c $\\x{$ \x1b[31m<é>\n'

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 from models import ACTIVATIONS, SAME, VALID
-from networks import Network
+
+from tflite_accel.generated.layers import Network
 
 SEED = int(os.environ.get("TFLITE_ACCEL_TEST_SEED", 0))
 FEWEST_NODES, MOST_NODES = 5, 31

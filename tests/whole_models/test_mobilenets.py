@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from networks import mobilenet_v2
 from oracle import check, litert, random_inputs, run
+
+from tflite_accel.generated.networks import mobilenet_v2
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "float32"])

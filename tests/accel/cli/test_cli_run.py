@@ -10,9 +10,10 @@ from command_line import (
     spawn,
 )
 from PIL import ExifTags, Image
+from planning import watching
 from real_files import real_input, real_model
 
-from tflite_accel.cli.labels import read_labels
+from tflite_accel.cli.labels import LabelFile
 
 native = pytest.mark.native
 
@@ -33,6 +34,7 @@ def test_run_from_an_empty_cache(tmp_path, green):
         ["0.7500", "1", "[bold]green"],
         ["0.2500", "0", "red"],
         ["0.0000", "2", "blue"],
+        ["Input:", "tensor0", "1x4x4x3"],
     ]
     assert len(list(cache.glob("*.kernel"))) >= 2
 
@@ -105,6 +107,13 @@ def test_channels_first(received, green):
 
 
 @native
+def test_a_picture_keeps_its_size_where_the_models_is_open(received, green):
+    model = identity((1, 1, 1, 3), "uint8", signature=[-1, -1, -1, 3])
+    assert received(model, green).shape == (1, 20, 30, 3)
+    assert received(model, green, "--shape", "2,5,6,3").shape == (2, 5, 6, 3)
+
+
+@native
 def test_arrays_are_quantized_batched_and_resized(tmp_path, received):
     np.save(tmp_path / "in.npy", [0.5, -1.0, 100.0])
     model = identity((1, 3), "int8", scale=0.5, zero_point=1)
@@ -125,10 +134,15 @@ def test_arrays_are_quantized_batched_and_resized(tmp_path, received):
         b"2: 3 toed sloth\n0:cat\n1,dog, pet\n",
         b'"0","cat",\n,,\n1,"dog,\xc2\xa0pet",\n2,3 toed sloth,\n',
         b"1. cat\n2. dog, pet\n3. 3 toed sloth\n",
+        b'index,mid,display_name\n0,/m/1,cat\n1,/m/2,"dog, pet"\n2,/m/3,3 toed sloth\n',
+        b"Pets\r\n\r\nName;ID;\r\n3 toed sloth;3\r\ncat;1\r\n;;\r\ndog, pet;2\r\n",
+        b"id\tanimal\n0.0\tcat\n1.0\tdog, pet\n2.0\t3 toed sloth\n",
+        b'code,label\nc,cat\nd,"dog,\npet"\ns,3 toed sloth\n',
+        b"Label\ncat\ndog, pet\n3 toed sloth\n",
     ],
 )
-def test_label_files(tmp_path, content):
-    labels = read_labels(save(tmp_path, content, "labels.txt"), 3)
+def test_label_files(content):
+    labels = LabelFile("labels.txt", content).labels(3)
     assert labels == {0: "cat", 1: "dog, pet", 2: "3 toed sloth"}
 
 
@@ -140,10 +154,11 @@ def test_label_files(tmp_path, content):
         (b"5 euro\n10 euro\n20 euro\n", {0: "5 euro", 1: "10 euro", 2: "20 euro"}),
         (b"0 cat\n2 dog\n", {0: "cat", 2: "dog"}),
         (b"cat\n\ndog\n", {0: "cat", 1: "", 2: "dog"}),
+        (b"label\ntag, name\ndog\n", {0: "label", 1: "tag, name", 2: "dog"}),
     ],
 )
-def test_labels_that_are_numbers_or_have_gaps(tmp_path, content, labels):
-    assert read_labels(save(tmp_path, content, "labels.txt"), 3) == labels
+def test_labels_that_are_numbers_or_have_gaps(content, labels):
+    assert LabelFile("labels.txt", content).labels(3) == labels
 
 
 @native
@@ -163,6 +178,10 @@ def test_labels_that_are_numbers_or_have_gaps(tmp_path, content, labels):
         ("model.tflite green.png --labels indexed.txt", "has 10 labels"),
         ("model.tflite green.png --labels mixed.txt", "but not 'green'"),
         ("model.tflite green.png --labels wide.txt", "not UTF-8"),
+        ("model.tflite green.png --labels huge.txt", "larger than the 16 MiB"),
+        ("model.tflite green.png --save out.png", "--save draws over an input picture"),
+        ("model.tflite green.png --save ./green.png", "would overwrite green.png"),
+        ("model.tflite empty.wav", "not one channel of sound. Give a picture or a .npy file"),
         ("model.tflite green.png --mean 1,2", "one per channel"),
         ("model.tflite green.png --scale 0", "--scale"),
         ("model.tflite green.png --threads many", "--threads"),
@@ -179,6 +198,8 @@ def test_bad_input_gets_one_line(tmp_path, green, capsys, monkeypatch, arguments
         "cut.tflite": colour_classifier()[:200],
         "cut.png": green.read_bytes()[:50],
         "empty.npy": b"",
+        "empty.wav": b"",
+        "huge.txt": b"red\n" * (5 << 20) * ("huge" in arguments),
         "two.txt": b"red\ngreen\n",
         "indexed.txt": b"0 red\n1 green\n9 blue\n",
         "mixed.txt": b"2 blue\ngreen\n0 red\n",
@@ -188,4 +209,6 @@ def test_bad_input_gets_one_line(tmp_path, green, capsys, monkeypatch, arguments
         save(tmp_path, content, name)
     np.save("shape.npy", np.zeros((5, 5, 3), np.uint8))
     np.save("range.npy", np.full((1, 4, 4, 3), 300))
-    assert_refused(call(capsys, "run", *arguments.split()), cause)
+    with watching() as seen:
+        assert_refused(call(capsys, "run", *arguments.split()), cause)
+    assert not seen.plans

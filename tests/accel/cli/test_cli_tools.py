@@ -1,7 +1,6 @@
-"""Every command but `run`."""
+"""`profile`, `inspect`, `verify`, `compile` and `info`."""
 
 import json
-import os
 import re
 from pathlib import Path
 from xml.etree import ElementTree
@@ -22,7 +21,6 @@ from oracle import check, runtime
 from random_state import random_program
 
 from tflite_accel import host
-from tflite_accel.cli import machine
 from tflite_accel.ops.core.elements import Quantization
 from tflite_accel.ops.core.registry import operators
 
@@ -39,49 +37,37 @@ def split_model(tmp_path):
     return save(tmp_path, small_network("float32", declined=True), "split.tflite")
 
 
-def test_bench(model):
-    result = spawn("bench", model, "--threads", "1,2", "--rounds", "1", "--json")
-    results = json.loads(result.out)["results"]
-    assert [entry["threads"] for entry in results] == [1, 2]
-    contenders = results[0]["contenders"]
-    assert list(contenders) == ["tflite-accel", "xnnpack", "builtin"]
-    for figures in contenders.values():
-        assert 0 < figures["median_ms"] <= figures["p90_ms"]
-        assert figures["ratio"] == figures["median_ms"] / contenders["tflite-accel"]["median_ms"]
-        assert figures["startup_s"] > 0 and figures["peak_mib"] > 10
-
-
-def test_bench_on_a_throttled_pi(model, tmp_path, capsys, monkeypatch):
-    save(tmp_path, b"#!/bin/sh\necho throttled=0x50001\n", "vcgencmd").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    (tmp_path / "cpufreq/policy0").mkdir(parents=True)
-    save(tmp_path, b"ondemand\n", "cpufreq/policy0/scaling_governor")
-    monkeypatch.setattr(machine, "_CPU_FOLDER", tmp_path)
-    result = call(capsys, "bench", model, "--rounds", "1")
-    assert result.status == 0
-    assert re.search(r"^tflite-accel .* 1\.00x", result.out, re.MULTILINE)
-    for warning in ("governor is ondemand", "under-voltage now", "reports throttling since boot"):
-        assert warning in result.err
-
-
 def test_profile(model, tmp_path):
     trace, plot = tmp_path / "trace.json", tmp_path / "plot.svg"
     result = spawn("profile", model, "--trace", trace, "--plot", plot, "--threads", "2")
     assert_plain(result)
-    shares = [float(share) for share in re.findall(r"([\d.]+)%", result.out)]
-    assert sum(shares) == pytest.approx(100, abs=0.5)
+    for table in result.out.split("\n\n")[:2]:
+        shares = [float(share) for share in re.findall(r"([\d.]+)%", table)]
+        assert sum(shares) == pytest.approx(100, abs=0.5)
     events = json.loads(trace.read_text())["traceEvents"]
     tasks = [event for event in events if event["ph"] == "X"]
     assert {task["tid"] for task in tasks} == {e["tid"] for e in events if e["ph"] == "M"}
     nodes = {node for task in tasks for node in task["args"]["nodes"]}
     assert f"node 1 (DEPTHWISE_CONV_2D): {AWKWARD_NAME}" in nodes
-    assert model.name in "".join(ElementTree.parse(plot).getroot().itertext())
+    drawn = "".join(ElementTree.parse(plot).getroot().itertext())
+    assert model.name in drawn and re.search(r"2: CONV_2D.*, 64x64x16", drawn)
 
 
 def test_profile_as_json(model, capsys):
     steps = json.loads(call(capsys, "profile", model, "--json").out)["steps"]
     assert sum(step["macs"] for step in steps) == 64 * 64 * 32 * (8 + 9 + 16)
     assert all(step["median_us"] > 0 for step in steps)
+
+
+def test_profile_totals_operators_and_what_the_runtime_keeps(split_model, capsys):
+    arguments = "profile", split_model, "-o", "disable-fusion=1"
+    assert "The runtime: ADD_N" in call(capsys, *arguments).out
+    found = json.loads(call(capsys, *arguments, "--json").out)
+    steps = {total["name"]: total["steps"] for total in found["operators"]}
+    assert steps == {"CONV_2D": 2, "DEPTHWISE_CONV_2D": 1}
+    assert 0 < found["runtime_share"] < 1
+    ours = sum(total["share"] for total in found["operators"])
+    assert ours + found["runtime_share"] == pytest.approx(1)
 
 
 def test_inspect(split_model, tmp_path):

@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from networks import Network
 from variants import variants_for
 
+from tflite_accel.generated.layers import Network
 from tflite_accel.ops.core.tiers import TIERS
 from tflite_accel.ops.kernels.compiler import compile_assembly
 

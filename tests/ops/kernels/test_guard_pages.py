@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 from catalogue import CASES, sample
 from guard_pages import guarded, guarded_workspace
-from networks import Network
 from oracle import EVERY_OPERATOR, TIERS, accelerated, assert_same, random_inputs, reference, run
 from planning import watching
 from processes import TIMEOUT, command, environment, own_process
 from random_graphs import random_graph
 
 from tflite_accel import host
+from tflite_accel.generated.layers import Network
 from tflite_accel.graph import bands
 from tflite_accel.ops.core.buffers import ALIGNMENT, SLACK
 from tflite_accel.ops.steps.move import Move

@@ -1,0 +1,1 @@
+"""Models with seeded weights, for `bench --report`, the benchmarks and the tests."""
