@@ -11,7 +11,7 @@ from ..ops.core.errors import Unsupported, require
 from ..ops.core.model import Node, Tensor, placeholder
 from ..ops.core.operands import INDEX_TYPES
 from ..ops.core.registry import Operator
-from . import pieces, sharing
+from . import pieces, updates
 from .checks import check_operands
 from .control import CONTROLS
 from .copies import copy_nodes
@@ -31,7 +31,7 @@ def select(
     nodes: list[Node],
     stand_ins: Mapping[int, list[Node] | str],
     outputs: Callable[[], set[int]],
-    preview: sharing.Preview,
+    preview: updates.Preview,
     evaluate: Evaluate,
     allowance: Allowance,
     in_loop: bool = False,
@@ -70,8 +70,8 @@ def select(
     if reasons:
         claimed = {n.index: groups.get(n.index, []) for n in nodes if n.index not in reasons}
         reasons |= dict.fromkeys(pieces.idle_nodes(claimed, preview), pieces.REASON)
-    shared = sharing.better_in_runtime(nodes, reasons, outputs, preview)
-    reasons |= dict.fromkeys(shared, sharing.REASON)
+    shared = updates.better_in_runtime(nodes, reasons, outputs, preview)
+    reasons |= dict.fromkeys(shared, updates.REASON)
 
     # The runtime's kernels, and XNNPACK's, can do more with a constant that they fold themselves.
     read_by_runtime: set[Tensor] = set()

@@ -12,10 +12,9 @@ from ..ops.core.model import Node, Parameters
 from ..ops.core.registry import operator_of
 from ..ops.core.sizes import Shape, is_one, surely, varies
 from ..ops.steps.dynamic import is_hybrid
-from ..ops.steps.layout import Layout
 from ..ops.steps.window import VALID
 from .patterns import Pattern, Rewrite
-from .strides import COPY, is_reshape
+from .strides import copying, is_reshape
 
 _WIDEST_DILATION = (1 << 15) - 1
 _WHOLE_AXIS = Grid(1, 0, 0)
@@ -85,7 +84,7 @@ def _dilate(*nodes: Node) -> list[Node]:
     image, shape = convolution.inputs[0].like(_as_image(source.shape, unit_axis)), join.output.shape
     dilations = {"dilation_height": pairs[0][0].block, "dilation_width": pairs[1][0].block}
     chain = [
-        COPY.replacing(nodes[at + 1 :], [source], [image], layout=Layout.of(source)),
+        copying(nodes[at + 1 :], source, image),
         replace(
             convolution,
             operands=[image, *convolution.operands[1:]],
@@ -98,7 +97,7 @@ def _dilate(*nodes: Node) -> list[Node]:
         value = chain[-1].output
         result = join.output if node is join else node.output.like(value.shape)
         if node is join or is_reshape(node):
-            chain.append(COPY.replacing([node], [value], [result], layout=Layout.of(value)))
+            chain.append(copying([node], value, result))
         else:
             chain.append(replace(node, operands=[value, *node.operands[1:]], outputs=[result]))
     return chain

@@ -20,9 +20,9 @@ from ..ops.core.registry import Internal, operator_of
 from ..ops.core.sizes import fixed_or, is_one, surely
 from ..ops.signatures.expressions import MOST_SOURCES, MOST_TARGETS, REDUCTIONS, Spread, Term
 from ..ops.steps.expressions import Expression
-from ..ops.steps.layout import Layout
 from ..ops.steps.mapping import Formula, lined_up
-from .strides import COPY, is_reshape
+from .patterns import count_readers
+from .strides import copying, is_reshape
 
 EXPRESSION = Internal(
     "EXPRESSION",
@@ -86,7 +86,7 @@ def fuse_expressions(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
             group = _Group(member.size, width, members)
             made.update((each.node.output, (group, each.spread)) for each in members)
 
-    readers = Counter([tensor for node in nodes for tensor in node.inputs] + outputs)
+    readers = count_readers(nodes, outputs)
     places = {node: place for place, node in enumerate(nodes)}
     replacements: dict[Node, list[Node]] = {}
     for group in {group: None for group, _ in made.values() if len(group.members) > 1}:
@@ -107,8 +107,7 @@ def _member(node: Node, made: dict[Tensor, tuple[_Group, Spread]]) -> _Member | 
     if is_reshape(node):
         formula, tensors = _RESHAPE, [source]
     elif isinstance(operator, Unary | Binary) and not isinstance(operator, FloorDivide):
-        formula = operator.formula(node)
-        tensors = operator.operands(node) if isinstance(operator, Binary) else [source]
+        formula, tensors = operator.formula(node), operator.operands(node)
     else:
         return None
     if any(tensor.dtype != FLOAT32 for tensor in tensors):
@@ -158,7 +157,7 @@ def _fuse(
     # A clamp after one node already joins that one's epilogue.
     if sum(member.formula.function not in ("copy", "clamp") for member in members) < 2:
         return
-    inner = Counter(tensor for member in members for tensor in member.node.inputs)
+    inner = count_readers(member.node for member in members)
     wanted = [m for m in members if readers[m.node.output] > inner[m.node.output]]
     roots: dict[Tensor, Tensor] = {}  # what each reshape comes from
     for node, formula, *_ in members:
@@ -176,10 +175,7 @@ def _fuse(
     into.update((node, []) for node in nodes)
     into[nodes[-1]] = [EXPRESSION.replacing(nodes, inputs, outputs, expression=expression)]
     for node in (member.node for member in wanted if member.formula is _RESHAPE):
-        root = roots[node.output]
-        into[nodes[-1]].append(
-            COPY.replacing([node], [root], [node.output], layout=Layout.of(root))
-        )
+        into[nodes[-1]].append(copying([node], roots[node.output], node.output))
 
 
 def _expression(

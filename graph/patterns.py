@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..ops.core.model import Node, Tensor
+
+
+def count_readers(nodes: Iterable[Node], outputs: Iterable[Tensor] = ()) -> Counter[Tensor]:
+    """Being one of the `outputs` counts too."""
+    return Counter([*(tensor for node in nodes for tensor in node.inputs), *outputs])
+
+
+def producers_of(nodes: Iterable[Node]) -> dict[Tensor, Node]:
+    return {tensor: node for node in nodes for tensor in node.outputs}
 
 
 class Pattern(NamedTuple):
@@ -50,7 +59,7 @@ class Rewrite(NamedTuple):
 def rewrite(nodes: list[Node], rewrites: Sequence[Rewrite]) -> list[Node]:
     producers: dict[Tensor, Node] = {}
     rewritten: list[Node] = []
-    readers = Counter([tensor for node in nodes for tensor in node.inputs])
+    readers = count_readers(nodes)
     for node in nodes:
         for pattern, replacement, repeats_work in rewrites:
             match = pattern.match(node, producers)

@@ -14,7 +14,7 @@ from ..ops.builtins.unary import Relu
 from ..ops.core.elements import FLOAT32
 from ..ops.core.model import Node
 from ..ops.core.registry import operator_of
-from .sharing import Preview
+from .updates import Preview
 
 REASON = "it lies between the runtime's nodes, and has too little work to pay for that"
 _FEW_PARTITIONS = 4

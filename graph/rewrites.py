@@ -18,7 +18,7 @@ from ..ops.steps.window import VALID
 from .dilation import DILATION
 from .patterns import Pattern, Rewrite
 from .spectra import SPECTRA
-from .strides import COPY
+from .strides import copying
 
 _LONG_PIXEL_BYTES = 64  # shorter ones are repeated across first, and then as whole rows
 _EXACT_POSITIONS = 1 << 20  # that the reference computes in float32
@@ -114,7 +114,7 @@ def _repeat_pixels(resize: Node) -> list[Node]:
         if rest or factor.bit_count() != 1 or output.shape[axis] > _EXACT_POSITIONS:
             return []
         axes[axis] += ((factor, 0),)
-    return [COPY.replacing([resize], [source], [output], layout=Layout(source, tuple(axes)))]
+    return [copying([resize], Layout(source, tuple(axes)), output)]
 
 
 REWRITES = (

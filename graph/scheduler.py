@@ -28,7 +28,7 @@ from .fusion import fuse
 from .inference import needed_values, require_within_limits
 from .loops import Loop, lower_scan, steps_of
 from .memory import Aliases, guard_overreads, hold_readers, is_ours, place
-from .patterns import prune, rewrite
+from .patterns import producers_of, prune, rewrite
 from .plan import Plan
 from .precision import reduce_precision
 from .rewrites import REWRITES
@@ -36,6 +36,7 @@ from .segments import segments
 from .splitting import rectangles, worth_sharing
 from .state import settle_state
 from .strides import use_strides
+from .swishes import join_swishes
 from .tabulation import tabulate
 
 
@@ -65,7 +66,7 @@ def plan_partition(
     steps = _steps(expander.nodes, [*outputs, *updates.values()], target, evaluate, reduces=True)
     results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
     steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
-    makers = {tensor: node for node in expander.nodes for tensor in node.outputs} if updates else {}
+    makers = producers_of(expander.nodes) if updates else {}
     for variable, value in updates.items():
         steps += _of(makers[value], [WriteBack(value, variable)])
     return plan_steps(assembler, steps, [t for t in inputs if not t.is_known], results, target)
@@ -97,7 +98,7 @@ def _steps(
 
 
 def _rewritten(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
-    nodes = use_strides(rewrite(nodes, REWRITES), outputs)
+    nodes = join_swishes(use_strides(rewrite(nodes, REWRITES), outputs), outputs)
     return fuse_expressions(tabulate(nodes, outputs, evaluate), outputs)
 
 

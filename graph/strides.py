@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,6 +41,12 @@ def use_strides(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
     for node in nodes:
         rewriter.add(node)
     return prune(rewriter.nodes, outputs)
+
+
+def copying(nodes: Sequence[Node], source: Layout | Tensor, output: Tensor) -> Node:
+    """A node that stands for `nodes`, and gives `output` the source's elements in their order."""
+    layout = Layout.of(source) if isinstance(source, Tensor) else source
+    return COPY.replacing(nodes, [layout.tensor], [output], layout=layout)
 
 
 def is_reshape(node: Node) -> bool:
@@ -156,7 +163,7 @@ class _Rewriter:
 
     def _copy(self, node: Node, layout: Layout, output: Tensor) -> Node:
         self.layouts[output] = layout
-        return COPY.replacing([node], [layout.tensor], [output], layout=layout)
+        return copying([node], layout, output)
 
     def _move(self, node: Node) -> Node:
         source, operator = node.inputs[0], operator_of(node)
@@ -238,8 +245,7 @@ class _Rewriter:
         if tensor not in self.in_memory_order:
             layout = Layout.of(self.layouts[tensor].view).transposed(order)
             self.in_memory_order[tensor] = tensor.like((tensor.size,))
-            outputs = [self.in_memory_order[tensor]]
-            self.nodes.append(COPY.replacing([node], [layout.tensor], outputs, layout=layout))
+            self.nodes.append(copying([node], layout, self.in_memory_order[tensor]))
         return self.in_memory_order[tensor]
 
 

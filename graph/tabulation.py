@@ -1,19 +1,16 @@
-"""Elementwise functions of one quantized tensor: tables on 8 bits, and SiLU on 16."""
+"""Elementwise functions of one 8-bit tensor, as tables."""
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..ops.builtins.arithmetic import Binary
-from ..ops.core.elements import BYTES, INT16
+from ..ops.core.elements import BYTES
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Array, Node, Parameters, Tensor
 from ..ops.core.registry import operator_of
-from ..ops.steps import short_functions
-from ..ops.steps.lookup import TABLE, every_value
-from ..ops.steps.mapping import Formula
+from ..ops.numerics.fixed_point import every_byte
+from ..ops.steps.lookup import TABLE
 from .folding import Evaluate
 from .patterns import prune
 
@@ -22,7 +19,7 @@ class _Function(NamedTuple):
     """A tensor as a function of one 8-bit tensor."""
 
     root: Tensor
-    values: Array  # for `every_value(root)`
+    values: Array  # for `every_byte(root.dtype)`
 
 
 def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
@@ -33,7 +30,7 @@ def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> li
     functions: dict[Tensor, _Function] = {}
     composed: dict[Tensor, Node] = {}
     rewritten = []
-    for node in _join_swishes(nodes, outputs):
+    for node in nodes:
         function = _compose(node, functions, evaluate)
         if function:
             functions[node.output], composed[node.output] = function, node
@@ -57,30 +54,6 @@ def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> li
     return rewritten
 
 
-def _join_swishes(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
-    """As one node, x * logistic(x) reads x once, and so can be a pass of its producer."""
-    gates = {n.output: n for n in nodes if n.name == "LOGISTIC" and n.output.dtype == INT16}
-    if not gates:
-        return nodes
-    readers = Counter([tensor for node in nodes for tensor in node.inputs] + outputs)
-
-    def joined(node: Node) -> Node:
-        multiply = operator_of(node)
-        if node.name != "MUL" or node.output.dtype != INT16 or not isinstance(multiply, Binary):
-            return node
-        for source, gated in node.inputs, node.inputs[::-1]:
-            if (gate := gates.get(gated)) and gate.inputs[0] is source and readers[gated] == 1:
-                first, then = short_functions.logistic(gate), multiply.formula(node)
-                arguments, cycles = first.arguments | then.arguments, first.cycles + then.cycles
-                formula = Formula("quantized_swish", arguments, cycles)
-                return short_functions.SWISH.replacing(
-                    [gate, node], [source], node.outputs, formula=formula
-                )
-        return node
-
-    return prune(list(map(joined, nodes)), outputs)
-
-
 def _compose(
     node: Node, functions: dict[Tensor, _Function], evaluate: Evaluate
 ) -> _Function | None:
@@ -95,7 +68,7 @@ def _compose(
             continue
         if tensor not in functions and (tensor.dtype not in BYTES or tensor.data is not None):
             return None
-        function = functions.get(tensor) or _Function(tensor, every_value(tensor))
+        function = functions.get(tensor) or _Function(tensor, every_byte(tensor.dtype))
         operands.append(tensor.holding(function.values))
         roots.add(function.root)
     if len(roots) != 1:

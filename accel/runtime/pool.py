@@ -24,11 +24,8 @@ class Pool:
 
     def __init__(self, tier: Tier, size: int) -> None:
         self.tier = tier
-        self._record, self._counters, self._seats = (
-            records(POOL),
-            records(COUNTERS),
-            records(SEAT, size),
-        )
+        self._record, self._counters = records(POOL), records(COUNTERS)
+        self._seats = records(SEAT, size)
         self.address: int = self._record.ctypes.data
         self._record["seats"], self._record["size"] = self._seats.ctypes.data, size
         self._record["counters"] = self._counters.ctypes.data

@@ -121,10 +121,8 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
 def _init(context: abi.Context, params: int, _length: int) -> int:
     subgraph = _claiming[ctypes.addressof(context)]
     partition = Partition(subgraph, piece_of(abi.DelegateParams.from_address(params)))
-    partition.slot["prepare"], partition.slot["ask"] = (
-        node_entries(subgraph.planner.target.tier)[0],
-        _answer,
-    )
+    partition.slot["prepare"], _ = node_entries(subgraph.planner.target.tier)
+    partition.slot["ask"] = _answer
     _partitions[partition.slot.ctypes.data] = partition
     return int(partition.slot.ctypes.data)
 

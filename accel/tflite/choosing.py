@@ -10,9 +10,10 @@ from ..graph.builder import drop_dead_constants, select
 from ..graph.copies import copy_nodes
 from ..graph.history import Given
 from ..graph.inference import needed_values
+from ..graph.inputs import describe
+from ..graph.patterns import producers_of
 from ..graph.plan import Plan
 from ..graph.scheduler import plan_partition
-from ..graph.variables import describe
 from ..jit.executable import NoKernels
 from ..ops.core.algebra import Algebra
 from ..ops.core.errors import Unsupported
@@ -143,13 +144,13 @@ class Choice:
 
 
 def _source_nodes(nodes: list[Node]) -> dict[int, Source]:
-    producers = {tensor: node.index for node in nodes for tensor in node.outputs}
+    producers = producers_of(nodes)
     return {
         node.index: Source(
             node.index,
             node.name,
             node.output.name if node.outputs else "",
-            tuple(dict.fromkeys(producers[t] for t in node.inputs if t in producers)),
+            tuple(dict.fromkeys(producers[t].index for t in node.inputs if t in producers)),
         )
         for node in nodes
     }

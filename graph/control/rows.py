@@ -17,7 +17,8 @@ from ...ops.steps.layout import Layout
 from ...ops.steps.strided import View
 from ..folding import set_sizes
 from ..inference import require_within_limits
-from ..strides import COPY
+from ..patterns import producers_of
+from ..strides import copying
 from .indices import Index, Indices
 
 _UPDATE = "DYNAMIC_UPDATE_SLICE"
@@ -26,7 +27,7 @@ _UPDATE = "DYNAMIC_UPDATE_SLICE"
 def gathered(source: Node, view: View, output: Tensor) -> Node:
     """A node that gives `output` the view's elements. It is free if they lie in order."""
     require_within_limits(output, output.shape)
-    return COPY.replacing([source], [view.tensor], [output], layout=Layout.of(view))
+    return copying([source], Layout.of(view), output)
 
 
 def rows_read(node: Node, indices: Indices, turns: Size) -> View | None:
@@ -65,7 +66,7 @@ def rows_read(node: Node, indices: Indices, turns: Size) -> View | None:
 def row_writers(body: Body, position: int) -> list[Node]:
     """The nodes that replace a part of an operand, if nothing else in the body reads it."""
     before, after = body.inputs[position], body.outputs[position]
-    producers = {tensor: node for node in body.nodes for tensor in node.outputs}
+    producers = producers_of(body.nodes)
     last = producers.get(after)
     if last is None or len(last.operands) != 3 or last.name not in (_UPDATE, "CONCATENATION"):
         return []

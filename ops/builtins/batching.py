@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..core.algebra import Size
-from ..core.elements import INT16, INT32, limits
+from ..core.elements import INT16, INT32, QUANTIZED_TYPES, limits
 from ..core.errors import require
 from ..core.model import Node, Tensor
 from ..core.operands import (
-    LEVEL_TYPES,
     NUMBER_TYPES,
     integers,
-    require_centred_int16,
     require_indices,
     require_same_encoding,
     require_type_kept,
@@ -23,6 +21,7 @@ from ..core.registry import Operator, register
 from ..core.sizes import Shape, Span, ceil_div, product
 from ..core.step import Step
 from ..core.tiers import Target
+from ..numerics.quantization import require_symmetric
 from ..steps.strided import View, copy, fill
 
 
@@ -54,9 +53,9 @@ class Batching(Operator):
     def check(self, node: Node) -> None:
         require_type_kept(node)
         require_indices(*node.inputs[1:], types=(INT32,))
-        if node.output.dtype in LEVEL_TYPES:
+        if node.output.dtype in QUANTIZED_TYPES:
             require_same_encoding(node.inputs[0], node.output)
-            require_centred_int16(node.output)
+            require_symmetric(node.output)
 
     def grids(self, node: Node) -> list[Grid]:
         source, blocks, margins = node.inputs
@@ -95,7 +94,7 @@ def _counterparts(space: Tensor, batched: Tensor, grids: list[Grid]) -> Iterator
 class SpaceToBatch(Batching):
     def check(self, node: Node) -> None:
         super().check(node)
-        if node.output.dtype in LEVEL_TYPES:
+        if node.output.dtype in QUANTIZED_TYPES:
             low, high = limits(node.output.dtype)
             require(low <= node.output.zero_point <= high, "its output has no usable zero point")
 
@@ -110,7 +109,8 @@ class SpaceToBatch(Batching):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output, grids = node.inputs[0], node.output, self.grids(node)
         steps = [step for pair in _counterparts(source, output, grids) for step in copy(*pair)]
-        whole, zero = _by_blocks(output, grids), output.zero_point * (output.dtype in LEVEL_TYPES)
+        whole = _by_blocks(output, grids)
+        zero = output.zero_point * (output.dtype in QUANTIZED_TYPES)
         for axis, (grid, size) in enumerate(zip(grids, source.shape[1:])):
             end = grid.before + size
             for margin in (0, grid.before), (end, end + grid.after):

@@ -14,9 +14,8 @@ from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape, is_one, surely
 from ..core.step import Step
 from ..core.tiers import Target
-from ..numerics.fixed_point import Factor, centred, factor
+from ..numerics.fixed_point import Factor, centred, every_byte, factor
 from ..numerics.quantization import has_levels, require_quantized, same_quantization, zero_points
-from ..steps.lookup import every_value
 from ..steps.mapping import Formula, broadcast_shape, map_elements
 from .arithmetic import Binary
 
@@ -31,7 +30,7 @@ def _to_reals(tensor: Tensor) -> Factor:
 
 def _keeps_order(tensor: Tensor) -> bool:
     """Whether no two of its bytes round to the same real."""
-    reals = _to_reals(tensor).times(centred(every_value(tensor), tensor))
+    reals = _to_reals(tensor).times(centred(every_byte(tensor.dtype), tensor))
     return len(set(reals.tolist())) == len(reals)
 
 

@@ -26,7 +26,7 @@ from ..core.operands import INDEX_TYPES, as_sizes
 from ..core.registry import Operator, register
 from ..core.step import Step
 from ..core.tiers import Target
-from ..numerics.fixed_point import Factor, centred, factor, stored
+from ..numerics.fixed_point import Factor, centred, every_byte, factor, stored
 from ..numerics.nibbles import whole_value
 from ..numerics.quantization import (
     require_one_scale,
@@ -35,7 +35,7 @@ from ..numerics.quantization import (
     same_quantization,
     zero_points,
 )
-from ..steps.lookup import every_value, look_up
+from ..steps.lookup import look_up
 from ..steps.mapping import Formula, map_elements
 from ..steps.move import Move
 from .spectral import real_part
@@ -80,7 +80,7 @@ class Quantize(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output = node.inputs[0], node.output
         if source.dtype in BYTES and output.dtype in BYTES:
-            return [look_up(source, output, _requantized(node, every_value(source)))]
+            return [look_up(source, output, _requantized(node, every_byte(source.dtype)))]
         if source.dtype == output.dtype and same_quantization(source, output):
             return [Move(source, output)]
         low, high = limits(output.dtype)

@@ -11,7 +11,6 @@ from ..core.model import Array, Node, Tensor
 from ..core.operands import (
     MOVABLE_TYPES,
     integers,
-    require_centred_int16,
     require_indices,
     require_same_encoding,
     require_type_kept,
@@ -22,14 +21,16 @@ from ..core.sizes import Shape, Span, fixed_or, product, surely
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics.contraction import multiply_add, reference_fuses
+from ..numerics.fixed_point import every_byte
 from ..numerics.quantization import (
     Activation,
     require_quantized,
+    require_symmetric,
     round_half_away,
     same_quantization,
 )
 from ..signatures.movement import MOST_INTERLEAVED
-from ..steps.lookup import every_value, look_up
+from ..steps.lookup import look_up
 from ..steps.strided import Interleave, View, copy
 
 _ANY_NUMBER = 2**31
@@ -76,7 +77,7 @@ class Concatenation(Operator):
     def check(self, node: Node) -> None:
         require(node.options.activation == Activation.NONE, "it has a fused activation")
         require_same_type(*node.inputs, node.output)
-        require_centred_int16(*node.inputs, node.output)
+        require_symmetric(*node.inputs, node.output)
         if node.output.dtype == INT8:
             require_same_encoding(*node.inputs, node.output)
         for source in self._rescaled(node):
@@ -119,7 +120,9 @@ class Concatenation(Operator):
 def _rescaling_table(source: Tensor, output: Tensor, fused: bool) -> Array:
     """The reference's float32 arithmetic, operation for operation."""
     scale = source.scale * (np.float32(1) / output.scale)
-    real = multiply_add(every_value(source), scale, np.float32(-source.zero_point) * scale, fused)
+    real = multiply_add(
+        every_byte(source.dtype), scale, np.float32(-source.zero_point) * scale, fused
+    )
     return np.clip(round_half_away(real).astype(INT32) + output.zero_point, 0, 255).astype(UINT8)
 
 

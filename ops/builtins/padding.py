@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 from ..core.algebra import Size, larger
-from ..core.elements import limits
+from ..core.elements import QUANTIZED_TYPES, limits
 from ..core.errors import require
 from ..core.model import Node
 from ..core.operands import (
-    LEVEL_TYPES,
     MOVABLE_TYPES,
     integers,
-    require_centred_int16,
     require_indices,
     require_same_encoding,
     require_type_kept,
@@ -19,7 +17,7 @@ from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape, Span, surely
 from ..core.step import Step
 from ..core.tiers import Target
-from ..numerics.quantization import same_quantization
+from ..numerics.quantization import require_symmetric, same_quantization
 from ..steps.strided import View, copy, fill
 
 _REFLECT, _SYMMETRIC = 1, 2
@@ -66,9 +64,9 @@ class Pad(_Padding):
         super().check(node)
         output, value = node.output, node.optional(2)
         if value is not None:
-            in_levels = output.dtype in LEVEL_TYPES
+            in_levels = output.dtype in QUANTIZED_TYPES
             (require_same_encoding if in_levels else require_same_type)(value, output)
-        elif output.dtype in LEVEL_TYPES:
+        elif output.dtype in QUANTIZED_TYPES:
             low, high = limits(output.dtype)
             require(
                 low <= output.zero_point <= high
@@ -113,7 +111,7 @@ def _around(inside: Span, size: Size) -> tuple[Span, Span]:
 
 
 def _zero(node: Node) -> int:
-    return node.output.zero_point if node.output.dtype in LEVEL_TYPES else 0
+    return node.output.zero_point if node.output.dtype in QUANTIZED_TYPES else 0
 
 
 def _adds_zeros(node: Node) -> bool:
@@ -128,9 +126,9 @@ class MirrorPad(_Padding):
     def check(self, node: Node) -> None:
         super().check(node)
         require(node.options.mode in (_REFLECT, _SYMMETRIC), "its mode is unknown")
-        if node.output.dtype in LEVEL_TYPES:
+        if node.output.dtype in QUANTIZED_TYPES:
             require_same_encoding(node.inputs[0], node.output)
-            require_centred_int16(node.output)
+            require_symmetric(node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
         skipped = node.options.mode == _REFLECT

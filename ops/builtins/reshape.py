@@ -6,7 +6,6 @@ from ..core.model import Array, Node
 from ..core.operands import (
     VIEWABLE_TYPES,
     integers,
-    require_centred_int16,
     require_indices,
     require_same_encoding,
     require_type_kept,
@@ -16,6 +15,7 @@ from ..core.registry import Operator, register
 from ..core.sizes import Shape, product
 from ..core.step import Step
 from ..core.tiers import Target
+from ..numerics.quantization import require_symmetric
 from ..steps.move import Move
 
 _MOST_DIMENSIONS = 8
@@ -56,9 +56,8 @@ class Reshape(SameElements):
             require(given.size <= _MOST_DIMENSIONS, "its shape has too many dimensions")
             sizes = integers(given)
         else:
-            sizes = (
-                [] if _listed(node) == [0] else [*_listed(node)]
-            )  # old models' way to say scalar
+            is_scalar = _listed(node) == [0]  # as old models say it
+            sizes = [] if is_scalar else [*_listed(node)]
         require(
             all(size >= -1 for size in sizes) and sizes.count(-1) < 2, f"{sizes} is not a shape"
         )
@@ -88,7 +87,7 @@ class ExpandDims(SameElements):
 
     def check(self, node: Node) -> None:
         require_same_encoding(node.inputs[0], node.output)
-        require_centred_int16(node.output)
+        require_symmetric(node.output)
         require_indices(node.inputs[1])
 
     def shapes(self, node: Node) -> list[Shape]:

@@ -14,7 +14,6 @@ from ..core.operands import (
     MOVABLE_TYPES,
     VIEWABLE_TYPES,
     integers,
-    require_centred_int16,
     require_index_output,
     require_indices,
     require_same_encoding,
@@ -25,6 +24,7 @@ from ..core.registry import Operator, register, require_same_type
 from ..core.sizes import Shape, ceil_div, product, surely
 from ..core.step import Step
 from ..core.tiers import Target
+from ..numerics.quantization import require_symmetric
 from ..steps.mapping import Formula, broadcast_shape, map_elements
 from ..steps.move import Move
 from ..steps.progression import Progression, RunningSum
@@ -140,7 +140,7 @@ class Fill(Operator):
     def check(self, node: Node) -> None:
         require_indices(node.inputs[0])
         require_same_encoding(node.inputs[1], node.output)
-        require_centred_int16(node.output)
+        require_symmetric(node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
         require(not node.inputs[1].rank, "its value is not a scalar")

@@ -27,10 +27,10 @@ from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics import tables
 from ..numerics.contraction import reference_fuses
-from ..numerics.fixed_point import factor
+from ..numerics.fixed_point import every_byte, factor
 from ..numerics.quantization import Activation, activation_range, has_levels, require_quantized
 from ..steps import short_functions as shorts
-from ..steps.lookup import every_value, look_up
+from ..steps.lookup import look_up
 from ..steps.mapping import Formula, Refusal, map_elements
 
 _ALL = (FLOAT32, *BYTES)
@@ -64,7 +64,7 @@ class Unary(Operator):
         return node.inputs
 
     def table(self, node: Node) -> Array | None:
-        """The outputs for `every_value` of the input, if that has 8 bits."""
+        """The outputs for `every_byte` of the input, if that has 8 bits."""
         if self._table is None or node.output.dtype not in BYTES:
             return None
         require_quantized(node.inputs[0], node.output)
@@ -139,7 +139,7 @@ class Negate(Unary):
     notes = "Negates int8 and int16 values as they are stored"
 
     def table(self, node: Node) -> Array | None:
-        return -every_value(node.output) if node.output.dtype == INT8 else None
+        return -every_byte(node.output.dtype) if node.output.dtype == INT8 else None
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
         return [np.array(-as_sizes(node.inputs[0]), object)]

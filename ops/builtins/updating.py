@@ -15,7 +15,7 @@ from ..core.sizes import Shape, surely
 from ..core.step import Step
 from ..core.tiers import Target
 from ..steps.move import Move
-from ..steps.pick import Scatter
+from ..steps.scatter import Scatter
 from ..steps.strided import View, fill
 from ..steps.update import Carry, Overwrite
 

@@ -57,10 +57,8 @@ def read_map(data: bytes) -> dict[str, object]:
     if packed >> 2 != _MAP:
         raise Unsupported(_DAMAGED)
     start, width = reader.follow(len(data) - 2 - root_width, root_width), 1 << (packed & 3)
-    keys, key_width = (
-        reader.follow(start - 3 * width, width),
-        reader.number(start - 2 * width, width),
-    )
+    keys = reader.follow(start - 3 * width, width)
+    key_width = reader.number(start - 2 * width, width)
     require(key_width in (1, 2, 4, 8), _DAMAGED)
     return {
         reader.key(key, key_width): reader.value(slot, width, kind)

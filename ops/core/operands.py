@@ -14,7 +14,6 @@ INDEX_TYPES = (INT32, INT64)
 NUMBER_TYPES = (FLOAT32, *BYTES, *INDEX_TYPES)
 MOVABLE_TYPES = (*NUMBER_TYPES, INT16, BOOL)
 VIEWABLE_TYPES = (*MOVABLE_TYPES, COMPLEX64)  # for reshapes, slices and transposes
-LEVEL_TYPES = (*BYTES, INT16)  # whose zero is their zero point
 
 
 def require_indices(*tensors: Tensor, types: tuple[np.dtype, ...] = INDEX_TYPES) -> None:
@@ -50,12 +49,6 @@ def require_same_encoding(*tensors: Tensor) -> None:
         all(same_quantization(tensors[0], tensor) for tensor in tensors[1:]),
         "its inputs and outputs differ in scale or zero point",
     )
-
-
-def require_centred_int16(*tensors: Tensor) -> None:
-    """For the operators that the runtime refuses otherwise."""
-    for tensor in tensors:
-        require(tensor.dtype != INT16 or not tensor.zero_point, f"{tensor.name!r} has a zero point")
 
 
 def require_type_kept(node: Node, position: int = 0) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from ..core.elements import INT32, INT64, limits
+from ..core.elements import INT32, INT64, UINT8, DType, limits
 from ..core.errors import require
 from ..core.model import Array, Tensor
 from .quantization import quantize_multiplier
@@ -47,6 +47,11 @@ def factor(*above: SupportsFloat, over: SupportsFloat = 1) -> Factor:
     require(abs(real) < 2.0**30, "the ratio of its scales is too large")
     multiplier, exponent = map(int, quantize_multiplier(real))
     return Factor(multiplier, max(exponent, 0), max(-exponent, 0))
+
+
+def every_byte(dtype: DType) -> Array:
+    """The 256 values of an 8-bit type, in the order of a table: by their unsigned bits."""
+    return np.arange(256, dtype=UINT8).view(dtype)
 
 
 def centred(values: Array, tensor: Tensor) -> Array:

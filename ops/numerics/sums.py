@@ -6,8 +6,7 @@ import numpy as np
 
 from ..core.elements import INT16, INT32, DType
 from ..core.model import Array, Tensor
-from ..steps.lookup import every_value
-from .fixed_point import Factor, centred, factor
+from .fixed_point import Factor, centred, every_byte, factor
 
 _SEARCH = 4  # how far a weight may move from the nearest integer
 # The most by which a candidate's sum, with any bias within _BIAS_SEARCH, can differ from the first
@@ -49,7 +48,7 @@ class QuantizedSum:
     def weights(self, bounds: tuple[float, float]) -> dict[str, int] | None:
         """Integers with which `(a * first_weight + b * second_weight + bias) >> shift` gives
         the reference's clamped result for all 65536 pairs of bytes, if any are found."""
-        coarse, fine = (centred(every_value(tensor), tensor) for tensor in self.inputs)
+        coarse, fine = (centred(every_byte(tensor.dtype), tensor) for tensor in self.inputs)
         ratios = [
             s * float(t.scale) / float(self.output.scale) for s, t in zip(self.signs, self.inputs)
         ]

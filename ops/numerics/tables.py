@@ -1,4 +1,4 @@
-"""What each 8-bit function of one tensor gives for `every_value` of its input."""
+"""What each 8-bit function of one tensor gives for `every_byte` of its input."""
 
 import ctypes
 import functools
@@ -10,8 +10,7 @@ import numpy as np
 from ..core.elements import FLOAT32, INT16, INT64
 from ..core.errors import require
 from ..core.model import Array, Node
-from ..steps.lookup import every_value
-from .fixed_point import centred, factor, rounding_shift, stored
+from .fixed_point import centred, every_byte, factor, rounding_shift, stored
 from .quantization import round_half_away
 
 
@@ -30,7 +29,7 @@ def exponent_of(scale: np.float32) -> int | None:
 
 
 def _levels(node: Node) -> Array:
-    return centred(every_value(node.inputs[0]), node.inputs[0])
+    return centred(every_byte(node.inputs[0].dtype), node.inputs[0])
 
 
 def _reals(node: Node) -> Array:

@@ -13,14 +13,9 @@ from ..core.registry import Internal
 from ..core.sizes import Span, fixed_or
 from ..core.step import CACHED_ELEMENTS, Block, Pointwise, Step
 from ..core.walk import Walk
+from ..numerics.fixed_point import every_byte
 from ..signatures.elementwise import LookUpCall, ShiftedClampCall
 from .move import Move
-
-
-def every_value(tensor: Tensor) -> Array:
-    """The 256 values of an 8-bit tensor, in the order of a table: by their unsigned bits."""
-    return np.arange(256, dtype=UINT8).view(tensor.dtype)
-
 
 # It stands for a chain of elementwise nodes.
 TABLE = Internal(
@@ -29,7 +24,7 @@ TABLE = Internal(
 
 
 def look_up(source: Tensor, output: Tensor, table: Array) -> Step:
-    """The cheapest step that maps `every_value(source)` to `table`."""
+    """The cheapest step that maps `every_byte(source.dtype)` to `table`."""
     if np.array_equal(table.view(UINT8), np.arange(256)):
         return Move(source, output)
     return Lookup(source, output, table)
@@ -99,7 +94,7 @@ class Lookup(Pointwise):
 def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
     """The bounds and the offset, if the table only clamps and adds, as a ReLU or a change of
     sign does."""
-    inputs, outputs = np.arange(256, dtype=UINT8).view(source_type).astype(int), table.astype(int)
+    inputs, outputs = every_byte(source_type).astype(int), table.astype(int)
     low, high = int(outputs.min()), int(outputs.max())
     offset = low - int(inputs[outputs == low].max())
     fits = np.array_equal(outputs, np.clip(inputs + offset, low, high))

@@ -1,22 +1,21 @@
-"""The steps that copy, or dequantize, the runs that some indices pick, or add to them."""
+"""The steps that copy, or dequantize, the runs that some indices pick."""
 
 from typing import Any
 
 import numpy as np
 
-from ..core.algebra import estimate, larger
-from ..core.elements import BOOL, FLOAT32, INT32, UINT8, BlockQuantization
+from ..core.algebra import estimate
+from ..core.elements import FLOAT32, INT32, UINT8, BlockQuantization
 from ..core.model import Tensor, constant, size_table
 from ..core.sizes import Span, product
 from ..core.step import Block, Step
 from ..core.walk import Walk
 from ..signatures.dynamic import DequantizeRowsCall
-from ..signatures.movement import GatherCall, ScatterCall
+from ..signatures.movement import GatherCall
 from .strided import run_pieces
 
 OUT_OF_RANGE = "an index is out of range"
 _BAND_BYTES = 32 << 10
-_SCATTERED_COLUMN = 256  # elements, so that threads seldom share a cache line
 
 
 class Pick(Step):
@@ -68,36 +67,6 @@ class Pick(Step):
             )
 
 
-class Scatter(Step):
-    """Adds runs to an output that was cleared. Indices may repeat, so threads share each run."""
-
-    kind = "scatter"
-    failure = OUT_OF_RANGE
-
-    def __init__(self, updates: Tensor, indices: Tensor, output: Tensor) -> None:
-        super().__init__([updates, indices], output)
-        self.dtype, self.depth = output.dtype, int(indices.shape[-1])
-        self.sizes = size_table(output.shape[: self.depth])
-        self.count, self.length = product(indices.shape[:-1]), product(output.shape[self.depth :])
-        self.columns = larger(self.length // _SCATTERED_COLUMN, 1)
-        self.cycles = estimate(self.count) * (4 + self.depth) + estimate(updates.nbytes) / 8
-
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        first, width, _ = columns.in_elements(self.columns, _SCATTERED_COLUMN, self.length)
-        call = ScatterCall(
-            depth=self.depth,
-            is_logical=self.dtype == BOOL,
-            updates=self.inputs[0].at(first, self.dtype),
-            indices=self.inputs[1].at(0, INT32),
-            target=self.output.at(first, self.dtype),
-            sizes=self.sizes.at(),
-            count=self.count,
-            pitch=self.length,
-            width=width,
-        )
-        walk.call(call)
-
-
 class PickQuantized(Step):
     """Dequantizes rows of a constant table, which it reads in place. Its rows are those."""
 
@@ -114,10 +83,8 @@ class PickQuantized(Step):
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         for band in self.cached_parts(walk, rows, _BAND_BYTES // (4 * self.length)):
-            indices, start = (
-                self.inputs[0].at(band.start, self.index_type),
-                band.start * self.length,
-            )
+            indices = self.inputs[0].at(band.start, self.index_type)
+            start = band.start * self.length
             target = self.output.at(start, FLOAT32)
             walk.call(
                 DequantizeRowsCall(indices=indices, target=target, rows=band.length, **self.fields)

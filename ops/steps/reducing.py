@@ -119,8 +119,9 @@ class ReduceWindows(_Reducing):
                 "depth": depth.size,
                 "output_depth": depth.outputs,
                 "front": depth.before,
+                "window_depth": depth.taps,
+                "stride_depth": depth.stride,
             }
-            self.volume |= {"window_depth": depth.taps, "stride_depth": depth.stride}
         super().__init__(source, output, reduction, count)
         self.height, self.width, self.channels = height, width, channels
         self.input_channels = self.output_channels = fixed_or(channels, 0)

@@ -47,10 +47,8 @@ class Search(Step):
             return
         for together in walk.cases(rows.length, sorted({1, self.row_multiple})):
             if together == BYTE_ROWS:
-                unsigned, flip = (
-                    source._replace(dtype=UINT8),
-                    self.flip ^ 0x80 * (self.dtype == INT8),
-                )
+                unsigned = source._replace(dtype=UINT8)
+                flip = self.flip ^ 0x80 * (self.dtype == INT8)
                 length = int(self.length)
                 walk.call(
                     SearchByteRowsCall(row_length=length, source=unsigned, flip=flip, **fields)

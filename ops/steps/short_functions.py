@@ -93,10 +93,8 @@ def tanh(node: Node, fused: bool) -> Formula:
 
 
 def _sampled(node: Node, fused: bool, function: Callable[[Array], Array]) -> Formula:
-    ends = (
-        curves.real_ends(t.scale, t.zero_point, np.float32) for t in (*node.inputs, node.output)
-    )
-    domain, image = ends
+    ends = node.inputs[0], node.output
+    domain, image = (curves.real_ends(t.scale, t.zero_point, np.float32) for t in ends)
     curve = node.memo.once(("curve", fused), lambda: curves.sampled(function, domain, image, fused))
     return Formula("curve", {"curve": curve.at()}, _CURVE_CYCLES)
 

@@ -7,12 +7,12 @@ partition cannot ask for that, nor tell whether an input's bytes are also anothe
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from ..ops.builtins.reshape import SameElements
 from ..ops.core.model import Node, Tensor
 from ..ops.core.registry import operators
+from .patterns import count_readers, producers_of
 
 REASON = "the runtime updates this tensor in place, where we would have to copy it"
 _UPDATE = "DYNAMIC_UPDATE_SLICE"
@@ -40,8 +40,7 @@ def better_in_runtime(
 
 def _crossing(nodes: list[Node], homes: dict[int, int], outputs: set[int]) -> set[int]:
     """The updates whose operand comes into their partition, with the reshapes on its way."""
-    producers = {tensor: node for node in nodes for tensor in node.outputs}
-    readers = Counter(tensor for node in nodes for tensor in node.inputs)
+    producers, readers = producers_of(nodes), count_readers(nodes)
 
     def sole_source(node: Node) -> Node | None:
         operand = node.inputs[0]
