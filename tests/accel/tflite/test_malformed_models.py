@@ -12,9 +12,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from catalogue import CASES, sample
 from guard_pages import guarded
-from models import Model, schema
+from models import Model
 from oracle import EVERY_OPERATOR, accelerated, left_to_runtime, random_inputs, recent
 from processes import call
 from samples import checker

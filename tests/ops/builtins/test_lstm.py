@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from lstm_models import lstm
-from models import random_values, schema
+from models import random_values
 from oracle import accelerated, assert_same, left_to_runtime, random_inputs, reference, run
 from planning import watching
 
