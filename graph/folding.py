@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..ops.core.buffers import Array
 from ..ops.core.elements import limits
 from ..ops.core.errors import require
-from ..ops.core.model import Array, Memo, Node, Tensor
+from ..ops.core.model import Memo, Node, Tensor
 from ..ops.core.registry import Operator, operators
 from ..ops.core.sizes import varies
 from .inference import has_kernels, holds_sizes

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..ops.core.algebra import Size, estimate, larger
-from ..ops.core.buffers import ALIGNMENT
-from ..ops.core.model import Array, Tensor, constant
+from ..ops.core.buffers import ALIGNMENT, Array
+from ..ops.core.model import Tensor, constant
 from ..ops.core.sizes import greatest, relying_on, round_up
 from ..ops.core.step import Step
 from ..ops.steps.move import Move

@@ -217,10 +217,8 @@ class _Rewriter:
         operands = [tensor for tensor in node.inputs if tensor.data is None or tensor.size != 1]
         if not all(t in self.layouts and surely(t.size == node.output.size) for t in operands):
             return node
-        counts, order = (
-            self.layouts[operands[0]].view.shape,
-            _memory_order(self.layouts[operands[0]]),
-        )
+        leader = self.layouts[operands[0]]
+        counts, order = leader.view.shape, _memory_order(leader)
         for layout in map(self.layouts.__getitem__, operands):
             alike = _memory_order(layout) == order and all(
                 surely(own == count) for own, count in zip(layout.view.shape, counts)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..ops.core.buffers import Array
 from ..ops.core.elements import BYTES
 from ..ops.core.errors import Unsupported
-from ..ops.core.model import Array, Node, Parameters, Tensor
+from ..ops.core.model import Node, Parameters, Tensor
 from ..ops.core.registry import operator_of
 from ..ops.numerics.fixed_point import every_byte
 from ..ops.steps.lookup import TABLE

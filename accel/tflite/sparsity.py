@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..ops.core.buffers import Array
 from ..ops.core.errors import Unsupported
-from ..ops.core.model import Array, Memo, Tensor, placeholder
+from ..ops.core.model import Memo, Tensor, placeholder
 from ..ops.numerics.sparsity import Level, Sparse
 from . import abi
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from ...ops.builtins.reshape import SameElements
 from ...ops.core.algebra import Size, smaller
+from ...ops.core.buffers import Array
 from ...ops.core.elements import limits
 from ...ops.core.errors import require
-from ...ops.core.model import Array, Node, Tensor
+from ...ops.core.model import Node, Tensor
 from ...ops.core.operands import INDEX_TYPES, as_sizes
 from ...ops.core.registry import operator_of
 from ...ops.core.sizes import ceil_div, varies

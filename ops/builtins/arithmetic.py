@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.algebra import Size, larger, smaller
+from ..core.buffers import Array
 from ..core.elements import (
     BYTES,
     FLOAT32,
@@ -22,9 +23,9 @@ from ..core.elements import (
     limits,
 )
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor
-from ..core.operands import as_sizes
-from ..core.registry import Operator, register, require_same_type
+from ..core.model import Node, Tensor
+from ..core.operands import as_sizes, require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape, is_one
 from ..core.step import Bounds, Step
 from ..core.tiers import Target

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import BOOL, BYTES, FLOAT32, INT32, INT64, QUANTIZED_TYPES, DType
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor
-from ..core.operands import as_sizes
-from ..core.registry import Operator, register, require_same_type
+from ..core.model import Node, Tensor
+from ..core.operands import as_sizes, require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape, is_one, surely
 from ..core.step import Step
 from ..core.tiers import Target

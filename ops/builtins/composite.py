@@ -3,7 +3,8 @@
 All that remains is a node of this name for each output that is a mere copy of another tensor.
 """
 
-from ..core.model import Array, Node
+from ..core.buffers import Array
+from ..core.model import Node
 from ..core.operands import MOVABLE_TYPES
 from ..core.registry import Operator, register
 from ..core.step import Step

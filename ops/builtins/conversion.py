@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import (
     BOOL,
     BYTES,
@@ -21,7 +22,7 @@ from ..core.elements import (
     limits,
 )
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor
+from ..core.model import Node, Tensor
 from ..core.operands import INDEX_TYPES, as_sizes
 from ..core.registry import Operator, register
 from ..core.step import Step

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ..core.elements import FLOAT32, INT8
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.registry import Operator, register, require_same_type
+from ..core.operands import require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape, remembered
 from ..core.step import Step
 from ..core.tiers import Target

@@ -1,8 +1,9 @@
 """DENSIFY, which gives a sparse constant its zeros."""
 
+from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT8
 from ..core.errors import require
-from ..core.model import Array, Node
+from ..core.model import Node
 from ..core.operands import require_type_kept
 from ..core.registry import Operator, register
 

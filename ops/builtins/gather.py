@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import BYTES, FLOAT32, INT8, INT16, INT32, BlockQuantization, Scheme
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor
+from ..core.model import Node, Tensor
 from ..core.operands import (
     INDEX_TYPES,
     MOVABLE_TYPES,

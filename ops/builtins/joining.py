@@ -5,18 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.algebra import Size
+from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT32, UINT8
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor
+from ..core.model import Node, Tensor
 from ..core.operands import (
     MOVABLE_TYPES,
     integers,
     require_indices,
     require_same_encoding,
+    require_same_type,
     require_type_kept,
     resolve_axis,
 )
-from ..core.registry import Operator, register, require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape, Span, fixed_or, product, surely
 from ..core.step import Step
 from ..core.tiers import Target

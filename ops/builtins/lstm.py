@@ -25,7 +25,8 @@ from ..core.elements import (
 )
 from ..core.errors import require
 from ..core.model import Node, Parameters, Tensor
-from ..core.registry import Expansion, Internal, Operator, register, require_same_type
+from ..core.operands import require_same_type
+from ..core.registry import Expansion, Internal, Operator, register
 from ..core.scan import Carried, Rows, Scan
 from ..core.sizes import Shape, is_one
 from ..numerics.lstm import STATE_INPUTS, IntegerScales, Layer, joined

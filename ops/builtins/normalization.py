@@ -18,7 +18,8 @@ from ..core.elements import (
 )
 from ..core.errors import require
 from ..core.model import SCRATCH, Node, Ref, constant
-from ..core.registry import Operator, register, require_same_type
+from ..core.operands import require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target

@@ -11,9 +11,10 @@ from ..core.operands import (
     integers,
     require_indices,
     require_same_encoding,
+    require_same_type,
     require_type_kept,
 )
-from ..core.registry import Operator, register, require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape, Span, surely
 from ..core.step import Step
 from ..core.tiers import Target

@@ -4,8 +4,8 @@ from ..core.algebra import larger
 from ..core.elements import INT16, INT32, limits
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import NUMBER_TYPES, integers, require_indices
-from ..core.registry import Operator, register, require_same_type
+from ..core.operands import NUMBER_TYPES, integers, require_indices, require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape
 from ..core.step import Step
 from ..core.tiers import Target

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..core.algebra import Size, larger, smaller
+from ..core.buffers import Array
 from ..core.elements import (
     BOOL,
     FLOAT32,
@@ -20,7 +21,7 @@ from ..core.elements import (
     dispatch,
 )
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor
+from ..core.model import Node, Tensor
 from ..core.operands import (
     INDEX_TYPES,
     as_sizes,

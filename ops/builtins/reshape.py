@@ -1,8 +1,9 @@
 """RESHAPE, SQUEEZE and EXPAND_DIMS: the same elements in another shape."""
 
+from ..core.buffers import Array
 from ..core.elements import INT32
 from ..core.errors import require
-from ..core.model import Array, Node
+from ..core.model import Node
 from ..core.operands import (
     VIEWABLE_TYPES,
     integers,

@@ -8,9 +8,10 @@ from __future__ import annotations
 import numpy as np
 
 from ..core.algebra import estimate
+from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, QUANTIZED_TYPES
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor, constant
+from ..core.model import Node, Tensor, constant
 from ..core.operands import integers, require_indices, require_type_kept
 from ..core.registry import Operator, register
 from ..core.sizes import Shape, varies

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..core.algebra import larger
+from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT32
 from ..core.errors import require
-from ..core.model import Array, Node, size_array
+from ..core.model import Node, size_array
 from ..core.operands import (
     INDEX_TYPES,
     MOVABLE_TYPES,
@@ -17,10 +18,11 @@ from ..core.operands import (
     require_index_output,
     require_indices,
     require_same_encoding,
+    require_same_type,
     require_type_kept,
     wanted_shape,
 )
-from ..core.registry import Operator, register, require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape, ceil_div, product, surely
 from ..core.step import Step
 from ..core.tiers import Target

@@ -5,18 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.algebra import Size, larger, smaller
+from ..core.buffers import Array
 from ..core.elements import INT32
 from ..core.errors import require
-from ..core.model import Array, Node, Parameters
+from ..core.model import Node, Parameters
 from ..core.operands import (
     INDEX_TYPES,
     VIEWABLE_TYPES,
     integers,
     require_indices,
+    require_same_type,
     require_type_kept,
     resolve_axis,
 )
-from ..core.registry import Operator, register, require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape, Span, ceil_div, is_one
 from ..core.step import Step
 from ..core.tiers import Target

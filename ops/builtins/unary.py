@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import (
     BOOL,
     BYTES,
@@ -20,9 +21,9 @@ from ..core.elements import (
     is_quantized,
     limits,
 )
-from ..core.model import Array, Node, Tensor
-from ..core.operands import as_sizes
-from ..core.registry import Operator, register, require_same_type
+from ..core.model import Node, Tensor
+from ..core.operands import as_sizes, require_same_type
+from ..core.registry import Operator, register
 from ..core.step import Step
 from ..core.tiers import Target
 from ..numerics import tables

@@ -7,10 +7,11 @@ from ..core.operands import (
     MOVABLE_TYPES,
     NUMBER_TYPES,
     require_indices,
+    require_same_type,
     require_type_kept,
     wanted_shape,
 )
-from ..core.registry import Operator, register, require_same_type
+from ..core.registry import Operator, register
 from ..core.sizes import Shape, surely
 from ..core.step import Step
 from ..core.tiers import Target

@@ -4,16 +4,22 @@ import numpy as np
 
 from ..numerics.quantization import same_quantization
 from .algebra import Size
+from .buffers import Array
 from .elements import BOOL, BYTES, COMPLEX64, FLOAT32, INT16, INT32, INT64, element_type
-from .errors import require
-from .model import MAX_RANK, Array, Node, Tensor
-from .registry import require_same_type
+from .errors import Unsupported, require
+from .model import MAX_RANK, Node, Tensor
 from .sizes import Shape
 
 INDEX_TYPES = (INT32, INT64)
 NUMBER_TYPES = (FLOAT32, *BYTES, *INDEX_TYPES)
 MOVABLE_TYPES = (*NUMBER_TYPES, INT16, BOOL)
 VIEWABLE_TYPES = (*MOVABLE_TYPES, COMPLEX64)  # for reshapes, slices and transposes
+
+
+def require_same_type(*tensors: Tensor) -> None:
+    types = dict.fromkeys([tensor.dtype for tensor in tensors])
+    if len(types) > 1:
+        raise Unsupported(f"it mixes the types {' and '.join(dtype.name for dtype in types)}")
 
 
 def require_indices(*tensors: Tensor, types: tuple[np.dtype, ...] = INDEX_TYPES) -> None:

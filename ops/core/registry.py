@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .. import builtins
+from .buffers import Array
 from .elements import BYTES, FLOAT32, DType
-from .errors import Unsupported
-from .model import Array, Node, Parameters, Tensor
+from .model import Node, Parameters, Tensor
 from .sizes import Shape
 from .step import Step
 from .tiers import Target
@@ -130,9 +130,3 @@ class Internal(Operator):
 
 def operator_of(node: Node) -> Operator:
     return _internal.get(node.name) or operators()[node.name]
-
-
-def require_same_type(*tensors: Tensor) -> None:
-    types = dict.fromkeys([tensor.dtype for tensor in tensors])
-    if len(types) > 1:
-        raise Unsupported(f"it mixes the types {' and '.join(dtype.name for dtype in types)}")

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 
 from ..core.elements import INT32, UINT8, dispatch
-from ..signatures.reducing import SearchCall
+from ..signatures.reducing import BYTE_ROWS, SearchCall
 from ..simd.loops import across_lanes, cover, pairwise, quotient
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import Value, interleave, maximum, minimum, repeat, scalar, select, vector
-from ..steps.search import BYTE_ROWS
 
 _LEAST, _GREATEST = -(2**31), 2**31 - 1
 _INFINITY_BITS = 0x7F800000

@@ -25,10 +25,7 @@ def _extent(
     isa: Isa, source: Pointer, rows: Value, width: Value, pitch: Value, lanes: int
 ) -> tuple[Value, Value]:
     """How far the values reach below zero and above. NaNs are skipped."""
-    # Whichever is one instruction.
-    least, most = (partial(math, "minnum"), partial(math, "maxnum"))
-    if not isa.tier.is_arm:
-        least, most = minimum, maximum  # type: ignore[assignment]
+    least, most = partial(isa.extreme, "min"), partial(isa.extreme, "max")
 
     def row(number: Value, bounds: list[Value]) -> list[Value]:
         def step(index: Value, bounds: list[Value]) -> list[Value]:

@@ -2,11 +2,10 @@
 
 from ..core.elements import FLOAT32, INT32, INT64
 from ..numerics.contraction import reference_fuses
-from ..signatures.movement import ProgressionCall, SamplesCall
+from ..signatures.movement import FIXED_POINT_BITS, ProgressionCall, SamplesCall
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import Value, math, maximum, minimum, repeat
-from ..steps.bilinear import FIXED_POINT_BITS
 
 
 def progression(isa: Isa) -> LoopNest:

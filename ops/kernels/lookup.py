@@ -17,7 +17,7 @@ _SHORTEST_PIECE = 16
 
 def look_up(isa: Isa) -> LoopNest:
     table = byte_table(isa)
-    return _map_bytes(lambda args: table(isa, args.table), table.lanes(isa))
+    return _map_bytes(lambda args: table(args.table), table.lanes)
 
 
 def shifted_clamp(isa: Isa) -> LoopNest:

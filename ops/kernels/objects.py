@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.model import Array
+from ..core.buffers import Array
 
 PAGE = 4096  # as ADRP counts it, whatever the system's is
 _HEADER = np.dtype({"names": ["sections", "count"], "formats": ["u8", "u2"], "offsets": [40, 60]})

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from ..core.elements import BOOL, BYTES, FLOAT32, INT16, INT32, INT64, dispatch
+from ..core.elements import BOOL, BYTES, INT16, INT32, INT64, dispatch
 from ..signatures.reducing import (
+    NO_FACTOR_YET,
     NarrowPixels,
     ReduceCall,
     ReduceRowsCall,
@@ -28,7 +29,6 @@ from ..simd.vector import (
     vector,
     when,
 )
-from ..steps.reducing import NO_FACTOR_YET
 
 Taps = tuple[int, int]
 _TAPS_AT_ONCE = 4
@@ -70,9 +70,8 @@ def _root_of_average(isa: Isa, args: ReduceCall, total: Value, count: Value) -> 
 
 def _scaled_product(args: ReduceCall, product: Value) -> Value:
     """By a multiplier of 16 bits, with one rounding. The result wraps in 32 bits."""
-    return (product * args.multiplier + (1 << args.shift_right - 1) >> args.shift_right).astype(
-        INT32
-    )
+    nudged = product * args.multiplier + (1 << args.shift_right - 1)
+    return (nudged >> args.shift_right).astype(INT32)
 
 
 def _quantized_product(args: ReduceCall, total: Value, value: Value) -> Value:
@@ -118,11 +117,8 @@ class _Reducer:
         return total
 
     def store(self, target: Pointer, total: Value, count: Value) -> None:
-        result, low, high = (
-            self.finish(self.isa, self.args, total, count),
-            self.args.low,
-            self.args.high,
-        )
+        result = self.finish(self.isa, self.args, total, count)
+        low, high = self.args.low, self.args.high
         if self.sums and self.stored in BYTES and result.lanes >= 8:
             target.store(self.isa.to_bytes([result], scalar(0, INT64), low, high))
         elif self.sums and self.stored == INT16:
@@ -265,8 +261,8 @@ def reduce_windows(
     @tile
     def reduce_row(args: ReduceWindowsCall, row: Value) -> None:
         reducer = _Reducer(isa, args, combine, finish)
-        if isa.tier.is_arm and combine in ("max", "min") and reducer.dtype == FLOAT32:
-            reducer.combine = partial(math, f"{combine}num")  # one instruction, and it skips NaNs
+        if not reducer.counts_repeats:  # it starts from a number, so no NaN can stay
+            reducer.combine = partial(isa.extreme, combine)
         windows = _Windows(args, reducer, row, unrolled)
         if not narrow:
             repeat(args.output_width, lambda x, _: windows.pixel(x, block))

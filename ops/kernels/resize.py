@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 from ..core.elements import FLOAT32, INT16, INT32, INT64
 from ..numerics.contraction import reference_fuses
-from ..signatures.movement import ResizeCall
+from ..signatures.movement import BLEND_BITS, ResizeCall
 from ..simd.loops import cover
 from ..simd.portable import Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, math, repeat
-from ..steps.bilinear import BLEND_BITS
 
 
 def _pair(table: Pointer, index: Value) -> list[Value]:
@@ -93,10 +92,8 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
 
     @tile
     def resize_row(args: ResizeCall, y: Value) -> None:
-        staged, target = (
-            [args.staged, args.staged + args.source_pitch],
-            args.target + y * args.pitch,
-        )
+        staged = [args.staged, args.staged + args.source_pitch]
+        target = args.target + y * args.pitch
         rows = [row.astype(y.dtype) for row in _pair(args.rows, y)]
         row_weights = _pair(args.row_weights, y)
 

@@ -1,7 +1,7 @@
 """The upper half of a float32."""
 
+from ..core.buffers import Array
 from ..core.elements import BFLOAT16, UINT32
-from ..core.model import Array
 
 
 def to_bfloat16(values: Array) -> Array:

@@ -6,8 +6,8 @@ round twice. We follow the build for the machine that we run on.
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import FLOAT32
-from ..core.model import Array
 from ..core.tiers import Tier
 
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import INT32, INT64, UINT8, DType, limits
 from ..core.errors import require
-from ..core.model import Array, Tensor
+from ..core.model import Tensor
 from .quantization import quantize_multiplier
 
 

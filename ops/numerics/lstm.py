@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT16, INT32, UINT8, DType, Quantization, limits
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor, constant
+from ..core.model import Node, Tensor, constant
 from .fixed_point import Factor, factor
 
 STATE_INPUTS = (18, 19)

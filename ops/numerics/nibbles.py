@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import INT8, UINT8
-from ..core.model import Array, Tensor
+from ..core.model import Tensor
 
 NIBBLES = UINT8  # the type of packed panels that hold them; no others are unsigned
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..core.buffers import Array
 from ..core.elements import BYTES, FLOAT16, INT16, INT64, QUANTIZED_TYPES, Scheme, dispatch, limits
 from ..core.errors import Unsupported, require
-from ..core.model import Array, Tensor
+from ..core.model import Tensor
 from ..core.step import Bounds
 
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import INT16, INT32, INT64, DType, is_quantized, limits
-from ..core.model import Array, Ref, Tensor, constant, zeros
+from ..core.model import Ref, Tensor, constant, zeros
 from ..core.step import Bounds
 from ..core.tiers import Tier
 from .quantization import activation_range, quantize_multiplier
@@ -158,10 +159,8 @@ def _planes(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) 
         planes["odd_multiplier"][:, :-1] = multiplier[:, 1:]
         planes["even_nudge"].view(INT64)[...] = nudge[:, 0::2]
         planes["odd_nudge"].view(INT64)[...] = nudge[:, 1::2]
-        if "left" in planes:
-            planes["left"] += (
-                right == 0
-            )  # x86 always shifts right by 1 or more, so double these first
+        if "left" in planes:  # x86 always shifts right by 1 or more, so double these first
+            planes["left"] += right == 0
     return packed
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT16, INT64
 from ..core.errors import require
-from ..core.model import Array, Node
+from ..core.model import Node
 from .fixed_point import centred, every_byte, factor, rounding_shift, stored
 from .quantization import round_half_away
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import INT16, INT32, limits
-from ..core.model import Array
 
 TAPS = 3
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from ..core.elements import INT16, INT32, INT64
 from ..core.linkage import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger, Number
 
 MOST_INTERLEAVED = 8
 REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
+FIXED_POINT_BITS = 10  # of a resize's positions
+# The fractional bits of a blend, by the type that holds it.
+BLEND_BITS = {INT16: 8, INT32: 2 * FIXED_POINT_BITS, INT64: 2 * FIXED_POINT_BITS}
 
 
 class MoveCall(Call, builder="staging.move"):

@@ -17,6 +17,8 @@ from ..core.linkage import (
 )
 
 STAGGERED_ELEMENTS = 2048  # a softmax takes rows together until they have more
+BYTE_ROWS = 8  # that `argmax.in_byte_rows` searches at once
+NO_FACTOR_YET = 1 << 62  # where a quantized product starts
 
 
 class ReduceCall(Call):

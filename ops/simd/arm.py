@@ -237,12 +237,16 @@ class Neon(Isa):
         "smmla": Smmla,
         "smmla_halves": SmmlaHalves,
     }
-    table_lanes = 16
 
     def clamp(self, value: Value, low: Operand, high: Operand) -> Value:
         if value.dtype.kind != "f":
             return super().clamp(value, low, high)
         return math("minimum", math("maximum", value, low), high)
+
+    def extreme(self, which: str, best: Value, value: Value) -> Value:
+        if value.dtype.kind != "f":
+            return super().extreme(which, best, value)
+        return math(f"{which}num", best, value)
 
     def reciprocal(self, value: Value) -> Value:
         def refined(eight: Value) -> Value:
@@ -317,19 +321,6 @@ class Neon(Isa):
             shorts = [math("sadd.sat", short, offset.astype(INT16)) for short in shorts]
         narrowed = [call("llvm.aarch64.neon.sqxtun.v8i8", UINT8, 8, short) for short in shorts]
         return concatenate(narrowed)[: joined.lanes]
-
-    def load_table(self, table: Pointer) -> list[Value]:
-        return [(table + start).load(16) for start in range(0, 256, 16)]
-
-    def look_up(self, indices: Value, table: Pointer, loaded: list[Value]) -> Value:
-        if indices.lanes != self.table_lanes:
-            return super().look_up(indices, table, loaded)
-        found = neon("tbl4.v16i8", indices, *loaded[:4], indices)
-        for start in (4, 8, 12):  # tbx leaves alone the lanes whose index is out of range
-            found = neon(
-                "tbx4.v16i8", found, found, *loaded[start : start + 4], indices - 16 * start
-            )
-        return found
 
     def pause(self) -> None:
         call("llvm.aarch64.isb", None, 0, scalar(15, INT32))  # `yield` is a no-op on most cores

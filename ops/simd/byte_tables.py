@@ -8,38 +8,58 @@ from ..core.elements import INT8, UINT8
 from .arm import neon
 from .loops import pairwise
 from .portable import Isa
-from .vector import Pointer, Value, call, concatenate, scalar, select
+from .vector import Pointer, Value, call, concatenate, math, scalar, select
 
-_WORDS_START = 256 + 16 * 32
+_ROWS_START = 256
+_WORDS_START = _ROWS_START + 16 * 32
+
+
+def look_up_lanes(table: Pointer, indices: Value) -> Value:
+    return concatenate([(table + indices[lane]).load(1) for lane in range(indices.lanes)])
 
 
 class ByteTable:
-    """Making one loads what stays in registers."""
+    """Making one loads what stays in registers. It takes single bytes, or `lanes` at a time."""
 
-    def __init__(self, isa: Isa, table: Pointer) -> None:
-        self.isa, self.table, self.loaded = isa, table, isa.load_table(table)
+    lanes = 1
 
-    @staticmethod
-    def lanes(isa: Isa) -> int:
-        """How many bytes it does best at a time."""
-        return isa.table_lanes
+    def __init__(self, table: Pointer) -> None:
+        self.table = table
 
     def __call__(self, indices: Value) -> Value:
-        return self.isa.look_up(indices, self.table, self.loaded)
+        if indices.lanes == 1:
+            return look_up_lanes(self.table, indices)
+        return self.whole(indices)
+
+    def whole(self, indices: Value) -> Value:
+        raise NotImplementedError
+
+
+class RowShuffles(ByteTable):
+    """vpshufb gives zero for a negative index. Stepping the index down by 16 lets a run of the 16
+    rows through, and `steps.lookup` packs differences whose xor is the entry."""
+
+    lanes = 32
+
+    def whole(self, indices: Value) -> Value:
+        index, found = indices.view(INT8), scalar(0, UINT8)
+        for row in range(16):
+            entries = (self.table + _ROWS_START + 32 * row).load(32)
+            found ^= call("llvm.x86.avx2.pshuf.b", UINT8, 32, entries, index)
+            index = index - 16 if row < 8 else math("ssub.sat", index, 16)
+        return found
 
 
 class WordPermutes(ByteTable):
     """AVX-512 need not have permutes of bytes. So a word holds the entries for both values of an
     index's top bit, and four registers hold them all."""
 
-    def __init__(self, isa: Isa, table: Pointer) -> None:
-        super().__init__(isa, table)
+    lanes = 64
+
+    def __init__(self, table: Pointer) -> None:
+        super().__init__(table)
         words = (table + _WORDS_START).view("uint16")
         self.words = [(words + start).load(32) for start in range(0, 128, 32)]
-
-    @staticmethod
-    def lanes(isa: Isa) -> int:
-        return 64
 
     def _pairs(self, indices: Value) -> Value:
         low, high = (
@@ -48,9 +68,7 @@ class WordPermutes(ByteTable):
         )
         return select((indices & 64).differs(0), high, low)  # type: ignore[no-any-return]
 
-    def __call__(self, indices: Value) -> Value:
-        if indices.lanes != 64:
-            return super().__call__(indices)
+    def whole(self, indices: Value) -> Value:
         words = indices.view("uint16")
         even, odd = self._pairs(words), self._pairs(words >> 8)
         low, high = even & 0xFF | odd << 8, even >> 8 | odd & 0xFF00
@@ -61,9 +79,11 @@ class SharedPipes(ByteTable):
     """NEON's lookups keep both vector pipes busy, and leave the others idle. So every fourth
     register's worth goes through general registers meanwhile."""
 
-    @staticmethod
-    def lanes(isa: Isa) -> int:
-        return 64
+    lanes = 64
+
+    def __init__(self, table: Pointer) -> None:
+        super().__init__(table)
+        self.loaded = [(table + start).load(16) for start in range(0, 256, 16)]
 
     def _by_vector(self, indices: Value) -> Value:
         # tbl gives zero for an index out of range. With an orr it is cheaper than tbx.
@@ -81,9 +101,7 @@ class SharedPipes(ByteTable):
             found |= entry.astype(word.dtype).disguised("r") << shift
         return found.disguised("r").view(UINT8)
 
-    def __call__(self, indices: Value) -> Value:
-        if indices.lanes != 64:
-            return super().__call__(indices)
+    def whole(self, indices: Value) -> Value:
         *vectors, last = indices.pieces(16)
         words = [last.view("uint64")[at] for at in (0, 1)]
         return concatenate([*map(self._by_vector, vectors), *map(self._by_loads, words)])
@@ -92,4 +110,6 @@ class SharedPipes(ByteTable):
 def byte_table(isa: Isa) -> type[ByteTable]:
     if isa.tier.is_arm:
         return SharedPipes
-    return WordPermutes if "+avx512bw" in isa.tier.features else ByteTable
+    if "+avx512bw" in isa.tier.features:
+        return WordPermutes
+    return RowShuffles if "+avx2" in isa.tier.features else ByteTable

@@ -87,7 +87,6 @@ class Isa:
     """The portable tier, and the base of the others. Hooks take vectors of any length."""
 
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {}
-    table_lanes = 1  # bytes that `look_up` does best at a time
 
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
@@ -103,6 +102,10 @@ class Isa:
     def clamp(self, value: Value, low: Operand, high: Operand) -> Value:
         """A NaN stays a NaN, as in the reference kernels."""
         return minimum(maximum(value, low), high)
+
+    def extreme(self, which: str, best: Value, value: Value) -> Value:
+        """The "max" or the "min", in one instruction. A `value` that is a NaN is passed over."""
+        return (maximum if which == "max" else minimum)(best, value)
 
     def in_own_register(self, value: Value) -> Value:
         """Keep LLVM from merging the shuffle that made this register with what follows."""
@@ -202,14 +205,6 @@ class Isa:
         if low is not None:
             shorts = maximum(shorts, low.astype(INT16))
         return shorts if high is None else minimum(shorts, high.astype(INT16))
-
-    def load_table(self, table: Pointer) -> list[Value]:
-        """What `look_up` keeps in registers, of a table that `steps.lookup` packed."""
-        return []
-
-    def look_up(self, indices: Value, table: Pointer, loaded: list[Value]) -> Value:
-        found = [(table + indices[lane]).load(1) for lane in range(indices.lanes)]
-        return concatenate(found)
 
     def pause(self) -> None:
         """Tell the core that this is a spin loop."""

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..core.elements import INT8, INT16, INT32, INT64, UINT8
+from ..core.elements import INT16, INT32, INT64, UINT8
 from ..core.tiers import Dot
 from .portable import Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, select, unify
@@ -92,7 +92,6 @@ class Avx2(Isa):
         "vpmaddwd_halves": Vpmaddwd,
         "vpdpbusd": Vpdpbusd,
     }
-    table_lanes = 32
 
     def multiplier(self, dot: Dot) -> Multiplier:
         if self.multipliers.get(dot.name) is Vpmaddwd and "+avx512vnni" in self.tier.features:
@@ -168,19 +167,6 @@ class Avx2(Isa):
             ordered = self.in_own_register(packed.view(INT64).shuffle(order))
             results.append(ordered.view(INT16)[: group.lanes])
         return concatenate(results)
-
-    def look_up(self, indices: Value, table: Pointer, loaded: list[Value]) -> Value:
-        if indices.lanes != self.table_lanes:
-            return super().look_up(indices, table, loaded)
-        # vpshufb gives zero for a negative index. Stepping the index down by 16 lets a run of
-        # the 16 rows through, and `steps.lookup` packs differences whose xor is the entry.
-        index, found = indices.view(INT8), scalar(0, UINT8)
-        for row in range(16):
-            entries = (table + 256 + 32 * row).load(32)
-            part = call("llvm.x86.avx2.pshuf.b", UINT8, 32, entries, index)
-            found ^= part
-            index = index - 16 if row < 8 else math("ssub.sat", index, 16)
-        return found
 
     def pause(self) -> None:
         call("llvm.x86.sse2.pause", None, 0)

@@ -8,19 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.algebra import estimate, smaller
+from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT16, INT32, INT64, UINT8, DType, is_quantized
-from ..core.model import SCRATCH, Array, Node, Tensor, constant
+from ..core.model import SCRATCH, Node, Tensor, constant
 from ..core.sizes import Span, fixed_or, floor_power
 from ..core.step import Block, Step
 from ..core.tiers import Target
 from ..core.walk import Walk
-from ..signatures.movement import InOrderResizeCall, SamplesCall, SeparableResizeCall
+from ..signatures.movement import (
+    BLEND_BITS,
+    FIXED_POINT_BITS,
+    InOrderResizeCall,
+    SamplesCall,
+    SeparableResizeCall,
+)
 
-FIXED_POINT_BITS = 10
 # With no more fractional bits in the two weights, the reference's uint8 arithmetic never rounds.
 _EXACT_FLOAT_BITS = 14
-# The fractional bits of a blend, by the type that holds it.
-BLEND_BITS = {INT16: 8, INT32: 2 * FIXED_POINT_BITS, INT64: 2 * FIXED_POINT_BITS}
 
 
 class Samples(NamedTuple):

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size, estimate, larger, smaller
-from ..core.buffers import SLACK
+from ..core.buffers import SLACK, Array
 from ..core.elements import INT16, INT64, DType, is_quantized
-from ..core.model import SCRATCH, Array, Tensor, constant, zeros
+from ..core.model import SCRATCH, Tensor, constant, zeros
 from ..core.sizes import Span, capacity, ceil_div, fixed_or, product, round_up
 from ..core.step import Block
 from ..core.tiers import Dot, Target, Tier

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.algebra import Size, estimate, smaller
+from ..core.buffers import Array
 from ..core.elements import FLOAT32, UINT8
-from ..core.model import SCRATCH, Array, Ref, Tensor, constant
+from ..core.model import SCRATCH, Ref, Tensor, constant
 from ..core.sizes import Span, product, surely
 from ..core.step import CACHED_ELEMENTS, Block, Step
 from ..core.tiers import Target, Tier

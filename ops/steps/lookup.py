@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..core.algebra import estimate
+from ..core.buffers import Array
 from ..core.elements import UINT8, DType, limits
-from ..core.model import Array, Tensor, constant
+from ..core.model import Tensor, constant
 from ..core.registry import Internal
 from ..core.sizes import Span, fixed_or
 from ..core.step import CACHED_ELEMENTS, Block, Pointwise, Step

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..core.algebra import Size, estimate
+from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT16, INT32, limits
-from ..core.model import SCRATCH, Array, Node, Tensor, constant
+from ..core.model import SCRATCH, Node, Tensor, constant
 from ..core.sizes import Span, ceil_div, floor_power
 from ..core.step import Step
 from ..core.tiers import Target, Tier
@@ -33,6 +34,8 @@ _CELL_CYCLES = 100  # for each register of 32-bit sums
 
 class IntegerProduct(Gemm):
     """Rows times constant weights, with a multiplier for each equal part of the channels."""
+
+    takes_pitches = False
 
     def __init__(self, node: Node, target: Target, factors: Sequence[float] = (1,)) -> None:
         source, output = node.inputs[0], node.output

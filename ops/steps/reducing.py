@@ -14,6 +14,7 @@ from ..core.step import Block, Bounds, Step
 from ..core.tiers import Target
 from ..core.walk import Walk
 from ..signatures.reducing import (
+    NO_FACTOR_YET,
     NarrowPixels,
     ReduceRowsCall,
     ReduceShortRowsCall,
@@ -29,7 +30,6 @@ _LONG_ROW = 256
 # Up to such a total, a float32 reciprocal cannot carry an average across an integer.
 _FLOAT32_EXACT_TOTAL = 1 << 21
 _SUMS = ("sum", "squares")
-NO_FACTOR_YET = 1 << 62  # where a quantized product starts
 
 
 @dataclass

@@ -8,9 +8,8 @@ from ..core.model import Tensor
 from ..core.sizes import Span, fixed_or, floor_power, is_one, product, surely, varies
 from ..core.step import Step
 from ..core.walk import Walk
-from ..signatures.reducing import SearchByteRowsCall, SearchColumnsCall, SearchRowsCall
+from ..signatures.reducing import BYTE_ROWS, SearchByteRowsCall, SearchColumnsCall, SearchRowsCall
 
-BYTE_ROWS = 8  # rows that `kernels.argmax.in_byte_rows` searches at once
 _LONGEST_BYTE_ROW = 64
 _WIDEST_BLOCK = 16
 

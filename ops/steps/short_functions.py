@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT16, limits
 from ..core.errors import require
-from ..core.model import Array, Node, Tensor
+from ..core.model import Node, Tensor
 from ..core.registry import Internal
 from ..numerics import curves, tables
 from ..numerics.fixed_point import factor

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size, bounded, estimate, larger, smaller
+from ..core.buffers import Array
 from ..core.elements import UINT8
-from ..core.model import Array, Ref, Tensor, constant, size_table
+from ..core.model import Ref, Tensor, constant, size_table
 from ..core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, surely, varies
 from ..core.step import Step
 from ..core.walk import Walk

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.algebra import Size
+from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, is_quantized, limits
-from ..core.model import Array, Ref, Tensor, constant
+from ..core.model import Ref, Tensor, constant
 from ..core.step import Step
 from ..core.tiers import Dot, Tier
 from ..numerics.scaling import UNSCALED, Rounding, Scaling, pack_planes, plane_names

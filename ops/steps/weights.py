@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..core.algebra import Size, estimate
+from ..core.buffers import Array
 from ..core.elements import (
     BYTES,
     FLOAT32,
@@ -25,8 +26,9 @@ from ..core.elements import (
     limits,
 )
 from ..core.errors import Unsupported, require
-from ..core.model import Array, Node, Tensor, constant, zeros
-from ..core.registry import Operator, require_same_type
+from ..core.model import Node, Tensor, constant, zeros
+from ..core.operands import require_same_type
+from ..core.registry import Operator
 from ..core.sizes import Span, varies
 from ..core.step import Step
 from ..core.tiers import Dot

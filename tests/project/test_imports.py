@@ -47,6 +47,11 @@ def test_imports_point_from_accel_to_graph_to_ops(folder, allowed):
     assert [name for name in own if not within(name, *map(PACKAGES.get, allowed))] == []
 
 
+def test_kernels_and_steps_meet_only_in_signatures():
+    outside = ("accel/", "graph/", "ops/builtins/", "ops/steps/")
+    assert importers("tflite_accel.ops.steps", outside=outside) == set()
+
+
 def test_graph_has_no_ctypes_or_llvm():
     assert importers("ctypes", "llvmlite", outside=("accel/", "ops/")) == set()
 

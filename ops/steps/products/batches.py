@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...core.algebra import Size
-from ...core.model import Array, Tensor
+from ...core.buffers import Array
+from ...core.model import Tensor
 from ...core.sizes import Shape, Span, is_one, product, surely
 from ...core.step import Block, Step
 from ...core.tiers import Target
@@ -71,6 +72,8 @@ class BatchedGemm(Gemm):
 
     The layouts have three axes.
     """
+
+    takes_pitches = False
 
     def __init__(
         self,

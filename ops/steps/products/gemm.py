@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...core.algebra import Size, bounded, estimate, highest, lowest
+from ...core.buffers import Array
 from ...core.elements import INT32
-from ...core.model import SCRATCH, Array, Ref, Tensor
+from ...core.model import SCRATCH, Ref, Tensor
 from ...core.sizes import Span, fixed_or, round_up, varies
 from ...core.step import Block
 from ...core.tiers import Target
@@ -33,6 +34,8 @@ class Gemm(WeightedStep):
     `elements` are those of `weights`, as [matrices, output channels, taps and input channels].
     The matrices are the groups of a convolution, unless a subclass says otherwise.
     """
+
+    takes_pitches = True  # unless a subclass finds its rows in a way of its own
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class Gemm(WeightedStep):
         self.reads_rows = self.writes_rows = geometry.is_dense and groups == 1
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
         self.inputs += self.patches.wait_for_tables(weights.steps)
-        if type(self) is Gemm:  # the others find their rows in their own ways
+        if self.takes_pitches:
             self.output_channels = fixed_or(groups * self.channels, 0)
             self.input_channels = fixed_or(geometry.channels, 0) * self.patches.takes_pitch
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.algebra import Size, larger, smaller
+from ...core.buffers import Array
 from ...core.elements import (
     BFLOAT16,
     FLOAT32,
@@ -21,7 +22,7 @@ from ...core.elements import (
     is_quantized,
     limits,
 )
-from ...core.model import Array, Ref, Tensor, constant, zeros
+from ...core.model import Ref, Tensor, constant, zeros
 from ...core.sizes import (
     Span,
     ceil_div,

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...core.algebra import Size, larger, smaller
-from ...core.buffers import SLACK
+from ...core.buffers import ALIGNMENT, SLACK
 from ...core.elements import DType
 from ...core.errors import require
 from ...core.model import SCRATCH, Ref, Tensor
@@ -121,7 +121,7 @@ class Patches:
         """Prepare for blocks of about `block_rows`, cut at multiples."""
         self.block_rows, self.block_multiple = block_rows, multiple
         self.row_multiple = fixed_or(multiple, 1)  # where threads cut the rows
-        self.scratch = self._bytes(self.most_rows * self.geometry.channels)
+        self.scratch = self._bytes(self.most_rows * self.geometry.channels) if self.staged else 0
 
     def wait_for_tables(self, steps: list[Step]) -> list[Tensor]:
         """Adds the steps that must come first, and returns what they write."""
@@ -154,7 +154,7 @@ class Patches:
             yield PatchBlock(block, target, depth)
 
     def _bytes(self, elements: Size) -> Size:
-        return round_up(elements * self.dtype.itemsize + SLACK, 64) if self.staged else 0
+        return round_up(elements * self.dtype.itemsize + SLACK, ALIGNMENT)
 
     def _stage(self, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size) -> None:
         offset = staged_offset(source.tensor, self.dot)
@@ -187,13 +187,12 @@ class WindowPatches(Patches):
             tall = fixed_or(height.outputs, 8) >= 8
             if width.outputs == multiple or (tall and width.outputs > multiple):
                 self.row_multiple = width.outputs
-            both = math.lcm(
-                self.row_multiple, multiple
-            )  # whole tiles too, if blocks can be that long
+            # Whole tiles too, if blocks can be that long.
+            both = math.lcm(self.row_multiple, multiple)
             self.block_multiple = both if surely(both <= 2 * self.block_rows) else self.row_multiple
         most = smaller(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
         self.plane = self.pitch * (height.span(most) if self.staged else height.size)
-        self.scratch = self._bytes(depth.taps * self.plane)
+        self.scratch = self._bytes(depth.taps * self.plane) if self.staged else 0
         require(
             not self.staged or depth.taps * self.plane < 1 << 31, "its padded input is too large"
         )
@@ -204,10 +203,8 @@ class WindowPatches(Patches):
             (width.taps // self.geometry.taps_in_segment, width.dilation * channels),
         )
         steps: list[Step] = []
-        self.tables, self.table_steps = (
-            [offset_table(rows, steps), offset_table(segments, steps)],
-            steps,
-        )
+        self.tables = [offset_table(rows, steps), offset_table(segments, steps)]
+        self.table_steps = steps
 
     def blocks(
         self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
@@ -292,7 +289,7 @@ class CopiedPatches(WindowPatches):
     def reserve(self, block_rows: Size, multiple: Size) -> None:
         super().reserve(block_rows, multiple)
         self.copies = SCRATCH.at(self.scratch, self.dtype)
-        self.scratch += round_up(self.most_rows * self.row_length * self.dtype.itemsize + SLACK, 64)
+        self.scratch += self._bytes(self.most_rows * self.row_length)
 
     def blocks(
         self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0

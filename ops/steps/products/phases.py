@@ -16,6 +16,8 @@ from .patches import PatchBlock
 class PhaseGemm(Gemm):
     """A convolution whose pixels are every `strides`-th of the output, from `phase` on."""
 
+    takes_pitches = False
+
     def __init__(
         self, phase: tuple[int, ...], strides: tuple[int, ...], image: Shape, *arguments: Any
     ) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...core.buffers import Array
 from ...core.elements import INT32
-from ...core.model import Array, Tensor, zeros
+from ...core.model import Tensor, zeros
 from ...core.sizes import ceil_div, round_up
 from ...numerics.winograd import TAPS
 from ..weighted import Lanes
