@@ -118,20 +118,23 @@ def write(key: str, *parts: Any, kind: str = KERNEL) -> bool:
 
 
 def trim(kind: str = KERNEL) -> None:
-    """Delete the entries that were used longest ago, until the rest fit in MAX_BYTES.
+    """If the entries exceed MAX_BYTES, delete those used longest ago until a quarter is free.
 
     Listing thousands takes longer than a compile, so a process that has done so waits until it
     has itself used up the room that it found.
     """
     if _room.get((folder(), kind), 0) > 0:
         return
-    total, entries = 0, (entry for entry in _entries() if entry[1] == kind)
-    with contextlib.suppress(OSError):
-        for path, _, status in sorted(entries, key=lambda entry: -entry[2].st_atime):
-            total += status.st_size
-            if total > MAX_BYTES[kind]:
+    entries = [(path, status) for path, of_kind, status in _entries() if of_kind == kind]
+    entries.sort(key=lambda entry: -entry[1].st_atime)
+    room = MAX_BYTES[kind] - sum(status.st_size for _, status in entries)
+    if room < 0:
+        with contextlib.suppress(OSError):
+            while room < MAX_BYTES[kind] // 4:
+                path, status = entries.pop()
                 path.unlink(missing_ok=True)
-    _room[folder(), kind] = MAX_BYTES[kind] - total
+                room += status.st_size
+    _room[folder(), kind] = room
 
 
 def _checksum(key: str, *parts: Any) -> bytes:

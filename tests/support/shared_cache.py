@@ -4,7 +4,7 @@ import os
 
 import cross_compiler
 
-from tflite_accel.jit import helpers, records
+from tflite_accel.jit import cache, helpers, records
 
 VARIABLE = "TFLITE_ACCEL_TEST_PLANS"  # names a test's own, for its processes too
 _key = records.key
@@ -13,4 +13,5 @@ _key = records.key
 def install():
     cross_compiler.install()
     helpers.MOST_HELPERS = 0  # the tests keep every core busy as it is
+    cache.MAX_BYTES[cache.KERNEL] *= 4  # for the kernels of six tiers
     records.key = lambda *parts: _key(*os.environ.get(VARIABLE, "").split(), *parts)

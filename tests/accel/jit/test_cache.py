@@ -5,6 +5,7 @@ import pty
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 from oracle import TIERS, accelerated
@@ -103,11 +104,14 @@ def test_the_oldest_entries_go_first_and_other_files_stay(folder, monkeypatch):
         cache.write(key, bytes(996))
         os.utime(folder / f"{key}.kernel", (1000 - age, 1000))
     (folder / "my.kernel").write_text("mine")
-    monkeypatch.setitem(cache.MAX_BYTES, cache.KERNEL, 3500)
+    monkeypatch.setitem(cache.MAX_BYTES, cache.KERNEL, 4500)
     cache.write(KEY, bytes(996), kind=cache.WEIGHTS)  # newer, but with room of their own
     cache.trim()
     assert cache.size() == 4000
     assert [key for key in keys if cache.read(key)] == keys[:3]
+    with mock.patch.object(cache, "_entries", side_effect=AssertionError("listed again")):
+        cache.write(keys[4], bytes(996))
+        cache.trim()
     cache.clear()
     assert [path.name for path in folder.iterdir()] == ["my.kernel"]
 
