@@ -8,6 +8,7 @@
 # make docs      regenerate docs/operators.md
 #
 # TFLITE_ACCEL_TEST_MODELS names a folder of real models for `test` and `bench`.
+# TFLITE_ACCEL_TEST_ALL=1 runs every case on every tier; otherwise the tiers share them out.
 # ARGS goes to pytest, or to the cycle model.
 
 PYTHON ?= python3
@@ -18,6 +19,8 @@ OLDEST := .venv-oldest
 HAS_TFLITE := $(shell $(PYTHON) -c "import sys; print('yes' * (sys.version_info < (3, 12)))")
 
 export TFLITE_ACCEL_CACHE_DIR ?= $(CURDIR)/build/kernels
+# Hundreds of tests start a Python, which would compile the package's source each time.
+unexport PYTHONDONTWRITEBYTECODE
 
 CPU_neon := cortex-a72
 CPU_dotprod := cortex-a76
@@ -79,6 +82,7 @@ endif
 tree:
 	@rm -rf build/tree && mkdir -p build/tree
 	@cp -R accel build/tree/tflite_accel && cp -R graph ops build/tree/tflite_accel
+	@$(PYTHON) -m compileall -qq build/tree
 
 test-arm: $(ARM_TESTS)
 

@@ -3,9 +3,11 @@ import zlib
 
 import numpy as np
 import pytest
+import sampling
 import shared_cache
 from oracle import TIERS
 
+from tflite_accel import host
 from tflite_accel.tflite import recall
 
 shared_cache.install()
@@ -27,3 +29,9 @@ def rng(request):
     """Seeded by the test's name and parameters. TFLITE_ACCEL_TEST_SEED draws other cases."""
     seed = int(os.environ.get("TFLITE_ACCEL_TEST_SEED", 0))
     return np.random.default_rng([zlib.crc32(request.node.name.encode()), seed])
+
+
+def pytest_collection_modifyitems(config, items):
+    kept = sampling.sampled(items, os.environ.get(host.ISA_VARIABLE))
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
