@@ -62,9 +62,8 @@ def _symmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
 
 
 def _asymmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
-    below, above = below.astype("float64"), above.astype("float64")
-    scale = (above + below) / 255
-    under, over = below / scale, above / scale
+    scale = (above + below).astype("float64") / 255  # the reference rounds that sum to a float32
+    under, over = below.astype("float64") / scale, above.astype("float64") / scale
     zero_point = select(128 + under < 127 + over, under - 128, 127 - over)
     zero_point = select(zero_point > -128, minimum(zero_point, 127), -128)
     scale = scale.astype(FLOAT32)

@@ -22,7 +22,9 @@ def awkward_inputs(rng, shape):
     halves = np.resize([127, -128, *np.arange(-127, 127) + 0.5], size).reshape(shape)
     mixed = noise * (np.arange(shape[0]) % 2).reshape(-1, *[1] * (len(shape) - 1))
     cases = [noise, abs(noise), -abs(noise), 0 * noise, 0 * noise + 0.3, 0 * noise - 7, mixed]
-    return [np.float32(case) for case in [*cases, halves, np.maximum(halves, -127), np.sign(noise)]]
+    # Under an odd factor, the last bit of the scale decides each tie.
+    cases += [halves * factor for factor in (1, *rng.uniform(0.1, 1, 8))]
+    return [np.float32(case) for case in [*cases, np.maximum(halves, -127), np.sign(noise)]]
 
 
 def check_awkward(built, tier, rng, shape, threads=2, oracle="BUILTIN_REF"):
