@@ -101,7 +101,7 @@ def _verify(
         litert = replace(litert, content=content, signature=None)
     file = ModelFile(litert.content)
     kernels = BUILTIN if file.has_blockwise_weights else REFERENCE  # which cannot run those
-    reference = litert.load(None, 1, kernels, keeps_tensors=True)
+    reference = _load_reference(litert, kernels)
     ours = model.load(Delegate(options), threads, kernels)
     if file.is_hybrid():
         isolation = Isolation(file, kernels, lambda: Delegate(options), threads)
@@ -149,6 +149,17 @@ def _verify(
     verdict = f"within {worst:.1e} of" if worst else "identical to"
     say(f"OK: on {counted(len(cases), 'input')}, the outputs are {verdict} the reference's.")
     return 0
+
+
+def _load_reference(model: Model, kernels: str) -> Session:
+    try:
+        return model.load(None, 1, kernels, keeps_tensors=True)
+    except RuntimeError as problem:
+        model.load()  # raises, if the fault is the model's own
+        raise RuntimeError(
+            "The reference kernels cannot run this model, so there is nothing to verify against. "
+            f"Check its results with `tflite-accel run`. {problem}"
+        ) from None
 
 
 def _verify_hybrid(

@@ -193,3 +193,15 @@ def test_verify_asks_for_no_handle_of_a_variable(tmp_path, rng):
     """The runtime reads the number of each as a count of strings."""
     result = spawn("verify", save(tmp_path, random_program(rng, with_variables=True)))
     assert result.status == 0 and "identical" in result.out
+
+
+def test_verify_says_what_to_do_if_only_xnnpack_has_an_operator(tmp_path, capsys):
+    model = Model()
+    source = model.input((1, 4, 4, 2), "float32")
+    weights, bias = (model.constant(np.ones(shape), "float32") for shape in ((3, 2, 2, 2), 3))
+    output, same_with_strides = model.like(source, (1, 8, 8, 3)), np.int32([1, 2, 2]).tobytes()
+    name = "Convolution2DTransposeBias"
+    model.add_custom(name, [source, weights, bias], output, same_with_strides)
+    result = call(capsys, "verify", save(tmp_path, model.build(output)))
+    assert_refused(result, "tflite-accel run")
+    assert name in result.err
