@@ -257,6 +257,14 @@ class Neon(Isa):
         eights = value.resized(value.lanes + -value.lanes % 8).pieces(8)
         return concatenate([refined(eight) for eight in eights])[: value.lanes]
 
+    def quotient(self, dividend: Value, divisor: Value) -> Value:
+        if not self.tier.suits_cortex_a53:  # later cores divide as quickly as this
+            return super().quotient(dividend, divisor)
+        inverse = _by_register(lambda a: neon("frecpe.v4f32", a, a), divisor)
+        inverse *= _by_register(lambda a, b: neon("frecps.v4f32", a, a, b), divisor, inverse)
+        rough = dividend * inverse
+        return math("fmuladd", math("fmuladd", -rough, divisor, dividend), inverse, rough)
+
     def to_bfloat16(self, value: Value) -> Value:
         rounded = (emit().fptrunc(eight.ir, _BFLOATS) for eight in value.pieces(8))
         bits = llvm_type(BFLOAT16, 8)

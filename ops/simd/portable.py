@@ -115,6 +115,10 @@ class Isa:
         """Of float16s, within an ulp or two."""
         return 1 / value  # type: ignore[no-any-return]
 
+    def quotient(self, dividend: Value, divisor: Value) -> Value:
+        """Of finite float32s, within an ulp, for a divisor of 1 to 2**100."""
+        return dividend / divisor  # type: ignore[no-any-return]
+
     def to_bfloat16(self, value: Value) -> Value:
         """The bits of the nearest, for a multiple of 8 float32s. Only tiers with such a Dot can."""
         raise NotImplementedError
