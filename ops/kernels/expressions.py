@@ -78,17 +78,16 @@ class _Row:
         }
         varying = [number for number in results if number not in self.uniform]
 
-        def computed(at: Value) -> list[Value]:
-            known: dict[int, Value] = {}
-            return [self.value(number, at, known) for number in varying]
-
-        def put(at: Value, values: list[Value]) -> Any:
+        def put(at: Value, known: dict[int, Value]) -> Any:
+            values = [self.value(number, at, known) for number in varying]
             for number, value in zip(varying, values):
                 (places[number] + at).store(value.astype(places[number].dtype))
             return ()
 
-        ending = computed(self.last)  # before the others overwrite its input
-        repeat_if_any(self.leading, lambda n, _: put(n * self.lanes, computed(n * self.lanes)), ())
+        # The last vector's inputs are read before the others overwrite them.
+        sources = [number for number, term in enumerate(self.terms) if term.function == "source"]
+        ending = {number: self.value(number, self.last, {}) for number in sources}
+        repeat_if_any(self.leading, lambda n, _: put(n * self.lanes, {}), ())
         put(self.last, ending)
         for number in self.uniform.keys() & places.keys():
             places[number].store(self.uniform[number].astype(places[number].dtype))

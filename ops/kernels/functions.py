@@ -11,7 +11,15 @@ from ..signatures.elementwise import WHOLE_POWERS, FunctionCall
 from ..simd.portable import Isa
 from ..simd.vector import Value, math, maximum, minimum, repeat, scalar, select
 from . import curves, quantized
-from .transcendental import exp, exp_of_negative, gelu, logistic_of_float16, natural_log, tanh
+from .transcendental import (
+    exp,
+    exp_of_negative,
+    gelu,
+    logistic,
+    logistic_of_float16,
+    natural_log,
+    tanh,
+)
 from .trigonometry import cosine, sine
 
 Function = Callable[..., Value]
@@ -95,12 +103,6 @@ def _power_by_scalar(isa: Isa, args: FunctionCall, base: Value, exponent: Value)
     return select(multiplies & (whole > 1), isa.clamp(result, *limits(FLOAT32)), result)
 
 
-def _logistic(isa: Isa, args: FunctionCall, x: Value) -> Value:
-    power = exp_of_negative(isa, -abs(x))
-    # Below -9 the reference drops the denominator.
-    return select(x >= 0, 1, power) / select(x < -9, 1, power + 1)
-
-
 def _gelu_by_tanh(isa: Isa, args: FunctionCall, x: Value) -> Value:
     return 0.5 * x * (1 + tanh(isa, (2 / pi) ** 0.5 * (x + 0.044715 * (x * x * x))))
 
@@ -140,7 +142,7 @@ FUNCTIONS: dict[str, Function] = {
     "cos": _plain(cosine),
     "exp": lambda isa, args, x: exp(isa, x),
     "tanh": lambda isa, args, x: tanh(isa, x),
-    "logistic": _logistic,
+    "logistic": lambda isa, args, x: logistic(isa, x),
     "elu": lambda isa, args, x: select(x < 0, exp_of_negative(isa, x, plus=-1), x),
     "gelu": lambda isa, args, x: gelu(isa, x),
     "gelu_by_tanh": _gelu_by_tanh,

@@ -12,6 +12,8 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a rounded, biased exponent in the low bits
 _SMALLEST_EXPONENT = -88.0  # rounds to the exponent of 2**-127, whose bits are those of zero
+_LOGISTIC_TAIL = -9.0  # below it the reference takes the exponential alone
+_LOGISTIC_END = 18.0  # from here on it rounds to 1
 
 # Minimax fits, highest power first. _LOG is Cephes's.
 _EXP = (
@@ -21,6 +23,7 @@ _EXP = (
     0.166665435,
     0.499999982,
 )  # (exp(x) - 1 - x) / x**2
+_EXP_RATIO = 6.01503086, 12.0301371  # exp(x) is p(x) / p(-x) within 5e-7, for p = x**2 + ax + b
 _LOG = (
     *(7.03768363e-2, -0.115146103, 0.116769987, -0.124201408, 0.142493228),
     *(-0.166680577, 0.200007148, -0.249999940, 0.333333312),
@@ -47,14 +50,17 @@ def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     return total
 
 
-def _reduce(isa: Isa, x: Value) -> tuple[Value, Value]:
-    """n + 127 in the low bits of an int32, and f, such that exp(x) = 2**n * (1 + f)."""
-    rounded = _multiply_add(x, 1 / log(2), _ROUNDER)
+def _split(x: Value, rounder: Operand = _ROUNDER) -> tuple[Value, Value]:
+    """n + 127 in the low bits of an int32, and r, such that exp(x) = 2**n * exp(r)."""
+    rounded = _multiply_add(x, 1 / log(2), rounder)
     whole = rounded - _ROUNDER
-    rest = _multiply_add(whole, -_LN2_LOW, _multiply_add(whole, -_LN2_HIGH, x))
-    return rounded.view(INT32), _multiply_add(
-        rest * rest, polynomial(rest, isa.coefficients(_EXP, x)), rest
-    )
+    return rounded.view(INT32), _multiply_add(whole, -_LN2_LOW, _multiply_add(whole, -_LN2_HIGH, x))
+
+
+def _reduce(isa: Isa, x: Value) -> tuple[Value, Value]:
+    """The same, with exp(r) - 1 in place of r."""
+    biased, rest = _split(x)
+    return biased, _multiply_add(rest * rest, polynomial(rest, isa.coefficients(_EXP, x)), rest)
 
 
 def _power_of_two(biased: Value) -> Value:
@@ -78,7 +84,7 @@ def exp_of_negative(isa: Isa, x: Value, plus: float = 0) -> Value:
 
 def tanh(isa: Isa, x: Value) -> Value:
     less_one = exp_of_negative(isa, abs(x) * -2, plus=-1)
-    return math("copysign", less_one / (less_one + 2), x)
+    return math("copysign", isa.quotient(less_one, less_one + 2), x)
 
 
 def decay(isa: Isa, x: Value, rate: Value) -> Value:
@@ -89,6 +95,15 @@ def decay(isa: Isa, x: Value, rate: Value) -> Value:
     rounded = _multiply_add(x, per_unit, _ROUNDER)
     rest = _multiply_add(x, per_unit, _ROUNDER - rounded)
     return polynomial(rest, isa.coefficients(_EXP2, x)) * _power_of_two(rounded.view(INT32))  # type: ignore[no-any-return]
+
+
+def logistic(isa: Isa, x: Value) -> Value:
+    """The exponential is a ratio, so that one division serves both. Under 1e-38 it gives 0."""
+    slope, rounder, constant = isa.coefficients((_EXP_RATIO[0], _ROUNDER, _EXP_RATIO[1]), x)
+    biased, rest = _split(isa.clamp(x, _SMALLEST_EXPONENT, _LOGISTIC_END), rounder)
+    rising = _multiply_add(rest, rest + slope, constant)
+    power, one = rising * _power_of_two(biased), _multiply_add(rest, -2 * slope, rising)
+    return isa.quotient(power, one + select(x < _LOGISTIC_TAIL, 0, power))
 
 
 def logistic_of_float16(isa: Isa, x: Value) -> Value:

@@ -54,6 +54,16 @@ def test_floats(tier, function, rng):
         np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-6 if "GELU" in function else 2e-38)
 
 
+@pytest.mark.parametrize(("function", "least"), [("LOGISTIC", 0), ("TANH", -1)])
+@pytest.mark.parametrize("length", [1, 3, 1001])
+def test_floats_that_level_off_reach_their_ends_and_never_pass_them(tier, function, least, length):
+    model = Model()
+    built = model.build(apply(model, function, model.input([length], "float32")))
+    for start, stop, end in (18, 200, 1), (-110, -200, least), (19, -19, None):
+        (got,) = check(built, tier, [np.linspace(start, stop, length, dtype=np.float32)])
+        assert ((least <= got) & (got <= 1) if end is None else got == end).all()
+
+
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [*itertools.product(ANY_BYTES, ["uint8", "int8"]), *itertools.product(SIGNED_BYTES, ["int8"])],
