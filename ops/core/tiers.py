@@ -25,6 +25,7 @@ class Dot:
     temporaries: int = 0  # registers that the multiply needs beside its operands
     totals: int = 1  # registers for each vector of a tile
     row_registers: int = 1  # that hold a row's activations, if they go by lane
+    in_flight: int = 4  # and then the most that hold weights
     # Whether it takes an int16 operand apart, and keeps a total for each byte: the activations
     # if the weights are bytes, and else the weights.
     in_halves: bool = False
@@ -100,7 +101,7 @@ class Tier:
 
 
 FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
-FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True)
+FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True, in_flight=2)
 FMLA_FLOAT16 = Dot("fmla_float16", FLOAT16, FLOAT16, depth=1, cost=0.5, unroll=8, by_lane=True)
 # Its rows must be in the lower 16 registers. In nested loops LLVM spills to put more there.
 FMLA_BURSTS = replace(FMLA_FLOAT16, name="fmla_bursts", burst=32, most_rows=6)
@@ -109,7 +110,7 @@ SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
 SADALP = Dot(
     "sadalp", INT8, INT8, depth=2, cost=1, unroll=2, ply_multiple=2, row_cost=0.15, temporaries=11
 )
-SDOT = Dot("sdot", INT8, INT8, depth=4, cost=0.5, unroll=4, by_lane=True)
+SDOT = Dot("sdot", INT8, INT8, depth=4, cost=0.5, unroll=4, by_lane=True, in_flight=2)
 SMMLA = Dot(
     "smmla",
     INT8,
@@ -123,7 +124,7 @@ SMMLA = Dot(
     temporaries=2,
 )
 BFMMLA = replace(SMMLA, name="bfmmla", activation=BFLOAT16, weight=BFLOAT16, depth=4)
-SDOT_HALVES = in_halves(SDOT, row_cost=0.375, row_registers=2, offset=128)
+SDOT_HALVES = in_halves(SDOT, row_cost=0.375, row_registers=2, in_flight=4, offset=128)
 SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)

@@ -87,7 +87,9 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
 
 def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     # Each row's activations and a few weights in flight, or a ply's weights and one broadcast.
-    operands = rows * dot.row_registers + min(vectors, 4) if dot.by_lane else vectors + 1
+    operands = (
+        rows * dot.row_registers + min(vectors, dot.in_flight) if dot.by_lane else vectors + 1
+    )
     return rows * vectors * dot.totals + operands + dot.temporaries
 
 
