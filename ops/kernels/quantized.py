@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ..core.elements import BYTES, FLOAT32, INT16, INT32, INT64
+from ..core.elements import BYTES, FLOAT32, INT16, INT32, INT64, UINT8
 from ..numerics.sums import headroom
 from ..signatures.elementwise import FunctionCall
 from ..simd.portable import Isa
@@ -108,9 +108,37 @@ def comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]
 
 def weighted_sum(isa: Isa, args: FunctionCall, first: Value, second: Value) -> Value:
     """ADD or SUB, by weights that were shown at load to give the same bytes."""
-    total = args.bias.astype(INT32) + first.astype(INT32) * args.first_weight.astype(INT32)
-    total += second.astype(INT32) * args.second_weight.astype(INT32)
+    terms = (first, args.first_weight), (second, args.second_weight)
+    if isa.tier.is_arm:
+        return _weighted_in_halves(isa, args, terms)
+    total = args.bias.astype(INT32)
+    for value, weight in terms:
+        total += value.astype(INT32) * weight.astype(INT32)
     return _stored(isa, args, total >> args.shift.astype(INT32))
+
+
+def _weighted_in_halves(isa: Isa, args: FunctionCall, terms: Sequence[Sequence[Value]]) -> Value:
+    """NEON is slow to widen twice and to multiply 32 bits. The shift keeps only the upper half of
+    the sum, and the weights' upper halves can join that in 16 bits."""
+    shorts = [(_by_registers(value.astype(INT16)), weight) for value, weight in terms]
+    first, second = (
+        value.astype(INT32) * weight.astype(INT16).splat(value.lanes).astype(INT32)
+        for value, weight in shorts
+    )
+    upper = ((_by_registers(first + second) + args.bias.astype(INT32)) >> 16).astype(INT16)
+    for value, weight in shorts:
+        upper = _by_registers(upper) + value * ((weight + (1 << 15)) >> 16).astype(INT16)
+    levels = upper >> (args.shift - 16).astype(INT16)
+    zero_point, low, high = (each.astype(INT16) for each in (args.zero_point, args.low, args.high))
+    return isa.clamp(levels + zero_point, low, high).astype(UINT8)
+
+
+def _by_registers(value: Value) -> Value:
+    """Undisguised, LLVM widens bytes to 32 bits at once, and reorders sums."""
+    lanes = 16 // value.dtype.itemsize
+    if value.lanes % lanes:
+        return value
+    return concatenate([register.disguised("w") for register in value.pieces(lanes)])
 
 
 def squared_difference(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
