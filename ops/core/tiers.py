@@ -75,6 +75,7 @@ class Tier:
     bytes: Dot | None = None  # faster, for matrix products
     depthwise_bytes: Dot | None = None
     halves: Dot | None = None  # faster than `shorts`, for int16 activations and known weights
+    sliding_bytes: Dot | None = None  # for a depthwise filter that fits the registers
     reduced: tuple[Dot, ...] = ()  # faster and coarser than `floats`; only options put them here
 
     def fastest_dot(self, source_type: DType) -> Dot:
@@ -110,6 +111,7 @@ SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
 SADALP = Dot(
     "sadalp", INT8, INT8, depth=2, cost=1, unroll=2, ply_multiple=2, row_cost=0.15, temporaries=11
 )
+SMLAL_BYTES = Dot("smlal_bytes", INT8, INT8, depth=1, cost=0.6, ply_multiple=2)
 SDOT = Dot("sdot", INT8, INT8, depth=4, cost=0.5, unroll=4, by_lane=True, in_flight=2)
 SMMLA = Dot(
     "smmla",
@@ -136,9 +138,9 @@ _I8MM = f"{_DOTPROD},+i8mm"
 
 # Each architecture's tiers, best first.
 TIERS = (
-    Tier("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT, SMMLA_HALVES),
-    Tier("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES),
-    Tier("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP),
+    Tier("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT, SMMLA_HALVES, SDOT),
+    Tier("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES, SDOT),
+    Tier("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP, sliding_bytes=SMLAL_BYTES),
     Tier("portable", "aarch64", "", 4, 16, FMA, WIDENING),
     Tier("avx512vnni", "x86_64", _AVX512, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD),
     Tier("avx2", "x86_64", _AVX2, 8, 16, FMA, VPMADDWD),

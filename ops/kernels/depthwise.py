@@ -1,4 +1,4 @@
-"""Depthwise convolution. `steps.depthwise` explains the layout."""
+"""Depthwise convolution. `steps.depthwise_filter` explains the layout."""
 
 from collections.abc import Callable
 
@@ -58,7 +58,7 @@ def _whole_sums(multiplier: Multiplier, args: DepthwiseCall, totals: Grid, lane:
     return WideSums(multiplier, args.bias + lane, len(totals), len(totals[0])).plus(totals)
 
 
-def _input_row(args: DepthwiseCall, y: Value, channel: Value) -> Pointer:
+def input_row(args: DepthwiseCall, y: Value, channel: Value | int) -> Pointer:
     exists = (y >= 0) & (y < args.bottom)
     row: Pointer = select(exists, args.source + y * args.source_pitch + channel, args.blank_row)
     return row
@@ -89,7 +89,7 @@ def direct(
         first = x * shape.stride - args.left
 
         def one_pass(number: Value, totals: Grid) -> Grid:
-            start = _input_row(args, args.top + row * args.row_step + number, channel)
+            start = input_row(args, args.top + row * args.row_step + number, channel)
             columns = [start + first * args.column_pitch]
             while len(columns) < span:
                 columns.append(columns[-1] + args.column_pitch)
@@ -154,7 +154,7 @@ def interleaved(
     @tile
     def stage_row(args: InterleavedDepthwiseCall, channel: Value, number: Value) -> None:
         top = args.top + number * advance
-        rows = [_input_row(args, top + lane, channel) for lane in range(dot.depth)]
+        rows = [input_row(args, top + lane, channel) for lane in range(dot.depth)]
         target = word_row(args, number) + args.left * column_size
 
         def column(x: Value, _: None) -> None:

@@ -9,6 +9,8 @@ from ..signatures.products import StoringCall
 from ..simd.portable import Grid, Isa
 from ..simd.vector import Pointer, Value, math, scalar, select
 
+Planes = dict[str, Value]
+
 
 def _range_of(args: StoringCall, row: Value | int) -> tuple[Value, Value]:
     """A row's scale and zero point."""
@@ -65,6 +67,18 @@ def scale_tile(
     return scaled
 
 
+def load_planes(
+    isa: Isa, rounding: Rounding, args: StoringCall, lane: Value, column: int
+) -> Planes:
+    """For one vector of channels, so many after that of `lane`."""
+    assert args.planes
+    names = plane_names(isa.tier, rounding)
+    packed = args.planes + lane * len(names) + column * len(names) * isa.lanes
+    if rounding == Rounding.FLOAT64:
+        return {"multiplier": packed.view("float64").load(isa.lanes)}
+    return dict(zip(names, _vectors(isa, packed, len(names))))
+
+
 def store_tile(
     isa: Isa,
     rounding: Rounding,
@@ -84,20 +98,34 @@ def store_tile(
                 (args.target + offset + start).store(total[:lanes])
         return
 
-    assert args.planes
-    names = plane_names(isa.tier, rounding)
+    registers = to_registers(isa, rounding, args, totals, lane)
+    store_rows(registers, [args.target + at for at in offsets], len(totals[0]) * isa.lanes, width)
+
+
+def to_registers(
+    isa: Isa,
+    rounding: Rounding,
+    args: StoringCall,
+    totals: Grid,
+    lane: Value,
+    planes: Sequence[Planes] = (),
+) -> list[Value]:
+    """Quantized outputs, row after row. A loop that has registers to spare gives the `planes`."""
     columns = []
     for column, vectors in enumerate(zip(*totals)):
-        planes = args.planes + lane * len(names) + column * len(names) * isa.lanes
-        columns.append(_rescale(isa, rounding, planes, vectors, args.target.dtype.itemsize))
+        own = planes[column] if planes else load_planes(isa, rounding, args, lane, column)
+        columns.append(_rescale(isa, rounding, own, vectors, args.target.dtype.itemsize))
     flat = [vector for row in zip(*columns) for vector in row]
     joined = INT32.itemsize // args.target.dtype.itemsize  # vectors in a register of results
-    registers = [
+    return [
         _narrow(isa, rounding, args, flat[at : at + joined]) for at in range(0, len(flat), joined)
     ]
-    for number, offset in enumerate(offsets):
-        start = number * len(columns) * isa.lanes
-        _store_pieces(args.target + offset, registers, start, width, joined * isa.lanes)
+
+
+def store_rows(registers: list[Value], targets: list[Pointer], pitch: int, width: int) -> None:
+    """The rows lie `pitch` apart in the registers."""
+    for number, target in enumerate(targets):
+        _store_pieces(target, registers, number * pitch, width, registers[0].lanes)
 
 
 def _narrow(isa: Isa, rounding: Rounding, args: StoringCall, vectors: list[Value]) -> Value:
@@ -124,18 +152,15 @@ def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lan
 
 
 def _rescale(
-    isa: Isa, rounding: Rounding, packed: Pointer, vectors: tuple[Value, ...], itemsize: int
+    isa: Isa, rounding: Rounding, planes: Planes, vectors: tuple[Value, ...], itemsize: int
 ) -> list[Value]:
     """Rescale vectors that hold the same channels, for results of `itemsize` bytes."""
     if rounding == Rounding.FLOAT64:
-        multiplier = packed.view("float64").load(isa.lanes)
-        products = [vector.astype("float64") * multiplier for vector in vectors]
+        products = [vector.astype("float64") * planes["multiplier"] for vector in vectors]
         if itemsize > 1 and isa.tier.architecture == "x86_64":
             # There the reference's conversion gives the least int32 for a result beyond them.
             products = [select(p >= 2**31 - 0.5, -(2**31), p) for p in products]
         return [isa.round_doubles(product) for product in products]
-    names = plane_names(isa.tier, rounding)
-    planes = {name: (packed + at * isa.lanes).load(isa.lanes) for at, name in enumerate(names)}
     if rounding == Rounding.GENERAL:
         return [isa.rescale(vector, **planes) for vector in vectors]
     if rounding == Rounding.SINGLE:
@@ -167,5 +192,10 @@ def _store_pieces(
     while done < count:
         register, at = divmod(start + done, size)
         piece = min(1 << ((count - done).bit_length() - 1), (at | size) & -(at | size))
-        (target + done).store(registers[register][at : at + piece])
+        whole = registers[register]
+        if whole.dtype.itemsize == 1 and (whole.lanes, at, piece) == (16, 8, 8):
+            # As a lane, the upper half is stored with no shuffle.
+            (target + done).view(INT64).store(whole.view(INT64)[1])
+        else:
+            (target + done).store(whole[at : at + piece])
         done += piece

@@ -81,7 +81,6 @@ class DepthwiseTile(NamedTuple):
 
 class DepthwiseCall(StoringCall):
     dot: Dot
-    shape: DepthwiseTile
     source: Address  # the first column that is inside the image
     source_pitch: Integer
     column_pitch: Integer
@@ -102,16 +101,38 @@ class DepthwiseCall(StoringCall):
 
 
 class DirectDepthwiseCall(DepthwiseCall, builder="depthwise.direct"):
+    shape: DepthwiseTile
     margins: tuple[int, int]  # a tile's first and last columns that may be padding
 
 
-class InterleavedDepthwiseCall(DepthwiseCall, builder="depthwise.interleaved"):
+class ConvertingDepthwiseCall(DepthwiseCall):
+    offset: Integer  # taken off each input
+    layers: MaybeAddress = ABSENT  # how many each block has
+    layer_size: MaybeInteger = ABSENT
+
+
+class InterleavedDepthwiseCall(ConvertingDepthwiseCall, builder="depthwise.interleaved"):
+    shape: DepthwiseTile
     advance: int
     ring: Address
     span: Integer  # columns in a row of the ring
-    offset: Integer
-    layers: MaybeAddress = ABSENT  # how many each block has
-    layer_size: MaybeInteger = ABSENT
+
+
+SLIDING_CHANNELS = 8  # in a block
+
+
+class SlidingWindow(NamedTuple):
+    rows: int  # of outputs, at a time
+    height: int  # of the filter
+    width: int
+    row_step: int
+    stride: int
+
+
+class SlidingDepthwiseCall(ConvertingDepthwiseCall, builder="sliding.slide"):
+    """Padding on the left must all lie under the first output."""
+
+    window: SlidingWindow
 
 
 STAGING_LANES = 32  # bytes of input that the staging kernel moves at a time

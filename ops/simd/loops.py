@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .vector import Value, emit, minimum, repeat, when
+from ..core.elements import INT64
+from .vector import Value, emit, minimum, repeat, scalar, when
 
 
 def repeat_if_any(count: Value, body: Callable[..., Any], state: Any) -> Any:
@@ -13,15 +14,55 @@ def repeat_if_any(count: Value, body: Callable[..., Any], state: Any) -> Any:
         result = repeat(count, body, state)
         after = emit().block
 
-    def merge(skipped: Any, done: Any) -> Any:
-        if isinstance(skipped, list | tuple):
-            return [merge(*pair) for pair in zip(skipped, done, strict=True)]
-        phi = emit().phi(skipped.ir.type)
-        phi.add_incoming(skipped.ir, before)
-        phi.add_incoming(done.ir, after)
-        return type(skipped)(phi, skipped.dtype)
+    return _merged([before, after], [state, result])
 
-    return merge(state, result)
+
+def either(condition: Value, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """The state that one of two functions makes. The first is the likelier to run."""
+    blocks, states = [], []
+    with emit().if_else(condition.ir, likely=True) as branches:
+        for branch, make in zip(branches, (chosen, otherwise)):
+            with branch:
+                states.append(make())
+                blocks.append(emit().block)
+    return _merged(blocks, states)
+
+
+def repeat_unrolled(count: Value, body: Callable[[Any], Any], state: Any, copies: int) -> Any:
+    """`state = body(state)` any number of times, with some `copies` of the body in the loop.
+
+    A state whose parts move along by one place each time then comes round with no moves.
+    """
+    done = emit().append_basic_block("turned")
+    blocks, states = [], []
+
+    def each_copy(index: Value, state: Any) -> Any:
+        remaining, state = state
+        for _ in range(copies):
+            blocks.append(emit().block)
+            states.append(state)
+            following = emit().append_basic_block("turn")
+            emit().cbranch(remaining.equals(0).ir, done, following)
+            emit().position_at_end(following)
+            remaining, state = remaining - 1, body(state)
+        return remaining, state
+
+    repeat(scalar(-1, INT64), each_copy, (count, state))
+    emit().unreachable()
+    emit().position_at_end(done)
+    return _merged(blocks, states)
+
+
+def _merged(blocks: Sequence[Any], states: Sequence[Any]) -> Any:
+    """The state of whichever block ran before this one."""
+    if states[-1] is None:
+        return None
+    if isinstance(states[0], list | tuple):
+        return [_merged(blocks, parts) for parts in zip(*states, strict=True)]
+    phi = emit().phi(states[0].ir.type)
+    for block, state in zip(blocks, states):
+        phi.add_incoming(state.ir, block)
+    return type(states[0])(phi, states[0].dtype)
 
 
 def cover(length: Value, lanes: int, body: Callable[[Value], Any]) -> None:

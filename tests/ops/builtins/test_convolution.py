@@ -146,6 +146,30 @@ def test_depthwise_with_a_large_filter(tier, taps, rng):
     check(model.build(layers.depthwise(model, rng, source, taps)), tier, inputs)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"),
+    [
+        ((3, 3), 1, 1),
+        ((3, 3), 2, 1),
+        ((3, 3), 1, 2),
+        ((2, 3), (1, 3), 1),
+        ((3, 2), (2, 1), 1),
+        ((1, 1), 1, 1),
+    ],
+)
+def test_depthwise_with_a_small_filter(tier, dtype, taps, stride, dilation, rng):
+    """On Arm it slides along the rows, so these end at each place of its unrolled loop."""
+    model, inputs, outputs = Model(), [], []
+    quantization = random_quantization(rng, dtype)
+    for height, width, channels in (1, 1, 8), (2, 2, 9), (5, 3, 16), (4, 4, 23), (3, 8, 8):
+        shape = (2, height, width, channels)
+        source = model.input(shape, dtype, **quantization)
+        inputs.append(random_values(rng, shape, dtype))
+        outputs.append(layers.depthwise(model, rng, source, taps, stride, dilation))
+    check(model.build(*outputs), tier, inputs)
+
+
 @pytest.mark.parametrize("threads", [1, 4])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_uint8_depthwise_with_an_odd_height(tier, threads, stride, rng):

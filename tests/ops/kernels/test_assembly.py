@@ -44,6 +44,7 @@ def test_convolution(tier_name, dtype, wanted, forbidden):
     [
         ("dotprod", "int8", "sdot"),
         ("i8mm", "int8", "sdot"),
+        ("neon", "uint8", "saddw"),
         ("neon", "float32", "fmla"),
         ("avx512vnni", "uint8", "vpdpbusd"),
     ],
