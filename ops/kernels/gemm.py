@@ -1,5 +1,7 @@
 """The matrix product: rows of activations times panels of packed weights."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..core.elements import FLOAT32, INT64, UINT8
@@ -8,12 +10,13 @@ from ..core.tiers import Dot
 from ..numerics.nibbles import NIBBLES
 from ..numerics.scaling import Rounding
 from ..signatures.products import GemmCall, GemmTile
-from ..simd.loops import repeat_if_any
+from ..simd.loops import quotient, repeat_if_any
 from ..simd.nibbles import NibblePlies
 from ..simd.portable import Grid, Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import Pointer, Value, math, maximum, minimum, repeat, scalar
 from .epilogue import scale_tile, start_tile, store_tile
+from .pairs import PairedPanel
 from .totals import WideSums, joined, with_high_halves
 
 _MOST_UNROLLED_TURNS = 4
@@ -46,13 +49,22 @@ def gemm(
             minimum(args.rows - 1, number) if ragged and number else number for number in numbers
         ]
 
-    def initial_totals(args: GemmCall, row: Value, lane: Value) -> Grid:
-        rows = [row + number for number in row_numbers(args)]
+    def stays_paired(args: GemmCall) -> bool:
+        is_plain = args.target.dtype == UINT8 and not is_amplified(args.weights)
+        return is_plain and dot.is_bytewise and height >= dot.row_multiple > 1
+
+    def row_terms(args: GemmCall, row: Value) -> list[Value]:
         if args.row_terms is None:
-            return start_tile(isa, dot, rounding, args, lane, vectors, rows)
-        (bias,) = multiplier.copies(args.bias + lane, vectors, 1)
-        terms = [(args.row_terms + number * isa.lanes).load(isa.lanes) for number in rows]
-        return [[vector - term for vector in bias] for term in terms]
+            return []
+        rows = [row + number for number in row_numbers(args)]
+        return [(args.row_terms + number * isa.lanes).load(isa.lanes) for number in rows]
+
+    def initial_totals(args: GemmCall, row: Value, lane: Value) -> Grid:
+        if terms := row_terms(args, row):
+            (bias,) = multiplier.copies(args.bias + lane, vectors, 1)
+            return [[vector - term for vector in bias] for term in terms]
+        rows = [row + number for number in row_numbers(args)]
+        return start_tile(isa, dot, rounding, args, lane, vectors, rows)
 
     def advance(plies: int, state: Any) -> Any:
         totals, starts, weights, ahead = state
@@ -130,17 +142,11 @@ def gemm(
         zeros = [[total.view(FLOAT32) for total in row] for row in state[0]]
         return list(repeat(args.turns, one_block, (zeros, state))[0])
 
-    @tile
-    def multiply_tile(args: GemmCall, row: Value, panel: Value) -> None:
-        numbers = row_numbers(args)
-        lane, weights = panel * width, args.weights + panel * args.panel_size
-        totals = [[isa.zeros(dot)] * vectors for _ in numbers]
-        sums = None
-        if args.bias.dtype == INT64 or dot.burst:
-            sums = WideSums(multiplier, args.bias + lane, height, vectors, has_bursts(args))
-        elif not is_amplified(weights):
-            totals = initial_totals(args, row, lane)
-        totals = multiplier.begin(with_high_halves(dot, totals))
+    def multiply_rows(
+        args: GemmCall, row: Value, panel: Value, totals: Grid, sums: WideSums | None = None
+    ) -> Grid:
+        """Through the whole depth. The totals are as the multiplier arranges them."""
+        numbers, weights = row_numbers(args), args.weights + panel * args.panel_size
         # Each tile asks for its share of the next panel, a little at every turn.
         ahead: list[Pointer] = []
         if args.prefetch_step is not None:
@@ -153,36 +159,57 @@ def gemm(
                 source = args.source + (args.segment_offsets + index).load()
                 return multiply_segment(args, sums, [source + at for at in offsets], *state)
 
-            totals, *_ = repeat(args.segments, segment, (totals, weights, ahead))
-        else:
-            first = args.source + row * args.source_pitch
-            # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
-            starts = [(first + n * args.source_pitch).disguised() for n in numbers]
-            if block:
-                totals = multiply_blocks(args, lane, (totals, starts, weights, ahead))
-            else:
-                totals, *_ = multiply_segment(args, sums, starts, totals, weights, ahead)
+            return list(repeat(args.segments, segment, (totals, weights, ahead))[0])
+        first = args.source + row * args.source_pitch
+        # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
+        starts = [(first + n * args.source_pitch).disguised() for n in numbers]
+        if block:
+            return multiply_blocks(args, panel * width, (totals, starts, weights, ahead))
+        return list(multiply_segment(args, sums, starts, totals, weights, ahead)[0])
+
+    def places(args: GemmCall, row: Value, panel: Value) -> list[Value]:
+        corner = row * args.target_pitch + panel * width
+        return [corner + number * args.target_pitch for number in row_numbers(args)[:height]]
+
+    def multiply_tile(args: GemmCall, row: Value, panel: Value) -> None:
+        numbers, lane = row_numbers(args), panel * width
+        totals = [[isa.zeros(dot)] * vectors for _ in numbers]
+        sums = None
+        if args.bias.dtype == INT64 or dot.burst:
+            sums = WideSums(multiplier, args.bias + lane, height, vectors, has_bursts(args))
+        elif not is_amplified(args.weights):
+            totals = initial_totals(args, row, lane)
+        totals = multiplier.begin(with_high_halves(dot, totals))
+        totals = multiply_rows(args, row, panel, totals, sums)
         totals = sums.plus(totals) if sums else joined(dot, multiplier.end(totals)[:height])
-        if is_amplified(weights):
+        if is_amplified(args.weights):
             totals = [
                 [total * (1 / 16) if block else (total >> 4) + start for total, start in zip(*pair)]
                 for pair in zip(totals, initial_totals(args, row, lane))
             ]
         if rounding == Rounding.SCALED:
             totals = scale_tile(isa, args, totals, lane, [row + number for number in numbers])
-        corner = row * args.target_pitch + lane
-        places = [corner + number * args.target_pitch for number in numbers[:height]]
-        store_tile(isa, rounding, args, totals, lane, places, width)
+        store_tile(isa, rounding, args, totals, lane, places(args, row, panel), width)
+
+    def multiply_pairs(paired: PairedPanel, args: GemmCall, row: Value, panel: Value) -> None:
+        totals = paired.start(len(row_numbers(args)), row_terms(args, row))
+        totals = multiply_rows(args, row, panel, totals)
+        paired.store(totals, [args.target + place for place in places(args, row, panel)], width)
+
+    @tile
+    def multiply_panel(args: GemmCall, panel: Value) -> None:
+        multiply: Callable[[GemmCall, Value, Value], None] = multiply_tile
+        if stays_paired(args):
+            paired = PairedPanel(isa, rounding, args, panel * width, vectors)
+            multiply = partial(multiply_pairs, paired)
+        # The last tile steps back to stay whole, and stores some rows a second time.
+        last = maximum(args.rows - height, 0) if ragged else args.rows - height
+        tiles = quotient(args.rows + (height - 1), height)
+        repeat(tiles, lambda number, _: multiply(args, minimum(number * height, last), panel))
 
     def nest(args: GemmCall) -> None:
-        last = args.rows - height
-        if ragged and last < 0:
-            last = 0
-        for panel in range(args.panels):
-            row = 0
-            while row < args.rows:
-                # The last tile steps back to stay whole, and stores some rows a second time.
-                multiply_tile(args, row if row < last else last, panel)
-                row += height
+        if args.rows > 0:
+            for panel in range(args.panels):
+                multiply_panel(args, panel)
 
     return nest
