@@ -17,6 +17,7 @@ import numpy as np
 CPU = os.environ.get("ARM_CPU", "cortex-a76")
 _MODELLED_AS = {"cortex-a76": "neoverse-n1"}  # LLVM takes the A76 for an A57
 _COUNT, _START, _STOP = 0x1C00, 0x1C01, 0x1C02  # the plugin's system calls
+_SYSCALL = ctypes.CDLL(None).syscall  # looked up once, or that would be counted each time
 _WINDOW, WINDOWS = 1500, 200
 _MULTIPLIES = re.compile(r"\s*(fmla|[su]dot|(s|u|us|bf)mmla|smull2?|smlal2?)\s+v")
 
@@ -34,7 +35,7 @@ class Cycles(NamedTuple):
 
 
 def _ask(number: int, *arguments: int) -> None:
-    ctypes.CDLL(None).syscall(number, *map(ctypes.c_long, arguments))
+    _SYSCALL(number, *map(ctypes.c_long, arguments))
 
 
 def _executed() -> int:
