@@ -39,6 +39,10 @@ def compiling(variants: Sequence[Variant]) -> Iterator[None]:
             helper.wait()
 
 
+def can_help() -> bool:
+    return _count(2 * _KERNELS_EACH) > 0
+
+
 def _count(kernels: int) -> int:
     wanted = min(kernels // _KERNELS_EACH - 1, MOST_HELPERS)
     # A frozen or embedded program's executable would be the program itself.

@@ -34,7 +34,11 @@ Lasting = dict[tuple[Hashable, int], Array]
 
 def node_entries(tier: Tier) -> list[int]:
     """The addresses of the C functions `prepare(context, node)` and `invoke(context, node)`."""
-    return entry_points([c_function(PrepareCall, tier), c_function(InvokeCall, tier)])
+    return entry_points(node_kernels(tier))
+
+
+def node_kernels(tier: Tier) -> list[Variant]:
+    return [c_function(PrepareCall, tier), c_function(InvokeCall, tier)]
 
 
 def executor_kernels(tier: Tier, is_parallel: bool) -> list[Variant]:

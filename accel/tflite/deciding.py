@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,12 +10,12 @@ from typing import TYPE_CHECKING
 from .. import boards
 from ..graph.history import History
 from ..graph.plan import Plan
-from ..jit import toolchain
+from ..jit import loader, toolchain
 from ..jit.executable import NoCompiler, NoKernels
 from ..ops.core.errors import Unsupported
 from ..ops.core.tiers import Target
 from ..options import Options
-from ..runtime.linker import Lasting, node_entries
+from ..runtime.linker import Lasting, node_entries, node_kernels
 from . import abi, store
 from .contexts import preview_partitions
 from .planner import Planner, read_request
@@ -83,8 +84,11 @@ def _try(context: abi.Context, decision: Decision, is_ahead: bool, is_inlined: b
     planner = decision.rehearsal or decision.planner
     if not (accepted := planner.claim.accepted):
         return
-    node_entries(decision.planner.target.tier)
-    hindrance = toolchain.hindrance()
+    tier, hindrance = decision.planner.target.tier, toolchain.hindrance()
+    is_cold = not all(map(loader.is_at_hand, node_kernels(tier)))
+    if is_cold and not (hindrance or is_ahead or is_inlined):
+        _compile_early(context, planner)
+    node_entries(tier)
     if hindrance and is_inlined:  # it has kernels only as a part of its caller
         raise NoCompiler(hindrance)
     is_tried = hindrance or (is_ahead and not is_inlined)
@@ -97,3 +101,14 @@ def _try(context: abi.Context, decision: Decision, is_ahead: bool, is_inlined: b
             if hindrance:
                 raise NoCompiler(hindrance) from None
             planner.note_placeholders(piece)
+
+
+def _compile_early(context: abi.Context, planner: Planner) -> None:
+    """The executor's kernels are needed now, and are too few to share among the cores. So those of
+    the largest partition join them."""
+    if not loader.late_import("jit.helpers").can_help():
+        return
+    pieces = preview_partitions(context, planner.claim.accepted)
+    piece = max(pieces, key=lambda each: len(each.nodes))
+    with contextlib.suppress(Exception):  # a fault counts only if the program uses these shapes
+        planner.compile_for(piece, read_request(context, planner.ends(piece), History()))

@@ -82,6 +82,10 @@ class Planner:
                     yield self._fresh(piece, wider), True
             raise
 
+    def compile_for(self, piece: Piece, request: Sequence[Given]) -> None:
+        """The plan is not kept, since the program may never use these shapes."""
+        self._ready(self._chosen().plan(piece, self.ends(piece), request))
+
     def has_placeholders(self, piece: Piece) -> bool:
         return bool(self._key and records.read(self._key_of(piece, _PLACEHOLDERS)))
 

@@ -14,9 +14,10 @@ from samples import checker, whole_model
 from variants import variants_for
 
 from tflite_accel import host
-from tflite_accel.jit import cache, compiling, loader
+from tflite_accel.jit import cache, compiling, helpers, loader
 from tflite_accel.ops.core.linkage import Kernel, Variant
 from tflite_accel.ops.signatures.movement import MoveCall
+from tflite_accel.tflite.planner import Planner
 
 pytestmark = pytest.mark.native
 
@@ -32,6 +33,29 @@ def folder(tmp_path, monkeypatch):
 def start(warm=False):
     checker(whole_model())(accelerated(whole_model()))
     assert not warm or {"numba", "llvmlite.binding", "tqdm"}.isdisjoint(sys.modules)
+
+
+def start_in_batches(can_help, count):
+    helpers.can_help = lambda: can_help
+    with mock.patch.object(compiling, "compile_all", wraps=compiling.compile_all) as batches:
+        start()
+    assert batches.call_count == count
+
+
+@pytest.mark.parametrize(("can_help", "batches"), [(True, 1), (False, 2)])
+def test_a_cold_start_compiles_early_only_for_a_spare_core(folder, can_help, batches):
+    call(start_in_batches, can_help, batches)
+
+
+def start_after_a_fault():
+    helpers.can_help = lambda: True
+    with mock.patch.object(Planner, "compile_for", side_effect=MemoryError) as early:
+        start()
+    assert early.called
+
+
+def test_a_fault_in_compiling_early_costs_only_time(folder):
+    call(start_after_a_fault)
 
 
 def test_racing_starts_then_a_warm_one_then_a_damaged_one(folder):

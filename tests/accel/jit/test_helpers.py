@@ -31,6 +31,7 @@ def machine(monkeypatch):
 def test_helpers_need_work_cores_and_memory(machine, kernels, cores, spare_mib, count):
     machine(cores, spare_mib)
     assert helpers._count(kernels) == count
+    assert helpers.can_help() == (cores > 1 and spare_mib >= 600)
 
 
 def test_an_embedding_program_is_never_started_again(machine, monkeypatch):
