@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import host
 from .jit import cache, toolchain
@@ -21,8 +21,10 @@ class Board(NamedTuple):
         return next(tier for tier in TIERS if (tier.architecture, tier.name) == wanted)
 
     @property
-    def cache_sizes(self) -> dict[str, int]:
-        return {"level1_bytes": self.level1_kib << 10, "level2_bytes": self.level2_kib << 10}
+    def core(self) -> dict[str, Any]:
+        """As arguments of Target."""
+        sizes = {"level1_bytes": self.level1_kib << 10, "level2_bytes": self.level2_kib << 10}
+        return sizes | {"in_order": self.part in host.IN_ORDER_PARTS}
 
 
 _FP16 = frozenset({"fphp", "asimdhp"})
@@ -42,11 +44,11 @@ def mark(name: str) -> None:
     cache.write(_key(name), kind=cache.PLAN)
 
 
-def cache_sizes(tier: Tier) -> dict[str, int]:
-    """Those to plan with. They choose among kernels, so a like board's come before what this
+def core(tier: Tier) -> dict[str, Any]:
+    """The one to plan for. It chooses among kernels, so a like board's comes before what this
     machine reports, if the cache was filled for one."""
     marked = [name for name in _alike(tier) if cache.read(_key(name), cache.PLAN) is not None]
-    return BOARDS[marked[0]].cache_sizes if marked else host.cache_sizes()
+    return BOARDS[marked[0]].core if marked else host.cache_sizes() | {"in_order": host.in_order()}
 
 
 def advice(target: Target, hindrance: str) -> str:

@@ -17,6 +17,8 @@ from .ops.core.tiers import BFMMLA, FMLA_FLOAT16, TIERS, Tier, with_reduced
 from .tflite.abi import libc
 
 ISA_VARIABLE = "TFLITE_ACCEL_ISA"
+# In /proc/cpuinfo: the Cortex-A34, A53, A35, A55, A510 and A520.
+IN_ORDER_PARTS = frozenset({"0xd02", "0xd03", "0xd04", "0xd05", "0xd46", "0xd80"})
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_FEATURES = {
     "neon": (_AT_HWCAP, 1),
@@ -155,6 +157,16 @@ def cache_sizes() -> dict[str, int]:
         if kind != "Instruction" and level in ("1", "2") and share:
             sizes[f"level{level}_bytes"] = share
     return sizes
+
+
+def in_order() -> bool:
+    """Whether there is no core but those that run their instructions in order."""
+    if platform.machine() != "aarch64":
+        return False
+    parts = {
+        word for word in cpuinfo_words() if word.startswith("0x") and len(word) == len("0xd03")
+    }
+    return bool(parts) and parts <= IN_ORDER_PARTS
 
 
 def usable_cores() -> int:

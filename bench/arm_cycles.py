@@ -31,8 +31,10 @@ def warmed(model: Path, resolver: OpResolverType, delegate: Delegate | None = No
     )
     interpreter.allocate_tensors()
     for detail in interpreter.get_input_details():
+        dtype = np.dtype(detail["dtype"])  # bytes take their whole range, since zeros are skipped
         noise = np.random.default_rng(0).uniform(0, 2, detail["shape"])
-        interpreter.set_tensor(detail["index"], noise.astype(detail["dtype"]))
+        noise = (noise * 128).astype(np.uint8) if dtype.itemsize == 1 else noise
+        interpreter.set_tensor(detail["index"], noise.astype(dtype))
     interpreter.invoke()
     return interpreter
 

@@ -8,12 +8,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..ops.core.algebra import Algebra
+from ..ops.core.elements import BYTES, limits
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Node, Tensor
 from ..ops.core.registry import operator_of
 from ..ops.core.scan import SCAN
 from ..ops.core.step import Step
 from ..ops.core.tiers import Target
+from ..ops.numerics.quantization import Activation
 from ..ops.steps.move import Move
 from ..ops.steps.update import WriteBack
 from ..ops.steps.weighted import pack_channels
@@ -88,6 +90,7 @@ def _steps(
         nodes, targets = reduce_precision(nodes, outputs, target)
     lower_body, steps = functools.partial(_steps, target=target, evaluate=evaluate), []
     for node in nodes:
+        node.output.is_rectified = target.fuse and _rectifies(node)
         if node.name == SCAN.name:
             steps += _of(
                 node, [s for scan in node.options.scans for s in lower_scan(scan, lower_body)]
@@ -100,6 +103,14 @@ def _steps(
 def _rewritten(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
     nodes = join_swishes(use_strides(rewrite(nodes, REWRITES), outputs), outputs)
     return fuse_expressions(tabulate(nodes, outputs, evaluate), outputs)
+
+
+def _rectifies(node: Node) -> bool:
+    """A converter may leave a quantized node's ReLU to the range of its output."""
+    activation, output = getattr(node.options, "activation", None), node.output
+    if activation is not None and output.dtype in BYTES:
+        return bool(output.zero_point == limits(output.dtype)[0]) and "POOL" not in node.name
+    return node.name in ("RELU", "RELU6") or activation in (Activation.RELU, Activation.RELU6)
 
 
 class _Blaming(NamedTuple):

@@ -34,7 +34,7 @@ class _Ahead(Delegate):
         if not (board := self._board):
             return replace(configure(given), ahead=True)
         own, theirs = configure(given), configure(given, board=board)
-        target = Target(theirs.tier, fuse=own.fuse, fast_math=own.fast_math, **board.cache_sizes)
+        target = Target(theirs.tier, fuse=own.fuse, fast_math=own.fast_math, **board.core)
         return replace(own, ahead=True, board=target)
 
 

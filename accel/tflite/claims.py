@@ -97,7 +97,7 @@ class Claims:
             min(threads, MAX_THREADS),
             fuse=options.fuse,
             fast_math=options.fast_math,
-            **boards.cache_sizes(options.tier),
+            **boards.core(options.tier),
         )
 
     def _origin(self, context: abi.Context) -> Origin:

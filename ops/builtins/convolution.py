@@ -15,6 +15,8 @@ from ..numerics.scaling import scaling_of
 from ..steps.dynamic import is_hybrid, quantized_images
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
+from ..steps.products.skipping import Skipping
+from ..steps.products.skipping_plan import plan_skipping
 from ..steps.products.winograd import Winograd
 from ..steps.products.winograd_plan import plan_winograd
 from ..steps.weights import (
@@ -79,6 +81,8 @@ class Conv2D(Operator):
         if plan:
             step = Winograd(source, node.output, geometry, weights, plan, scaling, target)
             return [*weights.steps, step]
+        if skips := plan_skipping(node.inputs[0], geometry, weights, target):
+            return [Skipping(source, node.output, geometry, weights, skips, scaling, target)]
         elements = weights.matrices(geometry.groups)
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
         return [*weights.steps, product]

@@ -62,6 +62,7 @@ class Tensor:
     lasting: Hashable = None  # if set, it names memory of ours that outlives each run
     is_variable: bool = False  # whether the runtime keeps its value from run to run
     is_stored: bool = False  # whether `data` lies in the model's file
+    is_rectified: bool = False  # whether a ReLU made it, so that many elements are zeros
     defect: str = ""  # why no operator may touch it, such as "is sparse"
     resizable: bool = False  # whether the stored shape may be a mere placeholder
 

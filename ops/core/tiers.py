@@ -76,6 +76,8 @@ class Tier:
     depthwise_bytes: Dot | None = None
     halves: Dot | None = None  # faster than `shorts`, for int16 activations and known weights
     sliding_bytes: Dot | None = None  # for a depthwise filter that fits the registers
+    skipping_floats: Dot | None = None  # for products that skip zeros, a ply at a time
+    skipping_bytes: Dot | None = None
     reduced: tuple[Dot, ...] = ()  # faster and coarser than `floats`; only options put them here
 
     def fastest_dot(self, source_type: DType) -> Dot:
@@ -131,19 +133,25 @@ SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
 
+FMLA_SKIPPING = replace(FMLA, name="fmla_skipping", unroll=1)
+SMLAL_SKIPPING = Dot("smlal_skipping", INT8, INT8, depth=1, cost=0.5)
+
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
 _DOTPROD = "+neon,+lse,+dotprod"
 _I8MM = f"{_DOTPROD},+i8mm"
 
+_SMLALS: dict[str, Any] = {"sliding_bytes": SMLAL_BYTES, "skipping_bytes": SMLAL_SKIPPING}
+_arm = functools.partial(Tier, skipping_floats=FMLA_SKIPPING)
+
 # Each architecture's tiers, best first.
 TIERS = (
-    Tier("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT, SMMLA_HALVES, SDOT),
-    Tier("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES, SDOT),
-    Tier("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP, sliding_bytes=SMLAL_BYTES),
+    _arm("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT, SMMLA_HALVES, SDOT),
+    _arm("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES, SDOT),
+    _arm("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP, **_SMLALS),
     Tier("portable", "aarch64", "", 4, 16, FMA, WIDENING),
     Tier("avx512vnni", "x86_64", _AVX512, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD),
-    Tier("avx2", "x86_64", _AVX2, 8, 16, FMA, VPMADDWD),
+    Tier("avx2", "x86_64", _AVX2, 8, 16, FMA, VPMADDWD, skipping_floats=FMA),
     Tier("portable", "x86_64", "", 4, 16, FMA, WIDENING),
 )
 
@@ -168,5 +176,6 @@ class Target(NamedTuple):
     threads: int = 1
     level1_bytes: int = 32 << 10
     level2_bytes: int = 256 << 10  # one core's share
+    in_order: bool = False  # whether its cores stall on each result that is not ready
     fuse: bool = True
     fast_math: bool = True

@@ -117,27 +117,28 @@ class Sadalp(NeonMultiplier):
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
         vectors, totals = len(totals[0]), [list(row) for row in totals]
         first, second = (self.load(weights + ply * vectors * 8, vectors) for ply in (0, 1))
-        early, late = _broadcast_pairs(rows[0])
+        early, late = broadcast_two(rows[0].view(INT16))
         for number, total in enumerate(totals, 1):
             # One row's load runs ahead. Unpinned, LLVM hoists them all and then spills.
-            following = _broadcast_pairs(rows[number % len(rows)])
+            following = broadcast_two(rows[number % len(rows)].view(INT16))
             for column in range(vectors):
                 half = column % 2  # the "2" forms of the multiplies take upper halves
-                products = _smull(first[column], early[half]) + _smull(second[column], late[half])
+                products = smull(first[column], early[half]) + smull(second[column], late[half])
                 total[column] += neon("saddlp.v4i32.v8i16", total[column], products)
             total[:] = pinned(total)
             early, late = following
         return totals
 
 
-def _broadcast_pairs(source: Pointer) -> list[list[Value]]:
-    """ld2r: two neighbouring pairs of bytes, each all over a register, as its two halves."""
-    both = ir.LiteralStructType([llvm_type(INT16, 8)] * 2)
-    loaded = call_returning("llvm.aarch64.neon.ld2r.v8i16.p0", both, source)
-    return [Value(emit().extract_value(loaded, at), INT16).view(INT8).pieces(8) for at in (0, 1)]
+def broadcast_two(source: Pointer) -> list[list[Value]]:
+    """ld2r: two neighbouring elements, each all over a register, as its two halves of bytes."""
+    dtype, lanes = source.dtype, 16 // source.dtype.itemsize
+    both = ir.LiteralStructType([llvm_type(dtype, lanes)] * 2)
+    loaded = call_returning(f"llvm.aarch64.neon.ld2r.v{lanes}i{128 // lanes}.p0", both, source)
+    return [Value(emit().extract_value(loaded, at), dtype).view(INT8).pieces(8) for at in (0, 1)]
 
 
-def _smull(first: Value, second: Value) -> Value:
+def smull(first: Value, second: Value) -> Value:
     return call("llvm.aarch64.neon.smull.v8i16", INT16, 8, first, second)
 
 

@@ -143,6 +143,10 @@ class Value:
             name = ("sext" if source.kind == "i" else "zext") if wider else "trunc"
         return Value(getattr(emit(), name)(self.ir, result), target)
 
+    def as_bits(self) -> Value:
+        """Eight or more conditions as one unsigned integer, with the first in its lowest bit."""
+        return Value(emit().bitcast(self.ir, ir.IntType(self.lanes)), f"u{self.lanes // 8}")
+
     def disguised(self, register_class: str) -> Value:
         """The same vector, in a register whose origin the optimizer cannot see."""
         return Value(_identity(self.ir, register_class), self.dtype)
@@ -191,9 +195,9 @@ class Pointer:
         address = emit().bitcast(self.ir, value.ir.type.as_pointer())
         emit().store(value.ir, address, align=self.dtype.itemsize)
 
-    def prefetch(self) -> None:
-        """Ask for the cache line. Any address is allowed."""
-        read, keep, data = (scalar(flag, INT32) for flag in (0, 3, 1))
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for the line to be in that cache. Any address is allowed."""
+        read, keep, data = (scalar(flag, INT32) for flag in (0, 4 - level, 1))
         call("llvm.prefetch.p0", None, 0, self.view(UINT8), read, keep, data)
 
 

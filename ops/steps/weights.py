@@ -129,6 +129,11 @@ def staged_offset(source: Tensor, dot: Dot) -> int:
     return 128 * (int(source.dtype == UINT8) - int(dot.activation == UINT8))
 
 
+def byte_excess(low: int, high: int) -> int:
+    """What to add to centred weights to fit them into int8, if possible short of -128."""
+    return 0 if low >= -128 and high <= 127 else min(max(0, -127 - low), 127 - high)
+
+
 T = TypeVar("T")
 
 

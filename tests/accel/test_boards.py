@@ -123,10 +123,10 @@ def test_with_no_compiler_and_no_cache_the_runtime_runs_the_model(tmp_path):
 
 
 @pytest.mark.parametrize("name", boards.BOARDS)
-def test_a_marked_cache_decides_the_cache_sizes_of_its_tier_alone(name, tmp_path, monkeypatch):
+def test_a_marked_cache_decides_the_core_of_its_tier_alone(name, tmp_path, monkeypatch):
     monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path))
     boards.mark(name)
     for other in boards.BOARDS.values():
         is_alike = other.tier_name == boards.BOARDS[name].tier_name
-        expected = boards.BOARDS[name].cache_sizes if is_alike else host.cache_sizes()
-        assert boards.cache_sizes(other.tier()) == expected
+        own = host.cache_sizes() | {"in_order": host.in_order()}
+        assert boards.core(other.tier()) == (boards.BOARDS[name].core if is_alike else own)

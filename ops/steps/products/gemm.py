@@ -22,10 +22,9 @@ from .blocking import plan_blocks
 from .calls import Calls, Fields
 from .panels import pack_panels
 from .patches import Geometry, PatchBlock, segment_length
-from .tiling import TYPICAL_ROWS, Run
+from .tiling import BYTES_FETCHED_PER_CYCLE, TYPICAL_ROWS, Run
 
 _ROW_SUM_TILE_ROWS = 8
-_BYTES_FETCHED_PER_CYCLE = 16
 
 
 class Gemm(WeightedStep):
@@ -100,7 +99,7 @@ class Gemm(WeightedStep):
         fetched = estimate(self.layout.matrix_bytes) * columns / estimate(self.layout.across)
         fetched += 2 * rows * estimate(self.patches.row_bytes)
         multiplying = super().cost(round_up(rows, self.heights[0]), columns)
-        return multiplying + fetched / _BYTES_FETCHED_PER_CYCLE
+        return multiplying + fetched / BYTES_FETCHED_PER_CYCLE
 
     def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Blocks of patches, each with the first weight matrix that applies to it."""

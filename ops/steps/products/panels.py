@@ -37,7 +37,7 @@ from ...core.walk import Walk
 from ...numerics.bfloat16 import to_bfloat16
 from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
 from ..weighted import Lanes
-from ..weights import Weights, pad_axis
+from ..weights import Weights, byte_excess, pad_axis
 from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
@@ -268,7 +268,7 @@ def _choose_dot(
         ranges = [(int(chunk.min()), int(chunk.max())) for chunk in chunks()]
         low, high = min(least for least, _ in ranges), max(most for _, most in ranges)
     fits = low >= -128 and high <= 127
-    excess = 0 if fits else min(max(0, -127 - low), 127 - high)
+    excess = byte_excess(low, high)
     if tier.bytes is None or abs(excess) > 127:
         return tier.shorts, 0, fits
     if tier.bytes.ply_multiple > 1 and low + excess == -128:

@@ -13,6 +13,7 @@ _MOST_ROWS = 8  # of any tile
 _FMA_LATENCY = 4
 _FEW_ROWS = 3
 _REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
+BYTES_FETCHED_PER_CYCLE = 16  # of weights, from beyond the level 1 cache
 # These stand in for variable numbers. Every height of tile divides the first.
 TYPICAL_ROWS, TYPICAL_PLIES = 840, 64
 
@@ -37,10 +38,10 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
     while (
         widest > 1
         and rows < _FEW_ROWS
-        and _registers(tier, dot, _FEW_ROWS, widest) > tier.registers
+        and registers_for(tier, dot, _FEW_ROWS, widest) > tier.registers
     ):
         widest -= 1
-    while widest > 1 and _registers(tier, dot, dot.row_multiple, widest) > tier.registers:
+    while widest > 1 and registers_for(tier, dot, dot.row_multiple, widest) > tier.registers:
         widest -= 1
     candidates = []
     for vectors in range(1, widest + 1):
@@ -76,16 +77,16 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
     fitting = [
         height
         for height in range(dot.row_multiple, dot.most_rows + 1, dot.row_multiple)
-        if _registers(tier, dot, height, vectors) <= tier.registers
+        if registers_for(tier, dot, height, vectors) <= tier.registers
     ]
     heights = {min(height, rows) for height in fitting[-2:] or [dot.row_multiple]}
     return min(
-        (ceil_div(rows, height) * _tile_cycles(tier, dot, height, vectors, plies), height)
+        (ceil_div(rows, height) * tile_cycles(tier, dot, height, vectors, plies), height)
         for height in heights
     )
 
 
-def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
+def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     # Each row's activations and a few weights in flight, or a ply's weights and one broadcast.
     operands = (
         rows * dot.row_registers + min(vectors, dot.in_flight) if dot.by_lane else vectors + 1
@@ -93,7 +94,7 @@ def _registers(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     return rows * vectors * dot.totals + operands + dot.temporaries
 
 
-def _tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> float:
+def tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> float:
     rows = round_up(rows, dot.row_multiple)
     multiplies = rows * (vectors * dot.cost * dot.row_multiple + dot.row_cost)
     row_loads = rows / (dot.unroll if dot.by_lane else 1)

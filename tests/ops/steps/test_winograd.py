@@ -2,7 +2,7 @@ import layers
 import numpy as np
 import pytest
 from models import SAME, VALID, Model, random_quantization, random_values
-from oracle import TIERS, accelerated, assert_same, reference, run
+from oracle import TIERS, accelerated, reference, run
 
 from tflite_accel import Delegate, host
 
@@ -14,21 +14,6 @@ def integer_tier(tier):
     if tier not in WITHOUT_DOT_PRODUCT:
         pytest.skip("its direct product is tested with the other convolutions")
     return tier
-
-
-@pytest.fixture
-def compare(tier, monkeypatch):
-    """Checks results for each set of inputs, and returns the kinds of the last one's steps."""
-    monkeypatch.setenv(host.ISA_VARIABLE, tier)
-
-    def check(built, *inputs, threads=1, **options):
-        delegate = Delegate(disable_tflite_runtime_fallback=True, **options)
-        ours, theirs = accelerated(built, threads=threads, delegate=delegate), reference(built)
-        for given in inputs:
-            assert_same(run(ours, given), run(theirs, given))
-        return [step.kind for step in delegate.report().partitions[0].steps]
-
-    return check
 
 
 def convolution(rng, dtype, shape, channels, **more):
