@@ -35,6 +35,7 @@ from .plan import Plan
 from .precision import reduce_precision
 from .rewrites import REWRITES
 from .segments import segments
+from .signs import change_signs
 from .splitting import rectangles, worth_sharing
 from .state import settle_state
 from .strides import use_strides
@@ -88,6 +89,8 @@ def _steps(
     targets: dict[Node, Target] = {}
     if reduces and target.tier.reduced:
         nodes, targets = reduce_precision(nodes, outputs, target)
+    if reduces and target.fuse and target.tier.bytes:
+        change_signs(nodes, outputs, target.tier.bytes.activation)
     lower_body, steps = functools.partial(_steps, target=target, evaluate=evaluate), []
     for node in nodes:
         node.output.is_rectified = target.fuse and _rectifies(node)
