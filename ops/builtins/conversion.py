@@ -36,6 +36,7 @@ from ..numerics.quantization import (
     same_quantization,
     zero_points,
 )
+from ..numerics.reciprocals import split_inverse
 from ..steps.lookup import look_up
 from ..steps.mapping import Formula, map_elements
 from ..steps.move import Move
@@ -56,6 +57,13 @@ def _ratio(node: Node) -> Factor:
 
 def _requantized(node: Node, values: Array) -> Array:
     return stored(_ratio(node).times(centred(values, node.inputs[0])), node.output)
+
+
+def _dividing_by(output: Tensor, target: Target) -> dict[str, float]:
+    """Arm's divider takes several times as long as two multiplies."""
+    if target.tier.is_arm and output.dtype in BYTES and (parts := split_inverse(output.scale)):
+        return dict(zip(("inverse", "inverse_rest"), parts))
+    return {"scale": float(output.scale)}
 
 
 class Quantize(Operator):
@@ -81,13 +89,15 @@ class Quantize(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output = node.inputs[0], node.output
         if source.dtype in BYTES and output.dtype in BYTES:
-            return [look_up(source, output, _requantized(node, every_byte(source.dtype)))]
+            return [
+                look_up(source, output, _requantized(node, every_byte(source.dtype)), target.tier)
+            ]
         if source.dtype == output.dtype and same_quantization(source, output):
             return [Move(source, output)]
         low, high = limits(output.dtype)
         arguments = {"low": low, "high": high, **zero_points(zero_point=output)}
         if source.dtype == FLOAT32:
-            formula = Formula("quantize", arguments | {"scale": float(output.scale)}, 6)
+            formula = Formula("quantize", arguments | _dividing_by(output, target), 6)
         else:
             ratio = _ratio(node)
             arguments |= ratio.arguments() if source.dtype == INT32 else ratio.last_arguments()

@@ -113,7 +113,8 @@ class Concatenation(Operator):
         output, fused = node.output, reference_fuses(target.tier)
         rescaled = {source: Tensor(UINT8, source.shape) for source in self._rescaled(node)}
         steps = [
-            look_up(old, new, _rescaling_table(old, output, fused)) for old, new in rescaled.items()
+            look_up(old, new, _rescaling_table(old, output, fused), target.tier)
+            for old, new in rescaled.items()
         ]
         parts = [rescaled.get(source, source) for source in node.inputs]
         return [*steps, *_join(parts, output, node.options.axis % output.rank)]

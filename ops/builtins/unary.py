@@ -95,7 +95,7 @@ class Unary(Operator):
         if table is None:
             formula = self._formula_for_type(node, reference_fuses(target.tier))
             return map_elements(formula, node.inputs, node.output, target)
-        return [look_up(node.inputs[0], node.output, table)]
+        return [look_up(node.inputs[0], node.output, table, target.tier)]
 
 
 class Relu(Unary):

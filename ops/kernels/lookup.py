@@ -15,9 +15,9 @@ Function = Callable[[Value], Value]
 _SHORTEST_PIECE = 16
 
 
-def look_up(isa: Isa) -> LoopNest:
+def look_up(isa: Isa, span: int) -> LoopNest:
     table = byte_table(isa)
-    return _map_bytes(lambda args: table(args.table), table.lanes)
+    return _map_bytes(lambda args: table(args.table, span, args.first), table.lanes)
 
 
 def shifted_clamp(isa: Isa) -> LoopNest:

@@ -6,7 +6,7 @@ from ..core.elements import BYTES, FLOAT32, INT16, INT32, INT64, UINT8
 from ..numerics.sums import headroom
 from ..signatures.elementwise import FunctionCall
 from ..simd.portable import Isa
-from ..simd.vector import Value, concatenate, math, maximum, minimum, scalar, select
+from ..simd.vector import Value, concatenate, math, maximum, minimum, select
 from . import fixed_point
 
 
@@ -208,22 +208,11 @@ def inverse_square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
     return _stored(isa, args, select(levels.equals(0), 255, result))
 
 
-def _bounded_quotient(value: Value, divisor: Value, reach: int) -> Value:
-    """As a division rounds it, from the reciprocal and one fused correction (Brisebarre, Muller
-    and Raina, 2004). A NaN becomes the lowest."""
-    # A power of two keeps the reciprocal and the remainder far from the ends of the floats.
-    boost = select(divisor < 1, scalar(2.0**64, FLOAT32), 2.0**-32)
-    divisor *= boost
-    value, inverse = math("minimum", value * boost, divisor * reach), 1 / divisor
-    guess = value * inverse
-    corrected = math("fma", math("fma", -guess, divisor, value), inverse, guess)
-    return math("maxnum", corrected, -reach)
-
-
 def quantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
     reach = 1 << 8 * args.target.dtype.itemsize
-    if isa.tier.is_arm and args.target.dtype in BYTES:  # its divider takes twice as long
-        bounded = _bounded_quotient(value, args.scale, reach)
+    if args.inverse is not None:  # NEON's conversion saturates, but would make a NaN zero
+        levels = math("fma", value, args.inverse, value * args.inverse_rest)
+        bounded = math("maxnum", levels, -reach)
     else:
         levels = value / args.scale
         bounded = minimum(select(levels > -reach, levels, -reach), reach)  # a NaN is the lowest

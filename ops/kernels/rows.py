@@ -12,9 +12,11 @@ from ..simd.portable import Isa
 from ..simd.vector import (
     Pointer,
     Value,
+    call,
     concatenate,
     maximum,
     select,
+    type_suffix,
     vector,
 )
 from .mapping import store_row
@@ -40,7 +42,11 @@ class LongRow:
             return larger(best, (source + index * self.lanes).load(self.lanes))
 
         ending = (source + (self.width - self.lanes)).load(self.lanes)
-        return across_lanes(larger, repeat_if_any(self.leading, step, ending))[0]
+        best = repeat_if_any(self.leading, step, ending)
+        if best.dtype.kind == "f":
+            return across_lanes(larger, best)[0]
+        name = f"llvm.vector.reduce.{'u' if best.dtype.kind == 'u' else 's'}max.{type_suffix(best)}"
+        return call(name, best.dtype, 0, best)  # type: ignore[no-any-return]
 
     def sum(
         self,
@@ -48,6 +54,7 @@ class LongRow:
         function: Function,
         keep: Pointer | None = None,
         term: Function = unchanged,
+        add: Callable[[Value, Value], Value] = Value.__add__,
     ) -> Value:
         """The sum of `term(function(x))`. The function's results also go to `keep`."""
 
@@ -55,7 +62,7 @@ class LongRow:
             value = function((source + index * self.lanes).load(self.lanes))
             if keep:
                 (keep + index * self.lanes).store(value)
-            return totals + term(value)
+            return add(totals, term(value))
 
         unseen = (self.width - self.leading * self.lanes).astype(INT32)
         is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
@@ -63,7 +70,7 @@ class LongRow:
         totals = repeat_if_any(self.leading, step, select(is_unseen, term(ending), 0))
         if keep:  # only now, since it overlaps the others and `keep` may be the source
             (keep + (self.width - self.lanes)).store(ending)
-        return across_lanes(Value.__add__, totals)[0]
+        return across_lanes(add, totals)[0]
 
     def map(self, source: Pointer, function: Function, target: Pointer) -> None:
         store_row(
@@ -93,11 +100,12 @@ class ShortRows:
         function: Function,
         keep: Pointer | None = None,
         term: Function = unchanged,
+        add: Callable[[Value, Value], Value] = Value.__add__,
     ) -> Value:
         values = [function(column) for column in self._columns(source)]
         if keep:
             self._kept[keep] = values
-        return reduce(Value.__add__, map(term, values))
+        return reduce(add, map(term, values))
 
     def map(self, source: Pointer, function: Function, target: Pointer) -> None:
         joined = concatenate([function(column) for column in self._columns(source)])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..core.elements import FLOAT32, INT16, INT32, INT64, UINT32, limits
+from ..core.elements import FLOAT32, INT16, INT32, UINT32, limits
 from ..signatures.reducing import STAGGERED_ELEMENTS, NormalizeCall
 from ..simd.byte_tables import look_up_lanes
 from ..simd.loops import cover, quotient
@@ -15,6 +15,7 @@ from ..simd.tile import LoopNest, tile
 from ..simd.vector import (
     Pointer,
     Value,
+    math,
     maximum,
     minimum,
     on_stack,
@@ -59,8 +60,11 @@ def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, peak: Value) 
 
 
 def _total(row: Row, source: Pointer, power: Function, keep: Pointer | None = None) -> Value:
-    total = row.sum(source, power, keep, lambda x: (x.view(UINT32) + (1 << 11) >> 12).astype(INT64))
-    return minimum(total, fixed_point.INT32_MAX).astype(INT32)
+    def term(power: Value) -> Value:
+        return power.view(UINT32) + (1 << 11) >> 12  # type: ignore[no-any-return]
+
+    total = row.sum(source, power, keep, term, partial(math, "uadd.sat"))
+    return minimum(total, fixed_point.INT32_MAX).view(INT32)
 
 
 def _dividing_by(isa: Isa, total: Value, target: Pointer) -> tuple[Value, Value]:
@@ -71,7 +75,8 @@ def _dividing_by(isa: Isa, total: Value, target: Pointer) -> tuple[Value, Value]
 
 
 def _probability(isa: Isa, target: Pointer, inverse: Value, shift: Value, power: Value) -> Value:
-    return above_lowest(isa, ((fixed_point.times(isa, power, inverse) >> shift) + 1) >> 1, target)
+    doubled = fixed_point.times(isa, power, inverse) >> shift
+    return above_lowest(isa, fixed_point.shift_half_up(isa, doubled, scalar(1, INT32)), target)
 
 
 def quantized_softmax(

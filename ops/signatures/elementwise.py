@@ -35,6 +35,8 @@ class FunctionCall(Call):
     high: MaybeNumber = ABSENT
     alpha: MaybeReal = ABSENT
     scale: MaybeReal = ABSENT
+    inverse: MaybeReal = ABSENT  # these two from `split_inverse`, in place of a scale
+    inverse_rest: MaybeReal = ABSENT
     output_scale: MaybeReal = ABSENT
     curve: MaybeAddress = ABSENT  # from `numerics.curves`
     gain: MaybeInteger = ABSENT
@@ -88,7 +90,11 @@ class BytesCall(Call):
 
 
 class LookUpCall(BytesCall, builder="lookup.look_up"):
+    """Entries are all alike, but for a window of `span` from the index `first` on, which wraps."""
+
+    span: int
     table: Address
+    first: MaybeInteger = ABSENT  # unless the window is the whole table
 
 
 class ShiftedClampCall(BytesCall, builder="lookup.shifted_clamp"):

@@ -12,6 +12,7 @@ from .vector import Pointer, Value, call, concatenate, math, scalar, select
 
 _ROWS_START = 256
 _WORDS_START = _ROWS_START + 16 * 32
+_WINDOW_START = _WORDS_START + 256
 
 
 def look_up_lanes(table: Pointer, indices: Value) -> Value:
@@ -23,7 +24,7 @@ class ByteTable:
 
     lanes = 1
 
-    def __init__(self, table: Pointer) -> None:
+    def __init__(self, table: Pointer, span: int, first: Value | None) -> None:
         self.table = table
 
     def __call__(self, indices: Value) -> Value:
@@ -56,8 +57,8 @@ class WordPermutes(ByteTable):
 
     lanes = 64
 
-    def __init__(self, table: Pointer) -> None:
-        super().__init__(table)
+    def __init__(self, table: Pointer, span: int, first: Value | None) -> None:
+        super().__init__(table, span, first)
         words = (table + _WORDS_START).view("uint16")
         self.words = [(words + start).load(32) for start in range(0, 128, 32)]
 
@@ -75,23 +76,34 @@ class WordPermutes(ByteTable):
         return select(indices.view(INT8) < 0, high.view(UINT8), low.view(UINT8))  # type: ignore[no-any-return]
 
 
-class SharedPipes(ByteTable):
-    """NEON's lookups keep both vector pipes busy, and leave the others idle. So every fourth
-    register's worth goes through general registers meanwhile."""
+class RegisterLookups(ByteTable):
+    """tbl takes 64 entries at a time, and gives zero for an index out of range. So only the window
+    is looked up, whose entries `steps.lookup` packs as differences from the rest."""
 
-    lanes = 64
+    lanes = 32
 
-    def __init__(self, table: Pointer) -> None:
-        super().__init__(table)
-        self.loaded = [(table + start).load(16) for start in range(0, 256, 16)]
+    def __init__(self, table: Pointer, span: int, first: Value | None) -> None:
+        super().__init__(table, span, first)
+        self.loaded = [(table + _WINDOW_START + at).load(16) for at in range(0, span, 16)]
+        self.first = scalar(0, UINT8) if first is None else first.astype(UINT8)
+        self.rest = scalar(0, UINT8) if first is None else table[self.first - 1]
 
     def _by_vector(self, indices: Value) -> Value:
-        # tbl gives zero for an index out of range. With an orr it is cheaper than tbx.
-        quarters = [
-            neon("tbl4.v16i8", indices, *self.loaded[at : at + 4], indices ^ 16 * at)
-            for at in range(0, 16, 4)
-        ]
-        return pairwise(operator.or_, quarters)  # type: ignore[no-any-return]
+        parts = []
+        for at in range(0, len(self.loaded), 4):
+            entries, start = self.loaded[at : at + 4], self.first + 16 * at
+            parts.append(neon(f"tbl{len(entries)}.v16i8", indices, *entries, indices - start))
+        return pairwise(operator.or_, parts) ^ self.rest  # type: ignore[no-any-return]
+
+    def whole(self, indices: Value) -> Value:
+        return concatenate([*map(self._by_vector, indices.pieces(16))])
+
+
+class SharedPipes(RegisterLookups):
+    """On early cores lookups keep both vector pipes busy for long, and leave the others idle. So
+    every fourth register's worth goes through general registers meanwhile."""
+
+    lanes = 64
 
     def _by_loads(self, word: Value) -> Value:
         # Undisguised, LLVM loads into lanes, which takes the vector pipes after all.
@@ -109,7 +121,7 @@ class SharedPipes(ByteTable):
 
 def byte_table(isa: Isa) -> type[ByteTable]:
     if isa.tier.is_arm:
-        return SharedPipes
+        return SharedPipes if isa.tier.suits_cortex_a53 else RegisterLookups
     if "+avx512bw" in isa.tier.features:
         return WordPermutes
     return RowShuffles if "+avx2" in isa.tier.features else ByteTable

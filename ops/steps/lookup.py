@@ -11,31 +11,35 @@ from ..core.buffers import Array
 from ..core.elements import UINT8, DType, limits
 from ..core.model import Tensor, constant
 from ..core.registry import Internal
-from ..core.sizes import Span, fixed_or
+from ..core.sizes import Span, fixed_or, round_up
 from ..core.step import CACHED_ELEMENTS, Block, Pointwise, Step
+from ..core.tiers import Tier
 from ..core.walk import Walk
 from ..numerics.fixed_point import every_byte
 from ..signatures.elementwise import LookUpCall, ShiftedClampCall
 from .move import Move
 
+_WINDOW_MULTIPLE = 32  # each span is a kernel to compile
 # It stands for a chain of elementwise nodes.
 TABLE = Internal(
-    "TABLE", lambda node, _: [look_up(node.inputs[0], node.output, node.options.table)]
+    "TABLE",
+    lambda node, target: [look_up(node.inputs[0], node.output, node.options.table, target.tier)],
 )
 
 
-def look_up(source: Tensor, output: Tensor, table: Array) -> Step:
+def look_up(source: Tensor, output: Tensor, table: Array, tier: Tier) -> Step:
     """The cheapest step that maps `every_byte(source.dtype)` to `table`."""
     if np.array_equal(table.view(UINT8), np.arange(256)):
         return Move(source, output)
-    return Lookup(source, output, table)
+    return Lookup(source, output, table, tier)
 
 
 class Lookup(Pointwise):
     kind = "table"
 
-    def __init__(self, source: Tensor, output: Tensor, table: Array) -> None:
+    def __init__(self, source: Tensor, output: Tensor, table: Array, tier: Tier) -> None:
         super().__init__([source], output, limits(output.dtype))
+        self.tier = tier
         self.table, self.source_type = table.view(output.dtype), source.dtype
         self.cycles = 0.5 * estimate(output.size)
         self.input_channels = self.output_channels = fixed_or((1, *output.shape)[-1], 0)
@@ -88,8 +92,10 @@ class Lookup(Pointwise):
             source = self.inputs[0].at(read.offset, self.source_type)
             walk.call(ShiftedClampCall(source=source, low=low, high=high, offset=offset, **place))
         else:
-            source, packed = self.inputs[0].at(read.offset, UINT8), _pack(table.view(UINT8))
-            walk.call(LookUpCall(source=source, table=constant(packed).at(), **place))
+            source, entries = self.inputs[0].at(read.offset, UINT8), table.view(UINT8)
+            span, first = _window(entries) if self.tier.is_arm else (256, None)
+            packed = constant(_pack(entries, first)).at()
+            walk.call(LookUpCall(source=source, table=packed, span=span, first=first, **place))
 
 
 def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
@@ -102,11 +108,24 @@ def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] 
     return (low - offset, high - offset, offset) if fits else None
 
 
-def _pack(table: Array) -> Array:
-    """The table, then its 16 rows as the differences that x86 combines, each row twice,
-    and then its two halves side by side, as words."""
+def _window(table: Array) -> tuple[int, int | None]:
+    """The span and the first index of what the longest run of like entries leaves. Activations
+    such as SiLU are flat over much of their range."""
+    changes = np.flatnonzero(table != np.roll(table, 1))
+    runs = np.diff(changes, append=changes[:1] + 256)
+    span = round_up(256 - int(runs.max(initial=1)), _WINDOW_MULTIPLE)
+    if span == 256:
+        return span, None
+    return span, int(np.roll(changes, -1)[runs.argmax()])
+
+
+def _pack(table: Array, first: int | None) -> Array:
+    """The table, then its 16 rows as the differences that x86 combines, each row twice, then its
+    two halves side by side, as words, and then its window."""
+    window = table if first is None else np.roll(table, -first) ^ table[first - 1]
     rows = table.reshape(16, 16)
     differences = rows.copy()
     differences[1:] ^= rows[:-1]
     differences[8:] ^= differences[:8]
-    return np.concatenate([table, np.tile(differences, 2).ravel(), table.reshape(2, -1).T.ravel()])
+    words = table.reshape(2, -1).T
+    return np.concatenate([table, np.tile(differences, 2), words, window], axis=None)
