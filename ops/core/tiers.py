@@ -31,6 +31,7 @@ class Dot:
     in_halves: bool = False
     offset: int = 0  # what it takes off each activation, which the bias must make up for
     burst: int = 0  # turns after which its totals join sums of their own, so as to round less
+    held: int = 0  # the plies of a panel that is so shallow that it stays in registers
 
     @property
     def is_float(self) -> bool:
@@ -48,13 +49,18 @@ class Dot:
         return self.activation.itemsize == 1
 
     def __repr__(self) -> str:
-        return self.name
+        return f"{self.name}_holding_{self.held}" if self.held else self.name
 
 
 @functools.cache
 def in_blocks(dot: Dot) -> Dot:
     """For weights whose scale changes along the depth, so that a float total lies beside each."""
     return replace(dot, totals=2)
+
+
+@functools.cache
+def holding(dot: Dot, plies: int) -> Dot:
+    return replace(dot, held=plies, most_rows=4)
 
 
 @functools.cache

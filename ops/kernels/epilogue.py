@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..core.elements import FLOAT32, INT16, INT32, INT64, limits
+from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, limits
 from ..core.tiers import Dot
 from ..numerics.scaling import Rounding, plane_names
 from ..signatures.products import StoringCall
@@ -87,6 +87,7 @@ def store_tile(
     lane: Value,
     offsets: list[Value],
     width: int,
+    planes: Sequence[Planes] = (),
 ) -> None:
     """Store `width` channels of each row at its offset. `lane` is the first packed channel."""
     if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
@@ -98,7 +99,7 @@ def store_tile(
                 (args.target + offset + start).store(total[:lanes])
         return
 
-    registers = to_registers(isa, rounding, args, totals, lane)
+    registers = to_registers(isa, rounding, args, totals, lane, planes)
     store_rows(registers, [args.target + at for at in offsets], len(totals[0]) * isa.lanes, width)
 
 
@@ -131,6 +132,8 @@ def store_rows(registers: list[Value], targets: list[Pointer], pitch: int, width
 def _narrow(isa: Isa, rounding: Rounding, args: StoringCall, vectors: list[Value]) -> Value:
     if args.target.dtype == INT16:
         return isa.to_shorts(vectors, args.low, args.high)
+    if args.target.dtype == INT8:
+        return isa.to_signed_bytes(vectors, args.zero_point)
     zero_point = None if rounding in (Rounding.UNSIGNED, Rounding.AMPLIFIED) else args.zero_point
     low = scalar(0, INT64) if args.low is None else args.low
     rescaled = rounding not in (Rounding.GENERAL, Rounding.FLOAT64)
@@ -195,7 +198,7 @@ def _store_pieces(
         whole = registers[register]
         if whole.dtype.itemsize == 1 and (whole.lanes, at, piece) == (16, 8, 8):
             # As a lane, the upper half is stored with no shuffle.
-            (target + done).view(INT64).store(whole.view(INT64)[1])
+            (target + done).disguised().view(INT64).store(whole.view(INT64)[1])
         else:
             (target + done).store(whole[at : at + piece])
         done += piece

@@ -22,7 +22,7 @@ class StoringCall(Call):
     """How accumulators start, and how they become outputs."""
 
     rounding: Rounding
-    target: Address
+    target: Address  # bytes are uint8, unless they are int8s that need no clamp
     bias: Address  # if it is int64, so are the sums
     planes: MaybeAddress = ABSENT  # as `scaling.pack_planes` lays them out
     scales: MaybeAddress = ABSENT  # of each channel's weights
@@ -36,6 +36,9 @@ class StoringCall(Call):
     addend: MaybeAddress = ABSENT  # laid out as the target
     sum_low: MaybeReal = ABSENT
     sum_high: MaybeReal = ABSENT
+
+
+OUTLIER_HEADER = 16  # bytes, which start with two int32s: a segment, and a place in it
 
 
 class GemmTile(NamedTuple):
@@ -58,6 +61,10 @@ class GemmCall(StoringCall, builder="gemm.gemm"):
     row_offsets: MaybeAddress = ABSENT
     segment_offsets: MaybeAddress = ABSENT
     segments: MaybeInteger = ABSENT
+    top_rows: MaybeInteger = ABSENT  # these many may leave out their first `edge_segments`
+    bottom_row: MaybeInteger = ABSENT  # and those from this one on, their last
+    edge_segments: MaybeInteger = ABSENT
+    edge_pitch: MaybeInteger = ABSENT  # from the bias to the top's, and from that to the bottom's
     rows: Integer
     turns: Integer
     tail_plies: MaybeInteger = ABSENT
@@ -67,6 +74,8 @@ class GemmCall(StoringCall, builder="gemm.gemm"):
     panel_size: Integer
     target_pitch: Integer
     row_terms: MaybeAddress = ABSENT  # a vector for each row, taken off its accumulators
+    outliers: MaybeAddress = ABSENT  # more plies of weights, each after a header
+    outlier_starts: MaybeAddress = ABSENT  # for each panel and the next, in bytes
     prefetch_share: MaybeInteger = ABSENT  # bytes of the next panel, for each row
     prefetch_step: MaybeInteger = ABSENT  # and for each turn
 

@@ -312,13 +312,19 @@ class Neon(Isa):
         return neon("srshl.v4i32", product, product, -planes["right"])
 
     def saturate_rescaled(self, vectors: Sequence[Value], offset: Value | None) -> Value:
+        return self._narrow_rescaled("sqrshrun", vectors, offset)
+
+    def to_signed_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
+        return self._narrow_rescaled("sqrshrn", vectors, zero_point)
+
+    def _narrow_rescaled(self, name: str, vectors: Sequence[Value], offset: Value | None) -> Value:
         joined = concatenate(vectors)
         pairs = joined.resized(joined.lanes + -joined.lanes % 8).pieces(8)
         halves = [pair.view(INT16)[1::2] for pair in pairs]
         if offset is not None:
             halves = [math("sadd.sat", half, (offset * 2).astype(INT16)) for half in halves]
         one = scalar(1, INT32)
-        rounded = [call("llvm.aarch64.neon.sqrshrun.v8i8", UINT8, 8, half, one) for half in halves]
+        rounded = [call(f"llvm.aarch64.neon.{name}.v8i8", UINT8, 8, half, one) for half in halves]
         return concatenate(rounded)[: joined.lanes]
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:

@@ -203,6 +203,10 @@ class Isa:
             above_low = minimum(above_low, (high - low).astype(UINT8))
         return above_low + low.astype(UINT8)
 
+    def to_signed_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
+        """`to_bytes` for the results of `rescale_down`, and the whole range of int8."""
+        return self.to_bytes(vectors, zero_point, scalar(-128, INT64), None, rescaled=True)
+
     def to_shorts(self, vectors: Sequence[Value], low: Value | None, high: Value | None) -> Value:
         """Join int32 vectors as int16s, which saturate, and clamp at the ends that are given."""
         shorts = self.saturate_to_shorts(vectors)

@@ -10,7 +10,18 @@ import numpy as np
 
 from ..core.algebra import Size
 from ..core.buffers import Array
-from ..core.elements import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, is_quantized, limits
+from ..core.elements import (
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    DType,
+    is_quantized,
+    limits,
+)
 from ..core.model import Ref, Tensor, constant
 from ..core.step import Step
 from ..core.tiers import Dot, Tier
@@ -122,9 +133,12 @@ class WeightedStep(Step):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields
         fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))
-        stored = INT16 if self.scaling.to_shorts else UINT8
+        stored: DType = INT16 if self.scaling.to_shorts else UINT8
+        clamps = self.scaling.clamp_fields(bounds)
+        if self.rounding == Rounding.SIGNED and bounds == limits(INT8):
+            stored, clamps = INT8, {"zero_point": self.scaling.zero_point}
         fields["rounding"], fields["target"] = self.rounding, self.output.at(offset, stored)
-        fields |= self.scaling.clamp_fields(bounds)
+        fields |= clamps
         return fields
 
 

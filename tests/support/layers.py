@@ -77,6 +77,15 @@ def weighted(
     return weights, offsets, model.tensor(source.shape, source.dtype, **quantization)
 
 
+def set_filter(model, values, zero_point=None):
+    """Of the last layer that was added, which has a bias."""
+    layer = next(each for each in reversed(model.raw.operators) if len(each.inputs) == 3)
+    tensor = model.raw.tensors[layer.inputs[1]]
+    model.model.buffers[tensor.buffer].data = np.ascontiguousarray(values).view(np.uint8).ravel()
+    if zero_point is not None:
+        tensor.quantization.zeroPoint = [zero_point]
+
+
 def _bias_option(bias_type=None, **_):
     return {"quantizedBiasType": getattr(schema.TensorType, bias_type.upper())} if bias_type else {}
 

@@ -58,6 +58,8 @@ class Calls:
         if scales:
             blocks = scales.size // len(self.described.channels)
             return fields | {"turns": blocks, "block": plies // blocks, "tail": 0}
+        if dot.held:
+            return fields | {"loops": False, "tail": dot.held}
         if isinstance(plies, int):
             return fields | {"loops": plies >= dot.unroll, "tail": plies % dot.unroll}
         return fields | {"tail": None, "tail_plies": plies % dot.unroll}

@@ -20,6 +20,7 @@ from ..weights import Weights
 from .arriving import Matrices, pack_arriving
 from .blocking import plan_blocks
 from .calls import Calls, Fields
+from .edges import Edges, has_edges
 from .panels import pack_panels
 from .patches import Geometry, PatchBlock, segment_length
 from .tiling import BYTES_FETCHED_PER_CYCLE, TYPICAL_ROWS, Run
@@ -64,6 +65,9 @@ class Gemm(WeightedStep):
         blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
         self.patches, self.heights = blocking.patches, blocking.heights
         self.calls = Calls(self.panels, blocking, self.tier.lanes, itemsize, self.is_wide)
+        self.edges = None
+        if has_edges(self, geometry, self.panels):
+            self.edges = Edges(self, geometry, self.panels)
         self.cycles, self.macs, self.window = blocking.cycles, blocking.macs, blocking.window
         self.scratch, self.overreads = self.calls.scratch, blocking.overreads
         self.takes_addend = not varies(self.channels)
@@ -129,6 +133,8 @@ class Gemm(WeightedStep):
                     left |= self.calls.depth_fields() | {"rows": place.rows}
                     if self.panels.row_sum_panel:
                         left["row_terms"] = self._sum_rows(walk, left, self.panels.row_sum_panel)
+                    if self.edges:
+                        left |= self.edges.fields(block.first_pixel + done)
                     own = Block(place.offset + group * self.channels, *place[1:])
                     self._multiply(walk, left, own, matrix + group, panels, block.first_range)
                     if self.epilogue.revisits:
@@ -165,6 +171,9 @@ class Gemm(WeightedStep):
                     fields |= left | self.storing_fields(lane, offset, first_range)
                     if biases := self.lanes.biases:
                         fields["bias"] = fields["bias"].advance(matrix * biases.shape[1])
+                    fields |= self.panels.outlier_fields(number, own.start)
+                    if self.edges:
+                        fields |= self.edges.bias_fields(lane)
                     fields |= {"shape": shape, "panels": own.length, "target_pitch": place.pitch}
                     self.calls.multiply(walk, fields, channel)
 

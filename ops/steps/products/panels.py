@@ -32,16 +32,18 @@ from ...core.sizes import (
     round_up,
     varies,
 )
-from ...core.tiers import FMLA_BURSTS, FMLA_FLOAT16, Dot, Target, Tier, in_blocks
+from ...core.tiers import FMLA_BURSTS, FMLA_FLOAT16, SDOT, Dot, Target, Tier, holding, in_blocks
 from ...core.walk import Walk
 from ...numerics.bfloat16 import to_bfloat16
 from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
 from ..weighted import Lanes
 from ..weights import Weights, byte_excess, pad_axis
+from .outliers import LARGEST, find_outliers, pack_outliers
 from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
 MATRIX_VECTOR_ROWS = 4
+_DEEPEST_HELD, _FEWEST_ROWS_TO_HOLD = 32, 32
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
 
@@ -93,6 +95,14 @@ class Panels(NamedTuple):
     packed: list[Tensor]
     # Weights with an excess need that multiple of each row's sum taken off.
     row_sum_panel: Tensor | None = None
+    outliers: tuple[Tensor, Tensor] | None = None  # from `pack_outliers`
+
+    def outlier_fields(self, run: int, panel: Size) -> dict[str, Ref]:
+        if not self.outliers:
+            return {}
+        records, starts = self.outliers
+        panel += sum(earlier.panels for earlier in self.layout.runs[:run])
+        return {"outliers": records.at(), "outlier_starts": starts.at(panel)}
 
     def select(
         self, walk: Walk, matrix: Size, panels: Span
@@ -155,6 +165,8 @@ def _pack(
         return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
 
     dot, excess, fits_bytes = _choose_dot(target.tier, weights, of_shorts, chunks)
+    outliers = find_outliers(chunks()) if excess and matrices == 1 else None
+    excess = 0 if outliers else excess
     if dot is FMLA_FLOAT16 and depth > FMLA_BURSTS.burst * dot.unroll:
         dot = FMLA_BURSTS
     tensor, block_scales, reach = weights.tensor, None, 0.0
@@ -166,6 +178,11 @@ def _pack(
     # Nibbles pad the depth to pairs. A float beyond its row could be a NaN, which no zero cancels.
     if tensor.nibbles is not None and (not dot.is_float or (dtype == INT8 and length % 2 == 0)):
         dtype = NIBBLES
+    is_shallow = (
+        weights.known and segments == 1 and length <= _DEEPEST_HELD and rows >= _FEWEST_ROWS_TO_HOLD
+    )
+    if dot is SDOT and dtype == INT8 and is_shallow:
+        dot = holding(dot, ceil_div(length, dot.depth))
     layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
     packed, sums, release = [], [], tensor.release
     for width, count, first_channel in layout.runs:
@@ -178,7 +195,8 @@ def _pack(
             start = first_channel + first * width
             own = slice(start, start + into.shape[1] * width)
             part = segmented(start, own.stop - start)
-            _arrange(part + excess if excess else part, into)
+            fitted = part.clip(-LARGEST, LARGEST) if outliers else part
+            _arrange(fitted + excess if excess else fitted, into)
             if block_scales is not None:
                 blocks = part.reshape(*block_scales[own].shape, -1).sum(2, dtype=float)
                 sums.append((blocks * block_scales[own]).sum(1)[None])
@@ -201,6 +219,7 @@ def _pack(
         Lanes(key, dot, order, bounded_depth, totals, scales, reach=reach),
         packed,
         row_sum_panel(layout, length, lanes),
+        pack_outliers(outliers, dot, layout.runs, lanes) if outliers else None,
     )
 
 

@@ -35,6 +35,7 @@ class PatchBlock(NamedTuple):
     tables: tuple[Ref, Tensor] | None = None  # of the rows, and of the segments
     first_range: Size = 0  # of an input that was quantized as the model ran
     corner: Size = 0  # where its matrix starts in the output, if there are several
+    first_pixel: Size = 0  # within its image, if there are tables
 
     def fields(self, row: Size, channel: Size) -> dict[str, Any]:
         """How a kernel finds the rows from `row` on, each from `channel` on."""
@@ -252,7 +253,8 @@ class WindowPatches(Patches):
                         )
                 row_offsets, segment_offsets = self.tables
                 tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
-                yield PatchBlock(block.shifted(plane * pixels), start, tables=tables)
+                own = block.shifted(plane * pixels)
+                yield PatchBlock(own, start, tables=tables, first_pixel=block.start)
 
     def _stage_apart(
         self, pitch: int, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size

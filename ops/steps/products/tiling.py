@@ -11,6 +11,7 @@ from ...core.tiers import Dot, Target, Tier
 
 _MOST_ROWS = 8  # of any tile
 _FMA_LATENCY = 4
+_DISPATCH_WIDTH = 2.68  # what a Cortex-A76 sustains, which makes a tile of 6 by 16 just fit
 _FEW_ROWS = 3
 _REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
 BYTES_FETCHED_PER_CYCLE = 16  # of weights, from beyond the level 1 cache
@@ -87,6 +88,8 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
 
 
 def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
+    if dot.held:  # with two planes for each vector, and whole rows
+        return (rows + dot.held + 2) * vectors + rows * ceil_div(dot.held, dot.unroll)
     # Each row's activations and a few weights in flight, or a ply's weights and one broadcast.
     operands = (
         rows * dot.row_registers + min(vectors, dot.in_flight) if dot.by_lane else vectors + 1
@@ -98,13 +101,20 @@ def tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> fl
     rows = round_up(rows, dot.row_multiple)
     multiplies = rows * (vectors * dot.cost * dot.row_multiple + dot.row_cost)
     row_loads = rows / (dot.unroll if dot.by_lane else 1)
-    weight_loads = vectors * dot.row_multiple
+    weight_loads = 0 if dot.held else vectors * dot.row_multiple
     latency = _FMA_LATENCY if dot.is_float else 1
     others = row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.unroll  # ldp pairs them
     ply = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
+    if dot.by_lane and dot.row_multiple == 1 and not tier.suits_cortex_a53:
+        # Two multiplies a cycle leave little room to dispatch the loads between them.
+        ply = max(ply, (2 * multiplies + 2 * row_loads + 1.5 * weight_loads + 1) / _DISPATCH_WIDTH)
     in_blocks = dot.totals > 1 and not dot.in_halves
     if in_blocks and dot.row_multiple > 1:  # each block's scales are shuffled for the pairs
         ply += weight_loads / 4
     epilogue = rows * vectors * (1.5 if dot.is_float else 3)
+    if dot.held:  # it fills whole registers of bytes, and overlaps the next tile
+        return (
+            plies * multiplies + 3 * round_up(rows * vectors, 4) + rows * vectors.bit_count() + 0.5
+        )
     stores = rows * (1 if dot.is_float else vectors.bit_count())  # pieces of each row
     return plies * ply + epilogue + 2 * stores + 12

@@ -40,10 +40,6 @@ def of_bytes(rng, dtype, shape, channels, **more):
     return model, source, layers.conv(model, rng, rectified, channels, (1, 1), **more)
 
 
-def set_filter(model, values):
-    model.model.buffers[-2].data = np.ascontiguousarray(values).view(np.uint8).ravel()
-
-
 def of_every_density(rng, shape, values):
     """Each pixel has its own, and some have no zeros or nothing else."""
     return values * (rng.random(shape) < rng.uniform(-0.3, 1.3, (*shape[:-1], 1)))
@@ -71,7 +67,7 @@ def test_floats(compare, float_tier, shape, channels, threads, rng):
 def test_bytes(compare, byte_tier, dtype, shape, channels, threads, rng):
     model, source, output = of_bytes(rng, dtype, shape, channels, gain=0.5)
     weights = rng.integers(-127, 128, channels * shape[-1])
-    set_filter(model, (weights + 128 * (dtype == "uint8")).astype(dtype))
+    layers.set_filter(model, (weights + 128 * (dtype == "uint8")).astype(dtype))
     inputs = ([levels(rng, source, most)] for most in (255, 129, 20))
     assert compare(model.build(output), *inputs, threads=threads)[-1] == SKIPPING
 
@@ -86,7 +82,7 @@ def test_a_residual_sum_happens_in_registers_at_any_size(compare, float_tier, rn
 
 def test_passes_follow_on_bytes_at_any_size(compare, byte_tier, rng):
     model, source, output = of_bytes(rng, "int8", (1, 6, 6, 208), 208)
-    set_filter(model, rng.integers(-127, 128, 208 * 208, np.int8))
+    layers.set_filter(model, rng.integers(-127, 128, 208 * 208, np.int8))
     output = model.add("ADD", [output, source], model.like(output), "Add")
     shapes = source.shape, (1, 1, 1, 208), (2, 9, 11, 208)
     inputs = ([random_values(rng, shape, "int8")] for shape in shapes)
@@ -99,7 +95,7 @@ def test_the_largest_products_are_exact(compare, byte_tier, extremes, rng):
     model, source, output = of_bytes(rng, "int8", (1, 4, 4, 256), 96, per_channel=False, gain=0.5)
     weights = np.repeat(np.int8([[127], [-127]] * 48), 256, axis=1)
     weights[:, :extremes] = -128
-    set_filter(model, weights)
+    layers.set_filter(model, weights)
     values = np.full((16, 256), -128, np.int8)
     for row, level in enumerate([0, 1, 126, 127] * 4):
         values[row, : (2, 3, 128, 256)[row // 4]] = level
@@ -120,7 +116,7 @@ def test_an_infinite_weight_meets_every_zero(compare, float_tier, rng):
     model, source, output = floats(rng, (1, 6, 6, 128), 96)
     weights = random_values(rng, (96, 128), "float32")
     weights[5, 9] = np.inf
-    set_filter(model, weights)
+    layers.set_filter(model, weights)
     assert compare(model.build(output), [np.zeros(source.shape, np.float32)])[-1] == "gemm"
 
 

@@ -22,10 +22,6 @@ def convolution(rng, dtype, shape, channels, **more):
     return model, source, layers.conv(model, rng, source, channels, (3, 3), **more)
 
 
-def set_filter(model, values):
-    model.model.buffers[1].data = np.ascontiguousarray(values).view(np.uint8).ravel()
-
-
 # One block, whose filter is sampled as it runs; several bands; and rows of several blocks.
 SHAPES = (2, 11, 15, 35), (1, 45, 22, 35), (1, 6, 290, 35)
 
@@ -82,7 +78,7 @@ def test_sums_at_the_limit_of_32_bits_are_exact(compare, integer_tier, depth, fi
     model = Model()
     source = model.input((1, 12, 12, depth), "int8", 0.1, -128)
     output = layers.conv(model, rng, source, 32, (3, 3), per_channel=False, gain=0.05)
-    set_filter(model, np.repeat(np.int8([127, -127] * 16), 9 * depth))
+    layers.set_filter(model, np.repeat(np.int8([127, -127] * 16), 9 * depth))
     # The signs that make the largest samples.
     signs = np.resize([1, 1, -1, -1], 12)
     waves = np.where(np.outer(signs, signs) > 0, 127, -128)[None, :, :, None]
@@ -93,8 +89,7 @@ def test_sums_at_the_limit_of_32_bits_are_exact(compare, integer_tier, depth, fi
 
 def test_a_filter_whose_samples_would_overflow_is_exact(compare, integer_tier, rng):
     model, source, output = convolution(rng, "uint8", (1, 12, 12, 32), 32, gain=0.2)
-    model.raw.tensors[1].quantization.zeroPoint = [0]
-    set_filter(model, np.full(32 * 9 * 32, 255, np.uint8))
+    layers.set_filter(model, np.full(32 * 9 * 32, 255, np.uint8), zero_point=0)
     compare(model.build(output), [random_values(rng, source.shape, "uint8")])
 
 

@@ -1,0 +1,202 @@
+"""A tile's way along the depth of a matrix product: its segments, turns and plies."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..core.elements import FLOAT32, INT32, INT64, UINT8
+from ..numerics.nibbles import NIBBLES
+from ..signatures.products import OUTLIER_HEADER, GemmCall
+from ..simd.loops import quotient, repeat_if_any
+from ..simd.nibbles import NibblePlies
+from ..simd.portable import Grid, Isa, Multiplier
+from ..simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
+from .totals import WideSums
+
+_MOST_UNROLLED_TURNS = 4
+
+
+class Loops(NamedTuple):
+    """The settings of `GemmCall` that have these names."""
+
+    block: int
+    loops: bool
+    tail: int | None
+
+
+class _Held(Pointer):
+    """Weights that were loaded once, for all the tiles. It reads registers, at fixed offsets."""
+
+    def __init__(self, origin: Pointer, loaded: list[Value], start: int = 0) -> None:
+        super().__init__(origin.ir, origin.dtype)
+        self.loaded, self.start = loaded, start
+
+    def __add__(self, offset: Operand) -> Pointer:
+        assert isinstance(offset, int)
+        return _Held(self, self.loaded, self.start + offset)
+
+    def load(self, lanes: int = 0) -> Value:
+        return self.loaded[self.start // lanes]
+
+
+class Depth:
+    """Of one panel. A state is the totals, each row's place, the weights', and any to prefetch."""
+
+    def __init__(
+        self,
+        isa: Isa,
+        multiplier: Multiplier,
+        loops: Loops,
+        args: GemmCall,
+        panel: Value,
+        vectors: int,
+    ) -> None:
+        self.isa, self.multiplier, self.args, self.panel = isa, multiplier, args, panel
+        (self.block, self.loops, self.tail), dot = loops, multiplier.dot
+        self.dot, self.vectors, self.ply_size = dot, vectors, vectors * isa.lanes * dot.depth
+        self.weights = args.weights + panel * args.panel_size
+        self.in_nibbles = args.weights.dtype == NIBBLES
+        # Whether totals come out 16 times too large. Products that share 16 bits have no room.
+        self.is_amplified = self.in_nibbles and dot.is_bytewise and dot.ply_multiple == 1
+        self.has_bursts = bool(dot.burst) or args.burst is not None
+        if args.outliers and args.outlier_starts:
+            first, stop = (args.outlier_starts[panel + n].astype(INT64) for n in (0, 1))
+            self.outlier_size = OUTLIER_HEADER + dot.ply_multiple * self.ply_size
+            self.outlier_count = quotient(stop - first, self.outlier_size)
+            self.first_outlier = args.outliers + first
+        if dot.held:
+            self.weights = _Held(self.weights, multiplier.load(self.weights, dot.held * vectors))
+
+    def multiply(
+        self,
+        row: Value,
+        numbers: list[Any],
+        edge: Value | None,
+        totals: Grid,
+        sums: WideSums | None,
+    ) -> Grid:
+        """For the rows that `numbers` count from `row`. The totals are as the multiplier arranges
+        them. `edge` is 1 to leave out the first segments, and 2 for the last."""
+        args, weights = self.args, self.weights
+        # Each tile asks for its share of the next panel, a little at every turn.
+        ahead: list[Pointer] = []
+        if args.prefetch_step is not None and not self.dot.held:
+            ahead = [(weights + args.panel_size).view(UINT8) + row * args.prefetch_share]
+        if not (args.row_offsets and args.segment_offsets):
+            first = args.source + row * args.source_pitch
+            # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
+            starts = [(first + n * args.source_pitch).disguised() for n in numbers]
+            state = self._with_outliers(starts, totals), starts, weights, ahead
+            return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
+
+        offsets = [args.row_offsets[row + number] for number in numbers]
+        totals = self._with_outliers([args.source + at for at in offsets], totals)
+        segments, count = args.segment_offsets, args.segments
+        if edge is not None:
+            skipped = (edge & 1) * args.edge_segments
+            plies = args.turns * self.dot.unroll
+            plies += args.tail_plies if self.tail is None else self.tail
+            segments, weights = segments + skipped, weights + skipped * plies * self.ply_size
+            count -= (edge > 0).astype(INT64) * args.edge_segments
+
+        def segment(index: Operand, state: Any) -> Any:
+            totals, weights, ahead = state
+            source = args.source + segments[index]
+            totals, _, *rest = self._segment(
+                sums, (totals, [source + at for at in offsets], weights, ahead)
+            )
+            return totals, *rest
+
+        start = totals, weights, ahead
+        return list((segment(0, start) if self.dot.held else repeat(count, segment, start))[0])
+
+    def _advance(self, plies: int, state: Any) -> Any:
+        totals, starts, weights, ahead = state
+        panel = weights
+        if self.in_nibbles:
+            panel = NibblePlies(
+                self.isa, weights, self.ply_size, self.dot.weight, self.is_amplified
+            )
+        return (
+            self.multiplier.multiply(totals, starts, panel, plies),
+            [start + plies * self.dot.depth for start in starts],
+            weights + plies * self.ply_size // (1 + self.in_nibbles),
+            ahead,
+        )
+
+    def _turn(self, _: object, state: Any, plies: int = 0) -> Any:
+        for pointer in state[-1]:
+            pointer.prefetch()
+        *state, ahead = self._advance(plies or self.dot.unroll, state)
+        return *state, [pointer + self.args.prefetch_step for pointer in ahead]
+
+    def _in_bursts(self, sums: WideSums, state: Any) -> Any:
+        """Each segment has one at least, since the tails of short ones also add up."""
+        length, turns = self.dot.burst or self.args.burst, self.args.turns
+
+        def burst(index: Value, state: Any) -> Any:
+            totals, *rest = repeat_if_any(
+                minimum(turns - index * length, length), self._turn, state
+            )
+            return sums.take(totals), *rest
+
+        return repeat(maximum((turns + length - 1) / length, 1), burst, state)
+
+    def _segment(self, sums: WideSums | None, state: Any) -> Any:
+        args, dot, tail = self.args, self.dot, self.tail
+        if sums and self.has_bursts:
+            state = self._in_bursts(sums, state)
+        elif tail is None:
+            state = repeat_if_any(args.turns, self._turn, state)
+        elif self.loops:
+            state = repeat(args.turns, self._turn, state)
+        if tail is None:
+            return repeat_if_any(args.tail_plies, lambda _, state: self._advance(1, state), state)
+        for done in range(0, tail, dot.unroll):
+            state = self._advance(min(tail - done, dot.unroll), state)
+        if tail and dot.by_lane and not dot.held:
+            # Unpinned, LLVM starts the epilogue early, and spills.
+            state = [pinned(row) for row in state[0]], *state[1:]
+        return state
+
+    def _blocks(self, state: Any) -> Grid:
+        """The integer totals run on from block to block, which the scales allow for."""
+        args, dot, lanes = self.args, self.dot, self.isa.lanes
+        assert args.scales
+        width, (turns, rest) = self.vectors * lanes, divmod(self.block, dot.unroll)
+        scales = args.scales + self.panel * width * args.turns  # a narrow panel is the only one
+
+        def one_block(index: Value, state: Any) -> Any:
+            reals, state = state
+            if turns > _MOST_UNROLLED_TURNS:
+                state = repeat(scalar(turns, INT64), self._turn, state)
+            for number in range(turns if turns <= _MOST_UNROLLED_TURNS else 0):
+                state = self._turn(number, state)
+            state = self._turn(turns, state, rest) if rest else state
+            row = [(scales + index * width + at).load(lanes) for at in range(0, width, lanes)]
+            (factors,) = self.multiplier.begin([row] * dot.row_multiple)
+            reals = [
+                [math("fmuladd", t.astype(FLOAT32), f, r) for t, f, r in zip(totals, factors, sums)]
+                for totals, sums in zip(state[0], reals)
+            ]
+            return reals, state
+
+        zeros = [[total.view(FLOAT32) for total in row] for row in state[0]]
+        return list(repeat(args.turns, one_block, (zeros, state))[0])
+
+    def _with_outliers(self, starts: list[Pointer], totals: Grid) -> Grid:
+        """`starts` are the rows', before any segment's offset."""
+        args, plies = self.args, self.dot.ply_multiple
+        if not args.outliers:
+            return totals
+
+        def add(_: Value, state: tuple[Grid, Pointer]) -> tuple[Grid, Pointer]:
+            totals, record = state
+            segment, place = (record.view(INT32)[n] for n in (0, 1))
+            place += args.segment_offsets[segment] if args.segment_offsets else 0
+            rows, weights = [start + place for start in starts], record + OUTLIER_HEADER
+            return self.multiplier.multiply(
+                totals, rows, weights, plies
+            ), record + self.outlier_size
+
+        return list(repeat_if_any(self.outlier_count, add, (totals, self.first_outlier))[0])
