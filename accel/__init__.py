@@ -3,9 +3,15 @@
 import importlib
 
 from .delegate import Delegate
-from .library import library_path
 
 __all__ = ["Delegate", "install", "library_path", "uninstall"]
+
+
+def library_path() -> str:
+    """The path to give `load_delegate`. It stays valid across upgrades and environments."""
+    from . import library
+
+    return library.library_path()
 
 
 def install(**options: object) -> None:
@@ -27,7 +33,7 @@ def uninstall() -> None:
 
 
 def __getattr__(name: str) -> object:
-    """`report` is slow to import, and few programs need it."""
-    if name == "report":
-        return importlib.import_module(".report", __name__)
+    """Few programs need these, and a warm start should not wait for them."""
+    if name in ("plugin", "report"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from types import FrameType
 
@@ -14,17 +13,24 @@ from types import FrameType
 def deferred() -> Iterator[None]:
     """Hold back Ctrl-C. Numba would swallow it in a finalizer, or be left half imported."""
     handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    arrivals: list[tuple[int, FrameType | None]] = []
+    if not (callable(handler) and _diverted(arrivals)):
         yield
         return
-    arrivals = []
-    signal.signal(signal.SIGINT, lambda *arguments: arrivals.append(arguments))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
         if arrivals:
             handler(*arrivals[0])
+
+
+def _diverted(arrivals: list[tuple[int, FrameType | None]]) -> bool:
+    try:
+        signal.signal(signal.SIGINT, lambda *arguments: arrivals.append(arguments))
+    except ValueError:  # only the main thread has signals
+        return False
+    return True
 
 
 def raise_on_return(caller: FrameType | None, error: BaseException) -> None:

@@ -46,7 +46,6 @@ _CODE = {
 
 
 def library_path() -> str:
-    """The path to give `load_delegate`. It stays valid across upgrades and environments."""
     host.require_supported_platform()
     content, problems = _content(platform.machine()), []
     for path in _places():

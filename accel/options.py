@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import host
+from . import host, logs
 from .boards import Board
-from .logs import log
 from .ops.core.tiers import Target, Tier
 
 MAX_THREADS = 256
 
 _BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
 _SEVERITIES = {
-    "trace": logging.DEBUG,
-    "debug": logging.DEBUG,
-    "info": logging.INFO,
-    "warning": logging.WARNING,
-    "error": logging.ERROR,
-    "fatal": logging.CRITICAL,
+    "trace": "DEBUG",
+    "debug": "DEBUG",
+    "info": "INFO",
+    "warning": "WARNING",
+    "error": "ERROR",
+    "fatal": "CRITICAL",
 }
 _BACKENDS = {"cpuacc": None, "cpuref": "portable"}  # None leaves the choice of tier to the host
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     tier: Tier
     threads: int  # 0 follows the interpreter
     every_core: bool  # in place of following an interpreter that has one thread
@@ -120,13 +116,13 @@ def configure(
     usable = [name.lower() for name in backends if name.lower() in _BACKENDS]
     tier = (board.tier if board else host.choose_tier)(_BACKENDS[usable[0]])
     if "logging-severity" in values:
-        log.setLevel(values["logging-severity"])
+        logs.logger().setLevel(values["logging-severity"])
     for name in backends:
         if name.lower() not in _BACKENDS:
-            log.info("backend %r is not available, and is skipped", name)
+            logs.info("backend %r is not available, and is skipped", name)
     for key in values:
         if key in IGNORED:
-            log.info("option %s has no meaning here, and is ignored", key)
+            logs.info("option %s has no meaning here, and is ignored", key)
     return Options(
         _with_reduced_floats(tier, values, board),
         threads=values.get("number-of-threads", 0),
@@ -147,7 +143,7 @@ def _with_reduced_floats(tier: Tier, values: Mapping[str, Any], board: Board | N
         if reduced := host.reduced_tier(tier, float_format, board.features if board else None):
             tier = reduced
         else:
-            log.info("option %s has no effect on this CPU, in tier %s", key, tier.name)
+            logs.info("option %s has no effect on this CPU, in tier %s", key, tier.name)
     return tier
 
 

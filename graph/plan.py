@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..ops.core.buffers import Array
 from ..ops.core.linkage import Variant
@@ -83,25 +82,29 @@ class Summary(NamedTuple):
     macs: int | Register
 
 
-@dataclass
 class Plan:
     """The code starts with the sizing: given the inputs' dimensions, it fills the shared registers,
     or fails if the plan does not hold. They start as for the shapes that the plan was made on."""
 
-    code: list[int] = field(default_factory=list)
-    registers: list[int] = field(default_factory=lambda: [0, 0])
-    inputs: list[Binding] = field(default_factory=list)
-    outputs: list[Binding] = field(default_factory=list)
-    stages: list[Stage] = field(default_factory=list)
-    summaries: list[Summary] = field(default_factory=list)
-    tasks: list[tuple[int, ...]] = field(default_factory=list)  # the EDGES of each
-    own_bytes: int = 0  # that a thread's own registers take
-    arena_bytes: int = 0  # two registers
-    thread_bytes: int = 0
-    # What the linker must put the address of into a register.
-    kernels: dict[Variant, int] = field(default_factory=dict)  # once stored, by their keys
-    constants: list[tuple[Array, int]] = field(default_factory=list)
-    lasting: dict[tuple[Hashable, int], int] = field(default_factory=dict)  # by name and bytes
+    def __init__(self) -> None:
+        self.code: list[int] = []
+        self.registers: list[int] = [0, 0]
+        self.inputs: list[Binding] = []
+        self.outputs: list[Binding] = []
+        self.stages: list[Stage] = []
+        self.summaries: list[Summary] = []
+        self.tasks: list[tuple[int, ...]] = []  # the EDGES of each
+        self.own_bytes = 0  # that a thread's own registers take
+        self.arena_bytes = 0  # two registers
+        self.thread_bytes = 0
+        # What the linker must put the address of into a register.
+        self.kernels: dict[Variant, int] = {}  # once stored, by their keys
+        self.constants: list[tuple[Array, int]] = []
+        self.lasting: dict[tuple[Hashable, int], int] = {}  # by name and bytes
+
+    def changed(self, **fields: Any) -> Plan:
+        vars(other := Plan()).update(vars(self), **fields)
+        return other
 
     @property
     def is_parallel(self) -> bool:
@@ -128,4 +131,4 @@ class Plan:
         for number, stage in enumerate(stages):
             if leap := stage.leap:
                 stages[number] = stage._replace(leap=leap._replace(stage=numbers[leap.stage]))
-        return replace(self, code=code, stages=stages)
+        return self.changed(code=code, stages=stages)

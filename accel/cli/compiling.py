@@ -6,7 +6,6 @@ import contextlib
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -32,10 +31,10 @@ class _Ahead(Delegate):
 
     def _configure(self, given: list[tuple[str, object]]) -> Options:
         if not (board := self._board):
-            return replace(configure(given), ahead=True)
+            return configure(given)._replace(ahead=True)
         own, theirs = configure(given), configure(given, board=board)
         target = Target(theirs.tier, fuse=own.fuse, fast_math=own.fast_math, **board.core)
-        return replace(own, ahead=True, board=target)
+        return own._replace(ahead=True, board=target)
 
 
 @click.command("compile")

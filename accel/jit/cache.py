@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..logs import log
+from .. import logs
 from ..tflite.abi import libc
 from . import private
 
@@ -29,12 +29,13 @@ MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20}
 _ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(MAX_BYTES)})(\.[0-9a-f]+)?")
 _CHECKSUM_BYTES = 4
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_as_path = functools.cache(Path)  # a warm start asks a hundred times
 _room: dict[tuple[Path, str], int] = {}  # by folder and kind
 
 
 def folder() -> Path:
     named = os.environ.get("TFLITE_ACCEL_CACHE_DIR")
-    return Path(os.path.abspath(named)) if named else user_folder("user_cache_path")
+    return _as_path(os.path.abspath(named)) if named else user_folder("user_cache_path")
 
 
 def user_folder(function: str) -> Path:
@@ -169,4 +170,4 @@ def _entries() -> Iterator[tuple[Path, str, os.stat_result]]:
 @functools.cache
 def _warn_once(place: Path, is_kernel: bool, cause: str) -> None:
     what, work = ("kernels", "compiles") if is_kernel else ("plans", "makes")
-    log.warning("%s are not cached in %s, so each start %s them: %s", what, place, work, cause)
+    logs.warning("%s are not cached in %s, so each start %s them: %s", what, place, work, cause)

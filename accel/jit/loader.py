@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import importlib
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,7 +20,7 @@ KernelName = Variant | str
 _entry_points: dict[KernelName, int] = {}
 # Held for one kernel or import at a time. A fork waits for it, so that no child inherits a held
 # lock, whether this one or those that Python, Numba and LLVM take inside it.
-_lock = threading.RLock()
+_lock = _thread.RLock()  # `threading` is slow to import
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )

@@ -10,7 +10,6 @@ import hashlib
 import io
 import pickle
 import weakref
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -94,7 +93,7 @@ def write_plan(key: str, plan: Plan, model: Array, request: object) -> bool:
         places += ((home, offset, register) for offset, register in users)
     cache.trim(cache.WEIGHTS)
     kernels: Any = {loader.cache_key(name): register for name, register in plan.kernels.items()}
-    return write(key, (replace(plan, kernels=kernels, constants=[]), places, request))
+    return write(key, (plan.changed(kernels=kernels, constants=[]), places, request))
 
 
 def _mapped(key: str) -> Array | None:

@@ -5,41 +5,25 @@ Neither Python's version nor the compiler's counts, since what they make is righ
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import importlib.util
-import marshal
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from .. import graph, ops
+from . import cache
 from .executable import NoKernels, require_executable_memory
 
-_PACKAGE = __name__.partition(".")[0]
-_KERNEL_SOURCE = ("ops", "runtime", "jit.executable", "graph.plan", "tflite.abi")
-_PLAN_SOURCE = ("graph", "jit", "tflite")
-_SOURCE = _KERNEL_SOURCE + _PLAN_SOURCE
+_SETTLING_NS = 2 * 10**9  # the coarsest file times
+_unstored: list[str] = []  # the stamp of the source that was read
 
 
 class Digests(NamedTuple):
     kernels: str
     plans: str
-
-
-def digests() -> Digests:
-    sources = dict(_modules("", sys.modules[_PACKAGE].__path__))
-    for package in (graph, ops):  # an editable installation has them elsewhere
-        name = package.__name__.rpartition(".")[2]
-        if name not in sources:
-            sources |= [(name, _stored(package.__spec__)), *_modules(f"{name}.", package.__path__)]
-    hashed, found = hashlib.sha256(), []
-    for prefixes in (_KERNEL_SOURCE, _PLAN_SOURCE):
-        for name in sorted(name for name in sources if name.startswith(prefixes)):
-            hashed.update(sources.pop(name))
-        found.append(hashed.hexdigest())
-    return Digests(*found)
 
 
 def key(*parts: object) -> str:
@@ -49,7 +33,7 @@ def key(*parts: object) -> str:
 def is_unchanged() -> bool:
     """After an upgrade beneath a running program, what it makes may mix two versions."""
     try:
-        return digests() == DIGESTS
+        return _read_digests() == DIGESTS
     except (OSError, ImportError):
         return False
 
@@ -79,40 +63,47 @@ def numba_name() -> str:
         return f"Numba {getattr(sys.modules.get('numba'), '__version__', '(not installed)')}"
 
 
-def _modules(prefix: str, path: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-    """Those that count, by their names in the package, and without importing them."""
-    for folder in path:
-        has_source = os.path.isfile(f"{folder}/__init__.py")
-        yield from (_files if has_source else _importable)(prefix, folder)
+def remember() -> None:
+    """Spare later starts the reading of every file, which takes a tenth of a warm one."""
+    if _unstored and cache.is_writable():
+        cache.write(_unstored.pop(), " ".join(DIGESTS).encode(), kind=cache.PLAN)
 
 
-def _files(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
-    """In a quarter of the import system's time."""
-    for entry in os.listdir(folder):
-        stem, is_package = entry.removesuffix(".py"), not entry.endswith(".py")
-        file = f"{folder}/{entry}/__init__.py" if is_package else f"{folder}/{entry}"
-        if stem != "__init__" and stem.isidentifier() and (prefix + stem).startswith(_SOURCE):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                with open(file, "rb", buffering=0) as source:
-                    yield prefix + stem, source.read()
-                yield from _files(f"{prefix}{stem}.", f"{folder}/{entry}") if is_package else ()
+def _statuses(folder: str) -> Iterator[tuple[int, int, int, int, str]]:
+    for entry in os.scandir(folder):
+        if not entry.is_dir():
+            status = entry.stat()
+            yield status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino, entry.path
+        elif entry.name != "__pycache__":
+            yield from _statuses(entry.path)
 
 
-def _importable(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
-    """They may lie in an archive, or lack source."""
-    import pkgutil
-
-    for finder, name, _ in pkgutil.iter_modules([folder], prefix):
-        if name.startswith(_SOURCE) and (spec := finder.find_spec(f"{_PACKAGE}.{name}", None)):
-            yield name, _stored(spec)
-            yield from _modules(f"{name}.", spec.submodule_search_locations or ())
-
-
-def _stored(spec: Any) -> bytes:
+def _stamp() -> str:
+    """A name for the package's files as they are now, unless they lie in an archive, or are so new
+    that another change could get the same time."""
+    top = os.path.dirname(os.path.dirname(__file__))
+    # An editable installation has these two elsewhere.
+    apart = [each for each in (*graph.__path__, *ops.__path__) if os.path.dirname(each) != top]
     try:
-        return bytes(spec.loader.get_data(spec.origin))
-    except OSError:  # a frozen program has only code objects
-        return marshal.dumps(spec.loader.get_code(spec.name), 2)  # later formats vary by run
+        found = [status for folder in (top, *apart) for status in _statuses(folder)]
+    except OSError:
+        return ""
+    return key(found) if found and time.time_ns() - max(found)[0] > _SETTLING_NS else ""
 
 
-DIGESTS = digests()
+def _digests() -> Digests:
+    if (stamp := _stamp()) and (stored := cache.read(stamp, cache.PLAN)):
+        return Digests(*stored.decode().split())
+    found = _read_digests()
+    if stamp and stamp == _stamp():
+        _unstored.append(stamp)
+    return found
+
+
+def _read_digests() -> Digests:
+    from . import sources
+
+    return Digests(*sources.digests())
+
+
+DIGESTS = _digests()

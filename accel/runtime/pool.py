@@ -16,7 +16,7 @@ from .structs import COUNTERS, POOL, SEAT, WorkerCall, records
 
 _live: weakref.WeakSet[Pool] = weakref.WeakSet()
 # A signal that a worker took would not wake the program's own threads. Faults stay deliverable.
-_BLOCKED = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
 class Pool:
@@ -45,8 +45,8 @@ class Pool:
             self._spawn()
 
     def _spawn(self) -> None:
-        entry = ctypes.c_void_p(self._entry)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # new threads inherit it
+        entry, blocked = ctypes.c_void_p(self._entry), signal.valid_signals() - _FAULTS
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # new threads inherit it
         try:
             for number in range(1, len(self._seats)):
                 thread, seat = ctypes.c_ulong(), ctypes.c_void_p(self._seats[number:].ctypes.data)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from .. import boards
@@ -16,7 +15,7 @@ from ..ops.core.errors import Unsupported
 from ..ops.core.tiers import Target
 from ..options import Options
 from ..runtime.linker import Lasting, node_entries, node_kernels
-from . import abi, store
+from . import abi
 from .contexts import preview_partitions
 from .planner import Planner, read_request
 from .recall import Recall
@@ -25,20 +24,22 @@ if TYPE_CHECKING:
     from .choosing import Choice
 
 
-@dataclass
 class Decision:
-    planner: Planner
-    hindrance: str = ""  # why every node is declined, whatever it is
-    rehearsal: Planner | None = None  # for another machine, and asked for each plan too
-    lasting: Lasting = field(default_factory=dict)  # the memory of the model's variables
-    tried: list[Plan] = field(default_factory=list)  # they keep the cache's weights mapped
-    recall: Recall | None = None  # if the claim holds for any interpreter of the model
-    stored_ends: int = -1  # how many it had in the cache
+    def __init__(self, planner: Planner, hindrance: str = "") -> None:
+        self.planner = planner
+        self.hindrance = hindrance  # why every node is declined, whatever it is
+        self.rehearsal: Planner | None = None  # for another machine, and asked for each plan too
+        self.lasting: Lasting = {}  # the memory of the model's variables
+        self.tried: list[Plan] = []  # they keep the cache's weights mapped
+        self.recall: Recall | None = None  # if the claim holds for any interpreter of the model
+        self.stored_ends = -1  # how many it had in the cache
 
     def remember(self) -> None:
         """Once its partitions are made."""
         if self.recall and len(self.planner.claim.ends) > self.stored_ends:
             self.recall.remember(self.planner.claim)
+        if self.planner.claim.accepted:
+            toolchain.remember()
 
 
 def decide(
@@ -47,8 +48,8 @@ def decide(
     claim = None if options.board else recall.claim()
     try:
         if claim:
-            planner = Planner(recall, claim, target, None)
-            decision = Decision(planner, recall=recall, stored_ends=len(claim.ends))
+            decision = Decision(Planner(recall, claim, target, None))
+            decision.recall, decision.stored_ends = recall, len(claim.ends)
         else:
             choice = recall.choice(target, target)
             claim = choice.claim()
@@ -59,7 +60,7 @@ def decide(
         why = boards.advice(target, str(cause)) if isinstance(cause, NoCompiler) else str(cause)
         decision = Decision(Planner(recall, claim.declining(why), target, None), why)
     if holding := decision.planner.claim.holding:
-        decision.lasting = store.settle(context, holding)
+        decision.lasting = loader.late_import("tflite.store").settle(context, holding)
     return decision
 
 

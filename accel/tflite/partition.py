@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,18 +26,24 @@ from .planner import Planner, read_request
 _KEPT_PROGRAMS = 32
 
 
-@dataclass
 class Subgraph:
     """What the partitions of one subgraph share."""
 
-    number: int
-    origin: Origin
-    decision: Decision
-    inlined: set[int]  # the contexts of the subgraphs that its nodes call
-    workspace: Workspace
-    timed: bool
-    on_plan: Callable[[], None]  # called when the last partition has a new plan
-    partitions: list[weakref.ref[Partition]] = field(default_factory=list)  # the runtime owns them
+    def __init__(
+        self,
+        number: int,
+        origin: Origin,
+        decision: Decision,
+        inlined: set[int],
+        workspace: Workspace,
+        timed: bool,
+        on_plan: Callable[[], None],
+    ) -> None:
+        self.number, self.origin, self.decision = number, origin, decision
+        self.inlined = inlined  # the contexts of the subgraphs that its nodes call
+        self.workspace, self.timed = workspace, timed
+        self.on_plan = on_plan  # called when the last partition has a new plan
+        self.partitions: list[weakref.ref[Partition]] = []  # the runtime owns them
 
     @property
     def planner(self) -> Planner:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..jit import cache, loader, records, toolchain
 from ..ops.core.tiers import Target
-from . import abi, store
+from . import abi
 from .contexts import is_undelegated, prepare_functions, preview_partitions, using
 from .decisions import Claim
 from .origin import Origin
@@ -46,6 +46,7 @@ class Recall:
         answers = claim.previews.items() if claim else ()
         holds = all(preview_partitions(self._context, asked) == was for asked, was in answers)
         if claim and claim.holding:
+            store = loader.late_import("tflite.store")
             holds = holds and store.can_take(self._context, claim.holding)
         return claim if holds else None
 
@@ -73,4 +74,5 @@ class Recall:
 @functools.cache
 def _planning() -> tuple[Any, bool]:
     """`Choice`, and whether it is of the version that the cache's keys are."""
-    return loader.late_import("tflite.choosing").Choice, toolchain.is_unchanged()
+    with loader.undisturbed():
+        return loader.late_import("tflite.choosing").Choice, toolchain.is_unchanged()

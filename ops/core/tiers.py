@@ -1,14 +1,12 @@
 """The instruction-set tiers, as data: register files and ways to multiply."""
 
 import functools
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .elements import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType, is_quantized
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Dot:
+class Dot(NamedTuple):
     """A way to multiply and accumulate. It fixes the layout of packed operands."""
 
     name: str
@@ -48,6 +46,9 @@ class Dot:
         """Bytes have no room to subtract a zero point, so the bias must make up for it."""
         return self.activation.itemsize == 1
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # planning asks for it often
+
     def __repr__(self) -> str:
         return f"{self.name}_holding_{self.held}" if self.held else self.name
 
@@ -55,22 +56,21 @@ class Dot:
 @functools.cache
 def in_blocks(dot: Dot) -> Dot:
     """For weights whose scale changes along the depth, so that a float total lies beside each."""
-    return replace(dot, totals=2)
+    return dot._replace(totals=2)
 
 
 @functools.cache
 def holding(dot: Dot, plies: int) -> Dot:
-    return replace(dot, held=plies, most_rows=4)
+    return dot._replace(held=plies, most_rows=4)
 
 
 @functools.cache
 def in_halves(dot: Dot, **changes: Any) -> Dot:
     name, cost = f"{dot.name}_halves", 2 * dot.cost
-    return replace(dot, name=name, activation=INT16, cost=cost, totals=2, in_halves=True, **changes)
+    return dot._replace(name=name, activation=INT16, cost=cost, totals=2, in_halves=True, **changes)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tier:
+class Tier(NamedTuple):
     name: str
     architecture: str  # as `platform.machine` names it
     features: str
@@ -105,6 +105,9 @@ class Tier:
         """Whether that core can run it, so that its errata matter."""
         return self.architecture == "aarch64" and "+lse" not in self.features
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # planning asks for it often
+
     def __repr__(self) -> str:
         return f"{self.architecture}/{self.name}"
 
@@ -113,7 +116,7 @@ FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
 FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True, in_flight=2)
 FMLA_FLOAT16 = Dot("fmla_float16", FLOAT16, FLOAT16, depth=1, cost=0.5, unroll=8, by_lane=True)
 # Its rows must be in the lower 16 registers. In nested loops LLVM spills to put more there.
-FMLA_BURSTS = replace(FMLA_FLOAT16, name="fmla_bursts", burst=32, most_rows=6)
+FMLA_BURSTS = FMLA_FLOAT16._replace(name="fmla_bursts", burst=32, most_rows=6)
 WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, unroll=2, temporaries=1)
 SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
 SADALP = Dot(
@@ -133,13 +136,13 @@ SMMLA = Dot(
     row_cost=0.25,
     temporaries=2,
 )
-BFMMLA = replace(SMMLA, name="bfmmla", activation=BFLOAT16, weight=BFLOAT16, depth=4)
+BFMMLA = SMMLA._replace(name="bfmmla", activation=BFLOAT16, weight=BFLOAT16, depth=4)
 SDOT_HALVES = in_halves(SDOT, row_cost=0.375, row_registers=2, in_flight=4, offset=128)
 SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
 
-FMLA_SKIPPING = replace(FMLA, name="fmla_skipping", unroll=1)
+FMLA_SKIPPING = FMLA._replace(name="fmla_skipping", unroll=1)
 SMLAL_SKIPPING = Dot("smlal_skipping", INT8, INT8, depth=1, cost=0.5)
 
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
@@ -165,14 +168,14 @@ TIERS = (
 @functools.cache
 def with_reduced(tier: Tier, dot: Dot, feature: str) -> Tier:
     """The tier under the same name, on a CPU that also has what a reduced Dot needs."""
-    return replace(tier, features=f"{tier.features},+{feature}", reduced=(*tier.reduced, dot))
+    return tier._replace(features=f"{tier.features},+{feature}", reduced=(*tier.reduced, dot))
 
 
 @functools.cache
 def multiplying_by(tier: Tier, dot: Dot) -> Tier:
     """The tier as the steps see it whose floats go through that Dot."""
     lanes = tier.lanes * tier.floats.accumulator.itemsize // dot.accumulator.itemsize
-    return replace(tier, floats=dot, lanes=lanes)
+    return tier._replace(floats=dot, lanes=lanes)
 
 
 class Target(NamedTuple):

@@ -130,3 +130,32 @@ def test_the_cache_keys_follow_the_code_wherever_it_lies(tmp_path):
     kernels, plans = zip(*found)
     assert kernels[0] == kernels[1] == kernels[2] != kernels[3]
     assert plans[0] == plans[1] != plans[2] != plans[3]
+
+
+REMEMBERING = """
+import sys, time
+later = time.time_ns() + int(sys.argv[1]) * 10**9
+time.time_ns = lambda: later
+from tflite_accel.jit import toolchain
+toolchain.remember()
+print("tflite_accel.jit.sources" in sys.modules, toolchain.DIGESTS.kernels)
+"""
+
+
+def test_the_source_is_read_again_only_if_a_file_has_changed(tmp_path):
+    folder = installed_copy(tmp_path / "site")
+
+    def start(seconds_later):
+        command = [sys.executable, "-c", REMEMBERING, str(seconds_later)]
+        result = execute(command, PYTHONPATH=folder, TFLITE_ACCEL_CACHE_DIR=tmp_path / "cache")
+        return result.stdout.split()
+
+    digest = toolchain.DIGESTS.kernels
+    assert [start(-60), start(-60)] == [["True", digest]] * 2  # the files are too new to trust
+    assert [start(60), start(60)] == [["True", digest], ["False", digest]]
+    path = folder / "tflite_accel/ops/kernels/gemm.py"
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(b"matrix", b"MATRIX"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    was_read, changed = start(60)
+    assert was_read == "True" and changed != digest

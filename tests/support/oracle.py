@@ -6,7 +6,6 @@ The oracle is always LiteRT. The delegate runs in the runtime that TFLITE_ACCEL_
 import importlib
 import os
 import warnings
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -33,9 +32,9 @@ def _add_vnni_stand_in():
         from tflite_accel.ops.simd import x86  # it needs llvmlite, which some tests take away
         from tflite_accel.ops.simd.vector import pinned
 
-        dot = replace(tiers["avx512vnni"].bytes, name="generic_vpdpbusd")
+        dot = tiers["avx512vnni"].bytes._replace(name="generic_vpdpbusd")
         changes = {"features": tiers["avx2"].features, "bytes": dot, "depthwise_bytes": dot}
-        host.TIERS += (replace(tiers["avx512vnni"], name="vnni_stand_in", **changes),)
+        host.TIERS += (tiers["avx512vnni"]._replace(name="vnni_stand_in", **changes),)
         x86.pinned = lambda values, kind: pinned(values, kind) if values[0].lanes <= 8 else values
 
 
