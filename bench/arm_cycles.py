@@ -93,7 +93,8 @@ def list_layers(model: Path, options: dict[str, str]) -> None:
     steps, samples = [], []
     for report, program in zip(reports, programs):
         for step, summary in zip(report.steps, program.plan.summaries):
-            counts = []
+            counts, arena = [], program.workspace._areas["arena"]
+            before = arena.copy()
             for times in (0, 1):
                 with only(programs, program, summary.stages, times):
                     counts.append(cycle_model.instructions(invoke))
@@ -102,6 +103,9 @@ def list_layers(model: Path, options: dict[str, str]) -> None:
             windows = max(round(own / whole * cycle_model.WINDOWS), _FEWEST_WINDOWS)
             with only(programs, program, summary.stages, times):
                 each = cycle_model.sample(invoke, windows)
+            arena[:] = before  # a step may work in place, and the next one's time follow its data
+            with only(programs, program, summary.stages, 1):
+                invoke()
             steps.append(step)
             samples.append(each._replace(instructions=(each.instructions - idle) // times))
 
