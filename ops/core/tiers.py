@@ -142,7 +142,7 @@ SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
 
-FMLA_SKIPPING = FMLA._replace(name="fmla_skipping", unroll=1)
+FMLA_SKIPPING = FMLA._replace(name="fmla_skipping", unroll=1, temporaries=1)
 SMLAL_SKIPPING = Dot("smlal_skipping", INT8, INT8, depth=1, cost=0.5)
 
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
