@@ -67,6 +67,18 @@ def test_caches_are_those_of_a_big_core(write):
     assert host.cache_sizes.__wrapped__() == {"level2_bytes": 512 << 10}
 
 
+@pytest.mark.parametrize(
+    ("parts", "in_order"),
+    [(["0xd03"] * 4, True), (["0xd08"] * 4, False), (["0xd05", "0xd0b"], False), ([], False)],
+)
+def test_a_board_runs_in_order_if_all_its_cores_do(write, monkeypatch, parts, in_order):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(host, "cpuinfo_words", host.cpuinfo_words.__wrapped__)
+    cores = (f"CPU implementer\t: 0x41\nCPU variant\t: 0x0\nCPU part\t: {part}\n" for part in parts)
+    write("proc", {"cpuinfo": "\n".join(cores) + "Revision\t: a02082"})
+    assert host.in_order() == in_order
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm's features come from the system")
 def test_x86_features_are_those_that_llvm_finds():
     found = llvm.get_host_cpu_features()

@@ -54,6 +54,14 @@ def _residual_block(model, rng, source):
     return [model.add("HARD_SWISH", [total], model.like(source))]
 
 
+def _after_a_relu(model, rng, source):
+    """As an output, the rectified tensor is the runtime's."""
+    least = {"zero_point": -128} if source.dtype == "int8" else {}
+    result = model.like(source, **least)
+    rectified = model.add("ADD", [source, source], result, "Add", fusedActivationFunction=1)
+    return [rectified, layers.conv(model, rng, rectified, 101)]
+
+
 def _encoder_layer(model, rng, source):
     return [encoder_layer(model, source)]
 
@@ -115,6 +123,8 @@ _SHARES = {"scale": 1 / 256}
 _FAMILIES = {
     "pointwise": (ALL + BYTES + SHORTS, IMAGE, _layer(layers.conv, 5)),
     "aligned_pointwise": (ALL, (1, 3, 3, 16), _layer(layers.conv, 16)),
+    "tall_pointwise": (("int8",), (1, 17, 19, 13), _layer(layers.conv, 21)),
+    "after_a_relu": (ALL, (1, 5, 7, 272), _after_a_relu),
     "conv": (ALL + SHORTS, IMAGE, _layer(layers.conv, 5, (3, 3), stride=2)),
     "winograd": (ALL, (1, 15, 17, 35), _layer(layers.conv, 37, (3, 3))),
     "grouped": (ALL, (1, 4, 4, 6), _layer(layers.conv, 4, (3, 3), groups=2)),
