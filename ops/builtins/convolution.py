@@ -13,6 +13,8 @@ from ..core.tiers import Target
 from ..numerics.quantization import activation_range
 from ..numerics.scaling import scaling_of
 from ..steps.dynamic import is_hybrid, quantized_images
+from ..steps.products.byte_winograd import ByteWinograd
+from ..steps.products.byte_winograd_plan import plan_byte_winograd
 from ..steps.products.gemm import Gemm
 from ..steps.products.patches import Geometry
 from ..steps.products.skipping import Skipping
@@ -85,6 +87,10 @@ class Conv2D(Operator):
             return [Skipping(source, node.output, geometry, weights, skips, scaling, target)]
         elements = weights.matrices(geometry.groups)
         product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
+        if pairs := plan_byte_winograd(product, target):
+            product = ByteWinograd(
+                source, node.output, geometry, weights, elements, pairs, scaling, target
+            )
         return [*weights.steps, product]
 
 

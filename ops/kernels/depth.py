@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..core.elements import FLOAT32, INT32, INT64, UINT8
+from ..core.tiers import Dot
 from ..numerics.nibbles import NIBBLES
 from ..signatures.products import OUTLIER_HEADER, GemmCall
 from ..simd.loops import quotient, repeat_if_any
@@ -39,6 +41,25 @@ class _Held(Pointer):
         return self.loaded[self.start // lanes]
 
 
+class Outliers:
+    """One panel's records, from `outliers.pack_outliers`."""
+
+    def __init__(self, records: Pointer, starts: Pointer, dot: Dot, width: int) -> None:
+        first, stop = (starts[n].astype(INT64) for n in (0, 1))
+        self.size = OUTLIER_HEADER + dot.ply_multiple * width * dot.depth
+        self.first, self.count = records + first, quotient(stop - first, self.size)
+
+    def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], totals: Grid) -> Grid:
+        """`totals = add(totals, segment, place, weights)` for each."""
+
+        def step(_: Value, state: tuple[Grid, Pointer]) -> tuple[Grid, Pointer]:
+            totals, record = state
+            segment, place = (record.view(INT32)[n] for n in (0, 1))
+            return add(totals, segment, place, record + OUTLIER_HEADER), record + self.size
+
+        return list(repeat_if_any(self.count, step, (totals, self.first))[0])
+
+
 class Depth:
     """Of one panel. A state is the totals, each row's place, the weights', and any to prefetch."""
 
@@ -60,10 +81,8 @@ class Depth:
         self.is_amplified = self.in_nibbles and dot.is_bytewise and dot.ply_multiple == 1
         self.has_bursts = bool(dot.burst) or args.burst is not None
         if args.outliers and args.outlier_starts:
-            first, stop = (args.outlier_starts[panel + n].astype(INT64) for n in (0, 1))
-            self.outlier_size = OUTLIER_HEADER + dot.ply_multiple * self.ply_size
-            self.outlier_count = quotient(stop - first, self.outlier_size)
-            self.first_outlier = args.outliers + first
+            starts = args.outlier_starts + panel
+            self.outliers = Outliers(args.outliers, starts, dot, vectors * isa.lanes)
         if dot.held:
             self.weights = _Held(self.weights, multiplier.load(self.weights, dot.held * vectors))
 
@@ -83,9 +102,8 @@ class Depth:
         if args.prefetch_step is not None and not self.dot.held:
             ahead = [(weights + args.panel_size).view(UINT8) + row * args.prefetch_share]
         if not (args.row_offsets and args.segment_offsets):
-            first = args.source + row * args.source_pitch
             # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
-            starts = [(first + n * args.source_pitch).disguised() for n in numbers]
+            starts = [start.disguised() for start in self._starts(row, numbers)]
             state = self._with_outliers(starts, totals), starts, weights, ahead
             return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
 
@@ -109,6 +127,13 @@ class Depth:
 
         start = totals, weights, ahead
         return list((segment(0, start) if self.dot.held else repeat(count, segment, start))[0])
+
+    def _starts(self, row: Value, numbers: list[Any]) -> list[Pointer]:
+        args = self.args
+        if args.row_offsets:
+            return [args.source + args.row_offsets[row + number] for number in numbers]
+        first = args.source + row * args.source_pitch
+        return [first + number * args.source_pitch for number in numbers]
 
     def _advance(self, plies: int, state: Any) -> Any:
         totals, starts, weights, ahead = state
@@ -190,13 +215,9 @@ class Depth:
         if not args.outliers:
             return totals
 
-        def add(_: Value, state: tuple[Grid, Pointer]) -> tuple[Grid, Pointer]:
-            totals, record = state
-            segment, place = (record.view(INT32)[n] for n in (0, 1))
+        def add(totals: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
             place += args.segment_offsets[segment] if args.segment_offsets else 0
-            rows, weights = [start + place for start in starts], record + OUTLIER_HEADER
-            return self.multiplier.multiply(
-                totals, rows, weights, plies
-            ), record + self.outlier_size
+            rows = [start + place for start in starts]
+            return self.multiplier.multiply(totals, rows, weights, plies)
 
-        return list(repeat_if_any(self.outlier_count, add, (totals, self.first_outlier))[0])
+        return self.outliers.fold(add, totals)

@@ -57,9 +57,9 @@ class GemmCall(StoringCall, builder="gemm.gemm"):
     loops: bool  # whether there are any turns
     tail: int | None  # None if the depth is variable, and `tail_plies` gives it
     source: Address
-    source_pitch: MaybeInteger = ABSENT  # or the next three
+    source_pitch: MaybeInteger = ABSENT  # or the next
     row_offsets: MaybeAddress = ABSENT
-    segment_offsets: MaybeAddress = ABSENT
+    segment_offsets: MaybeAddress = ABSENT  # with those, unless there is one segment, at zero
     segments: MaybeInteger = ABSENT
     top_rows: MaybeInteger = ABSENT  # these many may leave out their first `edge_segments`
     bottom_row: MaybeInteger = ABSENT  # and those from this one on, their last

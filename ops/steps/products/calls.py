@@ -30,6 +30,12 @@ def _burst(layout: PanelLayout) -> int | None:
     return plies // dot.unroll - 1
 
 
+def prefetch_fields(shape: GemmTile, rows: Size, panel_bytes: Size, turns: Size) -> Fields:
+    """Spread the next panel's bytes over the rows of this one, and the turns of each tile."""
+    share = ceil_div(panel_bytes, rows)
+    return {"prefetch_share": share, "prefetch_step": ceil_div(share * shape.height, turns)}
+
+
 class Calls:
     """It takes scratch memory after the blocking's, for a widened panel or for a last one's
     results. `itemsize` is that of those."""
@@ -86,12 +92,10 @@ class Calls:
             yield Span(part.start + panel, 1), {"weights": wide, "panel_size": 0}
 
     def _prefetching(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> Fields:
-        """Spread the next panel's bytes over the rows of this one, and the turns of each tile."""
         if not self.prefetches or shape.height == 1:
             return {}
-        share = ceil_div(panel_bytes, rows)
         turns = larger(self.layout.plies // self.layout.dot.unroll * self.layout.segments, 1)
-        return {"prefetch_share": share, "prefetch_step": ceil_div(share * shape.height, turns)}
+        return prefetch_fields(shape, rows, panel_bytes, turns)
 
     def multiply(self, walk: Walk, fields: Fields, first_channel: Size) -> None:
         """A kernel's panels have a fixed width. So if the channels are variable, the results of
