@@ -34,8 +34,8 @@ _REDUCED_FLOATS = {
     "fp16": (FMLA_FLOAT16, "fullfp16", {"fphp", "asimdhp"}),
     "bf16": (BFMMLA, "bf16", {"bf16"}),
 }
-# By name: the CPUID leaf, 0 for ebx or 1 for ecx, the bit, and what the system must save.
-_YMM, _ZMM, _OSXSAVE = 0x06, 0xE6, 27
+# By name: the CPUID leaf, 0 to 2 for ebx to edx, the bit, and what the system must save.
+_YMM, _ZMM, _TMM, _OSXSAVE = 0x06, 0xE6, 0x60000, 27
 _X86_FEATURES = {
     "fma": (1, 1, 12, _YMM),
     "avx2": (7, 0, 5, _YMM),
@@ -46,9 +46,12 @@ _X86_FEATURES = {
     "avx512bw": (7, 0, 30, _ZMM),
     "avx512vl": (7, 0, 31, _ZMM),
     "avx512vnni": (7, 1, 11, _ZMM),
+    "amx-tile": (7, 2, 24, _TMM),
+    "amx-int8": (7, 2, 25, _TMM),
 }
 _LINUX_NAMES = {"bmi": "bmi1", "avx512vnni": "avx512_vnni"}
-_CPUID = "53 89f8 31c9 0fa2 891e 894e04 5b c3"  # returns eax, and stores ebx and ecx
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+_CPUID = "53 89f8 31c9 0fa2 891e 894e04 895608 5b c3"  # returns eax, and stores the others
 _XGETBV = "31c9 0f01d0 c3"
 _ROOT = Path("/")
 
@@ -83,7 +86,7 @@ def _x86_features() -> frozenset[str]:
     """From the CPU itself, since under an emulator /proc/cpuinfo may describe another."""
     function = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)
     cpuid, saved_state = (function(place(bytes.fromhex(code))) for code in (_CPUID, _XGETBV))
-    leaves = {leaf: (ctypes.c_uint32 * 2)() for leaf in (0, 1, 7)}
+    leaves = {leaf: (ctypes.c_uint32 * 3)() for leaf in (0, 1, 7)}
     highest = cpuid(0, leaves[0])
     for leaf in (1, 7):
         if leaf <= highest:
@@ -97,7 +100,15 @@ def _x86_features() -> frozenset[str]:
 
 
 def _listed_x86_features() -> frozenset[str]:
-    return frozenset(n for n in _X86_FEATURES if _LINUX_NAMES.get(n, n) in cpuinfo_words())
+    names = {name: _LINUX_NAMES.get(name, name.replace("-", "_")) for name in _X86_FEATURES}
+    return frozenset(name for name, listed in names.items() if listed in cpuinfo_words())
+
+
+@functools.cache
+def _may_use_amx() -> bool:
+    """Linux wants to be asked. It refuses if a thread's signal stack has no room for the state."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return not libc.syscall(*request)
 
 
 @functools.cache
@@ -110,24 +121,29 @@ def cpuinfo_words() -> frozenset[str]:
 
 def missing_features(tier: Tier) -> list[str]:
     wanted = [feature.removeprefix("+") for feature in tier.features.split(",") if feature]
-    return [feature for feature in wanted if feature not in cpu_features()]
+    missing = [feature for feature in wanted if feature not in cpu_features()]
+    return missing or ["amx-tile"] * ("amx-tile" in wanted and not _may_use_amx())
 
 
 def available_tiers() -> list[Tier]:
     """Best first."""
-    return [t for t in TIERS if t.architecture == platform.machine() and not missing_features(t)]
+    return [tier for tier in TIERS if _is_available(tier)]
+
+
+def _is_available(tier: Tier) -> bool:
+    return tier.architecture == platform.machine() and not missing_features(tier)
 
 
 def choose_tier(name: str | None = None) -> Tier:
     """The named tier, or the one that TFLITE_ACCEL_ISA names, or the best."""
     require_supported_platform()
-    available = {tier.name: tier for tier in available_tiers()}
-    name = name or os.environ.get(ISA_VARIABLE, "").strip().lower() or next(iter(available))
-    if name not in available:
-        known = any(tier.name == name for tier in TIERS)
-        problem = "needs instructions that this CPU lacks" if known else "is not a tier"
-        raise ValueError(f"{ISA_VARIABLE}={name} {problem}; here it can be {', '.join(available)}.")
-    return available[name]
+    name = name or os.environ.get(ISA_VARIABLE, "").strip().lower()
+    named = [tier for tier in TIERS if name in ("", tier.name)]
+    if chosen := next(filter(_is_available, named), None):
+        return chosen
+    problem = "needs instructions that this CPU lacks" if named else "is not a tier"
+    available = ", ".join(tier.name for tier in available_tiers())
+    raise ValueError(f"{ISA_VARIABLE}={name} {problem}; here it can be {available}.")
 
 
 def reduced_tier(tier: Tier, float_format: str, features: Set[str] | None = None) -> Tier | None:

@@ -30,6 +30,7 @@ class Dot(NamedTuple):
     offset: int = 0  # what it takes off each activation, which the bias must make up for
     burst: int = 0  # turns after which its totals join sums of their own, so as to round less
     held: int = 0  # the plies of a panel that is so shallow that it stays in registers
+    in_matrices: bool = False  # whether a register holds `row_multiple` evenly spaced rows
 
     @property
     def is_float(self) -> bool:
@@ -84,6 +85,7 @@ class Tier(NamedTuple):
     sliding_bytes: Dot | None = None  # for a depthwise filter that fits the registers
     skipping_floats: Dot | None = None  # for products that skip zeros, a ply at a time
     skipping_bytes: Dot | None = None
+    matrix_bytes: Dot | None = None  # faster than `bytes`, given enough rows and depth
     reduced: tuple[Dot, ...] = ()  # faster and coarser than `floats`; only options put them here
 
     def fastest_dot(self, source_type: DType) -> Dot:
@@ -141,12 +143,22 @@ SDOT_HALVES = in_halves(SDOT, row_cost=0.375, row_registers=2, in_flight=4, offs
 SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
+TDPBUSD = VPDPBUSD._replace(
+    name="tdpbusd",
+    cost=0.1,
+    unroll=16,
+    ply_multiple=16,
+    row_multiple=16,
+    most_rows=32,
+    in_matrices=True,
+)
 
 FMLA_SKIPPING = FMLA._replace(name="fmla_skipping", unroll=1, temporaries=1)
 SMLAL_SKIPPING = Dot("smlal_skipping", INT8, INT8, depth=1, cost=0.5)
 
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
+_AMX = f"{_AVX512},+amx-tile,+amx-int8"
 _DOTPROD = "+neon,+lse,+dotprod"
 _I8MM = f"{_DOTPROD},+i8mm"
 
@@ -159,6 +171,7 @@ TIERS = (
     _arm("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES, SDOT),
     _arm("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP, **_SMLALS),
     Tier("portable", "aarch64", "", 4, 16, FMA, WIDENING),
+    Tier("amx", "x86_64", _AMX, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD, matrix_bytes=TDPBUSD),
     Tier("avx512vnni", "x86_64", _AVX512, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD),
     Tier("avx2", "x86_64", _AVX2, 8, 16, FMA, VPMADDWD, skipping_floats=FMA),
     Tier("portable", "x86_64", "", 4, 16, FMA, WIDENING),

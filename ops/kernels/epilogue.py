@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, limits
 from ..core.tiers import Dot
 from ..numerics.scaling import Rounding, plane_names
-from ..signatures.products import StoringCall
+from ..signatures.products import GemmCall, StoringCall
 from ..simd.portable import Grid, Isa
 from ..simd.vector import Pointer, Value, math, scalar, select
 
@@ -42,6 +42,28 @@ def start_tile(
     sums = _vectors(isa, args.sums + lane, vectors)
     zero_points = (_range_of(args, row)[1] for row in rows)
     return [[column * zero_point for column in sums] for zero_point in zero_points]
+
+
+def row_terms(isa: Isa, args: GemmCall, rows: Sequence[Value]) -> list[Value]:
+    if args.row_terms is None:
+        return []
+    return [(args.row_terms + row * isa.lanes).load(isa.lanes) for row in rows]
+
+
+def start_rows(
+    isa: Isa,
+    dot: Dot,
+    rounding: Rounding,
+    args: GemmCall,
+    lane: Value,
+    vectors: int,
+    rows: Sequence[Value],
+) -> Grid:
+    """`start_tile`, less any terms of the rows."""
+    if terms := row_terms(isa, args, rows):
+        (bias,) = isa.multiplier(dot).copies(args.bias + lane, vectors, 1)
+        return [[vector - term for vector in bias] for term in terms]
+    return start_tile(isa, dot, rounding, args, lane, vectors, rows)
 
 
 def scale_tile(

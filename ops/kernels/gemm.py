@@ -14,7 +14,8 @@ from ..simd.portable import Grid, Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import Value, maximum, minimum, repeat, select, when
 from .depth import Depth, Loops
-from .epilogue import Planes, load_planes, scale_tile, start_tile, store_tile
+from .epilogue import Planes, load_planes, row_terms, scale_tile, start_rows, store_tile
+from .matrix_gemm import matrix_gemm
 from .pairs import PairedPanel
 from .totals import WideSums, joined, with_high_halves
 
@@ -28,6 +29,8 @@ def gemm(
     loops: bool,
     tail: int | None,
 ) -> LoopNest:
+    if dot.in_matrices:
+        return matrix_gemm(isa, rounding, dot, shape.width)
     (height, width, ragged), isa = shape, isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
 
@@ -42,12 +45,6 @@ def gemm(
         is_plain = depth.args.target.dtype in BYTES and not depth.is_amplified
         return is_plain and dot.is_bytewise and height >= dot.row_multiple > 1
 
-    def row_terms(args: GemmCall, row: Value) -> list[Value]:
-        if args.row_terms is None:
-            return []
-        rows = [row + number for number in row_numbers(args)]
-        return [(args.row_terms + number * isa.lanes).load(isa.lanes) for number in rows]
-
     def edge_of(args: GemmCall, row: Value) -> Value | None:
         """1 for a tile that lies in the top rows, 2 for one in the bottom rows, and else 0."""
         if args.edge_segments is None:
@@ -56,11 +53,8 @@ def gemm(
         return select(row + height <= args.top_rows, 1, otherwise)  # type: ignore[no-any-return]
 
     def initial_totals(args: GemmCall, row: Value, lane: Value) -> Grid:
-        if terms := row_terms(args, row):
-            (bias,) = multiplier.copies(args.bias + lane, vectors, 1)
-            return [[vector - term for vector in bias] for term in terms]
         rows = [row + number for number in row_numbers(args)]
-        return start_tile(isa, dot, rounding, args, lane, vectors, rows)
+        return start_rows(isa, dot, rounding, args, lane, vectors, rows)
 
     def places(args: GemmCall, row: Value, panel: Value) -> list[Value]:
         corner = row * args.target_pitch + panel * width
@@ -91,7 +85,9 @@ def gemm(
 
     def multiply_pairs(depth: Depth, paired: PairedPanel, row: Value) -> None:
         args, numbers = depth.args, row_numbers(depth.args)
-        totals = paired.start(len(numbers), row_terms(args, row))
+        totals = paired.start(
+            len(numbers), row_terms(isa, args, [row + number for number in numbers])
+        )
         totals = depth.multiply(row, numbers, None, totals, None)
         paired.store(totals, [args.target + at for at in places(args, row, depth.panel)], width)
 

@@ -57,7 +57,7 @@ class GemmCall(StoringCall, builder="gemm.gemm"):
     loops: bool  # whether there are any turns
     tail: int | None  # None if the depth is variable, and `tail_plies` gives it
     source: Address
-    source_pitch: MaybeInteger = ABSENT  # or the next
+    source_pitch: MaybeInteger = ABSENT  # or the next; with both, it divides those offsets
     row_offsets: MaybeAddress = ABSENT
     segment_offsets: MaybeAddress = ABSENT  # with those, unless there is one segment, at zero
     segments: MaybeInteger = ABSENT

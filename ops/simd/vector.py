@@ -226,9 +226,10 @@ def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
     return [Value(emit().extract_value(held, at), value.dtype) for at, value in enumerate(values)]
 
 
-def on_stack(dtype: DTypeLike, count: int) -> Pointer:
+def on_stack(dtype: DTypeLike, count: int, alignment: int | None = None) -> Pointer:
     with emit().goto_entry_block():  # or a loop would grow the stack
         memory = emit().alloca(llvm_type(np.dtype(dtype)), count)
+    memory.align = alignment
     return Pointer(memory, dtype)
 
 

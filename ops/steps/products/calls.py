@@ -92,7 +92,7 @@ class Calls:
             yield Span(part.start + panel, 1), {"weights": wide, "panel_size": 0}
 
     def _prefetching(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> Fields:
-        if not self.prefetches or shape.height == 1:
+        if not self.prefetches or shape.height == 1 or self.layout.dot.in_matrices:
             return {}
         turns = larger(self.layout.plies // self.layout.dot.unroll * self.layout.segments, 1)
         return prefetch_fields(shape, rows, panel_bytes, turns)

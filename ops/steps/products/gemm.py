@@ -185,6 +185,9 @@ class Gemm(WeightedStep):
 
     def _tiles(self, walk: Walk, run: Run, height: int, rows: Size) -> Iterator[GemmTile]:
         """One tile serves any number of rows, but would do a single one many times over."""
+        if self.layout.dot.in_matrices:  # these are as tall as they need be
+            yield GemmTile(height, run.width, ragged=True)
+            return
         for least in walk.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
             tallest = min(height, highest(rows)) if least > 1 else 1
             yield GemmTile(tallest, run.width, ragged=max(lowest(rows), 1) < tallest)

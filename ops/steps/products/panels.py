@@ -39,7 +39,7 @@ from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
 from ..weighted import Lanes
 from ..weights import Weights, byte_excess, pad_axis
 from .outliers import LARGEST, find_outliers, pack_outliers
-from .tiling import TYPICAL_PLIES, Run, plan_runs, variable_width
+from .tiling import TYPICAL_PLIES, Run, best_height, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
 MATRIX_VECTOR_ROWS = 4
@@ -183,6 +183,8 @@ def _pack(
     )
     if dot is SDOT and dtype == INT8 and is_shallow:
         dot = holding(dot, ceil_div(length, dot.depth))
+    if dot is target.tier.bytes and dtype == INT8:
+        dot = _in_matrices_if_faster(target.tier, dot, rows, segments, length)
     layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
     packed, sums, release = [], [], tensor.release
     for width, count, first_channel in layout.runs:
@@ -267,6 +269,14 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
     """Each group fills whole vectors, by repeating its last channel."""
     own = np.minimum(np.arange(round_up(channels, lanes)), channels - 1)
     return (np.arange(groups)[:, None] * channels + own).ravel()
+
+
+def _in_matrices_if_faster(tier: Tier, dot: Dot, rows: int, segments: int, length: int) -> Dot:
+    def cycles(dot: Dot) -> float:
+        plies = segments * round_up(ceil_div(length, dot.depth), dot.ply_multiple)
+        return best_height(tier, dot, rows, plies, 2 * tier.lanes)[0]
+
+    return min(dot, tier.matrix_bytes, key=cycles) if tier.matrix_bytes else dot
 
 
 def _choose_dot(

@@ -36,6 +36,7 @@ class PatchBlock(NamedTuple):
     first_range: Size = 0  # of an input that was quantized as the model ran
     corner: Size = 0  # where its matrix starts in the output, if there are several
     first_pixel: Size = 0  # within its image, if there are tables
+    step: Size | None = None  # that divides the rows' offsets, if the Dot needs one
 
     def fields(self, row: Size, channel: Size) -> dict[str, Any]:
         """How a kernel finds the rows from `row` on, each from `channel` on."""
@@ -45,6 +46,7 @@ class PatchBlock(NamedTuple):
         rows, segments = self.tables
         return {
             "source": source,
+            **({} if self.step is None else {"source_pitch": self.step}),
             "row_offsets": rows.advance(row),
             "segment_offsets": segments.at(),
             "segments": segments.size,
@@ -172,7 +174,11 @@ class WindowPatches(Patches):
         self.staged |= not all(axis.is_unpadded() for axis in geometry.axes)
         width = geometry.width
         self.run_length = width.overlap(0, width.outputs)[1].length * geometry.channels
-        self.pitch = geometry.channels * (width.span(width.outputs) if self.staged else width.size)
+        columns, self.step = width.span(width.outputs), None
+        if dot.in_matrices:  # its loads go on into the next image row, and past the last
+            self.staged, self.step = True, width.stride * geometry.channels
+            columns = round_up(columns, width.stride)
+        self.pitch = geometry.channels * (columns if self.staged else width.size)
 
     @property
     def takes_pitch(self) -> bool:
@@ -193,10 +199,11 @@ class WindowPatches(Patches):
             self.block_multiple = both if surely(both <= 2 * self.block_rows) else self.row_multiple
         most = smaller(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
         self.plane = self.pitch * (height.span(most) if self.staged else height.size)
-        self.scratch = self._bytes(depth.taps * self.plane) if self.staged else 0
-        require(
-            not self.staged or depth.taps * self.plane < 1 << 31, "its padded input is too large"
+        size = depth.taps * self.plane + (
+            0 if self.step is None else self.dot.row_multiple * self.step
         )
+        self.scratch = self._bytes(size) if self.staged else 0
+        require(not self.staged or size < 1 << 31, "its padded input is too large")
         rows = (most, height.stride * self.pitch), (width.outputs, width.stride * channels)
         segments = (
             (depth.taps, self.plane * (1 if self.staged else depth.dilation)),
@@ -254,7 +261,7 @@ class WindowPatches(Patches):
                 row_offsets, segment_offsets = self.tables
                 tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
                 own = block.shifted(plane * pixels)
-                yield PatchBlock(own, start, tables=tables, first_pixel=block.start)
+                yield PatchBlock(own, start, tables=tables, first_pixel=block.start, step=self.step)
 
     def _stage_apart(
         self, pitch: int, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size
@@ -302,7 +309,7 @@ class CopiedPatches(WindowPatches):
                 target=self.copies,
                 target_pitch=self.row_length,
                 rows=block.rows.length,
-                **block.fields(0, 0),
+                **block._replace(step=None).fields(0, 0),
             )
             walk.call(call)
             yield PatchBlock(block.rows, self.copies, self.row_length)

@@ -13,6 +13,8 @@ _MOST_ROWS = 8  # of any tile
 _FMA_LATENCY = 4
 _DISPATCH_WIDTH = 2.68  # what a Cortex-A76 sustains, which makes a tile of 6 by 16 just fit
 _FEW_ROWS = 3
+_MATRIX_VECTORS = 2  # across a panel
+_MATRIX_EPILOGUE_CYCLES = 5  # for each vector, which goes by way of memory
 _REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
 BYTES_FETCHED_PER_CYCLE = 16  # of weights, from beyond the level 1 cache
 # These stand in for variable numbers. Every height of tile divides the first.
@@ -31,6 +33,9 @@ class Run(NamedTuple):
 def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) -> tuple[Run, ...]:
     """Cover the channels with one width of panel, and perhaps another for the last."""
     tier = target.tier
+    if dot.in_matrices:
+        width = _MATRIX_VECTORS * tier.lanes
+        return _runs(channels, width, channels // width)
     widest = 6 if tier.is_arm else 4
     if target.threads > 1 and rows < 4 * _MOST_ROWS * target.threads:
         # With few rows the threads share out panels, so each needs a couple.
@@ -48,10 +53,8 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
     for vectors in range(1, widest + 1):
         width = vectors * tier.lanes
         for panels in {channels // width, max(channels // width - 1, 0)}:
-            rest = channels - panels * width
-            if rest <= widest * tier.lanes:
-                parts = [Run(width, panels), Run(rest, 1, panels * width)]
-                candidates.append(tuple(run for run in parts if run.width and run.panels))
+            if channels - panels * width <= widest * tier.lanes:
+                candidates.append(_runs(channels, width, panels))
 
     def panel_cycles(width: int) -> float:
         nbytes = width * plies * dot.depth * dot.weight.itemsize
@@ -66,6 +69,11 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
     return min(candidates, key=cycles)
 
 
+def _runs(channels: int, width: int, panels: int) -> tuple[Run, ...]:
+    parts = Run(width, panels), Run(channels - panels * width, 1, panels * width)
+    return tuple(run for run in parts if run.width and run.panels)
+
+
 def variable_width(tier: Tier) -> int:
     """The width of all the panels, if the number of channels is variable."""
     return max(2 * tier.lanes, 16) if tier.registers > 16 else 2 * tier.lanes
@@ -75,6 +83,9 @@ def variable_width(tier: Tier) -> int:
 def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tuple[float, int]:
     """The cycles that a panel takes, and the rows of the tile that gets there."""
     vectors = ceil_div(width, tier.lanes)
+    if dot.in_matrices:
+        each = plies * dot.cost + _MATRIX_EPILOGUE_CYCLES
+        return round_up(rows, dot.row_multiple) * vectors * each, dot.most_rows
     fitting = [
         height
         for height in range(dot.row_multiple, dot.most_rows + 1, dot.row_multiple)

@@ -1,0 +1,55 @@
+"""AMX: eight registers that each hold a matrix of up to 16 rows of 64 bytes.
+
+They are named by number, and LLVM allocates none of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..core.elements import INT16, INT64, UINT8
+from .vector import Operand, Pointer, Value, call, on_stack, scalar, unify, vector
+
+ROW_BYTES = 64
+_CONFIGURATION_BYTES, _ROW_SIZES_AT, _ROW_COUNTS_AT = 64, 16, 48
+
+
+def configure(row_counts: Sequence[Value]) -> None:
+    """With a count for each register."""
+    settings = on_stack(UINT8, _CONFIGURATION_BYTES)
+    settings.store(vector([1] + [0] * (_CONFIGURATION_BYTES - 1), UINT8))  # the first palette
+    (settings + _ROW_SIZES_AT).view(INT16).store(vector([ROW_BYTES] * len(row_counts), INT16))
+    for register, count in enumerate(row_counts):
+        (settings + _ROW_COUNTS_AT + register).store(count.astype(UINT8))
+    _instruction("ldtilecfg", (), settings)
+
+
+def release() -> None:
+    """Until then, each switch of threads saves the registers."""
+    _instruction("tilerelease", ())
+
+
+def clear(register: int) -> None:
+    _instruction("tilezero", [register])
+
+
+def load(register: int, source: Pointer, pitch: Operand) -> None:
+    _instruction("tileloadd64", [register], *_rows(source, pitch))
+
+
+def store(register: int, target: Pointer, pitch: Operand) -> None:
+    _instruction("tilestored64", [register], *_rows(target, pitch))
+
+
+def accumulate(totals: int, activations: int, weights: int) -> None:
+    """Rows of unsigned bytes, times signed ones that have a ply in each row."""
+    _instruction("tdpbusd", [totals, activations, weights])
+
+
+def _rows(start: Pointer, pitch: Operand) -> tuple[Pointer, Value]:
+    _, pitch = unify(scalar(0, INT64), pitch)
+    return start.view(UINT8), pitch * start.dtype.itemsize
+
+
+def _instruction(name: str, registers: Sequence[int], *operands: Value | Pointer) -> None:
+    call(f"llvm.x86.{name}", None, 0, *(scalar(each, UINT8) for each in registers), *operands)
