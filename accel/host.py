@@ -46,6 +46,7 @@ _X86_FEATURES = {
     "avx512bw": (7, 0, 30, _ZMM),
     "avx512vl": (7, 0, 31, _ZMM),
     "avx512vnni": (7, 1, 11, _ZMM),
+    "avx512vbmi": (7, 1, 1, _ZMM),
     "amx-tile": (7, 2, 24, _TMM),
     "amx-int8": (7, 2, 25, _TMM),
 }

@@ -158,7 +158,7 @@ SMLAL_SKIPPING = Dot("smlal_skipping", INT8, INT8, depth=1, cost=0.5)
 
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
-_AMX = f"{_AVX512},+amx-tile,+amx-int8"
+_AMX = f"{_AVX512},+avx512vbmi,+amx-tile,+amx-int8"
 _DOTPROD = "+neon,+lse,+dotprod"
 _I8MM = f"{_DOTPROD},+i8mm"
 

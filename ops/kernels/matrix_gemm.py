@@ -1,10 +1,12 @@
 """The matrix product in AMX's registers: two strips of rows, times a panel of up to two vectors.
 
 A strip is 16 evenly spaced slots. Those of a convolution pass over the padding between image rows,
-and the totals of such slots are dropped.
+and the totals of such slots are dropped. Totals leave by way of memory, and the vector units finish
+them during the next tile's multiplies.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ..core.elements import FLOAT32, INT32, INT64
 from ..core.sizes import ceil_div
@@ -12,7 +14,7 @@ from ..core.tiers import Dot
 from ..numerics.scaling import Rounding
 from ..signatures.products import GemmCall
 from ..simd import amx
-from ..simd.loops import quotient
+from ..simd.loops import quotient, repeat_if_any
 from ..simd.portable import Grid, Isa
 from ..simd.tile import LoopNest, tile, tile_returning
 from ..simd.vector import (
@@ -60,79 +62,98 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         slots = distances.astype(FLOAT32) * (1 / step.astype(FLOAT32)) + 0.5
         return _Strip(args.source + offsets[0], minimum(within, remaining), slots.astype(INT32))
 
-    def multiply_strips(args: GemmCall, panel: Value, strips: list[_Strip], sums: Pointer) -> None:
-        def turn(place: Operand, weights: Pointer) -> Pointer:
-            for number, strip in enumerate(strips):
+    def multiply_turn(args: GemmCall, strips: list[_Strip], place: Value, weights: Pointer) -> None:
+        for number, strip in enumerate(strips):
+            with when(strip.rows > 0):
                 amx.load(_ACTIVATIONS[number], strip.start + place, args.source_pitch)
                 for column in range(vectors):
                     if not number:
                         own = weights + column * amx.ROW_BYTES
                         amx.load(_WEIGHTS[column], own, pitch * dot.depth)
                     amx.accumulate(_TOTALS[number][column], _ACTIVATIONS[number], _WEIGHTS[column])
-            return weights + turn_depth * pitch
+
+    def multiply(
+        args: GemmCall, panel: Value, strips: list[_Strip], meanwhile: Callable[[Value], Value]
+    ) -> None:
+        """`meanwhile` follows each turn, and passes a count on from zero."""
 
         def start_of(segment: Value) -> Operand:
             return args.segment_offsets[segment].astype(INT64) if args.segment_offsets else 0
 
-        def segment(number: Value, weights: Pointer) -> Pointer:
+        def segment(number: Value, state: Any) -> Any:
             start = start_of(number)
-            return repeat(args.turns, lambda n, at: turn(n * turn_depth + start, at), weights)  # type: ignore[no-any-return]
+
+            def turn(index: Value, state: tuple[Pointer, Value]) -> tuple[Pointer, Value]:
+                weights, count = state
+                multiply_turn(args, strips, index * turn_depth + start, weights)
+                return weights + turn_depth * pitch, meanwhile(count)
+
+            return repeat(args.turns, turn, state)
 
         def outlier(_: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
-            turn(place.astype(INT64) + start_of(segment), weights)
+            multiply_turn(args, strips, place.astype(INT64) + start_of(segment), weights)
             return []
 
-        places = [(row, column) for row in range(len(strips)) for column in range(vectors)]
-        for row, column in places:
-            amx.clear(_TOTALS[row][column])
-        segments = args.segments if args.segment_offsets else scalar(1, INT64)
-        repeat(segments, segment, args.weights + panel * args.panel_size)
+        for registers in _TOTALS:
+            for register in registers[:vectors]:
+                amx.clear(register)
+        weights = args.weights + panel * args.panel_size
+        repeat(segments_of(args), segment, (weights, scalar(0, INT64)))
         if args.outliers and args.outlier_starts:
             Outliers(args.outliers, args.outlier_starts + panel, dot, pitch).fold(outlier, [])
-        for row, column in places:
-            amx.store(_TOTALS[row][column], sums + row * height * pitch + column * isa.lanes, pitch)
 
-    def finish_rows(
-        args: GemmCall, panel: Value, first: Value, count: Value, sums: Pointer, slots: Pointer
-    ) -> None:
-        lane = panel * width
-        held = range(vectors if args.planes else 0)
+    def segments_of(args: GemmCall) -> Value:
+        return args.segments if args.segment_offsets else scalar(1, INT64)
+
+    def finisher(
+        args: GemmCall, earlier: list[Value], sums: Pointer, slots: Pointer
+    ) -> Callable[[Value], Value]:
+        """It finishes a turn's share of a tile's rows. It takes and returns how many are done."""
+        panel, first, count = earlier
+        lane, held = panel * width, range(vectors if args.planes else 0)
         planes = [load_planes(isa, rounding, args, lane, column) for column in held]
+        turns = (args.turns * segments_of(args)).astype(INT32)
+        share = ((2 * height // together - 1) / turns + 1).astype(INT64)
 
-        def finish(index: Value, _: None) -> None:
-            numbers = [minimum(index * together + n, count - 1) for n in range(together)]
+        def finish(_: Value, done: Value) -> Value:
+            numbers = [minimum(done + n, count - 1) if n else done for n in range(together)]
             rows = [first + number for number in numbers]
-            starts = start_rows(isa, dot, rounding, args, lane, vectors, rows)
             totals = []
-            for number, row in zip(numbers, starts):
-                own = sums + slots[number] * pitch
-                totals.append(
-                    [(own + n * isa.lanes).load(isa.lanes) + t for n, t in enumerate(row)]
-                )
+            for number, starts in zip(
+                numbers, start_rows(isa, dot, rounding, args, lane, vectors, rows)
+            ):
+                stored = (sums + slots[number]).load(pitch).pieces(isa.lanes)
+                totals.append([total + start for total, start in zip(stored, starts)])
             if rounding == Rounding.SCALED:
                 totals = scale_tile(isa, args, totals, lane, rows)
             offsets = [row * args.target_pitch + lane for row in rows]
             store_tile(isa, rounding, args, totals, lane, offsets, width, planes)
+            return done + together  # type: ignore[no-any-return]
 
-        repeat(quotient(count + (together - 1), together), finish)
+        def finish_share(done: Value) -> Value:
+            remaining = quotient(count - done + (together - 1), together)
+            return repeat_if_any(minimum(remaining, share), finish, done)  # type: ignore[no-any-return]
+
+        return finish_share
 
     @tile_returning(INT64)
-    def multiply_tile(args: GemmCall, panel: Value, row: Value) -> Value:
-        """Returns how many rows it did."""
-        sums, slots = (
-            on_stack(INT32, 2 * height * pitch, amx.ROW_BYTES),
-            on_stack(INT32, 2 * height),
-        )
+    def multiply_tile(args: GemmCall, panel: Value, row: Value, earlier: list[Value]) -> Value:
+        """Returns its rows. `earlier` is the panel, first row and rows of the tile before it."""
+        sums = on_stack(INT32, 2 * height * pitch, amx.ROW_BYTES)
+        slots = on_stack(INT32, 2 * height)
         upper = strip_from(args, row)
-        lower = strip_from(args, row + upper.rows)
-        slots.store(upper.slots)
-        (slots + upper.rows).store(lower.slots + height)
-        with when(lower.rows > 0):
-            multiply_strips(args, panel, [upper, lower], sums)
-        with when(lower.rows.equals(0)):
-            multiply_strips(args, panel, [upper], sums)
-        finish_rows(args, panel, row, upper.rows + lower.rows, sums, slots)
-        return upper.rows + lower.rows  # type: ignore[no-any-return]
+        strips = [upper, strip_from(args, row + upper.rows)]
+        multiply(args, panel, strips, finisher(args, earlier, sums, slots))
+        count = scalar(0, INT64)
+        for number, strip in enumerate(strips):
+            with when(strip.rows > 0):
+                (slots + count).store((strip.slots + number * height) * pitch)
+                for column, register in enumerate(_TOTALS[number][:vectors]):
+                    amx.store(
+                        register, sums + (number * height * pitch + column * isa.lanes), pitch
+                    )
+            count += strip.rows
+        return count
 
     @tile
     def configure(args: GemmCall) -> None:
@@ -141,12 +162,18 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     release = tile(amx.release)
 
     def nest(args: GemmCall) -> None:
-        if args.rows > 0:
+        if args.rows > 0 and args.panels > 0:
             configure(args)
-            for panel in range(args.panels):
-                row = 0
-                while row < args.rows:
-                    row += multiply_tile(args, panel, row)
+            panel, row, earlier = 0, 0, (0, 0, 0)
+            # The last time round has no rows of its own, and only finishes.
+            while True:  # one call, since the totals wait in its stack memory
+                count = multiply_tile(args, panel, row, earlier)
+                if not count:
+                    break
+                earlier = panel, row, count
+                row += count
+                if row == args.rows and panel + 1 < args.panels:
+                    panel, row = panel + 1, 0
             release()
 
     return nest

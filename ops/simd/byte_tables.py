@@ -51,6 +51,23 @@ class RowShuffles(ByteTable):
         return found
 
 
+class BytePermutes(ByteTable):
+    """vpermi2b chooses among 128 entries, and an index's top bit between two results."""
+
+    lanes = 64
+
+    def __init__(self, table: Pointer, span: int, first: Value | None) -> None:
+        super().__init__(table, span, first)
+        self.entries = [(table + start).load(64) for start in range(0, 256, 64)]
+
+    def whole(self, indices: Value) -> Value:
+        low, high = (
+            call("llvm.x86.avx512.vpermi2var.qi.512", UINT8, 64, first, indices, second)
+            for first, second in (self.entries[:2], self.entries[2:])
+        )
+        return select(indices.view(INT8) < 0, high, low)  # type: ignore[no-any-return]
+
+
 class WordPermutes(ByteTable):
     """AVX-512 need not have permutes of bytes. So a word holds the entries for both values of an
     index's top bit, and four registers hold them all."""
@@ -122,6 +139,8 @@ class SharedPipes(RegisterLookups):
 def byte_table(isa: Isa) -> type[ByteTable]:
     if isa.tier.is_arm:
         return SharedPipes if isa.tier.suits_cortex_a53 else RegisterLookups
+    if "+avx512vbmi" in isa.tier.features:
+        return BytePermutes
     if "+avx512bw" in isa.tier.features:
         return WordPermutes
     return RowShuffles if "+avx2" in isa.tier.features else ByteTable

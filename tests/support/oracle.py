@@ -39,9 +39,11 @@ def _add_vnni_stand_in():
 
 
 _add_vnni_stand_in()
-# All that this host can run. One is enough if it is forced, as under emulation, and in another
-# runtime, which changes no kernel.
-TIERS = [tier.name for tier in host.available_tiers()]
+HOST_TIERS = [tier.name for tier in host.available_tiers()]
+if "amx" in HOST_TIERS:  # it has nearly all the same kernels
+    HOST_TIERS.remove("avx512vnni")
+# One is enough if it is forced, as under emulation, or in another runtime: it changes no kernel.
+TIERS = HOST_TIERS
 if os.environ.get(host.ISA_VARIABLE) or RUNTIME_NAME != "ai_edge_litert":
     TIERS = [host.choose_tier().name]
 

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections import defaultdict
 
-from oracle import TIERS
+from oracle import HOST_TIERS, TIERS
 
 from tflite_accel import host
 
@@ -56,4 +56,4 @@ def _essentials(setting):
 def _rivals(name):
     """The tiers that share the cases with this one. Emulation has all of Arm's."""
     arm = [tier.name for tier in host.TIERS if tier.is_arm and tier.name != "portable"]
-    return arm if name in arm else [tier.name for tier in host.available_tiers()]
+    return arm if name in arm else HOST_TIERS

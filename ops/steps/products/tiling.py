@@ -14,7 +14,7 @@ _FMA_LATENCY = 4
 _DISPATCH_WIDTH = 2.68  # what a Cortex-A76 sustains, which makes a tile of 6 by 16 just fit
 _FEW_ROWS = 3
 _MATRIX_VECTORS = 2  # across a panel
-_MATRIX_EPILOGUE_CYCLES = 5  # for each vector, which goes by way of memory
+_MATRIX_EPILOGUE_CYCLES = 12  # for each vector, which goes by way of memory
 _REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
 BYTES_FETCHED_PER_CYCLE = 16  # of weights, from beyond the level 1 cache
 # These stand in for variable numbers. Every height of tile divides the first.

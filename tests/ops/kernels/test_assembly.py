@@ -30,7 +30,8 @@ def instructions(tier_name, dtype, channels, taps):
         ("i8mm", "uint8", {"smmla"}, set()),
         ("neon", "float32", {"fmla"}, set()),
         ("avx2", "int8", {"vpmaddwd"}, {"vpmaddubsw", "vpdpbusd"}),
-        ("avx512vnni", "int8", {"vpdpbusd"}, set()),
+        ("avx512vnni", "int8", {"vpdpbusd"}, {"tdpbusd"}),
+        ("amx", "int8", {"tdpbusd", "tilerelease"}, set()),
     ],
 )
 def test_convolution(tier_name, dtype, wanted, forbidden):
