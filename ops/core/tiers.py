@@ -144,13 +144,7 @@ SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
 VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
 TDPBUSD = VPDPBUSD._replace(
-    name="tdpbusd",
-    cost=0.1,
-    unroll=16,
-    ply_multiple=16,
-    row_multiple=16,
-    most_rows=32,
-    in_matrices=True,
+    name="tdpbusd", cost=0.1, unroll=16, ply_multiple=16, row_multiple=16, in_matrices=True
 )
 
 FMLA_SKIPPING = FMLA._replace(name="fmla_skipping", unroll=1, temporaries=1)

@@ -244,7 +244,7 @@ def host_with_numba():
 def test_a_hosts_numba_settings_stay_its_own(tmp_path):
     def compiled(name, **variables):
         call(host_with_numba, TFLITE_ACCEL_CACHE_DIR=tmp_path / name, **variables)
-        return {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
+        return {path.name: path.read_bytes() for path in (tmp_path / name).glob("*.kernel")}
 
     debugging = {"NUMBA_BOUNDSCHECK": 1, "NUMBA_DEBUGINFO": 1, "NUMBA_CPU_NAME": "generic"}
     # Kernels are the same whichever settings a host had, so they are safe to share.

@@ -85,7 +85,7 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
     vectors = ceil_div(width, tier.lanes)
     if dot.in_matrices:
         each = plies * dot.cost + _MATRIX_EPILOGUE_CYCLES
-        return round_up(rows, dot.row_multiple) * vectors * each, dot.most_rows
+        return round_up(rows, dot.row_multiple) * vectors * each, dot.row_multiple
     fitting = [
         height
         for height in range(dot.row_multiple, dot.most_rows + 1, dot.row_multiple)

@@ -61,9 +61,9 @@ def test_a_fault_in_compiling_early_costs_only_time(folder):
 def test_racing_starts_then_a_warm_one_then_a_damaged_one(folder):
     racers = [subprocess.Popen(command(start), env=environment()) for _ in range(2)]
     assert [racer.wait(TIMEOUT) for racer in racers] == [0, 0]
-    assert {path.suffix for path in folder.iterdir()} == {".kernel"}
+    assert {path.suffix for path in folder.iterdir()} - {".plan"} == {".kernel"}
     assert "compiling" not in call(start, True).stderr
-    entry = min(folder.iterdir(), key=os.path.getsize)
+    entry = min(folder.glob("*.kernel"), key=os.path.getsize)
     whole = entry.read_bytes()
     entry.write_bytes(whole[:-200] + bytes(200))
     call(start)

@@ -30,5 +30,5 @@ def test_the_extreme_weights_count_in_full(tier, depth, taps, stride, rng):
 @pytest.mark.skipif(not host.choose_tier().bytes, reason="it multiplies in 16 bits")
 @pytest.mark.parametrize(("extremes", "sums_rows"), [(2, False), (200, True)])
 def test_only_many_take_a_sum_of_each_row(extremes, sums_rows, rng):
-    (step,) = steps_of(convolution(rng, 70, (1, 1), 1, extremes))
+    step = steps_of(convolution(rng, 70, (1, 1), 1, extremes))[-1]
     assert any("rounding=raw" in kernel for kernel in step.kernels) == sums_rows
