@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import cycle_model
 import numpy as np
@@ -14,29 +15,42 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from common import model_or_generated
 
 import cross_compiler  # isort: skip
-from tflite_accel import Delegate
+from tflite_accel import Delegate, boards
+from tflite_accel.cli.inputs import Reader, noise
+from tflite_accel.cli.metadata import Metadata
 from tflite_accel.runtime.linker import Program
 
 BUILTIN = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 PEERS = {"XNNPACK": OpResolverType.AUTO, "builtin": BUILTIN}
+_BOARDS = {
+    "cortex-a53": "pi3",
+    "cortex-a72": "pi4",
+    "cortex-a76": "pi5",
+    "neoverse-n1": "graviton2",
+    "neoverse-v1": "graviton3",
+}
 _FEWEST_WINDOWS, _FEWEST_INSTRUCTIONS = 8, 100
 _OVER_PYTHON = 30  # a short step is repeated until it outweighs the call this much
 
 
-def warmed(model: Path, resolver: OpResolverType, delegate: Delegate | None = None) -> Interpreter:
-    interpreter = Interpreter(
-        str(model),
-        experimental_delegates=[delegate] if delegate else None,
-        experimental_op_resolver_type=resolver,
-    )
-    interpreter.allocate_tensors()
-    for detail in interpreter.get_input_details():
-        dtype = np.dtype(detail["dtype"])  # bytes take their whole range, since zeros are skipped
-        noise = np.random.default_rng(0).uniform(0, 2, detail["shape"])
-        noise = (noise * 128).astype(np.uint8) if dtype.itemsize == 1 else noise
-        interpreter.set_tensor(detail["index"], noise.astype(dtype))
-    interpreter.invoke()
-    return interpreter
+class Subject(NamedTuple):
+    model: Path
+    files: list[Path]  # its inputs, which are otherwise noise
+
+    def warmed(self, resolver: OpResolverType, delegate: Delegate | None = None) -> Interpreter:
+        interpreter = Interpreter(
+            str(self.model),
+            num_threads=1,
+            experimental_delegates=[delegate] if delegate else None,
+            experimental_op_resolver_type=resolver,
+        )
+        interpreter.allocate_tensors()
+        details = interpreter.get_input_details()
+        values = Reader(Metadata()).cases(self.files, details)[0] if self.files else noise(details)
+        for detail, value in zip(details, values):
+            interpreter.set_tensor(detail["index"], value)
+        interpreter.invoke()
+        return interpreter
 
 
 def ncnn_inference(stem: str, image: np.ndarray, half: bool) -> Callable[[], object]:
@@ -57,9 +71,9 @@ def ncnn_inference(stem: str, image: np.ndarray, half: bool) -> Callable[[], obj
     return infer
 
 
-def compare(model: Path, options: dict[str, str], ncnn_stem: str | None) -> None:
-    ours = warmed(model, BUILTIN, Delegate(options))
-    runs = {name: warmed(model, resolver).invoke for name, resolver in PEERS.items()}
+def compare(subject: Subject, options: dict[str, str], ncnn_stem: str | None) -> None:
+    ours = subject.warmed(BUILTIN, Delegate(options))
+    runs = {name: subject.warmed(resolver).invoke for name, resolver in PEERS.items()}
     if ncnn_stem:
         image = ours.get_tensor(ours.get_input_details()[0]["index"])
         runs["ncnn"] = ncnn_inference(ncnn_stem, image, "reduce-fp32-to-fp16" in options)
@@ -84,9 +98,9 @@ def only(programs: list[Program], chosen: Program, stages: range, times: int) ->
         program.record[:] = record
 
 
-def list_layers(model: Path, options: dict[str, str]) -> None:
+def list_layers(subject: Subject, options: dict[str, str]) -> None:
     delegate = Delegate(options, enable_internal_profiling=True)  # which keeps the stages apart
-    invoke = warmed(model, BUILTIN, delegate).invoke
+    invoke = subject.warmed(BUILTIN, delegate).invoke
     planned = zip(delegate.report().partitions, delegate._claims.partitions())
     reports, programs = zip(*((report, each.program) for report, each in planned if each.program))
     whole = cycle_model.instructions(invoke)
@@ -128,18 +142,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=Path, default=[None])
     parser.add_argument("--layers", action="store_true", help="our steps, in place of the peers")
+    parser.add_argument("--input", action="append", default=[], type=Path, metavar="FILE")
     parser.add_argument("--ncnn", metavar="STEM", help="of the same model's .param and .bin")
     parser.add_argument("-o", action="append", default=[], metavar="KEY=VALUE", dest="options")
     args = parser.parse_args()
     options = dict(option.split("=", 1) for option in args.options)
     cross_compiler.install()
+    if name := _BOARDS.get(cycle_model.CPU):  # under QEMU the caches look like the host's
+        boards.core = lambda _: boards.BOARDS[name].core
     gc.disable()  # a collection would be counted
     for model in map(model_or_generated, args.models):
         print(f"\n{model.stem}, modelled for {cycle_model.CPU}")
         if args.layers:
-            list_layers(model, options)
+            list_layers(Subject(model, args.input), options)
         else:
-            compare(model, options, args.ncnn)
+            compare(Subject(model, args.input), options, args.ncnn)
 
 
 if __name__ == "__main__":
