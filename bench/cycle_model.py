@@ -51,8 +51,10 @@ def instructions(run: Callable[[], object]) -> int:
 
 
 def sample(run: Callable[[], object], windows: int = WINDOWS) -> Sample:
-    count = instructions(run)
     totals, words = np.zeros(2, np.uint64), np.zeros(2 * _WINDOW * windows, np.uint32)
+    # The cache sees this run too. Otherwise it would charge for another contender's last stores.
+    _ask(_START, 1 << 40, _WINDOW)
+    count = instructions(run)
     _ask(_START, max(count // windows, _WINDOW), _WINDOW)
     run()
     _ask(_STOP, totals.ctypes.data, words.ctypes.data, words.size)
