@@ -35,7 +35,7 @@ class Attention(Step):
         self.nodes = [node for step in steps for node in step.nodes]
         self.rows, self.macs = first.rows, first.macs + last.macs
         self.cycles = sum(step.cost(estimate(step.rows), estimate(step.columns)) for step in steps)
-        self.row_multiple = math.lcm(first.heights[0], last.heights[0])
+        self.row_multiple = math.lcm(first.tiles[0].height, last.tiles[0].height)
         self.row_bytes = first.channels * first.output.dtype.itemsize
         fitting = target.level1_bytes // 2 // estimate(self.row_bytes)
         self.band_rows = round_up(max(fitting, _FEWEST_ROWS), self.row_multiple)

@@ -45,6 +45,7 @@ class GemmTile(NamedTuple):
     height: int
     width: int
     ragged: bool = False  # whether a call may have fewer rows than the tile
+    rest: int = 0  # the height of a last tile, for when no more rows than that are left
 
 
 class GemmCall(StoringCall, builder="gemm.gemm"):

@@ -12,7 +12,7 @@ from ...core.step import RowWindow
 from ...core.tiers import Target
 from .panels import PanelLayout
 from .patches import Geometry, Patches, patches_type
-from .tiling import TYPICAL_PLIES, best_height
+from .tiling import TYPICAL_PLIES, Tiles, best_tiles
 
 # With more rows a panel's first fetch is negligible. With fewer there is no work to hide it behind.
 _FEWEST_PREFETCHING_ROWS, _MOST_PREFETCHING_ROWS = 8, 256
@@ -22,7 +22,7 @@ class Blocking(NamedTuple):
     """It follows from sizes and types alone, so like layers share it."""
 
     patches: Patches
-    heights: list[int]  # of each run's tile
+    tiles: list[Tiles]  # for each run
     prefetches: bool
     cycles: float
     macs: Size
@@ -44,9 +44,9 @@ def plan_blocks(
     tier, dot, groups = target.tier, layout.dot, geometry.groups
     patches = patches_type(geometry, source_type, layout.channels, tier)(source_type, geometry, dot)
     plies = fixed_or(layout.plies, TYPICAL_PLIES) * layout.segments
-    costs = [best_height(tier, dot, tile_rows, plies, run.width) for run in layout.runs]
-    heights = [height for _, height in costs]
-    cycles = sum(cycles * estimate(run.panels) for (cycles, _), run in zip(costs, layout.runs))
+    tiles = [best_tiles(tier, dot, tile_rows, plies, run.width) for run in layout.runs]
+    heights = [each.height for each in tiles]
+    cycles = sum(each.cycles * estimate(run.panels) for each, run in zip(tiles, layout.runs))
     cycles *= groups * estimate(geometry.rows) / tile_rows
     cycles *= estimate(layout.plies) * layout.segments / plies
 
@@ -76,7 +76,7 @@ def plan_blocks(
         window = geometry.height.row_window(geometry.images, geometry.width.outputs)
     return Blocking(
         patches,
-        heights,
+        tiles,
         prefetches,
         cycles,
         macs,

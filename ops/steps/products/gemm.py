@@ -23,7 +23,7 @@ from .calls import Calls, Fields
 from .edges import Edges, has_edges
 from .panels import pack_panels
 from .patches import Geometry, PatchBlock, segment_length
-from .tiling import BYTES_FETCHED_PER_CYCLE, TYPICAL_ROWS, Run
+from .tiling import BYTES_FETCHED_PER_CYCLE, TYPICAL_ROWS, Run, Tiles
 
 _ROW_SUM_TILE_ROWS = 8
 
@@ -63,7 +63,7 @@ class Gemm(WeightedStep):
         self.take_filter(self.panels.packed, self.panels.lanes)
         itemsize = output.dtype.itemsize
         blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
-        self.patches, self.heights = blocking.patches, blocking.heights
+        self.patches, self.tiles = blocking.patches, blocking.tiles
         self.calls = Calls(self.panels, blocking, self.tier.lanes, itemsize, self.is_wide)
         self.edges = None
         if has_edges(self, geometry, self.panels):
@@ -102,7 +102,11 @@ class Gemm(WeightedStep):
         # Each rectangle fetches its own share of the weights, and stages its own rows.
         fetched = estimate(self.layout.matrix_bytes) * columns / estimate(self.layout.across)
         fetched += 2 * rows * estimate(self.patches.row_bytes)
-        multiplying = super().cost(round_up(rows, self.heights[0]), columns)
+        _, height, rest = self.tiles[0]
+        covered = round_up(rows, height)
+        if rows > height and 0 < rows % height <= rest:
+            covered += rest - height
+        multiplying = super().cost(covered, columns)
         return multiplying + fetched / BYTES_FETCHED_PER_CYCLE
 
     def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
@@ -164,7 +168,7 @@ class Gemm(WeightedStep):
         first_lane = matrix * round_up(self.channels, self.tier.lanes) * (self._lane_groups() > 1)
         for number, part, weights, size in self.panels.select(walk, matrix, panels):
             run, rows = self.layout.runs[number], place.rows
-            for shape in self._tiles(walk, run, self.heights[number], rows):
+            for shape in self._shapes(walk, run, self.tiles[number], rows):
                 for own, fields in self.calls.weight_fields(walk, shape, rows, part, weights, size):
                     channel = run.first_channel + own.start * run.width
                     lane, offset = first_lane + channel, place.offset + channel
@@ -183,11 +187,13 @@ class Gemm(WeightedStep):
         width = bounded(stop - start, least, highest(self.channels))
         self.finish(walk, Block(place.offset + start, place.rows, width, place.pitch))
 
-    def _tiles(self, walk: Walk, run: Run, height: int, rows: Size) -> Iterator[GemmTile]:
+    def _shapes(self, walk: Walk, run: Run, tiles: Tiles, rows: Size) -> Iterator[GemmTile]:
         """One tile serves any number of rows, but would do a single one many times over."""
         if self.layout.dot.in_matrices:  # these are as tall as they need be
-            yield GemmTile(height, run.width, ragged=True)
+            yield GemmTile(tiles.height, run.width, ragged=True)
             return
         for least in walk.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
-            tallest = min(height, highest(rows)) if least > 1 else 1
-            yield GemmTile(tallest, run.width, ragged=max(lowest(rows), 1) < tallest)
+            tallest = min(tiles.height, highest(rows)) if least > 1 else 1
+            ragged = max(lowest(rows), 1) < tallest
+            has_rest = tallest == tiles.height < highest(rows) and not ragged
+            yield GemmTile(tallest, run.width, ragged, tiles.rest * has_rest)

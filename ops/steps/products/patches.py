@@ -20,7 +20,7 @@ from ...core.errors import require
 from ...core.model import SCRATCH, Ref, Tensor
 from ...core.sizes import Span, ceil_div, fixed_or, is_one, remembered, round_up, surely
 from ...core.step import Step
-from ...core.tiers import Dot, Tier
+from ...core.tiers import SDOT, Dot, Tier
 from ...core.walk import Walk
 from ...signatures.products import STAGING_LANES, CopyPatchesCall, StageCall
 from ..progression import offset_table
@@ -330,6 +330,8 @@ def patches_type(
     dot = tier.fastest_dot(source_type)
     short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
     wasteful = length % (dot.depth * dot.unroll) or length <= 4 * dot.depth
-    if short and wasteful and geometry.groups == 1 and outputs > tier.lanes:
+    # The copy costs as much as the padding of some vectors' multiplies, and sdot's are cheap.
+    vectors = 2 if dot is SDOT else 1
+    if short and wasteful and geometry.groups == 1 and outputs > vectors * tier.lanes:
         return CopiedPatches
     return WindowPatches

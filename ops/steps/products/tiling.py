@@ -13,6 +13,7 @@ _MOST_ROWS = 8  # of any tile
 _FMA_LATENCY = 4
 _DISPATCH_WIDTH = 2.68  # what a Cortex-A76 sustains, which makes a tile of 6 by 16 just fit
 _FEW_ROWS = 3
+_REST_COST = 0.015  # a lower last tile is more to compile, so it has to earn its place
 _MATRIX_VECTORS = 2  # across a panel
 _MATRIX_EPILOGUE_CYCLES = 12  # for each vector, which goes by way of memory
 _REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
@@ -27,6 +28,14 @@ class Run(NamedTuple):
     width: int
     panels: Size
     first_channel: int = 0
+
+
+class Tiles(NamedTuple):
+    """Those that go down one panel."""
+
+    cycles: float
+    height: int
+    rest: int = 0  # as in `GemmTile`
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,7 +68,7 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
     def panel_cycles(width: int) -> float:
         nbytes = width * plies * dot.depth * dot.weight.itemsize
         spills = dot.is_float and rows > _MOST_ROWS and nbytes > target.level1_bytes * 3 // 4
-        return best_height(tier, dot, rows, plies, width)[0] * (1 + _REFETCHING_COST * spills)
+        return best_tiles(tier, dot, rows, plies, width).cycles * (1 + _REFETCHING_COST * spills)
 
     def cycles(runs: tuple[Run, ...]) -> float:
         each = (panel_cycles(run.width) * int(run.panels) for run in runs)
@@ -86,16 +95,34 @@ def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tupl
     if dot.in_matrices:
         each = plies * dot.cost + _MATRIX_EPILOGUE_CYCLES
         return round_up(rows, dot.row_multiple) * vectors * each, dot.row_multiple
+    heights = {min(height, rows) for height in _heights(tier, dot, vectors)}
+    return min(
+        (ceil_div(rows, height) * tile_cycles(tier, dot, height, vectors, plies), height)
+        for height in heights
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def best_tiles(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> Tiles:
+    """`best_height`, where the rows that are left over may have a lower tile."""
+    plain, vectors = Tiles(*best_height(tier, dot, rows, plies, width)), ceil_div(width, tier.lanes)
+    options = [plain]
+    for height in _heights(tier, dot, vectors) if not (dot.held or dot.in_matrices) else ():
+        tiles, rest = divmod(rows, height)
+        if tiles and rest:
+            each, last = (tile_cycles(tier, dot, n, vectors, plies) for n in (height, rest))
+            options.append(Tiles((tiles * each + last) * (1 + _REST_COST), height, rest))
+    return min(options)
+
+
+def _heights(tier: Tier, dot: Dot, vectors: int) -> list[int]:
+    """The two tallest that fit."""
     fitting = [
         height
         for height in range(dot.row_multiple, dot.most_rows + 1, dot.row_multiple)
         if registers_for(tier, dot, height, vectors) <= tier.registers
     ]
-    heights = {min(height, rows) for height in fitting[-2:] or [dot.row_multiple]}
-    return min(
-        (ceil_div(rows, height) * tile_cycles(tier, dot, height, vectors, plies), height)
-        for height in heights
-    )
+    return fitting[-2:] or [dot.row_multiple]
 
 
 def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
