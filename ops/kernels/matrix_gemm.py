@@ -5,6 +5,7 @@ and the totals of such slots are dropped. Totals leave by way of memory, and the
 them during the next tile's multiplies.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -118,12 +119,9 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         def finish(_: Value, done: Value) -> Value:
             numbers = [minimum(done + n, count - 1) if n else done for n in range(together)]
             rows = [first + number for number in numbers]
-            totals = []
-            for number, starts in zip(
-                numbers, start_rows(isa, dot, rounding, args, lane, vectors, rows)
-            ):
-                stored = (sums + slots[number]).load(pitch).pieces(isa.lanes)
-                totals.append([total + start for total, start in zip(stored, starts)])
+            starts = start_rows(isa, dot, rounding, args, lane, vectors, rows)
+            stored = [(sums + slots[number]).load(pitch).pieces(isa.lanes) for number in numbers]
+            totals = [list(map(operator.add, *row)) for row in zip(stored, starts)]
             if rounding == Rounding.SCALED:
                 totals = scale_tile(isa, args, totals, lane, rows)
             offsets = [row * args.target_pitch + lane for row in rows]
@@ -148,16 +146,16 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         for number, strip in enumerate(strips):
             with when(strip.rows > 0):
                 (slots + count).store((strip.slots + number * height) * pitch)
+                own = sums + number * height * pitch
                 for column, register in enumerate(_TOTALS[number][:vectors]):
-                    amx.store(
-                        register, sums + (number * height * pitch + column * isa.lanes), pitch
-                    )
+                    amx.store(register, own + column * isa.lanes, pitch)
             count += strip.rows
         return count
 
     @tile
     def configure(args: GemmCall) -> None:
-        amx.configure([slots_in_use(args)] * _WEIGHTS[0] + [scalar(dot.unroll, INT64)] * 2)
+        plies = [scalar(dot.unroll, INT64)] * len(_WEIGHTS)
+        amx.configure([slots_in_use(args)] * _WEIGHTS[0] + plies)
 
     release = tile(amx.release)
 

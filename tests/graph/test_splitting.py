@@ -7,6 +7,7 @@ from tflite_accel.graph.scheduler import lower
 from tflite_accel.graph.splitting import HANDOVER_CYCLES, rectangles, split
 from tflite_accel.ops.core.elements import INT8, Quantization
 from tflite_accel.ops.core.model import Node, Parameters, Tensor
+from tflite_accel.ops.core.sizes import ceil_div
 from tflite_accel.ops.core.tiers import TIERS, Target
 from tflite_accel.ops.steps.window import SAME
 
@@ -46,7 +47,10 @@ def test_threads_get_even_shares(layer, any_tier):
             covered[rows.start : rows.stop, columns.start : columns.stop] += 1
         assert (covered == 1).all()
 
-        sizes = [len(rows) * len(columns) / covered.size for rows, columns in tasks]
+        dot = step.lanes.dot
+        strip = dot.row_multiple if dot.in_matrices else 1  # which takes as long however few it has
+        whole = ceil_div(step.rows, strip) * step.columns
+        sizes = [ceil_div(len(rows), strip) * len(columns) / whole for rows, columns in tasks]
         seats = split(range(len(tasks)), threads)
         busiest = max(sum(sizes[task] for task in seat) for seat in seats)
         # A share as short as the handover is not worth cutting further.
