@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..core.elements import INT64
+from ..core.elements import INT16, INT64
 from ..core.tiers import Dot
 from ..numerics.scaling import Rounding
 from ..numerics.winograd import TAPS, Sampling
@@ -12,7 +12,7 @@ from ..signatures.winograd import (
     SampleFilterCall,
     SampleInputsCall,
 )
-from ..simd.loops import cover
+from ..simd.loops import cover, quotient
 from ..simd.portable import Grid, Isa
 from ..simd.tile import LoopNest, tile
 from ..simd.vector import (
@@ -107,15 +107,21 @@ def _store_samples(target: Pointer, pitch: Value, samples: Line) -> Pointer:
     return target
 
 
-def sample_inputs(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
+def sample_inputs(isa: Isa, sampling: Sampling, parts: int, lanes: int) -> LoopNest:
     @tile
     def sample_tile(args: SampleInputsCall, number: Value) -> None:
-        corner = args.source + (args.row_offsets + number).load()
+        corner = args.source + args.row_offsets[quotient(number, parts)]
+
+        def load(source: Pointer) -> Value:
+            if parts == 1:
+                return source.load(lanes)
+            is_high = (number & 1).astype(INT16)
+            return source.load(lanes) >> 8 * is_high & (255 | -is_high)  # type: ignore[no-any-return]
 
         def some_channels(channel: Value) -> None:
             start, rows = corner + channel, []
             for _ in range(sampling.span):
-                row = [(start + x * args.channels).load(lanes) for x in range(sampling.span)]
+                row = [load(start + x * args.channels) for x in range(sampling.span)]
                 rows.append(_input_samples(sampling, row))
                 start = (start + args.pitch).disguised()
             target = args.target + number * args.channels + channel
@@ -126,7 +132,7 @@ def sample_inputs(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
         cover(args.channels, lanes, some_channels)
 
     def nest(args: SampleInputsCall) -> None:
-        for number in range(args.tiles):
+        for number in range(args.tiles * parts):
             sample_tile(args, number)
 
     return nest
@@ -191,15 +197,31 @@ def multiply_samples(
 
 
 def interpolate(
-    isa: Isa, rounding: Rounding, dot: Dot, sampling: Sampling, panel_width: int
+    isa: Isa, rounding: Rounding, dot: Dot, sampling: Sampling, parts: int, panel_width: int
 ) -> LoopNest:
     isa = isa.for_dot(dot)
     side, span, lanes = sampling.side, sampling.span, isa.lanes
 
-    def finish(args: InterpolateCall, sums: Line, lane: Value, offsets: Line) -> None:
+    def columns_from(source: Pointer) -> list[Line]:
+        columns = []
+        for x in range(span):
+            column = [(source + (x * span + y) * panel_width).load(lanes) for y in range(span)]
+            columns.append(_in_turn(isa, _outputs(sampling, column)))
+        return columns
+
+    def sums_of(columns: list[Line], y: int) -> Line:
+        sums = _outputs(sampling, [column[y] for column in columns])
+        if dot.is_float:
+            return sums
+        return [_times(total, sampling.inverse) >> sampling.shift for total in sums]
+
+    def finish(args: InterpolateCall, by_part: list[Line], lane: Value, offsets: Line) -> None:
         ((start,),) = start_tile(isa, dot, rounding, args, lane, 1, [0])
-        if not dot.is_float:
-            sums = [_times(total, sampling.inverse) >> sampling.shift for total in sums]
+        if args.bias.dtype == INT64:
+            start = (args.bias + lane).load(lanes)
+        sums, *high = ([total.astype(start.dtype) for total in line] for line in by_part)
+        for line in high:
+            sums = [total + (upper << 8) for total, upper in zip(sums, line)]
         totals = [[total + start] for total in sums]
         if rounding == Rounding.SCALED:
             totals = scale_tile(isa, args, totals, lane, [0] * side)
@@ -214,14 +236,12 @@ def interpolate(
 
         def one_vector(vector: Value, _: None) -> None:
             lane = vector * lanes
-            source = args.source + number * (sampling.positions * panel_width) + lane
-            columns = []
-            for x in range(span):
-                column = [(source + (x * span + y) * panel_width).load(lanes) for y in range(span)]
-                columns.append(_in_turn(isa, _outputs(sampling, column)))
-            for down, row in reversed([*zip(downs, zip(*columns))]):
-                sums = _outputs(sampling, list(row))
-                finish(args, sums, lane, [down + lane + across for across in acrosses])
+            size = sampling.positions * panel_width
+            source = args.source + number * (parts * size) + lane
+            by_part = [columns_from(source + part * size) for part in range(parts)]
+            for y in reversed(range(side)):
+                sums = [sums_of(columns, y) for columns in by_part]
+                finish(args, sums, lane, [downs[y] + lane + across for across in acrosses])
 
         repeat(scalar(panel_width // lanes, INT64), one_vector)
 

@@ -1,5 +1,9 @@
 """The kernels of Winograd's convolution. A tile has a sample at each of its positions, and the
-tiles of a block make one matrix product for each position."""
+tiles of a block make one matrix product for each position.
+
+The samples of int16s would overflow, so their low and high bytes are two `parts`. These lie
+together, and are multiplied as two tiles.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from .products import StoringCall
 
 class SampleInputsCall(Call, builder="winograd.sample_inputs"):
     sampling: Sampling
+    parts: int
     lanes: int  # channels at a time
     source: Address
     row_offsets: Address  # of each tile's corner
@@ -54,6 +59,7 @@ class InterpolateCall(StoringCall, builder="winograd.interpolate"):
 
     dot: Dot
     sampling: Sampling
+    parts: int
     panel_width: int
     source: Address
     first_tile: Integer

@@ -83,6 +83,7 @@ class Winograd(WeightedStep):
         self.scratch = self.patches.scratch
         whole_rows = surely(self.across <= plan.block_tiles)  # then a band is one block
         most_tiles = plan.block_tiles + (0 if whole_rows else 2 * plan.height)
+        most_tiles *= plan.parts
         self.sample_pitch = _staggered(most_tiles * self.depth, dot.activation)
         self.samples = self._reserve(self.sample_pitch, dot.activation)
         self.products = self._reserve(most_tiles * plan.width, dot.accumulator)
@@ -151,6 +152,7 @@ class Winograd(WeightedStep):
                     call = InterpolateCall(
                         dot=plan.dot,
                         sampling=plan.sampling,
+                        parts=plan.parts,
                         panel_width=plan.width,
                         source=self.products,
                         first_tile=tiles.start,
@@ -167,6 +169,7 @@ class Winograd(WeightedStep):
         assert patches.tables
         call = SampleInputsCall(
             sampling=self.plan.sampling,
+            parts=self.plan.parts,
             lanes=min(self.plan.register, floor_power(self.depth)),
             source=patches.source,
             row_offsets=patches.tables[0].advance(tiles.start),
@@ -206,7 +209,7 @@ class Winograd(WeightedStep):
             weights=weights,
             weight_pitch=self.weight_pitch,
             target=self.products,
-            tiles=tiles,
+            tiles=tiles * plan.parts,
             turns=turns,
         )
         walk.call(call)

@@ -17,7 +17,14 @@ from .winograd_plan import WinogradPlan
 def pack_filter(weights: Weights, plan: WinogradPlan) -> tuple[Tensor, Lanes]:
     """Samples are [panel, position, element], and taps are [panel, group, tap, lane]. Either
     way a panel's elements are [ply, channel, depth]."""
-    key = "winograd", plan.dot, plan.width, plan.filter_lanes, plan.keeps_samples and plan.sampling
+    key: tuple[object, ...] = (
+        "winograd",
+        plan.dot,
+        plan.width,
+        plan.filter_lanes,
+        plan.keeps_samples and plan.sampling,
+    )
+    key += (plan.parts,)
     return weights.tensor.once(key, lambda: _pack(weights, plan, key))
 
 
@@ -44,6 +51,8 @@ def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tupl
     if not dot.is_float:
         sums = filters.sum(axis=(1, 2), dtype=INT32) - TAPS**2 * inputs * tensor.zero_point
         lanes = lanes._replace(depth=TAPS**2 * inputs, sums=sums)
+    if plan.parts > 1:
+        lanes = lanes._replace(reach=weights.reach(weights.centred(filters).reshape(channels, -1)))
     if tensor.release:
         tensor.release(tensor.value)
     return packed, lanes

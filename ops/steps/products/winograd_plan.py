@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...core.elements import BYTES, FLOAT32
+from ...core.elements import FLOAT32, INT16
 from ...core.model import Tensor
 from ...core.sizes import ceil_div, fixed_or, remembered, round_up
 from ...core.tiers import Dot, Target
@@ -31,6 +31,7 @@ _WORTHWHILE = 0.85  # of the direct product's cycles
 class WinogradPlan(NamedTuple):
     sampling: Sampling
     dot: Dot
+    parts: int  # of each input, which are sampled apart
     height: int  # tiles that are multiplied at a time
     width: int  # of a panel
     register: int  # samples in one
@@ -58,13 +59,13 @@ def plan_winograd(
         allowed = target.fast_math and filters.dtype == FLOAT32 and is_shallow
     else:
         # A dot product of four bytes already does better than samples of 16 bits.
-        allowed = source.dtype in (*BYTES, FLOAT32) and tier.fastest_dot(filters.dtype).depth < 4
+        allowed = tier.fastest_dot(filters.dtype).depth < 4
     if not allowed:
         return None
     down, across = (fixed_or(axis.outputs, _TYPICAL_SIDE) for axis in axes)
     shape = down, across, int(geometry.channels), int(filters.shape[0])
     dot = tier.floats if weights.in_floats else tier.shorts
-    for plans in _worthwhile_plans(target, dot, shape):
+    for plans in _worthwhile_plans(target, dot, 1 + (source.dtype == INT16), shape):
         if dot.is_float or _stays_exact(weights, plans[0].sampling):
             return _as_first_packed(filters, plans)
     return None
@@ -87,13 +88,13 @@ def _stays_exact(weights: Weights, sampling: Sampling) -> bool:
 
 @remembered
 def _worthwhile_plans(
-    target: Target, dot: Dot, shape: tuple[int, int, int, int]
+    target: Target, dot: Dot, parts: int, shape: tuple[int, int, int, int]
 ) -> list[list[WinogradPlan]]:
     """For each sampling that pays, a plan for each width. The quickest of both come first."""
     tier, (down, across, inputs, outputs) = target.tier, shape
     if inputs < max(dot.unroll * dot.depth, tier.lanes) or outputs < tier.lanes:
         return []
-    direct_dot = dot if dot.is_float else tier.bytes or dot
+    direct_dot = dot if dot.is_float or parts > 1 else tier.bytes or dot
     plies = TAPS * ceil_div(TAPS * inputs, direct_dot.depth)
     direct = min(
         best_height(tier, direct_dot, down * across, plies, width)[0] * ceil_div(outputs, width)
@@ -102,7 +103,7 @@ def _worthwhile_plans(
     found = []
     for sampling in FLOAT_SAMPLINGS if dot.is_float else INTEGER_SAMPLINGS:
         tiles = ceil_div(down, sampling.side), ceil_div(across, sampling.side)
-        plans = _plans(target, dot, sampling, tiles, inputs, outputs)
+        plans = _plans(target, dot, parts, sampling, tiles, inputs, outputs)
         found.append(sorted(plans, key=lambda plan: plan.cycles))
     found.sort(key=lambda plans: plans[0].cycles)
     return [plans for plans in found if plans[0].cycles < _WORTHWHILE * direct]
@@ -113,14 +114,20 @@ def _widths(lanes: int, outputs: int) -> range:
 
 
 def _plans(
-    target: Target, dot: Dot, sampling: Sampling, tiles: tuple[int, int], inputs: int, outputs: int
+    target: Target,
+    dot: Dot,
+    parts: int,
+    sampling: Sampling,
+    tiles: tuple[int, int],
+    inputs: int,
+    outputs: int,
 ) -> Iterator[WinogradPlan]:
     """One for each width of panel."""
     tier, positions, (down, across) = target.tier, sampling.positions, tiles
     register = tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
     lanes = register * (2 if tier.is_arm else 1)  # Arm loads and stores registers in pairs
     sample_bytes = positions * inputs * dot.weight.itemsize  # of a tile, or of an output channel
-    fitting = target.level2_bytes // 4 // sample_bytes
+    fitting = target.level2_bytes // 4 // (parts * sample_bytes)
     block = max(fitting, _FEWEST_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
     # Blocks are equal, and are whole rows of tiles or equal parts of one.
     rows = ceil_div(down, ceil_div(down, ceil_div(block, across)))
@@ -130,11 +137,11 @@ def _plans(
     if dot.is_float and down * across >= _TILES_TO_HIDE_FETCH * target.threads:
         most_kept = _MOST_KEPT_BYTES
     keeps = sample_bytes * outputs <= most_kept
-    input_cycles = positions * _INPUT_CYCLES * ceil_div(inputs, register)
+    input_cycles = parts * positions * _INPUT_CYCLES * ceil_div(inputs, register)
     for width in _widths(tier.lanes, outputs):
         vectors = width // tier.lanes
-        products, height = best_height(tier, dot, block, ceil_div(inputs, dot.depth), width)
-        panel_cycles = positions * (products / block + _OUTPUT_CYCLES * vectors)
+        products, height = best_height(tier, dot, parts * block, ceil_div(inputs, dot.depth), width)
+        panel_cycles = positions * (products / block + parts * _OUTPUT_CYCLES * vectors)
         spilled = max(sample_bytes * width - target.level2_bytes // 2, 0)
         filter_cycles = spilled / _BYTES_SPILLED_PER_CYCLE
         if not keeps:
@@ -144,5 +151,14 @@ def _plans(
         cycles *= 1 + _CROWDING_COST * vectors * (not dot.is_float)
         costs = input_cycles, panel_cycles, filter_cycles, cycles
         yield WinogradPlan(
-            sampling, dot, height, width, register, lanes, round_up(block, height), keeps, *costs
+            sampling,
+            dot,
+            parts,
+            height,
+            width,
+            register,
+            lanes,
+            round_up(block, height),
+            keeps,
+            *costs,
         )

@@ -65,6 +65,23 @@ def test_bytes_and_their_passes(compare, integer_tier, dtype, shape, rng):
     assert kind.startswith("winograd + ")
 
 
+@pytest.mark.parametrize(("shape", "bias_type"), [*zip(SHAPES, ("int64", "int32", "int64"))])
+def test_int16s_go_in_halves(compare, integer_tier, shape, bias_type, rng):
+    shape = *shape[:3], 67
+    model, _, output = convolution(rng, "int16", shape, 37, bias_type=bias_type)
+    extremes = rng.choice([-32768, 32767, -1, 255], shape).astype(np.int16)
+    inputs = [random_values(rng, shape, "int16")], [extremes]
+    kinds = compare(model.build(output), *inputs, threads=2)
+    assert kinds[-1] == "winograd" or integer_tier != "neon"
+
+
+def test_int16_sums_beyond_32_bits_are_exact(compare, integer_tier, rng):
+    model, source, output = convolution(rng, "int16", (1, 12, 12, 100), 32, gain=0.002)
+    layers.set_filter(model, np.repeat(np.int8([127, -127] * 16), 900))
+    inputs = ([np.int16(sign * rng.integers(30000, 32768, source.shape))] for sign in (1, -1))
+    assert compare(model.build(output), *inputs)[-1] == "winograd" or integer_tier != "neon"
+
+
 def test_hybrid_images_have_their_own_ranges(compare, integer_tier, rng):
     model, source, output = convolution(rng, "float32", SHAPES[0], 37, narrow="int8")
     values = random_values(rng, source.shape, "float32")
