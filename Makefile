@@ -29,6 +29,8 @@ ARM_TESTS := test-neon test-dotprod test-i8mm
 # Every other file runs on Arm. These test nothing of a tier's own, and are slow there.
 HOST_ONLY := applications cache changing_shapes cli_bench cli_media cli_shapes helpers \
 	malformed_models options splitting stored_plans
+# These test nothing of a runtime's own, and start many processes.
+LITERT_ONLY := assembly cache confinement guard_pages matrix_gemm objects
 
 .PHONY: demo test test-litert test-tflite-runtime test-oldest test-arm $(ARM_TESTS) lint bench bench-arm docs tree clean
 
@@ -61,7 +63,8 @@ test-litert: $(LITERT)/installed
 ifeq ($(HAS_TFLITE),yes)
 # After LiteRT's run, which fills the kernel cache.
 test-tflite-runtime: $(TFLITE)/application/installed | $(if $(filter test,$(MAKECMDGOALS)),test-litert)
-	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(TFLITE)/bin/python -m pytest -q -n auto $(ARGS)
+	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(TFLITE)/bin/python -m pytest -q -n auto \
+		$(LITERT_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)
 else
 test-tflite-runtime:
 	@echo "Not tested on tflite-runtime, which has no wheel for Python 3.12 or later," \
