@@ -45,6 +45,7 @@ $(OLDEST)/installed: PINS := numba==0.63.1 tflite-runtime==2.13.0 "numpy<2"
 $(LITERT)/installed $(TFLITE)/installed $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]" $(PINS)
+	@$(@D)/bin/python -m compileall -qq accel graph ops # as pip does, unless it installs in place
 	@touch $@
 
 # A real application: the last openWakeWord whose wheel has its models. It has a folder of its own,
