@@ -23,7 +23,7 @@ def convolution(rng, dtype, shape, channels, **more):
 
 
 # One block, whose filter is sampled as it runs; several bands; and rows of several blocks.
-SHAPES = (2, 11, 15, 35), (1, 45, 22, 35), (1, 6, 290, 35)
+SHAPES = (2, 11, 15, 35), (1, 45, 22, 35), (1, 8, 290, 35)
 
 
 @pytest.mark.parametrize(("shape", "threads"), [*zip(SHAPES, (3, 2, 1))])
