@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..core.algebra import smaller
-from ..core.elements import COMPLEX64, FLOAT32, INT32
+from ..core.elements import COMPLEX64, COMPLEX128, FLOAT32, INT32
 from ..core.errors import require
 from ..core.model import Node, Tensor
 from ..core.operands import integers, require_indices
@@ -23,7 +23,7 @@ class RealTransform(Operator):
     types = (FLOAT32,)
     arity = (2, 2)
     value_inputs = (1,)
-    notes = "Computed in float32. Widths of 2 or more"
+    notes = "Widths of 2 or more"
 
     def check(self, node: Node) -> None:
         require_indices(node.inputs[1], types=(INT32,))
@@ -60,7 +60,7 @@ class RealTransform(Operator):
         steps: list[Step] = []
         source = _with_height(source, height, steps)
         rows = Layout.of(View.of(source, (product(source.shape[:-1]), source.shape[-1])))
-        by_rows = output.like(output.shape)
+        by_rows = Tensor(COMPLEX128, output.shape)
         steps.append(Spectrum(Frames(rows, width), by_rows, WHOLE, target))
         return steps + transform_columns(by_rows, output, target.tier)
 

@@ -22,6 +22,7 @@ FLOAT16, FLOAT32, BOOL = np.dtype("float16"), np.dtype("float32"), np.dtype("boo
 INT8, UINT8, INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
 INT32, INT64, COMPLEX64 = np.dtype("int32"), np.dtype("int64"), np.dtype("complex64")
 UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")  # in kernels
+FLOAT64, COMPLEX128 = np.dtype("float64"), np.dtype("complex128")  # inside Fourier transforms
 BFLOAT16 = UINT16  # NumPy has no such type, so its bits stand for it in packed operands
 _LARGEST_FLOAT = float(np.finfo(FLOAT32).max)
 

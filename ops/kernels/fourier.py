@@ -1,11 +1,14 @@
 """The passes of a Stockham transform, which needs no reordering, and the parts of complex numbers.
 
 Vectors lie within a frame. So one frame is as quick as each of many, and stays in the cache.
+The passes compute in float64, as the runtime does. Each bin takes rounding error from the loudest
+one, so in float32 a quiet bin would have no correct digit for a LOG or a root to work on.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core.elements import FLOAT32, FLOAT64, limits
 from ..signatures.spectral import (
     IMAGINARY,
     MAGNITUDE,
@@ -62,8 +65,8 @@ def first_pass(isa: Isa, lanes: int, radix: int) -> LoopNest:
         def load(at: Value) -> Complex:
             pairs = (source + at).load(2 * lanes)
             if args.window:
-                pairs *= (args.window + at).load(2 * lanes)
-            return Complex.of_pairs(pairs)
+                pairs = isa.clamp(pairs * (args.window + at).load(2 * lanes), *limits(FLOAT32))
+            return Complex.of_pairs(pairs).astype(FLOAT64)
 
         def butterflies(block: Value, _: None) -> None:
             start = 2 * lanes * block
@@ -87,8 +90,8 @@ def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
 
     def twiddle(twiddles: Pointer, leg: int) -> Complex:
         if isa.tier.floats.by_lane:
-            two = (twiddles + leg // 2 * 4).load(4)
-            return Complex(two[leg % 2 * 2], two[leg % 2 * 2 + 1])
+            both = (twiddles + 2 * leg).load(2)
+            return Complex(both[0], both[1])
         return Complex(twiddles[2 * leg], twiddles[2 * leg + 1])
 
     def do_frame(args: PassCall, frame: Value) -> None:
@@ -105,7 +108,7 @@ def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
                 if twiddles:
                     results[1:] = [results[leg] * twiddle(twiddles, leg) for leg in range(1, radix)]
                 for leg, result in enumerate(results):
-                    result.store(target + 2 * at + leg * run, is_split)
+                    result.astype(target.dtype).store(target + 2 * at + leg * run, is_split)
 
             if is_split:
                 repeat(quotient(args.stride, lanes), lambda block, _: butterflies(block * lanes))
@@ -125,6 +128,7 @@ def untangle(isa: Isa, lanes: int, part: str) -> LoopNest:
         source, first_bin = args.source + 2 * frame * args.length, frame * (args.length + 1)
 
         def store(at: Value | int, bins: Complex, order: Sequence[int]) -> None:
+            bins = bins.astype(args.target.dtype)
             if part == WHOLE:
                 bins.shuffle(order).store(args.target + 2 * (first_bin + at), is_split=False)
             else:
@@ -141,7 +145,7 @@ def untangle(isa: Isa, lanes: int, part: str) -> LoopNest:
             opposite = even.scaled_plus(0.5, Complex(-odd.real, -odd.imaginary))
             store(mirrored, opposite.conjugate(), backwards)
 
-        evens, odds, zero = source.load(1), (source + lanes).load(1), scalar(0, "float32").splat(1)
+        evens, odds, zero = source.load(1), (source + lanes).load(1), scalar(0, FLOAT64).splat(1)
         store(0, Complex(evens + odds, zero), [0])
         store(args.length, Complex(evens - odds, zero), [0])
         with when(args.length > 1):

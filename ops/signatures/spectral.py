@@ -1,5 +1,6 @@
 """The kernels of Fourier transforms. Addresses are of floats, and counts of complex numbers.
 
+Samples and final results are float32s, and all that lies between them is float64.
 A buffer is **split** if it holds `lanes` real parts, then their imaginary parts, and so on.
 """
 

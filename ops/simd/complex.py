@@ -6,7 +6,7 @@ import cmath
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..core.elements import FLOAT32, INT32
+from ..core.elements import FLOAT32, INT32, DType
 from .vector import Operand, Pointer, Value, interleave, math, maximum, minimum
 
 _ONE = 1 << 23  # in a float's exponent
@@ -33,6 +33,9 @@ class Complex:
             (target + self.real.lanes).store(self.imaginary)
         else:
             target.store(interleave(self.real, self.imaginary))
+
+    def astype(self, dtype: DType) -> Complex:
+        return Complex(self.real.astype(dtype), self.imaginary.astype(dtype))
 
     def __add__(self, other: Complex) -> Complex:
         return Complex(self.real + other.real, self.imaginary + other.imaginary)
@@ -65,7 +68,7 @@ class Complex:
         )
 
     def magnitude(self) -> Value:
-        """Scaled by a power of two on the way, so that the squares stay in range."""
+        """Of float32s, which a power of two scales on the way so that the squares stay in range."""
         exponents = (part.view(INT32) & 255 * _ONE for part in (self.real, self.imaginary))
         exponent = minimum(maximum(maximum(*exponents), _ONE), 253 * _ONE)
         down = (254 * _ONE - exponent).view(FLOAT32)

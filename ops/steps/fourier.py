@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.algebra import Size, estimate, smaller
 from ..core.buffers import Array
-from ..core.elements import FLOAT32, UINT8
+from ..core.elements import COMPLEX128, FLOAT32, FLOAT64, UINT8
 from ..core.model import SCRATCH, Ref, Tensor, constant
 from ..core.sizes import Span, product, surely
 from ..core.step import CACHED_ELEMENTS, Block, Step
@@ -31,7 +31,7 @@ from .progression import offset_of
 _RADIX = 8
 _PASS_CYCLES = 6  # for a vector of complex numbers
 _ROOT_CYCLES = 10
-_BAND_SAMPLES = 2048  # short frames share calls, as long as they stay in the level 1 cache
+_BAND_SAMPLES = 1024  # short frames share calls, as long as they stay in the level 1 cache
 
 
 class Frames(NamedTuple):
@@ -52,7 +52,7 @@ def _radices(length: int) -> list[int]:
 
 def _split(numbers: Array) -> Tensor:
     """Their last axis is the lanes."""
-    return constant(np.stack([numbers.real, numbers.imag], axis=-2), FLOAT32)
+    return constant(np.stack([numbers.real, numbers.imag], axis=-2), FLOAT64)
 
 
 @functools.lru_cache(maxsize=32)
@@ -69,6 +69,11 @@ def _untangling_twiddles(length: int, lanes: int) -> Tensor:
 
 def _pass_twiddles(length: int, radix: int) -> Ref | None:
     return _twiddles(length, radix).at() if length > radix else None
+
+
+def _floats_at(tensor: Tensor, index: Size) -> Ref:
+    """The address of an element, as a pointer to the floats that it is made of."""
+    return tensor.at(index, FLOAT64 if tensor.dtype == COMPLEX128 else FLOAT32)
 
 
 class Spectrum(Step):
@@ -90,12 +95,12 @@ class Spectrum(Step):
         self.is_padded = not surely(samples >= frames.length)
         self.overreads = self.is_padded and not surely(4 * samples >= STAGING_LANES)
         self.factors = frames.window and _fitted(frames.window, frames.length)
-        fitting = (n for n in (16, 8, 4) if n * max(n, _RADIX) <= self.length)
-        self.lanes = next((lanes for lanes in fitting if lanes <= target.tier.lanes), 1)
-        self.first_radix = min(max(self.lanes, _RADIX), self.length)
+        fitting = (n for n in (8, 4, 2) if n * _RADIX <= self.length)
+        self.lanes = next((lanes for lanes in fitting if lanes <= target.tier.lanes // 2), 1)
+        self.first_radix = min(_RADIX, self.length)
         self.radices = _radices(self.length // self.first_radix)
         self.band = max(_BAND_SAMPLES // frames.length, 1)
-        self.buffer_bytes = 4 * self.band * frames.length
+        self.buffer_bytes = FLOAT64.itemsize * self.band * frames.length
         self.scratch = 2 * self.buffer_bytes
         vector_cycles = _PASS_CYCLES * (3 + len(self.radices)) + _ROOT_CYCLES * (part == MAGNITUDE)
         self.cycles = estimate(self.rows) * self.length / self.lanes * vector_cycles
@@ -112,11 +117,12 @@ class Spectrum(Step):
                 self.finish(walk, Block(first, band.length, bins, bins))
 
     def _transform(self, walk: Walk, source: Ref, frames: Size, first_bin: Size) -> None:
-        filled, free = (Ref(SCRATCH, at, FLOAT32) for at in (0, self.buffer_bytes))
+        filled, free = (Ref(SCRATCH, at, FLOAT64) for at in (0, self.buffer_bytes))
         lanes, length, hop = self.lanes, self.length, self.hop
         if self.is_padded:
-            self._pad(walk, source, free, frames)
-            source, hop = free, 2 * length
+            padded = free._replace(dtype=FLOAT32)
+            self._pad(walk, source, padded, frames)
+            source, hop = padded, 2 * length
         walk.call(
             FirstPassCall(
                 lanes=lanes,
@@ -146,13 +152,13 @@ class Spectrum(Step):
                 )
             )
             filled, free, stride = free, filled, stride * radix
-        target = self.output.at(first_bin, FLOAT32)
+        target, every_bin = _floats_at(self.output, first_bin), free._replace(dtype=FLOAT32)
         walk.call(
             UntangleCall(
                 lanes=lanes,
                 part=self.part,
                 source=filled,
-                target=free if self.kept else target,
+                target=every_bin if self.kept else target,
                 twiddles=_untangling_twiddles(length, lanes).at(),
                 frames=frames,
                 length=length,
@@ -160,7 +166,7 @@ class Spectrum(Step):
         )
         if kept := self.kept:
             for frame in walk.repeat(frames):
-                old = free.advance(frame * (length + 1) + kept.start)._replace(dtype=UINT8)
+                old = every_bin.advance(frame * (length + 1) + kept.start)._replace(dtype=UINT8)
                 new = target.advance(frame * len(kept))._replace(dtype=UINT8)
                 walk.call(MoveCall(source=old, target=new, count=FLOAT32.itemsize * len(kept)))
 
@@ -197,7 +203,7 @@ class _ColumnPass(Step):
         super().__init__([source], output)
         self.rows, self.length, self.radix = product(output.shape[:-2]), length, radix
         self.stride = int(product(output.shape[-2:])) // length
-        self.lanes = tier.lanes if self.stride >= tier.lanes else 1
+        self.lanes = tier.lanes // 2 if self.stride >= tier.lanes // 2 else 1
         self.cycles = estimate(output.size) / self.lanes * 2 * _PASS_CYCLES
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
@@ -206,8 +212,8 @@ class _ColumnPass(Step):
             lanes=self.lanes,
             radix=self.radix,
             is_split=False,
-            source=self.inputs[0].at(start, FLOAT32),
-            target=self.output.at(start, FLOAT32),
+            source=_floats_at(self.inputs[0], start),
+            target=_floats_at(self.output, start),
             twiddles=_pass_twiddles(self.length, self.radix),
             frames=rows.length,
             length=self.length,
@@ -217,11 +223,11 @@ class _ColumnPass(Step):
 
 
 def transform_columns(source: Tensor, output: Tensor, tier: Tier) -> list[Step]:
-    """Of complex matrices with two rows or more."""
+    """Of complex128 matrices with two rows or more. Only the last pass rounds to complex64."""
     length = int(output.shape[-2])
     steps: list[Step] = []
     for radix in _radices(length):
-        result = output if length == radix else output.like(output.shape)
+        result = output if length == radix else source.like(source.shape)
         steps.append(_ColumnPass(source, result, length, radix, tier))
         source, length = result, length // radix
     return steps

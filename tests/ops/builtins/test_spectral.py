@@ -59,6 +59,25 @@ def test_errors_stay_near_one_rounding(rng):
     assert np.linalg.norm(got - want) < 2e-7 * np.linalg.norm(want)
 
 
+@pytest.mark.parametrize("lengths", [(1, 1024), (16, 64)])
+def test_a_quiet_bin_is_accurate_beside_a_loud_one(tier, lengths):
+    tone = np.sin(2 * np.pi * 1000 / 16000 * np.arange(1024)) * np.hanning(1024)
+    model, inputs = transforms((lengths, lengths)), [np.float32(tone).reshape(lengths)]
+    (got, want) = (run(each, inputs) for each in (accelerated(model, tier), reference(model)))
+    np.testing.assert_allclose(got, want, rtol=2e-7, atol=1e-14 * np.abs(want).max())
+
+
+def test_the_logarithm_of_a_pure_tones_spectrum(tier):
+    model = Model()
+    signal = model.input((3, 1, 1024), "float32")
+    operands = [signal, model.constant(np.hanning(1024), "float32")]
+    windowed = model.add("MUL", operands, model.like(signal), "Mul")
+    (magnitudes,) = parts(model, spectrum(model, windowed, (1, 1024)), ["COMPLEX_ABS"])
+    tone = np.sin(2 * np.pi * 1000 / 16000 * np.arange(3 * 1024)).reshape(signal.shape)
+    built = model.build(model.add("LOG", [magnitudes], model.like(magnitudes)))
+    check(built, tier, [np.float32(tone)])
+
+
 def test_magnitudes_whose_squares_are_out_of_range(tier, rng):
     sizes = 10.0 ** rng.uniform(-37, 37, 200)
     numbers = sizes * np.exp(1j * rng.uniform(0, 7, 200))
