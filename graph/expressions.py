@@ -6,6 +6,7 @@ A group of nodes grows until a node outside it reads one of its results.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,6 +33,7 @@ _MOST_NODES = 40
 _WIDTHS = range(8, 1 << 14)  # shorter rows would waste lanes, and longer ones cache and threads
 _MOST_REPEATED_CYCLES = 6  # each loop over a row computes its terms again
 _RESHAPE = Formula("copy", {}, 0)
+_LARGEST_FLOAT = limits(FLOAT32)[1]
 
 
 class _Member(NamedTuple):
@@ -178,6 +180,15 @@ def _fuse(
         into[nodes[-1]].append(copying([node], roots[node.output], node.output))
 
 
+def _magnitude(function: str, operands: list[float]) -> float:
+    """A bound on a result's magnitude before its clamp, from such bounds on the operands."""
+    if function in ("tanh", "logistic"):
+        return 1
+    if function in ("add", "subtract"):
+        return sum(operands)
+    return math.prod(operands) if function == "multiply" else math.inf
+
+
 def _expression(
     members: list[_Member], outputs: list[Tensor], group: _Group
 ) -> tuple[list[Tensor], Expression]:
@@ -186,6 +197,7 @@ def _expression(
     found: dict[tuple[Tensor, Spread], int] = {}
     sources: list[Tensor] = []
     numbers: list[float] = []
+    magnitudes: dict[int, float] = {}  # a bound for each term that has one
 
     def number(value: float) -> int:
         numbers.append(value)
@@ -195,6 +207,7 @@ def _expression(
         if (tensor, spread) not in found:
             found[tensor, spread] = len(terms)
             if tensor.data is not None and tensor.size == 1:
+                magnitudes[len(terms)] = abs(tensor.value.item())
                 terms.append(Term("number", Spread.ALL, (number(tensor.value.item()),)))
             else:
                 terms.append(Term("source", spread, (len(sources),)))
@@ -206,9 +219,11 @@ def _expression(
         if formula is _RESHAPE:
             found[node.output, spread] = earlier[0]
             continue
-        # Keeping each inner sum and product finite would cost twice what they do.
-        is_inner = spread is Spread.EACH and node.output not in outputs and node.name != "DIV"
-        arguments = {} if is_inner and formula.bounds == limits(FLOAT32) else formula.arguments
+        arguments, bounds = formula.arguments, formula.bounds
+        magnitude = _magnitude(formula.function, [magnitudes.get(at, math.inf) for at in earlier])
+        if bounds == limits(FLOAT32) and magnitude <= _LARGEST_FLOAT:
+            arguments, bounds = {}, None  # the result is finite, so its clamp would change nothing
+        magnitudes[len(terms)] = max(map(abs, bounds)) if bounds else magnitude
         parameters = tuple((name, number(value)) for name, value in arguments.items())
         found[node.output, spread] = len(terms)
         terms.append(Term(formula.function, spread, earlier, parameters))

@@ -126,9 +126,8 @@ class WeightedStep(Step):
                 fields["addend"] = addend.at(offset)
             if addend and self.epilogue.sum_bounds != UNSCALED.bounds:
                 fields["sum_low"], fields["sum_high"] = map(float, self.epilogue.sum_bounds)
-            # A sum's own clamp keeps it finite, and sums of bytes have no need. Float16s that
-            # overflow had better show it.
-            is_spared = addend or self.dynamic or self.lanes.dot.accumulator == FLOAT16
+            # Sums of bytes are always finite, and float16s that overflow had better show it.
+            is_spared = self.dynamic or self.lanes.dot.accumulator == FLOAT16
             if not ((is_spared and bounds == limits(FLOAT32)) or bounds == UNSCALED.bounds):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields

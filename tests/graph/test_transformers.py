@@ -40,6 +40,41 @@ def test_an_expression_stays_finite_and_keeps_nans(rng):
     check(built, inputs=[np.float32([1e30, -1e30, np.nan, 2])])
 
 
+EXTREMES = np.float32([100, -100, 1e30, -1e30, 3e38, -3e38, np.inf, -np.inf, np.nan, 0, 2])
+
+
+def test_softplus_of_a_large_value_is_finite(tier, rng):
+    graph = Graph(rng)
+    grown = graph.apply("EXP", graph.floats(EXTREMES.size))
+    built = graph.build(graph.apply("LOG", graph.apply("ADD", grown, 1.0)))
+    (got,) = check(built, tier, [EXTREMES])
+    assert 88 < got[0] < 89 and len(kinds(built)) == 1
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("case", range(12))
+def test_an_expression_clamps_wherever_the_reference_does(case, rng):
+    graph = Graph(rng)
+    values = [graph.floats(EXTREMES.size**2) for _ in range(2)]
+    for name in rng.choice(["ADD", "SUB", "MUL", "MUL", "DIV", "TANH"], 6):
+        choices = [*values, 0.5, -3.0, 1e30]
+        others = [] if name == "TANH" else [choices[rng.integers(len(choices))]]
+        values.append(graph.apply(name, values[-1], *others))
+    built, inputs = graph.build(values[-1]), [a.ravel() for a in np.meshgrid(EXTREMES, EXTREMES)]
+    got, want = (run(each(built), inputs) for each in (accelerated, reference))
+    np.testing.assert_allclose(got, want, rtol=1e-5)
+    assert len(kinds(built)) == 1
+
+
+@pytest.mark.native
+def test_a_product_is_clamped_before_its_residual_is_added(rng):
+    graph = Graph(rng)
+    product, residual = graph.dense(graph.floats(3, 1), 16), graph.floats(3, 16)
+    built = graph.build(graph.apply("ADD", product, residual))
+    check(built, inputs=[np.full(shape, np.inf, np.float32) for shape in [(3, 1), (3, 16)]])
+    assert kinds(built) == ["gemm"]
+
+
 @pytest.mark.parametrize(
     "mask",
     [None, (70, 70), pytest.param((1, 70), marks=pytest.mark.native), (6, 1, 70)],
