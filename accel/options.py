@@ -29,7 +29,7 @@ class Options(NamedTuple):
     threads: int  # 0 follows the interpreter
     every_core: bool  # in place of following an interpreter that has one thread
     fuse: bool
-    fast_math: bool
+    fast_math: bool | None  # None if the option is not given
     fallback: bool
     profiling: bool
     dot_path: str
@@ -129,7 +129,7 @@ def configure(
         # As Arm NN does, for a program that was written for it.
         every_core=by_path and "backends" in values and "number-of-threads" not in values,
         fuse=not values.get("disable-fusion"),
-        fast_math=values.get("enable-fast-math", True),
+        fast_math=values.get("enable-fast-math"),
         fallback=not values.get("disable-tflite-runtime-fallback"),
         profiling=values.get("enable-internal-profiling", False),
         dot_path=values.get("serialize-to-dot", ""),

@@ -47,8 +47,7 @@ def select(
         reason = f"{culprit} writes a tensor that was already read or written"
         return Selection(declined=[(node, reason) for node in nodes])
     reasons = {index: body for index, body in stand_ins.items() if isinstance(body, str)}
-    inlined = {index: body for index, body in stand_ins.items() if not isinstance(body, str)}
-    parts = [part for node in nodes for part in inlined.get(node.index, [node])]
+    parts = with_stand_ins(nodes, stand_ins)
     copied, copies = copy_nodes(parts)
     groups = {at: [*group] for at, group in itertools.groupby(copied, lambda part: part.index)}
     allowance.credit(tensor for part in parts for tensor in part.inputs)
@@ -93,6 +92,12 @@ def select(
                 tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
                 tensor.quantized = folded.quantized
     return selection
+
+
+def with_stand_ins(nodes: list[Node], stand_ins: Mapping[int, list[Node] | str]) -> list[Node]:
+    """The nodes, each replaced by those that take its place, if there are any."""
+    inlined = {index: body for index, body in stand_ins.items() if not isinstance(body, str)}
+    return [part for node in nodes for part in inlined.get(node.index, [node])]
 
 
 def drop_dead_constants(nodes: list[Node], outputs: set[int]) -> None:

@@ -57,7 +57,7 @@ def reduce_precision(
         dots |= {n: FMLA_FLOAT16 for n in nodes if n in products or n.output.dtype == FLOAT16}
     targets = {
         dot: target._replace(
-            tier=multiplying_by(target.tier, dot), fast_math=target.fast_math and dot is not BFMMLA
+            tier=multiplying_by(target.tier, dot), fast_math=dot is not BFMMLA and target.fast_math
         )
         for dot in target.tier.reduced
     }

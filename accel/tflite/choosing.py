@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from ..graph.builder import drop_dead_constants, select
+from ..graph.builder import drop_dead_constants, select, with_stand_ins
 from ..graph.copies import copy_nodes
 from ..graph.history import Given
 from ..graph.inference import needed_values
@@ -14,6 +14,7 @@ from ..graph.inputs import describe
 from ..graph.patterns import producers_of
 from ..graph.plan import Plan
 from ..graph.scheduler import plan_partition
+from ..graph.sensitivity import mark_sensitive
 from ..jit.executable import NoKernels
 from ..ops.core.algebra import Algebra
 from ..ops.core.errors import Unsupported
@@ -81,6 +82,7 @@ class Choice:
 
         variables, allowance = self._variables.parts, self._model.allowance
         stand_ins, together = self._calls.parts | variables, variables.keys()
+        mark_sensitive(with_stand_ins(self._nodes, stand_ins))
         selection = select(
             self._nodes,
             stand_ins,

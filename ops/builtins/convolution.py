@@ -75,7 +75,7 @@ class Conv2D(Operator):
         weights = Weights(node.inputs[1], node.optional(2))
         sums = sum_type(node, weights.bias)
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation, sums)
-        plan = plan_winograd(source, geometry, weights, target)
+        plan = plan_winograd(source, node.output, geometry, weights, target)
         if is_hybrid(source, weights.tensor):
             # The runtime tells by the scales, not by how many there are.
             symmetric = geometry.groups == len(set(weights.tensor.quantization.scales)) == 1

@@ -63,6 +63,7 @@ class Tensor:
     is_variable: bool = False  # whether the runtime keeps its value from run to run
     is_stored: bool = False  # whether `data` lies in the model's file
     is_rectified: bool = False  # whether a ReLU made it, so that many elements are zeros
+    is_sensitive: bool = False  # whether a later node magnifies its errors near zero
     defect: str = ""  # why no operator may touch it, such as "is sparse"
     resizable: bool = False  # whether the stored shape may be a mere placeholder
 

@@ -194,4 +194,4 @@ class Target(NamedTuple):
     level2_bytes: int = 256 << 10  # one core's share
     in_order: bool = False  # whether its cores stall on each result that is not ready
     fuse: bool = True
-    fast_math: bool = True
+    fast_math: bool | None = None  # None allows float Winograd only where it is safe

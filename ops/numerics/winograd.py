@@ -15,6 +15,11 @@ from ..core.buffers import Array
 from ..core.elements import INT16, INT32, limits
 
 TAPS = 3
+# In floats, an output's error is about 6e-7 of the largest input under its tile, for a filter of
+# norm 1. If that input is within 2**4 of the largest in its own window, that is 1e-5 of the latter.
+MAGNITUDE_RANGE_BITS = 4
+# Below these powers of two, no transform or sum can overflow a float32.
+LARGEST_INPUT_EXPONENT, LARGEST_WEIGHT_EXPONENT = 72, 20
 
 
 class Sampling(NamedTuple):

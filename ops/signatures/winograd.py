@@ -67,3 +67,37 @@ class InterpolateCall(StoringCall, builder="winograd.interpolate"):
     height: Integer  # in pixels, from `target` to the end of the image
     width: Integer
     pixel_pitch: Integer
+
+
+# For each output that is to be redone: the offset of its window in the source, its own number in
+# the band, and the bits of its window's largest magnitude.
+PIXEL_WORDS = 3
+
+
+class ListInaccurateCall(Call, builder="winograd_fixup.list_inaccurate"):
+    """`source` is the padded input under a band of whole tiles of floats."""
+
+    side: int  # of a tile of outputs
+    lanes: int  # channels at a time
+    source: Address
+    pitch: Integer
+    channels: Integer
+    height: Integer  # of the band's outputs
+    width: Integer
+    magnitudes: Address  # room for an int32 for each pixel of the source
+    pixels: Address  # room for every output of the tiles
+    count: Address
+
+
+class RedoDirectlyCall(StoringCall, builder="winograd_fixup.redo_directly"):
+    """`target` is the first pixel of the band."""
+
+    dot: Dot
+    panel_width: int
+    source: Address
+    pitch: Integer
+    channels: Integer
+    filter: Address  # of the panel's channels, as the model stores it
+    pixels: Address
+    count: Integer
+    pixel_pitch: Integer

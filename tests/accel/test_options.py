@@ -24,8 +24,8 @@ def test_booleans(value):
     assert options.configure([("enable-fast-math", value)]).fast_math is wanted
 
 
-def test_fast_math_is_the_default():
-    assert options.configure([]).fast_math
+def test_fast_math_is_neither_on_nor_off_by_default():
+    assert options.configure([]).fast_math is None
 
 
 @pytest.mark.parametrize(

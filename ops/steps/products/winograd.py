@@ -1,7 +1,8 @@
 """Winograd's F(4x4, 3x3) and F(2x2, 3x3): convolutions with as few as a quarter of the multiplies.
 
 Tiles of the input and the filter are sampled, the samples at each position make a matrix product,
-and the outputs are interpolated from those. Floats round differently; integers are exact.
+and the outputs are interpolated from those. Integers are exact. Floats round differently, so the
+outputs whose error would be out of proportion to their own inputs are redone as direct sums.
 """
 
 from __future__ import annotations
@@ -10,16 +11,20 @@ from collections.abc import Iterator
 
 from ...core.algebra import Size, bounded, estimate, larger, smaller
 from ...core.buffers import ALIGNMENT, SLACK
-from ...core.elements import DType
+from ...core.elements import INT32, DType, limits
 from ...core.model import SCRATCH, Ref, Tensor
 from ...core.sizes import Span, ceil_div, floor_power, round_up, surely
 from ...core.step import Block
 from ...core.tiers import Target
 from ...core.walk import Walk
 from ...numerics.scaling import Scaling
+from ...numerics.winograd import TAPS
 from ...signatures.winograd import (
+    PIXEL_WORDS,
     InterpolateCall,
+    ListInaccurateCall,
     MultiplySamplesCall,
+    RedoDirectlyCall,
     SampleFilterCall,
     SampleInputsCall,
 )
@@ -58,6 +63,7 @@ class Winograd(WeightedStep):
         super().__init__(source, output, weights, scaling, target.tier)
         self.geometry, self.plan, sampling, dot = geometry, plan, plan.sampling, plan.dot
         self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
+        self.input_lanes = min(plan.register, floor_power(self.depth))
         self.filter, lanes = pack_filter(weights, plan)
         self.take_filter([self.filter], lanes)
         height, width = (
@@ -85,12 +91,17 @@ class Winograd(WeightedStep):
         most_tiles = plan.block_tiles + (0 if whole_rows else 2 * plan.height)
         most_tiles *= plan.parts
         self.sample_pitch = _staggered(most_tiles * self.depth, dot.activation)
-        self.samples = self._reserve(self.sample_pitch, dot.activation)
-        self.products = self._reserve(most_tiles * plan.width, dot.accumulator)
+        positions = sampling.positions
+        self.samples = self._reserve(positions * self.sample_pitch, dot.activation)
+        self.products = self._reserve(positions * most_tiles * plan.width, dot.accumulator)
         self.weight_pitch = round_up(self.depth, dot.depth) * plan.width
         if not plan.keeps_samples:
             self.weight_pitch = _staggered(self.weight_pitch, dot.weight)
-            self.filter_samples = self._reserve(self.weight_pitch, dot.weight)
+            self.filter_samples = self._reserve(positions * self.weight_pitch, dot.weight)
+        if dot.is_float:
+            band_inputs = height.span(self.band) * width.span(self.across)
+            self.magnitudes = self._reserve(band_inputs, INT32)
+            self.inaccurate = self._reserve(1 + band_inputs * PIXEL_WORDS, INT32)
         self.cycles = self._cycles(estimate(self.rows), self.columns)
         self.output_channels = self.channels
         self.input_channels = self.depth * self.patches.takes_pitch
@@ -99,9 +110,8 @@ class Winograd(WeightedStep):
         super().space_input(pitch)
         self.overreads |= self.patches.overreads_runs(self.depth)
 
-    def _reserve(self, elements: int, dtype: DType) -> Ref:
-        """Scratch memory with so many elements for each position."""
-        start, nbytes = self.scratch, self.plan.sampling.positions * elements * dtype.itemsize
+    def _reserve(self, elements: Size, dtype: DType) -> Ref:
+        start, nbytes = self.scratch, elements * dtype.itemsize
         self.scratch += round_up(nbytes + SLACK, ALIGNMENT)
         return SCRATCH.at(start, dtype)
 
@@ -163,14 +173,53 @@ class Winograd(WeightedStep):
                         **self.storing_fields(lane, corner, image),
                     )
                     walk.call(call)
+            if plan.dot.is_float:
+                self._redo_inaccurate(walk, patches, panels, lines, offset)
             self.finish(walk, Block(offset + channels.start, lines * width, channels.length, pitch))
+
+    def _redo_inaccurate(
+        self, walk: Walk, patches: PatchBlock, panels: Span, lines: Size, offset: Size
+    ) -> None:
+        """For a band of so many `lines`, which starts at this element of the output."""
+        plan, width, pixels = self.plan, self.geometry.width.outputs, self.inaccurate.advance(1)
+        listing = ListInaccurateCall(
+            side=plan.sampling.side,
+            lanes=self.input_lanes,
+            source=patches.source,
+            pitch=self.patches.pitch,
+            channels=self.depth,
+            height=lines,
+            width=width,
+            magnitudes=self.magnitudes,
+            pixels=pixels,
+            count=self.inaccurate,
+        )
+        walk.call(listing)
+        count = walk.load(self.inaccurate, 0, limits(INT32)[1])
+        for _ in walk.when(count > 0):
+            for turn in walk.repeat(panels.length):
+                lane = (panels.start + turn) * plan.width
+                first = smaller(lane, self.channels - plan.width)
+                call = RedoDirectlyCall(
+                    dot=plan.dot,
+                    panel_width=plan.width,
+                    source=patches.source,
+                    pitch=self.patches.pitch,
+                    channels=self.depth,
+                    filter=self.weights.tensor.at(first * TAPS**2 * self.depth),
+                    pixels=pixels,
+                    count=count,
+                    pixel_pitch=self.output_pitch or self.channels,
+                    **self.storing_fields(lane, offset + first),
+                )
+                walk.call(call)
 
     def _sample_inputs(self, walk: Walk, patches: PatchBlock, tiles: Span) -> None:
         assert patches.tables
         call = SampleInputsCall(
             sampling=self.plan.sampling,
             parts=self.plan.parts,
-            lanes=min(self.plan.register, floor_power(self.depth)),
+            lanes=self.input_lanes,
             source=patches.source,
             row_offsets=patches.tables[0].advance(tiles.start),
             pitch=self.patches.pitch,

@@ -9,7 +9,14 @@ from ...core.elements import FLOAT32, INT16
 from ...core.model import Tensor
 from ...core.sizes import ceil_div, fixed_or, remembered, round_up
 from ...core.tiers import Dot, Target
-from ...numerics.winograd import FLOAT_SAMPLINGS, INTEGER_SAMPLINGS, TAPS, Sampling, is_exact
+from ...numerics.winograd import (
+    FLOAT_SAMPLINGS,
+    INTEGER_SAMPLINGS,
+    LARGEST_WEIGHT_EXPONENT,
+    TAPS,
+    Sampling,
+    is_exact,
+)
 from ..weights import Weights
 from .patches import Geometry
 from .tiling import best_height
@@ -47,7 +54,7 @@ class WinogradPlan(NamedTuple):
 
 
 def plan_winograd(
-    source: Tensor, geometry: Geometry, weights: Weights, target: Target
+    source: Tensor, output: Tensor, geometry: Geometry, weights: Weights, target: Target
 ) -> WinogradPlan | None:
     """The quickest that is allowed, if it beats the direct product."""
     tier, filters, axes = target.tier, weights.tensor, (geometry.height, geometry.width)
@@ -56,7 +63,8 @@ def plan_winograd(
         return None
     if weights.in_floats:
         is_shallow = tier.floats.accumulator == FLOAT32 or geometry.channels <= _DEEPEST_FLOAT16_SUM
-        allowed = target.fast_math and filters.dtype == FLOAT32 and is_shallow
+        is_wanted = not output.is_sensitive if target.fast_math is None else target.fast_math
+        allowed = is_wanted and filters.dtype == FLOAT32 and is_shallow
     else:
         # A dot product of four bytes already does better than samples of 16 bits.
         allowed = tier.fastest_dot(filters.dtype).depth < 4
@@ -66,7 +74,7 @@ def plan_winograd(
     shape = down, across, int(geometry.channels), int(filters.shape[0])
     dot = tier.floats if weights.in_floats else tier.shorts
     for plans in _worthwhile_plans(target, dot, 1 + (source.dtype == INT16), shape):
-        if dot.is_float or _stays_exact(weights, plans[0].sampling):
+        if _stays_finite(filters) if dot.is_float else _stays_exact(weights, plans[0].sampling):
             return _as_first_packed(filters, plans)
     return None
 
@@ -76,6 +84,13 @@ def _as_first_packed(filters: Tensor, plans: list[WinogradPlan]) -> WinogradPlan
     best = plans[0]
     width = filters.once(("winograd width", best.dot, best.register), lambda: best.width)
     return next(plan for plan in plans if plan.width == width)
+
+
+def _stays_finite(filters: Tensor) -> bool:
+    def largest() -> float:
+        return float(max(filters.value.max(), -filters.value.min()))
+
+    return filters.once("magnitude", largest) <= 2**LARGEST_WEIGHT_EXPONENT
 
 
 def _stays_exact(weights: Weights, sampling: Sampling) -> bool:

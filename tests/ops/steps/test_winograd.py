@@ -1,6 +1,8 @@
 import layers
 import numpy as np
 import pytest
+from control_flow import apply, counting
+from control_flow import compare as comparison
 from models import SAME, VALID, Model, random_quantization, random_values
 from oracle import TIERS, accelerated, reference, run
 
@@ -47,12 +49,102 @@ def test_floats_are_direct_without_fast_math(compare, rng):
     assert compare(model.build(output), inputs, enable_fast_math=False) == ["im2col gemm"]
 
 
+def assert_each_error_follows_its_window(built, image, threads=1):
+    """The reference is itself good to about 1e-6 of a window's largest input."""
+    delegate = Delegate()
+    ours = accelerated(built, threads=threads, delegate=delegate)
+    (got,), (want,) = run(ours, [image]), run(reference(built), [image])
+    assert [step.kind for step in delegate.report().partitions[0].steps] == ["winograd"]
+    margin = 1 if want.shape[1] == image.shape[1] else 0
+    magnitudes = np.pad(np.abs(image).max(axis=3), [(0, 0), (margin, margin), (margin, margin)])
+    windows = np.lib.stride_tricks.sliding_window_view(magnitudes, (3, 3), (1, 2)).max(axis=(3, 4))
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    is_finite = np.isfinite(windows)
+    errors = np.abs(np.float64(got) - want)[is_finite]
+    assert (errors <= 2e-5 * windows[is_finite, None] + 2e-7 * np.abs(want[is_finite])).all()
+
+
+@pytest.mark.parametrize(("shape", "threads"), [*zip(SHAPES, (3, 2, 1))])
+def test_a_bad_pixel_spoils_only_the_outputs_that_read_it(compare, shape, threads, rng):
+    padding = VALID if threads == 1 else SAME
+    model, _, output = convolution(rng, "float32", shape, 37, padding=padding)
+    built = model.build(output)
+    for value in (np.nan, np.inf, 1e6, -9999, 1e37, 40):
+        image = np.float32(rng.random(shape))
+        for _ in range(6):
+            image[tuple(rng.integers(0, shape))] = value
+        image[0, 0, 0] = image[-1, -1, -1] = abs(value) if np.isfinite(value) else np.nan
+        assert_each_error_follows_its_window(built, image, threads)
+
+
+@pytest.mark.parametrize("side", [10, 32])  # for tiles of 2 and of 4
+def test_magnitudes_that_change_from_pixel_to_pixel(compare, side, rng):
+    model, source, output = convolution(rng, "float32", (1, side, side, 32), 32)
+    scales = 10.0 ** rng.uniform(-8, 8, (1, side, side, 1)) * (rng.random((1, side, side, 1)) < 0.3)
+    image = np.float32(rng.standard_normal(source.shape) * scales)
+    assert_each_error_follows_its_window(model.build(output), image)
+
+
+def summing_windows(model, source):
+    operands = [source, model.constant(np.ones((32, 3, 3, 32)), "float32")]
+    operands.append(model.constant(np.zeros(32), "float32"))
+    options = {"padding": SAME, "strideW": 1, "strideH": 1}
+    return model.add("CONV_2D", operands, model.like(source), "Conv2D", **options)
+
+
+def test_a_window_of_zeros_gives_exact_zeros(compare, tier, rng):
+    model, image = Model(), np.float32(rng.random((1, 32, 32, 32)))
+    built = model.build(summing_windows(model, model.input(image.shape, "float32")))
+    image[:, 5:18, 7:21] = 0
+    assert compare(built, [image]) == ["winograd"]
+    assert not run(accelerated(built, tier), [image])[0][:, 6:17, 8:20].any()
+
+
+# What follows the convolution, and whether that would magnify an error near zero.
+FOLLOWERS = {
+    "equal": (lambda g, x: comparison(g, "EQUAL", x, 9), True),
+    "root": (lambda g, x: apply(g, "SQRT", apply(g, "MUL", x, 2)), True),
+    "logarithm": (lambda g, x: apply(g, "LOG", x), True),
+    "divisor": (lambda g, x: apply(g, "DIV", g.constant(1, "float32"), x), True),
+    "cast": (lambda g, x: g.add("CAST", [x], g.like(x, dtype="int32")), True),
+    "a declined node": (lambda g, x: apply(g, "ROUND", x), True),
+    "a loop": (lambda g, x: counting(g, [x], lambda b, _, y: [apply(b, "SQRT", y)])[0], True),
+    "dividend": (lambda g, x: apply(g, "DIV", x, 3), False),
+    "a norm": (lambda g, x: apply(g, "SQRT", apply(g, "SQUARE", x)), False),
+    "softplus": (lambda g, x: apply(g, "LOG", apply(g, "ADD", apply(g, "EXP", x), 1)), False),
+}
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("name", FOLLOWERS)
+def test_a_result_whose_errors_would_grow_is_direct_unless_asked(name, rng):
+    (follow, is_sensitive), model = FOLLOWERS[name], Model()
+    source = model.input((1, 32, 32, 32), "float32")
+    built = model.build(follow(model, summing_windows(model, source)))
+    mask = [np.float32(rng.random(source.shape) < 0.03)]
+    for options, is_direct in ({}, is_sensitive), ({"enable_fast_math": True}, False):
+        interpreter = accelerated(built, delegate=(delegate := Delegate(**options)))
+        got = run(interpreter, mask)
+        assert ("winograd" not in delegate.report().partitions[0].steps[0].kind) == is_direct
+        if is_direct:
+            np.testing.assert_allclose(got, run(reference(built), mask), rtol=1e-6)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("weight", [np.inf, 1e37])
+def test_a_filter_that_could_overflow_is_direct(compare, weight, rng):
+    model, source, output = convolution(rng, "float32", SHAPES[0], 32, padding=VALID)
+    layers.set_filter(model, np.float32([weight, *rng.random(32 * 9 * 35 - 1)]))
+    assert compare(model.build(output), [np.float32(rng.random(source.shape))]) == ["im2col gemm"]
+
+
 def test_a_residual_sum_and_its_clamp_happen_in_registers(compare, rng):
     model, source, output = convolution(rng, "float32", SHAPES[0], 35)
     output = model.add(
         "ADD", [output, source], model.like(source), "Add", fusedActivationFunction=3
     )
     inputs = [random_values(rng, source.shape, "float32")]
+    inputs[0][1, 4, 6] = np.nan  # the outputs around it are redone, with the same epilogue
     assert compare(model.build(output), inputs) == ["winograd"]
 
 
@@ -118,7 +210,9 @@ def test_float16s(rng):
     built = model.build(layers.conv(model, rng, hidden, 37, (3, 3)))
     delegate = Delegate(reduce_fp32_to_fp16=True)
     inputs = [random_values(rng, source.shape, "float32")]
+    inputs[0][0, :6, :7], inputs[0][1, 5, 5] = 0, np.nan
     ours = accelerated(built, delegate=delegate)
     (got,), (want,) = run(ours, inputs), run(reference(built), inputs)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
     assert [step.kind for step in delegate.report().partitions[0].steps] == ["winograd"] * 2
-    assert 1e-4 < np.abs(got - want).max() / np.abs(want).max() < 2e-2
+    assert 1e-4 < np.nanmax(np.abs(got - want)) / np.nanmax(np.abs(want)) < 2e-2
