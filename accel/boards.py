@@ -11,7 +11,7 @@ from .ops.core.tiers import TIERS, Target, Tier
 
 class Board(NamedTuple):
     tier_name: str
-    part: str  # its core's number in /proc/cpuinfo
+    part: int  # Arm's number for its core
     level1_kib: int
     level2_kib: int  # one core's share
     features: frozenset[str] = frozenset()  # beyond its tier's, as `host` names them
@@ -24,18 +24,18 @@ class Board(NamedTuple):
     def core(self) -> dict[str, Any]:
         """As arguments of Target."""
         sizes = {"level1_bytes": self.level1_kib << 10, "level2_bytes": self.level2_kib << 10}
-        return sizes | {"in_order": self.part in host.IN_ORDER_PARTS}
+        return sizes | {"in_order": (host.ARM_LIMITED, self.part) in host.IN_ORDER_CORES}
 
 
 _FP16 = frozenset({"fphp", "asimdhp"})
 BOARDS = {
-    "pi3": Board("neon", "0xd03", 32, 128),
-    "zero2": Board("neon", "0xd03", 32, 128),
-    "pi4": Board("neon", "0xd08", 32, 256),
-    "pi5": Board("dotprod", "0xd0b", 64, 512, _FP16),
-    "graviton2": Board("dotprod", "0xd0c", 64, 1024, _FP16),
-    "graviton3": Board("i8mm", "0xd40", 64, 1024, _FP16 | {"bf16"}),
-    "graviton4": Board("i8mm", "0xd4f", 64, 2048, _FP16 | {"bf16"}),
+    "pi3": Board("neon", 0xD03, 32, 128),
+    "zero2": Board("neon", 0xD03, 32, 128),
+    "pi4": Board("neon", 0xD08, 32, 256),
+    "pi5": Board("dotprod", 0xD0B, 64, 512, _FP16),
+    "graviton2": Board("dotprod", 0xD0C, 64, 1024, _FP16),
+    "graviton3": Board("i8mm", 0xD40, 64, 1024, _FP16 | {"bf16"}),
+    "graviton4": Board("i8mm", 0xD4F, 64, 2048, _FP16 | {"bf16"}),
 }
 
 
@@ -70,7 +70,8 @@ def _alike(tier: Tier) -> list[str]:
         return []
     best = tier.name if tier.is_arm else host.available_tiers()[0].name
     names = (name for name, board in BOARDS.items() if board.tier_name == best)
-    return sorted(names, key=lambda name: BOARDS[name].part not in host.cpuinfo_words())
+    cores = host.arm_cores()
+    return sorted(names, key=lambda name: (host.ARM_LIMITED, BOARDS[name].part) not in cores)
 
 
 def _key(name: str) -> str:

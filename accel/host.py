@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
@@ -17,8 +18,14 @@ from .ops.core.tiers import BFMMLA, FMLA_FLOAT16, TIERS, Tier, with_reduced
 from .tflite.abi import libc
 
 ISA_VARIABLE = "TFLITE_ACCEL_ISA"
-# In /proc/cpuinfo: the Cortex-A34, A53, A35, A55, A510 and A520.
-IN_ORDER_PARTS = frozenset({"0xd02", "0xd03", "0xd04", "0xd05", "0xd46", "0xd80"})
+# A core is known by its implementer and its part number, which means nothing without the former.
+Core = tuple[int, int]
+ARM_LIMITED, _QUALCOMM = 0x41, 0x51
+# The Cortex-A34, A53, A35, A55, A510 and A520, and the Kryo Silver cores, which derive from them.
+IN_ORDER_CORES = frozenset(
+    [(ARM_LIMITED, part) for part in (0xD02, 0xD03, 0xD04, 0xD05, 0xD46, 0xD80)]
+    + [(_QUALCOMM, part) for part in (0x801, 0x803, 0x805)]
+)
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_FEATURES = {
     "neon": (_AT_HWCAP, 1),
@@ -102,7 +109,8 @@ def _x86_features() -> frozenset[str]:
 
 def _listed_x86_features() -> frozenset[str]:
     names = {name: _LINUX_NAMES.get(name, name.replace("-", "_")) for name in _X86_FEATURES}
-    return frozenset(name for name, listed in names.items() if listed in cpuinfo_words())
+    words = set(_cpuinfo().split())
+    return frozenset(name for name, listed in names.items() if listed in words)
 
 
 @functools.cache
@@ -113,11 +121,22 @@ def _may_use_amx() -> bool:
 
 
 @functools.cache
-def cpuinfo_words() -> frozenset[str]:
+def _cpuinfo() -> str:
     try:
-        return frozenset((_ROOT / "proc/cpuinfo").read_text(errors="replace").split())
+        return (_ROOT / "proc/cpuinfo").read_text(errors="replace")
     except OSError:
-        return frozenset()
+        return ""
+
+
+def arm_cores() -> set[Core]:
+    """The kinds of core that this machine has."""
+    if platform.machine() != "aarch64":
+        return set()
+    implementers, parts = (
+        [int(number, 16) for number in re.findall(rf"CPU {name}\s*: (0x[0-9a-f]+)", _cpuinfo())]
+        for name in ("implementer", "part")
+    )
+    return set(zip(implementers, parts))
 
 
 def missing_features(tier: Tier) -> list[str]:
@@ -178,12 +197,7 @@ def cache_sizes() -> dict[str, int]:
 
 def in_order() -> bool:
     """Whether there is no core but those that run their instructions in order."""
-    if platform.machine() != "aarch64":
-        return False
-    parts = {
-        word for word in cpuinfo_words() if word.startswith("0x") and len(word) == len("0xd03")
-    }
-    return bool(parts) and parts <= IN_ORDER_PARTS
+    return bool(cores := arm_cores()) and cores <= IN_ORDER_CORES
 
 
 def usable_cores() -> int:

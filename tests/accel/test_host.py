@@ -68,13 +68,22 @@ def test_caches_are_those_of_a_big_core(write):
 
 
 @pytest.mark.parametrize(
-    ("parts", "in_order"),
-    [(["0xd03"] * 4, True), (["0xd08"] * 4, False), (["0xd05", "0xd0b"], False), ([], False)],
+    ("implementer", "parts", "in_order"),
+    [
+        ("0x41", ["0xd03"] * 4, True),
+        ("0x41", ["0xd08"] * 4, False),
+        ("0x41", ["0xd05", "0xd0b"], False),
+        ("0x41", [], False),
+        ("0x48", ["0xd02"], False),  # HiSilicon's TaiShan v120 has the Cortex-A34's number
+        ("0x51", ["0x801"], True),
+    ],
 )
-def test_a_board_runs_in_order_if_all_its_cores_do(write, monkeypatch, parts, in_order):
+def test_a_board_runs_in_order_if_all_its_cores_do(
+    write, monkeypatch, implementer, parts, in_order
+):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    monkeypatch.setattr(host, "cpuinfo_words", host.cpuinfo_words.__wrapped__)
-    cores = (f"CPU implementer\t: 0x41\nCPU variant\t: 0x0\nCPU part\t: {part}\n" for part in parts)
+    monkeypatch.setattr(host, "_cpuinfo", host._cpuinfo.__wrapped__)
+    cores = (f"CPU implementer\t: {implementer}\nCPU part\t: {part}\n" for part in parts)
     write("proc", {"cpuinfo": "\n".join(cores) + "Revision\t: a02082"})
     assert host.in_order() == in_order
 
