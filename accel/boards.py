@@ -41,13 +41,13 @@ BOARDS = {
 
 def mark(name: str) -> None:
     """Say in the cache that it is for this board."""
-    cache.write(_key(name), kind=cache.PLAN)
+    cache.write(_key(name), kind=cache.BOARD)
 
 
 def core(tier: Tier) -> dict[str, Any]:
     """The one to plan for. It chooses among kernels, so a like board's comes before what this
     machine reports, if the cache was filled for one."""
-    marked = [name for name in _alike(tier) if cache.read(_key(name), cache.PLAN) is not None]
+    marked = [name for name in _alike(tier) if cache.read(_key(name), cache.BOARD) is not None]
     return BOARDS[marked[0]].core if marked else host.cache_sizes() | {"in_order": host.in_order()}
 
 

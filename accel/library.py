@@ -52,7 +52,8 @@ def library_path() -> str:
         try:
             private.require_safe_to_load(path)
             if not _holds(path, content):
-                private.write(path, content)
+                # Users copy it from the data folder, and a copy would inherit a read-only mode.
+                private.write(path, content, is_writable=path == _places()[0])
                 private.require_safe_to_load(path)  # another may have made its folders meanwhile
         except OSError as error:
             problems.append(f"{path.parent} ({error.strerror or error})")

@@ -1,7 +1,8 @@
 """Kernels, plans and packed weights on disk. Whatever goes wrong here costs only time.
 
 An entry is its content, then the CRC-32 of its name and content. The checksum catches damage;
-against other users the defence is that nothing is read that they could write.
+against other users the defence is that nothing is read that they could write. Entries are
+read-only, because a process that has one mapped would die if `cp` or `scp` truncated it.
 """
 
 from __future__ import annotations
@@ -12,21 +13,25 @@ import functools
 import mmap
 import os
 import re
+import stat
+import time
 import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .. import logs
 from ..tflite.abi import libc
 from . import private
 
-KERNEL, PLAN, WEIGHTS = "kernel", "plan", "weights"
+KERNEL, PLAN, WEIGHTS, BOARD = "kernel", "plan", "weights", "board"
 # Apart, so that weights never push out the kernels, which take far longer to make.
+# A board's mark has no limit, since it is never evicted.
 MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20}
 # The folder may be one that the user has other files in, so only these names are ever deleted.
-_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(MAX_BYTES)})(\.[0-9a-f]+)?")
+_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join([*MAX_BYTES, BOARD])})(\.[0-9a-f]+)?")
+_STALE_ACCESS_NS = 3600 * 10**9
 _CHECKSUM_BYTES = 4
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _as_path = functools.cache(Path)  # a warm start asks a hundred times
@@ -75,9 +80,24 @@ def refusal() -> str:
         return error.strerror or str(error)
 
 
+@contextlib.contextmanager
+def opened(key: str, kind: str) -> Iterator[BinaryIO]:
+    """An entry's file, which counts as used. Raises OSError if there is none that is safe."""
+    with private.opened(folder() / f"{key}.{kind}") as file:
+        status, now = os.fstat(file.fileno()), time.time_ns()
+        with contextlib.suppress(OSError):  # it may be another user's, or on a read-only mount
+            if status.st_mode & stat.S_IWUSR:  # an archive or a copy has lost its mode
+                os.chmod(file.fileno(), stat.S_IMODE(status.st_mode) & ~stat.S_IWUSR)
+            # A `noatime` mount does not record reads. As under `relatime`, most need no write.
+            if status.st_atime_ns <= max(status.st_mtime_ns, now - _STALE_ACCESS_NS):
+                os.utime(file.fileno(), ns=(now, status.st_mtime_ns))
+        yield file
+
+
 def read(key: str, kind: str = KERNEL) -> bytes | None:
     try:
-        entry = private.read(folder() / f"{key}.{kind}")
+        with opened(key, kind) as file:
+            entry = file.read() or b""
     except OSError:
         return None
     return entry[:-_CHECKSUM_BYTES] if _is_whole(key, memoryview(entry)) else None
@@ -89,7 +109,7 @@ def mapped(key: str, kind: str) -> Any:
     Python's own mapping would hold a descriptor open, and a model may have hundreds.
     """
     try:
-        with private.opened(folder() / f"{key}.{kind}") as file:
+        with opened(key, kind) as file:
             nbytes, flags = os.fstat(file.fileno()).st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
             address = libc.mmap(None, nbytes, mmap.PROT_READ, flags, file.fileno(), 0)
     except OSError:

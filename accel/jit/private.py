@@ -28,13 +28,13 @@ def read(path: Path) -> bytes:
         return file.read() or b""
 
 
-def write(path: Path, *parts: Any) -> None:
+def write(path: Path, *parts: Any, is_writable: bool = False) -> None:
     """Readers see the old file or the whole new one."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     partial = f"{path.name}.{os.urandom(8).hex()}"
     with folder(path.parent) as parent:
         # Not secret: the folder's mode decides whether a cache made by root serves other users.
-        create = functools.partial(os.open, mode=0o644, dir_fd=parent)
+        create = functools.partial(os.open, mode=0o644 if is_writable else 0o444, dir_fd=parent)
         try:
             with open(partial, "xb", opener=create) as file:
                 file.writelines(parts)

@@ -2,9 +2,11 @@ import ctypes
 import errno
 import os
 import pty
+import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,7 +15,7 @@ from processes import TIMEOUT, call, command, environment
 from samples import checker, whole_model
 from variants import variants_for
 
-from tflite_accel import host
+from tflite_accel import boards, host
 from tflite_accel.jit import cache, compiling, helpers, loader
 from tflite_accel.ops.core.linkage import Kernel, Variant
 from tflite_accel.ops.signatures.movement import MoveCall
@@ -28,6 +30,11 @@ KEY, OTHER_KEY = "a" * 32, "b" * 32
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+def overwrite(entry, content):
+    entry.chmod(0o644)
+    entry.write_bytes(content)
 
 
 def start(warm=False):
@@ -65,7 +72,7 @@ def test_racing_starts_then_a_warm_one_then_a_damaged_one(folder):
     assert "compiling" not in call(start, True).stderr
     entry = min(folder.glob("*.kernel"), key=os.path.getsize)
     whole = entry.read_bytes()
-    entry.write_bytes(whole[:-200] + bytes(200))
+    overwrite(entry, whole[:-200] + bytes(200))
     call(start)
     assert cache.read(entry.stem) and entry.read_bytes() != whole[:-200] + bytes(200)
 
@@ -75,7 +82,7 @@ def test_a_damaged_entry_is_a_miss(folder, damage):
     cache.write(KEY, b"code")
     assert cache.read(KEY) == b"code"
     (entry,) = folder.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
+    overwrite(entry, damage(entry.read_bytes()))
     assert cache.read(KEY) is None
 
 
@@ -138,6 +145,43 @@ def test_the_oldest_entries_go_first_and_other_files_stay(folder, monkeypatch):
         cache.trim()
     cache.clear()
     assert [path.name for path in folder.iterdir()] == ["my.kernel"]
+
+
+def test_eviction_follows_use_where_the_system_records_no_reads(folder, monkeypatch):
+    keys, plain_open = [f"{number:032x}" for number in range(5)], os.open
+    monkeypatch.setattr(os, "open", lambda n, flags, **k: plain_open(n, flags | os.O_NOATIME, **k))
+    boards.mark("pi4")
+    for key in keys:
+        cache.write(key, bytes(996), kind=cache.PLAN)
+    for age, entry in enumerate([*folder.glob("*.board"), *sorted(folder.glob("*.plan"))]):
+        os.utime(entry, (1000 + age, 1000 + age))
+    assert cache.read(keys[0], cache.PLAN) and cache.mapped(keys[1], cache.PLAN)
+    monkeypatch.setitem(cache.MAX_BYTES, cache.PLAN, 3000)
+    cache.trim(cache.PLAN)
+    assert [key for key in keys if cache.read(key, cache.PLAN)] == keys[:2]
+    assert boards.core(boards.BOARDS["pi4"].tier()) == boards.BOARDS["pi4"].core
+
+
+def run_while_the_folder_is_copied(model, source):
+    """The copies are made without root's power to write a read-only file."""
+    check, interpreter = checker(Path(model).read_bytes()), accelerated(model)
+    check(interpreter)
+    shutil.copytree(cache.folder(), source, dirs_exist_ok=True)
+    unprivileged = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    for tool in ("cp -r", "cp -rf", "cp -a", "cp -r --remove-destination"):
+        copy = [*unprivileged, *tool.split(), f"{source}/.", cache.folder()]
+        subprocess.run(copy, capture_output=True, check=False)
+        check(interpreter)
+    check(accelerated(model))
+
+
+def test_a_copy_of_the_folder_over_itself_spares_a_running_process(folder, tmp_path):
+    (tmp_path / "model.tflite").write_bytes(whole_model())
+    arguments = str(tmp_path / "model.tflite"), str(tmp_path / "copy")
+    call(run_while_the_folder_is_copied, *arguments)
+    for entry in folder.iterdir():
+        entry.chmod(0o644)  # as after a zip archive
+    call(run_while_the_folder_is_copied, *arguments)
 
 
 def test_a_kernel_is_a_library_that_debuggers_can_name():
