@@ -57,7 +57,7 @@ def load(library: Library, path: Path | None) -> int:
         base = place(library.content, library.code_base) - library.code_base
     # The system would bind these to their oldest versions, which are slower.
     for name, slot in library.slots.items():
-        ctypes.c_void_p.from_address(base + slot).value = _address(_system("libm.so.6"), name)
+        ctypes.c_void_p.from_address(base + slot).value = _c_function(name)
     return base + library.entry
 
 
@@ -68,6 +68,12 @@ def place(code: bytes, writable_bytes: int = 0) -> int:
 
 def require_executable_memory() -> None:
     _mapped(b"\0", 0)
+
+
+def _c_function(name: str) -> int:
+    """The process's own comes first. The runtime frees what we `malloc`, so if an allocator is
+    preloaded, both must use it."""
+    return _address(abi.libc if hasattr(abi.libc, name) else _system("libm.so.6"), name)
 
 
 def _address(library: ctypes.CDLL, name: str) -> int:

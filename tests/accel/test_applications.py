@@ -1,6 +1,7 @@
 """What real programs do around an interpreter. Each test has a process of its own."""
 
 import ctypes
+import ctypes.util
 import gc
 import os
 import resource
@@ -250,6 +251,22 @@ def test_a_hosts_numba_settings_stay_its_own(tmp_path):
     # Kernels are the same whichever settings a host had, so they are safe to share.
     assert compiled("disabled", NUMBA_DISABLE_JIT=1) == compiled("debugging", **debugging)
     assert compiled("unoptimized", NUMBA_OPT=0)
+
+
+def resize_and_free():
+    for _ in range(3):
+        interpreter = accelerated(MODEL)
+        for height in (32, 5, 40):
+            interpreter.resize_tensor_input(0, (1, height, 32, 16))
+            interpreter.allocate_tensors()
+        verify(interpreter)
+
+
+@pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal"])
+def test_a_preloaded_allocator(name):
+    if not (library := ctypes.util.find_library(name)):
+        pytest.skip(f"lib{name} is not installed")
+    call(resize_and_free, LD_PRELOAD=library)
 
 
 @own_process
