@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import signal
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
+
+from .tflite import abi
+
+_SIGACTION_WORDS = 19  # in glibc, on both architectures
 
 
 @contextlib.contextmanager
@@ -14,22 +20,38 @@ def deferred() -> Iterator[None]:
     """Hold back Ctrl-C. Numba would swallow it in a finalizer, or be left half imported."""
     handler = signal.getsignal(signal.SIGINT)
     arrivals: list[tuple[int, FrameType | None]] = []
-    if not (callable(handler) and _diverted(arrivals)):
+    is_pythons = callable(handler) and _reaches_python()
+    if not (is_pythons and _replace_handler(lambda *arguments: arrivals.append(arguments))):
         yield
         return
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrivals:
+        _replace_handler(handler)
+        if arrivals and callable(handler):
             handler(*arrivals[0])
 
 
-def _diverted(arrivals: list[tuple[int, FrameType | None]]) -> bool:
+def _sigaction() -> ctypes.Array[ctypes.c_void_p]:
+    """SIGINT's `struct sigaction`, which starts with the address of its C handler."""
+    action = (ctypes.c_void_p * _SIGACTION_WORDS)()
+    abi.libc.sigaction(signal.SIGINT, None, action)
+    return action
+
+
+def _reaches_python() -> bool:
+    """Python does not know when a library, such as ROS 2, has put in a C handler of its own."""
+    return abi.library_of(_sigaction()[0]) == abi.library_of(ctypes.pythonapi.Py_IncRef)
+
+
+def _replace_handler(handler: Any) -> bool:
+    """Change the Python function alone. `signal.signal` also resets the C handler and its flags."""
+    action = _sigaction()
     try:
-        signal.signal(signal.SIGINT, lambda *arguments: arrivals.append(arguments))
+        signal.signal(signal.SIGINT, handler)
     except ValueError:  # only the main thread has signals
         return False
+    abi.libc.sigaction(signal.SIGINT, action, None)
     return True
 
 

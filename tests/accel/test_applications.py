@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import faulthandler
 import gc
 import os
 import resource
@@ -21,7 +22,7 @@ from oracle import accelerated, runtime
 from processes import call, in_child, own_process
 from samples import checker, pointwise, split_model, whole_model
 
-from tflite_accel import Delegate
+from tflite_accel import Delegate, interrupts
 from tflite_accel.jit import loader
 from tflite_accel.tflite import abi, callbacks
 
@@ -220,6 +221,30 @@ def interrupt_each_compile():
 
 def test_ctrl_c_during_a_compile(tmp_path):
     call(interrupt_each_compile, TFLITE_ACCEL_CACHE_DIR=tmp_path)
+
+
+def sigaction():
+    """SIGINT's handler, mask and flags. The kernel fills only the mask's first word."""
+    words = (ctypes.c_uint64 * 19)()
+    assert abi.libc.sigaction(signal.SIGINT, None, words) == 0
+    return words[0], words[1], words[17] & 0xFFFFFFFF
+
+
+@pytest.mark.parametrize("change", ["a C handler", "flags", "faulthandler"])
+@own_process
+def test_the_hosts_sigaction_stays_as_it_was(change):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if change == "a C handler":
+        abi.libc.signal(signal.SIGINT, abi.libc.getpid)
+    elif change == "flags":
+        signal.siginterrupt(signal.SIGINT, False)
+    else:
+        faulthandler.register(signal.SIGINT, chain=True)
+    before = sigaction()
+    with interrupts.deferred():
+        assert sigaction() == before
+    verify(accelerated(MODEL, threads=2))
+    assert sigaction() == before
 
 
 def host_with_numba():
