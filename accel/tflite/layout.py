@@ -59,8 +59,9 @@ def _check_tensor(tensor: abi.Tensor, read: Read) -> None:
         if 0 <= rank <= _SAMPLED_RANK:
             shape = memoryview(read(dims + 4, 4 * rank)).cast("i")
             nbytes = math.prod(shape) * dtype.itemsize
-            # A negative size is the model's fault, and the builder declines it.
-            sound = tensor.bytes == nbytes or min(shape, default=0) < 0
+            # The runtime takes the bytes from an input that a branch ignores, and from a temporary
+            # of a delegated node. A negative size is the model's fault, which we decline.
+            sound = tensor.bytes in (nbytes, 0) or min(shape, default=0) < 0
             _require(sound, "a tensor's size and shape disagree")
 
 

@@ -207,6 +207,20 @@ def test_only_the_chosen_branch_runs():
         check(built, inputs=[np.array(chosen), np.arange(first, first + 8, dtype=np.int32)])
 
 
+@native
+def test_a_branch_that_ignores_an_input_over_a_variable_batch(rng):
+    model = Model()
+    condition = model.input([], "bool")
+    operands = [unknown_shape(model, model.input((1, 4), "float32")) for _ in range(2)]
+    either = (lambda g, x, _: [apply(g, "TANH", x)]), (lambda g, x, y: [apply(g, "ADD", x, y)])
+    (chosen,) = branch(model, condition, operands, operands[:1], *either)
+    built = model.build(apply(model, "ROUND", chosen))  # which XNNPACK takes
+    interpreter = accelerated(built, resolver="AUTO")
+    for batch, is_true in [(1, True), (3, False), (2, True)]:
+        inputs = [np.array(is_true), *(random_values(rng, (batch, 4), "float32") for _ in range(2))]
+        assert_same(run(interpreter, inputs), run(reference(built), inputs))
+
+
 def twice(graph, x):
     return [graph.add("CONCATENATION", [x, x], graph.like(x), "Concatenation")]
 
