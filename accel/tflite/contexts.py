@@ -86,33 +86,47 @@ def is_at_least_2_14(context: abi.Context) -> bool:
 
 
 @contextlib.contextmanager
-def acquired(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
-    """Another subgraph's context, which meanwhile answers as in Prepare. There is none for a bad
-    number, for this subgraph's own, or in an old runtime, whose struct is too short to say."""
+def _acquiring(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
+    """A subgraph's context, which meanwhile answers as in Prepare. There is none for a bad number,
+    or in an old runtime, whose struct is too short to say."""
     address, other = ctypes.addressof(context), ctypes.c_void_p()
-    found = (
-        is_at_least_2_14(context)
-        and context.AcquireSubgraphContext(address, number, other) == abi.OK
-    )
-    if not (found and other.value and other.value != address):
+    if not is_at_least_2_14(context):
+        yield None
+        return
+    functions = prepare_functions(context)
+    # An error that the runtime reported would turn up in the application's next exception.
+    with using(context, {"ReportError": _DO_NOTHING}):
+        status = context.AcquireSubgraphContext(address, number, other)
+    if status != abi.OK or not other.value:
         yield None
         return
     try:
         yield abi.Context.from_address(other.value)
     finally:
         context.ReleaseSubgraphContext(address, number)
+        _set_functions(context, functions)  # outside Prepare, releasing its own takes them away
+
+
+@contextlib.contextmanager
+def acquired(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
+    """Another subgraph's context. There is none for this subgraph's own number."""
+    with _acquiring(context, number) as other:
+        is_own = other is not None and ctypes.addressof(other) == ctypes.addressof(context)
+        yield None if is_own else other
 
 
 def every_subgraph(context: abi.Context) -> Generator[tuple[int, abi.Context], None, None]:
-    """With its number. Only an error tells how many there are, which must not be reported, or it
-    would turn up in the application's next exception."""
-    address, other = ctypes.addressof(context), ctypes.c_void_p()
+    """With its number. Only an error tells how many there are."""
     for number in itertools.count():
-        with using(context, {"ReportError": _DO_NOTHING}):
-            if context.AcquireSubgraphContext(address, number, other) != abi.OK:
+        with _acquiring(context, number) as each:
+            if each is None:
                 return
-        with acquired(context, number) as each:
-            yield number, context if each is None else each
+            yield number, each
+
+
+def is_first_subgraph(context: abi.Context) -> bool:
+    with _acquiring(context, 0) as first:
+        return first is not None and ctypes.addressof(first) == ctypes.addressof(context)
 
 
 def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:

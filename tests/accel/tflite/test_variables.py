@@ -12,6 +12,8 @@ from processes import in_child, own_process
 from random_state import random_program
 
 from tflite_accel import Delegate
+from tflite_accel.tflite.claims import Claims
+from tflite_accel.tflite.contexts import prepare_functions
 
 native = pytest.mark.native
 
@@ -176,3 +178,22 @@ def test_random_programs(case, rng):
     pair = Pair(random_program(rng, with_variables=True), options={"disable_fusion": case % 4 == 0})
     pair.frames(5)
     assert not {*pair.declined()} & {"READ_VARIABLE", "WHILE", "IF"}
+
+
+@native
+def test_each_context_that_is_acquired_is_released(rng, tmp_path, monkeypatch):
+    """A context that is still acquired keeps the functions that only Prepare may call."""
+    in_prepare, choose_nodes = [], Claims.choose_nodes
+
+    def note(claims, context):
+        in_prepare.append((context, prepare_functions(context)))
+        return choose_nodes(claims, context)
+
+    monkeypatch.setattr(Claims, "choose_nodes", note)
+    (path := tmp_path / "model.tflite").write_bytes(streaming(rng).build())
+    for rows in (2, 5):  # the second start is warm, and reads the nodes after Prepare
+        in_prepare.clear()
+        interpreter = accelerated(path)
+        run(interpreter, [random_values(rng, (rows, 16), "float32")])
+        assert len(in_prepare) == 2
+        assert all(prepare_functions(context) != functions for context, functions in in_prepare)
