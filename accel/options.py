@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from . import host, logs
+from . import host
 from .boards import Board
+from .logs import logger
 from .ops.core.tiers import Target, Tier
 
 MAX_THREADS = 256
@@ -116,13 +117,13 @@ def configure(
     usable = [name.lower() for name in backends if name.lower() in _BACKENDS]
     tier = (board.tier if board else host.choose_tier)(_BACKENDS[usable[0]])
     if "logging-severity" in values:
-        logs.logger().setLevel(values["logging-severity"])
+        logger.setLevel(values["logging-severity"])
     for name in backends:
         if name.lower() not in _BACKENDS:
-            logs.info("backend %r is not available, and is skipped", name)
+            logger.info("backend %r is not available, and is skipped", name)
     for key in values:
         if key in IGNORED:
-            logs.info("option %s has no meaning here, and is ignored", key)
+            logger.info("option %s has no meaning here, and is ignored", key)
     return Options(
         _with_reduced_floats(tier, values, board),
         threads=values.get("number-of-threads", 0),
@@ -143,7 +144,7 @@ def _with_reduced_floats(tier: Tier, values: Mapping[str, Any], board: Board | N
         if reduced := host.reduced_tier(tier, float_format, board.features if board else None):
             tier = reduced
         else:
-            logs.info("option %s has no effect on this CPU, in tier %s", key, tier.name)
+            logger.info("option %s has no effect on this CPU, in tier %s", key, tier.name)
     return tier
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import logs
 from ..delegate import Delegate
+from ..logs import logger
 
 Native = Any  # the runtime's InterpreterWrapper
 
@@ -22,7 +22,7 @@ _MOST_REDELEGATIONS = 3  # enough for a warm-up on another shape
 
 @functools.lru_cache(maxsize=64)  # a server may make an interpreter for each request
 def warn(model: str, cause: str) -> None:
-    logs.warning("the runtime runs %s without the delegate: %s", model, " ".join(cause.split()))
+    logger.warning("the runtime runs %s without the delegate: %s", model, " ".join(cause.split()))
 
 
 def is_interrupt(error: Exception) -> bool:

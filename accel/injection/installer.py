@@ -10,8 +10,9 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .. import host, logs
+from .. import host
 from ..delegate import Delegate
+from ..logs import logger
 from .fallback import Fallback, is_interrupt, warn
 from .handle import Handle
 from .startup import _tflite_accel_hook
@@ -53,9 +54,9 @@ def _accelerate(
             model = os.fsdecode(given["model_path"])
         resolver = getattr(given.get("experimental_op_resolver_type"), "name", "AUTO")
         if reason := _reason_to_leave(interpreter, resolver, given):
-            logs.info("%s is left alone: %s", model, reason)
+            logger.info("%s is left alone: %s", model, reason)
             return
-        logs.info("%s gets the delegate", model)  # whose own messages cannot name it
+        logger.info("%s gets the delegate", model)  # whose own messages cannot name it
 
         is_old = cls.__module__ == "tflite_runtime.interpreter"
         has_xnnpack = resolver != "BUILTIN_WITHOUT_DEFAULT_DELEGATES"

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .. import logs
+from ..logs import logger
 from ..tflite.abi import libc
 from . import private
 
@@ -190,4 +190,4 @@ def _entries() -> Iterator[tuple[Path, str, os.stat_result]]:
 @functools.cache
 def _warn_once(place: Path, is_kernel: bool, cause: str) -> None:
     what, work = ("kernels", "compiles") if is_kernel else ("plans", "makes")
-    logs.warning("%s are not cached in %s, so each start %s them: %s", what, place, work, cause)
+    logger.warning("%s are not cached in %s, so each start %s them: %s", what, place, work, cause)

@@ -9,7 +9,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 
-from .. import logs
+from ..logs import logger
 from ..ops.core.linkage import Variant
 from ..ops.kernels import libraries
 from ..ops.kernels.linking import link
@@ -37,11 +37,11 @@ def compile_one(variant: Variant) -> tuple[Library, bool]:
     key = loader.cache_key(variant)
     if serialized := cache.read(key):  # another thread or process was quicker
         return Library.parse(serialized), True
-    logs.logger().debug("compiling %s", variant.kernel)
+    logger.debug("compiling %s", variant.kernel)
     try:
         library = _library(variant)
     except Exception as error:
-        logs.logger().debug("compiling %s failed", variant.kernel, exc_info=True)
+        logger.debug("compiling %s failed", variant.kernel, exc_info=True)
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise NoKernels(f"{toolchain.numba_name()} cannot compile a kernel ({cause})") from error
     return library, toolchain.is_unchanged() and cache.write(key, library.serialized())
@@ -60,11 +60,9 @@ def _library(variant: Variant) -> Library:
 
 def _announced(variants: Sequence[Variant]) -> Iterator[Variant]:
     """With a progress bar on a terminal, and a log line otherwise."""
-    if not (sys.stderr and sys.stderr.isatty() and logs.logger().isEnabledFor(logging.WARNING)):
+    if not (sys.stderr and sys.stderr.isatty() and logger.isEnabledFor(logging.WARNING)):
         level = logging.WARNING if len(variants) >= _MANY_KERNELS else logging.INFO
-        logs.logger().log(
-            level, "compiling %d kernels, to be cached in %s", len(variants), cache.folder()
-        )
+        logger.log(level, "compiling %d kernels, to be cached in %s", len(variants), cache.folder())
         yield from variants
         return
     from tqdm import tqdm

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import importlib
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import interrupts
+from .. import logs as logs
 from ..ops.core.linkage import Variant
 from . import cache, executable, toolchain
 from .executable import Library
@@ -19,8 +20,10 @@ KernelName = Variant | str
 
 _entry_points: dict[KernelName, int] = {}
 # Held for one kernel or import at a time. A fork waits for it, so that no child inherits a held
-# lock, whether this one or those that Python, Numba and LLVM take inside it.
-_lock = _thread.RLock()  # `threading` is slow to import
+# lock, whether this one or those that Python, Numba and LLVM take inside it. Whoever holds it may
+# log, so a fork must take it before the lock of `logging`. Hooks that were registered later run
+# first, which is why `logs` is imported above.
+_lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import interrupts, logs
+from .. import interrupts
+from ..logs import logger
 from ..ops.core.errors import Unsupported
 from ..options import Options
 from ..runtime.linker import node_entries
@@ -61,7 +62,7 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
             except Unsupported as reason:
                 message = str(reason)
             except BaseException as error:
-                logs.logger().debug("a callback failed", exc_info=True)
+                logger.debug("a callback failed", exc_info=True)
                 message = f"{type(error).__name__}: {error}"
                 if not isinstance(error, Exception):
                     interrupts.raise_on_return(sys._getframe().f_back, error)
@@ -113,7 +114,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
     if status != abi.OK or sum(len(each.sources) for each in made) != len(accepted):
         raise RuntimeError("the delegate's partitions could not be made")
     for number, partition in enumerate(made):
-        logs.info("partition %d: %s", number, partition)
+        logger.info("partition %d: %s", number, partition)
 
 
 @_callback(c_void_p, c_void_p, c_size_t, on_failure=0)

@@ -8,8 +8,9 @@ import itertools
 import weakref
 from pathlib import Path
 
-from .. import boards, host, logs
+from .. import boards, host
 from ..jit import loader
+from ..logs import logger
 from ..ops.core.errors import Unsupported
 from ..ops.core.tiers import Target
 from ..options import MAX_THREADS, Options
@@ -46,7 +47,7 @@ class Claims:
         claim = decision.planner.claim
         if decision.hindrance not in ("", self.hindrance) and not is_inlined:
             self.hindrance = decision.hindrance
-            logs.warning("the runtime runs this model without the delegate: %s", self.hindrance)
+            logger.warning("the runtime runs this model without the delegate: %s", self.hindrance)
         self._loop_bodies.update(subgraph_contexts(context, claim.loop_bodies))
         if not is_inlined:
             self._announce(claim, target)
@@ -68,9 +69,9 @@ class Claims:
     def _announce(self, claim: Claim, target: Target) -> None:
         declined = [f"{claim.sources[index]}: {why}" for index, why in claim.declined.items()]
         claimed = f"{len(claim.accepted)} of {len(claim.sources)} nodes"
-        logs.info("tier %s, threads %d: claimed %s", target.tier.name, target.threads, claimed)
+        logger.info("tier %s, threads %d: claimed %s", target.tier.name, target.threads, claimed)
         for item in declined:
-            logs.info("declined %s", item)
+            logger.info("declined %s", item)
         if declined and not self.options.fallback:
             raise Unsupported(
                 "disable-tflite-runtime-fallback is set, but these nodes were declined:\n"

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 from models import Model
 from oracle import accelerated, runtime
-from processes import call, in_child, own_process
+from processes import call, execute, in_child, own_process
 from samples import checker, pointwise, split_model, whole_model
 
 from tflite_accel import Delegate, interrupts
@@ -87,6 +87,29 @@ def test_fork_while_another_thread_loads_a_kernel():
     threading.Thread(target=load_slowly).start()
     held.wait()
     in_child(child)
+
+
+FORK_BESIDE_A_COMPILE = """
+import tflite_accel, faulthandler, logging, os, threading, time
+from tflite_accel.jit import loader
+
+def log_while_compiling():
+    with loader.undisturbed():
+        has_begun.set()
+        time.sleep(0.3)
+        logging.getLogger("imported by the compiler")
+
+faulthandler.dump_traceback_later(20, exit=True)
+has_begun = threading.Event()
+threading.Thread(target=log_while_compiling).start()
+has_begun.wait()
+if not os.fork():
+    os._exit(0)
+"""
+
+
+def test_fork_while_a_compile_logs_if_logging_is_imported_second():
+    execute([sys.executable, "-c", FORK_BESIDE_A_COMPILE])
 
 
 @own_process
