@@ -30,7 +30,7 @@ ARM_TESTS := test-neon test-dotprod test-i8mm
 HOST_ONLY := applications cache changing_shapes cli_bench cli_media cli_shapes helpers \
 	malformed_models options splitting stored_plans
 # These test nothing of a runtime's own, and start many processes.
-LITERT_ONLY := assembly cache confinement guard_pages matrix_gemm objects
+LITERT_ONLY := assembly cache confinement guard_pages helpers matrix_gemm objects
 
 .PHONY: demo test test-litert test-tflite-runtime test-oldest test-arm $(ARM_TESTS) lint bench bench-arm docs tree clean
 

@@ -1,74 +1,107 @@
-"""Compile the kernels that the cache lacks, and put them there."""
+"""Get the kernels that the cache lacks: compile them, or wait for a process that is doing so."""
 
 from __future__ import annotations
 
 import logging
-import re
+import math
+import resource
 import sys
 import threading
-import zlib
+import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
 
 from ..logs import logger
 from ..ops.core.linkage import Variant
-from ..ops.kernels import libraries
-from ..ops.kernels.linking import link
-from . import cache, helpers, loader, toolchain
-from .executable import Library, NoCompiler, NoKernels
+from . import building, cache, helper, helpers, loader, toolchain
+from .executable import Library, NoCompiler
+from .locks import kernel_locks
 
-_ENTRY = "kernel"
+T = TypeVar("T")
+Compiled = tuple[Variant, Library, bool]  # with whether the library is in the cache
+
 _MANY_KERNELS = 5  # several seconds on a small board
-_LONGEST_NAME = 120
+_POLL_SECONDS = 0.05
+_PATIENCE_SECONDS = 30  # for another process's next kernel, since it may have been stopped
+# Workers that start together need the same batches in turn. Those that waited for one batch leave
+# the next to the same worker for a moment, so that no second compiler has to be started.
+_HEAD_START_SECONDS = 2
+_COMPILER_ADDRESS_SPACE = 400 << 20  # what Numba and LLVM may map
+
+_last_served = -math.inf  # when another process last compiled a whole batch for this one
 
 
-def compile_all(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library, bool]]:
-    """Each with its library, and whether that is in the cache."""
+def compile_all(variants: Sequence[Variant]) -> Iterator[Compiled]:
     if hindrance := toolchain.hindrance():
         raise NoCompiler(hindrance)
-    with helpers.compiling(variants):
-        for variant in _announced(variants):
-            with loader.undisturbed():
-                result = compile_one(variant)
-            yield variant, *result
+    yield from _announced(_compiled_by_anyone(variants), len(variants))
     cache.trim()
 
 
-def compile_one(variant: Variant) -> tuple[Library, bool]:
-    key = loader.cache_key(variant)
-    if serialized := cache.read(key):  # another thread or process was quicker
-        return Library.parse(serialized), True
-    logger.debug("compiling %s", variant.kernel)
+def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
+    global _last_served
+    missing = {loader.cache_key(variant): variant for variant in variants}
+    is_shared, is_served, progress = cache.is_writable(), True, time.monotonic()
+    follows = progress - _last_served < helper.IDLE_SECONDS
+    earliest = progress + _HEAD_START_SECONDS * follows
+    while missing:
+        with kernel_locks() as lock:
+            now = time.monotonic()
+            is_alone = not is_shared or now - progress > _PATIENCE_SECONDS
+            taken = [key for key in missing if is_alone or (now >= earliest and lock(key))]
+            for key in [*missing]:
+                if serialized := cache.read(key):
+                    progress = now
+                    yield missing.pop(key), Library.parse(serialized), True
+            own = [missing.pop(key) for key in taken if key in missing]
+            for variant, library in _compiled_by_us(own) if own else ():
+                key, is_served, progress = loader.cache_key(variant), False, time.monotonic()
+                is_cached = toolchain.is_unchanged() and cache.write(key, library.serialized())
+                yield variant, library, is_cached
+        time.sleep(_POLL_SECONDS if missing else 0)
+    _last_served = time.monotonic() if is_served else -math.inf
+
+
+def _compiled_by_us(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library]]:
+    """By helpers, or in this process if none can be started."""
+    left = dict.fromkeys(variants)
     try:
-        library = _library(variant)
-    except Exception as error:
-        logger.debug("compiling %s failed", variant.kernel, exc_info=True)
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise NoKernels(f"{toolchain.numba_name()} cannot compile a kernel ({cause})") from error
-    return library, toolchain.is_unchanged() and cache.write(key, library.serialized())
+        for variant, library in helpers.compile_each(variants):
+            logger.debug("compiled %s", variant.kernel)
+            del left[variant]
+            yield variant, library
+    except helper.CannotStart as cause:
+        logger.debug("compiling with no helper process: %s", cause)
+    for variant in left:
+        _require_address_space()
+        with loader.undisturbed():
+            library = building.build(variant)
+        logger.debug("compiled %s", variant.kernel)
+        yield variant, library
 
 
-def _library(variant: Variant) -> Library:
-    image = link(loader.compile_object(variant, _ENTRY), _ENTRY)
-    # With the checksum, a file that another compiler has put in its place cannot be taken for it.
-    words = re.findall("[A-Za-z0-9]+", str(variant.kernel))
-    symbol = f"{'_'.join(['accel', *words])[:_LONGEST_NAME]}_{zlib.crc32(image.code):08x}"
-    exports = {symbol: range(image.entry, len(image.code))}
-    content = libraries.shared_library(variant.tier.architecture, image, exports, fills_slots=False)
-    entry = libraries.address(image.entry)
-    return Library(content, symbol, entry, libraries.CODE_BASE, libraries.slots(image))
+def _require_address_space() -> None:
+    """LLVM aborts the process if an allocation fails."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit != resource.RLIM_INFINITY:
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        if limit - used < _COMPILER_ADDRESS_SPACE:
+            raise NoCompiler("RLIMIT_AS leaves too little room for the compiler")
 
 
-def _announced(variants: Sequence[Variant]) -> Iterator[Variant]:
+def _announced(results: Iterator[T], count: int) -> Iterator[T]:
     """With a progress bar on a terminal, and a log line otherwise."""
     if not (sys.stderr and sys.stderr.isatty() and logger.isEnabledFor(logging.WARNING)):
-        level = logging.WARNING if len(variants) >= _MANY_KERNELS else logging.INFO
-        logger.log(level, "compiling %d kernels, to be cached in %s", len(variants), cache.folder())
-        yield from variants
+        level = logging.WARNING if count >= _MANY_KERNELS else logging.INFO
+        logger.log(level, "compiling %d kernels, to be cached in %s", count, cache.folder())
+        yield from results
         return
-    from tqdm import tqdm
+    with loader.undisturbed():
+        from tqdm import tqdm
 
     class Bar(tqdm):
         monitor_interval = 0  # or a thread would stay behind
 
     Bar.set_lock(threading.RLock())  # the default fixes the start method of multiprocessing
-    yield from Bar(variants, "tflite-accel: compiling", unit="kernel", leave=False)
+    yield from Bar(results, "tflite-accel: compiling", count, unit="kernel", leave=False)

@@ -1,75 +1,106 @@
-"""Other processes that compile on the spare cores.
-
-They fill the cache from the end of the list, while this one works from its start. It never waits
-for them, so one that fails or hangs costs nothing.
-"""
+"""Share a batch of kernels among helper processes, one for each core that there is memory for."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
+import selectors
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from .. import host
 from ..ops.core.linkage import Variant
-from . import cache
+from . import toolchain
+from .executable import Library, NoCompiler
+from .helper import CannotStart, Ended, Helper, python_path
 
-MOST_HELPERS = 7
-_KERNELS_EACH = 6  # fewer would be done before a helper has imported Numba
-_BYTES_EACH = 300 << 20  # with room to spare; this process needs as much
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as helpers; helpers.serve()"
+MOST_HELPERS = 8  # with 0, this process compiles for itself
+_KERNELS_EACH = 6  # fewer would be done before another helper has imported Numba
+_BYTES_EACH = 300 << 20  # with room to spare
+_STUCK_SECONDS = 300  # a kernel takes a few, even on a small board
 
-
-@contextlib.contextmanager
-def compiling(variants: Sequence[Variant]) -> Iterator[None]:
-    started: list[subprocess.Popen[bytes]] = []
-    try:
-        with contextlib.suppress(OSError):
-            for number in range(count := _count(len(variants))):
-                started.append(_start(variants[::-1][number::count]))
-        yield
-    finally:
-        for helper in started:
-            helper.kill()
-            helper.wait()
+# One helper waits for the next batch. It is kept by process ID, since a fork must not share it.
+_idle: dict[int, Helper] = {}
 
 
-def can_help() -> bool:
-    return _count(2 * _KERNELS_EACH) > 0
+def can_share() -> bool:
+    """Whether a large batch would be compiled on several cores."""
+    return _count(2 * _KERNELS_EACH) > 1
 
 
 def _count(kernels: int) -> int:
-    wanted = min(kernels // _KERNELS_EACH - 1, MOST_HELPERS)
-    # A frozen or embedded program's executable would be the program itself.
-    is_python = Path(sys.executable or "").name.startswith("python") and not hasattr(sys, "frozen")
-    if wanted < 1 or not (is_python and cache.is_writable()):
-        return 0
-    return min(wanted, host.usable_cores() - 1, host.spare_bytes() // _BYTES_EACH - 1)
+    affordable = min(host.usable_cores(), host.spare_bytes() // _BYTES_EACH)
+    wanted = max(min(kernels // _KERNELS_EACH, affordable), 1)
+    return min(wanted, MOST_HELPERS) if python_path() else 0
 
 
-def _start(variants: Sequence[Variant]) -> subprocess.Popen[bytes]:
-    with tempfile.TemporaryFile() as work:  # a pipe could fill up
-        pickle.dump(variants, work)
-        work.seek(0)
-        return subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
-            stdin=work,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"TFLITE_ACCEL_CACHE_DIR": str(cache.folder())},
-        )
+def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library]]:
+    """In any order. Raises CannotStart if there can be no helper, and NoKernels if they fail."""
+    if not (count := _count(len(variants))):
+        raise CannotStart("there is no Python to start")
+    batch = _Batch(variants)
+    try:
+        for _ in range(count):
+            batch.add_helper()
+        while batch.busy.get_map():
+            yield from batch.results()
+    finally:
+        batch.close()
+    if isinstance(batch.failure, CannotStart) and batch.waiting:
+        raise batch.failure
+    if batch.waiting:
+        toolchain.note_failure("the compiler's process has died, as it does if memory runs out")
+        raise NoCompiler(toolchain.hindrance())
 
 
-def serve() -> None:
-    from .compiling import compile_one
+class _Batch:
+    """It goes on for as long as one helper does. Those that fail hand their kernels back."""
 
-    os.nice(10)
-    with contextlib.suppress(OSError):  # if memory runs out, this process is the one to go
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    for variant in pickle.load(sys.stdin.buffer):
-        compile_one(variant)
+    def __init__(self, variants: Sequence[Variant]) -> None:
+        self.waiting = collections.deque(variants)
+        self.busy = selectors.PollSelector()
+        self.failure: OSError | None = None  # the latest
+
+    def add_helper(self) -> None:
+        try:
+            self._employ(_idle.pop(os.getpid(), None) or Helper(python_path() or ""))
+        except CannotStart as failure:
+            self.failure = failure
+
+    def results(self) -> Iterator[tuple[Variant, Library]]:
+        """Wait for the next ones."""
+        if not (ready := self.busy.select(_STUCK_SECONDS)):
+            for key in [*self.busy.get_map().values()]:
+                key.data.kill()
+                self._lose(key.data, Ended("it was stuck"))
+        for helper in (key.data for key, _ in ready):
+            try:
+                variant, library = helper.variant, helper.receive()
+            except (CannotStart, Ended) as failure:
+                self._lose(helper, failure)
+                continue
+            if library:
+                self.busy.unregister(helper)
+                self._employ(helper)
+                yield variant, library
+
+    def _employ(self, helper: Helper) -> None:
+        if self.waiting:
+            self.busy.register(helper, selectors.EVENT_READ, helper)
+            helper.begin(self.waiting.popleft())
+        elif _idle.setdefault(os.getpid(), helper) is not helper:
+            helper.close()
+
+    def _lose(self, helper: Helper, failure: OSError) -> None:
+        """One that has worked before is replaced: it may have been idle, or have grown large."""
+        assert helper.variant
+        self.busy.unregister(helper)
+        helper.close()
+        self.waiting.appendleft(helper.variant)
+        self.failure = failure
+        if helper.has_compiled or os.getpid() in _idle:
+            self.add_helper()
+
+    def close(self) -> None:
+        for key in self.busy.get_map().values():
+            key.data.close()
+        self.busy.close()

@@ -18,6 +18,8 @@ from . import cache
 from .executable import NoKernels, require_executable_memory
 
 _SETTLING_NS = 2 * 10**9  # the coarsest file times
+_RETRY_SECONDS = 60
+_failure = "", 0.0  # why the compiler last failed, and until when that counts
 _unstored: list[str] = []  # the stamp of the source that was read
 
 
@@ -33,13 +35,16 @@ def key(*parts: object) -> str:
 def is_unchanged() -> bool:
     """After an upgrade beneath a running program, what it makes may mix two versions."""
     try:
-        return _read_digests() == DIGESTS
+        return (_stamp() or None) == _FIRST_STAMP or _read_digests() == DIGESTS
     except (OSError, ImportError):
         return False
 
 
 def hindrance() -> str:
     """Why this process cannot compile, if that is so."""
+    cause, until = _failure
+    if time.monotonic() < until:
+        return cause
     for name, module in {"Numba": "numba", "llvmlite": "llvmlite"}.items():
         try:
             is_found = sys.modules.get(module) or importlib.util.find_spec(module)
@@ -49,18 +54,15 @@ def hindrance() -> str:
             return f"{name} is not installed"
     try:
         require_executable_memory()  # Numba would crash
-    except NoKernels as cause:
-        return str(cause)
+    except NoKernels as refusal:
+        return str(refusal)
     return ""
 
 
-def numba_name() -> str:
-    import importlib.metadata
-
-    try:
-        return f"Numba {importlib.metadata.version('numba')}"
-    except importlib.metadata.PackageNotFoundError:
-        return f"Numba {getattr(sys.modules.get('numba'), '__version__', '(not installed)')}"
+def note_failure(cause: str) -> None:
+    """It counts as a hindrance for a while, so that each new plan does not meet it again."""
+    global _failure
+    _failure = cause, time.monotonic() + _RETRY_SECONDS
 
 
 def remember() -> None:
@@ -91,8 +93,8 @@ def _stamp() -> str:
     return key(found) if found and time.time_ns() - max(found)[0] > _SETTLING_NS else ""
 
 
-def _digests() -> Digests:
-    if (stamp := _stamp()) and (stored := cache.read(stamp, cache.PLAN)):
+def _digests(stamp: str) -> Digests:
+    if stamp and (stored := cache.read(stamp, cache.PLAN)):
         return Digests(*stored.decode().split())
     found = _read_digests()
     if stamp and stamp == _stamp():
@@ -106,4 +108,5 @@ def _read_digests() -> Digests:
     return Digests(*sources.digests())
 
 
-DIGESTS = _digests()
+_FIRST_STAMP = _stamp()
+DIGESTS = _digests(_FIRST_STAMP)

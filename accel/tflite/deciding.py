@@ -107,7 +107,7 @@ def _try(context: abi.Context, decision: Decision, is_ahead: bool, is_inlined: b
 def _compile_early(context: abi.Context, planner: Planner) -> None:
     """The executor's kernels are needed now, and are too few to share among the cores. So those of
     the largest partition join them."""
-    if not loader.late_import("jit.helpers").can_help():
+    if not loader.late_import("jit.helpers").can_share():
         return
     pieces = preview_partitions(context, planner.claim.accepted)
     piece = max(pieces, key=lambda each: len(each.nodes))

@@ -12,6 +12,6 @@ _key = records.key
 
 def install():
     cross_compiler.install()
-    helpers.MOST_HELPERS = 0  # the tests keep every core busy as it is
+    helpers.MOST_HELPERS = 0  # a helper would not see what a test has patched
     cache.MAX_BYTES[cache.KERNEL] *= 4  # for the kernels of six tiers
     records.key = lambda *parts: _key(*os.environ.get(VARIABLE, "").split(), *parts)

@@ -42,20 +42,20 @@ def start(warm=False):
     assert not warm or {"numba", "llvmlite.binding", "tqdm"}.isdisjoint(sys.modules)
 
 
-def start_in_batches(can_help, count):
-    helpers.can_help = lambda: can_help
+def start_in_batches(can_share, count):
+    helpers.can_share = lambda: can_share
     with mock.patch.object(compiling, "compile_all", wraps=compiling.compile_all) as batches:
         start()
     assert batches.call_count == count
 
 
-@pytest.mark.parametrize(("can_help", "batches"), [(True, 1), (False, 2)])
-def test_a_cold_start_compiles_early_only_for_a_spare_core(folder, can_help, batches):
-    call(start_in_batches, can_help, batches)
+@pytest.mark.parametrize(("can_share", "batches"), [(True, 1), (False, 2)])
+def test_a_cold_start_compiles_early_only_for_a_spare_core(folder, can_share, batches):
+    call(start_in_batches, can_share, batches)
 
 
 def start_after_a_fault():
-    helpers.can_help = lambda: True
+    helpers.can_share = lambda: True
     with mock.patch.object(Planner, "compile_for", side_effect=MemoryError) as early:
         start()
     assert early.called
@@ -68,7 +68,7 @@ def test_a_fault_in_compiling_early_costs_only_time(folder):
 def test_racing_starts_then_a_warm_one_then_a_damaged_one(folder):
     racers = [subprocess.Popen(command(start), env=environment()) for _ in range(2)]
     assert [racer.wait(TIMEOUT) for racer in racers] == [0, 0]
-    assert {path.suffix for path in folder.iterdir()} - {".plan"} == {".kernel"}
+    assert {path.suffix for path in folder.iterdir()} - {".plan", ".lock"} == {".kernel"}
     assert "compiling" not in call(start, True).stderr
     entry = min(folder.glob("*.kernel"), key=os.path.getsize)
     whole = entry.read_bytes()
@@ -201,7 +201,7 @@ def test_keys_tell_apart_tiers_and_settings():
 
 
 def announce():
-    assert list(compiling._announced(TIERS[:1] * 7)) == TIERS[:1] * 7
+    assert list(compiling._announced(TIERS[:1] * 7, 7)) == TIERS[:1] * 7
     assert threading.active_count() == 1
 
 

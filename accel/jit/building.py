@@ -1,0 +1,35 @@
+"""Compile one kernel to a shared library, in the process that calls this."""
+
+from __future__ import annotations
+
+import re
+import sys
+import zlib
+
+from ..ops.core.linkage import Variant
+from ..ops.kernels import libraries
+from ..ops.kernels.linking import link
+from . import loader
+from .executable import Library, NoKernels
+
+_ENTRY = "kernel"
+_LONGEST_NAME = 120
+
+
+def build(variant: Variant) -> Library:
+    try:
+        image = link(loader.compile_object(variant, _ENTRY), _ENTRY)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise NoKernels(f"{_numba_name()} cannot compile a kernel ({cause})") from error
+    # With the checksum, a file that another compiler has put in its place cannot be taken for it.
+    words = re.findall("[A-Za-z0-9]+", str(variant.kernel))
+    symbol = f"{'_'.join(['accel', *words])[:_LONGEST_NAME]}_{zlib.crc32(image.code):08x}"
+    exports = {symbol: range(image.entry, len(image.code))}
+    content = libraries.shared_library(variant.tier.architecture, image, exports, fills_slots=False)
+    entry = libraries.address(image.entry)
+    return Library(content, symbol, entry, libraries.CODE_BASE, libraries.slots(image))
+
+
+def _numba_name() -> str:
+    return f"Numba {getattr(sys.modules.get('numba'), '__version__', '')}".strip()

@@ -1,0 +1,159 @@
+"""A helper process that compiles kernels: both ends of its connection.
+
+Numba and LLVM take some 160 MiB, which a process never gets back, and LLVM aborts when memory runs
+out. So they live in a process of their own. It greets with its process ID and its source's digests,
+and then answers each pickled variant with a library, or with the error that stopped it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..logs import logger
+from ..ops.core.linkage import Variant
+from . import building, loader, toolchain
+from .executable import Library, NoKernels
+
+# It outlasts the planning between one batch of kernels and the next, even on a small board.
+IDLE_SECONDS = 10
+# It forks so as to be no child of the application, which may wait for any child of its own.
+_PROGRAM = f"""
+import os, sys
+if os.fork():
+    os._exit(0)
+sys.path[:] = sys.argv[1:]
+import {__name__} as helper
+helper.serve()
+"""
+
+
+class CannotStart(OSError):
+    """No Python that can import this package could be started."""
+
+
+class Ended(OSError):
+    """The process has gone: it was idle for long, or it was killed, or it ran out of memory."""
+
+
+class _Failure(NamedTuple):
+    message: str
+    details: str
+
+
+def python_path() -> str | None:
+    """Under uWSGI, and in other programs that embed Python, `sys.executable` is the program."""
+    if hasattr(sys, "frozen"):
+        return None
+    beside_library = Path(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
+    paths = Path(sys.executable or ""), beside_library
+    pythons = (p for p in paths if p.name.startswith("python") and os.access(p, os.X_OK))
+    return next(map(str, pythons), None)
+
+
+class Helper:
+    """The application's end. Its process ends when this is dropped."""
+
+    def __init__(self, python: str) -> None:
+        self.variant: Variant | None = None  # the one that it is compiling
+        self.has_compiled, self._process = False, 0
+        # A child of a fork would inherit the descriptors whose closing `subprocess` waits for.
+        with loader.undisturbed():
+            try:
+                self._socket, theirs = socket.socketpair()
+                self.close = weakref.finalize(self, _close, self._socket, os.getpid())
+                self._socket.settimeout(None)  # whatever default the application has set
+                with theirs:
+                    subprocess.call(
+                        [python, "-W", "ignore", "-c", _PROGRAM, *map(str, sys.path)],
+                        stdin=theirs.fileno(),
+                        stdout=subprocess.DEVNULL,
+                        stderr=subprocess.DEVNULL,
+                        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                        start_new_session=True,  # Ctrl-C is the application's to handle
+                    )
+            except OSError as error:
+                raise CannotStart(error) from None
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def begin(self, variant: Variant) -> None:
+        self.variant = variant
+        if self._process:  # or else it must greet first
+            with contextlib.suppress(OSError):  # `receive` finds out that it has ended
+                _send(self._socket, variant)
+
+    def receive(self) -> Library | None:
+        """Read one message. Returns the variant's library, or None if that was the greeting."""
+        try:
+            message = _receive(self._socket)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise (Ended if self._process else CannotStart)("its process ended") from None
+        if isinstance(message, Library):
+            self.has_compiled = True
+            return message
+        if isinstance(message, _Failure):
+            logger.debug("a helper failed:\n%s", message.details)
+            raise NoKernels(message.message)
+        self._process, digests = message
+        if digests != toolchain.DIGESTS and toolchain.is_unchanged():
+            raise CannotStart("it has found another installation")
+        if digests != toolchain.DIGESTS:
+            raise NoKernels("tflite-accel has been upgraded since this process imported it")
+        assert self.variant
+        self.begin(self.variant)
+        return None
+
+    def kill(self) -> None:
+        """For one that is stuck, and so would not notice that it was closed."""
+        if self._process:
+            with contextlib.suppress(OSError):
+                os.kill(self._process, signal.SIGKILL)
+
+
+def _close(connection: socket.socket, owner: int) -> None:
+    """A child of a fork leaves the descriptor alone, since it may have closed and reused it."""
+    if os.getpid() != owner:
+        connection.detach()
+        return
+    with connection, contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)  # a child may hold a copy
+
+
+def _send(connection: socket.socket, message: object) -> None:
+    connection.sendall(pickle.dumps(message), socket.MSG_NOSIGNAL)  # SIGPIPE could end the process
+
+
+def _receive(connection: socket.socket) -> Any:
+    """The two ends take turns, so the buffer never reads into a further message."""
+    with connection.makefile("rb") as stream:
+        return pickle.load(stream)
+
+
+def serve() -> None:
+    """The helper's end."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):  # if memory runs out, this process is the one to go
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    connection = socket.socket(fileno=0)
+    connection.setblocking(True)
+    with contextlib.suppress(OSError, EOFError):
+        _send(connection, (os.getpid(), toolchain.DIGESTS))
+        while select.select([connection], [], [], IDLE_SECONDS)[0]:
+            try:
+                _send(connection, building.build(_receive(connection)))
+            except NoKernels as error:
+                _send(connection, _Failure(str(error), traceback.format_exc()))
+    os._exit(0)  # Numba is slow to shut down

@@ -1,0 +1,44 @@
+"""Tell the other processes that share the cache which kernels this one is compiling."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import struct
+from collections.abc import Callable, Iterator
+
+from . import cache, private
+
+_FILE = "compile.lock"
+_FLOCK = struct.Struct("hhqqi4x")  # its type, whence, start, length and process ID
+
+
+@contextlib.contextmanager
+def kernel_locks() -> Iterator[Callable[[str], bool]]:
+    """A function that locks a kernel's key, unless another has. All are unlocked at the end.
+
+    Each is one byte of an empty file. The locks belong to the open file, so threads exclude each
+    other too, and they go when a process dies. Where nothing can be locked, every key is free.
+    """
+    try:
+        with private.folder(cache.folder()) as folder:
+            file = os.open(_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644, dir_fd=folder)
+    except OSError:
+        file = -1
+    try:
+        yield lambda key: _set(file, fcntl.F_WRLCK, int(key[:15], 16), 1)
+    finally:
+        if file >= 0:
+            _set(file, fcntl.F_UNLCK, 0, 0)  # a child of a fork may keep the file open
+            os.close(file)
+
+
+def _set(file: int, kind: int, start: int, length: int) -> bool:
+    try:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+    except BlockingIOError:
+        return False
+    except (OSError, ValueError):
+        pass
+    return True
