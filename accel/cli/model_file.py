@@ -22,6 +22,11 @@ _HYBRID_INPUTS = {
     _Code.FULLY_CONNECTED: 0,
     _Code.BATCH_MATMUL: 0,
 }
+_CHANNEL_AXES = {
+    _Code.CONV_2D: 0,
+    _Code.DEPTHWISE_CONV_2D: 3,
+    _Code.TRANSPOSE_CONV: 0,
+}  # of filters
 _NARROW_TYPES = (_Type.INT8, _Type.UINT8, _Type.INT4)
 _INDEX_TYPES = (_Type.INT32, _Type.INT64, _Type.BOOL)
 _CALLEE_FIELDS = {
@@ -53,12 +58,39 @@ class ModelFile:
             seen.add(number := pending.pop())
             subgraph = self._model.subgraphs[number]
             for node in subgraph.operators or ():
-                if (position := _HYBRID_INPUTS.get(self._code(node))) is not None:
-                    source, weights = (subgraph.tensors[node.inputs[at]] for at in (position, 1))
-                    if source.type == _Type.FLOAT32 and weights.type in _NARROW_TYPES:
-                        return True
+                if self._rounds(subgraph, node):
+                    return True
                 pending += set(self._callees(node)) - seen
         return False
+
+    def with_scale_for_each_channel(self) -> bytes:
+        """An equal model that the reference can run. Some of its hybrid kernels take a scale for
+        each output channel even from a filter that has just one, and so read past it."""
+        filters = [
+            (subgraph.tensors[node.inputs[1]], axis)
+            for subgraph in self._model.subgraphs
+            for node in subgraph.operators or ()
+            if (axis := self._axis_lacking_scales(subgraph, node)) is not None
+        ]
+        for weights, axis in filters:
+            scaling, channels = weights.quantization, weights.shape[axis]
+            scaling.scale = np.resize(scaling.scale, channels)
+            scaling.zeroPoint, scaling.quantizedDimension = np.zeros(channels, np.int64), axis
+        return self.starting_at(0) if filters else self._content
+
+    def _axis_lacking_scales(self, subgraph: Any, node: Any) -> int | None:
+        if (code := self._code(node)) not in _CHANNEL_AXES or not self._rounds(subgraph, node):
+            return None
+        source, weights = (subgraph.tensors[node.inputs[at]] for at in (_HYBRID_INPUTS[code], 1))
+        scales = weights.quantization and weights.quantization.scale
+        is_ungrouped = code == _Code.CONV_2D and source.shape[-1] == weights.shape[-1]
+        return _CHANNEL_AXES[code] if np.shape(scales) == (1,) and not is_ungrouped else None
+
+    def _rounds(self, subgraph: Any, node: Any) -> bool:
+        if (position := _HYBRID_INPUTS.get(self._code(node))) is None:
+            return False
+        source, weights = (subgraph.tensors[node.inputs[at]] for at in (position, 1))
+        return bool(source.type == _Type.FLOAT32 and weights.type in _NARROW_TYPES)
 
     def hybrid_calls(self, number: int) -> dict[int, list[int]]:
         """The subgraphs that each node calls, for the nodes that call a hybrid one."""

@@ -99,6 +99,7 @@ def _verify(
     if model.signature is not None:  # only the first subgraph shows its nodes
         content = ModelFile(model.content).with_first(litert.create())
         litert = replace(litert, content=content, signature=None)
+    litert = replace(litert, content=ModelFile(litert.content).with_scale_for_each_channel())
     file = ModelFile(litert.content)
     kernels = BUILTIN if file.has_blockwise_weights else REFERENCE  # which cannot run those
     reference = _load_reference(litert, kernels)

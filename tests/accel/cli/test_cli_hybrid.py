@@ -1,5 +1,8 @@
 """`verify` on models that round their floats to 8 bits as they run."""
 
+import functools
+
+import layers
 import numpy as np
 import pytest
 from command_line import assert_plain, call, save
@@ -57,6 +60,24 @@ def test_correct_kernels_pass(build, tmp_path, capsys):
     result = call(capsys, "verify", save(tmp_path, build()))
     assert_plain(result)
     assert "each node on its own" in result.out and "XNNPACK's: " in result.out
+
+
+def transposed(model, rng, source, **more):
+    wanted = model.constant([1, 12, 12, 16], "int32")
+    return layers.transpose_conv(model, rng, source, wanted, 16, (3, 3), 2, **more)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [layers.depthwise, transposed, functools.partial(layers.conv, channels=16, groups=4)],
+    ids=["depthwise", "transposed", "grouped"],
+)
+def test_a_filter_with_one_scale_which_the_reference_reads_past(layer, tmp_path, capsys, rng):
+    model = Model()
+    source = model.input((1, 6, 6, 64), "float32")
+    built = model.build(layer(model, rng, source, narrow="int8", per_channel=False))
+    assert_plain(result := call(capsys, "verify", save(tmp_path, built)))
+    assert "each node on its own" in result.out
 
 
 @pytest.mark.parametrize(
