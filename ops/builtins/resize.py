@@ -91,6 +91,7 @@ class _Resize(Operator):
     value_inputs = (1,)
     values_may_arrive = True
     notes = "Every mode; the size may arrive at run time"
+    may_be_empty = False  # whether the runtime takes a height or width of 0 for the result
 
     def check(self, node: Node) -> None:
         require_type_kept(node)
@@ -99,11 +100,14 @@ class _Resize(Operator):
     def shapes(self, node: Node) -> list[Shape]:
         source, size = node.inputs[0], integers(node.inputs[1], 2)
         require(source.rank == 4, "its input does not have rank 4")
-        require(all(side > 0 for side in (*size, *source.shape[1:3])), "a height or width is 0")
+        has_pixels = all(side > 0 for side in (*size, *source.shape[1:3]))
+        require(has_pixels or (self.may_be_empty and not all(size)), "a height or width is 0")
         return [(source.shape[0], *size, source.shape[3])]
 
 
 class ResizeNearest(_Resize):
+    may_be_empty = True
+
     def lower(self, node: Node, target: Target) -> list[Step]:
         if _samples_at_each_run(node):
             down, across = SampleTable(node, 1), SampleTable(node, 2)
