@@ -30,6 +30,7 @@ from ..core.sizes import Shape, is_one
 from ..core.step import Bounds, Step
 from ..core.tiers import Target
 from ..numerics.fixed_point import Factor, centred, factor, stored
+from ..numerics.libm import exponent_of
 from ..numerics.quantization import (
     Activation,
     activation_range,
@@ -39,7 +40,6 @@ from ..numerics.quantization import (
     zero_points,
 )
 from ..numerics.sums import QuantizedSum, common_scale
-from ..numerics.tables import exponent_of
 from ..signatures.elementwise import WHOLE_POWERS
 from ..steps.mapping import Formula, Refusal, broadcast_shape, map_elements
 
@@ -161,7 +161,7 @@ def _power_of_two_shift(node: Node, coarse: Tensor, fine: Tensor) -> int | None:
     """How far the finer operand moves down, if the runtime adds these int16s by shifting."""
     if node.output.dtype != INT16 or not getattr(node.options, "shifts_int16", False):
         return None
-    exponents = [exponent_of(tensor.scale) for tensor in (node.output, coarse, fine)]
+    exponents = [exponent_of(float(tensor.scale)) for tensor in (node.output, coarse, fine)]
     if None in exponents:
         return None
     wanted, first, second = (exponent or 0 for exponent in exponents)

@@ -31,6 +31,8 @@ else:
 
 FUTEX_SYSCALL = {"x86_64": 202, "aarch64": 98}
 FUTEX_WAIT, FUTEX_WAKE = 128, 129  # the forms that are private to the process
+# The C functions that planning calls, to fill tables as the runtime does.
+TABLE_FUNCTIONS = "expf", "expm1f", "logf", "tanhf", "erfcf"
 
 Given = TypeVar("Given")
 Seen = TypeVar("Seen")

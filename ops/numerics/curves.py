@@ -14,7 +14,7 @@ SIGMOID_SEGMENTS, SAMPLED_SEGMENTS = 256, 512
 _LOWEST, _HIGHEST = limits(INT16)
 
 
-def _segments(knots: Array) -> Tensor:
+def segments(knots: Array) -> Tensor:
     """Each segment's start and rise: first as pairs, and then all of the one and of the other."""
     planes = np.stack([knots[:-1], np.diff(knots)]).astype(INT16)
     return constant(np.concatenate([planes.T.ravel(), planes.ravel()]))
@@ -32,17 +32,17 @@ def _sigmoid_knots() -> Array:
 @functools.cache
 def logistic() -> Tensor:
     """It has one bit more than the result, and the half that rounds it off."""
-    return _segments(np.append(_sigmoid_knots() + 1, [_HIGHEST, _HIGHEST]))
+    return segments(np.append(_sigmoid_knots() + 1, [_HIGHEST, _HIGHEST]))
 
 
 @functools.cache
 def tanh() -> Tensor:
-    return _segments(np.append(_sigmoid_knots(), [_HIGHEST, _HIGHEST]))
+    return segments(np.append(_sigmoid_knots(), [_HIGHEST, _HIGHEST]))
 
 
-def sampled(
+def sampled_knots(
     function: Callable[[Array], Array], domain: Array, image: Array, fused: bool = False
-) -> Tensor:
+) -> Array:
     """`domain` and `image` are the reals at the ends of int16, and set the precision.
 
     Each knot moves against half the error in the middle of its segment. `fused` says whether a
@@ -63,7 +63,7 @@ def sampled(
         errors = chords - round_half_away(function(inputs[:-1] + step / 2) * gain)
         last = round_half_away(function(domain[1:]) * gain)
         knots = np.append(starts - round_half_away(errors / 2), last)
-    return _segments(np.nan_to_num(np.clip(knots, _LOWEST, _HIGHEST)).astype(int))
+    return np.nan_to_num(np.clip(knots, _LOWEST, _HIGHEST)).astype(int)
 
 
 def real_ends(scale: float | np.floating, zero_point: int, dtype: type[np.floating]) -> Array:
@@ -77,6 +77,8 @@ def softmax() -> tuple[Tensor, Tensor]:
     level = 1 / (_HIGHEST - _LOWEST)
     image = real_ends(2 * level, 0, np.float64)
     return (
-        sampled(np.exp, real_ends(10 * level, _HIGHEST, np.float64), image),
-        sampled(lambda x: 1 / (1 + x), real_ends(level, _LOWEST, np.float64), image),
+        segments(sampled_knots(np.exp, real_ends(10 * level, _HIGHEST, np.float64), image)),
+        segments(
+            sampled_knots(lambda x: 1 / (1 + x), real_ends(level, _LOWEST, np.float64), image)
+        ),
     )

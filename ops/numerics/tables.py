@@ -1,32 +1,14 @@
 """What each 8-bit function of one tensor gives for `every_byte` of its input."""
 
-import ctypes
-import functools
-import math
-from collections.abc import Callable
-
 import numpy as np
 
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT16, INT64
 from ..core.errors import require
 from ..core.model import Node
+from . import libm
 from .fixed_point import centred, every_byte, factor, rounding_shift, stored
 from .quantization import round_half_away
-
-
-@functools.cache
-def libm(name: str) -> Callable[[Array], Array]:
-    """The runtime fills its tables from the C library, whose last bit NumPy does not match."""
-    function = ctypes.PYFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
-    return lambda values: np.array([function(value) for value in values.tolist()], FLOAT32)
-
-
-def exponent_of(scale: np.float32) -> int | None:
-    """If the runtime takes the scale for a power of two, which it need only be near."""
-    logarithm, of_two = libm("logf")(np.array([scale, 2]))
-    real = logarithm * (np.float32(1) / of_two)
-    return round(real) if abs(real - round(real)) < np.float32(1e-3) else None
 
 
 def _levels(node: Node) -> Array:
@@ -37,9 +19,10 @@ def _reals(node: Node) -> Array:
     return _levels(node).astype(FLOAT32) * node.inputs[0].scale
 
 
-def _quantized(reals: Array, node: Node) -> Array:
-    levels = np.nan_to_num(reals * (np.float32(1) / node.output.scale))
-    return stored(round_half_away(np.clip(levels, -256, 256)), node.output)
+def _from_libm(name: str, node: Node) -> Array:
+    source, output = node.inputs[0], node.output
+    encoding = float(source.scale), source.zero_point
+    return stored(libm.byte_levels(name, source.dtype.name, encoding, float(output.scale)), output)
 
 
 def _rescaled(levels: Array, node: Node) -> Array:
@@ -87,36 +70,27 @@ def hard_swish(node: Node) -> Array:
 
 def logistic(node: Node) -> Array:
     require(node.output.scale == 1 / 256, "its output's scale is not 1/256")
-    return _quantized(1 / (1 + libm("expf")(-_reals(node))), node)
+    return _from_libm("logistic", node)
 
 
 def tanh(node: Node) -> Array:
-    return _quantized(libm("tanhf")(_reals(node)), node)
+    return _from_libm("tanh", node)
 
 
 def exp(node: Node) -> Array:
-    return _quantized(libm("expf")(_reals(node)), node)
+    return _from_libm("exp", node)
 
 
 def elu(node: Node) -> Array:
-    x = _reals(node)
-    return _quantized(np.where(x < 0, libm("expm1f")(x), x), node)
-
-
-def real_gelu(x: Array, approximate: bool, fused: bool = False) -> Array:
-    if not approximate:
-        return 0.5 * x * libm("erfcf")(x * -math.sqrt(0.5))
-    cubic = (0.044715 * x * x).astype(np.float64 if fused else FLOAT32) * x
-    return 0.5 * x * (1 + libm("tanhf")(math.sqrt(2 / math.pi) * (x + cubic).astype(FLOAT32)))
+    return _from_libm("elu", node)
 
 
 def gelu(node: Node) -> Array:
-    return _quantized(real_gelu(_reals(node), node.options.approximate), node)
+    return _from_libm("gelu_by_tanh" if node.options.approximate else "gelu", node)
 
 
 def log(node: Node) -> Array:
-    x = _reals(node)
-    return _quantized(np.where(x > 0, libm("logf")(x), np.float32(-np.inf)), node)
+    return _from_libm("log", node)
 
 
 def sqrt(node: Node) -> Array:

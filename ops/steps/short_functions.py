@@ -15,7 +15,7 @@ from ..core.elements import FLOAT32, INT16, limits
 from ..core.errors import require
 from ..core.model import Node, Tensor
 from ..core.registry import Internal
-from ..numerics import curves, tables
+from ..numerics import curves, libm
 from ..numerics.fixed_point import factor
 from ..numerics.quantization import (
     require_symmetric,
@@ -72,8 +72,9 @@ def _sigmoid(node: Node, name: str, curve: Tensor, exact_exponents: tuple[int, .
     """The curve's input counts in thirds of 2**-12."""
     source, output = node.inputs[0], node.output
     require_symmetric(source, output)
-    require(tables.exponent_of(output.scale) == -15, "its output's scale is not 1/32768")
-    gain, shift, exponent = float(source.scale) * 3 * 2**12, 0, tables.exponent_of(source.scale)
+    require(libm.exponent_of(float(output.scale)) == -15, "its output's scale is not 1/32768")
+    gain, shift = float(source.scale) * 3 * 2**12, 0
+    exponent = libm.exponent_of(float(source.scale))
     if exponent is not None and exponent in exact_exponents:
         gain = 3 << exponent + 12
     else:
@@ -93,29 +94,37 @@ def tanh(node: Node, fused: bool) -> Formula:
     return _sigmoid(node, "quantized_tanh", curves.tanh(), (-12, -11))
 
 
-def _sampled(node: Node, fused: bool, function: Callable[[Array], Array]) -> Formula:
-    ends = node.inputs[0], node.output
-    domain, image = (curves.real_ends(t.scale, t.zero_point, np.float32) for t in ends)
-    curve = node.memo.once(("curve", fused), lambda: curves.sampled(function, domain, image, fused))
+def _curve(node: Node, fused: bool, knots: Callable[[], Array]) -> Formula:
+    curve = node.memo.once(("curve", fused), lambda: curves.segments(knots()))
     return Formula("curve", {"curve": curve.at()}, _CURVE_CYCLES)
+
+
+def _from_libm(node: Node, fused: bool, name: str) -> Formula:
+    """A node is checked before its target is known, so both kinds of knots are recorded then."""
+    source, output = ((float(t.scale), t.zero_point) for t in (node.inputs[0], node.output))
+    knots = {each: libm.short_knots(name, source, output, each) for each in (False, True)}
+    return _curve(node, fused, lambda: knots[fused])
 
 
 def exp(node: Node, fused: bool) -> Formula:
     require_symmetric(node.inputs[0], node.output)
-    return _sampled(node, fused, tables.libm("expf"))
+    return _from_libm(node, fused, "exp")
 
 
 def gelu(node: Node, fused: bool) -> Formula:
-    return _sampled(node, fused, lambda x: tables.real_gelu(x, node.options.approximate, fused))
+    return _from_libm(node, fused, "gelu_by_tanh" if node.options.approximate else "gelu")
 
 
 def log(node: Node, fused: bool) -> Formula:
     require_symmetric(node.inputs[0], node.output)
-    lowest = limits(INT16)[0] * node.output.scale
-    return _sampled(node, fused, lambda x: np.where(x > 0, tables.libm("logf")(x), lowest))
+    return _from_libm(node, fused, "log")
 
 
 def rsqrt(node: Node, fused: bool) -> Formula:
-    require_symmetric(node.inputs[0], node.output)
-    highest = limits(INT16)[1] * node.output.scale
-    return _sampled(node, fused, lambda x: np.where(x > 0, 1 / np.sqrt(x), highest))
+    require_symmetric(*(ends := (node.inputs[0], node.output)))
+    domain, image = (curves.real_ends(t.scale, t.zero_point, np.float32) for t in ends)
+
+    def function(x: Array) -> Array:
+        return np.where(x > 0, 1 / np.sqrt(x), limits(INT16)[1] * node.output.scale)
+
+    return _curve(node, fused, lambda: curves.sampled_knots(function, domain, image, fused))

@@ -1,0 +1,125 @@
+"""The tables that the runtime fills from the C library, whose last bit NumPy does not match.
+
+Versions of that library differ in the last bit too, and now and then an entry follows. So each
+function here takes plain data, and its calls can be recorded, to be checked on another machine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..core.buffers import Array
+from ..core.elements import FLOAT32, INT16, INT64, limits
+from ..core.linkage import TABLE_FUNCTIONS
+from . import curves
+from .fixed_point import every_byte
+from .quantization import round_half_away
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Encoding = tuple[float, int]  # a tensor's scale and zero point
+Calls = dict[tuple[Hashable, ...], int]  # each function's name and arguments, and a result's CRC
+
+_calls: ContextVar[Calls | None] = ContextVar("calls", default=None)
+_functions: dict[Hashable, Callable[..., Any]] = {}
+
+
+@contextlib.contextmanager
+def recording(calls: Calls) -> Iterator[None]:
+    token = _calls.set(calls)
+    try:
+        yield
+    finally:
+        _calls.reset(token)
+
+
+def agrees_with(calls: Calls) -> bool:
+    """Whether this process gets the same results."""
+    return all(_checksum(_functions[name](*given)) == was for (name, *given), was in calls.items())
+
+
+def _checksum(result: Any) -> int:
+    return zlib.crc32(result.tobytes() if isinstance(result, np.ndarray) else repr(result).encode())
+
+
+def _recorded(function: Function) -> Function:
+    def quietly(*arguments: Hashable) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*arguments)
+
+    compute = _functions[function.__name__] = functools.lru_cache(256)(quietly)
+
+    @functools.wraps(function)
+    def record(*arguments: Hashable) -> Any:
+        result = compute(*arguments)
+        if (calls := _calls.get()) is not None:
+            calls[(function.__name__, *arguments)] = _checksum(result)
+        return result
+
+    return record  # type: ignore[return-value]
+
+
+@functools.cache
+def _c(name: str) -> Callable[[Array], Array]:
+    assert name in TABLE_FUNCTIONS
+    function = ctypes.PYFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
+    return lambda values: np.array([function(value) for value in values.tolist()], FLOAT32)
+
+
+def _gelu_by_tanh(x: Array, fused: bool) -> Array:
+    cubic = (0.044715 * x * x).astype(np.float64 if fused else FLOAT32) * x
+    return 0.5 * x * (1 + _c("tanhf")(math.sqrt(2 / math.pi) * (x + cubic).astype(FLOAT32)))
+
+
+# Each takes float32s, and whether the reference fuses its multiply-adds.
+_OF_REALS: dict[str, Callable[[Array, bool], Array]] = {
+    "logistic": lambda x, _: 1 / (1 + _c("expf")(-x)),
+    "tanh": lambda x, _: _c("tanhf")(x),
+    "exp": lambda x, _: _c("expf")(x),
+    "elu": lambda x, _: np.where(x < 0, _c("expm1f")(x), x),
+    "gelu": lambda x, _: 0.5 * x * _c("erfcf")(x * -math.sqrt(0.5)),
+    "gelu_by_tanh": _gelu_by_tanh,
+    "log": lambda x, _: np.where(x > 0, _c("logf")(x), np.float32(-np.inf)),
+}
+
+
+@_recorded
+def exponent_of(scale: float) -> int | None:
+    """If the runtime takes the scale for a power of two, which it need only be near."""
+    logarithm, of_two = _c("logf")(np.array([scale, 2]))
+    real = logarithm * (np.float32(1) / of_two)
+    return round(real) if abs(real - round(real)) < np.float32(1e-3) else None
+
+
+@_recorded
+def byte_levels(name: str, dtype: str, source: Encoding, output_scale: float) -> Array:
+    """For `every_byte` of the input, the result's distance from the output's zero point."""
+    scale, zero_point = source
+    reals = (every_byte(np.dtype(dtype)).astype(INT64) - zero_point).astype(FLOAT32) * np.float32(
+        scale
+    )
+    levels = np.nan_to_num(
+        _OF_REALS[name](reals, False) * (np.float32(1) / np.float32(output_scale))
+    )
+    return round_half_away(np.clip(levels, -256, 256)).astype(INT64)
+
+
+@_recorded
+def short_knots(name: str, source: Encoding, output: Encoding, fused: bool) -> Array:
+    """Those of a curve on int16."""
+
+    def function(x: Array) -> Array:
+        results = _OF_REALS[name](x, fused)
+        lowest = limits(INT16)[0] * np.float32(output[0])
+        return np.where(x > 0, results, lowest) if name == "log" else results
+
+    domain, image = (curves.real_ends(*each, np.float32) for each in (source, output))
+    return curves.sampled_knots(function, domain, image, fused)
