@@ -8,7 +8,7 @@ import shared_cache
 from oracle import TIERS
 
 from tflite_accel import host
-from tflite_accel.tflite import recall
+from tflite_accel.tflite import handback, recall
 
 shared_cache.install()
 
@@ -17,6 +17,17 @@ shared_cache.install()
 def own_plans(monkeypatch):
     monkeypatch.setenv(shared_cache.VARIABLE, os.urandom(8).hex())
     recall._seen.clear()
+
+
+@pytest.fixture(autouse=True)
+def own_kernels(request, monkeypatch):
+    """The results of a partition that is handed back are the runtime's, and would pass any test."""
+
+    def refuse(nodes):
+        raise AssertionError(f"a partition was handed back: {nodes.reason}")
+
+    if not request.node.get_closest_marker("hands_back"):
+        monkeypatch.setattr(handback.RuntimeNodes, "invoke", refuse)
 
 
 @pytest.fixture(params=TIERS)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +11,17 @@ import numpy as np
 
 from ..delegate import Delegate
 from ..logs import logger
+from ..ops.core.buffers import Array
+from ..ops.core.errors import Unsupported
+from ..tflite import inner
+from ..tflite.partition import Partition
+from .subgraphs import Subgraphs
 
 Native = Any  # the runtime's InterpreterWrapper
 
-# Operators that may remember something between runs. Only custom ones have lower-case letters.
-_STATEFUL = "VAR|CALL_ONCE|LSTM|RNN|SVDF|HASHTABLE|RANDOM|MULTINOMIAL|RNG|[a-z]"
+# A run is saved so that it can be repeated for an inner tensor. A model with no state can simply be
+# run again, unless its inputs have been set since; only its first few runs are saved for that.
+_FIRST_RUNS, _FIRST_RUNS_BYTES, _ANY_BYTES = 3, 16 << 20, 2**63 - 1
 _MOST_REDELEGATIONS = 3  # enough for a warm-up on another shape
 
 
@@ -36,6 +41,13 @@ class Fallback:
     def __init__(
         self, native: Native, spare: Native, delegate: Delegate, model: str, may_redelegate: bool
     ) -> None:
+        """It applies the delegate to `native`."""
+        self._subgraphs = Subgraphs(delegate._claims)
+        native.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
+        self._subgraphs.save_runs(_ANY_BYTES if self._subgraphs.has_state else _FIRST_RUNS_BYTES)
+        # The spare is quicker than nodes that a partition hands back, so that is a last resort.
+        policy = self._subgraphs.policy
+        self._may_hand_back, policy.hands_back = policy.hands_back, False
         self.native, self._spare = native, spare
         self._delegate, self._model, self._may_redelegate = delegate, model, may_redelegate
         self._inputs = tuple(map(int, spare.InputIndices()))
@@ -43,15 +55,18 @@ class Fallback:
         self._shapes: dict[tuple[int, int], list[int]] = {}  # by subgraph and input, once resized
         self._allocated: set[int] = set()  # subgraphs
         self._invoked: set[int] = set()
-        self._has_results = False  # the first subgraph's tensors follow from its present inputs
+        self._ran: set[int] = set()  # since they were last resized
+        self._current: int | None = None  # one whose tensors follow from its present inputs
+        self._runs, self._has_moved = 0, False
         self._is_resized, self._redelegations = False, 0
 
     def resize(self, index: int, shape: Any, strict: bool, subgraph: int = 0) -> None:
         self.native.ResizeInputTensor(index, shape, strict, subgraph)
         key, sizes = (subgraph, int(index)), shape.tolist()
         if self._shapes.get(key) != sizes:
-            self._shapes[key], self._is_resized, self._has_results = sizes, True, False
+            self._shapes[key], self._is_resized, self._current = sizes, True, None
             self._allocated.discard(subgraph)
+            self._ran.discard(subgraph)
 
     def allocate(self, subgraph: int) -> None:
         try:
@@ -64,46 +79,72 @@ class Fallback:
                 self._move("this runtime delegates it anew at each resize, which is slow")
 
     def invoke(self, subgraph: int) -> None:
+        if self._runs == _FIRST_RUNS and self._subgraphs.policy.save_limit == _FIRST_RUNS_BYTES:
+            self._subgraphs.save_runs(0)
         try:
             self.native.Invoke(subgraph)
         except Exception as error:  # shapes that follow from data are planned only now
             self._retry(error, lambda native: native.Invoke(subgraph))
-        self._allocated.add(subgraph)
-        self._invoked.add(subgraph)
-        self._has_results = subgraph == 0
+        self._current = subgraph
+        self._runs += 1
+        if subgraph not in self._ran:
+            for subgraphs in (self._allocated, self._invoked, self._ran):
+                subgraphs.add(subgraph)
+            if not self._can_move():
+                self._subgraphs.policy.hands_back = self._may_hand_back
 
     def set_tensor(self, index: int, value: Any, subgraph: int = 0) -> None:
         if index not in self._inputs and self._is_inner(index, subgraph) and self._can_move():
             self._move(f"the program writes tensor {index}, which is not an input")
         self.native.SetTensor(index, value, subgraph)
-        self._has_results = False
+        self._current = None
 
     def get_tensor(self, index: int, subgraph: int = 0) -> Any:
-        if index not in self._ends:
-            self._reveal(index, subgraph)
+        if (subgraph or index not in self._ends) and (
+            value := self._reveal(index, subgraph)
+        ) is not None:
+            return value[()]  # as the runtime does, it gives a scalar for an array of rank 0
         return self.native.GetTensor(index, subgraph)
 
-    def prepare_view(self, index: int, subgraph: int) -> None:
-        if index in self._inputs:
-            self._has_results = False  # it may be written
-        else:
-            self._reveal(index, subgraph)
+    def prepare_view(self, index: int, subgraph: int) -> Array | None:
+        """Returns an array to take the view's place, if the runtime's memory will not do."""
+        if subgraph or index in self._inputs:
+            self._current = None  # it may be written
+        return self._reveal(index, subgraph) if subgraph or index not in self._ends else None
 
     def address(self) -> int:
         """Native code will use this interpreter behind our back, so it has to stay."""
-        self._spare = None
+        self._spare, self._subgraphs.policy.hands_back = None, self._may_hand_back
         return self.native.interpreter()
 
-    def _reveal(self, index: int, subgraph: int) -> None:
-        """A partition's inner tensors have no memory, but programs do read them, for embeddings."""
-        if not self._is_inner(index, subgraph) or 0 not in self._allocated:
-            return
-        with contextlib.suppress(ValueError):
-            self.native.tensor(self.native, index, 0)
-            return
-        if self._can_move() and (self._has_results or not self._invoked):
-            cause = f"the program reads tensor {index}, which is not an output"
-            self._move(cause, lambda native: self._has_results and native.Invoke(0))
+    def _reveal(self, index: int, subgraph: int) -> Array | None:
+        """A partition's inner tensors have no memory, but programs do read them, for embeddings.
+        Returns the value, unless the runtime's own tensor is the one to read."""
+        is_delegated = not self._has_moved and subgraph in self._allocated
+        partition = self._subgraphs.partition_of(subgraph, index) if is_delegated else None
+        if not partition or inner.is_readable(partition, index):
+            return None
+        try:
+            return self._compute(partition, index, subgraph)
+        except (Unsupported, RuntimeError, LookupError) as error:  # as when there is no compiler
+            if not subgraph and self._can_move() and (self._current == 0 or not self._invoked):
+                cause = f"the program reads tensor {index}, which cannot be kept: {error}"
+                self._move(cause, lambda native: self._current == 0 and native.Invoke(0))
+        return None
+
+    def _compute(self, partition: Partition, index: int, subgraph: int) -> Array | None:
+        inner.keep(partition, index)
+        saved = partition.saved_run()
+        if saved or subgraph not in self._ran:
+            return inner.fill(partition, index, saved)
+        if self._subgraphs.has_state:
+            return None
+        if index in partition.piece.outputs:  # each run overwrites it, and so must be repeated
+            self._subgraphs.save_runs(_ANY_BYTES)
+        if self._current == subgraph:
+            self.native.Invoke(subgraph)
+        saved = partition.saved_run()
+        return inner.fill(partition, index, saved) if saved else None
 
     def _is_inner(self, index: int, subgraph: int) -> bool:
         if self._spare is None or subgraph or index in self._ends:
@@ -122,18 +163,23 @@ class Fallback:
         return self._can_move() and bool(self._delegate.report().declined)
 
     def _can_move(self) -> bool:
-        """State cannot come along. Only the first subgraph shows its operators."""
-        spare = self._spare
-        if spare is None or self._invoked - {0}:
+        """State cannot come along. The spare reads the model's file only when it is allocated."""
+        if self._spare is None or self._invoked - {0} or not self._subgraphs.is_file_unchanged:
             return False
-        names = map(spare.NodeName, range(spare.NumNodes()))
-        return not (self._invoked and any(re.search(_STATEFUL, name) for name in names))
+        return not (self._invoked and self._subgraphs.has_state)
 
     def _retry(self, error: Exception, call: Callable[[Native], object]) -> None:
         """If the spare fails too, the fault is the program's: it gets the spare's error, and keeps
         the delegate."""
-        if is_interrupt(error) or not self._can_move():
+        policy = self._subgraphs.policy
+        if is_interrupt(error) or (
+            policy.hands_back == self._may_hand_back and not self._can_move()
+        ):
             raise error
+        if not self._can_move():  # the model's file has changed
+            policy.hands_back = True
+            call(self.native)
+            return
         try:
             self._move(str(error), call)
         except Exception as own_error:
@@ -152,5 +198,5 @@ class Fallback:
                     spare.SetTensor(index, self.native.GetTensor(index, subgraph), subgraph)
         if call:
             call(spare)
-        self.native, self._spare = spare, None
+        self.native, self._spare, self._has_moved = spare, None, True
         warn(self._model, cause)

@@ -47,7 +47,8 @@ class Handle:
 
     def tensor(self, base_object: object, tensor_index: int, subgraph_index: int = 0) -> Any:
         try:
-            self._fallback.prepare_view(tensor_index, subgraph_index)
+            if (value := self._fallback.prepare_view(tensor_index, subgraph_index)) is not None:
+                return value
             native = self._fallback.native  # which the view keeps alive, even past a fallback
             return native.tensor((base_object, native), tensor_index, subgraph_index)
         finally:

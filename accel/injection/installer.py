@@ -67,7 +67,6 @@ def _accelerate(
         delegate, twin = Delegate(options), cls.__new__(cls)
         twin._custom_op_registerers = interpreter._custom_op_registerers
         construct(twin, *arguments, **named)
-        twin._interpreter.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
         interpreter._interpreter = Handle(
             Fallback(
                 twin._interpreter,

@@ -1,4 +1,4 @@
-"""Kernels, plans and packed weights on disk. Whatever goes wrong here costs only time.
+"""Kernels, plans, packed weights and models on disk. Whatever goes wrong here costs only time.
 
 An entry is its content, then the CRC-32 of its name and content. The checksum catches damage;
 against other users the defence is that nothing is read that they could write. Entries are
@@ -25,10 +25,10 @@ from ..logs import logger
 from ..tflite.abi import libc
 from . import private
 
-KERNEL, PLAN, WEIGHTS, BOARD = "kernel", "plan", "weights", "board"
+KERNEL, PLAN, WEIGHTS, MODEL, BOARD = "kernel", "plan", "weights", "model", "board"
 # Apart, so that weights never push out the kernels, which take far longer to make.
 # A board's mark has no limit, since it is never evicted.
-MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20}
+MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20, MODEL: 2 << 30}
 # The folder may be one that the user has other files in, so only these names are ever deleted.
 _ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join([*MAX_BYTES, BOARD])})(\.[0-9a-f]+)?")
 _STALE_ACCESS_NS = 3600 * 10**9

@@ -62,7 +62,8 @@ class _Batch:
 
     def add_helper(self) -> None:
         try:
-            self._employ(_idle.pop(os.getpid(), None) or Helper(python_path() or ""))
+            idle = _idle.pop(os.getpid(), None)
+            self._employ(idle or Helper(python_path() or ""))
         except CannotStart as failure:
             self.failure = failure
 

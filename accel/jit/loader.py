@@ -66,6 +66,11 @@ def cache_key(kernel: KernelName) -> str:
     return toolchain.key(toolchain.DIGESTS.kernels, kernel, kernel.tier.features)
 
 
+def is_cached(variant: Variant) -> bool:
+    """Whether it needs no compiling. Unlike `is_at_hand`, this may ask about another machine's."""
+    return variant in _entry_points or cache.read(cache_key(variant)) is not None
+
+
 def is_at_hand(kernel: KernelName) -> bool:
     """Whether it is loaded, or could be from the cache."""
     if kernel not in _entry_points:
@@ -73,13 +78,13 @@ def is_at_hand(kernel: KernelName) -> bool:
         if key in _entry_points:
             _entry_points[kernel] = _entry_points[key]
         elif serialized := cache.read(key):
-            _load(kernel, Library.parse(serialized), is_cached=True)
+            _load(kernel, Library.parse(serialized), is_in_cache=True)
     return kernel in _entry_points
 
 
-def _load(kernel: KernelName, library: Library, is_cached: bool) -> None:
+def _load(kernel: KernelName, library: Library, is_in_cache: bool) -> None:
     key = cache_key(kernel)
-    path = cache.loadable_path(key) if is_cached else None
+    path = cache.loadable_path(key) if is_in_cache else None
     with _lock:
         if key not in _entry_points:
             _entry_points[key] = executable.load(library, path)

@@ -51,12 +51,13 @@ def write(key: str, record: object) -> bool:
     return is_written
 
 
-def read_plan(key: str, model: Array) -> Plan | None:
-    """With its kernels loaded, or None if any part is missing. `model` is the file's content."""
+def read_plan(key: str, model: Array, tables: object) -> Plan | None:
+    """With its kernels loaded, or None if any part is missing, or if it was made with other
+    `tables`. `model` is the file's content."""
     if not (record := read(key)):
         return None
-    plan, places, _ = record
-    if not all(map(loader.is_at_hand, plan.kernels)):
+    plan, places, its_tables, _ = record
+    if its_tables != tables or not all(map(loader.is_at_hand, plan.kernels)):
         return None
     homes: dict[str, Any] = {_IN_MODEL: model}
     for home, offset, register in places:
@@ -73,7 +74,7 @@ def request_of(key: str) -> object:
     return (record := read(key)) and record[-1]
 
 
-def write_plan(key: str, plan: Plan, model: Array, request: object) -> bool:
+def write_plan(key: str, plan: Plan, model: Array, tables: object, request: object) -> bool:
     places, small, large, gathered = [], [], [], bytearray()
     for values, register in plan.constants:
         offset = values.ctypes.data - model.ctypes.data
@@ -93,7 +94,7 @@ def write_plan(key: str, plan: Plan, model: Array, request: object) -> bool:
         places += ((home, offset, register) for offset, register in users)
     cache.trim(cache.WEIGHTS)
     kernels: Any = {loader.cache_key(name): register for name, register in plan.kernels.items()}
-    return write(key, (plan.changed(kernels=kernels, constants=[]), places, request))
+    return write(key, (plan.changed(kernels=kernels, constants=[]), places, tables, request))
 
 
 def _mapped(key: str) -> Array | None:

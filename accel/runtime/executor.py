@@ -13,10 +13,12 @@ from ..ops.simd.portable import Isa
 from ..ops.simd.system import (
     add_atomically,
     call_address,
+    copy_bytes,
     field_at,
     futex_functions,
     load_atomically,
     nanoseconds,
+    process_id,
     record_reader,
     replace_atomically,
     report_error,
@@ -42,8 +44,12 @@ from .native import (
 from .structs import (
     COUNTERS,
     NEED_EXPLANATION,
+    NEED_ROOM_TO_SAVE,
+    NEED_RUNTIME_INVOKE,
+    NEED_THREADS,
     POOL,
     SEAT,
+    SOURCE,
     STAGE,
     TIMING,
     NodeCall,
@@ -60,8 +66,8 @@ _SEATS_A_WORKER_VISITS = 4
 
 _REPORT_ERROR, _STAGE_SIZE = abi.Context.ReportError.offset, STAGE.itemsize
 
-stage_at, timing_at, pool_at, counters_at, seat_at = map(
-    record_reader, (STAGE, TIMING, POOL, COUNTERS, SEAT)
+stage_at, timing_at, pool_at, counters_at, seat_at, source_at = map(
+    record_reader, (STAGE, TIMING, POOL, COUNTERS, SEAT, SOURCE)
 )
 
 
@@ -127,6 +133,28 @@ def _bind(program: Any, context: int) -> bool:
     return True
 
 
+@inline
+def _save_sources(slot: Any, slot_address: int, context: int) -> bool:
+    """Copy the inputs and the state, so that the run can be repeated. False if Python fails."""
+    program, nbytes = program_at(slot.program, 0), 0
+    for number in range(program.source_count):
+        nbytes += word_at(program.registers, source_at(program.sources, number).nbytes)
+    if nbytes > slot.save_limit:
+        return True
+    if nbytes > slot.saved_bytes and call_address(
+        slot.ask, context, slot_address, NEED_ROOM_TO_SAVE
+    ):
+        return False
+    target = slot.saved
+    for number in range(program.source_count):
+        source = source_at(program.sources, number)
+        nbytes = word_at(program.registers, source.nbytes)
+        copy_bytes(target, word_at(program.registers, source.base), nbytes)
+        target += nbytes
+    slot.saved_by = slot.program
+    return True
+
+
 def invoke(isa: Isa) -> LoopNest:
     sleep, wake = futex_functions(isa.tier)
     pause = tile(lambda: isa.pause())
@@ -135,6 +163,8 @@ def invoke(isa: Isa) -> LoopNest:
         slot_address = field_at(args.node, USER_DATA)
         slot, prepared = slot_at(slot_address, 0), False
         while not (slot.ready and _bind(program_at(slot.program, 0), args.context)):
+            if slot.handed_back and (prepared or not slot.watched_count):
+                return call_address(slot.ask, args.context, slot_address, NEED_RUNTIME_INVOKE)
             if prepared:
                 call_address(slot.ask, args.context, slot_address, NEED_EXPLANATION)
                 return abi.ERROR
@@ -143,6 +173,12 @@ def invoke(isa: Isa) -> LoopNest:
                 return abi.ERROR
         program = program_at(slot.program, 0)
         pool = pool_at(program.pool, 0)
+        is_forked = args.context and pool.process and pool.process != process_id()
+        if is_forked and call_address(slot.ask, args.context, slot_address, NEED_THREADS):
+            return abi.ERROR
+        slot.saved_by = 0
+        if slot.save_limit and not _save_sources(slot, slot_address, args.context):
+            return abi.ERROR
         counters = counters_at(pool.counters, 0)
         program.failed, program.has_run, pool.running = 0, 1, 1
         index = 0

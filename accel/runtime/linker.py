@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..graph.history import Given
-from ..graph.plan import REGISTERS_BASE, Plan, Register
+from ..graph.plan import REGISTERS_BASE, Binding, Plan, Register
 from ..jit.loader import entry_points
 from ..ops.core.buffers import Array, aligned, allocate
 from ..ops.core.elements import INT32, INT64, UINT8
@@ -30,6 +31,16 @@ from .structs import (
 from .workspace import Workspace
 
 Lasting = dict[tuple[Hashable, int], Array]
+
+
+Shaped = tuple[tuple[int, ...], Array]  # a tensor's shape, and its bytes
+
+
+class SavedRun(NamedTuple):
+    """Copies of what a run started from."""
+
+    inputs: dict[int, Shaped]  # by the tensors' indices
+    variables: Lasting
 
 
 def node_entries(tier: Tier) -> list[int]:
@@ -64,7 +75,11 @@ class Program:
         self._messages = {text: _message(text) for text in {stage.failure for stage in plan.stages}}
         messages = {text: message.ctypes.data for text, message in self._messages.items()}
         stages = [(*s[:3], messages[s.failure], *(s.leap or (0, 0))) for s in joined.stages]
-        self._tables = {
+        # The variables' sizes lie in further registers, after the plan's own.
+        variables = zip(plan.lasting.values(), range(len(plan.registers), len(self.registers)))
+        self._sources = [*((each.base, each.nbytes) for each in plan.inputs), *variables]
+        self._tables: dict[str, Array] = {
+            "sources": np.array(self._sources, INT64),
             "code": np.array(joined.code, INT32),
             "registers": self.registers,
             "stages": np.array(stages, STAGE),
@@ -79,6 +94,7 @@ class Program:
             **{name: table.ctypes.data for name, table in self._tables.items()},
             **dict(zip(("interpret", "run_task"), entries[len(plan.kernels) :])),
             "stage_count": len(stages),
+            "source_count": len(self._sources),
             "own_bytes": plan.own_bytes,
             "arena_bytes": plan.arena_bytes,
             "thread_bytes": plan.thread_bytes,
@@ -90,8 +106,9 @@ class Program:
             self.record[name] = value
 
     def _bound_registers(self, entries: list[int]) -> Array:
-        plan, registers = self.plan, aligned((len(self.plan.registers),), INT64)
-        registers[:] = plan.registers
+        plan = self.plan
+        registers = aligned((len(plan.registers) + len(plan.lasting),), INT64)
+        registers[:] = [*plan.registers, *(nbytes for _, nbytes in plan.lasting)]
         registers[REGISTERS_BASE] = registers.ctypes.data
         for register, entry in zip(plan.kernels.values(), entries):
             registers[register] = entry
@@ -104,7 +121,7 @@ class Program:
 
     def holds_for(self, request: Sequence[Given]) -> bool:
         """Run the sizing, as `prepare` does."""
-        for binding, (shape, bits, _) in zip(self.plan.inputs, request, strict=True):
+        for binding, (shape, bits, *_) in zip(self.plan.inputs, request, strict=True):
             if (binding.rank, binding.value_count) != (len(shape), len(bits or ())):
                 return False
             numbers = shape + (bits or ())
@@ -120,6 +137,27 @@ class Program:
     @property
     def arena_bytes(self) -> int:
         return self.size(Register(self.plan.arena_bytes))
+
+    @property
+    def source_bytes(self) -> list[int]:
+        """The sizes of the inputs, and then of the variables."""
+        return [int(self.registers[nbytes]) for _, nbytes in self._sources]
+
+    def shape(self, binding: Binding) -> tuple[int, ...]:
+        return tuple(self.registers[binding.first :][: binding.rank].tolist())
+
+    def allocate(self, binding: Binding) -> Shaped:
+        return self.shape(binding), allocate(int(self.registers[binding.nbytes]))
+
+    def unpack(self, saved: Array) -> SavedRun:
+        """From what the executor saved as this program last ran."""
+        copies, start = [], 0
+        for nbytes in self.source_bytes:
+            copies.append(allocate(nbytes))
+            copies[-1][:] = saved[start : start + nbytes]
+            start += nbytes
+        inputs = {b.tensor: (self.shape(b), copy) for b, copy in zip(self.plan.inputs, copies)}
+        return SavedRun(inputs, dict(zip(self.plan.lasting, copies[len(inputs) :])))
 
     def make_room(self) -> None:
         self.workspace.reserve(self.arena_bytes, self.size(Register(self.plan.thread_bytes)))
@@ -140,7 +178,7 @@ class Program:
 
     def run(self, tensors: Sequence[Array]) -> bool:
         """Run with no runtime, on the memory of the inputs and then of the outputs, in the shapes
-        that the plan was made on. Returns whether every kernel succeeded."""
+        that it was last sized to. Returns whether every kernel succeeded."""
         self.make_room()
         for binding, memory in zip(self.plan.inputs + self.plan.outputs, tensors, strict=True):
             self.registers[binding.base] = memory.ctypes.data

@@ -14,7 +14,6 @@ from ..ops.core.tiers import Tier
 from ..tflite.abi import libc
 from .structs import COUNTERS, POOL, SEAT, WorkerCall, records
 
-_live: weakref.WeakSet[Pool] = weakref.WeakSet()
 # A signal that a worker took would not wake the program's own threads. Faults stay deliverable.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
@@ -31,21 +30,25 @@ class Pool:
         self._record["counters"] = self._counters.ctypes.data
         self._seats["pool"], self._seats["number"] = self.address, range(size)
         self._threads: list[ctypes.c_ulong] = []
-        self._entry = 0
         # It also runs at exit. An invoke that is under way, or comes later, then works alone.
         weakref.finalize(
             self, _stop, tier, self._threads, self._record, self._seats, self._counters
         )
 
     def start(self) -> None:
-        """Start the workers, when the first plan has work for them."""
-        if not self._entry:
-            (self._entry,) = entry_points([c_function(WorkerCall, self.tier)])
-            _live.add(self)
-            self._spawn()
+        """Start the workers, when a plan first has work for them in this process.
 
-    def _spawn(self) -> None:
-        entry, blocked = ctypes.c_void_p(self._entry), signal.valid_signals() - _FAULTS
+        A child of a fork has none, and no hook tells it so if the fork was made in C.
+        """
+        if self._record["process"] != os.getpid():
+            (entry,) = entry_points([c_function(WorkerCall, self.tier)])
+            self._threads.clear()
+            self._seats["unclaimed"] = self._record["running"] = 0
+            self._record["process"] = os.getpid()
+            self._spawn(ctypes.c_void_p(entry))
+
+    def _spawn(self, entry: ctypes.c_void_p) -> None:
+        blocked = signal.valid_signals() - _FAULTS
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # new threads inherit it
         try:
             for number in range(1, len(self._seats)):
@@ -57,14 +60,9 @@ class Pool:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _restart_in_child(self) -> None:
-        self._threads.clear()
-        self._seats["unclaimed"] = self._record["running"] = 0
-        self._spawn()
-
 
 def _stop(tier: Tier, threads: list[ctypes.c_ulong], record: Array, *_kept_alive: Array) -> None:
-    if not threads:
+    if not threads or record["process"] != os.getpid():  # a child's own threads may reuse their IDs
         return
     asleep = ctypes.c_void_p(record["asleep"].ctypes.data)
     record["stopping"] = 1
@@ -77,11 +75,3 @@ def _stop(tier: Tier, threads: list[ctypes.c_ulong], record: Array, *_kept_alive
             )
             os.sched_yield()
     threads.clear()
-
-
-def _restart_pools() -> None:
-    for pool in list(_live):
-        pool._restart_in_child()
-
-
-os.register_at_fork(after_in_child=_restart_pools)

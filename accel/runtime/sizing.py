@@ -3,7 +3,17 @@
 from typing import Any
 
 from ..ops.simd.portable import Isa
-from ..ops.simd.system import call_address, field_at, int_at, malloc, set_int, set_word, word_at
+from ..ops.simd.system import (
+    call_address,
+    clear_bytes,
+    field_at,
+    int_at,
+    malloc,
+    record_reader,
+    set_int,
+    set_word,
+    word_at,
+)
 from ..ops.simd.tile import LoopNest
 from ..tflite import abi
 from .native import (
@@ -18,10 +28,29 @@ from .native import (
     tensor_at,
     workspace_at,
 )
-from .structs import NEED_EXPLANATION, NEED_PLAN, NEED_ROOM, NodeCall
+from .structs import CLEARED, NEED_EXPLANATION, NEED_PLAN, NEED_ROOM, NEED_TAKING_OVER, NodeCall
 
 _DIMS, _ALLOCATION = abi.Tensor.dims.offset, abi.Tensor.allocation_type.offset
 _RESIZE = abi.Context.ResizeTensor.offset
+
+
+cleared_at = record_reader(CLEARED)
+
+
+@inline
+def _clear_inputs(slot: Any, context: int) -> None:
+    """A warm-up run sets no input, and arbitrary bytes would be indices that are out of range."""
+    for number in range(slot.cleared_count):
+        seen = cleared_at(slot.cleared, number)
+        tensor = tensor_at(context, seen.tensor)
+        if int_at(tensor, _ALLOCATION) == abi.PERSISTENT_READ_ONLY:
+            data, nbytes = field_at(tensor, DATA), field_at(tensor, BYTES)
+            if nbytes and not data:
+                data = malloc(nbytes)
+                set_word(tensor + DATA, 0, data)
+            if data and (data != seen.data or nbytes != seen.nbytes):
+                clear_bytes(data, nbytes)
+                seen.data, seen.nbytes = data, nbytes
 
 
 @inline
@@ -82,14 +111,21 @@ def prepare(isa: Isa) -> LoopNest:
         address = field_at(args.node, USER_DATA)
         slot = slot_at(address, 0)
         invoking, slot.invoking, slot.ready = slot.invoking, 0, 0
-        if not invoking and _awaits_data(slot, args.context):
-            return abi.OK
+        slot.saved_by = 0
+        if slot.handed_back and call_address(slot.ask, args.context, address, NEED_TAKING_OVER):
+            return abi.ERROR
+        if not invoking:
+            _clear_inputs(slot, args.context)
+            if _awaits_data(slot, args.context):
+                return abi.OK
         slot.program, need = slot.programs, NEED_PLAN
         while not (slot.program and _holds(program_at(slot.program, 0), args.context)):
             if slot.program:
                 slot.program = program_at(slot.program, 0).next
             elif call_address(slot.ask, args.context, address, need):
                 return abi.ERROR
+            elif slot.handed_back:
+                return abi.OK
             else:
                 slot.program, need = slot.programs, NEED_EXPLANATION
         program = program_at(slot.program, 0)

@@ -21,20 +21,33 @@ _LINE = 128
 # The runtime's `user_data` for a partition. `programs` starts a list, of which `program` was the
 # last to be sized; it is `ready` until the next prepare. `tensors` holds the indices of the inputs
 # whose values decide shapes, and then of the outputs.
-SLOT = _record("programs program ready invoking tensors watched_count output_count prepare ask")
-# What `ask(context, slot, need)` asks of Python. It never happens in a steady state.
-NEED_PLAN, NEED_ROOM, NEED_EXPLANATION = range(3)
+# `handed_back` is set while the runtime's own kernels run the partition's nodes.
+# A run whose inputs and state take at most `save_limit` bytes first copies them to `saved`, and
+# then `saved_by` is its program.
+SLOT = _record(
+    """programs program ready invoking tensors watched_count output_count prepare ask handed_back
+    cleared cleared_count save_limit saved saved_bytes saved_by"""
+)
+# An input that `prepare` fills with zeros whenever its memory is not as it last saw it.
+CLEARED = _record("tensor data nbytes")
+# What `ask(context, slot, need)` asks of Python. It never happens in a steady state, unless the
+# partition is handed back.
+NEED_PLAN, NEED_ROOM, NEED_EXPLANATION, NEED_THREADS, NEED_ROOM_TO_SAVE = range(5)
+NEED_RUNTIME_INVOKE, NEED_TAKING_OVER = range(5, 7)
 
 PROGRAM = _record(
     """next interpret run_task registers code stages stage_count tasks own_bytes arena_bytes
-    thread_bytes bindings input_count binding_count workspace pool timings has_run failed"""
+    thread_bytes bindings input_count binding_count workspace pool timings has_run failed
+    sources source_count"""
 )
 BINDING = _record(" ".join(Binding._fields))
+SOURCE = _record("base nbytes")  # the registers of an input or a variable
 STAGE = _record("start first_task task_count failure leap_register leap_stage")  # 0 for no leap
 TIMING = _record("start stop thread")
 WORKSPACE = _record("arena arena_bytes threads thread_bytes")
 
-POOL = _record("seats size counters asleep running stopping", _LINE)
+# `process` is the one whose workers were started, which a child of a fork is not.
+POOL = _record("seats size counters asleep running stopping process", _LINE)
 COUNTERS = _record("unfinished caller_asleep", _LINE)
 # One for each thread: its share of the current stage is the `unclaimed` tasks before `stop`.
 SEAT = _record("unclaimed stop program stage pool number", _LINE)

@@ -19,8 +19,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-OK, ERROR = 0, 1
-READ_ONLY, ARENA, DYNAMIC, PERSISTENT_READ_ONLY, CUSTOM_MEMORY = 1, 2, 4, 5, 6  # allocation types
+OK, ERROR, SHAPE_NOT_KNOWN = 0, 1, 9
+# The types of allocation.
+READ_ONLY, ARENA, ARENA_PERSISTENT, DYNAMIC, PERSISTENT_READ_ONLY, CUSTOM_MEMORY = range(1, 7)
 UINT8_TYPE = 3
 AFFINE_QUANTIZATION, BLOCKWISE_QUANTIZATION = 1, 2
 CUSTOM_OPERATOR, DELEGATE_OPERATOR = 32, 51
@@ -30,8 +31,10 @@ ALLOW_DYNAMIC_TENSORS = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.malloc.restype, libc.malloc.argtypes = c_void_p, [c_size_t]
+libc.free.restype, libc.free.argtypes = None, [c_void_p]
 libc.mmap.restype = c_void_p
 libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
+libc.memcmp.argtypes = [c_void_p, c_void_p, c_size_t]
 libc.munmap.argtypes = [c_void_p, c_size_t]
 libc.write.restype, libc.write.argtypes = c_ssize_t, [c_int, c_void_p, c_size_t]
 
@@ -84,7 +87,7 @@ class Node(Structure):
         ("inputs", IntArray),
         ("outputs", IntArray),
         ("intermediates", IntArray),
-        ("temporaries", c_void_p),
+        ("temporaries", IntArray),
         ("user_data", c_void_p),
         ("builtin_data", c_void_p),
         ("custom_data", c_void_p),
@@ -177,6 +180,11 @@ def read_floats(array: Any) -> list[float]:
 
 def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:
     return (c_int * (len(values) + 1))(len(values), *values)
+
+
+def tensor_bytes(context: Context) -> bytes:
+    """A copy of the array of a subgraph's tensors."""
+    return ctypes.string_at(context.tensors, context.tensors_size * TENSOR_SIZE)
 
 
 def library_of(function: Any) -> int | None:

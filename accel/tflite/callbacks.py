@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -81,11 +82,22 @@ def _claim(context: abi.Context, delegate: int) -> None:
     if claims.has_claimed(context):
         return
     with collector.paused_for(context.tensors_size):
-        subgraph = claims.choose_nodes(context)
+        subgraph = claims.choose_nodes(context, _preserves_all_tensors())
         if subgraph.planner.claim.accepted:
             _replace_nodes(context, subgraph, delegate)
         subgraph.decision.remember()
     claims.write_dot()
+
+
+def _preserves_all_tensors() -> bool:
+    """Whether the Python interpreter that is being made was asked to. The context does not say, and
+    tflite-runtime gives a partition's inner tensors no memory even then."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    if not (frame and frame.f_code.co_name == "__init__"):
+        return False
+    return bool(frame.f_locals.get("experimental_preserve_all_tensors"))
 
 
 def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> None:
@@ -128,14 +140,14 @@ def _init(context: abi.Context, params: int, _length: int) -> int:
 
 
 @_callback(c_int64, c_void_p, c_int64)
-def _answer(context: abi.Context, slot: int, need: int) -> None:
-    _partitions[slot].answer(context, need)
+def _answer(_context: abi.Context, slot: int, need: int) -> None:
+    _partitions[slot].answer(need)
 
 
 def _release(_context: int, slot: int, partitions: dict[int, Partition] = _partitions) -> None:
     """It uses no global name, since it may run when Python has emptied this module."""
     if partition := partitions.pop(slot, None):
-        partition.is_freed = True
+        partition.free()
 
 
 _free = abi.function_address(CFUNCTYPE(None, c_void_p, c_void_p)(_release))

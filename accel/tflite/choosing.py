@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 
 from ..graph.builder import drop_dead_constants, select, with_stand_ins
 from ..graph.copies import copy_nodes
+from ..graph.heads import features, index_inputs
 from ..graph.history import Given
 from ..graph.inference import needed_values
 from ..graph.inputs import describe
@@ -20,12 +21,14 @@ from ..ops.core.algebra import Algebra
 from ..ops.core.errors import Unsupported
 from ..ops.core.model import Node, Tensor
 from ..ops.core.tiers import Target
+from ..ops.numerics import libm
 from ..runtime.evaluation import evaluate
 from . import abi
 from .calls import Calls
 from .decisions import Claim, Ends, Piece, Source
 from .origin import Origin
 from .reader import LoadedModel, read_nodes, tensor_reader
+from .tables import libm_identity
 from .variables import Variables
 
 Preview = Callable[[tuple[int, ...]], list[Piece]]
@@ -35,7 +38,7 @@ class Choice:
     """For one target, whose constants are folded on the `host`.
 
     Given the number of nodes and the tensors' shapes from `earlier`, it reads a subgraph as it was
-    before it was delegated.
+    before it was delegated. The `kept` tensors are written as if they were outputs.
     """
 
     def __init__(
@@ -45,9 +48,10 @@ class Choice:
         target: Target,
         host: Target,
         in_loop: bool,
+        kept: Set[int],
         earlier: tuple[int, Mapping[int, tuple[int, ...]]] | None = None,
     ) -> None:
-        self.target, self._in_loop = target, in_loop
+        self.target, self._in_loop, self._kept = target, in_loop, kept
         self._model = model = origin.loaded.setdefault(target, LoadedModel(origin.pages))
         self._evaluate = run = functools.partial(evaluate, target=target, host=host)
 
@@ -60,7 +64,9 @@ class Choice:
         count, shapes = earlier or (None, None)
         self._nodes = read_nodes(context, tensor_reader(context, model, shapes), count=count)
         self._calls = Calls(context, model, self._nodes)
-        self._variables = Variables(context, model, self._nodes, fold)
+        self._tables: libm.Calls = {}
+        with libm.recording(self._tables):
+            self._variables = Variables(context, model, self._nodes, fold)
         self.is_about_the_model = self._variables.is_about_the_model
         self._accepted: dict[int, list[Node]] = {}  # each node, or what stands for it
         self._outputs: set[int] = set()
@@ -75,36 +81,53 @@ class Choice:
             return [(piece.nodes, piece.outputs) for piece in previews[asked]]
 
         @functools.cache
-        def outputs() -> set[int]:
+        def own_outputs() -> set[int]:
             """With every node in one partition, its outputs are the subgraph's own."""
             whole = partitions([node.index for node in self._nodes])
             return {index for _, indices in whole for index in indices}
 
+        def outputs() -> set[int]:
+            return own_outputs() | self._kept
+
         variables, allowance = self._variables.parts, self._model.allowance
         stand_ins, together = self._calls.parts | variables, variables.keys()
         mark_sensitive(with_stand_ins(self._nodes, stand_ins))
-        selection = select(
-            self._nodes,
-            stand_ins,
-            outputs,
-            partitions,
-            self._evaluate,
-            allowance,
-            self._in_loop,
-            together,
-        )
+        with libm.recording(self._tables):
+            selection = select(
+                self._nodes,
+                stand_ins,
+                outputs,
+                partitions,
+                self._evaluate,
+                allowance,
+                self._in_loop,
+                together,
+            )
         accepted = self._accepted = selection.accepted
+        ours = [node for nodes in accepted.values() for node in nodes]
         self._outputs = outputs() if accepted else set()
-        drop_dead_constants([node for nodes in accepted.values() for node in nodes], self._outputs)
+        drop_dead_constants(ours, self._outputs)
+        if accepted and not self._in_loop:
+            found = features(self._nodes, own_outputs())
+            self._outputs |= {tensor.index for tensor in found if tensor.data is None}
         claim = self.claim()._replace(
             accepted=tuple(accepted),
             declined={node.index: reason for node, reason in selection.declined},
             inlined={number for at in accepted for number in self._calls.numbers.get(at, ())},
             previews=previews,
             holding=self._variables.holding(accepted),
+            libm=libm_identity() if self._tables else (),
+            outputs=own_outputs() if accepted else set(),
+            cleared=self._cleared(ours),
         )
         del self._nodes, self._calls, self._variables  # only what planning needs stays in memory
         return claim
+
+    def _cleared(self, ours: list[Node]) -> tuple[int, ...]:
+        """The indices that only we read, and whose values decide no shape."""
+        declined = (node for node in self._nodes if node.index not in self._accepted)
+        excluded = needed_values(ours).union(*(node.inputs for node in declined))
+        return tuple(t.index for t in index_inputs(self._nodes) if t not in excluded)
 
     def claim(self) -> Claim:
         """Before anything is accepted or declined."""
@@ -112,7 +135,19 @@ class Choice:
         callers = [node for node in self._nodes if node.name in loops]
         holding = self._variables.holding(())
         bodies = [number for node in callers for number in node.options.subgraphs]
-        return Claim(_source_nodes(self._nodes), (), {}, set(), bodies, {}, {}, holding)
+        producers = {t.index: node.index for node in self._nodes for t in node.outputs}
+        return Claim(
+            _source_nodes(self._nodes),
+            (),
+            {},
+            set(),
+            bodies,
+            {},
+            {},
+            holding,
+            producers,
+            self._tables,
+        )
 
     def ends(self, piece: Piece) -> Ends:
         nodes, tensors = self._piece(piece)
@@ -120,7 +155,9 @@ class Choice:
         needed = needed_values(nodes)
         # Our other partitions have the folded constants already, and no runtime node reads one.
         # Nor does one read the handle of a variable, which no node of ours has.
-        outputs = [tensors[index] for index in piece.outputs if index in tensors]
+        written = {tensor.index for node in nodes for tensor in node.outputs}
+        inner = sorted(self._outputs.intersection(written).difference(piece.outputs))
+        outputs = [tensors[index] for index in (*piece.outputs, *inner) if index in tensors]
         return Ends(
             tuple(tensor.index for tensor in inputs),
             tuple(tensor.index for tensor in inputs if tensor in needed),

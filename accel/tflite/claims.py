@@ -6,6 +6,7 @@ import collections
 import ctypes
 import itertools
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from .. import boards, host
@@ -14,13 +15,12 @@ from ..logs import logger
 from ..ops.core.errors import Unsupported
 from ..ops.core.tiers import Target
 from ..options import MAX_THREADS, Options
-from ..runtime.workspace import Workspace
 from . import abi
-from .contexts import subgraph_contexts
+from .contexts import is_first_subgraph, subgraph_contexts
 from .deciding import decide
 from .decisions import Claim
 from .origin import Origin, address_of
-from .partition import Partition, Subgraph
+from .partition import Partition, Policy, Subgraph
 from .recall import Recall
 
 # The runtime never says when a subgraph without a partition dies, so the latest few are kept.
@@ -36,13 +36,15 @@ class Claims:
         self._unclaimed: collections.deque[Subgraph] = collections.deque(maxlen=_KEPT_UNCLAIMED)
         self._loop_bodies: set[int] = set()  # contexts that are yet to come
         self.hindrance = ""  # the latest that was warned of
+        self.policy = Policy(hands_back=options.fallback and not options.ahead)
+        self.on_claim: Callable[[Subgraph], None] | None = None
 
-    def choose_nodes(self, context: abi.Context) -> Subgraph:
+    def choose_nodes(self, context: abi.Context, keeps_all: bool) -> Subgraph:
         options, address = self.options, ctypes.addressof(context)
         is_inlined, in_loop = address in self._inlined(), address in self._loop_bodies
         self._loop_bodies.discard(address)
         target, origin = self._target(context), self._origin(context)
-        recall = Recall(context, origin, in_loop, options.ahead)
+        recall = Recall(context, origin, in_loop, options.ahead, keeps_all)
         decision = decide(context, recall, target, options, is_inlined)
         claim = decision.planner.claim
         if decision.hindrance not in ("", self.hindrance) and not is_inlined:
@@ -53,10 +55,12 @@ class Claims:
             self._announce(claim, target)
         subgraph = Subgraph(
             next(self._numbers),
+            context,
             origin,
             decision,
             {*subgraph_contexts(context, claim.replaced)},
-            Workspace(target),
+            claim.cleared if claim.cleared and is_first_subgraph(context) else (),
+            self.policy,
             timed=options.profiling,
             on_plan=self.write_dot,
         )
@@ -64,6 +68,8 @@ class Claims:
             self._unclaimed.append(subgraph)
         subgraphs = self._subgraphs
         subgraphs[address] = weakref.ref(subgraph, lambda _: subgraphs.pop(address, None))
+        if self.on_claim:
+            self.on_claim(subgraph)
         return subgraph
 
     def _announce(self, claim: Claim, target: Target) -> None:
@@ -126,8 +132,9 @@ class Claims:
         return sorted(shown, key=lambda subgraph: subgraph.number)
 
     def partitions(self) -> list[Partition]:
+        """Those that are not handed back to the runtime."""
         references = [ref for subgraph in self.subgraphs() for ref in subgraph.partitions]
-        return [partition for ref in references if (partition := ref())]
+        return [each for ref in references if (each := ref()) and not each.refusal]
 
     def write_dot(self) -> None:
         if self.options.dot_path:

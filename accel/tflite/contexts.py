@@ -152,6 +152,11 @@ def data_of(tensor: abi.Tensor) -> Array | None:
     return None if dtype is None else view_data(tensor, dtype, tuple(abi.read_array(tensor.dims)))
 
 
+def typed(tensor: abi.Tensor, shape: tuple[int, ...], content: Array) -> Array:
+    """Bytes from elsewhere, as values of the tensor's type."""
+    return content.view(element_type(tensor.type).dtype or content.dtype).reshape(shape)
+
+
 def name_of(tensor: abi.Tensor) -> str:
     return text(tensor.name)
 

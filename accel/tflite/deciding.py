@@ -16,7 +16,7 @@ from ..ops.core.tiers import Target
 from ..options import Options
 from ..runtime.linker import Lasting, node_entries, node_kernels
 from . import abi
-from .contexts import preview_partitions
+from .contexts import is_first_subgraph, preview_partitions
 from .planner import Planner, read_request
 from .recall import Recall
 
@@ -46,6 +46,8 @@ def decide(
     context: abi.Context, recall: Recall, target: Target, options: Options, is_inlined: bool
 ) -> Decision:
     claim = None if options.board else recall.claim()
+    if options.ahead and is_first_subgraph(context):
+        recall.origin.store_copy()
     try:
         if claim:
             decision = Decision(Planner(recall, claim, target, None))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Set
+from typing import Any, NamedTuple
 
 
 class Source(NamedTuple):
@@ -26,7 +27,8 @@ class Piece(NamedTuple):
 
 
 class Ends(NamedTuple):
-    """Those of a piece's tensors that its plans bind."""
+    """Those of a piece's tensors that its plans bind. The outputs include any inner tensors that
+    are kept for the program to read."""
 
     inputs: tuple[int, ...]
     watched: tuple[int, ...]  # the inputs whose values decide some shape
@@ -51,6 +53,11 @@ class Claim(NamedTuple):
     previews: dict[tuple[int, ...], list[Piece]]  # what the runtime was asked, and answered
     ends: dict[Piece, Ends]  # filled in as partitions are made
     holding: Holding | None
+    producers: dict[int, int]  # the node that writes each tensor
+    tables: dict[Any, int]  # what the accepted nodes take from the C library, as `libm` records it
+    libm: tuple[object, ...] = ()  # which library that was
+    outputs: Set[int] = frozenset()  # the subgraph's own
+    cleared: tuple[int, ...] = ()  # the inputs that start as zeros
 
     @property
     def replaced(self) -> set[int]:

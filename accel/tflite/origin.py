@@ -17,18 +17,19 @@ from typing import Any
 
 import numpy as np
 
+from ..jit import toolchain
 from ..ops.core.buffers import Array
 from ..ops.core.elements import UINT8
 from ..ops.core.errors import Unsupported
 from ..ops.core.tiers import Target
-from . import abi
+from . import abi, snapshot
 from .contexts import every_subgraph, is_at_least_2_14
 from .layout import safe_reader
 from .pages import FilePages
 
 _ALLOCATION = struct.Struct("16xiiPN")  # its kind, a mapped file's descriptor, its start and size
 _MAPPED, _KINDS = 0, range(3)
-_LARGEST_FILE = 128 << 20  # a larger one takes longer to hash and store than to plan
+_LARGEST_HASHED = 128 << 20  # a larger file takes longer to hash and store than to plan
 _HASHED_AT_ONCE = 1 << 20
 
 
@@ -43,18 +44,23 @@ class Origin:
         self._descriptor: int | None = None
         self._stamp: object = None
         self._numbers: dict[int, int] = {}
-        # An old runtime cannot say which subgraph is which, so there the bytes are no use.
-        if address and is_at_least_2_14(context):
-            self._find_content(context)
+        self._is_copied = False
+        if address:
+            self._find_content()
+        if 0 < self.content.size <= _LARGEST_HASHED:  # an old runtime lists no subgraph
+            self._numbers = {ctypes.addressof(each): n for n, each in every_subgraph(context)}
+        if self.is_file:
+            is_copied = snapshot.map_copy(self.content, self._copy_key, self.pages)
+            self.require_as_loaded()
+            self._is_copied = is_copied
 
-    def _find_content(self, context: abi.Context) -> None:
+    def _find_content(self) -> None:
         with contextlib.suppress(Unsupported, OSError), safe_reader() as read:
             kind, descriptor, start, size = _ALLOCATION.unpack(read(self.address, _ALLOCATION.size))
-            is_sized = kind in _KINDS and 8 <= size <= _LARGEST_FILE
+            is_sized = kind in _KINDS and size >= 8
             if is_sized and read(start + 4, 4) == b"TFL3" and read(start + size - 1, 1):
                 if kind == _MAPPED:
                     self._descriptor, self._stamp = descriptor, _stamp(descriptor)
-                self._numbers = {ctypes.addressof(c): n for n, c in every_subgraph(context)}
                 self.content = np.frombuffer((ctypes.c_char * size).from_address(start), UINT8)
 
     @property
@@ -63,17 +69,32 @@ class Origin:
         return self._descriptor is not None
 
     @property
-    def is_unchanged(self) -> bool:
-        """A file that is overwritten changes beneath us."""
+    def is_file_unchanged(self) -> bool:
+        """Whether it has not been overwritten since it was loaded."""
         try:
             return self._descriptor is None or _stamp(self._descriptor) == self._stamp
         except OSError:
             return False
 
+    def require_as_loaded(self) -> None:
+        """Planning must never take the weights of one file for the nodes of another."""
+        if not (self._is_copied or self.is_file_unchanged):
+            raise RuntimeError("the model's file has been overwritten; make a new interpreter")
+
+    def store_copy(self) -> None:
+        """For a machine that will load the model by its path, but cannot write to its cache."""
+        if self._numbers:
+            snapshot.store(self.content, self._copy_key)
+
     def name_of(self, context: abi.Context) -> tuple[str, int] | None:
         """A subgraph's name in any process, if it can have one."""
         number = self._numbers.get(ctypes.addressof(context))
         return None if number is None else (self._digest, number)
+
+    @property
+    def _copy_key(self) -> str:
+        is_hashed = self.content.size <= _LARGEST_HASHED
+        return toolchain.key(self._digest if is_hashed else self._stamp)
 
     @functools.cached_property
     def _digest(self) -> str:
@@ -99,5 +120,6 @@ def _allocation(context: abi.Context) -> int | None:
 
 
 def _stamp(descriptor: int) -> object:
+    """It leaves out the time of the last change, which also follows a rename or a removal."""
     status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns

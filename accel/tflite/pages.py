@@ -16,13 +16,16 @@ class FilePages:
     def __init__(self) -> None:
         self._mappings: list[range] | None = None
 
+    def is_mapped(self, values: Array) -> bool:
+        if self._mappings is None:
+            self._mappings = _shared_read_only_mappings()
+        start, stop = values.ctypes.data, values.ctypes.data + values.nbytes
+        return any(start in mapping and stop <= mapping.stop for mapping in self._mappings)
+
     def release(self, values: Array) -> None:
         start = values.ctypes.data + -values.ctypes.data % mmap.PAGESIZE
         stop = (values.ctypes.data + values.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
-        if self._mappings is None:
-            self._mappings = _shared_read_only_mappings()
-        mapped = any(start in mapping and stop <= mapping.stop for mapping in self._mappings)
-        if mapped and values.flags.c_contiguous and start < stop:
+        if values.flags.c_contiguous and start < stop and self.is_mapped(values):
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 

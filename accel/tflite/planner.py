@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..graph.history import Given, History
+from ..graph.history import Given, History, as_foreseen, foreseen, has_variables
 from ..graph.plan import Plan
-from ..jit import loader, records
-from ..jit.executable import NoCompiler
+from ..jit import loader, records, toolchain
+from ..jit.executable import NoCompiler, NoKernels
 from ..ops.core.errors import Unsupported
+from ..ops.core.linkage import Variant
 from ..ops.core.tiers import Target
-from ..runtime.linker import executor_kernels
+from ..runtime.linker import Shaped, executor_kernels
 from . import abi
-from .contexts import data_of, name_of
+from .contexts import data_of, name_of, typed
 from .decisions import Claim, Ends, Piece
 from .recall import Recall
 
@@ -27,33 +28,48 @@ _MOST_STORED = 8
 _PLACEHOLDERS = "placeholders"
 
 
-def read_request(context: abi.Context, ends: Ends, history: History) -> list[Given]:
-    """A partition's inputs as they are now."""
+def read_request(
+    context: abi.Context, ends: Ends, history: History, saved: Mapping[int, Shaped] | None = None
+) -> list[Given]:
+    """A partition's inputs as they are now, unless they are `saved` from an earlier run."""
     request = []
     for index in ends.inputs:
         raw, value = context.tensors[index], None
-        if index in ends.watched and (value := data_of(raw)) is None:
-            raise Unsupported(f"tensor {name_of(raw)!r} decides a shape, but has no value")
-        request.append(history.note(index, tuple(abi.read_array(raw.dims)), value))
-    return request
-
-
-def _has_variables(request: Sequence[Given]) -> bool:
-    return any(any(given.changed) for given in request)
+        shape = saved[index][0] if saved else tuple(abi.read_array(raw.dims))
+        if index in ends.watched:
+            value = typed(raw, *saved[index]) if saved else data_of(raw)
+            if value is None:
+                raise Unsupported(f"tensor {name_of(raw)!r} decides a shape, but has no value")
+        signature = abi.read_array(raw.dims_signature)[: len(shape)]
+        marked = tuple(axis for axis, size in enumerate(signature) if size < 0)
+        request.append(history.note(index, shape, value, marked))
+    return as_foreseen(request)
 
 
 class Planner:
-    """Without a `choice` it makes one when it must. Its plans need not be ones that run here."""
+    """Without a `choice` it makes one when it must. Its plans need not be ones that run here.
+    They also write the inner tensors that are `kept`."""
 
     def __init__(
-        self, recall: Recall, claim: Claim, target: Target, choice: Choice | None, runs: bool = True
+        self,
+        recall: Recall,
+        claim: Claim,
+        target: Target,
+        choice: Choice | None,
+        runs: bool = True,
+        kept: frozenset[int] = frozenset(),
     ) -> None:
-        self.target, self.claim, self._recall, self._runs = target, claim, recall, runs
+        self.target, self.claim, self.recall, self._runs = target, claim, recall, runs
+        self.kept, self._tables = kept, list(claim.tables.values())
         self._choice, self._may_rest = choice, choice is None
         self._key = recall.key and records.key(
-            recall.key, claim.accepted, target, target.tier.features
+            recall.key, claim.accepted, sorted(kept), target, target.tier.features
         )
         self._made: collections.Counter[Piece] = collections.Counter()
+        self._foreseen: list[tuple[Piece, list[Given]]] = []  # whose kernels have been compiled
+
+    def keeping(self, kept: frozenset[int]) -> Planner:
+        return Planner(self.recall, self.claim._replace(ends={}), self.target, None, kept=kept)
 
     def forgo_cache(self) -> None:
         self._key = ""
@@ -65,7 +81,8 @@ class Planner:
 
     def candidates(self, piece: Piece, request: Sequence[Given]) -> Iterator[tuple[Plan, bool]]:
         """Plans whose kernels are ready, each with whether it was made for just this request."""
-        is_variable = _has_variables(request)
+        self.recall.origin.require_as_loaded()
+        is_variable = has_variables(request)
         if self._runs and is_variable:
             yield from self._variable_plans(piece)
         elif self._runs and (plan := self._read(piece, request)):
@@ -84,13 +101,13 @@ class Planner:
 
     def compile_for(self, piece: Piece, request: Sequence[Given]) -> None:
         """The plan is not kept, since the program may never use these shapes."""
-        self._ready(self._chosen().plan(piece, self.ends(piece), request))
+        self._planned(piece, request)
 
     def has_placeholders(self, piece: Piece) -> bool:
         return bool(self._key and records.read(self._key_of(piece, _PLACEHOLDERS)))
 
     def note_placeholders(self, piece: Piece) -> None:
-        if self._key and self._recall.may_write():
+        if self._key and self.recall.may_write():
             records.write(self._key_of(piece, _PLACEHOLDERS), True)
 
     def rest(self) -> None:
@@ -100,13 +117,38 @@ class Planner:
             self._choice = None
 
     def _chosen(self) -> Choice:
-        self._choice = self._choice or self._recall.choice_again(self.claim, self.target)
+        self.recall.origin.require_as_loaded()
+        self._choice = self._choice or self.recall.choice_again(self.claim, self.target, self.kept)
         return self._choice
 
     def _fresh(self, piece: Piece, request: Sequence[Given]) -> Plan:
+        return self._stored(piece, request, self._planned(piece, request))
+
+    def _planned(self, piece: Piece, request: Sequence[Given]) -> Plan:
+        """With its kernels ready. If this is the model's first start, so are those for other sizes
+        of the dimensions that it leaves open, or a later request would have to wait for them."""
         plan = self._chosen().plan(piece, self.ends(piece), request)
+        if not has_variables(request) and any(given.marked for given in request):
+            kernels = self._kernels(plan)
+            is_first = bool(self._key and self.recall.may_write())
+            is_first = is_first or not all(map(loader.is_cached, kernels))
+            if is_first and not toolchain.hindrance():
+                with contextlib.suppress(NoKernels):  # only the plan's own are needed now
+                    self._fetch([*kernels, *self._foreseen_kernels(piece, request)])
         self._ready(plan)
-        return self._kept(piece, request, plan)
+        return plan
+
+    def _foreseen_kernels(self, piece: Piece, request: Sequence[Given]) -> Iterator[Variant]:
+        yield from executor_kernels(self.target.tier, self.target.threads > 1)
+        for guesses in foreseen(request):
+            if (piece, guesses[0]) not in self._foreseen:
+                self._foreseen.append((piece, guesses[0]))
+                for guess in guesses:
+                    with contextlib.suppress(Unsupported):
+                        yield from self._kernels(
+                            self._chosen().plan(piece, self.ends(piece), guess)
+                        )
+                        break
 
     def _widened(self, piece: Piece, request: Sequence[Given]) -> Iterator[list[Given]]:
         """With the variables of each stored plan, the widest first."""
@@ -121,7 +163,12 @@ class Planner:
         return [records.request_of(self._key_of(piece, place)) for place in places]
 
     def _ready(self, plan: Plan) -> None:
-        kernels = [*plan.kernels, *executor_kernels(self.target.tier, plan.is_parallel)]
+        self._fetch(self._kernels(plan))
+
+    def _kernels(self, plan: Plan) -> list[Variant]:
+        return [*plan.kernels, *executor_kernels(self.target.tier, plan.is_parallel)]
+
+    def _fetch(self, kernels: list[Variant]) -> None:
         (loader.entry_points if self._runs else loader.fill_cache)(kernels)
 
     def _variable_plans(self, piece: Piece) -> Iterator[tuple[Plan, bool]]:
@@ -131,18 +178,21 @@ class Planner:
     def _read(self, piece: Piece, place: object) -> Plan | None:
         if not self._key:
             return None
-        if plan := records.read_plan(self._key_of(piece, place), self._recall.origin.content):
+        key, content = self._key_of(piece, place), self.recall.origin.content
+        if plan := records.read_plan(key, content, self._tables):
             self._ready(plan)
         return plan
 
-    def _kept(self, piece: Piece, request: Sequence[Given], plan: Plan) -> Plan:
+    def _stored(self, piece: Piece, request: Sequence[Given], plan: Plan) -> Plan:
         """Store it, if it may be."""
-        content = self._recall.origin.content
+        content = self.recall.origin.content
         self._made[piece] += 1
-        if self._key and self._made[piece] <= _MOST_STORED and self._recall.may_write():
-            place = self._free_place(piece, request) if _has_variables(request) else request
+        if self._key and self._made[piece] <= _MOST_STORED and self.recall.may_write():
+            place = self._free_place(piece, request) if has_variables(request) else request
             key = self._key_of(piece, place)
-            is_stored = place is not None and records.write_plan(key, plan, content, request)
+            is_stored = place is not None and records.write_plan(
+                key, plan, content, self._tables, request
+            )
             if is_stored and self._may_rest and (mapped := self._read(piece, place)):
                 return mapped
         self._may_rest = False

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
 from ..jit import cache, loader, records, toolchain
 from ..ops.core.tiers import Target
-from . import abi
+from . import abi, tables
 from .contexts import is_undelegated, prepare_functions, preview_partitions, using
 from .decisions import Claim
 from .origin import Origin
@@ -24,21 +25,29 @@ _seen: dict[tuple[str, int], set[str]] = {}  # the keys that this process has ha
 class Recall:
     """Made while the delegate's Prepare runs. Without a `key` the cache has nothing for it."""
 
-    def __init__(self, context: abi.Context, origin: Origin, in_loop: bool, ahead: bool) -> None:
+    def __init__(
+        self, context: abi.Context, origin: Origin, in_loop: bool, ahead: bool, keeps_all: bool
+    ) -> None:
         self._context, self.origin, self._in_loop = context, origin, in_loop
-        self._functions = prepare_functions(context)
+        self.functions = prepare_functions(context)
+        self._kept = frozenset(range(context.tensors_size if keeps_all else 0))
         self._shapes: dict[int, tuple[int, ...]] = {}
         self.key, self._writes = "", False
         if is_undelegated(context) and (name := origin.name_of(context)):
             dims = (context.tensors[index].dims for index in range(context.tensors_size))
             self._shapes = {at: tuple(abi.read_array(each)) for at, each in enumerate(dims) if each}
-            self.key = records.key(name, in_loop, self._shapes)
+            self.key = records.key(name, in_loop, keeps_all, self._shapes)
             if len(keys := _seen.setdefault(name, set())) < _MOST_SHAPES:
                 keys.add(self.key)
             self._writes = ahead or (origin.is_file and self.key in keys)
 
     def may_write(self) -> bool:
-        return self._writes and _planning()[1] and self.origin.is_unchanged and cache.is_writable()
+        return (
+            self._writes
+            and _planning()[1]
+            and self.origin.is_file_unchanged
+            and cache.is_writable()
+        )
 
     def claim(self) -> Claim | None:
         """The runtime's options, and its version, may have it partition the nodes otherwise."""
@@ -48,7 +57,7 @@ class Recall:
         if claim and claim.holding:
             store = loader.late_import("tflite.store")
             holds = holds and store.can_take(self._context, claim.holding)
-        return claim if holds else None
+        return claim if claim and holds and tables.hold_here(claim) else None
 
     def remember(self, claim: Claim) -> None:
         """Unless the runtime keeps its variables, which can follow from the runtime's state."""
@@ -58,14 +67,15 @@ class Recall:
             records.write(self.key, claim)
 
     def choice(self, target: Target, host: Target) -> Choice:
-        return _planning()[0](self._context, self.origin, target, host, self._in_loop)  # type: ignore[no-any-return]
+        given = self._context, self.origin, target, host, self._in_loop, self._kept
+        return _planning()[0](*given)  # type: ignore[no-any-return]
 
-    def choice_again(self, claim: Claim, target: Target) -> Choice:
+    def choice_again(self, claim: Claim, target: Target, kept: Set[int]) -> Choice:
         """The one that made the claim. The runtime keeps the nodes that a delegate has replaced."""
         earlier = len(claim.sources), self._shapes
-        with using(self._context, self._functions):
-            given = self._context, self.origin, target, target, self._in_loop, earlier
-            choice: Choice = _planning()[0](*given)
+        with using(self._context, self.functions):
+            given = self._context, self.origin, target, target, self._in_loop, self._kept | kept
+            choice: Choice = _planning()[0](*given, earlier)
         if choice.select(claim.previews.__getitem__).accepted != claim.accepted:
             raise RuntimeError("the model has changed since its nodes were claimed")
         return choice

@@ -30,7 +30,7 @@ def report(claims: Claims) -> Report:
         tuple(
             DeclinedNode(subgraph.number, _node(subgraph, index), reason)
             for subgraph in subgraphs
-            for index, reason in subgraph.planner.claim.declined.items()
+            for index, reason in sorted(_declined(subgraph).items())
         ),
     )
 
@@ -49,6 +49,12 @@ def profile(claims: Claims) -> Profile:
         for number, step, tasks in runs
     ]
     return Profile(tuple(sorted(steps, key=lambda step: step.start_ns)))
+
+
+def _declined(subgraph: Subgraph) -> dict[int, str]:
+    handed_back = (each for each in subgraph.held_partitions() if each.refusal)
+    later = {index: each.refusal for each in handed_back for index in each.piece.nodes}
+    return subgraph.planner.claim.declined | later
 
 
 def _partition(partition: Partition) -> PartitionReport:

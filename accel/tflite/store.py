@@ -17,6 +17,7 @@ from ..runtime.linker import Lasting
 from . import abi
 from .contexts import acquired, every_subgraph, is_undelegated, view_data
 from .decisions import Holding
+from .memory import resize
 
 _NAME = abi.immortal(ctypes.create_string_buffer(b"tflite-accel variables"))
 _FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
@@ -67,13 +68,11 @@ def find(context: abi.Context) -> Array | None:
 
 def _add(context: abi.Context, nbytes: int) -> Array:
     """The runtime allocates its bytes, and frees them with the subgraph."""
-    address, index, shape = ctypes.addressof(context), ctypes.c_int(), abi.int_array([nbytes])
-    if context.AddTensors(address, 1, index) == abi.OK and (dims := abi.libc.malloc(8)):
+    if context.AddTensors(ctypes.byref(context), 1, index := ctypes.c_int()) == abi.OK:
         tensor = context.tensors[index.value]
         tensor.type, tensor.allocation_type = abi.UINT8_TYPE, abi.DYNAMIC
-        ctypes.memmove(dims, shape, ctypes.sizeof(shape))
-        status = context.ResizeTensor(address, tensor, dims)
-        if status == abi.OK and (memory := view_data(tensor, UINT8, (nbytes,))) is not None:
+        is_resized = resize(context, index.value, [nbytes])
+        if is_resized and (memory := view_data(tensor, UINT8, (nbytes,))) is not None:
             _name_of(tensor).value = ctypes.addressof(_NAME)
             return memory
     raise MemoryError(f"the runtime could not give {nbytes} bytes for the model's variables")

@@ -22,7 +22,7 @@ from . import lowering, objects
 _BASELINE_CPU = {"aarch64": "generic", "x86_64": "x86-64"}
 # Every C library has these. A kernel that needs another is refused.
 _LIBRARY_FUNCTIONS = frozenset(
-    """memcpy memmove memset memcmp bcmp malloc syscall sched_yield clock_gettime
+    """memcpy memmove memset memcmp bcmp malloc syscall getpid sched_yield clock_gettime
     expf logf powf tanhf erff erfcf expm1f floorf ceilf roundf truncf rintf sqrtf fmaf fmodf
     sinf cosf sincosf exp2f
     exp log pow floor ceil round trunc rint sqrt fma fmod""".split()  # noqa: SIM905

@@ -9,7 +9,7 @@ from numba import from_dtype, types
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike
 
-from ..core.elements import BOOL, INT32, INT64
+from ..core.elements import BOOL, INT32, INT64, UINT8
 from ..core.linkage import FUTEX_SYSCALL, FUTEX_WAIT, FUTEX_WAKE
 from ..core.tiers import Tier
 from .tile import tile, tile_returning
@@ -154,3 +154,20 @@ def nanoseconds() -> Any:
 @tile
 def yield_thread() -> None:
     call("sched_yield", INT32, 0)
+
+
+@tile_returning(INT64)
+def process_id() -> Value:
+    return call("getpid", INT32, 0)  # type: ignore[no-any-return]
+
+
+@tile
+def copy_bytes(target: Value, source: Value, nbytes: Value) -> None:
+    ends = (pointer_at(address, UINT8) for address in (target, source))
+    call("llvm.memcpy.p0.p0.i64", None, 0, *ends, nbytes, scalar(0, BOOL))
+
+
+@tile
+def clear_bytes(target: Value, nbytes: Value) -> None:
+    zero, is_volatile = scalar(0, UINT8), scalar(0, BOOL)
+    call("llvm.memset.p0.i64", None, 0, pointer_at(target, UINT8), zero, nbytes, is_volatile)

@@ -71,6 +71,23 @@ def test_interpreters_from_before_and_after_a_fork():
     verify(old)
 
 
+@pytest.mark.parametrize("runs", [False, True])
+@own_process
+def test_a_fork_that_is_made_in_c(runs):
+    """As under uWSGI, no hook of Python's runs. The child's threads reuse the workers' IDs."""
+    interpreter = accelerated(MODEL, threads=3)
+    verify(interpreter)
+    if not (child := ctypes.PyDLL(None).fork()):
+        signal.alarm(20)
+        for _ in range(3):
+            threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+        if runs:
+            verify(interpreter)
+            assert len(workers()) == 2
+        sys.exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 @own_process
 def test_fork_while_another_thread_loads_a_kernel():
     held = threading.Event()

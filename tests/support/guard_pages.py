@@ -59,10 +59,10 @@ def guarded(at_end):
     """For one interpreter. Its constants move before the delegate reads them."""
     guard, choose_nodes = Guard(at_end), Claims.choose_nodes
 
-    def move_and_choose(claims, context):
+    def move_and_choose(claims, context, *others):
         guard.contexts.append(context)
         guard.move(abi.READ_ONLY)
-        return choose_nodes(claims, context)
+        return choose_nodes(claims, context, *others)
 
     with mock.patch.object(Claims, "choose_nodes", move_and_choose):
         yield guard

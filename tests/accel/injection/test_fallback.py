@@ -3,6 +3,7 @@
 import gc
 import shutil
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from samples import SHAPE, checker, pointwise, split_model, whole_model
 
 from tflite_accel import install, uninstall
 from tflite_accel.injection import fallback
+from tflite_accel.jit.executable import NoKernels
 from tflite_accel.report import Report
+from tflite_accel.tflite.planner import Planner
 
 pytestmark = pytest.mark.native
 
@@ -128,6 +131,19 @@ def test_state_is_never_lost_in_silence(spoil, causes, rng):
         assert_same(run(unused, inputs), run(expected, inputs))
 
 
+@pytest.mark.hands_back
+@pytest.mark.parametrize("has_state", [False, True])
+def test_with_no_kernels_for_a_shape_only_state_keeps_it_from_moving(has_state, causes, rng):
+    model = streaming(rng).build() if has_state else MODEL
+    interpreter, expected = load(model), reference(model)
+    inputs = random_inputs(expected)
+    assert_same(run(interpreter, inputs), run(expected, inputs))
+    with mock.patch.object(Planner, "candidates", side_effect=NoKernels("none")):
+        for each in ([np.concatenate(inputs * 2)], inputs):
+            assert_same(run(interpreter, each), run(expected, each))
+    assert len(causes()) == (not has_state)
+
+
 def unresolved():
     model = Model()
     first = pointwise(model, model.input(SHAPE, "float32"))
@@ -192,26 +208,6 @@ def test_ctrl_c_is_not_a_failure(monkeypatch, causes):
     assert not causes()
 
 
-@pytest.mark.parametrize("by_view", [False, True])
-def test_reading_an_inner_tensor(by_view, causes):
-    interpreter, expected = load(MODEL, **WITHOUT_XNNPACK), reference(MODEL)
-    (inner,) = expected._get_ops_details()[0]["outputs"]
-    for seed in range(2):
-        inputs = random_inputs(expected, seed)
-        assert_same(run(interpreter, inputs), run(expected, inputs))
-        got = interpreter.tensor(inner)().copy() if by_view else interpreter.get_tensor(inner)
-        assert_same([got], [expected.get_tensor(inner)])
-    assert causes() == [f"the program reads tensor {inner}, which is not an output"]
-
-
-def test_an_inner_tensor_is_not_made_from_a_later_input(rng):
-    interpreter = load(MODEL, **WITHOUT_XNNPACK)
-    verify(interpreter)
-    interpreter.set_tensor(0, *image(rng, 32))
-    with pytest.raises(ValueError, match="null"):
-        interpreter.get_tensor(interpreter._get_ops_details()[0]["outputs"][0])
-
-
 def test_writing_a_constant_has_its_effect(causes, rng):
     interpreter = load(whole_model(), **WITHOUT_XNNPACK)
     interpreter.allocate_tensors()
@@ -224,7 +220,8 @@ def test_a_view_blocks_invoke_and_outlives_a_fallback(causes):
     interpreter = load(MODEL, **WITHOUT_XNNPACK)
     (result,) = run(interpreter, random_inputs(interpreter))
     view = interpreter.tensor(interpreter.get_output_details()[0]["index"])()
-    interpreter.get_tensor(interpreter._get_ops_details()[0]["outputs"][0])
+    bias = interpreter._get_ops_details()[0]["inputs"][2]
+    interpreter.set_tensor(bias, interpreter.get_tensor(bias))
     assert len(causes()) == 1
     with pytest.raises(RuntimeError, match="reference to internal data"):
         interpreter.invoke()

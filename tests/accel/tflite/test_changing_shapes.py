@@ -4,7 +4,7 @@ import layers
 import numpy as np
 import pytest
 from models import Model, random_values
-from oracle import RUNTIME_NAME, accelerated, assert_same, check, reference, run, runtime
+from oracle import accelerated, assert_same, check, reference, run, runtime
 from planning import watching
 from processes import own_process
 from samples import SHAPE, checker, pointwise, shared_weights, split_model, whole_model
@@ -280,6 +280,25 @@ def test_preserving_all_tensors():
     ours = runtime.Interpreter(experimental_delegates=[Delegate()], **settings)
     theirs = runtime.Interpreter(**settings)
     assert_same(run(ours, *images([SHAPE])), run(theirs, *images([SHAPE])))
-    if RUNTIME_NAME != "tflite_runtime":  # which gives a partition's inner tensors no memory
-        (inner,) = theirs._get_ops_details()[0]["outputs"]
-        assert_same([ours.get_tensor(inner)], [theirs.get_tensor(inner)])
+    (inner,) = theirs._get_ops_details()[0]["outputs"]
+    assert_same([ours.get_tensor(inner)], [theirs.get_tensor(inner)])
+
+
+@pytest.mark.parametrize("first_length", [1, 40])
+def test_kernels_for_the_marked_dimensions_come_with_the_first_plan(first_length, tmp_path, rng):
+    model = Model()
+    source = model.input((1, 1, 24), "float32")
+    model.raw.tensors[source.index].shapeSignature = [-1, -1, 24]
+    rows = model.add("TANH", [source], model.like(source))
+    built = model.build(
+        model.add("BATCH_MATMUL", [rows, source], model.like(source), "BatchMatMul", adjY=True)
+    )
+    model.constant([0], "int32")  # only a constant leads to the file
+    (path := tmp_path / "model.tflite").write_bytes(model.build())
+    interpreter = accelerated(path)
+    with watching() as first:
+        run(interpreter, *images([(1, first_length, 24)]))
+    with watching() as later:
+        for inputs in images([(1, 9, 24), (1, 300, 24), (3, 17, 24), (2, 2, 24), (1, 1, 24)]):
+            assert_same(run(interpreter, inputs), run(reference(built), inputs))
+    assert later.plans and later.kernels <= first.kernels

@@ -1,3 +1,4 @@
+import hashlib
 from pathlib import Path
 
 import layers
@@ -8,6 +9,7 @@ from oracle import accelerated, runtime
 from samples import checker
 
 from tflite_accel import Delegate
+from tflite_accel.jit import toolchain
 
 pytestmark = pytest.mark.native
 
@@ -23,7 +25,8 @@ def test_packed_weights_leave_the_files_pages_behind(tmp_path):
     path.write_bytes(model)
     interpreter = runtime.Interpreter(str(path), experimental_delegates=[Delegate()])
     checker(model)(interpreter)
-    mapping = Path("/proc/self/smaps").read_text().partition(str(path))[2]
+    copy = f"{toolchain.key(hashlib.sha256(model).hexdigest())}.model"
+    mapping = Path("/proc/self/smaps").read_text().partition(copy)[2]
     resident_kib = int(mapping.partition("Rss:")[2].split()[0])
     assert resident_kib * 1024 < len(model) / 3
 

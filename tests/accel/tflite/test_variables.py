@@ -185,9 +185,9 @@ def test_each_context_that_is_acquired_is_released(rng, tmp_path, monkeypatch):
     """A context that is still acquired keeps the functions that only Prepare may call."""
     in_prepare, choose_nodes = [], Claims.choose_nodes
 
-    def note(claims, context):
+    def note(claims, context, *others):
         in_prepare.append((context, prepare_functions(context)))
-        return choose_nodes(claims, context)
+        return choose_nodes(claims, context, *others)
 
     monkeypatch.setattr(Claims, "choose_nodes", note)
     (path := tmp_path / "model.tflite").write_bytes(streaming(rng).build())

@@ -1,0 +1,103 @@
+"""What programs do at either end of a model: they read its features, and warm it up unfed."""
+
+import layers
+import numpy as np
+import pytest
+from control_flow import apply, unknown_shape
+from models import Model, random_values
+from oracle import accelerated, assert_same, random_inputs, reference, run, runtime
+from processes import call
+from real_files import real_model
+
+from tflite_accel import Delegate
+
+pytestmark = pytest.mark.native
+
+
+def classifier(rng):
+    """And its features in two shapes, and its logits."""
+    model = Model()
+    image = layers.conv(model, rng, model.input((1, 6, 6, 8), "float32"), 24)
+    axes = model.constant([1, 2], "int32")
+    pooled = model.add("MEAN", [image, axes], model.like(image), "Reducer", keepDims=True)
+    flat = model.add(
+        "RESHAPE", [pooled, model.constant([-1, 24], "int32")], model.like(image, (1, 24))
+    )
+    logits = layers.fully_connected(model, rng, flat, 10)
+    scores = model.add("SOFTMAX", [logits], model.like(logits), "Softmax", beta=1.0)
+    return model.build(apply(model, "TANH", scores)), [pooled.index, flat.index, logits.index]
+
+
+@pytest.mark.parametrize("resolver", ["BUILTIN_REF", "AUTO"])
+def test_features_and_logits_can_be_read(resolver, rng, tmp_path):
+    model, indices = classifier(rng)
+    (path := tmp_path / "model.tflite").write_bytes(model)
+    for _ in ("cold", "warm"):
+        both = accelerated(path, resolver=resolver), reference(model)
+        for batch in (1, 3, 2):
+            inputs = [random_values(rng, (batch, 6, 6, 8), "float32")]
+            assert_same(*(run(each, inputs) for each in both))
+            assert_same(*([each.get_tensor(index) for index in indices] for each in both))
+
+
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [("mobilenet_v1_025_128_u8", "AVERAGE_POOL_2D"), ("keras_lstm_mnist_i8", "RESHAPE")],
+)
+def test_a_real_models_features(name, operator):
+    ours, theirs = accelerated(path := real_model(name)), reference(path.read_bytes())
+    (index,) = next(n["outputs"] for n in theirs._get_ops_details() if n["op_name"] == operator)
+    inputs = random_inputs(theirs)
+    assert_same(run(ours, inputs), run(theirs, inputs))
+    assert_same([ours.get_tensor(index)], [theirs.get_tensor(index)])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["vww_96_i8", "blazeface_128_f16"])
+def test_every_tensor_of_a_real_model_is_preserved(name):
+    path, delegates = real_model(name), [Delegate(disable_tflite_runtime_fallback=True)]
+    ours = runtime.Interpreter(
+        str(path), experimental_delegates=delegates, experimental_preserve_all_tensors=True
+    )
+    inputs = random_inputs(theirs := reference(path.read_bytes()))
+    for interpreter in (ours, theirs):
+        run(interpreter, inputs)
+    results = [node["outputs"][0] for node in theirs._get_ops_details()]
+    assert_same(*([each.get_tensor(index) for index in results] for each in (ours, theirs)))
+
+
+def embedding(dtype, follower="NEG"):
+    model = Model()
+    tokens = unknown_shape(model, model.input((1, 5), dtype))
+    if dtype == "float32":
+        tokens = model.add("CAST", [tokens], model.like(tokens, dtype="int32"))
+    table = model.constant(np.arange(1, 41).reshape(10, 4), "float32")
+    rows = model.add("GATHER", [table, tokens], model.like(table, (1, 5, 4)), "Gather")
+    return model.build(apply(model, follower, rows))
+
+
+def warm_up():
+    for model in (*map(embedding, ["int32", "int64", "float32"]), embedding("int32", "ROUND")):
+        interpreter = accelerated(model, resolver="AUTO")
+        for length in (5, 40, 3, 70):
+            interpreter.resize_tensor_input(0, (1, length))
+            interpreter.allocate_tensors()
+            interpreter.invoke()
+            (result,) = interpreter.get_output_details()
+            assert (abs(interpreter.get_tensor(result["index"])) == [1, 2, 3, 4]).all()
+
+
+def test_a_warm_up_with_no_input_set():
+    call(warm_up, MALLOC_PERTURB_=165)  # glibc then fills new memory with this byte's complement
+
+
+def test_tokens_that_were_set_stay_and_bad_ones_still_raise():
+    interpreter, tokens = accelerated(embedding("int32")), np.int32([[3, 1, 4, 1, 5]])
+    with pytest.raises(ValueError, match="unallocated"):
+        interpreter.set_tensor(0, tokens)
+    run(interpreter, [tokens])
+    interpreter.reset_all_variables()
+    interpreter.allocate_tensors()
+    np.testing.assert_array_equal(interpreter.get_tensor(0), tokens)
+    with pytest.raises(RuntimeError, match="out of range"):
+        run(interpreter, [10 * tokens])

@@ -1,0 +1,78 @@
+"""An interpreter keeps the model that it loaded, whatever becomes of the file."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import layers
+import numpy as np
+import pytest
+from control_flow import apply
+from models import Model, random_values
+from oracle import accelerated, assert_same, reference, run, runtime
+from processes import call
+
+from tflite_accel import install
+from tflite_accel.jit import cache
+from tflite_accel.jit.executable import NoKernels
+from tflite_accel.tflite import origin, snapshot
+from tflite_accel.tflite.planner import Planner
+
+pytestmark = pytest.mark.native
+
+
+def convolutions(seed):
+    """The constant of the last node is read from the file at each run."""
+    model, rng = Model(), np.random.default_rng(seed)
+    value = model.input((1, 16, 16, 32), "float32")
+    for _ in range(2):
+        value = layers.conv(model, rng, value, 32, (3, 3))
+    return model.build(apply(model, "MUL", value, random_values(rng, 32, "float32")))
+
+
+def assert_is_the_first(interpreter, side):
+    image = [random_values(np.random.default_rng(side), (1, side, side, 32), "float32")]
+    assert_same(run(interpreter, image), run(reference(convolutions(0)), image))
+
+
+def overwrite_and_resize(path, way):
+    if way == "a large model":
+        origin._LARGEST_HASHED = 100
+    elif way == "no room in the cache":
+        snapshot._LARGEST_IN_CACHE = 0
+        cache.MODEL = "absent"
+    for content in (convolutions(1), b"short", convolutions(1)):  # from a cold cache, then warm
+        Path(path).write_bytes(convolutions(0))
+        interpreter = accelerated(path, resolver="AUTO")
+        assert_is_the_first(interpreter, 16)
+        Path(path).write_bytes(content)
+        for side in (16, 3, 24):
+            assert_is_the_first(interpreter, side)
+
+
+@pytest.mark.parametrize("way", ["as usual", "a large model", "no room in the cache"])
+def test_a_file_that_is_overwritten(way, tmp_path):
+    call(overwrite_and_resize, str(tmp_path / "model.tflite"), way)
+
+
+def overwrite_under_install(path):
+    install()
+    Path(path).write_bytes(convolutions(0))
+    assert_is_the_first(interpreter := runtime.Interpreter(path), 16)
+    Path(path).write_bytes(b"short")
+    with mock.patch.object(Planner, "candidates", side_effect=NoKernels("none")):
+        assert_is_the_first(interpreter, 5)
+
+
+def test_install_never_falls_back_to_another_file(tmp_path):
+    call(overwrite_under_install, str(tmp_path / "model.tflite"))
+
+
+def test_with_no_copy_two_files_are_still_never_mixed(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "map_copy", lambda *_: False)
+    (path := tmp_path / "model.tflite").write_bytes(convolutions(0))
+    os.utime(path, (1000, 1000))
+    assert_is_the_first(interpreter := accelerated(path), 16)
+    path.write_bytes(convolutions(1))
+    with pytest.raises(RuntimeError, match="has been overwritten"):
+        assert_is_the_first(interpreter, 3)
