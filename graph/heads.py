@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 from ..ops.core.model import Node, Tensor
@@ -25,9 +26,11 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
     pools = any(node.name in _POOLS for node in nodes)
 
     def in_each_shape(tensor: Tensor) -> Iterator[Tensor]:
+        """Each further shape costs a copy, which only a vector for each example is worth."""
+        is_vector = math.prod(tensor.shape[1:-1]) == 1
         while node := producers.get(tensor):
             yield tensor
-            if node.name not in _RESHAPES or not node.inputs:
+            if not (is_vector and node.name in _RESHAPES and node.inputs):
                 return
             tensor = node.inputs[0]
 

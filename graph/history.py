@@ -20,10 +20,7 @@ class Given(NamedTuple):
     bits: tuple[int, ...] | None  # of its elements, if they decide some shape
     changed: tuple[bool, ...]  # for each of those if there are any, and else for each dimension
     marked: tuple[int, ...] = ()  # the axes whose sizes the model leaves open
-
-    def with_marked_variable(self) -> Given:
-        changed = (is_so or axis in self.marked for axis, is_so in enumerate(self.changed))
-        return self._replace(changed=tuple(changed))
+    is_open: bool = False  # whether those are variable even if they have not changed
 
 
 class History:
@@ -51,27 +48,27 @@ def has_variables(request: Sequence[Given]) -> bool:
     return any(any(given.changed) for given in request)
 
 
-def as_foreseen(request: Sequence[Given]) -> list[Given]:
-    """If only marked dimensions have changed, all of those become variable: the kernels for that
-    case were compiled with the first plan."""
-    changes = (axis in g.marked for g in request for axis, is_so in enumerate(g.changed) if is_so)
-    if has_variables(request) and all(changes):
-        return [given.with_marked_variable() for given in request]
-    return list(request)
+def is_marked(request: Sequence[Given]) -> bool:
+    return any(given.marked for given in request)
+
+
+def opened(request: Sequence[Given]) -> list[Given]:
+    """With every marked dimension variable."""
+    return [given._replace(is_open=bool(given.marked)) for given in request]
 
 
 def foreseen(request: Sequence[Given]) -> Iterator[list[list[Given]]]:
-    """Later requests that the marked dimensions may bring, at this batch and at larger ones.
-    Each comes as some guesses at the lengths, since a model may not take them all."""
+    """Later requests that the marked dimensions may bring: other lengths, and then other batches
+    too. Each comes as some guesses at the lengths, since a model may not take them all."""
 
-    def guess(batch: int, length: int) -> list[Given]:
-        def size(given: Given, axis: int) -> int:
-            is_open = axis in given.marked and given.shape[axis] <= 1
-            return (length if axis else batch) if is_open else given.shape[axis]
-
-        shapes = (tuple(size(each, axis) for axis in range(len(each.shape))) for each in request)
-        return [g._replace(shape=shape).with_marked_variable() for g, shape in zip(request, shapes)]
+    def guess(given: Given, batch: int | None, length: int) -> Given:
+        shape, changed = [*given.shape], [*given.changed]
+        for axis in given.marked:
+            if typical := length if axis else batch:
+                shape[axis], changed[axis] = shape[axis] if shape[axis] > 1 else typical, True
+        return given._replace(shape=tuple(shape), changed=tuple(changed))
 
     axes = {axis for given in request for axis in given.marked}
-    for batch in [1] * bool(axes - {0}) + [*_TYPICAL_BATCHES] * (0 in axes):
-        yield [guess(batch, length) for length in _TYPICAL_LENGTHS]
+    batches: list[int | None] = [None] if axes - {0} else []
+    for batch in [*batches, *(_TYPICAL_BATCHES if 0 in axes else ())]:
+        yield [[guess(given, batch, length) for given in request] for length in _TYPICAL_LENGTHS]

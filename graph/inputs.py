@@ -19,7 +19,8 @@ _LARGEST = 2**31 - 1
 def describe(algebra: Algebra, tensor: Tensor, given: Given) -> None:
     """Give an input its shape, and its value if that decides some shape."""
     if given.bits is None:
-        tensor.shape = tuple(_sizes(algebra, given.shape, given.changed))
+        also_variable = given.marked if given.is_open else ()
+        tensor.shape = tuple(_sizes(algebra, given.shape, given.changed, also_variable))
         return
     tensor.shape = given.shape
     if tensor.dtype in INDEX_TYPES:
@@ -29,14 +30,20 @@ def describe(algebra: Algebra, tensor: Tensor, given: Given) -> None:
         tensor.data = bits.view(tensor.dtype).reshape(given.shape)
 
 
-def _sizes(algebra: Algebra, numbers: Sequence[int], changed: Sequence[bool]) -> list[Size]:
+def _sizes(
+    algebra: Algebra,
+    numbers: Sequence[int],
+    changed: Sequence[bool],
+    also_variable: Sequence[int] = (),
+) -> list[Size]:
     sizes: list[Size] = []
-    for number, has_changed in zip(numbers, changed, strict=True):
-        if not (has_changed and 0 < number <= _LARGEST):
+    for axis, (number, has_changed) in enumerate(zip(numbers, changed, strict=True)):
+        if not ((has_changed or axis in also_variable) and 0 < number <= _LARGEST):
             sizes.append(number)
             continue
-        # Equal numbers share a variable, as the lengths of a text and of its mask should.
-        sizes.append(algebra.input(number, 1, _LARGEST, hint=number))
+        # Equal numbers share a variable, as the lengths of a text and of its mask should. One
+        # that has never changed is equal to one that has only by chance.
+        sizes.append(algebra.input((number, has_changed), 1, _LARGEST, hint=number))
         algebra.guard(sizes[-1] - 1)
         algebra.guard(min(GROWTH * number, _LARGEST) - sizes[-1])
     return sizes

@@ -31,6 +31,7 @@ KERNEL, PLAN, WEIGHTS, MODEL, BOARD = "kernel", "plan", "weights", "model", "boa
 MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20, MODEL: 2 << 30}
 # The folder may be one that the user has other files in, so only these names are ever deleted.
 _ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join([*MAX_BYTES, BOARD])})(\.[0-9a-f]+)?")
+LOCK_FILE = "compile.lock"
 _STALE_ACCESS_NS = 3600 * 10**9
 _CHECKSUM_BYTES = 4
 _MAP_FAILED = ctypes.c_void_p(-1).value
@@ -60,9 +61,11 @@ def size() -> int:
 
 
 def clear() -> None:
-    """Delete the entries, and nothing else."""
+    """Delete our files, and nothing else."""
     for path, _, _ in _entries():
         path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        (folder() / LOCK_FILE).unlink()
 
 
 def is_writable() -> bool:

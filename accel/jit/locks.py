@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 
 from . import cache, private
 
-_FILE = "compile.lock"
 _FLOCK = struct.Struct("hhqqi4x")  # its type, whence, start, length and process ID
 
 
@@ -23,7 +22,9 @@ def kernel_locks() -> Iterator[Callable[[str], bool]]:
     """
     try:
         with private.folder(cache.folder()) as folder:
-            file = os.open(_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644, dir_fd=folder)
+            file = os.open(
+                cache.LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644, dir_fd=folder
+            )
     except OSError:
         file = -1
     try:

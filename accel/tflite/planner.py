@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..graph.history import Given, History, as_foreseen, foreseen, has_variables
+from ..graph.history import Given, History, foreseen, has_variables, is_marked, opened
 from ..graph.plan import Plan
 from ..jit import loader, records, toolchain
 from ..jit.executable import NoCompiler, NoKernels
@@ -43,7 +43,7 @@ def read_request(
         signature = abi.read_array(raw.dims_signature)[: len(shape)]
         marked = tuple(axis for axis, size in enumerate(signature) if size < 0)
         request.append(history.note(index, shape, value, marked))
-    return as_foreseen(request)
+    return request
 
 
 class Planner:
@@ -67,6 +67,9 @@ class Planner:
         )
         self._made: collections.Counter[Piece] = collections.Counter()
         self._foreseen: list[tuple[Piece, list[Given]]] = []  # whose kernels have been compiled
+        # The first request that a piece is planned for chooses how its weights are packed.
+        self._first_requests: dict[Piece, Any] = {}
+        self._packed: set[Piece] = set()  # those that the present choice has planned
 
     def keeping(self, kept: frozenset[int]) -> Planner:
         return Planner(self.recall, self.claim._replace(ends={}), self.target, None, kept=kept)
@@ -86,6 +89,8 @@ class Planner:
         if self._runs and is_variable:
             yield from self._variable_plans(piece)
         elif self._runs and (plan := self._read(piece, request)):
+            if is_marked(request) and piece not in self._first_requests:
+                self._first_requests[piece] = records.request_of(self._key_of(piece, request))
             yield plan, True
             return
         try:
@@ -100,8 +105,10 @@ class Planner:
             raise
 
     def compile_for(self, piece: Piece, request: Sequence[Given]) -> None:
-        """The plan is not kept, since the program may never use these shapes."""
-        self._planned(piece, request)
+        """The plan is not kept, since the program may never use these shapes. A marked length of
+        1 is surely a placeholder, and should not choose how the weights are packed."""
+        if all(given.shape[axis] > 1 for given in request for axis in given.marked if axis):
+            self._ready(self._planned(piece, request), piece, request)
 
     def has_placeholders(self, piece: Piece) -> bool:
         return bool(self._key and records.read(self._key_of(piece, _PLACEHOLDERS)))
@@ -114,7 +121,7 @@ class Planner:
         """After a warm start, planning packs a second copy of the weights. Free it if the plans
         use the cache's."""
         if self._may_rest:
-            self._choice = None
+            self._choice, self._packed = None, set()
 
     def _chosen(self) -> Choice:
         self.recall.origin.require_as_loaded()
@@ -122,21 +129,39 @@ class Planner:
         return self._choice
 
     def _fresh(self, piece: Piece, request: Sequence[Given]) -> Plan:
-        return self._stored(piece, request, self._planned(piece, request))
+        """Rather than wait for the compiler, it takes the kernels that were foreseen."""
+        plan = self._planned(piece, request)
+        if has_variables(request) and not self._is_compiled(plan) and opened(request) != request:
+            with contextlib.suppress(Unsupported):
+                if self._is_compiled(wider := self._planned(piece, opened(request))):
+                    plan, request = wider, opened(request)
+        self._ready(plan, piece, request)
+        return self._stored(piece, request, plan)
 
     def _planned(self, piece: Piece, request: Sequence[Given]) -> Plan:
-        """With its kernels ready. If this is the model's first start, so are those for other sizes
-        of the dimensions that it leaves open, or a later request would have to wait for them."""
-        plan = self._chosen().plan(piece, self.ends(piece), request)
-        if not has_variables(request) and any(given.marked for given in request):
-            kernels = self._kernels(plan)
-            is_first = bool(self._key and self.recall.may_write())
-            is_first = is_first or not all(map(loader.is_cached, kernels))
+        """The foreseen kernels suit the weights as they were first packed. So after a warm start,
+        that first request is planned again before one with variables."""
+        choice, first = self._chosen(), self._first_requests.setdefault(piece, request)
+        is_foreseen = has_variables(request) and is_marked(request)
+        if is_foreseen and piece not in self._packed and first not in (None, request):
+            with contextlib.suppress(Unsupported):
+                choice.plan(piece, self.ends(piece), first)
+        self._packed.add(piece)
+        return choice.plan(piece, self.ends(piece), request)
+
+    def _is_compiled(self, plan: Plan) -> bool:
+        return all(map(loader.is_cached, self._kernels(plan)))
+
+    def _ready(self, plan: Plan, piece: Piece, request: Sequence[Given]) -> None:
+        """Get its kernels. At a model's first start, get those for other sizes of the dimensions
+        that it marks as variable too, or a later request would have to wait for them."""
+        kernels = self._kernels(plan)
+        if not has_variables(request) and is_marked(request):
+            is_first = (self._key and self.recall.may_write()) or not self._is_compiled(plan)
             if is_first and not toolchain.hindrance():
                 with contextlib.suppress(NoKernels):  # only the plan's own are needed now
                     self._fetch([*kernels, *self._foreseen_kernels(piece, request)])
-        self._ready(plan)
-        return plan
+        self._fetch(kernels)
 
     def _foreseen_kernels(self, piece: Piece, request: Sequence[Given]) -> Iterator[Variant]:
         yield from executor_kernels(self.target.tier, self.target.threads > 1)
@@ -145,9 +170,7 @@ class Planner:
                 self._foreseen.append((piece, guesses[0]))
                 for guess in guesses:
                     with contextlib.suppress(Unsupported):
-                        yield from self._kernels(
-                            self._chosen().plan(piece, self.ends(piece), guess)
-                        )
+                        yield from self._kernels(self._planned(piece, guess))
                         break
 
     def _widened(self, piece: Piece, request: Sequence[Given]) -> Iterator[list[Given]]:
@@ -155,15 +178,12 @@ class Planner:
         for other in filter(None, reversed(self._stored_requests(piece))):
             pairs = [*zip(request, other)]
             if all(len(given.changed) == len(like.changed) for given, like in pairs):
-                yield [given._replace(changed=like.changed) for given, like in pairs]
+                yield [g._replace(changed=like.changed, is_open=like.is_open) for g, like in pairs]
 
     def _stored_requests(self, piece: Piece) -> list[Any]:
         """What the plan with variables in each place was made for, or None."""
         places = range(_MOST_STORED if self._key else 0)
         return [records.request_of(self._key_of(piece, place)) for place in places]
-
-    def _ready(self, plan: Plan) -> None:
-        self._fetch(self._kernels(plan))
 
     def _kernels(self, plan: Plan) -> list[Variant]:
         return [*plan.kernels, *executor_kernels(self.target.tier, plan.is_parallel)]
@@ -180,16 +200,17 @@ class Planner:
             return None
         key, content = self._key_of(piece, place), self.recall.origin.content
         if plan := records.read_plan(key, content, self._tables):
-            self._ready(plan)
+            self._fetch(self._kernels(plan))
         return plan
 
     def _stored(self, piece: Piece, request: Sequence[Given], plan: Plan) -> Plan:
-        """Store it, if it may be."""
+        """Store it, if it may be. With it goes its request, or for fixed sizes the first one."""
         content = self.recall.origin.content
         self._made[piece] += 1
         if self._key and self._made[piece] <= _MOST_STORED and self.recall.may_write():
             place = self._free_place(piece, request) if has_variables(request) else request
             key = self._key_of(piece, place)
+            request = request if has_variables(request) else self._first_requests[piece]
             is_stored = place is not None and records.write_plan(
                 key, plan, content, self._tables, request
             )

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from tflite_accel.tflite import choosing, partition
+from tflite_accel.tflite import choosing, partition, planner
 
 
 class Requests:
@@ -19,6 +19,8 @@ class Requests:
 def watching():
     seen, answer, plan = Requests(), partition.Partition.answer, choosing.plan_partition
 
+    foresee = planner.Planner._foreseen_kernels
+
     def count(*arguments):
         seen.calls += 1
         return answer(*arguments)
@@ -27,7 +29,13 @@ def watching():
         seen.plans.append(plan(*arguments))
         return seen.plans[-1]
 
+    def set_apart(*arguments):
+        first, kernels = len(seen.plans), list(foresee(*arguments))
+        del seen.plans[first:]  # they are made only for their kernels
+        return kernels
+
     with (
+        mock.patch.object(planner.Planner, "_foreseen_kernels", set_apart),
         mock.patch.object(partition.Partition, "answer", count),
         mock.patch.object(choosing, "plan_partition", keep),
     ):

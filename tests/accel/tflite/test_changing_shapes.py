@@ -1,16 +1,20 @@
 """Resizes, dynamic tensors, signatures and loops, with and without XNNPACK as the fallback."""
 
+from pathlib import Path
+from unittest import mock
+
 import layers
 import numpy as np
 import pytest
 from models import Model, random_values
 from oracle import accelerated, assert_same, check, reference, run, runtime
 from planning import watching
-from processes import own_process
+from processes import call, own_process
 from samples import SHAPE, checker, pointwise, shared_weights, split_model, whole_model
 from variable_models import integers
 
 from tflite_accel import Delegate
+from tflite_accel.jit import loader
 from tflite_accel.tflite import partition
 
 pytestmark = pytest.mark.native
@@ -284,21 +288,25 @@ def test_preserving_all_tensors():
     assert_same([ours.get_tensor(inner)], [theirs.get_tensor(inner)])
 
 
-@pytest.mark.parametrize("first_length", [1, 40])
-def test_kernels_for_the_marked_dimensions_come_with_the_first_plan(first_length, tmp_path, rng):
+def resize_the_marked_dimensions(path, first_length):
     model = Model()
     source = model.input((1, 1, 24), "float32")
     model.raw.tensors[source.index].shapeSignature = [-1, -1, 24]
-    rows = model.add("TANH", [source], model.like(source))
-    built = model.build(
-        model.add("BATCH_MATMUL", [rows, source], model.like(source), "BatchMatMul", adjY=True)
+    rows = layers.fully_connected(model, np.random.default_rng(0), source, 24, keep_dims=True)
+    product = model.add(
+        "BATCH_MATMUL", [rows, source], model.like(source), "BatchMatMul", adjY=True
     )
-    model.constant([0], "int32")  # only a constant leads to the file
-    (path := tmp_path / "model.tflite").write_bytes(model.build())
-    interpreter = accelerated(path)
-    with watching() as first:
+    Path(path).write_bytes(built := model.build(product))
+    for shapes in ([(1, 9), (1, 300), (3, 17), (2, 2), (1, 1)], [(4, first_length), (70, 5)]):
+        interpreter = accelerated(path, threads=2)
         run(interpreter, *images([(1, first_length, 24)]))
-    with watching() as later:
-        for inputs in images([(1, 9, 24), (1, 300, 24), (3, 17, 24), (2, 2, 24), (1, 1, 24)]):
-            assert_same(run(interpreter, inputs), run(reference(built), inputs))
-    assert later.plans and later.kernels <= first.kernels
+        with mock.patch.object(loader, "compile_object", side_effect=AssertionError) as compiler:
+            for inputs in images([(*shape, 24) for shape in shapes]):
+                assert_same(run(interpreter, inputs), run(reference(built), inputs))
+        assert not compiler.called
+
+
+@pytest.mark.parametrize("first_length", [1, 40])
+def test_kernels_for_the_marked_dimensions_come_with_the_first_plan(first_length, tmp_path):
+    path, cache = str(tmp_path / "model.tflite"), tmp_path / "cache"
+    call(resize_the_marked_dimensions, path, first_length, TFLITE_ACCEL_CACHE_DIR=cache)

@@ -9,6 +9,7 @@ from variable_models import CASES, build, shapes
 
 from tflite_accel import Delegate, host
 from tflite_accel.graph import bands, splitting
+from tflite_accel.tflite import planner
 
 # On and beside the edges of tiles and vectors.
 SIDES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 64, 65]
@@ -21,6 +22,13 @@ def small_machine(monkeypatch):
     monkeypatch.setattr(host, "cache_sizes", lambda: {"level1_bytes": 4096, "level2_bytes": 32768})
     monkeypatch.setattr(bands, "_SPILL_CYCLES_PER_BYTE", 100)
     monkeypatch.setattr(splitting, "HANDOVER_CYCLES", 200)
+
+
+@pytest.fixture(autouse=True)
+def only_changed_sizes_vary(monkeypatch):
+    """Otherwise the plans would depend on which kernels the cache happens to have."""
+    monkeypatch.setattr(planner, "foreseen", lambda _: ())
+    monkeypatch.setattr(planner, "opened", lambda request: request)
 
 
 # Tiers differ in these. The rest only pass other numbers to kernels that each tier's tests cover.
