@@ -19,9 +19,10 @@ from .subgraphs import Subgraphs
 
 Native = Any  # the runtime's InterpreterWrapper
 
-# A run is saved so that it can be repeated for an inner tensor. A model with no state can simply be
-# run again, unless its inputs have been set since; only its first few runs are saved for that.
-_FIRST_RUNS, _FIRST_RUNS_BYTES, _ANY_BYTES = 3, 16 << 20, 2**63 - 1
+# A run saves its inputs and state, so that it can be repeated for an inner tensor. Most programs
+# that read one do so at once. After the first runs, a model with no state saves nothing, since it
+# can simply be run again, and one with state saves only what is cheap to copy.
+_FIRST_RUNS, _FIRST_RUNS_BYTES, _CHEAP_BYTES, _ANY_BYTES = 3, 64 << 20, 2 << 20, 2**63 - 1
 _MOST_REDELEGATIONS = 3  # enough for a warm-up on another shape
 
 
@@ -44,7 +45,7 @@ class Fallback:
         """It applies the delegate to `native`."""
         self._subgraphs = Subgraphs(delegate._claims)
         native.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
-        self._subgraphs.save_runs(_ANY_BYTES if self._subgraphs.has_state else _FIRST_RUNS_BYTES)
+        self._subgraphs.save_runs(_FIRST_RUNS_BYTES)
         # The spare is quicker than nodes that a partition hands back, so that is a last resort.
         policy = self._subgraphs.policy
         self._may_hand_back, policy.hands_back = policy.hands_back, False
@@ -54,9 +55,9 @@ class Fallback:
         self._ends = (*self._inputs, *map(int, spare.OutputIndices()))
         self._shapes: dict[tuple[int, int], list[int]] = {}  # by subgraph and input, once resized
         self._allocated: set[int] = set()  # subgraphs
-        self._invoked: set[int] = set()
-        self._ran: set[int] = set()  # since they were last resized
-        self._current: int | None = None  # one whose tensors follow from its present inputs
+        self._invoked: set[int] = set()  # at any time
+        self._ran: set[int] = set()  # those that were invoked since they were last resized
+        self._current: int | None = None  # the last one invoked, until an input is set
         self._runs, self._has_moved = 0, False
         self._is_resized, self._redelegations = False, 0
 
@@ -80,7 +81,7 @@ class Fallback:
 
     def invoke(self, subgraph: int) -> None:
         if self._runs == _FIRST_RUNS and self._subgraphs.policy.save_limit == _FIRST_RUNS_BYTES:
-            self._subgraphs.save_runs(0)
+            self._subgraphs.save_runs(_CHEAP_BYTES if self._subgraphs.has_state else 0)
         try:
             self.native.Invoke(subgraph)
         except Exception as error:  # shapes that follow from data are planned only now
@@ -134,15 +135,16 @@ class Fallback:
 
     def _compute(self, partition: Partition, index: int, subgraph: int) -> Array | None:
         inner.keep(partition, index)
-        saved = partition.saved_run()
-        if saved or subgraph not in self._ran:
+        if (saved := partition.saved_run()) or subgraph not in self._ran:
             return inner.fill(partition, index, saved)
-        if self._subgraphs.has_state:
-            return None
         if index in partition.piece.outputs:  # each run overwrites it, and so must be repeated
             self._subgraphs.save_runs(_ANY_BYTES)
-        if self._current == subgraph:
-            self.native.Invoke(subgraph)
+        if self._subgraphs.has_state or self._current != subgraph:
+            raise ValueError(
+                f"tflite-accel: tensor {index} was not kept in the latest run, which cannot be "
+                "repeated. It can be read after the next invoke()."
+            )
+        self.native.Invoke(subgraph)
         saved = partition.saved_run()
         return inner.fill(partition, index, saved) if saved else None
 
@@ -171,12 +173,11 @@ class Fallback:
     def _retry(self, error: Exception, call: Callable[[Native], object]) -> None:
         """If the spare fails too, the fault is the program's: it gets the spare's error, and keeps
         the delegate."""
-        policy = self._subgraphs.policy
-        if is_interrupt(error) or (
-            policy.hands_back == self._may_hand_back and not self._can_move()
-        ):
+        policy, can_move = self._subgraphs.policy, self._can_move()
+        can_hand_back = self._may_hand_back and not policy.hands_back
+        if is_interrupt(error) or not (can_move or can_hand_back):
             raise error
-        if not self._can_move():  # the model's file has changed
+        if not can_move:  # the model's file has changed
             policy.hands_back = True
             call(self.native)
             return

@@ -7,6 +7,7 @@ import re
 import weakref
 
 from ..tflite.claims import Claims
+from ..tflite.origin import Origin
 from ..tflite.partition import Partition, Subgraph
 
 # Operators that may remember something between runs. Only custom ones have lower-case letters.
@@ -19,18 +20,21 @@ class Subgraphs:
     def __init__(self, claims: Claims) -> None:
         self.policy, claims.on_claim = claims.policy, self._note
         self.has_state = False
+        self._origin: Origin | None = None  # the first, which knows the file as it was loaded
         self._numbers: dict[int, int] = {}  # by context; the runtime delegates them in order
         self._latest: weakref.WeakValueDictionary[int, Subgraph] = weakref.WeakValueDictionary()
 
     def _note(self, subgraph: Subgraph) -> None:
         number = self._numbers.setdefault(ctypes.addressof(subgraph.context), len(self._numbers))
         self._latest[number] = subgraph
+        if self._origin is None and subgraph.origin.is_file:
+            self._origin = subgraph.origin
         names = {source.name for source in subgraph.planner.claim.sources.values()}
         self.has_state |= any(map(_STATEFUL.search, names))
 
     @property
     def is_file_unchanged(self) -> bool:
-        return all(subgraph.origin.is_file_unchanged for subgraph in self._latest.values())
+        return self._origin is None or self._origin.is_file_unchanged
 
     def save_runs(self, most_bytes: int) -> None:
         """Have each partition copy its inputs and state as it runs, unless they take more."""

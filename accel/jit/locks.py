@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from . import cache, private
 
+_F_OFD_SETLK = 37  # which a Python that was built on an old system lacks
 _FLOCK = struct.Struct("hhqqi4x")  # its type, whence, start, length and process ID
 
 
@@ -37,7 +38,7 @@ def kernel_locks() -> Iterator[Callable[[str], bool]]:
 
 def _set(file: int, kind: int, start: int, length: int) -> bool:
     try:
-        fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+        fcntl.fcntl(file, _F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
     except BlockingIOError:
         return False
     except (OSError, ValueError):

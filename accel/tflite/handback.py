@@ -2,7 +2,8 @@
 
 A delegate cannot give up a node after its Prepare. But the runtime keeps the nodes that it has
 replaced, with their kernels. So we call those in turn, as the runtime's own loop does, and give
-memory to the tensors that its arena has no place for.
+memory to the tensors that its arena has no place for. Each kernel gets a state of our own making,
+since it may note there that it has filled a tensor, whose memory does not outlive the partition.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from .layout import safe_reader
 from .partition import Partition
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+_INIT = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+_FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 _OF_VARIABLES = {"VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
 # Kernels hold pointers to tensors while they add others, so the runtime keeps room for this many.
 _SPARE_TENSORS = 16
@@ -47,14 +50,21 @@ class RuntimeNodes:
         self._variables = {name: memory for (name, _), memory in subgraph.decision.lasting.items()}
         self._nodes = self._with_folded([i for i in piece.inputs if i not in partition.ends.inputs])
         self._last_readers = {at: node.number for node in self._nodes for at in node.inputs}
-        self._kept = {*piece.inputs, *partition.ends.outputs}
+        self._never_dropped = {*piece.inputs, *partition.ends.outputs}
         self._memory: dict[int, Array] = {}
+        self._states: dict[int, tuple[int | None, Any]] = {}  # by node, with what frees each
+        self._address = ctypes.addressof(self._context)
         self._prepared = 0  # how many of the first nodes need no preparing before they run
         self.reason = ""  # why we have no plan; empty while we have one
 
     def prepare(self, reason: str) -> None:
         """Size the outputs, or make them dynamic if their shapes follow from data."""
         self.reason, self._prepared = reason, 0
+        for (
+            node
+        ) in self._nodes:  # the arena may move a persistent output, which is filled just once
+            if any(self._type_of(index) == abi.ARENA_PERSISTENT for index in node.outputs):
+                self._free_state(node.number)
         with self._inputs_as_variable():
             for node in self._nodes:
                 if not self._prepare(node):
@@ -64,7 +74,7 @@ class RuntimeNodes:
 
     def invoke(self) -> None:
         # The first run prepares again, since the runtime empties a delegated node's temporaries.
-        static = len(self._nodes)
+        static_count = len(self._nodes)
         with self._inputs_as_variable():
             for place, node in enumerate(self._nodes):
                 if place >= self._prepared:
@@ -77,8 +87,8 @@ class RuntimeNodes:
                     [*temporaries, *filter(functools.partial(self._ends_at, node), node.inputs)]
                 )
                 if any(map(self._is_dynamic, node.outputs)):
-                    static = min(static, place + 1)
-        self._prepared = static
+                    static_count = min(static_count, place + 1)
+        self._prepared = static_count
 
     def release(self) -> None:
         """Before we plan again. An output that a kernel has folded must not pass for a constant."""
@@ -87,6 +97,19 @@ class RuntimeNodes:
         for tensor in (self._context.tensors[index] for index in self._piece.outputs):
             if tensor.allocation_type == abi.PERSISTENT_READ_ONLY:
                 tensor.allocation_type = abi.DYNAMIC
+
+    def free(self) -> None:
+        """It uses no global name, since Python may be shutting down."""
+        for number in [*self._states]:
+            self._free_state(number)
+        for index, memory in self._memory.items():
+            if (tensor := self._context.tensors[index]).data == memory.ctypes.data:
+                tensor.data = None
+
+    def _free_state(self, number: int) -> None:
+        state, free = self._states.pop(number, (None, None))
+        if state and free:
+            free(self._address, state)
 
     def _with_folded(self, constants: list[int]) -> list[_Node]:
         """The partition's nodes, and those of our others whose results we had folded into it."""
@@ -137,22 +160,32 @@ class RuntimeNodes:
     def _call(self, node: _Node, function: str) -> int:
         raw, registration = self._describe(node.number)
         require(registration.invoke, self.reason)
-        address = getattr(registration, function)
-        arguments = ctypes.byref(self._context), ctypes.byref(raw)
-        return int(_KERNEL(address)(*arguments)) if address else abi.OK
+        if node.number not in self._states:
+            init, free = registration.init, registration.free
+            state = _INIT(init)(self._address, raw.builtin_data, 0) if init else None
+            self._states[node.number] = state, free and _FREE(free)
+        address, runtimes_state = getattr(registration, function), raw.user_data
+        raw.user_data = self._states[node.number][0]
+        try:
+            return int(_KERNEL(address)(self._address, ctypes.byref(raw))) if address else abi.OK
+        finally:
+            raw.user_data = runtimes_state
 
     def _ends_at(self, node: _Node, index: int) -> bool:
         """While runs are saved, the program may ask for any tensor."""
-        is_kept = index in self._kept or self._policy.save_limit
-        return self._last_readers[index] == node.number and not is_kept
+        stays = index in self._never_dropped or self._policy.save_limit
+        return self._last_readers[index] == node.number and not stays
 
     def _is_dynamic(self, index: int) -> bool:
-        return bool(self._context.tensors[index].allocation_type == abi.DYNAMIC)
+        return self._type_of(index) == abi.DYNAMIC
+
+    def _type_of(self, index: int) -> int:
+        return int(self._context.tensors[index].allocation_type)
 
     def _give_memory(self, index: int) -> None:
         tensor = self._context.tensors[index]
-        is_arenas = index in self._piece.outputs or (index in self._piece.inputs and tensor.data)
-        if is_arenas or tensor.allocation_type not in (abi.ARENA, abi.ARENA_PERSISTENT):
+        in_arena = index in self._piece.outputs or (index in self._piece.inputs and tensor.data)
+        if in_arena or tensor.allocation_type not in (abi.ARENA, abi.ARENA_PERSISTENT):
             return
         if not tensor.bytes and (dtype := element_type(tensor.type).dtype) and tensor.dims:
             tensor.bytes = math.prod(abi.read_array(tensor.dims)) * dtype.itemsize
@@ -185,7 +218,8 @@ class RuntimeNodes:
                 self._context.tensors[index].allocation_type = abi.PERSISTENT_READ_ONLY
 
     def _make_room_for_tensors(self) -> None:
-        """Only adding more than fit makes the runtime's vector of tensors grow."""
+        """We cannot reserve room in the runtime's vector of tensors, so we add unused tensors until
+        it has to grow."""
         if (spare := self._spare_tensors()) < _SPARE_TENSORS:
             count = spare + 1
             status = self._context.AddTensors(ctypes.byref(self._context), count, ctypes.c_int())

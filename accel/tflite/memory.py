@@ -1,14 +1,20 @@
 """Tensors that we take out of the runtime's arena, so that each has memory of its own.
 
-The runtime still allocates that memory when such a tensor is resized.
+The runtime still allocates that memory when such a tensor is resized, and frees it at the end. The
+methods that run as a partition is freed use no global name, since Python may be shutting down.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from ..runtime.structs import CLEARED, records
 from . import abi
+
+_MOST_REMEMBERED = 256
+# By context and index, the address and size that an input had when its partition was freed.
+_left: dict[tuple[int, int], tuple[int, int]] = {}
 
 
 def resize(context: abi.Context, index: int, shape: Sequence[int]) -> bool:
@@ -20,23 +26,55 @@ def resize(context: abi.Context, index: int, shape: Sequence[int]) -> bool:
     return bool(context.ResizeTensor(ctypes.byref(context), context.tensors[index], dims) == abi.OK)
 
 
-class TakenTensors:
-    """It uses no global name to give them back, since Python may have emptied this module."""
+class KeptTensors:
+    """Inner tensors that a partition writes for the program to read. They are dynamic meanwhile."""
 
     def __init__(self, context: abi.Context) -> None:
-        self._context, self._free, self._arena = context, abi.libc.free, abi.ARENA
-        self._types: dict[int, int] = {}  # by index
+        self._context, self._free = context, abi.libc.free
+        self._types = abi.ARENA, abi.DYNAMIC
+        self._indices: list[int] = []
 
-    def take(self, indices: Sequence[int], allocation_type: int) -> None:
+    def take(self, indices: Iterable[int]) -> None:
         for index in indices:
             if (tensor := self._context.tensors[index]).allocation_type == abi.ARENA:
-                tensor.allocation_type, tensor.data = allocation_type, None
-                self._types[index] = allocation_type
+                tensor.allocation_type, tensor.data = abi.DYNAMIC, None
+                self._indices.append(index)
 
     def give_back(self) -> None:
-        """The runtime's own kernels would treat them as dynamic or as constant."""
-        while self._types:
-            index, allocation_type = self._types.popitem()
-            if (tensor := self._context.tensors[index]).allocation_type == allocation_type:
+        """If the runtime's own kernels wrote a dynamic tensor, its whole graph would be dynamic."""
+        arena, dynamic = self._types
+        while self._indices:
+            if (tensor := self._context.tensors[self._indices.pop()]).allocation_type == dynamic:
                 self._free(tensor.data)
-                tensor.allocation_type, tensor.data = self._arena, None
+                tensor.allocation_type, tensor.data = arena, None
+
+
+class ClearedInputs:
+    """Inputs that the native `prepare` fills with zeros whenever they get new memory.
+
+    Nothing calls us between the arena's allocation and the program's writes, so they cannot lie in
+    the arena. They take the type of a folded constant instead. As dynamic tensors they would make
+    the runtime prepare the graph, and reset its state, at every `allocate_tensors()`.
+    """
+
+    def __init__(self, context: abi.Context, indices: Sequence[int]) -> None:
+        self._context, self._address, self._left = context, ctypes.addressof(context), _left
+        self._types = abi.PERSISTENT_READ_ONLY, abi.DYNAMIC
+        self.records = records(CLEARED, len(indices))
+        for place, index in enumerate(indices):
+            tensor, seen = context.tensors[index], _left.pop((self._address, index), None)
+            if tensor.allocation_type == abi.ARENA:
+                tensor.allocation_type, tensor.data, seen = abi.PERSISTENT_READ_ONLY, None, None
+            elif tensor.allocation_type == abi.DYNAMIC:
+                tensor.allocation_type = abi.PERSISTENT_READ_ONLY
+            self.records[place] = index, *(seen or (0, 0))
+        for key in list(_left)[:-_MOST_REMEMBERED]:
+            _left.pop(key, None)
+
+    def give_back(self) -> None:
+        """They keep their values, for a runtime that delegates anew, but are no constants."""
+        constant, dynamic = self._types
+        for index, data, nbytes in self.records.tolist():
+            if (tensor := self._context.tensors[index]).allocation_type == constant:
+                tensor.allocation_type = dynamic
+                self._left[self._address, index] = data, nbytes

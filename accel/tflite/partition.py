@@ -24,7 +24,7 @@ from . import abi, collector
 from .contexts import data_of, name_of
 from .deciding import Decision
 from .decisions import Piece
-from .memory import TakenTensors
+from .memory import ClearedInputs, KeptTensors
 from .origin import Origin
 from .planner import Planner, read_request
 
@@ -88,11 +88,13 @@ class Partition:
         self._refusals: dict[tuple[Given, ...], str] = {}  # why there is no plan for a request
         self._runtime_nodes: RuntimeNodes | None = None
         self._saved: Array = allocate(0)
-        self._saver: Program | None = None  # it outlives its place among the programs
-        self._inner, self._inputs = TakenTensors(subgraph.context), TakenTensors(subgraph.context)
+        self._saver: Program | None = None  # whose run is saved; `keep` may have replaced it since
+        self._inner = KeptTensors(subgraph.context)
         self._take_inner()
         # Only the first node is sure to be prepared before the program sets its inputs.
-        self._clear(subgraph.cleared if 0 in piece.nodes else ())
+        self._inputs = ClearedInputs(subgraph.context, subgraph.cleared if 0 in piece.nodes else ())
+        cleared = self._inputs.records
+        self.slot["cleared"], self.slot["cleared_count"] = cleared.ctypes.data, len(cleared)
         self.follow_policy()
         subgraph.partitions.append(weakref.ref(self))
 
@@ -123,6 +125,8 @@ class Partition:
         self.is_freed = True
         self._inner.give_back()
         self._inputs.give_back()
+        if self._runtime_nodes:
+            self._runtime_nodes.free()
 
     def answer(self, need: int) -> None:
         if need == structs.NEED_PLAN:
@@ -166,17 +170,7 @@ class Partition:
         planner.rest()
 
     def _take_inner(self) -> None:
-        inner = [index for index in self.ends.outputs if index not in self.piece.outputs]
-        self._inner.take(inner, abi.DYNAMIC)
-
-    def _clear(self, inputs: Sequence[int]) -> None:
-        """Nothing calls us between the arena's allocation and the program's writes. Memory of this
-        kind is there during `prepare`, and unlike a dynamic input it does not make the runtime
-        prepare again at each `allocate_tensors()`."""
-        self._inputs.take(inputs, abi.PERSISTENT_READ_ONLY)
-        self._cleared = structs.records(structs.CLEARED, len(inputs))
-        self._cleared["tensor"] = inputs
-        self.slot["cleared"], self.slot["cleared_count"] = self._cleared.ctypes.data, len(inputs)
+        self._inner.take(index for index in self.ends.outputs if index not in self.piece.outputs)
 
     def _explain(self) -> None:
         for index in (*self.ends.inputs, *self.ends.outputs):
@@ -186,14 +180,14 @@ class Partition:
         raise RuntimeError("a plan does not hold for the shapes that it was made on")
 
     def _plan_or_hand_back(self) -> None:
-        subgraph, kept = self.subgraph, list(self._programs.values())[1 - _KEPT_PROGRAMS :]
-        if self._plans_made == 1 and not kept[0].record["has_run"]:
-            kept, self._history = [], History()  # those shapes were a mere placeholder
+        subgraph, earlier = self.subgraph, list(self._programs.values())[1 - _KEPT_PROGRAMS :]
+        if self._plans_made == 1 and not earlier[0].record["has_run"]:
+            earlier, self._history = [], History()  # those shapes were a mere placeholder
         request = tuple(self.request())
         try:
             if request in self._refusals:
                 raise Unsupported(self._refusals[request])
-            self._use([*kept, self._program_for(self.planner, request)])
+            self._use([*earlier, self._program_for(self.planner, request)])
         except (Unsupported, NoKernels) as cause:
             if not subgraph.policy.hands_back:
                 raise

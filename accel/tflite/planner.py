@@ -105,8 +105,9 @@ class Planner:
             raise
 
     def compile_for(self, piece: Piece, request: Sequence[Given]) -> None:
-        """The plan is not kept, since the program may never use these shapes. A marked length of
-        1 is surely a placeholder, and should not choose how the weights are packed."""
+        """The plan is not kept, since the program may never use these shapes. A marked size of 1,
+        other than the batch's, is surely a placeholder, and should not choose how the weights
+        are packed."""
         if all(given.shape[axis] > 1 for given in request for axis in given.marked if axis):
             self._ready(self._planned(piece, request), piece, request)
 
@@ -169,7 +170,7 @@ class Planner:
             if (piece, guesses[0]) not in self._foreseen:
                 self._foreseen.append((piece, guesses[0]))
                 for guess in guesses:
-                    with contextlib.suppress(Unsupported):
+                    with contextlib.suppress(Exception):  # the program may never use these shapes
                         yield from self._kernels(self._planned(piece, guess))
                         break
 
@@ -204,7 +205,8 @@ class Planner:
         return plan
 
     def _stored(self, piece: Piece, request: Sequence[Given], plan: Plan) -> Plan:
-        """Store it, if it may be. With it goes its request, or for fixed sizes the first one."""
+        """Store it, if it may be. A plan with variables notes the request that it was made for. A
+        plan of fixed sizes notes the request that chose how its weights are packed."""
         content = self.recall.origin.content
         self._made[piece] += 1
         if self._key and self._made[piece] <= _MOST_STORED and self.recall.may_write():

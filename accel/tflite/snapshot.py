@@ -19,7 +19,7 @@ from ..ops.core.buffers import Array
 from .abi import libc
 from .pages import FilePages
 
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _COMPARED_AT_ONCE = 1 << 18
 _LARGEST_IN_CACHE = cache.MAX_BYTES[cache.MODEL] // 2
 _LARGEST_IN_MEMORY = 128 << 20  # where the cache cannot take it
@@ -32,9 +32,10 @@ def map_copy(content: Array, key: str, pages: FilePages) -> bool:
         return False
     if _map_entry(content, key, pages) or (store(content, key) and _map_entry(content, key, pages)):
         return True
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):  # the latter is for a descriptor of -1
         if content.size <= _LARGEST_IN_MEMORY:
-            with open(os.memfd_create("tflite-accel model"), "w+b") as file:
+            descriptor = libc.memfd_create(b"tflite-accel model", _MFD_CLOEXEC)
+            with open(descriptor, "w+b") as file:
                 file.write(content.data)
                 file.flush()
                 return _map_over(content, file)
@@ -44,8 +45,10 @@ def map_copy(content: Array, key: str, pages: FilePages) -> bool:
 def store(content: Array, key: str) -> bool:
     if content.size > _LARGEST_IN_CACHE or not cache.is_writable():
         return False
-    disk = os.statvfs(cache.folder())
-    has_room = disk.f_bavail * disk.f_frsize >= _FREE_SPACE_FACTOR * content.size
+    has_room = False
+    with contextlib.suppress(OSError):
+        disk = os.statvfs(cache.folder())
+        has_room = disk.f_bavail * disk.f_frsize >= _FREE_SPACE_FACTOR * content.size
     is_stored = has_room and cache.write(key, content.data, kind=cache.MODEL)
     cache.trim(cache.MODEL)
     return is_stored

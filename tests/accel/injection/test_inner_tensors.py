@@ -84,8 +84,9 @@ def test_reading_every_tensor_does_not_plan_for_each():
 
 
 @pytest.mark.parametrize("runs", [1, 6])
-def test_it_is_never_made_from_a_later_input(runs):
-    interpreter, expected = load(model := layered()), reference(model)
+@pytest.mark.parametrize("cuts", [(), (0, 2, 3)])
+def test_it_is_never_made_from_a_later_input(runs, cuts):
+    interpreter, expected = load(model := layered(6, cuts)), reference(model)
     index, inputs = results_of(expected, "CONV_2D")[0], random_inputs(expected)
     for _ in range(runs):
         assert_same(run(interpreter, inputs), run(expected, inputs))
@@ -93,8 +94,23 @@ def test_it_is_never_made_from_a_later_input(runs):
     if runs == 1:
         assert_same([interpreter.get_tensor(index)], [expected.get_tensor(index)])
     else:
-        with pytest.raises(ValueError, match="null"):
+        with pytest.raises(ValueError, match="after the next invoke"):
             interpreter.get_tensor(index)
+    assert_same(run(interpreter, inputs), run(expected, inputs))
+    assert_same([interpreter.get_tensor(index)], [expected.get_tensor(index)])
+
+
+def test_a_large_state_is_saved_only_in_the_first_runs():
+    model = Model()
+    call_once(model, initializer(model, large=np.zeros(1 << 20, "float32")))
+    state = model.add(
+        "READ_VARIABLE", [handle_of(model, "large")], model.tensor([1 << 20], "float32")
+    )
+    interpreter = load(model.build(apply(model, "ADD", state, model.input([1], "float32"))))
+    (partition,) = interpreter._interpreter._fallback._delegate._claims.partitions()
+    for is_saved in (True, True, True, False):
+        run(interpreter, [np.float32([1])])
+        assert bool(partition.saved_run()) == is_saved
 
 
 @pytest.mark.parametrize("unread_runs", [0, 6])

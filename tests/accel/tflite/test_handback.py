@@ -127,6 +127,27 @@ def test_going_back_and_forth(has_state, resolver, rng):
     compare_on(4)
 
 
+@pytest.mark.parametrize("resolver", ["BUILTIN_WITHOUT_DEFAULT_DELEGATES", "AUTO"])
+def test_weights_that_a_kernel_widens_just_once(resolver, rng):
+    """They serve two partitions. With XNNPACK, tflite-runtime frees those at each resize."""
+    model = Model()
+    value, halves = model.input((1, 40), "float32"), random_values(rng, (40, 40), "float16")
+    weights = model.add(
+        "DEQUANTIZE", [model.constant(halves)], model.like(value, (40, 40)), version=3
+    )
+    for _ in range(2):
+        value = model.add("FULLY_CONNECTED", [value, weights], model.like(value), "FullyConnected")
+        value = apply(model, "ADD_N", value, value)
+    built = model.build(
+        apply(model, "NEG", value), apply(model, "ROUND", model.input([3], "float32"))
+    )
+    interpreter = accelerated(built, resolver=resolver)
+    with no_compiler():
+        for rows in (2, 5, 300, 2):
+            inputs = [random_values(rng, (rows, 40), "float32"), np.float32([1, 2, 3])]
+            assert_same(run(interpreter, inputs), run(reference(built), inputs))
+
+
 def assert_as_stock(model):
     ours, theirs = accelerated(model, resolver=EVERY_OPERATOR), stock(model)
     with no_compiler():

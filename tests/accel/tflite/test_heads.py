@@ -101,3 +101,21 @@ def test_tokens_that_were_set_stay_and_bad_ones_still_raise():
     np.testing.assert_array_equal(interpreter.get_tensor(0), tokens)
     with pytest.raises(RuntimeError, match="out of range"):
         run(interpreter, [10 * tokens])
+
+
+def test_an_input_keeps_its_value_when_another_is_resized():
+    """tflite-runtime delegates anew at the resize, since XNNPACK takes the last node."""
+    model = Model()
+    table = model.constant(np.arange(10), "float32")
+    rows = [
+        model.add("GATHER", [table, model.input([4], "int32")], model.like(table), "Gather")
+        for _ in range(2)
+    ]
+    interpreter = accelerated(
+        model.build(*(apply(model, "ROUND", r) for r in rows)), resolver="AUTO"
+    )
+    run(interpreter, [np.int32([5, 6, 7, 8])] * 2)
+    first, second = (each["index"] for each in interpreter.get_input_details())
+    interpreter.resize_tensor_input(second, [6])
+    interpreter.allocate_tensors()
+    assert [interpreter.get_tensor(i).tolist() for i in (first, second)] == [[5, 6, 7, 8], [0] * 6]

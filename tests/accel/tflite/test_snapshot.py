@@ -21,12 +21,14 @@ from tflite_accel.tflite.planner import Planner
 pytestmark = pytest.mark.native
 
 
-def convolutions(seed):
+def convolutions(seed, is_split=False):
     """The constant of the last node is read from the file at each run."""
     model, rng = Model(), np.random.default_rng(seed)
     value = model.input((1, 16, 16, 32), "float32")
     for _ in range(2):
         value = layers.conv(model, rng, value, 32, (3, 3))
+    if is_split:  # XNNPACK takes this, so tflite-runtime delegates anew at each resize
+        model.output(apply(model, "ROUND", model.constant([1], "float32")))
     return model.build(apply(model, "MUL", value, random_values(rng, 32, "float32")))
 
 
@@ -64,7 +66,19 @@ def overwrite_under_install(path):
         assert_is_the_first(interpreter, 5)
 
 
+def resize_often_under_install(path):
+    install()
+    Path(path).write_bytes(model := convolutions(0, is_split=True))
+    interpreter = runtime.Interpreter(path)
+    for side in range(16, 8, -1):
+        image = [random_values(np.random.default_rng(side), (1, side, side, 32), "float32")]
+        assert_same(run(interpreter, image), run(reference(model), image))
+        if side == 16:
+            Path(path).write_bytes(b"short")
+
+
 def test_install_never_falls_back_to_another_file(tmp_path):
+    call(resize_often_under_install, str(tmp_path / "other.tflite"))
     call(overwrite_under_install, str(tmp_path / "model.tflite"))
 
 
