@@ -32,6 +32,7 @@ _INPUT_CYCLES, _FILTER_CYCLES, _OUTPUT_CYCLES = 4, 2.5, 4
 _BYTES_SPILLED_PER_CYCLE = 16  # by a panel's samples, if they outgrow the level 2 cache
 # For each vector across a panel. Its samples push a quantized model's small tensors out of cache.
 _CROWDING_COST = 0.01
+_LEAST_CHANNELS_READ = 0.25  # as a share; a trained filter reads nearly all, even if it is pruned
 _WORTHWHILE = 0.85  # of the direct product's cycles
 
 
@@ -74,7 +75,11 @@ def plan_winograd(
     shape = down, across, int(geometry.channels), int(filters.shape[0])
     dot = tier.floats if weights.in_floats else tier.shorts
     for plans in _worthwhile_plans(target, dot, 1 + (source.dtype == INT16), shape):
-        if _stays_finite(filters) if dot.is_float else _stays_exact(weights, plans[0].sampling):
+        if dot.is_float:
+            is_safe = _stays_finite(filters) and (target.fast_math or _reads_whole_window(filters))
+        else:
+            is_safe = _stays_exact(weights, plans[0].sampling)
+        if is_safe:
             return _as_first_packed(filters, plans)
     return None
 
@@ -91,6 +96,19 @@ def _stays_finite(filters: Tensor) -> bool:
         return float(max(filters.value.max(), -filters.value.min()))
 
     return filters.once("magnitude", largest) <= 2**LARGEST_WEIGHT_EXPONENT
+
+
+def _reads_whole_window(filters: Tensor) -> bool:
+    """Errors are kept small beside an output's window. That is no use to one that ignores a tap, or
+    most channels, as a filter that was made by hand may."""
+
+    def check() -> bool:
+        is_read = filters.value.reshape(len(filters.value), TAPS**2, -1) != 0
+        taps, channels = is_read.any(axis=2), is_read.any(axis=1)
+        is_whole = taps.all(axis=1) & (channels.mean(axis=1) >= _LEAST_CHANNELS_READ)
+        return bool((is_whole | ~taps.any(axis=1)).all())  # a channel of zeros comes out exact
+
+    return filters.once("reads whole window", check)
 
 
 def _stays_exact(weights: Weights, sampling: Sampling) -> bool:

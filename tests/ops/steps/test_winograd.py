@@ -131,6 +131,18 @@ def test_a_result_whose_errors_would_grow_is_direct_unless_asked(name, rng):
 
 
 @pytest.mark.native
+@pytest.mark.parametrize("pattern", ["centre", "diagonal", "pruned"])
+def test_a_filter_that_ignores_much_of_its_window_is_direct(compare, pattern, rng):
+    model, source, output = convolution(rng, "float32", (1, 32, 32, 32), 32)
+    masks = {"centre": np.eye(9)[4, :, None], "diagonal": np.eye(32)[:, None]}
+    weights = rng.random((32, 9, 32)) * masks.get(pattern, rng.random((32, 9, 32)) < 0.5)
+    weights[5] = 0
+    layers.set_filter(model, np.float32(weights).ravel())
+    kinds = compare(model.build(output), [np.float32(rng.random(source.shape))])
+    assert kinds == ["winograd" if pattern == "pruned" else "im2col gemm"]
+
+
+@pytest.mark.native
 @pytest.mark.parametrize("weight", [np.inf, 1e37])
 def test_a_filter_that_could_overflow_is_direct(compare, weight, rng):
     model, source, output = convolution(rng, "float32", SHAPES[0], 32, padding=VALID)
