@@ -6,6 +6,7 @@ from ..ops.simd.portable import Isa
 from ..ops.simd.system import (
     call_address,
     clear_bytes,
+    copy_bytes,
     field_at,
     int_at,
     malloc,
@@ -33,24 +34,30 @@ from .structs import CLEARED, NEED_EXPLANATION, NEED_PLAN, NEED_ROOM, NEED_TAKIN
 _DIMS, _ALLOCATION = abi.Tensor.dims.offset, abi.Tensor.allocation_type.offset
 _RESIZE = abi.Context.ResizeTensor.offset
 
+# An array of dimensions that is so much too long will not have its address reused for another.
+_UNUSUAL_BYTES = 400
 
 cleared_at = record_reader(CLEARED)
 
 
 @inline
-def _clear_inputs(slot: Any, context: int) -> None:
+def _clear_inputs(slot: Any, context: int) -> bool:
     """A warm-up run sets no input, and arbitrary bytes would be indices that are out of range."""
     for number in range(slot.cleared_count):
         seen = cleared_at(slot.cleared, number)
         tensor = tensor_at(context, seen.tensor)
-        if int_at(tensor, _ALLOCATION) == abi.PERSISTENT_READ_ONLY:
-            data, nbytes = field_at(tensor, DATA), field_at(tensor, BYTES)
-            if nbytes and not data:
-                data = malloc(nbytes)
-                set_word(tensor + DATA, 0, data)
-            if data and (data != seen.data or nbytes != seen.nbytes):
-                clear_bytes(data, nbytes)
-                seen.data, seen.nbytes = data, nbytes
+        dims = field_at(tensor, _DIMS)
+        if dims != seen.dims and int_at(tensor, _ALLOCATION) == abi.PERSISTENT_READ_ONLY:
+            nbytes = 4 + 4 * int_at(dims, 0)
+            seen.dims = malloc(nbytes + _UNUSUAL_BYTES)
+            if not seen.dims:
+                return False
+            copy_bytes(seen.dims, dims, nbytes)
+            if call_address(field_at(context, _RESIZE), context, tensor, seen.dims) & 0xFFFFFFFF:
+                return False
+            if field_at(tensor, DATA):
+                clear_bytes(field_at(tensor, DATA), field_at(tensor, BYTES))
+    return True
 
 
 @inline
@@ -114,10 +121,10 @@ def prepare(isa: Isa) -> LoopNest:
         slot.saved_by = 0
         if slot.handed_back and call_address(slot.ask, args.context, address, NEED_TAKING_OVER):
             return abi.ERROR
-        if not invoking:
-            _clear_inputs(slot, args.context)
-            if _awaits_data(slot, args.context):
-                return abi.OK
+        if not (invoking or _clear_inputs(slot, args.context)):
+            return abi.ERROR
+        if not invoking and _awaits_data(slot, args.context):
+            return abi.OK
         slot.program, need = slot.programs, NEED_PLAN
         while not (slot.program and _holds(program_at(slot.program, 0), args.context)):
             if slot.program:

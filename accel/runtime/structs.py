@@ -28,8 +28,8 @@ SLOT = _record(
     """programs program ready invoking tensors watched_count output_count prepare ask handed_back
     cleared cleared_count save_limit saved saved_bytes saved_by"""
 )
-# An input that `prepare` fills with zeros whenever its memory is not as it last saw it.
-CLEARED = _record("tensor data nbytes")
+# An input that `prepare` fills with zeros if it was resized, which replaces its `dims`.
+CLEARED = _record("tensor dims")
 # What `ask(context, slot, need)` asks of Python. It never happens in a steady state, unless the
 # partition is handed back.
 NEED_PLAN, NEED_ROOM, NEED_EXPLANATION, NEED_THREADS, NEED_ROOM_TO_SAVE = range(5)

@@ -13,8 +13,8 @@ from ..runtime.structs import CLEARED, records
 from . import abi
 
 _MOST_REMEMBERED = 256
-# By context and index, the address and size that an input had when its partition was freed.
-_left: dict[tuple[int, int], tuple[int, int]] = {}
+# By context and index, the `dims` that an input had been cleared for when its partition was freed.
+_left: dict[tuple[int, int], int] = {}
 
 
 def resize(context: abi.Context, index: int, shape: Sequence[int]) -> bool:
@@ -50,7 +50,7 @@ class KeptTensors:
 
 
 class ClearedInputs:
-    """Inputs that the native `prepare` fills with zeros whenever they get new memory.
+    """Inputs that the native `prepare` fills with zeros whenever they have been resized.
 
     Nothing calls us between the arena's allocation and the program's writes, so they cannot lie in
     the arena. They take the type of a folded constant instead. As dynamic tensors they would make
@@ -62,19 +62,19 @@ class ClearedInputs:
         self._types = abi.PERSISTENT_READ_ONLY, abi.DYNAMIC
         self.records = records(CLEARED, len(indices))
         for place, index in enumerate(indices):
-            tensor, seen = context.tensors[index], _left.pop((self._address, index), None)
+            tensor, seen = context.tensors[index], _left.pop((self._address, index), 0)
             if tensor.allocation_type == abi.ARENA:
-                tensor.allocation_type, tensor.data, seen = abi.PERSISTENT_READ_ONLY, None, None
+                tensor.allocation_type, tensor.data, seen = abi.PERSISTENT_READ_ONLY, None, 0
             elif tensor.allocation_type == abi.DYNAMIC:
                 tensor.allocation_type = abi.PERSISTENT_READ_ONLY
-            self.records[place] = index, *(seen or (0, 0))
+            self.records[place] = index, seen
         for key in list(_left)[:-_MOST_REMEMBERED]:
             _left.pop(key, None)
 
     def give_back(self) -> None:
         """They keep their values, for a runtime that delegates anew, but are no constants."""
         constant, dynamic = self._types
-        for index, data, nbytes in self.records.tolist():
+        for index, dims in self.records.tolist():
             if (tensor := self._context.tensors[index]).allocation_type == constant:
                 tensor.allocation_type = dynamic
-                self._left[self._address, index] = data, nbytes
+                self._left[self._address, index] = dims

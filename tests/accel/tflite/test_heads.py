@@ -79,7 +79,8 @@ def embedding(dtype, follower="NEG"):
 def warm_up():
     for model in (*map(embedding, ["int32", "int64", "float32"]), embedding("int32", "ROUND")):
         interpreter = accelerated(model, resolver="AUTO")
-        for length in (5, 40, 3, 70):
+        for length in (5, 40, 3, 3, 70):
+            interpreter.resize_tensor_input(0, (1, length + 1))
             interpreter.resize_tensor_input(0, (1, length))
             interpreter.allocate_tensors()
             interpreter.invoke()
