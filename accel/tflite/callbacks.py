@@ -19,7 +19,7 @@ from ..options import Options
 from ..runtime.linker import node_entries
 from . import abi, collector
 from .claims import Claims
-from .contexts import piece_of
+from .contexts import forget_delegates, piece_of
 from .layout import require_known_layout
 from .partition import Partition, Subgraph
 
@@ -81,6 +81,7 @@ def _claim(context: abi.Context, delegate: int) -> None:
     claims = _claims[delegate]
     if claims.has_claimed(context):
         return
+    forget_delegates(context)
     with collector.paused_for(context.tensors_size):
         subgraph = claims.choose_nodes(context, _preserves_all_tensors())
         if subgraph.planner.claim.accepted:

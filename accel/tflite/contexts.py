@@ -68,6 +68,14 @@ def is_undelegated(context: abi.Context) -> bool:
     return (indices := execution_plan(context)) == [*range(len(indices))]
 
 
+def forget_delegates(context: abi.Context) -> None:
+    """When the runtime undoes a delegation, it leaves each output marked as its old delegate's. It
+    would then refuse to give that tensor to another, as when a resize changes what we claim."""
+    for index in range(context.tensors_size) if is_undelegated(context) else ():
+        if (tensor := context.tensors[index]).delegate and tensor.buffer_handle == -1:
+            tensor.delegate = None
+
+
 def preview_partitions(context: abi.Context, nodes: Sequence[int]) -> list[Piece]:
     """Those that claiming `nodes` would make."""
     partitions, count = ctypes.POINTER(abi.DelegateParams)(), ctypes.c_int()

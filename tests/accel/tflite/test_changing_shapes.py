@@ -14,7 +14,9 @@ from samples import SHAPE, checker, pointwise, shared_weights, split_model, whol
 from variable_models import integers
 
 from tflite_accel import Delegate
+from tflite_accel.graph import builder
 from tflite_accel.jit import loader
+from tflite_accel.ops.core.errors import Unsupported
 from tflite_accel.tflite import partition
 
 pytestmark = pytest.mark.native
@@ -310,3 +312,15 @@ def resize_the_marked_dimensions(path, first_length):
 def test_kernels_for_the_marked_dimensions_come_with_the_first_plan(first_length, tmp_path):
     path, cache = str(tmp_path / "model.tflite"), tmp_path / "cache"
     call(resize_the_marked_dimensions, path, first_length, TFLITE_ACCEL_CACHE_DIR=cache)
+
+
+def test_a_resize_that_changes_which_delegate_has_a_node(monkeypatch):
+    """tflite-runtime delegates anew at each resize, and offers XNNPACK what we decline."""
+    model = Model()
+    first = pointwise(model, model.input(SHAPE, "float32"))
+    built = model.build(model.add("ROUND", [first], model.like(first)))
+    interpreter, check_operands = accelerated(built, resolver="AUTO"), builder.check_operands
+    for place, inputs in enumerate(images(SHAPES[:4])):
+        declining = mock.Mock(side_effect=Unsupported("not at this shape"))
+        monkeypatch.setattr(builder, "check_operands", declining if place % 2 else check_operands)
+        assert_same(run(interpreter, inputs), run(reference(built), inputs))
