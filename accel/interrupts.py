@@ -12,7 +12,27 @@ from typing import Any
 
 from .tflite import abi
 
+_FROM_HANDLER = "_tflite_accel_from_signal_handler"
 _SIGACTION_WORDS = 19  # in glibc, on both architectures
+
+
+class Interrupted(BaseException):
+    """Carries a signal handler's exception past our own `except` clauses, as its cause."""
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Around a wait that cannot fail, so that any exception is a signal handler's."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)[_FROM_HANDLER] = True
+        raise Interrupted from error
+
+
+def is_interrupt(error: Exception) -> bool:
+    """Whether the program must get it. Under a debugger, Ctrl-C arrives as the runtime's error."""
+    return _FROM_HANDLER in vars(error) or "KeyboardInterrupt" in str(error)
 
 
 @contextlib.contextmanager
@@ -62,8 +82,10 @@ def raise_on_return(caller: FrameType | None, error: BaseException) -> None:
     is under way, and ends the tracing. A debugger's trace function is left alone.
     """
 
+    own = error.__cause__ if isinstance(error, Interrupted) and error.__cause__ else error
+
     def trace(*_: object) -> None:
-        raise error.with_traceback(None)
+        raise own.with_traceback(None)
 
     if caller is not None and sys.gettrace() is None:
         caller.f_trace = trace

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..delegate import Delegate
+from ..interrupts import Interrupted, is_interrupt
 from ..logs import logger
 from ..ops.core.buffers import Array
 from ..ops.core.errors import Unsupported
@@ -29,11 +30,6 @@ _MOST_REDELEGATIONS = 3  # enough for a warm-up on another shape
 @functools.lru_cache(maxsize=64)  # a server may make an interpreter for each request
 def warn(model: str, cause: str) -> None:
     logger.warning("the runtime runs %s without the delegate: %s", model, " ".join(cause.split()))
-
-
-def is_interrupt(error: Exception) -> bool:
-    """Under a debugger, Ctrl-C in a compile arrives as the runtime's error."""
-    return "KeyboardInterrupt" in str(error)
 
 
 class Fallback:
@@ -71,7 +67,7 @@ class Fallback:
 
     def allocate(self, subgraph: int) -> None:
         try:
-            self.native.AllocateTensors(subgraph)
+            self._allocate_natively(subgraph)
         except Exception as error:
             self._retry(error, lambda native: native.AllocateTensors(subgraph))
         self._allocated.add(max(subgraph, 0))
@@ -118,6 +114,16 @@ class Fallback:
         self._spare, self._subgraphs.policy.hands_back = None, self._may_hand_back
         return self.native.interpreter()
 
+    def _allocate_natively(self, subgraph: int) -> None:
+        """If a resize makes a tensor dynamic, tflite-runtime cannot apply XNNPACK again. It fails
+        once, with no message, and then does without."""
+        try:
+            self.native.AllocateTensors(subgraph)
+        except RuntimeError as error:
+            if str(error) or self._has_moved:
+                raise
+            self.native.AllocateTensors(subgraph)
+
     def _reveal(self, index: int, subgraph: int) -> Array | None:
         """A partition's inner tensors have no memory, but programs do read them, for embeddings.
         Returns the value, unless the runtime's own tensor is the one to read."""
@@ -127,6 +133,8 @@ class Fallback:
             return None
         try:
             return self._compute(partition, index, subgraph)
+        except Interrupted as interrupt:
+            raise interrupt.__cause__ or interrupt from None
         except (Unsupported, RuntimeError, LookupError) as error:  # as when there is no compiler
             if not subgraph and self._can_move() and (self._current == 0 or not self._invoked):
                 cause = f"the program reads tensor {index}, which cannot be kept: {error}"
@@ -156,7 +164,10 @@ class Fallback:
     def _redelegates_often(self) -> bool:
         """tflite-runtime does at each resize, if it has a node to offer XNNPACK."""
         is_resized, self._is_resized = self._is_resized, False
-        if not (self._may_redelegate and is_resized and self._invoked):
+        # Its XNNPACK keeps stale shapes in the branches and bodies that a subgraph calls.
+        if not (
+            self._may_redelegate and is_resized and self._invoked and len(self._subgraphs) == 1
+        ):
             return False
         self._redelegations += 1
         if self._redelegations <= _MOST_REDELEGATIONS:

@@ -12,8 +12,9 @@ from typing import Any
 
 from .. import host
 from ..delegate import Delegate
+from ..interrupts import is_interrupt
 from ..logs import logger
-from .fallback import Fallback, is_interrupt, warn
+from .fallback import Fallback, warn
 from .handle import Handle
 from .startup import _tflite_accel_hook
 

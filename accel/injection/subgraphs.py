@@ -24,6 +24,9 @@ class Subgraphs:
         self._numbers: dict[int, int] = {}  # by context; the runtime delegates them in order
         self._latest: weakref.WeakValueDictionary[int, Subgraph] = weakref.WeakValueDictionary()
 
+    def __len__(self) -> int:
+        return len(self._numbers)
+
     def _note(self, subgraph: Subgraph) -> None:
         number = self._numbers.setdefault(ctypes.addressof(subgraph.context), len(self._numbers))
         self._latest[number] = subgraph

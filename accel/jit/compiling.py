@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from .. import interrupts
 from ..logs import logger
 from ..ops.core.linkage import Variant
 from . import building, cache, helper, helpers, loader, toolchain
@@ -59,7 +60,8 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
                 key, is_served, progress = loader.cache_key(variant), False, time.monotonic()
                 is_cached = toolchain.is_unchanged() and cache.write(key, library.serialized())
                 yield variant, library, is_cached
-        time.sleep(_POLL_SECONDS if missing else 0)
+        with interrupts.waiting():
+            time.sleep(_POLL_SECONDS if missing else 0)
     _last_served = time.monotonic() if is_served else -math.inf
 
 

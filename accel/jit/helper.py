@@ -72,7 +72,8 @@ class Helper:
         with loader.undisturbed():
             try:
                 self._socket, theirs = socket.socketpair()
-                self.close = weakref.finalize(self, _close, self._socket, os.getpid())
+                self._identity = _identity(self._socket)
+                self.close = weakref.finalize(self, _close, self._socket, self._identity)
                 self._socket.settimeout(None)  # whatever default the application has set
                 with theirs:
                     subprocess.call(
@@ -88,6 +89,10 @@ class Helper:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    @property
+    def is_connected(self) -> bool:
+        return _identity(self._socket) == self._identity
 
     def begin(self, variant: Variant) -> None:
         self.variant = variant
@@ -123,9 +128,16 @@ class Helper:
                 os.kill(self._process, signal.SIGKILL)
 
 
-def _close(connection: socket.socket, owner: int) -> None:
-    """A child of a fork leaves the descriptor alone, since it may have closed and reused it."""
-    if os.getpid() != owner:
+def _identity(connection: socket.socket) -> object:
+    """It changes in a child of a fork, and if a daemon has closed the descriptor or reused it."""
+    try:
+        return os.getpid(), os.fstat(connection.fileno()).st_ino
+    except OSError:
+        return None
+
+
+def _close(connection: socket.socket, identity: object) -> None:
+    if _identity(connection) != identity:
         connection.detach()
         return
     with connection, contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ import os
 import selectors
 from collections.abc import Iterator, Sequence
 
-from .. import host
+from .. import host, interrupts
 from ..ops.core.linkage import Variant
 from . import toolchain
 from .executable import Library, NoCompiler
@@ -59,17 +59,20 @@ class _Batch:
         self.waiting = collections.deque(variants)
         self.busy = selectors.PollSelector()
         self.failure: OSError | None = None  # the latest
+        self._second_chances = 1  # for a helper that ends before its first kernel
 
     def add_helper(self) -> None:
         try:
             idle = _idle.pop(os.getpid(), None)
-            self._employ(idle or Helper(python_path() or ""))
+            self._employ(idle if idle and idle.is_connected else Helper(python_path() or ""))
         except CannotStart as failure:
             self.failure = failure
 
     def results(self) -> Iterator[tuple[Variant, Library]]:
         """Wait for the next ones."""
-        if not (ready := self.busy.select(_STUCK_SECONDS)):
+        with interrupts.waiting():
+            ready = self.busy.select(_STUCK_SECONDS)
+        if not ready:
             for key in [*self.busy.get_map().values()]:
                 key.data.kill()
                 self._lose(key.data, Ended("it was stuck"))
@@ -98,7 +101,8 @@ class _Batch:
         helper.close()
         self.waiting.appendleft(helper.variant)
         self.failure = failure
-        if helper.has_compiled or os.getpid() in _idle:
+        self._second_chances -= not helper.has_compiled
+        if helper.has_compiled or self._second_chances >= 0 or os.getpid() in _idle:
             self.add_helper()
 
     def close(self) -> None:

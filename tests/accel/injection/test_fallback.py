@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from control_flow import streaming
+from control_flow import apply, branch, streaming, unknown_shape
 from models import Model, random_values
 from oracle import RUNTIME_NAME, assert_same, random_inputs, reference, run, runtime
 from samples import SHAPE, checker, pointwise, split_model, whole_model
@@ -246,3 +246,23 @@ def test_it_gives_way_where_each_resize_would_delegate_anew(build, causes, rng):
     for inputs in (image(rng, side) for side in (4, 5, 6)):
         assert_same(run(interpreter, inputs), run(expected, inputs))
     assert len(causes()) == (RUNTIME_NAME == "tflite_runtime" and build is split_model)
+
+
+@pytest.mark.hands_back
+def test_a_branch_whose_shapes_part_ways_keeps_the_delegate(causes):
+    """On tflite-runtime that ends XNNPACK's part, in an allocation that fails once."""
+    model = Model()
+    condition, source = (
+        model.input([], "bool"),
+        unknown_shape(model, model.input((1, 4), "float32")),
+    )
+    either = (
+        (lambda g, x: [apply(g, "TANH", x)]),
+        (lambda g, x: [apply(g, "NEG", g.constant([[1, 2, 3, 4]], "float32"))]),
+    )
+    built = model.build(*branch(model, condition, [source], [source], *either))
+    interpreter = load(built)
+    for rows in (1, 3, 1, 5, 2, 1):
+        inputs = [np.array(True), np.ones((rows, 4), "float32")]
+        assert_same(run(interpreter, inputs), run(reference(built), inputs))
+    assert not causes()

@@ -96,7 +96,7 @@ def test_a_helper_that_aborts_or_hangs_is_a_hindrance(variant, machine, monkeypa
     machine(1, 4000)
     faulty = f"helper.building.build = lambda _: {fault}; helper.serve()"
     monkeypatch.setattr(helper, "_PROGRAM", helper._PROGRAM.replace("helper.serve()", faulty))
-    monkeypatch.setattr(helpers, "_STUCK_SECONDS", 5)
+    monkeypatch.setattr(helpers, "_STUCK_SECONDS", 2)
     with pytest.raises(NoCompiler, match="has died"):
         list(compiling._compiled_by_us([variant]))
     assert "has died" in toolchain.hindrance()
@@ -206,6 +206,47 @@ start()
 def test_ctrl_c_while_a_helper_compiles(application):
     command, check = application
     check(execute(command(INTERRUPTED)).stdout)
+
+
+TIMED_OUT = """
+def time_out(*_):
+    raise TimeoutError("the application's")
+signal.signal(signal.SIGALRM, time_out)
+from tflite_accel.jit import helper
+begin = helper.Helper.begin
+helper.Helper.begin = lambda *given: [begin(*given), signal.setitimer(signal.ITIMER_REAL, 0.1)]
+tflite_accel.install()
+for make in (start, lambda: runtime.Interpreter(sys.argv[1])):
+    try:
+        make()
+        sys.exit("it did not time out")
+    except TimeoutError:
+        pass
+helper.Helper.begin = begin
+start()
+"""
+
+
+def test_an_exception_from_a_signal_handler_reaches_the_application(application):
+    command, check = application
+    check(execute(command(TIMED_OUT)).stdout)
+
+
+DAEMON = """
+delegates = [tflite_accel.Delegate()]
+runtime.Interpreter(sys.argv[1], experimental_delegates=delegates, num_threads=2)
+os.closerange(3, 100)
+files = [open(os.devnull) for _ in range(8)]
+runtime.Interpreter(sys.argv[1], experimental_delegates=delegates, num_threads=2).allocate_tensors()
+start()
+for file in files:
+    file.close()
+"""
+
+
+def test_a_daemon_that_closes_every_descriptor(application):
+    command, check = application
+    check(execute(command(DAEMON)).stdout)
 
 
 LIMITED = """
