@@ -22,11 +22,8 @@ _HYBRID_INPUTS = {
     _Code.FULLY_CONNECTED: 0,
     _Code.BATCH_MATMUL: 0,
 }
-_CHANNEL_AXES = {
-    _Code.CONV_2D: 0,
-    _Code.DEPTHWISE_CONV_2D: 3,
-    _Code.TRANSPOSE_CONV: 0,
-}  # of filters
+# Where each filter has its output channels.
+_CHANNEL_AXES = {_Code.CONV_2D: 0, _Code.DEPTHWISE_CONV_2D: 3, _Code.TRANSPOSE_CONV: 0}
 _NARROW_TYPES = (_Type.INT8, _Type.UINT8, _Type.INT4)
 _INDEX_TYPES = (_Type.INT32, _Type.INT64, _Type.BOOL)
 _CALLEE_FIELDS = {

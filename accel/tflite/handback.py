@@ -60,9 +60,8 @@ class RuntimeNodes:
     def prepare(self, reason: str) -> None:
         """Size the outputs, or make them dynamic if their shapes follow from data."""
         self.reason, self._prepared = reason, 0
-        for (
-            node
-        ) in self._nodes:  # the arena may move a persistent output, which is filled just once
+        # The arena may move a persistent output, which a kernel fills just once.
+        for node in self._nodes:
             if any(self._type_of(index) == abi.ARENA_PERSISTENT for index in node.outputs):
                 self._free_state(node.number)
         with self._inputs_as_variable():
