@@ -68,15 +68,20 @@ def transposed(model, rng, source, **more):
 
 
 @pytest.mark.parametrize(
-    "layer",
-    [layers.depthwise, transposed, functools.partial(layers.conv, channels=16, groups=4)],
-    ids=["depthwise", "transposed", "grouped"],
+    ("layer", "axis"),
+    [
+        pytest.param(layers.depthwise, 0, id="depthwise, as the converter writes it"),
+        pytest.param(layers.depthwise, 3, id="depthwise"),
+        pytest.param(transposed, 0, id="transposed"),
+        pytest.param(functools.partial(layers.conv, channels=16, groups=4), 0, id="grouped"),
+    ],
 )
-def test_a_filter_with_one_scale_which_the_reference_reads_past(layer, tmp_path, capsys, rng):
+def test_a_filter_with_one_scale_which_the_reference_reads_past(layer, axis, tmp_path, capsys, rng):
     model = Model()
     source = model.input((1, 6, 6, 64), "float32")
-    built = model.build(layer(model, rng, source, narrow="int8", per_channel=False))
-    assert_plain(result := call(capsys, "verify", save(tmp_path, built)))
+    output = layer(model, rng, source, narrow="int8", per_channel=False)
+    model.raw.tensors[model.raw.operators[0].inputs[1]].quantization.quantizedDimension = axis
+    assert_plain(result := call(capsys, "verify", save(tmp_path, model.build(output))))
     assert "each node on its own" in result.out
 
 
