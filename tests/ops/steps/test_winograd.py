@@ -4,7 +4,7 @@ import pytest
 from control_flow import apply, counting
 from control_flow import compare as comparison
 from models import SAME, VALID, Model, random_quantization, random_values
-from oracle import TIERS, accelerated, reference, run
+from oracle import EVERY_OPERATOR, TIERS, accelerated, reference, run
 
 from tflite_accel import Delegate, host
 
@@ -123,11 +123,13 @@ def test_a_result_whose_errors_would_grow_is_direct_unless_asked(name, rng):
     built = model.build(follow(model, summing_windows(model, source)))
     mask = [np.float32(rng.random(source.shape) < 0.03)]
     for options, is_direct in ({}, is_sensitive), ({"enable_fast_math": True}, False):
-        interpreter = accelerated(built, delegate=(delegate := Delegate(**options)))
+        delegate = Delegate(**options)
+        interpreter = accelerated(built, resolver=EVERY_OPERATOR, delegate=delegate)
         got = run(interpreter, mask)
         assert ("winograd" not in delegate.report().partitions[0].steps[0].kind) == is_direct
         if is_direct:
-            np.testing.assert_allclose(got, run(reference(built), mask), rtol=1e-6)
+            expected = run(reference(built, EVERY_OPERATOR), mask)
+            np.testing.assert_allclose(got, expected, rtol=1e-6)
 
 
 @pytest.mark.native
