@@ -28,6 +28,8 @@ _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _INIT = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 _OF_VARIABLES = {"VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
+# Their kernels take a scalar, and then read its last dimension from outside its shape.
+_NEED_AN_AXIS = {"L2_NORMALIZATION", "LOG_SOFTMAX"}
 # Kernels hold pointers to tensors while they add others, so the runtime keeps room for this many.
 _SPARE_TENSORS = 16
 _VECTOR = struct.Struct("3P")  # its start, its end and the end of its room
@@ -145,6 +147,8 @@ class RuntimeNodes:
         return status == abi.OK and not any(map(self._is_dynamic, node.outputs))
 
     def _invoke(self, node: _Node) -> None:
+        if node.name in _NEED_AN_AXIS:
+            require(abi.read_array(self._context.tensors[node.inputs[0]].dims), self.reason)
         if node.name not in _OF_VARIABLES:
             require(self._call(node, "invoke") == abi.OK, self.reason)
         elif node.inputs:  # the variables' memory stays ours

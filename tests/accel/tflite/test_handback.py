@@ -96,6 +96,14 @@ def test_a_resize_past_the_highest_rank(rng):
     check(built, inputs=[random_values(rng, (1, 2) * 5, "float32")])
 
 
+@pytest.mark.parametrize("name", ["L2_NORMALIZATION", "LOG_SOFTMAX"])
+def test_a_scalar_on_which_the_runtimes_kernel_may_crash(name):
+    model = Model()
+    built = model.build(apply(model, name, model.input((), "float32")))
+    with pytest.raises(RuntimeError, match="its input is a scalar"):
+        run(accelerated(built), [np.float32(3)])
+
+
 @pytest.mark.parametrize("shape", [(1, 4, 4, 2), (1, 0, 4, 2)])
 def test_nearest_neighbours_to_a_height_of_zero_need_no_handing_back(shape, rng):
     model = Model()

@@ -1,7 +1,7 @@
 """Seeded mutation of sound models. The delegate declines, refuses or runs each, in bounds.
 
-A model with a declined node goes no further, so that only our kernels run: any crash is then
-ours, whatever the runtime's own kernels would have done.
+A model with a declined node goes no further, and none is handed back. So only our kernels run, and
+any crash is ours, whatever the runtime's own kernels would have done.
 """
 
 import collections
@@ -124,6 +124,7 @@ def mutant(case, seed):
 
 def outcome(model, at_end):
     stage, delegate = "unreadable", Delegate()
+    delegate._claims.policy.hands_back = False
     with guarded(at_end) as guard:
         try:
             interpreter = accelerated(model, resolver=EVERY_OPERATOR, delegate=delegate)
