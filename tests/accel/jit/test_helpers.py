@@ -131,7 +131,9 @@ def start():
     interpreter.allocate_tensors()
     interpreter.set_tensor(0, numpy.ones({SHAPE}, "float32"))
     interpreter.invoke()
-    print(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]).max(), flush=True)
+    largest = interpreter.get_tensor(interpreter.get_output_details()[0]["index"]).max()
+    # One write cannot mix with that of a forked child, as the two writes of `print` can.
+    os.write(1, f"{{largest}} ".encode())
 """
 
 
