@@ -1,7 +1,7 @@
 """How kernels are declared, named and called.
 
 A kernel's entry is `status = entry(operands, shared, own)`. `operands` points at int32s, one for
-each argument that the call gave, in the order of their names, and two for an address: a base and
+each argument that the call gave, in their declared order, and two for an address: a base and
 an offset in bytes. Each is the number of a 64-bit register, in `shared` or, if negative, in `own`.
 A float is its float32 bits.
 """
@@ -141,7 +141,7 @@ def _variant(
     if unknown := set(names) - {*signature.argument_kinds, *signature.setting_names}:
         raise TypeError(f"{signature.__name__} has no field {min(unknown)!r}")
     parameters = []
-    for name, declared in sorted(signature.argument_kinds.items()):
+    for name, declared in signature.argument_kinds.items():
         if name in given or not declared.startswith("Maybe"):
             kind = _kind(given.get(name))
             if not kind.startswith(_KINDS[declared.removeprefix("Maybe")]):

@@ -44,7 +44,7 @@ def test_dispatch_raises_on_a_type_without_a_case():
 )
 def test_a_call_must_fit_its_signature(changes, message):
     fields = {"source": SCRATCH.at(), "target": SCRATCH.at(), "count": 1}
-    assert MoveCall(**fields).variant(TIERS[0]).parameters[0] == ("count", "int64")
+    assert MoveCall(**fields).variant(TIERS[0]).parameters[-1] == ("count", "int64")
     with pytest.raises(TypeError, match=message):
         MoveCall(**fields | changes).variant(TIERS[0])
 
