@@ -2,14 +2,14 @@
 
 import importlib
 
-from .delegate import Delegate
+from .delegate.api import Delegate
 
 __all__ = ["Delegate", "install", "library_path", "uninstall"]
 
 
 def library_path() -> str:
     """The path to give `load_delegate`. It stays valid across upgrades and environments."""
-    from . import library
+    from .delegate import library
 
     return library.library_path()
 
@@ -20,14 +20,14 @@ def install(**options: object) -> None:
     The options are `Delegate`'s, and replace those of an earlier call. An interpreter that has a
     delegate of its own is left alone. If ours fails, the interpreter runs without it.
     """
-    from .injection import installer
+    from .hosts import installer
 
     installer.install(options)
 
 
 def uninstall() -> None:
     """Undo `install`. Interpreters that have the delegate keep it."""
-    from .injection import installer
+    from .hosts import installer
 
     installer.uninstall()
 

@@ -6,8 +6,8 @@ import ctypes
 from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_char_p, c_int, c_void_p, py_object
 from typing import Any
 
-from .delegate import Delegate
-from .options import Options, configure
+from .delegate.api import Delegate
+from .delegate.options import Options, configure
 from .tflite import abi
 
 # Libraries that were written earlier look for this name, so it can never change.

@@ -15,9 +15,10 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from common import model_or_generated
 
 import cross_compiler  # isort: skip
-from tflite_accel import Delegate, boards
-from tflite_accel.cli.inputs import Reader, noise
-from tflite_accel.cli.metadata import Metadata
+from tflite_accel import Delegate
+from tflite_accel.cli.media.inputs import Reader, noise
+from tflite_accel.cli.media.metadata import Metadata
+from tflite_accel.delegate import boards
 from tflite_accel.runtime.linker import Program
 
 BUILTIN = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES

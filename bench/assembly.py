@@ -8,9 +8,9 @@ from common import model_or_generated
 from hot_loops import CORES, estimate
 from variants import variants_for
 
-from tflite_accel.cli import flags
-from tflite_accel.ops.core.tiers import TIERS
-from tflite_accel.ops.kernels.compiler import compile_assembly
+from tflite_accel.cli.common import flags
+from tflite_accel.ops.codegen.compiler import compile_assembly
+from tflite_accel.ops.target.tiers import TIERS
 
 _TIERS = {t.name: t for t in TIERS if t.name != "portable" or t.architecture == platform.machine()}
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tflite_accel import Delegate
-from tflite_accel.cli import machine
-from tflite_accel.cli.inputs import noise
-from tflite_accel.cli.model import Model
-from tflite_accel.cli.runtime import BUILTIN, XNNPACK, find_runtime
+from tflite_accel.cli.common import machine
+from tflite_accel.cli.common.model import Model
+from tflite_accel.cli.common.runtime import BUILTIN, XNNPACK, find_runtime
+from tflite_accel.cli.media.inputs import noise
 
 IS_LITERT = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME") != "tflite_runtime"
 RUNTIME = find_runtime("litert" if IS_LITERT else "tflite-runtime")

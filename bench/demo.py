@@ -8,13 +8,13 @@ import click
 from common import model_or_generated
 
 from tflite_accel import Delegate
-from tflite_accel.cli import flags, machine
-from tflite_accel.cli.differences import error
-from tflite_accel.cli.inputs import noise
-from tflite_accel.cli.model import Model
-from tflite_accel.cli.runtime import REFERENCE, find_runtime
-from tflite_accel.cli.shapes import placeholder_advice
-from tflite_accel.cli.timing import interleaved
+from tflite_accel.cli.benchmark.timing import interleaved
+from tflite_accel.cli.common import flags, machine
+from tflite_accel.cli.common.differences import error
+from tflite_accel.cli.common.model import Model
+from tflite_accel.cli.common.runtime import REFERENCE, find_runtime
+from tflite_accel.cli.common.shapes import placeholder_advice
+from tflite_accel.cli.media.inputs import noise
 
 
 @click.command(help=__doc__)

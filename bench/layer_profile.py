@@ -7,13 +7,13 @@ import numpy as np
 from common import model_or_generated
 from peak import peak_gmacs
 
-from tflite_accel import host
-from tflite_accel.cli import flags
-from tflite_accel.cli.costs import measure
-from tflite_accel.cli.model import Model
-from tflite_accel.cli.output import counted, print_table
-from tflite_accel.cli.profiling import HEADERS, table_row
-from tflite_accel.cli.runtime import Runtime
+from tflite_accel.cli.benchmark.costs import measure
+from tflite_accel.cli.commands.profile import HEADERS, table_row
+from tflite_accel.cli.common import flags
+from tflite_accel.cli.common.model import Model
+from tflite_accel.cli.common.output import counted, print_table
+from tflite_accel.cli.common.runtime import Runtime
+from tflite_accel.system import host
 
 
 @click.command(help=__doc__)

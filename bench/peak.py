@@ -6,16 +6,16 @@ import timeit
 
 import common  # noqa: F401
 
-from tflite_accel.graph.assembler import Assembler
-from tflite_accel.graph.scheduler import plan_steps
+from tflite_accel.graph.pipeline import plan_steps
+from tflite_accel.graph.plan.assembler import Assembler
+from tflite_accel.ops.compute.call import Address, Call, Integer
+from tflite_accel.ops.compute.step import Step
 from tflite_accel.ops.core.algebra import Algebra
 from tflite_accel.ops.core.elements import UINT8
-from tflite_accel.ops.core.linkage import Address, Call, Integer
 from tflite_accel.ops.core.model import zeros
-from tflite_accel.ops.core.step import Step
-from tflite_accel.ops.core.tiers import Dot, Target, Tier
 from tflite_accel.ops.simd.tile import tile
 from tflite_accel.ops.simd.vector import repeat
+from tflite_accel.ops.target.tiers import Dot, Target, Tier
 from tflite_accel.runtime.linker import Program
 from tflite_accel.runtime.workspace import Workspace
 

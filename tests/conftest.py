@@ -7,8 +7,8 @@ import sampling
 import shared_cache
 from oracle import TIERS
 
-from tflite_accel import host
-from tflite_accel.tflite import handback, recall
+from tflite_accel.delegate import handback, recall
+from tflite_accel.system import host
 
 shared_cache.install()
 

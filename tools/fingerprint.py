@@ -16,11 +16,12 @@ from unittest import mock
 
 import click
 
-from tflite_accel.cli.compiling import compile_models
-from tflite_accel.graph.assembler import Assembler
-from tflite_accel.jit import cache, loader, records
+from tflite_accel.cache import records, storage
+from tflite_accel.cli.commands.compile import compile_models
+from tflite_accel.delegate.recall import Recall
+from tflite_accel.graph.plan.assembler import Assembler
+from tflite_accel.jit import loader
 from tflite_accel.jit.executable import Library
-from tflite_accel.tflite.recall import Recall
 
 
 def compile_and_watch(arguments, target):
@@ -58,7 +59,7 @@ def plan_checksum(plan):
 
 def code_checksum(variant):
     """A kernel's symbol ends in the checksum of its machine code."""
-    return Library.parse(cache.read(loader.cache_key(variant))).symbol.rpartition("_")[2]
+    return Library.parse(storage.read(loader.cache_key(variant))).symbol.rpartition("_")[2]
 
 
 @click.command(help=__doc__)

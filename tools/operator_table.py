@@ -1,6 +1,6 @@
 """Print docs/operators.md from the registry of operators."""
 
-from tflite_accel.ops.core.registry import operators
+from tflite_accel.ops.builtins import operators
 
 INTRODUCTION = """\
 # Operators

@@ -3,45 +3,12 @@
 from __future__ import annotations
 
 import io
-import os
 import sys
 
 import click
 
-from .. import uninstall
-from ..injection.startup import OPTIONS_VARIABLE
-from . import (
-    benchmarking,
-    compiling,
-    inspection,
-    installation,
-    launching,
-    profiling,
-    running,
-    verification,
-)
-from .output import printable
-
-
-@click.group(
-    commands=[
-        running.run,
-        benchmarking.bench,
-        profiling.profile,
-        inspection.inspect,
-        verification.verify,
-        compiling.compile_models,
-        installation.info,
-        launching.execute,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
-)
-@click.version_option(package_name="tflite-accel")
-def commands() -> None:
-    """Run, time and check TensorFlow Lite models with the tflite-accel delegate."""
-    # In a shell that `exec` started, the baselines would get the delegate too.
-    if os.environ.pop(OPTIONS_VARIABLE, None):
-        uninstall()
+from .commands import group
+from .common.output import printable
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -49,7 +16,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(commands.main(arguments, "tflite-accel", standalone_mode=False))
+        sys.exit(group.main(arguments, "tflite-accel", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)

@@ -6,9 +6,9 @@ import re
 import sys
 import zlib
 
-from ..ops.core.linkage import Variant
-from ..ops.kernels import libraries
-from ..ops.kernels.linking import link
+from ..ops.codegen import libraries
+from ..ops.codegen.linking import link
+from ..ops.compute.call import Variant
 from . import loader
 from .executable import Library, NoKernels
 

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from .. import interrupts
-from ..logs import logger
-from ..ops.core.linkage import Variant
-from . import building, cache, helper, helpers, loader, toolchain
+from ..cache import storage, toolchain
+from ..ops.compute.call import Variant
+from ..system import interrupts
+from ..system.logs import logger
+from . import building, helper, helper_pool, loader
 from .executable import Library, NoCompiler
 from .locks import kernel_locks
 
@@ -37,13 +38,13 @@ def compile_all(variants: Sequence[Variant]) -> Iterator[Compiled]:
     if hindrance := toolchain.hindrance():
         raise NoCompiler(hindrance)
     yield from _announced(_compiled_by_anyone(variants), len(variants))
-    cache.trim()
+    storage.trim()
 
 
 def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
     global _last_served
     missing = {loader.cache_key(variant): variant for variant in variants}
-    is_shared, is_served, progress = cache.is_writable(), True, time.monotonic()
+    is_shared, is_served, progress = storage.is_writable(), True, time.monotonic()
     follows = progress - _last_served < helper.IDLE_SECONDS
     earliest = progress + _HEAD_START_SECONDS * follows
     while missing:
@@ -52,13 +53,13 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
             is_alone = not is_shared or now - progress > _PATIENCE_SECONDS
             taken = [key for key in missing if is_alone or (now >= earliest and lock(key))]
             for key in [*missing]:
-                if serialized := cache.read(key):
+                if serialized := storage.read(key):
                     progress = now
                     yield missing.pop(key), Library.parse(serialized), True
             own = [missing.pop(key) for key in taken if key in missing]
             for variant, library in _compiled_by_us(own) if own else ():
                 key, is_served, progress = loader.cache_key(variant), False, time.monotonic()
-                is_cached = toolchain.is_unchanged() and cache.write(key, library.serialized())
+                is_cached = toolchain.is_unchanged() and storage.write(key, library.serialized())
                 yield variant, library, is_cached
         with interrupts.waiting():
             time.sleep(_POLL_SECONDS if missing else 0)
@@ -69,7 +70,7 @@ def _compiled_by_us(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Libr
     """By helpers, or in this process if none can be started."""
     left = dict.fromkeys(variants)
     try:
-        for variant, library in helpers.compile_each(variants):
+        for variant, library in helper_pool.compile_each(variants):
             logger.debug("compiled %s", variant.kernel)
             del left[variant]
             yield variant, library
@@ -96,7 +97,7 @@ def _announced(results: Iterator[T], count: int) -> Iterator[T]:
     """With a progress bar on a terminal, and a log line otherwise."""
     if not (sys.stderr and sys.stderr.isatty() and logger.isEnabledFor(logging.WARNING)):
         level = logging.WARNING if count >= _MANY_KERNELS else logging.INFO
-        logger.log(level, "compiling %d kernels, to be cached in %s", count, cache.folder())
+        logger.log(level, "compiling %d kernels, to be cached in %s", count, storage.folder())
         yield from results
         return
     with loader.undisturbed():

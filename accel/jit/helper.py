@@ -21,9 +21,10 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..logs import logger
-from ..ops.core.linkage import Variant
-from . import building, loader, toolchain
+from ..cache import toolchain
+from ..ops.compute.call import Variant
+from ..system.logs import logger
+from . import building, loader
 from .executable import Library, NoKernels
 
 # It outlasts the planning between one batch of kernels and the next, even on a small board.

@@ -9,10 +9,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import interrupts
-from .. import logs as logs
-from ..ops.core.linkage import Variant
-from . import cache, executable, toolchain
+from ..cache import storage, toolchain
+from ..ops.compute.call import Variant
+from ..system import interrupts
+from ..system import logs as logs
+from . import executable
 from .executable import Library
 
 # A stored plan knows a kernel only by its key in the cache, and so cannot have it compiled.
@@ -52,12 +53,12 @@ def entry_points(kernels: Sequence[KernelName]) -> list[int]:
 
 def fill_cache(variants: Sequence[Variant]) -> None:
     """With kernels that need not run here."""
-    if missing := [each for each in dict.fromkeys(variants) if not cache.read(cache_key(each))]:
+    if missing := [each for each in dict.fromkeys(variants) if not storage.read(cache_key(each))]:
         list(late_import("jit.compiling").compile_all(missing))
 
 
 def compile_object(variant: Variant, symbol: str) -> bytes:
-    return bytes(late_import("ops.kernels.compiler").compile_object(variant, symbol))
+    return bytes(late_import("ops.codegen.compiler").compile_object(variant, symbol))
 
 
 def cache_key(kernel: KernelName) -> str:
@@ -68,7 +69,7 @@ def cache_key(kernel: KernelName) -> str:
 
 def is_cached(variant: Variant) -> bool:
     """Whether it needs no compiling. Unlike `is_at_hand`, this may ask about another machine's."""
-    return variant in _entry_points or cache.read(cache_key(variant)) is not None
+    return variant in _entry_points or storage.read(cache_key(variant)) is not None
 
 
 def is_at_hand(kernel: KernelName) -> bool:
@@ -77,14 +78,14 @@ def is_at_hand(kernel: KernelName) -> bool:
         key = cache_key(kernel)
         if key in _entry_points:
             _entry_points[kernel] = _entry_points[key]
-        elif serialized := cache.read(key):
+        elif serialized := storage.read(key):
             _load(kernel, Library.parse(serialized), is_in_cache=True)
     return kernel in _entry_points
 
 
 def _load(kernel: KernelName, library: Library, is_in_cache: bool) -> None:
     key = cache_key(kernel)
-    path = cache.loadable_path(key) if is_in_cache else None
+    path = storage.loadable_path(key) if is_in_cache else None
     with _lock:
         if key not in _entry_points:
             _entry_points[key] = executable.load(library, path)

@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 
-from . import cache, private
+from ..cache import private, storage
 
 _F_OFD_SETLK = 37  # which a Python that was built on an old system lacks
 _FLOCK = struct.Struct("hhqqi4x")  # its type, whence, start, length and process ID
@@ -22,9 +22,9 @@ def kernel_locks() -> Iterator[Callable[[str], bool]]:
     other too, and they go when a process dies. Where nothing can be locked, every key is free.
     """
     try:
-        with private.folder(cache.folder()) as folder:
+        with private.folder(storage.folder()) as folder:
             file = os.open(
-                cache.LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644, dir_fd=folder
+                storage.LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644, dir_fd=folder
             )
     except OSError:
         file = -1

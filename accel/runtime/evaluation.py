@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from ..graph.assembler import Assembler
-from ..graph.plan import Plan
-from ..graph.scheduler import lower, plan_steps
+from ..graph.pipeline import lower, plan_steps
+from ..graph.plan.assembler import Assembler
+from ..graph.plan.format import Plan
 from ..jit.loader import fill_cache
 from ..ops.core.algebra import Algebra
 from ..ops.core.buffers import Array, allocate
 from ..ops.core.model import Node
-from ..ops.core.tiers import Target
+from ..ops.target.tiers import Target
 from .linker import Program
 from .workspace import Workspace
 

@@ -8,7 +8,7 @@ missing, costs only speed.
 
 from typing import Any
 
-from ..graph.plan import ARENA_BASE, EDGES, FIRST_EDGE, SCRATCH_BASE
+from ..graph.plan.format import ARENA_BASE, EDGES, FIRST_EDGE, SCRATCH_BASE
 from ..ops.simd.portable import Isa
 from ..ops.simd.system import (
     add_atomically,

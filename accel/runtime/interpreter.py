@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..graph.plan import INSTRUCTION_LENGTH, Opcode
+from ..graph.plan.format import INSTRUCTION_LENGTH, Opcode
 from ..ops.core.elements import BOOL, INT32, INT64
 from ..ops.simd.portable import Isa
 from ..ops.simd.system import call_address, int_at, pointer_at

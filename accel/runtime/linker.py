@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.history import Given
-from ..graph.plan import REGISTERS_BASE, Binding, Plan, Register
+from ..graph.plan.format import REGISTERS_BASE, Binding, Plan, Register
+from ..graph.plan.request import Given
 from ..jit.loader import entry_points
+from ..ops.compute.call import Variant, c_function
 from ..ops.core.buffers import Array, aligned, allocate
 from ..ops.core.elements import INT32, INT64, UINT8
-from ..ops.core.linkage import Variant, c_function
-from ..ops.core.tiers import Tier
+from ..ops.target.tiers import Tier
 from ..tflite import abi
 from .structs import (
     PROGRAM,

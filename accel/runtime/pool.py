@@ -8,9 +8,10 @@ import signal
 import weakref
 
 from ..jit.loader import entry_points
+from ..ops.compute.call import c_function
 from ..ops.core.buffers import Array
-from ..ops.core.linkage import FUTEX_SYSCALL, FUTEX_WAKE, c_function
-from ..ops.core.tiers import Tier
+from ..ops.target.system_calls import FUTEX_SYSCALL, FUTEX_WAKE
+from ..ops.target.tiers import Tier
 from ..tflite.abi import libc
 from .structs import COUNTERS, POOL, SEAT, WorkerCall, records
 

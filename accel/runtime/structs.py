@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph.plan import Binding
+from ..graph.plan.format import Binding
+from ..ops.compute.call import Call, Integer
 from ..ops.core.buffers import Array, allocate
-from ..ops.core.linkage import Call, Integer
 
 
 def _record(names: str, size: int = 0) -> np.dtype:
@@ -57,13 +57,13 @@ def records(layout: np.dtype, count: int = 1) -> Array:
     return allocate(layout.itemsize * count).view(layout)
 
 
-class InterpretCall(Call, builder=f"{__package__}.interpreter.interpret", is_c_function=True):
+class InterpretCall(Call, builder="interpreter.interpret", is_c_function=True):
     code: Integer
     shared: Integer
     own: Integer
 
 
-class TaskCall(Call, builder=f"{__package__}.executor.run_task", is_c_function=True):
+class TaskCall(Call, builder="executor.run_task", is_c_function=True):
     program: Integer
     stage: Integer
     number: Integer
@@ -75,13 +75,13 @@ class NodeCall(Call):
     node: Integer
 
 
-class PrepareCall(NodeCall, builder=f"{__package__}.sizing.prepare", is_c_function=True):
+class PrepareCall(NodeCall, builder="sizing.prepare", is_c_function=True):
     pass
 
 
-class InvokeCall(NodeCall, builder=f"{__package__}.executor.invoke", is_c_function=True):
+class InvokeCall(NodeCall, builder="executor.invoke", is_c_function=True):
     pass
 
 
-class WorkerCall(Call, builder=f"{__package__}.executor.worker", is_c_function=True):
+class WorkerCall(Call, builder="executor.worker", is_c_function=True):
     seat: Integer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ops.core.buffers import Array, allocate
-from ..ops.core.tiers import Target
+from ..ops.target.tiers import Target
 from .pool import Pool
 from .structs import WORKSPACE, records
 

@@ -1,1 +1,22 @@
-"""A module for each family of TensorFlow Lite operators."""
+"""The TensorFlow Lite operators, with a module for each family of them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+
+from ..core.model import Node
+from ..registry.operator import BUILTIN_OPERATORS, INTERNAL_OPERATORS, Operator
+
+
+@functools.cache
+def operators() -> dict[str, Operator]:
+    """Every builtin operator by name. Each module here registers its own as it is imported."""
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    return dict(sorted(BUILTIN_OPERATORS.items()))
+
+
+def operator_of(node: Node) -> Operator:
+    return INTERNAL_OPERATORS.get(node.name) or operators()[node.name]

@@ -1,14 +1,14 @@
 """ARG_MAX and ARG_MIN."""
 
+from ..compute.argmax.step import Search
+from ..compute.step import Step
 from ..core.elements import BOOL, BYTES, FLOAT32, INT32
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import integers, require_index_output, require_indices, resolve_axis
-from ..core.registry import Operator, register
 from ..core.sizes import Shape
-from ..core.step import Step
-from ..core.tiers import Target
-from ..steps.search import Search
+from ..registry.operands import integers, require_index_output, require_indices, resolve_axis
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 def _axis(node: Node) -> int:

@@ -8,7 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..compute.elementwise.call import WHOLE_POWERS
+from ..compute.elementwise.step import Formula, Refusal, map_elements
+from ..compute.step import Bounds, Step
 from ..core.algebra import Size, larger, smaller
+from ..core.broadcasting import broadcast_shape
 from ..core.buffers import Array
 from ..core.elements import (
     BYTES,
@@ -24,11 +28,7 @@ from ..core.elements import (
 )
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import as_sizes, require_same_type
-from ..core.registry import Operator, register
 from ..core.sizes import Shape, is_one
-from ..core.step import Bounds, Step
-from ..core.tiers import Target
 from ..numerics.fixed_point import Factor, centred, factor, stored
 from ..numerics.libm import exponent_of
 from ..numerics.quantization import (
@@ -40,8 +40,9 @@ from ..numerics.quantization import (
     zero_points,
 )
 from ..numerics.sums import QuantizedSum, common_scale
-from ..signatures.elementwise import WHOLE_POWERS
-from ..steps.mapping import Formula, Refusal, broadcast_shape, map_elements
+from ..registry.operands import as_sizes, require_same_type
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 _ACTIVATION = (("activation", "i4"),)
 

@@ -6,23 +6,23 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..compute.copy.step import View, copy, fill
+from ..compute.step import Step
 from ..core.algebra import Size
 from ..core.elements import INT16, INT32, QUANTIZED_TYPES, limits
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import (
+from ..core.sizes import Shape, Span, ceil_div, product
+from ..numerics.quantization import require_symmetric
+from ..registry.operands import (
     NUMBER_TYPES,
     integers,
     require_indices,
     require_same_encoding,
     require_type_kept,
 )
-from ..core.registry import Operator, register
-from ..core.sizes import Shape, Span, ceil_div, product
-from ..core.step import Step
-from ..core.tiers import Target
-from ..numerics.quantization import require_symmetric
-from ..steps.strided import View, copy, fill
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 class Grid(NamedTuple):

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..compute.elementwise.step import Formula, map_elements
+from ..compute.step import Step
+from ..core.broadcasting import broadcast_shape
 from ..core.buffers import Array
 from ..core.elements import BOOL, BYTES, FLOAT32, INT32, INT64, QUANTIZED_TYPES, DType
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import as_sizes, require_same_type
-from ..core.registry import Operator, register
 from ..core.sizes import Shape, is_one, surely
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.fixed_point import Factor, centred, every_byte, factor
 from ..numerics.quantization import has_levels, require_quantized, same_quantization, zero_points
-from ..steps.mapping import Formula, broadcast_shape, map_elements
+from ..registry.operands import as_sizes, require_same_type
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 from .arithmetic import Binary
 
 

@@ -3,13 +3,13 @@
 All that remains is a node of this name for each output that is a mere copy of another tensor.
 """
 
+from ..compute.copy.move import Move
+from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.model import Node
-from ..core.operands import MOVABLE_TYPES
-from ..core.registry import Operator, register
-from ..core.step import Step
-from ..core.tiers import Target
-from ..steps.move import Move
+from ..registry.operands import MOVABLE_TYPES
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 class Composite(Operator):

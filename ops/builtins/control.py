@@ -1,8 +1,8 @@
 """WHILE and IF. The reader gives each its `bodies`, and `graph/control/` expands it."""
 
 from ..core.elements import BOOL
-from ..core.operands import MOVABLE_TYPES
-from ..core.registry import Operator, register
+from ..registry.operands import MOVABLE_TYPES
+from ..registry.operator import Operator, register
 
 _MOST_OPERANDS = 1024
 

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..compute.copy.move import Move
+from ..compute.elementwise.step import Formula, map_elements
+from ..compute.lut.step import look_up
+from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import (
     BOOL,
@@ -23,10 +27,6 @@ from ..core.elements import (
 )
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import INDEX_TYPES, as_sizes
-from ..core.registry import Operator, register
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.fixed_point import Factor, centred, every_byte, factor, stored
 from ..numerics.nibbles import whole_value
 from ..numerics.quantization import (
@@ -37,9 +37,9 @@ from ..numerics.quantization import (
     zero_points,
 )
 from ..numerics.reciprocals import split_inverse
-from ..steps.lookup import look_up
-from ..steps.mapping import Formula, map_elements
-from ..steps.move import Move
+from ..registry.operands import INDEX_TYPES, as_sizes
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 from .spectral import real_part
 
 _QUANTIZES_TO: dict[DType, tuple[DType, ...]] = {

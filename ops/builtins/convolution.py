@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+from ..compute.conv.byte_winograd.blocking import plan_byte_winograd
+from ..compute.conv.byte_winograd.step import ByteWinograd
+from ..compute.conv.winograd.blocking import plan_winograd
+from ..compute.conv.winograd.step import Winograd
+from ..compute.conv.zero_skipping.blocking import plan_skipping
+from ..compute.conv.zero_skipping.step import Skipping
+from ..compute.gemm.im2col import Geometry
+from ..compute.gemm.step import Gemm
+from ..compute.quantize.step import is_hybrid, quantized_images
+from ..compute.step import Step
+from ..compute.weighted.weights import Weights
+from ..compute.window import Axis, image_axes, slide
 from ..core.elements import FLOAT32, INT8
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import require_same_type
-from ..core.registry import Operator, register
 from ..core.sizes import Shape, remembered
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.quantization import activation_range
 from ..numerics.scaling import scaling_of
-from ..steps.dynamic import is_hybrid, quantized_images
-from ..steps.products.byte_winograd import ByteWinograd
-from ..steps.products.byte_winograd_plan import plan_byte_winograd
-from ..steps.products.gemm import Gemm
-from ..steps.products.patches import Geometry
-from ..steps.products.skipping import Skipping
-from ..steps.products.skipping_plan import plan_skipping
-from ..steps.products.winograd import Winograd
-from ..steps.products.winograd_plan import plan_winograd
-from ..steps.weights import (
+from ..registry.operands import require_same_type
+from ..registry.operator import Operator, register
+from ..registry.weight_checks import (
     WEIGHTED_TYPES,
-    Weights,
     check_weighted,
     is_int4_filter,
     require_bias,
     require_byte_weights,
     sum_type,
 )
-from ..steps.window import Axis, image_axes, slide
+from ..target.tiers import Target
 
 WINDOW_OPTIONS = [(name, "i4") for name in ("padding", "stride_width", "stride_height")]
 DILATION_OPTIONS = [("dilation_width", "i4"), ("dilation_height", "i4")]

@@ -4,8 +4,8 @@ from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT8
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import require_type_kept
-from ..core.registry import Operator, register
+from ..registry.operands import require_type_kept
+from ..registry.operator import Operator, register
 
 
 class Densify(Operator):

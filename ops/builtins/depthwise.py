@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..compute.depthwise.step import Depthwise
+from ..compute.gemm.im2col import Geometry
+from ..compute.gemm.step import Gemm
+from ..compute.quantize.step import is_hybrid, quantized_images
+from ..compute.step import Step
+from ..compute.weighted.weights import Repack, Weights
+from ..compute.window import Axis, image_axes
 from ..core.elements import INT16, INT64
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.registry import Operator, register
 from ..core.sizes import Shape
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.scaling import scaling_of
-from ..steps.depthwise import Depthwise
-from ..steps.dynamic import is_hybrid, quantized_images
-from ..steps.products.gemm import Gemm
-from ..steps.products.patches import Geometry
-from ..steps.weights import WEIGHTED_TYPES, Repack, Weights, is_int4_filter, require_bias
-from ..steps.window import Axis, image_axes
+from ..registry.operator import Operator, register
+from ..registry.weight_checks import WEIGHTED_TYPES, is_int4_filter, require_bias
+from ..target.tiers import Target
 from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
 
 # The kernel unrolls a filter row. Wider filters run as a convolution with a group per channel.

@@ -2,11 +2,16 @@
 
 import numpy as np
 
+from ..compute.copy.step import View, copy
+from ..compute.gather.step import OUT_OF_RANGE, Pick, PickQuantized
+from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import BYTES, FLOAT32, INT8, INT16, INT32, BlockQuantization, Scheme
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import (
+from ..core.sizes import Shape, product
+from ..numerics.quantization import require_usable_scales
+from ..registry.operands import (
     INDEX_TYPES,
     MOVABLE_TYPES,
     as_sizes,
@@ -14,13 +19,8 @@ from ..core.operands import (
     require_type_kept,
     resolve_axis,
 )
-from ..core.registry import Operator, register
-from ..core.sizes import Shape, product
-from ..core.step import Step
-from ..core.tiers import Target
-from ..numerics.quantization import require_usable_scales
-from ..steps.pick import OUT_OF_RANGE, Pick, PickQuantized
-from ..steps.strided import View, copy
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 class _Gathering(Operator):

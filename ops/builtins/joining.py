@@ -4,24 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..compute.copy.call import MOST_INTERLEAVED
+from ..compute.copy.step import Interleave, View, copy
+from ..compute.lut.step import look_up
+from ..compute.step import Step
 from ..core.algebra import Size
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT32, UINT8
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import (
-    MOVABLE_TYPES,
-    integers,
-    require_indices,
-    require_same_encoding,
-    require_same_type,
-    require_type_kept,
-    resolve_axis,
-)
-from ..core.registry import Operator, register
 from ..core.sizes import Shape, Span, fixed_or, product, surely
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.contraction import multiply_add, reference_fuses
 from ..numerics.fixed_point import every_byte
 from ..numerics.quantization import (
@@ -31,9 +23,17 @@ from ..numerics.quantization import (
     round_half_away,
     same_quantization,
 )
-from ..signatures.movement import MOST_INTERLEAVED
-from ..steps.lookup import look_up
-from ..steps.strided import Interleave, View, copy
+from ..registry.operands import (
+    MOVABLE_TYPES,
+    integers,
+    require_indices,
+    require_same_encoding,
+    require_same_type,
+    require_type_kept,
+    resolve_axis,
+)
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 _ANY_NUMBER = 2**31
 

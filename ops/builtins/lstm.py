@@ -11,6 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from ..compute.lstm.step import (
+    FloatCell,
+    IntegerCell,
+    IntegerProduct,
+    IntegerProjection,
+    IntegerSums,
+)
 from ..core.algebra import Size
 from ..core.elements import (
     BYTES,
@@ -25,13 +32,12 @@ from ..core.elements import (
 )
 from ..core.errors import require
 from ..core.model import Node, Parameters, Tensor
-from ..core.operands import require_same_type
-from ..core.registry import Expansion, Internal, Operator, register
-from ..core.scan import Carried, Rows, Scan
 from ..core.sizes import Shape, is_one
 from ..numerics.lstm import STATE_INPUTS, IntegerScales, Layer, joined
 from ..numerics.quantization import Activation, activation_range, require_usable_scales
-from ..steps.lstm import FloatCell, IntegerCell, IntegerProduct, IntegerProjection, IntegerSums
+from ..registry.operands import require_same_type
+from ..registry.operator import Expansion, Internal, Operator, register
+from ..registry.scan import Carried, Rows, Scan
 
 _TANH = 4  # as a fused activation
 _FULL_KERNEL = 0

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+from ..compute.copy.layout import Layout
+from ..compute.copy.step import View, fill
+from ..compute.gemm.batched import Product
+from ..compute.gemm.im2col import Geometry
+from ..compute.gemm.step import Gemm
+from ..compute.quantize.step import is_hybrid, quantized_rows
+from ..compute.step import Step
+from ..compute.weighted.weights import Weights
+from ..core.broadcasting import broadcast_shape
 from ..core.elements import FLOAT32, INT8, INT16, Scheme, is_quantized
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.registry import Operator, register
 from ..core.sizes import Shape
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.quantization import Activation, activation_range, require_quantized
 from ..numerics.scaling import UNSCALED, Scaling, scaling_of
-from ..steps.dynamic import is_hybrid, quantized_rows
-from ..steps.layout import Layout
-from ..steps.mapping import broadcast_shape
-from ..steps.products.batches import Product
-from ..steps.products.gemm import Gemm
-from ..steps.products.patches import Geometry
-from ..steps.strided import View, fill
-from ..steps.weights import (
+from ..registry.operator import Operator, register
+from ..registry.weight_checks import (
     WEIGHTED_TYPES,
-    Weights,
     check_weighted,
     is_int4_filter,
     require_bias,
@@ -28,6 +27,7 @@ from ..steps.weights import (
     require_known_sums,
     sum_type,
 )
+from ..target.tiers import Target
 
 
 class Multiplying(Operator):

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..compute.normalize.step import Neighbourhoods, Rows
+from ..compute.step import Step
 from ..core.elements import (
     BYTES,
     FLOAT32,
@@ -18,11 +20,7 @@ from ..core.elements import (
 )
 from ..core.errors import require
 from ..core.model import SCRATCH, Node, Ref, constant
-from ..core.operands import require_same_type
-from ..core.registry import Operator, register
 from ..core.sizes import Shape
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics import curves
 from ..numerics.fixed_point import Factor, exp_of_negative, factor
 from ..numerics.quantization import (
@@ -31,7 +29,9 @@ from ..numerics.quantization import (
     require_quantized,
     require_symmetric,
 )
-from ..steps.rows import Neighbourhoods, Rows
+from ..registry.operands import require_same_type
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 class Normalization(Operator):

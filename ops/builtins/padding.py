@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
+from ..compute.copy.step import View, copy, fill
+from ..compute.step import Step
 from ..core.algebra import Size, larger
 from ..core.elements import QUANTIZED_TYPES, limits
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import (
+from ..core.sizes import Shape, Span, surely
+from ..numerics.quantization import require_symmetric, same_quantization
+from ..registry.operands import (
     MOVABLE_TYPES,
     integers,
     require_indices,
@@ -14,12 +18,8 @@ from ..core.operands import (
     require_same_type,
     require_type_kept,
 )
-from ..core.registry import Operator, register
-from ..core.sizes import Shape, Span, surely
-from ..core.step import Step
-from ..core.tiers import Target
-from ..numerics.quantization import require_symmetric, same_quantization
-from ..steps.strided import View, copy, fill
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 _REFLECT, _SYMMETRIC = 1, 2
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
+from ..compute.reduce.step import ReduceWindows, Reduction, whole_axis
+from ..compute.step import Step
+from ..compute.window import SAME, VALID, Axis, image_axes, slide
 from ..core.elements import FLOAT32, INT8, INT16, QUANTIZED_TYPES, DType
 from ..core.errors import Unsupported, require
 from ..core.flexbuffer import read_map
 from ..core.model import Node
-from ..core.operands import require_type_kept
-from ..core.registry import Operator, register
 from ..core.sizes import Shape, is_one
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.quantization import Activation, activation_range, require_quantized
-from ..steps.reducing import ReduceWindows, Reduction, whole_axis
-from ..steps.window import SAME, VALID, Axis, image_axes, slide
+from ..registry.operands import require_type_kept
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 from .convolution import WINDOW_OPTIONS
 
 _CUSTOM = 32

@@ -1,15 +1,15 @@
 """TOPK_V2."""
 
+from ..compute.step import Step
+from ..compute.topk.step import Top
 from ..core.algebra import larger
 from ..core.elements import INT16, INT32, limits
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import NUMBER_TYPES, integers, require_indices, require_same_type
-from ..core.registry import Operator, register
 from ..core.sizes import Shape
-from ..core.step import Step
-from ..core.tiers import Target
-from ..steps.ranking import Top
+from ..registry.operands import NUMBER_TYPES, integers, require_indices, require_same_type
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 class TopK(Operator):

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..compute.copy.step import View, copy, fill
+from ..compute.reduce.step import ReduceRows, ReduceWindows, Reduction, whole_axis
+from ..compute.step import Step
+from ..compute.window import Axis
 from ..core.algebra import Size, larger, smaller
 from ..core.buffers import Array
 from ..core.elements import (
@@ -22,7 +26,9 @@ from ..core.elements import (
 )
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import (
+from ..core.sizes import Shape, is_one, product
+from ..numerics.quantization import quantize_multiplier, require_quantized, require_symmetric
+from ..registry.operands import (
     INDEX_TYPES,
     as_sizes,
     integers,
@@ -31,14 +37,8 @@ from ..core.operands import (
     require_type_kept,
     resolve_axis,
 )
-from ..core.registry import Operator, register
-from ..core.sizes import Shape, is_one, product
-from ..core.step import Step
-from ..core.tiers import Target
-from ..numerics.quantization import quantize_multiplier, require_quantized, require_symmetric
-from ..steps.reducing import ReduceRows, ReduceWindows, Reduction, whole_axis
-from ..steps.strided import View, copy, fill
-from ..steps.window import Axis
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 def _reduced_axes(node: Node) -> set[int]:

@@ -1,10 +1,14 @@
 """RESHAPE, SQUEEZE and EXPAND_DIMS: the same elements in another shape."""
 
+from ..compute.copy.move import Move
+from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import INT32
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import (
+from ..core.sizes import Shape, product
+from ..numerics.quantization import require_symmetric
+from ..registry.operands import (
     VIEWABLE_TYPES,
     integers,
     require_indices,
@@ -12,12 +16,8 @@ from ..core.operands import (
     require_type_kept,
     resolve_axis,
 )
-from ..core.registry import Operator, register
-from ..core.sizes import Shape, product
-from ..core.step import Step
-from ..core.tiers import Target
-from ..numerics.quantization import require_symmetric
-from ..steps.move import Move
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 _MOST_DIMENSIONS = 8
 _LISTED_DIMENSIONS = (("dimensions", "i4", _MOST_DIMENSIONS), ("count", "i4"))

@@ -7,26 +7,21 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..compute.copy.move import Move
+from ..compute.gather.step import Pick
+from ..compute.resize.step import FIXED_POINT_BITS, Samples, SampleTable, blend_samples
+from ..compute.step import Step
 from ..core.algebra import estimate
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, QUANTIZED_TYPES
 from ..core.errors import require
 from ..core.model import Node, Tensor, constant
-from ..core.operands import integers, require_indices, require_type_kept
-from ..core.registry import Operator, register
 from ..core.sizes import Shape, varies
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.contraction import multiply_add, reference_fuses
 from ..numerics.quantization import round_half_away
-from ..steps.bilinear import (
-    FIXED_POINT_BITS,
-    Samples,
-    SampleTable,
-    blend_samples,
-)
-from ..steps.move import Move
-from ..steps.pick import Pick
+from ..registry.operands import integers, require_indices, require_type_kept
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 _IN_FIXED_POINT = (INT8, INT16)
 _LONG_SIDE = 1 << 20  # below it the reference's fixed-point positions stay within int32

@@ -5,12 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from ..compute.copy.move import Move
+from ..compute.copy.progression import Progression, RunningSum
+from ..compute.copy.step import View, fill
+from ..compute.elementwise.step import Formula, map_elements
+from ..compute.step import Step
 from ..core.algebra import larger
+from ..core.broadcasting import broadcast_shape
 from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT32
 from ..core.errors import require
 from ..core.model import Node, size_array
-from ..core.operands import (
+from ..core.sizes import Shape, ceil_div, product, surely
+from ..numerics.quantization import require_symmetric
+from ..registry.operands import (
     INDEX_TYPES,
     MOVABLE_TYPES,
     VIEWABLE_TYPES,
@@ -22,15 +30,8 @@ from ..core.operands import (
     require_type_kept,
     wanted_shape,
 )
-from ..core.registry import Operator, register
-from ..core.sizes import Shape, ceil_div, product, surely
-from ..core.step import Step
-from ..core.tiers import Target
-from ..numerics.quantization import require_symmetric
-from ..steps.mapping import Formula, broadcast_shape, map_elements
-from ..steps.move import Move
-from ..steps.progression import Progression, RunningSum
-from ..steps.strided import View, fill
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 _MOST_SEGMENTS = 64
 

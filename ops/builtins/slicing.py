@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..compute.copy.step import View, copy
+from ..compute.step import Step
 from ..core.algebra import Size, larger, smaller
 from ..core.buffers import Array
 from ..core.elements import INT32
 from ..core.errors import require
 from ..core.model import Node, Parameters
-from ..core.operands import (
+from ..core.sizes import Shape, Span, ceil_div, is_one
+from ..registry.operands import (
     INDEX_TYPES,
     VIEWABLE_TYPES,
     integers,
@@ -18,11 +21,8 @@ from ..core.operands import (
     require_type_kept,
     resolve_axis,
 )
-from ..core.registry import Operator, register
-from ..core.sizes import Shape, Span, ceil_div, is_one
-from ..core.step import Step
-from ..core.tiers import Target
-from ..steps.strided import View, copy
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 class Viewing(Operator):

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from ..compute.copy.layout import Layout
+from ..compute.copy.step import View, copy, fill
+from ..compute.fft.call import IMAGINARY, MAGNITUDE, REAL, WHOLE
+from ..compute.fft.step import Frames, Part, Spectrum, transform_columns
+from ..compute.step import Step
 from ..core.algebra import smaller
 from ..core.elements import COMPLEX64, COMPLEX128, FLOAT32, INT32
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import integers, require_indices
-from ..core.registry import Operator, register
 from ..core.sizes import Shape, Span, product, surely
-from ..core.step import Step
-from ..core.tiers import Target
-from ..signatures.spectral import IMAGINARY, MAGNITUDE, REAL, WHOLE
-from ..steps.fourier import Frames, Part, Spectrum, transform_columns
-from ..steps.layout import Layout
-from ..steps.strided import View, copy, fill
+from ..registry.operands import integers, require_indices
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 _LONGEST = 1 << 22  # its tables are made with the plan, and each thread has two buffers
 

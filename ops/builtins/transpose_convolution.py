@@ -6,20 +6,21 @@ import itertools
 
 import numpy as np
 
+from ..compute.conv.transposed import PhaseGemm
+from ..compute.gemm.im2col import Geometry
+from ..compute.quantize.step import is_hybrid, quantized_images
+from ..compute.step import Step
+from ..compute.weighted.weights import Weights
+from ..compute.window import Axis, slide
 from ..core.elements import INT32, Quantization, Scheme
 from ..core.errors import require
 from ..core.model import Node, Tensor
-from ..core.operands import integers
-from ..core.registry import Operator, register
 from ..core.sizes import Shape, ceil_div, is_one, surely
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics.scaling import scaling_of
-from ..steps.dynamic import is_hybrid, quantized_images
-from ..steps.products.patches import Geometry
-from ..steps.products.phases import PhaseGemm
-from ..steps.weights import WEIGHTED_TYPES, Weights, require_bias, require_known_sums, sum_type
-from ..steps.window import Axis, slide
+from ..registry.operands import integers
+from ..registry.operator import Operator, register
+from ..registry.weight_checks import WEIGHTED_TYPES, require_bias, require_known_sums, sum_type
+from ..target.tiers import Target
 from .convolution import WINDOW_OPTIONS, check_convolution
 
 

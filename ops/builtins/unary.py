@@ -7,6 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..compute.elementwise import int16_formulas as shorts
+from ..compute.elementwise.step import Formula, Refusal, map_elements
+from ..compute.lut.step import look_up
+from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import (
     BOOL,
@@ -22,17 +26,13 @@ from ..core.elements import (
     limits,
 )
 from ..core.model import Node, Tensor
-from ..core.operands import as_sizes, require_same_type
-from ..core.registry import Operator, register
-from ..core.step import Step
-from ..core.tiers import Target
 from ..numerics import tables
 from ..numerics.contraction import reference_fuses
 from ..numerics.fixed_point import every_byte, factor
 from ..numerics.quantization import Activation, activation_range, has_levels, require_quantized
-from ..steps import short_functions as shorts
-from ..steps.lookup import look_up
-from ..steps.mapping import Formula, Refusal, map_elements
+from ..registry.operands import as_sizes, require_same_type
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 _ALL = (FLOAT32, *BYTES)
 _SIGNED = (FLOAT32, INT8)

@@ -1,9 +1,15 @@
 """SCATTER_ND, and DYNAMIC_UPDATE_SLICE, with which language models write to their caches."""
 
+from ..compute.copy.move import Move
+from ..compute.copy.step import View, fill
+from ..compute.copy.update import Carry, Overwrite
+from ..compute.gather.scatter import Scatter
+from ..compute.step import Step
 from ..core.elements import BOOL, INT32
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import (
+from ..core.sizes import Shape, surely
+from ..registry.operands import (
     MOVABLE_TYPES,
     NUMBER_TYPES,
     require_indices,
@@ -11,14 +17,8 @@ from ..core.operands import (
     require_type_kept,
     wanted_shape,
 )
-from ..core.registry import Operator, register
-from ..core.sizes import Shape, surely
-from ..core.step import Step
-from ..core.tiers import Target
-from ..steps.move import Move
-from ..steps.scatter import Scatter
-from ..steps.strided import View, fill
-from ..steps.update import Carry, Overwrite
+from ..registry.operator import Operator, register
+from ..target.tiers import Target
 
 
 class UpdateSlice(Operator):

@@ -3,15 +3,15 @@
 So VAR_HANDLE and CALL_ONCE leave no node, and ASSIGN_VARIABLE gains the new value as its output.
 """
 
+from ..compute.copy.move import Move
+from ..compute.step import Step
 from ..core.algebra import smaller
 from ..core.errors import require
 from ..core.model import Node
-from ..core.operands import MOVABLE_TYPES
-from ..core.registry import Expansion, Operator, register
 from ..core.sizes import Shape, surely
-from ..core.step import Step
-from ..core.tiers import Target
-from ..steps.move import Move
+from ..registry.operands import MOVABLE_TYPES
+from ..registry.operator import Expansion, Operator, register
+from ..target.tiers import Target
 
 
 class _OfVariable(Operator):

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..numerics.sparsity import Sparse
 from .algebra import Size
 from .buffers import Array, aligned
 from .elements import INT64, UINT8, UNQUANTIZED, DType, Quantization
 from .errors import Unsupported
-from .linkage import Ref
 from .sizes import Shape
+from .sparsity import Sparse
 
 T = TypeVar("T")
 
@@ -202,3 +201,14 @@ class Body(NamedTuple):
     nodes: list[Node]
     inputs: list[Tensor]
     outputs: list[Tensor]
+
+
+class Ref(NamedTuple):
+    """A typed address inside a tensor. Kernels receive it as a pointer."""
+
+    tensor: Tensor
+    offset: Size  # in bytes
+    dtype: DType
+
+    def advance(self, elements: Size) -> Ref:
+        return Ref(self.tensor, self.offset + elements * self.dtype.itemsize, self.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.buffers import Array
 from ..core.elements import FLOAT32
-from ..core.tiers import Tier
+from ..target.tiers import Tier
 
 
 def reference_fuses(tier: Tier) -> bool:

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT16, INT64, limits
-from ..core.linkage import TABLE_FUNCTIONS
+from ..core.libm_names import TABLE_FUNCTIONS
 from . import curves
 from .fixed_point import every_byte
 from .quantization import round_half_away

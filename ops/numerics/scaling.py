@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compute.step import Bounds
 from ..core.buffers import Array
 from ..core.elements import INT16, INT32, INT64, DType, is_quantized, limits
 from ..core.model import Ref, Tensor, constant, zeros
-from ..core.step import Bounds
-from ..core.tiers import Tier
+from ..target.tiers import Tier
 from .quantization import activation_range, quantize_multiplier
 
 

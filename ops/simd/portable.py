@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..core.elements import INT16, INT32, INT64, UINT8, limits
-from ..core.tiers import Dot, Tier, multiplying_by
+from ..target.tiers import Dot, Tier, multiplying_by
 from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar
 
 Grid = list[list[Value]]  # accumulators: a list of vectors for each row of a tile

@@ -10,8 +10,8 @@ from numba.extending import intrinsic
 from numpy.typing import DTypeLike
 
 from ..core.elements import BOOL, INT32, INT64, UINT8
-from ..core.linkage import FUTEX_SYSCALL, FUTEX_WAIT, FUTEX_WAKE
-from ..core.tiers import Tier
+from ..target.system_calls import FUTEX_SYSCALL, FUTEX_WAIT, FUTEX_WAKE
+from ..target.tiers import Tier
 from .tile import tile, tile_returning
 from .vector import Pointer, Value, call, call_returning, current_builder, emit, on_stack, scalar
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..core.elements import INT16, INT32, INT64, UINT8
-from ..core.tiers import Dot
+from ..target.tiers import Dot
 from .portable import Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, select, unify
 

@@ -8,7 +8,9 @@ from oracle import accelerated, assert_same, check, reference, run
 from processes import own_process
 from random_graphs import random_graph
 
-from tflite_accel.graph import fusion, memory, scheduler
+from tflite_accel.graph import pipeline
+from tflite_accel.graph.memory import aliases
+from tflite_accel.graph.schedule import epilogue_fusion
 
 TYPES = ["float32", "uint8", "int8"]
 CASES = range(60)
@@ -29,7 +31,7 @@ def test_a_random_graph_agrees_with_the_reference(dtype, case):
 
 
 def fuse_despite_outputs(steps, outputs):
-    return fusion.fuse(steps, [])
+    return epilogue_fusion.fuse(steps, [])
 
 
 def count_readers_once(tensors):
@@ -46,13 +48,13 @@ def place_and_free_early(uses):
     for tensor, (first, *later) in stages.items():
         for stage in {first, max([first, *(stage - 1 for stage in later)])}:
             early[stage].append(tensor)
-    return memory.place(early)
+    return aliases.place(early)
 
 
 BUGS = {
-    "an_output_is_fused_away": (scheduler, "fuse", fuse_despite_outputs),
-    "a_shared_value_is_fused_away": (fusion, "Counter", count_readers_once),
-    "a_lifetime_ends_early": (scheduler, "place", place_and_free_early),
+    "an_output_is_fused_away": (pipeline, "fuse", fuse_despite_outputs),
+    "a_shared_value_is_fused_away": (epilogue_fusion, "Counter", count_readers_once),
+    "a_lifetime_ends_early": (pipeline, "place", place_and_free_early),
 }
 
 

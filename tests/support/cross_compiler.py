@@ -10,7 +10,7 @@ import pickle
 import subprocess
 import sys
 
-from tflite_accel.jit import helpers, loader
+from tflite_accel.jit import helper_pool, loader
 
 VARIABLE = "TFLITE_ACCEL_TEST_COMPILER"
 
@@ -29,7 +29,7 @@ def _compile_remotely(variant, symbol):
 
 def install():
     if os.environ.get(VARIABLE):
-        helpers.MOST_HELPERS = 0  # they would be emulated
+        helper_pool.MOST_HELPERS = 0  # they would be emulated
         loader.compile_object = _compile_remotely
 
 

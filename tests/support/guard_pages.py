@@ -7,12 +7,12 @@ from unittest import mock
 
 import numpy as np
 
-from tflite_accel.graph import assembler
+from tflite_accel.delegate.claims import Claims
+from tflite_accel.graph.plan import assembler
 from tflite_accel.ops.core.buffers import ALIGNMENT, SLACK
 from tflite_accel.ops.core.sizes import round_up
 from tflite_accel.runtime import workspace
 from tflite_accel.tflite import abi
-from tflite_accel.tflite.claims import Claims
 
 _MARGIN = 16 * mmap.PAGESIZE
 _VARIABLES = 3  # their allocation type

@@ -14,8 +14,8 @@ from ai_edge_litert import interpreter as litert
 from models import random_values
 
 import tflite_accel
-from tflite_accel import host
-from tflite_accel.jit import toolchain
+from tflite_accel.cache import toolchain
+from tflite_accel.system import host
 
 RUNTIME_NAME = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME", "ai_edge_litert")
 runtime = importlib.import_module(f"{RUNTIME_NAME}.interpreter")

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from tflite_accel.tflite import choosing, partition, planner
+from tflite_accel.delegate import choosing, partition, planner
 
 
 class Requests:

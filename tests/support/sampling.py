@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from oracle import HOST_TIERS, TIERS
 
-from tflite_accel import host
+from tflite_accel.system import host
 
 VARIABLE = "TFLITE_ACCEL_TEST_ALL"
 _ON_EVERY_TIER = ("name", "function", "operator", "family", "dtype")  # parameters

@@ -4,7 +4,8 @@ import os
 
 import cross_compiler
 
-from tflite_accel.jit import cache, helpers, records
+from tflite_accel.cache import records, storage
+from tflite_accel.jit import helper_pool
 
 VARIABLE = "TFLITE_ACCEL_TEST_PLANS"  # names a test's own, for its processes too
 _key = records.key
@@ -12,6 +13,6 @@ _key = records.key
 
 def install():
     cross_compiler.install()
-    helpers.MOST_HELPERS = 0  # a helper would not see what a test has patched
-    cache.MAX_BYTES[cache.KERNEL] *= 4  # for the kernels of six tiers
+    helper_pool.MOST_HELPERS = 0  # a helper would not see what a test has patched
+    storage.MAX_BYTES[storage.KERNEL] *= 4  # for the kernels of six tiers
     records.key = lambda *parts: _key(*os.environ.get(VARIABLE, "").split(), *parts)

@@ -5,7 +5,7 @@ from unittest import mock
 
 from oracle import accelerated
 
-from tflite_accel.tflite.choosing import Choice
+from tflite_accel.delegate.choosing import Choice
 
 
 def plans_for(model, tier, threads=1):

@@ -12,9 +12,10 @@ from command_line import assert_refused, call, save, small_network, spawn
 from models import Model
 from oracle import left_to_runtime, recent, reference
 
-from tflite_accel import host
-from tflite_accel.cli import costs, machine, model, survey, trials, verdicts
-from tflite_accel.cli.runtime import LITERT
+from tflite_accel.cli.benchmark import costs, survey, trials, verdicts
+from tflite_accel.cli.common import machine, model
+from tflite_accel.cli.common.runtime import LITERT
+from tflite_accel.system import host
 
 pytestmark = pytest.mark.native
 

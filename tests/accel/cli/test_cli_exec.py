@@ -14,7 +14,7 @@ from oracle import RUNTIME_NAME, random_inputs, reference, run
 from processes import TIMEOUT
 
 from tflite_accel.cli import main
-from tflite_accel.injection import startup
+from tflite_accel.hosts import startup
 
 pytestmark = pytest.mark.native
 

@@ -9,9 +9,9 @@ from command_line import assert_plain, call, save
 from models import Model
 from planning import watching
 
-from tflite_accel.cli.model_file import ModelFile
-from tflite_accel.ops.core.registry import operators
-from tflite_accel.ops.steps.mapping import Formula
+from tflite_accel.cli.verify.model_file import ModelFile
+from tflite_accel.ops.builtins import operators
+from tflite_accel.ops.compute.elementwise.step import Formula
 
 pytestmark = pytest.mark.native
 SHAPE = (16, 64)

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 from planning import watching
 from real_files import real_input, real_model
 
-from tflite_accel.cli.labels import LabelFile
+from tflite_accel.cli.media.labels import LabelFile
 
 native = pytest.mark.native
 

@@ -20,9 +20,9 @@ from models import Model
 from oracle import check, runtime
 from random_state import random_program
 
-from tflite_accel import host
+from tflite_accel.ops.builtins import operators
 from tflite_accel.ops.core.elements import Quantization
-from tflite_accel.ops.core.registry import operators
+from tflite_accel.system import host
 
 pytestmark = pytest.mark.native
 

@@ -15,10 +15,11 @@ from processes import TIMEOUT, environment, execute
 from samples import SHAPE, whole_model
 from variants import variants_for
 
-from tflite_accel import host
-from tflite_accel.jit import building, cache, compiling, helper, helpers, loader, toolchain
+from tflite_accel.cache import storage, toolchain
+from tflite_accel.jit import building, compiling, helper, helper_pool, loader
 from tflite_accel.jit.executable import NoCompiler
 from tflite_accel.jit.locks import kernel_locks
+from tflite_accel.system import host
 
 pytestmark = pytest.mark.native
 
@@ -26,11 +27,11 @@ pytestmark = pytest.mark.native
 @pytest.fixture
 def machine(monkeypatch):
     def describe(cores, spare_mib):
-        monkeypatch.setattr(helpers, "MOST_HELPERS", 8)
+        monkeypatch.setattr(helper_pool, "MOST_HELPERS", 8)
         monkeypatch.setattr(host, "usable_cores", lambda: cores)
         monkeypatch.setattr(host, "spare_bytes", lambda: spare_mib << 20)
 
-    monkeypatch.setattr(helpers, "_idle", {})
+    monkeypatch.setattr(helper_pool, "_idle", {})
     monkeypatch.setattr(toolchain, "_failure", toolchain._failure)
     return describe
 
@@ -59,8 +60,8 @@ def wait_for_exit(process):
 )
 def test_further_helpers_need_work_cores_and_memory(machine, kernels, cores, spare_mib, count):
     machine(cores, spare_mib)
-    assert helpers._count(kernels) == count
-    assert helpers.can_share() == (cores > 1 and spare_mib >= 600)
+    assert helper_pool._count(kernels) == count
+    assert helper_pool.can_share() == (cores > 1 and spare_mib >= 600)
 
 
 def test_an_embedding_or_frozen_program_is_never_started_again(monkeypatch):
@@ -74,12 +75,12 @@ def test_one_helper_serves_each_batch_and_is_replaced_if_it_dies(variant, machin
     machine(1, 4000)
     expected, processes = [(variant, building.build(variant))], []
     for is_killed in (False, True, False):
-        assert [*helpers.compile_each([variant])] == expected
-        processes.append(helpers._idle[os.getpid()]._process)
+        assert [*helper_pool.compile_each([variant])] == expected
+        processes.append(helper_pool._idle[os.getpid()]._process)
         if is_killed:
             os.kill(processes[-1], signal.SIGKILL)
     assert processes[0] == processes[1] != processes[2]
-    helpers._idle.clear()
+    helper_pool._idle.clear()
     wait_for_exit(processes[2])
 
 
@@ -87,8 +88,8 @@ def test_an_idle_helper_leaves(variant, machine, monkeypatch):
     machine(1, 4000)
     program = helper._PROGRAM.replace("helper.serve()", "helper.IDLE_SECONDS = 1; helper.serve()")
     monkeypatch.setattr(helper, "_PROGRAM", program)
-    list(helpers.compile_each([variant]))
-    wait_for_exit(helpers._idle[os.getpid()]._process)
+    list(helper_pool.compile_each([variant]))
+    wait_for_exit(helper_pool._idle[os.getpid()]._process)
 
 
 @pytest.mark.parametrize("fault", ["os.abort()", "__import__('time').sleep(600)"])
@@ -96,7 +97,7 @@ def test_a_helper_that_aborts_or_hangs_is_a_hindrance(variant, machine, monkeypa
     machine(1, 4000)
     faulty = f"helper.building.build = lambda _: {fault}; helper.serve()"
     monkeypatch.setattr(helper, "_PROGRAM", helper._PROGRAM.replace("helper.serve()", faulty))
-    monkeypatch.setattr(helpers, "_STUCK_SECONDS", 2)
+    monkeypatch.setattr(helper_pool, "_STUCK_SECONDS", 2)
     with pytest.raises(NoCompiler, match="has died"):
         list(compiling._compiled_by_us([variant]))
     assert "has died" in toolchain.hindrance()
@@ -119,7 +120,7 @@ def test_a_process_that_was_stopped_while_compiling_is_not_waited_for(
     with kernel_locks() as lock, kernel_locks() as other:
         assert [lock(key := loader.cache_key(variant)), other(key)] == [True, False]
         loader.fill_cache([variant])
-    assert cache.read(key)
+    assert storage.read(key)
 
 
 APPLICATION = f"""
@@ -168,7 +169,7 @@ def test_workers_compile_each_kernel_once_and_never_import_the_compiler(applicat
     printed, logged = map("".join, zip(*(each.communicate(timeout=TIMEOUT) for each in workers)))
     assert [worker.returncode for worker in workers] == [0] * 4, logged
     check(printed, count=4)
-    assert logged.count("tflite-accel: compiled ") == len([*cache.folder().glob("*.kernel")]) > 0
+    assert logged.count("tflite-accel: compiled ") == len([*storage.folder().glob("*.kernel")]) > 0
 
 
 FORKING = """

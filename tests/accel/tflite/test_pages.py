@@ -9,7 +9,7 @@ from oracle import accelerated, runtime
 from samples import checker
 
 from tflite_accel import Delegate
-from tflite_accel.jit import toolchain
+from tflite_accel.cache import toolchain
 
 pytestmark = pytest.mark.native
 

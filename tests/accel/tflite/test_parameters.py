@@ -8,7 +8,7 @@ import pytest
 from models import Model
 from oracle import RUNTIME_NAME, accelerated, assert_same, left_to_runtime, run, runtime
 
-from tflite_accel.tflite import reader
+from tflite_accel.tflite.reader import nodes
 
 pytestmark = pytest.mark.native
 
@@ -47,7 +47,7 @@ def test_a_late_field_counts_wherever_the_runtime_obeys_it():
 
 
 def test_a_late_field_counts_if_the_version_promises_it(rng, monkeypatch):
-    monkeypatch.setattr(reader, "is_at_least_2_14", lambda _: False)
+    monkeypatch.setattr(nodes, "is_at_least_2_14", lambda _: False)
     model = Model()
     source, wanted = model.input((1, 2, 2, 3), "float32"), model.constant([1, 4, 4, 2], "int32")
     output = layers.transpose_conv(model, rng, source, wanted, 2, (3, 3), 2, activation=1)
@@ -56,7 +56,7 @@ def test_a_late_field_counts_if_the_version_promises_it(rng, monkeypatch):
 
 
 def test_the_age_of_the_runtime_is_told(monkeypatch):
-    answers, ask = [], reader.is_at_least_2_14
-    monkeypatch.setattr(reader, "is_at_least_2_14", lambda context: answers.append(ask(context)))
+    answers, ask = [], nodes.is_at_least_2_14
+    monkeypatch.setattr(nodes, "is_at_least_2_14", lambda context: answers.append(ask(context)))
     accelerated(slices(1))
     assert answers == [not __import__(RUNTIME_NAME).__version__.startswith("2.13.")]

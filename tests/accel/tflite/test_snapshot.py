@@ -13,10 +13,10 @@ from oracle import accelerated, assert_same, reference, run, runtime
 from processes import call
 
 from tflite_accel import install
-from tflite_accel.jit import cache
+from tflite_accel.cache import storage
+from tflite_accel.delegate.planner import Planner
 from tflite_accel.jit.executable import NoKernels
-from tflite_accel.tflite import origin, snapshot
-from tflite_accel.tflite.planner import Planner
+from tflite_accel.tflite.internals import origin, snapshot
 
 pytestmark = pytest.mark.native
 
@@ -42,7 +42,7 @@ def overwrite_and_resize(path, way):
         origin._LARGEST_HASHED = 100
     elif way == "no room in the cache":
         snapshot._LARGEST_IN_CACHE = 0
-        cache.MODEL = "absent"
+        storage.MODEL = "absent"
     for content in (convolutions(1), b"short", convolutions(1)):  # from a cold cache, then warm
         Path(path).write_bytes(convolutions(0))
         interpreter = accelerated(path, resolver="AUTO")

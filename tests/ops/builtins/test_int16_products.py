@@ -19,9 +19,9 @@ from oracle import (
 )
 from variants import variants_for
 
-from tflite_accel import host
-from tflite_accel.graph import bands
-from tflite_accel.ops.kernels.compiler import compile_assembly
+from tflite_accel.graph.schedule import depth_first
+from tflite_accel.ops.codegen.compiler import compile_assembly
+from tflite_accel.system import host
 
 LOW, HIGH = -32768, 32767
 
@@ -201,7 +201,7 @@ def test_wide_results_in_part_of_a_vector(rng):
 @pytest.mark.native
 def test_borders_passes_and_bands(rng, monkeypatch):
     monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 16 << 10})
-    monkeypatch.setattr(bands, "_SPILL_CYCLES_PER_BYTE", 100)
+    monkeypatch.setattr(depth_first, "_SPILL_CYCLES_PER_BYTE", 100)
     model = Model()
     source = model.input((1, 40, 24, 8), "int16", 0.0001)
     wide, border = layers.conv(model, rng, source, 16), [[0, 0], [1, 1], [1, 1], [0, 0]]

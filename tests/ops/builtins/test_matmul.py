@@ -4,7 +4,7 @@ import pytest
 from models import Model, random_quantization, random_values
 from oracle import TIERS, accelerated, check, reference, run
 
-from tflite_accel.ops.steps.products import panels
+from tflite_accel.ops.compute.gemm import panels
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])

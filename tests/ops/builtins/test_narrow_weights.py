@@ -9,8 +9,9 @@ from models import SAME, VALID, Model, random_quantization, random_values
 from oracle import RUNTIME_NAME, accelerated, assert_same, check, reference, run, steps_of
 from planning import watching
 
-from tflite_accel import Delegate, host
-from tflite_accel.ops.steps.products import panels
+from tflite_accel import Delegate
+from tflite_accel.ops.compute.gemm import panels
+from tflite_accel.system import host
 
 OPTIMIZED = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"  # the reference kernels lack blocks
 needs_blocks = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it knows no blocks")

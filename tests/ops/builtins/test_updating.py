@@ -11,7 +11,7 @@ from models import Model, random_values
 from oracle import accelerated, assert_same, check, left_to_runtime, random_inputs, reference, run
 
 from tflite_accel import Delegate
-from tflite_accel.graph import bands
+from tflite_accel.graph.schedule import depth_first
 from tflite_accel.tflite import abi
 
 NAME = "DYNAMIC_UPDATE_SLICE"
@@ -168,8 +168,8 @@ def test_the_runtime_keeps_what_only_it_can_do_in_place(name):
 
 
 def test_bands_do_not_put_off_a_reader(rng, monkeypatch):
-    monkeypatch.setattr(bands, "_may_gain", lambda *_: True)
-    monkeypatch.setattr(bands.Chain, "saving", lambda *_: 1)
+    monkeypatch.setattr(depth_first, "_may_gain", lambda *_: True)
+    monkeypatch.setattr(depth_first.Chain, "saving", lambda *_: 1)
     model = Cache()
     old = model.node("NEG", model.given)
     wide = layers.conv(model, rng, old, 16)

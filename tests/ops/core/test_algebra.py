@@ -6,14 +6,14 @@ import operator
 import numpy as np
 import pytest
 
-from tflite_accel import host
-from tflite_accel.graph.code import Code
-from tflite_accel.graph.plan import Opcode, Plan
+from tflite_accel.graph.plan.emitter import Code
+from tflite_accel.graph.plan.format import Opcode, Plan
 from tflite_accel.jit.loader import entry_points
+from tflite_accel.ops.compute.call import c_function
 from tflite_accel.ops.core.algebra import Algebra, estimate, highest, larger, lowest, smaller
-from tflite_accel.ops.core.linkage import c_function
 from tflite_accel.ops.core.sizes import ceil_div, relying_on, surely
 from tflite_accel.runtime.structs import InterpretCall
+from tflite_accel.system import host
 
 OPERATIONS = [
     operator.add,

@@ -1,13 +1,14 @@
 """What is unknown or does not fit is refused, never misread."""
 
-import importlib
 import inspect
-import pkgutil
 
 import numpy as np
 import pytest
 
-from tflite_accel.ops import signatures
+from tflite_accel.ops.builtins import operators
+from tflite_accel.ops.codegen.compiler import builder_of
+from tflite_accel.ops.compute.call import Call
+from tflite_accel.ops.compute.copy.call import MoveCall
 from tflite_accel.ops.core.elements import (
     FLOAT16,
     FLOAT32,
@@ -17,10 +18,8 @@ from tflite_accel.ops.core.elements import (
     is_quantized,
 )
 from tflite_accel.ops.core.errors import Unsupported
-from tflite_accel.ops.core.linkage import Call
 from tflite_accel.ops.core.model import SCRATCH
-from tflite_accel.ops.core.tiers import TIERS
-from tflite_accel.ops.signatures.movement import MoveCall
+from tflite_accel.ops.target.tiers import TIERS
 
 pytestmark = pytest.mark.native
 
@@ -50,16 +49,12 @@ def test_a_call_must_fit_its_signature(changes, message):
 
 
 def test_each_builder_takes_the_settings_of_its_signature():
-    modules = [
-        importlib.import_module(f"{signatures.__name__}.{module.name}")
-        for module in pkgutil.iter_modules(signatures.__path__)
-    ]
-    classes = [
-        found for module in modules for _, found in inspect.getmembers(module, inspect.isclass)
-    ]
-    calls = [found for found in classes if issubclass(found, Call) and found.builder]
-    assert len(calls) > 25
+    operators()  # They import every family's signatures.
+    calls = [call for call in subclasses(Call) if call.builder]
+    assert len(calls) > 50
     for call in calls:
-        module, name = call.builder.split(".")
-        builder = getattr(importlib.import_module(f"tflite_accel.ops.kernels.{module}"), name)
-        assert set(inspect.signature(builder).parameters) == {"isa", *call.setting_names}
+        assert set(inspect.signature(builder_of(call)).parameters) == {"isa", *call.setting_names}
+
+
+def subclasses(base):
+    return [each for child in base.__subclasses__() for each in (child, *subclasses(child))]

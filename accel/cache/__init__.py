@@ -1,0 +1,1 @@
+"""Kernels, plans and weights on disk."""

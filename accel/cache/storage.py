@@ -1,0 +1,196 @@
+"""Kernels, plans, packed weights and models on disk. Whatever goes wrong here costs only time.
+
+An entry is its content, then the CRC-32 of its name and content. The checksum catches damage;
+against other users the defence is that nothing is read that they could write. Entries are
+read-only, because a process that has one mapped would die if `cp` or `scp` truncated it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import re
+import stat
+import time
+import weakref
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..system.logs import logger
+from ..tflite.abi import libc
+from . import private
+
+KERNEL, PLAN, WEIGHTS, MODEL, BOARD = "kernel", "plan", "weights", "model", "board"
+# Apart, so that weights never push out the kernels, which take far longer to make.
+# A board's mark has no limit, since it is never evicted.
+MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20, MODEL: 2 << 30}
+# The folder may be one that the user has other files in, so only these names are ever deleted.
+_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join([*MAX_BYTES, BOARD])})(\.[0-9a-f]+)?")
+LOCK_FILE = "compile.lock"
+_STALE_ACCESS_NS = 3600 * 10**9
+_CHECKSUM_BYTES = 4
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_as_path = functools.cache(Path)  # a warm start asks a hundred times
+_room: dict[tuple[Path, str], int] = {}  # by folder and kind
+
+
+def folder() -> Path:
+    named = os.environ.get("TFLITE_ACCEL_CACHE_DIR")
+    return _as_path(os.path.abspath(named)) if named else user_folder("user_cache_path")
+
+
+def user_folder(function: str) -> Path:
+    """By its function in platformdirs. A user with no home, as in many containers, gets a
+    temporary folder."""
+    import platformdirs  # it takes a twentieth of a warm start
+
+    with contextlib.suppress(RuntimeError):
+        if (path := Path(getattr(platformdirs, function)("tflite-accel"))).is_absolute():
+            return path
+    return Path(os.environ.get("TMPDIR") or "/tmp", f"tflite-accel-{os.geteuid()}").absolute()
+
+
+def size() -> int:
+    """The bytes that the entries take."""
+    return sum(status.st_size for _, _, status in _entries())
+
+
+def clear() -> None:
+    """Delete our files, and nothing else."""
+    for path, _, _ in _entries():
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        (folder() / LOCK_FILE).unlink()
+
+
+def is_writable() -> bool:
+    with contextlib.suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return os.access(folder(), os.W_OK) and not refusal()
+
+
+def refusal() -> str:
+    """Why no entry can be read, if that is so."""
+    try:
+        with private.folder(folder()):
+            return ""
+    except OSError as error:
+        return error.strerror or str(error)
+
+
+@contextlib.contextmanager
+def opened(key: str, kind: str) -> Iterator[BinaryIO]:
+    """An entry's file, which counts as used. Raises OSError if there is none that is safe."""
+    with private.opened(folder() / f"{key}.{kind}") as file:
+        status, now = os.fstat(file.fileno()), time.time_ns()
+        with contextlib.suppress(OSError):  # it may be another user's, or on a read-only mount
+            if status.st_mode & stat.S_IWUSR:  # an archive or a copy has lost its mode
+                os.chmod(file.fileno(), stat.S_IMODE(status.st_mode) & ~stat.S_IWUSR)
+            # A `noatime` mount does not record reads. As under `relatime`, most need no write.
+            if status.st_atime_ns <= max(status.st_mtime_ns, now - _STALE_ACCESS_NS):
+                os.utime(file.fileno(), ns=(now, status.st_mtime_ns))
+        yield file
+
+
+def read(key: str, kind: str = KERNEL) -> bytes | None:
+    try:
+        with opened(key, kind) as file:
+            entry = file.read() or b""
+    except OSError:
+        return None
+    return entry[:-_CHECKSUM_BYTES] if _is_whole(key, memoryview(entry)) else None
+
+
+def mapped(key: str, kind: str) -> Any:
+    """A buffer of the entry that starts at a page and must not be written, or None.
+
+    Python's own mapping would hold a descriptor open, and a model may have hundreds.
+    """
+    try:
+        with opened(key, kind) as file:
+            nbytes, flags = os.fstat(file.fileno()).st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+            address = libc.mmap(None, nbytes, mmap.PROT_READ, flags, file.fileno(), 0)
+    except OSError:
+        return None
+    if address == _MAP_FAILED:
+        return None
+    entry = (ctypes.c_char * nbytes).from_address(address)
+    weakref.finalize(entry, libc.munmap, address, nbytes).atexit = False
+    return entry if _is_whole(key, memoryview(entry).cast("B")) else None
+
+
+def loadable_path(key: str) -> Path | None:
+    """Of a kernel, if it is safe to load by its name."""
+    real = _real_if_safe(folder())
+    return real and real / f"{key}.{KERNEL}"
+
+
+def write(key: str, *parts: Any, kind: str = KERNEL) -> bool:
+    if (place := (folder(), kind)) in _room:
+        _room[place] -= _CHECKSUM_BYTES + sum(map(len, parts))
+    try:
+        private.write(folder() / f"{key}.{kind}", *parts, _checksum(key, *parts))
+    except OSError as error:
+        _warn_once(folder(), kind == KERNEL, error.strerror or str(error))
+        return False
+    return True
+
+
+def trim(kind: str = KERNEL) -> None:
+    """If the entries exceed MAX_BYTES, delete those used longest ago until a quarter is free.
+
+    Listing thousands takes longer than a compile, so a process that has done so waits until it
+    has itself used up the room that it found.
+    """
+    if _room.get((folder(), kind), 0) > 0:
+        return
+    entries = [(path, status) for path, of_kind, status in _entries() if of_kind == kind]
+    entries.sort(key=lambda entry: -entry[1].st_atime)
+    room = MAX_BYTES[kind] - sum(status.st_size for _, status in entries)
+    if room < 0:
+        with contextlib.suppress(OSError):
+            while room < MAX_BYTES[kind] // 4:
+                path, status = entries.pop()
+                path.unlink(missing_ok=True)
+                room += status.st_size
+    _room[folder(), kind] = room
+
+
+def _checksum(key: str, *parts: Any) -> bytes:
+    total = zlib.crc32(key.encode())
+    for part in parts:
+        total = zlib.crc32(part, total)
+    return total.to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _is_whole(key: str, entry: memoryview) -> bool:
+    return entry[-_CHECKSUM_BYTES:] == _checksum(key, entry[:-_CHECKSUM_BYTES])
+
+
+@functools.cache
+def _real_if_safe(place: Path) -> Path | None:
+    real = Path(os.path.realpath(place))
+    try:
+        private.require_safe_to_load(real / KERNEL)
+    except OSError:
+        return None
+    return real
+
+
+def _entries() -> Iterator[tuple[Path, str, os.stat_result]]:
+    with contextlib.suppress(OSError):  # the folder may be out of reach
+        for path in folder().iterdir():
+            if name := _ENTRY.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):  # another process may be trimming
+                    yield path, name[1], path.lstat()
+
+
+@functools.cache
+def _warn_once(place: Path, is_kernel: bool, cause: str) -> None:
+    what, work = ("kernels", "compiles") if is_kernel else ("plans", "makes")
+    logger.warning("%s are not cached in %s, so each start %s them: %s", what, place, work, cause)

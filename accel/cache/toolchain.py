@@ -1,0 +1,112 @@
+"""What the cache's entries follow from, beside their own names: our source.
+
+Neither Python's version nor the compiler's counts, since what they make is right for any other.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .. import graph, ops
+from ..jit.executable import NoKernels, require_executable_memory
+from . import storage
+
+_SETTLING_NS = 2 * 10**9  # the coarsest file times
+_RETRY_SECONDS = 60
+_failure = "", 0.0  # why the compiler last failed, and until when that counts
+_unstored: list[str] = []  # the stamp of the source that was read
+
+
+class Digests(NamedTuple):
+    kernels: str
+    plans: str
+
+
+def key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def is_unchanged() -> bool:
+    """After an upgrade beneath a running program, what it makes may mix two versions."""
+    try:
+        return (_stamp() or None) == _FIRST_STAMP or _read_digests() == DIGESTS
+    except (OSError, ImportError):
+        return False
+
+
+def hindrance() -> str:
+    """Why this process cannot compile, if that is so."""
+    cause, until = _failure
+    if time.monotonic() < until:
+        return cause
+    for name, module in {"Numba": "numba", "llvmlite": "llvmlite"}.items():
+        try:
+            is_found = sys.modules.get(module) or importlib.util.find_spec(module)
+        except ImportError:
+            is_found = None
+        if not is_found:
+            return f"{name} is not installed"
+    try:
+        require_executable_memory()  # Numba would crash
+    except NoKernels as refusal:
+        return str(refusal)
+    return ""
+
+
+def note_failure(cause: str) -> None:
+    """It counts as a hindrance for a while, so that each new plan does not meet it again."""
+    global _failure
+    _failure = cause, time.monotonic() + _RETRY_SECONDS
+
+
+def remember() -> None:
+    """Spare later starts the reading of every file, which takes a tenth of a warm one."""
+    if _unstored and storage.is_writable():
+        storage.write(_unstored.pop(), " ".join(DIGESTS).encode(), kind=storage.PLAN)
+
+
+def _statuses(folder: str) -> Iterator[tuple[int, int, int, int, str]]:
+    for entry in os.scandir(folder):
+        if not entry.is_dir():
+            status = entry.stat()
+            yield status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino, entry.path
+        elif entry.name != "__pycache__":
+            yield from _statuses(entry.path)
+
+
+def _stamp() -> str:
+    """A name for the package's files as they are now, unless they lie in an archive, or are so new
+    that another change could get the same time."""
+    top = os.path.dirname(os.path.dirname(__file__))
+    # An editable installation has these two elsewhere.
+    apart = [each for each in (*graph.__path__, *ops.__path__) if os.path.dirname(each) != top]
+    try:
+        found = [status for folder in (top, *apart) for status in _statuses(folder)]
+    except OSError:
+        return ""
+    return key(found) if found and time.time_ns() - max(found)[0] > _SETTLING_NS else ""
+
+
+def _digests(stamp: str) -> Digests:
+    if stamp and (stored := storage.read(stamp, storage.PLAN)):
+        return Digests(*stored.decode().split())
+    found = _read_digests()
+    if stamp and stamp == _stamp():
+        _unstored.append(stamp)
+    return found
+
+
+def _read_digests() -> Digests:
+    from . import sources
+
+    return Digests(*sources.digests())
+
+
+_FIRST_STAMP = _stamp()
+DIGESTS = _digests(_FIRST_STAMP)

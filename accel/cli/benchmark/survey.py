@@ -1,0 +1,161 @@
+"""`bench --report`: one page on how the delegate does on this machine, with nothing personal."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import signal
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ...delegate.api import Delegate
+from ...ops.target.tiers import Tier
+from ...system import host
+from ..common import machine
+from ..common.output import counted, printable, say, size_text, warn
+from ..common.runtime import Runtime
+from . import trials
+from .timing import OURS, PEERS
+from .trials import TRIALS, Outcome
+
+_ROUNDS, _MOST_THREADS = 3, 4
+_LONGEST_FAULT = 300
+_METHOD = (
+    "Median milliseconds on generated models. In brackets is the better peer's time over ours, "
+    "taken side by side; above 1, tflite-accel is faster. The peers always use the whole CPU, so "
+    "only the first tier, which is the default, is a like comparison."
+)
+
+
+def write_report(
+    path: Path,
+    runtime: Runtime,
+    options: dict[str, str],
+    counts: list[int] | None,
+    rounds: int | None,
+) -> int:
+    """1 if a check fails."""
+    Delegate(options)  # a bad option is the user's fault, and no finding
+    counts = counts or sorted({1, min(host.usable_cores(), _MOST_THREADS)})
+    settings = [runtime.name, options, counts, rounds or _ROUNDS]
+    work = {tier.name: _trials_of(tier) for tier in host.available_tiers()}
+    outcomes: dict[str, dict[str, Outcome]] = {tier: {} for tier in work}
+    with tqdm(total=sum(map(len, work.values())), unit="model", leave=False, disable=None) as bar:
+        for tier, names in work.items():
+            bar.set_description(tier)
+            for name, outcome in zip(names, _run(tier, names, settings)):
+                outcomes[tier][name] = outcome
+                bar.update()
+    hazards = machine.timing_hazards(max(counts)) + runtime.hazards
+    faults = [
+        f"{name} on {tier}: {_impersonal(outcome.fault)}"
+        for tier, by_name in outcomes.items()
+        for name, outcome in by_name.items()
+        if outcome.fault
+    ]
+    summary = _summary(outcomes, len(faults))
+    lines = ["# tflite-accel report", "", summary, "", *_facts(runtime, options)]
+    lines += [f"- Warning: {hazard}" for hazard in hazards]
+    lines += ["", "## Faults", "", "```", *faults, "```"] if faults else []
+    for place, threads in enumerate(counts):
+        lines += ["", f"## {counted(threads, 'thread')}", "", *_table(outcomes, place)]
+    path.write_text("\n".join([*lines, "", _METHOD, ""]), "utf-8")
+    for hazard in hazards:
+        warn(hazard)
+    for line in (*faults, f"Wrote {path}, which holds no personal details.", summary):
+        say(line)
+    return int(bool(faults))
+
+
+def _trials_of(tier: Tier) -> list[str]:
+    return [t.name for t in TRIALS if not t.reduced or host.reduced_tier(tier, t.reduced)]
+
+
+def _run(tier: str, names: Sequence[str], settings: Sequence[object]) -> Iterator[Outcome]:
+    """After a crash, which is that trial's outcome, another process takes the rest."""
+    while names:
+        with subprocess.Popen(
+            [sys.executable, "-m", trials.__name__, json.dumps([names, *settings])],
+            env=os.environ | {host.ISA_VARIABLE: tier},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        ) as child:
+            try:
+                for line in child.stdout or ():
+                    names = names[1:]
+                    yield Outcome(*json.loads(line))
+                status = child.wait()
+            finally:
+                child.kill()
+        if names:
+            names = names[1:]
+            cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+            yield Outcome("it hung" if -status == signal.SIGALRM else f"it crashed ({cause})")
+
+
+def _ratio(milliseconds: Mapping[str, float]) -> float:
+    return min(milliseconds[peer] for peer in PEERS if peer in milliseconds) / milliseconds[OURS]
+
+
+def _summary(outcomes: Mapping[str, Mapping[str, Outcome]], faults: int) -> str:
+    checks = sum(map(len, outcomes.values()))
+    if faults:
+        return f"**{faults} of {checks} checks FAILED.**"
+    tier, best = next(iter(outcomes.items()))
+    ratios = [_ratio(outcome.milliseconds[0]) for outcome in best.values()]
+    return (
+        f"All {checks} checks pass. On tier {tier}, {OURS} runs at {min(ratios):.1f} to "
+        f"{max(ratios):.1f} times the better peer's speed, {statistics.median(ratios):.1f} in "
+        "the median."
+    )
+
+
+def _facts(runtime: Runtime, options: Mapping[str, str]) -> list[str]:
+    about = machine.describe()
+    page_bytes = os.sysconf("SC_PAGE_SIZE")
+    memory = f"{page_bytes * os.sysconf('SC_PHYS_PAGES') / 2**30:.1f} GiB"
+    caches = [f"L{name[5]} {size_text(size)}" for name, size in sorted(host.cache_sizes().items())]
+    # The rest of a kernel's release may name whoever built it.
+    linux = ".".join(re.findall(r"\d+", platform.release())[:2])
+    versions = ("tflite-accel", "python", "numba", "llvmlite", "numpy")
+    facts: dict[str, Sequence[object]] = {
+        "CPU": [about["cpu"], counted(len(os.sched_getaffinity(0)), "core"), *caches],
+        "Features": sorted(host.cpu_features()),
+        "System": [
+            f"Linux {linux} on {platform.machine()}",
+            " ".join(platform.libc_ver()),
+            memory,
+            f"pages of {size_text(page_bytes)}",
+        ],
+        "Versions": [*(f"{name} {about[name]}" for name in versions), runtime],
+        "Options": [f"{key}={_impersonal(value)}" for key, value in options.items()],
+    }
+    return [f"- {name}: {', '.join(map(str, parts))}" for name, parts in facts.items() if parts]
+
+
+def _table(outcomes: Mapping[str, Mapping[str, Outcome]], place: int) -> list[str]:
+    def cell(outcome: Outcome | None) -> str:
+        if not outcome or outcome.fault:
+            return "FAILED" if outcome else ""
+        times = outcome.milliseconds[place]
+        return f"{times[OURS]:.3g} ({_ratio(times):.2f})"
+
+    rows = [["Model", "XNNPACK", "Builtin", *outcomes], ["---", *["--:"] * (2 + len(outcomes))]]
+    for name, first in next(iter(outcomes.values())).items():
+        times = first.milliseconds[place] if first.milliseconds else {}
+        peers = [f"{times[peer]:.3g}" if peer in times else "" for peer in PEERS]
+        rows.append([name, *peers, *(cell(each.get(name)) for each in outcomes.values())])
+    return [f"| {' | '.join(row)} |" for row in rows]
+
+
+def _impersonal(text: str) -> str:
+    """On one line, and without paths."""
+    words = ("PATH" if "/" in word else word for word in text.replace("`", "'").split())
+    return printable(" ".join(words))[:_LONGEST_FAULT]

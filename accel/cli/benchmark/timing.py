@@ -1,0 +1,52 @@
+"""Time several interpreters fairly on a machine whose speed drifts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+
+from tqdm import trange
+
+from ...delegate.api import Delegate
+from ..common.model import Model
+from ..common.output import warn
+from ..common.runtime import BUILTIN, XNNPACK
+from ..common.session import Session
+from ..media.inputs import Case
+
+OURS = "tflite-accel"
+PEERS = {"xnnpack": "XNNPACK", "builtin": "the builtin kernels"}
+# As in an application, XNNPACK takes the nodes that the delegate declines.
+KERNELS = {OURS: XNNPACK, "xnnpack": XNNPACK, "builtin": BUILTIN}
+_PAUSE_SECONDS = 0.03  # lets the last contender's threads stop spinning
+
+
+def contenders(model: Model, delegate: Delegate, threads: int) -> dict[str, Session]:
+    """Ours, and each peer that can run the model."""
+    field = {OURS: model.load(delegate, threads)}
+    for name in PEERS:
+        try:
+            field[name] = model.load(None, threads, KERNELS[name])
+        except RuntimeError as error:  # such as a custom operator that only XNNPACK has
+            warn(f"leaving out {name}, as {' '.join(str(error).split())}")
+    return field
+
+
+def interleaved(
+    field: Mapping[str, Session], inputs: Case, rounds: int, burst_seconds: float = 0.1
+) -> dict[str, list[float]]:
+    """Milliseconds for each inference. In a round, each contender runs for a short burst."""
+    times: dict[str, list[float]] = {name: [] for name in field}
+    for _ in trange(rounds, desc="Timing", unit="round", leave=False, disable=None):
+        for name, session in field.items():
+            time.sleep(_PAUSE_SECONDS)
+            session.infer(inputs)  # wakes the threads and fills the caches
+            end = time.perf_counter() + burst_seconds
+            stop = 0.0
+            while stop < end:
+                session.feed(inputs)  # the runtime reuses the inputs' memory
+                start = time.perf_counter()
+                session.invoke()
+                stop = time.perf_counter()
+                times[name].append((stop - start) * 1e3)
+    return times

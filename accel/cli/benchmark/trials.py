@@ -1,0 +1,98 @@
+"""Check and time generated models on one tier. It runs as a process of its own, which may crash."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...delegate.api import Delegate
+from ...generated import networks
+from ...generated.layers import HYBRID
+from ..common.differences import FLOAT_TOLERANCE, distance, error, hybrid_limit
+from ..common.model import Model
+from ..common.runtime import LITERT, REFERENCE, XNNPACK, Runtime
+from ..media.inputs import noise
+from .timing import OURS, contenders, interleaved
+
+MOST_SECONDS = 600  # for one model; only to end a hang
+_BURST_SECONDS = 0.04
+_REDUCED_TOLERANCE = 5e-2
+
+
+class Trial(NamedTuple):
+    build: Callable[[str], bytes]
+    arithmetic: str
+    reduced: str = ""  # "fp16" or "bf16"
+
+    @property
+    def name(self) -> str:
+        return f"{self.build.__name__} {self.reduced or self.arithmetic}"
+
+
+TRIALS = [
+    Trial(networks.mobile, "uint8"),
+    *(Trial(build, "int8") for build in (networks.mobile, networks.detector)),
+    *(Trial(build, "int16") for build in (networks.mobile, networks.detector)),
+    *(Trial(build, "float32") for build in (networks.mobile, networks.detector)),
+    Trial(networks.attention, "float32"),
+    *(Trial(build, HYBRID) for build in (networks.mobile, networks.attention)),
+    *(Trial(networks.recurrent, arithmetic) for arithmetic in ("float32", HYBRID)),
+    *(Trial(networks.mobile, "float32", reduced) for reduced in ("fp16", "bf16")),
+]
+
+
+class Outcome(NamedTuple):
+    fault: str  # empty if the results are right
+    milliseconds: Sequence[dict[str, float]] = ()  # for each thread count, by contender
+
+
+def _try(
+    trial: Trial, runtime: Runtime, options: dict[str, str], counts: list[int], rounds: int
+) -> Outcome:
+    content = trial.build(trial.arithmetic)
+    model, oracle = (
+        Model.read(Path(trial.name), each, None, content) for each in (runtime, LITERT)
+    )
+    inputs = noise(model.inputs)
+    want, stock = (oracle.load(kernels=each).infer(inputs) for each in (REFERENCE, XNNPACK))
+    options = options | {"disable-tflite-runtime-fallback": "1"}
+    if trial.reduced:
+        options[f"reduce-fp32-to-{trial.reduced}"] = "1"
+    fault, milliseconds = "", []
+    for threads in counts:
+        field = contenders(model, Delegate(options), threads)
+        got = field[OURS].infer(inputs)
+        if trial.arithmetic == HYBRID:
+            found, limit = distance(got, want), hybrid_limit(distance(stock, want))
+        else:
+            limit = _REDUCED_TOLERANCE if trial.reduced else FLOAT_TOLERANCE
+            found, limit = max(map(error, got, want)), limit * (trial.arithmetic == "float32")
+        if found > limit:
+            fault = f"off by {found:.1e} with --threads {threads}, where {limit:.0e} is allowed"
+        times = interleaved(field, inputs, rounds, _BURST_SECONDS)
+        milliseconds.append({name: statistics.median(each) for name, each in times.items()})
+    return Outcome(fault, milliseconds)
+
+
+def main(names: list[str], runtime: str, *settings: Any) -> None:
+    """Prints a line of JSON for each trial."""
+    results = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # native libraries print too
+    by_name = {trial.name: trial for trial in TRIALS}
+    for name in names:
+        signal.alarm(MOST_SECONDS)
+        try:
+            outcome = _try(by_name[name], Runtime(runtime), *settings)
+        except Exception as problem:
+            outcome = Outcome(f"{type(problem).__name__}: {problem}")
+        print(json.dumps(outcome), file=results)
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))

@@ -1,0 +1,71 @@
+"""Who wins a benchmark, in words, and why if it is not the delegate."""
+
+from __future__ import annotations
+
+import collections
+import os
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+from ..common.output import counted
+from .costs import Measurement
+from .timing import OURS, PEERS
+
+_TIE = 1.05  # nearer than this is noise
+_BRIEF_MS = 0.02
+_MANY_PARTITIONS = 4
+
+Ratios = Mapping[str, float]  # each peer's time over ours
+
+
+def beside_ours(ratio: float) -> str:
+    """For a peer's row."""
+    if 1 / _TIE < ratio < _TIE:
+        return "the same"
+    return f"{ratio:.2f}x slower" if ratio > 1 else f"{1 / ratio:.2f}x faster"
+
+
+def verdict(ratios: Ratios, measure: Callable[[], Measurement]) -> str:
+    if not ratios:
+        return f"Only {OURS} can run this model."
+    peer = min(ratios, key=ratios.__getitem__)
+    ratio, name = ratios[peer], PEERS[peer]
+    if ratio >= _TIE:
+        return f"{OURS} wins: it is {ratio:.2f} times as fast as {name}."
+    outcome = f"ties with {name}"
+    if ratio <= 1 / _TIE:
+        outcome = f"loses to {name}, taking {1 / ratio:.2f} times as long"
+    return f"{OURS} brings no gain here: it {outcome}, {_cause(measure())}."
+
+
+def overall(each: Sequence[Ratios]) -> str:
+    """Of several benchmarks."""
+    lowest = [min(ratios.values()) for ratios in each if ratios]
+    wins = len(each) - sum(ratio < _TIE for ratio in lowest)
+    mean = f"{statistics.geometric_mean(lowest):.2f}" if lowest else ""
+    average = mean and f", at {mean} times the best peer's speed on average"
+    return f"{OURS} wins {wins} of {len(each)}{average}."
+
+
+def _cause(measured: Measurement) -> str:
+    report = measured.report
+    if report.declined and not measured.costs:
+        reasons = collections.Counter(
+            f"{each.node.name}: {each.reason}" for each in report.declined
+        )
+        return f"because the runtime keeps all the work ({reasons.most_common(1)[0][0]})"
+    if report.threads > (cores := len(os.sched_getaffinity(0))):
+        return f"because {report.threads} threads share {counted(cores, 'core')}"
+    if report.tier == "portable":
+        return "because the portable tier uses none of this CPU's special instructions"
+    if measured.invoke_ms < _BRIEF_MS or not measured.costs:
+        return "because the model is so small that the cost of a call hides the kernels'"
+    if report.declined and measured.runtime_share > 0.5:
+        share = f"{measured.runtime_share:.0%}"
+        return f"because {share} of the time goes to what the runtime keeps ({measured.declined})"
+    if len(report.partitions) > _MANY_PARTITIONS:
+        return (
+            f"because {measured.declined} cuts the model into {len(report.partitions)} partitions"
+        )
+    most = measured.totals[0]
+    return f"because {most.share:.0%} of the time goes to {most.operators}, where it has no lead"

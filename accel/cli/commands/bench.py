@@ -1,0 +1,155 @@
+"""`bench`: the delegate beside the runtime's own kernels."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from ...delegate.api import Delegate
+from ..benchmark import costs, verdicts
+from ..benchmark.timing import KERNELS, OURS, PEERS, contenders, interleaved
+from ..common import flags, machine
+from ..common.model import Model
+from ..common.output import counted, print_json, print_table, say, warn
+from ..common.runtime import RUNTIMES, Runtime, find_runtime
+from ..common.shapes import Named
+from ..media.inputs import noise
+
+_FIRST_RESULT = Path(__file__).parents[1] / "benchmark" / "first_result.py"
+Result = dict[str, Any]  # as --json prints it
+_PROFILED_RUNS = 5
+
+
+@click.command()
+@click.argument("paths", metavar="[MODEL]...", type=flags.EXISTING_FILE, nargs=-1)
+@flags.shapes
+@flags.signature
+@flags.thread_counts
+@click.option("--rounds", type=click.IntRange(1), default=10, help="Turns for each contender.")
+@click.option(
+    "--report",
+    type=flags.NEW_FILE,
+    help="With no model: check and time generated ones on each tier, and write a Markdown page.",
+)
+@flags.as_json
+@flags.options
+@flags.runtime
+@click.pass_context
+def bench(
+    context: click.Context,
+    paths: tuple[Path, ...],
+    given_shapes: list[Named],
+    signature: str | None,
+    thread_counts: list[int],
+    rounds: int,
+    report: Path | None,
+    as_json: bool,
+    options: dict[str, str],
+    runtime: Runtime,
+) -> int:
+    """Time the delegate beside XNNPACK and the builtin kernels."""
+    if report:
+        if paths or given_shapes or signature or as_json:
+            raise click.UsageError("--report takes no MODEL, --shape, --signature or --json.")
+        find_runtime("litert")  # it builds the models, and checks the results
+        from ..benchmark.survey import write_report
+
+        default = click.core.ParameterSource.DEFAULT
+        given = {name for name in context.params if context.get_parameter_source(name) != default}
+        counts = thread_counts if "thread_counts" in given else None
+        return write_report(report, runtime, options, counts, rounds if "rounds" in given else None)
+    if not paths:
+        raise click.UsageError("Give a MODEL, or --report FILE.md to time generated ones.")
+    stored = [Model.read(path, runtime, signature) for path in paths]
+    models = [case for model in stored for case in model.at_each(given_shapes)]
+    for model in models:
+        model.require_real_shapes()
+
+    about, results = machine.describe() | {"runtime": str(runtime)}, []
+    for model in models:
+        for threads in thread_counts:
+            results.append(_measure(model, threads, options, rounds))
+            if not as_json:
+                _print_result(model, results[-1], len(models) * len(thread_counts) > 1)
+    hazards = machine.timing_hazards(max(thread_counts)) + runtime.hazards
+    for hazard in hazards:
+        warn(hazard)
+    if as_json:
+        print_json({"machine": about, "warnings": hazards, "results": results})
+        return 0
+    say(f"{about['cpu']}, tier {about['tier']}, {runtime}")
+    say("Start-up and peak are a new process's, to its first result, with a warm cache.")
+    several = results[1:] and verdicts.overall([_ratios(each["contenders"]) for each in results])
+    say(several or results[0]["verdict"], "bold")
+    return 0
+
+
+def _measure(model: Model, threads: int, options: dict[str, str], rounds: int) -> Result:
+    field = contenders(model, Delegate(options), threads)
+    times, subgraph = interleaved(field, noise(model.inputs), rounds), field[OURS].subgraph
+    figures = {
+        name: {
+            "median_ms": float(np.median(samples)),
+            "p90_ms": float(np.percentile(samples, 90)),
+            "ratio": float(np.median(samples) / np.median(times[OURS])),
+            "runs": len(samples),
+            **_start_up(model, subgraph, name, threads, options),
+        }
+        for name, samples in times.items()
+    }
+    verdict = verdicts.verdict(
+        _ratios(figures), lambda: costs.measure(model, threads, options, _PROFILED_RUNS)
+    )
+    about = {"model": str(model.path), **model.as_json(), "threads": threads}
+    return about | {"contenders": figures, "verdict": verdict}
+
+
+def _ratios(figures: dict[str, Any]) -> verdicts.Ratios:
+    return {name: figures[name]["ratio"] for name in PEERS if name in figures}
+
+
+def _start_up(
+    model: Model, subgraph: int, contender: str, threads: int, options: dict[str, str]
+) -> dict[str, float]:
+    inputs = [(detail["index"], detail["shape"].tolist()) for detail in model.inputs]
+    job = [RUNTIMES[model.runtime.name], str(model.path), KERNELS[contender], threads]
+    job += [options if contender == OURS else None, subgraph, inputs]
+    command = [sys.executable, str(_FIRST_RESULT), json.dumps(job)]
+    for _ in range(1 + (contender == OURS)):  # the first start by path stores the plan
+        start = time.perf_counter()
+        child = subprocess.run(command, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2]
+        raise RuntimeError(
+            f"{model.path} fails in a new process, status {child.returncode}: {cause}"
+        )
+    return {"startup_s": seconds, "peak_mib": int(child.stdout.split()[-1]) / 1024}
+
+
+def _print_result(model: Model, result: Result, is_one_of_many: bool) -> None:
+    say(f"{model.path.name}, {counted(result['threads'], 'thread')}", "bold")
+    say(model.describe())
+    rows = [
+        (
+            name,
+            f"{figures['median_ms']:.3f}",
+            "" if name == OURS else verdicts.beside_ours(figures["ratio"]),
+            f"{figures['p90_ms']:.3f}",
+            f"{figures['startup_s']:.2f}",
+            f"{figures['peak_mib']:.0f}",
+        )
+        for name, figures in result["contenders"].items()
+    ]
+    headers = ["Kernels", ">Median ms", ">Beside ours", ">p90 ms", ">Start-up s", ">Peak MiB"]
+    print_table(headers, rows)
+    if is_one_of_many:
+        say(result["verdict"])
+    say()

@@ -1,0 +1,48 @@
+"""`info`: the state of this installation."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+
+import click
+
+from ...cache import storage
+from ...delegate.library import library_path, written_path
+from ...system import host
+from ..common import flags, machine
+from ..common.output import print_json, say, size_text
+from ..common.runtime import installed_runtimes
+
+_NOT_WRITTEN = "not written yet; tflite_accel.library_path() and `compile` write it"
+
+
+@click.command()
+@click.option("--clear-cache", is_flag=True, help="Delete the compiled kernels and plans first.")
+@flags.as_json
+def info(clear_cache: bool, as_json: bool) -> None:
+    """Show the CPU, tier, versions, cache and library path."""
+    if clear_cache:
+        storage.clear()
+    # From the metadata, as importing a runtime can take seconds or fail.
+    distributions = importlib.metadata.packages_distributions()
+    runtimes = {
+        runtime.name: importlib.metadata.version(name)
+        for runtime in installed_runtimes()
+        for name in distributions.get(runtime.package, [])
+    }
+    facts = machine.describe() | runtimes
+    facts["tiers available"] = ", ".join(tier.name for tier in host.available_tiers())
+    if as_json:  # scripts load the path that it gives
+        with contextlib.suppress(OSError):
+            library_path()
+    facts["library path"] = written_path() or (None if as_json else _NOT_WRITTEN)
+    facts["cache folder"] = str(storage.folder())
+    if as_json:
+        print_json(
+            {k.replace(" ", "_"): v for k, v in facts.items()} | {"cache_bytes": storage.size()}
+        )
+        return
+    # Not a table, which would break a long path that is there to be copied.
+    for name, value in (facts | {"cache size": size_text(storage.size())}).items():
+        say(f"{name:17}{value}")

@@ -1,0 +1,84 @@
+"""`inspect`: what the delegate takes of a model, and what it leaves."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from pathlib import Path
+
+import click
+
+from ...delegate.api import Delegate
+from ...report import PartitionReport
+from ..common import flags
+from ..common.model import Model
+from ..common.output import (
+    counted,
+    print_json,
+    print_table,
+    ranges_text,
+    say,
+    shape_text,
+    size_text,
+)
+
+
+@click.command()
+@flags.model
+@click.option("--dot", type=flags.NEW_FILE, help="Write the graph for Graphviz.")
+@flags.as_json
+@flags.threads
+@flags.options
+def inspect(
+    model: Model, dot: Path | None, as_json: bool, threads: int, options: dict[str, str]
+) -> None:
+    """Show partitions, fused steps and declined nodes."""
+    delegate = Delegate(options)
+    session = model.load(delegate, threads)
+    report = delegate.report()
+    del session  # a report covers only the interpreters that are alive
+    model.warn_of_placeholders()
+    if dot:
+        dot.write_text(report.dot(), "utf-8")
+    if as_json:
+        print_json(dataclasses.asdict(report) | model.as_json())
+        return
+    for number, partition in enumerate(report.partitions):
+        _print_partition(number, partition)
+    if report.declined:
+        say("Left to the runtime", "bold")
+        rows = [
+            (f"{item.subgraph}:" * bool(item.subgraph) + str(node.index), node.name, item.reason)
+            for item in report.declined
+            for node in [item.node]
+        ]
+        print_table([">Node", "Operator", "Reason"], rows)
+        say()
+    say(model.describe())
+    taken = sum(len(partition.nodes) for partition in report.partitions)
+    say(
+        f"Delegated {taken} of {counted(taken + len(report.declined), 'node')} "
+        f"in {counted(len(report.partitions), 'partition')}, on tier {report.tier}."
+    )
+
+
+def _print_partition(number: int, partition: PartitionReport) -> None:
+    place = f" of subgraph {partition.subgraph}" if partition.subgraph else ""
+    say(
+        f"Partition {number}{place}: {counted(len(partition.nodes), 'node')} in "
+        f"{counted(len(partition.steps), 'step')}, arena {size_text(partition.arena_bytes)}",
+        "bold",
+    )
+    rows = []
+    for step in partition.steps:
+        names = collections.Counter(node.name for node in step.nodes)
+        operators = ", ".join(f"{n} {name}" if n > 1 else name for name, n in names.items())
+        nodes = ranges_text(node.index for node in step.nodes)
+        rows.append((nodes, operators or f"({step.kind})", shape_text(step.output_shape)))
+    working = {node.index for step in partition.steps for node in step.nodes}
+    if rows:
+        print_table(["Nodes", "Operators in the step", ">Output"], rows)
+    if rest := ranges_text(node.index for node in partition.nodes if node.index not in working):
+        why = "folded or aliased" if rows else "planned when they first run, if they need one"
+        say(f"Nodes with no step ({why}): {rest}")
+    say()

@@ -1,0 +1,171 @@
+"""`run`: the model on the user's own files."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import numpy as np
+
+from ...delegate.api import Delegate
+from ...ops.core.buffers import Array
+from ..common import flags
+from ..common.model import Model
+from ..common.output import say, shape_text, warn
+from ..common.runtime import BUILTIN
+from ..common.session import Session
+from ..media import pictures, results, sounds
+from ..media.inputs import Case, Numbers, Reader
+from ..media.labels import LabelFile, Labels
+from ..media.metadata import read_metadata
+from ..media.results import Classes, Detections, Mask
+
+Meaning = Classes | Detections | Mask | None
+
+
+def _numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbers | None:
+    if text is None:
+        return None
+    numbers = tuple(click.FLOAT(part) for part in text.split(","))
+    if not all(map(math.isfinite, numbers)) or (flag.name == "scale" and 0 in numbers):
+        raise click.BadParameter(f"values cannot be normalized with {text}.")
+    return numbers
+
+
+@click.command()
+@flags.model
+@click.argument("inputs", metavar="INPUT...", type=flags.EXISTING_FILE, nargs=-1, required=True)
+@click.option("--labels", type=flags.EXISTING_FILE, help="Class names: lines, or a CSV table.")
+@click.option("--top", type=click.IntRange(1), default=5, help="How many classes to print.")
+@click.option("--threshold", type=float, default=0.5, help="The least score of a detection.")
+@click.option("--mean", metavar="X[,X,X]", callback=_numbers, help="Subtracted from each value.")
+@click.option("--scale", metavar="X[,X,X]", callback=_numbers, help="Then divides each value.")
+@click.option(
+    "--sample-rate",
+    type=click.IntRange(sounds.RATES[0], sounds.RATES[-1]),
+    metavar="HZ",
+    help="The rate that the model takes, if it does not say.",
+)
+@click.option(
+    "--save",
+    type=flags.NEW_FILE,
+    help="FILE.png draws detections or a mask. FILE.npz holds the raw outputs.",
+)
+@flags.threads
+@flags.options
+def run(
+    model: Model,
+    inputs: tuple[Path, ...],
+    labels: Path | None,
+    top: int,
+    threshold: float,
+    mean: Numbers | None,
+    scale: Numbers | None,
+    sample_rate: int | None,
+    save: Path | None,
+    threads: int,
+    options: dict[str, str],
+) -> None:
+    """Run a model on pictures, sounds or .npy files.
+
+    Give one file for each of the model's inputs. Labels, the sample rate and the normalization of
+    pixels come from the model's metadata, unless a flag gives them.
+    """
+    from ..media import drawing
+
+    if (
+        save
+        and save.exists()
+        and any(map(save.samefile, filter(None, (model.path, labels, *inputs))))
+    ):
+        raise ValueError(f"--save would overwrite {save}, which this command reads.")
+    delegate, reader = Delegate(options), Reader(read_metadata(model), mean, scale, sample_rate)
+    cases = reader.cases(inputs, model.inputs)
+    model, draws = model.fitting(cases[0]), bool(save and drawing.is_picture_file(save))
+    reading = _Reading(reader, LabelFile.read(labels) if labels else None, top, threshold, draws)
+    if labels or draws:  # the runtime shows at once whether those can work; we must compile first
+        reading.of(stock := _stock(model), _outputs(stock, cases[:1]))
+        del stock
+
+    session = model.load(delegate, threads)
+    outputs = _outputs(session, cases)
+    meaning, names = reading.of(session, outputs)
+    raw = [each[0] if len(cases) == 1 else each for each in outputs]
+    if save and isinstance(meaning, Detections | Mask) and draws:
+        drawing.draw(meaning, names, reader.pictures[0], save)
+    elif save:
+        with save.open("wb") as file:
+            np.savez(file, *raw)
+    if meaning:
+        meaning.print(names)
+    else:
+        results.print_summary(raw, session.outputs)
+    say(model.describe() + f", on {len(cases)} windows of the sound" * (len(cases) > 1))
+    if save:
+        say(f"Saved the {'picture' if draws else 'outputs'} in {save}.")
+
+
+def _stock(model: Model) -> Session:
+    try:
+        return model.load()
+    except RuntimeError:  # XNNPACK fails on some models that run without it
+        return model.load(kernels=BUILTIN)
+
+
+def _outputs(session: Session, cases: Sequence[Case]) -> list[Array]:
+    """Each with an axis for the cases."""
+    return [np.stack(each) for each in zip(*map(session.infer, cases))]
+
+
+@dataclass
+class _Reading:
+    reader: Reader
+    labels: LabelFile | None
+    top: int
+    threshold: float
+    draws: bool
+
+    def of(self, session: Session, outputs: list[Array]) -> tuple[Meaning, Labels]:
+        """Raises if the outputs do not allow what the flags ask for."""
+        details, own = session.outputs, self.reader.metadata.labels
+        real = {d["index"]: results.dequantized(each, d) for each, d in zip(outputs, details)}
+        meaning = self._meaning(session, real) if real else None
+        first = f"the first output is {shape_text(outputs[0].shape[1:]) if real else 'missing'}"
+        if self.draws and not (isinstance(meaning, Detections | Mask) and self.reader.pictures):
+            raise ValueError(
+                "--save draws over an input picture, from the standard detection operator or a "
+                f"segmentation mask, but {first if self.reader.pictures else 'none was given'}. "
+                "FILE.npz saves the raw outputs."
+            )
+        if not meaning:
+            if self.labels:
+                raise ValueError(f"--labels needs class scores, detections or a mask, but {first}.")
+            return None, {}
+        if self.labels:
+            return meaning, meaning.labels(self.labels)
+        # Converters reorder a detector's outputs, and its metadata may not follow.
+        tensors = [*real] if isinstance(meaning, Detections) else [*real][:1]
+        try:
+            return meaning, next((meaning.labels(own[at]) for at in tensors if at in own), {})
+        except ValueError as problem:
+            warn(f"{problem} --labels takes another file.")
+            return meaning, {}
+
+    def _meaning(self, session: Session, real: dict[int, Array]) -> Meaning:
+        metadata, picture = self.reader.metadata, next(iter(self.reader.pictures), None)
+        if metadata.detector and real.keys() >= set(metadata.detector[:4]):
+            return Detections.of(real, metadata.detector, self.threshold, picture)
+        index, values = next(iter(real.items()))
+        if values.dtype.kind in "biuf" and 1 < values[0].size == max(values[0].shape):
+            return Classes(values.reshape(len(values), -1).mean(0, float), self.top)
+        for detail in session.inputs:
+            frame = pictures.frame_of(detail)
+            mask = frame and Mask.of(values[0], (*detail["shape"][[*frame[:2]]].tolist(),))
+            # Scores for each pixel could as well be a picture, or a map of depths.
+            is_wanted = self.draws or self.labels or index in metadata.labels
+            if mask and (is_wanted or mask.class_count is None):
+                return mask
+        return None

@@ -1,0 +1,254 @@
+"""`verify`: the delegate against LiteRT's reference kernels, whichever runtime hosts it.
+
+Older runtimes round FULLY_CONNECTED otherwise and hide a partition's inner tensors, so the
+reference and the search through the layers both run in LiteRT.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import numpy as np
+
+from ...delegate.api import Delegate
+from ...delegate.options import configure
+from ...ops.core.buffers import Array
+from ..common import flags
+from ..common.differences import FLOAT_TOLERANCE, PEER_FACTOR, distance, error, gaps, hybrid_limit
+from ..common.model import Model
+from ..common.output import counted, say, shape_text
+from ..common.runtime import BUILTIN, LITERT, REFERENCE, Interpreter, find_runtime
+from ..common.session import Session
+from ..media.inputs import Case, Reader, noise
+from ..media.metadata import read_metadata
+from ..verify.isolation import Isolation, Result, readable
+
+_CASES = 2
+_REDUCING = "reduce-fp32-to-"
+_ROUNDED_TYPES = (np.float32, np.complex64)
+_NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess")
+
+
+@click.command()
+@flags.model
+@click.argument("inputs", metavar="[INPUT]...", type=flags.EXISTING_FILE, nargs=-1)
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    help="The float error allowed, as a share of a tensor's largest value.  "
+    f"[default: {FLOAT_TOLERANCE}, or {PEER_FACTOR} times XNNPACK's error]",
+)
+@flags.threads
+@flags.options
+def verify(
+    model: Model,
+    inputs: tuple[Path, ...],
+    tolerance: float | None,
+    threads: int,
+    options: dict[str, str],
+) -> int:
+    """Compare the results with the reference kernels'.
+
+    Runs on noise unless given files, as for `run`. If there is a difference, names the first
+    layer that has one, and exits with status 1. With an option that reduces precision, it verifies
+    without that, and then reports the error with it.
+    """
+    if inputs:
+        cases = Reader(read_metadata(model)).cases(inputs, model.inputs)[:_CASES]
+        model = model.fitting(cases[0])
+    else:
+        cases = [noise(model.inputs, seed) for seed in range(_CASES)]
+    is_reduced = configure(options.items()).tier.reduced
+    exact = {k: v for k, v in options.items() if not k.replace("_", "-").startswith(_REDUCING)}
+    status = _verify(model, cases, tolerance, threads, exact)
+    if is_reduced and not status:
+        full, reduced = (model.load(Delegate(each), threads) for each in (exact, options))
+        status = _report_reduced(full, reduced, cases, tolerance)
+    say(model.describe())
+    model.warn_of_placeholders()
+    return status
+
+
+def _report_reduced(
+    full: Session, reduced: Session, cases: list[Case], tolerance: float | None
+) -> int:
+    """How much error is bearable is the user's to say, but an overflow never is."""
+    pairs = [pair for case in cases for pair in zip(reduced.infer(case), full.infer(case))]
+    worst = max((error(*pair) for pair in pairs), default=0.0)
+    if not np.isfinite(worst):
+        say("DIFFERENT: in reduced precision, some outputs overflow.", "bold")
+        return 1
+    if tolerance is not None and worst > tolerance:
+        say(f"DIFFERENT: reduced precision moves the outputs by up to {worst:.1e}.", "bold")
+        return 1
+    effect = f"moves them by up to {worst:.1e} of their largest" if worst else "changes none"
+    say(f"Reduced precision {effect}.")
+    return 0
+
+
+def _verify(
+    model: Model, cases: list[Case], tolerance: float | None, threads: int, options: dict[str, str]
+) -> int:
+    litert = replace(model, runtime=find_runtime("litert"))
+    from ..verify.model_file import (
+        ModelFile,
+    )  # it imports LiteRT, which other commands can do without
+
+    if model.signature is not None:  # only the first subgraph shows its nodes
+        content = ModelFile(model.content).with_first(litert.create())
+        litert = replace(litert, content=content, signature=None)
+    litert = replace(litert, content=ModelFile(litert.content).with_scale_for_each_channel())
+    file = ModelFile(litert.content)
+    kernels = BUILTIN if file.has_blockwise_weights else REFERENCE  # which cannot run those
+    reference = _load_reference(litert, kernels)
+    ours = model.load(Delegate(options), threads, kernels)
+    if file.is_hybrid():
+        isolation = Isolation(file, kernels, lambda: Delegate(options), threads)
+        tolerance = FLOAT_TOLERANCE if tolerance is None else tolerance
+        return _verify_hybrid(isolation, ours, reference, litert.load(), cases, tolerance)
+
+    layered = litert.load(Delegate(options), threads, kernels, keeps_tensors=True)
+    rounded = _rounded_tensors(reference.interpreter)
+    peer = litert.load() if rounded and tolerance is None else None
+    tolerance = FLOAT_TOLERANCE if tolerance is None else tolerance
+    indices = [detail["index"] for detail in reference.outputs]
+
+    worst, is_inherited = 0.0, False
+    for case in cases:
+        want, got = reference.infer(case), ours.infer(case)
+        wrong = []
+        for index, a, b, c in zip(indices, got, want, peer.infer(case) if peer else want):
+            allowed = max(tolerance, PEER_FACTOR * error(c, b)) if index in rounded else 0
+            worst = max(worst, error(a, b))
+            if error(a, b) > allowed:
+                wrong.append(_result(reference.interpreter, index, a, b))
+        layered.infer(case)
+        # Rounding that leaves the outputs within bounds is no fault.
+        both = layered.interpreter, reference.interpreter
+        first = next(_differing_layers(*both, rounded, tolerance if wrong else np.inf), None)
+        if wrong and not first:
+            # Its in-place kernels can overwrite a tensor that is still needed, unless all are kept.
+            plain = dict(zip(indices, model.load(None, 1, kernels).infer(case)))
+            if all(
+                error(each.got, plain[each.tensor]) <= tolerance * (each.tensor in rounded)
+                for each in wrong
+            ):
+                wrong, is_inherited = [], True
+        if first or wrong:
+            _explain(first or wrong[0])
+            if not first:
+                _blame_fusion()
+            return 1
+    if is_inherited:
+        say(
+            f"OK: the delegated layers agree with the reference's. Those that {model.runtime} keeps"
+        )
+        say("do not, and give the same outputs without the delegate.")
+        return 0
+    verdict = f"within {worst:.1e} of" if worst else "identical to"
+    say(f"OK: on {counted(len(cases), 'input')}, the outputs are {verdict} the reference's.")
+    return 0
+
+
+def _load_reference(model: Model, kernels: str) -> Session:
+    try:
+        return model.load(None, 1, kernels, keeps_tensors=True)
+    except RuntimeError as problem:
+        model.load()  # raises, if the fault is the model's own
+        raise RuntimeError(
+            "The reference kernels cannot run this model, so there is nothing to verify against. "
+            f"Check its results with `tflite-accel run`. {problem}"
+        ) from None
+
+
+def _verify_hybrid(
+    isolation: Isolation,
+    ours: Session,
+    reference: Session,
+    peer: Session,
+    cases: list[Case],
+    tolerance: float,
+) -> int:
+    """Nodes are held to the tolerance one by one, and the outputs only to a loose bound."""
+    rounded = _rounded_tensors(reference.interpreter)
+    indices = [detail["index"] for detail in reference.outputs]
+    worst = apart = peer_distance = 0.0
+    for case in cases:
+        for result in isolation.results(case):
+            rounds = result.node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
+            worst = max(worst, own := error(result.got, result.want))
+            if own > tolerance * (rounds and result.want.dtype in _ROUNDED_TYPES):
+                _explain(result)
+                return 1
+        want, got = reference.infer(case), ours.infer(case)
+        for index, a, b in zip(indices, got, want):
+            if index not in rounded and error(a, b):
+                _explain(_result(reference.interpreter, index, a, b))
+                _blame_fusion()
+                return 1
+        apart = max(apart, distance(got, want))
+        peer_distance = max(peer_distance, distance(peer.infer(case), want))
+
+    summary = f"the outputs are {apart:.1e} from the reference's (XNNPACK's: {peer_distance:.1e})."
+    if apart > max(tolerance, hybrid_limit(peer_distance)):
+        say(f"DIFFERENT: {summary}", "bold")
+        _blame_fusion()
+        return 1
+    verdict = f"within {worst:.1e} of" if worst else "identical to"
+    say(f"OK: on {counted(len(cases), 'input')}, each node on its own is {verdict} the reference.")
+    say("The model rounds to 8 bits as it runs, which magnifies small differences:")
+    say(summary)
+    return 0
+
+
+def _rounded_tensors(reference: Interpreter) -> set[int]:
+    """Those that follow from float arithmetic, where correct kernels may disagree."""
+    floats = {t["index"] for t in reference.get_tensor_details() if t["dtype"] in _ROUNDED_TYPES}
+    rounded: set[int] = set()
+    for node in reference._get_ops_details():
+        rounds = node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
+        if rounded.intersection(node["inputs"]) or (
+            rounds and floats.intersection(node["outputs"])
+        ):
+            rounded.update(node["outputs"])
+    return rounded
+
+
+def _result(reference: Interpreter, tensor: int, got: Array, want: Array) -> Result:
+    node = next(node for node in reference._get_ops_details() if tensor in node["outputs"])
+    name = next(t["name"] for t in reference.get_tensor_details() if t["index"] == tensor)
+    return Result(node, tensor, name, got, want)
+
+
+def _differing_layers(
+    layered: Interpreter, reference: Interpreter, rounded: set[int], tolerance: float
+) -> Iterator[Result]:
+    results = (tensor for node in reference._get_ops_details() for tensor in node["outputs"])
+    for tensor, want in readable(reference, results):
+        with contextlib.suppress(ValueError):  # the runtime gave it no memory
+            got = layered.get_tensor(tensor)
+            if error(got, want) > (tolerance if tensor in rounded else 0):
+                yield _result(reference, tensor, got, want)
+
+
+def _blame_fusion() -> None:
+    say(f"Run one by one in {LITERT}, the layers agree. So the cause is")
+    say("fusion (try -o disable-fusion=1), or a node that the runtime keeps.")
+
+
+def _explain(result: Result) -> None:
+    node, _, name, got, want, subgraph = result
+    within = f" of subgraph {subgraph}" if subgraph else ""
+    place = f"node {node['index']} ({node['op_name']}){within}"
+    say(f"DIFFERENT, first at {place}, tensor {name!r}:", "bold")
+    if got.shape != want.shape:
+        say(f"its shape is {shape_text(got.shape)} and should be {shape_text(want.shape)}.")
+        return
+    found = gaps(got, want)
+    say(f"{found.size} of {want.size} values differ, by up to {found.max():.3g}.")
+    if node["op_name"] == "LOCAL_RESPONSE_NORMALIZATION":
+        say("This is expected: the reference kernel sums one channel too few.")

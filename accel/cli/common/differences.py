@@ -1,0 +1,48 @@
+"""How far two results lie apart, and how far they may."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...ops.core.buffers import Array
+
+FLOAT_TOLERANCE = 1e-4
+PEER_FACTOR = 3  # an ill-conditioned model moves XNNPACK's results too
+# For the outputs of a hybrid model, where one input that rounds the other way moves them all.
+# Chance alone makes the distance of correct kernels vary threefold from one input to the next.
+_HYBRID_TOLERANCE, _HYBRID_PEER_FACTOR = 1e-2, 4
+
+
+def error(got: Array, want: Array) -> float:
+    """The largest difference, as a share of the largest value."""
+    if got.shape != want.shape:
+        return np.inf
+    if not (found := gaps(got, want)).size:
+        return 0.0
+    largest, gap = np.abs(_widened(want[np.isfinite(want)])).max(initial=1e-30), found.max()
+    return float(max(gap / largest, np.finfo(float).tiny)) if np.isfinite(gap) else np.inf
+
+
+def distance(got: list[Array], want: list[Array]) -> float:
+    """The norm of the differences, as a share of the norm of the values."""
+    if [each.shape for each in got] != [each.shape for each in want]:
+        return np.inf
+    a, b = (_widened(np.concatenate([x.ravel() for x in side])) for side in (got, want))
+    gap, scale = np.linalg.norm(gaps(a, b)), max(float(np.linalg.norm(b[np.isfinite(b)])), 1e-30)
+    return float(gap / scale) if np.isfinite(gap) else np.inf
+
+
+def hybrid_limit(peer_distance: float) -> float:
+    """On the `distance` of a hybrid model's outputs, given XNNPACK's."""
+    peer_bound = _HYBRID_PEER_FACTOR * peer_distance if np.isfinite(peer_distance) else 0
+    return max(_HYBRID_TOLERANCE, peer_bound)
+
+
+def gaps(got: Array, want: Array) -> Array:
+    """One for each value that differs. NaN matches NaN."""
+    differs = (got != want) & ((got == got) | (want == want))
+    return np.asarray(np.abs(_widened(got[differs]) - want[differs]))
+
+
+def _widened(values: Array) -> Array:
+    return values.astype(np.result_type(values, float))

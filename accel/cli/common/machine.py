@@ -1,0 +1,78 @@
+"""What a benchmark's reader needs to know about the machine."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+from ...system import host
+
+_ARM_CORES = {
+    "0xd03": "Cortex-A53",
+    "0xd05": "Cortex-A55",
+    "0xd08": "Cortex-A72",
+    "0xd0b": "Cortex-A76",
+    "0xd0c": "Neoverse N1",
+    "0xd40": "Neoverse V1",
+    "0xd4f": "Neoverse V2",
+}
+# The low bits of the Pi firmware's `get_throttled`. The same causes, 16 bits up, are past ones.
+_THROTTLE_CAUSES = ("under-voltage", "a capped frequency", "throttling", "the temperature limit")
+_CPU_FOLDER = Path("/sys/devices/system/cpu")
+
+
+def cpu_name() -> str:
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    core = _ARM_CORES.get(fields.get("CPU part", "")) or fields.get("model name")
+    return ", ".join(filter(None, [fields.get("Model"), core or platform.machine()]))
+
+
+def describe() -> dict[str, object]:
+    return {
+        "cpu": cpu_name(),
+        "cores": len(os.sched_getaffinity(0)),
+        "tier": host.choose_tier().name,
+        "python": platform.python_version(),
+        **{name: _version(name) for name in ("tflite-accel", "numba", "llvmlite", "numpy")},
+    }
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def timing_hazards(threads: int) -> list[str]:
+    """Reasons to distrust times that have just been taken."""
+    hazards = []
+    files = _CPU_FOLDER.glob("cpufreq/policy*/scaling_governor")
+    if governors := {file.read_text().strip() for file in files} - {"performance"}:
+        hazards.append(
+            f"the CPU governor is {' and '.join(sorted(governors))}, so the clock varies; "
+            "set it to performance for steady times."
+        )
+    state = _throttle_state()
+    for bits, when in ((state, "now"), (state >> 16 & ~state, "since boot")):
+        if causes := [cause for bit, cause in enumerate(_THROTTLE_CAUSES) if bits >> bit & 1]:
+            hazards.append(
+                f"this Pi reports {' and '.join(causes)} {when}; check its power and cooling."
+            )
+    if threads > (cores := len(os.sched_getaffinity(0))):
+        hazards.append(f"{threads} threads are more than the {cores} that can run at once here.")
+    return hazards
+
+
+def _throttle_state() -> int:
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):  # not a Pi
+        reply = subprocess.run(
+            ["vcgencmd", "get_throttled"], capture_output=True, text=True, timeout=2, check=True
+        )
+        return int(reply.stdout.partition("=")[2], 16)
+    return 0

@@ -1,0 +1,126 @@
+"""A model as a command runs it: in one runtime, by one signature, at one set of shapes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...delegate.api import Delegate
+from ...ops.core.buffers import Array
+from .output import shape_text, warn
+from .runtime import BUILTIN, LITERT, XNNPACK, Runtime
+from .session import Detail, Session, Shape
+from .shapes import Named, cases, fixed, placeholder_advice
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    content: bytes = field(repr=False)
+    runtime: Runtime
+    signature: str | None = None  # as the user named it
+    signatures: Sequence[str] = ()  # the one that runs, then the others
+    inputs: Sequence[Detail] = ()
+
+    @staticmethod
+    def read(
+        path: Path, runtime: Runtime, signature: str | None = None, content: bytes | None = None
+    ) -> Model:
+        model = Model(path, content or path.read_bytes(), runtime, signature)
+        if model.content[4:8] != b"TFL3":
+            raise ValueError(f"{path} is not a TensorFlow Lite model.")
+        with model._naming():
+            if runtime != LITERT and LITERT.is_installed:
+                LITERT.create(model.content)  # it verifies; tflite-runtime crashes on a cut file
+            interpreter = runtime.create(model.content, kernels=BUILTIN)
+        keys = list(interpreter.get_signature_list())
+        if signature is not None and signature not in keys:
+            known = f"it has {', '.join(map(repr, keys))}" if keys else "it has none at all"
+            raise ValueError(f"--signature: {path} has no signature {signature!r}; {known}.")
+        session = Session(interpreter, signature)
+        keys.sort(key=lambda key: key != session.signature)
+        return replace(model, signatures=keys if session.signature else (), inputs=session.inputs)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [tuple(detail["shape"].tolist()) for detail in self.inputs]
+
+    def at_each(self, given: Sequence[Named]) -> list[Model]:
+        return [replace(self, inputs=case) for case in cases(self.inputs, given)]
+
+    def at(self, given: Sequence[Named]) -> Model:
+        first, *others = self.at_each(given)
+        if others:
+            raise ValueError("--shape: this command takes one shape for each input.")
+        return first
+
+    def fitting(self, values: Sequence[Array]) -> Model:
+        inputs = [fixed(detail, each.shape) for detail, each in zip(self.inputs, values)]
+        return replace(self, inputs=inputs)
+
+    def require_real_shapes(self) -> None:
+        if advice := placeholder_advice(self.inputs):
+            raise ValueError(f"{self.path.name}: {advice}")
+
+    def warn_of_placeholders(self) -> None:
+        if advice := placeholder_advice(self.inputs):
+            warn(f"{self.path.name}: {advice}")
+
+    def create(
+        self,
+        delegate: Delegate | None = None,
+        threads: int = 1,
+        kernels: str = XNNPACK,
+        keeps_tensors: bool = False,
+    ) -> Session:
+        with self._naming():
+            made = self.runtime.create(self.content, delegate, threads, kernels, keeps_tensors)
+        return Session(made, self.signature)
+
+    def load(
+        self,
+        delegate: Delegate | None = None,
+        threads: int = 1,
+        kernels: str = XNNPACK,
+        keeps_tensors: bool = False,
+    ) -> Session:
+        """Created, and allocated."""
+        session = self.create(delegate, threads, kernels, keeps_tensors)
+        self.allocate(session)
+        return session
+
+    def allocate(self, session: Session) -> None:
+        try:
+            with self._naming():
+                session.allocate(self.shapes)
+        except RuntimeError:
+            self.require_real_shapes()  # the likelier cause
+            raise
+
+    def describe(self) -> str:
+        """What ran, in a line."""
+        inputs = ", ".join(f"{each['name']} {shape_text(each['shape'])}" for each in self.inputs)
+        line = f"Input{'s' * (len(self.inputs) != 1)}: {inputs or 'none'}"
+        if others := ", ".join(self.signatures[1:]):
+            line += f"; signature {self.signatures[0]} (--signature also takes {others})"
+        return line
+
+    def as_json(self) -> dict[str, object]:
+        named = {each["name"]: each["shape"].tolist() for each in self.inputs}
+        return {"signature": next(iter(self.signatures), None), "shapes": named}
+
+    @contextlib.contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(
+                f"{self.path} is truncated, damaged or too new for {self.runtime}: {error}"
+            ) from None
+        except RuntimeError as error:
+            at = ", ".join(map(shape_text, self.shapes))
+            raise RuntimeError(
+                f"{self.path} cannot be prepared{at and f' at {at}'}: {error}"
+            ) from None

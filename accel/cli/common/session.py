@@ -1,0 +1,81 @@
+"""An interpreter, seen through one of its signatures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...ops.core.buffers import Array
+from .runtime import Interpreter
+
+Shape = tuple[int, ...]
+# As `get_input_details` gives it. "name" is the signature's if it has one, beside "tensor_name".
+Detail = dict[str, Any]
+
+
+class Session:
+    """With no signature named, it runs the first subgraph, and keeps that one's order of inputs.
+
+    It calls the native interpreter, since a signature runner cannot allocate or invoke alone.
+    """
+
+    def __init__(self, interpreter: Interpreter, signature: str | None = None) -> None:
+        self.interpreter = interpreter
+        native, ends = interpreter._interpreter, interpreter._get_full_signature_list()
+        self.signatures = {key: native.GetSubgraphIndexFromSignature(key) for key in ends}
+        firsts = (key for key, subgraph in self.signatures.items() if not subgraph)
+        self.signature = next(firsts, None) if signature is None else signature
+        self.subgraph: int = self.signatures.get(self.signature, 0)
+        named = ends.get(self.signature, {"inputs": {}, "outputs": {}})
+        self._inputs, self._outputs = (
+            _ends(named[side], indices if signature is None else None)
+            for side, indices in [
+                ("inputs", native.InputIndices()),
+                ("outputs", native.OutputIndices()),
+            ]
+        )
+        self._shapes: list[Shape] | None = None
+
+    @property
+    def inputs(self) -> list[Detail]:
+        return [self._detail(*end) for end in self._inputs]
+
+    @property
+    def outputs(self) -> list[Detail]:
+        return [self._detail(*end) for end in self._outputs]
+
+    def allocate(self, shapes: Sequence[Shape]) -> None:
+        native = self.interpreter._interpreter
+        for detail, shape in zip(self.inputs, shapes, strict=True):
+            if tuple(detail["shape"]) != shape:
+                sizes = np.array(shape, np.int32)
+                native.ResizeInputTensor(detail["index"], sizes, False, self.subgraph)
+        native.AllocateTensors(self.subgraph or -1)
+        self._shapes = list(shapes)
+
+    def feed(self, inputs: Sequence[Array]) -> None:
+        if (shapes := [value.shape for value in inputs]) != self._shapes:
+            self.allocate(shapes)
+        for (index, _), value in zip(self._inputs, inputs):
+            self.interpreter._interpreter.SetTensor(index, value, self.subgraph)
+
+    def invoke(self) -> None:
+        self.interpreter._interpreter.Invoke(self.subgraph)
+
+    def infer(self, inputs: Sequence[Array]) -> list[Array]:
+        self.feed(inputs)
+        self.invoke()
+        return [self.interpreter.get_tensor(index, self.subgraph) for index, _ in self._outputs]
+
+    def _detail(self, index: int, name: str | None) -> Detail:
+        detail: Detail = self.interpreter._get_tensor_details(index, self.subgraph)
+        return detail | {"name": name or detail["name"], "tensor_name": detail["name"]}
+
+
+def _ends(named: Mapping[str, int], order: Iterable[int] | None) -> list[tuple[int, str | None]]:
+    if order is None:
+        return [(index, name) for name, index in sorted(named.items())]
+    names = {index: name for name, index in named.items()}
+    return [(int(index), names.get(index)) for index in order]

@@ -1,0 +1,1 @@
+"""Pictures, sounds and labels, as a model's inputs and results."""

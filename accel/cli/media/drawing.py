@@ -1,0 +1,70 @@
+"""Detections and masks, drawn over their picture. Importing this loads Pillow."""
+
+from __future__ import annotations
+
+import colorsys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ..common.output import printable
+from .labels import Labels
+from .pictures import Picture
+from .results import Detections, Mask
+
+_GOLDEN_TURN = 0.618  # neighbouring classes get distant hues
+_MASK_OPACITY = 140
+_LONGEST_CAPTION = 40
+
+Colour = tuple[int, ...]
+
+
+def is_picture_file(path: Path) -> bool:
+    return Image.registered_extensions().get(path.suffix.lower()) in Image.SAVE
+
+
+def draw(found: Detections | Mask, labels: Labels, picture: Picture, path: Path) -> None:
+    canvas = _Canvas(picture, labels)
+    if isinstance(found, Mask):
+        canvas.paint(found)
+    else:
+        canvas.outline(found)
+    canvas.image.save(path)
+
+
+class _Canvas:
+    def __init__(self, picture: Picture, labels: Labels) -> None:
+        self.image, self._labels = picture.convert("RGB"), labels
+        self._pen, self._unit = ImageDraw.Draw(self.image), max(*picture.size, 400) // 200
+        self._font = ImageFont.load_default(6 * self._unit)
+
+    def outline(self, detections: Detections) -> None:
+        for box in reversed(detections.sure):  # the best ends on top
+            edges = [share * size for share, size in zip(box.corners, self.image.size * 2)]
+            (left, right), (top, bottom) = sorted(edges[::2]), sorted(edges[1::2])
+            colour = _colour(box.number)
+            self._pen.rectangle((left, top, right, bottom), outline=colour, width=self._unit)
+            self._caption(box.number, f" {box.score:.2f}", left, top)
+
+    def paint(self, mask: Mask) -> None:
+        """Class 0 is the background, which stays as it is."""
+        numbers, places = np.unique(mask.classes, return_inverse=True)
+        palette = [(*_colour(number), _MASK_OPACITY * bool(number)) for number in numbers.tolist()]
+        layer = Image.fromarray(np.array(palette, np.uint8)[places.reshape(mask.classes.shape)])
+        layer = layer.resize(self.image.size, Image.Resampling.NEAREST)
+        self.image.paste(layer, mask=layer)
+        for row, number in enumerate(filter(None, numbers.tolist())):
+            self._caption(number, "", 0, row * 9 * self._unit)
+
+    def _caption(self, number: int, more: str, left: float, top: float) -> None:
+        text = printable(self._labels.get(number) or number)[:_LONGEST_CAPTION] + more
+        right, unit = left + self._pen.textlength(text, self._font), self._unit
+        self._pen.rectangle((left, top, right + 2 * unit, top + 9 * unit), _colour(number))
+        self._pen.text((left + unit, top + unit), text, "black", self._font)
+
+
+def _colour(number: int) -> Colour:
+    return tuple(
+        round(255 * part) for part in colorsys.hsv_to_rgb(number * _GOLDEN_TURN % 1, 0.7, 1)
+    )

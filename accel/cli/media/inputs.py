@@ -1,0 +1,152 @@
+"""A model's inputs: from the user's files, or noise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ...ops.core.buffers import Array
+from ..common.output import counted, shape_text
+from ..common.session import Detail
+from ..common.shapes import open_axes
+from . import pictures, sounds
+from .metadata import Metadata
+
+Case = list[Array]  # a value for each input
+Numbers = tuple[float, ...]
+_HALF_RANGE, _SHORT_RANGE = (127.5,), 32768
+
+
+@dataclass
+class Reader:
+    """`mean` and `scale` have one value, or one for each channel. They come before the metadata."""
+
+    metadata: Metadata
+    mean: Numbers | None = None
+    scale: Numbers | None = None
+    sample_rate: int | None = None
+    pictures: list[pictures.Picture] = field(default_factory=list)  # those that it has read
+
+    def cases(self, paths: Sequence[Path], inputs: Sequence[Detail]) -> list[Case]:
+        """One, or one for each window of a sound that is longer than its input."""
+        if len(paths) != len(inputs):
+            names = ", ".join(detail["name"] for detail in inputs)
+            raise ValueError(
+                f"The model takes {counted(len(inputs), 'input')}, "
+                f"but was given {counted(len(paths), 'file')}. Its inputs, in order: {names}."
+            )
+        columns = [self._values(path, detail) for path, detail in zip(paths, inputs)]
+        count = max(map(len, columns))
+        if any(1 < len(column) < count for column in columns):
+            raise ValueError("The sounds have different lengths, and so cannot run side by side.")
+        return [[column[at % len(column)] for column in columns] for at in range(count)]
+
+    def _values(self, path: Path, detail: Detail) -> list[Array]:
+        if path.suffix.lower() == ".npy":
+            return [_read_array(path, detail)]
+        if path.suffix.lower() in sounds.SUFFIXES:
+            return self._sound(path, detail)
+        return [self._picture(path, detail)]
+
+    def _picture(self, path: Path, detail: Detail) -> Array:
+        if not (frame := pictures.frame_of(detail)):
+            raise _mismatch(path, detail, "a picture")
+        self.pictures.append(pictures.open_picture(path))
+        values = self._from_pixels(pictures.pixels_for(self.pictures[-1], detail, frame), detail)
+        batch = np.repeat(values[None], detail["shape"][0], 0)
+        return np.ascontiguousarray(np.moveaxis(batch, 3, frame.channels))
+
+    def _from_pixels(self, pixels: Array, detail: Detail) -> Array:
+        dtype = np.dtype(detail["dtype"])
+        if not (self.mean or self.scale) and dtype.kind != "f":
+            if dtype.itemsize == 1:  # the input's range is the pixels' range
+                return (pixels.astype(np.int16) + np.iinfo(detail["dtype"]).min).astype(dtype)
+            if not detail["quantization"][0]:
+                return pixels.astype(dtype)
+        stated = self.metadata.normalization.get(detail["index"], [(), ()])
+        mean, scale = stated if all(stated) and all(stated[1]) else (_HALF_RANGE, _HALF_RANGE)
+        return _from_real(self._normalized(pixels, mean, scale), detail)
+
+    def _sound(self, path: Path, detail: Detail) -> list[Array]:
+        rate, channels = self.metadata.sound.get(detail["index"], (0, 1))
+        if (axis := sounds.sample_axis(detail)) is None or channels > 1:
+            raise _mismatch(path, detail, "one channel of sound")
+        samples = sounds.read_sound(
+            path, self.sample_rate or (rate if rate in sounds.RATES else None)
+        )
+        is_pcm = detail["dtype"] == np.int16 and not detail["quantization"][0]
+        real = self._normalized(samples[:, None], (0,), (1 / _SHORT_RANGE if is_pcm else 1,))[:, 0]
+        shape = detail["shape"].tolist()
+        if axis in open_axes(detail):
+            shape[axis] = real.size
+        parts = sounds.windows(real, math.prod(shape))
+        return [_from_real(part, detail).reshape(shape) for part in parts]
+
+    def _normalized(self, values: Array, mean: Numbers, scale: Numbers) -> Array:
+        mean, scale, channels = self.mean or mean, self.scale or scale, values.shape[-1]
+        if not {len(mean), len(scale)} <= {1, channels}:
+            raise ValueError(f"--mean and --scale take one value, or one per channel ({channels}).")
+        return np.asarray((values - np.array(mean)) / np.array(scale))
+
+
+def noise(inputs: Sequence[Detail], seed: int = 0) -> Case:
+    rng, values = np.random.default_rng(seed), []
+    for detail in inputs:
+        dtype, shape = np.dtype(detail["dtype"]), tuple(detail["shape"])
+        if dtype.kind == "f":
+            values.append(np.asarray(rng.uniform(-1, 1, shape), dtype))
+        elif dtype.kind in "iu" and dtype.itemsize <= 2:
+            limits = np.iinfo(detail["dtype"])
+            values.append(np.asarray(rng.integers(limits.min, limits.max + 1, shape), dtype))
+        else:  # indices and flags, which large values could put out of range
+            values.append(np.asarray(rng.integers(0, 2, shape), dtype))
+    return values
+
+
+def _mismatch(path: Path, detail: Detail, kind: str) -> ValueError:
+    kinds = {
+        "a picture": pictures.frame_of(detail),
+        "one channel of sound": sounds.sample_axis(detail) is not None,
+    }
+    others = "".join(f"{other} or " for other, fits in kinds.items() if fits and other != kind)
+    return ValueError(
+        f"Input {detail['name']!r} is {np.dtype(detail['dtype']).name} of the shape "
+        f"{shape_text(detail['shape_signature'])}, which is not {kind}. "
+        f"Give {others}a .npy file in place of {path}."
+    )
+
+
+def _from_real(values: Array, detail: Detail) -> Array:
+    dtype, (scale, zero_point) = np.dtype(detail["dtype"]), detail["quantization"]
+    if dtype.kind in "iu":
+        limits = np.iinfo(detail["dtype"])
+        values = np.clip(np.rint(values / (scale or 1)) + zero_point, limits.min, limits.max)
+    return np.asarray(values, dtype)
+
+
+def _read_array(path: Path, detail: Detail) -> Array:
+    try:
+        with path.open("rb") as file:
+            values = np.lib.format.read_array(file)
+    except ValueError as error:
+        raise ValueError(f"{path} is not a readable .npy file: {error}") from None
+    name, signature, dtype = detail["name"], detail["shape_signature"], np.dtype(detail["dtype"])
+    given, rank = values.shape, len(detail["shape"])
+    if values.ndim == rank - 1:
+        values = values[None]
+    if values.ndim != rank or any(n not in (-1, m) for n, m in zip(signature, values.shape)):
+        raise ValueError(
+            f"{path} has the shape {shape_text(given)}, "
+            f"but input {name!r} takes {shape_text(signature)}."
+        )
+    if values.dtype.kind == "f" and (dtype.kind == "f" or detail["quantization"][0]):
+        return _from_real(values, detail)
+    if values.dtype.kind not in "biuf" or not np.array_equal(values.astype(dtype), values):
+        raise ValueError(
+            f"{path} holds {values.dtype} values that do not fit input {name!r}, which is {dtype}."
+        )
+    return values.astype(dtype)

@@ -1,0 +1,132 @@
+"""What a model's file says of its own inputs and outputs. Whatever is damaged there is left out."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..common.model import Model
+from ..common.runtime import LITERT
+from .labels import MOST_BYTES, LabelFile
+
+# The fields that we read, by their places in the tables of TFLite's metadata schema.
+_SUBGRAPHS = 3  # of ModelMetadata
+_INPUTS, _OUTPUTS = 2, 3  # of SubGraphMetadata
+_CONTENT, _PROCESS_UNITS, _FILES = 3, 4, 6  # of TensorMetadata
+_NAME, _TYPE = 0, 2  # of AssociatedFile
+_SAMPLE_RATE, _CHANNELS = 0, 1  # of AudioProperties
+_MEAN, _DEVIATION = 0, 1  # of NormalizationOptions
+# The values of enumerations.
+_AUDIO_PROPERTIES, _NORMALIZATION_OPTIONS, _LABEL_TYPES = 4, 1, (2, 3)
+
+_DAMAGE = (struct.error, LookupError, TypeError, ValueError, EOFError, RuntimeError)
+_DETECTION = b"TFLite_Detection_PostProcess"
+
+
+class Detector(NamedTuple):
+    """The standard detection operator, by the indices of its results."""
+
+    boxes: int
+    classes: int
+    scores: int
+    found: int
+    class_count: int
+
+
+@dataclass
+class Metadata:
+    """Tensors go by their indices."""
+
+    labels: dict[int, LabelFile] = field(default_factory=dict)
+    sound: dict[int, tuple[int, int]] = field(default_factory=dict)  # the rate and the channels
+    normalization: dict[int, list[tuple[float, ...]]] = field(default_factory=dict)
+    detector: Detector | None = None
+
+
+def read_metadata(model: Model) -> Metadata:
+    found = Metadata()
+    if LITERT.is_installed:  # its schema is the only one at hand
+        from ai_edge_litert import schema_py_generated as schema
+
+        file, number = schema.Model.GetRootAs(model.content), model.create().subgraph
+        with contextlib.suppress(*_DAMAGE):
+            found.detector = _detector(file, file.Subgraphs(number))
+        with contextlib.suppress(*_DAMAGE, zipfile.BadZipFile, zlib.error):
+            _read_tensors(found, file, number, model.content)
+    return found
+
+
+def _detector(file: Any, subgraph: Any) -> Detector | None:
+    from flatbuffers import flexbuffers
+
+    outputs = set(subgraph.OutputsAsNumpy())
+    for node in map(subgraph.Operators, range(subgraph.OperatorsLength())):
+        is_detection = file.OperatorCodes(node.OpcodeIndex()).CustomCode() == _DETECTION
+        if is_detection and outputs.issuperset(results := node.OutputsAsNumpy().tolist()):
+            options = flexbuffers.Loads(node.CustomOptionsAsNumpy().tobytes())
+            return Detector._make([*results, options["num_classes"]])
+    return None
+
+
+def _read_tensors(found: Metadata, file: Any, number: int, content: bytes) -> None:
+    entries = map(file.Metadata, range(file.MetadataLength()))
+    buffer = {entry.Name(): entry.Buffer() for entry in entries}[b"TFLITE_METADATA"]
+    root = _Table(file.Buffers(buffer).DataAsNumpy().tobytes(), 0)
+    about, subgraph = list(root.tables(_SUBGRAPHS))[number], file.Subgraphs(number)
+    for index, tensor in zip(subgraph.InputsAsNumpy().tolist(), about.tables(_INPUTS)):
+        kind = tensor.table(_CONTENT)
+        if audio := kind and kind.union(_AUDIO_PROPERTIES):
+            found.sound[index] = audio.number(_SAMPLE_RATE, "I"), audio.number(_CHANNELS, "I")
+        for unit in tensor.tables(_PROCESS_UNITS):
+            if options := unit.union(_NORMALIZATION_OPTIONS):
+                found.normalization[index] = [options.vector(at, "f") for at in (_MEAN, _DEVIATION)]
+    for index, tensor in zip(subgraph.OutputsAsNumpy().tolist(), about.tables(_OUTPUTS)):
+        for attached in tensor.tables(_FILES):  # further ones are translations
+            if attached.number(_TYPE, "b") in _LABEL_TYPES and index not in found.labels:
+                name = bytes(attached.vector(_NAME, "B")).decode()
+                with zipfile.ZipFile(io.BytesIO(content)).open(name) as member:
+                    text = member.read(MOST_BYTES + 1)
+                found.labels[index] = LabelFile(f"The model's own {name}", text)
+
+
+class _Table:
+    """A flatbuffer table without its schema. `pointer` is the place of the offset to it."""
+
+    def __init__(self, content: bytes, pointer: int) -> None:
+        from flatbuffers.table import Table
+
+        self._content = content
+        self._raw = Table(content, pointer + struct.unpack_from("<I", content, pointer)[0])
+
+    def number(self, place: int, code: str) -> int:
+        at = self._offset(place)
+        return at and struct.unpack_from(f"<{code}", self._content, self._raw.Pos + at)[0]
+
+    def vector(self, place: int, code: str) -> tuple[Any, ...]:
+        start, length = self._span(place)
+        return struct.unpack_from(f"<{length}{code}", self._content, start)
+
+    def table(self, place: int) -> _Table | None:
+        at = self._offset(place)
+        return _Table(self._content, self._raw.Pos + at) if at else None
+
+    def tables(self, place: int) -> Iterator[_Table]:
+        start, length = self._span(place)
+        return (_Table(self._content, start + 4 * each) for each in range(length))
+
+    def union(self, kind: int) -> _Table | None:
+        """The first field, if it is of that kind."""
+        return self.table(1) if self.number(0, "B") == kind else None
+
+    def _offset(self, place: int) -> int:
+        return int(self._raw.Offset(4 + 2 * place))
+
+    def _span(self, place: int) -> tuple[int, int]:
+        at = self._offset(place)
+        return (self._raw.Vector(at), self._raw.VectorLen(at)) if at else (0, 0)

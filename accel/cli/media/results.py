@@ -1,0 +1,143 @@
+"""What a model's outputs mean: class scores, detections, a mask, or just numbers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ops.core.buffers import Array
+from ..common.output import print_table, say, shape_text
+from ..common.session import Detail
+from .labels import LabelFile, Labels
+from .metadata import Detector
+from .pictures import Picture
+
+_SMALLEST_MASK = 16  # a side; smaller ones are likelier feature maps
+
+
+def dequantized(values: Array, detail: Detail) -> Array:
+    scale, zero_point = detail["quantization"]
+    return (values.astype(float) - zero_point) * scale if scale else values
+
+
+def _print_labelled(
+    headers: Sequence[str], rows: Sequence[tuple[Sequence[object], int]], labels: Labels
+) -> None:
+    """Each row has its cells, and its class."""
+    if labels:
+        named = [(*cells, number, labels.get(number, "")) for cells, number in rows]
+        print_table([*headers, ">Class", "Label"], named)
+    else:
+        print_table([*headers, ">Class"], [(*cells, number) for cells, number in rows])
+
+
+@dataclass
+class Classes:
+    scores: Array
+    top: int
+
+    def labels(self, file: LabelFile) -> Labels:
+        return file.labels(self.scores.size)
+
+    def print(self, labels: Labels) -> None:
+        best = np.argsort(-self.scores, kind="stable")[: self.top].tolist()
+        _print_labelled([">Score"], [([f"{self.scores[at]:.4f}"], at) for at in best], labels)
+
+
+class Box(NamedTuple):
+    score: float
+    number: int  # its class
+    corners: tuple[float, ...]  # left, top, right and bottom, from 0 to 1
+
+
+@dataclass
+class Detections:
+    boxes: list[Box]  # the best first, and all that the model found
+    class_count: int
+    threshold: float
+    picture: Picture | None
+
+    @staticmethod
+    def of(
+        outputs: Mapping[int, Array], detector: Detector, threshold: float, picture: Picture | None
+    ) -> Detections:
+        corners = np.clip(outputs[detector.boxes].reshape(-1, 4)[:, [1, 0, 3, 2]], 0, 1)
+        scores, classes = outputs[detector.scores].ravel(), outputs[detector.classes].ravel()
+        found = range(min(int(outputs[detector.found].ravel()[0]), scores.size))
+        boxes = [Box(float(scores[at]), int(classes[at]), (*corners[at],)) for at in found]
+        boxes.sort(key=lambda box: -box.score)
+        return Detections(boxes, detector.class_count, threshold, picture)
+
+    @property
+    def sure(self) -> list[Box]:
+        return [box for box in self.boxes if box.score >= self.threshold]
+
+    def labels(self, file: LabelFile) -> Labels:
+        with contextlib.suppress(ValueError):  # many files start with the background
+            if (shifted := file.labels(self.class_count + 1)).get(self.class_count):
+                return {number - 1: label for number, label in shifted.items()}
+        return file.labels(self.class_count)
+
+    def print(self, labels: Labels) -> None:
+        if not self.sure:
+            best = f"; the best scores {self.boxes[0].score:.2f}" if self.boxes else ""
+            say(f"No detection reaches --threshold {self.threshold}{best}.")
+            return
+        sizes, digits = (self.picture.size * 2, 0) if self.picture else ((1,) * 4, 3)
+        rows = []
+        for box in self.sure:
+            edges = (f"{share * size:.{digits}f}" for share, size in zip(box.corners, sizes))
+            rows.append(([f"{box.score:.4f}", *edges], box.number))
+        _print_labelled([">Score", ">Left", ">Top", ">Right", ">Bottom"], rows, labels)
+
+
+@dataclass
+class Mask:
+    classes: Array  # of each pixel
+    class_count: int | None  # of the scores that it came from
+
+    @staticmethod
+    def of(values: Array, input_size: tuple[int, int]) -> Mask | None:
+        """From classes or scores for each pixel, in the input's proportions, if it is that."""
+        if values.ndim == 3 and values.dtype.kind in "iu":
+            values = values[..., None]
+        rows, columns = input_size
+        for scores in (values[0], np.moveaxis(values[0], 0, 2)) if values.ndim == 4 else ():
+            height, width, count = scores.shape
+            is_alike = abs(height * columns - width * rows) <= max(input_size)
+            if not (is_alike and min(height, width) >= _SMALLEST_MASK):
+                continue
+            if count > 1:
+                return Mask(scores.argmax(2), count)
+            if values.dtype.kind in "iu":
+                return Mask(scores[..., 0], None)
+            is_share = scores.min() >= 0 and scores.max() <= 1  # or else logits
+            return Mask((scores[..., 0] > 0.5 * is_share).astype(int), 1)
+        return None
+
+    def labels(self, file: LabelFile) -> Labels:
+        if self.class_count != 1:
+            return file.labels(self.class_count)
+        with contextlib.suppress(ValueError):
+            return {0: "background", 1: file.labels(1)[0]}
+        return file.labels(2)
+
+    def print(self, labels: Labels) -> None:
+        numbers, counts = np.unique(self.classes, return_counts=True)
+        order = np.argsort(-counts, kind="stable")
+        rows = [([f"{counts[at] / self.classes.size:.1%}"], int(numbers[at])) for at in order]
+        _print_labelled([">Pixels"], rows, labels)
+
+
+def print_summary(outputs: Sequence[Array], details: Sequence[Detail]) -> None:
+    rows = []
+    for values, detail in zip(outputs, details):
+        real = dequantized(values, detail)
+        is_ordered = real.size and real.dtype.kind in "biuf"
+        extremes = [f"{real.min():.4g}", f"{real.max():.4g}"] if is_ordered else ["", ""]
+        rows.append((detail["name"], shape_text(values.shape), values.dtype.name, *extremes))
+    print_table(["Output", ">Shape", ">Type", ">Least", ">Greatest"], rows)

@@ -1,0 +1,58 @@
+"""Sound files as a model's input."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from ...ops.core.buffers import Array
+from ..common.output import warn
+from ..common.session import Detail
+from ..common.shapes import open_axes
+
+SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".mp3")
+RATES = range(1000, 384_001)
+_MOST_MINUTES = 10
+
+
+def sample_axis(detail: Detail) -> int | None:
+    """None if it cannot take a waveform."""
+    axes = [at for at, size in enumerate(detail["shape"]) if size > 1 or at in open_axes(detail)]
+    dtype = np.dtype(detail["dtype"])
+    is_real = dtype.kind == "f" or dtype == np.int16 or detail["quantization"][0]
+    return axes[0] if len(axes) == 1 and is_real else None
+
+
+def read_sound(path: Path, rate: int | None) -> Array:
+    """One channel of samples from -1 to 1, at that rate or else at its own."""
+    import soundfile
+    import soxr
+
+    try:
+        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            own_rate, most = file.samplerate, _MOST_MINUTES * 60 * file.samplerate
+            if own_rate not in RATES:
+                raise ValueError(f"{path} has a sample rate of {own_rate} Hz, which is no sound's.")
+            if file.frames > most:
+                raise ValueError(f"{path} lasts over {_MOST_MINUTES} minutes; give a part of it.")
+            samples = file.read(dtype="float32", always_2d=True).mean(1)
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"{path} is not a readable sound file: {error.error_string}") from None
+    if rate not in (None, own_rate):
+        samples = soxr.resample(samples, own_rate, rate)
+    if not samples.size:
+        raise ValueError(f"{path} holds no sound.")
+    if rate is None:
+        warn(
+            f"the model states no sample rate, so {path} goes in at its own {own_rate} Hz. "
+            "--sample-rate converts it."
+        )
+    return np.asarray(samples)
+
+
+def windows(samples: Array, length: int) -> list[Array]:
+    """The last ends with the sound, so only one that is too short is padded."""
+    padded = np.pad(samples, (0, max(length - samples.size, 0)))
+    starts = (min(start, padded.size - length) for start in range(0, padded.size, length))
+    return [padded[start : start + length] for start in starts]

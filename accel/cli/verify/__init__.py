@@ -1,0 +1,1 @@
+"""Running nodes one by one, for `verify`."""

@@ -1,0 +1,99 @@
+"""Run each node on the reference's own inputs, so that no node inherits another's rounding."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ...delegate.api import Delegate
+from ...ops.core.buffers import Array
+from ..common.runtime import LITERT, Interpreter
+from ..common.session import Session
+
+if TYPE_CHECKING:
+    from .model_file import ModelFile
+
+_TURNS = 2  # of a loop: in the first its state is often zero, which would hide a fault
+
+
+class Result(NamedTuple):
+    """One output of a node, from the delegate and from the reference."""
+
+    node: dict[str, Any]
+    tensor: int
+    name: str
+    got: Array
+    want: Array
+    subgraph: int = 0
+
+
+@dataclass
+class Isolation:
+    file: ModelFile
+    kernels: str
+    delegate: Callable[[], Delegate]
+    threads: int
+
+    def results(self, inputs: list[Array], number: int = 0) -> Iterator[Result]:
+        """In the order of the nodes. One that calls hybrid nodes gives their results instead."""
+        whole = _after_running(self._reference(number, keeps_tensors=True), inputs)
+        nodes, calls = whole._get_ops_details(), self.file.hybrid_calls(number)
+        values = dict(readable(whole, self.file.activations(number)))
+        results = (t for node in nodes if node["index"] not in calls for t in node["outputs"])
+        judged = [index for index, _ in readable(whole, results)]
+        content = self.file.cut_apart(number, values, judged)
+        ours = Session(LITERT.create(content, self.delegate(), self.threads, self.kernels))
+        theirs = Session(LITERT.create(content, None, 1, self.kernels))
+        fed = [*inputs, *values.values()]
+        got, want = (dict(readable(_after_running(each, fed), judged)) for each in (ours, theirs))
+        names = {tensor["index"]: tensor["name"] for tensor in whole.get_tensor_details()}
+        for node in nodes:
+            if node["index"] in calls:
+                for callee, given in self._calls(whole, node, calls[node["index"]]):
+                    yield from self.results(given, callee)
+            for at in filter(want.__contains__, node["outputs"]):
+                yield Result(node, at, names[at], got.get(at, np.empty(0)), want[at], number)
+
+    def _reference(self, number: int, keeps_tensors: bool = False) -> Session:
+        content = self.file.starting_at(number)
+        return Session(LITERT.create(content, None, 1, self.kernels, keeps_tensors))
+
+    def _calls(
+        self, whole: Interpreter, node: dict[str, Any], callees: list[int]
+    ) -> list[tuple[int, list[Array]]]:
+        """Subgraphs that the node runs, and on what. There are none if they cannot run without
+        their caller, as when they use its variables."""
+        calls: list[tuple[int, list[Array]]] = []
+        with contextlib.suppress(ValueError, RuntimeError):
+            inputs = [whole.get_tensor(index) for index in node["inputs"]]
+            if node["op_name"] == "WHILE":
+                condition, body = map(self._reference, callees)
+                while len(calls) < _TURNS and condition.infer(inputs)[0].all():
+                    following = body.infer(inputs)
+                    calls.append((callees[1], inputs))
+                    inputs = following
+            else:
+                callee = callees[node["op_name"] == "IF" and not inputs.pop(0).all()]
+                self._reference(callee).infer(inputs)
+                calls.append((callee, inputs))
+        return calls
+
+
+def _after_running(session: Session, inputs: list[Array]) -> Interpreter:
+    session.feed(inputs)
+    session.invoke()
+    return session.interpreter
+
+
+def readable(interpreter: Interpreter, indices: Iterable[int]) -> Iterator[tuple[int, Array]]:
+    """The values of those that have some. The runtime would crash on a resource's handle."""
+    objects = {
+        each["index"] for each in interpreter.get_tensor_details() if each["dtype"] is np.object_
+    }
+    for index in (int(index) for index in indices if index not in objects):
+        with contextlib.suppress(ValueError):  # it is empty
+            yield index, interpreter.get_tensor(index)

@@ -1,0 +1,158 @@
+"""A model's flatbuffer, and the variants of it in which `verify` runs nodes on their own."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from ...ops.core.buffers import Array
+from ..common.session import Session
+
+_Code, _Type = schema.BuiltinOperator, schema.TensorType
+# With the position of the float input. The weights are the second input.
+_HYBRID_INPUTS = {
+    _Code.CONV_2D: 0,
+    _Code.DEPTHWISE_CONV_2D: 0,
+    _Code.TRANSPOSE_CONV: 2,
+    _Code.FULLY_CONNECTED: 0,
+    _Code.BATCH_MATMUL: 0,
+}
+# Where each filter has its output channels.
+_CHANNEL_AXES = {_Code.CONV_2D: 0, _Code.DEPTHWISE_CONV_2D: 3, _Code.TRANSPOSE_CONV: 0}
+_NARROW_TYPES = (_Type.INT8, _Type.UINT8, _Type.INT4)
+_INDEX_TYPES = (_Type.INT32, _Type.INT64, _Type.BOOL)
+_CALLEE_FIELDS = {
+    _Code.WHILE: ("condSubgraphIndex", "bodySubgraphIndex"),
+    _Code.IF: ("thenSubgraphIndex", "elseSubgraphIndex"),
+    _Code.STABLEHLO_COMPOSITE: ("decompositionSubgraphIndex",),
+}
+
+
+class ModelFile:
+    """The content must have passed the runtime's checks. Subgraphs go by their numbers."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content, self._model = content, schema.ModelT.InitFromPackedBuf(content)
+
+    @property
+    def has_blockwise_weights(self) -> bool:
+        return any(
+            tensor.quantization
+            and tensor.quantization.detailsType == schema.QuantizationDetails.BlockwiseQuantization
+            for subgraph in self._model.subgraphs
+            for tensor in subgraph.tensors or ()
+        )
+
+    def is_hybrid(self, number: int = 0) -> bool:
+        """Whether a node of the subgraph, or of one that it calls, rounds floats to 8 bits."""
+        pending, seen = [number], set()
+        while pending:
+            seen.add(number := pending.pop())
+            subgraph = self._model.subgraphs[number]
+            for node in subgraph.operators or ():
+                if self._rounds(subgraph, node):
+                    return True
+                pending += set(self._callees(node)) - seen
+        return False
+
+    def with_scale_for_each_channel(self) -> bytes:
+        """An equal model that the reference can run. Some of its hybrid kernels take a scale for
+        each output channel even from a filter that has just one, and so read past it."""
+        filters = [
+            (subgraph.tensors[node.inputs[1]], axis)
+            for subgraph in self._model.subgraphs
+            for node in subgraph.operators or ()
+            if (axis := self._axis_lacking_scales(subgraph, node)) is not None
+        ]
+        for weights, axis in filters:
+            scaling, channels = weights.quantization, weights.shape[axis]
+            scaling.scale = np.resize(scaling.scale, channels)
+            scaling.zeroPoint, scaling.quantizedDimension = np.zeros(channels, np.int64), axis
+        return self.starting_at(0) if filters else self._content
+
+    def _axis_lacking_scales(self, subgraph: Any, node: Any) -> int | None:
+        if (code := self._code(node)) not in _CHANNEL_AXES or not self._rounds(subgraph, node):
+            return None
+        source, weights = (subgraph.tensors[node.inputs[at]] for at in (_HYBRID_INPUTS[code], 1))
+        scales = weights.quantization and weights.quantization.scale
+        is_ungrouped = code == _Code.CONV_2D and source.shape[-1] == weights.shape[-1]
+        return _CHANNEL_AXES[code] if np.shape(scales) == (1,) and not is_ungrouped else None
+
+    def _rounds(self, subgraph: Any, node: Any) -> bool:
+        if (position := _HYBRID_INPUTS.get(self._code(node))) is None:
+            return False
+        source, weights = (subgraph.tensors[node.inputs[at]] for at in (position, 1))
+        return bool(source.type == _Type.FLOAT32 and weights.type in _NARROW_TYPES)
+
+    def hybrid_calls(self, number: int) -> dict[int, list[int]]:
+        """The subgraphs that each node calls, for the nodes that call a hybrid one."""
+        calls = enumerate(map(self._callees, self._model.subgraphs[number].operators or ()))
+        return {node: callees for node, callees in calls if any(map(self.is_hybrid, callees))}
+
+    def activations(self, number: int) -> list[int]:
+        """The tensors that pass data between nodes. Weights and shapes that are computed do not
+        count, since a node may be delegated only if it can know them in advance."""
+        subgraph, calls = self._model.subgraphs[number], self.hybrid_calls(number)
+        live, found = set(_listed(subgraph.inputs)), []
+        for index, node in enumerate(subgraph.operators or ()):
+            outputs = _listed(node.outputs)
+            if index in calls:
+                found += outputs
+            elif live.intersection(_listed(node.inputs)):
+                found += [at for at in outputs if subgraph.tensors[at].type not in _INDEX_TYPES]
+            else:
+                continue
+            live.update(outputs)
+        return found
+
+    def starting_at(self, number: int) -> bytes:
+        return self._packed(self._model.subgraphs[number])
+
+    def with_first(self, session: Session) -> bytes:
+        """The model, starting at the session's subgraph, and with its ends in that order."""
+        subgraph = copy.copy(self._model.subgraphs[session.subgraph])
+        subgraph.inputs = [detail["index"] for detail in session.inputs]
+        subgraph.outputs = [detail["index"] for detail in session.outputs]
+        return self._packed(subgraph)
+
+    def cut_apart(self, number: int, values: Mapping[int, Array], outputs: list[int]) -> bytes:
+        """The subgraph, with a further input for each of `values` that its readers take instead.
+        Nodes and tensors keep their numbers."""
+        subgraph, fresh = copy.deepcopy(self._model.subgraphs[number]), {}
+        for index, value in values.items():
+            fresh[index] = len(subgraph.tensors)
+            subgraph.tensors.append(copy.copy(subgraph.tensors[index]))
+            subgraph.tensors[-1].shape, subgraph.tensors[-1].shapeSignature = value.shape, None
+        for node in subgraph.operators or ():
+            node.inputs = [fresh.get(index, index) for index in _listed(node.inputs)]
+        subgraph.inputs, subgraph.outputs = [*_listed(subgraph.inputs), *fresh.values()], outputs
+        return self._packed(subgraph)
+
+    def _code(self, node: Any) -> int:
+        code = self._model.operatorCodes[node.opcodeIndex]
+        return int(max(code.builtinCode, code.deprecatedBuiltinCode))
+
+    def _callees(self, node: Any) -> list[int]:
+        options = node.builtinOptions or node.builtinOptions2
+        return [getattr(options, name) for name in _CALLEE_FIELDS.get(self._code(node), ())]
+
+    def _packed(self, first: Any) -> bytes:
+        model = copy.copy(self._model)
+        model.subgraphs, model.signatureDefs = [first, *model.subgraphs[1:]], None
+        model.metadata = None  # it may order the nodes of the subgraph that was first
+        for buffer in model.buffers or ():
+            if buffer.offset > 1:  # it lies after the flatbuffer
+                buffer.data = np.frombuffer(self._content, np.uint8, buffer.size, buffer.offset)
+                buffer.offset = buffer.size = 0
+        builder = flatbuffers.Builder(len(self._content))
+        builder.Finish(model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())
+
+
+def _listed(indices: Any) -> list[int]:
+    return [] if indices is None else [int(index) for index in indices]

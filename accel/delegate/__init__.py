@@ -1,0 +1,1 @@
+"""The delegate: its options, its callbacks and its partitions."""

@@ -1,0 +1,45 @@
+"""The delegate as Python programs see it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from . import callbacks
+from .options import Options, configure
+
+if TYPE_CHECKING:
+    from ..report import Profile, Report
+
+
+class Delegate:
+    """Pass it to an interpreter in `experimental_delegates`. One can serve many interpreters.
+
+    Options are Arm NN's. As keywords they take underscores, as in `number_of_threads=4`.
+    """
+
+    def __init__(self, options: Mapping[str, object] | None = None, **named: object) -> None:
+        given = [*(options or {}).items(), *named.items()]
+        self._address, self._claims = callbacks.lease_struct(self._configure(given))
+        weakref.finalize(self, callbacks.return_struct, self._address).atexit = False
+
+    def report(self) -> Report:
+        """What was claimed, fused and declined in the live interpreters that use this delegate."""
+        from . import reporting
+
+        return reporting.report(self._claims)
+
+    def profile(self) -> Profile:
+        """The times of the last `invoke`, taken inside the native executor."""
+        if not self._claims.options.profiling:
+            raise RuntimeError("profile() needs a delegate made with enable-internal-profiling=1")
+        from . import reporting
+
+        return reporting.profile(self._claims)
+
+    def _configure(self, given: list[tuple[str, object]]) -> Options:
+        return configure(given)
+
+    def _get_native_delegate_pointer(self) -> int:
+        return self._address

@@ -1,0 +1,155 @@
+"""The TfLiteDelegate struct, and the C functions through which the runtime reaches us."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ..ops.core.errors import Unsupported
+from ..runtime.linker import node_entries
+from ..system import interrupts
+from ..system.logs import logger
+from ..tflite import abi
+from ..tflite.contexts import forget_delegates, piece_of
+from ..tflite.internals.layout import require_known_layout
+from . import collector
+from .claims import Claims
+from .options import Options
+from .partition import Partition, Subgraph
+
+_KERNEL_NAME = abi.immortal(b"tflite-accel")
+
+_claims: dict[int, Claims] = {}  # by the address of the struct
+_spare_structs: dict[Options, list[int]] = defaultdict(list)
+_claiming: dict[int, Subgraph] = {}  # by context, while the runtime makes our kernels
+# By `user_data`. Immortal, since a daemon thread may be running one while Python shuts down.
+_partitions: dict[int, Partition] = abi.immortal({})
+
+
+def lease_struct(options: Options) -> tuple[int, Claims]:
+    """A native interpreter can outlive its delegate, and still use the struct. So a struct is
+    never freed, but passes to the next delegate with the same options."""
+    try:
+        address = _spare_structs[options].pop()
+    except IndexError:
+        struct = abi.Delegate(Prepare=_claim, flags=abi.ALLOW_DYNAMIC_TENSORS)
+        address = ctypes.addressof(abi.immortal(struct))
+    _claims[address] = Claims(options)
+    return address, _claims[address]
+
+
+def return_struct(address: int) -> None:
+    options = _claims[address].options
+    _claims[address] = Claims(options)
+    _spare_structs[options].append(address)
+
+
+def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Callable[..., int]:
+    """Turn `function(context, ...)` into the address of a C function that lets nothing escape."""
+
+    def export(function: Callable[..., Any]) -> int:
+        def guarded(address: int, *arguments: Any) -> Any:
+            try:
+                if interrupts.is_pending():  # the runtime retries after some failures
+                    return on_failure
+                with np.errstate(all="ignore"):  # whatever the host has set
+                    return function(abi.Context.from_address(address), *arguments) or abi.OK
+            except Unsupported as reason:
+                message = str(reason)
+            except BaseException as error:
+                logger.debug("a callback failed", exc_info=True)
+                message = f"{type(error).__name__}: {error}"
+                if not isinstance(error, Exception):
+                    interrupts.raise_on_return(sys._getframe().f_back, error)
+            abi.report_error(abi.Context.from_address(address), message)
+            return on_failure
+
+        return abi.function_address(CFUNCTYPE(result, c_void_p, *parameters)(guarded))
+
+    return export
+
+
+@_callback(c_int, c_void_p)
+def _claim(context: abi.Context, delegate: int) -> None:
+    require_known_layout(context)
+    claims = _claims[delegate]
+    if claims.has_claimed(context):
+        return
+    forget_delegates(context)
+    with collector.paused_for(context.tensors_size):
+        subgraph = claims.choose_nodes(context, _preserves_all_tensors())
+        if subgraph.planner.claim.accepted:
+            _replace_nodes(context, subgraph, delegate)
+        subgraph.decision.remember()
+    claims.write_dot()
+
+
+def _preserves_all_tensors() -> bool:
+    """Whether the Python interpreter that is being made was asked to. The context does not say, and
+    tflite-runtime gives a partition's inner tensors no memory even then."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    if not (frame and frame.f_code.co_name == "__init__"):
+        return False
+    return bool(frame.f_locals.get("experimental_preserve_all_tensors"))
+
+
+def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> None:
+    accepted = subgraph.planner.claim.accepted
+    prepare, invoke = node_entries(subgraph.planner.target.tier)
+    registration = abi.Registration(
+        init=_init,
+        free=_free,
+        prepare=prepare,
+        invoke=invoke,
+        builtin_code=abi.DELEGATE_OPERATOR,
+        custom_name=_KERNEL_NAME,
+        version=1,
+    )
+    address, nodes = ctypes.addressof(context), abi.int_array(accepted)
+    _claiming[address] = subgraph
+    try:
+        with interrupts.deferred():
+            status = context.ReplaceNodeSubsetsWithDelegateKernels(
+                address, registration, nodes, delegate
+            )
+    finally:
+        del _claiming[address]
+    # `init` has no status to fail with, so a failure shows only as nodes that are missing.
+    made = [partition for ref in subgraph.partitions if (partition := ref())]
+    if status != abi.OK or sum(len(each.sources) for each in made) != len(accepted):
+        raise RuntimeError("the delegate's partitions could not be made")
+    for number, partition in enumerate(made):
+        logger.info("partition %d: %s", number, partition)
+
+
+@_callback(c_void_p, c_void_p, c_size_t, on_failure=0)
+def _init(context: abi.Context, params: int, _length: int) -> int:
+    subgraph = _claiming[ctypes.addressof(context)]
+    partition = Partition(subgraph, piece_of(abi.DelegateParams.from_address(params)))
+    partition.slot["prepare"], _ = node_entries(subgraph.planner.target.tier)
+    partition.slot["ask"] = _answer
+    _partitions[partition.slot.ctypes.data] = partition
+    return int(partition.slot.ctypes.data)
+
+
+@_callback(c_int64, c_void_p, c_int64)
+def _answer(_context: abi.Context, slot: int, need: int) -> None:
+    _partitions[slot].answer(need)
+
+
+def _release(_context: int, slot: int, partitions: dict[int, Partition] = _partitions) -> None:
+    """It uses no global name, since it may run when Python has emptied this module."""
+    if partition := partitions.pop(slot, None):
+        partition.free()
+
+
+_free = abi.function_address(CFUNCTYPE(None, c_void_p, c_void_p)(_release))

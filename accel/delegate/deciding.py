@@ -1,0 +1,118 @@
+"""Decide what to claim of a subgraph. Nodes are declined now if their kernels could not be had."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING
+
+from ..cache import toolchain
+from ..graph.plan.format import Plan
+from ..graph.plan.request import History
+from ..jit import loader
+from ..jit.executable import NoCompiler, NoKernels
+from ..ops.core.errors import Unsupported
+from ..ops.target.tiers import Target
+from ..runtime.linker import Lasting, node_entries, node_kernels
+from ..tflite import abi
+from ..tflite.contexts import is_first_subgraph, preview_partitions
+from . import boards
+from .options import Options
+from .planner import Planner, read_request
+from .recall import Recall
+
+if TYPE_CHECKING:
+    from .choosing import Choice
+
+
+class Decision:
+    def __init__(self, planner: Planner, hindrance: str = "") -> None:
+        self.planner = planner
+        self.hindrance = hindrance  # why every node is declined, whatever it is
+        self.rehearsal: Planner | None = None  # for another machine, and asked for each plan too
+        self.lasting: Lasting = {}  # the memory of the model's variables
+        self.tried: list[Plan] = []  # they keep the cache's weights mapped
+        self.recall: Recall | None = None  # if the claim holds for any interpreter of the model
+        self.stored_ends = -1  # how many it had in the cache
+
+    def remember(self) -> None:
+        """Once its partitions are made."""
+        if self.recall and len(self.planner.claim.ends) > self.stored_ends:
+            self.recall.remember(self.planner.claim)
+        if self.planner.claim.accepted:
+            toolchain.remember()
+
+
+def decide(
+    context: abi.Context, recall: Recall, target: Target, options: Options, is_inlined: bool
+) -> Decision:
+    claim = None if options.board else recall.claim()
+    if options.ahead and is_first_subgraph(context):
+        recall.origin.store_copy()
+    try:
+        if claim:
+            decision = Decision(Planner(recall, claim, target, None))
+            decision.recall, decision.stored_ends = recall, len(claim.ends)
+        else:
+            choice = recall.choice(target, target)
+            claim = choice.claim()
+            decision = _choose(context, recall, choice, options.board)
+        _try(context, decision, options.ahead, is_inlined)
+    except NoKernels as cause:
+        assert claim
+        why = boards.advice(target, str(cause)) if isinstance(cause, NoCompiler) else str(cause)
+        decision = Decision(Planner(recall, claim.declining(why), target, None), why)
+    if holding := decision.planner.claim.holding:
+        decision.lasting = loader.late_import("delegate.variable_memory").settle(context, holding)
+    return decision
+
+
+def _choose(context: abi.Context, recall: Recall, choice: Choice, board: Target | None) -> Decision:
+    preview, target = functools.partial(preview_partitions, context), choice.target
+    decision = Decision(Planner(recall, choice.select(preview), target, choice))
+    decision.recall = recall if choice.is_about_the_model else None
+    if board:
+        decision.planner.forgo_cache()
+        theirs = recall.choice(board._replace(threads=target.threads), target)
+        claim = theirs.select(preview)
+        decision.rehearsal = Planner(recall, claim, theirs.target, theirs, runs=False)
+    return decision
+
+
+def _try(context: abi.Context, decision: Decision, is_ahead: bool, is_inlined: bool) -> None:
+    """Raises NoKernels while the nodes can still be declined.
+
+    With no compiler, that takes a plan of each partition for its stored shapes. So `compile` makes
+    those too, or notes that the shapes are mere placeholders.
+    """
+    planner = decision.rehearsal or decision.planner
+    if not (accepted := planner.claim.accepted):
+        return
+    tier, hindrance = decision.planner.target.tier, toolchain.hindrance()
+    is_cold = not all(map(loader.is_at_hand, node_kernels(tier)))
+    if is_cold and not (hindrance or is_ahead or is_inlined):
+        _compile_early(context, planner)
+    node_entries(tier)
+    if hindrance and is_inlined:  # it has kernels only as a part of its caller
+        raise NoCompiler(hindrance)
+    is_tried = hindrance or (is_ahead and not is_inlined)
+    for piece in preview_partitions(context, accepted) if is_tried else ():
+        try:
+            if not planner.has_placeholders(piece):
+                request = read_request(context, planner.ends(piece), History())
+                decision.tried.append(next(planner.candidates(piece, request))[0])
+        except Unsupported:
+            if hindrance:
+                raise NoCompiler(hindrance) from None
+            planner.note_placeholders(piece)
+
+
+def _compile_early(context: abi.Context, planner: Planner) -> None:
+    """The executor's kernels are needed now, and are too few to share among the cores. So those of
+    the largest partition join them."""
+    if not loader.late_import("jit.helper_pool").can_share():
+        return
+    pieces = preview_partitions(context, planner.claim.accepted)
+    piece = max(pieces, key=lambda each: len(each.nodes))
+    with contextlib.suppress(Exception):  # a fault counts only if the program uses these shapes
+        planner.compile_for(piece, read_request(context, planner.ends(piece), History()))

@@ -1,0 +1,248 @@
+"""Hand a partition's nodes back to the runtime, for shapes that we turn out to have no plan for.
+
+A delegate cannot give up a node after its Prepare. But the runtime keeps the nodes that it has
+replaced, with their kernels. So we call those in turn, as the runtime's own loop does, and give
+memory to the tensors that its arena has no place for. Each kernel gets a state of our own making,
+since it may note there that it has filled a tensor, whose memory does not outlive the partition.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..ops.core.buffers import Array, allocate
+from ..ops.core.elements import element_type
+from ..ops.core.errors import Unsupported, require
+from ..tflite import abi
+from ..tflite.contexts import using
+from ..tflite.internals.layout import safe_reader
+from .partition import Partition
+
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+_INIT = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+_FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+_OF_VARIABLES = {"VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
+# Their kernels take a scalar, and then read its last dimension from outside its shape.
+_NEED_AN_AXIS = {"L2_NORMALIZATION", "LOG_SOFTMAX"}
+# Kernels hold pointers to tensors while they add others, so the runtime keeps room for this many.
+_SPARE_TENSORS = 16
+_VECTOR = struct.Struct("3P")  # its start, its end and the end of its room
+_SEARCHED_BYTES = 64
+
+
+class _Node(NamedTuple):
+    number: int
+    name: str
+    inputs: list[int]
+    outputs: list[int]
+
+
+class RuntimeNodes:
+    def __init__(self, partition: Partition) -> None:
+        subgraph, piece = partition.subgraph, partition.piece
+        self._context, self._functions = subgraph.context, partition.planner.recall.functions
+        self._claim, self._piece, self._cleared = partition.planner.claim, piece, subgraph.cleared
+        self._policy = subgraph.policy
+        self._variables = {name: memory for (name, _), memory in subgraph.decision.lasting.items()}
+        self._nodes = self._with_folded([i for i in piece.inputs if i not in partition.ends.inputs])
+        self._last_readers = {at: node.number for node in self._nodes for at in node.inputs}
+        self._never_dropped = {*piece.inputs, *partition.ends.outputs}
+        self._memory: dict[int, Array] = {}
+        self._states: dict[int, tuple[int | None, Any]] = {}  # by node, with what frees each
+        self._address = ctypes.addressof(self._context)
+        self._prepared = 0  # how many of the first nodes need no preparing before they run
+        self.reason = ""  # why we have no plan; empty while we have one
+
+    def prepare(self, reason: str) -> None:
+        """Size the outputs, or make them dynamic if their shapes follow from data."""
+        self.reason, self._prepared = reason, 0
+        # The arena may move a persistent output, which a kernel fills just once.
+        for node in self._nodes:
+            if any(self._type_of(index) == abi.ARENA_PERSISTENT for index in node.outputs):
+                self._free_state(node.number)
+        with self._inputs_as_variable():
+            for node in self._nodes:
+                if not self._prepare(node):
+                    for index in self._piece.outputs:
+                        _make_dynamic(self._context.tensors[index])
+                    return
+
+    def invoke(self) -> None:
+        # The first run prepares again, since the runtime empties a delegated node's temporaries.
+        static_count = len(self._nodes)
+        with self._inputs_as_variable():
+            for place, node in enumerate(self._nodes):
+                if place >= self._prepared:
+                    self._prepare(node)
+                temporaries = abi.read_array(self._describe(node.number)[0].temporaries)
+                for index in (*node.outputs, *temporaries):
+                    self._give_memory(index)
+                self._invoke(node)
+                self._drop(
+                    [*temporaries, *filter(functools.partial(self._ends_at, node), node.inputs)]
+                )
+                if any(map(self._is_dynamic, node.outputs)):
+                    static_count = min(static_count, place + 1)
+        self._prepared = static_count
+
+    def release(self) -> None:
+        """Before we plan again. An output that a kernel has folded must not pass for a constant."""
+        self.reason = ""
+        self._drop([index for index in self._memory if index not in self._piece.inputs])
+        for tensor in (self._context.tensors[index] for index in self._piece.outputs):
+            if tensor.allocation_type == abi.PERSISTENT_READ_ONLY:
+                tensor.allocation_type = abi.DYNAMIC
+
+    def free(self) -> None:
+        """It uses no global name, since Python may be shutting down."""
+        for number in [*self._states]:
+            self._free_state(number)
+        for index, memory in self._memory.items():
+            if (tensor := self._context.tensors[index]).data == memory.ctypes.data:
+                tensor.data = None
+
+    def _free_state(self, number: int) -> None:
+        state, free = self._states.pop(number, (None, None))
+        if state and free:
+            free(self._address, state)
+
+    def _with_folded(self, constants: list[int]) -> list[_Node]:
+        """The partition's nodes, and those of our others whose results we had folded into it."""
+        nodes = {number: self._read(number) for number in self._piece.nodes}
+        accepted = set(self._claim.accepted)
+        while constants:
+            number = self._claim.producers.get(constants.pop())
+            if number in accepted and number not in nodes:
+                nodes[number] = self._read(number)
+                constants += nodes[number].inputs
+        return sorted(nodes.values())
+
+    def _read(self, number: int) -> _Node:
+        raw, _ = self._describe(number)
+        ends = ([i for i in abi.read_array(side) if i >= 0] for side in (raw.inputs, raw.outputs))
+        return _Node(number, self._claim.sources[number].name, *ends)
+
+    def _describe(self, number: int) -> tuple[Any, Any]:
+        """They move when another delegate adds its nodes."""
+        pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
+        with using(self._context, self._functions):
+            self._context.GetNodeAndRegistration(ctypes.byref(self._context), number, *pointers)
+        return pointers[0][0], pointers[1][0]
+
+    def _prepare(self, node: _Node) -> bool:
+        """Returns whether the shapes of its outputs are known."""
+        if node.name in _OF_VARIABLES:
+            return True
+        self._make_room_for_tensors()
+        status = self._call(node, "prepare")
+        require(status in (abi.OK, abi.SHAPE_NOT_KNOWN), self.reason)
+        for index in set(node.outputs).intersection(self._piece.inputs):
+            self._give_memory(index)  # the runtime checks that our inputs have some
+        return status == abi.OK and not any(map(self._is_dynamic, node.outputs))
+
+    def _invoke(self, node: _Node) -> None:
+        if node.name in _NEED_AN_AXIS:
+            require(abi.read_array(self._context.tensors[node.inputs[0]].dims), self.reason)
+        if node.name not in _OF_VARIABLES:
+            require(self._call(node, "invoke") == abi.OK, self.reason)
+        elif node.inputs:  # the variables' memory stays ours
+            handle, _ = self._describe(self._claim.producers[node.inputs[0]])
+            name = (ctypes.c_char_p * 2).from_address(handle.builtin_data)
+            variable = self._variables[name[0] or b"", name[1] or b""]
+            tensor = self._context.tensors[(node.outputs or node.inputs)[-1]]
+            own = variable.ctypes.data
+            target, source = (tensor.data, own) if node.outputs else (own, tensor.data)
+            ctypes.memmove(target, source, min(variable.size, tensor.bytes))
+
+    def _call(self, node: _Node, function: str) -> int:
+        raw, registration = self._describe(node.number)
+        require(registration.invoke, self.reason)
+        if node.number not in self._states:
+            init, free = registration.init, registration.free
+            state = _INIT(init)(self._address, raw.builtin_data, 0) if init else None
+            self._states[node.number] = state, free and _FREE(free)
+        address, runtimes_state = getattr(registration, function), raw.user_data
+        raw.user_data = self._states[node.number][0]
+        try:
+            return int(_KERNEL(address)(self._address, ctypes.byref(raw))) if address else abi.OK
+        finally:
+            raw.user_data = runtimes_state
+
+    def _ends_at(self, node: _Node, index: int) -> bool:
+        """While runs are saved, the program may ask for any tensor."""
+        stays = index in self._never_dropped or self._policy.save_limit
+        return self._last_readers[index] == node.number and not stays
+
+    def _is_dynamic(self, index: int) -> bool:
+        return self._type_of(index) == abi.DYNAMIC
+
+    def _type_of(self, index: int) -> int:
+        return int(self._context.tensors[index].allocation_type)
+
+    def _give_memory(self, index: int) -> None:
+        tensor = self._context.tensors[index]
+        in_arena = index in self._piece.outputs or (index in self._piece.inputs and tensor.data)
+        if in_arena or tensor.allocation_type not in (abi.ARENA, abi.ARENA_PERSISTENT):
+            return
+        if not tensor.bytes and (dtype := element_type(tensor.type).dtype) and tensor.dims:
+            tensor.bytes = math.prod(abi.read_array(tensor.dims)) * dtype.itemsize
+        if index not in self._memory or self._memory[index].size < tensor.bytes:
+            self._memory[index] = allocate(tensor.bytes)
+        tensor.data = self._memory[index].ctypes.data
+
+    def _drop(self, indices: list[int]) -> None:
+        """Kernels expect a persistent tensor to keep its values."""
+        for index in filter(self._memory.__contains__, indices):
+            if (tensor := self._context.tensors[index]).allocation_type == abi.ARENA:
+                tensor.data = None
+                del self._memory[index]
+
+    @contextlib.contextmanager
+    def _inputs_as_variable(self) -> Iterator[None]:
+        """Kernels would take the inputs that we clear for constants, by their kind of memory."""
+        tensors = self._context.tensors
+        cleared = [
+            index
+            for index in self._cleared
+            if tensors[index].allocation_type == abi.PERSISTENT_READ_ONLY
+        ]
+        for index in cleared:
+            tensors[index].allocation_type = abi.CUSTOM_MEMORY
+        try:
+            yield
+        finally:
+            for index in cleared:
+                self._context.tensors[index].allocation_type = abi.PERSISTENT_READ_ONLY
+
+    def _make_room_for_tensors(self) -> None:
+        """We cannot reserve room in the runtime's vector of tensors, so we add unused tensors until
+        it has to grow."""
+        if (spare := self._spare_tensors()) < _SPARE_TENSORS:
+            count = spare + 1
+            status = self._context.AddTensors(ctypes.byref(self._context), count, ctypes.c_int())
+            require(status == abi.OK, self.reason)
+            self._make_room_for_tensors()
+
+    def _spare_tensors(self) -> int:
+        """That vector is among the first members of the runtime's object."""
+        first = ctypes.addressof(self._context.tensors[0])
+        last = first + self._context.tensors_size * abi.TENSOR_SIZE
+        with safe_reader() as read:
+            for offset in range(0, _SEARCHED_BYTES, 8):
+                start, stop, room = _VECTOR.unpack(read(self._context.impl + offset, _VECTOR.size))
+                if (start, stop) == (first, last) and room >= stop:
+                    return int((room - stop) // abi.TENSOR_SIZE)
+        raise Unsupported(self.reason)
+
+
+def _make_dynamic(tensor: abi.Tensor) -> None:
+    if tensor.allocation_type == abi.ARENA:
+        tensor.allocation_type, tensor.data = abi.DYNAMIC, None
+    elif tensor.allocation_type == abi.PERSISTENT_READ_ONLY:
+        tensor.allocation_type = abi.DYNAMIC

@@ -1,0 +1,93 @@
+"""Read a tensor that lies inside a partition, as programs do for embeddings.
+
+The partition is planned again with that tensor among its outputs, so later runs write it. Its
+value in the latest run comes from repeating that run on saved copies of the inputs and the state.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..ops.core.buffers import Array
+from ..ops.core.elements import UINT8
+from ..ops.core.errors import require
+from ..runtime.linker import Program, SavedRun, Shaped
+from ..tflite import abi
+from ..tflite.contexts import typed, view_data
+from . import tensor_memory
+from .partition import Partition
+
+_MOST_KEPT_ONE_BY_ONE = 8  # a program that reads more is likely to read them all
+
+
+def is_readable(partition: Partition, index: int) -> bool:
+    """Whether the runtime's tensor has the value that the latest run gave it."""
+    if partition.refusal or index not in partition.ends.outputs:
+        return bool(partition.refusal)
+    return index not in partition.piece.outputs or not _may_be_overwritten(partition, index)
+
+
+def _may_be_overwritten(partition: Partition, index: int) -> bool:
+    """The runtime reuses the memory of a partition's output, once its readers have run."""
+    context, partitions = partition.subgraph.context, partition.subgraph.held_partitions()
+    own = context.tensors[index]
+    if own.allocation_type != abi.ARENA or not own.data:
+        return False
+    earlier = {index}
+    for each in partitions[: partitions.index(partition) + 1]:
+        earlier.update(each.piece.inputs, each.piece.outputs)
+    layout = np.dtype(
+        {
+            "names": ["data", "bytes"],
+            "formats": ["i8", "i8"],
+            "offsets": [abi.Tensor.data.offset, abi.Tensor.bytes.offset],
+            "itemsize": abi.TENSOR_SIZE,
+        }
+    )
+    tensors = np.frombuffer(abi.tensor_bytes(context), layout)
+    starts, stops = tensors["data"], tensors["data"] + tensors["bytes"]
+    overlapping = (starts < own.data + own.bytes) & (stops > own.data) & (starts != 0)
+    return not earlier.issuperset(np.flatnonzero(overlapping).tolist())
+
+
+def keep(partition: Partition, index: int) -> None:
+    """Make later runs write the tensor."""
+    if index not in partition.ends.outputs:
+        kept, claim = partition.planner.kept | {index}, partition.planner.claim
+        if len(kept) > _MOST_KEPT_ONE_BY_ONE:
+            kept = frozenset(claim.producers)
+        partition.keep(kept)
+    require(index in partition.ends.outputs, f"tensor {index} has no value of its own")
+
+
+def fill(partition: Partition, index: int, saved: SavedRun | None) -> Array:
+    """The tensor's value in a saved run, or else zeros. The other kept tensors get theirs too."""
+    context, program, claim = partition.subgraph.context, partition.program, partition.planner.claim
+    assert program
+    results = _results(partition, saved) if saved else _zeros(program)
+    for at, (shape, content) in results.items():
+        if at not in partition.piece.outputs:
+            require(
+                tensor_memory.resize(context, at, shape), "the runtime could not resize a tensor"
+            )
+        elif not saved or at in claim.outputs or _may_be_overwritten(partition, at):
+            continue
+        if (own := view_data(context.tensors[at], UINT8, content.shape)) is not None:
+            own[...] = content
+    return typed(context.tensors[index], *results[index])
+
+
+def _zeros(program: Program) -> dict[int, Shaped]:
+    return {binding.tensor: program.allocate(binding) for binding in program.plan.outputs}
+
+
+def _results(partition: Partition, saved: SavedRun) -> dict[int, Shaped]:
+    subgraph, current = partition.subgraph, partition.program
+    assert current
+    variables = {name: values.copy() for name, values in subgraph.decision.lasting.items()}
+    program = Program(current.plan, subgraph.workspace, variables | saved.variables)
+    require(program.holds_for(partition.request(saved)), "the run cannot be repeated")
+    outputs = _zeros(program)
+    memories = [values for _, values in (*saved.inputs.values(), *outputs.values())]
+    require(program.run(memories), "the latest run failed")
+    return outputs

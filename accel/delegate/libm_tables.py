@@ -1,0 +1,38 @@
+"""Whether the tables in a stored claim's plans are those that this process's C library gives."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+
+from ..jit import loader
+from ..ops.core.libm_names import TABLE_FUNCTIONS
+from ..tflite import abi
+from ..tflite.decisions import Claim
+
+
+def hold_here(claim: Claim) -> bool:
+    """Under the library that made them, they need not be worked out again."""
+    if not claim.tables or (claim.libm and claim.libm == libm_identity()):
+        return True
+    return bool(loader.late_import("ops.numerics.libm").agrees_with(claim.tables))
+
+
+@functools.cache
+def libm_identity() -> tuple[object, ...]:
+    """The file that each function is in, and its place there, which may depend on the CPU. It is
+    empty if that cannot be told."""
+    with contextlib.suppress(OSError, AttributeError):
+        return tuple(map(_place, TABLE_FUNCTIONS))
+    return ()
+
+
+def _place(name: str) -> object:
+    address, found = ctypes.cast(abi.libc[name], ctypes.c_void_p), (ctypes.c_void_p * 4)()
+    if not (address.value and abi.libc.dladdr(address, found)):
+        raise OSError(f"{name} is in no library")
+    path, base = ctypes.string_at(found[0] or b""), found[1] or 0
+    status = os.stat(path)
+    return path, status.st_size, status.st_mtime_ns, address.value - base

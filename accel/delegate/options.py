@@ -1,0 +1,161 @@
+"""The delegate's options. The keys are those of Arm NN's delegate, and `disable-fusion`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ..ops.target.tiers import Target, Tier
+from ..system import host
+from ..system.logs import logger
+from .boards import Board
+
+MAX_THREADS = 256
+
+_BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
+_SEVERITIES = {
+    "trace": "DEBUG",
+    "debug": "DEBUG",
+    "info": "INFO",
+    "warning": "WARNING",
+    "error": "ERROR",
+    "fatal": "CRITICAL",
+}
+_BACKENDS = {"cpuacc": None, "cpuref": "portable"}  # None leaves the choice of tier to the host
+
+
+class Options(NamedTuple):
+    tier: Tier
+    threads: int  # 0 follows the interpreter
+    every_core: bool  # in place of following an interpreter that has one thread
+    fuse: bool
+    fast_math: bool | None  # None if the option is not given
+    fallback: bool
+    profiling: bool
+    dot_path: str
+    # Only `compile` sets these: whether the cache is being filled, and for which other machine.
+    ahead: bool = False
+    board: Target | None = None
+
+
+def _one_of(choices: Mapping[str, Any]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if text.strip().lower() not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return choices[text.strip().lower()]
+
+    return parse
+
+
+def _thread_count(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text) <= MAX_THREADS):
+        raise ValueError(f"must be a whole number from 0 to {MAX_THREADS}")
+    return int(text)
+
+
+def _backends(text: str) -> list[str]:
+    # `load_delegate` hands over a Python list as its `str`.
+    names = [name for part in text.split(",") if (name := part.strip(" []()'\""))]
+    if not any(name.lower() in _BACKENDS for name in names):
+        raise ValueError("must include CpuAcc or CpuRef")
+    return names
+
+
+def _switch(text: str) -> bool:
+    """Arm NN's profiling keys take anything, and only a leading 0 turns them off."""
+    return not (text.startswith("0") or text.strip().lower() in ("0", "false", "no", "off"))
+
+
+def _path(text: str) -> str:
+    return text and os.path.abspath(text)
+
+
+_boolean = _one_of(_BOOLEANS)
+PARSERS: dict[str, Callable[[str], Any]] = {
+    "backends": _backends,
+    "number-of-threads": _thread_count,
+    "logging-severity": _one_of(_SEVERITIES),
+    "disable-tflite-runtime-fallback": _boolean,
+    "enable-fast-math": _boolean,
+    "reduce-fp32-to-fp16": _boolean,
+    "reduce-fp32-to-bf16": _boolean,
+    "enable-internal-profiling": _switch,
+    "serialize-to-dot": _path,
+    "disable-fusion": _boolean,
+}
+IGNORED: dict[str, Callable[[str], Any]] = {
+    "allow-expanded-dims": _boolean,
+    "cached-network-filepath": str,
+    "counter-capture-period": str,
+    "debug-data": _boolean,
+    "dynamic-backends-path": str,
+    "enable-external-profiling": _boolean,
+    "file-only-external-profiling": _boolean,
+    "gpu-enable-profiling": _switch,
+    "gpu-kernel-profiling-enabled": _boolean,
+    "gpu-mlgo-tuning-file": str,
+    "gpu-tuning-file": str,
+    "gpu-tuning-level": str,
+    "incoming-capture-file": str,
+    "infer-output-shape": _boolean,
+    "internal-profiling-detail": str,
+    "memory-import": _boolean,
+    "outgoing-capture-file": str,
+    "profiling-file-format": str,
+    "save-cached-network": _boolean,
+    "timeline-profiling": _boolean,
+}
+
+
+def configure(
+    given: Iterable[tuple[object, object]], by_path: bool = False, board: Board | None = None
+) -> Options:
+    """Check the options, then set the logger's level. Of a repeated key the last counts."""
+    values = dict(_parse(str(key), str(value)) for key, value in given if value is not None)
+    backends = values.get("backends", ["CpuAcc"])
+    usable = [name.lower() for name in backends if name.lower() in _BACKENDS]
+    tier = (board.tier if board else host.choose_tier)(_BACKENDS[usable[0]])
+    if "logging-severity" in values:
+        logger.setLevel(values["logging-severity"])
+    for name in backends:
+        if name.lower() not in _BACKENDS:
+            logger.info("backend %r is not available, and is skipped", name)
+    for key in values:
+        if key in IGNORED:
+            logger.info("option %s has no meaning here, and is ignored", key)
+    return Options(
+        _with_reduced_floats(tier, values, board),
+        threads=values.get("number-of-threads", 0),
+        # As Arm NN does, for a program that was written for it.
+        every_core=by_path and "backends" in values and "number-of-threads" not in values,
+        fuse=not values.get("disable-fusion"),
+        fast_math=values.get("enable-fast-math"),
+        fallback=not values.get("disable-tflite-runtime-fallback"),
+        profiling=values.get("enable-internal-profiling", False),
+        dot_path=values.get("serialize-to-dot", ""),
+    )
+
+
+def _with_reduced_floats(tier: Tier, values: Mapping[str, Any], board: Board | None) -> Tier:
+    for float_format in ("fp16", "bf16"):
+        if not values.get(key := f"reduce-fp32-to-{float_format}"):
+            continue
+        if reduced := host.reduced_tier(tier, float_format, board.features if board else None):
+            tier = reduced
+        else:
+            logger.info("option %s has no effect on this CPU, in tier %s", key, tier.name)
+    return tier
+
+
+def _parse(spelling: str, text: str) -> tuple[str, Any]:
+    key, parsers = spelling.replace("_", "-"), PARSERS | IGNORED
+    if key not in parsers:
+        import difflib
+
+        (nearest,) = difflib.get_close_matches(key.lower(), parsers, n=1, cutoff=0)
+        raise ValueError(f"unknown option {spelling!r}; the nearest is {nearest!r}")
+    try:
+        return key, parsers[key](text)
+    except ValueError as problem:
+        raise ValueError(f"option {key!r} {problem}, but is {text!r}") from None

@@ -1,0 +1,80 @@
+"""Tensors that we take out of the runtime's arena, so that each has memory of its own.
+
+The runtime still allocates that memory when such a tensor is resized, and frees it at the end. The
+methods that run as a partition is freed use no global name, since Python may be shutting down.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Sequence
+
+from ..runtime.structs import CLEARED, records
+from ..tflite import abi
+
+_MOST_REMEMBERED = 256
+# By context and index, the `dims` that an input had been cleared for when its partition was freed.
+_left: dict[tuple[int, int], int] = {}
+
+
+def resize(context: abi.Context, index: int, shape: Sequence[int]) -> bool:
+    """Returns whether the runtime did so. It takes the array of dimensions over."""
+    array = abi.int_array(shape)
+    if not (dims := abi.libc.malloc(ctypes.sizeof(array))):
+        return False
+    ctypes.memmove(dims, array, ctypes.sizeof(array))
+    return bool(context.ResizeTensor(ctypes.byref(context), context.tensors[index], dims) == abi.OK)
+
+
+class KeptTensors:
+    """Inner tensors that a partition writes for the program to read. They are dynamic meanwhile."""
+
+    def __init__(self, context: abi.Context) -> None:
+        self._context, self._free = context, abi.libc.free
+        self._types = abi.ARENA, abi.DYNAMIC
+        self._indices: list[int] = []
+
+    def take(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            if (tensor := self._context.tensors[index]).allocation_type == abi.ARENA:
+                tensor.allocation_type, tensor.data = abi.DYNAMIC, None
+                self._indices.append(index)
+
+    def give_back(self) -> None:
+        """If the runtime's own kernels wrote a dynamic tensor, its whole graph would be dynamic."""
+        arena, dynamic = self._types
+        while self._indices:
+            if (tensor := self._context.tensors[self._indices.pop()]).allocation_type == dynamic:
+                self._free(tensor.data)
+                tensor.allocation_type, tensor.data = arena, None
+
+
+class ClearedInputs:
+    """Inputs that the native `prepare` fills with zeros whenever they have been resized.
+
+    Nothing calls us between the arena's allocation and the program's writes, so they cannot lie in
+    the arena. They take the type of a folded constant instead. As dynamic tensors they would make
+    the runtime prepare the graph, and reset its state, at every `allocate_tensors()`.
+    """
+
+    def __init__(self, context: abi.Context, indices: Sequence[int]) -> None:
+        self._context, self._address, self._left = context, ctypes.addressof(context), _left
+        self._types = abi.PERSISTENT_READ_ONLY, abi.DYNAMIC
+        self.records = records(CLEARED, len(indices))
+        for place, index in enumerate(indices):
+            tensor, seen = context.tensors[index], _left.pop((self._address, index), 0)
+            if tensor.allocation_type == abi.ARENA:
+                tensor.allocation_type, tensor.data, seen = abi.PERSISTENT_READ_ONLY, None, 0
+            elif tensor.allocation_type == abi.DYNAMIC:
+                tensor.allocation_type = abi.PERSISTENT_READ_ONLY
+            self.records[place] = index, seen
+        for key in list(_left)[:-_MOST_REMEMBERED]:
+            _left.pop(key, None)
+
+    def give_back(self) -> None:
+        """They keep their values, for a runtime that delegates anew, but are no constants."""
+        constant, dynamic = self._types
+        for index, dims in self.records.tolist():
+            if (tensor := self._context.tensors[index]).allocation_type == constant:
+                tensor.allocation_type = dynamic
+                self._left[self._address, index] = dims

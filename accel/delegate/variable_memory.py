@@ -1,0 +1,86 @@
+"""The memory of a model's resource variables, when they are ours.
+
+No function gives the address of the runtime's own, so ours lie in a tensor that we add to the
+initializing subgraph. It lives exactly as long as the interpreter, even if the runtime undoes the
+delegation and makes it anew, and it tells later subgraphs what the first one decided.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+
+from ..ops.core.buffers import ALIGNMENT, SLACK, Array
+from ..ops.core.elements import UINT8
+from ..ops.core.errors import require
+from ..runtime.linker import Lasting
+from ..tflite import abi
+from ..tflite.contexts import acquired, every_subgraph, is_undelegated, view_data
+from ..tflite.decisions import Holding
+from .tensor_memory import resize
+
+_NAME = abi.immortal(ctypes.create_string_buffer(b"tflite-accel variables"))
+_FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
+
+
+def settle(context: abi.Context, holding: Holding) -> Lasting:
+    """Record whose they are, and give their memory if they are ours."""
+    values = holding.values or {}
+    lengths = [len(value) + -len(value) % ALIGNMENT for value in values.values()]
+    starts = [0, *itertools.accumulate(lengths)]
+    nbytes = 0 if holding.values is None else starts[-1] + ALIGNMENT + SLACK
+    with acquired(context, holding.initializer) as initializer:
+        assert initializer is not None
+        found = find(initializer)
+        memory = _add(initializer, nbytes) if found is None else found
+    require(memory.size == nbytes, "one subgraph can run its variables' nodes, but not another")
+    for owner, handles in (context, holding.handles), (initializer, holding.initial_handles):
+        for index in handles if nbytes else ():
+            _retire(owner.tensors[index])
+    lasting: Lasting = {}
+    for (name, value), start in zip(values.items(), starts):
+        place = memory[start + -memory.ctypes.data % ALIGNMENT :][: len(value)]
+        if found is None:
+            place.data[:] = value
+        lasting[name, place.size] = place
+    return lasting
+
+
+def can_take(context: abi.Context, holding: Holding) -> bool:
+    """Whether they are surely free to be ours, or are so already."""
+    with acquired(context, holding.initializer) as initializer:
+        decided = None if initializer is None else find(initializer)
+    if decided is not None:
+        return bool(decided.size)
+    return all(is_undelegated(other) for _, other in every_subgraph(context))
+
+
+def _name_of(tensor: abi.Tensor) -> ctypes.c_void_p:
+    """Its address, which no model can imitate."""
+    return ctypes.c_void_p.from_buffer(tensor, abi.Tensor.name.offset)
+
+
+def find(context: abi.Context) -> Array | None:
+    tensors = (context.tensors[index] for index in reversed(range(context.tensors_size)))
+    ours = next((t for t in tensors if _name_of(t).value == ctypes.addressof(_NAME)), None)
+    return view_data(ours, UINT8, (ours.bytes,)) if ours else None
+
+
+def _add(context: abi.Context, nbytes: int) -> Array:
+    """The runtime allocates its bytes, and frees them with the subgraph."""
+    if context.AddTensors(ctypes.byref(context), 1, index := ctypes.c_int()) == abi.OK:
+        tensor = context.tensors[index.value]
+        tensor.type, tensor.allocation_type = abi.UINT8_TYPE, abi.DYNAMIC
+        is_resized = resize(context, index.value, [nbytes])
+        if is_resized and (memory := view_data(tensor, UINT8, (nbytes,))) is not None:
+            _name_of(tensor).value = ctypes.addressof(_NAME)
+            return memory
+    raise MemoryError(f"the runtime could not give {nbytes} bytes for the model's variables")
+
+
+def _retire(handle: abi.Tensor) -> None:
+    """Give a handle that nothing will write a value of its own. Left dynamic, it would have all
+    that follows it prepared late, and `get_tensor` would crash on it."""
+    if not handle.data:
+        handle.allocation_type, handle.data = abi.CUSTOM_MEMORY, ctypes.addressof(_FIRST_HANDLE)
+        handle.bytes = ctypes.sizeof(_FIRST_HANDLE)

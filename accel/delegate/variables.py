@@ -1,0 +1,153 @@
+"""Whether we can take a model's resource variables over: in all its subgraphs, or in none."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+
+from ..ops.builtins import operators
+from ..ops.builtins.variables import ASSIGN, CALL_ONCE, READ, VAR_HANDLE
+from ..ops.core.buffers import ALIGNMENT, SLACK
+from ..ops.core.errors import Unsupported, require
+from ..ops.core.model import Node, Tensor
+from ..tflite import abi
+from ..tflite.contexts import acquired, every_subgraph
+from ..tflite.decisions import Holding
+from ..tflite.reader.nodes import LoadedModel, read_nodes, tensor_reader
+from . import variable_memory
+
+Name = tuple[bytes, bytes]
+_OPERATORS = {operator.name for operator in (VAR_HANDLE, CALL_ONCE, READ, ASSIGN)}
+_ARITIES = {VAR_HANDLE.name: (0, 1), CALL_ONCE.name: (0, 0), READ.name: (1, 1), ASSIGN.name: (2, 0)}
+_MOST_BYTES = 2**31 - 1
+
+
+class Variables:
+    """As one subgraph sees them. `fold` gives values to the outputs of nodes on constants."""
+
+    def __init__(
+        self,
+        context: abi.Context,
+        model: LoadedModel,
+        nodes: list[Node],
+        fold: Callable[[list[Node]], object],
+    ) -> None:
+        self._context, self._model = context, model
+        self._own = [node for node in nodes if node.name in _OPERATORS]
+        self._initial: list[Node] = []  # the initializing subgraph's
+        self._first: dict[Name, Tensor] = {}  # the values that they start with
+        self._number: int | None = None  # the initializing subgraph's, if they can be ours
+        # What stands for each of those nodes, or else the reason why it is declined.
+        self.parts: dict[int, list[Node] | str] = {}
+        self.is_about_the_model = True  # rather than about what the interpreter has been through
+        try:
+            if self._own:
+                self.parts |= self._examine(nodes, fold)
+        except Unsupported as reason:
+            self.parts |= {node.index: str(reason) for node in self._own}
+
+    def _examine(
+        self, nodes: list[Node], fold: Callable[[list[Node]], object]
+    ) -> dict[int, list[Node]]:
+        number = _initializer(nodes)
+        self.is_about_the_model = False
+        with self._initializing(number) as context:
+            self._initial = self._read(context)
+            self._first = _first_values(self._initial, fold)
+            decided = variable_memory.find(context)
+        require(decided is None or decided.size, "the runtime keeps this model's variables")
+        parts = _stand_ins(nodes, self._first)
+        for other, context in every_subgraph(self._context) if decided is None else ():
+            if other != number and _uses_variables(others := self._read(context)):
+                require(_initializer(others) == number, "its variables have several initializers")
+                _stand_ins(others, self._first)
+                planned = read_nodes(context, tensor_reader(context, self._model))
+                is_free = _uses_variables(planned) == _uses_variables(others)
+                require(is_free, "another delegate runs some of its variables' nodes")
+        self._number, self.is_about_the_model = number, True
+        return parts
+
+    def _read(self, context: abi.Context) -> list[Node]:
+        return read_nodes(context, tensor_reader(context, self._model), undelegated=True)
+
+    @contextlib.contextmanager
+    def _initializing(self, number: int) -> Iterator[abi.Context]:
+        with acquired(self._context, number) as context:
+            if context is None:
+                raise Unsupported(f"its initializer, subgraph {number}, is missing or its caller")
+            yield context
+
+    def holding(self, claimed: Collection[int]) -> Holding | None:
+        if self._number is None:
+            return None
+        are_ours = all(node.index in claimed for node in self._own)
+        values = {name: tensor.value.tobytes() for name, tensor in self._first.items()}
+        own, initial = (
+            tuple(node.output.index for node in nodes if node.name == VAR_HANDLE.name)
+            for nodes in (self._own, self._initial)
+        )
+        return Holding(self._number, values if are_ours else None, own, initial)
+
+
+def _uses_variables(nodes: list[Node]) -> list[int]:
+    return [node.index for node in nodes if node.name in _OPERATORS]
+
+
+def _initializer(nodes: list[Node]) -> int:
+    """The subgraph that is called before any variable is touched."""
+    calls = [node for node in nodes if node.name in _OPERATORS and node.name != VAR_HANDLE.name]
+    numbers = {node.options.subgraphs[0] for node in calls if node.name == CALL_ONCE.name}
+    is_first = len(numbers) == 1 and calls[0].name == CALL_ONCE.name
+    require(is_first, "a subgraph uses variables without first calling their one initializer")
+    return int(*numbers)
+
+
+def _accesses(nodes: list[Node]) -> Iterator[tuple[Node, Name]]:
+    """Each read and assignment, with its variable."""
+    names: dict[Tensor, Name] = {}
+    for node in nodes:
+        if node.name in _OPERATORS:
+            is_known = node.version <= operators()[node.name].max_version
+            require(is_known, f"version {node.version} of {node.name} is not implemented")
+            counts = len(node.operands), len(node.outputs)
+            require(counts == _ARITIES[node.name] and all(node.operands), f"{node} is malformed")
+        is_access = node.name in (READ.name, ASSIGN.name)
+        escapes = any(tensor in names for tensor in node.inputs[is_access:])
+        require(not escapes, f"the handle of a variable goes to {node.name}")
+        if node.name == VAR_HANDLE.name:
+            addresses = node.options.container_address, node.options.name_address
+            container, name = (ctypes.string_at(at) if at else b"" for at in addresses)
+            require("type resource" in node.output.defect, f"{node} gives no resource")
+            names[node.output] = container, name
+        elif is_access:
+            require(node.inputs[0] in names, "the handle of a variable comes from elsewhere")
+            yield node, names[node.inputs[0]]
+
+
+def _first_values(nodes: list[Node], fold: Callable[[list[Node]], object]) -> dict[Name, Tensor]:
+    others = [node for node in nodes if node.name not in (VAR_HANDLE.name, ASSIGN.name)]
+    fold(others)
+    values = {name: node.inputs[-1] for node, name in _accesses(nodes)}
+    is_folded = all(node.outputs and node.output.data is not None for node in others)
+    are_plain = all(t.data is not None and not (t.defect or t.is_narrow) for t in values.values())
+    require(is_folded and are_plain, "its initializer does more than give variables constants")
+    nbytes = sum(value.nbytes + ALIGNMENT for value in values.values())
+    require(nbytes + ALIGNMENT + SLACK <= _MOST_BYTES, "its variables take 2 GiB or more")
+    return values
+
+
+def _stand_ins(nodes: list[Node], first: dict[Name, Tensor]) -> dict[int, list[Node]]:
+    variables = {name: replace(t.like(t.shape), lasting=name) for name, t in first.items()}
+    parts: dict[int, list[Node]] = {index: [] for index in _uses_variables(nodes)}
+    for node, name in _accesses(nodes):
+        require(name in variables, "a variable has no first value")
+        variable, value = variables[name], [*node.inputs, *node.outputs][1]
+        is_plain = not (value.defect or value.is_variable or value.is_narrow)
+        is_alike = (value.dtype, value.shape) == (variable.dtype, variable.shape)
+        is_sound = is_plain and is_alike and (node.name == ASSIGN.name or value.data is None)
+        require(is_sound and value.dtype in READ.types, "a variable changes its type or shape")
+        outputs = node.outputs or [variable.like(variable.shape)]
+        parts[node.index] = [replace(node, operands=[variable, *node.inputs[1:]], outputs=outputs)]
+    return parts

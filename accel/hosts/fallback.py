@@ -1,0 +1,214 @@
+"""Moving a program from the interpreter with the delegate to the one without, as it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..delegate import inner_tensors
+from ..delegate.api import Delegate
+from ..delegate.partition import Partition
+from ..ops.core.buffers import Array
+from ..ops.core.errors import Unsupported
+from ..system.interrupts import Interrupted, is_interrupt
+from ..system.logs import logger
+from .subgraphs import Subgraphs
+
+Native = Any  # the runtime's InterpreterWrapper
+
+# A run saves its inputs and state, so that it can be repeated for an inner tensor. Most programs
+# that read one do so at once. After the first runs, a model with no state saves nothing, since it
+# can simply be run again, and one with state saves only what is cheap to copy.
+_FIRST_RUNS, _FIRST_RUNS_BYTES, _CHEAP_BYTES, _ANY_BYTES = 3, 64 << 20, 2 << 20, 2**63 - 1
+_MOST_REDELEGATIONS = 3  # enough for a warm-up on another shape
+
+
+@functools.lru_cache(maxsize=64)  # a server may make an interpreter for each request
+def warn(model: str, cause: str) -> None:
+    logger.warning("the runtime runs %s without the delegate: %s", model, " ".join(cause.split()))
+
+
+class Fallback:
+    """Calls go to `native`. The spare is never allocated until it is needed, so it is small."""
+
+    def __init__(
+        self, native: Native, spare: Native, delegate: Delegate, model: str, may_redelegate: bool
+    ) -> None:
+        """It applies the delegate to `native`."""
+        self._subgraphs = Subgraphs(delegate._claims)
+        native.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
+        self._subgraphs.save_runs(_FIRST_RUNS_BYTES)
+        # The spare is quicker than nodes that a partition hands back, so that is a last resort.
+        policy = self._subgraphs.policy
+        self._may_hand_back, policy.hands_back = policy.hands_back, False
+        self.native, self._spare = native, spare
+        self._delegate, self._model, self._may_redelegate = delegate, model, may_redelegate
+        self._inputs = tuple(map(int, spare.InputIndices()))
+        self._ends = (*self._inputs, *map(int, spare.OutputIndices()))
+        self._shapes: dict[tuple[int, int], list[int]] = {}  # by subgraph and input, once resized
+        self._allocated: set[int] = set()  # subgraphs
+        self._invoked: set[int] = set()  # at any time
+        self._ran: set[int] = set()  # those that were invoked since they were last resized
+        self._current: int | None = None  # the last one invoked, until an input is set
+        self._runs, self._has_moved = 0, False
+        self._is_resized, self._redelegations = False, 0
+
+    def resize(self, index: int, shape: Any, strict: bool, subgraph: int = 0) -> None:
+        self.native.ResizeInputTensor(index, shape, strict, subgraph)
+        key, sizes = (subgraph, int(index)), shape.tolist()
+        if self._shapes.get(key) != sizes:
+            self._shapes[key], self._is_resized, self._current = sizes, True, None
+            self._allocated.discard(subgraph)
+            self._ran.discard(subgraph)
+
+    def allocate(self, subgraph: int) -> None:
+        try:
+            self._allocate_natively(subgraph)
+        except Exception as error:
+            self._retry(error, lambda native: native.AllocateTensors(subgraph))
+        self._allocated.add(max(subgraph, 0))
+        if self._redelegates_often():
+            with contextlib.suppress(RuntimeError):  # only the delegate can run it
+                self._move("this runtime delegates it anew at each resize, which is slow")
+
+    def invoke(self, subgraph: int) -> None:
+        if self._runs == _FIRST_RUNS and self._subgraphs.policy.save_limit == _FIRST_RUNS_BYTES:
+            self._subgraphs.save_runs(_CHEAP_BYTES if self._subgraphs.has_state else 0)
+        try:
+            self.native.Invoke(subgraph)
+        except Exception as error:  # shapes that follow from data are planned only now
+            self._retry(error, lambda native: native.Invoke(subgraph))
+        self._current = subgraph
+        self._runs += 1
+        if subgraph not in self._ran:
+            for subgraphs in (self._allocated, self._invoked, self._ran):
+                subgraphs.add(subgraph)
+            if not self._can_move():
+                self._subgraphs.policy.hands_back = self._may_hand_back
+
+    def set_tensor(self, index: int, value: Any, subgraph: int = 0) -> None:
+        if index not in self._inputs and self._is_inner(index, subgraph) and self._can_move():
+            self._move(f"the program writes tensor {index}, which is not an input")
+        self.native.SetTensor(index, value, subgraph)
+        self._current = None
+
+    def get_tensor(self, index: int, subgraph: int = 0) -> Any:
+        if (subgraph or index not in self._ends) and (
+            value := self._reveal(index, subgraph)
+        ) is not None:
+            return value[()]  # as the runtime does, it gives a scalar for an array of rank 0
+        return self.native.GetTensor(index, subgraph)
+
+    def prepare_view(self, index: int, subgraph: int) -> Array | None:
+        """Returns an array to take the view's place, if the runtime's memory will not do."""
+        if subgraph or index in self._inputs:
+            self._current = None  # it may be written
+        return self._reveal(index, subgraph) if subgraph or index not in self._ends else None
+
+    def address(self) -> int:
+        """Native code will use this interpreter behind our back, so it has to stay."""
+        self._spare, self._subgraphs.policy.hands_back = None, self._may_hand_back
+        return self.native.interpreter()
+
+    def _allocate_natively(self, subgraph: int) -> None:
+        """If a resize makes a tensor dynamic, tflite-runtime cannot apply XNNPACK again. It fails
+        once, with no message, and then does without."""
+        try:
+            self.native.AllocateTensors(subgraph)
+        except RuntimeError as error:
+            if str(error) or self._has_moved:
+                raise
+            self.native.AllocateTensors(subgraph)
+
+    def _reveal(self, index: int, subgraph: int) -> Array | None:
+        """A partition's inner tensors have no memory, but programs do read them, for embeddings.
+        Returns the value, unless the runtime's own tensor is the one to read."""
+        is_delegated = not self._has_moved and subgraph in self._allocated
+        partition = self._subgraphs.partition_of(subgraph, index) if is_delegated else None
+        if not partition or inner_tensors.is_readable(partition, index):
+            return None
+        try:
+            return self._compute(partition, index, subgraph)
+        except Interrupted as interrupt:
+            raise interrupt.__cause__ or interrupt from None
+        except (Unsupported, RuntimeError, LookupError) as error:  # as when there is no compiler
+            if not subgraph and self._can_move() and (self._current == 0 or not self._invoked):
+                cause = f"the program reads tensor {index}, which cannot be kept: {error}"
+                self._move(cause, lambda native: self._current == 0 and native.Invoke(0))
+        return None
+
+    def _compute(self, partition: Partition, index: int, subgraph: int) -> Array | None:
+        inner_tensors.keep(partition, index)
+        if (saved := partition.saved_run()) or subgraph not in self._ran:
+            return inner_tensors.fill(partition, index, saved)
+        if index in partition.piece.outputs:  # each run overwrites it, and so must be repeated
+            self._subgraphs.save_runs(_ANY_BYTES)
+        if self._subgraphs.has_state or self._current != subgraph:
+            raise ValueError(
+                f"tflite-accel: tensor {index} was not kept in the latest run, which cannot be "
+                "repeated. It can be read after the next invoke()."
+            )
+        self.native.Invoke(subgraph)
+        saved = partition.saved_run()
+        return inner_tensors.fill(partition, index, saved) if saved else None
+
+    def _is_inner(self, index: int, subgraph: int) -> bool:
+        if self._spare is None or subgraph or index in self._ends:
+            return False
+        return bool(0 <= index < self._spare.NumTensors(0))
+
+    def _redelegates_often(self) -> bool:
+        """tflite-runtime does at each resize, if it has a node to offer XNNPACK."""
+        is_resized, self._is_resized = self._is_resized, False
+        # Its XNNPACK keeps stale shapes in the branches and bodies that a subgraph calls.
+        if not (
+            self._may_redelegate and is_resized and self._invoked and len(self._subgraphs) == 1
+        ):
+            return False
+        self._redelegations += 1
+        if self._redelegations <= _MOST_REDELEGATIONS:
+            return False
+        self._may_redelegate = False
+        return self._can_move() and bool(self._delegate.report().declined)
+
+    def _can_move(self) -> bool:
+        """State cannot come along. The spare reads the model's file only when it is allocated."""
+        if self._spare is None or self._invoked - {0} or not self._subgraphs.is_file_unchanged:
+            return False
+        return not (self._invoked and self._subgraphs.has_state)
+
+    def _retry(self, error: Exception, call: Callable[[Native], object]) -> None:
+        """If the spare fails too, the fault is the program's: it gets the spare's error, and keeps
+        the delegate."""
+        policy, can_move = self._subgraphs.policy, self._can_move()
+        can_hand_back = self._may_hand_back and not policy.hands_back
+        if is_interrupt(error) or not (can_move or can_hand_back):
+            raise error
+        if not can_move:  # the model's file has changed
+            policy.hands_back = True
+            call(self.native)
+            return
+        try:
+            self._move(str(error), call)
+        except Exception as own_error:
+            raise own_error from None
+
+    def _move(self, cause: str, call: Callable[[Native], object] | None = None) -> None:
+        """Bring the spare to where the program is, make the call, and go on with the spare."""
+        spare = self._spare
+        for (subgraph, index), sizes in self._shapes.items():
+            spare.ResizeInputTensor(index, np.array(sizes, np.int32), False, subgraph)
+        for subgraph in self._allocated:
+            spare.AllocateTensors(subgraph or -1)
+        for subgraph, index in {*self._shapes, *((0, index) for index in self._inputs)}:
+            if subgraph in self._allocated:
+                with contextlib.suppress(ValueError):  # it is empty
+                    spare.SetTensor(index, self.native.GetTensor(index, subgraph), subgraph)
+        if call:
+            call(spare)
+        self.native, self._spare, self._has_moved = spare, None, True
+        warn(self._model, cause)

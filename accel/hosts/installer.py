@@ -1,0 +1,93 @@
+"""`install` and `uninstall`, and which interpreters get the delegate."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..delegate.api import Delegate
+from ..system import host
+from ..system.interrupts import is_interrupt
+from ..system.logs import logger
+from .fallback import Fallback, warn
+from .handle import Handle
+from .startup import _tflite_accel_hook
+
+# Under `exec`, the copy that Python loaded as it started has patched the classes.
+_hook = sys.modules.get("_tflite_accel_hook", _tflite_accel_hook)
+
+_EIGEN_THREADS = 4
+
+
+def install(options: Mapping[str, object]) -> None:
+    texts = {
+        key.replace("_", "-"): str(value) for key, value in options.items() if value is not None
+    }
+    # A bad option is a ValueError. An unsupported platform gets its warning with an interpreter.
+    with contextlib.suppress(RuntimeError):
+        Delegate(texts)
+    _hook.listen(functools.partial(_accelerate, texts))
+
+
+def uninstall() -> None:
+    _hook.stop()
+
+
+def _accelerate(
+    options: dict[str, str],
+    interpreter: Any,
+    cls: Any,
+    construct: Callable[..., None],
+    arguments: tuple[Any, ...],
+    named: dict[str, Any],
+) -> None:
+    """The interpreter is complete, as the program asked for it. The delegate goes into a twin, so
+    that whatever fails, there is an untouched one to go back to."""
+    model = "a model"
+    try:
+        given = inspect.signature(construct).bind(interpreter, *arguments, **named).arguments
+        if given.get("model_path"):
+            model = os.fsdecode(given["model_path"])
+        resolver = getattr(given.get("experimental_op_resolver_type"), "name", "AUTO")
+        if reason := _reason_to_leave(interpreter, resolver, given):
+            logger.info("%s is left alone: %s", model, reason)
+            return
+        logger.info("%s gets the delegate", model)  # whose own messages cannot name it
+
+        is_old = cls.__module__ == "tflite_runtime.interpreter"
+        has_xnnpack = resolver != "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+        if is_old and not has_xnnpack and given.get("num_threads") is None:
+            # The one case in which a runtime takes several threads unasked.
+            options = {"number-of-threads": str(min(_EIGEN_THREADS, host.usable_cores()))} | options
+
+        delegate, twin = Delegate(options), cls.__new__(cls)
+        twin._custom_op_registerers = interpreter._custom_op_registerers
+        construct(twin, *arguments, **named)
+        interpreter._interpreter = Handle(
+            Fallback(
+                twin._interpreter,
+                interpreter._interpreter,
+                delegate,
+                model,
+                may_redelegate=is_old and has_xnnpack,
+            )
+        )
+    except Exception as error:
+        if is_interrupt(error):
+            raise
+        warn(model, str(error) or type(error).__name__)
+
+
+def _reason_to_leave(interpreter: Any, resolver: str, given: Mapping[str, Any]) -> str:
+    if interpreter._delegates:
+        return "its interpreter has a delegate"
+    if resolver == "BUILTIN_REF":
+        return "its interpreter asks for the reference kernels"
+    if given.get("experimental_preserve_all_tensors"):
+        return "its interpreter preserves all tensors"
+    return ""

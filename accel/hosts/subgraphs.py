@@ -1,0 +1,55 @@
+"""What `install` knows of one interpreter's subgraphs, from the delegate's claims on them."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import weakref
+
+from ..delegate.claims import Claims
+from ..delegate.partition import Partition, Subgraph
+from ..tflite.internals.origin import Origin
+
+# Operators that may remember something between runs. Only custom ones have lower-case letters.
+_STATEFUL = re.compile("VAR|CALL_ONCE|LSTM|RNN|SVDF|HASHTABLE|RANDOM|MULTINOMIAL|RNG|[a-z]")
+
+
+class Subgraphs:
+    """It must be made before the delegate is applied, which must serve no other interpreter."""
+
+    def __init__(self, claims: Claims) -> None:
+        self.policy, claims.on_claim = claims.policy, self._note
+        self.has_state = False
+        self._origin: Origin | None = None  # the first, which knows the file as it was loaded
+        self._numbers: dict[int, int] = {}  # by context; the runtime delegates them in order
+        self._latest: weakref.WeakValueDictionary[int, Subgraph] = weakref.WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def _note(self, subgraph: Subgraph) -> None:
+        number = self._numbers.setdefault(ctypes.addressof(subgraph.context), len(self._numbers))
+        self._latest[number] = subgraph
+        if self._origin is None and subgraph.origin.is_file:
+            self._origin = subgraph.origin
+        names = {source.name for source in subgraph.planner.claim.sources.values()}
+        self.has_state |= any(map(_STATEFUL.search, names))
+
+    @property
+    def is_file_unchanged(self) -> bool:
+        return self._origin is None or self._origin.is_file_unchanged
+
+    def save_runs(self, most_bytes: int) -> None:
+        """Have each partition copy its inputs and state as it runs, unless they take more."""
+        self.policy.save_limit = most_bytes
+        for subgraph in self._latest.values():
+            for partition in subgraph.held_partitions():
+                partition.follow_policy()
+
+    def partition_of(self, number: int, index: int) -> Partition | None:
+        """The one that computes a tensor, unless that is an output of the subgraph."""
+        subgraph = self._latest.get(number)
+        if subgraph is None or index in subgraph.planner.claim.outputs:
+            return None
+        node = subgraph.planner.claim.producers.get(index)
+        return next((each for each in subgraph.held_partitions() if node in each.piece.nodes), None)

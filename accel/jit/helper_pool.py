@@ -1,0 +1,111 @@
+"""Share a batch of kernels among helper processes, one for each core that there is memory for."""
+
+from __future__ import annotations
+
+import collections
+import os
+import selectors
+from collections.abc import Iterator, Sequence
+
+from ..cache import toolchain
+from ..ops.compute.call import Variant
+from ..system import host, interrupts
+from .executable import Library, NoCompiler
+from .helper import CannotStart, Ended, Helper, python_path
+
+MOST_HELPERS = 8  # with 0, this process compiles for itself
+_KERNELS_EACH = 6  # fewer would be done before another helper has imported Numba
+_BYTES_EACH = 300 << 20  # with room to spare
+_STUCK_SECONDS = 300  # a kernel takes a few, even on a small board
+
+# One helper waits for the next batch. It is kept by process ID, since a fork must not share it.
+_idle: dict[int, Helper] = {}
+
+
+def can_share() -> bool:
+    """Whether a large batch would be compiled on several cores."""
+    return _count(2 * _KERNELS_EACH) > 1
+
+
+def _count(kernels: int) -> int:
+    affordable = min(host.usable_cores(), host.spare_bytes() // _BYTES_EACH)
+    wanted = max(min(kernels // _KERNELS_EACH, affordable), 1)
+    return min(wanted, MOST_HELPERS) if python_path() else 0
+
+
+def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library]]:
+    """In any order. Raises CannotStart if there can be no helper, and NoKernels if they fail."""
+    if not (count := _count(len(variants))):
+        raise CannotStart("there is no Python to start")
+    batch = _Batch(variants)
+    try:
+        for _ in range(count):
+            batch.add_helper()
+        while batch.busy.get_map():
+            yield from batch.results()
+    finally:
+        batch.close()
+    if isinstance(batch.failure, CannotStart) and batch.waiting:
+        raise batch.failure
+    if batch.waiting:
+        toolchain.note_failure("the compiler's process has died, as it does if memory runs out")
+        raise NoCompiler(toolchain.hindrance())
+
+
+class _Batch:
+    """It goes on for as long as one helper does. Those that fail hand their kernels back."""
+
+    def __init__(self, variants: Sequence[Variant]) -> None:
+        self.waiting = collections.deque(variants)
+        self.busy = selectors.PollSelector()
+        self.failure: OSError | None = None  # the latest
+        self._second_chances = 1  # for a helper that ends before its first kernel
+
+    def add_helper(self) -> None:
+        try:
+            idle = _idle.pop(os.getpid(), None)
+            self._employ(idle if idle and idle.is_connected else Helper(python_path() or ""))
+        except CannotStart as failure:
+            self.failure = failure
+
+    def results(self) -> Iterator[tuple[Variant, Library]]:
+        """Wait for the next ones."""
+        with interrupts.waiting():
+            ready = self.busy.select(_STUCK_SECONDS)
+        if not ready:
+            for key in [*self.busy.get_map().values()]:
+                key.data.kill()
+                self._lose(key.data, Ended("it was stuck"))
+        for helper in (key.data for key, _ in ready):
+            try:
+                variant, library = helper.variant, helper.receive()
+            except (CannotStart, Ended) as failure:
+                self._lose(helper, failure)
+                continue
+            if library:
+                self.busy.unregister(helper)
+                self._employ(helper)
+                yield variant, library
+
+    def _employ(self, helper: Helper) -> None:
+        if self.waiting:
+            self.busy.register(helper, selectors.EVENT_READ, helper)
+            helper.begin(self.waiting.popleft())
+        elif _idle.setdefault(os.getpid(), helper) is not helper:
+            helper.close()
+
+    def _lose(self, helper: Helper, failure: OSError) -> None:
+        """One that has worked before is replaced: it may have been idle, or have grown large."""
+        assert helper.variant
+        self.busy.unregister(helper)
+        helper.close()
+        self.waiting.appendleft(helper.variant)
+        self.failure = failure
+        self._second_chances -= not helper.has_compiled
+        if helper.has_compiled or self._second_chances >= 0 or os.getpid() in _idle:
+            self.add_helper()
+
+    def close(self) -> None:
+        for key in self.busy.get_map().values():
+            key.data.close()
+        self.busy.close()

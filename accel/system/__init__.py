@@ -1,0 +1,1 @@
+"""The process and the machine that we run in."""

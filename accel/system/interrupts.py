@@ -1,0 +1,100 @@
+"""Ctrl-C, and other signals that raise, while the runtime has called back into Python."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import signal
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from ..tflite import abi
+
+_FROM_HANDLER = "_tflite_accel_from_signal_handler"
+_SIGACTION_WORDS = 19  # in glibc, on both architectures
+
+
+class Interrupted(BaseException):
+    """Carries a signal handler's exception past our own `except` clauses, as its cause."""
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Around a wait that cannot fail, so that any exception is a signal handler's."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)[_FROM_HANDLER] = True
+        raise Interrupted from error
+
+
+def is_interrupt(error: Exception) -> bool:
+    """Whether the program must get it. Under a debugger, Ctrl-C arrives as the runtime's error."""
+    return _FROM_HANDLER in vars(error) or "KeyboardInterrupt" in str(error)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Hold back Ctrl-C. Numba would swallow it in a finalizer, or be left half imported."""
+    handler = signal.getsignal(signal.SIGINT)
+    arrivals: list[tuple[int, FrameType | None]] = []
+    is_pythons = callable(handler) and _reaches_python()
+    if not (is_pythons and _replace_handler(lambda *arguments: arrivals.append(arguments))):
+        yield
+        return
+    try:
+        yield
+    finally:
+        _replace_handler(handler)
+        if arrivals and callable(handler):
+            handler(*arrivals[0])
+
+
+def _sigaction() -> ctypes.Array[ctypes.c_void_p]:
+    """SIGINT's `struct sigaction`, which starts with the address of its C handler."""
+    action = (ctypes.c_void_p * _SIGACTION_WORDS)()
+    abi.libc.sigaction(signal.SIGINT, None, action)
+    return action
+
+
+def _reaches_python() -> bool:
+    """Python does not know when a library, such as ROS 2, has put in a C handler of its own."""
+    return abi.library_of(_sigaction()[0]) == abi.library_of(ctypes.pythonapi.Py_IncRef)
+
+
+def _replace_handler(handler: Any) -> bool:
+    """Change the Python function alone. `signal.signal` also resets the C handler and its flags."""
+    action = _sigaction()
+    try:
+        signal.signal(signal.SIGINT, handler)
+    except ValueError:  # only the main thread has signals
+        return False
+    abi.libc.sigaction(signal.SIGINT, action, None)
+    return True
+
+
+def raise_on_return(caller: FrameType | None, error: BaseException) -> None:
+    """Raise `error` in the frame that called the runtime, in place of its RuntimeError.
+
+    No exception can cross the runtime, but one from a trace function replaces the exception that
+    is under way, and ends the tracing. A debugger's trace function is left alone.
+    """
+
+    own = error.__cause__ if isinstance(error, Interrupted) and error.__cause__ else error
+
+    def trace(*_: object) -> None:
+        raise own.with_traceback(None)
+
+    if caller is not None and sys.gettrace() is None:
+        caller.f_trace = trace
+        sys.settrace(_trace_nothing)
+
+
+def is_pending() -> bool:
+    return sys.gettrace() is _trace_nothing
+
+
+def _trace_nothing(*_: object) -> None:
+    return None

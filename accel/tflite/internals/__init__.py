@@ -1,0 +1,1 @@
+"""All that probes the runtime's private memory."""

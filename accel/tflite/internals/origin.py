@@ -1,0 +1,126 @@
+"""The model that a subgraph comes from, and the bytes of its file, which name it in the cache.
+
+No function of the context gives them. A constant points to the runtime's record of the file, which
+we read in a way that cannot crash.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import struct
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ...cache import toolchain
+from ...ops.core.buffers import Array
+from ...ops.core.elements import UINT8
+from ...ops.core.errors import Unsupported
+from ...ops.target.tiers import Target
+from .. import abi
+from ..contexts import every_subgraph, is_at_least_2_14
+from . import snapshot
+from .layout import safe_reader
+from .pages import FilePages
+
+_ALLOCATION = struct.Struct("16xiiPN")  # its kind, a mapped file's descriptor, its start and size
+_MAPPED, _KINDS = 0, range(3)
+_LARGEST_HASHED = 128 << 20  # a larger file takes longer to hash and store than to plan
+_HASHED_AT_ONCE = 1 << 20
+
+
+class Origin:
+    """What the subgraphs of one interpreter share."""
+
+    def __init__(self, address: int | None, context: abi.Context) -> None:
+        self.address, self.pages = address, FilePages()
+        # Its `LoadedModel` for each target, while some subgraph has one.
+        self.loaded: weakref.WeakValueDictionary[Target, Any] = weakref.WeakValueDictionary()
+        self.content: Array = np.empty(0, UINT8)
+        self._descriptor: int | None = None
+        self._stamp: object = None
+        self._numbers: dict[int, int] = {}
+        self._is_copied = False
+        if address:
+            self._find_content()
+        if 0 < self.content.size <= _LARGEST_HASHED:  # an old runtime lists no subgraph
+            self._numbers = {ctypes.addressof(each): n for n, each in every_subgraph(context)}
+        if self.is_file:
+            is_copied = snapshot.map_copy(self.content, self._copy_key, self.pages)
+            self.require_as_loaded()
+            self._is_copied = is_copied
+
+    def _find_content(self) -> None:
+        with contextlib.suppress(Unsupported, OSError), safe_reader() as read:
+            kind, descriptor, start, size = _ALLOCATION.unpack(read(self.address, _ALLOCATION.size))
+            is_sized = kind in _KINDS and size >= 8
+            if is_sized and read(start + 4, 4) == b"TFL3" and read(start + size - 1, 1):
+                if kind == _MAPPED:
+                    self._descriptor, self._stamp = descriptor, _stamp(descriptor)
+                self.content = np.frombuffer((ctypes.c_char * size).from_address(start), UINT8)
+
+    @property
+    def is_file(self) -> bool:
+        """Rather than bytes that the program gave, which it may want to keep off the disk."""
+        return self._descriptor is not None
+
+    @property
+    def is_file_unchanged(self) -> bool:
+        """Whether it has not been overwritten since it was loaded."""
+        try:
+            return self._descriptor is None or _stamp(self._descriptor) == self._stamp
+        except OSError:
+            return False
+
+    def require_as_loaded(self) -> None:
+        """Planning must never take the weights of one file for the nodes of another."""
+        if not (self._is_copied or self.is_file_unchanged):
+            raise RuntimeError("the model's file has been overwritten; make a new interpreter")
+
+    def store_copy(self) -> None:
+        """For a machine that will load the model by its path, but cannot write to its cache."""
+        if self._numbers:
+            snapshot.store(self.content, self._copy_key)
+
+    def name_of(self, context: abi.Context) -> tuple[str, int] | None:
+        """A subgraph's name in any process, if it can have one."""
+        number = self._numbers.get(ctypes.addressof(context))
+        return None if number is None else (self._digest, number)
+
+    @property
+    def _copy_key(self) -> str:
+        is_hashed = self.content.size <= _LARGEST_HASHED
+        return toolchain.key(self._digest if is_hashed else self._stamp)
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        hashed = hashlib.sha256()
+        for start in range(0, self.content.size, _HASHED_AT_ONCE):
+            hashed.update((part := self.content[start : start + _HASHED_AT_ONCE]).data)
+            self.pages.release(part)
+        return hashed.hexdigest()
+
+
+def address_of(context: abi.Context) -> int | None:
+    """One that the subgraphs of a loaded model have in common, while it lives."""
+    address = _allocation(context)
+    if not address and is_at_least_2_14(context):
+        with contextlib.closing(every_subgraph(context)) as subgraphs:
+            return next(filter(None, (_allocation(other) for _, other in subgraphs)), None)
+    return address
+
+
+def _allocation(context: abi.Context) -> int | None:
+    tensors = (context.tensors[index] for index in range(context.tensors_size))
+    return next((raw.allocation for raw in tensors if raw.allocation), None)
+
+
+def _stamp(descriptor: int) -> object:
+    """It leaves out the time of the last change, which also follows a rename or a removal."""
+    status = os.fstat(descriptor)
+    return status.st_ino, status.st_size, status.st_mtime_ns

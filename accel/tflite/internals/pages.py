@@ -1,0 +1,38 @@
+"""Give back the pages of a model file whose weights have been packed."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from pathlib import Path
+
+from ...ops.core.buffers import Array
+from ..abi import libc
+
+
+class FilePages:
+    """Only for shared, read-only mappings. A later read just maps the file's page again."""
+
+    def __init__(self) -> None:
+        self._mappings: list[range] | None = None
+
+    def is_mapped(self, values: Array) -> bool:
+        if self._mappings is None:
+            self._mappings = _shared_read_only_mappings()
+        start, stop = values.ctypes.data, values.ctypes.data + values.nbytes
+        return any(start in mapping and stop <= mapping.stop for mapping in self._mappings)
+
+    def release(self, values: Array) -> None:
+        start = values.ctypes.data + -values.ctypes.data % mmap.PAGESIZE
+        stop = (values.ctypes.data + values.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if values.flags.c_contiguous and start < stop and self.is_mapped(values):
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+
+
+def _shared_read_only_mappings() -> list[range]:
+    try:
+        lines = Path("/proc/self/maps").read_bytes().splitlines()
+    except OSError:
+        return []
+    spans = (line.split()[0].split(b"-") for line in lines if line.split()[1] == b"r--s")
+    return [range(int(start, 16), int(stop, 16)) for start, stop in spans]

@@ -1,0 +1,43 @@
+"""A subgraph's inputs and outputs, in their order, which no function of the context gives.
+
+The runtime's object holds the context, and soon after it a flag and three `std::vector<int>`: the
+inputs, the outputs and the variables. We search for those, reading in a way that cannot crash.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import struct
+
+from ...ops.core.errors import Unsupported, require
+from .. import abi
+from .layout import Read, safe_reader
+
+_SEARCHED_BYTES = 192
+_MEMBERS = struct.Struct("B9P")  # each vector is its start, its end and the end of its room
+_MOST_ENDS = 1024  # their bytes must fit in any pipe
+
+
+def read_ends(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int], list[int]]:
+    """There must be as many as given. An input that nothing reads may be -1."""
+    require(max(inputs, outputs) <= _MOST_ENDS, "it has too many inputs or outputs")
+    first = ctypes.addressof(context) + ctypes.sizeof(abi.Context)
+    with safe_reader() as read:
+        for address in range(first, first + _SEARCHED_BYTES, 8):
+            with contextlib.suppress(Unsupported):
+                is_consistent, *words = _MEMBERS.unpack(read(address, _MEMBERS.size))
+                require(is_consistent == 1 and words[6] <= words[7] <= words[8], "")
+                return (
+                    _indices(context, read, words[:3], inputs),
+                    _indices(context, read, words[3:6], outputs),
+                )
+    raise Unsupported("no inputs and outputs to match its own were found in what it calls")
+
+
+def _indices(context: abi.Context, read: Read, vector: list[int], count: int) -> list[int]:
+    start, stop, room = vector
+    require(start + 4 * count == stop <= room, "")
+    indices = list(struct.unpack(f"{count}i", read(start, 4 * count)))
+    require(all(-1 <= index < context.tensors_size for index in indices), "")
+    return indices

@@ -1,0 +1,1 @@
+"""Read a subgraph out of the runtime's structs."""

@@ -1,0 +1,131 @@
+"""Read the subgraphs that composites, WHILE and IF call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...ops.builtins import operators
+from ...ops.builtins.composite import COMPOSITE
+from ...ops.builtins.control import IF, WHILE
+from ...ops.core.elements import BOOL
+from ...ops.core.errors import Unsupported, require
+from ...ops.core.model import Body, Node, Parameters, Tensor
+from .. import abi
+from ..contexts import acquired
+from ..internals.subgraph_io import read_ends
+from .nodes import LoadedModel, read_nodes, tensor_reader
+
+# Nodes that each call the next twice would let a tiny model take any time and memory.
+_MOST_NODES, _MOST_NESTED = 1 << 16, 16
+_CALLED = {COMPOSITE.name: "its decomposition", WHILE.name: "its body", IF.name: "its branch"}
+
+
+class Calls:
+    """Those of one subgraph, by node index."""
+
+    def __init__(self, context: abi.Context, model: LoadedModel, nodes: list[Node]) -> None:
+        self._context, self._model, self._nodes_read = context, model, 0
+        # What stands for each: nodes that bear its index, or else the reason why there are none.
+        self.parts: dict[int, list[Node] | str] = {}
+        self.numbers: dict[int, set[int]] = {}  # of the subgraphs that were read
+        for node in nodes:
+            if node.name in _CALLED:
+                self.numbers[node.index] = set()
+                try:
+                    self.parts[node.index] = self._parts(node, ())
+                except Unsupported as reason:
+                    self.parts[node.index] = str(reason)
+
+    def _parts(self, call: Node, callers: tuple[int, ...]) -> list[Node]:
+        """A composite gives way to its decomposition. The others gain `bodies` as an option."""
+        if call.name not in _CALLED or not vars(call.options):  # a composite may be a mere copy
+            return [call]
+        is_known = call.version <= operators()[call.name].max_version
+        require(is_known, f"version {call.version} is not implemented")
+        require(call.inputs and all(call.operands), "its inputs are not the expected ones")
+        require(call.outputs, "its outputs are not the expected ones")
+        inputs, outputs = call.inputs, call.outputs
+        if call.name == COMPOSITE.name:
+            return self._called(call, 0, inputs, outputs, callers)
+        ends = [(inputs[1:], outputs)] * 2
+        if call.name == WHILE.name:
+            is_closed = len(inputs) == len(outputs) and all(map(_are_alike, inputs, outputs))
+            require(is_closed, "its outputs differ from its inputs in number, type or scale")
+            ends = [(inputs, [Tensor(BOOL, ())]), (inputs, outputs)]
+        bodies = []
+        for place, tensors in enumerate(ends):
+            given, taken = ([_stand_in(tensor) for tensor in side] for side in tensors)
+            bodies.append(Body(self._called(call, place, given, taken, callers), given, taken))
+        return [replace(call, options=Parameters(**vars(call.options), bodies=bodies))]
+
+    def _called(
+        self,
+        call: Node,
+        place: int,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        callers: tuple[int, ...],
+    ) -> list[Node]:
+        number, noun = call.options.subgraphs[place], _CALLED[call.name]
+        require(number not in callers, f"{noun} calls itself")
+        require(len(callers) < _MOST_NESTED, f"{noun} is nested too deeply")
+        require(self._nodes_read < _MOST_NODES, "the subgraphs that it calls have too many nodes")
+        # Its tensors are fresh for each call, and are our own: the partition cannot bind them.
+        with acquired(self._context, number) as context:
+            if context is None:
+                raise Unsupported(f"{noun}, subgraph {number}, is missing or its caller")
+            self.numbers[call.index].add(number)
+            tensor_at = tensor_reader(context, self._model)
+            nodes = read_nodes(context, tensor_at, undelegated=True)
+            ends = read_ends(context, len(inputs), len(outputs))
+            body = Body(nodes, *([tensor_at(index) for index in indices] for indices in ends))
+        self._nodes_read += len(nodes) + len(outputs)
+        connected = _connect(body, inputs, outputs, call.index, noun)
+        return [part for node in connected for part in self._parts(node, (*callers, number))]
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    return replace(tensor.like(tensor.shape), defect=tensor.defect)
+
+
+def _are_alike(one: Tensor, other: Tensor) -> bool:
+    return one.dtype == other.dtype and one.quantization.key == other.quantization.key
+
+
+def _connect(
+    body: Body, inputs: Sequence[Tensor], outputs: Sequence[Tensor], index: int, noun: str
+) -> list[Node]:
+    """The body's nodes, on the caller's tensors where they meet those."""
+    given = [(inner, outer) for inner, outer in zip(body.inputs, inputs) if inner.index >= 0]
+    taken = list(zip(body.outputs, outputs))
+    for inner, outer in (*given, *taken):
+        for tensor in (inner, outer):
+            require(not tensor.defect, f"tensor {tensor.name!r} {tensor.defect}")
+        require(_are_alike(inner, outer), f"{noun} has another type or scale for {outer.name!r}")
+    names = dict(given)
+    distinct = len(names) == len(given) and all(inner.data is None for inner in names)
+    require(distinct, f"an input of {noun} is repeated or constant")
+    results = dict(reversed(taken))
+
+    def read(tensor: Tensor) -> Tensor:
+        if tensor not in names:
+            is_ready = tensor.data is not None or tensor.defect
+            require(is_ready, f"{noun} reads {tensor.name!r} before writing it")
+            names[tensor] = replace(tensor, index=-1)
+        return names[tensor]
+
+    def write(tensor: Tensor) -> Tensor:
+        require(tensor not in names and tensor.data is None, f"{noun} overwrites {tensor.name!r}")
+        names[tensor] = results.get(tensor) or replace(tensor, index=-1)
+        return names[tensor]
+
+    nodes = []
+    for node in body.nodes:
+        operands = [tensor and read(tensor) for tensor in node.operands]
+        written = [write(tensor) for tensor in node.outputs]
+        nodes.append(replace(node, index=index, operands=operands, outputs=written))
+    for inner, outer in taken:
+        if read(inner) is not outer:
+            nodes.append(Node(index, COMPOSITE.name, 1, [read(inner)], [outer]))
+    return nodes

@@ -1,0 +1,206 @@
+"""Copy a subgraph out of the runtime's structs, into plain records."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...graph.analysis.folding import Allowance
+from ...ops.builtins import operators
+from ...ops.core.elements import (
+    FLOAT16,
+    INT4,
+    INT32,
+    UINT8,
+    UNQUANTIZED,
+    BlockQuantization,
+    DType,
+    Quantization,
+    Scheme,
+    element_type,
+)
+from ...ops.core.model import Memo, Node, Parameters, Tensor, placeholder
+from .. import abi
+from ..contexts import execution_plan, is_at_least_2_14, name_of, text, view_data
+from ..internals.pages import FilePages
+from .operator_names import BUILTIN_NAMES
+from .sparsity import read_sparsity
+
+# Imported with this module, which a fork waits for: it would leave the child a held import lock.
+_OPERATORS = {op.code: op for op in operators().values() if op.code != abi.CUSTOM_OPERATOR}
+_OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
+# A bias has a scale for each channel, which no kernel uses. The runtime leaves `scale` at 0 then.
+_UNREAD_SCALES = Quantization(scheme=Scheme.PER_CHANNEL)
+_SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look up
+_RELEASED_BYTES = 1 << 18
+
+
+@dataclass
+class LoadedModel:
+    """What the subgraphs of one interpreter share as they are planned."""
+
+    pages: FilePages
+    memos: dict[Hashable, Memo] = field(default_factory=dict)  # of its constants
+    allowance: Allowance = field(default_factory=Allowance)
+
+
+def tensor_reader(
+    context: abi.Context, model: LoadedModel, shapes: Mapping[int, tuple[int, ...]] | None = None
+) -> Callable[[int], Tensor]:
+    """`shapes` take the place of those that the tensors have now."""
+    return functools.cache(lambda index: _read_tensor(context, index, model, shapes))
+
+
+def read_nodes(
+    context: abi.Context,
+    tensor_at: Callable[[int], Tensor],
+    undelegated: bool = False,
+    count: int | None = None,
+) -> list[Node]:
+    """The execution plan, or what that was before any delegate changed it, or the first `count`
+    nodes. The runtime answers only while the delegate's Prepare runs."""
+    handle = ctypes.byref(context)
+    nodes, describe, is_recent = [], context.GetNodeAndRegistration, is_at_least_2_14(context)
+    pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
+    indices = execution_plan(context) if count is None else range(count)
+    # The nodes that a delegate replaces stay in the list, and its own come after them all.
+    for index in range(max(indices, default=-1) + 1) if undelegated else indices:
+        if describe(handle, index, *pointers) != abi.OK:
+            raise RuntimeError(f"the runtime did not describe node {index}")
+        node, registration = pointers[0][0], pointers[1][0]
+        if undelegated and registration.builtin_code == abi.DELEGATE_OPERATOR:
+            break
+        operator = _OPERATORS.get(registration.builtin_code)
+        # A recent runtime obeys a field even where a converter has understated the version.
+        late = operator.late_options if operator and not is_recent else ()
+        absent = tuple(name for name, version in late if registration.version < version)
+        name = operator.name if operator else _foreign_name(registration)
+        options = _read_options(registration.builtin_code, node.builtin_data, absent)
+        if not operator and name in operators():
+            size = max(node.custom_bytes, 0) if node.custom_data else 0
+            options = Parameters(custom_data=ctypes.string_at(node.custom_data, size))
+        nodes.append(
+            Node(
+                index,
+                name,
+                registration.version,
+                [tensor_at(at) if at >= 0 else None for at in abi.read_array(node.inputs)],
+                [tensor_at(at) for at in abi.read_array(node.outputs)],
+                options,
+                intermediates=(*map(tensor_at, abi.read_array(node.intermediates)),),
+            )
+        )
+    return nodes
+
+
+def _foreign_name(registration: abi.Registration) -> str:
+    if registration.builtin_code in (abi.CUSTOM_OPERATOR, abi.DELEGATE_OPERATOR):
+        return f"custom {text(registration.custom_name)}"
+    code = registration.builtin_code
+    return BUILTIN_NAMES[code] if 0 <= code < len(BUILTIN_NAMES) else f"builtin {code}"
+
+
+@functools.cache
+def _options_layout(code: int, absent: tuple[str, ...] = ()) -> tuple[DType, int]:
+    """And the bytes to read: runtimes differ in what follows the fields, and padding is garbage."""
+    layout = np.dtype(list(_OPTIONS.get(code, ())), align=True)
+    fields = [place for name, place in (layout.fields or {}).items() if name not in absent]
+    return layout, max((offset + dtype.itemsize for dtype, offset, *_ in fields), default=0)
+
+
+def _read_options(code: int, address: int | None, absent: tuple[str, ...]) -> Parameters:
+    """The `absent` fields, which are the last, read as zeros."""
+    nbytes = _options_layout(code, absent)[1]
+    return _parse_options(
+        code, (ctypes.c_char * nbytes).from_address(address).raw if address else b""
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_options(code: int, content: bytes) -> Parameters:
+    layout = _options_layout(code)[0]
+    record = np.ndarray((), layout, content.ljust(layout.itemsize, b"\0"))
+    return Parameters(**{name: record[name].tolist() for name in layout.names or ()})
+
+
+def _read_blocks(context: abi.Context, raw: abi.Tensor, shape: tuple[int, ...]) -> Quantization:
+    blocks = ctypes.cast(raw.quantization, ctypes.POINTER(abi.BlockwiseQuantization))[0]
+    whole = len(shape) == 2 and blocks.block > 0 and shape[1] % blocks.block == 0
+    if whole and blocks.zero_points < 0 <= blocks.scales < context.tensors_size:
+        stored, counts = context.tensors[blocks.scales], (shape[0], shape[1] // blocks.block)
+        if stored.allocation_type == abi.READ_ONLY and element_type(stored.type).dtype is FLOAT16:
+            scales = view_data(stored, FLOAT16, counts)
+            if scales is not None and scales.nbytes == stored.bytes > 0:
+                return BlockQuantization(scales)
+    return Quantization(scheme=Scheme.OTHER)
+
+
+def _read_quantization(
+    context: abi.Context, raw: abi.Tensor, shape: tuple[int, ...]
+) -> Quantization:
+    if raw.quantization_type > abi.AFFINE_QUANTIZATION:
+        in_blocks = raw.quantization_type == abi.BLOCKWISE_QUANTIZATION and raw.quantization
+        if in_blocks and raw.type == INT4.code:
+            return _read_blocks(context, raw, shape)
+        return Quantization(scheme=Scheme.OTHER)
+    if raw.quantization_type != abi.AFFINE_QUANTIZATION or not (pointer := raw.quantization):
+        return UNQUANTIZED
+    affine = pointer[0]
+    if element_type(raw.type).dtype is INT32 and not raw.scale:
+        return _UNREAD_SCALES
+    scales = abi.read_floats(affine.scales)
+    return Quantization(scales, abi.read_array(affine.zero_points) or [0], affine.axis)
+
+
+def _read_tensor(
+    context: abi.Context,
+    index: int,
+    model: LoadedModel,
+    shapes: Mapping[int, tuple[int, ...]] | None,
+) -> Tensor:
+    if not 0 <= index < context.tensors_size:
+        return Tensor(UINT8, (), index=index, defect="does not exist")
+    raw = context.tensors[index]
+    element = element_type(raw.type)
+    shape = tuple(abi.read_array(raw.dims)) if shapes is None else shapes.get(index, ())
+    quantization = _read_quantization(context, raw, shape)
+    is_constant = raw.allocation_type == abi.READ_ONLY
+    dtype = UINT8 if element.dtype is None else element.dtype
+    tensor = Tensor(dtype, shape, quantization, name_of(raw), index)
+    tensor.is_variable, tensor.is_stored = bool(raw.is_variable), is_constant
+    tensor.resizable = not is_constant and (not shape or -1 in abi.read_array(raw.dims_signature))
+    if element.dtype is None:
+        tensor.defect = f"has type {element.name}, which is not implemented"
+    elif raw.sparsity:
+        values = view_data(raw, dtype, (raw.bytes // dtype.itemsize,)) if is_constant else None
+        if values is None or element.in_nibbles:
+            tensor.defect = "is sparse"
+        else:
+            read_sparsity(raw, values, tensor)
+    elif raw.is_variable and is_constant:
+        tensor.defect = "is both a variable and a constant"
+    elif element.in_nibbles and not is_constant:
+        tensor.defect = f"has type {element.name}, and is not constant"
+    elif quantization.scheme is Scheme.OTHER:
+        tensor.defect = f"is {quantization.scheme.value}"
+    elif len(quantization.zero_points) not in (1, len(quantization.scales)):
+        tensor.defect = "has unequal numbers of scales and zero points"
+    elif is_constant and len(shape) <= 32:
+        if not element.in_nibbles:
+            tensor.data = view_data(raw, dtype, shape)
+        elif min(shape, default=0) >= 0:
+            tensor.nibbles = view_data(raw, UINT8, ((math.prod(shape) + 1) // 2,))
+            tensor.data = None if tensor.nibbles is None else placeholder(shape, dtype)
+        tensor.memo = Memo()
+        if tensor.data is None:
+            tensor.defect = "is larger than its buffer"
+        elif raw.bytes >= _SHARED_BYTES:
+            key = (raw.data, element.code, shape, quantization.key)
+            tensor.memo = model.memos.setdefault(key, tensor.memo)
+            tensor.release = model.pages.release if raw.bytes >= _RELEASED_BYTES else None
+    return tensor

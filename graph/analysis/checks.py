@@ -1,0 +1,56 @@
+"""What every node must be like, whatever its operator checks for itself."""
+
+from __future__ import annotations
+
+from ...ops.builtins import operators
+from ...ops.core.elements import DType
+from ...ops.core.errors import Unsupported, require
+from ...ops.core.model import Node
+from ...ops.core.sizes import Shape, product, remembered
+from ...ops.registry.operator import Operator
+from .shapes import beyond_limits
+
+_MOST_STORED_BYTES = 2**31 - 1
+
+
+@remembered
+def _stored_excess(shape: Shape, dtype: DType) -> str:
+    too_large = product(shape) * dtype.itemsize > _MOST_STORED_BYTES
+    return "2 GiB or more" if too_large else beyond_limits(shape)
+
+
+def check_operands(node: Node) -> Operator:
+    operator = operators().get(node.name)
+    if operator is None:
+        raise Unsupported("the operator is not implemented")
+    if node.version > operator.max_version:
+        raise Unsupported(f"version {node.version} is not implemented")
+    least, most = operator.arity
+    count = len(node.inputs)
+    require(
+        least <= count <= most and (operator.has_gaps or all(node.operands[:count])),
+        "its inputs are not the expected ones",
+    )
+    require(
+        len(node.outputs) == 1 or (node.outputs and operator.several_outputs),
+        "its outputs are not the expected ones",
+    )
+    for tensor in node.inputs + node.outputs:
+        if tensor.defect:
+            raise Unsupported(f"tensor {tensor.name!r} {tensor.defect}")
+        if excess := _stored_excess(tensor.shape, tensor.dtype):
+            raise Unsupported(f"tensor {tensor.name!r} has {excess}")
+    states = [tensor for tensor in map(node.optional, operator.state_inputs) if tensor]
+    for tensor in states:
+        require(tensor.is_variable or tensor.lasting, f"tensor {tensor.name!r} is no variable")
+    for tensor in (tensor for tensor in node.inputs + node.outputs if tensor.is_variable):
+        require(tensor in states, f"tensor {tensor.name!r} is a variable")
+    for position, tensor in enumerate(node.inputs):
+        require(not tensor.sparse or node.name == "DENSIFY", f"tensor {tensor.name!r} is sparse")
+        if tensor.nibbles is not None and not operator.reads_narrow(node, position, tensor):
+            raise Unsupported(f"tensor {tensor.name!r} has type int4, which is not implemented")
+    require(all(tensor.data is None for tensor in node.outputs), "it overwrites a constant")
+    dtype = node.inputs[operator.typed_input].dtype
+    if dtype not in operator.types and dtype not in operator.size_types:
+        raise Unsupported(f"type {dtype.name} is not implemented")
+    return operator

@@ -1,0 +1,67 @@
+"""The tensors at either end of a subgraph that programs expect more of than the model says."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from ...ops.core.model import Node, Tensor
+from ...ops.registry.operands import INDEX_TYPES
+from ..ir.patterns import producers_of
+
+_RESHAPES = {"RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
+_AFTER_LAST_LAYER = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "QUANTIZE", "DEQUANTIZE"}
+_POOLS = {"AVERAGE_POOL_2D", "MAX_POOL_2D", "MEAN", "REDUCE_MAX", "SUM"}
+_BIASING = {"ADD", "MUL"}  # if their other operand is a constant
+
+
+def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor]:
+    """What enters each last dense layer, and the logits that enter a last SOFTMAX.
+
+    Programs read these as embeddings and scores. That works without a delegate, because the
+    runtime has no later tensor to reuse their memory for.
+    """
+    producers = producers_of(nodes)
+    # In a model that is stored with one pixel as a placeholder, every convolution leaves one.
+    pools = any(node.name in _POOLS for node in nodes)
+
+    def in_each_shape(tensor: Tensor) -> Iterator[Tensor]:
+        """Each further shape costs a copy, which only a vector for each example is worth."""
+        is_vector = math.prod(tensor.shape[1:-1]) == 1
+        while node := producers.get(tensor):
+            yield tensor
+            if not (is_vector and node.name in _RESHAPES and node.inputs):
+                return
+            tensor = node.inputs[0]
+
+    for node in (node for tensor, node in producers.items() if tensor.index in outputs):
+        logits: list[Tensor] = []
+        while _only_finishes(node) and node.inputs[0] in producers:
+            logits += in_each_shape(node.inputs[0]) if node.name == "SOFTMAX" else ()
+            node = producers[node.inputs[0]]
+        if node.inputs and (node.name == "FULLY_CONNECTED" or (pools and _leaves_one_pixel(node))):
+            yield from (*in_each_shape(node.inputs[0]), *logits)
+
+
+def _only_finishes(node: Node) -> bool:
+    if node.name in _BIASING:
+        return len(node.inputs) == 2 and node.inputs[1].data is not None
+    return bool(node.inputs) and node.name in _RESHAPES | _AFTER_LAST_LAYER
+
+
+def _leaves_one_pixel(node: Node) -> bool:
+    return node.name == "CONV_2D" and any(tensor.shape[1:3] == (1, 1) for tensor in node.outputs)
+
+
+def index_inputs(nodes: Sequence[Node]) -> list[Tensor]:
+    """The subgraph's inputs that may be indices, such as tokens. A CAST may make them so."""
+    producers = producers_of(nodes)
+    found = (
+        tensor
+        for node in nodes
+        for tensor in node.inputs
+        if tensor.dtype in INDEX_TYPES
+        or (node.name == "CAST" and any(output.dtype in INDEX_TYPES for output in node.outputs))
+    )
+    inputs = (t for t in found if t not in producers and t.data is None and not t.is_variable)
+    return list(dict.fromkeys(inputs))

@@ -1,0 +1,132 @@
+"""Working out values before a run, within a bound on the memory that they take."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ...ops.builtins import operators
+from ...ops.core.buffers import Array
+from ...ops.core.elements import limits
+from ...ops.core.errors import require
+from ...ops.core.model import Memo, Node, Tensor
+from ...ops.core.sizes import varies
+from ...ops.registry.operator import Operator
+from .shapes import has_kernels, holds_sizes
+
+# A constant may grow to this many elements by folding. A larger one is computed at each run, or
+# a tiny model could take any amount of time and memory just to be looked at.
+_MAX_FOLDED_SIZE = 2**20
+# For the same reason, what one model folds is bounded as a whole.
+_BASE_ALLOWANCE = 32 << 20
+_ALLOWANCE_PER_STORED_BYTE = 8  # enough to dequantize every int8 weight, and then transpose it
+_MOST_COMPARED = 64  # elements of a constant that is known by its value, such as a permutation
+
+# Runs our kernels on a node whose inputs are all known. Gives None if a kernel reports a failure.
+Evaluate = Callable[[Node], "list[Array] | None"]
+
+
+class Allowance:
+    """The bytes that a model's folded constants may yet take. Those that are freed come back."""
+
+    def __init__(self) -> None:
+        self.remaining = _BASE_ALLOWANCE
+        self._credited: set[Memo | None] = set()
+        self._charged: set[int] = set()
+
+    def credit(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.data is not None and tensor.memo not in self._credited:
+                self._credited.add(tensor.memo)
+                self.remaining += _ALLOWANCE_PER_STORED_BYTE * tensor.data.nbytes
+
+    def charge(self, values: Array) -> None:
+        owner = values.base if isinstance(values.base, np.ndarray) else values
+        if id(owner) not in self._charged:
+            self._charged.add(id(owner))
+            self.remaining -= owner.nbytes
+            weakref.finalize(owner, self._refund, id(owner), owner.nbytes).atexit = False
+
+    def _refund(self, identity: int, nbytes: int) -> None:
+        self._charged.discard(identity)
+        self.remaining += nbytes
+
+
+def fold_shared(node: Node, evaluate: Evaluate, allowance: Allowance) -> None:
+    """Nodes that fold the same constants share the results, and what is packed of them."""
+    memo, key = node.inputs[0].memo, _folding_key(node)
+    assert memo is not None
+    earlier = [(reference(), derived) for reference, derived in memo.get(key, ())]
+    if not earlier or any(data is None for data, _ in earlier):
+        fold(node, evaluate, allowance)
+        if node.output.data is None:
+            return
+    for tensor, (data, derived) in zip(node.outputs, earlier):
+        tensor.data, tensor.memo = tensor.data if data is None else data, derived
+    memo[key] = [(weakref.ref(tensor.value), tensor.memo) for tensor in node.outputs]
+
+
+def _folding_key(node: Node) -> Hashable:
+    """Under which the memo of its first input has the node's results."""
+    others = tuple(
+        (
+            t.memo
+            if t.size > _MOST_COMPARED or t.is_narrow
+            else (t.dtype, t.shape, t.value.tobytes()),
+            t.quantization.key,
+        )
+        for t in node.inputs[1:]
+    )
+    results = tuple((tensor.dtype, tensor.quantization.key) for tensor in node.outputs)
+    return node.name, node.options, others, results
+
+
+def fold(node: Node, evaluate: Evaluate, allowance: Allowance, needed: bool = False) -> None:
+    """Give the outputs their values, if the inputs' are known.
+
+    What follows from variable sizes by anything but integer arithmetic waits for the run, unless
+    it is `needed`. Then those sizes are pinned.
+    """
+    operator = operators()[node.name]
+    if not (operator.reads_only_shapes or all(tensor.is_known for tensor in node.inputs)):
+        return
+    if _fold_sizes(node, operator):
+        return
+    require(has_kernels(node, operator), "its inputs are too many or too large to be sizes")
+    variable = any(t.data is None or varies(*t.shape) for t in node.inputs)
+    if variable or any(varies(*tensor.shape) for tensor in node.outputs):
+        if not needed:
+            return
+        for tensor in node.outputs:
+            tensor.shape = tuple(map(int, tensor.shape))
+        given_values = [t.holding(t.value) if t and t.data is None else t for t in node.operands]
+        node = replace(node, operands=given_values)
+    given = sum(tensor.size for tensor in set(node.inputs))
+    affordable = needed or sum(tensor.nbytes for tensor in node.outputs) <= allowance.remaining
+    if affordable and sum(tensor.size for tensor in node.outputs) <= max(given, _MAX_FOLDED_SIZE):
+        for tensor, value in zip(node.outputs, operator.fold(node) or evaluate(node) or ()):
+            tensor.data, tensor.memo = value.reshape(tensor.shape), Memo()
+            allowance.charge(value)
+
+
+def _fold_sizes(node: Node, operator: Operator) -> bool:
+    if not (operator.reads_only_shapes or all(map(holds_sizes, node.inputs + node.outputs))):
+        return False
+    results = [np.array(values, object) for values in operator.fold_sizes(node) or ()]
+    for tensor, sizes in zip(node.outputs, results):
+        low, high = limits(tensor.dtype)
+        if not all(low <= size <= high for size in sizes.flat):
+            return False
+    for tensor, sizes in zip(node.outputs, results):
+        set_sizes(tensor, sizes)
+    return bool(results)
+
+
+def set_sizes(tensor: Tensor, sizes: Array) -> None:
+    if varies(*sizes.flat):
+        tensor.sizes = sizes.reshape(tensor.shape)
+    else:
+        tensor.data, tensor.memo = sizes.astype(tensor.dtype).reshape(tensor.shape), Memo()

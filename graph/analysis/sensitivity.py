@@ -1,0 +1,95 @@
+"""Find the float tensors in which a small error would grow large further on.
+
+Winograd's convolution turns an exact 0 into a value such as -1e-6. That is harmless, unless a
+comparison, a root, a logarithm or a divisor reads what follows from it.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator, Sequence
+
+from ...ops.core.elements import FLOAT32
+from ...ops.core.model import Body, Node, Tensor
+
+
+class _Sensitivity(enum.IntEnum):
+    NONE = 0
+    STEEP = 1  # a function with an infinite slope at zero follows
+    DISCONTINUOUS = 2  # a function that jumps follows
+
+
+_DISCONTINUOUS = {
+    *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "SIGN", "WHERE"),
+    *("FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MOD", "ATAN2", "UNIQUE"),
+}
+_STEEP = {"SQRT", "RSQRT", "LOG"}
+# A small error in their input never takes their result across zero. So the root in a
+# normalization, or the logarithm in a softplus, does not make the layers before it sensitive.
+_NEVER_NEGATIVE = {"SQUARE", "SQUARED_DIFFERENCE", "EXP", "LOGISTIC", "SOFTMAX"}
+
+
+def mark_sensitive(nodes: Sequence[Node]) -> None:
+    """Set `is_sensitive` on the tensors of a whole subgraph, and of the bodies that it calls."""
+    _propagate(nodes, {})
+
+
+def _propagate(nodes: Sequence[Node], found: dict[Tensor, _Sensitivity]) -> None:
+    for node in reversed(nodes):
+        later = _highest(node.outputs, found)
+        for tensor, sensitivity in _of_inputs(node, later):
+            if sensitivity > found.get(tensor, 0) and tensor.dtype == FLOAT32:
+                found[tensor], tensor.is_sensitive = sensitivity, True
+
+
+def _highest(tensors: Iterable[Tensor], found: dict[Tensor, _Sensitivity]) -> _Sensitivity:
+    return max((found[t] for t in tensors if t in found), default=_Sensitivity.NONE)
+
+
+def _of_inputs(node: Node, later: _Sensitivity) -> Iterator[tuple[Tensor, _Sensitivity]]:
+    """Each input with its sensitivity, given that of the node's results."""
+    if bodies := getattr(node.options, "bodies", ()):
+        later = _through_bodies(bodies, later)
+    elif node.name in _DISCONTINUOUS or _casts_to_integers(node):
+        later = _Sensitivity.DISCONTINUOUS
+    elif node.name in _NEVER_NEGATIVE or _is_square(node):
+        later = _Sensitivity.NONE if later is _Sensitivity.STEEP else later
+    elif node.name in _STEEP or (node.name == "POW" and not _is_whole_power(node)):
+        later = max(later, _Sensitivity.STEEP)
+    elif node.name == "DIV":
+        yield from ((divisor, _Sensitivity.STEEP) for divisor in node.inputs[1:])
+    yield from ((tensor, later) for tensor in node.inputs)
+
+
+def _through_bodies(bodies: Sequence[Body], later: _Sensitivity) -> _Sensitivity:
+    """That of a WHILE's or an IF's operands. A turn's results are the next turn's operands."""
+    earlier = later
+    for body in bodies:
+        found = dict.fromkeys(body.outputs, later)
+        for tensor in body.outputs if later else ():
+            tensor.is_sensitive = True
+        _propagate(body.nodes, found)
+        earlier = max(earlier, _highest(body.inputs, found))
+    return later if earlier == later else _through_bodies(bodies, earlier)
+
+
+def _casts_to_integers(node: Node) -> bool:
+    return node.name == "CAST" and any(tensor.dtype.kind in "iub" for tensor in node.outputs)
+
+
+def _is_square(node: Node) -> bool:
+    if node.name == "POW":
+        return _exponent(node) == 2
+    return node.name == "MUL" and len(set(node.inputs)) == 1
+
+
+def _is_whole_power(node: Node) -> bool:
+    return (exponent := _exponent(node)) >= 1 and exponent.is_integer()
+
+
+def _exponent(node: Node) -> float:
+    """Of a POW. It is 0 unless it is one constant float."""
+    values = node.inputs[1].data if len(node.inputs) == 2 else None
+    return (
+        values.item() if values is not None and (values.size, values.dtype) == (1, FLOAT32) else 0
+    )

@@ -1,0 +1,110 @@
+"""Expand WHILE and IF. What shapes and constants decide is decided here, and the rest natively."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...ops.core.elements import BOOL, INT32
+from ...ops.core.errors import Unsupported, require
+from ...ops.core.model import Node, Tensor
+from ...ops.registry.scan import Carried, Rows, Scan, Test
+from ..ir.cloning import identity
+from ..passes.expansion import Expander
+from .counted import counted_loop
+from .iteration import Turn
+
+_MOST_UNROLLED_NODES, _SETTLING_TURNS = 1 << 16, 2
+
+
+def expand_while(node: Node, expander: Expander) -> None:
+    """A resize can spoil a loop that was claimed. Then turns are written out: the first few, if
+    its shapes settle, and else all."""
+    values, body = node.inputs, node.options.bodies[1]
+    for number in range(_MOST_UNROLLED_NODES // (len(body.nodes) + 1) + 1):
+        rest = replace(node, operands=[*values])
+        if number <= _SETTLING_TURNS and (results := _as_scan(rest, expander)):
+            return _give(node, results, expander)
+        verdict = _verdict(node, values, expander)
+        require(verdict.is_known, "its shapes change from one turn to the next")
+        if not verdict.value.item():
+            return _give(node, values, expander)
+        values = expander.inline(body, values)
+    raise Unsupported("its shapes change from one turn to the next, and it has too many turns")
+
+
+def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
+    attempt = expander.inner()
+    try:
+        turn = Turn(node)
+        results = counted_loop(turn, attempt) or _tested_loop(turn, attempt)
+    except Unsupported:
+        if expander.is_trial:
+            raise
+        return None
+    expander.append(*attempt.nodes)
+    return results
+
+
+def _tested_loop(turn: Turn, expander: Expander) -> list[Tensor]:
+    node, inner = turn.node, expander.inner()
+    _require_lasting_shapes(node, expander)
+    first_flag = _flag(node, _verdict(node, node.inputs, expander), expander)
+    inner.add_body(turn.body)
+    carried = [turn.carried(position) for position in turn.changing]
+    next_flag = _flag(node, _verdict(node, turn.body.outputs, inner), inner)
+    flags = Carried(first_flag, Tensor(INT32, (1,)), next_flag, Tensor(INT32, (1,)))
+    scan = Scan(None, inner.nodes, [*carried, flags], test=Test(flags.last))
+    expander.append(scan.as_node(node))
+    return turn.results(dict(zip(turn.changing, scan.outputs)))
+
+
+def _verdict(node: Node, values: Sequence[Tensor], expander: Expander) -> Tensor:
+    (verdict,) = expander.inline(node.options.bodies[0], values, needed=True)
+    require(verdict.shape in ((), (1,)), "its condition is not one bool")
+    return verdict
+
+
+def expand_if(node: Node, expander: Expander) -> None:
+    condition, *values = node.inputs
+    require(condition.dtype == BOOL and condition.size == 1, "its condition is not one bool")
+    if condition.is_known:
+        for body in node.options.bodies if expander.is_trial else ():  # a resize may choose either
+            expander.inner().inline(body, values)
+        taken = node.options.bodies[0 if condition.value.item() else 1]
+        _give(node, expander.inline(taken, values), expander)
+        return
+    _require_lasting_shapes(node, expander)
+    branches = expander.inner(), expander.inner()
+    results = [inner.inline(body, values) for inner, body in zip(branches, node.options.bodies)]
+    for output, one, other in zip(node.outputs, *results):
+        require(one.shape == other.shape, "its branches give different shapes")
+        output.shape = one.shape
+    flag = _flag(node, condition, expander)
+    first, second = (
+        Scan(1, inner.nodes, written=[*map(Rows, node.outputs, own)], test=Test(flag, wanted))
+        for inner, own, wanted in zip(branches, results, (True, False))
+    )
+    expander.append(first.as_node(node, second))
+
+
+def _require_lasting_shapes(node: Node, expander: Expander) -> None:
+    """If a resize made its shapes depend on the data, no plan could run it."""
+    resizable = expander.is_trial and any(t.resizable and t.rank for t in node.inputs)
+    require(not resizable, "both its condition and its shapes are open until it runs")
+
+
+def _flag(node: Node, verdict: Tensor, expander: Expander) -> Tensor:
+    flag = Tensor(INT32, verdict.shape)
+    expander.add(Node(node.index, "CAST", 1, [verdict], [flag]))
+    return flag
+
+
+def _give(node: Node, results: Sequence[Tensor], expander: Expander) -> None:
+    """The outputs are never known in advance, so that every plan sees them as the trial did."""
+    for result, output in zip(results, node.outputs, strict=True):
+        output.shape = result.shape
+        expander.append(identity(node, result, output))
+
+
+CONTROLS = {"WHILE": expand_while, "IF": expand_if}

@@ -1,0 +1,109 @@
+"""A loop's counters, the integers that follow from them, and the number of turns."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ops.builtins import operator_of
+from ...ops.builtins.reshape import SameElements
+from ...ops.core.algebra import Size, smaller
+from ...ops.core.buffers import Array
+from ...ops.core.elements import limits
+from ...ops.core.errors import require
+from ...ops.core.model import Node, Tensor
+from ...ops.core.sizes import ceil_div, varies
+from ...ops.registry.operands import INDEX_TYPES, as_sizes
+from ..analysis.folding import set_sizes
+from ..analysis.shapes import holds_sizes
+from ..ir.cloning import applied
+from ..passes.expansion import Expander
+from .iteration import Turn
+
+_LINEAR = ("ADD", "SUB", "MUL", "CAST", "CONCATENATION", "PACK")
+# Each comparison holds while sign * (right - left) + slack is positive.
+_COMPARISONS = {"LESS": (1, 0), "LESS_EQUAL": (1, 1), "GREATER": (-1, 0), "GREATER_EQUAL": (-1, 1)}
+
+
+class Index(NamedTuple):
+    """Sizes that change by the same steps at each turn."""
+
+    first: Array
+    steps: Array
+
+    def at(self, turn: Size) -> Array:
+        values = [first + step * turn for first, step in zip(self.first.flat, self.steps.flat)]
+        return np.fromiter(values, object, len(values)).reshape(self.first.shape)
+
+
+class Indices(dict[Tensor, Index]):
+    def of(self, tensor: Tensor) -> Index | None:
+        if tensor.is_known and tensor.dtype in INDEX_TYPES and holds_sizes(tensor):
+            return Index(as_sizes(tensor), np.zeros(tensor.shape, int).astype(object))
+        return self.get(tensor)
+
+    def value_at(self, tensor: Tensor, turn: Size) -> Tensor:
+        if tensor not in self:
+            return tensor
+        sizes, (low, high) = self[tensor].at(turn), limits(tensor.dtype)
+        require(all(low <= size <= high for size in sizes.flat), "a counter overflows")
+        set_sizes(value := tensor.like(tensor.shape), sizes)
+        return value
+
+    def node_at(self, node: Node, turn: Size) -> Node:
+        return replace(node, operands=[t and self.value_at(t, turn) for t in node.operands])
+
+    def follow(self, node: Node) -> None:
+        """Note its output, which has its shape, if that is an index too."""
+        moving = sum(tensor in self for tensor in node.inputs)
+        if not moving or not all(map(self.of, node.inputs)):
+            return
+        operator, output = operator_of(node), node.output
+        is_linear = node.name in _LINEAR or isinstance(operator, SameElements)
+        is_linear &= not getattr(node.options, "activation", 0)
+        is_linear &= node.name != "MUL" or moving == 1
+        if is_linear and output.dtype in INDEX_TYPES and holds_sizes(output):
+            turns = [operator.fold_sizes(self.node_at(node, turn)) for turn in (0, 1)]
+            first, second = (np.array(each and each[0], object).ravel() for each in turns)
+            if all(turns) and not varies(*(steps := second - first)):
+                self[output] = Index(first.reshape(output.shape), steps.reshape(output.shape))
+
+
+def counters(turn: Turn) -> dict[int, Index]:
+    """By position: the operands that start from a known number, and gain a constant each turn."""
+    producers = {node.output: node for node in turn.body.nodes if len(node.outputs) == 1}
+    found, known = {}, Indices()
+    for position in turn.changing:
+        before, first = turn.body.inputs[position], known.of(turn.node.inputs[position])
+        node = producers.get(turn.body.outputs[position])
+        if not (first and node and node.name in ("ADD", "SUB") and len(node.inputs) == 2):
+            continue
+        left, right = node.inputs[:: -1 if node.name == "ADD" and node.inputs[1] is before else 1]
+        step = known.of(right) if left is before and not node.options.activation else None
+        if step and before.size == right.size == 1 and right.data is not None:
+            gain = step.first.item() * (1 if node.name == "ADD" else -1)
+            found[position] = Index(first.first, np.full(before.shape, gain, object))
+    return found
+
+
+def count_turns(turn: Turn, indices: Indices, expander: Expander) -> Size | None:
+    """None unless the condition just compares counters with sizes. It may be 0 or less."""
+    condition = applied(turn.node.options.bodies[0], turn.body.inputs)
+    spans: dict[Tensor, Size] = {}  # the turns for which each bool is true
+    inner = expander.inner()
+    for node in condition.nodes:
+        inner.add_from_body(node, needed=True)
+        indices.follow(node)
+        if node.name in _COMPARISONS and node.output.size == 1:
+            left, right = map(indices.of, node.inputs)
+            sign, slack = _COMPARISONS[node.name]
+            if left and right and (closing := sign * (left.steps.item() - right.steps.item())) > 0:
+                gap = sign * (right.first.item() - left.first.item()) + slack
+                spans[node.output] = ceil_div(gap, closing)
+        elif node.name == "LOGICAL_AND" and all(tensor in spans for tensor in node.inputs):
+            spans[node.output] = smaller(*map(spans.__getitem__, node.inputs))
+        elif isinstance(operator_of(node), SameElements) and node.inputs[0] in spans:
+            spans[node.output] = spans[node.inputs[0]]
+    return spans.get(condition.outputs[0])

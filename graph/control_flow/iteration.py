@@ -1,0 +1,38 @@
+"""One turn of a WHILE, for any turn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...ops.builtins.composite import COMPOSITE
+from ...ops.core.errors import require
+from ...ops.core.model import Node, Tensor
+from ...ops.registry.scan import Carried
+from ..ir.cloning import applied
+
+
+class Turn:
+    """The body reads the operands that it hands on unchanged, and stand-ins for the others."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, stored = node, node.options.bodies[1]
+        plain = applied(stored, stored.inputs)
+        self.changing = [at for at, t in enumerate(plain.inputs) if plain.outputs[at] is not t]
+        # The runtime stores a turn's results one by one, and so would hand on the new value.
+        places = {tensor: at for at, tensor in enumerate(stored.inputs) if at in self.changing}
+        copied = {n.output: n.inputs[0] for n in stored.nodes if n.name == COMPOSITE.name}
+        is_safe = all(places.get(copied.get(t, t), at) >= at for at, t in enumerate(stored.outputs))
+        require(is_safe, "it hands an operand on to a later place, which the runtime gets wrong")
+        inputs = [*node.inputs]
+        for position in self.changing:
+            inputs[position] = inputs[position].like(inputs[position].shape)
+        self.body = applied(stored, inputs)
+
+    def carried(self, position: int) -> Carried:
+        """Once the body has its shapes."""
+        first, after = self.node.inputs[position], self.body.outputs[position]
+        require(after.shape == first.shape, "its shapes change from one turn to the next")
+        return Carried(first, self.body.inputs[position], after, first.like(first.shape))
+
+    def results(self, changed: Mapping[int, Tensor]) -> list[Tensor]:
+        return [changed.get(position, tensor) for position, tensor in enumerate(self.node.inputs)]

@@ -1,0 +1,152 @@
+"""Reads and writes of one row at each turn, however the body spells them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...ops.builtins import operator_of, operators
+from ...ops.builtins.slicing import Viewing
+from ...ops.compute.copy.layout import Layout
+from ...ops.compute.copy.step import View
+from ...ops.core.algebra import Size, larger, smaller
+from ...ops.core.elements import INT32
+from ...ops.core.model import Body, Node, Tensor, size_array
+from ...ops.core.sizes import Span, is_one
+from ...ops.registry.operands import integers, resolve_axis
+from ..analysis.folding import set_sizes
+from ..analysis.shapes import require_within_limits
+from ..ir.patterns import producers_of
+from ..passes.views import copying
+from .induction import Index, Indices
+
+_UPDATE = "DYNAMIC_UPDATE_SLICE"
+
+
+def gathered(source: Node, view: View, output: Tensor) -> Node:
+    """A node that gives `output` the view's elements. It is free if they lie in order."""
+    require_within_limits(output, output.shape)
+    return copying([source], Layout.of(view), output)
+
+
+def rows_read(node: Node, indices: Indices, turns: Size) -> View | None:
+    """What a node reads of its first input at all the turns, if that has a stride. Its output
+    then has its shape."""
+    if node.name not in ("GATHER", "SLICE", "STRIDED_SLICE"):
+        return None
+    operator, moving = operator_of(node), [indices.get(t) for t in node.inputs[1:]]
+    if not (moving[0] and all(map(indices.of, node.inputs[1:]))):
+        return None
+    operator.check(node)
+    ends = [indices.node_at(node, turn) for turn in (0, turns - 1)]
+    strides, steps = View.of(node.inputs[0]).strides, moving[0].steps.ravel().tolist()
+    if isinstance(operator, Viewing):
+        inserts = getattr(node.options, "ellipsis", 0) or getattr(node.options, "new_axis", 0)
+        in_step = all(not each or each.steps.ravel().tolist() == steps for each in moving)
+        if inserts or not in_step or any(moving[2:]):
+            return None
+        first, last = map(operator.view, ends)
+    else:
+        axis = resolve_axis(node.options.axis, len(strides))
+        positions = [integers(end.inputs[1]) for end in ends]
+        inside = all(0 <= at < node.inputs[0].shape[axis] for own in positions for at in own)
+        if node.options.batch_rank or len(steps) != 1 or not inside:
+            return None
+        first, last = (View.of(node.inputs[0]).take(Span(at, 1), axis=axis) for (at,) in positions)
+        strides = strides[axis:]
+    # If neither end was clamped or counted from the back, no turn between them is.
+    stride = sum(step * each for step, each in zip(steps, strides))
+    if first.shape != last.shape or last.offset != first.offset + (turns - 1) * stride:
+        return None
+    (node.output.shape,) = operator.shapes(ends[0])
+    return replace(first, shape=(turns, *first.shape), strides=(stride, *first.strides))
+
+
+def row_writers(body: Body, position: int) -> list[Node]:
+    """The nodes that replace a part of an operand, if nothing else in the body reads it."""
+    before, after = body.inputs[position], body.outputs[position]
+    producers = producers_of(body.nodes)
+    last = producers.get(after)
+    if last is None or len(last.operands) != 3 or last.name not in (_UPDATE, "CONCATENATION"):
+        return []
+    cuts = [] if last.name == _UPDATE else [producers.get(t) for t in last.inputs[::2]]
+    slices = [node for node in cuts if node and node.name == "SLICE" and node.inputs]
+    readers = slices or [last]
+    if len(slices) != len(cuts) or any(node.inputs[0] is not before for node in readers):
+        return []
+    sizing = {name for name, operator in operators().items() if operator.reads_only_shapes}
+    reads = [t for n in body.nodes for t in n.inputs if n.name not in sizing or t is not before]
+    expected = {before: len(readers), after: 1} | {node.outputs[0]: 1 for node in slices}
+    is_private = all((reads + body.outputs).count(t) == count for t, count in expected.items())
+    return [*slices, last] if is_private else []
+
+
+class RowWrite(NamedTuple):
+    """Each turn puts `row` at the next place along an axis."""
+
+    row: Tensor
+    axis: int
+    starts: Index
+
+    def placed(self, source: Node, rows: Tensor, first: Tensor) -> tuple[list[Node], Tensor]:
+        """The nodes that put all the turns' `rows` into `first`, and their result."""
+        turns, axis, step = rows.shape[0], self.axis, self.starts.steps[self.axis]
+        order = [*range(1, rows.rank)]
+        order.insert(axis, 0)
+        view = View.of(rows).take(Span(0 if step > 0 else turns - 1, turns, step)).transposed(order)
+        block = first.like((*self.row.shape[:axis], turns, *self.row.shape[axis + 1 :]))
+        nodes = [gathered(source, view, block)]
+        if block.shape == first.shape:
+            return nodes, block
+        starts, result = Tensor(INT32, (first.rank,)), first.like(first.shape)
+        set_sizes(starts, self.starts.at(0 if step > 0 else turns - 1))
+        return [*nodes, Node(source.index, _UPDATE, 1, [first, block, starts], [result])], result
+
+
+def rows_written(writers: Sequence[Node], indices: Indices, turns: Size) -> RowWrite | None:
+    *slices, last = writers
+    for node in writers:
+        operator_of(node).check(node)
+    whole, row = writers[0].inputs[0], last.inputs[1]
+    starts = _between(writers, indices) if slices else indices.get(last.inputs[2])
+    alike = len({t.quantization.key for t in (whole, *(n.output for n in writers), row)}) == 1
+    if not (starts and alike and starts.first.shape == (whole.rank,) == (row.rank,)):
+        return None
+    axes = [axis for axis, step in enumerate(starts.steps) if step]
+    if len(axes) != 1 or abs(starts.steps[axis := axes[0]]) != 1 or not is_one(row.shape[axis]):
+        return None
+    ends = [starts.at(turn)[axis] for turn in (0, turns - 1)]
+    inside = smaller(*ends) >= 0 and larger(*ends) < whole.shape[axis]
+    fits = all(part <= size for part, size in zip(row.shape, whole.shape))
+    return RowWrite(row, axis, starts) if inside and fits else None
+
+
+def _between(writers: Sequence[Node], indices: Indices) -> Index | None:
+    """Where a row goes, if it is joined with all of a tensor before it and all after it."""
+    head, tail, joining = writers
+    whole, row = head.inputs[0], joining.inputs[1]
+    axis, bounds = resolve_axis(joining.options.axis, whole.rank), head.inputs[1:] + tail.inputs[1:]
+    found = [index for tensor in bounds if (index := indices.of(tensor))]
+    if len(found) != 4 or any(index.first.shape != (whole.rank,) for index in found):
+        return None
+
+    def along(index: Index, shift: int = 0) -> Index:
+        places = [index.first[axis] + shift, index.steps[axis]]
+        return Index(*(size_array([n * (at == axis) for at in range(whole.rank)]) for n in places))
+
+    def is_at(index: Index, place: Index) -> bool:
+        return all([*own] == [*wanted] for own, wanted in zip(index, place))
+
+    def takes_all(index: Index) -> bool:
+        """Of the other axes."""
+        sizes = enumerate(zip(index.first, index.steps, whole.shape))
+        return all(at == axis or (n in (-1, size) and not step) for at, (n, step, size) in sizes)
+
+    head_begin, head_size, tail_begin, tail_size = found
+    from_start = not any([*head_begin.first, *head_begin.steps])
+    to_end = tail_size.first[axis] == -1 and not tail_size.steps[axis]
+    is_cut = from_start and to_end and is_at(tail_begin, along(head_size, 1))
+    is_row = row.shape == (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
+    is_plain = is_cut and is_row and takes_all(head_size) and takes_all(tail_size)
+    return along(head_size) if is_plain else None

@@ -1,0 +1,60 @@
+"""Copies of nodes on fresh tensors, which shape inference and rewrites may change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ...ops.builtins.composite import COMPOSITE
+from ...ops.compute.copy.move import Move
+from ...ops.core.model import Body, Memo, Node, Tensor
+from ...ops.registry.operator import Internal
+
+_IDENTITY = Internal("IDENTITY", lambda node, _: [Move(node.inputs[0], node.output)])
+
+
+class Copies(dict[Tensor, Tensor]):
+    """Each tensor's copy, made on demand. Constants stay."""
+
+    def __missing__(self, tensor: Tensor) -> Tensor:
+        copy = self[tensor] = tensor.copy() if tensor.data is None else tensor
+        return copy
+
+    def of(self, node: Node) -> Node:
+        return Node(
+            node.index,
+            node.name,
+            node.version,
+            [tensor and self[tensor] for tensor in node.operands],
+            [self[tensor] for tensor in node.outputs],
+            node.options,
+            memo=node.memo,
+            intermediates=node.intermediates,
+        )
+
+
+def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], Copies]:
+    copies = Copies()
+    return [*map(copies.of, nodes)], copies
+
+
+def applied(body: Body, inputs: Sequence[Tensor]) -> Body:
+    """A copy that reads the given tensors, less the nodes that change nothing."""
+    copies, nodes = Copies(zip(body.inputs, inputs, strict=True)), []
+    for node in body.nodes:
+        if _changes_nothing(node):
+            copies[node.output] = copies[node.inputs[0]]
+        else:  # what it derived from one set of constants would not suit another
+            nodes.append(replace(copies.of(node), memo=Memo()))
+    return Body(nodes, [*inputs], [copies[tensor] for tensor in body.outputs])
+
+
+def _changes_nothing(node: Node) -> bool:
+    kinds = {(t.dtype, t.quantization.key, t.defect) for t in node.inputs + node.outputs}
+    is_plain = node.name in ("CAST", COMPOSITE.name) and len(node.inputs) == 1 == len(node.outputs)
+    return is_plain and len(kinds) == 1
+
+
+def identity(source: Node, value: Tensor, output: Tensor) -> Node:
+    """A node that copies the value's bytes, which the memory plan mostly makes free."""
+    return _IDENTITY.replacing([source], [value], [output])

@@ -1,0 +1,42 @@
+"""Place tensors in the arena, so that those with disjoint lifetimes share bytes."""
+
+from __future__ import annotations
+
+from ...ops.core.algebra import Size, estimate, larger
+from ...ops.core.buffers import ALIGNMENT
+from ...ops.core.model import Tensor
+from ...ops.core.sizes import greatest, round_up
+
+
+def place(uses: list[list[Tensor]]) -> tuple[dict[Tensor, Size], Size]:
+    """Arena offsets and the arena's size, given the tensors that each stage touches.
+
+    The shapes at hand decide which tensor lies above which. That order then serves any shapes.
+    """
+    last_use = {tensor: stage for stage, tensors in enumerate(uses) for tensor in tensors}
+    lengths = {tensor: round_up(larger(tensor.nbytes, 1), ALIGNMENT) for tensor in last_use}
+    starts: dict[Tensor, int] = {}
+    below: dict[Tensor, list[Tensor]] = {}
+    live: list[Tensor] = []  # from the lowest up
+    for stage, tensors in enumerate(uses):
+        for tensor in sorted(
+            (t for t in tensors if t not in starts), key=lambda t: -estimate(lengths[t])
+        ):
+            length, start, gap = estimate(lengths[tensor]), 0, 0
+            while gap < len(live) and starts[live[gap]] - start < length:  # the first that fits
+                start, gap = starts[live[gap]] + estimate(lengths[live[gap]]), gap + 1
+            starts[tensor], below[tensor] = start, live[max(gap - 1, 0) : gap]
+            for above in live[gap : gap + 1]:
+                below[above].append(tensor)
+            live.insert(gap, tensor)
+        for tensor in tensors:
+            if last_use[tensor] == stage:
+                live.remove(tensor)
+
+    offsets: dict[Tensor, Size] = {}
+    size: Size = 0
+    for tensor in sorted(starts, key=starts.__getitem__):
+        ends = (offsets[lower] + lengths[lower] for lower in below[tensor])
+        offsets[tensor] = greatest(ends)
+        size = larger(size, offsets[tensor] + lengths[tensor])
+    return offsets, size

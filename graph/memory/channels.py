@@ -1,0 +1,103 @@
+"""Let tensors lie among the channels of wider ones, so that joining and slicing those is free."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ...ops.compute.copy.step import ChannelCopy
+from ...ops.compute.step import Step
+from ...ops.core.model import Tensor
+
+_FEWEST_BYTES = 16  # of a pixel. Passes and staging would take fewer one at a time
+
+
+class Nest(NamedTuple):
+    """Where a tensor could lie, and the copies that this would save."""
+
+    channels: int
+    outer: Tensor
+    pitch: int  # the outer tensor's channels
+    start: int
+    copies: list[ChannelCopy]
+
+
+def nest_channels(
+    steps: list[Step],
+    may_nest: Callable[[Tensor, Tensor], bool],
+    has_slack: Callable[[Tensor], bool],
+) -> tuple[list[Step], dict[Tensor, Nest]]:
+    """The steps that remain, with their pitches set, and the tensors that now lie in others."""
+    copies = [step for step in steps if isinstance(step, ChannelCopy) and not step.is_stateful]
+    if not copies:
+        return steps, {}
+    nests = {
+        tensor: nest
+        for tensor, nest in _possible_nests(steps, copies).items()
+        if may_nest(tensor, nest.outer) and nest.channels * tensor.dtype.itemsize >= _FEWEST_BYTES
+    }
+    while refused := {t for step in steps for t in _refused(step, nests, has_slack)}:
+        nests = {tensor: nest for tensor, nest in nests.items() if tensor not in refused}
+    saved = {copy for nest in nests.values() for copy in nest.copies}
+    steps = [step for step in steps if step not in saved]
+    for step in steps:
+        if step.inputs and step.inputs[0] in nests:
+            step.space_input(_outermost(step.inputs[0], nests).pitch)
+        if step.outputs and step.output in nests:
+            step.space_output(_outermost(step.output, nests).pitch)
+    return steps, nests
+
+
+def _possible_nests(steps: list[Step], copies: list[ChannelCopy]) -> dict[Tensor, Nest]:
+    """A slice can lie in its source. Any other tensor can lie in one that gets all its channels in
+    their order, even by way of slices."""
+    slices = {
+        copy.output: Nest(
+            copy.width, copy.inputs[0], copy.input_channels, copy.source_start, [copy]
+        )
+        for copy in copies
+        if copy.width == copy.output_channels
+    }
+    # Padding copies parts of a tensor onto others, and an update overwrites them.
+    mixed = {t for step in steps if not isinstance(step, ChannelCopy) for t in step.outputs}
+    mixed.update(copy.output for copy in copies if copy.inputs[0] is copy.output)
+    joins: dict[tuple[Tensor, int, Tensor, int, int], list[ChannelCopy]] = defaultdict(list)
+    for copy in copies:
+        source, channels, first = copy.inputs[0], copy.input_channels, copy.source_start
+        if (part := slices.get(source)) and part.channels == channels:
+            source, channels, first = part.outer, part.pitch, part.start + first
+        if not (source in slices or copy.output in slices or copy.output in mixed):
+            place = copy.output, copy.output_channels, copy.target_start - first
+            joins[(source, channels, *place)].append(copy)
+    nests = dict(slices)
+    for (source, channels, outer, pitch, start), parts in joins.items():
+        if sum(copy.width for copy in parts) == channels:
+            nests.setdefault(source, Nest(channels, outer, pitch, start, parts))
+    return nests
+
+
+def _outermost(tensor: Tensor, nests: dict[Tensor, Nest]) -> Nest:
+    nest = nests[tensor]
+    while nest.outer in nests:
+        nest = nests[nest.outer]
+    return nest
+
+
+def _refused(
+    step: Step, nests: dict[Tensor, Nest], has_slack: Callable[[Tensor], bool]
+) -> Iterator[Tensor]:
+    """Those of a step's tensors that it could not reach in their nests."""
+    if nests.keys().isdisjoint((*step.reads(), *step.outputs)):
+        return
+    for position, tensor in enumerate(step.inputs):
+        if tensor in nests:
+            # Short runs may be over-read, even by a step that would not do so to whole rows.
+            is_safe = isinstance(step, ChannelCopy) or has_slack(_outermost(tensor, nests).outer)
+            if position or nests[tensor].channels != step.input_channels or not is_safe:
+                yield tensor
+    together = [*step.outputs, *step.epilogue.operands]
+    pitches = {_outermost(t, nests).pitch if t in nests else 0 for t in together}
+    for tensor in together:
+        if tensor in nests and (nests[tensor].channels != step.output_channels or len(pitches) > 1):
+            yield tensor

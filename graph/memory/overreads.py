@@ -1,0 +1,32 @@
+"""Give readable slack to each tensor that a kernel loads past the end of."""
+
+from __future__ import annotations
+
+from ...ops.compute.copy.move import Move
+from ...ops.compute.step import Step
+from ...ops.core.buffers import Array
+from ...ops.core.model import Tensor, constant
+from .aliases import Aliases
+
+
+def _padded(tensor: Tensor) -> Array:
+    return tensor.once("padded", lambda: constant(tensor.value).value)
+
+
+def guard_overreads(steps: list[Step], aliases: Aliases, bare: set[Tensor]) -> list[Step]:
+    """The runtime's tensors are `bare` of padding, so a step that over-reads gets a copy."""
+    guarded: list[Step] = []
+    copies: dict[Tensor, Tensor] = {}
+    for step in steps:
+        for position, tensor in enumerate(step.inputs if step.overreads else ()):
+            owner, _ = aliases.resolve(tensor)
+            if owner.data is not None and not owner.padded:
+                owner.data, owner.padded, owner.release = _padded(owner), True, None
+            elif owner in bare:
+                if tensor not in copies:
+                    copies[tensor] = tensor.like(tensor.shape)
+                    guarded.append(Move(tensor, copies[tensor]))
+                    guarded[-1].nodes = step.nodes[:1]
+                step.inputs[position] = copies[tensor]
+        guarded.append(step)
+    return guarded

@@ -1,0 +1,35 @@
+"""Constants behind a DEQUANTIZE, which stay as they are stored if all their readers can do that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...ops.builtins import operators
+from ...ops.core.model import Memo, Node, Tensor, placeholder
+
+_FEWEST_ELEMENTS = 1024  # a smaller one is simply folded
+
+
+def staying_narrow(nodes: list[Node], outputs: Callable[[], set[int]]) -> set[Tensor]:
+    """The results of the DEQUANTIZE nodes that need not run. `outputs` gives the subgraph's."""
+    stored = {
+        node.output: node.inputs[0]
+        for node in nodes
+        if node.name == "DEQUANTIZE" and node.outputs and node.inputs
+        if node.inputs[0].data is not None and node.inputs[0].size >= _FEWEST_ELEMENTS
+    }
+    for node in nodes if stored else ():
+        operator = operators().get(node.name)
+        for position, tensor in enumerate(node.inputs):
+            if tensor in stored and not (
+                operator and operator.reads_narrow(node, position, stored[tensor])
+            ):
+                del stored[tensor]
+    wanted = outputs() if stored else set()
+    return {tensor for tensor in stored if tensor.index not in wanted}
+
+
+def keep_narrow(node: Node) -> None:
+    source, output = node.inputs[0], node.output
+    output.data, output.quantized = placeholder(output.shape, output.dtype), source
+    output.memo = source.once("dequantized", Memo)

@@ -1,0 +1,199 @@
+"""Which nodes we claim, and the constants that follow from them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from ...ops.core.errors import Unsupported, require
+from ...ops.core.model import Node, Tensor, placeholder
+from ...ops.registry.operands import INDEX_TYPES
+from ...ops.registry.operator import Operator
+from ..analysis.checks import check_operands
+from ..analysis.folding import Allowance, Evaluate, fold, fold_shared
+from ..analysis.shapes import KNOWN_INPUTS, has_kernels, infer_shapes, value_inputs
+from ..control_flow import CONTROLS
+from ..ir.cloning import copy_nodes
+from ..passes.expansion import Expander
+from . import idle_partitions, runtime_updates
+from .narrow_constants import keep_narrow, staying_narrow
+
+
+@dataclass
+class Selection:
+    accepted: dict[int, list[Node]] = field(default_factory=dict)  # with what stands for each
+    declined: list[tuple[Node, str]] = field(default_factory=list)
+
+
+def select(
+    nodes: list[Node],
+    stand_ins: Mapping[int, list[Node] | str],
+    outputs: Callable[[], set[int]],
+    preview: runtime_updates.Preview,
+    evaluate: Evaluate,
+    allowance: Allowance,
+    in_loop: bool = False,
+    together: Collection[int] = (),
+) -> Selection:
+    """Accept or decline each node of a subgraph, and give folded constants their values.
+
+    `stand_ins` has the nodes that take another's place, all or none, or else why it has none.
+    The nodes that go `together` are all declined if one is.
+    """
+    if culprit := _first_overwriter(nodes):
+        # The runtime would reorder such a graph to partition it, or crash on its cycle.
+        reason = f"{culprit} writes a tensor that was already read or written"
+        return Selection(declined=[(node, reason) for node in nodes])
+    reasons = {index: body for index, body in stand_ins.items() if isinstance(body, str)}
+    parts = with_stand_ins(nodes, stand_ins)
+    copied, copies = copy_nodes(parts)
+    groups = {at: [*group] for at, group in itertools.groupby(copied, lambda part: part.index)}
+    allowance.credit(tensor for part in parts for tensor in part.inputs)
+    trial = _Trial(evaluate, allowance, in_loop, staying_narrow(copied, outputs))
+    reasons |= dict.fromkeys(_sharing_variables(nodes), "another node uses its variable tensor")
+    for node in nodes:
+        group = groups.get(node.index, [])
+        for part in group if node.index not in reasons else ():
+            try:
+                trial.accept(part)
+            except Unsupported as reason:
+                place = f"its decomposition has {part.name}: " if part.name != node.name else ""
+                reasons[node.index] = f"{place}{reason}"
+                break
+        for part in group if node.index in reasons else ():
+            trial.note_declined(part)
+    if spoilers := [index for index in together if index in reasons]:
+        reasons = dict.fromkeys(together, f"it goes with node {spoilers[0]}") | reasons
+    if reasons:
+        claimed = {n.index: groups.get(n.index, []) for n in nodes if n.index not in reasons}
+        reasons |= dict.fromkeys(
+            idle_partitions.idle_nodes(claimed, preview), idle_partitions.REASON
+        )
+    shared = runtime_updates.better_in_runtime(nodes, reasons, outputs, preview)
+    reasons |= dict.fromkeys(shared, runtime_updates.REASON)
+
+    # The runtime's kernels, and XNNPACK's, can do more with a constant that they fold themselves.
+    read_by_runtime: set[Tensor] = set()
+    for node in reversed(nodes):
+        wanted = read_by_runtime.intersection(node.outputs)
+        if wanted and node.index not in reasons and any(copies[t].data is not None for t in wanted):
+            reasons[node.index] = "it computes a constant for a node that the runtime runs"
+        if node.index in reasons:
+            read_by_runtime.update(node.inputs)
+
+    selection = Selection(declined=[(n, reasons[n.index]) for n in nodes if n.index in reasons])
+    selection.accepted = {node.index: [] for node in nodes if node.index not in reasons}
+    for part, tried in zip(parts, copied):
+        if part.index in reasons:
+            continue
+        selection.accepted[part.index].append(part)
+        if tried.output.data is not None and tried.output not in trial.from_shapes:
+            for tensor, folded in zip(part.outputs, tried.outputs):
+                tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
+                tensor.quantized = folded.quantized
+    return selection
+
+
+def with_stand_ins(nodes: list[Node], stand_ins: Mapping[int, list[Node] | str]) -> list[Node]:
+    """The nodes, each replaced by those that take its place, if there are any."""
+    inlined = {index: body for index, body in stand_ins.items() if not isinstance(body, str)}
+    return [part for node in nodes for part in inlined.get(node.index, [node])]
+
+
+def drop_dead_constants(nodes: list[Node], outputs: set[int]) -> None:
+    """Free what was folded only to fold more. One element stays, to show that it is done."""
+    read = {tensor for node in nodes if node.output.data is None for tensor in node.inputs}
+    for tensor in (tensor for node in nodes for tensor in node.outputs):
+        if tensor.data is not None and tensor not in read and tensor.index not in outputs:
+            tensor.data = placeholder(tensor.data.shape, tensor.dtype)
+
+
+def _first_overwriter(nodes: list[Node]) -> Node | None:
+    seen: set[Tensor] = set()
+    for node in nodes:
+        seen.update(node.inputs)
+        for tensor in node.outputs:
+            if tensor in seen and tensor.index >= 0:  # an absent output may repeat
+                return node
+            seen.add(tensor)
+    return None
+
+
+def _sharing_variables(nodes: list[Node]) -> list[int]:
+    """The runtime keeps such nodes in order only while it runs them all."""
+    uses = Counter(tensor for node in nodes for tensor in node.inputs if tensor.is_variable)
+    return [node.index for node in nodes if uses and any(uses[t] > 1 for t in node.inputs)]
+
+
+class _Trial:
+    """Infers with the stored input shapes, and notes where each tensor comes from."""
+
+    def __init__(
+        self, evaluate: Evaluate, allowance: Allowance, in_loop: bool, narrow: set[Tensor]
+    ) -> None:
+        self.evaluate, self.allowance, self.in_loop = evaluate, allowance, in_loop
+        self.narrow = narrow
+        self.accepted: set[Tensor] = set()  # the outputs of the nodes that were
+        self.from_data: set[Tensor] = set()  # computed by our kernels while the model runs
+        self.from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
+        self.changing: set[Tensor] = set()  # whose shapes follow the data of a loop's turn
+
+    def accept(self, node: Node) -> None:
+        operator = check_operands(node)
+        if node.name in CONTROLS:
+            node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.data is not None]
+        given = value_inputs(node)
+        unknown = [tensor for tensor in given if tensor.data is None]
+        if unknown and not has_kernels(node, operator):
+            dtype = node.inputs[operator.typed_input].dtype
+            raise Unsupported(f"type {dtype.name} is not implemented, except on sizes")
+        if self.in_loop and (unknown or self.changing.intersection(node.inputs)):
+            raise Unsupported("its shapes change from one turn of a loop to the next")
+        for tensor in unknown:
+            arrives = operator.values_may_arrive and tensor not in self.from_data
+            require(arrives, f"its output shape depends on the data in {tensor.name!r}")
+        operator.check(node)
+
+        # What fails on a placeholder may work after a resize.
+        resizable = bool(unknown) or any(tensor.resizable for tensor in node.inputs)
+        try:
+            if node.name in CONTROLS:
+                Expander(self.evaluate, self.allowance, CONTROLS, is_trial=True).add(node)
+            elif not unknown:
+                infer_shapes(node)
+                # A tensor that grows with the shapes cannot be counted on to be folded.
+                if not (has_kernels(node, operator) and self.from_shapes.intersection(given)):
+                    self._fold(node, operator)
+        except Unsupported:
+            if node.name in CONTROLS or not (resizable and has_kernels(node, operator)):
+                raise
+        if node.output.data is None and operator.only_folds(node):
+            raise Unsupported("the model's constants already take too much memory to fold it")
+        self.accepted.update(node.outputs)
+        for tensor in node.outputs:
+            tensor.resizable = resizable
+            if tensor.data is None:
+                self.from_data.add(tensor)
+        if operator.reads_only_shapes or self.from_shapes.intersection(node.inputs):
+            self.from_shapes.update(node.outputs)
+
+    def _fold(self, node: Node, operator: Operator) -> None:
+        if operator.reads_only_shapes:
+            fold(node, self.evaluate, self.allowance)
+        elif node.output in self.narrow:
+            keep_narrow(node)
+        elif all(tensor.data is not None for tensor in node.inputs):
+            fold_shared(node, self.evaluate, self.allowance)
+
+    def note_declined(self, node: Node) -> None:
+        """The model marks a dimension as unknown. Integers that arrive at run time may set it."""
+        for tensor in self.accepted.intersection(node.outputs):  # a part of a declined composite
+            tensor.data = tensor.memo = tensor.quantized = None
+            self.from_data.discard(tensor)
+            self.from_shapes.discard(tensor)
+        if self.in_loop and any(
+            t in self.changing or (t.data is None and t.dtype in INDEX_TYPES) for t in node.inputs
+        ):
+            self.changing.update(t for t in node.outputs if t.resizable and t.rank)

@@ -1,0 +1,40 @@
+"""Keep the tensors between convolutions in the type of byte that the tier multiplies.
+
+Moving the values and the zero point by 128 changes no result. The producer does so for nothing,
+and each reader is spared a converted copy.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ...ops.core.elements import BYTES, DType, Quantization, limits
+from ...ops.core.model import Node, Tensor
+
+_CONVERTING = ("CONV_2D", "DEPTHWISE_CONV_2D")  # their input and output may differ in type
+_LINKING = ("ADD",)  # all their tensors have one type
+
+
+def change_signs(nodes: list[Node], outputs: list[Tensor], wanted: DType) -> None:
+    """It changes tensors' types."""
+    made = {tensor for node in nodes for tensor in node.outputs}.difference(outputs)
+    free = {t for t in made if t.dtype in BYTES and t.dtype != wanted}
+    free -= {t for t in free if t.lasting or t.is_variable or t.is_known}
+    linked: dict[Tensor, list[Tensor]] = defaultdict(list)
+    held: list[Tensor] = []
+    for node in nodes if free else ():
+        tensors = [*node.inputs, *node.outputs]
+        if node.name in _CONVERTING:
+            held += node.inputs[1:]
+        elif node.name in _LINKING and free.issuperset(tensors):
+            for tensor in tensors:
+                linked[tensor] += tensors
+        else:
+            held += tensors
+    while held:
+        free.discard(tensor := held.pop())
+        held += linked.pop(tensor, ())
+    for tensor in free:
+        zero_point = tensor.zero_point + int(limits(wanted)[0] - limits(tensor.dtype)[0])
+        tensor.dtype = wanted
+        tensor.quantization = Quantization(tensor.quantization.scales, [zero_point])

@@ -1,0 +1,117 @@
+"""Run a convolution between a SPACE_TO_BATCH_ND and a BATCH_TO_SPACE_ND as a dilated one.
+
+In one dimension it also lies between reshapes. A bias and an activation may follow it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...ops.builtins import operator_of
+from ...ops.builtins.batching import Batching, Grid
+from ...ops.compute.quantize.step import is_hybrid
+from ...ops.compute.window import VALID
+from ...ops.core.model import Node, Parameters
+from ...ops.core.sizes import Shape, is_one, surely, varies
+from ..ir.patterns import Pattern, Rewrite
+from .views import copying, is_reshape
+
+_WIDEST_DILATION = (1 << 15) - 1
+_WHOLE_AXIS = Grid(1, 0, 0)
+
+
+def _is_plain_convolution(node: Node) -> bool:
+    """A hybrid one would round each phase to a range of its own."""
+    if node.name not in ("CONV_2D", "DEPTHWISE_CONV_2D") or is_hybrid(*node.inputs[:2]):
+        return False
+    options = node.options
+    strides = options.stride_height, options.stride_width
+    dilations = options.dilation_height, options.dilation_width
+    unpadded = options.padding == VALID and not any(map(any, node.border))
+    return unpadded and strides == dilations == (1, 1) and bool(node.output.size)
+
+
+def _treats_pixels_alike(node: Node) -> bool:
+    source, output = node.inputs[0], node.output
+    if not (output.rank in (3, 4) and source.rank and surely(source.size == output.size)):
+        return False
+    by_channel = all(t.data is not None and all(map(is_one, t.shape[:-1])) for t in node.inputs[1:])
+    keeps_channels = surely(source.shape[-1] == output.shape[-1])
+    # SELECT may line its condition up with the first axis.
+    is_elementwise = operator_of(node).elementwise and by_channel and len(node.inputs) < 3
+    return keeps_channels and (is_reshape(node) or is_elementwise)
+
+
+def _same(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(surely(a == b) for a, b in zip(first, second))
+
+
+def _as_image(shape: Shape, unit_axis: int | None) -> Shape:
+    return shape if unit_axis is None else (*shape[:unit_axis], 1, *shape[unit_axis:])
+
+
+def _grids(node: Node, unit_axis: int | None) -> list[Grid]:
+    operator = operator_of(node)
+    assert isinstance(operator, Batching)
+    grids = operator.grids(node)
+    if unit_axis is not None:
+        grids.insert(unit_axis - 1, _WHOLE_AXIS)
+    return grids
+
+
+def _dilate(*nodes: Node) -> list[Node]:
+    join, cut, source = nodes[0], nodes[-1], nodes[-1].inputs[0]
+    (at,) = [at for at, node in enumerate(nodes) if _is_plain_convolution(node)]
+    convolution = nodes[at]
+    batched = (cut.output, convolution.inputs[0]), (join.inputs[0], convolution.output)
+    for unit_axis in (None, 1, 2):
+        if all(_same(_as_image(outer.shape, unit_axis), inner.shape) for outer, inner in batched):
+            break
+    else:
+        return []
+    pairs = list(zip(_grids(cut, unit_axis), _grids(join, unit_axis)))
+    border = [(pad.before - crop.before, pad.after - crop.after) for pad, crop in pairs]
+    amounts = [amount for pair in border for amount in pair]
+    matching = all(pad.block == crop.block <= _WIDEST_DILATION for pad, crop in pairs)
+    if not matching or varies(*amounts) or min(amounts) < 0:
+        return []
+    # A reshape that changes the zero point would give the padding another meaning.
+    if source.quantization.key != convolution.inputs[0].quantization.key:
+        return []
+    if not (source.size and join.output.size):
+        return []
+
+    image, shape = convolution.inputs[0].like(_as_image(source.shape, unit_axis)), join.output.shape
+    dilations = {"dilation_height": pairs[0][0].block, "dilation_width": pairs[1][0].block}
+    chain = [
+        copying(nodes[at + 1 :], source, image),
+        replace(
+            convolution,
+            operands=[image, *convolution.operands[1:]],
+            outputs=[convolution.output.like(_as_image(shape, unit_axis))],
+            options=Parameters(**vars(convolution.options) | dilations),
+            border=tuple((int(before), int(after)) for before, after in border),
+        ),
+    ]
+    for node in reversed(nodes[:at]):
+        value = chain[-1].output
+        result = join.output if node is join else node.output.like(value.shape)
+        if node is join or is_reshape(node):
+            chain.append(copying([node], value, result))
+        else:
+            chain.append(replace(node, operands=[value, *node.operands[1:]], outputs=[result]))
+    return chain
+
+
+DILATION = Rewrite(
+    Pattern(
+        lambda node: node.name == "BATCH_TO_SPACE_ND",
+        Pattern(
+            _is_plain_convolution,
+            Pattern(lambda node: node.name == "SPACE_TO_BATCH_ND", behind=is_reshape),
+            behind=_treats_pixels_alike,
+        ),
+    ),
+    _dilate,
+    repeats_work=True,
+)

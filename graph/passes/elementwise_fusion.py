@@ -1,0 +1,235 @@
+"""Fuse float nodes that work on each element, or along the last axis, into single expressions.
+
+That covers any spelling of a normalization, an activation or a gate, with no pattern for each.
+A group of nodes grows until a node outside it reads one of its results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...ops.builtins import operator_of
+from ...ops.builtins.arithmetic import Binary, FloorDivide
+from ...ops.builtins.reduction import reduces_rows
+from ...ops.builtins.unary import Unary
+from ...ops.compute.elementwise.step import Formula
+from ...ops.compute.expression.call import MOST_SOURCES, MOST_TARGETS, REDUCTIONS, Spread, Term
+from ...ops.compute.expression.step import Expression
+from ...ops.core.algebra import Size
+from ...ops.core.broadcasting import lined_up
+from ...ops.core.elements import FLOAT32, limits
+from ...ops.core.model import Node, Tensor
+from ...ops.core.sizes import fixed_or, is_one, surely
+from ...ops.registry.operator import Internal
+from ..ir.patterns import count_readers
+from .views import copying, is_reshape
+
+EXPRESSION = Internal(
+    "EXPRESSION",
+    lambda node, target: [node.options.expression.step(node.inputs, node.outputs, target.tier)],
+)
+_MOST_NODES = 40
+_WIDTHS = range(8, 1 << 14)  # shorter rows would waste lanes, and longer ones cache and threads
+_MOST_REPEATED_CYCLES = 6  # each loop over a row computes its terms again
+_RESHAPE = Formula("copy", {}, 0)
+_LARGEST_FLOAT = limits(FLOAT32)[1]
+
+
+class _Member(NamedTuple):
+    """A node, as part of an expression on `size` elements in rows of `width`."""
+
+    node: Node
+    formula: Formula
+    operands: list[tuple[Tensor, Spread]]
+    spread: Spread
+    size: Size
+    width: Size | None
+
+
+@dataclass(eq=False)
+class _Group:
+    size: Size
+    width: Size | None
+    members: list[_Member] = field(default_factory=list)
+    is_open: bool = True
+
+    def suits(self, member: _Member, width: Size | None) -> bool:
+        if not (self.is_open and surely(self.size == member.size)):
+            return False
+        if member.formula.function in REDUCTIONS.values():
+            costs = (m.formula.cycles for m in self.members if m.spread is Spread.EACH)
+            if max(costs, default=0) >= _MOST_REPEATED_CYCLES:
+                return False
+        return self.width is None or width is None or surely(self.width == width)
+
+
+def fuse_expressions(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
+    if not any(node.output.dtype == FLOAT32 for node in nodes):
+        return nodes
+    made: dict[Tensor, tuple[_Group, Spread]] = {}
+    for node in nodes:
+        member, joined = _member(node, made), []
+        width = member and member.width
+        for tensor, spread in member.operands if member else ():
+            group, own = made.get(tensor, (None, None))
+            if member and group and own is spread and group.suits(member, width):
+                width = group.width if width is None else width
+                joined += [group] * (group not in joined)
+        if sum(len(group.members) for group in joined) >= _MOST_NODES:
+            joined, width = [], member and member.width
+        # A group cannot both hold the node and come before it.
+        for tensor, use in member.operands if member else [(t, None) for t in node.inputs]:
+            if tensor in made and (made[tensor][0] not in joined or made[tensor][1] is not use):
+                made[tensor][0].is_open = False
+        joined = [group for group in joined if group.is_open]
+        if member and (joined or member.formula is not _RESHAPE):
+            members = [*(each for group in joined for each in group.members), member]
+            group = _Group(member.size, width, members)
+            made.update((each.node.output, (group, each.spread)) for each in members)
+
+    readers = count_readers(nodes, outputs)
+    places = {node: place for place, node in enumerate(nodes)}
+    replacements: dict[Node, list[Node]] = {}
+    for group in {group: None for group, _ in made.values() if len(group.members) > 1}:
+        _fuse(sorted(group.members, key=lambda m: places[m.node]), group, readers, replacements)
+    return [new for node in nodes for new in replacements.get(node, [node])]
+
+
+def _member(node: Node, made: dict[Tensor, tuple[_Group, Spread]]) -> _Member | None:
+    source, output = node.inputs[0], node.output
+    if output.dtype != FLOAT32 or source.dtype != FLOAT32 or not output.size:
+        return None
+    operator = operator_of(node)
+    if node.name in REDUCTIONS:
+        if not (source.size and reduces_rows(node) and _is_width(source.shape[-1])):
+            return None
+        formula, operands = Formula(REDUCTIONS[node.name], {}), [(source, Spread.EACH)]
+        return _Member(node, formula, operands, Spread.ROW, source.size, source.shape[-1])
+    if is_reshape(node):
+        formula, tensors = _RESHAPE, [source]
+    elif isinstance(operator, Unary | Binary) and not isinstance(operator, FloorDivide):
+        formula, tensors = operator.formula(node), operator.operands(node)
+    else:
+        return None
+    if any(tensor.dtype != FLOAT32 for tensor in tensors):
+        return None
+
+    full = [tensor for tensor in tensors if surely(tensor.size == output.size)]
+    scalars = [tensor for tensor in tensors if is_one(tensor.size)]
+    if all(tensor in full or tensor in scalars for tensor in tensors):
+        for group, spread in (made[tensor] for tensor in full if tensor in made):
+            if spread is Spread.ROW and group.is_open:
+                operands = [(t, spread if t in full else Spread.ALL) for t in tensors]
+                return _Member(node, formula, operands, spread, group.size, group.width)
+    operands = []
+    for tensor in tensors:
+        if not (spread := _spread(tensor, output, made)):  # type: ignore[assignment]
+            return None
+        operands.append((tensor, spread))
+    has_rows = any(spread in (Spread.ROW, Spread.COLUMN) for _, spread in operands)
+    width = output.shape[-1] if has_rows else None
+    return _Member(node, formula, operands, Spread.EACH, output.size, width)
+
+
+def _is_width(size: Size) -> bool:
+    return fixed_or(size, _WIDTHS.start) in _WIDTHS
+
+
+def _spread(
+    operand: Tensor, output: Tensor, made: dict[Tensor, tuple[_Group, Spread]]
+) -> Spread | None:
+    if surely(operand.size == output.size):
+        return Spread.EACH
+    *outer, last = map(is_one, lined_up(operand.shape, output.shape))
+    is_reduced = operand in made and made[operand][1] is Spread.ROW
+    if _is_width(output.shape[-1]):
+        by_row = last and surely(operand.size * output.shape[-1] == output.size)
+        if by_row and (is_reduced or not is_one(operand.size)):
+            return Spread.ROW
+        if all(outer) and not last:
+            return Spread.COLUMN
+    return Spread.ALL if is_one(operand.size) else None
+
+
+def _fuse(
+    members: list[_Member], group: _Group, readers: Counter[Tensor], into: dict[Node, list[Node]]
+) -> None:
+    """The last member's place gets the expression, and the reshapes of its results."""
+    # A clamp after one node already joins that one's epilogue.
+    if sum(member.formula.function not in ("copy", "clamp") for member in members) < 2:
+        return
+    inner = count_readers(member.node for member in members)
+    wanted = [m for m in members if readers[m.node.output] > inner[m.node.output]]
+    roots: dict[Tensor, Tensor] = {}  # what each reshape comes from
+    for node, formula, *_ in members:
+        if formula is _RESHAPE:
+            roots[node.output] = roots.get(node.inputs[0], node.inputs[0])
+    computed = {member.node.output for member in members if member.formula is not _RESHAPE}
+    results = dict.fromkeys(roots.get(m.node.output, m.node.output) for m in wanted)
+    outputs = [tensor for tensor in results if tensor in computed]
+    inputs, expression = _expression(members, outputs, group)
+    if len(inputs) > MOST_SOURCES or len(outputs) > MOST_TARGETS:
+        for half in members[: len(members) // 2], members[len(members) // 2 :]:
+            _fuse(half, group, readers, into)
+        return
+    nodes = [member.node for member in members]
+    into.update((node, []) for node in nodes)
+    into[nodes[-1]] = [EXPRESSION.replacing(nodes, inputs, outputs, expression=expression)]
+    for node in (member.node for member in wanted if member.formula is _RESHAPE):
+        into[nodes[-1]].append(copying([node], roots[node.output], node.output))
+
+
+def _magnitude(function: str, operands: list[float]) -> float:
+    """A bound on a result's magnitude before its clamp, from such bounds on the operands."""
+    if function in ("tanh", "logistic"):
+        return 1
+    if function in ("add", "subtract"):
+        return sum(operands)
+    return math.prod(operands) if function == "multiply" else math.inf
+
+
+def _expression(
+    members: list[_Member], outputs: list[Tensor], group: _Group
+) -> tuple[list[Tensor], Expression]:
+    """And its sources. Constants are numbers in a table, so that models share the kernel."""
+    terms: list[Term] = []
+    found: dict[tuple[Tensor, Spread], int] = {}
+    sources: list[Tensor] = []
+    numbers: list[float] = []
+    magnitudes: dict[int, float] = {}  # a bound for each term that has one
+
+    def number(value: float) -> int:
+        numbers.append(value)
+        return len(numbers) - 1
+
+    def term_of(tensor: Tensor, spread: Spread) -> int:
+        if (tensor, spread) not in found:
+            found[tensor, spread] = len(terms)
+            if tensor.data is not None and tensor.size == 1:
+                magnitudes[len(terms)] = abs(tensor.value.item())
+                terms.append(Term("number", Spread.ALL, (number(tensor.value.item()),)))
+            else:
+                terms.append(Term("source", spread, (len(sources),)))
+                sources.append(tensor)
+        return found[tensor, spread]
+
+    for node, formula, operands, spread, _, _ in members:
+        earlier = tuple(term_of(*operand) for operand in operands)
+        if formula is _RESHAPE:
+            found[node.output, spread] = earlier[0]
+            continue
+        arguments, bounds = formula.arguments, formula.bounds
+        magnitude = _magnitude(formula.function, [magnitudes.get(at, math.inf) for at in earlier])
+        if bounds == limits(FLOAT32) and magnitude <= _LARGEST_FLOAT:
+            arguments, bounds = {}, None  # the result is finite, so its clamp would change nothing
+        magnitudes[len(terms)] = max(map(abs, bounds)) if bounds else magnitude
+        parameters = tuple((name, number(value)) for name, value in arguments.items())
+        found[node.output, spread] = len(terms)
+        terms.append(Term(formula.function, spread, earlier, parameters))
+    spreads = {member.node.output: member.spread for member in members}
+    results = tuple(found[tensor, spreads[tensor]] for tensor in outputs)
+    cycles = sum(member.formula.cycles for member in members if member.spread is Spread.EACH)
+    return sources, Expression(tuple(terms), results, numbers, cycles, group.size, group.width)

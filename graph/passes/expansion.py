@@ -1,0 +1,102 @@
+"""Give nodes their shapes, fold them, and replace those that are made of others."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ...ops.builtins import operator_of
+from ...ops.core.errors import Unsupported, require
+from ...ops.core.model import Body, Node, Tensor
+from ...ops.core.sizes import is_one
+from ...ops.registry.scan import SCAN, Scan
+from ..analysis.checks import check_operands
+from ..analysis.folding import Allowance, Evaluate, fold, fold_shared
+from ..analysis.shapes import infer_shapes, needed_values, value_inputs
+from ..ir.cloning import applied, identity
+
+
+@dataclass
+class Expander:
+    """It takes nodes in their order. Those in `nodes` have shapes, and can be lowered."""
+
+    evaluate: Evaluate
+    allowance: Allowance
+    controls: Mapping[str, Callable[[Node, Expander], None]]  # for the nodes that have bodies
+    is_trial: bool = False  # whether a node can still be declined
+    nodes: list[Node] = field(default_factory=list)
+    updates: dict[Tensor, Tensor] = field(default_factory=dict)  # each variable's latest value
+
+    def inner(self) -> Expander:
+        return replace(self, nodes=[], updates={})
+
+    def add(self, node: Node, needed: bool = False) -> None:
+        """`needed` says that a shape depends on its results."""
+        if node.name in self.controls:
+            for inner in (inner for body in node.options.bodies for inner in body.nodes):
+                with _naming(inner):
+                    require(not check_operands(inner).state_inputs, "it has state")
+            self.controls[node.name](node, self)
+            return
+        operator, given = operator_of(node), node.operands
+        if operator.state_inputs:
+            node = replace(node, operands=[t and self.updates.get(t, t) for t in given])
+        infer_shapes(node)
+        fold(node, self.evaluate, self.allowance, needed)
+        if node.output.is_known or (expansion := operator.expand(node)) is None:
+            self.nodes.append(node)
+            return
+        self.append(*expansion.nodes)
+        for old, new in expansion.updates:
+            self.updates[given[node.operands.index(old)] or old] = new
+
+    def append(self, *nodes: Node) -> None:
+        """Nodes that have their shapes."""
+        for node in nodes:
+            scan = node.options.scans[0] if node.name == SCAN.name else None
+            is_single = scan and not scan.test and is_one(scan.turns or 0)
+            self.nodes += _single_turn(node, scan) if scan and is_single else [node]
+
+    def add_from_body(self, node: Node, needed: bool) -> None:
+        """No trial has seen such a node, and none of its values can come from the runtime."""
+        operator = operator_of(node)
+        with _naming(node):
+            if node.name in self.controls:
+                self.add(node)
+                return
+            for tensor in value_inputs(node):
+                require(tensor.is_known, f"its output shape depends on the data in {tensor.name!r}")
+            operator.check(node)
+            self.allowance.credit(tensor for tensor in node.inputs if tensor.is_stored)
+            if all(tensor.data is not None for tensor in node.inputs):
+                infer_shapes(node)
+                fold_shared(node, self.evaluate, self.allowance)
+            if node.output.data is None:
+                self.add(node, needed)
+            require(node.output.is_known or not operator.only_folds(node), "it cannot be folded")
+
+    def inline(self, body: Body, inputs: Sequence[Tensor], needed: bool = False) -> list[Tensor]:
+        """Add a body's nodes, and give its outputs. They may be inputs, or constants."""
+        own = applied(body, inputs)
+        self.add_body(own, needed)
+        return own.outputs
+
+    def add_body(self, body: Body, needed: bool = False) -> None:
+        deciding = needed_values(body.nodes, body.outputs if needed else ())
+        for node in body.nodes:
+            self.add_from_body(node, not deciding.isdisjoint(node.outputs))
+
+
+@contextlib.contextmanager
+def _naming(inner: Node) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as reason:
+        raise Unsupported(f"it runs {inner.name}: {reason}") from None
+
+
+def _single_turn(node: Node, scan: Scan) -> list[Node]:
+    entering = [(each.first, each.before) for each in scan.carried] + [*scan.read]
+    body = [*(identity(node, outer, inner) for outer, inner in entering), *scan.body]
+    return body + [identity(node, *ends) for ends in zip(scan.results, scan.outputs)]

@@ -1,0 +1,94 @@
+"""Elementwise functions of one 8-bit tensor, as tables."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...ops.builtins import operator_of
+from ...ops.compute.lut.step import look_up
+from ...ops.core.buffers import Array
+from ...ops.core.elements import BYTES
+from ...ops.core.errors import Unsupported
+from ...ops.core.model import Node, Parameters, Tensor
+from ...ops.numerics.fixed_point import every_byte
+from ...ops.registry.operator import Internal
+from ..analysis.folding import Evaluate
+from ..ir.patterns import prune
+
+
+class _Function(NamedTuple):
+    """A tensor as a function of one 8-bit tensor."""
+
+    root: Tensor
+    values: Array  # for `every_byte(root.dtype)`
+
+
+def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
+    """Replace by a table each 8-bit result that is an elementwise function of one 8-bit tensor.
+
+    The entries come from running the chain's own kernels, so every rounding on the way is kept.
+    """
+    functions: dict[Tensor, _Function] = {}
+    composed: dict[Tensor, Node] = {}
+    rewritten = []
+    for node in nodes:
+        function = _compose(node, functions, evaluate)
+        if function:
+            functions[node.output], composed[node.output] = function, node
+            if node.output.dtype in BYTES:
+                options = Parameters(table=function.values)
+                node = Node(node.index, TABLE.name, 1, [function.root], node.outputs, options)
+        rewritten.append(node)
+
+    rewritten = prune(rewritten, outputs)
+    if not composed:
+        return rewritten
+    for node in rewritten:  # for reports: the first table that needs a pruned node stands for it
+        own = composed.pop(node.output, None)
+        pending = list(own.inputs) if own and node.name == TABLE.name else []
+        absorbed = []
+        while pending:
+            if source := composed.pop(pending.pop(), None):
+                absorbed.append(source.index)
+                pending += source.inputs
+        node.absorbed += tuple(sorted(absorbed))
+    return rewritten
+
+
+def _compose(
+    node: Node, functions: dict[Tensor, _Function], evaluate: Evaluate
+) -> _Function | None:
+    operator = operator_of(node)
+    if not operator.elementwise:
+        return None
+    operands: list[Tensor | None] = []
+    roots = set()
+    for tensor in node.inputs:
+        if tensor.data is not None and tensor.size == 1:
+            operands.append(tensor.holding(tensor.data.reshape(())))
+            continue
+        if tensor not in functions and (tensor.dtype not in BYTES or tensor.data is not None):
+            return None
+        function = functions.get(tensor) or _Function(tensor, every_byte(tensor.dtype))
+        operands.append(tensor.holding(function.values))
+        roots.add(function.root)
+    if len(roots) != 1:
+        return None
+    sample = replace(node, operands=operands, outputs=[node.output.like((256,))])
+
+    def entries() -> list[Array] | None:
+        try:
+            return operator.fold(sample) or evaluate(sample)
+        except Unsupported:  # as when a SELECT's scalars no longer match its other operands
+            return None
+
+    values = node.memo.once(tuple(t.value.tobytes() for t in sample.inputs), entries)
+    return _Function(roots.pop(), values[0]) if values else None
+
+
+# It stands for a chain of elementwise nodes.
+TABLE = Internal(
+    "TABLE",
+    lambda node, target: [look_up(node.inputs[0], node.output, node.options.table, target.tier)],
+)

@@ -1,0 +1,122 @@
+"""Choose the products that multiply in 16 bits, and the tensors that are stored in float16.
+
+Only products convert, as they stage their inputs and store their results. Other nodes keep to one
+type, so the tensors that they link make a **region**. It is stored in float16 if all the nodes that
+touch it can bear that. So whatever leads from the last product to an output stays in float32.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from ...ops.core.elements import FLOAT16, FLOAT32
+from ...ops.core.model import Node, Tensor, constant
+from ...ops.target.tiers import BFMMLA, FMLA_FLOAT16, Dot, Target, multiplying_by
+from .precision_rules import (
+    Filter,
+    filter_of,
+    keeps_range,
+    may_leave_range,
+    rounds_to_integers,
+    takes_float16,
+)
+
+
+@dataclass(eq=False)
+class _Region:
+    tensors: list[Tensor] = field(default_factory=list)
+    is_float16: bool = True
+    is_wide: bool = False  # whether its values may well lie beyond the range of float16
+
+
+class _Regions(dict[Tensor, _Region]):
+    def __missing__(self, tensor: Tensor) -> _Region:
+        return self.setdefault(tensor, _Region([tensor]))
+
+    def join(self, tensors: list[Tensor]) -> None:
+        *others, largest = sorted({self[t] for t in tensors}, key=lambda r: len(r.tensors))
+        for region in others:
+            largest.tensors += region.tensors
+            self.update(dict.fromkeys(region.tensors, largest))
+
+
+def reduce_precision(
+    nodes: list[Node], outputs: list[Tensor], target: Target
+) -> tuple[list[Node], dict[Node, Target]]:
+    """The nodes, and the targets of those that work in 16 bits. It changes their tensors' types."""
+    exact = _leading_to_integers(nodes)
+    filters = {node: found for node in nodes if node not in exact and (found := filter_of(node))}
+    dots: dict[Node, Dot] = {}
+    if BFMMLA in target.tier.reduced:
+        dots = {node: BFMMLA for node, each in filters.items() if each.suits_bfloat16}
+    if FMLA_FLOAT16 in target.tier.reduced:
+        bearing = {node for node in nodes if node not in exact and takes_float16(node)}
+        products = _store_in_float16(nodes, outputs, filters, bearing)
+        bearing = {node for node in bearing if node.output.dtype == FLOAT16}
+        nodes = [_with_float16_constants(node) if node in bearing else node for node in nodes]
+        dots |= {n: FMLA_FLOAT16 for n in nodes if n in products or n.output.dtype == FLOAT16}
+    targets = {
+        dot: target._replace(
+            tier=multiplying_by(target.tier, dot), fast_math=dot is not BFMMLA and target.fast_math
+        )
+        for dot in target.tier.reduced
+    }
+    return nodes, {node: targets[dot] for node, dot in dots.items()}
+
+
+def _leading_to_integers(nodes: list[Node]) -> set[Node]:
+    exact: set[Node] = set()
+    read: set[Tensor] = set()
+    for node in reversed(nodes):
+        if rounds_to_integers(node) or not read.isdisjoint(node.outputs):
+            exact.add(node)
+            read.update(node.inputs)
+    return exact
+
+
+def _activations(node: Node) -> list[Tensor]:
+    return [t for t in (*node.inputs, *node.outputs) if t.dtype == FLOAT32 and not t.is_known]
+
+
+def _store_in_float16(
+    nodes: list[Node], outputs: list[Tensor], filters: dict[Node, Filter], bearing: set[Node]
+) -> set[Node]:
+    """Returns the products that multiply in float16."""
+    regions = _Regions()
+    for node in nodes:
+        if keeps_range(node) and (linked := _activations(node)):
+            regions.join(linked)
+    for node in filter(may_leave_range, nodes):
+        for tensor in _activations(node):
+            regions[tensor].is_wide = True
+    products = set()
+    for node, each in filters.items():
+        source, result = regions[each.source], regions[node.output]
+        result.is_wide |= (source.is_wide or not each.is_moderate) and not each.is_clamped
+    for node, each in filters.items():
+        if each.suits_float16 and not any(regions[t].is_wide for t in _activations(node)):
+            products.add(node)
+
+    made = {tensor for node in nodes for tensor in node.outputs}.difference(outputs)
+    for node in nodes:
+        for tensor in _activations(node):
+            is_own = tensor in made and not (tensor.lasting or tensor.is_variable)
+            regions[tensor].is_float16 &= is_own and (node in products or node in bearing)
+    for tensor in (tensor for node in nodes for tensor in _activations(node)):
+        if regions[tensor].is_float16:
+            tensor.dtype = FLOAT16
+    return {
+        node
+        for node in products
+        if FLOAT16 in (filters[node].source.dtype, node.output.dtype)
+        or filters[node].repays_conversion
+    }
+
+
+def _with_float16_constants(node: Node) -> Node:
+    def converted(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or tensor.dtype != FLOAT32:
+            return tensor
+        return tensor.once("float16", lambda: constant(tensor.value, FLOAT16)).copy()
+
+    return replace(node, operands=[converted(tensor) for tensor in node.operands])

@@ -1,0 +1,182 @@
+"""What each node can bear of 16-bit floats, as far as its kind and its constants tell."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ops.builtins import operator_of
+from ...ops.builtins.arithmetic import Binary
+from ...ops.builtins.reshape import SameElements
+from ...ops.builtins.slicing import Viewing
+from ...ops.builtins.unary import Unary
+from ...ops.compute.elementwise.call import WHOLE_POWERS
+from ...ops.core.elements import FLOAT32
+from ...ops.core.model import Node, Tensor
+from ...ops.numerics.quantization import Activation
+from ...ops.target.tiers import BFMMLA
+from .elementwise_fusion import EXPRESSION
+from .views import COPY
+
+# By operator: the position of its input, and its filter's axes of output and input channels.
+_PRODUCTS = {
+    "CONV_2D": (0, 0, 3),
+    "CONV_3D": (0, 4, 3),
+    "DEPTHWISE_CONV_2D": (0, 3, 0),
+    "TRANSPOSE_CONV": (2, 0, 3),
+    "FULLY_CONNECTED": (0, 0, 1),
+    "BATCH_MATMUL": (0, -1, -2),
+}
+_MOVING = {
+    *(COPY.name, "CONCATENATION", "PACK", "UNPACK", "SPLIT", "SPLIT_V"),
+    *("PAD", "PADV2", "MIRROR_PAD", "RESIZE_NEAREST_NEIGHBOR"),
+    *("MAX_POOL_2D", "AVERAGE_POOL_2D", "MEAN"),
+}
+# Functions whose results are of the order of their operands, and those that go far beyond them.
+_TAME = {
+    *("copy", "clamp", "abs", "negate", "maximum", "minimum", "add", "subtract", "multiply"),
+    *("prelu", "leaky_relu", "hard_swish", "logistic", "tanh", "elu", "gelu", "gelu_by_tanh"),
+}
+_GROWING = {"square", "squared_difference", "exp", "power", "power_by_scalar"}
+_GROWING.update(WHOLE_POWERS.values())
+_TAMING = {"mean", "sum", "rsqrt", "logistic", "tanh"}  # with these, it normalizes or gates
+_SPECTRAL = {"SPECTRUM", "COMPLEX_ABS", "REAL", "IMAG"}
+
+# Activations of some hundreds stay within float16 under such a factor, and small ones keep bits.
+_LARGEST_FACTOR, _SMALLEST_FACTOR = 2.0**8, 2.0**-12
+_LARGEST_BIAS = 2.0**12
+_DEEPEST_SUM, _DEEPEST_DEPTHWISE_SUM = 1 << 15, 256  # only the first has bursts
+_FEWEST_TO_REPAY = 16  # channels and depth that make up for converting float32s
+
+
+class Filter(NamedTuple):
+    """A product's float32 input, and what is known of its constant weights."""
+
+    source: Tensor
+    channels: int
+    inputs: int  # channels that each output reads
+    depth: int
+    gain: float  # the largest norm of a channel's weights
+    bias: float  # the largest
+    is_depthwise: bool
+    is_clamped: bool
+
+    @property
+    def is_moderate(self) -> bool:
+        return self.gain <= _LARGEST_FACTOR and self.bias <= _LARGEST_BIAS
+
+    @property
+    def repays_conversion(self) -> bool:
+        return not self.is_depthwise and min(self.channels, self.depth) >= _FEWEST_TO_REPAY
+
+    @property
+    def suits_float16(self) -> bool:
+        deepest = _DEEPEST_DEPTHWISE_SUM if self.is_depthwise else _DEEPEST_SUM
+        keeps_bits = self.gain >= _SMALLEST_FACTOR * math.sqrt(self.depth)
+        return self.is_moderate and keeps_bits and self.depth <= deepest
+
+    @property
+    def suits_bfloat16(self) -> bool:
+        """A ply that passed the end of its row could meet a NaN, which no zero cancels."""
+        whole_plies = self.inputs % BFMMLA.depth == 0
+        return self.repays_conversion and whole_plies and math.isfinite(self.gain)
+
+
+def filter_of(node: Node) -> Filter | None:
+    """None unless the node is a product of float32s whose weights and bias are constant."""
+    if node.name not in _PRODUCTS:
+        return None
+    position, axis, input_axis = _PRODUCTS[node.name]
+    source, weights = node.inputs[position], node.inputs[1]
+    bias = node.optional(max(position, 1) + 1)  # it follows them both
+    if not all(t.dtype == FLOAT32 and _is_plain_constant(t) for t in (weights, bias or weights)):
+        return None
+    if source.is_known or not weights.size:
+        return None
+    if getattr(node.options, "adjoint_right", False):
+        axis, input_axis = input_axis, axis
+    channels, inputs = int(weights.shape[axis]), int(weights.shape[input_axis])
+    return Filter(
+        source,
+        channels,
+        inputs,
+        depth=inputs if node.name == "BATCH_MATMUL" else int(weights.size) // channels,
+        gain=weights.once(("gain", axis), lambda: _gain(weights, axis % weights.rank)),
+        bias=_magnitude(bias) if bias else 0,
+        is_depthwise=node.name == "DEPTHWISE_CONV_2D",
+        is_clamped=getattr(node.options, "activation", 0)
+        in (Activation.RELU6, Activation.RELU_N1_TO_1),
+    )
+
+
+def _is_plain_constant(tensor: Tensor) -> bool:
+    return tensor.data is not None and not tensor.is_narrow
+
+
+def _gain(weights: Tensor, axis: int) -> float:
+    axes = list(range(weights.rank))
+    return math.sqrt(np.einsum(weights.value, axes, weights.value, axes, [axis]).max())
+
+
+def _magnitude(constant: Tensor) -> float:
+    return constant.once("magnitude", lambda: float(np.abs(constant.value).max(initial=0)))
+
+
+def rounds_to_integers(node: Node) -> bool:
+    """Whether its results, or the input of a hybrid node, could change by a whole level."""
+    is_hybrid = node.name in _PRODUCTS and node.inputs[1].dtype != FLOAT32
+    return is_hybrid or any(tensor.dtype.kind not in "fc" for tensor in node.outputs)
+
+
+def _functions(node: Node) -> set[str]:
+    """What an elementwise node or an expression computes. A value times itself is a square."""
+    operator = operator_of(node)
+    if operator is EXPRESSION:
+        terms = [(term.function, term.operands) for term in node.options.expression.terms]
+    elif isinstance(operator, Unary | Binary) and node.inputs[0].dtype == FLOAT32:
+        terms = [(operator.formula(node).function, node.inputs)]
+    else:
+        return set()
+    return {
+        "square" if name == "multiply" and len(set(operands)) == 1 else name
+        for name, operands in terms
+        if name not in ("source", "number")
+    }
+
+
+def _constant_magnitudes(node: Node) -> Iterator[float]:
+    for tensor in node.inputs:
+        if tensor.dtype == FLOAT32 and tensor.is_known:
+            yield _magnitude(tensor) if _is_plain_constant(tensor) else math.inf
+    if operator_of(node) is EXPRESSION:
+        terms, _, numbers, *_ = node.options.expression
+        yield from (abs(numbers[t.operands[0]]) for t in terms if t.function == "number")
+
+
+def _has_moderate_constants(node: Node) -> bool:
+    magnitudes = filter(None, _constant_magnitudes(node))
+    return all(_SMALLEST_FACTOR <= magnitude <= _LARGEST_FACTOR for magnitude in magnitudes)
+
+
+def keeps_range(node: Node) -> bool:
+    """Whether its results are of the order of its inputs, given moderate constants."""
+    if node.name in _MOVING or isinstance(operator_of(node), SameElements | Viewing):
+        return True
+    return bool(functions := _functions(node)) and functions <= _TAME
+
+
+def takes_float16(node: Node) -> bool:
+    """Whether it can read and write float16s, if all its floats are."""
+    is_float = node.output.dtype == FLOAT32
+    return is_float and keeps_range(node) and _has_moderate_constants(node)
+
+
+def may_leave_range(node: Node) -> bool:
+    """Whether the values about it may be too large or too small, as those of a power spectrum."""
+    if not (functions := _functions(node)):
+        return node.name in _SPECTRAL
+    is_wild = bool(functions & _GROWING) or not _has_moderate_constants(node)
+    return is_wild and not functions & _TAMING

@@ -1,0 +1,252 @@
+"""Turn reshapes, transposes, slices, reversals and tiles into strides.
+
+A chain of them becomes one copy or none, also across elementwise nodes. Products of matrices that
+arrive at run time read and write through the strides themselves, and also take in any broadcasts
+and constant factors on the way.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...ops.builtins import operator_of
+from ...ops.builtins.matmul import Multiplying
+from ...ops.builtins.reshape import SameElements
+from ...ops.builtins.shapes import BroadcastTo
+from ...ops.builtins.slicing import Reverse, Slice, Tile, Transpose, Viewing
+from ...ops.compute.copy.layout import Layout
+from ...ops.compute.copy.step import View, copy
+from ...ops.compute.gemm.batched import has_rows
+from ...ops.compute.step import is_moderate
+from ...ops.core.algebra import estimate
+from ...ops.core.elements import FLOAT32
+from ...ops.core.model import Node, Tensor
+from ...ops.core.sizes import surely
+from ...ops.registry.operands import integers
+from ...ops.registry.operator import Internal
+from ..ir.patterns import prune
+
+COPY = Internal("COPY", lambda node, _: copy(node.options.layout.view, node.output))
+PRODUCT = Internal("PRODUCT", lambda node, target: node.options.product.steps(target))
+
+
+def use_strides(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
+    if not any(isinstance(operator_of(node), Transpose | Tile | Multiplying) for node in nodes):
+        return nodes
+    nodes = prune(nodes, outputs)  # what rewrites replaced must not count as readers
+    rewriter = _Rewriter(nodes, outputs)
+    for node in nodes:
+        rewriter.add(node)
+    return prune(rewriter.nodes, outputs)
+
+
+def copying(nodes: Sequence[Node], source: Layout | Tensor, output: Tensor) -> Node:
+    """A node that stands for `nodes`, and gives `output` the source's elements in their order."""
+    layout = Layout.of(source) if isinstance(source, Tensor) else source
+    return COPY.replacing(nodes, [layout.tensor], [output], layout=layout)
+
+
+def is_reshape(node: Node) -> bool:
+    operator = operator_of(node)
+    return node.options.layout.is_whole if operator is COPY else isinstance(operator, SameElements)
+
+
+def _keeps_values(node: Node) -> bool:
+    source, output = node.inputs[0], node.output
+    same = source.quantization.key == output.quantization.key
+    return same and bool(output.size) and not source.is_known
+
+
+def _only_moves(node: Node) -> bool:
+    return isinstance(operator_of(node), SameElements | Viewing) and _keeps_values(node)
+
+
+def _after(node: Node, layout: Layout) -> Layout | None:
+    """The layout of a node's output, given its input's."""
+    operator = operator_of(node)
+    if isinstance(operator, SameElements):
+        return layout.reshaped(node.output.shape)
+    if isinstance(operator, Transpose):
+        return layout.transposed(operator.order(node))
+    if isinstance(operator, Slice):
+        return layout.sliced(integers(node.inputs[1]), node.output.shape)
+    if isinstance(operator, Reverse):
+        return layout.reversed(operator.axes(node))
+    if isinstance(operator, Tile):
+        return layout.tiled(operator.copies(node))
+    return None
+
+
+def _before(node: Node, layout: Layout) -> Layout | None:
+    """Where the input of a reshape or a transpose must lie, given where its output does."""
+    operator = operator_of(node)
+    if isinstance(operator, Transpose):
+        order = operator.order(node)
+        return layout.transposed(sorted(range(len(order)), key=order.__getitem__))
+    return layout.reshaped(node.inputs[0].shape)
+
+
+def _memory_order(layout: Layout) -> list[int]:
+    """Its loops, from the one with the longest step."""
+    loops = layout.loops
+    return sorted(range(len(loops)), key=lambda at: -abs(estimate(loops[at][1])))
+
+
+class _Operand(NamedTuple):
+    """How a product can read a tensor that is never computed."""
+
+    layout: Layout
+    factor: float = 1
+
+
+def _scalar_factor(node: Node) -> tuple[Tensor, float] | None:
+    """The operand and the constant, if all that the node does is to multiply them."""
+    if node.name != "MUL" or node.output.dtype != FLOAT32 or node.options.activation:
+        return None
+    for operand, constant in node.inputs, node.inputs[::-1]:
+        if constant.data is not None and constant.size == 1 and not operand.is_known:
+            return operand, constant.value.item()
+    return None
+
+
+class _Rewriter:
+    """Every tensor keeps a node that computes it. Those that nothing reads are pruned later."""
+
+    def __init__(self, nodes: list[Node], outputs: list[Tensor]) -> None:
+        self.nodes: list[Node] = []
+        self.layouts: dict[Tensor, Layout] = {}
+        self.operands: dict[Tensor, _Operand] = {}
+        self.in_memory_order: dict[Tensor, Tensor] = {}
+        self.absorbed: set[Node] = set()
+        self.readers: dict[Tensor, list[Node | None]] = defaultdict(list)
+        for tensor in outputs:
+            self.readers[tensor].append(None)
+        for node in nodes:
+            for tensor in node.inputs:
+                self.readers[tensor].append(node)
+
+    def layout_of(self, tensor: Tensor) -> Layout:
+        return self.layouts.get(tensor) or Layout.of(tensor)
+
+    def add(self, node: Node) -> None:
+        operator = operator_of(node)
+        if node in self.absorbed:
+            return
+        if node.output.size and (operand := self._as_operand(node)):
+            self.operands[node.output] = operand
+        if _only_moves(node):
+            node = self._move(node)
+        elif isinstance(operator, Multiplying) and node.output.size:
+            node = self._product(node, operator)
+        elif operator.elementwise and any(tensor in self.layouts for tensor in node.inputs):
+            node = self._elementwise(node)
+        self.nodes.append(node)
+
+    def operand_of(self, tensor: Tensor) -> _Operand:
+        return self.operands.get(tensor) or _Operand(self.layout_of(tensor))
+
+    def _as_operand(self, node: Node) -> _Operand | None:
+        source, shape, layout = node.inputs[0], node.output.shape, None
+        if scaled := _scalar_factor(node):
+            earlier, factor = self.operand_of(scaled[0])
+            layout, factor = earlier.reshaped(shape), factor * scaled[1]
+        elif isinstance(operator_of(node), BroadcastTo) and _keeps_values(node):
+            earlier, factor = self.operand_of(source)
+            layout = earlier.broadcast(shape)
+        elif source in self.operands and _only_moves(node):
+            earlier, factor = self.operands[source]
+            layout = _after(node, earlier)
+        return _Operand(layout, factor) if layout and is_moderate(factor) else None
+
+    def _copy(self, node: Node, layout: Layout, output: Tensor) -> Node:
+        self.layouts[output] = layout
+        return copying([node], layout, output)
+
+    def _move(self, node: Node) -> Node:
+        source, operator = node.inputs[0], operator_of(node)
+        earlier = self.layouts.get(source)
+        # Of a copy that is made anyway, a reshape is free.
+        is_free = isinstance(operator, SameElements) and len(self.readers[source]) > 1
+        if earlier and not is_free and (layout := _after(node, earlier)):
+            return self._copy(node, layout, node.output)
+        whole = operator.view(node) if isinstance(operator, Viewing) else None
+        own = Layout.of(whole or View.of(source, node.output.shape)).reshaped(node.output.shape)
+        if own:
+            self.layouts[node.output] = own
+        return node
+
+    def _product(self, node: Node, operator: Multiplying) -> Node:
+        moves = self._moves_after(node)
+        result: Layout | None = Layout.of((moves or [node])[-1].output)
+        for move in reversed(moves):
+            result = result and _before(move, result)
+        # A factor comes after the sum, which a bias is part of.
+        operands = [
+            _Operand(self.layout_of(tensor)) if node.optional(2) else self.operand_of(tensor)
+            for tensor in node.inputs[:2]
+        ]
+        (left, _), (right, _) = operands
+        factor = math.prod(operand.factor for operand in operands)
+        for layout, taken in (result, moves), (Layout.of(node.output), []):
+            product = layout and operator.product(node, left, right, layout)
+            if product and has_rows(product.result):
+                self.absorbed.update(taken)
+                product = product._replace(factor=None if factor == 1 else factor)
+                inputs = filter(None, [left.tensor, right.tensor, product.bias])
+                outputs = [product.result.tensor]
+                return PRODUCT.replacing([node, *taken], inputs, outputs, product=product)
+        return node
+
+    def _moves_after(self, node: Node) -> list[Node]:
+        """The reshapes and transposes that alone read a node's output, up to the last transpose."""
+        moves, needed = [], 0
+        while len(readers := self.readers[node.output]) == 1 and (reader := readers[0]):
+            operator = operator_of(reader)
+            if not (isinstance(operator, SameElements | Transpose) and _only_moves(reader)):
+                break
+            moves.append(node := reader)
+            needed = len(moves) if isinstance(operator, Transpose) else needed
+        return moves[:needed]
+
+    def _elementwise(self, node: Node) -> Node:
+        """If its operands were all transposed alike, it runs before that, and so may meet its
+        producer, and a later transpose may cancel this one."""
+        operands = [tensor for tensor in node.inputs if tensor.data is None or tensor.size != 1]
+        if not all(t in self.layouts and surely(t.size == node.output.size) for t in operands):
+            return node
+        leader = self.layouts[operands[0]]
+        counts, order = leader.view.shape, _memory_order(leader)
+        for layout in map(self.layouts.__getitem__, operands):
+            alike = _memory_order(layout) == order and all(
+                surely(own == count) for own, count in zip(layout.view.shape, counts)
+            )
+            only_permutes = all(estimate(step) > 0 for _, step in layout.loops)
+            if not (alike and only_permutes) or order == sorted(order):
+                return node
+        result = node.output.like((node.output.size,))
+        stored = Layout.of(View.of(result, tuple(counts[at] for at in order)))
+        back = stored.transposed(sorted(range(len(order)), key=order.__getitem__))
+        if not (layout := back.reshaped(node.output.shape)):  # type: ignore[assignment]
+            return node
+        inputs = [
+            self._untransposed(node, tensor, order) if tensor in operands else _scalar(tensor)
+            for tensor in node.inputs
+        ]
+        self.nodes.append(replace(node, operands=[*inputs], outputs=[result]))
+        self.in_memory_order[node.output] = result
+        return self._copy(node, layout, node.output)
+
+    def _untransposed(self, node: Node, tensor: Tensor, order: list[int]) -> Tensor:
+        if tensor not in self.in_memory_order:
+            layout = Layout.of(self.layouts[tensor].view).transposed(order)
+            self.in_memory_order[tensor] = tensor.like((tensor.size,))
+            self.nodes.append(copying([node], layout, self.in_memory_order[tensor]))
+        return self.in_memory_order[tensor]
+
+
+def _scalar(tensor: Tensor) -> Tensor:
+    return tensor.holding(tensor.value.reshape(()))

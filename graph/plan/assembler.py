@@ -1,0 +1,290 @@
+"""Record stages, and the tensors that they touch, into a plan."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...ops.compute.call import Call
+from ...ops.compute.step import Step
+from ...ops.compute.walk import Walk
+from ...ops.core.algebra import Algebra, Condition, Size, Symbolic, bounded, estimate, larger
+from ...ops.core.buffers import ALIGNMENT, SLACK
+from ...ops.core.elements import INT32
+from ...ops.core.model import SCRATCH, Ref, Tensor
+from ...ops.core.sizes import Shape, Span, round_up, surely, varies
+from ...ops.target.tiers import Tier
+from ..memory.aliases import Aliases
+from ..schedule.loops import Loop
+from ..schedule.parallelize import Rectangle
+from .emitter import Code
+from .format import (
+    ARENA_BASE,
+    EDGES,
+    FIRST_EDGE,
+    REGISTERS_BASE,
+    SCRATCH_BASE,
+    Binding,
+    Leap,
+    Opcode,
+    Plan,
+    Register,
+    Stage,
+    Summary,
+)
+
+
+class Walkable(Protocol):
+    """A step, or a chain of them."""
+
+    @property
+    def rows(self) -> Size: ...
+    @property
+    def columns(self) -> Size: ...
+    @property
+    def scratch(self) -> Size: ...
+    @property
+    def row_multiple(self) -> int: ...
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None: ...
+
+
+class Assembler(Walk):
+    def __init__(self, algebra: Algebra, tier: Tier) -> None:
+        super().__init__()
+        self.plan, self.tier, self.aliases = Plan(), tier, Aliases()
+        self._code = Code(self.plan, algebra)
+        self._places: dict[Tensor, tuple[int, Size]] = {SCRATCH: (SCRATCH_BASE, 0)}
+        self._stage_code: list[int] = []
+        self._entries: dict[int, int] = {}  # each kernel's register, by its variant's id
+        self._names: dict[int, str] = {}  # of the kernels, by their registers
+        self._called: dict[str, None] = {}  # since the last summary
+        self._scratch: Size = 0
+
+    def add_input(self, tensor: Tensor) -> None:
+        """It must come before anything uses the variables in its shape or its value."""
+        code, values = self._code, []
+        if tensor.is_known:
+            bits = (
+                tensor.known
+                if tensor.data is None
+                else tensor.data.view(f"i{tensor.dtype.itemsize}")
+            )
+            values = bits.ravel().tolist()
+        sizes = [*tensor.shape, *values]
+        first = code.row([estimate(size) for size in sizes])
+        for register, size in enumerate(sizes, first):
+            if not (isinstance(size, Symbolic) and code.define(size, register)):
+                code.guard(register, code.register(size))
+                code.guard(code.register(size), register)
+        self.plan.inputs.append(self._binding(tensor, first, len(values)))
+
+    def add_output(self, tensor: Tensor) -> None:
+        self.plan.outputs.append(self._binding(tensor, self._code.row(tensor.shape), 0))
+
+    def _binding(self, tensor: Tensor, first: int, values: int) -> Binding:
+        base, nbytes = self._code.shared(), self._code.register(tensor.nbytes)
+        if not tensor.is_known:
+            self._places[tensor] = base, 0
+        return Binding(
+            tensor.index, base, nbytes, first, tensor.rank, values, tensor.dtype.itemsize
+        )
+
+    def set_arena(self, offsets: dict[Tensor, Size], size: Size) -> None:
+        self._places.update((tensor, (ARENA_BASE, offset)) for tensor, offset in offsets.items())
+        self.plan.arena_bytes = self._code.register(size)
+
+    def _place(self, tensor: Tensor) -> tuple[int, Size]:
+        """A register that holds an address, and the tensor's offset from there."""
+        if tensor in self._places:
+            return self._places[tensor]
+        owner, offset = self.aliases.resolve(tensor)
+        base, start = self._place(owner) if owner is not tensor else self._new_place(tensor)
+        self._places[tensor] = base, start + offset
+        return base, start + offset
+
+    def _new_place(self, tensor: Tensor) -> tuple[int, Size]:
+        if tensor.sizes is not None:
+            words: list[Size] = tensor.sizes.ravel().tolist()
+            if tensor.dtype == INT32:  # two to a register
+                words = [a % 2**32 + b * 2**32 for a, b in zip(words[::2], [*words[1::2], 0])]
+            return REGISTERS_BASE, 8 * self._code.row(words)
+        base = self._code.shared()
+        if tensor.lasting:
+            return self.plan.lasting.setdefault((tensor.lasting, int(tensor.nbytes)), base), 0
+        self.plan.constants.append((np.ascontiguousarray(tensor.value), base))
+        return base, 0
+
+    def repeat(self, count: Size) -> Iterable[Size]:
+        return self._code.repeat(count)
+
+    def when(self, *conditions: Condition | bool) -> Iterable[None]:
+        return self._code.when(*conditions)
+
+    def load(self, source: Ref, low: int, high: int) -> Size:
+        base, start = self._place(source.tensor)
+        return self._code.load(base, start + source.offset, low, high)
+
+    def call(self, call: Call) -> None:
+        variant, fields, register = call.variant(self.tier), vars(call), self._code.register
+        # Equal variants are one object, whose address is much quicker to look up than its hash.
+        if (entry := self._entries.get(id(variant))) is None:
+            if variant not in self.plan.kernels:
+                self.plan.kernels[variant] = self._code.shared()
+            entry = self._entries[id(variant)] = self.plan.kernels[variant]
+            self._names[entry] = str(variant.kernel)
+        self._called[self._names[entry]] = None
+        operands, numbers = [entry], self._code.numbers
+        for name, kind in variant.parameters:
+            value = fields[name]
+            if type(value) is Ref:
+                tensor, offset, _ = value
+                if tensor in self.moved:
+                    base, start = SCRATCH_BASE, self.moved[tensor]
+                else:
+                    base, start = self._places.get(tensor) or self._place(tensor)
+                operands.append(base)
+                value = start + offset
+            elif kind == "float32":
+                (value,) = struct.unpack("i", struct.pack("f", value))
+            operands.append((type(value) is int and numbers.get(value)) or register(value))
+        self._code.emit(Opcode.CALL, 2 + len(operands), *operands)
+
+    def add_stage(
+        self, unit: Walkable, steps: list[Step], tasks: list[Rectangle], is_shared: Size
+    ) -> None:
+        """`tasks` suit the shapes at hand. Where `is_shared` is 0, one task does all instead."""
+        code, plan = self._code, self.plan
+        first, count = len(plan.tasks), 1 + (len(tasks) - 1) * is_shared
+        if varies(count):
+            tasks = [(range(estimate(unit.rows)), range(estimate(unit.columns))), *tasks]
+        task_registers = code.register(first + is_shared * varies(count)), code.register(count)
+        failing = [part for step in steps for part in (step, *step.epilogue.passes) if part.failure]
+        failure = " or ".join([f"node {part.nodes[0]} failed: {part.failure}" for part in failing])
+        plan.stages.append(Stage(len(self._stage_code), *task_registers, failure, len(tasks) == 1))
+
+        code.open_stage()
+        down, across = zip(*tasks)
+        rows, has_rows, row_edges = self._task_span(down, unit.rows, unit.row_multiple, FIRST_EDGE)
+        columns, has_columns, column_edges = self._task_span(
+            across, unit.columns, 1, FIRST_EDGE + 2
+        )
+        plan.tasks += map(operator.add, row_edges, column_edges)
+        for _ in self.when(has_rows, has_columns):
+            unit.walk(self, rows, columns)
+        self._stage_code += code.close_stage()
+        self._scratch = larger(self._scratch, unit.scratch)
+
+    @contextlib.contextmanager
+    def looping(self, loop: Loop) -> Iterator[None]:
+        """The stages that are added meanwhile are one turn. A window's place is a register."""
+        code, stages, turns = self._code, self.plan.stages, loop.turns
+        zero, one, leaping = code.register(0), code.register(1), code.shared()
+        bases = [code.shared() for _ in loop.windows]
+
+        def leap_if(passes: bool) -> None:
+            """Sets `leaping` to -1 if the test comes out so, and else to 0."""
+            assert loop.test
+            flag = self.load(loop.test.flag.at(), 0, 1)
+            negative = -flag if passes == loop.test.wanted else flag - 1
+            code.emit(Opcode.MULTIPLY_ADD, leaping, zero, zero, code.register(negative))
+
+        with self._control_stage():
+            for window, register in zip(loop.windows, bases):
+                base, offset = self._place(window.outer)
+                code.emit(Opcode.MULTIPLY_ADD, register, base, one, code.register(offset))
+                self._places[window.inner] = register, 0
+            if loop.test:
+                leap_if(False)
+            elif turns is not None:
+                code.emit(Opcode.MULTIPLY_ADD, leaping, zero, zero, code.register(-turns))
+        first = len(stages)
+        yield
+        if turns is None or not loop.test:
+            with self._control_stage(Leap(leaping, first)):
+                for window, register in zip(loop.windows, bases):
+                    if not surely(window.stride == 0):
+                        stride = code.register(window.stride)
+                        code.emit(Opcode.MULTIPLY_ADD, register, register, one, stride)
+                if loop.test:
+                    leap_if(True)
+                else:
+                    code.emit(Opcode.MULTIPLY_ADD, leaping, leaping, one, one)
+        if loop.test:
+            stages[first - 1] = stages[first - 1]._replace(leap=Leap(leaping, len(stages)))
+
+    @contextlib.contextmanager
+    def _control_stage(self, leap: Leap | None = None) -> Iterator[None]:
+        code, plan = self._code, self.plan
+        task = code.register(len(plan.tasks)), code.register(1)
+        plan.stages.append(Stage(len(self._stage_code), *task, "", True, leap))
+        plan.tasks.append((0,) * EDGES)
+        code.open_stage()
+        yield
+        self._stage_code += code.close_stage()
+
+    def _task_span(
+        self, parts: Sequence[range], whole: Size, multiple: int, register: int
+    ) -> tuple[Span, Condition | bool, list[tuple[int, int]]]:
+        """One side of the running task, whether it has any length, and each task's two edges."""
+        if len(set(parts)) == 1:
+            return Span(0, whole), True, [(0, 0)] * len(parts)
+
+        def arriving(edges: list[tuple[int, int]]) -> Iterator[Size]:
+            for number, values in enumerate(zip(*edges), register):
+                size = self._code.algebra.input(number, min(values), max(values), depth=1)
+                self._code.define(size, number)
+                yield size if min(values) < max(values) else values[0]
+
+        if not varies(whole):
+            edges = [(part.start, len(part)) for part in parts]
+            start, length = arriving(edges)
+            return Span(start, length), True, edges
+        # The cuts keep their places in proportion.
+        planned, units = estimate(whole) // multiple, larger(whole // multiple, 1)
+        edges = [(part.start // multiple, part.stop // multiple) for part in parts]
+        start, stop = (units * edge // planned for edge in arriving(edges))
+        taken = Span(start, bounded(stop - start, 1))
+        return taken.in_elements(units, multiple, whole), stop > start, edges
+
+    def summarize(self, steps: list[Step]) -> None:
+        """Say that the stages since the last summary run these steps."""
+        summaries = self.plan.summaries
+        nodes: set[int] = set()
+        written: set[Tensor] = set()
+        kinds, read = [], {}
+        for step in steps:
+            nodes.update(step.nodes)
+            kinds.append(step.fused_kind)
+            read.update({t: t.shape for t in step.reads() if not (t.is_known or t in written)})
+            written.update(step.outputs)
+        summary = Summary(
+            range(summaries[-1].stages.stop if summaries else 0, len(self.plan.stages)),
+            tuple(sorted(nodes)),
+            " > ".join(kinds),
+            tuple(self._called),
+            tuple(map(self._shown, read.values())),
+            self._shown(steps[-1].output.shape if steps[-1].outputs else ()),
+            self._shown((sum([step.macs for step in steps]),))[0],
+        )
+        summaries.append(summary)
+        self._called = {}
+
+    def _shown(self, sizes: Shape) -> Any:
+        if not varies(*sizes):
+            return sizes
+        return tuple(Register(self._code.register(size)) for size in sizes)
+
+    def finish(self) -> Plan:
+        code, plan = self._code, self.plan
+        plan.own_bytes = round_up(8 * code.most_own, ALIGNMENT)
+        plan.thread_bytes = code.register(plan.own_bytes + self._scratch + SLACK)
+        code.add_guards()
+        plan.code = [*code.sizing, Opcode.RETURN, *self._stage_code]
+        after = len(code.sizing) + 1
+        plan.stages = [Stage(stage.start + after, *stage[1:]) for stage in plan.stages]
+        return plan

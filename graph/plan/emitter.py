@@ -1,0 +1,178 @@
+"""Turn sizes, loops and conditions into a plan's instructions.
+
+Each size is computed once, in the outermost scope that can: in the sizing if the shapes decide it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...ops.core.algebra import (
+    Algebra,
+    Condition,
+    Operation,
+    Size,
+    Symbolic,
+    Terms,
+    estimate,
+    highest,
+    identity,
+    lowest,
+    smaller,
+)
+from .format import FIRST_EDGE, INSTRUCTION_LENGTH, Opcode, Plan
+
+
+class _Scope(NamedTuple):
+    code: list[int]
+    registers: dict[Any, int]  # by the identity of a size
+
+
+class Code:
+    def __init__(self, plan: Plan, algebra: Algebra) -> None:
+        self.plan, self.algebra = plan, algebra
+        self._scopes = [_Scope([], {})]
+        self.numbers: dict[int, int] = {}  # the register of each
+        self._own = self.most_own = -FIRST_EDGE
+        self._atoms_done = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self._scopes) - 1
+
+    @property
+    def sizing(self) -> list[int]:
+        return self._scopes[0].code
+
+    def emit(self, *words: int) -> None:
+        self._scopes[-1].code.extend(words)
+
+    def shared(self, value: int = 0) -> int:
+        """A new shared register."""
+        self.plan.registers.append(value)
+        return len(self.plan.registers) - 1
+
+    def register(self, size: Size) -> int:
+        """One that holds the size, from here to the end of the scope."""
+        if not isinstance(size, Symbolic):
+            if size not in self.numbers:
+                self.numbers[size] = self.shared(_wrapped(int(size)))
+            return self.numbers[size]
+        known, key = self._scopes[size.form.depth].registers, identity(size)
+        if key not in known:
+            known[key] = self._compute(size)
+        return known[key]
+
+    def define(self, size: Symbolic, register: int) -> bool:
+        """Say where an input of the algebra arrives. False if that was said before."""
+        return (
+            self._scopes[size.form.depth].registers.setdefault(identity(size), register) == register
+        )
+
+    def row(self, sizes: Sequence[Size]) -> int:
+        """The first of some neighbouring shared registers that hold the sizes."""
+        zero, first = self.register(0), len(self.plan.registers)
+        self.plan.registers += map(estimate, sizes)
+        for register, size in enumerate(sizes, first):
+            if isinstance(size, Symbolic):
+                source = self.register(size)
+                self.sizing.extend((Opcode.MULTIPLY_ADD, register, zero, zero, source))
+        return first
+
+    def guard(self, first: int, second: int) -> None:
+        self.sizing.extend((Opcode.GUARD, 0, first, second, 0))
+
+    def add_guards(self) -> None:
+        """Those of the algebra. Nothing in the sizing can trap, so they may come last."""
+        for margin in list(self.algebra.guards.values()):
+            self.guard(self.register(margin - margin.constant), self.register(-margin.constant))
+
+    def _compute(self, size: Symbolic) -> int:
+        atoms, terms = self.algebra.atoms, size.form.terms
+        numbers = {number for monomial in terms for number in monomial}
+        latest = max(numbers, key=lambda number: (atoms[number].size.form.depth, number))
+        operation, operands, atom = atoms[latest]
+        if identity(atom) != identity(size):  # Horner's rule, on what changes most often
+            factor: Terms = {}
+            rest: Terms = {(): size.constant}
+            for monomial, number in terms.items():
+                if latest in monomial:
+                    at = monomial.index(latest)
+                    factor[monomial[:at] + monomial[at + 1 :]] = number
+                else:
+                    rest[monomial] = number
+            parts = atom, self.algebra.polynomial(factor), self.algebra.polynomial(rest)
+            return self._instruction(Opcode.MULTIPLY_ADD, size, parts)
+        # In order, since an atom may rest on a longer chain of others than Python can recurse.
+        while not size.form.depth and self._atoms_done < latest:
+            earlier, self._atoms_done = atoms[self._atoms_done], self._atoms_done + 1
+            if not earlier.size.form.depth:
+                self.register(earlier.size)
+        if operation is Operation.SAME:
+            return self.register(operands[0])
+        return self._instruction(Opcode[operation.name], size, operands)
+
+    def _instruction(self, opcode: Opcode, size: Symbolic, operands: Sequence[Size]) -> int:
+        registers = [*map(self.register, operands), 0, 0][:3]
+        result = self._new_own() if size.form.depth else self.shared(_wrapped(estimate(size)))
+        self._scopes[size.form.depth].code.extend((opcode, result, *registers))
+        return result
+
+    def load(self, base: int, offset: Size, low: int, high: int) -> Size:
+        address, result = self.register(offset), self._new_own()
+        self.emit(Opcode.LOAD, result, base, address, 0)
+        size = self.algebra.input(("loaded", result), low, high, depth=self.depth)
+        self.define(size, result)
+        return size
+
+    def _new_own(self) -> int:
+        self._own += 1
+        self.most_own = max(self.most_own, self._own)
+        return -self._own
+
+    def open_stage(self) -> None:
+        self._own = -FIRST_EDGE
+        self._scopes.append(_Scope([], {}))
+
+    def close_stage(self) -> list[int]:
+        self.emit(Opcode.RETURN)
+        return self._scopes.pop().code
+
+    def repeat(self, count: Size) -> Iterator[Size]:
+        for _ in self.when(count > 0):
+            if highest(count) == 1:
+                yield 0
+                continue
+            limit, counter, zero = self.register(count), self._new_own(), self.register(0)
+            self._scopes.append(_Scope([], {}))
+            index = self.algebra.input("counter", 0, highest(count) - 1, depth=self.depth)
+            self.define(index, counter)
+            yield index
+            body = self._scopes.pop().code
+            self.emit(Opcode.MULTIPLY_ADD, counter, zero, zero, zero, *body)
+            self.emit(Opcode.REPEAT, -len(body), counter, limit, 0)
+
+    def when(self, *conditions: Condition | bool) -> Iterable[None]:
+        margins = []
+        for condition in conditions:
+            if not isinstance(condition, Condition):
+                if not condition:
+                    return ()
+            elif highest(condition.margin) < 0:
+                return ()
+            elif lowest(condition.margin) < 0:
+                margins.append(condition.margin)
+        return self._branch(margins) if margins else (None,)
+
+    def _branch(self, margins: list[Size]) -> Iterator[None]:
+        least = self.register(functools.reduce(smaller, margins))
+        self._scopes.append(_Scope([], {}))
+        yield
+        body = self._scopes.pop().code
+        self.emit(Opcode.SKIP, INSTRUCTION_LENGTH + len(body), least, 0, 0, *body)
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63

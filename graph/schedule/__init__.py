@@ -1,0 +1,1 @@
+"""The passes over steps: fusion, tiling, and sharing among threads."""

@@ -1,0 +1,103 @@
+"""Run attention over bands of rows, so that its scores never leave the cache.
+
+That is any product, then steps that work along its rows with a softmax among them, then a product
+that reads those rows. One band of scores lies in each thread's scratch memory, and the steps
+between work on it in place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from ...ops.compute.gemm.step import Gemm
+from ...ops.compute.normalize.step import Rows
+from ...ops.compute.step import Step
+from ...ops.compute.walk import Walk
+from ...ops.core.algebra import estimate, smaller
+from ...ops.core.buffers import ALIGNMENT, SLACK
+from ...ops.core.model import Tensor
+from ...ops.core.sizes import Span, greatest, round_up, surely
+from ...ops.target.tiers import Target
+from ..memory.aliases import Aliases
+
+_FEWEST_ROWS = 40  # that share a fetch of the keys and the values
+
+
+class Attention(Step):
+    """Its rows are those of the scores."""
+
+    def __init__(self, first: Gemm, between: list[Step], last: Gemm, target: Target) -> None:
+        steps, self.scores = [first, *between, last], [step.output for step in (first, *between)]
+        super().__init__([t for s in steps for t in s.reads() if t not in self.scores], last.output)
+        self.first, self.between, self.last = first, between, last
+        self.kind = " > ".join(step.fused_kind for step in steps)
+        self.nodes = [node for step in steps for node in step.nodes]
+        self.rows, self.macs = first.rows, first.macs + last.macs
+        self.cycles = sum(step.cost(estimate(step.rows), estimate(step.columns)) for step in steps)
+        self.row_multiple = math.lcm(first.tiles[0].height, last.tiles[0].height)
+        self.row_bytes = first.channels * first.output.dtype.itemsize
+        fitting = target.level1_bytes // 2 // estimate(self.row_bytes)
+        self.band_rows = round_up(max(fitting, _FEWEST_ROWS), self.row_multiple)
+        self.start = round_up(greatest(step.scratch for step in steps), ALIGNMENT)
+        most_rows = smaller(self.band_rows + 2 * self.row_multiple, first.tile_rows)
+        self.scratch = self.start + most_rows * self.row_bytes + SLACK
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        first, last, height = self.first, self.last, self.first.tile_rows
+        for matrix, part in walk.periods(rows, height, self.rows // height):
+            for own in walk.chunks(part, self.band_rows, self.row_multiple):
+                band = own.shifted(matrix * height)
+                start = self.start - band.start * self.row_bytes
+                with walk.in_scratch(dict.fromkeys(self.scores, start)):
+                    first.walk(walk, band, Span(0, first.columns))
+                    for step in self.between:
+                        step.walk_rows(walk, band, first.channels)
+                    last.walk(walk, band, Span(0, last.columns))
+
+
+def join_attention(
+    steps: list[Step], aliases: Aliases, external: set[Tensor], target: Target
+) -> list[Step]:
+    if not any(isinstance(step, Rows) for step in steps):
+        return steps
+    touches = Counter(
+        owner
+        for step in steps
+        for owner in {aliases.resolve(tensor)[0] for tensor in (*step.reads(), *step.outputs)}
+    )
+    touches.update(external)
+    joined: dict[Step, None] = {}
+    lines: dict[Tensor, tuple[Gemm, list[Step]]] = {}  # by the scores that they end in
+    for step in steps:
+        scores = next((tensor for tensor in step.inputs if tensor in lines), None)
+        line = None
+        if scores and touches[scores] == 2 and aliases.resolve(scores)[0] is scores:
+            first, between = lines[scores]
+            if isinstance(step, Gemm) and _ends(first, between, step, target):
+                for member in (first, *between):
+                    del joined[member]
+                step = Attention(first, between, step, target)
+            elif step.keeps_rows(scores, first.channels) and not _reads_late(step, scores):
+                line = first, [*between, step]
+        if isinstance(step, Gemm) and step.writes_rows:
+            line = step, []
+        if line and not (step.is_stateful or step.epilogue.observers):
+            lines[step.output] = line
+        joined[step] = None
+    return list(joined)
+
+
+def _reads_late(step: Step, scores: Tensor) -> bool:
+    """Whether its epilogue needs what it has overwritten by then."""
+    return scores in step.reads()[len(step.inputs) :]
+
+
+def _ends(first: Gemm, between: list[Step], last: Gemm, target: Target) -> bool:
+    if estimate(first.rows) < target.threads:  # apart, the threads can share out columns
+        return False
+    if not (any(isinstance(step, Rows) for step in between) and last.reads_rows):
+        return False
+    scores = between[-1].output
+    only_left = last.inputs[0] is scores and last.reads().count(scores) == 1
+    return only_left and surely(first.channels == last.geometry.channels) and not last.is_stateful

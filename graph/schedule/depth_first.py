@@ -1,0 +1,182 @@
+"""Run a chain of steps over bands of image rows, so that the tensors between them stay in cache.
+
+A chain is a windowed step with the step that feeds it and the pointwise step that it feeds:
+expand, depthwise and project. Each thread keeps its bands in its own scratch memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import Counter
+
+from ...ops.compute.copy.call import MoveCall
+from ...ops.compute.step import RowWindow, Step
+from ...ops.compute.walk import Walk
+from ...ops.core.algebra import Size, bounded, estimate, highest, larger, smaller
+from ...ops.core.buffers import ALIGNMENT, SLACK
+from ...ops.core.model import SCRATCH, Tensor
+from ...ops.core.sizes import Span, ceil_div, greatest, round_up, surely
+from ...ops.target.tiers import Target
+from ..memory.aliases import Aliases
+from .parallelize import HANDOVER_CYCLES, Rectangle, best_grid, split, taper
+
+# What it costs to write a byte out beyond the level 2 cache, and to read it back.
+_SPILL_CYCLES_PER_BYTE = 0.2
+_CALL_CYCLES = 150
+
+
+class Chain:
+    """Its rows are the last step's image rows. It has one column."""
+
+    columns = row_multiple = 1
+
+    def __init__(self, steps: list[Step], target: Target) -> None:
+        self.steps, self.threads = steps, target.threads
+        self.windows: list[RowWindow] = [step.window for step in steps if step.window]
+        self.images, self.height = self.windows[-1].images, self.windows[-1].output_height
+        self.rows = self.images * self.height
+        self.row_bytes = [
+            step.output.nbytes // (window.images * window.output_height)
+            for step, window in zip(steps, self.windows)
+        ]
+        self.band_rows, row_bytes = 1, [estimate(size) for size in self.row_bytes[:-1]]
+        while self.band_rows < estimate(self.height):
+            heights = self._heights(self.band_rows + 1)
+            if sum(map(operator.mul, heights, row_bytes)) > target.level2_bytes // 2:
+                break
+            self.band_rows += max(self.band_rows // 8, 1)
+        self.starts = [round_up(greatest(step.scratch for step in steps), ALIGNMENT)]
+        for height, size in zip(self._heights(self.band_rows, cut=False), self.row_bytes[:-1]):
+            self.starts.append(self.starts[-1] + round_up(height * size + SLACK, ALIGNMENT))
+        self.scratch = self.starts[-1]
+
+    def _heights(self, rows: int, cut: bool = True) -> list[int]:
+        """The most rows of each step's output that some rows of the last one's need. They are
+        `cut` to the images at hand, or else to any."""
+        heights = [rows]
+        for window in self.windows[:0:-1]:
+            most = (estimate if cut else highest)(window.input_height)
+            heights.append(min((heights[-1] - 1) * window.stride + window.extent, most))
+        return heights[::-1]
+
+    def _shares(self) -> list[range]:
+        return split(range(estimate(self.rows)), self.threads)
+
+    def _cost(self, rows: int) -> float:
+        """Cycles for some rows of the last step, with all the rows of the others that they need."""
+        images, bands = ceil_div(rows, estimate(self.height)), ceil_div(rows, self.band_rows)
+        cycles = 0.0
+        for step, window, height in zip(self.steps, self.windows, self._heights(rows // images)):
+            units = ceil_div(height * images * estimate(window.row_units), bands)
+            cycles += bands * (step.cost(units, estimate(step.columns)) + _CALL_CYCLES)
+        return cycles
+
+    def saving(self, target: Target) -> float:
+        """Cycles saved on the busiest thread, beside running the steps one after another."""
+        apart = sum(best_grid(step, self.threads).cycles for step in self.steps)
+        for step in self.steps[:-1]:
+            share = estimate(step.output.nbytes) / self.threads
+            apart += share * _SPILL_CYCLES_PER_BYTE * (share > target.level2_bytes / 2)
+        return apart - self._cost(len(self._shares()[0])) - HANDOVER_CYCLES * (self.threads > 1)
+
+    def rectangles(self) -> list[Rectangle]:
+        parts = self._shares()
+        if self.threads > 1:
+            cuts = [taper(share, 1, self._cost) for share in parts]
+            if len(set(map(len, cuts))) == 1:  # seats get equal numbers of tasks
+                parts = [part for cut in cuts for part in cut]
+        return [(part, range(1)) for part in parts]
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        for image, part in walk.periods(rows, self.height, self.images):
+            bands = ceil_div(part.length, self.band_rows)
+            for band in walk.repeat(bands):
+                edges = [part.start + ceil_div(part.length * (band + n), bands) for n in (-1, 0, 1)]
+                held, wanted = (self._needed(a, b) for a, b in itertools.pairwise(edges))
+                self._walk_band(walk, image, wanted, held, is_later=smaller(band, 1))
+
+    def _needed(self, start: Size, stop: Size) -> list[Span]:
+        """The rows of each step's output, for a band of the last one's."""
+        needed = [Span(start, bounded(stop - start, 1, self.band_rows))]
+        for window in self.windows[:0:-1]:
+            needed.insert(0, window.reach(needed[0]))
+        return needed
+
+    def _walk_band(
+        self, walk: Walk, image: Size, wanted: list[Span], held: list[Span], is_later: Size
+    ) -> None:
+        """`held` are the rows in each buffer, if the band `is_later` than the first."""
+        starts: dict[Tensor, Size] = {}
+        for number, (step, window, rows) in enumerate(zip(self.steps, self.windows, wanted)):
+            first_row = image * window.output_height + rows.start
+            kept: Size = 0
+            if step is not self.steps[-1]:
+                size, start = self.row_bytes[number], self.starts[number]
+                starts[step.output] = start - first_row * size
+                if any(later.extent > later.stride for later in self.windows[number + 1 :]):
+                    kept = larger(held[number].stop - rows.start, 0) * is_later
+                for _ in walk.when(kept > 0):  # the rows that bands share
+                    source = SCRATCH.at(start + (rows.start - held[number].start) * size)
+                    walk.call(MoveCall(source=source, target=SCRATCH.at(start), count=kept * size))
+            for _ in walk.when(rows.length > kept):
+                fresh, units = bounded(rows.length - kept, 1), window.row_units
+                with walk.in_scratch(starts):
+                    own = Span((first_row + kept) * units, fresh * units)
+                    step.walk(walk, own, Span(0, step.columns))
+
+
+def find_chains(
+    steps: list[Step], aliases: Aliases, external: set[Tensor], target: Target
+) -> list[Step | Chain]:
+    """The steps, with those that pay for it joined into chains."""
+    if not any(step.window and _may_gain(step, target) for step in steps):
+        return [*steps]
+    touches = Counter(
+        aliases.resolve(tensor)[0] for step in steps for tensor in (*step.reads(), *step.outputs)
+    )
+    touches.update(external)
+
+    def feeds(producer: Step, consumer: Step) -> bool:
+        made, read = producer.window, consumer.window
+        if not (made and read and touches[producer.output] == 2) or producer.is_stateful:
+            return False
+        # A fully connected layer may read an image, but it has other rows.
+        return surely(made.images == read.images) and surely(
+            made.output_height == read.input_height
+        )
+
+    # Lines of steps that each feed just the next. A line waits until its last step is due.
+    lines: dict[Step, list[Step]] = {}
+    writers: dict[Tensor, Step] = {}
+    for step in steps:
+        producer = writers.get(step.inputs[0]) if step.inputs else None
+        lines[step] = lines.pop(producer) if producer and feeds(producer, step) else []
+        lines[step].append(step)
+        writers.update(dict.fromkeys(step.outputs, step))
+    return [unit for line in lines.values() for unit in _cut_into_chains(line, target)]
+
+
+def _may_gain(step: Step, target: Target) -> bool:
+    """A chain saves only handovers between threads, and trips beyond the cache."""
+    spills = estimate(step.output.nbytes) > target.level2_bytes / 2
+    return spills or (target.threads > 1 and step.cycles > HANDOVER_CYCLES / 2)
+
+
+def _cut_into_chains(steps: list[Step], target: Target) -> list[Step | Chain]:
+    units: list[Step | Chain] = []
+    done = 0
+    for middle, step in enumerate(steps):
+        if middle < done or not step.window or step.window.extent == 1:
+            continue
+        after = steps[middle + 1].window if middle + 1 < len(steps) else None
+        firsts = {middle, middle - (middle > done)}
+        stops = {middle + 1, middle + 1 + bool(after and after.extent == 1)}
+        spans = [(first, stop) for first in firsts for stop in stops if stop - first > 1]
+        chains = {span: Chain(steps[span[0] : span[1]], target) for span in spans}
+        savings = {span: chain.saving(target) for span, chain in chains.items()}
+        best = max(spans, key=savings.__getitem__, default=None)
+        if best and savings[best] > 0:
+            units += [*steps[done : best[0]], chains[best]]
+            done = best[1]
+    return [*units, *steps[done:]]

@@ -1,0 +1,136 @@
+"""Fuse pointwise steps into the epilogues of the steps that produce their inputs."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from ...ops.compute.copy.move import Move
+from ...ops.compute.lut.step import Lookup
+from ...ops.compute.step import Bounds, Epilogue, Observer, Pointwise, Step, is_moderate
+from ...ops.core.model import Tensor
+from ...ops.core.sizes import relying_on, surely
+from ...ops.numerics.quantization import narrow_range
+from ...ops.numerics.scaling import UNSCALED
+
+_MOST_PASSES = 16  # keeps the work of fusing linear
+
+
+def fuse(steps: list[Step], external: set[Tensor]) -> list[Step]:
+    """A value is fused away only if one step reads it and it is not external."""
+    readers = Counter([tensor for step in steps for tensor in set(step.reads())])
+    readers.update(external)
+    writers: dict[Tensor, list[Step]] = defaultdict(list)
+    position: dict[Step, int] = {}
+    for place, step in enumerate(steps):
+        fused = [step]
+        if isinstance(step, Observer) and _observe(writers[step.inputs[0]], step):
+            position.update(dict.fromkeys(writers[step.output], -1))  # it is cleared beforehand
+            continue
+        if isinstance(step, Move) and _is_renaming(step, writers[step.inputs[0]], readers):
+            fused = writers[step.inputs[0]]
+            _redirect(fused, step.inputs[0], step.output)
+        elif isinstance(step, Pointwise):
+            private = [tensor for tensor in step.inputs if readers[tensor] == 1 and writers[tensor]]
+            # The latest producer first: its inputs are the likeliest to be in cache.
+            for tensor in sorted(private, key=lambda t: -position[writers[t][-1]]):
+                if _attach(writers[tensor], step):
+                    fused = writers[tensor]
+                    break
+        # A producer moves to its follower's place, where the follower's other inputs are ready.
+        position.update(dict.fromkeys(fused, place))
+        for output in step.outputs:
+            writers[output] += fused
+    return sorted(position, key=position.__getitem__)
+
+
+def _are_open(producers: list[Step]) -> bool:
+    return bool(producers) and all(p.takes_passes and not p.is_stateful for p in producers)
+
+
+def _observe(producers: list[Step], observer: Observer) -> bool:
+    if not (observer.follows_producer and _are_open(producers)):
+        return False
+    for producer in producers:
+        producer.epilogue.observers.append(observer)
+    return True
+
+
+def _is_renaming(move: Move, producers: list[Step], readers: Counter[Tensor]) -> bool:
+    """Whether the producers can as well write the copy, so that fusion sees through a RESHAPE."""
+    source, output = move.inputs[0], move.output
+    if readers[source] > 1 or move.is_stateful or not _are_open(producers):
+        return False
+    whole = surely(source.nbytes == move.rows) and surely(output.nbytes == move.rows)
+    return whole and source.dtype == output.dtype
+
+
+def _redirect(producers: list[Step], value: Tensor, result: Tensor) -> None:
+    """The producers and their passes then work in place, on the result."""
+    for producer in producers:
+        for step in (producer, *producer.epilogue.passes):
+            step.inputs = [result if tensor is value else tensor for tensor in step.inputs]
+            step.outputs = [result]
+
+
+def _attach(producers: list[Step], follower: Pointwise) -> bool:
+    if follower.is_stateful or not _are_open(producers):
+        return False
+    value, result = producers[0].output, follower.output
+    same_layout = value.dtype.itemsize == result.dtype.itemsize and relying_on(
+        value.size == result.size
+    )
+    if not same_layout or len(producers[0].epilogue.passes) == _MOST_PASSES:
+        return False
+    # Clamping twice does no harm, so it is safe if only some of the producers agree.
+    bounds = follower.as_clamp
+    clamped = bounds and all(
+        _clamp([p, *p.epilogue.passes][-1].epilogue, bounds) for p in producers
+    )
+    in_registers = clamped or (
+        len(producers) == 1 and (_add(producers[0], follower) or _scale(producers[0], follower))
+    )
+    is_absorbed = in_registers or _compose(producers, follower)
+    for producer in producers:
+        if not is_absorbed:
+            producer.epilogue.passes.append(follower)
+        producer.nodes += follower.nodes
+    _redirect(producers, value, result)
+    return True
+
+
+def _compose(producers: list[Step], follower: Pointwise) -> bool:
+    """Two tables in a row are one."""
+    last, *others = {[step, *step.epilogue.passes][-1] for step in producers}
+    if others or not (isinstance(last, Lookup) and isinstance(follower, Lookup)):
+        return False
+    last.append(follower)
+    return True
+
+
+def _clamp(epilogue: Epilogue, bounds: Bounds) -> bool:
+    if epilogue.addend:
+        epilogue.sum_bounds = narrow_range(epilogue.sum_bounds, bounds)
+    elif epilogue.bounds:
+        epilogue.bounds = narrow_range(epilogue.bounds, bounds)
+    return epilogue.bounds is not None
+
+
+def _add(producer: Step, follower: Pointwise) -> bool:
+    epilogue, others = producer.epilogue, [t for t in follower.inputs if t is not producer.output]
+    free = producer.takes_addend and not (epilogue.addend or epilogue.passes)
+    if not (free and follower.as_float_sum and len(others) == 1):
+        return False
+    epilogue.addend, epilogue.sum_bounds = others[0], follower.as_float_sum
+    return True
+
+
+def _scale(producer: Step, follower: Pointwise) -> bool:
+    epilogue = producer.epilogue
+    is_bare = epilogue == Epilogue(epilogue.factor, UNSCALED.bounds)
+    if not (producer.takes_factor and is_bare and follower.as_factor is not None):
+        return False
+    factor = follower.as_factor * (epilogue.factor or 1)
+    if not is_moderate(factor):
+        return False
+    epilogue.factor, epilogue.bounds = factor, follower.epilogue.bounds
+    return True

@@ -1,0 +1,98 @@
+"""How a step's grid is shared among threads, for the shapes at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...ops.compute.step import Step
+from ...ops.core.algebra import Size, estimate, smaller
+from ...ops.core.sizes import ceil_div
+
+# Roughly what it costs to hand out a stage and wait for it, and to start one more task.
+HANDOVER_CYCLES = 4000
+_TASK_CYCLES = 300
+# A thread's share ends in ever smaller tasks, so that the others can help if it falls behind.
+_SHORTEST_TASK_CYCLES = 8000
+_MOST_TASKS_IN_SHARE = 5
+_TAPER_OVERHEAD = 0.05  # the most that those extra cuts may add
+
+
+Rectangle = tuple[range, range]
+
+
+def split(whole: range, parts: int, multiple: int = 1) -> list[range]:
+    """At most `parts` even pieces, cut at multiples. None is shorter than `multiple`, if the
+    whole is not."""
+    units = max(len(whole) // multiple, 1)
+    parts = max(min(parts, units), 1)
+    cuts = [whole.start + ceil_div(units * part, parts) * multiple for part in range(parts)]
+    return [range(start, stop) for start, stop in zip(cuts, [*cuts[1:], whole.stop])]
+
+
+def taper(share: range, multiple: int, cost: Callable[[int], float]) -> list[range]:
+    """A half, a quarter, an eighth... for as long as the cuts are cheap."""
+    pieces, allowed = [share], cost(len(share)) * (1 + _TAPER_OVERHEAD)
+    while len(pieces) < _MOST_TASKS_IN_SHARE and cost(len(pieces[-1])) >= 2 * _SHORTEST_TASK_CYCLES:
+        finer = pieces[:-1] + split(pieces[-1], 2, multiple)
+        if finer == pieces or sum(cost(len(piece)) + _TASK_CYCLES for piece in finer) > allowed:
+            break
+        pieces = finer
+    return pieces
+
+
+class Grid(NamedTuple):
+    cycles: float  # on the busiest thread
+    down: list[range]
+    across: list[range]
+
+
+def best_grid(step: Step, threads: int) -> Grid:
+    """The split into at most a share for each thread, whose busiest thread finishes first."""
+    rows, columns = range(estimate(step.rows)), range(estimate(step.columns))
+    alone = Grid(step.cost(len(rows), len(columns)), [rows], [columns])
+    if threads == 1 or alone.cycles < 2 * HANDOVER_CYCLES:
+        return alone
+
+    def grid(row_parts: int, column_parts: int) -> Grid:
+        down, across = split(rows, row_parts, step.row_multiple), split(columns, column_parts)
+        overhead = HANDOVER_CYCLES + _TASK_CYCLES * (len(down) * len(across)) ** 0.5
+        return Grid(step.cost(max(map(len, down)), max(map(len, across))) + overhead, down, across)
+
+    counts = sorted({threads // parts for parts in range(1, threads + 1)})
+    grids = [grid(threads // parts, parts) for parts in counts]
+    return min(alone, *grids, key=lambda option: option.cycles)
+
+
+def rectangles(step: Step, threads: int) -> list[Rectangle]:
+    """The step's tasks. Neighbours in the list go to the same thread."""
+    if threads == 1:
+        return [(range(estimate(step.rows)), range(estimate(step.columns)))]
+    _, down, across = best_grid(step, threads)
+    if len(down) * len(across) == 1:
+        return [(down[0], across[0])]
+    # Seats get equal numbers of tasks, so every share is cut as often as the least cut one.
+    cuts = [_tapered(step, tall, wide) for tall in down for wide in across]
+    return [task for cut in cuts for task in _joined(cut, min(map(len, cuts)))]
+
+
+def worth_sharing(steps: list[Step]) -> Size:
+    """1 for the shapes at hand, and 0 for those so much smaller that one thread is quicker."""
+    work = sum(step.macs or sum(t.size for t in (*step.inputs, *step.outputs)) for step in steps)
+    cycles = sum(best_grid(step, 1).cycles for step in steps)
+    least = min(int(estimate(work) * 2 * HANDOVER_CYCLES / cycles), estimate(work))
+    return smaller(work // max(least, 1), 1)
+
+
+def _tapered(step: Step, rows: range, columns: range) -> list[Rectangle]:
+    by_rows = taper(rows, step.row_multiple, lambda count: step.cost(count, len(columns)))
+    by_columns = taper(columns, 1, lambda count: step.cost(len(rows), count))
+    if len(by_rows) >= len(by_columns):
+        return [(part, columns) for part in by_rows]
+    return [(rows, part) for part in by_columns]
+
+
+def _joined(tasks: list[Rectangle], count: int) -> list[Rectangle]:
+    """The first tasks, and the rest as one."""
+    rows, columns = (range(a.start, b.stop) for a, b in zip(tasks[count - 1], tasks[-1]))
+    return [*tasks[: count - 1], (rows, columns)]

@@ -1,0 +1,1 @@
+"""From a kernel's loop nest to a shared library: Numba's lowering, LLVM and ELF."""

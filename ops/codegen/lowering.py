@@ -1,0 +1,142 @@
+"""From a loop nest to LLVM IR. All that uses Numba's private interfaces is here."""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core import codegen, compiler, config, registry
+from numba.core.compiler_lock import global_compiler_lock
+
+from ..compute.call import Variant
+from ..core.elements import FLOAT16, DType
+from ..simd.tile import LoopNest
+
+WORD = ir.IntType(64)
+# Numba reads these from its global configuration alone, also for the helpers that it compiles.
+# NUMBA_OPT may stay: it only pre-optimizes those helpers, which our own pipeline then inlines.
+_NEEDED_SETTINGS = {
+    "DISABLE_JIT": 0,
+    "BOUNDSCHECK": None,
+    "DEBUGINFO_DEFAULT": 0,
+    "EXTEND_VARIABLE_LIFETIMES": 0,
+}
+
+
+@contextlib.contextmanager
+def exclusive_numba() -> Iterator[None]:
+    """Hold Numba's compiler, and meanwhile set aside the host's debugging settings."""
+    with global_compiler_lock:
+        config.reload_config()  # or the pipeline would, in the middle
+        hosts = {name: getattr(config, name) for name in _NEEDED_SETTINGS}
+        vars(config).update(_NEEDED_SETTINGS)
+        try:
+            yield
+        finally:
+            vars(config).update(hosts)
+
+
+class _Collector(codegen.CodeLibrary):
+    """Takes the IR that Numba would otherwise optimize and load for the host."""
+
+    def __init__(self, context: Any) -> None:
+        super().__init__(context.codegen(), "kernel")
+        self.modules: list[ir.Module] = []
+        self.helpers: list[Any] = []
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        self.modules.append(module)
+
+    def add_linking_library(self, library: Any) -> None:
+        if library is not None and library.name != "nrt" and library not in self.helpers:
+            self.helpers.append(library)
+
+    def finalize(self, *_: Any) -> None:
+        pass
+
+    get_function = get_llvm_str = get_asm_str = finalize
+
+
+def lower(loop_nest: LoopNest, variant: Variant, symbol: str) -> list[Any]:
+    """LLVM modules to be linked, of which the first defines `symbol`."""
+    flags = compiler.Flags()
+    flags.nrt = False
+    flags.error_model = "numpy"
+    flags.boundscheck = False
+    flags.forceinline = flags.no_compile = flags.no_rewrites = True
+    flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    typing, context = registry.cpu_target.typing_context, registry.cpu_target.target_context
+    library = _Collector(context)
+    arguments = _arguments_type(tuple(variant.kernel.signature.argument_kinds), variant.parameters)
+    result = compiler.compile_extra(
+        typing, context, loop_nest, (arguments,), None, flags, {}, library=library
+    )
+    _define_entry(library.modules[0], context, result.fndesc, variant, symbol)
+    own = [llvm.parse_assembly(str(module)) for module in library.modules]
+    return own + [helper._get_module_for_linking().clone() for helper in library.helpers]
+
+
+def _pointer_type(dtype: DType) -> Any:
+    """Numba has no float16 on a CPU. Only tiles read one, and they go by the type's name."""
+    is_foreign = dtype == FLOAT16
+    return types.CPointer(types.Integer(dtype.name, 16, False) if is_foreign else from_dtype(dtype))
+
+
+@functools.cache
+def _arguments_type(declared: tuple[str, ...], parameters: tuple[tuple[str, str], ...]) -> Any:
+    fields = [
+        _pointer_type(np.dtype(kind[1:])) if kind[0] == "*" else getattr(types, kind)
+        for _, kind in parameters
+    ]
+    names = collections.namedtuple("Arguments", [name for name, _ in parameters])  # type: ignore[misc]
+    names.declared = declared  # type: ignore[attr-defined]
+    return types.BaseTuple.from_types(fields, names)
+
+
+def _define_entry(
+    module: ir.Module, context: Any, nest: Any, variant: Variant, symbol: str
+) -> None:
+    """The exported function: it reads the arguments as `core.linkage` lays them out."""
+    is_c_function = variant.kernel.signature.is_c_function
+    words = len(variant.parameters) if is_c_function else 3
+    entry = ir.Function(module, ir.FunctionType(WORD, [WORD] * words), symbol)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    (arguments_type,) = nest.argtypes
+
+    def load(kind: ir.Type, address: ir.Value, index: ir.Value) -> ir.Value:
+        return builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [index]))
+
+    def register(position: int) -> ir.Value:
+        operands, shared, own = entry.args
+        number = builder.sext(load(ir.IntType(32), operands, WORD(position)), WORD)
+        file = builder.select(builder.icmp_signed("<", number, WORD(0)), own, shared)
+        return load(WORD, file, number)
+
+    fields = list(entry.args)
+    if not is_c_function:
+        registers = map(register, itertools.count())
+        fields = []
+        for field_type in arguments_type:
+            word = next(registers)
+            if isinstance(field_type, types.CPointer):
+                address = builder.add(word, next(registers))
+                word = builder.inttoptr(address, context.get_value_type(field_type))
+            elif field_type == types.float32:
+                word = builder.bitcast(builder.trunc(word, ir.IntType(32)), ir.FloatType())
+            fields.append(word)
+
+    arguments = context.make_tuple(builder, arguments_type, fields)
+    callee = module.get_global(nest.llvm_func_name)
+    _, status = context.call_conv.call_function(
+        builder, callee, nest.restype, nest.argtypes, [arguments]
+    )
+    if isinstance(nest.restype, types.NoneType):
+        builder.ret(WORD(0))
+    else:
+        builder.ret(context.cast(builder, status, nest.restype, types.int64))

@@ -1,0 +1,120 @@
+"""The position of the first greatest element, after an exclusive or with `flip`."""
+
+from collections.abc import Callable
+
+from ...core.elements import INT32, UINT8, dispatch
+from ...simd.loops import across_lanes, cover, pairwise, quotient
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Value, interleave, maximum, minimum, repeat, scalar, select, vector
+from .call import BYTE_ROWS, SearchCall
+
+_LEAST, _GREATEST = -(2**31), 2**31 - 1
+_INFINITY_BITS = 0x7F800000
+
+
+def _keys(args: SearchCall, values: Value) -> Value:
+    """int32s in the order of the search. A NaN loses to everything, and the zeros are equal."""
+    flip = args.flip.astype(INT32)
+    if dispatch(values.dtype, floats=False, quantized=True, integers=True):
+        return values.astype(INT32) ^ flip
+    bits = values.view(INT32)
+    magnitude, sign = bits & _GREATEST, bits >> 31
+    return select(magnitude > _INFINITY_BITS, _LEAST, ((magnitude ^ sign) - sign) ^ flip)
+
+
+def _search(
+    count: Value, first: Value, candidates: Callable[[Value], tuple[Value, Value]]
+) -> list[Value]:
+    """Each lane's best key and its position, among `count` pairs of keys and positions."""
+
+    def step(at: Value, state: list[Value]) -> list[Value]:
+        (keys, positions), (best, places) = candidates(at), state
+        return [maximum(best, keys), select(keys > best, positions, places)]
+
+    found: list[Value] = repeat(count, step, [scalar(_LEAST, INT32).splat(first.lanes), first])
+    return found
+
+
+def _over_rows(search_row: Callable[[SearchCall, Value], None]) -> LoopNest:
+    search = tile(search_row)
+
+    def nest(args: SearchCall) -> None:
+        for row in range(args.rows):
+            search(args, row)
+
+    return nest
+
+
+def in_columns(isa: Isa, lanes: int) -> LoopNest:
+    """Searches down `length` rows of at least `lanes` elements."""
+
+    def search_row(args: SearchCall, row: Value) -> None:
+        def search_block(column: Value) -> None:
+            top = args.source + (row * args.length * args.pitch + column)
+
+            def candidates(at: Value) -> tuple[Value, Value]:
+                return _keys(args, (top + at * args.pitch).load(lanes)), at.astype(INT32)
+
+            _, places = _search(args.length, scalar(0, INT32).splat(lanes), candidates)
+            (args.target + (row * args.pitch + column)).store(places.astype(args.target.dtype))
+
+        cover(args.width, lanes, search_block)
+
+    return _over_rows(search_row)
+
+
+def in_rows(isa: Isa, lanes: int) -> LoopNest:
+    """Searches along rows of at least `lanes` elements."""
+
+    def search_row(args: SearchCall, row: Value) -> None:
+        source, first = args.source + row * args.length, vector(range(lanes), INT32)
+
+        def candidates(at: Value) -> tuple[Value, Value]:
+            start = minimum(at * lanes, args.length - lanes)
+            return _keys(args, (source + start).load(lanes)), first + start.astype(INT32)
+
+        best, places = _search(quotient(args.length + (lanes - 1), lanes), first, candidates)
+        winners = select(best.equals(across_lanes(maximum, best)[0]), places, _GREATEST)
+        (args.target + row).store(across_lanes(minimum, winners).astype(args.target.dtype))
+
+    return _over_rows(search_row)
+
+
+def in_byte_rows(isa: Isa, row_length: int) -> LoopNest:
+    """A byte above its inverted position makes a 16-bit key, so one maximum finds both."""
+    length = row_length
+
+    def row_keys(args: SearchCall, row: Value) -> Value:
+        """Eight keys, among which is the row's best."""
+        keys = []
+        for start in range(0, length, 16):
+            lanes = 16 if length - start > 8 else 8
+            lanes = lanes if lanes <= length else min(length, 8)
+            for at in {min(start, length - lanes), min(start + 16, length) - lanes}:
+                values = (args.source + (row * length + at)).load(lanes) ^ args.flip.astype(UINT8)
+                positions = vector([255 - at - lane for lane in range(lanes)], UINT8)
+                keys += (
+                    interleave(positions, values).view("uint16").resized(max(lanes, 8)).pieces(8)
+                )
+        best: Value = pairwise(maximum, keys)
+        return best
+
+    def merge(rows: list[Value]) -> Value:
+        """Lane i holds a key of row i modulo the count, and each row's best is among them."""
+        if len(rows) == 1:
+            return rows[0]
+        return maximum(*interleave(merge(rows[::2]), merge(rows[1::2])).pieces(8))
+
+    @tile
+    def search_all(args: SearchCall) -> None:
+        def search(first: Value) -> None:
+            best = merge([row_keys(args, first + row) for row in range(BYTE_ROWS)])
+            (args.target + first).store((~best & 255).astype(args.target.dtype))
+
+        cover(args.rows, BYTE_ROWS, search)
+
+    def nest(args: SearchCall) -> None:
+        search_all(args)
+
+    return nest

@@ -1,0 +1,58 @@
+"""The step that finds the position of the greatest or least element along an axis."""
+
+from typing import Any
+
+from ...core.algebra import estimate, larger
+from ...core.elements import BOOL, BYTES, INT8, UINT8
+from ...core.model import Tensor
+from ...core.sizes import Span, fixed_or, floor_power, is_one, product, surely, varies
+from ..step import Step
+from ..walk import Walk
+from .call import BYTE_ROWS, SearchByteRowsCall, SearchColumnsCall, SearchRowsCall
+
+_LONGEST_BYTE_ROW = 64
+_WIDEST_BLOCK = 16
+
+
+class Search(Step):
+    """Its rows are the positions before the axis, and its columns are blocks of those after it.
+
+    The last block overlaps the one before it, so those two make one column.
+    """
+
+    kind = "argmax"
+
+    def __init__(self, source: Tensor, output: Tensor, axis: int, least: bool) -> None:
+        super().__init__([source], output)
+        self.dtype = UINT8 if source.dtype == BOOL else source.dtype
+        self.length, self.inner = source.shape[axis], product(source.shape[axis + 1 :])
+        self.block = min(floor_power(fixed_or(self.inner, _WIDEST_BLOCK)), _WIDEST_BLOCK)
+        self.rows, self.columns = product(source.shape[:axis]), larger(self.inner // self.block, 1)
+        self.flip = -1 if least else 0  # inverting the bits reverses the order
+        self.cycles = estimate(source.size) / 3 + 8 * estimate(output.size) / self.block
+        short = not varies(self.length) and self.length <= _LONGEST_BYTE_ROW
+        if is_one(self.inner) and self.dtype in BYTES and short:
+            self.row_multiple = BYTE_ROWS
+            self.cycles = estimate(source.size) / 8 + 2 * estimate(output.size)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        first, width, _ = columns.in_elements(self.columns, self.block, self.inner)
+        source = self.inputs[0].at(rows.start * self.length * self.inner + first, self.dtype)
+        fields: dict[str, Any] = {"rows": rows.length, "length": self.length, "width": width}
+        fields |= {"target": self.output.at(rows.start * self.inner + first), "pitch": self.inner}
+        if not is_one(self.inner):
+            for lanes in walk.cases(width, (1, self.block)):
+                walk.call(SearchColumnsCall(lanes=lanes, source=source, flip=self.flip, **fields))
+            return
+        for together in walk.cases(rows.length, sorted({1, self.row_multiple})):
+            if together == BYTE_ROWS:
+                unsigned = source._replace(dtype=UINT8)
+                flip = self.flip ^ 0x80 * (self.dtype == INT8)
+                length = int(self.length)
+                walk.call(
+                    SearchByteRowsCall(row_length=length, source=unsigned, flip=flip, **fields)
+                )
+                continue
+            widest = _WIDEST_BLOCK if surely(self.length > 64) else 8
+            for lanes in walk.cases(self.length, sorted({1, 2, 4, 8, widest})):
+                walk.call(SearchRowsCall(lanes=lanes, source=source, flip=self.flip, **fields))

@@ -1,0 +1,1 @@
+"""Winograd's F(2, 3) in bytes, on `sdot`."""

@@ -1,0 +1,60 @@
+"""The kernels around the products of Winograd's F(2, 3) on bytes, which goes down the columns.
+
+A pair of output rows has four rows of samples, one for each position. A sample that does not fit
+its byte wraps, and is listed. The list is int32s: a count, and from `WRAP_WORDS` on, the entries.
+"""
+
+from __future__ import annotations
+
+from ....target.tiers import Dot
+from ...call import Address, Call, Integer
+from ...weighted.call import StoringCall
+
+POSITIONS = 4
+SAMPLED_TOGETHER = 16  # channels
+SAFE_LEVELS = 128  # the samples of inputs within so many never wrap
+# An entry. Its ply has 1 or -1 at the channel's place: how many 256s the sample lacks.
+PLY, POSITION, PAIR, COLUMN, CHANNEL = range(WRAP_WORDS := 5)
+
+
+class SampleRowsCall(Call, builder="kernel.sample_rows"):
+    """It gives up once more than `most_wraps` are listed, which may be by one vector's."""
+
+    source: Address  # the image
+    pixel_pitch: Integer
+    height: Integer
+    width: Integer
+    blank: Address  # a pixel of padding
+    top: Integer  # the input row under the first pair; negative in the padding
+    left: Integer  # columns of padding
+    lowest_safe: Integer
+    pairs: Integer
+    columns: Integer  # with the padding
+    channels: Integer
+    target: Address  # as [position, pair, column, channel]
+    position_pitch: Integer
+    wraps: Address
+    most_wraps: Integer
+
+
+class UnwrapCall(Call, builder="kernel.unwrap"):
+    """Adds what the listed samples lack to one panel's sums."""
+
+    dot: Dot
+    panel_width: int
+    wraps: Address
+    weights: Address  # a panel for each position
+    outliers: Address
+    outlier_starts: Address
+    channels: Integer
+    width: Integer  # of the output
+    sums: Address  # as [pair, column, position, channel]
+
+
+class InterpolateRowsCall(StoringCall, builder="kernel.interpolate_rows"):
+    panel_width: int
+    source: Address  # one panel's sums
+    lift: Address  # for each channel, what the bias lacks
+    height: Integer
+    width: Integer
+    pixel_pitch: Integer

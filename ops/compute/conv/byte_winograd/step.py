@@ -1,0 +1,184 @@
+"""Winograd's F(2, 3) down the columns, in bytes: two thirds of the multiplies, and still exact.
+
+The four samples are sums and differences of two rows. Activations lie mostly near their zero point,
+so few samples wrap, and those are mended one by one. A band with many takes the direct product.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ....core.algebra import Size, bounded, estimate, smaller
+from ....core.buffers import ALIGNMENT, Array
+from ....core.elements import INT8, INT32, limits
+from ....core.model import SCRATCH, Tensor, constant
+from ....core.sizes import Span, ceil_div, round_up
+from ....numerics.nibbles import NibbleMatrices
+from ....numerics.scaling import Rounding, Scaling
+from ....numerics.winograd import TAPS
+from ....target.tiers import SDOT, Target
+from ...gemm.call import GemmCall, GemmTile
+from ...gemm.im2col import Geometry
+from ...gemm.panel_calls import Fields, prefetch_fields
+from ...gemm.step import Gemm
+from ...gemm.tiling import BYTES_FETCHED_PER_CYCLE
+from ...step import Block
+from ...walk import Walk
+from ...weighted.weights import Weights, staged_offset
+from .blocking import ByteWinogradPlan
+from .call import (
+    POSITIONS,
+    SAFE_LEVELS,
+    SAMPLED_TOGETHER,
+    WRAP_WORDS,
+    InterpolateRowsCall,
+    SampleRowsCall,
+    UnwrapCall,
+)
+
+_SAMPLES_FOR_A_WRAP = 128  # with more wraps, mending them would take what the samples save
+
+
+class ByteWinograd(Gemm):
+    """Its rows are pairs of image rows."""
+
+    def __init__(
+        self,
+        source: Tensor,
+        output: Tensor,
+        geometry: Geometry,
+        weights: Weights,
+        elements: Array | NibbleMatrices,
+        plan: ByteWinogradPlan,
+        scaling: Scaling,
+        target: Target,
+    ) -> None:
+        super().__init__(source, output, geometry, weights, elements, scaling, target)
+        self.kind, self.plan, self.cycles, self.window = "byte winograd", plan, plan.cycles, None
+        self.depth, self.across = int(geometry.channels), int(geometry.width.outputs)
+        self.pairs = ceil_div(geometry.height.outputs, 2)
+        self.panel_width = int(plan.packed.shape[3])
+        self.rows, self.row_multiple = geometry.images * self.pairs, 1
+
+        low, high = map(int, limits(source.dtype))
+        centred = source.zero_point - SAFE_LEVELS // 2
+        self.lowest_safe = min(max(centred, low), high - SAFE_LEVELS + 1)
+        middle = self.lowest_safe + SAFE_LEVELS // 2 - staged_offset(source, SDOT)
+        assert self.lanes.sums is not None
+        self.lift = constant(middle * self.lanes.sums, INT32)  # the second sample lacks it twice
+        self.blank = constant(np.full(self.depth, source.zero_point), source.dtype)
+
+        row_size = (self.across + TAPS - 1) * self.depth
+        offsets = np.arange(plan.band)[:, None] * row_size + np.arange(self.across) * self.depth
+        self.offsets = constant(offsets.ravel(), INT32)
+        self.position_pitch = round_up(plan.band * row_size, ALIGNMENT)
+        self.row_wraps = POSITIONS * row_size // _SAMPLES_FOR_A_WRAP
+        self.most_wraps = plan.band * self.row_wraps + POSITIONS * SAMPLED_TOGETHER
+        # The direct product never needs its scratch memory at the same time.
+        sums_start = POSITIONS * self.position_pitch
+        wraps_start = sums_start + POSITIONS * offsets.size * self.panel_width * INT32.itemsize
+        self.products, self.wraps = SCRATCH.at(sums_start, INT32), SCRATCH.at(wraps_start, INT32)
+        wraps_bytes = (1 + self.most_wraps) * WRAP_WORDS * INT32.itemsize
+        self.scratch = max(self.scratch, wraps_start + wraps_bytes)
+
+    def cost(self, rows: int, columns: int) -> float:
+        """Each rectangle samples its own rows, and fetches its own share of the weights."""
+        pixels, share = rows * self.across, columns / estimate(self.columns)
+        whole = self.cycles + sum(step.cycles for step in self.epilogue.passes)
+        multiplying = whole * share * round_up(pixels, self.plan.height)
+        multiplying /= estimate(self.rows) * self.across
+        fetched = int(self.plan.packed.nbytes) * share
+        return multiplying + pixels * self.depth * (1 - share) + fetched / BYTES_FETCHED_PER_CYCLE
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        height = self.geometry.height.outputs
+        for image, part in walk.periods(rows, self.pairs, self.geometry.images):
+            for turn in walk.repeat(ceil_div(part.length, self.plan.band)):
+                first = part.start + turn * self.plan.band
+                pairs = bounded(smaller(part.stop - first, self.plan.band), 1, self.plan.band)
+                lines = bounded(smaller(2 * pairs, height - 2 * first), 1)
+                pixels = Span((image * height + 2 * first) * self.across, lines * self.across)
+                self._sample(walk, image, Span(first, pairs))
+                wraps = walk.load(self.wraps, 0, self.most_wraps)
+                for _ in walk.when(wraps <= pairs * self.row_wraps):
+                    self._from_samples(walk, pixels, pairs, lines, columns, wraps)
+                for _ in walk.when(wraps > pairs * self.row_wraps):
+                    super().walk(walk, pixels, columns)
+
+    def _sample(self, walk: Walk, image: Size, pairs: Span) -> None:
+        down, across = self.geometry.height, self.geometry.width
+        pitch = self.input_pitch or self.depth
+        call = SampleRowsCall(
+            source=self.inputs[0].at(image * down.size * across.size * pitch, self.blank.dtype),
+            pixel_pitch=pitch,
+            height=down.size,
+            width=across.size,
+            blank=self.blank.at(),
+            top=2 * pairs.start - down.before,
+            left=across.before,
+            lowest_safe=self.lowest_safe,
+            pairs=pairs.length,
+            columns=self.across + TAPS - 1,
+            channels=self.depth,
+            target=SCRATCH.at(0, INT8),
+            position_pitch=self.position_pitch,
+            wraps=self.wraps,
+            most_wraps=pairs.length * self.row_wraps,
+        )
+        walk.call(call)
+
+    def _from_samples(
+        self, walk: Walk, pixels: Span, pairs: Size, lines: Size, columns: Span, wraps: Size
+    ) -> None:
+        width, pitch = self.panel_width, self.output_pitch or self.channels
+        for turn in walk.repeat(columns.length):
+            panel = columns.start + turn
+            for position in range(POSITIONS):
+                self._multiply_samples(walk, panel, position, pairs * self.across)
+            for _ in walk.when(wraps > 0):
+                fields = self._weight_fields(panel * POSITIONS)
+                fields |= {"wraps": self.wraps, "sums": self.products, "channels": self.depth}
+                walk.call(UnwrapCall(dot=SDOT, panel_width=width, width=self.across, **fields))
+            call = InterpolateRowsCall(
+                panel_width=width,
+                source=self.products,
+                lift=self.lift.at(panel * width),
+                height=lines,
+                width=self.across,
+                pixel_pitch=pitch,
+                **self.storing_fields(panel * width, pixels.start * pitch + panel * width),
+            )
+            walk.call(call)
+        corner = pixels.start * pitch + columns.start * width
+        self.finish(walk, Block(corner, pixels.length, columns.length * width, pitch))
+
+    def _weight_fields(self, number: Size) -> Fields:
+        records, starts = self.plan.outliers
+        weights = self.plan.packed.at(number * TAPS * self.depth * self.panel_width)
+        return {"weights": weights, "outliers": records.at(), "outlier_starts": starts.at(number)}
+
+    def _multiply_samples(self, walk: Walk, panel: Size, position: int, rows: Size) -> None:
+        width, turns = self.panel_width, TAPS * self.depth // (SDOT.depth * SDOT.unroll)
+        shape = GemmTile(self.plan.height, width, ragged=self.across < self.plan.height)
+        size, fields = TAPS * self.depth * width, self._weight_fields(panel * POSITIONS + position)
+        if self.calls.prefetches:
+            fields |= prefetch_fields(shape, rows, size, turns)
+        call = GemmCall(
+            rounding=Rounding.RAW,
+            dot=SDOT,
+            shape=shape,
+            block=0,
+            loops=True,
+            tail=0,
+            source=SCRATCH.at(position * self.position_pitch, INT8),
+            row_offsets=self.offsets.at(),
+            rows=rows,
+            turns=turns,
+            panels=1,
+            panel_size=size,
+            bias=self.bias,  # unused
+            target=self.products.advance(position * width),
+            target_pitch=POSITIONS * width,
+            **fields,
+        )
+        walk.call(call)

@@ -1,0 +1,43 @@
+"""The product for one phase of a transpose convolution's stride."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...core.algebra import Size
+from ...core.sizes import Shape
+from ..gemm.im2col import PatchBlock
+from ..gemm.step import Gemm
+from ..step import Block
+from ..walk import Walk
+
+
+class PhaseGemm(Gemm):
+    """A convolution whose pixels are every `strides`-th of the output, from `phase` on."""
+
+    takes_pitches = False
+
+    def __init__(
+        self, phase: tuple[int, ...], strides: tuple[int, ...], image: Shape, *arguments: Any
+    ) -> None:
+        self.phase, self.strides = phase, strides
+        self.output_height, self.output_width = image
+        super().__init__(*arguments)
+        self.window, self.writes_rows, self.reads_rows = None, False, False
+
+    def _tile_rows(self) -> Size:
+        return super()._tile_rows() if max(self.strides) == 1 else self.geometry.width.outputs
+
+    def placements(self, walk: Walk, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
+        if max(self.strides) == 1:
+            yield from super().placements(walk, block)
+            return
+        rows = block.rows
+        images, _, height, width, _, _ = self.geometry
+        for row, pixels in walk.periods(rows, width.outputs, images * height.outputs):
+            y = row // height.outputs * self.output_height
+            y += self.phase[0] + row % height.outputs * self.strides[0]
+            pixel = y * self.output_width + self.phase[1] + pixels.start * self.strides[1]
+            channels, done = self.channels, row * width.outputs + pixels.start - rows.start
+            yield done, Block(pixel * channels, pixels.length, channels, self.strides[1] * channels)

@@ -1,0 +1,65 @@
+"""A filter in panels for Winograd's convolution: its samples, or the taps to make them from."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ....core.buffers import Array
+from ....core.elements import INT32
+from ....core.model import Tensor, zeros
+from ....core.sizes import ceil_div, round_up
+from ....numerics.winograd import TAPS
+from ...weighted.step import Lanes
+from ...weighted.weights import Weights, pad_axis
+from .blocking import WinogradPlan
+
+
+def pack_filter(weights: Weights, plan: WinogradPlan) -> tuple[Tensor, Lanes]:
+    """Samples are [panel, position, element], and taps are [panel, group, tap, lane]. Either
+    way a panel's elements are [ply, channel, depth]."""
+    key: tuple[object, ...] = (
+        "winograd",
+        plan.dot,
+        plan.width,
+        plan.filter_lanes,
+        plan.keeps_samples and plan.sampling,
+    )
+    key += (plan.parts,)
+    return weights.tensor.once(key, lambda: _pack(weights, plan, key))
+
+
+def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tuple[Tensor, Lanes]:
+    tensor, dot, width = weights.tensor, plan.dot, plan.width
+    filters = weights.elements.reshape(int(tensor.shape[0]), TAPS**2, -1)
+    channels, _, inputs = filters.shape
+    firsts = np.minimum(np.arange(0, channels, width), channels - width)
+    elements = round_up(inputs, dot.depth) * width
+    groups = ceil_div(elements, plan.filter_lanes)
+    if plan.keeps_samples:
+        packed = zeros((len(firsts), plan.sampling.positions, elements), dot.weight)
+    else:
+        dtype = dot.weight if dot.is_float else tensor.dtype
+        packed = zeros((len(firsts), groups, TAPS**2, plan.filter_lanes), dtype)
+    for panel, first in zip(packed.value, firsts):
+        taps = _in_plies(weights.centred(filters[first : first + width]), dot.depth)
+        if plan.keeps_samples:
+            panel[...] = plan.sampling.both_axes @ taps
+        else:
+            taps = pad_axis(taps, 1, 0, groups * plan.filter_lanes).reshape(TAPS**2, groups, -1)
+            panel[...] = taps.swapaxes(0, 1) + tensor.zero_point
+    lanes = Lanes(key, dot, (firsts[:, None] + np.arange(width)).ravel())
+    if not dot.is_float:
+        sums = filters.sum(axis=(1, 2), dtype=INT32) - TAPS**2 * inputs * tensor.zero_point
+        lanes = lanes._replace(depth=TAPS**2 * inputs, sums=sums)
+    if plan.parts > 1:
+        lanes = lanes._replace(reach=weights.reach(weights.centred(filters).reshape(channels, -1)))
+    if tensor.release:
+        tensor.release(tensor.value)
+    return packed, lanes
+
+
+def _in_plies(filters: Array, depth: int) -> Array:
+    """From [channel, tap, input channel] to [tap, element]."""
+    channels, taps, inputs = filters.shape
+    plies = pad_axis(filters, 2, 0, round_up(inputs, depth)).reshape(channels, taps, -1, depth)
+    return plies.transpose(1, 2, 0, 3).reshape(taps, -1)

@@ -1,0 +1,173 @@
+"""Find the outputs for which Winograd's convolution in floats is not accurate, and redo them.
+
+An output's rounding error follows the largest input under its whole tile, and a NaN spreads over
+the tile. So an output is redone as a direct sum if its own 3x3 window is much smaller than its
+tile, or if the tile could overflow. Magnitudes are compared by their bits, as integers, in which
+order infinities and NaNs come last.
+"""
+
+from typing import Any
+
+from ....core.elements import FLOAT32, INT32, INT64
+from ....numerics.scaling import Rounding
+from ....numerics.winograd import LARGEST_INPUT_EXPONENT, MAGNITUDE_RANGE_BITS, TAPS
+from ....simd.loops import across_lanes, cover, either, pairwise, quotient, repeat_if_any
+from ....simd.portable import Isa
+from ....simd.tile import LoopNest, tile
+from ....simd.vector import (
+    Pointer,
+    Value,
+    concatenate,
+    math,
+    maximum,
+    minimum,
+    on_stack,
+    repeat,
+    scalar,
+    select,
+    vector,
+)
+from ....target.tiers import Dot
+from ...weighted.epilogue_kernel import start_tile, store_tile
+from .call import PIXEL_WORDS, ListInaccurateCall, RedoDirectlyCall
+
+_PIXELS_AT_ONCE = 4
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+_LARGEST_INPUT = _EXPONENT_BIAS + LARGEST_INPUT_EXPONENT << _MANTISSA_BITS
+
+
+def _reduce_each(combine: Any, vectors: list[Value]) -> Value:
+    """A vector with a lane for each of a power of two of vectors."""
+    while vectors[0].lanes > len(vectors):
+        vectors = [combine(*each.pieces(each.lanes // 2)) for each in vectors]
+    joined = concatenate(vectors)
+    while joined.lanes > len(vectors):
+        joined = combine(joined[::2], joined[1::2])
+    return joined
+
+
+def _store_magnitudes(args: ListInaccurateCall, lanes: int, rows: Value, columns: Value) -> None:
+    """Each pixel's largest magnitude among its channels, as the bits of a float32."""
+    dtype, last = args.source.dtype, args.channels - lanes
+    bits, unsigned = f"i{dtype.itemsize}", (1 << 8 * dtype.itemsize - 1) - 1
+
+    def some_pixels(row: Value, column: Value) -> None:
+        first = (args.source + row * args.pitch + column * args.channels).view(bits)
+
+        def some_channels(index: Value, largest: list[Value]) -> list[Value]:
+            start = first + minimum(index * lanes, last)
+            loaded = ((start + pixel * args.channels).load(lanes) for pixel in range(len(largest)))
+            return [maximum(best, value & unsigned) for best, value in zip(largest, loaded)]
+
+        zeros = [scalar(0, bits).splat(lanes)] * _PIXELS_AT_ONCE
+        largest = repeat(quotient(args.channels + (lanes - 1), lanes), some_channels, zeros)
+        magnitudes = _reduce_each(maximum, largest).view(dtype).astype(FLOAT32).view(INT32)
+        (args.magnitudes + row * columns + column).store(magnitudes)
+
+    repeat(rows, lambda row, _: cover(columns, _PIXELS_AT_ONCE, lambda at: some_pixels(row, at)))
+
+
+def _window_magnitudes(corner: Pointer, columns: Value, side: int) -> list[Value]:
+    """A vector for each row of a tile's outputs."""
+    rows = [
+        pairwise(maximum, [(corner + y * columns + x).load(side) for x in range(TAPS)])
+        for y in range(side + TAPS - 1)
+    ]
+    return [pairwise(maximum, rows[y : y + TAPS]) for y in range(side)]
+
+
+def list_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
+    def check_tile(
+        args: ListInaccurateCall, columns: Value, top: Value, left: Value, count: Value
+    ) -> Any:
+        """Returns the list's new length."""
+        windows = _window_magnitudes(args.magnitudes + top * columns + left, columns, side)
+        largest, least = (across_lanes(f, pairwise(f, windows))[0] for f in (maximum, minimum))
+        # A window of zeros passes only in a tile of zeros.
+        bar = maximum(largest - (MAGNITUDE_RANGE_BITS << _MANTISSA_BITS), minimum(largest, 1))
+        could_overflow = largest > _LARGEST_INPUT
+
+        def list_pixels() -> Any:
+            stored = on_stack(INT32, side * side)
+            stored.store(concatenate(windows))
+
+            def list_pixel(at: Value, count: Value) -> Any:
+                y, x, window = top + quotient(at, side), left + (at & side - 1), stored[at]
+                words = y * args.pitch + x * args.channels, y * args.width + x, window
+                for place, word in enumerate(words):
+                    (args.pixels + count * PIXEL_WORDS + place).store(word.astype(INT32))
+                is_inside = (y < args.height) & (x < args.width)
+                return count + (is_inside & ((window < bar) | could_overflow)).astype(INT64)
+
+            return repeat(scalar(side * side, INT64), list_pixel, count)
+
+        return either((least >= bar) & ~could_overflow, lambda: count, list_pixels)
+
+    @tile
+    def check_band(args: ListInaccurateCall) -> None:
+        down, across = (quotient(size + (side - 1), side) for size in (args.height, args.width))
+        rows, columns = (tiles * side + (TAPS - 1) for tiles in (down, across))
+        _store_magnitudes(args, lanes, rows, columns)
+
+        def check_row(y: Value, count: Value) -> Any:
+            return repeat(
+                across, lambda x, n: check_tile(args, columns, y * side, x * side, n), count
+            )
+
+        args.count.store(repeat(down, check_row, scalar(0, INT64)).astype(INT32))
+
+    def nest(args: ListInaccurateCall) -> None:
+        check_band(args)
+
+    return nest
+
+
+def redo_directly(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> LoopNest:
+    """The filter is as the model stores it. So each of a vector's output channels has a register of
+    partial sums, whose lanes lie along the input channels."""
+    isa = isa.for_dot(dot)
+    lanes = isa.lanes
+
+    def window_sums(
+        args: RedoDirectlyCall, corner: Pointer, filters: Pointer, magnitude: Value
+    ) -> Value:
+        length = TAPS * args.channels  # of a row of the window, which is contiguous
+        whole = quotient(length - 1, lanes)  # vectors before the last, which overlaps them
+        is_unseen = vector(range(lanes)[::-1], INT32) < (length - whole * lanes).astype(INT32)
+
+        def add_row(row: Value, sums: list[Value]) -> list[Value]:
+            inputs, weights = corner + row * args.pitch, filters + row * length
+
+            def add(at: Value, values: Value, sums: list[Value]) -> list[Value]:
+                starts = (weights + at + channel * TAPS * length for channel in range(lanes))
+                return [math("fmuladd", values, w.load(lanes), s) for w, s in zip(starts, sums)]
+
+            def load(at: Value) -> Value:
+                return (inputs + at).load(lanes).astype(FLOAT32)
+
+            sums = repeat(whole, lambda n, sums: add(n * lanes, load(n * lanes), sums), sums)
+            return add(length - lanes, select(is_unseen, load(length - lanes), 0), sums)
+
+        # A window of zeros, or one with a NaN, needs no multiplies: its sum is its magnitude.
+        rows = select(magnitude > 0, scalar(TAPS, INT64), 0)
+        starts = [select(magnitude > 0, 0, magnitude).splat(lanes)] * lanes
+        return _reduce_each(Value.__add__, repeat_if_any(rows, add_row, starts))
+
+    @tile
+    def redo_pixel(args: RedoDirectlyCall, lane: Value, number: Value) -> None:
+        corner, pixel, bits = (args.pixels[number * PIXEL_WORDS + at] for at in range(PIXEL_WORDS))
+        filters = args.filter + lane * TAPS**2 * args.channels
+        sums = window_sums(args, args.source + corner, filters, bits.view(FLOAT32))
+        ((bias,),) = start_tile(isa, dot, rounding, args, lane, 1, [0])
+        totals, offset = (
+            [[sums.astype(bias.dtype) + bias]],
+            pixel.astype(INT64) * args.pixel_pitch + lane,
+        )
+        store_tile(isa, rounding, args, totals, lane, [offset], lanes)
+
+    def nest(args: RedoDirectlyCall) -> None:
+        for group in range(panel_width // lanes):
+            for number in range(args.count):
+                redo_pixel(args, group * lanes, number)
+
+    return nest

@@ -1,0 +1,264 @@
+"""Winograd's F(4x4, 3x3) and F(2x2, 3x3): convolutions with as few as a quarter of the multiplies.
+
+Tiles of the input and the filter are sampled, the samples at each position make a matrix product,
+and the outputs are interpolated from those. Integers are exact. Floats round differently, so the
+outputs whose error would be out of proportion to their own inputs are redone as direct sums.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ....core.algebra import Size, bounded, estimate, larger, smaller
+from ....core.buffers import ALIGNMENT, SLACK
+from ....core.elements import INT32, DType, limits
+from ....core.model import SCRATCH, Ref, Tensor
+from ....core.sizes import Span, ceil_div, floor_power, round_up, surely
+from ....numerics.scaling import Scaling
+from ....numerics.winograd import TAPS
+from ....target.tiers import Target
+from ...gemm.im2col import Geometry, PatchBlock, WindowPatches
+from ...step import Block
+from ...walk import Walk
+from ...weighted.step import WeightedStep
+from ...weighted.weights import Weights
+from .blocking import WinogradPlan
+from .call import (
+    PIXEL_WORDS,
+    InterpolateCall,
+    ListInaccurateCall,
+    MultiplySamplesCall,
+    RedoDirectlyCall,
+    SampleFilterCall,
+    SampleInputsCall,
+)
+from .filter import pack_filter
+
+
+def _staggered(elements: int, dtype: DType) -> int:
+    """An odd number of cache lines, so that the positions do not all fall in one set."""
+    line = ALIGNMENT // dtype.itemsize
+    return (ceil_div(elements, line) | 1) * line
+
+
+class Winograd(WeightedStep):
+    """Its rows are rows of tiles, and its columns are panels of output channels.
+
+    A last, partial panel steps back to stay whole, and so goes with the one before it.
+    """
+
+    kind = "winograd"
+    takes_addend = True
+
+    def __init__(
+        self,
+        source: Tensor,
+        output: Tensor,
+        geometry: Geometry,
+        weights: Weights,
+        plan: WinogradPlan,
+        scaling: Scaling,
+        target: Target,
+    ) -> None:
+        super().__init__(source, output, weights, scaling, target.tier)
+        self.geometry, self.plan, sampling, dot = geometry, plan, plan.sampling, plan.dot
+        self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
+        self.input_lanes = min(plan.register, floor_power(self.depth))
+        self.filter, lanes = pack_filter(weights, plan)
+        self.take_filter([self.filter], lanes)
+        height, width = (
+            axis._replace(
+                outputs=ceil_div(axis.outputs, sampling.side),
+                taps=sampling.span,
+                stride=sampling.side,
+                overhang=axis.overhang + sampling.side - 1,
+            )
+            for axis in (geometry.height, geometry.width)
+        )
+        self.down, self.across = height.outputs, width.outputs
+        self.rows, self.columns = geometry.images * self.down, self.channels // plan.width
+        self.macs = geometry.rows * self.channels * geometry.taps * self.depth
+
+        self.band = larger(plan.block_tiles // self.across, 1)  # rows of tiles, staged together
+        self.patches = WindowPatches(
+            source.dtype, geometry._replace(height=height, width=width), dot
+        )
+        self.patches.reserve(self.band * self.across, self.across)
+        self.inputs += self.patches.wait_for_tables(weights.steps)
+        self.overreads = self.patches.staged and self.patches.overreads
+        self.scratch = self.patches.scratch
+        whole_rows = surely(self.across <= plan.block_tiles)  # then a band is one block
+        most_tiles = plan.block_tiles + (0 if whole_rows else 2 * plan.height)
+        most_tiles *= plan.parts
+        self.sample_pitch = _staggered(most_tiles * self.depth, dot.activation)
+        positions = sampling.positions
+        self.samples = self._reserve(positions * self.sample_pitch, dot.activation)
+        self.products = self._reserve(positions * most_tiles * plan.width, dot.accumulator)
+        self.weight_pitch = round_up(self.depth, dot.depth) * plan.width
+        if not plan.keeps_samples:
+            self.weight_pitch = _staggered(self.weight_pitch, dot.weight)
+            self.filter_samples = self._reserve(positions * self.weight_pitch, dot.weight)
+        if dot.is_float:
+            band_inputs = height.span(self.band) * width.span(self.across)
+            self.magnitudes = self._reserve(band_inputs, INT32)
+            self.inaccurate = self._reserve(1 + band_inputs * PIXEL_WORDS, INT32)
+        self.cycles = self._cycles(estimate(self.rows), self.columns)
+        self.output_channels = self.channels
+        self.input_channels = self.depth * self.patches.takes_pitch
+
+    def space_input(self, pitch: int) -> None:
+        super().space_input(pitch)
+        self.overreads |= self.patches.overreads_runs(self.depth)
+
+    def _reserve(self, elements: Size, dtype: DType) -> Ref:
+        start, nbytes = self.scratch, elements * dtype.itemsize
+        self.scratch += round_up(nbytes + SLACK, ALIGNMENT)
+        return SCRATCH.at(start, dtype)
+
+    def _cycles(self, rows: int, columns: int) -> float:
+        plan, across = self.plan, estimate(self.across)
+        bands = ceil_div(rows, max(min(estimate(self.band), estimate(self.down)), 1))
+        tiles, blocks = rows * across, bands * ceil_div(across, plan.block_tiles)
+        panel = round_up(tiles, plan.height) * plan.panel_cycles + blocks * plan.filter_cycles
+        return tiles * plan.input_cycles + columns * panel
+
+    def cost(self, rows: int, columns: int) -> float:
+        """Each rectangle samples its own tiles, and its own panels."""
+        share = rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
+        passes = sum(step.cycles for step in self.epilogue.passes)
+        return self._cycles(rows, columns) + share * passes
+
+    def _bands(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Span, PatchBlock]]:
+        """Each band's image, its rows of tiles there, and its patches."""
+        source, dynamic = self.inputs[0], self.dynamic
+        for image, part in walk.periods(rows, self.down, self.geometry.images):
+            zero_point: Size = source.zero_point
+            if dynamic:
+                zero_point = dynamic.zero_point_of(walk, source, image)
+            for band in walk.chunks(part, self.band):
+                tiles = Span(
+                    (image * self.down + band.start) * self.across, band.length * self.across
+                )
+                for patches in self.patches.blocks(
+                    walk, source, tiles, zero_point, self.input_pitch
+                ):
+                    yield image, band, patches
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        plan, pitch = self.plan, self.output_pitch or self.channels
+        height, width = self.geometry.height.outputs, self.geometry.width.outputs
+        panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, plan.width))
+        channels = columns.in_elements(self.columns, plan.width, self.channels)
+        for image, band, patches in self._bands(walk, rows):
+            top = band.start * plan.sampling.side
+            lines = bounded(smaller(band.length * plan.sampling.side, height - top), 1)
+            offset = (image * height + top) * width * pitch
+            for tiles in walk.chunks(Span(0, patches.rows.length), plan.block_tiles, plan.height):
+                self._sample_inputs(walk, patches, tiles)
+                for turn in walk.repeat(panels.length):
+                    lane = (panels.start + turn) * plan.width
+                    self._multiply(walk, panels.start + turn, tiles.length)
+                    corner = offset + smaller(lane, self.channels - plan.width)
+                    call = InterpolateCall(
+                        dot=plan.dot,
+                        sampling=plan.sampling,
+                        parts=plan.parts,
+                        panel_width=plan.width,
+                        source=self.products,
+                        first_tile=tiles.start,
+                        tiles=tiles.length,
+                        height=lines,
+                        width=width,
+                        pixel_pitch=pitch,
+                        **self.storing_fields(lane, corner, image),
+                    )
+                    walk.call(call)
+            if plan.dot.is_float:
+                self._redo_inaccurate(walk, patches, panels, lines, offset)
+            self.finish(walk, Block(offset + channels.start, lines * width, channels.length, pitch))
+
+    def _redo_inaccurate(
+        self, walk: Walk, patches: PatchBlock, panels: Span, lines: Size, offset: Size
+    ) -> None:
+        """For a band of so many `lines`, which starts at this element of the output."""
+        plan, width, pixels = self.plan, self.geometry.width.outputs, self.inaccurate.advance(1)
+        listing = ListInaccurateCall(
+            side=plan.sampling.side,
+            lanes=self.input_lanes,
+            source=patches.source,
+            pitch=self.patches.pitch,
+            channels=self.depth,
+            height=lines,
+            width=width,
+            magnitudes=self.magnitudes,
+            pixels=pixels,
+            count=self.inaccurate,
+        )
+        walk.call(listing)
+        count = walk.load(self.inaccurate, 0, limits(INT32)[1])
+        for _ in walk.when(count > 0):
+            for turn in walk.repeat(panels.length):
+                lane = (panels.start + turn) * plan.width
+                first = smaller(lane, self.channels - plan.width)
+                call = RedoDirectlyCall(
+                    dot=plan.dot,
+                    panel_width=plan.width,
+                    source=patches.source,
+                    pitch=self.patches.pitch,
+                    channels=self.depth,
+                    filter=self.weights.tensor.at(first * TAPS**2 * self.depth),
+                    pixels=pixels,
+                    count=count,
+                    pixel_pitch=self.output_pitch or self.channels,
+                    **self.storing_fields(lane, offset + first),
+                )
+                walk.call(call)
+
+    def _sample_inputs(self, walk: Walk, patches: PatchBlock, tiles: Span) -> None:
+        assert patches.tables
+        call = SampleInputsCall(
+            sampling=self.plan.sampling,
+            parts=self.plan.parts,
+            lanes=self.input_lanes,
+            source=patches.source,
+            row_offsets=patches.tables[0].advance(tiles.start),
+            pitch=self.patches.pitch,
+            target=self.samples,
+            position_pitch=self.sample_pitch,
+            tiles=tiles.length,
+            channels=self.depth,
+        )
+        walk.call(call)
+
+    def _multiply(self, walk: Walk, panel: Size, tiles: Size) -> None:
+        plan, dot = self.plan, self.plan.dot
+        weights = self.filter.at(panel * (self.filter.size // self.filter.shape[0]))
+        if not plan.keeps_samples:
+            sample = SampleFilterCall(
+                sampling=plan.sampling,
+                lanes=plan.filter_lanes,
+                source=weights,
+                zero_point=self.weights.tensor.zero_point or None,
+                target=self.filter_samples,
+                position_pitch=self.weight_pitch,
+                groups=self.filter.shape[1],
+            )
+            walk.call(sample)
+            weights = self.filter_samples
+        turns, tail = divmod(ceil_div(self.depth, dot.depth), dot.unroll)
+        call = MultiplySamplesCall(
+            dot=dot,
+            positions=plan.sampling.positions,
+            height=plan.height,
+            width=plan.width,
+            tail=tail,
+            source=self.samples,
+            source_pitch=self.sample_pitch,
+            channels=self.depth,
+            weights=weights,
+            weight_pitch=self.weight_pitch,
+            target=self.products,
+            tiles=tiles * plan.parts,
+            turns=turns,
+        )
+        walk.call(call)

@@ -1,0 +1,1 @@
+"""Copies: contiguous, strided and padded."""

@@ -1,0 +1,183 @@
+"""Strided copies, transposes and gathers. They read and write exactly the bytes asked for."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...core.elements import INT64, UINT8
+from ...simd.loops import cover
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile, tile_returning
+from ...simd.vector import (
+    Operand,
+    Pointer,
+    Value,
+    call,
+    concatenate,
+    maximum,
+    minimum,
+    repeat,
+    scalar,
+    when,
+)
+from .call import (
+    MOST_INTERLEAVED,
+    REGISTER_BYTES,
+    CopyRunsCall,
+    InterleaveCall,
+    MoveCall,
+    PlanesCall,
+)
+
+
+def copy_run(
+    source: Pointer, target: Pointer, nbytes: Value, piece: int, pieces: int, mask: Operand = -1
+) -> None:
+    """Copy bytes as `strided.run_pieces` chose. A mask of 0 repeats the source's first piece."""
+
+    def move(at: Value) -> None:
+        (target + at).store((source + (at & mask)).load(piece))
+
+    if not pieces:
+        cover(nbytes, piece, move)
+    for at in [scalar(0, INT64), nbytes - piece][:pieces]:
+        move(at)
+
+
+def zipped(vectors: Sequence[Value]) -> list[Value]:
+    """The first lane of every vector, then the second lane of every vector, and so on.
+
+    The result is cut into vectors of the same length, so that each shuffle is one instruction.
+    """
+    lanes = vectors[0].lanes
+    if len(vectors) % 2:
+        order = [at for lane in range(lanes) for at in range(lane, len(vectors) * lanes, lanes)]
+        return concatenate(vectors).shuffle(order).pieces(lanes)
+    order = [lane + side for lane in range(lanes) for side in (0, lanes)]
+    pairs = zip(zipped(vectors[::2]), zipped(vectors[1::2]))
+    return [
+        even.shuffle(half, odd) for even, odd in pairs for half in (order[:lanes], order[lanes:])
+    ]
+
+
+@tile_returning(INT64)
+def _displacement(args: PlanesCall) -> Any:
+    starts, axes = args.starts, args.free_axes
+    if starts is None or axes is None:
+        return scalar(0, INT64)
+
+    def add_axis(number: Value, offset: Value) -> Any:
+        axis, greatest, stride = (axes[3 * number + field] for field in range(3))
+        return offset + minimum(maximum(starts[axis].astype(INT64), 0), greatest) * stride
+
+    return repeat(args.free_count, add_axis, scalar(0, INT64))
+
+
+def _over_planes(down: int, copy_row: Callable[[Any, Pointer, Pointer], None]) -> LoopNest:
+    """Call `copy_row` at the start of each tile of `down` rows."""
+
+    @tile
+    def copy_plane(args: PlanesCall, offsets: list[Value], first: Value, stop: Value) -> None:
+        def row(y: Value) -> None:
+            source = args.source + (offsets[0] + (first + y) * args.source_pitch)
+            copy_row(args, source, args.target + (offsets[1] + (first + y) * args.target_pitch))
+
+        cover(stop - first, down, row)
+
+    def nest(args: PlanesCall) -> None:
+        tiles, displacement = args.height // args.tile_height, _displacement(args)
+        for plane in range(args.first_row // tiles, (args.stop_row - 1) // tiles + 1):
+            rest, source, target = plane, 0, displacement
+            for at in range(0, 3 * args.outer_count, 3):
+                size, source_stride, target_stride = (
+                    args.outer[at],
+                    args.outer[at + 1],
+                    args.outer[at + 2],
+                )
+                source += rest % size * source_stride
+                target += rest % size * target_stride
+                rest //= size
+            first, stop = args.first_row - plane * tiles, args.stop_row - plane * tiles
+            first = first * args.tile_height if first > 0 else 0
+            stop = stop * args.tile_height if stop < tiles else args.height
+            copy_plane(args, (source, target), first, stop)
+
+    return nest
+
+
+def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
+    def copy_row(args: CopyRunsCall, source: Pointer, target: Pointer) -> None:
+        def step(_: Value, places: list[Pointer]) -> list[Pointer]:
+            copy_run(places[0], places[1], args.run, piece, pieces, args.mask)
+            return [places[0] + args.source_step, places[1] + args.target_step]
+
+        repeat(args.width, step, [source, target])
+
+    return _over_planes(1, copy_row)
+
+
+def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
+    """Units of some bytes are neighbours down the source, and across the target."""
+
+    def copy_row(args: PlanesCall, source: Pointer, target: Pointer) -> None:
+        def copy_tile(x: Value) -> None:
+            starts = [source + (x + column) * args.source_step for column in range(across)]
+            lanes = min(down, REGISTER_BYTES // unit)
+            for top in range(0, down, lanes):
+                parts = zipped([(start.view(f"u{unit}") + top).load(lanes) for start in starts])
+                parts = parts if lanes >= across else [concatenate(parts)]
+                for y, row in enumerate((r for part in parts for r in part.pieces(across)), top):
+                    (target + (y * args.target_pitch + x * unit)).view(row.dtype).store(row)
+
+        cover(args.width, across, copy_tile)
+
+    return _over_planes(down, copy_row)
+
+
+def reverse(isa: Isa, unit: int) -> LoopNest:
+    """Units of some bytes run backwards through the source. A row fills at least a register."""
+    lanes, word = REGISTER_BYTES // unit, f"u{unit}"
+
+    def copy_row(args: PlanesCall, source: Pointer, target: Pointer) -> None:
+        def copy_vector(x: Value) -> None:
+            units = (source.view(word) + (1 - lanes - x)).load(lanes)
+            (target.view(word) + x).store(units[::-1])
+
+        cover(args.width, lanes, copy_vector)
+
+    return _over_planes(1, copy_row)
+
+
+def interleave_sources(isa: Isa) -> LoopNest:
+    @tile
+    def interleave_all(args: InterleaveCall) -> None:
+        given = (getattr(args, f"source{number}") for number in range(MOST_INTERLEAVED))
+        sources = [source for source in given if source]
+        count = len(sources)
+        lanes = REGISTER_BYTES // args.target.dtype.itemsize
+
+        def step(row: Value) -> None:
+            for at, part in enumerate(zipped([(source + row).load(lanes) for source in sources])):
+                (args.target + (row * count + at * lanes)).store(part)
+
+        cover(args.rows, lanes, step)
+
+    def nest(args: InterleaveCall) -> None:
+        interleave_all(args)
+
+    return nest
+
+
+def move(isa: Isa) -> LoopNest:
+    """Source and target may overlap. If they coincide, neither is touched."""
+
+    @tile
+    def copy(target: Pointer, source: Pointer, count: Value) -> None:
+        volatile = scalar(0, bool)
+        target, source = target.view(UINT8), source.view(UINT8)
+        with when(target.differs(source)):
+            call("llvm.memmove.p0.p0.i64", None, 0, target, source, count, volatile)
+
+    def nest(args: MoveCall) -> None:
+        copy(args.target, args.source, args.count)
+
+    return nest

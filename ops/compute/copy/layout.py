@@ -1,0 +1,137 @@
+"""Where a tensor's elements lie inside another tensor, after reshapes, transposes and slices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...core.algebra import Size
+from ...core.broadcasting import lined_up
+from ...core.model import Tensor
+from ...core.sizes import Shape, is_one, product, surely
+from ..step import Step
+from .step import View, copy
+
+Loop = tuple[Size, Size]  # a count, and a step in elements
+
+
+def merged(loops: Iterable[Loop]) -> tuple[Loop, ...]:
+    """The fewest nested loops that visit the same elements in the same order."""
+    fewest: list[Loop] = []
+    for count, step in loops:
+        if fewest and surely(fewest[-1][1] == count * step):
+            fewest[-1] = fewest[-1][0] * count, step
+        elif not is_one(count):
+            fewest.append((count, step))
+    return tuple(fewest)
+
+
+class Layout(NamedTuple):
+    """Each axis is some nested loops, so unlike a View it can join axes that have no one stride."""
+
+    tensor: Tensor
+    axes: tuple[tuple[Loop, ...], ...]
+    offset: Size = 0
+
+    @staticmethod
+    def of(whole: Tensor | View) -> Layout:
+        view = View.of(whole) if isinstance(whole, Tensor) else whole
+        axes = tuple(merged([loop]) for loop in zip(view.shape, view.strides))
+        return Layout(view.tensor, axes, view.offset)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(product(count for count, _ in axis) for axis in self.axes)
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return merged(loop for axis in self.axes for loop in axis)
+
+    @property
+    def view(self) -> View:
+        """The same elements in the same order, in another shape."""
+        counts, steps = zip(*self.loops or [(1, 1)])
+        return View(self.tensor, counts, steps, self.offset)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its tensor, in order."""
+        in_order = all(is_one(step) for _, step in self.loops)
+        return in_order and surely(product(self.shape) == self.tensor.size)
+
+    def stride(self, axis: int) -> Size | None:
+        """None if the axis has no single one."""
+        loops = self.axes[axis]
+        return None if len(loops) > 1 else loops[0][1] if loops else 1
+
+    @property
+    def pitch(self) -> Size:
+        """From one row of a matrix to the next."""
+        (step,) = [step for _, step in self.axes[-2]] or self.shape[-1:]
+        return step
+
+    def is_contiguous(self, axis: int) -> bool:
+        stride = self.stride(axis)
+        return stride is not None and is_one(stride)
+
+    def transposed(self, order: Sequence[int]) -> Layout:
+        return self._replace(axes=tuple(self.axes[axis] for axis in order))
+
+    def swapped(self) -> Layout:
+        """With each matrix transposed."""
+        return self._replace(axes=(*self.axes[:-2], self.axes[-1], self.axes[-2]))
+
+    def reshaped(self, shape: Shape) -> Layout | None:
+        """None if an axis would begin in the middle of a loop's turn."""
+        pending, axes = list(self.loops), []
+        for size in shape:
+            axis = []
+            while not is_one(size):
+                if not pending:
+                    return None
+                count, step = pending.pop(0)
+                if not surely(size % count == 0):
+                    if not surely(count % size == 0):
+                        return None
+                    pending.insert(0, (count // size, step))
+                    count, step = size, step * (count // size)
+                axis.append((count, step))
+                size //= count
+            axes.append(tuple(axis))
+        return None if pending else self._replace(axes=tuple(axes))
+
+    def broadcast(self, shape: Shape) -> Layout:
+        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
+        sizes = zip(axes, lined_up(self.shape, shape), shape)
+        return self._replace(
+            axes=tuple(merged([(n, 0)]) if is_one(own) else a for a, own, n in sizes)
+        )
+
+    def tiled(self, copies: Sequence[Size]) -> Layout:
+        axes = tuple(merged([(count, 0), *axis]) for count, axis in zip(copies, self.axes))
+        return self._replace(axes=axes)
+
+    def reversed(self, along: Sequence[int]) -> Layout:
+        axes, offset = list(self.axes), self.offset
+        for axis in along:
+            offset += sum((count - 1) * step for count, step in axes[axis])
+            axes[axis] = tuple((count, -step) for count, step in axes[axis])
+        return Layout(self.tensor, tuple(axes), offset)
+
+    def sliced(self, starts: Sequence[Size], shape: Shape) -> Layout | None:
+        """None if it cuts an axis that has no single stride."""
+        axes, offset = list(self.axes), self.offset
+        for axis, (start, length, whole) in enumerate(zip(starts, shape, self.shape)):
+            if not surely(length == whole):
+                if (stride := self.stride(axis)) is None:
+                    return None
+                axes[axis], offset = merged([(length, stride)]), offset + start * stride
+        return Layout(self.tensor, tuple(axes), offset)
+
+    def gathered(self, steps: list[Step]) -> Layout:
+        """The layout of a whole tensor that has these elements. Adds to `steps` if it is a copy."""
+        if self.is_whole:
+            return self
+        whole = self.tensor.like(self.shape)
+        steps += copy(self.view, whole)
+        return Layout.of(whole)

@@ -1,0 +1,35 @@
+"""A contiguous copy. The memory plan makes most of these free, by sharing the bytes."""
+
+from ...core.algebra import Size, estimate
+from ...core.elements import UINT8
+from ...core.model import Ref, Tensor
+from ...core.sizes import Span
+from ..step import Step
+from ..walk import Walk
+from .call import MoveCall
+
+
+class Move(Step):
+    """Copies `count` elements, by default the whole source. Its rows are bytes."""
+
+    kind = "copy"
+    row_multiple = 64
+
+    def __init__(
+        self,
+        source: Tensor,
+        output: Tensor,
+        source_start: Size = 0,
+        output_start: Size = 0,
+        count: Size | None = None,
+    ) -> None:
+        super().__init__([source], output)
+        itemsize = source.dtype.itemsize
+        self.source_offset, self.output_offset = source_start * itemsize, output_start * itemsize
+        self.rows = (source.size if count is None else count) * itemsize
+        self.cycles = estimate(self.rows) / 16
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        source = Ref(self.inputs[0], self.source_offset + rows.start, UINT8)
+        target = Ref(self.output, self.output_offset + rows.start, UINT8)
+        walk.call(MoveCall(source=source, target=target, count=rows.length))

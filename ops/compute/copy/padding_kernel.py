@@ -1,0 +1,61 @@
+"""Kernels that bring operands into the layout and type that a multiplier reads."""
+
+from numpy.typing import DTypeLike
+
+from ...core.elements import BFLOAT16, dispatch
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Value, maximum, repeat, when
+from .call import STAGING_LANES, StageCall
+
+
+def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
+    """Activations in a Dot's type, less `staged_offset`."""
+    if dispatch(values.dtype, floats=False, integers=False, quantized=True):
+        return values.astype(dtype) - offset.astype(dtype)
+    return values.astype(dtype) if values.dtype.kind == "f" else values
+
+
+def stage(isa: Isa) -> LoopNest:
+    """Convert `rows` runs, with filling before, between and after them.
+
+    Stores may pass the end of the target. Loads are exact for runs of a vector or more.
+    """
+
+    def lanes_of(args: StageCall) -> int:
+        return STAGING_LANES // args.source.dtype.itemsize
+
+    @tile
+    def fill(args: StageCall, start: Value, count: Value) -> None:
+        lanes = lanes_of(args)
+        filling = args.fill.astype(args.target.dtype).splat(lanes)
+        with when(count > 0):
+            vectors = (count + (lanes - 1)) / lanes
+            repeat(vectors, lambda index, _: (args.target + start + index * lanes).store(filling))
+
+    @tile
+    def copy(args: StageCall, row: Value, start: Value) -> None:
+        lanes = lanes_of(args)
+        source, target = args.source + row * args.source_pitch, args.target + start
+
+        def move(at: Value) -> None:
+            values = (source + at).load(lanes)
+            if target.dtype == BFLOAT16:
+                (target + at).store(isa.to_bfloat16(values))
+            else:
+                (target + at).store(convert(values, args.offset, target.dtype))
+
+        with when(args.length > lanes):
+            repeat((args.length - 1) / lanes, lambda index, _: move(index * lanes))
+        move(maximum(args.length - lanes, 0))
+
+    def nest(args: StageCall) -> None:
+        position, gap = 0, args.before
+        for row in range(args.rows):
+            fill(args, position, gap)
+            copy(args, row, position + gap)
+            position += gap + args.length
+            gap = args.between
+        fill(args, position, args.after)
+
+    return nest

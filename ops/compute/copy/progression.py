@@ -1,0 +1,77 @@
+"""Evenly spaced numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...core.algebra import Size, estimate
+from ...core.elements import FLOAT32, INT32, INT64
+from ...core.model import Tensor, constant
+from ...core.sizes import Span, is_one, product, varies
+from ..step import Step
+from ..walk import Walk
+from .call import ProgressionCall
+
+
+class Progression(Step):
+    """Writes sums of a term from each axis, which is a count and a step. Its rows are the output's
+    runs along the last axis, and its columns are their elements."""
+
+    kind = "range"
+
+    def __init__(self, output: Tensor, axes: Sequence[tuple[Size, Size]], first: Size = 0) -> None:
+        super().__init__([], output)
+        *self.outer, (self.columns, self.step) = axes
+        self.first, self.dtype = first, output.dtype
+        self.rows = product(count for count, _ in self.outer)
+        self.cycles = estimate(output.size) / 4
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        for turn in walk.repeat(rows.length):
+            row = rows.start + turn
+            call = ProgressionCall(
+                target=self.output.at(row * self.columns + columns.start, self.dtype),
+                count=columns.length,
+                first=self.first + offset_of(row, self.outer) + columns.start * self.step,
+                step=self.step,
+            )
+            walk.call(call)
+
+
+class RunningSum(Step):
+    """Each float is the one before plus a step. Their roundings add up, so it is one unit."""
+
+    kind = "range"
+
+    def __init__(self, output: Tensor, first: float, step: float) -> None:
+        super().__init__([], output)
+        self.first, self.step, self.count = first, step, output.size
+        self.cycles = 4 * estimate(output.size)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        target = self.output.at(0, FLOAT32)
+        walk.call(
+            ProgressionCall(target=target, count=self.count, first=self.first, step=self.step)
+        )
+
+
+def offset_of(number: Size, axes: Sequence[tuple[Size, Size]]) -> Size:
+    """Where an element lies, by its number in axes that each have a count and a step."""
+    offset: Size = 0
+    for count, step in axes[:0:-1]:
+        number, position = number // count, number % count
+        offset += position * step
+    return offset + number * axes[0][1] if axes else 0
+
+
+def offset_table(axes: Sequence[tuple[Size, Size]], steps: list[Step]) -> Tensor:
+    """Every `offset_of`, as int32s. Adds to `steps` if they depend on variable sizes."""
+    axes = [axis for axis in axes if not is_one(axis[0])]
+    if varies(*(size for axis in axes for size in axis)):
+        table = Tensor(INT32, (product(count for count, _ in axes),))
+        steps.append(Progression(table, axes))
+        return table
+    offsets = np.zeros(1, INT64)
+    for count, step in axes:
+        offsets = (offsets[:, None] + np.arange(int(count)) * int(step)).ravel()
+    return constant(offsets, INT32)

@@ -1,0 +1,23 @@
+"""Kernels that fill tables of indices whose sizes are variable."""
+
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Value, repeat
+from .call import ProgressionCall
+
+
+def progression(isa: Isa) -> LoopNest:
+    @tile
+    def count_up(args: ProgressionCall) -> None:
+        first, step = (value.astype(args.target.dtype) for value in (args.first, args.step))
+
+        def write(index: Value, term: Value) -> Value:  # simple enough for LLVM to vectorize
+            (args.target + index).store(term)
+            return term + step  # type: ignore[no-any-return]
+
+        repeat(args.count, write, first)
+
+    def nest(args: ProgressionCall) -> None:
+        count_up(args)
+
+    return nest

@@ -1,0 +1,276 @@
+"""Copies between strided views, which is what most data-moving operators come to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.algebra import Size, bounded, estimate, larger, smaller
+from ...core.buffers import Array
+from ...core.elements import UINT8
+from ...core.model import Ref, Tensor, constant, size_table
+from ...core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, surely, varies
+from ..step import Step
+from ..walk import Walk
+from .call import REGISTER_BYTES, CopyRunsCall, InterleaveCall, ReverseCall, TransposeCall
+from .move import Move
+
+_WIDEST_PIECE = 64
+_PIECES = (1, 4, 16, _WIDEST_PIECE)  # for runs of a variable length
+_COLUMN = 16  # positions along the innermost loop that make one column of a step's grid
+
+
+@dataclass(frozen=True)
+class View:
+    """Some elements of a tensor, as an array. The offset and strides count elements."""
+
+    tensor: Tensor
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @staticmethod
+    def of(tensor: Tensor, shape: Shape | None = None) -> View:
+        """The whole tensor, optionally in another shape of the same size."""
+        shape = tensor.shape if shape is None else shape
+        return View(tensor, shape, tuple(product(shape[at + 1 :]) for at in range(len(shape))))
+
+    def take(self, *positions: Span, axis: int = 0) -> View:
+        """Keep the given positions of each axis from `axis` on."""
+        shape, strides, offset = list(self.shape), list(self.strides), self.offset
+        for at, kept in enumerate(positions, axis):
+            offset += kept.start * strides[at]
+            shape[at], strides[at] = kept.length, strides[at] * kept.step
+        return View(self.tensor, tuple(shape), tuple(strides), offset)
+
+    def elements(self) -> Array:
+        """Of a tensor whose value is known."""
+        grids = np.indices([int(size) for size in self.shape], sparse=True)
+        steps = sum(grid * int(stride) for grid, stride in zip(grids, self.strides))
+        elements = self.tensor.known.ravel()
+        return np.array(elements[int(self.offset) + steps], elements.dtype)
+
+    def transposed(self, order: Sequence[int]) -> View:
+        shape, strides = (tuple(sizes[at] for at in order) for sizes in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+
+class _Loop(NamedTuple):
+    size: Size = 1
+    source: Size = 0  # strides in bytes
+    target: Size = 0
+
+
+def _is(size: Size, *others: Size) -> bool:
+    return all(surely(size == other) for other in others)
+
+
+def _merged_loops(source: View, target: View) -> list[_Loop]:
+    itemsize, loops = source.tensor.dtype.itemsize, [_Loop()]
+    for size, *strides in zip(source.shape, source.strides, target.strides, strict=True):
+        inner, outer = _Loop(size, *(stride * itemsize for stride in strides)), loops[-1]
+        if _is(outer.source, size * inner.source) and _is(outer.target, size * inner.target):
+            loops[-1] = inner._replace(size=outer.size * size)
+        elif not is_one(size):
+            loops.append(inner)
+    return [loop for loop in loops if not is_one(loop.size)]
+
+
+def copy(source: View, target: View | Tensor) -> list[Step]:
+    """Copy to a view of the same shape, or to a whole tensor of the same size."""
+    if not all(source.shape):
+        return []
+    kind = WholeCopy if isinstance(target, Tensor) else StridedCopy
+    target = View.of(target, source.shape) if isinstance(target, Tensor) else target
+    loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
+    if len(loops) < 2 and all(_is(itemsize, loop.source, loop.target) for loop in loops):
+        count = product(source.shape)
+        return [Move(source.tensor, target.tensor, source.offset, target.offset, count)]
+    return [(ChannelCopy if _are_channels(source, target) else kind)(source, target)]
+
+
+def _are_channels(source: View, target: View) -> bool:
+    """Whether both are some neighbouring elements of every pixel of their tensors."""
+    loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
+    if len(loops) != 2 or not _is(itemsize, loops[1].source, loops[1].target):
+        return False
+    (pixels, *pitches), run = loops[0], loops[1].size * itemsize
+    return not varies(run, source.offset, target.offset, *pitches) and all(
+        view.offset * itemsize + run <= pitch and surely(pixels * pitch == view.tensor.nbytes)
+        for view, pitch in zip((source, target), pitches)
+    )
+
+
+def fill(value: Tensor | float, target: View) -> list[Step]:
+    """Set the view to a number, or to the one element of a tensor."""
+    if not all(target.shape):
+        return []
+    dtype, steps = target.tensor.dtype, []
+    shape = (_WIDEST_PIECE // dtype.itemsize,)
+    if isinstance(value, Tensor):
+        piece = Tensor(dtype, shape)
+        steps = copy(View(value, shape, (0,)), piece)
+    else:
+        piece = constant(np.full(shape, value, dtype))
+    source = View(piece, target.shape, (0,) * len(target.shape))
+    return [*steps, StridedCopy(source, target, repeats=True)]
+
+
+def run_pieces(walk: Walk, nbytes: Size) -> Iterator[tuple[int, int]]:
+    """How `kernels.copying.copy_run` covers a run: a piece's bytes, and 1 or 2 pieces, or 0 for a
+    loop of them."""
+    if not isinstance(nbytes, int):
+        yield from ((piece, 0) for piece in walk.cases(nbytes, _PIECES))
+        return
+    piece = min(floor_power(nbytes), _WIDEST_PIECE)
+    exact = nbytes == piece <= 4  # longer runs gain too little to earn a kernel of their own
+    yield piece, 1 if exact else 2 if nbytes <= 2 * piece else 0
+
+
+class StridedCopy(Step):
+    """Copies planes of `down` by `across` runs of bytes.
+
+    Its rows are tiles down every plane in turn, and its columns are groups of runs across.
+    The last of each takes what remains. If it `repeats`, the source is one value, over and over.
+    """
+
+    kind = "copy"
+
+    def __init__(self, source: View, target: View, repeats: bool = False) -> None:
+        super().__init__([source.tensor], target.tensor)
+        self._arrange(source, target, repeats)
+
+    def _arrange(self, source: View, target: View, repeats: bool = False) -> None:
+        itemsize = source.tensor.dtype.itemsize
+        self.source_offset, self.target_offset = source.offset * itemsize, target.offset * itemsize
+        loops, self.mask = _merged_loops(source, target), 0 if repeats else -1
+        self.run: Size = itemsize
+        if loops and _is(itemsize, loops[-1].target, itemsize if repeats else loops[-1].source):
+            self.run *= loops.pop().size
+        self.across = loops.pop() if loops else _Loop()
+        for n, loop in enumerate(loops):
+            if _is(self.run, -loop.source):  # from its other end it may be a transpose
+                self.source_offset += (loop.size - 1) * loop.source
+                self.target_offset += (loop.size - 1) * loop.target
+                loops[n] = _Loop(loop.size, -loop.source, -loop.target)
+        adjacent = [
+            n for n, loop in enumerate(loops) if _is(self.run, loop.source, self.across.target)
+        ]
+        self.transposes: Size = 0  # or 1, which with variable sizes is if a whole tile fits
+        self.reverses: Size = 0  # or 1, likewise
+        self.tile = 1, 1
+        if adjacent and fixed_or(self.run, 0) in (1, 2, 4):
+            self.down = loops.pop(adjacent[0])
+            tallest, widest = 16 if self.run == 1 else 8, 4 if self.run == 4 else 8
+            self.tile = (
+                min(floor_power(fixed_or(self.down.size, tallest)), tallest),
+                min(floor_power(fixed_or(self.across.size, widest)), widest),
+            )
+            tiles = smaller(self.down.size // self.tile[0], self.across.size // self.tile[1])
+            self.transposes = smaller(tiles, 1)
+            run_cycles = 2.5 / self.tile[1]
+        else:
+            self.down = loops.pop() if loops else _Loop()
+            run_cycles = 1 + estimate(self.run) / 16
+            backwards = _is(self.run, -self.across.source, self.across.target)
+            if backwards and fixed_or(self.run, 0) in (1, 2, 4):
+                self.reverses = smaller(self.across.size * self.run // REGISTER_BYTES, 1)
+                run_cycles = estimate(self.run) / 8
+        self.tile_height = 1 + (self.tile[0] - 1) * self.transposes
+        self.outer = size_table([size for loop in reversed(loops) for size in loop])
+        self.outer_count = len(loops)
+        planes = product(loop.size for loop in loops)
+        self.rows = planes * bounded(self.down.size // self.tile_height, 1)
+        self.columns = larger(self.across.size // _COLUMN, 1)
+        lines = estimate(planes * self.down.size)
+        self.cycles = lines * (estimate(self.across.size) * run_cycles + 2)
+
+    def displacement(self) -> dict[str, Any]:
+        """The fields of `PlanesCall` that move the target at run time."""
+        return {}
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        first, width, _ = columns.in_elements(self.columns, _COLUMN, self.across.size)
+        planes: dict[str, Any] = {
+            "source": Ref(self.inputs[0], self.source_offset + first * self.across.source, UINT8),
+            "target": Ref(self.output, self.target_offset + first * self.across.target, UINT8),
+            "outer": self.outer.at(),
+            "outer_count": self.outer_count,
+            "first_row": rows.start,
+            "stop_row": rows.stop,
+            "tile_height": self.tile_height,
+            "height": self.down.size,
+            "source_pitch": self.down.source,
+            "target_pitch": self.down.target,
+            "width": width,
+            "source_step": self.across.source,
+            "target_step": self.across.target,
+            **self.displacement(),
+        }
+        for _ in walk.when(self.transposes > 0):
+            down, across = self.tile
+            walk.call(TransposeCall(unit=int(self.run), down=down, across=across, **planes))
+        for _ in walk.when(self.reverses > 0):
+            walk.call(ReverseCall(unit=int(self.run), **planes))
+        for _ in walk.when(self.transposes + self.reverses <= 0):
+            for piece, pieces in run_pieces(walk, self.run):
+                walk.call(
+                    CopyRunsCall(piece=piece, pieces=pieces, run=self.run, mask=self.mask, **planes)
+                )
+
+
+class WholeCopy(StridedCopy):
+    """It writes all of its output, whose rows may lie apart if one of its axes goes down them."""
+
+    def __init__(self, source: View, target: View) -> None:
+        super().__init__(source, target)
+        self.views, channels = (source, target), fixed_or((1, *target.tensor.shape)[-1], 0)
+        down = [at for at, stride in enumerate(target.strides) if surely(stride == channels)]
+        self.outer_axes, self.output_channels = (down[-1] + 1, channels) if down else (0, 0)
+
+    def space_output(self, pitch: int) -> None:
+        (source, target), count = self.views, self.outer_axes
+        apart = [stride // self.output_channels * pitch for stride in target.strides[:count]]
+        self._arrange(source, replace(target, strides=(*apart, *target.strides[count:])))
+
+
+class ChannelCopy(StridedCopy):
+    """Copies `width` channels of every pixel. The memory plan makes most of these free."""
+
+    def __init__(self, source: View, target: View) -> None:
+        super().__init__(source, target)
+        self.itemsize = source.tensor.dtype.itemsize
+        self.source_start, self.target_start = int(source.offset), int(target.offset)
+        self.width, self.input_channels, self.output_channels = (
+            int(size) // self.itemsize for size in (self.run, *self.across[1:])
+        )
+
+    def space_input(self, pitch: int) -> None:
+        self.across = self.across._replace(source=pitch * self.itemsize)
+
+    def space_output(self, pitch: int) -> None:
+        self.across = self.across._replace(target=pitch * self.itemsize)
+
+
+class Interleave(Step):
+    """Takes a unit of 1, 2 or 4 bytes from each source in turn. Its rows are those rounds."""
+
+    kind = "copy"
+    row_multiple = 16
+
+    def __init__(self, sources: list[Tensor], output: Tensor, unit: int) -> None:
+        super().__init__(sources, output)
+        self.word = np.dtype(f"u{unit}")
+        self.rows = sources[0].nbytes // unit
+        self.cycles = estimate(output.nbytes) / 8
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        sources = {
+            f"source{number}": source.at(0, self.word).advance(rows.start)
+            for number, source in enumerate(self.inputs)
+        }
+        target = self.output.at(0, self.word).advance(rows.start * len(sources))
+        walk.call(InterleaveCall(target=target, rows=rows.length, **sources))

@@ -1,0 +1,46 @@
+"""Overwriting a part of a tensor: a copy of the whole, which is seldom made, and then the part."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...core.model import Tensor, size_table
+from ...core.sizes import surely
+from .move import Move
+from .step import StridedCopy, View
+
+
+class Carry(Move):
+    """Copies a whole tensor, for a later step to change the copy. So the two may share their
+    bytes only if the source is not needed again."""
+
+
+class WriteBack(Move):
+    """Stores the new value of some state, after every step that reads the old one."""
+
+    is_stateful = True
+
+
+class Overwrite(StridedCopy):
+    """Writes `update` into the output at `starts`, which are clamped so that it fits."""
+
+    kind = "update"
+
+    def __init__(self, update: Tensor, starts: Tensor, output: Tensor) -> None:
+        strides = View.of(output).strides
+        super().__init__(View.of(update), View(output, update.shape, strides))
+        self.inputs.append(starts)
+        self.index_type = starts.dtype
+        free = [
+            (axis, whole - part, stride * output.dtype.itemsize)
+            for axis, (whole, part, stride) in enumerate(zip(output.shape, update.shape, strides))
+            if not surely(whole == part)
+        ]
+        self.free_axes, self.free_count = size_table([n for axis in free for n in axis]), len(free)
+
+    def displacement(self) -> dict[str, Any]:
+        return {
+            "starts": self.inputs[1].at(0, self.index_type),
+            "free_axes": self.free_axes.at(),
+            "free_count": self.free_count,
+        }

@@ -1,0 +1,204 @@
+"""The ways in which a depthwise convolution's kernels go over an image, and what each costs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from ...core.algebra import Size, estimate
+from ...core.buffers import SLACK
+from ...core.elements import BYTES, INT16, is_quantized
+from ...core.model import SCRATCH, Tensor
+from ...core.sizes import ceil_div, fixed_or, product, round_up
+from ...target.tiers import Dot, Tier
+from ..walk import Walk
+from ..weighted.weights import Weights, staged_offset
+from ..window import Axis
+from .call import (
+    SLIDING_CHANNELS,
+    DepthwiseTile,
+    DirectDepthwiseCall,
+    InterleavedDepthwiseCall,
+    SlidingDepthwiseCall,
+    SlidingWindow,
+)
+from .filter import Layout, pack_filter
+
+Fields = dict[str, Any]
+_MOST_SLIDING_TAPS = 3  # along either axis: more do not fit the registers
+_MOST_ACCUMULATORS = 16  # with more, LLVM spills as it overlaps the passes
+_TYPICAL_WIDTH = 56  # stands in for a variable one when the tile is chosen
+
+
+class Problem(NamedTuple):
+    """The plain convolutions that a dilated one comes to."""
+
+    tier: Tier
+    source: Tensor
+    weights: Weights
+    channels: int
+    height: int  # of the filter
+    row_step: int
+    lattices: list[Axis]  # across the image, from the widest to the narrowest
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        left, right = zip(*(axis.margins for axis in self.lattices))
+        return max(left), max(right)
+
+    @property
+    def typical(self) -> Axis:
+        """The narrowest, with a fixed size."""
+        widest, outputs = self.lattices[0], fixed_or(self.lattices[-1].outputs, _TYPICAL_WIDTH)
+        return Axis(1, outputs, widest.taps, widest.stride)
+
+
+class Sweep:
+    pixel_cycles: float  # for an output pixel
+    reading_cycles = 0.0  # for the whole input
+    row_multiple = 1
+    scratch: Size = 0
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.width = problem, problem.typical
+        key = problem.tier, problem.source.dtype, problem.row_step
+        self.filter = problem.weights.once(
+            ("depthwise", type(self).__name__, key),
+            lambda: pack_filter(problem.weights, *key, self.choose_layout()),
+        )
+
+    def choose_layout(self) -> Layout:
+        raise NotImplementedError
+
+    def call(self, walk: Walk, across: Axis, fields: Fields) -> None:
+        raise NotImplementedError
+
+    def converting_fields(self) -> Fields:
+        fields: Fields = {"offset": staged_offset(self.problem.source, self.filter.layout.dot)}
+        if layers := self.filter.layers:
+            fields |= {"layers": layers.at(), "layer_size": product(self.filter.packed.shape[1:])}
+        return fields
+
+
+class Tiles(Sweep):
+    """Inputs that the Dot takes as they are, one at a time, are read in place. Others go through
+    a ring of word rows in scratch memory."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        tier, width, widest = problem.tier, self.width, problem.lattices[0]
+        dot, block, advance, passes = self.filter.layout
+        row_cycles, pixels = _best_tile(tier, dot, width, problem.channels, passes, block)
+        self.tile = DepthwiseTile(pixels, block, passes, int(width.taps), int(width.stride))
+        self.pixel_cycles = row_cycles / int(width.outputs)
+        self.reading_cycles = estimate(problem.source.size) / tier.lanes
+        self.interleaves = dot.depth > 1 or dot.activation != problem.source.dtype
+        if self.interleaves:
+            slots = (passes - 1) * dot.depth // advance + 1
+            column_bytes = round_up(block, tier.lanes) * dot.depth * dot.activation.itemsize
+            self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
+
+    def choose_layout(self) -> Layout:
+        tier, source, weights, channels, height, row_step, _ = self.problem
+        dot = tier.shorts if is_quantized(weights.tensor.dtype) else tier.floats
+        if not dot.is_float and weights.known and source.dtype != INT16:
+            dot = tier.depthwise_bytes or dot
+        advance, passes = _choose_advance(dot.depth, height, row_step, int(self.width.taps))
+        block = min(
+            {min(vectors * tier.lanes, channels) for vectors in (1, 2, 4)},
+            key=lambda block: (_best_tile(tier, dot, self.width, channels, passes, block), block),
+        )
+        return Layout(dot, block, advance, passes)
+
+    def call(self, walk: Walk, across: Axis, fields: Fields) -> None:
+        most, layout, margins = self.tile.pixels, self.filter.layout, self.problem.margins
+        for pixels in walk.cases(across.outputs, sorted({1, min(4, most), most})):
+            shape = self.tile._replace(pixels=pixels)
+            if not self.interleaves:
+                walk.call(DirectDepthwiseCall(shape=shape, margins=margins, **fields))
+                continue
+            call = InterleavedDepthwiseCall(
+                shape=shape,
+                advance=layout.advance,
+                ring=SCRATCH.at(0, layout.dot.activation),
+                span=across.span(across.outputs),
+                **self.converting_fields(),
+                **fields,
+            )
+            walk.call(call)
+
+
+class Sliding(Sweep):
+    """A small filter of bytes stays in registers, and its words are made there too."""
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        width, of_bytes = problem.typical, problem.source.dtype in BYTES and problem.weights.known
+        return (
+            problem.tier.sliding_bytes is not None
+            and of_bytes
+            and problem.channels >= SLIDING_CHANNELS
+            and max(problem.height, int(width.taps)) <= _MOST_SLIDING_TAPS
+            and max(problem.margins[0], int(width.stride)) <= int(width.taps)
+            and problem.row_step <= 2
+        )
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        dot, _, self.row_multiple, passes = self.filter.layout  # rows that share their words
+        taps, stride = int(self.width.taps), int(self.width.stride)
+        self.window = SlidingWindow(
+            self.row_multiple, problem.height, taps, problem.row_step, stride
+        )
+        # Each block loads its filter once for a row, then reads, multiplies and rescales.
+        block_cycles = 12 / int(self.width.outputs) + 3 * stride + 2 * passes * taps * dot.cost + 5
+        self.pixel_cycles = ceil_div(problem.channels, SLIDING_CHANNELS) * block_cycles
+
+    def choose_layout(self) -> Layout:
+        dot = self.problem.tier.sliding_bytes
+        assert dot
+        advance, passes = (2, 1) if dot.depth > 1 else (1, self.problem.height)
+        return Layout(dot, SLIDING_CHANNELS, advance, passes)
+
+    def call(self, walk: Walk, across: Axis, fields: Fields) -> None:
+        walk.call(SlidingDepthwiseCall(window=self.window, **self.converting_fields(), **fields))
+
+
+def _choose_advance(depth: int, taps: int, row_step: int, filter_width: int) -> tuple[int, int]:
+    """Input rows from one word row to the next, and the word rows under an output row."""
+
+    def passes(advance: int) -> int:
+        return ceil_div(advance - math.gcd(advance, row_step) + taps, depth)
+
+    advances = [advance for advance in (4, 2, 1) if advance <= depth]
+    best = min(
+        advances, key=lambda advance: passes(advance) * filter_width + 2.5 * row_step / advance
+    )
+    return best, passes(best)
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_tile(
+    tier: Tier, dot: Dot, width: Axis, channels: int, passes: int, block: int
+) -> tuple[float, int]:
+    """For a tile of `block` channels: the cycles that an output row takes, and its pixels."""
+    vectors, taps, outputs = ceil_div(block, tier.lanes), int(width.taps), int(width.outputs)
+    held = min(taps, 5) + 1
+    spare = tier.registers - held * (2 if tier.is_arm and vectors > 1 else 1) - dot.temporaries
+    most = min(min(spare, _MOST_ACCUMULATORS) // vectors, 8)
+
+    def cycles(pixels: int) -> float:
+        multiplies, loads = pixels * taps * dot.cost, (int(width.span(pixels)) + taps) / 2
+        arithmetic = passes * vectors * (max(multiplies, loads) + loads / 4)
+        if dot.is_float:
+            arithmetic = max(arithmetic, 4.0 * passes * taps)
+        # Stores, and the staging of narrow blocks, cost as much as those of 16 bytes.
+        moves = (
+            pixels * ceil_div(block * (dot.accumulator.itemsize if dot.is_float else 1), 16) * 1.5
+        )
+        tile = arithmetic + pixels * vectors * (1 if dot.is_float else 2.5) + moves + 8
+        return ceil_div(outputs, pixels) * ceil_div(channels, block) * tile
+
+    counts = {min(count, outputs) for count in (most, most - 1, 4) if 0 < count <= most}
+    return min((cycles(pixels), pixels) for pixels in counts)

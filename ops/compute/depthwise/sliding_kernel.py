@@ -1,0 +1,221 @@
+"""Depthwise convolution of bytes by a small filter, which stays in registers as it slides along.
+
+Each column of inputs is loaded and arranged once, for all the outputs that it reaches.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...core.elements import INT8, INT16, INT32, UINT8
+from ...numerics.scaling import Rounding
+from ...simd.loops import either, quotient, repeat_if_any, repeat_unrolled
+from ...simd.portable import Grid, Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Pointer, Value, interleave, maximum, minimum, repeat
+from ...target.tiers import Dot
+from ..copy.padding_kernel import convert
+from ..weighted.epilogue_kernel import load_planes, store_rows, to_registers
+from .call import SLIDING_CHANNELS, SlidingDepthwiseCall, SlidingWindow
+from .kernel import input_row
+
+Reader = Callable[[Value], Grid]  # a column of inputs as the multiplies take it, from its offset
+
+
+def _signed(values: Value, offset: Value) -> Value:
+    return convert(values, offset, INT8) if values.dtype == UINT8 else values
+
+
+class _Words:
+    """For a dot product of four bytes, which covers a column of the filter.
+
+    A word starts at every other row. An output row that starts inside one has weights of its own.
+    """
+
+    def __init__(self, isa: Isa, dot: Dot, window: SlidingWindow) -> None:
+        self.multiplier, self.window = isa.multiplier(dot), window
+        self.vectors, self.column_size = SLIDING_CHANNELS // isa.lanes, SLIDING_CHANNELS * dot.depth
+        self.size = 2 * window.width * self.column_size
+        self.tops = [divmod(row * window.row_step, 2) for row in range(window.rows)]
+        self.words, self.phases = (1 + last for last in self.tops[-1])
+
+    def column(self, rows: list[Value], offset: Value) -> Grid:
+        rows = rows + rows[-1:] * 3  # any row will do where the weights are zeros
+        pairs = [_signed(interleave(*pair), offset) for pair in zip(rows[::2], rows[1::2])]
+        halves = [pair.view(INT16) for pair in pairs]
+        return [interleave(*halves[at : at + 2]).view(INT8).pieces(16) for at in range(self.words)]
+
+    def padding(self, byte: Value) -> Grid:
+        return [[byte.splat(16)] * self.vectors] * self.words
+
+    def load(self, weights: Pointer) -> Grid:
+        starts = range(0, self.phases * self.window.width * self.column_size, self.column_size)
+        return [self.multiplier.load(weights + at, self.vectors) for at in starts]
+
+    def start(self, bias: Pointer) -> Callable[[], Grid]:
+        # The multiplies overwrite their totals, so each output loads its own.
+        return lambda: self.multiplier.copies(bias, self.vectors, self.window.rows)
+
+    def accumulate(self, totals: Grid, columns: list[Grid], weights: Grid) -> Grid:
+        add, width = self.multiplier.accumulate, self.window.width
+        for tap, words in enumerate(columns):
+            totals = [
+                list(map(add, row, words[word], weights[phase * width + tap]))
+                for row, (word, phase) in zip(totals, self.tops)
+            ]
+        return totals
+
+
+class _Pairs:
+    """For widening multiplies of bytes, of which two share 16 bits. It does one row of outputs."""
+
+    def __init__(self, isa: Isa, dot: Dot, window: SlidingWindow) -> None:
+        self.lanes, self.window = isa.lanes, window
+        self.size = window.height * window.width * SLIDING_CHANNELS
+
+    def column(self, rows: list[Value], offset: Value) -> Grid:
+        return [[_signed(row, offset) for row in rows]]
+
+    def padding(self, byte: Value) -> Grid:
+        return [[byte.splat(SLIDING_CHANNELS)] * self.window.height]
+
+    def load(self, weights: Pointer) -> Grid:
+        starts = range(0, self.size, SLIDING_CHANNELS)
+        taps = [(weights + at).load(SLIDING_CHANNELS) for at in starts]
+        return [taps[x :: self.window.width] for x in range(self.window.width)]
+
+    def start(self, bias: Pointer) -> Callable[[], Grid]:
+        held = bias.load(SLIDING_CHANNELS).pieces(self.lanes)
+        return lambda: [held]
+
+    def accumulate(self, totals: Grid, columns: list[Grid], weights: Grid) -> Grid:
+        products = [
+            value.astype(INT16) * weight.astype(INT16)
+            for (column,), taps in zip(columns, weights)
+            for value, weight in zip(column, taps)
+        ]
+        (row,) = totals
+        for at in range(0, len(products), 2):
+            # Undisguised, LLVM widens the products apart, and reorders the sums.
+            pair = sum(products[at + 1 : at + 2], products[at]).disguised("w")
+            halves = zip(row, pair.pieces(self.lanes))
+            row = [(total + half.astype(INT32)).disguised("w") for total, half in halves]
+        return [row]
+
+
+class _Sweep:
+    """One block of channels, from the left of some rows to their right."""
+
+    def __init__(
+        self,
+        isa: Isa,
+        rounding: Rounding,
+        products: _Words | _Pairs,
+        args: SlidingDepthwiseCall,
+        sources: list[Pointer],
+        block: Value,
+    ) -> None:
+        self.isa, self.rounding, self.products, self.args = isa, rounding, products, args
+        self.sources, self.window = sources, products.window
+        self.lane, self.packed = block * SLIDING_CHANNELS, args.weights + block * products.size
+        self.channel = minimum(self.lane, args.channels - SLIDING_CHANNELS)
+        self.left_edge = self.channel - args.left * args.column_pitch
+        self.start = products.start(args.bias + self.lane)
+        columns = range(SLIDING_CHANNELS // isa.lanes)
+        self.planes = [load_planes(isa, rounding, args, self.lane, column) for column in columns]
+
+    def _column(self, at: Value) -> Grid:
+        loaded = [(source + at).load(SLIDING_CHANNELS) for source in self.sources]
+        return self.products.column(loaded, self.args.offset)
+
+    def _padding(self) -> Grid:
+        return self.products.padding(_signed(self.args.blank_row.load(), self.args.offset))
+
+    def _any_column(self, at: Value) -> Grid:
+        inside = at.view("uint64") < (self.args.inside * self.args.column_pitch).view("uint64")
+        return list(either(inside, lambda: self._column(at), self._padding))
+
+    def _filled(self, read: Reader, columns: list[Grid], at: Value, count: int) -> Any:
+        while len(columns) < count:
+            columns, at = [*columns, read(at)], (at + self.args.column_pitch).disguised("r")
+        return columns, at
+
+    def _store(self, places: list[Pointer], totals: Grid) -> list[Pointer]:
+        """The last row first, since one that is beyond the image has the place of another."""
+        results = to_registers(
+            self.isa, self.rounding, self.args, totals[::-1], self.lane, self.planes
+        )
+        store_rows(results, places[::-1], SLIDING_CHANNELS, SLIDING_CHANNELS)
+        return [(place + self.args.pixel_pitch).disguised() for place in places]
+
+    def with_one_layer(self, targets: list[Pointer]) -> None:
+        args, width, stride = self.args, self.window.width, self.window.stride
+        weights = self.products.load(self.packed)
+
+        def multiply(read: Reader, columns: list[Grid], at: Value) -> Any:
+            columns, at = self._filled(read, columns, at, width)
+            return self.products.accumulate(self.start(), columns, weights), columns[stride:], at
+
+        def advance(read: Reader, state: Any) -> Any:
+            """The rescaling of each output overlaps the multiplies of the next."""
+            places, totals, *rest = state
+            following = multiply(read, *rest)
+            return self._store(places, totals), *following
+
+        places = [target + self.channel for target in targets]
+        state = places, *multiply(self._any_column, [], self.left_edge)
+        reach = maximum(args.left + args.inside - width, 0)
+        unpadded = minimum(quotient(reach, stride), args.outputs - 1)
+        padded, copies = args.outputs - 1 - unpadded, width if stride == 1 else 1
+        state = repeat_unrolled(unpadded, lambda state: advance(self._column, state), state, copies)
+        state = repeat_if_any(padded, lambda _, state: advance(self._any_column, state), state)
+        self._store(*state[:2])
+
+    def with_layers(self, targets: list[Pointer], layers: Value) -> None:
+        """For the few blocks whose weights do not fit a byte. Each output loads them again."""
+        products, width, stride = self.products, self.window.width, self.window.stride
+
+        def advance(_: Value, state: Any) -> Any:
+            def add_layer(number: Value, totals: Grid) -> Grid:
+                weights = products.load(self.packed + number * self.args.layer_size)
+                return products.accumulate(totals, columns, weights)
+
+            places, held, at = state
+            columns, at = self._filled(self._any_column, held, at, width)
+            totals = repeat(layers, add_layer, self.start())
+            return self._store(places, totals), columns[stride:], at
+
+        first = self._filled(self._any_column, [], self.left_edge, width - stride)
+        repeat(self.args.outputs, advance, ([target + self.channel for target in targets], *first))
+
+
+def slide(isa: Isa, rounding: Rounding, dot: Dot, window: SlidingWindow) -> LoopNest:
+    products = (_Words if dot.depth > 1 else _Pairs)(isa, dot, window)
+    rows, row_step = window.rows, window.row_step
+
+    @tile
+    def convolve_rows(args: SlidingDepthwiseCall, row: Value) -> None:
+        top, under = args.top + row * row_step, (rows - 1) * row_step + window.height
+        sources = [input_row(args, top + y, 0).disguised() for y in range(under)]
+        numbers = [minimum(args.rows - 1, row + y) for y in range(rows)]
+        targets = [args.target + number * args.target_pitch for number in numbers]
+
+        def convolve_block(index: Value, _: None) -> None:
+            block = args.first_block + index
+            sweep = _Sweep(isa, rounding, products, args, sources, block)
+            if args.layers is None:
+                sweep.with_one_layer(targets)
+                return
+            layers = (args.layers + block).load()
+            either(
+                layers.equals(1),
+                lambda: sweep.with_one_layer(targets),
+                lambda: sweep.with_layers(targets, layers),
+            )
+
+        repeat(args.stop_block - args.first_block, convolve_block)
+
+    def nest(args: SlidingDepthwiseCall) -> None:
+        for row in range(0, args.rows, rows):
+            convolve_rows(args, row)
+
+    return nest

@@ -1,0 +1,138 @@
+"""The step of a depthwise convolution.
+
+Kernels know no dilation: a dilated convolution is several plain ones, on interleaved pixels.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...core.algebra import Size, estimate, larger, smaller
+from ...core.buffers import SLACK
+from ...core.model import SCRATCH, Tensor, zeros
+from ...core.sizes import Span, capacity, ceil_div, fixed_or
+from ...numerics.scaling import Scaling
+from ...target.tiers import Target
+from ..copy.call import StageCall
+from ..step import Block
+from ..walk import Walk
+from ..weighted.step import WeightedStep
+from ..weighted.weights import Weights
+from ..window import Axis
+from .algorithms import Problem, Sliding, Tiles
+
+
+class Depthwise(WeightedStep):
+    """Its rows are output rows, and its columns are blocks of channels.
+
+    The last block overlaps the one before it, so those two make one column.
+    """
+
+    kind = "depthwise"
+
+    def __init__(
+        self,
+        source: Tensor,
+        output: Tensor,
+        height: Axis,
+        width: Axis,
+        weights: Weights,
+        scaling: Scaling,
+        target: Target,
+    ) -> None:
+        super().__init__(source, output, weights, scaling, target.tier)
+        self.height, self.width = height, width
+        self.images, self.channels = source.shape[0], int(output.shape[3])
+        self.source_type = source.dtype
+        self.row_step = int(height.lattice(Span(0, 1))[1].stride)
+
+        across = Span(0, width.outputs)
+        phases = range(min(width.interleaving, fixed_or(width.outputs, 1)))
+        lattices = [width.lattice(across, phase)[1] for phase in phases]
+        problem = Problem(
+            self.tier, source, weights, self.channels, int(height.taps), self.row_step, lattices
+        )
+        self.sweep = (Sliding if not self.scaled and Sliding.suits(problem) else Tiles)(problem)
+        self.filter, self.block = self.sweep.filter, self.sweep.filter.layout.block
+        self.take_filter([self.filter.packed], self.filter.lanes)
+
+        self.rows, self.columns = self.images * height.outputs, self.channels // self.block
+        self.blocks = ceil_div(self.channels, self.block)
+        self.row_multiple, self.scratch = self.sweep.row_multiple, self.sweep.scratch
+        self.macs = output.size * height.taps * width.taps
+        pixels = estimate(self.rows) * estimate(width.outputs)
+        self.cycles = pixels * self.sweep.pixel_cycles + self.sweep.reading_cycles
+        self.window = height.row_window(self.images)
+        self.overreads = self.block % self.tier.lanes != 0
+        row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
+        self.band_rows = max(target.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
+        if self.dynamic:  # then each image has a zero point of its own
+            self.blank_row = SCRATCH.at(self.scratch, source.dtype)
+            self.scratch += width.size * self.channels + SLACK
+            return
+        blank_row = zeros((max(capacity(width.size), 1) * self.channels,), source.dtype)
+        if source.zero_point:
+            blank_row.value[...] = source.zero_point
+        self.blank_row = blank_row.at()
+
+    def _fill_blank_row(self, walk: Walk, zero_point: Size) -> None:
+        nothing: dict[str, Any] = dict.fromkeys(
+            ("offset", "rows", "length", "source_pitch", "before", "between"), 0
+        )
+        row, length = self.blank_row, larger(self.width.size, 1) * self.channels
+        walk.call(StageCall(source=row, target=row, fill=zero_point, after=length, **nothing))
+
+    def cost(self, rows: int, columns: int) -> float:
+        # Rows at the cut are staged twice, and threads that split channels share cache lines.
+        return (
+            super().cost(rows, columns) * (1 + 0.4 / rows) * (1.1 if columns < self.columns else 1)
+        )
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        height, width = self.height, self.width
+        blocks = columns.in_elements(self.columns, 1, self.blocks)
+        channels = columns.in_elements(self.columns, self.block, self.channels)
+        for image, part in walk.periods(rows, height.outputs, self.images):
+            if self.dynamic:
+                self._fill_blank_row(walk, self.dynamic.zero_point_of(walk, self.inputs[0], image))
+            for band in walk.chunks(part, self.band_rows, 2):
+                for y in walk.repeat(smaller(height.interleaving, band.length)):
+                    for x in walk.repeat(smaller(width.interleaving, width.outputs)):
+                        self._convolve(walk, image, band, y, x, blocks)
+                pixel = (image * height.outputs + band.start) * width.outputs
+                offset, pixels = pixel * self.channels + channels.start, band.length * width.outputs
+                self.finish(walk, Block(offset, pixels, channels.length, self.channels))
+
+    def _convolve(
+        self, walk: Walk, image: Size, band: Span, y: Size, x: Size, blocks: Span
+    ) -> None:
+        """The pixels of a band that are on the same lattice as (y, x)."""
+        height, width, channels = self.height, self.width, self.channels
+        first_row, down = height.lattice(band, y)
+        first_column, across = width.lattice(Span(0, width.outputs), x)
+        left, inside = across.overlap(0, across.outputs)
+        corner = (image * height.size + first_row) * width.size
+        corner += first_column + inside.start * width.dilation
+        pixel = (image * height.outputs + band.start + y) * width.outputs + x
+        fields = self.storing_fields(0, pixel * channels, image)
+        fields |= {
+            "dot": self.filter.layout.dot,
+            "source": self.inputs[0].at(corner * channels, self.source_type),
+            "source_pitch": channels * width.size * height.dilation,
+            "column_pitch": channels * width.dilation,
+            "blank_row": self.blank_row,
+            "top": -down.before,
+            "bottom": smaller(down.span(down.outputs) - down.before, down.size),
+            "left": left,
+            "inside": inside.length,
+            "weights": self.filter.packed.at(),
+            "target_pitch": channels * width.outputs * height.interleaving,
+            "pixel_pitch": channels * width.interleaving,
+            "rows": down.outputs,
+            "row_step": self.row_step,
+            "outputs": across.outputs,
+            "channels": channels,
+            "first_block": blocks.start,
+            "stop_block": blocks.stop,
+        }
+        self.sweep.call(walk, across, fields)

@@ -1,0 +1,210 @@
+"""The functions that `mapping` applies, by name. Each takes the Isa, the arguments and vectors."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from math import pi
+
+import numpy as np
+
+from ...core.elements import FLOAT16, FLOAT32, INT32, INT64, DType, dispatch, limits
+from ...simd.math.transcendental import (
+    exp,
+    exp_of_negative,
+    gelu,
+    logistic,
+    logistic_of_float16,
+    natural_log,
+    tanh,
+)
+from ...simd.math.trigonometry import cosine, sine
+from ...simd.portable import Isa
+from ...simd.vector import Value, math, maximum, minimum, repeat, scalar, select
+from . import int16_kernel, quantized_kernel
+from .call import WHOLE_POWERS, FunctionCall
+
+Function = Callable[..., Value]
+
+
+def _plain(function: Function) -> Function:
+    return lambda isa, args, *values: function(*values)
+
+
+def _clamped(function: Function) -> Function:
+    def clamped(isa: Isa, args: FunctionCall, *values: Value) -> Value:
+        result = function(*values)
+        if args.low is None:
+            return result
+        return isa.clamp(result, args.low.astype(result.dtype), args.high.astype(result.dtype))
+
+    return clamped
+
+
+def _shifted(function: Function) -> Function:
+    """On int16 scales that are powers of two, of which the first is also the output's."""
+    return lambda isa, args, x, y: _clamped(function)(
+        isa, args, x, quantized_kernel.shifted_down(args, y)
+    )
+
+
+def _divide(dividend: Value, divisor: Value) -> Value:
+    """Integers go through float64, which is exact for them, is vectorized and never traps."""
+    if dispatch(dividend.dtype, floats=True, integers=False):
+        return dividend / divisor
+    quotient = dividend.astype("float64") / divisor.astype("float64")
+    return minimum(quotient, 2.0**31 - 1).astype(INT32)
+
+
+def _floor_divide(dividend: Value, divisor: Value) -> Value:
+    quotient = math("floor", dividend.astype("float64") / divisor.astype("float64"))
+    if dispatch(dividend.dtype, floats=True, quantized=False, integers=False):
+        return quotient.astype(FLOAT32)
+    # The lowest value over -1 wraps. The runtime's answer varies with the CPU and the shape.
+    return select(quotient < 2.0**31, quotient, -quotient).astype(INT32).astype(dividend.dtype)
+
+
+def _floor_mod(dividend: Value, divisor: Value) -> Value:
+    """The result has the divisor's sign. No divisor traps."""
+    if dividend.dtype == INT64:
+        divisor = select(divisor.equals(0) | divisor.equals(-1), 1, divisor)
+    elif dividend.dtype != FLOAT32:
+        return dividend - _floor_divide(dividend, divisor) * divisor
+    rest = dividend % divisor
+    return select(rest.differs(0) & ((rest < 0) ^ (divisor < 0)), rest + divisor, rest)
+
+
+def _square(value: Value) -> Value:
+    return value * value
+
+
+def _whole_power(base: Value, exponent: int) -> Value:
+    """In the runtime's order of multiplications."""
+    if exponent == 1:
+        return base
+    even = _square(_whole_power(base, exponent // 2))
+    return even * base if exponent % 2 else even
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    """Integers wrap, and their exponents must not be negative."""
+    if dispatch(base.dtype, floats=True, integers=False):
+        return math("pow", base, exponent)
+
+    def take_bit(_: Value, state: list[Value]) -> list[Value]:
+        result, factor, bits = state
+        return [select((bits & 1).differs(0), result * factor, result), _square(factor), bits >> 1]
+
+    one = scalar(1, base.dtype).splat(base.lanes)
+    return repeat(scalar(31, INT64), take_bit, [one, base, exponent])[0]  # type: ignore[no-any-return]
+
+
+def _power_by_scalar(isa: Isa, args: FunctionCall, base: Value, exponent: Value) -> Value:
+    """The runtime multiplies if a lone exponent is nearly whole, and its products stay finite."""
+    whole = math("floor", exponent + 0.5)
+    multiplies = (abs(exponent - whole) < 1e-5) & (whole >= 1) & (whole < 2.0**31)
+    result = math("pow", base, select(multiplies, whole, exponent))
+    return select(multiplies & (whole > 1), isa.clamp(result, *limits(FLOAT32)), result)
+
+
+def _gelu_by_tanh(isa: Isa, args: FunctionCall, x: Value) -> Value:
+    return 0.5 * x * (1 + tanh(isa, (2 / pi) ** 0.5 * (x + 0.044715 * (x * x * x))))
+
+
+def _cast(isa: Isa, args: FunctionCall, x: Value) -> Value:
+    dtype = args.target.dtype
+    if x.dtype.kind != "f" or dtype.kind == "f":
+        return x.astype(dtype)
+    limits = np.iinfo(dtype)
+    above = ~(x < float(limits.max + 1))  # the runtime saturates, and counts a NaN as too large
+    inside = select(above, 0, maximum(x, float(limits.min)))
+    return select(above, limits.max, inside.astype(dtype))
+
+
+_COMPARISONS: dict[str, Function] = {
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "less": lambda x, y: x < y,
+    "less_equal": lambda x, y: x <= y,
+    "greater": lambda x, y: x > y,
+    "greater_equal": lambda x, y: x >= y,
+}
+FUNCTIONS: dict[str, Function] = {
+    "copy": _plain(lambda x: x),
+    "clamp": _clamped(lambda x: x),
+    "cast": _cast,
+    "nonzero": _plain(lambda x: x.differs(0)),
+    "abs": _plain(abs),
+    "negate": _plain(lambda x: -x),
+    "square": _plain(_square),
+    "floor": _plain(lambda x: math("floor", x)),
+    "ceil": _plain(lambda x: math("ceil", x)),
+    "sqrt": _plain(lambda x: math("sqrt", x)),
+    "rsqrt": _plain(lambda x: 1 / math("sqrt", x)),
+    "log": _plain(natural_log),
+    "sin": _plain(sine),
+    "cos": _plain(cosine),
+    "exp": lambda isa, args, x: exp(isa, x),
+    "tanh": lambda isa, args, x: tanh(isa, x),
+    "logistic": lambda isa, args, x: logistic(isa, x),
+    "elu": lambda isa, args, x: select(x < 0, exp_of_negative(isa, x, plus=-1), x),
+    "gelu": lambda isa, args, x: gelu(isa, x),
+    "gelu_by_tanh": _gelu_by_tanh,
+    "hard_swish": lambda isa, args, x: x * isa.clamp(x + 3, 0, 6) * (1 / 6),
+    "leaky_relu": lambda isa, args, x: select(x > 0, x, x * args.alpha.astype(x.dtype)),
+    "add": _clamped(lambda x, y: x + y),
+    "subtract": _clamped(lambda x, y: x - y),
+    "multiply": _clamped(lambda x, y: x * y),
+    "divide": _clamped(_divide),
+    "floor_divide": _plain(_floor_divide),
+    "floor_mod": _plain(_floor_mod),
+    "power": _plain(_power),
+    "power_by_scalar": _power_by_scalar,
+    **{name: _clamped(partial(_whole_power, exponent=n)) for n, name in WHOLE_POWERS.items()},
+    "maximum": _plain(lambda x, y: select(x > y, x, y)),
+    "minimum": _plain(lambda x, y: select(x < y, x, y)),
+    "squared_difference": _plain(lambda x, y: _square(x - y)),
+    "prelu": _plain(lambda x, alpha: select(x >= 0, x, x * alpha)),
+    **{name: _plain(compare) for name, compare in _COMPARISONS.items()},
+    **{f"quantized_{name}": quantized_kernel.comparison(c) for name, c in _COMPARISONS.items()},
+    "logical_and": _plain(lambda x, y: x.differs(0) & y.differs(0)),
+    "logical_or": _plain(lambda x, y: x.differs(0) | y.differs(0)),
+    "logical_not": _plain(lambda x: x.equals(0)),
+    "select": _plain(lambda condition, x, y: select(condition.differs(0), x, y)),
+    "quantize": quantized_kernel.quantize,
+    "dequantize": quantized_kernel.dequantize,
+    "requantize": quantized_kernel.requantize,
+    "shifted_add": _shifted(lambda x, y: math("sadd.sat", x, y)),
+    "shifted_subtract": _shifted(lambda x, y: math("ssub.sat", x, y)),
+    "shifted_subtract_from": _shifted(lambda x, y: math("ssub.sat", y, x)),
+    "weighted_sum": quantized_kernel.weighted_sum,
+    "quantized_add": quantized_kernel.add,
+    "quantized_subtract": quantized_kernel.subtract,
+    "quantized_subtract_from": quantized_kernel.subtract_from,
+    "quantized_multiply": quantized_kernel.multiply,
+    "quantized_divide": quantized_kernel.divide,
+    "quantized_squared_difference": quantized_kernel.squared_difference,
+    "quantized_prelu": quantized_kernel.prelu,
+    "quantized_rsqrt": quantized_kernel.inverse_square_root,
+    "quantized_sqrt": quantized_kernel.square_root,
+    "quantized_abs": quantized_kernel.absolute,
+    "quantized_leaky_relu": quantized_kernel.leaky_relu,
+    "quantized_logistic": int16_kernel.logistic,
+    "quantized_tanh": int16_kernel.tanh,
+    "quantized_swish": int16_kernel.swish,
+    "curve": int16_kernel.sampled,
+}
+_OF_FLOAT16: dict[str, Function] = {
+    **{name: FUNCTIONS[name] for name in ("copy", "clamp", "abs", "negate", "maximum", "minimum")},
+    **{name: FUNCTIONS[name] for name in ("add", "subtract", "multiply", "prelu", "leaky_relu")},
+    "logistic": lambda isa, args, x: logistic_of_float16(isa, x),
+    "hard_swish": lambda isa, args, x: x * isa.clamp(math("fmuladd", x, 1 / 6, 0.5), 0, 1),
+}
+
+
+def working_type(stored: DType, functions: Iterable[str]) -> DType:
+    """Float16s are widened for functions that need more bits than they have."""
+    needs_more = stored == FLOAT16 and set(functions) - {*_OF_FLOAT16, "source", "number"}
+    return FLOAT32 if needs_more else stored
+
+
+def function_for(name: str, working: DType) -> Function:
+    return (_OF_FLOAT16 if working == FLOAT16 else FUNCTIONS)[name]

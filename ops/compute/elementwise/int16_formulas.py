@@ -1,0 +1,119 @@
+"""The formulas for functions of one quantized int16 tensor, which has too many values for a table.
+
+Each takes the node, and whether the reference fuses its multiply-adds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...core.buffers import Array
+from ...core.elements import FLOAT32, INT16, limits
+from ...core.errors import require
+from ...core.model import Node, Tensor
+from ...numerics import curves, libm
+from ...numerics.fixed_point import factor
+from ...numerics.quantization import require_symmetric, round_half_away, same_quantization
+from .step import Formula
+
+ShortFunction = Callable[[Node, bool], Formula]
+_CURVE_CYCLES = 10
+_UNCLAMPED = dict(zip(("low", "high"), limits(INT16)))
+
+
+def _ratio(node: Node) -> dict[str, Any]:
+    require_symmetric(node.inputs[0], node.output)
+    return factor(node.inputs[0].scale, over=node.output.scale).last_arguments()
+
+
+def relu(node: Node, low: float, high: float) -> Formula:
+    ratio = _ratio(node)
+    ends = np.clip(np.array([low, high], FLOAT32) / node.output.scale, *limits(INT16))
+    bounds = dict(zip(("low", "high"), map(int, round_half_away(ends))))
+    if same_quantization(node.inputs[0], node.output):
+        return Formula("clamp", {**bounds})
+    return Formula("requantize", ratio | bounds, 4)
+
+
+def leaky_relu(node: Node, fused: bool) -> Formula:
+    source, output, alpha = node.inputs[0], node.output, np.float32(node.options.alpha)
+    require_symmetric(source, output)
+    arguments = factor(source.scale, over=output.scale).arguments() | _UNCLAMPED
+    arguments |= factor(source.scale, abs(alpha), over=output.scale).arguments("negative_")
+    return Formula("quantized_leaky_relu", arguments | {"gain": -1 if alpha < 0 else 1}, 8)
+
+
+def absolute(node: Node, fused: bool) -> Formula:
+    return Formula("quantized_abs", _ratio(node) | _UNCLAMPED, 4)
+
+
+def sqrt(node: Node, fused: bool) -> Formula:
+    source, output = node.inputs[0], node.output
+    require_symmetric(source, output)
+    scales = {"scale": float(source.scale), "output_scale": float(output.scale)}
+    return Formula("quantized_sqrt", scales | _UNCLAMPED, 12)
+
+
+def _sigmoid(node: Node, name: str, curve: Tensor, exact_exponents: tuple[int, ...]) -> Formula:
+    """The curve's input counts in thirds of 2**-12."""
+    source, output = node.inputs[0], node.output
+    require_symmetric(source, output)
+    require(libm.exponent_of(float(output.scale)) == -15, "its output's scale is not 1/32768")
+    gain, shift = float(source.scale) * 3 * 2**12, 0
+    exponent = libm.exponent_of(float(source.scale))
+    if exponent is not None and exponent in exact_exponents:
+        gain = 3 << exponent + 12
+    else:
+        while gain <= 32767 / 2 and shift <= 30:
+            gain, shift = 2 * gain, shift + 1
+    require(gain < 2**31 and shift <= 30, "its input's scale is too large or too small")
+    scaling = {"gain": int(gain), "shift": shift} if gain < 2**15 else {"wide_gain": int(gain)}
+    return Formula(name, {"curve": curve.at(), **scaling}, _CURVE_CYCLES)
+
+
+def logistic(node: Node, fused: bool = False) -> Formula:
+    require(node.output.scale == 2**-15, "its output's scale is not 1/32768")
+    return _sigmoid(node, "quantized_logistic", curves.logistic(), (-12,))
+
+
+def tanh(node: Node, fused: bool) -> Formula:
+    return _sigmoid(node, "quantized_tanh", curves.tanh(), (-12, -11))
+
+
+def _curve(node: Node, fused: bool, knots: Callable[[], Array]) -> Formula:
+    curve = node.memo.once(("curve", fused), lambda: curves.segments(knots()))
+    return Formula("curve", {"curve": curve.at()}, _CURVE_CYCLES)
+
+
+def _from_libm(node: Node, fused: bool, name: str) -> Formula:
+    """A node is checked before its target is known, so both kinds of knots are recorded then."""
+    source, output = ((float(t.scale), t.zero_point) for t in (node.inputs[0], node.output))
+    knots = {each: libm.short_knots(name, source, output, each) for each in (False, True)}
+    return _curve(node, fused, lambda: knots[fused])
+
+
+def exp(node: Node, fused: bool) -> Formula:
+    require_symmetric(node.inputs[0], node.output)
+    return _from_libm(node, fused, "exp")
+
+
+def gelu(node: Node, fused: bool) -> Formula:
+    return _from_libm(node, fused, "gelu_by_tanh" if node.options.approximate else "gelu")
+
+
+def log(node: Node, fused: bool) -> Formula:
+    require_symmetric(node.inputs[0], node.output)
+    return _from_libm(node, fused, "log")
+
+
+def rsqrt(node: Node, fused: bool) -> Formula:
+    require_symmetric(*(ends := (node.inputs[0], node.output)))
+    domain, image = (curves.real_ends(t.scale, t.zero_point, np.float32) for t in ends)
+
+    def function(x: Array) -> Array:
+        return np.where(x > 0, 1 / np.sqrt(x), limits(INT16)[1] * node.output.scale)
+
+    return _curve(node, fused, lambda: curves.sampled_knots(function, domain, image, fused))

@@ -1,0 +1,51 @@
+"""Functions for `mapping` on int16, along the curves of `numerics.curves`."""
+
+from ...core.elements import INT16, INT32, UINT16, UINT32
+from ...numerics.curves import SAMPLED_SEGMENTS, SIGMOID_SEGMENTS
+from ...simd.math.fixed_point import shift_half_up
+from ...simd.portable import Isa
+from ...simd.segments import find_segments, part_of_rise, saturated_positions, widened_product
+from ...simd.vector import Pointer, Value, select
+from . import quantized_kernel
+from .call import FunctionCall
+
+
+def along(isa: Isa, curve: Pointer, value: Value) -> Value:
+    """The upper nine bits choose a segment of a sampled curve."""
+    starts, rises = find_segments(isa, curve, SAMPLED_SEGMENTS, value.view(UINT16) ^ 0x8000)
+    return starts + part_of_rise(isa, rises, (value & 127) << 8, rounds=True)
+
+
+def _along_sigmoid(isa: Isa, args: FunctionCall, value: Value, spare_bits: int) -> Value:
+    """An odd function. `spare_bits` of both the scaled value and the curve are rounded off."""
+    assert args.curve
+    if args.wide_gain is None:
+        product = widened_product(isa, value, args.gain)
+        scaled, is_negative = shift_half_up(isa, product, args.shift.astype(INT32)), value < 0
+    else:  # this can wrap, as it does in the reference
+        scaled = value.astype(INT32) * args.wide_gain.astype(INT32)
+        is_negative = scaled < 0
+    size, bits = abs(scaled).view(UINT32), 8 + spare_bits
+    positions = saturated_positions(isa, size >> spare_bits)  # the curve ends flat
+    starts, rises = find_segments(isa, args.curve, SIGMOID_SEGMENTS, positions)
+    fractions = (size.astype(INT16) & (1 << bits) - 1) << 15 - bits
+    heights = starts + part_of_rise(isa, rises, fractions, rounds=not spare_bits)
+    heights = (heights.view(UINT16) >> spare_bits).view(INT16)
+    return select(is_negative, -heights, heights)  # type: ignore[no-any-return]
+
+
+def tanh(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    return _along_sigmoid(isa, args, value, spare_bits=0)
+
+
+def logistic(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    return _along_sigmoid(isa, args, value, spare_bits=1) + (1 << 14)
+
+
+def swish(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    return quantized_kernel.multiply(isa, args, value, logistic(isa, args, value))
+
+
+def sampled(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    assert args.curve
+    return along(isa, args.curve, value)

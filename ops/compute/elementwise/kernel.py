@@ -1,0 +1,112 @@
+"""The loops that apply a function to each element. They never read past a row."""
+
+from collections.abc import Callable, Sequence
+
+from ...core.elements import BOOL, FLOAT16, INT64
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile, tile_returning
+from ...simd.vector import Pointer, Value, minimum, repeat, scalar, when
+from .call import OPERANDS, AnyWithinCall, BroadcastCall, FunctionCall, MapCall
+from .functions_kernel import function_for, working_type
+
+
+def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Value], Value]) -> None:
+    """Fill a row of at least `lanes` elements. `compute` gives the vector at an index."""
+    # The last vector overlaps the others, so it is computed before they overwrite its input.
+    last = width - lanes
+    ending = compute(last)
+    with when(last > 0):
+        repeat((width - 1) / lanes, lambda n, _: (target + n * lanes).store(compute(n * lanes)))
+    (target + last).store(ending)
+
+
+def _row_mapper(
+    isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int
+) -> Callable[[FunctionCall, Sequence[Value | int], Value], None]:
+    """`repeated` says which operands have one element for a whole row."""
+
+    def map_row(args: FunctionCall, offsets: Sequence[Value | int], target_offset: Value) -> None:
+        sources = [getattr(args, name) + offset for name, offset in zip(OPERANDS, offsets)]
+        fixed = {n: source.load().splat(lanes) for n, source in enumerate(sources) if repeated[n]}
+
+        def compute(at: Value) -> Value:
+            values = [
+                fixed[n] if n in fixed else (s + at).load(lanes) for n, s in enumerate(sources)
+            ]
+            stored = args.target.dtype
+            working = working_type(stored, [function])
+            if stored == FLOAT16:
+                values = [value.astype(working) for value in values]
+            result = function_for(function, working)(isa, args, *values)
+            return result.astype(stored) if result.dtype == BOOL or stored == FLOAT16 else result
+
+        store_row(args.target + target_offset, args.width, lanes, compute)
+
+    return map_row
+
+
+def block(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
+    map_row = _row_mapper(isa, function, repeated, lanes)
+
+    @tile
+    def map_block(args: MapCall) -> None:
+        def step(row: Value, _: None) -> None:
+            start = row * args.pitch
+            map_row(args, [0 if is_scalar else start for is_scalar in repeated], start)
+
+        repeat(args.rows, step)
+
+    def nest(args: MapCall) -> None:
+        map_block(args)
+
+    return nest
+
+
+def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
+    map_row = _row_mapper(isa, function, repeated, lanes)
+    fields = 1 + len(repeated)
+
+    @tile_returning(INT64)
+    def map_plane(args: BroadcastCall, first_row: Value) -> Value:
+        """Map the rows up to the end of the innermost outer axis. Returns how many."""
+
+        def axis(number: Value | int) -> list[Value]:
+            return [(args.layout + number * fields + field).load() for field in range(fields)]
+
+        def locate(number: Value, state: list[Value]) -> list[Value]:
+            (rest, *offsets), (size, *strides) = state, axis(number)
+            return [rest / size, *(at + rest % size * by for at, by in zip(offsets, strides))]
+
+        def step(row: Value, _: None) -> None:
+            starts = [offset + row * pitch for offset, pitch in zip(offsets, pitches)]
+            map_row(args, starts, (first_row + row) * args.pitch)
+
+        _, *offsets = repeat(args.axes, locate, [first_row, *[scalar(0, INT64)] * len(repeated)])
+        height, *pitches = axis(0)
+        rows = minimum(height - first_row % height, args.stop - first_row)
+        repeat(rows, step)
+        return rows
+
+    def nest(args: BroadcastCall) -> None:
+        row = args.start
+        while row < args.stop:
+            row += map_plane(args, row)
+
+    return nest
+
+
+def any_within(isa: Isa) -> LoopNest:
+    @tile_returning(INT64)
+    def search(args: AnyWithinCall) -> Value:
+        low, high = (limit.astype(args.source.dtype) for limit in (args.low, args.high))
+
+        def step(index: Value, found: Value) -> Value:  # simple enough for LLVM to vectorize
+            value = (args.source + index).load()
+            return found | ((value >= low) & (value <= high))
+
+        return repeat(args.count, step, scalar(0, BOOL))
+
+    def nest(args: AnyWithinCall) -> int:
+        return search(args)
+
+    return nest

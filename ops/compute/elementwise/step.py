@@ -1,0 +1,253 @@
+"""Steps that apply a function of `kernels.functions` to each element, with broadcasting."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.algebra import Size, bounded, estimate, larger, lowest
+from ...core.broadcasting import _with_rank, lined_up
+from ...core.elements import FLOAT32, INT16, dispatch, limits
+from ...core.model import Ref, Tensor, constant, size_table
+from ...core.sizes import Shape, Span, ceil_div, is_one, known_factor, product, surely
+from ...target.tiers import Target, Tier
+from ..step import CACHED_ELEMENTS, Block, Bounds, Pointwise, Step
+from ..walk import Walk
+from .call import OPERANDS, AnyWithinCall, BroadcastCall, MapCall
+
+_COLUMN = 1024  # elements of a long row that a thread takes at the least
+_LONGEST_TILE = 512
+# Arm's cores do not look far enough ahead to overlap such long chains from different turns.
+_LONG_CHAIN_CYCLES = 12
+
+
+class Formula(NamedTuple):
+    """A function and its parameters, which are fields of `FunctionCall`. If it has `low` and
+    `high`, it ends by clamping to them."""
+
+    function: str
+    arguments: dict[str, Any]
+    cycles: float = 1  # for one register of elements
+
+    @property
+    def bounds(self) -> Bounds | None:
+        return (self.arguments["low"], self.arguments["high"]) if "low" in self.arguments else None
+
+
+def map_elements(
+    formula: Formula,
+    operands: list[Tensor],
+    output: Tensor,
+    target: Target,
+    shapes: Sequence[Shape] = (),
+) -> list[Step]:
+    """`shapes` stand in for the operands' own, if those do not line up at their last axes."""
+    shapes = [lined_up(shape, output.shape) for shape in shapes or [t.shape for t in operands]]
+    full = [surely(product(shape) == output.size) for shape in shapes]
+    if all(whole or (t.data is not None and t.size == 1) for t, whole in zip(operands, full)):
+        return [Map(formula, operands, tuple(not whole for whole in full), output, target.tier)]
+    merged = _merge_axes([*shapes, output.shape])
+    steps: list[Step] = []
+    operands, copies = list(operands), _copies_per_row(merged, target.tier)
+    *_, height, width = merged[-1]
+    for position, (*outer, rows, columns) in enumerate(merged if copies > 1 else ()):
+        if not is_one(rows):
+            merged[position] = (*outer, height // copies, copies * width)
+        elif not is_one(columns):
+            merged[position] = (*outer, 1, copies * width)
+            operands[position] = _tiled(operands[position], int(width), copies, target.tier, steps)
+    return [*steps, Broadcast(formula, operands, merged, output, target.tier)]
+
+
+def _merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
+    """Join neighbouring axes along which the same operands repeat. At least two axes remain."""
+    axes = [axis for axis in zip(*shapes) if not is_one(axis[-1])]
+    runs = itertools.groupby(axes, lambda sizes: list(map(is_one, sizes)))
+    joined = [tuple(map(product, zip(*run))) for _, run in runs]
+    return [_with_rank(shape, 2) for shape in zip(*joined)]
+
+
+def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
+    """How many short rows to treat as one, by tiling the operands that repeat down the rows."""
+    *_, height, width = shapes[-1]
+    if not isinstance(width, int) or any(not is_one(s[-2]) and is_one(s[-1]) for s in shapes):
+        return 1
+    if surely(height * width < 4 * _LONGEST_TILE):
+        return 1
+    factor = known_factor(height)
+    divisors = [n for n in range(1, max(_LONGEST_TILE // width, 1) + 1) if factor % n == 0]
+    best = min(divisors, key=lambda n: _row_cost(n * width, tier) / n)
+    return best if _row_cost(best * width, tier) / best < 0.7 * _row_cost(width, tier) else 1
+
+
+def _tiled(source: Tensor, width: int, copies: int, tier: Tier, steps: list[Step]) -> Tensor:
+    """Each row of `source` several times over. Adds to `steps` if that has to wait for a run."""
+    if source.data is not None:
+        return constant(np.tile(source.data.reshape(-1, width), copies))
+    rows = source.size // width
+    tiled = Tensor(source.dtype, (rows, copies, width))
+    shapes = [(rows, 1, width), tiled.shape]
+    steps.append(Broadcast(Formula("copy", {}), [source], shapes, tiled, tier))
+    return tiled
+
+
+def _lane_choices(tier: Tier) -> list[int]:
+    """Elements at a time. There are few choices, since each is a kernel to compile."""
+    return sorted({1, 4, tier.lanes, 4 * tier.lanes})
+
+
+def row_lanes(walk: Walk, width: Size, tier: Tier, cycles: float = 1) -> Iterable[int]:
+    """Elements at a time, for a kernel that covers a row with vectors."""
+    if cycles >= _LONG_CHAIN_CYCLES and tier.is_arm and lowest(width) >= 32 * tier.lanes:
+        return [8 * tier.lanes]
+    return walk.cases(width, _lane_choices(tier))
+
+
+def _row_cost(width: int, tier: Tier) -> int:
+    lanes = max(lanes for lanes in _lane_choices(tier) if lanes <= width)
+    return 4 + ceil_div(width, lanes) * (1 + ceil_div(lanes, tier.lanes))
+
+
+class _Mapping(Step):
+    """What the two kinds of map share."""
+
+    def _describe(
+        self, formula: Formula, operands: list[Tensor], repeated: tuple[bool, ...], tier: Tier
+    ) -> None:
+        self.formula, self.repeated, self.tier = formula, repeated, tier
+        self.kind = formula.function.replace("_", " ")
+        self.types, self.output_type = [t.dtype for t in operands], self.output.dtype
+
+    def _shared_fields(self, sources: list[Ref], offset: Size) -> dict[str, Any]:
+        fields: dict[str, Any] = {"function": self.formula.function, "repeated": self.repeated}
+        fields |= self.formula.arguments | dict(zip(OPERANDS, sources))
+        if self.output_type == INT16 and self.epilogue.bounds == limits(INT16):
+            fields["low"] = fields["high"] = None  # narrowing to int16 saturates anyway
+        elif self.epilogue.bounds:
+            number = dispatch(self.output_type, floats=float, quantized=int, integers=int)
+            fields["low"], fields["high"] = map(number, self.epilogue.bounds)
+        return fields | {"target": self.output.at(offset, self.output_type)}
+
+
+class Map(_Mapping, Pointwise):
+    """Each operand is as large as the output, or else is one constant that is `repeated`."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        operands: list[Tensor],
+        repeated: tuple[bool, ...],
+        output: Tensor,
+        tier: Tier,
+    ) -> None:
+        self.scalars = list(itertools.compress(operands, repeated))
+        inputs = [tensor for tensor, is_scalar in zip(operands, repeated) if not is_scalar]
+        super().__init__(inputs, output, formula.bounds)
+        self._describe(formula, operands, repeated, tier)
+        self.cycles = (formula.cycles + 1) * estimate(output.size) / tier.lanes
+        if formula.function == "clamp":
+            self.as_clamp = formula.bounds
+        elif formula.function == "add" and output.dtype.kind == "f" and len(set(inputs)) == 2:
+            self.as_float_sum = formula.bounds
+        elif formula.function == "multiply" and output.dtype == FLOAT32 and len(self.scalars) == 1:
+            self.as_factor = self.scalars[0].value.item()
+
+    def pass_over(self, walk: Walk, block: Block) -> None:
+        scalars, inputs = iter(self.scalars), iter(self.inputs)
+        sources = [
+            next(scalars).at() if repeated else next(inputs).at(block.offset, dtype)
+            for repeated, dtype in zip(self.repeated, self.types)
+        ]
+        fields = self._shared_fields(sources, block.offset)
+        for lanes in row_lanes(walk, block.width, self.tier, self.formula.cycles):
+            walk.call(
+                MapCall(
+                    lanes=lanes, rows=block.rows, width=block.width, pitch=block.pitch, **fields
+                )
+            )
+
+
+class Broadcast(_Mapping):
+    """Its rows run along the last of the merged axes. Long ones are cut into columns.
+
+    `shapes` are the operands' and then the output's.
+    """
+
+    takes_passes = True
+
+    def __init__(
+        self,
+        formula: Formula,
+        operands: list[Tensor],
+        shapes: list[Shape],
+        output: Tensor,
+        tier: Tier,
+    ) -> None:
+        super().__init__(operands, output, bounds=formula.bounds)
+        *shapes, (*outer, self.width) = shapes
+        repeated = tuple(is_one(shape[-1]) and not is_one(self.width) for shape in shapes)
+        self._describe(formula, operands, repeated, tier)
+        self.rows, self.columns = product(outer), larger(self.width // _COLUMN, 1)
+        self.cycles = formula.cycles * estimate(self.rows) * _row_cost(estimate(self.width), tier)
+        layout: list[Size] = []
+        for axis in reversed(range(len(outer))):
+            strides = (0 if is_one(s[axis]) else product(s[axis + 1 :]) for s in shapes)
+            layout += [outer[axis], *strides]
+        self.axes, self.layout = len(outer), size_table(layout)
+
+    def keeps_rows(self, source: Tensor, width: Size) -> bool:
+        same_layout = source.dtype.itemsize == self.output.dtype.itemsize
+        return same_layout and surely(source.size == self.output.size)
+
+    def walk_rows(self, walk: Walk, rows: Span, width: Size) -> None:
+        if surely(width % self.width == 0):
+            own = width // self.width
+            self._walk_part(walk, Span(rows.start * own, rows.length * own), 0, self.width)
+            return
+        least = lowest(width) if surely(self.width % width == 0) else 1
+        elements = Span(rows.start * width, rows.length * width)
+        for row, part in walk.periods(elements, self.width, self.rows):
+            self._walk_part(walk, Span(row, 1), part.start, bounded(part.length, least))
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        left, width, _ = columns.in_elements(self.columns, self.width // self.columns, self.width)
+        self._walk_part(walk, rows, left, bounded(width, min(lowest(self.width), _COLUMN)))
+
+    def _walk_part(self, walk: Walk, rows: Span, left: Size, width: Size) -> None:
+        sources = [
+            tensor.at(0 if repeated else left, dtype)
+            for tensor, repeated, dtype in zip(self.inputs, self.repeated, self.types)
+        ]
+        for part in self.cached_parts(walk, rows, CACHED_ELEMENTS // width):
+            for lanes in row_lanes(walk, width, self.tier):
+                call = BroadcastCall(
+                    lanes=lanes,
+                    layout=self.layout.at(),
+                    axes=self.axes,
+                    start=part.start,
+                    stop=part.stop,
+                    width=width,
+                    pitch=self.width,
+                    **self._shared_fields(sources, left),
+                )
+                walk.call(call)
+            self.finish(walk, Block(part.start * self.width + left, part.length, width, self.width))
+
+
+class Refusal(Step):
+    """Fails the run if any element lies in a range. It has no output."""
+
+    kind = "check"
+    row_multiple = 64
+
+    def __init__(self, source: Tensor, low: float, high: float, failure: str) -> None:
+        super().__init__([source])
+        self.rows, self.cycles = source.size, estimate(source.size) / 4
+        self.dtype, self.low, self.high, self.failure = source.dtype, low, high, failure
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        source = self.inputs[0].at(rows.start, self.dtype)
+        walk.call(AnyWithinCall(source=source, count=rows.length, low=self.low, high=self.high))

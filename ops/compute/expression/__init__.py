@@ -1,0 +1,1 @@
+"""Several float operators fused into one kernel."""

@@ -1,0 +1,108 @@
+"""Compute an expression a row at a time: a loop for each reduction, and then one that stores.
+
+It never reads past a row, and a target may be a source.
+"""
+
+from math import inf
+from types import SimpleNamespace
+from typing import Any
+
+from ...core.elements import FLOAT32, INT32
+from ...simd.loops import across_lanes, quotient, repeat_if_any
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Pointer, Value, repeat, scalar, select, vector
+from ..elementwise.functions_kernel import function_for, working_type
+from .call import REDUCTIONS, ExpressionCall, Spread, Term
+
+
+class _Row:
+    """Values that are the same all along the row are vectors of one lane, and computed once."""
+
+    def __init__(
+        self, isa: Isa, terms: tuple[Term, ...], lanes: int, args: Any, row: Value, numbers: Any
+    ) -> None:
+        self.isa, self.terms, self.lanes, self.args, self.row = isa, terms, lanes, args, row
+        self.numbers, self.last = numbers, args.width - lanes
+        self.dtype = working_type(args.target0.dtype, [term.function for term in terms])
+        self.leading = quotient(args.width - 1, lanes)  # vectors before the last, which overlaps
+        self.uniform: dict[int, Value] = {}
+        for number, term in enumerate(terms):
+            if term.spread in (Spread.ROW, Spread.ALL):
+                self.uniform[number] = self._uniform(term)
+
+    def start(self, name: str, spread: Spread) -> Pointer:
+        steps = {Spread.EACH: self.args.pitch, Spread.ROW: 1}
+        return getattr(self.args, name) + self.row * steps.get(spread, 0)  # type: ignore[no-any-return]
+
+    def _apply(self, term: Term, operands: list[Value]) -> Value:
+        given = {"low": scalar(-inf, FLOAT32), "high": scalar(inf, FLOAT32)}  # these cost nothing
+        given |= {name: self.numbers[number] for name, number in term.parameters}
+        function = function_for(term.function, self.dtype)
+        return function(self.isa, SimpleNamespace(**given), *operands)
+
+    def _uniform(self, term: Term) -> Value:
+        first = term.operands[0]
+        if term.function == "number":
+            return self.numbers[first].astype(self.dtype).splat(1)  # type: ignore[no-any-return]
+        if term.function == "source":
+            return self.start(f"source{first}", term.spread).load(1).astype(self.dtype)
+        if term.function not in REDUCTIONS.values():
+            return self._apply(term, [self.uniform[number] for number in term.operands])
+        unseen = (self.args.width - self.leading * self.lanes).astype(INT32)
+        is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
+        ending = select(is_unseen, self.value(first, self.last, {}), 0)
+        totals = repeat_if_any(
+            self.leading, lambda n, sums: sums + self.value(first, n * self.lanes, {}), ending
+        )
+        total = across_lanes(Value.__add__, totals)
+        return total if term.function == "sum" else total / self.args.width.astype(FLOAT32)
+
+    def value(self, number: int, at: Value, known: dict[int, Value]) -> Value:
+        """A term's vector at an index. `known` has those of that index so far."""
+        if number not in known:
+            term = self.terms[number]
+            if number in self.uniform:
+                known[number] = self.uniform[number][0].splat(self.lanes)
+            elif term.function == "source":
+                source = self.start(f"source{term.operands[0]}", term.spread)
+                known[number] = (source + at).load(self.lanes).astype(self.dtype)
+            else:
+                known[number] = self._apply(term, [self.value(n, at, known) for n in term.operands])
+        return known[number]
+
+    def store(self, results: tuple[int, ...]) -> None:
+        places = {
+            number: self.start(f"target{position}", self.terms[number].spread)
+            for position, number in enumerate(results)
+        }
+        varying = [number for number in results if number not in self.uniform]
+
+        def put(at: Value, known: dict[int, Value]) -> Any:
+            values = [self.value(number, at, known) for number in varying]
+            for number, value in zip(varying, values):
+                (places[number] + at).store(value.astype(places[number].dtype))
+            return ()
+
+        # The last vector's inputs are read before the others overwrite them.
+        sources = [number for number, term in enumerate(self.terms) if term.function == "source"]
+        ending = {number: self.value(number, self.last, {}) for number in sources}
+        repeat_if_any(self.leading, lambda n, _: put(n * self.lanes, {}), ())
+        put(self.last, ending)
+        for number in self.uniform.keys() & places.keys():
+            places[number].store(self.uniform[number].astype(places[number].dtype))
+
+
+def evaluate(isa: Isa, terms: tuple[Term, ...], results: tuple[int, ...], lanes: int) -> LoopNest:
+    used = [term.operands[0] for term in terms if term.function == "number"]
+    used += [number for term in terms for _, number in term.parameters]
+
+    @tile
+    def compute(args: ExpressionCall) -> None:
+        numbers = {number: args.numbers[number] for number in used}
+        repeat(args.rows, lambda row, _: _Row(isa, terms, lanes, args, row, numbers).store(results))
+
+    def nest(args: ExpressionCall) -> None:
+        compute(args)
+
+    return nest

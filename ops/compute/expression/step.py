@@ -1,0 +1,134 @@
+"""Steps that compute several float nodes in one go, with nothing stored between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.algebra import Size, estimate
+from ...core.elements import FLOAT16, FLOAT32, limits
+from ...core.model import Tensor, constant
+from ...core.sizes import Span, ceil_div, surely
+from ...target.tiers import Tier
+from ..step import Block, Pointwise, Step
+from ..walk import Walk
+from .call import REDUCTIONS, ExpressionCall, Spread, Term
+
+# The best name for an expression is that of the first of these functions that it has.
+_NAMES = {"mean": "normalize", "sum": "normalize", "tanh": "tanh gate", "logistic": "sigmoid gate"}
+
+
+class Expression(NamedTuple):
+    terms: tuple[Term, ...]
+    results: tuple[int, ...]
+    numbers: list[float]
+    cycles: float  # for one register of elements
+    size: Size
+    width: Size | None  # None if no term tells rows from columns
+
+    @property
+    def kind(self) -> str:
+        functions = {term.function for term in self.terms}
+        return next((name for key, name in _NAMES.items() if key in functions), "expression")
+
+    @property
+    def spreads(self) -> list[Spread]:
+        """Of the sources, and then of the targets."""
+        sources = [term for term in self.terms if term.function == "source"]
+        return [term.spread for term in (*sources, *(self.terms[at] for at in self.results))]
+
+    def overflowing(self) -> Expression:
+        """Without the clamps that only keep a float32 finite."""
+
+        def unclamped(term: Term) -> Term:
+            values = tuple(self.numbers[number] for _, number in term.parameters)
+            return term._replace(parameters=()) if values == limits(FLOAT32) else term
+
+        return self._replace(terms=tuple(map(unclamped, self.terms)))
+
+    def step(self, inputs: list[Tensor], outputs: list[Tensor], tier: Tier) -> Step:
+        if len(outputs) == 1 and self.width is None and Spread.ALL not in self.spreads:
+            return PointwiseExpression(self, inputs, outputs[0], tier)
+        return RowExpression(self, inputs, outputs, tier)
+
+
+class _Computing(Step):
+    def _describe(self, expression: Expression, tier: Tier) -> None:
+        self.dtype = self.output.dtype  # of all its sources and targets
+        self.expression = expression.overflowing() if self.dtype == FLOAT16 else expression
+        self.tier, self.kind = tier, expression.kind
+        self.numbers = constant(np.array(expression.numbers), FLOAT32)
+        self.cycles = (expression.cycles + 1) * estimate(expression.size) / tier.lanes
+
+    def _lanes(self, walk: Walk, width: Size) -> Iterable[int]:
+        """Several registers at a time hide latencies, unless the row is too short for that."""
+        most = self.tier.lanes * (4 if self.tier.registers > 16 else 2)
+        choices = sorted({1, 4, self.tier.lanes, min(most, 16), most})
+        if isinstance(width, int):
+            fitting = [lanes for lanes in choices if lanes <= width]
+            return [min(fitting, key=lambda n: ceil_div(width, n) * (max(n, choices[-2]) + 2))]
+        return walk.cases(width, choices)
+
+    def _compute(self, walk: Walk, block: Block, first_row: Size = 0) -> None:
+        names = [f"source{n}" for n in range(len(self.inputs))]
+        names += [f"target{n}" for n in range(len(self.outputs))]
+        starts = {Spread.EACH: block.offset, Spread.ROW: first_row}
+        fields: dict[str, Any] = {
+            name: tensor.at(starts.get(spread, 0), self.dtype)
+            for name, tensor, spread in zip(
+                names, self.inputs + self.outputs, self.expression.spreads
+            )
+        }
+        for lanes in self._lanes(walk, block.width):
+            call = ExpressionCall(
+                terms=self.expression.terms,
+                results=self.expression.results,
+                lanes=lanes,
+                numbers=self.numbers.at(),
+                rows=block.rows,
+                width=block.width,
+                pitch=block.pitch,
+                **fields,
+            )
+            walk.call(call)
+
+
+class PointwiseExpression(_Computing, Pointwise):
+    def __init__(
+        self, expression: Expression, inputs: list[Tensor], output: Tensor, tier: Tier
+    ) -> None:
+        super().__init__(inputs, output)
+        self._describe(expression, tier)
+
+    def pass_over(self, walk: Walk, block: Block) -> None:
+        self._compute(walk, block)
+
+
+class RowExpression(_Computing):
+    """Its rows are the matrix's, or else its elements."""
+
+    def __init__(
+        self, expression: Expression, inputs: list[Tensor], outputs: list[Tensor], tier: Tier
+    ) -> None:
+        super().__init__(inputs, *outputs)
+        self._describe(expression, tier)
+        self.width = expression.width
+        self.rows = expression.size // (1 if self.width is None else self.width)
+        self.row_multiple = 64 if self.width is None else 1
+        reductions = sum(term.function in REDUCTIONS.values() for term in expression.terms)
+        self.cycles += 30 * reductions * estimate(self.rows)
+
+    def keeps_rows(self, source: Tensor, width: Size) -> bool:
+        spreads = zip(self.inputs + self.outputs, self.expression.spreads)
+        whole = all(spread is Spread.EACH for t, spread in spreads if t in (source, self.output))
+        has_rows = self.width is not None and surely(width == self.width)
+        return whole and has_rows and len(self.outputs) == 1
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        if self.width is None:
+            self._compute(walk, Block(rows.start, 1, rows.length, 0))
+        else:
+            block = Block(rows.start * self.width, rows.length, self.width, self.width)
+            self._compute(walk, block, rows.start)

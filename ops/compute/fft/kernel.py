@@ -1,0 +1,160 @@
+"""The passes of a Stockham transform, which needs no reordering, and the parts of complex numbers.
+
+Vectors lie within a frame. So one frame is as quick as each of many, and stays in the cache.
+The passes compute in float64, as the runtime does. Each bin takes rounding error from the loudest
+one, so in float32 a quiet bin would have no correct digit for a LOG or a root to work on.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...core.elements import FLOAT32, FLOAT64, limits
+from ...simd.loops import cover, quotient
+from ...simd.math.complex import Complex, transform
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Pointer, Value, repeat, scalar, when
+from .call import IMAGINARY, MAGNITUDE, REAL, WHOLE, FirstPassCall, PartCall, PassCall, UntangleCall
+
+_PARTS: dict[str, Callable[[Complex], Value]] = {
+    REAL: lambda value: value.real,
+    IMAGINARY: lambda value: value.imaginary,
+    MAGNITUDE: Complex.magnitude,
+}
+
+
+def _over_frames(do_frame: Callable[[Any, Value], None]) -> LoopNest:
+    @tile
+    def do_all(args: Any) -> None:
+        repeat(args.frames, lambda frame, _: do_frame(args, frame))
+
+    def nest(args: Any) -> None:
+        do_all(args)
+
+    return nest
+
+
+def _transposed(rows: Sequence[Complex]) -> list[Complex]:
+    """As many vectors as lanes. Each round swaps blocks twice as wide as the one before."""
+    rows, lanes = list(rows), len(rows)
+    for width in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        low = [lane + lanes - width if lane & width else lane for lane in range(lanes)]
+        for top in (row for row in range(lanes) if not row & width):
+            first, second = rows[top], rows[top + width]
+            rows[top] = first.shuffle(low, second)
+            rows[top + width] = first.shuffle([lane + width for lane in low], second)
+    return rows
+
+
+def first_pass(isa: Isa, lanes: int, radix: int) -> LoopNest:
+    """Each lane has its own butterfly, whose results a transpose makes neighbours."""
+
+    def do_frame(args: FirstPassCall, frame: Value) -> None:
+        source, target = args.source + frame * args.hop, args.target + 2 * frame * args.length
+        apart = 2 * quotient(args.length, radix)
+
+        def load(at: Value) -> Complex:
+            pairs = (source + at).load(2 * lanes)
+            if args.window:
+                pairs = isa.clamp(pairs * (args.window + at).load(2 * lanes), *limits(FLOAT32))
+            return Complex.of_pairs(pairs).astype(FLOAT64)
+
+        def butterflies(block: Value, _: None) -> None:
+            start = 2 * lanes * block
+            results = transform([load(start + leg * apart) for leg in range(radix)])
+            twiddles, written = args.twiddles + start * radix, target + start * radix
+            for top in range(0, radix, lanes):
+                turned = [
+                    result * Complex.load(twiddles + 2 * lanes * leg, lanes) if leg else result
+                    for leg, result in enumerate(results[top : top + lanes], top)
+                ]
+                for lane, row in enumerate(_transposed(turned)):
+                    row.store(written + 2 * (lane * radix + top))
+
+        repeat(quotient(args.length, radix * lanes), butterflies)
+
+    return _over_frames(do_frame)
+
+
+def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
+    """The lanes lie along a run, and so share their twiddles."""
+
+    def twiddle(twiddles: Pointer, leg: int) -> Complex:
+        if isa.tier.floats.by_lane:
+            both = (twiddles + 2 * leg).load(2)
+            return Complex(both[0], both[1])
+        return Complex(twiddles[2 * leg], twiddles[2 * leg + 1])
+
+    def do_frame(args: PassCall, frame: Value) -> None:
+        run, groups = 2 * args.stride, quotient(args.length, radix)
+
+        def do_group(group: Value, _: None) -> None:
+            source = args.source + (frame * args.length + group) * run
+            target = args.target + (frame * args.length + group * radix) * run
+            twiddles = args.twiddles and args.twiddles + 2 * radix * group
+
+            def butterflies(at: Value) -> None:
+                legs = (source + 2 * at + leg * groups * run for leg in range(radix))
+                results = transform([Complex.load(leg, lanes, is_split) for leg in legs])
+                if twiddles:
+                    results[1:] = [results[leg] * twiddle(twiddles, leg) for leg in range(1, radix)]
+                for leg, result in enumerate(results):
+                    result.astype(target.dtype).store(target + 2 * at + leg * run, is_split)
+
+            if is_split:
+                repeat(quotient(args.stride, lanes), lambda block, _: butterflies(block * lanes))
+            else:
+                cover(args.stride, lanes, butterflies)
+
+        repeat(groups, do_group)
+
+    return _over_frames(do_frame)
+
+
+def untangle(isa: Isa, lanes: int, part: str) -> LoopNest:
+    """Bins k and length - k both come from those two elements of the pairs' transform."""
+    backwards = range(lanes)[::-1]
+
+    def do_frame(args: UntangleCall, frame: Value) -> None:
+        source, first_bin = args.source + 2 * frame * args.length, frame * (args.length + 1)
+
+        def store(at: Value | int, bins: Complex, order: Sequence[int]) -> None:
+            bins = bins.astype(args.target.dtype)
+            if part == WHOLE:
+                bins.shuffle(order).store(args.target + 2 * (first_bin + at), is_split=False)
+            else:
+                (args.target + (first_bin + at)).store(_PARTS[part](bins).shuffle(order))
+
+        def do_block(block: Value, _: None) -> None:
+            start, mirrored = block * lanes, args.length - (block + 1) * lanes
+            below, above = (Complex.load(source + 2 * at, lanes) for at in (start, start + lanes))
+            front = below.shuffle(range(1, lanes + 1), above)
+            back = Complex.load(source + 2 * mirrored, lanes).shuffle(backwards).conjugate()
+            even = front + back
+            odd = (front - back) * Complex.load(args.twiddles + 2 * start, lanes)
+            store(start + 1, even.scaled_plus(0.5, odd), range(lanes))
+            opposite = even.scaled_plus(0.5, Complex(-odd.real, -odd.imaginary))
+            store(mirrored, opposite.conjugate(), backwards)
+
+        evens, odds, zero = source.load(1), (source + lanes).load(1), scalar(0, FLOAT64).splat(1)
+        store(0, Complex(evens + odds, zero), [0])
+        store(args.length, Complex(evens - odds, zero), [0])
+        with when(args.length > 1):
+            repeat(quotient(args.length, 2 * lanes), do_block)
+
+    return _over_frames(do_frame)
+
+
+def take_part(isa: Isa, part: str, lanes: int) -> LoopNest:
+    @tile
+    def take_all(args: PartCall) -> None:
+        def take(at: Value) -> None:
+            values = Complex.load(args.source + 2 * at, lanes, is_split=False)
+            (args.target + at).store(_PARTS[part](values))
+
+        cover(args.count, lanes, take)
+
+    def nest(args: PartCall) -> None:
+        take_all(args)
+
+    return nest

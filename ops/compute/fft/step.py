@@ -1,0 +1,248 @@
+"""Fourier transforms of a power of two of elements, and the parts of complex numbers."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.algebra import Size, estimate, smaller
+from ...core.buffers import Array
+from ...core.elements import COMPLEX128, FLOAT32, FLOAT64, UINT8
+from ...core.model import SCRATCH, Ref, Tensor, constant
+from ...core.sizes import Span, product, surely
+from ...target.tiers import Target, Tier
+from ..copy.call import STAGING_LANES, MoveCall, StageCall
+from ..copy.layout import Layout
+from ..copy.progression import offset_of
+from ..step import CACHED_ELEMENTS, Block, Step
+from ..walk import Walk
+from .call import MAGNITUDE, WHOLE, FirstPassCall, PartCall, PassCall, UntangleCall
+
+_RADIX = 8
+_PASS_CYCLES = 6  # for a vector of complex numbers
+_ROOT_CYCLES = 10
+_BAND_SAMPLES = 1024  # short frames share calls, as long as they stay in the level 1 cache
+
+
+class Frames(NamedTuple):
+    """What a transform reads. Frames may overlap, and are cut or padded with zeros to `length`."""
+
+    layout: Layout  # by frames and samples, of which the latter are contiguous
+    length: int
+    window: Tensor | None = None  # a constant factor for each sample
+
+
+def _radices(length: int) -> list[int]:
+    """For the fewest passes. Two of 4 are quicker than an 8 and a 2."""
+    eights, rest = divmod(length.bit_length() - 1, 3)
+    if rest == 1 and eights:
+        return [_RADIX] * (eights - 1) + [4, 4]
+    return [_RADIX] * eights + [1 << rest] * bool(rest)
+
+
+def _split(numbers: Array) -> Tensor:
+    """Their last axis is the lanes."""
+    return constant(np.stack([numbers.real, numbers.imag], axis=-2), FLOAT64)
+
+
+@functools.lru_cache(maxsize=32)
+def _twiddles(length: int, radix: int, lanes: int = 1) -> Tensor:
+    groups = np.arange(length // radix).reshape(-1, 1, lanes)
+    return _split(np.exp(-2j * np.pi / length * groups * np.arange(radix)[:, None]))
+
+
+@functools.lru_cache(maxsize=8)
+def _untangling_twiddles(length: int, lanes: int) -> Tensor:
+    bins = np.arange(1, max(length // 2, 1) + 1).reshape(-1, lanes)
+    return _split(-0.5j * np.exp(-1j * np.pi / length * bins))
+
+
+def _pass_twiddles(length: int, radix: int) -> Ref | None:
+    return _twiddles(length, radix).at() if length > radix else None
+
+
+def _floats_at(tensor: Tensor, index: Size) -> Ref:
+    """The address of an element, as a pointer to the floats that it is made of."""
+    return tensor.at(index, FLOAT64 if tensor.dtype == COMPLEX128 else FLOAT32)
+
+
+class Spectrum(Step):
+    """Transforms real frames, which are its rows, as complex ones of half the length."""
+
+    kind = "fft"
+
+    def __init__(
+        self, frames: Frames, output: Tensor, part: str, target: Target, kept: range | None = None
+    ) -> None:
+        """`kept` are the bins to write, if that is not all of them. The part must be real then."""
+        super().__init__([frames.layout.tensor], output)
+        self.part, self.kept, self.takes_passes = part, kept, part != WHOLE
+        self.rows, samples = frames.layout.shape
+        self.offset, self.length = frames.layout.offset, frames.length // 2
+        loops = frames.layout.axes[0] or ((1, 0),)
+        self.outer, (self.in_series, self.hop) = loops[:-1], loops[-1]
+        self.samples = smaller(samples, frames.length)
+        self.is_padded = not surely(samples >= frames.length)
+        self.overreads = self.is_padded and not surely(4 * samples >= STAGING_LANES)
+        self.factors = frames.window and _fitted(frames.window, frames.length)
+        fitting = (n for n in (8, 4, 2) if n * _RADIX <= self.length)
+        self.lanes = next((lanes for lanes in fitting if lanes <= target.tier.lanes // 2), 1)
+        self.first_radix = min(_RADIX, self.length)
+        self.radices = _radices(self.length // self.first_radix)
+        self.band = max(_BAND_SAMPLES // frames.length, 1)
+        self.buffer_bytes = FLOAT64.itemsize * self.band * frames.length
+        self.scratch = 2 * self.buffer_bytes
+        vector_cycles = _PASS_CYCLES * (3 + len(self.radices)) + _ROOT_CYCLES * (part == MAGNITUDE)
+        self.cycles = estimate(self.rows) * self.length / self.lanes * vector_cycles
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        count = product(count for count, _ in self.outer)
+        bins = len(self.kept) if self.kept else self.length + 1
+        for series, part in walk.periods(rows, self.in_series, count):
+            start = self.offset + offset_of(series, self.outer)
+            for band in walk.chunks(part, self.band):
+                source = self.inputs[0].at(start + band.start * self.hop, FLOAT32)
+                first = (series * self.in_series + band.start) * bins
+                self._transform(walk, source, band.length, first)
+                self.finish(walk, Block(first, band.length, bins, bins))
+
+    def _transform(self, walk: Walk, source: Ref, frames: Size, first_bin: Size) -> None:
+        filled, free = (Ref(SCRATCH, at, FLOAT64) for at in (0, self.buffer_bytes))
+        lanes, length, hop = self.lanes, self.length, self.hop
+        if self.is_padded:
+            padded = free._replace(dtype=FLOAT32)
+            self._pad(walk, source, padded, frames)
+            source, hop = padded, 2 * length
+        walk.call(
+            FirstPassCall(
+                lanes=lanes,
+                radix=self.first_radix,
+                source=source,
+                target=filled,
+                window=self.factors.at() if self.factors else None,
+                twiddles=_twiddles(length, self.first_radix, lanes).at(),
+                frames=frames,
+                length=length,
+                hop=hop,
+            )
+        )
+        stride = self.first_radix
+        for radix in self.radices:
+            walk.call(
+                PassCall(
+                    lanes=lanes,
+                    radix=radix,
+                    is_split=True,
+                    source=filled,
+                    target=free,
+                    twiddles=_pass_twiddles(length // stride, radix),
+                    frames=frames,
+                    length=length // stride,
+                    stride=stride,
+                )
+            )
+            filled, free, stride = free, filled, stride * radix
+        target, every_bin = _floats_at(self.output, first_bin), free._replace(dtype=FLOAT32)
+        walk.call(
+            UntangleCall(
+                lanes=lanes,
+                part=self.part,
+                source=filled,
+                target=every_bin if self.kept else target,
+                twiddles=_untangling_twiddles(length, lanes).at(),
+                frames=frames,
+                length=length,
+            )
+        )
+        if kept := self.kept:
+            for frame in walk.repeat(frames):
+                old = every_bin.advance(frame * (length + 1) + kept.start)._replace(dtype=UINT8)
+                new = target.advance(frame * len(kept))._replace(dtype=UINT8)
+                walk.call(MoveCall(source=old, target=new, count=FLOAT32.itemsize * len(kept)))
+
+    def _pad(self, walk: Walk, source: Ref, target: Ref, frames: Size) -> None:
+        zeros = 2 * self.length - self.samples
+        call = StageCall(
+            source=source,
+            target=target,
+            offset=0,
+            fill=0,
+            rows=frames,
+            length=self.samples,
+            source_pitch=self.hop,
+            before=0,
+            between=zeros,
+            after=zeros,
+        )
+        walk.call(call)
+
+
+def _fitted(window: Tensor, length: int) -> Tensor:
+    factors = window.value.ravel()[:length]
+    return window.once(
+        ("window", length), lambda: constant(np.pad(factors, (0, length - factors.size)))
+    )
+
+
+class _ColumnPass(Step):
+    """A pass over complex matrices, which are its rows."""
+
+    kind = "fft"
+
+    def __init__(self, source: Tensor, output: Tensor, length: int, radix: int, tier: Tier) -> None:
+        super().__init__([source], output)
+        self.rows, self.length, self.radix = product(output.shape[:-2]), length, radix
+        self.stride = int(product(output.shape[-2:])) // length
+        self.lanes = tier.lanes // 2 if self.stride >= tier.lanes // 2 else 1
+        self.cycles = estimate(output.size) / self.lanes * 2 * _PASS_CYCLES
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        start = rows.start * self.length * self.stride
+        call = PassCall(
+            lanes=self.lanes,
+            radix=self.radix,
+            is_split=False,
+            source=_floats_at(self.inputs[0], start),
+            target=_floats_at(self.output, start),
+            twiddles=_pass_twiddles(self.length, self.radix),
+            frames=rows.length,
+            length=self.length,
+            stride=self.stride,
+        )
+        walk.call(call)
+
+
+def transform_columns(source: Tensor, output: Tensor, tier: Tier) -> list[Step]:
+    """Of complex128 matrices with two rows or more. Only the last pass rounds to complex64."""
+    length = int(output.shape[-2])
+    steps: list[Step] = []
+    for radix in _radices(length):
+        result = output if length == radix else source.like(source.shape)
+        steps.append(_ColumnPass(source, result, length, radix, tier))
+        source, length = result, length // radix
+    return steps
+
+
+class Part(Step):
+    """The real parts, imaginary parts or magnitudes of complex numbers, which are its rows."""
+
+    row_multiple = 64
+    takes_passes = True
+
+    def __init__(self, source: Tensor, output: Tensor, part: str, tier: Tier) -> None:
+        super().__init__([source], output)
+        self.kind, self.rows, self.lanes = part, output.size, 2 * tier.lanes
+        self.cycles = estimate(output.size) / tier.lanes * (2 + _ROOT_CYCLES * (part == MAGNITUDE))
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        for run in self.cached_parts(walk, rows, CACHED_ELEMENTS, self.row_multiple):
+            source, target = (t.at(run.start, FLOAT32) for t in (self.inputs[0], self.output))
+            for lanes in walk.cases(run.length, (1, self.lanes)):
+                walk.call(
+                    PartCall(
+                        part=self.kind, lanes=lanes, source=source, target=target, count=run.length
+                    )
+                )
+            self.finish(walk, Block(run.start, 1, run.length, run.length))

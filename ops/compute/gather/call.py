@@ -1,0 +1,52 @@
+"""The signatures of the kernels that gather and scatter by indices."""
+
+from __future__ import annotations
+
+from ..call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
+
+
+class GatherCall(Call, builder="kernel.gather"):
+    depth: int
+    piece: int
+    pieces: int
+    source: Address
+    indices: Address
+    target: Address
+    sizes: Address
+    first_row: Integer
+    stop_row: Integer
+    count: Integer  # of runs picked from each slab
+    slab_bytes: Integer
+    slabs_in_batch: Integer
+    run: Integer
+
+
+class ScatterCall(Call, builder="scatter_kernel.scatter"):
+    """Its counts are of elements."""
+
+    depth: int
+    is_logical: bool
+    updates: Address
+    indices: Address
+    target: Address
+    sizes: Address
+    count: Integer  # of runs
+    pitch: Integer
+    width: Integer
+
+
+class DequantizeRowsCall(Call, builder="embedding_kernel.dequantize_rows"):
+    """Each row of the table is `blocks` runs of `block` elements, and each run has a scale."""
+
+    lanes: int
+    in_nibbles: bool
+    table: Address
+    table_rows: Integer
+    indices: Address
+    target: Address
+    rows: Integer
+    blocks: Integer
+    block: Integer
+    scales: Address  # float32, or the bits of float16
+    zero_points: MaybeAddress = ABSENT
+    scale_pitch: MaybeInteger = ABSENT  # from row to row, unless all have the same

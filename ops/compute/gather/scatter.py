@@ -1,0 +1,42 @@
+"""The step that adds runs to the places that some indices pick."""
+
+from ...core.algebra import estimate, larger
+from ...core.elements import BOOL, INT32
+from ...core.model import Tensor, size_table
+from ...core.sizes import Span, product
+from ..step import Step
+from ..walk import Walk
+from .call import ScatterCall
+from .step import OUT_OF_RANGE
+
+_COLUMN = 256  # elements, so that threads seldom share a cache line
+
+
+class Scatter(Step):
+    """Adds runs to an output that was cleared. Indices may repeat, so threads share each run."""
+
+    kind = "scatter"
+    failure = OUT_OF_RANGE
+
+    def __init__(self, updates: Tensor, indices: Tensor, output: Tensor) -> None:
+        super().__init__([updates, indices], output)
+        self.dtype, self.depth = output.dtype, int(indices.shape[-1])
+        self.sizes = size_table(output.shape[: self.depth])
+        self.count, self.length = product(indices.shape[:-1]), product(output.shape[self.depth :])
+        self.columns = larger(self.length // _COLUMN, 1)
+        self.cycles = estimate(self.count) * (4 + self.depth) + estimate(updates.nbytes) / 8
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        first, width, _ = columns.in_elements(self.columns, _COLUMN, self.length)
+        call = ScatterCall(
+            depth=self.depth,
+            is_logical=self.dtype == BOOL,
+            updates=self.inputs[0].at(first, self.dtype),
+            indices=self.inputs[1].at(0, INT32),
+            target=self.output.at(first, self.dtype),
+            sizes=self.sizes.at(),
+            count=self.count,
+            pitch=self.length,
+            width=width,
+        )
+        walk.call(call)

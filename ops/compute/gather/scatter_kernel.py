@@ -1,0 +1,40 @@
+"""Add runs of updates where their indices say."""
+
+from typing import Any
+
+from ...core.elements import INT64
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile_returning
+from ...simd.vector import Value, repeat, scalar, select, when
+from .call import ScatterCall
+
+
+def scatter(isa: Isa, depth: int, is_logical: bool) -> LoopNest:
+    """In order, so floats round as in the runtime. Returns 1 if an index is out of range."""
+
+    @tile_returning(INT64)
+    def add_all(args: ScatterCall) -> Any:
+        sizes = [args.sizes[axis] for axis in range(depth)]
+
+        def add_run(run: Value, failed: Value) -> Any:
+            position, inside = scalar(0, INT64), scalar(1, bool)
+            for axis, size in enumerate(sizes):
+                index = args.indices[run * depth + axis].astype(INT64)
+                inside &= index.view("uint64") < size.view("uint64")
+                position = position * size + index
+            updates, target = args.updates + run * args.pitch, args.target + position * args.pitch
+
+            def add(at: Value, _: None) -> None:  # simple enough for LLVM to vectorize
+                old, new = target[at], updates[at]
+                (target + at).store(old | new if is_logical else old + new)
+
+            with when(inside):
+                repeat(args.width, add)
+            return select(inside, failed, 1)
+
+        return repeat(args.count, add_run, scalar(0, INT64))
+
+    def nest(args: ScatterCall) -> int:
+        return add_all(args)
+
+    return nest

@@ -1,0 +1,110 @@
+"""The steps that copy, or dequantize, the runs that some indices pick."""
+
+from typing import Any
+
+import numpy as np
+
+from ...core.algebra import estimate
+from ...core.elements import FLOAT32, INT32, UINT8, BlockQuantization
+from ...core.model import Tensor, constant, size_table
+from ...core.sizes import Span, product
+from ..copy.step import run_pieces
+from ..step import Block, Step
+from ..walk import Walk
+from .call import DequantizeRowsCall, GatherCall
+
+OUT_OF_RANGE = "an index is out of range"
+_BAND_BYTES = 32 << 10
+
+
+class Pick(Step):
+    """Indexes the source's `axes`. Each of its first `batch_rank` axes has indices of its own.
+
+    Its rows are the runs that the indices pick.
+    """
+
+    kind = "gather"
+    takes_passes = True
+
+    def __init__(
+        self, source: Tensor, indices: Tensor, output: Tensor, axes: range, batch_rank: int = 0
+    ) -> None:
+        super().__init__([source, indices], output)
+        shape, self.itemsize = source.shape, source.dtype.itemsize
+        self.index_type, self.depth = indices.dtype, len(axes)
+        self.sizes = size_table(shape[axes.start : axes.stop])
+        self.length, slabs = product(shape[axes.stop :]), product(shape[: axes.start])
+        self.slab_bytes = source.nbytes // slabs
+        self.slabs_in_batch = product(shape[batch_rank : axes.start])
+        self.rows = output.size // self.length
+        self.count = self.rows // slabs
+        self.cycles = estimate(self.rows) * (2 + self.depth) + estimate(output.nbytes) / 16
+        self.failure = OUT_OF_RANGE if indices.data is None else ""
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        run = self.length * self.itemsize
+        for band in self.cached_parts(walk, rows, _BAND_BYTES // run):
+            for piece, pieces in run_pieces(walk, run):
+                call = GatherCall(
+                    depth=self.depth,
+                    piece=piece,
+                    pieces=pieces,
+                    source=self.inputs[0].at(0, UINT8),
+                    indices=self.inputs[1].at(0, self.index_type),
+                    target=self.output.at(0, UINT8),
+                    sizes=self.sizes.at(),
+                    first_row=band.start,
+                    stop_row=band.stop,
+                    count=self.count,
+                    slab_bytes=self.slab_bytes,
+                    slabs_in_batch=self.slabs_in_batch,
+                    run=run,
+                )
+                walk.call(call)
+            self.finish(
+                walk, Block(band.start * self.length, band.length, self.length, self.length)
+            )
+
+
+class PickQuantized(Step):
+    """Dequantizes rows of a constant table, which it reads in place. Its rows are those."""
+
+    kind = "embedding"
+    takes_passes = True
+
+    def __init__(self, table: Tensor, indices: Tensor, output: Tensor) -> None:
+        super().__init__([indices], output)
+        self.rows, self.index_type = indices.size, indices.dtype
+        self.length = int(product(table.shape[1:]))
+        self.fields = table.once("table", lambda: _table_fields(table, self.length))
+        self.cycles = estimate(output.size) / 4 + 20 * estimate(self.rows)
+        self.failure = OUT_OF_RANGE if indices.data is None else ""
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        for band in self.cached_parts(walk, rows, _BAND_BYTES // (4 * self.length)):
+            indices = self.inputs[0].at(band.start, self.index_type)
+            start = band.start * self.length
+            target = self.output.at(start, FLOAT32)
+            walk.call(
+                DequantizeRowsCall(indices=indices, target=target, rows=band.length, **self.fields)
+            )
+            self.finish(walk, Block(start, band.length, self.length, self.length))
+
+
+def _table_fields(table: Tensor, length: int) -> dict[str, Any]:
+    quantization, in_nibbles = table.quantization, table.nibbles is not None
+    fields: dict[str, Any] = {"in_nibbles": in_nibbles, "table_rows": table.shape[0]}
+    stored = table.value if table.nibbles is None else table.nibbles
+    fields["table"] = Tensor(stored.dtype, stored.shape, data=stored).at()
+    if isinstance(quantization, BlockQuantization):
+        bits = quantization.block_scales.view("uint16")
+        scales, blocks = Tensor(bits.dtype, bits.shape, data=bits), bits.shape[1]
+    else:
+        scales, blocks = constant(np.array(quantization.scales), FLOAT32), 1
+        if any(quantization.zero_points):
+            zero_points = np.resize(quantization.zero_points, len(quantization.scales))
+            fields["zero_points"] = constant(zero_points, INT32).at()
+    block = length // blocks
+    fields["lanes"] = 16 if block >= 16 and not (in_nibbles and block % 2) else 1
+    fields["scale_pitch"] = blocks if scales.size > 1 else None
+    return fields | {"scales": scales.at(), "blocks": blocks, "block": block}

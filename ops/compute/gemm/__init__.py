@@ -1,0 +1,1 @@
+"""The packed GEMM behind convolutions, fully connected layers and matmuls."""

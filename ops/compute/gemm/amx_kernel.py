@@ -1,0 +1,178 @@
+"""The matrix product in AMX's registers: two strips of rows, times a panel of up to two vectors.
+
+A strip is 16 evenly spaced slots. Those of a convolution pass over the padding between image rows,
+and the totals of such slots are dropped. Totals leave by way of memory, and the vector units finish
+them during the next tile's multiplies.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...core.elements import FLOAT32, INT32, INT64
+from ...core.sizes import ceil_div
+from ...numerics.scaling import Rounding
+from ...simd import amx
+from ...simd.loops import quotient, repeat_if_any
+from ...simd.portable import Grid, Isa
+from ...simd.tile import LoopNest, tile, tile_returning
+from ...simd.vector import (
+    Operand,
+    Pointer,
+    Value,
+    call,
+    minimum,
+    on_stack,
+    repeat,
+    scalar,
+    vector,
+    when,
+)
+from ...target.tiers import Dot
+from ..weighted.epilogue_kernel import load_planes, scale_tile, store_tile
+from .call import GemmCall
+from .inner_loop_kernel import Outliers
+from .start_kernel import start_rows
+
+_TOTALS, _ACTIVATIONS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)  # their registers
+
+
+class _Strip(NamedTuple):
+    start: Pointer
+    rows: Value  # of the product that it holds, which may be none
+    slots: Value  # of each of those
+
+
+def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
+    height, vectors = dot.row_multiple, ceil_div(width, isa.lanes)
+    pitch, turn_depth = vectors * isa.lanes, dot.unroll * dot.depth
+    together = 4 // vectors  # rows, whose bytes fill a register
+
+    def slots_in_use(args: GemmCall) -> Value:
+        return scalar(height, INT64) if args.row_offsets else minimum(args.rows, height)
+
+    def strip_from(args: GemmCall, row: Value) -> _Strip:
+        remaining = minimum(args.rows - row, height)
+        if not args.row_offsets:  # the last one steps back, to read no row beyond them
+            first = minimum(row, args.rows - slots_in_use(args))
+            slots = vector(range(height), INT32) + (row - first).astype(INT32)
+            return _Strip(args.source + first * args.source_pitch, remaining, slots)
+        offsets = (args.row_offsets + row).load(height)
+        distances, step = offsets - offsets[0], args.source_pitch.astype(INT32)
+        beyond = (distances >= height * step).as_bits()
+        within = call("llvm.cttz.i16", beyond.dtype, 0, beyond, scalar(0, bool)).astype(INT64)
+        slots = distances.astype(FLOAT32) * (1 / step.astype(FLOAT32)) + 0.5
+        return _Strip(args.source + offsets[0], minimum(within, remaining), slots.astype(INT32))
+
+    def multiply_turn(args: GemmCall, strips: list[_Strip], place: Value, weights: Pointer) -> None:
+        for number, strip in enumerate(strips):
+            with when(strip.rows > 0):
+                amx.load(_ACTIVATIONS[number], strip.start + place, args.source_pitch)
+                for column in range(vectors):
+                    if not number:
+                        own = weights + column * amx.ROW_BYTES
+                        amx.load(_WEIGHTS[column], own, pitch * dot.depth)
+                    amx.accumulate(_TOTALS[number][column], _ACTIVATIONS[number], _WEIGHTS[column])
+
+    def multiply(
+        args: GemmCall, panel: Value, strips: list[_Strip], meanwhile: Callable[[Value], Value]
+    ) -> None:
+        """`meanwhile` follows each turn, and passes a count on from zero."""
+
+        def start_of(segment: Value) -> Operand:
+            return args.segment_offsets[segment].astype(INT64) if args.segment_offsets else 0
+
+        def segment(number: Value, state: Any) -> Any:
+            start = start_of(number)
+
+            def turn(index: Value, state: tuple[Pointer, Value]) -> tuple[Pointer, Value]:
+                weights, count = state
+                multiply_turn(args, strips, index * turn_depth + start, weights)
+                return weights + turn_depth * pitch, meanwhile(count)
+
+            return repeat(args.turns, turn, state)
+
+        def outlier(_: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
+            multiply_turn(args, strips, place.astype(INT64) + start_of(segment), weights)
+            return []
+
+        for registers in _TOTALS:
+            for register in registers[:vectors]:
+                amx.clear(register)
+        weights = args.weights + panel * args.panel_size
+        repeat(segments_of(args), segment, (weights, scalar(0, INT64)))
+        if args.outliers and args.outlier_starts:
+            Outliers(args.outliers, args.outlier_starts + panel, dot, pitch).fold(outlier, [])
+
+    def segments_of(args: GemmCall) -> Value:
+        return args.segments if args.segment_offsets else scalar(1, INT64)
+
+    def finisher(
+        args: GemmCall, earlier: list[Value], sums: Pointer, slots: Pointer
+    ) -> Callable[[Value], Value]:
+        """It finishes a turn's share of a tile's rows. It takes and returns how many are done."""
+        panel, first, count = earlier
+        lane, held = panel * width, range(vectors if args.planes else 0)
+        planes = [load_planes(isa, rounding, args, lane, column) for column in held]
+        turns = (args.turns * segments_of(args)).astype(INT32)
+        share = ((2 * height // together - 1) / turns + 1).astype(INT64)
+
+        def finish(_: Value, done: Value) -> Value:
+            numbers = [minimum(done + n, count - 1) if n else done for n in range(together)]
+            rows = [first + number for number in numbers]
+            starts = start_rows(isa, dot, rounding, args, lane, vectors, rows)
+            stored = [(sums + slots[number]).load(pitch).pieces(isa.lanes) for number in numbers]
+            totals = [list(map(operator.add, *row)) for row in zip(stored, starts)]
+            if rounding == Rounding.SCALED:
+                totals = scale_tile(isa, args, totals, lane, rows)
+            offsets = [row * args.target_pitch + lane for row in rows]
+            store_tile(isa, rounding, args, totals, lane, offsets, width, planes)
+            return done + together  # type: ignore[no-any-return]
+
+        def finish_share(done: Value) -> Value:
+            remaining = quotient(count - done + (together - 1), together)
+            return repeat_if_any(minimum(remaining, share), finish, done)  # type: ignore[no-any-return]
+
+        return finish_share
+
+    @tile_returning(INT64)
+    def multiply_tile(args: GemmCall, panel: Value, row: Value, earlier: list[Value]) -> Value:
+        """Returns its rows. `earlier` is the panel, first row and rows of the tile before it."""
+        sums = on_stack(INT32, 2 * height * pitch, amx.ROW_BYTES)
+        slots = on_stack(INT32, 2 * height)
+        upper = strip_from(args, row)
+        strips = [upper, strip_from(args, row + upper.rows)]
+        multiply(args, panel, strips, finisher(args, earlier, sums, slots))
+        count = scalar(0, INT64)
+        for number, strip in enumerate(strips):
+            with when(strip.rows > 0):
+                (slots + count).store((strip.slots + number * height) * pitch)
+                own = sums + number * height * pitch
+                for column, register in enumerate(_TOTALS[number][:vectors]):
+                    amx.store(register, own + column * isa.lanes, pitch)
+            count += strip.rows
+        return count
+
+    @tile
+    def configure(args: GemmCall) -> None:
+        plies = [scalar(dot.unroll, INT64)] * len(_WEIGHTS)
+        amx.configure([slots_in_use(args)] * _WEIGHTS[0] + plies)
+
+    release = tile(amx.release)
+
+    def nest(args: GemmCall) -> None:
+        if args.rows > 0 and args.panels > 0:
+            configure(args)
+            panel, row, earlier = 0, 0, (0, 0, 0)
+            # The last time round has no rows of its own, and only finishes.
+            while True:  # one call, since the totals wait in its stack memory
+                count = multiply_tile(args, panel, row, earlier)
+                if not count:
+                    break
+                earlier = panel, row, count
+                row += count
+                if row == args.rows and panel + 1 < args.panels:
+                    panel, row = panel + 1, 0
+            release()
+
+    return nest

@@ -1,0 +1,155 @@
+"""The product of many pairs of matrices, which may lie anywhere in their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...core.algebra import Size
+from ...core.broadcasting import lined_up
+from ...core.buffers import Array
+from ...core.model import Tensor
+from ...core.sizes import Shape, Span, is_one, product, surely
+from ...numerics.scaling import Scaling
+from ...target.tiers import Target
+from ..copy.layout import Layout, Loop, merged
+from ..copy.progression import offset_of
+from ..copy.step import View, copy
+from ..step import Block, Step
+from ..walk import Walk
+from ..weighted.weights import Weights
+from .im2col import Geometry, PatchBlock
+from .runtime_packing import Matrices
+from .step import Gemm
+
+
+class Product(NamedTuple):
+    """The last two axes of each layout are a matrix's, and the others broadcast."""
+
+    left: Layout
+    right: Layout
+    result: Layout
+    scaling: Scaling
+    bias: Tensor | None = None
+    factor: float | None = None
+
+    def steps(self, target: Target, constant: Array | None = None) -> list[Step]:
+        """`constant` is the right operand as [matrix, column, depth], if it is known.
+
+        An operand is copied only if the kernels cannot take its strides.
+        """
+        left, right, result = self[:3]
+        weights = Weights(right.tensor, self.bias)
+        before, after = weights.steps, []
+        if not has_rows(left):
+            left = left.gathered(before)
+        if not has_rows(result):
+            result = Layout.of(result.tensor.like(result.shape))
+            after = copy(View.of(result.tensor, self.result.view.shape), self.result.view)
+        if constant is None and not (has_rows(right) or has_rows(right.swapped())):
+            right = right.gathered(before)
+        left, right, result = _with_longest_rows(
+            *(_over_batches(layout, result.shape[:-2]) for layout in (left, right, result))
+        )
+        distinct, numbers = _distinct_matrices(right)
+        elements = Matrices(distinct, left.tensor) if constant is None else constant
+        arguments = weights, elements, self.scaling, target
+        if is_one(result.shape[0]) and left.is_whole and result.is_whole:
+            geometry = Geometry.matrix(result.shape[1], left.shape[2])
+            step = Gemm(left.tensor, result.tensor, geometry, *arguments)
+        else:
+            step = BatchedGemm(left, numbers, result, *arguments)
+        step.epilogue.factor = self.factor
+        return [*before, step, *after]
+
+
+def has_rows(matrices: Layout) -> bool:
+    return matrices.is_contiguous(-1) and matrices.stride(-2) is not None
+
+
+class BatchedGemm(Gemm):
+    """Each batch of rows has its own left and right matrix, and its own place in the output.
+
+    The layouts have three axes.
+    """
+
+    takes_pitches = False
+
+    def __init__(
+        self,
+        left: Layout,
+        rights: list[Loop],
+        result: Layout,
+        weights: Weights,
+        elements: Array | Matrices,
+        scaling: Scaling,
+        target: Target,
+    ) -> None:
+        self.batches, self.height, _ = result.shape
+        self.left, self.rights, self.result = left, rights, result
+        self.matrices = 1 if isinstance(elements, Matrices) else len(elements)
+        geometry = Geometry.matrix(self.batches * self.height, left.shape[-1])
+        super().__init__(left.tensor, result.tensor, geometry, weights, elements, scaling, target)
+        self.window = None
+        self.reads_rows = left.is_whole
+        self.writes_rows = result.is_whole
+
+    def _tile_rows(self) -> Size:
+        return self.height
+
+    def _lane_groups(self) -> int:
+        return self.matrices
+
+    def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
+        pitch, source = self.left.pitch, self.inputs[0]
+        for batch, part in walk.periods(rows, self.height, self.batches):
+            origin = self.left.offset + offset_of(batch, self.left.axes[0])
+            corner = self.result.offset + offset_of(batch, self.result.axes[0])
+            for block in self.patches.strided_blocks(walk, source, part, origin, pitch):
+                first_range = origin // self.geometry.channels + block.rows.start
+                block = block._replace(
+                    corner=corner, first_range=first_range if self.dynamic else 0
+                )
+                yield block, offset_of(batch, self.rights)
+
+    def placements(self, walk: Walk, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
+        rows, pitch = block.rows, self.result.pitch
+        yield 0, Block(block.corner + rows.start * pitch, rows.length, self.channels, pitch)
+
+
+def _over_batches(matrices: Layout, batches: Shape) -> Layout:
+    """With one axis that runs through all of the output's batches."""
+    shape = lined_up(matrices.shape[:-2], batches)
+    axes = ((),) * (len(batches) + 2 - len(matrices.axes)) + matrices.axes[:-2]
+    loops = merged(
+        loop
+        for size, axis, count in zip(shape, axes, batches)
+        for loop in ([(count, 0)] if is_one(size) else axis)
+    )
+    return matrices._replace(axes=(loops, *matrices.axes[-2:]))
+
+
+def _with_longest_rows(
+    left: Layout, right: Layout, result: Layout
+) -> tuple[Layout, Layout, Layout]:
+    """Neighbouring batches that share a right matrix, as grouped queries do, become one."""
+    for count, step in right.axes[0][-1:]:
+        batches, rows, _ = result.shape
+        first, second = (
+            layout.reshaped((batches // count, count * rows, layout.shape[2]))
+            for layout in (left, result)
+        )
+        if surely(step == 0) and first and second and has_rows(first) and has_rows(second):
+            return first, right._replace(axes=(right.axes[0][:-1], *right.axes[1:])), second
+    return left, right, result
+
+
+def _distinct_matrices(right: Layout) -> tuple[Layout, list[Loop]]:
+    """Without those that repeat, and the loops that give each batch the number of its own."""
+    distinct: list[Loop] = []
+    numbers: list[Loop] = []
+    for count, step in reversed(right.axes[0]):
+        repeats = surely(step == 0)
+        numbers.insert(0, (count, 0 if repeats else product(length for length, _ in distinct)))
+        distinct[:0] = [] if repeats else [(count, step)]
+    return right._replace(axes=(tuple(distinct), *right.axes[1:])), list(merged(numbers))

@@ -1,0 +1,60 @@
+"""At an image's top and bottom a row of the filter lies over padding, and needs no multiplies."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...core.algebra import Size, larger
+from ...core.elements import BYTES, INT32
+from ...core.model import Ref, Tensor, constant
+from ...core.sizes import ceil_div, is_one
+from ..weighted.step import WeightedStep
+from .im2col import Geometry
+from .panel_calls import Fields
+from .panels import Panels
+
+
+def has_edges(step: WeightedStep, geometry: Geometry, panels: Panels) -> bool:
+    layout, height, dot = panels.layout, geometry.height, panels.layout.dot
+    is_plain = step.weights.known and not (step.scaled or layout.is_narrow or dot.burst)
+    has_one_total = dot.is_float or (step.inputs[0].dtype in BYTES and dot.row_multiple == 1)
+    has_rows = layout.segments > 1 and int(height.taps) > 1 and is_one(geometry.depth.taps)
+    return is_plain and has_one_total and has_rows and geometry.groups == 1 and any(height.margins)
+
+
+class Edges:
+    """Padding that is not stored as zeros adds the same to each sum, so a bias can stand for it."""
+
+    def __init__(self, step: WeightedStep, geometry: Geometry, panels: Panels) -> None:
+        self.step, self.panels, self.width = step, panels, geometry.width.outputs
+        height = geometry.height
+        self.segments = panels.layout.segments // int(height.taps)
+        self.top = ceil_div(larger(height.before, 0), height.stride)
+        inside = larger(height.size + height.before - height.extent + 1, 0)
+        self.bottom = ceil_div(inside, height.stride)
+
+    def fields(self, first_pixel: Size) -> Fields:
+        """For rows from that pixel of an image on."""
+        return {
+            "top_rows": self.top * self.width - first_pixel,
+            "bottom_row": self.bottom * self.width - first_pixel,
+            "edge_segments": self.segments,
+        }
+
+    def bias_fields(self, lane: Size) -> Fields:
+        step = self.step
+        if not step.remainder:
+            return {"edge_pitch": 0}
+        key = "edge biases", step.lanes.key, self.segments, step.remainder
+        biases = step.weights.once(key, lambda: self._pack_biases(step.bias))
+        return {"bias": biases.at(lane), "edge_pitch": biases.shape[1]}
+
+    def _pack_biases(self, bias: Ref) -> Tensor:
+        """For the middle, the top and the bottom."""
+        middle = bias.tensor.value[int(bias.offset) // INT32.itemsize :]
+        middle = middle[: len(self.step.lanes.channels)]
+        edges = []
+        for rows in (slice(self.segments), slice(-self.segments, None)):
+            runs = (run.value[0, :, rows].sum((1, 2, 4), INT32) for run in self.panels.packed)
+            edges.append(middle + self.step.remainder * np.concatenate([*runs], axis=None))
+        return constant(np.stack([middle, *edges]), INT32)

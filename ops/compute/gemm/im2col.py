@@ -1,0 +1,338 @@
+"""The left matrix of a product: one row for each output pixel, found a block at a time.
+
+This is im2col, by address where it can be. A row is a list of segments, each a run of neighbouring
+input elements, so a block needs no more than one padded copy of the input rows under it. That copy,
+the staging, also converts to the multiplier's type. Without padding or conversion there is none.
+Only very short segments, as on a 3-channel image, are copied together into whole rows.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...core.algebra import Size, larger, smaller
+from ...core.buffers import ALIGNMENT, SLACK
+from ...core.elements import DType
+from ...core.errors import require
+from ...core.model import SCRATCH, Ref, Tensor
+from ...core.sizes import Span, ceil_div, fixed_or, is_one, remembered, round_up, surely
+from ...target.tiers import SDOT, Dot, Tier
+from ..copy.call import STAGING_LANES, StageCall
+from ..copy.progression import offset_table
+from ..step import Step
+from ..walk import Walk
+from ..weighted.weights import staged_offset
+from ..window import Axis
+from .call import CopyPatchesCall
+
+
+class PatchBlock(NamedTuple):
+    rows: Span
+    source: Ref
+    pitch: Size = 0  # from row to row, unless there are tables of offsets
+    tables: tuple[Ref, Tensor] | None = None  # of the rows, and of the segments
+    first_range: Size = 0  # of an input that was quantized as the model ran
+    corner: Size = 0  # where its matrix starts in the output, if there are several
+    first_pixel: Size = 0  # within its image, if there are tables
+    step: Size | None = None  # that divides the rows' offsets, if the Dot needs one
+
+    def fields(self, row: Size, channel: Size) -> dict[str, Any]:
+        """How a kernel finds the rows from `row` on, each from `channel` on."""
+        source = self.source.advance(row * self.pitch + channel)
+        if self.tables is None:
+            return {"source": source, "source_pitch": self.pitch}
+        rows, segments = self.tables
+        return {
+            "source": source,
+            **({} if self.step is None else {"source_pitch": self.step}),
+            "row_offsets": rows.advance(row),
+            "segment_offsets": segments.at(),
+            "segments": segments.size,
+        }
+
+
+class Geometry(NamedTuple):
+    images: Size
+    depth: Axis
+    height: Axis
+    width: Axis
+    channels: Size
+    groups: int = 1
+
+    @classmethod
+    def matrix(cls, rows: Size, columns: Size) -> Geometry:
+        return cls(1, Axis(), Axis(), Axis(rows, rows), columns)
+
+    @property
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return self.depth, self.height, self.width
+
+    @property
+    def rows(self) -> Size:
+        return self.images * self.depth.outputs * self.height.outputs * self.width.outputs
+
+    @property
+    @remembered
+    def is_dense(self) -> bool:
+        return self.width.is_pointwise and self.height.is_pointwise and self.depth.is_pointwise
+
+    @property
+    def taps_in_segment(self) -> int:
+        return int(self.width.taps) if self.width.dilation == self.groups == 1 else 1
+
+    @property
+    def taps(self) -> int:
+        return int(self.depth.taps * self.height.taps * self.width.taps)
+
+
+class Patches:
+    """Rows that lie one after another: a 1x1 convolution, or a plain matrix."""
+
+    tables: Sequence[Tensor] = ()
+    table_steps: Sequence[Step] = ()  # they fill the tables whose sizes are variable
+
+    @staticmethod
+    def segment_length(geometry: Geometry) -> Size:
+        return geometry.taps_in_segment * geometry.channels // geometry.groups
+
+    def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
+        self.geometry = geometry
+        self.dot, self.dtype = dot, dot.activation
+        self.source_type = source_type
+        self.staged = source_type != dot.activation
+        self.run_length = geometry.channels  # the least that staging copies in one go
+        pixels = geometry.height.stride * geometry.width.stride
+        self.row_bytes = pixels * geometry.channels * self.dtype.itemsize  # new input for each row
+
+    @property
+    def takes_pitch(self) -> bool:
+        """Whether the input's pixels may lie apart."""
+        return True
+
+    @property
+    def overreads(self) -> bool:
+        return self.overreads_runs(self.run_length)
+
+    def overreads_runs(self, length: Size) -> bool:
+        if self.staged:
+            return not surely(length * self.source_type.itemsize >= STAGING_LANES)
+        return not self.dot.is_float
+
+    def reserve(self, block_rows: Size, multiple: Size) -> None:
+        """Prepare for blocks of about `block_rows`, cut at multiples."""
+        self.block_rows, self.block_multiple = block_rows, multiple
+        self.row_multiple = fixed_or(multiple, 1)  # where threads cut the rows
+        self.scratch = self._bytes(self.most_rows * self.geometry.channels) if self.staged else 0
+
+    def wait_for_tables(self, steps: list[Step]) -> list[Tensor]:
+        """Adds the steps that must come first, and returns what they write."""
+        steps += self.table_steps
+        return [step.output for step in self.table_steps]
+
+    @property
+    def most_rows(self) -> Size:
+        return smaller(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
+
+    def blocks(
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
+    ) -> Iterator[PatchBlock]:
+        """Padding takes the `zero_point`. A `pitch` is that of pixels which lie apart."""
+        return self.strided_blocks(walk, source, rows, 0, pitch or self.geometry.channels)
+
+    def strided_blocks(
+        self, walk: Walk, source: Tensor, rows: Span, origin: Size, pitch: Size
+    ) -> Iterator[PatchBlock]:
+        """Row 0 would be at the element `origin`."""
+        depth = self.geometry.channels
+        for block in walk.chunks(rows, self.block_rows, self.block_multiple):
+            start = source.at(origin + block.start * pitch, self.source_type)
+            if not self.staged:
+                yield PatchBlock(block, start, pitch)
+                continue
+            target, runs = SCRATCH.at(0, self.dtype), 1 if surely(pitch == depth) else block.length
+            length = block.length * depth if is_one(runs) else depth
+            self._stage(walk, start, target, 0, rows=runs, length=length, source_pitch=pitch)
+            yield PatchBlock(block, target, depth)
+
+    def _bytes(self, elements: Size) -> Size:
+        return round_up(elements * self.dtype.itemsize + SLACK, ALIGNMENT)
+
+    def _stage(self, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size) -> None:
+        offset = staged_offset(source.tensor, self.dot)
+        layout = {"before": 0, "between": 0, "after": 0} | sizes
+        fill = zero_point - offset
+        walk.call(StageCall(source=source, target=target, offset=offset, fill=fill, **layout))
+
+
+class WindowPatches(Patches):
+    """Rows under a sliding window. Tables give the start of each row and of each segment."""
+
+    def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
+        super().__init__(source_type, geometry, dot)
+        self.staged |= not all(axis.is_unpadded() for axis in geometry.axes)
+        width = geometry.width
+        self.run_length = width.overlap(0, width.outputs)[1].length * geometry.channels
+        columns, self.step = width.span(width.outputs), None
+        if dot.in_matrices:  # its loads go on into the next image row, and past the last
+            self.staged, self.step = True, width.stride * geometry.channels
+            columns = round_up(columns, width.stride)
+        self.pitch = geometry.channels * (columns if self.staged else width.size)
+
+    @property
+    def takes_pitch(self) -> bool:
+        return self.staged
+
+    def reserve(self, block_rows: Size, multiple: Size) -> None:
+        _, depth, height, width, channels, _ = self.geometry
+        # A few image rows at least, as neighbouring blocks stage their shared rows twice.
+        fewest = max(2 * int(height.extent - height.stride), 1)
+        self.block_rows = larger(block_rows // width.outputs, fewest) * width.outputs
+        self.row_multiple, self.block_multiple = fixed_or(multiple, 1), multiple
+        if isinstance(width.outputs, int) and isinstance(multiple, int):
+            tall = fixed_or(height.outputs, 8) >= 8
+            if width.outputs == multiple or (tall and width.outputs > multiple):
+                self.row_multiple = width.outputs
+            # Whole tiles too, if blocks can be that long.
+            both = math.lcm(self.row_multiple, multiple)
+            self.block_multiple = both if surely(both <= 2 * self.block_rows) else self.row_multiple
+        most = smaller(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
+        self.plane = self.pitch * (height.span(most) if self.staged else height.size)
+        size = depth.taps * self.plane + (
+            0 if self.step is None else self.dot.row_multiple * self.step
+        )
+        self.scratch = self._bytes(size) if self.staged else 0
+        require(not self.staged or size < 1 << 31, "its padded input is too large")
+        rows = (most, height.stride * self.pitch), (width.outputs, width.stride * channels)
+        segments = (
+            (depth.taps, self.plane * (1 if self.staged else depth.dilation)),
+            (height.taps, height.dilation * self.pitch),
+            (width.taps // self.geometry.taps_in_segment, width.dilation * channels),
+        )
+        steps: list[Step] = []
+        self.tables = [offset_table(rows, steps), offset_table(segments, steps)]
+        self.table_steps = steps
+
+    def blocks(
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
+    ) -> Iterator[PatchBlock]:
+        images, depth, height, width, channels, _ = self.geometry
+        pixels = height.outputs * width.outputs
+        left, columns = width.overlap(0, width.outputs)
+        stage = functools.partial(self._stage_apart, pitch) if pitch else self._stage
+        pixel_pitch = pitch or channels
+
+        def corner(image: Size, z: Size, y: Size) -> Ref:
+            row = (image * depth.size + z) * height.size + y
+            return source.at((row * width.size + columns.start) * pixel_pitch, self.source_type)
+
+        for plane, part in walk.periods(rows, pixels, images * depth.outputs):
+            image = plane // depth.outputs
+            first_z = plane % depth.outputs * depth.stride - depth.before
+            for block in walk.chunks(part, self.block_rows, self.block_multiple):
+                first = block.start // width.outputs
+                count = ceil_div(block.stop, width.outputs) - first
+                top, inside = height.overlap(first, count)
+                start = corner(image, first_z, inside.start)
+                if self.staged:
+                    start = SCRATCH.at(0, self.dtype)
+                    for tap in walk.repeat(depth.taps):
+                        z = first_z + tap * depth.dilation
+                        # 1 if there is any input under these rows, and else 0.
+                        real = functools.reduce(
+                            smaller, (z + 1, depth.size - z, columns.length, inside.length, 1)
+                        )
+                        real = larger(real, 0)
+                        before = top * self.pitch + left * channels
+                        end = before + (inside.length - 1) * self.pitch + self.run_length
+                        stage(
+                            walk,
+                            corner(image, z, inside.start),
+                            start.advance(tap * self.plane),
+                            zero_point,
+                            rows=inside.length * real,
+                            length=self.run_length,
+                            source_pitch=width.size * pixel_pitch,
+                            before=before,
+                            between=self.pitch - self.run_length,
+                            after=height.span(count) * self.pitch - end * real,
+                        )
+                row_offsets, segment_offsets = self.tables
+                tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
+                own = block.shifted(plane * pixels)
+                yield PatchBlock(own, start, tables=tables, first_pixel=block.start, step=self.step)
+
+    def _stage_apart(
+        self, pitch: int, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size
+    ) -> None:
+        """`_stage` for rows whose pixels lie apart, so that each is a run of its own."""
+        rows, channels, before = sizes["rows"], self.geometry.channels, sizes["before"]
+        pixels = {"rows": self.run_length // channels, "length": channels, "source_pitch": pitch}
+        for row in walk.repeat(rows):
+            gap = before + (sizes["between"] - before) * smaller(row, 1)
+            into = target.advance(before + row * self.pitch - gap)
+            start = source.advance(row * sizes["source_pitch"])
+            self._stage(walk, start, into, zero_point, before=gap, **pixels)
+        end = (before + rows * self.pitch - sizes["between"]) * smaller(rows, 1)
+        nothing = {"rows": 0, "length": 0, "source_pitch": 0}
+        self._stage(walk, source, target.advance(end), zero_point, after=sizes["after"], **nothing)
+
+
+class CopiedPatches(WindowPatches):
+    """Short segments, copied together. Apart, each would be padded to the multiplier's depth."""
+
+    @staticmethod
+    def segment_length(geometry: Geometry) -> Size:
+        return geometry.taps * geometry.channels
+
+    def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
+        super().__init__(source_type, geometry, dot)
+        self.row_length = round_up(self.segment_length(geometry), 4)
+        self.row_bytes += self.row_length * self.dtype.itemsize
+
+    @property
+    def overreads(self) -> bool:
+        return not self.staged or super().overreads
+
+    def reserve(self, block_rows: Size, multiple: Size) -> None:
+        super().reserve(block_rows, multiple)
+        self.copies = SCRATCH.at(self.scratch, self.dtype)
+        self.scratch += self._bytes(self.most_rows * self.row_length)
+
+    def blocks(
+        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
+    ) -> Iterator[PatchBlock]:
+        for block in super().blocks(walk, source, rows, zero_point, pitch):
+            call = CopyPatchesCall(
+                length=int(WindowPatches.segment_length(self.geometry)),
+                target=self.copies,
+                target_pitch=self.row_length,
+                rows=block.rows.length,
+                **block._replace(step=None).fields(0, 0),
+            )
+            walk.call(call)
+            yield PatchBlock(block.rows, self.copies, self.row_length)
+
+
+@remembered
+def segment_length(geometry: Geometry, source_type: DType, outputs: Size, tier: Tier) -> Size:
+    return patches_type(geometry, source_type, outputs, tier).segment_length(geometry)
+
+
+def patches_type(
+    geometry: Geometry, source_type: DType, outputs: Size, tier: Tier
+) -> type[Patches]:
+    """`outputs` is how many channels each row will be multiplied into."""
+    if geometry.is_dense:
+        return Patches
+    length, segments = Patches.segment_length(geometry), geometry.taps // geometry.taps_in_segment
+    dot = tier.fastest_dot(source_type)
+    short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
+    wasteful = length % (dot.depth * dot.unroll) or length <= 4 * dot.depth
+    # The copy costs as much as the padding of some vectors' multiplies, and sdot's are cheap.
+    vectors = 2 if dot is SDOT else 1
+    if short and wasteful and geometry.groups == 1 and outputs > vectors * tier.lanes:
+        return CopiedPatches
+    return WindowPatches

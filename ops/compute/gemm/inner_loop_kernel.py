@@ -1,0 +1,223 @@
+"""A tile's way along the depth of a matrix product: its segments, turns and plies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...core.elements import FLOAT32, INT32, INT64, UINT8
+from ...numerics.nibbles import NIBBLES
+from ...simd.loops import quotient, repeat_if_any
+from ...simd.nibbles import NibblePlies
+from ...simd.portable import Grid, Isa, Multiplier
+from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
+from ...target.tiers import Dot
+from ..weighted.wide_sums_kernel import WideSums
+from .call import OUTLIER_HEADER, GemmCall
+
+_MOST_UNROLLED_TURNS = 4
+
+
+class Loops(NamedTuple):
+    """The settings of `GemmCall` that have these names."""
+
+    block: int
+    loops: bool
+    tail: int | None
+
+
+class _Held(Pointer):
+    """Weights that were loaded once, for all the tiles. It reads registers, at fixed offsets."""
+
+    def __init__(self, origin: Pointer, loaded: list[Value], start: int = 0) -> None:
+        super().__init__(origin.ir, origin.dtype)
+        self.loaded, self.start = loaded, start
+
+    def __add__(self, offset: Operand) -> Pointer:
+        assert isinstance(offset, int)
+        return _Held(self, self.loaded, self.start + offset)
+
+    def load(self, lanes: int = 0) -> Value:
+        return self.loaded[self.start // lanes]
+
+
+class Outliers:
+    """One panel's records, from `outliers.pack_outliers`."""
+
+    def __init__(self, records: Pointer, starts: Pointer, dot: Dot, width: int) -> None:
+        first, stop = (starts[n].astype(INT64) for n in (0, 1))
+        self.size = OUTLIER_HEADER + dot.ply_multiple * width * dot.depth
+        self.first, self.count = records + first, quotient(stop - first, self.size)
+
+    def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], totals: Grid) -> Grid:
+        """`totals = add(totals, segment, place, weights)` for each."""
+
+        def step(_: Value, state: tuple[Grid, Pointer]) -> tuple[Grid, Pointer]:
+            totals, record = state
+            segment, place = (record.view(INT32)[n] for n in (0, 1))
+            return add(totals, segment, place, record + OUTLIER_HEADER), record + self.size
+
+        return list(repeat_if_any(self.count, step, (totals, self.first))[0])
+
+
+class Depth:
+    """Of one panel. A state is the totals, each row's place, the weights', and any to prefetch."""
+
+    def __init__(
+        self,
+        isa: Isa,
+        multiplier: Multiplier,
+        loops: Loops,
+        args: GemmCall,
+        panel: Value,
+        vectors: int,
+    ) -> None:
+        self.isa, self.multiplier, self.args, self.panel = isa, multiplier, args, panel
+        (self.block, self.loops, self.tail), dot = loops, multiplier.dot
+        self.dot, self.vectors, self.ply_size = dot, vectors, vectors * isa.lanes * dot.depth
+        self.weights = args.weights + panel * args.panel_size
+        self.in_nibbles = args.weights.dtype == NIBBLES
+        # Whether totals come out 16 times too large. Products that share 16 bits have no room.
+        self.is_amplified = self.in_nibbles and dot.is_bytewise and dot.ply_multiple == 1
+        self.has_bursts = bool(dot.burst) or args.burst is not None
+        if args.outliers and args.outlier_starts:
+            starts = args.outlier_starts + panel
+            self.outliers = Outliers(args.outliers, starts, dot, vectors * isa.lanes)
+        if dot.held:
+            self.weights = _Held(self.weights, multiplier.load(self.weights, dot.held * vectors))
+
+    def multiply(
+        self,
+        row: Value,
+        numbers: list[Any],
+        edge: Value | None,
+        totals: Grid,
+        sums: WideSums | None,
+    ) -> Grid:
+        """For the rows that `numbers` count from `row`. The totals are as the multiplier arranges
+        them. `edge` is 1 to leave out the first segments, and 2 for the last."""
+        args, weights = self.args, self.weights
+        # Each tile asks for its share of the next panel, a little at every turn.
+        ahead: list[Pointer] = []
+        if args.prefetch_step is not None and not self.dot.held:
+            ahead = [(weights + args.panel_size).view(UINT8) + row * args.prefetch_share]
+        if not (args.row_offsets and args.segment_offsets):
+            # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
+            starts = [start.disguised() for start in self._starts(row, numbers)]
+            state = self._with_outliers(starts, totals), starts, weights, ahead
+            return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
+
+        offsets = [args.row_offsets[row + number] for number in numbers]
+        totals = self._with_outliers([args.source + at for at in offsets], totals)
+        segments, count = args.segment_offsets, args.segments
+        if edge is not None:
+            skipped = (edge & 1) * args.edge_segments
+            plies = args.turns * self.dot.unroll
+            plies += args.tail_plies if self.tail is None else self.tail
+            segments, weights = segments + skipped, weights + skipped * plies * self.ply_size
+            count -= (edge > 0).astype(INT64) * args.edge_segments
+
+        def segment(index: Operand, state: Any) -> Any:
+            totals, weights, ahead = state
+            source = args.source + segments[index]
+            totals, _, *rest = self._segment(
+                sums, (totals, [source + at for at in offsets], weights, ahead)
+            )
+            return totals, *rest
+
+        start = totals, weights, ahead
+        return list((segment(0, start) if self.dot.held else repeat(count, segment, start))[0])
+
+    def _starts(self, row: Value, numbers: list[Any]) -> list[Pointer]:
+        args = self.args
+        if args.row_offsets:
+            return [args.source + args.row_offsets[row + number] for number in numbers]
+        first = args.source + row * args.source_pitch
+        return [first + number * args.source_pitch for number in numbers]
+
+    def _advance(self, plies: int, state: Any) -> Any:
+        totals, starts, weights, ahead = state
+        panel = weights
+        if self.in_nibbles:
+            panel = NibblePlies(
+                self.isa, weights, self.ply_size, self.dot.weight, self.is_amplified
+            )
+        return (
+            self.multiplier.multiply(totals, starts, panel, plies),
+            [start + plies * self.dot.depth for start in starts],
+            weights + plies * self.ply_size // (1 + self.in_nibbles),
+            ahead,
+        )
+
+    def _turn(self, _: object, state: Any, plies: int = 0) -> Any:
+        for pointer in state[-1]:
+            pointer.prefetch()
+        *state, ahead = self._advance(plies or self.dot.unroll, state)
+        return *state, [pointer + self.args.prefetch_step for pointer in ahead]
+
+    def _in_bursts(self, sums: WideSums, state: Any) -> Any:
+        """Each segment has one at least, since the tails of short ones also add up."""
+        length, turns = self.dot.burst or self.args.burst, self.args.turns
+
+        def burst(index: Value, state: Any) -> Any:
+            totals, *rest = repeat_if_any(
+                minimum(turns - index * length, length), self._turn, state
+            )
+            return sums.take(totals), *rest
+
+        return repeat(maximum((turns + length - 1) / length, 1), burst, state)
+
+    def _segment(self, sums: WideSums | None, state: Any) -> Any:
+        args, dot, tail = self.args, self.dot, self.tail
+        if sums and self.has_bursts:
+            state = self._in_bursts(sums, state)
+        elif tail is None:
+            state = repeat_if_any(args.turns, self._turn, state)
+        elif self.loops:
+            state = repeat(args.turns, self._turn, state)
+        if tail is None:
+            return repeat_if_any(args.tail_plies, lambda _, state: self._advance(1, state), state)
+        for done in range(0, tail, dot.unroll):
+            state = self._advance(min(tail - done, dot.unroll), state)
+        if tail and dot.by_lane and not dot.held:
+            # Unpinned, LLVM starts the epilogue early, and spills.
+            state = [pinned(row) for row in state[0]], *state[1:]
+        return state
+
+    def _blocks(self, state: Any) -> Grid:
+        """The integer totals run on from block to block, which the scales allow for."""
+        args, dot, lanes = self.args, self.dot, self.isa.lanes
+        assert args.scales
+        width, (turns, rest) = self.vectors * lanes, divmod(self.block, dot.unroll)
+        scales = args.scales + self.panel * width * args.turns  # a narrow panel is the only one
+
+        def one_block(index: Value, state: Any) -> Any:
+            reals, state = state
+            if turns > _MOST_UNROLLED_TURNS:
+                state = repeat(scalar(turns, INT64), self._turn, state)
+            for number in range(turns if turns <= _MOST_UNROLLED_TURNS else 0):
+                state = self._turn(number, state)
+            state = self._turn(turns, state, rest) if rest else state
+            row = [(scales + index * width + at).load(lanes) for at in range(0, width, lanes)]
+            (factors,) = self.multiplier.begin([row] * dot.row_multiple)
+            reals = [
+                [math("fmuladd", t.astype(FLOAT32), f, r) for t, f, r in zip(totals, factors, sums)]
+                for totals, sums in zip(state[0], reals)
+            ]
+            return reals, state
+
+        zeros = [[total.view(FLOAT32) for total in row] for row in state[0]]
+        return list(repeat(args.turns, one_block, (zeros, state))[0])
+
+    def _with_outliers(self, starts: list[Pointer], totals: Grid) -> Grid:
+        """`starts` are the rows', before any segment's offset."""
+        args, plies = self.args, self.dot.ply_multiple
+        if not args.outliers:
+            return totals
+
+        def add(totals: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
+            place += args.segment_offsets[segment] if args.segment_offsets else 0
+            rows = [start + place for start in starts]
+            return self.multiplier.multiply(totals, rows, weights, plies)
+
+        return self.outliers.fold(add, totals)

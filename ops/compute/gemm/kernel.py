@@ -1,0 +1,129 @@
+"""The matrix product: rows of activations times panels of packed weights."""
+
+from typing import Any
+
+from ...core.elements import BYTES, INT64
+from ...core.sizes import ceil_div
+from ...numerics.scaling import Rounding
+from ...simd.loops import quotient, repeat_if_any
+from ...simd.portable import Grid, Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Value, maximum, minimum, repeat, select, when
+from ...target.tiers import Dot
+from ..weighted.epilogue_kernel import Planes, load_planes, scale_tile, store_tile
+from ..weighted.wide_sums_kernel import WideSums, joined, with_high_halves
+from .amx_kernel import matrix_gemm
+from .call import GemmCall, GemmTile
+from .inner_loop_kernel import Depth, Loops
+from .mmla_kernel import PairedPanel
+from .start_kernel import row_terms, start_rows
+
+
+class _Tiles:
+    """Those of one height, in one panel."""
+
+    def __init__(
+        self, isa: Isa, rounding: Rounding, depth: Depth, shape: GemmTile, planes: list[Planes]
+    ) -> None:
+        self.isa, self.rounding, self.depth, self.planes = isa, rounding, depth, planes
+        self.args, self.dot, self.height, self.width = depth.args, depth.dot, *shape[:2]
+        self.lane, last = depth.panel * shape.width, shape.height - 1
+        # The last row is done again for a Dot that takes rows in pairs, or to fill the tile.
+        numbers = [*range(shape.height), *[last] * (-shape.height % self.dot.row_multiple)]
+        self.numbers: list[Any] = [
+            minimum(self.args.rows - 1, each) if shape.ragged and each else each for each in numbers
+        ]
+        self.paired = None
+        is_plain = self.args.target.dtype in BYTES and not depth.is_amplified
+        if is_plain and self.dot.is_bytewise and shape.height >= self.dot.row_multiple > 1:
+            self.paired = PairedPanel(isa, rounding, self.args, self.lane, depth.vectors)
+
+    def multiply(self, row: Value) -> None:
+        isa, args, rows = self.isa, self.args, [row + number for number in self.numbers]
+        if self.paired:
+            totals = self.paired.start(len(rows), row_terms(isa, args, rows))
+            totals = self.depth.multiply(row, self.numbers, None, totals, None)
+            self.paired.store(totals, [args.target + at for at in self._places(row)], self.width)
+            return
+        totals = self._totals(row, rows)
+        if self.rounding == Rounding.SCALED:
+            totals = scale_tile(isa, args, totals, self.lane, rows)
+        places = self._places(row)
+        store_tile(isa, self.rounding, args, totals, self.lane, places, self.width, self.planes)
+
+    def _totals(self, row: Value, rows: list[Value]) -> Grid:
+        args, dot, depth, lane = self.args, self.dot, self.depth, self.lane
+        multiplier, edge = depth.multiplier, self._edge_of(row)
+
+        def starts(lane: Value) -> Grid:
+            return start_rows(self.isa, dot, self.rounding, args, lane, depth.vectors, rows)
+
+        totals, sums = [[self.isa.zeros(dot)] * depth.vectors for _ in rows], None
+        if args.bias.dtype == INT64 or dot.burst:
+            bias = args.bias + lane
+            sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.has_bursts)
+        elif not depth.is_amplified:
+            totals = starts(lane if edge is None else lane + edge * args.edge_pitch)
+        totals = multiplier.begin(with_high_halves(dot, totals))
+        totals = depth.multiply(row, self.numbers, edge, totals, sums)
+        totals = sums.plus(totals) if sums else joined(dot, multiplier.end(totals)[: self.height])
+        if not depth.is_amplified:
+            return totals
+        return [
+            [each * (1 / 16) if depth.block else (each >> 4) + start for each, start in zip(*pair)]
+            for pair in zip(totals, starts(lane))
+        ]
+
+    def _edge_of(self, row: Value) -> Value | None:
+        """1 for a tile that lies in the top rows, 2 for one in the bottom rows, and else 0."""
+        if self.args.edge_segments is None:
+            return None
+        otherwise = (row >= self.args.bottom_row).astype(INT64) * 2
+        return select(row + self.height <= self.args.top_rows, 1, otherwise)  # type: ignore[no-any-return]
+
+    def _places(self, row: Value) -> list[Value]:
+        pitch = self.args.target_pitch
+        corner = row * pitch + self.lane
+        return [corner + number * pitch for number in self.numbers[: self.height]]
+
+
+def gemm(
+    isa: Isa,
+    rounding: Rounding,
+    dot: Dot,
+    shape: GemmTile,
+    block: int,
+    loops: bool,
+    tail: int | None,
+) -> LoopNest:
+    if dot.in_matrices:
+        return matrix_gemm(isa, rounding, dot, shape.width)
+    (height, width, ragged, rest), isa = shape, isa.for_dot(dot)
+    multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
+
+    @tile
+    def multiply_panel(args: GemmCall, panel: Value) -> None:
+        depth = Depth(isa, multiplier, Loops(block, loops, tail), args, panel, vectors)
+        held = range(vectors if dot.held and args.planes else 0)
+        planes = [load_planes(isa, rounding, args, panel * width, column) for column in held]
+        multiply = _Tiles(isa, rounding, depth, shape, planes).multiply
+        # The last tile steps back to stay whole, and stores some rows a second time.
+        last = maximum(args.rows - height, 0) if ragged else args.rows - height
+        if dot.held:  # its tiles are small enough to have twice, and too short to pay for a test
+            repeat_if_any(quotient(args.rows, height), lambda n, _: multiply(n * height), ())
+            with when(args.rows % height > 0):
+                multiply(last)
+            return
+        tiles = quotient(args.rows + (height - 1 - rest), height)
+        repeat(tiles, lambda number, _: multiply(minimum(number * height, last)))
+        if rest:
+            with when(tiles * height < args.rows):
+                lower = _Tiles(isa, rounding, depth, GemmTile(rest, width), planes)
+                lower.multiply(args.rows - rest)
+
+    def nest(args: GemmCall) -> None:
+        if args.rows > 0:
+            for panel in range(args.panels):
+                multiply_panel(args, panel)
+
+    return nest

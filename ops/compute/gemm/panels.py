@@ -1,0 +1,300 @@
+"""The right matrix of a product: weights, packed into panels of output channels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.algebra import Size, larger, smaller
+from ...core.buffers import Array
+from ...core.elements import (
+    BFLOAT16,
+    FLOAT32,
+    INT4,
+    INT8,
+    INT16,
+    INT32,
+    BlockQuantization,
+    DType,
+    is_quantized,
+    limits,
+)
+from ...core.model import Ref, Tensor, constant, zeros
+from ...core.sizes import Span, ceil_div, fixed_or, product, remembered, round_up, varies
+from ...numerics.bfloat16 import to_bfloat16
+from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
+from ...target.tiers import FMLA_BURSTS, FMLA_FLOAT16, SDOT, Dot, Target, Tier, holding, in_blocks
+from ..walk import Walk
+from ..weighted.step import Lanes
+from ..weighted.weights import Weights, byte_excess, pad_axis
+from .outliers import LARGEST, find_outliers, pack_outliers
+from .tiling import TYPICAL_PLIES, Run, best_height, plan_runs, variable_width
+
+# With this few rows the time goes into fetching weights, so they stay bytes until they are used.
+MATRIX_VECTOR_ROWS = 4
+_DEEPEST_HELD, _FEWEST_ROWS_TO_HOLD = 32, 32
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
+
+
+class PanelLayout(NamedTuple):
+    dot: Dot
+    dtype: DType  # in which the weights are stored
+    runs: tuple[Run, ...]
+    channels: Size
+    segments: int
+    plies: Size  # in a segment
+    across: Size  # panels in a matrix
+    matrix_bytes: Size
+    excess: int  # what was added to the weights to fit them into bytes
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.dtype != self.dot.weight
+
+    def channel_at(self, panel: Size) -> Size:
+        first, *last = self.runs
+        shortfall = (larger(panel - first.panels, 0) * (run.width - first.width) for run in last)
+        channel = panel * first.width + sum(shortfall)
+        return smaller(channel, self.channels) if varies(self.channels) else channel
+
+
+@remembered
+def lay_out(
+    target: Target, dot: Dot, dtype: DType, rows: int, shape: tuple[Size, int, Size], excess: int
+) -> PanelLayout:
+    """`shape` is the channels, the segments and their length."""
+    (channels, segments, length), tier = shape, target.tier
+    sharing = 2 if dtype == NIBBLES else 1  # plies in the same bytes
+    plies = round_up(ceil_div(length, dot.depth), max(dot.ply_multiple, sharing))
+    runs: tuple[Run, ...] = (Run(variable_width(tier), ceil_div(channels, variable_width(tier))),)
+    if isinstance(channels, int):
+        runs = plan_runs(target, dot, rows, channels, fixed_or(plies, TYPICAL_PLIES) * segments)
+    nbytes = round_up(channels, tier.lanes) * segments * plies * dot.depth * dtype.itemsize
+    nbytes //= sharing
+    across = sum(run.panels for run in runs)
+    return PanelLayout(dot, dtype, runs, channels, segments, plies, across, nbytes, excess)
+
+
+class Panels(NamedTuple):
+    """Each run's tensor is [matrix, panel, segment, ply, channel, depth]."""
+
+    layout: PanelLayout
+    lanes: Lanes
+    packed: list[Tensor]
+    # Weights with an excess need that multiple of each row's sum taken off.
+    row_sum_panel: Tensor | None = None
+    outliers: tuple[Tensor, Tensor] | None = None  # from `pack_outliers`
+
+    def outlier_fields(self, run: int, panel: Size) -> dict[str, Ref]:
+        if not self.outliers:
+            return {}
+        records, starts = self.outliers
+        panel += sum(earlier.panels for earlier in self.layout.runs[:run])
+        return {"outliers": records.at(), "outlier_starts": starts.at(panel)}
+
+    def select(
+        self, walk: Walk, matrix: Size, panels: Span
+    ) -> Iterator[tuple[int, Span, Ref, Size]]:
+        """Some panels, run by run: its number, its part, their weights, and a panel's size."""
+        runs = self.layout.runs
+        for number, (run, packed) in enumerate(zip(runs, self.packed)):
+            part, size = panels, product(packed.shape[2:])
+            if len(runs) > 1:
+                start, stop = larger(panels.start, 0), smaller(panels.stop, run.panels)
+                part, panels = Span(start, stop - start), panels.shifted(-run.panels)
+            for _ in walk.when(part.length > 0):
+                yield number, part, packed.at((matrix * run.panels + part.start) * size), size
+
+
+def pack_panels(
+    target: Target,
+    weights: Weights,
+    elements: Array | NibbleMatrices,
+    source_type: DType,
+    groups: int,
+    length: Size,
+    rows: int,
+) -> Panels:
+    """`elements` is a view of those of `weights`, as [matrix, channel, ...]. The rest of its axes
+    make segments of `length`. The layout suits `rows`, and any later shape takes it as it is."""
+    of_shorts = source_type == INT16
+    arguments = target, weights, elements, of_shorts, groups, int(length), rows
+    if weights.tensor.data is None:
+        return _pack(*arguments)
+    place: Hashable = elements.shape
+    if isinstance(elements, np.ndarray):
+        whole = elements.size == weights.tensor.size
+        start = 0 if whole else elements.ctypes.data - weights.tensor.data.ctypes.data
+        place = elements.shape, elements.strides, start
+    arithmetic = weights.known, weights.in_floats, of_shorts
+    key = ("panels", target.tier, arithmetic, groups, int(length), place)
+    return weights.tensor.once(key, lambda: _pack(*arguments, key))
+
+
+def _pack(
+    target: Target,
+    weights: Weights,
+    elements: Array | NibbleMatrices,
+    of_shorts: bool,
+    groups: int,
+    length: int,
+    rows: int,
+    key: Hashable = None,
+) -> Panels:
+    lanes, (matrices, channels) = target.tier.lanes, elements.shape[:2]
+    depth = elements.size // (matrices * channels)
+    segments, chunk_channels = depth // length, _CHUNK_ELEMENTS // (matrices * depth) + 1
+
+    def segmented(start: int, count: int) -> Array:
+        part = weights.centred(elements[:, start : start + count])
+        return part.reshape(matrices, -1, segments, length)
+
+    def chunks() -> Iterator[Array]:
+        return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
+
+    dot, excess, fits_bytes = _choose_dot(target.tier, weights, of_shorts, chunks)
+    outliers = find_outliers(chunks()) if excess and matrices == 1 else None
+    excess = 0 if outliers else excess
+    if dot is FMLA_FLOAT16 and depth > FMLA_BURSTS.burst * dot.unroll:
+        dot = FMLA_BURSTS
+    tensor, block_scales, reach = weights.tensor, None, 0.0
+    if isinstance(tensor.quantization, BlockQuantization):
+        dot, block_scales = in_blocks(dot), tensor.quantization.block_scales
+    # Turning weights into floats pays only if it spares a trip to memory.
+    worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.level2_bytes
+    dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
+    # Nibbles pad the depth to pairs. A float beyond its row could be a NaN, which no zero cancels.
+    if tensor.nibbles is not None and (not dot.is_float or (dtype == INT8 and length % 2 == 0)):
+        dtype = NIBBLES
+    is_shallow = (
+        weights.known and segments == 1 and length <= _DEEPEST_HELD and rows >= _FEWEST_ROWS_TO_HOLD
+    )
+    if dot is SDOT and dtype == INT8 and is_shallow:
+        dot = holding(dot, ceil_div(length, dot.depth))
+    if dot is target.tier.bytes and dtype == INT8:
+        dot = _in_matrices_if_faster(target.tier, dot, rows, segments, length)
+    layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
+    packed, sums, release = [], [], tensor.release
+    for width, count, first_channel in layout.runs:
+        panels, together = int(count), chunk_channels // width + 1
+        plies = int(layout.plies) // (2 if dtype == NIBBLES else 1)
+        shape = (matrices, panels, segments, plies, round_up(width, lanes), dot.depth)
+        whole = zeros(shape, INT32 if tensor.data is None else dtype)
+        for first in range(0, panels, together):
+            into = whole.value[:, first : first + together]
+            start = first_channel + first * width
+            own = slice(start, start + into.shape[1] * width)
+            part = segmented(start, own.stop - start)
+            fitted = part.clip(-LARGEST, LARGEST) if outliers else part
+            _arrange(fitted + excess if excess else fitted, into)
+            if block_scales is not None:
+                blocks = part.reshape(*block_scales[own].shape, -1).sum(2, dtype=float)
+                sums.append((blocks * block_scales[own]).sum(1)[None])
+            elif weights.known and not dot.is_float:
+                sums.append(np.add.reduce(part.reshape(matrices, -1, depth), 2, INT32))
+            if of_shorts:
+                reach = max(reach, weights.reach(part.reshape(-1, depth)))
+            if release and isinstance(elements, np.ndarray):
+                release(elements[:, own])
+        packed.append(weights.pack(whole.value, dtype) if tensor.data is None else whole)
+
+    if release:
+        release(tensor.value if tensor.nibbles is None else tensor.nibbles)
+    totals = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
+    bounded_depth = depth if weights.known and not dot.is_float else 0
+    order = lane_channels(groups, channels, lanes)
+    scales = None if block_scales is None else pack_block_scales(block_scales[order], layout, lanes)
+    return Panels(
+        layout,
+        Lanes(key, dot, order, bounded_depth, totals, scales, reach=reach),
+        packed,
+        row_sum_panel(layout, length, lanes),
+        pack_outliers(outliers, dot, layout.runs, lanes) if outliers else None,
+    )
+
+
+def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
+    """From [lane, block] to [panel, block, lane], each less the next block's.
+
+    Totals that run on from block to block then sum to the same, and need no clearing.
+    """
+    steps = scales.astype(FLOAT32)
+    steps[:, :-1] -= scales[:, 1:]
+    parts = []
+    for width, panels, first in layout.runs:
+        own = steps[first : first + panels * round_up(width, lanes)]
+        parts.append(own.reshape(int(panels), -1, own.shape[1]).swapaxes(1, 2).ravel())
+    return constant(np.concatenate(parts))
+
+
+def row_sum_panel(layout: PanelLayout, length: Size, lanes: int) -> Tensor | None:
+    if not layout.excess:
+        return None
+    panel = zeros((1, 1, layout.segments, int(layout.plies), lanes, layout.dot.depth), INT8)
+    _arrange(np.full((1, lanes, layout.segments, int(length)), layout.excess), panel.value)
+    return panel
+
+
+def _arrange(part: Array, into: Array) -> None:
+    """From [matrix, channel, segment, position] to the layout of a run."""
+    matrices, panels, segments, plies, width, depth = into.shape
+    if into.dtype == NIBBLES:
+        wide = np.empty((matrices, panels, segments, 2 * plies, width, depth), INT8)
+        _arrange(part, wide)
+        into[...] = paired(wide[:, :, :, 0::2], wide[:, :, :, 1::2])
+        return
+    if into.dtype == BFLOAT16 and part.dtype == FLOAT32:
+        part = to_bfloat16(part)
+    part = pad_axis(pad_axis(part, 1, 0, panels * width), 3, 0, plies * depth)
+    word = _WORDS[depth * into.itemsize]  # moving a ply as one is several times quicker
+    words = np.ascontiguousarray(part, into.dtype).view(word)
+    words = words.reshape(matrices, panels, width, segments, plies, 1)
+    into.view(word)[...] = words.transpose(0, 1, 3, 4, 2, 5)
+
+
+@functools.lru_cache(maxsize=256)
+def lane_channels(groups: int, channels: int, lanes: int) -> Array:
+    """Each group fills whole vectors, by repeating its last channel."""
+    own = np.minimum(np.arange(round_up(channels, lanes)), channels - 1)
+    return (np.arange(groups)[:, None] * channels + own).ravel()
+
+
+def _in_matrices_if_faster(tier: Tier, dot: Dot, rows: int, segments: int, length: int) -> Dot:
+    def cycles(dot: Dot) -> float:
+        plies = segments * round_up(ceil_div(length, dot.depth), dot.ply_multiple)
+        return best_height(tier, dot, rows, plies, 2 * tier.lanes)[0]
+
+    return min(dot, tier.matrix_bytes, key=cycles) if tier.matrix_bytes else dot
+
+
+def _choose_dot(
+    tier: Tier, weights: Weights, of_shorts: bool, chunks: Callable[[], Iterator[Array]]
+) -> tuple[Dot, int, bool]:
+    """The fastest exact Dot, what must be added to the weights to fit its type, and whether they
+    then fit bytes."""
+    if weights.in_floats:
+        return tier.floats, 0, is_quantized(weights.tensor.dtype)
+    if of_shorts:
+        fits = weights.known and weights.tensor.dtype == INT8
+        dot = tier.fastest_dot(INT16) if fits else tier.shorts_for(weights.tensor.dtype)
+        return dot, 0, fits
+    if not weights.known:
+        return tier.shorts, 0, False
+    low, high = limits(INT8) if weights.tensor.nibbles is None else map(int, INT4.limits)
+    if weights.tensor.dtype != INT8 or weights.tensor.zero_point:
+        ranges = [(int(chunk.min()), int(chunk.max())) for chunk in chunks()]
+        low, high = min(least for least, _ in ranges), max(most for _, most in ranges)
+    fits = low >= -128 and high <= 127
+    excess = byte_excess(low, high)
+    if tier.bytes is None or abs(excess) > 127:
+        return tier.shorts, 0, fits
+    if tier.bytes.ply_multiple > 1 and low + excess == -128:
+        # This Dot adds products two apart in 16 bits, which two of -128 * -128 would overflow.
+        extremes = (chunk == low for chunk in chunks())
+        if any(np.any(extreme[..., :-2] & extreme[..., 2:]) for extreme in extremes):
+            return tier.shorts, 0, fits
+    return tier.bytes, excess, True

@@ -1,0 +1,118 @@
+"""Right matrices that arrive at run time, and are packed by vector code."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...core.algebra import Size, estimate
+from ...core.elements import INT8, INT16, INT32, is_quantized
+from ...core.model import Tensor
+from ...core.sizes import Shape, Span, capacity, ceil_div, product, round_up, surely, varies
+from ...target.tiers import Dot, Target, Tier
+from ..copy.layout import Layout, merged
+from ..copy.progression import offset_of
+from ..step import Step
+from ..walk import Walk
+from ..weighted.step import Lanes
+from ..weighted.weights import Weights, staged_offset
+from .call import PackPanelsCall
+from .panels import PanelLayout, Panels, lane_channels, lay_out, row_sum_panel
+from .tiling import Run
+
+
+class Matrices(NamedTuple):
+    right: Layout  # as [..., depth, channel], and contiguous along one of those
+    left: Tensor
+
+    @property
+    def shape(self) -> Shape:
+        """As [matrix, channel, depth]."""
+        *batches, depth, channels = self.right.shape
+        return product(batches), channels, depth
+
+
+def _choose_dot(tier: Tier, weights: Weights, left: Tensor, depth: Size) -> Dot:
+    right = weights.tensor
+    if not is_quantized(right.dtype):
+        return tier.floats
+    if left.dtype == INT16:
+        return tier.shorts_for(right.dtype)
+    # A Dot that adds two products in 16 bits needs to see the weights first. And a zero point
+    # needs a constant panel, of just that depth.
+    if tier.bytes and tier.bytes.ply_multiple == 1 and right.dtype == INT8 and not weights.bias:
+        return tier.shorts if right.zero_point and varies(depth) else tier.bytes
+    return tier.shorts
+
+
+def pack_arriving(target: Target, weights: Weights, source: Matrices, rows: int) -> Panels:
+    """Adds to the steps of `weights`."""
+    tier, (matrices, channels, depth) = target.tier, source.shape
+    dot = _choose_dot(tier, weights, source.left, depth)
+    excess = weights.tensor.zero_point if dot.is_bytewise else 0
+    layout = lay_out(target, dot, dot.weight, rows, (channels, 1, depth), excess)
+    widths = [round_up(run.width, tier.lanes) for run in layout.runs]
+    lanes = sum(width * run.panels for width, run in zip(widths, layout.runs))
+    bias, packed = [Tensor(INT32, (matrices, lanes))] * dot.is_bytewise, []
+    for run, width in zip(layout.runs, widths):
+        shape = (matrices, run.panels, 1, layout.plies, width, dot.depth)
+        packed.append(Tensor(dot.weight, shape))
+        weights.steps.append(PackPanels(source, [packed[-1], *bias], layout, run, tier))
+    order = lane_channels(1, capacity(channels) + widths[0] * varies(channels), tier.lanes)
+    described = Lanes(None, dot, order, biases=bias[0] if bias else None)
+    if source.left.dtype == INT16:
+        described = described._replace(reach=weights.reach_of_any(depth))
+    return Panels(layout, described, packed, row_sum_panel(layout, depth, tier.lanes))
+
+
+class PackPanels(Step):
+    """Its rows are the panels of one run, through all the matrices. For a Dot that leaves the
+    zero points in, a second output gets the bias that makes up for the left one."""
+
+    kind = "repack"
+
+    def __init__(
+        self, source: Matrices, outputs: list[Tensor], layout: PanelLayout, run: Run, tier: Tier
+    ) -> None:
+        right = source.right
+        super().__init__([right.tensor], *outputs)
+        self.run, self.dot, self.vectors = run, layout.dot, ceil_div(run.width, tier.lanes)
+        self.matrices, self.channels, self.depth = source.shape
+        self.right, self.batches = right, merged(loop for axis in right.axes[:-2] for loop in axis)
+        self.transposes = not (right.is_contiguous(-1) and right.stride(-2) is not None)
+        self.pitch = (right.swapped() if self.transposes else right).pitch
+        self.remainder = source.left.zero_point - staged_offset(source.left, layout.dot)
+        self.rows = self.matrices * run.panels
+        whole = (
+            self.depth % (4 * layout.dot.depth) if self.transposes else self.channels % tier.lanes
+        )
+        self.overreads = not surely(whole == 0) or varies(self.channels)
+        self.cycles = estimate(outputs[0].size) * (0.5 if self.transposes else 2 / tier.lanes)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        (packed, *bias), first = self.outputs, self.run.first_channel
+        together, step = self.batches[-1] if self.batches else (1, 0)  # evenly spaced matrices
+        for group, panels in walk.periods(
+            rows, together * self.run.panels, self.matrices // together
+        ):
+            matrix = group * together
+            corner = self.right.offset + offset_of(matrix, self.batches)
+            corner += first * (self.pitch if self.transposes else 1)
+            call = PackPanelsCall(
+                dot=self.dot,
+                vectors=self.vectors,
+                transposes=self.transposes,
+                source=self.inputs[0].at(corner, self.right.tensor.dtype),
+                target=packed.at(matrix * product(packed.shape[1:])),
+                first_panel=panels.start,
+                stop_panel=panels.stop,
+                panels=self.run.panels,
+                matrix_pitch=step,
+                depth=self.depth,
+                pitch=self.pitch,
+                columns=self.channels - first,
+                zero_point=self.right.tensor.zero_point,
+                bias=bias[0].at(matrix * bias[0].shape[1] + first) if bias else None,
+                bias_pitch=bias[0].shape[1] if bias else None,
+                left_zero=self.remainder if bias else None,
+            )
+            walk.call(call)

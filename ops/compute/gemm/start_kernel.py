@@ -1,0 +1,32 @@
+"""How a GEMM tile's accumulators start, for each of its rows."""
+
+from collections.abc import Sequence
+
+from ...numerics.scaling import Rounding
+from ...simd.portable import Grid, Isa
+from ...simd.vector import Value
+from ...target.tiers import Dot
+from ..weighted.epilogue_kernel import start_tile
+from .call import GemmCall
+
+
+def row_terms(isa: Isa, args: GemmCall, rows: Sequence[Value]) -> list[Value]:
+    if args.row_terms is None:
+        return []
+    return [(args.row_terms + row * isa.lanes).load(isa.lanes) for row in rows]
+
+
+def start_rows(
+    isa: Isa,
+    dot: Dot,
+    rounding: Rounding,
+    args: GemmCall,
+    lane: Value,
+    vectors: int,
+    rows: Sequence[Value],
+) -> Grid:
+    """`start_tile`, less any terms of the rows."""
+    if terms := row_terms(isa, args, rows):
+        (bias,) = isa.multiplier(dot).copies(args.bias + lane, vectors, 1)
+        return [[vector - term for vector in bias] for term in terms]
+    return start_tile(isa, dot, rounding, args, lane, vectors, rows)

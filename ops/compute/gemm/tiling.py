@@ -1,0 +1,158 @@
+"""The choice of register tiles for a matrix product."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from ...core.algebra import Size
+from ...core.sizes import ceil_div, round_up
+from ...target.tiers import Dot, Target, Tier
+
+_MOST_ROWS = 8  # of any tile
+_FMA_LATENCY = 4
+_DISPATCH_WIDTH = 2.68  # what a Cortex-A76 sustains, which makes a tile of 6 by 16 just fit
+_FEW_ROWS = 3
+_REST_COST = 0.015  # a lower last tile is more to compile, so it has to earn its place
+_MATRIX_VECTORS = 2  # across a panel
+_MATRIX_EPILOGUE_CYCLES = 12  # for each vector, which goes by way of memory
+_REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
+BYTES_FETCHED_PER_CYCLE = 16  # of weights, from beyond the level 1 cache
+# These stand in for variable numbers. Every height of tile divides the first.
+TYPICAL_ROWS, TYPICAL_PLIES = 840, 64
+
+
+class Run(NamedTuple):
+    """Neighbouring panels of output channels that have the same width."""
+
+    width: int
+    panels: Size
+    first_channel: int = 0
+
+
+class Tiles(NamedTuple):
+    """Those that go down one panel."""
+
+    cycles: float
+    height: int
+    rest: int = 0  # as in `GemmTile`
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) -> tuple[Run, ...]:
+    """Cover the channels with one width of panel, and perhaps another for the last."""
+    tier = target.tier
+    if dot.in_matrices:
+        width = _MATRIX_VECTORS * tier.lanes
+        return _runs(channels, width, channels // width)
+    widest = 6 if tier.is_arm else 4
+    if target.threads > 1 and rows < 4 * _MOST_ROWS * target.threads:
+        # With few rows the threads share out panels, so each needs a couple.
+        widest = min(widest, max(channels // (2 * target.threads * tier.lanes), 2))
+    # Few rows like wide panels, but the same panels must serve any later shape well.
+    while (
+        widest > 1
+        and rows < _FEW_ROWS
+        and registers_for(tier, dot, _FEW_ROWS, widest) > tier.registers
+    ):
+        widest -= 1
+    while widest > 1 and registers_for(tier, dot, dot.row_multiple, widest) > tier.registers:
+        widest -= 1
+    candidates = []
+    for vectors in range(1, widest + 1):
+        width = vectors * tier.lanes
+        for panels in {channels // width, max(channels // width - 1, 0)}:
+            if channels - panels * width <= widest * tier.lanes:
+                candidates.append(_runs(channels, width, panels))
+
+    def panel_cycles(width: int) -> float:
+        nbytes = width * plies * dot.depth * dot.weight.itemsize
+        spills = dot.is_float and rows > _MOST_ROWS and nbytes > target.level1_bytes * 3 // 4
+        return best_tiles(tier, dot, rows, plies, width).cycles * (1 + _REFETCHING_COST * spills)
+
+    def cycles(runs: tuple[Run, ...]) -> float:
+        each = (panel_cycles(run.width) * int(run.panels) for run in runs)
+        # A second width is one more kernel to compile, so it has to earn its place.
+        return sum(each) * (1 + len(runs) / 100)
+
+    return min(candidates, key=cycles)
+
+
+def _runs(channels: int, width: int, panels: int) -> tuple[Run, ...]:
+    parts = Run(width, panels), Run(channels - panels * width, 1, panels * width)
+    return tuple(run for run in parts if run.width and run.panels)
+
+
+def variable_width(tier: Tier) -> int:
+    """The width of all the panels, if the number of channels is variable."""
+    return max(2 * tier.lanes, 16) if tier.registers > 16 else 2 * tier.lanes
+
+
+@functools.lru_cache(maxsize=4096)
+def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tuple[float, int]:
+    """The cycles that a panel takes, and the rows of the tile that gets there."""
+    vectors = ceil_div(width, tier.lanes)
+    if dot.in_matrices:
+        each = plies * dot.cost + _MATRIX_EPILOGUE_CYCLES
+        return round_up(rows, dot.row_multiple) * vectors * each, dot.row_multiple
+    heights = {min(height, rows) for height in _heights(tier, dot, vectors)}
+    return min(
+        (ceil_div(rows, height) * tile_cycles(tier, dot, height, vectors, plies), height)
+        for height in heights
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def best_tiles(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> Tiles:
+    """`best_height`, where the rows that are left over may have a lower tile."""
+    plain, vectors = Tiles(*best_height(tier, dot, rows, plies, width)), ceil_div(width, tier.lanes)
+    options = [plain]
+    for height in _heights(tier, dot, vectors) if not (dot.held or dot.in_matrices) else ():
+        tiles, rest = divmod(rows, height)
+        if tiles and rest:
+            each, last = (tile_cycles(tier, dot, n, vectors, plies) for n in (height, rest))
+            options.append(Tiles((tiles * each + last) * (1 + _REST_COST), height, rest))
+    return min(options)
+
+
+def _heights(tier: Tier, dot: Dot, vectors: int) -> list[int]:
+    """The two tallest that fit."""
+    fitting = [
+        height
+        for height in range(dot.row_multiple, dot.most_rows + 1, dot.row_multiple)
+        if registers_for(tier, dot, height, vectors) <= tier.registers
+    ]
+    return fitting[-2:] or [dot.row_multiple]
+
+
+def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
+    if dot.held:  # with two planes for each vector, and whole rows
+        return (rows + dot.held + 2) * vectors + rows * ceil_div(dot.held, dot.unroll)
+    # Each row's activations and a few weights in flight, or a ply's weights and one broadcast.
+    operands = (
+        rows * dot.row_registers + min(vectors, dot.in_flight) if dot.by_lane else vectors + 1
+    )
+    return rows * vectors * dot.totals + operands + dot.temporaries
+
+
+def tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> float:
+    rows = round_up(rows, dot.row_multiple)
+    multiplies = rows * (vectors * dot.cost * dot.row_multiple + dot.row_cost)
+    row_loads = rows / (dot.unroll if dot.by_lane else 1)
+    weight_loads = 0 if dot.held else vectors * dot.row_multiple
+    latency = _FMA_LATENCY if dot.is_float else 1
+    others = row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.unroll  # ldp pairs them
+    ply = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
+    if dot.by_lane and dot.row_multiple == 1 and not tier.suits_cortex_a53:
+        # Two multiplies a cycle leave little room to dispatch the loads between them.
+        ply = max(ply, (2 * multiplies + 2 * row_loads + 1.5 * weight_loads + 1) / _DISPATCH_WIDTH)
+    in_blocks = dot.totals > 1 and not dot.in_halves
+    if in_blocks and dot.row_multiple > 1:  # each block's scales are shuffled for the pairs
+        ply += weight_loads / 4
+    epilogue = rows * vectors * (1.5 if dot.is_float else 3)
+    if dot.held:  # it fills whole registers of bytes, and overlaps the next tile
+        return (
+            plies * multiplies + 3 * round_up(rows * vectors, 4) + rows * vectors.bit_count() + 0.5
+        )
+    stores = rows * (1 if dot.is_float else vectors.bit_count())  # pieces of each row
+    return plies * ply + epilogue + 2 * stores + 12

@@ -1,0 +1,161 @@
+"""The cell of an int8 LSTM, whose gates and cell are int16, and the end of its projection.
+
+The runtime has vector code for peepholes, and on aarch64 also for normalization and projection.
+That rounds otherwise than its scalar code, which does the rest of each row.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from ...core.elements import INT8, INT16, INT32, INT64, DType, limits
+from ...numerics.fixed_point import Factor
+from ...numerics.lstm import GATE_INTEGER_BITS, Rescaling
+from ...simd.loops import across_lanes, pairwise, quotient, repeat_if_any
+from ...simd.math.fixed_point import inverse_square_root
+from ...simd.math.fixed_point_int16 import ONE, logistic, tanh
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Pointer, Value, math, scalar, select, unify
+from .call import TIE_GROUP, IntegerCellCall, ProjectionCall, RowTile
+from .kernel import Cell, Normalizer, Part, cell_nest, sweep
+
+_FRACTION_BITS = 10  # of a mean, and of a normalized value
+_SUMMED_LANES = 8
+
+
+def _rescale(isa: Isa, value: Value, factor: list[Value], ties_up: Value | None = None) -> Value:
+    """`ties_up` marks the lanes whose last shift rounds so, and not away from zero."""
+    value, multiplier, left, right = unify(value, *(field.astype(INT32) for field in factor))
+    if ties_up is None:
+        return isa.rescale(value, multiplier, left, right)
+    product, mask = isa.high_multiply(value << left, multiplier), (1 << right) - 1
+    threshold = (mask >> 1) - select(ties_up, 0, product >> 31)
+    return (product >> right) + ((product & mask) > threshold).astype(INT32)
+
+
+def _saturate(isa: Isa, value: Value, dtype: DType) -> Value:
+    return isa.clamp(value, *limits(dtype)).astype(dtype)
+
+
+def _product(first: Value, second: Value) -> Value:
+    return first.astype(INT32) * second.astype(INT32)
+
+
+def _shift_down(value: Value, shift: int) -> Value:
+    """With ties away from zero, for an int32 that has room for the half."""
+    return (value + (value >> 31) + (1 << shift - 1)) >> shift
+
+
+def _moments(values: Pointer, count: Value, in_fours: bool) -> list[Value]:
+    """The sum and the sum of squares. `in_fours` first adds neighbouring squares in 32 bits."""
+
+    def add(totals: list[Value], some: Value) -> list[Value]:
+        squares = _product(some, some)
+        if in_fours and some.lanes:
+            squares = pairwise(Value.__add__, [squares[at::4] for at in range(4)])
+        terms = some.astype(INT64), squares.astype(INT64).resized(some.lanes)
+        return [total + term for total, term in zip(totals, terms)]
+
+    def add_vector(index: Value, totals: list[Value]) -> list[Value]:
+        return add(totals, (values + index * _SUMMED_LANES).load(_SUMMED_LANES))
+
+    vectors, zero = quotient(count, _SUMMED_LANES), scalar(0, INT64)
+    totals = repeat_if_any(vectors, add_vector, [zero.splat(_SUMMED_LANES)] * 2)
+    totals = [across_lanes(Value.__add__, total)[0] for total in totals]
+    done = vectors * _SUMMED_LANES
+    return list(repeat_if_any(count - done, lambda at, t: add(t, values[done + at]), totals))
+
+
+def _weigh(value: Value, gain: Value, bias: Value, ties_up: Value | None) -> Value:
+    """In 64 bits, and then without its fraction."""
+    exact = value.astype(INT64) * gain.astype(INT64) + bias.astype(INT64)
+    sign = exact >> 63 if ties_up is None else select(ties_up, 0, exact >> 63)
+    exact += sign + (1 << _FRACTION_BITS - 1)
+    return (exact >> _FRACTION_BITS).astype(INT32)
+
+
+class IntegerCell(Cell):
+    args: IntegerCellCall
+
+    def __init__(self, *common: Any, integer_bits: int) -> None:
+        super().__init__(*common)
+        self.integer_bits = integer_bits
+
+    def _factor(self, gate: int, which: Rescaling) -> list[Value]:
+        fields = len(Factor._fields)
+        first = (gate * len(Rescaling) + which) * fields
+        return [self.args.factors[first + at] for at in range(fields)]
+
+    def total(self, gate: int, part: Part, cell: Value | None) -> Value:
+        isa, args, (total, from_state) = self.isa, self.args, self.sums(gate, part)
+        terms = [_rescale(isa, from_state, self._factor(gate, Rescaling.STATE))]
+        if cell is not None:
+            seen = _product(self.peephole(args.peepholes, gate, part), cell)
+            ties = self.peephole(args.peephole_ties, gate, part).differs(0)
+            terms.append(_rescale(isa, seen, self._factor(gate, Rescaling.PEEPHOLE), ties))
+        for term in terms:
+            total = _saturate(isa, total.astype(INT32) + term, INT16)
+        return total
+
+    def normalizer(self, gate: int, totals: Pointer) -> Normalizer:
+        isa, args, on_arm = self.isa, self.args, self.isa.tier.architecture == "aarch64"
+        assert args.least_variances
+        total, squares = _moments(totals, args.units, in_fours=on_arm)
+        mean, squared_one = (total << _FRACTION_BITS) / args.units, 1 << 2 * _FRACTION_BITS
+        variance = squares * (squared_one / args.units) - mean * mean
+        variance = (variance / squared_one).astype(INT32)
+        variance = select(variance < 1, args.least_variances[gate], variance)
+        multiplier, right = inverse_square_root(isa, variance)
+
+        def normalize(part: Part, total: Value) -> Value:
+            grouped = part.is_below(args.units & -TIE_GROUP) if on_arm else None
+            gain, bias = (part.load(self.of_gate(t, gate)) for t in (args.gains, args.biases))
+            centred = (total.astype(INT32) << _FRACTION_BITS) - mean.astype(INT32)
+            standard = _rescale(isa, centred, [multiplier, scalar(0, INT32), right], grouped)
+            levels = _weigh(standard, gain, bias, grouped)
+            factor = self._factor(gate, Rescaling.NORMALIZED)
+            return _saturate(isa, _rescale(isa, levels, factor, grouped), INT16)
+
+        return normalize
+
+    def update(self, cell: Value, admit: Value | None, forget: Value, candidate: Value) -> Value:
+        kept = logistic(self.isa, forget)
+        admitted = ONE - kept if admit is None else logistic(self.isa, admit)
+        new = _product(admitted, tanh(self.isa, candidate, GATE_INTEGER_BITS))
+        terms = _shift_down(_product(kept, cell), 15), _shift_down(new, 15 + self.integer_bits)
+        return math("sadd.sat", *(term.astype(INT16) for term in terms))
+
+    def hidden(self, cell: Value, output: Value) -> Value:
+        isa = self.isa
+        product = _product(logistic(isa, output), tanh(isa, cell, self.integer_bits))
+        return _saturate(isa, _levels(isa, self.args, product), INT8)
+
+
+def _levels(
+    isa: Isa, args: IntegerCellCall | ProjectionCall, value: Value, ties_up: Value | None = None
+) -> Value:
+    factor = [args.multiplier, args.left, args.right]
+    return _rescale(isa, value, factor, ties_up) + args.zero_point.astype(INT32)
+
+
+def integer_cell(isa: Isa, shape: RowTile, coupled: bool, integer_bits: int) -> LoopNest:
+    return cell_nest(isa, shape, coupled, partial(IntegerCell, integer_bits=integer_bits))
+
+
+def rescale_projection(isa: Isa, shape: RowTile) -> LoopNest:
+    @tile
+    def rescale(args: ProjectionCall) -> None:
+        def finish(part: Part) -> None:
+            ties_up = None if args.ties_up is None else part.is_below(args.ties_up)
+            levels = _levels(isa, args, part.load(args.sums), ties_up)
+            levels = isa.clamp(levels, args.low.astype(INT32), args.high.astype(INT32))
+            part.store(args.target, levels.astype(INT8))
+
+        sweep(shape, args.count, finish)
+
+    def nest(args: ProjectionCall) -> None:
+        rescale(args)
+
+    return nest

@@ -1,0 +1,1 @@
+"""Lookup tables from bytes to bytes."""

@@ -1,0 +1,125 @@
+"""Any function from 8 bits to 8 bits, as a table of 256 entries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...core.algebra import estimate
+from ...core.buffers import Array
+from ...core.elements import UINT8, DType, limits
+from ...core.model import Tensor, constant
+from ...core.sizes import Span, fixed_or, round_up
+from ...numerics.fixed_point import every_byte
+from ...target.tiers import Tier
+from ..copy.move import Move
+from ..step import CACHED_ELEMENTS, Block, Pointwise, Step
+from ..walk import Walk
+from .call import LookUpCall, ShiftedClampCall
+
+_WINDOW_MULTIPLE = 32  # each span is a kernel to compile
+
+
+def look_up(source: Tensor, output: Tensor, table: Array, tier: Tier) -> Step:
+    """The cheapest step that maps `every_byte(source.dtype)` to `table`."""
+    if np.array_equal(table.view(UINT8), np.arange(256)):
+        return Move(source, output)
+    return Lookup(source, output, table, tier)
+
+
+class Lookup(Pointwise):
+    kind = "table"
+
+    def __init__(self, source: Tensor, output: Tensor, table: Array, tier: Tier) -> None:
+        super().__init__([source], output, limits(output.dtype))
+        self.tier = tier
+        self.table, self.source_type = table.view(output.dtype), source.dtype
+        self.cycles = 0.5 * estimate(output.size)
+        self.input_channels = self.output_channels = fixed_or((1, *output.shape)[-1], 0)
+        shifted = _as_shifted_clamp(self.table, source.dtype)
+        if shifted and shifted[2] == 0 and source.dtype == output.dtype:
+            self.as_clamp = shifted[:2]
+
+    @property
+    def entries(self) -> Array:
+        """The table, with any clamp that fusion has added."""
+        assert self.epilogue.bounds
+        low, high = map(int, self.epilogue.bounds)
+        return np.clip(self.table, low, high)
+
+    def append(self, following: Lookup) -> None:
+        """Take in the table that reads this one's results."""
+        self.table = following.entries[self.entries.view(UINT8)]
+        self.epilogue.bounds, self.as_clamp = limits(self.table.dtype), None
+
+    def space_input(self, pitch: int) -> None:
+        self.input_pitch, self.row_multiple = pitch, self.input_channels
+
+    def space_output(self, pitch: int) -> None:
+        self.output_pitch, self.row_multiple = pitch, self.output_channels
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        if not (self.input_pitch or self.output_pitch):
+            super().walk(walk, rows, columns)
+            return
+        channels = self.output_channels
+        pixels = Span(rows.start // channels, rows.length // channels)
+        for part in self.cached_parts(walk, pixels, CACHED_ELEMENTS // channels):
+            source, target = (
+                Block(part.start * pitch, part.length, channels, pitch)
+                for pitch in (self.input_pitch or channels, self.output_pitch or channels)
+            )
+            self._map(walk, source, target)
+            self.finish(walk, target)
+
+    def pass_over(self, walk: Walk, block: Block) -> None:
+        self._map(walk, block, block)
+
+    def _map(self, walk: Walk, read: Block, block: Block) -> None:
+        table = self.entries
+        place: dict[str, Any] = {"rows": block.rows, "width": block.width, "pitch": block.pitch}
+        place["source_pitch"] = read.pitch
+        place["target"] = self.output.at(block.offset, UINT8)
+        if shifted := _as_shifted_clamp(table, self.source_type):
+            low, high, offset = shifted
+            source = self.inputs[0].at(read.offset, self.source_type)
+            walk.call(ShiftedClampCall(source=source, low=low, high=high, offset=offset, **place))
+        else:
+            source, entries = self.inputs[0].at(read.offset, UINT8), table.view(UINT8)
+            span, first = _window(entries) if self.tier.is_arm else (256, None)
+            packed = constant(_pack(entries, first)).at()
+            walk.call(LookUpCall(source=source, table=packed, span=span, first=first, **place))
+
+
+def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
+    """The bounds and the offset, if the table only clamps and adds, as a ReLU or a change of
+    sign does."""
+    inputs, outputs = every_byte(source_type).astype(int), table.astype(int)
+    low, high = int(outputs.min()), int(outputs.max())
+    offset = low - int(inputs[outputs == low].max())
+    fits = np.array_equal(outputs, np.clip(inputs + offset, low, high))
+    return (low - offset, high - offset, offset) if fits else None
+
+
+def _window(table: Array) -> tuple[int, int | None]:
+    """The span and the first index of what the longest run of like entries leaves. Activations
+    such as SiLU are flat over much of their range."""
+    changes = np.flatnonzero(table != np.roll(table, 1))
+    runs = np.diff(changes, append=changes[:1] + 256)
+    span = round_up(256 - int(runs.max(initial=1)), _WINDOW_MULTIPLE)
+    if span == 256:
+        return span, None
+    return span, int(np.roll(changes, -1)[runs.argmax()])
+
+
+def _pack(table: Array, first: int | None) -> Array:
+    """The table, then its 16 rows as the differences that x86 combines, each row twice, then its
+    two halves side by side, as words, and then its window."""
+    window = table if first is None else np.roll(table, -first) ^ table[first - 1]
+    rows = table.reshape(16, 16)
+    differences = rows.copy()
+    differences[1:] ^= rows[:-1]
+    differences[8:] ^= differences[:8]
+    words = table.reshape(2, -1).T
+    return np.concatenate([table, np.tile(differences, 2), words, window], axis=None)

@@ -1,0 +1,1 @@
+"""Softmax, and other functions of whole rows."""

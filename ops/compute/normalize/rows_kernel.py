@@ -1,0 +1,113 @@
+"""Reductions and maps over whole rows: long ones, and groups of short ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from ...core.elements import INT8, INT16, INT32, limits
+from ...simd.loops import across_lanes, repeat_if_any
+from ...simd.portable import Isa
+from ...simd.vector import Pointer, Value, call, concatenate, maximum, select, type_suffix, vector
+from ..elementwise.kernel import store_row
+
+Function = Callable[[Value], Value]
+
+
+def unchanged(value: Value) -> Value:
+    return value
+
+
+class LongRow:
+    """One row, of a vector or more. Its last vector overlaps, and its reductions are scalars."""
+
+    def __init__(self, isa: Isa, width: Value, lanes: int) -> None:
+        self.isa, self.width, self.lanes = isa, width, lanes
+        self.leading = (width - 1) / lanes  # vectors before the last
+
+    def maximum(self, source: Pointer) -> Value:
+        larger = partial(self.isa.extreme, "max")  # a NaN spoils the whole row anyway
+
+        def step(index: Value, best: Value) -> Value:
+            return larger(best, (source + index * self.lanes).load(self.lanes))
+
+        ending = (source + (self.width - self.lanes)).load(self.lanes)
+        best = repeat_if_any(self.leading, step, ending)
+        if best.dtype.kind == "f":
+            return across_lanes(larger, best)[0]
+        name = f"llvm.vector.reduce.{'u' if best.dtype.kind == 'u' else 's'}max.{type_suffix(best)}"
+        return call(name, best.dtype, 0, best)  # type: ignore[no-any-return]
+
+    def sum(
+        self,
+        source: Pointer,
+        function: Function,
+        keep: Pointer | None = None,
+        term: Function = unchanged,
+        add: Callable[[Value, Value], Value] = Value.__add__,
+    ) -> Value:
+        """The sum of `term(function(x))`. The function's results also go to `keep`."""
+
+        def step(index: Value, totals: Value) -> Any:
+            value = function((source + index * self.lanes).load(self.lanes))
+            if keep:
+                (keep + index * self.lanes).store(value)
+            return add(totals, term(value))
+
+        unseen = (self.width - self.leading * self.lanes).astype(INT32)
+        is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
+        ending = function((source + (self.width - self.lanes)).load(self.lanes))
+        totals = repeat_if_any(self.leading, step, select(is_unseen, term(ending), 0))
+        if keep:  # only now, since it overlaps the others and `keep` may be the source
+            (keep + (self.width - self.lanes)).store(ending)
+        return across_lanes(add, totals)[0]
+
+    def map(self, source: Pointer, function: Function, target: Pointer) -> None:
+        store_row(
+            target, self.width, self.lanes, lambda at: function((source + at).load(self.lanes))
+        )
+
+
+class ShortRows:
+    """A row in each lane, and a vector for each column. Its reductions are vectors."""
+
+    def __init__(self, width: int, lanes: int) -> None:
+        self.width, self.lanes = width, lanes
+        self._kept: dict[Pointer, list[Value]] = {}
+
+    def _columns(self, source: Pointer) -> list[Value]:
+        if source not in self._kept:
+            whole = source.load(self.width * self.lanes)
+            self._kept[source] = [whole[column :: self.width] for column in range(self.width)]
+        return self._kept[source]
+
+    def maximum(self, source: Pointer) -> Value:
+        return reduce(maximum, self._columns(source))
+
+    def sum(
+        self,
+        source: Pointer,
+        function: Function,
+        keep: Pointer | None = None,
+        term: Function = unchanged,
+        add: Callable[[Value, Value], Value] = Value.__add__,
+    ) -> Value:
+        values = [function(column) for column in self._columns(source)]
+        if keep:
+            self._kept[keep] = values
+        return reduce(add, map(term, values))
+
+    def map(self, source: Pointer, function: Function, target: Pointer) -> None:
+        joined = concatenate([function(column) for column in self._columns(source)])
+        order = [at % self.width * self.lanes + at // self.width for at in range(joined.lanes)]
+        target.store(joined.shuffle(order))
+
+
+Row = LongRow | ShortRows
+
+
+def above_lowest(isa: Isa, levels: Value, target: Pointer) -> Value:
+    if target.dtype == INT16:
+        return isa.to_shorts([levels + limits(INT16)[0]], None, None)
+    return isa.saturate_to_bytes([levels], None) + (128 if target.dtype == INT8 else 0)

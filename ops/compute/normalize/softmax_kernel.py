@@ -1,0 +1,208 @@
+"""SOFTMAX and LOG_SOFTMAX, in floats and in the reference kernels' fixed point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ...core.elements import FLOAT32, INT16, INT32, UINT32, limits
+from ...simd.byte_tables import look_up_lanes
+from ...simd.loops import cover, quotient
+from ...simd.math import fixed_point
+from ...simd.math.transcendental import decay, exp_of_negative, natural_log
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Pointer, Value, math, maximum, minimum, on_stack, repeat, scalar, select
+from ..elementwise.int16_kernel import along
+from .call import STAGGERED_ELEMENTS, NormalizeCall
+from .rows_kernel import Function, LongRow, Row, above_lowest, unchanged
+
+_STAGGERED_ROWS = 16
+
+
+def _softmax_phases(isa: Isa, args: NormalizeCall, row: Row) -> list[Callable[..., Any]]:
+    """Each takes a row's source and target, and what the one before gave."""
+
+    def exponentiate(source: Pointer, target: Pointer, peak: Value) -> Any:
+        return 1 / row.sum(source, lambda x: decay(isa, x - peak, args.beta), target)
+
+    return [
+        lambda source, target, _: row.maximum(source),
+        exponentiate,
+        lambda source, target, inverse: row.map(target, lambda power: power * inverse, target),
+    ]
+
+
+def softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
+    result = None
+    for phase in _softmax_phases(isa, args, row):
+        result = phase(source, target, result)
+
+
+def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, peak: Value) -> Value:
+    """In Q12.19, saturated. The powers stay in `scratch`, if there is one."""
+    powers = args.powers
+    assert powers
+    return _total(
+        row, source, lambda x: look_up_lanes(powers, (x - peak - 1).view("uint8")), args.scratch
+    )
+
+
+def _total(row: Row, source: Pointer, power: Function, keep: Pointer | None = None) -> Value:
+    def term(power: Value) -> Value:
+        return power.view(UINT32) + (1 << 11) >> 12  # type: ignore[no-any-return]
+
+    total = row.sum(source, power, keep, term, partial(math, "uadd.sat"))
+    return minimum(total, fixed_point.INT32_MAX).view(INT32)
+
+
+def _dividing_by(isa: Isa, total: Value, target: Pointer) -> tuple[Value, Value]:
+    """The multiplier and the shift from a power to its probability."""
+    inverse, shift = fixed_point.reciprocal(isa, total)
+    # From Q0.31 over Q12.19 to the output's bits, keeping one more to round with.
+    return inverse, minimum(shift + (31 - 19 - 8 * target.dtype.itemsize - 1), 31)
+
+
+def _probability(isa: Isa, target: Pointer, inverse: Value, shift: Value, power: Value) -> Value:
+    doubled = fixed_point.times(isa, power, inverse) >> shift
+    return above_lowest(isa, fixed_point.shift_half_up(isa, doubled, scalar(1, INT32)), target)
+
+
+def quantized_softmax(
+    isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
+) -> None:
+    total = _sum_of_powers(args, row, source, row.maximum(source))
+    assert args.scratch
+    row.map(
+        args.scratch, partial(_probability, isa, target, *_dividing_by(isa, total, target)), target
+    )
+
+
+def short_softmax(
+    isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
+) -> None:
+    """The exponentials wait in the target, in Q15."""
+    powers, reciprocals, peak = args.powers, args.reciprocals, row.maximum(source).astype(INT32)
+    assert powers and reciprocals
+
+    def on_curve(curve: Pointer, position: Value) -> Value:
+        return along(isa, curve, isa.to_shorts([position], None, None))
+
+    def power(x: Value) -> Value:
+        factor = (v.astype(INT32).splat(x.lanes) for v in (args.multiplier, args.left, args.right))
+        return on_curve(powers, isa.rescale(x.astype(INT32) - peak, *factor) + limits(INT16)[1])
+
+    total = row.sum(source, power, target, lambda x: x.astype(INT32))
+    zeros = maximum(fixed_point.leading_zeros(total), 1)
+    one_to_two = ((total << zeros - 1).view(UINT32) + (1 << 13) >> 14).view(INT32)  # in Q16
+    inverse = on_curve(reciprocals, (one_to_two - (3 << 15)).splat(1)).astype(INT32)
+    inverse, shift = inverse if total.lanes else inverse[0], 31 - zeros
+
+    def probability(x: Value) -> Value:
+        return isa.to_shorts([x.astype(INT32) * inverse + (1 << shift - 1) >> shift], None, None)
+
+    row.map(target, probability, target)
+
+
+def log_softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
+    peak = row.maximum(source)
+    log_sum = natural_log(row.sum(source, lambda x: exp_of_negative(isa, x - peak)))
+    row.map(source, lambda x: x - peak - log_sum, target)
+
+
+def quantized_log_softmax(
+    isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
+) -> None:
+    peak = row.maximum(source)
+    log_sum = fixed_point.logarithm(isa, _sum_of_powers(args, row, source, peak))
+    # Differences at or below the cutoff would take the result out of Q5.26.
+    inverse = (value.astype(INT32) for value in (args.inverse, args.inverse_exponent))
+    cutoff = fixed_point.rescale(isa, log_sum - fixed_point.INT32_MAX - 1, *inverse)
+    cutoff = maximum(cutoff, -args.reach.astype(INT32))
+
+    def log_probability(x: Value) -> Value:
+        difference = x.astype(INT32) - peak.astype(INT32)
+        shifted = difference << args.left.astype(INT32)
+        exponent = fixed_point.times(isa, shifted, args.multiplier.astype(INT32))
+        levels = fixed_point.shift_down(isa, exponent - log_sum, 26 - 4) + 255
+        return above_lowest(isa, select(difference > cutoff, levels, 0), target)
+
+    row.map(source, log_probability, target)
+
+
+def staggered_softmax(isa: Isa, lanes: int) -> LoopNest:
+    """Each phase waits for a reduction. So several rows go through one phase before the next."""
+
+    @tile
+    def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
+        results = on_stack(FLOAT32, _STAGGERED_ROWS)
+
+        def apply(phase: Callable[..., Any], number: Value, _: None) -> None:
+            start = (first_row + number) * args.width
+            result = phase(args.source + start, args.target + start, results[number])
+            if result is not None:
+                (results + number).store(result)
+
+        for phase in _softmax_phases(isa, args, LongRow(isa, args.width, lanes)):
+            repeat(count, partial(apply, phase))
+
+    return _in_groups(normalize)
+
+
+def staggered_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
+    """Likewise, and the rows of a group share one vector's long chain of a reciprocal."""
+
+    @tile
+    def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
+        row, powers, scratch = LongRow(isa, args.width, lanes), args.powers, args.scratch
+        peaks, totals, inverses, shifts = (on_stack(INT32, _STAGGERED_ROWS) for _ in range(4))
+        sources, targets = (rows + first_row * args.width for rows in (args.source, args.target))
+        assert powers and scratch
+
+        def find_peak(number: Value, _: None) -> None:
+            (peaks + number).store(row.maximum(sources + number * args.width).astype(INT32))
+
+        def exponentiate(number: Value, _: None) -> None:
+            # Indices that come straight from memory are cheaper than lanes of a vector.
+            source, kept = sources + number * args.width, scratch + number * args.width
+            at_zero = (powers + (255 - peaks[number])).disguised()
+
+            def look_up(start: Value) -> None:
+                levels, into = (source + start).disguised(), (kept + start).disguised()
+                for first in range(0, lanes, 4):
+                    places = range(first, min(first + 4, lanes))
+                    for at, power in [(at, at_zero[levels[at]]) for at in places]:
+                        (into + at).store(power)
+
+            cover(args.width, lanes, look_up)
+
+        def add_up(number: Value, _: None) -> None:
+            (totals + number).store(_total(row, scratch + number * args.width, unchanged))
+
+        def divide(number: Value, _: None) -> None:
+            probability = partial(_probability, isa, targets, inverses[number], shifts[number])
+            row.map(scratch + number * args.width, probability, targets + number * args.width)
+
+        def invert(vector: Value, _: None) -> None:
+            at = vector * isa.lanes
+            inverse, shift = _dividing_by(isa, (totals + at).load(isa.lanes), targets)
+            (inverses + at).store(inverse)
+            (shifts + at).store(shift)
+
+        totals.store(scalar(1, INT32).splat(_STAGGERED_ROWS))
+        for phase in find_peak, exponentiate, add_up:
+            repeat(count, phase)
+        repeat(quotient(count + (isa.lanes - 1), isa.lanes), invert)
+        repeat(count, divide)
+
+    return _in_groups(normalize)
+
+
+def _in_groups(normalize: Callable[..., None]) -> LoopNest:
+    def nest(args: NormalizeCall) -> None:
+        group = min(STAGGERED_ELEMENTS // args.width + 1, _STAGGERED_ROWS)
+        for first_row in range(0, args.rows, group):
+            normalize(args, first_row, min(group, args.rows - first_row))
+
+    return nest

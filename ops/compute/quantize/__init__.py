@@ -1,0 +1,1 @@
+"""Dynamic quantization of a hybrid operator's input."""

@@ -1,0 +1,27 @@
+"""The kernels that quantize floats by their own range, and that dequantize a table's rows."""
+
+from __future__ import annotations
+
+from ..call import ABSENT, Address, Call, Integer, MaybeAddress
+
+RANGE_WORDS = 2  # a float32 scale, and an int32 zero point in the type of the levels
+
+
+class ExtentCall(Call, builder="kernel.widen_extent"):
+    lanes: int
+    source: Address
+    extent: Address  # how far the values reach below zero and above; other threads widen it too
+    rows: Integer
+    width: Integer
+    pitch: Integer
+
+
+class QuantizeRowsCall(Call, builder="kernel.quantize_rows"):
+    lanes: int
+    symmetric: bool
+    source: Address
+    extent: MaybeAddress = ABSENT  # else each row has its own
+    target: Address
+    ranges: Address
+    rows: Integer
+    width: Integer

@@ -1,0 +1,108 @@
+"""Quantize floats by their own range, with the reference kernels' roundings."""
+
+from functools import partial
+
+from ...core.elements import FLOAT32, INT32, INT64, UINT8
+from ...simd.loops import across_lanes, cover, quotient
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import (
+    Pointer,
+    Value,
+    emit,
+    math,
+    maximum,
+    minimum,
+    repeat,
+    scalar,
+    select,
+    when,
+)
+from .call import RANGE_WORDS, ExtentCall, QuantizeRowsCall
+
+
+def _extent(
+    isa: Isa, source: Pointer, rows: Value, width: Value, pitch: Value, lanes: int
+) -> tuple[Value, Value]:
+    """How far the values reach below zero and above. NaNs are skipped."""
+    least, most = partial(isa.extreme, "min"), partial(isa.extreme, "max")
+
+    def row(number: Value, bounds: list[Value]) -> list[Value]:
+        def step(index: Value, bounds: list[Value]) -> list[Value]:
+            values = (start + minimum(index * lanes, width - lanes)).load(lanes)
+            return [least(bounds[0], values), most(bounds[1], values)]
+
+        start = source + number * pitch
+        return list(repeat(quotient(width + (lanes - 1), lanes), step, bounds))
+
+    low, high = repeat(rows, row, [scalar(0, FLOAT32).splat(lanes)] * 2)
+    return abs(across_lanes(least, low)[0]), abs(across_lanes(most, high)[0])
+
+
+def widen_extent(isa: Isa, lanes: int) -> LoopNest:
+    @tile
+    def widen(args: ExtentCall) -> None:
+        sides = _extent(isa, args.source, args.rows, args.width, args.pitch, lanes)
+        for side, reach in enumerate(sides):
+            # Floats that are not negative are in the order of their bits.
+            place, bits = (args.extent + side).view(INT32), reach.view(INT32)
+            with when(bits > Value(emit().load_atomic(place.ir, "monotonic", 4), INT32)):
+                emit().atomic_rmw("max", place.ir, bits.ir, "monotonic")
+
+    def nest(args: ExtentCall) -> None:
+        widen(args)
+
+    return nest
+
+
+def _symmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
+    """The scale, its inverse and the zero point."""
+    reach = maximum(below, above)
+    return reach / 127, 127 / reach, scalar(0, FLOAT32)
+
+
+def _asymmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
+    scale = (above + below).astype("float64") / 255  # the reference rounds that sum to a float32
+    under, over = below.astype("float64") / scale, above.astype("float64") / scale
+    zero_point = select(128 + under < 127 + over, under - 128, 127 - over)
+    zero_point = select(zero_point > -128, minimum(zero_point, 127), -128)
+    scale = scale.astype(FLOAT32)
+    return scale, 1 / scale, math("round", zero_point).astype(FLOAT32)
+
+
+def _nearest(isa: Isa, values: Value) -> Value:
+    """As the runtime's build for the machine does. On x86 that carries 0.49999997 up to 1."""
+    if isa.tier.architecture == "aarch64":
+        return isa.nearest_integers(values)
+    return (values + math("copysign", 0.5, values)).astype(INT32)  # type: ignore[no-any-return]
+
+
+def quantize_rows(isa: Isa, lanes: int, symmetric: bool) -> LoopNest:
+    @tile
+    def quantize(args: QuantizeRowsCall, row: Value) -> None:
+        source, target = args.source + row * args.width, args.target + row * args.width
+        if args.extent:
+            below, above = args.extent[0], args.extent[1]
+        else:
+            below, above = _extent(isa, source, scalar(1, INT64), args.width, args.width, lanes)
+        scale, inverse, zero_point = (_symmetric_range if symmetric else _asymmetric_range)(
+            below, above
+        )
+        inverse = select(scale > 0, inverse, 0)
+        low = scalar(0 if target.dtype == UINT8 else -128, INT32)
+        stored_zero = zero_point.astype(INT32) + (low + 128)
+        ranges = args.ranges + row * RANGE_WORDS
+        ranges.store(scale)
+        (ranges + 1).store(stored_zero)
+
+        def span(at: Value) -> None:
+            levels = _nearest(isa, (source + at).load(lanes) * inverse)
+            (target + at).store(isa.to_bytes([levels], stored_zero, low, None))
+
+        cover(args.width, lanes, span)
+
+    def nest(args: QuantizeRowsCall) -> None:
+        for row in range(args.rows):
+            quantize(args, row)
+
+    return nest

@@ -1,0 +1,150 @@
+"""The inputs of hybrid operators: floats that are rounded to 8 bits as the model runs."""
+
+from __future__ import annotations
+
+from ...core.algebra import Size, bounded, estimate, identity, larger, lowest
+from ...core.elements import FLOAT32, INT8, INT32, Quantization, Scheme, limits
+from ...core.model import Tensor
+from ...core.sizes import Span, fixed_or, is_one
+from ...target.tiers import Tier
+from ..copy.step import View, fill
+from ..elementwise.step import row_lanes
+from ..step import Block, Observer, Step
+from ..walk import Walk
+from .call import RANGE_WORDS, ExtentCall, QuantizeRowsCall
+
+_COLUMN = 2048  # elements of an image that a thread takes at the least
+_LONGEST_CACHED = 4096  # an image of up to so many elements is measured and rounded in one go
+
+
+class DynamicQuantization(Quantization):
+    """A scale and a zero point for each row of a matrix, or for each image of a batch."""
+
+    __slots__ = ("by_rows", "is_symmetric", "ranges")
+
+    def __init__(self, count: Size, by_rows: bool, is_symmetric: bool) -> None:
+        super().__init__(scheme=Scheme.DYNAMIC)
+        self.ranges = Tensor(FLOAT32, (count, RANGE_WORDS))
+        self.by_rows, self.is_symmetric = by_rows and not is_one(count), is_symmetric
+
+    def zero_point_of(self, walk: Walk, levels: Tensor, image: Size) -> Size:
+        low, high = limits(levels.dtype)
+        if self.is_symmetric:
+            return int(low + 128)
+        return walk.load(self.ranges.at(image * RANGE_WORDS + 1, INT32), low, high)
+
+
+def is_hybrid(source: Tensor, weights: Tensor) -> bool:
+    return source.dtype == FLOAT32 and weights.dtype == INT8
+
+
+def quantized_rows(
+    source: Tensor, depth: Size, symmetric: bool, tier: Tier, steps: list[Step]
+) -> Tensor:
+    """Adds to `steps`, unless an earlier reader has done so."""
+    dynamic = DynamicQuantization(source.size // depth, True, symmetric)
+    return _levels(source, depth, dynamic, tier, steps)
+
+
+def quantized_images(source: Tensor, symmetric: bool, tier: Tier, steps: list[Step]) -> Tensor:
+    dynamic = DynamicQuantization(source.shape[0], False, symmetric)
+    return _levels(source, source.size // source.shape[0], dynamic, tier, steps)
+
+
+def _levels(
+    source: Tensor, length: Size, dynamic: DynamicQuantization, tier: Tier, steps: list[Step]
+) -> Tensor:
+    derived = source.derived or {}
+    key = identity(length), dynamic.by_rows, dynamic.is_symmetric
+    if key not in derived:
+        levels = Tensor(tier.bytes.activation if tier.bytes else INT8, source.shape, dynamic)
+        inputs, count = [source], dynamic.ranges.shape[0]
+        if not dynamic.by_rows and fixed_or(length, _LONGEST_CACHED + 1) > _LONGEST_CACHED:
+            extents = Tensor(FLOAT32, (count, 2))
+            steps += [*fill(0, View.of(extents)), MeasureExtents(source, extents, length, tier)]
+            inputs.append(extents)
+        steps.append(QuantizeRows(inputs, levels, dynamic, length, tier))
+        derived[key] = levels
+        if source.data is None:  # a constant outlives the plan
+            source.derived = derived
+    return derived[key]
+
+
+def _part_of_row(columns: Span, count: Size, length: Size) -> Span:
+    start, width, _ = columns.in_elements(count, _COLUMN, length)
+    return Span(start, bounded(width, min(lowest(length), _COLUMN)))
+
+
+class MeasureExtents(Observer):
+    """Its rows are images, and its columns are runs of their elements."""
+
+    kind = "range"
+
+    def __init__(self, source: Tensor, extents: Tensor, length: Size, tier: Tier) -> None:
+        super().__init__([source], extents)
+        self.rows, self.columns = extents.shape[0], larger(length // _COLUMN, 1)
+        self.length, self.tier, self.follows_producer = length, tier, is_one(self.rows)
+        self.cycles = estimate(source.size) / tier.lanes
+
+    def observe(self, walk: Walk, block: Block, image: Size = 0) -> None:
+        for lanes in row_lanes(walk, block.width, self.tier):
+            call = ExtentCall(
+                lanes=lanes,
+                source=self.inputs[0].at(block.offset),
+                extent=self.output.at(2 * image),
+                rows=block.rows,
+                width=block.width,
+                pitch=block.pitch,
+            )
+            walk.call(call)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        start, width, _ = _part_of_row(columns, self.columns, self.length)
+        for turn in walk.repeat(rows.length):
+            image = rows.start + turn
+            self.observe(walk, Block(image * self.length + start, 1, width, width), image)
+
+
+class QuantizeRows(Step):
+    """Its rows each get a range. If their extents are given, they are cut into columns, each of
+    which writes that same range."""
+
+    kind = "quantize"
+
+    def __init__(
+        self,
+        inputs: list[Tensor],
+        levels: Tensor,
+        dynamic: DynamicQuantization,
+        length: Size,
+        tier: Tier,
+    ) -> None:
+        super().__init__(inputs, levels, dynamic.ranges)
+        self.length, self.tier, self.symmetric = length, tier, dynamic.is_symmetric
+        self.rows = dynamic.ranges.shape[0]
+        self.columns = larger(length // _COLUMN, 1) if len(inputs) > 1 else 1
+        self.cycles = 3 * estimate(levels.size) / tier.lanes + 40 * estimate(self.rows)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        if len(self.inputs) == 1:
+            self._quantize(walk, rows, Span(0, self.length))
+            return
+        part = _part_of_row(columns, self.columns, self.length)
+        for turn in walk.repeat(rows.length):
+            self._quantize(walk, Span(rows.start + turn, 1), part)
+
+    def _quantize(self, walk: Walk, rows: Span, part: Span) -> None:
+        (source, *extents), (levels, ranges) = self.inputs, self.outputs
+        start = rows.start * self.length + part.start
+        for lanes in row_lanes(walk, part.length, self.tier):
+            call = QuantizeRowsCall(
+                lanes=lanes,
+                symmetric=self.symmetric,
+                source=source.at(start),
+                extent=extents[0].at(2 * rows.start) if extents else None,
+                target=levels.at(start),
+                ranges=ranges.at(rows.start * RANGE_WORDS),
+                rows=rows.length,
+                width=part.length,
+            )
+            walk.call(call)

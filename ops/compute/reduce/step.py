@@ -1,0 +1,221 @@
+"""The steps that reduce many elements into one, for pooling and for reductions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.algebra import Size, estimate, larger, smaller
+from ...core.elements import INT64, QUANTIZED_TYPES, DType, dispatch, limits
+from ...core.model import Tensor
+from ...core.sizes import Span, ceil_div, fixed_or, is_one, surely, varies
+from ...target.tiers import Target
+from ..step import Block, Bounds, Step
+from ..walk import Walk
+from ..window import Axis
+from .call import (
+    NO_FACTOR_YET,
+    NarrowPixels,
+    ReduceRowsCall,
+    ReduceShortRowsCall,
+    ReduceWindowsCall,
+)
+
+_WIDEST_BLOCK = 32
+_MOST_UNROLLED_TAPS = 9
+_MOST_NARROW_CHANNELS, _LONGEST_NARROW_STRIDE = 3, 4
+_LONGEST_SHORT_ROW = 4
+_LONG_ROW = 256
+# Up to such a total, a float32 reciprocal cannot carry an average across an integer.
+_FLOAT32_EXACT_TOTAL = 1 << 21
+_SUMS = ("sum", "squares")
+
+
+@dataclass
+class Reduction:
+    """How elements combine, and how their total becomes an output."""
+
+    dtype: DType
+    combine: str  # "sum", "squares", "product", "quantized_product", "max" or "min"
+    finish: str = "keep"  # a name in `kernels.reducing.FINISHES`
+    bounds: Bounds | None = None
+    parameters: dict[str, Size] = field(default_factory=dict)  # for the finish
+    from_first: bool = False  # whether a row's first element replaces `initial`
+    fill: float | None = None  # what a window finds outside the image, if that counts
+
+    @property
+    def initial(self) -> float:
+        low, high = limits(self.dtype)
+        starts = {"product": 1, "quantized_product": NO_FACTOR_YET, "max": low, "min": high}
+        return type(low)(0 if self.combine in _SUMS else starts[self.combine])  # type: ignore[no-any-return]
+
+    @property
+    def is_ordered(self) -> bool:
+        """A product's roundings and overflows follow the order of its factors."""
+        return self.combine.endswith("product")
+
+
+class _Reducing(Step):
+    takes_passes = True
+
+    def __init__(self, source: Tensor, output: Tensor, reduction: Reduction, count: Size) -> None:
+        dtype = reduction.dtype
+        # Sums of wide integers are clamped before they wrap, so those take no clamp of another's.
+        bounds = dispatch(
+            dtype, floats=(-math.inf, math.inf), quantized=limits(dtype), integers=None
+        )
+        super().__init__([source], output, bounds=reduction.bounds or bounds)
+        self.reduction, self.count = reduction, count
+
+    def _shared_fields(self) -> dict[str, Any]:
+        reduction, dtype = self.reduction, self.reduction.dtype
+        bounds = self.epilogue.bounds or limits(INT64 if reduction.combine == "sum" else dtype)
+        low, high = map(type(reduction.initial), bounds)
+        reach = self.count * (1 << 8 * dtype.itemsize)
+        inexact = dtype in QUANTIZED_TYPES and not surely(reach <= _FLOAT32_EXACT_TOTAL)
+        finish = "long_average" if reduction.finish == "average" and inexact else reduction.finish
+        fields = {"combine": reduction.combine, "finish": finish, "initial": reduction.initial}
+        return fields | {"low": low, "high": high, **reduction.parameters}
+
+
+def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | None:
+    if varies(channels, width.stride) or dtype.itemsize > 4:
+        return None
+    together = 16 if channels * dtype.itemsize == 1 else 8
+    suits = channels <= _MOST_NARROW_CHANNELS and width.stride <= _LONGEST_NARROW_STRIDE
+    if not suits or surely(width.outputs < together):
+        return None
+    return NarrowPixels(int(channels), int(width.stride), together)
+
+
+class ReduceWindows(_Reducing):
+    """Its rows are output rows, and its columns are blocks of channels.
+
+    The last block overlaps the one before it, so those two make one column.
+    """
+
+    kind = "pool"
+
+    def __init__(
+        self,
+        source: Tensor,
+        output: Tensor,
+        images: Size,
+        height: Axis,
+        width: Axis,
+        channels: Size,
+        reduction: Reduction,
+        target: Target,
+        depth: Axis | None = None,
+    ) -> None:
+        count = smaller(height.taps, height.size) * smaller(width.taps, width.size)
+        if reduction.fill is not None:
+            count = height.taps * width.taps
+        self.volume: dict[str, Any] = {}
+        if depth:
+            count, images = count * smaller(depth.taps, depth.size), images * depth.outputs
+            self.volume = {
+                "depth": depth.size,
+                "output_depth": depth.outputs,
+                "front": depth.before,
+                "window_depth": depth.taps,
+                "stride_depth": depth.stride,
+            }
+        super().__init__(source, output, reduction, count)
+        self.height, self.width, self.channels = height, width, channels
+        self.input_channels = self.output_channels = fixed_or(channels, 0)
+        typical = fixed_or(channels, _WIDEST_BLOCK)
+        self.block = min(
+            (size for size in (1, 2, 4, 8, 16, _WIDEST_BLOCK) if size <= typical),
+            key=lambda size: ceil_div(typical, size) * (size + 8),
+        )
+        self.rows, self.columns = images * height.outputs, larger(channels // self.block, 1)
+        self.narrow = _narrow_pixels(reduction.dtype, width, channels)
+        lanes = self.narrow.together * self.narrow.channels if self.narrow else self.block
+        together = min(lanes, 2 * target.tier.lanes)
+        self.cycles = estimate(output.size) * (estimate(count) + 4) / together
+        row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
+        self.band_rows = target.level2_bytes // 2 // row_bytes
+        self.unrolled = None
+        if not (depth or is_one(height.outputs)):
+            self.window = height.row_window(images)
+            if height.taps * width.taps <= _MOST_UNROLLED_TAPS:
+                self.unrolled = int(height.taps), int(width.taps)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        height, width, dtype = self.height, self.width, self.reduction.dtype
+        channels = columns.in_elements(self.columns, self.block, self.channels)
+        pitch = self.output_pitch or self.channels
+        for band in self.cached_parts(walk, rows, self.band_rows):
+            for block in walk.cases(channels.length, sorted({1, min(8, self.block), self.block})):
+                call = ReduceWindowsCall(
+                    block=block,
+                    unrolled=self.unrolled,
+                    narrow=self.narrow,
+                    fill=self.reduction.fill,
+                    source=self.inputs[0].at(0, dtype),
+                    target=self.output.at(0, dtype),
+                    first_row=band.start,
+                    stop_row=band.stop,
+                    first_channel=channels.start,
+                    stop_channel=channels.stop,
+                    source_pitch=self.input_pitch or self.channels,
+                    target_pitch=pitch,
+                    height=height.size,
+                    width=width.size,
+                    output_height=height.outputs,
+                    output_width=width.outputs,
+                    window_height=height.taps,
+                    window_width=width.taps,
+                    stride_height=height.stride,
+                    stride_width=width.stride,
+                    top=height.before,
+                    left=width.before,
+                    **self.volume,
+                    **self._shared_fields(),
+                )
+                walk.call(call)
+            offset = band.start * width.outputs * pitch + channels.start
+            pixels = band.length * width.outputs
+            self.finish(walk, Block(offset, pixels, channels.length, pitch))
+
+
+class ReduceRows(_Reducing):
+    """Reduces runs of `count` neighbouring elements. Its rows are output elements."""
+
+    kind = "reduce"
+    row_multiple = 16
+
+    def __init__(
+        self, source: Tensor, output: Tensor, count: Size, reduction: Reduction, target: Target
+    ) -> None:
+        super().__init__(source, output, reduction, count)
+        self.rows = output.size
+        self.short = not varies(count) and count <= _LONGEST_SHORT_ROW and not reduction.from_first
+        self.cycles = estimate(source.size) / target.tier.lanes
+        self.cycles += estimate(self.rows) * (0.5 if self.short else 8)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        dtype, count = self.reduction.dtype, self.count
+        fields = self._shared_fields()
+        fields |= {
+            "source": self.inputs[0].at(rows.start * count, dtype),
+            "target": self.output.at(rows.start, dtype),
+            "rows": rows.length,
+        }
+        for together in walk.cases(rows.length, (1, self.row_multiple) if self.short else (1,)):
+            if together > 1:
+                walk.call(ReduceShortRowsCall(length=int(count), lanes=together, **fields))
+                continue
+            for least in walk.cases(count, (1, 2, 4, 8, 16, _LONG_ROW)):
+                lanes, from_first = min(least, _WIDEST_BLOCK), int(self.reduction.from_first)
+                walk.call(
+                    ReduceRowsCall(lanes=lanes, length=count, from_first=from_first, **fields)
+                )
+        self.finish(walk, Block(rows.start, 1, rows.length, rows.length))
+
+
+def whole_axis(size: Size) -> Axis:
+    """One window over all of an axis."""
+    return Axis(size, 1, size)

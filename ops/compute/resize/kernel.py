@@ -1,0 +1,165 @@
+"""Bilinear resizing. `steps.bilinear` makes the tables, and chooses between the two orders."""
+
+from collections.abc import Callable
+
+from ...core.elements import FLOAT32, INT16, INT32, INT64
+from ...numerics.contraction import reference_fuses
+from ...simd.loops import cover
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Pointer, Value, math, maximum, minimum, repeat
+from .call import BLEND_BITS, FIXED_POINT_BITS, ResizeCall, SamplesCall
+
+
+def _pair(table: Pointer, index: Value) -> list[Value]:
+    return [(table + (2 * index + side)).load() for side in (0, 1)]
+
+
+def _each_block(
+    args: ResizeCall, block: int, body: Callable[[list[Value], list[Value], Value, Value], None]
+) -> None:
+    """Call `body(two source offsets, their weights, pixel's offset, channel)` along a row."""
+
+    def pixel(x: Value, _: None) -> None:
+        offsets, weights = _pair(args.columns, x), _pair(args.column_weights, x)
+        cover(args.channels, block, lambda at: body(offsets, weights, x * args.channels, at))
+
+    repeat(args.width, pixel)
+
+
+def _rounded(total: Value, target: Pointer) -> Value:
+    """From fixed point, with ties away from zero."""
+    if total.dtype == FLOAT32:
+        return total
+    bits = BLEND_BITS[total.dtype]
+    if target.dtype.kind == "i":
+        total += total >> (8 * total.dtype.itemsize - 1)
+    return ((total + (1 << bits - 1)).view(f"u{total.dtype.itemsize}") >> bits).astype(target.dtype)
+
+
+def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
+    """Keeps two source rows blended across: an even one and an odd one."""
+
+    def staged_row(args: ResizeCall, row: Value) -> Pointer:
+        return args.staged + (row.astype(args.pitch.dtype) & 1) * args.pitch
+
+    @tile
+    def blend_across(args: ResizeCall, row: Value) -> None:
+        source = args.source + row.astype(args.pitch.dtype) * args.source_pitch
+        staged = staged_row(args, row)
+
+        def blend(offsets: list[Value], weights: list[Value], pixel: Value, at: Value) -> None:
+            left, right = ((source + o + at).load(block).astype(staged.dtype) for o in offsets)
+            (staged + pixel + at).store(left * weights[0] + right * weights[1])
+
+        _each_block(args, block, blend)
+
+    @tile
+    def blend_down(args: ResizeCall, y: Value) -> None:
+        above, below = (staged_row(args, row) for row in _pair(args.rows, y))
+        weights, target = _pair(args.row_weights, y), args.target + y * args.pitch
+        wide = INT64 if target.dtype == INT16 else above.dtype
+
+        def blend(at: Value) -> None:
+            upper, lower = (
+                (row + at).load(lanes).astype(wide) * weight.splat(lanes).astype(wide)
+                for row, weight in zip((above, below), weights)
+            )
+            (target + at).store(_rounded(upper + lower, target))
+
+        cover(args.pitch, lanes, blend)
+
+    def nest(args: ResizeCall) -> None:
+        newest = -1
+        for y in range(args.first_row, args.stop_row):
+            for side in range(2):
+                row = args.rows[2 * y + side]
+                if row > newest:  # rows never go back by more than one
+                    blend_across(args, row)
+                    newest = row
+            blend_down(args, y)
+
+    return nest
+
+
+def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
+    """uint8 in float32: weigh the rows, then the columns, and add the left column first."""
+
+    def multiply_add(values: Value, weight: Value, total: Value) -> Value:
+        if reference_fuses(isa.tier):
+            return math("fma", values, weight, total)
+        return values * weight + total
+
+    @tile
+    def resize_row(args: ResizeCall, y: Value) -> None:
+        staged = [args.staged, args.staged + args.source_pitch]
+        target = args.target + y * args.pitch
+        rows = [row.astype(y.dtype) for row in _pair(args.rows, y)]
+        row_weights = _pair(args.row_weights, y)
+
+        def weigh(at: Value) -> None:
+            for row, weight, weighed in zip(rows, row_weights, staged):
+                values = (args.source + row * args.source_pitch + at).load(lanes)
+                (weighed + at).store(values.astype(FLOAT32) * weight)
+
+        def blend(offsets: list[Value], weights: list[Value], pixel: Value, at: Value) -> None:
+            above_left, below_left, above_right, below_right = (
+                (row + offset + at).load(block) for offset in offsets for row in staged
+            )
+            left, right = weights
+            total = multiply_add(above_left, left, below_left * left)
+            total = multiply_add(below_right, right, multiply_add(above_right, right, total))
+            whole = (total + 0.5).astype(INT32)
+            (target + pixel + at).store(isa.saturate_to_bytes([whole], None))
+
+        cover(args.source_pitch, lanes, weigh)
+        _each_block(args, block, blend)
+
+    def nest(args: ResizeCall) -> None:
+        for y in range(args.first_row, args.stop_row):
+            resize_row(args, y)
+
+    return nest
+
+
+def samples(isa: Isa, half_pixel_centers: bool, rounds: bool) -> LoopNest:
+    """What `builtins.resize` works out in advance for fixed sizes."""
+    half, one = half_pixel_centers / 2, 1 << FIXED_POINT_BITS
+
+    def float_position(args: SamplesCall, output: Value, offset: float) -> Value:
+        inputs, steps = (
+            (size - args.corners).astype(FLOAT32) for size in (args.inputs, args.outputs)
+        )
+        center, scale = output.astype(FLOAT32) + half, inputs / steps
+        if reference_fuses(isa.tier):
+            return math("fma", center, scale, offset)
+        return center * scale + offset  # type: ignore[no-any-return]
+
+    def clipped(args: SamplesCall, index: Value) -> Value:
+        return minimum(maximum(index.astype(INT64), 0), args.inputs - 1)
+
+    @tile
+    def sample(args: SamplesCall, output: Value) -> None:
+        if args.weights is None:
+            position = math("round" if rounds else "floor", float_position(args, output, 0))
+            (args.indices + output).store(clipped(args, position).astype(INT32))
+            return
+        if args.weights.dtype == FLOAT32:
+            position = float_position(args, output, -half)
+            pair = [clipped(args, math(name, position)) for name in ("floor", "ceil")]
+            fraction, whole = position - pair[0].astype(FLOAT32), 1
+        else:
+            inputs, steps = args.inputs - args.corners, args.outputs - args.corners
+            scale = (inputs * one + steps / 2) / steps
+            position = output * scale + (scale / 2 - one // 2) * int(half_pixel_centers)
+            pair = [clipped(args, (position + up) >> FIXED_POINT_BITS) for up in (0, one - 1)]
+            fraction, whole = (position - pair[0] * one).astype(INT32), one
+        for side, (index, weight) in enumerate(zip(pair, (whole - fraction, fraction))):
+            (args.indices + (2 * output + side)).store((index * args.stride).astype(INT32))
+            (args.weights + (2 * output + side)).store(weight)
+
+    def nest(args: SamplesCall) -> None:
+        for output in range(args.outputs):
+            sample(args, output)
+
+    return nest

@@ -1,0 +1,155 @@
+"""The step that blends four pixels into each of its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.algebra import estimate, smaller
+from ...core.buffers import Array
+from ...core.elements import FLOAT32, INT16, INT32, INT64, UINT8, DType, is_quantized
+from ...core.model import SCRATCH, Node, Tensor, constant
+from ...core.sizes import Span, fixed_or, floor_power
+from ...target.tiers import Target
+from ..step import Block, Step
+from ..walk import Walk
+from .call import BLEND_BITS, FIXED_POINT_BITS, InOrderResizeCall, SamplesCall, SeparableResizeCall
+
+# With no more fractional bits in the two weights, the reference's uint8 arithmetic never rounds.
+_EXACT_FLOAT_BITS = 14
+
+
+class Samples(NamedTuple):
+    """For each output along an axis: two inputs, and the weight of the second."""
+
+    lower: Array
+    upper: Array
+    fraction: Array
+
+    @property
+    def bits(self) -> int:
+        """The fractional bits that the weights need, or many if fixed point cannot hold them."""
+        enough = (n for n in range(FIXED_POINT_BITS + 1) if not np.any(self.fraction * 2**n % 1))
+        return next(enough, 32)
+
+
+class SampleTable(Step):
+    """`Samples` for an axis of variable size, or with no `weights` just the nearest inputs."""
+
+    kind = "samples"
+
+    def __init__(
+        self, node: Node, axis: int, stride: int = 1, weights: DType | None = None
+    ) -> None:
+        inputs, outputs = node.inputs[0].shape[axis], node.output.shape[axis]
+        tables = [Tensor(INT32, (outputs,))]
+        if weights is not None:
+            tables = [Tensor(dtype, (outputs, 2)) for dtype in (INT32, weights)]
+        super().__init__([], *tables)
+        self.sizes, self.stride, self.options = (inputs, outputs), stride, node.options
+        self.cycles = 10 * estimate(outputs)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        (inputs, outputs), (indices, *weights) = self.sizes, self.outputs
+        call = SamplesCall(
+            half_pixel_centers=self.options.half_pixel_centers,
+            rounds=self.options.align_corners and not weights,
+            indices=indices.at(),
+            weights=weights[0].at() if weights else None,
+            inputs=inputs,
+            outputs=outputs,
+            corners=smaller(outputs - 1, int(self.options.align_corners)),
+            stride=self.stride,
+        )
+        walk.call(call)
+
+
+def blend_samples(node: Node, samples: Sequence[Samples] | None, target: Target) -> list[Step]:
+    """`samples` are those down and across, unless the sizes are variable."""
+    source, channels = node.inputs[0], int(node.output.shape[3])
+    bits = [FIXED_POINT_BITS] * 2  # a row of int16 that is blended across has room for no more
+    if samples and source.dtype != INT16:
+        bits = [axis.bits for axis in samples]
+    separable = source.dtype != UINT8 or sum(bits) <= _EXACT_FLOAT_BITS
+    blend: DType = FLOAT32
+    scales = 1, 1
+    if separable and is_quantized(source.dtype):
+        blend = INT16 if sum(bits) <= BLEND_BITS[INT16] else INT32
+        scales = 1 << bits[0], 1 << BLEND_BITS[blend] - bits[0]
+    steps: list[Step] = []
+    if samples:
+        tables = _tables(samples[0], 1, scales[0], blend)
+        tables += _tables(samples[1], channels, scales[1], blend)
+    else:
+        steps = [SampleTable(node, 1, 1, blend), SampleTable(node, 2, channels, blend)]
+        tables = [table for step in steps for table in step.outputs]
+    return [*steps, Bilinear(source, tables, node.output, separable, target)]
+
+
+class Bilinear(Step):
+    """Its rows are output rows. `tables` are the inputs and their weights, down and then across.
+
+    If it is `separable` the order of operations cannot matter, so it blends each source row across
+    just once, and then whole rows at a time. Other uint8 images follow the reference's order.
+    """
+
+    kind = "resize"
+    takes_passes = True
+
+    def __init__(
+        self, source: Tensor, tables: list[Tensor], output: Tensor, separable: bool, target: Target
+    ) -> None:
+        super().__init__([source, *tables], output)
+        self.dtype, (self.images, self.height, width, channels) = source.dtype, source.shape
+        self.channels, self.blend = int(channels), tables[1].dtype
+        self.output_height, self.output_width = output.shape[1:3]
+        self.source_pitch, self.pitch = width * self.channels, self.output_width * self.channels
+        self.signature = SeparableResizeCall if separable else InOrderResizeCall
+        self.staged = self.pitch if separable else self.source_pitch
+        self.scratch = 2 * self.staged * self.blend.itemsize
+        self.rows = self.images * self.output_height
+        self.band_rows = target.level2_bytes // 2 // (estimate(self.pitch) * self.dtype.itemsize)
+        blended = smaller(self.height, 2 * self.output_height) if separable else self.output_height
+        pixel_cycles = 4 + 3 * self.channels / target.tier.lanes
+        self.cycles = estimate(self.images * blended * self.output_width) * pixel_cycles
+        self.cycles += estimate(output.size) * self.blend.itemsize / (2 * target.tier.lanes)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        source, down, down_weights, across, across_weights = self.inputs
+        widest = 32 if self.blend == INT16 else 16
+        widest = min(floor_power(fixed_or(self.staged, widest)), widest)
+        block = min(floor_power(self.channels), 16)
+        for image, part in walk.periods(rows, self.output_height, self.images):
+            first_row = image * self.output_height
+            for band in self.cached_parts(walk, part, max(self.band_rows, 8)):
+                for lanes in walk.cases(self.staged, (block, widest)):
+                    call = self.signature(
+                        block=block,
+                        lanes=lanes,
+                        source=source.at(image * self.height * self.source_pitch, self.dtype),
+                        target=self.output.at(first_row * self.pitch, self.dtype),
+                        staged=SCRATCH.at(0, self.blend),
+                        rows=down.at(),
+                        row_weights=down_weights.at(),
+                        columns=across.at(),
+                        column_weights=across_weights.at(),
+                        first_row=band.start,
+                        stop_row=band.stop,
+                        source_pitch=self.source_pitch,
+                        pitch=self.pitch,
+                        width=self.output_width,
+                        channels=self.channels,
+                    )
+                    walk.call(call)
+                offset = (first_row + band.start) * self.pitch
+                self.finish(walk, Block(offset, band.length, self.pitch, self.pitch))
+
+
+def _tables(samples: Samples, stride: int, scale: int, dtype: DType) -> list[Tensor]:
+    """The pairs of inputs, and the pairs of their weights. Integer weights may wrap."""
+    pairs = np.stack([samples.lower, samples.upper], axis=1) * stride
+    weights = np.stack([1 - samples.fraction, samples.fraction], axis=1) * scale
+    weights = weights if dtype == FLOAT32 else weights.astype(INT64)
+    return [constant(pairs, INT32), constant(weights, dtype)]

@@ -1,0 +1,1 @@
+"""The greatest elements of each row."""

@@ -1,0 +1,36 @@
+"""The step that finds the greatest elements of each row."""
+
+from ...core.algebra import estimate
+from ...core.elements import INT32, INT64
+from ...core.model import SCRATCH, Ref, Tensor
+from ...core.sizes import Span, product, round_up
+from ..step import Step
+from ..walk import Walk
+from .call import BLOCK, TopCall
+
+
+class Top(Step):
+    kind = "top k"
+
+    def __init__(self, source: Tensor, values: Tensor, indices: Tensor) -> None:
+        super().__init__([source], values, indices)
+        self.dtype, self.index_type = source.dtype, indices.dtype
+        self.key_type = INT64 if source.dtype == INT64 else INT32
+        self.rows, self.length = product(source.shape[:-1]), source.shape[-1]
+        self.wanted, self.room = values.shape[-1], round_up(self.length, BLOCK) + BLOCK
+        self.scratch = 2 * self.room * (self.key_type.itemsize + INT32.itemsize)
+        self.cycles = estimate(source.size) / 2 + 50 * estimate(values.size + self.rows)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        call = TopCall(
+            source=self.inputs[0].at(rows.start * self.length, self.dtype),
+            values=self.outputs[0].at(rows.start * self.wanted, self.dtype),
+            indices=self.outputs[1].at(rows.start * self.wanted, self.index_type),
+            keys=Ref(SCRATCH, 2 * self.room * INT32.itemsize, self.key_type),
+            places=Ref(SCRATCH, 0, INT32),
+            room=self.room,
+            rows=rows.length,
+            length=self.length,
+            wanted=self.wanted,
+        )
+        walk.call(call)

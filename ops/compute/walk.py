@@ -1,0 +1,86 @@
+"""The loops in which a step calls its kernels.
+
+A walk is recorded once, and run natively. So the body of each `for` below runs at most once in
+Python, on sizes that stand for every turn, and nothing that it computes may be used after it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..core.algebra import Condition, Size, bounded, highest, larger, lowest, smaller
+from ..core.model import Ref, Tensor
+from ..core.sizes import Span, ceil_div, is_one, surely
+from .call import Call
+
+
+class Walk:
+    def __init__(self) -> None:
+        self.moved: dict[Tensor, Size] = {}
+
+    def call(self, call: Call) -> None:
+        raise NotImplementedError
+
+    def repeat(self, count: Size) -> Iterable[Size]:
+        """The numbers below `count`."""
+        raise NotImplementedError
+
+    def when(self, *conditions: Condition | bool) -> Iterable[None]:
+        """One turn if all of them hold. They are inequalities."""
+        raise NotImplementedError
+
+    def load(self, source: Ref, low: int, high: int) -> Size:
+        """An int32 that an earlier step wrote, and that lies within bounds."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def in_scratch(self, starts: dict[Tensor, Size]) -> Iterator[None]:
+        """Meanwhile some tensors lie in SCRATCH, each from the given byte on."""
+        before, self.moved = self.moved, self.moved | starts
+        yield
+        self.moved = before
+
+    def chunks(self, whole: Span, length: Size, multiple: Size = 1) -> Iterator[Span]:
+        """Even pieces of about `length` or less, cut at multiples. None is shorter than
+        `multiple`, if the whole is not."""
+        if surely(whole.length <= length):
+            yield whole
+            return
+        units = larger(whole.length // multiple, 1)
+        parts = larger(smaller(ceil_div(whole.length, larger(length, 1)), units), 1)
+        for part in self.repeat(parts):
+            start, stop = (ceil_div(units * edge, parts) for edge in (part, part + 1))
+            taken = Span(start, bounded(stop - start, max(lowest(units // parts), 1)))
+            yield taken.in_elements(units, multiple, whole.length).shifted(whole.start)
+
+    def periods(self, whole: Span, period: Size, count: Size) -> Iterator[tuple[Size, Span]]:
+        """Of `count` periods, those that a span meets: each one's number, and the part inside."""
+        if is_one(count):
+            yield 0, whole
+            return
+        first = whole.start // period
+        aligned = surely(whole.start % period == 0) and surely(whole.length % period == 0)
+        for turn in self.repeat(ceil_div(whole.stop, period) - first):
+            if aligned:
+                yield first + turn, Span(0, period)
+            else:
+                part = whole.shifted(-(first + turn) * period)
+                start, stop = larger(part.start, 0), smaller(part.stop, period)
+                yield first + turn, Span(start, bounded(stop - start, 1, highest(period)))
+
+    def cases(self, size: Size, choices: Sequence[int]) -> Iterable[int]:
+        """The greatest of some rising choices that the size reaches, or else the first.
+
+        Each choice that can come up is a kernel to compile, so at most three are kept.
+        """
+        first, last = (max(bisect.bisect(choices, bound(size)), 1) for bound in (lowest, highest))
+        possible = [choices[first - 1], *choices[first:last][-2:]]
+        return possible if first == last else self._branches(size, possible)
+
+    def _branches(self, size: Size, choices: list[int]) -> Iterator[int]:
+        for choice, following in zip(choices, [*choices[1:], None]):
+            enough = choice == choices[0] or size >= choice
+            for _ in self.when(enough, following is None or size < following):
+                yield choice

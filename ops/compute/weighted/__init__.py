@@ -1,0 +1,1 @@
+"""What GEMMs and convolutions share: weights, biases and the epilogue."""

@@ -1,0 +1,204 @@
+"""How a tile's accumulators start, and how they become its stored outputs."""
+
+from collections.abc import Sequence
+
+from ...core.elements import FLOAT32, INT8, INT16, INT32, INT64, limits
+from ...numerics.scaling import Rounding, plane_names
+from ...simd.portable import Grid, Isa
+from ...simd.vector import Pointer, Value, math, scalar, select
+from ...target.tiers import Dot
+from .call import StoringCall
+
+Planes = dict[str, Value]
+
+
+def _range_of(args: StoringCall, row: Value | int) -> tuple[Value, Value]:
+    """A row's scale and zero point."""
+    assert args.ranges
+    words = args.ranges if args.range_pitch is None else args.ranges + args.range_pitch * row
+    return words.load(), (words + 1).view(INT32).load()
+
+
+def _vectors(isa: Isa, source: Pointer, count: int) -> list[Value]:
+    return [(source + at * isa.lanes).load(isa.lanes) for at in range(count)]
+
+
+def start_tile(
+    isa: Isa,
+    dot: Dot,
+    rounding: Rounding,
+    args: StoringCall,
+    lane: Value,
+    vectors: int,
+    rows: Sequence[Value | int],
+) -> Grid:
+    """What the accumulators start as. `rows` number the input's ranges."""
+    if args.bias.dtype == INT64:  # it joins the totals after they are widened
+        return [[isa.zeros(dot)] * vectors for _ in rows]
+    if rounding not in (Rounding.SCALED, Rounding.RAW):
+        return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))
+    if args.sums is None or args.sums.dtype != INT32:
+        return [[isa.zeros(dot)] * vectors for _ in rows]
+    sums = _vectors(isa, args.sums + lane, vectors)
+    zero_points = (_range_of(args, row)[1] for row in rows)
+    return [[column * zero_point for column in sums] for zero_point in zero_points]
+
+
+def scale_tile(
+    isa: Isa, args: StoringCall, totals: Grid, lane: Value, rows: Sequence[Value | int]
+) -> Grid:
+    """From sums of quantized weights to real values, with the bias."""
+    assert args.scales
+    vectors = len(totals[0])
+    in_blocks = args.ranges is not None and totals[0][0].dtype == FLOAT32
+    bias = _vectors(isa, args.bias + lane, vectors)
+    scales = _vectors(isa, args.scales + lane, 0 if in_blocks else vectors)
+    scaled = []
+    for number, row in zip(rows, totals):
+        factors = scales
+        if args.ranges:
+            scale, zero_point = _range_of(args, number)
+            factors = [column * scale for column in scales] or [scale] * vectors
+            if in_blocks and args.sums:
+                sums, offset = _vectors(isa, args.sums + lane, vectors), zero_point.astype(FLOAT32)
+                row = [math("fmuladd", column, offset, total) for column, total in zip(sums, row)]
+        reals = (total.astype(FLOAT32) for total in row)
+        scaled.append([math("fmuladd", *operands) for operands in zip(reals, factors, bias)])
+    return scaled
+
+
+def load_planes(
+    isa: Isa, rounding: Rounding, args: StoringCall, lane: Value, column: int
+) -> Planes:
+    """For one vector of channels, so many after that of `lane`."""
+    assert args.planes
+    names = plane_names(isa.tier, rounding)
+    packed = args.planes + lane * len(names) + column * len(names) * isa.lanes
+    if rounding == Rounding.FLOAT64:
+        return {"multiplier": packed.view("float64").load(isa.lanes)}
+    return dict(zip(names, _vectors(isa, packed, len(names))))
+
+
+def store_tile(
+    isa: Isa,
+    rounding: Rounding,
+    args: StoringCall,
+    totals: Grid,
+    lane: Value,
+    offsets: list[Value],
+    width: int,
+    planes: Sequence[Planes] = (),
+) -> None:
+    """Store `width` channels of each row at its offset. `lane` is the first packed channel."""
+    if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
+        for row, offset in zip(totals, offsets):
+            for start, total in zip(range(0, width, isa.lanes), row):
+                lanes = min(isa.lanes, width - start)
+                if rounding != Rounding.RAW:
+                    total = _finish_floats(isa, args, total, offset + start, lanes)
+                (args.target + offset + start).store(total[:lanes])
+        return
+
+    registers = to_registers(isa, rounding, args, totals, lane, planes)
+    store_rows(registers, [args.target + at for at in offsets], len(totals[0]) * isa.lanes, width)
+
+
+def to_registers(
+    isa: Isa,
+    rounding: Rounding,
+    args: StoringCall,
+    totals: Grid,
+    lane: Value,
+    planes: Sequence[Planes] = (),
+) -> list[Value]:
+    """Quantized outputs, row after row. A loop that has registers to spare gives the `planes`."""
+    columns = []
+    for column, vectors in enumerate(zip(*totals)):
+        own = planes[column] if planes else load_planes(isa, rounding, args, lane, column)
+        columns.append(_rescale(isa, rounding, own, vectors, args.target.dtype.itemsize))
+    flat = [vector for row in zip(*columns) for vector in row]
+    joined = INT32.itemsize // args.target.dtype.itemsize  # vectors in a register of results
+    return [
+        _narrow(isa, rounding, args, flat[at : at + joined]) for at in range(0, len(flat), joined)
+    ]
+
+
+def store_rows(registers: list[Value], targets: list[Pointer], pitch: int, width: int) -> None:
+    """The rows lie `pitch` apart in the registers."""
+    for number, target in enumerate(targets):
+        _store_pieces(target, registers, number * pitch, width, registers[0].lanes)
+
+
+def _narrow(isa: Isa, rounding: Rounding, args: StoringCall, vectors: list[Value]) -> Value:
+    if args.target.dtype == INT16:
+        return isa.to_shorts(vectors, args.low, args.high)
+    if args.target.dtype == INT8:
+        return isa.to_signed_bytes(vectors, args.zero_point)
+    zero_point = None if rounding in (Rounding.UNSIGNED, Rounding.AMPLIFIED) else args.zero_point
+    low = scalar(0, INT64) if args.low is None else args.low
+    rescaled = rounding not in (Rounding.GENERAL, Rounding.FLOAT64)
+    return isa.to_bytes(vectors, zero_point, low, args.high, rescaled)
+
+
+def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lanes: int) -> Value:
+    total = total.astype(dtype := args.target.dtype)
+    if args.factor is not None:
+        total *= args.factor.astype(dtype)
+    if args.low is not None:
+        total = isa.clamp(total, args.low.astype(dtype), args.high.astype(dtype))
+    if args.addend is None:
+        return total
+    total += (args.addend + offset).load(lanes).resized(isa.lanes)
+    if args.sum_low is None:
+        return total
+    return isa.clamp(total, args.sum_low.astype(dtype), args.sum_high.astype(dtype))
+
+
+def _rescale(
+    isa: Isa, rounding: Rounding, planes: Planes, vectors: tuple[Value, ...], itemsize: int
+) -> list[Value]:
+    """Rescale vectors that hold the same channels, for results of `itemsize` bytes."""
+    if rounding == Rounding.FLOAT64:
+        products = [vector.astype("float64") * planes["multiplier"] for vector in vectors]
+        if itemsize > 1 and isa.tier.architecture == "x86_64":
+            # There the reference's conversion gives the least int32 for a result beyond them.
+            products = [select(p >= 2**31 - 0.5, -(2**31), p) for p in products]
+        return [isa.round_doubles(product) for product in products]
+    if rounding == Rounding.GENERAL:
+        return [isa.rescale(vector, **planes) for vector in vectors]
+    if rounding == Rounding.SINGLE:
+        if vectors[0].dtype == INT64:
+            vectors = tuple(isa.clamp(vector, *limits(INT32)).astype(INT32) for vector in vectors)
+        return [isa.rescale_once(vector, planes) for vector in vectors]
+    if rounding == Rounding.SINGLE_WIDE:
+        return [_rescale_wide(vector.astype(INT64), **planes) for vector in vectors]
+    if rounding == Rounding.AMPLIFIED:
+        vectors = tuple(vector << planes["left"] for vector in vectors)
+    return [isa.rescale_down(vector, planes, rounding == Rounding.SIGNED) for vector in vectors]
+
+
+def _rescale_wide(sums: Value, short_multiplier: Value, shift: Value) -> Value:
+    """The product and the result wrap, as the reference's do."""
+    # Word by word, since few machines multiply 64-bit lanes.
+    words, shift = sums.view("uint32"), shift.astype(INT64)
+    multiplier = short_multiplier.view("uint32")
+    low = words[0::2].astype(INT64) * multiplier.astype(INT64)
+    high = (words[1::2] * multiplier).astype(INT64) << 32
+    return ((high + low + (1 << (shift - 1))) >> shift).astype(INT32)
+
+
+def _store_pieces(
+    target: Pointer, registers: list[Value], start: int, count: int, size: int
+) -> None:
+    """Store lanes from `start` on, in pieces that are aligned in their register: one store each."""
+    done = 0
+    while done < count:
+        register, at = divmod(start + done, size)
+        piece = min(1 << ((count - done).bit_length() - 1), (at | size) & -(at | size))
+        whole = registers[register]
+        if whole.dtype.itemsize == 1 and (whole.lanes, at, piece) == (16, 8, 8):
+            # As a lane, the upper half is stored with no shuffle.
+            (target + done).disguised().view(INT64).store(whole.view(INT64)[1])
+        else:
+            (target + done).store(whole[at : at + piece])
+        done += piece

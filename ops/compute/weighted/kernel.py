@@ -1,0 +1,24 @@
+"""Pack a filter that arrives at run time, by a table of positions."""
+
+from ...core.elements import INT64
+from ...simd.portable import Isa
+from ...simd.tile import LoopNest, tile
+from ...simd.vector import Value, maximum, select
+from ..copy.padding_kernel import convert
+from .call import RepackCall
+
+
+def repack(isa: Isa) -> LoopNest:
+    @tile
+    def gather(args: RepackCall, slab: Value, index: Value) -> None:
+        position = (args.positions + index).load().astype(INT64)
+        value = (args.source + slab * args.source_pitch + maximum(position - 1, 0)).load()
+        value = convert(value, args.zero_point, args.target.dtype)
+        (args.target + slab * args.target_pitch + index).store(select(position > 0, value, 0))
+
+    def nest(args: RepackCall) -> None:
+        for slab in range(args.slabs):
+            for index in range(args.count):
+                gather(args, slab, index)
+
+    return nest

@@ -1,0 +1,194 @@
+"""What the steps of matrix products and depthwise convolutions have in common."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.algebra import Size
+from ...core.buffers import Array
+from ...core.elements import (
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    DType,
+    is_quantized,
+    limits,
+)
+from ...core.model import Ref, Tensor, constant
+from ...numerics.scaling import UNSCALED, Rounding, Scaling, pack_planes, plane_names
+from ...target.tiers import Dot, Tier
+from ..quantize.call import RANGE_WORDS
+from ..quantize.step import DynamicQuantization
+from ..step import Step
+from .weights import Weights, staged_offset
+
+_NONE = np.zeros(1, INT32)
+
+
+class Lanes(NamedTuple):
+    """How a packed filter's channels lie in the accumulators."""
+
+    key: Hashable  # equal for equal layouts of one filter
+    dot: Dot
+    channels: Array  # the output channel of each lane
+    depth: int = 0  # products in each sum, if the filter and its bias are known integers
+    sums: Array | None = None  # and then each channel's sum of weights
+    block_scales: Tensor | None = None  # with these, the sums are of real values
+    biases: Tensor | None = None  # if packing makes them as the model runs, as [matrix, lane]
+    reach: float = 0  # the most that a sum of int16 inputs can come to, without its bias
+
+
+class WeightedStep(Step):
+    """Accumulates weighted inputs onto a bias, then rescales and clamps in registers."""
+
+    takes_passes = takes_factor = True
+    rounding: Rounding  # these two come from `pack_channels`, unless it computes in floats
+    planes: Ref
+    bias: Ref  # as does this, if it is of known integers
+
+    def __init__(
+        self, source: Tensor, output: Tensor, weights: Weights, scaling: Scaling, tier: Tier
+    ) -> None:
+        super().__init__([source], output, bounds=scaling.bounds)
+        self.weights, self.tier, self.output_type = weights, tier, output.dtype
+        self.scaling = scaling._replace(to_shorts=True) if output.dtype == INT16 else scaling
+        self.scaled = not scaling.weight_scales and is_quantized(weights.tensor.dtype)
+        self.dynamic = None
+        if isinstance(source.quantization, DynamicQuantization):
+            self.dynamic = source.quantization
+            self.inputs.append(self.dynamic.ranges)
+
+    def take_filter(self, packed: list[Tensor], lanes: Lanes) -> None:
+        source, self.lanes, weights = self.inputs[0], lanes, self.weights
+        # The part of the input's zero point that staging leaves in, and the bias makes up for.
+        self.remainder = source.zero_point - staged_offset(source, lanes.dot) - lanes.dot.offset
+        self.is_wide = self.scaling.in_64_bits and lanes.reach + weights.largest_bias >= 2**31
+        self.inputs += [tensor for tensor in packed if tensor.data is None]
+        if self.scaled:
+            self.scales, self.sums = weights.once(("scales", lanes.key), self._pack_scales)
+        if lanes.biases:
+            self.bias = lanes.biases.at()
+            self.inputs.append(lanes.biases)
+        elif self.scaled or not lanes.depth:
+            dtype = INT64 if self.is_wide else lanes.dot.accumulator
+            dtype = FLOAT32 if self.scaled else dtype
+            bias = weights.once(
+                ("bias", dtype, lanes.key), lambda: weights.pack_bias(lanes.channels, dtype)
+            )
+            self.bias = bias.at()
+            self.inputs += [bias] * (bias.data is None)
+
+    @property
+    def largest_sum(self) -> float:
+        """A bound on its accumulators, but for a bias that `pack_channels` packs."""
+        if not self.scaling.in_64_bits:
+            return 255.0 * 255 * self.lanes.depth or math.inf
+        return self.lanes.reach + (0 if self.lanes.depth else self.weights.largest_bias)
+
+    def _pack_scales(self) -> tuple[Tensor, Tensor | None]:
+        lanes, sums = self.lanes, None
+        if lanes.sums is not None:
+            sums = constant(-lanes.sums[lanes.channels], FLOAT32 if lanes.block_scales else INT32)
+        scales = np.array(self.weights.tensor.quantization.scales, FLOAT32)
+        return lanes.block_scales or constant(scales.take(lanes.channels, mode="wrap")), sums
+
+    def _scaling_fields(self, lane: Size, first_range: Size) -> dict[str, Any]:
+        blocks = self.scales.size // len(self.lanes.channels)
+        fields: dict[str, Any] = {"scales": self.scales.at(lane * blocks)}
+        if dynamic := self.dynamic:
+            fields["ranges"] = dynamic.ranges.at(first_range * RANGE_WORDS)
+            fields["range_pitch"] = RANGE_WORDS if dynamic.by_rows else None
+            if self.sums and not (dynamic.is_symmetric and self.inputs[0].dtype == INT8):
+                fields["sums"] = self.sums.at(lane)
+        return fields | {"rounding": Rounding.SCALED}
+
+    def storing_fields(self, lane: Size, offset: Size, first_range: Size = 0) -> dict[str, Any]:
+        """For a kernel that starts at this accumulator lane, this element of the output, and this
+        range of a dynamic input."""
+        bounds, addend = self.epilogue.bounds, self.epilogue.addend
+        assert bounds
+        fields: dict[str, Any] = {"bias": self.bias.advance(lane)}
+        if not self.scaling.weight_scales:
+            target = self.output.at(offset, self.output_type)
+            fields |= {"rounding": Rounding.FLOAT, "target": target}
+            fields["factor"] = self.epilogue.factor
+            if self.scaled:
+                fields |= self._scaling_fields(lane, first_range)
+            if addend:
+                fields["addend"] = addend.at(offset)
+            if addend and self.epilogue.sum_bounds != UNSCALED.bounds:
+                fields["sum_low"], fields["sum_high"] = map(float, self.epilogue.sum_bounds)
+            # Sums of bytes are always finite, and float16s that overflow had better show it.
+            is_spared = self.dynamic or self.lanes.dot.accumulator == FLOAT16
+            if not ((is_spared and bounds == limits(FLOAT32)) or bounds == UNSCALED.bounds):
+                fields["low"], fields["high"] = map(float, bounds)
+            return fields
+        fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))
+        stored: DType = INT16 if self.scaling.to_shorts else UINT8
+        clamps = self.scaling.clamp_fields(bounds)
+        if self.rounding == Rounding.SIGNED and bounds == limits(INT8):
+            stored, clamps = INT8, {"zero_point": self.scaling.zero_point}
+        fields["rounding"], fields["target"] = self.rounding, self.output.at(offset, stored)
+        fields |= clamps
+        return fields
+
+
+def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
+    """Give the quantized steps their planes, and those that lack one their bias.
+
+    That waits for fusion, which may narrow a clamp. And it takes all the steps at once, since on
+    one layer NumPy's overhead would be all the time.
+    """
+    found: dict[WeightedStep, list[Any]] = {}
+    for step in steps:
+        if isinstance(step, WeightedStep) and step.scaling.weight_scales:
+            key = (step.lanes.key, step.remainder, step.scaling[2:], step.epilogue.bounds)
+            found[step] = step.weights.once(key, list)  # which an earlier plan may have filled
+    if missing := [step for step, packed in found.items() if not packed]:
+        for step, packed in zip(missing, _pack_together(missing, tier)):
+            found[step] += packed
+    for step, (rounding, planes, bias, *_) in found.items():
+        step.rounding, step.planes = rounding, planes
+        if step.lanes.depth:
+            step.bias = bias
+
+
+def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Rounding, Ref, Ref]]:
+    counts = np.array([len(step.lanes.channels) for step in steps])
+    channels = np.concatenate([step.lanes.channels for step in steps])
+
+    def by_lane(by_channel: list[Any]) -> Array:
+        """From a value for each channel of each step, or one for them all."""
+        lengths = np.array(list(map(len, by_channel)))
+        starts, varying = np.repeat([lengths.cumsum() - lengths, lengths > 1], counts, axis=1)
+        return np.concatenate(by_channel)[starts + channels * varying]  # type: ignore[no-any-return]
+
+    def spread(by_step: Sequence[float]) -> Array:
+        return np.repeat(by_step, counts)
+
+    biases = by_lane(
+        [s.weights.bias.value.ravel() if s.lanes.depth and s.weights.bias else _NONE for s in steps]
+    )
+    sums = by_lane([_NONE if step.lanes.sums is None else step.lanes.sums for step in steps])
+    exact = biases - sums * spread([step.remainder for step in steps])
+    packed = constant(exact, INT32)  # it wraps, as the accumulators do
+    _, scales, inputs, outputs, *_ = zip(*(step.scaling for step in steps))
+    real = spread(inputs) * by_lane(list(scales)) / spread(outputs)
+    largest = spread([float(step.largest_sum) for step in steps])
+    largest += np.abs(biases, dtype=float)
+    scalings = [Scaling(step.epilogue.bounds or (0, 0), *step.scaling[1:]) for step in steps]
+    rescalings = pack_planes(tier, scalings, counts, real, largest)
+    starts = (counts.cumsum() - counts).tolist()
+    for step, (rounding, planes), start, count in zip(steps, rescalings, starts, counts):
+        if step.is_wide:
+            yield rounding, planes, constant(exact[start : start + count], INT64).at()
+        else:
+            yield rounding, planes, packed.at(start)

@@ -1,0 +1,164 @@
+"""Filters and biases: their checks, and their packing at load or at run time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import numpy as np
+
+from ...core.algebra import Size, estimate
+from ...core.buffers import Array
+from ...core.elements import (
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    DType,
+    is_quantized,
+    limits,
+)
+from ...core.model import Tensor, constant, zeros
+from ...core.sizes import Span, varies
+from ...numerics.nibbles import NibbleMatrices, whole_value
+from ...target.tiers import Dot
+from ..step import Step
+from ..walk import Walk
+from .call import RepackCall
+
+BLOCK_MULTIPLE = 16  # two plies of the deepest Dot
+_LARGEST_SHORT = 2**15
+
+
+def staged_offset(source: Tensor, dot: Dot) -> int:
+    """What staging takes off each activation to bring it into the Dot's type."""
+    if not dot.is_bytewise:
+        return source.zero_point
+    return 128 * (int(source.dtype == UINT8) - int(dot.activation == UINT8))
+
+
+def byte_excess(low: int, high: int) -> int:
+    """What to add to centred weights to fit them into int8, if possible short of -128."""
+    return 0 if low >= -128 and high <= 127 else min(max(0, -127 - low), 127 - high)
+
+
+T = TypeVar("T")
+
+
+class Weights:
+    """A filter and its bias, ready to be rearranged.
+
+    `elements` holds the weights as the model stores them. If they arrive only at run time it holds
+    their positions, counted from 1, so that the same rearranging and padding with zeros gives
+    the table for a Repack step.
+    """
+
+    def __init__(self, weights: Tensor, bias: Tensor | None) -> None:
+        self.tensor = weights.quantized or weights
+        self.in_floats = not is_quantized(weights.dtype)  # how they are multiplied
+        self.bias = bias
+        self.known = weights.data is not None and (bias is None or bias.data is not None)
+        self.steps: list[Step] = []  # what must run first
+
+    @property
+    def elements(self) -> Array:
+        if self.tensor.data is not None:
+            return whole_value(self.tensor)
+        return np.arange(1, int(self.tensor.size) + 1, dtype=INT32).reshape(self.tensor.shape)
+
+    def matrices(self, groups: int = 1) -> Array | NibbleMatrices:
+        """The elements as [group, channel, depth], if the channels are their first axis."""
+        channels = int(self.tensor.shape[0])
+        shape = groups, channels // groups, int(self.tensor.size) // channels
+        pairs = self.tensor.nibbles
+        return self.elements.reshape(shape) if pairs is None else NibbleMatrices(pairs, shape)
+
+    def centred(self, elements: Array) -> Array:
+        """Some of the elements, less their zero point."""
+        zero_point = 0 if self.tensor.data is None else self.tensor.zero_point
+        if elements.dtype == UINT8 or (elements.dtype == INT8 and zero_point):
+            return elements.astype(INT16) - INT16.type(zero_point)
+        return elements
+
+    def reach(self, rows: Array) -> float:
+        """The most that int16 inputs can sum to, with some elements as [channel, depth]."""
+        if self.tensor.data is None:
+            return self.reach_of_any(rows.shape[1])
+        return _LARGEST_SHORT * int(np.abs(rows, dtype=INT32).sum(1, dtype=INT64).max())
+
+    def reach_of_any(self, depth: Size) -> float:
+        """`reach` for elements that are not known."""
+        largest: int = -limits(self.tensor.dtype)[0]
+        return math.inf if varies(depth) else _LARGEST_SHORT * largest * int(depth)
+
+    @property
+    def largest_bias(self) -> float:
+        if self.bias is None or self.bias.data is None:
+            return math.inf if self.bias else 0
+        return float(np.abs(self.bias.data, dtype=float).max())
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, just once if it can depend on nothing that arrives at run time."""
+        if not self.known or (self.bias and self.bias.memo is None):
+            return make()
+        return self.tensor.once((key, self.bias and self.bias.memo), make)
+
+    def pack(self, arranged: Array, dtype: DType) -> Tensor:
+        if self.tensor.data is not None:
+            return constant(arranged, dtype)
+        return self._repack(self.tensor, arranged, dtype, self.tensor.zero_point)
+
+    def pack_bias(self, channels: Array, dtype: DType) -> Tensor:
+        """The bias of each listed channel."""
+        if self.bias is None:
+            return zeros((len(channels),), dtype)
+        if self.bias.data is None:
+            return self._repack(self.bias, channels + 1, dtype, 0)
+        return constant(self.bias.data.take(channels), dtype)
+
+    def _repack(self, source: Tensor, positions: Array, dtype: DType, zero_point: int) -> Tensor:
+        packed = Tensor(dtype, positions.shape)
+        self.steps.append(Repack(source, packed, positions, zero_point))
+        return packed
+
+
+class Repack(Step):
+    """Gather each slab of the input by one table of positions from 1. Position 0 gives zero."""
+
+    kind = "repack"
+
+    def __init__(
+        self, source: Tensor, output: Tensor, positions: Array, zero_point: int = 0
+    ) -> None:
+        super().__init__([source], output)
+        self.positions = constant(positions, INT32)
+        self.zero_point = zero_point
+        self.types = source.dtype, output.dtype
+        self.rows = output.size // positions.size
+        self.columns = positions.size
+        self.slab = int(source.size // self.rows)
+        self.cycles = 1.5 * estimate(output.size)
+
+    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+        call = RepackCall(
+            source=self.inputs[0].at(rows.start * self.slab, self.types[0]),
+            target=self.output.at(rows.start * self.columns + columns.start, self.types[1]),
+            positions=self.positions.at(columns.start),
+            slabs=rows.length,
+            count=columns.length,
+            source_pitch=self.slab,
+            target_pitch=self.columns,
+            zero_point=self.zero_point,
+        )
+        walk.call(call)
+
+
+def pad_axis(values: Array, axis: int, before: int, size: int) -> Array:
+    """`values` after `before` zeros, in an axis of `size`."""
+    if size == values.shape[axis]:
+        return values
+    padded = np.zeros((*values.shape[:axis], size, *values.shape[axis + 1 :]), values.dtype)
+    padded[(slice(None),) * axis + (slice(before, before + values.shape[axis]),)] = values
+    return padded

@@ -1,0 +1,69 @@
+"""Sums that one total cannot hold: those of int16 products, and long ones of float16s."""
+
+from ...core.elements import INT32, DType
+from ...simd.portable import Grid, Multiplier
+from ...simd.vector import Pointer, on_stack, scalar
+from ...target.tiers import Dot
+
+
+def with_high_halves(dot: Dot, totals: Grid) -> Grid:
+    """For a Dot in halves, each row goes on with as many totals again, which start at zero."""
+    if not dot.in_halves:
+        return totals
+    return [[*row, *[scalar(0, INT32).splat(row[0].lanes)] * len(row)] for row in totals]
+
+
+def joined(dot: Dot, totals: Grid, dtype: DType = INT32) -> Grid:
+    """Whole sums again. In 32 bits they wrap."""
+    if not dot.in_halves:
+        return totals
+    count = len(totals[0]) // 2
+    return [
+        [low.astype(dtype) + (high.astype(dtype) << 8) for low, high in zip(row, row[count:])]
+        for row in totals
+    ]
+
+
+class WideSums:
+    """A tile's sums, which start as the bias and have its type. Its totals are emptied into them.
+
+    If that happens in a loop they lie `in_memory`, where they take no registers from it.
+    """
+
+    def __init__(
+        self,
+        multiplier: Multiplier,
+        bias: Pointer,
+        rows: int,
+        vectors: int,
+        in_memory: bool = False,
+    ) -> None:
+        self.multiplier, lanes = multiplier, multiplier.lanes
+        self.dtype = bias.dtype
+        self.places = [[bias + at * lanes for at in range(vectors)]] * rows
+        if in_memory:
+            memory = on_stack(bias.dtype, rows * vectors * lanes).disguised()
+            biases = [place.load(lanes) for place in self.places[0]]
+            self.places = [
+                [memory + (row * vectors + at) * lanes for at in range(vectors)]
+                for row in range(rows)
+            ]
+            self._store([biases] * rows)
+
+    def _store(self, sums: Grid) -> None:
+        for places, row in zip(self.places, sums):
+            for place, vector in zip(places, row):
+                place.store(vector)
+
+    def plus(self, totals: Grid) -> Grid:
+        """`totals` are in the multiplier's arrangement."""
+        rows = joined(self.multiplier.dot, self.multiplier.end(totals), self.dtype)
+        return [
+            [place.load(total.lanes) + total.astype(self.dtype) for place, total in zip(*pair)]
+            for pair in zip(self.places, rows)
+        ]
+
+    def take(self, totals: Grid) -> Grid:
+        """Returns the emptied totals."""
+        self._store(self.plus(totals))
+        return [[scalar(0, total.dtype).splat(total.lanes) for total in row] for row in totals]

@@ -1,0 +1,127 @@
+"""The geometry of a sliding window, for convolutions and pooling."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..core.algebra import Size, bounded, larger, lowest, smaller
+from ..core.errors import require
+from ..core.model import Node, Parameters
+from ..core.sizes import Shape, Span, ceil_div, is_one, remembered, surely, varies
+from .step import RowWindow
+
+SAME, VALID = 1, 2
+_LONGEST_AXIS = 1 << 31
+
+
+class Axis(NamedTuple):
+    size: Size = 1
+    outputs: Size = 1
+    taps: Size = 1  # it and the stride vary only in reductions
+    stride: Size = 1
+    dilation: int = 1
+    before: Size = 0  # padding; negative if the first inputs go unread
+    overhang: int = 0  # the most padding at either end, for any size
+
+    @property
+    def extent(self) -> Size:
+        return (self.taps - 1) * self.dilation + 1
+
+    def span(self, outputs: Size) -> Size:
+        """The inputs, padding included, that lie under some neighbouring outputs."""
+        return (outputs - 1) * self.stride + self.extent
+
+    def overlap(self, first: Size, outputs: Size) -> tuple[Size, Span]:
+        """For outputs from `first` on: the padding that their span starts with, and its inputs."""
+        start, span = first * self.stride - self.before, self.span(outputs)
+        inside = larger(start, 0)
+        length = larger(smaller(start + span, self.size) - inside, 0)
+        return smaller(inside - start, span), Span(inside, length)
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        """The most padding that the outputs read, before and after the inputs."""
+        if varies(self.size, self.outputs, self.before):
+            return self.overhang, self.overhang
+        before, inside = self.overlap(0, self.outputs)
+        return int(before), int(self.span(self.outputs) - before - inside.length)
+
+    def is_unpadded(self) -> bool:
+        return not any(self.margins)
+
+    @property
+    def is_pointwise(self) -> bool:
+        plain = is_one(self.taps) and (is_one(self.stride) or is_one(self.size))
+        return plain and surely(self.before == 0) and surely(self.size == self.outputs)
+
+    @property
+    def interleaving(self) -> int:
+        """With dilation, outputs this far apart read the same evenly spaced inputs."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    def lattice(self, outputs: Span, phase: Size = 0) -> tuple[Size, Axis]:
+        """For every `interleaving`-th of some outputs, from `phase` on: their first input, and
+        their window over every `dilation`-th input from there, which has no dilation."""
+        apart, dilation = self.interleaving, self.dilation
+        start = (outputs.start + phase) * self.stride - self.before
+        first = start % dilation
+        least = max(lowest(outputs.length) // apart, 1)
+        return first, Axis(
+            larger(ceil_div(self.size - first, dilation), 0),
+            bounded(ceil_div(outputs.length - phase, apart), least),
+            self.taps,
+            self.stride * apart // dilation,
+            before=-(start // dilation),
+            overhang=ceil_div(self.overhang, dilation),
+        )
+
+    def row_window(self, images: Size, row_units: Size = 1) -> RowWindow:
+        stride, extent = int(self.stride), int(self.extent)
+        return RowWindow(images, self.size, self.outputs, row_units, stride, extent, self.before)
+
+
+def slide(
+    padding: int,
+    size: Size,
+    taps: Size,
+    stride: int,
+    dilation: int = 1,
+    border: tuple[int, ...] = (0, 0),
+) -> Axis:
+    """The runtime's SAME or VALID window, over an input with a border of zeros."""
+    require(padding in (SAME, VALID), "its padding is neither SAME nor VALID")
+    require(0 < stride < 1 << 15 and 0 < dilation < 1 << 15, "a stride or dilation is out of range")
+    require(taps > 0, "its window is empty")
+    bordered, extent = size + sum(border), (int(taps) - 1) * dilation + 1
+    require(bordered + extent < _LONGEST_AXIS, "its window spans over 2**31 elements")
+    if padding == VALID:
+        outputs = ceil_div(bordered - extent + 1, stride)
+        if outputs <= 0:  # the runtime's division rounds towards zero
+            require(bordered - extent + stride > -stride, "its window is larger than its input")
+            outputs = 0
+        return Axis(size, outputs, int(taps), stride, dilation, border[0], max(border))
+    outputs = ceil_div(bordered, stride)
+    before = larger((outputs - 1) * stride + extent - bordered, 0) // 2
+    before = bounded(before, max(extent - stride, 0) // 2, (extent - 1) // 2) if size else 0
+    overhang = extent // 2 + max(border)
+    return Axis(size, outputs, int(taps), stride, dilation, before + border[0], overhang)
+
+
+def image_axes(node: Node, taps: Shape) -> tuple[Axis, Axis]:
+    """Height and width of a node whose first input is a batch of images."""
+    return _image_axes(node.inputs[0].shape, taps, node.options, node.border)
+
+
+@remembered
+def _image_axes(
+    shape: Shape, taps: Shape, options: Parameters, border: tuple[tuple[int, int], ...]
+) -> tuple[Axis, Axis]:
+    require(len(shape) == 4, "its input does not have rank 4")
+    dilations = getattr(options, "dilation_height", 1), getattr(options, "dilation_width", 1)
+    strides = options.stride_height, options.stride_width
+    height, width = (
+        slide(options.padding, *values)
+        for values in zip(shape[1:3], taps, strides, dilations, border)
+    )
+    return height, width

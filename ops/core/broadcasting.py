@@ -1,0 +1,31 @@
+"""The shapes of operands that broadcast against each other."""
+
+from __future__ import annotations
+
+from .algebra import Size
+from .errors import Unsupported
+from .sizes import Shape, is_one
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    rank, whole = max(map(len, shapes)), []
+    for sizes in zip(*(_with_rank(shape, rank) for shape in shapes)):
+        widest: Size = 1
+        for size in sizes:
+            if is_one(widest) or not (is_one(size) or size == widest or size == 1):
+                if widest != 1:
+                    text = " and ".join(map(str, shapes))
+                    raise Unsupported(f"the shapes {text} do not broadcast")
+                widest = size
+        whole.append(widest)
+    return tuple(whole)
+
+
+def lined_up(shape: Shape, whole: Shape) -> Shape:
+    """A shape that broadcasts to `whole`, with each dimension that of `whole` or a plain 1."""
+    pairs = zip(_with_rank(shape, len(whole)), whole)
+    return tuple(1 if is_one(size) or size != full else full for size, full in pairs)
+
+
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape

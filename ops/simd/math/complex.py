@@ -1,0 +1,99 @@
+"""Complex arithmetic on a vector of real parts and a vector of imaginary parts."""
+
+from __future__ import annotations
+
+import cmath
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...core.elements import FLOAT32, INT32, DType
+from ..vector import Operand, Pointer, Value, interleave, math, maximum, minimum
+
+_ONE = 1 << 23  # in a float's exponent
+
+
+@dataclass(frozen=True)
+class Complex:
+    real: Value
+    imaginary: Value
+
+    @staticmethod
+    def of_pairs(pairs: Value) -> Complex:
+        return Complex(pairs[::2], pairs[1::2])
+
+    @staticmethod
+    def load(source: Pointer, lanes: int, is_split: bool = True) -> Complex:
+        if is_split:
+            return Complex(source.load(lanes), (source + lanes).load(lanes))
+        return Complex.of_pairs(source.load(2 * lanes))
+
+    def store(self, target: Pointer, is_split: bool = True) -> None:
+        if is_split:
+            target.store(self.real)
+            (target + self.real.lanes).store(self.imaginary)
+        else:
+            target.store(interleave(self.real, self.imaginary))
+
+    def astype(self, dtype: DType) -> Complex:
+        return Complex(self.real.astype(dtype), self.imaginary.astype(dtype))
+
+    def __add__(self, other: Complex) -> Complex:
+        return Complex(self.real + other.real, self.imaginary + other.imaginary)
+
+    def __sub__(self, other: Complex) -> Complex:
+        return Complex(self.real - other.real, self.imaginary - other.imaginary)
+
+    def __mul__(self, other: Complex) -> Complex:
+        return self.times(other.real, other.imaginary)
+
+    def times(self, real: Operand, imaginary: Operand) -> Complex:
+        return Complex(
+            math("fmuladd", -self.imaginary, imaginary, self.real * real),
+            math("fmuladd", self.real, imaginary, self.imaginary * real),
+        )
+
+    def scaled_plus(self, factor: float, other: Complex) -> Complex:
+        return Complex(
+            math("fmuladd", self.real, factor, other.real),
+            math("fmuladd", self.imaginary, factor, other.imaginary),
+        )
+
+    def conjugate(self) -> Complex:
+        return Complex(self.real, -self.imaginary)
+
+    def shuffle(self, lanes: Sequence[int], other: Complex | None = None) -> Complex:
+        return Complex(
+            self.real.shuffle(lanes, other.real if other else None),
+            self.imaginary.shuffle(lanes, other.imaginary if other else None),
+        )
+
+    def magnitude(self) -> Value:
+        """Of float32s, which a power of two scales on the way so that the squares stay in range."""
+        exponents = (part.view(INT32) & 255 * _ONE for part in (self.real, self.imaginary))
+        exponent = minimum(maximum(maximum(*exponents), _ONE), 253 * _ONE)
+        down = (254 * _ONE - exponent).view(FLOAT32)
+        real, imaginary = self.real * down, self.imaginary * down
+        length = math("sqrt", math("fmuladd", real, real, imaginary * imaginary))
+        return length * exponent.view(FLOAT32)  # type: ignore[no-any-return]
+
+
+def transform(values: Sequence[Complex]) -> list[Complex]:
+    """The discrete Fourier transform of a power of two of values, in each lane."""
+    if len(values) == 1:
+        return list(values)
+    halves = zip(transform(values[::2]), transform(values[1::2]))
+    pairs = [_butterfly(even, odd, at / len(values)) for at, (even, odd) in enumerate(halves)]
+    return [pair[side] for side in range(2) for pair in pairs]
+
+
+def _butterfly(even: Complex, odd: Complex, turns: float) -> tuple[Complex, Complex]:
+    """The sum and the difference, once `odd` is turned clockwise by less than half a circle."""
+    if turns >= 1 / 4:
+        odd, turns = Complex(odd.imaginary, -odd.real), turns - 1 / 4
+    if turns == 1 / 8:
+        odd = Complex(odd.real + odd.imaginary, odd.imaginary - odd.real)
+        return odd.scaled_plus(0.5**0.5, even), odd.scaled_plus(-(0.5**0.5), even)
+    if turns:
+        factor = cmath.rect(1, -cmath.tau * turns)
+        odd = odd.times(factor.real, factor.imag)
+    return even + odd, even - odd

@@ -1,0 +1,137 @@
+"""Float functions on vectors, good to a few ulp. Each passes a NaN through."""
+
+from collections.abc import Sequence
+from math import inf, log, nan
+
+from ...core.elements import FLOAT16, FLOAT32, INT16, INT32
+from ..portable import Isa
+from ..vector import Operand, Value, math, maximum, select
+
+# ln 2 in two parts. The first is so short that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a rounded, biased exponent in the low bits
+_SMALLEST_EXPONENT = -88.0  # rounds to the exponent of 2**-127, whose bits are those of zero
+_LOGISTIC_TAIL = -9.0  # below it the reference takes the exponential alone
+_LOGISTIC_END = 18.0  # from here on it rounds to 1
+
+# Minimax fits, highest power first. _LOG is Cephes's.
+_EXP = (
+    0.00138825181,
+    0.00836653829,
+    0.0416672004,
+    0.166665435,
+    0.499999982,
+)  # (exp(x) - 1 - x) / x**2
+_EXP_RATIO = 6.01503086, 12.0301371  # exp(x) is p(x) / p(-x) within 5e-7, for p = x**2 + ax + b
+_LOG = (
+    *(7.03768363e-2, -0.115146103, 0.116769987, -0.124201408, 0.142493228),
+    *(-0.166680577, 0.200007148, -0.249999940, 0.333333312),
+)
+_EXP2 = (0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1)
+_SHORT_EXP2 = (0.0559, 0.2421, 0.6931, 1)  # as good as a float16 can show
+_FLOAT16_ROUNDER = 1.5 * 2**10 + 15
+# The eighth root of the normal distribution's tail, which is smooth enough to need no exponential.
+_TAIL_ROOT = (
+    *(-2.92132266e-07, 7.42224522e-06, -5.99009999e-05, 3.31267171e-05, 0.00150653607),
+    *(-0.000674263234, -0.0319267507, -0.0914577743, 0.91700404),
+)
+_TAIL_END = 6.0
+
+
+def _multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
+    return math("fmuladd", first, second, addend)
+
+
+def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+    total = _multiply_add(x, *coefficients[:2])
+    for coefficient in coefficients[2:]:
+        total = _multiply_add(total, x, coefficient)
+    return total
+
+
+def _split(x: Value, rounder: Operand = _ROUNDER) -> tuple[Value, Value]:
+    """n + 127 in the low bits of an int32, and r, such that exp(x) = 2**n * exp(r)."""
+    rounded = _multiply_add(x, 1 / log(2), rounder)
+    whole = rounded - _ROUNDER
+    return rounded.view(INT32), _multiply_add(whole, -_LN2_LOW, _multiply_add(whole, -_LN2_HIGH, x))
+
+
+def _reduce(isa: Isa, x: Value) -> tuple[Value, Value]:
+    """The same, with exp(r) - 1 in place of r."""
+    biased, rest = _split(x)
+    return biased, _multiply_add(rest * rest, polynomial(rest, isa.coefficients(_EXP, x)), rest)
+
+
+def _power_of_two(biased: Value) -> Value:
+    return (biased << 23).view(FLOAT32)
+
+
+def exp(isa: Isa, x: Value) -> Value:
+    biased, fraction = _reduce(isa, isa.clamp(x, -104.0, 89.0))
+    # In two factors, so that the result can overflow and be subnormal.
+    twice_biased = (biased << 22 >> 22) + 127
+    half = twice_biased >> 1
+    return (fraction + 1) * _power_of_two(half) * _power_of_two(twice_biased - half)
+
+
+def exp_of_negative(isa: Isa, x: Value, plus: float = 0) -> Value:
+    """exp(x) + plus, for x of 0 or less. Adding -1 loses nothing. Under 1e-38 exp gives 0."""
+    biased, fraction = _reduce(isa, isa.clamp(x, _SMALLEST_EXPONENT, inf))
+    power = _power_of_two(biased)
+    return _multiply_add(power, fraction, power + plus if plus else power)
+
+
+def tanh(isa: Isa, x: Value) -> Value:
+    less_one = exp_of_negative(isa, abs(x) * -2, plus=-1)
+    return math("copysign", isa.quotient(less_one, less_one + 2), x)
+
+
+def decay(isa: Isa, x: Value, rate: Value) -> Value:
+    """exp(x * rate), for x of 0 or less. It is quicker than `exp_of_negative`, but its relative
+    error grows to 4e-6 as the result nears 1e-38."""
+    per_unit = rate * (1 / log(2))
+    x = isa.clamp(x, -127 / maximum(per_unit, 1e-30), inf)
+    rounded = _multiply_add(x, per_unit, _ROUNDER)
+    rest = _multiply_add(x, per_unit, _ROUNDER - rounded)
+    return polynomial(rest, isa.coefficients(_EXP2, x)) * _power_of_two(rounded.view(INT32))  # type: ignore[no-any-return]
+
+
+def logistic(isa: Isa, x: Value) -> Value:
+    """The exponential is a ratio, so that one division serves both. Under 1e-38 it gives 0."""
+    slope, rounder, constant = isa.coefficients((_EXP_RATIO[0], _ROUNDER, _EXP_RATIO[1]), x)
+    biased, rest = _split(isa.clamp(x, _SMALLEST_EXPONENT, _LOGISTIC_END), rounder)
+    rising = _multiply_add(rest, rest + slope, constant)
+    power, one = rising * _power_of_two(biased), _multiply_add(rest, -2 * slope, rising)
+    return isa.quotient(power, one + select(x < _LOGISTIC_TAIL, 0, power))
+
+
+def logistic_of_float16(isa: Isa, x: Value) -> Value:
+    """Within 1e-3. At the ends of the clamp the power's bits are those of infinity and zero."""
+    x = isa.clamp(x, -16 * log(2), 15 * log(2))
+    rounded = _multiply_add(x, -1 / log(2), _FLOAT16_ROUNDER)
+    rest = _multiply_add(x, -1 / log(2), _FLOAT16_ROUNDER - rounded)
+    power = (rounded.view(INT16) << 10).view(FLOAT16)
+    return isa.reciprocal(polynomial(rest, isa.coefficients(_SHORT_EXP2, x)) * power + 1)
+
+
+def gelu(isa: Isa, x: Value) -> Value:
+    """Within 1e-7, and within 1e-8 in the left tail."""
+    distance = isa.clamp(abs(x), -inf, _TAIL_END)
+    tail = polynomial(distance, isa.coefficients(_TAIL_ROOT, x))
+    for _ in range(3):
+        tail *= tail
+    rectified = _multiply_add(x, 0.5, abs(x) * 0.5)  # NaN for -inf, as the reference gives
+    return _multiply_add(-distance, tail, rectified)
+
+
+def natural_log(x: Value) -> Value:
+    subnormal, root_of_half = x < 2.0**-126, 0x3F3504F3
+    bits = select(subnormal, x * 2.0**23, x).view(INT32) - root_of_half
+    exponent = (bits >> 23).astype(FLOAT32)
+    exponent = select(subnormal, exponent - 23, exponent)
+    rest = ((bits & 0x7FFFFF) + root_of_half).view(FLOAT32) - 1
+    higher = _multiply_add(rest, polynomial(rest, _LOG), -0.5) * (rest * rest)
+    result = _multiply_add(exponent, _LN2_HIGH, _multiply_add(exponent, _LN2_LOW, higher) + rest)
+    result = select(x > 0, result, select(x.equals(0), -inf, x * nan))
+    return select(x.equals(inf), x, result)

@@ -1,1 +1,0 @@
-"""The matrix product, and the layouts of its operands."""

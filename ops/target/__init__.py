@@ -1,0 +1,1 @@
+"""The machines that code is made for: instruction-set tiers, and cores."""

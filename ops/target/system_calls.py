@@ -1,0 +1,6 @@
+"""The numbers of the Linux system calls that the executor makes."""
+
+from __future__ import annotations
+
+FUTEX_SYSCALL = {"x86_64": 202, "aarch64": 98}
+FUTEX_WAIT, FUTEX_WAKE = 128, 129  # the forms that are private to the process

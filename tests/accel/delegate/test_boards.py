@@ -1,0 +1,134 @@
+"""A cache that `compile` filled serves where Numba and llvmlite are not installed."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import cross_compiler
+import numpy as np
+import pytest
+import shared_cache
+from command_line import assert_refused, save, spawn
+from control_flow import streaming
+from models import random_values
+from oracle import RUNTIME_NAME, TIERS, accelerated, left_to_runtime, reference, run
+from processes import call, execute
+from samples import checker, split_model, whole_model
+
+from tflite_accel import Delegate, library_path
+from tflite_accel.cache import storage
+from tflite_accel.delegate import boards
+from tflite_accel.generated.layers import Network
+from tflite_accel.system import host
+
+BOARD_OF_TIER = {"neon": "pi4", "dotprod": "pi5", "i8mm": "graviton3"}
+COMPILER = os.environ.get(cross_compiler.VARIABLE)
+SHAPES = [(1, 32, 32, 8), (1, 40, 32, 8), (1, 11, 32, 8), (1, 100, 32, 8)]
+
+
+def classifier():
+    model = Network("int8", SHAPES[0])
+    x = model.bottleneck(model.conv(model.image, 16, taps=3, stride=2), 3, 16, 1)
+    return model.build(x)
+
+
+def uninstall_the_compiler(folder):
+    """As a path, so that it holds from the process's start."""
+    folder.mkdir()
+    save(folder, b"import sys; sys.modules.update(numba=None, llvmlite=None)", "sitecustomize.py")
+    return folder
+
+
+def without_compiler(tmp_path, function, *arguments, **variables):
+    first = uninstall_the_compiler(tmp_path / os.urandom(4).hex())
+    folders = [first, Path(cross_compiler.__file__).parent, os.environ.get("PYTHONPATH", "")]
+    variables |= {
+        "PYTHONPATH": os.pathsep.join(map(str, folders)),
+        "TFLITE_ACCEL_CACHE_DIR": tmp_path / "cache",
+        cross_compiler.VARIABLE: "",
+        shared_cache.VARIABLE: "",
+    }
+    return call(function, *map(str, arguments), **variables)
+
+
+def run_exactly(path):
+    assert sys.modules["numba"] is sys.modules["llvmlite"] is None
+    model, rng = Path(path).read_bytes(), np.random.default_rng(0)
+    for given in (path, model):
+        interpreter = accelerated(given, threads=2, disable_tflite_runtime_fallback=True)
+        for shape in SHAPES:
+            inputs = [random_values(rng, shape, "int8")]
+            np.testing.assert_equal(run(interpreter, inputs), run(reference(model), inputs))
+
+
+def run_on_the_board(path):
+    host.cache_sizes = lambda: {"level1_bytes": 8 << 10, "level2_bytes": 8 << 20}
+    os.environ["XDG_DATA_HOME"] = "/proc/nowhere"
+    assert Path(library_path()).parent == storage.folder()
+    run_exactly(path)
+
+
+def listing(folder):
+    return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
+
+
+@pytest.mark.skipif(not COMPILER, reason="it runs under emulation, by `make test-arm`")
+def test_a_folder_from_another_machine_serves_the_board(tmp_path):
+    path, made = save(tmp_path, classifier()), tmp_path / "made"
+    flags = ["--target", BOARD_OF_TIER[TIERS[0]], "--threads", "2", "--shape", "1,40,32,8"]
+    command = [COMPILER, "-m", "tflite_accel", "compile", path, *flags]
+    execute(command, TFLITE_ACCEL_CACHE_DIR=made, TFLITE_ACCEL_ISA="")
+    folder = Path(shutil.copytree(made, tmp_path / "cache"))
+    shutil.rmtree(made)
+    folder.chmod(0o555)
+    before = listing(folder)
+    assert "tflite-accel" not in without_compiler(tmp_path, run_on_the_board, path).stderr
+    assert listing(folder) == before
+
+
+def run_what_was_compiled(path, stateful):
+    run_exactly(path)
+    interpreter = accelerated(stateful, threads=2, disable_tflite_runtime_fallback=True)
+    checker(Path(stateful).read_bytes())(interpreter)
+    delegate = Delegate()
+    checker(split_model())(accelerated(split_model(), delegate=delegate))
+    assert not delegate.report().partitions
+
+
+@pytest.mark.native
+@pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="LiteRT's run has done the same")
+def test_a_filled_cache_needs_no_compiler_and_names_what_it_lacks(tmp_path, rng):
+    path = save(tmp_path, classifier())
+    stateful = save(tmp_path, streaming(rng).build(), "stateful.tflite")
+    place = {"TFLITE_ACCEL_CACHE_DIR": str(tmp_path / "cache")}
+    assert spawn("compile", path, "--threads", 2, "--shape", "1,40,32,8", **place).status == 0
+    assert spawn("compile", stateful, "--threads", 2, **place).status == 0
+    said = without_compiler(tmp_path, run_what_was_compiled, path, stateful).stderr
+    assert said.count("without the delegate") == 1
+    assert "Numba is not installed" in said and "run `tflite-accel compile MODEL" in said
+
+
+def run_with_an_empty_cache():
+    interpreter = accelerated(whole_model())
+    assert left_to_runtime(interpreter) == ["CONV_2D"] * 2
+    checker(whole_model())(interpreter)
+
+
+@pytest.mark.native
+def test_with_no_compiler_and_no_cache_the_runtime_runs_the_model(tmp_path):
+    said = without_compiler(tmp_path, run_with_an_empty_cache).stderr
+    assert f"{tmp_path / 'cache'} cannot be read" in said
+    hidden = str(uninstall_the_compiler(tmp_path / "site"))
+    refusal = spawn("compile", save(tmp_path, whole_model()), PYTHONPATH=hidden)
+    assert_refused(refusal, "Numba is not installed")
+
+
+@pytest.mark.parametrize("name", boards.BOARDS)
+def test_a_marked_cache_decides_the_core_of_its_tier_alone(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path))
+    boards.mark(name)
+    for other in boards.BOARDS.values():
+        is_alike = other.tier_name == boards.BOARDS[name].tier_name
+        own = host.cache_sizes() | {"in_order": host.in_order()}
+        assert boards.core(other.tier()) == (boards.BOARDS[name].core if is_alike else own)

@@ -1,0 +1,26 @@
+"""The Arm tests run kernels that another machine compiled. They must be the ones that users get."""
+
+import os
+
+import cross_compiler
+import pytest
+from catalogue import sample
+from oracle import TIERS, accelerated
+from planning import watching
+
+from tflite_accel.jit import loader
+
+
+@pytest.mark.skipif(not os.environ.get(cross_compiler.VARIABLE), reason="nothing is cross-compiled")
+@pytest.mark.skipif(TIERS != ["dotprod"], reason="one tier will do, as emulated Numba is slow")
+def test_a_cross_compiled_object_equals_a_native_one():
+    from tflite_accel.ops.codegen import compiler  # slow, so not for a test that is skipped
+
+    with watching() as seen:
+        accelerated(sample("aligned_pointwise", "int8").build()).allocate_tensors()
+    assert seen.kernels
+    assert loader.compile_object is cross_compiler._compile_remotely
+    for variant in seen.kernels:
+        ours = compiler.compile_object(variant, "kernel")
+        assert ours.startswith(b"\x7fELF")
+        assert loader.compile_object(variant, "kernel") == ours

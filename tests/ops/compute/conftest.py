@@ -1,0 +1,20 @@
+import pytest
+from oracle import accelerated, assert_same, reference, run
+
+from tflite_accel import Delegate
+from tflite_accel.system import host
+
+
+@pytest.fixture
+def compare(tier, monkeypatch):
+    """Checks results for each set of inputs, and returns the kinds of the last one's steps."""
+    monkeypatch.setenv(host.ISA_VARIABLE, tier)
+
+    def check(built, *inputs, threads=1, **options):
+        delegate = Delegate(disable_tflite_runtime_fallback=True, **options)
+        ours, theirs = accelerated(built, threads=threads, delegate=delegate), reference(built)
+        for given in inputs:
+            assert_same(run(ours, given), run(theirs, given))
+        return [step.kind for step in delegate.report().partitions[0].steps]
+
+    return check
