@@ -12,7 +12,7 @@ from tflite_accel.ops.compute.call import Address, Call, Integer
 from tflite_accel.ops.compute.step import Step
 from tflite_accel.ops.core.algebra import Algebra
 from tflite_accel.ops.core.elements import UINT8
-from tflite_accel.ops.core.model import zeros
+from tflite_accel.ops.core.tensor import zeros
 from tflite_accel.ops.simd.tile import tile
 from tflite_accel.ops.simd.vector import repeat
 from tflite_accel.ops.target.tiers import Dot, Target, Tier

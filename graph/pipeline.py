@@ -15,7 +15,8 @@ from ..ops.compute.weighted.step import pack_channels
 from ..ops.core.algebra import Algebra
 from ..ops.core.elements import BYTES, limits
 from ..ops.core.errors import Unsupported
-from ..ops.core.model import Node, Tensor
+from ..ops.core.node import Node
+from ..ops.core.tensor import Tensor
 from ..ops.numerics.quantization import Activation
 from ..ops.registry.scan import SCAN
 from ..ops.target.tiers import Target
@@ -64,12 +65,12 @@ def plan_partition(
         assembler.add_input(tensor)
     expander = Expander(evaluate, allowance, CONTROLS)
     for node in nodes:
-        if node.output.data is None:
+        if not node.output.is_constant:
             with _Blaming(node):
                 expander.add(node, needed=not needed.isdisjoint(node.outputs))
     updates = expander.updates
     steps = _steps(expander.nodes, [*outputs, *updates.values()], target, evaluate, reduces=True)
-    results = [replace(t, data=None, sizes=None) if t.is_known else t for t in outputs]
+    results = [replace(t, content=None) if t.is_known else t for t in outputs]
     steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
     makers = producers_of(expander.nodes) if updates else {}
     for variable, value in updates.items():
@@ -95,7 +96,7 @@ def _steps(
         change_signs(nodes, outputs, target.tier.bytes.activation)
     lower_body, steps = functools.partial(_steps, target=target, evaluate=evaluate), []
     for node in nodes:
-        node.output.is_rectified = target.fuse and _rectifies(node)
+        node.output.note(is_rectified=target.fuse and _rectifies(node))
         if node.name == SCAN.name:
             steps += _of(
                 node, [s for scan in node.options.scans for s in lower_scan(scan, lower_body)]

@@ -19,7 +19,8 @@ from ..graph.plan.request import Given
 from ..jit.executable import NoKernels
 from ..ops.core.algebra import Algebra
 from ..ops.core.errors import Unsupported
-from ..ops.core.model import Node, Tensor
+from ..ops.core.node import Node
+from ..ops.core.tensor import Tensor
 from ..ops.numerics import libm
 from ..ops.target.tiers import Target
 from ..runtime.evaluation import evaluate
@@ -109,7 +110,7 @@ class Choice:
         drop_dead_constants(ours, self._outputs)
         if accepted and not self._in_loop:
             found = features(self._nodes, own_outputs())
-            self._outputs |= {tensor.index for tensor in found if tensor.data is None}
+            self._outputs |= {tensor.index for tensor in found if not tensor.is_constant}
         claim = self.claim()._replace(
             accepted=tuple(accepted),
             declined={node.index: reason for node, reason in selection.declined},
@@ -151,7 +152,9 @@ class Choice:
 
     def ends(self, piece: Piece) -> Ends:
         nodes, tensors = self._piece(piece)
-        inputs = [tensors[at] for at in piece.inputs if at in tensors and tensors[at].data is None]
+        inputs = [
+            tensors[at] for at in piece.inputs if at in tensors and not tensors[at].is_constant
+        ]
         needed = needed_values(nodes)
         # Our other partitions have the folded constants already, and no runtime node reads one.
         # Nor does one read the handle of a variable, which no node of ours has.
@@ -161,7 +164,7 @@ class Choice:
         return Ends(
             tuple(tensor.index for tensor in inputs),
             tuple(tensor.index for tensor in inputs if tensor in needed),
-            tuple(t.index for t in outputs if t.data is None or t.index in self._outputs),
+            tuple(t.index for t in outputs if not t.is_constant or t.index in self._outputs),
         )
 
     def plan(self, piece: Piece, ends: Ends, request: Sequence[Given]) -> Plan:

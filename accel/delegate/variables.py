@@ -11,7 +11,8 @@ from ..ops.builtins import operators
 from ..ops.builtins.variables import ASSIGN, CALL_ONCE, READ, VAR_HANDLE
 from ..ops.core.buffers import ALIGNMENT, SLACK
 from ..ops.core.errors import Unsupported, require
-from ..ops.core.model import Node, Tensor
+from ..ops.core.node import Node
+from ..ops.core.tensor import Persistent, Tensor
 from ..tflite import abi
 from ..tflite.contexts import acquired, every_subgraph
 from ..tflite.decisions import Holding
@@ -130,8 +131,8 @@ def _first_values(nodes: list[Node], fold: Callable[[list[Node]], object]) -> di
     others = [node for node in nodes if node.name not in (VAR_HANDLE.name, ASSIGN.name)]
     fold(others)
     values = {name: node.inputs[-1] for node, name in _accesses(nodes)}
-    is_folded = all(node.outputs and node.output.data is not None for node in others)
-    are_plain = all(t.data is not None and not (t.defect or t.is_narrow) for t in values.values())
+    is_folded = all(node.outputs and node.output.is_constant for node in others)
+    are_plain = all(t.is_constant and not (t.defect or t.is_compressed) for t in values.values())
     require(is_folded and are_plain, "its initializer does more than give variables constants")
     nbytes = sum(value.nbytes + ALIGNMENT for value in values.values())
     require(nbytes + ALIGNMENT + SLACK <= _MOST_BYTES, "its variables take 2 GiB or more")
@@ -139,14 +140,16 @@ def _first_values(nodes: list[Node], fold: Callable[[list[Node]], object]) -> di
 
 
 def _stand_ins(nodes: list[Node], first: dict[Name, Tensor]) -> dict[int, list[Node]]:
-    variables = {name: replace(t.like(t.shape), lasting=name) for name, t in first.items()}
+    variables = {
+        name: replace(t.like(t.shape), state=Persistent(name)) for name, t in first.items()
+    }
     parts: dict[int, list[Node]] = {index: [] for index in _uses_variables(nodes)}
     for node, name in _accesses(nodes):
         require(name in variables, "a variable has no first value")
         variable, value = variables[name], [*node.inputs, *node.outputs][1]
-        is_plain = not (value.defect or value.is_variable or value.is_narrow)
+        is_plain = not (value.defect or value.is_variable or value.is_compressed)
         is_alike = (value.dtype, value.shape) == (variable.dtype, variable.shape)
-        is_sound = is_plain and is_alike and (node.name == ASSIGN.name or value.data is None)
+        is_sound = is_plain and is_alike and (node.name == ASSIGN.name or not value.is_constant)
         require(is_sound and value.dtype in READ.types, "a variable changes its type or shape")
         outputs = node.outputs or [variable.like(variable.shape)]
         parts[node.index] = [replace(node, operands=[variable, *node.inputs[1:]], outputs=outputs)]

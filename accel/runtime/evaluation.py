@@ -11,7 +11,7 @@ from ..graph.plan.format import Plan
 from ..jit.loader import fill_cache
 from ..ops.core.algebra import Algebra
 from ..ops.core.buffers import Array, allocate
-from ..ops.core.model import Node
+from ..ops.core.node import Node
 from ..ops.target.tiers import Target
 from .linker import Program
 from .workspace import Workspace

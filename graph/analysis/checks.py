@@ -5,8 +5,9 @@ from __future__ import annotations
 from ...ops.builtins import operators
 from ...ops.core.elements import DType
 from ...ops.core.errors import Unsupported, require
-from ...ops.core.model import Node
+from ...ops.core.node import Node
 from ...ops.core.sizes import Shape, product, remembered
+from ...ops.core.tensor import SparseConstant
 from ...ops.registry.operator import Operator
 from .shapes import beyond_limits
 
@@ -42,14 +43,15 @@ def check_operands(node: Node) -> Operator:
             raise Unsupported(f"tensor {tensor.name!r} has {excess}")
     states = [tensor for tensor in map(node.optional, operator.state_inputs) if tensor]
     for tensor in states:
-        require(tensor.is_variable or tensor.lasting, f"tensor {tensor.name!r} is no variable")
+        require(tensor.state, f"tensor {tensor.name!r} is no variable")
     for tensor in (tensor for tensor in node.inputs + node.outputs if tensor.is_variable):
         require(tensor in states, f"tensor {tensor.name!r} is a variable")
     for position, tensor in enumerate(node.inputs):
-        require(not tensor.sparse or node.name == "DENSIFY", f"tensor {tensor.name!r} is sparse")
-        if tensor.nibbles is not None and not operator.reads_narrow(node, position, tensor):
+        is_sparse = isinstance(tensor.content, SparseConstant)
+        require(not is_sparse or node.name == "DENSIFY", f"tensor {tensor.name!r} is sparse")
+        if tensor.is_int4 and not operator.reads_narrow(node, position, tensor):
             raise Unsupported(f"tensor {tensor.name!r} has type int4, which is not implemented")
-    require(all(tensor.data is None for tensor in node.outputs), "it overwrites a constant")
+    require(not any(tensor.is_constant for tensor in node.outputs), "it overwrites a constant")
     dtype = node.inputs[operator.typed_input].dtype
     if dtype not in operator.types and dtype not in operator.size_types:
         raise Unsupported(f"type {dtype.name} is not implemented")

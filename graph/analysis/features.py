@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import INDEX_TYPES
 from ..ir.patterns import producers_of
 
@@ -45,7 +46,7 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
 
 def _only_finishes(node: Node) -> bool:
     if node.name in _BIASING:
-        return len(node.inputs) == 2 and node.inputs[1].data is not None
+        return len(node.inputs) == 2 and node.inputs[1].is_constant
     return bool(node.inputs) and node.name in _RESHAPES | _AFTER_LAST_LAYER
 
 
@@ -63,5 +64,5 @@ def index_inputs(nodes: Sequence[Node]) -> list[Tensor]:
         if tensor.dtype in INDEX_TYPES
         or (node.name == "CAST" and any(output.dtype in INDEX_TYPES for output in node.outputs))
     )
-    inputs = (t for t in found if t not in producers and t.data is None and not t.is_variable)
+    inputs = (t for t in found if t not in producers and not t.is_constant and not t.is_variable)
     return list(dict.fromkeys(inputs))

@@ -12,8 +12,9 @@ from ...ops.builtins import operators
 from ...ops.core.buffers import Array
 from ...ops.core.elements import limits
 from ...ops.core.errors import require
-from ...ops.core.model import Memo, Node, Tensor
+from ...ops.core.node import Node
 from ...ops.core.sizes import varies
+from ...ops.core.tensor import Dense, Memo, SizeValues, Tensor
 from ...ops.registry.operator import Operator
 from .shapes import has_kernels, holds_sizes
 
@@ -39,9 +40,9 @@ class Allowance:
 
     def credit(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if tensor.data is not None and tensor.memo not in self._credited:
+            if tensor.is_constant and tensor.memo not in self._credited:
                 self._credited.add(tensor.memo)
-                self.remaining += _ALLOWANCE_PER_STORED_BYTE * tensor.data.nbytes
+                self.remaining += _ALLOWANCE_PER_STORED_BYTE * int(tensor.nbytes)
 
     def charge(self, values: Array) -> None:
         owner = values.base if isinstance(values.base, np.ndarray) else values
@@ -62,10 +63,10 @@ def fold_shared(node: Node, evaluate: Evaluate, allowance: Allowance) -> None:
     earlier = [(reference(), derived) for reference, derived in memo.get(key, ())]
     if not earlier or any(data is None for data, _ in earlier):
         fold(node, evaluate, allowance)
-        if node.output.data is None:
+        if not node.output.is_constant:
             return
     for tensor, (data, derived) in zip(node.outputs, earlier):
-        tensor.data, tensor.memo = tensor.data if data is None else data, derived
+        tensor.content = Dense(tensor.value if data is None else data, memo=derived)
     memo[key] = [(weakref.ref(tensor.value), tensor.memo) for tensor in node.outputs]
 
 
@@ -74,7 +75,7 @@ def _folding_key(node: Node) -> Hashable:
     others = tuple(
         (
             t.memo
-            if t.size > _MOST_COMPARED or t.is_narrow
+            if t.size > _MOST_COMPARED or t.is_compressed
             else (t.dtype, t.shape, t.value.tobytes()),
             t.quantization.key,
         )
@@ -96,19 +97,19 @@ def fold(node: Node, evaluate: Evaluate, allowance: Allowance, needed: bool = Fa
     if _fold_sizes(node, operator):
         return
     require(has_kernels(node, operator), "its inputs are too many or too large to be sizes")
-    variable = any(t.data is None or varies(*t.shape) for t in node.inputs)
+    variable = any(not t.is_constant or varies(*t.shape) for t in node.inputs)
     if variable or any(varies(*tensor.shape) for tensor in node.outputs):
         if not needed:
             return
         for tensor in node.outputs:
             tensor.shape = tuple(map(int, tensor.shape))
-        given_values = [t.holding(t.value) if t and t.data is None else t for t in node.operands]
+        given_values = [t.holding(t.value) if t and not t.is_constant else t for t in node.operands]
         node = replace(node, operands=given_values)
     given = sum(tensor.size for tensor in set(node.inputs))
     affordable = needed or sum(tensor.nbytes for tensor in node.outputs) <= allowance.remaining
     if affordable and sum(tensor.size for tensor in node.outputs) <= max(given, _MAX_FOLDED_SIZE):
         for tensor, value in zip(node.outputs, operator.fold(node) or evaluate(node) or ()):
-            tensor.data, tensor.memo = value.reshape(tensor.shape), Memo()
+            tensor.content = Dense(value.reshape(tensor.shape))
             allowance.charge(value)
 
 
@@ -127,6 +128,6 @@ def _fold_sizes(node: Node, operator: Operator) -> bool:
 
 def set_sizes(tensor: Tensor, sizes: Array) -> None:
     if varies(*sizes.flat):
-        tensor.sizes = sizes.reshape(tensor.shape)
+        tensor.content = SizeValues(sizes.reshape(tensor.shape))
     else:
-        tensor.data, tensor.memo = sizes.astype(tensor.dtype).reshape(tensor.shape), Memo()
+        tensor.content = Dense(sizes.astype(tensor.dtype).reshape(tensor.shape))

@@ -10,7 +10,8 @@ import enum
 from collections.abc import Iterable, Iterator, Sequence
 
 from ...ops.core.elements import FLOAT32
-from ...ops.core.model import Body, Node, Tensor
+from ...ops.core.node import Body, Node
+from ...ops.core.tensor import Dense, Tensor
 
 
 class _Sensitivity(enum.IntEnum):
@@ -39,7 +40,8 @@ def _propagate(nodes: Sequence[Node], found: dict[Tensor, _Sensitivity]) -> None
         later = _highest(node.outputs, found)
         for tensor, sensitivity in _of_inputs(node, later):
             if sensitivity > found.get(tensor, 0) and tensor.dtype == FLOAT32:
-                found[tensor], tensor.is_sensitive = sensitivity, True
+                found[tensor] = sensitivity
+                tensor.note(is_sensitive=True)
 
 
 def _highest(tensors: Iterable[Tensor], found: dict[Tensor, _Sensitivity]) -> _Sensitivity:
@@ -67,7 +69,7 @@ def _through_bodies(bodies: Sequence[Body], later: _Sensitivity) -> _Sensitivity
     for body in bodies:
         found = dict.fromkeys(body.outputs, later)
         for tensor in body.outputs if later else ():
-            tensor.is_sensitive = True
+            tensor.note(is_sensitive=True)
         _propagate(body.nodes, found)
         earlier = max(earlier, _highest(body.inputs, found))
     return later if earlier == later else _through_bodies(bodies, earlier)
@@ -89,7 +91,7 @@ def _is_whole_power(node: Node) -> bool:
 
 def _exponent(node: Node) -> float:
     """Of a POW. It is 0 unless it is one constant float."""
-    values = node.inputs[1].data if len(node.inputs) == 2 else None
-    return (
-        values.item() if values is not None and (values.size, values.dtype) == (1, FLOAT32) else 0
-    )
+    content = node.inputs[1].content if len(node.inputs) == 2 else None
+    if isinstance(content, Dense) and (content.values.size, content.values.dtype) == (1, FLOAT32):
+        return float(content.values.item())
+    return 0.0

@@ -8,8 +8,9 @@ from ...ops.builtins import operators
 from ...ops.builtins.control import Control
 from ...ops.core.elements import BOOL
 from ...ops.core.errors import Unsupported, require
-from ...ops.core.model import MAX_RANK, Node, Tensor
+from ...ops.core.node import Node
 from ...ops.core.sizes import Shape, product, remembered, varies
+from ...ops.core.tensor import MAX_RANK, Tensor
 from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.operator import Operator
 
@@ -66,7 +67,7 @@ def beyond_limits(shape: Shape) -> str:
 def infer_shapes(node: Node) -> None:
     operator = operators()[node.name]
     for position in operator.fixed_inputs:
-        if (tensor := node.optional(position)) and tensor.data is None:
+        if (tensor := node.optional(position)) and not tensor.is_constant:
             tensor.shape = tuple(map(int, tensor.shape))
     shapes = operator.shapes(node)
     require(len(shapes) == len(node.outputs), "its outputs are not the expected ones")

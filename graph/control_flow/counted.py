@@ -12,7 +12,8 @@ from ...ops.builtins import operator_of
 from ...ops.builtins.reshape import SameElements
 from ...ops.core.algebra import Size, estimate
 from ...ops.core.errors import require
-from ...ops.core.model import MAX_RANK, Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import MAX_RANK, Tensor
 from ...ops.registry.scan import Rows, Scan
 from ..analysis.shapes import needed_values
 from ..ir.cloning import identity

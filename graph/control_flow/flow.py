@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ...ops.core.elements import BOOL, INT32
 from ...ops.core.errors import Unsupported, require
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 from ...ops.registry.scan import Carried, Rows, Scan, Test
 from ..ir.cloning import identity
 from ..passes.expansion import Expander
@@ -90,7 +91,7 @@ def expand_if(node: Node, expander: Expander) -> None:
 
 def _require_lasting_shapes(node: Node, expander: Expander) -> None:
     """If a resize made its shapes depend on the data, no plan could run it."""
-    resizable = expander.is_trial and any(t.resizable and t.rank for t in node.inputs)
+    resizable = expander.is_trial and any(t.facts.is_resizable and t.rank for t in node.inputs)
     require(not resizable, "both its condition and its shapes are open until it runs")
 
 

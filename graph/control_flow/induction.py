@@ -13,8 +13,9 @@ from ...ops.core.algebra import Size, smaller
 from ...ops.core.buffers import Array
 from ...ops.core.elements import limits
 from ...ops.core.errors import require
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
 from ...ops.core.sizes import ceil_div, varies
+from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import INDEX_TYPES, as_sizes
 from ..analysis.folding import set_sizes
 from ..analysis.shapes import holds_sizes
@@ -82,7 +83,7 @@ def counters(turn: Turn) -> dict[int, Index]:
             continue
         left, right = node.inputs[:: -1 if node.name == "ADD" and node.inputs[1] is before else 1]
         step = known.of(right) if left is before and not node.options.activation else None
-        if step and before.size == right.size == 1 and right.data is not None:
+        if step and before.size == right.size == 1 and right.is_constant:
             gain = step.first.item() * (1 if node.name == "ADD" else -1)
             found[position] = Index(first.first, np.full(before.shape, gain, object))
     return found

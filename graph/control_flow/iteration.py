@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from ...ops.builtins.composite import COMPOSITE
 from ...ops.core.errors import require
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 from ...ops.registry.scan import Carried
 from ..ir.cloning import applied
 

@@ -12,8 +12,9 @@ from ...ops.compute.copy.layout import Layout
 from ...ops.compute.copy.step import View
 from ...ops.core.algebra import Size, larger, smaller
 from ...ops.core.elements import INT32
-from ...ops.core.model import Body, Node, Tensor, size_array
+from ...ops.core.node import Body, Node
 from ...ops.core.sizes import Span, is_one
+from ...ops.core.tensor import Tensor, size_array
 from ...ops.registry.operands import integers, resolve_axis
 from ..analysis.folding import set_sizes
 from ..analysis.shapes import require_within_limits

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ...ops.builtins.composite import COMPOSITE
 from ...ops.compute.copy.move import Move
-from ...ops.core.model import Body, Memo, Node, Tensor
+from ...ops.core.node import Body, Node
+from ...ops.core.tensor import Memo, Tensor
 from ...ops.registry.operator import Internal
 
 _IDENTITY = Internal("IDENTITY", lambda node, _: [Move(node.inputs[0], node.output)])
@@ -17,7 +18,7 @@ class Copies(dict[Tensor, Tensor]):
     """Each tensor's copy, made on demand. Constants stay."""
 
     def __missing__(self, tensor: Tensor) -> Tensor:
-        copy = self[tensor] = tensor.copy() if tensor.data is None else tensor
+        copy = self[tensor] = tensor if tensor.is_constant else tensor.copy()
         return copy
 
     def of(self, node: Node) -> Node:

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 
 
 def count_readers(nodes: Iterable[Node], outputs: Iterable[Tensor] = ()) -> Counter[Tensor]:

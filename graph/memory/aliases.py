@@ -8,14 +8,14 @@ from ...ops.compute.copy.move import Move
 from ...ops.compute.copy.update import Carry
 from ...ops.compute.step import Step
 from ...ops.core.algebra import Size
-from ...ops.core.model import Tensor
 from ...ops.core.sizes import relying_on
+from ...ops.core.tensor import Persistent, Tensor
 from .channels import nest_channels
 
 
 def is_ours(tensor: Tensor, external: set[Tensor]) -> bool:
     """Whether the memory plan chooses its place."""
-    return not (tensor in external or tensor.is_known or tensor.lasting)
+    return not (tensor in external or tensor.is_known or isinstance(tensor.state, Persistent))
 
 
 class Aliases:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ...ops.core.algebra import Size, estimate, larger
 from ...ops.core.buffers import ALIGNMENT
-from ...ops.core.model import Tensor
 from ...ops.core.sizes import greatest, round_up
+from ...ops.core.tensor import Tensor
 
 
 def place(uses: list[list[Tensor]]) -> tuple[dict[Tensor, Size], Size]:

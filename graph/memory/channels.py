@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...ops.compute.copy.step import ChannelCopy
 from ...ops.compute.step import Step
-from ...ops.core.model import Tensor
+from ...ops.core.tensor import Tensor
 
 _FEWEST_BYTES = 16  # of a pixel. Passes and staging would take fewer one at a time
 

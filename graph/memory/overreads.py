@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...ops.compute.copy.move import Move
 from ...ops.compute.step import Step
 from ...ops.core.buffers import Array
-from ...ops.core.model import Tensor, constant
+from ...ops.core.tensor import Dense, Tensor, constant
 from .aliases import Aliases
 
 
@@ -20,8 +22,9 @@ def guard_overreads(steps: list[Step], aliases: Aliases, bare: set[Tensor]) -> l
     for step in steps:
         for position, tensor in enumerate(step.inputs if step.overreads else ()):
             owner, _ = aliases.resolve(tensor)
-            if owner.data is not None and not owner.padded:
-                owner.data, owner.padded, owner.release = _padded(owner), True, None
+            if isinstance(owner.content, Dense) and not owner.content.has_slack:
+                padded = _padded(owner)
+                owner.content = replace(owner.content, values=padded, has_slack=True, release=None)
             elif owner in bare:
                 if tensor not in copies:
                     copies[tensor] = tensor.like(tensor.shape)

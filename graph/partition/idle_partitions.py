@@ -13,7 +13,7 @@ from ...ops.builtins.control import Control
 from ...ops.builtins.reshape import SameElements
 from ...ops.builtins.unary import Relu
 from ...ops.core.elements import FLOAT32
-from ...ops.core.model import Node
+from ...ops.core.node import Node
 from .runtime_updates import Preview
 
 REASON = "it lies between the runtime's nodes, and has too little work to pay for that"
@@ -26,7 +26,7 @@ def idle_nodes(claimed: Mapping[int, list[Node]], preview: Preview) -> list[int]
     pieces = [indices for indices, _ in preview([*claimed])] if claimed else []
     idle = []
     for indices in pieces if len(pieces) > _FEW_PARTITIONS else ():
-        running = [node for at in indices for node in claimed[at] if node.output.data is None]
+        running = [node for at in indices for node in claimed[at] if not node.output.is_constant]
         if sum(map(_work, running)) < _LEAST_WORK:  # other partitions may need what it folds
             idle += [node.index for node in running]
     return idle
@@ -38,10 +38,10 @@ def _work(node: Node) -> int:
     is_clamp = isinstance(operator, Relu) and output.dtype == FLOAT32
     if is_clamp or isinstance(operator, SameElements):
         return 0
-    varying = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.data is None]
-    is_plain = all(tensor.dtype == FLOAT32 and not tensor.resizable for tensor in varying)
+    varying = [tensor for tensor in (*node.inputs, *node.outputs) if not tensor.is_constant]
+    is_plain = all(tensor.dtype == FLOAT32 and not tensor.facts.is_resizable for tensor in varying)
     if not is_plain or operator.state_inputs or isinstance(operator, Control):
         return _LEAST_WORK
-    weights = max((tensor.size for tensor in node.inputs if tensor.data is not None), default=0)
+    weights = max((tensor.size for tensor in node.inputs if tensor.is_constant), default=0)
     channels = max((1, *output.shape[-1:]))
     return int(max(tensor.size for tensor in varying) * max(weights // channels, 1))

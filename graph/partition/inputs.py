@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ops.core.algebra import Algebra, Size
-from ...ops.core.model import Tensor, size_array
 from ...ops.core.sizes import GROWTH
+from ...ops.core.tensor import Dense, Tensor, size_array
 from ...ops.registry.operands import INDEX_TYPES
 from ..analysis.folding import set_sizes
 from ..plan.request import Given
@@ -27,7 +27,7 @@ def describe(algebra: Algebra, tensor: Tensor, given: Given) -> None:
         set_sizes(tensor, size_array(_sizes(algebra, given.bits, given.changed)))
     else:
         bits = np.array(given.bits, f"i{tensor.dtype.itemsize}")
-        tensor.data = bits.view(tensor.dtype).reshape(given.shape)
+        tensor.content = Dense(bits.view(tensor.dtype).reshape(given.shape), memo=None)
 
 
 def _sizes(

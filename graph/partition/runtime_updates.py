@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from ...ops.builtins import operators
 from ...ops.builtins.reshape import SameElements
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 from ..ir.patterns import count_readers, producers_of
 
 REASON = "the runtime updates this tensor in place, where we would have to copy it"

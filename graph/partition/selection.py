@@ -7,8 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ...ops.core.errors import Unsupported, require
-from ...ops.core.model import Node, Tensor, placeholder
+from ...ops.core.node import Node
+from ...ops.core.tensor import Dense, Tensor
 from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.operator import Operator
 from ..analysis.checks import check_operands
@@ -18,7 +21,7 @@ from ..control_flow import CONTROLS
 from ..ir.cloning import copy_nodes
 from ..passes.expansion import Expander
 from . import idle_partitions, runtime_updates
-from .narrow_constants import keep_narrow, staying_narrow
+from .compressed_constants import keep_narrow, staying_narrow
 
 
 @dataclass
@@ -78,7 +81,7 @@ def select(
     read_by_runtime: set[Tensor] = set()
     for node in reversed(nodes):
         wanted = read_by_runtime.intersection(node.outputs)
-        if wanted and node.index not in reasons and any(copies[t].data is not None for t in wanted):
+        if wanted and node.index not in reasons and any(copies[t].is_constant for t in wanted):
             reasons[node.index] = "it computes a constant for a node that the runtime runs"
         if node.index in reasons:
             read_by_runtime.update(node.inputs)
@@ -89,10 +92,9 @@ def select(
         if part.index in reasons:
             continue
         selection.accepted[part.index].append(part)
-        if tried.output.data is not None and tried.output not in trial.from_shapes:
+        if tried.output.is_constant and tried.output not in trial.from_shapes:
             for tensor, folded in zip(part.outputs, tried.outputs):
-                tensor.data, tensor.memo, tensor.shape = folded.data, folded.memo, folded.shape
-                tensor.quantized = folded.quantized
+                tensor.content, tensor.shape = folded.content, folded.shape
     return selection
 
 
@@ -104,10 +106,12 @@ def with_stand_ins(nodes: list[Node], stand_ins: Mapping[int, list[Node] | str])
 
 def drop_dead_constants(nodes: list[Node], outputs: set[int]) -> None:
     """Free what was folded only to fold more. One element stays, to show that it is done."""
-    read = {tensor for node in nodes if node.output.data is None for tensor in node.inputs}
+    read = {tensor for node in nodes if not node.output.is_constant for tensor in node.inputs}
     for tensor in (tensor for node in nodes for tensor in node.outputs):
-        if tensor.data is not None and tensor not in read and tensor.index not in outputs:
-            tensor.data = placeholder(tensor.data.shape, tensor.dtype)
+        content = tensor.content
+        if isinstance(content, Dense) and tensor not in read and tensor.index not in outputs:
+            placeholder = np.broadcast_to(tensor.dtype.type(), content.values.shape)
+            tensor.content = Dense(placeholder, memo=content.memo)
 
 
 def _first_overwriter(nodes: list[Node]) -> Node | None:
@@ -143,9 +147,9 @@ class _Trial:
     def accept(self, node: Node) -> None:
         operator = check_operands(node)
         if node.name in CONTROLS:
-            node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.data is not None]
+            node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.is_constant]
         given = value_inputs(node)
-        unknown = [tensor for tensor in given if tensor.data is None]
+        unknown = [tensor for tensor in given if not tensor.is_constant]
         if unknown and not has_kernels(node, operator):
             dtype = node.inputs[operator.typed_input].dtype
             raise Unsupported(f"type {dtype.name} is not implemented, except on sizes")
@@ -157,7 +161,7 @@ class _Trial:
         operator.check(node)
 
         # What fails on a placeholder may work after a resize.
-        resizable = bool(unknown) or any(tensor.resizable for tensor in node.inputs)
+        resizable = bool(unknown) or any(tensor.facts.is_resizable for tensor in node.inputs)
         try:
             if node.name in CONTROLS:
                 Expander(self.evaluate, self.allowance, CONTROLS, is_trial=True).add(node)
@@ -169,12 +173,12 @@ class _Trial:
         except Unsupported:
             if node.name in CONTROLS or not (resizable and has_kernels(node, operator)):
                 raise
-        if node.output.data is None and operator.only_folds(node):
+        if not node.output.is_constant and operator.only_folds(node):
             raise Unsupported("the model's constants already take too much memory to fold it")
         self.accepted.update(node.outputs)
         for tensor in node.outputs:
-            tensor.resizable = resizable
-            if tensor.data is None:
+            tensor.note(is_resizable=resizable)
+            if not tensor.is_constant:
                 self.from_data.add(tensor)
         if operator.reads_only_shapes or self.from_shapes.intersection(node.inputs):
             self.from_shapes.update(node.outputs)
@@ -184,16 +188,17 @@ class _Trial:
             fold(node, self.evaluate, self.allowance)
         elif node.output in self.narrow:
             keep_narrow(node)
-        elif all(tensor.data is not None for tensor in node.inputs):
+        elif all(tensor.is_constant for tensor in node.inputs):
             fold_shared(node, self.evaluate, self.allowance)
 
     def note_declined(self, node: Node) -> None:
         """The model marks a dimension as unknown. Integers that arrive at run time may set it."""
         for tensor in self.accepted.intersection(node.outputs):  # a part of a declined composite
-            tensor.data = tensor.memo = tensor.quantized = None
+            tensor.content = None
             self.from_data.discard(tensor)
             self.from_shapes.discard(tensor)
         if self.in_loop and any(
-            t in self.changing or (t.data is None and t.dtype in INDEX_TYPES) for t in node.inputs
+            t in self.changing or (not t.is_constant and t.dtype in INDEX_TYPES)
+            for t in node.inputs
         ):
-            self.changing.update(t for t in node.outputs if t.resizable and t.rank)
+            self.changing.update(t for t in node.outputs if t.facts.is_resizable and t.rank)

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ...ops.core.elements import BYTES, DType, Quantization, limits
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 
 _CONVERTING = ("CONV_2D", "DEPTHWISE_CONV_2D")  # their input and output may differ in type
 _LINKING = ("ADD",)  # all their tensors have one type
@@ -19,7 +20,7 @@ def change_signs(nodes: list[Node], outputs: list[Tensor], wanted: DType) -> Non
     """It changes tensors' types."""
     made = {tensor for node in nodes for tensor in node.outputs}.difference(outputs)
     free = {t for t in made if t.dtype in BYTES and t.dtype != wanted}
-    free -= {t for t in free if t.lasting or t.is_variable or t.is_known}
+    free -= {t for t in free if t.state or t.is_known}
     linked: dict[Tensor, list[Tensor]] = defaultdict(list)
     held: list[Tensor] = []
     for node in nodes if free else ():

@@ -11,7 +11,7 @@ from ...ops.builtins import operator_of
 from ...ops.builtins.batching import Batching, Grid
 from ...ops.compute.quantize.step import is_hybrid
 from ...ops.compute.window import VALID
-from ...ops.core.model import Node, Parameters
+from ...ops.core.node import Node, Parameters
 from ...ops.core.sizes import Shape, is_one, surely, varies
 from ..ir.patterns import Pattern, Rewrite
 from .views import copying, is_reshape
@@ -35,7 +35,7 @@ def _treats_pixels_alike(node: Node) -> bool:
     source, output = node.inputs[0], node.output
     if not (output.rank in (3, 4) and source.rank and surely(source.size == output.size)):
         return False
-    by_channel = all(t.data is not None and all(map(is_one, t.shape[:-1])) for t in node.inputs[1:])
+    by_channel = all(t.is_constant and all(map(is_one, t.shape[:-1])) for t in node.inputs[1:])
     keeps_channels = surely(source.shape[-1] == output.shape[-1])
     # SELECT may line its condition up with the first axis.
     is_elementwise = operator_of(node).elementwise and by_channel and len(node.inputs) < 3

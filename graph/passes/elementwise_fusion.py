@@ -21,8 +21,9 @@ from ...ops.compute.expression.step import Expression
 from ...ops.core.algebra import Size
 from ...ops.core.broadcasting import lined_up
 from ...ops.core.elements import FLOAT32, limits
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
 from ...ops.core.sizes import fixed_or, is_one, surely
+from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
 from ..ir.patterns import count_readers
 from .views import copying, is_reshape
@@ -208,7 +209,7 @@ def _expression(
     def term_of(tensor: Tensor, spread: Spread) -> int:
         if (tensor, spread) not in found:
             found[tensor, spread] = len(terms)
-            if tensor.data is not None and tensor.size == 1:
+            if tensor.is_constant and tensor.size == 1:
                 magnitudes[len(terms)] = abs(tensor.value.item())
                 terms.append(Term("number", Spread.ALL, (number(tensor.value.item()),)))
             else:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from ...ops.builtins import operator_of
 from ...ops.core.errors import Unsupported, require
-from ...ops.core.model import Body, Node, Tensor
+from ...ops.core.node import Body, Node
 from ...ops.core.sizes import is_one
+from ...ops.core.tensor import Constant, Tensor
 from ...ops.registry.scan import SCAN, Scan
 from ..analysis.checks import check_operands
 from ..analysis.folding import Allowance, Evaluate, fold, fold_shared
@@ -68,11 +69,15 @@ class Expander:
             for tensor in value_inputs(node):
                 require(tensor.is_known, f"its output shape depends on the data in {tensor.name!r}")
             operator.check(node)
-            self.allowance.credit(tensor for tensor in node.inputs if tensor.is_stored)
-            if all(tensor.data is not None for tensor in node.inputs):
+            self.allowance.credit(
+                t
+                for t in node.inputs
+                if isinstance(t.content, Constant) and t.content.is_in_model_file
+            )
+            if all(tensor.is_constant for tensor in node.inputs):
                 infer_shapes(node)
                 fold_shared(node, self.evaluate, self.allowance)
-            if node.output.data is None:
+            if not node.output.is_constant:
                 self.add(node, needed)
             require(node.output.is_known or not operator.only_folds(node), "it cannot be folded")
 

@@ -10,7 +10,8 @@ from ...ops.compute.lut.step import look_up
 from ...ops.core.buffers import Array
 from ...ops.core.elements import BYTES
 from ...ops.core.errors import Unsupported
-from ...ops.core.model import Node, Parameters, Tensor
+from ...ops.core.node import Node, Parameters
+from ...ops.core.tensor import Dense, Tensor
 from ...ops.numerics.fixed_point import every_byte
 from ...ops.registry.operator import Internal
 from ..analysis.folding import Evaluate
@@ -65,10 +66,10 @@ def _compose(
     operands: list[Tensor | None] = []
     roots = set()
     for tensor in node.inputs:
-        if tensor.data is not None and tensor.size == 1:
-            operands.append(tensor.holding(tensor.data.reshape(())))
+        if isinstance(tensor.content, Dense) and tensor.size == 1:
+            operands.append(tensor.holding(tensor.value.reshape(())))
             continue
-        if tensor not in functions and (tensor.dtype not in BYTES or tensor.data is not None):
+        if tensor not in functions and (tensor.dtype not in BYTES or tensor.is_constant):
             return None
         function = functions.get(tensor) or _Function(tensor, every_byte(tensor.dtype))
         operands.append(tensor.holding(function.values))

@@ -10,7 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from ...ops.core.elements import FLOAT16, FLOAT32
-from ...ops.core.model import Node, Tensor, constant
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor, constant
 from ...ops.target.tiers import BFMMLA, FMLA_FLOAT16, Dot, Target, multiplying_by
 from .precision_rules import (
     Filter,
@@ -100,7 +101,7 @@ def _store_in_float16(
     made = {tensor for node in nodes for tensor in node.outputs}.difference(outputs)
     for node in nodes:
         for tensor in _activations(node):
-            is_own = tensor in made and not (tensor.lasting or tensor.is_variable)
+            is_own = tensor in made and not tensor.state
             regions[tensor].is_float16 &= is_own and (node in products or node in bearing)
     for tensor in (tensor for node in nodes for tensor in _activations(node)):
         if regions[tensor].is_float16:

@@ -15,7 +15,8 @@ from ...ops.builtins.slicing import Viewing
 from ...ops.builtins.unary import Unary
 from ...ops.compute.elementwise.call import WHOLE_POWERS
 from ...ops.core.elements import FLOAT32
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import Activation
 from ...ops.target.tiers import BFMMLA
 from .elementwise_fusion import EXPRESSION
@@ -113,7 +114,7 @@ def filter_of(node: Node) -> Filter | None:
 
 
 def _is_plain_constant(tensor: Tensor) -> bool:
-    return tensor.data is not None and not tensor.is_narrow
+    return tensor.is_constant and not tensor.is_compressed
 
 
 def _gain(weights: Tensor, axis: int) -> float:

@@ -12,8 +12,9 @@ from ...ops.builtins.pooling import Pool2D
 from ...ops.compute.copy.layout import Layout
 from ...ops.compute.window import VALID
 from ...ops.core.elements import FLOAT32
-from ...ops.core.model import Node, Parameters, Tensor
+from ...ops.core.node import Node, Parameters
 from ...ops.core.sizes import is_one, varies
+from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import Activation
 from ..ir.patterns import Pattern, Rewrite
 from .dilation import DILATION
@@ -60,7 +61,7 @@ def _is_pointwise_float_convolution(node: Node) -> bool:
     if node.name != "CONV_2D" or any(map(any, node.border)):
         return False
     source, weights = node.inputs[:2]
-    constant_floats = weights.dtype == FLOAT32 and weights.data is not None
+    constant_floats = weights.dtype == FLOAT32 and weights.is_constant
     return constant_floats and weights.shape[1:] == (1, 1, source.shape[3])
 
 

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from ...ops.builtins import operator_of
 from ...ops.builtins.reshape import SameElements
 from ...ops.builtins.updating import UpdateSlice
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 
 
 def segments(nodes: list[Node], outputs: list[Tensor]) -> Iterator[tuple[list[Node], list[Tensor]]]:

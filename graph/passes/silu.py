@@ -7,7 +7,8 @@ from ...ops.builtins.arithmetic import Binary
 from ...ops.compute.elementwise import int16_formulas
 from ...ops.compute.elementwise.step import Formula, map_elements
 from ...ops.core.elements import INT16
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
 from ..ir.patterns import count_readers, prune
 

@@ -21,8 +21,9 @@ from ...ops.compute.fft.call import REAL, WHOLE
 from ...ops.compute.fft.step import Frames, Spectrum
 from ...ops.compute.step import Step
 from ...ops.core.elements import COMPLEX64, FLOAT32
-from ...ops.core.model import Node, Parameters, Tensor
+from ...ops.core.node import Node, Parameters
 from ...ops.core.sizes import surely
+from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
 from ...ops.target.tiers import Target
 from ..ir.patterns import Pattern, Rewrite
@@ -72,7 +73,7 @@ def _windowed(frames: Frames, node: Node) -> Frames | None:
         return None
     samples = frames.layout.shape[1]
     for source, window in node.inputs, node.inputs[::-1]:
-        if window.data is None or not (window.rank and source.rank):
+        if not window.is_constant or not (window.rank and source.rank):
             continue
         one_row = surely(window.size == samples) and surely(window.shape[-1] == samples)
         if one_row and surely(source.size == node.output.size):
@@ -117,7 +118,7 @@ def _is_filter_bank(node: Node) -> bool:
     if node.name != "FULLY_CONNECTED":
         return False
     weights = node.inputs[1]
-    return weights.dtype == FLOAT32 and weights.data is not None and not weights.is_narrow
+    return weights.dtype == FLOAT32 and weights.is_constant and not weights.is_compressed
 
 
 def _cut_bins(bank: Node, *nodes: Node) -> list[Node]:

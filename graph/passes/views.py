@@ -24,8 +24,9 @@ from ...ops.compute.gemm.batched import has_rows
 from ...ops.compute.step import is_moderate
 from ...ops.core.algebra import estimate
 from ...ops.core.elements import FLOAT32
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
 from ...ops.core.sizes import surely
+from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import integers
 from ...ops.registry.operator import Internal
 from ..ir.patterns import prune
@@ -108,7 +109,7 @@ def _scalar_factor(node: Node) -> tuple[Tensor, float] | None:
     if node.name != "MUL" or node.output.dtype != FLOAT32 or node.options.activation:
         return None
     for operand, constant in node.inputs, node.inputs[::-1]:
-        if constant.data is not None and constant.size == 1 and not operand.is_known:
+        if constant.is_constant and constant.size == 1 and not operand.is_known:
             return operand, constant.value.item()
     return None
 
@@ -215,7 +216,7 @@ class _Rewriter:
     def _elementwise(self, node: Node) -> Node:
         """If its operands were all transposed alike, it runs before that, and so may meet its
         producer, and a later transpose may cancel this one."""
-        operands = [tensor for tensor in node.inputs if tensor.data is None or tensor.size != 1]
+        operands = [tensor for tensor in node.inputs if not tensor.is_constant or tensor.size != 1]
         if not all(t in self.layouts and surely(t.size == node.output.size) for t in operands):
             return node
         leader = self.layouts[operands[0]]

@@ -11,18 +11,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...ops.compute.call import Call
+from ...ops.compute.emitter import Walk
 from ...ops.compute.step import Step
-from ...ops.compute.walk import Walk
 from ...ops.core.algebra import Algebra, Condition, Size, Symbolic, bounded, estimate, larger
 from ...ops.core.buffers import ALIGNMENT, SLACK
 from ...ops.core.elements import INT32
-from ...ops.core.model import SCRATCH, Ref, Tensor
 from ...ops.core.sizes import Shape, Span, round_up, surely, varies
+from ...ops.core.tensor import SCRATCH, Persistent, Ref, SizeValues, Tensor
 from ...ops.target.tiers import Tier
 from ..memory.aliases import Aliases
 from ..schedule.loops import Loop
 from ..schedule.parallelize import Rectangle
-from .emitter import Code
 from .format import (
     ARENA_BASE,
     EDGES,
@@ -37,6 +36,7 @@ from .format import (
     Stage,
     Summary,
 )
+from .instructions import Code
 
 
 class Walkable(Protocol):
@@ -70,9 +70,9 @@ class Assembler(Walk):
         code, values = self._code, []
         if tensor.is_known:
             bits = (
-                tensor.known
-                if tensor.data is None
-                else tensor.data.view(f"i{tensor.dtype.itemsize}")
+                tensor.value.view(f"i{tensor.dtype.itemsize}")
+                if tensor.is_constant
+                else tensor.known
             )
             values = bits.ravel().tolist()
         sizes = [*tensor.shape, *values]
@@ -108,14 +108,14 @@ class Assembler(Walk):
         return base, start + offset
 
     def _new_place(self, tensor: Tensor) -> tuple[int, Size]:
-        if tensor.sizes is not None:
-            words: list[Size] = tensor.sizes.ravel().tolist()
+        if isinstance(tensor.content, SizeValues):
+            words: list[Size] = tensor.content.sizes.ravel().tolist()
             if tensor.dtype == INT32:  # two to a register
                 words = [a % 2**32 + b * 2**32 for a, b in zip(words[::2], [*words[1::2], 0])]
             return REGISTERS_BASE, 8 * self._code.row(words)
         base = self._code.shared()
-        if tensor.lasting:
-            return self.plan.lasting.setdefault((tensor.lasting, int(tensor.nbytes)), base), 0
+        if isinstance(tensor.state, Persistent):
+            return self.plan.lasting.setdefault((tensor.state.name, int(tensor.nbytes)), base), 0
         self.plan.constants.append((np.ascontiguousarray(tensor.value), base))
         return base, 0
 

@@ -10,14 +10,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from ...ops.compute.emitter import Walk
 from ...ops.compute.gemm.step import Gemm
 from ...ops.compute.normalize.step import Rows
 from ...ops.compute.step import Step
-from ...ops.compute.walk import Walk
 from ...ops.core.algebra import estimate, smaller
 from ...ops.core.buffers import ALIGNMENT, SLACK
-from ...ops.core.model import Tensor
 from ...ops.core.sizes import Span, greatest, round_up, surely
+from ...ops.core.tensor import Tensor
 from ...ops.target.tiers import Target
 from ..memory.aliases import Aliases
 

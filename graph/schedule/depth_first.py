@@ -11,12 +11,12 @@ import operator
 from collections import Counter
 
 from ...ops.compute.copy.call import MoveCall
+from ...ops.compute.emitter import Walk
 from ...ops.compute.step import RowWindow, Step
-from ...ops.compute.walk import Walk
 from ...ops.core.algebra import Size, bounded, estimate, highest, larger, smaller
 from ...ops.core.buffers import ALIGNMENT, SLACK
-from ...ops.core.model import SCRATCH, Tensor
 from ...ops.core.sizes import Span, ceil_div, greatest, round_up, surely
+from ...ops.core.tensor import SCRATCH, Tensor
 from ...ops.target.tiers import Target
 from ..memory.aliases import Aliases
 from .parallelize import HANDOVER_CYCLES, Rectangle, best_grid, split, taper

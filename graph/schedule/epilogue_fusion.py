@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from ...ops.compute.copy.move import Move
 from ...ops.compute.lut.step import Lookup
 from ...ops.compute.step import Bounds, Epilogue, Observer, Pointwise, Step, is_moderate
-from ...ops.core.model import Tensor
 from ...ops.core.sizes import relying_on, surely
+from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import narrow_range
 from ...ops.numerics.scaling import UNSCALED
 

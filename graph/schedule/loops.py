@@ -9,7 +9,8 @@ from ...ops.compute.copy.move import Move
 from ...ops.compute.copy.update import Carry, WriteBack
 from ...ops.compute.step import Step
 from ...ops.core.algebra import Size
-from ...ops.core.model import Node, Tensor
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
 from ...ops.registry.scan import Scan
 
 if TYPE_CHECKING:
@@ -52,10 +53,12 @@ def steps_of(unit: Step | Chain) -> list[Step]:
 def lower_scan(scan: Scan, lower: Callable[[list[Node], list[Tensor]], list[Step]]) -> list[Step]:
     """`lower` gives the steps with which some nodes compute some results."""
     # What the body makes of a tensor does not outlast its turn, and a branch may not run at all.
-    derived = {tensor: tensor.derived and dict(tensor.derived) for tensor in scan.inputs}
+    derived = {
+        tensor: tensor.quantized_copies and dict(tensor.quantized_copies) for tensor in scan.inputs
+    }
     steps = lower(scan.body, scan.results)
     for tensor, earlier in derived.items():
-        tensor.derived = earlier
+        tensor.quantized_copies = earlier
 
     windows = [Window(each.before, each.last, 0) for each in scan.carried]
     windows += [Window(row, whole, row.nbytes) for whole, row in scan.read]

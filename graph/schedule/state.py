@@ -9,8 +9,8 @@ from __future__ import annotations
 from ...ops.compute.copy.move import Move
 from ...ops.compute.copy.update import Carry, WriteBack
 from ...ops.compute.step import Step
-from ...ops.core.model import Tensor
 from ...ops.core.sizes import relying_on, surely
+from ...ops.core.tensor import Tensor
 from ..memory.aliases import Aliases, is_ours
 from .depth_first import Chain
 from .loops import Loop, steps_of

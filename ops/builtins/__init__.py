@@ -6,7 +6,7 @@ import functools
 import importlib
 import pkgutil
 
-from ..core.model import Node
+from ..core.node import Node
 from ..registry.operator import BUILTIN_OPERATORS, INTERNAL_OPERATORS, Operator
 
 

@@ -4,7 +4,7 @@ from ..compute.argmax.step import Search
 from ..compute.step import Step
 from ..core.elements import BOOL, BYTES, FLOAT32, INT32
 from ..core.errors import require
-from ..core.model import Node
+from ..core.node import Node
 from ..core.sizes import Shape
 from ..registry.operands import integers, require_index_output, require_indices, resolve_axis
 from ..registry.operator import Operator, register

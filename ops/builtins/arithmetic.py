@@ -27,8 +27,9 @@ from ..core.elements import (
     limits,
 )
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, is_one
+from ..core.tensor import Tensor
 from ..numerics.fixed_point import Factor, centred, factor, stored
 from ..numerics.libm import exponent_of
 from ..numerics.quantization import (
@@ -292,13 +293,13 @@ class Division(Binary):
         super().check(node)
         divisor = node.inputs[1]
         zero = self.forbidden(divisor)
-        if zero is not None and divisor.data is not None:
-            require(np.all(divisor.data != zero), "its constant divisor holds a zero")
+        if zero is not None and divisor.is_constant:
+            require(np.all(divisor.value != zero), "its constant divisor holds a zero")
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         divisor, steps = node.inputs[1], super().lower(node, target)
         zero = self.forbidden(divisor)
-        if zero is None or (divisor.data is not None and np.all(divisor.data != zero)):
+        if zero is None or (divisor.is_constant and np.all(divisor.value != zero)):
             return steps
         return [Refusal(divisor, zero, zero, "division by zero"), *steps]
 
@@ -343,8 +344,8 @@ class Power(Binary):
     def check(self, node: Node) -> None:
         super().check(node)
         exponent = node.inputs[1]
-        if exponent.dtype == INT32 and exponent.data is not None:
-            require(np.all(exponent.data >= 0), "its constant exponent is negative")
+        if exponent.dtype == INT32 and exponent.is_constant:
+            require(np.all(exponent.value >= 0), "its constant exponent is negative")
 
     def formula(self, node: Node) -> Formula:
         base, exponent = node.inputs
@@ -352,7 +353,7 @@ class Power(Binary):
         alike = base.rank == exponent.rank and is_one(base.size)
         if alike or not is_one(exponent.size):
             return super().formula(node)
-        value = None if exponent.data is None else exponent.data.item()
+        value = exponent.value.item() if exponent.is_constant else None
         if value in WHOLE_POWERS:
             low, high = limits(base.dtype)
             return Formula(WHOLE_POWERS[value], {"low": low, "high": high}, 2)
@@ -365,7 +366,7 @@ class Power(Binary):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         exponent, steps = node.inputs[1], super().lower(node, target)
-        if exponent.dtype != INT32 or (exponent.data is not None and np.all(exponent.data >= 0)):
+        if exponent.dtype != INT32 or (exponent.is_constant and np.all(exponent.value >= 0)):
             return steps
         return [Refusal(exponent, limits(INT32)[0], -1, "an integer exponent is negative"), *steps]
 

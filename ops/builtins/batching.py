@@ -11,8 +11,9 @@ from ..compute.step import Step
 from ..core.algebra import Size
 from ..core.elements import INT16, INT32, QUANTIZED_TYPES, limits
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, Span, ceil_div, product
+from ..core.tensor import Tensor
 from ..numerics.quantization import require_symmetric
 from ..registry.operands import (
     NUMBER_TYPES,

@@ -12,8 +12,9 @@ from ..core.broadcasting import broadcast_shape
 from ..core.buffers import Array
 from ..core.elements import BOOL, BYTES, FLOAT32, INT32, INT64, QUANTIZED_TYPES, DType
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, is_one, surely
+from ..core.tensor import Tensor
 from ..numerics.fixed_point import Factor, centred, every_byte, factor
 from ..numerics.quantization import has_levels, require_quantized, same_quantization, zero_points
 from ..registry.operands import as_sizes, require_same_type

@@ -6,7 +6,7 @@ All that remains is a node of this name for each output that is a mere copy of a
 from ..compute.copy.move import Move
 from ..compute.step import Step
 from ..core.buffers import Array
-from ..core.model import Node
+from ..core.node import Node
 from ..registry.operands import MOVABLE_TYPES
 from ..registry.operator import Operator, register
 from ..target.tiers import Target

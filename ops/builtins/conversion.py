@@ -26,7 +26,8 @@ from ..core.elements import (
     limits,
 )
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
+from ..core.tensor import Tensor
 from ..numerics.fixed_point import Factor, centred, every_byte, factor, stored
 from ..numerics.nibbles import whole_value
 from ..numerics.quantization import (
@@ -113,7 +114,7 @@ class Dequantize(Operator):
     def only_folds(self, node: Node) -> bool:
         source = node.inputs[0]
         per_tensor = source.dtype != FLOAT16 and source.quantization.scheme is Scheme.PER_TENSOR
-        return source.is_narrow or not per_tensor
+        return source.is_compressed or not per_tensor
 
     def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
         return node.inputs[0] is stored
@@ -122,14 +123,14 @@ class Dequantize(Operator):
         source = node.inputs[0]
         require(node.output.dtype == FLOAT32, "its output is not float32")
         if source.dtype == FLOAT16:
-            require(source.data is not None, "its float16 input is not constant")
+            require(source.is_constant, "its float16 input is not constant")
             return
         require_usable_scales(source)
         if source.dtype == INT16:
             require_one_scale(source)
             require_symmetric(source)
         if source.quantization.scheme is Scheme.PER_CHANNEL:
-            require(source.data is not None, "its per-channel input is not constant")
+            require(source.is_constant, "its per-channel input is not constant")
             axis = source.quantization.axis
             require(
                 0 <= axis < source.rank and source.shape[axis] == len(source.quantization.scales),

@@ -16,8 +16,9 @@ from ..compute.weighted.weights import Weights
 from ..compute.window import Axis, image_axes, slide
 from ..core.elements import FLOAT32, INT8
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, remembered
+from ..core.tensor import Tensor
 from ..numerics.quantization import activation_range
 from ..numerics.scaling import scaling_of
 from ..registry.operands import require_same_type

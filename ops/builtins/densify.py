@@ -3,7 +3,8 @@
 from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT8
 from ..core.errors import require
-from ..core.model import Node
+from ..core.node import Node
+from ..core.tensor import SparseConstant
 from ..registry.operands import require_type_kept
 from ..registry.operator import Operator, register
 
@@ -17,11 +18,13 @@ class Densify(Operator):
 
     def check(self, node: Node) -> None:
         require_type_kept(node)
-        require(node.inputs[0].sparse, "its input is not a sparse constant")
+        require(
+            isinstance(node.inputs[0].content, SparseConstant), "its input is not a sparse constant"
+        )
 
     def fold(self, node: Node) -> list[Array] | None:
-        sparse = node.inputs[0].sparse
-        return [sparse.dense()] if sparse else None
+        content = node.inputs[0].content
+        return [content.sparse.dense()] if isinstance(content, SparseConstant) else None
 
 
 register(Densify("DENSIFY", 124, 1))

@@ -13,8 +13,9 @@ from ..compute.weighted.weights import Repack, Weights
 from ..compute.window import Axis, image_axes
 from ..core.elements import INT16, INT64
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape
+from ..core.tensor import Tensor
 from ..numerics.scaling import scaling_of
 from ..registry.operator import Operator, register
 from ..registry.weight_checks import WEIGHTED_TYPES, is_int4_filter, require_bias
@@ -40,7 +41,7 @@ class DepthwiseConv2D(Operator):
         if node.inputs[0].dtype == INT16:
             bias = node.optional(2)
             require(bias is None or bias.dtype == INT64, "its bias is not int64")
-            require(node.inputs[1].nibbles is None, "it has int16 inputs and an int4 filter")
+            require(not node.inputs[1].is_int4, "it has int16 inputs and an int4 filter")
 
     def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
         return is_int4_filter(node, position, stored)

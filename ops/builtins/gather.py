@@ -8,8 +8,9 @@ from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import BYTES, FLOAT32, INT8, INT16, INT32, BlockQuantization, Scheme
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, product
+from ..core.tensor import Dequantized, Tensor
 from ..numerics.quantization import require_usable_scales
 from ..registry.operands import (
     INDEX_TYPES,
@@ -34,10 +35,10 @@ class _Gathering(Operator):
 
 
 def _require_known_indices_inside(indices: Tensor, sizes: Shape) -> None:
-    if indices.data is not None and indices.data.size:
-        greatest = indices.data.reshape(-1, len(sizes)).max(axis=0).tolist()
+    if indices.is_constant and indices.value.size:
+        greatest = indices.value.reshape(-1, len(sizes)).max(axis=0).tolist()
         inside = all(index < size for index, size in zip(greatest, sizes))
-        require(inside and indices.data.min() >= 0, OUT_OF_RANGE)
+        require(inside and indices.value.min() >= 0, OUT_OF_RANGE)
 
 
 def _has_scales_by_row(table: Tensor) -> bool:
@@ -58,8 +59,8 @@ def _even_steps(indices: Array) -> list[int] | None:
 
 
 def _pick(node: Node, table: Tensor, indices: Tensor, axes: range, batches: int = 0) -> list[Step]:
-    if table.quantized:
-        return [PickQuantized(table.quantized, indices, node.output)]
+    if isinstance(table.content, Dequantized):
+        return [PickQuantized(table.content.source, indices, node.output)]
     return [Pick(table, indices, node.output, axes, batches)]
 
 
@@ -88,20 +89,20 @@ class Gather(_Gathering):
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
-        if batch_rank or indices.data is None:
+        if batch_rank or not indices.is_constant:
             return None
-        return [np.array(as_sizes(source).take(indices.data, axis), object)]
+        return [np.array(as_sizes(source).take(indices.value, axis), object)]
 
     def view(self, node: Node) -> View | None:
         """The output as strides, if the indices are evenly spaced, as when they frame a signal."""
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
-        if batch_rank or indices.data is None or source.is_narrow or not node.output.size:
+        if batch_rank or not indices.is_constant or source.is_compressed or not node.output.size:
             return None
-        if (steps := _even_steps(indices.data)) is None:
+        if (steps := _even_steps(indices.value)) is None:
             return None
         strides = View.of(source).strides
         spread = (*strides[:axis], *(step * strides[axis] for step in steps), *strides[axis + 1 :])
-        return View(source, node.output.shape, spread, int(indices.data.flat[0]) * strides[axis])
+        return View(source, node.output.shape, spread, int(indices.value.flat[0]) * strides[axis])
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if view := self.view(node):
@@ -119,7 +120,10 @@ class GatherNd(_Gathering):
         source, indices = node.inputs
         require(source.rank and indices.rank, "an input is a scalar")
         depth = int(indices.shape[-1])
-        require(depth == 1 or not source.quantized, "its indices have changed their depth")
+        require(
+            depth == 1 or not isinstance(source.content, Dequantized),
+            "its indices have changed their depth",
+        )
         require(depth <= source.rank, "it has more indices than its input has dimensions")
         _require_known_indices_inside(indices, source.shape[:depth])
         return [(*indices.shape[:-1], *source.shape[depth:])]
@@ -143,11 +147,11 @@ class EmbeddingLookup(Operator):
     def check(self, node: Node) -> None:
         indices, table = node.inputs
         require_indices(indices, types=(INT32,))
-        if table.dtype == node.output.dtype and table.nibbles is None:
+        if table.dtype == node.output.dtype and not table.is_int4:
             return
         require(table.dtype == INT8, f"its {table.dtype.name} table has another type of output")
         require(node.output.dtype == FLOAT32, "its output is not float32")
-        require(table.data is not None, "its quantized table is not constant")
+        require(table.is_constant, "its quantized table is not constant")
         length = product(table.shape[1:])
         if isinstance(table.quantization, BlockQuantization):
             scales = table.quantization.block_scales
@@ -158,7 +162,7 @@ class EmbeddingLookup(Operator):
             require(_has_scales_by_row(table), "its table's scales do not match its rows")
             require(not any(table.quantization.zero_points), "its table has zero points")
         # The runtime would read every other one from the wrong half of a byte.
-        require(table.nibbles is None or length % 2 == 0, "its int4 rows have an odd length")
+        require(not table.is_int4 or length % 2 == 0, "its int4 rows have an odd length")
 
     def shapes(self, node: Node) -> list[Shape]:
         indices, table = node.inputs

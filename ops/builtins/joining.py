@@ -12,8 +12,9 @@ from ..core.algebra import Size
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT32, UINT8
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, Span, fixed_or, product, surely
+from ..core.tensor import Tensor
 from ..numerics.contraction import multiply_add, reference_fuses
 from ..numerics.fixed_point import every_byte
 from ..numerics.quantization import (

@@ -31,8 +31,9 @@ from ..core.elements import (
     is_quantized,
 )
 from ..core.errors import require
-from ..core.model import Node, Parameters, Tensor
+from ..core.node import Node, Parameters
 from ..core.sizes import Shape, is_one
+from ..core.tensor import Tensor
 from ..numerics.lstm import STATE_INPUTS, IntegerScales, Layer, joined
 from ..numerics.quantization import Activation, activation_range, require_usable_scales
 from ..registry.operands import require_same_type
@@ -62,7 +63,7 @@ def _require_scales(*tensors: Tensor) -> None:
 
 def _require_constant(tensor: Tensor | None, dtype: DType, *shape: Size) -> None:
     if tensor is not None:
-        require(tensor.data is not None, f"{tensor.name!r} is not constant")
+        require(tensor.is_constant, f"{tensor.name!r} is not constant")
         require(tensor.dtype == dtype, f"{tensor.name!r} is not {dtype.name}")
         require(tensor.shape == shape, f"the shape of {tensor.name!r} is not {list(shape)}")
         if dtype in (*BYTES, INT16):

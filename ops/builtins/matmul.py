@@ -13,8 +13,9 @@ from ..compute.weighted.weights import Weights
 from ..core.broadcasting import broadcast_shape
 from ..core.elements import FLOAT32, INT8, INT16, Scheme, is_quantized
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape
+from ..core.tensor import Tensor
 from ..numerics.quantization import Activation, activation_range, require_quantized
 from ..numerics.scaling import UNSCALED, Scaling, scaling_of
 from ..registry.operator import Operator, register
@@ -89,7 +90,7 @@ class FullyConnected(Multiplying):
 
     def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
         source, weights = node.inputs[:2]
-        if weights.data is not None:
+        if weights.is_constant:
             return None
         (units, depth), rows = weights.shape, source.size // weights.shape[1]
         matrix, output = left.reshaped((rows, depth)), result.reshaped((rows, units))
@@ -144,7 +145,7 @@ class BatchMatmul(Multiplying):
         )
 
     def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
-        arrives = node.inputs[0].size and node.inputs[1].data is None
+        arrives = node.inputs[0].size and not node.inputs[1].is_constant
         return self._product(node, left, right, result) if arrives else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
@@ -152,14 +153,14 @@ class BatchMatmul(Multiplying):
         if not left.size:
             return fill(output.zero_point if is_quantized(output.dtype) else 0, View.of(output))
         matrices = self._product(node, *_own_layouts(node))
-        if right.data is None:
+        if not right.is_constant:
             return matrices.steps(target)
         steps: list[Step] = []
         if is_hybrid(left, right):
             rows, symmetric = matrices.left.gathered(steps), not node.options.asymmetric
             levels = quantized_rows(rows.tensor, rows.shape[-1], symmetric, target.tier, steps)
             matrices = matrices._replace(left=rows._replace(tensor=levels))
-        elements = right.data.reshape(-1, *right.data.shape[-2:])
+        elements = right.value.reshape(-1, *right.value.shape[-2:])
         elements = elements if node.options.adjoint_right else elements.swapaxes(1, 2)
         return steps + matrices.steps(target, elements)
 

@@ -19,8 +19,9 @@ from ..core.elements import (
     limits,
 )
 from ..core.errors import require
-from ..core.model import SCRATCH, Node, Ref, constant
+from ..core.node import Node
 from ..core.sizes import Shape
+from ..core.tensor import SCRATCH, Ref, constant
 from ..numerics import curves
 from ..numerics.fixed_point import Factor, exp_of_negative, factor
 from ..numerics.quantization import (

@@ -7,7 +7,7 @@ from ..compute.step import Step
 from ..core.algebra import Size, larger
 from ..core.elements import QUANTIZED_TYPES, limits
 from ..core.errors import require
-from ..core.model import Node
+from ..core.node import Node
 from ..core.sizes import Shape, Span, surely
 from ..numerics.quantization import require_symmetric, same_quantization
 from ..registry.operands import (
@@ -85,7 +85,7 @@ class Pad(_Padding):
     def border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
         """The margins of height and width, if they are constant and there are no others."""
         source, margins = node.inputs[0], _margins(node)
-        fixed = node.inputs[1].data is not None
+        fixed = node.inputs[1].is_constant
         spatial = fixed and source.rank == 4 and margins[0] == margins[3] == (0, 0)
         if not spatial:
             return None
@@ -95,7 +95,7 @@ class Pad(_Padding):
         """The stored value that it adds, if that is constant."""
         if (value := node.optional(2)) is None:
             return node.output.dtype.type(_zero(node)).item()  # type: ignore[no-any-return]
-        return None if value.data is None else value.value.item()
+        return value.value.item() if value.is_constant else None
 
     def appends_zeros(self, node: Node) -> bool:
         """Whether all that it does is to lengthen the last axis."""
@@ -117,7 +117,7 @@ def _zero(node: Node) -> int:
 
 def _adds_zeros(node: Node) -> bool:
     value = node.optional(2)
-    zero = value is None or (value.data is not None and value.data.item() == _zero(node))
+    zero = value is None or (value.is_constant and value.value.item() == _zero(node))
     return zero and same_quantization(node.inputs[0], node.output)
 
 

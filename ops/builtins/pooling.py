@@ -8,7 +8,7 @@ from ..compute.window import SAME, VALID, Axis, image_axes, slide
 from ..core.elements import FLOAT32, INT8, INT16, QUANTIZED_TYPES, DType
 from ..core.errors import Unsupported, require
 from ..core.flexbuffer import read_map
-from ..core.model import Node
+from ..core.node import Node
 from ..core.sizes import Shape, is_one
 from ..numerics.quantization import Activation, activation_range, require_quantized
 from ..registry.operands import require_type_kept

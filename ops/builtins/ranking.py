@@ -5,7 +5,7 @@ from ..compute.topk.step import Top
 from ..core.algebra import larger
 from ..core.elements import INT16, INT32, limits
 from ..core.errors import require
-from ..core.model import Node
+from ..core.node import Node
 from ..core.sizes import Shape
 from ..registry.operands import NUMBER_TYPES, integers, require_indices, require_same_type
 from ..registry.operator import Operator, register

@@ -25,8 +25,9 @@ from ..core.elements import (
     dispatch,
 )
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, is_one, product
+from ..core.tensor import Tensor
 from ..numerics.quantization import quantize_multiplier, require_quantized, require_symmetric
 from ..registry.operands import (
     INDEX_TYPES,

@@ -5,7 +5,7 @@ from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import INT32
 from ..core.errors import require
-from ..core.model import Node
+from ..core.node import Node
 from ..core.sizes import Shape, product
 from ..numerics.quantization import require_symmetric
 from ..registry.operands import (

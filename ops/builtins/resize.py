@@ -15,8 +15,9 @@ from ..core.algebra import estimate
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64, QUANTIZED_TYPES
 from ..core.errors import require
-from ..core.model import Node, Tensor, constant
+from ..core.node import Node
 from ..core.sizes import Shape, varies
+from ..core.tensor import Tensor, constant
 from ..numerics.contraction import multiply_add, reference_fuses
 from ..numerics.quantization import round_half_away
 from ..registry.operands import integers, require_indices, require_type_kept
@@ -68,7 +69,7 @@ def _pick_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
     picks = [
         (axis, picked)
         for axis, picked in [(2, columns), (1, rows)][:: 1 if grows else -1]
-        if picked.data is None or not np.array_equal(picked.data, range(source.shape[axis]))
+        if not picked.is_constant or not np.array_equal(picked.value, range(source.shape[axis]))
     ]
     steps: list[Step] = []
     for axis, picked in picks:
@@ -128,7 +129,7 @@ class ResizeBilinear(_Resize):
         source, size = node.inputs
         both = node.options.align_corners and node.options.half_pixel_centers
         require(not both, "it asks for both aligned corners and half-pixel centers")
-        if size.data is not None and not source.resizable:
+        if size.is_constant and not source.facts.is_resizable:
             # A rounded step can overshoot. If that first shows after a resize, the edge repeats.
             (shape,) = self.shapes(node)
             _require_short_sides(source.shape, shape)

@@ -15,8 +15,9 @@ from ..core.broadcasting import broadcast_shape
 from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT32
 from ..core.errors import require
-from ..core.model import Node, size_array
+from ..core.node import Node
 from ..core.sizes import Shape, ceil_div, product, surely
+from ..core.tensor import size_array
 from ..numerics.quantization import require_symmetric
 from ..registry.operands import (
     INDEX_TYPES,

@@ -10,7 +10,7 @@ from ..core.algebra import Size, larger, smaller
 from ..core.buffers import Array
 from ..core.elements import INT32
 from ..core.errors import require
-from ..core.model import Node, Parameters
+from ..core.node import Node, Parameters
 from ..core.sizes import Shape, Span, ceil_div, is_one
 from ..registry.operands import (
     INDEX_TYPES,

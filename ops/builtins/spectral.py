@@ -10,8 +10,9 @@ from ..compute.step import Step
 from ..core.algebra import smaller
 from ..core.elements import COMPLEX64, COMPLEX128, FLOAT32, INT32
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, Span, product, surely
+from ..core.tensor import Tensor
 from ..registry.operands import integers, require_indices
 from ..registry.operator import Operator, register
 from ..target.tiers import Target

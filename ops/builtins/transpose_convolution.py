@@ -14,8 +14,9 @@ from ..compute.weighted.weights import Weights
 from ..compute.window import Axis, slide
 from ..core.elements import INT32, Quantization, Scheme
 from ..core.errors import require
-from ..core.model import Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape, ceil_div, is_one, surely
+from ..core.tensor import Tensor
 from ..numerics.scaling import scaling_of
 from ..registry.operands import integers
 from ..registry.operator import Operator, register

@@ -25,7 +25,8 @@ from ..core.elements import (
     is_quantized,
     limits,
 )
-from ..core.model import Node, Tensor
+from ..core.node import Node
+from ..core.tensor import Tensor
 from ..numerics import tables
 from ..numerics.contraction import reference_fuses
 from ..numerics.fixed_point import every_byte, factor
@@ -157,7 +158,7 @@ class Root(Unary):
     def _is_defined(self, source: Tensor) -> bool:
         if not is_quantized(source.dtype) or source.zero_point == limits(source.dtype)[0]:
             return True
-        return source.data is not None and bool(np.all(source.data >= source.zero_point))
+        return source.is_constant and bool(np.all(source.value >= source.zero_point))
 
     def fold(self, node: Node) -> list[Array] | None:
         return super().fold(node) if self._is_defined(node.inputs[0]) else None

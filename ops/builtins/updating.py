@@ -7,7 +7,7 @@ from ..compute.gather.scatter import Scatter
 from ..compute.step import Step
 from ..core.elements import BOOL, INT32
 from ..core.errors import require
-from ..core.model import Node
+from ..core.node import Node
 from ..core.sizes import Shape, surely
 from ..registry.operands import (
     MOVABLE_TYPES,

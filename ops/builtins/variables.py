@@ -7,7 +7,7 @@ from ..compute.copy.move import Move
 from ..compute.step import Step
 from ..core.algebra import smaller
 from ..core.errors import require
-from ..core.model import Node
+from ..core.node import Node
 from ..core.sizes import Shape, surely
 from ..registry.operands import MOVABLE_TYPES
 from ..registry.operator import Expansion, Operator, register

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..core.model import Ref
+from ..core.tensor import Ref
 from ..target.tiers import Tier
 
 if TYPE_CHECKING:

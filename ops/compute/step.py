@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core.algebra import Size, estimate, larger, smaller
-from ..core.model import Tensor
 from ..core.sizes import Span, surely
-from .walk import Walk
+from ..core.tensor import Tensor
+from .emitter import Walk
 
 Bounds = tuple[float, float]
 CACHED_ELEMENTS = 8192  # that are written before an epilogue reads them

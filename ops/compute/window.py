@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..core.algebra import Size, bounded, larger, lowest, smaller
 from ..core.errors import require
-from ..core.model import Node, Parameters
+from ..core.node import Node, Parameters
 from ..core.sizes import Shape, Span, ceil_div, is_one, remembered, surely, varies
 from .step import RowWindow
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.buffers import Array
 from ..core.elements import INT16, limits
-from ..core.model import Tensor, constant
+from ..core.tensor import Tensor, constant
 from .quantization import round_half_away
 
 SIGMOID_SEGMENTS, SAMPLED_SEGMENTS = 256, 512

@@ -8,7 +8,7 @@ import numpy as np
 from ..core.buffers import Array
 from ..core.elements import INT32, INT64, UINT8, DType, limits
 from ..core.errors import require
-from ..core.model import Tensor
+from ..core.tensor import Tensor
 from .quantization import quantize_multiplier
 
 

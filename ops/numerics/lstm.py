@@ -12,7 +12,8 @@ import numpy as np
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT16, INT32, UINT8, DType, Quantization, limits
 from ..core.errors import require
-from ..core.model import Node, Tensor, constant
+from ..core.node import Node
+from ..core.tensor import Tensor, constant
 from .fixed_point import Factor, factor
 
 STATE_INPUTS = (18, 19)
@@ -111,8 +112,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
             scales = np.repeat([part.scale for part in parts], len(values) // len(parts))
             quantization = Quantization(scales.tolist())
         for part in parts:
-            if part.release:
-                part.release(part.value)
+            part.release()
         return Tensor(values.dtype, (), quantization, parts[0].name).holding(values)
 
     return parts[0].once(("joined", *(part.memo for part in parts[1:])), join)

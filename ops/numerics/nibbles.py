@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.buffers import Array
 from ..core.elements import INT8, UINT8
-from ..core.model import Tensor
+from ..core.tensor import Int4, Tensor
 
 NIBBLES = UINT8  # the type of packed panels that hold them; no others are unsigned
 
@@ -25,9 +25,9 @@ def paired(low: Array, high: Array) -> Array:
 
 def whole_value(tensor: Tensor) -> Array:
     """A constant's elements, even if it is int4."""
-    if tensor.nibbles is None:
+    if not isinstance(tensor.content, Int4):
         return tensor.value
-    return unpacked(tensor.nibbles, 0, int(tensor.size)).reshape(tensor.shape)
+    return unpacked(tensor.content.pairs, 0, int(tensor.size)).reshape(tensor.shape)
 
 
 class NibbleMatrices:

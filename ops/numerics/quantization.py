@@ -11,7 +11,7 @@ from ..compute.step import Bounds
 from ..core.buffers import Array
 from ..core.elements import BYTES, FLOAT16, INT16, INT64, QUANTIZED_TYPES, Scheme, dispatch, limits
 from ..core.errors import Unsupported, require
-from ..core.model import Tensor
+from ..core.tensor import Tensor
 
 
 class Activation(enum.IntEnum):

@@ -13,7 +13,7 @@ import numpy as np
 from ..compute.step import Bounds
 from ..core.buffers import Array
 from ..core.elements import INT16, INT32, INT64, DType, is_quantized, limits
-from ..core.model import Ref, Tensor, constant, zeros
+from ..core.tensor import Ref, Tensor, constant, zeros
 from ..target.tiers import Tier
 from .quantization import activation_range, quantize_multiplier
 

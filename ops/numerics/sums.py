@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core.buffers import Array
 from ..core.elements import INT16, INT32, DType
-from ..core.model import Tensor
+from ..core.tensor import Tensor
 from .fixed_point import Factor, centred, every_byte, factor
 
 _SEARCH = 4  # how far a weight may move from the nearest integer

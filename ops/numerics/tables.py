@@ -5,7 +5,7 @@ import numpy as np
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT16, INT64
 from ..core.errors import require
-from ..core.model import Node
+from ..core.node import Node
 from . import libm
 from .fixed_point import centred, every_byte, factor, rounding_shift, stored
 from .quantization import round_half_away

@@ -6,8 +6,9 @@ from ..core.algebra import Size
 from ..core.buffers import Array
 from ..core.elements import BOOL, BYTES, COMPLEX64, FLOAT32, INT16, INT32, INT64, element_type
 from ..core.errors import Unsupported, require
-from ..core.model import MAX_RANK, Node, Tensor
+from ..core.node import Node
 from ..core.sizes import Shape
+from ..core.tensor import MAX_RANK, Tensor
 from ..numerics.quantization import same_quantization
 
 INDEX_TYPES = (INT32, INT64)

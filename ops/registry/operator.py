@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import BYTES, FLOAT32, DType
-from ..core.model import Node, Parameters, Tensor
+from ..core.node import Node, Parameters
 from ..core.sizes import Shape
+from ..core.tensor import Tensor
 from ..target.tiers import Target
 
 BUILTIN_OPERATORS: dict[str, Operator] = {}

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core.algebra import Size
-from ..core.model import Node, Tensor
+from ..core.node import Node
+from ..core.tensor import Tensor
 from .operator import Internal
 
 

@@ -21,7 +21,8 @@ from ..core.elements import (
     is_quantized,
 )
 from ..core.errors import Unsupported, require
-from ..core.model import Node, Tensor
+from ..core.node import Node
+from ..core.tensor import Tensor
 from ..numerics.quantization import require_quantized, require_usable_scales
 from .operands import require_same_type
 from .operator import Operator
@@ -44,8 +45,8 @@ def check_weighted(
         raise Unsupported(f"its bias is not {' or '.join(dtype.name for dtype in wanted)}")
     for tensor in (source, weights, output) if of_shorts else ():
         require(not any(tensor.quantization.zero_points), f"{tensor.name!r} has a zero point")
-    if hybrid or weights.nibbles is not None:
-        constants = all(tensor.data is not None for tensor in (weights, bias or weights))
+    if hybrid or weights.is_int4:
+        constants = all(tensor.is_constant for tensor in (weights, bias or weights))
         require(constants, "its narrow weights or their bias are not constant")
         require(not any(weights.quantization.zero_points), "its narrow weights have zero points")
     if isinstance(weights.quantization, BlockQuantization):

@@ -10,7 +10,8 @@ from ...ops.builtins.composite import COMPOSITE
 from ...ops.builtins.control import IF, WHILE
 from ...ops.core.elements import BOOL
 from ...ops.core.errors import Unsupported, require
-from ...ops.core.model import Body, Node, Parameters, Tensor
+from ...ops.core.node import Body, Node, Parameters
+from ...ops.core.tensor import Tensor
 from .. import abi
 from ..contexts import acquired
 from ..internals.subgraph_io import read_ends
@@ -104,19 +105,21 @@ def _connect(
             require(not tensor.defect, f"tensor {tensor.name!r} {tensor.defect}")
         require(_are_alike(inner, outer), f"{noun} has another type or scale for {outer.name!r}")
     names = dict(given)
-    distinct = len(names) == len(given) and all(inner.data is None for inner in names)
+    distinct = len(names) == len(given) and not any(inner.is_constant for inner in names)
     require(distinct, f"an input of {noun} is repeated or constant")
     results = dict(reversed(taken))
 
     def read(tensor: Tensor) -> Tensor:
         if tensor not in names:
-            is_ready = tensor.data is not None or tensor.defect
+            is_ready = tensor.is_constant or tensor.defect
             require(is_ready, f"{noun} reads {tensor.name!r} before writing it")
             names[tensor] = replace(tensor, index=-1)
         return names[tensor]
 
     def write(tensor: Tensor) -> Tensor:
-        require(tensor not in names and tensor.data is None, f"{noun} overwrites {tensor.name!r}")
+        require(
+            tensor not in names and not tensor.is_constant, f"{noun} overwrites {tensor.name!r}"
+        )
         names[tensor] = results.get(tensor) or replace(tensor, index=-1)
         return names[tensor]
 

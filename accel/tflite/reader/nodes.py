@@ -20,11 +20,13 @@ from ...ops.core.elements import (
     UNQUANTIZED,
     BlockQuantization,
     DType,
+    ElementType,
     Quantization,
     Scheme,
     element_type,
 )
-from ...ops.core.model import Memo, Node, Parameters, Tensor, placeholder
+from ...ops.core.node import Node, Parameters
+from ...ops.core.tensor import Constant, Dense, Int4, Memo, RuntimeVariable, Tensor
 from .. import abi
 from ..contexts import execution_plan, is_at_least_2_14, name_of, text, view_data
 from ..internals.pages import FilePages
@@ -172,8 +174,9 @@ def _read_tensor(
     is_constant = raw.allocation_type == abi.READ_ONLY
     dtype = UINT8 if element.dtype is None else element.dtype
     tensor = Tensor(dtype, shape, quantization, name_of(raw), index)
-    tensor.is_variable, tensor.is_stored = bool(raw.is_variable), is_constant
-    tensor.resizable = not is_constant and (not shape or -1 in abi.read_array(raw.dims_signature))
+    tensor.state = RuntimeVariable() if raw.is_variable else None
+    if not is_constant and (not shape or -1 in abi.read_array(raw.dims_signature)):
+        tensor.note(is_resizable=True)
     if element.dtype is None:
         tensor.defect = f"has type {element.name}, which is not implemented"
     elif raw.sparsity:
@@ -191,16 +194,26 @@ def _read_tensor(
     elif len(quantization.zero_points) not in (1, len(quantization.scales)):
         tensor.defect = "has unequal numbers of scales and zero points"
     elif is_constant and len(shape) <= 32:
-        if not element.in_nibbles:
-            tensor.data = view_data(raw, dtype, shape)
-        elif min(shape, default=0) >= 0:
-            tensor.nibbles = view_data(raw, UINT8, ((math.prod(shape) + 1) // 2,))
-            tensor.data = None if tensor.nibbles is None else placeholder(shape, dtype)
-        tensor.memo = Memo()
-        if tensor.data is None:
+        if content := _read_constant(raw, element, shape):
+            if raw.bytes >= _SHARED_BYTES:
+                key = (raw.data, element.code, shape, quantization.key)
+                content.memo = model.memos.setdefault(key, Memo())
+                content.release = model.pages.release if raw.bytes >= _RELEASED_BYTES else None
+            tensor.content = content
+        else:
             tensor.defect = "is larger than its buffer"
-        elif raw.bytes >= _SHARED_BYTES:
-            key = (raw.data, element.code, shape, quantization.key)
-            tensor.memo = model.memos.setdefault(key, tensor.memo)
-            tensor.release = model.pages.release if raw.bytes >= _RELEASED_BYTES else None
     return tensor
+
+
+def _read_constant(
+    raw: abi.Tensor, element: ElementType, shape: tuple[int, ...]
+) -> Constant | None:
+    """Return None if the tensor's buffer is too small for its shape."""
+    assert element.dtype is not None
+    if not element.in_nibbles:
+        values = view_data(raw, element.dtype, shape)
+        return None if values is None else Dense(values, is_in_model_file=True)
+    if min(shape, default=0) < 0:
+        return None
+    pairs = view_data(raw, UINT8, ((math.prod(shape) + 1) // 2,))
+    return None if pairs is None else Int4(pairs, is_in_model_file=True)

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...ops.core.buffers import Array
 from ...ops.core.errors import Unsupported
-from ...ops.core.model import Memo, Tensor, placeholder
 from ...ops.core.sparsity import Level, Sparse
+from ...ops.core.tensor import SparseConstant, Tensor
 from .. import abi
 
 _DENSE = 0
@@ -50,7 +50,7 @@ def read_sparsity(raw: abi.Tensor, values: Array, tensor: Tensor) -> None:
     except Unsupported as defect:
         tensor.defect = str(defect)
     else:
-        tensor.sparse, tensor.data, tensor.memo = sparse, placeholder(shape, tensor.dtype), Memo()
+        tensor.content = SparseConstant(sparse, is_in_model_file=True)
 
 
 def _viewed(array: Any) -> Array:

@@ -4,10 +4,10 @@ from typing import Any
 
 from ...core.algebra import estimate, larger
 from ...core.elements import BOOL, BYTES, INT8, UINT8
-from ...core.model import Tensor
 from ...core.sizes import Span, fixed_or, floor_power, is_one, product, surely, varies
+from ...core.tensor import Tensor
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from .call import BYTE_ROWS, SearchByteRowsCall, SearchColumnsCall, SearchRowsCall
 
 _LONGEST_BYTE_ROW = 64

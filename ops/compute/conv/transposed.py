@@ -7,10 +7,10 @@ from typing import Any
 
 from ...core.algebra import Size
 from ...core.sizes import Shape
+from ..emitter import Walk
 from ..gemm.im2col import PatchBlock
 from ..gemm.step import Gemm
 from ..step import Block
-from ..walk import Walk
 
 
 class PhaseGemm(Gemm):

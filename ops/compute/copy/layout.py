@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ...core.algebra import Size
 from ...core.broadcasting import lined_up
-from ...core.model import Tensor
 from ...core.sizes import Shape, is_one, product, surely
+from ...core.tensor import Tensor
 from ..step import Step
 from .step import View, copy
 

@@ -2,10 +2,10 @@
 
 from ...core.algebra import Size, estimate
 from ...core.elements import UINT8
-from ...core.model import Ref, Tensor
 from ...core.sizes import Span
+from ...core.tensor import Ref, Tensor
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from .call import MoveCall
 
 

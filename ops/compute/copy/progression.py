@@ -6,10 +6,10 @@ import numpy as np
 
 from ...core.algebra import Size, estimate
 from ...core.elements import FLOAT32, INT32, INT64
-from ...core.model import Tensor, constant
 from ...core.sizes import Span, is_one, product, varies
+from ...core.tensor import Tensor, constant
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from .call import ProgressionCall
 
 

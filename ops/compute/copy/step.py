@@ -11,10 +11,10 @@ import numpy as np
 from ...core.algebra import Size, bounded, estimate, larger, smaller
 from ...core.buffers import Array
 from ...core.elements import UINT8
-from ...core.model import Ref, Tensor, constant, size_table
 from ...core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, surely, varies
+from ...core.tensor import Ref, Tensor, constant, size_table
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from .call import REGISTER_BYTES, CopyRunsCall, InterleaveCall, ReverseCall, TransposeCall
 from .move import Move
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core.model import Tensor, size_table
 from ...core.sizes import surely
+from ...core.tensor import Tensor, size_table
 from .move import Move
 from .step import StridedCopy, View
 

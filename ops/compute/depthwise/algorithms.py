@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from ...core.algebra import Size, estimate
 from ...core.buffers import SLACK
 from ...core.elements import BYTES, INT16, is_quantized
-from ...core.model import SCRATCH, Tensor
 from ...core.sizes import ceil_div, fixed_or, product, round_up
+from ...core.tensor import SCRATCH, Tensor
 from ...target.tiers import Dot, Tier
-from ..walk import Walk
+from ..emitter import Walk
 from ..weighted.weights import Weights, staged_offset
 from ..window import Axis
 from .call import (

@@ -14,8 +14,8 @@ import numpy as np
 
 from ...core.buffers import Array
 from ...core.elements import INT16, INT64, DType, is_quantized
-from ...core.model import Tensor, constant
 from ...core.sizes import ceil_div, round_up
+from ...core.tensor import Tensor, constant
 from ...target.tiers import Dot, Tier
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, pad_axis

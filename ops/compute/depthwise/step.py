@@ -9,13 +9,13 @@ from typing import Any
 
 from ...core.algebra import Size, estimate, larger, smaller
 from ...core.buffers import SLACK
-from ...core.model import SCRATCH, Tensor, zeros
 from ...core.sizes import Span, capacity, ceil_div, fixed_or
+from ...core.tensor import SCRATCH, Tensor, zeros
 from ...numerics.scaling import Scaling
 from ...target.tiers import Target
 from ..copy.call import StageCall
+from ..emitter import Walk
 from ..step import Block
-from ..walk import Walk
 from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
 from ..window import Axis

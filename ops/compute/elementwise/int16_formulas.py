@@ -13,7 +13,8 @@ import numpy as np
 from ...core.buffers import Array
 from ...core.elements import FLOAT32, INT16, limits
 from ...core.errors import require
-from ...core.model import Node, Tensor
+from ...core.node import Node
+from ...core.tensor import Tensor
 from ...numerics import curves, libm
 from ...numerics.fixed_point import factor
 from ...numerics.quantization import require_symmetric, round_half_away, same_quantization

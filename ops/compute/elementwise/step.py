@@ -11,11 +11,11 @@ import numpy as np
 from ...core.algebra import Size, bounded, estimate, larger, lowest
 from ...core.broadcasting import _with_rank, lined_up
 from ...core.elements import FLOAT32, INT16, dispatch, limits
-from ...core.model import Ref, Tensor, constant, size_table
 from ...core.sizes import Shape, Span, ceil_div, is_one, known_factor, product, surely
+from ...core.tensor import Ref, Tensor, constant, size_table
 from ...target.tiers import Target, Tier
+from ..emitter import Walk
 from ..step import CACHED_ELEMENTS, Block, Bounds, Pointwise, Step
-from ..walk import Walk
 from .call import OPERANDS, AnyWithinCall, BroadcastCall, MapCall
 
 _COLUMN = 1024  # elements of a long row that a thread takes at the least
@@ -47,7 +47,7 @@ def map_elements(
     """`shapes` stand in for the operands' own, if those do not line up at their last axes."""
     shapes = [lined_up(shape, output.shape) for shape in shapes or [t.shape for t in operands]]
     full = [surely(product(shape) == output.size) for shape in shapes]
-    if all(whole or (t.data is not None and t.size == 1) for t, whole in zip(operands, full)):
+    if all(whole or (t.is_constant and t.size == 1) for t, whole in zip(operands, full)):
         return [Map(formula, operands, tuple(not whole for whole in full), output, target.tier)]
     merged = _merge_axes([*shapes, output.shape])
     steps: list[Step] = []
@@ -85,8 +85,8 @@ def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
 
 def _tiled(source: Tensor, width: int, copies: int, tier: Tier, steps: list[Step]) -> Tensor:
     """Each row of `source` several times over. Adds to `steps` if that has to wait for a run."""
-    if source.data is not None:
-        return constant(np.tile(source.data.reshape(-1, width), copies))
+    if source.is_constant:
+        return constant(np.tile(source.value.reshape(-1, width), copies))
     rows = source.size // width
     tiled = Tensor(source.dtype, (rows, copies, width))
     shapes = [(rows, 1, width), tiled.shape]

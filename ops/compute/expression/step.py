@@ -9,11 +9,11 @@ import numpy as np
 
 from ...core.algebra import Size, estimate
 from ...core.elements import FLOAT16, FLOAT32, limits
-from ...core.model import Tensor, constant
 from ...core.sizes import Span, ceil_div, surely
+from ...core.tensor import Tensor, constant
 from ...target.tiers import Tier
+from ..emitter import Walk
 from ..step import Block, Pointwise, Step
-from ..walk import Walk
 from .call import REDUCTIONS, ExpressionCall, Spread, Term
 
 # The best name for an expression is that of the first of these functions that it has.

@@ -10,14 +10,14 @@ import numpy as np
 from ...core.algebra import Size, estimate, smaller
 from ...core.buffers import Array
 from ...core.elements import COMPLEX128, FLOAT32, FLOAT64, UINT8
-from ...core.model import SCRATCH, Ref, Tensor, constant
 from ...core.sizes import Span, product, surely
+from ...core.tensor import SCRATCH, Ref, Tensor, constant
 from ...target.tiers import Target, Tier
 from ..copy.call import STAGING_LANES, MoveCall, StageCall
 from ..copy.layout import Layout
 from ..copy.progression import offset_of
+from ..emitter import Walk
 from ..step import CACHED_ELEMENTS, Block, Step
-from ..walk import Walk
 from .call import MAGNITUDE, WHOLE, FirstPassCall, PartCall, PassCall, UntangleCall
 
 _RADIX = 8

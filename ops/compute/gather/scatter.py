@@ -2,10 +2,10 @@
 
 from ...core.algebra import estimate, larger
 from ...core.elements import BOOL, INT32
-from ...core.model import Tensor, size_table
 from ...core.sizes import Span, product
+from ...core.tensor import Tensor, size_table
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from .call import ScatterCall
 from .step import OUT_OF_RANGE
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from ...core.algebra import estimate
 from ...core.elements import FLOAT32, INT32, UINT8, BlockQuantization
-from ...core.model import Tensor, constant, size_table
 from ...core.sizes import Span, product
+from ...core.tensor import Int4, Tensor, borrowed, constant, size_table
 from ..copy.step import run_pieces
+from ..emitter import Walk
 from ..step import Block, Step
-from ..walk import Walk
 from .call import DequantizeRowsCall, GatherCall
 
 OUT_OF_RANGE = "an index is out of range"
@@ -39,7 +39,7 @@ class Pick(Step):
         self.rows = output.size // self.length
         self.count = self.rows // slabs
         self.cycles = estimate(self.rows) * (2 + self.depth) + estimate(output.nbytes) / 16
-        self.failure = OUT_OF_RANGE if indices.data is None else ""
+        self.failure = "" if indices.is_constant else OUT_OF_RANGE
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         run = self.length * self.itemsize
@@ -78,7 +78,7 @@ class PickQuantized(Step):
         self.length = int(product(table.shape[1:]))
         self.fields = table.once("table", lambda: _table_fields(table, self.length))
         self.cycles = estimate(output.size) / 4 + 20 * estimate(self.rows)
-        self.failure = OUT_OF_RANGE if indices.data is None else ""
+        self.failure = "" if indices.is_constant else OUT_OF_RANGE
 
     def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
         for band in self.cached_parts(walk, rows, _BAND_BYTES // (4 * self.length)):
@@ -92,13 +92,13 @@ class PickQuantized(Step):
 
 
 def _table_fields(table: Tensor, length: int) -> dict[str, Any]:
-    quantization, in_nibbles = table.quantization, table.nibbles is not None
+    quantization, in_nibbles = table.quantization, table.is_int4
     fields: dict[str, Any] = {"in_nibbles": in_nibbles, "table_rows": table.shape[0]}
-    stored = table.value if table.nibbles is None else table.nibbles
-    fields["table"] = Tensor(stored.dtype, stored.shape, data=stored).at()
+    stored = table.content.pairs if isinstance(table.content, Int4) else table.value
+    fields["table"] = borrowed(stored).at()
     if isinstance(quantization, BlockQuantization):
         bits = quantization.block_scales.view("uint16")
-        scales, blocks = Tensor(bits.dtype, bits.shape, data=bits), bits.shape[1]
+        scales, blocks = borrowed(bits), bits.shape[1]
     else:
         scales, blocks = constant(np.array(quantization.scales), FLOAT32), 1
         if any(quantization.zero_points):

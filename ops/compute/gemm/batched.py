@@ -8,15 +8,15 @@ from typing import NamedTuple
 from ...core.algebra import Size
 from ...core.broadcasting import lined_up
 from ...core.buffers import Array
-from ...core.model import Tensor
 from ...core.sizes import Shape, Span, is_one, product, surely
+from ...core.tensor import Tensor
 from ...numerics.scaling import Scaling
 from ...target.tiers import Target
 from ..copy.layout import Layout, Loop, merged
 from ..copy.progression import offset_of
 from ..copy.step import View, copy
+from ..emitter import Walk
 from ..step import Block, Step
-from ..walk import Walk
 from ..weighted.weights import Weights
 from .im2col import Geometry, PatchBlock
 from .runtime_packing import Matrices

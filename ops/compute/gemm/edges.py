@@ -6,8 +6,8 @@ import numpy as np
 
 from ...core.algebra import Size, larger
 from ...core.elements import BYTES, INT32
-from ...core.model import Ref, Tensor, constant
 from ...core.sizes import ceil_div, is_one
+from ...core.tensor import Ref, Tensor, constant
 from ..weighted.step import WeightedStep
 from .im2col import Geometry
 from .panel_calls import Fields

@@ -17,13 +17,13 @@ from ...core.algebra import Size, larger, smaller
 from ...core.buffers import ALIGNMENT, SLACK
 from ...core.elements import DType
 from ...core.errors import require
-from ...core.model import SCRATCH, Ref, Tensor
 from ...core.sizes import Span, ceil_div, fixed_or, is_one, remembered, round_up, surely
+from ...core.tensor import SCRATCH, Ref, Tensor
 from ...target.tiers import SDOT, Dot, Tier
 from ..copy.call import STAGING_LANES, StageCall
 from ..copy.progression import offset_table
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from ..weighted.weights import staged_offset
 from ..window import Axis
 from .call import CopyPatchesCall

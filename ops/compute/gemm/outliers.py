@@ -13,8 +13,8 @@ import numpy as np
 
 from ...core.buffers import Array
 from ...core.elements import INT8, INT32
-from ...core.model import Tensor, constant
 from ...core.sizes import round_up
+from ...core.tensor import Tensor, constant
 from ...target.tiers import Dot
 from .call import OUTLIER_HEADER
 from .tiling import Run

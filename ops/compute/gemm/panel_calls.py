@@ -8,10 +8,10 @@ from typing import Any
 from ...core.algebra import Size, larger, smaller
 from ...core.buffers import ALIGNMENT
 from ...core.elements import INT8, INT16, INT32, limits
-from ...core.model import SCRATCH, Ref
 from ...core.sizes import Span, ceil_div, round_up, surely, varies
+from ...core.tensor import SCRATCH, Ref
 from ..copy.call import MoveCall
-from ..walk import Walk
+from ..emitter import Walk
 from .blocking import Blocking
 from .call import GemmCall, GemmTile, WidenCall
 from .panels import PanelLayout, Panels

@@ -22,12 +22,12 @@ from ...core.elements import (
     is_quantized,
     limits,
 )
-from ...core.model import Ref, Tensor, constant, zeros
 from ...core.sizes import Span, ceil_div, fixed_or, product, remembered, round_up, varies
+from ...core.tensor import Ref, Tensor, constant, zeros
 from ...numerics.bfloat16 import to_bfloat16
 from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
 from ...target.tiers import FMLA_BURSTS, FMLA_FLOAT16, SDOT, Dot, Target, Tier, holding, in_blocks
-from ..walk import Walk
+from ..emitter import Walk
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, byte_excess, pad_axis
 from .outliers import LARGEST, find_outliers, pack_outliers
@@ -123,12 +123,12 @@ def pack_panels(
     make segments of `length`. The layout suits `rows`, and any later shape takes it as it is."""
     of_shorts = source_type == INT16
     arguments = target, weights, elements, of_shorts, groups, int(length), rows
-    if weights.tensor.data is None:
+    if not weights.tensor.is_constant:
         return _pack(*arguments)
     place: Hashable = elements.shape
     if isinstance(elements, np.ndarray):
         whole = elements.size == weights.tensor.size
-        start = 0 if whole else elements.ctypes.data - weights.tensor.data.ctypes.data
+        start = 0 if whole else elements.ctypes.data - weights.tensor.value.ctypes.data
         place = elements.shape, elements.strides, start
     arithmetic = weights.known, weights.in_floats, of_shorts
     key = ("panels", target.tier, arithmetic, groups, int(length), place)
@@ -168,7 +168,7 @@ def _pack(
     worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.level2_bytes
     dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
     # Nibbles pad the depth to pairs. A float beyond its row could be a NaN, which no zero cancels.
-    if tensor.nibbles is not None and (not dot.is_float or (dtype == INT8 and length % 2 == 0)):
+    if tensor.is_int4 and (not dot.is_float or (dtype == INT8 and length % 2 == 0)):
         dtype = NIBBLES
     is_shallow = (
         weights.known and segments == 1 and length <= _DEEPEST_HELD and rows >= _FEWEST_ROWS_TO_HOLD
@@ -178,12 +178,12 @@ def _pack(
     if dot is target.tier.bytes and dtype == INT8:
         dot = _in_matrices_if_faster(target.tier, dot, rows, segments, length)
     layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
-    packed, sums, release = [], [], tensor.release
+    packed, sums = [], []
     for width, count, first_channel in layout.runs:
         panels, together = int(count), chunk_channels // width + 1
         plies = int(layout.plies) // (2 if dtype == NIBBLES else 1)
         shape = (matrices, panels, segments, plies, round_up(width, lanes), dot.depth)
-        whole = zeros(shape, INT32 if tensor.data is None else dtype)
+        whole = zeros(shape, dtype if tensor.is_constant else INT32)
         for first in range(0, panels, together):
             into = whole.value[:, first : first + together]
             start = first_channel + first * width
@@ -198,12 +198,11 @@ def _pack(
                 sums.append(np.add.reduce(part.reshape(matrices, -1, depth), 2, INT32))
             if of_shorts:
                 reach = max(reach, weights.reach(part.reshape(-1, depth)))
-            if release and isinstance(elements, np.ndarray):
-                release(elements[:, own])
-        packed.append(weights.pack(whole.value, dtype) if tensor.data is None else whole)
+            if isinstance(elements, np.ndarray):
+                tensor.release(elements[:, own])
+        packed.append(whole if tensor.is_constant else weights.pack(whole.value, dtype))
 
-    if release:
-        release(tensor.value if tensor.nibbles is None else tensor.nibbles)
+    tensor.release()
     totals = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
     bounded_depth = depth if weights.known and not dot.is_float else 0
     order = lane_channels(groups, channels, lanes)
@@ -284,7 +283,7 @@ def _choose_dot(
         return dot, 0, fits
     if not weights.known:
         return tier.shorts, 0, False
-    low, high = limits(INT8) if weights.tensor.nibbles is None else map(int, INT4.limits)
+    low, high = map(int, INT4.limits) if weights.tensor.is_int4 else limits(INT8)
     if weights.tensor.dtype != INT8 or weights.tensor.zero_point:
         ranges = [(int(chunk.min()), int(chunk.max())) for chunk in chunks()]
         low, high = min(least for least, _ in ranges), max(most for _, most in ranges)

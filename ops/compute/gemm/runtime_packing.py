@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from ...core.algebra import Size, estimate
 from ...core.elements import INT8, INT16, INT32, is_quantized
-from ...core.model import Tensor
 from ...core.sizes import Shape, Span, capacity, ceil_div, product, round_up, surely, varies
+from ...core.tensor import Tensor
 from ...target.tiers import Dot, Target, Tier
 from ..copy.layout import Layout, merged
 from ..copy.progression import offset_of
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, staged_offset
 from .call import PackPanelsCall

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from ...core.algebra import Size, bounded, estimate, highest, lowest
 from ...core.buffers import Array
 from ...core.elements import INT32
-from ...core.model import SCRATCH, Ref, Tensor
 from ...core.sizes import Span, fixed_or, round_up, varies
+from ...core.tensor import SCRATCH, Ref, Tensor
 from ...numerics.nibbles import NibbleMatrices
 from ...numerics.scaling import Rounding, Scaling
 from ...target.tiers import Target
+from ..emitter import Walk
 from ..step import Block
-from ..walk import Walk
 from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
 from .blocking import plan_blocks

@@ -10,15 +10,16 @@ import numpy as np
 from ...core.algebra import Size, estimate
 from ...core.buffers import Array
 from ...core.elements import FLOAT32, INT16, INT32, limits
-from ...core.model import SCRATCH, Node, Tensor, constant
+from ...core.node import Node
 from ...core.sizes import Span, ceil_div, floor_power
+from ...core.tensor import SCRATCH, Tensor, constant
 from ...numerics.lstm import IntegerScales, Layer
 from ...numerics.scaling import Rounding, Scaling
 from ...target.tiers import Target, Tier
+from ..emitter import Walk
 from ..gemm.im2col import Geometry
 from ..gemm.step import Gemm
 from ..step import Step
-from ..walk import Walk
 from ..weighted.weights import Weights
 from .call import TIE_GROUP, CellCall, FloatCellCall, IntegerCellCall, ProjectionCall, RowTile
 

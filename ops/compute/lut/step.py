@@ -9,13 +9,13 @@ import numpy as np
 from ...core.algebra import estimate
 from ...core.buffers import Array
 from ...core.elements import UINT8, DType, limits
-from ...core.model import Tensor, constant
 from ...core.sizes import Span, fixed_or, round_up
+from ...core.tensor import Tensor, constant
 from ...numerics.fixed_point import every_byte
 from ...target.tiers import Tier
 from ..copy.move import Move
+from ..emitter import Walk
 from ..step import CACHED_ELEMENTS, Block, Pointwise, Step
-from ..walk import Walk
 from .call import LookUpCall, ShiftedClampCall
 
 _WINDOW_MULTIPLE = 32  # each span is a kernel to compile

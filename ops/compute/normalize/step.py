@@ -6,11 +6,12 @@ from typing import Any
 
 from ...core.algebra import Size, estimate, smaller
 from ...core.elements import FLOAT32, INT16
-from ...core.model import SCRATCH, Node, Tensor
+from ...core.node import Node
 from ...core.sizes import Span, fixed_or, product, surely, varies
+from ...core.tensor import SCRATCH, Tensor
 from ...target.tiers import Target
+from ..emitter import Walk
 from ..step import Block, Step
-from ..walk import Walk
 from .call import STAGGERED_ELEMENTS, NormalizeCall
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ...core.algebra import Size, bounded, estimate, identity, larger, lowest
 from ...core.elements import FLOAT32, INT8, INT32, Quantization, Scheme, limits
-from ...core.model import Tensor
 from ...core.sizes import Span, fixed_or, is_one
+from ...core.tensor import Tensor
 from ...target.tiers import Tier
 from ..copy.step import View, fill
 from ..elementwise.step import row_lanes
+from ..emitter import Walk
 from ..step import Block, Observer, Step
-from ..walk import Walk
 from .call import RANGE_WORDS, ExtentCall, QuantizeRowsCall
 
 _COLUMN = 2048  # elements of an image that a thread takes at the least
@@ -54,7 +54,7 @@ def quantized_images(source: Tensor, symmetric: bool, tier: Tier, steps: list[St
 def _levels(
     source: Tensor, length: Size, dynamic: DynamicQuantization, tier: Tier, steps: list[Step]
 ) -> Tensor:
-    derived = source.derived or {}
+    derived = source.quantized_copies or {}
     key = identity(length), dynamic.by_rows, dynamic.is_symmetric
     if key not in derived:
         levels = Tensor(tier.bytes.activation if tier.bytes else INT8, source.shape, dynamic)
@@ -65,8 +65,8 @@ def _levels(
             inputs.append(extents)
         steps.append(QuantizeRows(inputs, levels, dynamic, length, tier))
         derived[key] = levels
-        if source.data is None:  # a constant outlives the plan
-            source.derived = derived
+        if not source.is_constant:  # a constant outlives the plan
+            source.quantized_copies = derived
     return derived[key]
 
 

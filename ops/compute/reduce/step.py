@@ -8,11 +8,11 @@ from typing import Any
 
 from ...core.algebra import Size, estimate, larger, smaller
 from ...core.elements import INT64, QUANTIZED_TYPES, DType, dispatch, limits
-from ...core.model import Tensor
 from ...core.sizes import Span, ceil_div, fixed_or, is_one, surely, varies
+from ...core.tensor import Tensor
 from ...target.tiers import Target
+from ..emitter import Walk
 from ..step import Block, Bounds, Step
-from ..walk import Walk
 from ..window import Axis
 from .call import (
     NO_FACTOR_YET,

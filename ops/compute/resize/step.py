@@ -10,11 +10,12 @@ import numpy as np
 from ...core.algebra import estimate, smaller
 from ...core.buffers import Array
 from ...core.elements import FLOAT32, INT16, INT32, INT64, UINT8, DType, is_quantized
-from ...core.model import SCRATCH, Node, Tensor, constant
+from ...core.node import Node
 from ...core.sizes import Span, fixed_or, floor_power
+from ...core.tensor import SCRATCH, Tensor, constant
 from ...target.tiers import Target
+from ..emitter import Walk
 from ..step import Block, Step
-from ..walk import Walk
 from .call import BLEND_BITS, FIXED_POINT_BITS, InOrderResizeCall, SamplesCall, SeparableResizeCall
 
 # With no more fractional bits in the two weights, the reference's uint8 arithmetic never rounds.

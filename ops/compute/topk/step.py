@@ -2,10 +2,10 @@
 
 from ...core.algebra import estimate
 from ...core.elements import INT32, INT64
-from ...core.model import SCRATCH, Ref, Tensor
 from ...core.sizes import Span, product, round_up
+from ...core.tensor import SCRATCH, Ref, Tensor
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from .call import BLOCK, TopCall
 
 

@@ -22,7 +22,7 @@ from ...core.elements import (
     is_quantized,
     limits,
 )
-from ...core.model import Ref, Tensor, constant
+from ...core.tensor import Ref, Tensor, constant
 from ...numerics.scaling import UNSCALED, Rounding, Scaling, pack_planes, plane_names
 from ...target.tiers import Dot, Tier
 from ..quantize.call import RANGE_WORDS
@@ -71,7 +71,7 @@ class WeightedStep(Step):
         # The part of the input's zero point that staging leaves in, and the bias makes up for.
         self.remainder = source.zero_point - staged_offset(source, lanes.dot) - lanes.dot.offset
         self.is_wide = self.scaling.in_64_bits and lanes.reach + weights.largest_bias >= 2**31
-        self.inputs += [tensor for tensor in packed if tensor.data is None]
+        self.inputs += [tensor for tensor in packed if not tensor.is_constant]
         if self.scaled:
             self.scales, self.sums = weights.once(("scales", lanes.key), self._pack_scales)
         if lanes.biases:
@@ -84,7 +84,7 @@ class WeightedStep(Step):
                 ("bias", dtype, lanes.key), lambda: weights.pack_bias(lanes.channels, dtype)
             )
             self.bias = bias.at()
-            self.inputs += [bias] * (bias.data is None)
+            self.inputs += [bias] * (not bias.is_constant)
 
     @property
     def largest_sum(self) -> float:

@@ -20,12 +20,12 @@ from ...core.elements import (
     is_quantized,
     limits,
 )
-from ...core.model import Tensor, constant, zeros
 from ...core.sizes import Span, varies
+from ...core.tensor import Dequantized, Int4, Tensor, constant, zeros
 from ...numerics.nibbles import NibbleMatrices, whole_value
 from ...target.tiers import Dot
+from ..emitter import Walk
 from ..step import Step
-from ..walk import Walk
 from .call import RepackCall
 
 BLOCK_MULTIPLE = 16  # two plies of the deepest Dot
@@ -56,15 +56,17 @@ class Weights:
     """
 
     def __init__(self, weights: Tensor, bias: Tensor | None) -> None:
-        self.tensor = weights.quantized or weights
+        self.tensor = (
+            weights.content.source if isinstance(weights.content, Dequantized) else weights
+        )
         self.in_floats = not is_quantized(weights.dtype)  # how they are multiplied
         self.bias = bias
-        self.known = weights.data is not None and (bias is None or bias.data is not None)
+        self.known = weights.is_constant and (bias is None or bias.is_constant)
         self.steps: list[Step] = []  # what must run first
 
     @property
     def elements(self) -> Array:
-        if self.tensor.data is not None:
+        if self.tensor.is_constant:
             return whole_value(self.tensor)
         return np.arange(1, int(self.tensor.size) + 1, dtype=INT32).reshape(self.tensor.shape)
 
@@ -72,19 +74,20 @@ class Weights:
         """The elements as [group, channel, depth], if the channels are their first axis."""
         channels = int(self.tensor.shape[0])
         shape = groups, channels // groups, int(self.tensor.size) // channels
-        pairs = self.tensor.nibbles
-        return self.elements.reshape(shape) if pairs is None else NibbleMatrices(pairs, shape)
+        if isinstance(self.tensor.content, Int4):
+            return NibbleMatrices(self.tensor.content.pairs, shape)
+        return self.elements.reshape(shape)
 
     def centred(self, elements: Array) -> Array:
         """Some of the elements, less their zero point."""
-        zero_point = 0 if self.tensor.data is None else self.tensor.zero_point
+        zero_point = self.tensor.zero_point if self.tensor.is_constant else 0
         if elements.dtype == UINT8 or (elements.dtype == INT8 and zero_point):
             return elements.astype(INT16) - INT16.type(zero_point)
         return elements
 
     def reach(self, rows: Array) -> float:
         """The most that int16 inputs can sum to, with some elements as [channel, depth]."""
-        if self.tensor.data is None:
+        if not self.tensor.is_constant:
             return self.reach_of_any(rows.shape[1])
         return _LARGEST_SHORT * int(np.abs(rows, dtype=INT32).sum(1, dtype=INT64).max())
 
@@ -95,9 +98,9 @@ class Weights:
 
     @property
     def largest_bias(self) -> float:
-        if self.bias is None or self.bias.data is None:
+        if self.bias is None or not self.bias.is_constant:
             return math.inf if self.bias else 0
-        return float(np.abs(self.bias.data, dtype=float).max())
+        return float(np.abs(self.bias.value, dtype=float).max())
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, just once if it can depend on nothing that arrives at run time."""
@@ -106,7 +109,7 @@ class Weights:
         return self.tensor.once((key, self.bias and self.bias.memo), make)
 
     def pack(self, arranged: Array, dtype: DType) -> Tensor:
-        if self.tensor.data is not None:
+        if self.tensor.is_constant:
             return constant(arranged, dtype)
         return self._repack(self.tensor, arranged, dtype, self.tensor.zero_point)
 
@@ -114,9 +117,9 @@ class Weights:
         """The bias of each listed channel."""
         if self.bias is None:
             return zeros((len(channels),), dtype)
-        if self.bias.data is None:
+        if not self.bias.is_constant:
             return self._repack(self.bias, channels + 1, dtype, 0)
-        return constant(self.bias.data.take(channels), dtype)
+        return constant(self.bias.value.take(channels), dtype)
 
     def _repack(self, source: Tensor, positions: Array, dtype: DType, zero_point: int) -> Tensor:
         packed = Tensor(dtype, positions.shape)

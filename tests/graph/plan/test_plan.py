@@ -22,7 +22,7 @@ from tflite_accel.ops.compute.elementwise.step import Formula, map_elements
 from tflite_accel.ops.compute.step import Step
 from tflite_accel.ops.core.algebra import Algebra
 from tflite_accel.ops.core.elements import FLOAT32
-from tflite_accel.ops.core.model import Tensor
+from tflite_accel.ops.core.tensor import Persistent, Tensor
 from tflite_accel.ops.target.tiers import TIERS, Target
 from tflite_accel.runtime.linker import Program
 from tflite_accel.runtime.workspace import Workspace
@@ -80,7 +80,7 @@ def test_several_outputs_and_lasting_state(fuse):
     target, lasting = Target(host.choose_tier(), fuse=fuse), {}
 
     def program():
-        source, state = Tensor(FLOAT32, (8,)), Tensor(FLOAT32, (4,), lasting="total")
+        source, state = Tensor(FLOAT32, (8,)), Tensor(FLOAT32, (4,), state=Persistent("total"))
         first, second, old, total, result = (Tensor(FLOAT32, (4,)) for _ in range(5))
         unclamped = {"low": -np.inf, "high": np.inf}
         steps = [

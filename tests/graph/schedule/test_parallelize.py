@@ -7,8 +7,9 @@ from tflite_accel.graph.pipeline import lower
 from tflite_accel.graph.schedule.parallelize import HANDOVER_CYCLES, rectangles, split
 from tflite_accel.ops.compute.window import SAME
 from tflite_accel.ops.core.elements import INT8, Quantization
-from tflite_accel.ops.core.model import Node, Parameters, Tensor
+from tflite_accel.ops.core.node import Node, Parameters
 from tflite_accel.ops.core.sizes import ceil_div
+from tflite_accel.ops.core.tensor import Dense, Tensor
 from tflite_accel.ops.target.tiers import TIERS, Target
 
 LAYERS = {
@@ -25,7 +26,12 @@ LAYERS = {
 
 def step_of(name, image, filter_shape, stride, target):
     def tensor(shape, scale, data=None):
-        return Tensor(INT8, shape, Quantization([scale]), data=data)
+        return Tensor(
+            INT8,
+            shape,
+            Quantization([scale]),
+            content=None if data is None else Dense(data, memo=None),
+        )
 
     channels = filter_shape[0 if name == "CONV_2D" else 3]
     output = tensor((1, image[0] // stride, image[1] // stride, channels), 1)

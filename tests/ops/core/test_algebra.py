@@ -6,8 +6,8 @@ import operator
 import numpy as np
 import pytest
 
-from tflite_accel.graph.plan.emitter import Code
 from tflite_accel.graph.plan.format import Opcode, Plan
+from tflite_accel.graph.plan.instructions import Code
 from tflite_accel.jit.loader import entry_points
 from tflite_accel.ops.compute.call import c_function
 from tflite_accel.ops.core.algebra import Algebra, estimate, highest, larger, lowest, smaller

@@ -18,7 +18,7 @@ from tflite_accel.ops.core.elements import (
     is_quantized,
 )
 from tflite_accel.ops.core.errors import Unsupported
-from tflite_accel.ops.core.model import SCRATCH
+from tflite_accel.ops.core.tensor import SCRATCH
 from tflite_accel.ops.target.tiers import TIERS
 
 pytestmark = pytest.mark.native

@@ -8,8 +8,8 @@ import numpy as np
 
 from ....core.algebra import estimate
 from ....core.elements import BYTES, INT8, INT16
-from ....core.model import Tensor, zeros
 from ....core.sizes import ceil_div, varies
+from ....core.tensor import Tensor, zeros
 from ....numerics.winograd import TAPS
 from ....target.tiers import SDOT, Target
 from ...gemm.outliers import LARGEST, Outlier, pack_outliers
@@ -78,7 +78,7 @@ def _is_allowed(direct: Gemm) -> bool:
     if geometry.groups > 1 or len(layout.runs) > 1:
         return False
     plain = all((axis.taps, axis.stride, axis.dilation) == (TAPS, 1, 1) for axis in axes)
-    is_known = weights.known and weights.tensor.nibbles is None
+    is_known = weights.known and not weights.tensor.is_int4
     fills_vectors = geometry.channels % SAMPLED_TOGETHER == layout.runs[0].width % lanes == 0
     pixels = int(axes[0].outputs * axes[1].outputs)
     fits = int(geometry.channels) <= _DEEPEST and pixels >= _FEWEST_PIXELS
@@ -87,15 +87,14 @@ def _is_allowed(direct: Gemm) -> bool:
 
 def _pack(weights: Weights, run: Run, allowance: int) -> tuple[Tensor, list[Outlier]] | None:
     """Unless there are more outliers than allowed."""
-    panels, width, release = int(run.panels), run.width, weights.tensor.release
+    panels, width = int(run.panels), run.width
     filters = weights.elements.reshape(panels, width, TAPS, -1)
     shape = panels, POSITIONS, filters.shape[-1] // SDOT.depth, width, SDOT.depth
     packed = zeros(shape, INT8)
     outliers: list[Outlier] = []
     for number, (panel, own) in enumerate(zip(packed.value, filters)):
         top, middle, bottom = weights.centred(own).astype(INT16).swapaxes(0, 1)
-        if release:
-            release(own)
+        weights.tensor.release(own)
         rest = np.stack([top, top + middle + bottom, top - middle + bottom, bottom])
         fitted = rest.clip(-LARGEST, LARGEST)
         panel[...] = fitted.reshape(POSITIONS, width, -1, SDOT.depth).swapaxes(1, 2)

@@ -11,19 +11,19 @@ import numpy as np
 from ....core.algebra import Size, bounded, estimate, smaller
 from ....core.buffers import ALIGNMENT, Array
 from ....core.elements import INT8, INT32, limits
-from ....core.model import SCRATCH, Tensor, constant
 from ....core.sizes import Span, ceil_div, round_up
+from ....core.tensor import SCRATCH, Tensor, constant
 from ....numerics.nibbles import NibbleMatrices
 from ....numerics.scaling import Rounding, Scaling
 from ....numerics.winograd import TAPS
 from ....target.tiers import SDOT, Target
+from ...emitter import Walk
 from ...gemm.call import GemmCall, GemmTile
 from ...gemm.im2col import Geometry
 from ...gemm.panel_calls import Fields, prefetch_fields
 from ...gemm.step import Gemm
 from ...gemm.tiling import BYTES_FETCHED_PER_CYCLE
 from ...step import Block
-from ...walk import Walk
 from ...weighted.weights import Weights, staged_offset
 from .blocking import ByteWinogradPlan
 from .call import (

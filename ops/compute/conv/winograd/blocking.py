@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....core.elements import FLOAT32, INT16
-from ....core.model import Tensor
 from ....core.sizes import ceil_div, fixed_or, remembered, round_up
+from ....core.tensor import Tensor
 from ....numerics.winograd import (
     FLOAT_SAMPLINGS,
     INTEGER_SAMPLINGS,
@@ -60,11 +60,11 @@ def plan_winograd(
     """The quickest that is allowed, if it beats the direct product."""
     tier, filters, axes = target.tier, weights.tensor, (geometry.height, geometry.width)
     plain = all((axis.taps, axis.stride, axis.dilation) == (TAPS, 1, 1) for axis in axes)
-    if not (plain and geometry.groups == 1 and weights.known and filters.nibbles is None):
+    if not (plain and geometry.groups == 1 and weights.known and not filters.is_int4):
         return None
     if weights.in_floats:
         is_shallow = tier.floats.accumulator == FLOAT32 or geometry.channels <= _DEEPEST_FLOAT16_SUM
-        is_wanted = not output.is_sensitive if target.fast_math is None else target.fast_math
+        is_wanted = not output.facts.is_sensitive if target.fast_math is None else target.fast_math
         allowed = is_wanted and filters.dtype == FLOAT32 and is_shallow
     else:
         # A dot product of four bytes already does better than samples of 16 bits.

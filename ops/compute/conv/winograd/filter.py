@@ -6,8 +6,8 @@ import numpy as np
 
 from ....core.buffers import Array
 from ....core.elements import INT32
-from ....core.model import Tensor, zeros
 from ....core.sizes import ceil_div, round_up
+from ....core.tensor import Tensor, zeros
 from ....numerics.winograd import TAPS
 from ...weighted.step import Lanes
 from ...weighted.weights import Weights, pad_axis
@@ -53,8 +53,7 @@ def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tupl
         lanes = lanes._replace(depth=TAPS**2 * inputs, sums=sums)
     if plan.parts > 1:
         lanes = lanes._replace(reach=weights.reach(weights.centred(filters).reshape(channels, -1)))
-    if tensor.release:
-        tensor.release(tensor.value)
+    tensor.release()
     return packed, lanes
 
 

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from ....core.algebra import Size, bounded, estimate, larger, smaller
 from ....core.buffers import ALIGNMENT, SLACK
 from ....core.elements import INT32, DType, limits
-from ....core.model import SCRATCH, Ref, Tensor
 from ....core.sizes import Span, ceil_div, floor_power, round_up, surely
+from ....core.tensor import SCRATCH, Ref, Tensor
 from ....numerics.scaling import Scaling
 from ....numerics.winograd import TAPS
 from ....target.tiers import Target
+from ...emitter import Walk
 from ...gemm.im2col import Geometry, PatchBlock, WindowPatches
 from ...step import Block
-from ...walk import Walk
 from ...weighted.step import WeightedStep
 from ...weighted.weights import Weights
 from .blocking import WinogradPlan

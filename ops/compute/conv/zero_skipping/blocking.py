@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ....core.elements import BYTES, FLOAT32, INT8, limits
-from ....core.model import Tensor
 from ....core.sizes import ceil_div, fixed_or, remembered, round_up
+from ....core.tensor import Tensor
 from ....target.tiers import Dot, Target
 from ...gemm.im2col import Geometry
 from ...gemm.tiling import TYPICAL_ROWS, best_height, plan_runs, registers_for, tile_cycles
@@ -41,14 +41,14 @@ def plan_skipping(
 ) -> SkippingPlan | None:
     """The quickest, if the input is rich in zeros and that beats the direct product."""
     tier, filters = target.tier, weights.tensor
-    plain = geometry.is_dense and geometry.groups == 1 and weights.known and filters.nibbles is None
+    plain = geometry.is_dense and geometry.groups == 1 and weights.known and not filters.is_int4
     dot = None
     if source.dtype == filters.dtype == tier.floats.weight == FLOAT32:
         dot = tier.skipping_floats
     elif source.dtype in BYTES and source.zero_point == limits(source.dtype)[0]:
         dot = tier.skipping_bytes
     # A core that runs in order would wait for each entry's loads.
-    if not (dot and plain and source.is_rectified) or target.in_order:
+    if not (dot and plain and source.facts.is_rectified) or target.in_order:
         return None
 
     def choose() -> SkippingPlan | None:

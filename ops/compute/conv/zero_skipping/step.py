@@ -12,14 +12,14 @@ import numpy as np
 from ....core.algebra import Size, estimate, smaller
 from ....core.buffers import ALIGNMENT
 from ....core.elements import INT32, UINT8
-from ....core.model import SCRATCH, Tensor, constant, zeros
 from ....core.sizes import Span, ceil_div, round_up
+from ....core.tensor import SCRATCH, Tensor, constant, zeros
 from ....numerics.scaling import Scaling
 from ....target.tiers import Target
+from ...emitter import Walk
 from ...gemm.im2col import Geometry
 from ...gemm.tiling import BYTES_FETCHED_PER_CYCLE
 from ...step import Block
-from ...walk import Walk
 from ...weighted.step import Lanes, WeightedStep
 from ...weighted.weights import Weights
 from .blocking import SkippingPlan
@@ -144,7 +144,6 @@ def _pack(
             part = part + plan.excess
             panel[...] = part.reshape(depth, -1, 8)[..., _BYTE_ORDER].reshape(depth, -1)
             terms.append(np.add.reduceat(part, range(0, depth, plan.slab), dtype=INT32))
-        if tensor.release:
-            tensor.release(filters[own[0] : own[-1] + 1])
+        tensor.release(filters[own[0] : own[-1] + 1])
     lanes = Lanes(("skipping", plan), dot, order.ravel(), 0 if dot.is_float else depth)
     return packed, constant(WHOLE_OFFSET * np.stack(terms)) if terms else None, lanes

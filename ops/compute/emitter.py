@@ -11,8 +11,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..core.algebra import Condition, Size, bounded, highest, larger, lowest, smaller
-from ..core.model import Ref, Tensor
 from ..core.sizes import Span, ceil_div, is_one, surely
+from ..core.tensor import Ref, Tensor
 from .call import Call
 
 

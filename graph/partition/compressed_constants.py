@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...ops.builtins import operators
-from ...ops.core.model import Memo, Node, Tensor, placeholder
+from ...ops.core.node import Node
+from ...ops.core.tensor import Dequantized, Memo, Tensor
 
 _FEWEST_ELEMENTS = 1024  # a smaller one is simply folded
 
@@ -16,7 +17,7 @@ def staying_narrow(nodes: list[Node], outputs: Callable[[], set[int]]) -> set[Te
         node.output: node.inputs[0]
         for node in nodes
         if node.name == "DEQUANTIZE" and node.outputs and node.inputs
-        if node.inputs[0].data is not None and node.inputs[0].size >= _FEWEST_ELEMENTS
+        if node.inputs[0].is_constant and node.inputs[0].size >= _FEWEST_ELEMENTS
     }
     for node in nodes if stored else ():
         operator = operators().get(node.name)
@@ -31,5 +32,4 @@ def staying_narrow(nodes: list[Node], outputs: Callable[[], set[int]]) -> set[Te
 
 def keep_narrow(node: Node) -> None:
     source, output = node.inputs[0], node.output
-    output.data, output.quantized = placeholder(output.shape, output.dtype), source
-    output.memo = source.once("dequantized", Memo)
+    output.content = Dequantized(source, memo=source.once("dequantized", Memo))
