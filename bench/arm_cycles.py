@@ -150,7 +150,7 @@ def main() -> None:
     options = dict(option.split("=", 1) for option in args.options)
     cross_compiler.install()
     if name := _BOARDS.get(cycle_model.CPU):  # under QEMU the caches look like the host's
-        boards.core = lambda _: boards.BOARDS[name].core
+        boards.hardware = lambda _: (boards.BOARDS[name].core, boards.BOARDS[name].memory)
     gc.disable()  # a collection would be counted
     for model in map(model_or_generated, args.models):
         print(f"\n{model.stem}, modelled for {cycle_model.CPU}")

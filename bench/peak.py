@@ -15,14 +15,15 @@ from tflite_accel.ops.core.elements import UINT8
 from tflite_accel.ops.core.tensor import zeros
 from tflite_accel.ops.simd.tile import tile
 from tflite_accel.ops.simd.vector import repeat
-from tflite_accel.ops.target.tiers import Dot, Target, Tier
+from tflite_accel.ops.target.dots import Dot
+from tflite_accel.ops.target.tiers import Target, Tier
 from tflite_accel.runtime.linker import Program
 from tflite_accel.runtime.workspace import Workspace
 
 _TURNS, _PASSES, _TRIES = 16, 40000, 10
 
 
-class MultiplyCall(Call, builder="bench.peak.multiply_only"):
+class MultiplyCall(Call, builder="peak.multiply_only"):
     dot: Dot
     rows: int
     vectors: int
@@ -34,14 +35,14 @@ class MultiplyCall(Call, builder="bench.peak.multiply_only"):
 
 
 def multiply_only(isa, dot: Dot, rows: int, vectors: int):
-    multiplier, stride = isa.multiplier(dot), dot.unroll * dot.depth
+    multiplier, stride = isa.multiplier(dot), dot.loop.unroll * dot.kr
 
     @tile
     def passes(args):
         def turn(index, totals):
             starts = [args.source + (index + row * _TURNS) * stride for row in range(rows)]
             weights = args.weights + index * stride * vectors * isa.lanes
-            return multiplier.multiply(totals, starts, weights, dot.unroll)
+            return multiplier.multiply(totals, starts, weights, dot.loop.unroll)
 
         # Totals that start from memory are unknown to LLVM, so it cannot merge any.
         places = [
@@ -90,5 +91,5 @@ def _rate(tier: Tier, dot: Dot, rows: int, vectors: int) -> float:
     plan = plan_steps(Assembler(Algebra(), tier), [step], [], [], target)
     program = Program(plan, Workspace(target), {})
     seconds = timeit.repeat(lambda: program.run([]), number=1, repeat=_TRIES)
-    macs = _PASSES * _TURNS * dot.unroll * dot.depth * rows * vectors * tier.lanes
+    macs = _PASSES * _TURNS * dot.loop.unroll * dot.kr * rows * vectors * tier.lanes
     return macs / min(seconds) / 1e9

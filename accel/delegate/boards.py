@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..cache import storage, toolchain
+from ..ops.target.cores import Core, MemorySystem
 from ..ops.target.tiers import TIERS, Target, Tier
 from ..system import host
 
@@ -21,10 +22,12 @@ class Board(NamedTuple):
         return next(tier for tier in TIERS if (tier.architecture, tier.name) == wanted)
 
     @property
-    def core(self) -> dict[str, Any]:
-        """As arguments of Target."""
-        sizes = {"level1_bytes": self.level1_kib << 10, "level2_bytes": self.level2_kib << 10}
-        return sizes | {"in_order": (host.ARM_LIMITED, self.part) in host.IN_ORDER_CORES}
+    def core(self) -> Core:
+        return Core(in_order=(host.ARM_LIMITED, self.part) in host.IN_ORDER_CORES)
+
+    @property
+    def memory(self) -> MemorySystem:
+        return MemorySystem(self.level1_kib << 10, self.level2_kib << 10)
 
 
 _FP16 = frozenset({"fphp", "asimdhp"})
@@ -44,11 +47,13 @@ def mark(name: str) -> None:
     storage.write(_key(name), kind=storage.BOARD)
 
 
-def core(tier: Tier) -> dict[str, Any]:
+def hardware(tier: Tier) -> tuple[Core, MemorySystem]:
     """The one to plan for. It chooses among kernels, so a like board's comes before what this
     machine reports, if the cache was filled for one."""
     marked = [name for name in _alike(tier) if storage.read(_key(name), storage.BOARD) is not None]
-    return BOARDS[marked[0]].core if marked else host.cache_sizes() | {"in_order": host.in_order()}
+    if marked:
+        return BOARDS[marked[0]].core, BOARDS[marked[0]].memory
+    return Core(in_order=host.in_order()), MemorySystem(**host.cache_sizes())
 
 
 def advice(target: Target, hindrance: str) -> str:

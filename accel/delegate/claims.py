@@ -102,9 +102,9 @@ class Claims:
         return Target(
             options.tier,
             min(threads, MAX_THREADS),
+            *boards.hardware(options.tier),
             fuse=options.fuse,
             fast_math=options.fast_math,
-            **boards.core(options.tier),
         )
 
     def _origin(self, context: abi.Context) -> Origin:

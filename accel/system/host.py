@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from ..jit.executable import NoKernels, place
-from ..ops.target.tiers import BFMMLA, FMLA_FLOAT16, TIERS, Tier, with_reduced
+from ..ops.target.dots import BFMMLA, FMLA_FLOAT16
+from ..ops.target.tiers import TIERS, Tier, with_reduced
 from ..tflite.abi import libc
 
 ISA_VARIABLE = "TFLITE_ACCEL_ISA"

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from ...ops.core.elements import FLOAT16, FLOAT32
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor, constant
-from ...ops.target.tiers import BFMMLA, FMLA_FLOAT16, Dot, Target, multiplying_by
+from ...ops.target.dots import BFMMLA, FMLA_FLOAT16, Dot
+from ...ops.target.tiers import Target, multiplying_by
 from .precision_rules import (
     Filter,
     filter_of,

@@ -18,7 +18,7 @@ from ...ops.core.elements import FLOAT32
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import Activation
-from ...ops.target.tiers import BFMMLA
+from ...ops.target.dots import BFMMLA
 from .elementwise_fusion import EXPRESSION
 from .views import COPY
 
@@ -82,7 +82,7 @@ class Filter(NamedTuple):
     @property
     def suits_bfloat16(self) -> bool:
         """A ply that passed the end of its row could meet a NaN, which no zero cancels."""
-        whole_plies = self.inputs % BFMMLA.depth == 0
+        whole_plies = self.inputs % BFMMLA.kr == 0
         return self.repays_conversion and whole_plies and math.isfinite(self.gain)
 
 

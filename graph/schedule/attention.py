@@ -37,7 +37,7 @@ class Attention(Step):
         self.cycles = sum(step.cost(estimate(step.rows), estimate(step.columns)) for step in steps)
         self.row_multiple = math.lcm(first.tiles[0].height, last.tiles[0].height)
         self.row_bytes = first.channels * first.output.dtype.itemsize
-        fitting = target.level1_bytes // 2 // estimate(self.row_bytes)
+        fitting = target.memory.level1_bytes // 2 // estimate(self.row_bytes)
         self.band_rows = round_up(max(fitting, _FEWEST_ROWS), self.row_multiple)
         self.start = round_up(greatest(step.scratch for step in steps), ALIGNMENT)
         most_rows = smaller(self.band_rows + 2 * self.row_multiple, first.tile_rows)

@@ -43,7 +43,7 @@ class Chain:
         self.band_rows, row_bytes = 1, [estimate(size) for size in self.row_bytes[:-1]]
         while self.band_rows < estimate(self.height):
             heights = self._heights(self.band_rows + 1)
-            if sum(map(operator.mul, heights, row_bytes)) > target.level2_bytes // 2:
+            if sum(map(operator.mul, heights, row_bytes)) > target.memory.level2_bytes // 2:
                 break
             self.band_rows += max(self.band_rows // 8, 1)
         self.starts = [round_up(greatest(step.scratch for step in steps), ALIGNMENT)]
@@ -77,7 +77,7 @@ class Chain:
         apart = sum(best_grid(step, self.threads).cycles for step in self.steps)
         for step in self.steps[:-1]:
             share = estimate(step.output.nbytes) / self.threads
-            apart += share * _SPILL_CYCLES_PER_BYTE * (share > target.level2_bytes / 2)
+            apart += share * _SPILL_CYCLES_PER_BYTE * (share > target.memory.level2_bytes / 2)
         return apart - self._cost(len(self._shares()[0])) - HANDOVER_CYCLES * (self.threads > 1)
 
     def rectangles(self) -> list[Rectangle]:
@@ -159,7 +159,7 @@ def find_chains(
 
 def _may_gain(step: Step, target: Target) -> bool:
     """A chain saves only handovers between threads, and trips beyond the cache."""
-    spills = estimate(step.output.nbytes) > target.level2_bytes / 2
+    spills = estimate(step.output.nbytes) > target.memory.level2_bytes / 2
     return spills or (target.threads > 1 and step.cycles > HANDOVER_CYCLES / 2)
 
 

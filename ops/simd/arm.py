@@ -65,14 +65,14 @@ class ByLane(NeonMultiplier):
         return [piece for part in shorts for piece in part.pieces(4)]
 
     def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
-        word = np.dtype(f"i{self.dot.depth * row.dtype.itemsize}")
+        word = np.dtype(f"i{self.dot.kr * row.dtype.itemsize}")
         kind = row.dtype if self.dot.is_float else word
         # Other rows may be over-read; one of float32s can be the runtime's, so it may not.
-        whole = plies == self.dot.unroll or kind != FLOAT32
+        whole = plies == self.dot.loop.unroll or kind != FLOAT32
         if not whole:
             return super().broadcasts(row, plies)
-        loaded = row.view(kind).load(self.dot.unroll)
-        if plies < self.dot.unroll:
+        loaded = row.view(kind).load(self.dot.loop.unroll)
+        if plies < self.dot.loop.unroll:
             loaded = loaded.disguised("w")  # or LLVM splits it into narrow loads
         return [loaded.shuffle([ply] * self.lanes).view(row.dtype) for ply in range(plies)]
 
@@ -153,7 +153,7 @@ class Smmla(Multiplier):
 
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
         columns, totals = len(totals[0]), [list(row) for row in totals]
-        size = 2 * self.dot.depth
+        size = 2 * self.dot.kr
         loaded = [row.load(size) for row in rows]
         pairs = [_transpose_halves(*pair) for pair in zip(loaded[::2], loaded[1::2])]
         for ply in range(plies):
@@ -228,7 +228,7 @@ class Neon(Isa):
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
         "fmla": ByLane,
         "fmla_float16": ByLane,
-        "fmla_bursts": ByLane,
+        "fmla_flushing": ByLane,
         "bfmmla": Bfmmla,
         "smlal": ByLane,
         "smlal_halves": ByLane,

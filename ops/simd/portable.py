@@ -8,7 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from ..core.elements import INT16, INT32, INT64, UINT8, limits
-from ..target.tiers import Dot, Tier, multiplying_by
+from ..target.dots import Dot
+from ..target.tiers import Tier, multiplying_by
 from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar
 
 Grid = list[list[Value]]  # accumulators: a list of vectors for each row of a tile
@@ -28,13 +29,13 @@ class Multiplier:
         if self.dot.is_float:
             return math("fmuladd", activations, weights, total)
         products = activations.astype(INT32) * weights.astype(INT32)
-        for start in range(self.dot.depth):
-            total += products[start :: self.dot.depth]
+        for start in range(self.dot.kr):
+            total += products[start :: self.dot.kr]
         return total
 
     def load(self, source: Pointer, vectors: int) -> list[Value]:
         """Operands for `vectors` accumulators, loaded a whole register at a time."""
-        elements = self.lanes * self.dot.depth
+        elements = self.lanes * self.dot.kr
         narrowest = source.dtype if self.dot.is_float else self.dot.weight
         register = max(self.lanes * self.dot.accumulator.itemsize // narrowest.itemsize, elements)
         total = vectors * elements
@@ -44,7 +45,7 @@ class Multiplier:
     def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
         """An operand for each total of a row."""
         loaded = [weights.astype(self.dot.weight) for weights in self.load(source, vectors)]
-        if not (self.dot.in_halves and self.dot.weight == INT16):
+        if not (self.dot.packing.in_halves and self.dot.weight == INT16):
             return loaded
         whole = concatenate(loaded)
         return [
@@ -53,11 +54,11 @@ class Multiplier:
 
     def vectors_in(self, totals: Grid) -> int:
         """The vectors of channels across a tile."""
-        return len(totals[0]) // (2 if self.dot.in_halves else 1)
+        return len(totals[0]) // (2 if self.dot.packing.in_halves else 1)
 
     def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
         """For each ply, its `depth` activations in every lane."""
-        words = row.view(np.dtype(f"i{self.dot.depth * row.dtype.itemsize}"))
+        words = row.view(np.dtype(f"i{self.dot.kr * row.dtype.itemsize}"))
         return [(words + ply).load().splat(self.lanes).view(row.dtype) for ply in range(plies)]
 
     def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
@@ -73,7 +74,7 @@ class Multiplier:
         vectors, totals = self.vectors_in(totals), [list(row) for row in totals]
         activations = [self.broadcasts(row, plies) for row in rows]
         for ply in range(plies):
-            packed = weights + ply * vectors * self.lanes * self.dot.depth
+            packed = weights + ply * vectors * self.lanes * self.dot.kr
             for column, operand in enumerate(self.load_weights(packed, vectors)):
                 for total, row in zip(totals, activations):
                     total[column] = self.accumulate(total[column], row[ply], operand)

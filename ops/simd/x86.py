@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..core.elements import INT16, INT32, INT64, UINT8
-from ..target.tiers import Dot
+from ..target.dots import Dot
 from .portable import Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, select, unify
 
@@ -19,7 +19,7 @@ class RowByRow(Multiplier):
     """Holds a ply's weights in registers, and one broadcast activation at a time."""
 
     def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
-        vectors, depth = self.vectors_in(totals), self.dot.depth
+        vectors, depth = self.vectors_in(totals), self.dot.kr
         for ply in range(plies):
             operands = self.load_weights(weights + ply * vectors * self.lanes * depth, vectors)
             updated = []

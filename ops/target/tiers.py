@@ -3,82 +3,28 @@
 import functools
 from typing import Any, NamedTuple
 
-from ..core.elements import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    INT8,
-    INT16,
-    INT32,
-    UINT8,
-    DType,
-    is_quantized,
+from ..core.elements import INT16, DType, is_quantized
+from .cores import Core, MemorySystem
+from .dots import (
+    FMA,
+    FMLA,
+    FMLA_SKIPPING,
+    SADALP,
+    SDOT,
+    SDOT_HALVES,
+    SMLAL,
+    SMLAL_BYTES,
+    SMLAL_SKIPPING,
+    SMMLA,
+    SMMLA_HALVES,
+    TDPBUSD,
+    VPDPBUSD,
+    VPMADDWD,
+    WIDENING,
+    Dot,
+    RegisterUse,
+    in_halves,
 )
-
-
-class Dot(NamedTuple):
-    """A way to multiply and accumulate. It fixes the layout of packed operands."""
-
-    name: str
-    activation: DType
-    weight: DType
-    depth: int  # neighbouring products that go into one accumulator lane: a ply
-    cost: float  # cycles to update one accumulator vector, roughly
-    unroll: int = 1  # plies of `depth` in one turn of the inner loop
-    by_lane: bool = False  # whether one load covers a row's activations for a whole turn
-    ply_multiple: int = 1
-    row_multiple: int = 1
-    most_rows: int = 8  # of a tile; each takes an address register
-    row_cost: float = 0  # cycles of shuffling for each row and ply
-    temporaries: int = 0  # registers that the multiply needs beside its operands
-    totals: int = 1  # registers for each vector of a tile
-    row_registers: int = 1  # that hold a row's activations, if they go by lane
-    in_flight: int = 4  # and then the most that hold weights
-    # Whether it takes an int16 operand apart, and keeps a total for each byte: the activations
-    # if the weights are bytes, and else the weights.
-    in_halves: bool = False
-    offset: int = 0  # what it takes off each activation, which the bias must make up for
-    burst: int = 0  # turns after which its totals join sums of their own, so as to round less
-    held: int = 0  # the plies of a panel that is so shallow that it stays in registers
-    in_matrices: bool = False  # whether a register holds `row_multiple` evenly spaced rows
-
-    @property
-    def is_float(self) -> bool:
-        return self.weight.kind == "f" or self.weight == BFLOAT16
-
-    @property
-    def accumulator(self) -> DType:
-        if self.weight == FLOAT16:
-            return FLOAT16
-        return FLOAT32 if self.is_float else INT32
-
-    @property
-    def is_bytewise(self) -> bool:
-        """Bytes have no room to subtract a zero point, so the bias must make up for it."""
-        return self.activation.itemsize == 1
-
-    def __hash__(self) -> int:
-        return hash(self.name)  # planning asks for it often
-
-    def __repr__(self) -> str:
-        return f"{self.name}_holding_{self.held}" if self.held else self.name
-
-
-@functools.cache
-def in_blocks(dot: Dot) -> Dot:
-    """For weights whose scale changes along the depth, so that a float total lies beside each."""
-    return dot._replace(totals=2)
-
-
-@functools.cache
-def holding(dot: Dot, plies: int) -> Dot:
-    return dot._replace(held=plies, most_rows=4)
-
-
-@functools.cache
-def in_halves(dot: Dot, **changes: Any) -> Dot:
-    name, cost = f"{dot.name}_halves", 2 * dot.cost
-    return dot._replace(name=name, activation=INT16, cost=cost, totals=2, in_halves=True, **changes)
 
 
 class Tier(NamedTuple):
@@ -106,7 +52,11 @@ class Tier(NamedTuple):
 
     def shorts_for(self, weight_type: DType) -> Dot:
         """Two products of int16s could overflow a total, so such weights are taken apart."""
-        return in_halves(self.shorts, temporaries=3) if weight_type == INT16 else self.shorts
+        return (
+            in_halves(self.shorts, RegisterUse(temporaries=3))
+            if weight_type == INT16
+            else self.shorts
+        )
 
     @property
     def is_arm(self) -> bool:
@@ -123,42 +73,6 @@ class Tier(NamedTuple):
     def __repr__(self) -> str:
         return f"{self.architecture}/{self.name}"
 
-
-FMA = Dot("fma", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=2)
-FMLA = Dot("fmla", FLOAT32, FLOAT32, depth=1, cost=0.5, unroll=4, by_lane=True, in_flight=2)
-FMLA_FLOAT16 = Dot("fmla_float16", FLOAT16, FLOAT16, depth=1, cost=0.5, unroll=8, by_lane=True)
-# Its rows must be in the lower 16 registers. In nested loops LLVM spills to put more there.
-FMLA_BURSTS = FMLA_FLOAT16._replace(name="fmla_bursts", burst=32, most_rows=6)
-WIDENING = Dot("widening", INT16, INT16, depth=1, cost=1, unroll=2, temporaries=1)
-SMLAL = Dot("smlal", INT16, INT16, depth=1, cost=1, unroll=8, by_lane=True)
-SADALP = Dot(
-    "sadalp", INT8, INT8, depth=2, cost=1, unroll=2, ply_multiple=2, row_cost=0.15, temporaries=11
-)
-SMLAL_BYTES = Dot("smlal_bytes", INT8, INT8, depth=1, cost=0.6, ply_multiple=2)
-SDOT = Dot("sdot", INT8, INT8, depth=4, cost=0.5, unroll=4, by_lane=True, in_flight=2)
-SMMLA = Dot(
-    "smmla",
-    INT8,
-    INT8,
-    depth=8,
-    cost=0.5,
-    unroll=2,
-    by_lane=True,
-    row_multiple=2,
-    row_cost=0.25,
-    temporaries=2,
-)
-BFMMLA = SMMLA._replace(name="bfmmla", activation=BFLOAT16, weight=BFLOAT16, depth=4)
-SDOT_HALVES = in_halves(SDOT, row_cost=0.375, row_registers=2, in_flight=4, offset=128)
-SMMLA_HALVES = in_halves(SMMLA, row_cost=0.5, temporaries=1)
-VPMADDWD = Dot("vpmaddwd", INT16, INT16, depth=2, cost=0.6, unroll=4, temporaries=1)
-VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, depth=4, cost=0.5, unroll=2)
-TDPBUSD = VPDPBUSD._replace(
-    name="tdpbusd", cost=0.1, unroll=16, ply_multiple=16, row_multiple=16, in_matrices=True
-)
-
-FMLA_SKIPPING = FMLA._replace(name="fmla_skipping", unroll=1, temporaries=1)
-SMLAL_SKIPPING = Dot("smlal_skipping", INT8, INT8, depth=1, cost=0.5)
 
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
@@ -200,8 +114,7 @@ class Target(NamedTuple):
 
     tier: Tier
     threads: int = 1
-    level1_bytes: int = 32 << 10
-    level2_bytes: int = 256 << 10  # one core's share
-    in_order: bool = False  # whether its cores stall on each result that is not ready
+    core: Core = Core()
+    memory: MemorySystem = MemorySystem()
     fuse: bool = True
     fast_math: bool | None = None  # None allows float Winograd only where it is safe

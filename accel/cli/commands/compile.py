@@ -34,7 +34,7 @@ class _Ahead(Delegate):
         if not (board := self._board):
             return configure(given)._replace(ahead=True)
         own, theirs = configure(given), configure(given, board=board)
-        target = Target(theirs.tier, fuse=own.fuse, fast_math=own.fast_math, **board.core)
+        target = Target(theirs.tier, 1, board.core, board.memory, own.fuse, own.fast_math)
         return own._replace(ahead=True, board=target)
 
 

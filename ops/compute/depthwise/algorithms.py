@@ -11,7 +11,8 @@ from ...core.buffers import SLACK
 from ...core.elements import BYTES, INT16, is_quantized
 from ...core.sizes import ceil_div, fixed_or, product, round_up
 from ...core.tensor import SCRATCH, Tensor
-from ...target.tiers import Dot, Tier
+from ...target.dots import Dot
+from ...target.tiers import Tier
 from ..emitter import Walk
 from ..weighted.weights import Weights, staged_offset
 from ..window import Axis
@@ -93,10 +94,10 @@ class Tiles(Sweep):
         self.tile = DepthwiseTile(pixels, block, passes, int(width.taps), int(width.stride))
         self.pixel_cycles = row_cycles / int(width.outputs)
         self.reading_cycles = estimate(problem.source.size) / tier.lanes
-        self.interleaves = dot.depth > 1 or dot.activation != problem.source.dtype
+        self.interleaves = dot.kr > 1 or dot.activation != problem.source.dtype
         if self.interleaves:
-            slots = (passes - 1) * dot.depth // advance + 1
-            column_bytes = round_up(block, tier.lanes) * dot.depth * dot.activation.itemsize
+            slots = (passes - 1) * dot.kr // advance + 1
+            column_bytes = round_up(block, tier.lanes) * dot.kr * dot.activation.itemsize
             self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
 
     def choose_layout(self) -> Layout:
@@ -104,7 +105,7 @@ class Tiles(Sweep):
         dot = tier.shorts if is_quantized(weights.tensor.dtype) else tier.floats
         if not dot.is_float and weights.known and source.dtype != INT16:
             dot = tier.depthwise_bytes or dot
-        advance, passes = _choose_advance(dot.depth, height, row_step, int(self.width.taps))
+        advance, passes = _choose_advance(dot.kr, height, row_step, int(self.width.taps))
         block = min(
             {min(vectors * tier.lanes, channels) for vectors in (1, 2, 4)},
             key=lambda block: (_best_tile(tier, dot, self.width, channels, passes, block), block),
@@ -152,13 +153,18 @@ class Sliding(Sweep):
             self.row_multiple, problem.height, taps, problem.row_step, stride
         )
         # Each block loads its filter once for a row, then reads, multiplies and rescales.
-        block_cycles = 12 / int(self.width.outputs) + 3 * stride + 2 * passes * taps * dot.cost + 5
+        block_cycles = (
+            12 / int(self.width.outputs)
+            + 3 * stride
+            + 2 * passes * taps * dot.cycles.per_vector
+            + 5
+        )
         self.pixel_cycles = ceil_div(problem.channels, SLIDING_CHANNELS) * block_cycles
 
     def choose_layout(self) -> Layout:
         dot = self.problem.tier.sliding_bytes
         assert dot
-        advance, passes = (2, 1) if dot.depth > 1 else (1, self.problem.height)
+        advance, passes = (2, 1) if dot.kr > 1 else (1, self.problem.height)
         return Layout(dot, SLIDING_CHANNELS, advance, passes)
 
     def call(self, walk: Walk, across: Axis, fields: Fields) -> None:
@@ -185,11 +191,18 @@ def _best_tile(
     """For a tile of `block` channels: the cycles that an output row takes, and its pixels."""
     vectors, taps, outputs = ceil_div(block, tier.lanes), int(width.taps), int(width.outputs)
     held = min(taps, 5) + 1
-    spare = tier.registers - held * (2 if tier.is_arm and vectors > 1 else 1) - dot.temporaries
+    spare = (
+        tier.registers
+        - held * (2 if tier.is_arm and vectors > 1 else 1)
+        - dot.registers.temporaries
+    )
     most = min(min(spare, _MOST_ACCUMULATORS) // vectors, 8)
 
     def cycles(pixels: int) -> float:
-        multiplies, loads = pixels * taps * dot.cost, (int(width.span(pixels)) + taps) / 2
+        multiplies, loads = (
+            pixels * taps * dot.cycles.per_vector,
+            (int(width.span(pixels)) + taps) / 2,
+        )
         arithmetic = passes * vectors * (max(multiplies, loads) + loads / 4)
         if dot.is_float:
             arithmetic = max(arithmetic, 4.0 * passes * taps)

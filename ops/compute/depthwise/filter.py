@@ -16,7 +16,8 @@ from ...core.buffers import Array
 from ...core.elements import INT16, INT64, DType, is_quantized
 from ...core.sizes import ceil_div, round_up
 from ...core.tensor import Tensor, constant
-from ...target.tiers import Dot, Tier
+from ...target.dots import Dot
+from ...target.tiers import Tier
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, pad_axis
 
@@ -54,8 +55,8 @@ def pack_filter(
     stacked = np.stack(layers)[..., order]
     reached = {row * row_step % advance for row in range(advance)}
     shifts = [phase if phase in reached else 0 for phase in range(advance)]
-    phases = np.stack([pad_axis(stacked, 1, shift, passes * dot.depth) for shift in shifts])
-    shape = (advance, len(layers), passes, dot.depth, taps, blocks, -1)
+    phases = np.stack([pad_axis(stacked, 1, shift, passes * dot.kr) for shift in shifts])
+    shape = (advance, len(layers), passes, dot.kr, taps, blocks, -1)
     arranged = phases.reshape(shape).transpose(1, 5, 0, 2, 4, 6, 3)
 
     counts = None
@@ -72,7 +73,9 @@ def pack_filter(
 
 def _byte_layers(elements: Array, dot: Dot) -> list[Array]:
     """The filter as a sum of layers that each fit a byte."""
-    least = -127 if dot.ply_multiple > 1 else -128  # two products of -128s overflow 16 bits
+    least = (
+        -127 if dot.packing.k_group_multiple > 1 else -128
+    )  # two products of -128s overflow 16 bits
     layers = [np.clip(elements, least, 127)]
     while (rest := elements - sum(layers)).any():
         layers.append(np.clip(rest, least, 127))

@@ -8,7 +8,7 @@ from ...numerics.scaling import Rounding
 from ...simd.portable import Grid, Isa, Multiplier
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, fence, interleave, minimum, repeat, scalar, select, when
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..copy.padding_kernel import convert
 from ..weighted.epilogue_kernel import scale_tile, start_tile, store_tile
 from ..weighted.wide_sums_kernel import WideSums
@@ -27,7 +27,7 @@ def _accumulate_row(
 ) -> Grid:
     """One filter row. Each input column is loaded once for all the outputs that it reaches."""
     totals, vectors = [list(row) for row in totals], len(totals[0])
-    vector_size = multiplier.lanes * multiplier.dot.depth
+    vector_size = multiplier.lanes * multiplier.dot.kr
     for first in range(0, vectors, multiplier.loaded_together):
         count, at = min(multiplier.loaded_together, vectors - first), first * vector_size
         for start in range(0, shape.taps, _HELD_TAPS):
@@ -126,9 +126,9 @@ def interleaved(
     isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes, width = vectors * isa.lanes, shape.width
-    column_size = lanes * dot.depth
+    column_size = lanes * dot.kr
     pass_size = shape.taps * column_size
-    pass_step = dot.depth // advance
+    pass_step = dot.kr // advance
     slots = (shape.passes - 1) * pass_step + 1
 
     def word_row(args: InterleavedDepthwiseCall, number: Value) -> Pointer:
@@ -143,7 +143,7 @@ def interleaved(
             for number, words in enumerate(_interleave_rows(isa, loaded)):
                 if not dot.is_bytewise:
                     words = convert(words, args.offset, dot.activation)
-                (target + start * dot.depth + 16 * number).store(words)
+                (target + start * dot.kr + 16 * number).store(words)
 
     @tile
     def pad_column(args: InterleavedDepthwiseCall, slot: Value, column: Value) -> None:
@@ -154,7 +154,7 @@ def interleaved(
     @tile
     def stage_row(args: InterleavedDepthwiseCall, channel: Value, number: Value) -> None:
         top = args.top + number * advance
-        rows = [input_row(args, top + lane, channel) for lane in range(dot.depth)]
+        rows = [input_row(args, top + lane, channel) for lane in range(dot.kr)]
         target = word_row(args, number) + args.left * column_size
 
         def column(x: Value, _: None) -> None:

@@ -12,7 +12,7 @@ from ...simd.loops import either, quotient, repeat_if_any, repeat_unrolled
 from ...simd.portable import Grid, Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, interleave, maximum, minimum, repeat
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..copy.padding_kernel import convert
 from ..weighted.epilogue_kernel import load_planes, store_rows, to_registers
 from .call import SLIDING_CHANNELS, SlidingDepthwiseCall, SlidingWindow
@@ -33,7 +33,7 @@ class _Words:
 
     def __init__(self, isa: Isa, dot: Dot, window: SlidingWindow) -> None:
         self.multiplier, self.window = isa.multiplier(dot), window
-        self.vectors, self.column_size = SLIDING_CHANNELS // isa.lanes, SLIDING_CHANNELS * dot.depth
+        self.vectors, self.column_size = SLIDING_CHANNELS // isa.lanes, SLIDING_CHANNELS * dot.kr
         self.size = 2 * window.width * self.column_size
         self.tops = [divmod(row * window.row_step, 2) for row in range(window.rows)]
         self.words, self.phases = (1 + last for last in self.tops[-1])
@@ -189,7 +189,7 @@ class _Sweep:
 
 
 def slide(isa: Isa, rounding: Rounding, dot: Dot, window: SlidingWindow) -> LoopNest:
-    products = (_Words if dot.depth > 1 else _Pairs)(isa, dot, window)
+    products = (_Words if dot.kr > 1 else _Pairs)(isa, dot, window)
     rows, row_step = window.rows, window.row_step
 
     @tile

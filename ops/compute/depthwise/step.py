@@ -65,7 +65,7 @@ class Depthwise(WeightedStep):
         self.window = height.row_window(self.images)
         self.overreads = self.block % self.tier.lanes != 0
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
-        self.band_rows = max(target.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
+        self.band_rows = max(target.memory.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
         if self.dynamic:  # then each image has a zero point of its own
             self.blank_row = SCRATCH.at(self.scratch, source.dtype)
             self.scratch += width.size * self.channels + SLACK

@@ -80,7 +80,7 @@ def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
     """The lanes lie along a run, and so share their twiddles."""
 
     def twiddle(twiddles: Pointer, leg: int) -> Complex:
-        if isa.tier.floats.by_lane:
+        if isa.tier.floats.loop.by_lane:
             both = (twiddles + 2 * leg).load(2)
             return Complex(both[0], both[1])
         return Complex(twiddles[2 * leg], twiddles[2 * leg + 1])

@@ -28,7 +28,7 @@ from ...simd.vector import (
     vector,
     when,
 )
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..weighted.epilogue_kernel import load_planes, scale_tile, store_tile
 from .call import GemmCall
 from .inner_loop_kernel import Outliers
@@ -44,8 +44,8 @@ class _Strip(NamedTuple):
 
 
 def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
-    height, vectors = dot.row_multiple, ceil_div(width, isa.lanes)
-    pitch, turn_depth = vectors * isa.lanes, dot.unroll * dot.depth
+    height, vectors = dot.packing.row_multiple, ceil_div(width, isa.lanes)
+    pitch, turn_depth = vectors * isa.lanes, dot.loop.unroll * dot.kr
     together = 4 // vectors  # rows, whose bytes fill a register
 
     def slots_in_use(args: GemmCall) -> Value:
@@ -71,7 +71,7 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
                 for column in range(vectors):
                     if not number:
                         own = weights + column * amx.ROW_BYTES
-                        amx.load(_WEIGHTS[column], own, pitch * dot.depth)
+                        amx.load(_WEIGHTS[column], own, pitch * dot.kr)
                     amx.accumulate(_TOTALS[number][column], _ACTIVATIONS[number], _WEIGHTS[column])
 
     def multiply(
@@ -155,7 +155,7 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
 
     @tile
     def configure(args: GemmCall) -> None:
-        plies = [scalar(dot.unroll, INT64)] * len(_WEIGHTS)
+        plies = [scalar(dot.loop.unroll, INT64)] * len(_WEIGHTS)
         amx.configure([slots_in_use(args)] * _WEIGHTS[0] + plies)
 
     release = tile(amx.release)

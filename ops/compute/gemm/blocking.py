@@ -54,18 +54,18 @@ def plan_blocks(
     row_bytes = estimate(patches.row_bytes + layout.channels * min(output_size, 2))
     # Every block fetches all the weights, so blocks are small only if that is cheap.
     weight_bytes = layout.matrix_bytes * groups
-    near = estimate(weight_bytes) <= target.level2_bytes // 4 and not layout.is_narrow
+    near = estimate(weight_bytes) <= target.memory.level2_bytes // 4 and not layout.is_narrow
     if dot.is_float and surely(geometry.rows <= _MOST_PREFETCHING_ROWS):
         # So few rows are all needed to hide the weights' first fetch.
-        near &= estimate(weight_bytes) <= target.level1_bytes
-    budget = target.level1_bytes if near else target.level2_bytes // 2
+        near &= estimate(weight_bytes) <= target.memory.level1_bytes
+    budget = target.memory.level1_bytes if near else target.memory.level2_bytes // 2
     # Blocks hold whole tiles, of both shapes if that leaves them small enough to share out.
     multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]
     patches.reserve(max(budget // row_bytes, 4 * max(heights)), multiple)
     # The rows that a panel serves before it is fetched from beyond the level 2 cache again.
     served = geometry.rows if estimate(weight_bytes) <= budget or near else patches.most_rows
     prefetches = (
-        fixed_or(weight_bytes, 0) > target.level1_bytes
+        fixed_or(weight_bytes, 0) > target.memory.level1_bytes
         and highest(served) >= _FEWEST_PREFETCHING_ROWS
         and lowest(served) <= _MOST_PREFETCHING_ROWS
     )

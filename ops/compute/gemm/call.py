@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..call import (
     ABSENT,
     Address,

@@ -16,8 +16,12 @@ from .panels import Panels
 
 def has_edges(step: WeightedStep, geometry: Geometry, panels: Panels) -> bool:
     layout, height, dot = panels.layout, geometry.height, panels.layout.dot
-    is_plain = step.weights.known and not (step.scaled or layout.is_narrow or dot.burst)
-    has_one_total = dot.is_float or (step.inputs[0].dtype in BYTES and dot.row_multiple == 1)
+    is_plain = step.weights.known and not (
+        step.scaled or layout.is_narrow or dot.loop.flush_interval
+    )
+    has_one_total = dot.is_float or (
+        step.inputs[0].dtype in BYTES and dot.packing.row_multiple == 1
+    )
     has_rows = layout.segments > 1 and int(height.taps) > 1 and is_one(geometry.depth.taps)
     return is_plain and has_one_total and has_rows and geometry.groups == 1 and any(height.margins)
 

@@ -19,7 +19,8 @@ from ...core.elements import DType
 from ...core.errors import require
 from ...core.sizes import Span, ceil_div, fixed_or, is_one, remembered, round_up, surely
 from ...core.tensor import SCRATCH, Ref, Tensor
-from ...target.tiers import SDOT, Dot, Tier
+from ...target.dots import SDOT, Dot
+from ...target.tiers import Tier
 from ..copy.call import STAGING_LANES, StageCall
 from ..copy.progression import offset_table
 from ..emitter import Walk
@@ -176,7 +177,7 @@ class WindowPatches(Patches):
         width = geometry.width
         self.run_length = width.overlap(0, width.outputs)[1].length * geometry.channels
         columns, self.step = width.span(width.outputs), None
-        if dot.in_matrices:  # its loads go on into the next image row, and past the last
+        if dot.packing.in_matrices:  # its loads go on into the next image row, and past the last
             self.staged, self.step = True, width.stride * geometry.channels
             columns = round_up(columns, width.stride)
         self.pitch = geometry.channels * (columns if self.staged else width.size)
@@ -201,7 +202,7 @@ class WindowPatches(Patches):
         most = smaller(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
         self.plane = self.pitch * (height.span(most) if self.staged else height.size)
         size = depth.taps * self.plane + (
-            0 if self.step is None else self.dot.row_multiple * self.step
+            0 if self.step is None else self.dot.packing.row_multiple * self.step
         )
         self.scratch = self._bytes(size) if self.staged else 0
         require(not self.staged or size < 1 << 31, "its padded input is too large")
@@ -330,7 +331,7 @@ def patches_type(
     length, segments = Patches.segment_length(geometry), geometry.taps // geometry.taps_in_segment
     dot = tier.fastest_dot(source_type)
     short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
-    wasteful = length % (dot.depth * dot.unroll) or length <= 4 * dot.depth
+    wasteful = length % (dot.kr * dot.loop.unroll) or length <= 4 * dot.kr
     # The copy costs as much as the padding of some vectors' multiplies, and sdot's are cheap.
     vectors = 2 if dot is SDOT else 1
     if short and wasteful and geometry.groups == 1 and outputs > vectors * tier.lanes:

@@ -11,7 +11,7 @@ from ...simd.loops import quotient, repeat_if_any
 from ...simd.nibbles import NibblePlies
 from ...simd.portable import Grid, Isa, Multiplier
 from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
 from .call import OUTLIER_HEADER, GemmCall
 
@@ -46,7 +46,7 @@ class Outliers:
 
     def __init__(self, records: Pointer, starts: Pointer, dot: Dot, width: int) -> None:
         first, stop = (starts[n].astype(INT64) for n in (0, 1))
-        self.size = OUTLIER_HEADER + dot.ply_multiple * width * dot.depth
+        self.size = OUTLIER_HEADER + dot.packing.k_group_multiple * width * dot.kr
         self.first, self.count = records + first, quotient(stop - first, self.size)
 
     def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], totals: Grid) -> Grid:
@@ -74,17 +74,21 @@ class Depth:
     ) -> None:
         self.isa, self.multiplier, self.args, self.panel = isa, multiplier, args, panel
         (self.block, self.loops, self.tail), dot = loops, multiplier.dot
-        self.dot, self.vectors, self.ply_size = dot, vectors, vectors * isa.lanes * dot.depth
+        self.dot, self.vectors, self.ply_size = dot, vectors, vectors * isa.lanes * dot.kr
         self.weights = args.weights + panel * args.panel_size
         self.in_nibbles = args.weights.dtype == NIBBLES
         # Whether totals come out 16 times too large. Products that share 16 bits have no room.
-        self.is_amplified = self.in_nibbles and dot.is_bytewise and dot.ply_multiple == 1
-        self.has_bursts = bool(dot.burst) or args.burst is not None
+        self.is_amplified = (
+            self.in_nibbles and dot.is_bytewise and dot.packing.k_group_multiple == 1
+        )
+        self.has_bursts = bool(dot.loop.flush_interval) or args.burst is not None
         if args.outliers and args.outlier_starts:
             starts = args.outlier_starts + panel
             self.outliers = Outliers(args.outliers, starts, dot, vectors * isa.lanes)
-        if dot.held:
-            self.weights = _Held(self.weights, multiplier.load(self.weights, dot.held * vectors))
+        if dot.loop.stationary_k_groups:
+            self.weights = _Held(
+                self.weights, multiplier.load(self.weights, dot.loop.stationary_k_groups * vectors)
+            )
 
     def multiply(
         self,
@@ -99,7 +103,7 @@ class Depth:
         args, weights = self.args, self.weights
         # Each tile asks for its share of the next panel, a little at every turn.
         ahead: list[Pointer] = []
-        if args.prefetch_step is not None and not self.dot.held:
+        if args.prefetch_step is not None and not self.dot.loop.stationary_k_groups:
             ahead = [(weights + args.panel_size).view(UINT8) + row * args.prefetch_share]
         if not (args.row_offsets and args.segment_offsets):
             # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
@@ -112,7 +116,7 @@ class Depth:
         segments, count = args.segment_offsets, args.segments
         if edge is not None:
             skipped = (edge & 1) * args.edge_segments
-            plies = args.turns * self.dot.unroll
+            plies = args.turns * self.dot.loop.unroll
             plies += args.tail_plies if self.tail is None else self.tail
             segments, weights = segments + skipped, weights + skipped * plies * self.ply_size
             count -= (edge > 0).astype(INT64) * args.edge_segments
@@ -126,7 +130,13 @@ class Depth:
             return totals, *rest
 
         start = totals, weights, ahead
-        return list((segment(0, start) if self.dot.held else repeat(count, segment, start))[0])
+        return list(
+            (
+                segment(0, start)
+                if self.dot.loop.stationary_k_groups
+                else repeat(count, segment, start)
+            )[0]
+        )
 
     def _starts(self, row: Value, numbers: list[Any]) -> list[Pointer]:
         args = self.args
@@ -144,7 +154,7 @@ class Depth:
             )
         return (
             self.multiplier.multiply(totals, starts, panel, plies),
-            [start + plies * self.dot.depth for start in starts],
+            [start + plies * self.dot.kr for start in starts],
             weights + plies * self.ply_size // (1 + self.in_nibbles),
             ahead,
         )
@@ -152,12 +162,12 @@ class Depth:
     def _turn(self, _: object, state: Any, plies: int = 0) -> Any:
         for pointer in state[-1]:
             pointer.prefetch()
-        *state, ahead = self._advance(plies or self.dot.unroll, state)
+        *state, ahead = self._advance(plies or self.dot.loop.unroll, state)
         return *state, [pointer + self.args.prefetch_step for pointer in ahead]
 
     def _in_bursts(self, sums: WideSums, state: Any) -> Any:
         """Each segment has one at least, since the tails of short ones also add up."""
-        length, turns = self.dot.burst or self.args.burst, self.args.turns
+        length, turns = self.dot.loop.flush_interval or self.args.burst, self.args.turns
 
         def burst(index: Value, state: Any) -> Any:
             totals, *rest = repeat_if_any(
@@ -177,9 +187,9 @@ class Depth:
             state = repeat(args.turns, self._turn, state)
         if tail is None:
             return repeat_if_any(args.tail_plies, lambda _, state: self._advance(1, state), state)
-        for done in range(0, tail, dot.unroll):
-            state = self._advance(min(tail - done, dot.unroll), state)
-        if tail and dot.by_lane and not dot.held:
+        for done in range(0, tail, dot.loop.unroll):
+            state = self._advance(min(tail - done, dot.loop.unroll), state)
+        if tail and dot.loop.by_lane and not dot.loop.stationary_k_groups:
             # Unpinned, LLVM starts the epilogue early, and spills.
             state = [pinned(row) for row in state[0]], *state[1:]
         return state
@@ -188,7 +198,7 @@ class Depth:
         """The integer totals run on from block to block, which the scales allow for."""
         args, dot, lanes = self.args, self.dot, self.isa.lanes
         assert args.scales
-        width, (turns, rest) = self.vectors * lanes, divmod(self.block, dot.unroll)
+        width, (turns, rest) = self.vectors * lanes, divmod(self.block, dot.loop.unroll)
         scales = args.scales + self.panel * width * args.turns  # a narrow panel is the only one
 
         def one_block(index: Value, state: Any) -> Any:
@@ -199,7 +209,7 @@ class Depth:
                 state = self._turn(number, state)
             state = self._turn(turns, state, rest) if rest else state
             row = [(scales + index * width + at).load(lanes) for at in range(0, width, lanes)]
-            (factors,) = self.multiplier.begin([row] * dot.row_multiple)
+            (factors,) = self.multiplier.begin([row] * dot.packing.row_multiple)
             reals = [
                 [math("fmuladd", t.astype(FLOAT32), f, r) for t, f, r in zip(totals, factors, sums)]
                 for totals, sums in zip(state[0], reals)
@@ -211,7 +221,7 @@ class Depth:
 
     def _with_outliers(self, starts: list[Pointer], totals: Grid) -> Grid:
         """`starts` are the rows', before any segment's offset."""
-        args, plies = self.args, self.dot.ply_multiple
+        args, plies = self.args, self.dot.packing.k_group_multiple
         if not args.outliers:
             return totals
 

@@ -9,7 +9,7 @@ from ...simd.loops import quotient, repeat_if_any
 from ...simd.portable import Grid, Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Value, maximum, minimum, repeat, select, when
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..weighted.epilogue_kernel import Planes, load_planes, scale_tile, store_tile
 from ..weighted.wide_sums_kernel import WideSums, joined, with_high_halves
 from .amx_kernel import matrix_gemm
@@ -29,13 +29,13 @@ class _Tiles:
         self.args, self.dot, self.height, self.width = depth.args, depth.dot, *shape[:2]
         self.lane, last = depth.panel * shape.width, shape.height - 1
         # The last row is done again for a Dot that takes rows in pairs, or to fill the tile.
-        numbers = [*range(shape.height), *[last] * (-shape.height % self.dot.row_multiple)]
+        numbers = [*range(shape.height), *[last] * (-shape.height % self.dot.packing.row_multiple)]
         self.numbers: list[Any] = [
             minimum(self.args.rows - 1, each) if shape.ragged and each else each for each in numbers
         ]
         self.paired = None
         is_plain = self.args.target.dtype in BYTES and not depth.is_amplified
-        if is_plain and self.dot.is_bytewise and shape.height >= self.dot.row_multiple > 1:
+        if is_plain and self.dot.is_bytewise and shape.height >= self.dot.packing.row_multiple > 1:
             self.paired = PairedPanel(isa, rounding, self.args, self.lane, depth.vectors)
 
     def multiply(self, row: Value) -> None:
@@ -59,7 +59,7 @@ class _Tiles:
             return start_rows(self.isa, dot, self.rounding, args, lane, depth.vectors, rows)
 
         totals, sums = [[self.isa.zeros(dot)] * depth.vectors for _ in rows], None
-        if args.bias.dtype == INT64 or dot.burst:
+        if args.bias.dtype == INT64 or dot.loop.flush_interval:
             bias = args.bias + lane
             sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.has_bursts)
         elif not depth.is_amplified:
@@ -96,7 +96,7 @@ def gemm(
     loops: bool,
     tail: int | None,
 ) -> LoopNest:
-    if dot.in_matrices:
+    if dot.packing.in_matrices:
         return matrix_gemm(isa, rounding, dot, shape.width)
     (height, width, ragged, rest), isa = shape, isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
@@ -104,12 +104,14 @@ def gemm(
     @tile
     def multiply_panel(args: GemmCall, panel: Value) -> None:
         depth = Depth(isa, multiplier, Loops(block, loops, tail), args, panel, vectors)
-        held = range(vectors if dot.held and args.planes else 0)
+        held = range(vectors if dot.loop.stationary_k_groups and args.planes else 0)
         planes = [load_planes(isa, rounding, args, panel * width, column) for column in held]
         multiply = _Tiles(isa, rounding, depth, shape, planes).multiply
         # The last tile steps back to stay whole, and stores some rows a second time.
         last = maximum(args.rows - height, 0) if ragged else args.rows - height
-        if dot.held:  # its tiles are small enough to have twice, and too short to pay for a test
+        if (
+            dot.loop.stationary_k_groups
+        ):  # its tiles are small enough to have twice, and too short to pay for a test
             repeat_if_any(quotient(args.rows, height), lambda n, _: multiply(n * height), ())
             with when(args.rows % height > 0):
                 multiply(last)

@@ -15,7 +15,7 @@ from ...core.buffers import Array
 from ...core.elements import INT8, INT32
 from ...core.sizes import round_up
 from ...core.tensor import Tensor, constant
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from .call import OUTLIER_HEADER
 from .tiling import Run
 
@@ -50,15 +50,17 @@ def pack_outliers(
     outliers: Sequence[Outlier], dot: Dot, runs: Sequence[Run], lanes: int
 ) -> tuple[Tensor, Tensor]:
     """Their records, and where each panel's start. A last number is where they all end."""
-    records, starts, together = bytearray(), [0], dot.depth * dot.ply_multiple
+    records, starts, together = bytearray(), [0], dot.kr * dot.packing.k_group_multiple
     for width, panels, first_channel in runs:
         for first in range(first_channel, first_channel + int(panels) * width, width):
             for channel, segment, place, rest in outliers:
                 if first <= channel < first + width:
                     header = np.zeros(OUTLIER_HEADER // INT32.itemsize, INT32)
                     header[:2] = segment, place - place % together
-                    plies = np.zeros((dot.ply_multiple, round_up(width, lanes), dot.depth), INT8)
-                    plies[place % together // dot.depth, channel - first, place % dot.depth] = rest
+                    plies = np.zeros(
+                        (dot.packing.k_group_multiple, round_up(width, lanes), dot.kr), INT8
+                    )
+                    plies[place % together // dot.kr, channel - first, place % dot.kr] = rest
                     records += header.tobytes() + plies.tobytes()
             starts.append(len(records))
     return constant(np.frombuffer(records, INT8)), constant(np.array(starts), INT32)

@@ -19,7 +19,7 @@ from ...simd.vector import (
     vector,
     when,
 )
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..copy.kernel import zipped
 from ..copy.padding_kernel import convert
 from .call import CopyPatchesCall, PackPanelsCall, WidenCall
@@ -30,7 +30,7 @@ _SQUARE = 4  # columns, and plies, that are transposed at a time
 def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
     """Loads may pass the end of a row by less than a vector. What lies beyond becomes zeros."""
     lanes, width = isa.lanes, vectors * isa.lanes
-    ply_size = width * dot.depth
+    ply_size = width * dot.kr
 
     def stored(args: PackPanelsCall, values: Value) -> Value:
         return values if dot.is_bytewise else convert(values, args.zero_point, dot.weight)
@@ -44,13 +44,13 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
         def load(row: Value, start: Value, mask: Value) -> Value:
             at = minimum(row, args.depth - 1) * args.pitch + minimum(start, args.columns - 1)
             values = stored(args, (source + at).load(lanes))
-            return select(mask & (row < args.depth) if dot.depth > 1 else mask, values, 0)
+            return select(mask & (row < args.depth) if dot.kr > 1 else mask, values, 0)
 
         def pack_ply(ply: Value, target: Pointer) -> Pointer:
             for start, mask in zip(starts, masks):
-                rows = [load(ply * dot.depth + row, start, mask) for row in range(dot.depth)]
+                rows = [load(ply * dot.kr + row, start, mask) for row in range(dot.kr)]
                 target.store(concatenate(zipped(rows)))
-                target += lanes * dot.depth
+                target += lanes * dot.kr
             return target
 
         repeat(plies, pack_ply, panel)
@@ -58,7 +58,7 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
     def from_columns(
         args: PackPanelsCall, source: Pointer, first: Value, plies: Value, panel: Pointer
     ) -> None:
-        length, word = _SQUARE * dot.depth, f"u{dot.depth * dot.weight.itemsize}"
+        length, word = _SQUARE * dot.kr, f"u{dot.kr * dot.weight.itemsize}"
 
         def pack_columns(group: Value, _: None) -> None:
             numbers = (first + group * _SQUARE + number for number in range(_SQUARE))
@@ -66,10 +66,10 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
 
             def pack_square(square: Value, _: None) -> None:
                 loaded = [stored(args, (c + square * length).load(length)) for c in columns]
-                if dot.depth > 1:
+                if dot.kr > 1:
                     rest = (args.depth - square * length).astype(INT32)
                     loaded = [select(vector(range(length), INT32) < rest, v, 0) for v in loaded]
-                target = panel + (square * ply_size + group * dot.depth) * _SQUARE
+                target = panel + (square * ply_size + group * dot.kr) * _SQUARE
                 for ply, words in enumerate(zipped([values.view(word) for values in loaded])):
                     with when(square * _SQUARE + ply < plies):
                         (target + ply * ply_size).store(words.view(dot.weight))
@@ -79,7 +79,7 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
         repeat(scalar(width // _SQUARE, "int64"), pack_columns)
 
     def sum_columns(args: PackPanelsCall, plies: Value, panel: Pointer, bias: Pointer) -> None:
-        multiplier, ones = Multiplier(dot, lanes), scalar(1, INT8).splat(lanes * dot.depth)
+        multiplier, ones = Multiplier(dot, lanes), scalar(1, INT8).splat(lanes * dot.kr)
 
         def add_ply(ply: Value, totals: list[Value]) -> list[Value]:
             loaded = multiplier.load(panel + ply * ply_size, vectors)
@@ -91,7 +91,7 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
 
     @tile
     def pack_panel(args: PackPanelsCall, number: Value) -> None:
-        plies = quotient(args.depth + (dot.depth - 1), dot.depth)
+        plies = quotient(args.depth + (dot.kr - 1), dot.kr)
         panel = args.target + number * plies * ply_size
         matrix, first = number / args.panels, number % args.panels * width
         source = args.source + matrix * args.matrix_pitch

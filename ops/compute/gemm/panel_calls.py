@@ -23,11 +23,15 @@ _DEEPEST_AMPLIFIED = 1 << 16  # sums of int4 weights that fit 32 bits even 16 ti
 def _burst(layout: PanelLayout) -> int | None:
     """The turns that int32 totals hold with a tail besides, unless they hold a whole sum."""
     dot = layout.dot
-    largest = 255 * -limits(dot.weight)[0] if dot.in_halves else limits(INT16)[0] * limits(INT8)[0]
-    plies: int = limits(INT32)[1] // (largest * dot.depth)
+    largest = (
+        255 * -limits(dot.weight)[0]
+        if dot.packing.in_halves
+        else limits(INT16)[0] * limits(INT8)[0]
+    )
+    plies: int = limits(INT32)[1] // (largest * dot.kr)
     if not varies(layout.plies) and layout.segments * layout.plies <= plies:
         return None
-    return plies // dot.unroll - 1
+    return plies // dot.loop.unroll - 1
 
 
 def prefetch_fields(shape: GemmTile, rows: Size, panel_bytes: Size, turns: Size) -> Fields:
@@ -55,20 +59,20 @@ class Calls:
             self.scratch = self.spare + blocking.patches.most_rows * layout.runs[0].width * itemsize
 
     def _ply_size(self, width: int) -> int:
-        return round_up(width, self.lanes) * self.layout.dot.depth
+        return round_up(width, self.lanes) * self.layout.dot.kr
 
     def depth_fields(self) -> Fields:
         dot, plies, scales = self.layout.dot, self.layout.plies, self.described.block_scales
-        fields: Fields = {"dot": dot, "turns": plies // dot.unroll, "block": 0, "loops": True}
+        fields: Fields = {"dot": dot, "turns": plies // dot.loop.unroll, "block": 0, "loops": True}
         fields["burst"] = self.burst
         if scales:
             blocks = scales.size // len(self.described.channels)
             return fields | {"turns": blocks, "block": plies // blocks, "tail": 0}
-        if dot.held:
-            return fields | {"loops": False, "tail": dot.held}
+        if dot.loop.stationary_k_groups:
+            return fields | {"loops": False, "tail": dot.loop.stationary_k_groups}
         if isinstance(plies, int):
-            return fields | {"loops": plies >= dot.unroll, "tail": plies % dot.unroll}
-        return fields | {"tail": None, "tail_plies": plies % dot.unroll}
+            return fields | {"loops": plies >= dot.loop.unroll, "tail": plies % dot.loop.unroll}
+        return fields | {"tail": None, "tail_plies": plies % dot.loop.unroll}
 
     def weight_fields(
         self, walk: Walk, shape: GemmTile, rows: Size, part: Span, weights: Ref, panel_size: Size
@@ -92,9 +96,9 @@ class Calls:
             yield Span(part.start + panel, 1), {"weights": wide, "panel_size": 0}
 
     def _prefetching(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> Fields:
-        if not self.prefetches or shape.height == 1 or self.layout.dot.in_matrices:
+        if not self.prefetches or shape.height == 1 or self.layout.dot.packing.in_matrices:
             return {}
-        turns = larger(self.layout.plies // self.layout.dot.unroll * self.layout.segments, 1)
+        turns = larger(self.layout.plies // self.layout.dot.loop.unroll * self.layout.segments, 1)
         return prefetch_fields(shape, rows, panel_bytes, turns)
 
     def multiply(self, walk: Walk, fields: Fields, first_channel: Size) -> None:

@@ -26,7 +26,8 @@ from ...core.sizes import Span, ceil_div, fixed_or, product, remembered, round_u
 from ...core.tensor import Ref, Tensor, constant, zeros
 from ...numerics.bfloat16 import to_bfloat16
 from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
-from ...target.tiers import FMLA_BURSTS, FMLA_FLOAT16, SDOT, Dot, Target, Tier, holding, in_blocks
+from ...target.dots import FMLA_FLOAT16, FMLA_FLUSHING, SDOT, Dot, in_blocks, weight_stationary
+from ...target.tiers import Target, Tier
 from ..emitter import Walk
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, byte_excess, pad_axis
@@ -69,11 +70,11 @@ def lay_out(
     """`shape` is the channels, the segments and their length."""
     (channels, segments, length), tier = shape, target.tier
     sharing = 2 if dtype == NIBBLES else 1  # plies in the same bytes
-    plies = round_up(ceil_div(length, dot.depth), max(dot.ply_multiple, sharing))
+    plies = round_up(ceil_div(length, dot.kr), max(dot.packing.k_group_multiple, sharing))
     runs: tuple[Run, ...] = (Run(variable_width(tier), ceil_div(channels, variable_width(tier))),)
     if isinstance(channels, int):
         runs = plan_runs(target, dot, rows, channels, fixed_or(plies, TYPICAL_PLIES) * segments)
-    nbytes = round_up(channels, tier.lanes) * segments * plies * dot.depth * dtype.itemsize
+    nbytes = round_up(channels, tier.lanes) * segments * plies * dot.kr * dtype.itemsize
     nbytes //= sharing
     across = sum(run.panels for run in runs)
     return PanelLayout(dot, dtype, runs, channels, segments, plies, across, nbytes, excess)
@@ -159,13 +160,13 @@ def _pack(
     dot, excess, fits_bytes = _choose_dot(target.tier, weights, of_shorts, chunks)
     outliers = find_outliers(chunks()) if excess and matrices == 1 else None
     excess = 0 if outliers else excess
-    if dot is FMLA_FLOAT16 and depth > FMLA_BURSTS.burst * dot.unroll:
-        dot = FMLA_BURSTS
+    if dot is FMLA_FLOAT16 and depth > FMLA_FLUSHING.loop.flush_interval * dot.loop.unroll:
+        dot = FMLA_FLUSHING
     tensor, block_scales, reach = weights.tensor, None, 0.0
     if isinstance(tensor.quantization, BlockQuantization):
         dot, block_scales = in_blocks(dot), tensor.quantization.block_scales
     # Turning weights into floats pays only if it spares a trip to memory.
-    worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.level2_bytes
+    worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.memory.level2_bytes
     dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
     # Nibbles pad the depth to pairs. A float beyond its row could be a NaN, which no zero cancels.
     if tensor.is_int4 and (not dot.is_float or (dtype == INT8 and length % 2 == 0)):
@@ -174,7 +175,7 @@ def _pack(
         weights.known and segments == 1 and length <= _DEEPEST_HELD and rows >= _FEWEST_ROWS_TO_HOLD
     )
     if dot is SDOT and dtype == INT8 and is_shallow:
-        dot = holding(dot, ceil_div(length, dot.depth))
+        dot = weight_stationary(dot, ceil_div(length, dot.kr))
     if dot is target.tier.bytes and dtype == INT8:
         dot = _in_matrices_if_faster(target.tier, dot, rows, segments, length)
     layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
@@ -182,7 +183,7 @@ def _pack(
     for width, count, first_channel in layout.runs:
         panels, together = int(count), chunk_channels // width + 1
         plies = int(layout.plies) // (2 if dtype == NIBBLES else 1)
-        shape = (matrices, panels, segments, plies, round_up(width, lanes), dot.depth)
+        shape = (matrices, panels, segments, plies, round_up(width, lanes), dot.kr)
         whole = zeros(shape, dtype if tensor.is_constant else INT32)
         for first in range(0, panels, together):
             into = whole.value[:, first : first + together]
@@ -233,7 +234,7 @@ def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
 def row_sum_panel(layout: PanelLayout, length: Size, lanes: int) -> Tensor | None:
     if not layout.excess:
         return None
-    panel = zeros((1, 1, layout.segments, int(layout.plies), lanes, layout.dot.depth), INT8)
+    panel = zeros((1, 1, layout.segments, int(layout.plies), lanes, layout.dot.kr), INT8)
     _arrange(np.full((1, lanes, layout.segments, int(length)), layout.excess), panel.value)
     return panel
 
@@ -264,7 +265,7 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
 
 def _in_matrices_if_faster(tier: Tier, dot: Dot, rows: int, segments: int, length: int) -> Dot:
     def cycles(dot: Dot) -> float:
-        plies = segments * round_up(ceil_div(length, dot.depth), dot.ply_multiple)
+        plies = segments * round_up(ceil_div(length, dot.kr), dot.packing.k_group_multiple)
         return best_height(tier, dot, rows, plies, 2 * tier.lanes)[0]
 
     return min(dot, tier.matrix_bytes, key=cycles) if tier.matrix_bytes else dot
@@ -291,7 +292,7 @@ def _choose_dot(
     excess = byte_excess(low, high)
     if tier.bytes is None or abs(excess) > 127:
         return tier.shorts, 0, fits
-    if tier.bytes.ply_multiple > 1 and low + excess == -128:
+    if tier.bytes.packing.k_group_multiple > 1 and low + excess == -128:
         # This Dot adds products two apart in 16 bits, which two of -128 * -128 would overflow.
         extremes = (chunk == low for chunk in chunks())
         if any(np.any(extreme[..., :-2] & extreme[..., 2:]) for extreme in extremes):

@@ -8,7 +8,8 @@ from ...core.algebra import Size, estimate
 from ...core.elements import INT8, INT16, INT32, is_quantized
 from ...core.sizes import Shape, Span, capacity, ceil_div, product, round_up, surely, varies
 from ...core.tensor import Tensor
-from ...target.tiers import Dot, Target, Tier
+from ...target.dots import Dot
+from ...target.tiers import Target, Tier
 from ..copy.layout import Layout, merged
 from ..copy.progression import offset_of
 from ..emitter import Walk
@@ -39,7 +40,12 @@ def _choose_dot(tier: Tier, weights: Weights, left: Tensor, depth: Size) -> Dot:
         return tier.shorts_for(right.dtype)
     # A Dot that adds two products in 16 bits needs to see the weights first. And a zero point
     # needs a constant panel, of just that depth.
-    if tier.bytes and tier.bytes.ply_multiple == 1 and right.dtype == INT8 and not weights.bias:
+    if (
+        tier.bytes
+        and tier.bytes.packing.k_group_multiple == 1
+        and right.dtype == INT8
+        and not weights.bias
+    ):
         return tier.shorts if right.zero_point and varies(depth) else tier.bytes
     return tier.shorts
 
@@ -54,7 +60,7 @@ def pack_arriving(target: Target, weights: Weights, source: Matrices, rows: int)
     lanes = sum(width * run.panels for width, run in zip(widths, layout.runs))
     bias, packed = [Tensor(INT32, (matrices, lanes))] * dot.is_bytewise, []
     for run, width in zip(layout.runs, widths):
-        shape = (matrices, run.panels, 1, layout.plies, width, dot.depth)
+        shape = (matrices, run.panels, 1, layout.plies, width, dot.kr)
         packed.append(Tensor(dot.weight, shape))
         weights.steps.append(PackPanels(source, [packed[-1], *bias], layout, run, tier))
     order = lane_channels(1, capacity(channels) + widths[0] * varies(channels), tier.lanes)
@@ -82,9 +88,7 @@ class PackPanels(Step):
         self.pitch = (right.swapped() if self.transposes else right).pitch
         self.remainder = source.left.zero_point - staged_offset(source.left, layout.dot)
         self.rows = self.matrices * run.panels
-        whole = (
-            self.depth % (4 * layout.dot.depth) if self.transposes else self.channels % tier.lanes
-        )
+        whole = self.depth % (4 * layout.dot.kr) if self.transposes else self.channels % tier.lanes
         self.overreads = not surely(whole == 0) or varies(self.channels)
         self.cycles = estimate(outputs[0].size) * (0.5 if self.transposes else 2 / tier.lanes)
 

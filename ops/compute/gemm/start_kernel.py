@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...numerics.scaling import Rounding
 from ...simd.portable import Grid, Isa
 from ...simd.vector import Value
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..weighted.epilogue_kernel import start_tile
 from .call import GemmCall
 

@@ -189,7 +189,7 @@ class Gemm(WeightedStep):
 
     def _shapes(self, walk: Walk, run: Run, tiles: Tiles, rows: Size) -> Iterator[GemmTile]:
         """One tile serves any number of rows, but would do a single one many times over."""
-        if self.layout.dot.in_matrices:  # these are as tall as they need be
+        if self.layout.dot.packing.in_matrices:  # these are as tall as they need be
             yield GemmTile(tiles.height, run.width, ragged=True)
             return
         for least in walk.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ...core.algebra import Size
 from ...core.sizes import ceil_div, round_up
-from ...target.tiers import Dot, Target, Tier
+from ...target.dots import Dot
+from ...target.tiers import Target, Tier
 
 _MOST_ROWS = 8  # of any tile
 _FMA_LATENCY = 4
@@ -42,7 +43,7 @@ class Tiles(NamedTuple):
 def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) -> tuple[Run, ...]:
     """Cover the channels with one width of panel, and perhaps another for the last."""
     tier = target.tier
-    if dot.in_matrices:
+    if dot.packing.in_matrices:
         width = _MATRIX_VECTORS * tier.lanes
         return _runs(channels, width, channels // width)
     widest = 6 if tier.is_arm else 4
@@ -56,7 +57,9 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
         and registers_for(tier, dot, _FEW_ROWS, widest) > tier.registers
     ):
         widest -= 1
-    while widest > 1 and registers_for(tier, dot, dot.row_multiple, widest) > tier.registers:
+    while (
+        widest > 1 and registers_for(tier, dot, dot.packing.row_multiple, widest) > tier.registers
+    ):
         widest -= 1
     candidates = []
     for vectors in range(1, widest + 1):
@@ -66,8 +69,8 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
                 candidates.append(_runs(channels, width, panels))
 
     def panel_cycles(width: int) -> float:
-        nbytes = width * plies * dot.depth * dot.weight.itemsize
-        spills = dot.is_float and rows > _MOST_ROWS and nbytes > target.level1_bytes * 3 // 4
+        nbytes = width * plies * dot.kr * dot.weight.itemsize
+        spills = dot.is_float and rows > _MOST_ROWS and nbytes > target.memory.level1_bytes * 3 // 4
         return best_tiles(tier, dot, rows, plies, width).cycles * (1 + _REFETCHING_COST * spills)
 
     def cycles(runs: tuple[Run, ...]) -> float:
@@ -92,9 +95,9 @@ def variable_width(tier: Tier) -> int:
 def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tuple[float, int]:
     """The cycles that a panel takes, and the rows of the tile that gets there."""
     vectors = ceil_div(width, tier.lanes)
-    if dot.in_matrices:
-        each = plies * dot.cost + _MATRIX_EPILOGUE_CYCLES
-        return round_up(rows, dot.row_multiple) * vectors * each, dot.row_multiple
+    if dot.packing.in_matrices:
+        each = plies * dot.cycles.per_vector + _MATRIX_EPILOGUE_CYCLES
+        return round_up(rows, dot.packing.row_multiple) * vectors * each, dot.packing.row_multiple
     heights = {min(height, rows) for height in _heights(tier, dot, vectors)}
     return min(
         (ceil_div(rows, height) * tile_cycles(tier, dot, height, vectors, plies), height)
@@ -107,7 +110,11 @@ def best_tiles(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> Tiles
     """`best_height`, where the rows that are left over may have a lower tile."""
     plain, vectors = Tiles(*best_height(tier, dot, rows, plies, width)), ceil_div(width, tier.lanes)
     options = [plain]
-    for height in _heights(tier, dot, vectors) if not (dot.held or dot.in_matrices) else ():
+    for height in (
+        _heights(tier, dot, vectors)
+        if not (dot.loop.stationary_k_groups or dot.packing.in_matrices)
+        else ()
+    ):
         tiles, rest = divmod(rows, height)
         if tiles and rest:
             each, last = (tile_cycles(tier, dot, n, vectors, plies) for n in (height, rest))
@@ -119,38 +126,50 @@ def _heights(tier: Tier, dot: Dot, vectors: int) -> list[int]:
     """The two tallest that fit."""
     fitting = [
         height
-        for height in range(dot.row_multiple, dot.most_rows + 1, dot.row_multiple)
+        for height in range(
+            dot.packing.row_multiple, dot.registers.max_rows + 1, dot.packing.row_multiple
+        )
         if registers_for(tier, dot, height, vectors) <= tier.registers
     ]
-    return fitting[-2:] or [dot.row_multiple]
+    return fitting[-2:] or [dot.packing.row_multiple]
 
 
 def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
-    if dot.held:  # with two planes for each vector, and whole rows
-        return (rows + dot.held + 2) * vectors + rows * ceil_div(dot.held, dot.unroll)
+    if dot.loop.stationary_k_groups:  # with two planes for each vector, and whole rows
+        return (rows + dot.loop.stationary_k_groups + 2) * vectors + rows * ceil_div(
+            dot.loop.stationary_k_groups, dot.loop.unroll
+        )
     # Each row's activations and a few weights in flight, or a ply's weights and one broadcast.
     operands = (
-        rows * dot.row_registers + min(vectors, dot.in_flight) if dot.by_lane else vectors + 1
+        rows * dot.registers.per_row + min(vectors, dot.registers.weights)
+        if dot.loop.by_lane
+        else vectors + 1
     )
-    return rows * vectors * dot.totals + operands + dot.temporaries
+    return rows * vectors * dot.registers.accumulators + operands + dot.registers.temporaries
 
 
 def tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> float:
-    rows = round_up(rows, dot.row_multiple)
-    multiplies = rows * (vectors * dot.cost * dot.row_multiple + dot.row_cost)
-    row_loads = rows / (dot.unroll if dot.by_lane else 1)
-    weight_loads = 0 if dot.held else vectors * dot.row_multiple
+    rows = round_up(rows, dot.packing.row_multiple)
+    multiplies = rows * (
+        vectors * dot.cycles.per_vector * dot.packing.row_multiple + dot.cycles.per_row
+    )
+    row_loads = rows / (dot.loop.unroll if dot.loop.by_lane else 1)
+    weight_loads = 0 if dot.loop.stationary_k_groups else vectors * dot.packing.row_multiple
     latency = _FMA_LATENCY if dot.is_float else 1
-    others = row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.unroll  # ldp pairs them
+    others = (
+        row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.loop.unroll
+    )  # ldp pairs them
     ply = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
-    if dot.by_lane and dot.row_multiple == 1 and not tier.suits_cortex_a53:
+    if dot.loop.by_lane and dot.packing.row_multiple == 1 and not tier.suits_cortex_a53:
         # Two multiplies a cycle leave little room to dispatch the loads between them.
         ply = max(ply, (2 * multiplies + 2 * row_loads + 1.5 * weight_loads + 1) / _DISPATCH_WIDTH)
-    in_blocks = dot.totals > 1 and not dot.in_halves
-    if in_blocks and dot.row_multiple > 1:  # each block's scales are shuffled for the pairs
+    in_blocks = dot.registers.accumulators > 1 and not dot.packing.in_halves
+    if in_blocks and dot.packing.row_multiple > 1:  # each block's scales are shuffled for the pairs
         ply += weight_loads / 4
     epilogue = rows * vectors * (1.5 if dot.is_float else 3)
-    if dot.held:  # it fills whole registers of bytes, and overlaps the next tile
+    if (
+        dot.loop.stationary_k_groups
+    ):  # it fills whole registers of bytes, and overlaps the next tile
         return (
             plies * multiplies + 3 * round_up(rows * vectors, 4) + rows * vectors.bit_count() + 0.5
         )

@@ -136,7 +136,7 @@ class ReduceWindows(_Reducing):
         together = min(lanes, 2 * target.tier.lanes)
         self.cycles = estimate(output.size) * (estimate(count) + 4) / together
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
-        self.band_rows = target.level2_bytes // 2 // row_bytes
+        self.band_rows = target.memory.level2_bytes // 2 // row_bytes
         self.unrolled = None
         if not (depth or is_one(height.outputs)):
             self.window = height.row_window(images)

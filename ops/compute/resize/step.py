@@ -111,7 +111,9 @@ class Bilinear(Step):
         self.staged = self.pitch if separable else self.source_pitch
         self.scratch = 2 * self.staged * self.blend.itemsize
         self.rows = self.images * self.output_height
-        self.band_rows = target.level2_bytes // 2 // (estimate(self.pitch) * self.dtype.itemsize)
+        self.band_rows = (
+            target.memory.level2_bytes // 2 // (estimate(self.pitch) * self.dtype.itemsize)
+        )
         blended = smaller(self.height, 2 * self.output_height) if separable else self.output_height
         pixel_cycles = 4 + 3 * self.channels / target.tier.lanes
         self.cycles = estimate(self.images * blended * self.output_width) * pixel_cycles

@@ -6,7 +6,7 @@ from ...core.elements import FLOAT32, INT8, INT16, INT32, INT64, limits
 from ...numerics.scaling import Rounding, plane_names
 from ...simd.portable import Grid, Isa
 from ...simd.vector import Pointer, Value, math, scalar, select
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from .call import StoringCall
 
 Planes = dict[str, Value]

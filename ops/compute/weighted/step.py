@@ -24,7 +24,8 @@ from ...core.elements import (
 )
 from ...core.tensor import Ref, Tensor, constant
 from ...numerics.scaling import UNSCALED, Rounding, Scaling, pack_planes, plane_names
-from ...target.tiers import Dot, Tier
+from ...target.dots import Dot
+from ...target.tiers import Tier
 from ..quantize.call import RANGE_WORDS
 from ..quantize.step import DynamicQuantization
 from ..step import Step
@@ -69,7 +70,9 @@ class WeightedStep(Step):
     def take_filter(self, packed: list[Tensor], lanes: Lanes) -> None:
         source, self.lanes, weights = self.inputs[0], lanes, self.weights
         # The part of the input's zero point that staging leaves in, and the bias makes up for.
-        self.remainder = source.zero_point - staged_offset(source, lanes.dot) - lanes.dot.offset
+        self.remainder = (
+            source.zero_point - staged_offset(source, lanes.dot) - lanes.dot.packing.offset
+        )
         self.is_wide = self.scaling.in_64_bits and lanes.reach + weights.largest_bias >= 2**31
         self.inputs += [tensor for tensor in packed if not tensor.is_constant]
         if self.scaled:

@@ -23,7 +23,7 @@ from ...core.elements import (
 from ...core.sizes import Span, varies
 from ...core.tensor import Dequantized, Int4, Tensor, constant, zeros
 from ...numerics.nibbles import NibbleMatrices, whole_value
-from ...target.tiers import Dot
+from ...target.dots import Dot
 from ..emitter import Walk
 from ..step import Step
 from .call import RepackCall

@@ -3,19 +3,19 @@
 from ...core.elements import INT32, DType
 from ...simd.portable import Grid, Multiplier
 from ...simd.vector import Pointer, on_stack, scalar
-from ...target.tiers import Dot
+from ...target.dots import Dot
 
 
 def with_high_halves(dot: Dot, totals: Grid) -> Grid:
     """For a Dot in halves, each row goes on with as many totals again, which start at zero."""
-    if not dot.in_halves:
+    if not dot.packing.in_halves:
         return totals
     return [[*row, *[scalar(0, INT32).splat(row[0].lanes)] * len(row)] for row in totals]
 
 
 def joined(dot: Dot, totals: Grid, dtype: DType = INT32) -> Grid:
     """Whole sums again. In 32 bits they wrap."""
-    if not dot.in_halves:
+    if not dot.packing.in_halves:
         return totals
     count = len(totals[0]) // 2
     return [

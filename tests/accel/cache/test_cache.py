@@ -161,7 +161,8 @@ def test_eviction_follows_use_where_the_system_records_no_reads(folder, monkeypa
     monkeypatch.setitem(storage.MAX_BYTES, storage.PLAN, 3000)
     storage.trim(storage.PLAN)
     assert [key for key in keys if storage.read(key, storage.PLAN)] == keys[:2]
-    assert boards.core(boards.BOARDS["pi4"].tier()) == boards.BOARDS["pi4"].core
+    board = boards.BOARDS["pi4"]
+    assert boards.hardware(board.tier()) == (board.core, board.memory)
 
 
 def run_while_the_folder_is_copied(model, source):

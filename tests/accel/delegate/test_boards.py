@@ -20,6 +20,7 @@ from tflite_accel import Delegate, library_path
 from tflite_accel.cache import storage
 from tflite_accel.delegate import boards
 from tflite_accel.generated.layers import Network
+from tflite_accel.ops.target.cores import MemorySystem
 from tflite_accel.system import host
 
 BOARD_OF_TIER = {"neon": "pi4", "dotprod": "pi5", "i8mm": "graviton3"}
@@ -130,5 +131,5 @@ def test_a_marked_cache_decides_the_core_of_its_tier_alone(name, tmp_path, monke
     boards.mark(name)
     for other in boards.BOARDS.values():
         is_alike = other.tier_name == boards.BOARDS[name].tier_name
-        own = host.cache_sizes() | {"in_order": host.in_order()}
-        assert boards.core(other.tier()) == (boards.BOARDS[name].core if is_alike else own)
+        own = MemorySystem(**host.cache_sizes())
+        assert boards.hardware(other.tier())[1] == (boards.BOARDS[name].memory if is_alike else own)

@@ -23,7 +23,7 @@ from tflite_accel.system import host
 
 # As a share of the largest output. A float16 has 11 bits and a bfloat16 has 8.
 ERRORS = {"fp16": 6e-3, "bf16": 2e-2}
-DOTS = {"fp16": {"fmla_float16", "fmla_bursts"}, "bf16": {"bfmmla"}}
+DOTS = {"fp16": {"fmla_float16", "fmla_flushing"}, "bf16": {"bfmmla"}}
 
 
 def needs(float_format):

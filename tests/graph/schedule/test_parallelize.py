@@ -54,7 +54,9 @@ def test_threads_get_even_shares(layer, any_tier):
         assert (covered == 1).all()
 
         dot = step.lanes.dot
-        strip = dot.row_multiple if dot.in_matrices else 1  # which takes as long however few it has
+        strip = (
+            dot.packing.row_multiple if dot.packing.in_matrices else 1
+        )  # which takes as long however few it has
         whole = ceil_div(step.rows, strip) * step.columns
         sizes = [ceil_div(len(rows), strip) * len(columns) / whole for rows, columns in tasks]
         seats = split(range(len(tasks)), threads)

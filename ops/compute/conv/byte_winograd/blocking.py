@@ -11,7 +11,8 @@ from ....core.elements import BYTES, INT8, INT16
 from ....core.sizes import ceil_div, varies
 from ....core.tensor import Tensor, zeros
 from ....numerics.winograd import TAPS
-from ....target.tiers import SDOT, Target
+from ....target.dots import SDOT
+from ....target.tiers import Target
 from ...gemm.outliers import LARGEST, Outlier, pack_outliers
 from ...gemm.step import Gemm
 from ...gemm.tiling import Run, best_height, tile_cycles
@@ -40,7 +41,7 @@ def plan_byte_winograd(direct: Gemm, target: Target) -> ByteWinogradPlan | None:
     tier, geometry, (run,) = target.tier, direct.geometry, direct.layout.runs
     pairs, across = ceil_div(int(geometry.height.outputs), 2), int(geometry.width.outputs)
     channels, panels = int(geometry.channels), int(run.panels)
-    plies, vectors = TAPS * channels // SDOT.depth, run.width // tier.lanes
+    plies, vectors = TAPS * channels // SDOT.kr, run.width // tier.lanes
     _, height = best_height(tier, SDOT, pairs * across, plies, run.width)
 
     def tiles(band: int) -> int:
@@ -89,7 +90,7 @@ def _pack(weights: Weights, run: Run, allowance: int) -> tuple[Tensor, list[Outl
     """Unless there are more outliers than allowed."""
     panels, width = int(run.panels), run.width
     filters = weights.elements.reshape(panels, width, TAPS, -1)
-    shape = panels, POSITIONS, filters.shape[-1] // SDOT.depth, width, SDOT.depth
+    shape = panels, POSITIONS, filters.shape[-1] // SDOT.kr, width, SDOT.kr
     packed = zeros(shape, INT8)
     outliers: list[Outlier] = []
     for number, (panel, own) in enumerate(zip(packed.value, filters)):
@@ -97,7 +98,7 @@ def _pack(weights: Weights, run: Run, allowance: int) -> tuple[Tensor, list[Outl
         weights.tensor.release(own)
         rest = np.stack([top, top + middle + bottom, top - middle + bottom, bottom])
         fitted = rest.clip(-LARGEST, LARGEST)
-        panel[...] = fitted.reshape(POSITIONS, width, -1, SDOT.depth).swapaxes(1, 2)
+        panel[...] = fitted.reshape(POSITIONS, width, -1, SDOT.kr).swapaxes(1, 2)
         while (rest := rest - fitted).any():
             fitted = rest.clip(-LARGEST, LARGEST)
             if len(outliers) + np.count_nonzero(fitted) > allowance:

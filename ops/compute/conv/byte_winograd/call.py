@@ -6,7 +6,7 @@ its byte wraps, and is listed. The list is int32s: a count, and from `WRAP_WORDS
 
 from __future__ import annotations
 
-from ....target.tiers import Dot
+from ....target.dots import Dot
 from ...call import Address, Call, Integer
 from ...weighted.call import StoringCall
 

@@ -10,7 +10,7 @@ from ....simd.loops import either, quotient
 from ....simd.portable import Grid, Isa
 from ....simd.tile import LoopNest, tile
 from ....simd.vector import Pointer, Value, call, minimum, on_stack, repeat, scalar, select, when
-from ....target.tiers import Dot
+from ....target.dots import Dot
 from ...gemm.inner_loop_kernel import Outliers
 from ...weighted.epilogue_kernel import load_planes, store_tile
 from .call import (
@@ -136,7 +136,7 @@ def unwrap(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
         outliers = Outliers(args.outliers, args.outlier_starts + position, dot, panel_width)
 
         def add_tap(tap: int) -> None:
-            place = tap * args.channels + (channel & -dot.depth)
+            place = tap * args.channels + (channel & -dot.kr)
 
             def add_outlier(totals: Grid, _: Value, own: Value, weights: Pointer) -> Any:
                 return either(

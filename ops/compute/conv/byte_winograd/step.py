@@ -16,7 +16,8 @@ from ....core.tensor import SCRATCH, Tensor, constant
 from ....numerics.nibbles import NibbleMatrices
 from ....numerics.scaling import Rounding, Scaling
 from ....numerics.winograd import TAPS
-from ....target.tiers import SDOT, Target
+from ....target.dots import SDOT
+from ....target.tiers import Target
 from ...emitter import Walk
 from ...gemm.call import GemmCall, GemmTile
 from ...gemm.im2col import Geometry
@@ -158,7 +159,7 @@ class ByteWinograd(Gemm):
         return {"weights": weights, "outliers": records.at(), "outlier_starts": starts.at(number)}
 
     def _multiply_samples(self, walk: Walk, panel: Size, position: int, rows: Size) -> None:
-        width, turns = self.panel_width, TAPS * self.depth // (SDOT.depth * SDOT.unroll)
+        width, turns = self.panel_width, TAPS * self.depth // (SDOT.kr * SDOT.loop.unroll)
         shape = GemmTile(self.plan.height, width, ragged=self.across < self.plan.height)
         size, fields = TAPS * self.depth * width, self._weight_fields(panel * POSITIONS + position)
         if self.calls.prefetches:

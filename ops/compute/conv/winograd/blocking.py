@@ -16,7 +16,8 @@ from ....numerics.winograd import (
     Sampling,
     is_exact,
 )
-from ....target.tiers import Dot, Target
+from ....target.dots import Dot
+from ....target.tiers import Target
 from ...gemm.im2col import Geometry
 from ...gemm.tiling import best_height
 from ...weighted.weights import Weights
@@ -125,10 +126,10 @@ def _worthwhile_plans(
 ) -> list[list[WinogradPlan]]:
     """For each sampling that pays, a plan for each width. The quickest of both come first."""
     tier, (down, across, inputs, outputs) = target.tier, shape
-    if inputs < max(dot.unroll * dot.depth, tier.lanes) or outputs < tier.lanes:
+    if inputs < max(dot.loop.unroll * dot.kr, tier.lanes) or outputs < tier.lanes:
         return []
     direct_dot = dot if dot.is_float or parts > 1 else tier.bytes or dot
-    plies = TAPS * ceil_div(TAPS * inputs, direct_dot.depth)
+    plies = TAPS * ceil_div(TAPS * inputs, direct_dot.kr)
     direct = min(
         best_height(tier, direct_dot, down * across, plies, width)[0] * ceil_div(outputs, width)
         for width in _widths(tier.lanes, outputs)
@@ -160,22 +161,22 @@ def _plans(
     register = tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
     lanes = register * (2 if tier.is_arm else 1)  # Arm loads and stores registers in pairs
     sample_bytes = positions * inputs * dot.weight.itemsize  # of a tile, or of an output channel
-    fitting = target.level2_bytes // 4 // (parts * sample_bytes)
+    fitting = target.memory.level2_bytes // 4 // (parts * sample_bytes)
     block = max(fitting, _FEWEST_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
     # Blocks are equal, and are whole rows of tiles or equal parts of one.
     rows = ceil_div(down, ceil_div(down, ceil_div(block, across)))
     block = rows * ceil_div(across, max(across // block, 1))
     blocks = ceil_div(down * across, block)
-    most_kept = target.level1_bytes
+    most_kept = target.memory.level1_bytes
     if dot.is_float and down * across >= _TILES_TO_HIDE_FETCH * target.threads:
         most_kept = _MOST_KEPT_BYTES
     keeps = sample_bytes * outputs <= most_kept
     input_cycles = parts * positions * _INPUT_CYCLES * ceil_div(inputs, register)
     for width in _widths(tier.lanes, outputs):
         vectors = width // tier.lanes
-        products, height = best_height(tier, dot, parts * block, ceil_div(inputs, dot.depth), width)
+        products, height = best_height(tier, dot, parts * block, ceil_div(inputs, dot.kr), width)
         panel_cycles = positions * (products / block + parts * _OUTPUT_CYCLES * vectors)
-        spilled = max(sample_bytes * width - target.level2_bytes // 2, 0)
+        spilled = max(sample_bytes * width - target.memory.level2_bytes // 2, 0)
         filter_cycles = spilled / _BYTES_SPILLED_PER_CYCLE
         if not keeps:
             filter_cycles += positions * _FILTER_CYCLES * inputs * width / register

@@ -8,7 +8,7 @@ together, and are multiplied as two tiles.
 from __future__ import annotations
 
 from ....numerics.winograd import Sampling
-from ....target.tiers import Dot
+from ....target.dots import Dot
 from ...call import Address, Call, Integer, MaybeInteger
 from ...weighted.call import StoringCall
 

@@ -33,7 +33,7 @@ def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tupl
     filters = weights.elements.reshape(int(tensor.shape[0]), TAPS**2, -1)
     channels, _, inputs = filters.shape
     firsts = np.minimum(np.arange(0, channels, width), channels - width)
-    elements = round_up(inputs, dot.depth) * width
+    elements = round_up(inputs, dot.kr) * width
     groups = ceil_div(elements, plan.filter_lanes)
     if plan.keeps_samples:
         packed = zeros((len(firsts), plan.sampling.positions, elements), dot.weight)
@@ -41,7 +41,7 @@ def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tupl
         dtype = dot.weight if dot.is_float else tensor.dtype
         packed = zeros((len(firsts), groups, TAPS**2, plan.filter_lanes), dtype)
     for panel, first in zip(packed.value, firsts):
-        taps = _in_plies(weights.centred(filters[first : first + width]), dot.depth)
+        taps = _in_plies(weights.centred(filters[first : first + width]), dot.kr)
         if plan.keeps_samples:
             panel[...] = plan.sampling.both_axes @ taps
         else:

@@ -27,7 +27,7 @@ from ....simd.vector import (
     select,
     vector,
 )
-from ....target.tiers import Dot
+from ....target.dots import Dot
 from ...weighted.epilogue_kernel import start_tile, store_tile
 from .call import PIXEL_WORDS, ListInaccurateCall, RedoDirectlyCall
 

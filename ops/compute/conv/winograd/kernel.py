@@ -9,7 +9,7 @@ from ....simd.loops import cover, quotient
 from ....simd.portable import Grid, Isa
 from ....simd.tile import LoopNest, tile
 from ....simd.vector import Pointer, Value, fence, math, maximum, minimum, pinned, repeat, scalar
-from ....target.tiers import Dot
+from ....target.dots import Dot
 from ...weighted.epilogue_kernel import scale_tile, start_tile, store_tile
 from .call import InterpolateCall, MultiplySamplesCall, SampleFilterCall, SampleInputsCall
 
@@ -153,8 +153,8 @@ def multiply_samples(
         totals, starts, weights = state
         return (
             multiplier.multiply(totals, starts, weights, plies),
-            [start + plies * dot.depth for start in starts],
-            weights + plies * dot.depth * width,
+            [start + plies * dot.kr for start in starts],
+            weights + plies * dot.kr * width,
         )
 
     @tile
@@ -164,7 +164,7 @@ def multiply_samples(
         starts = [(source + row * args.channels).disguised() for row in range(height)]
         weights = args.weights + position * args.weight_pitch
         state = [[isa.zeros(dot)] * vectors] * height, starts, weights
-        state = repeat(args.turns, lambda _, state: advance(dot.unroll, state), state)
+        state = repeat(args.turns, lambda _, state: advance(dot.loop.unroll, state), state)
         target = args.target + (first * positions + position) * width
         for totals in (advance(tail, state) if tail else state)[0]:
             for column, total in enumerate(totals):

@@ -94,7 +94,7 @@ class Winograd(WeightedStep):
         positions = sampling.positions
         self.samples = self._reserve(positions * self.sample_pitch, dot.activation)
         self.products = self._reserve(positions * most_tiles * plan.width, dot.accumulator)
-        self.weight_pitch = round_up(self.depth, dot.depth) * plan.width
+        self.weight_pitch = round_up(self.depth, dot.kr) * plan.width
         if not plan.keeps_samples:
             self.weight_pitch = _staggered(self.weight_pitch, dot.weight)
             self.filter_samples = self._reserve(positions * self.weight_pitch, dot.weight)
@@ -245,7 +245,7 @@ class Winograd(WeightedStep):
             )
             walk.call(sample)
             weights = self.filter_samples
-        turns, tail = divmod(ceil_div(self.depth, dot.depth), dot.unroll)
+        turns, tail = divmod(ceil_div(self.depth, dot.kr), dot.loop.unroll)
         call = MultiplySamplesCall(
             dot=dot,
             positions=plan.sampling.positions,

@@ -10,7 +10,8 @@ import numpy as np
 from ....core.elements import BYTES, FLOAT32, INT8, limits
 from ....core.sizes import ceil_div, fixed_or, remembered, round_up
 from ....core.tensor import Tensor
-from ....target.tiers import Dot, Target
+from ....target.dots import Dot
+from ....target.tiers import Target
 from ...gemm.im2col import Geometry
 from ...gemm.tiling import TYPICAL_ROWS, best_height, plan_runs, registers_for, tile_cycles
 from ...weighted.weights import Weights, byte_excess
@@ -48,7 +49,7 @@ def plan_skipping(
     elif source.dtype in BYTES and source.zero_point == limits(source.dtype)[0]:
         dot = tier.skipping_bytes
     # A core that runs in order would wait for each entry's loads.
-    if not (dot and plain and source.facts.is_rectified) or target.in_order:
+    if not (dot and plain and source.facts.is_rectified) or target.core.in_order:
         return None
 
     def choose() -> SkippingPlan | None:
@@ -85,7 +86,7 @@ def _worthwhile_plan(target: Target, dot: Dot, shape: tuple[int, int, int]) -> S
     best = min(_plans(target, dot, shape), key=cycles, default=None)
     direct_dot = tier.floats if dot.is_float else tier.bytes
     assert direct_dot
-    plies = ceil_div(depth, direct_dot.depth)
+    plies = ceil_div(depth, direct_dot.kr)
     direct = sum(
         best_height(tier, direct_dot, rows, plies, run.width)[0] * int(run.panels)
         for run in plan_runs(target, direct_dot, rows, channels, plies)
@@ -111,7 +112,7 @@ def _plans(target: Target, dot: Dot, shape: tuple[int, int, int]) -> Iterator[Sk
     listing = depth * (_FLOAT_LISTING_CYCLES if dot.is_float else _BYTE_LISTING_CYCLES)
     for height, width in _tiles(target, dot, channels):
         vectors = ceil_div(width, tier.lanes)
-        fitting = target.level1_bytes // 2 // (vectors * tier.lanes * dot.weight.itemsize)
+        fitting = target.memory.level1_bytes // 2 // (vectors * tier.lanes * dot.weight.itemsize)
         slabs = ceil_div(depth, max(min(fitting, DEEPEST_SLAB) // unit, 1) * unit)
         slab = round_up(ceil_div(depth, slabs), unit)
         plies = round(depth / slabs * _LISTED_SHARES[height])

@@ -5,7 +5,7 @@ Each tile of rows has a list for each slab of the depth. Lists lie as [slab, til
 
 from __future__ import annotations
 
-from ....target.tiers import Dot
+from ....target.dots import Dot
 from ...call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
 from ...weighted.call import StoringCall
 

@@ -18,7 +18,7 @@ from ....simd.vector import (
     vector,
     when,
 )
-from ....target.tiers import Dot
+from ....target.dots import Dot
 from .call import (
     COUNT,
     ENTRIES,

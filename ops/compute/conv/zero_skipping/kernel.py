@@ -11,7 +11,7 @@ from ....simd.loops import either, quotient, repeat_if_any
 from ....simd.portable import Grid, Isa
 from ....simd.tile import LoopNest, tile
 from ....simd.vector import Pointer, Value, minimum, pinned, repeat, scalar, select
-from ....target.tiers import Dot
+from ....target.dots import Dot
 from ...weighted.epilogue_kernel import store_tile
 from .call import COUNT, ENTRIES, IS_WHOLE, ROOM, ROW_SUM, SkippingCall, list_bytes
 

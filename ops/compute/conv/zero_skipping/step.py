@@ -67,8 +67,8 @@ class Skipping(WeightedStep):
 
         # Every block fetches all the weights, so blocks are small only if that is cheap.
         self.weight_bytes = int(self.packed.nbytes)
-        near = self.weight_bytes <= target.level2_bytes // 4
-        budget = target.level1_bytes if near else target.level2_bytes // 2
+        near = self.weight_bytes <= target.memory.level2_bytes // 4
+        budget = target.memory.level1_bytes if near else target.memory.level2_bytes // 2
         row_bytes = (self.depth + self.channels) * source.dtype.itemsize
         self.block_rows = max(budget // row_bytes, _FEWEST_BLOCK_TILES * plan.height)
         self.prefetches = not near
