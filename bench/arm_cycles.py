@@ -92,7 +92,7 @@ def only(programs: list[Program], chosen: Program, stages: range, times: int) ->
     for program in programs:
         program.record["stage_count"] = program.record["timings"] = 0
     table = np.tile(chosen._tables["stages"][stages.start : stages.stop], times)
-    table["leap_stage"] += np.arange(times).repeat(len(stages)) * len(stages) - stages.start
+    table["branch_stage"] += np.arange(times).repeat(len(stages)) * len(stages) - stages.start
     chosen.record["stages"], chosen.record["stage_count"] = table.ctypes.data, len(table)
     yield
     for program, record in zip(programs, records):

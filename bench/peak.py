@@ -20,7 +20,7 @@ from tflite_accel.ops.target.tiers import Target, Tier
 from tflite_accel.runtime.linker import Program
 from tflite_accel.runtime.workspace import Workspace
 
-_TURNS, _PASSES, _TRIES = 16, 40000, 10
+_ITERATIONS, _PASSES, _TRIES = 16, 40000, 10
 
 
 class MultiplyCall(Call, builder="peak.multiply_only"):
@@ -29,8 +29,8 @@ class MultiplyCall(Call, builder="peak.multiply_only"):
     vectors: int
     passes: Integer
     source: Address
-    totals: Address
-    turns: Integer
+    accumulators: Address
+    iterations: Integer
     weights: Address
 
 
@@ -39,19 +39,23 @@ def multiply_only(isa, dot: Dot, rows: int, vectors: int):
 
     @tile
     def passes(args):
-        def turn(index, totals):
-            starts = [args.source + (index + row * _TURNS) * stride for row in range(rows)]
+        def iteration(index, accumulators):
+            starts = [args.source + (index + row * _ITERATIONS) * stride for row in range(rows)]
             weights = args.weights + index * stride * vectors * isa.lanes
-            return multiplier.multiply(totals, starts, weights, dot.loop.unroll)
+            return multiplier.multiply(accumulators, starts, weights, dot.loop.unroll)
 
         # Totals that start from memory are unknown to LLVM, so it cannot merge any.
         places = [
-            [args.totals + (row * vectors + column) * isa.lanes for column in range(vectors)]
+            [args.accumulators + (row * vectors + column) * isa.lanes for column in range(vectors)]
             for row in range(rows)
         ]
-        totals = multiplier.begin([[place.load(isa.lanes) for place in row] for row in places])
-        totals = repeat(args.passes, lambda _, state: repeat(args.turns, turn, state), totals)
-        for row, values in zip(places, multiplier.end(totals)):
+        accumulators = multiplier.begin(
+            [[place.load(isa.lanes) for place in row] for row in places]
+        )
+        accumulators = repeat(
+            args.passes, lambda _, state: repeat(args.iterations, iteration, state), accumulators
+        )
+        for row, values in zip(places, multiplier.end(accumulators)):
             for place, value in zip(row, values):
                 place.store(value)
 
@@ -72,18 +76,18 @@ class _Multiplying(Step):
         super().__init__([zeros((1 << 15,), UINT8) for _ in range(3)])
         self.dot, self.tile = dot, {"rows": rows, "vectors": vectors}
 
-    def walk(self, walk, rows, columns) -> None:
-        dot, (source, totals, weights) = self.dot, self.inputs
+    def emit(self, emitter, rows, columns) -> None:
+        dot, (source, accumulators, weights) = self.dot, self.inputs
         call = MultiplyCall(
             dot=dot,
             passes=_PASSES,
             source=source.at(0, dot.activation),
-            totals=totals.at(0, dot.accumulator),
-            turns=_TURNS,
+            accumulators=accumulators.at(0, dot.accumulator),
+            iterations=_ITERATIONS,
             weights=weights.at(0, dot.weight),
             **self.tile,
         )
-        walk.call(call)
+        emitter.call(call)
 
 
 def _rate(tier: Tier, dot: Dot, rows: int, vectors: int) -> float:
@@ -91,5 +95,5 @@ def _rate(tier: Tier, dot: Dot, rows: int, vectors: int) -> float:
     plan = plan_steps(Assembler(Algebra(), tier), [step], [], [], target)
     program = Program(plan, Workspace(target), {})
     seconds = timeit.repeat(lambda: program.run([]), number=1, repeat=_TRIES)
-    macs = _PASSES * _TURNS * dot.loop.unroll * dot.kr * rows * vectors * tier.lanes
+    macs = _PASSES * _ITERATIONS * dot.loop.unroll * dot.kr * rows * vectors * tier.lanes
     return macs / min(seconds) / 1e9

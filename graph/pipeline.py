@@ -20,7 +20,7 @@ from ..ops.core.tensor import Tensor
 from ..ops.numerics.quantization import Activation
 from ..ops.registry.scan import SCAN
 from ..ops.target.tiers import Target
-from .analysis.folding import Allowance, Evaluate
+from .analysis.folding import Evaluate, FoldingBudget
 from .analysis.shapes import needed_values, require_within_limits
 from .control_flow import CONTROLS
 from .ir.patterns import producers_of, prune, rewrite
@@ -34,12 +34,12 @@ from .passes.lut import tabulate
 from .passes.precision import reduce_precision
 from .passes.rewrites import REWRITES
 from .passes.segments import segments
-from .passes.silu import join_swishes
+from .passes.silu import fuse_silu
 from .passes.views import use_strides
 from .plan.assembler import Assembler
 from .plan.format import Plan
 from .schedule.attention import join_attention
-from .schedule.depth_first import Chain, find_chains
+from .schedule.depth_first import DepthFirstGroup, tile_depth_first
 from .schedule.epilogue_fusion import fuse
 from .schedule.loops import Loop, lower_scan, steps_of
 from .schedule.parallelize import rectangles, worth_sharing
@@ -53,7 +53,7 @@ def plan_partition(
     algebra: Algebra,
     target: Target,
     evaluate: Evaluate,
-    allowance: Allowance,
+    budget: FoldingBudget,
 ) -> Plan:
     """Infer, rewrite, lower and schedule. It changes the nodes' tensors, but for constants.
 
@@ -63,7 +63,7 @@ def plan_partition(
     for tensor in inputs:
         require_within_limits(tensor, tensor.shape)
         assembler.add_input(tensor)
-    expander = Expander(evaluate, allowance, CONTROLS)
+    expander = Expander(evaluate, budget, CONTROLS)
     for node in nodes:
         if not node.output.is_constant:
             with _Blaming(node):
@@ -107,7 +107,7 @@ def _steps(
 
 
 def _rewritten(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
-    nodes = join_swishes(use_strides(rewrite(nodes, REWRITES), outputs), outputs)
+    nodes = fuse_silu(use_strides(rewrite(nodes, REWRITES), outputs), outputs)
     return fuse_expressions(tabulate(nodes, outputs, evaluate), outputs)
 
 
@@ -168,7 +168,7 @@ def plan_steps(
 
 def _arranged(
     steps: list[Step], aliases: Aliases, external: set[Tensor], bare: set[Tensor], target: Target
-) -> list[Step | Chain]:
+) -> list[Step | DepthFirstGroup]:
     """The `external` tensors have their places. The `bare` ones have no slack after them."""
     steps = [step for step in steps if step.rows and step.columns]
     if target.fuse:
@@ -176,10 +176,10 @@ def _arranged(
         steps = aliases.elide_moves(fuse(steps, external), external)
     pack_channels(steps, target.tier)
     steps = guard_overreads(steps, aliases, bare)
-    units: list[Step | Chain] = [*steps]
+    units: list[Step | DepthFirstGroup] = [*steps]
     if target.fuse:
         steps = join_attention(steps, aliases, external, target)
-        units = find_chains(steps, aliases, external, target)
+        units = tile_depth_first(steps, aliases, external, target)
     units = settle_state(units, aliases, external, bare)
     for loop in (unit for unit in units if isinstance(unit, Loop)):
         owners = {t: aliases.resolve(t)[0] for t in (*loop.inputs, *loop.outputs)}
@@ -190,7 +190,7 @@ def _arranged(
 
 
 def _arena_uses(
-    units: list[Step | Chain], aliases: Aliases, external: set[Tensor]
+    units: list[Step | DepthFirstGroup], aliases: Aliases, external: set[Tensor]
 ) -> Iterator[list[Tensor]]:
     """The tensors in the arena that each stage touches."""
     for unit in units:
@@ -204,12 +204,14 @@ def _arena_uses(
             yield used  # they must last until the next turn
 
 
-def _assemble(assembler: Assembler, unit: Step | Chain, target: Target) -> None:
+def _assemble(assembler: Assembler, unit: Step | DepthFirstGroup, target: Target) -> None:
     if isinstance(unit, Loop):
         with assembler.looping(unit):
             for inner in unit.units:
                 _assemble(assembler, inner, target)
         return
     group = steps_of(unit)
-    tasks = unit.rectangles() if isinstance(unit, Chain) else rectangles(unit, target.threads)
+    tasks = (
+        unit.rectangles() if isinstance(unit, DepthFirstGroup) else rectangles(unit, target.threads)
+    )
     assembler.add_stage(unit, group, tasks, worth_sharing(group) if len(tasks) > 1 else 0)

@@ -40,7 +40,7 @@ def is_unchanged() -> bool:
         return False
 
 
-def hindrance() -> str:
+def why_no_compiler() -> str:
     """Why this process cannot compile, if that is so."""
     cause, until = _failure
     if time.monotonic() < until:

@@ -58,7 +58,7 @@ class Choice:
 
         def fold(constants: list[Node]) -> None:
             try:
-                select(constants, {}, set, lambda _: [], run, model.allowance)
+                select(constants, {}, set, lambda _: [], run, model.budget)
             except NoKernels as cause:
                 raise Unsupported(str(cause)) from None
 
@@ -90,7 +90,7 @@ class Choice:
         def outputs() -> set[int]:
             return own_outputs() | self._kept
 
-        variables, allowance = self._variables.parts, self._model.allowance
+        variables, budget = self._variables.parts, self._model.budget
         stand_ins, together = self._calls.parts | variables, variables.keys()
         mark_sensitive(with_stand_ins(self._nodes, stand_ins))
         with libm.recording(self._tables):
@@ -100,7 +100,7 @@ class Choice:
                 outputs,
                 partitions,
                 self._evaluate,
-                allowance,
+                budget,
                 self._in_loop,
                 together,
             )
@@ -175,7 +175,7 @@ class Choice:
             for tensor, given in zip(inputs, request, strict=True):
                 describe(algebra, tensor, given)
             return plan_partition(
-                nodes, inputs, outputs, algebra, self.target, self._evaluate, self._model.allowance
+                nodes, inputs, outputs, algebra, self.target, self._evaluate, self._model.budget
             )
 
     def _piece(self, piece: Piece) -> tuple[list[Node], dict[int, Tensor]]:

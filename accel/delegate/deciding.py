@@ -13,7 +13,7 @@ from ..jit import loader
 from ..jit.executable import NoCompiler, NoKernels
 from ..ops.core.errors import Unsupported
 from ..ops.target.tiers import Target
-from ..runtime.linker import Lasting, node_entries, node_kernels
+from ..runtime.linker import PersistentMemory, node_entries, node_kernels
 from ..tflite import abi
 from ..tflite.contexts import is_first_subgraph, preview_partitions
 from . import boards
@@ -30,7 +30,7 @@ class Decision:
         self.planner = planner
         self.hindrance = hindrance  # why every node is declined, whatever it is
         self.rehearsal: Planner | None = None  # for another machine, and asked for each plan too
-        self.lasting: Lasting = {}  # the memory of the model's variables
+        self.persistent: PersistentMemory = {}  # the memory of the model's variables
         self.tried: list[Plan] = []  # they keep the cache's weights mapped
         self.recall: Recall | None = None  # if the claim holds for any interpreter of the model
         self.stored_ends = -1  # how many it had in the cache
@@ -63,7 +63,9 @@ def decide(
         why = boards.advice(target, str(cause)) if isinstance(cause, NoCompiler) else str(cause)
         decision = Decision(Planner(recall, claim.declining(why), target, None), why)
     if holding := decision.planner.claim.holding:
-        decision.lasting = loader.late_import("delegate.variable_memory").settle(context, holding)
+        decision.persistent = loader.late_import("delegate.variable_memory").settle(
+            context, holding
+        )
     return decision
 
 
@@ -88,7 +90,7 @@ def _try(context: abi.Context, decision: Decision, is_ahead: bool, is_inlined: b
     planner = decision.rehearsal or decision.planner
     if not (accepted := planner.claim.accepted):
         return
-    tier, hindrance = decision.planner.target.tier, toolchain.hindrance()
+    tier, hindrance = decision.planner.target.tier, toolchain.why_no_compiler()
     is_cold = not all(map(loader.is_at_hand, node_kernels(tier)))
     if is_cold and not (hindrance or is_ahead or is_inlined):
         _compile_early(context, planner)

@@ -49,7 +49,9 @@ class RuntimeNodes:
         self._context, self._functions = subgraph.context, partition.planner.recall.functions
         self._claim, self._piece, self._cleared = partition.planner.claim, piece, subgraph.cleared
         self._policy = subgraph.policy
-        self._variables = {name: memory for (name, _), memory in subgraph.decision.lasting.items()}
+        self._variables = {
+            name: memory for (name, _), memory in subgraph.decision.persistent.items()
+        }
         self._nodes = self._with_folded([i for i in piece.inputs if i not in partition.ends.inputs])
         self._last_readers = {at: node.number for node in self._nodes for at in node.inputs}
         self._never_dropped = {*piece.inputs, *partition.ends.outputs}

@@ -84,7 +84,7 @@ def _zeros(program: Program) -> dict[int, Shaped]:
 def _results(partition: Partition, saved: SavedRun) -> dict[int, Shaped]:
     subgraph, current = partition.subgraph, partition.program
     assert current
-    variables = {name: values.copy() for name, values in subgraph.decision.lasting.items()}
+    variables = {name: values.copy() for name, values in subgraph.decision.persistent.items()}
     program = Program(current.plan, subgraph.workspace, variables | saved.variables)
     require(program.holds_for(partition.request(saved)), "the run cannot be repeated")
     outputs = _zeros(program)

@@ -213,7 +213,7 @@ class Partition:
             next(decision.rehearsal.candidates(self.piece, request))
         try:
             for plan, is_made_for_it in planner.candidates(self.piece, request):
-                program = Program(plan, subgraph.workspace, decision.lasting, subgraph.timed)
+                program = Program(plan, subgraph.workspace, decision.persistent, subgraph.timed)
                 if is_made_for_it or program.holds_for(request):
                     break
         except NoCompiler as cause:

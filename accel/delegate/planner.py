@@ -160,7 +160,7 @@ class Planner:
         kernels = self._kernels(plan)
         if not has_variables(request) and is_marked(request):
             is_first = (self._key and self.recall.may_write()) or not self._is_compiled(plan)
-            if is_first and not toolchain.hindrance():
+            if is_first and not toolchain.why_no_compiler():
                 with contextlib.suppress(NoKernels):  # only the plan's own are needed now
                     self._fetch([*kernels, *self._foreseen_kernels(piece, request)])
         self._fetch(kernels)

@@ -64,8 +64,8 @@ class Recall:
     def remember(self, claim: Claim) -> None:
         """Unless the runtime keeps its variables, which can follow from the runtime's state."""
         values = claim.holding.values if claim.holding else {}
-        is_lasting = values is not None and sum(map(len, values.values())) <= _MOST_BYTES
-        if is_lasting and self.may_write():
+        is_persistent = values is not None and sum(map(len, values.values())) <= _MOST_BYTES
+        if is_persistent and self.may_write():
             records.write(self.key, claim)
 
     def choice(self, target: Target, host: Target) -> Choice:

@@ -13,7 +13,7 @@ import itertools
 from ..ops.core.buffers import ALIGNMENT, SLACK, Array
 from ..ops.core.elements import UINT8
 from ..ops.core.errors import require
-from ..runtime.linker import Lasting
+from ..runtime.linker import PersistentMemory
 from ..tflite import abi
 from ..tflite.contexts import acquired, every_subgraph, is_undelegated, view_data
 from ..tflite.decisions import Holding
@@ -23,7 +23,7 @@ _NAME = abi.immortal(ctypes.create_string_buffer(b"tflite-accel variables"))
 _FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
 
 
-def settle(context: abi.Context, holding: Holding) -> Lasting:
+def settle(context: abi.Context, holding: Holding) -> PersistentMemory:
     """Record whose they are, and give their memory if they are ours."""
     values = holding.values or {}
     lengths = [len(value) + -len(value) % ALIGNMENT for value in values.values()]
@@ -37,13 +37,13 @@ def settle(context: abi.Context, holding: Holding) -> Lasting:
     for owner, handles in (context, holding.handles), (initializer, holding.initial_handles):
         for index in handles if nbytes else ():
             _retire(owner.tensors[index])
-    lasting: Lasting = {}
+    persistent: PersistentMemory = {}
     for (name, value), start in zip(values.items(), starts):
         place = memory[start + -memory.ctypes.data % ALIGNMENT :][: len(value)]
         if found is None:
             place.data[:] = value
-        lasting[name, place.size] = place
-    return lasting
+        persistent[name, place.size] = place
+    return persistent
 
 
 def can_take(context: abi.Context, holding: Holding) -> bool:

@@ -49,7 +49,7 @@ def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library
         raise batch.failure
     if batch.waiting:
         toolchain.note_failure("the compiler's process has died, as it does if memory runs out")
-        raise NoCompiler(toolchain.hindrance())
+        raise NoCompiler(toolchain.why_no_compiler())
 
 
 class _Batch:

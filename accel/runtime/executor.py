@@ -48,7 +48,7 @@ from .structs import (
     NEED_RUNTIME_INVOKE,
     NEED_THREADS,
     POOL,
-    SEAT,
+    QUEUE,
     SOURCE,
     STAGE,
     TIMING,
@@ -62,12 +62,12 @@ _CALLER_SPIN_NS = 300_000
 _YIELD_AFTER_NS = 20_000
 _IDLE_SPIN_NS = 100_000  # enough to span the gap between two invokes in a loop
 _BUSY_SPIN_NS = 2_000_000  # while an invoke is running a stage that is not shared
-_SEATS_A_WORKER_VISITS = 4
+_QUEUES_A_WORKER_VISITS = 4
 
 _REPORT_ERROR, _STAGE_SIZE = abi.Context.ReportError.offset, STAGE.itemsize
 
-stage_at, timing_at, pool_at, counters_at, seat_at, source_at = map(
-    record_reader, (STAGE, TIMING, POOL, COUNTERS, SEAT, SOURCE)
+stage_at, timing_at, pool_at, counters_at, queue_at, source_at = map(
+    record_reader, (STAGE, TIMING, POOL, COUNTERS, QUEUE, SOURCE)
 )
 
 
@@ -92,19 +92,19 @@ def run_task(isa: Isa) -> LoopNest:
 
 
 @inline
-def _work(pool: Any, thread: int, seats: int) -> int:
+def _work(pool: Any, thread: int, queues: int) -> int:
     """Run tasks from this thread's seat and the next ones. Returns how many."""
     done = 0
-    for step in range(seats):
-        seat = seat_at(pool.seats, (thread + step) % pool.size)
-        left = load_atomically(seat, "unclaimed")
+    for step in range(queues):
+        queue = queue_at(pool.queues, (thread + step) % pool.size)
+        left = load_atomically(queue, "unclaimed")
         while left > 0:
             # Once a task is claimed its stage cannot end, nor its seat change, until it is done.
-            if replace_atomically(seat, "unclaimed", left, left - 1):
-                run = program_at(seat.program, 0).run_task
-                call_address(run, seat.program, seat.stage, seat.stop - left, thread)
+            if replace_atomically(queue, "unclaimed", left, left - 1):
+                run = program_at(queue.program, 0).run_task
+                call_address(run, queue.program, queue.stage, queue.stop - left, thread)
                 done += 1
-            left = load_atomically(seat, "unclaimed")
+            left = load_atomically(queue, "unclaimed")
     return done
 
 
@@ -195,10 +195,10 @@ def invoke(isa: Isa) -> LoopNest:
                 for number in range(pool.size):
                     share = (task_count - given + pool.size - number - 1) // (pool.size - number)
                     given += share
-                    seat = seat_at(pool.seats, number)
-                    seat.program, seat.stop = slot.program, first_task + given
-                    seat.stage = stage_address
-                    swap_atomically(seat, "unclaimed", share)
+                    queue = queue_at(pool.queues, number)
+                    queue.program, queue.stop = slot.program, first_task + given
+                    queue.stage = stage_address
+                    swap_atomically(queue, "unclaimed", share)
                 if load_atomically(pool, "asleep") and swap_atomically(pool, "asleep", 0):
                     wake(pool, "asleep")
                 add_atomically(counters, "unfinished", -_work(pool, 0, pool.size))
@@ -218,8 +218,10 @@ def invoke(isa: Isa) -> LoopNest:
                 if args.context:
                     report_error(field_at(args.context, _REPORT_ERROR), args.context, stage.failure)
                 break
-            leaps = stage.leap_register and word_at(program.registers, stage.leap_register) < 0
-            index = stage.leap_stage if leaps else index + 1
+            branches = (
+                stage.branch_register and word_at(program.registers, stage.branch_register) < 0
+            )
+            index = stage.branch_stage if branches else index + 1
         pool.running = 0
         return abi.ERROR if program.failed else abi.OK
 
@@ -231,14 +233,14 @@ def worker(isa: Isa) -> LoopNest:
     pause = tile(lambda: isa.pause())
 
     def nest(args: WorkerCall) -> None:
-        seat = seat_at(args.seat, 0)
-        pool = pool_at(seat.pool, 0)
+        queue = queue_at(args.queue, 0)
+        pool = pool_at(queue.pool, 0)
         counters = counters_at(pool.counters, 0)
-        seats = pool.size if pool.size < _SEATS_A_WORKER_VISITS else _SEATS_A_WORKER_VISITS
+        queues = pool.size if pool.size < _QUEUES_A_WORKER_VISITS else _QUEUES_A_WORKER_VISITS
         spins = idle_since = 0
         while not load_atomically(pool, "stopping"):
-            if load_atomically(seat, "unclaimed"):
-                done = _work(pool, seat.number, seats)
+            if load_atomically(queue, "unclaimed"):
+                done = _work(pool, queue.number, queues)
                 last = done and add_atomically(counters, "unfinished", -done) == done
                 if last and swap_atomically(counters, "caller_asleep", 0):
                     wake(counters, "caller_asleep")
@@ -252,7 +254,7 @@ def worker(isa: Isa) -> LoopNest:
                 if idle > (_BUSY_SPIN_NS if pool.running else _IDLE_SPIN_NS):
                     swap_atomically(pool, "asleep", 1)
                     if not (
-                        load_atomically(seat, "unclaimed") or load_atomically(pool, "stopping")
+                        load_atomically(queue, "unclaimed") or load_atomically(pool, "stopping")
                     ):
                         sleep(pool, "asleep")
                     spins = 0

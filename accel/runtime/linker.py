@@ -30,7 +30,7 @@ from .structs import (
 )
 from .workspace import Workspace
 
-Lasting = dict[tuple[Hashable, int], Array]
+PersistentMemory = dict[tuple[Hashable, int], Array]
 
 
 Shaped = tuple[tuple[int, ...], Array]  # a tensor's shape, and its bytes
@@ -40,7 +40,7 @@ class SavedRun(NamedTuple):
     """Copies of what a run started from."""
 
     inputs: dict[int, Shaped]  # by the tensors' indices
-    variables: Lasting
+    variables: PersistentMemory
 
 
 def node_entries(tier: Tier) -> list[int]:
@@ -59,24 +59,24 @@ def executor_kernels(tier: Tier, is_parallel: bool) -> list[Variant]:
 
 
 class Program:
-    """A plan that can run. `lasting` holds the state that it shares with other plans."""
+    """A plan that can run. `persistent` holds the state that it shares with other plans."""
 
     def __init__(
-        self, plan: Plan, workspace: Workspace, lasting: Lasting, timed: bool = False
+        self, plan: Plan, workspace: Workspace, persistent: PersistentMemory, timed: bool = False
     ) -> None:
         self.plan, self.workspace, pool = plan, workspace, workspace.pool
         entries = entry_points([*plan.kernels, *executor_kernels(pool.tier, plan.is_parallel)])
         if plan.is_parallel:
             pool.start()
 
-        self._lasting = lasting
+        self._persistent = persistent
         self.registers = self._bound_registers(entries)
         joined = plan if timed else plan.with_serial_stages_joined()
         self._messages = {text: _message(text) for text in {stage.failure for stage in plan.stages}}
         messages = {text: message.ctypes.data for text, message in self._messages.items()}
-        stages = [(*s[:3], messages[s.failure], *(s.leap or (0, 0))) for s in joined.stages]
+        stages = [(*s[:3], messages[s.failure], *(s.branch or (0, 0))) for s in joined.stages]
         # The variables' sizes lie in further registers, after the plan's own.
-        variables = zip(plan.lasting.values(), range(len(plan.registers), len(self.registers)))
+        variables = zip(plan.persistent.values(), range(len(plan.registers), len(self.registers)))
         self._sources = [*((each.base, each.nbytes) for each in plan.inputs), *variables]
         self._tables: dict[str, Array] = {
             "sources": np.array(self._sources, INT64),
@@ -107,15 +107,15 @@ class Program:
 
     def _bound_registers(self, entries: list[int]) -> Array:
         plan = self.plan
-        registers = aligned((len(plan.registers) + len(plan.lasting),), INT64)
-        registers[:] = [*plan.registers, *(nbytes for _, nbytes in plan.lasting)]
+        registers = aligned((len(plan.registers) + len(plan.persistent),), INT64)
+        registers[:] = [*plan.registers, *(nbytes for _, nbytes in plan.persistent)]
         registers[REGISTERS_BASE] = registers.ctypes.data
         for register, entry in zip(plan.kernels.values(), entries):
             registers[register] = entry
         for values, register in plan.constants:
             registers[register] = values.ctypes.data
-        for (name, nbytes), register in plan.lasting.items():
-            state = self._lasting.setdefault((name, nbytes), allocate(nbytes))
+        for (name, nbytes), register in plan.persistent.items():
+            state = self._persistent.setdefault((name, nbytes), allocate(nbytes))
             registers[register] = state.ctypes.data
         return registers
 
@@ -157,7 +157,7 @@ class Program:
             copies[-1][:] = saved[start : start + nbytes]
             start += nbytes
         inputs = {b.tensor: (self.shape(b), copy) for b, copy in zip(self.plan.inputs, copies)}
-        return SavedRun(inputs, dict(zip(self.plan.lasting, copies[len(inputs) :])))
+        return SavedRun(inputs, dict(zip(self.plan.persistent, copies[len(inputs) :])))
 
     def make_room(self) -> None:
         self.workspace.reserve(self.arena_bytes, self.size(Register(self.plan.thread_bytes)))

@@ -13,7 +13,7 @@ from ..ops.core.buffers import Array
 from ..ops.target.system_calls import FUTEX_SYSCALL, FUTEX_WAKE
 from ..ops.target.tiers import Tier
 from ..tflite.abi import libc
-from .structs import COUNTERS, POOL, SEAT, WorkerCall, records
+from .structs import COUNTERS, POOL, QUEUE, WorkerCall, records
 
 # A signal that a worker took would not wake the program's own threads. Faults stay deliverable.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
@@ -25,15 +25,15 @@ class Pool:
     def __init__(self, tier: Tier, size: int) -> None:
         self.tier = tier
         self._record, self._counters = records(POOL), records(COUNTERS)
-        self._seats = records(SEAT, size)
+        self._queues = records(QUEUE, size)
         self.address: int = self._record.ctypes.data
-        self._record["seats"], self._record["size"] = self._seats.ctypes.data, size
+        self._record["queues"], self._record["size"] = self._queues.ctypes.data, size
         self._record["counters"] = self._counters.ctypes.data
-        self._seats["pool"], self._seats["number"] = self.address, range(size)
+        self._queues["pool"], self._queues["number"] = self.address, range(size)
         self._threads: list[ctypes.c_ulong] = []
         # It also runs at exit. An invoke that is under way, or comes later, then works alone.
         weakref.finalize(
-            self, _stop, tier, self._threads, self._record, self._seats, self._counters
+            self, _stop, tier, self._threads, self._record, self._queues, self._counters
         )
 
     def start(self) -> None:
@@ -44,7 +44,7 @@ class Pool:
         if self._record["process"] != os.getpid():
             (entry,) = entry_points([c_function(WorkerCall, self.tier)])
             self._threads.clear()
-            self._seats["unclaimed"] = self._record["running"] = 0
+            self._queues["unclaimed"] = self._record["running"] = 0
             self._record["process"] = os.getpid()
             self._spawn(ctypes.c_void_p(entry))
 
@@ -52,10 +52,10 @@ class Pool:
         blocked = signal.valid_signals() - _FAULTS
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # new threads inherit it
         try:
-            for number in range(1, len(self._seats)):
-                thread, seat = ctypes.c_ulong(), ctypes.c_void_p(self._seats[number:].ctypes.data)
+            for number in range(1, len(self._queues)):
+                thread, queue = ctypes.c_ulong(), ctypes.c_void_p(self._queues[number:].ctypes.data)
                 # If the system refuses a thread, the others take its tasks.
-                if not libc.pthread_create(ctypes.byref(thread), None, entry, seat):
+                if not libc.pthread_create(ctypes.byref(thread), None, entry, queue):
                     self._threads.append(thread)
                     libc.pthread_setname_np(thread, b"tflite-accel")
         finally:

@@ -42,15 +42,15 @@ PROGRAM = _record(
 )
 BINDING = _record(" ".join(Binding._fields))
 SOURCE = _record("base nbytes")  # the registers of an input or a variable
-STAGE = _record("start first_task task_count failure leap_register leap_stage")  # 0 for no leap
+STAGE = _record("start first_task task_count failure branch_register branch_stage")  # 0 for no leap
 TIMING = _record("start stop thread")
 WORKSPACE = _record("arena arena_bytes threads thread_bytes")
 
 # `process` is the one whose workers were started, which a child of a fork is not.
-POOL = _record("seats size counters asleep running stopping process", _LINE)
+POOL = _record("queues size counters asleep running stopping process", _LINE)
 COUNTERS = _record("unfinished caller_asleep", _LINE)
 # One for each thread: its share of the current stage is the `unclaimed` tasks before `stop`.
-SEAT = _record("unclaimed stop program stage pool number", _LINE)
+QUEUE = _record("unclaimed stop program stage pool number", _LINE)
 
 
 def records(layout: np.dtype, count: int = 1) -> Array:
@@ -84,4 +84,4 @@ class InvokeCall(NodeCall, builder="executor.invoke", is_c_function=True):
 
 
 class WorkerCall(Call, builder="executor.worker", is_c_function=True):
-    seat: Integer
+    queue: Integer

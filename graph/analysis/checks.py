@@ -6,7 +6,7 @@ from ...ops.builtins import operators
 from ...ops.core.elements import DType
 from ...ops.core.errors import Unsupported, require
 from ...ops.core.node import Node
-from ...ops.core.sizes import Shape, product, remembered
+from ...ops.core.sizes import Shape, memoized, product
 from ...ops.core.tensor import SparseConstant
 from ...ops.registry.operator import Operator
 from .shapes import beyond_limits
@@ -14,7 +14,7 @@ from .shapes import beyond_limits
 _MOST_STORED_BYTES = 2**31 - 1
 
 
-@remembered
+@memoized
 def _stored_excess(shape: Shape, dtype: DType) -> str:
     too_large = product(shape) * dtype.itemsize > _MOST_STORED_BYTES
     return "2 GiB or more" if too_large else beyond_limits(shape)
@@ -49,7 +49,7 @@ def check_operands(node: Node) -> Operator:
     for position, tensor in enumerate(node.inputs):
         is_sparse = isinstance(tensor.content, SparseConstant)
         require(not is_sparse or node.name == "DENSIFY", f"tensor {tensor.name!r} is sparse")
-        if tensor.is_int4 and not operator.reads_narrow(node, position, tensor):
+        if tensor.is_int4 and not operator.reads_compressed(node, position, tensor):
             raise Unsupported(f"tensor {tensor.name!r} has type int4, which is not implemented")
     require(not any(tensor.is_constant for tensor in node.outputs), "it overwrites a constant")
     dtype = node.inputs[operator.typed_input].dtype

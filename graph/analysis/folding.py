@@ -30,7 +30,7 @@ _MOST_COMPARED = 64  # elements of a constant that is known by its value, such a
 Evaluate = Callable[[Node], "list[Array] | None"]
 
 
-class Allowance:
+class FoldingBudget:
     """The bytes that a model's folded constants may yet take. Those that are freed come back."""
 
     def __init__(self) -> None:
@@ -56,13 +56,13 @@ class Allowance:
         self.remaining += nbytes
 
 
-def fold_shared(node: Node, evaluate: Evaluate, allowance: Allowance) -> None:
+def fold_shared(node: Node, evaluate: Evaluate, budget: FoldingBudget) -> None:
     """Nodes that fold the same constants share the results, and what is packed of them."""
     memo, key = node.inputs[0].memo, _folding_key(node)
     assert memo is not None
     earlier = [(reference(), derived) for reference, derived in memo.get(key, ())]
     if not earlier or any(data is None for data, _ in earlier):
-        fold(node, evaluate, allowance)
+        fold(node, evaluate, budget)
         if not node.output.is_constant:
             return
     for tensor, (data, derived) in zip(node.outputs, earlier):
@@ -85,7 +85,7 @@ def _folding_key(node: Node) -> Hashable:
     return node.name, node.options, others, results
 
 
-def fold(node: Node, evaluate: Evaluate, allowance: Allowance, needed: bool = False) -> None:
+def fold(node: Node, evaluate: Evaluate, budget: FoldingBudget, needed: bool = False) -> None:
     """Give the outputs their values, if the inputs' are known.
 
     What follows from variable sizes by anything but integer arithmetic waits for the run, unless
@@ -106,11 +106,11 @@ def fold(node: Node, evaluate: Evaluate, allowance: Allowance, needed: bool = Fa
         given_values = [t.holding(t.value) if t and not t.is_constant else t for t in node.operands]
         node = replace(node, operands=given_values)
     given = sum(tensor.size for tensor in set(node.inputs))
-    affordable = needed or sum(tensor.nbytes for tensor in node.outputs) <= allowance.remaining
+    affordable = needed or sum(tensor.nbytes for tensor in node.outputs) <= budget.remaining
     if affordable and sum(tensor.size for tensor in node.outputs) <= max(given, _MAX_FOLDED_SIZE):
         for tensor, value in zip(node.outputs, operator.fold(node) or evaluate(node) or ()):
             tensor.content = Dense(value.reshape(tensor.shape))
-            allowance.charge(value)
+            budget.charge(value)
 
 
 def _fold_sizes(node: Node, operator: Operator) -> bool:

@@ -9,7 +9,7 @@ from ...ops.builtins.control import Control
 from ...ops.core.elements import BOOL
 from ...ops.core.errors import Unsupported, require
 from ...ops.core.node import Node
-from ...ops.core.sizes import Shape, product, remembered, varies
+from ...ops.core.sizes import Shape, memoized, product, varies
 from ...ops.core.tensor import MAX_RANK, Tensor
 from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.operator import Operator
@@ -55,7 +55,7 @@ def require_within_limits(tensor: Tensor, shape: Shape) -> None:
         raise Unsupported(f"tensor {tensor.name!r} has {excess}")
 
 
-@remembered
+@memoized
 def beyond_limits(shape: Shape) -> str:
     if len(shape) > MAX_RANK:
         return f"more than {MAX_RANK} dimensions"

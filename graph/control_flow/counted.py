@@ -19,8 +19,8 @@ from ..analysis.shapes import needed_values
 from ..ir.cloning import identity
 from ..ir.patterns import prune
 from ..passes.expansion import Expander
-from .induction import Indices, count_turns, counters
-from .iteration import Turn
+from .induction import Indices, count_iterations, counters
+from .iteration import Iteration
 from .rows import gathered, row_writers, rows_read, rows_written
 
 # What is computed for all the turns at once may take this much, or this multiple of its input.
@@ -30,15 +30,17 @@ _HOISTED_BYTES, _HOISTED_GROWTH = 16 << 20, 4
 class _Sorter:
     """Takes the body's nodes in order, and puts each before the loop or inside it."""
 
-    def __init__(self, turn: Turn, indices: Indices, turns: Size, outside: Expander) -> None:
-        self.indices, self.turns, self.outside = indices, turns, outside
+    def __init__(
+        self, iteration: Iteration, indices: Indices, iterations: Size, outside: Expander
+    ) -> None:
+        self.indices, self.iterations, self.outside = indices, iterations, outside
         self.inside: list[Node] = []
-        self.changing = {turn.body.inputs[position] for position in turn.changing}
+        self.changing = {iteration.body.inputs[position] for position in iteration.changing}
         self.wholes: dict[Tensor, Tensor] = {}  # of each row that is read
 
     def add(self, node: Node, needed: bool) -> None:
         reads_fixed = node.inputs and node.inputs[0] not in self.changing
-        if reads_fixed and (view := rows_read(node, self.indices, self.turns)):
+        if reads_fixed and (view := rows_read(node, self.indices, self.iterations)):
             self.outside.append(gathered(node, view, self._whole(node.output)))
             return
         (expander := self.outside.inner()).add_from_body(node, needed)
@@ -58,7 +60,7 @@ class _Sorter:
 
     def _whole(self, row: Tensor) -> Tensor:
         self.changing.add(row)
-        return self.wholes.setdefault(row, row.like((self.turns, *row.shape)))
+        return self.wholes.setdefault(row, row.like((self.iterations, *row.shape)))
 
     def _works_on_rows(self, node: Node) -> bool:
         """Whether it gives the same on all the turns' rows together."""
@@ -67,7 +69,7 @@ class _Sorter:
         if not all(tensor in self.wholes for tensor in rows) or output.rank >= MAX_RANK:
             return False
         given = estimate(sum(self.wholes[tensor].nbytes for tensor in rows))
-        if estimate(self.turns * output.nbytes) > max(_HOISTED_BYTES, _HOISTED_GROWTH * given):
+        if estimate(self.iterations * output.nbytes) > max(_HOISTED_BYTES, _HOISTED_GROWTH * given):
             return False
         if node.name == "FULLY_CONNECTED" or isinstance(operator, SameElements):
             return all(tensor.is_known for tensor in node.inputs[1:])
@@ -75,38 +77,40 @@ class _Sorter:
         return broadcasts and all(tensor.rank == output.rank for tensor in rows)
 
 
-def counted_loop(turn: Turn, expander: Expander) -> list[Tensor] | None:
+def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | None:
     """Adds its nodes and gives its results, unless the data decide when it ends."""
-    node, body, counting = turn.node, turn.body, counters(turn)
+    node, body, counting = iteration.node, iteration.body, counters(iteration)
     indices = Indices({body.inputs[position]: index for position, index in counting.items()})
-    if (turns := count_turns(turn, indices, expander)) is None:
+    if (iterations := count_iterations(iteration, indices, expander)) is None:
         return None
-    require(turns > 0, "it has no turns")
+    require(iterations > 0, "it has no turns")
 
-    sorter, deciding = _Sorter(turn, indices, turns, expander), needed_values(body.nodes)
-    writers = {at: nodes for at in turn.changing if (nodes := row_writers(body, at))}
+    sorter, deciding = _Sorter(iteration, indices, iterations, expander), needed_values(body.nodes)
+    writers = {at: nodes for at in iteration.changing if (nodes := row_writers(body, at))}
     put_off = {each for nodes in writers.values() for each in nodes}
     for each in (each for each in body.nodes if each not in put_off):
         sorter.add(each, not deciding.isdisjoint(each.outputs))
-    writes = {at: w for at, nodes in writers.items() if (w := rows_written(nodes, indices, turns))}
+    writes = {
+        at: w for at, nodes in writers.items() if (w := rows_written(nodes, indices, iterations))
+    }
     for each in (each for at in writers.keys() - writes for each in writers[at]):
         sorter.add(each, needed=False)
 
-    carried = {at: turn.carried(at) for at in turn.changing if at not in writes}
-    written = {at: Rows(w.row.like((turns, *w.row.shape)), w.row) for at, w in writes.items()}
+    carried = {at: iteration.carried(at) for at in iteration.changing if at not in writes}
+    written = {at: Rows(w.row.like((iterations, *w.row.shape)), w.row) for at, w in writes.items()}
     wanted = [each.after for at, each in carried.items() if at not in counting]
     wanted += [each.row for each in written.values()]
     used = {tensor for each in prune(sorter.inside, wanted) for tensor in each.inputs} | {*wanted}
     results = {at: each.last for at, each in carried.items()}
     for at in counting:
-        results[at] = indices.value_at(carried[at].before, turns)
+        results[at] = indices.value_at(carried[at].before, iterations)
         if carried[at].before not in used:
             del carried[at]
     read = [Rows(whole, row) for row, whole in sorter.wholes.items() if row in used]
-    scan = Scan(turns, [], [*carried.values()], read, [*written.values()])
+    scan = Scan(iterations, [], [*carried.values()], read, [*written.values()])
     if scan.outputs:
         expander.append(scan._replace(body=prune(sorter.inside, scan.results)).as_node(node))
     for at, write in writes.items():
         nodes, results[at] = write.placed(node, written[at].whole, node.inputs[at])
         expander.append(*nodes)
-    return turn.results(results)
+    return iteration.results(results)

@@ -13,9 +13,9 @@ from ...ops.registry.scan import Carried, Rows, Scan, Test
 from ..ir.cloning import identity
 from ..passes.expansion import Expander
 from .counted import counted_loop
-from .iteration import Turn
+from .iteration import Iteration
 
-_MOST_UNROLLED_NODES, _SETTLING_TURNS = 1 << 16, 2
+_MOST_UNROLLED_NODES, _SETTLING_ITERATIONS = 1 << 16, 2
 
 
 def expand_while(node: Node, expander: Expander) -> None:
@@ -24,7 +24,7 @@ def expand_while(node: Node, expander: Expander) -> None:
     values, body = node.inputs, node.options.bodies[1]
     for number in range(_MOST_UNROLLED_NODES // (len(body.nodes) + 1) + 1):
         rest = replace(node, operands=[*values])
-        if number <= _SETTLING_TURNS and (results := _as_scan(rest, expander)):
+        if number <= _SETTLING_ITERATIONS and (results := _as_scan(rest, expander)):
             return _give(node, results, expander)
         verdict = _verdict(node, values, expander)
         require(verdict.is_known, "its shapes change from one turn to the next")
@@ -37,8 +37,8 @@ def expand_while(node: Node, expander: Expander) -> None:
 def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
     attempt = expander.inner()
     try:
-        turn = Turn(node)
-        results = counted_loop(turn, attempt) or _tested_loop(turn, attempt)
+        iteration = Iteration(node)
+        results = counted_loop(iteration, attempt) or _tested_loop(iteration, attempt)
     except Unsupported:
         if expander.is_trial:
             raise
@@ -47,17 +47,17 @@ def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
     return results
 
 
-def _tested_loop(turn: Turn, expander: Expander) -> list[Tensor]:
-    node, inner = turn.node, expander.inner()
-    _require_lasting_shapes(node, expander)
+def _tested_loop(iteration: Iteration, expander: Expander) -> list[Tensor]:
+    node, inner = iteration.node, expander.inner()
+    _require_persistent_shapes(node, expander)
     first_flag = _flag(node, _verdict(node, node.inputs, expander), expander)
-    inner.add_body(turn.body)
-    carried = [turn.carried(position) for position in turn.changing]
-    next_flag = _flag(node, _verdict(node, turn.body.outputs, inner), inner)
+    inner.add_body(iteration.body)
+    carried = [iteration.carried(position) for position in iteration.changing]
+    next_flag = _flag(node, _verdict(node, iteration.body.outputs, inner), inner)
     flags = Carried(first_flag, Tensor(INT32, (1,)), next_flag, Tensor(INT32, (1,)))
     scan = Scan(None, inner.nodes, [*carried, flags], test=Test(flags.last))
     expander.append(scan.as_node(node))
-    return turn.results(dict(zip(turn.changing, scan.outputs)))
+    return iteration.results(dict(zip(iteration.changing, scan.outputs)))
 
 
 def _verdict(node: Node, values: Sequence[Tensor], expander: Expander) -> Tensor:
@@ -75,7 +75,7 @@ def expand_if(node: Node, expander: Expander) -> None:
         taken = node.options.bodies[0 if condition.value.item() else 1]
         _give(node, expander.inline(taken, values), expander)
         return
-    _require_lasting_shapes(node, expander)
+    _require_persistent_shapes(node, expander)
     branches = expander.inner(), expander.inner()
     results = [inner.inline(body, values) for inner, body in zip(branches, node.options.bodies)]
     for output, one, other in zip(node.outputs, *results):
@@ -89,7 +89,7 @@ def expand_if(node: Node, expander: Expander) -> None:
     expander.append(first.as_node(node, second))
 
 
-def _require_lasting_shapes(node: Node, expander: Expander) -> None:
+def _require_persistent_shapes(node: Node, expander: Expander) -> None:
     """If a resize made its shapes depend on the data, no plan could run it."""
     resizable = expander.is_trial and any(t.facts.is_resizable and t.rank for t in node.inputs)
     require(not resizable, "both its condition and its shapes are open until it runs")

@@ -21,7 +21,7 @@ from ..analysis.folding import set_sizes
 from ..analysis.shapes import holds_sizes
 from ..ir.cloning import applied
 from ..passes.expansion import Expander
-from .iteration import Turn
+from .iteration import Iteration
 
 _LINEAR = ("ADD", "SUB", "MUL", "CAST", "CONCATENATION", "PACK")
 # Each comparison holds while sign * (right - left) + slack is positive.
@@ -34,8 +34,8 @@ class Index(NamedTuple):
     first: Array
     steps: Array
 
-    def at(self, turn: Size) -> Array:
-        values = [first + step * turn for first, step in zip(self.first.flat, self.steps.flat)]
+    def at(self, iteration: Size) -> Array:
+        values = [first + step * iteration for first, step in zip(self.first.flat, self.steps.flat)]
         return np.fromiter(values, object, len(values)).reshape(self.first.shape)
 
 
@@ -45,16 +45,16 @@ class Indices(dict[Tensor, Index]):
             return Index(as_sizes(tensor), np.zeros(tensor.shape, int).astype(object))
         return self.get(tensor)
 
-    def value_at(self, tensor: Tensor, turn: Size) -> Tensor:
+    def value_at(self, tensor: Tensor, iteration: Size) -> Tensor:
         if tensor not in self:
             return tensor
-        sizes, (low, high) = self[tensor].at(turn), limits(tensor.dtype)
+        sizes, (low, high) = self[tensor].at(iteration), limits(tensor.dtype)
         require(all(low <= size <= high for size in sizes.flat), "a counter overflows")
         set_sizes(value := tensor.like(tensor.shape), sizes)
         return value
 
-    def node_at(self, node: Node, turn: Size) -> Node:
-        return replace(node, operands=[t and self.value_at(t, turn) for t in node.operands])
+    def node_at(self, node: Node, iteration: Size) -> Node:
+        return replace(node, operands=[t and self.value_at(t, iteration) for t in node.operands])
 
     def follow(self, node: Node) -> None:
         """Note its output, which has its shape, if that is an index too."""
@@ -66,19 +66,21 @@ class Indices(dict[Tensor, Index]):
         is_linear &= not getattr(node.options, "activation", 0)
         is_linear &= node.name != "MUL" or moving == 1
         if is_linear and output.dtype in INDEX_TYPES and holds_sizes(output):
-            turns = [operator.fold_sizes(self.node_at(node, turn)) for turn in (0, 1)]
-            first, second = (np.array(each and each[0], object).ravel() for each in turns)
-            if all(turns) and not varies(*(steps := second - first)):
+            iterations = [
+                operator.fold_sizes(self.node_at(node, iteration)) for iteration in (0, 1)
+            ]
+            first, second = (np.array(each and each[0], object).ravel() for each in iterations)
+            if all(iterations) and not varies(*(steps := second - first)):
                 self[output] = Index(first.reshape(output.shape), steps.reshape(output.shape))
 
 
-def counters(turn: Turn) -> dict[int, Index]:
+def counters(iteration: Iteration) -> dict[int, Index]:
     """By position: the operands that start from a known number, and gain a constant each turn."""
-    producers = {node.output: node for node in turn.body.nodes if len(node.outputs) == 1}
+    producers = {node.output: node for node in iteration.body.nodes if len(node.outputs) == 1}
     found, known = {}, Indices()
-    for position in turn.changing:
-        before, first = turn.body.inputs[position], known.of(turn.node.inputs[position])
-        node = producers.get(turn.body.outputs[position])
+    for position in iteration.changing:
+        before, first = iteration.body.inputs[position], known.of(iteration.node.inputs[position])
+        node = producers.get(iteration.body.outputs[position])
         if not (first and node and node.name in ("ADD", "SUB") and len(node.inputs) == 2):
             continue
         left, right = node.inputs[:: -1 if node.name == "ADD" and node.inputs[1] is before else 1]
@@ -89,9 +91,9 @@ def counters(turn: Turn) -> dict[int, Index]:
     return found
 
 
-def count_turns(turn: Turn, indices: Indices, expander: Expander) -> Size | None:
+def count_iterations(iteration: Iteration, indices: Indices, expander: Expander) -> Size | None:
     """None unless the condition just compares counters with sizes. It may be 0 or less."""
-    condition = applied(turn.node.options.bodies[0], turn.body.inputs)
+    condition = applied(iteration.node.options.bodies[0], iteration.body.inputs)
     spans: dict[Tensor, Size] = {}  # the turns for which each bool is true
     inner = expander.inner()
     for node in condition.nodes:

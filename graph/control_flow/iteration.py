@@ -12,7 +12,7 @@ from ...ops.registry.scan import Carried
 from ..ir.cloning import applied
 
 
-class Turn:
+class Iteration:
     """The body reads the operands that it hands on unchanged, and stand-ins for the others."""
 
     def __init__(self, node: Node) -> None:

@@ -31,7 +31,7 @@ def gathered(source: Node, view: View, output: Tensor) -> Node:
     return copying([source], Layout.of(view), output)
 
 
-def rows_read(node: Node, indices: Indices, turns: Size) -> View | None:
+def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
     """What a node reads of its first input at all the turns, if that has a stride. Its output
     then has its shape."""
     if node.name not in ("GATHER", "SLICE", "STRIDED_SLICE"):
@@ -40,7 +40,7 @@ def rows_read(node: Node, indices: Indices, turns: Size) -> View | None:
     if not (moving[0] and all(map(indices.of, node.inputs[1:]))):
         return None
     operator.check(node)
-    ends = [indices.node_at(node, turn) for turn in (0, turns - 1)]
+    ends = [indices.node_at(node, iteration) for iteration in (0, iterations - 1)]
     strides, steps = View.of(node.inputs[0]).strides, moving[0].steps.ravel().tolist()
     if isinstance(operator, Viewing):
         inserts = getattr(node.options, "ellipsis", 0) or getattr(node.options, "new_axis", 0)
@@ -58,10 +58,10 @@ def rows_read(node: Node, indices: Indices, turns: Size) -> View | None:
         strides = strides[axis:]
     # If neither end was clamped or counted from the back, no turn between them is.
     stride = sum(step * each for step, each in zip(steps, strides))
-    if first.shape != last.shape or last.offset != first.offset + (turns - 1) * stride:
+    if first.shape != last.shape or last.offset != first.offset + (iterations - 1) * stride:
         return None
     (node.output.shape,) = operator.shapes(ends[0])
-    return replace(first, shape=(turns, *first.shape), strides=(stride, *first.strides))
+    return replace(first, shape=(iterations, *first.shape), strides=(stride, *first.strides))
 
 
 def row_writers(body: Body, position: int) -> list[Node]:
@@ -92,20 +92,24 @@ class RowWrite(NamedTuple):
 
     def placed(self, source: Node, rows: Tensor, first: Tensor) -> tuple[list[Node], Tensor]:
         """The nodes that put all the turns' `rows` into `first`, and their result."""
-        turns, axis, step = rows.shape[0], self.axis, self.starts.steps[self.axis]
+        iterations, axis, step = rows.shape[0], self.axis, self.starts.steps[self.axis]
         order = [*range(1, rows.rank)]
         order.insert(axis, 0)
-        view = View.of(rows).take(Span(0 if step > 0 else turns - 1, turns, step)).transposed(order)
-        block = first.like((*self.row.shape[:axis], turns, *self.row.shape[axis + 1 :]))
+        view = (
+            View.of(rows)
+            .take(Span(0 if step > 0 else iterations - 1, iterations, step))
+            .transposed(order)
+        )
+        block = first.like((*self.row.shape[:axis], iterations, *self.row.shape[axis + 1 :]))
         nodes = [gathered(source, view, block)]
         if block.shape == first.shape:
             return nodes, block
         starts, result = Tensor(INT32, (first.rank,)), first.like(first.shape)
-        set_sizes(starts, self.starts.at(0 if step > 0 else turns - 1))
+        set_sizes(starts, self.starts.at(0 if step > 0 else iterations - 1))
         return [*nodes, Node(source.index, _UPDATE, 1, [first, block, starts], [result])], result
 
 
-def rows_written(writers: Sequence[Node], indices: Indices, turns: Size) -> RowWrite | None:
+def rows_written(writers: Sequence[Node], indices: Indices, iterations: Size) -> RowWrite | None:
     *slices, last = writers
     for node in writers:
         operator_of(node).check(node)
@@ -117,7 +121,7 @@ def rows_written(writers: Sequence[Node], indices: Indices, turns: Size) -> RowW
     axes = [axis for axis, step in enumerate(starts.steps) if step]
     if len(axes) != 1 or abs(starts.steps[axis := axes[0]]) != 1 or not is_one(row.shape[axis]):
         return None
-    ends = [starts.at(turn)[axis] for turn in (0, turns - 1)]
+    ends = [starts.at(iteration)[axis] for iteration in (0, iterations - 1)]
     inside = smaller(*ends) >= 0 and larger(*ends) < whole.shape[axis]
     fits = all(part <= size for part, size in zip(row.shape, whole.shape))
     return RowWrite(row, axis, starts) if inside and fits else None

@@ -18,7 +18,7 @@ class Nest(NamedTuple):
 
     channels: int
     outer: Tensor
-    pitch: int  # the outer tensor's channels
+    row_stride: int  # the outer tensor's channels
     start: int
     copies: list[ChannelCopy]
 
@@ -43,9 +43,9 @@ def nest_channels(
     steps = [step for step in steps if step not in saved]
     for step in steps:
         if step.inputs and step.inputs[0] in nests:
-            step.space_input(_outermost(step.inputs[0], nests).pitch)
+            step.space_input(_outermost(step.inputs[0], nests).row_stride)
         if step.outputs and step.output in nests:
-            step.space_output(_outermost(step.output, nests).pitch)
+            step.space_output(_outermost(step.output, nests).row_stride)
     return steps, nests
 
 
@@ -66,14 +66,14 @@ def _possible_nests(steps: list[Step], copies: list[ChannelCopy]) -> dict[Tensor
     for copy in copies:
         source, channels, first = copy.inputs[0], copy.input_channels, copy.source_start
         if (part := slices.get(source)) and part.channels == channels:
-            source, channels, first = part.outer, part.pitch, part.start + first
+            source, channels, first = part.outer, part.row_stride, part.start + first
         if not (source in slices or copy.output in slices or copy.output in mixed):
             place = copy.output, copy.output_channels, copy.target_start - first
             joins[(source, channels, *place)].append(copy)
     nests = dict(slices)
-    for (source, channels, outer, pitch, start), parts in joins.items():
+    for (source, channels, outer, row_stride, start), parts in joins.items():
         if sum(copy.width for copy in parts) == channels:
-            nests.setdefault(source, Nest(channels, outer, pitch, start, parts))
+            nests.setdefault(source, Nest(channels, outer, row_stride, start, parts))
     return nests
 
 
@@ -97,7 +97,9 @@ def _refused(
             if position or nests[tensor].channels != step.input_channels or not is_safe:
                 yield tensor
     together = [*step.outputs, *step.epilogue.operands]
-    pitches = {_outermost(t, nests).pitch if t in nests else 0 for t in together}
+    row_strides = {_outermost(t, nests).row_stride if t in nests else 0 for t in together}
     for tensor in together:
-        if tensor in nests and (nests[tensor].channels != step.output_channels or len(pitches) > 1):
+        if tensor in nests and (
+            nests[tensor].channels != step.output_channels or len(row_strides) > 1
+        ):
             yield tensor

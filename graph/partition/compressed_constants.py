@@ -11,7 +11,7 @@ from ...ops.core.tensor import Dequantized, Memo, Tensor
 _FEWEST_ELEMENTS = 1024  # a smaller one is simply folded
 
 
-def staying_narrow(nodes: list[Node], outputs: Callable[[], set[int]]) -> set[Tensor]:
+def staying_compressed(nodes: list[Node], outputs: Callable[[], set[int]]) -> set[Tensor]:
     """The results of the DEQUANTIZE nodes that need not run. `outputs` gives the subgraph's."""
     stored = {
         node.output: node.inputs[0]
@@ -23,13 +23,13 @@ def staying_narrow(nodes: list[Node], outputs: Callable[[], set[int]]) -> set[Te
         operator = operators().get(node.name)
         for position, tensor in enumerate(node.inputs):
             if tensor in stored and not (
-                operator and operator.reads_narrow(node, position, stored[tensor])
+                operator and operator.reads_compressed(node, position, stored[tensor])
             ):
                 del stored[tensor]
     wanted = outputs() if stored else set()
     return {tensor for tensor in stored if tensor.index not in wanted}
 
 
-def keep_narrow(node: Node) -> None:
+def keep_compressed(node: Node) -> None:
     source, output = node.inputs[0], node.output
     output.content = Dequantized(source, memo=source.once("dequantized", Memo))

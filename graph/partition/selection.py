@@ -15,13 +15,13 @@ from ...ops.core.tensor import Dense, Tensor
 from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.operator import Operator
 from ..analysis.checks import check_operands
-from ..analysis.folding import Allowance, Evaluate, fold, fold_shared
+from ..analysis.folding import Evaluate, FoldingBudget, fold, fold_shared
 from ..analysis.shapes import KNOWN_INPUTS, has_kernels, infer_shapes, value_inputs
 from ..control_flow import CONTROLS
 from ..ir.cloning import copy_nodes
 from ..passes.expansion import Expander
 from . import idle_partitions, runtime_updates
-from .compressed_constants import keep_narrow, staying_narrow
+from .compressed_constants import keep_compressed, staying_compressed
 
 
 @dataclass
@@ -36,7 +36,7 @@ def select(
     outputs: Callable[[], set[int]],
     preview: runtime_updates.Preview,
     evaluate: Evaluate,
-    allowance: Allowance,
+    budget: FoldingBudget,
     in_loop: bool = False,
     together: Collection[int] = (),
 ) -> Selection:
@@ -53,8 +53,8 @@ def select(
     parts = with_stand_ins(nodes, stand_ins)
     copied, copies = copy_nodes(parts)
     groups = {at: [*group] for at, group in itertools.groupby(copied, lambda part: part.index)}
-    allowance.credit(tensor for part in parts for tensor in part.inputs)
-    trial = _Trial(evaluate, allowance, in_loop, staying_narrow(copied, outputs))
+    budget.credit(tensor for part in parts for tensor in part.inputs)
+    trial = _Trial(evaluate, budget, in_loop, staying_compressed(copied, outputs))
     reasons |= dict.fromkeys(_sharing_variables(nodes), "another node uses its variable tensor")
     for node in nodes:
         group = groups.get(node.index, [])
@@ -135,9 +135,9 @@ class _Trial:
     """Infers with the stored input shapes, and notes where each tensor comes from."""
 
     def __init__(
-        self, evaluate: Evaluate, allowance: Allowance, in_loop: bool, narrow: set[Tensor]
+        self, evaluate: Evaluate, budget: FoldingBudget, in_loop: bool, narrow: set[Tensor]
     ) -> None:
-        self.evaluate, self.allowance, self.in_loop = evaluate, allowance, in_loop
+        self.evaluate, self.budget, self.in_loop = evaluate, budget, in_loop
         self.narrow = narrow
         self.accepted: set[Tensor] = set()  # the outputs of the nodes that were
         self.from_data: set[Tensor] = set()  # computed by our kernels while the model runs
@@ -164,7 +164,7 @@ class _Trial:
         resizable = bool(unknown) or any(tensor.facts.is_resizable for tensor in node.inputs)
         try:
             if node.name in CONTROLS:
-                Expander(self.evaluate, self.allowance, CONTROLS, is_trial=True).add(node)
+                Expander(self.evaluate, self.budget, CONTROLS, is_trial=True).add(node)
             elif not unknown:
                 infer_shapes(node)
                 # A tensor that grows with the shapes cannot be counted on to be folded.
@@ -185,11 +185,11 @@ class _Trial:
 
     def _fold(self, node: Node, operator: Operator) -> None:
         if operator.reads_only_shapes:
-            fold(node, self.evaluate, self.allowance)
+            fold(node, self.evaluate, self.budget)
         elif node.output in self.narrow:
-            keep_narrow(node)
+            keep_compressed(node)
         elif all(tensor.is_constant for tensor in node.inputs):
-            fold_shared(node, self.evaluate, self.allowance)
+            fold_shared(node, self.evaluate, self.budget)
 
     def note_declined(self, node: Node) -> None:
         """The model marks a dimension as unknown. Integers that arrive at run time may set it."""

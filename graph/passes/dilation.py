@@ -12,7 +12,7 @@ from ...ops.builtins.batching import Batching, Grid
 from ...ops.compute.quantize.step import is_hybrid
 from ...ops.compute.window import VALID
 from ...ops.core.node import Node, Parameters
-from ...ops.core.sizes import Shape, is_one, surely, varies
+from ...ops.core.sizes import Shape, is_one, provably, varies
 from ..ir.patterns import Pattern, Rewrite
 from .views import copying, is_reshape
 
@@ -33,17 +33,17 @@ def _is_plain_convolution(node: Node) -> bool:
 
 def _treats_pixels_alike(node: Node) -> bool:
     source, output = node.inputs[0], node.output
-    if not (output.rank in (3, 4) and source.rank and surely(source.size == output.size)):
+    if not (output.rank in (3, 4) and source.rank and provably(source.size == output.size)):
         return False
     by_channel = all(t.is_constant and all(map(is_one, t.shape[:-1])) for t in node.inputs[1:])
-    keeps_channels = surely(source.shape[-1] == output.shape[-1])
+    keeps_channels = provably(source.shape[-1] == output.shape[-1])
     # SELECT may line its condition up with the first axis.
     is_elementwise = operator_of(node).elementwise and by_channel and len(node.inputs) < 3
     return keeps_channels and (is_reshape(node) or is_elementwise)
 
 
 def _same(first: Shape, second: Shape) -> bool:
-    return len(first) == len(second) and all(surely(a == b) for a, b in zip(first, second))
+    return len(first) == len(second) and all(provably(a == b) for a, b in zip(first, second))
 
 
 def _as_image(shape: Shape, unit_axis: int | None) -> Shape:

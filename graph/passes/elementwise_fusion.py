@@ -22,7 +22,7 @@ from ...ops.core.algebra import Size
 from ...ops.core.broadcasting import lined_up
 from ...ops.core.elements import FLOAT32, limits
 from ...ops.core.node import Node
-from ...ops.core.sizes import fixed_or, is_one, surely
+from ...ops.core.sizes import fixed_or, is_one, provably
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
 from ..ir.patterns import count_readers
@@ -58,13 +58,13 @@ class _Group:
     is_open: bool = True
 
     def suits(self, member: _Member, width: Size | None) -> bool:
-        if not (self.is_open and surely(self.size == member.size)):
+        if not (self.is_open and provably(self.size == member.size)):
             return False
         if member.formula.function in REDUCTIONS.values():
             costs = (m.formula.cycles for m in self.members if m.spread is Spread.EACH)
             if max(costs, default=0) >= _MOST_REPEATED_CYCLES:
                 return False
-        return self.width is None or width is None or surely(self.width == width)
+        return self.width is None or width is None or provably(self.width == width)
 
 
 def fuse_expressions(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
@@ -118,7 +118,7 @@ def _member(node: Node, made: dict[Tensor, tuple[_Group, Spread]]) -> _Member | 
     if any(tensor.dtype != FLOAT32 for tensor in tensors):
         return None
 
-    full = [tensor for tensor in tensors if surely(tensor.size == output.size)]
+    full = [tensor for tensor in tensors if provably(tensor.size == output.size)]
     scalars = [tensor for tensor in tensors if is_one(tensor.size)]
     if all(tensor in full or tensor in scalars for tensor in tensors):
         for group, spread in (made[tensor] for tensor in full if tensor in made):
@@ -142,12 +142,12 @@ def _is_width(size: Size) -> bool:
 def _spread(
     operand: Tensor, output: Tensor, made: dict[Tensor, tuple[_Group, Spread]]
 ) -> Spread | None:
-    if surely(operand.size == output.size):
+    if provably(operand.size == output.size):
         return Spread.EACH
     *outer, last = map(is_one, lined_up(operand.shape, output.shape))
     is_reduced = operand in made and made[operand][1] is Spread.ROW
     if _is_width(output.shape[-1]):
-        by_row = last and surely(operand.size * output.shape[-1] == output.size)
+        by_row = last and provably(operand.size * output.shape[-1] == output.size)
         if by_row and (is_reduced or not is_one(operand.size)):
             return Spread.ROW
         if all(outer) and not last:

@@ -13,7 +13,7 @@ from ...ops.core.sizes import is_one
 from ...ops.core.tensor import Constant, Tensor
 from ...ops.registry.scan import SCAN, Scan
 from ..analysis.checks import check_operands
-from ..analysis.folding import Allowance, Evaluate, fold, fold_shared
+from ..analysis.folding import Evaluate, FoldingBudget, fold, fold_shared
 from ..analysis.shapes import infer_shapes, needed_values, value_inputs
 from ..ir.cloning import applied, identity
 
@@ -23,7 +23,7 @@ class Expander:
     """It takes nodes in their order. Those in `nodes` have shapes, and can be lowered."""
 
     evaluate: Evaluate
-    allowance: Allowance
+    budget: FoldingBudget
     controls: Mapping[str, Callable[[Node, Expander], None]]  # for the nodes that have bodies
     is_trial: bool = False  # whether a node can still be declined
     nodes: list[Node] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Expander:
         if operator.state_inputs:
             node = replace(node, operands=[t and self.updates.get(t, t) for t in given])
         infer_shapes(node)
-        fold(node, self.evaluate, self.allowance, needed)
+        fold(node, self.evaluate, self.budget, needed)
         if node.output.is_known or (expansion := operator.expand(node)) is None:
             self.nodes.append(node)
             return
@@ -56,8 +56,8 @@ class Expander:
         """Nodes that have their shapes."""
         for node in nodes:
             scan = node.options.scans[0] if node.name == SCAN.name else None
-            is_single = scan and not scan.test and is_one(scan.turns or 0)
-            self.nodes += _single_turn(node, scan) if scan and is_single else [node]
+            is_single = scan and not scan.test and is_one(scan.iterations or 0)
+            self.nodes += _single_iteration(node, scan) if scan and is_single else [node]
 
     def add_from_body(self, node: Node, needed: bool) -> None:
         """No trial has seen such a node, and none of its values can come from the runtime."""
@@ -69,14 +69,14 @@ class Expander:
             for tensor in value_inputs(node):
                 require(tensor.is_known, f"its output shape depends on the data in {tensor.name!r}")
             operator.check(node)
-            self.allowance.credit(
+            self.budget.credit(
                 t
                 for t in node.inputs
                 if isinstance(t.content, Constant) and t.content.is_in_model_file
             )
             if all(tensor.is_constant for tensor in node.inputs):
                 infer_shapes(node)
-                fold_shared(node, self.evaluate, self.allowance)
+                fold_shared(node, self.evaluate, self.budget)
             if not node.output.is_constant:
                 self.add(node, needed)
             require(node.output.is_known or not operator.only_folds(node), "it cannot be folded")
@@ -101,7 +101,7 @@ def _naming(inner: Node) -> Iterator[None]:
         raise Unsupported(f"it runs {inner.name}: {reason}") from None
 
 
-def _single_turn(node: Node, scan: Scan) -> list[Node]:
+def _single_iteration(node: Node, scan: Scan) -> list[Node]:
     entering = [(each.first, each.before) for each in scan.carried] + [*scan.read]
     body = [*(identity(node, outer, inner) for outer, inner in entering), *scan.body]
     return body + [identity(node, *ends) for ends in zip(scan.results, scan.outputs)]

@@ -82,8 +82,8 @@ class Filter(NamedTuple):
     @property
     def suits_bfloat16(self) -> bool:
         """A ply that passed the end of its row could meet a NaN, which no zero cancels."""
-        whole_plies = self.inputs % BFMMLA.kr == 0
-        return self.repays_conversion and whole_plies and math.isfinite(self.gain)
+        whole_k_groups = self.inputs % BFMMLA.kr == 0
+        return self.repays_conversion and whole_k_groups and math.isfinite(self.gain)
 
 
 def filter_of(node: Node) -> Filter | None:

@@ -13,7 +13,7 @@ from ...ops.registry.operator import Internal
 from ..ir.patterns import count_readers, prune
 
 
-def join_swishes(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
+def fuse_silu(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
     """As one node, x * logistic(x) reads x once, and so can be a pass of its producer."""
     gates = {n.output: n for n in nodes if n.name == "LOGISTIC" and n.output.dtype == INT16}
     if not gates:
@@ -29,14 +29,14 @@ def join_swishes(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
                 first, then = int16_formulas.logistic(gate), multiply.formula(node)
                 arguments, cycles = first.arguments | then.arguments, first.cycles + then.cycles
                 formula = Formula("quantized_swish", arguments, cycles)
-                return SWISH.replacing([gate, node], [source], node.outputs, formula=formula)
+                return SILU.replacing([gate, node], [source], node.outputs, formula=formula)
         return node
 
     return prune(list(map(joined, nodes)), outputs)
 
 
 # It stands for a LOGISTIC, and the MUL of its input by its result.
-SWISH = Internal(
-    "SWISH",
+SILU = Internal(
+    "SILU",
     lambda node, target: map_elements(node.options.formula, node.inputs, node.output, target),
 )

@@ -22,7 +22,7 @@ from ...ops.compute.fft.step import Frames, Spectrum
 from ...ops.compute.step import Step
 from ...ops.core.elements import COMPLEX64, FLOAT32
 from ...ops.core.node import Node, Parameters
-from ...ops.core.sizes import surely
+from ...ops.core.sizes import provably
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
 from ...ops.target.tiers import Target
@@ -58,7 +58,7 @@ def _rows(tensor: Tensor, frames: Frames) -> Layout:
 
 
 def _makes_frames(node: Node, frames: Frames) -> bool:
-    return bool(node.output.rank) and surely(node.output.shape[-1] == frames.layout.shape[1])
+    return bool(node.output.rank) and provably(node.output.shape[-1] == frames.layout.shape[1])
 
 
 def _unpadded(frames: Frames, node: Node) -> Frames | None:
@@ -75,8 +75,8 @@ def _windowed(frames: Frames, node: Node) -> Frames | None:
     for source, window in node.inputs, node.inputs[::-1]:
         if not window.is_constant or not (window.rank and source.rank):
             continue
-        one_row = surely(window.size == samples) and surely(window.shape[-1] == samples)
-        if one_row and surely(source.size == node.output.size):
+        one_row = provably(window.size == samples) and provably(window.shape[-1] == samples)
+        if one_row and provably(source.size == node.output.size):
             return frames._replace(layout=_rows(source, frames), window=window)
     return None
 

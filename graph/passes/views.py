@@ -25,7 +25,7 @@ from ...ops.compute.step import is_moderate
 from ...ops.core.algebra import estimate
 from ...ops.core.elements import FLOAT32
 from ...ops.core.node import Node
-from ...ops.core.sizes import surely
+from ...ops.core.sizes import provably
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import integers
 from ...ops.registry.operator import Internal
@@ -217,13 +217,13 @@ class _Rewriter:
         """If its operands were all transposed alike, it runs before that, and so may meet its
         producer, and a later transpose may cancel this one."""
         operands = [tensor for tensor in node.inputs if not tensor.is_constant or tensor.size != 1]
-        if not all(t in self.layouts and surely(t.size == node.output.size) for t in operands):
+        if not all(t in self.layouts and provably(t.size == node.output.size) for t in operands):
             return node
         leader = self.layouts[operands[0]]
         counts, order = leader.view.shape, _memory_order(leader)
         for layout in map(self.layouts.__getitem__, operands):
             alike = _memory_order(layout) == order and all(
-                surely(own == count) for own, count in zip(layout.view.shape, counts)
+                provably(own == count) for own, count in zip(layout.view.shape, counts)
             )
             only_permutes = all(estimate(step) > 0 for _, step in layout.loops)
             if not (alike and only_permutes) or order == sorted(order):

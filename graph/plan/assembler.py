@@ -11,12 +11,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...ops.compute.call import Call
-from ...ops.compute.emitter import Walk
+from ...ops.compute.emitter import Emitter
 from ...ops.compute.step import Step
 from ...ops.core.algebra import Algebra, Condition, Size, Symbolic, bounded, estimate, larger
 from ...ops.core.buffers import ALIGNMENT, SLACK
 from ...ops.core.elements import INT32
-from ...ops.core.sizes import Shape, Span, round_up, surely, varies
+from ...ops.core.sizes import Shape, Span, provably, round_up, varies
 from ...ops.core.tensor import SCRATCH, Persistent, Ref, SizeValues, Tensor
 from ...ops.target.tiers import Tier
 from ..memory.aliases import Aliases
@@ -29,7 +29,7 @@ from .format import (
     REGISTERS_BASE,
     SCRATCH_BASE,
     Binding,
-    Leap,
+    Branch,
     Opcode,
     Plan,
     Register,
@@ -39,7 +39,7 @@ from .format import (
 from .instructions import Code
 
 
-class Walkable(Protocol):
+class Emittable(Protocol):
     """A step, or a chain of them."""
 
     @property
@@ -50,10 +50,10 @@ class Walkable(Protocol):
     def scratch(self) -> Size: ...
     @property
     def row_multiple(self) -> int: ...
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None: ...
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None: ...
 
 
-class Assembler(Walk):
+class Assembler(Emitter):
     def __init__(self, algebra: Algebra, tier: Tier) -> None:
         super().__init__()
         self.plan, self.tier, self.aliases = Plan(), tier, Aliases()
@@ -115,7 +115,7 @@ class Assembler(Walk):
             return REGISTERS_BASE, 8 * self._code.row(words)
         base = self._code.shared()
         if isinstance(tensor.state, Persistent):
-            return self.plan.lasting.setdefault((tensor.state.name, int(tensor.nbytes)), base), 0
+            return self.plan.persistent.setdefault((tensor.state.name, int(tensor.nbytes)), base), 0
         self.plan.constants.append((np.ascontiguousarray(tensor.value), base))
         return base, 0
 
@@ -130,7 +130,7 @@ class Assembler(Walk):
         return self._code.load(base, start + source.offset, low, high)
 
     def call(self, call: Call) -> None:
-        variant, fields, register = call.variant(self.tier), vars(call), self._code.register
+        variant, fields, register = call.variant(self.tier), call.fields(), self._code.register
         # Equal variants are one object, whose address is much quicker to look up than its hash.
         if (entry := self._entries.get(id(variant))) is None:
             if variant not in self.plan.kernels:
@@ -155,7 +155,7 @@ class Assembler(Walk):
         self._code.emit(Opcode.CALL, 2 + len(operands), *operands)
 
     def add_stage(
-        self, unit: Walkable, steps: list[Step], tasks: list[Rectangle], is_shared: Size
+        self, unit: Emittable, steps: list[Step], tasks: list[Rectangle], is_shared: Size
     ) -> None:
         """`tasks` suit the shapes at hand. Where `is_shared` is 0, one task does all instead."""
         code, plan = self._code, self.plan
@@ -175,23 +175,23 @@ class Assembler(Walk):
         )
         plan.tasks += map(operator.add, row_edges, column_edges)
         for _ in self.when(has_rows, has_columns):
-            unit.walk(self, rows, columns)
+            unit.emit(self, rows, columns)
         self._stage_code += code.close_stage()
         self._scratch = larger(self._scratch, unit.scratch)
 
     @contextlib.contextmanager
     def looping(self, loop: Loop) -> Iterator[None]:
         """The stages that are added meanwhile are one turn. A window's place is a register."""
-        code, stages, turns = self._code, self.plan.stages, loop.turns
-        zero, one, leaping = code.register(0), code.register(1), code.shared()
+        code, stages, iterations = self._code, self.plan.stages, loop.iterations
+        zero, one, branching = code.register(0), code.register(1), code.shared()
         bases = [code.shared() for _ in loop.windows]
 
-        def leap_if(passes: bool) -> None:
-            """Sets `leaping` to -1 if the test comes out so, and else to 0."""
+        def branch_if(passes: bool) -> None:
+            """Sets `branching` to -1 if the test comes out so, and else to 0."""
             assert loop.test
             flag = self.load(loop.test.flag.at(), 0, 1)
             negative = -flag if passes == loop.test.wanted else flag - 1
-            code.emit(Opcode.MULTIPLY_ADD, leaping, zero, zero, code.register(negative))
+            code.emit(Opcode.MULTIPLY_ADD, branching, zero, zero, code.register(negative))
 
         with self._control_stage():
             for window, register in zip(loop.windows, bases):
@@ -199,29 +199,29 @@ class Assembler(Walk):
                 code.emit(Opcode.MULTIPLY_ADD, register, base, one, code.register(offset))
                 self._places[window.inner] = register, 0
             if loop.test:
-                leap_if(False)
-            elif turns is not None:
-                code.emit(Opcode.MULTIPLY_ADD, leaping, zero, zero, code.register(-turns))
+                branch_if(False)
+            elif iterations is not None:
+                code.emit(Opcode.MULTIPLY_ADD, branching, zero, zero, code.register(-iterations))
         first = len(stages)
         yield
-        if turns is None or not loop.test:
-            with self._control_stage(Leap(leaping, first)):
+        if iterations is None or not loop.test:
+            with self._control_stage(Branch(branching, first)):
                 for window, register in zip(loop.windows, bases):
-                    if not surely(window.stride == 0):
+                    if not provably(window.stride == 0):
                         stride = code.register(window.stride)
                         code.emit(Opcode.MULTIPLY_ADD, register, register, one, stride)
                 if loop.test:
-                    leap_if(True)
+                    branch_if(True)
                 else:
-                    code.emit(Opcode.MULTIPLY_ADD, leaping, leaping, one, one)
+                    code.emit(Opcode.MULTIPLY_ADD, branching, branching, one, one)
         if loop.test:
-            stages[first - 1] = stages[first - 1]._replace(leap=Leap(leaping, len(stages)))
+            stages[first - 1] = stages[first - 1]._replace(branch=Branch(branching, len(stages)))
 
     @contextlib.contextmanager
-    def _control_stage(self, leap: Leap | None = None) -> Iterator[None]:
+    def _control_stage(self, branch: Branch | None = None) -> Iterator[None]:
         code, plan = self._code, self.plan
         task = code.register(len(plan.tasks)), code.register(1)
-        plan.stages.append(Stage(len(self._stage_code), *task, "", True, leap))
+        plan.stages.append(Stage(len(self._stage_code), *task, "", True, branch))
         plan.tasks.append((0,) * EDGES)
         code.open_stage()
         yield

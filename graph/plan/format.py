@@ -48,7 +48,7 @@ class Binding(NamedTuple):
     itemsize: int
 
 
-class Leap(NamedTuple):
+class Branch(NamedTuple):
     """If a register is negative after a stage, the next to run is another than the following."""
 
     register: int
@@ -63,7 +63,7 @@ class Stage(NamedTuple):
     task_count: int
     failure: str  # what it means if a kernel fails
     is_serial: bool  # whether it is one task for any shapes
-    leap: Leap | None = None
+    branch: Branch | None = None
 
 
 class Register(NamedTuple):
@@ -100,7 +100,7 @@ class Plan:
         # What the linker must put the address of into a register.
         self.kernels: dict[Variant, int] = {}  # once stored, by their keys
         self.constants: list[tuple[Array, int]] = []
-        self.lasting: dict[tuple[Hashable, int], int] = {}  # by name and bytes
+        self.persistent: dict[tuple[Hashable, int], int] = {}  # by name and bytes
 
     def changed(self, **fields: Any) -> Plan:
         vars(other := Plan()).update(vars(self), **fields)
@@ -116,19 +116,19 @@ class Plan:
         stages: list[Stage] = []
         numbers = []  # of each stage among the joined ones
         stops = [*(stage.start for stage in self.stages[1:]), len(self.code)]
-        targets = {stage.leap.stage for stage in self.stages if stage.leap}
+        targets = {stage.branch.stage for stage in self.stages if stage.branch}
         for number, (stage, stop) in enumerate(zip(self.stages, stops)):
             last = stages[-1] if stages and stage.is_serial and number not in targets else None
-            if last and last.is_serial and not (last.failure or last.leap):
+            if last and last.is_serial and not (last.failure or last.branch):
                 code.pop()  # the RETURN
-                if stage.failure or stage.leap:
-                    stages[-1] = last._replace(failure=stage.failure, leap=stage.leap)
+                if stage.failure or stage.branch:
+                    stages[-1] = last._replace(failure=stage.failure, branch=stage.branch)
             else:
                 stages.append(Stage(len(code), *stage[1:]))
             numbers.append(len(stages) - 1)
             code += self.code[stage.start : stop]
         numbers.append(len(stages))
         for number, stage in enumerate(stages):
-            if leap := stage.leap:
-                stages[number] = stage._replace(leap=leap._replace(stage=numbers[leap.stage]))
+            if branch := stage.branch:
+                stages[number] = stage._replace(branch=branch._replace(stage=numbers[branch.stage]))
         return self.changed(code=code, stages=stages)

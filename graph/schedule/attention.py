@@ -10,13 +10,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from ...ops.compute.emitter import Walk
+from ...ops.compute.emitter import Emitter
 from ...ops.compute.gemm.step import Gemm
 from ...ops.compute.normalize.step import Rows
 from ...ops.compute.step import Step
 from ...ops.core.algebra import estimate, smaller
 from ...ops.core.buffers import ALIGNMENT, SLACK
-from ...ops.core.sizes import Span, greatest, round_up, surely
+from ...ops.core.sizes import Span, greatest, provably, round_up
 from ...ops.core.tensor import Tensor
 from ...ops.target.tiers import Target
 from ..memory.aliases import Aliases
@@ -43,17 +43,17 @@ class Attention(Step):
         most_rows = smaller(self.band_rows + 2 * self.row_multiple, first.tile_rows)
         self.scratch = self.start + most_rows * self.row_bytes + SLACK
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         first, last, height = self.first, self.last, self.first.tile_rows
-        for matrix, part in walk.periods(rows, height, self.rows // height):
-            for own in walk.chunks(part, self.band_rows, self.row_multiple):
+        for matrix, part in emitter.periods(rows, height, self.rows // height):
+            for own in emitter.chunks(part, self.band_rows, self.row_multiple):
                 band = own.shifted(matrix * height)
                 start = self.start - band.start * self.row_bytes
-                with walk.in_scratch(dict.fromkeys(self.scores, start)):
-                    first.walk(walk, band, Span(0, first.columns))
+                with emitter.in_scratch(dict.fromkeys(self.scores, start)):
+                    first.emit(emitter, band, Span(0, first.columns))
                     for step in self.between:
-                        step.walk_rows(walk, band, first.channels)
-                    last.walk(walk, band, Span(0, last.columns))
+                        step.emit_rows(emitter, band, first.channels)
+                    last.emit(emitter, band, Span(0, last.columns))
 
 
 def join_attention(
@@ -100,4 +100,4 @@ def _ends(first: Gemm, between: list[Step], last: Gemm, target: Target) -> bool:
         return False
     scores = between[-1].output
     only_left = last.inputs[0] is scores and last.reads().count(scores) == 1
-    return only_left and surely(first.channels == last.geometry.channels) and not last.is_stateful
+    return only_left and provably(first.channels == last.geometry.channels) and not last.is_stateful

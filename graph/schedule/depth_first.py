@@ -11,11 +11,11 @@ import operator
 from collections import Counter
 
 from ...ops.compute.copy.call import MoveCall
-from ...ops.compute.emitter import Walk
+from ...ops.compute.emitter import Emitter
 from ...ops.compute.step import RowWindow, Step
 from ...ops.core.algebra import Size, bounded, estimate, highest, larger, smaller
 from ...ops.core.buffers import ALIGNMENT, SLACK
-from ...ops.core.sizes import Span, ceil_div, greatest, round_up, surely
+from ...ops.core.sizes import Span, ceil_div, greatest, provably, round_up
 from ...ops.core.tensor import SCRATCH, Tensor
 from ...ops.target.tiers import Target
 from ..memory.aliases import Aliases
@@ -26,7 +26,7 @@ _SPILL_CYCLES_PER_BYTE = 0.2
 _CALL_CYCLES = 150
 
 
-class Chain:
+class DepthFirstGroup:
     """Its rows are the last step's image rows. It has one column."""
 
     columns = row_multiple = 1
@@ -88,13 +88,13 @@ class Chain:
                 parts = [part for cut in cuts for part in cut]
         return [(part, range(1)) for part in parts]
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        for image, part in walk.periods(rows, self.height, self.images):
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        for image, part in emitter.periods(rows, self.height, self.images):
             bands = ceil_div(part.length, self.band_rows)
-            for band in walk.repeat(bands):
+            for band in emitter.repeat(bands):
                 edges = [part.start + ceil_div(part.length * (band + n), bands) for n in (-1, 0, 1)]
                 held, wanted = (self._needed(a, b) for a, b in itertools.pairwise(edges))
-                self._walk_band(walk, image, wanted, held, is_later=smaller(band, 1))
+                self._emit_band(emitter, image, wanted, held, is_later=smaller(band, 1))
 
     def _needed(self, start: Size, stop: Size) -> list[Span]:
         """The rows of each step's output, for a band of the last one's."""
@@ -103,8 +103,8 @@ class Chain:
             needed.insert(0, window.reach(needed[0]))
         return needed
 
-    def _walk_band(
-        self, walk: Walk, image: Size, wanted: list[Span], held: list[Span], is_later: Size
+    def _emit_band(
+        self, emitter: Emitter, image: Size, wanted: list[Span], held: list[Span], is_later: Size
     ) -> None:
         """`held` are the rows in each buffer, if the band `is_later` than the first."""
         starts: dict[Tensor, Size] = {}
@@ -116,19 +116,21 @@ class Chain:
                 starts[step.output] = start - first_row * size
                 if any(later.extent > later.stride for later in self.windows[number + 1 :]):
                     kept = larger(held[number].stop - rows.start, 0) * is_later
-                for _ in walk.when(kept > 0):  # the rows that bands share
+                for _ in emitter.when(kept > 0):  # the rows that bands share
                     source = SCRATCH.at(start + (rows.start - held[number].start) * size)
-                    walk.call(MoveCall(source=source, target=SCRATCH.at(start), count=kept * size))
-            for _ in walk.when(rows.length > kept):
+                    emitter.call(
+                        MoveCall(source=source, target=SCRATCH.at(start), count=kept * size)
+                    )
+            for _ in emitter.when(rows.length > kept):
                 fresh, units = bounded(rows.length - kept, 1), window.row_units
-                with walk.in_scratch(starts):
+                with emitter.in_scratch(starts):
                     own = Span((first_row + kept) * units, fresh * units)
-                    step.walk(walk, own, Span(0, step.columns))
+                    step.emit(emitter, own, Span(0, step.columns))
 
 
-def find_chains(
+def tile_depth_first(
     steps: list[Step], aliases: Aliases, external: set[Tensor], target: Target
-) -> list[Step | Chain]:
+) -> list[Step | DepthFirstGroup]:
     """The steps, with those that pay for it joined into chains."""
     if not any(step.window and _may_gain(step, target) for step in steps):
         return [*steps]
@@ -142,7 +144,7 @@ def find_chains(
         if not (made and read and touches[producer.output] == 2) or producer.is_stateful:
             return False
         # A fully connected layer may read an image, but it has other rows.
-        return surely(made.images == read.images) and surely(
+        return provably(made.images == read.images) and provably(
             made.output_height == read.input_height
         )
 
@@ -163,8 +165,8 @@ def _may_gain(step: Step, target: Target) -> bool:
     return spills or (target.threads > 1 and step.cycles > HANDOVER_CYCLES / 2)
 
 
-def _cut_into_chains(steps: list[Step], target: Target) -> list[Step | Chain]:
-    units: list[Step | Chain] = []
+def _cut_into_chains(steps: list[Step], target: Target) -> list[Step | DepthFirstGroup]:
+    units: list[Step | DepthFirstGroup] = []
     done = 0
     for middle, step in enumerate(steps):
         if middle < done or not step.window or step.window.extent == 1:
@@ -173,7 +175,7 @@ def _cut_into_chains(steps: list[Step], target: Target) -> list[Step | Chain]:
         firsts = {middle, middle - (middle > done)}
         stops = {middle + 1, middle + 1 + bool(after and after.extent == 1)}
         spans = [(first, stop) for first in firsts for stop in stops if stop - first > 1]
-        chains = {span: Chain(steps[span[0] : span[1]], target) for span in spans}
+        chains = {span: DepthFirstGroup(steps[span[0] : span[1]], target) for span in spans}
         savings = {span: chain.saving(target) for span, chain in chains.items()}
         best = max(spans, key=savings.__getitem__, default=None)
         if best and savings[best] > 0:

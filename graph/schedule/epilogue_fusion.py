@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from ...ops.compute.copy.move import Move
 from ...ops.compute.lut.step import Lookup
 from ...ops.compute.step import Bounds, Epilogue, Observer, Pointwise, Step, is_moderate
-from ...ops.core.sizes import relying_on, surely
+from ...ops.core.sizes import provably, relying_on
 from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import narrow_range
 from ...ops.numerics.scaling import UNSCALED
@@ -60,7 +60,7 @@ def _is_renaming(move: Move, producers: list[Step], readers: Counter[Tensor]) ->
     source, output = move.inputs[0], move.output
     if readers[source] > 1 or move.is_stateful or not _are_open(producers):
         return False
-    whole = surely(source.nbytes == move.rows) and surely(output.nbytes == move.rows)
+    whole = provably(source.nbytes == move.rows) and provably(output.nbytes == move.rows)
     return whole and source.dtype == output.dtype
 
 

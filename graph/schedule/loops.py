@@ -14,7 +14,7 @@ from ...ops.core.tensor import Tensor
 from ...ops.registry.scan import Scan
 
 if TYPE_CHECKING:
-    from .depth_first import Chain
+    from .depth_first import DepthFirstGroup
 
 
 class Window(NamedTuple):
@@ -35,18 +35,25 @@ class Loop(Step):
         read += [each.whole for each in scan.read] + [each.last for each in scan.carried]
         read += [scan.test.flag] if scan.test else []
         super().__init__([*dict.fromkeys(read)], *scan.outputs)
-        self.turns, self.test, self.steps, self.windows = scan.turns, scan.test, steps, windows
-        self.units: list[Step | Chain] = []  # the steps, once they are fused
-        self.macs = sum(step.macs for step in steps) * (1 if scan.turns is None else scan.turns)
+        self.iterations, self.test, self.steps, self.windows = (
+            scan.iterations,
+            scan.test,
+            steps,
+            windows,
+        )
+        self.units: list[Step | DepthFirstGroup] = []  # the steps, once they are fused
+        self.macs = sum(step.macs for step in steps) * (
+            1 if scan.iterations is None else scan.iterations
+        )
 
     @property
     def fused_kind(self) -> str:
         kinds = (step.fused_kind for unit in self.units for step in steps_of(unit))
-        name = "branch" if self.test and self.turns else "loop"
+        name = "branch" if self.test and self.iterations else "loop"
         return f"{name} ({', '.join(dict.fromkeys(kinds))})"
 
 
-def steps_of(unit: Step | Chain) -> list[Step]:
+def steps_of(unit: Step | DepthFirstGroup) -> list[Step]:
     return [unit] if isinstance(unit, Step) else unit.steps
 
 

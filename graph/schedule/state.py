@@ -9,16 +9,16 @@ from __future__ import annotations
 from ...ops.compute.copy.move import Move
 from ...ops.compute.copy.update import Carry, WriteBack
 from ...ops.compute.step import Step
-from ...ops.core.sizes import relying_on, surely
+from ...ops.core.sizes import provably, relying_on
 from ...ops.core.tensor import Tensor
 from ..memory.aliases import Aliases, is_ours
-from .depth_first import Chain
+from .depth_first import DepthFirstGroup
 from .loops import Loop, steps_of
 
 
 def settle_state(
-    units: list[Step | Chain], aliases: Aliases, external: set[Tensor], bare: set[Tensor]
-) -> list[Step | Chain]:
+    units: list[Step | DepthFirstGroup], aliases: Aliases, external: set[Tensor], bare: set[Tensor]
+) -> list[Step | DepthFirstGroup]:
     """The `bare` tensors have no slack after them."""
     pending = [unit for unit in units if isinstance(unit, WriteBack)]
     if not pending:
@@ -60,4 +60,4 @@ def settle_state(
 
 def _lies_on(aliases: Aliases, tensor: Tensor, other: Tensor) -> bool:
     owner, offset = aliases.resolve(tensor)
-    return owner is other and surely(offset == 0)
+    return owner is other and provably(offset == 0)

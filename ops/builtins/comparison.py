@@ -13,7 +13,7 @@ from ..core.buffers import Array
 from ..core.elements import BOOL, BYTES, FLOAT32, INT32, INT64, QUANTIZED_TYPES, DType
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, is_one, surely
+from ..core.sizes import Shape, is_one, provably
 from ..core.tensor import Tensor
 from ..numerics.fixed_point import Factor, centred, every_byte, factor
 from ..numerics.quantization import has_levels, require_quantized, same_quantization, zero_points
@@ -86,7 +86,7 @@ class Select(Operator):
         return [()] * 3 if is_one(node.output.size) else self.aligned_shapes(node)
 
     def shapes(self, node: Node) -> list[Shape]:
-        if all(surely(tensor.size == 1) for tensor in (*node.inputs, node.output)):
+        if all(provably(tensor.size == 1) for tensor in (*node.inputs, node.output)):
             return [node.output.shape]  # the runtime keeps the stored rank
         return [broadcast_shape(*self.aligned_shapes(node))]
 

@@ -116,7 +116,7 @@ class Dequantize(Operator):
         per_tensor = source.dtype != FLOAT16 and source.quantization.scheme is Scheme.PER_TENSOR
         return source.is_compressed or not per_tensor
 
-    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         return node.inputs[0] is stored
 
     def check(self, node: Node) -> None:

@@ -17,7 +17,7 @@ from ..compute.window import Axis, image_axes, slide
 from ..core.elements import FLOAT32, INT8
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, remembered
+from ..core.sizes import Shape, memoized
 from ..core.tensor import Tensor
 from ..numerics.quantization import activation_range
 from ..numerics.scaling import scaling_of
@@ -56,7 +56,7 @@ class Conv2D(Operator):
     def check(self, node: Node) -> None:
         check_convolution(node, node.inputs[0], node.optional(2), channel_axis=0)
 
-    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         return is_int4_filter(node, position, stored)
 
     def accepts_border(self, node: Node) -> bool:
@@ -95,7 +95,7 @@ class Conv2D(Operator):
         return [*weights.steps, product]
 
 
-@remembered
+@memoized
 def _geometry(source: Shape, filters: Shape, height: Axis, width: Axis) -> Geometry:
     channels, in_group = int(source[3]), int(filters[3])
     require(channels and all(filters), "its input or its filter has no channels")

@@ -43,7 +43,7 @@ class DepthwiseConv2D(Operator):
             require(bias is None or bias.dtype == INT64, "its bias is not int64")
             require(not node.inputs[1].is_int4, "it has int16 inputs and an int4 filter")
 
-    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         return is_int4_filter(node, position, stored)
 
     def accepts_border(self, node: Node) -> bool:

@@ -67,7 +67,7 @@ def _pick(node: Node, table: Tensor, indices: Tensor, axes: range, batches: int 
 class Gather(_Gathering):
     options = (("axis", "i4"), ("batch_rank", "i4"))
 
-    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         by_rows = node.options.axis in (0, -stored.rank) and node.options.batch_rank == 0
         dequantized = position == 0 and node.inputs[0] is not stored
         return dequantized and by_rows and _has_scales_by_row(stored)
@@ -112,7 +112,7 @@ class Gather(_Gathering):
 
 
 class GatherNd(_Gathering):
-    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         dequantized = position == 0 and node.inputs[0] is not stored
         return dequantized and node.inputs[-1].shape[-1:] == (1,) and _has_scales_by_row(stored)
 
@@ -141,7 +141,7 @@ class EmbeddingLookup(Operator):
         "int8 and int4 tables give floats, per tensor, row or block. An index out of range raises"
     )
 
-    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         return position == 1 and (node.inputs[1] is stored or _has_scales_by_row(stored))
 
     def check(self, node: Node) -> None:

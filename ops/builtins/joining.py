@@ -13,7 +13,7 @@ from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT8, INT32, UINT8
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, Span, fixed_or, product, surely
+from ..core.sizes import Shape, Span, fixed_or, product, provably
 from ..core.tensor import Tensor
 from ..numerics.contraction import multiply_add, reference_fuses
 from ..numerics.fixed_point import every_byte
@@ -54,7 +54,7 @@ def _join(parts: list[Tensor], output: Tensor, axis: int) -> list[Step]:
     outer = product(output.shape[:axis])
     unit, *other_units = {fixed_or(part.nbytes // outer, 0) for part in parts}
     few = 1 < len(parts) <= MOST_INTERLEAVED
-    if few and unit in (1, 2, 4) and not other_units and surely(outer >= Interleave.row_multiple):
+    if few and unit in (1, 2, 4) and not other_units and provably(outer >= Interleave.row_multiple):
         return [Interleave(parts, output, unit)]
     return [
         step

@@ -14,7 +14,7 @@ import numpy as np
 from ..compute.lstm.step import (
     FloatCell,
     IntegerCell,
-    IntegerProduct,
+    IntegerGemm,
     IntegerProjection,
     IntegerSums,
 )
@@ -48,7 +48,7 @@ _SHARED_OPTIONS = (("activation", "i4"), ("cell_clip", "f4"), ("projection_clip"
 FLOAT_CELL = Internal("LSTM_FLOAT_CELL", lambda *given: [FloatCell(*given)])
 INTEGER_CELL = Internal("LSTM_INTEGER_CELL", lambda *given: [IntegerCell(*given)])
 INTEGER_GATES = Internal(
-    "LSTM_GATES", lambda node, target: [IntegerProduct(node, target, node.options.factors)]
+    "LSTM_GATES", lambda node, target: [IntegerGemm(node, target, node.options.factors)]
 )
 INTEGER_SUMS = Internal("LSTM_SUMS", lambda *given: [IntegerSums(*given)])
 INTEGER_PROJECTION = Internal("LSTM_PROJECTION", lambda *given: [IntegerProjection(*given)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..compute.copy.layout import Layout
 from ..compute.copy.step import View, fill
-from ..compute.gemm.batched import Product
+from ..compute.gemm.batched import Matmul
 from ..compute.gemm.im2col import Geometry
 from ..compute.gemm.step import Gemm
 from ..compute.quantize.step import is_hybrid, quantized_rows
@@ -32,7 +32,7 @@ from ..target.tiers import Target
 
 
 class Multiplying(Operator):
-    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
+    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
         """The node on operands that lie so, if it can take them and the right is not constant."""
         raise NotImplementedError
 
@@ -55,7 +55,7 @@ class FullyConnected(Multiplying):
     late_options = (("bias_type", 11),)
     notes = "Weights per tensor, channel or block; hybrid, int4, or computed at run time"
 
-    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         quantization = stored.quantization
         by_channel = quantization.scheme is Scheme.PER_TENSOR or quantization.axis == 0
         symmetric = stored.dtype == INT8 and not any(quantization.zero_points)
@@ -88,7 +88,7 @@ class FullyConnected(Multiplying):
         scaling = scaling_of(source, weights, node.output, node.options.activation, sums)
         return scaling._replace(in_float64=True)
 
-    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
+    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
         source, weights = node.inputs[:2]
         if weights.is_constant:
             return None
@@ -96,7 +96,7 @@ class FullyConnected(Multiplying):
         matrix, output = left.reshaped((rows, depth)), result.reshaped((rows, units))
         if not (matrix and output):
             return None
-        return Product(matrix, right.swapped(), output, self._scaling(node), node.optional(2))
+        return Matmul(matrix, right.swapped(), output, self._scaling(node), node.optional(2))
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if arriving := self.product(node, *_own_layouts(node)):
@@ -133,18 +133,18 @@ class BatchMatmul(Multiplying):
         require(depth == right_depth, "the inner dimensions of its matrices differ")
         return [(*broadcast_shape(left.shape[:-2], right.shape[:-2]), rows, columns)]
 
-    def _product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product:
+    def _product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul:
         scaling = UNSCALED
         if is_quantized(node.output.dtype):
             scaling = scaling_of(node.inputs[0], node.inputs[1], node.output, Activation.NONE)
-        return Product(
+        return Matmul(
             left.swapped() if node.options.adjoint_left else left,
             right.swapped() if node.options.adjoint_right else right,
             result,
             scaling,
         )
 
-    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Product | None:
+    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
         arrives = node.inputs[0].size and not node.inputs[1].is_constant
         return self._product(node, left, right, result) if arrives else None
 

@@ -8,7 +8,7 @@ from ..core.algebra import Size, larger
 from ..core.elements import QUANTIZED_TYPES, limits
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, Span, surely
+from ..core.sizes import Shape, Span, provably
 from ..numerics.quantization import require_symmetric, same_quantization
 from ..registry.operands import (
     MOVABLE_TYPES,
@@ -100,7 +100,7 @@ class Pad(_Padding):
     def appends_zeros(self, node: Node) -> bool:
         """Whether all that it does is to lengthen the last axis."""
         amounts = [amount for pair in _margins(node) for amount in pair]
-        return all(surely(amount == 0) for amount in amounts[:-1]) and _adds_zeros(node)
+        return all(provably(amount == 0) for amount in amounts[:-1]) and _adds_zeros(node)
 
     def surround(self, node: Node, slab: View, axis: int, inside: Span) -> Iterator[Step]:
         for margin in _around(inside, slab.shape[axis]):

@@ -167,7 +167,7 @@ class Mean(Sum):
         return _rescaled_sum(node, count, (multiplier << shift) // count, exponent - shift)
 
 
-class Product(_OverAxes):
+class Matmul(_OverAxes):
     notes = "Any set of axes. Of quantized types, int8 and int16"
 
     def check(self, node: Node) -> None:
@@ -225,7 +225,7 @@ def _rescaled_sum(node: Node, count: Size, multiplier: Size, exponent: Size) -> 
 register(
     Mean("MEAN", 40, 3),
     Sum("SUM", 74, 2),
-    Product("REDUCE_PROD", 81, 2),
+    Matmul("REDUCE_PROD", 81, 2),
     Extreme("REDUCE_MAX", 82, "max"),
     Extreme("REDUCE_MIN", 89, "min"),
     Quantifier("REDUCE_ANY", 91, "max"),

@@ -16,7 +16,7 @@ from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT32
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, ceil_div, product, surely
+from ..core.sizes import Shape, ceil_div, product, provably
 from ..core.tensor import size_array
 from ..numerics.quantization import require_symmetric
 from ..registry.operands import (
@@ -171,7 +171,7 @@ class BroadcastTo(Operator):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output = node.inputs[0], node.output
-        if surely(source.size == output.size):
+        if provably(source.size == output.size):
             return [Move(source, output)]
         return map_elements(Formula("copy", {}), [source], output, target)
 

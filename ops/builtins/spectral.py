@@ -11,7 +11,7 @@ from ..core.algebra import smaller
 from ..core.elements import COMPLEX64, COMPLEX128, FLOAT32, INT32
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, Span, product, surely
+from ..core.sizes import Shape, Span, product, provably
 from ..core.tensor import Tensor
 from ..registry.operands import integers, require_indices
 from ..registry.operator import Operator, register
@@ -69,7 +69,7 @@ class RealTransform(Operator):
 def _with_height(source: Tensor, height: int, steps: list[Step]) -> Tensor:
     """Each matrix cut, or padded with zeros. Adds to `steps` if that is a copy."""
     *batch, rows, width = source.shape
-    if surely(rows == height):
+    if provably(rows == height):
         return source
     fitted, kept, axis = source.like((*batch, height, width)), smaller(rows, height), len(batch)
     steps += copy(*(View.of(t).take(Span(0, kept), axis=axis) for t in (source, fitted)))

@@ -15,7 +15,7 @@ from ..compute.window import Axis, slide
 from ..core.elements import INT32, Quantization, Scheme
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, ceil_div, is_one, surely
+from ..core.sizes import Shape, ceil_div, is_one, provably
 from ..core.tensor import Tensor
 from ..numerics.scaling import scaling_of
 from ..registry.operands import integers
@@ -107,7 +107,7 @@ def _phases_align(forward: Axis) -> bool:
     """Whether all phases read the same inputs, so that they can be the channels of one product."""
     stride = int(forward.stride)
     whole = (forward.taps, forward.size, forward.before)
-    return stride > 1 and all(surely(length % stride == 0) for length in whole)
+    return stride > 1 and all(provably(length % stride == 0) for length in whole)
 
 
 def _stack_phases(filters: Tensor, axis: int, stride: int) -> Tensor:

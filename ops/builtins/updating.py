@@ -8,7 +8,7 @@ from ..compute.step import Step
 from ..core.elements import BOOL, INT32
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, surely
+from ..core.sizes import Shape, provably
 from ..registry.operands import (
     MOVABLE_TYPES,
     NUMBER_TYPES,
@@ -42,7 +42,7 @@ class UpdateSlice(Operator):
         (operand, update, starts), output = node.inputs, node.output
         if not update.size:
             return [Move(operand, output)]
-        if all(surely(part == whole) for part, whole in zip(update.shape, operand.shape)):
+        if all(provably(part == whole) for part, whole in zip(update.shape, operand.shape)):
             return [Move(update, output)]
         return [Carry(operand, output), Overwrite(update, starts, output)]
 

@@ -8,7 +8,7 @@ from ..compute.step import Step
 from ..core.algebra import smaller
 from ..core.errors import require
 from ..core.node import Node
-from ..core.sizes import Shape, surely
+from ..core.sizes import Shape, provably
 from ..registry.operands import MOVABLE_TYPES
 from ..registry.operator import Expansion, Operator, register
 from ..target.tiers import Target
@@ -50,7 +50,7 @@ class AssignVariable(_OfVariable):
     def lower(self, node: Node, target: Target) -> list[Step]:
         """The runtime's reads keep their stored shape, and so see the start of a longer value."""
         (variable, value), output = node.inputs, node.output
-        if surely(value.size == output.size):
+        if provably(value.size == output.size):
             return [Move(value, output)]
         count = smaller(value.size, output.size)
         rest = Move(variable, output, count, count, output.size - count)

@@ -103,9 +103,9 @@ def _optimized(variant: Variant, symbol: str) -> Any:
 
 def builder_of(signature: type[Call]) -> Any:
     """The function that takes a kernel's settings, and returns its loop nest."""
-    family = signature.__module__.rpartition(".")[0]
+    *family, _ = signature.__module__.split(".")
     module, function = signature.builder.split(".")
-    return getattr(importlib.import_module(f"{family}.{module}"), function)
+    return getattr(importlib.import_module(".".join([*family, module])), function)
 
 
 def _loop_nest(variant: Variant) -> Any:

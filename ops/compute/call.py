@@ -103,9 +103,13 @@ class Call:
     def __init__(self, **fields: Any) -> None:
         self.__dict__ = fields
 
+    def fields(self) -> dict[str, Any]:
+        """Return the values of its settings and arguments, by name."""
+        return vars(self)
+
     def variant(self, tier: Tier) -> Variant:
         """Raises a TypeError unless the call fits its signature."""
-        fields = vars(self)
+        fields = self.fields()
         settings = tuple(map(fields.__getitem__, self.setting_names))
         signature: Any = type(self)
         types: list[Any] = [v.dtype.char if type(v) is Ref else type(v) for v in fields.values()]

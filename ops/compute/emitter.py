@@ -11,12 +11,12 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..core.algebra import Condition, Size, bounded, highest, larger, lowest, smaller
-from ..core.sizes import Span, ceil_div, is_one, surely
+from ..core.sizes import Span, ceil_div, is_one, provably
 from ..core.tensor import Ref, Tensor
 from .call import Call
 
 
-class Walk:
+class Emitter:
     def __init__(self) -> None:
         self.moved: dict[Tensor, Size] = {}
 
@@ -45,7 +45,7 @@ class Walk:
     def chunks(self, whole: Span, length: Size, multiple: Size = 1) -> Iterator[Span]:
         """Even pieces of about `length` or less, cut at multiples. None is shorter than
         `multiple`, if the whole is not."""
-        if surely(whole.length <= length):
+        if provably(whole.length <= length):
             yield whole
             return
         units = larger(whole.length // multiple, 1)
@@ -61,14 +61,14 @@ class Walk:
             yield 0, whole
             return
         first = whole.start // period
-        aligned = surely(whole.start % period == 0) and surely(whole.length % period == 0)
-        for turn in self.repeat(ceil_div(whole.stop, period) - first):
+        aligned = provably(whole.start % period == 0) and provably(whole.length % period == 0)
+        for iteration in self.repeat(ceil_div(whole.stop, period) - first):
             if aligned:
-                yield first + turn, Span(0, period)
+                yield first + iteration, Span(0, period)
             else:
-                part = whole.shifted(-(first + turn) * period)
+                part = whole.shifted(-(first + iteration) * period)
                 start, stop = larger(part.start, 0), smaller(part.stop, period)
-                yield first + turn, Span(start, bounded(stop - start, 1, highest(period)))
+                yield first + iteration, Span(start, bounded(stop - start, 1, highest(period)))
 
     def cases(self, size: Size, choices: Sequence[int]) -> Iterable[int]:
         """The greatest of some rising choices that the size reaches, or else the first.

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core.algebra import Size, estimate, larger, smaller
-from ..core.sizes import Span, surely
+from ..core.sizes import Span, provably
 from ..core.tensor import Tensor
-from .emitter import Walk
+from .emitter import Emitter
 
 Bounds = tuple[float, float]
 CACHED_ELEMENTS = 8192  # that are written before an epilogue reads them
@@ -26,12 +26,14 @@ class Block(NamedTuple):
     offset: Size
     rows: Size
     width: Size
-    pitch: Size
+    row_stride: Size
 
     def flattened(self) -> Block:
         """The same elements as one row, if they are contiguous."""
         size = self.rows * self.width
-        return Block(self.offset, 1, size, size) if surely(self.width == self.pitch) else self
+        return (
+            Block(self.offset, 1, size, size) if provably(self.width == self.row_stride) else self
+        )
 
 
 class RowWindow(NamedTuple):
@@ -104,12 +106,12 @@ class Step:
     # Set if the first input's pixels, or the output's, have so many elements and may lie further
     # apart. The output's pitch also goes for the epilogue's operands, and for blocks to `finish`.
     input_channels = output_channels = 0
-    input_pitch = output_pitch = 0  # in elements, once they do lie further apart
+    input_pixel_stride = output_pixel_stride = 0  # in elements, once they do lie further apart
 
     def __init__(
         self, inputs: list[Tensor], *outputs: Tensor, bounds: Bounds | None = None
     ) -> None:
-        # Fusion replaces these tensors with others of the same layout. So `walk` takes
+        # Fusion replaces these tensors with others of the same layout. So `emitter` takes
         # addresses from here, and everything else from what the constructor saved.
         self.inputs = inputs
         self.outputs = list(outputs)
@@ -125,24 +127,24 @@ class Step:
         parts = self, *self.epilogue.passes, *self.epilogue.observers
         return " + ".join([part.kind for part in parts])
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         """Call the kernels for a rectangle of the grid, which is not empty."""
         raise NotImplementedError
 
-    def space_input(self, pitch: int) -> None:
+    def space_input(self, row_stride: int) -> None:
         """From now on the first input lies among the channels of a wider tensor."""
-        self.input_pitch = pitch
+        self.input_pixel_stride = row_stride
 
-    def space_output(self, pitch: int) -> None:
-        self.output_pitch = pitch
+    def space_output(self, row_stride: int) -> None:
+        self.output_pixel_stride = row_stride
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         """Whether its one output can take an input's place, a row of `width` elements at a time."""
         return False
 
-    def walk_rows(self, walk: Walk, rows: Span, width: Size) -> None:
-        """`walk` for such rows."""
-        self.walk(walk, rows, Span(0, self.columns))
+    def emit_rows(self, emitter: Emitter, rows: Span, width: Size) -> None:
+        """`emitter` for such rows."""
+        self.emit(emitter, rows, Span(0, self.columns))
 
     def cost(self, rows: int, columns: int) -> float:
         """Cycles for a rectangle of the grid."""
@@ -150,17 +152,17 @@ class Step:
         return whole * rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
 
     def cached_parts(
-        self, walk: Walk, rows: Span, length: Size, multiple: int = 1
+        self, emitter: Emitter, rows: Span, length: Size, multiple: int = 1
     ) -> Iterable[Span]:
         """The rows, in pieces of about `length` if passes will read each piece again."""
-        return walk.chunks(rows, length, multiple) if self.epilogue.revisits else [rows]
+        return emitter.chunks(rows, length, multiple) if self.epilogue.revisits else [rows]
 
-    def finish(self, walk: Walk, block: Block) -> None:
+    def finish(self, emitter: Emitter, block: Block) -> None:
         """Run the epilogue's passes on a block of the output, while that is still in cache."""
         for step in self.epilogue.passes:
-            step.pass_over(walk, block.flattened())
+            step.pass_over(emitter, block.flattened())
         for observer in self.epilogue.observers:
-            observer.observe(walk, block.flattened())
+            observer.observe(emitter, block.flattened())
 
     def reads(self) -> list[Tensor]:
         epilogue = self.epilogue
@@ -175,7 +177,7 @@ class Observer(Step):
 
     follows_producer = False  # whether `observe` takes any block
 
-    def observe(self, walk: Walk, block: Block) -> None:
+    def observe(self, emitter: Emitter, block: Block) -> None:
         raise NotImplementedError
 
 
@@ -195,17 +197,17 @@ class Pointwise(Step):
         super().__init__(inputs, output, bounds=bounds)
         self.rows = output.size
 
-    def pass_over(self, walk: Walk, block: Block) -> None:
+    def pass_over(self, emitter: Emitter, block: Block) -> None:
         raise NotImplementedError
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         return source.dtype.itemsize == self.output.dtype.itemsize
 
-    def walk_rows(self, walk: Walk, rows: Span, width: Size) -> None:
-        self.walk(walk, Span(rows.start * width, rows.length * width), Span(0, 1))
+    def emit_rows(self, emitter: Emitter, rows: Span, width: Size) -> None:
+        self.emit(emitter, Span(rows.start * width, rows.length * width), Span(0, 1))
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        for part in self.cached_parts(walk, rows, CACHED_ELEMENTS, self.row_multiple):
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        for part in self.cached_parts(emitter, rows, CACHED_ELEMENTS, self.row_multiple):
             block = Block(part.start, 1, part.length, part.length)
-            self.pass_over(walk, block)
-            self.finish(walk, block)
+            self.pass_over(emitter, block)
+            self.finish(emitter, block)

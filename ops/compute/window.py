@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..core.algebra import Size, bounded, larger, lowest, smaller
 from ..core.errors import require
 from ..core.node import Node, Parameters
-from ..core.sizes import Shape, Span, ceil_div, is_one, remembered, surely, varies
+from ..core.sizes import Shape, Span, ceil_div, is_one, memoized, provably, varies
 from .step import RowWindow
 
 SAME, VALID = 1, 2
@@ -53,7 +53,7 @@ class Axis(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         plain = is_one(self.taps) and (is_one(self.stride) or is_one(self.size))
-        return plain and surely(self.before == 0) and surely(self.size == self.outputs)
+        return plain and provably(self.before == 0) and provably(self.size == self.outputs)
 
     @property
     def interleaving(self) -> int:
@@ -113,7 +113,7 @@ def image_axes(node: Node, taps: Shape) -> tuple[Axis, Axis]:
     return _image_axes(node.inputs[0].shape, taps, node.options, node.border)
 
 
-@remembered
+@memoized
 def _image_axes(
     shape: Shape, taps: Shape, options: Parameters, border: tuple[tuple[int, int], ...]
 ) -> tuple[Axis, Axis]:

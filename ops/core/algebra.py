@@ -276,7 +276,9 @@ def estimate(size: Size) -> int:
     if not isinstance(size, Symbolic):
         return size
     if size.form.depth:
-        raise TypeError("a size that changes during a walk cannot steer planning: use `Walk.when`")
+        raise TypeError(
+            "a size that changes during a walk cannot steer planning: use `Emitter.when`"
+        )
     return size.form.hint + size.constant
 
 

@@ -29,13 +29,13 @@ AnySize = TypeVar("AnySize", int, Size)
 GROWTH = 4
 
 
-def surely(condition: Condition | bool) -> bool:
+def provably(condition: Condition | bool) -> bool:
     """Whether it holds for every shape. For a shortcut, when the long way is always right."""
     return lowest(condition.margin) >= 0 if isinstance(condition, Condition) else condition
 
 
 def relying_on(condition: Condition | bool) -> bool:
-    """Like `surely`, for what is true but beyond proof. Only a yes leaves a guard."""
+    """Like `provably`, for what is true but beyond proof. Only a yes leaves a guard."""
     if isinstance(condition, Condition):
         return estimate(condition.margin) >= 0 and bool(condition)
     return condition
@@ -63,7 +63,7 @@ def capacity(size: Size) -> int:
     return most
 
 
-def remembered(function: Callable[P, T]) -> Callable[P, T]:
+def memoized(function: Callable[P, T]) -> Callable[P, T]:
     """Keeps its latest results for fixed sizes, since models repeat their layers' geometry."""
     cached: Any = functools.lru_cache(maxsize=256)(function)
 
@@ -124,7 +124,7 @@ class Span(NamedTuple):
     def in_elements(self, units: Size, unit: Size, whole: Size) -> Span:
         """This span counts some of the `units` that `whole` is cut into. Each is `unit` long, but
         the last takes what remains."""
-        if surely(self.length == units):
+        if provably(self.length == units):
             return Span(0, whole)
         length = self.length * unit + (whole - units * unit) * larger(self.stop - units + 1, 0)
         least = min(lowest(self.length) * lowest(unit), lowest(whole))

@@ -40,7 +40,7 @@ class Rounding(enum.Enum):
 
 
 @functools.cache
-def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
+def requantization_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
     """The int32 vectors that are packed, in this order, for each vector of channels."""
     if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
         return ()
@@ -49,7 +49,7 @@ def plane_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
     if rounding == Rounding.GENERAL:
         return ("multiplier", "left", "right")
     if rounding == Rounding.AMPLIFIED:
-        return ("left", *plane_names(tier, Rounding.UNSIGNED))
+        return ("left", *requantization_names(tier, Rounding.UNSIGNED))
     if rounding == Rounding.SINGLE_WIDE:
         return ("short_multiplier", "shift")
     if tier.name == "portable" or (tier.is_arm and rounding == Rounding.SINGLE):
@@ -84,7 +84,7 @@ class Scaling(NamedTuple):
         return fields
 
 
-def pack_planes(
+def pack_requantization(
     tier: Tier, steps: Sequence[Scaling], counts: Array, real: Array, largest: Array
 ) -> list[tuple[Rounding, Ref]]:
     """For each step the cheapest exact rounding, and its planes.
@@ -113,7 +113,9 @@ def pack_planes(
     packed = []
     for rounding, count in zip(roundings, counts.tolist()):
         packed.append((rounding, starts[rounding]))
-        starts[rounding] = starts[rounding].advance(count * len(plane_names(tier, rounding)))
+        starts[rounding] = starts[rounding].advance(
+            count * len(requantization_names(tier, rounding))
+        )
     return packed
 
 
@@ -135,32 +137,35 @@ def _cheapest(
 
 
 def _planes(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) -> Tensor:
-    names = plane_names(tier, rounding)
+    names = requantization_names(tier, rounding)
     multiplier, exponent = multiplier.reshape(-1, tier.lanes), exponent.reshape(-1, tier.lanes)
     right = np.maximum(-exponent, multiplier == 0)
     packed = zeros((len(multiplier), len(names), tier.lanes), INT32)
-    planes = dict(zip(names, packed.value.swapaxes(0, 1)))
+    requantization = dict(zip(names, packed.value.swapaxes(0, 1)))
     if rounding in (Rounding.SINGLE, Rounding.SINGLE_WIDE):
         multiplier = np.minimum((multiplier + (1 << 15)) >> 16, limits(INT16)[1]) << 16
     if rounding == Rounding.SINGLE_WIDE:
-        planes["short_multiplier"][...], planes["shift"][...] = multiplier >> 16, 15 - exponent
+        requantization["short_multiplier"][...], requantization["shift"][...] = (
+            multiplier >> 16,
+            15 - exponent,
+        )
         return packed
-    planes["multiplier"][...] = multiplier
-    if "left" in planes:
-        planes["left"][...] = np.maximum(exponent, 0)
-    if "right" in planes:
-        planes["right"][...] = right
-    if "left_to_halves" in planes:
-        planes["left_to_halves"][...] = 17 - right
-    if "right_less_one" in planes:
-        planes["right_less_one"][...] = np.maximum(right - 1, 0)
-    if "even_nudge" in planes:
+    requantization["multiplier"][...] = multiplier
+    if "left" in requantization:
+        requantization["left"][...] = np.maximum(exponent, 0)
+    if "right" in requantization:
+        requantization["right"][...] = right
+    if "left_to_halves" in requantization:
+        requantization["left_to_halves"][...] = 17 - right
+    if "right_less_one" in requantization:
+        requantization["right_less_one"][...] = np.maximum(right - 1, 0)
+    if "even_nudge" in requantization:
         nudge = ((1 << 30) << right) + (0 if rounding == Rounding.SINGLE else 1 << 30)
-        planes["odd_multiplier"][:, :-1] = multiplier[:, 1:]
-        planes["even_nudge"].view(INT64)[...] = nudge[:, 0::2]
-        planes["odd_nudge"].view(INT64)[...] = nudge[:, 1::2]
-        if "left" in planes:  # x86 always shifts right by 1 or more, so double these first
-            planes["left"] += right == 0
+        requantization["odd_multiplier"][:, :-1] = multiplier[:, 1:]
+        requantization["even_nudge"].view(INT64)[...] = nudge[:, 0::2]
+        requantization["odd_nudge"].view(INT64)[...] = nudge[:, 1::2]
+        if "left" in requantization:  # x86 always shifts right by 1 or more, so double these first
+            requantization["left"] += right == 0
     return packed
 
 

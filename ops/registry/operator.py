@@ -71,7 +71,7 @@ class Operator:
         """Whether `fold` can do this node, but `lower` cannot."""
         return False
 
-    def reads_narrow(self, node: Node, position: int, stored: Tensor) -> bool:
+    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         """Whether that input may stay as it is `stored`: in int4, or before a DEQUANTIZE."""
         return False
 

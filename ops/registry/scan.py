@@ -37,7 +37,7 @@ class Test(NamedTuple):
 class Scan(NamedTuple):
     """The body's nodes have their shapes. They may also read any tensor from outside."""
 
-    turns: Size | None  # at least 1, or None for as long as the test passes
+    iterations: Size | None  # at least 1, or None for as long as the test passes
     body: list[Node]
     carried: Sequence[Carried] = ()
     read: Sequence[Rows] = ()

@@ -100,7 +100,7 @@ def _check_scales(weights: Tensor, channel_axis: int) -> None:
 
 
 def is_int4_filter(node: Node, position: int, stored: Tensor) -> bool:
-    """For `Operator.reads_narrow`."""
+    """For `Operator.reads_compressed`."""
     return position == 1 and node.inputs[1] is stored
 
 

@@ -33,22 +33,22 @@ def clear(register: int) -> None:
     _instruction("tilezero", [register])
 
 
-def load(register: int, source: Pointer, pitch: Operand) -> None:
-    _instruction("tileloadd64", [register], *_rows(source, pitch))
+def load(register: int, source: Pointer, row_stride: Operand) -> None:
+    _instruction("tileloadd64", [register], *_rows(source, row_stride))
 
 
-def store(register: int, target: Pointer, pitch: Operand) -> None:
-    _instruction("tilestored64", [register], *_rows(target, pitch))
+def store(register: int, target: Pointer, row_stride: Operand) -> None:
+    _instruction("tilestored64", [register], *_rows(target, row_stride))
 
 
-def accumulate(totals: int, activations: int, weights: int) -> None:
+def accumulate(accumulators: int, activations: int, weights: int) -> None:
     """Rows of unsigned bytes, times signed ones that have a ply in each row."""
-    _instruction("tdpbusd", [totals, activations, weights])
+    _instruction("tdpbusd", [accumulators, activations, weights])
 
 
-def _rows(start: Pointer, pitch: Operand) -> tuple[Pointer, Value]:
-    _, pitch = unify(scalar(0, INT64), pitch)
-    return start.view(UINT8), pitch * start.dtype.itemsize
+def _rows(start: Pointer, row_stride: Operand) -> tuple[Pointer, Value]:
+    _, row_stride = unify(scalar(0, INT64), row_stride)
+    return start.view(UINT8), row_stride * start.dtype.itemsize
 
 
 def _instruction(name: str, registers: Sequence[int], *operands: Value | Pointer) -> None:

@@ -64,17 +64,19 @@ class ByLane(NeonMultiplier):
         shorts = [loaded.astype(INT16).disguised("w") for loaded in loads]
         return [piece for part in shorts for piece in part.pieces(4)]
 
-    def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
+    def broadcasts(self, row: Pointer, k_groups: int) -> list[Value]:
         word = np.dtype(f"i{self.dot.kr * row.dtype.itemsize}")
         kind = row.dtype if self.dot.is_float else word
         # Other rows may be over-read; one of float32s can be the runtime's, so it may not.
-        whole = plies == self.dot.loop.unroll or kind != FLOAT32
+        whole = k_groups == self.dot.loop.unroll or kind != FLOAT32
         if not whole:
-            return super().broadcasts(row, plies)
+            return super().broadcasts(row, k_groups)
         loaded = row.view(kind).load(self.dot.loop.unroll)
-        if plies < self.dot.loop.unroll:
+        if k_groups < self.dot.loop.unroll:
             loaded = loaded.disguised("w")  # or LLVM splits it into narrow loads
-        return [loaded.shuffle([ply] * self.lanes).view(row.dtype) for ply in range(plies)]
+        return [
+            loaded.shuffle([k_group] * self.lanes).view(row.dtype) for k_group in range(k_groups)
+        ]
 
 
 class Sdot(ByLane):
@@ -85,21 +87,23 @@ class Sdot(ByLane):
 class SdotHalves(Sdot):
     """sdot takes only signed bytes, so each low byte has 128 taken off."""
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
-        vectors, totals = self.vectors_in(totals), [list(row) for row in totals]
+    def multiply(
+        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
+    ) -> Grid:
+        vectors, accumulators = self.vectors_in(accumulators), [list(row) for row in accumulators]
         loaded = [_bytes_of(row.load(16)) for row in rows]
         words = [[half.disguised("w").view(INT32) for half in (lo ^ -128, hi)] for lo, hi in loaded]
-        for ply in range(plies):
+        for k_group in range(k_groups):
             for column in range(vectors):
-                operand = (weights + 16 * (ply * vectors + column)).load(16)
-                for total, halves in zip(totals, words):
+                operand = (weights + 16 * (k_group * vectors + column)).load(16)
+                for total, halves in zip(accumulators, words):
                     for at, half in zip((column, vectors + column), halves):
-                        activations = half.shuffle([ply] * self.lanes).view(INT8)
+                        activations = half.shuffle([k_group] * self.lanes).view(INT8)
                         total[at] = self.accumulate(total[at], activations, operand)
                 if column % 2:  # unpinned, LLVM hoists the loads and then spills
-                    for total in totals:
+                    for total in accumulators:
                         total[:] = pinned(total)
-        return totals
+        return accumulators
 
 
 def _bytes_of(shorts: Value) -> tuple[Value, Value]:
@@ -114,11 +118,13 @@ class Sadalp(NeonMultiplier):
     Two products share a 16-bit lane, so the weights in it must not both be -128.
     """
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
-        vectors, totals = len(totals[0]), [list(row) for row in totals]
-        first, second = (self.load(weights + ply * vectors * 8, vectors) for ply in (0, 1))
+    def multiply(
+        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
+    ) -> Grid:
+        vectors, accumulators = len(accumulators[0]), [list(row) for row in accumulators]
+        first, second = (self.load(weights + k_group * vectors * 8, vectors) for k_group in (0, 1))
         early, late = broadcast_two(rows[0].view(INT16))
-        for number, total in enumerate(totals, 1):
+        for number, total in enumerate(accumulators, 1):
             # One row's load runs ahead. Unpinned, LLVM hoists them all and then spills.
             following = broadcast_two(rows[number % len(rows)].view(INT16))
             for column in range(vectors):
@@ -127,7 +133,7 @@ class Sadalp(NeonMultiplier):
                 total[column] += neon("saddlp.v4i32.v8i16", total[column], products)
             total[:] = pinned(total)
             early, late = following
-        return totals
+        return accumulators
 
 
 def broadcast_two(source: Pointer) -> list[list[Value]]:
@@ -145,34 +151,36 @@ def smull(first: Value, second: Value) -> Value:
 class Smmla(Multiplier):
     """Each accumulator holds two rows by two columns, and each operand two runs of 8 bytes."""
 
-    def begin(self, totals: Grid) -> Grid:
+    def begin(self, accumulators: Grid) -> Grid:
         return [
             [half for pair in zip(upper, lower) for half in _transpose_halves(*pair)]
-            for upper, lower in zip(totals[::2], totals[1::2])
+            for upper, lower in zip(accumulators[::2], accumulators[1::2])
         ]
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
-        columns, totals = len(totals[0]), [list(row) for row in totals]
+    def multiply(
+        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
+    ) -> Grid:
+        columns, accumulators = len(accumulators[0]), [list(row) for row in accumulators]
         size = 2 * self.dot.kr
         loaded = [row.load(size) for row in rows]
         pairs = [_transpose_halves(*pair) for pair in zip(loaded[::2], loaded[1::2])]
-        for ply in range(plies):
+        for k_group in range(k_groups):
             for column in range(columns):
-                operand = (weights + size * (ply * columns + column)).load(size)
-                for total, pair in zip(totals, pairs):
-                    total[column] = self.accumulate(total[column], pair[ply], operand)
-        return totals
+                operand = (weights + size * (k_group * columns + column)).load(size)
+                for total, pair in zip(accumulators, pairs):
+                    total[column] = self.accumulate(total[column], pair[k_group], operand)
+        return accumulators
 
     def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
         return neon("smmla.v4i32.v16i8", total, total, activations, weights)
 
-    def end(self, totals: Grid) -> Grid:
+    def end(self, accumulators: Grid) -> Grid:
         def rows_of(first: Value, second: Value) -> tuple[Value, Value]:
             # The upper row overwrites half of `first`, so it must come last, or it costs a move.
             lower, first = pinned([_transpose_halves(first, second)[1], first])
             return _transpose_halves(first, second)[0], lower
 
-        halves = [list(map(rows_of, row[::2], row[1::2])) for row in totals]
+        halves = [list(map(rows_of, row[::2], row[1::2])) for row in accumulators]
         return [[pair[side] for pair in row] for row in halves for side in (0, 1)]
 
 
@@ -203,18 +211,20 @@ class Bfmmla(Smmla):
 class SmmlaHalves(Smmla):
     """usmmla takes the low bytes, which have no sign."""
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
-        columns, totals = self.vectors_in(totals), [list(row) for row in totals]
-        for ply in range(plies):
-            loaded = [(row + 8 * ply).load(8) for row in rows]
+    def multiply(
+        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
+    ) -> Grid:
+        columns, accumulators = self.vectors_in(accumulators), [list(row) for row in accumulators]
+        for k_group in range(k_groups):
+            loaded = [(row + 8 * k_group).load(8) for row in rows]
             pairs = [_bytes_of(concatenate(pair)) for pair in zip(loaded[::2], loaded[1::2])]
             for column in range(columns):
-                operand = (weights + 16 * (ply * columns + column)).load(16)
-                for total, halves in zip(totals, pairs):
+                operand = (weights + 16 * (k_group * columns + column)).load(16)
+                for total, halves in zip(accumulators, pairs):
                     for name, at, half in zip(("us", "s"), (column, columns + column), halves):
                         before = total[at]
                         total[at] = neon(f"{name}mmla.v4i32.v16i8", before, before, half, operand)
-        return totals
+        return accumulators
 
 
 def _transpose_halves(first: Value, second: Value) -> tuple[Value, Value]:
@@ -299,17 +309,19 @@ class Neon(Isa):
         lowered = math("sadd.sat", value, (value & -shift) >> 31)
         return _by_register(lambda a, b: neon("srshl.v4i32", a, a, b), lowered, -shift)
 
-    def rescale_down(self, value: Value, planes: Mapping[str, Value], signed: bool) -> Value:
-        product = self.high_multiply(value, planes["multiplier"])
+    def rescale_down(
+        self, value: Value, requantization: Mapping[str, Value], signed: bool
+    ) -> Value:
+        product = self.high_multiply(value, requantization["multiplier"])
         if signed:
             product += product >> 31  # one ssra
         # The upper 16 bits become the result with one bit of fraction, which leaves the
         # rounding to the last narrowing. uzp2 joins two vectors at once, on either pipe.
-        return neon("sqshl.v4i32", product, product, planes["left_to_halves"])
+        return neon("sqshl.v4i32", product, product, requantization["left_to_halves"])
 
-    def rescale_once(self, value: Value, planes: Mapping[str, Value]) -> Value:
-        product = neon("sqdmulh.v4i32", value, value, planes["multiplier"])
-        return neon("srshl.v4i32", product, product, -planes["right"])
+    def rescale_once(self, value: Value, requantization: Mapping[str, Value]) -> Value:
+        product = neon("sqdmulh.v4i32", value, value, requantization["multiplier"])
+        return neon("srshl.v4i32", product, product, -requantization["right"])
 
     def saturate_rescaled(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         return self._narrow_rescaled("sqrshrun", vectors, offset)

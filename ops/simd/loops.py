@@ -41,7 +41,7 @@ def repeat_unrolled(count: Value, body: Callable[[Any], Any], state: Any, copies
         for _ in range(copies):
             blocks.append(emit().block)
             states.append(state)
-            following = emit().append_basic_block("turn")
+            following = emit().append_basic_block("iteration")
             emit().cbranch(remaining.equals(0).ir, done, following)
             emit().position_at_end(following)
             remaining, state = remaining - 1, body(state)

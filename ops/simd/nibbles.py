@@ -11,7 +11,7 @@ from .portable import Isa
 from .vector import Operand, Pointer, Value, concatenate
 
 
-class NibblePlies(Pointer):
+class NibbleKGroups(Pointer):
     """Reads as a panel of whole weights, at offsets that are known while compiling.
 
     Each byte holds a weight of an even ply in its low half, and that of the next in its high half.
@@ -19,26 +19,26 @@ class NibblePlies(Pointer):
     """
 
     def __init__(
-        self, isa: Isa, pairs: Pointer, ply_size: int, weight: DType, in_high_half: bool = False
+        self, isa: Isa, pairs: Pointer, k_group_size: int, weight: DType, in_high_half: bool = False
     ) -> None:
-        self.pairs, self.ply_size, self.offset, self.dtype = pairs, ply_size, 0, INT8
+        self.pairs, self.k_group_size, self.offset, self.dtype = pairs, k_group_size, 0, INT8
         self.isa, self.register, self.in_high_half = isa, 4 * isa.lanes, in_high_half
         # x86 cannot shift bytes, so weights that are to be wider get there first.
         self.wide = INT8 if isa.tier.architecture == "aarch64" else np.dtype(f"i{weight.itemsize}")
 
-    def __add__(self, offset: Operand) -> NibblePlies:
+    def __add__(self, offset: Operand) -> NibbleKGroups:
         assert isinstance(offset, int)
         moved = copy.copy(self)
         moved.offset += offset
         return moved
 
     def load(self, lanes: int = 0) -> Value:
-        ply, at = divmod(self.offset, self.ply_size)
-        pairs = (self.pairs + (ply // 2 * self.ply_size + at)).view(INT8).load(lanes)
+        k_group, at = divmod(self.offset, self.k_group_size)
+        pairs = (self.pairs + (k_group // 2 * self.k_group_size + at)).view(INT8).load(lanes)
         if self.in_high_half:
-            return pairs & -16 if ply % 2 else pairs << 4  # type: ignore[no-any-return]
+            return pairs & -16 if k_group % 2 else pairs << 4  # type: ignore[no-any-return]
         if self.wide != INT8:  # in registers, or LLVM would shift the bytes after all
             parts = pairs.astype(self.wide).pieces(self.register // self.wide.itemsize)
             pairs = concatenate([self.isa.in_own_register(part) for part in parts])
         spare = 8 * self.wide.itemsize - 4
-        return pairs >> 4 if ply % 2 else pairs << spare >> spare  # type: ignore[no-any-return]
+        return pairs >> 4 if k_group % 2 else pairs << spare >> spare  # type: ignore[no-any-return]

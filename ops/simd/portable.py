@@ -52,36 +52,41 @@ class Multiplier:
             piece for half in (whole & 255, whole >> 8) for piece in half.pieces(loaded[0].lanes)
         ]
 
-    def vectors_in(self, totals: Grid) -> int:
+    def vectors_in(self, accumulators: Grid) -> int:
         """The vectors of channels across a tile."""
-        return len(totals[0]) // (2 if self.dot.packing.in_halves else 1)
+        return len(accumulators[0]) // (2 if self.dot.packing.in_halves else 1)
 
-    def broadcasts(self, row: Pointer, plies: int) -> list[Value]:
+    def broadcasts(self, row: Pointer, k_groups: int) -> list[Value]:
         """For each ply, its `depth` activations in every lane."""
         words = row.view(np.dtype(f"i{self.dot.kr * row.dtype.itemsize}"))
-        return [(words + ply).load().splat(self.lanes).view(row.dtype) for ply in range(plies)]
+        return [
+            (words + k_group).load().splat(self.lanes).view(row.dtype)
+            for k_group in range(k_groups)
+        ]
 
     def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
         """The same vectors for each row of accumulators."""
         return [[(source + at * self.lanes).load(self.lanes) for at in range(vectors)]] * rows
 
-    def begin(self, totals: Grid) -> Grid:
+    def begin(self, accumulators: Grid) -> Grid:
         """Rearrange rows of accumulators as `multiply` wants them."""
-        return totals
+        return accumulators
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
-        """Advance a matrix tile by `plies` packed plies."""
-        vectors, totals = self.vectors_in(totals), [list(row) for row in totals]
-        activations = [self.broadcasts(row, plies) for row in rows]
-        for ply in range(plies):
-            packed = weights + ply * vectors * self.lanes * self.dot.kr
+    def multiply(
+        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
+    ) -> Grid:
+        """Advance a matrix tile by `k_groups` packed plies."""
+        vectors, accumulators = self.vectors_in(accumulators), [list(row) for row in accumulators]
+        activations = [self.broadcasts(row, k_groups) for row in rows]
+        for k_group in range(k_groups):
+            packed = weights + k_group * vectors * self.lanes * self.dot.kr
             for column, operand in enumerate(self.load_weights(packed, vectors)):
-                for total, row in zip(totals, activations):
-                    total[column] = self.accumulate(total[column], row[ply], operand)
-        return totals
+                for total, row in zip(accumulators, activations):
+                    total[column] = self.accumulate(total[column], row[k_group], operand)
+        return accumulators
 
-    def end(self, totals: Grid) -> Grid:
-        return totals
+    def end(self, accumulators: Grid) -> Grid:
+        return accumulators
 
 
 class Isa:
@@ -157,18 +162,22 @@ class Isa:
         """The reference kernels' MultiplyByQuantizedMultiplier, with both its roundings."""
         return self.rounding_shift(self.high_multiply(value << left, multiplier), right)
 
-    def rescale_down(self, value: Value, planes: Mapping[str, Value], signed: bool) -> Value:
+    def rescale_down(
+        self, value: Value, requantization: Mapping[str, Value], signed: bool
+    ) -> Value:
         """`rescale` for right shifts of 1 or more, from the planes that `scaling` packs.
 
         Unless `signed`, a negative result need only come out as some value of zero or less.
         The result is for `saturate_rescaled` alone, which may finish the work.
         """
-        return self.rounding_shift(self.high_multiply(value, planes["multiplier"]), planes["right"])
+        return self.rounding_shift(
+            self.high_multiply(value, requantization["multiplier"]), requantization["right"]
+        )
 
-    def rescale_once(self, value: Value, planes: Mapping[str, Value]) -> Value:
+    def rescale_once(self, value: Value, requantization: Mapping[str, Value]) -> Value:
         """A Q31 product and a right shift of 1 or more, with one rounding, whose ties go up."""
-        product = (value.astype(INT64) * planes["multiplier"].astype(INT64)) >> 31
-        return ((product.astype(INT32) >> (planes["right"] - 1)) + 1) >> 1
+        product = (value.astype(INT64) * requantization["multiplier"].astype(INT64)) >> 31
+        return ((product.astype(INT32) >> (requantization["right"] - 1)) + 1) >> 1
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         """Join int32 vectors, add an int32 offset of -255 to 255, and saturate to uint8."""

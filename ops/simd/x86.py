@@ -18,18 +18,20 @@ UINT64 = np.dtype("uint64")
 class RowByRow(Multiplier):
     """Holds a ply's weights in registers, and one broadcast activation at a time."""
 
-    def multiply(self, totals: Grid, rows: list[Pointer], weights: Pointer, plies: int) -> Grid:
-        vectors, depth = self.vectors_in(totals), self.dot.kr
-        for ply in range(plies):
-            operands = self.load_weights(weights + ply * vectors * self.lanes * depth, vectors)
+    def multiply(
+        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
+    ) -> Grid:
+        vectors, depth = self.vectors_in(accumulators), self.dot.kr
+        for k_group in range(k_groups):
+            operands = self.load_weights(weights + k_group * vectors * self.lanes * depth, vectors)
             updated = []
-            for total, row in zip(totals, rows):
-                (activations,) = self.broadcasts(row + ply * depth, 1)
+            for total, row in zip(accumulators, rows):
+                (activations,) = self.broadcasts(row + k_group * depth, 1)
                 sums = [self.accumulate(t, activations, w) for t, w in zip(total, operands)]
                 # With every register in use, a broadcast that LLVM hoists spills an accumulator.
                 updated.append(pinned(sums, "v"))
-            totals = updated
-        return totals
+            accumulators = updated
+        return accumulators
 
 
 class Vpmaddwd(RowByRow):
@@ -121,21 +123,27 @@ class Avx2(Isa):
         pairs = zip(value.resized(whole).pieces(lanes), multiplier.resized(whole).pieces(lanes))
         return concatenate([call(name, INT16, lanes, *pair) for pair in pairs])[: value.lanes]
 
-    def rescale_down(self, value: Value, planes: Mapping[str, Value], signed: bool) -> Value:
+    def rescale_down(
+        self, value: Value, requantization: Mapping[str, Value], signed: bool
+    ) -> Value:
         # The nudge holds the halves of both roundings: 2**30 + 2**(30 + right).
-        even = _even_products(value, planes["multiplier"]) + planes["even_nudge"].view(INT64)
-        odd = _even_products(_odd_lanes(value), planes["odd_multiplier"])
-        odd += planes["odd_nudge"].view(INT64)
+        even = _even_products(value, requantization["multiplier"]) + requantization[
+            "even_nudge"
+        ].view(INT64)
+        odd = _even_products(_odd_lanes(value), requantization["odd_multiplier"])
+        odd += requantization["odd_nudge"].view(INT64)
         if not signed:
-            return _high_halves(even, odd) >> planes["right_less_one"]
+            return _high_halves(even, odd) >> requantization["right_less_one"]
         # Keep one more bit, to take 1 off a negative value: its ties round down.
         order = [lane + value.lanes * (lane % 2) for lane in range(value.lanes)]
         lowered = (even.view(UINT64) >> 31).view(INT32)
         nudged = lowered.shuffle(order, (odd << 1).view(INT32))
-        return (nudged + (value >> 31)) >> planes["right"]
+        return (nudged + (value >> 31)) >> requantization["right"]
 
-    def rescale_once(self, value: Value, planes: Mapping[str, Value]) -> Value:
-        return self.rescale_down(value, planes, signed=False)  # its nudge holds just one half
+    def rescale_once(self, value: Value, requantization: Mapping[str, Value]) -> Value:
+        return self.rescale_down(
+            value, requantization, signed=False
+        )  # its nudge holds just one half
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         joined = concatenate(vectors)

@@ -28,7 +28,7 @@ def _add_vnni_stand_in():
     """Where AVX-512 is missing, run that tier's tiles and layouts with vpdpbusd in generic IR."""
     tiers = {tier.name: tier for tier in host.TIERS}
     is_avx2 = tiers["avx2"] == host.available_tiers()[0]
-    if is_avx2 and not toolchain.hindrance():
+    if is_avx2 and not toolchain.why_no_compiler():
         from tflite_accel.ops.simd import x86  # it needs llvmlite, which some tests take away
         from tflite_accel.ops.simd.vector import pinned
 

@@ -59,7 +59,7 @@ def compile_models(
 
     Give the thread counts, options and input shapes that the application will use.
     """
-    if hindrance := toolchain.hindrance():
+    if hindrance := toolchain.why_no_compiler():
         raise RuntimeError(f"nothing can be compiled here: {hindrance}. Use --target elsewhere.")
     if not storage.is_writable():
         raise RuntimeError(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...graph.analysis.folding import Allowance
+from ...graph.analysis.folding import FoldingBudget
 from ...ops.builtins import operators
 from ...ops.core.elements import (
     FLOAT16,
@@ -48,7 +48,7 @@ class LoadedModel:
 
     pages: FilePages
     memos: dict[Hashable, Memo] = field(default_factory=dict)  # of its constants
-    allowance: Allowance = field(default_factory=Allowance)
+    budget: FoldingBudget = field(default_factory=FoldingBudget)
 
 
 def tensor_reader(

@@ -13,7 +13,7 @@ class SearchCall(Call):
     rows: Integer
     length: Integer
     width: Integer
-    pitch: Integer
+    row_stride: Integer
     flip: Integer
 
 

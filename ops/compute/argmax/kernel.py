@@ -51,13 +51,13 @@ def in_columns(isa: Isa, lanes: int) -> LoopNest:
 
     def search_row(args: SearchCall, row: Value) -> None:
         def search_block(column: Value) -> None:
-            top = args.source + (row * args.length * args.pitch + column)
+            top = args.source + (row * args.length * args.row_stride + column)
 
             def candidates(at: Value) -> tuple[Value, Value]:
-                return _keys(args, (top + at * args.pitch).load(lanes)), at.astype(INT32)
+                return _keys(args, (top + at * args.row_stride).load(lanes)), at.astype(INT32)
 
             _, places = _search(args.length, scalar(0, INT32).splat(lanes), candidates)
-            (args.target + (row * args.pitch + column)).store(places.astype(args.target.dtype))
+            (args.target + (row * args.row_stride + column)).store(places.astype(args.target.dtype))
 
         cover(args.width, lanes, search_block)
 

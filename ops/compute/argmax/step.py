@@ -4,9 +4,9 @@ from typing import Any
 
 from ...core.algebra import estimate, larger
 from ...core.elements import BOOL, BYTES, INT8, UINT8
-from ...core.sizes import Span, fixed_or, floor_power, is_one, product, surely, varies
+from ...core.sizes import Span, fixed_or, floor_power, is_one, product, provably, varies
 from ...core.tensor import Tensor
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from .call import BYTE_ROWS, SearchByteRowsCall, SearchColumnsCall, SearchRowsCall
 
@@ -35,24 +35,29 @@ class Search(Step):
             self.row_multiple = BYTE_ROWS
             self.cycles = estimate(source.size) / 8 + 2 * estimate(output.size)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         first, width, _ = columns.in_elements(self.columns, self.block, self.inner)
         source = self.inputs[0].at(rows.start * self.length * self.inner + first, self.dtype)
         fields: dict[str, Any] = {"rows": rows.length, "length": self.length, "width": width}
-        fields |= {"target": self.output.at(rows.start * self.inner + first), "pitch": self.inner}
+        fields |= {
+            "target": self.output.at(rows.start * self.inner + first),
+            "row_stride": self.inner,
+        }
         if not is_one(self.inner):
-            for lanes in walk.cases(width, (1, self.block)):
-                walk.call(SearchColumnsCall(lanes=lanes, source=source, flip=self.flip, **fields))
+            for lanes in emitter.cases(width, (1, self.block)):
+                emitter.call(
+                    SearchColumnsCall(lanes=lanes, source=source, flip=self.flip, **fields)
+                )
             return
-        for together in walk.cases(rows.length, sorted({1, self.row_multiple})):
+        for together in emitter.cases(rows.length, sorted({1, self.row_multiple})):
             if together == BYTE_ROWS:
                 unsigned = source._replace(dtype=UINT8)
                 flip = self.flip ^ 0x80 * (self.dtype == INT8)
                 length = int(self.length)
-                walk.call(
+                emitter.call(
                     SearchByteRowsCall(row_length=length, source=unsigned, flip=flip, **fields)
                 )
                 continue
-            widest = _WIDEST_BLOCK if surely(self.length > 64) else 8
-            for lanes in walk.cases(self.length, sorted({1, 2, 4, 8, widest})):
-                walk.call(SearchRowsCall(lanes=lanes, source=source, flip=self.flip, **fields))
+            widest = _WIDEST_BLOCK if provably(self.length > 64) else 8
+            for lanes in emitter.cases(self.length, sorted({1, 2, 4, 8, widest})):
+                emitter.call(SearchRowsCall(lanes=lanes, source=source, flip=self.flip, **fields))

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.algebra import Size
 from ...core.sizes import Shape
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..gemm.im2col import PatchBlock
 from ..gemm.step import Gemm
 from ..step import Block
@@ -16,7 +16,7 @@ from ..step import Block
 class PhaseGemm(Gemm):
     """A convolution whose pixels are every `strides`-th of the output, from `phase` on."""
 
-    takes_pitches = False
+    takes_pixel_strides = False
 
     def __init__(
         self, phase: tuple[int, ...], strides: tuple[int, ...], image: Shape, *arguments: Any
@@ -29,13 +29,13 @@ class PhaseGemm(Gemm):
     def _tile_rows(self) -> Size:
         return super()._tile_rows() if max(self.strides) == 1 else self.geometry.width.outputs
 
-    def placements(self, walk: Walk, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
+    def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
         if max(self.strides) == 1:
-            yield from super().placements(walk, block)
+            yield from super().placements(emitter, block)
             return
         rows = block.rows
         images, _, height, width, _, _ = self.geometry
-        for row, pixels in walk.periods(rows, width.outputs, images * height.outputs):
+        for row, pixels in emitter.periods(rows, width.outputs, images * height.outputs):
             y = row // height.outputs * self.output_height
             y += self.phase[0] + row % height.outputs * self.strides[0]
             pixel = y * self.output_width + self.phase[1] + pixels.start * self.strides[1]

@@ -25,8 +25,8 @@ class PlanesCall(Call):
     stop_row: Integer
     tile_height: Integer  # lines in a row
     height: Integer
-    source_pitch: Integer
-    target_pitch: Integer
+    source_stride: Integer
+    target_stride: Integer
     width: Integer
     source_step: Integer
     target_step: Integer
@@ -83,7 +83,7 @@ class StageCall(Call, builder="padding_kernel.stage"):
     fill: Integer
     rows: Integer
     length: Integer
-    source_pitch: Integer
+    source_stride: Integer
     before: Integer
     between: Integer
     after: Integer

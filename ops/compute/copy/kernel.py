@@ -78,8 +78,8 @@ def _over_planes(down: int, copy_row: Callable[[Any, Pointer, Pointer], None]) -
     @tile
     def copy_plane(args: PlanesCall, offsets: list[Value], first: Value, stop: Value) -> None:
         def row(y: Value) -> None:
-            source = args.source + (offsets[0] + (first + y) * args.source_pitch)
-            copy_row(args, source, args.target + (offsets[1] + (first + y) * args.target_pitch))
+            source = args.source + (offsets[0] + (first + y) * args.source_stride)
+            copy_row(args, source, args.target + (offsets[1] + (first + y) * args.target_stride))
 
         cover(stop - first, down, row)
 
@@ -126,7 +126,7 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
                 parts = zipped([(start.view(f"u{unit}") + top).load(lanes) for start in starts])
                 parts = parts if lanes >= across else [concatenate(parts)]
                 for y, row in enumerate((r for part in parts for r in part.pieces(across)), top):
-                    (target + (y * args.target_pitch + x * unit)).view(row.dtype).store(row)
+                    (target + (y * args.target_stride + x * unit)).view(row.dtype).store(row)
 
         cover(args.width, across, copy_tile)
 

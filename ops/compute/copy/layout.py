@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...core.algebra import Size
 from ...core.broadcasting import lined_up
-from ...core.sizes import Shape, is_one, product, surely
+from ...core.sizes import Shape, is_one, product, provably
 from ...core.tensor import Tensor
 from ..step import Step
 from .step import View, copy
@@ -19,7 +19,7 @@ def merged(loops: Iterable[Loop]) -> tuple[Loop, ...]:
     """The fewest nested loops that visit the same elements in the same order."""
     fewest: list[Loop] = []
     for count, step in loops:
-        if fewest and surely(fewest[-1][1] == count * step):
+        if fewest and provably(fewest[-1][1] == count * step):
             fewest[-1] = fewest[-1][0] * count, step
         elif not is_one(count):
             fewest.append((count, step))
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
     def is_whole(self) -> bool:
         """Whether it is all of its tensor, in order."""
         in_order = all(is_one(step) for _, step in self.loops)
-        return in_order and surely(product(self.shape) == self.tensor.size)
+        return in_order and provably(product(self.shape) == self.tensor.size)
 
     def stride(self, axis: int) -> Size | None:
         """None if the axis has no single one."""
@@ -65,7 +65,7 @@ class Layout(NamedTuple):
         return None if len(loops) > 1 else loops[0][1] if loops else 1
 
     @property
-    def pitch(self) -> Size:
+    def row_stride(self) -> Size:
         """From one row of a matrix to the next."""
         (step,) = [step for _, step in self.axes[-2]] or self.shape[-1:]
         return step
@@ -90,8 +90,8 @@ class Layout(NamedTuple):
                 if not pending:
                     return None
                 count, step = pending.pop(0)
-                if not surely(size % count == 0):
-                    if not surely(count % size == 0):
+                if not provably(size % count == 0):
+                    if not provably(count % size == 0):
                         return None
                     pending.insert(0, (count // size, step))
                     count, step = size, step * (count // size)
@@ -122,7 +122,7 @@ class Layout(NamedTuple):
         """None if it cuts an axis that has no single stride."""
         axes, offset = list(self.axes), self.offset
         for axis, (start, length, whole) in enumerate(zip(starts, shape, self.shape)):
-            if not surely(length == whole):
+            if not provably(length == whole):
                 if (stride := self.stride(axis)) is None:
                     return None
                 axes[axis], offset = merged([(length, stride)]), offset + start * stride

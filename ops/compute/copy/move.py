@@ -4,7 +4,7 @@ from ...core.algebra import Size, estimate
 from ...core.elements import UINT8
 from ...core.sizes import Span
 from ...core.tensor import Ref, Tensor
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from .call import MoveCall
 
@@ -29,7 +29,7 @@ class Move(Step):
         self.rows = (source.size if count is None else count) * itemsize
         self.cycles = estimate(self.rows) / 16
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         source = Ref(self.inputs[0], self.source_offset + rows.start, UINT8)
         target = Ref(self.output, self.output_offset + rows.start, UINT8)
-        walk.call(MoveCall(source=source, target=target, count=rows.length))
+        emitter.call(MoveCall(source=source, target=target, count=rows.length))

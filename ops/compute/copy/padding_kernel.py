@@ -36,7 +36,7 @@ def stage(isa: Isa) -> LoopNest:
     @tile
     def copy(args: StageCall, row: Value, start: Value) -> None:
         lanes = lanes_of(args)
-        source, target = args.source + row * args.source_pitch, args.target + start
+        source, target = args.source + row * args.source_stride, args.target + start
 
         def move(at: Value) -> None:
             values = (source + at).load(lanes)

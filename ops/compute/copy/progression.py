@@ -8,7 +8,7 @@ from ...core.algebra import Size, estimate
 from ...core.elements import FLOAT32, INT32, INT64
 from ...core.sizes import Span, is_one, product, varies
 from ...core.tensor import Tensor, constant
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from .call import ProgressionCall
 
@@ -26,16 +26,16 @@ class Progression(Step):
         self.rows = product(count for count, _ in self.outer)
         self.cycles = estimate(output.size) / 4
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        for turn in walk.repeat(rows.length):
-            row = rows.start + turn
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        for iteration in emitter.repeat(rows.length):
+            row = rows.start + iteration
             call = ProgressionCall(
                 target=self.output.at(row * self.columns + columns.start, self.dtype),
                 count=columns.length,
                 first=self.first + offset_of(row, self.outer) + columns.start * self.step,
                 step=self.step,
             )
-            walk.call(call)
+            emitter.call(call)
 
 
 class RunningSum(Step):
@@ -48,9 +48,9 @@ class RunningSum(Step):
         self.first, self.step, self.count = first, step, output.size
         self.cycles = 4 * estimate(output.size)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         target = self.output.at(0, FLOAT32)
-        walk.call(
+        emitter.call(
             ProgressionCall(target=target, count=self.count, first=self.first, step=self.step)
         )
 

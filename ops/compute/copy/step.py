@@ -11,9 +11,9 @@ import numpy as np
 from ...core.algebra import Size, bounded, estimate, larger, smaller
 from ...core.buffers import Array
 from ...core.elements import UINT8
-from ...core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, surely, varies
+from ...core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, provably, varies
 from ...core.tensor import Ref, Tensor, constant, size_table
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from .call import REGISTER_BYTES, CopyRunsCall, InterleaveCall, ReverseCall, TransposeCall
 from .move import Move
@@ -65,7 +65,7 @@ class _Loop(NamedTuple):
 
 
 def _is(size: Size, *others: Size) -> bool:
-    return all(surely(size == other) for other in others)
+    return all(provably(size == other) for other in others)
 
 
 def _merged_loops(source: View, target: View) -> list[_Loop]:
@@ -97,10 +97,11 @@ def _are_channels(source: View, target: View) -> bool:
     loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
     if len(loops) != 2 or not _is(itemsize, loops[1].source, loops[1].target):
         return False
-    (pixels, *pitches), run = loops[0], loops[1].size * itemsize
-    return not varies(run, source.offset, target.offset, *pitches) and all(
-        view.offset * itemsize + run <= pitch and surely(pixels * pitch == view.tensor.nbytes)
-        for view, pitch in zip((source, target), pitches)
+    (pixels, *row_strides), run = loops[0], loops[1].size * itemsize
+    return not varies(run, source.offset, target.offset, *row_strides) and all(
+        view.offset * itemsize + run <= row_stride
+        and provably(pixels * row_stride == view.tensor.nbytes)
+        for view, row_stride in zip((source, target), row_strides)
     )
 
 
@@ -119,11 +120,11 @@ def fill(value: Tensor | float, target: View) -> list[Step]:
     return [*steps, StridedCopy(source, target, repeats=True)]
 
 
-def run_pieces(walk: Walk, nbytes: Size) -> Iterator[tuple[int, int]]:
+def run_pieces(emitter: Emitter, nbytes: Size) -> Iterator[tuple[int, int]]:
     """How `kernels.copying.copy_run` covers a run: a piece's bytes, and 1 or 2 pieces, or 0 for a
     loop of them."""
     if not isinstance(nbytes, int):
-        yield from ((piece, 0) for piece in walk.cases(nbytes, _PIECES))
+        yield from ((piece, 0) for piece in emitter.cases(nbytes, _PIECES))
         return
     piece = min(floor_power(nbytes), _WIDEST_PIECE)
     exact = nbytes == piece <= 4  # longer runs gain too little to earn a kernel of their own
@@ -192,7 +193,7 @@ class StridedCopy(Step):
         """The fields of `PlanesCall` that move the target at run time."""
         return {}
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         first, width, _ = columns.in_elements(self.columns, _COLUMN, self.across.size)
         planes: dict[str, Any] = {
             "source": Ref(self.inputs[0], self.source_offset + first * self.across.source, UINT8),
@@ -203,21 +204,21 @@ class StridedCopy(Step):
             "stop_row": rows.stop,
             "tile_height": self.tile_height,
             "height": self.down.size,
-            "source_pitch": self.down.source,
-            "target_pitch": self.down.target,
+            "source_stride": self.down.source,
+            "target_stride": self.down.target,
             "width": width,
             "source_step": self.across.source,
             "target_step": self.across.target,
             **self.displacement(),
         }
-        for _ in walk.when(self.transposes > 0):
+        for _ in emitter.when(self.transposes > 0):
             down, across = self.tile
-            walk.call(TransposeCall(unit=int(self.run), down=down, across=across, **planes))
-        for _ in walk.when(self.reverses > 0):
-            walk.call(ReverseCall(unit=int(self.run), **planes))
-        for _ in walk.when(self.transposes + self.reverses <= 0):
-            for piece, pieces in run_pieces(walk, self.run):
-                walk.call(
+            emitter.call(TransposeCall(unit=int(self.run), down=down, across=across, **planes))
+        for _ in emitter.when(self.reverses > 0):
+            emitter.call(ReverseCall(unit=int(self.run), **planes))
+        for _ in emitter.when(self.transposes + self.reverses <= 0):
+            for piece, pieces in run_pieces(emitter, self.run):
+                emitter.call(
                     CopyRunsCall(piece=piece, pieces=pieces, run=self.run, mask=self.mask, **planes)
                 )
 
@@ -228,12 +229,12 @@ class WholeCopy(StridedCopy):
     def __init__(self, source: View, target: View) -> None:
         super().__init__(source, target)
         self.views, channels = (source, target), fixed_or((1, *target.tensor.shape)[-1], 0)
-        down = [at for at, stride in enumerate(target.strides) if surely(stride == channels)]
+        down = [at for at, stride in enumerate(target.strides) if provably(stride == channels)]
         self.outer_axes, self.output_channels = (down[-1] + 1, channels) if down else (0, 0)
 
-    def space_output(self, pitch: int) -> None:
+    def space_output(self, row_stride: int) -> None:
         (source, target), count = self.views, self.outer_axes
-        apart = [stride // self.output_channels * pitch for stride in target.strides[:count]]
+        apart = [stride // self.output_channels * row_stride for stride in target.strides[:count]]
         self._arrange(source, replace(target, strides=(*apart, *target.strides[count:])))
 
 
@@ -248,11 +249,11 @@ class ChannelCopy(StridedCopy):
             int(size) // self.itemsize for size in (self.run, *self.across[1:])
         )
 
-    def space_input(self, pitch: int) -> None:
-        self.across = self.across._replace(source=pitch * self.itemsize)
+    def space_input(self, row_stride: int) -> None:
+        self.across = self.across._replace(source=row_stride * self.itemsize)
 
-    def space_output(self, pitch: int) -> None:
-        self.across = self.across._replace(target=pitch * self.itemsize)
+    def space_output(self, row_stride: int) -> None:
+        self.across = self.across._replace(target=row_stride * self.itemsize)
 
 
 class Interleave(Step):
@@ -267,10 +268,10 @@ class Interleave(Step):
         self.rows = sources[0].nbytes // unit
         self.cycles = estimate(output.nbytes) / 8
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         sources = {
             f"source{number}": source.at(0, self.word).advance(rows.start)
             for number, source in enumerate(self.inputs)
         }
         target = self.output.at(0, self.word).advance(rows.start * len(sources))
-        walk.call(InterleaveCall(target=target, rows=rows.length, **sources))
+        emitter.call(InterleaveCall(target=target, rows=rows.length, **sources))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core.sizes import surely
+from ...core.sizes import provably
 from ...core.tensor import Tensor, size_table
 from .move import Move
 from .step import StridedCopy, View
@@ -34,7 +34,7 @@ class Overwrite(StridedCopy):
         free = [
             (axis, whole - part, stride * output.dtype.itemsize)
             for axis, (whole, part, stride) in enumerate(zip(output.shape, update.shape, strides))
-            if not surely(whole == part)
+            if not provably(whole == part)
         ]
         self.free_axes, self.free_count = size_table([n for axis in free for n in axis]), len(free)
 

@@ -13,7 +13,7 @@ from ...core.sizes import ceil_div, fixed_or, product, round_up
 from ...core.tensor import SCRATCH, Tensor
 from ...target.dots import Dot
 from ...target.tiers import Tier
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..weighted.weights import Weights, staged_offset
 from ..window import Axis
 from .call import (
@@ -72,7 +72,7 @@ class Sweep:
     def choose_layout(self) -> Layout:
         raise NotImplementedError
 
-    def call(self, walk: Walk, across: Axis, fields: Fields) -> None:
+    def call(self, emitter: Emitter, across: Axis, fields: Fields) -> None:
         raise NotImplementedError
 
     def converting_fields(self) -> Fields:
@@ -112,12 +112,12 @@ class Tiles(Sweep):
         )
         return Layout(dot, block, advance, passes)
 
-    def call(self, walk: Walk, across: Axis, fields: Fields) -> None:
+    def call(self, emitter: Emitter, across: Axis, fields: Fields) -> None:
         most, layout, margins = self.tile.pixels, self.filter.layout, self.problem.margins
-        for pixels in walk.cases(across.outputs, sorted({1, min(4, most), most})):
+        for pixels in emitter.cases(across.outputs, sorted({1, min(4, most), most})):
             shape = self.tile._replace(pixels=pixels)
             if not self.interleaves:
-                walk.call(DirectDepthwiseCall(shape=shape, margins=margins, **fields))
+                emitter.call(DirectDepthwiseCall(shape=shape, margins=margins, **fields))
                 continue
             call = InterleavedDepthwiseCall(
                 shape=shape,
@@ -127,7 +127,7 @@ class Tiles(Sweep):
                 **self.converting_fields(),
                 **fields,
             )
-            walk.call(call)
+            emitter.call(call)
 
 
 class Sliding(Sweep):
@@ -167,8 +167,8 @@ class Sliding(Sweep):
         advance, passes = (2, 1) if dot.kr > 1 else (1, self.problem.height)
         return Layout(dot, SLIDING_CHANNELS, advance, passes)
 
-    def call(self, walk: Walk, across: Axis, fields: Fields) -> None:
-        walk.call(SlidingDepthwiseCall(window=self.window, **self.converting_fields(), **fields))
+    def call(self, emitter: Emitter, across: Axis, fields: Fields) -> None:
+        emitter.call(SlidingDepthwiseCall(window=self.window, **self.converting_fields(), **fields))
 
 
 def _choose_advance(depth: int, taps: int, row_step: int, filter_width: int) -> tuple[int, int]:

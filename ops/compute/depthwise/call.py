@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...target.dots import Dot
 from ..call import ABSENT, Address, Integer, MaybeAddress, MaybeInteger
-from ..weighted.call import StoringCall
+from ..weighted.call import EpilogueCall
 
 
 class DepthwiseTile(NamedTuple):
@@ -17,19 +17,19 @@ class DepthwiseTile(NamedTuple):
     stride: int
 
 
-class DepthwiseCall(StoringCall):
+class DepthwiseCall(EpilogueCall):
     dot: Dot
     source: Address  # the first column that is inside the image
-    source_pitch: Integer
-    column_pitch: Integer
+    source_stride: Integer
+    column_stride: Integer
     blank_row: Address
     top: Integer  # the input row under the first output row; negative in the padding
     bottom: Integer
     left: Integer  # columns of padding
     inside: Integer  # columns after those
     weights: Address
-    target_pitch: Integer
-    pixel_pitch: Integer
+    target_stride: Integer
+    pixel_stride: Integer
     rows: Integer
     row_step: Integer
     outputs: Integer  # in a row

@@ -21,12 +21,12 @@ _MOST_UNROLLED_TAPS = 15
 def _accumulate_row(
     multiplier: Multiplier,
     shape: DepthwiseTile,
-    totals: Grid,
+    accumulators: Grid,
     column_at: Callable[[int], Pointer],
     weights: Pointer,
 ) -> Grid:
     """One filter row. Each input column is loaded once for all the outputs that it reaches."""
-    totals, vectors = [list(row) for row in totals], len(totals[0])
+    accumulators, vectors = [list(row) for row in accumulators], len(accumulators[0])
     vector_size = multiplier.lanes * multiplier.dot.kr
     for first in range(0, vectors, multiplier.loaded_together):
         count, at = min(multiplier.loaded_together, vectors - first), first * vector_size
@@ -40,35 +40,41 @@ def _accumulate_row(
                 loaded = multiplier.load(column_at(column) + at, count)
                 for x, held in uses[column]:
                     for vector, pair in enumerate(zip(loaded, held), first):
-                        totals[x][vector] = multiplier.accumulate(totals[x][vector], *pair)
-    return totals
+                        accumulators[x][vector] = multiplier.accumulate(
+                            accumulators[x][vector], *pair
+                        )
+    return accumulators
 
 
-def _each_pass(shape: DepthwiseTile, body: Callable[..., Grid], totals: Grid) -> Grid:
+def _each_pass(shape: DepthwiseTile, body: Callable[..., Grid], accumulators: Grid) -> Grid:
     if shape.passes * shape.taps > _MOST_UNROLLED_TAPS:
-        return list(repeat(scalar(shape.passes, INT64), body, totals))
+        return list(repeat(scalar(shape.passes, INT64), body, accumulators))
     for number in range(shape.passes):
-        totals = body(number, totals)
-    return totals
+        accumulators = body(number, accumulators)
+    return accumulators
 
 
-def _whole_sums(multiplier: Multiplier, args: DepthwiseCall, totals: Grid, lane: Value) -> Grid:
+def _whole_sums(
+    multiplier: Multiplier, args: DepthwiseCall, accumulators: Grid, lane: Value
+) -> Grid:
     if args.bias.dtype != INT64:
-        return totals
-    return WideSums(multiplier, args.bias + lane, len(totals), len(totals[0])).plus(totals)
+        return accumulators
+    return WideSums(multiplier, args.bias + lane, len(accumulators), len(accumulators[0])).plus(
+        accumulators
+    )
 
 
 def input_row(args: DepthwiseCall, y: Value, channel: Value | int) -> Pointer:
     exists = (y >= 0) & (y < args.bottom)
-    row: Pointer = select(exists, args.source + y * args.source_pitch + channel, args.blank_row)
+    row: Pointer = select(exists, args.source + y * args.source_stride + channel, args.blank_row)
     return row
 
 
 def _places(
     args: DepthwiseCall, shape: DepthwiseTile, row: Value, x: Value, channel: Value
 ) -> list[Value]:
-    start = row * args.target_pitch + x * args.pixel_pitch + channel
-    return [start + pixel * args.pixel_pitch for pixel in range(shape.pixels)]
+    start = row * args.target_stride + x * args.pixel_stride + channel
+    return [start + pixel * args.pixel_stride for pixel in range(shape.pixels)]
 
 
 def direct(
@@ -88,11 +94,11 @@ def direct(
         x = minimum(x, args.outputs - shape.pixels)  # the last tile steps back to stay whole
         first = x * shape.stride - args.left
 
-        def one_pass(number: Value, totals: Grid) -> Grid:
+        def one_pass(number: Value, accumulators: Grid) -> Grid:
             start = input_row(args, args.top + row * args.row_step + number, channel)
-            columns = [start + first * args.column_pitch]
+            columns = [start + first * args.column_stride]
             while len(columns) < span:
-                columns.append(columns[-1] + args.column_pitch)
+                columns.append(columns[-1] + args.column_stride)
 
             def column_at(column: int) -> Pointer:
                 if left <= column < span - right:
@@ -101,12 +107,16 @@ def direct(
                 return select(inside, columns[column], args.blank_row)  # type: ignore[no-any-return]
 
             taps = weights + number * (shape.taps * lanes)
-            return _accumulate_row(multiplier, shape, totals, column_at, taps)
+            return _accumulate_row(multiplier, shape, accumulators, column_at, taps)
 
-        totals = start_tile(isa, dot, rounding, args, block * lanes, vectors, [0] * shape.pixels)
-        totals = _whole_sums(multiplier, args, _each_pass(shape, one_pass, totals), block * lanes)
+        accumulators = start_tile(
+            isa, dot, rounding, args, block * lanes, vectors, [0] * shape.pixels
+        )
+        accumulators = _whole_sums(
+            multiplier, args, _each_pass(shape, one_pass, accumulators), block * lanes
+        )
         places = _places(args, shape, row, x, channel)
-        store_tile(isa, rounding, args, totals, block * lanes, places, shape.width)
+        store_tile(isa, rounding, args, accumulators, block * lanes, places, shape.width)
 
     pixels = shape.pixels
 
@@ -159,7 +169,7 @@ def interleaved(
 
         def column(x: Value, _: None) -> None:
             store_words(
-                args, [row + x * args.column_pitch for row in rows], target + x * column_size
+                args, [row + x * args.column_stride for row in rows], target + x * column_size
             )
 
         with when(args.inside > 0):
@@ -178,32 +188,32 @@ def interleaved(
             # The last tile steps back to stay whole.
             x = minimum(index * shape.pixels, args.outputs - shape.pixels)
 
-            def one_layer(weights: Pointer, totals: Grid) -> Grid:
-                def one_pass(number: Value, totals: Grid) -> Grid:
+            def one_layer(weights: Pointer, accumulators: Grid) -> Grid:
+                def one_pass(number: Value, accumulators: Grid) -> Grid:
                     words = word_row(args, first + number * pass_step)
                     words += x * (shape.stride * column_size)
                     taps = weights + number * pass_size
                     return _accumulate_row(
-                        multiplier, shape, totals, lambda at: words + at * column_size, taps
+                        multiplier, shape, accumulators, lambda at: words + at * column_size, taps
                     )
 
-                return _each_pass(shape, one_pass, totals)
+                return _each_pass(shape, one_pass, accumulators)
 
-            def next_layer(number: Value, totals: Grid) -> Grid:
+            def next_layer(number: Value, accumulators: Grid) -> Grid:
                 fence()  # or LLVM hoists the words out of this loop, onto the stack
-                return one_layer(weights + number * args.layer_size, totals)
+                return one_layer(weights + number * args.layer_size, accumulators)
 
             ranges = [0] * shape.pixels
-            totals = start_tile(isa, dot, rounding, args, block * lanes, vectors, ranges)
+            accumulators = start_tile(isa, dot, rounding, args, block * lanes, vectors, ranges)
             if layers is None:
-                totals = one_layer(weights, totals)
+                accumulators = one_layer(weights, accumulators)
             else:
-                totals = repeat(layers, next_layer, totals)
-            totals = _whole_sums(multiplier, args, totals, block * lanes)
+                accumulators = repeat(layers, next_layer, accumulators)
+            accumulators = _whole_sums(multiplier, args, accumulators, block * lanes)
             if rounding == Rounding.SCALED:
-                totals = scale_tile(isa, args, totals, block * lanes, ranges)
+                accumulators = scale_tile(isa, args, accumulators, block * lanes, ranges)
             places = _places(args, shape, row, x, channel)
-            store_tile(isa, rounding, args, totals, block * lanes, places, width)
+            store_tile(isa, rounding, args, accumulators, block * lanes, places, width)
 
         repeat((args.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
 

@@ -14,7 +14,7 @@ from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, interleave, maximum, minimum, repeat
 from ...target.dots import Dot
 from ..copy.padding_kernel import convert
-from ..weighted.epilogue_kernel import load_planes, store_rows, to_registers
+from ..weighted.epilogue_kernel import load_requantization, store_rows, to_registers
 from .call import SLIDING_CHANNELS, SlidingDepthwiseCall, SlidingWindow
 from .kernel import input_row
 
@@ -55,14 +55,14 @@ class _Words:
         # The multiplies overwrite their totals, so each output loads its own.
         return lambda: self.multiplier.copies(bias, self.vectors, self.window.rows)
 
-    def accumulate(self, totals: Grid, columns: list[Grid], weights: Grid) -> Grid:
+    def accumulate(self, accumulators: Grid, columns: list[Grid], weights: Grid) -> Grid:
         add, width = self.multiplier.accumulate, self.window.width
         for tap, words in enumerate(columns):
-            totals = [
+            accumulators = [
                 list(map(add, row, words[word], weights[phase * width + tap]))
-                for row, (word, phase) in zip(totals, self.tops)
+                for row, (word, phase) in zip(accumulators, self.tops)
             ]
-        return totals
+        return accumulators
 
 
 class _Pairs:
@@ -87,13 +87,13 @@ class _Pairs:
         held = bias.load(SLIDING_CHANNELS).pieces(self.lanes)
         return lambda: [held]
 
-    def accumulate(self, totals: Grid, columns: list[Grid], weights: Grid) -> Grid:
+    def accumulate(self, accumulators: Grid, columns: list[Grid], weights: Grid) -> Grid:
         products = [
             value.astype(INT16) * weight.astype(INT16)
             for (column,), taps in zip(columns, weights)
             for value, weight in zip(column, taps)
         ]
-        (row,) = totals
+        (row,) = accumulators
         for at in range(0, len(products), 2):
             # Undisguised, LLVM widens the products apart, and reorders the sums.
             pair = sum(products[at + 1 : at + 2], products[at]).disguised("w")
@@ -118,10 +118,12 @@ class _Sweep:
         self.sources, self.window = sources, products.window
         self.lane, self.packed = block * SLIDING_CHANNELS, args.weights + block * products.size
         self.channel = minimum(self.lane, args.channels - SLIDING_CHANNELS)
-        self.left_edge = self.channel - args.left * args.column_pitch
+        self.left_edge = self.channel - args.left * args.column_stride
         self.start = products.start(args.bias + self.lane)
         columns = range(SLIDING_CHANNELS // isa.lanes)
-        self.planes = [load_planes(isa, rounding, args, self.lane, column) for column in columns]
+        self.requantization = [
+            load_requantization(isa, rounding, args, self.lane, column) for column in columns
+        ]
 
     def _column(self, at: Value) -> Grid:
         loaded = [(source + at).load(SLIDING_CHANNELS) for source in self.sources]
@@ -131,21 +133,21 @@ class _Sweep:
         return self.products.padding(_signed(self.args.blank_row.load(), self.args.offset))
 
     def _any_column(self, at: Value) -> Grid:
-        inside = at.view("uint64") < (self.args.inside * self.args.column_pitch).view("uint64")
+        inside = at.view("uint64") < (self.args.inside * self.args.column_stride).view("uint64")
         return list(either(inside, lambda: self._column(at), self._padding))
 
     def _filled(self, read: Reader, columns: list[Grid], at: Value, count: int) -> Any:
         while len(columns) < count:
-            columns, at = [*columns, read(at)], (at + self.args.column_pitch).disguised("r")
+            columns, at = [*columns, read(at)], (at + self.args.column_stride).disguised("r")
         return columns, at
 
-    def _store(self, places: list[Pointer], totals: Grid) -> list[Pointer]:
+    def _store(self, places: list[Pointer], accumulators: Grid) -> list[Pointer]:
         """The last row first, since one that is beyond the image has the place of another."""
         results = to_registers(
-            self.isa, self.rounding, self.args, totals[::-1], self.lane, self.planes
+            self.isa, self.rounding, self.args, accumulators[::-1], self.lane, self.requantization
         )
         store_rows(results, places[::-1], SLIDING_CHANNELS, SLIDING_CHANNELS)
-        return [(place + self.args.pixel_pitch).disguised() for place in places]
+        return [(place + self.args.pixel_stride).disguised() for place in places]
 
     def with_one_layer(self, targets: list[Pointer]) -> None:
         args, width, stride = self.args, self.window.width, self.window.stride
@@ -157,9 +159,9 @@ class _Sweep:
 
         def advance(read: Reader, state: Any) -> Any:
             """The rescaling of each output overlaps the multiplies of the next."""
-            places, totals, *rest = state
+            places, accumulators, *rest = state
             following = multiply(read, *rest)
-            return self._store(places, totals), *following
+            return self._store(places, accumulators), *following
 
         places = [target + self.channel for target in targets]
         state = places, *multiply(self._any_column, [], self.left_edge)
@@ -175,14 +177,14 @@ class _Sweep:
         products, width, stride = self.products, self.window.width, self.window.stride
 
         def advance(_: Value, state: Any) -> Any:
-            def add_layer(number: Value, totals: Grid) -> Grid:
+            def add_layer(number: Value, accumulators: Grid) -> Grid:
                 weights = products.load(self.packed + number * self.args.layer_size)
-                return products.accumulate(totals, columns, weights)
+                return products.accumulate(accumulators, columns, weights)
 
             places, held, at = state
             columns, at = self._filled(self._any_column, held, at, width)
-            totals = repeat(layers, add_layer, self.start())
-            return self._store(places, totals), columns[stride:], at
+            accumulators = repeat(layers, add_layer, self.start())
+            return self._store(places, accumulators), columns[stride:], at
 
         first = self._filled(self._any_column, [], self.left_edge, width - stride)
         repeat(self.args.outputs, advance, ([target + self.channel for target in targets], *first))
@@ -197,7 +199,7 @@ def slide(isa: Isa, rounding: Rounding, dot: Dot, window: SlidingWindow) -> Loop
         top, under = args.top + row * row_step, (rows - 1) * row_step + window.height
         sources = [input_row(args, top + y, 0).disguised() for y in range(under)]
         numbers = [minimum(args.rows - 1, row + y) for y in range(rows)]
-        targets = [args.target + number * args.target_pitch for number in numbers]
+        targets = [args.target + number * args.target_stride for number in numbers]
 
         def convolve_block(index: Value, _: None) -> None:
             block = args.first_block + index

@@ -14,7 +14,7 @@ from ...core.tensor import SCRATCH, Tensor, zeros
 from ...numerics.scaling import Scaling
 from ...target.tiers import Target
 from ..copy.call import StageCall
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block
 from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
@@ -75,12 +75,12 @@ class Depthwise(WeightedStep):
             blank_row.value[...] = source.zero_point
         self.blank_row = blank_row.at()
 
-    def _fill_blank_row(self, walk: Walk, zero_point: Size) -> None:
+    def _fill_blank_row(self, emitter: Emitter, zero_point: Size) -> None:
         nothing: dict[str, Any] = dict.fromkeys(
-            ("offset", "rows", "length", "source_pitch", "before", "between"), 0
+            ("offset", "rows", "length", "source_stride", "before", "between"), 0
         )
         row, length = self.blank_row, larger(self.width.size, 1) * self.channels
-        walk.call(StageCall(source=row, target=row, fill=zero_point, after=length, **nothing))
+        emitter.call(StageCall(source=row, target=row, fill=zero_point, after=length, **nothing))
 
     def cost(self, rows: int, columns: int) -> float:
         # Rows at the cut are staged twice, and threads that split channels share cache lines.
@@ -88,23 +88,25 @@ class Depthwise(WeightedStep):
             super().cost(rows, columns) * (1 + 0.4 / rows) * (1.1 if columns < self.columns else 1)
         )
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         height, width = self.height, self.width
         blocks = columns.in_elements(self.columns, 1, self.blocks)
         channels = columns.in_elements(self.columns, self.block, self.channels)
-        for image, part in walk.periods(rows, height.outputs, self.images):
+        for image, part in emitter.periods(rows, height.outputs, self.images):
             if self.dynamic:
-                self._fill_blank_row(walk, self.dynamic.zero_point_of(walk, self.inputs[0], image))
-            for band in walk.chunks(part, self.band_rows, 2):
-                for y in walk.repeat(smaller(height.interleaving, band.length)):
-                    for x in walk.repeat(smaller(width.interleaving, width.outputs)):
-                        self._convolve(walk, image, band, y, x, blocks)
+                self._fill_blank_row(
+                    emitter, self.dynamic.zero_point_of(emitter, self.inputs[0], image)
+                )
+            for band in emitter.chunks(part, self.band_rows, 2):
+                for y in emitter.repeat(smaller(height.interleaving, band.length)):
+                    for x in emitter.repeat(smaller(width.interleaving, width.outputs)):
+                        self._convolve(emitter, image, band, y, x, blocks)
                 pixel = (image * height.outputs + band.start) * width.outputs
                 offset, pixels = pixel * self.channels + channels.start, band.length * width.outputs
-                self.finish(walk, Block(offset, pixels, channels.length, self.channels))
+                self.finish(emitter, Block(offset, pixels, channels.length, self.channels))
 
     def _convolve(
-        self, walk: Walk, image: Size, band: Span, y: Size, x: Size, blocks: Span
+        self, emitter: Emitter, image: Size, band: Span, y: Size, x: Size, blocks: Span
     ) -> None:
         """The pixels of a band that are on the same lattice as (y, x)."""
         height, width, channels = self.height, self.width, self.channels
@@ -114,20 +116,20 @@ class Depthwise(WeightedStep):
         corner = (image * height.size + first_row) * width.size
         corner += first_column + inside.start * width.dilation
         pixel = (image * height.outputs + band.start + y) * width.outputs + x
-        fields = self.storing_fields(0, pixel * channels, image)
+        fields = self.epilogue_fields(0, pixel * channels, image)
         fields |= {
             "dot": self.filter.layout.dot,
             "source": self.inputs[0].at(corner * channels, self.source_type),
-            "source_pitch": channels * width.size * height.dilation,
-            "column_pitch": channels * width.dilation,
+            "source_stride": channels * width.size * height.dilation,
+            "column_stride": channels * width.dilation,
             "blank_row": self.blank_row,
             "top": -down.before,
             "bottom": smaller(down.span(down.outputs) - down.before, down.size),
             "left": left,
             "inside": inside.length,
             "weights": self.filter.packed.at(),
-            "target_pitch": channels * width.outputs * height.interleaving,
-            "pixel_pitch": channels * width.interleaving,
+            "target_stride": channels * width.outputs * height.interleaving,
+            "pixel_stride": channels * width.interleaving,
             "rows": down.outputs,
             "row_step": self.row_step,
             "outputs": across.outputs,
@@ -135,4 +137,4 @@ class Depthwise(WeightedStep):
             "first_block": blocks.start,
             "stop_block": blocks.stop,
         }
-        self.sweep.call(walk, across, fields)
+        self.sweep.call(emitter, across, fields)

@@ -29,7 +29,7 @@ class FunctionCall(Call):
     third: MaybeAddress = ABSENT
     target: Address
     width: Integer
-    pitch: Integer
+    row_stride: Integer
 
     low: MaybeNumber = ABSENT
     high: MaybeNumber = ABSENT

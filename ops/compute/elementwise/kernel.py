@@ -51,7 +51,7 @@ def block(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> Lo
     @tile
     def map_block(args: MapCall) -> None:
         def step(row: Value, _: None) -> None:
-            start = row * args.pitch
+            start = row * args.row_stride
             map_row(args, [0 if is_scalar else start for is_scalar in repeated], start)
 
         repeat(args.rows, step)
@@ -78,11 +78,11 @@ def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -
             return [rest / size, *(at + rest % size * by for at, by in zip(offsets, strides))]
 
         def step(row: Value, _: None) -> None:
-            starts = [offset + row * pitch for offset, pitch in zip(offsets, pitches)]
-            map_row(args, starts, (first_row + row) * args.pitch)
+            starts = [offset + row * row_stride for offset, row_stride in zip(offsets, row_strides)]
+            map_row(args, starts, (first_row + row) * args.row_stride)
 
         _, *offsets = repeat(args.axes, locate, [first_row, *[scalar(0, INT64)] * len(repeated)])
-        height, *pitches = axis(0)
+        height, *row_strides = axis(0)
         rows = minimum(height - first_row % height, args.stop - first_row)
         repeat(rows, step)
         return rows

@@ -47,11 +47,11 @@ def _stored_smaller(isa: Isa, args: FunctionCall, value: Value) -> Value:
         return _stored(isa, args, fixed_point.shift_half_up(isa, lowered, args.right.astype(INT32)))
     multiplier, right = (v.astype(INT32).splat(isa.lanes) for v in (args.multiplier, args.right))
     nudge = ((1 << args.right.astype(INT64) + 30) + (1 << 30)).splat(isa.lanes // 2).view(INT32)
-    planes = {"multiplier": multiplier, "odd_multiplier": multiplier}
-    planes |= {"even_nudge": nudge, "odd_nudge": nudge}
-    planes |= {"right": right, "left_to_halves": 17 - right, "right_less_one": right - 1}
+    requantization = {"multiplier": multiplier, "odd_multiplier": multiplier}
+    requantization |= {"even_nudge": nudge, "odd_nudge": nudge}
+    requantization |= {"right": right, "left_to_halves": 17 - right, "right_less_one": right - 1}
     vectors = value.resized(max(value.lanes, isa.lanes)).pieces(isa.lanes)
-    levels = [isa.rescale_down(vector, planes, signed=True) for vector in vectors]
+    levels = [isa.rescale_down(vector, requantization, signed=True) for vector in vectors]
     if not to_bytes:
         return _stored(isa, args, concatenate(levels)[: value.lanes])
     return isa.to_bytes(levels, args.zero_point, args.low, args.high, rescaled=True)[: value.lanes]

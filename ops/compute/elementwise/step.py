@@ -11,10 +11,10 @@ import numpy as np
 from ...core.algebra import Size, bounded, estimate, larger, lowest
 from ...core.broadcasting import _with_rank, lined_up
 from ...core.elements import FLOAT32, INT16, dispatch, limits
-from ...core.sizes import Shape, Span, ceil_div, is_one, known_factor, product, surely
+from ...core.sizes import Shape, Span, ceil_div, is_one, known_factor, product, provably
 from ...core.tensor import Ref, Tensor, constant, size_table
 from ...target.tiers import Target, Tier
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Bounds, Pointwise, Step
 from .call import OPERANDS, AnyWithinCall, BroadcastCall, MapCall
 
@@ -46,7 +46,7 @@ def map_elements(
 ) -> list[Step]:
     """`shapes` stand in for the operands' own, if those do not line up at their last axes."""
     shapes = [lined_up(shape, output.shape) for shape in shapes or [t.shape for t in operands]]
-    full = [surely(product(shape) == output.size) for shape in shapes]
+    full = [provably(product(shape) == output.size) for shape in shapes]
     if all(whole or (t.is_constant and t.size == 1) for t, whole in zip(operands, full)):
         return [Map(formula, operands, tuple(not whole for whole in full), output, target.tier)]
     merged = _merge_axes([*shapes, output.shape])
@@ -75,7 +75,7 @@ def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
     *_, height, width = shapes[-1]
     if not isinstance(width, int) or any(not is_one(s[-2]) and is_one(s[-1]) for s in shapes):
         return 1
-    if surely(height * width < 4 * _LONGEST_TILE):
+    if provably(height * width < 4 * _LONGEST_TILE):
         return 1
     factor = known_factor(height)
     divisors = [n for n in range(1, max(_LONGEST_TILE // width, 1) + 1) if factor % n == 0]
@@ -99,11 +99,11 @@ def _lane_choices(tier: Tier) -> list[int]:
     return sorted({1, 4, tier.lanes, 4 * tier.lanes})
 
 
-def row_lanes(walk: Walk, width: Size, tier: Tier, cycles: float = 1) -> Iterable[int]:
+def row_lanes(emitter: Emitter, width: Size, tier: Tier, cycles: float = 1) -> Iterable[int]:
     """Elements at a time, for a kernel that covers a row with vectors."""
     if cycles >= _LONG_CHAIN_CYCLES and tier.is_arm and lowest(width) >= 32 * tier.lanes:
         return [8 * tier.lanes]
-    return walk.cases(width, _lane_choices(tier))
+    return emitter.cases(width, _lane_choices(tier))
 
 
 def _row_cost(width: int, tier: Tier) -> int:
@@ -155,17 +155,21 @@ class Map(_Mapping, Pointwise):
         elif formula.function == "multiply" and output.dtype == FLOAT32 and len(self.scalars) == 1:
             self.as_factor = self.scalars[0].value.item()
 
-    def pass_over(self, walk: Walk, block: Block) -> None:
+    def pass_over(self, emitter: Emitter, block: Block) -> None:
         scalars, inputs = iter(self.scalars), iter(self.inputs)
         sources = [
             next(scalars).at() if repeated else next(inputs).at(block.offset, dtype)
             for repeated, dtype in zip(self.repeated, self.types)
         ]
         fields = self._shared_fields(sources, block.offset)
-        for lanes in row_lanes(walk, block.width, self.tier, self.formula.cycles):
-            walk.call(
+        for lanes in row_lanes(emitter, block.width, self.tier, self.formula.cycles):
+            emitter.call(
                 MapCall(
-                    lanes=lanes, rows=block.rows, width=block.width, pitch=block.pitch, **fields
+                    lanes=lanes,
+                    rows=block.rows,
+                    width=block.width,
+                    row_stride=block.row_stride,
+                    **fields,
                 )
             )
 
@@ -200,29 +204,29 @@ class Broadcast(_Mapping):
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         same_layout = source.dtype.itemsize == self.output.dtype.itemsize
-        return same_layout and surely(source.size == self.output.size)
+        return same_layout and provably(source.size == self.output.size)
 
-    def walk_rows(self, walk: Walk, rows: Span, width: Size) -> None:
-        if surely(width % self.width == 0):
+    def emit_rows(self, emitter: Emitter, rows: Span, width: Size) -> None:
+        if provably(width % self.width == 0):
             own = width // self.width
-            self._walk_part(walk, Span(rows.start * own, rows.length * own), 0, self.width)
+            self._emit_part(emitter, Span(rows.start * own, rows.length * own), 0, self.width)
             return
-        least = lowest(width) if surely(self.width % width == 0) else 1
+        least = lowest(width) if provably(self.width % width == 0) else 1
         elements = Span(rows.start * width, rows.length * width)
-        for row, part in walk.periods(elements, self.width, self.rows):
-            self._walk_part(walk, Span(row, 1), part.start, bounded(part.length, least))
+        for row, part in emitter.periods(elements, self.width, self.rows):
+            self._emit_part(emitter, Span(row, 1), part.start, bounded(part.length, least))
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         left, width, _ = columns.in_elements(self.columns, self.width // self.columns, self.width)
-        self._walk_part(walk, rows, left, bounded(width, min(lowest(self.width), _COLUMN)))
+        self._emit_part(emitter, rows, left, bounded(width, min(lowest(self.width), _COLUMN)))
 
-    def _walk_part(self, walk: Walk, rows: Span, left: Size, width: Size) -> None:
+    def _emit_part(self, emitter: Emitter, rows: Span, left: Size, width: Size) -> None:
         sources = [
             tensor.at(0 if repeated else left, dtype)
             for tensor, repeated, dtype in zip(self.inputs, self.repeated, self.types)
         ]
-        for part in self.cached_parts(walk, rows, CACHED_ELEMENTS // width):
-            for lanes in row_lanes(walk, width, self.tier):
+        for part in self.cached_parts(emitter, rows, CACHED_ELEMENTS // width):
+            for lanes in row_lanes(emitter, width, self.tier):
                 call = BroadcastCall(
                     lanes=lanes,
                     layout=self.layout.at(),
@@ -230,11 +234,13 @@ class Broadcast(_Mapping):
                     start=part.start,
                     stop=part.stop,
                     width=width,
-                    pitch=self.width,
+                    row_stride=self.width,
                     **self._shared_fields(sources, left),
                 )
-                walk.call(call)
-            self.finish(walk, Block(part.start * self.width + left, part.length, width, self.width))
+                emitter.call(call)
+            self.finish(
+                emitter, Block(part.start * self.width + left, part.length, width, self.width)
+            )
 
 
 class Refusal(Step):
@@ -248,6 +254,6 @@ class Refusal(Step):
         self.rows, self.cycles = source.size, estimate(source.size) / 4
         self.dtype, self.low, self.high, self.failure = source.dtype, low, high, failure
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         source = self.inputs[0].at(rows.start, self.dtype)
-        walk.call(AnyWithinCall(source=source, count=rows.length, low=self.low, high=self.high))
+        emitter.call(AnyWithinCall(source=source, count=rows.length, low=self.low, high=self.high))

@@ -54,4 +54,4 @@ class ExpressionCall(Call, builder="kernel.evaluate"):
     target2: MaybeAddress = ABSENT
     rows: Integer
     width: Integer
-    pitch: Integer
+    row_stride: Integer

@@ -32,7 +32,7 @@ class _Row:
                 self.uniform[number] = self._uniform(term)
 
     def start(self, name: str, spread: Spread) -> Pointer:
-        steps = {Spread.EACH: self.args.pitch, Spread.ROW: 1}
+        steps = {Spread.EACH: self.args.row_stride, Spread.ROW: 1}
         return getattr(self.args, name) + self.row * steps.get(spread, 0)  # type: ignore[no-any-return]
 
     def _apply(self, term: Term, operands: list[Value]) -> Value:
@@ -52,10 +52,10 @@ class _Row:
         unseen = (self.args.width - self.leading * self.lanes).astype(INT32)
         is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
         ending = select(is_unseen, self.value(first, self.last, {}), 0)
-        totals = repeat_if_any(
+        accumulators = repeat_if_any(
             self.leading, lambda n, sums: sums + self.value(first, n * self.lanes, {}), ending
         )
-        total = across_lanes(Value.__add__, totals)
+        total = across_lanes(Value.__add__, accumulators)
         return total if term.function == "sum" else total / self.args.width.astype(FLOAT32)
 
     def value(self, number: int, at: Value, known: dict[int, Value]) -> Value:

@@ -9,10 +9,10 @@ import numpy as np
 
 from ...core.algebra import Size, estimate
 from ...core.elements import FLOAT16, FLOAT32, limits
-from ...core.sizes import Span, ceil_div, surely
+from ...core.sizes import Span, ceil_div, provably
 from ...core.tensor import Tensor, constant
 from ...target.tiers import Tier
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block, Pointwise, Step
 from .call import REDUCTIONS, ExpressionCall, Spread, Term
 
@@ -62,16 +62,16 @@ class _Computing(Step):
         self.numbers = constant(np.array(expression.numbers), FLOAT32)
         self.cycles = (expression.cycles + 1) * estimate(expression.size) / tier.lanes
 
-    def _lanes(self, walk: Walk, width: Size) -> Iterable[int]:
+    def _lanes(self, emitter: Emitter, width: Size) -> Iterable[int]:
         """Several registers at a time hide latencies, unless the row is too short for that."""
         most = self.tier.lanes * (4 if self.tier.registers > 16 else 2)
         choices = sorted({1, 4, self.tier.lanes, min(most, 16), most})
         if isinstance(width, int):
             fitting = [lanes for lanes in choices if lanes <= width]
             return [min(fitting, key=lambda n: ceil_div(width, n) * (max(n, choices[-2]) + 2))]
-        return walk.cases(width, choices)
+        return emitter.cases(width, choices)
 
-    def _compute(self, walk: Walk, block: Block, first_row: Size = 0) -> None:
+    def _compute(self, emitter: Emitter, block: Block, first_row: Size = 0) -> None:
         names = [f"source{n}" for n in range(len(self.inputs))]
         names += [f"target{n}" for n in range(len(self.outputs))]
         starts = {Spread.EACH: block.offset, Spread.ROW: first_row}
@@ -81,7 +81,7 @@ class _Computing(Step):
                 names, self.inputs + self.outputs, self.expression.spreads
             )
         }
-        for lanes in self._lanes(walk, block.width):
+        for lanes in self._lanes(emitter, block.width):
             call = ExpressionCall(
                 terms=self.expression.terms,
                 results=self.expression.results,
@@ -89,10 +89,10 @@ class _Computing(Step):
                 numbers=self.numbers.at(),
                 rows=block.rows,
                 width=block.width,
-                pitch=block.pitch,
+                row_stride=block.row_stride,
                 **fields,
             )
-            walk.call(call)
+            emitter.call(call)
 
 
 class PointwiseExpression(_Computing, Pointwise):
@@ -102,8 +102,8 @@ class PointwiseExpression(_Computing, Pointwise):
         super().__init__(inputs, output)
         self._describe(expression, tier)
 
-    def pass_over(self, walk: Walk, block: Block) -> None:
-        self._compute(walk, block)
+    def pass_over(self, emitter: Emitter, block: Block) -> None:
+        self._compute(emitter, block)
 
 
 class RowExpression(_Computing):
@@ -123,12 +123,12 @@ class RowExpression(_Computing):
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         spreads = zip(self.inputs + self.outputs, self.expression.spreads)
         whole = all(spread is Spread.EACH for t, spread in spreads if t in (source, self.output))
-        has_rows = self.width is not None and surely(width == self.width)
+        has_rows = self.width is not None and provably(width == self.width)
         return whole and has_rows and len(self.outputs) == 1
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         if self.width is None:
-            self._compute(walk, Block(rows.start, 1, rows.length, 0))
+            self._compute(emitter, Block(rows.start, 1, rows.length, 0))
         else:
             block = Block(rows.start * self.width, rows.length, self.width, self.width)
-            self._compute(walk, block, rows.start)
+            self._compute(emitter, block, rows.start)

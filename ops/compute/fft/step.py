@@ -10,13 +10,13 @@ import numpy as np
 from ...core.algebra import Size, estimate, smaller
 from ...core.buffers import Array
 from ...core.elements import COMPLEX128, FLOAT32, FLOAT64, UINT8
-from ...core.sizes import Span, product, surely
+from ...core.sizes import Span, product, provably
 from ...core.tensor import SCRATCH, Ref, Tensor, constant
 from ...target.tiers import Target, Tier
 from ..copy.call import STAGING_LANES, MoveCall, StageCall
 from ..copy.layout import Layout
 from ..copy.progression import offset_of
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Step
 from .call import MAGNITUDE, WHOLE, FirstPassCall, PartCall, PassCall, UntangleCall
 
@@ -84,8 +84,8 @@ class Spectrum(Step):
         loops = frames.layout.axes[0] or ((1, 0),)
         self.outer, (self.in_series, self.hop) = loops[:-1], loops[-1]
         self.samples = smaller(samples, frames.length)
-        self.is_padded = not surely(samples >= frames.length)
-        self.overreads = self.is_padded and not surely(4 * samples >= STAGING_LANES)
+        self.is_padded = not provably(samples >= frames.length)
+        self.overreads = self.is_padded and not provably(4 * samples >= STAGING_LANES)
         self.factors = frames.window and _fitted(frames.window, frames.length)
         fitting = (n for n in (8, 4, 2) if n * _RADIX <= self.length)
         self.lanes = next((lanes for lanes in fitting if lanes <= target.tier.lanes // 2), 1)
@@ -97,25 +97,25 @@ class Spectrum(Step):
         vector_cycles = _PASS_CYCLES * (3 + len(self.radices)) + _ROOT_CYCLES * (part == MAGNITUDE)
         self.cycles = estimate(self.rows) * self.length / self.lanes * vector_cycles
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         count = product(count for count, _ in self.outer)
         bins = len(self.kept) if self.kept else self.length + 1
-        for series, part in walk.periods(rows, self.in_series, count):
+        for series, part in emitter.periods(rows, self.in_series, count):
             start = self.offset + offset_of(series, self.outer)
-            for band in walk.chunks(part, self.band):
+            for band in emitter.chunks(part, self.band):
                 source = self.inputs[0].at(start + band.start * self.hop, FLOAT32)
                 first = (series * self.in_series + band.start) * bins
-                self._transform(walk, source, band.length, first)
-                self.finish(walk, Block(first, band.length, bins, bins))
+                self._transform(emitter, source, band.length, first)
+                self.finish(emitter, Block(first, band.length, bins, bins))
 
-    def _transform(self, walk: Walk, source: Ref, frames: Size, first_bin: Size) -> None:
+    def _transform(self, emitter: Emitter, source: Ref, frames: Size, first_bin: Size) -> None:
         filled, free = (Ref(SCRATCH, at, FLOAT64) for at in (0, self.buffer_bytes))
         lanes, length, hop = self.lanes, self.length, self.hop
         if self.is_padded:
             padded = free._replace(dtype=FLOAT32)
-            self._pad(walk, source, padded, frames)
+            self._pad(emitter, source, padded, frames)
             source, hop = padded, 2 * length
-        walk.call(
+        emitter.call(
             FirstPassCall(
                 lanes=lanes,
                 radix=self.first_radix,
@@ -130,7 +130,7 @@ class Spectrum(Step):
         )
         stride = self.first_radix
         for radix in self.radices:
-            walk.call(
+            emitter.call(
                 PassCall(
                     lanes=lanes,
                     radix=radix,
@@ -145,7 +145,7 @@ class Spectrum(Step):
             )
             filled, free, stride = free, filled, stride * radix
         target, every_bin = _floats_at(self.output, first_bin), free._replace(dtype=FLOAT32)
-        walk.call(
+        emitter.call(
             UntangleCall(
                 lanes=lanes,
                 part=self.part,
@@ -157,12 +157,12 @@ class Spectrum(Step):
             )
         )
         if kept := self.kept:
-            for frame in walk.repeat(frames):
+            for frame in emitter.repeat(frames):
                 old = every_bin.advance(frame * (length + 1) + kept.start)._replace(dtype=UINT8)
                 new = target.advance(frame * len(kept))._replace(dtype=UINT8)
-                walk.call(MoveCall(source=old, target=new, count=FLOAT32.itemsize * len(kept)))
+                emitter.call(MoveCall(source=old, target=new, count=FLOAT32.itemsize * len(kept)))
 
-    def _pad(self, walk: Walk, source: Ref, target: Ref, frames: Size) -> None:
+    def _pad(self, emitter: Emitter, source: Ref, target: Ref, frames: Size) -> None:
         zeros = 2 * self.length - self.samples
         call = StageCall(
             source=source,
@@ -171,12 +171,12 @@ class Spectrum(Step):
             fill=0,
             rows=frames,
             length=self.samples,
-            source_pitch=self.hop,
+            source_stride=self.hop,
             before=0,
             between=zeros,
             after=zeros,
         )
-        walk.call(call)
+        emitter.call(call)
 
 
 def _fitted(window: Tensor, length: int) -> Tensor:
@@ -198,7 +198,7 @@ class _ColumnPass(Step):
         self.lanes = tier.lanes // 2 if self.stride >= tier.lanes // 2 else 1
         self.cycles = estimate(output.size) / self.lanes * 2 * _PASS_CYCLES
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         start = rows.start * self.length * self.stride
         call = PassCall(
             lanes=self.lanes,
@@ -211,7 +211,7 @@ class _ColumnPass(Step):
             length=self.length,
             stride=self.stride,
         )
-        walk.call(call)
+        emitter.call(call)
 
 
 def transform_columns(source: Tensor, output: Tensor, tier: Tier) -> list[Step]:
@@ -236,13 +236,13 @@ class Part(Step):
         self.kind, self.rows, self.lanes = part, output.size, 2 * tier.lanes
         self.cycles = estimate(output.size) / tier.lanes * (2 + _ROOT_CYCLES * (part == MAGNITUDE))
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        for run in self.cached_parts(walk, rows, CACHED_ELEMENTS, self.row_multiple):
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        for run in self.cached_parts(emitter, rows, CACHED_ELEMENTS, self.row_multiple):
             source, target = (t.at(run.start, FLOAT32) for t in (self.inputs[0], self.output))
-            for lanes in walk.cases(run.length, (1, self.lanes)):
-                walk.call(
+            for lanes in emitter.cases(run.length, (1, self.lanes)):
+                emitter.call(
                     PartCall(
                         part=self.kind, lanes=lanes, source=source, target=target, count=run.length
                     )
                 )
-            self.finish(walk, Block(run.start, 1, run.length, run.length))
+            self.finish(emitter, Block(run.start, 1, run.length, run.length))

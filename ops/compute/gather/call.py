@@ -31,7 +31,7 @@ class ScatterCall(Call, builder="scatter_kernel.scatter"):
     target: Address
     sizes: Address
     count: Integer  # of runs
-    pitch: Integer
+    row_stride: Integer
     width: Integer
 
 
@@ -49,4 +49,4 @@ class DequantizeRowsCall(Call, builder="embedding_kernel.dequantize_rows"):
     block: Integer
     scales: Address  # float32, or the bits of float16
     zero_points: MaybeAddress = ABSENT
-    scale_pitch: MaybeInteger = ABSENT  # from row to row, unless all have the same
+    scale_stride: MaybeInteger = ABSENT  # from row to row, unless all have the same

@@ -35,7 +35,7 @@ def dequantize_rows(isa: Isa, lanes: int, in_nibbles: bool) -> LoopNest:
         inside = index.view("uint64") < args.table_rows.view("uint64")
 
         def run(block: Value, _: None) -> None:
-            number = block if args.scale_pitch is None else index * args.scale_pitch + block
+            number = block if args.scale_stride is None else index * args.scale_stride + block
             scale = (args.scales + number).load()
             scale = scale if scale.dtype == FLOAT32 else _from_half(scale)
             zero_point = (args.zero_points + number).load() if args.zero_points else 0

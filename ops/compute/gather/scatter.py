@@ -4,7 +4,7 @@ from ...core.algebra import estimate, larger
 from ...core.elements import BOOL, INT32
 from ...core.sizes import Span, product
 from ...core.tensor import Tensor, size_table
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from .call import ScatterCall
 from .step import OUT_OF_RANGE
@@ -26,7 +26,7 @@ class Scatter(Step):
         self.columns = larger(self.length // _COLUMN, 1)
         self.cycles = estimate(self.count) * (4 + self.depth) + estimate(updates.nbytes) / 8
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         first, width, _ = columns.in_elements(self.columns, _COLUMN, self.length)
         call = ScatterCall(
             depth=self.depth,
@@ -36,7 +36,7 @@ class Scatter(Step):
             target=self.output.at(first, self.dtype),
             sizes=self.sizes.at(),
             count=self.count,
-            pitch=self.length,
+            row_stride=self.length,
             width=width,
         )
-        walk.call(call)
+        emitter.call(call)

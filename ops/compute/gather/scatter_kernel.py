@@ -22,7 +22,10 @@ def scatter(isa: Isa, depth: int, is_logical: bool) -> LoopNest:
                 index = args.indices[run * depth + axis].astype(INT64)
                 inside &= index.view("uint64") < size.view("uint64")
                 position = position * size + index
-            updates, target = args.updates + run * args.pitch, args.target + position * args.pitch
+            updates, target = (
+                args.updates + run * args.row_stride,
+                args.target + position * args.row_stride,
+            )
 
             def add(at: Value, _: None) -> None:  # simple enough for LLVM to vectorize
                 old, new = target[at], updates[at]

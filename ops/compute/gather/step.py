@@ -9,7 +9,7 @@ from ...core.elements import FLOAT32, INT32, UINT8, BlockQuantization
 from ...core.sizes import Span, product
 from ...core.tensor import Int4, Tensor, borrowed, constant, size_table
 from ..copy.step import run_pieces
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block, Step
 from .call import DequantizeRowsCall, GatherCall
 
@@ -41,10 +41,10 @@ class Pick(Step):
         self.cycles = estimate(self.rows) * (2 + self.depth) + estimate(output.nbytes) / 16
         self.failure = "" if indices.is_constant else OUT_OF_RANGE
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         run = self.length * self.itemsize
-        for band in self.cached_parts(walk, rows, _BAND_BYTES // run):
-            for piece, pieces in run_pieces(walk, run):
+        for band in self.cached_parts(emitter, rows, _BAND_BYTES // run):
+            for piece, pieces in run_pieces(emitter, run):
                 call = GatherCall(
                     depth=self.depth,
                     piece=piece,
@@ -60,9 +60,9 @@ class Pick(Step):
                     slabs_in_batch=self.slabs_in_batch,
                     run=run,
                 )
-                walk.call(call)
+                emitter.call(call)
             self.finish(
-                walk, Block(band.start * self.length, band.length, self.length, self.length)
+                emitter, Block(band.start * self.length, band.length, self.length, self.length)
             )
 
 
@@ -80,15 +80,15 @@ class PickQuantized(Step):
         self.cycles = estimate(output.size) / 4 + 20 * estimate(self.rows)
         self.failure = "" if indices.is_constant else OUT_OF_RANGE
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        for band in self.cached_parts(walk, rows, _BAND_BYTES // (4 * self.length)):
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        for band in self.cached_parts(emitter, rows, _BAND_BYTES // (4 * self.length)):
             indices = self.inputs[0].at(band.start, self.index_type)
             start = band.start * self.length
             target = self.output.at(start, FLOAT32)
-            walk.call(
+            emitter.call(
                 DequantizeRowsCall(indices=indices, target=target, rows=band.length, **self.fields)
             )
-            self.finish(walk, Block(start, band.length, self.length, self.length))
+            self.finish(emitter, Block(start, band.length, self.length, self.length))
 
 
 def _table_fields(table: Tensor, length: int) -> dict[str, Any]:
@@ -106,5 +106,5 @@ def _table_fields(table: Tensor, length: int) -> dict[str, Any]:
             fields["zero_points"] = constant(zero_points, INT32).at()
     block = length // blocks
     fields["lanes"] = 16 if block >= 16 and not (in_nibbles and block % 2) else 1
-    fields["scale_pitch"] = blocks if scales.size > 1 else None
+    fields["scale_stride"] = blocks if scales.size > 1 else None
     return fields | {"scales": scales.at(), "blocks": blocks, "block": block}

@@ -29,12 +29,12 @@ from ...simd.vector import (
     when,
 )
 from ...target.dots import Dot
-from ..weighted.epilogue_kernel import load_planes, scale_tile, store_tile
+from ..weighted.epilogue_kernel import load_requantization, scale_tile, store_tile
 from .call import GemmCall
 from .inner_loop_kernel import Outliers
 from .start_kernel import start_rows
 
-_TOTALS, _ACTIVATIONS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)  # their registers
+_ACCUMULATORS, _ACTIVATIONS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)  # their registers
 
 
 class _Strip(NamedTuple):
@@ -45,7 +45,7 @@ class _Strip(NamedTuple):
 
 def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     height, vectors = dot.packing.row_multiple, ceil_div(width, isa.lanes)
-    pitch, turn_depth = vectors * isa.lanes, dot.loop.unroll * dot.kr
+    row_stride, iteration_depth = vectors * isa.lanes, dot.loop.unroll * dot.kr
     together = 4 // vectors  # rows, whose bytes fill a register
 
     def slots_in_use(args: GemmCall) -> Value:
@@ -56,23 +56,27 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         if not args.row_offsets:  # the last one steps back, to read no row beyond them
             first = minimum(row, args.rows - slots_in_use(args))
             slots = vector(range(height), INT32) + (row - first).astype(INT32)
-            return _Strip(args.source + first * args.source_pitch, remaining, slots)
+            return _Strip(args.source + first * args.source_stride, remaining, slots)
         offsets = (args.row_offsets + row).load(height)
-        distances, step = offsets - offsets[0], args.source_pitch.astype(INT32)
+        distances, step = offsets - offsets[0], args.source_stride.astype(INT32)
         beyond = (distances >= height * step).as_bits()
         within = call("llvm.cttz.i16", beyond.dtype, 0, beyond, scalar(0, bool)).astype(INT64)
         slots = distances.astype(FLOAT32) * (1 / step.astype(FLOAT32)) + 0.5
         return _Strip(args.source + offsets[0], minimum(within, remaining), slots.astype(INT32))
 
-    def multiply_turn(args: GemmCall, strips: list[_Strip], place: Value, weights: Pointer) -> None:
+    def multiply_iteration(
+        args: GemmCall, strips: list[_Strip], place: Value, weights: Pointer
+    ) -> None:
         for number, strip in enumerate(strips):
             with when(strip.rows > 0):
-                amx.load(_ACTIVATIONS[number], strip.start + place, args.source_pitch)
+                amx.load(_ACTIVATIONS[number], strip.start + place, args.source_stride)
                 for column in range(vectors):
                     if not number:
                         own = weights + column * amx.ROW_BYTES
-                        amx.load(_WEIGHTS[column], own, pitch * dot.kr)
-                    amx.accumulate(_TOTALS[number][column], _ACTIVATIONS[number], _WEIGHTS[column])
+                        amx.load(_WEIGHTS[column], own, row_stride * dot.kr)
+                    amx.accumulate(
+                        _ACCUMULATORS[number][column], _ACTIVATIONS[number], _WEIGHTS[column]
+                    )
 
     def multiply(
         args: GemmCall, panel: Value, strips: list[_Strip], meanwhile: Callable[[Value], Value]
@@ -85,24 +89,24 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         def segment(number: Value, state: Any) -> Any:
             start = start_of(number)
 
-            def turn(index: Value, state: tuple[Pointer, Value]) -> tuple[Pointer, Value]:
+            def iteration(index: Value, state: tuple[Pointer, Value]) -> tuple[Pointer, Value]:
                 weights, count = state
-                multiply_turn(args, strips, index * turn_depth + start, weights)
-                return weights + turn_depth * pitch, meanwhile(count)
+                multiply_iteration(args, strips, index * iteration_depth + start, weights)
+                return weights + iteration_depth * row_stride, meanwhile(count)
 
-            return repeat(args.turns, turn, state)
+            return repeat(args.iterations, iteration, state)
 
         def outlier(_: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
-            multiply_turn(args, strips, place.astype(INT64) + start_of(segment), weights)
+            multiply_iteration(args, strips, place.astype(INT64) + start_of(segment), weights)
             return []
 
-        for registers in _TOTALS:
+        for registers in _ACCUMULATORS:
             for register in registers[:vectors]:
                 amx.clear(register)
         weights = args.weights + panel * args.panel_size
         repeat(segments_of(args), segment, (weights, scalar(0, INT64)))
         if args.outliers and args.outlier_starts:
-            Outliers(args.outliers, args.outlier_starts + panel, dot, pitch).fold(outlier, [])
+            Outliers(args.outliers, args.outlier_starts + panel, dot, row_stride).fold(outlier, [])
 
     def segments_of(args: GemmCall) -> Value:
         return args.segments if args.segment_offsets else scalar(1, INT64)
@@ -112,21 +116,23 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     ) -> Callable[[Value], Value]:
         """It finishes a turn's share of a tile's rows. It takes and returns how many are done."""
         panel, first, count = earlier
-        lane, held = panel * width, range(vectors if args.planes else 0)
-        planes = [load_planes(isa, rounding, args, lane, column) for column in held]
-        turns = (args.turns * segments_of(args)).astype(INT32)
-        share = ((2 * height // together - 1) / turns + 1).astype(INT64)
+        lane, held = panel * width, range(vectors if args.requantization else 0)
+        requantization = [load_requantization(isa, rounding, args, lane, column) for column in held]
+        iterations = (args.iterations * segments_of(args)).astype(INT32)
+        share = ((2 * height // together - 1) / iterations + 1).astype(INT64)
 
         def finish(_: Value, done: Value) -> Value:
             numbers = [minimum(done + n, count - 1) if n else done for n in range(together)]
             rows = [first + number for number in numbers]
             starts = start_rows(isa, dot, rounding, args, lane, vectors, rows)
-            stored = [(sums + slots[number]).load(pitch).pieces(isa.lanes) for number in numbers]
-            totals = [list(map(operator.add, *row)) for row in zip(stored, starts)]
+            stored = [
+                (sums + slots[number]).load(row_stride).pieces(isa.lanes) for number in numbers
+            ]
+            accumulators = [list(map(operator.add, *row)) for row in zip(stored, starts)]
             if rounding == Rounding.SCALED:
-                totals = scale_tile(isa, args, totals, lane, rows)
-            offsets = [row * args.target_pitch + lane for row in rows]
-            store_tile(isa, rounding, args, totals, lane, offsets, width, planes)
+                accumulators = scale_tile(isa, args, accumulators, lane, rows)
+            offsets = [row * args.target_stride + lane for row in rows]
+            store_tile(isa, rounding, args, accumulators, lane, offsets, width, requantization)
             return done + together  # type: ignore[no-any-return]
 
         def finish_share(done: Value) -> Value:
@@ -138,7 +144,7 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     @tile_returning(INT64)
     def multiply_tile(args: GemmCall, panel: Value, row: Value, earlier: list[Value]) -> Value:
         """Returns its rows. `earlier` is the panel, first row and rows of the tile before it."""
-        sums = on_stack(INT32, 2 * height * pitch, amx.ROW_BYTES)
+        sums = on_stack(INT32, 2 * height * row_stride, amx.ROW_BYTES)
         slots = on_stack(INT32, 2 * height)
         upper = strip_from(args, row)
         strips = [upper, strip_from(args, row + upper.rows)]
@@ -146,17 +152,17 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         count = scalar(0, INT64)
         for number, strip in enumerate(strips):
             with when(strip.rows > 0):
-                (slots + count).store((strip.slots + number * height) * pitch)
-                own = sums + number * height * pitch
-                for column, register in enumerate(_TOTALS[number][:vectors]):
-                    amx.store(register, own + column * isa.lanes, pitch)
+                (slots + count).store((strip.slots + number * height) * row_stride)
+                own = sums + number * height * row_stride
+                for column, register in enumerate(_ACCUMULATORS[number][:vectors]):
+                    amx.store(register, own + column * isa.lanes, row_stride)
             count += strip.rows
         return count
 
     @tile
     def configure(args: GemmCall) -> None:
-        plies = [scalar(dot.loop.unroll, INT64)] * len(_WEIGHTS)
-        amx.configure([slots_in_use(args)] * _WEIGHTS[0] + plies)
+        k_groups = [scalar(dot.loop.unroll, INT64)] * len(_WEIGHTS)
+        amx.configure([slots_in_use(args)] * _WEIGHTS[0] + k_groups)
 
     release = tile(amx.release)
 

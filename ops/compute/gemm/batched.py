@@ -8,14 +8,14 @@ from typing import NamedTuple
 from ...core.algebra import Size
 from ...core.broadcasting import lined_up
 from ...core.buffers import Array
-from ...core.sizes import Shape, Span, is_one, product, surely
+from ...core.sizes import Shape, Span, is_one, product, provably
 from ...core.tensor import Tensor
 from ...numerics.scaling import Scaling
 from ...target.tiers import Target
 from ..copy.layout import Layout, Loop, merged
 from ..copy.progression import offset_of
 from ..copy.step import View, copy
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block, Step
 from ..weighted.weights import Weights
 from .im2col import Geometry, PatchBlock
@@ -23,7 +23,7 @@ from .runtime_packing import Matrices
 from .step import Gemm
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """The last two axes of each layout are a matrix's, and the others broadcast."""
 
     left: Layout
@@ -73,7 +73,7 @@ class BatchedGemm(Gemm):
     The layouts have three axes.
     """
 
-    takes_pitches = False
+    takes_pixel_strides = False
 
     def __init__(
         self,
@@ -100,21 +100,24 @@ class BatchedGemm(Gemm):
     def _lane_groups(self) -> int:
         return self.matrices
 
-    def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
-        pitch, source = self.left.pitch, self.inputs[0]
-        for batch, part in walk.periods(rows, self.height, self.batches):
+    def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
+        row_stride, source = self.left.row_stride, self.inputs[0]
+        for batch, part in emitter.periods(rows, self.height, self.batches):
             origin = self.left.offset + offset_of(batch, self.left.axes[0])
             corner = self.result.offset + offset_of(batch, self.result.axes[0])
-            for block in self.patches.strided_blocks(walk, source, part, origin, pitch):
+            for block in self.patches.strided_blocks(emitter, source, part, origin, row_stride):
                 first_range = origin // self.geometry.channels + block.rows.start
                 block = block._replace(
                     corner=corner, first_range=first_range if self.dynamic else 0
                 )
                 yield block, offset_of(batch, self.rights)
 
-    def placements(self, walk: Walk, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
-        rows, pitch = block.rows, self.result.pitch
-        yield 0, Block(block.corner + rows.start * pitch, rows.length, self.channels, pitch)
+    def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
+        rows, row_stride = block.rows, self.result.row_stride
+        yield (
+            0,
+            Block(block.corner + rows.start * row_stride, rows.length, self.channels, row_stride),
+        )
 
 
 def _over_batches(matrices: Layout, batches: Shape) -> Layout:
@@ -139,7 +142,7 @@ def _with_longest_rows(
             layout.reshaped((batches // count, count * rows, layout.shape[2]))
             for layout in (left, result)
         )
-        if surely(step == 0) and first and second and has_rows(first) and has_rows(second):
+        if provably(step == 0) and first and second and has_rows(first) and has_rows(second):
             return first, right._replace(axes=(right.axes[0][:-1], *right.axes[1:])), second
     return left, right, result
 
@@ -149,7 +152,7 @@ def _distinct_matrices(right: Layout) -> tuple[Layout, list[Loop]]:
     distinct: list[Loop] = []
     numbers: list[Loop] = []
     for count, step in reversed(right.axes[0]):
-        repeats = surely(step == 0)
+        repeats = provably(step == 0)
         numbers.insert(0, (count, 0 if repeats else product(length for length, _ in distinct)))
         distinct[:0] = [] if repeats else [(count, step)]
     return right._replace(axes=(tuple(distinct), *right.axes[1:])), list(merged(numbers))

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from ...core.algebra import Size, estimate, highest, lowest
 from ...core.elements import INT32, DType
-from ...core.sizes import fixed_or, is_one, remembered, surely
+from ...core.sizes import fixed_or, is_one, memoized, provably
 from ...target.tiers import Target
 from ..step import RowWindow
 from .im2col import Geometry, Patches, patches_type
 from .panels import PanelLayout
-from .tiling import TYPICAL_PLIES, Tiles, best_tiles
+from .tiling import TYPICAL_K_GROUPS, Tiles, best_tiles
 
 # With more rows a panel's first fetch is negligible. With fewer there is no work to hide it behind.
 _FEWEST_PREFETCHING_ROWS, _MOST_PREFETCHING_ROWS = 8, 256
@@ -31,7 +31,7 @@ class Blocking(NamedTuple):
     window: RowWindow | None
 
 
-@remembered
+@memoized
 def plan_blocks(
     target: Target,
     geometry: Geometry,
@@ -43,19 +43,19 @@ def plan_blocks(
     """`output_size` is the bytes of an element."""
     tier, dot, groups = target.tier, layout.dot, geometry.groups
     patches = patches_type(geometry, source_type, layout.channels, tier)(source_type, geometry, dot)
-    plies = fixed_or(layout.plies, TYPICAL_PLIES) * layout.segments
-    tiles = [best_tiles(tier, dot, tile_rows, plies, run.width) for run in layout.runs]
+    k_groups = fixed_or(layout.k_groups, TYPICAL_K_GROUPS) * layout.segments
+    tiles = [best_tiles(tier, dot, tile_rows, k_groups, run.width) for run in layout.runs]
     heights = [each.height for each in tiles]
     cycles = sum(each.cycles * estimate(run.panels) for each, run in zip(tiles, layout.runs))
     cycles *= groups * estimate(geometry.rows) / tile_rows
-    cycles *= estimate(layout.plies) * layout.segments / plies
+    cycles *= estimate(layout.k_groups) * layout.segments / k_groups
 
     # Floats leave in whole cache lines that no later panel touches, so they count for half.
     row_bytes = estimate(patches.row_bytes + layout.channels * min(output_size, 2))
     # Every block fetches all the weights, so blocks are small only if that is cheap.
     weight_bytes = layout.matrix_bytes * groups
     near = estimate(weight_bytes) <= target.memory.level2_bytes // 4 and not layout.is_narrow
-    if dot.is_float and surely(geometry.rows <= _MOST_PREFETCHING_ROWS):
+    if dot.is_float and provably(geometry.rows <= _MOST_PREFETCHING_ROWS):
         # So few rows are all needed to hide the weights' first fetch.
         near &= estimate(weight_bytes) <= target.memory.level1_bytes
     budget = target.memory.level1_bytes if near else target.memory.level2_bytes // 2

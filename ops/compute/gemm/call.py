@@ -13,7 +13,7 @@ from ..call import (
     MaybeAddress,
     MaybeInteger,
 )
-from ..weighted.call import StoringCall
+from ..weighted.call import EpilogueCall
 
 OUTLIER_HEADER = 16  # bytes, which start with two int32s: a segment, and a place in it
 
@@ -25,32 +25,32 @@ class GemmTile(NamedTuple):
     rest: int = 0  # the height of a last tile, for when no more rows than that are left
 
 
-class GemmCall(StoringCall, builder="kernel.gemm"):
-    """A row is `segments` runs of `turns` unrolled turns and `tail` plies each. Weights in blocks
+class GemmCall(EpilogueCall, builder="kernel.gemm"):
+    """A row is `segments` runs of `iterations` and `tail` k-groups each. Weights in blocks
     take a turn for each, and their `scales` are those of `panels.pack_block_scales`."""
 
     dot: Dot
     shape: GemmTile
     block: int  # plies in a block, or 0
     loops: bool  # whether there are any turns
-    tail: int | None  # None if the depth is variable, and `tail_plies` gives it
+    tail: int | None  # None if the depth is variable, and `tail_k_groups` gives it
     source: Address
-    source_pitch: MaybeInteger = ABSENT  # or the next; with both, it divides those offsets
+    source_stride: MaybeInteger = ABSENT  # or the next; with both, it divides those offsets
     row_offsets: MaybeAddress = ABSENT
     segment_offsets: MaybeAddress = ABSENT  # with those, unless there is one segment, at zero
     segments: MaybeInteger = ABSENT
     top_rows: MaybeInteger = ABSENT  # these many may leave out their first `edge_segments`
     bottom_row: MaybeInteger = ABSENT  # and those from this one on, their last
     edge_segments: MaybeInteger = ABSENT
-    edge_pitch: MaybeInteger = ABSENT  # from the bias to the top's, and from that to the bottom's
+    edge_stride: MaybeInteger = ABSENT  # from the bias to the top's, and from that to the bottom's
     rows: Integer
-    turns: Integer
-    tail_plies: MaybeInteger = ABSENT
+    iterations: Integer
+    tail_k_groups: MaybeInteger = ABSENT
     burst: MaybeInteger = ABSENT  # turns after which the totals are emptied into int64 sums
     weights: Address
     panels: Integer
     panel_size: Integer
-    target_pitch: Integer
+    target_stride: Integer
     row_terms: MaybeAddress = ABSENT  # a vector for each row, taken off its accumulators
     outliers: MaybeAddress = ABSENT  # more plies of weights, each after a header
     outlier_starts: MaybeAddress = ABSENT  # for each panel and the next, in bytes
@@ -65,17 +65,17 @@ class CopyPatchesCall(Call, builder="packing_kernel.copy_patches"):
     row_offsets: Address
     segment_offsets: Address
     target: Address
-    target_pitch: Integer
+    target_stride: Integer
     rows: Integer
 
 
 class WidenCall(Call, builder="packing_kernel.widen"):
     """Unpacks a panel of narrow weights into the Dot's type."""
 
-    ply_size: int
+    k_group_size: int
     source: Address
     target: Address
-    plies: Integer
+    k_groups: Integer
 
 
 class PackPanelsCall(Call, builder="packing_kernel.pack_panels"):
@@ -89,11 +89,11 @@ class PackPanelsCall(Call, builder="packing_kernel.pack_panels"):
     first_panel: Integer
     stop_panel: Integer
     panels: Integer  # in a matrix
-    matrix_pitch: Integer
+    matrix_stride: Integer
     depth: Integer
-    pitch: Integer
+    row_stride: Integer
     columns: Integer  # from `source` to the end of the matrix
     zero_point: Integer
     bias: MaybeAddress = ABSENT  # gets each column's sum, times the next, negated
     left_zero: MaybeInteger = ABSENT
-    bias_pitch: MaybeInteger = ABSENT  # from matrix to matrix
+    bias_stride: MaybeInteger = ABSENT  # from matrix to matrix

@@ -48,10 +48,10 @@ class Edges:
     def bias_fields(self, lane: Size) -> Fields:
         step = self.step
         if not step.remainder:
-            return {"edge_pitch": 0}
+            return {"edge_stride": 0}
         key = "edge biases", step.lanes.key, self.segments, step.remainder
         biases = step.weights.once(key, lambda: self._pack_biases(step.bias))
-        return {"bias": biases.at(lane), "edge_pitch": biases.shape[1]}
+        return {"bias": biases.at(lane), "edge_stride": biases.shape[1]}
 
     def _pack_biases(self, bias: Ref) -> Tensor:
         """For the middle, the top and the bottom."""

@@ -17,13 +17,13 @@ from ...core.algebra import Size, larger, smaller
 from ...core.buffers import ALIGNMENT, SLACK
 from ...core.elements import DType
 from ...core.errors import require
-from ...core.sizes import Span, ceil_div, fixed_or, is_one, remembered, round_up, surely
+from ...core.sizes import Span, ceil_div, fixed_or, is_one, memoized, provably, round_up
 from ...core.tensor import SCRATCH, Ref, Tensor
 from ...target.dots import SDOT, Dot
 from ...target.tiers import Tier
 from ..copy.call import STAGING_LANES, StageCall
 from ..copy.progression import offset_table
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from ..weighted.weights import staged_offset
 from ..window import Axis
@@ -33,7 +33,7 @@ from .call import CopyPatchesCall
 class PatchBlock(NamedTuple):
     rows: Span
     source: Ref
-    pitch: Size = 0  # from row to row, unless there are tables of offsets
+    row_stride: Size = 0  # from row to row, unless there are tables of offsets
     tables: tuple[Ref, Tensor] | None = None  # of the rows, and of the segments
     first_range: Size = 0  # of an input that was quantized as the model ran
     corner: Size = 0  # where its matrix starts in the output, if there are several
@@ -42,13 +42,13 @@ class PatchBlock(NamedTuple):
 
     def fields(self, row: Size, channel: Size) -> dict[str, Any]:
         """How a kernel finds the rows from `row` on, each from `channel` on."""
-        source = self.source.advance(row * self.pitch + channel)
+        source = self.source.advance(row * self.row_stride + channel)
         if self.tables is None:
-            return {"source": source, "source_pitch": self.pitch}
+            return {"source": source, "source_stride": self.row_stride}
         rows, segments = self.tables
         return {
             "source": source,
-            **({} if self.step is None else {"source_pitch": self.step}),
+            **({} if self.step is None else {"source_stride": self.step}),
             "row_offsets": rows.advance(row),
             "segment_offsets": segments.at(),
             "segments": segments.size,
@@ -76,7 +76,7 @@ class Geometry(NamedTuple):
         return self.images * self.depth.outputs * self.height.outputs * self.width.outputs
 
     @property
-    @remembered
+    @memoized
     def is_dense(self) -> bool:
         return self.width.is_pointwise and self.height.is_pointwise and self.depth.is_pointwise
 
@@ -109,7 +109,7 @@ class Patches:
         self.row_bytes = pixels * geometry.channels * self.dtype.itemsize  # new input for each row
 
     @property
-    def takes_pitch(self) -> bool:
+    def takes_pixel_stride(self) -> bool:
         """Whether the input's pixels may lie apart."""
         return True
 
@@ -119,7 +119,7 @@ class Patches:
 
     def overreads_runs(self, length: Size) -> bool:
         if self.staged:
-            return not surely(length * self.source_type.itemsize >= STAGING_LANES)
+            return not provably(length * self.source_type.itemsize >= STAGING_LANES)
         return not self.dot.is_float
 
     def reserve(self, block_rows: Size, multiple: Size) -> None:
@@ -138,34 +138,46 @@ class Patches:
         return smaller(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
+        self,
+        emitter: Emitter,
+        source: Tensor,
+        rows: Span,
+        zero_point: Size = 0,
+        row_stride: int = 0,
     ) -> Iterator[PatchBlock]:
-        """Padding takes the `zero_point`. A `pitch` is that of pixels which lie apart."""
-        return self.strided_blocks(walk, source, rows, 0, pitch or self.geometry.channels)
+        """Padding takes the `zero_point`. A `row_stride` is that of pixels which lie apart."""
+        return self.strided_blocks(emitter, source, rows, 0, row_stride or self.geometry.channels)
 
     def strided_blocks(
-        self, walk: Walk, source: Tensor, rows: Span, origin: Size, pitch: Size
+        self, emitter: Emitter, source: Tensor, rows: Span, origin: Size, row_stride: Size
     ) -> Iterator[PatchBlock]:
         """Row 0 would be at the element `origin`."""
         depth = self.geometry.channels
-        for block in walk.chunks(rows, self.block_rows, self.block_multiple):
-            start = source.at(origin + block.start * pitch, self.source_type)
+        for block in emitter.chunks(rows, self.block_rows, self.block_multiple):
+            start = source.at(origin + block.start * row_stride, self.source_type)
             if not self.staged:
-                yield PatchBlock(block, start, pitch)
+                yield PatchBlock(block, start, row_stride)
                 continue
-            target, runs = SCRATCH.at(0, self.dtype), 1 if surely(pitch == depth) else block.length
+            target, runs = (
+                SCRATCH.at(0, self.dtype),
+                1 if provably(row_stride == depth) else block.length,
+            )
             length = block.length * depth if is_one(runs) else depth
-            self._stage(walk, start, target, 0, rows=runs, length=length, source_pitch=pitch)
+            self._stage(
+                emitter, start, target, 0, rows=runs, length=length, source_stride=row_stride
+            )
             yield PatchBlock(block, target, depth)
 
     def _bytes(self, elements: Size) -> Size:
         return round_up(elements * self.dtype.itemsize + SLACK, ALIGNMENT)
 
-    def _stage(self, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size) -> None:
+    def _stage(
+        self, emitter: Emitter, source: Ref, target: Ref, zero_point: Size, **sizes: Size
+    ) -> None:
         offset = staged_offset(source.tensor, self.dot)
         layout = {"before": 0, "between": 0, "after": 0} | sizes
         fill = zero_point - offset
-        walk.call(StageCall(source=source, target=target, offset=offset, fill=fill, **layout))
+        emitter.call(StageCall(source=source, target=target, offset=offset, fill=fill, **layout))
 
 
 class WindowPatches(Patches):
@@ -180,10 +192,10 @@ class WindowPatches(Patches):
         if dot.packing.in_matrices:  # its loads go on into the next image row, and past the last
             self.staged, self.step = True, width.stride * geometry.channels
             columns = round_up(columns, width.stride)
-        self.pitch = geometry.channels * (columns if self.staged else width.size)
+        self.row_stride = geometry.channels * (columns if self.staged else width.size)
 
     @property
-    def takes_pitch(self) -> bool:
+    def takes_pixel_stride(self) -> bool:
         return self.staged
 
     def reserve(self, block_rows: Size, multiple: Size) -> None:
@@ -198,18 +210,20 @@ class WindowPatches(Patches):
                 self.row_multiple = width.outputs
             # Whole tiles too, if blocks can be that long.
             both = math.lcm(self.row_multiple, multiple)
-            self.block_multiple = both if surely(both <= 2 * self.block_rows) else self.row_multiple
+            self.block_multiple = (
+                both if provably(both <= 2 * self.block_rows) else self.row_multiple
+            )
         most = smaller(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
-        self.plane = self.pitch * (height.span(most) if self.staged else height.size)
+        self.plane = self.row_stride * (height.span(most) if self.staged else height.size)
         size = depth.taps * self.plane + (
             0 if self.step is None else self.dot.packing.row_multiple * self.step
         )
         self.scratch = self._bytes(size) if self.staged else 0
         require(not self.staged or size < 1 << 31, "its padded input is too large")
-        rows = (most, height.stride * self.pitch), (width.outputs, width.stride * channels)
+        rows = (most, height.stride * self.row_stride), (width.outputs, width.stride * channels)
         segments = (
             (depth.taps, self.plane * (1 if self.staged else depth.dilation)),
-            (height.taps, height.dilation * self.pitch),
+            (height.taps, height.dilation * self.row_stride),
             (width.taps // self.geometry.taps_in_segment, width.dilation * channels),
         )
         steps: list[Step] = []
@@ -217,48 +231,53 @@ class WindowPatches(Patches):
         self.table_steps = steps
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
+        self,
+        emitter: Emitter,
+        source: Tensor,
+        rows: Span,
+        zero_point: Size = 0,
+        row_stride: int = 0,
     ) -> Iterator[PatchBlock]:
         images, depth, height, width, channels, _ = self.geometry
         pixels = height.outputs * width.outputs
         left, columns = width.overlap(0, width.outputs)
-        stage = functools.partial(self._stage_apart, pitch) if pitch else self._stage
-        pixel_pitch = pitch or channels
+        stage = functools.partial(self._stage_apart, row_stride) if row_stride else self._stage
+        pixel_stride = row_stride or channels
 
         def corner(image: Size, z: Size, y: Size) -> Ref:
             row = (image * depth.size + z) * height.size + y
-            return source.at((row * width.size + columns.start) * pixel_pitch, self.source_type)
+            return source.at((row * width.size + columns.start) * pixel_stride, self.source_type)
 
-        for plane, part in walk.periods(rows, pixels, images * depth.outputs):
+        for plane, part in emitter.periods(rows, pixels, images * depth.outputs):
             image = plane // depth.outputs
             first_z = plane % depth.outputs * depth.stride - depth.before
-            for block in walk.chunks(part, self.block_rows, self.block_multiple):
+            for block in emitter.chunks(part, self.block_rows, self.block_multiple):
                 first = block.start // width.outputs
                 count = ceil_div(block.stop, width.outputs) - first
                 top, inside = height.overlap(first, count)
                 start = corner(image, first_z, inside.start)
                 if self.staged:
                     start = SCRATCH.at(0, self.dtype)
-                    for tap in walk.repeat(depth.taps):
+                    for tap in emitter.repeat(depth.taps):
                         z = first_z + tap * depth.dilation
                         # 1 if there is any input under these rows, and else 0.
                         real = functools.reduce(
                             smaller, (z + 1, depth.size - z, columns.length, inside.length, 1)
                         )
                         real = larger(real, 0)
-                        before = top * self.pitch + left * channels
-                        end = before + (inside.length - 1) * self.pitch + self.run_length
+                        before = top * self.row_stride + left * channels
+                        end = before + (inside.length - 1) * self.row_stride + self.run_length
                         stage(
-                            walk,
+                            emitter,
                             corner(image, z, inside.start),
                             start.advance(tap * self.plane),
                             zero_point,
                             rows=inside.length * real,
                             length=self.run_length,
-                            source_pitch=width.size * pixel_pitch,
+                            source_stride=width.size * pixel_stride,
                             before=before,
-                            between=self.pitch - self.run_length,
-                            after=height.span(count) * self.pitch - end * real,
+                            between=self.row_stride - self.run_length,
+                            after=height.span(count) * self.row_stride - end * real,
                         )
                 row_offsets, segment_offsets = self.tables
                 tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
@@ -266,19 +285,31 @@ class WindowPatches(Patches):
                 yield PatchBlock(own, start, tables=tables, first_pixel=block.start, step=self.step)
 
     def _stage_apart(
-        self, pitch: int, walk: Walk, source: Ref, target: Ref, zero_point: Size, **sizes: Size
+        self,
+        row_stride: int,
+        emitter: Emitter,
+        source: Ref,
+        target: Ref,
+        zero_point: Size,
+        **sizes: Size,
     ) -> None:
         """`_stage` for rows whose pixels lie apart, so that each is a run of its own."""
         rows, channels, before = sizes["rows"], self.geometry.channels, sizes["before"]
-        pixels = {"rows": self.run_length // channels, "length": channels, "source_pitch": pitch}
-        for row in walk.repeat(rows):
+        pixels = {
+            "rows": self.run_length // channels,
+            "length": channels,
+            "source_stride": row_stride,
+        }
+        for row in emitter.repeat(rows):
             gap = before + (sizes["between"] - before) * smaller(row, 1)
-            into = target.advance(before + row * self.pitch - gap)
-            start = source.advance(row * sizes["source_pitch"])
-            self._stage(walk, start, into, zero_point, before=gap, **pixels)
-        end = (before + rows * self.pitch - sizes["between"]) * smaller(rows, 1)
-        nothing = {"rows": 0, "length": 0, "source_pitch": 0}
-        self._stage(walk, source, target.advance(end), zero_point, after=sizes["after"], **nothing)
+            into = target.advance(before + row * self.row_stride - gap)
+            start = source.advance(row * sizes["source_stride"])
+            self._stage(emitter, start, into, zero_point, before=gap, **pixels)
+        end = (before + rows * self.row_stride - sizes["between"]) * smaller(rows, 1)
+        nothing = {"rows": 0, "length": 0, "source_stride": 0}
+        self._stage(
+            emitter, source, target.advance(end), zero_point, after=sizes["after"], **nothing
+        )
 
 
 class CopiedPatches(WindowPatches):
@@ -303,21 +334,26 @@ class CopiedPatches(WindowPatches):
         self.scratch += self._bytes(self.most_rows * self.row_length)
 
     def blocks(
-        self, walk: Walk, source: Tensor, rows: Span, zero_point: Size = 0, pitch: int = 0
+        self,
+        emitter: Emitter,
+        source: Tensor,
+        rows: Span,
+        zero_point: Size = 0,
+        row_stride: int = 0,
     ) -> Iterator[PatchBlock]:
-        for block in super().blocks(walk, source, rows, zero_point, pitch):
+        for block in super().blocks(emitter, source, rows, zero_point, row_stride):
             call = CopyPatchesCall(
                 length=int(WindowPatches.segment_length(self.geometry)),
                 target=self.copies,
-                target_pitch=self.row_length,
+                target_stride=self.row_length,
                 rows=block.rows.length,
                 **block._replace(step=None).fields(0, 0),
             )
-            walk.call(call)
+            emitter.call(call)
             yield PatchBlock(block.rows, self.copies, self.row_length)
 
 
-@remembered
+@memoized
 def segment_length(geometry: Geometry, source_type: DType, outputs: Size, tier: Tier) -> Size:
     return patches_type(geometry, source_type, outputs, tier).segment_length(geometry)
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from ...core.elements import FLOAT32, INT32, INT64, UINT8
 from ...numerics.nibbles import NIBBLES
 from ...simd.loops import quotient, repeat_if_any
-from ...simd.nibbles import NibblePlies
+from ...simd.nibbles import NibbleKGroups
 from ...simd.portable import Grid, Isa, Multiplier
 from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
 from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
 from .call import OUTLIER_HEADER, GemmCall
 
-_MOST_UNROLLED_TURNS = 4
+_MOST_UNROLLED_ITERATIONS = 4
 
 
 class Loops(NamedTuple):
@@ -49,15 +49,15 @@ class Outliers:
         self.size = OUTLIER_HEADER + dot.packing.k_group_multiple * width * dot.kr
         self.first, self.count = records + first, quotient(stop - first, self.size)
 
-    def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], totals: Grid) -> Grid:
-        """`totals = add(totals, segment, place, weights)` for each."""
+    def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], accumulators: Grid) -> Grid:
+        """`accumulators = add(accumulators, segment, place, weights)` for each."""
 
         def step(_: Value, state: tuple[Grid, Pointer]) -> tuple[Grid, Pointer]:
-            totals, record = state
+            accumulators, record = state
             segment, place = (record.view(INT32)[n] for n in (0, 1))
-            return add(totals, segment, place, record + OUTLIER_HEADER), record + self.size
+            return add(accumulators, segment, place, record + OUTLIER_HEADER), record + self.size
 
-        return list(repeat_if_any(self.count, step, (totals, self.first))[0])
+        return list(repeat_if_any(self.count, step, (accumulators, self.first))[0])
 
 
 class Depth:
@@ -74,7 +74,7 @@ class Depth:
     ) -> None:
         self.isa, self.multiplier, self.args, self.panel = isa, multiplier, args, panel
         (self.block, self.loops, self.tail), dot = loops, multiplier.dot
-        self.dot, self.vectors, self.ply_size = dot, vectors, vectors * isa.lanes * dot.kr
+        self.dot, self.vectors, self.k_group_size = dot, vectors, vectors * isa.lanes * dot.kr
         self.weights = args.weights + panel * args.panel_size
         self.in_nibbles = args.weights.dtype == NIBBLES
         # Whether totals come out 16 times too large. Products that share 16 bits have no room.
@@ -95,7 +95,7 @@ class Depth:
         row: Value,
         numbers: list[Any],
         edge: Value | None,
-        totals: Grid,
+        accumulators: Grid,
         sums: WideSums | None,
     ) -> Grid:
         """For the rows that `numbers` count from `row`. The totals are as the multiplier arranges
@@ -108,28 +108,28 @@ class Depth:
         if not (args.row_offsets and args.segment_offsets):
             # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
             starts = [start.disguised() for start in self._starts(row, numbers)]
-            state = self._with_outliers(starts, totals), starts, weights, ahead
+            state = self._with_outliers(starts, accumulators), starts, weights, ahead
             return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
 
         offsets = [args.row_offsets[row + number] for number in numbers]
-        totals = self._with_outliers([args.source + at for at in offsets], totals)
+        accumulators = self._with_outliers([args.source + at for at in offsets], accumulators)
         segments, count = args.segment_offsets, args.segments
         if edge is not None:
             skipped = (edge & 1) * args.edge_segments
-            plies = args.turns * self.dot.loop.unroll
-            plies += args.tail_plies if self.tail is None else self.tail
-            segments, weights = segments + skipped, weights + skipped * plies * self.ply_size
+            k_groups = args.iterations * self.dot.loop.unroll
+            k_groups += args.tail_k_groups if self.tail is None else self.tail
+            segments, weights = segments + skipped, weights + skipped * k_groups * self.k_group_size
             count -= (edge > 0).astype(INT64) * args.edge_segments
 
         def segment(index: Operand, state: Any) -> Any:
-            totals, weights, ahead = state
+            accumulators, weights, ahead = state
             source = args.source + segments[index]
-            totals, _, *rest = self._segment(
-                sums, (totals, [source + at for at in offsets], weights, ahead)
+            accumulators, _, *rest = self._segment(
+                sums, (accumulators, [source + at for at in offsets], weights, ahead)
             )
-            return totals, *rest
+            return accumulators, *rest
 
-        start = totals, weights, ahead
+        start = accumulators, weights, ahead
         return list(
             (
                 segment(0, start)
@@ -142,51 +142,53 @@ class Depth:
         args = self.args
         if args.row_offsets:
             return [args.source + args.row_offsets[row + number] for number in numbers]
-        first = args.source + row * args.source_pitch
-        return [first + number * args.source_pitch for number in numbers]
+        first = args.source + row * args.source_stride
+        return [first + number * args.source_stride for number in numbers]
 
-    def _advance(self, plies: int, state: Any) -> Any:
-        totals, starts, weights, ahead = state
+    def _advance(self, k_groups: int, state: Any) -> Any:
+        accumulators, starts, weights, ahead = state
         panel = weights
         if self.in_nibbles:
-            panel = NibblePlies(
-                self.isa, weights, self.ply_size, self.dot.weight, self.is_amplified
+            panel = NibbleKGroups(
+                self.isa, weights, self.k_group_size, self.dot.weight, self.is_amplified
             )
         return (
-            self.multiplier.multiply(totals, starts, panel, plies),
-            [start + plies * self.dot.kr for start in starts],
-            weights + plies * self.ply_size // (1 + self.in_nibbles),
+            self.multiplier.multiply(accumulators, starts, panel, k_groups),
+            [start + k_groups * self.dot.kr for start in starts],
+            weights + k_groups * self.k_group_size // (1 + self.in_nibbles),
             ahead,
         )
 
-    def _turn(self, _: object, state: Any, plies: int = 0) -> Any:
+    def _iteration(self, _: object, state: Any, k_groups: int = 0) -> Any:
         for pointer in state[-1]:
             pointer.prefetch()
-        *state, ahead = self._advance(plies or self.dot.loop.unroll, state)
+        *state, ahead = self._advance(k_groups or self.dot.loop.unroll, state)
         return *state, [pointer + self.args.prefetch_step for pointer in ahead]
 
     def _in_bursts(self, sums: WideSums, state: Any) -> Any:
         """Each segment has one at least, since the tails of short ones also add up."""
-        length, turns = self.dot.loop.flush_interval or self.args.burst, self.args.turns
+        length, iterations = self.dot.loop.flush_interval or self.args.burst, self.args.iterations
 
         def burst(index: Value, state: Any) -> Any:
-            totals, *rest = repeat_if_any(
-                minimum(turns - index * length, length), self._turn, state
+            accumulators, *rest = repeat_if_any(
+                minimum(iterations - index * length, length), self._iteration, state
             )
-            return sums.take(totals), *rest
+            return sums.take(accumulators), *rest
 
-        return repeat(maximum((turns + length - 1) / length, 1), burst, state)
+        return repeat(maximum((iterations + length - 1) / length, 1), burst, state)
 
     def _segment(self, sums: WideSums | None, state: Any) -> Any:
         args, dot, tail = self.args, self.dot, self.tail
         if sums and self.has_bursts:
             state = self._in_bursts(sums, state)
         elif tail is None:
-            state = repeat_if_any(args.turns, self._turn, state)
+            state = repeat_if_any(args.iterations, self._iteration, state)
         elif self.loops:
-            state = repeat(args.turns, self._turn, state)
+            state = repeat(args.iterations, self._iteration, state)
         if tail is None:
-            return repeat_if_any(args.tail_plies, lambda _, state: self._advance(1, state), state)
+            return repeat_if_any(
+                args.tail_k_groups, lambda _, state: self._advance(1, state), state
+            )
         for done in range(0, tail, dot.loop.unroll):
             state = self._advance(min(tail - done, dot.loop.unroll), state)
         if tail and dot.loop.by_lane and not dot.loop.stationary_k_groups:
@@ -198,36 +200,41 @@ class Depth:
         """The integer totals run on from block to block, which the scales allow for."""
         args, dot, lanes = self.args, self.dot, self.isa.lanes
         assert args.scales
-        width, (turns, rest) = self.vectors * lanes, divmod(self.block, dot.loop.unroll)
-        scales = args.scales + self.panel * width * args.turns  # a narrow panel is the only one
+        width, (iterations, rest) = self.vectors * lanes, divmod(self.block, dot.loop.unroll)
+        scales = (
+            args.scales + self.panel * width * args.iterations
+        )  # a narrow panel is the only one
 
         def one_block(index: Value, state: Any) -> Any:
             reals, state = state
-            if turns > _MOST_UNROLLED_TURNS:
-                state = repeat(scalar(turns, INT64), self._turn, state)
-            for number in range(turns if turns <= _MOST_UNROLLED_TURNS else 0):
-                state = self._turn(number, state)
-            state = self._turn(turns, state, rest) if rest else state
+            if iterations > _MOST_UNROLLED_ITERATIONS:
+                state = repeat(scalar(iterations, INT64), self._iteration, state)
+            for number in range(iterations if iterations <= _MOST_UNROLLED_ITERATIONS else 0):
+                state = self._iteration(number, state)
+            state = self._iteration(iterations, state, rest) if rest else state
             row = [(scales + index * width + at).load(lanes) for at in range(0, width, lanes)]
             (factors,) = self.multiplier.begin([row] * dot.packing.row_multiple)
             reals = [
-                [math("fmuladd", t.astype(FLOAT32), f, r) for t, f, r in zip(totals, factors, sums)]
-                for totals, sums in zip(state[0], reals)
+                [
+                    math("fmuladd", t.astype(FLOAT32), f, r)
+                    for t, f, r in zip(accumulators, factors, sums)
+                ]
+                for accumulators, sums in zip(state[0], reals)
             ]
             return reals, state
 
         zeros = [[total.view(FLOAT32) for total in row] for row in state[0]]
-        return list(repeat(args.turns, one_block, (zeros, state))[0])
+        return list(repeat(args.iterations, one_block, (zeros, state))[0])
 
-    def _with_outliers(self, starts: list[Pointer], totals: Grid) -> Grid:
+    def _with_outliers(self, starts: list[Pointer], accumulators: Grid) -> Grid:
         """`starts` are the rows', before any segment's offset."""
-        args, plies = self.args, self.dot.packing.k_group_multiple
+        args, k_groups = self.args, self.dot.packing.k_group_multiple
         if not args.outliers:
-            return totals
+            return accumulators
 
-        def add(totals: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
+        def add(accumulators: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
             place += args.segment_offsets[segment] if args.segment_offsets else 0
             rows = [start + place for start in starts]
-            return self.multiplier.multiply(totals, rows, weights, plies)
+            return self.multiplier.multiply(accumulators, rows, weights, k_groups)
 
-        return self.outliers.fold(add, totals)
+        return self.outliers.fold(add, accumulators)

@@ -10,7 +10,7 @@ from ...simd.portable import Grid, Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Value, maximum, minimum, repeat, select, when
 from ...target.dots import Dot
-from ..weighted.epilogue_kernel import Planes, load_planes, scale_tile, store_tile
+from ..weighted.epilogue_kernel import Requantization, load_requantization, scale_tile, store_tile
 from ..weighted.wide_sums_kernel import WideSums, joined, with_high_halves
 from .amx_kernel import matrix_gemm
 from .call import GemmCall, GemmTile
@@ -23,9 +23,19 @@ class _Tiles:
     """Those of one height, in one panel."""
 
     def __init__(
-        self, isa: Isa, rounding: Rounding, depth: Depth, shape: GemmTile, planes: list[Planes]
+        self,
+        isa: Isa,
+        rounding: Rounding,
+        depth: Depth,
+        shape: GemmTile,
+        requantization: list[Requantization],
     ) -> None:
-        self.isa, self.rounding, self.depth, self.planes = isa, rounding, depth, planes
+        self.isa, self.rounding, self.depth, self.requantization = (
+            isa,
+            rounding,
+            depth,
+            requantization,
+        )
         self.args, self.dot, self.height, self.width = depth.args, depth.dot, *shape[:2]
         self.lane, last = depth.panel * shape.width, shape.height - 1
         # The last row is done again for a Dot that takes rows in pairs, or to fill the tile.
@@ -41,15 +51,26 @@ class _Tiles:
     def multiply(self, row: Value) -> None:
         isa, args, rows = self.isa, self.args, [row + number for number in self.numbers]
         if self.paired:
-            totals = self.paired.start(len(rows), row_terms(isa, args, rows))
-            totals = self.depth.multiply(row, self.numbers, None, totals, None)
-            self.paired.store(totals, [args.target + at for at in self._places(row)], self.width)
+            accumulators = self.paired.start(len(rows), row_terms(isa, args, rows))
+            accumulators = self.depth.multiply(row, self.numbers, None, accumulators, None)
+            self.paired.store(
+                accumulators, [args.target + at for at in self._places(row)], self.width
+            )
             return
-        totals = self._totals(row, rows)
+        accumulators = self._totals(row, rows)
         if self.rounding == Rounding.SCALED:
-            totals = scale_tile(isa, args, totals, self.lane, rows)
+            accumulators = scale_tile(isa, args, accumulators, self.lane, rows)
         places = self._places(row)
-        store_tile(isa, self.rounding, args, totals, self.lane, places, self.width, self.planes)
+        store_tile(
+            isa,
+            self.rounding,
+            args,
+            accumulators,
+            self.lane,
+            places,
+            self.width,
+            self.requantization,
+        )
 
     def _totals(self, row: Value, rows: list[Value]) -> Grid:
         args, dot, depth, lane = self.args, self.dot, self.depth, self.lane
@@ -58,20 +79,24 @@ class _Tiles:
         def starts(lane: Value) -> Grid:
             return start_rows(self.isa, dot, self.rounding, args, lane, depth.vectors, rows)
 
-        totals, sums = [[self.isa.zeros(dot)] * depth.vectors for _ in rows], None
+        accumulators, sums = [[self.isa.zeros(dot)] * depth.vectors for _ in rows], None
         if args.bias.dtype == INT64 or dot.loop.flush_interval:
             bias = args.bias + lane
             sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.has_bursts)
         elif not depth.is_amplified:
-            totals = starts(lane if edge is None else lane + edge * args.edge_pitch)
-        totals = multiplier.begin(with_high_halves(dot, totals))
-        totals = depth.multiply(row, self.numbers, edge, totals, sums)
-        totals = sums.plus(totals) if sums else joined(dot, multiplier.end(totals)[: self.height])
+            accumulators = starts(lane if edge is None else lane + edge * args.edge_stride)
+        accumulators = multiplier.begin(with_high_halves(dot, accumulators))
+        accumulators = depth.multiply(row, self.numbers, edge, accumulators, sums)
+        accumulators = (
+            sums.plus(accumulators)
+            if sums
+            else joined(dot, multiplier.end(accumulators)[: self.height])
+        )
         if not depth.is_amplified:
-            return totals
+            return accumulators
         return [
             [each * (1 / 16) if depth.block else (each >> 4) + start for each, start in zip(*pair)]
-            for pair in zip(totals, starts(lane))
+            for pair in zip(accumulators, starts(lane))
         ]
 
     def _edge_of(self, row: Value) -> Value | None:
@@ -82,9 +107,9 @@ class _Tiles:
         return select(row + self.height <= self.args.top_rows, 1, otherwise)  # type: ignore[no-any-return]
 
     def _places(self, row: Value) -> list[Value]:
-        pitch = self.args.target_pitch
-        corner = row * pitch + self.lane
-        return [corner + number * pitch for number in self.numbers[: self.height]]
+        row_stride = self.args.target_stride
+        corner = row * row_stride + self.lane
+        return [corner + number * row_stride for number in self.numbers[: self.height]]
 
 
 def gemm(
@@ -104,9 +129,11 @@ def gemm(
     @tile
     def multiply_panel(args: GemmCall, panel: Value) -> None:
         depth = Depth(isa, multiplier, Loops(block, loops, tail), args, panel, vectors)
-        held = range(vectors if dot.loop.stationary_k_groups and args.planes else 0)
-        planes = [load_planes(isa, rounding, args, panel * width, column) for column in held]
-        multiply = _Tiles(isa, rounding, depth, shape, planes).multiply
+        held = range(vectors if dot.loop.stationary_k_groups and args.requantization else 0)
+        requantization = [
+            load_requantization(isa, rounding, args, panel * width, column) for column in held
+        ]
+        multiply = _Tiles(isa, rounding, depth, shape, requantization).multiply
         # The last tile steps back to stay whole, and stores some rows a second time.
         last = maximum(args.rows - height, 0) if ragged else args.rows - height
         if (
@@ -120,7 +147,7 @@ def gemm(
         repeat(tiles, lambda number, _: multiply(minimum(number * height, last)))
         if rest:
             with when(tiles * height < args.rows):
-                lower = _Tiles(isa, rounding, depth, GemmTile(rest, width), planes)
+                lower = _Tiles(isa, rounding, depth, GemmTile(rest, width), requantization)
                 lower.multiply(args.rows - rest)
 
     def nest(args: GemmCall) -> None:

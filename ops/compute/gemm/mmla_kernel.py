@@ -9,8 +9,8 @@ from ...core.elements import INT16, UINT8
 from ...numerics.scaling import Rounding
 from ...simd.portable import Grid, Isa
 from ...simd.vector import Pointer, Value, concatenate, on_stack
-from ..weighted.call import StoringCall
-from ..weighted.epilogue_kernel import load_planes, store_rows, to_registers
+from ..weighted.call import EpilogueCall
+from ..weighted.epilogue_kernel import load_requantization, store_rows, to_registers
 
 _PAIRS = [0, 1, 0, 1], [2, 3, 2, 3]
 _TWO_REGISTERS = 32  # bytes
@@ -35,28 +35,34 @@ class PairedPanel:
     """A panel's bias and planes in that arrangement, for all its tiles."""
 
     def __init__(
-        self, isa: Isa, rounding: Rounding, args: StoringCall, lane: Value, vectors: int
+        self, isa: Isa, rounding: Rounding, args: EpilogueCall, lane: Value, vectors: int
     ) -> None:
         def paired(channels: Sequence[Value]) -> Callable[[], list[Value]]:
             return _parked([vector.shuffle(pair) for vector in channels for pair in _PAIRS])
 
         self.isa, self.rounding, self.args, self.lane = isa, rounding, args, lane
         self.bias = paired((args.bias + lane).load(vectors * isa.lanes).pieces(isa.lanes))
-        columns = [load_planes(isa, rounding, args, lane, column) for column in range(vectors)]
-        self.planes = {name: paired([each[name] for each in columns]) for name in columns[0]}
+        columns = [
+            load_requantization(isa, rounding, args, lane, column) for column in range(vectors)
+        ]
+        self.requantization = {
+            name: paired([each[name] for each in columns]) for name in columns[0]
+        }
 
     def start(self, rows: int, terms: Sequence[Value]) -> Grid:
         """Any `terms` are taken off, one from each row."""
-        totals = [self.bias() for _ in range(rows // 2)]
+        accumulators = [self.bias() for _ in range(rows // 2)]
         both = [upper.shuffle([0, 1, 4, 5], lower) for upper, lower in zip(terms[::2], terms[1::2])]
-        return [[total - term for total in row] for row, term in zip(totals, both)] or totals
+        return [
+            [total - term for total in row] for row, term in zip(accumulators, both)
+        ] or accumulators
 
-    def store(self, totals: Grid, targets: list[Pointer], width: int) -> None:
-        loaded = zip(*(load() for load in self.planes.values()))
-        planes = [dict(zip(self.planes, column)) for column in loaded]
-        for number, pair in enumerate(totals):
+    def store(self, accumulators: Grid, targets: list[Pointer], width: int) -> None:
+        loaded = zip(*(load() for load in self.requantization.values()))
+        requantization = [dict(zip(self.requantization, column)) for column in loaded]
+        for number, pair in enumerate(accumulators):
             both = concatenate(
-                to_registers(self.isa, self.rounding, self.args, [pair], self.lane, planes)
+                to_registers(self.isa, self.rounding, self.args, [pair], self.lane, requantization)
             )
             pieces = both.resized(both.lanes + -both.lanes % _TWO_REGISTERS).pieces(_TWO_REGISTERS)
             for side, target in enumerate(targets[2 * number : 2 * number + 2]):

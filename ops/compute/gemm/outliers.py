@@ -57,10 +57,10 @@ def pack_outliers(
                 if first <= channel < first + width:
                     header = np.zeros(OUTLIER_HEADER // INT32.itemsize, INT32)
                     header[:2] = segment, place - place % together
-                    plies = np.zeros(
+                    k_groups = np.zeros(
                         (dot.packing.k_group_multiple, round_up(width, lanes), dot.kr), INT8
                     )
-                    plies[place % together // dot.kr, channel - first, place % dot.kr] = rest
-                    records += header.tobytes() + plies.tobytes()
+                    k_groups[place % together // dot.kr, channel - first, place % dot.kr] = rest
+                    records += header.tobytes() + k_groups.tobytes()
             starts.append(len(records))
     return constant(np.frombuffer(records, INT8)), constant(np.array(starts), INT32)

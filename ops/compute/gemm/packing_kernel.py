@@ -5,7 +5,7 @@ from math import gcd
 from ...core.elements import INT8, INT32
 from ...numerics.nibbles import NIBBLES
 from ...simd.loops import quotient
-from ...simd.nibbles import NibblePlies
+from ...simd.nibbles import NibbleKGroups
 from ...simd.portable import Isa, Multiplier
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import (
@@ -30,74 +30,76 @@ _SQUARE = 4  # columns, and plies, that are transposed at a time
 def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
     """Loads may pass the end of a row by less than a vector. What lies beyond becomes zeros."""
     lanes, width = isa.lanes, vectors * isa.lanes
-    ply_size = width * dot.kr
+    k_group_size = width * dot.kr
 
     def stored(args: PackPanelsCall, values: Value) -> Value:
         return values if dot.is_bytewise else convert(values, args.zero_point, dot.weight)
 
     def from_rows(
-        args: PackPanelsCall, source: Pointer, first: Value, plies: Value, panel: Pointer
+        args: PackPanelsCall, source: Pointer, first: Value, k_groups: Value, panel: Pointer
     ) -> None:
         starts = [first + column for column in range(0, width, lanes)]
         masks = [vector(range(lanes), INT32) < (args.columns - at).astype(INT32) for at in starts]
 
         def load(row: Value, start: Value, mask: Value) -> Value:
-            at = minimum(row, args.depth - 1) * args.pitch + minimum(start, args.columns - 1)
+            at = minimum(row, args.depth - 1) * args.row_stride + minimum(start, args.columns - 1)
             values = stored(args, (source + at).load(lanes))
             return select(mask & (row < args.depth) if dot.kr > 1 else mask, values, 0)
 
-        def pack_ply(ply: Value, target: Pointer) -> Pointer:
+        def pack_k_group(k_group: Value, target: Pointer) -> Pointer:
             for start, mask in zip(starts, masks):
-                rows = [load(ply * dot.kr + row, start, mask) for row in range(dot.kr)]
+                rows = [load(k_group * dot.kr + row, start, mask) for row in range(dot.kr)]
                 target.store(concatenate(zipped(rows)))
                 target += lanes * dot.kr
             return target
 
-        repeat(plies, pack_ply, panel)
+        repeat(k_groups, pack_k_group, panel)
 
     def from_columns(
-        args: PackPanelsCall, source: Pointer, first: Value, plies: Value, panel: Pointer
+        args: PackPanelsCall, source: Pointer, first: Value, k_groups: Value, panel: Pointer
     ) -> None:
         length, word = _SQUARE * dot.kr, f"u{dot.kr * dot.weight.itemsize}"
 
         def pack_columns(group: Value, _: None) -> None:
             numbers = (first + group * _SQUARE + number for number in range(_SQUARE))
-            columns = [source + minimum(n, args.columns - 1) * args.pitch for n in numbers]
+            columns = [source + minimum(n, args.columns - 1) * args.row_stride for n in numbers]
 
             def pack_square(square: Value, _: None) -> None:
                 loaded = [stored(args, (c + square * length).load(length)) for c in columns]
                 if dot.kr > 1:
                     rest = (args.depth - square * length).astype(INT32)
                     loaded = [select(vector(range(length), INT32) < rest, v, 0) for v in loaded]
-                target = panel + (square * ply_size + group * dot.kr) * _SQUARE
-                for ply, words in enumerate(zipped([values.view(word) for values in loaded])):
-                    with when(square * _SQUARE + ply < plies):
-                        (target + ply * ply_size).store(words.view(dot.weight))
+                target = panel + (square * k_group_size + group * dot.kr) * _SQUARE
+                for k_group, words in enumerate(zipped([values.view(word) for values in loaded])):
+                    with when(square * _SQUARE + k_group < k_groups):
+                        (target + k_group * k_group_size).store(words.view(dot.weight))
 
-            repeat(quotient(plies + (_SQUARE - 1), _SQUARE), pack_square)
+            repeat(quotient(k_groups + (_SQUARE - 1), _SQUARE), pack_square)
 
         repeat(scalar(width // _SQUARE, "int64"), pack_columns)
 
-    def sum_columns(args: PackPanelsCall, plies: Value, panel: Pointer, bias: Pointer) -> None:
+    def sum_columns(args: PackPanelsCall, k_groups: Value, panel: Pointer, bias: Pointer) -> None:
         multiplier, ones = Multiplier(dot, lanes), scalar(1, INT8).splat(lanes * dot.kr)
 
-        def add_ply(ply: Value, totals: list[Value]) -> list[Value]:
-            loaded = multiplier.load(panel + ply * ply_size, vectors)
-            return [multiplier.accumulate(t, ones, weights) for t, weights in zip(totals, loaded)]
+        def add_k_group(k_group: Value, accumulators: list[Value]) -> list[Value]:
+            loaded = multiplier.load(panel + k_group * k_group_size, vectors)
+            return [
+                multiplier.accumulate(t, ones, weights) for t, weights in zip(accumulators, loaded)
+            ]
 
         excess = (args.depth * args.zero_point).astype(INT32)
-        for at, total in enumerate(repeat(plies, add_ply, [isa.zeros(dot)] * vectors)):
+        for at, total in enumerate(repeat(k_groups, add_k_group, [isa.zeros(dot)] * vectors)):
             (bias + at * lanes).store((excess - total) * args.left_zero.astype(INT32))
 
     @tile
     def pack_panel(args: PackPanelsCall, number: Value) -> None:
-        plies = quotient(args.depth + (dot.kr - 1), dot.kr)
-        panel = args.target + number * plies * ply_size
+        k_groups = quotient(args.depth + (dot.kr - 1), dot.kr)
+        panel = args.target + number * k_groups * k_group_size
         matrix, first = number / args.panels, number % args.panels * width
-        source = args.source + matrix * args.matrix_pitch
-        (from_columns if transposes else from_rows)(args, source, first, plies, panel)
+        source = args.source + matrix * args.matrix_stride
+        (from_columns if transposes else from_rows)(args, source, first, k_groups, panel)
         if args.bias:
-            sum_columns(args, plies, panel, args.bias + (matrix * args.bias_pitch + first))
+            sum_columns(args, k_groups, panel, args.bias + (matrix * args.bias_stride + first))
 
     def nest(args: PackPanelsCall) -> None:
         for panel in range(args.first_panel, args.stop_panel):
@@ -118,7 +120,7 @@ def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
             offset = (args.row_offsets + row).load()
             for number, start in enumerate(starts):
                 (target + number * length).store((start + offset).load(lanes))
-            return target + args.target_pitch
+            return target + args.target_stride
 
         repeat(args.rows, copy_row, args.target)
 
@@ -128,20 +130,25 @@ def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
     return nest
 
 
-def widen(isa: Isa, ply_size: int) -> LoopNest:
+def widen(isa: Isa, k_group_size: int) -> LoopNest:
     @tile
     def widen_panel(args: WidenCall) -> None:
-        plies = 2 if args.source.dtype == NIBBLES else 1  # in the same bytes
-        lanes = gcd(ply_size, 4 * isa.lanes)
+        k_groups = 2 if args.source.dtype == NIBBLES else 1  # in the same bytes
+        lanes = gcd(k_group_size, 4 * isa.lanes)
 
         def step(index: Value, _: None) -> None:
-            source, target = args.source + index * ply_size, args.target + index * plies * ply_size
-            source = NibblePlies(isa, source, ply_size, target.dtype) if plies == 2 else source
-            places = range(0, plies * ply_size, lanes)
+            source, target = (
+                args.source + index * k_group_size,
+                args.target + index * k_groups * k_group_size,
+            )
+            source = (
+                NibbleKGroups(isa, source, k_group_size, target.dtype) if k_groups == 2 else source
+            )
+            places = range(0, k_groups * k_group_size, lanes)
             for at, values in [(at, (source + at).load(lanes)) for at in places]:
                 (target + at).store(values.astype(target.dtype))
 
-        repeat(quotient(args.plies, plies), step)
+        repeat(quotient(args.k_groups, k_groups), step)
 
     def nest(args: WidenCall) -> None:
         widen_panel(args)

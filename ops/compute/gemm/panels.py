@@ -22,17 +22,17 @@ from ...core.elements import (
     is_quantized,
     limits,
 )
-from ...core.sizes import Span, ceil_div, fixed_or, product, remembered, round_up, varies
+from ...core.sizes import Span, ceil_div, fixed_or, memoized, product, round_up, varies
 from ...core.tensor import Ref, Tensor, constant, zeros
 from ...numerics.bfloat16 import to_bfloat16
 from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
 from ...target.dots import FMLA_FLOAT16, FMLA_FLUSHING, SDOT, Dot, in_blocks, weight_stationary
 from ...target.tiers import Target, Tier
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, byte_excess, pad_axis
 from .outliers import LARGEST, find_outliers, pack_outliers
-from .tiling import TYPICAL_PLIES, Run, best_height, plan_runs, variable_width
+from .tiling import TYPICAL_K_GROUPS, Run, best_height, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
 MATRIX_VECTOR_ROWS = 4
@@ -47,7 +47,7 @@ class PanelLayout(NamedTuple):
     runs: tuple[Run, ...]
     channels: Size
     segments: int
-    plies: Size  # in a segment
+    k_groups: Size  # in a segment
     across: Size  # panels in a matrix
     matrix_bytes: Size
     excess: int  # what was added to the weights to fit them into bytes
@@ -63,21 +63,23 @@ class PanelLayout(NamedTuple):
         return smaller(channel, self.channels) if varies(self.channels) else channel
 
 
-@remembered
+@memoized
 def lay_out(
     target: Target, dot: Dot, dtype: DType, rows: int, shape: tuple[Size, int, Size], excess: int
 ) -> PanelLayout:
     """`shape` is the channels, the segments and their length."""
     (channels, segments, length), tier = shape, target.tier
     sharing = 2 if dtype == NIBBLES else 1  # plies in the same bytes
-    plies = round_up(ceil_div(length, dot.kr), max(dot.packing.k_group_multiple, sharing))
+    k_groups = round_up(ceil_div(length, dot.kr), max(dot.packing.k_group_multiple, sharing))
     runs: tuple[Run, ...] = (Run(variable_width(tier), ceil_div(channels, variable_width(tier))),)
     if isinstance(channels, int):
-        runs = plan_runs(target, dot, rows, channels, fixed_or(plies, TYPICAL_PLIES) * segments)
-    nbytes = round_up(channels, tier.lanes) * segments * plies * dot.kr * dtype.itemsize
+        runs = plan_runs(
+            target, dot, rows, channels, fixed_or(k_groups, TYPICAL_K_GROUPS) * segments
+        )
+    nbytes = round_up(channels, tier.lanes) * segments * k_groups * dot.kr * dtype.itemsize
     nbytes //= sharing
     across = sum(run.panels for run in runs)
-    return PanelLayout(dot, dtype, runs, channels, segments, plies, across, nbytes, excess)
+    return PanelLayout(dot, dtype, runs, channels, segments, k_groups, across, nbytes, excess)
 
 
 class Panels(NamedTuple):
@@ -98,7 +100,7 @@ class Panels(NamedTuple):
         return {"outliers": records.at(), "outlier_starts": starts.at(panel)}
 
     def select(
-        self, walk: Walk, matrix: Size, panels: Span
+        self, emitter: Emitter, matrix: Size, panels: Span
     ) -> Iterator[tuple[int, Span, Ref, Size]]:
         """Some panels, run by run: its number, its part, their weights, and a panel's size."""
         runs = self.layout.runs
@@ -107,7 +109,7 @@ class Panels(NamedTuple):
             if len(runs) > 1:
                 start, stop = larger(panels.start, 0), smaller(panels.stop, run.panels)
                 part, panels = Span(start, stop - start), panels.shifted(-run.panels)
-            for _ in walk.when(part.length > 0):
+            for _ in emitter.when(part.length > 0):
                 yield number, part, packed.at((matrix * run.panels + part.start) * size), size
 
 
@@ -182,8 +184,8 @@ def _pack(
     packed, sums = [], []
     for width, count, first_channel in layout.runs:
         panels, together = int(count), chunk_channels // width + 1
-        plies = int(layout.plies) // (2 if dtype == NIBBLES else 1)
-        shape = (matrices, panels, segments, plies, round_up(width, lanes), dot.kr)
+        k_groups = int(layout.k_groups) // (2 if dtype == NIBBLES else 1)
+        shape = (matrices, panels, segments, k_groups, round_up(width, lanes), dot.kr)
         whole = zeros(shape, dtype if tensor.is_constant else INT32)
         for first in range(0, panels, together):
             into = whole.value[:, first : first + together]
@@ -204,13 +206,13 @@ def _pack(
         packed.append(whole if tensor.is_constant else weights.pack(whole.value, dtype))
 
     tensor.release()
-    totals = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
+    accumulators = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
     bounded_depth = depth if weights.known and not dot.is_float else 0
     order = lane_channels(groups, channels, lanes)
     scales = None if block_scales is None else pack_block_scales(block_scales[order], layout, lanes)
     return Panels(
         layout,
-        Lanes(key, dot, order, bounded_depth, totals, scales, reach=reach),
+        Lanes(key, dot, order, bounded_depth, accumulators, scales, reach=reach),
         packed,
         row_sum_panel(layout, length, lanes),
         pack_outliers(outliers, dot, layout.runs, lanes) if outliers else None,
@@ -234,25 +236,25 @@ def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
 def row_sum_panel(layout: PanelLayout, length: Size, lanes: int) -> Tensor | None:
     if not layout.excess:
         return None
-    panel = zeros((1, 1, layout.segments, int(layout.plies), lanes, layout.dot.kr), INT8)
+    panel = zeros((1, 1, layout.segments, int(layout.k_groups), lanes, layout.dot.kr), INT8)
     _arrange(np.full((1, lanes, layout.segments, int(length)), layout.excess), panel.value)
     return panel
 
 
 def _arrange(part: Array, into: Array) -> None:
     """From [matrix, channel, segment, position] to the layout of a run."""
-    matrices, panels, segments, plies, width, depth = into.shape
+    matrices, panels, segments, k_groups, width, depth = into.shape
     if into.dtype == NIBBLES:
-        wide = np.empty((matrices, panels, segments, 2 * plies, width, depth), INT8)
+        wide = np.empty((matrices, panels, segments, 2 * k_groups, width, depth), INT8)
         _arrange(part, wide)
         into[...] = paired(wide[:, :, :, 0::2], wide[:, :, :, 1::2])
         return
     if into.dtype == BFLOAT16 and part.dtype == FLOAT32:
         part = to_bfloat16(part)
-    part = pad_axis(pad_axis(part, 1, 0, panels * width), 3, 0, plies * depth)
+    part = pad_axis(pad_axis(part, 1, 0, panels * width), 3, 0, k_groups * depth)
     word = _WORDS[depth * into.itemsize]  # moving a ply as one is several times quicker
     words = np.ascontiguousarray(part, into.dtype).view(word)
-    words = words.reshape(matrices, panels, width, segments, plies, 1)
+    words = words.reshape(matrices, panels, width, segments, k_groups, 1)
     into.view(word)[...] = words.transpose(0, 1, 3, 4, 2, 5)
 
 
@@ -265,8 +267,8 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
 
 def _in_matrices_if_faster(tier: Tier, dot: Dot, rows: int, segments: int, length: int) -> Dot:
     def cycles(dot: Dot) -> float:
-        plies = segments * round_up(ceil_div(length, dot.kr), dot.packing.k_group_multiple)
-        return best_height(tier, dot, rows, plies, 2 * tier.lanes)[0]
+        k_groups = segments * round_up(ceil_div(length, dot.kr), dot.packing.k_group_multiple)
+        return best_height(tier, dot, rows, k_groups, 2 * tier.lanes)[0]
 
     return min(dot, tier.matrix_bytes, key=cycles) if tier.matrix_bytes else dot
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from ...core.algebra import Size, estimate
 from ...core.elements import INT8, INT16, INT32, is_quantized
-from ...core.sizes import Shape, Span, capacity, ceil_div, product, round_up, surely, varies
+from ...core.sizes import Shape, Span, capacity, ceil_div, product, provably, round_up, varies
 from ...core.tensor import Tensor
 from ...target.dots import Dot
 from ...target.tiers import Target, Tier
 from ..copy.layout import Layout, merged
 from ..copy.progression import offset_of
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, staged_offset
@@ -60,7 +60,7 @@ def pack_arriving(target: Target, weights: Weights, source: Matrices, rows: int)
     lanes = sum(width * run.panels for width, run in zip(widths, layout.runs))
     bias, packed = [Tensor(INT32, (matrices, lanes))] * dot.is_bytewise, []
     for run, width in zip(layout.runs, widths):
-        shape = (matrices, run.panels, 1, layout.plies, width, dot.kr)
+        shape = (matrices, run.panels, 1, layout.k_groups, width, dot.kr)
         packed.append(Tensor(dot.weight, shape))
         weights.steps.append(PackPanels(source, [packed[-1], *bias], layout, run, tier))
     order = lane_channels(1, capacity(channels) + widths[0] * varies(channels), tier.lanes)
@@ -85,22 +85,22 @@ class PackPanels(Step):
         self.matrices, self.channels, self.depth = source.shape
         self.right, self.batches = right, merged(loop for axis in right.axes[:-2] for loop in axis)
         self.transposes = not (right.is_contiguous(-1) and right.stride(-2) is not None)
-        self.pitch = (right.swapped() if self.transposes else right).pitch
+        self.row_stride = (right.swapped() if self.transposes else right).row_stride
         self.remainder = source.left.zero_point - staged_offset(source.left, layout.dot)
         self.rows = self.matrices * run.panels
         whole = self.depth % (4 * layout.dot.kr) if self.transposes else self.channels % tier.lanes
-        self.overreads = not surely(whole == 0) or varies(self.channels)
+        self.overreads = not provably(whole == 0) or varies(self.channels)
         self.cycles = estimate(outputs[0].size) * (0.5 if self.transposes else 2 / tier.lanes)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         (packed, *bias), first = self.outputs, self.run.first_channel
         together, step = self.batches[-1] if self.batches else (1, 0)  # evenly spaced matrices
-        for group, panels in walk.periods(
+        for group, panels in emitter.periods(
             rows, together * self.run.panels, self.matrices // together
         ):
             matrix = group * together
             corner = self.right.offset + offset_of(matrix, self.batches)
-            corner += first * (self.pitch if self.transposes else 1)
+            corner += first * (self.row_stride if self.transposes else 1)
             call = PackPanelsCall(
                 dot=self.dot,
                 vectors=self.vectors,
@@ -110,13 +110,13 @@ class PackPanels(Step):
                 first_panel=panels.start,
                 stop_panel=panels.stop,
                 panels=self.run.panels,
-                matrix_pitch=step,
+                matrix_stride=step,
                 depth=self.depth,
-                pitch=self.pitch,
+                row_stride=self.row_stride,
                 columns=self.channels - first,
                 zero_point=self.right.tensor.zero_point,
                 bias=bias[0].at(matrix * bias[0].shape[1] + first) if bias else None,
-                bias_pitch=bias[0].shape[1] if bias else None,
+                bias_stride=bias[0].shape[1] if bias else None,
                 left_zero=self.remainder if bias else None,
             )
-            walk.call(call)
+            emitter.call(call)

@@ -12,7 +12,7 @@ from ...core.tensor import SCRATCH, Ref, Tensor
 from ...numerics.nibbles import NibbleMatrices
 from ...numerics.scaling import Rounding, Scaling
 from ...target.tiers import Target
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block
 from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
@@ -35,7 +35,7 @@ class Gemm(WeightedStep):
     The matrices are the groups of a convolution, unless a subclass says otherwise.
     """
 
-    takes_pitches = True  # unless a subclass finds its rows in a way of its own
+    takes_pixel_strides = True  # unless a subclass finds its rows in a way of its own
 
     def __init__(
         self,
@@ -76,17 +76,17 @@ class Gemm(WeightedStep):
         self.reads_rows = self.writes_rows = geometry.is_dense and groups == 1
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
         self.inputs += self.patches.wait_for_tables(weights.steps)
-        if self.takes_pitches:
+        if self.takes_pixel_strides:
             self.output_channels = fixed_or(groups * self.channels, 0)
-            self.input_channels = fixed_or(geometry.channels, 0) * self.patches.takes_pitch
+            self.input_channels = fixed_or(geometry.channels, 0) * self.patches.takes_pixel_stride
 
-    def space_input(self, pitch: int) -> None:
-        super().space_input(pitch)
+    def space_input(self, row_stride: int) -> None:
+        super().space_input(row_stride)
         self.overreads |= self.patches.overreads_runs(self.input_channels)
         self.reads_rows = self.writes_rows = False
 
-    def space_output(self, pitch: int) -> None:
-        super().space_output(pitch)
+    def space_output(self, row_stride: int) -> None:
+        super().space_output(row_stride)
         self.reads_rows = self.writes_rows = False
 
     def _tile_rows(self) -> Size:
@@ -109,42 +109,45 @@ class Gemm(WeightedStep):
         multiplying = super().cost(covered, columns)
         return multiplying + fetched / BYTES_FETCHED_PER_CYCLE
 
-    def blocks(self, walk: Walk, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
+    def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Blocks of patches, each with the first weight matrix that applies to it."""
-        source, dynamic, pitch = self.inputs[0], self.dynamic, self.input_pitch
+        source, dynamic, row_stride = self.inputs[0], self.dynamic, self.input_pixel_stride
         if not dynamic or dynamic.by_rows:
-            for block in self.patches.blocks(walk, source, rows, source.zero_point, pitch):
+            for block in self.patches.blocks(emitter, source, rows, source.zero_point, row_stride):
                 yield block._replace(first_range=block.rows.start) if dynamic else block, 0
             return
         images = dynamic.ranges.shape[0]
-        for image, part in walk.periods(rows, self.rows // images, images):
+        for image, part in emitter.periods(rows, self.rows // images, images):
             own = part.shifted(image * (self.rows // images))
-            zero_point = dynamic.zero_point_of(walk, source, image) if self.patches.staged else 0
-            for block in self.patches.blocks(walk, source, own, zero_point, pitch):
+            zero_point = dynamic.zero_point_of(emitter, source, image) if self.patches.staged else 0
+            for block in self.patches.blocks(emitter, source, own, zero_point, row_stride):
                 yield block._replace(first_range=image), 0
 
-    def placements(self, walk: Walk, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
+    def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
         """Where the rows go in the output, piece by piece, each with the rows that precede it."""
-        rows, pitch = block.rows, self.output_pitch or self.geometry.groups * self.channels
-        yield 0, Block(rows.start * pitch, rows.length, pitch, pitch)
+        rows, row_stride = (
+            block.rows,
+            self.output_pixel_stride or self.geometry.groups * self.channels,
+        )
+        yield 0, Block(rows.start * row_stride, rows.length, row_stride, row_stride)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         groups = self.geometry.groups
-        for block, matrix in self.blocks(walk, rows):
-            for done, place in self.placements(walk, block):
-                for group, panels in walk.periods(columns, self.layout.across, groups):
+        for block, matrix in self.blocks(emitter, rows):
+            for done, place in self.placements(emitter, block):
+                for group, panels in emitter.periods(columns, self.layout.across, groups):
                     left = block.fields(done, group * (self.geometry.channels // groups))
                     left |= self.calls.depth_fields() | {"rows": place.rows}
                     if self.panels.row_sum_panel:
-                        left["row_terms"] = self._sum_rows(walk, left, self.panels.row_sum_panel)
+                        left["row_terms"] = self._sum_rows(emitter, left, self.panels.row_sum_panel)
                     if self.edges:
                         left |= self.edges.fields(block.first_pixel + done)
                     own = Block(place.offset + group * self.channels, *place[1:])
-                    self._multiply(walk, left, own, matrix + group, panels, block.first_range)
+                    self._multiply(emitter, left, own, matrix + group, panels, block.first_range)
                     if self.epilogue.revisits:
-                        self._finish_panels(walk, own, panels)
+                        self._finish_panels(emitter, own, panels)
 
-    def _sum_rows(self, walk: Walk, left: Fields, panel: Tensor) -> Ref:
+    def _sum_rows(self, emitter: Emitter, left: Fields, panel: Tensor) -> Ref:
         sums, rows = SCRATCH.at(self.patches.scratch, INT32), left["rows"]
         height = min(_ROW_SUM_TILE_ROWS, highest(rows))
         call = GemmCall(
@@ -153,46 +156,58 @@ class Gemm(WeightedStep):
             weights=panel.at(),
             target=sums,
             bias=self.bias,  # unused
-            target_pitch=self.tier.lanes,
+            target_stride=self.tier.lanes,
             panels=1,
             panel_size=0,
             **left,
         )
-        walk.call(call)
+        emitter.call(call)
         return sums
 
     def _multiply(
-        self, walk: Walk, left: Fields, place: Block, matrix: Size, panels: Span, first_range: Size
+        self,
+        emitter: Emitter,
+        left: Fields,
+        place: Block,
+        matrix: Size,
+        panels: Span,
+        first_range: Size,
     ) -> None:
         """Some panels of one matrix, for the rows that `left` addresses."""
         first_lane = matrix * round_up(self.channels, self.tier.lanes) * (self._lane_groups() > 1)
-        for number, part, weights, size in self.panels.select(walk, matrix, panels):
+        for number, part, weights, size in self.panels.select(emitter, matrix, panels):
             run, rows = self.layout.runs[number], place.rows
-            for shape in self._shapes(walk, run, self.tiles[number], rows):
-                for own, fields in self.calls.weight_fields(walk, shape, rows, part, weights, size):
+            for shape in self._shapes(emitter, run, self.tiles[number], rows):
+                for own, fields in self.calls.weight_fields(
+                    emitter, shape, rows, part, weights, size
+                ):
                     channel = run.first_channel + own.start * run.width
                     lane, offset = first_lane + channel, place.offset + channel
-                    fields |= left | self.storing_fields(lane, offset, first_range)
+                    fields |= left | self.epilogue_fields(lane, offset, first_range)
                     if biases := self.lanes.biases:
                         fields["bias"] = fields["bias"].advance(matrix * biases.shape[1])
                     fields |= self.panels.outlier_fields(number, own.start)
                     if self.edges:
                         fields |= self.edges.bias_fields(lane)
-                    fields |= {"shape": shape, "panels": own.length, "target_pitch": place.pitch}
-                    self.calls.multiply(walk, fields, channel)
+                    fields |= {
+                        "shape": shape,
+                        "panels": own.length,
+                        "target_stride": place.row_stride,
+                    }
+                    self.calls.multiply(emitter, fields, channel)
 
-    def _finish_panels(self, walk: Walk, place: Block, panels: Span) -> None:
+    def _finish_panels(self, emitter: Emitter, place: Block, panels: Span) -> None:
         start, stop = self.layout.channel_at(panels.start), self.layout.channel_at(panels.stop)
         least = 1 if varies(self.channels) else min(run.width for run in self.layout.runs)
         width = bounded(stop - start, least, highest(self.channels))
-        self.finish(walk, Block(place.offset + start, place.rows, width, place.pitch))
+        self.finish(emitter, Block(place.offset + start, place.rows, width, place.row_stride))
 
-    def _shapes(self, walk: Walk, run: Run, tiles: Tiles, rows: Size) -> Iterator[GemmTile]:
+    def _shapes(self, emitter: Emitter, run: Run, tiles: Tiles, rows: Size) -> Iterator[GemmTile]:
         """One tile serves any number of rows, but would do a single one many times over."""
         if self.layout.dot.packing.in_matrices:  # these are as tall as they need be
             yield GemmTile(tiles.height, run.width, ragged=True)
             return
-        for least in walk.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
+        for least in emitter.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
             tallest = min(tiles.height, highest(rows)) if least > 1 else 1
             ragged = max(lowest(rows), 1) < tallest
             has_rest = tallest == tiles.height < highest(rows) and not ragged

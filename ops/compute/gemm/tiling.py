@@ -20,7 +20,7 @@ _MATRIX_EPILOGUE_CYCLES = 12  # for each vector, which goes by way of memory
 _REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
 BYTES_FETCHED_PER_CYCLE = 16  # of weights, from beyond the level 1 cache
 # These stand in for variable numbers. Every height of tile divides the first.
-TYPICAL_ROWS, TYPICAL_PLIES = 840, 64
+TYPICAL_ROWS, TYPICAL_K_GROUPS = 840, 64
 
 
 class Run(NamedTuple):
@@ -40,7 +40,7 @@ class Tiles(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) -> tuple[Run, ...]:
+def plan_runs(target: Target, dot: Dot, rows: int, channels: int, k_groups: int) -> tuple[Run, ...]:
     """Cover the channels with one width of panel, and perhaps another for the last."""
     tier = target.tier
     if dot.packing.in_matrices:
@@ -69,9 +69,9 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, plies: int) ->
                 candidates.append(_runs(channels, width, panels))
 
     def panel_cycles(width: int) -> float:
-        nbytes = width * plies * dot.kr * dot.weight.itemsize
+        nbytes = width * k_groups * dot.kr * dot.weight.itemsize
         spills = dot.is_float and rows > _MOST_ROWS and nbytes > target.memory.level1_bytes * 3 // 4
-        return best_tiles(tier, dot, rows, plies, width).cycles * (1 + _REFETCHING_COST * spills)
+        return best_tiles(tier, dot, rows, k_groups, width).cycles * (1 + _REFETCHING_COST * spills)
 
     def cycles(runs: tuple[Run, ...]) -> float:
         each = (panel_cycles(run.width) * int(run.panels) for run in runs)
@@ -92,23 +92,26 @@ def variable_width(tier: Tier) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def best_height(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> tuple[float, int]:
+def best_height(tier: Tier, dot: Dot, rows: int, k_groups: int, width: int) -> tuple[float, int]:
     """The cycles that a panel takes, and the rows of the tile that gets there."""
     vectors = ceil_div(width, tier.lanes)
     if dot.packing.in_matrices:
-        each = plies * dot.cycles.per_vector + _MATRIX_EPILOGUE_CYCLES
+        each = k_groups * dot.cycles.per_vector + _MATRIX_EPILOGUE_CYCLES
         return round_up(rows, dot.packing.row_multiple) * vectors * each, dot.packing.row_multiple
     heights = {min(height, rows) for height in _heights(tier, dot, vectors)}
     return min(
-        (ceil_div(rows, height) * tile_cycles(tier, dot, height, vectors, plies), height)
+        (ceil_div(rows, height) * tile_cycles(tier, dot, height, vectors, k_groups), height)
         for height in heights
     )
 
 
 @functools.lru_cache(maxsize=4096)
-def best_tiles(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> Tiles:
+def best_tiles(tier: Tier, dot: Dot, rows: int, k_groups: int, width: int) -> Tiles:
     """`best_height`, where the rows that are left over may have a lower tile."""
-    plain, vectors = Tiles(*best_height(tier, dot, rows, plies, width)), ceil_div(width, tier.lanes)
+    plain, vectors = (
+        Tiles(*best_height(tier, dot, rows, k_groups, width)),
+        ceil_div(width, tier.lanes),
+    )
     options = [plain]
     for height in (
         _heights(tier, dot, vectors)
@@ -117,7 +120,7 @@ def best_tiles(tier: Tier, dot: Dot, rows: int, plies: int, width: int) -> Tiles
     ):
         tiles, rest = divmod(rows, height)
         if tiles and rest:
-            each, last = (tile_cycles(tier, dot, n, vectors, plies) for n in (height, rest))
+            each, last = (tile_cycles(tier, dot, n, vectors, k_groups) for n in (height, rest))
             options.append(Tiles((tiles * each + last) * (1 + _REST_COST), height, rest))
     return min(options)
 
@@ -148,7 +151,7 @@ def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     return rows * vectors * dot.registers.accumulators + operands + dot.registers.temporaries
 
 
-def tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> float:
+def tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, k_groups: int) -> float:
     rows = round_up(rows, dot.packing.row_multiple)
     multiplies = rows * (
         vectors * dot.cycles.per_vector * dot.packing.row_multiple + dot.cycles.per_row
@@ -159,19 +162,24 @@ def tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, plies: int) -> fl
     others = (
         row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.loop.unroll
     )  # ldp pairs them
-    ply = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
+    k_group = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
     if dot.loop.by_lane and dot.packing.row_multiple == 1 and not tier.suits_cortex_a53:
         # Two multiplies a cycle leave little room to dispatch the loads between them.
-        ply = max(ply, (2 * multiplies + 2 * row_loads + 1.5 * weight_loads + 1) / _DISPATCH_WIDTH)
+        k_group = max(
+            k_group, (2 * multiplies + 2 * row_loads + 1.5 * weight_loads + 1) / _DISPATCH_WIDTH
+        )
     in_blocks = dot.registers.accumulators > 1 and not dot.packing.in_halves
     if in_blocks and dot.packing.row_multiple > 1:  # each block's scales are shuffled for the pairs
-        ply += weight_loads / 4
+        k_group += weight_loads / 4
     epilogue = rows * vectors * (1.5 if dot.is_float else 3)
     if (
         dot.loop.stationary_k_groups
     ):  # it fills whole registers of bytes, and overlaps the next tile
         return (
-            plies * multiplies + 3 * round_up(rows * vectors, 4) + rows * vectors.bit_count() + 0.5
+            k_groups * multiplies
+            + 3 * round_up(rows * vectors, 4)
+            + rows * vectors.bit_count()
+            + 0.5
         )
     stores = rows * (1 if dot.is_float else vectors.bit_count())  # pieces of each row
-    return plies * ply + epilogue + 2 * stores + 12
+    return k_groups * k_group + epilogue + 2 * stores + 12

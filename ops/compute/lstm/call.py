@@ -32,7 +32,7 @@ class CellCall(Call):
     cell_low: Number
     cell_high: Number
     peepholes: MaybeAddress = ABSENT
-    peephole_pitch: MaybeInteger = ABSENT  # from row to row, unless all have the same
+    peephole_stride: MaybeInteger = ABSENT  # from row to row, unless all have the same
     gains: MaybeAddress = ABSENT  # layer normalization has these three
     biases: MaybeAddress = ABSENT
     scratch: MaybeAddress = ABSENT  # for a row's gates

@@ -32,11 +32,11 @@ class FloatCell(Cell):
         weights = self.peephole(self.args.peepholes, gate, part)
         return math("fmuladd", weights, cell, from_input + from_state)
 
-    def normalizer(self, gate: int, totals: Pointer) -> Normalizer:
+    def normalizer(self, gate: int, accumulators: Pointer) -> Normalizer:
         args = self.args
         row, count = LongRow(self.isa, args.units, self.shape.lanes), args.units.astype(FLOAT32)
-        mean = row.sum(totals, lambda x: x) / count
-        variance = row.sum(totals, lambda x: x - mean, term=lambda x: x * x) / count
+        mean = row.sum(accumulators, lambda x: x) / count
+        variance = row.sum(accumulators, lambda x: x - mean, term=lambda x: x * x) / count
         inverse = 1 / math("sqrt", variance + _VARIANCE_EPSILON)
 
         def normalize(part: Part, total: Value) -> Value:

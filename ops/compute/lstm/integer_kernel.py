@@ -51,21 +51,21 @@ def _shift_down(value: Value, shift: int) -> Value:
 def _moments(values: Pointer, count: Value, in_fours: bool) -> list[Value]:
     """The sum and the sum of squares. `in_fours` first adds neighbouring squares in 32 bits."""
 
-    def add(totals: list[Value], some: Value) -> list[Value]:
+    def add(accumulators: list[Value], some: Value) -> list[Value]:
         squares = _product(some, some)
         if in_fours and some.lanes:
             squares = pairwise(Value.__add__, [squares[at::4] for at in range(4)])
         terms = some.astype(INT64), squares.astype(INT64).resized(some.lanes)
-        return [total + term for total, term in zip(totals, terms)]
+        return [total + term for total, term in zip(accumulators, terms)]
 
-    def add_vector(index: Value, totals: list[Value]) -> list[Value]:
-        return add(totals, (values + index * _SUMMED_LANES).load(_SUMMED_LANES))
+    def add_vector(index: Value, accumulators: list[Value]) -> list[Value]:
+        return add(accumulators, (values + index * _SUMMED_LANES).load(_SUMMED_LANES))
 
     vectors, zero = quotient(count, _SUMMED_LANES), scalar(0, INT64)
-    totals = repeat_if_any(vectors, add_vector, [zero.splat(_SUMMED_LANES)] * 2)
-    totals = [across_lanes(Value.__add__, total)[0] for total in totals]
+    accumulators = repeat_if_any(vectors, add_vector, [zero.splat(_SUMMED_LANES)] * 2)
+    accumulators = [across_lanes(Value.__add__, total)[0] for total in accumulators]
     done = vectors * _SUMMED_LANES
-    return list(repeat_if_any(count - done, lambda at, t: add(t, values[done + at]), totals))
+    return list(repeat_if_any(count - done, lambda at, t: add(t, values[done + at]), accumulators))
 
 
 def _weigh(value: Value, gain: Value, bias: Value, ties_up: Value | None) -> Value:
@@ -99,10 +99,10 @@ class IntegerCell(Cell):
             total = _saturate(isa, total.astype(INT32) + term, INT16)
         return total
 
-    def normalizer(self, gate: int, totals: Pointer) -> Normalizer:
+    def normalizer(self, gate: int, accumulators: Pointer) -> Normalizer:
         isa, args, on_arm = self.isa, self.args, self.isa.tier.architecture == "aarch64"
         assert args.least_variances
-        total, squares = _moments(totals, args.units, in_fours=on_arm)
+        total, squares = _moments(accumulators, args.units, in_fours=on_arm)
         mean, squared_one = (total << _FRACTION_BITS) / args.units, 1 << 2 * _FRACTION_BITS
         variance = squares * (squared_one / args.units) - mean * mean
         variance = (variance / squared_one).astype(INT32)

@@ -41,10 +41,10 @@ def sweep(shape: RowTile, length: Value, body: Callable[[Part], object]) -> None
     """The body must bear running twice on an element."""
     together = shape.lanes * shape.vectors
 
-    def turn(number: Value, _: None) -> None:
+    def iteration(number: Value, _: None) -> None:
         body(Part(shape, number, length))
 
-    repeat(quotient(length + (together - 1), together), turn)
+    repeat(quotient(length + (together - 1), together), iteration)
 
 
 Normalizer = Callable[[Part, Value], Value]
@@ -65,14 +65,16 @@ class Cell:
         return [part.load(sums + start) for sums in (self.args.input_sums, self.args.state_sums)]
 
     def peephole(self, table: Pointer | None, gate: int, part: Part) -> Value:
-        pitch = self.args.peephole_pitch
-        return part.load(self.of_gate(table, gate) + (0 if pitch is None else self.row * pitch))
+        row_stride = self.args.peephole_stride
+        return part.load(
+            self.of_gate(table, gate) + (0 if row_stride is None else self.row * row_stride)
+        )
 
     def total(self, gate: int, part: Part, cell: Value | None) -> Value:
         """The gate before normalization and activation. It sees the cell, if that is given."""
         raise NotImplementedError
 
-    def normalizer(self, gate: int, totals: Pointer) -> Normalizer:
+    def normalizer(self, gate: int, accumulators: Pointer) -> Normalizer:
         raise NotImplementedError
 
     def update(self, cell: Value, admit: Value | None, forget: Value, candidate: Value) -> Value:
@@ -95,8 +97,10 @@ def cell_nest(isa: Isa, shape: RowTile, coupled: bool, arithmetic: Callable[...,
             peeps = args.peepholes is not None and gate != gates[CANDIDATE]
             return own.total(gate, part, cell if peeps else None)
 
-        def update(part: Part, totals: list[Value]) -> Value:
-            cell = own.update(part.load(before), None if coupled else totals[0], *totals[-2:])
+        def update(part: Part, accumulators: list[Value]) -> Value:
+            cell = own.update(
+                part.load(before), None if coupled else accumulators[0], *accumulators[-2:]
+            )
             cell = isa.clamp(cell, *(v.astype(cell.dtype) for v in (args.cell_low, args.cell_high)))
             part.store(after, cell)
             return cell

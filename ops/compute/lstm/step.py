@@ -16,7 +16,7 @@ from ...core.tensor import SCRATCH, Tensor, constant
 from ...numerics.lstm import IntegerScales, Layer
 from ...numerics.scaling import Rounding, Scaling
 from ...target.tiers import Target, Tier
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..gemm.im2col import Geometry
 from ..gemm.step import Gemm
 from ..step import Step
@@ -26,10 +26,10 @@ from .call import TIE_GROUP, CellCall, FloatCellCall, IntegerCellCall, Projectio
 _CELL_CYCLES = 100  # for each register of 32-bit sums
 
 
-class IntegerProduct(Gemm):
+class IntegerGemm(Gemm):
     """Rows times constant weights, with a multiplier for each equal part of the channels."""
 
-    takes_pitches = False
+    takes_pixel_strides = False
 
     def __init__(self, node: Node, target: Target, factors: Sequence[float] = (1,)) -> None:
         source, output = node.inputs[0], node.output
@@ -41,10 +41,10 @@ class IntegerProduct(Gemm):
         super().__init__(source, output, geometry, weights, weights.matrices(), scaling, target)
 
 
-class IntegerSums(IntegerProduct):
+class IntegerSums(IntegerGemm):
     """The int32 accumulators. Those of the state must not saturate until they meet the input's."""
 
-    def storing_fields(self, lane: Size, offset: Size, first_range: Size = 0) -> dict[str, Any]:
+    def epilogue_fields(self, lane: Size, offset: Size, first_range: Size = 0) -> dict[str, Any]:
         target = self.output.at(offset, INT32)
         # That rounding starts from the bias, and with no clamp stores the accumulators untouched.
         return {"rounding": Rounding.FLOAT, "bias": self.bias.advance(lane), "target": target}
@@ -86,19 +86,19 @@ class Cell(Step):
                 "scratch": SCRATCH.at(0, dtype),
             }
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         fields, width = dict(self.fields), self.gates * self.units
         names = "input_sums", "state_sums", "cell", "hidden", "new_cell"
-        pitches = width, width, self.units, self.units, self.units
-        for name, tensor, pitch, dtype in zip(
-            names, self.inputs + self.outputs, pitches, self.types
+        row_strides = width, width, self.units, self.units, self.units
+        for name, tensor, row_stride, dtype in zip(
+            names, self.inputs + self.outputs, row_strides, self.types
         ):
-            fields[name] = tensor.at(rows.start * pitch, dtype)
+            fields[name] = tensor.at(rows.start * row_stride, dtype)
         for name, table in self.peepholes.items():
             differs = len(table.value) > 1
             fields[name] = table.at(rows.start * width * differs)
-            fields["peephole_pitch"] = width if differs else None
-        walk.call(self.signature(rows=rows.length, units=self.units, **fields))
+            fields["peephole_stride"] = width if differs else None
+        emitter.call(self.signature(rows=rows.length, units=self.units, **fields))
 
 
 class FloatCell(Cell):
@@ -167,8 +167,8 @@ class IntegerProjection(Step):
         if tier.architecture == "aarch64":
             self.fields["ties_up"] = self.count // TIE_GROUP * TIE_GROUP
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        for row in walk.repeat(rows.length):
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        for row in emitter.repeat(rows.length):
             start = (rows.start + row) * self.count
             sums, target = self.inputs[0].at(start, INT32), self.output.at(start)
-            walk.call(ProjectionCall(sums=sums, target=target, count=self.count, **self.fields))
+            emitter.call(ProjectionCall(sums=sums, target=target, count=self.count, **self.fields))

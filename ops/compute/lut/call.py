@@ -16,8 +16,8 @@ class BytesCall(Call):
     target: Address
     rows: Integer
     width: Integer
-    pitch: Integer
-    source_pitch: Integer
+    row_stride: Integer
+    source_stride: Integer
 
 
 class LookUpCall(BytesCall, builder="kernel.look_up"):

@@ -36,8 +36,8 @@ def _map_rows(args: BytesCall, function: Function, piece: int, stacked: int) -> 
     def map_stack(stack: Value, _: None) -> None:
         rows = [stack * stacked]
         rows += [minimum(rows[0] + row, args.rows - 1) for row in range(1, stacked)]
-        sources = [args.source + row * args.source_pitch for row in rows]
-        targets = [args.target + row * args.pitch for row in rows]
+        sources = [args.source + row * args.source_stride for row in rows]
+        targets = [args.target + row * args.row_stride for row in rows]
 
         def compute(at: Value) -> Value:
             return function(concatenate([(source + at).load(piece) for source in sources]))

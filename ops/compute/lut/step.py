@@ -14,7 +14,7 @@ from ...core.tensor import Tensor, constant
 from ...numerics.fixed_point import every_byte
 from ...target.tiers import Tier
 from ..copy.move import Move
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Pointwise, Step
 from .call import LookUpCall, ShiftedClampCall
 
@@ -53,43 +53,52 @@ class Lookup(Pointwise):
         self.table = following.entries[self.entries.view(UINT8)]
         self.epilogue.bounds, self.as_clamp = limits(self.table.dtype), None
 
-    def space_input(self, pitch: int) -> None:
-        self.input_pitch, self.row_multiple = pitch, self.input_channels
+    def space_input(self, row_stride: int) -> None:
+        self.input_pixel_stride, self.row_multiple = row_stride, self.input_channels
 
-    def space_output(self, pitch: int) -> None:
-        self.output_pitch, self.row_multiple = pitch, self.output_channels
+    def space_output(self, row_stride: int) -> None:
+        self.output_pixel_stride, self.row_multiple = row_stride, self.output_channels
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        if not (self.input_pitch or self.output_pitch):
-            super().walk(walk, rows, columns)
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        if not (self.input_pixel_stride or self.output_pixel_stride):
+            super().emit(emitter, rows, columns)
             return
         channels = self.output_channels
         pixels = Span(rows.start // channels, rows.length // channels)
-        for part in self.cached_parts(walk, pixels, CACHED_ELEMENTS // channels):
+        for part in self.cached_parts(emitter, pixels, CACHED_ELEMENTS // channels):
             source, target = (
-                Block(part.start * pitch, part.length, channels, pitch)
-                for pitch in (self.input_pitch or channels, self.output_pitch or channels)
+                Block(part.start * row_stride, part.length, channels, row_stride)
+                for row_stride in (
+                    self.input_pixel_stride or channels,
+                    self.output_pixel_stride or channels,
+                )
             )
-            self._map(walk, source, target)
-            self.finish(walk, target)
+            self._map(emitter, source, target)
+            self.finish(emitter, target)
 
-    def pass_over(self, walk: Walk, block: Block) -> None:
-        self._map(walk, block, block)
+    def pass_over(self, emitter: Emitter, block: Block) -> None:
+        self._map(emitter, block, block)
 
-    def _map(self, walk: Walk, read: Block, block: Block) -> None:
+    def _map(self, emitter: Emitter, read: Block, block: Block) -> None:
         table = self.entries
-        place: dict[str, Any] = {"rows": block.rows, "width": block.width, "pitch": block.pitch}
-        place["source_pitch"] = read.pitch
+        place: dict[str, Any] = {
+            "rows": block.rows,
+            "width": block.width,
+            "row_stride": block.row_stride,
+        }
+        place["source_stride"] = read.row_stride
         place["target"] = self.output.at(block.offset, UINT8)
         if shifted := _as_shifted_clamp(table, self.source_type):
             low, high, offset = shifted
             source = self.inputs[0].at(read.offset, self.source_type)
-            walk.call(ShiftedClampCall(source=source, low=low, high=high, offset=offset, **place))
+            emitter.call(
+                ShiftedClampCall(source=source, low=low, high=high, offset=offset, **place)
+            )
         else:
             source, entries = self.inputs[0].at(read.offset, UINT8), table.view(UINT8)
             span, first = _window(entries) if self.tier.is_arm else (256, None)
             packed = constant(_pack(entries, first)).at()
-            walk.call(LookUpCall(source=source, table=packed, span=span, first=first, **place))
+            emitter.call(LookUpCall(source=source, table=packed, span=span, first=first, **place))
 
 
 def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:

@@ -49,19 +49,19 @@ class LongRow:
     ) -> Value:
         """The sum of `term(function(x))`. The function's results also go to `keep`."""
 
-        def step(index: Value, totals: Value) -> Any:
+        def step(index: Value, accumulators: Value) -> Any:
             value = function((source + index * self.lanes).load(self.lanes))
             if keep:
                 (keep + index * self.lanes).store(value)
-            return add(totals, term(value))
+            return add(accumulators, term(value))
 
         unseen = (self.width - self.leading * self.lanes).astype(INT32)
         is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
         ending = function((source + (self.width - self.lanes)).load(self.lanes))
-        totals = repeat_if_any(self.leading, step, select(is_unseen, term(ending), 0))
+        accumulators = repeat_if_any(self.leading, step, select(is_unseen, term(ending), 0))
         if keep:  # only now, since it overlaps the others and `keep` may be the source
             (keep + (self.width - self.lanes)).store(ending)
-        return across_lanes(add, totals)[0]
+        return across_lanes(add, accumulators)[0]
 
     def map(self, source: Pointer, function: Function, target: Pointer) -> None:
         store_row(

@@ -156,7 +156,7 @@ def staggered_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
     @tile
     def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
         row, powers, scratch = LongRow(isa, args.width, lanes), args.powers, args.scratch
-        peaks, totals, inverses, shifts = (on_stack(INT32, _STAGGERED_ROWS) for _ in range(4))
+        peaks, accumulators, inverses, shifts = (on_stack(INT32, _STAGGERED_ROWS) for _ in range(4))
         sources, targets = (rows + first_row * args.width for rows in (args.source, args.target))
         assert powers and scratch
 
@@ -178,7 +178,7 @@ def staggered_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
             cover(args.width, lanes, look_up)
 
         def add_up(number: Value, _: None) -> None:
-            (totals + number).store(_total(row, scratch + number * args.width, unchanged))
+            (accumulators + number).store(_total(row, scratch + number * args.width, unchanged))
 
         def divide(number: Value, _: None) -> None:
             probability = partial(_probability, isa, targets, inverses[number], shifts[number])
@@ -186,11 +186,11 @@ def staggered_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
 
         def invert(vector: Value, _: None) -> None:
             at = vector * isa.lanes
-            inverse, shift = _dividing_by(isa, (totals + at).load(isa.lanes), targets)
+            inverse, shift = _dividing_by(isa, (accumulators + at).load(isa.lanes), targets)
             (inverses + at).store(inverse)
             (shifts + at).store(shift)
 
-        totals.store(scalar(1, INT32).splat(_STAGGERED_ROWS))
+        accumulators.store(scalar(1, INT32).splat(_STAGGERED_ROWS))
         for phase in find_peak, exponentiate, add_up:
             repeat(count, phase)
         repeat(quotient(count + (isa.lanes - 1), isa.lanes), invert)

@@ -7,10 +7,10 @@ from typing import Any
 from ...core.algebra import Size, estimate, smaller
 from ...core.elements import FLOAT32, INT16
 from ...core.node import Node
-from ...core.sizes import Span, fixed_or, product, surely, varies
+from ...core.sizes import Span, fixed_or, product, provably, varies
 from ...core.tensor import SCRATCH, Tensor
 from ...target.tiers import Target
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block, Step
 from .call import STAGGERED_ELEMENTS, NormalizeCall
 
@@ -28,7 +28,7 @@ class Rows(Step):
         self.function, self.parameters, self.kind = function, parameters, function.replace("_", " ")
         self.dtype, self.output_type = node.inputs[0].dtype, node.output.dtype
         self.width = node.output.shape[-1]
-        self.short = fixed_or(self.width, 0) if surely(self.width < self.short_below) else 0
+        self.short = fixed_or(self.width, 0) if provably(self.width < self.short_below) else 0
         self.rows = product(node.output.shape[:-1])
         self.row_multiple = target.tier.lanes if self.short else 1
         self.cycles = cycles * estimate(node.output.size) / target.tier.lanes
@@ -46,15 +46,15 @@ class Rows(Step):
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         in_place = source is self.inputs[0] and self.dtype == self.output_type
-        return in_place and surely(width == self.width) and not self.short
+        return in_place and provably(width == self.width) and not self.short
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         if self.short:
-            choices = walk.cases(rows.length, (1, self.row_multiple))
+            choices = emitter.cases(rows.length, (1, self.row_multiple))
         else:
             # Floats hide latencies with a second vector. Bytes hide them among several rows.
             spare = int(self.function != "quantized_softmax")
-            choices = walk.cases(self.width - spare, self.lane_choices)
+            choices = emitter.cases(self.width - spare, self.lane_choices)
         start = rows.start * self.width
         for lanes in choices:
             call = NormalizeCall(
@@ -67,8 +67,8 @@ class Rows(Step):
                 width=self.width,
                 **self.parameters,
             )
-            walk.call(call)
-        self.finish(walk, Block(start, rows.length, self.width, self.width))
+            emitter.call(call)
+        self.finish(emitter, Block(start, rows.length, self.width, self.width))
 
 
 class Neighbourhoods(Rows):

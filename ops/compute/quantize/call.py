@@ -13,7 +13,7 @@ class ExtentCall(Call, builder="kernel.widen_extent"):
     extent: Address  # how far the values reach below zero and above; other threads widen it too
     rows: Integer
     width: Integer
-    pitch: Integer
+    row_stride: Integer
 
 
 class QuantizeRowsCall(Call, builder="kernel.quantize_rows"):

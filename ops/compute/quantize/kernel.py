@@ -22,7 +22,7 @@ from .call import RANGE_WORDS, ExtentCall, QuantizeRowsCall
 
 
 def _extent(
-    isa: Isa, source: Pointer, rows: Value, width: Value, pitch: Value, lanes: int
+    isa: Isa, source: Pointer, rows: Value, width: Value, row_stride: Value, lanes: int
 ) -> tuple[Value, Value]:
     """How far the values reach below zero and above. NaNs are skipped."""
     least, most = partial(isa.extreme, "min"), partial(isa.extreme, "max")
@@ -32,7 +32,7 @@ def _extent(
             values = (start + minimum(index * lanes, width - lanes)).load(lanes)
             return [least(bounds[0], values), most(bounds[1], values)]
 
-        start = source + number * pitch
+        start = source + number * row_stride
         return list(repeat(quotient(width + (lanes - 1), lanes), step, bounds))
 
     low, high = repeat(rows, row, [scalar(0, FLOAT32).splat(lanes)] * 2)
@@ -42,7 +42,7 @@ def _extent(
 def widen_extent(isa: Isa, lanes: int) -> LoopNest:
     @tile
     def widen(args: ExtentCall) -> None:
-        sides = _extent(isa, args.source, args.rows, args.width, args.pitch, lanes)
+        sides = _extent(isa, args.source, args.rows, args.width, args.row_stride, lanes)
         for side, reach in enumerate(sides):
             # Floats that are not negative are in the order of their bits.
             place, bits = (args.extent + side).view(INT32), reach.view(INT32)

@@ -9,7 +9,7 @@ from ...core.tensor import Tensor
 from ...target.tiers import Tier
 from ..copy.step import View, fill
 from ..elementwise.step import row_lanes
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block, Observer, Step
 from .call import RANGE_WORDS, ExtentCall, QuantizeRowsCall
 
@@ -27,11 +27,11 @@ class DynamicQuantization(Quantization):
         self.ranges = Tensor(FLOAT32, (count, RANGE_WORDS))
         self.by_rows, self.is_symmetric = by_rows and not is_one(count), is_symmetric
 
-    def zero_point_of(self, walk: Walk, levels: Tensor, image: Size) -> Size:
+    def zero_point_of(self, emitter: Emitter, levels: Tensor, image: Size) -> Size:
         low, high = limits(levels.dtype)
         if self.is_symmetric:
             return int(low + 128)
-        return walk.load(self.ranges.at(image * RANGE_WORDS + 1, INT32), low, high)
+        return emitter.load(self.ranges.at(image * RANGE_WORDS + 1, INT32), low, high)
 
 
 def is_hybrid(source: Tensor, weights: Tensor) -> bool:
@@ -86,23 +86,23 @@ class MeasureExtents(Observer):
         self.length, self.tier, self.follows_producer = length, tier, is_one(self.rows)
         self.cycles = estimate(source.size) / tier.lanes
 
-    def observe(self, walk: Walk, block: Block, image: Size = 0) -> None:
-        for lanes in row_lanes(walk, block.width, self.tier):
+    def observe(self, emitter: Emitter, block: Block, image: Size = 0) -> None:
+        for lanes in row_lanes(emitter, block.width, self.tier):
             call = ExtentCall(
                 lanes=lanes,
                 source=self.inputs[0].at(block.offset),
                 extent=self.output.at(2 * image),
                 rows=block.rows,
                 width=block.width,
-                pitch=block.pitch,
+                row_stride=block.row_stride,
             )
-            walk.call(call)
+            emitter.call(call)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         start, width, _ = _part_of_row(columns, self.columns, self.length)
-        for turn in walk.repeat(rows.length):
-            image = rows.start + turn
-            self.observe(walk, Block(image * self.length + start, 1, width, width), image)
+        for iteration in emitter.repeat(rows.length):
+            image = rows.start + iteration
+            self.observe(emitter, Block(image * self.length + start, 1, width, width), image)
 
 
 class QuantizeRows(Step):
@@ -125,18 +125,18 @@ class QuantizeRows(Step):
         self.columns = larger(length // _COLUMN, 1) if len(inputs) > 1 else 1
         self.cycles = 3 * estimate(levels.size) / tier.lanes + 40 * estimate(self.rows)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         if len(self.inputs) == 1:
-            self._quantize(walk, rows, Span(0, self.length))
+            self._quantize(emitter, rows, Span(0, self.length))
             return
         part = _part_of_row(columns, self.columns, self.length)
-        for turn in walk.repeat(rows.length):
-            self._quantize(walk, Span(rows.start + turn, 1), part)
+        for iteration in emitter.repeat(rows.length):
+            self._quantize(emitter, Span(rows.start + iteration, 1), part)
 
-    def _quantize(self, walk: Walk, rows: Span, part: Span) -> None:
+    def _quantize(self, emitter: Emitter, rows: Span, part: Span) -> None:
         (source, *extents), (levels, ranges) = self.inputs, self.outputs
         start = rows.start * self.length + part.start
-        for lanes in row_lanes(walk, part.length, self.tier):
+        for lanes in row_lanes(emitter, part.length, self.tier):
             call = QuantizeRowsCall(
                 lanes=lanes,
                 symmetric=self.symmetric,
@@ -147,4 +147,4 @@ class QuantizeRows(Step):
                 rows=rows.length,
                 width=part.length,
             )
-            walk.call(call)
+            emitter.call(call)

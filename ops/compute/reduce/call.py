@@ -49,8 +49,8 @@ class ReduceWindowsCall(ReduceCall, builder="kernel.reduce_windows"):
     stop_row: Integer
     first_channel: Integer
     stop_channel: Integer
-    source_pitch: Integer  # from pixel to pixel
-    target_pitch: Integer
+    source_stride: Integer  # from pixel to pixel
+    target_stride: Integer
     height: Integer
     width: Integer
     output_height: Integer

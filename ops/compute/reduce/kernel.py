@@ -146,16 +146,18 @@ class _Windows:
     ) -> None:
         self.args, self.reducer, self.unrolled = args, reducer, unrolled
         plane, self.planes = _planes(args, row / args.output_height)
-        self.pitch = args.width * args.source_pitch
-        self.image = args.source + plane * args.height * self.pitch + args.first_channel
-        self.target = args.target + row * args.output_width * args.target_pitch + args.first_channel
+        self.row_stride = args.width * args.source_stride
+        self.image = args.source + plane * args.height * self.row_stride + args.first_channel
+        self.target = (
+            args.target + row * args.output_width * args.target_stride + args.first_channel
+        )
         self.top = row % args.output_height * args.stride_height - args.top
         self.first_y = maximum(self.top, 0)
         self.rows = minimum(self.top + args.window_height, args.height) - self.first_y
 
     def pixel(self, x: Value, block: int) -> None:
         args = self.args
-        left, target = x * args.stride_width - args.left, self.target + x * args.target_pitch
+        left, target = x * args.stride_width - args.left, self.target + x * args.target_stride
         columns = minimum(left + args.window_width, args.width) - maximum(left, 0)
 
         def reduce_by(method: Callable[..., Value], count: Value) -> None:
@@ -214,17 +216,17 @@ class _Windows:
         assert self.unrolled
         ys = [clamp(self.top + y, 0, args.height - 1) for y in range(self.unrolled[0])]
         xs = [clamp(left + x, 0, args.width - 1) for x in range(self.unrolled[1])]
-        taps = [image + y * self.pitch + x * args.source_pitch for y in ys for x in xs]
+        taps = [image + y * self.row_stride + x * args.source_stride for y in ys for x in xs]
         return self.reducer.add(self._start(columns, lanes), [tap.load(lanes) for tap in taps])
 
     def _in_loops(self, image: Pointer, left: Value, columns: Value, lanes: int) -> Value:
-        args, pitch = self.args, self.pitch
-        corner = image + self.first_y * pitch + maximum(left, 0) * args.source_pitch
+        args, row_stride = self.args, self.row_stride
+        corner = image + self.first_y * row_stride + maximum(left, 0) * args.source_stride
 
         def add_row(corner: Pointer, y: Value, total: Value) -> Value:
             def add(start: Value, taps: int, total: Value) -> Value:
-                first = corner + y * pitch + start * args.source_pitch
-                loads = [(first + tap * args.source_pitch).load(lanes) for tap in range(taps)]
+                first = corner + y * row_stride + start * args.source_stride
+                loads = [(first + tap * args.source_stride).load(lanes) for tap in range(taps)]
                 return self.reducer.add(total, loads)
 
             groups = quotient(columns, _TAPS_AT_ONCE)
@@ -235,7 +237,7 @@ class _Windows:
             return repeat_if_any(columns - done, lambda x, t: add(done + x, 1, t), total)
 
         def add_plane(z: Value | int, total: Value) -> Value:
-            start = corner + z * args.height * pitch if self.planes is not None else corner
+            start = corner + z * args.height * row_stride if self.planes is not None else corner
             return repeat(self.rows, partial(add_row, start), total)  # type: ignore[no-any-return]
 
         start = self._start(columns, lanes)

@@ -8,10 +8,10 @@ from typing import Any
 
 from ...core.algebra import Size, estimate, larger, smaller
 from ...core.elements import INT64, QUANTIZED_TYPES, DType, dispatch, limits
-from ...core.sizes import Span, ceil_div, fixed_or, is_one, surely, varies
+from ...core.sizes import Span, ceil_div, fixed_or, is_one, provably, varies
 from ...core.tensor import Tensor
 from ...target.tiers import Target
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block, Bounds, Step
 from ..window import Axis
 from .call import (
@@ -73,7 +73,7 @@ class _Reducing(Step):
         bounds = self.epilogue.bounds or limits(INT64 if reduction.combine == "sum" else dtype)
         low, high = map(type(reduction.initial), bounds)
         reach = self.count * (1 << 8 * dtype.itemsize)
-        inexact = dtype in QUANTIZED_TYPES and not surely(reach <= _FLOAT32_EXACT_TOTAL)
+        inexact = dtype in QUANTIZED_TYPES and not provably(reach <= _FLOAT32_EXACT_TOTAL)
         finish = "long_average" if reduction.finish == "average" and inexact else reduction.finish
         fields = {"combine": reduction.combine, "finish": finish, "initial": reduction.initial}
         return fields | {"low": low, "high": high, **reduction.parameters}
@@ -84,7 +84,7 @@ def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | 
         return None
     together = 16 if channels * dtype.itemsize == 1 else 8
     suits = channels <= _MOST_NARROW_CHANNELS and width.stride <= _LONGEST_NARROW_STRIDE
-    if not suits or surely(width.outputs < together):
+    if not suits or provably(width.outputs < together):
         return None
     return NarrowPixels(int(channels), int(width.stride), together)
 
@@ -143,12 +143,14 @@ class ReduceWindows(_Reducing):
             if height.taps * width.taps <= _MOST_UNROLLED_TAPS:
                 self.unrolled = int(height.taps), int(width.taps)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         height, width, dtype = self.height, self.width, self.reduction.dtype
         channels = columns.in_elements(self.columns, self.block, self.channels)
-        pitch = self.output_pitch or self.channels
-        for band in self.cached_parts(walk, rows, self.band_rows):
-            for block in walk.cases(channels.length, sorted({1, min(8, self.block), self.block})):
+        row_stride = self.output_pixel_stride or self.channels
+        for band in self.cached_parts(emitter, rows, self.band_rows):
+            for block in emitter.cases(
+                channels.length, sorted({1, min(8, self.block), self.block})
+            ):
                 call = ReduceWindowsCall(
                     block=block,
                     unrolled=self.unrolled,
@@ -160,8 +162,8 @@ class ReduceWindows(_Reducing):
                     stop_row=band.stop,
                     first_channel=channels.start,
                     stop_channel=channels.stop,
-                    source_pitch=self.input_pitch or self.channels,
-                    target_pitch=pitch,
+                    source_stride=self.input_pixel_stride or self.channels,
+                    target_stride=row_stride,
                     height=height.size,
                     width=width.size,
                     output_height=height.outputs,
@@ -175,10 +177,10 @@ class ReduceWindows(_Reducing):
                     **self.volume,
                     **self._shared_fields(),
                 )
-                walk.call(call)
-            offset = band.start * width.outputs * pitch + channels.start
+                emitter.call(call)
+            offset = band.start * width.outputs * row_stride + channels.start
             pixels = band.length * width.outputs
-            self.finish(walk, Block(offset, pixels, channels.length, pitch))
+            self.finish(emitter, Block(offset, pixels, channels.length, row_stride))
 
 
 class ReduceRows(_Reducing):
@@ -196,7 +198,7 @@ class ReduceRows(_Reducing):
         self.cycles = estimate(source.size) / target.tier.lanes
         self.cycles += estimate(self.rows) * (0.5 if self.short else 8)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         dtype, count = self.reduction.dtype, self.count
         fields = self._shared_fields()
         fields |= {
@@ -204,16 +206,16 @@ class ReduceRows(_Reducing):
             "target": self.output.at(rows.start, dtype),
             "rows": rows.length,
         }
-        for together in walk.cases(rows.length, (1, self.row_multiple) if self.short else (1,)):
+        for together in emitter.cases(rows.length, (1, self.row_multiple) if self.short else (1,)):
             if together > 1:
-                walk.call(ReduceShortRowsCall(length=int(count), lanes=together, **fields))
+                emitter.call(ReduceShortRowsCall(length=int(count), lanes=together, **fields))
                 continue
-            for least in walk.cases(count, (1, 2, 4, 8, 16, _LONG_ROW)):
+            for least in emitter.cases(count, (1, 2, 4, 8, 16, _LONG_ROW)):
                 lanes, from_first = min(least, _WIDEST_BLOCK), int(self.reduction.from_first)
-                walk.call(
+                emitter.call(
                     ReduceRowsCall(lanes=lanes, length=count, from_first=from_first, **fields)
                 )
-        self.finish(walk, Block(rows.start, 1, rows.length, rows.length))
+        self.finish(emitter, Block(rows.start, 1, rows.length, rows.length))
 
 
 def whole_axis(size: Size) -> Axis:

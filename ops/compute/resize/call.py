@@ -37,8 +37,8 @@ class ResizeCall(Call):
     column_weights: Address
     first_row: Integer
     stop_row: Integer
-    source_pitch: Integer
-    pitch: Integer
+    source_stride: Integer
+    row_stride: Integer
     width: Integer
     channels: Integer
 

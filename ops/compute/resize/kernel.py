@@ -41,11 +41,11 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
     """Keeps two source rows blended across: an even one and an odd one."""
 
     def staged_row(args: ResizeCall, row: Value) -> Pointer:
-        return args.staged + (row.astype(args.pitch.dtype) & 1) * args.pitch
+        return args.staged + (row.astype(args.row_stride.dtype) & 1) * args.row_stride
 
     @tile
     def blend_across(args: ResizeCall, row: Value) -> None:
-        source = args.source + row.astype(args.pitch.dtype) * args.source_pitch
+        source = args.source + row.astype(args.row_stride.dtype) * args.source_stride
         staged = staged_row(args, row)
 
         def blend(offsets: list[Value], weights: list[Value], pixel: Value, at: Value) -> None:
@@ -57,7 +57,7 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
     @tile
     def blend_down(args: ResizeCall, y: Value) -> None:
         above, below = (staged_row(args, row) for row in _pair(args.rows, y))
-        weights, target = _pair(args.row_weights, y), args.target + y * args.pitch
+        weights, target = _pair(args.row_weights, y), args.target + y * args.row_stride
         wide = INT64 if target.dtype == INT16 else above.dtype
 
         def blend(at: Value) -> None:
@@ -67,7 +67,7 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
             )
             (target + at).store(_rounded(upper + lower, target))
 
-        cover(args.pitch, lanes, blend)
+        cover(args.row_stride, lanes, blend)
 
     def nest(args: ResizeCall) -> None:
         newest = -1
@@ -92,14 +92,14 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
 
     @tile
     def resize_row(args: ResizeCall, y: Value) -> None:
-        staged = [args.staged, args.staged + args.source_pitch]
-        target = args.target + y * args.pitch
+        staged = [args.staged, args.staged + args.source_stride]
+        target = args.target + y * args.row_stride
         rows = [row.astype(y.dtype) for row in _pair(args.rows, y)]
         row_weights = _pair(args.row_weights, y)
 
         def weigh(at: Value) -> None:
             for row, weight, weighed in zip(rows, row_weights, staged):
-                values = (args.source + row * args.source_pitch + at).load(lanes)
+                values = (args.source + row * args.source_stride + at).load(lanes)
                 (weighed + at).store(values.astype(FLOAT32) * weight)
 
         def blend(offsets: list[Value], weights: list[Value], pixel: Value, at: Value) -> None:
@@ -112,7 +112,7 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
             whole = (total + 0.5).astype(INT32)
             (target + pixel + at).store(isa.saturate_to_bytes([whole], None))
 
-        cover(args.source_pitch, lanes, weigh)
+        cover(args.source_stride, lanes, weigh)
         _each_block(args, block, blend)
 
     def nest(args: ResizeCall) -> None:

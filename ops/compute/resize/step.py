@@ -14,7 +14,7 @@ from ...core.node import Node
 from ...core.sizes import Span, fixed_or, floor_power
 from ...core.tensor import SCRATCH, Tensor, constant
 from ...target.tiers import Target
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Block, Step
 from .call import BLEND_BITS, FIXED_POINT_BITS, InOrderResizeCall, SamplesCall, SeparableResizeCall
 
@@ -52,7 +52,7 @@ class SampleTable(Step):
         self.sizes, self.stride, self.options = (inputs, outputs), stride, node.options
         self.cycles = 10 * estimate(outputs)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         (inputs, outputs), (indices, *weights) = self.sizes, self.outputs
         call = SamplesCall(
             half_pixel_centers=self.options.half_pixel_centers,
@@ -64,7 +64,7 @@ class SampleTable(Step):
             corners=smaller(outputs - 1, int(self.options.align_corners)),
             stride=self.stride,
         )
-        walk.call(call)
+        emitter.call(call)
 
 
 def blend_samples(node: Node, samples: Sequence[Samples] | None, target: Target) -> list[Step]:
@@ -106,33 +106,36 @@ class Bilinear(Step):
         self.dtype, (self.images, self.height, width, channels) = source.dtype, source.shape
         self.channels, self.blend = int(channels), tables[1].dtype
         self.output_height, self.output_width = output.shape[1:3]
-        self.source_pitch, self.pitch = width * self.channels, self.output_width * self.channels
+        self.source_stride, self.row_stride = (
+            width * self.channels,
+            self.output_width * self.channels,
+        )
         self.signature = SeparableResizeCall if separable else InOrderResizeCall
-        self.staged = self.pitch if separable else self.source_pitch
+        self.staged = self.row_stride if separable else self.source_stride
         self.scratch = 2 * self.staged * self.blend.itemsize
         self.rows = self.images * self.output_height
         self.band_rows = (
-            target.memory.level2_bytes // 2 // (estimate(self.pitch) * self.dtype.itemsize)
+            target.memory.level2_bytes // 2 // (estimate(self.row_stride) * self.dtype.itemsize)
         )
         blended = smaller(self.height, 2 * self.output_height) if separable else self.output_height
         pixel_cycles = 4 + 3 * self.channels / target.tier.lanes
         self.cycles = estimate(self.images * blended * self.output_width) * pixel_cycles
         self.cycles += estimate(output.size) * self.blend.itemsize / (2 * target.tier.lanes)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         source, down, down_weights, across, across_weights = self.inputs
         widest = 32 if self.blend == INT16 else 16
         widest = min(floor_power(fixed_or(self.staged, widest)), widest)
         block = min(floor_power(self.channels), 16)
-        for image, part in walk.periods(rows, self.output_height, self.images):
+        for image, part in emitter.periods(rows, self.output_height, self.images):
             first_row = image * self.output_height
-            for band in self.cached_parts(walk, part, max(self.band_rows, 8)):
-                for lanes in walk.cases(self.staged, (block, widest)):
+            for band in self.cached_parts(emitter, part, max(self.band_rows, 8)):
+                for lanes in emitter.cases(self.staged, (block, widest)):
                     call = self.signature(
                         block=block,
                         lanes=lanes,
-                        source=source.at(image * self.height * self.source_pitch, self.dtype),
-                        target=self.output.at(first_row * self.pitch, self.dtype),
+                        source=source.at(image * self.height * self.source_stride, self.dtype),
+                        target=self.output.at(first_row * self.row_stride, self.dtype),
                         staged=SCRATCH.at(0, self.blend),
                         rows=down.at(),
                         row_weights=down_weights.at(),
@@ -140,14 +143,14 @@ class Bilinear(Step):
                         column_weights=across_weights.at(),
                         first_row=band.start,
                         stop_row=band.stop,
-                        source_pitch=self.source_pitch,
-                        pitch=self.pitch,
+                        source_stride=self.source_stride,
+                        row_stride=self.row_stride,
                         width=self.output_width,
                         channels=self.channels,
                     )
-                    walk.call(call)
-                offset = (first_row + band.start) * self.pitch
-                self.finish(walk, Block(offset, band.length, self.pitch, self.pitch))
+                    emitter.call(call)
+                offset = (first_row + band.start) * self.row_stride
+                self.finish(emitter, Block(offset, band.length, self.row_stride, self.row_stride))
 
 
 def _tables(samples: Samples, stride: int, scale: int, dtype: DType) -> list[Tensor]:

@@ -50,13 +50,13 @@ def _find_peaks(args: TopCall, offset: Value, groups: Value) -> None:
     """The greatest key in each group of evenly spaced elements."""
     row = args.source + offset
     least = scalar(-float("inf") if row.dtype == FLOAT32 else limits(row.dtype)[0], row.dtype)
-    turns = args.length / groups
+    iterations = args.length / groups
 
     def do_block(block: Value, _: None) -> None:
-        def step(turn: Value, peaks: Value) -> Value:
-            return maximum(peaks, (row + (turn * groups + block * BLOCK)).load(BLOCK))
+        def step(iteration: Value, peaks: Value) -> Value:
+            return maximum(peaks, (row + (iteration * groups + block * BLOCK)).load(BLOCK))
 
-        peaks = repeat(turns, step, least.splat(BLOCK))
+        peaks = repeat(iterations, step, least.splat(BLOCK))
         (args.keys + block * BLOCK).store(_keys(peaks, args.keys.dtype))
 
     repeat(quotient(groups, BLOCK), do_block)

@@ -4,7 +4,7 @@ from ...core.algebra import estimate
 from ...core.elements import INT32, INT64
 from ...core.sizes import Span, product, round_up
 from ...core.tensor import SCRATCH, Ref, Tensor
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from .call import BLOCK, TopCall
 
@@ -21,7 +21,7 @@ class Top(Step):
         self.scratch = 2 * self.room * (self.key_type.itemsize + INT32.itemsize)
         self.cycles = estimate(source.size) / 2 + 50 * estimate(values.size + self.rows)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         call = TopCall(
             source=self.inputs[0].at(rows.start * self.length, self.dtype),
             values=self.outputs[0].at(rows.start * self.wanted, self.dtype),
@@ -33,4 +33,4 @@ class Top(Step):
             length=self.length,
             wanted=self.wanted,
         )
-        walk.call(call)
+        emitter.call(call)

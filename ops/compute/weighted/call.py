@@ -15,16 +15,16 @@ from ..call import (
 )
 
 
-class StoringCall(Call):
+class EpilogueCall(Call):
     """How accumulators start, and how they become outputs."""
 
     rounding: Rounding
     target: Address  # bytes are uint8, unless they are int8s that need no clamp
     bias: Address  # if it is int64, so are the sums
-    planes: MaybeAddress = ABSENT  # as `scaling.pack_planes` lays them out
+    requantization: MaybeAddress = ABSENT  # as `scaling.pack_requantization` lays them out
     scales: MaybeAddress = ABSENT  # of each channel's weights
     ranges: MaybeAddress = ABSENT  # of an input that was quantized as the model ran
-    range_pitch: MaybeInteger = ABSENT  # from row to row, unless all have the same
+    range_stride: MaybeInteger = ABSENT  # from row to row, unless all have the same
     sums: MaybeAddress = ABSENT  # of each channel's weights, negated, if there is a zero point
     factor: MaybeReal = ABSENT
     zero_point: MaybeInteger = ABSENT
@@ -41,6 +41,6 @@ class RepackCall(Call, builder="kernel.repack"):
     positions: Address
     slabs: Integer
     count: Integer
-    source_pitch: Integer
-    target_pitch: Integer
+    source_stride: Integer
+    target_stride: Integer
     zero_point: Integer

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from ...core.elements import FLOAT32, INT8, INT16, INT32, INT64, limits
-from ...numerics.scaling import Rounding, plane_names
+from ...numerics.scaling import Rounding, requantization_names
 from ...simd.portable import Grid, Isa
 from ...simd.vector import Pointer, Value, math, scalar, select
 from ...target.dots import Dot
-from .call import StoringCall
+from .call import EpilogueCall
 
-Planes = dict[str, Value]
+Requantization = dict[str, Value]
 
 
-def _range_of(args: StoringCall, row: Value | int) -> tuple[Value, Value]:
+def _range_of(args: EpilogueCall, row: Value | int) -> tuple[Value, Value]:
     """A row's scale and zero point."""
     assert args.ranges
-    words = args.ranges if args.range_pitch is None else args.ranges + args.range_pitch * row
+    words = args.ranges if args.range_stride is None else args.ranges + args.range_stride * row
     return words.load(), (words + 1).view(INT32).load()
 
 
@@ -27,7 +27,7 @@ def start_tile(
     isa: Isa,
     dot: Dot,
     rounding: Rounding,
-    args: StoringCall,
+    args: EpilogueCall,
     lane: Value,
     vectors: int,
     rows: Sequence[Value | int],
@@ -45,16 +45,16 @@ def start_tile(
 
 
 def scale_tile(
-    isa: Isa, args: StoringCall, totals: Grid, lane: Value, rows: Sequence[Value | int]
+    isa: Isa, args: EpilogueCall, accumulators: Grid, lane: Value, rows: Sequence[Value | int]
 ) -> Grid:
     """From sums of quantized weights to real values, with the bias."""
     assert args.scales
-    vectors = len(totals[0])
-    in_blocks = args.ranges is not None and totals[0][0].dtype == FLOAT32
+    vectors = len(accumulators[0])
+    in_blocks = args.ranges is not None and accumulators[0][0].dtype == FLOAT32
     bias = _vectors(isa, args.bias + lane, vectors)
     scales = _vectors(isa, args.scales + lane, 0 if in_blocks else vectors)
     scaled = []
-    for number, row in zip(rows, totals):
+    for number, row in zip(rows, accumulators):
         factors = scales
         if args.ranges:
             scale, zero_point = _range_of(args, number)
@@ -67,13 +67,13 @@ def scale_tile(
     return scaled
 
 
-def load_planes(
-    isa: Isa, rounding: Rounding, args: StoringCall, lane: Value, column: int
-) -> Planes:
+def load_requantization(
+    isa: Isa, rounding: Rounding, args: EpilogueCall, lane: Value, column: int
+) -> Requantization:
     """For one vector of channels, so many after that of `lane`."""
-    assert args.planes
-    names = plane_names(isa.tier, rounding)
-    packed = args.planes + lane * len(names) + column * len(names) * isa.lanes
+    assert args.requantization
+    names = requantization_names(isa.tier, rounding)
+    packed = args.requantization + lane * len(names) + column * len(names) * isa.lanes
     if rounding == Rounding.FLOAT64:
         return {"multiplier": packed.view("float64").load(isa.lanes)}
     return dict(zip(names, _vectors(isa, packed, len(names))))
@@ -82,16 +82,16 @@ def load_planes(
 def store_tile(
     isa: Isa,
     rounding: Rounding,
-    args: StoringCall,
-    totals: Grid,
+    args: EpilogueCall,
+    accumulators: Grid,
     lane: Value,
     offsets: list[Value],
     width: int,
-    planes: Sequence[Planes] = (),
+    requantization: Sequence[Requantization] = (),
 ) -> None:
     """Store `width` channels of each row at its offset. `lane` is the first packed channel."""
     if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
-        for row, offset in zip(totals, offsets):
+        for row, offset in zip(accumulators, offsets):
             for start, total in zip(range(0, width, isa.lanes), row):
                 lanes = min(isa.lanes, width - start)
                 if rounding != Rounding.RAW:
@@ -99,22 +99,28 @@ def store_tile(
                 (args.target + offset + start).store(total[:lanes])
         return
 
-    registers = to_registers(isa, rounding, args, totals, lane, planes)
-    store_rows(registers, [args.target + at for at in offsets], len(totals[0]) * isa.lanes, width)
+    registers = to_registers(isa, rounding, args, accumulators, lane, requantization)
+    store_rows(
+        registers, [args.target + at for at in offsets], len(accumulators[0]) * isa.lanes, width
+    )
 
 
 def to_registers(
     isa: Isa,
     rounding: Rounding,
-    args: StoringCall,
-    totals: Grid,
+    args: EpilogueCall,
+    accumulators: Grid,
     lane: Value,
-    planes: Sequence[Planes] = (),
+    requantization: Sequence[Requantization] = (),
 ) -> list[Value]:
-    """Quantized outputs, row after row. A loop that has registers to spare gives the `planes`."""
+    """Quantized outputs, row after row. A loop with registers to spare gives `requantization`."""
     columns = []
-    for column, vectors in enumerate(zip(*totals)):
-        own = planes[column] if planes else load_planes(isa, rounding, args, lane, column)
+    for column, vectors in enumerate(zip(*accumulators)):
+        own = (
+            requantization[column]
+            if requantization
+            else load_requantization(isa, rounding, args, lane, column)
+        )
         columns.append(_rescale(isa, rounding, own, vectors, args.target.dtype.itemsize))
     flat = [vector for row in zip(*columns) for vector in row]
     joined = INT32.itemsize // args.target.dtype.itemsize  # vectors in a register of results
@@ -123,13 +129,13 @@ def to_registers(
     ]
 
 
-def store_rows(registers: list[Value], targets: list[Pointer], pitch: int, width: int) -> None:
-    """The rows lie `pitch` apart in the registers."""
+def store_rows(registers: list[Value], targets: list[Pointer], row_stride: int, width: int) -> None:
+    """The rows lie `row_stride` apart in the registers."""
     for number, target in enumerate(targets):
-        _store_pieces(target, registers, number * pitch, width, registers[0].lanes)
+        _store_pieces(target, registers, number * row_stride, width, registers[0].lanes)
 
 
-def _narrow(isa: Isa, rounding: Rounding, args: StoringCall, vectors: list[Value]) -> Value:
+def _narrow(isa: Isa, rounding: Rounding, args: EpilogueCall, vectors: list[Value]) -> Value:
     if args.target.dtype == INT16:
         return isa.to_shorts(vectors, args.low, args.high)
     if args.target.dtype == INT8:
@@ -140,7 +146,7 @@ def _narrow(isa: Isa, rounding: Rounding, args: StoringCall, vectors: list[Value
     return isa.to_bytes(vectors, zero_point, low, args.high, rescaled)
 
 
-def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lanes: int) -> Value:
+def _finish_floats(isa: Isa, args: EpilogueCall, total: Value, offset: Value, lanes: int) -> Value:
     total = total.astype(dtype := args.target.dtype)
     if args.factor is not None:
         total *= args.factor.astype(dtype)
@@ -155,26 +161,32 @@ def _finish_floats(isa: Isa, args: StoringCall, total: Value, offset: Value, lan
 
 
 def _rescale(
-    isa: Isa, rounding: Rounding, planes: Planes, vectors: tuple[Value, ...], itemsize: int
+    isa: Isa,
+    rounding: Rounding,
+    requantization: Requantization,
+    vectors: tuple[Value, ...],
+    itemsize: int,
 ) -> list[Value]:
     """Rescale vectors that hold the same channels, for results of `itemsize` bytes."""
     if rounding == Rounding.FLOAT64:
-        products = [vector.astype("float64") * planes["multiplier"] for vector in vectors]
+        products = [vector.astype("float64") * requantization["multiplier"] for vector in vectors]
         if itemsize > 1 and isa.tier.architecture == "x86_64":
             # There the reference's conversion gives the least int32 for a result beyond them.
             products = [select(p >= 2**31 - 0.5, -(2**31), p) for p in products]
         return [isa.round_doubles(product) for product in products]
     if rounding == Rounding.GENERAL:
-        return [isa.rescale(vector, **planes) for vector in vectors]
+        return [isa.rescale(vector, **requantization) for vector in vectors]
     if rounding == Rounding.SINGLE:
         if vectors[0].dtype == INT64:
             vectors = tuple(isa.clamp(vector, *limits(INT32)).astype(INT32) for vector in vectors)
-        return [isa.rescale_once(vector, planes) for vector in vectors]
+        return [isa.rescale_once(vector, requantization) for vector in vectors]
     if rounding == Rounding.SINGLE_WIDE:
-        return [_rescale_wide(vector.astype(INT64), **planes) for vector in vectors]
+        return [_rescale_wide(vector.astype(INT64), **requantization) for vector in vectors]
     if rounding == Rounding.AMPLIFIED:
-        vectors = tuple(vector << planes["left"] for vector in vectors)
-    return [isa.rescale_down(vector, planes, rounding == Rounding.SIGNED) for vector in vectors]
+        vectors = tuple(vector << requantization["left"] for vector in vectors)
+    return [
+        isa.rescale_down(vector, requantization, rounding == Rounding.SIGNED) for vector in vectors
+    ]
 
 
 def _rescale_wide(sums: Value, short_multiplier: Value, shift: Value) -> Value:

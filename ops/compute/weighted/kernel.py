@@ -12,9 +12,9 @@ def repack(isa: Isa) -> LoopNest:
     @tile
     def gather(args: RepackCall, slab: Value, index: Value) -> None:
         position = (args.positions + index).load().astype(INT64)
-        value = (args.source + slab * args.source_pitch + maximum(position - 1, 0)).load()
+        value = (args.source + slab * args.source_stride + maximum(position - 1, 0)).load()
         value = convert(value, args.zero_point, args.target.dtype)
-        (args.target + slab * args.target_pitch + index).store(select(position > 0, value, 0))
+        (args.target + slab * args.target_stride + index).store(select(position > 0, value, 0))
 
     def nest(args: RepackCall) -> None:
         for slab in range(args.slabs):

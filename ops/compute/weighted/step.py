@@ -23,7 +23,13 @@ from ...core.elements import (
     limits,
 )
 from ...core.tensor import Ref, Tensor, constant
-from ...numerics.scaling import UNSCALED, Rounding, Scaling, pack_planes, plane_names
+from ...numerics.scaling import (
+    UNSCALED,
+    Rounding,
+    Scaling,
+    pack_requantization,
+    requantization_names,
+)
 from ...target.dots import Dot
 from ...target.tiers import Tier
 from ..quantize.call import RANGE_WORDS
@@ -52,7 +58,7 @@ class WeightedStep(Step):
 
     takes_passes = takes_factor = True
     rounding: Rounding  # these two come from `pack_channels`, unless it computes in floats
-    planes: Ref
+    requantization: Ref
     bias: Ref  # as does this, if it is of known integers
 
     def __init__(
@@ -108,12 +114,12 @@ class WeightedStep(Step):
         fields: dict[str, Any] = {"scales": self.scales.at(lane * blocks)}
         if dynamic := self.dynamic:
             fields["ranges"] = dynamic.ranges.at(first_range * RANGE_WORDS)
-            fields["range_pitch"] = RANGE_WORDS if dynamic.by_rows else None
+            fields["range_stride"] = RANGE_WORDS if dynamic.by_rows else None
             if self.sums and not (dynamic.is_symmetric and self.inputs[0].dtype == INT8):
                 fields["sums"] = self.sums.at(lane)
         return fields | {"rounding": Rounding.SCALED}
 
-    def storing_fields(self, lane: Size, offset: Size, first_range: Size = 0) -> dict[str, Any]:
+    def epilogue_fields(self, lane: Size, offset: Size, first_range: Size = 0) -> dict[str, Any]:
         """For a kernel that starts at this accumulator lane, this element of the output, and this
         range of a dynamic input."""
         bounds, addend = self.epilogue.bounds, self.epilogue.addend
@@ -134,7 +140,9 @@ class WeightedStep(Step):
             if not ((is_spared and bounds == limits(FLOAT32)) or bounds == UNSCALED.bounds):
                 fields["low"], fields["high"] = map(float, bounds)
             return fields
-        fields["planes"] = self.planes.advance(lane * len(plane_names(self.tier, self.rounding)))
+        fields["requantization"] = self.requantization.advance(
+            lane * len(requantization_names(self.tier, self.rounding))
+        )
         stored: DType = INT16 if self.scaling.to_shorts else UINT8
         clamps = self.scaling.clamp_fields(bounds)
         if self.rounding == Rounding.SIGNED and bounds == limits(INT8):
@@ -158,8 +166,8 @@ def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
     if missing := [step for step, packed in found.items() if not packed]:
         for step, packed in zip(missing, _pack_together(missing, tier)):
             found[step] += packed
-    for step, (rounding, planes, bias, *_) in found.items():
-        step.rounding, step.planes = rounding, planes
+    for step, (rounding, requantization, bias, *_) in found.items():
+        step.rounding, step.requantization = rounding, requantization
         if step.lanes.depth:
             step.bias = bias
 
@@ -188,10 +196,10 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
     largest = spread([float(step.largest_sum) for step in steps])
     largest += np.abs(biases, dtype=float)
     scalings = [Scaling(step.epilogue.bounds or (0, 0), *step.scaling[1:]) for step in steps]
-    rescalings = pack_planes(tier, scalings, counts, real, largest)
+    rescalings = pack_requantization(tier, scalings, counts, real, largest)
     starts = (counts.cumsum() - counts).tolist()
-    for step, (rounding, planes), start, count in zip(steps, rescalings, starts, counts):
+    for step, (rounding, requantization), start, count in zip(steps, rescalings, starts, counts):
         if step.is_wide:
-            yield rounding, planes, constant(exact[start : start + count], INT64).at()
+            yield rounding, requantization, constant(exact[start : start + count], INT64).at()
         else:
-            yield rounding, planes, packed.at(start)
+            yield rounding, requantization, packed.at(start)

@@ -24,7 +24,7 @@ from ...core.sizes import Span, varies
 from ...core.tensor import Dequantized, Int4, Tensor, constant, zeros
 from ...numerics.nibbles import NibbleMatrices, whole_value
 from ...target.dots import Dot
-from ..emitter import Walk
+from ..emitter import Emitter
 from ..step import Step
 from .call import RepackCall
 
@@ -144,18 +144,18 @@ class Repack(Step):
         self.slab = int(source.size // self.rows)
         self.cycles = 1.5 * estimate(output.size)
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         call = RepackCall(
             source=self.inputs[0].at(rows.start * self.slab, self.types[0]),
             target=self.output.at(rows.start * self.columns + columns.start, self.types[1]),
             positions=self.positions.at(columns.start),
             slabs=rows.length,
             count=columns.length,
-            source_pitch=self.slab,
-            target_pitch=self.columns,
+            source_stride=self.slab,
+            target_stride=self.columns,
             zero_point=self.zero_point,
         )
-        walk.call(call)
+        emitter.call(call)
 
 
 def pad_axis(values: Array, axis: int, before: int, size: int) -> Array:

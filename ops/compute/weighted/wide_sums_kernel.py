@@ -6,21 +6,21 @@ from ...simd.vector import Pointer, on_stack, scalar
 from ...target.dots import Dot
 
 
-def with_high_halves(dot: Dot, totals: Grid) -> Grid:
+def with_high_halves(dot: Dot, accumulators: Grid) -> Grid:
     """For a Dot in halves, each row goes on with as many totals again, which start at zero."""
     if not dot.packing.in_halves:
-        return totals
-    return [[*row, *[scalar(0, INT32).splat(row[0].lanes)] * len(row)] for row in totals]
+        return accumulators
+    return [[*row, *[scalar(0, INT32).splat(row[0].lanes)] * len(row)] for row in accumulators]
 
 
-def joined(dot: Dot, totals: Grid, dtype: DType = INT32) -> Grid:
+def joined(dot: Dot, accumulators: Grid, dtype: DType = INT32) -> Grid:
     """Whole sums again. In 32 bits they wrap."""
     if not dot.packing.in_halves:
-        return totals
-    count = len(totals[0]) // 2
+        return accumulators
+    count = len(accumulators[0]) // 2
     return [
         [low.astype(dtype) + (high.astype(dtype) << 8) for low, high in zip(row, row[count:])]
-        for row in totals
+        for row in accumulators
     ]
 
 
@@ -55,15 +55,17 @@ class WideSums:
             for place, vector in zip(places, row):
                 place.store(vector)
 
-    def plus(self, totals: Grid) -> Grid:
-        """`totals` are in the multiplier's arrangement."""
-        rows = joined(self.multiplier.dot, self.multiplier.end(totals), self.dtype)
+    def plus(self, accumulators: Grid) -> Grid:
+        """`accumulators` are in the multiplier's arrangement."""
+        rows = joined(self.multiplier.dot, self.multiplier.end(accumulators), self.dtype)
         return [
             [place.load(total.lanes) + total.astype(self.dtype) for place, total in zip(*pair)]
             for pair in zip(self.places, rows)
         ]
 
-    def take(self, totals: Grid) -> Grid:
+    def take(self, accumulators: Grid) -> Grid:
         """Returns the emptied totals."""
-        self._store(self.plus(totals))
-        return [[scalar(0, total.dtype).splat(total.lanes) for total in row] for row in totals]
+        self._store(self.plus(accumulators))
+        return [
+            [scalar(0, total.dtype).splat(total.lanes) for total in row] for row in accumulators
+        ]

@@ -100,7 +100,7 @@ def test_a_helper_that_aborts_or_hangs_is_a_hindrance(variant, machine, monkeypa
     monkeypatch.setattr(helper_pool, "_STUCK_SECONDS", 2)
     with pytest.raises(NoCompiler, match="has died"):
         list(compiling._compiled_by_us([variant]))
-    assert "has died" in toolchain.hindrance()
+    assert "has died" in toolchain.why_no_compiler()
 
 
 def test_with_no_helper_this_process_compiles_if_it_has_room(variant, machine, monkeypatch):

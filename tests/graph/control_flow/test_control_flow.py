@@ -54,7 +54,7 @@ def test_a_plan_does_not_grow_with_its_turns(rng):
     with watching() as seen:
         for turns in (5, 5000):
             accelerated(recurrent(rng, (turns, 1, 16)).build()).allocate_tensors()
-    short, *_, long = (plan for plan in seen.plans if any(stage.leap for stage in plan.stages))
+    short, *_, long = (plan for plan in seen.plans if any(stage.branch for stage in plan.stages))
     assert len(long.code) < 1.5 * len(short.code) and len(long.stages) == len(short.stages)
 
 

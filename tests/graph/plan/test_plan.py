@@ -68,16 +68,16 @@ def test_a_plan_does_not_grow_with_its_shapes():
 
 
 class Halves(Step):
-    def walk(self, walk, rows, columns):
+    def emit(self, emitter, rows, columns):
         for number, half in enumerate(self.outputs):
             source = self.inputs[0].at(number * half.size)
-            walk.call(MoveCall(source=source, target=half.at(), count=half.nbytes))
+            emitter.call(MoveCall(source=source, target=half.at(), count=half.nbytes))
 
 
 @pytest.mark.parametrize("fuse", [False, True])
 def test_several_outputs_and_lasting_state(fuse):
     """`state += first half`, and the result is the old state times the second half."""
-    target, lasting = Target(host.choose_tier(), fuse=fuse), {}
+    target, persistent = Target(host.choose_tier(), fuse=fuse), {}
 
     def program():
         source, state = Tensor(FLOAT32, (8,)), Tensor(FLOAT32, (4,), state=Persistent("total"))
@@ -93,7 +93,7 @@ def test_several_outputs_and_lasting_state(fuse):
         assembler = Assembler(Algebra(), target.tier)
         assembler.add_input(source)
         plan = plan_steps(assembler, steps, [source], [result], target)
-        return Program(plan, Workspace(target), lasting)
+        return Program(plan, Workspace(target), persistent)
 
     source, result = np.arange(8, dtype=FLOAT32), np.zeros(4, FLOAT32)
     for turn in range(3):  # each by a plan of its own

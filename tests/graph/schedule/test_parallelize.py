@@ -59,8 +59,8 @@ def test_threads_get_even_shares(layer, any_tier):
         )  # which takes as long however few it has
         whole = ceil_div(step.rows, strip) * step.columns
         sizes = [ceil_div(len(rows), strip) * len(columns) / whole for rows, columns in tasks]
-        seats = split(range(len(tasks)), threads)
-        busiest = max(sum(sizes[task] for task in seat) for seat in seats)
+        queues = split(range(len(tasks)), threads)
+        busiest = max(sum(sizes[task] for task in queue) for queue in queues)
         # A share as short as the handover is not worth cutting further.
         assert busiest <= max(allowed / threads, HANDOVER_CYCLES / step.cycles)
 

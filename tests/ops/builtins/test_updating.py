@@ -169,7 +169,7 @@ def test_the_runtime_keeps_what_only_it_can_do_in_place(name):
 
 def test_bands_do_not_put_off_a_reader(rng, monkeypatch):
     monkeypatch.setattr(depth_first, "_may_gain", lambda *_: True)
-    monkeypatch.setattr(depth_first.Chain, "saving", lambda *_: 1)
+    monkeypatch.setattr(depth_first.DepthFirstGroup, "saving", lambda *_: 1)
     model = Cache()
     old = model.node("NEG", model.given)
     wide = layers.conv(model, rng, old, 16)

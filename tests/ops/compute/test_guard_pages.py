@@ -82,13 +82,13 @@ def finished(folder, function, *arguments):
 
 
 def copy_astray(offset):
-    unshifted = Move.walk
+    unshifted = Move.emit
 
     def shifted(step, *arguments):
         step.source_offset += offset
         unshifted(step, *arguments)
 
-    Move.walk = shifted
+    Move.emit = shifted
     run_guarded(("reshape", "uint8"), TIERS[0], at_end=offset > 0)
 
 

@@ -11,7 +11,7 @@ from tflite_accel.graph.plan.instructions import Code
 from tflite_accel.jit.loader import entry_points
 from tflite_accel.ops.compute.call import c_function
 from tflite_accel.ops.core.algebra import Algebra, estimate, highest, larger, lowest, smaller
-from tflite_accel.ops.core.sizes import ceil_div, relying_on, surely
+from tflite_accel.ops.core.sizes import ceil_div, provably, relying_on
 from tflite_accel.runtime.structs import InterpretCall
 from tflite_accel.system import host
 
@@ -80,9 +80,9 @@ def test_equal_sizes_need_no_guard():
     algebra = Algebra()
     height, width = algebra.input("h", 1, 999, 10), algebra.input("w", 3, 999, 20)
     pixels = (height + 2) * (width - 2)
-    assert surely(pixels * 64 // (4 * (width - 2)) == 16 * height + 32)
-    assert surely(ceil_div(2 * height, 2) == height) and surely(pixels * 8 % 4 == 0)
-    assert not surely(height == width) and not relying_on(height == width)
+    assert provably(pixels * 64 // (4 * (width - 2)) == 16 * height + 32)
+    assert provably(ceil_div(2 * height, 2) == height) and provably(pixels * 8 % 4 == 0)
+    assert not provably(height == width) and not relying_on(height == width)
     assert pixels > 0 and not algebra.guards
     assert len(range(height)) == 10 and len(algebra.guards) == 1
 

@@ -41,8 +41,8 @@ def plan_byte_winograd(direct: Gemm, target: Target) -> ByteWinogradPlan | None:
     tier, geometry, (run,) = target.tier, direct.geometry, direct.layout.runs
     pairs, across = ceil_div(int(geometry.height.outputs), 2), int(geometry.width.outputs)
     channels, panels = int(geometry.channels), int(run.panels)
-    plies, vectors = TAPS * channels // SDOT.kr, run.width // tier.lanes
-    _, height = best_height(tier, SDOT, pairs * across, plies, run.width)
+    k_groups, vectors = TAPS * channels // SDOT.kr, run.width // tier.lanes
+    _, height = best_height(tier, SDOT, pairs * across, k_groups, run.width)
 
     def tiles(band: int) -> int:
         whole, rest = divmod(pairs, band)
@@ -52,10 +52,10 @@ def plan_byte_winograd(direct: Gemm, target: Target) -> ByteWinogradPlan | None:
     if band * across < height:
         return None
     images = estimate(geometry.images)
-    tile = tile_cycles(tier, SDOT, height, vectors, plies)
+    tile = tile_cycles(tier, SDOT, height, vectors, k_groups)
     cycles = images * tiles(band) * POSITIONS * panels * tile
     cycles += images * pairs * across * channels * _SAMPLING_CYCLES
-    outlier_cycles = images * tiles(band) * tile / plies
+    outlier_cycles = images * tiles(band) * tile / k_groups
     allowance = int((_WORTHWHILE * direct.cycles - cycles) / outlier_cycles)
     weights = direct.weights
     if allowance < 0:

@@ -8,20 +8,20 @@ from __future__ import annotations
 
 from ....target.dots import Dot
 from ...call import Address, Call, Integer
-from ...weighted.call import StoringCall
+from ...weighted.call import EpilogueCall
 
 POSITIONS = 4
 SAMPLED_TOGETHER = 16  # channels
 SAFE_LEVELS = 128  # the samples of inputs within so many never wrap
 # An entry. Its ply has 1 or -1 at the channel's place: how many 256s the sample lacks.
-PLY, POSITION, PAIR, COLUMN, CHANNEL = range(WRAP_WORDS := 5)
+K_GROUP, POSITION, PAIR, COLUMN, CHANNEL = range(WRAP_WORDS := 5)
 
 
 class SampleRowsCall(Call, builder="kernel.sample_rows"):
     """It gives up once more than `most_wraps` are listed, which may be by one vector's."""
 
     source: Address  # the image
-    pixel_pitch: Integer
+    pixel_stride: Integer
     height: Integer
     width: Integer
     blank: Address  # a pixel of padding
@@ -32,7 +32,7 @@ class SampleRowsCall(Call, builder="kernel.sample_rows"):
     columns: Integer  # with the padding
     channels: Integer
     target: Address  # as [position, pair, column, channel]
-    position_pitch: Integer
+    position_stride: Integer
     wraps: Address
     most_wraps: Integer
 
@@ -51,10 +51,10 @@ class UnwrapCall(Call, builder="kernel.unwrap"):
     sums: Address  # as [pair, column, position, channel]
 
 
-class InterpolateRowsCall(StoringCall, builder="kernel.interpolate_rows"):
+class InterpolateRowsCall(EpilogueCall, builder="kernel.interpolate_rows"):
     panel_width: int
     source: Address  # one panel's sums
     lift: Address  # for each channel, what the bias lacks
     height: Integer
     width: Integer
-    pixel_pitch: Integer
+    pixel_stride: Integer

@@ -12,12 +12,12 @@ from ....simd.tile import LoopNest, tile
 from ....simd.vector import Pointer, Value, call, minimum, on_stack, repeat, scalar, select, when
 from ....target.dots import Dot
 from ...gemm.inner_loop_kernel import Outliers
-from ...weighted.epilogue_kernel import load_planes, store_tile
+from ...weighted.epilogue_kernel import load_requantization, store_tile
 from .call import (
     CHANNEL,
     COLUMN,
+    K_GROUP,
     PAIR,
-    PLY,
     POSITION,
     POSITIONS,
     SAFE_LEVELS,
@@ -63,7 +63,7 @@ def _list_wraps(args: SampleRowsCall, inputs: list[Value], place: dict[int, Valu
             lane = call("llvm.cttz.i64", INT64, 0, marks, scalar(1, bool)) >> 2
             args.wraps.store(count := args.wraps.load() + 1)
             entry = {**place, POSITION: position, CHANNEL: place[CHANNEL] + lane}
-            entry[PLY] = row[lane].view(UINT8).astype(INT64) << (lane & 3) * 8
+            entry[K_GROUP] = row[lane].view(UINT8).astype(INT64) << (lane & 3) * 8
             for word, value in entry.items():
                 (args.wraps + count * WRAP_WORDS + word).store(value.astype(INT32))
             return marks & (marks - 1)  # type: ignore[no-any-return]
@@ -84,7 +84,7 @@ def sample_rows(isa: Isa) -> LoopNest:
             inputs = [(row + number * lanes).load(lanes) for row in rows]
             levels = [each.view(UINT8) - args.lowest_safe.astype(UINT8) for each in inputs]
             for position, samples in enumerate(_samples(levels)):
-                (target + position * args.position_pitch + number * lanes).store(samples)
+                (target + position * args.position_stride + number * lanes).store(samples)
             union = levels[0] | levels[1] | levels[2] | levels[3]
             is_safe = (neon("umaxp.v16i8", union, union, union).view(INT64)[0] & _SIGNS).equals(0)
 
@@ -100,13 +100,13 @@ def sample_rows(isa: Isa) -> LoopNest:
     def sample_pairs(args: SampleRowsCall) -> None:
         def sample_pair(pair: Value, _: None) -> None:
             lines = [args.top + 2 * pair + line for line in range(POSITIONS)]
-            starts = [args.source + line * args.width * args.pixel_pitch for line in lines]
+            starts = [args.source + line * args.width * args.pixel_stride for line in lines]
             widths = [select(_is_below(line, args.height), args.width, 0) for line in lines]
 
             def sample_column(column: Value, _: None) -> None:
                 x = column - args.left
                 rows = [
-                    select(_is_below(x, width), start + x * args.pixel_pitch, args.blank)
+                    select(_is_below(x, width), start + x * args.pixel_stride, args.blank)
                     for start, width in zip(starts, widths)
                 ]
                 sample_pixel(args, rows, pair, column)
@@ -131,25 +131,27 @@ def unwrap(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
         position, pair, column, channel = (
             entry[word].astype(INT64) for word in (POSITION, PAIR, COLUMN, CHANNEL)
         )
-        ply = [(entry + PLY).view(INT8)]
+        k_group = [(entry + K_GROUP).view(INT8)]
         panel = args.weights + position * args.channels * (TAPS * panel_width)
         outliers = Outliers(args.outliers, args.outlier_starts + position, dot, panel_width)
 
         def add_tap(tap: int) -> None:
             place = tap * args.channels + (channel & -dot.kr)
 
-            def add_outlier(totals: Grid, _: Value, own: Value, weights: Pointer) -> Any:
+            def add_outlier(accumulators: Grid, _: Value, own: Value, weights: Pointer) -> Any:
                 return either(
                     own.astype(INT64).differs(place),
-                    lambda: totals,
-                    lambda: multiplier.multiply(totals, ply, weights, 1),
+                    lambda: accumulators,
+                    lambda: multiplier.multiply(accumulators, k_group, weights, 1),
                 )
 
-            totals = [[isa.zeros(dot)] * vectors]
-            totals = multiplier.multiply(totals, ply, panel + place * panel_width, 1)
+            accumulators = [[isa.zeros(dot)] * vectors]
+            accumulators = multiplier.multiply(
+                accumulators, k_group, panel + place * panel_width, 1
+            )
             pixel = pair * args.width + column - tap
             sums = args.sums + (pixel * POSITIONS + position) * panel_width
-            for at, total in enumerate(outliers.fold(add_outlier, totals)[0]):
+            for at, total in enumerate(outliers.fold(add_outlier, accumulators)[0]):
                 own = sums + at * isa.lanes
                 own.store(own.load(isa.lanes) + (total << 8))
 
@@ -170,7 +172,9 @@ def interpolate_rows(isa: Isa, rounding: Rounding, panel_width: int) -> LoopNest
     @tile
     def interpolate(args: InterpolateRowsCall) -> None:
         lane = scalar(0, INT64)
-        planes = [load_planes(isa, rounding, args, lane, at // lanes) for at in first]
+        requantization = [
+            load_requantization(isa, rounding, args, lane, at // lanes) for at in first
+        ]
         biases = [(args.bias + at).load(lanes) + (args.lift + at).load(lanes) for at in first]
 
         def outputs(source: Pointer, bias: Value) -> tuple[Value, Value]:
@@ -185,9 +189,11 @@ def interpolate_rows(isa: Isa, rounding: Rounding, panel_width: int) -> LoopNest
             def interpolate_column(x: Value, _: None) -> None:
                 source = args.source + (pair * args.width + x) * (POSITIONS * panel_width)
                 columns = [outputs(source + at, bias) for at, bias in zip(first, biases)]
-                offsets = [(line * args.width + x) * args.pixel_pitch for line in lines]
-                totals = [list(row) for row in zip(*columns)]
-                store_tile(isa, rounding, args, totals, lane, offsets, panel_width, planes)
+                offsets = [(line * args.width + x) * args.pixel_stride for line in lines]
+                accumulators = [list(row) for row in zip(*columns)]
+                store_tile(
+                    isa, rounding, args, accumulators, lane, offsets, panel_width, requantization
+                )
 
             repeat(args.width, interpolate_column)
 

@@ -18,7 +18,7 @@ from ....numerics.scaling import Rounding, Scaling
 from ....numerics.winograd import TAPS
 from ....target.dots import SDOT
 from ....target.tiers import Target
-from ...emitter import Walk
+from ...emitter import Emitter
 from ...gemm.call import GemmCall, GemmTile
 from ...gemm.im2col import Geometry
 from ...gemm.panel_calls import Fields, prefetch_fields
@@ -72,11 +72,11 @@ class ByteWinograd(Gemm):
         row_size = (self.across + TAPS - 1) * self.depth
         offsets = np.arange(plan.band)[:, None] * row_size + np.arange(self.across) * self.depth
         self.offsets = constant(offsets.ravel(), INT32)
-        self.position_pitch = round_up(plan.band * row_size, ALIGNMENT)
+        self.position_stride = round_up(plan.band * row_size, ALIGNMENT)
         self.row_wraps = POSITIONS * row_size // _SAMPLES_FOR_A_WRAP
         self.most_wraps = plan.band * self.row_wraps + POSITIONS * SAMPLED_TOGETHER
         # The direct product never needs its scratch memory at the same time.
-        sums_start = POSITIONS * self.position_pitch
+        sums_start = POSITIONS * self.position_stride
         wraps_start = sums_start + POSITIONS * offsets.size * self.panel_width * INT32.itemsize
         self.products, self.wraps = SCRATCH.at(sums_start, INT32), SCRATCH.at(wraps_start, INT32)
         wraps_bytes = (1 + self.most_wraps) * WRAP_WORDS * INT32.itemsize
@@ -91,27 +91,29 @@ class ByteWinograd(Gemm):
         fetched = int(self.plan.packed.nbytes) * share
         return multiplying + pixels * self.depth * (1 - share) + fetched / BYTES_FETCHED_PER_CYCLE
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         height = self.geometry.height.outputs
-        for image, part in walk.periods(rows, self.pairs, self.geometry.images):
-            for turn in walk.repeat(ceil_div(part.length, self.plan.band)):
-                first = part.start + turn * self.plan.band
+        for image, part in emitter.periods(rows, self.pairs, self.geometry.images):
+            for iteration in emitter.repeat(ceil_div(part.length, self.plan.band)):
+                first = part.start + iteration * self.plan.band
                 pairs = bounded(smaller(part.stop - first, self.plan.band), 1, self.plan.band)
                 lines = bounded(smaller(2 * pairs, height - 2 * first), 1)
                 pixels = Span((image * height + 2 * first) * self.across, lines * self.across)
-                self._sample(walk, image, Span(first, pairs))
-                wraps = walk.load(self.wraps, 0, self.most_wraps)
-                for _ in walk.when(wraps <= pairs * self.row_wraps):
-                    self._from_samples(walk, pixels, pairs, lines, columns, wraps)
-                for _ in walk.when(wraps > pairs * self.row_wraps):
-                    super().walk(walk, pixels, columns)
+                self._sample(emitter, image, Span(first, pairs))
+                wraps = emitter.load(self.wraps, 0, self.most_wraps)
+                for _ in emitter.when(wraps <= pairs * self.row_wraps):
+                    self._from_samples(emitter, pixels, pairs, lines, columns, wraps)
+                for _ in emitter.when(wraps > pairs * self.row_wraps):
+                    super().emit(emitter, pixels, columns)
 
-    def _sample(self, walk: Walk, image: Size, pairs: Span) -> None:
+    def _sample(self, emitter: Emitter, image: Size, pairs: Span) -> None:
         down, across = self.geometry.height, self.geometry.width
-        pitch = self.input_pitch or self.depth
+        row_stride = self.input_pixel_stride or self.depth
         call = SampleRowsCall(
-            source=self.inputs[0].at(image * down.size * across.size * pitch, self.blank.dtype),
-            pixel_pitch=pitch,
+            source=self.inputs[0].at(
+                image * down.size * across.size * row_stride, self.blank.dtype
+            ),
+            pixel_stride=row_stride,
             height=down.size,
             width=across.size,
             blank=self.blank.at(),
@@ -122,48 +124,48 @@ class ByteWinograd(Gemm):
             columns=self.across + TAPS - 1,
             channels=self.depth,
             target=SCRATCH.at(0, INT8),
-            position_pitch=self.position_pitch,
+            position_stride=self.position_stride,
             wraps=self.wraps,
             most_wraps=pairs.length * self.row_wraps,
         )
-        walk.call(call)
+        emitter.call(call)
 
     def _from_samples(
-        self, walk: Walk, pixels: Span, pairs: Size, lines: Size, columns: Span, wraps: Size
+        self, emitter: Emitter, pixels: Span, pairs: Size, lines: Size, columns: Span, wraps: Size
     ) -> None:
-        width, pitch = self.panel_width, self.output_pitch or self.channels
-        for turn in walk.repeat(columns.length):
-            panel = columns.start + turn
+        width, row_stride = self.panel_width, self.output_pixel_stride or self.channels
+        for iteration in emitter.repeat(columns.length):
+            panel = columns.start + iteration
             for position in range(POSITIONS):
-                self._multiply_samples(walk, panel, position, pairs * self.across)
-            for _ in walk.when(wraps > 0):
+                self._multiply_samples(emitter, panel, position, pairs * self.across)
+            for _ in emitter.when(wraps > 0):
                 fields = self._weight_fields(panel * POSITIONS)
                 fields |= {"wraps": self.wraps, "sums": self.products, "channels": self.depth}
-                walk.call(UnwrapCall(dot=SDOT, panel_width=width, width=self.across, **fields))
+                emitter.call(UnwrapCall(dot=SDOT, panel_width=width, width=self.across, **fields))
             call = InterpolateRowsCall(
                 panel_width=width,
                 source=self.products,
                 lift=self.lift.at(panel * width),
                 height=lines,
                 width=self.across,
-                pixel_pitch=pitch,
-                **self.storing_fields(panel * width, pixels.start * pitch + panel * width),
+                pixel_stride=row_stride,
+                **self.epilogue_fields(panel * width, pixels.start * row_stride + panel * width),
             )
-            walk.call(call)
-        corner = pixels.start * pitch + columns.start * width
-        self.finish(walk, Block(corner, pixels.length, columns.length * width, pitch))
+            emitter.call(call)
+        corner = pixels.start * row_stride + columns.start * width
+        self.finish(emitter, Block(corner, pixels.length, columns.length * width, row_stride))
 
     def _weight_fields(self, number: Size) -> Fields:
         records, starts = self.plan.outliers
         weights = self.plan.packed.at(number * TAPS * self.depth * self.panel_width)
         return {"weights": weights, "outliers": records.at(), "outlier_starts": starts.at(number)}
 
-    def _multiply_samples(self, walk: Walk, panel: Size, position: int, rows: Size) -> None:
-        width, turns = self.panel_width, TAPS * self.depth // (SDOT.kr * SDOT.loop.unroll)
+    def _multiply_samples(self, emitter: Emitter, panel: Size, position: int, rows: Size) -> None:
+        width, iterations = self.panel_width, TAPS * self.depth // (SDOT.kr * SDOT.loop.unroll)
         shape = GemmTile(self.plan.height, width, ragged=self.across < self.plan.height)
         size, fields = TAPS * self.depth * width, self._weight_fields(panel * POSITIONS + position)
         if self.calls.prefetches:
-            fields |= prefetch_fields(shape, rows, size, turns)
+            fields |= prefetch_fields(shape, rows, size, iterations)
         call = GemmCall(
             rounding=Rounding.RAW,
             dot=SDOT,
@@ -171,15 +173,15 @@ class ByteWinograd(Gemm):
             block=0,
             loops=True,
             tail=0,
-            source=SCRATCH.at(position * self.position_pitch, INT8),
+            source=SCRATCH.at(position * self.position_stride, INT8),
             row_offsets=self.offsets.at(),
             rows=rows,
-            turns=turns,
+            iterations=iterations,
             panels=1,
             panel_size=size,
             bias=self.bias,  # unused
             target=self.products.advance(position * width),
-            target_pitch=POSITIONS * width,
+            target_stride=POSITIONS * width,
             **fields,
         )
-        walk.call(call)
+        emitter.call(call)

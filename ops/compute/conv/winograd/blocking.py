@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....core.elements import FLOAT32, INT16
-from ....core.sizes import ceil_div, fixed_or, remembered, round_up
+from ....core.sizes import ceil_div, fixed_or, memoized, round_up
 from ....core.tensor import Tensor
 from ....numerics.winograd import (
     FLOAT_SAMPLINGS,
@@ -69,7 +69,7 @@ def plan_winograd(
         allowed = is_wanted and filters.dtype == FLOAT32 and is_shallow
     else:
         # A dot product of four bytes already does better than samples of 16 bits.
-        allowed = tier.fastest_dot(filters.dtype).depth < 4
+        allowed = tier.fastest_dot(filters.dtype).kr < 4
     if not allowed:
         return None
     down, across = (fixed_or(axis.outputs, _TYPICAL_SIDE) for axis in axes)
@@ -120,7 +120,7 @@ def _stays_exact(weights: Weights, sampling: Sampling) -> bool:
     return weights.tensor.once(("exact", sampling), prove)
 
 
-@remembered
+@memoized
 def _worthwhile_plans(
     target: Target, dot: Dot, parts: int, shape: tuple[int, int, int, int]
 ) -> list[list[WinogradPlan]]:
@@ -129,9 +129,9 @@ def _worthwhile_plans(
     if inputs < max(dot.loop.unroll * dot.kr, tier.lanes) or outputs < tier.lanes:
         return []
     direct_dot = dot if dot.is_float or parts > 1 else tier.bytes or dot
-    plies = TAPS * ceil_div(TAPS * inputs, direct_dot.kr)
+    k_groups = TAPS * ceil_div(TAPS * inputs, direct_dot.kr)
     direct = min(
-        best_height(tier, direct_dot, down * across, plies, width)[0] * ceil_div(outputs, width)
+        best_height(tier, direct_dot, down * across, k_groups, width)[0] * ceil_div(outputs, width)
         for width in _widths(tier.lanes, outputs)
     )
     found = []

@@ -10,7 +10,7 @@ from __future__ import annotations
 from ....numerics.winograd import Sampling
 from ....target.dots import Dot
 from ...call import Address, Call, Integer, MaybeInteger
-from ...weighted.call import StoringCall
+from ...weighted.call import EpilogueCall
 
 
 class SampleInputsCall(Call, builder="kernel.sample_inputs"):
@@ -19,9 +19,9 @@ class SampleInputsCall(Call, builder="kernel.sample_inputs"):
     lanes: int  # channels at a time
     source: Address
     row_offsets: Address  # of each tile's corner
-    pitch: Integer
+    row_stride: Integer
     target: Address  # as [position, tile, channel]
-    position_pitch: Integer
+    position_stride: Integer
     tiles: Integer
     channels: Integer
 
@@ -32,7 +32,7 @@ class SampleFilterCall(Call, builder="kernel.sample_filter"):
     source: Address  # one panel, as [group, tap, lane]
     zero_point: MaybeInteger
     target: Address  # as [position, group, lane]
-    position_pitch: Integer
+    position_stride: Integer
     groups: Integer
 
 
@@ -45,16 +45,16 @@ class MultiplySamplesCall(Call, builder="kernel.multiply_samples"):
     width: int
     tail: int  # plies after the turns
     source: Address
-    source_pitch: Integer  # from position to position
+    source_stride: Integer  # from position to position
     channels: Integer
     weights: Address
-    weight_pitch: Integer
+    weight_stride: Integer
     target: Address  # as [tile, position, channel]
     tiles: Integer
-    turns: Integer
+    iterations: Integer
 
 
-class InterpolateCall(StoringCall, builder="kernel.interpolate"):
+class InterpolateCall(EpilogueCall, builder="kernel.interpolate"):
     """`target` is the first pixel of a row of tiles."""
 
     dot: Dot
@@ -66,7 +66,7 @@ class InterpolateCall(StoringCall, builder="kernel.interpolate"):
     tiles: Integer
     height: Integer  # in pixels, from `target` to the end of the image
     width: Integer
-    pixel_pitch: Integer
+    pixel_stride: Integer
 
 
 # For each output that is to be redone: the offset of its window in the source, its own number in
@@ -80,7 +80,7 @@ class ListInaccurateCall(Call, builder="fixup_kernel.list_inaccurate"):
     side: int  # of a tile of outputs
     lanes: int  # channels at a time
     source: Address
-    pitch: Integer
+    row_stride: Integer
     channels: Integer
     height: Integer  # of the band's outputs
     width: Integer
@@ -89,15 +89,15 @@ class ListInaccurateCall(Call, builder="fixup_kernel.list_inaccurate"):
     count: Address
 
 
-class RedoDirectlyCall(StoringCall, builder="fixup_kernel.redo_directly"):
+class RedoDirectlyCall(EpilogueCall, builder="fixup_kernel.redo_directly"):
     """`target` is the first pixel of the band."""
 
     dot: Dot
     panel_width: int
     source: Address
-    pitch: Integer
+    row_stride: Integer
     channels: Integer
     filter: Address  # of the panel's channels, as the model stores it
     pixels: Address
     count: Integer
-    pixel_pitch: Integer
+    pixel_stride: Integer

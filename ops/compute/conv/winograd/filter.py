@@ -41,7 +41,7 @@ def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tupl
         dtype = dot.weight if dot.is_float else tensor.dtype
         packed = zeros((len(firsts), groups, TAPS**2, plan.filter_lanes), dtype)
     for panel, first in zip(packed.value, firsts):
-        taps = _in_plies(weights.centred(filters[first : first + width]), dot.kr)
+        taps = _in_k_groups(weights.centred(filters[first : first + width]), dot.kr)
         if plan.keeps_samples:
             panel[...] = plan.sampling.both_axes @ taps
         else:
@@ -57,8 +57,8 @@ def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tupl
     return packed, lanes
 
 
-def _in_plies(filters: Array, depth: int) -> Array:
+def _in_k_groups(filters: Array, depth: int) -> Array:
     """From [channel, tap, input channel] to [tap, element]."""
     channels, taps, inputs = filters.shape
-    plies = pad_axis(filters, 2, 0, round_up(inputs, depth)).reshape(channels, taps, -1, depth)
-    return plies.transpose(1, 2, 0, 3).reshape(taps, -1)
+    k_groups = pad_axis(filters, 2, 0, round_up(inputs, depth)).reshape(channels, taps, -1, depth)
+    return k_groups.transpose(1, 2, 0, 3).reshape(taps, -1)

@@ -52,7 +52,7 @@ def _store_magnitudes(args: ListInaccurateCall, lanes: int, rows: Value, columns
     bits, unsigned = f"i{dtype.itemsize}", (1 << 8 * dtype.itemsize - 1) - 1
 
     def some_pixels(row: Value, column: Value) -> None:
-        first = (args.source + row * args.pitch + column * args.channels).view(bits)
+        first = (args.source + row * args.row_stride + column * args.channels).view(bits)
 
         def some_channels(index: Value, largest: list[Value]) -> list[Value]:
             start = first + minimum(index * lanes, last)
@@ -93,7 +93,7 @@ def list_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
 
             def list_pixel(at: Value, count: Value) -> Any:
                 y, x, window = top + quotient(at, side), left + (at & side - 1), stored[at]
-                words = y * args.pitch + x * args.channels, y * args.width + x, window
+                words = y * args.row_stride + x * args.channels, y * args.width + x, window
                 for place, word in enumerate(words):
                     (args.pixels + count * PIXEL_WORDS + place).store(word.astype(INT32))
                 is_inside = (y < args.height) & (x < args.width)
@@ -136,7 +136,7 @@ def redo_directly(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> L
         is_unseen = vector(range(lanes)[::-1], INT32) < (length - whole * lanes).astype(INT32)
 
         def add_row(row: Value, sums: list[Value]) -> list[Value]:
-            inputs, weights = corner + row * args.pitch, filters + row * length
+            inputs, weights = corner + row * args.row_stride, filters + row * length
 
             def add(at: Value, values: Value, sums: list[Value]) -> list[Value]:
                 starts = (weights + at + channel * TAPS * length for channel in range(lanes))
@@ -159,11 +159,11 @@ def redo_directly(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> L
         filters = args.filter + lane * TAPS**2 * args.channels
         sums = window_sums(args, args.source + corner, filters, bits.view(FLOAT32))
         ((bias,),) = start_tile(isa, dot, rounding, args, lane, 1, [0])
-        totals, offset = (
+        accumulators, offset = (
             [[sums.astype(bias.dtype) + bias]],
-            pixel.astype(INT64) * args.pixel_pitch + lane,
+            pixel.astype(INT64) * args.pixel_stride + lane,
         )
-        store_tile(isa, rounding, args, totals, lane, [offset], lanes)
+        store_tile(isa, rounding, args, accumulators, lane, [offset], lanes)
 
     def nest(args: RedoDirectlyCall) -> None:
         for group in range(panel_width // lanes):

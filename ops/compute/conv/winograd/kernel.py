@@ -82,12 +82,12 @@ def _in_turn(isa: Isa, line: Line) -> Line:
     return pinned(line) if isa.tier.is_arm else line
 
 
-def _store_samples(target: Pointer, pitch: Value, samples: Line) -> Pointer:
+def _store_samples(target: Pointer, row_stride: Value, samples: Line) -> Pointer:
     """Returns the next position's address."""
     for sample in samples:
         target.store(sample)
         # Undisguised, LLVM works out every position's address beforehand, and spills them.
-        target = (target + pitch).disguised()
+        target = (target + row_stride).disguised()
     fence()
     return target
 
@@ -108,11 +108,11 @@ def sample_inputs(isa: Isa, sampling: Sampling, parts: int, lanes: int) -> LoopN
             for _ in range(sampling.span):
                 row = [load(start + x * args.channels) for x in range(sampling.span)]
                 rows.append(_input_samples(sampling, row))
-                start = (start + args.pitch).disguised()
+                start = (start + args.row_stride).disguised()
             target = args.target + number * args.channels + channel
             for column in zip(*rows):
                 samples = _input_samples(sampling, list(column))
-                target = _store_samples(target, args.position_pitch, samples)
+                target = _store_samples(target, args.position_stride, samples)
 
         cover(args.channels, lanes, some_channels)
 
@@ -133,7 +133,7 @@ def sample_filter(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
         rows = [_filter_samples(sampling, taps[n : n + TAPS]) for n in range(0, TAPS**2, TAPS)]
         for column in zip(*rows):
             samples = _filter_samples(sampling, list(column))
-            target = _store_samples(target, args.position_pitch, samples)
+            target = _store_samples(target, args.position_stride, samples)
 
     def nest(args: SampleFilterCall) -> None:
         for number in range(args.groups):
@@ -149,25 +149,25 @@ def multiply_samples(
     multiplier, vectors = isa.multiplier(dot), width // isa.lanes
     State = tuple[Grid, list[Pointer], Pointer]
 
-    def advance(plies: int, state: State) -> State:
-        totals, starts, weights = state
+    def advance(k_groups: int, state: State) -> State:
+        accumulators, starts, weights = state
         return (
-            multiplier.multiply(totals, starts, weights, plies),
-            [start + plies * dot.kr for start in starts],
-            weights + plies * dot.kr * width,
+            multiplier.multiply(accumulators, starts, weights, k_groups),
+            [start + k_groups * dot.kr for start in starts],
+            weights + k_groups * dot.kr * width,
         )
 
     @tile
     def multiply_tiles(args: MultiplySamplesCall, position: Value, first: Value) -> None:
         first = maximum(minimum(first, args.tiles - height), 0)
-        source = args.source + position * args.source_pitch + first * args.channels
+        source = args.source + position * args.source_stride + first * args.channels
         starts = [(source + row * args.channels).disguised() for row in range(height)]
-        weights = args.weights + position * args.weight_pitch
+        weights = args.weights + position * args.weight_stride
         state = [[isa.zeros(dot)] * vectors] * height, starts, weights
-        state = repeat(args.turns, lambda _, state: advance(dot.loop.unroll, state), state)
+        state = repeat(args.iterations, lambda _, state: advance(dot.loop.unroll, state), state)
         target = args.target + (first * positions + position) * width
-        for totals in (advance(tail, state) if tail else state)[0]:
-            for column, total in enumerate(totals):
+        for accumulators in (advance(tail, state) if tail else state)[0]:
+            for column, total in enumerate(accumulators):
                 (target + column * isa.lanes).store(total)
             target = (target + positions * width).disguised()  # near enough for paired stores
 
@@ -207,17 +207,17 @@ def interpolate(
         sums, *high = ([total.astype(start.dtype) for total in line] for line in by_part)
         for line in high:
             sums = [total + (upper << 8) for total, upper in zip(sums, line)]
-        totals = [[total + start] for total in sums]
+        accumulators = [[total + start] for total in sums]
         if rounding == Rounding.SCALED:
-            totals = scale_tile(isa, args, totals, lane, [0] * side)
+            accumulators = scale_tile(isa, args, accumulators, lane, [0] * side)
         # Pixels beyond the image fall on its last ones, which are stored after them.
-        store_tile(isa, rounding, args, totals[::-1], lane, offsets[::-1], lanes)
+        store_tile(isa, rounding, args, accumulators[::-1], lane, offsets[::-1], lanes)
 
     @tile
     def interpolate_tile(args: InterpolateCall, number: Value, top: Value, left: Value) -> None:
-        row_pitch = args.width * args.pixel_pitch
-        downs = [minimum(top + y, args.height - 1) * row_pitch for y in range(side)]
-        acrosses = [minimum(left + x, args.width - 1) * args.pixel_pitch for x in range(side)]
+        row_stride = args.width * args.pixel_stride
+        downs = [minimum(top + y, args.height - 1) * row_stride for y in range(side)]
+        acrosses = [minimum(left + x, args.width - 1) * args.pixel_stride for x in range(side)]
 
         def one_vector(vector: Value, _: None) -> None:
             lane = vector * lanes

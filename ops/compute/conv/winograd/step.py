@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from ....core.algebra import Size, bounded, estimate, larger, smaller
 from ....core.buffers import ALIGNMENT, SLACK
 from ....core.elements import INT32, DType, limits
-from ....core.sizes import Span, ceil_div, floor_power, round_up, surely
+from ....core.sizes import Span, ceil_div, floor_power, provably, round_up
 from ....core.tensor import SCRATCH, Ref, Tensor
 from ....numerics.scaling import Scaling
 from ....numerics.winograd import TAPS
 from ....target.tiers import Target
-from ...emitter import Walk
+from ...emitter import Emitter
 from ...gemm.im2col import Geometry, PatchBlock, WindowPatches
 from ...step import Block
 from ...weighted.step import WeightedStep
@@ -87,27 +87,27 @@ class Winograd(WeightedStep):
         self.inputs += self.patches.wait_for_tables(weights.steps)
         self.overreads = self.patches.staged and self.patches.overreads
         self.scratch = self.patches.scratch
-        whole_rows = surely(self.across <= plan.block_tiles)  # then a band is one block
+        whole_rows = provably(self.across <= plan.block_tiles)  # then a band is one block
         most_tiles = plan.block_tiles + (0 if whole_rows else 2 * plan.height)
         most_tiles *= plan.parts
-        self.sample_pitch = _staggered(most_tiles * self.depth, dot.activation)
+        self.sample_stride = _staggered(most_tiles * self.depth, dot.activation)
         positions = sampling.positions
-        self.samples = self._reserve(positions * self.sample_pitch, dot.activation)
+        self.samples = self._reserve(positions * self.sample_stride, dot.activation)
         self.products = self._reserve(positions * most_tiles * plan.width, dot.accumulator)
-        self.weight_pitch = round_up(self.depth, dot.kr) * plan.width
+        self.weight_stride = round_up(self.depth, dot.kr) * plan.width
         if not plan.keeps_samples:
-            self.weight_pitch = _staggered(self.weight_pitch, dot.weight)
-            self.filter_samples = self._reserve(positions * self.weight_pitch, dot.weight)
+            self.weight_stride = _staggered(self.weight_stride, dot.weight)
+            self.filter_samples = self._reserve(positions * self.weight_stride, dot.weight)
         if dot.is_float:
             band_inputs = height.span(self.band) * width.span(self.across)
             self.magnitudes = self._reserve(band_inputs, INT32)
             self.inaccurate = self._reserve(1 + band_inputs * PIXEL_WORDS, INT32)
         self.cycles = self._cycles(estimate(self.rows), self.columns)
         self.output_channels = self.channels
-        self.input_channels = self.depth * self.patches.takes_pitch
+        self.input_channels = self.depth * self.patches.takes_pixel_stride
 
-    def space_input(self, pitch: int) -> None:
-        super().space_input(pitch)
+    def space_input(self, row_stride: int) -> None:
+        super().space_input(row_stride)
         self.overreads |= self.patches.overreads_runs(self.depth)
 
     def _reserve(self, elements: Size, dtype: DType) -> Ref:
@@ -128,36 +128,38 @@ class Winograd(WeightedStep):
         passes = sum(step.cycles for step in self.epilogue.passes)
         return self._cycles(rows, columns) + share * passes
 
-    def _bands(self, walk: Walk, rows: Span) -> Iterator[tuple[Size, Span, PatchBlock]]:
+    def _bands(self, emitter: Emitter, rows: Span) -> Iterator[tuple[Size, Span, PatchBlock]]:
         """Each band's image, its rows of tiles there, and its patches."""
         source, dynamic = self.inputs[0], self.dynamic
-        for image, part in walk.periods(rows, self.down, self.geometry.images):
+        for image, part in emitter.periods(rows, self.down, self.geometry.images):
             zero_point: Size = source.zero_point
             if dynamic:
-                zero_point = dynamic.zero_point_of(walk, source, image)
-            for band in walk.chunks(part, self.band):
+                zero_point = dynamic.zero_point_of(emitter, source, image)
+            for band in emitter.chunks(part, self.band):
                 tiles = Span(
                     (image * self.down + band.start) * self.across, band.length * self.across
                 )
                 for patches in self.patches.blocks(
-                    walk, source, tiles, zero_point, self.input_pitch
+                    emitter, source, tiles, zero_point, self.input_pixel_stride
                 ):
                     yield image, band, patches
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        plan, pitch = self.plan, self.output_pitch or self.channels
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        plan, row_stride = self.plan, self.output_pixel_stride or self.channels
         height, width = self.geometry.height.outputs, self.geometry.width.outputs
         panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, plan.width))
         channels = columns.in_elements(self.columns, plan.width, self.channels)
-        for image, band, patches in self._bands(walk, rows):
+        for image, band, patches in self._bands(emitter, rows):
             top = band.start * plan.sampling.side
             lines = bounded(smaller(band.length * plan.sampling.side, height - top), 1)
-            offset = (image * height + top) * width * pitch
-            for tiles in walk.chunks(Span(0, patches.rows.length), plan.block_tiles, plan.height):
-                self._sample_inputs(walk, patches, tiles)
-                for turn in walk.repeat(panels.length):
-                    lane = (panels.start + turn) * plan.width
-                    self._multiply(walk, panels.start + turn, tiles.length)
+            offset = (image * height + top) * width * row_stride
+            for tiles in emitter.chunks(
+                Span(0, patches.rows.length), plan.block_tiles, plan.height
+            ):
+                self._sample_inputs(emitter, patches, tiles)
+                for iteration in emitter.repeat(panels.length):
+                    lane = (panels.start + iteration) * plan.width
+                    self._multiply(emitter, panels.start + iteration, tiles.length)
                     corner = offset + smaller(lane, self.channels - plan.width)
                     call = InterpolateCall(
                         dot=plan.dot,
@@ -169,16 +171,18 @@ class Winograd(WeightedStep):
                         tiles=tiles.length,
                         height=lines,
                         width=width,
-                        pixel_pitch=pitch,
-                        **self.storing_fields(lane, corner, image),
+                        pixel_stride=row_stride,
+                        **self.epilogue_fields(lane, corner, image),
                     )
-                    walk.call(call)
+                    emitter.call(call)
             if plan.dot.is_float:
-                self._redo_inaccurate(walk, patches, panels, lines, offset)
-            self.finish(walk, Block(offset + channels.start, lines * width, channels.length, pitch))
+                self._redo_inaccurate(emitter, patches, panels, lines, offset)
+            self.finish(
+                emitter, Block(offset + channels.start, lines * width, channels.length, row_stride)
+            )
 
     def _redo_inaccurate(
-        self, walk: Walk, patches: PatchBlock, panels: Span, lines: Size, offset: Size
+        self, emitter: Emitter, patches: PatchBlock, panels: Span, lines: Size, offset: Size
     ) -> None:
         """For a band of so many `lines`, which starts at this element of the output."""
         plan, width, pixels = self.plan, self.geometry.width.outputs, self.inaccurate.advance(1)
@@ -186,7 +190,7 @@ class Winograd(WeightedStep):
             side=plan.sampling.side,
             lanes=self.input_lanes,
             source=patches.source,
-            pitch=self.patches.pitch,
+            row_stride=self.patches.row_stride,
             channels=self.depth,
             height=lines,
             width=width,
@@ -194,27 +198,27 @@ class Winograd(WeightedStep):
             pixels=pixels,
             count=self.inaccurate,
         )
-        walk.call(listing)
-        count = walk.load(self.inaccurate, 0, limits(INT32)[1])
-        for _ in walk.when(count > 0):
-            for turn in walk.repeat(panels.length):
-                lane = (panels.start + turn) * plan.width
+        emitter.call(listing)
+        count = emitter.load(self.inaccurate, 0, limits(INT32)[1])
+        for _ in emitter.when(count > 0):
+            for iteration in emitter.repeat(panels.length):
+                lane = (panels.start + iteration) * plan.width
                 first = smaller(lane, self.channels - plan.width)
                 call = RedoDirectlyCall(
                     dot=plan.dot,
                     panel_width=plan.width,
                     source=patches.source,
-                    pitch=self.patches.pitch,
+                    row_stride=self.patches.row_stride,
                     channels=self.depth,
                     filter=self.weights.tensor.at(first * TAPS**2 * self.depth),
                     pixels=pixels,
                     count=count,
-                    pixel_pitch=self.output_pitch or self.channels,
-                    **self.storing_fields(lane, offset + first),
+                    pixel_stride=self.output_pixel_stride or self.channels,
+                    **self.epilogue_fields(lane, offset + first),
                 )
-                walk.call(call)
+                emitter.call(call)
 
-    def _sample_inputs(self, walk: Walk, patches: PatchBlock, tiles: Span) -> None:
+    def _sample_inputs(self, emitter: Emitter, patches: PatchBlock, tiles: Span) -> None:
         assert patches.tables
         call = SampleInputsCall(
             sampling=self.plan.sampling,
@@ -222,15 +226,15 @@ class Winograd(WeightedStep):
             lanes=self.input_lanes,
             source=patches.source,
             row_offsets=patches.tables[0].advance(tiles.start),
-            pitch=self.patches.pitch,
+            row_stride=self.patches.row_stride,
             target=self.samples,
-            position_pitch=self.sample_pitch,
+            position_stride=self.sample_stride,
             tiles=tiles.length,
             channels=self.depth,
         )
-        walk.call(call)
+        emitter.call(call)
 
-    def _multiply(self, walk: Walk, panel: Size, tiles: Size) -> None:
+    def _multiply(self, emitter: Emitter, panel: Size, tiles: Size) -> None:
         plan, dot = self.plan, self.plan.dot
         weights = self.filter.at(panel * (self.filter.size // self.filter.shape[0]))
         if not plan.keeps_samples:
@@ -240,12 +244,12 @@ class Winograd(WeightedStep):
                 source=weights,
                 zero_point=self.weights.tensor.zero_point or None,
                 target=self.filter_samples,
-                position_pitch=self.weight_pitch,
+                position_stride=self.weight_stride,
                 groups=self.filter.shape[1],
             )
-            walk.call(sample)
+            emitter.call(sample)
             weights = self.filter_samples
-        turns, tail = divmod(ceil_div(self.depth, dot.kr), dot.loop.unroll)
+        iterations, tail = divmod(ceil_div(self.depth, dot.kr), dot.loop.unroll)
         call = MultiplySamplesCall(
             dot=dot,
             positions=plan.sampling.positions,
@@ -253,12 +257,12 @@ class Winograd(WeightedStep):
             width=plan.width,
             tail=tail,
             source=self.samples,
-            source_pitch=self.sample_pitch,
+            source_stride=self.sample_stride,
             channels=self.depth,
             weights=weights,
-            weight_pitch=self.weight_pitch,
+            weight_stride=self.weight_stride,
             target=self.products,
             tiles=tiles * plan.parts,
-            turns=turns,
+            iterations=iterations,
         )
-        walk.call(call)
+        emitter.call(call)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....core.elements import BYTES, FLOAT32, INT8, limits
-from ....core.sizes import ceil_div, fixed_or, remembered, round_up
+from ....core.sizes import ceil_div, fixed_or, memoized, round_up
 from ....core.tensor import Tensor
 from ....target.dots import Dot
 from ....target.tiers import Target
@@ -73,7 +73,7 @@ def _if_exact(plan: SkippingPlan, weights: Weights) -> SkippingPlan | None:
     return plan._replace(excess=excess)
 
 
-@remembered
+@memoized
 def _worthwhile_plan(target: Target, dot: Dot, shape: tuple[int, int, int]) -> SkippingPlan | None:
     (rows, depth, channels), tier = shape, target.tier
     is_small = rows < _FEWEST_ROWS or depth < _SHALLOWEST or channels < _NARROWEST
@@ -86,10 +86,10 @@ def _worthwhile_plan(target: Target, dot: Dot, shape: tuple[int, int, int]) -> S
     best = min(_plans(target, dot, shape), key=cycles, default=None)
     direct_dot = tier.floats if dot.is_float else tier.bytes
     assert direct_dot
-    plies = ceil_div(depth, direct_dot.kr)
+    k_groups = ceil_div(depth, direct_dot.kr)
     direct = sum(
-        best_height(tier, direct_dot, rows, plies, run.width)[0] * int(run.panels)
-        for run in plan_runs(target, direct_dot, rows, channels, plies)
+        best_height(tier, direct_dot, rows, k_groups, run.width)[0] * int(run.panels)
+        for run in plan_runs(target, direct_dot, rows, channels, k_groups)
     )
     return best if best and rows * cycles(best) < _WORTHWHILE * direct else None
 
@@ -115,7 +115,7 @@ def _plans(target: Target, dot: Dot, shape: tuple[int, int, int]) -> Iterator[Sk
         fitting = target.memory.level1_bytes // 2 // (vectors * tier.lanes * dot.weight.itemsize)
         slabs = ceil_div(depth, max(min(fitting, DEEPEST_SLAB) // unit, 1) * unit)
         slab = round_up(ceil_div(depth, slabs), unit)
-        plies = round(depth / slabs * _LISTED_SHARES[height])
-        panel = slabs * (tile_cycles(tier, dot, height, vectors, plies) + _LIST_END_CYCLES)
+        k_groups = round(depth / slabs * _LISTED_SHARES[height])
+        panel = slabs * (tile_cycles(tier, dot, height, vectors, k_groups) + _LIST_END_CYCLES)
         tiles = ceil_div(rows, height) / rows
         yield SkippingPlan(dot, height, width, slab, listing * tiles, panel * tiles)

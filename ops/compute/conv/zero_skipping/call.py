@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from ....target.dots import Dot
 from ...call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
-from ...weighted.call import StoringCall
+from ...weighted.call import EpilogueCall
 
 DEEPEST_SLAB = 256  # so that a place in it fits a byte
 LISTED_TOGETHER = {True: 8, False: 16}  # elements of a row, by whether they are floats
@@ -26,28 +26,28 @@ class ListCall(Call, builder="indices_kernel.list_rows"):
     dot: Dot
     height: int
     source: Address
-    source_pitch: Integer
+    source_stride: Integer
     rows: Integer
     depth: Integer
     slab: Integer
     lists: Address
 
 
-class SkippingCall(StoringCall, builder="kernel.multiply_listed"):
+class SkippingCall(EpilogueCall, builder="kernel.multiply_listed"):
     """For one panel."""
 
     dot: Dot
     height: int
     width: int
     source: MaybeAddress = ABSENT  # of floats, whose lists have no values
-    source_pitch: MaybeInteger = ABSENT
+    source_stride: MaybeInteger = ABSENT
     rows: Integer
     slabs: Integer
     slab: Integer
     lists: Address
     weights: Address
     partial_sums: Address
-    target_pitch: Integer
+    target_stride: Integer
     prefetch_lines: Integer  # of the next slab, for each tile
     whole_terms: MaybeAddress = ABSENT  # [slab, lane]: what makes up for `WHOLE_OFFSET`
     excess: MaybeInteger = ABSENT  # that was added to the weights to fit them into bytes

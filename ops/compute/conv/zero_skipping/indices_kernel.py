@@ -47,14 +47,14 @@ def _list_floats(bits: _SetBits, rows: list[Pointer], length: Value, into: Point
     """By their bits, so that a NaN is listed."""
     lanes = LISTED_TOGETHER[True]
 
-    def turn(number: Value, count: Value) -> Value:
+    def iteration(number: Value, count: Value) -> Value:
         loaded = [(row + number * lanes).view(INT32).load(lanes) for row in rows]
         mask = pairwise(operator.or_, loaded).differs(0).as_bits()
         places = bits.numbers[mask] + number * (lanes * _EACH_BYTE)
         (into + ENTRIES + count).view(INT64).store(places)
         return count + bits.counts[mask].astype(INT64)  # type: ignore[no-any-return]
 
-    count = repeat(quotient(length, lanes), turn, scalar(0, INT64))
+    count = repeat(quotient(length, lanes), iteration, scalar(0, INT64))
     (into.view(INT32) + COUNT).store(count.astype(INT32))
 
 
@@ -82,7 +82,7 @@ def _list_bytes(bits: _SetBits, row: Pointer, length: Value, into: Pointer, tota
         loaded = (row + number * lanes).view(UINT8).load(lanes)
         return loaded ^ 128 if row.dtype == INT8 else loaded  # type: ignore[no-any-return]
 
-    def turn(number: Value, state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
+    def iteration(number: Value, state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
         count, first_place, sums = state
         whole = levels(number)
         capped = minimum(whole, 128)
@@ -96,18 +96,18 @@ def _list_bytes(bits: _SetBits, row: Pointer, length: Value, into: Pointer, tota
         sums += neon("uaddlp.v8i16.v16i8", sums, whole)
         return minimum(count, length + 1), first_place + lanes, sums
 
-    def whole_turn(number: Value, numbers: Value) -> Value:
+    def whole_iteration(number: Value, numbers: Value) -> Value:
         (places + number * lanes).store(numbers)
         (values + number * lanes).store(WHOLE_OFFSET - levels(number))
         return numbers + lanes  # type: ignore[no-any-return]
 
-    turns = quotient(length, lanes)
+    iterations = quotient(length, lanes)
     start = scalar(0, INT64), scalar(0, UINT8).splat(8), scalar(0, "uint16").splat(8)
-    count, _, sums = repeat(turns, turn, start)
+    count, _, sums = repeat(iterations, iteration, start)
     for part in (places, values):  # entries go in pairs
         (part + count).store(scalar(0, UINT8))
     with when(count > length):
-        repeat(turns, whole_turn, vector(range(lanes), UINT8))
+        repeat(iterations, whole_iteration, vector(range(lanes), UINT8))
     total += call("llvm.aarch64.neon.uaddlv.i32.v8i16", INT32, 0, sums)
     (header + COUNT).store(minimum(count, length).astype(INT32))
     (header + IS_WHOLE).store((count > length).astype(INT32))
@@ -126,7 +126,7 @@ def list_rows(isa: Isa, dot: Dot, height: int) -> LoopNest:
 
             def list_slab(slab: Value, total: Value) -> Value:
                 start = slab * args.slab
-                rows = [args.source + row * args.source_pitch + start for row in numbers]
+                rows = [args.source + row * args.source_stride + start for row in numbers]
                 length = minimum(args.slab, args.depth - start)
                 into = args.lists + (slab * tiles + number) * list_bytes(dot)
                 if not dot.is_float:

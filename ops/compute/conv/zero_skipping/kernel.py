@@ -21,36 +21,40 @@ def _header(listed: Pointer, field: int) -> Value:
 
 
 def _sum_floats(
-    isa: Isa, dot: Dot, listed: Pointer, rows: list[Pointer], weights: Pointer, totals: Grid
+    isa: Isa, dot: Dot, listed: Pointer, rows: list[Pointer], weights: Pointer, accumulators: Grid
 ) -> Grid:
-    multiplier, ply_size = isa.multiplier(dot), len(totals[0]) * isa.lanes
+    multiplier, k_group_size = isa.multiplier(dot), len(accumulators[0]) * isa.lanes
     count = _header(listed, COUNT).astype(INT64)
 
-    def add(entry: Value, totals: Grid) -> Grid:
+    def add(entry: Value, accumulators: Grid) -> Grid:
         place = (listed + ENTRIES)[entry].astype(INT64)
         starts = [row + place for row in rows]
-        return multiplier.multiply(totals, starts, weights + place * ply_size, 1)
+        return multiplier.multiply(accumulators, starts, weights + place * k_group_size, 1)
 
-    totals = repeat_if_any(count >> 1, lambda n, t: add(2 * n + 1, add(2 * n, t)), totals)
-    return list(either((count & 1).equals(1), lambda: add(count - 1, totals), lambda: totals))
+    accumulators = repeat_if_any(
+        count >> 1, lambda n, t: add(2 * n + 1, add(2 * n, t)), accumulators
+    )
+    return list(
+        either((count & 1).equals(1), lambda: add(count - 1, accumulators), lambda: accumulators)
+    )
 
 
 def _negated_sums(listed: Pointer, weights: Pointer, vectors: int) -> list[Value]:
     """Two entries share 16 bits. One total then takes neighbouring lanes together, and another
     the odd ones alone. Widening adds would take turns on the multiplier's pipe; these cannot."""
-    ply_size = 4 * vectors
-    columns = [(weights + at).disguised() for at in range(0, ply_size, 16)]
+    k_group_size = 4 * vectors
+    columns = [(weights + at).disguised() for at in range(0, k_group_size, 16)]
 
     def add_pair(_: Value, state: Any) -> Any:
-        entry, totals = state
-        places = [(entry + (ROOM + n)).load().astype(INT64) * ply_size for n in (0, 1)]
+        entry, accumulators = state
+        places = [(entry + (ROOM + n)).load().astype(INT64) * k_group_size for n in (0, 1)]
         early, late = broadcast_two(entry.view(INT8))
         updated: list[Value] = []
         for column in columns:
             first, second = ((column + place).load(16).pieces(8) for place in places)
             for half in (0, 1):
                 products = smull(first[half], early[half]) + smull(second[half], late[half])
-                both, odd = totals[len(updated) : len(updated) + 2]
+                both, odd = accumulators[len(updated) : len(updated) + 2]
                 updated.append(both + neon("saddlp.v4i32.v8i16", both, products))
                 updated.append(odd + (products.view(INT32) >> 16))
             updated[-4:] = pinned(updated[-4:])  # unpinned, LLVM hoists the loads and then spills
@@ -58,23 +62,30 @@ def _negated_sums(listed: Pointer, weights: Pointer, vectors: int) -> list[Value
 
     pairs = (_header(listed, COUNT).astype(INT64) + 1) >> 1
     start = listed + ENTRIES, [scalar(0, INT32).splat(4)] * vectors
-    _, totals = repeat_if_any(pairs, add_pair, start)
-    return [total for both, odd in zip(totals[::2], totals[1::2]) for total in (both - odd, odd)]
+    _, accumulators = repeat_if_any(pairs, add_pair, start)
+    return [
+        total
+        for both, odd in zip(accumulators[::2], accumulators[1::2])
+        for total in (both - odd, odd)
+    ]
 
 
 def multiply_listed(isa: Isa, rounding: Rounding, dot: Dot, height: int, width: int) -> LoopNest:
     lanes = isa.lanes
-    ply_size = round_up(width, lanes)
+    k_group_size = round_up(width, lanes)
     vectors = ceil_div(width, lanes)
 
     def load(source: Pointer) -> list[Value]:
-        return [(source + at).load(lanes) for at in range(0, ply_size, lanes)]
+        return [(source + at).load(lanes) for at in range(0, k_group_size, lanes)]
 
     def sum_bytes(
         args: SkippingCall, listed: Pointer, slab: Value, weights: Pointer, start: Pointer
     ) -> Grid:
         assert args.whole_terms
-        sums, terms = _negated_sums(listed, weights, vectors), args.whole_terms + slab * ply_size
+        sums, terms = (
+            _negated_sums(listed, weights, vectors),
+            args.whole_terms + slab * k_group_size,
+        )
         sums = either(
             _header(listed, IS_WHOLE).equals(0),
             lambda: sums,
@@ -82,18 +93,18 @@ def multiply_listed(isa: Isa, rounding: Rounding, dot: Dot, height: int, width: 
         )
         return [[before - total for before, total in zip(load(start), sums)]]
 
-    def finish(args: SkippingCall, listed: Pointer, rows: list[Value], totals: Grid) -> None:
+    def finish(args: SkippingCall, listed: Pointer, rows: list[Value], accumulators: Grid) -> None:
         if args.excess is not None:
             term = _header(listed, ROW_SUM) * args.excess.astype(INT32)
-            totals = [[total - term for total in row] for row in totals]
-        places = [row * args.target_pitch for row in rows]
-        store_tile(isa, rounding, args, totals, scalar(0, INT64), places, width)
+            accumulators = [[total - term for total in row] for row in accumulators]
+        places = [row * args.target_stride for row in rows]
+        store_tile(isa, rounding, args, accumulators, scalar(0, INT64), places, width)
 
     @tile
     def multiply_slab(args: SkippingCall, slab: Value) -> None:
         tiles = quotient(args.rows + (height - 1), height)
-        weights = args.weights + slab * args.slab * ply_size
-        following = (weights + args.slab * ply_size).view(UINT8)
+        weights = args.weights + slab * args.slab * k_group_size
+        following = (weights + args.slab * k_group_size).view(UINT8)
 
         def multiply_tile(number: Value, ahead: Pointer) -> Pointer:
             def prefetch(_: Value, line: Pointer) -> Pointer:
@@ -103,21 +114,23 @@ def multiply_listed(isa: Isa, rounding: Rounding, dot: Dot, height: int, width: 
             ahead = repeat_if_any(args.prefetch_lines, prefetch, ahead)
             listed = args.lists + (slab * tiles + number) * list_bytes(dot)
             rows = [minimum(number * height + row, args.rows - 1) for row in range(height)]
-            kept = [args.partial_sums + (number * height + row) * ply_size for row in range(height)]
+            kept = [
+                args.partial_sums + (number * height + row) * k_group_size for row in range(height)
+            ]
             starts = [select(slab > 0, sums, args.bias) for sums in kept]
             if args.source:
                 corner = args.source + slab * args.slab
-                sources = [(corner + row * args.source_pitch).disguised() for row in rows]
-                totals = _sum_floats(isa, dot, listed, sources, weights, [*map(load, starts)])
+                sources = [(corner + row * args.source_stride).disguised() for row in rows]
+                accumulators = _sum_floats(isa, dot, listed, sources, weights, [*map(load, starts)])
             else:
-                totals = sum_bytes(args, listed, slab, weights, starts[0])
+                accumulators = sum_bytes(args, listed, slab, weights, starts[0])
 
             def keep() -> None:
-                for sums, row in zip(kept, totals):
+                for sums, row in zip(kept, accumulators):
                     for at, total in enumerate(row):
                         (sums + at * lanes).store(total)
 
-            either(slab < args.slabs - 1, keep, lambda: finish(args, listed, rows, totals))
+            either(slab < args.slabs - 1, keep, lambda: finish(args, listed, rows, accumulators))
             return ahead
 
         repeat(tiles, multiply_tile, following)

@@ -16,7 +16,7 @@ from ....core.sizes import Span, ceil_div, round_up
 from ....core.tensor import SCRATCH, Tensor, constant, zeros
 from ....numerics.scaling import Scaling
 from ....target.tiers import Target
-from ...emitter import Walk
+from ...emitter import Emitter
 from ...gemm.im2col import Geometry
 from ...gemm.tiling import BYTES_FETCHED_PER_CYCLE
 from ...step import Block
@@ -53,9 +53,12 @@ class Skipping(WeightedStep):
         self.plan, self.source_type, dot = plan, source.dtype, plan.dot
         self.depth = self.input_channels = int(geometry.channels)
         self.channels = self.output_channels = int(weights.tensor.shape[0])
-        self.ply_size, self.slabs = round_up(plan.width, self.tier.lanes), _slabs(self.depth, plan)
+        self.k_group_size, self.slabs = (
+            round_up(plan.width, self.tier.lanes),
+            _slabs(self.depth, plan),
+        )
         self.packed, self.whole_terms, lanes = weights.tensor.once(
-            ("skipping panels", plan), lambda: _pack(weights, plan, self.ply_size)
+            ("skipping panels", plan), lambda: _pack(weights, plan, self.k_group_size)
         )
         self.take_filter([self.packed], lanes)
         self.remainder = 0  # the lists count from the zero point
@@ -74,7 +77,9 @@ class Skipping(WeightedStep):
         self.prefetches = not near
         tiles = ceil_div(smaller(self.block_rows + 2 * plan.height, self.rows), plan.height)
         self.partial_sums = SCRATCH.at(tiles * self.slabs * list_bytes(dot), dot.accumulator)
-        partial_bytes = plan.height * self.ply_size * dot.accumulator.itemsize * (self.slabs > 1)
+        partial_bytes = (
+            plan.height * self.k_group_size * dot.accumulator.itemsize * (self.slabs > 1)
+        )
         self.scratch = tiles * (self.slabs * list_bytes(dot) + partial_bytes)
 
     def cost(self, rows: int, columns: int) -> float:
@@ -84,42 +89,42 @@ class Skipping(WeightedStep):
         fetching = self.weight_bytes * share / BYTES_FETCHED_PER_CYCLE
         return super().cost(round_up(rows, self.plan.height), columns) + relisting + fetching
 
-    def walk(self, walk: Walk, rows: Span, columns: Span) -> None:
-        plan, pitch = self.plan, self.output_pitch or self.channels
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        plan, row_stride = self.plan, self.output_pixel_stride or self.channels
         panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, plan.width))
         channels = columns.in_elements(self.columns, plan.width, self.channels)
-        source_pitch = self.input_pitch or self.depth
-        for block in walk.chunks(rows, self.block_rows, plan.height):
-            source = self.inputs[0].at(block.start * source_pitch, self.source_type)
-            left: dict[str, Any] = {"source": source, "source_pitch": source_pitch}
+        source_stride = self.input_pixel_stride or self.depth
+        for block in emitter.chunks(rows, self.block_rows, plan.height):
+            source = self.inputs[0].at(block.start * source_stride, self.source_type)
+            left: dict[str, Any] = {"source": source, "source_stride": source_stride}
             shared: dict[str, Any] = {"dot": plan.dot, "height": plan.height, "slab": plan.slab}
             shared |= {"rows": block.length, "lists": SCRATCH.at(0, UINT8)}
-            walk.call(ListCall(depth=self.depth, **left, **shared))
-            for turn in walk.repeat(panels.length):
+            emitter.call(ListCall(depth=self.depth, **left, **shared))
+            for iteration in emitter.repeat(panels.length):
                 fields = shared | left if plan.dot.is_float else shared
-                self._multiply(walk, panels.start + turn, block, pitch, fields)
-            corner = block.start * pitch + channels.start
-            self.finish(walk, Block(corner, block.length, channels.length, pitch))
+                self._multiply(emitter, panels.start + iteration, block, row_stride, fields)
+            corner = block.start * row_stride + channels.start
+            self.finish(emitter, Block(corner, block.length, channels.length, row_stride))
 
     def _multiply(
-        self, walk: Walk, panel: Size, block: Span, pitch: int, fields: dict[str, Any]
+        self, emitter: Emitter, panel: Size, block: Span, row_stride: int, fields: dict[str, Any]
     ) -> None:
-        plan, lane = self.plan, panel * self.ply_size
-        corner = block.start * pitch + smaller(panel * plan.width, self.channels - plan.width)
-        lines = ceil_div(plan.slab * self.ply_size * plan.dot.weight.itemsize, ALIGNMENT)
+        plan, lane = self.plan, panel * self.k_group_size
+        corner = block.start * row_stride + smaller(panel * plan.width, self.channels - plan.width)
+        lines = ceil_div(plan.slab * self.k_group_size * plan.dot.weight.itemsize, ALIGNMENT)
         call = SkippingCall(
             width=plan.width,
             slabs=self.slabs,
             weights=self.packed.at(lane * self.depth),
             partial_sums=self.partial_sums,
-            target_pitch=pitch,
+            target_stride=row_stride,
             prefetch_lines=ceil_div(lines * plan.height * self.prefetches, block.length),
             whole_terms=self.whole_terms.at(lane * self.slabs) if self.whole_terms else None,
             excess=plan.excess or None,
-            **self.storing_fields(lane, corner),
+            **self.epilogue_fields(lane, corner),
             **fields,
         )
-        walk.call(call)
+        emitter.call(call)
 
 
 def _slabs(depth: int, plan: SkippingPlan) -> int:
@@ -127,15 +132,15 @@ def _slabs(depth: int, plan: SkippingPlan) -> int:
 
 
 def _pack(
-    weights: Weights, plan: SkippingPlan, ply_size: int
+    weights: Weights, plan: SkippingPlan, k_group_size: int
 ) -> tuple[Tensor, Tensor | None, Lanes]:
     """The panels as [panel, place, lane], and for bytes the terms of their whole lists."""
     tensor, dot, width = weights.tensor, plan.dot, plan.width
     filters = weights.elements.reshape(int(tensor.shape[0]), -1)
     channels, depth = filters.shape
     firsts = np.minimum(np.arange(0, channels, width), channels - width)
-    order = firsts[:, None] + np.minimum(np.arange(ply_size), width - 1)
-    packed, terms = zeros((len(firsts), depth, ply_size), dot.weight), []
+    order = firsts[:, None] + np.minimum(np.arange(k_group_size), width - 1)
+    packed, terms = zeros((len(firsts), depth, k_group_size), dot.weight), []
     for panel, own in zip(packed.value, order):
         part = weights.centred(filters[own]).T
         if dot.is_float:
