@@ -13,7 +13,7 @@ pytestmark = pytest.mark.native
 ROOT = Path(__file__).parents[2]
 PACKAGES = {"accel": "tflite_accel", "graph": "tflite_accel.graph", "ops": "tflite_accel.ops"}
 RUNTIMES = ("ai_edge_litert", "tflite_runtime", "tensorflow")
-COMMAND_LINE = ("click", "rich", "PIL", "matplotlib", "soundfile", "soxr", "flatbuffers")
+COMMAND_LINE = ("click", "rich", "PIL", "matplotlib", "soundfile", "soxr")
 COMMAND_LINE += ("tflite_accel.cli", "tflite_accel.generated")
 
 
