@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..ops.builtins import operator_of
+from ..ops.builtins import operator_of, traits_of
 from ..ops.compute.copy.move import Move
 from ..ops.compute.copy.update import WriteBack
 from ..ops.compute.step import Step
@@ -19,6 +19,7 @@ from ..ops.core.node import Node
 from ..ops.core.tensor import Tensor
 from ..ops.numerics.quantization import Activation
 from ..ops.registry.scan import SCAN
+from ..ops.registry.traits import Trait
 from ..ops.target.tiers import Target
 from .analysis.folding import Evaluate, FoldingBudget
 from .analysis.shapes import needed_values, require_within_limits
@@ -115,8 +116,10 @@ def _rectifies(node: Node) -> bool:
     """A converter may leave a quantized node's ReLU to the range of its output."""
     activation, output = getattr(node.options, "activation", None), node.output
     if activation is not None and output.dtype in BYTES:
-        return bool(output.zero_point == limits(output.dtype)[0]) and "POOL" not in node.name
-    return node.name in ("RELU", "RELU6") or activation in (Activation.RELU, Activation.RELU6)
+        return bool(
+            output.zero_point == limits(output.dtype)[0]
+        ) and Trait.POOL_2D not in traits_of(node)
+    return Trait.RECTIFIES in traits_of(node) or activation in (Activation.RELU, Activation.RELU6)
 
 
 class _Blaming(NamedTuple):

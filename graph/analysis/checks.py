@@ -9,6 +9,7 @@ from ...ops.core.node import Node
 from ...ops.core.sizes import Shape, memoized, product
 from ...ops.core.tensor import SparseConstant
 from ...ops.registry.operator import Operator
+from ...ops.registry.traits import Trait
 from .shapes import beyond_limits
 
 _MOST_STORED_BYTES = 2**31 - 1
@@ -48,7 +49,8 @@ def check_operands(node: Node) -> Operator:
         require(tensor in states, f"tensor {tensor.name!r} is a variable")
     for position, tensor in enumerate(node.inputs):
         is_sparse = isinstance(tensor.content, SparseConstant)
-        require(not is_sparse or node.name == "DENSIFY", f"tensor {tensor.name!r} is sparse")
+        if is_sparse and Trait.READS_SPARSE not in operator.traits:
+            raise Unsupported(f"tensor {tensor.name!r} is sparse")
         if tensor.is_int4 and not operator.reads_compressed(node, position, tensor):
             raise Unsupported(f"tensor {tensor.name!r} has type int4, which is not implemented")
     require(not any(tensor.is_constant for tensor in node.outputs), "it overwrites a constant")

@@ -5,15 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 
+from ...ops.builtins import traits_of
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import INDEX_TYPES
+from ...ops.registry.traits import Trait
 from ..ir.patterns import producers_of
-
-_RESHAPES = {"RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
-_AFTER_LAST_LAYER = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "QUANTIZE", "DEQUANTIZE"}
-_POOLS = {"AVERAGE_POOL_2D", "MAX_POOL_2D", "MEAN", "REDUCE_MAX", "SUM"}
-_BIASING = {"ADD", "MUL"}  # if their other operand is a constant
 
 
 def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor]:
@@ -24,14 +21,14 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
     """
     producers = producers_of(nodes)
     # In a model that is stored with one pixel as a placeholder, every convolution leaves one.
-    pools = any(node.name in _POOLS for node in nodes)
+    pools = any(Trait.GLOBAL_POOL in traits_of(node) for node in nodes)
 
     def in_each_shape(tensor: Tensor) -> Iterator[Tensor]:
         """Each further shape costs a copy, which only a vector for each example is worth."""
         is_vector = math.prod(tensor.shape[1:-1]) == 1
         while node := producers.get(tensor):
             yield tensor
-            if not (is_vector and node.name in _RESHAPES and node.inputs):
+            if not (is_vector and Trait.RESHAPE in traits_of(node) and node.inputs):
                 return
             tensor = node.inputs[0]
 
@@ -45,9 +42,9 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
 
 
 def _only_finishes(node: Node) -> bool:
-    if node.name in _BIASING:
+    if Trait.BIAS_OR_SCALE in traits_of(node):
         return len(node.inputs) == 2 and node.inputs[1].is_constant
-    return bool(node.inputs) and node.name in _RESHAPES | _AFTER_LAST_LAYER
+    return bool(node.inputs and traits_of(node) & (Trait.RESHAPE | Trait.OUTPUT_ACTIVATION))
 
 
 def _leaves_one_pixel(node: Node) -> bool:

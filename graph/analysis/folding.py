@@ -16,6 +16,7 @@ from ...ops.core.node import Node
 from ...ops.core.sizes import varies
 from ...ops.core.tensor import Dense, Memo, SizeValues, Tensor
 from ...ops.registry.operator import Operator
+from ...ops.registry.traits import Trait
 from .shapes import has_kernels, holds_sizes
 
 # A constant may grow to this many elements by folding. A larger one is computed at each run, or
@@ -92,7 +93,8 @@ def fold(node: Node, evaluate: Evaluate, budget: FoldingBudget, needed: bool = F
     it is `needed`. Then those sizes are pinned.
     """
     operator = operators()[node.name]
-    if not (operator.reads_only_shapes or all(tensor.is_known for tensor in node.inputs)):
+    reads_values = Trait.READS_ONLY_SHAPES not in operator.traits
+    if reads_values and not all(tensor.is_known for tensor in node.inputs):
         return
     if _fold_sizes(node, operator):
         return
@@ -114,7 +116,8 @@ def fold(node: Node, evaluate: Evaluate, budget: FoldingBudget, needed: bool = F
 
 
 def _fold_sizes(node: Node, operator: Operator) -> bool:
-    if not (operator.reads_only_shapes or all(map(holds_sizes, node.inputs + node.outputs))):
+    reads_values = Trait.READS_ONLY_SHAPES not in operator.traits
+    if reads_values and not all(map(holds_sizes, node.inputs + node.outputs)):
         return False
     results = [np.array(values, object) for values in operator.fold_sizes(node) or ()]
     for tensor, sizes in zip(node.outputs, results):

@@ -9,25 +9,17 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Iterator, Sequence
 
+from ...ops.builtins import traits_of
 from ...ops.core.elements import FLOAT32
 from ...ops.core.node import Body, Node
 from ...ops.core.tensor import Dense, Tensor
+from ...ops.registry.traits import Trait
 
 
 class _Sensitivity(enum.IntEnum):
     NONE = 0
     STEEP = 1  # a function with an infinite slope at zero follows
     DISCONTINUOUS = 2  # a function that jumps follows
-
-
-_DISCONTINUOUS = {
-    *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "SIGN", "WHERE"),
-    *("FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MOD", "ATAN2", "UNIQUE"),
-}
-_STEEP = {"SQRT", "RSQRT", "LOG"}
-# A small error in their input never takes their result across zero. So the root in a
-# normalization, or the logarithm in a softplus, does not make the layers before it sensitive.
-_NEVER_NEGATIVE = {"SQUARE", "SQUARED_DIFFERENCE", "EXP", "LOGISTIC", "SOFTMAX"}
 
 
 def mark_sensitive(nodes: Sequence[Node]) -> None:
@@ -50,13 +42,16 @@ def _highest(tensors: Iterable[Tensor], found: dict[Tensor, _Sensitivity]) -> _S
 
 def _of_inputs(node: Node, later: _Sensitivity) -> Iterator[tuple[Tensor, _Sensitivity]]:
     """Each input with its sensitivity, given that of the node's results."""
+    traits = traits_of(node)
     if bodies := getattr(node.options, "bodies", ()):
         later = _through_bodies(bodies, later)
-    elif node.name in _DISCONTINUOUS or _casts_to_integers(node):
+    elif Trait.DISCONTINUOUS in traits or _casts_to_integers(node):
         later = _Sensitivity.DISCONTINUOUS
-    elif node.name in _NEVER_NEGATIVE or _is_square(node):
+    elif Trait.NEVER_NEGATIVE in traits or _is_square(node):
+        # A small error in its input never takes its result across zero. So the root in a
+        # normalization, or the logarithm in a softplus, does not make earlier layers sensitive.
         later = _Sensitivity.NONE if later is _Sensitivity.STEEP else later
-    elif node.name in _STEEP or (node.name == "POW" and not _is_whole_power(node)):
+    elif Trait.STEEP_AT_ZERO in traits or (node.name == "POW" and not _is_whole_power(node)):
         later = max(later, _Sensitivity.STEEP)
     elif node.name == "DIV":
         yield from ((divisor, _Sensitivity.STEEP) for divisor in node.inputs[1:])

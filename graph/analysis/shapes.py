@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...ops.builtins import operators
-from ...ops.builtins.control import Control
+from ...ops.builtins import operators, traits_of
 from ...ops.core.elements import BOOL
 from ...ops.core.errors import Unsupported, require
 from ...ops.core.node import Node
@@ -13,6 +12,7 @@ from ...ops.core.sizes import Shape, memoized, product, varies
 from ...ops.core.tensor import MAX_RANK, Tensor
 from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.operator import Operator
+from ...ops.registry.traits import Trait
 
 _MOST_ELEMENTS = 2**31 - 1  # the runtime's kernels count them in an int
 _MOST_SIZES = 64  # in a tensor that is worked out as Sizes
@@ -34,7 +34,7 @@ def value_inputs(node: Node) -> list[Tensor]:
     operator, inputs = operators()[node.name], node.inputs
     if not has_kernels(node, operator):
         return inputs
-    if isinstance(operator, Control):
+    if Trait.CONTROL_FLOW in operator.traits:
         positions = node.memo.get(KNOWN_INPUTS, range(len(inputs)))
         return [inputs[at] for at in positions if holds_sizes(inputs[at])]
     return [inputs[at] for at in operator.value_inputs if at < len(inputs)]
@@ -45,7 +45,7 @@ def needed_values(nodes: list[Node], wanted: Iterable[Tensor] = ()) -> set[Tenso
     needed = set(wanted)
     for node in reversed(nodes):
         needed.update(value_inputs(node))
-        if needed.intersection(node.outputs) and not operators()[node.name].reads_only_shapes:
+        if needed.intersection(node.outputs) and Trait.READS_ONLY_SHAPES not in traits_of(node):
             needed.update(node.inputs)
     return needed
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...ops.builtins import operator_of
-from ...ops.builtins.reshape import SameElements
+from ...ops.builtins import traits_of
 from ...ops.core.algebra import Size, estimate
 from ...ops.core.errors import require
 from ...ops.core.node import Node
 from ...ops.core.tensor import MAX_RANK, Tensor
 from ...ops.registry.scan import Rows, Scan
+from ...ops.registry.traits import Trait
 from ..analysis.shapes import needed_values
 from ..ir.cloning import identity
 from ..ir.patterns import prune
@@ -50,7 +50,7 @@ class _Sorter:
             elif self._works_on_rows(part):
                 operands = [tensor and self.wholes.get(tensor, tensor) for tensor in part.operands]
                 whole = replace(part, operands=operands, outputs=[self._whole(part.output)])
-                if isinstance(operator_of(part), SameElements):
+                if Trait.RESHAPE in traits_of(part):
                     whole = identity(part, whole.inputs[0], whole.output)
                 self.outside.append(whole)
             else:
@@ -64,16 +64,16 @@ class _Sorter:
 
     def _works_on_rows(self, node: Node) -> bool:
         """Whether it gives the same on all the turns' rows together."""
-        operator, output = operator_of(node), node.output
+        traits, output = traits_of(node), node.output
         rows = [tensor for tensor in node.inputs if tensor in self.changing]
         if not all(tensor in self.wholes for tensor in rows) or output.rank >= MAX_RANK:
             return False
         given = estimate(sum(self.wholes[tensor].nbytes for tensor in rows))
         if estimate(self.iterations * output.nbytes) > max(_HOISTED_BYTES, _HOISTED_GROWTH * given):
             return False
-        if node.name == "FULLY_CONNECTED" or isinstance(operator, SameElements):
+        if node.name == "FULLY_CONNECTED" or Trait.RESHAPE in traits:
             return all(tensor.is_known for tensor in node.inputs[1:])
-        broadcasts = operator.elementwise and len(node.inputs) <= 2  # SELECT has its own rules
+        broadcasts = Trait.ELEMENTWISE in traits and len(node.inputs) <= 2  # SELECT has other rules
         return broadcasts and all(tensor.rank == output.rank for tensor in rows)
 
 

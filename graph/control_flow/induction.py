@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ops.builtins import operator_of
-from ...ops.builtins.reshape import SameElements
+from ...ops.builtins import operator_of, traits_of
 from ...ops.core.algebra import Size, smaller
 from ...ops.core.buffers import Array
 from ...ops.core.elements import limits
@@ -17,13 +16,13 @@ from ...ops.core.node import Node
 from ...ops.core.sizes import ceil_div, varies
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import INDEX_TYPES, as_sizes
+from ...ops.registry.traits import Trait
 from ..analysis.folding import set_sizes
 from ..analysis.shapes import holds_sizes
 from ..ir.cloning import applied
 from ..passes.expansion import Expander
 from .iteration import Iteration
 
-_LINEAR = ("ADD", "SUB", "MUL", "CAST", "CONCATENATION", "PACK")
 # Each comparison holds while sign * (right - left) + slack is positive.
 _COMPARISONS = {"LESS": (1, 0), "LESS_EQUAL": (1, 1), "GREATER": (-1, 0), "GREATER_EQUAL": (-1, 1)}
 
@@ -62,7 +61,7 @@ class Indices(dict[Tensor, Index]):
         if not moving or not all(map(self.of, node.inputs)):
             return
         operator, output = operator_of(node), node.output
-        is_linear = node.name in _LINEAR or isinstance(operator, SameElements)
+        is_linear = Trait.LINEAR in operator.traits
         is_linear &= not getattr(node.options, "activation", 0)
         is_linear &= node.name != "MUL" or moving == 1
         if is_linear and output.dtype in INDEX_TYPES and holds_sizes(output):
@@ -107,6 +106,6 @@ def count_iterations(iteration: Iteration, indices: Indices, expander: Expander)
                 spans[node.output] = ceil_div(gap, closing)
         elif node.name == "LOGICAL_AND" and all(tensor in spans for tensor in node.inputs):
             spans[node.output] = smaller(*map(spans.__getitem__, node.inputs))
-        elif isinstance(operator_of(node), SameElements) and node.inputs[0] in spans:
+        elif Trait.RESHAPE in traits_of(node) and node.inputs[0] in spans:
             spans[node.output] = spans[node.inputs[0]]
     return spans.get(condition.outputs[0])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...ops.builtins import operator_of, operators
+from ...ops.builtins import operator_of, traits_of
 from ...ops.builtins.slicing import Viewing
 from ...ops.compute.copy.layout import Layout
 from ...ops.compute.copy.step import View
@@ -16,6 +16,7 @@ from ...ops.core.node import Body, Node
 from ...ops.core.sizes import Span, is_one
 from ...ops.core.tensor import Tensor, size_array
 from ...ops.registry.operands import integers, resolve_axis
+from ...ops.registry.traits import Trait
 from ..analysis.folding import set_sizes
 from ..analysis.shapes import require_within_limits
 from ..ir.patterns import producers_of
@@ -34,7 +35,7 @@ def gathered(source: Node, view: View, output: Tensor) -> Node:
 def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
     """What a node reads of its first input at all the turns, if that has a stride. Its output
     then has its shape."""
-    if node.name not in ("GATHER", "SLICE", "STRIDED_SLICE"):
+    if Trait.SLICE not in traits_of(node):
         return None
     operator, moving = operator_of(node), [indices.get(t) for t in node.inputs[1:]]
     if not (moving[0] and all(map(indices.of, node.inputs[1:]))):
@@ -76,8 +77,12 @@ def row_writers(body: Body, position: int) -> list[Node]:
     readers = slices or [last]
     if len(slices) != len(cuts) or any(node.inputs[0] is not before for node in readers):
         return []
-    sizing = {name for name, operator in operators().items() if operator.reads_only_shapes}
-    reads = [t for n in body.nodes for t in n.inputs if n.name not in sizing or t is not before]
+    reads = [
+        t
+        for n in body.nodes
+        for t in n.inputs
+        if Trait.READS_ONLY_SHAPES not in traits_of(n) or t is not before
+    ]
     expected = {before: len(readers), after: 1} | {node.outputs[0]: 1 for node in slices}
     is_private = all((reads + body.outputs).count(t) == count for t, count in expected.items())
     return [*slices, last] if is_private else []

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ...ops.builtins.composite import COMPOSITE
+from ...ops.builtins import traits_of
 from ...ops.compute.copy.move import Move
 from ...ops.core.node import Body, Node
 from ...ops.core.tensor import Memo, Tensor
 from ...ops.registry.operator import Internal
+from ...ops.registry.traits import Trait
 
 _IDENTITY = Internal("IDENTITY", lambda node, _: [Move(node.inputs[0], node.output)])
 
@@ -52,7 +53,7 @@ def applied(body: Body, inputs: Sequence[Tensor]) -> Body:
 
 def _changes_nothing(node: Node) -> bool:
     kinds = {(t.dtype, t.quantization.key, t.defect) for t in node.inputs + node.outputs}
-    is_plain = node.name in ("CAST", COMPOSITE.name) and len(node.inputs) == 1 == len(node.outputs)
+    is_plain = Trait.CAST in traits_of(node) and len(node.inputs) == 1 == len(node.outputs)
     return is_plain and len(kinds) == 1
 
 

@@ -9,11 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...ops.builtins import operator_of
-from ...ops.builtins.control import Control
-from ...ops.builtins.reshape import SameElements
-from ...ops.builtins.unary import Relu
 from ...ops.core.elements import FLOAT32
 from ...ops.core.node import Node
+from ...ops.registry.traits import Trait
 from .runtime_updates import Preview
 
 REASON = "it lies between the runtime's nodes, and has too little work to pay for that"
@@ -35,12 +33,12 @@ def idle_nodes(claimed: Mapping[int, list[Node]], preview: Preview) -> list[int]
 def _work(node: Node) -> int:
     """It is enough for any node that computes in integers, has state, or may grow."""
     operator, output = operator_of(node), node.output
-    is_clamp = isinstance(operator, Relu) and output.dtype == FLOAT32
-    if is_clamp or isinstance(operator, SameElements):
+    is_clamp = Trait.CLAMP in operator.traits and output.dtype == FLOAT32
+    if is_clamp or Trait.RESHAPE in operator.traits:
         return 0
     varying = [tensor for tensor in (*node.inputs, *node.outputs) if not tensor.is_constant]
     is_plain = all(tensor.dtype == FLOAT32 and not tensor.facts.is_resizable for tensor in varying)
-    if not is_plain or operator.state_inputs or isinstance(operator, Control):
+    if not is_plain or operator.state_inputs or Trait.CONTROL_FLOW in operator.traits:
         return _LEAST_WORK
     weights = max((tensor.size for tensor in node.inputs if tensor.is_constant), default=0)
     channels = max((1, *output.shape[-1:]))

@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from ...ops.builtins import operators
-from ...ops.builtins.reshape import SameElements
+from ...ops.builtins import traits_of
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
+from ...ops.registry.traits import Trait
 from ..ir.patterns import count_readers, producers_of
 
 REASON = "the runtime updates this tensor in place, where we would have to copy it"
-_UPDATE = "DYNAMIC_UPDATE_SLICE"
-_VIEWS = [name for name, operator in operators().items() if isinstance(operator, SameElements)]
 
 # The nodes and the outputs of each partition that claiming some nodes would make.
 Preview = Callable[[list[int]], Sequence[tuple[Sequence[int], Sequence[int]]]]
@@ -30,7 +28,7 @@ def better_in_runtime(
     left: set[int] = set()
     while True:
         claimed = [n for n in nodes if n.index not in declined and n.index not in left]
-        if not any(node.name == _UPDATE for node in claimed):
+        if not any(Trait.UPDATE in traits_of(node) for node in claimed):
             return left
         partitions = preview([node.index for node in claimed])
         homes = {index: home for home, (indices, _) in enumerate(partitions) for index in indices}
@@ -48,7 +46,11 @@ def _crossing(nodes: list[Node], homes: dict[int, int], outputs: set[int]) -> se
         is_private = readers[operand] == 1 and operand.index not in outputs
         return producers.get(operand) if is_private else None
 
-    sharing = [node for node in nodes if node.index in homes and node.name in (_UPDATE, *_VIEWS)]
+    sharing = [
+        node
+        for node in nodes
+        if node.index in homes and traits_of(node) & (Trait.UPDATE | Trait.RESHAPE)
+    ]
     copied_anyway: set[Tensor] = set()  # by the runtime too, on their way to an output
     for node in reversed(sharing):
         if node.output.index in outputs or node.output in copied_anyway:
@@ -58,14 +60,14 @@ def _crossing(nodes: list[Node], homes: dict[int, int], outputs: set[int]) -> se
 
     found: set[int] = set()
     for node in sharing:
-        if node.name != _UPDATE or node.output in copied_anyway:
+        if Trait.UPDATE not in traits_of(node) or node.output in copied_anyway:
             continue
         path = [node]
         while source := sole_source(path[-1]):
             if source.index in found or homes.get(source.index) != homes[node.index]:
                 found.update(each.index for each in path)
                 break
-            if source.name not in _VIEWS:
+            if Trait.RESHAPE not in traits_of(source):
                 break
             path.append(source)
     return found

@@ -14,6 +14,7 @@ from ...ops.core.node import Node
 from ...ops.core.tensor import Dense, Tensor
 from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.operator import Operator
+from ...ops.registry.traits import Trait
 from ..analysis.checks import check_operands
 from ..analysis.folding import Evaluate, FoldingBudget, fold, fold_shared
 from ..analysis.shapes import KNOWN_INPUTS, has_kernels, infer_shapes, value_inputs
@@ -146,7 +147,7 @@ class _Trial:
 
     def accept(self, node: Node) -> None:
         operator = check_operands(node)
-        if node.name in CONTROLS:
+        if Trait.CONTROL_FLOW in operator.traits:
             node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.is_constant]
         given = value_inputs(node)
         unknown = [tensor for tensor in given if not tensor.is_constant]
@@ -163,7 +164,7 @@ class _Trial:
         # What fails on a placeholder may work after a resize.
         resizable = bool(unknown) or any(tensor.facts.is_resizable for tensor in node.inputs)
         try:
-            if node.name in CONTROLS:
+            if Trait.CONTROL_FLOW in operator.traits:
                 Expander(self.evaluate, self.budget, CONTROLS, is_trial=True).add(node)
             elif not unknown:
                 infer_shapes(node)
@@ -171,7 +172,9 @@ class _Trial:
                 if not (has_kernels(node, operator) and self.from_shapes.intersection(given)):
                     self._fold(node, operator)
         except Unsupported:
-            if node.name in CONTROLS or not (resizable and has_kernels(node, operator)):
+            if Trait.CONTROL_FLOW in operator.traits or not (
+                resizable and has_kernels(node, operator)
+            ):
                 raise
         if not node.output.is_constant and operator.only_folds(node):
             raise Unsupported("the model's constants already take too much memory to fold it")
@@ -180,11 +183,11 @@ class _Trial:
             tensor.note(is_resizable=resizable)
             if not tensor.is_constant:
                 self.from_data.add(tensor)
-        if operator.reads_only_shapes or self.from_shapes.intersection(node.inputs):
+        if Trait.READS_ONLY_SHAPES in operator.traits or self.from_shapes.intersection(node.inputs):
             self.from_shapes.update(node.outputs)
 
     def _fold(self, node: Node, operator: Operator) -> None:
-        if operator.reads_only_shapes:
+        if Trait.READS_ONLY_SHAPES in operator.traits:
             fold(node, self.evaluate, self.budget)
         elif node.output in self.narrow:
             keep_compressed(node)

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from ...ops.builtins import traits_of
 from ...ops.core.elements import BYTES, DType, Quantization, limits
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
-
-_CONVERTING = ("CONV_2D", "DEPTHWISE_CONV_2D")  # their input and output may differ in type
-_LINKING = ("ADD",)  # all their tensors have one type
+from ...ops.registry.traits import Trait
 
 
 def change_signs(nodes: list[Node], outputs: list[Tensor], wanted: DType) -> None:
@@ -25,9 +24,9 @@ def change_signs(nodes: list[Node], outputs: list[Tensor], wanted: DType) -> Non
     held: list[Tensor] = []
     for node in nodes if free else ():
         tensors = [*node.inputs, *node.outputs]
-        if node.name in _CONVERTING:
+        if Trait.CONVOLUTION_2D in traits_of(node):
             held += node.inputs[1:]
-        elif node.name in _LINKING and free.issuperset(tensors):
+        elif Trait.SIGN_AGNOSTIC in traits_of(node) and free.issuperset(tensors):
             for tensor in tensors:
                 linked[tensor] += tensors
         else:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...ops.builtins import operator_of
+from ...ops.builtins import operator_of, traits_of
 from ...ops.builtins.batching import Batching, Grid
 from ...ops.compute.quantize.step import is_hybrid
 from ...ops.compute.window import VALID
 from ...ops.core.node import Node, Parameters
 from ...ops.core.sizes import Shape, is_one, provably, varies
+from ...ops.registry.traits import Trait
 from ..ir.patterns import Pattern, Rewrite
 from .views import copying, is_reshape
 
@@ -22,7 +23,7 @@ _WHOLE_AXIS = Grid(1, 0, 0)
 
 def _is_plain_convolution(node: Node) -> bool:
     """A hybrid one would round each phase to a range of its own."""
-    if node.name not in ("CONV_2D", "DEPTHWISE_CONV_2D") or is_hybrid(*node.inputs[:2]):
+    if Trait.CONVOLUTION_2D not in traits_of(node) or is_hybrid(*node.inputs[:2]):
         return False
     options = node.options
     strides = options.stride_height, options.stride_width
@@ -38,7 +39,7 @@ def _treats_pixels_alike(node: Node) -> bool:
     by_channel = all(t.is_constant and all(map(is_one, t.shape[:-1])) for t in node.inputs[1:])
     keeps_channels = provably(source.shape[-1] == output.shape[-1])
     # SELECT may line its condition up with the first axis.
-    is_elementwise = operator_of(node).elementwise and by_channel and len(node.inputs) < 3
+    is_elementwise = Trait.ELEMENTWISE in traits_of(node) and by_channel and len(node.inputs) < 3
     return keeps_channels and (is_reshape(node) or is_elementwise)
 
 

@@ -12,9 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...ops.builtins import operator_of
-from ...ops.builtins.arithmetic import Binary, FloorDivide
 from ...ops.builtins.reduction import reduces_rows
-from ...ops.builtins.unary import Unary
 from ...ops.compute.elementwise.step import Formula
 from ...ops.compute.expression.call import MOST_SOURCES, MOST_TARGETS, REDUCTIONS, Spread, Term
 from ...ops.compute.expression.step import Expression
@@ -25,6 +23,7 @@ from ...ops.core.node import Node
 from ...ops.core.sizes import fixed_or, is_one, provably
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
+from ...ops.registry.traits import Trait
 from ..ir.patterns import count_readers
 from .views import copying, is_reshape
 
@@ -111,7 +110,7 @@ def _member(node: Node, made: dict[Tensor, tuple[_Group, Spread]]) -> _Member | 
         return _Member(node, formula, operands, Spread.ROW, source.size, source.shape[-1])
     if is_reshape(node):
         formula, tensors = _RESHAPE, [source]
-    elif isinstance(operator, Unary | Binary) and not isinstance(operator, FloorDivide):
+    elif Trait.HAS_FORMULA in operator.traits and Trait.REJECTS_SOME_FLOATS not in operator.traits:
         formula, tensors = operator.formula(node), operator.operands(node)
     else:
         return None

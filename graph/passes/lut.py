@@ -14,6 +14,7 @@ from ...ops.core.node import Node, Parameters
 from ...ops.core.tensor import Dense, Tensor
 from ...ops.numerics.fixed_point import every_byte
 from ...ops.registry.operator import Internal
+from ...ops.registry.traits import Trait
 from ..analysis.folding import Evaluate
 from ..ir.patterns import prune
 
@@ -61,7 +62,7 @@ def _compose(
     node: Node, functions: dict[Tensor, _Function], evaluate: Evaluate
 ) -> _Function | None:
     operator = operator_of(node)
-    if not operator.elementwise:
+    if Trait.ELEMENTWISE not in operator.traits:
         return None
     operands: list[Tensor | None] = []
     roots = set()

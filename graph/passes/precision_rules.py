@@ -8,34 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ops.builtins import operator_of
-from ...ops.builtins.arithmetic import Binary
-from ...ops.builtins.reshape import SameElements
-from ...ops.builtins.slicing import Viewing
-from ...ops.builtins.unary import Unary
+from ...ops.builtins import operator_of, traits_of
 from ...ops.compute.elementwise.call import WHOLE_POWERS
 from ...ops.core.elements import FLOAT32
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import Activation
+from ...ops.registry.traits import Trait
 from ...ops.target.dots import BFMMLA
 from .elementwise_fusion import EXPRESSION
-from .views import COPY
 
-# By operator: the position of its input, and its filter's axes of output and input channels.
-_PRODUCTS = {
-    "CONV_2D": (0, 0, 3),
-    "CONV_3D": (0, 4, 3),
-    "DEPTHWISE_CONV_2D": (0, 3, 0),
-    "TRANSPOSE_CONV": (2, 0, 3),
-    "FULLY_CONNECTED": (0, 0, 1),
-    "BATCH_MATMUL": (0, -1, -2),
-}
-_MOVING = {
-    *(COPY.name, "CONCATENATION", "PACK", "UNPACK", "SPLIT", "SPLIT_V"),
-    *("PAD", "PADV2", "MIRROR_PAD", "RESIZE_NEAREST_NEIGHBOR"),
-    *("MAX_POOL_2D", "AVERAGE_POOL_2D", "MEAN"),
-}
 # Functions whose results are of the order of their operands, and those that go far beyond them.
 _TAME = {
     *("copy", "clamp", "abs", "negate", "maximum", "minimum", "add", "subtract", "multiply"),
@@ -44,7 +26,6 @@ _TAME = {
 _GROWING = {"square", "squared_difference", "exp", "power", "power_by_scalar"}
 _GROWING.update(WHOLE_POWERS.values())
 _TAMING = {"mean", "sum", "rsqrt", "logistic", "tanh"}  # with these, it normalizes or gates
-_SPECTRAL = {"SPECTRUM", "COMPLEX_ABS", "REAL", "IMAG"}
 
 # Activations of some hundreds stay within float16 under such a factor, and small ones keep bits.
 _LARGEST_FACTOR, _SMALLEST_FACTOR = 2.0**8, 2.0**-12
@@ -88,9 +69,9 @@ class Filter(NamedTuple):
 
 def filter_of(node: Node) -> Filter | None:
     """None unless the node is a product of float32s whose weights and bias are constant."""
-    if node.name not in _PRODUCTS:
+    if (layout := operator_of(node).filter_layout) is None:
         return None
-    position, axis, input_axis = _PRODUCTS[node.name]
+    position, axis, input_axis = layout.source, layout.output_axis, layout.input_axis
     source, weights = node.inputs[position], node.inputs[1]
     bias = node.optional(max(position, 1) + 1)  # it follows them both
     if not all(t.dtype == FLOAT32 and _is_plain_constant(t) for t in (weights, bias or weights)):
@@ -104,10 +85,10 @@ def filter_of(node: Node) -> Filter | None:
         source,
         channels,
         inputs,
-        depth=inputs if node.name == "BATCH_MATMUL" else int(weights.size) // channels,
+        depth=inputs if layout.is_batched else int(weights.size) // channels,
         gain=weights.once(("gain", axis), lambda: _gain(weights, axis % weights.rank)),
         bias=_magnitude(bias) if bias else 0,
-        is_depthwise=node.name == "DEPTHWISE_CONV_2D",
+        is_depthwise=layout.is_depthwise,
         is_clamped=getattr(node.options, "activation", 0)
         in (Activation.RELU6, Activation.RELU_N1_TO_1),
     )
@@ -128,7 +109,7 @@ def _magnitude(constant: Tensor) -> float:
 
 def rounds_to_integers(node: Node) -> bool:
     """Whether its results, or the input of a hybrid node, could change by a whole level."""
-    is_hybrid = node.name in _PRODUCTS and node.inputs[1].dtype != FLOAT32
+    is_hybrid = bool(operator_of(node).filter_layout) and node.inputs[1].dtype != FLOAT32
     return is_hybrid or any(tensor.dtype.kind not in "fc" for tensor in node.outputs)
 
 
@@ -137,7 +118,7 @@ def _functions(node: Node) -> set[str]:
     operator = operator_of(node)
     if operator is EXPRESSION:
         terms = [(term.function, term.operands) for term in node.options.expression.terms]
-    elif isinstance(operator, Unary | Binary) and node.inputs[0].dtype == FLOAT32:
+    elif Trait.HAS_FORMULA in operator.traits and node.inputs[0].dtype == FLOAT32:
         terms = [(operator.formula(node).function, node.inputs)]
     else:
         return set()
@@ -164,7 +145,7 @@ def _has_moderate_constants(node: Node) -> bool:
 
 def keeps_range(node: Node) -> bool:
     """Whether its results are of the order of its inputs, given moderate constants."""
-    if node.name in _MOVING or isinstance(operator_of(node), SameElements | Viewing):
+    if Trait.KEEPS_RANGE in traits_of(node):
         return True
     return bool(functions := _functions(node)) and functions <= _TAME
 
@@ -178,6 +159,6 @@ def takes_float16(node: Node) -> bool:
 def may_leave_range(node: Node) -> bool:
     """Whether the values about it may be too large or too small, as those of a power spectrum."""
     if not (functions := _functions(node)):
-        return node.name in _SPECTRAL
+        return Trait.WIDE_RANGE in traits_of(node)
     is_wild = bool(functions & _GROWING) or not _has_moderate_constants(node)
     return is_wild and not functions & _TAMING

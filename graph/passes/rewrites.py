@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...ops.builtins import operator_of
+from ...ops.builtins import operator_of, traits_of
 from ...ops.builtins.padding import Pad
-from ...ops.builtins.pooling import Pool2D
 from ...ops.compute.copy.layout import Layout
 from ...ops.compute.window import VALID
 from ...ops.core.elements import FLOAT32
@@ -16,6 +15,7 @@ from ...ops.core.node import Node, Parameters
 from ...ops.core.sizes import is_one, varies
 from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import Activation
+from ...ops.registry.traits import Trait
 from ..ir.patterns import Pattern, Rewrite
 from .dilation import DILATION
 from .stft import SPECTRA
@@ -37,7 +37,7 @@ def _absorb_border(window: Node, pad: Node) -> list[Node]:
 
 
 def _is_unpadded_pool(node: Node) -> bool:
-    is_pool = isinstance(operator_of(node), Pool2D)
+    is_pool = Trait.POOL_2D in traits_of(node)
     return is_pool and node.options.padding == VALID and not any(map(any, node.border))
 
 
@@ -72,7 +72,7 @@ def _joins_channels(node: Node) -> bool:
 
 
 def _spreads_one_pixel(node: Node) -> bool:
-    resizes = node.name in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+    resizes = Trait.RESIZE in traits_of(node)
     return resizes and all(map(is_one, node.inputs[0].shape[:3]))
 
 

@@ -9,11 +9,10 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from ...ops.builtins import operator_of
-from ...ops.builtins.reshape import SameElements
-from ...ops.builtins.updating import UpdateSlice
+from ...ops.builtins import traits_of
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
+from ...ops.registry.traits import Trait
 
 
 def segments(nodes: list[Node], outputs: list[Tensor]) -> Iterator[tuple[list[Node], list[Tensor]]]:
@@ -33,9 +32,9 @@ def _updates_after_readers(nodes: list[Node]) -> Iterator[int]:
     reshapes: Counter[Tensor] = Counter()  # on the way from there
     readers: Counter[Tensor] = Counter()  # so far, of a root in any of its shapes
     for place, node in enumerate(nodes):
-        operator, inputs = operator_of(node), [roots.get(t, t) for t in node.inputs]
-        if isinstance(operator, SameElements):
+        traits, inputs = traits_of(node), [roots.get(t, t) for t in node.inputs]
+        if Trait.RESHAPE in traits:
             roots[node.output], reshapes[node.output] = inputs[0], reshapes[node.inputs[0]] + 1
-        elif isinstance(operator, UpdateSlice) and readers[inputs[0]] > reshapes[node.inputs[0]]:
+        elif Trait.UPDATE in traits and readers[inputs[0]] > reshapes[node.inputs[0]]:
             yield place
         readers.update(inputs)

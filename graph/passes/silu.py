@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ...ops.builtins import operator_of
-from ...ops.builtins.arithmetic import Binary
 from ...ops.compute.elementwise import int16_formulas
 from ...ops.compute.elementwise.step import Formula, map_elements
 from ...ops.core.elements import INT16
@@ -21,12 +20,11 @@ def fuse_silu(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
     readers = count_readers(nodes, outputs)
 
     def joined(node: Node) -> Node:
-        multiply = operator_of(node)
-        if node.name != "MUL" or node.output.dtype != INT16 or not isinstance(multiply, Binary):
+        if node.name != "MUL" or node.output.dtype != INT16:
             return node
         for source, gated in node.inputs, node.inputs[::-1]:
             if (gate := gates.get(gated)) and gate.inputs[0] is source and readers[gated] == 1:
-                first, then = int16_formulas.logistic(gate), multiply.formula(node)
+                first, then = int16_formulas.logistic(gate), operator_of(node).formula(node)
                 arguments, cycles = first.arguments | then.arguments, first.cycles + then.cycles
                 formula = Formula("quantized_swish", arguments, cycles)
                 return SILU.replacing([gate, node], [source], node.outputs, formula=formula)

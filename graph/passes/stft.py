@@ -25,6 +25,7 @@ from ...ops.core.node import Node, Parameters
 from ...ops.core.sizes import provably
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
+from ...ops.registry.traits import Trait
 from ...ops.target.tiers import Target
 from ..ir.patterns import Pattern, Rewrite
 from .views import is_reshape
@@ -37,7 +38,7 @@ def _lower(node: Node, target: Target) -> list[Step]:
     return [Spectrum(options.frames, node.output, options.part, target, options.kept)]
 
 
-SPECTRUM = Internal("SPECTRUM", _lower)
+SPECTRUM = Internal("SPECTRUM", _lower, Trait.WIDE_RANGE)
 
 
 def _spectrum(nodes: list[Node], frames: Frames, part: str = WHOLE) -> list[Node]:

@@ -29,9 +29,12 @@ from ...ops.core.sizes import provably
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import integers
 from ...ops.registry.operator import Internal
+from ...ops.registry.traits import Trait
 from ..ir.patterns import prune
 
-COPY = Internal("COPY", lambda node, _: copy(node.options.layout.view, node.output))
+COPY = Internal(
+    "COPY", lambda node, _: copy(node.options.layout.view, node.output), Trait.KEEPS_RANGE
+)
 PRODUCT = Internal("PRODUCT", lambda node, target: node.options.product.steps(target))
 
 
@@ -53,7 +56,7 @@ def copying(nodes: Sequence[Node], source: Layout | Tensor, output: Tensor) -> N
 
 def is_reshape(node: Node) -> bool:
     operator = operator_of(node)
-    return node.options.layout.is_whole if operator is COPY else isinstance(operator, SameElements)
+    return node.options.layout.is_whole if operator is COPY else Trait.RESHAPE in operator.traits
 
 
 def _keeps_values(node: Node) -> bool:
@@ -69,7 +72,7 @@ def _only_moves(node: Node) -> bool:
 def _after(node: Node, layout: Layout) -> Layout | None:
     """The layout of a node's output, given its input's."""
     operator = operator_of(node)
-    if isinstance(operator, SameElements):
+    if Trait.RESHAPE in operator.traits:
         return layout.reshaped(node.output.shape)
     if isinstance(operator, Transpose):
         return layout.transposed(operator.order(node))
@@ -143,7 +146,9 @@ class _Rewriter:
             node = self._move(node)
         elif isinstance(operator, Multiplying) and node.output.size:
             node = self._product(node, operator)
-        elif operator.elementwise and any(tensor in self.layouts for tensor in node.inputs):
+        elif Trait.ELEMENTWISE in operator.traits and any(
+            tensor in self.layouts for tensor in node.inputs
+        ):
             node = self._elementwise(node)
         self.nodes.append(node)
 
@@ -171,7 +176,7 @@ class _Rewriter:
         source, operator = node.inputs[0], operator_of(node)
         earlier = self.layouts.get(source)
         # Of a copy that is made anyway, a reshape is free.
-        is_free = isinstance(operator, SameElements) and len(self.readers[source]) > 1
+        is_free = Trait.RESHAPE in operator.traits and len(self.readers[source]) > 1
         if earlier and not is_free and (layout := _after(node, earlier)):
             return self._copy(node, layout, node.output)
         whole = operator.view(node) if isinstance(operator, Viewing) else None

@@ -8,6 +8,7 @@ import pkgutil
 
 from ..core.node import Node
 from ..registry.operator import BUILTIN_OPERATORS, INTERNAL_OPERATORS, Operator
+from ..registry.traits import UNIMPLEMENTED_TRAITS, Trait
 
 
 @functools.cache
@@ -20,3 +21,9 @@ def operators() -> dict[str, Operator]:
 
 def operator_of(node: Node) -> Operator:
     return INTERNAL_OPERATORS.get(node.name) or operators()[node.name]
+
+
+def traits_of(node: Node) -> Trait:
+    """Return the traits of the node's operator, even if the delegate does not implement it."""
+    operator = INTERNAL_OPERATORS.get(node.name) or operators().get(node.name)
+    return operator.traits if operator else UNIMPLEMENTED_TRAITS.get(node.name, Trait.NONE)

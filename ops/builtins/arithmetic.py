@@ -43,6 +43,7 @@ from ..numerics.quantization import (
 from ..numerics.sums import QuantizedSum, common_scale
 from ..registry.operands import as_sizes, require_same_type
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _ACTIVATION = (("activation", "i4"),)
@@ -83,9 +84,9 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
 class Binary(Operator):
     """By default it works on stored values, whatever their quantization."""
 
+    traits = Trait.ELEMENTWISE | Trait.HAS_FORMULA
     types: Sequence[DType] = (FLOAT32, *QUANTIZED_TYPES, INT32, INT64)
     arity = (2, 2)
-    elementwise = True
     cycles = 1
     notes = "Broadcasts"
 
@@ -112,10 +113,6 @@ class Binary(Operator):
             low, high = map(int, _bounds(node))
             result = np.frompyfunc(lambda size: smaller(larger(size, low), high), 1, 1)(result)
         return [np.array(result, object)]
-
-    def operands(self, node: Node) -> list[Tensor]:
-        """The inputs, in the order that the formula takes them."""
-        return node.inputs
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         return map_elements(self.formula(node), self.operands(node), node.output, target)
@@ -172,6 +169,7 @@ def _power_of_two_shift(node: Node, coarse: Tensor, fine: Tensor) -> int | None:
 
 
 class Sum(Rescaling):
+    traits = Binary.traits | Trait.LINEAR
     options = (*_ACTIVATION, ("shifts_int16", "?"))
     notes = "Broadcasts; fused activation"
 
@@ -219,6 +217,7 @@ class Sum(Rescaling):
 
 
 class Multiply(Rescaling):
+    traits = Binary.traits | Trait.LINEAR | Trait.BIAS_OR_SCALE
     options = _ACTIVATION
     takes_plain_shorts = True
     notes = "Broadcasts; fused activation. Two int16 inputs may give 8 bits"
@@ -246,6 +245,7 @@ class Multiply(Rescaling):
 
 
 class SquaredDifference(Rescaling):
+    traits = Binary.traits | Trait.NEVER_NEGATIVE
     types = (FLOAT32, INT8, INT32)
 
     def operands(self, node: Node) -> list[Tensor]:
@@ -320,6 +320,7 @@ class Divide(Division, Rescaling):
 
 
 class FloorDivide(Division):
+    traits = Binary.traits | Trait.DISCONTINUOUS | Trait.REJECTS_SOME_FLOATS
     types = (FLOAT32, INT8, INT16, INT32)
     notes = "Broadcasts. A divisor of zero is an error"
 
@@ -328,6 +329,7 @@ class FloorDivide(Division):
 
 
 class FloorMod(Division):
+    traits = Binary.traits | Trait.DISCONTINUOUS
     types = (FLOAT32, INT8, INT16, INT32, INT64)
     cycles = 30
     notes = "Broadcasts. An integer divisor of zero is an error"
@@ -379,7 +381,7 @@ class Extremum(Binary):
 
 
 register(
-    Sum("ADD", 0, 5, "add"),
+    Sum("ADD", 0, 5, "add").having(Trait.BIAS_OR_SCALE | Trait.SIGN_AGNOSTIC),
     Sum("SUB", 41, 5, "subtract"),
     Multiply("MUL", 18, 7, "multiply"),
     Divide("DIV", 42, 2, "divide"),

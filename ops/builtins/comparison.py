@@ -19,6 +19,7 @@ from ..numerics.fixed_point import Factor, centred, every_byte, factor
 from ..numerics.quantization import has_levels, require_quantized, same_quantization, zero_points
 from ..registry.operands import as_sizes, require_same_type
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 from .arithmetic import Binary
 
@@ -38,6 +39,7 @@ def _keeps_order(tensor: Tensor) -> bool:
 
 
 class Comparison(Binary):
+    traits = Binary.traits | Trait.DISCONTINUOUS
     rescaled_types: Sequence[DType] = BYTES
     notes = "Broadcasts. int16 values are compared as they are stored"
 
@@ -68,10 +70,10 @@ class Logical(Binary):
 
 
 class Select(Operator):
+    traits = Trait.ELEMENTWISE
     types = (FLOAT32, *QUANTIZED_TYPES, INT32, INT64, BOOL)
     typed_input = 1
     arity = (3, 3)
-    elementwise = True
     notes = "Broadcasts"
 
     def check(self, node: Node) -> None:

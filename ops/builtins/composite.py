@@ -9,10 +9,12 @@ from ..core.buffers import Array
 from ..core.node import Node
 from ..registry.operands import MOVABLE_TYPES
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 
 class Composite(Operator):
+    traits = Trait.CALLS_SUBGRAPHS | Trait.CAST
     types = MOVABLE_TYPES
     options = (("name_address", "u8"), ("subgraphs", "i4", (1,)))
     notes = "Runs as its decomposition, if every node of that does"

@@ -3,11 +3,13 @@
 from ..core.elements import BOOL
 from ..registry.operands import MOVABLE_TYPES
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 
 _MOST_OPERANDS = 1024
 
 
 class Control(Operator):
+    traits = Trait.CALLS_SUBGRAPHS | Trait.CONTROL_FLOW
     arity = (1, _MOST_OPERANDS)
     several_outputs = True
     options = (("subgraphs", "i4", (2,)),)

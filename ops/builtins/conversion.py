@@ -40,6 +40,7 @@ from ..numerics.quantization import (
 from ..numerics.reciprocals import split_inverse
 from ..registry.operands import INDEX_TYPES, as_sizes
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 from .spectral import real_part
 
@@ -68,8 +69,8 @@ def _dividing_by(output: Tensor, target: Target) -> dict[str, float]:
 
 
 class Quantize(Operator):
+    traits = Trait.ELEMENTWISE | Trait.OUTPUT_ACTIVATION
     types = tuple(_QUANTIZES_TO)
-    elementwise = True
     notes = "Per tensor. To uint8, int8 or int16; from int16 also to int32"
 
     def check(self, node: Node) -> None:
@@ -107,8 +108,8 @@ class Quantize(Operator):
 
 
 class Dequantize(Operator):
+    traits = Trait.ELEMENTWISE | Trait.OUTPUT_ACTIVATION
     types = (FLOAT16, *QUANTIZED_TYPES)
-    elementwise = True
     notes = "Float16, int4 and per-channel inputs must be constant"
 
     def only_folds(self, node: Node) -> bool:
@@ -155,8 +156,8 @@ class Dequantize(Operator):
 
 
 class Cast(Operator):
+    traits = Trait.ELEMENTWISE | Trait.CAST | Trait.LINEAR
     types = (FLOAT32, *BYTES, INT16, INT32, INT64, BOOL, COMPLEX64)
-    elementwise = True
     notes = "Between any two of these types, but not to complex64, which gives its real part"
 
     def check(self, node: Node) -> None:

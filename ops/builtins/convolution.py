@@ -23,6 +23,7 @@ from ..numerics.quantization import activation_range
 from ..numerics.scaling import scaling_of
 from ..registry.operands import require_same_type
 from ..registry.operator import Operator, register
+from ..registry.traits import FilterLayout, Trait
 from ..registry.weight_checks import (
     WEIGHTED_TYPES,
     check_weighted,
@@ -47,6 +48,8 @@ def check_convolution(node: Node, source: Tensor, bias: Tensor | None, channel_a
 
 
 class Conv2D(Operator):
+    traits = Trait.CONVOLUTION_2D
+    filter_layout = FilterLayout(source=0, output_axis=0, input_axis=3)
     types = WEIGHTED_TYPES
     arity = (2, 3)
     fixed_inputs = (1, 2)
@@ -106,6 +109,7 @@ def _geometry(source: Shape, filters: Shape, height: Axis, width: Axis) -> Geome
 
 
 class Conv3D(Operator):
+    filter_layout = FilterLayout(source=0, output_axis=4, input_axis=3)
     types = (FLOAT32,)
     arity = (2, 3)
     fixed_inputs = (1, 2)

@@ -7,9 +7,11 @@ from ..core.node import Node
 from ..core.tensor import SparseConstant
 from ..registry.operands import require_type_kept
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 
 
 class Densify(Operator):
+    traits = Trait.READS_SPARSE
     types = (FLOAT32, FLOAT16, INT8)
     notes = "Computed at load, with or without blocks"
 

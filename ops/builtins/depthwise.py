@@ -18,6 +18,7 @@ from ..core.sizes import Shape
 from ..core.tensor import Tensor
 from ..numerics.scaling import scaling_of
 from ..registry.operator import Operator, register
+from ..registry.traits import FilterLayout, Trait
 from ..registry.weight_checks import WEIGHTED_TYPES, is_int4_filter, require_bias
 from ..target.tiers import Target
 from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
@@ -29,6 +30,8 @@ _MOST_INT16_TAPS = 511
 
 
 class DepthwiseConv2D(Operator):
+    traits = Trait.CONVOLUTION_2D
+    filter_layout = FilterLayout(source=0, output_axis=3, input_axis=0, is_depthwise=True)
     types = WEIGHTED_TYPES
     arity = (2, 3)
     fixed_inputs = (1, 2)

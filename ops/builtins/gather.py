@@ -21,6 +21,7 @@ from ..registry.operands import (
     resolve_axis,
 )
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 
@@ -65,6 +66,7 @@ def _pick(node: Node, table: Tensor, indices: Tensor, axes: range, batches: int 
 
 
 class Gather(_Gathering):
+    traits = Trait.SLICE
     options = (("axis", "i4"), ("batch_rank", "i4"))
 
     def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:

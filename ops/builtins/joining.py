@@ -34,6 +34,7 @@ from ..registry.operands import (
     resolve_axis,
 )
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _ANY_NUMBER = 2**31
@@ -72,6 +73,7 @@ def _with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
 
 
 class Concatenation(Operator):
+    traits = Trait.KEEPS_RANGE | Trait.LINEAR
     types = MOVABLE_TYPES
     arity = (1, _ANY_NUMBER)
     options = (("axis", "i4"), ("activation", "i4"))
@@ -131,6 +133,7 @@ def _rescaling_table(source: Tensor, output: Tensor, fused: bool) -> Array:
 
 
 class Pack(Operator):
+    traits = Trait.KEEPS_RANGE | Trait.LINEAR
     types = MOVABLE_TYPES
     arity = (1, _ANY_NUMBER)
     options = (("count", "i4"), ("axis", "i4"))
@@ -155,6 +158,7 @@ class Pack(Operator):
 
 
 class _Separating(Operator):
+    traits = Trait.KEEPS_RANGE
     types = MOVABLE_TYPES
     several_outputs = True
     options: tuple[tuple[str, str], ...] = (("count", "i4"),)

@@ -19,6 +19,7 @@ from ..core.tensor import Tensor
 from ..numerics.quantization import Activation, activation_range, require_quantized
 from ..numerics.scaling import UNSCALED, Scaling, scaling_of
 from ..registry.operator import Operator, register
+from ..registry.traits import FilterLayout
 from ..registry.weight_checks import (
     WEIGHTED_TYPES,
     check_weighted,
@@ -42,6 +43,7 @@ def _own_layouts(node: Node) -> list[Layout]:
 
 
 class FullyConnected(Multiplying):
+    filter_layout = FilterLayout(source=0, output_axis=0, input_axis=1)
     types = WEIGHTED_TYPES
     arity = (2, 3)
     fixed_inputs = (1, 2)
@@ -114,6 +116,7 @@ class FullyConnected(Multiplying):
 
 
 class BatchMatmul(Multiplying):
+    filter_layout = FilterLayout(source=0, output_axis=-1, input_axis=-2, is_batched=True)
     types = (FLOAT32, INT8, INT16)
     arity = (2, 2)
     options = (("adjoint_left", "?"), ("adjoint_right", "?"), ("asymmetric", "?"))

@@ -32,6 +32,7 @@ from ..numerics.quantization import (
 )
 from ..registry.operands import require_same_type
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 
@@ -81,6 +82,7 @@ def _require_output(node: Node, levels: int, above_lowest: int, within: float = 
 
 
 class Softmax(Normalization):
+    traits = Trait.NEVER_NEGATIVE | Trait.OUTPUT_ACTIVATION
     types = (FLOAT32, *QUANTIZED_TYPES)
     options = (("beta", "f4"),)
     notes = "An 8-bit input may give int16"
@@ -113,6 +115,8 @@ class Softmax(Normalization):
 
 
 class LogSoftmax(Normalization):
+    traits = Trait.OUTPUT_ACTIVATION
+
     def check(self, node: Node) -> None:
         super().check(node)
         _require_output(node, 16, 255)

@@ -19,6 +19,7 @@ from ..registry.operands import (
     require_type_kept,
 )
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _REFLECT, _SYMMETRIC = 1, 2
@@ -33,6 +34,7 @@ def _margins(node: Node) -> list[tuple[Size, Size]]:
 
 
 class _Padding(Operator):
+    traits = Trait.KEEPS_RANGE
     types = MOVABLE_TYPES
     arity = (2, 2)
     value_inputs = (1,)

@@ -13,6 +13,7 @@ from ..core.sizes import Shape, is_one
 from ..numerics.quantization import Activation, activation_range, require_quantized
 from ..registry.operands import require_type_kept
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 from .convolution import WINDOW_OPTIONS
 
@@ -26,6 +27,7 @@ def _axes(node: Node) -> tuple[Axis, Axis]:
 
 
 class Pool2D(Operator):
+    traits = Trait.POOL_2D
     options = (
         *WINDOW_OPTIONS,
         ("window_width", "i4"),
@@ -114,8 +116,8 @@ class Pool3D(Operator):
 
 
 register(
-    Pool2D("AVERAGE_POOL_2D", 1, 3, "sum", "average"),
-    Pool2D("MAX_POOL_2D", 17, 3, "max", "keep"),
+    Pool2D("AVERAGE_POOL_2D", 1, 3, "sum", "average").having(Trait.GLOBAL_POOL | Trait.KEEPS_RANGE),
+    Pool2D("MAX_POOL_2D", 17, 3, "max", "keep").having(Trait.GLOBAL_POOL | Trait.KEEPS_RANGE),
     Pool2D("L2_POOL_2D", 12, 1, "squares", "root_of_average", types=(FLOAT32,)),
     Pool3D("AveragePool3D", "sum", "average"),
     Pool3D("AvgPool3D", "sum", "average"),  # TensorFlow's name, which its converter keeps

@@ -39,6 +39,7 @@ from ..registry.operands import (
     resolve_axis,
 )
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 
@@ -142,6 +143,8 @@ class Quantifier(_OverAxes):
 
 
 class Sum(_OverAxes):
+    traits = Trait.GLOBAL_POOL
+
     def check(self, node: Node) -> None:
         super().check(node)
         require_quantized(node.inputs[0], node.output)
@@ -155,6 +158,8 @@ class Sum(_OverAxes):
 
 
 class Mean(Sum):
+    traits = Trait.GLOBAL_POOL | Trait.KEEPS_RANGE
+
     def of_nothing(self, node: Node) -> float:
         return dispatch(node.output.dtype, floats=math.nan, quantized=0, integers=0)
 
@@ -167,7 +172,7 @@ class Mean(Sum):
         return _rescaled_sum(node, count, (multiplier << shift) // count, exponent - shift)
 
 
-class Matmul(_OverAxes):
+class Product(_OverAxes):
     notes = "Any set of axes. Of quantized types, int8 and int16"
 
     def check(self, node: Node) -> None:
@@ -225,8 +230,8 @@ def _rescaled_sum(node: Node, count: Size, multiplier: Size, exponent: Size) -> 
 register(
     Mean("MEAN", 40, 3),
     Sum("SUM", 74, 2),
-    Matmul("REDUCE_PROD", 81, 2),
-    Extreme("REDUCE_MAX", 82, "max"),
+    Product("REDUCE_PROD", 81, 2),
+    Extreme("REDUCE_MAX", 82, "max").having(Trait.GLOBAL_POOL),
     Extreme("REDUCE_MIN", 89, "min"),
     Quantifier("REDUCE_ANY", 91, "max"),
     Quantifier("REDUCE_ALL", 140, "min"),

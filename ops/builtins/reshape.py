@@ -17,6 +17,7 @@ from ..registry.operands import (
     resolve_axis,
 )
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _MOST_DIMENSIONS = 8
@@ -30,6 +31,7 @@ def _listed(node: Node) -> list[int]:
 
 
 class SameElements(Operator):
+    traits = Trait.RESHAPE | Trait.KEEPS_RANGE | Trait.LINEAR
     types = VIEWABLE_TYPES
 
     def check(self, node: Node) -> None:

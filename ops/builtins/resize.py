@@ -22,6 +22,7 @@ from ..numerics.contraction import multiply_add, reference_fuses
 from ..numerics.quantization import round_half_away
 from ..registry.operands import integers, require_indices, require_type_kept
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _IN_FIXED_POINT = (INT8, INT16)
@@ -102,6 +103,7 @@ class _Resize(Operator):
 
 
 class ResizeNearest(_Resize):
+    traits = Trait.RESIZE | Trait.KEEPS_RANGE
     may_be_empty = True
 
     def lower(self, node: Node, target: Target) -> list[Step]:
@@ -124,6 +126,8 @@ def _require_short_sides(*shapes: Shape) -> None:
 
 
 class ResizeBilinear(_Resize):
+    traits = Trait.RESIZE
+
     def check(self, node: Node) -> None:
         super().check(node)
         source, size = node.inputs

@@ -32,15 +32,16 @@ from ..registry.operands import (
     wanted_shape,
 )
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _MOST_SEGMENTS = 64
 
 
 class ShapeOf(Operator):
+    traits = Trait.READS_ONLY_SHAPES
     types = (*VIEWABLE_TYPES, FLOAT16)
     options: Sequence[tuple[str, str]] = (("output_type", "i4"),)
-    reads_only_shapes = True
     notes = "Computed when the plan is made"
 
     def check(self, node: Node) -> None:

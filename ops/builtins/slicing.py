@@ -22,10 +22,12 @@ from ..registry.operands import (
     resolve_axis,
 )
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 
 class Viewing(Operator):
+    traits = Trait.KEEPS_RANGE
     types = VIEWABLE_TYPES
     index_types: tuple[np.dtype, ...] = (INT32,)
 
@@ -50,6 +52,7 @@ class Viewing(Operator):
 
 
 class Slice(Viewing):
+    traits = Viewing.traits | Trait.SLICE
     arity = (3, 3)
     value_inputs = (1, 2)
     index_types = INDEX_TYPES
@@ -68,6 +71,7 @@ class Slice(Viewing):
 
 
 class StridedSlice(Viewing):
+    traits = Viewing.traits | Trait.SLICE
     arity = (4, 4)
     value_inputs = (1, 2, 3)
     options = (

@@ -15,6 +15,7 @@ from ..core.sizes import Shape, Span, product, provably
 from ..core.tensor import Tensor
 from ..registry.operands import integers, require_indices
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _LONGEST = 1 << 22  # its tables are made with the plan, and each thread has two buffers
@@ -78,6 +79,7 @@ def _with_height(source: Tensor, height: int, steps: list[Step]) -> Tensor:
 
 
 class ComplexPart(Operator):
+    traits = Trait.WIDE_RANGE
     types = (COMPLEX64,)
 
     def __init__(self, name: str, code: int, max_version: int, part: str) -> None:

@@ -20,6 +20,7 @@ from ..core.tensor import Tensor
 from ..numerics.scaling import scaling_of
 from ..registry.operands import integers
 from ..registry.operator import Operator, register
+from ..registry.traits import FilterLayout
 from ..registry.weight_checks import WEIGHTED_TYPES, require_bias, require_known_sums, sum_type
 from ..target.tiers import Target
 from .convolution import WINDOW_OPTIONS, check_convolution
@@ -28,6 +29,7 @@ from .convolution import WINDOW_OPTIONS, check_convolution
 class TransposeConv(Operator):
     """Outputs a stride apart meet the same taps, so each phase is a small plain convolution."""
 
+    filter_layout = FilterLayout(source=2, output_axis=0, input_axis=3)
     types = WEIGHTED_TYPES
     typed_input = 2
     arity = (3, 4)

@@ -33,6 +33,7 @@ from ..numerics.fixed_point import every_byte, factor
 from ..numerics.quantization import Activation, activation_range, has_levels, require_quantized
 from ..registry.operands import as_sizes, require_same_type
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _ALL = (FLOAT32, *BYTES)
@@ -41,7 +42,7 @@ _CHEAP, _DIVIDING, _POLYNOMIAL = 1, 6, 12  # cycles for a register of floats
 
 
 class Unary(Operator):
-    elementwise = True
+    traits = Trait.ELEMENTWISE | Trait.HAS_FORMULA
 
     def __init__(
         self,
@@ -61,9 +62,6 @@ class Unary(Operator):
 
     def formula(self, node: Node) -> Formula:
         return self._formula
-
-    def operands(self, node: Node) -> list[Tensor]:
-        return node.inputs
 
     def table(self, node: Node) -> Array | None:
         """The outputs for `every_byte` of the input, if that has 8 bits."""
@@ -100,6 +98,8 @@ class Unary(Operator):
 
 
 class Relu(Unary):
+    traits = Unary.traits | Trait.CLAMP
+
     def __init__(
         self,
         name: str,
@@ -153,6 +153,7 @@ class Not(Unary):
 
 
 class Root(Unary):
+    traits = Unary.traits | Trait.STEEP_AT_ZERO
     notes = "A negative int8 or int16 input is an error"
 
     def _is_defined(self, source: Tensor) -> bool:
@@ -189,8 +190,8 @@ def _function(name: str, cycles: int = _CHEAP) -> Formula:
 
 
 register(
-    Relu("RELU", 19, 3, 0.0, math.inf, takes_shorts=True),
-    Relu("RELU6", 21, 3, 0.0, 6.0, takes_shorts=True),
+    Relu("RELU", 19, 3, 0.0, math.inf, takes_shorts=True).having(Trait.RECTIFIES),
+    Relu("RELU6", 21, 3, 0.0, 6.0, takes_shorts=True).having(Trait.RECTIFIES),
     Relu("RELU_N1_TO_1", 20, 1, -1.0, 1.0),
     Relu("RELU_0_TO_1", 152, 1, 0.0, 1.0),
     LeakyRelu(
@@ -207,10 +208,16 @@ register(
         _function("logistic", _POLYNOMIAL),
         tables.logistic,
         shorts.logistic,
+    ).having(Trait.NEVER_NEGATIVE | Trait.OUTPUT_ACTIVATION),
+    Unary("TANH", 28, 3, _ALL, _function("tanh", _POLYNOMIAL), tables.tanh, shorts.tanh).having(
+        Trait.OUTPUT_ACTIVATION
     ),
-    Unary("TANH", 28, 3, _ALL, _function("tanh", _POLYNOMIAL), tables.tanh, shorts.tanh),
-    Unary("EXP", 47, 2, _SIGNED, _function("exp", _POLYNOMIAL), tables.exp, shorts.exp),
-    Unary("LOG", 73, 2, _SIGNED, _function("log", _POLYNOMIAL), tables.log, shorts.log),
+    Unary("EXP", 47, 2, _SIGNED, _function("exp", _POLYNOMIAL), tables.exp, shorts.exp).having(
+        Trait.NEVER_NEGATIVE
+    ),
+    Unary("LOG", 73, 2, _SIGNED, _function("log", _POLYNOMIAL), tables.log, shorts.log).having(
+        Trait.STEEP_AT_ZERO
+    ),
     Unary("SIN", 66, 1, (FLOAT32,), _function("sin", _POLYNOMIAL)),
     Unary("COS", 108, 1, (FLOAT32,), _function("cos", _POLYNOMIAL)),
     Root("SQRT", 75, 2, _SIGNED, _function("sqrt", _DIVIDING), tables.sqrt, shorts.sqrt),
@@ -219,8 +226,8 @@ register(
         "ABS", 101, 5, (*_SIGNED, INT16, INT32), _function("abs"), tables.absolute, shorts.absolute
     ),
     Negate("NEG", 59, 1, (*_SIGNED, INT16, INT32, INT64), _function("negate")),
-    Unary("SQUARE", 92, 1, (FLOAT32,), _function("square")),
-    Unary("FLOOR", 8, 1, (FLOAT32,), _function("floor")),
-    Unary("CEIL", 104, 1, (FLOAT32,), _function("ceil")),
+    Unary("SQUARE", 92, 1, (FLOAT32,), _function("square")).having(Trait.NEVER_NEGATIVE),
+    Unary("FLOOR", 8, 1, (FLOAT32,), _function("floor")).having(Trait.DISCONTINUOUS),
+    Unary("CEIL", 104, 1, (FLOAT32,), _function("ceil")).having(Trait.DISCONTINUOUS),
     Not("LOGICAL_NOT", 87, 1, (BOOL,), _function("logical_not")),
 )

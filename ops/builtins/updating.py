@@ -18,10 +18,12 @@ from ..registry.operands import (
     wanted_shape,
 )
 from ..registry.operator import Operator, register
+from ..registry.traits import Trait
 from ..target.tiers import Target
 
 
 class UpdateSlice(Operator):
+    traits = Trait.UPDATE
     types = MOVABLE_TYPES
     arity = (3, 3)
     notes = "In place, unless the operand is needed again. The start indices are clamped"

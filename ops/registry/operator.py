@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ..compute.elementwise.step import Formula
 from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import BYTES, FLOAT32, DType
@@ -12,6 +13,7 @@ from ..core.node import Node, Parameters
 from ..core.sizes import Shape
 from ..core.tensor import Tensor
 from ..target.tiers import Target
+from .traits import FilterLayout, Trait
 
 BUILTIN_OPERATORS: dict[str, Operator] = {}
 INTERNAL_OPERATORS: dict[str, Operator] = {}
@@ -43,14 +45,19 @@ class Operator:
     fixed_inputs: tuple[int, ...] = ()  # operands, such as filters, whose shapes are never variable
     state_inputs: tuple[int, ...] = ()  # operands that are variable tensors, which it updates
     has_gaps = False  # whether operands may be absent anywhere, which `check` then sees to
-    reads_only_shapes = False
-    elementwise = False  # up to broadcasting; chains of these on 8 bits become one table
+    traits = Trait.NONE
+    filter_layout: FilterLayout | None = None  # Only convolutions and matmuls have one.
     notes = ""  # for the docs
 
     def __init__(self, name: str, code: int, max_version: int) -> None:
         self.name = name
         self.code = code
         self.max_version = max_version
+
+    def having(self, traits: Trait) -> Operator:
+        """Give this one operator more traits than its class has, and return it."""
+        self.traits |= traits
+        return self
 
     def check(self, node: Node) -> None:
         """Refuse what no input shape could put right: types, options, quantization."""
@@ -83,6 +90,14 @@ class Operator:
         """The border, if all that the node does is to pad height and width with zeros."""
         return None
 
+    def formula(self, node: Node) -> Formula:
+        """Return what it computes for each element. It must have `Trait.HAS_FORMULA`."""
+        raise NotImplementedError
+
+    def operands(self, node: Node) -> list[Tensor]:
+        """Return the inputs in the order that `formula` takes them."""
+        return node.inputs
+
     def expand(self, node: Node) -> Expansion | None:
         """Other nodes to run in its place, once its shapes are known. Or else it is lowered."""
         return None
@@ -100,10 +115,14 @@ class Internal(Operator):
     """Not a builtin: what a pass puts in place of some nodes, once their shapes are known."""
 
     def __init__(
-        self, name: str, lower: Callable[[Node, Target], list[Step]] | None = None
+        self,
+        name: str,
+        lower: Callable[[Node, Target], list[Step]] | None = None,
+        traits: Trait = Trait.NONE,
     ) -> None:
         """Without `lower`, the scheduler sees to it."""
         super().__init__(name, code=-1, max_version=1)
+        self.traits = traits
         if lower:
             self.lower = lower  # type: ignore[assignment]
         INTERNAL_OPERATORS[name] = self
