@@ -1,4 +1,8 @@
-"""Digests of our source: of what kernels follow from, and of what plans do."""
+"""Digests of this package's source, which become part of every key in the cache.
+
+The kernels' digest covers only the modules that machine code follows from, so an edit to a planner
+keeps the compiled kernels. The plans' digest covers those and everything else that makes a plan.
+"""
 
 from __future__ import annotations
 
@@ -13,56 +17,96 @@ from typing import Any
 from .. import graph, ops
 
 _PACKAGE = __name__.partition(".")[0]
-_KERNEL_SOURCE = ("ops", "runtime", "jit.executable", "graph.plan.format", "tflite.abi")
-_PLAN_SOURCE = ("cache", "delegate", "graph", "jit", "tflite")
-_SOURCE = _KERNEL_SOURCE + _PLAN_SOURCE
+_DIGESTED_FOLDERS = ("cache", "delegate", "graph", "jit", "ops", "runtime", "tflite")
+# Beside the kernels and their calls, machine code follows from these folders and modules.
+# tests/project/test_imports.py checks that no kernel imports anything else.
+_KERNEL_SUPPORT = (
+    "graph.plan.format",
+    "jit.building",
+    "jit.executable",
+    "ops.codegen",
+    "ops.compute.emitter",
+    "ops.compute.step",
+    "ops.core",
+    "ops.numerics",
+    "ops.simd",
+    "ops.target",
+    "runtime",
+    "tflite.abi",
+)
+# These lie in those folders, but only planning and linking use them.
+_NOT_KERNEL_SUPPORT = (
+    "ops.target.cores",
+    "runtime.evaluation",
+    "runtime.linker",
+    "runtime.pool",
+    "runtime.workspace",
+)
 
 
-def digests() -> list[str]:
+def affects_machine_code(module: str) -> bool:
+    """Whether the kernels' digest covers a module, which is named as in `ops.simd.arm`."""
+    if module.startswith("ops.compute.") and module.endswith((".kernel", "_kernel", ".call")):
+        return True
+    return _lies_in(module, _KERNEL_SUPPORT) and not _lies_in(module, _NOT_KERNEL_SUPPORT)
+
+
+def digests() -> tuple[str, str]:
+    """Return the kernels' digest and the plans'."""
     sources = dict(_modules("", sys.modules[_PACKAGE].__path__))
-    for package in (graph, ops):  # an editable installation has them elsewhere
+    for package in (graph, ops):  # An editable installation has these two elsewhere.
         name = package.__name__.rpartition(".")[2]
         if name not in sources:
-            sources |= [(name, _stored(package.__spec__)), *_modules(f"{name}.", package.__path__)]
-    hashed, found = hashlib.sha256(), []
-    for prefixes in (_KERNEL_SOURCE, _PLAN_SOURCE):
-        for name in sorted(name for name in sources if name.startswith(prefixes)):
-            hashed.update(sources.pop(name))
-        found.append(hashed.hexdigest())
-    return found
+            sources[name] = _stored_code(package.__spec__)
+            sources.update(_modules(f"{name}.", package.__path__))
+    kernels, plans = hashlib.sha256(), hashlib.sha256()
+    for name in sorted(sources):
+        (kernels if affects_machine_code(name) else plans).update(sources[name])
+    plans.update(kernels.digest())
+    return kernels.hexdigest(), plans.hexdigest()
+
+
+def _lies_in(module: str, places: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{place}.") for place in places)
 
 
 def _modules(prefix: str, path: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-    """Those that count, by their names in the package, and without importing them."""
+    """Yield the name and code of each digested module on a package's path, without importing it."""
     for folder in path:
-        has_source = os.path.isfile(f"{folder}/__init__.py")
-        yield from (_files if has_source else _importable)(prefix, folder)
+        if os.path.isfile(f"{folder}/__init__.py"):
+            yield from _source_files(prefix, folder)
+        else:
+            yield from _importable_modules(prefix, folder)
 
 
-def _files(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
-    """In a quarter of the import system's time."""
+def _source_files(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
+    """Read a folder of source directly, which takes a quarter of the import system's time."""
     for entry in os.listdir(folder):
         stem, is_package = entry.removesuffix(".py"), not entry.endswith(".py")
+        name = prefix + stem
+        if stem == "__init__" or not stem.isidentifier() or not _lies_in(name, _DIGESTED_FOLDERS):
+            continue
         file = f"{folder}/{entry}/__init__.py" if is_package else f"{folder}/{entry}"
-        if stem != "__init__" and stem.isidentifier() and (prefix + stem).startswith(_SOURCE):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                with open(file, "rb", buffering=0) as source:
-                    yield prefix + stem, source.read()
-                yield from _files(f"{prefix}{stem}.", f"{folder}/{entry}") if is_package else ()
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            with open(file, "rb", buffering=0) as source:
+                yield name, source.read()
+            if is_package:
+                yield from _source_files(f"{name}.", f"{folder}/{entry}")
 
 
-def _importable(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
-    """They may lie in an archive, or lack source."""
+def _importable_modules(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
+    """Ask the import system for modules that lie in an archive or have no source."""
     import pkgutil
 
     for finder, name, _ in pkgutil.iter_modules([folder], prefix):
-        if name.startswith(_SOURCE) and (spec := finder.find_spec(f"{_PACKAGE}.{name}", None)):
-            yield name, _stored(spec)
+        is_digested = _lies_in(name, _DIGESTED_FOLDERS)
+        if is_digested and (spec := finder.find_spec(f"{_PACKAGE}.{name}", None)):
+            yield name, _stored_code(spec)
             yield from _modules(f"{name}.", spec.submodule_search_locations or ())
 
 
-def _stored(spec: Any) -> bytes:
+def _stored_code(spec: Any) -> bytes:
     try:
         return bytes(spec.loader.get_data(spec.origin))
-    except OSError:  # a frozen program has only code objects
-        return marshal.dumps(spec.loader.get_code(spec.name), 2)  # later formats vary by run
+    except OSError:  # A frozen program has only code objects.
+        return marshal.dumps(spec.loader.get_code(spec.name), 2)  # Later formats vary by run.

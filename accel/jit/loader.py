@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 
 from ..cache import storage, toolchain
 from ..ops.compute.call import Variant
+from ..ops.target.tiers import Tier
 from ..system import interrupts
 from ..system import logs as logs
 from . import executable
@@ -64,7 +66,24 @@ def compile_object(variant: Variant, symbol: str) -> bytes:
 def cache_key(kernel: KernelName) -> str:
     if isinstance(kernel, str):
         return kernel
-    return toolchain.key(toolchain.DIGESTS.kernels, kernel, kernel.tier.features)
+    tier, others = _tier_key(kernel.tier), _all_fields(kernel[1:])
+    return toolchain.key(toolchain.DIGESTS.kernels, tier, others)
+
+
+@functools.cache
+def _tier_key(tier: Tier) -> str:
+    return toolchain.key(_all_fields(tier))
+
+
+def _all_fields(value: object) -> object:
+    """Return a value with its records turned into plain lists, whose `repr` leaves nothing out.
+
+    A tier or a Dot prints only its name. But a planner may derive one with other fields, and the
+    kernels' digest does not cover planners.
+    """
+    if isinstance(value, tuple):
+        return [*map(_all_fields, value)]
+    return sorted(value) if isinstance(value, frozenset) else value
 
 
 def is_cached(variant: Variant) -> bool:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tflite_accel.cache.sources import affects_machine_code
+
 pytestmark = pytest.mark.native
 
 ROOT = Path(__file__).parents[2]
@@ -38,6 +40,47 @@ IMPORTS = [(str(path), name) for path in SOURCES for name in imports_of(path)]
 
 def importers(*packages, outside=()):
     return {f for f, name in IMPORTS if within(name, *packages) and not f.startswith(outside)}
+
+
+def module_of(file):
+    """Return a file's name within the package, such as `ops.simd.arm` or `cache.storage`."""
+    dotted = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    return dotted.removeprefix("accel").lstrip(".")
+
+
+FILES = {module_of(str(path)): str(path) for path in SOURCES}
+
+
+def own_imports():
+    """Return the package's files that each of its files imports."""
+    imported = {file: set() for file in FILES.values()}
+    for file, name in IMPORTS:
+        if within(name, "tflite_accel"):
+            module = name.partition(".")[2]
+            imported[file].add(FILES.get(module) or FILES[module.rpartition(".")[0]])
+    return imported
+
+
+OWN_IMPORTS = own_imports()
+EXECUTOR = {f"accel/runtime/{name}.py" for name in ("executor", "interpreter", "native", "sizing")}
+
+
+def generates_code(file):
+    in_folder = file.startswith(("ops/simd/", "ops/codegen/"))
+    return in_folder or file.endswith(("/kernel.py", "_kernel.py")) or file in EXECUTOR
+
+
+def test_the_kernels_digest_covers_all_that_a_kernel_imports():
+    pending = [file for file in OWN_IMPORTS if generates_code(file) or file.endswith("/call.py")]
+    assert {"ops/compute/gemm/kernel.py", *EXECUTOR} <= {*pending}
+    reached = set()
+    while pending:
+        if (file := pending.pop()) not in reached:
+            reached.add(file)
+            # A Target names a core, but no kernel is given a Target.
+            skipped = {"ops/target/cores.py"} if file == "ops/target/tiers.py" else set()
+            pending += OWN_IMPORTS[file] - skipped
+    assert {file for file in reached if not affects_machine_code(module_of(file))} == set()
 
 
 @pytest.mark.parametrize(("folder", "allowed"), [("ops", ["ops"]), ("graph", ["graph", "ops"])])

@@ -203,6 +203,15 @@ def test_keys_tell_apart_tiers_and_settings():
     assert len(keys) == len(variants)
 
 
+def test_keys_tell_apart_tiers_and_dots_that_print_alike():
+    tier = host.TIERS[0]
+    dots = tier.floats, tier.floats._replace(loop=tier.floats.loop._replace(unroll=99))
+    tiers = tier, tier._replace(lanes=99), tier._replace(floats=dots[1])
+    variants = [Variant(t, Kernel(MoveCall, (("dot", dot),)), ()) for t in tiers for dot in dots]
+    assert len(set(map(repr, variants))) == 1
+    assert len(set(map(loader.cache_key, variants))) == len(variants)
+
+
 def announce():
     assert list(compiling._announced(TIERS[:1] * 7, 7)) == TIERS[:1] * 7
     assert threading.active_count() == 1

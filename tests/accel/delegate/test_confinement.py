@@ -133,6 +133,24 @@ def test_the_cache_keys_follow_the_code_wherever_it_lies(tmp_path):
     assert plans[0] == plans[1] != plans[2] != plans[3]
 
 
+@pytest.mark.parametrize(
+    "planner",
+    [
+        "ops/compute/gemm/step.py",
+        "ops/builtins/convolution.py",
+        "ops/target/cores.py",
+        "graph/passes/silu.py",
+    ],
+)
+def test_an_edit_to_a_planner_keeps_the_kernels_but_not_the_plans(tmp_path, planner):
+    program = "from tflite_accel.cache import toolchain; print(*toolchain.DIGESTS)"
+    folder = installed_copy(tmp_path / "site")
+    path = folder / "tflite_accel" / planner
+    path.write_text(path.read_text() + "CHANGED = 1")
+    kernels, plans = execute([sys.executable, "-c", program], PYTHONPATH=folder).stdout.split()
+    assert kernels == toolchain.DIGESTS.kernels and plans != toolchain.DIGESTS.plans
+
+
 REMEMBERING = """
 import sys, time
 later = time.time_ns() + int(sys.argv[1]) * 10**9
