@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import math
 import os
 import platform
 import re
 import sys
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
-from ..jit.executable import NoKernels, place
+import numpy as np
+
 from ..ops.target.dots import BFMMLA, FMLA_FLOAT16
 from ..ops.target.tiers import TIERS, Tier, with_reduced
 from ..tflite.abi import libc
@@ -42,26 +44,30 @@ _REDUCED_FLOATS = {
     "fp16": (FMLA_FLOAT16, "fullfp16", {"fphp", "asimdhp"}),
     "bf16": (BFMMLA, "bf16", {"bf16"}),
 }
-# By name: the CPUID leaf, 0 to 2 for ebx to edx, the bit, and what the system must save.
-_YMM, _ZMM, _TMM, _OSXSAVE = 0x06, 0xE6, 0x60000, 27
+# NumPy's name for each x86 feature, by LLVM's name.
 _X86_FEATURES = {
-    "fma": (1, 1, 12, _YMM),
-    "avx2": (7, 0, 5, _YMM),
-    "bmi": (7, 0, 3, 0),
-    "bmi2": (7, 0, 8, 0),
-    "avx512f": (7, 0, 16, _ZMM),
-    "avx512dq": (7, 0, 17, _ZMM),
-    "avx512bw": (7, 0, 30, _ZMM),
-    "avx512vl": (7, 0, 31, _ZMM),
-    "avx512vnni": (7, 1, 11, _ZMM),
-    "avx512vbmi": (7, 1, 1, _ZMM),
-    "amx-tile": (7, 2, 24, _TMM),
-    "amx-int8": (7, 2, 25, _TMM),
+    "fma": "FMA3",
+    "avx2": "AVX2",
+    "bmi": "BMI",
+    "bmi2": "BMI2",
+    "avx512f": "AVX512F",
+    "avx512dq": "AVX512DQ",
+    "avx512bw": "AVX512BW",
+    "avx512vl": "AVX512VL",
+    "avx512vnni": "AVX512VNNI",
+    "avx512vbmi": "AVX512VBMI",
+    "amx-tile": "AMX_TILE",
+    "amx-int8": "AMX_INT8",
 }
-_LINUX_NAMES = {"bmi": "bmi1", "avx512vnni": "avx512_vnni"}
+# NumPy does not look for AMX, and only its recent versions look for BMI. For each such feature,
+# these are its flag in /proc/cpuinfo, and a feature of the same CPU generation that NumPy knows.
+_UNKNOWN_TO_NUMPY = {
+    "BMI": ("bmi1", "AVX2"),
+    "BMI2": ("bmi2", "AVX2"),
+    "AMX_TILE": ("amx_tile", "AVX512FP16"),
+    "AMX_INT8": ("amx_int8", "AVX512FP16"),
+}
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
-_CPUID = "53 89f8 31c9 0fa2 891e 894e04 895608 5b c3"  # returns eax, and stores the others
-_XGETBV = "31c9 0f01d0 c3"
 _ROOT = Path("/")
 
 
@@ -85,33 +91,35 @@ def cpu_features() -> frozenset[str]:
         return frozenset(
             n for n, (word, bit) in _ARM_FEATURES.items() if libc.getauxval(word) >> bit & 1
         )
-    try:
-        return _x86_features()
-    except NoKernels:
-        return _listed_x86_features()
+    return _x86_features(_numpy_features())
 
 
-def _x86_features() -> frozenset[str]:
-    """From the CPU itself, since under an emulator /proc/cpuinfo may describe another."""
-    function = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)
-    cpuid, saved_state = (function(place(bytes.fromhex(code))) for code in (_CPUID, _XGETBV))
-    leaves = {leaf: (ctypes.c_uint32 * 3)() for leaf in (0, 1, 7)}
-    highest = cpuid(0, leaves[0])
-    for leaf in (1, 7):
-        if leaf <= highest:
-            cpuid(leaf, leaves[leaf])
-    state = saved_state(0, None) if leaves[1][1] >> _OSXSAVE & 1 else 0
-    return frozenset(
-        name
-        for name, (leaf, word, bit, needed) in _X86_FEATURES.items()
-        if leaves[leaf][word] >> bit & 1 and state & needed == needed
-    )
+def _numpy_features() -> dict[str, bool]:
+    """Return what NumPy learned from CPUID and XGETBV, less any NPY_DISABLE_CPU_FEATURES."""
+    package = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
+    return getattr(importlib.import_module(f"{package}._multiarray_umath"), "__cpu_features__", {})
 
 
-def _listed_x86_features() -> frozenset[str]:
-    names = {name: _LINUX_NAMES.get(name, name.replace("-", "_")) for name in _X86_FEATURES}
-    words = set(_cpuinfo().split())
-    return frozenset(name for name, listed in names.items() if listed in words)
+def _x86_features(detected: Mapping[str, bool]) -> frozenset[str]:
+    """Return LLVM's names for the features that are safe to use, given those NumPy `detected`.
+
+    Under an emulator /proc/cpuinfo describes the real CPU, so a flag there never counts alone.
+    """
+
+    def is_usable(name: str) -> bool:
+        if name in detected or name not in _UNKNOWN_TO_NUMPY:
+            return detected.get(name, False)
+        flag, companion = _UNKNOWN_TO_NUMPY[name]
+        return detected.get(companion, False) and flag in _x86_flags()
+
+    return frozenset(feature for feature, name in _X86_FEATURES.items() if is_usable(name))
+
+
+def _x86_flags() -> list[str]:
+    """Return the first core's flags in /proc/cpuinfo. The whole file is slow to read on servers."""
+    with contextlib.suppress(OSError), open(_ROOT / "proc/cpuinfo", errors="replace") as lines:
+        return next((line.split() for line in lines if line.startswith("flags")), [])
+    return []
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What Linux says about cores, read from a made-up root."""
+"""Test the detection of features, cores and caches, mostly on a made-up /proc and /sys."""
 
 import os
 import platform
@@ -92,4 +92,29 @@ def test_a_board_runs_in_order_if_all_its_cores_do(
 def test_x86_features_are_those_that_llvm_finds():
     found = llvm.get_host_cpu_features()
     assert host.cpu_features() == {name for name in host._X86_FEATURES if found[name]}
-    assert host._listed_x86_features() == host.cpu_features()
+    numpy_1 = {name: has for name, has in host._numpy_features().items() if name[:3] != "BMI"}
+    assert host._x86_features(numpy_1) == host.cpu_features()
+
+
+EVERY_FLAG = "fma avx2 bmi1 bmi2 avx512f avx512_vnni amx_tile amx_int8"
+
+
+@pytest.mark.parametrize(
+    ("detected", "flags", "features"),
+    [
+        ({"AVX2": True}, "bmi1 bmi2", "avx2 bmi bmi2"),
+        ({"AVX2": True}, "avx2", "avx2"),  # A hypervisor hides BMI.
+        ({"AVX2": True}, None, "avx2"),  # There is no /proc.
+        ({"AVX2": True, "BMI": True, "BMI2": False}, "bmi2", "avx2 bmi"),
+        ({"AVX512FP16": True}, "amx_tile amx_int8", "amx-tile amx-int8"),
+        ({"AVX512FP16": True}, "avx512_fp16", ""),  # Linux is too old for AMX.
+        # An emulator has less than the real CPU, which /proc/cpuinfo describes.
+        ({"AVX2": True, "AVX512F": False, "AVX512FP16": False}, EVERY_FLAG, "avx2 bmi bmi2"),
+        ({"AVX2": False}, EVERY_FLAG, ""),
+        ({}, EVERY_FLAG, ""),
+    ],
+)
+def test_linux_only_adds_x86_features_that_numpy_does_not_know(write, detected, flags, features):
+    if flags is not None:
+        write("proc", {"cpuinfo": f"processor\t: 0\nflags\t\t: fpu {flags}\nbugs\t\t:"})
+    assert host._x86_features(detected) == set(features.split())
