@@ -7,11 +7,9 @@ from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_char_p, c_int, c_void_p, py
 from typing import Any
 
 from .delegate.api import Delegate
+from .delegate.library import CAPSULE_NAME
 from .delegate.options import Options, configure
 from .tflite import abi
-
-# Libraries that were written earlier look for this name, so it can never change.
-CAPSULE_NAME = abi.immortal(b"tflite_accel.plugin.create")
 
 
 class _LoadedByPath(Delegate):
@@ -47,4 +45,5 @@ _DESTROY = abi.function_address(_destroy)
 _new_capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
-create = _new_capsule(abi.function_address(_create), CAPSULE_NAME, None)
+# A capsule keeps a pointer to its name, and not a copy.
+create = _new_capsule(abi.function_address(_create), abi.immortal(CAPSULE_NAME), None)

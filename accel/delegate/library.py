@@ -13,35 +13,93 @@ import platform
 from pathlib import Path
 
 from ..cache import private, storage
-from ..plugin import CAPSULE_NAME
 from ..system import host
 
-# Places in the code, which has the distances between them built in.
-_DESTROY, _NAME, _END = 0x50, 0x60, 0xB0
+# Libraries that users have copied look for this name, so it can never change.
+CAPSULE_NAME = b"tflite_accel.plugin.create"
+
+# These are offsets in the library's code. The instructions below have them built in.
+_CREATE, _DESTROY, _NAME, _END = 0x00, 0x50, 0x60, 0xB0
 _STUBS = {"PyGILState_Ensure": 0x80, "PyCapsule_Import": 0x90, "PyGILState_Release": 0xA0}
 _EXPORTS = {
-    "tflite_plugin_create_delegate": range(_DESTROY),
+    "tflite_plugin_create_delegate": range(_CREATE, _DESTROY),
     "tflite_plugin_destroy_delegate": range(_DESTROY, _NAME),
 }
+# Each instruction is given as its bytes, since a board may have no assembler, and as its assembly.
+# A test checks that the two agree. In C, the functions would be:
+#
+#   create(keys, values, count, report_error):
+#       state = PyGILState_Ensure();
+#       function = PyCapsule_Import(capsule_name, 0);
+#       PyGILState_Release(state);
+#       return function ? function(keys, values, count, report_error) : NULL;
+#
+#   destroy(delegate):
+#       if (delegate) delegate->data(delegate);
 _CODE = {
-    "x86_64": (
-        "57 56 52 51 53"  # push the four arguments and rbx
-        "e876000000 89c3"  # ebx = PyGILState_Ensure()
-        "488d3d4d000000 31f6 e876000000"  # rax = PyCapsule_Import(name, 0)
-        "89df 4889c3 e87c000000 4889d8"  # PyGILState_Release(ebx), keeping rax
-        "5b 59 5a 5e 5f"  # pop them
-        "4885c0 7402 ffe0 c3",  # jump to rax, or return null
-        "4885ff 7402 ff27 c3",  # jump to [rdi], unless rdi is null
-    ),
-    "aarch64": (
-        "f37bbda9 e00701a9 e20f02a9"  # push x19, x30 and the four arguments
-        "1d000094 f30300aa"  # x19 = PyGILState_Ensure()
-        "60020010 01008052 1d000094 f00300aa"  # x16 = PyCapsule_Import(name, 0)
-        "e00313aa f30310aa 1d000094 f00313aa"  # PyGILState_Release(x19), keeping x16
-        "e00741a9 e20f42a9 f37bc3a8"  # pop them
-        "500000b4 00021fd6 000080d2 c0035fd6",  # jump to x16, or return null
-        "600000b4 100040f9 00021fd6 c0035fd6",  # jump to [x0], unless x0 is null
-    ),
+    "x86_64": {
+        _CREATE: [
+            ("57", "push rdi"),
+            ("56", "push rsi"),
+            ("52", "push rdx"),
+            ("51", "push rcx"),
+            ("53", "push rbx"),
+            ("e876000000", "call PyGILState_Ensure"),
+            ("89c3", "mov ebx, eax"),
+            ("488d3d4d000000", "lea rdi, [rip + capsule_name]"),
+            ("31f6", "xor esi, esi"),
+            ("e876000000", "call PyCapsule_Import"),
+            ("89df", "mov edi, ebx"),
+            ("4889c3", "mov rbx, rax"),
+            ("e87c000000", "call PyGILState_Release"),
+            ("4889d8", "mov rax, rbx"),
+            ("5b", "pop rbx"),
+            ("59", "pop rcx"),
+            ("5a", "pop rdx"),
+            ("5e", "pop rsi"),
+            ("5f", "pop rdi"),
+            ("4885c0", "test rax, rax"),
+            ("7402", "jz no_function"),
+            ("ffe0", "jmp rax"),
+            ("c3", "no_function: ret"),
+        ],
+        _DESTROY: [
+            ("4885ff", "test rdi, rdi"),
+            ("7402", "jz no_delegate"),
+            ("ff27", "jmp qword ptr [rdi]"),
+            ("c3", "no_delegate: ret"),
+        ],
+    },
+    "aarch64": {
+        _CREATE: [
+            ("f37bbda9", "stp x19, x30, [sp, #-48]!"),
+            ("e00701a9", "stp x0, x1, [sp, #16]"),
+            ("e20f02a9", "stp x2, x3, [sp, #32]"),
+            ("1d000094", "bl PyGILState_Ensure"),
+            ("f30300aa", "mov x19, x0"),
+            ("60020010", "adr x0, capsule_name"),
+            ("01008052", "mov w1, #0"),
+            ("1d000094", "bl PyCapsule_Import"),
+            ("f00300aa", "mov x16, x0"),
+            ("e00313aa", "mov x0, x19"),
+            ("f30310aa", "mov x19, x16"),
+            ("1d000094", "bl PyGILState_Release"),
+            ("f00313aa", "mov x16, x19"),
+            ("e00741a9", "ldp x0, x1, [sp, #16]"),
+            ("e20f42a9", "ldp x2, x3, [sp, #32]"),
+            ("f37bc3a8", "ldp x19, x30, [sp], #48"),
+            ("500000b4", "cbz x16, no_function"),
+            ("00021fd6", "br x16"),
+            ("000080d2", "no_function: mov x0, #0"),
+            ("c0035fd6", "ret"),
+        ],
+        _DESTROY: [
+            ("600000b4", "cbz x0, no_delegate"),
+            ("100040f9", "ldr x16, [x0]"),
+            ("00021fd6", "br x16"),
+            ("c0035fd6", "no_delegate: ret"),
+        ],
+    },
 }
 
 
@@ -94,12 +152,22 @@ def _holds(path: Path, content: bytes) -> bool:
         return False
 
 
+def _code(architecture: str) -> bytes:
+    """Return the two functions and the capsule's name, with zeros where the stubs will go."""
+    parts = {
+        offset: bytes.fromhex("".join(encoding for encoding, _ in instructions))
+        for offset, instructions in _CODE[architecture].items()
+    }
+    code = bytearray(_END)
+    for offset, part in {**parts, _NAME: CAPSULE_NAME}.items():
+        code[offset : offset + len(part)] = part
+    return bytes(code)
+
+
 def _content(architecture: str) -> bytes:
-    from ..ops.codegen.libraries import shared_library  # which a warm start never needs
+    # A warm start that does not ask for the library's path never needs these modules.
+    from ..ops.codegen.libraries import shared_library
     from ..ops.codegen.linking import Image
 
-    create, destroy = map(bytes.fromhex, _CODE[architecture])
-    code = bytearray(_END)
-    for place, part in {0: create, _DESTROY: destroy, _NAME: CAPSULE_NAME}.items():
-        code[place : place + len(part)] = part
-    return shared_library(architecture, Image(0, _STUBS, bytes(code)), _EXPORTS, fills_slots=True)
+    image = Image(0, _STUBS, _code(architecture))
+    return shared_library(architecture, image, _EXPORTS, fills_slots=True)
