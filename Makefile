@@ -26,9 +26,8 @@ CPU_neon := cortex-a72
 CPU_dotprod := cortex-a76
 CPU_i8mm := max
 ARM_TESTS := test-neon test-dotprod test-i8mm
-# Every other file runs on Arm. These test nothing of a tier's own, and are slow there.
-HOST_ONLY := applications cache changing_shapes cli_bench cli_media cli_shapes helpers \
-	malformed_models options splitting stored_plans
+# Files that are marked `native` as a whole are not even imported under emulation, to save time.
+NATIVE_FILES = $(shell grep -rlE '^pytestmark = .*mark\.native' --include='test_*.py' tests)
 # These test nothing of a runtime's own, and start many processes.
 LITERT_ONLY := assembly cache confinement guard_pages helpers matrix_gemm objects
 
@@ -94,7 +93,7 @@ $(ARM_TESTS): test-%: $(LITERT)/installed tree
 	ARM_CPU=$(CPU_$*) TFLITE_ACCEL_ISA=$* PYTHONPATH="$(CURDIR)/build/tree" \
 	TFLITE_ACCEL_TEST_COMPILER="$(CURDIR)/$(LITERT)/bin/python" \
 	tools/arm-python -m pytest -q -p no:cacheprovider -m "not native" \
-		$(HOST_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)
+		$(NATIVE_FILES:%=--ignore=%) $(ARGS)
 
 lint: $(LITERT)/installed tree
 	$(LITERT)/bin/ruff check

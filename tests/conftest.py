@@ -1,3 +1,5 @@
+"""Fixtures for all tests, and the hooks that choose which cases run."""
+
 import os
 import zlib
 
@@ -30,6 +32,14 @@ def own_kernels(request, monkeypatch):
         monkeypatch.setattr(handback.RuntimeNodes, "invoke", refuse)
 
 
+@pytest.fixture(autouse=True)
+def declared_tier(request, monkeypatch):
+    """Make the tier under test the default one, if the test has a `tiers` marker."""
+    if request.node.get_closest_marker("tiers"):
+        case = request.config.stash[sampling.CASES][request.node]
+        monkeypatch.setenv(host.ISA_VARIABLE, sampling.tier_of(request.node, case))
+
+
 @pytest.fixture(params=TIERS)
 def tier(request):
     return request.param
@@ -43,6 +53,7 @@ def rng(request):
 
 
 def pytest_collection_modifyitems(config, items):
-    kept = sampling.sampled(items, os.environ.get(host.ISA_VARIABLE))
+    config.stash[sampling.CASES] = cases = sampling.cases_of(items)
+    kept = sampling.select(cases)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept

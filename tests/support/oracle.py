@@ -59,9 +59,15 @@ def reference(model, resolver="BUILTIN_REF"):
         )
 
 
+def _forcing(tier):
+    """Return a context in which new delegates use `tier`, or the default tier if it is None."""
+    default = os.environ.get(host.ISA_VARIABLE) or TIERS[0]
+    return mock.patch.dict(os.environ, {host.ISA_VARIABLE: tier or default})
+
+
 def accelerated(model, tier=None, threads=1, resolver="BUILTIN_REF", delegate=None, **options):
-    """The model is its content, or its path."""
-    with mock.patch.dict(os.environ, {host.ISA_VARIABLE: tier or TIERS[0]}):
+    """Return an interpreter that has the delegate. `model` is the content or the path."""
+    with _forcing(tier):
         delegate = delegate or tflite_accel.Delegate(**options)
     source = {"model_content": model} if isinstance(model, bytes) else {"model_path": str(model)}
     return runtime.Interpreter(
@@ -72,9 +78,10 @@ def accelerated(model, tier=None, threads=1, resolver="BUILTIN_REF", delegate=No
     )
 
 
-def steps_of(model, threads=1, **options):
-    """Those of the model's one partition."""
-    delegate = tflite_accel.Delegate(**options)
+def steps_of(model, tier=None, threads=1, **options):
+    """Return the steps of the model's one partition."""
+    with _forcing(tier):
+        delegate = tflite_accel.Delegate(**options)
     interpreter = accelerated(model, threads=threads, delegate=delegate)
     interpreter.allocate_tensors()
     (partition,) = delegate.report().partitions

@@ -5,14 +5,14 @@ import os
 import cross_compiler
 import pytest
 from catalogue import sample
-from oracle import TIERS, accelerated
+from oracle import accelerated
 from planning import watching
 
 from tflite_accel.jit import loader
 
 
 @pytest.mark.skipif(not os.environ.get(cross_compiler.VARIABLE), reason="nothing is cross-compiled")
-@pytest.mark.skipif(TIERS != ["dotprod"], reason="one tier will do, as emulated Numba is slow")
+@pytest.mark.tiers("dotprod")  # One tier will do, and Numba is slow under emulation.
 def test_a_cross_compiled_object_equals_a_native_one():
     from tflite_accel.ops.codegen import compiler  # slow, so not for a test that is skipped
 

@@ -3,7 +3,7 @@
 import layers
 import pytest
 from models import VALID, Model, random_quantization, random_values
-from oracle import EVERY_OPERATOR, TIERS, accelerated, assert_same, reference, run
+from oracle import EVERY_OPERATOR, accelerated, assert_same, reference, run
 from planning import watching
 from variable_models import CASES, build, shapes
 
@@ -32,22 +32,33 @@ def only_changed_sizes_vary(monkeypatch):
     monkeypatch.setattr(planner, "opened", lambda request: request)
 
 
-# Tiers differ in these. The rest only pass other numbers to kernels that each tier's tests cover.
-BY_TIER = "pointwise conv depthwise fully_connected matmul adjoint_matmul softmax aligned_bilinear"
-BY_TIER += " winograd"
+# These families' plans differ by tier. The rest only pass other numbers to kernels that each
+# tier's own tests cover.
+GEMMS = "fully_connected", "matmul", "adjoint_matmul"
+GEMM_AND_CONV = *GEMMS, "pointwise", "conv", "depthwise", "winograd"
+BY_TIER = [*GEMM_AND_CONV, "softmax", "aligned_bilinear"]
 
 
-def cases():
-    for family, dtype in CASES:
-        if family in BY_TIER.split():
-            yield from ((tier, family, dtype) for tier in TIERS)
-        else:
-            yield pytest.param(TIERS[0], family, dtype, marks=pytest.mark.native)
-
-
-@pytest.mark.parametrize(("tier", "family", "dtype"), list(cases()))
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        pytest.param(family, dtype, marks=pytest.mark.every_tier if family in GEMM_AND_CONV else ())
+        for family, dtype in CASES
+        if family in BY_TIER
+    ],
+)
 def test_any_size(tier, family, dtype, rng, monkeypatch):
     monkeypatch.setenv(host.ISA_VARIABLE, tier)
+    check_any_size(family, dtype, rng)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("family", "dtype"), [case for case in CASES if case[0] not in BY_TIER])
+def test_any_size_on_the_default_tier(family, dtype, rng):
+    check_any_size(family, dtype, rng)
+
+
+def check_any_size(family, dtype, rng):
     model = build(family, dtype)
     delegate = Delegate(disable_tflite_runtime_fallback=True, enable_fast_math=family == "winograd")
     ours, theirs = (
