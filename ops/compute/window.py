@@ -63,15 +63,15 @@ class Axis(NamedTuple):
     def lattice(self, outputs: Span, phase: Size = 0) -> tuple[Size, Axis]:
         """For every `interleaving`-th of some outputs, from `phase` on: their first input, and
         their window over every `dilation`-th input from there, which has no dilation."""
-        apart, dilation = self.interleaving, self.dilation
+        period, dilation = self.interleaving, self.dilation
         start = (outputs.start + phase) * self.stride - self.before
         first = start % dilation
-        least = max(lowest(outputs.length) // apart, 1)
+        least = max(lowest(outputs.length) // period, 1)
         return first, Axis(
             larger(ceil_div(self.size - first, dilation), 0),
-            bounded(ceil_div(outputs.length - phase, apart), least),
+            bounded(ceil_div(outputs.length - phase, period), least),
             self.taps,
-            self.stride * apart // dilation,
+            self.stride * period // dilation,
             before=-(start // dilation),
             overhang=ceil_div(self.overhang, dilation),
         )

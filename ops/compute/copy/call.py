@@ -14,7 +14,7 @@ class MoveCall(Call, builder="kernel.move"):
     count: Integer
 
 
-class PlanesCall(Call):
+class StridedCall(Call):
     """Rows are numbered through all the planes."""
 
     source: Address
@@ -36,20 +36,20 @@ class PlanesCall(Call):
     free_count: MaybeInteger = ABSENT
 
 
-class CopyRunsCall(PlanesCall, builder="kernel.copy_runs"):
+class CopyRunsCall(StridedCall, builder="kernel.copy_runs"):
     piece: int
     pieces: int
     run: Integer
     mask: Integer
 
 
-class TransposeCall(PlanesCall, builder="kernel.transpose"):
+class TransposeCall(StridedCall, builder="kernel.transpose"):
     unit: int
     down: int
     across: int
 
 
-class ReverseCall(PlanesCall, builder="kernel.reverse"):
+class ReverseCall(StridedCall, builder="kernel.reverse"):
     unit: int
 
 

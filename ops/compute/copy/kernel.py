@@ -25,7 +25,7 @@ from .call import (
     CopyRunsCall,
     InterleaveCall,
     MoveCall,
-    PlanesCall,
+    StridedCall,
 )
 
 
@@ -60,7 +60,7 @@ def zipped(vectors: Sequence[Value]) -> list[Value]:
 
 
 @tile_returning(INT64)
-def _displacement(args: PlanesCall) -> Any:
+def _dynamic_offset(args: StridedCall) -> Any:
     starts, axes = args.starts, args.free_axes
     if starts is None or axes is None:
         return scalar(0, INT64)
@@ -72,21 +72,21 @@ def _displacement(args: PlanesCall) -> Any:
     return repeat(args.free_count, add_axis, scalar(0, INT64))
 
 
-def _over_planes(down: int, copy_row: Callable[[Any, Pointer, Pointer], None]) -> LoopNest:
+def _over_planes(down: int, copy_lines: Callable[[Any, Pointer, Pointer], None]) -> LoopNest:
     """Call `copy_row` at the start of each tile of `down` rows."""
 
     @tile
-    def copy_plane(args: PlanesCall, offsets: list[Value], first: Value, stop: Value) -> None:
-        def row(y: Value) -> None:
+    def copy_plane(args: StridedCall, offsets: list[Value], first: Value, stop: Value) -> None:
+        def copy_tile_row(y: Value) -> None:
             source = args.source + (offsets[0] + (first + y) * args.source_stride)
-            copy_row(args, source, args.target + (offsets[1] + (first + y) * args.target_stride))
+            copy_lines(args, source, args.target + (offsets[1] + (first + y) * args.target_stride))
 
-        cover(stop - first, down, row)
+        cover(stop - first, down, copy_tile_row)
 
-    def nest(args: PlanesCall) -> None:
-        tiles, displacement = args.height // args.tile_height, _displacement(args)
+    def nest(args: StridedCall) -> None:
+        tiles, dynamic_offset = args.height // args.tile_height, _dynamic_offset(args)
         for plane in range(args.first_row // tiles, (args.stop_row - 1) // tiles + 1):
-            rest, source, target = plane, 0, displacement
+            rest, source, target = plane, 0, dynamic_offset
             for at in range(0, 3 * args.outer_count, 3):
                 size, source_stride, target_stride = (
                     args.outer[at],
@@ -105,20 +105,20 @@ def _over_planes(down: int, copy_row: Callable[[Any, Pointer, Pointer], None]) -
 
 
 def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
-    def copy_row(args: CopyRunsCall, source: Pointer, target: Pointer) -> None:
-        def step(_: Value, places: list[Pointer]) -> list[Pointer]:
-            copy_run(places[0], places[1], args.run, piece, pieces, args.mask)
-            return [places[0] + args.source_step, places[1] + args.target_step]
+    def copy_line(args: CopyRunsCall, source: Pointer, target: Pointer) -> None:
+        def copy_next(_: Value, pointers: list[Pointer]) -> list[Pointer]:
+            copy_run(pointers[0], pointers[1], args.run, piece, pieces, args.mask)
+            return [pointers[0] + args.source_step, pointers[1] + args.target_step]
 
-        repeat(args.width, step, [source, target])
+        repeat(args.width, copy_next, [source, target])
 
-    return _over_planes(1, copy_row)
+    return _over_planes(1, copy_line)
 
 
 def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
     """Units of some bytes are neighbours down the source, and across the target."""
 
-    def copy_row(args: PlanesCall, source: Pointer, target: Pointer) -> None:
+    def copy_lines(args: StridedCall, source: Pointer, target: Pointer) -> None:
         def copy_tile(x: Value) -> None:
             starts = [source + (x + column) * args.source_step for column in range(across)]
             lanes = min(down, REGISTER_BYTES // unit)
@@ -130,36 +130,36 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
 
         cover(args.width, across, copy_tile)
 
-    return _over_planes(down, copy_row)
+    return _over_planes(down, copy_lines)
 
 
 def reverse(isa: Isa, unit: int) -> LoopNest:
     """Units of some bytes run backwards through the source. A row fills at least a register."""
     lanes, word = REGISTER_BYTES // unit, f"u{unit}"
 
-    def copy_row(args: PlanesCall, source: Pointer, target: Pointer) -> None:
+    def copy_line(args: StridedCall, source: Pointer, target: Pointer) -> None:
         def copy_vector(x: Value) -> None:
             units = (source.view(word) + (1 - lanes - x)).load(lanes)
             (target.view(word) + x).store(units[::-1])
 
         cover(args.width, lanes, copy_vector)
 
-    return _over_planes(1, copy_row)
+    return _over_planes(1, copy_line)
 
 
 def interleave_sources(isa: Isa) -> LoopNest:
     @tile
     def interleave_all(args: InterleaveCall) -> None:
-        given = (getattr(args, f"source{number}") for number in range(MOST_INTERLEAVED))
-        sources = [source for source in given if source]
+        arguments = (getattr(args, f"source{number}") for number in range(MOST_INTERLEAVED))
+        sources = [source for source in arguments if source]
         count = len(sources)
         lanes = REGISTER_BYTES // args.target.dtype.itemsize
 
-        def step(row: Value) -> None:
+        def interleave_vector(row: Value) -> None:
             for at, part in enumerate(zipped([(source + row).load(lanes) for source in sources])):
                 (args.target + (row * count + at * lanes)).store(part)
 
-        cover(args.rows, lanes, step)
+        cover(args.rows, lanes, interleave_vector)
 
     def nest(args: InterleaveCall) -> None:
         interleave_all(args)

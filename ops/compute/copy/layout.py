@@ -34,8 +34,8 @@ class Layout(NamedTuple):
     offset: Size = 0
 
     @staticmethod
-    def of(whole: Tensor | View) -> Layout:
-        view = View.of(whole) if isinstance(whole, Tensor) else whole
+    def of(source: Tensor | View) -> Layout:
+        view = View.of(source) if isinstance(source, Tensor) else source
         axes = tuple(merged([loop]) for loop in zip(view.shape, view.strides))
         return Layout(view.tensor, axes, view.offset)
 
@@ -104,7 +104,7 @@ class Layout(NamedTuple):
         axes = ((),) * (len(shape) - len(self.axes)) + self.axes
         sizes = zip(axes, lined_up(self.shape, shape), shape)
         return self._replace(
-            axes=tuple(merged([(n, 0)]) if is_one(own) else a for a, own, n in sizes)
+            axes=tuple(merged([(new, 0)]) if is_one(old) else axis for axis, old, new in sizes)
         )
 
     def tiled(self, copies: Sequence[Size]) -> Layout:
@@ -121,8 +121,8 @@ class Layout(NamedTuple):
     def sliced(self, starts: Sequence[Size], shape: Shape) -> Layout | None:
         """None if it cuts an axis that has no single stride."""
         axes, offset = list(self.axes), self.offset
-        for axis, (start, length, whole) in enumerate(zip(starts, shape, self.shape)):
-            if not provably(length == whole):
+        for axis, (start, length, size) in enumerate(zip(starts, shape, self.shape)):
+            if not provably(length == size):
                 if (stride := self.stride(axis)) is None:
                     return None
                 axes[axis], offset = merged([(length, stride)]), offset + start * stride
@@ -132,6 +132,6 @@ class Layout(NamedTuple):
         """The layout of a whole tensor that has these elements. Adds to `steps` if it is a copy."""
         if self.is_whole:
             return self
-        whole = self.tensor.like(self.shape)
-        steps += copy(self.view, whole)
-        return Layout.of(whole)
+        dense = self.tensor.like(self.shape)
+        steps += copy(self.view, dense)
+        return Layout.of(dense)

@@ -19,8 +19,8 @@ from .call import REGISTER_BYTES, CopyRunsCall, InterleaveCall, ReverseCall, Tra
 from .move import Move
 
 _WIDEST_PIECE = 64
-_PIECES = (1, 4, 16, _WIDEST_PIECE)  # for runs of a variable length
-_COLUMN = 16  # positions along the innermost loop that make one column of a step's grid
+_VARIABLE_PIECES = (1, 4, 16, _WIDEST_PIECE)  # for runs of a variable length
+_COLUMN_RUNS = 16  # positions along the innermost loop that make one column of a step's grid
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class View:
     def elements(self) -> Array:
         """Of a tensor whose value is known."""
         grids = np.indices([int(size) for size in self.shape], sparse=True)
-        steps = sum(grid * int(stride) for grid, stride in zip(grids, self.strides))
+        offsets = sum(grid * int(stride) for grid, stride in zip(grids, self.strides))
         elements = self.tensor.known.ravel()
-        return np.array(elements[int(self.offset) + steps], elements.dtype)
+        return np.array(elements[int(self.offset) + offsets], elements.dtype)
 
     def transposed(self, order: Sequence[int]) -> View:
         shape, strides = (tuple(sizes[at] for at in order) for sizes in (self.shape, self.strides))
@@ -64,7 +64,7 @@ class _Loop(NamedTuple):
     target: Size = 0
 
 
-def _is(size: Size, *others: Size) -> bool:
+def _all_equal(size: Size, *others: Size) -> bool:
     return all(provably(size == other) for other in others)
 
 
@@ -72,7 +72,9 @@ def _merged_loops(source: View, target: View) -> list[_Loop]:
     itemsize, loops = source.tensor.dtype.itemsize, [_Loop()]
     for size, *strides in zip(source.shape, source.strides, target.strides, strict=True):
         inner, outer = _Loop(size, *(stride * itemsize for stride in strides)), loops[-1]
-        if _is(outer.source, size * inner.source) and _is(outer.target, size * inner.target):
+        if _all_equal(outer.source, size * inner.source) and _all_equal(
+            outer.target, size * inner.target
+        ):
             loops[-1] = inner._replace(size=outer.size * size)
         elif not is_one(size):
             loops.append(inner)
@@ -83,25 +85,25 @@ def copy(source: View, target: View | Tensor) -> list[Step]:
     """Copy to a view of the same shape, or to a whole tensor of the same size."""
     if not all(source.shape):
         return []
-    kind = WholeCopy if isinstance(target, Tensor) else StridedCopy
+    general = WholeCopy if isinstance(target, Tensor) else StridedCopy
     target = View.of(target, source.shape) if isinstance(target, Tensor) else target
     loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
-    if len(loops) < 2 and all(_is(itemsize, loop.source, loop.target) for loop in loops):
+    if len(loops) < 2 and all(_all_equal(itemsize, loop.source, loop.target) for loop in loops):
         count = product(source.shape)
         return [Move(source.tensor, target.tensor, source.offset, target.offset, count)]
-    return [(ChannelCopy if _are_channels(source, target) else kind)(source, target)]
+    return [(ChannelCopy if _are_channels(source, target) else general)(source, target)]
 
 
 def _are_channels(source: View, target: View) -> bool:
     """Whether both are some neighbouring elements of every pixel of their tensors."""
     loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
-    if len(loops) != 2 or not _is(itemsize, loops[1].source, loops[1].target):
+    if len(loops) != 2 or not _all_equal(itemsize, loops[1].source, loops[1].target):
         return False
-    (pixels, *row_strides), run = loops[0], loops[1].size * itemsize
-    return not varies(run, source.offset, target.offset, *row_strides) and all(
-        view.offset * itemsize + run <= row_stride
-        and provably(pixels * row_stride == view.tensor.nbytes)
-        for view, row_stride in zip((source, target), row_strides)
+    (pixels, *pixel_strides), run = loops[0], loops[1].size * itemsize
+    return not varies(run, source.offset, target.offset, *pixel_strides) and all(
+        view.offset * itemsize + run <= pixel_stride
+        and provably(pixels * pixel_stride == view.tensor.nbytes)
+        for view, pixel_stride in zip((source, target), pixel_strides)
     )
 
 
@@ -124,7 +126,7 @@ def run_pieces(emitter: Emitter, nbytes: Size) -> Iterator[tuple[int, int]]:
     """How `kernels.copying.copy_run` covers a run: a piece's bytes, and 1 or 2 pieces, or 0 for a
     loop of them."""
     if not isinstance(nbytes, int):
-        yield from ((piece, 0) for piece in emitter.cases(nbytes, _PIECES))
+        yield from ((piece, 0) for piece in emitter.cases(nbytes, _VARIABLE_PIECES))
         return
     piece = min(floor_power(nbytes), _WIDEST_PIECE)
     exact = nbytes == piece <= 4  # longer runs gain too little to earn a kernel of their own
@@ -149,16 +151,20 @@ class StridedCopy(Step):
         self.source_offset, self.target_offset = source.offset * itemsize, target.offset * itemsize
         loops, self.mask = _merged_loops(source, target), 0 if repeats else -1
         self.run: Size = itemsize
-        if loops and _is(itemsize, loops[-1].target, itemsize if repeats else loops[-1].source):
+        if loops and _all_equal(
+            itemsize, loops[-1].target, itemsize if repeats else loops[-1].source
+        ):
             self.run *= loops.pop().size
         self.across = loops.pop() if loops else _Loop()
         for n, loop in enumerate(loops):
-            if _is(self.run, -loop.source):  # from its other end it may be a transpose
+            if _all_equal(self.run, -loop.source):  # from its other end it may be a transpose
                 self.source_offset += (loop.size - 1) * loop.source
                 self.target_offset += (loop.size - 1) * loop.target
                 loops[n] = _Loop(loop.size, -loop.source, -loop.target)
         adjacent = [
-            n for n, loop in enumerate(loops) if _is(self.run, loop.source, self.across.target)
+            n
+            for n, loop in enumerate(loops)
+            if _all_equal(self.run, loop.source, self.across.target)
         ]
         self.transposes: Size = 0  # or 1, which with variable sizes is if a whole tile fits
         self.reverses: Size = 0  # or 1, likewise
@@ -176,7 +182,7 @@ class StridedCopy(Step):
         else:
             self.down = loops.pop() if loops else _Loop()
             run_cycles = 1 + estimate(self.run) / 16
-            backwards = _is(self.run, -self.across.source, self.across.target)
+            backwards = _all_equal(self.run, -self.across.source, self.across.target)
             if backwards and fixed_or(self.run, 0) in (1, 2, 4):
                 self.reverses = smaller(self.across.size * self.run // REGISTER_BYTES, 1)
                 run_cycles = estimate(self.run) / 8
@@ -185,16 +191,16 @@ class StridedCopy(Step):
         self.outer_count = len(loops)
         planes = product(loop.size for loop in loops)
         self.rows = planes * bounded(self.down.size // self.tile_height, 1)
-        self.columns = larger(self.across.size // _COLUMN, 1)
+        self.columns = larger(self.across.size // _COLUMN_RUNS, 1)
         lines = estimate(planes * self.down.size)
         self.cycles = lines * (estimate(self.across.size) * run_cycles + 2)
 
-    def displacement(self) -> dict[str, Any]:
+    def dynamic_offset(self) -> dict[str, Any]:
         """The fields of `PlanesCall` that move the target at run time."""
         return {}
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        first, width, _ = columns.in_elements(self.columns, _COLUMN, self.across.size)
+        first, width, _ = columns.in_elements(self.columns, _COLUMN_RUNS, self.across.size)
         planes: dict[str, Any] = {
             "source": Ref(self.inputs[0], self.source_offset + first * self.across.source, UINT8),
             "target": Ref(self.output, self.target_offset + first * self.across.target, UINT8),
@@ -209,7 +215,7 @@ class StridedCopy(Step):
             "width": width,
             "source_step": self.across.source,
             "target_step": self.across.target,
-            **self.displacement(),
+            **self.dynamic_offset(),
         }
         for _ in emitter.when(self.transposes > 0):
             down, across = self.tile
@@ -229,13 +235,17 @@ class WholeCopy(StridedCopy):
     def __init__(self, source: View, target: View) -> None:
         super().__init__(source, target)
         self.views, channels = (source, target), fixed_or((1, *target.tensor.shape)[-1], 0)
-        down = [at for at, stride in enumerate(target.strides) if provably(stride == channels)]
-        self.outer_axes, self.output_channels = (down[-1] + 1, channels) if down else (0, 0)
+        pixel_axes = [
+            at for at, stride in enumerate(target.strides) if provably(stride == channels)
+        ]
+        self.outer_axes, self.output_channels = (
+            (pixel_axes[-1] + 1, channels) if pixel_axes else (0, 0)
+        )
 
     def space_output(self, row_stride: int) -> None:
         (source, target), count = self.views, self.outer_axes
-        apart = [stride // self.output_channels * row_stride for stride in target.strides[:count]]
-        self._arrange(source, replace(target, strides=(*apart, *target.strides[count:])))
+        widened = [stride // self.output_channels * row_stride for stride in target.strides[:count]]
+        self._arrange(source, replace(target, strides=(*widened, *target.strides[count:])))
 
 
 class ChannelCopy(StridedCopy):

@@ -32,13 +32,13 @@ class Overwrite(StridedCopy):
         self.inputs.append(starts)
         self.index_type = starts.dtype
         free = [
-            (axis, whole - part, stride * output.dtype.itemsize)
-            for axis, (whole, part, stride) in enumerate(zip(output.shape, update.shape, strides))
-            if not provably(whole == part)
+            (axis, size - length, stride * output.dtype.itemsize)
+            for axis, (size, length, stride) in enumerate(zip(output.shape, update.shape, strides))
+            if not provably(size == length)
         ]
         self.free_axes, self.free_count = size_table([n for axis in free for n in axis]), len(free)
 
-    def displacement(self) -> dict[str, Any]:
+    def dynamic_offset(self) -> dict[str, Any]:
         return {
             "starts": self.inputs[1].at(0, self.index_type),
             "free_axes": self.free_axes.at(),

@@ -62,18 +62,18 @@ class FunctionCall(Call):
     shift: MaybeInteger = ABSENT
 
 
-class MapCall(FunctionCall, builder="kernel.block"):
+class MapCall(FunctionCall, builder="kernel.map_block"):
     rows: Integer
 
 
-class BroadcastCall(FunctionCall, builder="kernel.broadcast"):
+class BroadcastCall(FunctionCall, builder="kernel.map_broadcast"):
     layout: Address  # for each outer axis, innermost first: its size, and every operand's stride
     axes: Integer
     start: Integer
     stop: Integer
 
 
-class AnyWithinCall(Call, builder="kernel.any_within"):
+class AnyInRangeCall(Call, builder="kernel.any_in_range"):
     source: Address
     count: Integer
     low: Number

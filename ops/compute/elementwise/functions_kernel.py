@@ -76,11 +76,11 @@ def _square(value: Value) -> Value:
     return value * value
 
 
-def _whole_power(base: Value, exponent: int) -> Value:
+def _integer_power(base: Value, exponent: int) -> Value:
     """In the runtime's order of multiplications."""
     if exponent == 1:
         return base
-    even = _square(_whole_power(base, exponent // 2))
+    even = _square(_integer_power(base, exponent // 2))
     return even * base if exponent % 2 else even
 
 
@@ -99,10 +99,10 @@ def _power(base: Value, exponent: Value) -> Value:
 
 def _power_by_scalar(isa: Isa, args: FunctionCall, base: Value, exponent: Value) -> Value:
     """The runtime multiplies if a lone exponent is nearly whole, and its products stay finite."""
-    whole = math("floor", exponent + 0.5)
-    multiplies = (abs(exponent - whole) < 1e-5) & (whole >= 1) & (whole < 2.0**31)
-    result = math("pow", base, select(multiplies, whole, exponent))
-    return select(multiplies & (whole > 1), isa.clamp(result, *limits(FLOAT32)), result)
+    nearest = math("floor", exponent + 0.5)
+    multiplies = (abs(exponent - nearest) < 1e-5) & (nearest >= 1) & (nearest < 2.0**31)
+    result = math("pow", base, select(multiplies, nearest, exponent))
+    return select(multiplies & (nearest > 1), isa.clamp(result, *limits(FLOAT32)), result)
 
 
 def _gelu_by_tanh(isa: Isa, args: FunctionCall, x: Value) -> Value:
@@ -158,7 +158,7 @@ FUNCTIONS: dict[str, Function] = {
     "floor_mod": _plain(_floor_mod),
     "power": _plain(_power),
     "power_by_scalar": _power_by_scalar,
-    **{name: _clamped(partial(_whole_power, exponent=n)) for n, name in WHOLE_POWERS.items()},
+    **{name: _clamped(partial(_integer_power, exponent=n)) for n, name in WHOLE_POWERS.items()},
     "maximum": _plain(lambda x, y: select(x > y, x, y)),
     "minimum": _plain(lambda x, y: select(x < y, x, y)),
     "squared_difference": _plain(lambda x, y: _square(x - y)),
@@ -190,9 +190,9 @@ FUNCTIONS: dict[str, Function] = {
     "quantized_logistic": int16_kernel.logistic,
     "quantized_tanh": int16_kernel.tanh,
     "quantized_swish": int16_kernel.swish,
-    "curve": int16_kernel.sampled,
+    "curve": int16_kernel.piecewise_linear,
 }
-_OF_FLOAT16: dict[str, Function] = {
+_FLOAT16_FUNCTIONS: dict[str, Function] = {
     **{name: FUNCTIONS[name] for name in ("copy", "clamp", "abs", "negate", "maximum", "minimum")},
     **{name: FUNCTIONS[name] for name in ("add", "subtract", "multiply", "prelu", "leaky_relu")},
     "logistic": lambda isa, args, x: logistic_of_float16(isa, x),
@@ -202,9 +202,9 @@ _OF_FLOAT16: dict[str, Function] = {
 
 def working_type(stored: DType, functions: Iterable[str]) -> DType:
     """Float16s are widened for functions that need more bits than they have."""
-    needs_more = stored == FLOAT16 and set(functions) - {*_OF_FLOAT16, "source", "number"}
+    needs_more = stored == FLOAT16 and set(functions) - {*_FLOAT16_FUNCTIONS, "source", "number"}
     return FLOAT32 if needs_more else stored
 
 
 def function_for(name: str, working: DType) -> Function:
-    return (_OF_FLOAT16 if working == FLOAT16 else FUNCTIONS)[name]
+    return (_FLOAT16_FUNCTIONS if working == FLOAT16 else FUNCTIONS)[name]

@@ -21,19 +21,19 @@ from ...numerics.quantization import require_symmetric, round_half_away, same_qu
 from .step import Formula
 
 ShortFunction = Callable[[Node, bool], Formula]
-_CURVE_CYCLES = 10
+_INTERPOLATION_CYCLES = 10
 _UNCLAMPED = dict(zip(("low", "high"), limits(INT16)))
 
 
-def _ratio(node: Node) -> dict[str, Any]:
+def _scale_ratio(node: Node) -> dict[str, Any]:
     require_symmetric(node.inputs[0], node.output)
     return factor(node.inputs[0].scale, over=node.output.scale).last_arguments()
 
 
 def relu(node: Node, low: float, high: float) -> Formula:
-    ratio = _ratio(node)
-    ends = np.clip(np.array([low, high], FLOAT32) / node.output.scale, *limits(INT16))
-    bounds = dict(zip(("low", "high"), map(int, round_half_away(ends))))
+    ratio = _scale_ratio(node)
+    quantized = np.clip(np.array([low, high], FLOAT32) / node.output.scale, *limits(INT16))
+    bounds = dict(zip(("low", "high"), map(int, round_half_away(quantized))))
     if same_quantization(node.inputs[0], node.output):
         return Formula("clamp", {**bounds})
     return Formula("requantize", ratio | bounds, 4)
@@ -48,7 +48,7 @@ def leaky_relu(node: Node, fused: bool) -> Formula:
 
 
 def absolute(node: Node, fused: bool) -> Formula:
-    return Formula("quantized_abs", _ratio(node) | _UNCLAMPED, 4)
+    return Formula("quantized_abs", _scale_ratio(node) | _UNCLAMPED, 4)
 
 
 def sqrt(node: Node, fused: bool) -> Formula:
@@ -58,7 +58,7 @@ def sqrt(node: Node, fused: bool) -> Formula:
     return Formula("quantized_sqrt", scales | _UNCLAMPED, 12)
 
 
-def _sigmoid(node: Node, name: str, curve: Tensor, exact_exponents: tuple[int, ...]) -> Formula:
+def _sigmoid(node: Node, name: str, table: Tensor, exact_exponents: tuple[int, ...]) -> Formula:
     """The curve's input counts in thirds of 2**-12."""
     source, output = node.inputs[0], node.output
     require_symmetric(source, output)
@@ -72,7 +72,7 @@ def _sigmoid(node: Node, name: str, curve: Tensor, exact_exponents: tuple[int, .
             gain, shift = 2 * gain, shift + 1
     require(gain < 2**31 and shift <= 30, "its input's scale is too large or too small")
     scaling = {"gain": int(gain), "shift": shift} if gain < 2**15 else {"wide_gain": int(gain)}
-    return Formula(name, {"curve": curve.at(), **scaling}, _CURVE_CYCLES)
+    return Formula(name, {"curve": table.at(), **scaling}, _INTERPOLATION_CYCLES)
 
 
 def logistic(node: Node, fused: bool = False) -> Formula:
@@ -84,16 +84,18 @@ def tanh(node: Node, fused: bool) -> Formula:
     return _sigmoid(node, "quantized_tanh", curves.tanh(), (-12, -11))
 
 
-def _curve(node: Node, fused: bool, knots: Callable[[], Array]) -> Formula:
-    curve = node.memo.once(("curve", fused), lambda: curves.segments(knots()))
-    return Formula("curve", {"curve": curve.at()}, _CURVE_CYCLES)
+def _piecewise_linear(node: Node, fused: bool, knots: Callable[[], Array]) -> Formula:
+    table = node.memo.once(("curve", fused), lambda: curves.segments(knots()))
+    return Formula("curve", {"curve": table.at()}, _INTERPOLATION_CYCLES)
 
 
 def _from_libm(node: Node, fused: bool, name: str) -> Formula:
     """A node is checked before its target is known, so both kinds of knots are recorded then."""
     source, output = ((float(t.scale), t.zero_point) for t in (node.inputs[0], node.output))
-    knots = {each: libm.short_knots(name, source, output, each) for each in (False, True)}
-    return _curve(node, fused, lambda: knots[fused])
+    knots = {
+        contracts: libm.short_knots(name, source, output, contracts) for contracts in (False, True)
+    }
+    return _piecewise_linear(node, fused, lambda: knots[fused])
 
 
 def exp(node: Node, fused: bool) -> Formula:
@@ -111,10 +113,12 @@ def log(node: Node, fused: bool) -> Formula:
 
 
 def rsqrt(node: Node, fused: bool) -> Formula:
-    require_symmetric(*(ends := (node.inputs[0], node.output)))
-    domain, image = (curves.real_ends(t.scale, t.zero_point, np.float32) for t in ends)
+    require_symmetric(*(tensors := (node.inputs[0], node.output)))
+    domain, image = (curves.real_ends(t.scale, t.zero_point, np.float32) for t in tensors)
 
     def function(x: Array) -> Array:
         return np.where(x > 0, 1 / np.sqrt(x), limits(INT16)[1] * node.output.scale)
 
-    return _curve(node, fused, lambda: curves.sampled_knots(function, domain, image, fused))
+    return _piecewise_linear(
+        node, fused, lambda: curves.sampled_knots(function, domain, image, fused)
+    )

@@ -10,13 +10,13 @@ from . import quantized_kernel
 from .call import FunctionCall
 
 
-def along(isa: Isa, curve: Pointer, value: Value) -> Value:
+def along(isa: Isa, table: Pointer, value: Value) -> Value:
     """The upper nine bits choose a segment of a sampled curve."""
-    starts, rises = find_segments(isa, curve, SAMPLED_SEGMENTS, value.view(UINT16) ^ 0x8000)
+    starts, rises = find_segments(isa, table, SAMPLED_SEGMENTS, value.view(UINT16) ^ 0x8000)
     return starts + part_of_rise(isa, rises, (value & 127) << 8, rounds=True)
 
 
-def _along_sigmoid(isa: Isa, args: FunctionCall, value: Value, spare_bits: int) -> Value:
+def _sigmoid(isa: Isa, args: FunctionCall, value: Value, extra_bits: int) -> Value:
     """An odd function. `spare_bits` of both the scaled value and the curve are rounded off."""
     assert args.curve
     if args.wide_gain is None:
@@ -25,27 +25,27 @@ def _along_sigmoid(isa: Isa, args: FunctionCall, value: Value, spare_bits: int) 
     else:  # this can wrap, as it does in the reference
         scaled = value.astype(INT32) * args.wide_gain.astype(INT32)
         is_negative = scaled < 0
-    size, bits = abs(scaled).view(UINT32), 8 + spare_bits
-    positions = saturated_positions(isa, size >> spare_bits)  # the curve ends flat
+    magnitude, bits = abs(scaled).view(UINT32), 8 + extra_bits
+    positions = saturated_positions(isa, magnitude >> extra_bits)  # the curve ends flat
     starts, rises = find_segments(isa, args.curve, SIGMOID_SEGMENTS, positions)
-    fractions = (size.astype(INT16) & (1 << bits) - 1) << 15 - bits
-    heights = starts + part_of_rise(isa, rises, fractions, rounds=not spare_bits)
-    heights = (heights.view(UINT16) >> spare_bits).view(INT16)
+    fractions = (magnitude.astype(INT16) & (1 << bits) - 1) << 15 - bits
+    heights = starts + part_of_rise(isa, rises, fractions, rounds=not extra_bits)
+    heights = (heights.view(UINT16) >> extra_bits).view(INT16)
     return select(is_negative, -heights, heights)  # type: ignore[no-any-return]
 
 
 def tanh(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    return _along_sigmoid(isa, args, value, spare_bits=0)
+    return _sigmoid(isa, args, value, spare_bits=0)
 
 
 def logistic(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    return _along_sigmoid(isa, args, value, spare_bits=1) + (1 << 14)
+    return _sigmoid(isa, args, value, spare_bits=1) + (1 << 14)
 
 
 def swish(isa: Isa, args: FunctionCall, value: Value) -> Value:
     return quantized_kernel.multiply(isa, args, value, logistic(isa, args, value))
 
 
-def sampled(isa: Isa, args: FunctionCall, value: Value) -> Value:
+def piecewise_linear(isa: Isa, args: FunctionCall, value: Value) -> Value:
     assert args.curve
     return along(isa, args.curve, value)

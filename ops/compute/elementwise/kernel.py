@@ -6,7 +6,7 @@ from ...core.elements import BOOL, FLOAT16, INT64
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile, tile_returning
 from ...simd.vector import Pointer, Value, minimum, repeat, scalar, when
-from .call import OPERANDS, AnyWithinCall, BroadcastCall, FunctionCall, MapCall
+from .call import OPERANDS, AnyInRangeCall, BroadcastCall, FunctionCall, MapCall
 from .functions_kernel import function_for, working_type
 
 
@@ -14,10 +14,10 @@ def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Valu
     """Fill a row of at least `lanes` elements. `compute` gives the vector at an index."""
     # The last vector overlaps the others, so it is computed before they overwrite its input.
     last = width - lanes
-    ending = compute(last)
+    tail = compute(last)
     with when(last > 0):
         repeat((width - 1) / lanes, lambda n, _: (target + n * lanes).store(compute(n * lanes)))
-    (target + last).store(ending)
+    (target + last).store(tail)
 
 
 def _row_mapper(
@@ -27,11 +27,11 @@ def _row_mapper(
 
     def map_row(args: FunctionCall, offsets: Sequence[Value | int], target_offset: Value) -> None:
         sources = [getattr(args, name) + offset for name, offset in zip(OPERANDS, offsets)]
-        fixed = {n: source.load().splat(lanes) for n, source in enumerate(sources) if repeated[n]}
+        splats = {n: source.load().splat(lanes) for n, source in enumerate(sources) if repeated[n]}
 
         def compute(at: Value) -> Value:
             values = [
-                fixed[n] if n in fixed else (s + at).load(lanes) for n, s in enumerate(sources)
+                splats[n] if n in splats else (s + at).load(lanes) for n, s in enumerate(sources)
             ]
             stored = args.target.dtype
             working = working_type(stored, [function])
@@ -45,24 +45,24 @@ def _row_mapper(
     return map_row
 
 
-def block(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
+def map_block(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
     map_row = _row_mapper(isa, function, repeated, lanes)
 
     @tile
-    def map_block(args: MapCall) -> None:
-        def step(row: Value, _: None) -> None:
+    def map_rows(args: MapCall) -> None:
+        def map_next(row: Value, _: None) -> None:
             start = row * args.row_stride
             map_row(args, [0 if is_scalar else start for is_scalar in repeated], start)
 
-        repeat(args.rows, step)
+        repeat(args.rows, map_next)
 
     def nest(args: MapCall) -> None:
-        map_block(args)
+        map_rows(args)
 
     return nest
 
 
-def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
+def map_broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
     map_row = _row_mapper(isa, function, repeated, lanes)
     fields = 1 + len(repeated)
 
@@ -75,16 +75,19 @@ def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -
 
         def locate(number: Value, state: list[Value]) -> list[Value]:
             (rest, *offsets), (size, *strides) = state, axis(number)
-            return [rest / size, *(at + rest % size * by for at, by in zip(offsets, strides))]
+            return [
+                rest / size,
+                *(at + rest % size * stride for at, stride in zip(offsets, strides)),
+            ]
 
-        def step(row: Value, _: None) -> None:
+        def map_next(row: Value, _: None) -> None:
             starts = [offset + row * row_stride for offset, row_stride in zip(offsets, row_strides)]
             map_row(args, starts, (first_row + row) * args.row_stride)
 
         _, *offsets = repeat(args.axes, locate, [first_row, *[scalar(0, INT64)] * len(repeated)])
         height, *row_strides = axis(0)
         rows = minimum(height - first_row % height, args.stop - first_row)
-        repeat(rows, step)
+        repeat(rows, map_next)
         return rows
 
     def nest(args: BroadcastCall) -> None:
@@ -95,18 +98,18 @@ def broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -
     return nest
 
 
-def any_within(isa: Isa) -> LoopNest:
+def any_in_range(isa: Isa) -> LoopNest:
     @tile_returning(INT64)
-    def search(args: AnyWithinCall) -> Value:
+    def scan(args: AnyInRangeCall) -> Value:
         low, high = (limit.astype(args.source.dtype) for limit in (args.low, args.high))
 
-        def step(index: Value, found: Value) -> Value:  # simple enough for LLVM to vectorize
+        def test(index: Value, found: Value) -> Value:  # simple enough for LLVM to vectorize
             value = (args.source + index).load()
             return found | ((value >= low) & (value <= high))
 
-        return repeat(args.count, step, scalar(0, BOOL))
+        return repeat(args.count, test, scalar(0, BOOL))
 
-    def nest(args: AnyWithinCall) -> int:
-        return search(args)
+    def nest(args: AnyInRangeCall) -> int:
+        return scan(args)
 
     return nest

@@ -14,22 +14,22 @@ def _centred(isa: Isa, value: Value, zero_point: Value | None) -> Value:
     if zero_point is None:
         return value.astype(INT32)
     # NEON widens bytes in two moves, and the first can subtract. x86 widens in one.
-    kind = INT16 if isa.tier.is_arm and value.dtype in BYTES else INT32
-    return (value.astype(kind) - zero_point.astype(kind)).astype(INT32)
+    dtype = INT16 if isa.tier.is_arm and value.dtype in BYTES else INT32
+    return (value.astype(dtype) - zero_point.astype(dtype)).astype(INT32)
 
 
 def _both_centred(isa: Isa, args: FunctionCall, first: Value, second: Value) -> tuple[Value, Value]:
     return _centred(isa, first, args.first_zero), _centred(isa, second, args.second_zero)
 
 
-def _stored(isa: Isa, args: FunctionCall, levels: Value) -> Value:
+def _to_output(isa: Isa, args: FunctionCall, quantized: Value) -> Value:
     if args.target.dtype in BYTES:
-        return isa.to_bytes([levels], args.zero_point, args.low, args.high)
+        return isa.to_bytes([quantized], args.zero_point, args.low, args.high)
     if args.zero_point is not None:
-        levels += args.zero_point.astype(INT32)
+        quantized += args.zero_point.astype(INT32)
     if args.target.dtype == INT16:
-        return isa.to_shorts([levels], args.low, args.high)
-    return isa.clamp(levels, args.low.astype(INT32), args.high.astype(INT32))
+        return isa.to_shorts([quantized], args.low, args.high)
+    return isa.clamp(quantized, args.low.astype(INT32), args.high.astype(INT32))
 
 
 def _factor(args: FunctionCall, lanes: int, prefix: str = "") -> list[Value]:
@@ -38,29 +38,33 @@ def _factor(args: FunctionCall, lanes: int, prefix: str = "") -> list[Value]:
     return [getattr(args, prefix + name).astype(INT32).splat(lanes) for name in names]
 
 
-def _stored_smaller(isa: Isa, args: FunctionCall, value: Value) -> Value:
+def _requantize_down(isa: Isa, args: FunctionCall, value: Value) -> Value:
     """Rescale and store, given a right shift of 1 or more. That is nearly always so, and faster."""
     to_bytes = args.target.dtype in BYTES
     if isa.tier.is_arm and not to_bytes:  # its `rescale_down` keeps too few bits
         product = fixed_point.times(isa, value, args.multiplier.astype(INT32))
         lowered = product + (product >> 31)
-        return _stored(isa, args, fixed_point.shift_half_up(isa, lowered, args.right.astype(INT32)))
+        return _to_output(
+            isa, args, fixed_point.shift_half_up(isa, lowered, args.right.astype(INT32))
+        )
     multiplier, right = (v.astype(INT32).splat(isa.lanes) for v in (args.multiplier, args.right))
     nudge = ((1 << args.right.astype(INT64) + 30) + (1 << 30)).splat(isa.lanes // 2).view(INT32)
     requantization = {"multiplier": multiplier, "odd_multiplier": multiplier}
     requantization |= {"even_nudge": nudge, "odd_nudge": nudge}
     requantization |= {"right": right, "left_to_halves": 17 - right, "right_less_one": right - 1}
     vectors = value.resized(max(value.lanes, isa.lanes)).pieces(isa.lanes)
-    levels = [isa.rescale_down(vector, requantization, signed=True) for vector in vectors]
+    quantized = [isa.rescale_down(vector, requantization, signed=True) for vector in vectors]
     if not to_bytes:
-        return _stored(isa, args, concatenate(levels)[: value.lanes])
-    return isa.to_bytes(levels, args.zero_point, args.low, args.high, rescaled=True)[: value.lanes]
+        return _to_output(isa, args, concatenate(quantized)[: value.lanes])
+    return isa.to_bytes(quantized, args.zero_point, args.low, args.high, rescaled=True)[
+        : value.lanes
+    ]
 
 
-def _finish(isa: Isa, args: FunctionCall, value: Value) -> Value:
+def _requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
     if args.left is not None:
-        return _stored(isa, args, isa.rescale(value, *_factor(args, value.lanes)))
-    return _stored_smaller(isa, args, value)
+        return _to_output(isa, args, isa.rescale(value, *_factor(args, value.lanes)))
+    return _requantize_down(isa, args, value)
 
 
 def _on_common_scale(
@@ -76,17 +80,17 @@ def _on_common_scale(
 
 def add(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     coarse, fine = _on_common_scale(isa, args, operands, headroom(args.target.dtype))
-    return _finish(isa, args, coarse + fine)
+    return _requantize(isa, args, coarse + fine)
 
 
 def subtract(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     coarse, fine = _on_common_scale(isa, args, operands, headroom(args.target.dtype))
-    return _finish(isa, args, coarse - fine)
+    return _requantize(isa, args, coarse - fine)
 
 
 def subtract_from(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     coarse, fine = _on_common_scale(isa, args, operands, headroom(args.target.dtype))
-    return _finish(isa, args, fine - coarse)
+    return _requantize(isa, args, fine - coarse)
 
 
 def shifted_down(args: FunctionCall, value: Value) -> Value:
@@ -110,30 +114,32 @@ def weighted_sum(isa: Isa, args: FunctionCall, first: Value, second: Value) -> V
     """ADD or SUB, by weights that were shown at load to give the same bytes."""
     terms = (first, args.first_weight), (second, args.second_weight)
     if isa.tier.is_arm:
-        return _weighted_in_halves(isa, args, terms)
+        return _weighted_sum_neon(isa, args, terms)
     total = args.bias.astype(INT32)
     for value, weight in terms:
         total += value.astype(INT32) * weight.astype(INT32)
-    return _stored(isa, args, total >> args.shift.astype(INT32))
+    return _to_output(isa, args, total >> args.shift.astype(INT32))
 
 
-def _weighted_in_halves(isa: Isa, args: FunctionCall, terms: Sequence[Sequence[Value]]) -> Value:
+def _weighted_sum_neon(isa: Isa, args: FunctionCall, terms: Sequence[Sequence[Value]]) -> Value:
     """NEON is slow to widen twice and to multiply 32 bits. The shift keeps only the upper half of
     the sum, and the weights' upper halves can join that in 16 bits."""
-    shorts = [(_by_registers(value.astype(INT16)), weight) for value, weight in terms]
+    shorts = [(_opaque_registers(value.astype(INT16)), weight) for value, weight in terms]
     first, second = (
         value.astype(INT32) * weight.astype(INT16).splat(value.lanes).astype(INT32)
         for value, weight in shorts
     )
-    upper = ((_by_registers(first + second) + args.bias.astype(INT32)) >> 16).astype(INT16)
+    upper = ((_opaque_registers(first + second) + args.bias.astype(INT32)) >> 16).astype(INT16)
     for value, weight in shorts:
-        upper = _by_registers(upper) + value * ((weight + (1 << 15)) >> 16).astype(INT16)
-    levels = upper >> (args.shift - 16).astype(INT16)
-    zero_point, low, high = (each.astype(INT16) for each in (args.zero_point, args.low, args.high))
-    return isa.clamp(levels + zero_point, low, high).astype(UINT8)
+        upper = _opaque_registers(upper) + value * ((weight + (1 << 15)) >> 16).astype(INT16)
+    quantized = upper >> (args.shift - 16).astype(INT16)
+    zero_point, low, high = (
+        argument.astype(INT16) for argument in (args.zero_point, args.low, args.high)
+    )
+    return isa.clamp(quantized + zero_point, low, high).astype(UINT8)
 
 
-def _by_registers(value: Value) -> Value:
+def _opaque_registers(value: Value) -> Value:
     """Undisguised, LLVM widens bytes to 32 bits at once, and reorders sums."""
     lanes = 16 // value.dtype.itemsize
     if value.lanes % lanes:
@@ -144,27 +150,27 @@ def _by_registers(value: Value) -> Value:
 def squared_difference(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     coarse, fine = _on_common_scale(isa, args, operands, 7)
     difference = coarse - fine
-    return _finish(isa, args, difference * difference)
+    return _requantize(isa, args, difference * difference)
 
 
 def multiply(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     first, second = _both_centred(isa, args, *operands)
-    return _finish(isa, args, first * second)
+    return _requantize(isa, args, first * second)
 
 
 def divide(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     dividend, divisor = _both_centred(isa, args, *operands)
     dividend = select(divisor < 0, -dividend, dividend)
     inverse, right = fixed_point.reciprocal(isa, maximum(abs(divisor), 1))
-    spare = fixed_point.leading_zeros(dividend ^ dividend >> 31) - 1
-    quotient = fixed_point.times(isa, dividend << spare, inverse)
+    headroom_bits = fixed_point.leading_zeros(dividend ^ dividend >> 31) - 1
+    quotient = fixed_point.times(isa, dividend << headroom_bits, inverse)
     product = fixed_point.times(isa, quotient, args.multiplier.astype(INT32))
-    shift = right + spare - args.exponent.astype(INT32)
+    shift = right + headroom_bits - args.exponent.astype(INT32)
     # The reference shifts by 32 or more for a small dividend, and by less than 0 for a quotient
     # far out of range. Its CPUs take that modulo 32.
     wrapped = (product >> (shift & 31)) + (product >= 0).astype(INT32)
     rounded = isa.rounding_shift(product, shift & 31)
-    return _stored(isa, args, select((shift & 32).differs(0), wrapped, rounded))
+    return _to_output(isa, args, select((shift & 32).differs(0), wrapped, rounded))
 
 
 def _rescaled_by_sign(isa: Isa, args: FunctionCall, value: Value, if_negative: Value) -> Value:
@@ -174,49 +180,51 @@ def _rescaled_by_sign(isa: Isa, args: FunctionCall, value: Value, if_negative: V
 
 def prelu(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     value, alpha = _both_centred(isa, args, *operands)
-    return _stored(isa, args, _rescaled_by_sign(isa, args, value, value * alpha))
+    return _to_output(isa, args, _rescaled_by_sign(isa, args, value, value * alpha))
 
 
 def leaky_relu(isa: Isa, args: FunctionCall, value: Value) -> Value:
     """The `gain` is the slope's sign, which comes after the rounding."""
     value = _centred(isa, value, args.first_zero)
-    levels = _rescaled_by_sign(isa, args, value, value)
+    quantized = _rescaled_by_sign(isa, args, value, value)
     flips = (value & args.gain.astype(INT32)) >> 31
-    return _stored(isa, args, (levels ^ flips) - flips)
+    return _to_output(isa, args, (quantized ^ flips) - flips)
 
 
 def absolute(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    return _finish(isa, args, abs(_centred(isa, value, args.first_zero)))
+    return _requantize(isa, args, abs(_centred(isa, value, args.first_zero)))
 
 
 def requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    return _finish(isa, args, _centred(isa, value, args.first_zero))
+    return _requantize(isa, args, _centred(isa, value, args.first_zero))
 
 
 def square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
     """The reference truncates here."""
-    levels = math("sqrt", dequantize(isa, args, maximum(value, 0))) / args.output_scale
-    return _stored(isa, args, minimum(levels, 1 << 16).astype(INT32))
+    quantized = math("sqrt", dequantize(isa, args, maximum(value, 0))) / args.output_scale
+    return _to_output(isa, args, minimum(quantized, 1 << 16).astype(INT32))
 
 
 def inverse_square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    levels = _centred(isa, value, args.first_zero)
-    multiplier, right = fixed_point.inverse_square_root(isa, levels)
-    inverse = fixed_point.rescale(isa, levels * 0 + 1, multiplier, 20 - right)
+    quantized = _centred(isa, value, args.first_zero)
+    multiplier, right = fixed_point.inverse_square_root(isa, quantized)
+    inverse = fixed_point.rescale(isa, quantized * 0 + 1, multiplier, 20 - right)
     exponent = args.exponent.astype(INT32) - 20
     result = fixed_point.rescale(isa, inverse, args.multiplier.astype(INT32), exponent)
-    return _stored(isa, args, select(levels.equals(0), 255, result))
+    return _to_output(isa, args, select(quantized.equals(0), 255, result))
 
 
 def quantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    reach = 1 << 8 * args.target.dtype.itemsize
+    limit = 1 << 8 * args.target.dtype.itemsize
     if args.inverse is not None:  # NEON's conversion saturates, but would make a NaN zero
-        levels = math("fma", value, args.inverse, value * args.inverse_rest)
-        bounded = math("maxnum", levels, -reach)
+        quantized = math("fma", value, args.inverse, value * args.inverse_rest)
+        bounded = math("maxnum", quantized, -limit)
     else:
-        levels = value / args.scale
-        bounded = minimum(select(levels > -reach, levels, -reach), reach)  # a NaN is the lowest
-    return _stored(isa, args, isa.nearest_integers(bounded))
+        quantized = value / args.scale
+        bounded = minimum(
+            select(quantized > -limit, quantized, -limit), limit
+        )  # a NaN is the lowest
+    return _to_output(isa, args, isa.nearest_integers(bounded))
 
 
 def dequantize(isa: Isa, args: FunctionCall, value: Value) -> Value:

@@ -16,10 +16,10 @@ from ...core.tensor import Ref, Tensor, constant, size_table
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Bounds, Pointwise, Step
-from .call import OPERANDS, AnyWithinCall, BroadcastCall, MapCall
+from .call import OPERANDS, AnyInRangeCall, BroadcastCall, MapCall
 
-_COLUMN = 1024  # elements of a long row that a thread takes at the least
-_LONGEST_TILE = 512
+_COLUMN_ELEMENTS = 1024  # elements of a long row that a thread takes at the least
+_LONGEST_JOINED_ROW = 512
 # Arm's cores do not look far enough ahead to overlap such long chains from different turns.
 _LONG_CHAIN_CYCLES = 12
 
@@ -47,8 +47,8 @@ def map_elements(
     """`shapes` stand in for the operands' own, if those do not line up at their last axes."""
     shapes = [lined_up(shape, output.shape) for shape in shapes or [t.shape for t in operands]]
     full = [provably(product(shape) == output.size) for shape in shapes]
-    if all(whole or (t.is_constant and t.size == 1) for t, whole in zip(operands, full)):
-        return [Map(formula, operands, tuple(not whole for whole in full), output, target.tier)]
+    if all(is_full or (t.is_constant and t.size == 1) for t, is_full in zip(operands, full)):
+        return [Map(formula, operands, tuple(not is_full for is_full in full), output, target.tier)]
     merged = _merge_axes([*shapes, output.shape])
     steps: list[Step] = []
     operands, copies = list(operands), _copies_per_row(merged, target.tier)
@@ -75,10 +75,10 @@ def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
     *_, height, width = shapes[-1]
     if not isinstance(width, int) or any(not is_one(s[-2]) and is_one(s[-1]) for s in shapes):
         return 1
-    if provably(height * width < 4 * _LONGEST_TILE):
+    if provably(height * width < 4 * _LONGEST_JOINED_ROW):
         return 1
     factor = known_factor(height)
-    divisors = [n for n in range(1, max(_LONGEST_TILE // width, 1) + 1) if factor % n == 0]
+    divisors = [n for n in range(1, max(_LONGEST_JOINED_ROW // width, 1) + 1) if factor % n == 0]
     best = min(divisors, key=lambda n: _row_cost(n * width, tier) / n)
     return best if _row_cost(best * width, tier) / best < 0.7 * _row_cost(width, tier) else 1
 
@@ -111,7 +111,7 @@ def _row_cost(width: int, tier: Tier) -> int:
     return 4 + ceil_div(width, lanes) * (1 + ceil_div(lanes, tier.lanes))
 
 
-class _Mapping(Step):
+class _Elementwise(Step):
     """What the two kinds of map share."""
 
     def _describe(
@@ -132,7 +132,7 @@ class _Mapping(Step):
         return fields | {"target": self.output.at(offset, self.output_type)}
 
 
-class Map(_Mapping, Pointwise):
+class Map(_Elementwise, Pointwise):
     """Each operand is as large as the output, or else is one constant that is `repeated`."""
 
     def __init__(
@@ -174,7 +174,7 @@ class Map(_Mapping, Pointwise):
             )
 
 
-class Broadcast(_Mapping):
+class Broadcast(_Elementwise):
     """Its rows run along the last of the merged axes. Long ones are cut into columns.
 
     `shapes` are the operands' and then the output's.
@@ -194,7 +194,7 @@ class Broadcast(_Mapping):
         *shapes, (*outer, self.width) = shapes
         repeated = tuple(is_one(shape[-1]) and not is_one(self.width) for shape in shapes)
         self._describe(formula, operands, repeated, tier)
-        self.rows, self.columns = product(outer), larger(self.width // _COLUMN, 1)
+        self.rows, self.columns = product(outer), larger(self.width // _COLUMN_ELEMENTS, 1)
         self.cycles = formula.cycles * estimate(self.rows) * _row_cost(estimate(self.width), tier)
         layout: list[Size] = []
         for axis in reversed(range(len(outer))):
@@ -208,8 +208,8 @@ class Broadcast(_Mapping):
 
     def emit_rows(self, emitter: Emitter, rows: Span, width: Size) -> None:
         if provably(width % self.width == 0):
-            own = width // self.width
-            self._emit_part(emitter, Span(rows.start * own, rows.length * own), 0, self.width)
+            factor = width // self.width
+            self._emit_part(emitter, Span(rows.start * factor, rows.length * factor), 0, self.width)
             return
         least = lowest(width) if provably(self.width % width == 0) else 1
         elements = Span(rows.start * width, rows.length * width)
@@ -218,7 +218,9 @@ class Broadcast(_Mapping):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         left, width, _ = columns.in_elements(self.columns, self.width // self.columns, self.width)
-        self._emit_part(emitter, rows, left, bounded(width, min(lowest(self.width), _COLUMN)))
+        self._emit_part(
+            emitter, rows, left, bounded(width, min(lowest(self.width), _COLUMN_ELEMENTS))
+        )
 
     def _emit_part(self, emitter: Emitter, rows: Span, left: Size, width: Size) -> None:
         sources = [
@@ -256,4 +258,4 @@ class Refusal(Step):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         source = self.inputs[0].at(rows.start, self.dtype)
-        emitter.call(AnyWithinCall(source=source, count=rows.length, low=self.low, high=self.high))
+        emitter.call(AnyInRangeCall(source=source, count=rows.length, low=self.low, high=self.high))

@@ -32,14 +32,17 @@ class _Row:
                 self.uniform[number] = self._uniform(term)
 
     def start(self, name: str, spread: Spread) -> Pointer:
-        steps = {Spread.EACH: self.args.row_stride, Spread.ROW: 1}
-        return getattr(self.args, name) + self.row * steps.get(spread, 0)  # type: ignore[no-any-return]
+        strides = {Spread.EACH: self.args.row_stride, Spread.ROW: 1}
+        return getattr(self.args, name) + self.row * strides.get(spread, 0)  # type: ignore[no-any-return]
 
     def _apply(self, term: Term, operands: list[Value]) -> Value:
-        given = {"low": scalar(-inf, FLOAT32), "high": scalar(inf, FLOAT32)}  # these cost nothing
-        given |= {name: self.numbers[number] for name, number in term.parameters}
+        parameters = {
+            "low": scalar(-inf, FLOAT32),
+            "high": scalar(inf, FLOAT32),
+        }  # these cost nothing
+        parameters |= {name: self.numbers[number] for name, number in term.parameters}
         function = function_for(term.function, self.dtype)
-        return function(self.isa, SimpleNamespace(**given), *operands)
+        return function(self.isa, SimpleNamespace(**parameters), *operands)
 
     def _uniform(self, term: Term) -> Value:
         first = term.operands[0]
@@ -49,57 +52,59 @@ class _Row:
             return self.start(f"source{first}", term.spread).load(1).astype(self.dtype)
         if term.function not in REDUCTIONS.values():
             return self._apply(term, [self.uniform[number] for number in term.operands])
-        unseen = (self.args.width - self.leading * self.lanes).astype(INT32)
-        is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
-        ending = select(is_unseen, self.value(first, self.last, {}), 0)
+        remainder = (self.args.width - self.leading * self.lanes).astype(INT32)
+        is_new = vector(range(self.lanes)[::-1], INT32) < remainder
+        tail = select(is_new, self.value(first, self.last, {}), 0)
         accumulators = repeat_if_any(
-            self.leading, lambda n, sums: sums + self.value(first, n * self.lanes, {}), ending
+            self.leading, lambda n, sums: sums + self.value(first, n * self.lanes, {}), tail
         )
         total = across_lanes(Value.__add__, accumulators)
         return total if term.function == "sum" else total / self.args.width.astype(FLOAT32)
 
-    def value(self, number: int, at: Value, known: dict[int, Value]) -> Value:
+    def value(self, number: int, at: Value, computed: dict[int, Value]) -> Value:
         """A term's vector at an index. `known` has those of that index so far."""
-        if number not in known:
+        if number not in computed:
             term = self.terms[number]
             if number in self.uniform:
-                known[number] = self.uniform[number][0].splat(self.lanes)
+                computed[number] = self.uniform[number][0].splat(self.lanes)
             elif term.function == "source":
                 source = self.start(f"source{term.operands[0]}", term.spread)
-                known[number] = (source + at).load(self.lanes).astype(self.dtype)
+                computed[number] = (source + at).load(self.lanes).astype(self.dtype)
             else:
-                known[number] = self._apply(term, [self.value(n, at, known) for n in term.operands])
-        return known[number]
+                computed[number] = self._apply(
+                    term, [self.value(n, at, computed) for n in term.operands]
+                )
+        return computed[number]
 
     def store(self, results: tuple[int, ...]) -> None:
-        places = {
+        targets = {
             number: self.start(f"target{position}", self.terms[number].spread)
             for position, number in enumerate(results)
         }
         varying = [number for number in results if number not in self.uniform]
 
-        def put(at: Value, known: dict[int, Value]) -> Any:
-            values = [self.value(number, at, known) for number in varying]
+        def store_vector(at: Value, computed: dict[int, Value]) -> Any:
+            values = [self.value(number, at, computed) for number in varying]
             for number, value in zip(varying, values):
-                (places[number] + at).store(value.astype(places[number].dtype))
+                (targets[number] + at).store(value.astype(targets[number].dtype))
             return ()
 
         # The last vector's inputs are read before the others overwrite them.
         sources = [number for number, term in enumerate(self.terms) if term.function == "source"]
-        ending = {number: self.value(number, self.last, {}) for number in sources}
-        repeat_if_any(self.leading, lambda n, _: put(n * self.lanes, {}), ())
-        put(self.last, ending)
-        for number in self.uniform.keys() & places.keys():
-            places[number].store(self.uniform[number].astype(places[number].dtype))
+        tail = {number: self.value(number, self.last, {}) for number in sources}
+        repeat_if_any(self.leading, lambda n, _: store_vector(n * self.lanes, {}), ())
+        store_vector(self.last, tail)
+        for number in self.uniform.keys() & targets.keys():
+            targets[number].store(self.uniform[number].astype(targets[number].dtype))
 
 
 def evaluate(isa: Isa, terms: tuple[Term, ...], results: tuple[int, ...], lanes: int) -> LoopNest:
-    used = [term.operands[0] for term in terms if term.function == "number"]
-    used += [number for term in terms for _, number in term.parameters]
+    used_numbers = [term.operands[0] for term in terms if term.function == "number"]
+    used_numbers += [number for term in terms for _, number in term.parameters]
 
     @tile
     def compute(args: ExpressionCall) -> None:
-        numbers = {number: args.numbers[number] for number in used}
+        numbers = {number: args.numbers[number] for number in used_numbers}
         repeat(args.rows, lambda row, _: _Row(isa, terms, lanes, args, row, numbers).store(results))
 
     def nest(args: ExpressionCall) -> None:

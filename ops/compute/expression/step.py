@@ -39,7 +39,7 @@ class Expression(NamedTuple):
         sources = [term for term in self.terms if term.function == "source"]
         return [term.spread for term in (*sources, *(self.terms[at] for at in self.results))]
 
-    def overflowing(self) -> Expression:
+    def without_float32_clamps(self) -> Expression:
         """Without the clamps that only keep a float32 finite."""
 
         def unclamped(term: Term) -> Term:
@@ -54,10 +54,12 @@ class Expression(NamedTuple):
         return RowExpression(self, inputs, outputs, tier)
 
 
-class _Computing(Step):
+class _ExpressionStep(Step):
     def _describe(self, expression: Expression, tier: Tier) -> None:
         self.dtype = self.output.dtype  # of all its sources and targets
-        self.expression = expression.overflowing() if self.dtype == FLOAT16 else expression
+        self.expression = (
+            expression.without_float32_clamps() if self.dtype == FLOAT16 else expression
+        )
         self.tier, self.kind = tier, expression.kind
         self.numbers = constant(np.array(expression.numbers), FLOAT32)
         self.cycles = (expression.cycles + 1) * estimate(expression.size) / tier.lanes
@@ -95,7 +97,7 @@ class _Computing(Step):
             emitter.call(call)
 
 
-class PointwiseExpression(_Computing, Pointwise):
+class PointwiseExpression(_ExpressionStep, Pointwise):
     def __init__(
         self, expression: Expression, inputs: list[Tensor], output: Tensor, tier: Tier
     ) -> None:
@@ -106,7 +108,7 @@ class PointwiseExpression(_Computing, Pointwise):
         self._compute(emitter, block)
 
 
-class RowExpression(_Computing):
+class RowExpression(_ExpressionStep):
     """Its rows are the matrix's, or else its elements."""
 
     def __init__(
@@ -122,9 +124,9 @@ class RowExpression(_Computing):
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         spreads = zip(self.inputs + self.outputs, self.expression.spreads)
-        whole = all(spread is Spread.EACH for t, spread in spreads if t in (source, self.output))
+        is_dense = all(spread is Spread.EACH for t, spread in spreads if t in (source, self.output))
         has_rows = self.width is not None and provably(width == self.width)
-        return whole and has_rows and len(self.outputs) == 1
+        return is_dense and has_rows and len(self.outputs) == 1
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         if self.width is None:

@@ -6,7 +6,7 @@ from ..call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
 
 
 class GatherCall(Call, builder="kernel.gather"):
-    depth: int
+    index_depth: int
     piece: int
     pieces: int
     source: Address
@@ -16,15 +16,15 @@ class GatherCall(Call, builder="kernel.gather"):
     first_row: Integer
     stop_row: Integer
     count: Integer  # of runs picked from each slab
-    slab_bytes: Integer
-    slabs_in_batch: Integer
+    outer_stride: Integer
+    outer_per_batch: Integer
     run: Integer
 
 
 class ScatterCall(Call, builder="scatter_kernel.scatter"):
     """Its counts are of elements."""
 
-    depth: int
+    index_depth: int
     is_logical: bool
     updates: Address
     indices: Address
@@ -39,7 +39,7 @@ class DequantizeRowsCall(Call, builder="embedding_kernel.dequantize_rows"):
     """Each row of the table is `blocks` runs of `block` elements, and each run has a scale."""
 
     lanes: int
-    in_nibbles: bool
+    is_int4: bool
     table: Address
     table_rows: Integer
     indices: Address

@@ -10,54 +10,54 @@ from ...simd.vector import Pointer, Value, interleave, repeat, select, when
 from .call import DequantizeRowsCall
 
 
-def _from_half(bits: Value) -> Value:
+def _from_float16(bits: Value) -> Value:
     """A finite float16. Not every tier has an instruction for it."""
     bits = bits.astype(INT32)
     exponent, fraction = bits >> 10 & 31, bits & 1023
-    whole = select(exponent > 0, fraction + 1024, fraction * 2).astype(FLOAT32)
-    magnitude = whole * (exponent + (127 - 25) << 23).view(FLOAT32)
+    significand = select(exponent > 0, fraction + 1024, fraction * 2).astype(FLOAT32)
+    magnitude = significand * (exponent + (127 - 25) << 23).view(FLOAT32)
     return select(bits >> 15 > 0, -magnitude, magnitude)  # type: ignore[no-any-return]
 
 
-def _nibbles(table: Pointer, start: Value, lanes: int) -> Value:
+def _load_int4(table: Pointer, start: Value, lanes: int) -> Value:
     """Several must start at an even element."""
     pairs = (table + (start >> 1)).view(INT8).load(max(lanes // 2, 1))
     low, high = pairs << 4 >> 4, pairs >> 4
     return interleave(low, high) if lanes > 1 else select((start & 1).equals(0), low, high)
 
 
-def dequantize_rows(isa: Isa, lanes: int, in_nibbles: bool) -> LoopNest:
+def dequantize_rows(isa: Isa, lanes: int, is_int4: bool) -> LoopNest:
     """Returns 1 if an index is out of range."""
 
     @tile_returning(INT64)
-    def pick(args: DequantizeRowsCall, row: Value) -> Any:
+    def gather_row(args: DequantizeRowsCall, row: Value) -> Any:
         index = (args.indices + row).load().astype(INT64)
-        inside = index.view("uint64") < args.table_rows.view("uint64")
+        in_range = index.view("uint64") < args.table_rows.view("uint64")
 
-        def run(block: Value, _: None) -> None:
+        def dequantize_block(block: Value, _: None) -> None:
             number = block if args.scale_stride is None else index * args.scale_stride + block
             scale = (args.scales + number).load()
-            scale = scale if scale.dtype == FLOAT32 else _from_half(scale)
+            scale = scale if scale.dtype == FLOAT32 else _from_float16(scale)
             zero_point = (args.zero_points + number).load() if args.zero_points else 0
             start = (index * args.blocks + block) * args.block
             target = args.target + (row * args.blocks + block) * args.block
 
-            def span(at: Value) -> None:
-                if in_nibbles:
-                    levels = _nibbles(args.table, start + at, lanes)
+            def dequantize_vector(at: Value) -> None:
+                if is_int4:
+                    quantized = _load_int4(args.table, start + at, lanes)
                 else:
-                    levels = (args.table + (start + at)).load(lanes)
-                (target + at).store((levels.astype(INT32) - zero_point).astype(FLOAT32) * scale)
+                    quantized = (args.table + (start + at)).load(lanes)
+                (target + at).store((quantized.astype(INT32) - zero_point).astype(FLOAT32) * scale)
 
-            cover(args.block, lanes, span)
+            cover(args.block, lanes, dequantize_vector)
 
-        with when(inside):
-            repeat(args.blocks, run)
-        return ~inside
+        with when(in_range):
+            repeat(args.blocks, dequantize_block)
+        return ~in_range
 
     def nest(args: DequantizeRowsCall) -> int:
         for row in range(args.rows):
-            if pick(args, row):
+            if gather_row(args, row):
                 return 1
         return 0
 

@@ -9,7 +9,7 @@ from ..step import Step
 from .call import ScatterCall
 from .step import OUT_OF_RANGE
 
-_COLUMN = 256  # elements, so that threads seldom share a cache line
+_COLUMN_ELEMENTS = 256  # elements, so that threads seldom share a cache line
 
 
 class Scatter(Step):
@@ -20,16 +20,19 @@ class Scatter(Step):
 
     def __init__(self, updates: Tensor, indices: Tensor, output: Tensor) -> None:
         super().__init__([updates, indices], output)
-        self.dtype, self.depth = output.dtype, int(indices.shape[-1])
-        self.sizes = size_table(output.shape[: self.depth])
-        self.count, self.length = product(indices.shape[:-1]), product(output.shape[self.depth :])
-        self.columns = larger(self.length // _COLUMN, 1)
-        self.cycles = estimate(self.count) * (4 + self.depth) + estimate(updates.nbytes) / 8
+        self.dtype, self.index_depth = output.dtype, int(indices.shape[-1])
+        self.sizes = size_table(output.shape[: self.index_depth])
+        self.count, self.length = (
+            product(indices.shape[:-1]),
+            product(output.shape[self.index_depth :]),
+        )
+        self.columns = larger(self.length // _COLUMN_ELEMENTS, 1)
+        self.cycles = estimate(self.count) * (4 + self.index_depth) + estimate(updates.nbytes) / 8
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        first, width, _ = columns.in_elements(self.columns, _COLUMN, self.length)
+        first, width, _ = columns.in_elements(self.columns, _COLUMN_ELEMENTS, self.length)
         call = ScatterCall(
-            depth=self.depth,
+            index_depth=self.index_depth,
             is_logical=self.dtype == BOOL,
             updates=self.inputs[0].at(first, self.dtype),
             indices=self.inputs[1].at(0, INT32),

@@ -9,21 +9,21 @@ from ...simd.vector import Value, repeat, scalar, select, when
 from .call import ScatterCall
 
 
-def scatter(isa: Isa, depth: int, is_logical: bool) -> LoopNest:
+def scatter(isa: Isa, index_depth: int, is_logical: bool) -> LoopNest:
     """In order, so floats round as in the runtime. Returns 1 if an index is out of range."""
 
     @tile_returning(INT64)
     def add_all(args: ScatterCall) -> Any:
-        sizes = [args.sizes[axis] for axis in range(depth)]
+        sizes = [args.sizes[axis] for axis in range(index_depth)]
 
-        def add_run(run: Value, failed: Value) -> Any:
-            position, inside = scalar(0, INT64), scalar(1, bool)
+        def add_slice(number: Value, failed: Value) -> Any:
+            position, in_range = scalar(0, INT64), scalar(1, bool)
             for axis, size in enumerate(sizes):
-                index = args.indices[run * depth + axis].astype(INT64)
-                inside &= index.view("uint64") < size.view("uint64")
+                index = args.indices[number * index_depth + axis].astype(INT64)
+                in_range &= index.view("uint64") < size.view("uint64")
                 position = position * size + index
             updates, target = (
-                args.updates + run * args.row_stride,
+                args.updates + number * args.row_stride,
                 args.target + position * args.row_stride,
             )
 
@@ -31,11 +31,11 @@ def scatter(isa: Isa, depth: int, is_logical: bool) -> LoopNest:
                 old, new = target[at], updates[at]
                 (target + at).store(old | new if is_logical else old + new)
 
-            with when(inside):
+            with when(in_range):
                 repeat(args.width, add)
-            return select(inside, failed, 1)
+            return select(in_range, failed, 1)
 
-        return repeat(args.count, add_run, scalar(0, INT64))
+        return repeat(args.count, add_slice, scalar(0, INT64))
 
     def nest(args: ScatterCall) -> int:
         return add_all(args)

@@ -14,7 +14,7 @@ from ..step import Block, Step
 from .call import DequantizeRowsCall, GatherCall
 
 OUT_OF_RANGE = "an index is out of range"
-_BAND_BYTES = 32 << 10
+_CHUNK_BYTES = 32 << 10
 
 
 class Pick(Step):
@@ -31,38 +31,38 @@ class Pick(Step):
     ) -> None:
         super().__init__([source, indices], output)
         shape, self.itemsize = source.shape, source.dtype.itemsize
-        self.index_type, self.depth = indices.dtype, len(axes)
+        self.index_type, self.index_depth = indices.dtype, len(axes)
         self.sizes = size_table(shape[axes.start : axes.stop])
-        self.length, slabs = product(shape[axes.stop :]), product(shape[: axes.start])
-        self.slab_bytes = source.nbytes // slabs
-        self.slabs_in_batch = product(shape[batch_rank : axes.start])
+        self.length, outer_count = product(shape[axes.stop :]), product(shape[: axes.start])
+        self.outer_stride = source.nbytes // outer_count
+        self.outer_per_batch = product(shape[batch_rank : axes.start])
         self.rows = output.size // self.length
-        self.count = self.rows // slabs
-        self.cycles = estimate(self.rows) * (2 + self.depth) + estimate(output.nbytes) / 16
+        self.count = self.rows // outer_count
+        self.cycles = estimate(self.rows) * (2 + self.index_depth) + estimate(output.nbytes) / 16
         self.failure = "" if indices.is_constant else OUT_OF_RANGE
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         run = self.length * self.itemsize
-        for band in self.cached_parts(emitter, rows, _BAND_BYTES // run):
+        for chunk in self.cached_parts(emitter, rows, _CHUNK_BYTES // run):
             for piece, pieces in run_pieces(emitter, run):
                 call = GatherCall(
-                    depth=self.depth,
+                    index_depth=self.index_depth,
                     piece=piece,
                     pieces=pieces,
                     source=self.inputs[0].at(0, UINT8),
                     indices=self.inputs[1].at(0, self.index_type),
                     target=self.output.at(0, UINT8),
                     sizes=self.sizes.at(),
-                    first_row=band.start,
-                    stop_row=band.stop,
+                    first_row=chunk.start,
+                    stop_row=chunk.stop,
                     count=self.count,
-                    slab_bytes=self.slab_bytes,
-                    slabs_in_batch=self.slabs_in_batch,
+                    outer_stride=self.outer_stride,
+                    outer_per_batch=self.outer_per_batch,
                     run=run,
                 )
                 emitter.call(call)
             self.finish(
-                emitter, Block(band.start * self.length, band.length, self.length, self.length)
+                emitter, Block(chunk.start * self.length, chunk.length, self.length, self.length)
             )
 
 
@@ -81,19 +81,19 @@ class PickQuantized(Step):
         self.failure = "" if indices.is_constant else OUT_OF_RANGE
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        for band in self.cached_parts(emitter, rows, _BAND_BYTES // (4 * self.length)):
-            indices = self.inputs[0].at(band.start, self.index_type)
-            start = band.start * self.length
+        for chunk in self.cached_parts(emitter, rows, _CHUNK_BYTES // (4 * self.length)):
+            indices = self.inputs[0].at(chunk.start, self.index_type)
+            start = chunk.start * self.length
             target = self.output.at(start, FLOAT32)
             emitter.call(
-                DequantizeRowsCall(indices=indices, target=target, rows=band.length, **self.fields)
+                DequantizeRowsCall(indices=indices, target=target, rows=chunk.length, **self.fields)
             )
-            self.finish(emitter, Block(start, band.length, self.length, self.length))
+            self.finish(emitter, Block(start, chunk.length, self.length, self.length))
 
 
 def _table_fields(table: Tensor, length: int) -> dict[str, Any]:
-    quantization, in_nibbles = table.quantization, table.is_int4
-    fields: dict[str, Any] = {"in_nibbles": in_nibbles, "table_rows": table.shape[0]}
+    quantization, is_int4 = table.quantization, table.is_int4
+    fields: dict[str, Any] = {"in_nibbles": is_int4, "table_rows": table.shape[0]}
     stored = table.content.pairs if isinstance(table.content, Int4) else table.value
     fields["table"] = borrowed(stored).at()
     if isinstance(quantization, BlockQuantization):
@@ -105,6 +105,6 @@ def _table_fields(table: Tensor, length: int) -> dict[str, Any]:
             zero_points = np.resize(quantization.zero_points, len(quantization.scales))
             fields["zero_points"] = constant(zero_points, INT32).at()
     block = length // blocks
-    fields["lanes"] = 16 if block >= 16 and not (in_nibbles and block % 2) else 1
+    fields["lanes"] = 16 if block >= 16 and not (is_int4 and block % 2) else 1
     fields["scale_stride"] = blocks if scales.size > 1 else None
     return fields | {"scales": scales.at(), "blocks": blocks, "block": block}

@@ -11,7 +11,7 @@ from ..call import (
 )
 
 
-class BytesCall(Call):
+class ByteMapCall(Call):
     source: Address
     target: Address
     rows: Integer
@@ -20,7 +20,7 @@ class BytesCall(Call):
     source_stride: Integer
 
 
-class LookUpCall(BytesCall, builder="kernel.look_up"):
+class LutCall(ByteMapCall, builder="kernel.lut"):
     """Entries are all alike, but for a window of `span` from the index `first` on, which wraps."""
 
     span: int
@@ -28,7 +28,7 @@ class LookUpCall(BytesCall, builder="kernel.look_up"):
     first: MaybeInteger = ABSENT  # unless the window is the whole table
 
 
-class ShiftedClampCall(BytesCall, builder="kernel.shifted_clamp"):
+class ShiftedClampCall(ByteMapCall, builder="kernel.shifted_clamp"):
     low: Integer
     high: Integer
     offset: Integer

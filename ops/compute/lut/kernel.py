@@ -9,13 +9,13 @@ from ...simd.loops import quotient
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Value, concatenate, minimum, repeat, when
-from .call import BytesCall, ShiftedClampCall
+from .call import ByteMapCall, ShiftedClampCall
 
 Function = Callable[[Value], Value]
 _SHORTEST_PIECE = 16
 
 
-def look_up(isa: Isa, span: int) -> LoopNest:
+def lut(isa: Isa, span: int) -> LoopNest:
     table = byte_table(isa)
     return _map_bytes(lambda args: table(args.table, span, args.first), table.lanes)
 
@@ -30,7 +30,7 @@ def shifted_clamp(isa: Isa) -> LoopNest:
     return _map_bytes(prepare, 32)
 
 
-def _map_rows(args: BytesCall, function: Function, piece: int, stacked: int) -> None:
+def _map_rows(args: ByteMapCall, function: Function, piece: int, stacked: int) -> None:
     """Each vector is a piece from each of some rows, which are at least that wide."""
 
     def map_stack(stack: Value, _: None) -> None:
@@ -60,7 +60,7 @@ def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
     pieces = [size for size in range(lanes, 0, -_SHORTEST_PIECE) if lanes % size == 0 and size > 1]
 
     @tile
-    def map_block(args: BytesCall) -> None:
+    def map_block(args: ByteMapCall) -> None:
         function, pending = prepare(args), (args.rows > 0) & (args.width > 0)
         for piece in pieces:
             suits = args.width >= piece
@@ -73,7 +73,7 @@ def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
         with when(pending):
             _map_rows(args, function, 1, 1)
 
-    def nest(args: BytesCall) -> None:
+    def nest(args: ByteMapCall) -> None:
         map_block(args)
 
     return nest

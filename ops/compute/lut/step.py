@@ -16,9 +16,9 @@ from ...target.tiers import Tier
 from ..copy.move import Move
 from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Pointwise, Step
-from .call import LookUpCall, ShiftedClampCall
+from .call import LutCall, ShiftedClampCall
 
-_WINDOW_MULTIPLE = 32  # each span is a kernel to compile
+_SPAN_MULTIPLE = 32  # each span is a kernel to compile
 
 
 def look_up(source: Tensor, output: Tensor, table: Array, tier: Tier) -> Step:
@@ -67,8 +67,8 @@ class Lookup(Pointwise):
         pixels = Span(rows.start // channels, rows.length // channels)
         for part in self.cached_parts(emitter, pixels, CACHED_ELEMENTS // channels):
             source, target = (
-                Block(part.start * row_stride, part.length, channels, row_stride)
-                for row_stride in (
+                Block(part.start * stride, part.length, channels, stride)
+                for stride in (
                     self.input_pixel_stride or channels,
                     self.output_pixel_stride or channels,
                 )
@@ -96,9 +96,9 @@ class Lookup(Pointwise):
             )
         else:
             source, entries = self.inputs[0].at(read.offset, UINT8), table.view(UINT8)
-            span, first = _window(entries) if self.tier.is_arm else (256, None)
+            span, first = _varying_range(entries) if self.tier.is_arm else (256, None)
             packed = constant(_pack(entries, first)).at()
-            emitter.call(LookUpCall(source=source, table=packed, span=span, first=first, **place))
+            emitter.call(LutCall(source=source, table=packed, span=span, first=first, **place))
 
 
 def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
@@ -111,12 +111,12 @@ def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] 
     return (low - offset, high - offset, offset) if fits else None
 
 
-def _window(table: Array) -> tuple[int, int | None]:
+def _varying_range(table: Array) -> tuple[int, int | None]:
     """The span and the first index of what the longest run of like entries leaves. Activations
     such as SiLU are flat over much of their range."""
     changes = np.flatnonzero(table != np.roll(table, 1))
     runs = np.diff(changes, append=changes[:1] + 256)
-    span = round_up(256 - int(runs.max(initial=1)), _WINDOW_MULTIPLE)
+    span = round_up(256 - int(runs.max(initial=1)), _SPAN_MULTIPLE)
     if span == 256:
         return span, None
     return span, int(np.roll(changes, -1)[runs.argmax()])
@@ -125,10 +125,10 @@ def _window(table: Array) -> tuple[int, int | None]:
 def _pack(table: Array, first: int | None) -> Array:
     """The table, then its 16 rows as the differences that x86 combines, each row twice, then its
     two halves side by side, as words, and then its window."""
-    window = table if first is None else np.roll(table, -first) ^ table[first - 1]
+    rotated = table if first is None else np.roll(table, -first) ^ table[first - 1]
     rows = table.reshape(16, 16)
     differences = rows.copy()
     differences[1:] ^= rows[:-1]
     differences[8:] ^= differences[:8]
     words = table.reshape(2, -1).T
-    return np.concatenate([table, np.tile(differences, 2), words, window], axis=None)
+    return np.concatenate([table, np.tile(differences, 2), words, rotated], axis=None)
