@@ -11,29 +11,33 @@ from ..core.node import Node, Parameters
 from ..core.sizes import Shape, Span, ceil_div, is_one, memoized, provably, varies
 from .step import RowWindow
 
-SAME, VALID = 1, 2
+SAME, VALID = 1, 2  # These are the values of the runtime's TfLitePadding.
 _LONGEST_AXIS = 1 << 31
 
 
 class Axis(NamedTuple):
+    """How a window slides along one axis, from `size` inputs to `outputs` outputs."""
+
     size: Size = 1
     outputs: Size = 1
-    taps: Size = 1  # it and the stride vary only in reductions
+    taps: Size = 1  # The taps and the stride are variable sizes only in reductions.
     stride: Size = 1
     dilation: int = 1
-    before: Size = 0  # padding; negative if the first inputs go unread
-    overhang: int = 0  # the most padding at either end, for any size
+    before: Size = 0  # This is the leading padding. It is negative if the first inputs are skipped.
+    overhang: int = 0  # This bounds the padding at either end, whatever the input's size.
 
     @property
     def extent(self) -> Size:
+        """The number of inputs from a window's first tap to its last."""
         return (self.taps - 1) * self.dilation + 1
 
     def span(self, outputs: Size) -> Size:
-        """The inputs, padding included, that lie under some neighbouring outputs."""
+        """Return how many inputs, padding included, lie under so many consecutive outputs."""
         return (outputs - 1) * self.stride + self.extent
 
     def overlap(self, first: Size, outputs: Size) -> tuple[Size, Span]:
-        """For outputs from `first` on: the padding that their span starts with, and its inputs."""
+        """Return the leading padding and the real inputs that lie under some consecutive
+        outputs."""
         start, span = first * self.stride - self.before, self.span(outputs)
         inside = larger(start, 0)
         length = larger(smaller(start + span, self.size) - inside, 0)
@@ -41,7 +45,7 @@ class Axis(NamedTuple):
 
     @property
     def margins(self) -> tuple[int, int]:
-        """The most padding that the outputs read, before and after the inputs."""
+        """The most padding that the outputs read before the inputs, and after them."""
         if varies(self.size, self.outputs, self.before):
             return self.overhang, self.overhang
         before, inside = self.overlap(0, self.outputs)
@@ -52,17 +56,22 @@ class Axis(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
+        """Whether each output reads only the input at its own position."""
         plain = is_one(self.taps) and (is_one(self.stride) or is_one(self.size))
         return plain and provably(self.before == 0) and provably(self.size == self.outputs)
 
     @property
     def interleaving(self) -> int:
-        """With dilation, outputs this far apart read the same evenly spaced inputs."""
+        """The distance between outputs whose taps lie on the same grid of every `dilation`-th
+        input."""
         return self.dilation // math.gcd(self.stride, self.dilation)
 
     def lattice(self, outputs: Span, phase: Size = 0) -> tuple[Size, Axis]:
-        """For every `interleaving`-th of some outputs, from `phase` on: their first input, and
-        their window over every `dilation`-th input from there, which has no dilation."""
+        """Return one phase of a dilated window as an undilated window, as space-to-batch does.
+
+        The phase is every `interleaving`-th of `outputs`, starting with number `phase`. The results
+        are an input's position, and an axis over every `dilation`-th input from there.
+        """
         period, dilation = self.interleaving, self.dilation
         start = (outputs.start + phase) * self.stride - self.before
         first = start % dilation
@@ -77,6 +86,7 @@ class Axis(NamedTuple):
         )
 
     def row_window(self, images: Size, row_units: Size = 1) -> RowWindow:
+        """Describe this vertical axis for depth-first tiling."""
         stride, extent = int(self.stride), int(self.extent)
         return RowWindow(images, self.size, self.outputs, row_units, stride, extent, self.before)
 
@@ -89,7 +99,10 @@ def slide(
     dilation: int = 1,
     border: tuple[int, ...] = (0, 0),
 ) -> Axis:
-    """The runtime's SAME or VALID window, over an input with a border of zeros."""
+    """Return the axis of a SAME or VALID window, as the runtime computes it.
+
+    `border` is explicit padding before and after the input, from a PAD that was fused.
+    """
     require(padding in (SAME, VALID), "its padding is neither SAME nor VALID")
     require(0 < stride < 1 << 15 and 0 < dilation < 1 << 15, "a stride or dilation is out of range")
     require(taps > 0, "its window is empty")
@@ -97,7 +110,8 @@ def slide(
     require(bordered + extent < _LONGEST_AXIS, "its window spans over 2**31 elements")
     if padding == VALID:
         outputs = ceil_div(bordered - extent + 1, stride)
-        if outputs <= 0:  # the runtime's division rounds towards zero
+        # The runtime's division rounds towards zero, so it accepts a slightly short input.
+        if outputs <= 0:
             require(bordered - extent + stride > -stride, "its window is larger than its input")
             outputs = 0
         return Axis(size, outputs, int(taps), stride, dilation, border[0], max(border))
@@ -109,7 +123,7 @@ def slide(
 
 
 def image_axes(node: Node, taps: Shape) -> tuple[Axis, Axis]:
-    """Height and width of a node whose first input is a batch of images."""
+    """Return the vertical and horizontal axes of a node whose first input is a batch of images."""
     return _image_axes(node.inputs[0].shape, taps, node.options, node.border)
 
 

@@ -1,59 +1,85 @@
-"""The kernels that move elements, or make indices. Pitches and steps count bytes."""
+"""The signatures of the kernels that copy elements or write indices.
+
+A **run** is a stretch of bytes that is contiguous in both the source and the target.
+"""
 
 from __future__ import annotations
 
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger, Number
 
+# An interleave has one argument for each source, so their number is limited.
 MOST_INTERLEAVED = 8
-REGISTER_BYTES = 16  # wider x86 shuffles would have to cross halves
+# Shuffling kernels use 128-bit vectors on every tier, since wider x86 shuffles would have to cross
+# 128-bit halves.
+REGISTER_BYTES = 16
 
 
 class MoveCall(Call, builder="kernel.move"):
+    """Copies `count` contiguous bytes."""
+
     source: Address
     target: Address
     count: Integer
 
 
 class StridedCall(Call):
-    """Rows are numbered through all the planes."""
+    """A copy of two-dimensional planes, each `height` lines of `width` runs. Strides count bytes.
+
+    The lines of a plane are grouped into rows of `tile_height`, of which the last also takes the
+    remainder. Rows are numbered through all the planes, and a call copies a range of them.
+    """
 
     source: Address
     target: Address
-    outer: Address  # for each loop over planes, innermost first: its size and both strides
+    # This table has three entries for each loop over planes, innermost first: the loop's count, its
+    # source stride and its target stride.
+    outer: Address
     outer_count: Integer
     first_row: Integer
     stop_row: Integer
-    tile_height: Integer  # lines in a row
+    tile_height: Integer
     height: Integer
+    # These two strides lead from one line to the next.
     source_stride: Integer
     target_stride: Integer
     width: Integer
+    # These two strides lead from one run of a line to the next.
     source_step: Integer
     target_step: Integer
-    # Indices that move the target along, once they are clamped.
+    # DYNAMIC_UPDATE_SLICE offsets the target by `starts`, which are known only at run time. For
+    # each of the `free_count` axes along which the update can move, `free_axes` has three entries:
+    # the axis, the greatest start allowed, and the stride.
     starts: MaybeAddress = ABSENT
-    free_axes: MaybeAddress = ABSENT  # for each: its place in `starts`, the greatest, its stride
+    free_axes: MaybeAddress = ABSENT
     free_count: MaybeInteger = ABSENT
 
 
 class CopyRunsCall(StridedCall, builder="kernel.copy_runs"):
+    """The general strided copy. `run_pieces` chooses its two settings."""
+
     piece: int
     pieces: int
-    run: Integer
-    mask: Integer
+    run: Integer  # This is the length of a run in bytes.
+    mask: Integer  # It is -1 for a copy, and 0 to repeat the source's first piece.
 
 
 class TransposeCall(StridedCall, builder="kernel.transpose"):
+    """A transpose of runs of `unit` bytes, in tiles of `down` lines by `across` runs."""
+
     unit: int
     down: int
     across: int
 
 
 class ReverseCall(StridedCall, builder="kernel.reverse"):
+    """A copy that reverses each line, whose runs have `unit` bytes."""
+
     unit: int
 
 
 class InterleaveCall(Call, builder="kernel.interleave_sources"):
+    """Interleaves `rows` elements of each source."""
+
     source0: Address
     source1: Address
     source2: MaybeAddress = ABSENT
@@ -67,23 +93,32 @@ class InterleaveCall(Call, builder="kernel.interleave_sources"):
 
 
 class ProgressionCall(Call, builder="progression_kernel.progression"):
+    """Writes `count` numbers: `first`, `first + step`, and so on."""
+
     target: Address
     count: Integer
     first: Number
     step: Number
 
 
-STAGING_LANES = 32  # bytes of input that the staging kernel moves at a time
+# The staging kernel loads this many bytes at a time: one AVX2 register, or two of NEON's.
+STAGING_LANES = 32
 
 
 class StageCall(Call, builder="padding_kernel.stage"):
+    """Copies `rows` rows of `length` elements into a padded buffer, in the target's type.
+
+    All sizes and strides count elements.
+    """
+
     source: Address
     target: Address
-    offset: Integer  # taken off each element
+    offset: Integer  # It is subtracted from each quantized element.
     fill: Integer
     rows: Integer
     length: Integer
     source_stride: Integer
+    # So many elements of `fill` go before the first row, between rows, and after the last.
     before: Integer
     between: Integer
     after: Integer

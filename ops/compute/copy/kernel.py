@@ -1,4 +1,9 @@
-"""Strided copies, transposes and gathers. They read and write exactly the bytes asked for."""
+"""Kernels for strided copies, transposes, reversals and interleaving.
+
+The strided kernels share one nest: planes, then lines (or tiles of lines), then runs along a line.
+A transpose holds one tile in registers, and the others one vector at a time. A last vector or tile
+steps back to overlap the one before it, so no kernel touches a byte outside the copy.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +37,10 @@ from .call import (
 def copy_run(
     source: Pointer, target: Pointer, nbytes: Value, piece: int, pieces: int, mask: Operand = -1
 ) -> None:
-    """Copy bytes as `strided.run_pieces` chose. A mask of 0 repeats the source's first piece."""
+    """Copy one run, in the pieces that `run_pieces` chose.
+
+    With a `mask` of 0, every piece comes from the start of the source.
+    """
 
     def move(at: Value) -> None:
         (target + at).store((source + (at & mask)).load(piece))
@@ -44,7 +52,7 @@ def copy_run(
 
 
 def zipped(vectors: Sequence[Value]) -> list[Value]:
-    """The first lane of every vector, then the second lane of every vector, and so on.
+    """Interleave the vectors: the first lane of each, then the second lane of each, and so on.
 
     The result is cut into vectors of the same length, so that each shuffle is one instruction.
     """
@@ -61,6 +69,7 @@ def zipped(vectors: Sequence[Value]) -> list[Value]:
 
 @tile_returning(INT64)
 def _dynamic_offset(args: StridedCall) -> Any:
+    """Return the target's offset in bytes for the clamped `starts`, or 0 if there are none."""
     starts, axes = args.starts, args.free_axes
     if starts is None or axes is None:
         return scalar(0, INT64)
@@ -73,7 +82,8 @@ def _dynamic_offset(args: StridedCall) -> Any:
 
 
 def _over_planes(down: int, copy_lines: Callable[[Any, Pointer, Pointer], None]) -> LoopNest:
-    """Call `copy_row` at the start of each tile of `down` rows."""
+    """Return the nest over planes and lines. It calls `copy_lines` for each tile of `down`
+    lines."""
 
     @tile
     def copy_plane(args: StridedCall, offsets: list[Value], first: Value, stop: Value) -> None:
@@ -116,7 +126,7 @@ def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
 
 
 def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
-    """Units of some bytes are neighbours down the source, and across the target."""
+    """Build a transpose. Runs are contiguous down the source's lines, and across the target's."""
 
     def copy_lines(args: StridedCall, source: Pointer, target: Pointer) -> None:
         def copy_tile(x: Value) -> None:
@@ -134,7 +144,7 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
 
 
 def reverse(isa: Isa, unit: int) -> LoopNest:
-    """Units of some bytes run backwards through the source. A row fills at least a register."""
+    """Build a copy that reads each line backwards. A line must fill at least one register."""
     lanes, word = REGISTER_BYTES // unit, f"u{unit}"
 
     def copy_line(args: StridedCall, source: Pointer, target: Pointer) -> None:
@@ -148,6 +158,8 @@ def reverse(isa: Isa, unit: int) -> LoopNest:
 
 
 def interleave_sources(isa: Isa) -> LoopNest:
+    """Build a kernel that zips one register from each source at a time. Sources must fill one."""
+
     @tile
     def interleave_all(args: InterleaveCall) -> None:
         arguments = (getattr(args, f"source{number}") for number in range(MOST_INTERLEAVED))
@@ -168,7 +180,7 @@ def interleave_sources(isa: Isa) -> LoopNest:
 
 
 def move(isa: Isa) -> LoopNest:
-    """Source and target may overlap. If they coincide, neither is touched."""
+    """Build a `memmove`, which touches no memory if the source and the target coincide."""
 
     @tile
     def copy(target: Pointer, source: Pointer, count: Value) -> None:

@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie inside another tensor, after reshapes, transposes and slices."""
+"""Layouts: where the result of reshapes, transposes and slices lies inside the original tensor."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from ...core.tensor import Tensor
 from ..step import Step
 from .step import View, copy
 
-Loop = tuple[Size, Size]  # a count, and a step in elements
+Loop = tuple[Size, Size]  # A loop is a count and a stride in elements.
 
 
 def merged(loops: Iterable[Loop]) -> tuple[Loop, ...]:
-    """The fewest nested loops that visit the same elements in the same order."""
+    """Return the fewest nested loops that visit the same elements in the same order."""
     fewest: list[Loop] = []
     for count, step in loops:
         if fewest and provably(fewest[-1][1] == count * step):
@@ -27,7 +27,10 @@ def merged(loops: Iterable[Loop]) -> tuple[Loop, ...]:
 
 
 class Layout(NamedTuple):
-    """Each axis is some nested loops, so unlike a View it can join axes that have no one stride."""
+    """A strided view in which each axis is a nest of loops, outermost first.
+
+    So, unlike a `View`, it can express a reshape that joins axes with no common stride.
+    """
 
     tensor: Tensor
     axes: tuple[tuple[Loop, ...], ...]
@@ -49,24 +52,24 @@ class Layout(NamedTuple):
 
     @property
     def view(self) -> View:
-        """The same elements in the same order, in another shape."""
+        """The same elements in the same order, as a `View` with an axis for each loop."""
         counts, steps = zip(*self.loops or [(1, 1)])
         return View(self.tensor, counts, steps, self.offset)
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is all of its tensor, in order."""
+        """Whether the layout covers all of its tensor, in order."""
         in_order = all(is_one(step) for _, step in self.loops)
         return in_order and provably(product(self.shape) == self.tensor.size)
 
     def stride(self, axis: int) -> Size | None:
-        """None if the axis has no single one."""
+        """Return an axis's stride in elements, or None if the axis needs several loops."""
         loops = self.axes[axis]
         return None if len(loops) > 1 else loops[0][1] if loops else 1
 
     @property
     def row_stride(self) -> Size:
-        """From one row of a matrix to the next."""
+        """The elements from one row of a matrix to the next. The last two axes are the matrix."""
         (step,) = [step for _, step in self.axes[-2]] or self.shape[-1:]
         return step
 
@@ -78,11 +81,12 @@ class Layout(NamedTuple):
         return self._replace(axes=tuple(self.axes[axis] for axis in order))
 
     def swapped(self) -> Layout:
-        """With each matrix transposed."""
+        """Return the layout with its last two axes exchanged."""
         return self._replace(axes=(*self.axes[:-2], self.axes[-1], self.axes[-2]))
 
     def reshaped(self, shape: Shape) -> Layout | None:
-        """None if an axis would begin in the middle of a loop's turn."""
+        """Return the layout in a new shape, or None if the new axes do not split its loops
+        evenly."""
         pending, axes = list(self.loops), []
         for size in shape:
             axis = []
@@ -119,7 +123,7 @@ class Layout(NamedTuple):
         return Layout(self.tensor, tuple(axes), offset)
 
     def sliced(self, starts: Sequence[Size], shape: Shape) -> Layout | None:
-        """None if it cuts an axis that has no single stride."""
+        """Return a slice, or None if it would cut an axis that has no single stride."""
         axes, offset = list(self.axes), self.offset
         for axis, (start, length, size) in enumerate(zip(starts, shape, self.shape)):
             if not provably(length == size):
@@ -129,7 +133,7 @@ class Layout(NamedTuple):
         return Layout(self.tensor, tuple(axes), offset)
 
     def gathered(self, steps: list[Step]) -> Layout:
-        """The layout of a whole tensor that has these elements. Adds to `steps` if it is a copy."""
+        """Return these elements as a dense tensor's layout. Any copy needed is added to `steps`."""
         if self.is_whole:
             return self
         dense = self.tensor.like(self.shape)

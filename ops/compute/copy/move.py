@@ -1,4 +1,4 @@
-"""A contiguous copy. The memory plan makes most of these free, by sharing the bytes."""
+"""The step for a contiguous copy. The memory plan removes most of these by aliasing the tensors."""
 
 from ...core.algebra import Size, estimate
 from ...core.elements import UINT8
@@ -10,7 +10,7 @@ from .call import MoveCall
 
 
 class Move(Step):
-    """Copies `count` elements, by default the whole source. Its rows are bytes."""
+    """Copies `count` elements, by default the whole source. The grid has a row for each byte."""
 
     kind = "copy"
     row_multiple = 64

@@ -1,4 +1,7 @@
-"""Kernels that bring operands into the layout and type that a multiplier reads."""
+"""The staging kernel, which pads rows and converts them to the type that a Dot multiplies.
+
+For each row it writes the padding in front, and then the row, one vector at a time.
+"""
 
 from numpy.typing import DTypeLike
 
@@ -10,16 +13,17 @@ from .call import STAGING_LANES, StageCall
 
 
 def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
-    """Activations in a Dot's type, less `staged_offset`."""
+    """Convert activations to a Dot's type. `offset` is subtracted from quantized ones."""
     if dispatch(values.dtype, floats=False, integers=False, quantized=True):
         return values.astype(dtype) - offset.astype(dtype)
     return values.astype(dtype) if values.dtype.kind == "f" else values
 
 
 def stage(isa: Isa) -> LoopNest:
-    """Convert `rows` runs, with filling before, between and after them.
+    """Build the kernel for a `StageCall`.
 
-    Stores may pass the end of the target. Loads are exact for runs of a vector or more.
+    Its stores may pass the end of the target by up to a vector. Its loads pass the end of a row
+    only if the row is shorter than a vector.
     """
 
     def lanes_of(args: StageCall) -> int:

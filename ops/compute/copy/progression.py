@@ -1,4 +1,4 @@
-"""Evenly spaced numbers."""
+"""Steps that write evenly spaced numbers, for RANGE and for tables of offsets."""
 
 from collections.abc import Sequence
 
@@ -14,8 +14,11 @@ from .call import ProgressionCall
 
 
 class Progression(Step):
-    """Writes sums of a term from each axis, which is a count and a step. Its rows are the output's
-    runs along the last axis, and its columns are their elements."""
+    """Writes `first` plus each element's `offset_of` in `axes`, which are pairs of count and
+    stride.
+
+    The grid's columns are the positions along the last axis, and its rows are those of all others.
+    """
 
     kind = "range"
 
@@ -39,7 +42,10 @@ class Progression(Step):
 
 
 class RunningSum(Step):
-    """Each float is the one before plus a step. Their roundings add up, so it is one unit."""
+    """Writes a float RANGE, in which each element is the one before it plus `step`.
+
+    The rounding errors accumulate in order, so the grid is a single unit.
+    """
 
     kind = "range"
 
@@ -56,7 +62,8 @@ class RunningSum(Step):
 
 
 def offset_of(number: Size, axes: Sequence[tuple[Size, Size]]) -> Size:
-    """Where an element lies, by its number in axes that each have a count and a step."""
+    """Return the offset of the element with a row-major `number`. Each axis is a count and a
+    stride."""
     offset: Size = 0
     for count, step in axes[:0:-1]:
         number, position = number // count, number % count
@@ -65,7 +72,10 @@ def offset_of(number: Size, axes: Sequence[tuple[Size, Size]]) -> Size:
 
 
 def offset_table(axes: Sequence[tuple[Size, Size]], steps: list[Step]) -> Tensor:
-    """Every `offset_of`, as int32s. Adds to `steps` if they depend on variable sizes."""
+    """Return the offsets of all the elements of some axes, as an int32 tensor.
+
+    If the sizes are variable, a step that computes the table is added to `steps`.
+    """
     axes = [axis for axis in axes if not is_one(axis[0])]
     if varies(*(size for axis in axes for size in axis)):
         table = Tensor(INT32, (product(count for count, _ in axes),))

@@ -1,4 +1,4 @@
-"""Kernels that fill tables of indices whose sizes are variable."""
+"""The kernel that writes an arithmetic progression: one scalar loop, which LLVM may vectorize."""
 
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
@@ -11,7 +11,7 @@ def progression(isa: Isa) -> LoopNest:
     def count_up(args: ProgressionCall) -> None:
         first, step = (value.astype(args.target.dtype) for value in (args.first, args.step))
 
-        def write(index: Value, term: Value) -> Value:  # simple enough for LLVM to vectorize
+        def write(index: Value, term: Value) -> Value:
             (args.target + index).store(term)
             return term + step  # type: ignore[no-any-return]
 

@@ -1,4 +1,9 @@
-"""Copies between strided views, which is what most data-moving operators come to."""
+"""Steps that copy between strided views. Most operators that only move data lower to these.
+
+`copy` and `fill` are the entry points. They merge axes into as few loops as possible, and choose a
+contiguous move, a transpose, a reversal or the general strided copy. Cycle counts here are rough
+estimates, which only guide how work is shared among threads.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +23,18 @@ from ..step import Step
 from .call import REGISTER_BYTES, CopyRunsCall, InterleaveCall, ReverseCall, TransposeCall
 from .move import Move
 
+# A run is copied in pieces of at most this many bytes, which is a cache line.
 _WIDEST_PIECE = 64
-_VARIABLE_PIECES = (1, 4, 16, _WIDEST_PIECE)  # for runs of a variable length
-_COLUMN_RUNS = 16  # positions along the innermost loop that make one column of a step's grid
+# A run of variable length takes one of these piece sizes. Each is a kernel to compile.
+_VARIABLE_PIECES = (1, 4, 16, _WIDEST_PIECE)
+# A column of the grid has this many runs, so that any column holds a whole transpose tile or a
+# whole register.
+_COLUMN_RUNS = 16
 
 
 @dataclass(frozen=True)
 class View:
-    """Some elements of a tensor, as an array. The offset and strides count elements."""
+    """A strided view of a tensor. The offset and the strides count elements."""
 
     tensor: Tensor
     shape: Shape
@@ -34,12 +43,12 @@ class View:
 
     @staticmethod
     def of(tensor: Tensor, shape: Shape | None = None) -> View:
-        """The whole tensor, optionally in another shape of the same size."""
+        """Return a view of the whole tensor, optionally in another shape of the same size."""
         shape = tensor.shape if shape is None else shape
         return View(tensor, shape, tuple(product(shape[at + 1 :]) for at in range(len(shape))))
 
     def take(self, *positions: Span, axis: int = 0) -> View:
-        """Keep the given positions of each axis from `axis` on."""
+        """Return a slice, with one span of positions for each axis from `axis` on."""
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
         for at, kept in enumerate(positions, axis):
             offset += kept.start * strides[at]
@@ -47,7 +56,7 @@ class View:
         return View(self.tensor, tuple(shape), tuple(strides), offset)
 
     def elements(self) -> Array:
-        """Of a tensor whose value is known."""
+        """Return the view's values. The tensor's value must be known while planning."""
         grids = np.indices([int(size) for size in self.shape], sparse=True)
         offsets = sum(grid * int(stride) for grid, stride in zip(grids, self.strides))
         elements = self.tensor.known.ravel()
@@ -59,8 +68,10 @@ class View:
 
 
 class _Loop(NamedTuple):
+    """One loop of a copy: its count, and its strides in bytes through the source and the target."""
+
     size: Size = 1
-    source: Size = 0  # strides in bytes
+    source: Size = 0
     target: Size = 0
 
 
@@ -69,6 +80,7 @@ def _all_equal(size: Size, *others: Size) -> bool:
 
 
 def _merged_loops(source: View, target: View) -> list[_Loop]:
+    """Return the fewest loops, outermost first, that visit both views in order."""
     itemsize, loops = source.tensor.dtype.itemsize, [_Loop()]
     for size, *strides in zip(source.shape, source.strides, target.strides, strict=True):
         inner, outer = _Loop(size, *(stride * itemsize for stride in strides)), loops[-1]
@@ -82,7 +94,7 @@ def _merged_loops(source: View, target: View) -> list[_Loop]:
 
 
 def copy(source: View, target: View | Tensor) -> list[Step]:
-    """Copy to a view of the same shape, or to a whole tensor of the same size."""
+    """Return the steps that copy to a view of the same shape, or to a tensor of the same size."""
     if not all(source.shape):
         return []
     general = WholeCopy if isinstance(target, Tensor) else StridedCopy
@@ -95,7 +107,7 @@ def copy(source: View, target: View | Tensor) -> list[Step]:
 
 
 def _are_channels(source: View, target: View) -> bool:
-    """Whether both are some neighbouring elements of every pixel of their tensors."""
+    """Whether each view is a fixed range of channels, taken from every pixel of its tensor."""
     loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
     if len(loops) != 2 or not _all_equal(itemsize, loops[1].source, loops[1].target):
         return False
@@ -108,7 +120,7 @@ def _are_channels(source: View, target: View) -> bool:
 
 
 def fill(value: Tensor | float, target: View) -> list[Step]:
-    """Set the view to a number, or to the one element of a tensor."""
+    """Return the steps that fill a view with a number, or with the one element of a tensor."""
     if not all(target.shape):
         return []
     dtype, steps = target.tensor.dtype, []
@@ -123,21 +135,25 @@ def fill(value: Tensor | float, target: View) -> list[Step]:
 
 
 def run_pieces(emitter: Emitter, nbytes: Size) -> Iterator[tuple[int, int]]:
-    """How `kernels.copying.copy_run` covers a run: a piece's bytes, and 1 or 2 pieces, or 0 for a
-    loop of them."""
+    """Yield the ways in which `kernel.copy_run` may have to copy a run of `nbytes`.
+
+    Each is a piece's size in bytes and a count: 1 piece, 2 that may overlap, or 0 for a loop.
+    """
     if not isinstance(nbytes, int):
         yield from ((piece, 0) for piece in emitter.cases(nbytes, _VARIABLE_PIECES))
         return
     piece = min(floor_power(nbytes), _WIDEST_PIECE)
-    exact = nbytes == piece <= 4  # longer runs gain too little to earn a kernel of their own
+    # Only runs of up to 4 bytes gain enough from a single piece to earn another kernel.
+    exact = nbytes == piece <= 4
     yield piece, 1 if exact else 2 if nbytes <= 2 * piece else 0
 
 
 class StridedCopy(Step):
-    """Copies planes of `down` by `across` runs of bytes.
+    """Copies planes of `down` lines by `across` runs, where a run is some contiguous bytes.
 
-    Its rows are tiles down every plane in turn, and its columns are groups of runs across.
-    The last of each takes what remains. If it `repeats`, the source is one value, over and over.
+    The grid's rows are the lines of all planes in turn, or tiles of lines for a transpose. Its
+    columns are groups of runs along a line. A plane's last tile and the last column also take the
+    remainder. With `repeats`, the source is one piece that is written over and over, as a fill.
     """
 
     kind = "copy"
@@ -147,6 +163,7 @@ class StridedCopy(Step):
         self._arrange(source, target, repeats)
 
     def _arrange(self, source: View, target: View, repeats: bool = False) -> None:
+        """Divide the loops into the run, `across`, `down` and the planes, and choose the kernel."""
         itemsize = source.tensor.dtype.itemsize
         self.source_offset, self.target_offset = source.offset * itemsize, target.offset * itemsize
         loops, self.mask = _merged_loops(source, target), 0 if repeats else -1
@@ -157,20 +174,24 @@ class StridedCopy(Step):
             self.run *= loops.pop().size
         self.across = loops.pop() if loops else _Loop()
         for n, loop in enumerate(loops):
-            if _all_equal(self.run, -loop.source):  # from its other end it may be a transpose
+            # A loop that reads runs backwards is turned round, since it may then be a transpose.
+            if _all_equal(self.run, -loop.source):
                 self.source_offset += (loop.size - 1) * loop.source
                 self.target_offset += (loop.size - 1) * loop.target
                 loops[n] = _Loop(loop.size, -loop.source, -loop.target)
+        # If a loop reads neighbouring runs while `across` writes them, the copy is a transpose.
         adjacent = [
             n
             for n, loop in enumerate(loops)
             if _all_equal(self.run, loop.source, self.across.target)
         ]
-        self.transposes: Size = 0  # or 1, which with variable sizes is if a whole tile fits
-        self.reverses: Size = 0  # or 1, likewise
+        # These two are 0 or 1. With variable sizes they say whether a whole tile or register fits.
+        self.transposes: Size = 0
+        self.reverses: Size = 0
         self.tile = 1, 1
         if adjacent and fixed_or(self.run, 0) in (1, 2, 4):
             self.down = loops.pop(adjacent[0])
+            # A tile takes up to eight 128-bit registers, which leaves room for its shuffles.
             tallest, widest = 16 if self.run == 1 else 8, 4 if self.run == 4 else 8
             self.tile = (
                 min(floor_power(fixed_or(self.down.size, tallest)), tallest),
@@ -196,7 +217,7 @@ class StridedCopy(Step):
         self.cycles = lines * (estimate(self.across.size) * run_cycles + 2)
 
     def dynamic_offset(self) -> dict[str, Any]:
-        """The fields of `PlanesCall` that move the target at run time."""
+        """Return what offsets the target at run time, which by default is nothing."""
         return {}
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
@@ -230,7 +251,11 @@ class StridedCopy(Step):
 
 
 class WholeCopy(StridedCopy):
-    """It writes all of its output, whose rows may lie apart if one of its axes goes down them."""
+    """A strided copy that writes all of its output.
+
+    If one of its axes advances by exactly one pixel of the output, the memory plan may place that
+    output among the channels of a wider tensor.
+    """
 
     def __init__(self, source: View, target: View) -> None:
         super().__init__(source, target)
@@ -249,7 +274,7 @@ class WholeCopy(StridedCopy):
 
 
 class ChannelCopy(StridedCopy):
-    """Copies `width` channels of every pixel. The memory plan makes most of these free."""
+    """Copies `width` channels of every pixel. The memory plan removes most of these by aliasing."""
 
     def __init__(self, source: View, target: View) -> None:
         super().__init__(source, target)
@@ -267,7 +292,10 @@ class ChannelCopy(StridedCopy):
 
 
 class Interleave(Step):
-    """Takes a unit of 1, 2 or 4 bytes from each source in turn. Its rows are those rounds."""
+    """Interleaves its sources in units of 1, 2 or 4 bytes.
+
+    A row of the grid is one unit from each source.
+    """
 
     kind = "copy"
     row_multiple = 16

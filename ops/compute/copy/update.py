@@ -1,4 +1,8 @@
-"""Overwriting a part of a tensor: a copy of the whole, which is seldom made, and then the part."""
+"""Steps that update a tensor.
+
+DYNAMIC_UPDATE_SLICE is a copy of the whole operand, which the memory plan can usually remove,
+followed by an overwrite of one slice.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,14 @@ from .step import StridedCopy, View
 
 
 class Carry(Move):
-    """Copies a whole tensor, for a later step to change the copy. So the two may share their
-    bytes only if the source is not needed again."""
+    """Copies a whole tensor, so that a later step can modify the copy.
+
+    The two tensors may therefore be aliased only if nothing reads the source afterwards.
+    """
 
 
 class WriteBack(Move):
-    """Stores the new value of some state, after every step that reads the old one."""
+    """Stores the new value of a state tensor, after every step that reads the old value."""
 
     is_stateful = True
 

@@ -1,4 +1,4 @@
-"""The kernels that apply a function to each element. Pitches count elements."""
+"""The signatures of the kernels that apply a function to each element. Strides count elements."""
 
 from __future__ import annotations
 
@@ -15,14 +15,18 @@ from ..call import (
 )
 
 OPERANDS = ("first", "second", "third")
-WHOLE_POWERS = {exponent: f"power_{exponent}" for exponent in range(2, 17)}  # their functions
+# The values name functions.
+WHOLE_POWERS = {exponent: f"power_{exponent}" for exponent in range(2, 17)}
 
 
 class FunctionCall(Call):
-    """A function of `kernels.functions`, with whichever of these parameters it has."""
+    """Applies a function from `functions_kernel.py` to rows of `width` elements, at least `lanes`.
+
+    A call gives only the parameters that its function uses.
+    """
 
     function: str
-    repeated: tuple[bool, ...]  # which operands have one element for a whole row
+    repeated: tuple[bool, ...]  # It says which operands have one element for a whole row.
     lanes: int
     first: Address
     second: MaybeAddress = ABSENT
@@ -31,21 +35,28 @@ class FunctionCall(Call):
     width: Integer
     row_stride: Integer
 
+    # The result is clamped to these bounds.
     low: MaybeNumber = ABSENT
     high: MaybeNumber = ABSENT
-    alpha: MaybeReal = ABSENT
-    scale: MaybeReal = ABSENT
-    inverse: MaybeReal = ABSENT  # these two from `split_inverse`, in place of a scale
+    alpha: MaybeReal = ABSENT  # This is a leaky ReLU's slope.
+    scale: MaybeReal = ABSENT  # This is the scale of the quantized operand or result.
+    # With these two, from `split_inverse`, QUANTIZE multiplies instead of dividing by `scale`.
+    inverse: MaybeReal = ABSENT
     inverse_rest: MaybeReal = ABSENT
     output_scale: MaybeReal = ABSENT
-    curve: MaybeAddress = ABSENT  # from `numerics.curves`
+    curve: MaybeAddress = ABSENT  # This is a piecewise-linear table for int16 inputs.
+    # An int16 sigmoid multiplies its input by `gain`, or by `wide_gain` if that needs over 15 bits.
+    # A quantized leaky ReLU has the sign of its slope here.
     gain: MaybeInteger = ABSENT
-    wide_gain: MaybeInteger = ABSENT  # in place of one that has over 15 bits
+    wide_gain: MaybeInteger = ABSENT
+    # These three are the zero points of the operands and of the result.
     first_zero: MaybeInteger = ABSENT
     second_zero: MaybeInteger = ABSENT
     zero_point: MaybeInteger = ABSENT
-    exponent: MaybeInteger = ABSENT
-    # Three of `fixed_point.Factor`.
+    exponent: MaybeInteger = ABSENT  # This power of two goes with `multiplier` in DIV and RSQRT.
+    # Each group of three is a `Factor`: a Q31 multiplier, and a left and a right shift. The first
+    # group rescales the result, `fine_` the operand with the smaller scale, and `negative_` the
+    # results of negative inputs. A comparison rescales its operands by the first two groups.
     multiplier: MaybeInteger = ABSENT
     left: MaybeInteger = ABSENT
     right: MaybeInteger = ABSENT
@@ -55,7 +66,7 @@ class FunctionCall(Call):
     negative_multiplier: MaybeInteger = ABSENT
     negative_left: MaybeInteger = ABSENT
     negative_right: MaybeInteger = ABSENT
-    # From `QuantizedSum.weights`.
+    # An 8-bit ADD or SUB may be `(first * first_weight + second * second_weight + bias) >> shift`.
     first_weight: MaybeInteger = ABSENT
     second_weight: MaybeInteger = ABSENT
     bias: MaybeInteger = ABSENT
@@ -63,17 +74,25 @@ class FunctionCall(Call):
 
 
 class MapCall(FunctionCall, builder="kernel.map_block"):
+    """Maps `rows` rows. Each operand is laid out as the target is, or is a `repeated` scalar."""
+
     rows: Integer
 
 
 class BroadcastCall(FunctionCall, builder="kernel.map_broadcast"):
-    layout: Address  # for each outer axis, innermost first: its size, and every operand's stride
+    """Maps the target's rows from `start` to `stop`, with operands that broadcast."""
+
+    # For each of the `axes` outer axes, innermost first, this table has the axis's size and then
+    # each operand's stride.
+    layout: Address
     axes: Integer
     start: Integer
     stop: Integer
 
 
 class AnyInRangeCall(Call, builder="kernel.any_in_range"):
+    """Returns 1 if any of `count` elements lies between `low` and `high`, inclusive."""
+
     source: Address
     count: Integer
     low: Number

@@ -1,4 +1,8 @@
-"""The functions that `mapping` applies, by name. Each takes the Isa, the arguments and vectors."""
+"""The table of elementwise functions, by name.
+
+Each function takes the `Isa`, the call's arguments and a vector for each operand, and emits the
+code for one vector of results. The loops around it are in `kernel.py`.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -26,10 +30,13 @@ Function = Callable[..., Value]
 
 
 def _plain(function: Function) -> Function:
+    """Adapt a function of the operands alone."""
     return lambda isa, args, *values: function(*values)
 
 
 def _clamped(function: Function) -> Function:
+    """Adapt a function of the operands alone, and clamp its result if the call has bounds."""
+
     def clamped(isa: Isa, args: FunctionCall, *values: Value) -> Value:
         result = function(*values)
         if args.low is None:
@@ -40,14 +47,17 @@ def _clamped(function: Function) -> Function:
 
 
 def _shifted(function: Function) -> Function:
-    """On int16 scales that are powers of two, of which the first is also the output's."""
+    """Adapt a function of int16s whose scales are powers of two.
+
+    The first operand has the output's scale, and the second is shifted right to match.
+    """
     return lambda isa, args, x, y: _clamped(function)(
         isa, args, x, quantized_kernel.shifted_down(args, y)
     )
 
 
 def _divide(dividend: Value, divisor: Value) -> Value:
-    """Integers go through float64, which is exact for them, is vectorized and never traps."""
+    """Divide. Integers go through float64, which is exact for them, vectorizes and never traps."""
     if dispatch(dividend.dtype, floats=True, integers=False):
         return dividend / divisor
     quotient = dividend.astype("float64") / divisor.astype("float64")
@@ -58,12 +68,12 @@ def _floor_divide(dividend: Value, divisor: Value) -> Value:
     quotient = math("floor", dividend.astype("float64") / divisor.astype("float64"))
     if dispatch(dividend.dtype, floats=True, quantized=False, integers=False):
         return quotient.astype(FLOAT32)
-    # The lowest value over -1 wraps. The runtime's answer varies with the CPU and the shape.
+    # The lowest value divided by -1 wraps. The runtime's answer varies with the CPU and the shape.
     return select(quotient < 2.0**31, quotient, -quotient).astype(INT32).astype(dividend.dtype)
 
 
 def _floor_mod(dividend: Value, divisor: Value) -> Value:
-    """The result has the divisor's sign. No divisor traps."""
+    """Return the remainder that has the divisor's sign. No divisor causes a trap."""
     if dividend.dtype == INT64:
         divisor = select(divisor.equals(0) | divisor.equals(-1), 1, divisor)
     elif dividend.dtype != FLOAT32:
@@ -77,7 +87,7 @@ def _square(value: Value) -> Value:
 
 
 def _integer_power(base: Value, exponent: int) -> Value:
-    """In the runtime's order of multiplications."""
+    """Raise to a constant power by repeated squaring, in the runtime's order of multiplications."""
     if exponent == 1:
         return base
     even = _square(_integer_power(base, exponent // 2))
@@ -85,7 +95,7 @@ def _integer_power(base: Value, exponent: int) -> Value:
 
 
 def _power(base: Value, exponent: Value) -> Value:
-    """Integers wrap, and their exponents must not be negative."""
+    """Raise to a power. Integer results wrap, and integer exponents must not be negative."""
     if dispatch(base.dtype, floats=True, integers=False):
         return math("pow", base, exponent)
 
@@ -98,7 +108,11 @@ def _power(base: Value, exponent: Value) -> Value:
 
 
 def _power_by_scalar(isa: Isa, args: FunctionCall, base: Value, exponent: Value) -> Value:
-    """The runtime multiplies if a lone exponent is nearly whole, and its products stay finite."""
+    """Raise to a scalar power, as the runtime does.
+
+    If the exponent is nearly a positive integer, the runtime multiplies repeatedly, and clamps each
+    product so that it stays finite.
+    """
     nearest = math("floor", exponent + 0.5)
     multiplies = (abs(exponent - nearest) < 1e-5) & (nearest >= 1) & (nearest < 2.0**31)
     result = math("pow", base, select(multiplies, nearest, exponent))
@@ -114,7 +128,8 @@ def _cast(isa: Isa, args: FunctionCall, x: Value) -> Value:
     if x.dtype.kind != "f" or dtype.kind == "f":
         return x.astype(dtype)
     limits = np.iinfo(dtype)
-    above = ~(x < float(limits.max + 1))  # the runtime saturates, and counts a NaN as too large
+    # The runtime saturates, and treats a NaN as too large.
+    above = ~(x < float(limits.max + 1))
     inside = select(above, 0, maximum(x, float(limits.min)))
     return select(above, limits.max, inside.astype(dtype))
 
@@ -192,6 +207,7 @@ FUNCTIONS: dict[str, Function] = {
     "quantized_swish": int16_kernel.swish,
     "curve": int16_kernel.piecewise_linear,
 }
+# These functions are accurate enough in float16 arithmetic.
 _FLOAT16_FUNCTIONS: dict[str, Function] = {
     **{name: FUNCTIONS[name] for name in ("copy", "clamp", "abs", "negate", "maximum", "minimum")},
     **{name: FUNCTIONS[name] for name in ("add", "subtract", "multiply", "prelu", "leaky_relu")},
@@ -201,7 +217,8 @@ _FLOAT16_FUNCTIONS: dict[str, Function] = {
 
 
 def working_type(stored: DType, functions: Iterable[str]) -> DType:
-    """Float16s are widened for functions that need more bits than they have."""
+    """Return the type to compute in: the stored one, or float32 if a function needs more than
+    float16."""
     needs_more = stored == FLOAT16 and set(functions) - {*_FLOAT16_FUNCTIONS, "source", "number"}
     return FLOAT32 if needs_more else stored
 

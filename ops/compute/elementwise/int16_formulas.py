@@ -1,6 +1,7 @@
-"""The formulas for functions of one quantized int16 tensor, which has too many values for a table.
+"""Formulas for functions of one quantized int16 tensor, which has too many values for a plain LUT.
 
-Each takes the node, and whether the reference fuses its multiply-adds.
+Most take the node and `fused`, which says whether the reference kernels contract multiply-adds on
+the target. Cycle counts are estimates for one register of elements.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ _UNCLAMPED = dict(zip(("low", "high"), limits(INT16)))
 
 
 def _scale_ratio(node: Node) -> dict[str, Any]:
+    """Return the arguments that rescale from the input's scale to the output's."""
     require_symmetric(node.inputs[0], node.output)
     return factor(node.inputs[0].scale, over=node.output.scale).last_arguments()
 
@@ -59,7 +61,10 @@ def sqrt(node: Node, fused: bool) -> Formula:
 
 
 def _sigmoid(node: Node, name: str, table: Tensor, exact_exponents: tuple[int, ...]) -> Formula:
-    """The curve's input counts in thirds of 2**-12."""
+    """Return LOGISTIC or TANH by a table, whose input the reference scales to units of 2**-12 / 3.
+
+    If the input's scale is 2 to one of `exact_exponents`, the reference needs no right shift.
+    """
     source, output = node.inputs[0], node.output
     require_symmetric(source, output)
     require(libm.exponent_of(float(output.scale)) == -15, "its output's scale is not 1/32768")
@@ -85,12 +90,17 @@ def tanh(node: Node, fused: bool) -> Formula:
 
 
 def _piecewise_linear(node: Node, fused: bool, knots: Callable[[], Array]) -> Formula:
+    """Return the formula that interpolates between `knots()`, whose table is made once per node."""
     table = node.memo.once(("curve", fused), lambda: curves.segments(knots()))
     return Formula("curve", {"curve": table.at()}, _INTERPOLATION_CYCLES)
 
 
 def _from_libm(node: Node, fused: bool, name: str) -> Formula:
-    """A node is checked before its target is known, so both kinds of knots are recorded then."""
+    """Return a formula whose knots come from the C library.
+
+    A node is checked before its target is known, and calls to the library are recorded then. So the
+    knots are computed both with and without contraction.
+    """
     source, output = ((float(t.scale), t.zero_point) for t in (node.inputs[0], node.output))
     knots = {
         contracts: libm.short_knots(name, source, output, contracts) for contracts in (False, True)

@@ -1,4 +1,5 @@
-"""Functions for `mapping` on int16, along the curves of `numerics.curves`."""
+"""Elementwise int16 functions that interpolate in piecewise-linear tables, as the reference
+does."""
 
 from ...core.elements import INT16, INT32, UINT16, UINT32
 from ...numerics.curves import SAMPLED_SEGMENTS, SIGMOID_SEGMENTS
@@ -11,22 +12,27 @@ from .call import FunctionCall
 
 
 def along(isa: Isa, table: Pointer, value: Value) -> Value:
-    """The upper nine bits choose a segment of a sampled curve."""
+    """Interpolate in a table of 512 segments. The value's upper nine bits select the segment."""
     starts, rises = find_segments(isa, table, SAMPLED_SEGMENTS, value.view(UINT16) ^ 0x8000)
     return starts + part_of_rise(isa, rises, (value & 127) << 8, rounds=True)
 
 
 def _sigmoid(isa: Isa, args: FunctionCall, value: Value, extra_bits: int) -> Value:
-    """An odd function. `spare_bits` of both the scaled value and the curve are rounded off."""
+    """Evaluate an odd function from a table of its positive half.
+
+    The scaled input and the table's entries both have `extra_bits` more bits, which are rounded
+    off.
+    """
     assert args.curve
     if args.wide_gain is None:
         product = widened_product(isa, value, args.gain)
         scaled, is_negative = shift_half_up(isa, product, args.shift.astype(INT32)), value < 0
-    else:  # this can wrap, as it does in the reference
+    else:  # This product can wrap, as it does in the reference.
         scaled = value.astype(INT32) * args.wide_gain.astype(INT32)
         is_negative = scaled < 0
     magnitude, bits = abs(scaled).view(UINT32), 8 + extra_bits
-    positions = saturated_positions(isa, magnitude >> extra_bits)  # the curve ends flat
+    # The table's last segment is flat, so larger inputs can saturate to it.
+    positions = saturated_positions(isa, magnitude >> extra_bits)
     starts, rises = find_segments(isa, args.curve, SIGMOID_SEGMENTS, positions)
     fractions = (magnitude.astype(INT16) & (1 << bits) - 1) << 15 - bits
     heights = starts + part_of_rise(isa, rises, fractions, rounds=not extra_bits)
@@ -35,11 +41,11 @@ def _sigmoid(isa: Isa, args: FunctionCall, value: Value, extra_bits: int) -> Val
 
 
 def tanh(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    return _sigmoid(isa, args, value, spare_bits=0)
+    return _sigmoid(isa, args, value, extra_bits=0)
 
 
 def logistic(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    return _sigmoid(isa, args, value, spare_bits=1) + (1 << 14)
+    return _sigmoid(isa, args, value, extra_bits=1) + (1 << 14)
 
 
 def swish(isa: Isa, args: FunctionCall, value: Value) -> Value:

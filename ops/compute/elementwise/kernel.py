@@ -1,4 +1,9 @@
-"""The loops that apply a function to each element. They never read past a row."""
+"""The loops that apply a function to each element.
+
+The outer loop takes rows, and the inner loop takes `lanes` elements, which may be several
+registers. An operand that repeats along a row stays in a register. A row's last vector overlaps the
+one before it, so the kernels never read or write past a row. They may work in place.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +16,8 @@ from .functions_kernel import function_for, working_type
 
 
 def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Value], Value]) -> None:
-    """Fill a row of at least `lanes` elements. `compute` gives the vector at an index."""
+    """Fill a row of at least `lanes` elements. `compute` returns the vector at an element's
+    index."""
     # The last vector overlaps the others, so it is computed before they overwrite its input.
     last = width - lanes
     tail = compute(last)
@@ -23,7 +29,7 @@ def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Valu
 def _row_mapper(
     isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int
 ) -> Callable[[FunctionCall, Sequence[Value | int], Value], None]:
-    """`repeated` says which operands have one element for a whole row."""
+    """Return a function that emits one row, given the offsets of the operands and of the target."""
 
     def map_row(args: FunctionCall, offsets: Sequence[Value | int], target_offset: Value) -> None:
         sources = [getattr(args, name) + offset for name, offset in zip(OPERANDS, offsets)]
@@ -68,7 +74,7 @@ def map_broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: in
 
     @tile_returning(INT64)
     def map_plane(args: BroadcastCall, first_row: Value) -> Value:
-        """Map the rows up to the end of the innermost outer axis. Returns how many."""
+        """Map rows until the innermost outer axis wraps or the call ends. Return their number."""
 
         def axis(number: Value | int) -> list[Value]:
             return [(args.layout + number * fields + field).load() for field in range(fields)]
@@ -103,7 +109,8 @@ def any_in_range(isa: Isa) -> LoopNest:
     def scan(args: AnyInRangeCall) -> Value:
         low, high = (limit.astype(args.source.dtype) for limit in (args.low, args.high))
 
-        def test(index: Value, found: Value) -> Value:  # simple enough for LLVM to vectorize
+        # This is simple enough for LLVM to vectorize.
+        def test(index: Value, found: Value) -> Value:
             value = (args.source + index).load()
             return found | ((value >= low) & (value <= high))
 

@@ -1,4 +1,8 @@
-"""Functions for `mapping` on quantized tensors, with the reference kernels' roundings."""
+"""Elementwise functions of quantized tensors, which round exactly as the reference kernels do.
+
+Most subtract the zero points, compute in int32 lanes, and then requantize. The loops around them
+are in `kernel.py`.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -11,9 +15,10 @@ from .call import FunctionCall
 
 
 def _centred(isa: Isa, value: Value, zero_point: Value | None) -> Value:
+    """Return the values minus their zero point, as int32s."""
     if zero_point is None:
         return value.astype(INT32)
-    # NEON widens bytes in two moves, and the first can subtract. x86 widens in one.
+    # NEON widens bytes in two instructions, and the first can also subtract. x86 widens in one.
     dtype = INT16 if isa.tier.is_arm and value.dtype in BYTES else INT32
     return (value.astype(dtype) - zero_point.astype(dtype)).astype(INT32)
 
@@ -23,6 +28,7 @@ def _both_centred(isa: Isa, args: FunctionCall, first: Value, second: Value) -> 
 
 
 def _to_output(isa: Isa, args: FunctionCall, quantized: Value) -> Value:
+    """Add the output's zero point to int32s, clamp them, and narrow them to the output's type."""
     if args.target.dtype in BYTES:
         return isa.to_bytes([quantized], args.zero_point, args.low, args.high)
     if args.zero_point is not None:
@@ -33,15 +39,16 @@ def _to_output(isa: Isa, args: FunctionCall, quantized: Value) -> Value:
 
 
 def _factor(args: FunctionCall, lanes: int, prefix: str = "") -> list[Value]:
-    """The fields of the `Factor` whose arguments have this prefix."""
+    """Return the multiplier and both shifts of the `Factor` whose arguments have this prefix."""
     names = ("multiplier", "left", "right")
     return [getattr(args, prefix + name).astype(INT32).splat(lanes) for name in names]
 
 
 def _requantize_down(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    """Rescale and store, given a right shift of 1 or more. That is nearly always so, and faster."""
+    """Requantize with a right shift of 1 or more, which is the usual case and has faster code."""
     to_bytes = args.target.dtype in BYTES
-    if isa.tier.is_arm and not to_bytes:  # its `rescale_down` keeps too few bits
+    # NEON's `rescale_down` keeps too few bits for an output that is wider than a byte.
+    if isa.tier.is_arm and not to_bytes:
         product = fixed_point.times(isa, value, args.multiplier.astype(INT32))
         lowered = product + (product >> 31)
         return _to_output(
@@ -62,6 +69,7 @@ def _requantize_down(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 
 def _requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    """Rescale int32s by the call's multiplier and shifts, and convert them to the output's type."""
     if args.left is not None:
         return _to_output(isa, args, isa.rescale(value, *_factor(args, value.lanes)))
     return _requantize_down(isa, args, value)
@@ -70,7 +78,10 @@ def _requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
 def _on_common_scale(
     isa: Isa, args: FunctionCall, operands: Sequence[Value], left: int
 ) -> tuple[Value, Value]:
-    """The first operand has the larger scale, so its multiplier is exactly one half."""
+    """Shift both operands `left` for headroom, and bring them to twice the first one's scale.
+
+    The first operand has the larger scale, and its multiplier is exactly one half.
+    """
     coarse, fine = _both_centred(isa, args, *operands)
     multiplier = args.fine_multiplier.astype(INT32)
     product = fixed_point.times(isa, fine << left, multiplier)
@@ -94,14 +105,15 @@ def subtract_from(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
 
 
 def shifted_down(args: FunctionCall, value: Value) -> Value:
-    """In 16 bits, with ties away from zero."""
+    """Shift int16s right by `args.shift`, rounding ties away from zero."""
     shift = args.shift.astype(INT16)
     mask = (1 << shift) - 1
     return (value >> shift) + ((value & mask) > (mask >> 1) - (value >> 15)).astype(INT16)
 
 
 def comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    """Of the real values, rounded to eight fractional bits."""
+    """Return a function that compares real values, once they are rounded to eight fractional
+    bits."""
 
     def function(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
         sides = zip(_both_centred(isa, args, *operands), ("", "fine_"))
@@ -111,7 +123,7 @@ def comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]
 
 
 def weighted_sum(isa: Isa, args: FunctionCall, first: Value, second: Value) -> Value:
-    """ADD or SUB, by weights that were shown at load to give the same bytes."""
+    """Compute ADD or SUB as one weighted sum. Planning has proved that it gives the same bytes."""
     terms = (first, args.first_weight), (second, args.second_weight)
     if isa.tier.is_arm:
         return _weighted_sum_neon(isa, args, terms)
@@ -122,8 +134,12 @@ def weighted_sum(isa: Isa, args: FunctionCall, first: Value, second: Value) -> V
 
 
 def _weighted_sum_neon(isa: Isa, args: FunctionCall, terms: Sequence[Sequence[Value]]) -> Value:
-    """NEON is slow to widen twice and to multiply 32 bits. The shift keeps only the upper half of
-    the sum, and the weights' upper halves can join that in 16 bits."""
+    """Compute the weighted sum with 16-bit multiplies, since NEON is slow to widen twice and to
+    multiply 32 bits.
+
+    The shift is at least 16, so only the upper half of the sum matters. The products with the
+    weights' upper halves can be added to that half in 16 bits.
+    """
     shorts = [(_opaque_registers(value.astype(INT16)), weight) for value, weight in terms]
     first, second = (
         value.astype(INT32) * weight.astype(INT16).splat(value.lanes).astype(INT32)
@@ -140,7 +156,8 @@ def _weighted_sum_neon(isa: Isa, args: FunctionCall, terms: Sequence[Sequence[Va
 
 
 def _opaque_registers(value: Value) -> Value:
-    """Undisguised, LLVM widens bytes to 32 bits at once, and reorders sums."""
+    """Hide each register's origin. Otherwise LLVM widens bytes straight to 32 bits and reorders
+    sums."""
     lanes = 16 // value.dtype.itemsize
     if value.lanes % lanes:
         return value
@@ -167,13 +184,15 @@ def divide(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     product = fixed_point.times(isa, quotient, args.multiplier.astype(INT32))
     shift = right + headroom_bits - args.exponent.astype(INT32)
     # The reference shifts by 32 or more for a small dividend, and by less than 0 for a quotient
-    # far out of range. Its CPUs take that modulo 32.
+    # that is far out of range. The CPUs that run it take the shift modulo 32.
     wrapped = (product >> (shift & 31)) + (product >= 0).astype(INT32)
     rounded = isa.rounding_shift(product, shift & 31)
     return _to_output(isa, args, select((shift & 32).differs(0), wrapped, rounded))
 
 
 def _rescaled_by_sign(isa: Isa, args: FunctionCall, value: Value, if_negative: Value) -> Value:
+    """Rescale `value`, or `if_negative` by the `negative_` factor in the lanes where `value` <
+    0."""
     sides = zip(_factor(args, value.lanes, "negative_"), _factor(args, value.lanes))
     return isa.rescale(*(select(value < 0, *pair) for pair in [(if_negative, value), *sides]))
 
@@ -184,7 +203,7 @@ def prelu(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
 
 
 def leaky_relu(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    """The `gain` is the slope's sign, which comes after the rounding."""
+    """Compute a leaky ReLU. `gain` is the slope's sign, which is applied after the rounding."""
     value = _centred(isa, value, args.first_zero)
     quantized = _rescaled_by_sign(isa, args, value, value)
     flips = (value & args.gain.astype(INT32)) >> 31
@@ -200,7 +219,7 @@ def requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 
 def square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    """The reference truncates here."""
+    """Take the root in floats, and truncate the quantized result as the reference does."""
     quantized = math("sqrt", dequantize(isa, args, maximum(value, 0))) / args.output_scale
     return _to_output(isa, args, minimum(quantized, 1 << 16).astype(INT32))
 
@@ -216,14 +235,14 @@ def inverse_square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 def quantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
     limit = 1 << 8 * args.target.dtype.itemsize
-    if args.inverse is not None:  # NEON's conversion saturates, but would make a NaN zero
+    # Both branches make a NaN the lowest value. NEON's conversion saturates, but would give it
+    # zero.
+    if args.inverse is not None:
         quantized = math("fma", value, args.inverse, value * args.inverse_rest)
         bounded = math("maxnum", quantized, -limit)
     else:
         quantized = value / args.scale
-        bounded = minimum(
-            select(quantized > -limit, quantized, -limit), limit
-        )  # a NaN is the lowest
+        bounded = minimum(select(quantized > -limit, quantized, -limit), limit)
     return _to_output(isa, args, isa.nearest_integers(bounded))
 
 

@@ -1,4 +1,8 @@
-"""Steps that apply a function of `kernels.functions` to each element, with broadcasting."""
+"""Steps that apply a function of `functions_kernel.py` to each element, with broadcasting.
+
+`map_elements` is the entry point. The thresholds and costs here are estimates, and were not fitted
+to a core.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +22,24 @@ from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Bounds, Pointwise, Step
 from .call import OPERANDS, AnyInRangeCall, BroadcastCall, MapCall
 
-_COLUMN_ELEMENTS = 1024  # elements of a long row that a thread takes at the least
+# Threads take at least this many elements of a long row, which amortizes the cost of a call.
+_COLUMN_ELEMENTS = 1024
+# Short rows are joined into rows of up to this length, so that a tiled operand stays small.
 _LONGEST_JOINED_ROW = 512
-# Arm's cores do not look far enough ahead to overlap such long chains from different turns.
+# A function this costly has a long chain of dependent instructions. Arm cores do not look far
+# enough ahead to overlap the chains of two iterations, so each iteration takes more registers.
 _LONG_CHAIN_CYCLES = 12
 
 
 class Formula(NamedTuple):
-    """A function and its parameters, which are fields of `FunctionCall`. If it has `low` and
-    `high`, it ends by clamping to them."""
+    """An elementwise function with its parameters, which are fields of `FunctionCall`.
+
+    If the parameters include `low` and `high`, the function ends by clamping to them.
+    """
 
     function: str
     arguments: dict[str, Any]
-    cycles: float = 1  # for one register of elements
+    cycles: float = 1  # This is the estimated cost of one register of elements.
 
     @property
     def bounds(self) -> Bounds | None:
@@ -44,7 +53,10 @@ def map_elements(
     target: Target,
     shapes: Sequence[Shape] = (),
 ) -> list[Step]:
-    """`shapes` stand in for the operands' own, if those do not line up at their last axes."""
+    """Return the steps that apply a formula to operands that broadcast to the output's shape.
+
+    `shapes` replace the operands' own shapes, if those do not line up at their last axes.
+    """
     shapes = [lined_up(shape, output.shape) for shape in shapes or [t.shape for t in operands]]
     full = [provably(product(shape) == output.size) for shape in shapes]
     if all(is_full or (t.is_constant and t.size == 1) for t, is_full in zip(operands, full)):
@@ -63,7 +75,7 @@ def map_elements(
 
 
 def _merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
-    """Join neighbouring axes along which the same operands repeat. At least two axes remain."""
+    """Merge neighbouring axes along which the same operands broadcast. At least two axes remain."""
     axes = [axis for axis in zip(*shapes) if not is_one(axis[-1])]
     runs = itertools.groupby(axes, lambda sizes: list(map(is_one, sizes)))
     joined = [tuple(map(product, zip(*run))) for _, run in runs]
@@ -71,7 +83,7 @@ def _merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
 
 
 def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
-    """How many short rows to treat as one, by tiling the operands that repeat down the rows."""
+    """Return how many short rows to join into one. Operands that repeat down the rows are tiled."""
     *_, height, width = shapes[-1]
     if not isinstance(width, int) or any(not is_one(s[-2]) and is_one(s[-1]) for s in shapes):
         return 1
@@ -80,11 +92,12 @@ def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
     factor = known_factor(height)
     divisors = [n for n in range(1, max(_LONGEST_JOINED_ROW // width, 1) + 1) if factor % n == 0]
     best = min(divisors, key=lambda n: _row_cost(n * width, tier) / n)
+    # Tiling has a cost of its own, so joining must save at least 30%.
     return best if _row_cost(best * width, tier) / best < 0.7 * _row_cost(width, tier) else 1
 
 
 def _tiled(source: Tensor, width: int, copies: int, tier: Tier, steps: list[Step]) -> Tensor:
-    """Each row of `source` several times over. Adds to `steps` if that has to wait for a run."""
+    """Return `source` with each row repeated. Unless it is constant, a step is added to `steps`."""
     if source.is_constant:
         return constant(np.tile(source.value.reshape(-1, width), copies))
     rows = source.size // width
@@ -95,24 +108,26 @@ def _tiled(source: Tensor, width: int, copies: int, tier: Tier, steps: list[Step
 
 
 def _lane_choices(tier: Tier) -> list[int]:
-    """Elements at a time. There are few choices, since each is a kernel to compile."""
+    """Return the choices of elements per iteration. They are few, since each is a kernel to
+    compile."""
     return sorted({1, 4, tier.lanes, 4 * tier.lanes})
 
 
 def row_lanes(emitter: Emitter, width: Size, tier: Tier, cycles: float = 1) -> Iterable[int]:
-    """Elements at a time, for a kernel that covers a row with vectors."""
+    """Return the elements per iteration, for a kernel that covers a row of `width` with vectors."""
     if cycles >= _LONG_CHAIN_CYCLES and tier.is_arm and lowest(width) >= 32 * tier.lanes:
         return [8 * tier.lanes]
     return emitter.cases(width, _lane_choices(tier))
 
 
 def _row_cost(width: int, tier: Tier) -> int:
+    """Estimate a row's cycles: 4 to start it, and for each iteration 1 plus its registers."""
     lanes = max(lanes for lanes in _lane_choices(tier) if lanes <= width)
     return 4 + ceil_div(width, lanes) * (1 + ceil_div(lanes, tier.lanes))
 
 
 class _Elementwise(Step):
-    """What the two kinds of map share."""
+    """The code that `Map` and `Broadcast` share."""
 
     def _describe(
         self, formula: Formula, operands: list[Tensor], repeated: tuple[bool, ...], tier: Tier
@@ -133,7 +148,10 @@ class _Elementwise(Step):
 
 
 class Map(_Elementwise, Pointwise):
-    """Each operand is as large as the output, or else is one constant that is `repeated`."""
+    """Maps operands that are each as large as the output, or else one `repeated` constant.
+
+    The grid has a row for each element.
+    """
 
     def __init__(
         self,
@@ -175,9 +193,10 @@ class Map(_Elementwise, Pointwise):
 
 
 class Broadcast(_Elementwise):
-    """Its rows run along the last of the merged axes. Long ones are cut into columns.
+    """Maps operands that broadcast. `shapes` are their merged shapes, and then the output's.
 
-    `shapes` are the operands' and then the output's.
+    The grid's rows are the output's rows along the last merged axis. Long rows are cut into
+    columns.
     """
 
     takes_passes = True
@@ -223,6 +242,7 @@ class Broadcast(_Elementwise):
         )
 
     def _emit_part(self, emitter: Emitter, rows: Span, left: Size, width: Size) -> None:
+        """Emit the calls for `width` elements of some rows, from element `left` on."""
         sources = [
             tensor.at(0 if repeated else left, dtype)
             for tensor, repeated, dtype in zip(self.inputs, self.repeated, self.types)
@@ -246,7 +266,10 @@ class Broadcast(_Elementwise):
 
 
 class Refusal(Step):
-    """Fails the run if any element lies in a range. It has no output."""
+    """Fails the run if any element lies between `low` and `high`, inclusive.
+
+    It has no output. The grid has a row for each element.
+    """
 
     kind = "check"
     row_multiple = 64

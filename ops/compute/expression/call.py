@@ -1,4 +1,5 @@
-"""The kernel that computes several float nodes in one go."""
+"""The signature of the kernel that computes several fused float operators, and their
+description."""
 
 from __future__ import annotations
 
@@ -7,29 +8,36 @@ from typing import NamedTuple
 
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress
 
+# Each tensor is one argument of the call, so their numbers are limited.
 MOST_SOURCES, MOST_TARGETS = 8, 3
-REDUCTIONS = {"SUM": "sum", "MEAN": "mean"}  # by operator
+REDUCTIONS = {"SUM": "sum", "MEAN": "mean"}  # These are the functions of the operators that reduce.
 
 
 class Spread(enum.Enum):
-    """What a value has an element for, in a matrix."""
+    """How a value varies over the matrix of rows and columns that an expression computes."""
 
-    EACH = enum.auto()
-    ROW = enum.auto()
-    COLUMN = enum.auto()
-    ALL = enum.auto()
+    EACH = enum.auto()  # It has a value for each element.
+    ROW = enum.auto()  # It has one value for each row.
+    COLUMN = enum.auto()  # It has one value for each column, which all rows share.
+    ALL = enum.auto()  # It is a scalar.
 
     def __repr__(self) -> str:
         return self.name.lower()
 
 
 class Term(NamedTuple):
-    """A function of `kernels.functions`, a reduction of each row, a "source" or a "number"."""
+    """One operation of an expression.
+
+    Its function is a name in `elementwise/functions_kernel.py`, one of the `REDUCTIONS` along each
+    row, "source" for an input tensor, or "number" for a scalar constant.
+    """
 
     function: str
     spread: Spread
-    operands: tuple[int, ...]  # earlier terms, or else which source or number it is
-    parameters: tuple[tuple[str, int], ...] = ()  # the function's, each with its number
+    # These are the indices of earlier terms. A "source" or a "number" has its own index instead.
+    operands: tuple[int, ...]
+    # Each pair is a parameter of the function, and the index of its value in `numbers`.
+    parameters: tuple[tuple[str, int], ...] = ()
 
     def __repr__(self) -> str:
         parameters = "".join(f",{name}={number}" for name, number in self.parameters)
@@ -37,10 +45,13 @@ class Term(NamedTuple):
 
 
 class ExpressionCall(Call, builder="kernel.evaluate"):
+    """Evaluates `terms`, in order, over `rows` rows of `width` elements. The width is at least
+    `lanes`."""
+
     terms: tuple[Term, ...]
-    results: tuple[int, ...]  # the term of each target
+    results: tuple[int, ...]  # These are the indices of the terms that the targets receive.
     lanes: int
-    numbers: Address
+    numbers: Address  # It holds the expression's constants, as float32s.
     source0: MaybeAddress = ABSENT
     source1: MaybeAddress = ABSENT
     source2: MaybeAddress = ABSENT
@@ -54,4 +65,4 @@ class ExpressionCall(Call, builder="kernel.evaluate"):
     target2: MaybeAddress = ABSENT
     rows: Integer
     width: Integer
-    row_stride: Integer
+    row_stride: Integer  # It counts elements, in the tensors that have a value for each element.

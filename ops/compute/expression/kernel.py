@@ -1,6 +1,9 @@
-"""Compute an expression a row at a time: a loop for each reduction, and then one that stores.
+"""The kernel that evaluates a fused float expression, one row at a time.
 
-It never reads past a row, and a target may be a source.
+Each row has one loop over its vectors for each reduction, and then one that stores the results.
+Intermediate values live only in registers, so each loop recomputes those that it needs. The last
+vector of a row overlaps the one before it. The kernel never reads past a row, and a target may be a
+source.
 """
 
 from math import inf
@@ -17,7 +20,11 @@ from .call import REDUCTIONS, ExpressionCall, Spread, Term
 
 
 class _Row:
-    """Values that are the same all along the row are vectors of one lane, and computed once."""
+    """Emits the code for one row.
+
+    A term that is constant along the row is `uniform`. It is computed once, as a vector of one
+    lane.
+    """
 
     def __init__(
         self, isa: Isa, terms: tuple[Term, ...], lanes: int, args: Any, row: Value, numbers: Any
@@ -25,21 +32,20 @@ class _Row:
         self.isa, self.terms, self.lanes, self.args, self.row = isa, terms, lanes, args, row
         self.numbers, self.last = numbers, args.width - lanes
         self.dtype = working_type(args.target0.dtype, [term.function for term in terms])
-        self.leading = quotient(args.width - 1, lanes)  # vectors before the last, which overlaps
+        self.leading = quotient(args.width - 1, lanes)  # This many vectors precede the last one.
         self.uniform: dict[int, Value] = {}
         for number, term in enumerate(terms):
             if term.spread in (Spread.ROW, Spread.ALL):
                 self.uniform[number] = self._uniform(term)
 
     def start(self, name: str, spread: Spread) -> Pointer:
+        """Return the address of this row in the source or target that has the given name."""
         strides = {Spread.EACH: self.args.row_stride, Spread.ROW: 1}
         return getattr(self.args, name) + self.row * strides.get(spread, 0)  # type: ignore[no-any-return]
 
     def _apply(self, term: Term, operands: list[Value]) -> Value:
-        parameters = {
-            "low": scalar(-inf, FLOAT32),
-            "high": scalar(inf, FLOAT32),
-        }  # these cost nothing
+        # The optimizer removes a clamp to infinite bounds.
+        parameters = {"low": scalar(-inf, FLOAT32), "high": scalar(inf, FLOAT32)}
         parameters |= {name: self.numbers[number] for name, number in term.parameters}
         function = function_for(term.function, self.dtype)
         return function(self.isa, SimpleNamespace(**parameters), *operands)
@@ -52,6 +58,7 @@ class _Row:
             return self.start(f"source{first}", term.spread).load(1).astype(self.dtype)
         if term.function not in REDUCTIONS.values():
             return self._apply(term, [self.uniform[number] for number in term.operands])
+        # The last vector contributes only the lanes that the other vectors do not cover.
         remainder = (self.args.width - self.leading * self.lanes).astype(INT32)
         is_new = vector(range(self.lanes)[::-1], INT32) < remainder
         tail = select(is_new, self.value(first, self.last, {}), 0)
@@ -62,7 +69,7 @@ class _Row:
         return total if term.function == "sum" else total / self.args.width.astype(FLOAT32)
 
     def value(self, number: int, at: Value, computed: dict[int, Value]) -> Value:
-        """A term's vector at an index. `known` has those of that index so far."""
+        """Return a term's vector at element `at`. `computed` caches the terms at that position."""
         if number not in computed:
             term = self.terms[number]
             if number in self.uniform:

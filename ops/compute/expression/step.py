@@ -1,4 +1,4 @@
-"""Steps that compute several float nodes in one go, with nothing stored between them."""
+"""Steps that compute several fused float operators, with no intermediate tensor in memory."""
 
 from __future__ import annotations
 
@@ -16,17 +16,19 @@ from ..emitter import Emitter
 from ..step import Block, Pointwise, Step
 from .call import REDUCTIONS, ExpressionCall, Spread, Term
 
-# The best name for an expression is that of the first of these functions that it has.
+# Profiles name an expression after the first of these functions that it contains.
 _NAMES = {"mean": "normalize", "sum": "normalize", "tanh": "tanh gate", "logistic": "sigmoid gate"}
 
 
 class Expression(NamedTuple):
+    """Fused operators over `size` elements, as `ExpressionCall` describes them."""
+
     terms: tuple[Term, ...]
     results: tuple[int, ...]
     numbers: list[float]
-    cycles: float  # for one register of elements
+    cycles: float  # This is the estimated cost of one register of elements.
     size: Size
-    width: Size | None  # None if no term tells rows from columns
+    width: Size | None  # This is the length of a row, or None if no term depends on rows.
 
     @property
     def kind(self) -> str:
@@ -35,12 +37,12 @@ class Expression(NamedTuple):
 
     @property
     def spreads(self) -> list[Spread]:
-        """Of the sources, and then of the targets."""
+        """The spread of each source, and then of each target."""
         sources = [term for term in self.terms if term.function == "source"]
         return [term.spread for term in (*sources, *(self.terms[at] for at in self.results))]
 
     def without_float32_clamps(self) -> Expression:
-        """Without the clamps that only keep a float32 finite."""
+        """Return the expression without the clamps that only keep a float32 finite."""
 
         def unclamped(term: Term) -> Term:
             values = tuple(self.numbers[number] for _, number in term.parameters)
@@ -55,8 +57,10 @@ class Expression(NamedTuple):
 
 
 class _ExpressionStep(Step):
+    """The code that the two kinds of expression step share."""
+
     def _describe(self, expression: Expression, tier: Tier) -> None:
-        self.dtype = self.output.dtype  # of all its sources and targets
+        self.dtype = self.output.dtype  # All sources and targets have this type.
         self.expression = (
             expression.without_float32_clamps() if self.dtype == FLOAT16 else expression
         )
@@ -65,11 +69,14 @@ class _ExpressionStep(Step):
         self.cycles = (expression.cycles + 1) * estimate(expression.size) / tier.lanes
 
     def _lanes(self, emitter: Emitter, width: Size) -> Iterable[int]:
-        """Several registers at a time hide latencies, unless the row is too short for that."""
+        """Return the elements per iteration. Several registers hide latency, if the row is long
+        enough."""
         most = self.tier.lanes * (4 if self.tier.registers > 16 else 2)
         choices = sorted({1, 4, self.tier.lanes, min(most, 16), most})
         if isinstance(width, int):
             fitting = [lanes for lanes in choices if lanes <= width]
+            # As an estimate, an iteration costs its lanes plus some overhead, and a narrow one is
+            # bound by latency.
             return [min(fitting, key=lambda n: ceil_div(width, n) * (max(n, choices[-2]) + 2))]
         return emitter.cases(width, choices)
 
@@ -98,6 +105,11 @@ class _ExpressionStep(Step):
 
 
 class PointwiseExpression(_ExpressionStep, Pointwise):
+    """An elementwise expression with one output, which can run as an in-place post-op.
+
+    The grid has a row for each element.
+    """
+
     def __init__(
         self, expression: Expression, inputs: list[Tensor], output: Tensor, tier: Tier
     ) -> None:
@@ -109,7 +121,8 @@ class PointwiseExpression(_ExpressionStep, Pointwise):
 
 
 class RowExpression(_ExpressionStep):
-    """Its rows are the matrix's, or else its elements."""
+    """Any other expression. The grid's rows are the expression's, or its elements if it has
+    none."""
 
     def __init__(
         self, expression: Expression, inputs: list[Tensor], outputs: list[Tensor], tier: Tier
@@ -120,6 +133,7 @@ class RowExpression(_ExpressionStep):
         self.rows = expression.size // (1 if self.width is None else self.width)
         self.row_multiple = 64 if self.width is None else 1
         reductions = sum(term.function in REDUCTIONS.values() for term in expression.terms)
+        # A reduction ends with a serial sum across lanes, estimated at 30 cycles.
         self.cycles += 30 * reductions * estimate(self.rows)
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:

@@ -6,37 +6,45 @@ from ..call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
 
 
 class GatherCall(Call, builder="kernel.gather"):
-    index_depth: int
-    piece: int
+    """Gathers slices of `run` bytes from a source of shape [outer, indexed axes..., slice].
+
+    A row is one slice of the target, and rows are numbered through all the outer positions.
+    """
+
+    index_depth: int  # This many indices select one slice.
+    piece: int  # `run_pieces` chooses this setting and the next.
     pieces: int
     source: Address
     indices: Address
     target: Address
-    sizes: Address
+    sizes: Address  # It holds the size of each indexed axis.
     first_row: Integer
     stop_row: Integer
-    count: Integer  # of runs picked from each slab
-    outer_stride: Integer
-    outer_per_batch: Integer
+    count: Integer  # This many slices are gathered at each outer position.
+    outer_stride: Integer  # It counts bytes of the source.
+    outer_per_batch: Integer  # This many consecutive outer positions share their indices.
     run: Integer
 
 
 class ScatterCall(Call, builder="scatter_kernel.scatter"):
-    """Its counts are of elements."""
+    """Adds `count` slices of `updates` to the slices of the target that the indices select."""
 
-    index_depth: int
-    is_logical: bool
+    index_depth: int  # This many indices select one slice.
+    is_logical: bool  # Booleans are combined with OR.
     updates: Address
     indices: Address
     target: Address
-    sizes: Address
-    count: Integer  # of runs
-    row_stride: Integer
-    width: Integer
+    sizes: Address  # It holds the size of each indexed axis.
+    count: Integer
+    row_stride: Integer  # This is the length of a whole slice, in elements.
+    width: Integer  # The call adds this many elements of each slice.
 
 
 class DequantizeRowsCall(Call, builder="embedding_kernel.dequantize_rows"):
-    """Each row of the table is `blocks` runs of `block` elements, and each run has a scale."""
+    """Gathers `rows` rows of a quantized table as floats.
+
+    A row of the table is `blocks` blocks of `block` elements, and each block has a scale.
+    """
 
     lanes: int
     is_int4: bool
@@ -47,6 +55,7 @@ class DequantizeRowsCall(Call, builder="embedding_kernel.dequantize_rows"):
     rows: Integer
     blocks: Integer
     block: Integer
-    scales: Address  # float32, or the bits of float16
+    scales: Address  # They are float32s, or the bits of float16s.
     zero_points: MaybeAddress = ABSENT
-    scale_stride: MaybeInteger = ABSENT  # from row to row, unless all have the same
+    # It counts the scales of a row, and is absent if the table has one scale.
+    scale_stride: MaybeInteger = ABSENT

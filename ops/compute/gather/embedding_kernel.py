@@ -1,4 +1,8 @@
-"""Pick rows of a quantized table, and dequantize just those."""
+"""The kernel that gathers rows of a quantized table and dequantizes only those.
+
+It loops over rows, then a row's blocks, then a block's vectors. A block's scale and zero point stay
+in registers.
+"""
 
 from typing import Any
 
@@ -11,7 +15,8 @@ from .call import DequantizeRowsCall
 
 
 def _from_float16(bits: Value) -> Value:
-    """A finite float16. Not every tier has an instruction for it."""
+    """Convert the bits of a finite float16 to a float32. Not every tier has an instruction for
+    it."""
     bits = bits.astype(INT32)
     exponent, fraction = bits >> 10 & 31, bits & 1023
     significand = select(exponent > 0, fraction + 1024, fraction * 2).astype(FLOAT32)
@@ -20,14 +25,14 @@ def _from_float16(bits: Value) -> Value:
 
 
 def _load_int4(table: Pointer, start: Value, lanes: int) -> Value:
-    """Several must start at an even element."""
+    """Load int4 elements as int8s. `start` must be even, unless there is only one lane."""
     pairs = (table + (start >> 1)).view(INT8).load(max(lanes // 2, 1))
     low, high = pairs << 4 >> 4, pairs >> 4
     return interleave(low, high) if lanes > 1 else select((start & 1).equals(0), low, high)
 
 
 def dequantize_rows(isa: Isa, lanes: int, is_int4: bool) -> LoopNest:
-    """Returns 1 if an index is out of range."""
+    """Build the kernel, which returns 1 if an index is out of range."""
 
     @tile_returning(INT64)
     def gather_row(args: DequantizeRowsCall, row: Value) -> Any:

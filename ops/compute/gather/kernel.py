@@ -1,4 +1,7 @@
-"""Gather runs of bytes by their indices."""
+"""The kernel for GATHER and GATHER_ND.
+
+It loops over the outer positions, then the indices, and copies each slice with `copy_run`.
+"""
 
 from typing import Any
 
@@ -11,7 +14,7 @@ from .call import GatherCall
 
 
 def gather(isa: Isa, index_depth: int, piece: int, pieces: int) -> LoopNest:
-    """Each run is picked from its slab by `depth` indices. Returns 1 if one is out of range."""
+    """Build the kernel, which returns 1 if an index is out of range."""
 
     @tile_returning(INT64)
     def gather_outer(args: GatherCall, outer: Value, first: Value, stop: Value) -> Any:

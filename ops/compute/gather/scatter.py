@@ -1,4 +1,4 @@
-"""The step that adds runs to the places that some indices pick."""
+"""The step for SCATTER_ND."""
 
 from ...core.algebra import estimate, larger
 from ...core.elements import BOOL, INT32
@@ -9,11 +9,16 @@ from ..step import Step
 from .call import ScatterCall
 from .step import OUT_OF_RANGE
 
-_COLUMN_ELEMENTS = 256  # elements, so that threads seldom share a cache line
+# A column spans several cache lines, so that threads seldom share one. This is an estimate.
+_COLUMN_ELEMENTS = 256
 
 
 class Scatter(Step):
-    """Adds runs to an output that was cleared. Indices may repeat, so threads share each run."""
+    """Adds slices of `updates` to an output that an earlier step cleared.
+
+    Indices may repeat, so threads cannot divide the slices among them. The grid has one row, and
+    each column is the same range of elements in every slice.
+    """
 
     kind = "scatter"
     failure = OUT_OF_RANGE

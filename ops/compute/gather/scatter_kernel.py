@@ -1,4 +1,8 @@
-"""Add runs of updates where their indices say."""
+"""The kernel for SCATTER_ND.
+
+It loops over the updates in order, so that float sums round as in the runtime. The inner loop over
+a slice is scalar, and simple enough for LLVM to vectorize.
+"""
 
 from typing import Any
 
@@ -10,7 +14,7 @@ from .call import ScatterCall
 
 
 def scatter(isa: Isa, index_depth: int, is_logical: bool) -> LoopNest:
-    """In order, so floats round as in the runtime. Returns 1 if an index is out of range."""
+    """Build the kernel, which returns 1 if an index is out of range."""
 
     @tile_returning(INT64)
     def add_all(args: ScatterCall) -> Any:
@@ -27,7 +31,7 @@ def scatter(isa: Isa, index_depth: int, is_logical: bool) -> LoopNest:
                 args.target + position * args.row_stride,
             )
 
-            def add(at: Value, _: None) -> None:  # simple enough for LLVM to vectorize
+            def add(at: Value, _: None) -> None:
                 old, new = target[at], updates[at]
                 (target + at).store(old | new if is_logical else old + new)
 

@@ -1,4 +1,4 @@
-"""The steps that copy, or dequantize, the runs that some indices pick."""
+"""The steps that gather slices of a tensor, or rows of a quantized table, by their indices."""
 
 from typing import Any
 
@@ -14,13 +14,15 @@ from ..step import Block, Step
 from .call import DequantizeRowsCall, GatherCall
 
 OUT_OF_RANGE = "an index is out of range"
+# In-place post-ops run after each chunk of so many bytes, the size of a typical level 1 cache.
 _CHUNK_BYTES = 32 << 10
 
 
 class Pick(Step):
-    """Indexes the source's `axes`. Each of its first `batch_rank` axes has indices of its own.
+    """Gathers slices by indexing the source's `axes`.
 
-    Its rows are the runs that the indices pick.
+    Each position along the first `batch_rank` axes has its own indices. The grid has a row for each
+    slice of the output.
     """
 
     kind = "gather"
@@ -67,7 +69,10 @@ class Pick(Step):
 
 
 class PickQuantized(Step):
-    """Dequantizes rows of a constant table, which it reads in place. Its rows are those."""
+    """Gathers and dequantizes rows of a constant table, which it reads where the model stores it.
+
+    The grid has a row for each index.
+    """
 
     kind = "embedding"
     takes_passes = True

@@ -1,17 +1,13 @@
-"""The signatures of the kernels that map bytes to bytes. Strides count elements."""
+"""The signatures of the kernels that map bytes to bytes."""
 
 from __future__ import annotations
 
-from ..call import (
-    ABSENT,
-    Address,
-    Call,
-    Integer,
-    MaybeInteger,
-)
+from ..call import ABSENT, Address, Call, Integer, MaybeInteger
 
 
 class ByteMapCall(Call):
+    """Maps a block of `rows` by `width` bytes. `row_stride` is the target's."""
+
     source: Address
     target: Address
     rows: Integer
@@ -21,14 +17,20 @@ class ByteMapCall(Call):
 
 
 class LutCall(ByteMapCall, builder="kernel.lut"):
-    """Entries are all alike, but for a window of `span` from the index `first` on, which wraps."""
+    """Looks each byte up in a table, which `step._pack` lays out.
+
+    Only `span` entries, from the index `first` on and wrapping round, may differ from the rest. Arm
+    searches only those.
+    """
 
     span: int
     table: Address
-    first: MaybeInteger = ABSENT  # unless the window is the whole table
+    first: MaybeInteger = ABSENT  # It is absent if the span is the whole table.
 
 
 class ShiftedClampCall(ByteMapCall, builder="kernel.shifted_clamp"):
+    """Computes `clamp(x, low, high) + offset`, for a table that does no more than that."""
+
     low: Integer
     high: Integer
     offset: Integer

@@ -1,4 +1,9 @@
-"""Byte-to-byte maps over a block. They may work in place."""
+"""Kernels that map each byte of a block to a byte. They may work in place.
+
+The outer loop takes a group of rows, and the inner loop goes along them. If rows are narrower than
+a vector, each vector joins pieces from several rows. `simd/byte_tables.py` does the lookup, and
+keeps the table in registers on the tiers where it fits.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +17,7 @@ from ...simd.vector import Value, concatenate, minimum, repeat, when
 from .call import ByteMapCall, ShiftedClampCall
 
 Function = Callable[[Value], Value]
-_SHORTEST_PIECE = 16
+_SHORTEST_PIECE = 16  # A piece of a row is at least one 128-bit register, or else a single byte.
 
 
 def lut(isa: Isa, span: int) -> LoopNest:
@@ -31,7 +36,10 @@ def shifted_clamp(isa: Isa) -> LoopNest:
 
 
 def _map_rows(args: ByteMapCall, function: Function, piece: int, stacked: int) -> None:
-    """Each vector is a piece from each of some rows, which are at least that wide."""
+    """Map the block with vectors that join `piece` bytes from each of `stacked` rows.
+
+    Rows must be at least `piece` bytes wide. A short last group repeats its last row.
+    """
 
     def map_stack(stack: Value, _: None) -> None:
         rows = [stack * stacked]
@@ -57,6 +65,10 @@ def _map_rows(args: ByteMapCall, function: Function, piece: int, stacked: int) -
 
 
 def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
+    """Return a nest that picks the piece size for its block at run time.
+
+    `prepare` loads what stays in registers, and returns the function that maps one vector.
+    """
     pieces = [size for size in range(lanes, 0, -_SHORTEST_PIECE) if lanes % size == 0 and size > 1]
 
     @tile
@@ -64,7 +76,9 @@ def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
         function, pending = prepare(args), (args.rows > 0) & (args.width > 0)
         for piece in pieces:
             suits = args.width >= piece
-            if piece > _SHORTEST_PIECE:  # shorter ones may do less of each row twice
+            # A row's last piece overlaps the one before it. A wide piece is taken only if that
+            # wastes little, or if there is no other row to fill the vector.
+            if piece > _SHORTEST_PIECE:
                 is_long = args.rows.equals(1) | (args.width >= 8 * piece)
                 suits &= is_long | (args.width % piece).equals(0)
             with when(pending & suits):

@@ -1,4 +1,4 @@
-"""Any function from 8 bits to 8 bits, as a table of 256 entries."""
+"""The step that applies any function from 8 bits to 8 bits, as a lookup table of 256 entries."""
 
 from __future__ import annotations
 
@@ -18,17 +18,24 @@ from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Pointwise, Step
 from .call import LutCall, ShiftedClampCall
 
-_SPAN_MULTIPLE = 32  # each span is a kernel to compile
+# Spans are rounded up to this multiple, since each span is a kernel to compile.
+_SPAN_MULTIPLE = 32
 
 
 def look_up(source: Tensor, output: Tensor, table: Array, tier: Tier) -> Step:
-    """The cheapest step that maps `every_byte(source.dtype)` to `table`."""
+    """Return the cheapest step that maps `every_byte(source.dtype)` to `table`."""
     if np.array_equal(table.view(UINT8), np.arange(256)):
         return Move(source, output)
     return Lookup(source, output, table, tier)
 
 
 class Lookup(Pointwise):
+    """Looks up each element. The grid has a row for each element.
+
+    The input or the output may lie among the channels of a wider tensor. Threads then take whole
+    pixels.
+    """
+
     kind = "table"
 
     def __init__(self, source: Tensor, output: Tensor, table: Array, tier: Tier) -> None:
@@ -49,7 +56,7 @@ class Lookup(Pointwise):
         return np.clip(self.table, low, high)
 
     def append(self, following: Lookup) -> None:
-        """Take in the table that reads this one's results."""
+        """Compose this table with one that reads its results."""
         self.table = following.entries[self.entries.view(UINT8)]
         self.epilogue.bounds, self.as_clamp = limits(self.table.dtype), None
 
@@ -102,8 +109,10 @@ class Lookup(Pointwise):
 
 
 def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
-    """The bounds and the offset, if the table only clamps and adds, as a ReLU or a change of
-    sign does."""
+    """Return the input's bounds and an offset if the table only clamps and adds, or else None.
+
+    A ReLU is such a table, and so is a change between int8 and uint8.
+    """
     inputs, outputs = every_byte(source_type).astype(int), table.astype(int)
     low, high = int(outputs.min()), int(outputs.max())
     offset = low - int(inputs[outputs == low].max())
@@ -112,8 +121,11 @@ def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] 
 
 
 def _varying_range(table: Array) -> tuple[int, int | None]:
-    """The span and the first index of what the longest run of like entries leaves. Activations
-    such as SiLU are flat over much of their range."""
+    """Return the length and the first index of the entries outside the longest constant stretch.
+
+    Activations such as SiLU are flat over much of their range. The index is None if the length
+    rounds up to the whole table.
+    """
     changes = np.flatnonzero(table != np.roll(table, 1))
     runs = np.diff(changes, append=changes[:1] + 256)
     span = round_up(256 - int(runs.max(initial=1)), _SPAN_MULTIPLE)
@@ -123,8 +135,12 @@ def _varying_range(table: Array) -> tuple[int, int | None]:
 
 
 def _pack(table: Array, first: int | None) -> Array:
-    """The table, then its 16 rows as the differences that x86 combines, each row twice, then its
-    two halves side by side, as words, and then its window."""
+    """Return the table in each of the forms that `simd/byte_tables.py` reads, one after another.
+
+    The plain table comes first. For AVX2's `vpshufb` its 16 rows follow as XOR differences, each
+    row twice. For AVX-512 its two halves follow, interleaved into 16-bit words. For Arm's `tbl` it
+    comes last, rotated to start at `first` and XORed with the constant entry.
+    """
     rotated = table if first is None else np.roll(table, -first) ^ table[first - 1]
     rows = table.reshape(16, 16)
     differences = rows.copy()
