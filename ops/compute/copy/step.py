@@ -20,7 +20,14 @@ from ...core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, p
 from ...core.tensor import Ref, Tensor, constant, size_table
 from ..emitter import Emitter
 from ..step import Step
-from .call import REGISTER_BYTES, CopyRunsCall, InterleaveCall, ReverseCall, TransposeCall
+from .call import (
+    REGISTER_BYTES,
+    CopyRunsCall,
+    InterleaveCall,
+    ReverseCall,
+    StridedCall,
+    TransposeCall,
+)
 from .move import Move
 
 # A run is copied in pieces of at most this many bytes, which is a cache line.
@@ -65,6 +72,14 @@ class View:
     def transposed(self, order: Sequence[int]) -> View:
         shape, strides = (tuple(sizes[at] for at in order) for sizes in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
+
+
+class DynamicOffset(NamedTuple):
+    """The arguments of a `StridedCall` that offset its target at run time."""
+
+    starts: Ref | None = None
+    free_axes: Ref | None = None
+    free_count: int | None = None
 
 
 class _Loop(NamedTuple):
@@ -216,37 +231,46 @@ class StridedCopy(Step):
         lines = estimate(planes * self.down.size)
         self.cycles = lines * (estimate(self.across.size) * run_cycles + 2)
 
-    def dynamic_offset(self) -> dict[str, Any]:
+    def dynamic_offset(self) -> DynamicOffset:
         """Return what offsets the target at run time, which by default is nothing."""
-        return {}
+        return DynamicOffset()
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         first, width, _ = columns.in_elements(self.columns, _COLUMN_RUNS, self.across.size)
-        planes: dict[str, Any] = {
-            "source": Ref(self.inputs[0], self.source_offset + first * self.across.source, UINT8),
-            "target": Ref(self.output, self.target_offset + first * self.across.target, UINT8),
-            "outer": self.outer.at(),
-            "outer_count": self.outer_count,
-            "first_row": rows.start,
-            "stop_row": rows.stop,
-            "tile_height": self.tile_height,
-            "height": self.down.size,
-            "source_stride": self.down.source,
-            "target_stride": self.down.target,
-            "width": width,
-            "source_step": self.across.source,
-            "target_step": self.across.target,
-            **self.dynamic_offset(),
-        }
+        source = Ref(self.inputs[0], self.source_offset + first * self.across.source, UINT8)
+        target = Ref(self.output, self.target_offset + first * self.across.target, UINT8)
+        starts, free_axes, free_count = self.dynamic_offset()
+
+        def call(signature: type[StridedCall], **specific: Any) -> StridedCall:
+            return signature(
+                source=source,
+                target=target,
+                outer=self.outer.at(),
+                outer_count=self.outer_count,
+                first_row=rows.start,
+                stop_row=rows.stop,
+                tile_height=self.tile_height,
+                height=self.down.size,
+                source_stride=self.down.source,
+                target_stride=self.down.target,
+                width=width,
+                source_step=self.across.source,
+                target_step=self.across.target,
+                starts=starts,
+                free_axes=free_axes,
+                free_count=free_count,
+                **specific,
+            )
+
         for _ in emitter.when(self.transposes > 0):
             down, across = self.tile
-            emitter.call(TransposeCall(unit=int(self.run), down=down, across=across, **planes))
+            emitter.call(call(TransposeCall, unit=int(self.run), down=down, across=across))
         for _ in emitter.when(self.reverses > 0):
-            emitter.call(ReverseCall(unit=int(self.run), **planes))
+            emitter.call(call(ReverseCall, unit=int(self.run)))
         for _ in emitter.when(self.transposes + self.reverses <= 0):
             for piece, pieces in run_pieces(emitter, self.run):
                 emitter.call(
-                    CopyRunsCall(piece=piece, pieces=pieces, run=self.run, mask=self.mask, **planes)
+                    call(CopyRunsCall, piece=piece, pieces=pieces, run=self.run, mask=self.mask)
                 )
 
 

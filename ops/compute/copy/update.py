@@ -6,12 +6,10 @@ followed by an overwrite of one slice.
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...core.sizes import provably
 from ...core.tensor import Tensor, size_table
 from .move import Move
-from .step import StridedCopy, View
+from .step import DynamicOffset, StridedCopy, View
 
 
 class Carry(Move):
@@ -44,9 +42,6 @@ class Overwrite(StridedCopy):
         ]
         self.free_axes, self.free_count = size_table([n for axis in free for n in axis]), len(free)
 
-    def dynamic_offset(self) -> dict[str, Any]:
-        return {
-            "starts": self.inputs[1].at(0, self.index_type),
-            "free_axes": self.free_axes.at(),
-            "free_count": self.free_count,
-        }
+    def dynamic_offset(self) -> DynamicOffset:
+        starts = self.inputs[1].at(0, self.index_type)
+        return DynamicOffset(starts, self.free_axes.at(), self.free_count)

@@ -20,7 +20,7 @@ from ...core.tensor import Ref, Tensor, constant, size_table
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Bounds, Pointwise, Step
-from .call import OPERANDS, AnyInRangeCall, BroadcastCall, MapCall
+from .call import OPERANDS, AnyInRangeCall, BroadcastCall, FunctionCall, MapCall
 
 # Threads take at least this many elements of a long row, which amortizes the cost of a call.
 _COLUMN_ELEMENTS = 1024
@@ -65,12 +65,14 @@ def map_elements(
     steps: list[Step] = []
     operands, copies = list(operands), _copies_per_row(merged, target.tier)
     *_, height, width = merged[-1]
-    for position, (*outer, rows, columns) in enumerate(merged if copies > 1 else ()):
-        if not is_one(rows):
-            merged[position] = (*outer, height // copies, copies * width)
-        elif not is_one(columns):
-            merged[position] = (*outer, 1, copies * width)
-            operands[position] = _tiled(operands[position], int(width), copies, target.tier, steps)
+    if copies > 1:
+        for position, (*outer, rows, columns) in enumerate(merged):
+            if not is_one(rows):
+                merged[position] = (*outer, height // copies, copies * width)
+            elif not is_one(columns):
+                merged[position] = (*outer, 1, copies * width)
+                operand = operands[position]
+                operands[position] = _tiled(operand, int(width), copies, target.tier, steps)
     return [*steps, Broadcast(formula, operands, merged, output, target.tier)]
 
 
@@ -136,15 +138,23 @@ class _Elementwise(Step):
         self.kind = formula.function.replace("_", " ")
         self.types, self.output_type = [t.dtype for t in operands], self.output.dtype
 
-    def _shared_fields(self, sources: list[Ref], offset: Size) -> dict[str, Any]:
-        fields: dict[str, Any] = {"function": self.formula.function, "repeated": self.repeated}
-        fields |= self.formula.arguments | dict(zip(OPERANDS, sources))
+    def _call(
+        self, signature: type[FunctionCall], sources: list[Ref], offset: Size, **loops: Any
+    ) -> FunctionCall:
+        """Return a call of the formula, whose target starts `offset` elements into the output."""
+        arguments: dict[str, Any] = self.formula.arguments | dict(zip(OPERANDS, sources))
         if self.output_type == INT16 and self.epilogue.bounds == limits(INT16):
-            fields["low"] = fields["high"] = None  # narrowing to int16 saturates anyway
+            arguments["low"] = arguments["high"] = None  # Narrowing to int16 saturates anyway.
         elif self.epilogue.bounds:
             number = dispatch(self.output_type, floats=float, quantized=int, integers=int)
-            fields["low"], fields["high"] = map(number, self.epilogue.bounds)
-        return fields | {"target": self.output.at(offset, self.output_type)}
+            arguments["low"], arguments["high"] = map(number, self.epilogue.bounds)
+        return signature(
+            function=self.formula.function,
+            repeated=self.repeated,
+            target=self.output.at(offset, self.output_type),
+            **arguments,
+            **loops,
+        )
 
 
 class Map(_Elementwise, Pointwise):
@@ -179,17 +189,17 @@ class Map(_Elementwise, Pointwise):
             next(scalars).at() if repeated else next(inputs).at(block.offset, dtype)
             for repeated, dtype in zip(self.repeated, self.types)
         ]
-        fields = self._shared_fields(sources, block.offset)
         for lanes in row_lanes(emitter, block.width, self.tier, self.formula.cycles):
-            emitter.call(
-                MapCall(
-                    lanes=lanes,
-                    rows=block.rows,
-                    width=block.width,
-                    row_stride=block.row_stride,
-                    **fields,
-                )
+            call = self._call(
+                MapCall,
+                sources,
+                block.offset,
+                lanes=lanes,
+                rows=block.rows,
+                width=block.width,
+                row_stride=block.row_stride,
             )
+            emitter.call(call)
 
 
 class Broadcast(_Elementwise):
@@ -249,7 +259,10 @@ class Broadcast(_Elementwise):
         ]
         for part in self.cached_parts(emitter, rows, CACHED_ELEMENTS // width):
             for lanes in row_lanes(emitter, width, self.tier):
-                call = BroadcastCall(
+                call = self._call(
+                    BroadcastCall,
+                    sources,
+                    left,
                     lanes=lanes,
                     layout=self.layout.at(),
                     axes=self.axes,
@@ -257,7 +270,6 @@ class Broadcast(_Elementwise):
                     stop=part.stop,
                     width=width,
                     row_stride=self.width,
-                    **self._shared_fields(sources, left),
                 )
                 emitter.call(call)
             self.finish(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -84,11 +84,9 @@ class _ExpressionStep(Step):
         names = [f"source{n}" for n in range(len(self.inputs))]
         names += [f"target{n}" for n in range(len(self.outputs))]
         starts = {Spread.EACH: block.offset, Spread.ROW: first_row}
-        fields: dict[str, Any] = {
-            name: tensor.at(starts.get(spread, 0), self.dtype)
-            for name, tensor, spread in zip(
-                names, self.inputs + self.outputs, self.expression.spreads
-            )
+        tensors = zip(names, self.inputs + self.outputs, self.expression.spreads)
+        addresses = {
+            name: tensor.at(starts.get(spread, 0), self.dtype) for name, tensor, spread in tensors
         }
         for lanes in self._lanes(emitter, block.width):
             call = ExpressionCall(
@@ -99,7 +97,7 @@ class _ExpressionStep(Step):
                 rows=block.rows,
                 width=block.width,
                 row_stride=block.row_stride,
-                **fields,
+                **addresses,
             )
             emitter.call(call)
 

@@ -8,9 +8,19 @@ from typing import Any
 from ...core.elements import INT64
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile_returning
-from ...simd.vector import Value, repeat, scalar, select, when
+from ...simd.vector import Pointer, Value, repeat, scalar, select, when
 from ..copy.kernel import copy_run
 from .call import GatherCall
+
+
+def flat_index(indices: Pointer, number: Value, sizes: list[Value]) -> tuple[Value, Value]:
+    """Return the slice that tuple `number` of the indices selects, and whether it is in range."""
+    position, in_range = scalar(0, INT64), scalar(1, bool)
+    for axis, size in enumerate(sizes):
+        index = indices[number * len(sizes) + axis].astype(INT64)
+        in_range &= index.view("uint64") < size.view("uint64")
+        position = position * size + index
+    return position, in_range
 
 
 def gather(isa: Isa, index_depth: int, piece: int, pieces: int) -> LoopNest:
@@ -24,11 +34,7 @@ def gather(isa: Isa, index_depth: int, piece: int, pieces: int) -> LoopNest:
         indices = args.indices + (outer / args.outer_per_batch * args.count + first) * index_depth
 
         def gather_slice(at: Value, failed: Value) -> Value:
-            position, in_range = scalar(0, INT64), scalar(1, bool)
-            for axis, size in enumerate(sizes):
-                index = (indices + (at * index_depth + axis)).load().astype(INT64)
-                in_range &= index.view("uint64") < size.view("uint64")
-                position = position * size + index
+            position, in_range = flat_index(indices, at, sizes)
             with when(in_range):
                 run = args.run
                 copy_run(source + position * run, target + at * run, run, piece, pieces)

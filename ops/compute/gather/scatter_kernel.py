@@ -11,6 +11,7 @@ from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile_returning
 from ...simd.vector import Value, repeat, scalar, select, when
 from .call import ScatterCall
+from .kernel import flat_index
 
 
 def scatter(isa: Isa, index_depth: int, is_logical: bool) -> LoopNest:
@@ -21,15 +22,9 @@ def scatter(isa: Isa, index_depth: int, is_logical: bool) -> LoopNest:
         sizes = [args.sizes[axis] for axis in range(index_depth)]
 
         def add_slice(number: Value, failed: Value) -> Any:
-            position, in_range = scalar(0, INT64), scalar(1, bool)
-            for axis, size in enumerate(sizes):
-                index = args.indices[number * index_depth + axis].astype(INT64)
-                in_range &= index.view("uint64") < size.view("uint64")
-                position = position * size + index
-            updates, target = (
-                args.updates + number * args.row_stride,
-                args.target + position * args.row_stride,
-            )
+            position, in_range = flat_index(args.indices, number, sizes)
+            updates = args.updates + number * args.row_stride
+            target = args.target + position * args.row_stride
 
             def add(at: Value, _: None) -> None:
                 old, new = target[at], updates[at]

@@ -1,10 +1,10 @@
 """The steps that gather slices of a tensor, or rows of a quantized table, by their indices."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from ...core.algebra import estimate
+from ...core.algebra import Size, estimate
 from ...core.elements import FLOAT32, INT32, UINT8, BlockQuantization
 from ...core.sizes import Span, product
 from ...core.tensor import Int4, Tensor, borrowed, constant, size_table
@@ -81,35 +81,56 @@ class PickQuantized(Step):
         super().__init__([indices], output)
         self.rows, self.index_type = indices.size, indices.dtype
         self.length = int(product(table.shape[1:]))
-        self.fields = table.once("table", lambda: _table_fields(table, self.length))
+        self.table = table.once("table", lambda: _quantized_table(table, self.length))
         self.cycles = estimate(output.size) / 4 + 20 * estimate(self.rows)
         self.failure = "" if indices.is_constant else OUT_OF_RANGE
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        table = self.table
         for chunk in self.cached_parts(emitter, rows, _CHUNK_BYTES // (4 * self.length)):
             indices = self.inputs[0].at(chunk.start, self.index_type)
             start = chunk.start * self.length
-            target = self.output.at(start, FLOAT32)
-            emitter.call(
-                DequantizeRowsCall(indices=indices, target=target, rows=chunk.length, **self.fields)
+            splits_bytes = table.is_int4 and table.block % 2
+            call = DequantizeRowsCall(
+                lanes=16 if table.block >= 16 and not splits_bytes else 1,
+                is_int4=table.is_int4,
+                table=table.values.at(),
+                table_rows=table.rows,
+                indices=indices,
+                target=self.output.at(start, FLOAT32),
+                rows=chunk.length,
+                blocks=table.blocks,
+                block=table.block,
+                scales=table.scales.at(),
+                zero_points=table.zero_points.at() if table.zero_points else None,
+                scale_stride=table.blocks if table.scales.size > 1 else None,
             )
+            emitter.call(call)
             self.finish(emitter, Block(start, chunk.length, self.length, self.length))
 
 
-def _table_fields(table: Tensor, length: int) -> dict[str, Any]:
-    quantization, is_int4 = table.quantization, table.is_int4
-    fields: dict[str, Any] = {"in_nibbles": is_int4, "table_rows": table.shape[0]}
-    stored = table.content.pairs if isinstance(table.content, Int4) else table.value
-    fields["table"] = borrowed(stored).at()
+class _QuantizedTable(NamedTuple):
+    """A table of `rows` rows, each of which is `blocks` blocks of `block` elements."""
+
+    values: Tensor
+    is_int4: bool
+    rows: Size
+    blocks: int
+    block: int
+    scales: Tensor
+    zero_points: Tensor | None
+
+
+def _quantized_table(table: Tensor, length: int) -> _QuantizedTable:
+    quantization, zero_points = table.quantization, None
+    values = borrowed(table.content.pairs if isinstance(table.content, Int4) else table.value)
     if isinstance(quantization, BlockQuantization):
         bits = quantization.block_scales.view("uint16")
         scales, blocks = borrowed(bits), bits.shape[1]
     else:
         scales, blocks = constant(np.array(quantization.scales), FLOAT32), 1
         if any(quantization.zero_points):
-            zero_points = np.resize(quantization.zero_points, len(quantization.scales))
-            fields["zero_points"] = constant(zero_points, INT32).at()
-    block = length // blocks
-    fields["lanes"] = 16 if block >= 16 and not (is_int4 and block % 2) else 1
-    fields["scale_stride"] = blocks if scales.size > 1 else None
-    return fields | {"scales": scales.at(), "blocks": blocks, "block": block}
+            for_each_scale = np.resize(quantization.zero_points, len(quantization.scales))
+            zero_points = constant(for_each_scale, INT32)
+    rows, block = table.shape[0], length // blocks
+    return _QuantizedTable(values, table.is_int4, rows, blocks, block, scales, zero_points)

@@ -16,7 +16,7 @@ from ...target.tiers import Tier
 from ..copy.move import Move
 from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Pointwise, Step
-from .call import LutCall, ShiftedClampCall
+from .call import ByteMapCall, LutCall, ShiftedClampCall
 
 # Spans are rounded up to this multiple, since each span is a kernel to compile.
 _SPAN_MULTIPLE = 32
@@ -86,26 +86,28 @@ class Lookup(Pointwise):
     def pass_over(self, emitter: Emitter, block: Block) -> None:
         self._map(emitter, block, block)
 
-    def _map(self, emitter: Emitter, read: Block, block: Block) -> None:
-        table = self.entries
-        place: dict[str, Any] = {
-            "rows": block.rows,
-            "width": block.width,
-            "row_stride": block.row_stride,
-        }
-        place["source_stride"] = read.row_stride
-        place["target"] = self.output.at(block.offset, UINT8)
-        if shifted := _as_shifted_clamp(table, self.source_type):
+    def _map(self, emitter: Emitter, source: Block, target: Block) -> None:
+        def call(signature: type[ByteMapCall], dtype: DType, **specific: Any) -> ByteMapCall:
+            return signature(
+                source=self.inputs[0].at(source.offset, dtype),
+                target=self.output.at(target.offset, UINT8),
+                rows=target.rows,
+                width=target.width,
+                row_stride=target.row_stride,
+                source_stride=source.row_stride,
+                **specific,
+            )
+
+        if shifted := _as_shifted_clamp(self.entries, self.source_type):
             low, high, offset = shifted
-            source = self.inputs[0].at(read.offset, self.source_type)
             emitter.call(
-                ShiftedClampCall(source=source, low=low, high=high, offset=offset, **place)
+                call(ShiftedClampCall, self.source_type, low=low, high=high, offset=offset)
             )
         else:
-            source, entries = self.inputs[0].at(read.offset, UINT8), table.view(UINT8)
+            entries = self.entries.view(UINT8)
             span, first = _varying_range(entries) if self.tier.is_arm else (256, None)
             packed = constant(_pack(entries, first)).at()
-            emitter.call(LutCall(source=source, table=packed, span=span, first=first, **place))
+            emitter.call(call(LutCall, UINT8, table=packed, span=span, first=first))
 
 
 def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
