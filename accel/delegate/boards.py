@@ -2,44 +2,59 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 from ..cache import storage, toolchain
+from ..ops.target import cores
 from ..ops.target.cores import Core, MemorySystem
 from ..ops.target.tiers import TIERS, Target, Tier
 from ..system import host
 
+ALGORITHM_VARIABLE = "TFLITE_ACCEL_ALGORITHM"  # This is for tests and benchmarks, not for users.
+
 
 class Board(NamedTuple):
-    tier_name: str
-    part: int  # Arm's number for its core
-    level1_kib: int
-    level2_kib: int  # one core's share
+    core: Core
+    memory: MemorySystem
     features: frozenset[str] = frozenset()  # beyond its tier's, as `host` names them
+
+    @property
+    def tier_name(self) -> str:
+        return self.core.tier
 
     def tier(self, name: str | None = None) -> Tier:
         wanted = "aarch64", name or self.tier_name
         return next(tier for tier in TIERS if (tier.architecture, tier.name) == wanted)
 
-    @property
-    def core(self) -> Core:
-        return Core(in_order=(host.ARM_LIMITED, self.part) in host.IN_ORDER_CORES)
 
-    @property
-    def memory(self) -> MemorySystem:
-        return MemorySystem(self.level1_kib << 10, self.level2_kib << 10)
-
-
+_KIB = 1 << 10
 _FP16 = frozenset({"fphp", "asimdhp"})
 BOARDS = {
-    "pi3": Board("neon", 0xD03, 32, 128),
-    "zero2": Board("neon", 0xD03, 32, 128),
-    "pi4": Board("neon", 0xD08, 32, 256),
-    "pi5": Board("dotprod", 0xD0B, 64, 512, _FP16),
-    "graviton2": Board("dotprod", 0xD0C, 64, 1024, _FP16),
-    "graviton3": Board("i8mm", 0xD40, 64, 1024, _FP16 | {"bf16"}),
-    "graviton4": Board("i8mm", 0xD4F, 64, 2048, _FP16 | {"bf16"}),
+    "pi3": Board(cores.CORTEX_A53, MemorySystem(32 * _KIB, 128 * _KIB)),
+    "zero2": Board(cores.CORTEX_A53, MemorySystem(32 * _KIB, 128 * _KIB)),
+    "pi4": Board(cores.CORTEX_A72, MemorySystem(32 * _KIB, 256 * _KIB)),
+    "pi5": Board(cores.CORTEX_A76, MemorySystem(64 * _KIB, 512 * _KIB), _FP16),
+    "graviton2": Board(cores.NEOVERSE_N1, MemorySystem(64 * _KIB, 1024 * _KIB), _FP16),
+    "graviton3": Board(cores.NEOVERSE_V1, MemorySystem(64 * _KIB, 1024 * _KIB), _FP16 | {"bf16"}),
+    "graviton4": Board(cores.NEOVERSE_V2, MemorySystem(64 * _KIB, 2048 * _KIB), _FP16 | {"bf16"}),
 }
+
+
+def make_target(
+    tier: Tier,
+    threads: int = 1,
+    fuse: bool = True,
+    fast_math: bool | None = None,
+    board: Board | None = None,
+) -> Target:
+    """Return the Target for a board, or else for this machine."""
+    core, memory = (board.core, board.memory) if board else hardware(tier)
+    return Target(tier, threads, core, memory, fuse, fast_math, _forced_algorithm())
+
+
+def _forced_algorithm() -> str:
+    return os.environ.get(ALGORITHM_VARIABLE, "").strip().lower()
 
 
 def mark(name: str) -> None:
@@ -53,7 +68,16 @@ def hardware(tier: Tier) -> tuple[Core, MemorySystem]:
     marked = [name for name in _alike(tier) if storage.read(_key(name), storage.BOARD) is not None]
     if marked:
         return BOARDS[marked[0]].core, BOARDS[marked[0]].memory
-    return Core(in_order=host.in_order()), MemorySystem(**host.cache_sizes())
+    return _host_core(), MemorySystem(**host.cache_sizes())
+
+
+def _host_core() -> Core:
+    """Return the record of this machine's core. Among big and little cores, it is a big one's."""
+    present, in_order = host.arm_cores(), host.in_order()
+    for core in cores.ARM_CORES:
+        if (host.ARM_LIMITED, core.part) in present and core.in_order == in_order:
+            return core
+    return cores.UNKNOWN_CORE._replace(in_order=in_order)
 
 
 def advice(target: Target, hindrance: str) -> str:
@@ -75,8 +99,8 @@ def _alike(tier: Tier) -> list[str]:
         return []
     best = tier.name if tier.is_arm else host.available_tiers()[0].name
     names = (name for name, board in BOARDS.items() if board.tier_name == best)
-    cores = host.arm_cores()
-    return sorted(names, key=lambda name: (host.ARM_LIMITED, BOARDS[name].part) not in cores)
+    present = host.arm_cores()
+    return sorted(names, key=lambda name: (host.ARM_LIMITED, BOARDS[name].core.part) not in present)
 
 
 def _key(name: str) -> str:

@@ -1,12 +1,149 @@
-"""What the cost models know of a CPU core and of its memory system."""
+"""What the cost models know of each CPU core and of a memory system.
 
+Every figure that describes a machine is here, and planners read it through `Target.costs` and
+`Target.memory`. Kernels never do: a core decides which kernels a plan calls, but not their code.
+
+No Arm hardware was measured. The Arm figures were set against llvm-mca's models, and the x86 ones
+against AMD's Zen 3 and Zen 5. Only `Pipeline` differs between cores so far. The other records hold
+one set of estimates, which every core shares.
+"""
+
+import functools
+import math
 from typing import NamedTuple
 
 
+class Pipeline(NamedTuple):
+    """How a core runs the instructions of an inner loop."""
+
+    fma_latency: float = 4
+    multiplies_per_cycle: float = 2
+    loads_per_cycle: float = 2
+    vectors_per_load: int = 1  # Arm's `ldp` loads two.
+    # Loads and loop counters mostly overlap the multiplies, but this many add one cycle.
+    overlapped_per_cycle: float = 6
+    # The core sustains this many micro-operations a cycle. Infinity means that it is not modelled.
+    dispatch_width: float = math.inf
+    row_load_slots: float = 2  # A load of activations takes this many of those dispatch slots.
+    weight_load_slots: float = 1.5  # So does each vector of weights.
+    branch_miss_cycles: float = 15
+
+
+class GemmCycles(NamedTuple):
+    """What a GEMM tile costs beside its inner loop."""
+
+    tile: float = 12  # This sets up a tile's addresses and its loop.
+    stationary_tile: float = 0.5  # A weight-stationary tile has no loop, and overlaps the next.
+    # These three are for each vector of accumulators. AMX's leave by way of memory.
+    float_epilogue: float = 1.5
+    integer_epilogue: float = 3
+    amx_epilogue: float = 12
+    store: float = 2
+    stationary_store: float = 1
+    scale_shuffle: float = 0.25  # This arranges a vector of block scales for pairs of rows.
+
+
+class WinogradCycles(NamedTuple):
+    """What Winograd's transforms cost, for each transform point and each register of channels."""
+
+    input: float = 4
+    filter: float = 2.5
+    output: float = 4
+    byte_input: float = 0.8  # Byte Winograd's is for a pair of pixels and one channel.
+
+
+class ZeroSkippingCycles(NamedTuple):
+    """What it costs to find the non-zero inputs, for each tile and each input channel."""
+
+    float_scan: float = 0.8
+    byte_scan: float = 1.2
+
+
+class DepthwiseCycles(NamedTuple):
+    """What a depthwise convolution costs beside its multiplies."""
+
+    tile: float = 8  # This sets up a tile's addresses.
+    load_stall: float = 0.25  # This share of the loads' time does not overlap the multiplies.
+    # These two are for each vector of accumulators.
+    float_epilogue: float = 1
+    integer_epilogue: float = 2.5
+    store: float = 1.5  # This is for each 16 bytes.
+    interleave: float = 2.5  # This interleaves the input rows under one vector.
+    # The sliding kernel loads its filter once for each row, reads each input column, and
+    # requantizes each output. These three are for one block of channels.
+    sliding_filter: float = 12
+    sliding_column: float = 3
+    sliding_epilogue: float = 5
+
+
+class SchedulingCycles(NamedTuple):
+    """What the executor's own work costs."""
+
+    handover: float = 4000  # This hands a stage to the threads, and waits for them.
+    task: float = 300  # This starts one more task.
+    call: float = 150  # This starts a step on one more band of rows.
+
+
 class Core(NamedTuple):
+    name: str
+    tier: str = ""  # The figures describe this tier's kernels, which are the best that it runs.
+    part: int = 0  # This is Arm's number for the core, as in /proc/cpuinfo.
     in_order: bool = False  # If set, the core stalls on each result that is not ready.
+    pipeline: Pipeline = Pipeline()
+    gemm: GemmCycles = GemmCycles()
+    winograd: WinogradCycles = WinogradCycles()
+    zero_skipping: ZeroSkippingCycles = ZeroSkippingCycles()
+    depthwise: DepthwiseCycles = DepthwiseCycles()
+    scheduling: SchedulingCycles = SchedulingCycles()
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # Planning hashes it often, and the name is quickest.
 
 
 class MemorySystem(NamedTuple):
+    """The cache sizes are a machine's own. The rest are estimates, which all machines share."""
+
     level1_bytes: int = 32 << 10
     level2_bytes: int = 256 << 10  # This is one core's share.
+    fetched_bytes_per_cycle: float = 16  # Operands arrive so fast from beyond the level 1 cache.
+    # It costs this much to write a tensor's byte out beyond the level 2 cache, and read it back.
+    spill_cycles_per_byte: float = 0.2
+    # Winograd's transformed filter moves so fast, where it outgrows the level 2 cache.
+    spilled_filter_bytes_per_cycle: float = 16
+    # A float panel is slower by this share if each tile fetches it from the level 2 cache again.
+    refetch_penalty: float = 0.07
+    # Integer Winograd is slower by this share for each vector across a panel, since the transformed
+    # filter pushes a quantized model's small tensors out of the cache.
+    crowding_penalty: float = 0.01
+
+
+X86 = Core("x86")  # No x86 core is told apart from another.
+CORTEX_A72 = Core("Cortex-A72", "neon", 0xD08, pipeline=Pipeline(vectors_per_load=2))
+# With this dispatch width, which llvm-mca's model sustains, a tile of 6 by 16 just fits.
+CORTEX_A76 = Core(
+    "Cortex-A76", "dotprod", 0xD0B, pipeline=Pipeline(vectors_per_load=2, dispatch_width=2.68)
+)
+# These cores have no figures of their own. Each borrows those of the A72 or the A76, although the
+# in-order cores are much narrower than those, and the Neoverse V cores are much wider.
+CORTEX_A53 = CORTEX_A72._replace(name="Cortex-A53", part=0xD03, in_order=True)
+CORTEX_A55 = CORTEX_A76._replace(name="Cortex-A55", part=0xD05, in_order=True)
+NEOVERSE_N1 = CORTEX_A76._replace(name="Neoverse N1", part=0xD0C)
+NEOVERSE_V1 = CORTEX_A76._replace(name="Neoverse V1", tier="i8mm", part=0xD40)
+NEOVERSE_V2 = CORTEX_A76._replace(name="Neoverse V2", tier="i8mm", part=0xD4F)
+
+ARM_CORES = CORTEX_A53, CORTEX_A55, CORTEX_A72, CORTEX_A76, NEOVERSE_N1, NEOVERSE_V1, NEOVERSE_V2
+UNKNOWN_CORE = Core("unknown")
+# Any other tier takes x86's figures, and that includes the portable tier on Arm.
+_TYPICAL_CORES = {"neon": CORTEX_A72, "dotprod": CORTEX_A76, "i8mm": NEOVERSE_V1}
+
+
+@functools.cache
+def costs_of(core: Core, tier: str) -> Core:
+    """Return the record whose figures hold when `core` runs the kernels of the named tier.
+
+    A core that is unknown, or that runs another tier than its own, takes the figures of a core
+    that is typical of the tier.
+    """
+    if core.tier == tier:
+        return core
+    return _TYPICAL_CORES.get(tier, X86)._replace(in_order=core.in_order)

@@ -1,10 +1,10 @@
 """The instruction-set tiers, as data: register files and ways to multiply."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..core.elements import INT16, DType, is_quantized
-from .cores import Core, MemorySystem
+from .cores import UNKNOWN_CORE, Core, MemorySystem, costs_of
 from .dots import (
     FMA,
     FMLA,
@@ -80,14 +80,24 @@ _AMX = f"{_AVX512},+avx512vbmi,+amx-tile,+amx-int8"
 _DOTPROD = "+neon,+lse,+dotprod"
 _I8MM = f"{_DOTPROD},+i8mm"
 
-_SMLALS: dict[str, Any] = {"sliding_bytes": SMLAL_BYTES, "skipping_bytes": SMLAL_SKIPPING}
 _arm = functools.partial(Tier, skipping_floats=FMLA_SKIPPING)
 
 # Each architecture's tiers, best first.
 TIERS = (
     _arm("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT, SMMLA_HALVES, SDOT),
     _arm("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES, SDOT),
-    _arm("neon", "aarch64", "+neon", 4, 32, FMLA, SMLAL, SADALP, **_SMLALS),
+    _arm(
+        "neon",
+        "aarch64",
+        "+neon",
+        4,
+        32,
+        FMLA,
+        SMLAL,
+        SADALP,
+        sliding_bytes=SMLAL_BYTES,
+        skipping_bytes=SMLAL_SKIPPING,
+    ),
     Tier("portable", "aarch64", "", 4, 16, FMA, WIDENING),
     Tier("amx", "x86_64", _AMX, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD, matrix_bytes=TDPBUSD),
     Tier("avx512vnni", "x86_64", _AVX512, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD),
@@ -114,7 +124,13 @@ class Target(NamedTuple):
 
     tier: Tier
     threads: int = 1
-    core: Core = Core()
+    core: Core = UNKNOWN_CORE
     memory: MemorySystem = MemorySystem()
     fuse: bool = True
     fast_math: bool | None = None  # None allows float Winograd only where it is safe
+    algorithm: str = ""  # Tests and benchmarks name one here, to force it wherever it applies.
+
+    @property
+    def costs(self) -> Core:
+        """The record that cost models read: the core's own, if it describes this tier."""
+        return costs_of(self.core, self.tier.name)

@@ -12,7 +12,7 @@ from ...core.elements import BYTES, INT16, is_quantized
 from ...core.sizes import ceil_div, fixed_or, product, round_up
 from ...core.tensor import SCRATCH, Tensor
 from ...target.dots import Dot
-from ...target.tiers import Tier
+from ...target.tiers import Target, Tier
 from ..emitter import Emitter
 from ..weighted.weights import Weights, staged_offset
 from ..window import Axis
@@ -35,13 +35,17 @@ _TYPICAL_WIDTH = 56  # stands in for a variable one when the tile is chosen
 class Problem(NamedTuple):
     """The plain convolutions that a dilated one comes to."""
 
-    tier: Tier
+    target: Target
     source: Tensor
     weights: Weights
     channels: int
     height: int  # of the filter
     row_step: int
     lattices: list[Axis]  # across the image, from the widest to the narrowest
+
+    @property
+    def tier(self) -> Tier:
+        return self.target.tier
 
     @property
     def margins(self) -> tuple[int, int]:
@@ -90,7 +94,7 @@ class Tiles(Sweep):
         super().__init__(problem)
         tier, width, widest = problem.tier, self.width, problem.lattices[0]
         dot, block, advance, passes = self.filter.layout
-        row_cycles, pixels = _best_tile(tier, dot, width, problem.channels, passes, block)
+        row_cycles, pixels = _best_tile(problem.target, dot, width, problem.channels, passes, block)
         self.tile = DepthwiseTile(pixels, block, passes, int(width.taps), int(width.stride))
         self.pixel_cycles = row_cycles / int(width.outputs)
         self.reading_cycles = estimate(problem.source.size) / tier.lanes
@@ -101,14 +105,15 @@ class Tiles(Sweep):
             self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
 
     def choose_layout(self) -> Layout:
-        tier, source, weights, channels, height, row_step, _ = self.problem
+        target, source, weights, channels, height, row_step, _ = self.problem
+        tier = target.tier
         dot = tier.shorts if is_quantized(weights.tensor.dtype) else tier.floats
         if not dot.is_float and weights.known and source.dtype != INT16:
             dot = tier.depthwise_bytes or dot
-        advance, passes = _choose_advance(dot.kr, height, row_step, int(self.width.taps))
+        advance, passes = _choose_advance(target, dot.kr, height, row_step, int(self.width.taps))
         block = min(
             {min(vectors * tier.lanes, channels) for vectors in (1, 2, 4)},
-            key=lambda block: (_best_tile(tier, dot, self.width, channels, passes, block), block),
+            key=lambda block: (_best_tile(target, dot, self.width, channels, passes, block), block),
         )
         return Layout(dot, block, advance, passes)
 
@@ -153,11 +158,12 @@ class Sliding(Sweep):
             self.row_multiple, problem.height, taps, problem.row_step, stride
         )
         # Each block loads its filter once for a row, then reads, multiplies and rescales.
+        cycles = problem.target.costs.depthwise
         block_cycles = (
-            12 / int(self.width.outputs)
-            + 3 * stride
+            cycles.sliding_filter / int(self.width.outputs)
+            + cycles.sliding_column * stride
             + 2 * passes * taps * dot.cycles.per_vector
-            + 5
+            + cycles.sliding_epilogue
         )
         self.pixel_cycles = ceil_div(problem.channels, SLIDING_CHANNELS) * block_cycles
 
@@ -171,24 +177,29 @@ class Sliding(Sweep):
         emitter.call(SlidingDepthwiseCall(window=self.window, **self.converting_fields(), **fields))
 
 
-def _choose_advance(depth: int, taps: int, row_step: int, filter_width: int) -> tuple[int, int]:
+def _choose_advance(
+    target: Target, depth: int, taps: int, row_step: int, filter_width: int
+) -> tuple[int, int]:
     """Input rows from one word row to the next, and the word rows under an output row."""
 
     def passes(advance: int) -> int:
         return ceil_div(advance - math.gcd(advance, row_step) + taps, depth)
 
+    interleave = target.costs.depthwise.interleave
     advances = [advance for advance in (4, 2, 1) if advance <= depth]
     best = min(
-        advances, key=lambda advance: passes(advance) * filter_width + 2.5 * row_step / advance
+        advances,
+        key=lambda advance: passes(advance) * filter_width + interleave * row_step / advance,
     )
     return best, passes(best)
 
 
 @functools.lru_cache(maxsize=4096)
 def _best_tile(
-    tier: Tier, dot: Dot, width: Axis, channels: int, passes: int, block: int
+    target: Target, dot: Dot, width: Axis, channels: int, passes: int, block: int
 ) -> tuple[float, int]:
     """For a tile of `block` channels: the cycles that an output row takes, and its pixels."""
+    tier, pipeline, costs = target.tier, target.costs.pipeline, target.costs.depthwise
     vectors, taps, outputs = ceil_div(block, tier.lanes), int(width.taps), int(width.outputs)
     held = min(taps, 5) + 1
     spare = (
@@ -199,18 +210,16 @@ def _best_tile(
     most = min(min(spare, _MOST_ACCUMULATORS) // vectors, 8)
 
     def cycles(pixels: int) -> float:
-        multiplies, loads = (
-            pixels * taps * dot.cycles.per_vector,
-            (int(width.span(pixels)) + taps) / 2,
-        )
-        arithmetic = passes * vectors * (max(multiplies, loads) + loads / 4)
+        multiplies = pixels * taps * dot.cycles.per_vector
+        loads = (int(width.span(pixels)) + taps) / pipeline.loads_per_cycle
+        arithmetic = passes * vectors * (max(multiplies, loads) + loads * costs.load_stall)
         if dot.is_float:
-            arithmetic = max(arithmetic, 4.0 * passes * taps)
+            arithmetic = max(arithmetic, pipeline.fma_latency * passes * taps)
         # Stores, and the staging of narrow blocks, cost as much as those of 16 bytes.
-        moves = (
-            pixels * ceil_div(block * (dot.accumulator.itemsize if dot.is_float else 1), 16) * 1.5
-        )
-        tile = arithmetic + pixels * vectors * (1 if dot.is_float else 2.5) + moves + 8
+        block_bytes = block * (dot.accumulator.itemsize if dot.is_float else 1)
+        moves = pixels * ceil_div(block_bytes, 16) * costs.store
+        epilogue = costs.float_epilogue if dot.is_float else costs.integer_epilogue
+        tile = arithmetic + pixels * vectors * epilogue + moves + costs.tile
         return ceil_div(outputs, pixels) * ceil_div(channels, block) * tile
 
     counts = {min(count, outputs) for count in (most, most - 1, 4) if 0 < count <= most}

@@ -40,7 +40,7 @@ class Depthwise(WeightedStep):
         scaling: Scaling,
         target: Target,
     ) -> None:
-        super().__init__(source, output, weights, scaling, target.tier)
+        super().__init__(source, output, weights, scaling, target)
         self.height, self.width = height, width
         self.images, self.channels = source.shape[0], int(output.shape[3])
         self.source_type = source.dtype
@@ -50,7 +50,7 @@ class Depthwise(WeightedStep):
         phases = range(min(width.interleaving, fixed_or(width.outputs, 1)))
         lattices = [width.lattice(across, phase)[1] for phase in phases]
         problem = Problem(
-            self.tier, source, weights, self.channels, int(height.taps), self.row_step, lattices
+            target, source, weights, self.channels, int(height.taps), self.row_step, lattices
         )
         self.sweep = (Sliding if not self.scaled and Sliding.suits(problem) else Tiles)(problem)
         self.filter, self.block = self.sweep.filter, self.sweep.filter.layout.block

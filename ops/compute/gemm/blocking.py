@@ -44,7 +44,7 @@ def plan_blocks(
     tier, dot, groups = target.tier, layout.dot, geometry.groups
     patches = patches_type(geometry, source_type, layout.channels, tier)(source_type, geometry, dot)
     k_groups = fixed_or(layout.k_groups, TYPICAL_K_GROUPS) * layout.segments
-    tiles = [best_tiles(tier, dot, tile_rows, k_groups, run.width) for run in layout.runs]
+    tiles = [best_tiles(target, dot, tile_rows, k_groups, run.width) for run in layout.runs]
     heights = [each.height for each in tiles]
     cycles = sum(each.cycles * estimate(run.panels) for each, run in zip(tiles, layout.runs))
     cycles *= groups * estimate(geometry.rows) / tile_rows

@@ -179,7 +179,7 @@ def _pack(
     if dot is SDOT and dtype == INT8 and is_shallow:
         dot = weight_stationary(dot, ceil_div(length, dot.kr))
     if dot is target.tier.bytes and dtype == INT8:
-        dot = _in_matrices_if_faster(target.tier, dot, rows, segments, length)
+        dot = _in_matrices_if_faster(target, dot, rows, segments, length)
     layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
     packed, sums = [], []
     for width, count, first_channel in layout.runs:
@@ -265,10 +265,12 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
     return (np.arange(groups)[:, None] * channels + own).ravel()
 
 
-def _in_matrices_if_faster(tier: Tier, dot: Dot, rows: int, segments: int, length: int) -> Dot:
+def _in_matrices_if_faster(target: Target, dot: Dot, rows: int, segments: int, length: int) -> Dot:
+    tier = target.tier
+
     def cycles(dot: Dot) -> float:
         k_groups = segments * round_up(ceil_div(length, dot.kr), dot.packing.k_group_multiple)
-        return best_height(tier, dot, rows, k_groups, 2 * tier.lanes)[0]
+        return best_height(target, dot, rows, k_groups, 2 * tier.lanes)[0]
 
     return min(dot, tier.matrix_bytes, key=cycles) if tier.matrix_bytes else dot
 

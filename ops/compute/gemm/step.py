@@ -23,7 +23,7 @@ from .im2col import Geometry, PatchBlock, segment_length
 from .panel_calls import Calls, Fields
 from .panels import pack_panels
 from .runtime_packing import Matrices, pack_arriving
-from .tiling import BYTES_FETCHED_PER_CYCLE, TYPICAL_ROWS, Run, Tiles
+from .tiling import TYPICAL_ROWS, Run, Tiles
 
 _ROW_SUM_TILE_ROWS = 8
 
@@ -47,7 +47,7 @@ class Gemm(WeightedStep):
         scaling: Scaling,
         target: Target,
     ) -> None:
-        super().__init__(source, output, weights, scaling, target.tier)
+        super().__init__(source, output, weights, scaling, target)
         self.geometry, self.rows, groups = geometry, geometry.rows, geometry.groups
         self.channels, self.tile_rows = elements.shape[1], self._tile_rows()
         length = segment_length(geometry, source.dtype, self.channels, self.tier)
@@ -107,7 +107,7 @@ class Gemm(WeightedStep):
         if rows > height and 0 < rows % height <= rest:
             covered += rest - height
         multiplying = super().cost(covered, columns)
-        return multiplying + fetched / BYTES_FETCHED_PER_CYCLE
+        return multiplying + fetched / self.memory.fetched_bytes_per_cycle
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Blocks of patches, each with the first weight matrix that applies to it."""

@@ -11,14 +11,9 @@ from ...target.dots import Dot
 from ...target.tiers import Target, Tier
 
 _MOST_ROWS = 8  # of any tile
-_FMA_LATENCY = 4
-_DISPATCH_WIDTH = 2.68  # what a Cortex-A76 sustains, which makes a tile of 6 by 16 just fit
 _FEW_ROWS = 3
 _REST_COST = 0.015  # a lower last tile is more to compile, so it has to earn its place
 _MATRIX_VECTORS = 2  # across a panel
-_MATRIX_EPILOGUE_CYCLES = 12  # for each vector, which goes by way of memory
-_REFETCHING_COST = 0.07  # of a float panel that each tile must fetch from the level 2 cache again
-BYTES_FETCHED_PER_CYCLE = 16  # of weights, from beyond the level 1 cache
 # These stand in for variable numbers. Every height of tile divides the first.
 TYPICAL_ROWS, TYPICAL_K_GROUPS = 840, 64
 
@@ -71,7 +66,8 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, k_groups: int)
     def panel_cycles(width: int) -> float:
         nbytes = width * k_groups * dot.kr * dot.weight.itemsize
         spills = dot.is_float and rows > _MOST_ROWS and nbytes > target.memory.level1_bytes * 3 // 4
-        return best_tiles(tier, dot, rows, k_groups, width).cycles * (1 + _REFETCHING_COST * spills)
+        penalty = target.memory.refetch_penalty if spills else 0
+        return best_tiles(target, dot, rows, k_groups, width).cycles * (1 + penalty)
 
     def cycles(runs: tuple[Run, ...]) -> float:
         each = (panel_cycles(run.width) * int(run.panels) for run in runs)
@@ -92,35 +88,33 @@ def variable_width(tier: Tier) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def best_height(tier: Tier, dot: Dot, rows: int, k_groups: int, width: int) -> tuple[float, int]:
+def best_height(
+    target: Target, dot: Dot, rows: int, k_groups: int, width: int
+) -> tuple[float, int]:
     """The cycles that a panel takes, and the rows of the tile that gets there."""
+    tier = target.tier
     vectors = ceil_div(width, tier.lanes)
     if dot.packing.in_matrices:
-        each = k_groups * dot.cycles.per_vector + _MATRIX_EPILOGUE_CYCLES
+        each = k_groups * dot.cycles.per_vector + target.costs.gemm.amx_epilogue
         return round_up(rows, dot.packing.row_multiple) * vectors * each, dot.packing.row_multiple
     heights = {min(height, rows) for height in _heights(tier, dot, vectors)}
     return min(
-        (ceil_div(rows, height) * tile_cycles(tier, dot, height, vectors, k_groups), height)
+        (ceil_div(rows, height) * tile_cycles(target, dot, height, vectors, k_groups), height)
         for height in heights
     )
 
 
 @functools.lru_cache(maxsize=4096)
-def best_tiles(tier: Tier, dot: Dot, rows: int, k_groups: int, width: int) -> Tiles:
+def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -> Tiles:
     """`best_height`, where the rows that are left over may have a lower tile."""
-    plain, vectors = (
-        Tiles(*best_height(tier, dot, rows, k_groups, width)),
-        ceil_div(width, tier.lanes),
-    )
-    options = [plain]
-    for height in (
-        _heights(tier, dot, vectors)
-        if not (dot.loop.stationary_k_groups or dot.packing.in_matrices)
-        else ()
-    ):
+    plain = Tiles(*best_height(target, dot, rows, k_groups, width))
+    if dot.loop.stationary_k_groups or dot.packing.in_matrices:
+        return plain
+    options, vectors = [plain], ceil_div(width, target.tier.lanes)
+    for height in _heights(target.tier, dot, vectors):
         tiles, rest = divmod(rows, height)
         if tiles and rest:
-            each, last = (tile_cycles(tier, dot, n, vectors, k_groups) for n in (height, rest))
+            each, last = (tile_cycles(target, dot, n, vectors, k_groups) for n in (height, rest))
             options.append(Tiles((tiles * each + last) * (1 + _REST_COST), height, rest))
     return min(options)
 
@@ -151,35 +145,39 @@ def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     return rows * vectors * dot.registers.accumulators + operands + dot.registers.temporaries
 
 
-def tile_cycles(tier: Tier, dot: Dot, rows: int, vectors: int, k_groups: int) -> float:
-    rows = round_up(rows, dot.packing.row_multiple)
-    multiplies = rows * (
-        vectors * dot.cycles.per_vector * dot.packing.row_multiple + dot.cycles.per_row
-    )
-    row_loads = rows / (dot.loop.unroll if dot.loop.by_lane else 1)
-    weight_loads = 0 if dot.loop.stationary_k_groups else vectors * dot.packing.row_multiple
-    latency = _FMA_LATENCY if dot.is_float else 1
-    others = (
-        row_loads + weight_loads / (2 if tier.is_arm else 1) + 2 / dot.loop.unroll
-    )  # ldp pairs them
-    k_group = max(multiplies, (row_loads + weight_loads) / 2, latency) + others / 6
-    if dot.loop.by_lane and dot.packing.row_multiple == 1 and not tier.suits_cortex_a53:
-        # Two multiplies a cycle leave little room to dispatch the loads between them.
-        k_group = max(
-            k_group, (2 * multiplies + 2 * row_loads + 1.5 * weight_loads + 1) / _DISPATCH_WIDTH
-        )
-    in_blocks = dot.registers.accumulators > 1 and not dot.packing.in_halves
-    if in_blocks and dot.packing.row_multiple > 1:  # each block's scales are shuffled for the pairs
-        k_group += weight_loads / 4
-    epilogue = rows * vectors * (1.5 if dot.is_float else 3)
-    if (
-        dot.loop.stationary_k_groups
-    ):  # it fills whole registers of bytes, and overlaps the next tile
+def tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, k_groups: int) -> float:
+    """Return the cycles of one tile, from its start to its stores, if every load hits."""
+    costs = target.costs
+    pipeline, cycles, row_multiple = costs.pipeline, costs.gemm, dot.packing.row_multiple
+    rows = round_up(rows, row_multiple)
+    multiplies = rows * (vectors * dot.cycles.per_vector * row_multiple + dot.cycles.per_row)
+    if dot.loop.stationary_k_groups:
+        # The epilogue fills whole registers of bytes, from four vectors each.
         return (
             k_groups * multiplies
-            + 3 * round_up(rows * vectors, 4)
-            + rows * vectors.bit_count()
-            + 0.5
+            + cycles.integer_epilogue * round_up(rows * vectors, 4)
+            + cycles.stationary_store * rows * vectors.bit_count()
+            + cycles.stationary_tile
         )
-    stores = rows * (1 if dot.is_float else vectors.bit_count())  # pieces of each row
-    return k_groups * k_group + epilogue + 2 * stores + 12
+    row_loads = rows / (dot.loop.unroll if dot.loop.by_lane else 1)
+    weight_loads = vectors * row_multiple
+    loading = (row_loads + weight_loads) / pipeline.loads_per_cycle
+    latency = pipeline.fma_latency if dot.is_float else 1
+    # Each iteration also counts and branches.
+    overlapped = row_loads + weight_loads / pipeline.vectors_per_load + 2 / dot.loop.unroll
+    k_group = max(multiplies, loading, latency) + overlapped / pipeline.overlapped_per_cycle
+    if dot.loop.by_lane and row_multiple == 1:
+        # Two multiplies a cycle leave little room to dispatch the loads between them.
+        slots = (
+            pipeline.multiplies_per_cycle * multiplies
+            + pipeline.row_load_slots * row_loads
+            + pipeline.weight_load_slots * weight_loads
+            + 1
+        )
+        k_group = max(k_group, slots / pipeline.dispatch_width)
+    in_blocks = dot.registers.accumulators > 1 and not dot.packing.in_halves
+    if in_blocks and row_multiple > 1:
+        k_group += weight_loads * cycles.scale_shuffle
+    epilogue = rows * vectors * (cycles.float_epilogue if dot.is_float else cycles.integer_epilogue)
+    stores = rows * (1 if dot.is_float else vectors.bit_count())  # Bytes leave in powers of two.
+    return k_groups * k_group + epilogue + cycles.store * stores + cycles.tile

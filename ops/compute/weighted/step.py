@@ -31,7 +31,7 @@ from ...numerics.scaling import (
     requantization_names,
 )
 from ...target.dots import Dot
-from ...target.tiers import Tier
+from ...target.tiers import Target, Tier
 from ..quantize.call import RANGE_WORDS
 from ..quantize.step import DynamicQuantization
 from ..step import Step
@@ -62,10 +62,11 @@ class WeightedStep(Step):
     bias: Ref  # as does this, if it is of known integers
 
     def __init__(
-        self, source: Tensor, output: Tensor, weights: Weights, scaling: Scaling, tier: Tier
+        self, source: Tensor, output: Tensor, weights: Weights, scaling: Scaling, target: Target
     ) -> None:
         super().__init__([source], output, bounds=scaling.bounds)
-        self.weights, self.tier, self.output_type = weights, tier, output.dtype
+        self.weights, self.output_type = weights, output.dtype
+        self.tier, self.memory = target.tier, target.memory
         self.scaling = scaling._replace(to_shorts=True) if output.dtype == INT16 else scaling
         self.scaled = not scaling.weight_scales and is_quantized(weights.tensor.dtype)
         self.dynamic = None

@@ -22,7 +22,6 @@ from .call import POSITIONS, SAMPLED_TOGETHER
 _DEEPEST = 4096  # channels, at which a position's sums still fit 32 bits
 _FEWEST_PIXELS = 128  # with fewer, the wait for a third more weights would undo the gain
 _BAND_PIXELS = 128  # of pairs, so that a panel's sums stay in the level 1 cache
-_SAMPLING_CYCLES = 0.8  # for a pair of pixels and an input channel
 _WORTHWHILE = 0.92  # of the direct product's cycles
 
 
@@ -42,7 +41,7 @@ def plan_byte_winograd(direct: Gemm, target: Target) -> ByteWinogradPlan | None:
     pairs, across = ceil_div(int(geometry.height.outputs), 2), int(geometry.width.outputs)
     channels, panels = int(geometry.channels), int(run.panels)
     k_groups, vectors = TAPS * channels // SDOT.kr, run.width // tier.lanes
-    _, height = best_height(tier, SDOT, pairs * across, k_groups, run.width)
+    _, height = best_height(target, SDOT, pairs * across, k_groups, run.width)
 
     def tiles(band: int) -> int:
         whole, rest = divmod(pairs, band)
@@ -52,9 +51,9 @@ def plan_byte_winograd(direct: Gemm, target: Target) -> ByteWinogradPlan | None:
     if band * across < height:
         return None
     images = estimate(geometry.images)
-    tile = tile_cycles(tier, SDOT, height, vectors, k_groups)
+    tile = tile_cycles(target, SDOT, height, vectors, k_groups)
     cycles = images * tiles(band) * POSITIONS * panels * tile
-    cycles += images * pairs * across * channels * _SAMPLING_CYCLES
+    cycles += images * pairs * across * channels * target.costs.winograd.byte_input
     outlier_cycles = images * tiles(band) * tile / k_groups
     allowance = int((_WORTHWHILE * direct.cycles - cycles) / outlier_cycles)
     weights = direct.weights

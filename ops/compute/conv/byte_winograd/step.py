@@ -23,7 +23,6 @@ from ...gemm.call import GemmCall, GemmTile
 from ...gemm.im2col import Geometry
 from ...gemm.panel_calls import Fields, prefetch_fields
 from ...gemm.step import Gemm
-from ...gemm.tiling import BYTES_FETCHED_PER_CYCLE
 from ...step import Block
 from ...weighted.weights import Weights, staged_offset
 from .blocking import ByteWinogradPlan
@@ -89,7 +88,11 @@ class ByteWinograd(Gemm):
         multiplying = whole * share * round_up(pixels, self.plan.height)
         multiplying /= estimate(self.rows) * self.across
         fetched = int(self.plan.packed.nbytes) * share
-        return multiplying + pixels * self.depth * (1 - share) + fetched / BYTES_FETCHED_PER_CYCLE
+        return (
+            multiplying
+            + pixels * self.depth * (1 - share)
+            + fetched / self.memory.fetched_bytes_per_cycle
+        )
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         height = self.geometry.height.outputs

@@ -28,11 +28,6 @@ _DEEPEST_FLOAT16_SUM = 256
 _FEWEST_BLOCK_TILES = 32  # of float32s, among which the sampling of the filter is shared
 _MOST_KEPT_BYTES = 3 << 19
 _TILES_TO_HIDE_FETCH = 16  # for each thread, since they share the memory's bandwidth
-# For each position, and each register of channels.
-_INPUT_CYCLES, _FILTER_CYCLES, _OUTPUT_CYCLES = 4, 2.5, 4
-_BYTES_SPILLED_PER_CYCLE = 16  # by a panel's samples, if they outgrow the level 2 cache
-# For each vector across a panel. Its samples push a quantized model's small tensors out of cache.
-_CROWDING_COST = 0.01
 _LEAST_CHANNELS_READ = 0.25  # as a share; a trained filter reads nearly all, even if it is pruned
 _WORTHWHILE = 0.85  # of the direct product's cycles
 
@@ -131,7 +126,8 @@ def _worthwhile_plans(
     direct_dot = dot if dot.is_float or parts > 1 else tier.bytes or dot
     k_groups = TAPS * ceil_div(TAPS * inputs, direct_dot.kr)
     direct = min(
-        best_height(tier, direct_dot, down * across, k_groups, width)[0] * ceil_div(outputs, width)
+        best_height(target, direct_dot, down * across, k_groups, width)[0]
+        * ceil_div(outputs, width)
         for width in _widths(tier.lanes, outputs)
     )
     found = []
@@ -171,18 +167,20 @@ def _plans(
     if dot.is_float and down * across >= _TILES_TO_HIDE_FETCH * target.threads:
         most_kept = _MOST_KEPT_BYTES
     keeps = sample_bytes * outputs <= most_kept
-    input_cycles = parts * positions * _INPUT_CYCLES * ceil_div(inputs, register)
+    transform = target.costs.winograd
+    input_cycles = parts * positions * transform.input * ceil_div(inputs, register)
     for width in _widths(tier.lanes, outputs):
         vectors = width // tier.lanes
-        products, height = best_height(tier, dot, parts * block, ceil_div(inputs, dot.kr), width)
-        panel_cycles = positions * (products / block + parts * _OUTPUT_CYCLES * vectors)
+        products, height = best_height(target, dot, parts * block, ceil_div(inputs, dot.kr), width)
+        panel_cycles = positions * (products / block + parts * transform.output * vectors)
         spilled = max(sample_bytes * width - target.memory.level2_bytes // 2, 0)
-        filter_cycles = spilled / _BYTES_SPILLED_PER_CYCLE
+        filter_cycles = spilled / target.memory.spilled_filter_bytes_per_cycle
         if not keeps:
-            filter_cycles += positions * _FILTER_CYCLES * inputs * width / register
+            filter_cycles += positions * transform.filter * inputs * width / register
         panel = down * across * panel_cycles + blocks * filter_cycles
         cycles = down * across * input_cycles + ceil_div(outputs, width) * panel
-        cycles *= 1 + _CROWDING_COST * vectors * (not dot.is_float)
+        if not dot.is_float:
+            cycles *= 1 + target.memory.crowding_penalty * vectors
         costs = input_cycles, panel_cycles, filter_cycles, cycles
         yield WinogradPlan(
             sampling,

@@ -60,7 +60,7 @@ class Winograd(WeightedStep):
         scaling: Scaling,
         target: Target,
     ) -> None:
-        super().__init__(source, output, weights, scaling, target.tier)
+        super().__init__(source, output, weights, scaling, target)
         self.geometry, self.plan, sampling, dot = geometry, plan, plan.sampling, plan.dot
         self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
         self.input_lanes = min(plan.register, floor_power(self.depth))

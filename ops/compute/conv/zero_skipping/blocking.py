@@ -19,8 +19,6 @@ from .call import DEEPEST_SLAB, LISTED_TOGETHER
 
 # By a tile's height, the share of places that it lists, in trained networks after a ReLU.
 _LISTED_SHARES = {1: 0.55, 2: 0.6, 3: 0.63, 4: 0.67, 5: 0.7, 6: 0.73}
-_FLOAT_LISTING_CYCLES, _BYTE_LISTING_CYCLES = 0.8, 1.2  # for a tile and a place
-_LIST_END_CYCLES = 15  # no branch predictor knows a list's length
 _BYTE_WIDTHS = (48, 64, 80, 96)
 _FEWEST_ROWS = 8  # among which each slab's fetch is shared
 _SHALLOWEST, _NARROWEST = 128, 32  # a network's first layers have few zeros to repay a list
@@ -49,7 +47,7 @@ def plan_skipping(
     elif source.dtype in BYTES and source.zero_point == limits(source.dtype)[0]:
         dot = tier.skipping_bytes
     # A core that runs in order would wait for each entry's loads.
-    if not (dot and plain and source.facts.is_rectified) or target.core.in_order:
+    if not (dot and plain and source.facts.is_rectified) or target.costs.in_order:
         return None
 
     def choose() -> SkippingPlan | None:
@@ -88,7 +86,7 @@ def _worthwhile_plan(target: Target, dot: Dot, shape: tuple[int, int, int]) -> S
     assert direct_dot
     k_groups = ceil_div(depth, direct_dot.kr)
     direct = sum(
-        best_height(tier, direct_dot, rows, k_groups, run.width)[0] * int(run.panels)
+        best_height(target, direct_dot, rows, k_groups, run.width)[0] * int(run.panels)
         for run in plan_runs(target, direct_dot, rows, channels, k_groups)
     )
     return best if best and rows * cycles(best) < _WORTHWHILE * direct else None
@@ -109,13 +107,15 @@ def _tiles(target: Target, dot: Dot, channels: int) -> Iterator[tuple[int, int]]
 
 def _plans(target: Target, dot: Dot, shape: tuple[int, int, int]) -> Iterator[SkippingPlan]:
     (rows, depth, channels), tier, unit = shape, target.tier, LISTED_TOGETHER[dot.is_float]
-    listing = depth * (_FLOAT_LISTING_CYCLES if dot.is_float else _BYTE_LISTING_CYCLES)
+    scan = target.costs.zero_skipping
+    listing = depth * (scan.float_scan if dot.is_float else scan.byte_scan)
+    loop_exit = target.costs.pipeline.branch_miss_cycles  # No predictor knows a list's length.
     for height, width in _tiles(target, dot, channels):
         vectors = ceil_div(width, tier.lanes)
         fitting = target.memory.level1_bytes // 2 // (vectors * tier.lanes * dot.weight.itemsize)
         slabs = ceil_div(depth, max(min(fitting, DEEPEST_SLAB) // unit, 1) * unit)
         slab = round_up(ceil_div(depth, slabs), unit)
         k_groups = round(depth / slabs * _LISTED_SHARES[height])
-        panel = slabs * (tile_cycles(tier, dot, height, vectors, k_groups) + _LIST_END_CYCLES)
+        panel = slabs * (tile_cycles(target, dot, height, vectors, k_groups) + loop_exit)
         tiles = ceil_div(rows, height) / rows
         yield SkippingPlan(dot, height, width, slab, listing * tiles, panel * tiles)

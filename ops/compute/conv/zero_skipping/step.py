@@ -18,7 +18,6 @@ from ....numerics.scaling import Scaling
 from ....target.tiers import Target
 from ...emitter import Emitter
 from ...gemm.im2col import Geometry
-from ...gemm.tiling import BYTES_FETCHED_PER_CYCLE
 from ...step import Block
 from ...weighted.step import Lanes, WeightedStep
 from ...weighted.weights import Weights
@@ -49,7 +48,7 @@ class Skipping(WeightedStep):
         scaling: Scaling,
         target: Target,
     ) -> None:
-        super().__init__(source, output, weights, scaling, target.tier)
+        super().__init__(source, output, weights, scaling, target)
         self.plan, self.source_type, dot = plan, source.dtype, plan.dot
         self.depth = self.input_channels = int(geometry.channels)
         self.channels = self.output_channels = int(weights.tensor.shape[0])
@@ -86,7 +85,7 @@ class Skipping(WeightedStep):
         """Each rectangle lists its own rows, and fetches its own share of the weights."""
         share = columns / estimate(self.columns)
         relisting = rows * self.plan.listing_cycles * (1 - share)
-        fetching = self.weight_bytes * share / BYTES_FETCHED_PER_CYCLE
+        fetching = self.weight_bytes * share / self.memory.fetched_bytes_per_cycle
         return super().cost(round_up(rows, self.plan.height), columns) + relisting + fetching
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
