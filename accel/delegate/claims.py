@@ -99,13 +99,8 @@ class Claims:
         threads = options.threads or max(context.recommended_num_threads, 1)
         if options.every_core and threads == 1:
             threads = host.usable_cores()
-        return Target(
-            options.tier,
-            min(threads, MAX_THREADS),
-            *boards.hardware(options.tier),
-            fuse=options.fuse,
-            fast_math=options.fast_math,
-        )
+        threads = min(threads, MAX_THREADS)
+        return boards.make_target(options.tier, threads, options.fuse, options.fast_math)
 
     def _origin(self, context: abi.Context) -> Origin:
         """Addresses are reused, so only a partition that the runtime holds can vouch for one."""

@@ -14,7 +14,6 @@ from ...cache import storage, toolchain
 from ...delegate import boards, library
 from ...delegate.api import Delegate
 from ...delegate.options import Options, configure
-from ...ops.target.tiers import Target
 from ..common import flags
 from ..common.model import Model
 from ..common.output import say, size_text
@@ -34,7 +33,7 @@ class _Ahead(Delegate):
         if not (board := self._board):
             return configure(given)._replace(ahead=True)
         own, theirs = configure(given), configure(given, board=board)
-        target = Target(theirs.tier, 1, board.core, board.memory, own.fuse, own.fast_math)
+        target = boards.make_target(theirs.tier, 1, own.fuse, own.fast_math, board)
         return own._replace(ahead=True, board=target)
 
 
