@@ -27,7 +27,7 @@ from samples import SHAPE, checker, shared_weights, split_model, whole_model
 from tflite_accel import Delegate
 from tflite_accel.cache import storage
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.one_tier
 
 
 @pytest.fixture
@@ -149,6 +149,7 @@ def test_a_model_that_is_given_as_bytes_stays_off_the_disk(tmp_path, folder):
 
 
 @pytest.mark.parametrize("model", [whole_model, split_model])
+@pytest.mark.every_tier
 def test_resizing_after_a_warm_start(tmp_path, rng, model):
     path, counts = save(tmp_path, model()), []
     plans_made(path)
@@ -173,6 +174,7 @@ def test_each_warm_start_has_variables_of_its_own(tmp_path, rng):
     assert not seen.plans
 
 
+@pytest.mark.every_tier
 def test_stored_weights_serve_all_shapes_and_signatures(tmp_path, rng, folder):
     def use(model):
         interpreters = accelerated(model), reference(shared_weights())

@@ -19,7 +19,7 @@ from tflite_accel.graph.partition import selection
 from tflite_accel.jit import loader
 from tflite_accel.ops.core.errors import Unsupported
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.one_tier
 
 both_fallbacks = pytest.mark.parametrize("resolver", ["BUILTIN_REF", "AUTO"])
 SHAPES = [SHAPE, (3, 32, 32, 16), (1, 7, 50, 16), (1, 50, 7, 16), (2, 64, 48, 16), SHAPE]
@@ -99,6 +99,7 @@ def test_the_report_follows_the_shapes():
         assert [timed.step for timed in delegate.profile().steps] == list(partition.steps)
 
 
+@pytest.mark.every_tier
 def test_plans_are_dropped_and_made_again(monkeypatch):
     monkeypatch.setattr(partition, "_KEPT_PROGRAMS", 2)
     model = whole_model()
@@ -236,6 +237,7 @@ def test_a_loop_whose_tensors_grow_settles_too():
 
 
 @pytest.mark.parametrize("stored", ["float32", "float16"])
+@pytest.mark.every_tier
 def test_weights_are_packed_once_for_all_shapes_and_signatures(stored):
     built = shared_weights(stored)
     interpreters = accelerated(built), reference(built)
