@@ -31,7 +31,7 @@ _BOARDS = {
     "neoverse-v1": "graviton3",
 }
 _FEWEST_WINDOWS, _FEWEST_INSTRUCTIONS = 8, 100
-_OVER_PYTHON = 30  # a short step is repeated until it outweighs the call this much
+_STEP_TO_CALL_RATIO = 30  # a short step is repeated until it outweighs the call this much
 
 
 class Subject(NamedTuple):
@@ -57,7 +57,7 @@ class Subject(NamedTuple):
 def ncnn_inference(stem: str, image: np.ndarray, half: bool) -> Callable[[], object]:
     import ncnn
 
-    net, planes = ncnn.Net(), np.ascontiguousarray(image[0].transpose(2, 0, 1))
+    net, channels_first = ncnn.Net(), np.ascontiguousarray(image[0].transpose(2, 0, 1))
     net.opt.num_threads, net.opt.use_vulkan_compute, net.opt.use_bf16_storage = 1, False, False
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = half
     net.load_param(f"{stem}.param")
@@ -65,7 +65,7 @@ def ncnn_inference(stem: str, image: np.ndarray, half: bool) -> Callable[[], obj
 
     def infer() -> object:
         with net.create_extractor() as extractor:
-            extractor.input(net.input_names()[0], ncnn.Mat(planes))
+            extractor.input(net.input_names()[0], ncnn.Mat(channels_first))
             return extractor.extract(net.output_names()[0])
 
     infer()
@@ -79,14 +79,16 @@ def compare(subject: Subject, options: dict[str, str], ncnn_stem: str | None) ->
         image = ours.get_tensor(ours.get_input_details()[0]["index"])
         runs["ncnn"] = ncnn_inference(ncnn_stem, image, "reduce-fp32-to-fp16" in options)
     samples = [cycle_model.sample(run) for run in (*runs.values(), ours.invoke)]
-    cycles = [each.modelled for each in cycle_model.model(samples)]
-    for name, own, each in zip([*runs, "ours"], cycles, samples):
-        print(f"{name:10}{own / 1e6:10.3f} M cycles{each.traffic / 1e6:8.1f} MB of traffic")
+    cycles = [sample.modelled for sample in cycle_model.model(samples)]
+    for name, spent, sample in zip([*runs, "ours"], cycles, samples):
+        print(f"{name:10}{spent / 1e6:10.3f} M cycles{sample.traffic / 1e6:8.1f} MB of traffic")
     print(f"The best peer's cycles over ours: {min(cycles[:-1]) / cycles[-1]:.2f}")
 
 
 @contextlib.contextmanager
-def only(programs: list[Program], chosen: Program, stages: range, times: int) -> Iterator[None]:
+def running_only(
+    programs: list[Program], chosen: Program, stages: range, times: int
+) -> Iterator[None]:
     """Meanwhile an invoke runs just these stages some times, on whatever the arena holds."""
     records = [program.record.copy() for program in programs]
     for program in programs:
@@ -104,38 +106,38 @@ def list_layers(subject: Subject, options: dict[str, str]) -> None:
     invoke = subject.warmed(BUILTIN, delegate).invoke
     planned = zip(delegate.report().partitions, delegate._claims.partitions())
     reports, programs = zip(*((report, each.program) for report, each in planned if each.program))
-    whole = cycle_model.instructions(invoke)
+    model_count = cycle_model.instructions(invoke)
     steps, samples = [], []
     for report, program in zip(reports, programs):
         for step, summary in zip(report.steps, program.plan.summaries):
             counts, arena = [], program.workspace._areas["arena"]
             before = arena.copy()
             for times in (0, 1):
-                with only(programs, program, summary.stages, times):
+                with running_only(programs, program, summary.stages, times):
                     counts.append(cycle_model.instructions(invoke))
-            idle, own = counts[0], max(counts[1] - counts[0], _FEWEST_INSTRUCTIONS)
-            times = math.ceil(_OVER_PYTHON * idle / own)
-            windows = max(round(own / whole * cycle_model.WINDOWS), _FEWEST_WINDOWS)
-            with only(programs, program, summary.stages, times):
+            idle_count, step_count = counts[0], max(counts[1] - counts[0], _FEWEST_INSTRUCTIONS)
+            times = math.ceil(_STEP_TO_CALL_RATIO * idle_count / step_count)
+            windows = max(round(step_count / model_count * cycle_model.WINDOWS), _FEWEST_WINDOWS)
+            with running_only(programs, program, summary.stages, times):
                 each = cycle_model.sample(invoke, windows)
             arena[:] = before  # a step may work in place, and the next one's time follow its data
-            with only(programs, program, summary.stages, 1):
+            with running_only(programs, program, summary.stages, 1):
                 invoke()
             steps.append(step)
-            samples.append(each._replace(instructions=(each.instructions - idle) // times))
+            samples.append(each._replace(instructions=(each.instructions - idle_count) // times))
 
     print("Thousands of cycles: as modelled, if nothing waited, and for the multiplies alone.")
     print(f"{'Node':>5}{'Cycles':>9}{'Pipes':>9}{'Multiply':>9}{'MAC/cycle':>10}  Step")
-    costs, totals = cycle_model.model(samples), Counter[str]()
+    costs, cycles_by_kind = cycle_model.model(samples), Counter[str]()
     for step, cost in zip(steps, costs):
-        ends = *step.input_shapes[:1], step.output_shape
-        shapes = " > ".join("x".join(map(str, shape)) for shape in ends)
+        first_input_and_output = *step.input_shapes[:1], step.output_shape
+        shapes = " > ".join("x".join(map(str, shape)) for shape in first_input_and_output)
         figures = "".join(f"{figure / 1e3:9.1f}" for figure in cost)
         node, rate = step.nodes[0].index, step.macs / max(cost.modelled, 1)
         print(f"{node:5}{figures}{rate:10.1f}  {step.kind} {shapes}")
-        totals[step.kind] += cost.modelled
+        cycles_by_kind[step.kind] += cost.modelled
     print(f"{'All':>5}" + "".join(f"{figure / 1e3:9.1f}" for figure in np.sum(costs, 0)))
-    for kind, cycles in totals.most_common():
+    for kind, cycles in cycles_by_kind.most_common():
         print(f"{cycles / 1e3:14.1f}  {kind}")
 
 

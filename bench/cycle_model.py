@@ -34,13 +34,13 @@ class Cycles(NamedTuple):
     multiplies: float  # if there were no other instruction
 
 
-def _ask(number: int, *arguments: int) -> None:
+def _call_plugin(number: int, *arguments: int) -> None:
     _SYSCALL(number, *map(ctypes.c_long, arguments))
 
 
 def _executed() -> int:
     count = np.zeros(1, np.uint64)
-    _ask(_COUNT, count.ctypes.data)
+    _call_plugin(_COUNT, count.ctypes.data)
     return int(count[0]) or sys.exit("There is no instruction counter: use `make bench-arm`.")
 
 
@@ -51,15 +51,15 @@ def instructions(run: Callable[[], object]) -> int:
 
 
 def sample(run: Callable[[], object], windows: int = WINDOWS) -> Sample:
-    totals, words = np.zeros(2, np.uint64), np.zeros(2 * _WINDOW * windows, np.uint32)
+    counters, words = np.zeros(2, np.uint64), np.zeros(2 * _WINDOW * windows, np.uint32)
     # The cache sees this run too. Otherwise it would charge for another contender's last stores.
-    _ask(_START, 1 << 40, _WINDOW)
+    _call_plugin(_START, 1 << 40, _WINDOW)
     count = instructions(run)
-    _ask(_START, max(count // windows, _WINDOW), _WINDOW)
+    _call_plugin(_START, max(count // windows, _WINDOW), _WINDOW)
     run()
-    _ask(_STOP, totals.ctypes.data, words.ctypes.data, words.size)
-    whole = words[: int(totals[0]) // _WINDOW * _WINDOW]
-    return Sample(count, whole.reshape(-1, _WINDOW), int(totals[1]))
+    _call_plugin(_STOP, counters.ctypes.data, words.ctypes.data, words.size)
+    complete = words[: int(counters[0]) // _WINDOW * _WINDOW]
+    return Sample(count, complete.reshape(-1, _WINDOW), int(counters[1]))
 
 
 def _llvm(tool: str, text: str, *flags: str) -> str:
@@ -84,14 +84,14 @@ def model(samples: Sequence[Sample]) -> list[Cycles]:
     texts = np.array([line for line in lines if line.strip() not in ("", ".text")], object)
     assert len(texts) == len(distinct), "an executed word did not disassemble"
     order, names = order.reshape(words.shape), ("Total Cycles", "Instructions", "Block RThroughput")
-    spent, seen, pipes = _analysed(texts[order], *names)
-    assert seen.sum() > 0.99 * words.size, "llvm-mca skipped over 1% of the instructions"
+    spent, analysed, pipes = _analysed(texts[order], *names)
+    assert analysed.sum() > 0.99 * words.size, "llvm-mca skipped over 1% of the instructions"
     multiplies = np.array([bool(_MULTIPLIES.match(text)) for text in texts])
     (least,) = _analysed([["nop", *texts[at[multiplies[at]]]] for at in order], "Block RThroughput")
 
     results, start = [], 0
     for each in samples:
-        own, start = slice(start, start + len(each.windows)), start + len(each.windows)
-        scale = each.instructions / max(seen[own].sum(), 1)
-        results.append(Cycles(*(scale * figures[own].sum() for figures in (spent, pipes, least))))
+        span, start = slice(start, start + len(each.windows)), start + len(each.windows)
+        scale = each.instructions / max(analysed[span].sum(), 1)
+        results.append(Cycles(*(scale * figures[span].sum() for figures in (spent, pipes, least))))
     return results

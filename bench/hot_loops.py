@@ -30,9 +30,9 @@ def estimate(assembly: str, tier: str) -> str:
     loop = max(blocks, key=lambda block: len(_multiplies(block)))
     if not (multiplies := _multiplies(loop)):
         return "no multiplies"
-    whole, alone = (_cycles(lines, CORES[tier]) for lines in (loop, multiplies))
+    cycles, multiply_cycles = (_cycles(lines, CORES[tier]) for lines in (loop, multiplies))
     spills = sum(bool(_VECTOR_SPILL.search(line)) for line in loop)
     return (
-        f"{len(loop)} instructions, {spills} of them vector stack accesses, in {whole:.1f} cycles; "
-        f"the {len(multiplies)} multiplies alone take {alone:.1f}"
+        f"{len(loop)} instructions, {spills} of them vector stack accesses, in {cycles:.1f} cycles; "
+        f"the {len(multiplies)} multiplies alone take {multiply_cycles:.1f}"
     )

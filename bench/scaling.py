@@ -17,7 +17,7 @@ from models import Model
 from oracle import accelerated
 
 NODES, SIDES = (200, 2000), (224, 708)
-MOST_GROWTH = 20
+MAX_GROWTH = 20
 _SMALL_IMAGE = (1, 8, 8, 16)
 
 
@@ -103,7 +103,7 @@ def main() -> int:
             f"  {small[1]:4.1f} to {large[1]:4.1f} MiB ({growth[1]:4.1f}x)",
             flush=True,
         )
-    return int(worst > MOST_GROWTH)
+    return int(worst > MAX_GROWTH)
 
 
 if __name__ == "__main__":

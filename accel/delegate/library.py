@@ -106,12 +106,12 @@ _CODE = {
 def library_path() -> str:
     host.require_supported_platform()
     content, problems = _content(platform.machine()), []
-    for path in _places():
+    for path in _candidate_paths():
         try:
             private.require_safe_to_load(path)
-            if not _holds(path, content):
+            if not _has_content(path, content):
                 # Users copy it from the data folder, and a copy would inherit a read-only mode.
-                private.write(path, content, is_writable=path == _places()[0])
+                private.write(path, content, is_writable=path == _candidate_paths()[0])
                 private.require_safe_to_load(path)  # another may have made its folders meanwhile
         except OSError as error:
             problems.append(f"{path.parent} ({error.strerror or error})")
@@ -122,10 +122,10 @@ def library_path() -> str:
 
 def written_path() -> str | None:
     """Where `library_path` has left the library, if anywhere. It writes nothing."""
-    for path in _places():
+    for path in _candidate_paths():
         with contextlib.suppress(OSError):
             private.require_safe_to_load(path)
-            if _holds(path, _content(platform.machine())):
+            if _has_content(path, _content(platform.machine())):
                 return str(path)
     return None
 
@@ -139,13 +139,13 @@ def _name(architecture: str) -> str:
     return f"libtflite_accel-{architecture}.so"
 
 
-def _places() -> list[Path]:
+def _candidate_paths() -> list[Path]:
     """The data folder first, since people delete caches. A service may have only the latter."""
     folders = storage.user_folder("user_data_path"), storage.folder()
     return [Path(os.path.realpath(folder), _name(platform.machine())) for folder in folders]
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     try:
         return private.read(path) == content
     except OSError:

@@ -145,11 +145,11 @@ class Model(Subgraph):
     def signature(
         self, key: str, graph: Subgraph, inputs: Mapping[str, Handle], outputs: Mapping[str, Handle]
     ) -> None:
-        ends = [
+        tensor_maps = [
             [schema.TensorMapT(name, handle.index) for name, handle in side.items()]
             for side in (inputs, outputs)
         ]
-        added = schema.SignatureDefT(*ends, key, self.model.subgraphs.index(graph.raw))
+        added = schema.SignatureDefT(*tensor_maps, key, self.model.subgraphs.index(graph.raw))
         self.model.signatureDefs = [*(self.model.signatureDefs or ()), added]
 
     def build(self, *outputs: Handle) -> bytes:

@@ -44,14 +44,16 @@ class Network(Model):
         per_channel = is_signed and len(shape) == 4
         scale = np.abs(values).max(others if per_channel else None, keepdims=True) / 127
         stored, zero_point = ("int8", 0) if is_signed else ("uint8", 131)
-        levels = np.minimum(np.rint(values / scale) + zero_point, 255)
+        quantized = np.minimum(np.rint(values / scale) + zero_point, 255)
         # XNNPACK refuses one scale that has any other axis than 0.
-        weights = self.constant(levels, stored, scale.ravel(), zero_point, axis=axis * per_channel)
+        weights = self.constant(
+            quantized, stored, scale.ravel(), zero_point, axis=axis * per_channel
+        )
         if self.is_hybrid:
             return weights, self.constant(bias, "float32")
-        product = scale.ravel() * np.float32(source.scale)
-        sums = "int64" if self.dtype == np.int16 else "int32"
-        return weights, self.constant(np.rint(bias / product), sums, product)
+        bias_scale = scale.ravel() * np.float32(source.scale)
+        bias_type = "int64" if self.dtype == np.int16 else "int32"
+        return weights, self.constant(np.rint(bias / bias_scale), bias_type, bias_scale)
 
     def conv(
         self,
@@ -91,8 +93,8 @@ class Network(Model):
         return self.add("MUL", [source, gate], self.like(source), "Mul")
 
     def softmax(self, source: Handle) -> Handle:
-        shares = self.like(source, **self.spanning(0, 1))
-        return self.add("SOFTMAX", [source], shares, "Softmax", beta=1.0)
+        probabilities = self.like(source, **self.spanning(0, 1))
+        return self.add("SOFTMAX", [source], probabilities, "Softmax", beta=1.0)
 
     def matmul(self, left: Handle, right: Handle, adjoint: bool = False) -> Handle:
         output = self.like(left, (left.shape[0], right.shape[not adjoint]))

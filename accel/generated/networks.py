@@ -58,8 +58,8 @@ def attention(arithmetic: str) -> bytes:
     x = model.image
     for _ in range(2):
         queries, keys, values = (model.dense(x, 256, gain) for gain in (0.2, 1, 1))
-        shares = model.softmax(model.matmul(queries, keys, adjoint=True))
-        x = model.residual(x, model.matmul(shares, values))
+        probabilities = model.softmax(model.matmul(queries, keys, adjoint=True))
+        x = model.residual(x, model.matmul(probabilities, values))
         x = model.residual(x, model.dense(model.silu(model.dense(x, 1024, 1)), 256, 1))
     return model.build(x)
 

@@ -118,13 +118,13 @@ def _partition_lines(number: int, partition: PartitionReport) -> Iterator[str]:
     for node in partition.nodes:
         yield f"n{partition.subgraph}_{node.index} [{_label(str(node), node.output)}]"
     boxed: set[int] = set()  # a node can take several steps, but lie in only one box
-    for place, step in enumerate(partition.steps):
-        fresh = [node.index for node in step.nodes if node.index not in boxed]
-        boxed.update(fresh)
-        if fresh:
-            yield f"subgraph cluster_{number}_{place} {{"
+    for step_number, step in enumerate(partition.steps):
+        unboxed = [node.index for node in step.nodes if node.index not in boxed]
+        boxed.update(unboxed)
+        if unboxed:
+            yield f"subgraph cluster_{number}_{step_number} {{"
             yield f"{_label(step.kind, str(list(step.output_shape)))} bgcolor=aliceblue"
-            yield from (f"n{partition.subgraph}_{index}" for index in fresh)
+            yield from (f"n{partition.subgraph}_{index}" for index in unboxed)
             yield "}"
     yield "}"
 

@@ -78,11 +78,13 @@ def run_task(isa: Isa) -> LoopNest:
         program, stage = program_at(args.program, 0), stage_at(args.stage, 0)
         began = nanoseconds() if program.timings else 0
         workspace = workspace_at(program.workspace, 0)
-        own = workspace.threads + args.thread * workspace.thread_bytes + program.own_bytes
-        set_word(own, SCRATCH_BASE, own)
+        scratch = workspace.threads + args.thread * workspace.thread_bytes + program.own_bytes
+        set_word(scratch, SCRATCH_BASE, scratch)
         for edge in range(EDGES):
-            set_word(own, FIRST_EDGE + edge, word_at(program.tasks, args.number * EDGES + edge))
-        if call_address(program.interpret, program.code + 4 * stage.start, program.registers, own):
+            set_word(scratch, FIRST_EDGE + edge, word_at(program.tasks, args.number * EDGES + edge))
+        if call_address(
+            program.interpret, program.code + 4 * stage.start, program.registers, scratch
+        ):
             program.failed = 1
         if program.timings:
             timing = timing_at(program.timings, args.number)
@@ -92,33 +94,33 @@ def run_task(isa: Isa) -> LoopNest:
 
 
 @inline
-def _work(pool: Any, thread: int, queues: int) -> int:
+def _drain_queues(pool: Any, thread: int, queue_count: int) -> int:
     """Run tasks from this thread's seat and the next ones. Returns how many."""
     done = 0
-    for step in range(queues):
-        queue = queue_at(pool.queues, (thread + step) % pool.size)
-        left = load_atomically(queue, "unclaimed")
-        while left > 0:
+    for offset in range(queue_count):
+        queue = queue_at(pool.queues, (thread + offset) % pool.size)
+        unclaimed = load_atomically(queue, "unclaimed")
+        while unclaimed > 0:
             # Once a task is claimed its stage cannot end, nor its seat change, until it is done.
-            if replace_atomically(queue, "unclaimed", left, left - 1):
+            if replace_atomically(queue, "unclaimed", unclaimed, unclaimed - 1):
                 run = program_at(queue.program, 0).run_task
-                call_address(run, queue.program, queue.stage, queue.stop - left, thread)
+                call_address(run, queue.program, queue.stage, queue.stop - unclaimed, thread)
                 done += 1
-            left = load_atomically(queue, "unclaimed")
+            unclaimed = load_atomically(queue, "unclaimed")
     return done
 
 
 @inline
-def _update(program: Any, register: int, value: int) -> None:
+def _set_register(program: Any, register: int, value: int) -> None:
     """A needless store would take the cache line from the workers."""
     if word_at(program.registers, register) != value:
         set_word(program.registers, register, value)
 
 
 @inline
-def _bind(program: Any, context: int) -> bool:
+def _bind_tensors(program: Any, context: int) -> bool:
     """Fetch the addresses, which may move at any time. False if the sizes are stale."""
-    _update(program, ARENA_BASE, workspace_at(program.workspace, 0).arena)
+    _set_register(program, ARENA_BASE, workspace_at(program.workspace, 0).arena)
     for number in range(program.binding_count):
         binding = binding_at(program.bindings, number)
         tensor = tensor_at(context, binding.tensor)
@@ -129,7 +131,7 @@ def _bind(program: Any, context: int) -> bool:
             planned = word_at(program.registers, binding.first + binding.rank + at)
             if element_at(data, at, binding.itemsize) != planned:
                 return False
-        _update(program, binding.base, data)
+        _set_register(program, binding.base, data)
     return True
 
 
@@ -162,7 +164,7 @@ def invoke(isa: Isa) -> LoopNest:
     def nest(args: NodeCall) -> int:
         slot_address = field_at(args.node, USER_DATA)
         slot, prepared = slot_at(slot_address, 0), False
-        while not (slot.ready and _bind(program_at(slot.program, 0), args.context)):
+        while not (slot.ready and _bind_tensors(program_at(slot.program, 0), args.context)):
             if slot.handed_back and (prepared or not slot.watched_count):
                 return call_address(slot.ask, args.context, slot_address, NEED_RUNTIME_INVOKE)
             if prepared:
@@ -191,17 +193,17 @@ def invoke(isa: Isa) -> LoopNest:
                 call_address(program.run_task, slot.program, stage_address, first_task, 0)
             else:
                 swap_atomically(counters, "unfinished", task_count)
-                given = 0
+                dealt = 0
                 for number in range(pool.size):
-                    share = (task_count - given + pool.size - number - 1) // (pool.size - number)
-                    given += share
+                    share = (task_count - dealt + pool.size - number - 1) // (pool.size - number)
+                    dealt += share
                     queue = queue_at(pool.queues, number)
-                    queue.program, queue.stop = slot.program, first_task + given
+                    queue.program, queue.stop = slot.program, first_task + dealt
                     queue.stage = stage_address
                     swap_atomically(queue, "unclaimed", share)
                 if load_atomically(pool, "asleep") and swap_atomically(pool, "asleep", 0):
                     wake(pool, "asleep")
-                add_atomically(counters, "unfinished", -_work(pool, 0, pool.size))
+                add_atomically(counters, "unfinished", -_drain_queues(pool, 0, pool.size))
 
                 spins = deadline = 0
                 while load_atomically(counters, "unfinished"):
@@ -236,13 +238,13 @@ def worker(isa: Isa) -> LoopNest:
         queue = queue_at(args.queue, 0)
         pool = pool_at(queue.pool, 0)
         counters = counters_at(pool.counters, 0)
-        queues = pool.size if pool.size < _QUEUES_A_WORKER_VISITS else _QUEUES_A_WORKER_VISITS
+        queue_count = pool.size if pool.size < _QUEUES_A_WORKER_VISITS else _QUEUES_A_WORKER_VISITS
         spins = idle_since = 0
         while not load_atomically(pool, "stopping"):
             if load_atomically(queue, "unclaimed"):
-                done = _work(pool, queue.number, queues)
-                last = done and add_atomically(counters, "unfinished", -done) == done
-                if last and swap_atomically(counters, "caller_asleep", 0):
+                done = _drain_queues(pool, queue.number, queue_count)
+                is_last = done and add_atomically(counters, "unfinished", -done) == done
+                if is_last and swap_atomically(counters, "caller_asleep", 0):
                     wake(counters, "caller_asleep")
                 spins = 0
             pause()

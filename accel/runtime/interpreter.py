@@ -10,7 +10,7 @@ from ..ops.simd.tile import LoopNest, tile, tile_returning
 from ..ops.simd.vector import Pointer, Value, call, maximum, scalar, select
 from .structs import InterpretCall
 
-_LENGTH = 4 * INSTRUCTION_LENGTH
+_INSTRUCTION_BYTES = 4 * INSTRUCTION_LENGTH
 
 
 def _register(args: InterpretCall, instruction: Value, position: Value) -> Pointer:
@@ -42,8 +42,10 @@ def _bit_length(number: Value) -> Any:
 
 
 def interpret(isa: Isa) -> LoopNest:
-    calls, multiply_add, divide, least, greatest, bit_length, power, *others = map(int, Opcode)
-    load, skip, again, guard, _ = others
+    call_kernel, multiply_add, divide, least, greatest, bit_length, power, *others = map(
+        int, Opcode
+    )
+    load, skip, repeat, guard, _ = others
 
     def nest(args: InterpretCall) -> int:
         at = args.code
@@ -51,10 +53,10 @@ def interpret(isa: Isa) -> LoopNest:
             opcode = int_at(at, 0)
             if opcode == multiply_add:
                 _write(args, at, 1, _read(args, at, 2) * _read(args, at, 3) + _read(args, at, 4))
-            elif opcode == calls:
+            elif opcode == call_kernel:
                 if call_address(_read(args, at, 2), at + 12, args.shared, args.own):
                     return 1
-                at += 4 * int_at(at, 4) - _LENGTH
+                at += 4 * int_at(at, 4) - _INSTRUCTION_BYTES
             elif opcode > guard:
                 return 0
             else:
@@ -67,11 +69,11 @@ def interpret(isa: Isa) -> LoopNest:
                     _write(args, at, 1, _divide(first, second))
                 elif opcode == skip:
                     if first < 0:
-                        at += 4 * int_at(at, 4) - _LENGTH
-                elif opcode == again:
+                        at += 4 * int_at(at, 4) - _INSTRUCTION_BYTES
+                elif opcode == repeat:
                     _write(args, at, 2, first + 1)
                     if first + 1 < second:
-                        at += 4 * int_at(at, 4) - _LENGTH
+                        at += 4 * int_at(at, 4) - _INSTRUCTION_BYTES
                 elif opcode == bit_length:
                     _write(args, at, 1, _bit_length(first))
                 elif opcode == power:
@@ -80,6 +82,6 @@ def interpret(isa: Isa) -> LoopNest:
                     _write(args, at, 1, int_at(first, second))
                 elif first < second:
                     return 1
-            at += _LENGTH
+            at += _INSTRUCTION_BYTES
 
     return nest

@@ -31,9 +31,9 @@ def tensor_at(context: Value, index: Value) -> Any:
 @tile_returning(INT64)
 def element_at(data: Value, index: Value, itemsize: Value) -> Value:
     """As a signed integer, whatever its type."""
-    last = pointer_at(data + (index + 1) * itemsize - 1, INT8)
+    top_byte = pointer_at(data + (index + 1) * itemsize - 1, INT8)
 
-    def lower(byte: Value, number: Value) -> Any:
-        return number << 8 | (last + (-1 - byte)).view(UINT8).load().astype(INT64)
+    def append_lower_byte(byte: Value, number: Value) -> Any:
+        return number << 8 | (top_byte + (-1 - byte)).view(UINT8).load().astype(INT64)
 
-    return repeat_if_any(itemsize - 1, lower, last.load().astype(INT64))  # type: ignore[no-any-return]
+    return repeat_if_any(itemsize - 1, append_lower_byte, top_byte.load().astype(INT64))  # type: ignore[no-any-return]

@@ -35,7 +35,7 @@ _DIMS, _ALLOCATION = abi.Tensor.dims.offset, abi.Tensor.allocation_type.offset
 _RESIZE = abi.Context.ResizeTensor.offset
 
 # An array of dimensions that is so much too long will not have its address reused for another.
-_UNUSUAL_BYTES = 400
+_DIMS_EXTRA_BYTES = 400
 
 cleared_at = record_reader(CLEARED)
 
@@ -44,16 +44,16 @@ cleared_at = record_reader(CLEARED)
 def _clear_inputs(slot: Any, context: int) -> bool:
     """A warm-up run sets no input, and arbitrary bytes would be indices that are out of range."""
     for number in range(slot.cleared_count):
-        seen = cleared_at(slot.cleared, number)
-        tensor = tensor_at(context, seen.tensor)
+        cleared = cleared_at(slot.cleared, number)
+        tensor = tensor_at(context, cleared.tensor)
         dims = field_at(tensor, _DIMS)
-        if dims != seen.dims and int_at(tensor, _ALLOCATION) == abi.PERSISTENT_READ_ONLY:
+        if dims != cleared.dims and int_at(tensor, _ALLOCATION) == abi.PERSISTENT_READ_ONLY:
             nbytes = 4 + 4 * int_at(dims, 0)
-            seen.dims = malloc(nbytes + _UNUSUAL_BYTES)
-            if not seen.dims:
+            cleared.dims = malloc(nbytes + _DIMS_EXTRA_BYTES)
+            if not cleared.dims:
                 return False
-            copy_bytes(seen.dims, dims, nbytes)
-            if call_address(field_at(context, _RESIZE), context, tensor, seen.dims) & 0xFFFFFFFF:
+            copy_bytes(cleared.dims, dims, nbytes)
+            if call_address(field_at(context, _RESIZE), context, tensor, cleared.dims) & 0xFFFFFFFF:
                 return False
             if field_at(tensor, DATA):
                 clear_bytes(field_at(tensor, DATA), field_at(tensor, BYTES))
@@ -61,29 +61,29 @@ def _clear_inputs(slot: Any, context: int) -> bool:
 
 
 @inline
-def _awaits_data(slot: Any, context: int) -> bool:
+def _defer_to_invoke(slot: Any, context: int) -> bool:
     """Whether shapes depend on values that come only with `invoke`. Outputs then turn dynamic."""
-    awaits = False
+    deferred = False
     for number in range(slot.watched_count + slot.output_count):
         tensor = tensor_at(context, word_at(slot.tensors, number))
         allocation = int_at(tensor, _ALLOCATION)
         if number < slot.watched_count:
-            awaits |= allocation != abi.READ_ONLY and allocation != abi.PERSISTENT_READ_ONLY
-        elif awaits and allocation != abi.DYNAMIC:
+            deferred |= allocation != abi.READ_ONLY and allocation != abi.PERSISTENT_READ_ONLY
+        elif deferred and allocation != abi.DYNAMIC:
             set_int(tensor, _ALLOCATION, abi.DYNAMIC)
             set_word(tensor + DATA, 0, 0)
-    return awaits
+    return deferred
 
 
 @inline
-def _holds(program: Any, context: int) -> bool:
+def _run_shape_code(program: Any, context: int) -> bool:
     for number in range(program.input_count):
         binding = binding_at(program.bindings, number)
         tensor = tensor_at(context, binding.tensor)
         dims, data = field_at(tensor, _DIMS), field_at(tensor, DATA)
-        given = field_at(tensor, BYTES) if data else 0
+        nbytes = field_at(tensor, BYTES) if data else 0
         rank = int_at(dims, 0) if dims else 0
-        if rank != binding.rank or given < binding.value_count * binding.itemsize:
+        if rank != binding.rank or nbytes < binding.value_count * binding.itemsize:
             return False
         for at in range(rank + binding.value_count):
             size = (
@@ -123,10 +123,10 @@ def prepare(isa: Isa) -> LoopNest:
             return abi.ERROR
         if not (invoking or _clear_inputs(slot, args.context)):
             return abi.ERROR
-        if not invoking and _awaits_data(slot, args.context):
+        if not invoking and _defer_to_invoke(slot, args.context):
             return abi.OK
         slot.program, need = slot.programs, NEED_PLAN
-        while not (slot.program and _holds(program_at(slot.program, 0), args.context)):
+        while not (slot.program and _run_shape_code(program_at(slot.program, 0), args.context)):
             if slot.program:
                 slot.program = program_at(slot.program, 0).next
             elif call_address(slot.ask, args.context, address, need):
@@ -137,11 +137,11 @@ def prepare(isa: Isa) -> LoopNest:
                 slot.program, need = slot.programs, NEED_EXPLANATION
         program = program_at(slot.program, 0)
         workspace = workspace_at(program.workspace, 0)
-        cramped = (
+        needs_room = (
             word_at(program.registers, program.arena_bytes) > workspace.arena_bytes
             or word_at(program.registers, program.thread_bytes) > workspace.thread_bytes
         )
-        if cramped and call_address(slot.ask, args.context, address, NEED_ROOM):
+        if needs_room and call_address(slot.ask, args.context, address, NEED_ROOM):
             return abi.ERROR
         slot.ready = _resize_outputs(program, args.context)
         return abi.OK if slot.ready else abi.ERROR

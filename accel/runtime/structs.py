@@ -16,7 +16,7 @@ def _record(names: str, size: int = 0) -> np.dtype:
 
 
 # Fields that different threads write lie on different cache lines.
-_LINE = 128
+_CACHE_LINE = 128
 
 # The runtime's `user_data` for a partition. `programs` starts a list, of which `program` was the
 # last to be sized; it is `ready` until the next prepare. `tensors` holds the indices of the inputs
@@ -47,10 +47,10 @@ TIMING = _record("start stop thread")
 WORKSPACE = _record("arena arena_bytes threads thread_bytes")
 
 # `process` is the one whose workers were started, which a child of a fork is not.
-POOL = _record("queues size counters asleep running stopping process", _LINE)
-COUNTERS = _record("unfinished caller_asleep", _LINE)
+POOL = _record("queues size counters asleep running stopping process", _CACHE_LINE)
+COUNTERS = _record("unfinished caller_asleep", _CACHE_LINE)
 # One for each thread: its share of the current stage is the `unclaimed` tasks before `stop`.
-QUEUE = _record("unclaimed stop program stage pool number", _LINE)
+QUEUE = _record("unclaimed stop program stage pool number", _CACHE_LINE)
 
 
 def records(layout: np.dtype, count: int = 1) -> Array:

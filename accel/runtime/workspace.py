@@ -20,15 +20,15 @@ class Workspace:
 
     def reserve(self, arena_bytes: int, thread_bytes: int) -> None:
         self._grow("arena", "arena_bytes", arena_bytes, 1)
-        self._grow("threads", "thread_bytes", _whole_pages(thread_bytes), self._threads)
+        self._grow("threads", "thread_bytes", _round_up_to_pages(thread_bytes), self._threads)
 
     def _grow(self, name: str, size_name: str, nbytes: int, count: int) -> None:
         if name not in self._areas or nbytes > self.record[size_name]:
             if name in self._areas:  # what grows once grows again, and untouched pages are free
-                nbytes = _whole_pages(nbytes + nbytes // 4)
+                nbytes = _round_up_to_pages(nbytes + nbytes // 4)
             self._areas[name] = area = allocate(nbytes * count)
             self.record[name], self.record[size_name] = area.ctypes.data, nbytes
 
 
-def _whole_pages(nbytes: int) -> int:
+def _round_up_to_pages(nbytes: int) -> int:
     return nbytes + -nbytes % _PAGE

@@ -40,8 +40,8 @@ def deferred() -> Iterator[None]:
     """Hold back Ctrl-C. Numba would swallow it in a finalizer, or be left half imported."""
     handler = signal.getsignal(signal.SIGINT)
     arrivals: list[tuple[int, FrameType | None]] = []
-    is_pythons = callable(handler) and _reaches_python()
-    if not (is_pythons and _replace_handler(lambda *arguments: arrivals.append(arguments))):
+    is_python_handler = callable(handler) and _reaches_python()
+    if not (is_python_handler and _replace_handler(lambda *arguments: arrivals.append(arguments))):
         yield
         return
     try:
@@ -82,10 +82,10 @@ def raise_on_return(caller: FrameType | None, error: BaseException) -> None:
     is under way, and ends the tracing. A debugger's trace function is left alone.
     """
 
-    own = error.__cause__ if isinstance(error, Interrupted) and error.__cause__ else error
+    original = error.__cause__ if isinstance(error, Interrupted) and error.__cause__ else error
 
     def trace(*_: object) -> None:
-        raise own.with_traceback(None)
+        raise original.with_traceback(None)
 
     if caller is not None and sys.gettrace() is None:
         caller.f_trace = trace

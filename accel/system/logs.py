@@ -8,7 +8,7 @@ import sys
 logger = logging.getLogger("tflite_accel")
 
 
-class _Fallback(logging.Handler):
+class _FallbackHandler(logging.Handler):
     """Writes to standard error, but only while the program has no handler of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -19,4 +19,4 @@ class _Fallback(logging.Handler):
 
 
 # Python's own last resort would drop everything below a warning.
-logger.addHandler(_Fallback())
+logger.addHandler(_FallbackHandler())

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from ..common.output import printable
 
 BLUE, ORANGE = "#2a6fb0", "#d9731a"
-_MOST_STEPS = 40
+_MAX_STEPS = 40
 _STYLE: Any = {
     "text.parse_math": False,  # a "$" in a name is no formula
     "svg.fonttype": "none",
@@ -53,10 +53,10 @@ def bar_chart(
 
 def plot_steps(path: Path, title: str, steps: Sequence[tuple[str, float, float]]) -> None:
     """`steps` hold a label, microseconds and a share. The longest are drawn, in their order."""
-    longest = sorted(range(len(steps)), key=lambda index: -steps[index][1])[:_MOST_STEPS]
+    longest = sorted(range(len(steps)), key=lambda index: -steps[index][1])[:_MAX_STEPS]
     labels, times, shares = zip(*(steps[index] for index in sorted(longest)))
-    if len(steps) > _MOST_STEPS:
-        title += f"; the longest {_MOST_STEPS}"
+    if len(steps) > _MAX_STEPS:
+        title += f"; the longest {_MAX_STEPS}"
     with bar_chart(path, title, labels) as axes:
         bars = axes.barh(range(len(times)), times, color=BLUE)
         axes.bar_label(bars, [f"{share:.1%}" for share in shares], padding=3)

@@ -15,8 +15,17 @@ from ..common.output import ranges_text
 from ..media.inputs import noise
 
 # A step that has one of these goes by its name, whatever else is fused into it.
-_LEADING = ("CONV", "FULLY_CONNECTED", "MATMUL", "LSTM", "RFFT2D", "WHILE", "POOL", "SOFTMAX")
-_MOST_NAMES = 3
+_MAIN_OPERATORS = (
+    "CONV",
+    "FULLY_CONNECTED",
+    "MATMUL",
+    "LSTM",
+    "RFFT2D",
+    "WHILE",
+    "POOL",
+    "SOFTMAX",
+)
+_MAX_NAMES = 3
 
 
 class StepCost(NamedTuple):
@@ -35,8 +44,8 @@ class StepCost(NamedTuple):
     @property
     def operators(self) -> str:
         names = [node.name for node in self.step.nodes]
-        leading = [name for name in names if any(part in name for part in _LEADING)]
-        return _some_of(sorted(leading) or names, " + ") or f"({self.step.kind})"
+        leading = [name for name in names if any(part in name for part in _MAIN_OPERATORS)]
+        return _join_some(sorted(leading) or names, " + ") or f"({self.step.kind})"
 
 
 class Total(NamedTuple):
@@ -74,7 +83,7 @@ class Measurement(NamedTuple):
     def declined(self) -> str:
         """The operators, the commonest first."""
         counts = collections.Counter(item.node.name for item in self.report.declined)
-        return _some_of((name for name, _ in counts.most_common()), ", ")
+        return _join_some((name for name, _ in counts.most_common()), ", ")
 
 
 def measure(model: Model, threads: int, options: dict[str, str], runs: int) -> Measurement:
@@ -95,12 +104,14 @@ def measure(model: Model, threads: int, options: dict[str, str], runs: int) -> M
     medians = [statistics.median(t.duration_ns for t in times) / 1e3 for times in zip(*alike)]
     total = sum(medians) or 1
     costs = [StepCost(step, median, median / total) for step, median in zip(steps, medians)]
-    left = statistics.median(1 - run.duration_ns / whole for run, whole in zip(profiles, invokes))
+    runtime_share = statistics.median(
+        1 - run.duration_ns / invoke_ns for run, invoke_ns in zip(profiles, invokes)
+    )
     invoke_ms = statistics.median(invokes) / 1e6
-    return Measurement(costs, typical, invoke_ms, max(left, 0), delegate.report())
+    return Measurement(costs, typical, invoke_ms, max(runtime_share, 0), delegate.report())
 
 
-def _some_of(names: Iterable[str], joint: str) -> str:
+def _join_some(names: Iterable[str], separator: str) -> str:
     distinct = [*dict.fromkeys(names)]
-    more = len(distinct) - _MOST_NAMES
-    return joint.join(distinct[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
+    more = len(distinct) - _MAX_NAMES
+    return separator.join(distinct[:_MAX_NAMES]) + f" and {more} more" * (more > 0)

@@ -25,7 +25,7 @@ from . import trials
 from .timing import OURS, PEERS
 from .trials import TRIALS, Outcome
 
-_ROUNDS, _MOST_THREADS = 3, 4
+_ROUNDS, _MAX_THREADS = 3, 4
 _LONGEST_FAULT = 300
 _METHOD = (
     "Median milliseconds on generated models. In brackets is the better peer's time over ours, "
@@ -43,7 +43,7 @@ def write_report(
 ) -> int:
     """1 if a check fails."""
     Delegate(options)  # a bad option is the user's fault, and no finding
-    counts = counts or sorted({1, min(host.usable_cores(), _MOST_THREADS)})
+    counts = counts or sorted({1, min(host.usable_cores(), _MAX_THREADS)})
     settings = [runtime.name, options, counts, rounds or _ROUNDS]
     work = {tier.name: _trials_of(tier) for tier in host.available_tiers()}
     outcomes: dict[str, dict[str, Outcome]] = {tier: {} for tier in work}
@@ -55,7 +55,7 @@ def write_report(
                 bar.update()
     hazards = machine.timing_hazards(max(counts)) + runtime.hazards
     faults = [
-        f"{name} on {tier}: {_impersonal(outcome.fault)}"
+        f"{name} on {tier}: {_anonymized(outcome.fault)}"
         for tier, by_name in outcomes.items()
         for name, outcome in by_name.items()
         if outcome.fault
@@ -64,8 +64,8 @@ def write_report(
     lines = ["# tflite-accel report", "", summary, "", *_facts(runtime, options)]
     lines += [f"- Warning: {hazard}" for hazard in hazards]
     lines += ["", "## Faults", "", "```", *faults, "```"] if faults else []
-    for place, threads in enumerate(counts):
-        lines += ["", f"## {counted(threads, 'thread')}", "", *_table(outcomes, place)]
+    for count_index, threads in enumerate(counts):
+        lines += ["", f"## {counted(threads, 'thread')}", "", *_table(outcomes, count_index)]
     path.write_text("\n".join([*lines, "", _METHOD, ""]), "utf-8")
     for hazard in hazards:
         warn(hazard)
@@ -135,27 +135,27 @@ def _facts(runtime: Runtime, options: Mapping[str, str]) -> list[str]:
             f"pages of {size_text(page_bytes)}",
         ],
         "Versions": [*(f"{name} {about[name]}" for name in versions), runtime],
-        "Options": [f"{key}={_impersonal(value)}" for key, value in options.items()],
+        "Options": [f"{key}={_anonymized(value)}" for key, value in options.items()],
     }
     return [f"- {name}: {', '.join(map(str, parts))}" for name, parts in facts.items() if parts]
 
 
-def _table(outcomes: Mapping[str, Mapping[str, Outcome]], place: int) -> list[str]:
+def _table(outcomes: Mapping[str, Mapping[str, Outcome]], count_index: int) -> list[str]:
     def cell(outcome: Outcome | None) -> str:
         if not outcome or outcome.fault:
             return "FAILED" if outcome else ""
-        times = outcome.milliseconds[place]
+        times = outcome.milliseconds[count_index]
         return f"{times[OURS]:.3g} ({_ratio(times):.2f})"
 
     rows = [["Model", "XNNPACK", "Builtin", *outcomes], ["---", *["--:"] * (2 + len(outcomes))]]
     for name, first in next(iter(outcomes.values())).items():
-        times = first.milliseconds[place] if first.milliseconds else {}
+        times = first.milliseconds[count_index] if first.milliseconds else {}
         peers = [f"{times[peer]:.3g}" if peer in times else "" for peer in PEERS]
-        rows.append([name, *peers, *(cell(each.get(name)) for each in outcomes.values())])
+        rows.append([name, *peers, *(cell(by_name.get(name)) for by_name in outcomes.values())])
     return [f"| {' | '.join(row)} |" for row in rows]
 
 
-def _impersonal(text: str) -> str:
+def _anonymized(text: str) -> str:
     """On one line, and without paths."""
     words = ("PATH" if "/" in word else word for word in text.replace("`", "'").split())
     return printable(" ".join(words))[:_LONGEST_FAULT]

@@ -23,22 +23,22 @@ _PAUSE_SECONDS = 0.03  # lets the last contender's threads stop spinning
 
 def contenders(model: Model, delegate: Delegate, threads: int) -> dict[str, Session]:
     """Ours, and each peer that can run the model."""
-    field = {OURS: model.load(delegate, threads)}
+    sessions = {OURS: model.load(delegate, threads)}
     for name in PEERS:
         try:
-            field[name] = model.load(None, threads, KERNELS[name])
+            sessions[name] = model.load(None, threads, KERNELS[name])
         except RuntimeError as error:  # such as a custom operator that only XNNPACK has
             warn(f"leaving out {name}, as {' '.join(str(error).split())}")
-    return field
+    return sessions
 
 
 def interleaved(
-    field: Mapping[str, Session], inputs: Case, rounds: int, burst_seconds: float = 0.1
+    sessions: Mapping[str, Session], inputs: Case, rounds: int, burst_seconds: float = 0.1
 ) -> dict[str, list[float]]:
     """Milliseconds for each inference. In a round, each contender runs for a short burst."""
-    times: dict[str, list[float]] = {name: [] for name in field}
+    times: dict[str, list[float]] = {name: [] for name in sessions}
     for _ in trange(rounds, desc="Timing", unit="round", leave=False, disable=None):
-        for name, session in field.items():
+        for name, session in sessions.items():
             time.sleep(_PAUSE_SECONDS)
             session.infer(inputs)  # wakes the threads and fills the caches
             end = time.perf_counter() + burst_seconds

@@ -20,7 +20,7 @@ from ..common.runtime import LITERT, REFERENCE, XNNPACK, Runtime
 from ..media.inputs import noise
 from .timing import OURS, contenders, interleaved
 
-MOST_SECONDS = 600  # for one model; only to end a hang
+_TIMEOUT_SECONDS = 600  # for one model; only to end a hang
 _BURST_SECONDS = 0.04
 _REDUCED_TOLERANCE = 5e-2
 
@@ -56,26 +56,26 @@ def _try(
     trial: Trial, runtime: Runtime, options: dict[str, str], counts: list[int], rounds: int
 ) -> Outcome:
     content = trial.build(trial.arithmetic)
-    model, oracle = (
+    model, reference = (
         Model.read(Path(trial.name), each, None, content) for each in (runtime, LITERT)
     )
     inputs = noise(model.inputs)
-    want, stock = (oracle.load(kernels=each).infer(inputs) for each in (REFERENCE, XNNPACK))
+    want, xnnpack = (reference.load(kernels=each).infer(inputs) for each in (REFERENCE, XNNPACK))
     options = options | {"disable-tflite-runtime-fallback": "1"}
     if trial.reduced:
         options[f"reduce-fp32-to-{trial.reduced}"] = "1"
     fault, milliseconds = "", []
     for threads in counts:
-        field = contenders(model, Delegate(options), threads)
-        got = field[OURS].infer(inputs)
+        sessions = contenders(model, Delegate(options), threads)
+        got = sessions[OURS].infer(inputs)
         if trial.arithmetic == HYBRID:
-            found, limit = distance(got, want), hybrid_limit(distance(stock, want))
+            measured, limit = distance(got, want), hybrid_limit(distance(xnnpack, want))
         else:
             limit = _REDUCED_TOLERANCE if trial.reduced else FLOAT_TOLERANCE
-            found, limit = max(map(error, got, want)), limit * (trial.arithmetic == "float32")
-        if found > limit:
-            fault = f"off by {found:.1e} with --threads {threads}, where {limit:.0e} is allowed"
-        times = interleaved(field, inputs, rounds, _BURST_SECONDS)
+            measured, limit = max(map(error, got, want)), limit * (trial.arithmetic == "float32")
+        if measured > limit:
+            fault = f"off by {measured:.1e} with --threads {threads}, where {limit:.0e} is allowed"
+        times = interleaved(sessions, inputs, rounds, _BURST_SECONDS)
         milliseconds.append({name: statistics.median(each) for name, each in times.items()})
     return Outcome(fault, milliseconds)
 
@@ -86,7 +86,7 @@ def main(names: list[str], runtime: str, *settings: Any) -> None:
     os.dup2(2, 1)  # native libraries print too
     by_name = {trial.name: trial for trial in TRIALS}
     for name in names:
-        signal.alarm(MOST_SECONDS)
+        signal.alarm(_TIMEOUT_SECONDS)
         try:
             outcome = _try(by_name[name], Runtime(runtime), *settings)
         except Exception as problem:

@@ -38,20 +38,20 @@ def verdict(ratios: Ratios, measure: Callable[[], Measurement]) -> str:
     return f"{OURS} brings no gain here: it {outcome}, {_cause(measure())}."
 
 
-def overall(each: Sequence[Ratios]) -> str:
+def overall(benchmarks: Sequence[Ratios]) -> str:
     """Of several benchmarks."""
-    lowest = [min(ratios.values()) for ratios in each if ratios]
-    wins = len(each) - sum(ratio < _TIE for ratio in lowest)
+    lowest = [min(ratios.values()) for ratios in benchmarks if ratios]
+    wins = len(benchmarks) - sum(ratio < _TIE for ratio in lowest)
     mean = f"{statistics.geometric_mean(lowest):.2f}" if lowest else ""
     average = mean and f", at {mean} times the best peer's speed on average"
-    return f"{OURS} wins {wins} of {len(each)}{average}."
+    return f"{OURS} wins {wins} of {len(benchmarks)}{average}."
 
 
 def _cause(measured: Measurement) -> str:
     report = measured.report
     if report.declined and not measured.costs:
         reasons = collections.Counter(
-            f"{each.node.name}: {each.reason}" for each in report.declined
+            f"{item.node.name}: {item.reason}" for item in report.declined
         )
         return f"because the runtime keeps all the work ({reasons.most_common(1)[0][0]})"
     if report.threads > (cores := len(os.sched_getaffinity(0))):
@@ -67,5 +67,7 @@ def _cause(measured: Measurement) -> str:
         return (
             f"because {measured.declined} cuts the model into {len(report.partitions)} partitions"
         )
-    most = measured.totals[0]
-    return f"because {most.share:.0%} of the time goes to {most.operators}, where it has no lead"
+    largest = measured.totals[0]
+    return (
+        f"because {largest.share:.0%} of the time goes to {largest.operators}, where it has no lead"
+    )

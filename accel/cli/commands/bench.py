@@ -62,9 +62,13 @@ def bench(
         from ..benchmark.survey import write_report
 
         default = click.core.ParameterSource.DEFAULT
-        given = {name for name in context.params if context.get_parameter_source(name) != default}
-        counts = thread_counts if "thread_counts" in given else None
-        return write_report(report, runtime, options, counts, rounds if "rounds" in given else None)
+        explicit = {
+            name for name in context.params if context.get_parameter_source(name) != default
+        }
+        counts = thread_counts if "thread_counts" in explicit else None
+        return write_report(
+            report, runtime, options, counts, rounds if "rounds" in explicit else None
+        )
     if not paths:
         raise click.UsageError("Give a MODEL, or --report FILE.md to time generated ones.")
     stored = [Model.read(path, runtime, signature) for path in paths]
@@ -86,14 +90,16 @@ def bench(
         return 0
     say(f"{about['cpu']}, tier {about['tier']}, {runtime}")
     say("Start-up and peak are a new process's, to its first result, with a warm cache.")
-    several = results[1:] and verdicts.overall([_ratios(each["contenders"]) for each in results])
+    several = results[1:] and verdicts.overall(
+        [_ratios(result["contenders"]) for result in results]
+    )
     say(several or results[0]["verdict"], "bold")
     return 0
 
 
 def _measure(model: Model, threads: int, options: dict[str, str], rounds: int) -> Result:
-    field = contenders(model, Delegate(options), threads)
-    times, subgraph = interleaved(field, noise(model.inputs), rounds), field[OURS].subgraph
+    sessions = contenders(model, Delegate(options), threads)
+    times, subgraph = interleaved(sessions, noise(model.inputs), rounds), sessions[OURS].subgraph
     figures = {
         name: {
             "median_ms": float(np.median(samples)),

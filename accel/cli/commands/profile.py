@@ -67,8 +67,8 @@ def profile(
 
 def _print_totals(measured: Measurement) -> None:
     rest = f"The runtime: {measured.declined or 'only the call itself'}"
-    left_us = measured.runtime_share * measured.invoke_ms * 1e3
-    rows = [*measured.totals, (rest, "", left_us, measured.runtime_share)]
+    runtime_us = measured.runtime_share * measured.invoke_ms * 1e3
+    rows = [*measured.totals, (rest, "", runtime_us, measured.runtime_share)]
     print_table(
         ["Operators", ">Steps", ">us", ">Of an invoke"],
         [(name, steps, f"{us:.1f}", f"{share:.1%}") for name, steps, us, share in rows],

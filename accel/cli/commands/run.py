@@ -26,7 +26,7 @@ from ..media.results import Classes, Detections, Mask
 Meaning = Classes | Detections | Mask | None
 
 
-def _numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbers | None:
+def _parse_numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbers | None:
     if text is None:
         return None
     numbers = tuple(click.FLOAT(part) for part in text.split(","))
@@ -41,8 +41,12 @@ def _numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbe
 @click.option("--labels", type=flags.EXISTING_FILE, help="Class names: lines, or a CSV table.")
 @click.option("--top", type=click.IntRange(1), default=5, help="How many classes to print.")
 @click.option("--threshold", type=float, default=0.5, help="The least score of a detection.")
-@click.option("--mean", metavar="X[,X,X]", callback=_numbers, help="Subtracted from each value.")
-@click.option("--scale", metavar="X[,X,X]", callback=_numbers, help="Then divides each value.")
+@click.option(
+    "--mean", metavar="X[,X,X]", callback=_parse_numbers, help="Subtracted from each value."
+)
+@click.option(
+    "--scale", metavar="X[,X,X]", callback=_parse_numbers, help="Then divides each value."
+)
 @click.option(
     "--sample-rate",
     type=click.IntRange(sounds.RATES[0], sounds.RATES[-1]),
@@ -85,15 +89,17 @@ def run(
     delegate, reader = Delegate(options), Reader(read_metadata(model), mean, scale, sample_rate)
     cases = reader.cases(inputs, model.inputs)
     model, draws = model.fitting(cases[0]), bool(save and drawing.is_picture_file(save))
-    reading = _Reading(reader, LabelFile.read(labels) if labels else None, top, threshold, draws)
+    decoder = _OutputDecoder(
+        reader, LabelFile.read(labels) if labels else None, top, threshold, draws
+    )
     if labels or draws:  # the runtime shows at once whether those can work; we must compile first
-        reading.of(stock := _stock(model), _outputs(stock, cases[:1]))
+        decoder.of(stock := _load_without_delegate(model), _outputs(stock, cases[:1]))
         del stock
 
     session = model.load(delegate, threads)
     outputs = _outputs(session, cases)
-    meaning, names = reading.of(session, outputs)
-    raw = [each[0] if len(cases) == 1 else each for each in outputs]
+    meaning, names = decoder.of(session, outputs)
+    raw = [output[0] if len(cases) == 1 else output for output in outputs]
     if save and isinstance(meaning, Detections | Mask) and draws:
         drawing.draw(meaning, names, reader.pictures[0], save)
     elif save:
@@ -108,7 +114,7 @@ def run(
         say(f"Saved the {'picture' if draws else 'outputs'} in {save}.")
 
 
-def _stock(model: Model) -> Session:
+def _load_without_delegate(model: Model) -> Session:
     try:
         return model.load()
     except RuntimeError:  # XNNPACK fails on some models that run without it
@@ -117,11 +123,11 @@ def _stock(model: Model) -> Session:
 
 def _outputs(session: Session, cases: Sequence[Case]) -> list[Array]:
     """Each with an axis for the cases."""
-    return [np.stack(each) for each in zip(*map(session.infer, cases))]
+    return [np.stack(by_case) for by_case in zip(*map(session.infer, cases))]
 
 
 @dataclass
-class _Reading:
+class _OutputDecoder:
     reader: Reader
     labels: LabelFile | None
     top: int
@@ -130,8 +136,8 @@ class _Reading:
 
     def of(self, session: Session, outputs: list[Array]) -> tuple[Meaning, Labels]:
         """Raises if the outputs do not allow what the flags ask for."""
-        details, own = session.outputs, self.reader.metadata.labels
-        real = {d["index"]: results.dequantized(each, d) for each, d in zip(outputs, details)}
+        details, embedded_labels = session.outputs, self.reader.metadata.labels
+        real = {d["index"]: results.dequantized(output, d) for output, d in zip(outputs, details)}
         meaning = self._meaning(session, real) if real else None
         first = f"the first output is {shape_text(outputs[0].shape[1:]) if real else 'missing'}"
         if self.draws and not (isinstance(meaning, Detections | Mask) and self.reader.pictures):
@@ -149,7 +155,9 @@ class _Reading:
         # Converters reorder a detector's outputs, and its metadata may not follow.
         tensors = [*real] if isinstance(meaning, Detections) else [*real][:1]
         try:
-            return meaning, next((meaning.labels(own[at]) for at in tensors if at in own), {})
+            return meaning, next(
+                (meaning.labels(embedded_labels[at]) for at in tensors if at in embedded_labels), {}
+            )
         except ValueError as problem:
             warn(f"{problem} --labels takes another file.")
             return meaning, {}

@@ -121,11 +121,17 @@ def _verify(
     for case in cases:
         want, got = reference.infer(case), ours.infer(case)
         wrong = []
-        for index, a, b, c in zip(indices, got, want, peer.infer(case) if peer else want):
-            allowed = max(tolerance, PEER_FACTOR * error(c, b)) if index in rounded else 0
-            worst = max(worst, error(a, b))
-            if error(a, b) > allowed:
-                wrong.append(_result(reference.interpreter, index, a, b))
+        for index, our_output, expected, peer_output in zip(
+            indices, got, want, peer.infer(case) if peer else want
+        ):
+            allowed = (
+                max(tolerance, PEER_FACTOR * error(peer_output, expected))
+                if index in rounded
+                else 0
+            )
+            worst = max(worst, error(our_output, expected))
+            if error(our_output, expected) > allowed:
+                wrong.append(_result(reference.interpreter, index, our_output, expected))
         layered.infer(case)
         # Rounding that leaves the outputs within bounds is no fault.
         both = layered.interpreter, reference.interpreter
@@ -134,8 +140,8 @@ def _verify(
             # Its in-place kernels can overwrite a tensor that is still needed, unless all are kept.
             plain = dict(zip(indices, model.load(None, 1, kernels).infer(case)))
             if all(
-                error(each.got, plain[each.tensor]) <= tolerance * (each.tensor in rounded)
-                for each in wrong
+                error(result.got, plain[result.tensor]) <= tolerance * (result.tensor in rounded)
+                for result in wrong
             ):
                 wrong, is_inherited = [], True
         if first or wrong:
@@ -176,12 +182,12 @@ def _verify_hybrid(
     """Nodes are held to the tolerance one by one, and the outputs only to a loose bound."""
     rounded = _rounded_tensors(reference.interpreter)
     indices = [detail["index"] for detail in reference.outputs]
-    worst = apart = peer_distance = 0.0
+    worst = our_distance = peer_distance = 0.0
     for case in cases:
         for result in isolation.results(case):
             rounds = result.node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
-            worst = max(worst, own := error(result.got, result.want))
-            if own > tolerance * (rounds and result.want.dtype in _ROUNDED_TYPES):
+            worst = max(worst, node_error := error(result.got, result.want))
+            if node_error > tolerance * (rounds and result.want.dtype in _ROUNDED_TYPES):
                 _explain(result)
                 return 1
         want, got = reference.infer(case), ours.infer(case)
@@ -190,11 +196,13 @@ def _verify_hybrid(
                 _explain(_result(reference.interpreter, index, a, b))
                 _blame_fusion()
                 return 1
-        apart = max(apart, distance(got, want))
+        our_distance = max(our_distance, distance(got, want))
         peer_distance = max(peer_distance, distance(peer.infer(case), want))
 
-    summary = f"the outputs are {apart:.1e} from the reference's (XNNPACK's: {peer_distance:.1e})."
-    if apart > max(tolerance, hybrid_limit(peer_distance)):
+    summary = (
+        f"the outputs are {our_distance:.1e} from the reference's (XNNPACK's: {peer_distance:.1e})."
+    )
+    if our_distance > max(tolerance, hybrid_limit(peer_distance)):
         say(f"DIFFERENT: {summary}", "bold")
         _blame_fusion()
         return 1
@@ -248,7 +256,7 @@ def _explain(result: Result) -> None:
     if got.shape != want.shape:
         say(f"its shape is {shape_text(got.shape)} and should be {shape_text(want.shape)}.")
         return
-    found = gaps(got, want)
-    say(f"{found.size} of {want.size} values differ, by up to {found.max():.3g}.")
+    differences = gaps(got, want)
+    say(f"{differences.size} of {want.size} values differ, by up to {differences.max():.3g}.")
     if node["op_name"] == "LOCAL_RESPONSE_NORMALIZATION":
         say("This is expected: the reference kernel sums one channel too few.")

@@ -17,15 +17,15 @@ def error(got: Array, want: Array) -> float:
     """The largest difference, as a share of the largest value."""
     if got.shape != want.shape:
         return np.inf
-    if not (found := gaps(got, want)).size:
+    if not (differences := gaps(got, want)).size:
         return 0.0
-    largest, gap = np.abs(_widened(want[np.isfinite(want)])).max(initial=1e-30), found.max()
+    largest, gap = np.abs(_widened(want[np.isfinite(want)])).max(initial=1e-30), differences.max()
     return float(max(gap / largest, np.finfo(float).tiny)) if np.isfinite(gap) else np.inf
 
 
 def distance(got: list[Array], want: list[Array]) -> float:
     """The norm of the differences, as a share of the norm of the values."""
-    if [each.shape for each in got] != [each.shape for each in want]:
+    if [array.shape for array in got] != [array.shape for array in want]:
         return np.inf
     a, b = (_widened(np.concatenate([x.ravel() for x in side])) for side in (got, want))
     gap, scale = np.linalg.norm(gaps(a, b)), max(float(np.linalg.norm(b[np.isfinite(b)])), 1e-30)

@@ -33,7 +33,7 @@ NEW_FILE = _NewFile(dir_okay=False, writable=True, path_type=Path)
 THREADS = click.IntRange(1, 256)
 
 
-def _options(_context: object, _parameter: object, pairs: tuple[str, ...]) -> dict[str, str]:
+def _parse_options(_context: object, _parameter: object, pairs: tuple[str, ...]) -> dict[str, str]:
     for pair in pairs:
         if "=" not in pair:
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
@@ -61,7 +61,7 @@ options = click.option(
     "options",
     metavar="KEY=VALUE",
     multiple=True,
-    callback=_options,
+    callback=_parse_options,
     help="A delegate option. Can be repeated.",
 )
 shapes = click.option(
@@ -86,9 +86,9 @@ def model(command: Command) -> Command:
     @signature
     @runtime
     @functools.wraps(command)
-    def reading(
+    def with_model(
         model: Path, given_shapes: list[Named], signature: str | None, runtime: Runtime, **rest: Any
     ) -> Any:
         return command(Model.read(model, runtime, signature).at(given_shapes), **rest)
 
-    return reading
+    return with_model

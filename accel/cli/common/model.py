@@ -31,7 +31,7 @@ class Model:
         model = Model(path, content or path.read_bytes(), runtime, signature)
         if model.content[4:8] != b"TFL3":
             raise ValueError(f"{path} is not a TensorFlow Lite model.")
-        with model._naming():
+        with model._explaining_errors():
             if runtime != LITERT and LITERT.is_installed:
                 LITERT.create(model.content)  # it verifies; tflite-runtime crashes on a cut file
             interpreter = runtime.create(model.content, kernels=BUILTIN)
@@ -47,17 +47,17 @@ class Model:
     def shapes(self) -> list[Shape]:
         return [tuple(detail["shape"].tolist()) for detail in self.inputs]
 
-    def at_each(self, given: Sequence[Named]) -> list[Model]:
-        return [replace(self, inputs=case) for case in cases(self.inputs, given)]
+    def at_each(self, shapes: Sequence[Named]) -> list[Model]:
+        return [replace(self, inputs=case) for case in cases(self.inputs, shapes)]
 
-    def at(self, given: Sequence[Named]) -> Model:
-        first, *others = self.at_each(given)
+    def at(self, shapes: Sequence[Named]) -> Model:
+        first, *others = self.at_each(shapes)
         if others:
             raise ValueError("--shape: this command takes one shape for each input.")
         return first
 
     def fitting(self, values: Sequence[Array]) -> Model:
-        inputs = [fixed(detail, each.shape) for detail, each in zip(self.inputs, values)]
+        inputs = [fixed(detail, value.shape) for detail, value in zip(self.inputs, values)]
         return replace(self, inputs=inputs)
 
     def require_real_shapes(self) -> None:
@@ -75,9 +75,11 @@ class Model:
         kernels: str = XNNPACK,
         keeps_tensors: bool = False,
     ) -> Session:
-        with self._naming():
-            made = self.runtime.create(self.content, delegate, threads, kernels, keeps_tensors)
-        return Session(made, self.signature)
+        with self._explaining_errors():
+            interpreter = self.runtime.create(
+                self.content, delegate, threads, kernels, keeps_tensors
+            )
+        return Session(interpreter, self.signature)
 
     def load(
         self,
@@ -93,7 +95,7 @@ class Model:
 
     def allocate(self, session: Session) -> None:
         try:
-            with self._naming():
+            with self._explaining_errors():
                 session.allocate(self.shapes)
         except RuntimeError:
             self.require_real_shapes()  # the likelier cause
@@ -101,18 +103,20 @@ class Model:
 
     def describe(self) -> str:
         """What ran, in a line."""
-        inputs = ", ".join(f"{each['name']} {shape_text(each['shape'])}" for each in self.inputs)
+        inputs = ", ".join(
+            f"{detail['name']} {shape_text(detail['shape'])}" for detail in self.inputs
+        )
         line = f"Input{'s' * (len(self.inputs) != 1)}: {inputs or 'none'}"
         if others := ", ".join(self.signatures[1:]):
             line += f"; signature {self.signatures[0]} (--signature also takes {others})"
         return line
 
     def as_json(self) -> dict[str, object]:
-        named = {each["name"]: each["shape"].tolist() for each in self.inputs}
-        return {"signature": next(iter(self.signatures), None), "shapes": named}
+        shapes = {detail["name"]: detail["shape"].tolist() for detail in self.inputs}
+        return {"signature": next(iter(self.signatures), None), "shapes": shapes}
 
     @contextlib.contextmanager
-    def _naming(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except ValueError as error:

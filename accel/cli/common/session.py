@@ -23,14 +23,14 @@ class Session:
 
     def __init__(self, interpreter: Interpreter, signature: str | None = None) -> None:
         self.interpreter = interpreter
-        native, ends = interpreter._interpreter, interpreter._get_full_signature_list()
-        self.signatures = {key: native.GetSubgraphIndexFromSignature(key) for key in ends}
-        firsts = (key for key, subgraph in self.signatures.items() if not subgraph)
-        self.signature = next(firsts, None) if signature is None else signature
+        native, definitions = interpreter._interpreter, interpreter._get_full_signature_list()
+        self.signatures = {key: native.GetSubgraphIndexFromSignature(key) for key in definitions}
+        keys_of_first_subgraph = (key for key, subgraph in self.signatures.items() if not subgraph)
+        self.signature = next(keys_of_first_subgraph, None) if signature is None else signature
         self.subgraph: int = self.signatures.get(self.signature, 0)
-        named = ends.get(self.signature, {"inputs": {}, "outputs": {}})
+        named = definitions.get(self.signature, {"inputs": {}, "outputs": {}})
         self._inputs, self._outputs = (
-            _ends(named[side], indices if signature is None else None)
+            _indices_and_names(named[side], indices if signature is None else None)
             for side, indices in [
                 ("inputs", native.InputIndices()),
                 ("outputs", native.OutputIndices()),
@@ -40,11 +40,11 @@ class Session:
 
     @property
     def inputs(self) -> list[Detail]:
-        return [self._detail(*end) for end in self._inputs]
+        return [self._detail(*pair) for pair in self._inputs]
 
     @property
     def outputs(self) -> list[Detail]:
-        return [self._detail(*end) for end in self._outputs]
+        return [self._detail(*pair) for pair in self._outputs]
 
     def allocate(self, shapes: Sequence[Shape]) -> None:
         native = self.interpreter._interpreter
@@ -74,7 +74,9 @@ class Session:
         return detail | {"name": name or detail["name"], "tensor_name": detail["name"]}
 
 
-def _ends(named: Mapping[str, int], order: Iterable[int] | None) -> list[tuple[int, str | None]]:
+def _indices_and_names(
+    named: Mapping[str, int], order: Iterable[int] | None
+) -> list[tuple[int, str | None]]:
     if order is None:
         return [(index, name) for name, index in sorted(named.items())]
     names = {index: name for name, index in named.items()}

@@ -12,7 +12,7 @@ import numpy as np
 from .output import counted, shape_text
 from .session import Detail, Shape
 
-_MOST_BYTES = 2**31 - 1
+_MAX_BYTES = 2**31 - 1
 
 
 class Named(NamedTuple):
@@ -21,14 +21,14 @@ class Named(NamedTuple):
 
 
 def parse_shapes(_context: object, _parameter: object, texts: tuple[str, ...]) -> list[Named]:
-    found = []
+    shapes = []
     for text in texts:
         name, _, numbers = text.rpartition("=")
         sizes = [size.strip() for size in numbers.strip(" []()").replace("x", ",").split(",")]
         if not all(size.isdecimal() and len(size) < 20 and int(size) for size in sizes):
             raise click.BadParameter(f"{text!r} is not a shape such as 1,128 or NAME=1,128.")
-        found.append(Named(name, tuple(map(int, sizes))))
-    return found
+        shapes.append(Named(name, tuple(map(int, sizes))))
+    return shapes
 
 
 def fixed(detail: Detail, shape: Shape) -> Detail:
@@ -39,18 +39,18 @@ def fixed(detail: Detail, shape: Shape) -> Detail:
             f"Input {name!r} has {counted(rank, 'dimension')} "
             f"({shape_text(detail['shape_signature'])}), so it cannot be {shape_text(shape)}."
         )
-    if math.prod(shape) * np.dtype(detail["dtype"]).itemsize > _MOST_BYTES:
+    if math.prod(shape) * np.dtype(detail["dtype"]).itemsize > _MAX_BYTES:
         raise ValueError(f"Input {name!r} cannot be {shape_text(shape)}: the limit is 2 GiB.")
     return detail | {"shape": np.array(shape, int), "shape_signature": np.array(shape, int)}
 
 
-def cases(inputs: Sequence[Detail], given: Sequence[Named]) -> list[list[Detail]]:
+def cases(inputs: Sequence[Detail], shapes: Sequence[Named]) -> list[list[Detail]]:
     """An input's second shape goes with the others' second, or else with their last."""
     by_input: list[list[Detail]] = [[] for _ in inputs]
-    for name, shape in given:
-        place = _place(inputs, name)
-        by_input[place].append(fixed(inputs[place], shape))
-    columns = [column or [own] for column, own in zip(by_input, inputs)]
+    for name, shape in shapes:
+        position = _input_position(inputs, name)
+        by_input[position].append(fixed(inputs[position], shape))
+    columns = [column or [stored] for column, stored in zip(by_input, inputs)]
     count = max(map(len, columns), default=1)
     return [[column[min(at, len(column) - 1)] for column in columns] for at in range(count)]
 
@@ -64,20 +64,20 @@ def open_axes(detail: Detail) -> list[int]:
 
 def placeholder_advice(inputs: Sequence[Detail]) -> str:
     """Empty if every stored shape is a real one."""
-    if not (vague := [detail for detail in inputs if open_axes(detail)]):
+    if not (unsized := [detail for detail in inputs if open_axes(detail)]):
         return ""
     flags = []
-    for detail in vague:
+    for detail in unsized:
         axes, name = open_axes(detail), f"{detail['name']}=" if inputs[1:] else ""
         sizes = ("N" if axis in axes else str(size) for axis, size in enumerate(detail["shape"]))
         flags.append(f"--shape {name}{','.join(sizes)}")
     return (
-        f"the stored shape of input {vague[0]['name']!r}, {shape_text(vague[0]['shape'])}, is a "
+        f"the stored shape of input {unsized[0]['name']!r}, {shape_text(unsized[0]['shape'])}, is a "
         f"placeholder. Give {' '.join(flags)}, with the size that you use for N."
     )
 
 
-def _place(inputs: Sequence[Detail], name: str) -> int:
+def _input_position(inputs: Sequence[Detail], name: str) -> int:
     if not name and len(inputs) == 1:
         return 0
     for key in ("name", "tensor_name"):

@@ -13,7 +13,7 @@ from .labels import Labels
 from .pictures import Picture
 from .results import Detections, Mask
 
-_GOLDEN_TURN = 0.618  # neighbouring classes get distant hues
+_HUE_STEP = 0.618  # neighbouring classes get distant hues
 _MASK_OPACITY = 140
 _LONGEST_CAPTION = 40
 
@@ -24,12 +24,12 @@ def is_picture_file(path: Path) -> bool:
     return Image.registered_extensions().get(path.suffix.lower()) in Image.SAVE
 
 
-def draw(found: Detections | Mask, labels: Labels, picture: Picture, path: Path) -> None:
+def draw(result: Detections | Mask, labels: Labels, picture: Picture, path: Path) -> None:
     canvas = _Canvas(picture, labels)
-    if isinstance(found, Mask):
-        canvas.paint(found)
+    if isinstance(result, Mask):
+        canvas.paint(result)
     else:
-        canvas.outline(found)
+        canvas.outline(result)
     canvas.image.save(path)
 
 
@@ -40,7 +40,7 @@ class _Canvas:
         self._font = ImageFont.load_default(6 * self._unit)
 
     def outline(self, detections: Detections) -> None:
-        for box in reversed(detections.sure):  # the best ends on top
+        for box in reversed(detections.confident):  # the best ends on top
             edges = [share * size for share, size in zip(box.corners, self.image.size * 2)]
             (left, right), (top, bottom) = sorted(edges[::2]), sorted(edges[1::2])
             colour = _colour(box.number)
@@ -57,14 +57,12 @@ class _Canvas:
         for row, number in enumerate(filter(None, numbers.tolist())):
             self._caption(number, "", 0, row * 9 * self._unit)
 
-    def _caption(self, number: int, more: str, left: float, top: float) -> None:
-        text = printable(self._labels.get(number) or number)[:_LONGEST_CAPTION] + more
+    def _caption(self, number: int, suffix: str, left: float, top: float) -> None:
+        text = printable(self._labels.get(number) or number)[:_LONGEST_CAPTION] + suffix
         right, unit = left + self._pen.textlength(text, self._font), self._unit
         self._pen.rectangle((left, top, right + 2 * unit, top + 9 * unit), _colour(number))
         self._pen.text((left + unit, top + unit), text, "black", self._font)
 
 
 def _colour(number: int) -> Colour:
-    return tuple(
-        round(255 * part) for part in colorsys.hsv_to_rgb(number * _GOLDEN_TURN % 1, 0.7, 1)
-    )
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * _HUE_STEP % 1, 0.7, 1))

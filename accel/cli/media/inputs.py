@@ -18,7 +18,7 @@ from .metadata import Metadata
 
 Case = list[Array]  # a value for each input
 Numbers = tuple[float, ...]
-_HALF_RANGE, _SHORT_RANGE = (127.5,), 32768
+_HALF_PIXEL_RANGE, _PCM16_FULL_SCALE = (127.5,), 32768
 
 
 @dataclass
@@ -68,7 +68,9 @@ class Reader:
             if not detail["quantization"][0]:
                 return pixels.astype(dtype)
         stated = self.metadata.normalization.get(detail["index"], [(), ()])
-        mean, scale = stated if all(stated) and all(stated[1]) else (_HALF_RANGE, _HALF_RANGE)
+        mean, scale = (
+            stated if all(stated) and all(stated[1]) else (_HALF_PIXEL_RANGE, _HALF_PIXEL_RANGE)
+        )
         return _from_real(self._normalized(pixels, mean, scale), detail)
 
     def _sound(self, path: Path, detail: Detail) -> list[Array]:
@@ -79,7 +81,9 @@ class Reader:
             path, self.sample_rate or (rate if rate in sounds.RATES else None)
         )
         is_pcm = detail["dtype"] == np.int16 and not detail["quantization"][0]
-        real = self._normalized(samples[:, None], (0,), (1 / _SHORT_RANGE if is_pcm else 1,))[:, 0]
+        real = self._normalized(samples[:, None], (0,), (1 / _PCM16_FULL_SCALE if is_pcm else 1,))[
+            :, 0
+        ]
         shape = detail["shape"].tolist()
         if axis in open_axes(detail):
             shape[axis] = real.size
@@ -135,12 +139,12 @@ def _read_array(path: Path, detail: Detail) -> Array:
     except ValueError as error:
         raise ValueError(f"{path} is not a readable .npy file: {error}") from None
     name, signature, dtype = detail["name"], detail["shape_signature"], np.dtype(detail["dtype"])
-    given, rank = values.shape, len(detail["shape"])
+    file_shape, rank = values.shape, len(detail["shape"])
     if values.ndim == rank - 1:
         values = values[None]
     if values.ndim != rank or any(n not in (-1, m) for n, m in zip(signature, values.shape)):
         raise ValueError(
-            f"{path} has the shape {shape_text(given)}, "
+            f"{path} has the shape {shape_text(file_shape)}, "
             f"but input {name!r} takes {shape_text(signature)}."
         )
     if values.dtype.kind == "f" and (dtype.kind == "f" or detail["quantization"][0]):

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from ..common.output import counted
 
-MOST_BYTES = 16 << 20
+MAX_BYTES = 16 << 20
 _INDEXED = re.compile(r"""["']?(\d{1,9})["']?(?: ?[:,;)] ?|\.? )("?)(.+)\2""")
 _INDEX_COLUMNS = ("index", "id", "classindex", "classid", "labelid", "idx")
 _LABEL_COLUMNS = ("displayname", "commonname", "classname", "labelname", "name", "label", "class")
-_MOST_TITLE_LINES = 5
+_MAX_TITLE_LINES = 5
 
 Labels = dict[int, str]
 
@@ -27,7 +27,7 @@ class LabelFile(NamedTuple):
     @staticmethod
     def read(path: Path) -> LabelFile:
         with path.open("rb") as file:
-            return LabelFile(str(path), file.read(MOST_BYTES + 1))
+            return LabelFile(str(path), file.read(MAX_BYTES + 1))
 
     def labels(self, classes: int | None) -> Labels:
         """Of each class that has one. Refuses a file that is for another number of them."""
@@ -57,9 +57,9 @@ class LabelFile(NamedTuple):
         )
 
     def _text(self) -> str:
-        if len(self.content) > MOST_BYTES:
+        if len(self.content) > MAX_BYTES:
             raise ValueError(
-                f"{self.name} is larger than the {MOST_BYTES >> 20} MiB of a label file."
+                f"{self.name} is larger than the {MAX_BYTES >> 20} MiB of a label file."
             )
         try:
             text = io.TextIOWrapper(io.BytesIO(self.content), "utf-8-sig").read()
@@ -72,7 +72,7 @@ class LabelFile(NamedTuple):
     def _table_lines(self, text: str) -> list[str]:
         """The rows beneath a header that names their columns, as the lines of a plain file."""
         lines = text.lstrip().split("\n")
-        for start, delimiter in itertools.product(range(_MOST_TITLE_LINES), ",;\t"):
+        for start, delimiter in itertools.product(range(_MAX_TITLE_LINES), ",;\t"):
             rows = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter)
             try:
                 columns = _columns(next(rows, []))
@@ -87,9 +87,9 @@ class LabelFile(NamedTuple):
         label = " ".join(label.split())
         if index is None or not label:
             return label
-        if not (whole := re.fullmatch(r"\s*(\d{1,9})([.,]0*)?\s*", index)):
+        if not (match := re.fullmatch(r"\s*(\d{1,9})([.,]0*)?\s*", index)):
             raise ValueError(f"{self.name} has {index[:60]!r} for the index of {label[:60]!r}.")
-        return f"{whole[1]} {label}"
+        return f"{match[1]} {label}"
 
     def _by_index(self, lines: list[str]) -> Labels:
         """Empty unless every line starts with an index of its own."""

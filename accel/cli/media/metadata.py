@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..common.model import Model
 from ..common.runtime import LITERT
-from .labels import MOST_BYTES, LabelFile
+from .labels import MAX_BYTES, LabelFile
 
 # The fields that we read, by their places in the tables of TFLite's metadata schema.
 _SUBGRAPHS = 3  # of ModelMetadata
@@ -50,16 +50,16 @@ class Metadata:
 
 
 def read_metadata(model: Model) -> Metadata:
-    found = Metadata()
+    metadata = Metadata()
     if LITERT.is_installed:  # its schema is the only one at hand
         from ai_edge_litert import schema_py_generated as schema
 
         file, number = schema.Model.GetRootAs(model.content), model.create().subgraph
         with contextlib.suppress(*_DAMAGE):
-            found.detector = _detector(file, file.Subgraphs(number))
+            metadata.detector = _detector(file, file.Subgraphs(number))
         with contextlib.suppress(*_DAMAGE, zipfile.BadZipFile, zlib.error):
-            _read_tensors(found, file, number, model.content)
-    return found
+            _read_tensors(metadata, file, number, model.content)
+    return metadata
 
 
 def _detector(file: Any, subgraph: Any) -> Detector | None:
@@ -74,7 +74,7 @@ def _detector(file: Any, subgraph: Any) -> Detector | None:
     return None
 
 
-def _read_tensors(found: Metadata, file: Any, number: int, content: bytes) -> None:
+def _read_tensors(metadata: Metadata, file: Any, number: int, content: bytes) -> None:
     entries = map(file.Metadata, range(file.MetadataLength()))
     buffer = {entry.Name(): entry.Buffer() for entry in entries}[b"TFLITE_METADATA"]
     root = _Table(file.Buffers(buffer).DataAsNumpy().tobytes(), 0)
@@ -82,17 +82,19 @@ def _read_tensors(found: Metadata, file: Any, number: int, content: bytes) -> No
     for index, tensor in zip(subgraph.InputsAsNumpy().tolist(), about.tables(_INPUTS)):
         kind = tensor.table(_CONTENT)
         if audio := kind and kind.union(_AUDIO_PROPERTIES):
-            found.sound[index] = audio.number(_SAMPLE_RATE, "I"), audio.number(_CHANNELS, "I")
+            metadata.sound[index] = audio.number(_SAMPLE_RATE, "I"), audio.number(_CHANNELS, "I")
         for unit in tensor.tables(_PROCESS_UNITS):
             if options := unit.union(_NORMALIZATION_OPTIONS):
-                found.normalization[index] = [options.vector(at, "f") for at in (_MEAN, _DEVIATION)]
+                metadata.normalization[index] = [
+                    options.vector(at, "f") for at in (_MEAN, _DEVIATION)
+                ]
     for index, tensor in zip(subgraph.OutputsAsNumpy().tolist(), about.tables(_OUTPUTS)):
         for attached in tensor.tables(_FILES):  # further ones are translations
-            if attached.number(_TYPE, "b") in _LABEL_TYPES and index not in found.labels:
+            if attached.number(_TYPE, "b") in _LABEL_TYPES and index not in metadata.labels:
                 name = bytes(attached.vector(_NAME, "B")).decode()
                 with zipfile.ZipFile(io.BytesIO(content)).open(name) as member:
-                    text = member.read(MOST_BYTES + 1)
-                found.labels[index] = LabelFile(f"The model's own {name}", text)
+                    text = member.read(MAX_BYTES + 1)
+                metadata.labels[index] = LabelFile(f"The model's own {name}", text)
 
 
 class _Table:
@@ -104,29 +106,29 @@ class _Table:
         self._content = content
         self._raw = Table(content, pointer + struct.unpack_from("<I", content, pointer)[0])
 
-    def number(self, place: int, code: str) -> int:
-        at = self._offset(place)
+    def number(self, slot: int, code: str) -> int:
+        at = self._offset(slot)
         return at and struct.unpack_from(f"<{code}", self._content, self._raw.Pos + at)[0]
 
-    def vector(self, place: int, code: str) -> tuple[Any, ...]:
-        start, length = self._span(place)
+    def vector(self, slot: int, code: str) -> tuple[Any, ...]:
+        start, length = self._span(slot)
         return struct.unpack_from(f"<{length}{code}", self._content, start)
 
-    def table(self, place: int) -> _Table | None:
-        at = self._offset(place)
+    def table(self, slot: int) -> _Table | None:
+        at = self._offset(slot)
         return _Table(self._content, self._raw.Pos + at) if at else None
 
-    def tables(self, place: int) -> Iterator[_Table]:
-        start, length = self._span(place)
-        return (_Table(self._content, start + 4 * each) for each in range(length))
+    def tables(self, slot: int) -> Iterator[_Table]:
+        start, length = self._span(slot)
+        return (_Table(self._content, start + 4 * index) for index in range(length))
 
     def union(self, kind: int) -> _Table | None:
         """The first field, if it is of that kind."""
         return self.table(1) if self.number(0, "B") == kind else None
 
-    def _offset(self, place: int) -> int:
-        return int(self._raw.Offset(4 + 2 * place))
+    def _offset(self, slot: int) -> int:
+        return int(self._raw.Offset(4 + 2 * slot))
 
-    def _span(self, place: int) -> tuple[int, int]:
-        at = self._offset(place)
+    def _span(self, slot: int) -> tuple[int, int]:
+        at = self._offset(slot)
         return (self._raw.Vector(at), self._raw.VectorLen(at)) if at else (0, 0)

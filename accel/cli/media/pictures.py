@@ -49,8 +49,8 @@ def open_picture(path: Path) -> Picture:
 def pixels_for(picture: Picture, detail: Detail, frame: Frame) -> Array:
     """Rows of pixels, stretched to the input's size. An open size is the picture's own."""
     sizes = dict(enumerate(detail["shape"].tolist()))
-    own = {frame.height: picture.height, frame.width: picture.width}
-    sizes |= {axis: own[axis] for axis in open_axes(detail)}
+    picture_sizes = {frame.height: picture.height, frame.width: picture.width}
+    sizes |= {axis: picture_sizes[axis] for axis in open_axes(detail)}
     height, width, channels = (sizes[axis] for axis in frame)
     stretched = picture.convert(_MODES[channels]).resize((width, height))
     return np.asarray(stretched).reshape(height, width, channels)

@@ -73,7 +73,7 @@ class Detections:
         return Detections(boxes, detector.class_count, threshold, picture)
 
     @property
-    def sure(self) -> list[Box]:
+    def confident(self) -> list[Box]:
         return [box for box in self.boxes if box.score >= self.threshold]
 
     def labels(self, file: LabelFile) -> Labels:
@@ -83,13 +83,13 @@ class Detections:
         return file.labels(self.class_count)
 
     def print(self, labels: Labels) -> None:
-        if not self.sure:
+        if not self.confident:
             best = f"; the best scores {self.boxes[0].score:.2f}" if self.boxes else ""
             say(f"No detection reaches --threshold {self.threshold}{best}.")
             return
         sizes, digits = (self.picture.size * 2, 0) if self.picture else ((1,) * 4, 3)
         rows = []
-        for box in self.sure:
+        for box in self.confident:
             edges = (f"{share * size:.{digits}f}" for share, size in zip(box.corners, sizes))
             rows.append(([f"{box.score:.4f}", *edges], box.number))
         _print_labelled([">Score", ">Left", ">Top", ">Right", ">Bottom"], rows, labels)
@@ -108,15 +108,15 @@ class Mask:
         rows, columns = input_size
         for scores in (values[0], np.moveaxis(values[0], 0, 2)) if values.ndim == 4 else ():
             height, width, count = scores.shape
-            is_alike = abs(height * columns - width * rows) <= max(input_size)
-            if not (is_alike and min(height, width) >= _SMALLEST_MASK):
+            has_same_aspect = abs(height * columns - width * rows) <= max(input_size)
+            if not (has_same_aspect and min(height, width) >= _SMALLEST_MASK):
                 continue
             if count > 1:
                 return Mask(scores.argmax(2), count)
             if values.dtype.kind in "iu":
                 return Mask(scores[..., 0], None)
-            is_share = scores.min() >= 0 and scores.max() <= 1  # or else logits
-            return Mask((scores[..., 0] > 0.5 * is_share).astype(int), 1)
+            is_probability = scores.min() >= 0 and scores.max() <= 1  # or else logits
+            return Mask((scores[..., 0] > 0.5 * is_probability).astype(int), 1)
         return None
 
     def labels(self, file: LabelFile) -> Labels:

@@ -13,7 +13,7 @@ from ..common.shapes import open_axes
 
 SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".mp3")
 RATES = range(1000, 384_001)
-_MOST_MINUTES = 10
+_MAX_MINUTES = 10
 
 
 def sample_axis(detail: Detail) -> int | None:
@@ -31,21 +31,23 @@ def read_sound(path: Path, rate: int | None) -> Array:
 
     try:
         with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            own_rate, most = file.samplerate, _MOST_MINUTES * 60 * file.samplerate
-            if own_rate not in RATES:
-                raise ValueError(f"{path} has a sample rate of {own_rate} Hz, which is no sound's.")
-            if file.frames > most:
-                raise ValueError(f"{path} lasts over {_MOST_MINUTES} minutes; give a part of it.")
+            file_rate, max_frames = file.samplerate, _MAX_MINUTES * 60 * file.samplerate
+            if file_rate not in RATES:
+                raise ValueError(
+                    f"{path} has a sample rate of {file_rate} Hz, which is no sound's."
+                )
+            if file.frames > max_frames:
+                raise ValueError(f"{path} lasts over {_MAX_MINUTES} minutes; give a part of it.")
             samples = file.read(dtype="float32", always_2d=True).mean(1)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"{path} is not a readable sound file: {error.error_string}") from None
-    if rate not in (None, own_rate):
-        samples = soxr.resample(samples, own_rate, rate)
+    if rate not in (None, file_rate):
+        samples = soxr.resample(samples, file_rate, rate)
     if not samples.size:
         raise ValueError(f"{path} holds no sound.")
     if rate is None:
         warn(
-            f"the model states no sample rate, so {path} goes in at its own {own_rate} Hz. "
+            f"the model states no sample rate, so {path} goes in at its own {file_rate} Hz. "
             "--sample-rate converts it."
         )
     return np.asarray(samples)

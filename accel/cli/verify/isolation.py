@@ -17,7 +17,7 @@ from ..common.session import Session
 if TYPE_CHECKING:
     from .model_file import ModelFile
 
-_TURNS = 2  # of a loop: in the first its state is often zero, which would hide a fault
+_LOOP_ITERATIONS = 2  # of a loop: in the first its state is often zero, which would hide a fault
 
 
 class Result(NamedTuple):
@@ -38,41 +38,41 @@ class Isolation:
     delegate: Callable[[], Delegate]
     threads: int
 
-    def results(self, inputs: list[Array], number: int = 0) -> Iterator[Result]:
+    def results(self, inputs: list[Array], subgraph: int = 0) -> Iterator[Result]:
         """In the order of the nodes. One that calls hybrid nodes gives their results instead."""
-        whole = _after_running(self._reference(number, keeps_tensors=True), inputs)
-        nodes, calls = whole._get_ops_details(), self.file.hybrid_calls(number)
-        values = dict(readable(whole, self.file.activations(number)))
+        uncut = _after_running(self._reference(subgraph, keeps_tensors=True), inputs)
+        nodes, calls = uncut._get_ops_details(), self.file.hybrid_calls(subgraph)
+        values = dict(readable(uncut, self.file.activations(subgraph)))
         results = (t for node in nodes if node["index"] not in calls for t in node["outputs"])
-        judged = [index for index, _ in readable(whole, results)]
-        content = self.file.cut_apart(number, values, judged)
+        compared = [index for index, _ in readable(uncut, results)]
+        content = self.file.cut_apart(subgraph, values, compared)
         ours = Session(LITERT.create(content, self.delegate(), self.threads, self.kernels))
         theirs = Session(LITERT.create(content, None, 1, self.kernels))
         fed = [*inputs, *values.values()]
-        got, want = (dict(readable(_after_running(each, fed), judged)) for each in (ours, theirs))
-        names = {tensor["index"]: tensor["name"] for tensor in whole.get_tensor_details()}
+        got, want = (dict(readable(_after_running(item, fed), compared)) for item in (ours, theirs))
+        names = {tensor["index"]: tensor["name"] for tensor in uncut.get_tensor_details()}
         for node in nodes:
             if node["index"] in calls:
-                for callee, given in self._calls(whole, node, calls[node["index"]]):
-                    yield from self.results(given, callee)
+                for callee, arguments in self._calls(uncut, node, calls[node["index"]]):
+                    yield from self.results(arguments, callee)
             for at in filter(want.__contains__, node["outputs"]):
-                yield Result(node, at, names[at], got.get(at, np.empty(0)), want[at], number)
+                yield Result(node, at, names[at], got.get(at, np.empty(0)), want[at], subgraph)
 
     def _reference(self, number: int, keeps_tensors: bool = False) -> Session:
         content = self.file.starting_at(number)
         return Session(LITERT.create(content, None, 1, self.kernels, keeps_tensors))
 
     def _calls(
-        self, whole: Interpreter, node: dict[str, Any], callees: list[int]
+        self, uncut: Interpreter, node: dict[str, Any], callees: list[int]
     ) -> list[tuple[int, list[Array]]]:
         """Subgraphs that the node runs, and on what. There are none if they cannot run without
         their caller, as when they use its variables."""
         calls: list[tuple[int, list[Array]]] = []
         with contextlib.suppress(ValueError, RuntimeError):
-            inputs = [whole.get_tensor(index) for index in node["inputs"]]
+            inputs = [uncut.get_tensor(index) for index in node["inputs"]]
             if node["op_name"] == "WHILE":
                 condition, body = map(self._reference, callees)
-                while len(calls) < _TURNS and condition.infer(inputs)[0].all():
+                while len(calls) < _LOOP_ITERATIONS and condition.infer(inputs)[0].all():
                     following = body.infer(inputs)
                     calls.append((callees[1], inputs))
                     inputs = following
@@ -92,7 +92,7 @@ def _after_running(session: Session, inputs: list[Array]) -> Interpreter:
 def readable(interpreter: Interpreter, indices: Iterable[int]) -> Iterator[tuple[int, Array]]:
     """The values of those that have some. The runtime would crash on a resource's handle."""
     objects = {
-        each["index"] for each in interpreter.get_tensor_details() if each["dtype"] is np.object_
+        item["index"] for item in interpreter.get_tensor_details() if item["dtype"] is np.object_
     }
     for index in (int(index) for index in indices if index not in objects):
         with contextlib.suppress(ValueError):  # it is empty

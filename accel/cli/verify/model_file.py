@@ -24,7 +24,7 @@ _HYBRID_INPUTS = {
 }
 # Where each filter has its output channels.
 _CHANNEL_AXES = {_Code.CONV_2D: 0, _Code.DEPTHWISE_CONV_2D: 3, _Code.TRANSPOSE_CONV: 0}
-_NARROW_TYPES = (_Type.INT8, _Type.UINT8, _Type.INT4)
+_INTEGER_WEIGHT_TYPES = (_Type.INT8, _Type.UINT8, _Type.INT4)
 _INDEX_TYPES = (_Type.INT32, _Type.INT64, _Type.BOOL)
 _CALLEE_FIELDS = {
     _Code.WHILE: ("condSubgraphIndex", "bodySubgraphIndex"),
@@ -55,7 +55,7 @@ class ModelFile:
             seen.add(number := pending.pop())
             subgraph = self._model.subgraphs[number]
             for node in subgraph.operators or ():
-                if self._rounds(subgraph, node):
+                if self._is_hybrid_node(subgraph, node):
                     return True
                 pending += set(self._callees(node)) - seen
         return False
@@ -76,18 +76,20 @@ class ModelFile:
         return self.starting_at(0) if filters else self._content
 
     def _axis_lacking_scales(self, subgraph: Any, node: Any) -> int | None:
-        if (code := self._code(node)) not in _CHANNEL_AXES or not self._rounds(subgraph, node):
+        if (code := self._code(node)) not in _CHANNEL_AXES or not self._is_hybrid_node(
+            subgraph, node
+        ):
             return None
         source, weights = (subgraph.tensors[node.inputs[at]] for at in (_HYBRID_INPUTS[code], 1))
         scales = weights.quantization and weights.quantization.scale
         is_ungrouped = code == _Code.CONV_2D and source.shape[-1] == weights.shape[-1]
         return _CHANNEL_AXES[code] if np.shape(scales) == (1,) and not is_ungrouped else None
 
-    def _rounds(self, subgraph: Any, node: Any) -> bool:
+    def _is_hybrid_node(self, subgraph: Any, node: Any) -> bool:
         if (position := _HYBRID_INPUTS.get(self._code(node))) is None:
             return False
         source, weights = (subgraph.tensors[node.inputs[at]] for at in (position, 1))
-        return bool(source.type == _Type.FLOAT32 and weights.type in _NARROW_TYPES)
+        return bool(source.type == _Type.FLOAT32 and weights.type in _INTEGER_WEIGHT_TYPES)
 
     def hybrid_calls(self, number: int) -> dict[int, list[int]]:
         """The subgraphs that each node calls, for the nodes that call a hybrid one."""
@@ -98,17 +100,19 @@ class ModelFile:
         """The tensors that pass data between nodes. Weights and shapes that are computed do not
         count, since a node may be delegated only if it can know them in advance."""
         subgraph, calls = self._model.subgraphs[number], self.hybrid_calls(number)
-        live, found = set(_listed(subgraph.inputs)), []
+        live, activations = set(_listed(subgraph.inputs)), []
         for index, node in enumerate(subgraph.operators or ()):
             outputs = _listed(node.outputs)
             if index in calls:
-                found += outputs
+                activations += outputs
             elif live.intersection(_listed(node.inputs)):
-                found += [at for at in outputs if subgraph.tensors[at].type not in _INDEX_TYPES]
+                activations += [
+                    at for at in outputs if subgraph.tensors[at].type not in _INDEX_TYPES
+                ]
             else:
                 continue
             live.update(outputs)
-        return found
+        return activations
 
     def starting_at(self, number: int) -> bytes:
         return self._packed(self._model.subgraphs[number])
@@ -123,14 +127,17 @@ class ModelFile:
     def cut_apart(self, number: int, values: Mapping[int, Array], outputs: list[int]) -> bytes:
         """The subgraph, with a further input for each of `values` that its readers take instead.
         Nodes and tensors keep their numbers."""
-        subgraph, fresh = copy.deepcopy(self._model.subgraphs[number]), {}
+        subgraph, new_inputs = copy.deepcopy(self._model.subgraphs[number]), {}
         for index, value in values.items():
-            fresh[index] = len(subgraph.tensors)
+            new_inputs[index] = len(subgraph.tensors)
             subgraph.tensors.append(copy.copy(subgraph.tensors[index]))
             subgraph.tensors[-1].shape, subgraph.tensors[-1].shapeSignature = value.shape, None
         for node in subgraph.operators or ():
-            node.inputs = [fresh.get(index, index) for index in _listed(node.inputs)]
-        subgraph.inputs, subgraph.outputs = [*_listed(subgraph.inputs), *fresh.values()], outputs
+            node.inputs = [new_inputs.get(index, index) for index in _listed(node.inputs)]
+        subgraph.inputs, subgraph.outputs = (
+            [*_listed(subgraph.inputs), *new_inputs.values()],
+            outputs,
+        )
         return self._packed(subgraph)
 
     def _code(self, node: Any) -> int:
