@@ -112,7 +112,7 @@ def test_the_generated_models_give_xnnpack_a_fair_chance(arithmetic):
 
 @pytest.fixture
 def report(tmp_path, capsys, monkeypatch):
-    """On two tiers, of some of the models."""
+    """Return a function that writes the report for the named models, on two tiers."""
 
     def write(names, *flags):
         chosen = [trial for trial in trials.TRIALS if trial.name in names]
@@ -138,8 +138,8 @@ def test_the_report_has_each_tier_and_nothing_personal(report, tmp_path):
 
 SABOTAGE = """
 import os, signal
-from tflite_accel.cli import timing
-from tflite_accel.cli.session import Session
+from tflite_accel.cli.benchmark import timing
+from tflite_accel.cli.common.session import Session
 
 def contenders(model, *arguments, whole=timing.contenders):
     if "hybrid" in model.path.name:
