@@ -8,7 +8,7 @@ __all__ = ["Delegate", "install", "library_path", "uninstall"]
 
 
 def library_path() -> str:
-    """The path to give `load_delegate`. It stays valid across upgrades and environments."""
+    """Return the path to give `load_delegate`. It stays valid across upgrades and environments."""
     from .delegate import library
 
     return library.library_path()
@@ -33,7 +33,7 @@ def uninstall() -> None:
 
 
 def __getattr__(name: str) -> object:
-    """Few programs need these, and a warm start should not wait for them."""
+    """Import `plugin` and `report` on first use, so that a warm start does not wait for them."""
     if name in ("plugin", "report"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

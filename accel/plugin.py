@@ -1,4 +1,4 @@
-"""The functions behind the shared library's two exports."""
+"""The Python functions behind the two exports of the library that delegate/library.py writes."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from .tflite import abi
 
 
 class _LoadedByPath(Delegate):
+    """A delegate that the program got from `load_delegate`, as it would get Arm NN's."""
+
     def _configure(self, given: list[tuple[str, object]]) -> Options:
         return configure(given, by_path=True)
 
 
-_loaded: dict[int, Delegate] = {}  # by the address of the struct
+_loaded: dict[int, Delegate] = {}  # The keys are the addresses of the TfLiteDelegate structs.
 _Strings, _ReportError = POINTER(c_char_p), CFUNCTYPE(None, c_char_p)
 
 
@@ -37,7 +39,7 @@ def _create(keys: Any, values: Any, count: int, report_error: Any) -> int | None
 
 @CFUNCTYPE(None, c_void_p)
 def _destroy(address: int, loaded: dict[int, Delegate] = _loaded) -> None:
-    """It uses no global name, since it may run when Python has emptied this module."""
+    """Drop a delegate. This uses no global name, since Python may have emptied the module."""
     loaded.pop(address, None)
 
 

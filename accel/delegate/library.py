@@ -104,6 +104,7 @@ _CODE = {
 
 
 def library_path() -> str:
+    """Return the library's path, after writing the file if it is missing or differs."""
     host.require_supported_platform()
     content, problems = _content(platform.machine()), []
     for path in _candidate_paths():
@@ -112,7 +113,8 @@ def library_path() -> str:
             if not _has_content(path, content):
                 # Users copy it from the data folder, and a copy would inherit a read-only mode.
                 private.write(path, content, is_writable=path == _candidate_paths()[0])
-                private.require_safe_to_load(path)  # another may have made its folders meanwhile
+                # Another user may have created its folders meanwhile.
+                private.require_safe_to_load(path)
         except OSError as error:
             problems.append(f"{path.parent} ({error.strerror or error})")
         else:
@@ -121,7 +123,7 @@ def library_path() -> str:
 
 
 def written_path() -> str | None:
-    """Where `library_path` has left the library, if anywhere. It writes nothing."""
+    """Return the library's path if the file is already in place, and write nothing."""
     for path in _candidate_paths():
         with contextlib.suppress(OSError):
             private.require_safe_to_load(path)
@@ -131,7 +133,7 @@ def written_path() -> str | None:
 
 
 def write_to_cache(architecture: str) -> None:
-    """For a machine that may have nowhere to write it."""
+    """Put the library into the cache folder, for a board that may have nowhere to write it."""
     private.write(storage.folder() / _name(architecture), _content(architecture))
 
 
@@ -140,7 +142,10 @@ def _name(architecture: str) -> str:
 
 
 def _candidate_paths() -> list[Path]:
-    """The data folder first, since people delete caches. A service may have only the latter."""
+    """Return the library's path in the data folder, and then in the cache folder.
+
+    The data folder is preferred since people delete caches, but a service may have only a cache.
+    """
     folders = storage.user_folder("user_data_path"), storage.folder()
     return [Path(os.path.realpath(folder), _name(platform.machine())) for folder in folders]
 

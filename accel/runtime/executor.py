@@ -1,9 +1,13 @@
-"""The native side of `invoke`, and the workers' loop. Only the compiler imports this module.
+"""The native `invoke`, and the worker threads' loop. Only the compiler imports this module.
 
-Each thread has a seat that holds its share of a stage, so that it keeps to the same rows from
-layer to layer. A thread that runs out takes tasks from other seats. The caller works too, and
-waits for tasks to finish rather than for threads to arrive: a worker that is descheduled, or
-missing, costs only speed.
+`invoke` runs a plan's stages in order, each as a fork-join with work stealing. It deals the stage's
+tasks evenly into one work queue for each thread, so that a thread keeps to the same rows from layer
+to layer. A queue is a range of task numbers, from which its owner or a thief claims one with a
+compare-and-swap. The caller is thread 0 and runs tasks too. The barrier at the end of a stage
+counts unfinished tasks and not threads, so a worker that is descheduled between tasks, or never
+started, costs only speed. A waiting thread spins, and then sleeps on a futex.
+
+After a stage, a branch may choose the next one, which is how WHILE and IF run.
 """
 
 from typing import Any
@@ -57,12 +61,14 @@ from .structs import (
     WorkerCall,
 )
 
-_SPINS_BETWEEN_CLOCKS = 64
-_CALLER_SPIN_NS = 300_000
-_YIELD_AFTER_NS = 20_000
-_IDLE_SPIN_NS = 100_000  # enough to span the gap between two invokes in a loop
-_BUSY_SPIN_NS = 2_000_000  # while an invoke is running a stage that is not shared
-_QUEUES_A_WORKER_VISITS = 4
+# These limits are estimates. Spinning keeps a core busy, but waking a thread that sleeps takes a
+# system call and a trip through the scheduler.
+_SPINS_BETWEEN_CLOCKS = 64  # Reading the clock costs more than one spin.
+_CALLER_SPIN_NS = 300_000  # The caller spins this long at a barrier before it sleeps.
+_YIELD_AFTER_NS = 20_000  # An idle worker then offers its core to any thread that waits for one.
+_IDLE_SPIN_NS = 100_000  # Workers stay awake across the gap between two invokes in a loop.
+_BUSY_SPIN_NS = 2_000_000  # During an invoke they stay awake across single-threaded stages.
+_QUEUES_A_WORKER_VISITS = 4  # This bounds a worker's search. The caller visits every queue.
 
 _REPORT_ERROR, _STAGE_SIZE = abi.Context.ReportError.offset, STAGE.itemsize
 
@@ -72,7 +78,11 @@ stage_at, timing_at, pool_at, counters_at, queue_at, source_at = map(
 
 
 def run_task(isa: Isa) -> LoopNest:
-    """A function of its own, since Numba is slow to inline it in three places."""
+    """Build the function that interprets a stage's code for one task on one thread.
+
+    The task's rectangle goes into the thread's private registers, which lie below its scratch
+    memory. This is a function of its own, since Numba is slow to inline it in three places.
+    """
 
     def nest(args: TaskCall) -> None:
         program, stage = program_at(args.program, 0), stage_at(args.stage, 0)
@@ -95,13 +105,14 @@ def run_task(isa: Isa) -> LoopNest:
 
 @inline
 def _drain_queues(pool: Any, thread: int, queue_count: int) -> int:
-    """Run tasks from this thread's seat and the next ones. Returns how many."""
+    """Run the tasks in this thread's queue, then steal from the next ones. Return how many ran."""
     done = 0
     for offset in range(queue_count):
         queue = queue_at(pool.queues, (thread + offset) % pool.size)
         unclaimed = load_atomically(queue, "unclaimed")
         while unclaimed > 0:
-            # Once a task is claimed its stage cannot end, nor its seat change, until it is done.
+            # While a claimed task is unfinished its stage cannot end, so the queue's other fields
+            # cannot change.
             if replace_atomically(queue, "unclaimed", unclaimed, unclaimed - 1):
                 run = program_at(queue.program, 0).run_task
                 call_address(run, queue.program, queue.stage, queue.stop - unclaimed, thread)
@@ -112,14 +123,18 @@ def _drain_queues(pool: Any, thread: int, queue_count: int) -> int:
 
 @inline
 def _set_register(program: Any, register: int, value: int) -> None:
-    """A needless store would take the cache line from the workers."""
+    """Store only if the value changes, since a store evicts the line from the workers' caches."""
     if word_at(program.registers, register) != value:
         set_word(program.registers, register, value)
 
 
 @inline
 def _bind_tensors(program: Any, context: int) -> bool:
-    """Fetch the addresses, which may move at any time. False if the sizes are stale."""
+    """Load the addresses of the arena, inputs and outputs, which may move between invokes.
+
+    Return False if the program is no longer sized for these tensors: one has no memory or another
+    size, or a value that decides a shape has changed.
+    """
     _set_register(program, ARENA_BASE, workspace_at(program.workspace, 0).arena)
     for number in range(program.binding_count):
         binding = binding_at(program.bindings, number)
@@ -137,7 +152,10 @@ def _bind_tensors(program: Any, context: int) -> bool:
 
 @inline
 def _save_sources(slot: Any, slot_address: int, context: int) -> bool:
-    """Copy the inputs and the state, so that the run can be repeated. False if Python fails."""
+    """Copy the inputs and the state, if they fit `save_limit`, so that the run can be repeated.
+
+    Return False if Python fails to allocate the room.
+    """
     program, nbytes = program_at(slot.program, 0), 0
     for number in range(program.source_count):
         nbytes += word_at(program.registers, source_at(program.sources, number).nbytes)
@@ -158,12 +176,14 @@ def _save_sources(slot: Any, slot_address: int, context: int) -> bool:
 
 
 def invoke(isa: Isa) -> LoopNest:
+    """Build the `invoke(context, node)` that the runtime calls. With no runtime, `context` is 0."""
     sleep, wake = futex_functions(isa.tier)
     pause = tile(lambda: isa.pause())
 
     def nest(args: NodeCall) -> int:
         slot_address = field_at(args.node, USER_DATA)
         slot, prepared = slot_at(slot_address, 0), False
+        # If the program is not sized for the present inputs, prepare once more.
         while not (slot.ready and _bind_tensors(program_at(slot.program, 0), args.context)):
             if slot.handed_back and (prepared or not slot.watched_count):
                 return call_address(slot.ask, args.context, slot_address, NEED_RUNTIME_INVOKE)
@@ -192,6 +212,7 @@ def invoke(isa: Isa) -> LoopNest:
             if task_count == 1:
                 call_address(program.run_task, slot.program, stage_address, first_task, 0)
             else:
+                # Fork. Writing `unclaimed` publishes a queue, so it comes last.
                 swap_atomically(counters, "unfinished", task_count)
                 dealt = 0
                 for number in range(pool.size):
@@ -205,6 +226,7 @@ def invoke(isa: Isa) -> LoopNest:
                     wake(pool, "asleep")
                 add_atomically(counters, "unfinished", -_drain_queues(pool, 0, pool.size))
 
+                # Join: wait for the tasks that workers have claimed.
                 spins = deadline = 0
                 while load_atomically(counters, "unfinished"):
                     pause()
@@ -231,6 +253,7 @@ def invoke(isa: Isa) -> LoopNest:
 
 
 def worker(isa: Isa) -> LoopNest:
+    """Build a worker thread's start routine, which runs tasks until the pool stops."""
     sleep, wake = futex_functions(isa.tier)
     pause = tile(lambda: isa.pause())
 

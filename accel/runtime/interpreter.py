@@ -1,4 +1,8 @@
-"""The machine that runs a plan's code, as `graph.plan` describes it."""
+"""The native interpreter for a plan's code, whose instructions graph/plan/format.py defines.
+
+It is a loop over a chain of tests, with the commonest opcodes first. In `_read` and `_write`,
+`position` counts an instruction's int32s: 1 is `result`, and 2 to 4 are `first` to `third`.
+"""
 
 from typing import Any
 
@@ -14,6 +18,7 @@ _INSTRUCTION_BYTES = 4 * INSTRUCTION_LENGTH
 
 
 def _register(args: InterpretCall, instruction: Value, position: Value) -> Pointer:
+    """Return the address of the register that an operand names. Negative ones are the thread's."""
     number = (pointer_at(instruction, INT32) + position).load().astype(INT64)
     return pointer_at(select(number < 0, args.own, args.shared), INT64) + number
 
@@ -30,7 +35,11 @@ def _write(args: InterpretCall, instruction: Value, position: Value, value: Valu
 
 @tile_returning(INT64)
 def _divide(dividend: Value, divisor: Value) -> Any:
-    """Rounding down is the same on the inverted bits of a negative number."""
+    """Divide, rounding down. The result is 0 unless the divisor is positive, so it cannot trap.
+
+    For a negative dividend a, floor(a / b) is ~(~a / b), so one unsigned division serves both
+    signs.
+    """
     sign = dividend >> 63
     quotient = (dividend ^ sign).view("uint64") / maximum(divisor, 1).view("uint64")
     return select(divisor > 0, quotient.view(INT64) ^ sign, 0)
@@ -42,6 +51,7 @@ def _bit_length(number: Value) -> Any:
 
 
 def interpret(isa: Isa) -> LoopNest:
+    """Build the function that runs code up to a RETURN. It gives 1 if a guard or a kernel fails."""
     call_kernel, multiply_add, divide, least, greatest, bit_length, power, *others = map(
         int, Opcode
     )
@@ -57,7 +67,7 @@ def interpret(isa: Isa) -> LoopNest:
                 if call_address(_read(args, at, 2), at + 12, args.shared, args.own):
                     return 1
                 at += 4 * int_at(at, 4) - _INSTRUCTION_BYTES
-            elif opcode > guard:
+            elif opcode > guard:  # RETURN
                 return 0
             else:
                 first, second = _read(args, at, 2), _read(args, at, 3)
@@ -80,7 +90,7 @@ def interpret(isa: Isa) -> LoopNest:
                     _write(args, at, 1, 1 << (first & 63))
                 elif opcode == load:
                     _write(args, at, 1, int_at(first, second))
-                elif first < second:
+                elif first < second:  # GUARD
                     return 1
             at += _INSTRUCTION_BYTES
 

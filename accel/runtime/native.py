@@ -1,4 +1,4 @@
-"""What the executor's native functions share. Only the compiler imports this module."""
+"""Accessors that the native `prepare` and `invoke` share. Only the compiler imports this module."""
 
 from typing import Any
 
@@ -12,7 +12,8 @@ from ..ops.simd.vector import Value
 from ..tflite import abi
 from .structs import BINDING, PROGRAM, SLOT, WORKSPACE
 
-# Inlined before typing. A helper that Numba compiled apart would be optimized for the host.
+# Helpers are inlined before typing, since one that Numba compiled on its own would be optimized for
+# the host's CPU and not for the tier.
 inline = njit(inline="always")
 slot_at, program_at, binding_at, workspace_at = map(
     record_reader, (SLOT, PROGRAM, BINDING, WORKSPACE)
@@ -25,12 +26,13 @@ _TENSORS, _TENSOR_SIZE = abi.Context.tensors.offset, abi.TENSOR_SIZE
 
 @tile_returning(INT64)
 def tensor_at(context: Value, index: Value) -> Any:
+    """Return the address of `context->tensors[index]`."""
     return pointer_at(context + _TENSORS, INT64).load() + index * _TENSOR_SIZE
 
 
 @tile_returning(INT64)
 def element_at(data: Value, index: Value, itemsize: Value) -> Value:
-    """As a signed integer, whatever its type."""
+    """Load `data[index]` as a signed integer of `itemsize` bytes, whatever its real type."""
     top_byte = pointer_at(data + (index + 1) * itemsize - 1, INT8)
 
     def append_lower_byte(byte: Value, number: Value) -> Any:

@@ -1,4 +1,8 @@
-"""Worker threads. They are plain pthreads that run compiled code and never touch Python."""
+"""Start and stop the worker threads, whose loop is `worker` in executor.py.
+
+They are plain pthreads that run compiled code and never touch Python. Numba's own threading layers
+would not survive a fork or two callers.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,15 @@ from ..ops.target.tiers import Tier
 from ..tflite.abi import libc
 from .structs import COUNTERS, POOL, QUEUE, WorkerCall, records
 
-# A signal that a worker took would not wake the program's own threads. Faults stay deliverable.
+# Workers block every signal but these faults, since a signal that was delivered to a worker would
+# not wake the program's own threads.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
 class Pool:
-    """Seats for the caller and `size - 1` workers. It serves one invoke at a time."""
+    """A work queue for the caller and for each of `size - 1` workers. It serves one invoke at a
+    time.
+    """
 
     def __init__(self, tier: Tier, size: int) -> None:
         self.tier = tier
@@ -31,15 +38,16 @@ class Pool:
         self._record["counters"] = self._counters.ctypes.data
         self._queues["pool"], self._queues["number"] = self.address, range(size)
         self._threads: list[ctypes.c_ulong] = []
-        # It also runs at exit. An invoke that is under way, or comes later, then works alone.
+        # The finalizer also runs at exit. An invoke that is under way, or later, then works alone.
         weakref.finalize(
             self, _stop, tier, self._threads, self._record, self._queues, self._counters
         )
 
     def start(self) -> None:
-        """Start the workers, when a plan first has work for them in this process.
+        """Start the workers, unless this process already has them.
 
-        A child of a fork has none, and no hook tells it so if the fork was made in C.
+        The child of a fork has none. The process ID shows this, since no Python hook runs if the
+        fork was made in C.
         """
         if self._record["process"] != os.getpid():
             (entry,) = entry_points([c_function(WorkerCall, self.tier)])
@@ -50,7 +58,7 @@ class Pool:
 
     def _spawn(self, entry: ctypes.c_void_p) -> None:
         blocked = signal.valid_signals() - _FAULTS
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # new threads inherit it
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # New threads inherit the mask.
         try:
             for number in range(1, len(self._queues)):
                 thread, queue = ctypes.c_ulong(), ctypes.c_void_p(self._queues[number:].ctypes.data)
@@ -63,11 +71,13 @@ class Pool:
 
 
 def _stop(tier: Tier, threads: list[ctypes.c_ulong], record: Array, *_kept_alive: Array) -> None:
-    if not threads or record["process"] != os.getpid():  # a child's own threads may reuse their IDs
+    """Stop and join the workers. The further arguments keep their memory alive until then."""
+    # After a fork the handles are stale, and the child's own threads may have reused them.
+    if not threads or record["process"] != os.getpid():
         return
     asleep = ctypes.c_void_p(record["asleep"].ctypes.data)
     record["stopping"] = 1
-    # A worker may lie down just after a wake-up, so repeat it until each has gone.
+    # A worker may go to sleep just after a wake-up, so repeat the wake-up until it has exited.
     for thread in threads:
         while libc.pthread_tryjoin_np(thread, None):
             record["asleep"] = 0

@@ -1,4 +1,9 @@
-"""The native side of `prepare`: find a program that holds for the inputs, and size the outputs."""
+"""The native `prepare`: find a program whose guards hold for the inputs, and resize the outputs.
+
+A program starts with its shape code, which computes every size from the inputs' dimensions and
+checks the guards. Python is called only if no program fits, or if the workspace must grow. Only the
+compiler imports this module.
+"""
 
 from typing import Any
 
@@ -34,7 +39,9 @@ from .structs import CLEARED, NEED_EXPLANATION, NEED_PLAN, NEED_ROOM, NEED_TAKIN
 _DIMS, _ALLOCATION = abi.Tensor.dims.offset, abi.Tensor.allocation_type.offset
 _RESIZE = abi.Context.ResizeTensor.offset
 
-# An array of dimensions that is so much too long will not have its address reused for another.
+# `_clear_inputs` detects a resize by a change in the address of a tensor's `dims`. It gives the
+# tensor an array that is too long by this much, so that `malloc` will not reuse that address for
+# the ordinary array of a later resize. Any size class far above a real array's would do.
 _DIMS_EXTRA_BYTES = 400
 
 cleared_at = record_reader(CLEARED)
@@ -42,7 +49,11 @@ cleared_at = record_reader(CLEARED)
 
 @inline
 def _clear_inputs(slot: Any, context: int) -> bool:
-    """A warm-up run sets no input, and arbitrary bytes would be indices that are out of range."""
+    """Fill each index input with zeros if it has been resized. Return False on failure.
+
+    An application's warm-up run may set no input, and arbitrary bytes would be indices that are out
+    of range.
+    """
     for number in range(slot.cleared_count):
         cleared = cleared_at(slot.cleared, number)
         tensor = tensor_at(context, cleared.tensor)
@@ -62,7 +73,10 @@ def _clear_inputs(slot: Any, context: int) -> bool:
 
 @inline
 def _defer_to_invoke(slot: Any, context: int) -> bool:
-    """Whether shapes depend on values that come only with `invoke`. Outputs then turn dynamic."""
+    """Whether shapes depend on input values that arrive only with `invoke`.
+
+    If so, mark the outputs as dynamic tensors, which may be resized during an invoke.
+    """
     deferred = False
     for number in range(slot.watched_count + slot.output_count):
         tensor = tensor_at(context, word_at(slot.tensors, number))
@@ -77,6 +91,7 @@ def _defer_to_invoke(slot: Any, context: int) -> bool:
 
 @inline
 def _run_shape_code(program: Any, context: int) -> bool:
+    """Load the inputs' shapes into registers and run the shape code. Return whether it holds."""
     for number in range(program.input_count):
         binding = binding_at(program.bindings, number)
         tensor = tensor_at(context, binding.tensor)
@@ -97,9 +112,10 @@ def _run_shape_code(program: Any, context: int) -> bool:
 
 @inline
 def _resize_outputs(program: Any, context: int) -> bool:
+    """Give the runtime the output shapes that the shape code computed. Return False on failure."""
     for number in range(program.input_count, program.binding_count):
         binding = binding_at(program.bindings, number)
-        dims = malloc(4 + 4 * binding.rank)  # the runtime frees it
+        dims = malloc(4 + 4 * binding.rank)  # The runtime frees it.
         if not dims:
             return False
         set_int(dims, 0, binding.rank)
@@ -112,7 +128,11 @@ def _resize_outputs(program: Any, context: int) -> bool:
 
 
 def prepare(isa: Isa) -> LoopNest:
-    """It is called several times for each allocation, and at times in the middle of an invoke."""
+    """Build the `prepare(context, node)` that the runtime calls.
+
+    It is called several times for each `allocate_tensors`, and sometimes in the middle of an
+    invoke.
+    """
 
     def nest(args: NodeCall) -> int:
         address = field_at(args.node, USER_DATA)
@@ -125,6 +145,7 @@ def prepare(isa: Isa) -> LoopNest:
             return abi.ERROR
         if not invoking and _defer_to_invoke(slot, args.context):
             return abi.OK
+        # Try each program in the list. At its end ask Python for a new plan, and try once more.
         slot.program, need = slot.programs, NEED_PLAN
         while not (slot.program and _run_shape_code(program_at(slot.program, 0), args.context)):
             if slot.program:

@@ -9,55 +9,118 @@ from ..ops.compute.call import Call, Integer
 from ..ops.core.buffers import Array, allocate
 
 
-def _record(names: str, size: int = 0) -> np.dtype:
-    fields = names.split()
-    layout = {"names": fields, "formats": ["i8"] * len(fields), "itemsize": size or 8 * len(fields)}
-    return np.dtype(layout)  # type: ignore[call-overload,no-any-return]
+def _record(*fields: str, size: int = 0) -> np.dtype:
+    """Return the type of a struct of int64 fields, padded to `size` bytes if that is given."""
+    formats, itemsize = ["i8"] * len(fields), size or 8 * len(fields)
+    return np.dtype({"names": list(fields), "formats": formats, "itemsize": itemsize})
 
 
-# Fields that different threads write lie on different cache lines.
+# Records that different threads write are padded to this, to avoid false sharing. Most cores have
+# lines of 64 bytes, but some have 128, or prefetch lines in pairs.
 _CACHE_LINE = 128
 
-# The runtime's `user_data` for a partition. `programs` starts a list, of which `program` was the
-# last to be sized; it is `ready` until the next prepare. `tensors` holds the indices of the inputs
-# whose values decide shapes, and then of the outputs.
-# `handed_back` is set while the runtime's own kernels run the partition's nodes.
-# A run whose inputs and state take at most `save_limit` bytes first copies them to `saved`, and
-# then `saved_by` is its program.
+# A slot is a partition's state. The runtime holds its address as the node's `user_data`.
 SLOT = _record(
-    """programs program ready invoking tensors watched_count output_count prepare ask handed_back
-    cleared cleared_count save_limit saved saved_bytes saved_by"""
+    "programs",  # This is the head of a linked list of PROGRAMs.
+    "program",  # This is the one that was last sized.
+    "ready",  # `program` is sized and the outputs are resized. Each prepare clears this first.
+    "invoking",  # `invoke` sets this when it calls `prepare` itself.
+    # `tensors` lists the indices of the inputs whose values decide shapes, and then of the outputs.
+    "tensors",
+    "watched_count",
+    "output_count",
+    "prepare",  # This is the native `prepare`.
+    "ask",  # This is the Python callback `ask(context, slot, need)`. It returns 0 on success.
+    "handed_back",  # This is set while the runtime's own kernels run the partition's nodes.
+    "cleared",  # This is an array of CLEARED.
+    "cleared_count",
+    # A run whose inputs and state take at most `save_limit` bytes first copies them to `saved`,
+    # which has room for `saved_bytes`. It then sets `saved_by` to its program.
+    "save_limit",
+    "saved",
+    "saved_bytes",
+    "saved_by",
 )
-# An input that `prepare` fills with zeros if it was resized, which replaces its `dims`.
-CLEARED = _record("tensor dims")
-# What `ask(context, slot, need)` asks of Python. It never happens in a steady state, unless the
-# partition is handed back.
-NEED_PLAN, NEED_ROOM, NEED_EXPLANATION, NEED_THREADS, NEED_ROOM_TO_SAVE = range(5)
-NEED_RUNTIME_INVOKE, NEED_TAKING_OVER = range(5, 7)
+# This is an input that `prepare` fills with zeros after each resize, and its last known `dims`.
+CLEARED = _record("tensor", "dims")
 
+# These are what `ask` can ask of Python. None arises in a steady state, unless the partition is
+# handed back to the runtime.
+NEED_PLAN = 0  # No program holds for the inputs' shapes.
+NEED_ROOM = 1  # The workspace is too small for the program.
+NEED_EXPLANATION = 2  # Even a new plan does not hold, so Python must raise the reason.
+NEED_THREADS = 3  # The process has forked, and so has no workers.
+NEED_ROOM_TO_SAVE = 4  # The slot's `saved` is too small.
+NEED_RUNTIME_INVOKE = 5  # The partition is handed back, so the runtime's kernels must run.
+NEED_TAKING_OVER = 6  # A partition that was handed back is prepared again, and may now have a plan.
+
+# A program is a plan that linker.py has bound to addresses.
 PROGRAM = _record(
-    """next interpret run_task registers code stages stage_count tasks own_bytes arena_bytes
-    thread_bytes bindings input_count binding_count workspace pool timings has_run failed
-    sources source_count"""
+    "next",  # This is the slot's next program, or 0.
+    # These two are the entries of the interpreter and of executor.py's `run_task`.
+    "interpret",
+    "run_task",
+    "registers",  # These are the registers that all threads share.
+    "code",  # It starts with the shape code.
+    "stages",  # This is an array of STAGE.
+    "stage_count",
+    "tasks",  # Each task is the four edges of a rectangle in its stage's grid.
+    "own_bytes",  # Each thread's private registers take this much, below its scratch memory.
+    # These two are the numbers of the registers that say how large the WORKSPACE must be.
+    "arena_bytes",
+    "thread_bytes",
+    "bindings",  # This is an array of BINDING, with the inputs before the outputs.
+    "input_count",
+    "binding_count",
+    "workspace",
+    "pool",
+    "timings",  # This is an array with a TIMING for each task, or 0 if there is no profiling.
+    "has_run",
+    "failed",  # Any thread sets this if a kernel fails.
+    "sources",  # This is an array of SOURCE.
+    "source_count",
 )
-BINDING = _record(" ".join(Binding._fields))
-SOURCE = _record("base nbytes")  # the registers of an input or a variable
-STAGE = _record("start first_task task_count failure branch_register branch_stage")  # 0 for no leap
-TIMING = _record("start stop thread")
-WORKSPACE = _record("arena arena_bytes threads thread_bytes")
+BINDING = _record(*Binding._fields)
+# A source is an input or a variable that a run may save. Both fields are numbers of registers.
+SOURCE = _record("base", "nbytes")
+STAGE = _record(
+    "start",  # This is an index into the program's code.
+    # These two are numbers of registers, since the tasks depend on the shapes.
+    "first_task",
+    "task_count",
+    "failure",  # This is the message to report if a kernel fails.
+    # If that register is negative after the stage, `branch_stage` runs next. 0 means no branch.
+    "branch_register",
+    "branch_stage",
+)
+TIMING = _record("start", "stop", "thread")
+# `threads` is the private memory of all threads, with `thread_bytes` for each.
+WORKSPACE = _record("arena", "arena_bytes", "threads", "thread_bytes")
 
-# `process` is the one whose workers were started, which a child of a fork is not.
-POOL = _record("queues size counters asleep running stopping process", _CACHE_LINE)
-COUNTERS = _record("unfinished caller_asleep", _CACHE_LINE)
-# One for each thread: its share of the current stage is the `unclaimed` tasks before `stop`.
-QUEUE = _record("unclaimed stop program stage pool number", _CACHE_LINE)
+POOL = _record(
+    "queues",  # This is an array with a QUEUE for each thread. The caller's is the first.
+    "size",
+    "counters",
+    "asleep",  # Workers sleep on this futex.
+    "running",  # This is set during an invoke, so that idle workers spin for longer.
+    "stopping",  # This tells the workers to exit.
+    "process",  # This is the ID of the process that started the workers, which a fork changes.
+    size=_CACHE_LINE,
+)
+# This is a stage's barrier: a count of tasks, and the futex that the caller sleeps on.
+COUNTERS = _record("unfinished", "caller_asleep", size=_CACHE_LINE)
+# The work queue of thread `number` holds the tasks from `stop - unclaimed` up to `stop`.
+QUEUE = _record("unclaimed", "stop", "program", "stage", "pool", "number", size=_CACHE_LINE)
 
 
 def records(layout: np.dtype, count: int = 1) -> Array:
+    """Allocate an array of `count` zeroed structs."""
     return allocate(layout.itemsize * count).view(layout)
 
 
 class InterpretCall(Call, builder="interpreter.interpret", is_c_function=True):
+    """The interpreter's arguments: the addresses of the code and of both sets of registers."""
+
     code: Integer
     shared: Integer
     own: Integer
@@ -71,6 +134,8 @@ class TaskCall(Call, builder="executor.run_task", is_c_function=True):
 
 
 class NodeCall(Call):
+    """The runtime's arguments to `prepare` and `invoke`: a TfLiteContext and a TfLiteNode."""
+
     context: Integer
     node: Integer
 

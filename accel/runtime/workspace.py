@@ -1,4 +1,4 @@
-"""The memory and the threads that all the plans of a subgraph take turns to use."""
+"""The memory and the threads that all the plans of a subgraph share, one plan at a time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ _PAGE = 4096
 
 
 class Workspace:
-    """Like the runtime's own arena, it grows to the largest shapes so far, and never shrinks."""
+    """The arena for intermediate tensors, each thread's scratch memory, and the thread pool.
+
+    Like the runtime's own arena, the memory grows to fit the largest shapes so far, and never
+    shrinks.
+    """
 
     def __init__(self, target: Target) -> None:
         self.pool, self._threads = Pool(target.tier, target.threads), target.threads
@@ -24,7 +28,9 @@ class Workspace:
 
     def _grow(self, name: str, size_name: str, nbytes: int, count: int) -> None:
         if name not in self._areas or nbytes > self.record[size_name]:
-            if name in self._areas:  # what grows once grows again, and untouched pages are free
+            # What grows once is likely to grow again, and untouched pages cost nothing. A quarter
+            # more is an estimate.
+            if name in self._areas:
                 nbytes = _round_up_to_pages(nbytes + nbytes // 4)
             self._areas[name] = area = allocate(nbytes * count)
             self.record[name], self.record[size_name] = area.ctypes.data, nbytes

@@ -1,1 +1,1 @@
-"""The process and the machine that we run in."""
+"""The process and the machine that the delegate runs in: the CPU, signals and logging."""

@@ -1,4 +1,4 @@
-"""What this machine can run: its tiers, its cores and their caches."""
+"""Detect what this machine can run: its CPU features and tiers, its cores and their caches."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from ..ops.target.tiers import TIERS, Tier, with_reduced
 from ..tflite.abi import libc
 
 ISA_VARIABLE = "TFLITE_ACCEL_ISA"
-# A core is known by its implementer and its part number, which means nothing without the former.
+# An Arm core is identified by its implementer and its part number, as in /proc/cpuinfo. Different
+# implementers use the same part numbers.
 Core = tuple[int, int]
 ARM_LIMITED, _QUALCOMM = 0x41, 0x51
 # The Cortex-A34, A53, A35, A55, A510 and A520, and the Kryo Silver cores, which derive from them.
@@ -30,6 +31,7 @@ IN_ORDER_CORES = frozenset(
     + [(_QUALCOMM, part) for part in (0x801, 0x803, 0x805)]
 )
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
+# Each Arm feature is one bit of a word that `getauxval` returns.
 _ARM_FEATURES = {
     "neon": (_AT_HWCAP, 1),
     "lse": (_AT_HWCAP, 8),
@@ -39,12 +41,12 @@ _ARM_FEATURES = {
     "i8mm": (_AT_HWCAP2, 13),
     "bf16": (_AT_HWCAP2, 14),
 }
-# By format: its Dot, LLVM's name for the feature, and the system's names for it.
+# Each 16-bit float format has a Dot, LLVM's name for its feature, and the `_ARM_FEATURES` it needs.
 _REDUCED_FLOATS = {
     "fp16": (FMLA_FLOAT16, "fullfp16", {"fphp", "asimdhp"}),
     "bf16": (BFMMLA, "bf16", {"bf16"}),
 }
-# NumPy's name for each x86 feature, by LLVM's name.
+# This maps LLVM's name for each x86 feature to NumPy's.
 _X86_FEATURES = {
     "fma": "FMA3",
     "avx2": "AVX2",
@@ -86,7 +88,8 @@ def require_supported_platform() -> None:
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    if platform.machine() == "aarch64":  # LLVM's own detection misses dotprod and i8mm
+    """Return the features that the CPU has and the system allows, among those that kernels use."""
+    if platform.machine() == "aarch64":  # LLVM's own detection misses dotprod and i8mm.
         libc.getauxval.restype, libc.getauxval.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
         return frozenset(
             n for n, (word, bit) in _ARM_FEATURES.items() if libc.getauxval(word) >> bit & 1
@@ -124,7 +127,10 @@ def _x86_flags() -> list[str]:
 
 @functools.cache
 def _may_use_amx() -> bool:
-    """Linux wants to be asked. It refuses if a thread's signal stack has no room for the state."""
+    """Ask Linux for permission to use AMX, and return whether it was given.
+
+    Linux refuses if a thread's signal stack has no room for the tile registers.
+    """
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
     return not libc.syscall(*request)
 
@@ -138,7 +144,7 @@ def _cpuinfo() -> str:
 
 
 def arm_cores() -> set[Core]:
-    """The kinds of core that this machine has."""
+    """Return the kinds of Arm core that this machine has."""
     if platform.machine() != "aarch64":
         return set()
     implementers, parts = (
@@ -149,13 +155,16 @@ def arm_cores() -> set[Core]:
 
 
 def missing_features(tier: Tier) -> list[str]:
+    """Return the features that the tier needs and this process cannot use."""
     wanted = [feature.removeprefix("+") for feature in tier.features.split(",") if feature]
     missing = [feature for feature in wanted if feature not in cpu_features()]
-    return missing or ["amx-tile"] * ("amx-tile" in wanted and not _may_use_amx())
+    if not missing and "amx-tile" in wanted and not _may_use_amx():
+        return ["amx-tile"]
+    return missing
 
 
 def available_tiers() -> list[Tier]:
-    """Best first."""
+    """Return the tiers that this machine can run, best first."""
     return [tier for tier in TIERS if _is_available(tier)]
 
 
@@ -164,7 +173,7 @@ def _is_available(tier: Tier) -> bool:
 
 
 def choose_tier(name: str | None = None) -> Tier:
-    """The named tier, or the one that TFLITE_ACCEL_ISA names, or the best."""
+    """Return the named tier, or else the one that TFLITE_ACCEL_ISA names, or else the best."""
     require_supported_platform()
     name = name or os.environ.get(ISA_VARIABLE, "").strip().lower()
     named = [tier for tier in TIERS if name in ("", tier.name)]
@@ -176,7 +185,10 @@ def choose_tier(name: str | None = None) -> Tier:
 
 
 def reduced_tier(tier: Tier, float_format: str, features: Set[str] | None = None) -> Tier | None:
-    """The tier with leave to compute in "fp16" or "bf16", if this CPU's or other features allow."""
+    """Return the tier extended to compute in "fp16" or "bf16", or None if the CPU cannot.
+
+    `features` describes another CPU than this machine's.
+    """
     dot, feature, needed = _REDUCED_FLOATS[float_format]
     is_able = tier.is_arm and needed <= (cpu_features() if features is None else features)
     return with_reduced(tier, dot, feature) if is_able else None
@@ -184,7 +196,10 @@ def reduced_tier(tier: Tier, float_format: str, features: Set[str] | None = None
 
 @functools.cache
 def cache_sizes() -> dict[str, int]:
-    """A big core's share of the data caches, as arguments of Target. Linux may not know them."""
+    """Return a big core's share of each data cache, as `level1_bytes` and `level2_bytes`.
+
+    A cache that Linux does not describe is left out.
+    """
     cores = [_ROOT / f"sys/devices/system/cpu/cpu{n}" for n in sorted(os.sched_getaffinity(0))]
     biggest = max(cores, key=lambda core: _numbers(core / "cpu_capacity"))
     sizes = {}
@@ -205,17 +220,20 @@ def cache_sizes() -> dict[str, int]:
 
 
 def in_order() -> bool:
-    """Whether there is no core but those that run their instructions in order."""
+    """Whether every core of this machine is an in-order core."""
     return bool(cores := arm_cores()) and cores <= IN_ORDER_CORES
 
 
 def usable_cores() -> int:
-    """By affinity and cgroup quota. A part of a core is left out, as it would stall the rest."""
+    """Return how many cores the affinity mask and the cgroup quotas allow.
+
+    A fraction of a core is left out, since a thread that is throttled would stall the others.
+    """
     return max(math.floor(min(len(os.sched_getaffinity(0)), math.inf, *_quotas())), 1)
 
 
 def spare_bytes() -> int:
-    """The memory that other processes could yet take, within this one's cgroup too."""
+    """Return how much memory new processes could take, within this one's cgroup limits too."""
     try:
         free_kib = int((_ROOT / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
     except (OSError, IndexError):
@@ -225,14 +243,16 @@ def spare_bytes() -> int:
 
 
 def _quotas() -> Iterator[float]:
-    """In cores."""
+    """Yield each CPU quota that applies to this process, in cores."""
     pairs = _cgroup_pairs(("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
     return (quota / period for quota, period in pairs)
 
 
 def _cgroup_pairs(files: Sequence[str]) -> Iterator[list[int]]:
-    """Of this process's cgroup and those above it, wherever the files give two positive numbers.
-    Only those of one version of cgroups exist."""
+    """Yield the two positive numbers that `files` hold, for this cgroup and each one above it.
+
+    `files` has the names from both versions of cgroups, of which only one version's exist.
+    """
     with contextlib.suppress(OSError):
         for line in (_ROOT / "proc/self/cgroup").read_bytes().splitlines():
             _, controllers, path = os.fsdecode(line).split(":", 2)
@@ -245,7 +265,7 @@ def _cgroup_pairs(files: Sequence[str]) -> Iterator[list[int]]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """None if the file is missing, or says "max"."""
+    """Return the integers in a file, or an empty list if it is missing or says "max"."""
     try:
         return [int(word) for word in path.read_text().split()]
     except (OSError, ValueError):

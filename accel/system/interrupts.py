@@ -1,4 +1,4 @@
-"""Ctrl-C, and other signals that raise, while the runtime has called back into Python."""
+"""Deliver Ctrl-C, and other signals' exceptions, while the runtime has called back into Python."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 from ..tflite import abi
 
 _FROM_HANDLER = "_tflite_accel_from_signal_handler"
-_SIGACTION_WORDS = 19  # in glibc, on both architectures
+_SIGACTION_WORDS = 19  # This is the size of glibc's `struct sigaction` on both architectures.
 
 
 class Interrupted(BaseException):
@@ -22,7 +22,7 @@ class Interrupted(BaseException):
 
 @contextlib.contextmanager
 def waiting() -> Iterator[None]:
-    """Around a wait that cannot fail, so that any exception is a signal handler's."""
+    """Wrap a wait that cannot fail by itself, so that any exception is a signal handler's."""
     try:
         yield
     except Exception as error:
@@ -31,13 +31,19 @@ def waiting() -> Iterator[None]:
 
 
 def is_interrupt(error: Exception) -> bool:
-    """Whether the program must get it. Under a debugger, Ctrl-C arrives as the runtime's error."""
+    """Whether the error came from a signal, and so must reach the program.
+
+    Under a debugger, Ctrl-C arrives as the text of the runtime's own error.
+    """
     return _FROM_HANDLER in vars(error) or "KeyboardInterrupt" in str(error)
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Hold back Ctrl-C. Numba would swallow it in a finalizer, or be left half imported."""
+    """Postpone Ctrl-C to the end of the block.
+
+    Numba would swallow it in a finalizer, or be left half imported.
+    """
     handler = signal.getsignal(signal.SIGINT)
     arrivals: list[tuple[int, FrameType | None]] = []
     is_python_handler = callable(handler) and _reaches_python()
@@ -53,23 +59,29 @@ def deferred() -> Iterator[None]:
 
 
 def _sigaction() -> ctypes.Array[ctypes.c_void_p]:
-    """SIGINT's `struct sigaction`, which starts with the address of its C handler."""
+    """Return SIGINT's `struct sigaction`, which starts with the address of its C handler."""
     action = (ctypes.c_void_p * _SIGACTION_WORDS)()
     abi.libc.sigaction(signal.SIGINT, None, action)
     return action
 
 
 def _reaches_python() -> bool:
-    """Python does not know when a library, such as ROS 2, has put in a C handler of its own."""
+    """Whether SIGINT's C handler is Python's.
+
+    `signal.getsignal` does not know when a library, such as ROS 2, has installed its own.
+    """
     return abi.library_of(_sigaction()[0]) == abi.library_of(ctypes.pythonapi.Py_IncRef)
 
 
 def _replace_handler(handler: Any) -> bool:
-    """Change the Python function alone. `signal.signal` also resets the C handler and its flags."""
+    """Change SIGINT's Python handler alone, and return whether that was possible.
+
+    `signal.signal` also resets the C handler and its flags, so those are restored.
+    """
     action = _sigaction()
     try:
         signal.signal(signal.SIGINT, handler)
-    except ValueError:  # only the main thread has signals
+    except ValueError:  # Only the main thread may set a handler.
         return False
     abi.libc.sigaction(signal.SIGINT, action, None)
     return True
@@ -93,6 +105,7 @@ def raise_on_return(caller: FrameType | None, error: BaseException) -> None:
 
 
 def is_pending() -> bool:
+    """Whether `raise_on_return` has an exception waiting to be raised."""
     return sys.gettrace() is _trace_nothing
 
 

@@ -18,5 +18,5 @@ class _FallbackHandler(logging.Handler):
             stream.emit(record)
 
 
-# Python's own last resort would drop everything below a warning.
+# `logging.lastResort` would drop everything below a warning.
 logger.addHandler(_FallbackHandler())

@@ -41,7 +41,8 @@ def data_folder(tmp_path, monkeypatch):
 def test_a_program_that_knows_only_the_path(tmp_path):
     model = whole_model()
     inputs = random_inputs(reference(model))
-    run(accelerated(model, threads=2), inputs)  # compiles here, where emulation has native help
+    # Compile in this process, which under emulation has a native Python to do it.
+    run(accelerated(model, threads=2), inputs)
     (tmp_path / "model.tflite").write_bytes(model)
     np.save(tmp_path / "input.npy", inputs[0])
     result = execute([sys.executable, "-c", APPLICATION, tflite_accel.library_path(), tmp_path])

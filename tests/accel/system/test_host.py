@@ -74,7 +74,7 @@ def test_caches_are_those_of_a_big_core(write):
         ("0x41", ["0xd08"] * 4, False),
         ("0x41", ["0xd05", "0xd0b"], False),
         ("0x41", [], False),
-        ("0x48", ["0xd02"], False),  # HiSilicon's TaiShan v120 has the Cortex-A34's number
+        ("0x48", ["0xd02"], False),  # HiSilicon's TaiShan v120 has the Cortex-A34's number.
         ("0x51", ["0x801"], True),
     ],
 )
