@@ -31,12 +31,13 @@ _BOARDS = {
     "neoverse-v1": "graviton3",
 }
 _FEWEST_WINDOWS, _FEWEST_INSTRUCTIONS = 8, 100
-_STEP_TO_CALL_RATIO = 30  # a short step is repeated until it outweighs the call this much
+# A short step is repeated until it takes this many times the instructions of an empty invoke.
+_STEP_TO_CALL_RATIO = 30
 
 
 class Subject(NamedTuple):
     model: Path
-    files: list[Path]  # its inputs, which are otherwise noise
+    files: list[Path]  # These hold the inputs. With none, the inputs are noise.
 
     def warmed(self, resolver: OpResolverType, delegate: Delegate | None = None) -> Interpreter:
         interpreter = Interpreter(
@@ -89,7 +90,7 @@ def compare(subject: Subject, options: dict[str, str], ncnn_stem: str | None) ->
 def running_only(
     programs: list[Program], chosen: Program, stages: range, times: int
 ) -> Iterator[None]:
-    """Meanwhile an invoke runs just these stages some times, on whatever the arena holds."""
+    """Make an invoke run just these stages, `times` times over, on whatever the arena holds."""
     records = [program.record.copy() for program in programs]
     for program in programs:
         program.record["stage_count"] = program.record["timings"] = 0
@@ -102,7 +103,8 @@ def running_only(
 
 
 def list_layers(subject: Subject, options: dict[str, str]) -> None:
-    delegate = Delegate(options, enable_internal_profiling=True)  # which keeps the stages apart
+    # Profiling stops the linker from joining stages.
+    delegate = Delegate(options, enable_internal_profiling=True)
     invoke = subject.warmed(BUILTIN, delegate).invoke
     planned = zip(delegate.report().partitions, delegate._claims.partitions())
     reports, programs = zip(*((report, each.program) for report, each in planned if each.program))
@@ -120,7 +122,9 @@ def list_layers(subject: Subject, options: dict[str, str]) -> None:
             windows = max(round(step_count / model_count * cycle_model.WINDOWS), _FEWEST_WINDOWS)
             with running_only(programs, program, summary.stages, times):
                 each = cycle_model.sample(invoke, windows)
-            arena[:] = before  # a step may work in place, and the next one's time follow its data
+            # Restore the data, since a step may work in place, and the next step's time may depend
+            # on its input.
+            arena[:] = before
             with running_only(programs, program, summary.stages, 1):
                 invoke()
             steps.append(step)
@@ -151,9 +155,9 @@ def main() -> None:
     args = parser.parse_args()
     options = dict(option.split("=", 1) for option in args.options)
     cross_compiler.install()
-    if name := _BOARDS.get(cycle_model.CPU):  # under QEMU the caches look like the host's
+    if name := _BOARDS.get(cycle_model.CPU):  # Under QEMU, Linux describes the host's caches.
         boards.hardware = lambda _: (boards.BOARDS[name].core, boards.BOARDS[name].memory)
-    gc.disable()  # a collection would be counted
+    gc.disable()  # A collection's instructions would be counted.
     for model in map(model_or_generated, args.models):
         print(f"\n{model.stem}, modelled for {cycle_model.CPU}")
         if args.layers:

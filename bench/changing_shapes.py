@@ -1,7 +1,7 @@
-"""Time per call when each brings another input size, beside XNNPACK, and what new sizes cost.
+"""Time calls that each bring another input size, beside XNNPACK, and show what a new size costs.
 
 A call is what a signature runner does: resize, allocate, set the input and invoke. Kernels are
-compiled beforehand. The exit status is 1 if the delegate is the slower on the mean.
+compiled beforehand. The exit status is 1 if the delegate is slower on the geometric mean.
 """
 
 import statistics
@@ -44,7 +44,7 @@ def spectrogram() -> bytes:
     return model.build(layers.conv(model, rng, power, 32))
 
 
-# The model, and its input's shape for a share from 0 to 1 of the range of sizes.
+# Each case builds a model, and maps a number from 0 to 1 to an input shape in its range of sizes.
 CASES: dict[str, tuple[Callable[[], bytes], Callable[[float], list[int]]]] = {
     "transformer, 8 to 128 tokens": (transformer, lambda s: [1, 8 + round(120 * s), 256]),
     "spectrogram, 1280 to 8000 samples": (spectrogram, lambda s: [1, 1, 1280 + round(6720 * s), 1]),
@@ -53,7 +53,7 @@ CASES: dict[str, tuple[Callable[[], bytes], Callable[[float], list[int]]]] = {
 
 
 def call(interpreter: Interpreter, shape: list[int]) -> tuple[float, float]:
-    """Seconds to resize and allocate, and for the whole call."""
+    """Return the seconds to resize and allocate, and the seconds for the whole call."""
     (detail,) = interpreter.get_input_details()
     values = np.ones(shape, detail["dtype"])
     start = time.perf_counter()
@@ -66,7 +66,7 @@ def call(interpreter: Interpreter, shape: list[int]) -> tuple[float, float]:
 
 
 def measure(model: bytes, shapes: list[list[int]]) -> tuple[np.ndarray, int]:
-    """Milliseconds as [call, XNNPACK or ours, sizing or whole], and the plans that it took."""
+    """Return milliseconds by [call, XNNPACK or ours, resize or whole call], and the plans made."""
     pair = [
         Interpreter(model_content=model, experimental_delegates=delegates)
         for delegates in ([], [tflite_accel.Delegate()])

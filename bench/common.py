@@ -10,7 +10,7 @@ sys.path += [str(ROOT), str(ROOT / "tests/support")]
 
 
 def model_or_generated(model: Path | None) -> Path:
-    """The user's model, or else one that is generated into build/."""
+    """Return the user's model, or else generate one in build/."""
     if model:
         return model
     print("Model: generated, shaped like MobileNetV2 (224x224, int8), with seeded random weights.")

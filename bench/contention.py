@@ -33,7 +33,7 @@ def busy_processes(count: int) -> Iterator[None]:
 
 
 def mean_ms(model: Path, threads: int, neighbours: int) -> float:
-    """The mean, since a median would hide the runs that lost a time slice."""
+    """Return an invoke's mean time, since a median would hide the runs that lost a time slice."""
     delegates = [tflite_accel.Delegate()]
     interpreter = Interpreter(str(model), num_threads=threads, experimental_delegates=delegates)
     interpreter.allocate_tensors()

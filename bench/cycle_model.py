@@ -1,7 +1,8 @@
 """Model the cycles of the Arm instructions that some code really executes, under tools/arm-count.
 
-Stretches of them go through llvm-mca's model of the core. Every load is taken to hit, so the bytes
-that pass a 1 MiB cache are counted beside that. A modelled cycle is not a measured time.
+Evenly spaced windows of the instruction trace go through llvm-mca's model of the core. That takes
+every load to hit, so the traffic beyond a simulated 1 MiB cache is reported beside it. A modelled
+cycle is not a measured time.
 """
 
 import ctypes
@@ -15,23 +16,23 @@ from typing import NamedTuple
 import numpy as np
 
 CPU = os.environ.get("ARM_CPU", "cortex-a76")
-_MODELLED_AS = {"cortex-a76": "neoverse-n1"}  # LLVM takes the A76 for an A57
-_COUNT, _START, _STOP = 0x1C00, 0x1C01, 0x1C02  # the plugin's system calls
-_SYSCALL = ctypes.CDLL(None).syscall  # looked up once, or that would be counted each time
+_MODELLED_AS = {"cortex-a76": "neoverse-n1"}  # LLVM models the A76 as an A57.
+_COUNT, _START, _STOP = 0x1C00, 0x1C01, 0x1C02  # tools/icount.c intercepts these system calls.
+_SYSCALL = ctypes.CDLL(None).syscall  # It is looked up once, so that the lookup is not counted.
 _WINDOW, WINDOWS = 1500, 200
 _MULTIPLIES = re.compile(r"\s*(fmla|[su]dot|(s|u|us|bf)mmla|smull2?|smlal2?)\s+v")
 
 
 class Sample(NamedTuple):
     instructions: int
-    windows: np.ndarray  # of instruction words
-    traffic: int  # in bytes
+    windows: np.ndarray  # Each row is a run of consecutive instruction words.
+    traffic: int  # This counts the bytes that pass the simulated cache.
 
 
 class Cycles(NamedTuple):
     modelled: float
-    pipes: float  # if nothing waited for a result
-    multiplies: float  # if there were no other instruction
+    pipes: float  # This is the bound from throughput, as if nothing waited for a result.
+    multiplies: float  # This is the same bound for the multiplies alone.
 
 
 def _call_plugin(number: int, *arguments: int) -> None:
@@ -52,7 +53,8 @@ def instructions(run: Callable[[], object]) -> int:
 
 def sample(run: Callable[[], object], windows: int = WINDOWS) -> Sample:
     counters, words = np.zeros(2, np.uint64), np.zeros(2 * _WINDOW * windows, np.uint32)
-    # The cache sees this run too. Otherwise it would charge for another contender's last stores.
+    # The simulated cache sees the counting run too. Otherwise the sampled run would be charged for
+    # another contender's last stores.
     _call_plugin(_START, 1 << 40, _WINDOW)
     count = instructions(run)
     _call_plugin(_START, max(count // windows, _WINDOW), _WINDOW)
@@ -68,7 +70,7 @@ def _llvm(tool: str, text: str, *flags: str) -> str:
 
 
 def _analysed(regions: Sequence[Sequence[str]], *names: str) -> list[np.ndarray]:
-    """Figures from llvm-mca's summary of each region."""
+    """Return the named figures from llvm-mca's summary, each as an array over the regions."""
     source = "".join("\n".join(["# LLVM-MCA-BEGIN", *r, "# LLVM-MCA-END\n"]) for r in regions)
     flags = "-iterations=1 -call-latency=1 -skip-unsupported-instructions=any -all-views=false"
     flags += f" -summary-view -mtriple=aarch64 -mcpu={_MODELLED_AS.get(CPU, CPU)}"

@@ -24,7 +24,7 @@ def _cycles(lines: list[str], core: str) -> float:
 
 
 def estimate(assembly: str, tier: str) -> str:
-    """For the stretch between labels and branches that has the most multiplies."""
+    """Describe the cost of the basic block that has the most multiplies."""
     stretches = re.split(r"^(?:\.LBB\w+:|\tb\.\w+\s.*)", assembly, flags=re.MULTILINE)
     blocks = [re.findall(r"^\t[a-z].*", stretch, re.MULTILINE) for stretch in stretches]
     loop = max(blocks, key=lambda block: len(_multiplies(block)))
@@ -33,6 +33,6 @@ def estimate(assembly: str, tier: str) -> str:
     cycles, multiply_cycles = (_cycles(lines, CORES[tier]) for lines in (loop, multiplies))
     spills = sum(bool(_VECTOR_SPILL.search(line)) for line in loop)
     return (
-        f"{len(loop)} instructions, {spills} of them vector stack accesses, in {cycles:.1f} cycles; "
-        f"the {len(multiplies)} multiplies alone take {multiply_cycles:.1f}"
+        f"{len(loop)} instructions, {spills} of them vector stack accesses, in {cycles:.1f} cycles;"
+        f" the {len(multiplies)} multiplies alone take {multiply_cycles:.1f}"
     )

@@ -16,7 +16,7 @@ Times are medians in milliseconds. **Ratio** is the faster of LiteRT's XNNPACK a
 kernels over tflite-accel, so one below 1 is a loss. XNNPACK takes any node that the delegate
 declines. tflite-runtime 2.14 gives XNNPACK only float operators, so it is a weaker baseline."""
 
-Times = dict[str, float]  # by contender
+Times = dict[str, float]  # This holds each contender's milliseconds.
 
 
 def ratio(times: Times) -> float:

@@ -7,10 +7,8 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
-
+import common  # noqa: F401
 import layers
 import numpy as np
 from models import Model
@@ -41,7 +39,7 @@ def unary_chain(nodes: int, names: tuple[str, str], dtype: str, scale: float | N
 
 
 def parallel_branches(nodes: int) -> bytes:
-    """Every branch's result is live at once."""
+    """Build a model in which every branch's result is live at once."""
     model = Model()
     source = model.input(_SMALL_IMAGE, "float32")
     branches = [model.add("ABS", [source], model.like(source)) for _ in range(nodes // 2)]
@@ -82,7 +80,7 @@ def seconds_to_prepare(model: bytes) -> float:
 
 
 def measure(model: bytes) -> tuple[float, float]:
-    """CPU seconds, and the peak MiB that Python and NumPy hold."""
+    """Return the CPU seconds to prepare, and the peak MiB that Python and NumPy hold."""
     seconds = min(seconds_to_prepare(model) for _ in range(3))
     tracemalloc.start()
     seconds_to_prepare(model)

@@ -12,7 +12,7 @@ from .common.output import printable
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 0, with 1 if a check finds a difference, or with 2 and one line on an error."""
+    """Run a command. The exit status is 1 if a check finds a difference, and 2 on an error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -26,7 +26,8 @@ def main(arguments: list[str] | None = None) -> None:
         cause = error.format_message()
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except (ValueError, RuntimeError, MemoryError) as error:  # as the runtime and we raise
+    # The runtime and our own code raise these for bad input.
+    except (ValueError, RuntimeError, MemoryError) as error:
         cause = str(error) or type(error).__name__
     click.echo(f"Error: {printable(' '.join(cause.split()))}", err=True)
     sys.exit(2)

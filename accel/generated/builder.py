@@ -18,6 +18,8 @@ SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 
 @dataclass
 class Handle:
+    """A tensor of a subgraph that is being built."""
+
     index: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -62,7 +64,7 @@ class Subgraph:
         return Handle(len(self.raw.tensors) - 1, tuple(tensor.shape), dtype, scale, zero_point)
 
     def input(self, *arguments: Any, **named: Any) -> Handle:
-        """With the arguments of `tensor`."""
+        """Add an input tensor. The arguments are those of `tensor`."""
         handle = self.tensor(*arguments, **named)
         self.raw.inputs.append(handle.index)
         return handle
@@ -74,7 +76,7 @@ class Subgraph:
         return self.tensor(values.shape, values.dtype, scale, zero_point, data=values, **more)
 
     def int4(self, values: Array, scale: Any, axis: int = 0, block: int | None = None) -> Handle:
-        """A constant. With a `block` length, `scale` has one for each block of each row."""
+        """Add an int4 constant. With a `block` length, `scale` has one for each block of a row."""
         nibbles = np.append(values, 0).astype(np.uint8) & 15
         pairs = nibbles[: values.size : 2] | nibbles[1::2] << 4
         handle = self.tensor(values.shape, "int8", None if block else scale, axis=axis, data=pairs)
@@ -90,7 +92,10 @@ class Subgraph:
         return handle
 
     def like(self, handle: Handle, shape: Sequence[int] | None = None, **changes: Any) -> Handle:
-        """A tensor of the same type. The stored shape may be wrong, as both sides infer it."""
+        """Add a tensor of `handle`'s type and quantization, and by default of its shape.
+
+        The stored shape may be wrong, since the runtime and the delegate both infer the real one.
+        """
         settings = {"dtype": handle.dtype, "scale": handle.scale, "zero_point": handle.zero_point}
         return self.tensor(handle.shape if shape is None else shape, **settings | changes)
 
@@ -103,7 +108,7 @@ class Subgraph:
         version: int = 1,
         **fields: Any,
     ) -> Outputs:
-        """`options` names the schema's table, such as "Conv2D". Returns `outputs`."""
+        """Add a node and return `outputs`. `options` names the schema's table, such as "Conv2D"."""
         code = schema.OperatorCodeT()
         code.builtinCode, code.version = getattr(schema.BuiltinOperator, name), version
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
@@ -131,7 +136,7 @@ class Subgraph:
 
 
 class Model(Subgraph):
-    """The first subgraph, and the model around it."""
+    """A model, which also acts as its own first subgraph."""
 
     def __init__(self) -> None:
         model = schema.ModelT()

@@ -1,4 +1,4 @@
-"""Layers as a converter would quantize them. Activations keep a spread of about 1."""
+"""Layers as a converter would quantize them. Weights are scaled to keep activations near 1."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import numpy as np
 
 from .builder import ACTIVATIONS, SAME, Handle, Model
 
-HYBRID = "hybrid"  # floats, with int8 weights
+HYBRID = "hybrid"  # The activations are floats, and the weights are int8.
 
 
 class Network(Model):
-    """Its arithmetic is the name of its activations' type, or HYBRID."""
+    """A model with one input. `arithmetic` is the name of its activations' type, or HYBRID."""
 
     def __init__(self, arithmetic: str, shape: Sequence[int]) -> None:
         super().__init__()
@@ -23,6 +23,7 @@ class Network(Model):
         self.image = self.input(shape, self.dtype, **self.spanning(-1, 1), name="image")
 
     def spanning(self, low: float, high: float) -> dict[str, Any]:
+        """Return the scale and zero point, if any, of activations from `low` to `high`."""
         if self.dtype.kind == "f":
             return {}
         if self.dtype == np.int16:
@@ -33,7 +34,7 @@ class Network(Model):
     def parameters(
         self, source: Handle, shape: tuple[int, ...], axis: int, gain: float
     ) -> tuple[Handle, Handle]:
-        """Weights, and a bias."""
+        """Return random weights and a bias. Each output channel on `axis` has the norm `gain`."""
         others = tuple(a for a in range(len(shape)) if a != axis)
         values = self.rng.standard_normal(shape, np.float32)
         values *= gain / np.sqrt(np.square(values).sum(others, keepdims=True))
@@ -45,10 +46,9 @@ class Network(Model):
         scale = np.abs(values).max(others if per_channel else None, keepdims=True) / 127
         stored, zero_point = ("int8", 0) if is_signed else ("uint8", 131)
         quantized = np.minimum(np.rint(values / scale) + zero_point, 255)
-        # XNNPACK refuses one scale that has any other axis than 0.
-        weights = self.constant(
-            quantized, stored, scale.ravel(), zero_point, axis=axis * per_channel
-        )
+        # XNNPACK refuses a per-tensor scale whose axis is not 0.
+        scale_axis = axis if per_channel else 0
+        weights = self.constant(quantized, stored, scale.ravel(), zero_point, axis=scale_axis)
         if self.is_hybrid:
             return weights, self.constant(bias, "float32")
         bias_scale = scale.ravel() * np.float32(source.scale)
@@ -64,7 +64,7 @@ class Network(Model):
         relu: bool = True,
         gain: float = 1.0,
     ) -> Handle:
-        """Depthwise if `channels` is None."""
+        """Add a convolution, which is depthwise if `channels` is None."""
         batch, height, width, depth = source.shape
         shape = (batch, math.ceil(height / stride), math.ceil(width / stride), channels or depth)
         output = self.tensor(shape, self.dtype, **self.spanning(0 if relu else -6, 6))
@@ -97,7 +97,7 @@ class Network(Model):
         return self.add("SOFTMAX", [source], probabilities, "Softmax", beta=1.0)
 
     def matmul(self, left: Handle, right: Handle, adjoint: bool = False) -> Handle:
-        output = self.like(left, (left.shape[0], right.shape[not adjoint]))
+        output = self.like(left, (left.shape[0], right.shape[0 if adjoint else 1]))
         return self.add("BATCH_MATMUL", [left, right], output, "BatchMatMul", adjY=adjoint)
 
     def bottleneck(self, source: Handle, expansion: int, channels: int, stride: int) -> Handle:
@@ -109,7 +109,7 @@ class Network(Model):
         return self.residual(source, self.conv(wide, channels, relu=False, gain=0.5))
 
     def lstm(self, source: Handle, units: int) -> Handle:
-        """Over a sequence of floats."""
+        """Add an LSTM over a sequence of floats."""
         batch, _, depth = source.shape
         weights, biases = zip(*(self.parameters(source, (units, depth), 0, 1) for _ in range(4)))
         recurrent = [self.parameters(source, (units, units), 0, 1)[0] for _ in range(4)]

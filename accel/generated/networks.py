@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .layers import Network
 
-# Expansion, channels, repeats, first stride.
+# Each of MobileNetV2's groups has an expansion, channels, repeats, and its first block's stride.
 _BOTTLENECKS = [
     (1, 16, 1, 1),
     (6, 24, 2, 2),
@@ -17,7 +17,7 @@ _BOTTLENECKS = [
 
 
 def mobilenet_v2(dtype: str = "int8", size: int = 224, width: float = 1.0) -> bytes:
-    """The outputs are the class probabilities and the logits."""
+    """Build MobileNetV2, whose outputs are the class probabilities and the logits."""
 
     def scaled(channels: int) -> int:
         return max(8, round(channels * width / 8) * 8)
@@ -35,7 +35,7 @@ def mobilenet_v2(dtype: str = "int8", size: int = 224, width: float = 1.0) -> by
 
 
 def mobile(arithmetic: str) -> bytes:
-    """Inverted bottlenecks, as in the middle of MobileNetV2."""
+    """Build four inverted bottlenecks, as in the middle of MobileNetV2."""
     model = Network(arithmetic, (1, 30, 30, 32))
     x = model.conv(model.image, 32, relu=False, gain=1.7)
     for _ in range(4):
@@ -44,7 +44,7 @@ def mobile(arithmetic: str) -> bytes:
 
 
 def detector(arithmetic: str) -> bytes:
-    """3x3 convolutions with SiLU, as in YOLO."""
+    """Build three 3x3 convolutions with SiLU, as in YOLO."""
     model = Network(arithmetic, (1, 24, 24, 64))
     x = model.image
     for _ in range(3):
@@ -53,7 +53,7 @@ def detector(arithmetic: str) -> bytes:
 
 
 def attention(arithmetic: str) -> bytes:
-    """Two layers of a transformer with one head, on 96 tokens."""
+    """Build two layers of a transformer with one head, on 96 tokens."""
     model = Network(arithmetic, (96, 256))
     x = model.image
     for _ in range(2):
@@ -65,6 +65,6 @@ def attention(arithmetic: str) -> bytes:
 
 
 def recurrent(arithmetic: str) -> bytes:
-    """An LSTM of 128 units, on 50 frames."""
+    """Build an LSTM of 128 units, on 50 frames."""
     model = Network(arithmetic, (1, 50, 64))
     return model.build(model.lstm(model.image, 128))

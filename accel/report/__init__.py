@@ -11,9 +11,9 @@ class SourceNode:
     """A node of the model."""
 
     index: int
-    name: str  # the operator, such as CONV_2D
-    output: str  # the name of its first output tensor
-    producers: tuple[int, ...]  # the nodes whose outputs it reads
+    name: str  # This is the operator's name, such as CONV_2D.
+    output: str  # This is the name of the node's first output tensor.
+    producers: tuple[int, ...]  # These are the indices of the nodes whose outputs it reads.
 
     def __str__(self) -> str:
         return f"node {self.index} ({self.name})"
@@ -33,12 +33,14 @@ class DeclinedNode:
 
 @dataclass(frozen=True)
 class FusedStep:
-    """Work that the threads finish together before they go on."""
+    """One or more fused nodes, which all threads finish before any starts the next step."""
 
     nodes: tuple[SourceNode, ...]
-    kind: str  # "+" joins an epilogue to its producer, ">" steps that run over bands of rows
+    # In `kind`, "+" joins an epilogue to its producer, and ">" joins steps that are tiled
+    # depth-first over bands of rows.
+    kind: str
     kernels: tuple[str, ...]
-    input_shapes: tuple[tuple[int, ...], ...]  # without the constants
+    input_shapes: tuple[tuple[int, ...], ...]  # Constants are left out.
     output_shape: tuple[int, ...]
     macs: int
 
@@ -55,7 +57,7 @@ class PartitionReport:
 
 @dataclass(frozen=True)
 class Report:
-    """Subgraphs are numbered in the order in which the delegate met them."""
+    """What was delegated and declined. Subgraphs are numbered as the delegate met them."""
 
     tier: str
     threads: int
@@ -63,7 +65,7 @@ class Report:
     declined: tuple[DeclinedNode, ...]
 
     def dot(self) -> str:
-        """The model's nodes for Graphviz, boxed by partition and by fused step."""
+        """Return the model's nodes in Graphviz's language, boxed by partition and by fused step."""
         lines = ["digraph model {", "node [shape=box style=filled fillcolor=white]"]
         for number, partition in enumerate(self.partitions):
             lines += _partition_lines(number, partition)
@@ -78,7 +80,7 @@ class Report:
 
 @dataclass(frozen=True)
 class TaskTime:
-    """Times count from the start of the profile. Thread 0 is the caller of `invoke`."""
+    """When one task ran, from the start of the profile. Thread 0 is the caller of `invoke`."""
 
     start_ns: int
     stop_ns: int
@@ -87,7 +89,9 @@ class TaskTime:
 
 @dataclass(frozen=True)
 class StepTime:
-    partition: int  # its place in `Report.partitions`
+    """When the tasks of one step ran."""
+
+    partition: int  # This is an index into `Report.partitions`.
     step: FusedStep
     tasks: tuple[TaskTime, ...]
 
@@ -108,7 +112,7 @@ class Profile:
 
     @property
     def duration_ns(self) -> int:
-        """The time inside steps. It leaves out the nodes that the runtime runs."""
+        """Return the time spent inside steps, which leaves out the nodes that the runtime runs."""
         return sum(step.duration_ns for step in self.steps)
 
 
@@ -117,7 +121,7 @@ def _partition_lines(number: int, partition: PartitionReport) -> Iterator[str]:
     yield _label(f"partition {number}", f"arena of {partition.arena_bytes} bytes")
     for node in partition.nodes:
         yield f"n{partition.subgraph}_{node.index} [{_label(str(node), node.output)}]"
-    boxed: set[int] = set()  # a node can take several steps, but lie in only one box
+    boxed: set[int] = set()  # A node can take several steps, but can lie in only one box.
     for step_number, step in enumerate(partition.steps):
         unboxed = [node.index for node in step.nodes if node.index not in boxed]
         boxed.update(unboxed)
@@ -130,7 +134,7 @@ def _partition_lines(number: int, partition: PartitionReport) -> Iterator[str]:
 
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-_LONGEST_LINE = 200  # converters join the names of all that they fuse
+_LONGEST_LINE = 200  # Converters make long names by joining those of all that they fuse.
 
 
 def _label(*lines: str) -> str:

@@ -17,7 +17,7 @@ from ..common.output import printable
 BLUE, ORANGE = "#2a6fb0", "#d9731a"
 _MAX_STEPS = 40
 _STYLE: Any = {
-    "text.parse_math": False,  # a "$" in a name is no formula
+    "text.parse_math": False,  # A "$" in a name does not start a formula.
     "svg.fonttype": "none",
     "font.size": 9,
     "axes.spines.top": False,
@@ -38,7 +38,7 @@ def _format(path: Path) -> str:
 def bar_chart(
     path: Path, title: str, labels: Sequence[str], row_inches: float = 0.22
 ) -> Iterator[Any]:
-    """Axes with a row for each label, top to bottom. Saves them in `path` at the end."""
+    """Yield axes with a row for each label, top to bottom, and then save the figure in `path`."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure((9, 1.2 + row_inches * len(labels)), dpi=120, layout="constrained")
         figure.suptitle(printable(title))
@@ -52,7 +52,7 @@ def bar_chart(
 
 
 def plot_steps(path: Path, title: str, steps: Sequence[tuple[str, float, float]]) -> None:
-    """`steps` hold a label, microseconds and a share. The longest are drawn, in their order."""
+    """Chart the longest steps, in running order. Each has a label, microseconds and a share."""
     longest = sorted(range(len(steps)), key=lambda index: -steps[index][1])[:_MAX_STEPS]
     labels, times, shares = zip(*(steps[index] for index in sorted(longest)))
     if len(steps) > _MAX_STEPS:

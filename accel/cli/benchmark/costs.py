@@ -14,7 +14,7 @@ from ..common.model import Model
 from ..common.output import ranges_text
 from ..media.inputs import noise
 
-# A step that has one of these goes by its name, whatever else is fused into it.
+# A step is named after any operator whose name contains one of these, whatever is fused into it.
 _MAIN_OPERATORS = (
     "CONV",
     "FULLY_CONNECTED",
@@ -30,8 +30,8 @@ _MAX_NAMES = 3
 
 class StepCost(NamedTuple):
     step: FusedStep
-    microseconds: float  # the median
-    share: float  # of all the steps
+    microseconds: float  # This is the median over the runs.
+    share: float  # This is a share of the time in all steps.
 
     @property
     def gmacs(self) -> float:
@@ -49,22 +49,24 @@ class StepCost(NamedTuple):
 
 
 class Total(NamedTuple):
+    """The summed cost of the steps that have the same operators."""
+
     operators: str
     steps: int
     microseconds: float
-    share: float  # of an invoke
+    share: float  # This is a share of a whole invoke.
 
 
 class Measurement(NamedTuple):
     costs: list[StepCost]
-    typical: Profile  # the run of median length
+    typical: Profile  # This is the run of median length.
     invoke_ms: float
-    runtime_share: float  # of an invoke: declined nodes, and the call itself
+    runtime_share: float  # This share of an invoke goes to declined nodes and to the call itself.
     report: Report
 
     @property
     def totals(self) -> list[Total]:
-        """The largest first."""
+        """Return the costs grouped by operator, the largest first."""
         groups = collections.defaultdict(list)
         for cost in self.costs:
             groups[cost.operators].append(cost)
@@ -81,7 +83,7 @@ class Measurement(NamedTuple):
 
     @property
     def declined(self) -> str:
-        """The operators, the commonest first."""
+        """Return the names of the declined operators, the commonest first."""
         counts = collections.Counter(item.node.name for item in self.report.declined)
         return _join_some((name for name, _ in counts.most_common()), ", ")
 
@@ -91,7 +93,8 @@ def measure(model: Model, threads: int, options: dict[str, str], runs: int) -> M
     session, inputs = model.load(delegate, threads), noise(model.inputs)
     profiles, invokes = [], []
     for _ in range(runs):
-        session.infer(inputs)  # wakes the threads that slept while the last profile was read
+        # This wakes the threads, which slept while the last profile was read.
+        session.infer(inputs)
         session.feed(inputs)
         start = time.perf_counter_ns()
         session.invoke()
@@ -114,4 +117,4 @@ def measure(model: Model, threads: int, options: dict[str, str], runs: int) -> M
 def _join_some(names: Iterable[str], separator: str) -> str:
     distinct = [*dict.fromkeys(names)]
     more = len(distinct) - _MAX_NAMES
-    return separator.join(distinct[:_MAX_NAMES]) + f" and {more} more" * (more > 0)
+    return separator.join(distinct[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")

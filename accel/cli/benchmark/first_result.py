@@ -15,7 +15,7 @@ import numpy as np
 def main(
     module: str, model: str, kernels: str, threads: int, options: Any, subgraph: int, inputs: Any
 ) -> None:
-    """`inputs` are the indices of tensors, with their shapes."""
+    """Run the model once. `inputs` pairs each input's tensor index with its shape."""
     runtime = importlib.import_module(module)
     delegates = None
     if options is not None:

@@ -41,8 +41,9 @@ def write_report(
     counts: list[int] | None,
     rounds: int | None,
 ) -> int:
-    """1 if a check fails."""
-    Delegate(options)  # a bad option is the user's fault, and no finding
+    """Check and time every trial on every tier, write the page, and return 1 if a check fails."""
+    # A bad option should stop the command, and not be reported as a failed check.
+    Delegate(options)
     counts = counts or sorted({1, min(host.usable_cores(), _MAX_THREADS)})
     settings = [runtime.name, options, counts, rounds or _ROUNDS]
     work = {tier.name: _trials_of(tier) for tier in host.available_tiers()}
@@ -79,7 +80,7 @@ def _trials_of(tier: Tier) -> list[str]:
 
 
 def _run(tier: str, names: Sequence[str], settings: Sequence[object]) -> Iterator[Outcome]:
-    """After a crash, which is that trial's outcome, another process takes the rest."""
+    """Yield each trial's outcome from a child process. After a crash, a new child runs the rest."""
     while names:
         with subprocess.Popen(
             [sys.executable, "-m", trials.__name__, json.dumps([names, *settings])],
@@ -101,6 +102,7 @@ def _run(tier: str, names: Sequence[str], settings: Sequence[object]) -> Iterato
 
 
 def _ratio(milliseconds: Mapping[str, float]) -> float:
+    """Return the faster peer's time over ours."""
     return min(milliseconds[peer] for peer in PEERS if peer in milliseconds) / milliseconds[OURS]
 
 
@@ -122,7 +124,7 @@ def _facts(runtime: Runtime, options: Mapping[str, str]) -> list[str]:
     page_bytes = os.sysconf("SC_PAGE_SIZE")
     memory = f"{page_bytes * os.sysconf('SC_PHYS_PAGES') / 2**30:.1f} GiB"
     caches = [f"L{name[5]} {size_text(size)}" for name, size in sorted(host.cache_sizes().items())]
-    # The rest of a kernel's release may name whoever built it.
+    # The rest of Linux's release string may name whoever built it.
     linux = ".".join(re.findall(r"\d+", platform.release())[:2])
     versions = ("tflite-accel", "python", "numba", "llvmlite", "numpy")
     facts: dict[str, Sequence[object]] = {
@@ -156,6 +158,6 @@ def _table(outcomes: Mapping[str, Mapping[str, Outcome]], count_index: int) -> l
 
 
 def _anonymized(text: str) -> str:
-    """On one line, and without paths."""
+    """Return the text on one line, with any paths removed."""
     words = ("PATH" if "/" in word else word for word in text.replace("`", "'").split())
     return printable(" ".join(words))[:_LONGEST_FAULT]

@@ -18,16 +18,16 @@ OURS = "tflite-accel"
 PEERS = {"xnnpack": "XNNPACK", "builtin": "the builtin kernels"}
 # As in an application, XNNPACK takes the nodes that the delegate declines.
 KERNELS = {OURS: XNNPACK, "xnnpack": XNNPACK, "builtin": BUILTIN}
-_PAUSE_SECONDS = 0.03  # lets the last contender's threads stop spinning
+_PAUSE_SECONDS = 0.03  # This lets the previous contender's threads stop spinning.
 
 
 def contenders(model: Model, delegate: Delegate, threads: int) -> dict[str, Session]:
-    """Ours, and each peer that can run the model."""
+    """Return a session with the delegate, and one for each peer that can run the model."""
     sessions = {OURS: model.load(delegate, threads)}
     for name in PEERS:
         try:
             sessions[name] = model.load(None, threads, KERNELS[name])
-        except RuntimeError as error:  # such as a custom operator that only XNNPACK has
+        except RuntimeError as error:  # For example, only XNNPACK may have some custom operator.
             warn(f"leaving out {name}, as {' '.join(str(error).split())}")
     return sessions
 
@@ -35,16 +35,19 @@ def contenders(model: Model, delegate: Delegate, threads: int) -> dict[str, Sess
 def interleaved(
     sessions: Mapping[str, Session], inputs: Case, rounds: int, burst_seconds: float = 0.1
 ) -> dict[str, list[float]]:
-    """Milliseconds for each inference. In a round, each contender runs for a short burst."""
+    """Return each session's milliseconds for every inference.
+
+    In each round, the sessions run one after another for `burst_seconds` each.
+    """
     times: dict[str, list[float]] = {name: [] for name in sessions}
     for _ in trange(rounds, desc="Timing", unit="round", leave=False, disable=None):
         for name, session in sessions.items():
             time.sleep(_PAUSE_SECONDS)
-            session.infer(inputs)  # wakes the threads and fills the caches
+            session.infer(inputs)  # This wakes the threads and fills the caches.
             end = time.perf_counter() + burst_seconds
             stop = 0.0
             while stop < end:
-                session.feed(inputs)  # the runtime reuses the inputs' memory
+                session.feed(inputs)  # The runtime may have overwritten the inputs' memory.
                 start = time.perf_counter()
                 session.invoke()
                 stop = time.perf_counter()

@@ -20,15 +20,17 @@ from ..common.runtime import LITERT, REFERENCE, XNNPACK, Runtime
 from ..media.inputs import noise
 from .timing import OURS, contenders, interleaved
 
-_TIMEOUT_SECONDS = 600  # for one model; only to end a hang
+_TIMEOUT_SECONDS = 600  # This applies to each model, and serves only to end a hang.
 _BURST_SECONDS = 0.04
 _REDUCED_TOLERANCE = 5e-2
 
 
 class Trial(NamedTuple):
+    """A generated model, and the arithmetic to run it in."""
+
     build: Callable[[str], bytes]
     arithmetic: str
-    reduced: str = ""  # "fp16" or "bf16"
+    reduced: str = ""  # This is "fp16" or "bf16" to run a float model in reduced precision.
 
     @property
     def name(self) -> str:
@@ -48,8 +50,8 @@ TRIALS = [
 
 
 class Outcome(NamedTuple):
-    fault: str  # empty if the results are right
-    milliseconds: Sequence[dict[str, float]] = ()  # for each thread count, by contender
+    fault: str  # This is empty if the results are right.
+    milliseconds: Sequence[dict[str, float]] = ()  # Each thread count has a dict by contender.
 
 
 def _try(
@@ -71,8 +73,9 @@ def _try(
         if trial.arithmetic == HYBRID:
             measured, limit = distance(got, want), hybrid_limit(distance(xnnpack, want))
         else:
-            limit = _REDUCED_TOLERANCE if trial.reduced else FLOAT_TOLERANCE
-            measured, limit = max(map(error, got, want)), limit * (trial.arithmetic == "float32")
+            tolerance = _REDUCED_TOLERANCE if trial.reduced else FLOAT_TOLERANCE
+            limit = tolerance if trial.arithmetic == "float32" else 0.0
+            measured = max(map(error, got, want))
         if measured > limit:
             fault = f"off by {measured:.1e} with --threads {threads}, where {limit:.0e} is allowed"
         times = interleaved(sessions, inputs, rounds, _BURST_SECONDS)
@@ -81,9 +84,9 @@ def _try(
 
 
 def main(names: list[str], runtime: str, *settings: Any) -> None:
-    """Prints a line of JSON for each trial."""
+    """Run the named trials, and print each outcome as a line of JSON."""
     results = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # native libraries print too
+    os.dup2(2, 1)  # Native libraries print too, and must not mix their output with the JSON.
     by_name = {trial.name: trial for trial in TRIALS}
     for name in names:
         signal.alarm(_TIMEOUT_SECONDS)

@@ -11,21 +11,23 @@ from ..common.output import counted
 from .costs import Measurement
 from .timing import OURS, PEERS
 
-_TIE = 1.05  # nearer than this is noise
+_TIE = 1.05  # Times within this factor count as a tie. It is an estimate of timing noise.
+# These two estimates only choose which explanation of a loss is printed.
 _BRIEF_MS = 0.02
 _MANY_PARTITIONS = 4
 
-Ratios = Mapping[str, float]  # each peer's time over ours
+Ratios = Mapping[str, float]  # This holds each peer's time over ours.
 
 
 def beside_ours(ratio: float) -> str:
-    """For a peer's row."""
+    """Say how a peer's speed compares with ours, for its row of the table."""
     if 1 / _TIE < ratio < _TIE:
         return "the same"
     return f"{ratio:.2f}x slower" if ratio > 1 else f"{1 / ratio:.2f}x faster"
 
 
 def verdict(ratios: Ratios, measure: Callable[[], Measurement]) -> str:
+    """Say who wins. `measure` profiles the model, and is called only to explain a tie or a loss."""
     if not ratios:
         return f"Only {OURS} can run this model."
     peer = min(ratios, key=ratios.__getitem__)
@@ -39,11 +41,13 @@ def verdict(ratios: Ratios, measure: Callable[[], Measurement]) -> str:
 
 
 def overall(benchmarks: Sequence[Ratios]) -> str:
-    """Of several benchmarks."""
+    """Sum up several benchmarks in a sentence."""
     lowest = [min(ratios.values()) for ratios in benchmarks if ratios]
     wins = len(benchmarks) - sum(ratio < _TIE for ratio in lowest)
-    mean = f"{statistics.geometric_mean(lowest):.2f}" if lowest else ""
-    average = mean and f", at {mean} times the best peer's speed on average"
+    average = ""
+    if lowest:
+        mean = statistics.geometric_mean(lowest)
+        average = f", at {mean:.2f} times the best peer's speed on average"
     return f"{OURS} wins {wins} of {len(benchmarks)}{average}."
 
 

@@ -23,7 +23,7 @@ from ..common.shapes import Named
 from ..media.inputs import noise
 
 _FIRST_RESULT = Path(__file__).parents[1] / "benchmark" / "first_result.py"
-Result = dict[str, Any]  # as --json prints it
+Result = dict[str, Any]  # This is the JSON object that --json prints.
 _PROFILED_RUNS = 5
 
 
@@ -58,7 +58,7 @@ def bench(
     if report:
         if paths or given_shapes or signature or as_json:
             raise click.UsageError("--report takes no MODEL, --shape, --signature or --json.")
-        find_runtime("litert")  # it builds the models, and checks the results
+        find_runtime("litert")  # LiteRT is needed to build the models and to check the results.
         from ..benchmark.survey import write_report
 
         default = click.core.ParameterSource.DEFAULT
@@ -90,10 +90,10 @@ def bench(
         return 0
     say(f"{about['cpu']}, tier {about['tier']}, {runtime}")
     say("Start-up and peak are a new process's, to its first result, with a warm cache.")
-    several = results[1:] and verdicts.overall(
-        [_ratios(result["contenders"]) for result in results]
-    )
-    say(several or results[0]["verdict"], "bold")
+    if len(results) > 1:
+        say(verdicts.overall([_ratios(result["contenders"]) for result in results]), "bold")
+    else:
+        say(results[0]["verdict"], "bold")
     return 0
 
 
@@ -124,11 +124,13 @@ def _ratios(figures: dict[str, Any]) -> verdicts.Ratios:
 def _start_up(
     model: Model, subgraph: int, contender: str, threads: int, options: dict[str, str]
 ) -> dict[str, float]:
+    """Measure a new process's time and peak memory, up to its first result."""
     inputs = [(detail["index"], detail["shape"].tolist()) for detail in model.inputs]
     job = [RUNTIMES[model.runtime.name], str(model.path), KERNELS[contender], threads]
     job += [options if contender == OURS else None, subgraph, inputs]
     command = [sys.executable, str(_FIRST_RESULT), json.dumps(job)]
-    for _ in range(1 + (contender == OURS)):  # the first start by path stores the plan
+    # We run twice, since the first start from the model's file stores the plan in the cache.
+    for _ in range(2 if contender == OURS else 1):
         start = time.perf_counter()
         child = subprocess.run(command, capture_output=True, text=True)
         seconds = time.perf_counter() - start

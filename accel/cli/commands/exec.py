@@ -14,7 +14,7 @@ from ...delegate.api import Delegate
 from ...hosts import startup
 from ..common import flags
 
-# Python ignores these as it starts, and a program would inherit that.
+# Python ignores these signals from its start, and the new program would inherit that.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -23,7 +23,7 @@ _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def execute(options: dict[str, str], command: tuple[str, ...]) -> None:
     """Run an unchanged program with the delegate."""
-    Delegate(options)  # a bad option should stop us, and not trouble the program
+    Delegate(options)  # A bad option should stop this command, and not surface in the program.
     environment = _inherited_environment()
     environment["PYTHONPATH"] = _python_path(environment.get("PYTHONPATH", ""))
     environment[startup.OPTIONS_VARIABLE] = json.dumps(options)
@@ -39,7 +39,10 @@ def execute(options: dict[str, str], command: tuple[str, ...]) -> None:
 
 
 def _inherited_environment() -> dict[str, str]:
-    """In the C locale Python sets LC_CTYPE as it starts. The kernel has the value from before."""
+    """Return the environment with LC_CTYPE as this process was given it.
+
+    In the C locale Python sets LC_CTYPE as it starts, but /proc has the value from before.
+    """
     environment = dict(os.environ)
     with contextlib.suppress(OSError):
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")

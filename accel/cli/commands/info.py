@@ -24,7 +24,7 @@ def info(clear_cache: bool, as_json: bool) -> None:
     """Show the CPU, tier, versions, cache and library path."""
     if clear_cache:
         storage.clear()
-    # From the metadata, as importing a runtime can take seconds or fail.
+    # Versions come from the package metadata, since importing a runtime can take seconds or fail.
     distributions = importlib.metadata.packages_distributions()
     runtimes = {
         runtime.name: importlib.metadata.version(name)
@@ -33,7 +33,7 @@ def info(clear_cache: bool, as_json: bool) -> None:
     }
     facts = machine.describe() | runtimes
     facts["tiers available"] = ", ".join(tier.name for tier in host.available_tiers())
-    if as_json:  # scripts load the path that it gives
+    if as_json:  # Scripts load the library from the path that is printed, so it must exist.
         with contextlib.suppress(OSError):
             library_path()
     facts["library path"] = written_path() or (None if as_json else _NOT_WRITTEN)
@@ -43,6 +43,6 @@ def info(clear_cache: bool, as_json: bool) -> None:
             {k.replace(" ", "_"): v for k, v in facts.items()} | {"cache_bytes": storage.size()}
         )
         return
-    # Not a table, which would break a long path that is there to be copied.
+    # A table would wrap a long path, which users need to copy whole.
     for name, value in (facts | {"cache size": size_text(storage.size())}).items():
         say(f"{name:17}{value}")

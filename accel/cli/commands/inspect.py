@@ -36,7 +36,7 @@ def inspect(
     delegate = Delegate(options)
     session = model.load(delegate, threads)
     report = delegate.report()
-    del session  # a report covers only the interpreters that are alive
+    del session  # The interpreter had to live until now, since a report covers only live ones.
     model.warn_of_placeholders()
     if dot:
         dot.write_text(report.dot(), "utf-8")
@@ -47,11 +47,10 @@ def inspect(
         _print_partition(number, partition)
     if report.declined:
         say("Left to the runtime", "bold")
-        rows = [
-            (f"{item.subgraph}:" * bool(item.subgraph) + str(node.index), node.name, item.reason)
-            for item in report.declined
-            for node in [item.node]
-        ]
+        rows = []
+        for item in report.declined:
+            prefix = f"{item.subgraph}:" if item.subgraph else ""
+            rows.append((f"{prefix}{item.node.index}", item.node.name, item.reason))
         print_table([">Node", "Operator", "Reason"], rows)
         say()
     say(model.describe())

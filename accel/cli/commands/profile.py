@@ -103,13 +103,14 @@ def table_row(cost: StepCost) -> tuple[str, ...]:
 
 
 def _layer(cost: StepCost) -> str:
+    """Return a step's label in the chart."""
     first, _, rest = cost.nodes.partition(",")
     nodes = f"{first},..." if "," in rest else cost.nodes
     return f"{nodes}: {cost.operators}, {_brief(cost.step.output_shape)}"
 
 
 def _brief(shape: Shape) -> str:
-    """A batch of one goes without saying, and the columns are narrow."""
+    """Format a shape without a leading batch of one, since the columns are narrow."""
     return shape_text(shape[1:] if shape[:1] == (1,) and shape[1:] else shape)
 
 

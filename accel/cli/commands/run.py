@@ -26,7 +26,7 @@ from ..media.results import Classes, Detections, Mask
 Meaning = Classes | Detections | Mask | None
 
 
-def _parse_numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbers | None:
+def _numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbers | None:
     if text is None:
         return None
     numbers = tuple(click.FLOAT(part) for part in text.split(","))
@@ -41,12 +41,8 @@ def _parse_numbers(_context: object, flag: click.Parameter, text: str | None) ->
 @click.option("--labels", type=flags.EXISTING_FILE, help="Class names: lines, or a CSV table.")
 @click.option("--top", type=click.IntRange(1), default=5, help="How many classes to print.")
 @click.option("--threshold", type=float, default=0.5, help="The least score of a detection.")
-@click.option(
-    "--mean", metavar="X[,X,X]", callback=_parse_numbers, help="Subtracted from each value."
-)
-@click.option(
-    "--scale", metavar="X[,X,X]", callback=_parse_numbers, help="Then divides each value."
-)
+@click.option("--mean", metavar="X[,X,X]", callback=_numbers, help="Subtracted from each value.")
+@click.option("--scale", metavar="X[,X,X]", callback=_numbers, help="Then divides each value.")
 @click.option(
     "--sample-rate",
     type=click.IntRange(sounds.RATES[0], sounds.RATES[-1]),
@@ -89,10 +85,10 @@ def run(
     delegate, reader = Delegate(options), Reader(read_metadata(model), mean, scale, sample_rate)
     cases = reader.cases(inputs, model.inputs)
     model, draws = model.fitting(cases[0]), bool(save and drawing.is_picture_file(save))
-    decoder = _OutputDecoder(
-        reader, LabelFile.read(labels) if labels else None, top, threshold, draws
-    )
-    if labels or draws:  # the runtime shows at once whether those can work; we must compile first
+    label_file = LabelFile.read(labels) if labels else None
+    decoder = _OutputDecoder(reader, label_file, top, threshold, draws)
+    # Check these flags on the plain runtime first, which needs no wait for the compiler.
+    if labels or draws:
         decoder.of(stock := _load_without_delegate(model), _outputs(stock, cases[:1]))
         del stock
 
@@ -109,7 +105,7 @@ def run(
         meaning.print(names)
     else:
         results.print_summary(raw, session.outputs)
-    say(model.describe() + f", on {len(cases)} windows of the sound" * (len(cases) > 1))
+    say(model.describe() + (f", on {len(cases)} windows of the sound" if len(cases) > 1 else ""))
     if save:
         say(f"Saved the {'picture' if draws else 'outputs'} in {save}.")
 
@@ -117,17 +113,19 @@ def run(
 def _load_without_delegate(model: Model) -> Session:
     try:
         return model.load()
-    except RuntimeError:  # XNNPACK fails on some models that run without it
+    except RuntimeError:  # XNNPACK fails on some models that run without it.
         return model.load(kernels=BUILTIN)
 
 
 def _outputs(session: Session, cases: Sequence[Case]) -> list[Array]:
-    """Each with an axis for the cases."""
+    """Run every case, and return each output with a new first axis for the cases."""
     return [np.stack(by_case) for by_case in zip(*map(session.infer, cases))]
 
 
 @dataclass
 class _OutputDecoder:
+    """Works out whether a model's outputs are class scores, detections or a mask."""
+
     reader: Reader
     labels: LabelFile | None
     top: int
@@ -135,7 +133,7 @@ class _OutputDecoder:
     draws: bool
 
     def of(self, session: Session, outputs: list[Array]) -> tuple[Meaning, Labels]:
-        """Raises if the outputs do not allow what the flags ask for."""
+        """Return the outputs' meaning and labels. Raise if they do not suit the flags."""
         details, embedded_labels = session.outputs, self.reader.metadata.labels
         real = {d["index"]: results.dequantized(output, d) for output, d in zip(outputs, details)}
         meaning = self._meaning(session, real) if real else None
@@ -172,7 +170,8 @@ class _OutputDecoder:
         for detail in session.inputs:
             frame = pictures.frame_of(detail)
             mask = frame and Mask.of(values[0], (*detail["shape"][[*frame[:2]]].tolist(),))
-            # Scores for each pixel could as well be a picture, or a map of depths.
+            # Scores for each pixel could also be a picture or a depth map, so they count as a mask
+            # only if a flag or the metadata suggests one.
             is_wanted = self.draws or self.labels or index in metadata.labels
             if mask and (is_wanted or mask.class_count is None):
                 return mask

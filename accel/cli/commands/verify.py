@@ -1,6 +1,6 @@
 """`verify`: the delegate against LiteRT's reference kernels, whichever runtime hosts it.
 
-Older runtimes round FULLY_CONNECTED otherwise and hide a partition's inner tensors, so the
+Older runtimes round FULLY_CONNECTED differently and hide a partition's inner tensors, so the
 reference and the search through the layers both run in LiteRT.
 """
 
@@ -76,7 +76,11 @@ def verify(
 def _report_reduced(
     full: Session, reduced: Session, cases: list[Case], tolerance: float | None
 ) -> int:
-    """How much error is bearable is the user's to say, but an overflow never is."""
+    """Print the error that reduced precision adds, and return the exit status.
+
+    An overflow always fails. Any other error fails only if it passes a `--tolerance` that was
+    given.
+    """
     pairs = [pair for case in cases for pair in zip(reduced.infer(case), full.infer(case))]
     worst = max((error(*pair) for pair in pairs), default=0.0)
     if not np.isfinite(worst):
@@ -93,17 +97,17 @@ def _report_reduced(
 def _verify(
     model: Model, cases: list[Case], tolerance: float | None, threads: int, options: dict[str, str]
 ) -> int:
+    """Compare the outputs and each layer with the reference's, and return the exit status."""
     litert = replace(model, runtime=find_runtime("litert"))
-    from ..verify.model_file import (
-        ModelFile,
-    )  # it imports LiteRT, which other commands can do without
+    from ..verify.model_file import ModelFile  # It imports LiteRT, which other commands can lack.
 
-    if model.signature is not None:  # only the first subgraph shows its nodes
+    if model.signature is not None:  # The interpreter lists the nodes of its first subgraph only.
         content = ModelFile(model.content).with_first(litert.create())
         litert = replace(litert, content=content, signature=None)
     litert = replace(litert, content=ModelFile(litert.content).with_scale_for_each_channel())
     file = ModelFile(litert.content)
-    kernels = BUILTIN if file.has_blockwise_weights else REFERENCE  # which cannot run those
+    # The reference kernels cannot run blockwise weights.
+    kernels = BUILTIN if file.has_blockwise_weights else REFERENCE
     reference = _load_reference(litert, kernels)
     ours = model.load(Delegate(options), threads, kernels)
     if file.is_hybrid():
@@ -137,7 +141,8 @@ def _verify(
         both = layered.interpreter, reference.interpreter
         first = next(_differing_layers(*both, rounded, tolerance if wrong else np.inf), None)
         if wrong and not first:
-            # Its in-place kernels can overwrite a tensor that is still needed, unless all are kept.
+            # The runtime's own in-place kernels can overwrite a tensor that is still needed, unless
+            # it keeps all tensors. So see whether it gives the same outputs without us.
             plain = dict(zip(indices, model.load(None, 1, kernels).infer(case)))
             if all(
                 error(result.got, plain[result.tensor]) <= tolerance * (result.tensor in rounded)
@@ -164,7 +169,7 @@ def _load_reference(model: Model, kernels: str) -> Session:
     try:
         return model.load(None, 1, kernels, keeps_tensors=True)
     except RuntimeError as problem:
-        model.load()  # raises, if the fault is the model's own
+        model.load()  # This raises if the model itself is at fault.
         raise RuntimeError(
             "The reference kernels cannot run this model, so there is nothing to verify against. "
             f"Check its results with `tflite-accel run`. {problem}"
@@ -179,7 +184,7 @@ def _verify_hybrid(
     cases: list[Case],
     tolerance: float,
 ) -> int:
-    """Nodes are held to the tolerance one by one, and the outputs only to a loose bound."""
+    """Hold each node to the tolerance on its own, and the outputs only to a loose bound."""
     rounded = _rounded_tensors(reference.interpreter)
     indices = [detail["index"] for detail in reference.outputs]
     worst = our_distance = peer_distance = 0.0
@@ -214,7 +219,7 @@ def _verify_hybrid(
 
 
 def _rounded_tensors(reference: Interpreter) -> set[int]:
-    """Those that follow from float arithmetic, where correct kernels may disagree."""
+    """Return the tensors that depend on float arithmetic, where correct kernels may disagree."""
     floats = {t["index"] for t in reference.get_tensor_details() if t["dtype"] in _ROUNDED_TYPES}
     rounded: set[int] = set()
     for node in reference._get_ops_details():
@@ -237,7 +242,7 @@ def _differing_layers(
 ) -> Iterator[Result]:
     results = (tensor for node in reference._get_ops_details() for tensor in node["outputs"])
     for tensor, want in readable(reference, results):
-        with contextlib.suppress(ValueError):  # the runtime gave it no memory
+        with contextlib.suppress(ValueError):  # The runtime may have given the tensor no memory.
             got = layered.get_tensor(tensor)
             if error(got, want) > (tolerance if tensor in rounded else 0):
                 yield _result(reference, tensor, got, want)

@@ -1,4 +1,4 @@
-"""How far two results lie apart, and how far they may."""
+"""Measures of the difference between two results, and the limits on them."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ import numpy as np
 from ...ops.core.buffers import Array
 
 FLOAT_TOLERANCE = 1e-4
-PEER_FACTOR = 3  # an ill-conditioned model moves XNNPACK's results too
-# For the outputs of a hybrid model, where one input that rounds the other way moves them all.
-# Chance alone makes the distance of correct kernels vary threefold from one input to the next.
+# Our error may be this many times XNNPACK's, since an ill-conditioned model moves its results too.
+PEER_FACTOR = 3
+# The outputs of a hybrid model get looser limits, since one input that rounds the other way moves
+# them all by about a percent. Chance alone makes the distance of correct kernels vary threefold
+# from one input to the next.
 _HYBRID_TOLERANCE, _HYBRID_PEER_FACTOR = 1e-2, 4
 
 
 def error(got: Array, want: Array) -> float:
-    """The largest difference, as a share of the largest value."""
+    """Return the largest difference, relative to the largest value. Only equal arrays give 0."""
     if got.shape != want.shape:
         return np.inf
     if not (differences := gaps(got, want)).size:
@@ -24,7 +26,7 @@ def error(got: Array, want: Array) -> float:
 
 
 def distance(got: list[Array], want: list[Array]) -> float:
-    """The norm of the differences, as a share of the norm of the values."""
+    """Return the norm of the differences, relative to the norm of the expected values."""
     if [array.shape for array in got] != [array.shape for array in want]:
         return np.inf
     a, b = (_widened(np.concatenate([x.ravel() for x in side])) for side in (got, want))
@@ -33,13 +35,13 @@ def distance(got: list[Array], want: list[Array]) -> float:
 
 
 def hybrid_limit(peer_distance: float) -> float:
-    """On the `distance` of a hybrid model's outputs, given XNNPACK's."""
+    """Return the greatest `distance` allowed for a hybrid model's outputs, given XNNPACK's."""
     peer_bound = _HYBRID_PEER_FACTOR * peer_distance if np.isfinite(peer_distance) else 0
     return max(_HYBRID_TOLERANCE, peer_bound)
 
 
 def gaps(got: Array, want: Array) -> Array:
-    """One for each value that differs. NaN matches NaN."""
+    """Return the absolute difference at each element that differs. NaN matches NaN."""
     differs = (got != want) & ((got == got) | (want == want))
     return np.asarray(np.abs(_widened(got[differs]) - want[differs]))
 

@@ -19,7 +19,7 @@ Command = Callable[..., Any]
 
 
 class _NewFile(click.Path):
-    """A missing folder shows before the work is done."""
+    """A path to write. Its folder must exist, so that a mistake shows before the work is done."""
 
     def convert(self, *arguments: Any) -> Any:  # type: ignore[override]
         path: Any = super().convert(*arguments)
@@ -79,7 +79,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and n
 
 
 def model(command: Command) -> Command:
-    """MODEL and the flags that say how to run it, which the command gets as one `Model`."""
+    """Add MODEL and the flags that say how to run it, and pass them on as one `Model`."""
 
     @click.argument("model", type=EXISTING_FILE)
     @shapes

@@ -1,4 +1,4 @@
-"""What a benchmark's reader needs to know about the machine."""
+"""Describe the machine and its state, for the reader of a benchmark."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ _ARM_CORES = {
     "0xd40": "Neoverse V1",
     "0xd4f": "Neoverse V2",
 }
-# The low bits of the Pi firmware's `get_throttled`. The same causes, 16 bits up, are past ones.
+# The low bits of the Pi firmware's `get_throttled` mean these. The same bits, shifted up by 16, say
+# what has happened since boot.
 _THROTTLE_CAUSES = ("under-voltage", "a capped frequency", "throttling", "the temperature limit")
 _CPU_FOLDER = Path("/sys/devices/system/cpu")
 
@@ -50,7 +51,7 @@ def _version(distribution: str) -> str:
 
 
 def timing_hazards(threads: int) -> list[str]:
-    """Reasons to distrust times that have just been taken."""
+    """Return any reasons to distrust times that have just been measured."""
     hazards = []
     files = _CPU_FOLDER.glob("cpufreq/policy*/scaling_governor")
     if governors := {file.read_text().strip() for file in files} - {"performance"}:
@@ -70,7 +71,8 @@ def timing_hazards(threads: int) -> list[str]:
 
 
 def _throttle_state() -> int:
-    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):  # not a Pi
+    # Only a Pi has this command.
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
         reply = subprocess.run(
             ["vcgencmd", "get_throttled"], capture_output=True, text=True, timeout=2, check=True
         )

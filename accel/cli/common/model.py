@@ -20,8 +20,8 @@ class Model:
     path: Path
     content: bytes = field(repr=False)
     runtime: Runtime
-    signature: str | None = None  # as the user named it
-    signatures: Sequence[str] = ()  # the one that runs, then the others
+    signature: str | None = None  # This is None unless the user named one.
+    signatures: Sequence[str] = ()  # The signature that runs comes first.
     inputs: Sequence[Detail] = ()
 
     @staticmethod
@@ -33,7 +33,8 @@ class Model:
             raise ValueError(f"{path} is not a TensorFlow Lite model.")
         with model._explaining_errors():
             if runtime != LITERT and LITERT.is_installed:
-                LITERT.create(model.content)  # it verifies; tflite-runtime crashes on a cut file
+                # LiteRT verifies the file, whereas tflite-runtime crashes on one that is truncated.
+                LITERT.create(model.content)
             interpreter = runtime.create(model.content, kernels=BUILTIN)
         keys = list(interpreter.get_signature_list())
         if signature is not None and signature not in keys:
@@ -48,15 +49,18 @@ class Model:
         return [tuple(detail["shape"].tolist()) for detail in self.inputs]
 
     def at_each(self, shapes: Sequence[Named]) -> list[Model]:
+        """Return a copy of the model for each set of input shapes that `--shape` gave."""
         return [replace(self, inputs=case) for case in cases(self.inputs, shapes)]
 
     def at(self, shapes: Sequence[Named]) -> Model:
+        """Return a copy of the model with the one set of input shapes that `--shape` gave."""
         first, *others = self.at_each(shapes)
         if others:
             raise ValueError("--shape: this command takes one shape for each input.")
         return first
 
     def fitting(self, values: Sequence[Array]) -> Model:
+        """Return a copy of the model whose inputs have the shapes of `values`."""
         inputs = [fixed(detail, value.shape) for detail, value in zip(self.inputs, values)]
         return replace(self, inputs=inputs)
 
@@ -88,7 +92,7 @@ class Model:
         kernels: str = XNNPACK,
         keeps_tensors: bool = False,
     ) -> Session:
-        """Created, and allocated."""
+        """Create an interpreter and allocate its tensors."""
         session = self.create(delegate, threads, kernels, keeps_tensors)
         self.allocate(session)
         return session
@@ -98,11 +102,11 @@ class Model:
             with self._explaining_errors():
                 session.allocate(self.shapes)
         except RuntimeError:
-            self.require_real_shapes()  # the likelier cause
+            self.require_real_shapes()  # A placeholder shape is the likelier cause.
             raise
 
     def describe(self) -> str:
-        """What ran, in a line."""
+        """Return one line that names the inputs, their shapes and the signature."""
         inputs = ", ".join(
             f"{detail['name']} {shape_text(detail['shape'])}" for detail in self.inputs
         )
@@ -117,6 +121,7 @@ class Model:
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
+        """Add the model's path and the likely cause to the runtime's errors."""
         try:
             yield
         except ValueError as error:

@@ -1,4 +1,4 @@
-"""Tables and JSON. Every cell is plain text, since names come from users' files."""
+"""Print text, tables and JSON. Nothing is read as markup, since names come from users' files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rich.text import Text
 
 
 def printable(text: object) -> str:
-    """With control characters spelled out, so that a name cannot drive the terminal."""
+    """Return the text with control characters escaped, so that it cannot drive the terminal."""
     return "".join(
         repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c
         for c in str(text)
@@ -23,7 +23,7 @@ def printable(text: object) -> str:
 
 
 def shape_text(shape: Iterable[int]) -> str:
-    """A size of -1 is variable."""
+    """Format a shape as in "1xNx3", where N stands for a variable size of -1."""
     return "x".join("N" if size < 0 else str(size) for size in shape) or "scalar"
 
 
@@ -36,7 +36,7 @@ def size_text(nbytes: int) -> str:
 
 
 def ranges_text(numbers: Iterable[int]) -> str:
-    """Such as "0-3,7"."""
+    """Format a set of numbers as in "0-3,7"."""
     present = set(numbers)
     firsts = sorted(n for n in present if n - 1 not in present)
     lasts = sorted(n for n in present if n + 1 not in present)
@@ -52,7 +52,7 @@ def warn(text: str) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A header that starts with ">" marks a column of figures, which never wraps."""
+    """Print a table. A header that starts with ">" marks a right-aligned, unwrapped column."""
     columns = [
         Column(header[1:], justify="right", no_wrap=True)
         if header.startswith(">")

@@ -17,7 +17,7 @@ RUNTIMES = {
     "tflite-runtime": "tflite_runtime.interpreter",
     "tensorflow": "tensorflow.lite.python.interpreter",
 }
-# The runtime's own kernels, by the names of their resolvers.
+# These name the runtime's own sets of kernels, as members of its `OpResolverType`.
 XNNPACK, BUILTIN, REFERENCE = "AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "BUILTIN_REF"
 
 
@@ -35,9 +35,10 @@ class Runtime:
 
     @property
     def hazards(self) -> list[str]:
-        """Of taking it as the baseline."""
-        weak = "tflite-runtime gives XNNPACK only float operators; LiteRT is faster."
-        return [weak] * (self.name == "tflite-runtime")
+        """Return any warnings about using this runtime as a benchmark's baseline."""
+        if self.name == "tflite-runtime":
+            return ["tflite-runtime gives XNNPACK only float operators; LiteRT is faster."]
+        return []
 
     def __str__(self) -> str:
         return f"{self.name} {importlib.import_module(self.package).__version__}"
@@ -59,10 +60,11 @@ class Runtime:
         kernels: str = XNNPACK,
         keeps_tensors: bool = False,
     ) -> Interpreter:
-        """`kernels` run the nodes that the delegate does not."""
+        """Create an interpreter, in which `kernels` run the nodes that the delegate does not."""
         with warnings.catch_warnings():
             if keeps_tensors:
-                warnings.simplefilter("ignore")  # that this takes memory
+                # The runtime warns that keeping tensors takes memory.
+                warnings.simplefilter("ignore")
             return self._module.Interpreter(
                 model_content=content,
                 num_threads=threads,

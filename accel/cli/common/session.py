@@ -11,14 +11,16 @@ from ...ops.core.buffers import Array
 from .runtime import Interpreter
 
 Shape = tuple[int, ...]
-# As `get_input_details` gives it. "name" is the signature's if it has one, beside "tensor_name".
+# This is the runtime's own dict, as from `get_input_details`. Its "name" becomes the signature's
+# name for the tensor, if there is one, and "tensor_name" keeps the original.
 Detail = dict[str, Any]
 
 
 class Session:
-    """With no signature named, it runs the first subgraph, and keeps that one's order of inputs.
+    """An interpreter and the subgraph to run: a signature's, or else the first.
 
-    It calls the native interpreter, since a signature runner cannot allocate or invoke alone.
+    With no signature named, the inputs keep the subgraph's own order. This class calls the native
+    interpreter, since a signature runner cannot allocate or invoke as separate steps.
     """
 
     def __init__(self, interpreter: Interpreter, signature: str | None = None) -> None:
@@ -77,6 +79,7 @@ class Session:
 def _indices_and_names(
     named: Mapping[str, int], order: Iterable[int] | None
 ) -> list[tuple[int, str | None]]:
+    """Pair tensors with their names in a signature, in `order` or else sorted by name."""
     if order is None:
         return [(index, name) for name, index in sorted(named.items())]
     names = {index: name for name, index in named.items()}

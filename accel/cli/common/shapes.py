@@ -16,7 +16,9 @@ _MAX_BYTES = 2**31 - 1
 
 
 class Named(NamedTuple):
-    name: str  # empty for a model's only input
+    """The value of one `--shape` flag."""
+
+    name: str  # The name may be empty if the model has one input.
     shape: Shape
 
 
@@ -32,9 +34,9 @@ def parse_shapes(_context: object, _parameter: object, texts: tuple[str, ...]) -
 
 
 def fixed(detail: Detail, shape: Shape) -> Detail:
-    """The input, as if the model stored that shape and allowed no other."""
+    """Return the input's details, as if the model stored `shape` and allowed no other."""
     name, rank = detail["name"], len(detail["shape"])
-    if rank and len(shape) != rank:  # some converters store no shape at all
+    if rank and len(shape) != rank:  # Some converters store no shape at all.
         raise ValueError(
             f"Input {name!r} has {counted(rank, 'dimension')} "
             f"({shape_text(detail['shape_signature'])}), so it cannot be {shape_text(shape)}."
@@ -45,7 +47,10 @@ def fixed(detail: Detail, shape: Shape) -> Detail:
 
 
 def cases(inputs: Sequence[Detail], shapes: Sequence[Named]) -> list[list[Detail]]:
-    """An input's second shape goes with the others' second, or else with their last."""
+    """Return one list of inputs for each case, where case n takes each input's nth shape.
+
+    An input with fewer shapes repeats its last, and one with none keeps its stored shape.
+    """
     by_input: list[list[Detail]] = [[] for _ in inputs]
     for name, shape in shapes:
         position = _input_position(inputs, name)
@@ -56,14 +61,14 @@ def cases(inputs: Sequence[Detail], shapes: Sequence[Named]) -> list[list[Detail
 
 
 def open_axes(detail: Detail) -> list[int]:
-    """Those whose stored size is a placeholder. A batch of one is a real size."""
+    """Return the variable axes whose stored size of 1 is a placeholder. A batch of 1 is real."""
     sizes = list(zip(detail["shape"], detail["shape_signature"]))
     first = 1 if len(sizes) > 1 else 0
     return [axis for axis in range(first, len(sizes)) if sizes[axis] == (1, -1)]
 
 
 def placeholder_advice(inputs: Sequence[Detail]) -> str:
-    """Empty if every stored shape is a real one."""
+    """Return advice on which `--shape` flags to give, or "" if every stored shape is real."""
     if not (unsized := [detail for detail in inputs if open_axes(detail)]):
         return ""
     flags = []
@@ -72,8 +77,8 @@ def placeholder_advice(inputs: Sequence[Detail]) -> str:
         sizes = ("N" if axis in axes else str(size) for axis, size in enumerate(detail["shape"]))
         flags.append(f"--shape {name}{','.join(sizes)}")
     return (
-        f"the stored shape of input {unsized[0]['name']!r}, {shape_text(unsized[0]['shape'])}, is a "
-        f"placeholder. Give {' '.join(flags)}, with the size that you use for N."
+        f"the stored shape of input {unsized[0]['name']!r}, {shape_text(unsized[0]['shape'])}, is "
+        f"a placeholder. Give {' '.join(flags)}, with the size that you use for N."
     )
 
 

@@ -13,7 +13,7 @@ from .labels import Labels
 from .pictures import Picture
 from .results import Detections, Mask
 
-_HUE_STEP = 0.618  # neighbouring classes get distant hues
+_HUE_STEP = 0.618  # Stepping by the golden ratio gives neighbouring classes distant hues.
 _MASK_OPACITY = 140
 _LONGEST_CAPTION = 40
 
@@ -40,7 +40,7 @@ class _Canvas:
         self._font = ImageFont.load_default(6 * self._unit)
 
     def outline(self, detections: Detections) -> None:
-        for box in reversed(detections.confident):  # the best ends on top
+        for box in reversed(detections.confident):  # The best is drawn last, on top.
             edges = [share * size for share, size in zip(box.corners, self.image.size * 2)]
             (left, right), (top, bottom) = sorted(edges[::2]), sorted(edges[1::2])
             colour = _colour(box.number)
@@ -48,7 +48,7 @@ class _Canvas:
             self._caption(box.number, f" {box.score:.2f}", left, top)
 
     def paint(self, mask: Mask) -> None:
-        """Class 0 is the background, which stays as it is."""
+        """Tint each pixel by its class, and add a legend. Class 0 is the background, and stays."""
         numbers, places = np.unique(mask.classes, return_inverse=True)
         palette = [(*_colour(number), _MASK_OPACITY * bool(number)) for number in numbers.tolist()]
         layer = Image.fromarray(np.array(palette, np.uint8)[places.reshape(mask.classes.shape)])

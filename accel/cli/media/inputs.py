@@ -16,23 +16,27 @@ from ..common.shapes import open_axes
 from . import pictures, sounds
 from .metadata import Metadata
 
-Case = list[Array]  # a value for each input
+Case = list[Array]  # A case has a value for each input.
 Numbers = tuple[float, ...]
 _HALF_PIXEL_RANGE, _PCM16_FULL_SCALE = (127.5,), 32768
 
 
 @dataclass
 class Reader:
-    """`mean` and `scale` have one value, or one for each channel. They come before the metadata."""
+    """Reads files as a model's inputs.
+
+    `mean` and `scale` have one value, or one for each channel, and override the metadata.
+    """
 
     metadata: Metadata
     mean: Numbers | None = None
     scale: Numbers | None = None
     sample_rate: int | None = None
-    pictures: list[pictures.Picture] = field(default_factory=list)  # those that it has read
+    # These are the pictures that have been read so far.
+    pictures: list[pictures.Picture] = field(default_factory=list)
 
     def cases(self, paths: Sequence[Path], inputs: Sequence[Detail]) -> list[Case]:
-        """One, or one for each window of a sound that is longer than its input."""
+        """Return one case, or one for each window of a sound that is longer than its input."""
         if len(paths) != len(inputs):
             names = ", ".join(detail["name"] for detail in inputs)
             raise ValueError(
@@ -63,7 +67,7 @@ class Reader:
     def _from_pixels(self, pixels: Array, detail: Detail) -> Array:
         dtype = np.dtype(detail["dtype"])
         if not (self.mean or self.scale) and dtype.kind != "f":
-            if dtype.itemsize == 1:  # the input's range is the pixels' range
+            if dtype.itemsize == 1:  # The input's range is taken to be the pixels' range.
                 return (pixels.astype(np.int16) + np.iinfo(detail["dtype"]).min).astype(dtype)
             if not detail["quantization"][0]:
                 return pixels.astype(dtype)
@@ -106,7 +110,7 @@ def noise(inputs: Sequence[Detail], seed: int = 0) -> Case:
         elif dtype.kind in "iu" and dtype.itemsize <= 2:
             limits = np.iinfo(detail["dtype"])
             values.append(np.asarray(rng.integers(limits.min, limits.max + 1, shape), dtype))
-        else:  # indices and flags, which large values could put out of range
+        else:  # These are likely indices or flags, which large values could put out of range.
             values.append(np.asarray(rng.integers(0, 2, shape), dtype))
     return values
 

@@ -30,7 +30,7 @@ class LabelFile(NamedTuple):
             return LabelFile(str(path), file.read(MAX_BYTES + 1))
 
     def labels(self, classes: int | None) -> Labels:
-        """Of each class that has one. Refuses a file that is for another number of them."""
+        """Return the label of each class that has one. Refuse a file for another class count."""
         text = self._text()
         lines = self._table_lines(text) or [
             " ".join(line.split()).rstrip(",;") for line in text.rstrip().split("\n")
@@ -43,10 +43,12 @@ class LabelFile(NamedTuple):
             return indexed or dict(enumerate(filled))
         if sorted(indexed) == list(range(1, classes + 1)):
             return {index - 1: label for index, label in indexed.items()}
-        if indexed and max(indexed) == classes - 1:  # classes that the file skips have no label
+        if indexed and max(indexed) == classes - 1:  # Classes that the file skips have no label.
             return indexed
-        if filled and 0 not in indexed:  # else the numbers are surely indices, and the wrong ones
-            for labels in (filled, lines):  # a blank line may hold the place of a class
+        # Numbers that include 0 are surely indices, and here the wrong ones. Others may be part of
+        # the labels.
+        if filled and 0 not in indexed:
+            for labels in (filled, lines):  # A blank line may hold the place of a class.
                 if len(labels) == classes:
                     return dict(enumerate(labels))
         count = max(indexed) + 1 if 0 in indexed else len(filled)
@@ -70,7 +72,7 @@ class LabelFile(NamedTuple):
         return text
 
     def _table_lines(self, text: str) -> list[str]:
-        """The rows beneath a header that names their columns, as the lines of a plain file."""
+        """Return a CSV table's rows as the lines of a plain label file, or [] if it is no table."""
         lines = text.lstrip().split("\n")
         for start, delimiter in itertools.product(range(_MAX_TITLE_LINES), ",;\t"):
             rows = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter)
@@ -92,7 +94,7 @@ class LabelFile(NamedTuple):
         return f"{match[1]} {label}"
 
     def _by_index(self, lines: list[str]) -> Labels:
-        """Empty unless every line starts with an index of its own."""
+        """Return the labels by index, or {} unless every line starts with a distinct index."""
         matches = [_INDEXED.fullmatch(line) for line in lines]
         indexed = {int(match[1]): match[3] for match in matches if match}
         if None in matches and 2 * len(indexed) > len(lines) and min(indexed) <= 1:
@@ -104,7 +106,7 @@ class LabelFile(NamedTuple):
 
 
 def _columns(row: list[str]) -> list[int]:
-    """If the row is a header: the place of its indices, if it has any, and that of its labels."""
+    """Return a header's index column, if any, and its label column. Any other row gives []."""
     words = [*map(_word, row)]
     filled = [at for at, word in enumerate(words) if word]
     index, label = (

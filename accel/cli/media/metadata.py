@@ -1,4 +1,4 @@
-"""What a model's file says of its own inputs and outputs. Whatever is damaged there is left out."""
+"""Read what a model's file says of its own inputs and outputs, leaving out whatever is damaged."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from ..common.model import Model
 from ..common.runtime import LITERT
 from .labels import MAX_BYTES, LabelFile
 
-# The fields that we read, by their places in the tables of TFLite's metadata schema.
-_SUBGRAPHS = 3  # of ModelMetadata
-_INPUTS, _OUTPUTS = 2, 3  # of SubGraphMetadata
-_CONTENT, _PROCESS_UNITS, _FILES = 3, 4, 6  # of TensorMetadata
-_NAME, _TYPE = 0, 2  # of AssociatedFile
-_SAMPLE_RATE, _CHANNELS = 0, 1  # of AudioProperties
-_MEAN, _DEVIATION = 0, 1  # of NormalizationOptions
-# The values of enumerations.
+# These are the slots of the fields that we read, in the tables of TFLite's metadata schema.
+_SUBGRAPHS = 3  # ModelMetadata
+_INPUTS, _OUTPUTS = 2, 3  # SubGraphMetadata
+_CONTENT, _PROCESS_UNITS, _FILES = 3, 4, 6  # TensorMetadata
+_NAME, _TYPE = 0, 2  # AssociatedFile
+_SAMPLE_RATE, _CHANNELS = 0, 1  # AudioProperties
+_MEAN, _DEVIATION = 0, 1  # NormalizationOptions
+# These are values of the schema's enumerations.
 _AUDIO_PROPERTIES, _NORMALIZATION_OPTIONS, _LABEL_TYPES = 4, 1, (2, 3)
 
 _DAMAGE = (struct.error, LookupError, TypeError, ValueError, EOFError, RuntimeError)
@@ -30,7 +30,7 @@ _DETECTION = b"TFLite_Detection_PostProcess"
 
 
 class Detector(NamedTuple):
-    """The standard detection operator, by the indices of its results."""
+    """The tensor indices of the standard detection operator's outputs, and its class count."""
 
     boxes: int
     classes: int
@@ -41,17 +41,18 @@ class Detector(NamedTuple):
 
 @dataclass
 class Metadata:
-    """Tensors go by their indices."""
+    """What is known about a model's inputs and outputs. The keys are tensor indices."""
 
     labels: dict[int, LabelFile] = field(default_factory=dict)
-    sound: dict[int, tuple[int, int]] = field(default_factory=dict)  # the rate and the channels
+    # A sound input has a sample rate and a number of channels.
+    sound: dict[int, tuple[int, int]] = field(default_factory=dict)
     normalization: dict[int, list[tuple[float, ...]]] = field(default_factory=dict)
     detector: Detector | None = None
 
 
 def read_metadata(model: Model) -> Metadata:
     metadata = Metadata()
-    if LITERT.is_installed:  # its schema is the only one at hand
+    if LITERT.is_installed:  # Only LiteRT ships the model schema.
         from ai_edge_litert import schema_py_generated as schema
 
         file, number = schema.Model.GetRootAs(model.content), model.create().subgraph
@@ -89,7 +90,7 @@ def _read_tensors(metadata: Metadata, file: Any, number: int, content: bytes) ->
                     options.vector(at, "f") for at in (_MEAN, _DEVIATION)
                 ]
     for index, tensor in zip(subgraph.OutputsAsNumpy().tolist(), about.tables(_OUTPUTS)):
-        for attached in tensor.tables(_FILES):  # further ones are translations
+        for attached in tensor.tables(_FILES):  # Label files after the first are translations.
             if attached.number(_TYPE, "b") in _LABEL_TYPES and index not in metadata.labels:
                 name = bytes(attached.vector(_NAME, "B")).decode()
                 with zipfile.ZipFile(io.BytesIO(content)).open(name) as member:
@@ -98,7 +99,7 @@ def _read_tensors(metadata: Metadata, file: Any, number: int, content: bytes) ->
 
 
 class _Table:
-    """A flatbuffer table without its schema. `pointer` is the place of the offset to it."""
+    """A flatbuffer table that is read without its schema. `pointer` locates the offset to it."""
 
     def __init__(self, content: bytes, pointer: int) -> None:
         from flatbuffers.table import Table
@@ -123,7 +124,7 @@ class _Table:
         return (_Table(self._content, start + 4 * index) for index in range(length))
 
     def union(self, kind: int) -> _Table | None:
-        """The first field, if it is of that kind."""
+        """Return the union in the table's first two slots, if it is of the given kind."""
         return self.table(1) if self.number(0, "B") == kind else None
 
     def _offset(self, slot: int) -> int:

@@ -11,12 +11,12 @@ from ...ops.core.buffers import Array
 from ..common.session import Detail
 from ..common.shapes import open_axes
 
-Picture = Any  # Pillow's
+Picture = Any  # This is a PIL.Image.Image. Pillow is imported only when a picture is opened.
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 class Frame(NamedTuple):
-    """The places of a picture's axes in an input."""
+    """Which axes of an input tensor are a picture's height, width and channels."""
 
     height: int
     width: int
@@ -24,7 +24,7 @@ class Frame(NamedTuple):
 
 
 def frame_of(detail: Detail) -> Frame | None:
-    """None if its shape is not a picture's."""
+    """Return the input's axes as NHWC or else NCHW, or None if its shape is not a picture's."""
     shape = detail["shape"]
     frames = (Frame(1, 2, 3), Frame(2, 3, 1)) if len(shape) == 4 else ()
     fixed = (frame for frame in frames if frame.channels not in open_axes(detail))
@@ -32,7 +32,7 @@ def frame_of(detail: Detail) -> Frame | None:
 
 
 def open_picture(path: Path) -> Picture:
-    """Upright, in 8 bits."""
+    """Read a picture, turn it upright by its EXIF data, and reduce 16-bit grey to 8 bits."""
     from PIL import Image, ImageOps
 
     try:
@@ -41,13 +41,13 @@ def open_picture(path: Path) -> Picture:
             picture.load()
     except (OSError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path} is not a readable picture, sound or .npy file: {error}") from None
-    if picture.mode.startswith("I;16"):  # `convert` would clip these to white
+    if picture.mode.startswith("I;16"):  # `convert` would clip these values to white.
         return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     return picture
 
 
 def pixels_for(picture: Picture, detail: Detail, frame: Frame) -> Array:
-    """Rows of pixels, stretched to the input's size. An open size is the picture's own."""
+    """Return HWC pixels at the input's size. A variable axis keeps the picture's size."""
     sizes = dict(enumerate(detail["shape"].tolist()))
     picture_sizes = {frame.height: picture.height, frame.width: picture.width}
     sizes |= {axis: picture_sizes[axis] for axis in open_axes(detail)}

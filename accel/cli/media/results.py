@@ -16,7 +16,7 @@ from .labels import LabelFile, Labels
 from .metadata import Detector
 from .pictures import Picture
 
-_SMALLEST_MASK = 16  # a side; smaller ones are likelier feature maps
+_SMALLEST_MASK = 16  # An output with a shorter side is more likely a feature map than a mask.
 
 
 def dequantized(values: Array, detail: Detail) -> Array:
@@ -27,7 +27,7 @@ def dequantized(values: Array, detail: Detail) -> Array:
 def _print_labelled(
     headers: Sequence[str], rows: Sequence[tuple[Sequence[object], int]], labels: Labels
 ) -> None:
-    """Each row has its cells, and its class."""
+    """Print a table whose rows are pairs of cells and a class, adding the class's label."""
     if labels:
         named = [(*cells, number, labels.get(number, "")) for cells, number in rows]
         print_table([*headers, ">Class", "Label"], named)
@@ -50,13 +50,13 @@ class Classes:
 
 class Box(NamedTuple):
     score: float
-    number: int  # its class
-    corners: tuple[float, ...]  # left, top, right and bottom, from 0 to 1
+    number: int  # This is the class's number.
+    corners: tuple[float, ...]  # These are the left, top, right and bottom, from 0 to 1.
 
 
 @dataclass
 class Detections:
-    boxes: list[Box]  # the best first, and all that the model found
+    boxes: list[Box]  # These are all that the model found, the best first.
     class_count: int
     threshold: float
     picture: Picture | None
@@ -77,7 +77,7 @@ class Detections:
         return [box for box in self.boxes if box.score >= self.threshold]
 
     def labels(self, file: LabelFile) -> Labels:
-        with contextlib.suppress(ValueError):  # many files start with the background
+        with contextlib.suppress(ValueError):  # Many label files start with the background.
             if (shifted := file.labels(self.class_count + 1)).get(self.class_count):
                 return {number - 1: label for number, label in shifted.items()}
         return file.labels(self.class_count)
@@ -97,16 +97,18 @@ class Detections:
 
 @dataclass
 class Mask:
-    classes: Array  # of each pixel
-    class_count: int | None  # of the scores that it came from
+    classes: Array  # This holds each pixel's class.
+    class_count: int | None  # This is None if the model gave classes and not scores.
 
     @staticmethod
     def of(values: Array, input_size: tuple[int, int]) -> Mask | None:
-        """From classes or scores for each pixel, in the input's proportions, if it is that."""
+        """Return a mask, if `values` has classes or scores for each pixel of the input's frame."""
         if values.ndim == 3 and values.dtype.kind in "iu":
             values = values[..., None]
+        if values.ndim != 4:
+            return None
         rows, columns = input_size
-        for scores in (values[0], np.moveaxis(values[0], 0, 2)) if values.ndim == 4 else ():
+        for scores in (values[0], np.moveaxis(values[0], 0, 2)):  # Try HWC, and then CHW.
             height, width, count = scores.shape
             has_same_aspect = abs(height * columns - width * rows) <= max(input_size)
             if not (has_same_aspect and min(height, width) >= _SMALLEST_MASK):
@@ -115,8 +117,9 @@ class Mask:
                 return Mask(scores.argmax(2), count)
             if values.dtype.kind in "iu":
                 return Mask(scores[..., 0], None)
-            is_probability = scores.min() >= 0 and scores.max() <= 1  # or else logits
-            return Mask((scores[..., 0] > 0.5 * is_probability).astype(int), 1)
+            is_probability = scores.min() >= 0 and scores.max() <= 1
+            threshold = 0.5 if is_probability else 0.0  # Other scores are taken for logits.
+            return Mask((scores[..., 0] > threshold).astype(int), 1)
         return None
 
     def labels(self, file: LabelFile) -> Labels:

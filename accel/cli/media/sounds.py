@@ -17,7 +17,7 @@ _MAX_MINUTES = 10
 
 
 def sample_axis(detail: Detail) -> int | None:
-    """None if it cannot take a waveform."""
+    """Return the input's axis of samples, or None if the input cannot take a waveform."""
     axes = [at for at, size in enumerate(detail["shape"]) if size > 1 or at in open_axes(detail)]
     dtype = np.dtype(detail["dtype"])
     is_real = dtype.kind == "f" or dtype == np.int16 or detail["quantization"][0]
@@ -25,7 +25,7 @@ def sample_axis(detail: Detail) -> int | None:
 
 
 def read_sound(path: Path, rate: int | None) -> Array:
-    """One channel of samples from -1 to 1, at that rate or else at its own."""
+    """Return mono samples from -1 to 1, at `rate` or else at the file's own rate."""
     import soundfile
     import soxr
 
@@ -54,7 +54,10 @@ def read_sound(path: Path, rate: int | None) -> Array:
 
 
 def windows(samples: Array, length: int) -> list[Array]:
-    """The last ends with the sound, so only one that is too short is padded."""
+    """Cut a sound into windows of `length` samples.
+
+    The last one steps back to end with the sound, so only a sound shorter than a window is padded.
+    """
     padded = np.pad(samples, (0, max(length - samples.size, 0)))
     starts = (min(start, padded.size - length) for start in range(0, padded.size, length))
     return [padded[start : start + length] for start in starts]

@@ -17,7 +17,8 @@ from ..common.session import Session
 if TYPE_CHECKING:
     from .model_file import ModelFile
 
-_LOOP_ITERATIONS = 2  # of a loop: in the first its state is often zero, which would hide a fault
+# A loop's body is checked twice, since its state often starts at zero, which would hide a fault.
+_LOOP_ITERATIONS = 2
 
 
 class Result(NamedTuple):
@@ -39,7 +40,10 @@ class Isolation:
     threads: int
 
     def results(self, inputs: list[Array], subgraph: int = 0) -> Iterator[Result]:
-        """In the order of the nodes. One that calls hybrid nodes gives their results instead."""
+        """Yield the outputs of a subgraph's nodes, in order.
+
+        A node that calls a hybrid subgraph yields the results of that subgraph's nodes instead.
+        """
         uncut = _after_running(self._reference(subgraph, keeps_tensors=True), inputs)
         nodes, calls = uncut._get_ops_details(), self.file.hybrid_calls(subgraph)
         values = dict(readable(uncut, self.file.activations(subgraph)))
@@ -65,8 +69,10 @@ class Isolation:
     def _calls(
         self, uncut: Interpreter, node: dict[str, Any], callees: list[int]
     ) -> list[tuple[int, list[Array]]]:
-        """Subgraphs that the node runs, and on what. There are none if they cannot run without
-        their caller, as when they use its variables."""
+        """Return the subgraphs that the node runs, each with its inputs.
+
+        There are none if they cannot run without their caller, as when they use its variables.
+        """
         calls: list[tuple[int, list[Array]]] = []
         with contextlib.suppress(ValueError, RuntimeError):
             inputs = [uncut.get_tensor(index) for index in node["inputs"]]
@@ -77,7 +83,8 @@ class Isolation:
                     calls.append((callees[1], inputs))
                     inputs = following
             else:
-                callee = callees[node["op_name"] == "IF" and not inputs.pop(0).all()]
+                takes_else = node["op_name"] == "IF" and not inputs.pop(0).all()
+                callee = callees[1 if takes_else else 0]
                 self._reference(callee).infer(inputs)
                 calls.append((callee, inputs))
         return calls
@@ -90,10 +97,13 @@ def _after_running(session: Session, inputs: list[Array]) -> Interpreter:
 
 
 def readable(interpreter: Interpreter, indices: Iterable[int]) -> Iterator[tuple[int, Array]]:
-    """The values of those that have some. The runtime would crash on a resource's handle."""
+    """Yield the index and value of each tensor that can be read.
+
+    Reading a resource's handle would crash the runtime, so tensors of objects are skipped.
+    """
     objects = {
         item["index"] for item in interpreter.get_tensor_details() if item["dtype"] is np.object_
     }
     for index in (int(index) for index in indices if index not in objects):
-        with contextlib.suppress(ValueError):  # it is empty
+        with contextlib.suppress(ValueError):  # The runtime refuses to read an empty tensor.
             yield index, interpreter.get_tensor(index)

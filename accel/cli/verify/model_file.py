@@ -14,7 +14,8 @@ from ...ops.core.buffers import Array
 from ..common.session import Session
 
 _Code, _Type = schema.BuiltinOperator, schema.TensorType
-# With the position of the float input. The weights are the second input.
+# These operators can be hybrid. Each maps to the position of its float input, and the weights are
+# always the second input.
 _HYBRID_INPUTS = {
     _Code.CONV_2D: 0,
     _Code.DEPTHWISE_CONV_2D: 0,
@@ -22,7 +23,7 @@ _HYBRID_INPUTS = {
     _Code.FULLY_CONNECTED: 0,
     _Code.BATCH_MATMUL: 0,
 }
-# Where each filter has its output channels.
+# Each operator's filter has its output channels on this axis.
 _CHANNEL_AXES = {_Code.CONV_2D: 0, _Code.DEPTHWISE_CONV_2D: 3, _Code.TRANSPOSE_CONV: 0}
 _INTEGER_WEIGHT_TYPES = (_Type.INT8, _Type.UINT8, _Type.INT4)
 _INDEX_TYPES = (_Type.INT32, _Type.INT64, _Type.BOOL)
@@ -34,7 +35,7 @@ _CALLEE_FIELDS = {
 
 
 class ModelFile:
-    """The content must have passed the runtime's checks. Subgraphs go by their numbers."""
+    """A parsed model, which must have passed the runtime's checks. `number` names a subgraph."""
 
     def __init__(self, content: bytes) -> None:
         self._content, self._model = content, schema.ModelT.InitFromPackedBuf(content)
@@ -61,8 +62,10 @@ class ModelFile:
         return False
 
     def with_scale_for_each_channel(self) -> bytes:
-        """An equal model that the reference can run. Some of its hybrid kernels take a scale for
-        each output channel even from a filter that has just one, and so read past it."""
+        """Return an equivalent model in which hybrid filters have a scale for each channel.
+
+        Some of the reference's hybrid kernels read that many even from a filter that has just one.
+        """
         filters = [
             (subgraph.tensors[node.inputs[1]], axis)
             for subgraph in self._model.subgraphs
@@ -92,13 +95,16 @@ class ModelFile:
         return bool(source.type == _Type.FLOAT32 and weights.type in _INTEGER_WEIGHT_TYPES)
 
     def hybrid_calls(self, number: int) -> dict[int, list[int]]:
-        """The subgraphs that each node calls, for the nodes that call a hybrid one."""
+        """Map each node that calls a hybrid subgraph to all the subgraphs that it calls."""
         calls = enumerate(map(self._callees, self._model.subgraphs[number].operators or ()))
         return {node: callees for node, callees in calls if any(map(self.is_hybrid, callees))}
 
     def activations(self, number: int) -> list[int]:
-        """The tensors that pass data between nodes. Weights and shapes that are computed do not
-        count, since a node may be delegated only if it can know them in advance."""
+        """Return the tensors that pass data between nodes.
+
+        Computed weights and shapes do not count, since a node may be delegated only if those are
+        known in advance.
+        """
         subgraph, calls = self._model.subgraphs[number], self.hybrid_calls(number)
         live, activations = set(_listed(subgraph.inputs)), []
         for index, node in enumerate(subgraph.operators or ()):
@@ -115,18 +121,23 @@ class ModelFile:
         return activations
 
     def starting_at(self, number: int) -> bytes:
+        """Return the model with the given subgraph as its first."""
         return self._packed(self._model.subgraphs[number])
 
     def with_first(self, session: Session) -> bytes:
-        """The model, starting at the session's subgraph, and with its ends in that order."""
+        """Return the model with the session's subgraph first, and its inputs and outputs in the
+        session's order.
+        """
         subgraph = copy.copy(self._model.subgraphs[session.subgraph])
         subgraph.inputs = [detail["index"] for detail in session.inputs]
         subgraph.outputs = [detail["index"] for detail in session.outputs]
         return self._packed(subgraph)
 
     def cut_apart(self, number: int, values: Mapping[int, Array], outputs: list[int]) -> bytes:
-        """The subgraph, with a further input for each of `values` that its readers take instead.
-        Nodes and tensors keep their numbers."""
+        """Return a model of the subgraph in which nodes read each of `values` from a new input.
+
+        So no node depends on another's result. Nodes and tensors keep their numbers.
+        """
         subgraph, new_inputs = copy.deepcopy(self._model.subgraphs[number]), {}
         for index, value in values.items():
             new_inputs[index] = len(subgraph.tensors)
@@ -151,9 +162,10 @@ class ModelFile:
     def _packed(self, first: Any) -> bytes:
         model = copy.copy(self._model)
         model.subgraphs, model.signatureDefs = [first, *model.subgraphs[1:]], None
-        model.metadata = None  # it may order the nodes of the subgraph that was first
+        # Metadata may give an order for the nodes of the former first subgraph.
+        model.metadata = None
         for buffer in model.buffers or ():
-            if buffer.offset > 1:  # it lies after the flatbuffer
+            if buffer.offset > 1:  # The data lies after the flatbuffer.
                 buffer.data = np.frombuffer(self._content, np.uint8, buffer.size, buffer.offset)
                 buffer.offset = buffer.size = 0
         builder = flatbuffers.Builder(len(self._content))

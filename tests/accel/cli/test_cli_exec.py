@@ -53,7 +53,7 @@ def launch(*words, **variables):
 
 @pytest.fixture
 def expected(tmp_path, monkeypatch):
-    """Sets the application up in the current folder. This is the reference's output."""
+    """Set the application up in the current folder, and return the reference's output."""
     monkeypatch.chdir(tmp_path)
     model = small_network()
     save(tmp_path, model)
@@ -65,7 +65,7 @@ def expected(tmp_path, monkeypatch):
 
 @pytest.fixture
 def bare_python(tmp_path):
-    """Another virtual environment, with nothing in it."""
+    """Return the Python of another virtual environment, with nothing installed."""
     assert launch(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare").status == 0
     return tmp_path / "bare/bin/python"
 
@@ -77,7 +77,7 @@ def test_a_script_and_its_children_give_the_references_bytes(expected):
     assert result.status == 0 and result.err.count("threads 2: claimed 3 of 3") == 4, result.err
     for name in ("fork", "parent", "spawn", "child"):
         assert np.load(f"{name}.npy").tobytes() == expected.tobytes()
-    if RUNTIME_NAME == "ai_edge_litert":  # XNNPACK rounds in another way
+    if RUNTIME_NAME == "ai_edge_litert":  # XNNPACK rounds differently.
         launch(sys.executable, "app.py", "stock")
         assert np.load("stock.npy").tobytes() != expected.tobytes()
 
@@ -107,7 +107,7 @@ STARTUP = "import sys; print(sys.path, getattr(sys.modules.get('sitecustomize'),
 
 @pytest.mark.parametrize("own", ["print('mine')", "import missing_module", None])
 def test_the_programs_sitecustomize_and_path_are_intact(tmp_path, own):
-    if own:  # our own Python runs it too
+    if own:  # Our own Python runs it too.
         (tmp_path / "sitecustomize.py").write_text(f"import sys\nif sys.argv[0] == '-c': {own}")
     path = os.pathsep.join(filter(None, [own and str(tmp_path), os.environ.get("PYTHONPATH")]))
     program = sys.executable, "-c", STARTUP
@@ -115,7 +115,7 @@ def test_the_programs_sitecustomize_and_path_are_intact(tmp_path, own):
 
 
 def test_every_python_here_starts_as_before_and_loads_only_the_hook(bare_python):
-    """Those beside this one, as pyenv lays them out."""
+    """The other Pythons are looked for beside this one, as pyenv lays them out."""
     others = Path(sys.base_prefix).parent.glob("[23].*/bin/python")
     script = 'code=$1; shift; for python; do "$python" -c "$code" 2>&1; done'
     code = f"{STARTUP}; print(sorted(set(sys.modules) - set(['_tflite_accel_hook'])))"

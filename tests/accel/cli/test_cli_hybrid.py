@@ -49,7 +49,7 @@ def loop_model():
 
 
 def plant_fault(monkeypatch, slope, is_active=lambda: True):
-    """ABS gets another slope below zero."""
+    """Give ABS another slope below zero."""
     operator, wrong = operators()["ABS"], Formula("leaky_relu", {"alpha": slope})
     formula = operator.formula
     monkeypatch.setattr(operator, "formula", lambda node: wrong if is_active() else formula(node))
@@ -96,7 +96,8 @@ def test_a_fault_that_rounding_would_hide(build, place, tmp_path, capsys, monkey
 
 def test_a_gross_fault_of_the_whole_model(tmp_path, capsys, monkeypatch):
     with watching() as seen:
-        plant_fault(monkeypatch, 0.0, lambda: not seen.plans)  # the whole model is planned first
+        # The whole model is planned first, so only it gets the fault.
+        plant_fault(monkeypatch, 0.0, lambda: not seen.plans)
         result = call(capsys, "verify", save(tmp_path, deep_model()))
     assert_plain(result, status=1)
     assert "layers agree" in result.out

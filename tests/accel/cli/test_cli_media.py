@@ -18,14 +18,14 @@ pytestmark = pytest.mark.native
 
 
 def tone(path, rate, seconds=1.0, **format):
-    """440 Hz at half of full scale, once its two channels are mixed."""
+    """Write a 440 Hz tone that is at half of full scale once its two channels are mixed."""
     wave = np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
     soundfile.write(path, np.stack([0.75 * wave, 0.25 * wave], 1), rate, **format)
     return path
 
 
 def packed(builder, value):
-    """A dict is a table by its fields' places. Ints are bytes, unless they are NumPy's."""
+    """Serialize a value. A dict is a table keyed by slot, and Python's ints become bytes."""
     if isinstance(value, str):
         return builder.CreateString(value)
     if isinstance(value, np.ndarray):
@@ -158,8 +158,10 @@ def test_pixels_are_normalized_as_the_metadata_says(received, tmp_path):
 
 
 def detector():
-    """Whatever the picture, it finds class 1 in the right half and class 0 in the top left. Its
-    outputs are in the order that TensorFlow 2 gives them."""
+    """Build a model that finds class 1 in the right half of any picture, and 0 in the top left.
+
+    Its outputs are in the order that TensorFlow 2 gives them.
+    """
     model = Model()
     model.input((1, 8, 8, 3), "uint8")
     anchors = [[0.5, 0.75, 1, 0.5], [0.25, 0.25, 0.5, 0.5]]

@@ -50,7 +50,7 @@ def test_run_on_a_real_model(name):
 
 @pytest.fixture
 def received(tmp_path, capsys):
-    """What a model's input gets from a file."""
+    """Return a function that gives the values which a model's input gets from a file."""
 
     def run(model, path, *flags):
         saved = tmp_path / "out.npz"

@@ -24,7 +24,7 @@ def run(capsys):
 
 @pytest.fixture
 def any_length(tmp_path):
-    """As a converter stores it. The second input is fixed."""
+    """Return a function that writes a model with a placeholder length and a fixed second input."""
 
     def write(can_run_at_one=True):
         model = Model()
@@ -56,7 +56,8 @@ def test_a_placeholder_gets_a_message_that_names_the_flag(run, any_length, comma
     assert_refused(run(command, any_length(can_run_at_one=False)), advice)
     result = run(command, any_length())
     assert advice in result.err
-    assert result.status == (2 if command in ("bench", "profile") else 0)  # times would mislead
+    # Times at a placeholder shape would mislead, so the commands that time refuse it.
+    assert result.status == (2 if command in ("bench", "profile") else 0)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

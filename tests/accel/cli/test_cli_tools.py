@@ -107,7 +107,8 @@ def test_verify_finds_a_planted_fault(model, capsys, monkeypatch, only_when_fuse
     lower = operator.lower
 
     def lower_wrongly(node, target):
-        if not (only_when_fused and lowered):  # the whole model is planned before the layered one
+        # The whole model is planned before the one that keeps every layer.
+        if not (only_when_fused and lowered):
             output = node.output
             output.quantization = Quantization([float(output.scale) * 1.01], [output.zero_point])
         lowered.append(node)
@@ -145,7 +146,8 @@ def test_the_oracle_is_not_misled_by_in_place_kernels():
 def test_verify_does_not_blame_the_delegate_for_the_runtime(dtype, ones, tmp_path, capsys):
     result = call(capsys, "verify", save(tmp_path, overwriting_model(dtype, ones)))
     assert result.status == 0
-    assert ("without the delegate" in result.out) == bool(ones)  # nine dimensions are declined
+    # A tensor of nine dimensions is declined.
+    assert ("without the delegate" in result.out) == bool(ones)
 
 
 @pytest.mark.parametrize("writable", [False, True])
@@ -190,7 +192,7 @@ def test_bad_flags_get_one_line(model, tmp_path, capsys):
 
 
 def test_verify_asks_for_no_handle_of_a_variable(tmp_path, rng):
-    """The runtime reads the number of each as a count of strings."""
+    """The runtime would read a handle's number as a count of strings, and crash."""
     result = spawn("verify", save(tmp_path, random_program(rng, with_variables=True)))
     assert result.status == 0 and "identical" in result.out
 
