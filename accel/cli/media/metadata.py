@@ -25,7 +25,7 @@ _MEAN, _DEVIATION = 0, 1  # NormalizationOptions
 # These are values of the schema's enumerations.
 _AUDIO_PROPERTIES, _NORMALIZATION_OPTIONS, _LABEL_TYPES = 4, 1, (2, 3)
 
-_DAMAGE = (struct.error, LookupError, TypeError, ValueError, EOFError, RuntimeError)
+_DAMAGE = (struct.error, LookupError, OverflowError, TypeError, ValueError, EOFError, RuntimeError)
 _DETECTION = b"TFLite_Detection_PostProcess"
 
 
@@ -70,8 +70,9 @@ def _detector(file: Any, subgraph: Any) -> Detector | None:
     for node in map(subgraph.Operators, range(subgraph.OperatorsLength())):
         is_detection = file.OperatorCodes(node.OpcodeIndex()).CustomCode() == _DETECTION
         if is_detection and outputs.issuperset(results := node.OutputsAsNumpy().tolist()):
-            options = flexbuffers.Loads(node.CustomOptionsAsNumpy().tobytes())
-            return Detector._make([*results, options["num_classes"]])
+            # `Loads` would expand every option, which in a damaged file may never end.
+            options = flexbuffers.GetRoot(node.CustomOptionsAsNumpy().tobytes()).AsMap
+            return Detector._make([*results, int(options["num_classes"].AsFloat)])
     return None
 
 
