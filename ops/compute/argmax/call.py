@@ -7,7 +7,7 @@ from ..call import Address, Call, Integer
 BYTE_ROWS = 8  # that `argmax.in_byte_rows` searches at once
 
 
-class SearchCall(Call):
+class ArgmaxCall(Call):
     source: Address
     target: Address
     rows: Integer
@@ -17,13 +17,13 @@ class SearchCall(Call):
     flip: Integer
 
 
-class SearchColumnsCall(SearchCall, builder="kernel.in_columns"):
+class ArgmaxColumnsCall(ArgmaxCall, builder="kernel.argmax_columns"):
     lanes: int
 
 
-class SearchRowsCall(SearchCall, builder="kernel.in_rows"):
+class ArgmaxRowsCall(ArgmaxCall, builder="kernel.argmax_rows"):
     lanes: int
 
 
-class SearchByteRowsCall(SearchCall, builder="kernel.in_byte_rows"):
+class ArgmaxByteRowsCall(ArgmaxCall, builder="kernel.argmax_byte_rows"):
     row_length: int

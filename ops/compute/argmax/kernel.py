@@ -7,13 +7,13 @@ from ...simd.loops import across_lanes, cover, pairwise, quotient
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Value, interleave, maximum, minimum, repeat, scalar, select, vector
-from .call import BYTE_ROWS, SearchCall
+from .call import BYTE_ROWS, ArgmaxCall
 
 _LEAST, _GREATEST = -(2**31), 2**31 - 1
 _INFINITY_BITS = 0x7F800000
 
 
-def _keys(args: SearchCall, values: Value) -> Value:
+def _keys(args: ArgmaxCall, values: Value) -> Value:
     """int32s in the order of the search. A NaN loses to everything, and the zeros are equal."""
     flip = args.flip.astype(INT32)
     if dispatch(values.dtype, floats=False, quantized=True, integers=True):
@@ -23,69 +23,75 @@ def _keys(args: SearchCall, values: Value) -> Value:
     return select(magnitude > _INFINITY_BITS, _LEAST, ((magnitude ^ sign) - sign) ^ flip)
 
 
-def _search(
+def _best_by_lane(
     count: Value, first: Value, candidates: Callable[[Value], tuple[Value, Value]]
 ) -> list[Value]:
     """Each lane's best key and its position, among `count` pairs of keys and positions."""
 
     def step(at: Value, state: list[Value]) -> list[Value]:
-        (keys, positions), (best, places) = candidates(at), state
-        return [maximum(best, keys), select(keys > best, positions, places)]
+        (keys, positions), (best, best_positions) = candidates(at), state
+        return [maximum(best, keys), select(keys > best, positions, best_positions)]
 
-    found: list[Value] = repeat(count, step, [scalar(_LEAST, INT32).splat(first.lanes), first])
-    return found
+    result: list[Value] = repeat(count, step, [scalar(_LEAST, INT32).splat(first.lanes), first])
+    return result
 
 
-def _over_rows(search_row: Callable[[SearchCall, Value], None]) -> LoopNest:
-    search = tile(search_row)
+def _over_rows(argmax_row: Callable[[ArgmaxCall, Value], None]) -> LoopNest:
+    row_tile = tile(argmax_row)
 
-    def nest(args: SearchCall) -> None:
+    def nest(args: ArgmaxCall) -> None:
         for row in range(args.rows):
-            search(args, row)
+            row_tile(args, row)
 
     return nest
 
 
-def in_columns(isa: Isa, lanes: int) -> LoopNest:
+def argmax_columns(isa: Isa, lanes: int) -> LoopNest:
     """Searches down `length` rows of at least `lanes` elements."""
 
-    def search_row(args: SearchCall, row: Value) -> None:
-        def search_block(column: Value) -> None:
+    def argmax_row(args: ArgmaxCall, row: Value) -> None:
+        def argmax_block(column: Value) -> None:
             top = args.source + (row * args.length * args.row_stride + column)
 
             def candidates(at: Value) -> tuple[Value, Value]:
                 return _keys(args, (top + at * args.row_stride).load(lanes)), at.astype(INT32)
 
-            _, places = _search(args.length, scalar(0, INT32).splat(lanes), candidates)
-            (args.target + (row * args.row_stride + column)).store(places.astype(args.target.dtype))
+            _, best_positions = _best_by_lane(
+                args.length, scalar(0, INT32).splat(lanes), candidates
+            )
+            (args.target + (row * args.row_stride + column)).store(
+                best_positions.astype(args.target.dtype)
+            )
 
-        cover(args.width, lanes, search_block)
+        cover(args.width, lanes, argmax_block)
 
-    return _over_rows(search_row)
+    return _over_rows(argmax_row)
 
 
-def in_rows(isa: Isa, lanes: int) -> LoopNest:
+def argmax_rows(isa: Isa, lanes: int) -> LoopNest:
     """Searches along rows of at least `lanes` elements."""
 
-    def search_row(args: SearchCall, row: Value) -> None:
+    def argmax_row(args: ArgmaxCall, row: Value) -> None:
         source, first = args.source + row * args.length, vector(range(lanes), INT32)
 
         def candidates(at: Value) -> tuple[Value, Value]:
             start = minimum(at * lanes, args.length - lanes)
             return _keys(args, (source + start).load(lanes)), first + start.astype(INT32)
 
-        best, places = _search(quotient(args.length + (lanes - 1), lanes), first, candidates)
-        winners = select(best.equals(across_lanes(maximum, best)[0]), places, _GREATEST)
+        best, best_positions = _best_by_lane(
+            quotient(args.length + (lanes - 1), lanes), first, candidates
+        )
+        winners = select(best.equals(across_lanes(maximum, best)[0]), best_positions, _GREATEST)
         (args.target + row).store(across_lanes(minimum, winners).astype(args.target.dtype))
 
-    return _over_rows(search_row)
+    return _over_rows(argmax_row)
 
 
-def in_byte_rows(isa: Isa, row_length: int) -> LoopNest:
+def argmax_byte_rows(isa: Isa, row_length: int) -> LoopNest:
     """A byte above its inverted position makes a 16-bit key, so one maximum finds both."""
     length = row_length
 
-    def row_keys(args: SearchCall, row: Value) -> Value:
+    def row_keys(args: ArgmaxCall, row: Value) -> Value:
         """Eight keys, among which is the row's best."""
         keys = []
         for start in range(0, length, 16):
@@ -107,14 +113,14 @@ def in_byte_rows(isa: Isa, row_length: int) -> LoopNest:
         return maximum(*interleave(merge(rows[::2]), merge(rows[1::2])).pieces(8))
 
     @tile
-    def search_all(args: SearchCall) -> None:
-        def search(first: Value) -> None:
+    def argmax_all(args: ArgmaxCall) -> None:
+        def argmax_group(first: Value) -> None:
             best = merge([row_keys(args, first + row) for row in range(BYTE_ROWS)])
             (args.target + first).store((~best & 255).astype(args.target.dtype))
 
-        cover(args.rows, BYTE_ROWS, search)
+        cover(args.rows, BYTE_ROWS, argmax_group)
 
-    def nest(args: SearchCall) -> None:
-        search_all(args)
+    def nest(args: ArgmaxCall) -> None:
+        argmax_all(args)
 
     return nest

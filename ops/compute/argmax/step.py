@@ -8,7 +8,7 @@ from ...core.sizes import Span, fixed_or, floor_power, is_one, product, provably
 from ...core.tensor import Tensor
 from ..emitter import Emitter
 from ..step import Step
-from .call import BYTE_ROWS, SearchByteRowsCall, SearchColumnsCall, SearchRowsCall
+from .call import BYTE_ROWS, ArgmaxByteRowsCall, ArgmaxColumnsCall, ArgmaxRowsCall
 
 _LONGEST_BYTE_ROW = 64
 _WIDEST_BLOCK = 16
@@ -46,7 +46,7 @@ class Search(Step):
         if not is_one(self.inner):
             for lanes in emitter.cases(width, (1, self.block)):
                 emitter.call(
-                    SearchColumnsCall(lanes=lanes, source=source, flip=self.flip, **fields)
+                    ArgmaxColumnsCall(lanes=lanes, source=source, flip=self.flip, **fields)
                 )
             return
         for together in emitter.cases(rows.length, sorted({1, self.row_multiple})):
@@ -55,9 +55,9 @@ class Search(Step):
                 flip = self.flip ^ 0x80 * (self.dtype == INT8)
                 length = int(self.length)
                 emitter.call(
-                    SearchByteRowsCall(row_length=length, source=unsigned, flip=flip, **fields)
+                    ArgmaxByteRowsCall(row_length=length, source=unsigned, flip=flip, **fields)
                 )
                 continue
             widest = _WIDEST_BLOCK if provably(self.length > 64) else 8
             for lanes in emitter.cases(self.length, sorted({1, 2, 4, 8, widest})):
-                emitter.call(SearchRowsCall(lanes=lanes, source=source, flip=self.flip, **fields))
+                emitter.call(ArgmaxRowsCall(lanes=lanes, source=source, flip=self.flip, **fields))

@@ -11,7 +11,7 @@ from ..call import ABSENT, Address, Call, Integer, MaybeAddress
 WHOLE, REAL, IMAGINARY, MAGNITUDE = "complex", "real", "imaginary", "magnitude"
 
 
-class _FramesCall(Call):
+class _FftCall(Call):
     lanes: int
     source: Address
     target: Address
@@ -19,7 +19,7 @@ class _FramesCall(Call):
     length: Integer  # of each frame's complex transform
 
 
-class FirstPassCall(_FramesCall, builder="kernel.first_pass"):
+class FirstPassCall(_FftCall, builder="kernel.first_pass"):
     """Takes pairs of real samples for complex numbers. Its target is split."""
 
     radix: int
@@ -28,7 +28,7 @@ class FirstPassCall(_FramesCall, builder="kernel.first_pass"):
     hop: Integer  # floats from one frame of the source to the next
 
 
-class PassCall(_FramesCall, builder="kernel.later_pass"):
+class LaterPassCall(_FftCall, builder="kernel.later_pass"):
     """Each of a frame's `length` elements is a run of `stride` numbers."""
 
     radix: int
@@ -37,14 +37,14 @@ class PassCall(_FramesCall, builder="kernel.later_pass"):
     stride: Integer
 
 
-class UntangleCall(_FramesCall, builder="kernel.untangle"):
+class RealSpectrumCall(_FftCall, builder="kernel.real_spectrum"):
     """From the split transform of the pairs, to `length + 1` bins of the real samples."""
 
     part: str
     twiddles: Address  # split
 
 
-class PartCall(Call, builder="kernel.take_part"):
+class ExtractPartCall(Call, builder="kernel.extract_part"):
     part: str
     lanes: int
     source: Address

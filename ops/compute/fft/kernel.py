@@ -14,7 +14,16 @@ from ...simd.math.complex import Complex, transform
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, repeat, scalar, when
-from .call import IMAGINARY, MAGNITUDE, REAL, WHOLE, FirstPassCall, PartCall, PassCall, UntangleCall
+from .call import (
+    IMAGINARY,
+    MAGNITUDE,
+    REAL,
+    WHOLE,
+    ExtractPartCall,
+    FirstPassCall,
+    LaterPassCall,
+    RealSpectrumCall,
+)
 
 _PARTS: dict[str, Callable[[Complex], Value]] = {
     REAL: lambda value: value.real,
@@ -51,7 +60,7 @@ def first_pass(isa: Isa, lanes: int, radix: int) -> LoopNest:
 
     def do_frame(args: FirstPassCall, frame: Value) -> None:
         source, target = args.source + frame * args.hop, args.target + 2 * frame * args.length
-        apart = 2 * quotient(args.length, radix)
+        leg_stride = 2 * quotient(args.length, radix)
 
         def load(at: Value) -> Complex:
             pairs = (source + at).load(2 * lanes)
@@ -61,14 +70,14 @@ def first_pass(isa: Isa, lanes: int, radix: int) -> LoopNest:
 
         def butterflies(block: Value, _: None) -> None:
             start = 2 * lanes * block
-            results = transform([load(start + leg * apart) for leg in range(radix)])
+            results = transform([load(start + leg * leg_stride) for leg in range(radix)])
             twiddles, written = args.twiddles + start * radix, target + start * radix
             for top in range(0, radix, lanes):
-                turned = [
+                twiddled = [
                     result * Complex.load(twiddles + 2 * lanes * leg, lanes) if leg else result
                     for leg, result in enumerate(results[top : top + lanes], top)
                 ]
-                for lane, row in enumerate(_transposed(turned)):
+                for lane, row in enumerate(_transposed(twiddled)):
                     row.store(written + 2 * (lane * radix + top))
 
         repeat(quotient(args.length, radix * lanes), butterflies)
@@ -85,7 +94,7 @@ def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
             return Complex(both[0], both[1])
         return Complex(twiddles[2 * leg], twiddles[2 * leg + 1])
 
-    def do_frame(args: PassCall, frame: Value) -> None:
+    def do_frame(args: LaterPassCall, frame: Value) -> None:
         run, groups = 2 * args.stride, quotient(args.length, radix)
 
         def do_group(group: Value, _: None) -> None:
@@ -111,11 +120,11 @@ def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
     return _over_frames(do_frame)
 
 
-def untangle(isa: Isa, lanes: int, part: str) -> LoopNest:
+def real_spectrum(isa: Isa, lanes: int, part: str) -> LoopNest:
     """Bins k and length - k both come from those two elements of the pairs' transform."""
     backwards = range(lanes)[::-1]
 
-    def do_frame(args: UntangleCall, frame: Value) -> None:
+    def do_frame(args: RealSpectrumCall, frame: Value) -> None:
         source, first_bin = args.source + 2 * frame * args.length, frame * (args.length + 1)
 
         def store(at: Value | int, bins: Complex, order: Sequence[int]) -> None:
@@ -145,16 +154,16 @@ def untangle(isa: Isa, lanes: int, part: str) -> LoopNest:
     return _over_frames(do_frame)
 
 
-def take_part(isa: Isa, part: str, lanes: int) -> LoopNest:
+def extract_part(isa: Isa, part: str, lanes: int) -> LoopNest:
     @tile
-    def take_all(args: PartCall) -> None:
+    def take_all(args: ExtractPartCall) -> None:
         def take(at: Value) -> None:
             values = Complex.load(args.source + 2 * at, lanes, is_split=False)
             (args.target + at).store(_PARTS[part](values))
 
         cover(args.count, lanes, take)
 
-    def nest(args: PartCall) -> None:
+    def nest(args: ExtractPartCall) -> None:
         take_all(args)
 
     return nest

@@ -18,12 +18,12 @@ from ..copy.layout import Layout
 from ..copy.progression import offset_of
 from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Step
-from .call import MAGNITUDE, WHOLE, FirstPassCall, PartCall, PassCall, UntangleCall
+from .call import MAGNITUDE, WHOLE, ExtractPartCall, FirstPassCall, LaterPassCall, RealSpectrumCall
 
 _RADIX = 8
 _PASS_CYCLES = 6  # for a vector of complex numbers
-_ROOT_CYCLES = 10
-_BAND_SAMPLES = 1024  # short frames share calls, as long as they stay in the level 1 cache
+_SQRT_CYCLES = 10
+_CHUNK_SAMPLES = 1024  # short frames share calls, as long as they stay in the level 1 cache
 
 
 class Frames(NamedTuple):
@@ -42,7 +42,7 @@ def _radices(length: int) -> list[int]:
     return [_RADIX] * eights + [1 << rest] * bool(rest)
 
 
-def _split(numbers: Array) -> Tensor:
+def _split_table(numbers: Array) -> Tensor:
     """Their last axis is the lanes."""
     return constant(np.stack([numbers.real, numbers.imag], axis=-2), FLOAT64)
 
@@ -50,13 +50,13 @@ def _split(numbers: Array) -> Tensor:
 @functools.lru_cache(maxsize=32)
 def _twiddles(length: int, radix: int, lanes: int = 1) -> Tensor:
     groups = np.arange(length // radix).reshape(-1, 1, lanes)
-    return _split(np.exp(-2j * np.pi / length * groups * np.arange(radix)[:, None]))
+    return _split_table(np.exp(-2j * np.pi / length * groups * np.arange(radix)[:, None]))
 
 
 @functools.lru_cache(maxsize=8)
-def _untangling_twiddles(length: int, lanes: int) -> Tensor:
+def _real_spectrum_twiddles(length: int, lanes: int) -> Tensor:
     bins = np.arange(1, max(length // 2, 1) + 1).reshape(-1, lanes)
-    return _split(-0.5j * np.exp(-1j * np.pi / length * bins))
+    return _split_table(-0.5j * np.exp(-1j * np.pi / length * bins))
 
 
 def _pass_twiddles(length: int, radix: int) -> Ref | None:
@@ -82,31 +82,31 @@ class Spectrum(Step):
         self.rows, samples = frames.layout.shape
         self.offset, self.length = frames.layout.offset, frames.length // 2
         loops = frames.layout.axes[0] or ((1, 0),)
-        self.outer, (self.in_series, self.hop) = loops[:-1], loops[-1]
+        self.outer, (self.series_length, self.hop) = loops[:-1], loops[-1]
         self.samples = smaller(samples, frames.length)
         self.is_padded = not provably(samples >= frames.length)
         self.overreads = self.is_padded and not provably(4 * samples >= STAGING_LANES)
-        self.factors = frames.window and _fitted(frames.window, frames.length)
+        self.window_factors = frames.window and _fitted_window(frames.window, frames.length)
         fitting = (n for n in (8, 4, 2) if n * _RADIX <= self.length)
         self.lanes = next((lanes for lanes in fitting if lanes <= target.tier.lanes // 2), 1)
         self.first_radix = min(_RADIX, self.length)
         self.radices = _radices(self.length // self.first_radix)
-        self.band = max(_BAND_SAMPLES // frames.length, 1)
-        self.buffer_bytes = FLOAT64.itemsize * self.band * frames.length
+        self.chunk = max(_CHUNK_SAMPLES // frames.length, 1)
+        self.buffer_bytes = FLOAT64.itemsize * self.chunk * frames.length
         self.scratch = 2 * self.buffer_bytes
-        vector_cycles = _PASS_CYCLES * (3 + len(self.radices)) + _ROOT_CYCLES * (part == MAGNITUDE)
+        vector_cycles = _PASS_CYCLES * (3 + len(self.radices)) + _SQRT_CYCLES * (part == MAGNITUDE)
         self.cycles = estimate(self.rows) * self.length / self.lanes * vector_cycles
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         count = product(count for count, _ in self.outer)
         bins = len(self.kept) if self.kept else self.length + 1
-        for series, part in emitter.periods(rows, self.in_series, count):
+        for series, part in emitter.periods(rows, self.series_length, count):
             start = self.offset + offset_of(series, self.outer)
-            for band in emitter.chunks(part, self.band):
-                source = self.inputs[0].at(start + band.start * self.hop, FLOAT32)
-                first = (series * self.in_series + band.start) * bins
-                self._transform(emitter, source, band.length, first)
-                self.finish(emitter, Block(first, band.length, bins, bins))
+            for chunk in emitter.chunks(part, self.chunk):
+                source = self.inputs[0].at(start + chunk.start * self.hop, FLOAT32)
+                first = (series * self.series_length + chunk.start) * bins
+                self._transform(emitter, source, chunk.length, first)
+                self.finish(emitter, Block(first, chunk.length, bins, bins))
 
     def _transform(self, emitter: Emitter, source: Ref, frames: Size, first_bin: Size) -> None:
         filled, free = (Ref(SCRATCH, at, FLOAT64) for at in (0, self.buffer_bytes))
@@ -121,7 +121,7 @@ class Spectrum(Step):
                 radix=self.first_radix,
                 source=source,
                 target=filled,
-                window=self.factors.at() if self.factors else None,
+                window=self.window_factors.at() if self.window_factors else None,
                 twiddles=_twiddles(length, self.first_radix, lanes).at(),
                 frames=frames,
                 length=length,
@@ -131,7 +131,7 @@ class Spectrum(Step):
         stride = self.first_radix
         for radix in self.radices:
             emitter.call(
-                PassCall(
+                LaterPassCall(
                     lanes=lanes,
                     radix=radix,
                     is_split=True,
@@ -144,21 +144,21 @@ class Spectrum(Step):
                 )
             )
             filled, free, stride = free, filled, stride * radix
-        target, every_bin = _floats_at(self.output, first_bin), free._replace(dtype=FLOAT32)
+        target, all_bins = _floats_at(self.output, first_bin), free._replace(dtype=FLOAT32)
         emitter.call(
-            UntangleCall(
+            RealSpectrumCall(
                 lanes=lanes,
                 part=self.part,
                 source=filled,
-                target=every_bin if self.kept else target,
-                twiddles=_untangling_twiddles(length, lanes).at(),
+                target=all_bins if self.kept else target,
+                twiddles=_real_spectrum_twiddles(length, lanes).at(),
                 frames=frames,
                 length=length,
             )
         )
         if kept := self.kept:
             for frame in emitter.repeat(frames):
-                old = every_bin.advance(frame * (length + 1) + kept.start)._replace(dtype=UINT8)
+                old = all_bins.advance(frame * (length + 1) + kept.start)._replace(dtype=UINT8)
                 new = target.advance(frame * len(kept))._replace(dtype=UINT8)
                 emitter.call(MoveCall(source=old, target=new, count=FLOAT32.itemsize * len(kept)))
 
@@ -179,10 +179,11 @@ class Spectrum(Step):
         emitter.call(call)
 
 
-def _fitted(window: Tensor, length: int) -> Tensor:
-    factors = window.value.ravel()[:length]
+def _fitted_window(window: Tensor, length: int) -> Tensor:
+    window_factors = window.value.ravel()[:length]
     return window.once(
-        ("window", length), lambda: constant(np.pad(factors, (0, length - factors.size)))
+        ("window", length),
+        lambda: constant(np.pad(window_factors, (0, length - window_factors.size))),
     )
 
 
@@ -200,7 +201,7 @@ class _ColumnPass(Step):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         start = rows.start * self.length * self.stride
-        call = PassCall(
+        call = LaterPassCall(
             lanes=self.lanes,
             radix=self.radix,
             is_split=False,
@@ -234,14 +235,14 @@ class Part(Step):
     def __init__(self, source: Tensor, output: Tensor, part: str, tier: Tier) -> None:
         super().__init__([source], output)
         self.kind, self.rows, self.lanes = part, output.size, 2 * tier.lanes
-        self.cycles = estimate(output.size) / tier.lanes * (2 + _ROOT_CYCLES * (part == MAGNITUDE))
+        self.cycles = estimate(output.size) / tier.lanes * (2 + _SQRT_CYCLES * (part == MAGNITUDE))
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         for run in self.cached_parts(emitter, rows, CACHED_ELEMENTS, self.row_multiple):
             source, target = (t.at(run.start, FLOAT32) for t in (self.inputs[0], self.output))
             for lanes in emitter.cases(run.length, (1, self.lanes)):
                 emitter.call(
-                    PartCall(
+                    ExtractPartCall(
                         part=self.kind, lanes=lanes, source=source, target=target, count=run.length
                     )
                 )

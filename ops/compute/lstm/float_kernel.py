@@ -9,7 +9,7 @@ from ...simd.tile import LoopNest
 from ...simd.vector import Pointer, Value, math, select
 from ..normalize.kernel import LongRow
 from .call import FloatCellCall, RowTile
-from .kernel import Cell, Normalizer, Part, cell_nest
+from .kernel import Cell, Chunk, Normalizer, cell_nest
 
 _VARIANCE_EPSILON = 1e-8
 
@@ -25,30 +25,32 @@ class FloatCell(Cell):
         low, high = self.args.low, self.args.high
         return tanh(self.isa, x) if low is None else self.isa.clamp(x, low, high)
 
-    def total(self, gate: int, part: Part, cell: Value | None) -> Value:
-        from_input, from_state = self.sums(gate, part)
+    def total(self, gate: int, chunk: Chunk, cell: Value | None) -> Value:
+        from_input, from_state = self.sums(gate, chunk)
         if cell is None:
             return from_input + from_state
-        weights = self.peephole(self.args.peepholes, gate, part)
+        weights = self.peephole(self.args.peepholes, gate, chunk)
         return math("fmuladd", weights, cell, from_input + from_state)
 
-    def normalizer(self, gate: int, accumulators: Pointer) -> Normalizer:
+    def normalizer(self, gate: int, gate_row: Pointer) -> Normalizer:
         args = self.args
         row, count = LongRow(self.isa, args.units, self.shape.lanes), args.units.astype(FLOAT32)
-        mean = row.sum(accumulators, lambda x: x) / count
-        variance = row.sum(accumulators, lambda x: x - mean, term=lambda x: x * x) / count
+        mean = row.sum(gate_row, lambda x: x) / count
+        variance = row.sum(gate_row, lambda x: x - mean, term=lambda x: x * x) / count
         inverse = 1 / math("sqrt", variance + _VARIANCE_EPSILON)
 
-        def normalize(part: Part, total: Value) -> Value:
-            gain, bias = (part.load(self.of_gate(t, gate)) for t in (args.gains, args.biases))
+        def normalize(chunk: Chunk, total: Value) -> Value:
+            gain, bias = (chunk.load(self.of_gate(t, gate)) for t in (args.gains, args.biases))
             return math("fmuladd", (total - mean) * inverse, gain, bias)
 
         return normalize
 
-    def update(self, cell: Value, admit: Value | None, forget: Value, candidate: Value) -> Value:
-        kept = self._logistic(forget)
-        admitted = 1 - kept if admit is None else self._logistic(admit)
-        return math("fmuladd", admitted, self._activate(candidate), kept * cell)
+    def update(
+        self, cell: Value, input_gate: Value | None, forget: Value, candidate: Value
+    ) -> Value:
+        forget_share = self._logistic(forget)
+        input_share = 1 - forget_share if input_gate is None else self._logistic(input_gate)
+        return math("fmuladd", input_share, self._activate(candidate), forget_share * cell)
 
     def hidden(self, cell: Value, output: Value) -> Value:
         return self._logistic(output) * self._activate(cell)

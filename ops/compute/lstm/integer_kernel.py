@@ -19,7 +19,7 @@ from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, math, scalar, select, unify
 from .call import TIE_GROUP, IntegerCellCall, ProjectionCall, RowTile
-from .kernel import Cell, Normalizer, Part, cell_nest, sweep
+from .kernel import Cell, Chunk, Normalizer, cell_nest, for_each_chunk
 
 _FRACTION_BITS = 10  # of a mean, and of a normalized value
 _SUMMED_LANES = 8
@@ -51,24 +51,24 @@ def _shift_down(value: Value, shift: int) -> Value:
 def _moments(values: Pointer, count: Value, in_fours: bool) -> list[Value]:
     """The sum and the sum of squares. `in_fours` first adds neighbouring squares in 32 bits."""
 
-    def add(accumulators: list[Value], some: Value) -> list[Value]:
-        squares = _product(some, some)
-        if in_fours and some.lanes:
+    def add(sums: list[Value], elements: Value) -> list[Value]:
+        squares = _product(elements, elements)
+        if in_fours and elements.lanes:
             squares = pairwise(Value.__add__, [squares[at::4] for at in range(4)])
-        terms = some.astype(INT64), squares.astype(INT64).resized(some.lanes)
-        return [total + term for total, term in zip(accumulators, terms)]
+        terms = elements.astype(INT64), squares.astype(INT64).resized(elements.lanes)
+        return [total + term for total, term in zip(sums, terms)]
 
-    def add_vector(index: Value, accumulators: list[Value]) -> list[Value]:
-        return add(accumulators, (values + index * _SUMMED_LANES).load(_SUMMED_LANES))
+    def add_vector(index: Value, sums: list[Value]) -> list[Value]:
+        return add(sums, (values + index * _SUMMED_LANES).load(_SUMMED_LANES))
 
     vectors, zero = quotient(count, _SUMMED_LANES), scalar(0, INT64)
-    accumulators = repeat_if_any(vectors, add_vector, [zero.splat(_SUMMED_LANES)] * 2)
-    accumulators = [across_lanes(Value.__add__, total)[0] for total in accumulators]
+    sums = repeat_if_any(vectors, add_vector, [zero.splat(_SUMMED_LANES)] * 2)
+    sums = [across_lanes(Value.__add__, total)[0] for total in sums]
     done = vectors * _SUMMED_LANES
-    return list(repeat_if_any(count - done, lambda at, t: add(t, values[done + at]), accumulators))
+    return list(repeat_if_any(count - done, lambda at, t: add(t, values[done + at]), sums))
 
 
-def _weigh(value: Value, gain: Value, bias: Value, ties_up: Value | None) -> Value:
+def _scale_and_bias(value: Value, gain: Value, bias: Value, ties_up: Value | None) -> Value:
     """In 64 bits, and then without its fraction."""
     exact = value.astype(INT64) * gain.astype(INT64) + bias.astype(INT64)
     sign = exact >> 63 if ties_up is None else select(ties_up, 0, exact >> 63)
@@ -88,52 +88,57 @@ class IntegerCell(Cell):
         first = (gate * len(Rescaling) + which) * fields
         return [self.args.factors[first + at] for at in range(fields)]
 
-    def total(self, gate: int, part: Part, cell: Value | None) -> Value:
-        isa, args, (total, from_state) = self.isa, self.args, self.sums(gate, part)
+    def total(self, gate: int, chunk: Chunk, cell: Value | None) -> Value:
+        isa, args, (total, from_state) = self.isa, self.args, self.sums(gate, chunk)
         terms = [_rescale(isa, from_state, self._factor(gate, Rescaling.STATE))]
         if cell is not None:
-            seen = _product(self.peephole(args.peepholes, gate, part), cell)
-            ties = self.peephole(args.peephole_ties, gate, part).differs(0)
-            terms.append(_rescale(isa, seen, self._factor(gate, Rescaling.PEEPHOLE), ties))
+            peeped = _product(self.peephole(args.peepholes, gate, chunk), cell)
+            ties = self.peephole(args.peephole_ties, gate, chunk).differs(0)
+            terms.append(_rescale(isa, peeped, self._factor(gate, Rescaling.PEEPHOLE), ties))
         for term in terms:
             total = _saturate(isa, total.astype(INT32) + term, INT16)
         return total
 
-    def normalizer(self, gate: int, accumulators: Pointer) -> Normalizer:
+    def normalizer(self, gate: int, gate_row: Pointer) -> Normalizer:
         isa, args, on_arm = self.isa, self.args, self.isa.tier.architecture == "aarch64"
         assert args.least_variances
-        total, squares = _moments(accumulators, args.units, in_fours=on_arm)
+        total, squares = _moments(gate_row, args.units, in_fours=on_arm)
         mean, squared_one = (total << _FRACTION_BITS) / args.units, 1 << 2 * _FRACTION_BITS
         variance = squares * (squared_one / args.units) - mean * mean
         variance = (variance / squared_one).astype(INT32)
         variance = select(variance < 1, args.least_variances[gate], variance)
         multiplier, right = inverse_square_root(isa, variance)
 
-        def normalize(part: Part, total: Value) -> Value:
-            grouped = part.is_below(args.units & -TIE_GROUP) if on_arm else None
-            gain, bias = (part.load(self.of_gate(t, gate)) for t in (args.gains, args.biases))
+        def normalize(chunk: Chunk, total: Value) -> Value:
+            ties_up = chunk.is_below(args.units & -TIE_GROUP) if on_arm else None
+            gain, bias = (chunk.load(self.of_gate(t, gate)) for t in (args.gains, args.biases))
             centred = (total.astype(INT32) << _FRACTION_BITS) - mean.astype(INT32)
-            standard = _rescale(isa, centred, [multiplier, scalar(0, INT32), right], grouped)
-            levels = _weigh(standard, gain, bias, grouped)
+            standard = _rescale(isa, centred, [multiplier, scalar(0, INT32), right], ties_up)
+            quantized = _scale_and_bias(standard, gain, bias, ties_up)
             factor = self._factor(gate, Rescaling.NORMALIZED)
-            return _saturate(isa, _rescale(isa, levels, factor, grouped), INT16)
+            return _saturate(isa, _rescale(isa, quantized, factor, ties_up), INT16)
 
         return normalize
 
-    def update(self, cell: Value, admit: Value | None, forget: Value, candidate: Value) -> Value:
-        kept = logistic(self.isa, forget)
-        admitted = ONE - kept if admit is None else logistic(self.isa, admit)
-        new = _product(admitted, tanh(self.isa, candidate, GATE_INTEGER_BITS))
-        terms = _shift_down(_product(kept, cell), 15), _shift_down(new, 15 + self.integer_bits)
+    def update(
+        self, cell: Value, input_gate: Value | None, forget: Value, candidate: Value
+    ) -> Value:
+        forget_share = logistic(self.isa, forget)
+        input_share = ONE - forget_share if input_gate is None else logistic(self.isa, input_gate)
+        new = _product(input_share, tanh(self.isa, candidate, GATE_INTEGER_BITS))
+        terms = (
+            _shift_down(_product(forget_share, cell), 15),
+            _shift_down(new, 15 + self.integer_bits),
+        )
         return math("sadd.sat", *(term.astype(INT16) for term in terms))
 
     def hidden(self, cell: Value, output: Value) -> Value:
         isa = self.isa
         product = _product(logistic(isa, output), tanh(isa, cell, self.integer_bits))
-        return _saturate(isa, _levels(isa, self.args, product), INT8)
+        return _saturate(isa, _requantize(isa, self.args, product), INT8)
 
 
-def _levels(
+def _requantize(
     isa: Isa, args: IntegerCellCall | ProjectionCall, value: Value, ties_up: Value | None = None
 ) -> Value:
     factor = [args.multiplier, args.left, args.right]
@@ -147,13 +152,13 @@ def integer_cell(isa: Isa, shape: RowTile, coupled: bool, integer_bits: int) -> 
 def rescale_projection(isa: Isa, shape: RowTile) -> LoopNest:
     @tile
     def rescale(args: ProjectionCall) -> None:
-        def finish(part: Part) -> None:
-            ties_up = None if args.ties_up is None else part.is_below(args.ties_up)
-            levels = _levels(isa, args, part.load(args.sums), ties_up)
-            levels = isa.clamp(levels, args.low.astype(INT32), args.high.astype(INT32))
-            part.store(args.target, levels.astype(INT8))
+        def finish(chunk: Chunk) -> None:
+            ties_up = None if args.ties_up is None else chunk.is_below(args.ties_up)
+            quantized = _requantize(isa, args, chunk.load(args.sums), ties_up)
+            quantized = isa.clamp(quantized, args.low.astype(INT32), args.high.astype(INT32))
+            chunk.store(args.target, quantized.astype(INT8))
 
-        sweep(shape, args.count, finish)
+        for_each_chunk(shape, args.count, finish)
 
     def nest(args: ProjectionCall) -> None:
         rescale(args)

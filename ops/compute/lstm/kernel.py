@@ -14,7 +14,7 @@ from .call import CellCall, RowTile
 CANDIDATE, OUTPUT = -2, -1  # from the end, since the input gate may be absent
 
 
-class Part:
+class Chunk:
     """Some vectors of a row, joined into one, so that their long chains of instructions are
     interleaved. Those that would pass the row's end step back."""
 
@@ -37,17 +37,17 @@ class Part:
         return numbers < limit.astype(INT32)
 
 
-def sweep(shape: RowTile, length: Value, body: Callable[[Part], object]) -> None:
+def for_each_chunk(shape: RowTile, length: Value, body: Callable[[Chunk], object]) -> None:
     """The body must bear running twice on an element."""
-    together = shape.lanes * shape.vectors
+    chunk_length = shape.lanes * shape.vectors
 
     def iteration(number: Value, _: None) -> None:
-        body(Part(shape, number, length))
+        body(Chunk(shape, number, length))
 
-    repeat(quotient(length + (together - 1), together), iteration)
+    repeat(quotient(length + (chunk_length - 1), chunk_length), iteration)
 
 
-Normalizer = Callable[[Part, Value], Value]
+Normalizer = Callable[[Chunk, Value], Value]
 
 
 class Cell:
@@ -60,24 +60,26 @@ class Cell:
         assert table
         return table + self.args.units * gate
 
-    def sums(self, gate: int, part: Part) -> list[Value]:
+    def sums(self, gate: int, chunk: Chunk) -> list[Value]:
         start = (self.row * self.gates + gate) * self.args.units
-        return [part.load(sums + start) for sums in (self.args.input_sums, self.args.state_sums)]
+        return [chunk.load(sums + start) for sums in (self.args.input_sums, self.args.state_sums)]
 
-    def peephole(self, table: Pointer | None, gate: int, part: Part) -> Value:
+    def peephole(self, table: Pointer | None, gate: int, chunk: Chunk) -> Value:
         row_stride = self.args.peephole_stride
-        return part.load(
+        return chunk.load(
             self.of_gate(table, gate) + (0 if row_stride is None else self.row * row_stride)
         )
 
-    def total(self, gate: int, part: Part, cell: Value | None) -> Value:
+    def total(self, gate: int, chunk: Chunk, cell: Value | None) -> Value:
         """The gate before normalization and activation. It sees the cell, if that is given."""
         raise NotImplementedError
 
-    def normalizer(self, gate: int, accumulators: Pointer) -> Normalizer:
+    def normalizer(self, gate: int, gate_row: Pointer) -> Normalizer:
         raise NotImplementedError
 
-    def update(self, cell: Value, admit: Value | None, forget: Value, candidate: Value) -> Value:
+    def update(
+        self, cell: Value, input_gate: Value | None, forget: Value, candidate: Value
+    ) -> Value:
         """From the gates before their activations, to the cell before its clip."""
         raise NotImplementedError
 
@@ -90,38 +92,44 @@ def cell_nest(isa: Isa, shape: RowTile, coupled: bool, arithmetic: Callable[...,
 
     @tile
     def advance(args: CellCall, row: Value) -> None:
-        own, start = arithmetic(isa, shape, args, len(gates), row), row * args.units
-        before, after, hidden = args.cell + start, args.new_cell + start, args.hidden + start
+        ops, start = arithmetic(isa, shape, args, len(gates), row), row * args.units
+        old_cell, new_cell, hidden = args.cell + start, args.new_cell + start, args.hidden + start
 
-        def total(gate: int, part: Part, cell: Value) -> Value:
-            peeps = args.peepholes is not None and gate != gates[CANDIDATE]
-            return own.total(gate, part, cell if peeps else None)
+        def total(gate: int, chunk: Chunk, cell: Value) -> Value:
+            has_peephole = args.peepholes is not None and gate != gates[CANDIDATE]
+            return ops.total(gate, chunk, cell if has_peephole else None)
 
-        def update(part: Part, accumulators: list[Value]) -> Value:
-            cell = own.update(
-                part.load(before), None if coupled else accumulators[0], *accumulators[-2:]
-            )
+        def update(chunk: Chunk, totals: list[Value]) -> Value:
+            cell = ops.update(chunk.load(old_cell), None if coupled else totals[0], *totals[-2:])
             cell = isa.clamp(cell, *(v.astype(cell.dtype) for v in (args.cell_low, args.cell_high)))
-            part.store(after, cell)
+            chunk.store(new_cell, cell)
             return cell
 
-        def in_one_go(part: Part) -> None:
-            cell = update(part, [total(gate, part, part.load(before)) for gate in gates[:OUTPUT]])
-            part.store(hidden, own.hidden(cell, total(gates[OUTPUT], part, cell)))
+        def whole_cell(chunk: Chunk) -> None:
+            cell = update(
+                chunk, [total(gate, chunk, chunk.load(old_cell)) for gate in gates[:OUTPUT]]
+            )
+            chunk.store(hidden, ops.hidden(cell, total(gates[OUTPUT], chunk, cell)))
 
-        def normalized(gate: int, cell: Pointer) -> Callable[[Part], Value]:
-            kept = own.of_gate(args.scratch, gate)
-            sweep(shape, args.units, lambda p: p.store(kept, total(gate, p, p.load(cell))))
-            normalize = own.normalizer(gate, kept)
-            return lambda part: normalize(part, part.load(kept))
+        def normalized(gate: int, cell: Pointer) -> Callable[[Chunk], Value]:
+            gate_row = ops.of_gate(args.scratch, gate)
+            for_each_chunk(
+                shape, args.units, lambda p: p.store(gate_row, total(gate, p, p.load(cell)))
+            )
+            normalize = ops.normalizer(gate, gate_row)
+            return lambda chunk: normalize(chunk, chunk.load(gate_row))
 
         if args.gains is None:
-            sweep(shape, args.units, in_one_go)
+            for_each_chunk(shape, args.units, whole_cell)
             return
-        early = [normalized(gate, before) for gate in gates[:OUTPUT]]
-        sweep(shape, args.units, lambda part: update(part, [gate(part) for gate in early]))
-        output = normalized(gates[OUTPUT], after)
-        sweep(shape, args.units, lambda p: p.store(hidden, own.hidden(p.load(after), output(p))))
+        cell_gates = [normalized(gate, old_cell) for gate in gates[:OUTPUT]]
+        for_each_chunk(
+            shape, args.units, lambda chunk: update(chunk, [gate(chunk) for gate in cell_gates])
+        )
+        output = normalized(gates[OUTPUT], new_cell)
+        for_each_chunk(
+            shape, args.units, lambda p: p.store(hidden, ops.hidden(p.load(new_cell), output(p)))
+        )
 
     def nest(args: CellCall) -> None:
         for row in range(args.rows):

@@ -12,14 +12,14 @@ from ..call import (
     MaybeReal,
 )
 
-STAGGERED_ELEMENTS = 2048  # a softmax takes rows together until they have more
+GROUP_ELEMENTS = 2048  # a softmax takes rows together until they have more
 
 
 class NormalizeCall(Call, builder="kernel.rows"):
     """A function of `kernels.normalization`, with whichever of these parameters it has."""
 
     function: str
-    short: int
+    short_width: int
     lanes: int
     source: Address
     target: Address

@@ -13,7 +13,7 @@ from ...simd.vector import Pointer, Value, math, maximum, repeat, scalar
 from ..elementwise.kernel import store_row
 from . import softmax_kernel
 from .call import NormalizeCall
-from .rows_kernel import LongRow, Row, ShortRows, above_lowest
+from .rows_kernel import LongRow, Row, ShortRows, add_lowest
 
 
 def _l2_norm(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
@@ -30,11 +30,13 @@ def _quantized_l2_norm(
     squares = row.sum(source, centred, term=lambda x: x * x)
     multiplier, right = fixed_point.inverse_square_root(isa, squares)
     # The reference scales by 128 at different points for the two types, so they round differently.
-    early = 0 if source.dtype == INT8 else 7
+    early_shift = 0 if source.dtype == INT8 else 7
 
     def normalized(x: Value) -> Value:
-        levels = fixed_point.rescale(isa, centred(x) << early, multiplier, 7 - early - right)
-        return above_lowest(isa, levels + 128, target)
+        quantized = fixed_point.rescale(
+            isa, centred(x) << early_shift, multiplier, 7 - early_shift - right
+        )
+        return add_lowest(isa, quantized + 128, target)
 
     row.map(source, normalized, target)
 
@@ -68,23 +70,23 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
     "l2_norm": _l2_norm,
     "local_response": _local_response,
     "quantized_softmax": softmax_kernel.quantized_softmax,
-    "short_softmax": softmax_kernel.short_softmax,
+    "short_softmax": softmax_kernel.int16_softmax,
     "quantized_log_softmax": softmax_kernel.quantized_log_softmax,
     "quantized_l2_norm": _quantized_l2_norm,
 }
 
 
-def rows(isa: Isa, function: str, short: int, lanes: int) -> LoopNest:
+def rows(isa: Isa, function: str, short_width: int, lanes: int) -> LoopNest:
     """`short` is the width, if rows go side by side. Then there are at least `lanes` of them."""
-    if function == "softmax" and not short:
-        return softmax_kernel.staggered_softmax(isa, lanes)
-    if function == "quantized_softmax" and not short:
-        return softmax_kernel.staggered_quantized_softmax(isa, lanes)
-    group = lanes if short else 1
+    if function == "softmax" and not short_width:
+        return softmax_kernel.grouped_softmax(isa, lanes)
+    if function == "quantized_softmax" and not short_width:
+        return softmax_kernel.grouped_quantized_softmax(isa, lanes)
+    group = lanes if short_width else 1
 
     @tile
     def normalize(args: NormalizeCall, first_row: Value) -> None:
-        row = ShortRows(short, lanes) if short else LongRow(isa, args.width, lanes)
+        row = ShortRows(short_width, lanes) if short_width else LongRow(isa, args.width, lanes)
         start = first_row * args.width
         _FUNCTIONS[function](isa, args, row, args.source + start, args.target + start)
 

@@ -32,8 +32,8 @@ class LongRow:
         def step(index: Value, best: Value) -> Value:
             return larger(best, (source + index * self.lanes).load(self.lanes))
 
-        ending = (source + (self.width - self.lanes)).load(self.lanes)
-        best = repeat_if_any(self.leading, step, ending)
+        tail = (source + (self.width - self.lanes)).load(self.lanes)
+        best = repeat_if_any(self.leading, step, tail)
         if best.dtype.kind == "f":
             return across_lanes(larger, best)[0]
         name = f"llvm.vector.reduce.{'u' if best.dtype.kind == 'u' else 's'}max.{type_suffix(best)}"
@@ -55,12 +55,12 @@ class LongRow:
                 (keep + index * self.lanes).store(value)
             return add(accumulators, term(value))
 
-        unseen = (self.width - self.leading * self.lanes).astype(INT32)
-        is_unseen = vector(range(self.lanes)[::-1], INT32) < unseen
-        ending = function((source + (self.width - self.lanes)).load(self.lanes))
-        accumulators = repeat_if_any(self.leading, step, select(is_unseen, term(ending), 0))
+        remainder = (self.width - self.leading * self.lanes).astype(INT32)
+        is_new = vector(range(self.lanes)[::-1], INT32) < remainder
+        tail = function((source + (self.width - self.lanes)).load(self.lanes))
+        accumulators = repeat_if_any(self.leading, step, select(is_new, term(tail), 0))
         if keep:  # only now, since it overlaps the others and `keep` may be the source
-            (keep + (self.width - self.lanes)).store(ending)
+            (keep + (self.width - self.lanes)).store(tail)
         return across_lanes(add, accumulators)[0]
 
     def map(self, source: Pointer, function: Function, target: Pointer) -> None:
@@ -78,8 +78,8 @@ class ShortRows:
 
     def _columns(self, source: Pointer) -> list[Value]:
         if source not in self._kept:
-            whole = source.load(self.width * self.lanes)
-            self._kept[source] = [whole[column :: self.width] for column in range(self.width)]
+            loaded = source.load(self.width * self.lanes)
+            self._kept[source] = [loaded[column :: self.width] for column in range(self.width)]
         return self._kept[source]
 
     def maximum(self, source: Pointer) -> Value:
@@ -107,7 +107,7 @@ class ShortRows:
 Row = LongRow | ShortRows
 
 
-def above_lowest(isa: Isa, levels: Value, target: Pointer) -> Value:
+def add_lowest(isa: Isa, quantized: Value, target: Pointer) -> Value:
     if target.dtype == INT16:
-        return isa.to_shorts([levels + limits(INT16)[0]], None, None)
-    return isa.saturate_to_bytes([levels], None) + (128 if target.dtype == INT8 else 0)
+        return isa.to_shorts([quantized + limits(INT16)[0]], None, None)
+    return isa.saturate_to_bytes([quantized], None) + (128 if target.dtype == INT8 else 0)

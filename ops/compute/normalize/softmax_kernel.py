@@ -15,17 +15,17 @@ from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, math, maximum, minimum, on_stack, repeat, scalar, select
 from ..elementwise.int16_kernel import along
-from .call import STAGGERED_ELEMENTS, NormalizeCall
-from .rows_kernel import Function, LongRow, Row, above_lowest, unchanged
+from .call import GROUP_ELEMENTS, NormalizeCall
+from .rows_kernel import Function, LongRow, Row, add_lowest, unchanged
 
-_STAGGERED_ROWS = 16
+_GROUP_ROWS = 16
 
 
 def _softmax_phases(isa: Isa, args: NormalizeCall, row: Row) -> list[Callable[..., Any]]:
     """Each takes a row's source and target, and what the one before gave."""
 
-    def exponentiate(source: Pointer, target: Pointer, peak: Value) -> Any:
-        return 1 / row.sum(source, lambda x: decay(isa, x - peak, args.beta), target)
+    def exponentiate(source: Pointer, target: Pointer, row_max: Value) -> Any:
+        return 1 / row.sum(source, lambda x: decay(isa, x - row_max, args.beta), target)
 
     return [
         lambda source, target, _: row.maximum(source),
@@ -40,16 +40,18 @@ def softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Po
         result = phase(source, target, result)
 
 
-def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, peak: Value) -> Value:
+def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, row_max: Value) -> Value:
     """In Q12.19, saturated. The powers stay in `scratch`, if there is one."""
     powers = args.powers
     assert powers
-    return _total(
-        row, source, lambda x: look_up_lanes(powers, (x - peak - 1).view("uint8")), args.scratch
+    return _saturating_sum(
+        row, source, lambda x: look_up_lanes(powers, (x - row_max - 1).view("uint8")), args.scratch
     )
 
 
-def _total(row: Row, source: Pointer, power: Function, keep: Pointer | None = None) -> Value:
+def _saturating_sum(
+    row: Row, source: Pointer, power: Function, keep: Pointer | None = None
+) -> Value:
     def term(power: Value) -> Value:
         return power.view(UINT32) + (1 << 11) >> 12  # type: ignore[no-any-return]
 
@@ -57,7 +59,7 @@ def _total(row: Row, source: Pointer, power: Function, keep: Pointer | None = No
     return minimum(total, fixed_point.INT32_MAX).view(INT32)
 
 
-def _dividing_by(isa: Isa, total: Value, target: Pointer) -> tuple[Value, Value]:
+def _reciprocal(isa: Isa, total: Value, target: Pointer) -> tuple[Value, Value]:
     """The multiplier and the shift from a power to its probability."""
     inverse, shift = fixed_point.reciprocal(isa, total)
     # From Q0.31 over Q12.19 to the output's bits, keeping one more to round with.
@@ -66,7 +68,7 @@ def _dividing_by(isa: Isa, total: Value, target: Pointer) -> tuple[Value, Value]
 
 def _probability(isa: Isa, target: Pointer, inverse: Value, shift: Value, power: Value) -> Value:
     doubled = fixed_point.times(isa, power, inverse) >> shift
-    return above_lowest(isa, fixed_point.shift_half_up(isa, doubled, scalar(1, INT32)), target)
+    return add_lowest(isa, fixed_point.shift_half_up(isa, doubled, scalar(1, INT32)), target)
 
 
 def quantized_softmax(
@@ -75,28 +77,30 @@ def quantized_softmax(
     total = _sum_of_powers(args, row, source, row.maximum(source))
     assert args.scratch
     row.map(
-        args.scratch, partial(_probability, isa, target, *_dividing_by(isa, total, target)), target
+        args.scratch, partial(_probability, isa, target, *_reciprocal(isa, total, target)), target
     )
 
 
-def short_softmax(
+def int16_softmax(
     isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
     """The exponentials wait in the target, in Q15."""
-    powers, reciprocals, peak = args.powers, args.reciprocals, row.maximum(source).astype(INT32)
+    powers, reciprocals, row_max = args.powers, args.reciprocals, row.maximum(source).astype(INT32)
     assert powers and reciprocals
 
-    def on_curve(curve: Pointer, position: Value) -> Value:
-        return along(isa, curve, isa.to_shorts([position], None, None))
+    def look_up_table(table: Pointer, position: Value) -> Value:
+        return along(isa, table, isa.to_shorts([position], None, None))
 
     def power(x: Value) -> Value:
         factor = (v.astype(INT32).splat(x.lanes) for v in (args.multiplier, args.left, args.right))
-        return on_curve(powers, isa.rescale(x.astype(INT32) - peak, *factor) + limits(INT16)[1])
+        return look_up_table(
+            powers, isa.rescale(x.astype(INT32) - row_max, *factor) + limits(INT16)[1]
+        )
 
     total = row.sum(source, power, target, lambda x: x.astype(INT32))
     zeros = maximum(fixed_point.leading_zeros(total), 1)
     one_to_two = ((total << zeros - 1).view(UINT32) + (1 << 13) >> 14).view(INT32)  # in Q16
-    inverse = on_curve(reciprocals, (one_to_two - (3 << 15)).splat(1)).astype(INT32)
+    inverse = look_up_table(reciprocals, (one_to_two - (3 << 15)).splat(1)).astype(INT32)
     inverse, shift = inverse if total.lanes else inverse[0], 31 - zeros
 
     def probability(x: Value) -> Value:
@@ -106,37 +110,37 @@ def short_softmax(
 
 
 def log_softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
-    peak = row.maximum(source)
-    log_sum = natural_log(row.sum(source, lambda x: exp_of_negative(isa, x - peak)))
-    row.map(source, lambda x: x - peak - log_sum, target)
+    row_max = row.maximum(source)
+    log_sum = natural_log(row.sum(source, lambda x: exp_of_negative(isa, x - row_max)))
+    row.map(source, lambda x: x - row_max - log_sum, target)
 
 
 def quantized_log_softmax(
     isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
-    peak = row.maximum(source)
-    log_sum = fixed_point.logarithm(isa, _sum_of_powers(args, row, source, peak))
+    row_max = row.maximum(source)
+    log_sum = fixed_point.logarithm(isa, _sum_of_powers(args, row, source, row_max))
     # Differences at or below the cutoff would take the result out of Q5.26.
     inverse = (value.astype(INT32) for value in (args.inverse, args.inverse_exponent))
     cutoff = fixed_point.rescale(isa, log_sum - fixed_point.INT32_MAX - 1, *inverse)
     cutoff = maximum(cutoff, -args.reach.astype(INT32))
 
     def log_probability(x: Value) -> Value:
-        difference = x.astype(INT32) - peak.astype(INT32)
+        difference = x.astype(INT32) - row_max.astype(INT32)
         shifted = difference << args.left.astype(INT32)
         exponent = fixed_point.times(isa, shifted, args.multiplier.astype(INT32))
-        levels = fixed_point.shift_down(isa, exponent - log_sum, 26 - 4) + 255
-        return above_lowest(isa, select(difference > cutoff, levels, 0), target)
+        quantized = fixed_point.shift_down(isa, exponent - log_sum, 26 - 4) + 255
+        return add_lowest(isa, select(difference > cutoff, quantized, 0), target)
 
     row.map(source, log_probability, target)
 
 
-def staggered_softmax(isa: Isa, lanes: int) -> LoopNest:
+def grouped_softmax(isa: Isa, lanes: int) -> LoopNest:
     """Each phase waits for a reduction. So several rows go through one phase before the next."""
 
     @tile
     def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
-        results = on_stack(FLOAT32, _STAGGERED_ROWS)
+        results = on_stack(FLOAT32, _GROUP_ROWS)
 
         def apply(phase: Callable[..., Any], number: Value, _: None) -> None:
             start = (first_row + number) * args.width
@@ -150,35 +154,35 @@ def staggered_softmax(isa: Isa, lanes: int) -> LoopNest:
     return _in_groups(normalize)
 
 
-def staggered_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
+def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
     """Likewise, and the rows of a group share one vector's long chain of a reciprocal."""
 
     @tile
     def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
         row, powers, scratch = LongRow(isa, args.width, lanes), args.powers, args.scratch
-        peaks, accumulators, inverses, shifts = (on_stack(INT32, _STAGGERED_ROWS) for _ in range(4))
+        maxima, totals, inverses, shifts = (on_stack(INT32, _GROUP_ROWS) for _ in range(4))
         sources, targets = (rows + first_row * args.width for rows in (args.source, args.target))
         assert powers and scratch
 
-        def find_peak(number: Value, _: None) -> None:
-            (peaks + number).store(row.maximum(sources + number * args.width).astype(INT32))
+        def find_max(number: Value, _: None) -> None:
+            (maxima + number).store(row.maximum(sources + number * args.width).astype(INT32))
 
         def exponentiate(number: Value, _: None) -> None:
             # Indices that come straight from memory are cheaper than lanes of a vector.
             source, kept = sources + number * args.width, scratch + number * args.width
-            at_zero = (powers + (255 - peaks[number])).disguised()
+            at_zero = (powers + (255 - maxima[number])).disguised()
 
             def look_up(start: Value) -> None:
-                levels, into = (source + start).disguised(), (kept + start).disguised()
+                quantized, into = (source + start).disguised(), (kept + start).disguised()
                 for first in range(0, lanes, 4):
-                    places = range(first, min(first + 4, lanes))
-                    for at, power in [(at, at_zero[levels[at]]) for at in places]:
+                    positions = range(first, min(first + 4, lanes))
+                    for at, power in [(at, at_zero[quantized[at]]) for at in positions]:
                         (into + at).store(power)
 
             cover(args.width, lanes, look_up)
 
         def add_up(number: Value, _: None) -> None:
-            (accumulators + number).store(_total(row, scratch + number * args.width, unchanged))
+            (totals + number).store(_saturating_sum(row, scratch + number * args.width, unchanged))
 
         def divide(number: Value, _: None) -> None:
             probability = partial(_probability, isa, targets, inverses[number], shifts[number])
@@ -186,12 +190,12 @@ def staggered_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
 
         def invert(vector: Value, _: None) -> None:
             at = vector * isa.lanes
-            inverse, shift = _dividing_by(isa, (accumulators + at).load(isa.lanes), targets)
+            inverse, shift = _reciprocal(isa, (totals + at).load(isa.lanes), targets)
             (inverses + at).store(inverse)
             (shifts + at).store(shift)
 
-        accumulators.store(scalar(1, INT32).splat(_STAGGERED_ROWS))
-        for phase in find_peak, exponentiate, add_up:
+        totals.store(scalar(1, INT32).splat(_GROUP_ROWS))
+        for phase in find_max, exponentiate, add_up:
             repeat(count, phase)
         repeat(quotient(count + (isa.lanes - 1), isa.lanes), invert)
         repeat(count, divide)
@@ -201,7 +205,7 @@ def staggered_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
 
 def _in_groups(normalize: Callable[..., None]) -> LoopNest:
     def nest(args: NormalizeCall) -> None:
-        group = min(STAGGERED_ELEMENTS // args.width + 1, _STAGGERED_ROWS)
+        group = min(GROUP_ELEMENTS // args.width + 1, _GROUP_ROWS)
         for first_row in range(0, args.rows, group):
             normalize(args, first_row, min(group, args.rows - first_row))
 

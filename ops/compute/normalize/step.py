@@ -12,7 +12,7 @@ from ...core.tensor import SCRATCH, Tensor
 from ...target.tiers import Target
 from ..emitter import Emitter
 from ..step import Block, Step
-from .call import STAGGERED_ELEMENTS, NormalizeCall
+from .call import GROUP_ELEMENTS, NormalizeCall
 
 
 class Rows(Step):
@@ -28,9 +28,9 @@ class Rows(Step):
         self.function, self.parameters, self.kind = function, parameters, function.replace("_", " ")
         self.dtype, self.output_type = node.inputs[0].dtype, node.output.dtype
         self.width = node.output.shape[-1]
-        self.short = fixed_or(self.width, 0) if provably(self.width < self.short_below) else 0
+        self.short_width = fixed_or(self.width, 0) if provably(self.width < self.short_below) else 0
         self.rows = product(node.output.shape[:-1])
-        self.row_multiple = target.tier.lanes if self.short else 1
+        self.row_multiple = target.tier.lanes if self.short_width else 1
         self.cycles = cycles * estimate(node.output.size) / target.tier.lanes
         self.cycles += 40 * estimate(self.rows) / self.row_multiple
         self.lane_choices = [1, 4, 16] if varies(self.width) else [1, 4, 8, 16]
@@ -42,14 +42,14 @@ class Rows(Step):
             ]
         elif self.dtype == INT16 and target.tier.lanes == 16 and fixed_or(self.width, 0) > 64:
             self.lane_choices.append(32)  # a whole register, for which curves need no gather
-        self.scratch = 4 * (self.width + STAGGERED_ELEMENTS) if "scratch" in parameters else 0
+        self.scratch = 4 * (self.width + GROUP_ELEMENTS) if "scratch" in parameters else 0
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         in_place = source is self.inputs[0] and self.dtype == self.output_type
-        return in_place and provably(width == self.width) and not self.short
+        return in_place and provably(width == self.width) and not self.short_width
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        if self.short:
+        if self.short_width:
             choices = emitter.cases(rows.length, (1, self.row_multiple))
         else:
             # Floats hide latencies with a second vector. Bytes hide them among several rows.
@@ -59,7 +59,7 @@ class Rows(Step):
         for lanes in choices:
             call = NormalizeCall(
                 function=self.function,
-                short=self.short,
+                short_width=self.short_width,
                 lanes=lanes,
                 source=self.inputs[0].at(start, self.dtype),
                 target=self.output.at(start, self.output_type),

@@ -14,7 +14,7 @@ from ..call import (
     Number,
 )
 
-NO_FACTOR_YET = 1 << 62  # where a quantized product starts
+EMPTY_PRODUCT = 1 << 62  # where a quantized product starts
 
 
 class ReduceCall(Call):
@@ -38,7 +38,7 @@ class NarrowPixels(NamedTuple):
 
     channels: int
     stride: int
-    together: int
+    pixels: int
 
 
 class ReduceWindowsCall(ReduceCall, builder="kernel.reduce_windows"):

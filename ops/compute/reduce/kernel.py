@@ -22,7 +22,7 @@ from ...simd.vector import (
     when,
 )
 from .call import (
-    NO_FACTOR_YET,
+    EMPTY_PRODUCT,
     NarrowPixels,
     ReduceCall,
     ReduceRowsCall,
@@ -31,41 +31,41 @@ from .call import (
 )
 
 Taps = tuple[int, int]
-_TAPS_AT_ONCE = 4
+_UNROLLED_COLUMNS = 4
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
-    "sum": lambda total, value: total + value,
-    "squares": lambda total, value: total + value * value,
-    "product": lambda total, value: total * value,
+    "sum": lambda accumulator, value: accumulator + value,
+    "squares": lambda accumulator, value: accumulator + value * value,
+    "product": lambda accumulator, value: accumulator * value,
     "max": maximum,
     "min": minimum,
 }
 
 
-def _keep(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
-    return total
+def _unchanged(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
+    return accumulator
 
 
 def _average(
-    isa: Isa, args: ReduceCall, total: Value, count: Value, precision: str = "float32"
+    isa: Isa, args: ReduceCall, accumulator: Value, count: Value, precision: str = "float32"
 ) -> Value:
-    if total.dtype != INT32:
-        return total / count.astype(total.dtype)
+    if accumulator.dtype != INT32:
+        return accumulator / count.astype(accumulator.dtype)
     # Levels round half away from zero. The extra half keeps the reciprocal's error harmless.
-    real, nudge = total.astype(precision), (count >> 1).astype(precision) + 0.5
+    real, nudge = accumulator.astype(precision), (count >> 1).astype(precision) + 0.5
     nudged = real + (math("copysign", nudge, real) if args.source.dtype.kind == "i" else nudge)
     return (nudged * (1 / count.astype(precision))).astype(INT32)
 
 
-def _rescale(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
+def _rescale(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
     offset, multiplier, left, right, zero_point = (
-        value.astype(INT32).splat(total.lanes)
+        value.astype(INT32).splat(accumulator.lanes)
         for value in (args.offset, args.multiplier, args.shift_left, args.shift_right, args.zero)
     )
-    return isa.rescale(total - offset, multiplier, left, right) + zero_point
+    return isa.rescale(accumulator - offset, multiplier, left, right) + zero_point
 
 
-def _root_of_average(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
-    return math("sqrt", total / count.astype(total.dtype))
+def _root_of_average(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
+    return math("sqrt", accumulator / count.astype(accumulator.dtype))
 
 
 def _scaled_product(args: ReduceCall, product: Value) -> Value:
@@ -74,18 +74,18 @@ def _scaled_product(args: ReduceCall, product: Value) -> Value:
     return (nudged >> args.shift_right).astype(INT32)
 
 
-def _quantized_product(args: ReduceCall, total: Value, value: Value) -> Value:
-    levels = value.astype(INT64) - args.offset
-    product = _scaled_product(args, total * levels).astype(INT64)
-    return select(total.equals(NO_FACTOR_YET), levels, product)  # type: ignore[no-any-return]
+def _quantized_product(args: ReduceCall, accumulator: Value, value: Value) -> Value:
+    factor = value.astype(INT64) - args.offset
+    product = _scaled_product(args, accumulator * factor).astype(INT64)
+    return select(accumulator.equals(EMPTY_PRODUCT), factor, product)  # type: ignore[no-any-return]
 
 
-def _rescale_product(isa: Isa, args: ReduceCall, total: Value, count: Value) -> Value:
-    return (_scaled_product(args, total) + args.zero.astype(INT32)).astype(INT64)
+def _rescale_product(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
+    return (_scaled_product(args, accumulator) + args.zero.astype(INT32)).astype(INT64)
 
 
 FINISHES: dict[str, Callable[[Isa, ReduceCall, Value, Value], Value]] = {
-    "keep": _keep,
+    "keep": _unchanged,
     "average": _average,
     "long_average": partial(_average, precision="float64"),
     "root_of_average": _root_of_average,
@@ -105,19 +105,19 @@ class _Reducer:
         if self.sums:
             self.dtype = np.dtype(dispatch(self.stored, floats="f4", quantized="i4", integers="i8"))
         self.initial = args.initial.astype(self.dtype)
-        self.counts_repeats = combine not in ("max", "min")
+        self.is_not_idempotent = combine not in ("max", "min")
 
-    def add(self, total: Value, values: list[Value]) -> Value:
+    def add(self, accumulator: Value, values: list[Value]) -> Value:
         if self.sums:
             wide = INT16 if self.stored in BYTES else self.dtype
             subtotal = pairwise(self.combine, [value.astype(wide) for value in values])
-            return total + subtotal.astype(self.dtype)
+            return accumulator + subtotal.astype(self.dtype)
         for value in values:  # in order, so that a NaN is passed over
-            total = self.combine(total, value)
-        return total
+            accumulator = self.combine(accumulator, value)
+        return accumulator
 
-    def store(self, target: Pointer, total: Value, count: Value) -> None:
-        result = self.finish(self.isa, self.args, total, count)
+    def store(self, target: Pointer, accumulator: Value, count: Value) -> None:
+        result = self.finish(self.isa, self.args, accumulator, count)
         low, high = self.args.low, self.args.high
         if self.sums and self.stored in BYTES and result.lanes >= 8:
             target.store(self.isa.to_bytes([result], scalar(0, INT64), low, high))
@@ -128,7 +128,7 @@ class _Reducer:
             target.store(result.astype(self.stored))
 
 
-def _planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value | None]:
+def _input_planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value | None]:
     """The first plane of inputs for a plane of outputs, and how many it reads of a volume."""
     if args.depth is None:
         return output, None
@@ -145,7 +145,7 @@ class _Windows:
         self, args: ReduceWindowsCall, reducer: _Reducer, row: Value, unrolled: Taps | None
     ) -> None:
         self.args, self.reducer, self.unrolled = args, reducer, unrolled
-        plane, self.planes = _planes(args, row / args.output_height)
+        plane, self.planes = _input_planes(args, row / args.output_height)
         self.row_stride = args.width * args.source_stride
         self.image = args.source + plane * args.height * self.row_stride + args.first_channel
         self.target = (
@@ -162,38 +162,38 @@ class _Windows:
 
         def reduce_by(method: Callable[..., Value], count: Value) -> None:
             def reduce_block(channel: Value) -> None:
-                total = method(self.image + channel, left, columns, block)
-                self.reducer.store(target + channel, total, count)
+                accumulator = method(self.image + channel, left, columns, block)
+                self.reducer.store(target + channel, accumulator, count)
 
             cover(args.stop_channel - args.first_channel, block, reduce_block)
 
-        self._choose(columns, reduce_by)
+        self._dispatch(columns, reduce_by)
 
-    def neighbours(self, x: Value, narrow: NarrowPixels) -> None:
+    def narrow_pixels(self, x: Value, narrow: NarrowPixels) -> None:
         """Reduces at every position as if the stride were 1, and keeps what the stride meets."""
-        args, (channels, stride, together) = self.args, narrow
-        kept = [at * stride * channels + n for at in range(together) for n in range(channels)]
+        args, (channels, stride, pixels) = self.args, narrow
+        kept = [at * stride * channels + n for at in range(pixels) for n in range(channels)]
 
         def reduce_by(method: Callable[..., Value], count: Value) -> None:
-            left, lanes = x * stride - args.left, together * stride * channels
-            total = method(self.image, left, args.window_width, lanes).shuffle(kept)
-            self.reducer.store(self.target + x * channels, total, count)
+            left, lanes = x * stride - args.left, pixels * stride * channels
+            accumulator = method(self.image, left, args.window_width, lanes).shuffle(kept)
+            self.reducer.store(self.target + x * channels, accumulator, count)
 
-        self._choose(args.window_width, reduce_by)
+        self._dispatch(args.window_width, reduce_by)
 
-    def _choose(self, columns: Value, reduce_by: Callable[..., None]) -> None:
+    def _dispatch(self, columns: Value, reduce_by: Callable[..., None]) -> None:
         """An unrolled window repeats the edge in place of padding, which only a sum notices."""
         needs_loops = scalar(not self.unrolled, BOOL)
         if self.unrolled:
-            if self.reducer.counts_repeats:
-                needs_loops = self._missing(columns) > 0
+            if self.reducer.is_not_idempotent:
+                needs_loops = self._padded_taps(columns) > 0
             with when(~needs_loops):
-                reduce_by(self._in_one_go, scalar(self.unrolled[0] * self.unrolled[1], INT64))
-        if self.reducer.counts_repeats or not self.unrolled:
+                reduce_by(self._unrolled_window, scalar(self.unrolled[0] * self.unrolled[1], INT64))
+        if self.reducer.is_not_idempotent or not self.unrolled:
             with when(needs_loops):
-                reduce_by(self._in_loops, self._count(columns))
+                reduce_by(self._looped_window, self._count(columns))
 
-    def _missing(self, columns: Value) -> Value:
+    def _padded_taps(self, columns: Value) -> Value:
         return self.args.window_height * self.args.window_width - self.rows * columns
 
     def _count(self, columns: Value) -> Value:
@@ -201,46 +201,48 @@ class _Windows:
             return self.args.window_height * self.args.window_width
         return self.rows * columns * (1 if self.planes is None else self.planes)
 
-    def _start(self, columns: Value, lanes: int) -> Value:
+    def _initial(self, columns: Value, lanes: int) -> Value:
         """The total of what lies outside the image."""
         start = self.reducer.initial
         if self.args.fill is not None:
-            fill, missing = self.args.fill.astype(start.dtype), self._missing(columns)
+            fill, missing = self.args.fill.astype(start.dtype), self._padded_taps(columns)
             if self.reducer.sums:
                 fill *= missing.astype(start.dtype)
             start = select(missing > 0, self.reducer.combine(start, fill), start)
         return start.splat(lanes)
 
-    def _in_one_go(self, image: Pointer, left: Value, columns: Value, lanes: int) -> Value:
+    def _unrolled_window(self, image: Pointer, left: Value, columns: Value, lanes: int) -> Value:
         args, clamp = self.args, self.reducer.isa.clamp
         assert self.unrolled
         ys = [clamp(self.top + y, 0, args.height - 1) for y in range(self.unrolled[0])]
         xs = [clamp(left + x, 0, args.width - 1) for x in range(self.unrolled[1])]
         taps = [image + y * self.row_stride + x * args.source_stride for y in ys for x in xs]
-        return self.reducer.add(self._start(columns, lanes), [tap.load(lanes) for tap in taps])
+        return self.reducer.add(self._initial(columns, lanes), [tap.load(lanes) for tap in taps])
 
-    def _in_loops(self, image: Pointer, left: Value, columns: Value, lanes: int) -> Value:
+    def _looped_window(self, image: Pointer, left: Value, columns: Value, lanes: int) -> Value:
         args, row_stride = self.args, self.row_stride
         corner = image + self.first_y * row_stride + maximum(left, 0) * args.source_stride
 
-        def add_row(corner: Pointer, y: Value, total: Value) -> Value:
-            def add(start: Value, taps: int, total: Value) -> Value:
+        def add_row(corner: Pointer, y: Value, accumulator: Value) -> Value:
+            def add(start: Value, taps: int, accumulator: Value) -> Value:
                 first = corner + y * row_stride + start * args.source_stride
                 loads = [(first + tap * args.source_stride).load(lanes) for tap in range(taps)]
-                return self.reducer.add(total, loads)
+                return self.reducer.add(accumulator, loads)
 
-            groups = quotient(columns, _TAPS_AT_ONCE)
-            done = groups * _TAPS_AT_ONCE
-            total = repeat_if_any(
-                groups, lambda group, t: add(group * _TAPS_AT_ONCE, _TAPS_AT_ONCE, t), total
+            groups = quotient(columns, _UNROLLED_COLUMNS)
+            done = groups * _UNROLLED_COLUMNS
+            accumulator = repeat_if_any(
+                groups,
+                lambda group, t: add(group * _UNROLLED_COLUMNS, _UNROLLED_COLUMNS, t),
+                accumulator,
             )
-            return repeat_if_any(columns - done, lambda x, t: add(done + x, 1, t), total)
+            return repeat_if_any(columns - done, lambda x, t: add(done + x, 1, t), accumulator)
 
-        def add_plane(z: Value | int, total: Value) -> Value:
+        def add_plane(z: Value | int, accumulator: Value) -> Value:
             start = corner + z * args.height * row_stride if self.planes is not None else corner
-            return repeat(self.rows, partial(add_row, start), total)  # type: ignore[no-any-return]
+            return repeat(self.rows, partial(add_row, start), accumulator)  # type: ignore[no-any-return]
 
-        start = self._start(columns, lanes)
+        start = self._initial(columns, lanes)
         return add_plane(0, start) if self.planes is None else repeat(self.planes, add_plane, start)
 
 
@@ -249,7 +251,7 @@ def _inner_outputs(args: ReduceWindowsCall, narrow: NarrowPixels) -> tuple[Value
     first = (args.left + (narrow.stride - 1)) / narrow.stride
     stop = (args.width + args.left - args.window_width + 1) / narrow.stride
     count = minimum(stop, args.output_width) - first
-    return first, select(count >= narrow.together, count, 0)
+    return first, select(count >= narrow.pixels, count, 0)
 
 
 def reduce_windows(
@@ -263,7 +265,7 @@ def reduce_windows(
     @tile
     def reduce_row(args: ReduceWindowsCall, row: Value) -> None:
         reducer = _Reducer(isa, args, combine, finish)
-        if not reducer.counts_repeats:  # it starts from a number, so no NaN can stay
+        if not reducer.is_not_idempotent:  # it starts from a number, so no NaN can stay
             reducer.combine = partial(isa.extreme, combine)
         windows = _Windows(args, reducer, row, unrolled)
         if not narrow:
@@ -271,7 +273,7 @@ def reduce_windows(
             return
         first, count = _inner_outputs(args, narrow)
         with when(count > 0):
-            cover(count, narrow.together, lambda x: windows.neighbours(first + x, narrow))
+            cover(count, narrow.pixels, lambda x: windows.narrow_pixels(first + x, narrow))
         with when(count < args.output_width):
             others = args.output_width - count
             repeat(others, lambda x, _: windows.pixel(select(x < first, x, x + count), block))
@@ -293,17 +295,19 @@ def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
     @tile
     def reduce_row(args: ReduceRowsCall, row: Value) -> None:
         reducer, source = _Reducer(isa, args, combine, finish), args.source + row * args.length
-        whole = quotient(args.length - 1, lanes)
+        leading = quotient(args.length - 1, lanes)
         # The last vector steps back to stay whole, so a sum blanks the lanes that it repeats.
         last = (source + (args.length - lanes)).load(lanes)
         if reducer.sums:
-            repeated = ((whole + 1) * lanes - args.length).astype(last.dtype)
+            repeated = ((leading + 1) * lanes - args.length).astype(last.dtype)
             last = select(vector(range(lanes), last.dtype) >= repeated, last, 0)
-        total = reducer.add(_row_start(args, reducer, source.load()).splat(lanes), [last])
-        total = repeat_if_any(
-            whole, lambda at, total: reducer.add(total, [(source + at * lanes).load(lanes)]), total
+        accumulator = reducer.add(_row_start(args, reducer, source.load()).splat(lanes), [last])
+        accumulator = repeat_if_any(
+            leading,
+            lambda at, accumulator: reducer.add(accumulator, [(source + at * lanes).load(lanes)]),
+            accumulator,
         )
-        reducer.store(args.target + row, across_lanes(reducer.combine, total), args.length)
+        reducer.store(args.target + row, across_lanes(reducer.combine, accumulator), args.length)
 
     def nest(args: ReduceRowsCall) -> None:
         for row in range(args.rows):
@@ -319,13 +323,13 @@ def reduce_short_rows(isa: Isa, combine: str, finish: str, length: int, lanes: i
     def reduce_all(args: ReduceShortRowsCall) -> None:
         reducer = _Reducer(isa, args, combine, finish)
 
-        def reduction(row: Value) -> None:
+        def reduce_group(row: Value) -> None:
             loaded = (args.source + row * length).load(lanes * length)
             columns = [loaded[start::length] for start in range(length)]
-            total = reducer.add(reducer.initial.splat(lanes), columns)
-            reducer.store(args.target + row, total, scalar(length, INT64))
+            accumulator = reducer.add(reducer.initial.splat(lanes), columns)
+            reducer.store(args.target + row, accumulator, scalar(length, INT64))
 
-        cover(args.rows, lanes, reduction)
+        cover(args.rows, lanes, reduce_group)
 
     def nest(args: ReduceShortRowsCall) -> None:
         reduce_all(args)

@@ -15,7 +15,7 @@ from ..emitter import Emitter
 from ..step import Block, Bounds, Step
 from ..window import Axis
 from .call import (
-    NO_FACTOR_YET,
+    EMPTY_PRODUCT,
     NarrowPixels,
     ReduceRowsCall,
     ReduceShortRowsCall,
@@ -47,7 +47,7 @@ class Reduction:
     @property
     def initial(self) -> float:
         low, high = limits(self.dtype)
-        starts = {"product": 1, "quantized_product": NO_FACTOR_YET, "max": low, "min": high}
+        starts = {"product": 1, "quantized_product": EMPTY_PRODUCT, "max": low, "min": high}
         return type(low)(0 if self.combine in _SUMS else starts[self.combine])  # type: ignore[no-any-return]
 
     @property
@@ -56,7 +56,7 @@ class Reduction:
         return self.combine.endswith("product")
 
 
-class _Reducing(Step):
+class _ReduceStep(Step):
     takes_passes = True
 
     def __init__(self, source: Tensor, output: Tensor, reduction: Reduction, count: Size) -> None:
@@ -82,14 +82,14 @@ class _Reducing(Step):
 def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | None:
     if varies(channels, width.stride) or dtype.itemsize > 4:
         return None
-    together = 16 if channels * dtype.itemsize == 1 else 8
+    pixels = 16 if channels * dtype.itemsize == 1 else 8
     suits = channels <= _MOST_NARROW_CHANNELS and width.stride <= _LONGEST_NARROW_STRIDE
-    if not suits or provably(width.outputs < together):
+    if not suits or provably(width.outputs < pixels):
         return None
-    return NarrowPixels(int(channels), int(width.stride), together)
+    return NarrowPixels(int(channels), int(width.stride), pixels)
 
 
-class ReduceWindows(_Reducing):
+class ReduceWindows(_ReduceStep):
     """Its rows are output rows, and its columns are blocks of channels.
 
     The last block overlaps the one before it, so those two make one column.
@@ -132,9 +132,9 @@ class ReduceWindows(_Reducing):
         )
         self.rows, self.columns = images * height.outputs, larger(channels // self.block, 1)
         self.narrow = _narrow_pixels(reduction.dtype, width, channels)
-        lanes = self.narrow.together * self.narrow.channels if self.narrow else self.block
-        together = min(lanes, 2 * target.tier.lanes)
-        self.cycles = estimate(output.size) * (estimate(count) + 4) / together
+        lanes = self.narrow.pixels * self.narrow.channels if self.narrow else self.block
+        pixels = min(lanes, 2 * target.tier.lanes)
+        self.cycles = estimate(output.size) * (estimate(count) + 4) / pixels
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         self.band_rows = target.memory.level2_bytes // 2 // row_bytes
         self.unrolled = None
@@ -183,7 +183,7 @@ class ReduceWindows(_Reducing):
             self.finish(emitter, Block(offset, pixels, channels.length, row_stride))
 
 
-class ReduceRows(_Reducing):
+class ReduceRows(_ReduceStep):
     """Reduces runs of `count` neighbouring elements. Its rows are output elements."""
 
     kind = "reduce"
@@ -206,9 +206,9 @@ class ReduceRows(_Reducing):
             "target": self.output.at(rows.start, dtype),
             "rows": rows.length,
         }
-        for together in emitter.cases(rows.length, (1, self.row_multiple) if self.short else (1,)):
-            if together > 1:
-                emitter.call(ReduceShortRowsCall(length=int(count), lanes=together, **fields))
+        for pixels in emitter.cases(rows.length, (1, self.row_multiple) if self.short else (1,)):
+            if pixels > 1:
+                emitter.call(ReduceShortRowsCall(length=int(count), lanes=pixels, **fields))
                 continue
             for least in emitter.cases(count, (1, 2, 4, 8, 16, _LONG_ROW)):
                 lanes, from_first = min(least, _WIDEST_BLOCK), int(self.reduction.from_first)

@@ -10,7 +10,7 @@ FIXED_POINT_BITS = 10  # of a resize's positions
 BLEND_BITS = {INT16: 8, INT32: 2 * FIXED_POINT_BITS, INT64: 2 * FIXED_POINT_BITS}
 
 
-class SamplesCall(Call, builder="kernel.samples"):
+class CoordinatesCall(Call, builder="kernel.coordinates"):
     """Where the outputs of a resize lie among the inputs of one axis."""
 
     half_pixel_centers: bool
@@ -47,5 +47,5 @@ class SeparableResizeCall(ResizeCall, builder="kernel.separable"):
     pass
 
 
-class InOrderResizeCall(ResizeCall, builder="kernel.in_order"):
+class ReferenceOrderResizeCall(ResizeCall, builder="kernel.reference_order"):
     pass

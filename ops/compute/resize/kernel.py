@@ -8,7 +8,7 @@ from ...simd.loops import cover
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, math, maximum, minimum, repeat
-from .call import BLEND_BITS, FIXED_POINT_BITS, ResizeCall, SamplesCall
+from .call import BLEND_BITS, FIXED_POINT_BITS, CoordinatesCall, ResizeCall
 
 
 def _pair(table: Pointer, index: Value) -> list[Value]:
@@ -44,7 +44,7 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
         return args.staged + (row.astype(args.row_stride.dtype) & 1) * args.row_stride
 
     @tile
-    def blend_across(args: ResizeCall, row: Value) -> None:
+    def blend_horizontally(args: ResizeCall, row: Value) -> None:
         source = args.source + row.astype(args.row_stride.dtype) * args.source_stride
         staged = staged_row(args, row)
 
@@ -55,7 +55,7 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
         _each_block(args, block, blend)
 
     @tile
-    def blend_down(args: ResizeCall, y: Value) -> None:
+    def blend_vertically(args: ResizeCall, y: Value) -> None:
         above, below = (staged_row(args, row) for row in _pair(args.rows, y))
         weights, target = _pair(args.row_weights, y), args.target + y * args.row_stride
         wide = INT64 if target.dtype == INT16 else above.dtype
@@ -75,14 +75,14 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
             for side in range(2):
                 row = args.rows[2 * y + side]
                 if row > newest:  # rows never go back by more than one
-                    blend_across(args, row)
+                    blend_horizontally(args, row)
                     newest = row
-            blend_down(args, y)
+            blend_vertically(args, y)
 
     return nest
 
 
-def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
+def reference_order(isa: Isa, block: int, lanes: int) -> LoopNest:
     """uint8 in float32: weigh the rows, then the columns, and add the left column first."""
 
     def multiply_add(values: Value, weight: Value, total: Value) -> Value:
@@ -98,9 +98,9 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
         row_weights = _pair(args.row_weights, y)
 
         def weigh(at: Value) -> None:
-            for row, weight, weighed in zip(rows, row_weights, staged):
+            for row, weight, weighted in zip(rows, row_weights, staged):
                 values = (args.source + row * args.source_stride + at).load(lanes)
-                (weighed + at).store(values.astype(FLOAT32) * weight)
+                (weighted + at).store(values.astype(FLOAT32) * weight)
 
         def blend(offsets: list[Value], weights: list[Value], pixel: Value, at: Value) -> None:
             above_left, below_left, above_right, below_right = (
@@ -109,8 +109,8 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
             left, right = weights
             total = multiply_add(above_left, left, below_left * left)
             total = multiply_add(below_right, right, multiply_add(above_right, right, total))
-            whole = (total + 0.5).astype(INT32)
-            (target + pixel + at).store(isa.saturate_to_bytes([whole], None))
+            rounded = (total + 0.5).astype(INT32)
+            (target + pixel + at).store(isa.saturate_to_bytes([rounded], None))
 
         cover(args.source_stride, lanes, weigh)
         _each_block(args, block, blend)
@@ -122,11 +122,11 @@ def in_order(isa: Isa, block: int, lanes: int) -> LoopNest:
     return nest
 
 
-def samples(isa: Isa, half_pixel_centers: bool, rounds: bool) -> LoopNest:
+def coordinates(isa: Isa, half_pixel_centers: bool, rounds: bool) -> LoopNest:
     """What `builtins.resize` works out in advance for fixed sizes."""
     half, one = half_pixel_centers / 2, 1 << FIXED_POINT_BITS
 
-    def float_position(args: SamplesCall, output: Value, offset: float) -> Value:
+    def float_position(args: CoordinatesCall, output: Value, offset: float) -> Value:
         inputs, steps = (
             (size - args.corners).astype(FLOAT32) for size in (args.inputs, args.outputs)
         )
@@ -135,11 +135,11 @@ def samples(isa: Isa, half_pixel_centers: bool, rounds: bool) -> LoopNest:
             return math("fma", center, scale, offset)
         return center * scale + offset  # type: ignore[no-any-return]
 
-    def clipped(args: SamplesCall, index: Value) -> Value:
+    def clipped(args: CoordinatesCall, index: Value) -> Value:
         return minimum(maximum(index.astype(INT64), 0), args.inputs - 1)
 
     @tile
-    def sample(args: SamplesCall, output: Value) -> None:
+    def locate(args: CoordinatesCall, output: Value) -> None:
         if args.weights is None:
             position = math("round" if rounds else "floor", float_position(args, output, 0))
             (args.indices + output).store(clipped(args, position).astype(INT32))
@@ -147,19 +147,19 @@ def samples(isa: Isa, half_pixel_centers: bool, rounds: bool) -> LoopNest:
         if args.weights.dtype == FLOAT32:
             position = float_position(args, output, -half)
             pair = [clipped(args, math(name, position)) for name in ("floor", "ceil")]
-            fraction, whole = position - pair[0].astype(FLOAT32), 1
+            fraction, unit = position - pair[0].astype(FLOAT32), 1
         else:
             inputs, steps = args.inputs - args.corners, args.outputs - args.corners
             scale = (inputs * one + steps / 2) / steps
             position = output * scale + (scale / 2 - one // 2) * int(half_pixel_centers)
             pair = [clipped(args, (position + up) >> FIXED_POINT_BITS) for up in (0, one - 1)]
-            fraction, whole = (position - pair[0] * one).astype(INT32), one
-        for side, (index, weight) in enumerate(zip(pair, (whole - fraction, fraction))):
+            fraction, unit = (position - pair[0] * one).astype(INT32), one
+        for side, (index, weight) in enumerate(zip(pair, (unit - fraction, fraction))):
             (args.indices + (2 * output + side)).store((index * args.stride).astype(INT32))
             (args.weights + (2 * output + side)).store(weight)
 
-    def nest(args: SamplesCall) -> None:
+    def nest(args: CoordinatesCall) -> None:
         for output in range(args.outputs):
-            sample(args, output)
+            locate(args, output)
 
     return nest

@@ -16,7 +16,13 @@ from ...core.tensor import SCRATCH, Tensor, constant
 from ...target.tiers import Target
 from ..emitter import Emitter
 from ..step import Block, Step
-from .call import BLEND_BITS, FIXED_POINT_BITS, InOrderResizeCall, SamplesCall, SeparableResizeCall
+from .call import (
+    BLEND_BITS,
+    FIXED_POINT_BITS,
+    CoordinatesCall,
+    ReferenceOrderResizeCall,
+    SeparableResizeCall,
+)
 
 # With no more fractional bits in the two weights, the reference's uint8 arithmetic never rounds.
 _EXACT_FLOAT_BITS = 14
@@ -54,7 +60,7 @@ class SampleTable(Step):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         (inputs, outputs), (indices, *weights) = self.sizes, self.outputs
-        call = SamplesCall(
+        call = CoordinatesCall(
             half_pixel_centers=self.options.half_pixel_centers,
             rounds=self.options.align_corners and not weights,
             indices=indices.at(),
@@ -67,12 +73,12 @@ class SampleTable(Step):
         emitter.call(call)
 
 
-def blend_samples(node: Node, samples: Sequence[Samples] | None, target: Target) -> list[Step]:
+def blend_samples(node: Node, coordinates: Sequence[Samples] | None, target: Target) -> list[Step]:
     """`samples` are those down and across, unless the sizes are variable."""
     source, channels = node.inputs[0], int(node.output.shape[3])
     bits = [FIXED_POINT_BITS] * 2  # a row of int16 that is blended across has room for no more
-    if samples and source.dtype != INT16:
-        bits = [axis.bits for axis in samples]
+    if coordinates and source.dtype != INT16:
+        bits = [axis.bits for axis in coordinates]
     separable = source.dtype != UINT8 or sum(bits) <= _EXACT_FLOAT_BITS
     blend: DType = FLOAT32
     scales = 1, 1
@@ -80,9 +86,9 @@ def blend_samples(node: Node, samples: Sequence[Samples] | None, target: Target)
         blend = INT16 if sum(bits) <= BLEND_BITS[INT16] else INT32
         scales = 1 << bits[0], 1 << BLEND_BITS[blend] - bits[0]
     steps: list[Step] = []
-    if samples:
-        tables = _tables(samples[0], 1, scales[0], blend)
-        tables += _tables(samples[1], channels, scales[1], blend)
+    if coordinates:
+        tables = _tables(coordinates[0], 1, scales[0], blend)
+        tables += _tables(coordinates[1], channels, scales[1], blend)
     else:
         steps = [SampleTable(node, 1, 1, blend), SampleTable(node, 2, channels, blend)]
         tables = [table for step in steps for table in step.outputs]
@@ -110,7 +116,7 @@ class Bilinear(Step):
             width * self.channels,
             self.output_width * self.channels,
         )
-        self.signature = SeparableResizeCall if separable else InOrderResizeCall
+        self.signature = SeparableResizeCall if separable else ReferenceOrderResizeCall
         self.staged = self.row_stride if separable else self.source_stride
         self.scratch = 2 * self.staged * self.blend.itemsize
         self.rows = self.images * self.output_height
@@ -153,9 +159,9 @@ class Bilinear(Step):
                 self.finish(emitter, Block(offset, band.length, self.row_stride, self.row_stride))
 
 
-def _tables(samples: Samples, stride: int, scale: int, dtype: DType) -> list[Tensor]:
+def _tables(coordinates: Samples, stride: int, scale: int, dtype: DType) -> list[Tensor]:
     """The pairs of inputs, and the pairs of their weights. Integer weights may wrap."""
-    pairs = np.stack([samples.lower, samples.upper], axis=1) * stride
-    weights = np.stack([1 - samples.fraction, samples.fraction], axis=1) * scale
+    pairs = np.stack([coordinates.lower, coordinates.upper], axis=1) * stride
+    weights = np.stack([1 - coordinates.fraction, coordinates.fraction], axis=1) * scale
     weights = weights if dtype == FLOAT32 else weights.astype(INT64)
     return [constant(pairs, INT32), constant(weights, dtype)]

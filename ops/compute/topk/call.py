@@ -7,14 +7,14 @@ from ..call import Address, Call, Integer
 BLOCK = 16  # elements that the kernel looks at together
 
 
-class TopCall(Call, builder="kernel.top"):
+class TopKCall(Call, builder="kernel.top_k"):
     source: Address
     values: Address
     indices: Address
     # Scratch memory, each with two halves of `room` elements.
     keys: Address
-    places: Address
-    room: Integer  # at least a row and a block
+    positions: Address
+    capacity: Integer  # at least a row and a block
     rows: Integer
     length: Integer
-    wanted: Integer
+    k: Integer

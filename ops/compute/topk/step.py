@@ -6,7 +6,7 @@ from ...core.sizes import Span, product, round_up
 from ...core.tensor import SCRATCH, Ref, Tensor
 from ..emitter import Emitter
 from ..step import Step
-from .call import BLOCK, TopCall
+from .call import BLOCK, TopKCall
 
 
 class Top(Step):
@@ -17,20 +17,20 @@ class Top(Step):
         self.dtype, self.index_type = source.dtype, indices.dtype
         self.key_type = INT64 if source.dtype == INT64 else INT32
         self.rows, self.length = product(source.shape[:-1]), source.shape[-1]
-        self.wanted, self.room = values.shape[-1], round_up(self.length, BLOCK) + BLOCK
-        self.scratch = 2 * self.room * (self.key_type.itemsize + INT32.itemsize)
+        self.k, self.capacity = values.shape[-1], round_up(self.length, BLOCK) + BLOCK
+        self.scratch = 2 * self.capacity * (self.key_type.itemsize + INT32.itemsize)
         self.cycles = estimate(source.size) / 2 + 50 * estimate(values.size + self.rows)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        call = TopCall(
+        call = TopKCall(
             source=self.inputs[0].at(rows.start * self.length, self.dtype),
-            values=self.outputs[0].at(rows.start * self.wanted, self.dtype),
-            indices=self.outputs[1].at(rows.start * self.wanted, self.index_type),
-            keys=Ref(SCRATCH, 2 * self.room * INT32.itemsize, self.key_type),
-            places=Ref(SCRATCH, 0, INT32),
-            room=self.room,
+            values=self.outputs[0].at(rows.start * self.k, self.dtype),
+            indices=self.outputs[1].at(rows.start * self.k, self.index_type),
+            keys=Ref(SCRATCH, 2 * self.capacity * INT32.itemsize, self.key_type),
+            positions=Ref(SCRATCH, 0, INT32),
+            capacity=self.capacity,
             rows=rows.length,
             length=self.length,
-            wanted=self.wanted,
+            k=self.k,
         )
         emitter.call(call)
