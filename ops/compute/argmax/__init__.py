@@ -1,1 +1,1 @@
-"""The position of the greatest or least element."""
+"""ARG_MAX and ARG_MIN."""

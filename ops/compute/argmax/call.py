@@ -1,29 +1,38 @@
-"""The signatures of the kernels that find the position of the greatest element."""
+"""The signatures of the argmax kernels."""
 
 from __future__ import annotations
 
 from ..call import Address, Call, Integer
 
-BYTE_ROWS = 8  # that `argmax.in_byte_rows` searches at once
+# `argmax_byte_rows` takes this many rows at once, since a 128-bit register holds eight 16-bit keys.
+BYTE_ROWS = 8
 
 
 class ArgmaxCall(Call):
+    """Finds the first maximum along the middle axis of a [rows, length, row_stride] source."""
+
     source: Address
     target: Address
     rows: Integer
     length: Integer
-    width: Integer
+    width: Integer  # The call covers this many positions of the last axis.
     row_stride: Integer
-    flip: Integer
+    flip: Integer  # It is XORed with each value. All ones reverse the order, which gives argmin.
 
 
 class ArgmaxColumnsCall(ArgmaxCall, builder="kernel.argmax_columns"):
+    """For a last axis longer than 1. Each lane takes one position of that axis."""
+
     lanes: int
 
 
 class ArgmaxRowsCall(ArgmaxCall, builder="kernel.argmax_rows"):
+    """For a last axis of 1. The lanes lie along the middle axis."""
+
     lanes: int
 
 
 class ArgmaxByteRowsCall(ArgmaxCall, builder="kernel.argmax_byte_rows"):
+    """For short contiguous rows of unsigned bytes. `row_length` repeats `length` as a setting."""
+
     row_length: int

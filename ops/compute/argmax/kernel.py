@@ -1,4 +1,8 @@
-"""The position of the first greatest element, after an exclusive or with `flip`."""
+"""The argmax kernels, which find the position of the first maximum.
+
+Values become integer keys that compare in the same order. The general kernels keep a vector of the
+best keys and a vector of their positions in registers, and loop along the axis.
+"""
 
 from collections.abc import Callable
 
@@ -26,7 +30,7 @@ def _keys(args: ArgmaxCall, values: Value) -> Value:
 def _best_by_lane(
     count: Value, first: Value, candidates: Callable[[Value], tuple[Value, Value]]
 ) -> list[Value]:
-    """Each lane's best key and its position, among `count` pairs of keys and positions."""
+    """Return each lane's best key and its position, among `count` vectors of candidates."""
 
     def step(at: Value, state: list[Value]) -> list[Value]:
         (keys, positions), (best, best_positions) = candidates(at), state
@@ -47,7 +51,7 @@ def _over_rows(argmax_row: Callable[[ArgmaxCall, Value], None]) -> LoopNest:
 
 
 def argmax_columns(isa: Isa, lanes: int) -> LoopNest:
-    """Searches down `length` rows of at least `lanes` elements."""
+    """Build the kernel that goes down the columns of rows of at least `lanes` elements."""
 
     def argmax_row(args: ArgmaxCall, row: Value) -> None:
         def argmax_block(column: Value) -> None:
@@ -69,7 +73,7 @@ def argmax_columns(isa: Isa, lanes: int) -> LoopNest:
 
 
 def argmax_rows(isa: Isa, lanes: int) -> LoopNest:
-    """Searches along rows of at least `lanes` elements."""
+    """Build the kernel that goes along rows of at least `lanes` elements, then across the lanes."""
 
     def argmax_row(args: ArgmaxCall, row: Value) -> None:
         source, first = args.source + row * args.length, vector(range(lanes), INT32)
@@ -88,11 +92,15 @@ def argmax_rows(isa: Isa, lanes: int) -> LoopNest:
 
 
 def argmax_byte_rows(isa: Isa, row_length: int) -> LoopNest:
-    """A byte above its inverted position makes a 16-bit key, so one maximum finds both."""
+    """Build the kernel for short rows of bytes, which is fully unrolled along a row.
+
+    A 16-bit key has the value in its upper byte and the inverted position in its lower one, so a
+    single maximum finds both.
+    """
     length = row_length
 
     def row_keys(args: ArgmaxCall, row: Value) -> Value:
-        """Eight keys, among which is the row's best."""
+        """Return eight keys, among which is the row's best."""
         keys = []
         for start in range(0, length, 16):
             lanes = 16 if length - start > 8 else 8
@@ -107,7 +115,8 @@ def argmax_byte_rows(isa: Isa, row_length: int) -> LoopNest:
         return best
 
     def merge(rows: list[Value]) -> Value:
-        """Lane i holds a key of row i modulo the count, and each row's best is among them."""
+        """Return a vector in which lane i has a key of row `i % len(rows)`, with each row's best
+        kept."""
         if len(rows) == 1:
             return rows[0]
         return maximum(*interleave(merge(rows[::2]), merge(rows[1::2])).pieces(8))

@@ -1,4 +1,4 @@
-"""The step that finds the position of the greatest or least element along an axis."""
+"""The step for ARG_MAX and ARG_MIN. Its thresholds and cycle counts are estimates."""
 
 from typing import Any
 
@@ -10,14 +10,17 @@ from ..emitter import Emitter
 from ..step import Step
 from .call import BYTE_ROWS, ArgmaxByteRowsCall, ArgmaxColumnsCall, ArgmaxRowsCall
 
+# The kernel for byte rows is unrolled and compiled for each length, so its rows must be short.
 _LONGEST_BYTE_ROW = 64
+# The keys and the positions of so many lanes each take four NEON registers, or two of AVX2's.
 _WIDEST_BLOCK = 16
 
 
 class Search(Step):
-    """Its rows are the positions before the axis, and its columns are blocks of those after it.
+    """Finds the position of the greatest element along an axis, or of the `least`.
 
-    The last block overlaps the one before it, so those two make one column.
+    The grid's rows are the positions before the axis, and its columns are blocks of the positions
+    after it. A partial last block overlaps the one before it, so those two make one column.
     """
 
     kind = "argmax"
@@ -28,7 +31,7 @@ class Search(Step):
         self.length, self.inner = source.shape[axis], product(source.shape[axis + 1 :])
         self.block = min(floor_power(fixed_or(self.inner, _WIDEST_BLOCK)), _WIDEST_BLOCK)
         self.rows, self.columns = product(source.shape[:axis]), larger(self.inner // self.block, 1)
-        self.flip = -1 if least else 0  # inverting the bits reverses the order
+        self.flip = -1 if least else 0  # Inverting the bits reverses the order.
         self.cycles = estimate(source.size) / 3 + 8 * estimate(output.size) / self.block
         short = not varies(self.length) and self.length <= _LONGEST_BYTE_ROW
         if is_one(self.inner) and self.dtype in BYTES and short:

@@ -1,1 +1,1 @@
-"""Fourier transforms."""
+"""Fast Fourier transforms."""

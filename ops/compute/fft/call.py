@@ -1,50 +1,57 @@
-"""The kernels of Fourier transforms. Addresses are of floats, and counts of complex numbers.
+"""The signatures of the FFT kernels. Addresses point to floats, and counts are of complex numbers.
 
-Samples and final results are float32s, and all that lies between them is float64.
-A buffer is **split** if it holds `lanes` real parts, then their imaginary parts, and so on.
+Samples and final results are float32s, and everything between them is float64. A buffer is
+**split** if it holds `lanes` real parts, then their imaginary parts, and so on.
 """
 
 from __future__ import annotations
 
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress
 
+# These name what a kernel stores of each complex result.
 WHOLE, REAL, IMAGINARY, MAGNITUDE = "complex", "real", "imaginary", "magnitude"
 
 
 class _FftCall(Call):
+    """One pass over each of `frames` independent transforms."""
+
     lanes: int
     source: Address
     target: Address
     frames: Integer
-    length: Integer  # of each frame's complex transform
+    length: Integer  # This is the length of each frame's complex transform.
 
 
 class FirstPassCall(_FftCall, builder="kernel.first_pass"):
-    """Takes pairs of real samples for complex numbers. Its target is split."""
+    """The first pass, which reads each pair of real samples as a complex number, into a split
+    target."""
 
     radix: int
-    window: MaybeAddress = ABSENT
-    twiddles: Address  # split
-    hop: Integer  # floats from one frame of the source to the next
+    window: MaybeAddress = ABSENT  # It holds a factor for each sample.
+    twiddles: Address  # They are split.
+    hop: Integer  # It counts the floats from one frame of the source to the next.
 
 
 class LaterPassCall(_FftCall, builder="kernel.later_pass"):
-    """Each of a frame's `length` elements is a run of `stride` numbers."""
+    """Any later pass. Each of a frame's `length` elements is a run of `stride` complex numbers."""
 
     radix: int
-    is_split: bool
-    twiddles: MaybeAddress = ABSENT  # the last pass has none
+    is_split: bool  # If not set, real and imaginary parts alternate.
+    twiddles: MaybeAddress = ABSENT  # The last pass has none.
     stride: Integer
 
 
 class RealSpectrumCall(_FftCall, builder="kernel.real_spectrum"):
-    """From the split transform of the pairs, to `length + 1` bins of the real samples."""
+    """Turns the split, half-length transform of the pairs into the real signal's `length + 1`
+    bins."""
 
     part: str
-    twiddles: Address  # split
+    twiddles: Address  # They are split.
 
 
 class ExtractPartCall(Call, builder="kernel.extract_part"):
+    """Writes one part of each of `count` complex64s."""
+
     part: str
     lanes: int
     source: Address

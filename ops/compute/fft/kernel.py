@@ -1,8 +1,11 @@
-"""The passes of a Stockham transform, which needs no reordering, and the parts of complex numbers.
+"""The passes of a Stockham FFT, which needs no bit reversal, and the parts of complex numbers.
 
-Vectors lie within a frame. So one frame is as quick as each of many, and stays in the cache.
-The passes compute in float64, as the runtime does. Each bin takes rounding error from the loudest
-one, so in float32 a quiet bin would have no correct digit for a LOG or a root to work on.
+Each pass loops over frames and then over butterflies. The inputs of a butterfly, its legs, lie in
+registers as a vector of real parts and a vector of imaginary parts. The lanes lie within a frame,
+so a single frame is as fast as each of many, and stays in the cache.
+
+The passes compute in float64, as the runtime does. Every bin gets rounding error from the loudest
+one, so in float32 a quiet bin would have no correct digit left for a LOG or a root.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +47,7 @@ def _over_frames(do_frame: Callable[[Any, Value], None]) -> LoopNest:
 
 
 def _transposed(rows: Sequence[Complex]) -> list[Complex]:
-    """As many vectors as lanes. Each round swaps blocks twice as wide as the one before."""
+    """Transpose a square of vectors. Each round swaps blocks twice as wide as the round before."""
     rows, lanes = list(rows), len(rows)
     for width in (1 << bit for bit in range(lanes.bit_length() - 1)):
         low = [lane + lanes - width if lane & width else lane for lane in range(lanes)]
@@ -56,7 +59,8 @@ def _transposed(rows: Sequence[Complex]) -> list[Complex]:
 
 
 def first_pass(isa: Isa, lanes: int, radix: int) -> LoopNest:
-    """Each lane has its own butterfly, whose results a transpose makes neighbours."""
+    """Build the first pass. Each lane has its own butterfly, and a transpose puts its results
+    together."""
 
     def do_frame(args: FirstPassCall, frame: Value) -> None:
         source, target = args.source + frame * args.hop, args.target + 2 * frame * args.length
@@ -86,7 +90,7 @@ def first_pass(isa: Isa, lanes: int, radix: int) -> LoopNest:
 
 
 def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
-    """The lanes lie along a run, and so share their twiddles."""
+    """Build a later pass. The lanes lie along a run, and so share their twiddle factors."""
 
     def twiddle(twiddles: Pointer, leg: int) -> Complex:
         if isa.tier.floats.loop.by_lane:
@@ -121,7 +125,7 @@ def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
 
 
 def real_spectrum(isa: Isa, lanes: int, part: str) -> LoopNest:
-    """Bins k and length - k both come from those two elements of the pairs' transform."""
+    """Build the real FFT's last step. Elements k and length - k together give those two bins."""
     backwards = range(lanes)[::-1]
 
     def do_frame(args: RealSpectrumCall, frame: Value) -> None:

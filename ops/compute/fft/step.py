@@ -1,4 +1,7 @@
-"""Fourier transforms of a power of two of elements, and the parts of complex numbers."""
+"""The steps for FFTs whose lengths are powers of two, and for the parts of complex numbers.
+
+The constants here are estimates, and were not fitted to a core.
+"""
 
 from __future__ import annotations
 
@@ -20,22 +23,25 @@ from ..emitter import Emitter
 from ..step import CACHED_ELEMENTS, Block, Step
 from .call import MAGNITUDE, WHOLE, ExtractPartCall, FirstPassCall, LaterPassCall, RealSpectrumCall
 
+# A butterfly of this radix holds 16 registers of data.
 _RADIX = 8
-_PASS_CYCLES = 6  # for a vector of complex numbers
+_PASS_CYCLES = 6  # This is the cost of one pass over one vector of complex numbers.
 _SQRT_CYCLES = 10
-_CHUNK_SAMPLES = 1024  # short frames share calls, as long as they stay in the level 1 cache
+# Short frames share calls, up to this many samples. Their two buffers then take 16 KiB, and stay in
+# the level 1 cache.
+_CHUNK_SAMPLES = 1024
 
 
 class Frames(NamedTuple):
-    """What a transform reads. Frames may overlap, and are cut or padded with zeros to `length`."""
+    """The input of a real FFT. Frames may overlap, and are cut or padded with zeros to `length`."""
 
-    layout: Layout  # by frames and samples, of which the latter are contiguous
+    layout: Layout  # Its axes are the frames and the samples, which are contiguous.
     length: int
-    window: Tensor | None = None  # a constant factor for each sample
+    window: Tensor | None = None  # It holds a constant factor for each sample.
 
 
 def _radices(length: int) -> list[int]:
-    """For the fewest passes. Two of 4 are quicker than an 8 and a 2."""
+    """Return the radices of the fewest passes. Two of 4 are faster than an 8 and a 2."""
     eights, rest = divmod(length.bit_length() - 1, 3)
     if rest == 1 and eights:
         return [_RADIX] * (eights - 1) + [4, 4]
@@ -43,7 +49,7 @@ def _radices(length: int) -> list[int]:
 
 
 def _split_table(numbers: Array) -> Tensor:
-    """Their last axis is the lanes."""
+    """Return complex numbers as a split constant. Their last axis is the lanes."""
     return constant(np.stack([numbers.real, numbers.imag], axis=-2), FLOAT64)
 
 
@@ -64,24 +70,28 @@ def _pass_twiddles(length: int, radix: int) -> Ref | None:
 
 
 def _floats_at(tensor: Tensor, index: Size) -> Ref:
-    """The address of an element, as a pointer to the floats that it is made of."""
+    """Return the address of an element, as a pointer to the floats that it is made of."""
     return tensor.at(index, FLOAT64 if tensor.dtype == COMPLEX128 else FLOAT32)
 
 
 class Spectrum(Step):
-    """Transforms real frames, which are its rows, as complex ones of half the length."""
+    """A real FFT of each frame, computed as a complex FFT of half the length.
+
+    The grid has a row for each frame. The passes alternate between two buffers in scratch memory.
+    """
 
     kind = "fft"
 
     def __init__(
         self, frames: Frames, output: Tensor, part: str, target: Target, kept: range | None = None
     ) -> None:
-        """`kept` are the bins to write, if that is not all of them. The part must be real then."""
+        """Write `part` of each bin. If only some bins are `kept`, the part cannot be `WHOLE`."""
         super().__init__([frames.layout.tensor], output)
         self.part, self.kept, self.takes_passes = part, kept, part != WHOLE
         self.rows, samples = frames.layout.shape
         self.offset, self.length = frames.layout.offset, frames.length // 2
         loops = frames.layout.axes[0] or ((1, 0),)
+        # Frames come in series, within each of which they are `hop` samples apart.
         self.outer, (self.series_length, self.hop) = loops[:-1], loops[-1]
         self.samples = smaller(samples, frames.length)
         self.is_padded = not provably(samples >= frames.length)
@@ -109,6 +119,7 @@ class Spectrum(Step):
                 self.finish(emitter, Block(first, chunk.length, bins, bins))
 
     def _transform(self, emitter: Emitter, source: Ref, frames: Size, first_bin: Size) -> None:
+        """Emit all the passes for some evenly spaced frames."""
         filled, free = (Ref(SCRATCH, at, FLOAT64) for at in (0, self.buffer_bytes))
         lanes, length, hop = self.lanes, self.length, self.hop
         if self.is_padded:
@@ -180,6 +191,7 @@ class Spectrum(Step):
 
 
 def _fitted_window(window: Tensor, length: int) -> Tensor:
+    """Return the window, cut or padded with zeros to `length`."""
     window_factors = window.value.ravel()[:length]
     return window.once(
         ("window", length),
@@ -188,7 +200,7 @@ def _fitted_window(window: Tensor, length: int) -> Tensor:
 
 
 class _ColumnPass(Step):
-    """A pass over complex matrices, which are its rows."""
+    """One FFT pass down the columns of complex matrices. The grid has a row for each matrix."""
 
     kind = "fft"
 
@@ -216,7 +228,10 @@ class _ColumnPass(Step):
 
 
 def transform_columns(source: Tensor, output: Tensor, tier: Tier) -> list[Step]:
-    """Of complex128 matrices with two rows or more. Only the last pass rounds to complex64."""
+    """Return the steps of an FFT down the columns of complex128 matrices with two rows or more.
+
+    Only the last pass rounds to complex64.
+    """
     length = int(output.shape[-2])
     steps: list[Step] = []
     for radix in _radices(length):
@@ -227,7 +242,7 @@ def transform_columns(source: Tensor, output: Tensor, tier: Tier) -> list[Step]:
 
 
 class Part(Step):
-    """The real parts, imaginary parts or magnitudes of complex numbers, which are its rows."""
+    """Writes real parts, imaginary parts or magnitudes. The grid has a row for each element."""
 
     row_multiple = 64
     takes_passes = True

@@ -1,4 +1,4 @@
-"""The cell of a float or hybrid LSTM."""
+"""The arithmetic of a float or hybrid LSTM's cell. Its loops are in `kernel.py`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from ...simd.math.transcendental import exp_of_negative, tanh
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest
 from ...simd.vector import Pointer, Value, math, select
-from ..normalize.kernel import LongRow
+from ..normalize.rows_kernel import LongRow
 from .call import FloatCellCall, RowTile
 from .kernel import Cell, Chunk, Normalizer, cell_nest
 
-_VARIANCE_EPSILON = 1e-8
+_VARIANCE_EPSILON = 1e-8  # The runtime adds this to a variance.
 
 
 class FloatCell(Cell):

@@ -1,7 +1,8 @@
-"""The cell of an int8 LSTM, whose gates and cell are int16, and the end of its projection.
+"""The arithmetic of an int8 LSTM's cell, whose gates and cell are int16, and of its projection.
 
-The runtime has vector code for peepholes, and on aarch64 also for normalization and projection.
-That rounds otherwise than its scalar code, which does the rest of each row.
+The cell's loops are in `kernel.py`. The runtime has vector code for peepholes, and on aarch64 also
+for normalization and projection. That code rounds differently from the scalar code that finishes
+each row, and these kernels reproduce both.
 """
 
 from __future__ import annotations
@@ -21,12 +22,13 @@ from ...simd.vector import Pointer, Value, math, scalar, select, unify
 from .call import TIE_GROUP, IntegerCellCall, ProjectionCall, RowTile
 from .kernel import Cell, Chunk, Normalizer, cell_nest, for_each_chunk
 
-_FRACTION_BITS = 10  # of a mean, and of a normalized value
-_SUMMED_LANES = 8
+_FRACTION_BITS = 10  # A mean and a normalized value have this many fractional bits.
+_SUMMED_LANES = 8  # The runtime's vector code sums this many elements at a time.
 
 
 def _rescale(isa: Isa, value: Value, factor: list[Value], ties_up: Value | None = None) -> Value:
-    """`ties_up` marks the lanes whose last shift rounds so, and not away from zero."""
+    """Rescale by a `Factor`. In the lanes marked `ties_up`, ties round up and not away from
+    zero."""
     value, multiplier, left, right = unify(value, *(field.astype(INT32) for field in factor))
     if ties_up is None:
         return isa.rescale(value, multiplier, left, right)
@@ -44,12 +46,12 @@ def _product(first: Value, second: Value) -> Value:
 
 
 def _shift_down(value: Value, shift: int) -> Value:
-    """With ties away from zero, for an int32 that has room for the half."""
+    """Shift right with ties away from zero. The int32 must have room for the added half."""
     return (value + (value >> 31) + (1 << shift - 1)) >> shift
 
 
 def _moments(values: Pointer, count: Value, in_fours: bool) -> list[Value]:
-    """The sum and the sum of squares. `in_fours` first adds neighbouring squares in 32 bits."""
+    """Return the sum and the sum of squares. `in_fours` first adds each four squares in 32 bits."""
 
     def add(sums: list[Value], elements: Value) -> list[Value]:
         squares = _product(elements, elements)
@@ -69,7 +71,7 @@ def _moments(values: Pointer, count: Value, in_fours: bool) -> list[Value]:
 
 
 def _scale_and_bias(value: Value, gain: Value, bias: Value, ties_up: Value | None) -> Value:
-    """In 64 bits, and then without its fraction."""
+    """Compute `value * gain + bias` in 64 bits, and round off the fractional bits."""
     exact = value.astype(INT64) * gain.astype(INT64) + bias.astype(INT64)
     sign = exact >> 63 if ties_up is None else select(ties_up, 0, exact >> 63)
     exact += sign + (1 << _FRACTION_BITS - 1)

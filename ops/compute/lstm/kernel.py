@@ -1,4 +1,10 @@
-"""An LSTM's cell, from the sums of its gates to its hidden values, in any arithmetic."""
+"""The loops of an LSTM's cell, from the sums of its gates to its hidden values.
+
+The nest loops over the batch, and then over chunks of a row's units. Without layer normalization,
+one loop computes all of a chunk's gates in registers. With it, each gate first goes to scratch
+memory, since it needs the whole row's mean and variance. `float_kernel.py` and `integer_kernel.py`
+supply the arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +17,14 @@ from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, concatenate, minimum, repeat, vector
 from .call import CellCall, RowTile
 
-CANDIDATE, OUTPUT = -2, -1  # from the end, since the input gate may be absent
+CANDIDATE, OUTPUT = -2, -1  # These count from the end, since the input gate may be absent.
 
 
 class Chunk:
-    """Some vectors of a row, joined into one, so that their long chains of instructions are
-    interleaved. Those that would pass the row's end step back."""
+    """Some vectors of a row, joined into one so that their long chains of instructions interleave.
+
+    A vector that would pass the row's end steps back, and overlaps the one before it.
+    """
 
     def __init__(self, shape: RowTile, number: Value, length: Value) -> None:
         self.lanes, first = shape.lanes, number * shape.vectors
@@ -32,13 +40,15 @@ class Chunk:
             (row + start).store(piece)
 
     def is_below(self, limit: Value) -> Value:
+        """Return whether each lane's position in the row is below `limit`."""
         lanes = vector(range(self.lanes), INT32)
         numbers = concatenate([lanes + start.astype(INT32) for start in self.starts])
         return numbers < limit.astype(INT32)
 
 
 def for_each_chunk(shape: RowTile, length: Value, body: Callable[[Chunk], object]) -> None:
-    """The body must bear running twice on an element."""
+    """Run `body` on chunks that cover a row. It may run twice on an element, and must allow
+    that."""
     chunk_length = shape.lanes * shape.vectors
 
     def iteration(number: Value, _: None) -> None:
@@ -51,7 +61,7 @@ Normalizer = Callable[[Chunk, Value], Value]
 
 
 class Cell:
-    """One row's arithmetic. Gates are numbered as they lie in the sums."""
+    """The arithmetic of one row of the batch. Gates are numbered in their order in the sums."""
 
     def __init__(self, isa: Isa, shape: RowTile, args: CellCall, gates: int, row: Value) -> None:
         self.isa, self.shape, self.args, self.gates, self.row = isa, shape, args, gates, row
@@ -71,16 +81,17 @@ class Cell:
         )
 
     def total(self, gate: int, chunk: Chunk, cell: Value | None) -> Value:
-        """The gate before normalization and activation. It sees the cell, if that is given."""
+        """Return a gate before normalization and activation, with a peephole if `cell` is given."""
         raise NotImplementedError
 
     def normalizer(self, gate: int, gate_row: Pointer) -> Normalizer:
+        """Return the function that normalizes a gate, given the address of its whole row."""
         raise NotImplementedError
 
     def update(
         self, cell: Value, input_gate: Value | None, forget: Value, candidate: Value
     ) -> Value:
-        """From the gates before their activations, to the cell before its clip."""
+        """Return the new cell before its clip, from gates that have not yet been activated."""
         raise NotImplementedError
 
     def hidden(self, cell: Value, output: Value) -> Value:

@@ -1,4 +1,9 @@
-"""Functions of whole rows. Each is written once, for long rows and for groups of short ones."""
+"""The kernel for functions of whole rows: the softmaxes, and L2 and local response normalization.
+
+The nest loops over rows, or over groups of short rows that each take one lane. A function is
+written once for both cases, in terms of the reductions and maps of `rows_kernel.py`. Each of those
+is one loop along the row.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +34,7 @@ def _quantized_l2_norm(
 
     squares = row.sum(source, centred, term=lambda x: x * x)
     multiplier, right = fixed_point.inverse_square_root(isa, squares)
-    # The reference scales by 128 at different points for the two types, so they round differently.
+    # The reference scales by 128 at different points for int8 and uint8, so they round differently.
     early_shift = 0 if source.dtype == INT8 else 7
 
     def normalized(x: Value) -> Value:
@@ -44,6 +49,7 @@ def _quantized_l2_norm(
 def _local_response(
     isa: Isa, args: NormalizeCall, row: LongRow, source: Pointer, target: Pointer
 ) -> None:
+    """Write the squares to scratch memory, between margins of zeros, and sum a window of them."""
     scratch = args.scratch
     assert scratch
     squares, zero = scratch + args.radius, scalar(0, FLOAT32)
@@ -77,7 +83,7 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
 
 
 def rows(isa: Isa, function: str, short_width: int, lanes: int) -> LoopNest:
-    """`short` is the width, if rows go side by side. Then there are at least `lanes` of them."""
+    """Build the kernel. With a `short_width` a call must have at least `lanes` rows."""
     if function == "softmax" and not short_width:
         return softmax_kernel.grouped_softmax(isa, lanes)
     if function == "quantized_softmax" and not short_width:

@@ -1,4 +1,7 @@
-"""Reductions and maps over whole rows: long ones, and groups of short ones."""
+"""Reductions and maps over whole rows, with one interface for two register layouts.
+
+`LongRow` puts consecutive elements of one row in a vector. `ShortRows` puts a row in each lane.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +23,17 @@ def unchanged(value: Value) -> Value:
 
 
 class LongRow:
-    """One row, of a vector or more. Its last vector overlaps, and its reductions are scalars."""
+    """One row of at least `lanes` elements. Its reductions are scalars.
+
+    The row's last vector overlaps the one before it, so nothing past the row is touched.
+    """
 
     def __init__(self, isa: Isa, width: Value, lanes: int) -> None:
         self.isa, self.width, self.lanes = isa, width, lanes
-        self.leading = (width - 1) / lanes  # vectors before the last
+        self.leading = (width - 1) / lanes  # This many vectors precede the last one.
 
     def maximum(self, source: Pointer) -> Value:
-        larger = partial(self.isa.extreme, "max")  # a NaN spoils the whole row anyway
+        larger = partial(self.isa.extreme, "max")  # A NaN spoils the whole row anyway.
 
         def step(index: Value, best: Value) -> Value:
             return larger(best, (source + index * self.lanes).load(self.lanes))
@@ -47,7 +53,7 @@ class LongRow:
         term: Function = unchanged,
         add: Callable[[Value, Value], Value] = Value.__add__,
     ) -> Value:
-        """The sum of `term(function(x))`. The function's results also go to `keep`."""
+        """Return the sum of `term(function(x))`. Also store `function(x)` at `keep`, if given."""
 
         def step(index: Value, accumulators: Value) -> Any:
             value = function((source + index * self.lanes).load(self.lanes))
@@ -59,7 +65,8 @@ class LongRow:
         is_new = vector(range(self.lanes)[::-1], INT32) < remainder
         tail = function((source + (self.width - self.lanes)).load(self.lanes))
         accumulators = repeat_if_any(self.leading, step, select(is_new, term(tail), 0))
-        if keep:  # only now, since it overlaps the others and `keep` may be the source
+        # The tail is stored last, since it overlaps other vectors and `keep` may be the source.
+        if keep:
             (keep + (self.width - self.lanes)).store(tail)
         return across_lanes(add, accumulators)[0]
 
@@ -70,7 +77,10 @@ class LongRow:
 
 
 class ShortRows:
-    """A row in each lane, and a vector for each column. Its reductions are vectors."""
+    """A group of `lanes` rows, transposed so that each column is a vector. Reductions are vectors.
+
+    What `sum` is asked to `keep` stays in registers, where a later `map` of that address finds it.
+    """
 
     def __init__(self, width: int, lanes: int) -> None:
         self.width, self.lanes = width, lanes
@@ -108,6 +118,8 @@ Row = LongRow | ShortRows
 
 
 def add_lowest(isa: Isa, quantized: Value, target: Pointer) -> Value:
+    """Convert int32s that count up from the target type's lowest value to that type, and
+    saturate."""
     if target.dtype == INT16:
         return isa.to_shorts([quantized + limits(INT16)[0]], None, None)
     return isa.saturate_to_bytes([quantized], None) + (128 if target.dtype == INT8 else 0)

@@ -1,4 +1,9 @@
-"""SOFTMAX and LOG_SOFTMAX, in floats and in the reference kernels' fixed point."""
+"""SOFTMAX and LOG_SOFTMAX, in floats and in the reference kernels' fixed point.
+
+A row takes three loops: one finds its maximum, one sums the exponentials, and one scales them. Each
+loop waits for the reduction before it. So the `grouped_` kernels run one loop over several rows
+before they start the next, and the rows' latencies overlap.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +23,13 @@ from ..elementwise.int16_kernel import along
 from .call import GROUP_ELEMENTS, NormalizeCall
 from .rows_kernel import Function, LongRow, Row, add_lowest, unchanged
 
+# The totals of this many rows fill a whole number of vectors on every tier.
 _GROUP_ROWS = 16
 
 
 def _softmax_phases(isa: Isa, args: NormalizeCall, row: Row) -> list[Callable[..., Any]]:
-    """Each takes a row's source and target, and what the one before gave."""
+    """Return the three loops. Each takes a row's source, its target and the previous loop's
+    result."""
 
     def exponentiate(source: Pointer, target: Pointer, row_max: Value) -> Any:
         return 1 / row.sum(source, lambda x: decay(isa, x - row_max, args.beta), target)
@@ -41,7 +48,7 @@ def softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Po
 
 
 def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, row_max: Value) -> Value:
-    """In Q12.19, saturated. The powers stay in `scratch`, if there is one."""
+    """Return the sum of an 8-bit row's exponentials. They are also stored in any `scratch`."""
     powers = args.powers
     assert powers
     return _saturating_sum(
@@ -52,6 +59,8 @@ def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, row_max: Valu
 def _saturating_sum(
     row: Row, source: Pointer, power: Function, keep: Pointer | None = None
 ) -> Value:
+    """Sum exponentials that are in Q0.31. The result is in Q12.19, and saturates."""
+
     def term(power: Value) -> Value:
         return power.view(UINT32) + (1 << 11) >> 12  # type: ignore[no-any-return]
 
@@ -60,9 +69,9 @@ def _saturating_sum(
 
 
 def _reciprocal(isa: Isa, total: Value, target: Pointer) -> tuple[Value, Value]:
-    """The multiplier and the shift from a power to its probability."""
+    """Return the multiplier and the right shift that turn an exponential into a probability."""
     inverse, shift = fixed_point.reciprocal(isa, total)
-    # From Q0.31 over Q12.19 to the output's bits, keeping one more to round with.
+    # The shift takes Q0.31 over Q12.19 to the output's bits, and keeps one more for rounding.
     return inverse, minimum(shift + (31 - 19 - 8 * target.dtype.itemsize - 1), 31)
 
 
@@ -84,7 +93,8 @@ def quantized_softmax(
 def int16_softmax(
     isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
-    """The exponentials wait in the target, in Q15."""
+    """Compute an int16 softmax. The target holds the exponentials, in Q15, until they are
+    scaled."""
     powers, reciprocals, row_max = args.powers, args.reciprocals, row.maximum(source).astype(INT32)
     assert powers and reciprocals
 
@@ -99,7 +109,8 @@ def int16_softmax(
 
     total = row.sum(source, power, target, lambda x: x.astype(INT32))
     zeros = maximum(fixed_point.leading_zeros(total), 1)
-    one_to_two = ((total << zeros - 1).view(UINT32) + (1 << 13) >> 14).view(INT32)  # in Q16
+    # This is in Q16.
+    one_to_two = ((total << zeros - 1).view(UINT32) + (1 << 13) >> 14).view(INT32)
     inverse = look_up_table(reciprocals, (one_to_two - (3 << 15)).splat(1)).astype(INT32)
     inverse, shift = inverse if total.lanes else inverse[0], 31 - zeros
 
@@ -136,7 +147,7 @@ def quantized_log_softmax(
 
 
 def grouped_softmax(isa: Isa, lanes: int) -> LoopNest:
-    """Each phase waits for a reduction. So several rows go through one phase before the next."""
+    """Build the float softmax for long rows."""
 
     @tile
     def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
@@ -155,7 +166,10 @@ def grouped_softmax(isa: Isa, lanes: int) -> LoopNest:
 
 
 def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
-    """Likewise, and the rows of a group share one vector's long chain of a reciprocal."""
+    """Build the 8-bit softmax for long rows.
+
+    The reciprocal is a long chain of instructions, so a group's rows share it, one in each lane.
+    """
 
     @tile
     def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
@@ -168,7 +182,7 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
             (maxima + number).store(row.maximum(sources + number * args.width).astype(INT32))
 
         def exponentiate(number: Value, _: None) -> None:
-            # Indices that come straight from memory are cheaper than lanes of a vector.
+            # It is cheaper to load each index from memory than to extract it from a vector.
             source, kept = sources + number * args.width, scratch + number * args.width
             at_zero = (powers + (255 - maxima[number])).disguised()
 

@@ -1,4 +1,4 @@
-"""Steps that work on whole runs along the last axis."""
+"""The steps for softmax and the other functions of whole rows. Costs here are estimates."""
 
 from __future__ import annotations
 
@@ -16,10 +16,15 @@ from .call import GROUP_ELEMENTS, NormalizeCall
 
 
 class Rows(Step):
-    """Applies a function of `kernels.normalization` to each run along the last axis."""
+    """Applies a function from `kernel.py` along the last axis. The grid's rows are the tensor's.
+
+    `cycles` is the cost of one register of elements, and `parameters` are arguments of
+    `NormalizeCall`.
+    """
 
     takes_passes = True
-    short_below = 8  # shorter rows go side by side, one in each lane
+    # Rows shorter than this take one lane each, since a reduction across lanes would cost too much.
+    short_below = 8
 
     def __init__(
         self, node: Node, target: Target, function: str, cycles: float, **parameters: Any
@@ -35,13 +40,15 @@ class Rows(Step):
         self.cycles += 40 * estimate(self.rows) / self.row_multiple
         self.lane_choices = [1, 4, 16] if varies(self.width) else [1, 4, 8, 16]
         if self.dtype == FLOAT32:
-            # More registers at a time hide latencies, but the last of them may overlap more.
+            # More registers at a time hide latency, but a row's last vector then repeats more work.
             most = min(target.tier.lanes * target.tier.registers // 4, 64)
             self.lane_choices += [
                 n for n in (32, 64) if n <= min(most, fixed_or(self.width, 0) / 4)
             ]
         elif self.dtype == INT16 and target.tier.lanes == 16 and fixed_or(self.width, 0) > 64:
-            self.lane_choices.append(32)  # a whole register, for which curves need no gather
+            # A whole AVX-512 register of int16s looks up its table with permutes, and needs no
+            # gather.
+            self.lane_choices.append(32)
         self.scratch = 4 * (self.width + GROUP_ELEMENTS) if "scratch" in parameters else 0
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
@@ -52,7 +59,8 @@ class Rows(Step):
         if self.short_width:
             choices = emitter.cases(rows.length, (1, self.row_multiple))
         else:
-            # Floats hide latencies with a second vector. Bytes hide them among several rows.
+            # Most functions hide latency with a second vector, so the lanes stay below the width.
+            # The 8-bit softmax hides it among the rows of a group instead.
             spare = int(self.function != "quantized_softmax")
             choices = emitter.cases(self.width - spare, self.lane_choices)
         start = rows.start * self.width
@@ -72,7 +80,7 @@ class Rows(Step):
 
 
 class Neighbourhoods(Rows):
-    """Each row's squares go to scratch memory, between margins of zeros."""
+    """LOCAL_RESPONSE_NORMALIZATION. Its scratch memory holds a row's squares and two margins."""
 
     short_below = 0
 

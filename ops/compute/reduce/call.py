@@ -1,23 +1,22 @@
-"""The kernels in which an output depends on a whole row or window."""
+"""The signatures of the kernels that reduce a window or a row to one element."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..call import (
-    ABSENT,
-    Address,
-    Call,
-    Integer,
-    MaybeInteger,
-    MaybeNumber,
-    Number,
-)
+from ..call import ABSENT, Address, Call, Integer, MaybeInteger, MaybeNumber, Number
 
-EMPTY_PRODUCT = 1 << 62  # where a quantized product starts
+# A quantized product starts from this marker, since its first factor is not rescaled.
+EMPTY_PRODUCT = 1 << 62
 
 
 class ReduceCall(Call):
+    """Combines elements into an accumulator that starts at `initial`, and then finishes it.
+
+    The result is clamped between `low` and `high`. `Reduction` lists the choices of `combine` and
+    `finish`.
+    """
+
     combine: str
     finish: str
     source: Address
@@ -25,7 +24,8 @@ class ReduceCall(Call):
     initial: Number
     low: Number
     high: Number
-    # For the finish that rescales, and for quantized products.
+    # These requantize a sum or a product. `offset` is subtracted from the sum, or from each factor,
+    # and `zero` is the output's zero point.
     offset: MaybeInteger = ABSENT
     multiplier: MaybeInteger = ABSENT
     shift_left: MaybeInteger = ABSENT
@@ -34,22 +34,26 @@ class ReduceCall(Call):
 
 
 class NarrowPixels(NamedTuple):
-    """Pixels of so few channels that a vector takes several."""
+    """Describes images with so few `channels` that one vector takes several output `pixels`."""
 
     channels: int
-    stride: int
+    stride: int  # This is the window's horizontal stride.
     pixels: int
 
 
 class ReduceWindowsCall(ReduceCall, builder="kernel.reduce_windows"):
-    block: int
-    unrolled: tuple[int, int] | None
+    """Pools NHWC images, for a range of output rows and of channels. Rows count through all
+    images."""
+
+    block: int  # This many channels are reduced at a time.
+    unrolled: tuple[int, int] | None  # This is the window's size, if its taps are unrolled.
     narrow: NarrowPixels | None
     first_row: Integer
     stop_row: Integer
     first_channel: Integer
     stop_channel: Integer
-    source_stride: Integer  # from pixel to pixel
+    # These two count the elements from one pixel to the next.
+    source_stride: Integer
     target_stride: Integer
     height: Integer
     width: Integer
@@ -59,10 +63,11 @@ class ReduceWindowsCall(ReduceCall, builder="kernel.reduce_windows"):
     window_width: Integer
     stride_height: Integer
     stride_width: Integer
+    # These two are the padding above the image and to its left.
     top: Integer
     left: Integer
-    fill: MaybeNumber = ABSENT  # what lies around the image, if that counts
-    # For volumes, whose planes of outputs follow one another as images do.
+    fill: MaybeNumber = ABSENT  # This is the padding's value, if the padding takes part.
+    # These are for 3-D pools, whose output planes follow one another as images do.
     depth: MaybeInteger = ABSENT
     output_depth: MaybeInteger = ABSENT
     window_depth: MaybeInteger = ABSENT
@@ -71,13 +76,17 @@ class ReduceWindowsCall(ReduceCall, builder="kernel.reduce_windows"):
 
 
 class ReduceRowsCall(ReduceCall, builder="kernel.reduce_rows"):
+    """Reduces each of `rows` contiguous rows of `length` elements, which is at least `lanes`."""
+
     lanes: int
     rows: Integer
     length: Integer
-    from_first: Integer
+    from_first: Integer  # If it is 1, a maximum or minimum starts from the row's first element.
 
 
 class ReduceShortRowsCall(ReduceCall, builder="kernel.reduce_short_rows"):
+    """Reduces rows of a few elements, one in each lane. There are at least `lanes` rows."""
+
     length: int
     lanes: int
     rows: Integer

@@ -31,6 +31,7 @@ from .call import (
 )
 
 Taps = tuple[int, int]
+# A loop along a window's row adds this many taps at a time. The figure is an estimate.
 _UNROLLED_COLUMNS = 4
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "sum": lambda accumulator, value: accumulator + value,
@@ -48,9 +49,11 @@ def _unchanged(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> 
 def _average(
     isa: Isa, args: ReduceCall, accumulator: Value, count: Value, precision: str = "float32"
 ) -> Value:
+    """Divide by the count. Quantized sums go through floats of the given `precision`."""
     if accumulator.dtype != INT32:
         return accumulator / count.astype(accumulator.dtype)
-    # Levels round half away from zero. The extra half keeps the reciprocal's error harmless.
+    # Quantized values round half away from zero. The extra 0.5 keeps the reciprocal's error from
+    # crossing an integer.
     real, nudge = accumulator.astype(precision), (count >> 1).astype(precision) + 0.5
     nudged = real + (math("copysign", nudge, real) if args.source.dtype.kind == "i" else nudge)
     return (nudged * (1 / count.astype(precision))).astype(INT32)
@@ -69,7 +72,7 @@ def _root_of_average(isa: Isa, args: ReduceCall, accumulator: Value, count: Valu
 
 
 def _scaled_product(args: ReduceCall, product: Value) -> Value:
-    """By a multiplier of 16 bits, with one rounding. The result wraps in 32 bits."""
+    """Scale by a 16-bit multiplier, with one rounding. The result wraps in 32 bits."""
     nudged = product * args.multiplier + (1 << args.shift_right - 1)
     return (nudged >> args.shift_right).astype(INT32)
 
@@ -95,7 +98,7 @@ FINISHES: dict[str, Callable[[Isa, ReduceCall, Value, Value], Value]] = {
 
 
 class _Reducer:
-    """Emits the arithmetic of one Reduction."""
+    """Emits the arithmetic of one `Reduction`."""
 
     def __init__(self, isa: Isa, args: ReduceCall, combine: str, finish: str) -> None:
         self.isa, self.args, self.finish = isa, args, FINISHES[finish]
@@ -108,15 +111,18 @@ class _Reducer:
         self.is_not_idempotent = combine not in ("max", "min")
 
     def add(self, accumulator: Value, values: list[Value]) -> Value:
+        """Combine some vectors of inputs into the accumulator."""
         if self.sums:
             wide = INT16 if self.stored in BYTES else self.dtype
             subtotal = pairwise(self.combine, [value.astype(wide) for value in values])
             return accumulator + subtotal.astype(self.dtype)
-        for value in values:  # in order, so that a NaN is passed over
+        # The order matters: a NaN among the values is skipped, and a product rounds at each factor.
+        for value in values:
             accumulator = self.combine(accumulator, value)
         return accumulator
 
     def store(self, target: Pointer, accumulator: Value, count: Value) -> None:
+        """Finish an accumulator of `count` elements, clamp it, and store it."""
         result = self.finish(self.isa, self.args, accumulator, count)
         low, high = self.args.low, self.args.high
         if self.sums and self.stored in BYTES and result.lanes >= 8:
@@ -129,7 +135,8 @@ class _Reducer:
 
 
 def _input_planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value | None]:
-    """The first plane of inputs for a plane of outputs, and how many it reads of a volume."""
+    """Return an output plane's first input plane, and the number of planes that a 3-D pool
+    reads."""
     if args.depth is None:
         return output, None
     front = output % args.output_depth * args.stride_depth - args.front
@@ -139,7 +146,8 @@ def _input_planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value 
 
 
 class _Windows:
-    """Emits the windows of one row of outputs. Each is cut to the image, and must overlap it."""
+    """Emits the windows of one output row. Each window is clipped to the image, and must overlap
+    it."""
 
     def __init__(
         self, args: ReduceWindowsCall, reducer: _Reducer, row: Value, unrolled: Taps | None
@@ -156,6 +164,7 @@ class _Windows:
         self.rows = minimum(self.top + args.window_height, args.height) - self.first_y
 
     def pixel(self, x: Value, block: int) -> None:
+        """Emit one output pixel, `block` channels at a time."""
         args = self.args
         left, target = x * args.stride_width - args.left, self.target + x * args.target_stride
         columns = minimum(left + args.window_width, args.width) - maximum(left, 0)
@@ -170,7 +179,8 @@ class _Windows:
         self._dispatch(columns, reduce_by)
 
     def narrow_pixels(self, x: Value, narrow: NarrowPixels) -> None:
-        """Reduces at every position as if the stride were 1, and keeps what the stride meets."""
+        """Emit several output pixels at once. Reduce as if the stride were 1, and keep the lanes
+        needed."""
         args, (channels, stride, pixels) = self.args, narrow
         kept = [at * stride * channels + n for at in range(pixels) for n in range(channels)]
 
@@ -182,7 +192,12 @@ class _Windows:
         self._dispatch(args.window_width, reduce_by)
 
     def _dispatch(self, columns: Value, reduce_by: Callable[..., None]) -> None:
-        """An unrolled window repeats the edge in place of padding, which only a sum notices."""
+        """Call `reduce_by` with the unrolled method or the looped one, and the number of taps that
+        count.
+
+        An unrolled window reads the image's edge again in place of padding. That is harmless for a
+        maximum or a minimum, but any other reduction must loop where there is padding.
+        """
         needs_loops = scalar(not self.unrolled, BOOL)
         if self.unrolled:
             if self.reducer.is_not_idempotent:
@@ -202,7 +217,7 @@ class _Windows:
         return self.rows * columns * (1 if self.planes is None else self.planes)
 
     def _initial(self, columns: Value, lanes: int) -> Value:
-        """The total of what lies outside the image."""
+        """Return the starting accumulator, which includes any padding that takes part."""
         start = self.reducer.initial
         if self.args.fill is not None:
             fill, missing = self.args.fill.astype(start.dtype), self._padded_taps(columns)
@@ -247,7 +262,10 @@ class _Windows:
 
 
 def _inner_outputs(args: ReduceWindowsCall, narrow: NarrowPixels) -> tuple[Value, Value]:
-    """The first output whose loads stay in a row, and how many do, if they fill a vector."""
+    """Return the first output whose loads stay inside the row, and the number of such outputs.
+
+    The number is 0 if they would not fill a vector.
+    """
     first = (args.left + (narrow.stride - 1)) / narrow.stride
     stop = (args.width + args.left - args.window_width + 1) / narrow.stride
     count = minimum(stop, args.output_width) - first
@@ -265,7 +283,8 @@ def reduce_windows(
     @tile
     def reduce_row(args: ReduceWindowsCall, row: Value) -> None:
         reducer = _Reducer(isa, args, combine, finish)
-        if not reducer.is_not_idempotent:  # it starts from a number, so no NaN can stay
+        # The accumulator starts from a number and so is never a NaN, as `isa.extreme` requires.
+        if not reducer.is_not_idempotent:
             reducer.combine = partial(isa.extreme, combine)
         windows = _Windows(args, reducer, row, unrolled)
         if not narrow:
@@ -290,13 +309,13 @@ def _row_start(args: ReduceRowsCall, reducer: _Reducer, first: Value) -> Value:
 
 
 def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
-    """Rows of at least `lanes` elements."""
+    """Build the kernel that reduces along each row, and then across the lanes."""
 
     @tile
     def reduce_row(args: ReduceRowsCall, row: Value) -> None:
         reducer, source = _Reducer(isa, args, combine, finish), args.source + row * args.length
         leading = quotient(args.length - 1, lanes)
-        # The last vector steps back to stay whole, so a sum blanks the lanes that it repeats.
+        # The last vector overlaps the one before it, so a sum zeroes the lanes that it repeats.
         last = (source + (args.length - lanes)).load(lanes)
         if reducer.sums:
             repeated = ((leading + 1) * lanes - args.length).astype(last.dtype)
@@ -317,7 +336,7 @@ def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
 
 
 def reduce_short_rows(isa: Isa, combine: str, finish: str, length: int, lanes: int) -> LoopNest:
-    """A row to each lane, for at least `lanes` rows."""
+    """Build the kernel that transposes `lanes` rows in registers, and combines their columns."""
 
     @tile
     def reduce_all(args: ReduceShortRowsCall) -> None:

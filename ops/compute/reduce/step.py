@@ -1,4 +1,7 @@
-"""The steps that reduce many elements into one, for pooling and for reductions."""
+"""The steps for pooling and for reductions.
+
+The thresholds and cycle counts here are estimates, and were not fitted to a core.
+"""
 
 from __future__ import annotations
 
@@ -22,27 +25,33 @@ from .call import (
     ReduceWindowsCall,
 )
 
+# So many channels fill eight NEON registers with 32-bit accumulators, or four of AVX2's.
 _WIDEST_BLOCK = 32
+# Windows of up to 3x3 are unrolled. Each size is a kernel to compile.
 _MOST_UNROLLED_TAPS = 9
+# Pixels this narrow share a vector. The work that is thrown away grows with the stride.
 _MOST_NARROW_CHANNELS, _LONGEST_NARROW_STRIDE = 3, 4
+# Rows up to this length go one to each lane, which avoids a reduction across lanes.
 _LONGEST_SHORT_ROW = 4
+# Rows of at least this length take the widest block, and shorter ones at most 16 lanes.
 _LONG_ROW = 256
-# Up to such a total, a float32 reciprocal cannot carry an average across an integer.
+# Up to this sum, the error of a float32 reciprocal cannot carry an average across an integer.
 _FLOAT32_EXACT_TOTAL = 1 << 21
 _SUMS = ("sum", "squares")
 
 
 @dataclass
 class Reduction:
-    """How elements combine, and how their total becomes an output."""
+    """How elements are combined, and how the accumulator becomes an output."""
 
     dtype: DType
-    combine: str  # "sum", "squares", "product", "quantized_product", "max" or "min"
-    finish: str = "keep"  # a name in `kernels.reducing.FINISHES`
+    combine: str  # It is "sum", "squares", "product", "quantized_product", "max" or "min".
+    finish: str = "keep"  # It is a name in `reducer_kernel.FINISHES`.
     bounds: Bounds | None = None
-    parameters: dict[str, Size] = field(default_factory=dict)  # for the finish
-    from_first: bool = False  # whether a row's first element replaces `initial`
-    fill: float | None = None  # what a window finds outside the image, if that counts
+    # These are arguments of `ReduceCall`.
+    parameters: dict[str, Size] = field(default_factory=dict)
+    from_first: bool = False  # If set, a row's first element replaces `initial`.
+    fill: float | None = None  # This is the padding's value, if the padding takes part.
 
     @property
     def initial(self) -> float:
@@ -52,16 +61,20 @@ class Reduction:
 
     @property
     def is_ordered(self) -> bool:
-        """A product's roundings and overflows follow the order of its factors."""
+        """Whether elements must be combined in order, on which a product's rounding and overflow
+        depend."""
         return self.combine.endswith("product")
 
 
 class _ReduceStep(Step):
+    """The code that both reducing steps share. `count` elements go into each output."""
+
     takes_passes = True
 
     def __init__(self, source: Tensor, output: Tensor, reduction: Reduction, count: Size) -> None:
         dtype = reduction.dtype
-        # Sums of wide integers are clamped before they wrap, so those take no clamp of another's.
+        # A sum of int32s or int64s is clamped before it wraps, so no later clamp may be fused into
+        # it.
         bounds = dispatch(
             dtype, floats=(-math.inf, math.inf), quantized=limits(dtype), integers=None
         )
@@ -80,6 +93,7 @@ class _ReduceStep(Step):
 
 
 def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | None:
+    """Return how pixels share a vector, or None if they are too wide or too few."""
     if varies(channels, width.stride) or dtype.itemsize > 4:
         return None
     pixels = 16 if channels * dtype.itemsize == 1 else 8
@@ -90,9 +104,10 @@ def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | 
 
 
 class ReduceWindows(_ReduceStep):
-    """Its rows are output rows, and its columns are blocks of channels.
+    """Pools images, or reduces a tensor that is viewed as images.
 
-    The last block overlaps the one before it, so those two make one column.
+    The grid's rows are the output rows of all images, and its columns are blocks of channels. A
+    partial last block overlaps the one before it, so those two make one column.
     """
 
     kind = "pool"
@@ -126,6 +141,7 @@ class ReduceWindows(_ReduceStep):
         self.height, self.width, self.channels = height, width, channels
         self.input_channels = self.output_channels = fixed_or(channels, 0)
         typical = fixed_or(channels, _WIDEST_BLOCK)
+        # The block minimizes a pixel's cost, where an iteration costs its channels plus 8.
         self.block = min(
             (size for size in (1, 2, 4, 8, 16, _WIDEST_BLOCK) if size <= typical),
             key=lambda size: ceil_div(typical, size) * (size + 8),
@@ -184,7 +200,7 @@ class ReduceWindows(_ReduceStep):
 
 
 class ReduceRows(_ReduceStep):
-    """Reduces runs of `count` neighbouring elements. Its rows are output elements."""
+    """Reduces each run of `count` consecutive elements. The grid has a row for each output."""
 
     kind = "reduce"
     row_multiple = 16
@@ -219,5 +235,5 @@ class ReduceRows(_ReduceStep):
 
 
 def whole_axis(size: Size) -> Axis:
-    """One window over all of an axis."""
+    """Return an axis with a single window, which covers all of it."""
     return Axis(size, 1, size)

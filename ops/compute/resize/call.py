@@ -5,32 +5,34 @@ from __future__ import annotations
 from ...core.elements import INT16, INT32, INT64
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress
 
-FIXED_POINT_BITS = 10  # of a resize's positions
-# The fractional bits of a blend, by the type that holds it.
+FIXED_POINT_BITS = 10  # The reference's int8 and int16 coordinates have so many fractional bits.
+# These are the fractional bits of an interpolated value, by the type that holds it.
 BLEND_BITS = {INT16: 8, INT32: 2 * FIXED_POINT_BITS, INT64: 2 * FIXED_POINT_BITS}
 
 
 class CoordinatesCall(Call, builder="kernel.coordinates"):
-    """Where the outputs of a resize lie among the inputs of one axis."""
+    """Computes, for each output along one axis, the inputs that it reads and their weights."""
 
     half_pixel_centers: bool
-    rounds: bool  # to the nearest input rather than down, if there are no weights
-    indices: Address  # a pair for each output, or just one if there are no weights
-    weights: MaybeAddress = ABSENT
+    rounds: bool  # With no weights, it picks the nearest input instead of rounding down.
+    indices: Address  # It gets a pair for each output, or just one index if there are no weights.
+    weights: MaybeAddress = ABSENT  # It gets a pair for each output, in float32 or in fixed point.
     inputs: Integer
     outputs: Integer
-    corners: Integer  # 1 if the first and last of each coincide
-    stride: Integer
+    corners: Integer  # It is 1 if the corners are aligned, and otherwise 0.
+    stride: Integer  # Paired indices are multiplied by it.
 
 
 class ResizeCall(Call):
-    """Pitches count elements."""
+    """Resizes one image, for a range of its output rows. Strides count elements from row to row."""
 
-    block: int
-    lanes: int
+    block: int  # This many channels of a pixel are interpolated at a time.
+    lanes: int  # This many elements are taken at a time in a loop over a whole row.
     source: Address
     target: Address
-    staged: Address
+    staged: Address  # This is scratch memory for two rows.
+    # These four tables have a pair for each output row or column: the two input rows and their
+    # weights, and the offsets of the two input pixels and their weights.
     rows: Address
     row_weights: Address
     columns: Address
@@ -39,13 +41,13 @@ class ResizeCall(Call):
     stop_row: Integer
     source_stride: Integer
     row_stride: Integer
-    width: Integer
+    width: Integer  # This is the output's width, in pixels.
     channels: Integer
 
 
 class SeparableResizeCall(ResizeCall, builder="kernel.separable"):
-    pass
+    """Interpolates horizontally and then vertically."""
 
 
 class ReferenceOrderResizeCall(ResizeCall, builder="kernel.reference_order"):
-    pass
+    """Interpolates uint8 in float32, in the reference kernel's order of operations."""

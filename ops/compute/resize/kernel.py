@@ -1,4 +1,9 @@
-"""Bilinear resizing. `steps.bilinear` makes the tables, and chooses between the two orders."""
+"""The kernels for bilinear resizing. `step.py` makes their tables and chooses between them.
+
+Both loop over output rows, and keep two rows in scratch memory. One inner loop takes whole vectors
+along a row. The other takes pixels and then blocks of their channels, with the pixel's two weights
+in registers.
+"""
 
 from collections.abc import Callable
 
@@ -18,7 +23,8 @@ def _pair(table: Pointer, index: Value) -> list[Value]:
 def _each_block(
     args: ResizeCall, block: int, body: Callable[[list[Value], list[Value], Value, Value], None]
 ) -> None:
-    """Call `body(two source offsets, their weights, pixel's offset, channel)` along a row."""
+    """Call `body(two source offsets, their weights, pixel's offset, channel)` along an output
+    row."""
 
     def pixel(x: Value, _: None) -> None:
         offsets, weights = _pair(args.columns, x), _pair(args.column_weights, x)
@@ -28,7 +34,8 @@ def _each_block(
 
 
 def _rounded(total: Value, target: Pointer) -> Value:
-    """From fixed point, with ties away from zero."""
+    """Round a fixed-point value to the target's type, with ties away from zero. Floats pass
+    through."""
     if total.dtype == FLOAT32:
         return total
     bits = BLEND_BITS[total.dtype]
@@ -38,7 +45,10 @@ def _rounded(total: Value, target: Pointer) -> Value:
 
 
 def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
-    """Keeps two source rows blended across: an even one and an odd one."""
+    """Build the kernel that interpolates each source row horizontally only once.
+
+    Scratch memory keeps the latest even row and the latest odd row.
+    """
 
     def staged_row(args: ResizeCall, row: Value) -> Pointer:
         return args.staged + (row.astype(args.row_stride.dtype) & 1) * args.row_stride
@@ -74,7 +84,9 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
         for y in range(args.first_row, args.stop_row):
             for side in range(2):
                 row = args.rows[2 * y + side]
-                if row > newest:  # rows never go back by more than one
+                # No output reads further back than the row before the newest, which is still
+                # staged.
+                if row > newest:
                     blend_horizontally(args, row)
                     newest = row
             blend_vertically(args, y)
@@ -83,7 +95,10 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
 
 
 def reference_order(isa: Isa, block: int, lanes: int) -> LoopNest:
-    """uint8 in float32: weigh the rows, then the columns, and add the left column first."""
+    """Build the uint8 kernel that rounds as the reference does.
+
+    It multiplies the two rows by their weights, then the columns, and adds the left column first.
+    """
 
     def multiply_add(values: Value, weight: Value, total: Value) -> Value:
         if reference_fuses(isa.tier):
@@ -123,7 +138,7 @@ def reference_order(isa: Isa, block: int, lanes: int) -> LoopNest:
 
 
 def coordinates(isa: Isa, half_pixel_centers: bool, rounds: bool) -> LoopNest:
-    """What `builtins.resize` works out in advance for fixed sizes."""
+    """Build the kernel that computes at run time what `builtins/resize.py` does for fixed sizes."""
     half, one = half_pixel_centers / 2, 1 << FIXED_POINT_BITS
 
     def float_position(args: CoordinatesCall, output: Value, offset: float) -> Value:

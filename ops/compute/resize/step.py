@@ -1,4 +1,4 @@
-"""The step that blends four pixels into each of its outputs."""
+"""The steps for bilinear resizing, and for the coordinates of any resize. Costs are estimates."""
 
 from __future__ import annotations
 
@@ -24,12 +24,13 @@ from .call import (
     SeparableResizeCall,
 )
 
-# With no more fractional bits in the two weights, the reference's uint8 arithmetic never rounds.
+# If the two weights have no more fractional bits than this between them, the reference's float32
+# arithmetic on uint8 never rounds.
 _EXACT_FLOAT_BITS = 14
 
 
 class Samples(NamedTuple):
-    """For each output along an axis: two inputs, and the weight of the second."""
+    """For each output along an axis, its two inputs and the weight of the second."""
 
     lower: Array
     upper: Array
@@ -37,13 +38,17 @@ class Samples(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """The fractional bits that the weights need, or many if fixed point cannot hold them."""
+        """The fractional bits that the weights need, or 32 if fixed point cannot hold them."""
         enough = (n for n in range(FIXED_POINT_BITS + 1) if not np.any(self.fraction * 2**n % 1))
         return next(enough, 32)
 
 
 class SampleTable(Step):
-    """`Samples` for an axis of variable size, or with no `weights` just the nearest inputs."""
+    """Computes the tables for one axis at run time, as a variable size requires.
+
+    With a type for `weights` it writes pairs of indices and of weights. Without one it writes only
+    the nearest inputs. The grid is a single unit.
+    """
 
     kind = "samples"
 
@@ -74,9 +79,14 @@ class SampleTable(Step):
 
 
 def blend_samples(node: Node, coordinates: Sequence[Samples] | None, target: Target) -> list[Step]:
-    """`samples` are those down and across, unless the sizes are variable."""
+    """Return the steps of a bilinear resize.
+
+    `coordinates` are the vertical and horizontal ones, or None to compute them at run time.
+    """
     source, channels = node.inputs[0], int(node.output.shape[3])
-    bits = [FIXED_POINT_BITS] * 2  # a row of int16 that is blended across has room for no more
+    # Run-time coordinates have this precision. So do int16's, whose staged rows have room for no
+    # more.
+    bits = [FIXED_POINT_BITS] * 2
     if coordinates and source.dtype != INT16:
         bits = [axis.bits for axis in coordinates]
     separable = source.dtype != UINT8 or sum(bits) <= _EXACT_FLOAT_BITS
@@ -96,10 +106,11 @@ def blend_samples(node: Node, coordinates: Sequence[Samples] | None, target: Tar
 
 
 class Bilinear(Step):
-    """Its rows are output rows. `tables` are the inputs and their weights, down and then across.
+    """Resizes images. The grid's rows are the output rows of all images.
 
-    If it is `separable` the order of operations cannot matter, so it blends each source row across
-    just once, and then whole rows at a time. Other uint8 images follow the reference's order.
+    `tables` are the vertical indices and weights, and then the horizontal ones. If `separable`, the
+    order of operations may differ from the reference's, which allows the faster kernel. Only uint8
+    images with inexact weights are not.
     """
 
     kind = "resize"
@@ -160,7 +171,8 @@ class Bilinear(Step):
 
 
 def _tables(coordinates: Samples, stride: int, scale: int, dtype: DType) -> list[Tensor]:
-    """The pairs of inputs, and the pairs of their weights. Integer weights may wrap."""
+    """Return the pairs of input offsets, and the pairs of their weights. Integer weights may
+    wrap."""
     pairs = np.stack([coordinates.lower, coordinates.upper], axis=1) * stride
     weights = np.stack([1 - coordinates.fraction, coordinates.fraction], axis=1) * scale
     weights = weights if dtype == FLOAT32 else weights.astype(INT64)

@@ -1,1 +1,1 @@
-"""The greatest elements of each row."""
+"""TOPK_V2: the k greatest elements of each row."""

@@ -1,7 +1,10 @@
-"""The greatest elements of each row, in order. Of equal ones the earlier comes first.
+"""The top-k kernel. Results are in descending order, and of equal elements the earlier comes first.
 
-One pass finds a bar that enough elements reach, and a second collects those. They are seldom many
-more than wanted, and counting ranks them. Merges keep the worst case at n log k.
+Each row takes four phases, whose vectors are blocks of 16 elements. First it splits into about 2k
+strided groups, and a bisection finds a threshold that at least k of the groups' maxima reach. Then
+a scan collects the candidates that reach the threshold, which are seldom many more than k. Runs of
+candidates are sorted by counting, for each, how many others beat it. Last, if there are several
+runs, merges that keep only k elements bound the work at n log k.
 """
 
 from collections.abc import Callable
@@ -41,13 +44,14 @@ def _keys(values: Value, dtype: DType) -> Value:
 
 
 def _value_of(args: TopKCall, key: Value) -> Value:
+    """Return the value that has the given key."""
     key, dtype = key.astype(args.keys.dtype), args.source.dtype
     return (abs(key) | key & _SIGN).view(FLOAT32) if dtype == FLOAT32 else key.astype(dtype)
 
 
 @tile
 def _find_maxima(args: TopKCall, offset: Value, groups: Value) -> None:
-    """The greatest key in each group of evenly spaced elements."""
+    """Store the greatest key of each group in `keys`. A group is every `groups`-th element."""
     row = args.source + offset
     least = scalar(-float("inf") if row.dtype == FLOAT32 else limits(row.dtype)[0], row.dtype)
     iterations = args.length / groups
@@ -82,6 +86,8 @@ _least_maximum, _greatest_maximum = _extreme_of_maxima(minimum), _extreme_of_max
 
 @tile_returning(INT64)
 def _count_reaching(args: TopKCall, groups: Value, threshold: Value) -> Value:
+    """Return how many of the groups' maxima are at least the threshold."""
+
     def take(counts: Value, maxima: Value) -> Value:
         return counts + (maxima >= threshold.astype(maxima.dtype)).astype(INT32)  # type: ignore[no-any-return]
 
@@ -91,7 +97,7 @@ def _count_reaching(args: TopKCall, groups: Value, threshold: Value) -> Value:
 
 @tile_returning(INT64)
 def _reaching_mask(args: TopKCall, start: Value, threshold: Value) -> Value:
-    """A bit for each element of a block that is not below the bar."""
+    """Return a bit for each element of a block, which is set unless it is below the threshold."""
     below = (args.source + start).load(BLOCK) < _value_of(args, threshold)
     return ~Value(emit().bitcast(below.ir, llvm_type(_BLOCK_BITS)), _BLOCK_BITS)
 
@@ -103,7 +109,7 @@ def _lowest_bit(bits: Value) -> Any:
 
 @tile_returning(INT64)
 def _add_candidate(args: TopKCall, offset: Value, position: Value, slot: Value) -> Value:
-    """Make an element a candidate, and give its key."""
+    """Store an element's key and position in a candidate's slot, and return the key."""
     key = _keys(args.source[offset + position], args.keys.dtype)
     (args.keys + slot).store(key)
     (args.positions + slot).store(position.astype(INT32))
@@ -112,7 +118,7 @@ def _add_candidate(args: TopKCall, offset: Value, position: Value, slot: Value) 
 
 @tile
 def _rank(args: TopKCall, start: Value, count: Value) -> None:
-    """Sort a run of candidates into the second halves, by counting those that beat each."""
+    """Sort a run of candidates into the second halves, by counting those that beat each one."""
     keys = args.keys + start
 
     def do_block(block: Value, _: None) -> None:
@@ -133,6 +139,7 @@ def _rank(args: TopKCall, start: Value, count: Value) -> None:
         def later(at: Value, ranks: Value) -> Any:
             return ranks + (block_keys < keys[first + BLOCK + at]).astype(INT32)
 
+        # An earlier candidate also wins a tie. So all of them count, less those that are smaller.
         ranks = repeat_if_any(first, earlier, first.astype(INT32).splat(BLOCK))
         ranks = repeat_if_any(count - first - BLOCK, later, repeat(valid, same_block, ranks))
         stored_ranks = args.positions + (2 * args.capacity - BLOCK)
@@ -150,7 +157,7 @@ def _rank(args: TopKCall, start: Value, count: Value) -> None:
 
 @tile
 def _merge(args: TopKCall, half: Value, start: Value, run: Value, count: Value) -> None:
-    """Two runs into the other halves. Of any run, only as many as are wanted are kept in order."""
+    """Merge two sorted runs from the half that starts at `half` into the other. Only k are kept."""
     lefts = minimum(count - start, run)
     rights = minimum(count - start - lefts, run)
     left, right, to = half + start, half + start + lefts, args.capacity - half + start
@@ -168,6 +175,8 @@ def _merge(args: TopKCall, half: Value, start: Value, run: Value, count: Value) 
 
 @tile
 def _write(args: TopKCall, row: Value, half: Value) -> None:
+    """Write a row's results from the sorted candidates in the half that starts at `half`."""
+
     def step(at: Value, _: None) -> None:
         position, slot = args.positions[half + at], row * args.k + at
         (args.values + slot).store(args.source[row * args.length + position.astype(INT64)])
@@ -177,7 +186,8 @@ def _write(args: TopKCall, row: Value, half: Value) -> None:
 
 
 def top_k(isa: Isa) -> LoopNest:
-    longest_run = min(48 * isa.lanes, 256)  # beyond which merging is quicker than counting
+    # Counting is quadratic, so beyond this length merging is faster. The figure is an estimate.
+    longest_run = min(48 * isa.lanes, 256)
 
     def nest(args: TopKCall) -> None:
         length, k = args.length, args.k
@@ -185,6 +195,7 @@ def top_k(isa: Isa) -> LoopNest:
         for row in range(args.rows):
             offset, count = row * length, 0
             if length < 2 * groups:
+                # The row is too short for a threshold to help, so every element is a candidate.
                 count = length
                 for position in range(length):
                     _add_candidate(args, offset, position, position)
@@ -198,6 +209,7 @@ def top_k(isa: Isa) -> LoopNest:
                         ceiling = middle - 1
                     else:
                         threshold = middle
+                        # A threshold that lets through only a sixteenth more than k is good enough.
                         if 16 * (reaching - k) <= k:
                             break
                 ties = 0
@@ -210,6 +222,7 @@ def top_k(isa: Isa) -> LoopNest:
                             == threshold
                         )
                         ties += is_tie
+                        # Elements that equal the threshold are dropped once there are k of them.
                         count += 1 - (is_tie & (ties > k))
                         bits &= bits - 1
 

@@ -1,4 +1,4 @@
-"""The step that finds the greatest elements of each row."""
+"""The step for TOPK_V2."""
 
 from ...core.algebra import estimate
 from ...core.elements import INT32, INT64
@@ -10,6 +10,8 @@ from .call import BLOCK, TopKCall
 
 
 class Top(Step):
+    """Finds the k greatest elements along the last axis. The grid's rows are the source's rows."""
+
     kind = "top k"
 
     def __init__(self, source: Tensor, values: Tensor, indices: Tensor) -> None:
