@@ -17,14 +17,22 @@ _LEAST, _GREATEST = -(2**31), 2**31 - 1
 _INFINITY_BITS = 0x7F800000
 
 
+def float_keys(values: Value, flip: Value | None = None) -> Value:
+    """Return int32s that are ordered as the float32s are, or in reverse if `flip` is all ones.
+
+    A NaN gets the least key either way, and the two zeros get equal keys.
+    """
+    bits = values.view(INT32)
+    magnitude, sign = bits & _GREATEST, bits >> 31
+    is_nan, keys = magnitude > _INFINITY_BITS, (magnitude ^ sign) - sign
+    return select(is_nan, _LEAST, keys if flip is None else keys ^ flip)
+
+
 def _keys(args: ArgmaxCall, values: Value) -> Value:
-    """int32s in the order of the search. A NaN loses to everything, and the zeros are equal."""
     flip = args.flip.astype(INT32)
     if dispatch(values.dtype, floats=False, quantized=True, integers=True):
         return values.astype(INT32) ^ flip
-    bits = values.view(INT32)
-    magnitude, sign = bits & _GREATEST, bits >> 31
-    return select(magnitude > _INFINITY_BITS, _LEAST, ((magnitude ^ sign) - sign) ^ flip)
+    return float_keys(values, flip)
 
 
 def _best_by_lane(

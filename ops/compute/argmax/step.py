@@ -1,14 +1,12 @@
 """The step for ARG_MAX and ARG_MIN. Its thresholds and cycle counts are estimates."""
 
-from typing import Any
-
 from ...core.algebra import estimate, larger
 from ...core.elements import BOOL, BYTES, INT8, UINT8
 from ...core.sizes import Span, fixed_or, floor_power, is_one, product, provably, varies
-from ...core.tensor import Tensor
+from ...core.tensor import Ref, Tensor
 from ..emitter import Emitter
 from ..step import Step
-from .call import BYTE_ROWS, ArgmaxByteRowsCall, ArgmaxColumnsCall, ArgmaxRowsCall
+from .call import BYTE_ROWS, ArgmaxByteRowsCall, ArgmaxCall, ArgmaxColumnsCall, ArgmaxRowsCall
 
 # The kernel for byte rows is unrolled and compiled for each length, so its rows must be short.
 _LONGEST_BYTE_ROW = 64
@@ -41,26 +39,33 @@ class Search(Step):
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         first, width, _ = columns.in_elements(self.columns, self.block, self.inner)
         source = self.inputs[0].at(rows.start * self.length * self.inner + first, self.dtype)
-        fields: dict[str, Any] = {"rows": rows.length, "length": self.length, "width": width}
-        fields |= {
-            "target": self.output.at(rows.start * self.inner + first),
-            "row_stride": self.inner,
-        }
+        target = self.output.at(rows.start * self.inner + first)
+
+        def call(signature: type[ArgmaxCall], source: Ref, flip: int, **settings: int) -> None:
+            emitter.call(
+                signature(
+                    source=source,
+                    target=target,
+                    rows=rows.length,
+                    length=self.length,
+                    width=width,
+                    row_stride=self.inner,
+                    flip=flip,
+                    **settings,
+                )
+            )
+
         if not is_one(self.inner):
             for lanes in emitter.cases(width, (1, self.block)):
-                emitter.call(
-                    ArgmaxColumnsCall(lanes=lanes, source=source, flip=self.flip, **fields)
-                )
+                call(ArgmaxColumnsCall, source, self.flip, lanes=lanes)
             return
-        for together in emitter.cases(rows.length, sorted({1, self.row_multiple})):
-            if together == BYTE_ROWS:
+        for group in emitter.cases(rows.length, sorted({1, self.row_multiple})):
+            if group == BYTE_ROWS:
+                # Flipping the sign bit orders int8s as unsigned bytes.
+                flip = self.flip ^ 0x80 if self.dtype == INT8 else self.flip
                 unsigned = source._replace(dtype=UINT8)
-                flip = self.flip ^ 0x80 * (self.dtype == INT8)
-                length = int(self.length)
-                emitter.call(
-                    ArgmaxByteRowsCall(row_length=length, source=unsigned, flip=flip, **fields)
-                )
+                call(ArgmaxByteRowsCall, unsigned, flip, row_length=int(self.length))
                 continue
             widest = _WIDEST_BLOCK if provably(self.length > 64) else 8
             for lanes in emitter.cases(self.length, sorted({1, 2, 4, 8, widest})):
-                emitter.call(ArgmaxRowsCall(lanes=lanes, source=source, flip=self.flip, **fields))
+                call(ArgmaxRowsCall, source, self.flip, lanes=lanes)

@@ -45,7 +45,7 @@ def _radices(length: int) -> list[int]:
     eights, rest = divmod(length.bit_length() - 1, 3)
     if rest == 1 and eights:
         return [_RADIX] * (eights - 1) + [4, 4]
-    return [_RADIX] * eights + [1 << rest] * bool(rest)
+    return [_RADIX] * eights + ([1 << rest] if rest else [])
 
 
 def _split_table(numbers: Array) -> Tensor:
@@ -67,6 +67,10 @@ def _real_spectrum_twiddles(length: int, lanes: int) -> Tensor:
 
 def _pass_twiddles(length: int, radix: int) -> Ref | None:
     return _twiddles(length, radix).at() if length > radix else None
+
+
+def _part_cycles(part: str) -> int:
+    return _SQRT_CYCLES if part == MAGNITUDE else 0
 
 
 def _floats_at(tensor: Tensor, index: Size) -> Ref:
@@ -104,7 +108,7 @@ class Spectrum(Step):
         self.chunk = max(_CHUNK_SAMPLES // frames.length, 1)
         self.buffer_bytes = FLOAT64.itemsize * self.chunk * frames.length
         self.scratch = 2 * self.buffer_bytes
-        vector_cycles = _PASS_CYCLES * (3 + len(self.radices)) + _SQRT_CYCLES * (part == MAGNITUDE)
+        vector_cycles = _PASS_CYCLES * (3 + len(self.radices)) + _part_cycles(part)
         self.cycles = estimate(self.rows) * self.length / self.lanes * vector_cycles
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
@@ -250,7 +254,7 @@ class Part(Step):
     def __init__(self, source: Tensor, output: Tensor, part: str, tier: Tier) -> None:
         super().__init__([source], output)
         self.kind, self.rows, self.lanes = part, output.size, 2 * tier.lanes
-        self.cycles = estimate(output.size) / tier.lanes * (2 + _SQRT_CYCLES * (part == MAGNITUDE))
+        self.cycles = estimate(output.size) / tier.lanes * (2 + _part_cycles(part))
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         for run in self.cached_parts(emitter, rows, CACHED_ELEMENTS, self.row_multiple):

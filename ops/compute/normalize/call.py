@@ -9,7 +9,7 @@ from ..call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger, M
 GROUP_ELEMENTS = 2048
 
 
-class NormalizeCall(Call, builder="kernel.rows"):
+class NormalizeCall(Call, builder="kernel.normalize_rows"):
     """Applies a function from `kernel.py` to `rows` contiguous rows of `width` elements.
 
     A call gives only the parameters that its function uses.

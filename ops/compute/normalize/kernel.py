@@ -82,7 +82,7 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
 }
 
 
-def rows(isa: Isa, function: str, short_width: int, lanes: int) -> LoopNest:
+def normalize_rows(isa: Isa, function: str, short_width: int, lanes: int) -> LoopNest:
     """Build the kernel. With a `short_width` a call must have at least `lanes` rows."""
     if function == "softmax" and not short_width:
         return softmax_kernel.grouped_softmax(isa, lanes)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ...core.algebra import Size, estimate, larger, smaller
@@ -20,6 +21,7 @@ from ..window import Axis
 from .call import (
     EMPTY_PRODUCT,
     NarrowPixels,
+    ReduceCall,
     ReduceRowsCall,
     ReduceShortRowsCall,
     ReduceWindowsCall,
@@ -81,15 +83,22 @@ class _ReduceStep(Step):
         super().__init__([source], output, bounds=reduction.bounds or bounds)
         self.reduction, self.count = reduction, count
 
-    def _shared_fields(self) -> dict[str, Any]:
+    def _call(self, signature: type[ReduceCall], **specific: Any) -> ReduceCall:
+        """Return a call with the arguments that describe the reduction, and the given ones."""
         reduction, dtype = self.reduction, self.reduction.dtype
         bounds = self.epilogue.bounds or limits(INT64 if reduction.combine == "sum" else dtype)
         low, high = map(type(reduction.initial), bounds)
-        reach = self.count * (1 << 8 * dtype.itemsize)
-        inexact = dtype in QUANTIZED_TYPES and not provably(reach <= _FLOAT32_EXACT_TOTAL)
+        greatest = self.count * (1 << 8 * dtype.itemsize)
+        inexact = dtype in QUANTIZED_TYPES and not provably(greatest <= _FLOAT32_EXACT_TOTAL)
         finish = "long_average" if reduction.finish == "average" and inexact else reduction.finish
-        fields = {"combine": reduction.combine, "finish": finish, "initial": reduction.initial}
-        return fields | {"low": low, "high": high, **reduction.parameters}
+        return signature(
+            combine=reduction.combine,
+            finish=finish,
+            initial=reduction.initial,
+            low=low,
+            high=high,
+            **specific | reduction.parameters,
+        )
 
 
 def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | None:
@@ -127,16 +136,9 @@ class ReduceWindows(_ReduceStep):
         count = smaller(height.taps, height.size) * smaller(width.taps, width.size)
         if reduction.fill is not None:
             count = height.taps * width.taps
-        self.volume: dict[str, Any] = {}
+        self.depth = depth
         if depth:
             count, images = count * smaller(depth.taps, depth.size), images * depth.outputs
-            self.volume = {
-                "depth": depth.size,
-                "output_depth": depth.outputs,
-                "front": depth.before,
-                "window_depth": depth.taps,
-                "stride_depth": depth.stride,
-            }
         super().__init__(source, output, reduction, count)
         self.height, self.width, self.channels = height, width, channels
         self.input_channels = self.output_channels = fixed_or(channels, 0)
@@ -149,8 +151,8 @@ class ReduceWindows(_ReduceStep):
         self.rows, self.columns = images * height.outputs, larger(channels // self.block, 1)
         self.narrow = _narrow_pixels(reduction.dtype, width, channels)
         lanes = self.narrow.pixels * self.narrow.channels if self.narrow else self.block
-        pixels = min(lanes, 2 * target.tier.lanes)
-        self.cycles = estimate(output.size) * (estimate(count) + 4) / pixels
+        lanes = min(lanes, 2 * target.tier.lanes)
+        self.cycles = estimate(output.size) * (estimate(count) + 4) / lanes
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         self.band_rows = target.memory.level2_bytes // 2 // row_bytes
         self.unrolled = None
@@ -160,14 +162,14 @@ class ReduceWindows(_ReduceStep):
                 self.unrolled = int(height.taps), int(width.taps)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        height, width, dtype = self.height, self.width, self.reduction.dtype
+        depth, height, width, dtype = self.depth, self.height, self.width, self.reduction.dtype
         channels = columns.in_elements(self.columns, self.block, self.channels)
-        row_stride = self.output_pixel_stride or self.channels
+        pixel_stride = self.output_pixel_stride or self.channels
+        blocks = sorted({1, min(8, self.block), self.block})
         for band in self.cached_parts(emitter, rows, self.band_rows):
-            for block in emitter.cases(
-                channels.length, sorted({1, min(8, self.block), self.block})
-            ):
-                call = ReduceWindowsCall(
+            for block in emitter.cases(channels.length, blocks):
+                call = self._call(
+                    ReduceWindowsCall,
                     block=block,
                     unrolled=self.unrolled,
                     narrow=self.narrow,
@@ -179,7 +181,7 @@ class ReduceWindows(_ReduceStep):
                     first_channel=channels.start,
                     stop_channel=channels.stop,
                     source_stride=self.input_pixel_stride or self.channels,
-                    target_stride=row_stride,
+                    target_stride=pixel_stride,
                     height=height.size,
                     width=width.size,
                     output_height=height.outputs,
@@ -190,13 +192,16 @@ class ReduceWindows(_ReduceStep):
                     stride_width=width.stride,
                     top=height.before,
                     left=width.before,
-                    **self.volume,
-                    **self._shared_fields(),
+                    depth=depth and depth.size,
+                    output_depth=depth and depth.outputs,
+                    window_depth=depth and depth.taps,
+                    stride_depth=depth and depth.stride,
+                    front=depth and depth.before,
                 )
                 emitter.call(call)
-            offset = band.start * width.outputs * row_stride + channels.start
+            offset = band.start * width.outputs * pixel_stride + channels.start
             pixels = band.length * width.outputs
-            self.finish(emitter, Block(offset, pixels, channels.length, row_stride))
+            self.finish(emitter, Block(offset, pixels, channels.length, pixel_stride))
 
 
 class ReduceRows(_ReduceStep):
@@ -216,21 +221,18 @@ class ReduceRows(_ReduceStep):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         dtype, count = self.reduction.dtype, self.count
-        fields = self._shared_fields()
-        fields |= {
-            "source": self.inputs[0].at(rows.start * count, dtype),
-            "target": self.output.at(rows.start, dtype),
-            "rows": rows.length,
-        }
-        for pixels in emitter.cases(rows.length, (1, self.row_multiple) if self.short else (1,)):
-            if pixels > 1:
-                emitter.call(ReduceShortRowsCall(length=int(count), lanes=pixels, **fields))
+        source, target = (
+            self.inputs[0].at(rows.start * count, dtype),
+            self.output.at(rows.start, dtype),
+        )
+        call = partial(self._call, source=source, target=target, rows=rows.length)
+        for group in emitter.cases(rows.length, (1, self.row_multiple) if self.short else (1,)):
+            if group > 1:
+                emitter.call(call(ReduceShortRowsCall, length=int(count), lanes=group))
                 continue
             for least in emitter.cases(count, (1, 2, 4, 8, 16, _LONG_ROW)):
                 lanes, from_first = min(least, _WIDEST_BLOCK), int(self.reduction.from_first)
-                emitter.call(
-                    ReduceRowsCall(lanes=lanes, length=count, from_first=from_first, **fields)
-                )
+                emitter.call(call(ReduceRowsCall, lanes=lanes, length=count, from_first=from_first))
         self.finish(emitter, Block(rows.start, 1, rows.length, rows.length))
 
 

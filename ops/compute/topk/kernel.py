@@ -28,19 +28,16 @@ from ...simd.vector import (
     select,
     vector,
 )
+from ..argmax.kernel import float_keys
 from .call import BLOCK, TopKCall
 
-_SIGN, _INFINITY_BITS = -(2**31), 0x7F800000
+_SIGN = -(2**31)
 _BLOCK_BITS = np.dtype(f"u{BLOCK // 8}")
 
 
 def _keys(values: Value, dtype: DType) -> Value:
-    """Integers in the same order. A NaN is less than everything, and the zeros are equal."""
-    if values.dtype != FLOAT32:
-        return values.astype(dtype)
-    bits = values.view(INT32)
-    magnitude, sign = bits & ~_SIGN, bits >> 31
-    return select(magnitude > _INFINITY_BITS, _SIGN, (magnitude ^ sign) - sign)  # type: ignore[no-any-return]
+    """Return integers that are ordered as the values are. A NaN is less than everything."""
+    return float_keys(values) if values.dtype == FLOAT32 else values.astype(dtype)
 
 
 def _value_of(args: TopKCall, key: Value) -> Value:
