@@ -15,7 +15,7 @@ def _axis(node: Node) -> int:
     return resolve_axis(integers(node.inputs[1], 1)[0], node.inputs[0].rank)
 
 
-class ArgExtreme(Operator):
+class ArgMinMax(Operator):
     types = (FLOAT32, *BYTES, INT32, BOOL)
     arity = (2, 2)
     options = (("output_type", "i4"),)
@@ -39,4 +39,4 @@ class ArgExtreme(Operator):
         return [Search(node.inputs[0], node.output, _axis(node), self.least)]
 
 
-register(ArgExtreme("ARG_MAX", 56, least=False), ArgExtreme("ARG_MIN", 79, least=True))
+register(ArgMinMax("ARG_MAX", 56, least=False), ArgMinMax("ARG_MIN", 79, least=True))

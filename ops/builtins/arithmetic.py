@@ -49,13 +49,13 @@ from ..target.tiers import Target
 _ACTIVATION = (("activation", "i4"),)
 
 
-def _divisor(size: Size) -> Size:
+def _nonzero(size: Size) -> Size:
     require(size != 0, "its divisor holds a zero")
     return size
 
 
-def _truncating(dividend: Size, divisor: Size) -> Size:
-    same_signs = bool(dividend >= 0) == bool(_divisor(divisor) > 0)
+def _truncating_divide(dividend: Size, divisor: Size) -> Size:
+    same_signs = bool(dividend >= 0) == bool(_nonzero(divisor) > 0)
     return dividend // divisor if same_signs else -(-dividend // divisor)
 
 
@@ -63,9 +63,9 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "divide": _truncating,
-    "floor_divide": lambda dividend, divisor: dividend // _divisor(divisor),
-    "floor_mod": lambda dividend, divisor: dividend % _divisor(divisor),
+    "divide": _truncating_divide,
+    "floor_divide": lambda dividend, divisor: dividend // _nonzero(divisor),
+    "floor_mod": lambda dividend, divisor: dividend % _nonzero(divisor),
     "maximum": larger,
     "minimum": smaller,
     "squared_difference": lambda first, second: (first - second) * (first - second),
@@ -118,21 +118,21 @@ class Binary(Operator):
         return map_elements(self.formula(node), self.operands(node), node.output, target)
 
 
-class Rescaling(Binary):
+class QuantizedBinary(Binary):
     """On quantized tensors it works on the real values that they stand for."""
 
-    takes_plain_shorts = False
+    takes_plain_int16 = False
 
     def formula(self, node: Node) -> Formula:
         tensors = *node.inputs, node.output
-        is_plain = self.takes_plain_shorts and not any(map(has_levels, tensors))
+        is_plain = self.takes_plain_int16 and not any(map(has_levels, tensors))
         if node.output.dtype not in QUANTIZED_TYPES or is_plain:
             return super().formula(node)
         require_quantized(*node.inputs, node.output)
         first, second = self.operands(node)
-        function, own, cycles = self.quantized(node, first, second)
+        function, arguments, cycles = self.quantized(node, first, second)
         zeros = zero_points(first_zero=first, second_zero=second, zero_point=node.output)
-        return Formula(function, zeros | own | _clamp(node), cycles)
+        return Formula(function, zeros | arguments | _clamp(node), cycles)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         """The function, with the arguments that are its own."""
@@ -143,7 +143,7 @@ def _bounds(node: Node) -> Bounds:
     return activation_range(getattr(node.options, "activation", Activation.NONE), node.output)
 
 
-def _is_table_sized(node: Node) -> bool:
+def _is_lut_sized(node: Node) -> bool:
     """Such a fold spares the passes a kernel. Larger ones would take too much memory."""
     return node.output.dtype in BYTES and int(node.output.size) <= 256
 
@@ -163,19 +163,19 @@ def _power_of_two_shift(node: Node, coarse: Tensor, fine: Tensor) -> int | None:
     exponents = [exponent_of(float(tensor.scale)) for tensor in (node.output, coarse, fine)]
     if None in exponents:
         return None
-    wanted, first, second = (exponent or 0 for exponent in exponents)
-    require(wanted == first < second + 15, "its scales are powers of two that do not line up")
+    output, first, second = (exponent or 0 for exponent in exponents)
+    require(output == first < second + 15, "its scales are powers of two that do not line up")
     return first - second
 
 
-class Sum(Rescaling):
+class AddOrSubtract(QuantizedBinary):
     traits = Binary.traits | Trait.LINEAR
     options = (*_ACTIVATION, ("shifts_int16", "?"))
     notes = "Broadcasts; fused activation"
 
     def __init__(self, name: str, code: int, max_version: int, function: str) -> None:
         super().__init__(name, code, max_version, function)
-        self.takes_plain_shorts = function == "add"
+        self.takes_plain_int16 = function == "add"
 
     def operands(self, node: Node) -> list[Tensor]:
         return _coarser_first(node)
@@ -200,10 +200,10 @@ class Sum(Rescaling):
         return Formula(f"quantized_{function}", arguments, 8)
 
     def fold(self, node: Node) -> list[Array] | None:
-        if not _is_table_sized(node):
+        if not _is_lut_sized(node):
             return None
-        levels = self._sum(node).levels(*(centred(t.value, t) for t in self.operands(node)))
-        return [stored(levels, node.output, _bounds(node))]
+        quantized = self._sum(node).levels(*(centred(t.value, t) for t in self.operands(node)))
+        return [stored(quantized, node.output, _bounds(node))]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         weights = None
@@ -216,10 +216,10 @@ class Sum(Rescaling):
         return map_elements(formula, self.operands(node), node.output, target)
 
 
-class Multiply(Rescaling):
+class Multiply(QuantizedBinary):
     traits = Binary.traits | Trait.LINEAR | Trait.BIAS_OR_SCALE
     options = _ACTIVATION
-    takes_plain_shorts = True
+    takes_plain_int16 = True
     notes = "Broadcasts; fused activation. Two int16 inputs may give 8 bits"
 
     def check(self, node: Node) -> None:
@@ -238,13 +238,13 @@ class Multiply(Rescaling):
         return Formula("quantized_multiply", self._factor(node).last_arguments(), 5)
 
     def fold(self, node: Node) -> list[Array] | None:
-        if not _is_table_sized(node):
+        if not _is_lut_sized(node):
             return None
         first, second = (centred(tensor.value, tensor) for tensor in node.inputs)
         return [stored(self._factor(node).times(first * second), node.output, _bounds(node))]
 
 
-class SquaredDifference(Rescaling):
+class SquaredDifference(QuantizedBinary):
     traits = Binary.traits | Trait.NEVER_NEGATIVE
     types = (FLOAT32, INT8, INT32)
 
@@ -258,7 +258,7 @@ class SquaredDifference(Rescaling):
         return Formula("quantized_squared_difference", arguments, 9)
 
 
-class Prelu(Rescaling):
+class Prelu(QuantizedBinary):
     types = (FLOAT32, *QUANTIZED_TYPES)
     notes = "The slopes broadcast. Those of int16 are int8"
 
@@ -277,39 +277,41 @@ class Prelu(Rescaling):
         return [shape]
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
-        above = factor(first.scale, over=node.output.scale)
-        below = factor(first.scale, second.scale, over=node.output.scale)
-        return Formula("quantized_prelu", above.arguments() | below.arguments("negative_"), 12)
+        positive = factor(first.scale, over=node.output.scale)
+        negative = factor(first.scale, second.scale, over=node.output.scale)
+        return Formula(
+            "quantized_prelu", positive.arguments() | negative.arguments("negative_"), 12
+        )
 
 
 class Division(Binary):
     cycles = 8
 
-    def forbidden(self, divisor: Tensor) -> float | None:
+    def forbidden_divisor(self, divisor: Tensor) -> float | None:
         """The stored value that the runtime refuses to divide by."""
         raise NotImplementedError
 
     def check(self, node: Node) -> None:
         super().check(node)
         divisor = node.inputs[1]
-        zero = self.forbidden(divisor)
+        zero = self.forbidden_divisor(divisor)
         if zero is not None and divisor.is_constant:
             require(np.all(divisor.value != zero), "its constant divisor holds a zero")
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         divisor, steps = node.inputs[1], super().lower(node, target)
-        zero = self.forbidden(divisor)
+        zero = self.forbidden_divisor(divisor)
         if zero is None or (divisor.is_constant and np.all(divisor.value != zero)):
             return steps
         return [Refusal(divisor, zero, zero, "division by zero"), *steps]
 
 
-class Divide(Division, Rescaling):
+class Divide(Division, QuantizedBinary):
     types = (FLOAT32, *QUANTIZED_TYPES, INT32)
     options = _ACTIVATION
     notes = "Broadcasts; fused activation. An integer divisor of zero is an error"
 
-    def forbidden(self, divisor: Tensor) -> float | None:
+    def forbidden_divisor(self, divisor: Tensor) -> float | None:
         return dispatch(divisor.dtype, floats=None, quantized=divisor.zero_point, integers=0)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
@@ -324,7 +326,7 @@ class FloorDivide(Division):
     types = (FLOAT32, INT8, INT16, INT32)
     notes = "Broadcasts. A divisor of zero is an error"
 
-    def forbidden(self, divisor: Tensor) -> float | None:
+    def forbidden_divisor(self, divisor: Tensor) -> float | None:
         return 0
 
 
@@ -334,7 +336,7 @@ class FloorMod(Division):
     cycles = 30
     notes = "Broadcasts. An integer divisor of zero is an error"
 
-    def forbidden(self, divisor: Tensor) -> float | None:
+    def forbidden_divisor(self, divisor: Tensor) -> float | None:
         return dispatch(divisor.dtype, floats=None, quantized=0, integers=0)
 
 
@@ -352,8 +354,8 @@ class Power(Binary):
     def formula(self, node: Node) -> Formula:
         base, exponent = node.inputs
         # The runtime has a shortcut for one exponent that it broadcasts.
-        alike = base.rank == exponent.rank and is_one(base.size)
-        if alike or not is_one(exponent.size):
+        same_shape = base.rank == exponent.rank and is_one(base.size)
+        if same_shape or not is_one(exponent.size):
             return super().formula(node)
         value = exponent.value.item() if exponent.is_constant else None
         if value in WHOLE_POWERS:
@@ -373,7 +375,7 @@ class Power(Binary):
         return [Refusal(exponent, limits(INT32)[0], -1, "an integer exponent is negative"), *steps]
 
 
-class Extremum(Binary):
+class MinMax(Binary):
     def fold(self, node: Node) -> list[Array] | None:
         first, second = (tensor.value for tensor in node.inputs)
         wins = first > second if self.function == "maximum" else first < second
@@ -381,15 +383,15 @@ class Extremum(Binary):
 
 
 register(
-    Sum("ADD", 0, 5, "add").having(Trait.BIAS_OR_SCALE | Trait.SIGN_AGNOSTIC),
-    Sum("SUB", 41, 5, "subtract"),
+    AddOrSubtract("ADD", 0, 5, "add").having(Trait.BIAS_OR_SCALE | Trait.SIGN_AGNOSTIC),
+    AddOrSubtract("SUB", 41, 5, "subtract"),
     Multiply("MUL", 18, 7, "multiply"),
     Divide("DIV", 42, 2, "divide"),
     FloorDivide("FLOOR_DIV", 90, 3, "floor_divide"),
     FloorMod("FLOOR_MOD", 95, 2, "floor_mod"),
     Power("POW", 78, 1, "power"),
-    Extremum("MAXIMUM", 55, 4, "maximum"),
-    Extremum("MINIMUM", 57, 4, "minimum"),
+    MinMax("MAXIMUM", 55, 4, "maximum"),
+    MinMax("MINIMUM", 57, 4, "minimum"),
     SquaredDifference("SQUARED_DIFFERENCE", 99, 2, "squared_difference"),
     Prelu("PRELU", 54, 1, "prelu"),
 )

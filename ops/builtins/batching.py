@@ -79,12 +79,14 @@ def _by_blocks(batched: Tensor, grids: list[Grid]) -> View:
     return View.of(batched, shape).transposed([count, *pairs, len(shape) - 1])
 
 
-def _counterparts(space: Tensor, batched: Tensor, grids: list[Grid]) -> Iterator[tuple[View, View]]:
+def _matching_views(
+    space: Tensor, batched: Tensor, grids: list[Grid]
+) -> Iterator[tuple[View, View]]:
     """Parts of the one tensor, each with its place in the other."""
-    whole, image = _by_blocks(batched, grids), View.of(space)
+    blocked, image = _by_blocks(batched, grids), View.of(space)
     by_axis = (g.rectangles(g.before, g.before + n) for g, n in zip(grids, space.shape[1:]))
     for rectangles in itertools.product(*by_axis):
-        part = whole.take(*itertools.chain(*rectangles), axis=1)
+        part = blocked.take(*itertools.chain(*rectangles), axis=1)
         strides, offset = [image.strides[0]], image.offset
         for grid, (blocks, phases), stride in zip(grids, rectangles, image.strides[1:]):
             strides += [grid.block * stride, stride]
@@ -109,14 +111,14 @@ class SpaceToBatch(Batching):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output, grids = node.inputs[0], node.output, self.grids(node)
-        steps = [step for pair in _counterparts(source, output, grids) for step in copy(*pair)]
-        whole = _by_blocks(output, grids)
+        steps = [step for pair in _matching_views(source, output, grids) for step in copy(*pair)]
+        blocked = _by_blocks(output, grids)
         zero = output.zero_point * (output.dtype in QUANTIZED_TYPES)
         for axis, (grid, size) in enumerate(zip(grids, source.shape[1:])):
             end = grid.before + size
             for margin in (0, grid.before), (end, end + grid.after):
                 for rectangle in grid.rectangles(*margin):
-                    steps += fill(zero, whole.take(*rectangle, axis=1 + 2 * axis))
+                    steps += fill(zero, blocked.take(*rectangle, axis=1 + 2 * axis))
         return steps
 
 
@@ -129,7 +131,7 @@ class BatchToSpace(Batching):
         return [(images // phases, *space, channels)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        pairs = _counterparts(node.output, node.inputs[0], self.grids(node))
+        pairs = _matching_views(node.output, node.inputs[0], self.grids(node))
         return [step for space, batched in pairs for step in copy(batched, space)]
 
 

@@ -53,15 +53,15 @@ _QUANTIZES_TO: dict[DType, tuple[DType, ...]] = {
 }
 
 
-def _ratio(node: Node) -> Factor:
+def _scale_ratio(node: Node) -> Factor:
     return factor(node.inputs[0].scale, over=node.output.scale)
 
 
 def _requantized(node: Node, values: Array) -> Array:
-    return stored(_ratio(node).times(centred(values, node.inputs[0])), node.output)
+    return stored(_scale_ratio(node).times(centred(values, node.inputs[0])), node.output)
 
 
-def _dividing_by(output: Tensor, target: Target) -> dict[str, float]:
+def _scale_arguments(output: Tensor, target: Target) -> dict[str, float]:
     """Arm's divider takes several times as long as two multiplies."""
     if target.tier.is_arm and output.dtype in BYTES and (parts := split_inverse(output.scale)):
         return dict(zip(("inverse", "inverse_rest"), parts))
@@ -75,14 +75,14 @@ class Quantize(Operator):
 
     def check(self, node: Node) -> None:
         source, output = node.inputs[0], node.output
-        known = output.dtype in _QUANTIZES_TO[source.dtype]
-        require(known, f"output type {output.dtype.name} is not implemented")
+        is_supported = output.dtype in _QUANTIZES_TO[source.dtype]
+        require(is_supported, f"output type {output.dtype.name} is not implemented")
         require_one_scale(output)
         if source.dtype == output.dtype:
             require_symmetric(source, output)
         if source.dtype != FLOAT32:
             require_one_scale(source)
-            _ratio(node)
+            _scale_ratio(node)
 
     def fold(self, node: Node) -> list[Array] | None:
         source = node.inputs[0]
@@ -99,9 +99,9 @@ class Quantize(Operator):
         low, high = limits(output.dtype)
         arguments = {"low": low, "high": high, **zero_points(zero_point=output)}
         if source.dtype == FLOAT32:
-            formula = Formula("quantize", arguments | _dividing_by(output, target), 6)
+            formula = Formula("quantize", arguments | _scale_arguments(output, target), 6)
         else:
-            ratio = _ratio(node)
+            ratio = _scale_ratio(node)
             arguments |= ratio.arguments() if source.dtype == INT32 else ratio.last_arguments()
             formula = Formula("requantize", arguments | zero_points(first_zero=source), 4)
         return map_elements(formula, [source], output, target)
@@ -143,10 +143,10 @@ class Dequantize(Operator):
         values = whole_value(source).astype(FLOAT32)
         if source.dtype != FLOAT16:
             quantization = source.quantization
-            along = [-1 if axis == quantization.axis else 1 for axis in range(source.rank)]
-            values -= np.array(quantization.zero_points, FLOAT32).reshape(along)
+            shape = [-1 if axis == quantization.axis else 1 for axis in range(source.rank)]
+            values -= np.array(quantization.zero_points, FLOAT32).reshape(shape)
             with np.errstate(over="ignore"):
-                values *= np.array(quantization.scales, FLOAT32).reshape(along)
+                values *= np.array(quantization.scales, FLOAT32).reshape(shape)
         return [values]
 
     def lower(self, node: Node, target: Target) -> list[Step]:

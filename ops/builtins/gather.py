@@ -25,7 +25,7 @@ from ..registry.traits import Trait
 from ..target.tiers import Target
 
 
-class _Gathering(Operator):
+class _GatherOperator(Operator):
     types = MOVABLE_TYPES
     arity = (2, 2)
     notes = "An index out of range raises"
@@ -35,11 +35,11 @@ class _Gathering(Operator):
         require_indices(node.inputs[1], types=(INT16, *INDEX_TYPES))
 
 
-def _require_known_indices_inside(indices: Tensor, sizes: Shape) -> None:
+def _require_constant_indices_in_range(indices: Tensor, sizes: Shape) -> None:
     if indices.is_constant and indices.value.size:
         greatest = indices.value.reshape(-1, len(sizes)).max(axis=0).tolist()
-        inside = all(index < size for index, size in zip(greatest, sizes))
-        require(inside and indices.value.min() >= 0, OUT_OF_RANGE)
+        in_range = all(index < size for index, size in zip(greatest, sizes))
+        require(in_range and indices.value.min() >= 0, OUT_OF_RANGE)
 
 
 def _has_scales_by_row(table: Tensor) -> bool:
@@ -48,24 +48,26 @@ def _has_scales_by_row(table: Tensor) -> bool:
     return table.dtype in BYTES and (by_row or quantization.scheme is Scheme.PER_TENSOR)
 
 
-def _even_steps(indices: Array) -> list[int] | None:
+def _index_strides(indices: Array) -> list[int] | None:
     """By how much they rise along each axis, if that is the same everywhere."""
     steps = []
     for axis in range(indices.ndim):
-        rises = np.diff(indices, axis=axis)
-        steps.append(int(rises.flat[0]) if rises.size else 0)
-        if (rises != steps[-1]).any():
+        differences = np.diff(indices, axis=axis)
+        steps.append(int(differences.flat[0]) if differences.size else 0)
+        if (differences != steps[-1]).any():
             return None
     return steps
 
 
-def _pick(node: Node, table: Tensor, indices: Tensor, axes: range, batches: int = 0) -> list[Step]:
+def _gather(
+    node: Node, table: Tensor, indices: Tensor, axes: range, batches: int = 0
+) -> list[Step]:
     if isinstance(table.content, Dequantized):
         return [PickQuantized(table.content.source, indices, node.output)]
     return [Pick(table, indices, node.output, axes, batches)]
 
 
-class Gather(_Gathering):
+class Gather(_GatherOperator):
     traits = Trait.SLICE
     options = (("axis", "i4"), ("batch_rank", "i4"))
 
@@ -86,7 +88,7 @@ class Gather(_Gathering):
 
     def shapes(self, node: Node) -> list[Shape]:
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
-        _require_known_indices_inside(indices, source.shape[axis : axis + 1])
+        _require_constant_indices_in_range(indices, source.shape[axis : axis + 1])
         return [(*source.shape[:axis], *indices.shape[batch_rank:], *source.shape[axis + 1 :])]
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
@@ -100,20 +102,26 @@ class Gather(_Gathering):
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
         if batch_rank or not indices.is_constant or source.is_compressed or not node.output.size:
             return None
-        if (steps := _even_steps(indices.value)) is None:
+        if (steps := _index_strides(indices.value)) is None:
             return None
         strides = View.of(source).strides
-        spread = (*strides[:axis], *(step * strides[axis] for step in steps), *strides[axis + 1 :])
-        return View(source, node.output.shape, spread, int(indices.value.flat[0]) * strides[axis])
+        output_strides = (
+            *strides[:axis],
+            *(step * strides[axis] for step in steps),
+            *strides[axis + 1 :],
+        )
+        return View(
+            source, node.output.shape, output_strides, int(indices.value.flat[0]) * strides[axis]
+        )
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if view := self.view(node):
             return copy(view, node.output)
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
-        return _pick(node, source, indices, range(axis, axis + 1), batch_rank)
+        return _gather(node, source, indices, range(axis, axis + 1), batch_rank)
 
 
-class GatherNd(_Gathering):
+class GatherNd(_GatherOperator):
     def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         dequantized = position == 0 and node.inputs[0] is not stored
         return dequantized and node.inputs[-1].shape[-1:] == (1,) and _has_scales_by_row(stored)
@@ -127,12 +135,12 @@ class GatherNd(_Gathering):
             "its indices have changed their depth",
         )
         require(depth <= source.rank, "it has more indices than its input has dimensions")
-        _require_known_indices_inside(indices, source.shape[:depth])
+        _require_constant_indices_in_range(indices, source.shape[:depth])
         return [(*indices.shape[:-1], *source.shape[depth:])]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, indices = node.inputs
-        return _pick(node, source, indices, range(indices.shape[-1]))
+        return _gather(node, source, indices, range(indices.shape[-1]))
 
 
 class EmbeddingLookup(Operator):
@@ -169,14 +177,14 @@ class EmbeddingLookup(Operator):
     def shapes(self, node: Node) -> list[Shape]:
         indices, table = node.inputs
         require(indices.rank == 1 and table.rank > 1, "its inputs are not a list and a table")
-        _require_known_indices_inside(indices, table.shape[:1])
+        _require_constant_indices_in_range(indices, table.shape[:1])
         return [(*indices.shape, *table.shape[1:])]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         indices, table = node.inputs
         if table.dtype != node.output.dtype:
             return [PickQuantized(table, indices, node.output)]
-        return _pick(node, table, indices, range(1))
+        return _gather(node, table, indices, range(1))
 
 
 register(

@@ -37,13 +37,13 @@ from ..registry.operator import Operator, register
 from ..registry.traits import Trait
 from ..target.tiers import Target
 
-_ANY_NUMBER = 2**31
+_UNLIMITED = 2**31
 
 
-def _shares(whole: Tensor, axis: int, parts: list[Tensor]) -> Iterator[tuple[Tensor, View]]:
+def _part_views(joined: Tensor, axis: int, parts: list[Tensor]) -> Iterator[tuple[Tensor, View]]:
     """Each part, and where it lies in the whole."""
-    outer = product(whole.shape[:axis])
-    matrix = View.of(whole, (outer, whole.size // outer))
+    outer = product(joined.shape[:axis])
+    matrix = View.of(joined, (outer, joined.size // outer))
     start: Size = 0
     for part in parts:
         width = part.size // outer
@@ -59,13 +59,13 @@ def _join(parts: list[Tensor], output: Tensor, axis: int) -> list[Step]:
         return [Interleave(parts, output, unit)]
     return [
         step
-        for part, place in _shares(output, axis, parts)
-        for step in copy(View.of(part, place.shape), place)
+        for part, view in _part_views(output, axis, parts)
+        for step in copy(View.of(part, view.shape), view)
     ]
 
 
-def _separate(source: Tensor, parts: list[Tensor], axis: int) -> list[Step]:
-    return [step for part, place in _shares(source, axis, parts) for step in copy(place, part)]
+def _split(source: Tensor, parts: list[Tensor], axis: int) -> list[Step]:
+    return [step for part, view in _part_views(source, axis, parts) for step in copy(view, part)]
 
 
 def _with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
@@ -75,7 +75,7 @@ def _with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
 class Concatenation(Operator):
     traits = Trait.KEEPS_RANGE | Trait.LINEAR
     types = MOVABLE_TYPES
-    arity = (1, _ANY_NUMBER)
+    arity = (1, _UNLIMITED)
     options = (("axis", "i4"), ("activation", "i4"))
     notes = "uint8 inputs may differ in scale. int16 ones are never rescaled, as in the runtime"
 
@@ -135,7 +135,7 @@ def _rescaling_table(source: Tensor, output: Tensor, fused: bool) -> Array:
 class Pack(Operator):
     traits = Trait.KEEPS_RANGE | Trait.LINEAR
     types = MOVABLE_TYPES
-    arity = (1, _ANY_NUMBER)
+    arity = (1, _UNLIMITED)
     options = (("count", "i4"), ("axis", "i4"))
 
     def check(self, node: Node) -> None:
@@ -157,7 +157,7 @@ class Pack(Operator):
         return _join(node.inputs, node.output, node.options.axis % node.output.rank)
 
 
-class _Separating(Operator):
+class _SplitOperator(Operator):
     traits = Trait.KEEPS_RANGE
     types = MOVABLE_TYPES
     several_outputs = True
@@ -168,20 +168,20 @@ class _Separating(Operator):
         require_type_kept(node, self.typed_input)
 
     def axis(self, node: Node) -> int:
-        given = node.inputs[self.value_inputs[-1]]
-        require_indices(given, types=(INT32,))
-        return resolve_axis(integers(given, 1)[0], node.inputs[self.typed_input].rank)
+        axis_input = node.inputs[self.value_inputs[-1]]
+        require_indices(axis_input, types=(INT32,))
+        return resolve_axis(integers(axis_input, 1)[0], node.inputs[self.typed_input].rank)
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
         source = node.inputs[self.typed_input]
-        shares = _shares(source, self.axis(node), node.outputs)
-        return [place.elements() for _, place in shares] if source.size else None
+        views = _part_views(source, self.axis(node), node.outputs)
+        return [view.elements() for _, view in views] if source.size else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        return _separate(node.inputs[self.typed_input], node.outputs, self.axis(node))
+        return _split(node.inputs[self.typed_input], node.outputs, self.axis(node))
 
 
-class Split(_Separating):
+class Split(_SplitOperator):
     arity = (2, 2)
     typed_input = 1
     value_inputs = (0,)
@@ -192,7 +192,7 @@ class Split(_Separating):
         return [_with_size(shape, axis, shape[axis] // count)] * count
 
 
-class SplitV(_Separating):
+class SplitV(_SplitOperator):
     arity = (3, 3)
     value_inputs = (1, 2)
 
@@ -212,7 +212,7 @@ class SplitV(_Separating):
         return [_with_size(shape, axis, size) for size in sizes]
 
 
-class Unpack(_Separating):
+class Unpack(_SplitOperator):
     options = (("count", "i4"), ("axis", "i4"))
 
     def check(self, node: Node) -> None:

@@ -54,30 +54,30 @@ def _exponent_factor(node: Node, beta: float) -> Factor:
     return Factor(multiplier, left, 0)
 
 
-def _curve_factor(node: Node) -> Factor:
+def _int16_exponent_factor(node: Node) -> Factor:
     """From a difference of int16 inputs to the exponential's curve, which spans 10."""
     return factor(node.inputs[0].scale, node.options.beta, over=10 / 65535)
 
 
-def _reach(scaling: Factor) -> int:
+def _input_radius(scaling: Factor) -> int:
     """The distance below a row's maximum from which the reference ignores an element."""
     return min((31 << 26 >> scaling.left) + 1, 256)
 
 
-def _powers(scaling: Factor) -> Ref:
+def _exp_table(scaling: Factor) -> Ref:
     """The exponential in Q0.31, for each distance from 255 to 0 below a row's maximum."""
-    powers = exp_of_negative(scaling.times(-np.arange(_reach(scaling))))
+    powers = exp_of_negative(scaling.times(-np.arange(_input_radius(scaling))))
     return constant(np.pad(powers, (0, 256 - len(powers)))[::-1], INT32).at()
 
 
-def _require_output(node: Node, levels: int, above_lowest: int, within: float = 0) -> None:
+def _require_output(node: Node, steps: int, above_lowest: int, tolerance: float = 0) -> None:
     """The output's quantization is fixed: `levels` to one, with zero `above_lowest`."""
     output = node.output
     if is_quantized(output.dtype):
         zero_point = limits(output.dtype)[0] + above_lowest
         require(
-            abs(output.scale * levels - 1) <= within and output.zero_point == zero_point,
-            f"its output does not have scale 1/{levels} and zero point {zero_point}",
+            abs(output.scale * steps - 1) <= tolerance and output.zero_point == zero_point,
+            f"its output does not have scale 1/{steps} and zero point {zero_point}",
         )
 
 
@@ -96,7 +96,7 @@ class Softmax(Normalization):
         if source.dtype == INT16:
             require_symmetric(source)
             _require_output(node, 2**15, 2**15, within=0.001)
-            _curve_factor(node)
+            _int16_exponent_factor(node)
         elif is_quantized(source.dtype):
             _exponent_factor(node, node.options.beta)
             if output.dtype != UINT8:
@@ -106,10 +106,10 @@ class Softmax(Normalization):
         if not is_quantized(node.output.dtype):
             return [Rows(node, target, "softmax", 12, beta=node.options.beta)]
         if node.inputs[0].dtype == INT16:
-            tables = zip(("powers", "reciprocals"), (curve.at() for curve in curves.softmax()))
-            arguments = _curve_factor(node).arguments() | dict(tables)
+            tables = zip(("powers", "reciprocals"), (table.at() for table in curves.softmax()))
+            arguments = _int16_exponent_factor(node).arguments() | dict(tables)
             return [Rows(node, target, "short_softmax", 16, **arguments)]
-        powers = _powers(_exponent_factor(node, node.options.beta))
+        powers = _exp_table(_exponent_factor(node, node.options.beta))
         scratch = SCRATCH.at(0, INT32)
         return [Rows(node, target, "quantized_softmax", 20, powers=powers, scratch=scratch)]
 
@@ -128,7 +128,7 @@ class LogSoftmax(Normalization):
             return [Rows(node, target, "log_softmax", 12)]
         scaling = _exponent_factor(node, 1)
         inverse = factor(2 ** (31 - scaling.left) / scaling.multiplier)
-        arguments: dict[str, Any] = {"powers": _powers(scaling), "reach": _reach(scaling)}
+        arguments: dict[str, Any] = {"powers": _exp_table(scaling), "reach": _input_radius(scaling)}
         arguments |= {"multiplier": scaling.multiplier, "left": scaling.left}
         arguments |= {"inverse": inverse.multiplier, "inverse_exponent": -inverse.right}
         return [Rows(node, target, "quantized_log_softmax", 30, **arguments)]

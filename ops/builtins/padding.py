@@ -46,16 +46,16 @@ class _Padding(Operator):
     def shapes(self, node: Node) -> list[Shape]:
         return [tuple(size + sum(pair) for size, pair in zip(node.inputs[0].shape, _margins(node)))]
 
-    def surround(self, node: Node, slab: View, axis: int, inside: Span) -> Iterator[Step]:
+    def write_margins(self, node: Node, region: View, axis: int, inside: Span) -> Iterator[Step]:
         """Write the rest of a slab, whose positions `inside` along `axis` are done."""
         raise NotImplementedError
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, whole = node.inputs[0], View.of(node.output)
+        source, output = node.inputs[0], View.of(node.output)
         inside = [Span(pair[0], n) for n, pair in zip(source.shape, _margins(node))]
-        steps = copy(View.of(source), whole.take(*inside))
+        steps = copy(View.of(source), output.take(*inside))
         for axis in reversed(range(source.rank)):  # so that outer margins are long runs
-            steps += self.surround(node, whole.take(*inside[:axis]), axis, inside[axis])
+            steps += self.write_margins(node, output.take(*inside[:axis]), axis, inside[axis])
         return steps
 
 
@@ -67,8 +67,8 @@ class Pad(_Padding):
         super().check(node)
         output, value = node.output, node.optional(2)
         if value is not None:
-            in_levels = output.dtype in QUANTIZED_TYPES
-            (require_same_encoding if in_levels else require_same_type)(value, output)
+            is_quantized = output.dtype in QUANTIZED_TYPES
+            (require_same_encoding if is_quantized else require_same_type)(value, output)
         elif output.dtype in QUANTIZED_TYPES:
             low, high = limits(output.dtype)
             require(
@@ -104,12 +104,12 @@ class Pad(_Padding):
         amounts = [amount for pair in _margins(node) for amount in pair]
         return all(provably(amount == 0) for amount in amounts[:-1]) and _adds_zeros(node)
 
-    def surround(self, node: Node, slab: View, axis: int, inside: Span) -> Iterator[Step]:
-        for margin in _around(inside, slab.shape[axis]):
-            yield from fill(node.optional(2) or _zero(node), slab.take(margin, axis=axis))
+    def write_margins(self, node: Node, region: View, axis: int, inside: Span) -> Iterator[Step]:
+        for margin in _margin_spans(inside, region.shape[axis]):
+            yield from fill(node.optional(2) or _zero(node), region.take(margin, axis=axis))
 
 
-def _around(inside: Span, size: Size) -> tuple[Span, Span]:
+def _margin_spans(inside: Span, size: Size) -> tuple[Span, Span]:
     return Span(0, inside.start), Span(inside.stop, size - inside.stop)
 
 
@@ -140,14 +140,14 @@ class MirrorPad(_Padding):
             require(fits, "a padding is wider than its input")
         return super().shapes(node)
 
-    def surround(self, node: Node, slab: View, axis: int, inside: Span) -> Iterator[Step]:
+    def write_margins(self, node: Node, region: View, axis: int, inside: Span) -> Iterator[Step]:
         skipped = int(node.options.mode == _REFLECT)
-        before, after = _around(inside, slab.shape[axis])
+        before, after = _margin_spans(inside, region.shape[axis])
         for margin, mirrored in (
             (before, Span(inside.start + skipped + before.length - 1, before.length, -1)),
             (after, Span(inside.stop - 1 - skipped, after.length, -1)),
         ):
-            yield from copy(slab.take(mirrored, axis=axis), slab.take(margin, axis=axis))
+            yield from copy(region.take(mirrored, axis=axis), region.take(margin, axis=axis))
 
 
 register(Pad("PAD", 34, 5), Pad("PADV2", 60, 5), MirrorPad("MIRROR_PAD", 100, 3))

@@ -18,7 +18,7 @@ from ..target.tiers import Target
 from .convolution import WINDOW_OPTIONS
 
 _CUSTOM = 32
-_ANY_SIDE = 1 << 30  # to try options on, before shapes are known
+_TRIAL_SIDE = 1 << 30  # to try options on, before shapes are known
 _PADDINGS = {"SAME": SAME, "VALID": VALID}
 
 
@@ -73,7 +73,7 @@ class Pool2D(Operator):
         ]
 
 
-def _along_volume(options: dict[str, object], name: str) -> list[int]:
+def _spatial_option(options: dict[str, object], name: str) -> list[int]:
     match options.get(name):
         case [1, int(depth), int(height), int(width), 1]:
             return [depth, height, width]
@@ -84,7 +84,7 @@ def _volume_axes(node: Node, sizes: Shape) -> list[Axis]:
     options = node.memo.once("options", lambda: read_map(node.options.custom_data))
     require(options.get("data_format") == "NDHWC", "its data format is not NDHWC")
     padding = _PADDINGS.get(str(options.get("padding")), 0)
-    windows = zip(sizes, _along_volume(options, "ksize"), _along_volume(options, "strides"))
+    windows = zip(sizes, _spatial_option(options, "ksize"), _spatial_option(options, "strides"))
     return [slide(padding, *window) for window in windows]
 
 
@@ -98,7 +98,7 @@ class Pool3D(Operator):
 
     def check(self, node: Node) -> None:
         require_type_kept(node)
-        _volume_axes(node, (_ANY_SIDE,) * 3)
+        _volume_axes(node, (_TRIAL_SIDE,) * 3)
 
     def shapes(self, node: Node) -> list[Shape]:
         shape = node.inputs[0].shape

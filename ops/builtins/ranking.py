@@ -25,12 +25,12 @@ class TopK(Operator):
         require_indices(node.inputs[1], node.outputs[1], types=(INT16, INT32))
 
     def shapes(self, node: Node) -> list[Shape]:
-        source, wanted = node.inputs[0], larger(integers(node.inputs[1], 1)[0], 0)
+        source, k = node.inputs[0], larger(integers(node.inputs[1], 1)[0], 0)
         require(source.rank, "its input is a scalar")
         *outer, length = source.shape
-        require(wanted <= length, f"it wants {wanted} of {length} elements")
+        require(k <= length, f"it wants {k} of {length} elements")
         require(length <= limits(node.outputs[1].dtype)[1], "its rows outgrow its indices' type")
-        return [(*outer, wanted)] * 2
+        return [(*outer, k)] * 2
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         return [Top(node.inputs[0], *node.outputs)]

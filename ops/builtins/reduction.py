@@ -48,7 +48,7 @@ def _reduced_axes(node: Node) -> set[int]:
     return {resolve_axis(axis, source.rank) for axis in integers(axes) if source.rank}
 
 
-def _runs(shape: Shape, axes: set[int]) -> list[Size]:
+def _merged_sizes(shape: Shape, axes: set[int]) -> list[Size]:
     """Merged sizes, by turns kept and reduced. The first and the last are kept, and may be 1."""
     flagged = [(axis in axes, size) for axis, size in enumerate(shape) if not is_one(size)]
     groups = itertools.groupby([(False, 1), *flagged, (False, 1)], key=lambda pair: pair[0])
@@ -61,7 +61,7 @@ def reduces_rows(node: Node) -> bool:
     return {axis for axis in axes if not is_one(shape[axis])} == {len(shape) - 1}
 
 
-class _OverAxes(Operator):
+class _Reduce(Operator):
     types: Sequence[DType] = (FLOAT32, *QUANTIZED_TYPES, *INDEX_TYPES)
     arity = (2, 2)
     options = (("keep_dims", "?"),)
@@ -79,20 +79,20 @@ class _OverAxes(Operator):
             return [tuple(1 if axis in axes else size for axis, size in sizes)]
         return [tuple(size for axis, size in sizes if axis not in axes)]
 
-    def arithmetic(self, node: Node, count: Size) -> Reduction:
+    def reduction(self, node: Node, count: Size) -> Reduction:
         """The Reduction for `count` elements to each output."""
         raise NotImplementedError
 
-    def of_nothing(self, node: Node) -> float:
+    def empty_result(self, node: Node) -> float:
         """The stored value that the runtime gives for an empty input."""
-        return self.arithmetic(node, 1).initial
+        return self.reduction(node, 1).initial
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output, axes = node.inputs[0], node.output, _reduced_axes(node)
         count = product(source.shape[axis] for axis in axes)
         if not count:
-            return fill(self.of_nothing(node), View.of(output))
-        reduction, runs = self.arithmetic(node, count), _runs(source.shape, axes)
+            return fill(self.empty_result(node), View.of(output))
+        reduction, sizes = self.reduction(node, count), _merged_sizes(source.shape, axes)
 
         def along_rows(rows: Tensor) -> Step:
             if reduction.is_ordered:
@@ -101,20 +101,22 @@ class _OverAxes(Operator):
                 )
             return ReduceRows(rows, output, count, reduction, target)
 
-        if len(runs) == 1 or (len(runs) == 3 and is_one(runs[-1])):
+        if len(sizes) == 1 or (len(sizes) == 3 and is_one(sizes[-1])):
             return [along_rows(source)]
-        if len(runs) > 5:  # more runs of axes than a window has: gather them at the end
+        if len(sizes) > 5:  # more runs of axes than a window has: gather them at the end
             view = View.of(source).transposed(sorted(range(source.rank), key=axes.__contains__))
             rows = Tensor(source.dtype, view.shape)
             return [*copy(view, rows), along_rows(rows)]
         height, width = Axis(), whole_axis(count)
-        if len(runs) == 5:
-            _, outer, kept, inner, _ = runs
+        if len(sizes) == 5:
+            _, outer, kept, inner, _ = sizes
             height, width = whole_axis(outer), Axis(kept * inner, kept, inner, inner)
-        return [ReduceWindows(source, output, runs[0], height, width, runs[-1], reduction, target)]
+        return [
+            ReduceWindows(source, output, sizes[0], height, width, sizes[-1], reduction, target)
+        ]
 
 
-class Extreme(_OverAxes):
+class ReduceMinMax(_Reduce):
     def __init__(self, name: str, code: int, combine: str) -> None:
         super().__init__(name, code, max_version=3)
         self.combine = combine
@@ -124,12 +126,12 @@ class Extreme(_OverAxes):
         if node.output.dtype in QUANTIZED_TYPES:
             require_same_encoding(node.inputs[0], node.output)
 
-    def arithmetic(self, node: Node, count: Size) -> Reduction:
-        whole = len(_reduced_axes(node)) == node.inputs[0].rank
-        return Reduction(node.output.dtype, self.combine, from_first=whole)
+    def reduction(self, node: Node, count: Size) -> Reduction:
+        is_total = len(_reduced_axes(node)) == node.inputs[0].rank
+        return Reduction(node.output.dtype, self.combine, from_first=is_total)
 
 
-class Quantifier(_OverAxes):
+class ReduceLogical(_Reduce):
     """Truth values are bytes of 0 or 1, so this is their least or greatest."""
 
     types = (BOOL,)
@@ -138,11 +140,11 @@ class Quantifier(_OverAxes):
         super().__init__(name, code, max_version=1)
         self.combine = combine
 
-    def arithmetic(self, node: Node, count: Size) -> Reduction:
+    def reduction(self, node: Node, count: Size) -> Reduction:
         return Reduction(UINT8, self.combine)
 
 
-class Sum(_OverAxes):
+class Sum(_Reduce):
     traits = Trait.GLOBAL_POOL
 
     def check(self, node: Node) -> None:
@@ -151,7 +153,7 @@ class Sum(_OverAxes):
         if node.output.dtype in QUANTIZED_TYPES:
             require(_multiplier(node)[1] < 31, "its output's scale is too small")
 
-    def arithmetic(self, node: Node, count: Size) -> Reduction:
+    def reduction(self, node: Node, count: Size) -> Reduction:
         if node.output.dtype in QUANTIZED_TYPES:
             return _rescaled_sum(node, count, *_multiplier(node))
         return Reduction(node.output.dtype, "sum")
@@ -160,10 +162,10 @@ class Sum(_OverAxes):
 class Mean(Sum):
     traits = Trait.GLOBAL_POOL | Trait.KEEPS_RANGE
 
-    def of_nothing(self, node: Node) -> float:
+    def empty_result(self, node: Node) -> float:
         return dispatch(node.output.dtype, floats=math.nan, quantized=0, integers=0)
 
-    def arithmetic(self, node: Node, count: Size) -> Reduction:
+    def reduction(self, node: Node, count: Size) -> Reduction:
         if node.output.dtype not in QUANTIZED_TYPES:
             return Reduction(node.output.dtype, "sum", "average")
         # The reference divides the multiplier by the count, keeping as many bits as it can.
@@ -172,7 +174,7 @@ class Mean(Sum):
         return _rescaled_sum(node, count, (multiplier << shift) // count, exponent - shift)
 
 
-class Product(_OverAxes):
+class Product(_Reduce):
     notes = "Any set of axes. Of quantized types, int8 and int16"
 
     def check(self, node: Node) -> None:
@@ -187,10 +189,10 @@ class Product(_OverAxes):
         largest = max(float(source.scale), float(source.scale) / float(output.scale))
         require(largest < 2**13, "the ratio of its scales is too large")
 
-    def of_nothing(self, node: Node) -> float:
+    def empty_result(self, node: Node) -> float:
         return 1 if node.inputs[0].quantization.scheme is Scheme.NONE else 0
 
-    def arithmetic(self, node: Node, count: Size) -> Reduction:
+    def reduction(self, node: Node, count: Size) -> Reduction:
         source, output = node.inputs[0], node.output
         if source.quantization.scheme is Scheme.NONE:
             return Reduction(source.dtype, "product")
@@ -231,8 +233,8 @@ register(
     Mean("MEAN", 40, 3),
     Sum("SUM", 74, 2),
     Product("REDUCE_PROD", 81, 2),
-    Extreme("REDUCE_MAX", 82, "max").having(Trait.GLOBAL_POOL),
-    Extreme("REDUCE_MIN", 89, "min"),
-    Quantifier("REDUCE_ANY", 91, "max"),
-    Quantifier("REDUCE_ALL", 140, "min"),
+    ReduceMinMax("REDUCE_MAX", 82, "max").having(Trait.GLOBAL_POOL),
+    ReduceMinMax("REDUCE_MIN", 89, "min"),
+    ReduceLogical("REDUCE_ANY", 91, "max"),
+    ReduceLogical("REDUCE_ALL", 140, "min"),
 )

@@ -21,10 +21,10 @@ from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _MOST_DIMENSIONS = 8
-_LISTED_DIMENSIONS = (("dimensions", "i4", _MOST_DIMENSIONS), ("count", "i4"))
+_DIMENSION_OPTIONS = (("dimensions", "i4", _MOST_DIMENSIONS), ("count", "i4"))
 
 
-def _listed(node: Node) -> list[int]:
+def _option_dimensions(node: Node) -> list[int]:
     dimensions, count = node.options.dimensions, node.options.count
     require(0 <= count <= len(dimensions), "its options list too many dimensions")
     return list(dimensions[:count])
@@ -48,19 +48,19 @@ class SameElements(Operator):
 
 class Reshape(SameElements):
     arity = (1, 2)
-    options = _LISTED_DIMENSIONS
+    options = _DIMENSION_OPTIONS
     value_inputs = (1,)
     values_may_arrive = True
     notes = "The shape may arrive at run time"
 
     def shapes(self, node: Node) -> list[Shape]:
-        source, given = node.inputs[0], node.optional(1)
-        if given is not None and given.rank == 1 and given.dtype == INT32:
-            require(given.size <= _MOST_DIMENSIONS, "its shape has too many dimensions")
-            sizes = integers(given)
+        source, shape = node.inputs[0], node.optional(1)
+        if shape is not None and shape.rank == 1 and shape.dtype == INT32:
+            require(shape.size <= _MOST_DIMENSIONS, "its shape has too many dimensions")
+            sizes = integers(shape)
         else:
-            is_scalar = _listed(node) == [0]  # as old models say it
-            sizes = [] if is_scalar else [*_listed(node)]
+            is_scalar = _option_dimensions(node) == [0]  # as old models say it
+            sizes = [] if is_scalar else [*_option_dimensions(node)]
         require(
             all(size >= -1 for size in sizes) and sizes.count(-1) < 2, f"{sizes} is not a shape"
         )
@@ -74,11 +74,11 @@ class Reshape(SameElements):
 
 
 class Squeeze(SameElements):
-    options = _LISTED_DIMENSIONS
+    options = _DIMENSION_OPTIONS
 
     def shapes(self, node: Node) -> list[Shape]:
         shape = node.inputs[0].shape
-        axes = {resolve_axis(axis, len(shape)) for axis in _listed(node)}
+        axes = {resolve_axis(axis, len(shape)) for axis in _option_dimensions(node)}
         require(all(shape[axis] == 1 for axis in axes), "it squeezes a dimension that is not 1")
         axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
         return [tuple(size for axis, size in enumerate(shape) if axis not in axes)]

@@ -51,32 +51,32 @@ def _bilinear_positions(node: Node, axis: int, outputs: int, fused: bool = False
     return (np.arange(outputs) * scale + half * (scale // 2 - one // 2)) / one
 
 
-def _samples(node: Node, axis: int, fused: bool) -> Samples:
+def _coordinates(node: Node, axis: int, fused: bool) -> Samples:
     positions = _bilinear_positions(node, axis, int(node.output.shape[axis]), fused)
     last = int(node.inputs[0].shape[axis]) - 1
     lower, upper = (np.clip(rounded(positions), 0, last) for rounded in (np.floor, np.ceil))
     return Samples(lower.astype(INT64), upper.astype(INT64), positions - lower)
 
 
-def _samples_at_each_run(node: Node) -> bool:
+def _needs_run_time_coordinates(node: Node) -> bool:
     sides = *node.inputs[0].shape[1:3], *node.output.shape[1:3]
     return varies(*sides) or any(side >= _LONG_SIDE for side in sides)
 
 
-def _pick_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
+def _gather_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
     """A gather for each axis that changes. Columns cost more, so they go where rows are few."""
     source, output = node.inputs[0], node.output
     grows = estimate(rows.size) > estimate(source.shape[1])
-    picks = [
-        (axis, picked)
-        for axis, picked in [(2, columns), (1, rows)][:: 1 if grows else -1]
-        if not picked.is_constant or not np.array_equal(picked.value, range(source.shape[axis]))
+    gathers = [
+        (axis, indices)
+        for axis, indices in [(2, columns), (1, rows)][:: 1 if grows else -1]
+        if not indices.is_constant or not np.array_equal(indices.value, range(source.shape[axis]))
     ]
     steps: list[Step] = []
-    for axis, picked in picks:
-        shape = (*source.shape[:axis], picked.size, *source.shape[axis + 1 :])
-        result = output if axis == picks[-1][0] else source.like(shape)
-        steps.append(Pick(source, picked, result, range(axis, axis + 1)))
+    for axis, indices in gathers:
+        shape = (*source.shape[:axis], indices.size, *source.shape[axis + 1 :])
+        result = output if axis == gathers[-1][0] else source.like(shape)
+        steps.append(Pick(source, indices, result, range(axis, axis + 1)))
         source = result
     return steps or [Move(source, output)]
 
@@ -107,9 +107,9 @@ class ResizeNearest(_Resize):
     may_be_empty = True
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if _samples_at_each_run(node):
+        if _needs_run_time_coordinates(node):
             down, across = SampleTable(node, 1), SampleTable(node, 2)
-            return [down, across, *_pick_pixels(node, down.output, across.output)]
+            return [down, across, *_gather_pixels(node, down.output, across.output)]
         rounded = round_half_away if node.options.align_corners else np.floor
 
         def nearest(axis: int) -> Tensor:
@@ -117,7 +117,7 @@ class ResizeNearest(_Resize):
             last = int(node.inputs[0].shape[axis]) - 1
             return constant(np.minimum(rounded(positions), last), INT32)
 
-        return _pick_pixels(node, nearest(1), nearest(2))
+        return _gather_pixels(node, nearest(1), nearest(2))
 
 
 def _require_short_sides(*shapes: Shape) -> None:
@@ -150,12 +150,12 @@ class ResizeBilinear(_Resize):
         return [shape]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if _samples_at_each_run(node):
+        if _needs_run_time_coordinates(node):
             return blend_samples(node, None, target)
-        samples = [_samples(node, axis, reference_fuses(target.tier)) for axis in (1, 2)]
-        if all(np.array_equal(axis.lower, axis.upper) for axis in samples):
-            return _pick_pixels(node, *(constant(axis.lower, INT32) for axis in samples))
-        return blend_samples(node, samples, target)
+        coordinates = [_coordinates(node, axis, reference_fuses(target.tier)) for axis in (1, 2)]
+        if all(np.array_equal(axis.lower, axis.upper) for axis in coordinates):
+            return _gather_pixels(node, *(constant(axis.lower, INT32) for axis in coordinates))
+        return blend_samples(node, coordinates, target)
 
 
 register(ResizeBilinear("RESIZE_BILINEAR", 23, 4), ResizeNearest("RESIZE_NEAREST_NEIGHBOR", 97, 4))

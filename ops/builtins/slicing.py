@@ -61,11 +61,11 @@ class Slice(Viewing):
         source, begins, sizes = node.inputs
         require_same_type(begins, sizes)
         spans = []
-        for whole, begin, size in zip(
+        for length, begin, size in zip(
             source.shape, integers(begins, source.rank), integers(sizes, source.rank)
         ):
-            stop = whole if size == -1 else begin + size
-            require(0 <= begin <= stop <= whole, f"it takes {begin}:{stop} of a size of {whole}")
+            stop = length if size == -1 else begin + size
+            require(0 <= begin <= stop <= length, f"it takes {begin}:{stop} of a size of {length}")
             spans.append(Span(begin, stop - begin))
         return View.of(source).take(*spans)
 
@@ -167,9 +167,9 @@ class Reverse(Viewing):
     notes = "The axes must be neighbours, as in the runtime"
 
     def axes(self, node: Node) -> list[int]:
-        source, given = node.inputs
-        require(given.rank == 1 and given.size, "its axes are not a list")
-        axes = sorted(resolve_axis(axis, source.rank) for axis in integers(given))
+        source, axes_input = node.inputs
+        require(axes_input.rank == 1 and axes_input.size, "its axes are not a list")
+        axes = sorted(resolve_axis(axis, source.rank) for axis in integers(axes_input))
         require(axes == [*range(axes[0], axes[-1] + 1)], f"the axes {axes} are not neighbours")
         return axes
 
@@ -193,9 +193,11 @@ class Tile(Viewing):
         return copies
 
     def view(self, node: Node) -> View:
-        whole = View.of(node.inputs[0])
-        shape = tuple(size for pair in zip(self.copies(node), whole.shape) for size in pair)
-        return View(whole.tensor, shape, tuple(n for stride in whole.strides for n in (0, stride)))
+        source = View.of(node.inputs[0])
+        shape = tuple(size for pair in zip(self.copies(node), source.shape) for size in pair)
+        return View(
+            source.tensor, shape, tuple(n for stride in source.strides for n in (0, stride))
+        )
 
     def shapes(self, node: Node) -> list[Shape]:
         return [tuple(size * count for size, count in zip(node.inputs[0].shape, self.copies(node)))]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..compute.elementwise import int16_formulas as shorts
+from ..compute.elementwise import int16_formulas as int16
 from ..compute.elementwise.step import Formula, Refusal, map_elements
 from ..compute.lut.step import look_up
 from ..compute.step import Step
@@ -36,8 +36,8 @@ from ..registry.operator import Operator, register
 from ..registry.traits import Trait
 from ..target.tiers import Target
 
-_ALL = (FLOAT32, *BYTES)
-_SIGNED = (FLOAT32, INT8)
+_FLOAT_OR_BYTES = (FLOAT32, *BYTES)
+_FLOAT_OR_INT8 = (FLOAT32, INT8)
 _CHEAP, _DIVIDING, _POLYNOMIAL = 1, 6, 12  # cycles for a register of floats
 
 
@@ -52,13 +52,13 @@ class Unary(Operator):
         types: Sequence[DType],
         formula: Formula,
         table: Callable[[Node], Array] | None = None,
-        on_shorts: shorts.ShortFunction | None = None,
+        on_int16: int16.ShortFunction | None = None,
     ) -> None:
         """With int16 among the `types`, the `formula` also serves plain integers of that type."""
         super().__init__(name, code, max_version)
-        self.types = (*types, INT16) if on_shorts and INT16 not in types else types
-        self._formula, self._table, self._on_shorts = formula, table, on_shorts
-        self._takes_plain_shorts = INT16 in types
+        self.types = (*types, INT16) if on_int16 and INT16 not in types else types
+        self._formula, self._table, self._on_int16 = formula, table, on_int16
+        self._takes_plain_int16 = INT16 in types
 
     def formula(self, node: Node) -> Formula:
         return self._formula
@@ -73,12 +73,12 @@ class Unary(Operator):
 
     def _formula_for_type(self, node: Node, fused: bool) -> Formula:
         source = node.inputs[0]
-        is_plain = self._takes_plain_shorts and not has_levels(source)
-        if source.dtype != INT16 or is_plain or not self._on_shorts:
+        is_plain = self._takes_plain_int16 and not has_levels(source)
+        if source.dtype != INT16 or is_plain or not self._on_int16:
             return self.formula(node)
         require_quantized(source, node.output)
         with np.errstate(all="ignore"):
-            return self._on_shorts(node, fused)
+            return self._on_int16(node, fused)
 
     def check(self, node: Node) -> None:
         require_same_type(node.inputs[0], node.output)
@@ -107,16 +107,16 @@ class Relu(Unary):
         max_version: int,
         low: float,
         high: float,
-        takes_shorts: bool = False,
+        takes_int16: bool = False,
     ) -> None:
         super().__init__(
             name,
             code,
             max_version,
-            _ALL,
+            _FLOAT_OR_BYTES,
             Formula("clamp", {"low": low, "high": high}),
             lambda node: tables.relu(node, low, high),
-            (lambda node, _: shorts.relu(node, low, high)) if takes_shorts else None,
+            (lambda node, _: int16.relu(node, low, high)) if takes_int16 else None,
         )
 
 
@@ -152,7 +152,7 @@ class Not(Unary):
         return [np.array(~node.inputs[0].value, object)]
 
 
-class Root(Unary):
+class Sqrt(Unary):
     traits = Unary.traits | Trait.STEEP_AT_ZERO
     notes = "A negative int8 or int16 input is an error"
 
@@ -172,7 +172,7 @@ class Root(Unary):
         return [Refusal(source, limits(source.dtype)[0], source.zero_point - 1, failure), *steps]
 
 
-class InverseRoot(Root):
+class Rsqrt(Sqrt):
     def formula(self, node: Node) -> Formula:
         source, output = node.inputs[0], node.output
         if not is_quantized(source.dtype):
@@ -190,42 +190,54 @@ def _function(name: str, cycles: int = _CHEAP) -> Formula:
 
 
 register(
-    Relu("RELU", 19, 3, 0.0, math.inf, takes_shorts=True).having(Trait.RECTIFIES),
-    Relu("RELU6", 21, 3, 0.0, 6.0, takes_shorts=True).having(Trait.RECTIFIES),
+    Relu("RELU", 19, 3, 0.0, math.inf, takes_int16=True).having(Trait.RECTIFIES),
+    Relu("RELU6", 21, 3, 0.0, 6.0, takes_int16=True).having(Trait.RECTIFIES),
     Relu("RELU_N1_TO_1", 20, 1, -1.0, 1.0),
     Relu("RELU_0_TO_1", 152, 1, 0.0, 1.0),
     LeakyRelu(
-        "LEAKY_RELU", 98, 2, _ALL, _function("leaky_relu"), tables.leaky_relu, shorts.leaky_relu
+        "LEAKY_RELU",
+        98,
+        2,
+        _FLOAT_OR_BYTES,
+        _function("leaky_relu"),
+        tables.leaky_relu,
+        int16.leaky_relu,
     ),
-    Unary("HARD_SWISH", 117, 1, _ALL, _function("hard_swish"), tables.hard_swish),
-    Unary("ELU", 111, 1, _SIGNED, _function("elu", _POLYNOMIAL), tables.elu),
-    Gelu("GELU", 150, 3, _ALL, _function("gelu", _POLYNOMIAL), tables.gelu, shorts.gelu),
+    Unary("HARD_SWISH", 117, 1, _FLOAT_OR_BYTES, _function("hard_swish"), tables.hard_swish),
+    Unary("ELU", 111, 1, _FLOAT_OR_INT8, _function("elu", _POLYNOMIAL), tables.elu),
+    Gelu("GELU", 150, 3, _FLOAT_OR_BYTES, _function("gelu", _POLYNOMIAL), tables.gelu, int16.gelu),
     Unary(
         "LOGISTIC",
         14,
         3,
-        _ALL,
+        _FLOAT_OR_BYTES,
         _function("logistic", _POLYNOMIAL),
         tables.logistic,
-        shorts.logistic,
+        int16.logistic,
     ).having(Trait.NEVER_NEGATIVE | Trait.OUTPUT_ACTIVATION),
-    Unary("TANH", 28, 3, _ALL, _function("tanh", _POLYNOMIAL), tables.tanh, shorts.tanh).having(
-        Trait.OUTPUT_ACTIVATION
-    ),
-    Unary("EXP", 47, 2, _SIGNED, _function("exp", _POLYNOMIAL), tables.exp, shorts.exp).having(
-        Trait.NEVER_NEGATIVE
-    ),
-    Unary("LOG", 73, 2, _SIGNED, _function("log", _POLYNOMIAL), tables.log, shorts.log).having(
-        Trait.STEEP_AT_ZERO
-    ),
+    Unary(
+        "TANH", 28, 3, _FLOAT_OR_BYTES, _function("tanh", _POLYNOMIAL), tables.tanh, int16.tanh
+    ).having(Trait.OUTPUT_ACTIVATION),
+    Unary(
+        "EXP", 47, 2, _FLOAT_OR_INT8, _function("exp", _POLYNOMIAL), tables.exp, int16.exp
+    ).having(Trait.NEVER_NEGATIVE),
+    Unary(
+        "LOG", 73, 2, _FLOAT_OR_INT8, _function("log", _POLYNOMIAL), tables.log, int16.log
+    ).having(Trait.STEEP_AT_ZERO),
     Unary("SIN", 66, 1, (FLOAT32,), _function("sin", _POLYNOMIAL)),
     Unary("COS", 108, 1, (FLOAT32,), _function("cos", _POLYNOMIAL)),
-    Root("SQRT", 75, 2, _SIGNED, _function("sqrt", _DIVIDING), tables.sqrt, shorts.sqrt),
-    InverseRoot("RSQRT", 76, 3, _SIGNED, _function("rsqrt", 2 * _DIVIDING), on_shorts=shorts.rsqrt),
+    Sqrt("SQRT", 75, 2, _FLOAT_OR_INT8, _function("sqrt", _DIVIDING), tables.sqrt, int16.sqrt),
+    Rsqrt("RSQRT", 76, 3, _FLOAT_OR_INT8, _function("rsqrt", 2 * _DIVIDING), on_int16=int16.rsqrt),
     Unary(
-        "ABS", 101, 5, (*_SIGNED, INT16, INT32), _function("abs"), tables.absolute, shorts.absolute
+        "ABS",
+        101,
+        5,
+        (*_FLOAT_OR_INT8, INT16, INT32),
+        _function("abs"),
+        tables.absolute,
+        int16.absolute,
     ),
-    Negate("NEG", 59, 1, (*_SIGNED, INT16, INT32, INT64), _function("negate")),
+    Negate("NEG", 59, 1, (*_FLOAT_OR_INT8, INT16, INT32, INT64), _function("negate")),
     Unary("SQUARE", 92, 1, (FLOAT32,), _function("square")).having(Trait.NEVER_NEGATIVE),
     Unary("FLOOR", 8, 1, (FLOAT32,), _function("floor")).having(Trait.DISCONTINUOUS),
     Unary("CEIL", 104, 1, (FLOAT32,), _function("ceil")).having(Trait.DISCONTINUOUS),

@@ -36,7 +36,7 @@ class UpdateSlice(Operator):
     def shapes(self, node: Node) -> list[Shape]:
         operand, update, starts = node.inputs
         require(starts.shape == (operand.rank,), "it has not one start index for each dimension")
-        fits = all(part <= whole for part, whole in zip(update.shape, operand.shape))
+        fits = all(length <= size for length, size in zip(update.shape, operand.shape))
         require(update.rank == operand.rank and fits, "its update does not fit in its operand")
         return [operand.shape]
 
@@ -44,7 +44,7 @@ class UpdateSlice(Operator):
         (operand, update, starts), output = node.inputs, node.output
         if not update.size:
             return [Move(operand, output)]
-        if all(provably(part == whole) for part, whole in zip(update.shape, operand.shape)):
+        if all(provably(length == size) for length, size in zip(update.shape, operand.shape)):
             return [Move(update, output)]
         return [Carry(operand, output), Overwrite(update, starts, output)]
 

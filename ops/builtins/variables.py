@@ -14,28 +14,28 @@ from ..registry.operator import Expansion, Operator, register
 from ..target.tiers import Target
 
 
-class _OfVariable(Operator):
+class _VariableOperator(Operator):
     types = MOVABLE_TYPES
     notes = "All of a model's variables or none"
 
 
-class VarHandle(_OfVariable):
+class VarHandle(_VariableOperator):
     options = (("container_address", "u8"), ("name_address", "u8"))
 
 
-class CallOnce(_OfVariable):
+class CallOnce(_VariableOperator):
     options = (("subgraphs", "i4", (1,)),)
     notes = "If it only gives variables their first values"
 
 
-class ReadVariable(_OfVariable):
+class ReadVariable(_VariableOperator):
     state_inputs = (0,)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         return [Move(node.inputs[0], node.output)]
 
 
-class AssignVariable(_OfVariable):
+class AssignVariable(_VariableOperator):
     arity = (2, 2)
     state_inputs = (0,)
 
