@@ -13,7 +13,7 @@ from ..registry.traits import UNIMPLEMENTED_TRAITS, Trait
 
 @functools.cache
 def operators() -> dict[str, Operator]:
-    """Every builtin operator by name. Each module here registers its own as it is imported."""
+    """Return every builtin operator by name. Each module here registers its own when imported."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     return dict(sorted(BUILTIN_OPERATORS.items()))

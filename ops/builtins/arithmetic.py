@@ -1,4 +1,7 @@
-"""Arithmetic on two tensors that broadcast."""
+"""Arithmetic on two tensors that broadcast.
+
+The cycle counts in formulas are estimates, for one register of elements.
+"""
 
 from __future__ import annotations
 
@@ -59,6 +62,7 @@ def _truncating_divide(dividend: Size, divisor: Size) -> Size:
     return dividend // divisor if same_signs else -(-dividend // divisor)
 
 
+# These compute the functions on symbolic sizes, for `fold_sizes`.
 _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -69,7 +73,7 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
     "maximum": larger,
     "minimum": smaller,
     "squared_difference": lambda first, second: (first - second) * (first - second),
-    # These leave a guard, as their results steer what the sizes become.
+    # The rest leave a guard, since their results decide what the sizes become.
     "equal": lambda first, second: bool(first == second),
     "not_equal": lambda first, second: bool(first != second),
     "less": lambda first, second: bool(first < second),
@@ -82,7 +86,7 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
 
 
 class Binary(Operator):
-    """By default it works on stored values, whatever their quantization."""
+    """An elementwise operator on two tensors. By default it ignores quantization."""
 
     traits = Trait.ELEMENTWISE | Trait.HAS_FORMULA
     types: Sequence[DType] = (FLOAT32, *QUANTIZED_TYPES, INT32, INT64)
@@ -119,9 +123,9 @@ class Binary(Operator):
 
 
 class QuantizedBinary(Binary):
-    """On quantized tensors it works on the real values that they stand for."""
+    """An operator that, on quantized tensors, computes on the real values that they stand for."""
 
-    takes_plain_int16 = False
+    takes_plain_int16 = False  # If set, int16 tensors with no scale are plain integers.
 
     def formula(self, node: Node) -> Formula:
         tensors = *node.inputs, node.output
@@ -135,7 +139,8 @@ class QuantizedBinary(Binary):
         return Formula(function, zeros | arguments | _clamp(node), cycles)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
-        """The function, with the arguments that are its own."""
+        """Return the quantized function and its arguments, without the zero points and the
+        clamp."""
         raise NotImplementedError
 
 
@@ -144,7 +149,11 @@ def _bounds(node: Node) -> Bounds:
 
 
 def _is_lut_sized(node: Node) -> bool:
-    """Such a fold spares the passes a kernel. Larger ones would take too much memory."""
+    """Whether the node is small enough to fold in NumPy.
+
+    That spares the pass that builds LUTs from compiling a kernel. A larger fold would take too much
+    memory.
+    """
     return node.output.dtype in BYTES and int(node.output.size) <= 256
 
 
@@ -153,11 +162,13 @@ def _clamp(node: Node) -> dict[str, float]:
 
 
 def _coarser_first(node: Node) -> list[Tensor]:
+    """Return the inputs with the one of the larger scale first, as the quantized kernels expect."""
     return sorted(node.inputs, key=lambda t: -t.scale if has_levels(t) else 0)
 
 
 def _power_of_two_shift(node: Node, coarse: Tensor, fine: Tensor) -> int | None:
-    """How far the finer operand moves down, if the runtime adds these int16s by shifting."""
+    """Return the finer operand's right shift if the runtime adds these int16s by shifting, or
+    None."""
     if node.output.dtype != INT16 or not getattr(node.options, "shifts_int16", False):
         return None
     exponents = [exponent_of(float(tensor.scale)) for tensor in (node.output, coarse, fine)]
@@ -229,7 +240,8 @@ class Multiply(QuantizedBinary):
 
     def _factor(self, node: Node) -> Factor:
         first, second = node.inputs
-        if first.dtype != node.output.dtype:  # from Q15 to Q7, whatever the scales say
+        # The runtime takes Q15 inputs to a Q7 output, whatever the scales say.
+        if first.dtype != node.output.dtype:
             return Factor(1 << 16, 0, 8)
         return factor(first.scale, second.scale, over=node.output.scale)
 
@@ -285,10 +297,14 @@ class Prelu(QuantizedBinary):
 
 
 class Division(Binary):
+    """An operator whose divisor is checked for zeros: at load if it is constant, or else in each
+    run."""
+
     cycles = 8
 
     def forbidden_divisor(self, divisor: Tensor) -> float | None:
-        """The stored value that the runtime refuses to divide by."""
+        """Return the stored value that the runtime refuses to divide by, or None if there is
+        none."""
         raise NotImplementedError
 
     def check(self, node: Node) -> None:
@@ -353,7 +369,7 @@ class Power(Binary):
 
     def formula(self, node: Node) -> Formula:
         base, exponent = node.inputs
-        # The runtime has a shortcut for one exponent that it broadcasts.
+        # The runtime takes a shortcut if it broadcasts a single exponent.
         same_shape = base.rank == exponent.rank and is_one(base.size)
         if same_shape or not is_one(exponent.size):
             return super().formula(node)

@@ -1,4 +1,8 @@
-"""SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, which give each phase of a grid an image of its own."""
+"""SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, as strided copies.
+
+Each spatial axis is cut into blocks, and a **phase** is a position within a block. The batched
+tensor has an image for each combination of phases.
+"""
 
 from __future__ import annotations
 
@@ -27,14 +31,18 @@ from ..target.tiers import Target
 
 
 class Grid(NamedTuple):
-    """How an axis of space is cut into blocks, once it has its margins."""
+    """How a spatial axis is cut into blocks, after it is padded `before` and `after`."""
 
     block: int
     before: Size
     after: Size
 
     def rectangles(self, start: Size, stop: Size) -> Iterator[tuple[Span, Span]]:
-        """The blocks, and the phases in each, that make up some positions of the longer axis."""
+        """Yield the spans of blocks and of phases that cover a range of the padded axis.
+
+        These are a partial first block, the whole blocks, and a partial last block. Any may be
+        empty.
+        """
         block = self.block
         first, last = ceil_div(start, block), stop // block
         if first > last:
@@ -72,7 +80,8 @@ class Batching(Operator):
 
 
 def _by_blocks(batched: Tensor, grids: list[Grid]) -> View:
-    """By image, then block and phase for each axis of space, then channel."""
+    """View the batched tensor by image, then block and phase for each spatial axis, then
+    channel."""
     count, phases = len(grids), [grid.block for grid in grids]
     shape = (*phases, batched.shape[0] // product(phases), *batched.shape[1:])
     pairs = [at for axis in range(count) for at in (count + 1 + axis, axis)]
@@ -82,7 +91,8 @@ def _by_blocks(batched: Tensor, grids: list[Grid]) -> View:
 def _matching_views(
     space: Tensor, batched: Tensor, grids: list[Grid]
 ) -> Iterator[tuple[View, View]]:
-    """Parts of the one tensor, each with its place in the other."""
+    """Yield pairs of views, of the spatial tensor and of the batched one, with the same
+    elements."""
     blocked, image = _by_blocks(batched, grids), View.of(space)
     by_axis = (g.rectangles(g.before, g.before + n) for g, n in zip(grids, space.shape[1:]))
     for rectangles in itertools.product(*by_axis):

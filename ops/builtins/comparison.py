@@ -1,4 +1,4 @@
-"""The six comparisons, and the logic and selections that read their results."""
+"""The six comparisons, LOGICAL_AND, LOGICAL_OR, SELECT and SELECT_V2."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .arithmetic import Binary
 
 
 def _to_reals(tensor: Tensor) -> Factor:
-    """From levels to reals with eight fractional bits."""
+    """Return the factor from quantized values to real ones with eight fractional bits."""
     require_quantized(tensor)
     multiplier, left, right = factor(tensor.scale)
     require(not left, f"the scale of {tensor.name!r} is 1 or more")
@@ -33,14 +33,14 @@ def _to_reals(tensor: Tensor) -> Factor:
 
 
 def _keeps_order(tensor: Tensor) -> bool:
-    """Whether no two of its bytes round to the same real."""
+    """Whether no two of the tensor's bytes round to the same real value."""
     reals = _to_reals(tensor).times(centred(every_byte(tensor.dtype), tensor))
     return len(set(reals.tolist())) == len(reals)
 
 
 class Comparison(Binary):
     traits = Binary.traits | Trait.DISCONTINUOUS
-    rescaled_types: Sequence[DType] = BYTES
+    rescaled_types: Sequence[DType] = BYTES  # The runtime compares the real values of these types.
     notes = "Broadcasts. int16 values are compared as they are stored"
 
     def check(self, node: Node) -> None:
@@ -82,6 +82,7 @@ class Select(Operator):
         require_same_type(*choices, node.output)
 
     def aligned_shapes(self, node: Node) -> list[Shape]:
+        """Return the inputs' shapes, in a form that broadcasts along the last axes."""
         return [tensor.shape for tensor in node.inputs]
 
     def _shapes_of_operands(self, node: Node) -> list[Shape]:
@@ -89,7 +90,7 @@ class Select(Operator):
 
     def shapes(self, node: Node) -> list[Shape]:
         if all(provably(tensor.size == 1) for tensor in (*node.inputs, node.output)):
-            return [node.output.shape]  # the runtime keeps the stored rank
+            return [node.output.shape]  # The runtime keeps the rank that the model stores.
         return [broadcast_shape(*self.aligned_shapes(node))]
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
@@ -103,6 +104,8 @@ class Select(Operator):
 
 
 class SelectRows(Select):
+    """SELECT, whose condition may have an element for each position of the first axis."""
+
     notes = "The condition has the inputs' shape, or their first dimension alone, or is a scalar"
 
     def aligned_shapes(self, node: Node) -> list[Shape]:

@@ -1,6 +1,6 @@
-"""STABLEHLO_COMPOSITE. Its decomposition's nodes take its place as the model is read.
+"""STABLEHLO_COMPOSITE. The reader replaces it with the nodes of its decomposition.
 
-All that remains is a node of this name for each output that is a mere copy of another tensor.
+A node of this name remains only for each output that is a plain copy of another tensor.
 """
 
 from ..compute.copy.move import Move

@@ -1,4 +1,4 @@
-"""WHILE and IF. The reader gives each its `bodies`, and `graph/control/` expands it."""
+"""WHILE and IF. The reader gives each its `bodies`, and `graph/control_flow/` expands it."""
 
 from ..core.elements import BOOL
 from ..registry.operands import MOVABLE_TYPES
@@ -16,14 +16,14 @@ class Control(Operator):
 
 
 class While(Control):
-    """Its bodies are the condition and the turn."""
+    """Its two subgraphs are the condition and the loop's body."""
 
     types = MOVABLE_TYPES
     notes = "If every node inside runs, and shapes are fixed but for reading and writing rows"
 
 
 class If(Control):
-    """Its bodies are the two branches."""
+    """Its two subgraphs are the branches."""
 
     types = (BOOL,)
     notes = "If every node inside runs, and the branches give the same shapes"

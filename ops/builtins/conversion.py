@@ -62,7 +62,11 @@ def _requantized(node: Node, values: Array) -> Array:
 
 
 def _scale_arguments(output: Tensor, target: Target) -> dict[str, float]:
-    """Arm's divider takes several times as long as two multiplies."""
+    """Return the arguments that divide by the output's scale.
+
+    On Arm a division takes several times as long as two multiplies, so those replace it where they
+    round alike.
+    """
     if target.tier.is_arm and output.dtype in BYTES and (parts := split_inverse(output.scale)):
         return dict(zip(("inverse", "inverse_rest"), parts))
     return {"scale": float(output.scale)}

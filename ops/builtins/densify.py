@@ -1,4 +1,4 @@
-"""DENSIFY, which gives a sparse constant its zeros."""
+"""DENSIFY, which expands a sparse constant to a dense one at load."""
 
 from ..core.buffers import Array
 from ..core.elements import FLOAT16, FLOAT32, INT8

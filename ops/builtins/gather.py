@@ -43,13 +43,15 @@ def _require_constant_indices_in_range(indices: Tensor, sizes: Shape) -> None:
 
 
 def _has_scales_by_row(table: Tensor) -> bool:
+    """Whether the table has 8 bits or fewer, and one scale in all or one for each row."""
     quantization = table.quantization
     by_row = quantization.axis == 0 and table.shape[:1] == (len(quantization.scales),)
     return table.dtype in BYTES and (by_row or quantization.scheme is Scheme.PER_TENSOR)
 
 
 def _index_strides(indices: Array) -> list[int] | None:
-    """By how much they rise along each axis, if that is the same everywhere."""
+    """Return the indices' constant difference along each axis, or None if they are unevenly
+    spaced."""
     steps = []
     for axis in range(indices.ndim):
         differences = np.diff(indices, axis=axis)
@@ -98,7 +100,10 @@ class Gather(_GatherOperator):
         return [np.array(as_sizes(source).take(indices.value, axis), object)]
 
     def view(self, node: Node) -> View | None:
-        """The output as strides, if the indices are evenly spaced, as when they frame a signal."""
+        """Return the output as a view of the input, or None unless the indices are evenly spaced.
+
+        The indices that cut a signal into frames are spaced like that.
+        """
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
         if batch_rank or not indices.is_constant or source.is_compressed or not node.output.size:
             return None
@@ -171,7 +176,7 @@ class EmbeddingLookup(Operator):
             require_usable_scales(table)
             require(_has_scales_by_row(table), "its table's scales do not match its rows")
             require(not any(table.quantization.zero_points), "its table has zero points")
-        # The runtime would read every other one from the wrong half of a byte.
+        # The runtime would start every other row or block in the wrong half of a byte.
         require(not table.is_int4 or length % 2 == 0, "its int4 rows have an odd length")
 
     def shapes(self, node: Node) -> list[Shape]:

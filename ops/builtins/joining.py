@@ -41,7 +41,7 @@ _UNLIMITED = 2**31
 
 
 def _part_views(joined: Tensor, axis: int, parts: list[Tensor]) -> Iterator[tuple[Tensor, View]]:
-    """Each part, and where it lies in the whole."""
+    """Yield each part with the view of the joined tensor that it occupies, as a matrix."""
     outer = product(joined.shape[:axis])
     matrix = View.of(joined, (outer, joined.size // outer))
     start: Size = 0
@@ -69,6 +69,7 @@ def _split(source: Tensor, parts: list[Tensor], axis: int) -> list[Step]:
 
 
 def _with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    """Return the shape with one axis replaced by any number of `sizes`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
@@ -91,6 +92,7 @@ class Concatenation(Operator):
             require(node.output.scale > smallest, "its output's scale is too small")
 
     def _rescaled(self, node: Node) -> list[Tensor]:
+        """Return the inputs that need requantizing, which the runtime does only for uint8."""
         differing = [t for t in dict.fromkeys(node.inputs) if not same_quantization(t, node.output)]
         return differing if node.output.dtype == UINT8 else []
 
@@ -124,7 +126,8 @@ class Concatenation(Operator):
 
 
 def _rescaling_table(source: Tensor, output: Tensor, fused: bool) -> Array:
-    """The reference's float32 arithmetic, operation for operation."""
+    """Return the requantizing LUT, by the reference's float32 arithmetic, operation for
+    operation."""
     scale = source.scale * (np.float32(1) / output.scale)
     real = multiply_add(
         every_byte(source.dtype), scale, np.float32(-source.zero_point) * scale, fused
@@ -204,6 +207,7 @@ class SplitV(_SplitOperator):
         shape, axis = node.inputs[0].shape, self.axis(node)
         sizes = integers(node.inputs[1], len(node.outputs))
         if -1 in sizes:
+            # The sum includes the -1 itself, so one more is taken off.
             sizes[sizes.index(-1)] = shape[axis] - sum(sizes) - 1
         require(
             all(size >= 0 for size in sizes) and sum(sizes) == shape[axis],

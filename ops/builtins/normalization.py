@@ -1,4 +1,7 @@
-"""Operators that normalize along the last axis."""
+"""SOFTMAX, LOG_SOFTMAX and the operators that normalize along the last axis.
+
+The number after each function's name is its estimated cycles for one register of elements.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ class Normalization(Operator):
 
 
 def _exponent_factor(node: Node, beta: float) -> Factor:
-    """From a difference of inputs to Q5.26."""
+    """Return the factor from a difference of 8-bit inputs to the exponential's input, in Q5.26."""
     real = min(beta * float(node.inputs[0].scale) * 2**26, 2.0**31 - 1)
     require(real > 1, "its beta or its input's scale is too small")
     multiplier, left = map(int, quantize_multiplier(real))
@@ -55,23 +58,24 @@ def _exponent_factor(node: Node, beta: float) -> Factor:
 
 
 def _int16_exponent_factor(node: Node) -> Factor:
-    """From a difference of int16 inputs to the exponential's curve, which spans 10."""
+    """Return the factor from a difference of int16 inputs to the exponential's table of -10 to
+    0."""
     return factor(node.inputs[0].scale, node.options.beta, over=10 / 65535)
 
 
 def _input_radius(scaling: Factor) -> int:
-    """The distance below a row's maximum from which the reference ignores an element."""
+    """Return the distance below a row's maximum from which the reference ignores an element."""
     return min((31 << 26 >> scaling.left) + 1, 256)
 
 
 def _exp_table(scaling: Factor) -> Ref:
-    """The exponential in Q0.31, for each distance from 255 to 0 below a row's maximum."""
+    """Return the exponential in Q0.31, for each distance from 255 to 0 below a row's maximum."""
     powers = exp_of_negative(scaling.times(-np.arange(_input_radius(scaling))))
     return constant(np.pad(powers, (0, 256 - len(powers)))[::-1], INT32).at()
 
 
 def _require_output(node: Node, steps: int, above_lowest: int, tolerance: float = 0) -> None:
-    """The output's quantization is fixed: `levels` to one, with zero `above_lowest`."""
+    """Require a scale of 1 / `steps`, and a zero point `above_lowest` the type's least value."""
     output = node.output
     if is_quantized(output.dtype):
         zero_point = limits(output.dtype)[0] + above_lowest

@@ -1,4 +1,4 @@
-"""PAD, PADV2 and MIRROR_PAD."""
+"""PAD, PADV2 and MIRROR_PAD: a copy of the input, and then the margins of each axis."""
 
 from collections.abc import Iterator
 
@@ -47,14 +47,16 @@ class _Padding(Operator):
         return [tuple(size + sum(pair) for size, pair in zip(node.inputs[0].shape, _margins(node)))]
 
     def write_margins(self, node: Node, region: View, axis: int, inside: Span) -> Iterator[Step]:
-        """Write the rest of a slab, whose positions `inside` along `axis` are done."""
+        """Yield the steps that write a region's margins along `axis`. The positions `inside` are
+        done."""
         raise NotImplementedError
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output = node.inputs[0], View.of(node.output)
         inside = [Span(pair[0], n) for n, pair in zip(source.shape, _margins(node))]
         steps = copy(View.of(source), output.take(*inside))
-        for axis in reversed(range(source.rank)):  # so that outer margins are long runs
+        # The innermost axis goes first, so that the outer margins are long contiguous runs.
+        for axis in reversed(range(source.rank)):
             steps += self.write_margins(node, output.take(*inside[:axis]), axis, inside[axis])
         return steps
 
@@ -85,7 +87,8 @@ class Pad(_Padding):
         return self.border(node) if _adds_zeros(node) else None
 
     def border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
-        """The margins of height and width, if they are constant and there are no others."""
+        """Return the margins of height and width, or None unless they are constant and the only
+        ones."""
         source, margins = node.inputs[0], _margins(node)
         fixed = node.inputs[1].is_constant
         spatial = fixed and source.rank == 4 and margins[0] == margins[3] == (0, 0)
@@ -94,13 +97,13 @@ class Pad(_Padding):
         return tuple((int(before), int(after)) for before, after in margins[1:3])
 
     def filling(self, node: Node) -> float | None:
-        """The stored value that it adds, if that is constant."""
+        """Return the stored value of the padding, or None if it is not constant."""
         if (value := node.optional(2)) is None:
             return node.output.dtype.type(_zero(node)).item()  # type: ignore[no-any-return]
         return value.value.item() if value.is_constant else None
 
     def appends_zeros(self, node: Node) -> bool:
-        """Whether all that it does is to lengthen the last axis."""
+        """Whether the node only appends zeros to the last axis."""
         amounts = [amount for pair in _margins(node) for amount in pair]
         return all(provably(amount == 0) for amount in amounts[:-1]) and _adds_zeros(node)
 

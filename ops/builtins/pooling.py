@@ -1,4 +1,4 @@
-"""Pooling over images, and the custom operators that pool over volumes."""
+"""The 2-D pools, and the custom operators for 3-D pools."""
 
 from collections.abc import Sequence
 
@@ -17,8 +17,8 @@ from ..registry.traits import Trait
 from ..target.tiers import Target
 from .convolution import WINDOW_OPTIONS
 
-_CUSTOM = 32
-_TRIAL_SIDE = 1 << 30  # to try options on, before shapes are known
+_CUSTOM = 32  # This is the builtin code of every custom operator.
+_TRIAL_SIDE = 1 << 30  # Options are checked against this size before the shapes are known.
 _PADDINGS = {"SAME": SAME, "VALID": VALID}
 
 
@@ -48,7 +48,8 @@ class Pool2D(Operator):
         self.combine, self.finish, self.types = combine, finish, types
 
     def check(self, node: Node) -> None:
-        # Stored values are pooled as they are: the output's scale only places the activation.
+        # Stored values are pooled as they are. The output's scale only sets the activation's
+        # bounds.
         require_type_kept(node)
         if node.options.activation != Activation.NONE:
             require_quantized(node.output)
@@ -60,7 +61,8 @@ class Pool2D(Operator):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, (height, width) = node.inputs[0], _axes(node)
-        fill = getattr(node.options, "fill", None)  # of a border that was a PAD
+        fill = getattr(node.options, "fill", None)  # A fused PAD leaves its value here.
+        # A global pool treats each image as one long row.
         if fill is None and all(
             is_one(a.outputs) and a.overlap(0, 1)[1].length == a.size for a in (height, width)
         ):
@@ -120,6 +122,6 @@ register(
     Pool2D("MAX_POOL_2D", 17, 3, "max", "keep").having(Trait.GLOBAL_POOL | Trait.KEEPS_RANGE),
     Pool2D("L2_POOL_2D", 12, 1, "squares", "root_of_average", types=(FLOAT32,)),
     Pool3D("AveragePool3D", "sum", "average"),
-    Pool3D("AvgPool3D", "sum", "average"),  # TensorFlow's name, which its converter keeps
+    Pool3D("AvgPool3D", "sum", "average"),  # The converter keeps this name of TensorFlow's.
     Pool3D("MaxPool3D", "max", "keep"),
 )

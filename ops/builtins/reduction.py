@@ -49,14 +49,17 @@ def _reduced_axes(node: Node) -> set[int]:
 
 
 def _merged_sizes(shape: Shape, axes: set[int]) -> list[Size]:
-    """Merged sizes, by turns kept and reduced. The first and the last are kept, and may be 1."""
+    """Merge neighbouring axes, and return sizes that are alternately kept and reduced.
+
+    The first and the last are kept, and may be 1.
+    """
     flagged = [(axis in axes, size) for axis, size in enumerate(shape) if not is_one(size)]
     groups = itertools.groupby([(False, 1), *flagged, (False, 1)], key=lambda pair: pair[0])
     return [product(size for _, size in group) for _, group in groups]
 
 
 def reduces_rows(node: Node) -> bool:
-    """Whether a reduction is along the last axis, and just that."""
+    """Whether the node reduces the last axis, and no other axis longer than 1."""
     shape, axes = node.inputs[0].shape, _reduced_axes(node)
     return {axis for axis in axes if not is_one(shape[axis])} == {len(shape) - 1}
 
@@ -80,11 +83,11 @@ class _Reduce(Operator):
         return [tuple(size for axis, size in sizes if axis not in axes)]
 
     def reduction(self, node: Node, count: Size) -> Reduction:
-        """The Reduction for `count` elements to each output."""
+        """Return how to reduce `count` elements to each output."""
         raise NotImplementedError
 
     def empty_result(self, node: Node) -> float:
-        """The stored value that the runtime gives for an empty input."""
+        """Return the stored value that the runtime gives for an empty input."""
         return self.reduction(node, 1).initial
 
     def lower(self, node: Node, target: Target) -> list[Step]:
@@ -103,7 +106,8 @@ class _Reduce(Operator):
 
         if len(sizes) == 1 or (len(sizes) == 3 and is_one(sizes[-1])):
             return [along_rows(source)]
-        if len(sizes) > 5:  # more runs of axes than a window has: gather them at the end
+        # A window has only two axes. With more reduced runs, a transpose moves them all to the end.
+        if len(sizes) > 5:
             view = View.of(source).transposed(sorted(range(source.rank), key=axes.__contains__))
             rows = Tensor(source.dtype, view.shape)
             return [*copy(view, rows), along_rows(rows)]
@@ -132,7 +136,7 @@ class ReduceMinMax(_Reduce):
 
 
 class ReduceLogical(_Reduce):
-    """Truth values are bytes of 0 or 1, so this is their least or greatest."""
+    """REDUCE_ANY and REDUCE_ALL, as the maximum or the minimum of bytes that are 0 or 1."""
 
     types = (BOOL,)
 
@@ -185,7 +189,7 @@ class Product(_Reduce):
             return
         require(source.dtype in (INT8, INT16), f"quantized {source.dtype.name} is not implemented")
         require_quantized(source, output)
-        # The factor for any count lies between these two.
+        # For any count, the scale that is applied to each factor lies between these two.
         largest = max(float(source.scale), float(source.scale) / float(output.scale))
         require(largest < 2**13, "the ratio of its scales is too large")
 
@@ -196,7 +200,7 @@ class Product(_Reduce):
         source, output = node.inputs[0], node.output
         if source.quantization.scheme is Scheme.NONE:
             return Reduction(source.dtype, "product")
-        # Each factor brings its share of the output's scale.
+        # Each factor is divided by the `count`-th root of the output's scale.
         real = float(source.scale) / float(output.scale) ** (1 / int(count))
         multiplier, exponent = map(int, quantize_multiplier(real))
         parameters: dict[str, Size] = {"offset": source.zero_point, "zero": output.zero_point}

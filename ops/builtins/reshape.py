@@ -31,6 +31,8 @@ def _option_dimensions(node: Node) -> list[int]:
 
 
 class SameElements(Operator):
+    """An operator whose output has its input's elements, in the same order."""
+
     traits = Trait.RESHAPE | Trait.KEEPS_RANGE | Trait.LINEAR
     types = VIEWABLE_TYPES
 
@@ -59,13 +61,13 @@ class Reshape(SameElements):
             require(shape.size <= _MOST_DIMENSIONS, "its shape has too many dimensions")
             sizes = integers(shape)
         else:
-            is_scalar = _option_dimensions(node) == [0]  # as old models say it
+            is_scalar = _option_dimensions(node) == [0]  # Old models write a scalar's shape so.
             sizes = [] if is_scalar else [*_option_dimensions(node)]
         require(
             all(size >= -1 for size in sizes) and sizes.count(-1) < 2, f"{sizes} is not a shape"
         )
         if -1 in sizes:
-            # A zero on both sides cancels, so that an empty tensor can still be inferred.
+            # Zeros on both sides cancel, so that the size can be inferred for an empty tensor too.
             known = product(size for size in sizes if size > 0)
             total = product(filter(None, source.shape)) if 0 in sizes else source.size
             sizes[sizes.index(-1)] = total // known

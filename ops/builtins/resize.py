@@ -1,6 +1,7 @@
 """RESIZE_BILINEAR and RESIZE_NEAREST_NEIGHBOR.
 
-The reference places samples in float32, but for signed bilinear, which has ten fractional bits.
+The reference computes coordinates in float32, except for bilinear int8 and int16, where they have
+ten fractional bits.
 """
 
 from __future__ import annotations
@@ -26,10 +27,11 @@ from ..registry.traits import Trait
 from ..target.tiers import Target
 
 _IN_FIXED_POINT = (INT8, INT16)
-_LONG_SIDE = 1 << 20  # below it the reference's fixed-point positions stay within int32
+_LONG_SIDE = 1 << 20  # Below this, the reference's fixed-point coordinates fit in int32.
 
 
 def _ratio(node: Node, axis: int, outputs: int) -> tuple[int, int]:
+    """Return the input's and the output's lengths, whose ratio is the step between coordinates."""
     corners = int(node.options.align_corners and outputs > 1)
     return int(node.inputs[0].shape[axis]) - corners, outputs - corners
 
@@ -64,7 +66,10 @@ def _needs_run_time_coordinates(node: Node) -> bool:
 
 
 def _gather_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
-    """A gather for each axis that changes. Columns cost more, so they go where rows are few."""
+    """Return a gather for each axis that changes.
+
+    Gathering columns costs more than gathering rows, so it runs on whichever image has fewer rows.
+    """
     source, output = node.inputs[0], node.output
     grows = estimate(rows.size) > estimate(source.shape[1])
     gathers = [
@@ -88,7 +93,7 @@ class _Resize(Operator):
     value_inputs = (1,)
     values_may_arrive = True
     notes = "Every mode; the size may arrive at run time"
-    may_be_empty = False  # whether the runtime takes a height or width of 0 for the result
+    may_be_empty = False  # If set, the runtime accepts an output height or width of 0.
 
     def check(self, node: Node) -> None:
         require_type_kept(node)
@@ -134,7 +139,8 @@ class ResizeBilinear(_Resize):
         both = node.options.align_corners and node.options.half_pixel_centers
         require(not both, "it asks for both aligned corners and half-pixel centers")
         if size.is_constant and not source.facts.is_resizable:
-            # A rounded step can overshoot. If that first shows after a resize, the edge repeats.
+            # The reference's rounded step can overshoot the input, and such a node is declined. If
+            # that first shows after the interpreter is resized, our kernel repeats the edge.
             (shape,) = self.shapes(node)
             _require_short_sides(source.shape, shape)
             ends = (_bilinear_positions(node, axis, int(shape[axis]))[-1] for axis in (1, 2))

@@ -1,4 +1,4 @@
-"""The operators that read shapes, work on them, or make a tensor from one."""
+"""The operators that read shapes, compute on them, or make a tensor of a given shape."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -84,6 +84,8 @@ class BroadcastArgs(Operator):
 
 
 class SegmentProduct(Operator):
+    """UNSORTED_SEGMENT_PROD, for sizes only: it has no kernel."""
+
     types = ()
     size_types = (INT32,)
     arity = (3, 3)

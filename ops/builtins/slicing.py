@@ -27,6 +27,8 @@ from ..target.tiers import Target
 
 
 class Viewing(Operator):
+    """An operator that lowers to a copy of one strided view."""
+
     traits = Trait.KEEPS_RANGE
     types = VIEWABLE_TYPES
     index_types: tuple[np.dtype, ...] = (INT32,)
@@ -36,7 +38,7 @@ class Viewing(Operator):
         require_indices(*node.inputs[1:], types=self.index_types)
 
     def view(self, node: Node) -> View:
-        """The input's elements, in the output's order."""
+        """Return the input's elements, in the output's order."""
         raise NotImplementedError
 
     def shapes(self, node: Node) -> list[Shape]:
@@ -89,9 +91,10 @@ class StridedSlice(Viewing):
         )
         require(masks.ellipsis.bit_count() < 2, "it has more than one ellipsis")
         inserted = masks.new_axis & ~masks.ellipsis
+        # This many axes have no index. An ellipsis stands for them, or else they are the last.
         unnamed = source.rank - count + (inserted | masks.ellipsis).bit_count()
         require(unnamed >= 0, "it has more indices than its input has dimensions")
-        # The runtime gives such an ellipsis one dimension anyway.
+        # Unless it comes last, the runtime gives an empty ellipsis one dimension anyway.
         require(
             unnamed or masks.ellipsis in (0, 1 << count >> 1),
             "its ellipsis stands for no dimension",
@@ -119,6 +122,8 @@ class StridedSlice(Viewing):
 def _positions(
     size: Size, masks: Parameters, at: int, begin: Size, end: Size, stride: Size
 ) -> Span:
+    """Return the positions that index number `at` of a STRIDED_SLICE keeps, of an axis of
+    `size`."""
     require(stride, "it has a stride of 0")
     step = int(stride)
     low, high = (0, size) if step > 0 else (-1, size - 1)
@@ -140,7 +145,7 @@ def _positions(
 
 
 def _with_unit_axes(view: View, shape: Shape) -> View:
-    """The view in a shape that differs from its own only by dimensions of 1."""
+    """Return the view in a shape that differs from its own only by dimensions of 1."""
     strides = (stride for size, stride in zip(view.shape, view.strides) if not is_one(size))
     return replace(
         view, shape=shape, strides=tuple(0 if is_one(n) else next(strides) for n in shape)
@@ -181,7 +186,7 @@ class Reverse(Viewing):
 
 
 class Tile(Viewing):
-    """Its view has two dimensions for each of the input's: the copies, and the positions."""
+    """TILE. Its view has two dimensions for each of the input's: the copies, then the positions."""
 
     arity = (2, 2)
     value_inputs = (1,)

@@ -1,4 +1,4 @@
-"""RFFT2D, and the operators that take its complex numbers apart."""
+"""RFFT2D, and the operators that take the parts of complex numbers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from ..registry.operator import Operator, register
 from ..registry.traits import Trait
 from ..target.tiers import Target
 
-_LONGEST = 1 << 22  # its tables are made with the plan, and each thread has two buffers
+# Lengths are limited, since planning makes the twiddle tables and each thread needs two buffers.
+_LONGEST = 1 << 22
 
 
 class RealTransform(Operator):
@@ -46,7 +47,7 @@ class RealTransform(Operator):
         return [(*source.shape[:-2], height, width // 2 + 1)]
 
     def frames(self, node: Node) -> Frames | None:
-        """If it transforms just the first row of each matrix."""
+        """Return the frames if the FFT has height 1, and so reads only each matrix's first row."""
         source, (height, width) = node.inputs[0], self.lengths(node)
         if height > 1 or not source.size:
             return None
@@ -68,7 +69,7 @@ class RealTransform(Operator):
 
 
 def _with_height(source: Tensor, height: int, steps: list[Step]) -> Tensor:
-    """Each matrix cut, or padded with zeros. Adds to `steps` if that is a copy."""
+    """Return the matrices cut or padded with zeros to `height`. Any copy is added to `steps`."""
     *batch, rows, width = source.shape
     if provably(rows == height):
         return source
@@ -94,7 +95,7 @@ class ComplexPart(Operator):
 
 
 def real_part(source: Tensor, output: Tensor, target: Target) -> list[Step]:
-    """From complex64 to float32."""
+    """Return the steps that write the real parts of complex64s as float32s."""
     return [Part(source, output, REAL, target.tier)]
 
 

@@ -1,4 +1,4 @@
-"""Activations and other functions of one tensor. On 8 bits they are tables."""
+"""Activations and other functions of one tensor. On 8 bits most are lookup tables."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ from ..target.tiers import Target
 
 _FLOAT_OR_BYTES = (FLOAT32, *BYTES)
 _FLOAT_OR_INT8 = (FLOAT32, INT8)
-_CHEAP, _DIVIDING, _POLYNOMIAL = 1, 6, 12  # cycles for a register of floats
+# These are estimated cycles for one register of floats.
+_CHEAP, _DIVIDING, _POLYNOMIAL = 1, 6, 12
 
 
 class Unary(Operator):
@@ -54,7 +55,11 @@ class Unary(Operator):
         table: Callable[[Node], Array] | None = None,
         on_int16: int16.ShortFunction | None = None,
     ) -> None:
-        """With int16 among the `types`, the `formula` also serves plain integers of that type."""
+        """`formula` serves floats and plain integers, `table` 8 bits, and `on_int16` quantized
+        int16.
+
+        An int16 tensor with no scale counts as plain integers only if int16 is among the `types`.
+        """
         super().__init__(name, code, max_version)
         self.types = (*types, INT16) if on_int16 and INT16 not in types else types
         self._formula, self._table, self._on_int16 = formula, table, on_int16
@@ -64,7 +69,7 @@ class Unary(Operator):
         return self._formula
 
     def table(self, node: Node) -> Array | None:
-        """The outputs for `every_byte` of the input, if that has 8 bits."""
+        """Return the outputs for `every_byte` of the input, or None if the node uses no table."""
         if self._table is None or node.output.dtype not in BYTES:
             return None
         require_quantized(node.inputs[0], node.output)
@@ -157,6 +162,8 @@ class Sqrt(Unary):
     notes = "A negative int8 or int16 input is an error"
 
     def _is_defined(self, source: Tensor) -> bool:
+        """Whether no input can be a negative quantized value, which the runtime treats as an
+        error."""
         if not is_quantized(source.dtype) or source.zero_point == limits(source.dtype)[0]:
             return True
         return source.is_constant and bool(np.all(source.value >= source.zero_point))

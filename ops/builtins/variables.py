@@ -1,4 +1,4 @@
-"""Resource variables. As the model is read, each handle gives way to the variable itself.
+"""Resource variables. The reader replaces each handle with the variable itself.
 
 So VAR_HANDLE and CALL_ONCE leave no node, and ASSIGN_VARIABLE gains the new value as its output.
 """
@@ -48,7 +48,11 @@ class AssignVariable(_VariableOperator):
         return Expansion([node], [(node.inputs[0], node.output)])
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        """The runtime's reads keep their stored shape, and so see the start of a longer value."""
+        """Copy as much of the value as fits the variable's shape.
+
+        The runtime's reads keep the shape that the model stores, and so see only the start of a
+        longer value. After a shorter one the rest of the variable stays as it was.
+        """
         (variable, value), output = node.inputs, node.output
         if provably(value.size == output.size):
             return [Move(value, output)]
