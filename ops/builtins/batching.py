@@ -123,7 +123,7 @@ class SpaceToBatch(Batching):
         source, output, grids = node.inputs[0], node.output, self.grids(node)
         steps = [step for pair in _matching_views(source, output, grids) for step in copy(*pair)]
         blocked = _by_blocks(output, grids)
-        zero = output.zero_point * (output.dtype in QUANTIZED_TYPES)
+        zero = output.zero_point if output.dtype in QUANTIZED_TYPES else 0
         for axis, (grid, size) in enumerate(zip(grids, source.shape[1:])):
             end = grid.before + size
             for margin in (0, grid.before), (end, end + grid.after):

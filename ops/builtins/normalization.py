@@ -5,8 +5,6 @@ The number after each function's name is its estimated cycles for one register o
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..compute.normalize.step import Neighbourhoods, Rows
@@ -132,10 +130,19 @@ class LogSoftmax(Normalization):
             return [Rows(node, target, "log_softmax", 12)]
         scaling = _exponent_factor(node, 1)
         inverse = factor(2 ** (31 - scaling.left) / scaling.multiplier)
-        arguments: dict[str, Any] = {"powers": _exp_table(scaling), "reach": _input_radius(scaling)}
-        arguments |= {"multiplier": scaling.multiplier, "left": scaling.left}
-        arguments |= {"inverse": inverse.multiplier, "inverse_exponent": -inverse.right}
-        return [Rows(node, target, "quantized_log_softmax", 30, **arguments)]
+        step = Rows(
+            node,
+            target,
+            "quantized_log_softmax",
+            30,
+            powers=_exp_table(scaling),
+            reach=_input_radius(scaling),
+            multiplier=scaling.multiplier,
+            left=scaling.left,
+            inverse=inverse.multiplier,
+            inverse_exponent=-inverse.right,
+        )
+        return [step]
 
 
 class L2Normalization(Normalization):

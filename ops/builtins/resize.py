@@ -72,9 +72,10 @@ def _gather_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
     """
     source, output = node.inputs[0], node.output
     grows = estimate(rows.size) > estimate(source.shape[1])
+    order = [(2, columns), (1, rows)] if grows else [(1, rows), (2, columns)]
     gathers = [
         (axis, indices)
-        for axis, indices in [(2, columns), (1, rows)][:: 1 if grows else -1]
+        for axis, indices in order
         if not indices.is_constant or not np.array_equal(indices.value, range(source.shape[axis]))
     ]
     steps: list[Step] = []
