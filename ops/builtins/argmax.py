@@ -1,6 +1,6 @@
 """ARG_MAX and ARG_MIN."""
 
-from ..compute.argmax.step import Search
+from ..compute.argmax.step import Argmax
 from ..compute.step import Step
 from ..core.elements import BOOL, BYTES, FLOAT32, INT32
 from ..core.errors import require
@@ -36,7 +36,7 @@ class ArgMinMax(Operator):
         return [(*shape[:axis], *shape[axis + 1 :])]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        return [Search(node.inputs[0], node.output, _axis(node), self.least)]
+        return [Argmax(node.inputs[0], node.output, _axis(node), self.least)]
 
 
 register(ArgMinMax("ARG_MAX", 56, least=False), ArgMinMax("ARG_MIN", 79, least=True))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..compute.elementwise.call import WHOLE_POWERS
-from ..compute.elementwise.step import Formula, Refusal, map_elements
+from ..compute.elementwise.step import Formula, RangeCheck, map_elements
 from ..compute.step import Bounds, Step
 from ..core.algebra import Size, larger, smaller
 from ..core.broadcasting import broadcast_shape
@@ -319,7 +319,7 @@ class Division(Binary):
         zero = self.forbidden_divisor(divisor)
         if zero is None or (divisor.is_constant and np.all(divisor.value != zero)):
             return steps
-        return [Refusal(divisor, zero, zero, "division by zero"), *steps]
+        return [RangeCheck(divisor, zero, zero, "division by zero"), *steps]
 
 
 class Divide(Division, QuantizedBinary):
@@ -388,7 +388,10 @@ class Power(Binary):
         exponent, steps = node.inputs[1], super().lower(node, target)
         if exponent.dtype != INT32 or (exponent.is_constant and np.all(exponent.value >= 0)):
             return steps
-        return [Refusal(exponent, limits(INT32)[0], -1, "an integer exponent is negative"), *steps]
+        return [
+            RangeCheck(exponent, limits(INT32)[0], -1, "an integer exponent is negative"),
+            *steps,
+        ]
 
 
 class MinMax(Binary):

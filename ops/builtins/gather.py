@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..compute.copy.step import View, copy
-from ..compute.gather.step import OUT_OF_RANGE, Pick, PickQuantized
+from ..compute.gather.step import OUT_OF_RANGE, GatherQuantized, GatherSlices
 from ..compute.step import Step
 from ..core.buffers import Array
 from ..core.elements import BYTES, FLOAT32, INT8, INT16, INT32, BlockQuantization, Scheme
@@ -65,8 +65,8 @@ def _gather(
     node: Node, table: Tensor, indices: Tensor, axes: range, batches: int = 0
 ) -> list[Step]:
     if isinstance(table.content, Dequantized):
-        return [PickQuantized(table.content.source, indices, node.output)]
-    return [Pick(table, indices, node.output, axes, batches)]
+        return [GatherQuantized(table.content.source, indices, node.output)]
+    return [GatherSlices(table, indices, node.output, axes, batches)]
 
 
 class Gather(_GatherOperator):
@@ -188,7 +188,7 @@ class EmbeddingLookup(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         indices, table = node.inputs
         if table.dtype != node.output.dtype:
-            return [PickQuantized(table, indices, node.output)]
+            return [GatherQuantized(table, indices, node.output)]
         return _gather(node, table, indices, range(1))
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..compute.normalize.step import Neighbourhoods, Rows
+from ..compute.normalize.step import LocalResponseNorm, Rows
 from ..compute.step import Step
 from ..core.elements import (
     BYTES,
@@ -175,7 +175,7 @@ class LocalResponseNormalization(Normalization):
         return super().shapes(node)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        return [Neighbourhoods(node, target)]
+        return [LocalResponseNorm(node, target)]
 
 
 register(

@@ -1,7 +1,7 @@
 """TOPK_V2."""
 
 from ..compute.step import Step
-from ..compute.topk.step import Top
+from ..compute.topk.step import TopKRows
 from ..core.algebra import larger
 from ..core.elements import INT16, INT32, limits
 from ..core.errors import require
@@ -33,7 +33,7 @@ class TopK(Operator):
         return [(*outer, k)] * 2
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        return [Top(node.inputs[0], *node.outputs)]
+        return [TopKRows(node.inputs[0], *node.outputs)]
 
 
 register(TopK("TOPK_V2", 48, 3))

@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..compute.copy.move import Move
-from ..compute.gather.step import Pick
-from ..compute.resize.step import FIXED_POINT_BITS, Samples, SampleTable, blend_samples
+from ..compute.gather.step import GatherSlices
+from ..compute.resize.step import FIXED_POINT_BITS, Coordinates, CoordinateTable, resize_bilinear
 from ..compute.step import Step
 from ..core.algebra import estimate
 from ..core.buffers import Array
@@ -53,11 +53,11 @@ def _bilinear_positions(node: Node, axis: int, outputs: int, fused: bool = False
     return (np.arange(outputs) * scale + half * (scale // 2 - one // 2)) / one
 
 
-def _coordinates(node: Node, axis: int, fused: bool) -> Samples:
+def _coordinates(node: Node, axis: int, fused: bool) -> Coordinates:
     positions = _bilinear_positions(node, axis, int(node.output.shape[axis]), fused)
     last = int(node.inputs[0].shape[axis]) - 1
     lower, upper = (np.clip(rounded(positions), 0, last) for rounded in (np.floor, np.ceil))
-    return Samples(lower.astype(INT64), upper.astype(INT64), positions - lower)
+    return Coordinates(lower.astype(INT64), upper.astype(INT64), positions - lower)
 
 
 def _needs_run_time_coordinates(node: Node) -> bool:
@@ -82,7 +82,7 @@ def _gather_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
     for axis, indices in gathers:
         shape = (*source.shape[:axis], indices.size, *source.shape[axis + 1 :])
         result = output if axis == gathers[-1][0] else source.like(shape)
-        steps.append(Pick(source, indices, result, range(axis, axis + 1)))
+        steps.append(GatherSlices(source, indices, result, range(axis, axis + 1)))
         source = result
     return steps or [Move(source, output)]
 
@@ -114,7 +114,7 @@ class ResizeNearest(_Resize):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if _needs_run_time_coordinates(node):
-            down, across = SampleTable(node, 1), SampleTable(node, 2)
+            down, across = CoordinateTable(node, 1), CoordinateTable(node, 2)
             return [down, across, *_gather_pixels(node, down.output, across.output)]
         rounded = round_half_away if node.options.align_corners else np.floor
 
@@ -158,11 +158,11 @@ class ResizeBilinear(_Resize):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if _needs_run_time_coordinates(node):
-            return blend_samples(node, None, target)
+            return resize_bilinear(node, None, target)
         coordinates = [_coordinates(node, axis, reference_fuses(target.tier)) for axis in (1, 2)]
         if all(np.array_equal(axis.lower, axis.upper) for axis in coordinates):
             return _gather_pixels(node, *(constant(axis.lower, INT32) for axis in coordinates))
-        return blend_samples(node, coordinates, target)
+        return resize_bilinear(node, coordinates, target)
 
 
 register(ResizeBilinear("RESIZE_BILINEAR", 23, 4), ResizeNearest("RESIZE_NEAREST_NEIGHBOR", 97, 4))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compute.copy.layout import Layout
 from ..compute.copy.step import View, copy, fill
 from ..compute.fft.call import IMAGINARY, MAGNITUDE, REAL, WHOLE
-from ..compute.fft.step import Frames, Part, Spectrum, transform_columns
+from ..compute.fft.step import ExtractPart, Frames, Spectrum, fft_columns
 from ..compute.step import Step
 from ..core.algebra import smaller
 from ..core.elements import COMPLEX64, COMPLEX128, FLOAT32, INT32
@@ -65,7 +65,7 @@ class RealTransform(Operator):
         rows = Layout.of(View.of(source, (product(source.shape[:-1]), source.shape[-1])))
         by_rows = Tensor(COMPLEX128, output.shape)
         steps.append(Spectrum(Frames(rows, width), by_rows, WHOLE, target))
-        return steps + transform_columns(by_rows, output, target.tier)
+        return steps + fft_columns(by_rows, output, target.tier)
 
 
 def _with_height(source: Tensor, height: int, steps: list[Step]) -> Tensor:
@@ -91,12 +91,12 @@ class ComplexPart(Operator):
         require(node.output.dtype == FLOAT32, "its output is not float32")
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        return [Part(node.inputs[0], node.output, self.part, target.tier)]
+        return [ExtractPart(node.inputs[0], node.output, self.part, target.tier)]
 
 
 def real_part(source: Tensor, output: Tensor, target: Target) -> list[Step]:
     """Return the steps that write the real parts of complex64s as float32s."""
-    return [Part(source, output, REAL, target.tier)]
+    return [ExtractPart(source, output, REAL, target.tier)]
 
 
 register(

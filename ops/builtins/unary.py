@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..compute.elementwise import int16_formulas as int16
-from ..compute.elementwise.step import Formula, Refusal, map_elements
+from ..compute.elementwise.step import Formula, RangeCheck, map_elements
 from ..compute.lut.step import look_up
 from ..compute.step import Step
 from ..core.buffers import Array
@@ -53,7 +53,7 @@ class Unary(Operator):
         types: Sequence[DType],
         formula: Formula,
         table: Callable[[Node], Array] | None = None,
-        on_int16: int16.ShortFunction | None = None,
+        on_int16: int16.Int16Function | None = None,
     ) -> None:
         """`formula` serves floats and plain integers, `table` 8 bits, and `on_int16` quantized
         int16.
@@ -176,7 +176,7 @@ class Sqrt(Unary):
         if self._is_defined(source):
             return steps
         failure = "square root of a negative value"
-        return [Refusal(source, limits(source.dtype)[0], source.zero_point - 1, failure), *steps]
+        return [RangeCheck(source, limits(source.dtype)[0], source.zero_point - 1, failure), *steps]
 
 
 class Rsqrt(Sqrt):

@@ -14,7 +14,7 @@ _LONGEST_BYTE_ROW = 64
 _WIDEST_BLOCK = 16
 
 
-class Search(Step):
+class Argmax(Step):
     """Finds the position of the greatest element along an axis, or of the `least`.
 
     The grid's rows are the positions before the axis, and its columns are blocks of the positions

@@ -21,7 +21,7 @@ from ...numerics.fixed_point import factor
 from ...numerics.quantization import require_symmetric, round_half_away, same_quantization
 from .step import Formula
 
-ShortFunction = Callable[[Node, bool], Formula]
+Int16Function = Callable[[Node, bool], Formula]
 _INTERPOLATION_CYCLES = 10
 _UNCLAMPED = dict(zip(("low", "high"), limits(INT16)))
 

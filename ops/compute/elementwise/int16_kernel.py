@@ -11,7 +11,7 @@ from . import quantized_kernel
 from .call import FunctionCall
 
 
-def along(isa: Isa, table: Pointer, value: Value) -> Value:
+def interpolate(isa: Isa, table: Pointer, value: Value) -> Value:
     """Interpolate in a table of 512 segments. The value's upper nine bits select the segment."""
     starts, rises = find_segments(isa, table, SAMPLED_SEGMENTS, value.view(UINT16) ^ 0x8000)
     return starts + part_of_rise(isa, rises, (value & 127) << 8, rounds=True)
@@ -54,4 +54,4 @@ def swish(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 def piecewise_linear(isa: Isa, args: FunctionCall, value: Value) -> Value:
     assert args.curve
-    return along(isa, args.curve, value)
+    return interpolate(isa, args.curve, value)

@@ -277,7 +277,7 @@ class Broadcast(_Elementwise):
             )
 
 
-class Refusal(Step):
+class RangeCheck(Step):
     """Fails the run if any element lies between `low` and `high`, inclusive.
 
     It has no output. The grid has a row for each element.

@@ -231,7 +231,7 @@ class _ColumnPass(Step):
         emitter.call(call)
 
 
-def transform_columns(source: Tensor, output: Tensor, tier: Tier) -> list[Step]:
+def fft_columns(source: Tensor, output: Tensor, tier: Tier) -> list[Step]:
     """Return the steps of an FFT down the columns of complex128 matrices with two rows or more.
 
     Only the last pass rounds to complex64.
@@ -245,7 +245,7 @@ def transform_columns(source: Tensor, output: Tensor, tier: Tier) -> list[Step]:
     return steps
 
 
-class Part(Step):
+class ExtractPart(Step):
     """Writes real parts, imaginary parts or magnitudes. The grid has a row for each element."""
 
     row_multiple = 64

@@ -18,7 +18,7 @@ OUT_OF_RANGE = "an index is out of range"
 _CHUNK_BYTES = 32 << 10
 
 
-class Pick(Step):
+class GatherSlices(Step):
     """Gathers slices by indexing the source's `axes`.
 
     Each position along the first `batch_rank` axes has its own indices. The grid has a row for each
@@ -68,7 +68,7 @@ class Pick(Step):
             )
 
 
-class PickQuantized(Step):
+class GatherQuantized(Step):
     """Gathers and dequantizes rows of a constant table, which it reads where the model stores it.
 
     The grid has a row for each index.

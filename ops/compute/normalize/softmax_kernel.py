@@ -19,7 +19,7 @@ from ...simd.math.transcendental import decay, exp_of_negative, natural_log
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, math, maximum, minimum, on_stack, repeat, scalar, select
-from ..elementwise.int16_kernel import along
+from ..elementwise.int16_kernel import interpolate
 from .call import GROUP_ELEMENTS, NormalizeCall
 from .rows_kernel import Function, LongRow, Row, add_lowest, unchanged
 
@@ -99,7 +99,7 @@ def int16_softmax(
     assert powers and reciprocals
 
     def look_up_table(table: Pointer, position: Value) -> Value:
-        return along(isa, table, isa.to_shorts([position], None, None))
+        return interpolate(isa, table, isa.to_shorts([position], None, None))
 
     def power(x: Value) -> Value:
         factor = (v.astype(INT32).splat(x.lanes) for v in (args.multiplier, args.left, args.right))

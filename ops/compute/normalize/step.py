@@ -79,7 +79,7 @@ class Rows(Step):
         self.finish(emitter, Block(start, rows.length, self.width, self.width))
 
 
-class Neighbourhoods(Rows):
+class LocalResponseNorm(Rows):
     """LOCAL_RESPONSE_NORMALIZATION. Its scratch memory holds a row's squares and two margins."""
 
     short_below = 0

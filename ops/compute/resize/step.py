@@ -29,7 +29,7 @@ from .call import (
 _EXACT_FLOAT_BITS = 14
 
 
-class Samples(NamedTuple):
+class Coordinates(NamedTuple):
     """For each output along an axis, its two inputs and the weight of the second."""
 
     lower: Array
@@ -43,7 +43,7 @@ class Samples(NamedTuple):
         return next(enough, 32)
 
 
-class SampleTable(Step):
+class CoordinateTable(Step):
     """Computes the tables for one axis at run time, as a variable size requires.
 
     With a type for `weights` it writes pairs of indices and of weights. Without one it writes only
@@ -78,7 +78,9 @@ class SampleTable(Step):
         emitter.call(call)
 
 
-def blend_samples(node: Node, coordinates: Sequence[Samples] | None, target: Target) -> list[Step]:
+def resize_bilinear(
+    node: Node, coordinates: Sequence[Coordinates] | None, target: Target
+) -> list[Step]:
     """Return the steps of a bilinear resize.
 
     `coordinates` are the vertical and horizontal ones, or None to compute them at run time.
@@ -100,7 +102,7 @@ def blend_samples(node: Node, coordinates: Sequence[Samples] | None, target: Tar
         tables = _tables(coordinates[0], 1, scales[0], blend)
         tables += _tables(coordinates[1], channels, scales[1], blend)
     else:
-        steps = [SampleTable(node, 1, 1, blend), SampleTable(node, 2, channels, blend)]
+        steps = [CoordinateTable(node, 1, 1, blend), CoordinateTable(node, 2, channels, blend)]
         tables = [table for step in steps for table in step.outputs]
     return [*steps, Bilinear(source, tables, node.output, separable, target)]
 
@@ -170,7 +172,7 @@ class Bilinear(Step):
                 self.finish(emitter, Block(offset, band.length, self.row_stride, self.row_stride))
 
 
-def _tables(coordinates: Samples, stride: int, scale: int, dtype: DType) -> list[Tensor]:
+def _tables(coordinates: Coordinates, stride: int, scale: int, dtype: DType) -> list[Tensor]:
     """Return the pairs of input offsets, and the pairs of their weights. Integer weights may
     wrap."""
     pairs = np.stack([coordinates.lower, coordinates.upper], axis=1) * stride

@@ -9,7 +9,7 @@ from ..step import Step
 from .call import BLOCK, TopKCall
 
 
-class Top(Step):
+class TopKRows(Step):
     """Finds the k greatest elements along the last axis. The grid's rows are the source's rows."""
 
     kind = "top k"
