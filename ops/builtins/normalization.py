@@ -97,12 +97,12 @@ class Softmax(Normalization):
         require(0 <= node.options.beta < np.inf, "its beta is negative or not finite")
         if source.dtype == INT16:
             require_symmetric(source)
-            _require_output(node, 2**15, 2**15, within=0.001)
+            _require_output(node, 2**15, 2**15, tolerance=0.001)
             _int16_exponent_factor(node)
         elif is_quantized(source.dtype):
             _exponent_factor(node, node.options.beta)
             if output.dtype != UINT8:
-                _require_output(node, 1 << 8 * output.dtype.itemsize, 0, within=0.001)
+                _require_output(node, 1 << 8 * output.dtype.itemsize, 0, tolerance=0.001)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if not is_quantized(node.output.dtype):

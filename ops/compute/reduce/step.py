@@ -91,13 +91,14 @@ class _ReduceStep(Step):
         greatest = self.count * (1 << 8 * dtype.itemsize)
         inexact = dtype in QUANTIZED_TYPES and not provably(greatest <= _FLOAT32_EXACT_TOTAL)
         finish = "long_average" if reduction.finish == "average" and inexact else reduction.finish
+        specific |= reduction.parameters
         return signature(
             combine=reduction.combine,
             finish=finish,
             initial=reduction.initial,
             low=low,
             high=high,
-            **specific | reduction.parameters,
+            **specific,
         )
 
 
@@ -192,11 +193,11 @@ class ReduceWindows(_ReduceStep):
                     stride_width=width.stride,
                     top=height.before,
                     left=width.before,
-                    depth=depth and depth.size,
-                    output_depth=depth and depth.outputs,
-                    window_depth=depth and depth.taps,
-                    stride_depth=depth and depth.stride,
-                    front=depth and depth.before,
+                    depth=depth.size if depth else None,
+                    output_depth=depth.outputs if depth else None,
+                    window_depth=depth.taps if depth else None,
+                    stride_depth=depth.stride if depth else None,
+                    front=depth.before if depth else None,
                 )
                 emitter.call(call)
             offset = band.start * width.outputs * pixel_stride + channels.start
