@@ -41,7 +41,7 @@ class NarrowPixels(NamedTuple):
     pixels: int
 
 
-class ReduceWindowsCall(ReduceCall, builder="kernel.reduce_windows"):
+class ReduceWindowsCall(ReduceCall, builder="windows_kernel.reduce_windows"):
     """Pools NHWC images, for a range of output rows and of channels. Rows count through all
     images."""
 
@@ -75,7 +75,7 @@ class ReduceWindowsCall(ReduceCall, builder="kernel.reduce_windows"):
     front: MaybeInteger = ABSENT
 
 
-class ReduceRowsCall(ReduceCall, builder="kernel.reduce_rows"):
+class ReduceRowsCall(ReduceCall, builder="rows_kernel.reduce_rows"):
     """Reduces each of `rows` contiguous rows of `length` elements, which is at least `lanes`."""
 
     lanes: int
@@ -84,7 +84,7 @@ class ReduceRowsCall(ReduceCall, builder="kernel.reduce_rows"):
     from_first: Integer  # If it is 1, a maximum or minimum starts from the row's first element.
 
 
-class ReduceShortRowsCall(ReduceCall, builder="kernel.reduce_short_rows"):
+class ReduceShortRowsCall(ReduceCall, builder="rows_kernel.reduce_short_rows"):
     """Reduces rows of a few elements, one in each lane. There are at least `lanes` rows."""
 
     length: int

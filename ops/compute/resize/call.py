@@ -10,7 +10,7 @@ FIXED_POINT_BITS = 10  # The reference's int8 and int16 coordinates have so many
 BLEND_BITS = {INT16: 8, INT32: 2 * FIXED_POINT_BITS, INT64: 2 * FIXED_POINT_BITS}
 
 
-class CoordinatesCall(Call, builder="kernel.coordinates"):
+class CoordinatesCall(Call, builder="coordinates_kernel.coordinates"):
     """Computes, for each output along one axis, the inputs that it reads and their weights."""
 
     half_pixel_centers: bool

@@ -12,8 +12,8 @@ from ...numerics.contraction import reference_fuses
 from ...simd.loops import cover
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
-from ...simd.vector import Pointer, Value, math, maximum, minimum, repeat
-from .call import BLEND_BITS, FIXED_POINT_BITS, CoordinatesCall, ResizeCall
+from ...simd.vector import Pointer, Value, math, repeat
+from .call import BLEND_BITS, ResizeCall
 
 
 def _pair(table: Pointer, index: Value) -> list[Value]:
@@ -133,48 +133,5 @@ def reference_order(isa: Isa, block: int, lanes: int) -> LoopNest:
     def nest(args: ResizeCall) -> None:
         for y in range(args.first_row, args.stop_row):
             resize_row(args, y)
-
-    return nest
-
-
-def coordinates(isa: Isa, half_pixel_centers: bool, rounds: bool) -> LoopNest:
-    """Build the kernel that computes at run time what `builtins/resize.py` does for fixed sizes."""
-    half, one = half_pixel_centers / 2, 1 << FIXED_POINT_BITS
-
-    def float_position(args: CoordinatesCall, output: Value, offset: float) -> Value:
-        inputs, steps = (
-            (size - args.corners).astype(FLOAT32) for size in (args.inputs, args.outputs)
-        )
-        center, scale = output.astype(FLOAT32) + half, inputs / steps
-        if reference_fuses(isa.tier):
-            return math("fma", center, scale, offset)
-        return center * scale + offset  # type: ignore[no-any-return]
-
-    def clipped(args: CoordinatesCall, index: Value) -> Value:
-        return minimum(maximum(index.astype(INT64), 0), args.inputs - 1)
-
-    @tile
-    def locate(args: CoordinatesCall, output: Value) -> None:
-        if args.weights is None:
-            position = math("round" if rounds else "floor", float_position(args, output, 0))
-            (args.indices + output).store(clipped(args, position).astype(INT32))
-            return
-        if args.weights.dtype == FLOAT32:
-            position = float_position(args, output, -half)
-            pair = [clipped(args, math(name, position)) for name in ("floor", "ceil")]
-            fraction, unit = position - pair[0].astype(FLOAT32), 1
-        else:
-            inputs, steps = args.inputs - args.corners, args.outputs - args.corners
-            scale = (inputs * one + steps / 2) / steps
-            position = output * scale + (scale / 2 - one // 2) * int(half_pixel_centers)
-            pair = [clipped(args, (position + up) >> FIXED_POINT_BITS) for up in (0, one - 1)]
-            fraction, unit = (position - pair[0] * one).astype(INT32), one
-        for side, (index, weight) in enumerate(zip(pair, (unit - fraction, fraction))):
-            (args.indices + (2 * output + side)).store((index * args.stride).astype(INT32))
-            (args.weights + (2 * output + side)).store(weight)
-
-    def nest(args: CoordinatesCall) -> None:
-        for output in range(args.outputs):
-            locate(args, output)
 
     return nest

@@ -1,137 +1,36 @@
-"""Sums, products and extremes over windows and rows. `steps.reducing` chooses among them."""
+"""The pooling kernel, which reduces a window of pixels to each output pixel.
+
+Its loops run over output rows, pixels, blocks of channels, and then the window's rows and columns,
+which are unrolled if the window is small. One block's accumulators stay in registers. If pixels
+have very few channels, a vector holds several neighbouring pixels instead.
+"""
 
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
-from ...core.elements import BOOL, BYTES, INT16, INT32, INT64, dispatch
-from ...simd.loops import across_lanes, cover, pairwise, quotient, repeat_if_any
+from ...core.elements import BOOL, INT64
+from ...simd.loops import cover, quotient, repeat_if_any
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import (
     Pointer,
     Value,
-    math,
     maximum,
     minimum,
     repeat,
     scalar,
     select,
-    vector,
     when,
 )
 from .call import (
-    EMPTY_PRODUCT,
     NarrowPixels,
-    ReduceCall,
-    ReduceRowsCall,
-    ReduceShortRowsCall,
     ReduceWindowsCall,
 )
+from .reducer_kernel import Reducer
 
 Taps = tuple[int, int]
 # A loop along a window's row adds this many taps at a time. The figure is an estimate.
 _UNROLLED_COLUMNS = 4
-_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
-    "sum": lambda accumulator, value: accumulator + value,
-    "squares": lambda accumulator, value: accumulator + value * value,
-    "product": lambda accumulator, value: accumulator * value,
-    "max": maximum,
-    "min": minimum,
-}
-
-
-def _unchanged(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
-    return accumulator
-
-
-def _average(
-    isa: Isa, args: ReduceCall, accumulator: Value, count: Value, precision: str = "float32"
-) -> Value:
-    """Divide by the count. Quantized sums go through floats of the given `precision`."""
-    if accumulator.dtype != INT32:
-        return accumulator / count.astype(accumulator.dtype)
-    # Quantized values round half away from zero. The extra 0.5 keeps the reciprocal's error from
-    # crossing an integer.
-    real, nudge = accumulator.astype(precision), (count >> 1).astype(precision) + 0.5
-    nudged = real + (math("copysign", nudge, real) if args.source.dtype.kind == "i" else nudge)
-    return (nudged * (1 / count.astype(precision))).astype(INT32)
-
-
-def _rescale(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
-    offset, multiplier, left, right, zero_point = (
-        value.astype(INT32).splat(accumulator.lanes)
-        for value in (args.offset, args.multiplier, args.shift_left, args.shift_right, args.zero)
-    )
-    return isa.rescale(accumulator - offset, multiplier, left, right) + zero_point
-
-
-def _root_of_average(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
-    return math("sqrt", accumulator / count.astype(accumulator.dtype))
-
-
-def _scaled_product(args: ReduceCall, product: Value) -> Value:
-    """Scale by a 16-bit multiplier, with one rounding. The result wraps in 32 bits."""
-    nudged = product * args.multiplier + (1 << args.shift_right - 1)
-    return (nudged >> args.shift_right).astype(INT32)
-
-
-def _quantized_product(args: ReduceCall, accumulator: Value, value: Value) -> Value:
-    factor = value.astype(INT64) - args.offset
-    product = _scaled_product(args, accumulator * factor).astype(INT64)
-    return select(accumulator.equals(EMPTY_PRODUCT), factor, product)  # type: ignore[no-any-return]
-
-
-def _rescale_product(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
-    return (_scaled_product(args, accumulator) + args.zero.astype(INT32)).astype(INT64)
-
-
-FINISHES: dict[str, Callable[[Isa, ReduceCall, Value, Value], Value]] = {
-    "keep": _unchanged,
-    "average": _average,
-    "long_average": partial(_average, precision="float64"),
-    "root_of_average": _root_of_average,
-    "rescale": _rescale,
-    "rescale_product": _rescale_product,
-}
-
-
-class _Reducer:
-    """Emits the arithmetic of one `Reduction`."""
-
-    def __init__(self, isa: Isa, args: ReduceCall, combine: str, finish: str) -> None:
-        self.isa, self.args, self.finish = isa, args, FINISHES[finish]
-        self.combine = _COMBINE.get(combine) or partial(_quantized_product, args)
-        self.sums, self.stored = combine == "sum", args.source.dtype
-        self.dtype = INT64 if combine == "quantized_product" else self.stored
-        if self.sums:
-            self.dtype = np.dtype(dispatch(self.stored, floats="f4", quantized="i4", integers="i8"))
-        self.initial = args.initial.astype(self.dtype)
-        self.is_not_idempotent = combine not in ("max", "min")
-
-    def add(self, accumulator: Value, values: list[Value]) -> Value:
-        """Combine some vectors of inputs into the accumulator."""
-        if self.sums:
-            wide = INT16 if self.stored in BYTES else self.dtype
-            subtotal = pairwise(self.combine, [value.astype(wide) for value in values])
-            return accumulator + subtotal.astype(self.dtype)
-        # The order matters: a NaN among the values is skipped, and a product rounds at each factor.
-        for value in values:
-            accumulator = self.combine(accumulator, value)
-        return accumulator
-
-    def store(self, target: Pointer, accumulator: Value, count: Value) -> None:
-        """Finish an accumulator of `count` elements, clamp it, and store it."""
-        result = self.finish(self.isa, self.args, accumulator, count)
-        low, high = self.args.low, self.args.high
-        if self.sums and self.stored in BYTES and result.lanes >= 8:
-            target.store(self.isa.to_bytes([result], scalar(0, INT64), low, high))
-        elif self.sums and self.stored == INT16:
-            target.store(self.isa.to_shorts([result], low, high))
-        else:
-            result = self.isa.clamp(result, low.astype(self.dtype), high.astype(self.dtype))
-            target.store(result.astype(self.stored))
 
 
 def _input_planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value | None]:
@@ -150,7 +49,7 @@ class _Windows:
     it."""
 
     def __init__(
-        self, args: ReduceWindowsCall, reducer: _Reducer, row: Value, unrolled: Taps | None
+        self, args: ReduceWindowsCall, reducer: Reducer, row: Value, unrolled: Taps | None
     ) -> None:
         self.args, self.reducer, self.unrolled = args, reducer, unrolled
         plane, self.planes = _input_planes(args, row / args.output_height)
@@ -282,7 +181,7 @@ def reduce_windows(
 ) -> LoopNest:
     @tile
     def reduce_row(args: ReduceWindowsCall, row: Value) -> None:
-        reducer = _Reducer(isa, args, combine, finish)
+        reducer = Reducer(isa, args, combine, finish)
         # The accumulator starts from a number and so is never a NaN, as `isa.extreme` requires.
         if not reducer.is_not_idempotent:
             reducer.combine = partial(isa.extreme, combine)
@@ -300,57 +199,5 @@ def reduce_windows(
     def nest(args: ReduceWindowsCall) -> None:
         for row in range(args.first_row, args.stop_row):
             reduce_row(args, row)
-
-    return nest
-
-
-def _row_start(args: ReduceRowsCall, reducer: _Reducer, first: Value) -> Value:
-    return reducer.initial if reducer.sums else select(args.from_first > 0, first, reducer.initial)
-
-
-def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
-    """Build the kernel that reduces along each row, and then across the lanes."""
-
-    @tile
-    def reduce_row(args: ReduceRowsCall, row: Value) -> None:
-        reducer, source = _Reducer(isa, args, combine, finish), args.source + row * args.length
-        leading = quotient(args.length - 1, lanes)
-        # The last vector overlaps the one before it, so a sum zeroes the lanes that it repeats.
-        last = (source + (args.length - lanes)).load(lanes)
-        if reducer.sums:
-            repeated = ((leading + 1) * lanes - args.length).astype(last.dtype)
-            last = select(vector(range(lanes), last.dtype) >= repeated, last, 0)
-        accumulator = reducer.add(_row_start(args, reducer, source.load()).splat(lanes), [last])
-        accumulator = repeat_if_any(
-            leading,
-            lambda at, accumulator: reducer.add(accumulator, [(source + at * lanes).load(lanes)]),
-            accumulator,
-        )
-        reducer.store(args.target + row, across_lanes(reducer.combine, accumulator), args.length)
-
-    def nest(args: ReduceRowsCall) -> None:
-        for row in range(args.rows):
-            reduce_row(args, row)
-
-    return nest
-
-
-def reduce_short_rows(isa: Isa, combine: str, finish: str, length: int, lanes: int) -> LoopNest:
-    """Build the kernel that transposes `lanes` rows in registers, and combines their columns."""
-
-    @tile
-    def reduce_all(args: ReduceShortRowsCall) -> None:
-        reducer = _Reducer(isa, args, combine, finish)
-
-        def reduce_group(row: Value) -> None:
-            loaded = (args.source + row * length).load(lanes * length)
-            columns = [loaded[start::length] for start in range(length)]
-            accumulator = reducer.add(reducer.initial.splat(lanes), columns)
-            reducer.store(args.target + row, accumulator, scalar(length, INT64))
-
-        cover(args.rows, lanes, reduce_group)
-
-    def nest(args: ReduceShortRowsCall) -> None:
-        reduce_all(args)
 
     return nest
