@@ -25,9 +25,7 @@ _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
 class Pool:
-    """A work queue for the caller and for each of `size - 1` workers. It serves one invoke at a
-    time.
-    """
+    """Work queues for the caller and `size - 1` workers. A pool serves one invoke at a time."""
 
     def __init__(self, tier: Tier, size: int) -> None:
         self.tier = tier

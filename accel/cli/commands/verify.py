@@ -78,8 +78,7 @@ def _report_reduced(
 ) -> int:
     """Print the error that reduced precision adds, and return the exit status.
 
-    An overflow always fails. Any other error fails only if it passes a `--tolerance` that was
-    given.
+    An overflow always fails. Any other error fails only if it exceeds an explicit `--tolerance`.
     """
     pairs = [pair for case in cases for pair in zip(reduced.infer(case), full.infer(case))]
     worst = max((error(*pair) for pair in pairs), default=0.0)
@@ -99,7 +98,7 @@ def _verify(
 ) -> int:
     """Compare the outputs and each layer with the reference's, and return the exit status."""
     litert = replace(model, runtime=find_runtime("litert"))
-    from ..verify.model_file import ModelFile  # It imports LiteRT, which other commands can lack.
+    from ..verify.model_file import ModelFile  # Only this command needs LiteRT installed.
 
     if model.signature is not None:  # The interpreter lists the nodes of its first subgraph only.
         content = ModelFile(model.content).with_first(litert.create())
@@ -125,17 +124,14 @@ def _verify(
     for case in cases:
         want, got = reference.infer(case), ours.infer(case)
         wrong = []
-        for index, our_output, expected, peer_output in zip(
-            indices, got, want, peer.infer(case) if peer else want
-        ):
-            allowed = (
-                max(tolerance, PEER_FACTOR * error(peer_output, expected))
-                if index in rounded
-                else 0
-            )
-            worst = max(worst, error(our_output, expected))
-            if error(our_output, expected) > allowed:
-                wrong.append(_result(reference.interpreter, index, our_output, expected))
+        peer_outputs = peer.infer(case) if peer else want
+        for index, output, expected, peer_output in zip(indices, got, want, peer_outputs):
+            allowed = 0.0
+            if index in rounded:
+                allowed = max(tolerance, PEER_FACTOR * error(peer_output, expected))
+            worst = max(worst, error(output, expected))
+            if error(output, expected) > allowed:
+                wrong.append(_result(reference.interpreter, index, output, expected))
         layered.infer(case)
         # Rounding that leaves the outputs within bounds is no fault.
         both = layered.interpreter, reference.interpreter
@@ -145,7 +141,8 @@ def _verify(
             # it keeps all tensors. So see whether it gives the same outputs without us.
             plain = dict(zip(indices, model.load(None, 1, kernels).infer(case)))
             if all(
-                error(result.got, plain[result.tensor]) <= tolerance * (result.tensor in rounded)
+                error(result.got, plain[result.tensor])
+                <= (tolerance if result.tensor in rounded else 0)
                 for result in wrong
             ):
                 wrong, is_inherited = [], True
@@ -192,7 +189,7 @@ def _verify_hybrid(
         for result in isolation.results(case):
             rounds = result.node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
             worst = max(worst, node_error := error(result.got, result.want))
-            if node_error > tolerance * (rounds and result.want.dtype in _ROUNDED_TYPES):
+            if node_error > (tolerance if rounds and result.want.dtype in _ROUNDED_TYPES else 0):
                 _explain(result)
                 return 1
         want, got = reference.infer(case), ours.infer(case)

@@ -125,9 +125,7 @@ class ModelFile:
         return self._packed(self._model.subgraphs[number])
 
     def with_first(self, session: Session) -> bytes:
-        """Return the model with the session's subgraph first, and its inputs and outputs in the
-        session's order.
-        """
+        """Return the model with the session's subgraph first, its inputs and outputs in order."""
         subgraph = copy.copy(self._model.subgraphs[session.subgraph])
         subgraph.inputs = [detail["index"] for detail in session.inputs]
         subgraph.outputs = [detail["index"] for detail in session.outputs]
