@@ -68,8 +68,8 @@ def _input_radius(scaling: Factor) -> int:
 
 def _exp_table(scaling: Factor) -> Ref:
     """Return the exponential in Q0.31, for each distance from 255 to 0 below a row's maximum."""
-    powers = exp_of_negative(scaling.times(-np.arange(_input_radius(scaling))))
-    return constant(np.pad(powers, (0, 256 - len(powers)))[::-1], INT32).at()
+    values = exp_of_negative(scaling.times(-np.arange(_input_radius(scaling))))
+    return constant(np.pad(values, (0, 256 - len(values)))[::-1], INT32).at()
 
 
 def _require_output(node: Node, steps: int, above_lowest: int, tolerance: float = 0) -> None:
@@ -108,12 +108,12 @@ class Softmax(Normalization):
         if not is_quantized(node.output.dtype):
             return [Rows(node, target, "softmax", 12, beta=node.options.beta)]
         if node.inputs[0].dtype == INT16:
-            tables = zip(("powers", "reciprocals"), (table.at() for table in curves.softmax()))
+            tables = zip(("exp_table", "reciprocals"), (table.at() for table in curves.softmax()))
             arguments = _int16_exponent_factor(node).arguments() | dict(tables)
             return [Rows(node, target, "short_softmax", 16, **arguments)]
-        powers = _exp_table(_exponent_factor(node, node.options.beta))
+        exp_table = _exp_table(_exponent_factor(node, node.options.beta))
         scratch = SCRATCH.at(0, INT32)
-        return [Rows(node, target, "quantized_softmax", 20, powers=powers, scratch=scratch)]
+        return [Rows(node, target, "quantized_softmax", 20, exp_table=exp_table, scratch=scratch)]
 
 
 class LogSoftmax(Normalization):
@@ -135,8 +135,8 @@ class LogSoftmax(Normalization):
             target,
             "quantized_log_softmax",
             30,
-            powers=_exp_table(scaling),
-            reach=_input_radius(scaling),
+            exp_table=_exp_table(scaling),
+            input_radius=_input_radius(scaling),
             multiplier=scaling.multiplier,
             left=scaling.left,
             inverse=inverse.multiplier,

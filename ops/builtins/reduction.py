@@ -203,7 +203,7 @@ class Product(_Reduce):
         # Each factor is divided by the `count`-th root of the output's scale.
         real = float(source.scale) / float(output.scale) ** (1 / int(count))
         multiplier, exponent = map(int, quantize_multiplier(real))
-        parameters: dict[str, Size] = {"offset": source.zero_point, "zero": output.zero_point}
+        parameters: dict[str, Size] = {"offset": source.zero_point, "zero_point": output.zero_point}
         parameters["multiplier"] = min(multiplier + (1 << 15) >> 16, 2**15 - 1)
         parameters["shift_right"] = 15 - exponent
         return Reduction(source.dtype, "quantized_product", "rescale_product", None, parameters)
@@ -228,7 +228,7 @@ def _rescaled_sum(node: Node, count: Size, multiplier: Size, exponent: Size) -> 
             "multiplier": multiplier,
             "shift_left": larger(exponent, 0),
             "shift_right": larger(-exponent, 0),
-            "zero": node.output.zero_point,
+            "zero_point": node.output.zero_point,
         },
     )
 

@@ -44,7 +44,7 @@ class FunctionCall(Call):
     inverse: MaybeReal = ABSENT
     inverse_rest: MaybeReal = ABSENT
     output_scale: MaybeReal = ABSENT
-    curve: MaybeAddress = ABSENT  # This is a piecewise-linear table for int16 inputs.
+    table: MaybeAddress = ABSENT  # This is a piecewise-linear table for int16 inputs.
     # An int16 sigmoid multiplies its input by `gain`, or by `wide_gain` if that needs over 15 bits.
     # A quantized leaky ReLU has the sign of its slope here.
     gain: MaybeInteger = ABSENT

@@ -77,7 +77,7 @@ def _sigmoid(node: Node, name: str, table: Tensor, exact_exponents: tuple[int, .
             gain, shift = 2 * gain, shift + 1
     require(gain < 2**31 and shift <= 30, "its input's scale is too large or too small")
     scaling = {"gain": int(gain), "shift": shift} if gain < 2**15 else {"wide_gain": int(gain)}
-    return Formula(name, {"curve": table.at(), **scaling}, _INTERPOLATION_CYCLES)
+    return Formula(name, {"table": table.at(), **scaling}, _INTERPOLATION_CYCLES)
 
 
 def logistic(node: Node, fused: bool = False) -> Formula:
@@ -91,8 +91,8 @@ def tanh(node: Node, fused: bool) -> Formula:
 
 def _piecewise_linear(node: Node, fused: bool, knots: Callable[[], Array]) -> Formula:
     """Return the formula that interpolates between `knots()`, whose table is made once per node."""
-    table = node.memo.once(("curve", fused), lambda: curves.segments(knots()))
-    return Formula("curve", {"curve": table.at()}, _INTERPOLATION_CYCLES)
+    table = node.memo.once(("segments", fused), lambda: curves.segments(knots()))
+    return Formula("curve", {"table": table.at()}, _INTERPOLATION_CYCLES)
 
 
 def _from_libm(node: Node, fused: bool, name: str) -> Formula:

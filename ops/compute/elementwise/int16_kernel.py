@@ -23,7 +23,7 @@ def _sigmoid(isa: Isa, args: FunctionCall, value: Value, extra_bits: int) -> Val
     The scaled input and the table's entries both have `extra_bits` more bits, which are rounded
     off.
     """
-    assert args.curve
+    assert args.table
     if args.wide_gain is None:
         product = widened_product(isa, value, args.gain)
         scaled, is_negative = shift_half_up(isa, product, args.shift.astype(INT32)), value < 0
@@ -33,7 +33,7 @@ def _sigmoid(isa: Isa, args: FunctionCall, value: Value, extra_bits: int) -> Val
     magnitude, bits = abs(scaled).view(UINT32), 8 + extra_bits
     # The table's last segment is flat, so larger inputs can saturate to it.
     positions = saturated_positions(isa, magnitude >> extra_bits)
-    starts, rises = find_segments(isa, args.curve, SIGMOID_SEGMENTS, positions)
+    starts, rises = find_segments(isa, args.table, SIGMOID_SEGMENTS, positions)
     fractions = (magnitude.astype(INT16) & (1 << bits) - 1) << 15 - bits
     heights = starts + part_of_rise(isa, rises, fractions, rounds=not extra_bits)
     heights = (heights.view(UINT16) >> extra_bits).view(INT16)
@@ -53,5 +53,5 @@ def swish(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 
 def piecewise_linear(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    assert args.curve
-    return interpolate(isa, args.curve, value)
+    assert args.table
+    return interpolate(isa, args.table, value)

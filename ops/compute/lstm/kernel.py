@@ -110,8 +110,10 @@ def cell_nest(isa: Isa, shape: RowTile, coupled: bool, arithmetic: Callable[...,
             has_peephole = args.peepholes is not None and gate != gates[CANDIDATE]
             return ops.total(gate, chunk, cell if has_peephole else None)
 
-        def update(chunk: Chunk, totals: list[Value]) -> Value:
-            cell = ops.update(chunk.load(old_cell), None if coupled else totals[0], *totals[-2:])
+        def update(chunk: Chunk, gate_sums: list[Value]) -> Value:
+            cell = ops.update(
+                chunk.load(old_cell), None if coupled else gate_sums[0], *gate_sums[-2:]
+            )
             cell = isa.clamp(cell, *(v.astype(cell.dtype) for v in (args.cell_low, args.cell_high)))
             chunk.store(new_cell, cell)
             return cell

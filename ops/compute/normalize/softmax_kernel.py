@@ -23,7 +23,7 @@ from ..elementwise.int16_kernel import interpolate
 from .call import GROUP_ELEMENTS, NormalizeCall
 from .rows_kernel import Function, LongRow, Row, add_lowest, unchanged
 
-# The totals of this many rows fill a whole number of vectors on every tier.
+# The sums of this many rows fill a whole number of vectors on every tier.
 _GROUP_ROWS = 16
 
 
@@ -49,10 +49,13 @@ def softmax(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Po
 
 def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, row_max: Value) -> Value:
     """Return the sum of an 8-bit row's exponentials. They are also stored in any `scratch`."""
-    powers = args.powers
-    assert powers
+    exp_table = args.exp_table
+    assert exp_table
     return _saturating_sum(
-        row, source, lambda x: look_up_lanes(powers, (x - row_max - 1).view("uint8")), args.scratch
+        row,
+        source,
+        lambda x: look_up_lanes(exp_table, (x - row_max - 1).view("uint8")),
+        args.scratch,
     )
 
 
@@ -95,8 +98,12 @@ def int16_softmax(
 ) -> None:
     """Compute an int16 softmax. The target holds the exponentials, in Q15, until they are
     scaled."""
-    powers, reciprocals, row_max = args.powers, args.reciprocals, row.maximum(source).astype(INT32)
-    assert powers and reciprocals
+    exp_table, reciprocals, row_max = (
+        args.exp_table,
+        args.reciprocals,
+        row.maximum(source).astype(INT32),
+    )
+    assert exp_table and reciprocals
 
     def look_up_table(table: Pointer, position: Value) -> Value:
         return interpolate(isa, table, isa.to_shorts([position], None, None))
@@ -104,7 +111,7 @@ def int16_softmax(
     def power(x: Value) -> Value:
         factor = (v.astype(INT32).splat(x.lanes) for v in (args.multiplier, args.left, args.right))
         return look_up_table(
-            powers, isa.rescale(x.astype(INT32) - row_max, *factor) + limits(INT16)[1]
+            exp_table, isa.rescale(x.astype(INT32) - row_max, *factor) + limits(INT16)[1]
         )
 
     total = row.sum(source, power, target, lambda x: x.astype(INT32))
@@ -134,7 +141,7 @@ def quantized_log_softmax(
     # Differences at or below the cutoff would take the result out of Q5.26.
     inverse = (value.astype(INT32) for value in (args.inverse, args.inverse_exponent))
     cutoff = fixed_point.rescale(isa, log_sum - fixed_point.INT32_MAX - 1, *inverse)
-    cutoff = maximum(cutoff, -args.reach.astype(INT32))
+    cutoff = maximum(cutoff, -args.input_radius.astype(INT32))
 
     def log_probability(x: Value) -> Value:
         difference = x.astype(INT32) - row_max.astype(INT32)
@@ -173,10 +180,10 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
 
     @tile
     def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
-        row, powers, scratch = LongRow(isa, args.width, lanes), args.powers, args.scratch
-        maxima, totals, inverses, shifts = (on_stack(INT32, _GROUP_ROWS) for _ in range(4))
+        row, exp_table, scratch = LongRow(isa, args.width, lanes), args.exp_table, args.scratch
+        maxima, sums, inverses, shifts = (on_stack(INT32, _GROUP_ROWS) for _ in range(4))
         sources, targets = (rows + first_row * args.width for rows in (args.source, args.target))
-        assert powers and scratch
+        assert exp_table and scratch
 
         def find_max(number: Value, _: None) -> None:
             (maxima + number).store(row.maximum(sources + number * args.width).astype(INT32))
@@ -184,7 +191,7 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
         def exponentiate(number: Value, _: None) -> None:
             # It is cheaper to load each index from memory than to extract it from a vector.
             source, kept = sources + number * args.width, scratch + number * args.width
-            at_zero = (powers + (255 - maxima[number])).disguised()
+            at_zero = (exp_table + (255 - maxima[number])).disguised()
 
             def look_up(start: Value) -> None:
                 quantized, into = (source + start).disguised(), (kept + start).disguised()
@@ -196,7 +203,7 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
             cover(args.width, lanes, look_up)
 
         def add_up(number: Value, _: None) -> None:
-            (totals + number).store(_saturating_sum(row, scratch + number * args.width, unchanged))
+            (sums + number).store(_saturating_sum(row, scratch + number * args.width, unchanged))
 
         def divide(number: Value, _: None) -> None:
             probability = partial(_probability, isa, targets, inverses[number], shifts[number])
@@ -204,11 +211,11 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
 
         def invert(vector: Value, _: None) -> None:
             at = vector * isa.lanes
-            inverse, shift = _reciprocal(isa, (totals + at).load(isa.lanes), targets)
+            inverse, shift = _reciprocal(isa, (sums + at).load(isa.lanes), targets)
             (inverses + at).store(inverse)
             (shifts + at).store(shift)
 
-        totals.store(scalar(1, INT32).splat(_GROUP_ROWS))
+        sums.store(scalar(1, INT32).splat(_GROUP_ROWS))
         for phase in find_max, exponentiate, add_up:
             repeat(count, phase)
         repeat(quotient(count + (isa.lanes - 1), isa.lanes), invert)

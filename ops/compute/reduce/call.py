@@ -25,12 +25,12 @@ class ReduceCall(Call):
     low: Number
     high: Number
     # These requantize a sum or a product. `offset` is subtracted from the sum, or from each factor,
-    # and `zero` is the output's zero point.
+    # and `zero_point` is the output's.
     offset: MaybeInteger = ABSENT
     multiplier: MaybeInteger = ABSENT
     shift_left: MaybeInteger = ABSENT
     shift_right: MaybeInteger = ABSENT
-    zero: MaybeInteger = ABSENT
+    zero_point: MaybeInteger = ABSENT
 
 
 class NarrowPixels(NamedTuple):

@@ -51,7 +51,13 @@ def _average(
 def _rescale(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
     offset, multiplier, left, right, zero_point = (
         value.astype(INT32).splat(accumulator.lanes)
-        for value in (args.offset, args.multiplier, args.shift_left, args.shift_right, args.zero)
+        for value in (
+            args.offset,
+            args.multiplier,
+            args.shift_left,
+            args.shift_right,
+            args.zero_point,
+        )
     )
     return isa.rescale(accumulator - offset, multiplier, left, right) + zero_point
 
@@ -73,7 +79,7 @@ def _quantized_product(args: ReduceCall, accumulator: Value, value: Value) -> Va
 
 
 def _rescale_product(isa: Isa, args: ReduceCall, accumulator: Value, count: Value) -> Value:
-    return (_scaled_product(args, accumulator) + args.zero.astype(INT32)).astype(INT64)
+    return (_scaled_product(args, accumulator) + args.zero_point.astype(INT32)).astype(INT64)
 
 
 FINISHES: dict[str, Callable[[Isa, ReduceCall, Value, Value], Value]] = {
