@@ -139,8 +139,7 @@ class QuantizedBinary(Binary):
         return Formula(function, zeros | arguments | _clamp(node), cycles)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
-        """Return the quantized function and its arguments, without the zero points and the
-        clamp."""
+        """Return the quantized function, without the zero points and the clamp as arguments."""
         raise NotImplementedError
 
 
@@ -297,14 +296,12 @@ class Prelu(QuantizedBinary):
 
 
 class Division(Binary):
-    """An operator whose divisor is checked for zeros: at load if it is constant, or else in each
-    run."""
+    """Checks its divisor for zeros: at load if it is constant, and otherwise in each run."""
 
     cycles = 8
 
     def forbidden_divisor(self, divisor: Tensor) -> float | None:
-        """Return the stored value that the runtime refuses to divide by, or None if there is
-        none."""
+        """Return the stored value that the runtime refuses to divide by, if there is one."""
         raise NotImplementedError
 
     def check(self, node: Node) -> None:

@@ -80,8 +80,7 @@ class Batching(Operator):
 
 
 def _by_blocks(batched: Tensor, grids: list[Grid]) -> View:
-    """View the batched tensor by image, then block and phase for each spatial axis, then
-    channel."""
+    """View the batched tensor by image, each spatial axis's block and phase, and channel."""
     count, phases = len(grids), [grid.block for grid in grids]
     shape = (*phases, batched.shape[0] // product(phases), *batched.shape[1:])
     pairs = [at for axis in range(count) for at in (count + 1 + axis, axis)]
@@ -91,8 +90,7 @@ def _by_blocks(batched: Tensor, grids: list[Grid]) -> View:
 def _matching_views(
     space: Tensor, batched: Tensor, grids: list[Grid]
 ) -> Iterator[tuple[View, View]]:
-    """Yield pairs of views, of the spatial tensor and of the batched one, with the same
-    elements."""
+    """Yield each part of the spatial tensor, with its place in the batched one."""
     blocked, image = _by_blocks(batched, grids), View.of(space)
     by_axis = (g.rectangles(g.before, g.before + n) for g, n in zip(grids, space.shape[1:]))
     for rectangles in itertools.product(*by_axis):

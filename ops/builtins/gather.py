@@ -50,8 +50,7 @@ def _has_scales_by_row(table: Tensor) -> bool:
 
 
 def _index_strides(indices: Array) -> list[int] | None:
-    """Return the indices' constant difference along each axis, or None if they are unevenly
-    spaced."""
+    """Return the indices' step along each axis, or None if they are unevenly spaced."""
     steps = []
     for axis in range(indices.ndim):
         differences = np.diff(indices, axis=axis)

@@ -126,8 +126,7 @@ class Concatenation(Operator):
 
 
 def _rescaling_table(source: Tensor, output: Tensor, fused: bool) -> Array:
-    """Return the requantizing LUT, by the reference's float32 arithmetic, operation for
-    operation."""
+    """Return the requantizing LUT, computed with exactly the reference's float32 operations."""
     scale = source.scale * (np.float32(1) / output.scale)
     real = multiply_add(
         every_byte(source.dtype), scale, np.float32(-source.zero_point) * scale, fused

@@ -47,8 +47,7 @@ class _Padding(Operator):
         return [tuple(size + sum(pair) for size, pair in zip(node.inputs[0].shape, _margins(node)))]
 
     def write_margins(self, node: Node, region: View, axis: int, inside: Span) -> Iterator[Step]:
-        """Yield the steps that write a region's margins along `axis`. The positions `inside` are
-        done."""
+        """Yield the steps that write a region's margins along `axis`, once `inside` is written."""
         raise NotImplementedError
 
     def lower(self, node: Node, target: Target) -> list[Step]:
@@ -87,8 +86,7 @@ class Pad(_Padding):
         return self.border(node) if _adds_zeros(node) else None
 
     def border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
-        """Return the margins of height and width, or None unless they are constant and the only
-        ones."""
+        """Return the margins of height and width, if they are constant and there are no others."""
         source, margins = node.inputs[0], _margins(node)
         fixed = node.inputs[1].is_constant
         spatial = fixed and source.rank == 4 and margins[0] == margins[3] == (0, 0)

@@ -48,8 +48,7 @@ class Pool2D(Operator):
         self.combine, self.finish, self.types = combine, finish, types
 
     def check(self, node: Node) -> None:
-        # Stored values are pooled as they are. The output's scale only sets the activation's
-        # bounds.
+        # Stored values are pooled as they are. The output's scale only places the activation.
         require_type_kept(node)
         if node.options.activation != Activation.NONE:
             require_quantized(node.output)

@@ -122,8 +122,7 @@ class StridedSlice(Viewing):
 def _positions(
     size: Size, masks: Parameters, at: int, begin: Size, end: Size, stride: Size
 ) -> Span:
-    """Return the positions that index number `at` of a STRIDED_SLICE keeps, of an axis of
-    `size`."""
+    """Return the positions that a STRIDED_SLICE's index `at` keeps of an axis of `size`."""
     require(stride, "it has a stride of 0")
     step = int(stride)
     low, high = (0, size) if step > 0 else (-1, size - 1)

@@ -162,8 +162,7 @@ class Sqrt(Unary):
     notes = "A negative int8 or int16 input is an error"
 
     def _is_defined(self, source: Tensor) -> bool:
-        """Whether no input can be a negative quantized value, which the runtime treats as an
-        error."""
+        """Whether the input is free of negative quantized values, which are an error."""
         if not is_quantized(source.dtype) or source.zero_point == limits(source.dtype)[0]:
             return True
         return source.is_constant and bool(np.all(source.value >= source.zero_point))

@@ -36,8 +36,7 @@ class Axis(NamedTuple):
         return (outputs - 1) * self.stride + self.extent
 
     def overlap(self, first: Size, outputs: Size) -> tuple[Size, Span]:
-        """Return the leading padding and the real inputs that lie under some consecutive
-        outputs."""
+        """Return the leading padding and the real inputs under some consecutive outputs."""
         start, span = first * self.stride - self.before, self.span(outputs)
         inside = larger(start, 0)
         length = larger(smaller(start + span, self.size) - inside, 0)
@@ -62,8 +61,7 @@ class Axis(NamedTuple):
 
     @property
     def interleaving(self) -> int:
-        """The distance between outputs whose taps lie on the same grid of every `dilation`-th
-        input."""
+        """The distance between outputs whose taps share a grid of every `dilation`-th input."""
         return self.dilation // math.gcd(self.stride, self.dilation)
 
     def lattice(self, outputs: Span, phase: Size = 0) -> tuple[Size, Axis]:

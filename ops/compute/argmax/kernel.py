@@ -123,8 +123,7 @@ def argmax_byte_rows(isa: Isa, row_length: int) -> LoopNest:
         return best
 
     def merge(rows: list[Value]) -> Value:
-        """Return a vector in which lane i has a key of row `i % len(rows)`, with each row's best
-        kept."""
+        """Return a vector whose lane i has a key of row `i % len(rows)`. No row's best is lost."""
         if len(rows) == 1:
             return rows[0]
         return maximum(*interleave(merge(rows[::2]), merge(rows[1::2])).pieces(8))

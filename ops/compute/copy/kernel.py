@@ -82,8 +82,7 @@ def _dynamic_offset(args: StridedCall) -> Any:
 
 
 def _over_planes(down: int, copy_lines: Callable[[Any, Pointer, Pointer], None]) -> LoopNest:
-    """Return the nest over planes and lines. It calls `copy_lines` for each tile of `down`
-    lines."""
+    """Return the nest over planes, which calls `copy_lines` for each tile of `down` lines."""
 
     @tile
     def copy_plane(args: StridedCall, offsets: list[Value], first: Value, stop: Value) -> None:

@@ -85,8 +85,7 @@ class Layout(NamedTuple):
         return self._replace(axes=(*self.axes[:-2], self.axes[-1], self.axes[-2]))
 
     def reshaped(self, shape: Shape) -> Layout | None:
-        """Return the layout in a new shape, or None if the new axes do not split its loops
-        evenly."""
+        """Return the layout in a new shape, or None if that would split a loop unevenly."""
         pending, axes = list(self.loops), []
         for size in shape:
             axis = []

@@ -62,8 +62,7 @@ class RunningSum(Step):
 
 
 def offset_of(number: Size, axes: Sequence[tuple[Size, Size]]) -> Size:
-    """Return the offset of the element with a row-major `number`. Each axis is a count and a
-    stride."""
+    """Return the offset of row-major element `number`. Each axis is a count and a stride."""
     offset: Size = 0
     for count, step in axes[:0:-1]:
         number, position = number // count, number % count

@@ -217,8 +217,7 @@ _FLOAT16_FUNCTIONS: dict[str, Function] = {
 
 
 def working_type(stored: DType, functions: Iterable[str]) -> DType:
-    """Return the type to compute in: the stored one, or float32 if a function needs more than
-    float16."""
+    """Return the type to compute in. Float16 is widened if any function needs more bits."""
     needs_more = stored == FLOAT16 and set(functions) - {*_FLOAT16_FUNCTIONS, "source", "number"}
     return FLOAT32 if needs_more else stored
 

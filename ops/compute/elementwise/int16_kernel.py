@@ -1,5 +1,4 @@
-"""Elementwise int16 functions that interpolate in piecewise-linear tables, as the reference
-does."""
+"""Elementwise int16 functions that interpolate in the reference's piecewise-linear tables."""
 
 from ...core.elements import INT16, INT32, UINT16, UINT32
 from ...numerics.curves import SAMPLED_SEGMENTS, SIGMOID_SEGMENTS

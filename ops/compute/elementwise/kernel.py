@@ -16,8 +16,7 @@ from .functions_kernel import function_for, working_type
 
 
 def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Value], Value]) -> None:
-    """Fill a row of at least `lanes` elements. `compute` returns the vector at an element's
-    index."""
+    """Fill a row of at least `lanes` elements. `compute` returns the vector at an index."""
     # The last vector overlaps the others, so it is computed before they overwrite its input.
     last = width - lanes
     tail = compute(last)

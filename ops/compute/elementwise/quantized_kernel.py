@@ -112,8 +112,7 @@ def shifted_down(args: FunctionCall, value: Value) -> Value:
 
 
 def comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    """Return a function that compares real values, once they are rounded to eight fractional
-    bits."""
+    """Return a function that compares real values, rounded to eight fractional bits."""
 
     def function(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
         sides = zip(_both_centred(isa, args, *operands), ("", "fine_"))
@@ -156,8 +155,7 @@ def _weighted_sum_neon(isa: Isa, args: FunctionCall, terms: Sequence[Sequence[Va
 
 
 def _opaque_registers(value: Value) -> Value:
-    """Hide each register's origin. Otherwise LLVM widens bytes straight to 32 bits and reorders
-    sums."""
+    """Hide each register's origin, or LLVM widens bytes straight to 32 bits and reorders sums."""
     lanes = 16 // value.dtype.itemsize
     if value.lanes % lanes:
         return value

@@ -110,8 +110,7 @@ def _tiled(source: Tensor, width: int, copies: int, tier: Tier, steps: list[Step
 
 
 def _lane_choices(tier: Tier) -> list[int]:
-    """Return the choices of elements per iteration. They are few, since each is a kernel to
-    compile."""
+    """Return the choices of elements per iteration. Each is a kernel to compile."""
     return sorted({1, 4, tier.lanes, 4 * tier.lanes})
 
 

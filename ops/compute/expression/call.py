@@ -1,5 +1,4 @@
-"""The signature of the kernel that computes several fused float operators, and their
-description."""
+"""The signature of the kernel that computes several fused float operators."""
 
 from __future__ import annotations
 
@@ -45,8 +44,7 @@ class Term(NamedTuple):
 
 
 class ExpressionCall(Call, builder="kernel.evaluate"):
-    """Evaluates `terms`, in order, over `rows` rows of `width` elements. The width is at least
-    `lanes`."""
+    """Evaluates `terms`, in order, over `rows` rows of `width` elements, at least `lanes`."""
 
     terms: tuple[Term, ...]
     results: tuple[int, ...]  # These are the indices of the terms that the targets receive.

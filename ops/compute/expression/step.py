@@ -69,8 +69,7 @@ class _ExpressionStep(Step):
         self.cycles = (expression.cycles + 1) * estimate(expression.size) / tier.lanes
 
     def _lanes(self, emitter: Emitter, width: Size) -> Iterable[int]:
-        """Return the elements per iteration. Several registers hide latency, if the row is long
-        enough."""
+        """Return the elements per iteration. In a long row, several registers hide latency."""
         most = self.tier.lanes * (4 if self.tier.registers > 16 else 2)
         choices = sorted({1, 4, self.tier.lanes, min(most, 16), most})
         if isinstance(width, int):
@@ -119,8 +118,7 @@ class PointwiseExpression(_ExpressionStep, Pointwise):
 
 
 class RowExpression(_ExpressionStep):
-    """Any other expression. The grid's rows are the expression's, or its elements if it has
-    none."""
+    """Any other expression. The grid's rows are the expression's rows, or else its elements."""
 
     def __init__(
         self, expression: Expression, inputs: list[Tensor], outputs: list[Tensor], tier: Tier

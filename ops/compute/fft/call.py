@@ -23,8 +23,7 @@ class _FftCall(Call):
 
 
 class FirstPassCall(_FftCall, builder="kernel.first_pass"):
-    """The first pass, which reads each pair of real samples as a complex number, into a split
-    target."""
+    """The first pass. It reads pairs of real samples as complex numbers. Its target is split."""
 
     radix: int
     window: MaybeAddress = ABSENT  # It holds a factor for each sample.
@@ -42,8 +41,7 @@ class LaterPassCall(_FftCall, builder="kernel.later_pass"):
 
 
 class RealSpectrumCall(_FftCall, builder="kernel.real_spectrum"):
-    """Turns the split, half-length transform of the pairs into the real signal's `length + 1`
-    bins."""
+    """Turns the split FFT of the sample pairs into the real signal's `length + 1` bins."""
 
     part: str
     twiddles: Address  # They are split.

@@ -59,8 +59,7 @@ def _transposed(rows: Sequence[Complex]) -> list[Complex]:
 
 
 def first_pass(isa: Isa, lanes: int, radix: int) -> LoopNest:
-    """Build the first pass. Each lane has its own butterfly, and a transpose puts its results
-    together."""
+    """Build the first pass. Each lane has a butterfly, and a transpose gathers its results."""
 
     def do_frame(args: FirstPassCall, frame: Value) -> None:
         source, target = args.source + frame * args.hop, args.target + 2 * frame * args.length

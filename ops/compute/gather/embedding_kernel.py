@@ -15,8 +15,7 @@ from .call import DequantizeRowsCall
 
 
 def _from_float16(bits: Value) -> Value:
-    """Convert the bits of a finite float16 to a float32. Not every tier has an instruction for
-    it."""
+    """Convert a finite float16's bits to float32. Not every tier has an instruction for it."""
     bits = bits.astype(INT32)
     exponent, fraction = bits >> 10 & 31, bits & 1023
     significand = select(exponent > 0, fraction + 1024, fraction * 2).astype(FLOAT32)

@@ -27,8 +27,7 @@ _SUMMED_LANES = 8  # The runtime's vector code sums this many elements at a time
 
 
 def _rescale(isa: Isa, value: Value, factor: list[Value], ties_up: Value | None = None) -> Value:
-    """Rescale by a `Factor`. In the lanes marked `ties_up`, ties round up and not away from
-    zero."""
+    """Rescale by a `Factor`. Ties round away from zero, but upwards in the lanes of `ties_up`."""
     value, multiplier, left, right = unify(value, *(field.astype(INT32) for field in factor))
     if ties_up is None:
         return isa.rescale(value, multiplier, left, right)

@@ -47,8 +47,7 @@ class Chunk:
 
 
 def for_each_chunk(shape: RowTile, length: Value, body: Callable[[Chunk], object]) -> None:
-    """Run `body` on chunks that cover a row. It may run twice on an element, and must allow
-    that."""
+    """Run `body` on chunks that cover a row. Chunks may overlap, which `body` must allow."""
     chunk_length = shape.lanes * shape.vectors
 
     def iteration(number: Value, _: None) -> None:

@@ -118,8 +118,7 @@ Row = LongRow | ShortRows
 
 
 def add_lowest(isa: Isa, quantized: Value, target: Pointer) -> Value:
-    """Convert int32s that count up from the target type's lowest value to that type, and
-    saturate."""
+    """Narrow int32s that count up from the target type's lowest value, with saturation."""
     if target.dtype == INT16:
         return isa.to_shorts([quantized + limits(INT16)[0]], None, None)
     return isa.saturate_to_bytes([quantized], None) + (128 if target.dtype == INT8 else 0)

@@ -28,8 +28,7 @@ _GROUP_ROWS = 16
 
 
 def _softmax_phases(isa: Isa, args: NormalizeCall, row: Row) -> list[Callable[..., Any]]:
-    """Return the three loops. Each takes a row's source, its target and the previous loop's
-    result."""
+    """Return the three loops. Each takes a row's source and target, and the last one's result."""
 
     def exponentiate(source: Pointer, target: Pointer, row_max: Value) -> Any:
         return 1 / row.sum(source, lambda x: decay(isa, x - row_max, args.beta), target)
@@ -96,8 +95,7 @@ def quantized_softmax(
 def int16_softmax(
     isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
-    """Compute an int16 softmax. The target holds the exponentials, in Q15, until they are
-    scaled."""
+    """Compute an int16 softmax. The target holds the Q15 exponentials until they are scaled."""
     exp_table, reciprocals, row_max = (
         args.exp_table,
         args.reciprocals,

@@ -42,8 +42,7 @@ class NarrowPixels(NamedTuple):
 
 
 class ReduceWindowsCall(ReduceCall, builder="windows_kernel.reduce_windows"):
-    """Pools NHWC images, for a range of output rows and of channels. Rows count through all
-    images."""
+    """Pools some channels of a range of output rows, which count through all the NHWC images."""
 
     block: int  # This many channels are reduced at a time.
     unrolled: tuple[int, int] | None  # This is the window's size, if its taps are unrolled.

@@ -63,8 +63,7 @@ class Reduction:
 
     @property
     def is_ordered(self) -> bool:
-        """Whether elements must be combined in order, on which a product's rounding and overflow
-        depend."""
+        """Whether the order of the elements matters, as for a product's rounding and overflow."""
         return self.combine.endswith("product")
 
 

@@ -34,8 +34,7 @@ _UNROLLED_COLUMNS = 4
 
 
 def _input_planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value | None]:
-    """Return an output plane's first input plane, and the number of planes that a 3-D pool
-    reads."""
+    """Return an output plane's first input plane, and how many planes a 3-D pool reads."""
     if args.depth is None:
         return output, None
     front = output % args.output_depth * args.stride_depth - args.front
@@ -45,8 +44,7 @@ def _input_planes(args: ReduceWindowsCall, output: Value) -> tuple[Value, Value 
 
 
 class _Windows:
-    """Emits the windows of one output row. Each window is clipped to the image, and must overlap
-    it."""
+    """Emits the windows of one output row. Each is clipped to the image, and must overlap it."""
 
     def __init__(
         self, args: ReduceWindowsCall, reducer: Reducer, row: Value, unrolled: Taps | None
@@ -78,8 +76,7 @@ class _Windows:
         self._dispatch(columns, reduce_by)
 
     def narrow_pixels(self, x: Value, narrow: NarrowPixels) -> None:
-        """Emit several output pixels at once. Reduce as if the stride were 1, and keep the lanes
-        needed."""
+        """Emit several output pixels: reduce as if the stride were 1, and keep the lanes needed."""
         args, (channels, stride, pixels) = self.args, narrow
         kept = [at * stride * channels + n for at in range(pixels) for n in range(channels)]
 

@@ -23,8 +23,7 @@ def _pair(table: Pointer, index: Value) -> list[Value]:
 def _each_block(
     args: ResizeCall, block: int, body: Callable[[list[Value], list[Value], Value, Value], None]
 ) -> None:
-    """Call `body(two source offsets, their weights, pixel's offset, channel)` along an output
-    row."""
+    """Call `body(two source offsets, their weights, pixel's offset, channel)` along a row."""
 
     def pixel(x: Value, _: None) -> None:
         offsets, weights = _pair(args.columns, x), _pair(args.column_weights, x)
@@ -34,8 +33,7 @@ def _each_block(
 
 
 def _rounded(total: Value, target: Pointer) -> Value:
-    """Round a fixed-point value to the target's type, with ties away from zero. Floats pass
-    through."""
+    """Round fixed point to the target's type, with ties away from zero. Floats pass through."""
     if total.dtype == FLOAT32:
         return total
     bits = BLEND_BITS[total.dtype]

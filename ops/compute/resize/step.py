@@ -173,8 +173,7 @@ class Bilinear(Step):
 
 
 def _tables(coordinates: Coordinates, stride: int, scale: int, dtype: DType) -> list[Tensor]:
-    """Return the pairs of input offsets, and the pairs of their weights. Integer weights may
-    wrap."""
+    """Return the pairs of input offsets and of weights. Integer weights may wrap."""
     pairs = np.stack([coordinates.lower, coordinates.upper], axis=1) * stride
     weights = np.stack([1 - coordinates.fraction, coordinates.fraction], axis=1) * scale
     weights = weights if dtype == FLOAT32 else weights.astype(INT64)
