@@ -1,50 +1,119 @@
-"""From a partition's nodes to a plan."""
+"""The compiler's pipeline, from a partition's nodes to a plan. `PASSES` lists it in order.
+
+Node passes rewrite a `Graph`. Lowering turns its nodes into steps. Step passes fuse and arrange
+those in a `Schedule`, which is then assembled into a plan. The body of a loop or a branch goes
+through the same passes by itself. `ir/inspection.py` can verify or print the result of each pass.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
-from collections.abc import Iterator
-from dataclasses import replace
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ..ops.builtins import operator_of, traits_of
-from ..ops.compute.copy.move import Move
-from ..ops.compute.copy.update import WriteBack
 from ..ops.compute.step import Step
-from ..ops.compute.weighted.step import pack_channels
 from ..ops.core.algebra import Algebra
-from ..ops.core.elements import BYTES, limits
-from ..ops.core.errors import Unsupported
 from ..ops.core.node import Node
 from ..ops.core.tensor import Tensor
-from ..ops.numerics.quantization import Activation
-from ..ops.registry.scan import SCAN
-from ..ops.registry.traits import Trait
 from ..ops.target.tiers import Target
 from .analysis.folding import Evaluate, FoldingBudget
-from .analysis.shapes import needed_values, require_within_limits
+from .analysis.shapes import require_within_limits
 from .control_flow import CONTROLS
-from .ir.patterns import producers_of, prune, rewrite
-from .memory.aliases import Aliases, hold_readers, is_ours
-from .memory.arena import place
-from .memory.overreads import guard_overreads
+from .ir.graph import Graph
+from .ir.inspection import Inspector
+from .ir.schedule import Schedule
+from .memory.aliases import elide_carries, elide_moves, order_updates
+from .memory.channels import nest_channels
+from .memory.overreads import pad_overread_inputs
 from .passes.byte_signs import change_signs
+from .passes.context import Context
 from .passes.elementwise_fusion import fuse_expressions
-from .passes.expansion import Expander
+from .passes.expansion import expand
+from .passes.lowering import lower, lower_graph, store_results
 from .passes.lut import tabulate
 from .passes.precision import reduce_precision
-from .passes.rewrites import REWRITES
+from .passes.rewrites import apply_rewrites
 from .passes.segments import segments
 from .passes.silu import fuse_silu
+from .passes.sparsity import mark_rectified
 from .passes.views import use_strides
 from .plan.assembler import Assembler
 from .plan.format import Plan
+from .plan.stages import assemble
 from .schedule.attention import join_attention
-from .schedule.depth_first import DepthFirstGroup, tile_depth_first
-from .schedule.epilogue_fusion import fuse
-from .schedule.loops import Loop, lower_scan, steps_of
-from .schedule.parallelize import rectangles, worth_sharing
+from .schedule.depth_first import tile_depth_first
+from .schedule.epilogue_fusion import fuse_epilogues
+from .schedule.loops import loop_bodies
+from .schedule.preparation import drop_empty_steps, pack_weights
 from .schedule.state import settle_state
+
+__all__ = ["PASSES", "PASS_NAMES", "lower", "plan_partition", "plan_steps"]
+
+
+class When(enum.Flag):
+    """The conditions that must all hold for a pass to run."""
+
+    ALWAYS = 0
+    FUSING = enum.auto()  # The user has not turned fusion off.
+    TOP_LEVEL = enum.auto()  # The graph is not the body of a loop or a branch.
+    REDUCED_FLOATS = enum.auto()  # The user allows 16-bit floats, and the tier has them.
+    BYTE_DOT = enum.auto()  # The tier multiplies bytes without widening them.
+
+
+class NodePass(NamedTuple):
+    name: str
+    run: Callable[[Graph, Context], None]
+    when: When = When.ALWAYS
+    # It may move a read later, so it runs on each of the graph's `segments` by itself.
+    per_segment: bool = False
+
+
+class Lowering(NamedTuple):
+    name: str
+    run: Callable[[Graph, Context, Callable[[Graph], list[Step]]], list[Step]]
+
+
+class StepPass(NamedTuple):
+    name: str
+    run: Callable[[Schedule], None]
+    when: When = When.ALWAYS
+
+
+PASSES = (
+    # Infer shapes, fold constants, and expand LSTMs and control flow, bodies and all.
+    NodePass("expand", functools.partial(expand, controls=CONTROLS), When.TOP_LEVEL),
+    NodePass("prune", lambda graph, _: graph.prune()),
+    # Fuse nodes.
+    NodePass("rewrites", apply_rewrites, When.FUSING, per_segment=True),
+    NodePass("views", use_strides, When.FUSING, per_segment=True),
+    NodePass("silu", fuse_silu, When.FUSING, per_segment=True),
+    NodePass("lut", tabulate, When.FUSING, per_segment=True),
+    NodePass("elementwise-fusion", fuse_expressions, When.FUSING, per_segment=True),
+    # Choose types. A loop stays in float32, since its rounding errors would grow as it iterates.
+    NodePass("precision", reduce_precision, When.TOP_LEVEL | When.REDUCED_FLOATS),
+    NodePass("byte-signs", change_signs, When.TOP_LEVEL | When.FUSING | When.BYTE_DOT),
+    NodePass("sparsity", mark_rectified, When.FUSING),
+    # Each operator chooses its algorithm and kernels here.
+    _LOWERING := Lowering("lower", lower_graph),
+    StepPass("drop-empty", drop_empty_steps),
+    # Fuse steps, and replace copies by aliases.
+    StepPass("order-updates", order_updates, When.FUSING),
+    StepPass("epilogue-fusion", fuse_epilogues, When.FUSING),
+    StepPass("elide-moves", elide_moves, When.FUSING),
+    StepPass("nest-channels", nest_channels, When.FUSING),
+    StepPass("elide-carries", elide_carries, When.FUSING),
+    # Get the operands ready for the kernels.
+    StepPass("pack-weights", pack_weights),
+    StepPass("overreads", pad_overread_inputs),
+    # Tile across steps, so that the tensors between them stay in cache.
+    StepPass("attention", join_attention, When.FUSING),
+    StepPass("depth-first", tile_depth_first, When.FUSING),
+    # This needs the final order of the steps.
+    StepPass("state", settle_state),
+)
+PASS_NAMES = tuple(entry.name for entry in PASSES)
 
 
 def plan_partition(
@@ -56,98 +125,19 @@ def plan_partition(
     evaluate: Evaluate,
     budget: FoldingBudget,
 ) -> Plan:
-    """Infer, rewrite, lower and schedule. It changes the nodes' tensors, but for constants.
+    """Run the whole pipeline. It changes the nodes' tensors, except for the constants.
 
-    `evaluate` runs on the machine that plans, which need not be the target.
+    `evaluate` runs kernels on the machine that plans, which need not be the target.
     """
-    assembler, needed = Assembler(algebra, target.tier), needed_values(nodes)
+    assembler, inspector = Assembler(algebra, target.tier), Inspector.from_environment(PASS_NAMES)
     for tensor in inputs:
         require_within_limits(tensor, tensor.shape)
         assembler.add_input(tensor)
-    expander = Expander(evaluate, budget, CONTROLS)
-    for node in nodes:
-        if not node.output.is_constant:
-            with _Blaming(node):
-                expander.add(node, needed=not needed.isdisjoint(node.outputs))
-    updates = expander.updates
-    steps = _steps(expander.nodes, [*outputs, *updates.values()], target, evaluate, reduces=True)
-    results = [replace(t, content=None) if t.is_known else t for t in outputs]
-    steps += [Move(known, result) for known, result in zip(outputs, results) if known.is_known]
-    makers = producers_of(expander.nodes) if updates else {}
-    for variable, value in updates.items():
-        steps += _of(makers[value], [WriteBack(value, variable)])
-    return plan_steps(assembler, steps, [t for t in inputs if not t.is_known], results, target)
-
-
-def _steps(
-    nodes: list[Node],
-    outputs: list[Tensor],
-    target: Target,
-    evaluate: Evaluate,
-    reduces: bool = False,
-) -> list[Step]:
-    """`reduces` is for all but a loop's body, whose rounding errors would grow with its turns."""
-    nodes = prune(nodes, outputs)
-    if target.fuse:
-        nodes = [n for part in segments(nodes, outputs) for n in _rewritten(*part, evaluate)]
-    targets: dict[Node, Target] = {}
-    if reduces and target.tier.reduced:
-        nodes, targets = reduce_precision(nodes, outputs, target)
-    if reduces and target.fuse and target.tier.bytes:
-        change_signs(nodes, outputs, target.tier.bytes.activation)
-    lower_body, steps = functools.partial(_steps, target=target, evaluate=evaluate), []
-    for node in nodes:
-        node.output.note(is_rectified=target.fuse and _rectifies(node))
-        if node.name == SCAN.name:
-            steps += _of(
-                node, [s for scan in node.options.scans for s in lower_scan(scan, lower_body)]
-            )
-        else:
-            steps += lower(node, targets.get(node, target))
-    return steps
-
-
-def _rewritten(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
-    nodes = fuse_silu(use_strides(rewrite(nodes, REWRITES), outputs), outputs)
-    return fuse_expressions(tabulate(nodes, outputs, evaluate), outputs)
-
-
-def _rectifies(node: Node) -> bool:
-    """A converter may leave a quantized node's ReLU to the range of its output."""
-    activation, output = getattr(node.options, "activation", None), node.output
-    if activation is not None and output.dtype in BYTES:
-        return bool(
-            output.zero_point == limits(output.dtype)[0]
-        ) and Trait.POOL_2D not in traits_of(node)
-    return Trait.RECTIFIES in traits_of(node) or activation in (Activation.RELU, Activation.RELU6)
-
-
-class _Blaming(NamedTuple):
-    """Names the node in an error. It is no generator, for the sake of very long graphs."""
-
-    node: Node
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, Unsupported):
-            raise Unsupported(f"{self.node} cannot run: {error}") from None
-        if isinstance(error, MemoryError):
-            raise MemoryError(f"{self.node} is out of memory: {error}") from None
-
-
-def lower(node: Node, target: Target) -> list[Step]:
-    if not any(tensor.size for tensor in node.outputs):
-        return []
-    with _Blaming(node):
-        return _of(node, operator_of(node).lower(node, target))
-
-
-def _of(node: Node, steps: list[Step]) -> list[Step]:
-    for step in steps:
-        step.nodes = [*node.absorbed, node.index]
-    return steps
+    context = Context(target, evaluate, budget)
+    steps = _run_node_passes(Graph(nodes, outputs, inputs), context, inspector)
+    stores, results = store_results(outputs, context.updates)
+    arriving = [tensor for tensor in inputs if not tensor.is_known]
+    return plan_steps(assembler, steps + stores, arriving, results, target, inspector)
 
 
 def plan_steps(
@@ -156,65 +146,54 @@ def plan_steps(
     inputs: list[Tensor],
     outputs: list[Tensor],
     target: Target,
+    inspector: Inspector | None = None,
 ) -> Plan:
-    """`inputs` and `outputs` are the runtime's. The assembler has the inputs already."""
-    aliases, external = assembler.aliases, {*inputs, *outputs}
-    units = _arranged(steps, aliases, external, external, target)
-    for tensor in outputs:
-        assembler.add_output(tensor)
-    assembler.set_arena(*place([*_arena_uses(units, aliases, external)]))
-    for unit in units:
-        _assemble(assembler, unit, target)
-        assembler.summarize(steps_of(unit))
-    return assembler.finish()
+    """Run the step passes, and assemble the result.
+
+    The runtime owns the `inputs` and `outputs`. The assembler must already have the inputs.
+    """
+    external = {*inputs, *outputs}
+    schedule = Schedule(steps, target, assembler.aliases, inputs, outputs, external, external)
+    _run_step_passes(schedule, inspector or Inspector.from_environment(), in_loop=False)
+    return assemble(assembler, schedule)
 
 
-def _arranged(
-    steps: list[Step], aliases: Aliases, external: set[Tensor], bare: set[Tensor], target: Target
-) -> list[Step | DepthFirstGroup]:
-    """The `external` tensors have their places. The `bare` ones have no slack after them."""
-    steps = [step for step in steps if step.rows and step.columns]
-    if target.fuse:
-        hold_readers(steps)
-        steps = aliases.elide_moves(fuse(steps, external), external)
-    pack_channels(steps, target.tier)
-    steps = guard_overreads(steps, aliases, bare)
-    units: list[Step | DepthFirstGroup] = [*steps]
-    if target.fuse:
-        steps = join_attention(steps, aliases, external, target)
-        units = tile_depth_first(steps, aliases, external, target)
-    units = settle_state(units, aliases, external, bare)
-    for loop in (unit for unit in units if isinstance(unit, Loop)):
-        owners = {t: aliases.resolve(t)[0] for t in (*loop.inputs, *loop.outputs)}
-        outside = {*owners, *owners.values(), *(window.inner for window in loop.windows)}
-        exposed = [w.inner for w in loop.windows if (t := owners[w.outer]) in bare or t.is_known]
-        loop.units = _arranged(loop.steps, aliases, outside, bare.union(exposed), target)
-    return units
+def _run_node_passes(graph: Graph, context: Context, inspector: Inspector) -> list[Step]:
+    """Run the node passes, and return the steps that the graph then lowers to."""
+    holding = _conditions(context.target, context.in_loop)
+    chosen = [entry for entry in PASSES if isinstance(entry, NodePass) and entry.when in holding]
+    for per_segment, passes in itertools.groupby(chosen, lambda entry: entry.per_segment):
+        parts = segments(graph) if per_segment else [graph]
+        for part, entry in itertools.product(parts, passes):
+            entry.run(part, context)
+            inspector.after(entry.name, part, context.in_loop)
+        if len(parts) > 1:
+            graph.reset([node for part in parts for node in part.nodes], graph.outputs)
+
+    def lower_body(body: Graph) -> list[Step]:
+        inner = Context(context.target, context.evaluate, context.budget, in_loop=True)
+        return _run_node_passes(body, inner, inspector)
+
+    return _LOWERING.run(graph, context, lower_body)
 
 
-def _arena_uses(
-    units: list[Step | DepthFirstGroup], aliases: Aliases, external: set[Tensor]
-) -> Iterator[list[Tensor]]:
-    """The tensors in the arena that each stage touches."""
-    for unit in units:
-        group = steps_of(unit)
-        banded = {step.output for step in group[:-1]}
-        touched = [t for step in group for t in (*step.reads(), *step.outputs) if t not in banded]
-        owners = dict.fromkeys([aliases.resolve(tensor)[0] for tensor in touched])
-        yield (used := [tensor for tensor in owners if is_ours(tensor, external)])
-        if isinstance(unit, Loop):
-            yield from _arena_uses(unit.units, aliases, external | {w.inner for w in unit.windows})
-            yield used  # they must last until the next turn
+def _run_step_passes(schedule: Schedule, inspector: Inspector, in_loop: bool) -> None:
+    inspector.after(_LOWERING.name, schedule, in_loop)
+    holding = _conditions(schedule.target, in_loop)
+    for entry in PASSES:
+        if isinstance(entry, StepPass) and entry.when in holding:
+            entry.run(schedule)
+            inspector.after(entry.name, schedule, in_loop)
+    for loop, body in loop_bodies(schedule):
+        _run_step_passes(body, inspector, in_loop=True)
+        loop.steps = body.steps
 
 
-def _assemble(assembler: Assembler, unit: Step | DepthFirstGroup, target: Target) -> None:
-    if isinstance(unit, Loop):
-        with assembler.looping(unit):
-            for inner in unit.units:
-                _assemble(assembler, inner, target)
-        return
-    group = steps_of(unit)
-    tasks = (
-        unit.rectangles() if isinstance(unit, DepthFirstGroup) else rectangles(unit, target.threads)
-    )
-    assembler.add_stage(unit, group, tasks, worth_sharing(group) if len(tasks) > 1 else 0)
+def _conditions(target: Target, in_loop: bool) -> When:
+    facts = {
+        When.FUSING: target.fuse,
+        When.TOP_LEVEL: not in_loop,
+        When.REDUCED_FLOATS: target.tier.reduced,
+        When.BYTE_DOT: target.tier.bytes,
+    }
+    return When(sum(condition.value for condition, holds in facts.items() if holds))

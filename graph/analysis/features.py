@@ -10,7 +10,7 @@ from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.traits import Trait
-from ..ir.patterns import producers_of
+from ..ir.graph import Graph
 
 
 def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor]:
@@ -19,7 +19,7 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
     Programs read these as embeddings and scores. That works without a delegate, because the
     runtime has no later tensor to reuse their memory for.
     """
-    producers = producers_of(nodes)
+    producers = Graph(nodes).producers
     # In a model that is stored with one pixel as a placeholder, every convolution leaves one.
     pools = any(Trait.GLOBAL_POOL in traits_of(node) for node in nodes)
 
@@ -53,7 +53,7 @@ def _leaves_one_pixel(node: Node) -> bool:
 
 def index_inputs(nodes: Sequence[Node]) -> list[Tensor]:
     """The subgraph's inputs that may be indices, such as tokens. A CAST may make them so."""
-    producers = producers_of(nodes)
+    producers = Graph(nodes).producers
     found = (
         tensor
         for node in nodes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ...ops.builtins import operators, traits_of
 from ...ops.core.elements import BOOL
@@ -40,7 +40,7 @@ def value_inputs(node: Node) -> list[Tensor]:
     return [inputs[at] for at in operator.value_inputs if at < len(inputs)]
 
 
-def needed_values(nodes: list[Node], wanted: Iterable[Tensor] = ()) -> set[Tensor]:
+def needed_values(nodes: Sequence[Node], wanted: Iterable[Tensor] = ()) -> set[Tensor]:
     """The tensors whose values decide some shape, or one of those that are `wanted`."""
     needed = set(wanted)
     for node in reversed(nodes):

@@ -17,7 +17,7 @@ from ...ops.registry.scan import Rows, Scan
 from ...ops.registry.traits import Trait
 from ..analysis.shapes import needed_values
 from ..ir.cloning import identity
-from ..ir.patterns import prune
+from ..ir.graph import Graph, live_nodes
 from ..passes.expansion import Expander
 from .induction import Indices, count_iterations, counters
 from .iteration import Iteration
@@ -86,7 +86,12 @@ def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | Non
     require(iterations > 0, "it has no turns")
 
     sorter, deciding = _Sorter(iteration, indices, iterations, expander), needed_values(body.nodes)
-    writers = {at: nodes for at in iteration.changing if (nodes := row_writers(body, at))}
+    graph = Graph(body.nodes, body.outputs)
+    writers = {
+        at: nodes
+        for at in iteration.changing
+        if (nodes := row_writers(graph, body.inputs[at], body.outputs[at]))
+    }
     put_off = {each for nodes in writers.values() for each in nodes}
     for each in (each for each in body.nodes if each not in put_off):
         sorter.add(each, not deciding.isdisjoint(each.outputs))
@@ -100,7 +105,9 @@ def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | Non
     written = {at: Rows(w.row.like((iterations, *w.row.shape)), w.row) for at, w in writes.items()}
     wanted = [each.after for at, each in carried.items() if at not in counting]
     wanted += [each.row for each in written.values()]
-    used = {tensor for each in prune(sorter.inside, wanted) for tensor in each.inputs} | {*wanted}
+    used = {tensor for each in live_nodes(sorter.inside, wanted) for tensor in each.inputs} | {
+        *wanted
+    }
     results = {at: each.last for at, each in carried.items()}
     for at in counting:
         results[at] = indices.value_at(carried[at].before, iterations)
@@ -109,7 +116,7 @@ def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | Non
     read = [Rows(whole, row) for row, whole in sorter.wholes.items() if row in used]
     scan = Scan(iterations, [], [*carried.values()], read, [*written.values()])
     if scan.outputs:
-        expander.append(scan._replace(body=prune(sorter.inside, scan.results)).as_node(node))
+        expander.append(scan._replace(body=live_nodes(sorter.inside, scan.results)).as_node(node))
     for at, write in writes.items():
         nodes, results[at] = write.placed(node, written[at].whole, node.inputs[at])
         expander.append(*nodes)

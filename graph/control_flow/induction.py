@@ -20,6 +20,7 @@ from ...ops.registry.traits import Trait
 from ..analysis.folding import set_sizes
 from ..analysis.shapes import holds_sizes
 from ..ir.cloning import applied
+from ..ir.graph import Graph
 from ..passes.expansion import Expander
 from .iteration import Iteration
 
@@ -75,11 +76,11 @@ class Indices(dict[Tensor, Index]):
 
 def counters(iteration: Iteration) -> dict[int, Index]:
     """By position: the operands that start from a known number, and gain a constant each turn."""
-    producers = {node.output: node for node in iteration.body.nodes if len(node.outputs) == 1}
+    body = Graph(node for node in iteration.body.nodes if len(node.outputs) == 1)
     found, known = {}, Indices()
     for position in iteration.changing:
         before, first = iteration.body.inputs[position], known.of(iteration.node.inputs[position])
-        node = producers.get(iteration.body.outputs[position])
+        node = body.producer(iteration.body.outputs[position])
         if not (first and node and node.name in ("ADD", "SUB") and len(node.inputs) == 2):
             continue
         left, right = node.inputs[:: -1 if node.name == "ADD" and node.inputs[1] is before else 1]

@@ -12,14 +12,14 @@ from ...ops.compute.copy.layout import Layout
 from ...ops.compute.copy.step import View
 from ...ops.core.algebra import Size, larger, smaller
 from ...ops.core.elements import INT32
-from ...ops.core.node import Body, Node
+from ...ops.core.node import Node
 from ...ops.core.sizes import Span, is_one
 from ...ops.core.tensor import Tensor, size_array
 from ...ops.registry.operands import integers, resolve_axis
 from ...ops.registry.traits import Trait
 from ..analysis.folding import set_sizes
 from ..analysis.shapes import require_within_limits
-from ..ir.patterns import producers_of
+from ..ir.graph import Graph
 from ..passes.views import copying
 from .induction import Index, Indices
 
@@ -65,26 +65,19 @@ def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
     return replace(first, shape=(iterations, *first.shape), strides=(stride, *first.strides))
 
 
-def row_writers(body: Body, position: int) -> list[Node]:
+def row_writers(body: Graph, before: Tensor, after: Tensor) -> list[Node]:
     """The nodes that replace a part of an operand, if nothing else in the body reads it."""
-    before, after = body.inputs[position], body.outputs[position]
-    producers = producers_of(body.nodes)
-    last = producers.get(after)
+    last = body.producer(after)
     if last is None or len(last.operands) != 3 or last.name not in (_UPDATE, "CONCATENATION"):
         return []
-    cuts = [] if last.name == _UPDATE else [producers.get(t) for t in last.inputs[::2]]
+    cuts = [] if last.name == _UPDATE else [body.producer(t) for t in last.inputs[::2]]
     slices = [node for node in cuts if node and node.name == "SLICE" and node.inputs]
     readers = slices or [last]
     if len(slices) != len(cuts) or any(node.inputs[0] is not before for node in readers):
         return []
-    reads = [
-        t
-        for n in body.nodes
-        for t in n.inputs
-        if Trait.READS_ONLY_SHAPES not in traits_of(n) or t is not before
-    ]
-    expected = {before: len(readers), after: 1} | {node.outputs[0]: 1 for node in slices}
-    is_private = all((reads + body.outputs).count(t) == count for t, count in expected.items())
+    shape_reads = sum(Trait.READS_ONLY_SHAPES in traits_of(node) for node in body.consumers(before))
+    expected = {before: len(readers) + shape_reads, after: 1} | {n.outputs[0]: 1 for n in slices}
+    is_private = all(body.use_count(tensor) == count for tensor, count in expected.items())
     return [*slices, last] if is_private else []
 
 

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
-
-
-def count_readers(nodes: Iterable[Node], outputs: Iterable[Tensor] = ()) -> Counter[Tensor]:
-    """Being one of the `outputs` counts too."""
-    return Counter([*(tensor for node in nodes for tensor in node.inputs), *outputs])
+from .graph import Graph
 
 
 def producers_of(nodes: Iterable[Node]) -> dict[Tensor, Node]:
@@ -57,30 +52,19 @@ class Rewrite(NamedTuple):
     repeats_work: bool = False  # of the other nodes, so that they must have no further readers
 
 
-def rewrite(nodes: list[Node], rewrites: Sequence[Rewrite]) -> list[Node]:
-    producers: dict[Tensor, Node] = {}
-    rewritten: list[Node] = []
-    readers = count_readers(nodes)
-    for node in nodes:
+def rewrite(graph: Graph, rewrites: Sequence[Rewrite]) -> None:
+    """Try each rewrite in turn on each node. A pattern sees what earlier rewrites have made."""
+    producers = dict(graph.producers)
+    replacements: dict[Node, list[Node]] = {}
+    for original in graph.nodes:
+        node = original
         for pattern, replacement, repeats_work in rewrites:
-            match = pattern.match(node, producers)
-            if not match or (repeats_work and any(readers[n.output] > 1 for n in match[1:])):
+            if not (match := pattern.match(node, producers)):
+                continue
+            if repeats_work and any(len(graph.consumers(n.output)) > 1 for n in match[1:]):
                 continue
             if replaced := replacement(*match):
-                *before, node = replaced
-                rewritten += before
-        rewritten.append(node)
-        producers.update(dict.fromkeys(node.outputs, node))
-    return rewritten
-
-
-def prune(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
-    """Drop the nodes that were folded, or whose results nothing reads."""
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        for tensor in node.outputs:
-            if tensor in needed and not tensor.is_known:
-                kept.append(node)
-                needed.update(node.inputs)
-                break
-    return kept[::-1]
+                replacements[original] = replacements.get(original, [])[:-1] + replaced
+                node = replaced[-1]
+                producers.update(dict.fromkeys(node.outputs, node))
+    graph.replace(replacements)

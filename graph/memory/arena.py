@@ -2,10 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from ...ops.core.algebra import Size, estimate, larger
 from ...ops.core.buffers import ALIGNMENT
 from ...ops.core.sizes import greatest, round_up
 from ...ops.core.tensor import Tensor
+from ..ir.schedule import Schedule
+from ..schedule.loops import Loop
+
+
+def lay_out_arena(schedule: Schedule) -> tuple[dict[Tensor, Size], Size]:
+    """Return the offset of each tensor in the arena, and the arena's size."""
+    return place([*_uses(schedule)])
+
+
+def _uses(schedule: Schedule) -> Iterator[list[Tensor]]:
+    """Yield, for each stage, the tensors in the arena that it touches."""
+    for step in schedule.steps:
+        members = step.members
+        in_scratch = {member.output for member in members[:-1]}
+        touched = [t for m in members for t in (*m.reads(), *m.outputs) if t not in in_scratch]
+        owners = dict.fromkeys(map(schedule.aliases.owner, touched))
+        yield (used := [*filter(schedule.may_place, owners)])
+        if isinstance(step, Loop):
+            external = schedule.external | {view.inner for view in step.views}
+            yield from _uses(replace(schedule, steps=step.steps, external=external))
+            yield used  # The loop's operands must last until its next iteration.
 
 
 def place(uses: list[list[Tensor]]) -> tuple[dict[Tensor, Size], Size]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...ops.compute.copy.step import ChannelCopy
 from ...ops.compute.step import Step
 from ...ops.core.tensor import Tensor
+from ..analysis.in_place import carries
+from ..ir.schedule import Schedule
 
 _FEWEST_BYTES = 16  # of a pixel. Passes and staging would take fewer one at a time
 
@@ -23,30 +25,34 @@ class Nest(NamedTuple):
     copies: list[ChannelCopy]
 
 
-def nest_channels(
-    steps: list[Step],
-    may_nest: Callable[[Tensor, Tensor], bool],
-    has_slack: Callable[[Tensor], bool],
-) -> tuple[list[Step], dict[Tensor, Nest]]:
-    """The steps that remain, with their pitches set, and the tensors that now lie in others."""
+def nest_channels(schedule: Schedule) -> None:
+    """Drop the copies that nesting saves, and tell the other steps their new pixel strides."""
+    steps, aliases = schedule.steps, schedule.aliases
     copies = [step for step in steps if isinstance(step, ChannelCopy) and not step.is_stateful]
     if not copies:
-        return steps, {}
+        return
+    # A tensor that already shares its bytes stays contiguous, and so does one that is updated.
+    sharing = aliases.sharing()
+    updated = {owner for carry in carries(steps) for owner in schedule.touched(carry)}
     nests = {
         tensor: nest
         for tensor, nest in _possible_nests(steps, copies).items()
-        if may_nest(tensor, nest.outer) and nest.channels * tensor.dtype.itemsize >= _FEWEST_BYTES
+        if schedule.may_place(tensor)
+        and tensor not in sharing
+        and updated.isdisjoint((tensor, aliases.owner(nest.outer)))
+        and nest.channels * tensor.dtype.itemsize >= _FEWEST_BYTES
     }
-    while refused := {t for step in steps for t in _refused(step, nests, has_slack)}:
+    while refused := {t for step in steps for t in _refused(step, nests, schedule)}:
         nests = {tensor: nest for tensor, nest in nests.items() if tensor not in refused}
     saved = {copy for nest in nests.values() for copy in nest.copies}
-    steps = [step for step in steps if step not in saved]
-    for step in steps:
+    schedule.steps = [step for step in steps if step not in saved]
+    for step in schedule.steps:
         if step.inputs and step.inputs[0] in nests:
             step.space_input(_outermost(step.inputs[0], nests).row_stride)
         if step.outputs and step.output in nests:
             step.space_output(_outermost(step.output, nests).row_stride)
-    return steps, nests
+    for inner, nest in nests.items():
+        aliases.put(inner, nest.outer, nest.start * inner.dtype.itemsize)
 
 
 def _possible_nests(steps: list[Step], copies: list[ChannelCopy]) -> dict[Tensor, Nest]:
@@ -84,16 +90,15 @@ def _outermost(tensor: Tensor, nests: dict[Tensor, Nest]) -> Nest:
     return nest
 
 
-def _refused(
-    step: Step, nests: dict[Tensor, Nest], has_slack: Callable[[Tensor], bool]
-) -> Iterator[Tensor]:
+def _refused(step: Step, nests: dict[Tensor, Nest], schedule: Schedule) -> Iterator[Tensor]:
     """Those of a step's tensors that it could not reach in their nests."""
     if nests.keys().isdisjoint((*step.reads(), *step.outputs)):
         return
     for position, tensor in enumerate(step.inputs):
         if tensor in nests:
             # Short runs may be over-read, even by a step that would not do so to whole rows.
-            is_safe = isinstance(step, ChannelCopy) or has_slack(_outermost(tensor, nests).outer)
+            has_slack = schedule.may_place(schedule.aliases.owner(_outermost(tensor, nests).outer))
+            is_safe = isinstance(step, ChannelCopy) or has_slack
             if position or nests[tensor].channels != step.input_channels or not is_safe:
                 yield tensor
     together = [*step.outputs, *step.epilogue.operands]

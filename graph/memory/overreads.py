@@ -8,28 +8,29 @@ from ...ops.compute.copy.move import Move
 from ...ops.compute.step import Step
 from ...ops.core.buffers import Array
 from ...ops.core.tensor import Dense, Tensor, constant
-from .aliases import Aliases
+from ..ir.schedule import Schedule
 
 
 def _padded(tensor: Tensor) -> Array:
     return tensor.once("padded", lambda: constant(tensor.value).value)
 
 
-def guard_overreads(steps: list[Step], aliases: Aliases, bare: set[Tensor]) -> list[Step]:
-    """The runtime's tensors are `bare` of padding, so a step that over-reads gets a copy."""
-    guarded: list[Step] = []
+def pad_overread_inputs(schedule: Schedule) -> None:
+    """Pad such a tensor now if it is a constant, and copy it into the arena if it is external."""
+    steps: list[Step] = []
     copies: dict[Tensor, Tensor] = {}
-    for step in steps:
-        for position, tensor in enumerate(step.inputs if step.overreads else ()):
-            owner, _ = aliases.resolve(tensor)
-            if isinstance(owner.content, Dense) and not owner.content.has_slack:
-                padded = _padded(owner)
-                owner.content = replace(owner.content, values=padded, has_slack=True, release=None)
-            elif owner in bare:
-                if tensor not in copies:
-                    copies[tensor] = tensor.like(tensor.shape)
-                    guarded.append(Move(tensor, copies[tensor]))
-                    guarded[-1].nodes = step.nodes[:1]
-                step.inputs[position] = copies[tensor]
-        guarded.append(step)
-    return guarded
+    for step in schedule.steps:
+        if step.overreads:
+            for position, tensor in enumerate(step.inputs):
+                owner = schedule.aliases.owner(tensor)
+                if isinstance(content := owner.content, Dense) and not content.has_slack:
+                    padded = _padded(owner)
+                    owner.content = replace(content, values=padded, has_slack=True, release=None)
+                elif owner in schedule.without_slack:
+                    if tensor not in copies:
+                        copies[tensor] = tensor.like(tensor.shape)
+                        steps.append(Move(tensor, copies[tensor]))
+                        steps[-1].nodes = step.nodes[:1]
+                    step.inputs[position] = copies[tensor]
+        steps.append(step)
+    schedule.steps = steps

@@ -9,20 +9,24 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ...ops.builtins import traits_of
-from ...ops.core.elements import BYTES, DType, Quantization, limits
-from ...ops.core.node import Node
+from ...ops.core.elements import BYTES, Quantization, limits
 from ...ops.core.tensor import Tensor
 from ...ops.registry.traits import Trait
+from ..ir.graph import Graph
+from .context import Context
 
 
-def change_signs(nodes: list[Node], outputs: list[Tensor], wanted: DType) -> None:
-    """It changes tensors' types."""
-    made = {tensor for node in nodes for tensor in node.outputs}.difference(outputs)
-    free = {t for t in made if t.dtype in BYTES and t.dtype != wanted}
-    free -= {t for t in free if t.state or t.is_known}
+def change_signs(graph: Graph, context: Context) -> None:
+    """Change the types and zero points of the tensors, in place."""
+    assert context.target.tier.bytes
+    wanted = context.target.tier.bytes.activation
+    free = {t for t in graph.producers if t.dtype in BYTES and t.dtype != wanted}
+    free -= {t for t in free if t.state or t.is_known or graph.is_output(t)}
+    if not free:
+        return
     linked: dict[Tensor, list[Tensor]] = defaultdict(list)
     held: list[Tensor] = []
-    for node in nodes if free else ():
+    for node in graph.nodes:
         tensors = [*node.inputs, *node.outputs]
         if Trait.CONVOLUTION_2D in traits_of(node):
             held += node.inputs[1:]

@@ -7,7 +7,6 @@ A group of nodes grows until a node outside it reads one of its results.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +23,8 @@ from ...ops.core.sizes import fixed_or, is_one, provably
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
 from ...ops.registry.traits import Trait
-from ..ir.patterns import count_readers
+from ..ir.graph import Graph
+from .context import Context
 from .views import copying, is_reshape
 
 EXPRESSION = Internal(
@@ -66,11 +66,11 @@ class _Group:
         return self.width is None or width is None or provably(self.width == width)
 
 
-def fuse_expressions(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
-    if not any(node.output.dtype == FLOAT32 for node in nodes):
-        return nodes
+def fuse_expressions(graph: Graph, context: Context) -> None:
+    if not any(node.output.dtype == FLOAT32 for node in graph.nodes):
+        return
     made: dict[Tensor, tuple[_Group, Spread]] = {}
-    for node in nodes:
+    for node in graph.nodes:
         member, joined = _member(node, made), []
         width = member and member.width
         for tensor, spread in member.operands if member else ():
@@ -90,12 +90,11 @@ def fuse_expressions(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
             group = _Group(member.size, width, members)
             made.update((each.node.output, (group, each.spread)) for each in members)
 
-    readers = count_readers(nodes, outputs)
-    places = {node: place for place, node in enumerate(nodes)}
+    places = {node: place for place, node in enumerate(graph.nodes)}
     replacements: dict[Node, list[Node]] = {}
     for group in {group: None for group, _ in made.values() if len(group.members) > 1}:
-        _fuse(sorted(group.members, key=lambda m: places[m.node]), group, readers, replacements)
-    return [new for node in nodes for new in replacements.get(node, [node])]
+        _fuse(sorted(group.members, key=lambda m: places[m.node]), group, graph, replacements)
+    graph.replace(replacements)
 
 
 def _member(node: Node, made: dict[Tensor, tuple[_Group, Spread]]) -> _Member | None:
@@ -155,14 +154,18 @@ def _spread(
 
 
 def _fuse(
-    members: list[_Member], group: _Group, readers: Counter[Tensor], into: dict[Node, list[Node]]
+    members: list[_Member], group: _Group, graph: Graph, into: dict[Node, list[Node]]
 ) -> None:
     """The last member's place gets the expression, and the reshapes of its results."""
     # A clamp after one node already joins that one's epilogue.
     if sum(member.formula.function not in ("copy", "clamp") for member in members) < 2:
         return
-    inner = count_readers(member.node for member in members)
-    wanted = [m for m in members if readers[m.node.output] > inner[m.node.output]]
+    nodes = [member.node for member in members]
+
+    def is_used_outside(tensor: Tensor) -> bool:
+        return graph.is_output(tensor) or any(node not in nodes for node in graph.consumers(tensor))
+
+    wanted = [member for member in members if is_used_outside(member.node.output)]
     roots: dict[Tensor, Tensor] = {}  # what each reshape comes from
     for node, formula, *_ in members:
         if formula is _RESHAPE:
@@ -173,9 +176,8 @@ def _fuse(
     inputs, expression = _expression(members, outputs, group)
     if len(inputs) > MOST_SOURCES or len(outputs) > MOST_TARGETS:
         for half in members[: len(members) // 2], members[len(members) // 2 :]:
-            _fuse(half, group, readers, into)
+            _fuse(half, group, graph, into)
         return
-    nodes = [member.node for member in members]
     into.update((node, []) for node in nodes)
     into[nodes[-1]] = [EXPRESSION.replacing(nodes, inputs, outputs, expression=expression)]
     for node in (member.node for member in wanted if member.formula is _RESHAPE):

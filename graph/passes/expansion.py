@@ -16,6 +16,24 @@ from ..analysis.checks import check_operands
 from ..analysis.folding import Evaluate, FoldingBudget, fold, fold_shared
 from ..analysis.shapes import infer_shapes, needed_values, value_inputs
 from ..ir.cloning import applied, identity
+from ..ir.graph import Graph
+from .context import Blaming, Context, VariableUpdate
+
+# For each control flow operator, this has the function that adds what its node expands to.
+Controls = Mapping[str, Callable[[Node, "Expander"], None]]
+
+
+def expand(graph: Graph, context: Context, controls: Controls) -> None:
+    """Leave only nodes that have their shapes. New values of variables become further outputs."""
+    expander = Expander(context.evaluate, context.budget, controls)
+    needed = needed_values(graph.nodes)
+    for node in graph.nodes:
+        if not node.output.is_constant:
+            with Blaming(node):
+                expander.add(node, needed=not needed.isdisjoint(node.outputs))
+    graph.reset(expander.nodes, [*graph.outputs, *expander.updates.values()])
+    for variable, value in expander.updates.items():
+        context.updates.append(VariableUpdate(variable, value, graph.producers[value]))
 
 
 @dataclass
@@ -24,7 +42,7 @@ class Expander:
 
     evaluate: Evaluate
     budget: FoldingBudget
-    controls: Mapping[str, Callable[[Node, Expander], None]]  # for the nodes that have bodies
+    controls: Controls
     is_trial: bool = False  # whether a node can still be declined
     nodes: list[Node] = field(default_factory=list)
     updates: dict[Tensor, Tensor] = field(default_factory=dict)  # each variable's latest value

@@ -16,7 +16,8 @@ from ...ops.numerics.fixed_point import every_byte
 from ...ops.registry.operator import Internal
 from ...ops.registry.traits import Trait
 from ..analysis.folding import Evaluate
-from ..ir.patterns import prune
+from ..ir.graph import Graph
+from .context import Context
 
 
 class _Function(NamedTuple):
@@ -26,27 +27,26 @@ class _Function(NamedTuple):
     values: Array  # for `every_byte(root.dtype)`
 
 
-def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> list[Node]:
+def tabulate(graph: Graph, context: Context) -> None:
     """Replace by a table each 8-bit result that is an elementwise function of one 8-bit tensor.
 
     The entries come from running the chain's own kernels, so every rounding on the way is kept.
     """
     functions: dict[Tensor, _Function] = {}
     composed: dict[Tensor, Node] = {}
-    rewritten = []
-    for node in nodes:
-        function = _compose(node, functions, evaluate)
-        if function:
+    replacements = {}
+    for node in graph.nodes:
+        if function := _compose(node, functions, context.evaluate):
             functions[node.output], composed[node.output] = function, node
             if node.output.dtype in BYTES:
                 options = Parameters(table=function.values)
-                node = Node(node.index, TABLE.name, 1, [function.root], node.outputs, options)
-        rewritten.append(node)
-
-    rewritten = prune(rewritten, outputs)
+                table = Node(node.index, TABLE.name, 1, [function.root], node.outputs, options)
+                replacements[node] = [table]
+    graph.replace(replacements)
+    graph.prune()
     if not composed:
-        return rewritten
-    for node in rewritten:  # for reports: the first table that needs a pruned node stands for it
+        return
+    for node in graph.nodes:  # for reports: the first table that needs a pruned node stands for it
         own = composed.pop(node.output, None)
         pending = list(own.inputs) if own and node.name == TABLE.name else []
         absorbed = []
@@ -55,7 +55,6 @@ def tabulate(nodes: list[Node], outputs: list[Tensor], evaluate: Evaluate) -> li
                 absorbed.append(source.index)
                 pending += source.inputs
         node.absorbed += tuple(sorted(absorbed))
-    return rewritten
 
 
 def _compose(

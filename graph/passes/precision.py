@@ -7,13 +7,16 @@ touch it can bear that. So whatever leads from the last product to an output sta
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...ops.core.elements import FLOAT16, FLOAT32
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor, constant
 from ...ops.target.dots import BFMMLA, FMLA_FLOAT16, Dot
-from ...ops.target.tiers import Target, multiplying_by
+from ...ops.target.tiers import multiplying_by
+from ..ir.graph import Graph
+from .context import Context
 from .precision_rules import (
     Filter,
     filter_of,
@@ -42,10 +45,9 @@ class _Regions(dict[Tensor, _Region]):
             self.update(dict.fromkeys(region.tensors, largest))
 
 
-def reduce_precision(
-    nodes: list[Node], outputs: list[Tensor], target: Target
-) -> tuple[list[Node], dict[Node, Target]]:
-    """The nodes, and the targets of those that work in 16 bits. It changes their tensors' types."""
+def reduce_precision(graph: Graph, context: Context) -> None:
+    """Change the types of tensors in place, and note a target for each node that uses 16 bits."""
+    nodes, target = graph.nodes, context.target
     exact = _leading_to_integers(nodes)
     filters = {node: found for node in nodes if node not in exact and (found := filter_of(node))}
     dots: dict[Node, Dot] = {}
@@ -53,20 +55,20 @@ def reduce_precision(
         dots = {node: BFMMLA for node, each in filters.items() if each.suits_bfloat16}
     if FMLA_FLOAT16 in target.tier.reduced:
         bearing = {node for node in nodes if node not in exact and takes_float16(node)}
-        products = _store_in_float16(nodes, outputs, filters, bearing)
+        products = _store_in_float16(graph, filters, bearing)
         bearing = {node for node in bearing if node.output.dtype == FLOAT16}
-        nodes = [_with_float16_constants(node) if node in bearing else node for node in nodes]
-        dots |= {n: FMLA_FLOAT16 for n in nodes if n in products or n.output.dtype == FLOAT16}
+        graph.replace({node: [_with_float16_constants(node)] for node in nodes if node in bearing})
+        dots |= {n: FMLA_FLOAT16 for n in graph.nodes if n in products or n.output.dtype == FLOAT16}
     targets = {
         dot: target._replace(
             tier=multiplying_by(target.tier, dot), fast_math=dot is not BFMMLA and target.fast_math
         )
         for dot in target.tier.reduced
     }
-    return nodes, {node: targets[dot] for node, dot in dots.items()}
+    context.node_targets = {node: targets[dot] for node, dot in dots.items()}
 
 
-def _leading_to_integers(nodes: list[Node]) -> set[Node]:
+def _leading_to_integers(nodes: Sequence[Node]) -> set[Node]:
     exact: set[Node] = set()
     read: set[Tensor] = set()
     for node in reversed(nodes):
@@ -80,11 +82,9 @@ def _activations(node: Node) -> list[Tensor]:
     return [t for t in (*node.inputs, *node.outputs) if t.dtype == FLOAT32 and not t.is_known]
 
 
-def _store_in_float16(
-    nodes: list[Node], outputs: list[Tensor], filters: dict[Node, Filter], bearing: set[Node]
-) -> set[Node]:
+def _store_in_float16(graph: Graph, filters: dict[Node, Filter], bearing: set[Node]) -> set[Node]:
     """Returns the products that multiply in float16."""
-    regions = _Regions()
+    nodes, regions = graph.nodes, _Regions()
     for node in nodes:
         if keeps_range(node) and (linked := _activations(node)):
             regions.join(linked)
@@ -99,10 +99,9 @@ def _store_in_float16(
         if each.suits_float16 and not any(regions[t].is_wide for t in _activations(node)):
             products.add(node)
 
-    made = {tensor for node in nodes for tensor in node.outputs}.difference(outputs)
     for node in nodes:
         for tensor in _activations(node):
-            is_own = tensor in made and not tensor.state
+            is_own = tensor in graph.producers and not (graph.is_output(tensor) or tensor.state)
             regions[tensor].is_float16 &= is_own and (node in products or node in bearing)
     for tensor in (tensor for node in nodes for tensor in _activations(node)):
         if regions[tensor].is_float16:

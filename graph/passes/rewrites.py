@@ -16,7 +16,9 @@ from ...ops.core.sizes import is_one, varies
 from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import Activation
 from ...ops.registry.traits import Trait
-from ..ir.patterns import Pattern, Rewrite
+from ..ir.graph import Graph
+from ..ir.patterns import Pattern, Rewrite, rewrite
+from .context import Context
 from .dilation import DILATION
 from .stft import SPECTRA
 from .views import copying
@@ -138,3 +140,7 @@ REWRITES = (
     DILATION,
     *SPECTRA,
 )
+
+
+def apply_rewrites(graph: Graph, context: Context) -> None:
+    rewrite(graph, REWRITES)

@@ -1,40 +1,30 @@
-"""Cut a list of nodes where no rewrite may reach across.
+"""Cut a graph into segments that no rewrite may reach across.
 
-Rewrites put off reading a tensor, which is wrong or costs a copy if it is updated in place first.
+A rewrite can move the read of a tensor later. If an update overwrites the tensor in between, that
+gives a wrong result or costs a copy.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator
 
-from ...ops.builtins import traits_of
-from ...ops.core.node import Node
-from ...ops.core.tensor import Tensor
-from ...ops.registry.traits import Trait
+from ..analysis.in_place import updates_after_reads
+from ..ir.graph import Graph
 
 
-def segments(nodes: list[Node], outputs: list[Tensor]) -> Iterator[tuple[list[Node], list[Tensor]]]:
-    """Each with the tensors that must outlast it."""
-    if not (cuts := list(_updates_after_readers(nodes))):
-        yield nodes, outputs
-        return
-    last_read = {tensor: place for place, node in enumerate(nodes) for tensor in node.inputs}
-    last_read |= dict.fromkeys(outputs, len(nodes))
-    for start, stop in itertools.pairwise([0, *cuts, len(nodes)]):
-        part = nodes[start:stop]
-        yield part, [t for node in part for t in node.outputs if last_read.get(t, 0) >= stop]
-
-
-def _updates_after_readers(nodes: list[Node]) -> Iterator[int]:
-    roots: dict[Tensor, Tensor] = {}  # what each reshape comes from
-    reshapes: Counter[Tensor] = Counter()  # on the way from there
-    readers: Counter[Tensor] = Counter()  # so far, of a root in any of its shapes
-    for place, node in enumerate(nodes):
-        traits, inputs = traits_of(node), [roots.get(t, t) for t in node.inputs]
-        if Trait.RESHAPE in traits:
-            roots[node.output], reshapes[node.output] = inputs[0], reshapes[node.inputs[0]] + 1
-        elif Trait.UPDATE in traits and readers[inputs[0]] > reshapes[node.inputs[0]]:
-            yield place
-        readers.update(inputs)
+def segments(graph: Graph) -> list[Graph]:
+    """Return the segments in order. If there is only one, it is the graph itself."""
+    if not (cuts := list(updates_after_reads(graph))):
+        return [graph]
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    parts = []
+    for start, stop in itertools.pairwise([0, *cuts, len(graph.nodes)]):
+        nodes = graph.nodes[start:stop]
+        outputs = [
+            tensor
+            for node in nodes
+            for tensor in node.outputs
+            if graph.is_output(tensor) or any(places[n] >= stop for n in graph.consumers(tensor))
+        ]
+        parts.append(Graph(nodes, outputs))
+    return parts

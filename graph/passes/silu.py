@@ -7,30 +7,27 @@ from ...ops.compute.elementwise import int16_formulas
 from ...ops.compute.elementwise.step import Formula, map_elements
 from ...ops.core.elements import INT16
 from ...ops.core.node import Node
-from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
-from ..ir.patterns import count_readers, prune
+from ..ir.graph import Graph
+from .context import Context
 
 
-def fuse_silu(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
-    """As one node, x * logistic(x) reads x once, and so can be a pass of its producer."""
-    gates = {n.output: n for n in nodes if n.name == "LOGISTIC" and n.output.dtype == INT16}
-    if not gates:
-        return nodes
-    readers = count_readers(nodes, outputs)
-
-    def joined(node: Node) -> Node:
-        if node.name != "MUL" or node.output.dtype != INT16:
-            return node
-        for source, gated in node.inputs, node.inputs[::-1]:
-            if (gate := gates.get(gated)) and gate.inputs[0] is source and readers[gated] == 1:
-                first, then = int16_formulas.logistic(gate), operator_of(node).formula(node)
-                arguments, cycles = first.arguments | then.arguments, first.cycles + then.cycles
-                formula = Formula("quantized_swish", arguments, cycles)
-                return SILU.replacing([gate, node], [source], node.outputs, formula=formula)
-        return node
-
-    return prune(list(map(joined, nodes)), outputs)
+def fuse_silu(graph: Graph, context: Context) -> None:
+    """Make x * logistic(x) one node. That reads x once, so it can be a post-op of x's producer."""
+    replacements: dict[Node, list[Node]] = {}
+    for gate in graph.nodes:
+        if gate.name != "LOGISTIC" or gate.output.dtype != INT16:
+            continue
+        source, multiply = gate.inputs[0], graph.sole_consumer(gate.output)
+        if not (multiply and multiply.name == "MUL" and multiply.output.dtype == INT16):
+            continue
+        if source in multiply.inputs:
+            first, then = int16_formulas.logistic(gate), operator_of(multiply).formula(multiply)
+            arguments, cycles = first.arguments | then.arguments, first.cycles + then.cycles
+            formula = Formula("quantized_swish", arguments, cycles)
+            fused = SILU.replacing([gate, multiply], [source], multiply.outputs, formula=formula)
+            replacements |= {gate: [], multiply: [fused]}
+    graph.replace(replacements)
 
 
 # It stands for a LOGISTIC, and the MUL of its input by its result.

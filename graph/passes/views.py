@@ -8,7 +8,6 @@ and constant factors on the way.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,7 +29,8 @@ from ...ops.core.tensor import Tensor
 from ...ops.registry.operands import integers
 from ...ops.registry.operator import Internal
 from ...ops.registry.traits import Trait
-from ..ir.patterns import prune
+from ..ir.graph import Graph
+from .context import Context
 
 COPY = Internal(
     "COPY", lambda node, _: copy(node.options.layout.view, node.output), Trait.KEEPS_RANGE
@@ -38,14 +38,13 @@ COPY = Internal(
 PRODUCT = Internal("PRODUCT", lambda node, target: node.options.product.steps(target))
 
 
-def use_strides(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
-    if not any(isinstance(operator_of(node), Transpose | Tile | Multiplying) for node in nodes):
-        return nodes
-    nodes = prune(nodes, outputs)  # what rewrites replaced must not count as readers
-    rewriter = _Rewriter(nodes, outputs)
-    for node in nodes:
-        rewriter.add(node)
-    return prune(rewriter.nodes, outputs)
+def use_strides(graph: Graph, context: Context) -> None:
+    if not any(isinstance(operator_of(n), Transpose | Tile | Multiplying) for n in graph.nodes):
+        return
+    graph.prune()  # The nodes that rewrites have replaced must not count as consumers.
+    rewriter = _Rewriter(graph)
+    graph.replace({node: rewriter.rewrite(node) for node in graph.nodes})
+    graph.prune()
 
 
 def copying(nodes: Sequence[Node], source: Layout | Tensor, output: Tensor) -> Node:
@@ -120,37 +119,32 @@ def _scalar_factor(node: Node) -> tuple[Tensor, float] | None:
 class _Rewriter:
     """Every tensor keeps a node that computes it. Those that nothing reads are pruned later."""
 
-    def __init__(self, nodes: list[Node], outputs: list[Tensor]) -> None:
-        self.nodes: list[Node] = []
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.layouts: dict[Tensor, Layout] = {}
         self.operands: dict[Tensor, _Operand] = {}
         self.in_memory_order: dict[Tensor, Tensor] = {}
         self.absorbed: set[Node] = set()
-        self.readers: dict[Tensor, list[Node | None]] = defaultdict(list)
-        for tensor in outputs:
-            self.readers[tensor].append(None)
-        for node in nodes:
-            for tensor in node.inputs:
-                self.readers[tensor].append(node)
 
     def layout_of(self, tensor: Tensor) -> Layout:
         return self.layouts.get(tensor) or Layout.of(tensor)
 
-    def add(self, node: Node) -> None:
+    def rewrite(self, node: Node) -> list[Node]:
+        """Return the nodes that take this one's place. Nodes must come in their order."""
         operator = operator_of(node)
         if node in self.absorbed:
-            return
+            return []
         if node.output.size and (operand := self._as_operand(node)):
             self.operands[node.output] = operand
         if _only_moves(node):
-            node = self._move(node)
-        elif isinstance(operator, Multiplying) and node.output.size:
-            node = self._product(node, operator)
-        elif Trait.ELEMENTWISE in operator.traits and any(
+            return [self._move(node)]
+        if isinstance(operator, Multiplying) and node.output.size:
+            return [self._product(node, operator)]
+        if Trait.ELEMENTWISE in operator.traits and any(
             tensor in self.layouts for tensor in node.inputs
         ):
-            node = self._elementwise(node)
-        self.nodes.append(node)
+            return self._elementwise(node)
+        return [node]
 
     def operand_of(self, tensor: Tensor) -> _Operand:
         return self.operands.get(tensor) or _Operand(self.layout_of(tensor))
@@ -176,7 +170,7 @@ class _Rewriter:
         source, operator = node.inputs[0], operator_of(node)
         earlier = self.layouts.get(source)
         # Of a copy that is made anyway, a reshape is free.
-        is_free = Trait.RESHAPE in operator.traits and len(self.readers[source]) > 1
+        is_free = Trait.RESHAPE in operator.traits and self.graph.use_count(source) > 1
         if earlier and not is_free and (layout := _after(node, earlier)):
             return self._copy(node, layout, node.output)
         whole = operator.view(node) if isinstance(operator, Viewing) else None
@@ -210,7 +204,7 @@ class _Rewriter:
     def _moves_after(self, node: Node) -> list[Node]:
         """The reshapes and transposes that alone read a node's output, up to the last transpose."""
         moves, needed = [], 0
-        while len(readers := self.readers[node.output]) == 1 and (reader := readers[0]):
+        while reader := self.graph.sole_consumer(node.output):
             operator = operator_of(reader)
             if not (isinstance(operator, SameElements | Transpose) and _only_moves(reader)):
                 break
@@ -218,12 +212,12 @@ class _Rewriter:
             needed = len(moves) if isinstance(operator, Transpose) else needed
         return moves[:needed]
 
-    def _elementwise(self, node: Node) -> Node:
+    def _elementwise(self, node: Node) -> list[Node]:
         """If its operands were all transposed alike, it runs before that, and so may meet its
         producer, and a later transpose may cancel this one."""
         operands = [tensor for tensor in node.inputs if not tensor.is_constant or tensor.size != 1]
         if not all(t in self.layouts and provably(t.size == node.output.size) for t in operands):
-            return node
+            return [node]
         leader = self.layouts[operands[0]]
         counts, order = leader.view.shape, _memory_order(leader)
         for layout in map(self.layouts.__getitem__, operands):
@@ -232,26 +226,22 @@ class _Rewriter:
             )
             only_permutes = all(estimate(step) > 0 for _, step in layout.loops)
             if not (alike and only_permutes) or order == sorted(order):
-                return node
+                return [node]
         result = node.output.like((node.output.size,))
         stored = Layout.of(View.of(result, tuple(counts[at] for at in order)))
         back = stored.transposed(sorted(range(len(order)), key=order.__getitem__))
         if not (layout := back.reshaped(node.output.shape)):  # type: ignore[assignment]
-            return node
-        inputs = [
-            self._untransposed(node, tensor, order) if tensor in operands else _scalar(tensor)
-            for tensor in node.inputs
-        ]
-        self.nodes.append(replace(node, operands=[*inputs], outputs=[result]))
+            return [node]
+        nodes = []
+        for tensor in operands:
+            if tensor not in self.in_memory_order:
+                untransposed = Layout.of(self.layouts[tensor].view).transposed(order)
+                self.in_memory_order[tensor] = tensor.like((tensor.size,))
+                nodes.append(copying([node], untransposed, self.in_memory_order[tensor]))
+        inputs = [self.in_memory_order[t] if t in operands else _scalar(t) for t in node.inputs]
+        nodes.append(replace(node, operands=[*inputs], outputs=[result]))
         self.in_memory_order[node.output] = result
-        return self._copy(node, layout, node.output)
-
-    def _untransposed(self, node: Node, tensor: Tensor, order: list[int]) -> Tensor:
-        if tensor not in self.in_memory_order:
-            layout = Layout.of(self.layouts[tensor].view).transposed(order)
-            self.in_memory_order[tensor] = tensor.like((tensor.size,))
-            self.nodes.append(copying([node], layout, self.in_memory_order[tensor]))
-        return self.in_memory_order[tensor]
+        return [*nodes, self._copy(node, layout, node.output)]
 
 
 def _scalar(tensor: Tensor) -> Tensor:

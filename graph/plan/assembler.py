@@ -6,7 +6,7 @@ import contextlib
 import operator
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ...ops.core.elements import INT32
 from ...ops.core.sizes import Shape, Span, provably, round_up, varies
 from ...ops.core.tensor import SCRATCH, Persistent, Ref, SizeValues, Tensor
 from ...ops.target.tiers import Tier
-from ..memory.aliases import Aliases
+from ..ir.schedule import Aliases
 from ..schedule.loops import Loop
 from ..schedule.parallelize import Rectangle
 from .format import (
@@ -37,20 +37,6 @@ from .format import (
     Summary,
 )
 from .instructions import Code
-
-
-class Emittable(Protocol):
-    """A step, or a chain of them."""
-
-    @property
-    def rows(self) -> Size: ...
-    @property
-    def columns(self) -> Size: ...
-    @property
-    def scratch(self) -> Size: ...
-    @property
-    def row_multiple(self) -> int: ...
-    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None: ...
 
 
 class Assembler(Emitter):
@@ -154,37 +140,35 @@ class Assembler(Emitter):
             operands.append((type(value) is int and numbers.get(value)) or register(value))
         self._code.emit(Opcode.CALL, 2 + len(operands), *operands)
 
-    def add_stage(
-        self, unit: Emittable, steps: list[Step], tasks: list[Rectangle], is_shared: Size
-    ) -> None:
+    def add_stage(self, step: Step, tasks: list[Rectangle], is_shared: Size) -> None:
         """`tasks` suit the shapes at hand. Where `is_shared` is 0, one task does all instead."""
         code, plan = self._code, self.plan
         first, count = len(plan.tasks), 1 + (len(tasks) - 1) * is_shared
         if varies(count):
-            tasks = [(range(estimate(unit.rows)), range(estimate(unit.columns))), *tasks]
+            tasks = [(range(estimate(step.rows)), range(estimate(step.columns))), *tasks]
         task_registers = code.register(first + is_shared * varies(count)), code.register(count)
-        failing = [part for step in steps for part in (step, *step.epilogue.passes) if part.failure]
+        failing = [p for m in step.members for p in (m, *m.epilogue.passes) if p.failure]
         failure = " or ".join([f"node {part.nodes[0]} failed: {part.failure}" for part in failing])
         plan.stages.append(Stage(len(self._stage_code), *task_registers, failure, len(tasks) == 1))
 
         code.open_stage()
         down, across = zip(*tasks)
-        rows, has_rows, row_edges = self._task_span(down, unit.rows, unit.row_multiple, FIRST_EDGE)
+        rows, has_rows, row_edges = self._task_span(down, step.rows, step.row_multiple, FIRST_EDGE)
         columns, has_columns, column_edges = self._task_span(
-            across, unit.columns, 1, FIRST_EDGE + 2
+            across, step.columns, 1, FIRST_EDGE + 2
         )
         plan.tasks += map(operator.add, row_edges, column_edges)
         for _ in self.when(has_rows, has_columns):
-            unit.emit(self, rows, columns)
+            step.emit(self, rows, columns)
         self._stage_code += code.close_stage()
-        self._scratch = larger(self._scratch, unit.scratch)
+        self._scratch = larger(self._scratch, step.scratch)
 
     @contextlib.contextmanager
     def looping(self, loop: Loop) -> Iterator[None]:
         """The stages that are added meanwhile are one turn. A window's place is a register."""
         code, stages, iterations = self._code, self.plan.stages, loop.iterations
         zero, one, branching = code.register(0), code.register(1), code.shared()
-        bases = [code.shared() for _ in loop.windows]
+        bases = [code.shared() for _ in loop.views]
 
         def branch_if(passes: bool) -> None:
             """Sets `branching` to -1 if the test comes out so, and else to 0."""
@@ -194,10 +178,10 @@ class Assembler(Emitter):
             code.emit(Opcode.MULTIPLY_ADD, branching, zero, zero, code.register(negative))
 
         with self._control_stage():
-            for window, register in zip(loop.windows, bases):
-                base, offset = self._place(window.outer)
+            for view, register in zip(loop.views, bases):
+                base, offset = self._place(view.outer)
                 code.emit(Opcode.MULTIPLY_ADD, register, base, one, code.register(offset))
-                self._places[window.inner] = register, 0
+                self._places[view.inner] = register, 0
             if loop.test:
                 branch_if(False)
             elif iterations is not None:
@@ -206,9 +190,9 @@ class Assembler(Emitter):
         yield
         if iterations is None or not loop.test:
             with self._control_stage(Branch(branching, first)):
-                for window, register in zip(loop.windows, bases):
-                    if not provably(window.stride == 0):
-                        stride = code.register(window.stride)
+                for view, register in zip(loop.views, bases):
+                    if not provably(view.stride == 0):
+                        stride = code.register(view.stride)
                         code.emit(Opcode.MULTIPLY_ADD, register, register, one, stride)
                 if loop.test:
                     branch_if(True)

@@ -8,7 +8,6 @@ between work on it in place.
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 from ...ops.compute.emitter import Emitter
 from ...ops.compute.gemm.step import Gemm
@@ -19,7 +18,7 @@ from ...ops.core.buffers import ALIGNMENT, SLACK
 from ...ops.core.sizes import Span, greatest, provably, round_up
 from ...ops.core.tensor import Tensor
 from ...ops.target.tiers import Target
-from ..memory.aliases import Aliases
+from ..ir.schedule import Schedule
 
 _FEWEST_ROWS = 40  # that share a fetch of the keys and the values
 
@@ -56,23 +55,17 @@ class Attention(Step):
                     last.emit(emitter, band, Span(0, last.columns))
 
 
-def join_attention(
-    steps: list[Step], aliases: Aliases, external: set[Tensor], target: Target
-) -> list[Step]:
+def join_attention(schedule: Schedule) -> None:
+    steps, target = schedule.steps, schedule.target
     if not any(isinstance(step, Rows) for step in steps):
-        return steps
-    touches = Counter(
-        owner
-        for step in steps
-        for owner in {aliases.resolve(tensor)[0] for tensor in (*step.reads(), *step.outputs)}
-    )
-    touches.update(external)
+        return
+    touches = schedule.count_touches(once_per_step=True)
     joined: dict[Step, None] = {}
     lines: dict[Tensor, tuple[Gemm, list[Step]]] = {}  # by the scores that they end in
     for step in steps:
         scores = next((tensor for tensor in step.inputs if tensor in lines), None)
         line = None
-        if scores and touches[scores] == 2 and aliases.resolve(scores)[0] is scores:
+        if scores and touches[scores] == 2 and schedule.aliases.owner(scores) is scores:
             first, between = lines[scores]
             if isinstance(step, Gemm) and _ends(first, between, step, target):
                 for member in (first, *between):
@@ -85,7 +78,7 @@ def join_attention(
         if line and not (step.is_stateful or step.epilogue.observers):
             lines[step.output] = line
         joined[step] = None
-    return list(joined)
+    schedule.steps = list(joined)
 
 
 def _reads_late(step: Step, scores: Tensor) -> bool:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections import Counter
 
 from ...ops.compute.copy.call import MoveCall
 from ...ops.compute.emitter import Emitter
@@ -18,7 +17,7 @@ from ...ops.core.buffers import ALIGNMENT, SLACK
 from ...ops.core.sizes import Span, ceil_div, greatest, provably, round_up
 from ...ops.core.tensor import SCRATCH, Tensor
 from ...ops.target.tiers import Target
-from ..memory.aliases import Aliases
+from ..ir.schedule import Schedule
 from .parallelize import HANDOVER_CYCLES, Rectangle, best_grid, split, taper
 
 # What it costs to write a byte out beyond the level 2 cache, and to read it back.
@@ -26,12 +25,14 @@ _SPILL_CYCLES_PER_BYTE = 0.2
 _CALL_CYCLES = 150
 
 
-class DepthFirstGroup:
+class DepthFirstGroup(Step):
     """Its rows are the last step's image rows. It has one column."""
 
-    columns = row_multiple = 1
+    kind = "depth-first"
 
     def __init__(self, steps: list[Step], target: Target) -> None:
+        inner = {step.output for step in steps}
+        super().__init__([t for s in steps for t in s.reads() if t not in inner], steps[-1].output)
         self.steps, self.threads = steps, target.threads
         self.windows: list[RowWindow] = [step.window for step in steps if step.window]
         self.images, self.height = self.windows[-1].images, self.windows[-1].output_height
@@ -50,6 +51,10 @@ class DepthFirstGroup:
         for height, size in zip(self._heights(self.band_rows, cut=False), self.row_bytes[:-1]):
             self.starts.append(self.starts[-1] + round_up(height * size + SLACK, ALIGNMENT))
         self.scratch = self.starts[-1]
+
+    @property
+    def members(self) -> list[Step]:
+        return self.steps
 
     def _heights(self, rows: int, cut: bool = True) -> list[int]:
         """The most rows of each step's output that some rows of the last one's need. They are
@@ -128,16 +133,12 @@ class DepthFirstGroup:
                     step.emit(emitter, own, Span(0, step.columns))
 
 
-def tile_depth_first(
-    steps: list[Step], aliases: Aliases, external: set[Tensor], target: Target
-) -> list[Step | DepthFirstGroup]:
-    """The steps, with those that pay for it joined into chains."""
+def tile_depth_first(schedule: Schedule) -> None:
+    """Group the steps for which the cost model predicts a gain."""
+    steps, target = schedule.steps, schedule.target
     if not any(step.window and _may_gain(step, target) for step in steps):
-        return [*steps]
-    touches = Counter(
-        aliases.resolve(tensor)[0] for step in steps for tensor in (*step.reads(), *step.outputs)
-    )
-    touches.update(external)
+        return
+    touches = schedule.count_touches()
 
     def feeds(producer: Step, consumer: Step) -> bool:
         made, read = producer.window, consumer.window
@@ -156,7 +157,7 @@ def tile_depth_first(
         lines[step] = lines.pop(producer) if producer and feeds(producer, step) else []
         lines[step].append(step)
         writers.update(dict.fromkeys(step.outputs, step))
-    return [unit for line in lines.values() for unit in _cut_into_chains(line, target)]
+    schedule.steps = [unit for line in lines.values() for unit in _cut_into_chains(line, target)]
 
 
 def _may_gain(step: Step, target: Target) -> bool:
@@ -165,8 +166,8 @@ def _may_gain(step: Step, target: Target) -> bool:
     return spills or (target.threads > 1 and step.cycles > HANDOVER_CYCLES / 2)
 
 
-def _cut_into_chains(steps: list[Step], target: Target) -> list[Step | DepthFirstGroup]:
-    units: list[Step | DepthFirstGroup] = []
+def _cut_into_chains(steps: list[Step], target: Target) -> list[Step]:
+    units: list[Step] = []
     done = 0
     for middle, step in enumerate(steps):
         if middle < done or not step.window or step.window.extent == 1:

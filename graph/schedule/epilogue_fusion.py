@@ -11,17 +11,18 @@ from ...ops.core.sizes import provably, relying_on
 from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import narrow_range
 from ...ops.numerics.scaling import UNSCALED
+from ..ir.schedule import Schedule
 
 _MOST_PASSES = 16  # keeps the work of fusing linear
 
 
-def fuse(steps: list[Step], external: set[Tensor]) -> list[Step]:
+def fuse_epilogues(schedule: Schedule) -> None:
     """A value is fused away only if one step reads it and it is not external."""
-    readers = Counter([tensor for step in steps for tensor in set(step.reads())])
-    readers.update(external)
+    readers = Counter([tensor for step in schedule.steps for tensor in set(step.reads())])
+    readers.update(schedule.external)
     writers: dict[Tensor, list[Step]] = defaultdict(list)
     position: dict[Step, int] = {}
-    for place, step in enumerate(steps):
+    for place, step in enumerate(schedule.steps):
         fused = [step]
         if isinstance(step, Observer) and _observe(writers[step.inputs[0]], step):
             position.update(dict.fromkeys(writers[step.output], -1))  # it is cleared beforehand
@@ -40,7 +41,7 @@ def fuse(steps: list[Step], external: set[Tensor]) -> list[Step]:
         position.update(dict.fromkeys(fused, place))
         for output in step.outputs:
             writers[output] += fused
-    return sorted(position, key=position.__getitem__)
+    schedule.steps = sorted(position, key=position.__getitem__)
 
 
 def _are_open(producers: list[Step]) -> bool:

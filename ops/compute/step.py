@@ -123,6 +123,11 @@ class Step:
         return self.outputs[0]
 
     @property
+    def members(self) -> list[Step]:
+        """The steps that depth-first tiling has grouped into this one, or else just this one."""
+        return [self]
+
+    @property
     def fused_kind(self) -> str:
         parts = self, *self.epilogue.passes, *self.epilogue.observers
         return " + ".join([part.kind for part in parts])

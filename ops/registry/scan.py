@@ -45,6 +45,11 @@ class Scan(NamedTuple):
     test: Test | None = None  # goes with one turn, or with None
 
     @property
+    def arguments(self) -> list[Tensor]:
+        """The tensors of the body that each iteration is handed."""
+        return [each.before for each in self.carried] + [each.row for each in self.read]
+
+    @property
     def results(self) -> list[Tensor]:
         """What each turn must compute."""
         return [each.after for each in self.carried] + [each.row for each in self.written]
@@ -56,7 +61,7 @@ class Scan(NamedTuple):
     @property
     def inputs(self) -> list[Tensor]:
         own = {tensor for node in self.body for tensor in node.outputs} | {*self.outputs}
-        own |= {each.before for each in self.carried} | {each.row for each in self.read}
+        own.update(self.arguments)
         used = [each.first for each in self.carried] + [each.whole for each in self.read]
         used += [tensor for node in self.body for tensor in node.inputs] + self.results
         used += [self.test.flag] if self.test else []

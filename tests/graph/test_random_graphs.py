@@ -1,6 +1,8 @@
 """However nodes are wired, rewrites, fusion, aliases and the arena change no result."""
 
 import collections
+import dataclasses
+import os
 from unittest import mock
 
 import pytest
@@ -9,7 +11,9 @@ from processes import own_process
 from random_graphs import random_graph
 
 from tflite_accel.graph import pipeline
-from tflite_accel.graph.memory import aliases
+from tflite_accel.graph.ir.inspection import VERIFY_VARIABLE
+from tflite_accel.graph.memory import arena
+from tflite_accel.graph.memory.arena import place
 from tflite_accel.graph.schedule import epilogue_fusion
 
 TYPES = ["float32", "uint8", "int8"]
@@ -30,8 +34,15 @@ def test_a_random_graph_agrees_with_the_reference(dtype, case):
     check(model, inputs=inputs, declined=declined)
 
 
-def fuse_despite_outputs(steps, outputs):
-    return epilogue_fusion.fuse(steps, [])
+def fuse_despite_outputs(schedule):
+    epilogue_fusion.fuse_epilogues(careless := dataclasses.replace(schedule, external=set()))
+    schedule.steps = careless.steps
+
+
+CARELESS_PASSES = [
+    entry._replace(run=fuse_despite_outputs) if entry.name == "epilogue-fusion" else entry
+    for entry in pipeline.PASSES
+]
 
 
 def count_readers_once(tensors):
@@ -48,20 +59,20 @@ def place_and_free_early(uses):
     for tensor, (first, *later) in stages.items():
         for stage in {first, max([first, *(stage - 1 for stage in later)])}:
             early[stage].append(tensor)
-    return aliases.place(early)
+    return place(early)
 
 
 BUGS = {
-    "an_output_is_fused_away": (pipeline, "fuse", fuse_despite_outputs),
+    "an_output_is_fused_away": (pipeline, "PASSES", CARELESS_PASSES),
     "a_shared_value_is_fused_away": (epilogue_fusion, "Counter", count_readers_once),
-    "a_lifetime_ends_early": (pipeline, "place", place_and_free_early),
+    "a_lifetime_ends_early": (arena, "place", place_and_free_early),
 }
 
 
 def is_caught(bug, dtype, case):
-    """Only a wrong result counts, and only if the graph is right without the bug."""
+    """Only a wrong result counts, with no verifier, and only if it is right without the bug."""
     model, inputs, declined = random_graph(dtype, case)
-    with mock.patch.object(*BUGS[bug]):
+    with mock.patch.object(*BUGS[bug]), mock.patch.dict(os.environ, {VERIFY_VARIABLE: "0"}):
         interpreter = accelerated(model)
         got = run(interpreter, inputs)
     try:

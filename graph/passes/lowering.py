@@ -1,0 +1,61 @@
+"""Lower nodes to steps, by asking each node's operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ...ops.builtins import operator_of
+from ...ops.compute.copy.move import Move
+from ...ops.compute.copy.update import WriteBack
+from ...ops.compute.step import Step
+from ...ops.core.node import Node
+from ...ops.core.tensor import Tensor
+from ...ops.registry.scan import SCAN
+from ...ops.target.tiers import Target
+from ..ir.graph import Graph
+from ..schedule.loops import lower_scan
+from .context import Blaming, Context, VariableUpdate
+
+
+def lower_graph(
+    graph: Graph, context: Context, lower_body: Callable[[Graph], list[Step]]
+) -> list[Step]:
+    """Return the steps of all nodes. `lower_body` takes a loop's body through the same passes."""
+    steps = []
+    for node in graph.nodes:
+        if node.name == SCAN.name:
+            for scan in node.options.scans:
+                steps += _attributed(lower_scan(scan, lower_body), node)
+        else:
+            steps += lower(node, context.node_targets.get(node, context.target))
+    return steps
+
+
+def lower(node: Node, target: Target) -> list[Step]:
+    """Return the steps that compute one node's outputs."""
+    if not any(tensor.size for tensor in node.outputs):
+        return []
+    with Blaming(node):
+        return _attributed(operator_of(node).lower(node, target), node)
+
+
+def store_results(
+    outputs: Sequence[Tensor], updates: Sequence[VariableUpdate]
+) -> tuple[list[Step], list[Tensor]]:
+    """Return the steps that end a partition, and the tensors that are the runtime's outputs.
+
+    The steps copy each folded output into the runtime's memory, and store each variable's value.
+    """
+    results = [replace(t, content=None) if t.is_known else t for t in outputs]
+    steps: list[Step] = [Move(t, result) for t, result in zip(outputs, results) if t.is_known]
+    for variable, value, node in updates:
+        steps += _attributed([WriteBack(value, variable)], node)
+    return steps, results
+
+
+def _attributed(steps: list[Step], node: Node) -> list[Step]:
+    """Record in each step which of the model's nodes it stands for, for reports and errors."""
+    for step in steps:
+        step.nodes = [*node.absorbed, node.index]
+    return steps

@@ -1,0 +1,32 @@
+"""Assemble a finished schedule: place its tensors, and make each step a stage of the plan."""
+
+from __future__ import annotations
+
+from ...ops.compute.step import Step
+from ..ir.schedule import Schedule
+from ..memory.arena import lay_out_arena
+from ..schedule.depth_first import DepthFirstGroup
+from ..schedule.loops import Loop
+from ..schedule.parallelize import rectangles, worth_sharing
+from .assembler import Assembler
+from .format import Plan
+
+
+def assemble(assembler: Assembler, schedule: Schedule) -> Plan:
+    for tensor in schedule.outputs:
+        assembler.add_output(tensor)
+    assembler.set_arena(*lay_out_arena(schedule))
+    for step in schedule.steps:
+        _add_stages(assembler, step, schedule.target.threads)
+        assembler.summarize(step.members)
+    return assembler.finish()
+
+
+def _add_stages(assembler: Assembler, step: Step, threads: int) -> None:
+    if isinstance(step, Loop):
+        with assembler.looping(step):
+            for inner in step.steps:
+                _add_stages(assembler, inner, threads)
+        return
+    tasks = step.rectangles() if isinstance(step, DepthFirstGroup) else rectangles(step, threads)
+    assembler.add_stage(step, tasks, worth_sharing(step.members) if len(tasks) > 1 else 0)
