@@ -1,5 +1,6 @@
 # make demo      run a model with and without the delegate (MODEL=file.tflite names your own)
-# make test      the tests, on LiteRT and, up to Python 3.11, on tflite-runtime 2.14
+# make test      the quick tests: a case or so of each, on LiteRT and this machine's best tier
+# make test-all  those and all other tests on LiteRT; then, up to Python 3.11, on tflite-runtime 2.14;
 #                and a few on the oldest Python, Numba and runtime, given a python3.10
 # make test-arm  the kernel tests under QEMU on the three Arm tiers (Debian 12; -j runs them together)
 # make lint      ruff and mypy
@@ -7,9 +8,9 @@
 # make bench-arm modelled Arm cycles beside the peers (ARM_CPU, MODEL; ARGS=--layers for each step)
 # make docs      regenerate docs/operators.md
 #
-# TFLITE_ACCEL_TEST_MODELS names a folder of real models for `test` and `bench`.
+# TFLITE_ACCEL_TEST_MODELS names a folder of real models for the tests and `bench`.
 # TFLITE_ACCEL_TEST_ALL=1 runs every case on every tier; otherwise the tiers share them out.
-# ARGS goes to pytest, or to the cycle model.
+# ARGS goes to pytest, or to the cycle model. `.venv/bin/pytest FILE` runs a whole file.
 
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
@@ -28,10 +29,16 @@ CPU_i8mm := max
 ARM_TESTS := test-neon test-dotprod test-i8mm
 # Files that are marked `native` as a whole are not even imported under emulation, to save time.
 NATIVE_FILES = $(shell grep -rlE '^pytestmark = .*mark\.native' --include='test_*.py' tests)
-# These test nothing of a runtime's own, and start many processes.
-LITERT_ONLY := assembly cache confinement guard_pages helpers matrix_gemm objects
+# These test nothing of a runtime's own, and start many processes. They are prerequisites of
+# the target that ignores them, so that a stale name is an error.
+LITERT_ONLY := $(addprefix tests/,accel/cache/test_cache.py accel/delegate/test_confinement.py \
+	accel/jit/test_helpers.py ops/codegen/test_assembly.py ops/codegen/test_objects.py \
+	ops/compute/gemm/test_amx.py ops/compute/test_guard_pages.py)
+# An order-only prerequisite: under `make -j test-all`, a run waits for the one that fills its cache.
+after = $(if $(filter test-all,$(MAKECMDGOALS)),$1)
 
-.PHONY: demo test test-litert test-tflite-runtime test-oldest test-arm $(ARM_TESTS) lint bench bench-arm docs tree clean
+.PHONY: demo test test-all test-rest test-tflite-runtime test-oldest test-arm $(ARM_TESTS) \
+	lint bench bench-arm docs tree clean
 
 demo: $(LITERT)/installed
 	@$(LITERT)/bin/python bench/demo.py $(if $(MODEL),"$(MODEL)")
@@ -55,16 +62,18 @@ $(TFLITE)/application/installed: $(TFLITE)/installed
 		--target $(@D) openwakeword==0.5.1 "numpy<2"
 	@touch $@
 
-test: test-litert test-tflite-runtime test-oldest
+test: $(LITERT)/installed
+	$(LITERT)/bin/python -m pytest -q -n auto --part=quick $(ARGS)
 
-test-litert: $(LITERT)/installed
-	$(LITERT)/bin/python -m pytest -q -n auto $(ARGS)
+test-all: test test-rest test-tflite-runtime test-oldest
+
+test-rest: $(LITERT)/installed | $(call after,test)
+	$(LITERT)/bin/python -m pytest -q -n auto --part=rest $(ARGS)
 
 ifeq ($(HAS_TFLITE),yes)
-# After LiteRT's run, which fills the kernel cache.
-test-tflite-runtime: $(TFLITE)/application/installed | $(if $(filter test,$(MAKECMDGOALS)),test-litert)
+test-tflite-runtime: $(TFLITE)/application/installed $(LITERT_ONLY) | $(call after,test-rest)
 	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(TFLITE)/bin/python -m pytest -q -n auto \
-		$(LITERT_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)
+		$(LITERT_ONLY:%=--ignore=%) $(ARGS)
 else
 test-tflite-runtime:
 	@echo "Not tested on tflite-runtime, which has no wheel for Python 3.12 or later," \

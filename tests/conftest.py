@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+import quick
 import sampling
 import shared_cache
 from oracle import TIERS
@@ -52,8 +53,15 @@ def rng(request):
     return np.random.default_rng([zlib.crc32(request.node.name.encode()), seed])
 
 
+def pytest_addoption(parser):
+    parser.addoption("--part", choices=["quick", "rest"], help="what `make test` runs, or the rest")
+
+
 def pytest_collection_modifyitems(config, items):
     config.stash[sampling.CASES] = cases = sampling.cases_of(items)
     kept = sampling.select(cases)
+    if part := config.getoption("part"):
+        chosen = quick.select({item: cases[item] for item in kept})
+        kept = [item for item in kept if (item in chosen) == (part == "quick")]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept

@@ -9,6 +9,8 @@ import sys
 import warnings
 from pathlib import Path
 
+import pytest
+
 # Through the environment, so that it also holds for the processes that a child starts.
 _PYTHONPATH = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
 TIMEOUT = 600  # only to end a hang; emulation is slow
@@ -46,6 +48,7 @@ def call(function, *arguments, **variables):
 def own_process(test):
     """Decorates a test whose parameters, if any, are plain values."""
 
+    @pytest.mark.slow
     @functools.wraps(test)
     def wrapper(**parameters):
         call(test, *(parameters[name] for name in inspect.signature(test).parameters))
