@@ -48,45 +48,49 @@ def shared_library(
 ) -> bytes:
     """Unless the system `fills_slots` as it loads the library, whoever loads it must."""
     machine, slot_relocation = _MACHINES[architecture]
-    code, places = bytearray(image.code), slots(image)
+    code, slot_addresses = bytearray(image.code), slots(image)
     for name, offset in image.stubs.items():
-        jump = stub(architecture, address(offset), places[name])
+        jump = stub(architecture, address(offset), slot_addresses[name])
         code[offset : offset + len(jump)] = jump
 
     imports = list(image.stubs) if fills_slots else []
     strings = "\0".join(["", *_SECTION_NAMES, *imports, *exports, ""]).encode()
 
-    def named(name: str) -> int:
+    def name_offset(name: str) -> int:
         return strings.index(f"\0{name}\0".encode()) + 1
 
     symbols = [bytes(_SYMBOL.size)]
-    symbols += (_SYMBOL.pack(named(name), _GLOBAL_FUNCTION, 0, 0, 0) for name in imports)
+    symbols += (_SYMBOL.pack(name_offset(name), _GLOBAL_FUNCTION, 0, 0, 0) for name in imports)
     for name, span in exports.items():
         symbols.append(
-            _SYMBOL.pack(named(name), _GLOBAL_FUNCTION, _TEXT, address(span.start), len(span))
+            _SYMBOL.pack(name_offset(name), _GLOBAL_FUNCTION, _TEXT, address(span.start), len(span))
         )
     relocations = [
-        _RELOCATION.pack(places[name], slot_relocation, symbol)
+        _RELOCATION.pack(slot_addresses[name], slot_relocation, symbol)
         for symbol, name in enumerate(imports, 1)
     ]
     # One bucket, whose chain runs from the last symbol down to the first.
     chains = (1, len(symbols), len(symbols) - 1, 0, *range(len(symbols) - 1))
 
-    head = bytearray(_FIRST_SLOT + 8 * len(places))
+    head = bytearray(_FIRST_SLOT + 8 * len(slot_addresses))
 
     def add(content: bytes) -> tuple[int, int]:
         head.extend(bytes(-len(head) % 8) + content)
         return len(head) - len(content), len(content)
 
-    names, table, fixes = add(strings), add(b"".join(symbols)), add(b"".join(relocations))
+    names, table, relocation_table = (
+        add(strings),
+        add(b"".join(symbols)),
+        add(b"".join(relocations)),
+    )
     tags = {
         _DT_HASH: add(struct.pack(f"<{len(chains)}I", *chains))[0],
         _DT_STRTAB: names[0],
         _DT_STRSZ: names[1],
         _DT_SYMTAB: table[0],
         _DT_SYMENT: _SYMBOL.size,
-        _DT_RELA: fixes[0],
-        _DT_RELASZ: fixes[1],
+        _DT_RELA: relocation_table[0],
+        _DT_RELASZ: relocation_table[1],
         _DT_RELAENT: _RELOCATION.size,
         0: 0,
     }
@@ -97,7 +101,9 @@ def shared_library(
         (_DYNSYM, _LOADED, table[0], *table, _STRINGS, 1, 8, _SYMBOL.size),
         (_DYNAMIC, _LOADED | _WRITTEN, dynamic[0], *dynamic, _STRINGS, 0, 8, _TAG.size),
     ]
-    described = (_SECTION.pack(named(n), *each) for n, each in zip(_SECTION_NAMES, sections))
+    described = (
+        _SECTION.pack(name_offset(n), *fields) for n, fields in zip(_SECTION_NAMES, sections)
+    )
     first_section, _ = add(bytes(_SECTION.size) + b"".join(described))
     if len(head) > _CODE:
         raise RuntimeError("a library's names do not fit before its code")

@@ -148,7 +148,7 @@ class Symbolic:
 
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, Symbolic):
-            return Symbolic(self.form, self.constant + _whole(other))
+            return Symbolic(self.form, self.constant + _as_int(other))
         key, results = ("+", self.form, other.form), self.form.algebra.results
         if key not in results:
             first, second = self.form, other.form
@@ -160,7 +160,7 @@ class Symbolic:
         return results[key] + (self.constant + other.constant)
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, Symbolic) and (other := _whole(other)) in (0, 1):
+        if not isinstance(other, Symbolic) and (other := _as_int(other)) in (0, 1):
             return self if other else 0
         key, results = ("*", self.form, self.constant, identity(other)), self.form.algebra.results
         if key not in results:
@@ -330,7 +330,7 @@ def _distance(first: Size, second: Size) -> Size:
     return larger(first - second, second - first)
 
 
-def _whole(number: Any) -> int:
+def _as_int(number: Any) -> int:
     """NumPy's integers would wrap, and a float means that `estimate` is missing."""
     return number.__index__()  # type: ignore[no-any-return]
 
@@ -366,21 +366,23 @@ def _quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
         if isinstance(divisor, Symbolic):
             algebra.results[key] = _over_polynomial(algebra, dividend, divisor)
         else:
-            algebra.results[key] = _over_number(algebra, dividend, _whole(divisor))
+            algebra.results[key] = _over_number(algebra, dividend, _as_int(divisor))
     return algebra.results[key]
 
 
 def _over_number(algebra: Algebra, dividend: Size, divisor: int) -> Size:
     """Whole multiples come out and common factors cancel, so that equal sizes look equal."""
     terms = _terms(dividend)
-    whole = {m: factor // divisor for m, factor in terms.items() if not (m and factor % divisor)}
-    rest = {m: factor for m, factor in terms.items() if m not in whole}
+    multiples = {
+        m: factor // divisor for m, factor in terms.items() if not (m and factor % divisor)
+    }
+    rest = {m: factor for m, factor in terms.items() if m not in multiples}
     common = math.gcd(divisor, *rest.values())
     rest = {m: factor // common for m, factor in (rest | {(): terms[()] % divisor}).items()}
-    fraction, below = algebra.polynomial(rest), divisor // common
-    low, high = lowest(fraction) // below, highest(fraction) // below
-    total = algebra.polynomial(whole) + algebra.apply(
-        Operation.DIVIDE, (fraction, below), low, high
+    fraction, reduced = algebra.polynomial(rest), divisor // common
+    low, high = lowest(fraction) // reduced, highest(fraction) // reduced
+    total = algebra.polynomial(multiples) + algebra.apply(
+        Operation.DIVIDE, (fraction, reduced), low, high
     )
     low, high = lowest(dividend) // divisor, highest(dividend) // divisor
     return algebra.polynomial(_terms(total), low, high)

@@ -8,7 +8,7 @@ from .sizes import Shape, is_one
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    rank, whole = max(map(len, shapes)), []
+    rank, result = max(map(len, shapes)), []
     for sizes in zip(*(_with_rank(shape, rank) for shape in shapes)):
         widest: Size = 1
         for size in sizes:
@@ -17,13 +17,13 @@ def broadcast_shape(*shapes: Shape) -> Shape:
                     text = " and ".join(map(str, shapes))
                     raise Unsupported(f"the shapes {text} do not broadcast")
                 widest = size
-        whole.append(widest)
-    return tuple(whole)
+        result.append(widest)
+    return tuple(result)
 
 
-def lined_up(shape: Shape, whole: Shape) -> Shape:
+def lined_up(shape: Shape, result: Shape) -> Shape:
     """A shape that broadcasts to `whole`, with each dimension that of `whole` or a plain 1."""
-    pairs = zip(_with_rank(shape, len(whole)), whole)
+    pairs = zip(_with_rank(shape, len(result)), result)
     return tuple(1 if is_one(size) or size != full else full for size, full in pairs)
 
 

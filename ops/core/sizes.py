@@ -67,14 +67,14 @@ def memoized(function: Callable[P, T]) -> Callable[P, T]:
     """Keeps its latest results for fixed sizes, since models repeat their layers' geometry."""
     cached: Any = functools.lru_cache(maxsize=256)(function)
 
-    def recall(*arguments: P.args, **named: P.kwargs) -> T:
+    def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
         try:
             return cached(*arguments, **named)  # type: ignore[no-any-return]
         except VariableKeyError:
             pass
         return function(*arguments, **named)
 
-    return recall
+    return wrapper
 
 
 def known_factor(size: Size) -> int:
@@ -121,11 +121,11 @@ class Span(NamedTuple):
     def shifted(self, offset: Size) -> Span:
         return Span(self.start + offset, self.length, self.step)
 
-    def in_elements(self, units: Size, unit: Size, whole: Size) -> Span:
+    def in_elements(self, units: Size, unit: Size, total: Size) -> Span:
         """This span counts some of the `units` that `whole` is cut into. Each is `unit` long, but
         the last takes what remains."""
         if provably(self.length == units):
-            return Span(0, whole)
-        length = self.length * unit + (whole - units * unit) * larger(self.stop - units + 1, 0)
-        least = min(lowest(self.length) * lowest(unit), lowest(whole))
-        return Span(self.start * unit, bounded(length, max(least, 1), highest(whole)))
+            return Span(0, total)
+        length = self.length * unit + (total - units * unit) * larger(self.stop - units + 1, 0)
+        least = min(lowest(self.length) * lowest(unit), lowest(total))
+        return Span(self.start * unit, bounded(length, max(least, 1), highest(total)))

@@ -73,13 +73,13 @@ class Sparse(NamedTuple):
         return [loops[axis] for axis in order]
 
     def dense(self) -> NDArray[Any]:
-        places = np.zeros(1, np.int64)
+        offsets = np.zeros(1, np.int64)
         for (size, segments, indices), (_, step) in zip(self.levels, self._loops()):
             if segments is None or indices is None:
-                places = (places[:, None] + np.arange(size) * step).ravel()
+                offsets = (offsets[:, None] + np.arange(size) * step).ravel()
             else:
-                places = places.repeat(np.diff(segments))
-                places += indices[: places.size].astype(np.int64) * step
-        whole = np.zeros(math.prod(self.shape), self.values.dtype)
-        whole[places] = self.values[: places.size]
-        return whole.reshape(self.shape)
+                offsets = offsets.repeat(np.diff(segments))
+                offsets += indices[: offsets.size].astype(np.int64) * step
+        expanded = np.zeros(math.prod(self.shape), self.values.dtype)
+        expanded[offsets] = self.values[: offsets.size]
+        return expanded.reshape(self.shape)

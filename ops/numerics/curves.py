@@ -16,8 +16,8 @@ _LOWEST, _HIGHEST = limits(INT16)
 
 def segments(knots: Array) -> Tensor:
     """Each segment's start and rise: first as pairs, and then all of the one and of the other."""
-    planes = np.stack([knots[:-1], np.diff(knots)]).astype(INT16)
-    return constant(np.concatenate([planes.T.ravel(), planes.ravel()]))
+    columns = np.stack([knots[:-1], np.diff(knots)]).astype(INT16)
+    return constant(np.concatenate([columns.T.ravel(), columns.ravel()]))
 
 
 def _sigmoid_knots() -> Array:
@@ -74,11 +74,9 @@ def real_ends(scale: float | np.floating, zero_point: int, dtype: type[np.floati
 @functools.cache
 def softmax() -> tuple[Tensor, Tensor]:
     """In Q15: the exponential from -10 to 0, and the reciprocal from 1 to 2."""
-    level = 1 / (_HIGHEST - _LOWEST)
-    image = real_ends(2 * level, 0, np.float64)
+    unit = 1 / (_HIGHEST - _LOWEST)
+    image = real_ends(2 * unit, 0, np.float64)
     return (
-        segments(sampled_knots(np.exp, real_ends(10 * level, _HIGHEST, np.float64), image)),
-        segments(
-            sampled_knots(lambda x: 1 / (1 + x), real_ends(level, _LOWEST, np.float64), image)
-        ),
+        segments(sampled_knots(np.exp, real_ends(10 * unit, _HIGHEST, np.float64), image)),
+        segments(sampled_knots(lambda x: 1 / (1 + x), real_ends(unit, _LOWEST, np.float64), image)),
     )

@@ -42,9 +42,9 @@ class Factor(NamedTuple):
         return shorter if self.right else self.arguments()
 
 
-def factor(*above: SupportsFloat, over: SupportsFloat = 1) -> Factor:
+def factor(*factors: SupportsFloat, over: SupportsFloat = 1) -> Factor:
     """A product over a divisor. LiteRT works it out in float64, where older runtimes do not."""
-    real = math.prod(map(float, above)) / float(over)
+    real = math.prod(map(float, factors)) / float(over)
     require(abs(real) < 2.0**30, "the ratio of its scales is too large")
     multiplier, exponent = map(int, quantize_multiplier(real))
     return Factor(multiplier, max(exponent, 0), max(-exponent, 0))
@@ -59,10 +59,10 @@ def centred(values: Array, tensor: Tensor) -> Array:
     return values.astype(INT64) - tensor.zero_point
 
 
-def stored(levels: Array, tensor: Tensor, bounds: tuple[float, float] | None = None) -> Array:
+def stored(values: Array, tensor: Tensor, bounds: tuple[float, float] | None = None) -> Array:
     """Whole levels from the zero point, as the tensor holds them."""
     low, high = bounds or limits(tensor.dtype)
-    return np.array(np.clip(levels + tensor.zero_point, low, high), tensor.dtype)
+    return np.array(np.clip(values + tensor.zero_point, low, high), tensor.dtype)
 
 
 def exp_of_negative(value: Array) -> Array:

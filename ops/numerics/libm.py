@@ -43,7 +43,9 @@ def recording(calls: Calls) -> Iterator[None]:
 
 def agrees_with(calls: Calls) -> bool:
     """Whether this process gets the same results."""
-    return all(_checksum(_functions[name](*given)) == was for (name, *given), was in calls.items())
+    return all(
+        _checksum(_functions[name](*arguments)) == crc for (name, *arguments), crc in calls.items()
+    )
 
 
 def _checksum(result: Any) -> int:
@@ -68,7 +70,7 @@ def _recorded(function: Function) -> Function:
 
 
 @functools.cache
-def _c(name: str) -> Callable[[Array], Array]:
+def _c_function(name: str) -> Callable[[Array], Array]:
     assert name in TABLE_FUNCTIONS
     function = ctypes.PYFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
     return lambda values: np.array([function(value) for value in values.tolist()], FLOAT32)
@@ -76,40 +78,42 @@ def _c(name: str) -> Callable[[Array], Array]:
 
 def _gelu_by_tanh(x: Array, fused: bool) -> Array:
     cubic = (0.044715 * x * x).astype(np.float64 if fused else FLOAT32) * x
-    return 0.5 * x * (1 + _c("tanhf")(math.sqrt(2 / math.pi) * (x + cubic).astype(FLOAT32)))
+    return (
+        0.5 * x * (1 + _c_function("tanhf")(math.sqrt(2 / math.pi) * (x + cubic).astype(FLOAT32)))
+    )
 
 
 # Each takes float32s, and whether the reference fuses its multiply-adds.
 _OF_REALS: dict[str, Callable[[Array, bool], Array]] = {
-    "logistic": lambda x, _: 1 / (1 + _c("expf")(-x)),
-    "tanh": lambda x, _: _c("tanhf")(x),
-    "exp": lambda x, _: _c("expf")(x),
-    "elu": lambda x, _: np.where(x < 0, _c("expm1f")(x), x),
-    "gelu": lambda x, _: 0.5 * x * _c("erfcf")(x * -math.sqrt(0.5)),
+    "logistic": lambda x, _: 1 / (1 + _c_function("expf")(-x)),
+    "tanh": lambda x, _: _c_function("tanhf")(x),
+    "exp": lambda x, _: _c_function("expf")(x),
+    "elu": lambda x, _: np.where(x < 0, _c_function("expm1f")(x), x),
+    "gelu": lambda x, _: 0.5 * x * _c_function("erfcf")(x * -math.sqrt(0.5)),
     "gelu_by_tanh": _gelu_by_tanh,
-    "log": lambda x, _: np.where(x > 0, _c("logf")(x), np.float32(-np.inf)),
+    "log": lambda x, _: np.where(x > 0, _c_function("logf")(x), np.float32(-np.inf)),
 }
 
 
 @_recorded
 def exponent_of(scale: float) -> int | None:
     """If the runtime takes the scale for a power of two, which it need only be near."""
-    logarithm, of_two = _c("logf")(np.array([scale, 2]))
+    logarithm, of_two = _c_function("logf")(np.array([scale, 2]))
     real = logarithm * (np.float32(1) / of_two)
     return round(real) if abs(real - round(real)) < np.float32(1e-3) else None
 
 
 @_recorded
-def byte_levels(name: str, dtype: str, source: Encoding, output_scale: float) -> Array:
+def byte_results(name: str, dtype: str, source: Encoding, output_scale: float) -> Array:
     """For `every_byte` of the input, the result's distance from the output's zero point."""
     scale, zero_point = source
     reals = (every_byte(np.dtype(dtype)).astype(INT64) - zero_point).astype(FLOAT32) * np.float32(
         scale
     )
-    levels = np.nan_to_num(
+    results = np.nan_to_num(
         _OF_REALS[name](reals, False) * (np.float32(1) / np.float32(output_scale))
     )
-    return round_half_away(np.clip(levels, -256, 256)).astype(INT64)
+    return round_half_away(np.clip(results, -256, 256)).astype(INT64)
 
 
 @_recorded
@@ -121,5 +125,5 @@ def short_knots(name: str, source: Encoding, output: Encoding, fused: bool) -> A
         lowest = limits(INT16)[0] * np.float32(output[0])
         return np.where(x > 0, results, lowest) if name == "log" else results
 
-    domain, image = (curves.real_ends(*each, np.float32) for each in (source, output))
+    domain, image = (curves.real_ends(*encoding, np.float32) for encoding in (source, output))
     return curves.sampled_knots(function, domain, image, fused)

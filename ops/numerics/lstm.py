@@ -54,12 +54,14 @@ class Layer(NamedTuple):
         require(len(node.operands) in (20, 24), unexpected)
         gates = []
         for number, peephole_at in enumerate((9, 10, None, 11)):
-            inward, recurrent, bias, gain = (node.optional(at + number) for at in (1, 5, 12, 20))
+            weights, recurrent, bias, gain = (node.optional(at + number) for at in (1, 5, 12, 20))
             peephole = node.optional(peephole_at) if peephole_at else None
-            if inward and recurrent and bias:
-                gates.append(Gate(inward, recurrent, bias, peephole, gain))
+            if weights and recurrent and bias:
+                gates.append(Gate(weights, recurrent, bias, peephole, gain))
             else:
-                require(not (number or inward or recurrent or bias or peephole or gain), unexpected)
+                require(
+                    not (number or weights or recurrent or bias or peephole or gain), unexpected
+                )
         source, (projection, bias, state, cell) = node.operands[0], node.operands[16:20]
         require(source and state and cell and (projection or not bias), unexpected)
         require(sum(gate.gain is not None for gate in gates) in (0, len(gates)), unexpected)
@@ -142,23 +144,25 @@ class IntegerScales(NamedTuple):
             "its cell's scale is not a power of two from 2**-15 to 2**-9",
         )
         factors = np.zeros((len(layer.gates), len(Rescaling), len(Factor._fields)), INT32)
-        inward, variances = [], np.ones(len(layer.gates), INT32)
-        for number, (gate, total) in enumerate(zip(layer.gates, sums[layer.is_coupled :])):
-            own, scale = factors[number], total.scale if gate.gain else _GATE_SCALE
-            inward.append(float(gate.input_weights.scale * layer.source.scale / scale))
-            require(inward[-1] < 2**16, "its scales give a multiplier of 65536 or more")
-            own[Rescaling.STATE] = factor(gate.state_weights.scale * layer.state.scale / scale)
+        input_factors, variances = [], np.ones(len(layer.gates), INT32)
+        for number, (gate, gate_sum) in enumerate(zip(layer.gates, sums[layer.is_coupled :])):
+            gate_factors, scale = factors[number], gate_sum.scale if gate.gain else _GATE_SCALE
+            input_factors.append(float(gate.input_weights.scale * layer.source.scale / scale))
+            require(input_factors[-1] < 2**16, "its scales give a multiplier of 65536 or more")
+            gate_factors[Rescaling.STATE] = factor(
+                gate.state_weights.scale * layer.state.scale / scale
+            )
             if gate.peephole:
                 real = 2.0**exponent * float(gate.peephole.scale) / float(scale)
-                own[Rescaling.PEEPHOLE] = factor(np.float32(real))
+                gate_factors[Rescaling.PEEPHOLE] = factor(np.float32(real))
             if gate.gain:
                 require(2**-31 < gate.gain.scale < 2**16, "a gain's scale is out of range")
-                own[Rescaling.NORMALIZED] = factor(gate.gain.scale, over=_GATE_SCALE)
+                gate_factors[Rescaling.NORMALIZED] = factor(gate.gain.scale, over=_GATE_SCALE)
                 variances[number] = max(1, int(_LEAST_VARIANCE_PER_GAIN * gate.gain.scale))
         weights = layer.projection
         return cls(
             15 + exponent,
-            inward,
+            input_factors,
             constant(factors),
             constant(variances),
             factor(np.float32(2.0**-30 / float(hidden.scale))),
@@ -173,5 +177,5 @@ class IntegerScales(NamedTuple):
 def _clip_bounds(clip: float, scale: np.float32, dtype: DType) -> tuple[int, int]:
     """They apply to stored values, whatever the zero point. Under one level there is no clip."""
     low, high = limits(dtype)
-    levels = int(min(np.float32(clip) / scale, high))
-    return (-levels, levels) if levels else (low, high)
+    bound = int(min(np.float32(clip) / scale, high))
+    return (-bound, bound) if bound else (low, high)

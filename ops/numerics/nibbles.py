@@ -15,8 +15,8 @@ NIBBLES = UINT8  # the type of packed panels that hold them; no others are unsig
 
 def unpacked(pairs: Array, start: int, stop: int) -> Array:
     """A range of the values, as int8."""
-    own = pairs[start // 2 : (stop + 1) // 2].view(INT8)
-    return np.stack([own << 4 >> 4, own >> 4], -1).ravel()[start % 2 :][: stop - start]
+    part = pairs[start // 2 : (stop + 1) // 2].view(INT8)
+    return np.stack([part << 4 >> 4, part >> 4], -1).ravel()[start % 2 :][: stop - start]
 
 
 def paired(low: Array, high: Array) -> Array:

@@ -101,15 +101,15 @@ def activation_range(activation: int, output: Tensor) -> Bounds:
     if low is None:
         return least, most
 
-    def level(limit: float) -> float:
+    def quantize(limit: float) -> float:
         with np.errstate(all="ignore"):
-            levels = float(np.float32(limit) / output.scale) if limit else 0
-        require(abs(levels) < 2**30, "the output's scale is too small for its activation")
-        return output.zero_point + int(levels + math.copysign(0.5, levels))
+            steps = float(np.float32(limit) / output.scale) if limit else 0
+        require(abs(steps) < 2**30, "the output's scale is too small for its activation")
+        return output.zero_point + int(steps + math.copysign(0.5, steps))
 
     stored: Callable[[float], float]
     stored = dispatch(
-        output.dtype, floats=float, quantized=level if has_levels(output) else int, integers=int
+        output.dtype, floats=float, quantized=quantize if has_levels(output) else int, integers=int
     )
     return (
         max(least, stored(low)),

@@ -7,7 +7,7 @@ import numpy as np
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT32
 
-_LEVELS = 256  # either way from the zero point; beyond them a byte saturates
+_STEPS = 256  # either way from the zero point; beyond them a byte saturates
 _NEIGHBOURS = 4  # floats on each side of a tie
 
 
@@ -23,15 +23,15 @@ def split_inverse(scale: np.float32) -> tuple[float, float] | None:
     high = np.float32(inverse)
     high = high if float(high) < inverse else np.nextafter(high, np.float32(0))
     low = np.float32(inverse - float(high))
-    ties = ((np.arange(_LEVELS) + 0.5) * float(scale)).astype(FLOAT32).view(INT32)
+    ties = ((np.arange(_STEPS) + 0.5) * float(scale)).astype(FLOAT32).view(INT32)
     values = (ties[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1, dtype=INT32)).view(FLOAT32)
     # Float64 holds the product exactly. The sum may round, so it is tried a step to each side.
     sums = values.astype(float) * float(high) + values * low
-    wanted = _levels(values / scale)
+    wanted = _rounded(values / scale)
     sides = (np.nextafter(sums, toward).astype(FLOAT32) for toward in (0, np.inf))
-    agree = all(np.array_equal(_levels(side), wanted) for side in sides)
+    agree = all(np.array_equal(_rounded(side), wanted) for side in sides)
     return (float(high), float(low)) if agree else None
 
 
-def _levels(quotients: Array) -> Array:
+def _rounded(quotients: Array) -> Array:
     return np.floor(quotients.astype(float) + 0.5)

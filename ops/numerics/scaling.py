@@ -105,11 +105,13 @@ def pack_requantization(
 
     starts: dict[Rounding, Ref] = {}
     for rounding in dict.fromkeys(roundings):
-        own = np.repeat([each is rounding for each in roundings], counts)
+        lanes = np.repeat([chosen is rounding for chosen in roundings], counts)
         if rounding is Rounding.FLOAT64:
-            starts[rounding] = constant(real[own].view(INT32)).at()
+            starts[rounding] = constant(real[lanes].view(INT32)).at()
         else:
-            starts[rounding] = _planes(tier, rounding, multiplier[own], exponent[own]).at()
+            starts[rounding] = pack_multipliers(
+                tier, rounding, multiplier[lanes], exponent[lanes]
+            ).at()
     packed = []
     for rounding, count in zip(roundings, counts.tolist()):
         packed.append((rounding, starts[rounding]))
@@ -136,7 +138,7 @@ def _cheapest(
     return Rounding.GENERAL if nudge_overflows else Rounding.SIGNED
 
 
-def _planes(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) -> Tensor:
+def pack_multipliers(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) -> Tensor:
     names = requantization_names(tier, rounding)
     multiplier, exponent = multiplier.reshape(-1, tier.lanes), exponent.reshape(-1, tier.lanes)
     right = np.maximum(-exponent, multiplier == 0)

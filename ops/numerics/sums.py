@@ -53,8 +53,8 @@ class QuantizedSum:
         ratios = [
             s * float(t.scale) / float(self.output.scale) for s, t in zip(self.signs, self.inputs)
         ]
-        reach = sum(abs(ratio) * np.abs(v).max() for ratio, v in zip(ratios, (coarse, fine)))
-        shift = min(31 - int(reach + 2).bit_length(), 30)
+        largest = sum(abs(ratio) * np.abs(v).max() for ratio, v in zip(ratios, (coarse, fine)))
+        shift = min(31 - int(largest + 2).bit_length(), 30)
         if shift < 18:
             return None
         one, (first, second) = 1 << shift, (round(ratio * 2**shift) for ratio in ratios)

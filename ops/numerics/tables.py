@@ -11,39 +11,39 @@ from .fixed_point import centred, every_byte, factor, rounding_shift, stored
 from .quantization import round_half_away
 
 
-def _levels(node: Node) -> Array:
+def _inputs(node: Node) -> Array:
     return centred(every_byte(node.inputs[0].dtype), node.inputs[0])
 
 
 def _reals(node: Node) -> Array:
-    return _levels(node).astype(FLOAT32) * node.inputs[0].scale
+    return _inputs(node).astype(FLOAT32) * node.inputs[0].scale
 
 
 def _from_libm(name: str, node: Node) -> Array:
     source, output = node.inputs[0], node.output
     encoding = float(source.scale), source.zero_point
-    return stored(libm.byte_levels(name, source.dtype.name, encoding, float(output.scale)), output)
+    return stored(libm.byte_results(name, source.dtype.name, encoding, float(output.scale)), output)
 
 
-def _rescaled(levels: Array, node: Node) -> Array:
-    return factor(node.inputs[0].scale, over=node.output.scale).times(levels)
+def _rescaled(values: Array, node: Node) -> Array:
+    return factor(node.inputs[0].scale, over=node.output.scale).times(values)
 
 
 def relu(node: Node, low: float, high: float) -> Array:
     limits = np.array([low, high], FLOAT32) / node.output.scale
     lowest, highest = round_half_away(np.clip(limits, -256, 256))
-    return stored(np.clip(_rescaled(_levels(node), node), lowest, highest), node.output)
+    return stored(np.clip(_rescaled(_inputs(node), node), lowest, highest), node.output)
 
 
 def leaky_relu(node: Node) -> Array:
-    levels, alpha = _levels(node), np.float32(node.options.alpha)
+    values, alpha = _inputs(node), np.float32(node.options.alpha)
     slope = factor(node.inputs[0].scale, abs(alpha), over=node.output.scale)
-    below = slope.times(levels) * (-1 if alpha < 0 else 1)
-    return stored(np.where(levels < 0, below, _rescaled(levels, node)), node.output)
+    below = slope.times(values) * (-1 if alpha < 0 else 1)
+    return stored(np.where(values < 0, below, _rescaled(values, node)), node.output)
 
 
 def absolute(node: Node) -> Array:
-    return stored(_rescaled(np.abs(_levels(node)), node), node.output)
+    return stored(_rescaled(np.abs(_inputs(node)), node), node.output)
 
 
 def hard_swish(node: Node) -> Array:
@@ -55,7 +55,7 @@ def hard_swish(node: Node) -> Array:
     def saturated(values: Array) -> Array:
         return np.clip(values, -32768, 32767)
 
-    values, scale = _levels(node) << 7, node.inputs[0].scale / np.float32(128)
+    values, scale = _inputs(node) << 7, node.inputs[0].scale / np.float32(128)
     to_output, to_gate = factor(scale / node.output.scale), factor(scale / np.float32(3 / 32768))
     require(not to_output.left, "its output's scale is too small for its input's")
     require(max(to_output.right, to_gate.right) < 16, "its input's scale is too small")
@@ -95,5 +95,5 @@ def log(node: Node) -> Array:
 
 def sqrt(node: Node) -> Array:
     """The reference truncates here."""
-    levels = np.sqrt(np.maximum(_reals(node), 0)) / node.output.scale
-    return stored(np.minimum(levels, 256).astype(INT64), node.output)
+    values = np.sqrt(np.maximum(_reals(node), 0)) / node.output.scale
+    return stored(np.minimum(values, 256).astype(INT64), node.output)

@@ -52,4 +52,4 @@ def _rows(start: Pointer, row_stride: Operand) -> tuple[Pointer, Value]:
 
 
 def _instruction(name: str, registers: Sequence[int], *operands: Value | Pointer) -> None:
-    call(f"llvm.x86.{name}", None, 0, *(scalar(each, UINT8) for each in registers), *operands)
+    call(f"llvm.x86.{name}", None, 0, *(scalar(number, UINT8) for number in registers), *operands)

@@ -68,8 +68,8 @@ class ByLane(NeonMultiplier):
         word = np.dtype(f"i{self.dot.kr * row.dtype.itemsize}")
         kind = row.dtype if self.dot.is_float else word
         # Other rows may be over-read; one of float32s can be the runtime's, so it may not.
-        whole = k_groups == self.dot.loop.unroll or kind != FLOAT32
-        if not whole:
+        may_load_all = k_groups == self.dot.loop.unroll or kind != FLOAT32
+        if not may_load_all:
             return super().broadcasts(row, k_groups)
         loaded = row.view(kind).load(self.dot.loop.unroll)
         if k_groups < self.dot.loop.unroll:
@@ -80,8 +80,8 @@ class ByLane(NeonMultiplier):
 
 
 class Sdot(ByLane):
-    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
-        return neon("sdot.v4i32.v16i8", total, total, weights, activations)
+    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
+        return neon("sdot.v4i32.v16i8", accumulator, accumulator, weights, activations)
 
 
 class SdotHalves(Sdot):
@@ -96,13 +96,13 @@ class SdotHalves(Sdot):
         for k_group in range(k_groups):
             for column in range(vectors):
                 operand = (weights + 16 * (k_group * vectors + column)).load(16)
-                for total, halves in zip(accumulators, words):
+                for sums, halves in zip(accumulators, words):
                     for at, half in zip((column, vectors + column), halves):
                         activations = half.shuffle([k_group] * self.lanes).view(INT8)
-                        total[at] = self.accumulate(total[at], activations, operand)
+                        sums[at] = self.accumulate(sums[at], activations, operand)
                 if column % 2:  # unpinned, LLVM hoists the loads and then spills
-                    for total in accumulators:
-                        total[:] = pinned(total)
+                    for sums in accumulators:
+                        sums[:] = pinned(sums)
         return accumulators
 
 
@@ -124,14 +124,14 @@ class Sadalp(NeonMultiplier):
         vectors, accumulators = len(accumulators[0]), [list(row) for row in accumulators]
         first, second = (self.load(weights + k_group * vectors * 8, vectors) for k_group in (0, 1))
         early, late = broadcast_two(rows[0].view(INT16))
-        for number, total in enumerate(accumulators, 1):
+        for number, sums in enumerate(accumulators, 1):
             # One row's load runs ahead. Unpinned, LLVM hoists them all and then spills.
             following = broadcast_two(rows[number % len(rows)].view(INT16))
             for column in range(vectors):
                 half = column % 2  # the "2" forms of the multiplies take upper halves
                 products = smull(first[column], early[half]) + smull(second[column], late[half])
-                total[column] += neon("saddlp.v4i32.v8i16", total[column], products)
-            total[:] = pinned(total)
+                sums[column] += neon("saddlp.v4i32.v8i16", sums[column], products)
+            sums[:] = pinned(sums)
             early, late = following
         return accumulators
 
@@ -167,12 +167,12 @@ class Smmla(Multiplier):
         for k_group in range(k_groups):
             for column in range(columns):
                 operand = (weights + size * (k_group * columns + column)).load(size)
-                for total, pair in zip(accumulators, pairs):
-                    total[column] = self.accumulate(total[column], pair[k_group], operand)
+                for sums, pair in zip(accumulators, pairs):
+                    sums[column] = self.accumulate(sums[column], pair[k_group], operand)
         return accumulators
 
-    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
-        return neon("smmla.v4i32.v16i8", total, total, activations, weights)
+    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
+        return neon("smmla.v4i32.v16i8", accumulator, accumulator, activations, weights)
 
     def end(self, accumulators: Grid) -> Grid:
         def rows_of(first: Value, second: Value) -> tuple[Value, Value]:
@@ -203,9 +203,9 @@ _BFLOATS = ir.VectorType(_Bfloat(), 8)
 class Bfmmla(Smmla):
     """The same arrangement, with four bfloat16s in each run and float32 totals."""
 
-    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
         operands = (Value(emit().bitcast(v.ir, _BFLOATS), v.dtype) for v in (activations, weights))
-        return neon("bfmmla", total, total, *operands)
+        return neon("bfmmla", accumulator, accumulator, *operands)
 
 
 class SmmlaHalves(Smmla):
@@ -220,10 +220,10 @@ class SmmlaHalves(Smmla):
             pairs = [_bytes_of(concatenate(pair)) for pair in zip(loaded[::2], loaded[1::2])]
             for column in range(columns):
                 operand = (weights + 16 * (k_group * columns + column)).load(16)
-                for total, halves in zip(accumulators, pairs):
+                for sums, halves in zip(accumulators, pairs):
                     for name, at, half in zip(("us", "s"), (column, columns + column), halves):
-                        before = total[at]
-                        total[at] = neon(f"{name}mmla.v4i32.v16i8", before, before, half, operand)
+                        before = sums[at]
+                        sums[at] = neon(f"{name}mmla.v4i32.v16i8", before, before, half, operand)
         return accumulators
 
 

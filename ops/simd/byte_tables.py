@@ -30,9 +30,9 @@ class ByteTable:
     def __call__(self, indices: Value) -> Value:
         if indices.lanes == 1:
             return look_up_lanes(self.table, indices)
-        return self.whole(indices)
+        return self._look_up(indices)
 
-    def whole(self, indices: Value) -> Value:
+    def _look_up(self, indices: Value) -> Value:
         raise NotImplementedError
 
 
@@ -42,13 +42,13 @@ class RowShuffles(ByteTable):
 
     lanes = 32
 
-    def whole(self, indices: Value) -> Value:
-        index, found = indices.view(INT8), scalar(0, UINT8)
+    def _look_up(self, indices: Value) -> Value:
+        index, result = indices.view(INT8), scalar(0, UINT8)
         for row in range(16):
             entries = (self.table + _ROWS_START + 32 * row).load(32)
-            found ^= call("llvm.x86.avx2.pshuf.b", UINT8, 32, entries, index)
+            result ^= call("llvm.x86.avx2.pshuf.b", UINT8, 32, entries, index)
             index = index - 16 if row < 8 else math("ssub.sat", index, 16)
-        return found
+        return result
 
 
 class BytePermutes(ByteTable):
@@ -60,7 +60,7 @@ class BytePermutes(ByteTable):
         super().__init__(table, span, first)
         self.entries = [(table + start).load(64) for start in range(0, 256, 64)]
 
-    def whole(self, indices: Value) -> Value:
+    def _look_up(self, indices: Value) -> Value:
         low, high = (
             call("llvm.x86.avx512.vpermi2var.qi.512", UINT8, 64, first, indices, second)
             for first, second in (self.entries[:2], self.entries[2:])
@@ -86,7 +86,7 @@ class WordPermutes(ByteTable):
         )
         return select((indices & 64).differs(0), high, low)  # type: ignore[no-any-return]
 
-    def whole(self, indices: Value) -> Value:
+    def _look_up(self, indices: Value) -> Value:
         words = indices.view("uint16")
         even, odd = self._pairs(words), self._pairs(words >> 8)
         low, high = even & 0xFF | odd << 8, even >> 8 | odd & 0xFF00
@@ -112,7 +112,7 @@ class RegisterLookups(ByteTable):
             parts.append(neon(f"tbl{len(entries)}.v16i8", indices, *entries, indices - start))
         return pairwise(operator.or_, parts) ^ self.rest  # type: ignore[no-any-return]
 
-    def whole(self, indices: Value) -> Value:
+    def _look_up(self, indices: Value) -> Value:
         return concatenate([*map(self._by_vector, indices.pieces(16))])
 
 
@@ -124,13 +124,13 @@ class SharedPipes(RegisterLookups):
 
     def _by_loads(self, word: Value) -> Value:
         # Undisguised, LLVM loads into lanes, which takes the vector pipes after all.
-        word, found = word.disguised("r"), scalar(0, word.dtype)
+        word, result = word.disguised("r"), scalar(0, word.dtype)
         for shift in range(0, 64, 8):
             entry = self.table[(word >> shift & 255).disguised("r")]
-            found |= entry.astype(word.dtype).disguised("r") << shift
-        return found.disguised("r").view(UINT8)
+            result |= entry.astype(word.dtype).disguised("r") << shift
+        return result.disguised("r").view(UINT8)
 
-    def whole(self, indices: Value) -> Value:
+    def _look_up(self, indices: Value) -> Value:
         *vectors, last = indices.pieces(16)
         words = [last.view("uint64")[at] for at in (0, 1)]
         return concatenate([*map(self._by_vector, vectors), *map(self._by_loads, words)])

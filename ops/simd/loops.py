@@ -36,7 +36,7 @@ def repeat_unrolled(count: Value, body: Callable[[Any], Any], state: Any, copies
     done = emit().append_basic_block("turned")
     blocks, states = [], []
 
-    def each_copy(index: Value, state: Any) -> Any:
+    def all_copies(index: Value, state: Any) -> Any:
         remaining, state = state
         for _ in range(copies):
             blocks.append(emit().block)
@@ -47,7 +47,7 @@ def repeat_unrolled(count: Value, body: Callable[[Any], Any], state: Any, copies
             remaining, state = remaining - 1, body(state)
         return remaining, state
 
-    repeat(scalar(-1, INT64), each_copy, (count, state))
+    repeat(scalar(-1, INT64), all_copies, (count, state))
     emit().unreachable()
     emit().position_at_end(done)
     return _merged(blocks, states)

@@ -24,22 +24,22 @@ class Multiplier:
         self.dot = dot
         self.lanes = lanes
 
-    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
         """Add to each lane the products of its `depth` activations and weights."""
         if self.dot.is_float:
-            return math("fmuladd", activations, weights, total)
+            return math("fmuladd", activations, weights, accumulator)
         products = activations.astype(INT32) * weights.astype(INT32)
         for start in range(self.dot.kr):
-            total += products[start :: self.dot.kr]
-        return total
+            accumulator += products[start :: self.dot.kr]
+        return accumulator
 
     def load(self, source: Pointer, vectors: int) -> list[Value]:
         """Operands for `vectors` accumulators, loaded a whole register at a time."""
         elements = self.lanes * self.dot.kr
         narrowest = source.dtype if self.dot.is_float else self.dot.weight
-        register = max(self.lanes * self.dot.accumulator.itemsize // narrowest.itemsize, elements)
-        total = vectors * elements
-        loads = [(source + at).load(min(register, total - at)) for at in range(0, total, register)]
+        per_load = max(self.lanes * self.dot.accumulator.itemsize // narrowest.itemsize, elements)
+        count = vectors * elements
+        loads = [(source + at).load(min(per_load, count - at)) for at in range(0, count, per_load)]
         return [piece for loaded in loads for piece in loaded.pieces(elements)]
 
     def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
@@ -47,9 +47,9 @@ class Multiplier:
         loaded = [weights.astype(self.dot.weight) for weights in self.load(source, vectors)]
         if not (self.dot.packing.in_halves and self.dot.weight == INT16):
             return loaded
-        whole = concatenate(loaded)
+        joined = concatenate(loaded)
         return [
-            piece for half in (whole & 255, whole >> 8) for piece in half.pieces(loaded[0].lanes)
+            piece for half in (joined & 255, joined >> 8) for piece in half.pieces(loaded[0].lanes)
         ]
 
     def vectors_in(self, accumulators: Grid) -> int:
@@ -81,8 +81,8 @@ class Multiplier:
         for k_group in range(k_groups):
             packed = weights + k_group * vectors * self.lanes * self.dot.kr
             for column, operand in enumerate(self.load_weights(packed, vectors)):
-                for total, row in zip(accumulators, activations):
-                    total[column] = self.accumulate(total[column], row[k_group], operand)
+                for sums, row in zip(accumulators, activations):
+                    sums[column] = self.accumulate(sums[column], row[k_group], operand)
         return accumulators
 
     def end(self, accumulators: Grid) -> Grid:

@@ -28,8 +28,8 @@ def saturated_positions(isa: Isa, value: Value) -> Value:
 
 def find_segments(isa: Isa, table: Pointer, count: int, positions: Value) -> tuple[Value, Value]:
     """The starts and the rises. `numerics.curves` packed the segments, which span uint16."""
-    below = 17 - count.bit_length()  # the bits of a position inside its segment
-    indices, pairs = (positions >> below).view(INT16), table.view(UINT32)
+    fraction_bits = 17 - count.bit_length()  # the bits of a position inside its segment
+    indices, pairs = (positions >> fraction_bits).view(INT16), table.view(UINT32)
     if _has(isa, "avx512bw") and indices.lanes % 32 == 0:
         starts, rises = (
             concatenate([_permute(table + at * count, count, p) for p in indices.pieces(32)])
@@ -40,29 +40,32 @@ def find_segments(isa: Isa, table: Pointer, count: int, positions: Value) -> tup
     else:
         if indices.lanes % 4 == 0:
             words = positions.view(UINT64)
-            found = [_load_four(pairs, words[at], below) for at in range(words.lanes)]
+            loaded = [_load_four(pairs, words[at], fraction_bits) for at in range(words.lanes)]
         else:
-            found = [(pairs + indices[lane]).load(1) for lane in range(indices.lanes)]
-        halves = concatenate([part.view(INT16) for part in found])
+            loaded = [(pairs + indices[lane]).load(1) for lane in range(indices.lanes)]
+        halves = concatenate([part.view(INT16) for part in loaded])
         starts, rises = halves[::2], halves[1::2]
     return starts, rises
 
 
-def _load_four(pairs: Pointer, positions: Value, below: int) -> Value:
+def _load_four(pairs: Pointer, positions: Value, fraction_bits: int) -> Value:
     """In general registers, a word at a time, which leaves the vector pipes to the arithmetic."""
-    word, mask = positions.disguised("r"), 0xFFFF >> below
-    indices = [(word >> at + below & mask).disguised("r") for at in range(0, 64, 16)]
-    found = [pairs[index].astype(UINT64) for index in indices]
-    joined = [(low | high << 32).disguised("r") for low, high in zip(found[::2], found[1::2])]
+    word, mask = positions.disguised("r"), 0xFFFF >> fraction_bits
+    indices = [(word >> at + fraction_bits & mask).disguised("r") for at in range(0, 64, 16)]
+    loaded = [pairs[index].astype(UINT64) for index in indices]
+    joined = [(low | high << 32).disguised("r") for low, high in zip(loaded[::2], loaded[1::2])]
     return concatenate([part.splat(1) for part in joined])
 
 
 def _gather(pairs: Pointer, indices: Value) -> list[Value]:
     """The even lanes and then the odd ones, so that nothing crosses between a register's halves."""
-    (zeros, every), words = (scalar(bits, INT32).splat(8) for bits in (0, -1)), indices.view(UINT32)
+    (zeros, all_lanes), words = (
+        (scalar(bits, INT32).splat(8) for bits in (0, -1)),
+        indices.view(UINT32),
+    )
     name, table, size = "llvm.x86.avx2.gather.d.d.256", pairs.view(UINT8), scalar(4, UINT8)
     even, odd = (
-        call(name, UINT32, 8, zeros, table, part, every, size)
+        call(name, UINT32, 8, zeros, table, part, all_lanes, size)
         for part in (words & 0xFFFF, words >> 16)
     )
     order = [lane + 16 * (lane % 2) for lane in range(16)]

@@ -220,10 +220,12 @@ def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
     result = ir.LiteralStructType(kinds) if len(values) > 1 else kinds[0]
     constraints = [f"={register_class}"] * len(values) + [str(at) for at in range(len(values))]
     signature, operands = ir.FunctionType(result, kinds), [value.ir for value in values]
-    held = emit().asm(signature, "", ",".join(constraints), operands, side_effect=True)
+    outputs = emit().asm(signature, "", ",".join(constraints), operands, side_effect=True)
     if len(values) == 1:
-        return [Value(held, values[0].dtype)]
-    return [Value(emit().extract_value(held, at), value.dtype) for at, value in enumerate(values)]
+        return [Value(outputs, values[0].dtype)]
+    return [
+        Value(emit().extract_value(outputs, at), value.dtype) for at, value in enumerate(values)
+    ]
 
 
 def on_stack(dtype: DTypeLike, count: int, alignment: int | None = None) -> Pointer:

@@ -21,15 +21,15 @@ class RowByRow(Multiplier):
     def multiply(
         self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
     ) -> Grid:
-        vectors, depth = self.vectors_in(accumulators), self.dot.kr
+        vectors, kr = self.vectors_in(accumulators), self.dot.kr
         for k_group in range(k_groups):
-            operands = self.load_weights(weights + k_group * vectors * self.lanes * depth, vectors)
+            operands = self.load_weights(weights + k_group * vectors * self.lanes * kr, vectors)
             updated = []
-            for total, row in zip(accumulators, rows):
-                (activations,) = self.broadcasts(row + k_group * depth, 1)
-                sums = [self.accumulate(t, activations, w) for t, w in zip(total, operands)]
+            for before, row in zip(accumulators, rows):
+                (activations,) = self.broadcasts(row + k_group * kr, 1)
+                after = [self.accumulate(t, activations, w) for t, w in zip(before, operands)]
                 # With every register in use, a broadcast that LLVM hoists spills an accumulator.
-                updated.append(pinned(sums, "v"))
+                updated.append(pinned(after, "v"))
             accumulators = updated
         return accumulators
 
@@ -37,26 +37,28 @@ class RowByRow(Multiplier):
 class Vpmaddwd(RowByRow):
     """Pairs of 16-bit products. vpmaddubsw would take bytes, but it saturates."""
 
-    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
         pairs = zip(activations.pieces(16), weights.pieces(16))
-        return total + concatenate([call("llvm.x86.avx2.pmadd.wd", INT32, 8, *p) for p in pairs])
+        return accumulator + concatenate(
+            [call("llvm.x86.avx2.pmadd.wd", INT32, 8, *p) for p in pairs]
+        )
 
 
 class Vpdpwssd(RowByRow):
     """VNNI's form of `Vpmaddwd`, which also adds."""
 
-    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
-        operands = total, activations.view(INT32), weights.view(INT32)
+    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
+        operands = accumulator, activations.view(INT32), weights.view(INT32)
         summed = call("llvm.x86.avx512.vpdpwssd.512", INT32, 16, *operands)
         # Unless it has a mask, LLVM takes it apart again, for a latency that a tile hides anyway.
         everywhere = scalar(-1, INT32).splat(16).disguised("v") < 0
-        return select(everywhere, summed, total).disguised("v")
+        return select(everywhere, summed, accumulator).disguised("v")
 
 
 class Vpdpbusd(RowByRow):
-    def accumulate(self, total: Value, activations: Value, weights: Value) -> Value:
+    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
         # LLVM 22 takes byte vectors here, and upgrades this older form as it parses.
-        operands = total, activations.view(INT32), weights.view(INT32)
+        operands = accumulator, activations.view(INT32), weights.view(INT32)
         return call("llvm.x86.avx512.vpdpbusd.512", INT32, 16, *operands)
 
 
@@ -119,8 +121,8 @@ class Avx2(Isa):
         name, lanes = "llvm.x86.avx2.pmul.hr.sw", 16
         if "+avx512bw" in self.tier.features and value.lanes % 32 == 0:
             name, lanes = "llvm.x86.avx512.pmul.hr.sw.512", 32
-        whole = value.lanes + -value.lanes % lanes
-        pairs = zip(value.resized(whole).pieces(lanes), multiplier.resized(whole).pieces(lanes))
+        padded = value.lanes + -value.lanes % lanes
+        pairs = zip(value.resized(padded).pieces(lanes), multiplier.resized(padded).pieces(lanes))
         return concatenate([call(name, INT16, lanes, *pair) for pair in pairs])[: value.lanes]
 
     def rescale_down(

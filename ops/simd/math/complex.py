@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ...core.elements import FLOAT32, INT32, DType
 from ..vector import Operand, Pointer, Value, interleave, math, maximum, minimum
 
-_ONE = 1 << 23  # in a float's exponent
+_EXPONENT_UNIT = 1 << 23  # in a float's exponent
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,11 @@ class Complex:
 
     def magnitude(self) -> Value:
         """Of float32s, which a power of two scales on the way so that the squares stay in range."""
-        exponents = (part.view(INT32) & 255 * _ONE for part in (self.real, self.imaginary))
-        exponent = minimum(maximum(maximum(*exponents), _ONE), 253 * _ONE)
-        down = (254 * _ONE - exponent).view(FLOAT32)
+        exponents = (
+            part.view(INT32) & 255 * _EXPONENT_UNIT for part in (self.real, self.imaginary)
+        )
+        exponent = minimum(maximum(maximum(*exponents), _EXPONENT_UNIT), 253 * _EXPONENT_UNIT)
+        down = (254 * _EXPONENT_UNIT - exponent).view(FLOAT32)
         real, imaginary = self.real * down, self.imaginary * down
         length = math("sqrt", math("fmuladd", real, real, imaginary * imaginary))
         return length * exponent.view(FLOAT32)  # type: ignore[no-any-return]
@@ -86,14 +88,14 @@ def transform(values: Sequence[Complex]) -> list[Complex]:
     return [pair[side] for side in range(2) for pair in pairs]
 
 
-def _butterfly(even: Complex, odd: Complex, turns: float) -> tuple[Complex, Complex]:
+def _butterfly(even: Complex, odd: Complex, revolutions: float) -> tuple[Complex, Complex]:
     """The sum and the difference, once `odd` is turned clockwise by less than half a circle."""
-    if turns >= 1 / 4:
-        odd, turns = Complex(odd.imaginary, -odd.real), turns - 1 / 4
-    if turns == 1 / 8:
+    if revolutions >= 1 / 4:
+        odd, revolutions = Complex(odd.imaginary, -odd.real), revolutions - 1 / 4
+    if revolutions == 1 / 8:
         odd = Complex(odd.real + odd.imaginary, odd.imaginary - odd.real)
         return odd.scaled_plus(0.5**0.5, even), odd.scaled_plus(-(0.5**0.5), even)
-    if turns:
-        factor = cmath.rect(1, -cmath.tau * turns)
+    if revolutions:
+        factor = cmath.rect(1, -cmath.tau * revolutions)
         odd = odd.times(factor.real, factor.imag)
     return even + odd, even - odd

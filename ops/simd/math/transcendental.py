@@ -53,11 +53,13 @@ def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
 def _split(x: Value, rounder: Operand = _ROUNDER) -> tuple[Value, Value]:
     """n + 127 in the low bits of an int32, and r, such that exp(x) = 2**n * exp(r)."""
     rounded = _multiply_add(x, 1 / log(2), rounder)
-    whole = rounded - _ROUNDER
-    return rounded.view(INT32), _multiply_add(whole, -_LN2_LOW, _multiply_add(whole, -_LN2_HIGH, x))
+    exponent = rounded - _ROUNDER
+    return rounded.view(INT32), _multiply_add(
+        exponent, -_LN2_LOW, _multiply_add(exponent, -_LN2_HIGH, x)
+    )
 
 
-def _reduce(isa: Isa, x: Value) -> tuple[Value, Value]:
+def _split_expm1(isa: Isa, x: Value) -> tuple[Value, Value]:
     """The same, with exp(r) - 1 in place of r."""
     biased, rest = _split(x)
     return biased, _multiply_add(rest * rest, polynomial(rest, isa.coefficients(_EXP, x)), rest)
@@ -68,7 +70,7 @@ def _power_of_two(biased: Value) -> Value:
 
 
 def exp(isa: Isa, x: Value) -> Value:
-    biased, fraction = _reduce(isa, isa.clamp(x, -104.0, 89.0))
+    biased, fraction = _split_expm1(isa, isa.clamp(x, -104.0, 89.0))
     # In two factors, so that the result can overflow and be subnormal.
     twice_biased = (biased << 22 >> 22) + 127
     half = twice_biased >> 1
@@ -77,7 +79,7 @@ def exp(isa: Isa, x: Value) -> Value:
 
 def exp_of_negative(isa: Isa, x: Value, plus: float = 0) -> Value:
     """exp(x) + plus, for x of 0 or less. Adding -1 loses nothing. Under 1e-38 exp gives 0."""
-    biased, fraction = _reduce(isa, isa.clamp(x, _SMALLEST_EXPONENT, inf))
+    biased, fraction = _split_expm1(isa, isa.clamp(x, _SMALLEST_EXPONENT, inf))
     power = _power_of_two(biased)
     return _multiply_add(power, fraction, power + plus if plus else power)
 

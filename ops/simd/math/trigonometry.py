@@ -18,11 +18,11 @@ _COSINE = (2.443315711809948e-5, -1.388731625493765e-3, 4.166664568298827e-2, -0
 
 def sine(x: Value) -> Value:
     signed = _shifted_sine(abs(x), 0).view(INT32) ^ (x.view(INT32) & _SIGN)
-    return _mend_huge("sin", x, signed.view(FLOAT32))
+    return _fix_up_huge("sin", x, signed.view(FLOAT32))
 
 
 def cosine(x: Value) -> Value:
-    return _mend_huge("cos", x, _shifted_sine(abs(x), 1))
+    return _fix_up_huge("cos", x, _shifted_sine(abs(x), 1))
 
 
 def _shifted_sine(x: Value, quadrants: int) -> Value:
@@ -38,12 +38,12 @@ def _shifted_sine(x: Value, quadrants: int) -> Value:
     return (unsigned.view(INT32) ^ (quadrant << 30 & _SIGN)).view(FLOAT32)  # type: ignore[no-any-return]
 
 
-def _mend_huge(name: str, x: Value, result: Value) -> Value:
+def _fix_up_huge(name: str, x: Value, result: Value) -> Value:
     """Call the C library, but only if some lane needs it."""
     huge = abs(x) > _LARGEST_REDUCED
-    found = huge.astype(INT32)
-    if found.lanes:
-        found = call(f"llvm.vector.reduce.or.{type_suffix(found)}", INT32, 0, found)
+    any_huge = huge.astype(INT32)
+    if any_huge.lanes:
+        any_huge = call(f"llvm.vector.reduce.or.{type_suffix(any_huge)}", INT32, 0, any_huge)
     return repeat_if_any(  # type: ignore[no-any-return]
-        found.astype(INT64), lambda _, fast: select(huge, math(name, x), fast), result
+        any_huge.astype(INT64), lambda _, fast: select(huge, math(name, x), fast), result
     )
