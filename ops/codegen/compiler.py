@@ -18,7 +18,7 @@ from ..simd.x86 import Avx2
 from ..target.tiers import Tier
 from . import lowering, objects
 
-# Never a model name, which would imply features, such as SVE, that the system may have off.
+# A real core's name would imply features, such as SVE, that the system may have turned off.
 _BASELINE_CPU = {"aarch64": "generic", "x86_64": "x86-64"}
 # Every C library has these. A kernel that needs another is refused.
 _LIBRARY_FUNCTIONS = frozenset(
@@ -30,11 +30,12 @@ _LIBRARY_FUNCTIONS = frozenset(
 
 
 def compile_object(variant: Variant, symbol: str) -> bytes:
+    """Return an ELF object that defines the kernel as `symbol`."""
     with lowering.exclusive_numba():
         module, machine = _optimized(variant, symbol), _machine(variant.tier)
         emit = _emit_for_cortex_a53 if variant.tier.suits_cortex_a53 else _emit
         code = emit(module, machine)
-    # From the object, since code generation adds calls that the IR does not show.
+    # This checks the object, since code generation adds calls that the IR does not show.
     if foreign := objects.undefined_symbols(code) - _LIBRARY_FUNCTIONS:
         raise RuntimeError(f"kernel {variant.kernel} refers to {', '.join(sorted(foreign))}")
     return code
@@ -46,6 +47,7 @@ def compile_assembly(variant: Variant) -> str:
 
 
 def instruction_set(tier: Tier) -> Isa:
+    """Return the object that implements the hooks for a tier."""
     if tier.name == "portable":
         return Isa(tier)
     return Neon(tier) if tier.is_arm else Avx2(tier)
@@ -56,8 +58,11 @@ def _emit(module: Any, machine: Any) -> bytes:
 
 
 def _emit_for_cortex_a53(module: Any, machine: Any) -> bytes:
-    """Erratum 843419: an ADRP in a page's last 8 bytes can give a wrong address. A system linker
-    would see to that. An image starts a page, so we move its code along until none is there."""
+    """Emit an object that avoids erratum 843419 of the Cortex-A53.
+
+    There an ADRP in a page's last 8 bytes can give a wrong address, which a system linker would
+    normally work around. Our code always starts a page, so we pad it until no ADRP lies there.
+    """
     code = _emit(module.clone(), machine)
     for shift in range(0, objects.PAGE, 16):
         if shift:
@@ -83,6 +88,7 @@ def _machine(tier: Tier) -> Any:
 
 
 def _optimized(variant: Variant, symbol: str) -> Any:
+    """Return the kernel as one optimized LLVM module, which exports only `symbol`."""
     machine = _machine(variant.tier)
     module, *others = lowering.lower(_loop_nest(variant), variant, symbol)
     for part in (module, *others):
@@ -95,14 +101,14 @@ def _optimized(variant: Variant, symbol: str) -> Any:
     module.verify()
 
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_unrolling = tuning.slp_vectorization = False  # tiles are already shaped
+    tuning.loop_unrolling = tuning.slp_vectorization = False  # Tiles do both for themselves.
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     return module
 
 
 def builder_of(signature: type[Call]) -> Any:
-    """The function that takes a kernel's settings, and returns its loop nest."""
+    """Return the function that takes an Isa and a kernel's settings, and gives its loop nest."""
     *family, _ = signature.__module__.split(".")
     module, function = signature.builder.split(".")
     return getattr(importlib.import_module(".".join([*family, module])), function)

@@ -1,7 +1,9 @@
-"""Write an ordinary shared library around code that is already linked. It needs no linker.
+"""Write an ELF shared library around code that is already linked, with no system linker.
 
-The file is mapped twice: its head at 0, for the slots that hold other libraries' functions, and
-all of it at CODE_BASE, to run. The code calls each such function by way of a stub.
+The file's first page has the headers, the symbols, and a slot for the address of each imported
+function. It is mapped writable at address 0. The code follows, and is mapped executable at
+CODE_BASE plus its offset in the file. It calls an imported function through a stub, which jumps to
+the address in the slot.
 """
 
 from __future__ import annotations
@@ -12,9 +14,10 @@ from collections.abc import Mapping
 from .linking import Image, stub
 from .objects import PAGE
 
-CODE_BASE = 0x10000  # the largest page on aarch64
-_CODE = PAGE  # its place in the file, after the head
-_MACHINES = {"x86_64": (62, 6), "aarch64": (183, 1025)}  # the number, and that of GLOB_DAT
+CODE_BASE = 0x10000  # This is the largest page size on aarch64.
+_CODE = PAGE  # This is the code's offset in the file.
+# These are the ELF machine number, and the number of its GLOB_DAT relocation.
+_MACHINES = {"x86_64": (62, 6), "aarch64": (183, 1025)}
 
 _HEADER, _SEGMENT = struct.Struct("<16sHHIQQQIHHHHHH"), struct.Struct("<IIQQQQQQ")
 _SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBxHQQ")
@@ -34,19 +37,23 @@ _FIRST_SLOT = _HEADER.size + 4 * _SEGMENT.size
 
 
 def slots(image: Image) -> dict[str, int]:
-    """The address of each imported function's slot, from the library's own."""
+    """Return the address of each imported function's slot, relative to the library's base."""
     return {name: _FIRST_SLOT + 8 * number for number, name in enumerate(image.stubs)}
 
 
 def address(offset: int) -> int:
-    """Of a place in the image's code, from the library's own."""
+    """Return the address of an offset in the image's code, relative to the library's base."""
     return CODE_BASE + _CODE + offset
 
 
 def shared_library(
     architecture: str, image: Image, exports: Mapping[str, range], fills_slots: bool
 ) -> bytes:
-    """Unless the system `fills_slots` as it loads the library, whoever loads it must."""
+    """Return the library's file. `exports` gives each symbol's range in the image's code.
+
+    With `fills_slots`, the system's loader fills the slots. Otherwise whoever loads the library
+    must.
+    """
     machine, slot_relocation = _MACHINES[architecture]
     code, slot_addresses = bytearray(image.code), slots(image)
     for name, offset in image.stubs.items():
@@ -69,7 +76,7 @@ def shared_library(
         _RELOCATION.pack(slot_addresses[name], slot_relocation, symbol)
         for symbol, name in enumerate(imports, 1)
     ]
-    # One bucket, whose chain runs from the last symbol down to the first.
+    # The hash table has one bucket, whose chain runs from the last symbol down to the first.
     chains = (1, len(symbols), len(symbols) - 1, 0, *range(len(symbols) - 1))
 
     head = bytearray(_FIRST_SLOT + 8 * len(slot_addresses))
@@ -95,7 +102,8 @@ def shared_library(
         0: 0,
     }
     dynamic = add(b"".join(_TAG.pack(*tag) for tag in tags.items()))
-    sections = [  # the kind, flags, address, offset, size, link, info, alignment and entry size
+    # The fields are the type, flags, address, offset, size, link, info, alignment and entry size.
+    sections = [
         (_PROGBITS, _LOADED | _RUN, address(0), _CODE, len(code), 0, 0, PAGE, 0),
         (_STRTAB, _LOADED, names[0], *names, 0, 0, 1, 0),
         (_DYNSYM, _LOADED, table[0], *table, _STRINGS, 1, 8, _SYMBOL.size),
@@ -112,9 +120,9 @@ def shared_library(
         _segment(_PT_LOAD, _READ_WRITE, 0, 0, len(head), CODE_BASE),
         _segment(_PT_LOAD, _READ_RUN, _CODE, address(0), len(code), CODE_BASE),
         _segment(_PT_DYNAMIC, _READ_WRITE, dynamic[0], *dynamic, 8),
-        _segment(_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 16),  # or the stack would be executable
+        _segment(_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 16),  # It keeps the stack non-executable.
     ]
-    identity = b"\x7fELF\2\1\1", _SHARED_OBJECT, machine, 1  # 64 bits, little-endian, version 1
+    identity = b"\x7fELF\2\1\1", _SHARED_OBJECT, machine, 1  # It is 64-bit and little-endian.
     sizes = _HEADER.size, _SEGMENT.size, len(segments), _SECTION.size, 1 + len(sections)
     header = _HEADER.pack(*identity, 0, _HEADER.size, first_section, 0, *sizes, _STRINGS)
     head[:_FIRST_SLOT] = header + b"".join(segments)

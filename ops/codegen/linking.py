@@ -1,7 +1,7 @@
-"""Link a kernel's ELF object into an image, which runs from the start of any page.
+"""Link a kernel's ELF object into an image, which can run from the start of any page.
 
-So loading needs no LLVM, whose library alone would take 50 MiB. Calls into the C library go
-through stubs, which are left blank for `libraries` to fill in.
+Loading a kernel then needs no LLVM, whose library alone would take 50 MiB. Calls into the C library
+go through stubs, which are left blank for `libraries` to fill in.
 """
 
 from __future__ import annotations
@@ -12,14 +12,18 @@ from typing import NamedTuple
 from . import objects
 
 _STUB_BYTES = 16
-_RELATIVE_WORDS = {2, 4, 261}  # x86's PC32 and PLT32, and Arm's PREL32
+# The rest are ELF relocation types.
+_RELATIVE_WORDS = {2, 4, 261}  # These are x86's PC32 and PLT32, and Arm's PREL32.
 _ADRP, _LOAD_64, _BRANCHES = 275, 286, {282, 283}
-_LOW_BITS_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # ADD, then loads by size
+# These put an address's low 12 bits into an ADD, or into a load or store that scales its offset.
+_LOW_BITS_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
 
 
 class Image(NamedTuple):
-    entry: int
-    stubs: dict[str, int]
+    """A kernel's code and constants, with every relocation applied."""
+
+    entry: int  # This is the offset of the kernel's entry in `code`.
+    stubs: dict[str, int]  # These are the offsets of the stubs, by the name of their function.
     code: bytes
 
 
@@ -49,15 +53,16 @@ def link(code: bytes, entry: str) -> Image:
 
 
 def stub(architecture: str, place: int, slot: int) -> bytes:
-    """Code for `place` that jumps to the address in `slot`."""
+    """Return the code for address `place` that jumps to the address stored at `slot`."""
     if architecture == "x86_64":
-        return struct.pack("<Hi", 0x25FF, slot - place - 6)
+        return struct.pack("<Hi", 0x25FF, slot - place - 6)  # jmp [rip + offset]
     page = _relocated(0x90000010, _ADRP, place, slot)  # adrp x16
     load = _relocated(0xF9400210, _LOAD_64, place, slot)  # ldr x16, [x16]
     return struct.pack("<3I", page, load, 0xD61F0200)  # br x16
 
 
 def _relocated(word: int, kind: int, place: int, target: int) -> int:
+    """Return the 32-bit word at address `place`, changed to refer to address `target`."""
     if kind in _RELATIVE_WORDS:
         return (target - place) % 2**32
     if kind in _BRANCHES:

@@ -1,4 +1,4 @@
-"""The little that we read of an ELF object."""
+"""Read the sections, symbols and relocations of a 64-bit ELF object."""
 
 import struct
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.buffers import Array
 
-PAGE = 4096  # as ADRP counts it, whatever the system's is
+PAGE = 4096  # ADRP counts pages of this size, whatever the system's page size is.
 _HEADER = np.dtype({"names": ["sections", "count"], "formats": ["u8", "u2"], "offsets": [40, 60]})
 _SECTION = np.dtype(
     {
@@ -28,7 +28,7 @@ _ADRP_MASK, _ADRP = 0x9F000000, 0x90000000
 
 class Symbol(NamedTuple):
     name: str
-    section: int  # 0 if it is defined elsewhere
+    section: int  # It is 0 if the symbol is defined elsewhere.
     offset: int
 
 
@@ -55,7 +55,7 @@ def undefined_symbols(code: bytes) -> set[str]:
 
 
 def loaded_sections(code: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """The number, alignment and content of those that hold code or constants."""
+    """Yield the number, alignment and content of each section that holds code or constants."""
     for number, section in enumerate(_sections(code)):
         if section["kind"] == _PROGRAM and int(section["flags"]) & ~_MERGING in _READ_ONLY:
             yield number, max(int(section["alignment"]), 1), _content(code, section)
@@ -69,12 +69,13 @@ def relocations(code: bytes) -> Iterator[Relocation]:
 
 
 def instructions(code: bytes) -> list[Array]:
-    """The words of each section of aarch64 code."""
+    """Return the 32-bit words of each section of aarch64 code."""
     sections = _sections(code)
     return [np.frombuffer(_content(code, part), "u4") for part in sections[_is_code(sections)]]
 
 
 def has_adrp_at_page_end(code: bytes) -> bool:
+    """Whether an ADRP lies in the last 8 bytes of a page, if each section starts a page."""
     places = (4 * np.flatnonzero(words & _ADRP_MASK == _ADRP) for words in instructions(code))
     return any((offsets % PAGE >= PAGE - 8).any() for offsets in places)
 

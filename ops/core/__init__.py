@@ -1,1 +1,1 @@
-"""The records that everything else is built from."""
+"""The records that everything else is built from: sizes, element types, tensors and nodes."""

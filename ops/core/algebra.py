@@ -1,9 +1,24 @@
-"""Integers that are not known yet: polynomials over variable dimensions and loop counters.
+"""Symbolic sizes, which let one plan serve many input shapes.
 
-Planning code computes with them as with ints. Each carries its `hint`, the value that it has for
-the shapes at hand. Whenever Python needs a definite answer, as in `if size > 0` or `range(size)`,
-it gets the hint's, and the plan gains a guard that keeps it from shapes with another answer. So
-code that knows nothing of this module is still right. `sizes` has the ways to ask for less.
+A `Size` is an int or a `Symbolic`. A Symbolic is an integer that is not known while planning: a
+polynomial over variable input dimensions and loop counters. Planning code computes with both alike,
+and the plan gets code that evaluates each Symbolic once the shapes are known.
+
+A plan is made for one set of shapes, and a Symbolic's value for those shapes is its hint. Whenever
+Python needs a definite answer about a Symbolic, it gets the answer for the hint. The plan then
+gains a guard: a condition that is checked whenever the shapes change. If a guard fails, another
+plan is made. For a dimension `n` whose hint is 100:
+
+    n * 4 + 8        is a Symbolic with the hint 408, and adds no guard.
+    if n > 16:       takes the branch, and adds the guard n >= 17.
+    range(n)         needs an int, and adds the guard n == 100. This is called pinning the size.
+    smaller(n, 16)   is a Symbolic, and adds no guard, whereas min(n, 16) would add one.
+    estimate(n)      is 100, and adds no guard, so it may steer a cost but never a result.
+
+So code that treats every size as an int is still right, but each pinned size costs a plan for every
+value that it takes. `sizes` has more ways to avoid guards.
+
+Each Symbolic also has a lower and an upper bound. A comparison that they decide needs no guard.
 """
 
 from __future__ import annotations
@@ -13,20 +28,26 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-Monomial = tuple[int, ...]  # the sorted numbers of its atoms
+# A monomial is a product of atoms, given by their sorted indices in `Algebra.atoms`.
+Monomial = tuple[int, ...]
+# These are a polynomial's coefficients. The empty monomial has the constant term.
 Terms = dict[Monomial, int]
 
 UNBOUNDED = 1 << 62
 
 
 class VariableKeyError(TypeError):
+    """A Symbolic was hashed. A lookup by its value would pin it without anyone noticing."""
+
     pass
 
 
 class Operation(enum.Enum):
-    INPUT = enum.auto()  # a dimension, a loop's counter, or an edge of a task
-    SAME = enum.auto()  # its operand, with tighter bounds
-    DIVIDE = enum.auto()  # rounds down; gives 0 unless the divisor is positive
+    """How an Atom gets its value."""
+
+    INPUT = enum.auto()  # It is a dimension, a loop counter, a task's edge or a loaded value.
+    SAME = enum.auto()  # It equals its operand, but has tighter bounds.
+    DIVIDE = enum.auto()  # It rounds down, and gives 0 unless the divisor is positive.
     MINIMUM = enum.auto()
     MAXIMUM = enum.auto()
     BIT_LENGTH = enum.auto()
@@ -44,15 +65,18 @@ _MEANINGS: dict[Operation, Callable[..., int]] = {
 
 
 class Atom(NamedTuple):
-    """What polynomials are made of."""
+    """A variable of the polynomials: an input, or an operation that no polynomial can express."""
 
     operation: Operation
     operands: tuple[Size, ...]
-    size: Symbolic  # the polynomial that is just this atom
+    size: Symbolic  # This is the polynomial that consists of just this atom.
 
 
 class Form:
-    """A polynomial with no constant term. There is one object for each, with all that is known."""
+    """A polynomial with no constant term, together with its bounds and its hint.
+
+    There is one object for each polynomial, so a bound that is learned about n also serves n + 1.
+    """
 
     __slots__ = ("algebra", "depth", "high", "hint", "low", "terms")
 
@@ -60,23 +84,29 @@ class Form:
         self, algebra: Algebra, terms: Terms, low: int, high: int, hint: int, depth: int
     ) -> None:
         self.algebra, self.terms, self.low, self.high, self.hint = algebra, terms, low, high, hint
-        self.depth = depth  # 0 if the shapes decide it; else that of the scope in a walk that does
+        # This is 0 if the shapes alone decide the value. Otherwise the value changes as the plan
+        # runs and has no hint, and this is the nesting depth of the task or loop that decides it.
+        self.depth = depth
 
 
 class Algebra:
-    """The atoms of one plan, and its guards."""
+    """The atoms, the polynomials and the guards of one plan."""
 
     def __init__(self) -> None:
         self.atoms: list[Atom] = []
-        self.guards: dict[Any, Symbolic] = {}  # the plan holds while none is negative
-        self.results: dict[Any, Size] = {}
+        self.guards: dict[Any, Symbolic] = {}  # The plan holds while none is negative.
+        self.results: dict[Any, Size] = {}  # This caches the result of each operation.
         self._forms: dict[frozenset[tuple[Monomial, int]], Form] = {}
 
     def input(self, name: Any, low: int, high: int, hint: int = 0, depth: int = 0) -> Symbolic:
-        """The bounds are taken on trust. For a dimension, the caller must guard them."""
+        """Return a size whose value comes from outside, such as a dimension or a loop counter.
+
+        The bounds are taken on trust, so for a dimension the caller must add guards for them.
+        """
         return self._atom((name, low, high, depth), Operation.INPUT, (), low, high, hint, depth)
 
     def apply(self, operation: Operation, operands: tuple[Size, ...], low: int, high: int) -> Size:
+        """Return the atom for an operation, given bounds on its result."""
         if low == high:
             return low
         depth = max(size.form.depth for size in operands if isinstance(size, Symbolic))
@@ -103,7 +133,7 @@ class Algebra:
         return size
 
     def polynomial(self, terms: Terms, low: int = -UNBOUNDED, high: int = UNBOUNDED) -> Size:
-        """The caller may know tighter bounds than follow from the terms one by one."""
+        """Return the Size with these terms. The caller may know tighter bounds than they imply."""
         constant = terms.get((), 0)
         terms = {monomial: factor for monomial, factor in terms.items() if monomial and factor}
         if not terms:
@@ -126,17 +156,22 @@ class Algebra:
         return form
 
     def close(self) -> None:
-        """Its sizes refer to it, so without this only the cycle collector could free them."""
+        """Break the reference cycles with the sizes, so that they are freed at once."""
         for table in (self.atoms, self.guards, self.results, self._forms):
             table.clear()
 
     def guard(self, size: Size) -> None:
-        """Keep the plan from shapes that make `size` negative."""
+        """Restrict the plan to shapes for which `size` is not negative."""
         if isinstance(size, Symbolic):
             self.guards[identity(size)] = size
 
 
 class Symbolic:
+    """An integer that is not known while planning: a Form plus a constant.
+
+    It supports +, -, *, //, % and 1 << size. A comparison returns a Condition.
+    """
+
     __slots__ = ("constant", "form")
 
     def __init__(self, form: Form, constant: int) -> None:
@@ -203,7 +238,7 @@ class Symbolic:
         return other * self.form.algebra.apply(Operation.POWER_OF_TWO, (self,), low, high)
 
     def bit_length(self) -> Size:
-        """Of a size that is not negative."""
+        """Return `int.bit_length` of a size that is not negative."""
         low, high = max(lowest(self), 0).bit_length(), highest(self).bit_length()
         return self.form.algebra.apply(Operation.BIT_LENGTH, (self,), low, high)
 
@@ -233,7 +268,7 @@ class Symbolic:
         return bool(self != 0)
 
     def __index__(self) -> int:
-        """Pins the size: the plan then holds for this value of it alone."""
+        """Return the hint, and pin the size: the plan then holds for this value alone."""
         hint = estimate(self)
         bool(self == hint)
         return hint
@@ -251,12 +286,16 @@ Size = int | Symbolic
 
 
 class Condition:
-    """That `margin` is not negative. Asking for its truth leaves a guard."""
+    """A comparison of sizes, in the form `margin >= 0`.
+
+    Taking its truth value adds a guard, unless the margin's bounds decide it.
+    """
 
     __slots__ = ("informs", "margin")
 
     def __init__(self, margin: Size, informs: bool = True) -> None:
-        # What follows from a pinned size is not used, or each value would choose its own kernels.
+        # If `informs`, a guard that the condition holds also tightens the margin's bounds. An
+        # equality does not, or each value of a pinned size would choose kernels of its own.
         self.margin, self.informs = margin, informs
 
     def __bool__(self) -> bool:
@@ -272,31 +311,33 @@ class Condition:
 
 
 def estimate(size: Size) -> int:
-    """The value for the shapes at hand, with no guard. It may steer costs, but never results."""
+    """Return the hint, and add no guard. It may steer costs, but never results."""
     if not isinstance(size, Symbolic):
         return size
     if size.form.depth:
         raise TypeError(
-            "a size that changes during a walk cannot steer planning: use `Emitter.when`"
+            "a size that changes as the plan runs cannot steer planning: use `Emitter.when`"
         )
     return size.form.hint + size.constant
 
 
 def lowest(size: Size) -> int:
+    """Return a lower bound on the size, for all shapes that the plan holds for."""
     return size.form.low + size.constant if isinstance(size, Symbolic) else size
 
 
 def highest(size: Size) -> int:
+    """Return an upper bound on the size, for all shapes that the plan holds for."""
     return size.form.high + size.constant if isinstance(size, Symbolic) else size
 
 
 def identity(size: Size) -> Any:
-    """A key that is equal for equal polynomials."""
+    """Return a hashable key that is equal for equal polynomials."""
     return (size.form, size.constant) if isinstance(size, Symbolic) else size
 
 
 def bounded(size: Size, low: int, high: int = UNBOUNDED) -> Size:
-    """The same size, which the caller knows to lie within bounds wherever the result is used."""
+    """Return the same size with tighter bounds, which must hold wherever the result is used."""
     if not isinstance(size, Symbolic) or (lowest(size) >= low and highest(size) <= high):
         return size
     low, high = max(low, lowest(size)), min(high, highest(size))
@@ -304,14 +345,14 @@ def bounded(size: Size, low: int, high: int = UNBOUNDED) -> Size:
 
 
 def smaller(first: Size, second: Size) -> Size:
-    """`min`, with no guard."""
+    """Return the lesser of two sizes. Unlike `min`, this adds no guard."""
     if isinstance(first, Symbolic) or isinstance(second, Symbolic):
         return _extreme(Operation.MINIMUM, first, second)
     return first if first < second else second
 
 
 def larger(first: Size, second: Size) -> Size:
-    """`max`, with no guard."""
+    """Return the greater of two sizes. Unlike `max`, this adds no guard."""
     if isinstance(first, Symbolic) or isinstance(second, Symbolic):
         return _extreme(Operation.MAXIMUM, first, second)
     return first if first > second else second
@@ -331,7 +372,7 @@ def _distance(first: Size, second: Size) -> Size:
 
 
 def _as_int(number: Any) -> int:
-    """NumPy's integers would wrap, and a float means that `estimate` is missing."""
+    """Convert a NumPy integer, which would wrap. A float raises, since it needs `estimate`."""
     return number.__index__()  # type: ignore[no-any-return]
 
 
@@ -371,7 +412,7 @@ def _quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
 
 
 def _over_number(algebra: Algebra, dividend: Size, divisor: int) -> Size:
-    """Whole multiples come out and common factors cancel, so that equal sizes look equal."""
+    """Divide by an int. Multiples come out and common factors cancel, so equal sizes look equal."""
     terms = _terms(dividend)
     multiples = {
         m: factor // divisor for m, factor in terms.items() if not (m and factor % divisor)
@@ -399,7 +440,7 @@ def _over_polynomial(algebra: Algebra, dividend: Size, divisor: Symbolic) -> Siz
 
 
 def _exact_quotient(dividend: Terms, divisor: Terms) -> Terms | None:
-    """Long division, if it leaves nothing over."""
+    """Return the result of long division, or None if it leaves a remainder."""
 
     def leading(terms: Terms) -> Monomial:
         return max(terms, key=lambda monomial: (len(monomial), monomial))

@@ -8,6 +8,7 @@ from .sizes import Shape, is_one
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
+    """Return the shape that the shapes broadcast to, by NumPy's rules."""
     rank, result = max(map(len, shapes)), []
     for sizes in zip(*(_with_rank(shape, rank) for shape in shapes)):
         widest: Size = 1
@@ -22,7 +23,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 
 def lined_up(shape: Shape, result: Shape) -> Shape:
-    """A shape that broadcasts to `whole`, with each dimension that of `whole` or a plain 1."""
+    """Return `shape` at the rank of `result`, with each dimension that of `result` or a fixed 1."""
     pairs = zip(_with_rank(shape, len(result)), result)
     return tuple(1 if is_one(size) or size != full else full for size, full in pairs)
 

@@ -1,4 +1,4 @@
-"""Memory of our own that kernels can use."""
+"""Allocating memory that kernels can use: aligned, and with slack after its end."""
 
 from __future__ import annotations
 
@@ -12,17 +12,19 @@ from .elements import UINT8, DType
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
-ALIGNMENT = 64
-# Readable bytes after each buffer of our own, so that kernels may load whole vectors.
+ALIGNMENT = 64  # This is a cache line, and the widest vector register.
+# This many readable bytes follow each buffer of our own, so that kernels may load whole vectors.
+# That is room for four of the widest.
 SLACK = 256
 
 
 def allocate(nbytes: int) -> Array:
-    """Zeroed bytes, aligned and followed by SLACK."""
+    """Return zeroed bytes that are aligned and followed by SLACK."""
     return aligned((nbytes,), UINT8)
 
 
 def aligned(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Return a zeroed array that is aligned and followed by SLACK."""
     block: Any = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT + SLACK, UINT8)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(block))  # much quicker than `block.ctypes`
+    start = ctypes.addressof(ctypes.c_char.from_buffer(block))  # `block.ctypes` is much slower.
     return np.ndarray(shape, dtype, block, -start % ALIGNMENT)

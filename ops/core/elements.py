@@ -21,19 +21,23 @@ DType = np.dtype[Any]
 FLOAT16, FLOAT32, BOOL = np.dtype("float16"), np.dtype("float32"), np.dtype("bool")
 INT8, UINT8, INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
 INT32, INT64, COMPLEX64 = np.dtype("int32"), np.dtype("int64"), np.dtype("complex64")
-UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")  # in kernels
-FLOAT64, COMPLEX128 = np.dtype("float64"), np.dtype("complex128")  # inside Fourier transforms
-BFLOAT16 = UINT16  # NumPy has no such type, so its bits stand for it in packed operands
+# These occur only inside kernels, the last two in Fourier transforms.
+UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")
+FLOAT64, COMPLEX128 = np.dtype("float64"), np.dtype("complex128")
+BFLOAT16 = UINT16  # NumPy has no such type, so its bits stand for it in packed operands.
 _LARGEST_FLOAT = float(np.finfo(FLOAT32).max)
 
 
 class ElementType(NamedTuple):
+    """One of the runtime's tensor types, and what our kernels can do with it."""
+
     name: str
-    code: int  # the runtime's TfLiteType
-    dtype: DType | None = None  # how it is stored; None if no operator may touch it
-    arithmetic: str = ""  # its keyword in `dispatch`; none if kernels only move or convert it
-    limits: tuple[float, float] = (0, 0)  # the least and greatest finite values
-    in_nibbles: bool = False  # whether two share a byte, and `dtype` is what they unpack to
+    code: int  # This is the runtime's TfLiteType.
+    dtype: DType | None = None  # It is stored as this type. No operator may touch it if None.
+    # This is its keyword in `dispatch`. It is empty if kernels only move or convert the type.
+    arithmetic: str = ""
+    limits: tuple[float, float] = (0, 0)  # These are the least and the greatest finite value.
+    in_nibbles: bool = False  # If set, two share a byte, and `dtype` is what they unpack to.
 
 
 INT4 = ElementType("int4", 18, INT8, limits=(-8, 7), in_nibbles=True)
@@ -73,12 +77,12 @@ def element_type(code: int) -> ElementType:
 
 
 def limits(dtype: DType) -> tuple[Any, Any]:
-    """They are ints for an integer type."""
+    """Return the least and the greatest finite value, as ints for an integer type."""
     return _BY_DTYPE[dtype].limits
 
 
 def dispatch(dtype: DType, **cases: T) -> T:
-    """The case for the type's arithmetic: `floats`, `quantized` or `integers`."""
+    """Return the case for the type's arithmetic: `floats`, `quantized` or `integers`."""
     element = _BY_DTYPE.get(dtype)
     if element is None or element.arithmetic not in cases:
         raise Unsupported(f"type {dtype.name} is not implemented")
@@ -87,11 +91,13 @@ def dispatch(dtype: DType, **cases: T) -> T:
 
 @functools.cache
 def is_quantized(dtype: DType) -> bool:
-    """For code that has just two cases: floats, and quantized integers."""
+    """Whether the type is a quantized integer rather than a float. Any other type raises."""
     return dispatch(dtype, floats=False, quantized=True)
 
 
 class Scheme(enum.Enum):
+    """Which elements of a tensor share a scale. Each value is the wording for messages."""
+
     NONE = "not quantized"
     PER_TENSOR = "quantized per tensor"
     PER_CHANNEL = "quantized per channel"
@@ -128,7 +134,7 @@ class Quantization:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """Equal for equal quantizations."""
+        """A hashable value that is equal for equal quantizations."""
         return self.scheme, self.scales, self.zero_points, self.axis
 
 

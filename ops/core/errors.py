@@ -1,8 +1,8 @@
-"""How a node is refused."""
+"""The exception that declines a node, and so leaves it to the runtime."""
 
 
 class Unsupported(Exception):
-    """A node that cannot be run exactly. The message is the reason shown to the user."""
+    """A node cannot be run exactly. The message is the reason that the user sees."""
 
 
 def require(condition: object, reason: str) -> None:

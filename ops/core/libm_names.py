@@ -1,6 +1,6 @@
-"""The functions of the C library that tables are filled from."""
+"""The functions of the C library that `numerics.libm` fills tables from.
 
-from __future__ import annotations
+They are listed apart so that a warm start can name them without importing that module.
+"""
 
-# The C functions that planning calls, to fill tables as the runtime does.
 TABLE_FUNCTIONS = "expf", "expm1f", "logf", "tanhf", "erfcf"

@@ -10,7 +10,7 @@ from .tensor import Memo, Tensor
 
 
 class Parameters(SimpleNamespace):
-    """A node's options. They never change, and like nodes share them."""
+    """A node's options. They never change, so nodes with equal options share one object."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -18,17 +18,17 @@ class Parameters(SimpleNamespace):
 @dataclass(eq=False, slots=True)
 class Node:
     index: int
-    name: str  # the builtin operator, such as CONV_2D
+    name: str  # This names the builtin operator, such as CONV_2D.
     version: int
-    operands: list[Tensor | None]  # as the model lists them, with None for an absent one
+    operands: list[Tensor | None]  # They are in the model's order, with None for an absent one.
     outputs: list[Tensor]
     options: Parameters = field(default_factory=Parameters)
-    # (before, after) for height and width: a PAD that was absorbed into this node's window.
+    # This is the padding from an absorbed PAD, as (before, after) for the height and the width.
     border: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
-    absorbed: tuple[int, ...] = ()  # the nodes that were absorbed into this one
+    absorbed: tuple[int, ...] = ()  # These are the indices of nodes that were merged into it.
     memo: Memo = field(default_factory=Memo)
-    intermediates: tuple[Tensor, ...] = ()  # they hold no value, only scales for inner results
-    inputs: list[Tensor] = field(init=False)  # the operands that are present
+    intermediates: tuple[Tensor, ...] = ()  # They hold no value, only scales for inner results.
+    inputs: list[Tensor] = field(init=False)  # These are the operands that are present.
 
     def __post_init__(self) -> None:
         self.inputs = [tensor for tensor in self.operands if tensor is not None]
@@ -38,6 +38,7 @@ class Node:
         return self.outputs[0]
 
     def optional(self, position: int) -> Tensor | None:
+        """Return the operand at that position, or None if the model leaves it out."""
         return self.operands[position] if position < len(self.operands) else None
 
     def __str__(self) -> str:
@@ -45,7 +46,7 @@ class Node:
 
 
 class Body(NamedTuple):
-    """Another subgraph, which a node calls."""
+    """A subgraph that a node calls, such as the body of a WHILE."""
 
     nodes: list[Node]
     inputs: list[Tensor]

@@ -1,4 +1,8 @@
-"""Constants that list only some of their elements."""
+"""Sparse constants, in TensorFlow Lite's format: checking them, and expanding them.
+
+The format is a nest of loops, one for each axis and one more for each axis that is cut into blocks.
+Each loop is either dense, or compressed as the rows of a CSR matrix are.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from numpy.typing import NDArray
 
 from .errors import require
 
-# Or a tiny file could ask for any amount of memory.
+# A constant may expand to this many times its stored values, or to the small size if that is more.
+# Without a limit, a tiny file could ask for any amount of memory. The figures are estimates.
 _MOST_GROWTH, _SMALL_SIZE = 256, 1 << 16
 _MOST_DIMENSIONS = 8
 
@@ -20,8 +25,11 @@ def _require(condition: object) -> None:
 
 
 class Level(NamedTuple):
-    """A loop of the traversal. It has `size` turns, or else a segment of `indices` for each
-    position that the outer loops reach."""
+    """One loop of the nest.
+
+    A dense loop has `size` iterations. A compressed one visits `indices[segments[i]:segments[i +
+    1]]` at the i-th position that the outer loops reach.
+    """
 
     size: int = 0
     segments: NDArray[Any] | None = None
@@ -29,16 +37,17 @@ class Level(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """As the file has it."""
+    """A sparse constant as the model's file stores it."""
 
     shape: tuple[int, ...]
     values: NDArray[Any]
     levels: list[Level]
-    order: list[int]  # the axis of each level. Those within a block follow the tensor's own
-    blocked: list[int]  # the tensor's axis for each of a block's
+    # This is each level's axis. The axes within a block are numbered after the tensor's own.
+    order: list[int]
+    blocked: list[int]  # For each axis of a block, this is the tensor's axis that it cuts.
 
     def check(self) -> None:
-        """Refuses anything that would take `dense` out of bounds, as a defect of the tensor."""
+        """Raise Unsupported for anything that would take `dense` out of bounds."""
         most = max(_MOST_GROWTH * self.values.size, _SMALL_SIZE)
         _require(0 < len(self.shape) <= _MOST_DIMENSIONS and min(self.shape) > 0)
         require(math.prod(self.shape) <= most, "is too sparse to expand")
@@ -57,7 +66,7 @@ class Sparse(NamedTuple):
         _require(reached <= self.values.size)
 
     def _loops(self) -> list[tuple[int, int]]:
-        """Each level's count, and its step in the dense tensor."""
+        """Return each level's number of positions, and its stride in the dense tensor."""
         shape, rank, order, blocked = self.shape, len(self.shape), self.order, self.blocked
         _require(len(self.levels) == len(order) == rank + len(blocked))
         _require(sorted(order[:rank]) == [*range(rank)])
@@ -65,7 +74,7 @@ class Sparse(NamedTuple):
         _require(blocked == [axis for axis in range(rank) if axis in blocked])
         loops = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
         for number, axis in enumerate(blocked, rank):
-            # As in the runtime. It is another axis's side if a block is traversed out of order.
+            # Like the runtime, this takes another axis's side if a block's axes are out of order.
             side, (count, step) = self.levels[order[number]].size, loops[axis]
             _require(side > 0 and count % side == 0)
             loops[axis] = count // side, step * side
@@ -73,6 +82,7 @@ class Sparse(NamedTuple):
         return [loops[axis] for axis in order]
 
     def dense(self) -> NDArray[Any]:
+        """Return the dense array. `check` must have passed."""
         offsets = np.zeros(1, np.int64)
         for (size, segments, indices), (_, step) in zip(self.levels, self._loops()):
             if segments is None or indices is None:

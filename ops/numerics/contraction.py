@@ -1,7 +1,7 @@
-"""Where the reference kernels compute 8-bit results in float32, they differ by architecture.
+"""Whether the reference kernels fuse a multiply and an add, which differs by architecture.
 
-The runtime's aarch64 builds fuse a multiply with the add that follows, and its x86-64 builds
-round twice. We follow the build for the machine that we run on.
+The runtime's aarch64 builds round the pair once, and its x86-64 builds round twice. That shows
+where they compute 8-bit results in float32, so we follow the build for the tier's architecture.
 """
 
 import numpy as np
@@ -16,6 +16,9 @@ def reference_fuses(tier: Tier) -> bool:
 
 
 def multiply_add(values: Array, scale: np.float32, offset: np.float32, fused: bool) -> Array:
-    """In float32. When `fused`, the values must be short enough for float64 to be exact."""
+    """Return values * scale + offset in float32.
+
+    If `fused`, the values must have few enough bits for float64 to hold the result exactly.
+    """
     factors: Array = values.astype(np.float64 if fused else FLOAT32)
     return np.asarray(factors * scale + offset, FLOAT32)

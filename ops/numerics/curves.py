@@ -1,4 +1,7 @@
-"""Functions on 16 bits, which the reference draws as straight lines between knots."""
+"""The piecewise-linear tables with which the reference kernels compute functions of int16.
+
+A knot is the function's value where two segments meet. `simd.segments` evaluates the tables.
+"""
 
 import functools
 from collections.abc import Callable
@@ -15,13 +18,20 @@ _LOWEST, _HIGHEST = limits(INT16)
 
 
 def segments(knots: Array) -> Tensor:
-    """Each segment's start and rise: first as pairs, and then all of the one and of the other."""
+    """Pack each segment's start and its rise to the next knot, as int16s.
+
+    The table has the (start, rise) pairs, for loads and gathers. Then it has all the starts and all
+    the rises, for permutes.
+    """
     columns = np.stack([knots[:-1], np.diff(knots)]).astype(INT16)
     return constant(np.concatenate([columns.T.ravel(), columns.ravel()]))
 
 
 def _sigmoid_knots() -> Array:
-    """In Q16, above one half. Each is raised by half of what a chord around it would sag."""
+    """Return the logistic function less one half, in Q16, at steps of 1/24 from 0.
+
+    Each knot is raised by half the amount by which a chord around it would sag.
+    """
     before, at, after = (
         2**16 / (1 + np.exp((shift - np.arange(SIGMOID_SEGMENTS - 1)) / 24))
         for shift in (0.5, 0, -0.5)
@@ -31,7 +41,7 @@ def _sigmoid_knots() -> Array:
 
 @functools.cache
 def logistic() -> Tensor:
-    """It has one bit more than the result, and the half that rounds it off."""
+    """Return LOGISTIC's table. It has one extra bit, and the half that rounds that bit off."""
     return segments(np.append(_sigmoid_knots() + 1, [_HIGHEST, _HIGHEST]))
 
 
@@ -43,10 +53,11 @@ def tanh() -> Tensor:
 def sampled_knots(
     function: Callable[[Array], Array], domain: Array, image: Array, fused: bool = False
 ) -> Array:
-    """`domain` and `image` are the reals at the ends of int16, and set the precision.
+    """Return a function's knots, as the reference computes them.
 
-    Each knot moves against half the error in the middle of its segment. `fused` says whether a
-    product is added without being rounded, and is for float32.
+    `domain` and `image` are the real values at the two ends of int16, for the input and the output.
+    Their type sets the precision. Each knot is moved to cancel half the error in the middle of its
+    segment. `fused` says whether float32 multiply-adds round only once.
     """
 
     def multiply_add(first: Array, second: Array, addend: Array) -> Array:
@@ -67,13 +78,14 @@ def sampled_knots(
 
 
 def real_ends(scale: float | np.floating, zero_point: int, dtype: type[np.floating]) -> Array:
+    """Return the real values that the least and the greatest int16 stand for."""
     with np.errstate(over="ignore"):
         return np.array([_LOWEST - zero_point, _HIGHEST - zero_point], dtype) * dtype(scale)
 
 
 @functools.cache
 def softmax() -> tuple[Tensor, Tensor]:
-    """In Q15: the exponential from -10 to 0, and the reciprocal from 1 to 2."""
+    """Return SOFTMAX's two Q15 tables: exp(x) from -10 to 0, and 1 / x from 1 to 2."""
     unit = 1 / (_HIGHEST - _LOWEST)
     image = real_ends(2 * unit, 0, np.float64)
     return (

@@ -13,6 +13,7 @@ from .quantization import quantize_multiplier
 
 
 def high_multiply(value: Array, multiplier: Array | int) -> Array:
+    """Return the Q31 product, rounded half up."""
     return np.right_shift(value * multiplier + (1 << 30), 31)
 
 
@@ -22,28 +23,36 @@ def rounding_shift(value: Array, shift: int) -> Array:
 
 
 class Factor(NamedTuple):
-    """A real number as a Q31 multiplier between two shifts, of which one is 0."""
+    """A real number as a left shift, a Q31 multiplier and a right shift. One shift is 0."""
 
     multiplier: int
     left: int
     right: int
 
     def times(self, value: Array) -> Array:
+        """Return the reference kernels' MultiplyByQuantizedMultiplier of the values."""
         shifted = (value << self.left).astype(INT32).astype(INT64)
         return rounding_shift(high_multiply(shifted, self.multiplier), self.right)
 
     def arguments(self, prefix: str = "") -> dict[str, Any]:
+        """Return the fields as a kernel's arguments, with a prefix on their names."""
         return {prefix + name: value for name, value in zip(self._fields, self)}
 
     def last_arguments(self) -> dict[str, Any]:
-        """For a function's last rescaling. Leaving out `left` selects the faster kernel, which
-        needs a right shift, and values within 2**30."""
+        """Return the kernel's arguments for a function's last rescaling.
+
+        If there is a right shift, `left` is left out. That selects the faster kernel, which needs
+        values within 2**30.
+        """
         shorter = {"multiplier": self.multiplier, "right": self.right}
         return shorter if self.right else self.arguments()
 
 
 def factor(*factors: SupportsFloat, over: SupportsFloat = 1) -> Factor:
-    """A product over a divisor. LiteRT works it out in float64, where older runtimes do not."""
+    """Return the Factor for the product of the `factors`, divided by `over`.
+
+    It is worked out in float64 as in LiteRT, although older runtimes do otherwise.
+    """
     real = math.prod(map(float, factors)) / float(over)
     require(abs(real) < 2.0**30, "the ratio of its scales is too large")
     multiplier, exponent = map(int, quantize_multiplier(real))
@@ -51,22 +60,26 @@ def factor(*factors: SupportsFloat, over: SupportsFloat = 1) -> Factor:
 
 
 def every_byte(dtype: DType) -> Array:
-    """The 256 values of an 8-bit type, in the order of a table: by their unsigned bits."""
+    """Return the 256 values of an 8-bit type in a table's order: by their unsigned bits."""
     return np.arange(256, dtype=UINT8).view(dtype)
 
 
 def centred(values: Array, tensor: Tensor) -> Array:
+    """Subtract the tensor's zero point from its stored values."""
     return values.astype(INT64) - tensor.zero_point
 
 
 def stored(values: Array, tensor: Tensor, bounds: tuple[float, float] | None = None) -> Array:
-    """Whole levels from the zero point, as the tensor holds them."""
+    """Add the tensor's zero point, clamp to the bounds or to its type, and convert to that type."""
     low, high = bounds or limits(tensor.dtype)
     return np.array(np.clip(values + tensor.zero_point, low, high), tensor.dtype)
 
 
 def exp_of_negative(value: Array) -> Array:
-    """From Q5.26 to Q0.31: a series around -1/8, times a factor for each bit from 1/4 up."""
+    """Return exp(value) from Q5.26 to Q0.31, as gemmlowp does, for values of 0 or less.
+
+    It is a series around -1/8, times a constant factor for each bit from 1/4 up.
+    """
 
     def q31(real: float) -> int:
         return round(real * 2**31)

@@ -25,8 +25,9 @@ from .fixed_point import every_byte
 from .quantization import round_half_away
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Encoding = tuple[float, int]  # a tensor's scale and zero point
-Calls = dict[tuple[Hashable, ...], int]  # each function's name and arguments, and a result's CRC
+Encoding = tuple[float, int]  # This is a tensor's scale and zero point.
+# This maps a function's name and arguments to the CRC of its result.
+Calls = dict[tuple[Hashable, ...], int]
 
 _calls: ContextVar[Calls | None] = ContextVar("calls", default=None)
 _functions: dict[Hashable, Callable[..., Any]] = {}
@@ -34,6 +35,7 @@ _functions: dict[Hashable, Callable[..., Any]] = {}
 
 @contextlib.contextmanager
 def recording(calls: Calls) -> Iterator[None]:
+    """Record in `calls` every table that is asked for inside the block."""
     token = _calls.set(calls)
     try:
         yield
@@ -42,7 +44,7 @@ def recording(calls: Calls) -> Iterator[None]:
 
 
 def agrees_with(calls: Calls) -> bool:
-    """Whether this process gets the same results."""
+    """Whether this process gets the same results as the recorded calls did."""
     return all(
         _checksum(_functions[name](*arguments)) == crc for (name, *arguments), crc in calls.items()
     )
@@ -53,6 +55,8 @@ def _checksum(result: Any) -> int:
 
 
 def _recorded(function: Function) -> Function:
+    """Cache a function's results, and make its calls visible to `recording`."""
+
     def quietly(*arguments: Hashable) -> Any:
         with np.errstate(all="ignore"):
             return function(*arguments)
@@ -71,6 +75,7 @@ def _recorded(function: Function) -> Function:
 
 @functools.cache
 def _c_function(name: str) -> Callable[[Array], Array]:
+    """Return a function that applies the C library's function of that name to an array."""
     assert name in TABLE_FUNCTIONS
     function = ctypes.PYFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
     return lambda values: np.array([function(value) for value in values.tolist()], FLOAT32)
@@ -97,7 +102,7 @@ _OF_REALS: dict[str, Callable[[Array, bool], Array]] = {
 
 @_recorded
 def exponent_of(scale: float) -> int | None:
-    """If the runtime takes the scale for a power of two, which it need only be near."""
+    """Return log2(scale), if it is so near an integer that the runtime takes it for one."""
     logarithm, of_two = _c_function("logf")(np.array([scale, 2]))
     real = logarithm * (np.float32(1) / of_two)
     return round(real) if abs(real - round(real)) < np.float32(1e-3) else None
@@ -105,7 +110,7 @@ def exponent_of(scale: float) -> int | None:
 
 @_recorded
 def byte_results(name: str, dtype: str, source: Encoding, output_scale: float) -> Array:
-    """For `every_byte` of the input, the result's distance from the output's zero point."""
+    """Return the quantized result for `every_byte` of the input, before its zero point is added."""
     scale, zero_point = source
     reals = (every_byte(np.dtype(dtype)).astype(INT64) - zero_point).astype(FLOAT32) * np.float32(
         scale
@@ -118,7 +123,7 @@ def byte_results(name: str, dtype: str, source: Encoding, output_scale: float) -
 
 @_recorded
 def short_knots(name: str, source: Encoding, output: Encoding, fused: bool) -> Array:
-    """Those of a curve on int16."""
+    """Return the knots of a function's piecewise-linear table on int16."""
 
     def function(x: Array) -> Array:
         results = _OF_REALS[name](x, fused)

@@ -16,7 +16,8 @@ from ..core.node import Node
 from ..core.tensor import Tensor, constant
 from .fixed_point import Factor, factor
 
-STATE_INPUTS = (18, 19)
+STATE_INPUTS = (18, 19)  # These are the positions of the output state and the cell state.
+# The runtime's integer kernel fixes the constants below. A gate's input is Q3.12.
 GATE_INTEGER_BITS = 3
 _MOST_CELL_INTEGER_BITS = 6
 _GATE_SCALE = np.float32(2.0 ** (GATE_INTEGER_BITS - 15))
@@ -24,7 +25,7 @@ _LEAST_VARIANCE_PER_GAIN = np.float32(10000)
 
 
 class Rescaling(enum.IntEnum):
-    """What an integer gate has a Factor for."""
+    """The terms of an integer gate, each of which is rescaled by a Factor of its own."""
 
     STATE = 0
     PEEPHOLE = 1
@@ -36,12 +37,14 @@ class Gate(NamedTuple):
     state_weights: Tensor
     bias: Tensor
     peephole: Tensor | None
-    gain: Tensor | None  # of layer normalization
+    gain: Tensor | None  # These are the coefficients of its layer normalization.
 
 
 class Layer(NamedTuple):
+    """The operands of an LSTM node."""
+
     source: Tensor
-    # The input gate, unless it is coupled to the next; then forget, candidate and output.
+    # These are the input, forget, candidate and output gates. A coupled layer lacks the first.
     gates: list[Gate]
     projection: Tensor | None
     projection_bias: Tensor | None
@@ -50,6 +53,7 @@ class Layer(NamedTuple):
 
     @classmethod
     def of(cls, node: Node) -> Layer:
+        """Sort a node's operands by their positions, or raise Unsupported."""
         unexpected = "its inputs are not the expected ones"
         require(len(node.operands) in (20, 24), unexpected)
         gates = []
@@ -79,6 +83,7 @@ class Layer(NamedTuple):
 
     @property
     def is_coupled(self) -> bool:
+        """Whether the input gate is one minus the forget gate (CIFG), and so has no weights."""
         return len(self.gates) == 3
 
     @property
@@ -90,7 +95,10 @@ class Layer(NamedTuple):
         return self.gates[-1].gain is not None
 
     def table(self, field: str, dtype: DType) -> Array:
-        """That vector of each gate as a row, or zeros if it has none. Floats are real values."""
+        """Return an array with a row for each gate, which holds that field of it or else zeros.
+
+        If `dtype` is float32, quantized vectors are dequantized.
+        """
         rows = np.zeros((len(self.gates), self.units), dtype)
         for row, gate in zip(rows, self.gates):
             if tensor := getattr(gate, field):
@@ -100,12 +108,12 @@ class Layer(NamedTuple):
 
 
 def _signed(tensor: Tensor) -> Array:
-    """Old converters labelled a hybrid LSTM's int8 weights as uint8."""
+    """Return the values, with uint8 read as int8. Old converters mislabelled hybrid weights so."""
     return tensor.value.view(INT8) if tensor.dtype == UINT8 else tensor.value
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """The rows of some constants in turn. The runtime ignores their zero points."""
+    """Concatenate the rows of constants. Zero points are dropped, as the runtime ignores them."""
 
     def join() -> Tensor:
         values = np.concatenate([_signed(part) for part in parts])
@@ -121,12 +129,12 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 class IntegerScales(NamedTuple):
-    """The runtime works these out in float32."""
+    """The quantization parameters of an integer LSTM, worked out in float32 as in the runtime."""
 
-    integer_bits: int  # of the cell
-    input_factors: list[float]  # from the sums of each gate's input to int16
-    factors: Tensor  # [gate, Rescaling, field of a Factor]
-    least_variances: Tensor  # what stands in for a gate's variance of 0 or less
+    integer_bits: int  # The cell state has this many integer bits.
+    input_factors: list[float]  # Each rescales one gate's product with the input to int16.
+    factors: Tensor  # It is indexed by [gate, Rescaling, field of a Factor].
+    least_variances: Tensor  # Each replaces a gate's variance if that is 0 or less.
     hidden: Factor
     hidden_zero_point: int
     projection: Factor | None
@@ -166,7 +174,8 @@ class IntegerScales(NamedTuple):
             constant(factors),
             constant(variances),
             factor(np.float32(2.0**-30 / float(hidden.scale))),
-            # Before a projection the runtime subtracts it, and allows for that in the bias.
+            # Before a projection the runtime subtracts the zero point, and allows for that in the
+            # bias.
             -hidden.zero_point if weights else hidden.zero_point,
             factor(weights.scale * hidden.scale / layer.state.scale) if weights else None,
             _clip_bounds(node.options.cell_clip, layer.cell.scale, INT16),
@@ -175,7 +184,10 @@ class IntegerScales(NamedTuple):
 
 
 def _clip_bounds(clip: float, scale: np.float32, dtype: DType) -> tuple[int, int]:
-    """They apply to stored values, whatever the zero point. Under one level there is no clip."""
+    """Return the bounds that a clip puts on stored values, whatever their zero point is.
+
+    A clip of less than one quantization step counts as none.
+    """
     low, high = limits(dtype)
     bound = int(min(np.float32(clip) / scale, high))
     return (-bound, bound) if bound else (low, high)

@@ -1,4 +1,4 @@
-"""int4 values, two to a byte."""
+"""Packing and unpacking int4 values, which lie two to a byte with the low half first."""
 
 from __future__ import annotations
 
@@ -10,28 +10,30 @@ from ..core.buffers import Array
 from ..core.elements import INT8, UINT8
 from ..core.tensor import Int4, Tensor
 
-NIBBLES = UINT8  # the type of packed panels that hold them; no others are unsigned
+# This type marks a panel of int4 weights. No other panel of bytes is unsigned.
+NIBBLES = UINT8
 
 
 def unpacked(pairs: Array, start: int, stop: int) -> Array:
-    """A range of the values, as int8."""
+    """Return the values from index `start` up to `stop`, as int8."""
     part = pairs[start // 2 : (stop + 1) // 2].view(INT8)
     return np.stack([part << 4 >> 4, part >> 4], -1).ravel()[start % 2 :][: stop - start]
 
 
 def paired(low: Array, high: Array) -> Array:
+    """Pack two arrays of int8 into the low and the high halves of bytes."""
     return np.asarray(low.view(UINT8) & 15 | high.view(UINT8) << 4)
 
 
 def whole_value(tensor: Tensor) -> Array:
-    """A constant's elements, even if it is int4."""
+    """Return a constant's elements, unpacked if it is int4."""
     if not isinstance(tensor.content, Int4):
         return tensor.value
     return unpacked(tensor.content.pairs, 0, int(tensor.size)).reshape(tensor.shape)
 
 
 class NibbleMatrices:
-    """Stands for an array of [matrix, channel, depth]. Only a slice of channels is unpacked."""
+    """An int4 array of [matrix, channel, depth]. `[:, a:b]` unpacks just those channels."""
 
     def __init__(self, pairs: Array, shape: tuple[int, int, int]) -> None:
         self.pairs, self.shape, self.size = pairs, shape, math.prod(shape)

@@ -1,4 +1,4 @@
-"""The reference kernels' quantization arithmetic, as far as it happens before the model runs."""
+"""Quantization parameters: checking them, and deriving multipliers and clamps from them."""
 
 import enum
 import math
@@ -30,15 +30,15 @@ _LIMITS: dict[int, tuple[float | None, float | None]] = {
 
 
 def round_half_away(values: ArrayLike) -> Array:
-    """C's `round`, in the precision of `values`."""
+    """Round as C's `round` does, in the precision of `values`."""
     whole = np.trunc(values)
     return whole + np.sign(values) * (np.abs(values - whole) >= 0.5)
 
 
 def quantize_multiplier(real: ArrayLike) -> tuple[Array, Array]:
-    """Q31 multipliers and exponents: real = multiplier * 2 ** (exponent - 31)."""
+    """Return Q31 multipliers and exponents, such that real = multiplier * 2**(exponent - 31)."""
     fraction, exponent = np.frexp(np.asarray(real, np.float64))
-    # Half away from zero. The sum is exact, but for bits that the truncation drops.
+    # This rounds half away from zero. The sum is exact, but for bits that the truncation drops.
     multiplier = (fraction * 2.0**31 + np.copysign(0.5, fraction)).astype(INT64)
     carry = multiplier == 1 << 31
     exponent = exponent.astype(INT64) + carry
@@ -47,7 +47,7 @@ def quantize_multiplier(real: ArrayLike) -> tuple[Array, Array]:
 
 
 def require_quantized(*tensors: Tensor) -> None:
-    """Each 8-bit or 16-bit tensor must have one usable scale and zero point."""
+    """Require each 8-bit or 16-bit tensor to have one usable scale and zero point."""
     for tensor in tensors:
         if tensor.dtype in QUANTIZED_TYPES:
             require_one_scale(tensor)
@@ -60,28 +60,31 @@ def require_one_scale(tensor: Tensor) -> None:
 
 
 def require_symmetric(*tensors: Tensor) -> None:
-    """Most of the runtime's int16 kernels refuse a zero point."""
+    """Refuse an int16 tensor with a zero point, as most of the runtime's int16 kernels do."""
     for tensor in tensors:
         if tensor.dtype == INT16 and tensor.zero_point:
             raise Unsupported(f"{tensor.name!r} is int16 with a zero point")
 
 
 def has_levels(tensor: Tensor) -> bool:
-    """Whether it stands for reals. An int16 tensor with no scale holds plain integers."""
+    """Whether the tensor holds quantized values. An int16 one with no scale has plain integers."""
     if tensor.dtype == INT16:
         return tensor.quantization.scheme is not Scheme.NONE
     return tensor.dtype in BYTES
 
 
 def zero_points(**tensors: Tensor) -> dict[str, int]:
-    """Kernel arguments, by name. Only bytes usually have one, so wider types leave out a zero."""
+    """Return the tensors' zero points as a kernel's arguments, under the same keywords.
+
+    A wider type than a byte seldom has one, so there a zero point of 0 is left out.
+    """
     return {name: t.zero_point for name, t in tensors.items() if t.zero_point or t.dtype in BYTES}
 
 
 def require_usable_scales(tensor: Tensor) -> None:
     low, high = limits(tensor.dtype)
     scales, zero_points = tensor.quantization.scales, tensor.quantization.zero_points
-    if not (scales and min(scales) > 0 and sum(scales) < math.inf):  # a NaN spoils the sum
+    if not (scales and min(scales) > 0 and sum(scales) < math.inf):  # The sum catches a NaN.
         raise Unsupported(f"{tensor.name!r} has a scale that is missing, or not a positive number")
     if not low <= min(zero_points) <= max(zero_points) <= high:
         raise Unsupported(f"{tensor.name!r} has a zero point outside {tensor.dtype.name}")
@@ -92,11 +95,11 @@ def same_quantization(first: Tensor, second: Tensor) -> bool:
 
 
 def activation_range(activation: int, output: Tensor) -> Bounds:
-    """The clamp of a fused activation, in stored values. They are ints for an integer tensor."""
+    """Return a fused activation's clamp in stored values, which are ints for an integer tensor."""
     if activation not in _LIMITS:
         raise Unsupported(f"fused activation {activation} is not a clamp")
     (low, high), (least, most) = _LIMITS[activation], limits(output.dtype)
-    if output.dtype == FLOAT16:  # an overflow had better show than saturate
+    if output.dtype == FLOAT16:  # An overflow should show as an infinity, and not saturate.
         least, most = -math.inf, math.inf
     if low is None:
         return least, most
@@ -118,6 +121,6 @@ def activation_range(activation: int, output: Tensor) -> Bounds:
 
 
 def narrow_range(first: Bounds, then: Bounds) -> Bounds:
-    """The one clamp that equals two in a row."""
+    """Return the one clamp that equals `first` followed by `then`."""
     low, high = then
     return min(max(first[0], low), high), min(max(first[1], low), high)

@@ -7,15 +7,17 @@ import numpy as np
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT32
 
-_STEPS = 256  # either way from the zero point; beyond them a byte saturates
-_NEIGHBOURS = 4  # floats on each side of a tie
+_STEPS = 256  # A byte saturates within this many quantization steps of its zero point.
+# This many floats are tried on each side of a tie. Either expression is within an ulp or two of
+# the true quotient, so further ones cannot round differently.
+_NEIGHBOURS = 4
 
 
 def split_inverse(scale: np.float32) -> tuple[float, float] | None:
-    """`high` and `low`, with which `fma(x, high, x * low)` has the level of `x / scale`.
+    """Return `high` and `low` such that `fma(x, high, x * low)` quantizes as `x / scale` does.
 
-    Both sides rise with `x`, so they agree everywhere if they do around each step. Neither factor
-    is zero or negative, so an infinity stays one.
+    Both expressions rise with `x`, so they agree everywhere if they agree around each tie. If they
+    do not, the result is None. Both factors are positive, so an infinity stays one.
     """
     if not 2.0**-60 < scale < 2.0**60:
         return None

@@ -1,4 +1,9 @@
-"""How the accumulators of a convolution or a matrix product become its outputs."""
+"""Requantization: how the accumulators of a convolution or a GEMM become its outputs.
+
+Several instruction sequences give the reference kernels' exact results, and the cheaper ones hold
+only for some multipliers. This module chooses one for each step, and packs the per-channel
+parameters that it reads. `compute.weighted` emits the code.
+"""
 
 from __future__ import annotations
 
@@ -19,29 +24,40 @@ from .quantization import activation_range, quantize_multiplier
 
 
 class Rounding(enum.Enum):
-    FLOAT = enum.auto()  # none: clamp and store
-    SCALED = enum.auto()  # the same, for sums of quantized weights that are yet to be scaled
-    RAW = enum.auto()  # store the int32 accumulators
-    # These four give the reference kernels' double rounding, each at the least cost.
-    UNSIGNED = enum.auto()  # multipliers below one half; negative results are clamped away
-    AMPLIFIED = enum.auto()  # the same, for any multiplier that overflows no accumulator
-    SIGNED = enum.auto()  # multipliers below one half
+    """The instruction sequence that an epilogue applies to its accumulators."""
+
+    FLOAT = enum.auto()  # Floats are only clamped and stored.
+    SCALED = enum.auto()  # Sums over quantized weights are scaled to floats first.
+    RAW = enum.auto()  # The int32 accumulators are stored as they are.
+    # These four give the reference kernels' double rounding. GENERAL serves any multiplier.
+    UNSIGNED = enum.auto()  # Multipliers are below 1/2, and negative results are clamped away.
+    AMPLIFIED = enum.auto()  # It is UNSIGNED after a left shift, which must not overflow.
+    SIGNED = enum.auto()  # Multipliers are below 1/2.
     GENERAL = enum.auto()
-    FLOAT64 = enum.auto()  # one float64 product, as FULLY_CONNECTED does it
+    FLOAT64 = enum.auto()  # It is one float64 multiply, as in the reference's FULLY_CONNECTED.
     # These two give the single rounding of the reference's 64-bit sums, with 15-bit multipliers.
-    SINGLE = enum.auto()  # multipliers below one half, and sums that may saturate at 32 bits
+    SINGLE = enum.auto()  # Multipliers are below 1/2, and sums may be saturated to 32 bits.
     SINGLE_WIDE = enum.auto()
 
     def __repr__(self) -> str:
         return self.name.lower()
 
     __str__ = __repr__
-    __hash__ = object.__hash__  # Enum's own is in Python, and planning asks for it often
+    __hash__ = object.__hash__  # Planning hashes it often, and Enum's own hash is slow.
 
 
 @functools.cache
 def requantization_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
-    """The int32 vectors that are packed, in this order, for each vector of channels."""
+    """Return the names of the int32 vectors that each vector of channels has, in packed order.
+
+    - multiplier, left, right: the Q31 multiplier, and the shifts before and after it.
+    - left_to_halves: 17 - right, for NEON, which leaves the result in each lane's upper half.
+    - odd_multiplier: the odd lanes' multipliers, moved to the even lanes that vpmuldq reads.
+    - even_nudge, odd_nudge: the int64 rounding addends of the even and the odd lanes, for x86.
+    - right_less_one: right - 1, since the upper half of a 64-bit product has lost one more bit.
+    - short_multiplier, shift: a 15-bit multiplier, and the whole right shift after it.
+    - lower_doubles, upper_doubles: the two halves of a vector of float64 multipliers.
+    """
     if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
         return ()
     if rounding == Rounding.FLOAT64:
@@ -61,17 +77,21 @@ def requantization_names(tier: Tier, rounding: Rounding) -> tuple[str, ...]:
 
 
 class Scaling(NamedTuple):
+    """What a step needs to know to requantize and clamp its results."""
+
     bounds: Bounds
     # A channel's multiplier is input scale * weight scale / output scale, in float64.
-    weight_scales: Sequence[float] = ()  # for each output channel or for all; none for floats
+    # There is one weight scale for each output channel or one for all, and none for floats.
+    weight_scales: Sequence[float] = ()
     input_scale: float = 0
     output_scale: float = 0
     zero_point: int = 0
-    in_float64: bool = False
-    in_64_bits: bool = False  # whether the reference's sums are, where others wrap at 32
-    to_shorts: bool = False  # whether the results are int16s, which have no zero point
+    in_float64: bool = False  # If set, the reference multiplies in float64.
+    in_64_bits: bool = False  # If set, the reference sums in 64 bits. Otherwise it wraps at 32.
+    to_shorts: bool = False  # If set, the results are int16s, which have no zero point.
 
     def clamp_fields(self, bounds: Bounds) -> dict[str, int]:
+        """Return the kernel's arguments for a clamp, leaving out bounds that need no code."""
         low, high = map(int, bounds)
         if self.to_shorts:
             ends = zip(("low", "high"), (low, high), limits(INT16))
@@ -87,17 +107,18 @@ class Scaling(NamedTuple):
 def pack_requantization(
     tier: Tier, steps: Sequence[Scaling], counts: Array, real: Array, largest: Array
 ) -> list[tuple[Rounding, Ref]]:
-    """For each step the cheapest exact rounding, and its planes.
+    """Return each step's cheapest exact Rounding, and the address of its packed parameters.
 
-    Each has `counts` lanes, which fill whole vectors. For the lanes of all in turn, `real` are the
-    multipliers, and `largest` bounds the accumulators, if it is finite.
+    Step i has `counts[i]` lanes, which fill whole vectors. `real` and `largest` run over the lanes
+    of all steps in turn. `real` has the multipliers, and `largest` a bound on each accumulator's
+    magnitude, or infinity.
     """
     multiplier, exponent = quantize_multiplier(real)
     large = (exponent >= 0) & (multiplier != 0)
     overflows = large & ~(np.ldexp(largest, exponent + 1) < 2**31)
-    # x86 adds the shift's half in 32 bits.
+    # x86 adds the right shift's rounding half in 32 bits.
     nudge_overflows = ~(largest * (multiplier / 2**31) + np.ldexp(0.5, -exponent) < 2**31 - 2)
-    # A sum may saturate if its result then does too, and would not have wrapped.
+    # A sum may be saturated to 32 bits if its result saturates anyway, and would not have wrapped.
     needs_64_bits = (largest >= 2**31) & ~((real >= 2**-15) & (largest < 2.0 ** (30 - exponent)))
     by_lane = [large, overflows, nudge_overflows, needs_64_bits]
     flags = np.logical_or.reduceat(by_lane, counts.cumsum() - counts, 1)
@@ -129,7 +150,7 @@ def _cheapest(
         return Rounding.FLOAT64
     if step.in_64_bits:
         return Rounding.SINGLE_WIDE if large or needs_64_bits else Rounding.SINGLE
-    if step.to_shorts:  # the cheaper ways end in bytes
+    if step.to_shorts:  # The cheaper roundings produce only bytes.
         return Rounding.GENERAL
     if large:
         return Rounding.AMPLIFIED if clamps_negatives and not overflows else Rounding.GENERAL
@@ -139,6 +160,7 @@ def _cheapest(
 
 
 def pack_multipliers(tier: Tier, rounding: Rounding, multiplier: Array, exponent: Array) -> Tensor:
+    """Return the requantization parameters as int32s, indexed by [vector, name, lane]."""
     names = requantization_names(tier, rounding)
     multiplier, exponent = multiplier.reshape(-1, tier.lanes), exponent.reshape(-1, tier.lanes)
     right = np.maximum(-exponent, multiplier == 0)
@@ -166,7 +188,8 @@ def pack_multipliers(tier: Tier, rounding: Rounding, multiplier: Array, exponent
         requantization["odd_multiplier"][:, :-1] = multiplier[:, 1:]
         requantization["even_nudge"].view(INT64)[...] = nudge[:, 0::2]
         requantization["odd_nudge"].view(INT64)[...] = nudge[:, 1::2]
-        if "left" in requantization:  # x86 always shifts right by 1 or more, so double these first
+        if "left" in requantization:
+            # x86 always shifts right by 1 or more, so lanes with no right shift are doubled first.
             requantization["left"] += right == 0
     return packed
 
@@ -174,7 +197,7 @@ def pack_multipliers(tier: Tier, rounding: Rounding, multiplier: Array, exponent
 def scaling_of(
     source: Tensor, weights: Tensor, output: Tensor, activation: int, sum_type: DType = INT64
 ) -> Scaling:
-    """`sum_type` is what the reference sums int16 inputs in."""
+    """Return a node's Scaling. `sum_type` is the reference's accumulator for int16 inputs."""
     bounds = activation_range(activation, output)
     if not is_quantized(source.dtype):
         return Scaling(bounds)

@@ -9,21 +9,22 @@ from ..core.elements import INT16, INT32, DType
 from ..core.tensor import Tensor
 from .fixed_point import Factor, centred, every_byte, factor
 
-_SEARCH = 4  # how far a weight may move from the nearest integer
-# The most by which a candidate's sum, with any bias within _BIAS_SEARCH, can differ from the first
-# guess is 2 * 255 * _SEARCH + _BIAS_SEARCH. The reference's own sum is within 255 + 64 of that
-# guess. So a pair that is further than _MARGIN from a rounding boundary comes out the same in all.
-_BIAS_SEARCH = 2048
+# The search moves each weight up to _SEARCH from the nearest integer, and the bias up to
+# _BIAS_SEARCH. Both ranges are estimates: wider ones would find more, but take longer at load.
+_SEARCH, _BIAS_SEARCH = 4, 2048
+# A candidate's sum is within 2 * 255 * _SEARCH + _BIAS_SEARCH of the first guess's, and the
+# reference's sum is within 255 + 64 of it. So a pair of bytes whose sum is further than _MARGIN
+# from a rounding boundary gives the same result in all of them, and need not be checked.
 _MARGIN = 4096
 
 
 def headroom(dtype: DType) -> int:
-    """The bits by which the operands move up before they are rescaled."""
+    """Return the bits by which the reference shifts the operands left before rescaling them."""
     return 15 if dtype == INT16 else 20
 
 
 def common_scale(coarse: Tensor, fine: Tensor) -> tuple[float, Factor]:
-    """The scale on which two inputs meet, and the factor that takes the finer one there."""
+    """Return the scale on which two inputs are added, and the Factor that takes `fine` there."""
     common = 2 * float(coarse.scale)
     return common, factor(fine.scale, over=common)
 
@@ -40,15 +41,18 @@ class QuantizedSum:
         self.last = factor(common, 2**-self.headroom, over=output.scale)
 
     def levels(self, coarse: Array, fine: Array) -> Array:
-        """The reference's result. Like the operands, it counts from the zero point."""
+        """Return the reference's result. It and the operands are without their zero points."""
         total = self.signs[0] * (coarse << self.headroom - 1)
         return self.last.times(
             total + self.signs[1] * self.fine_factor.times(fine << self.headroom)
         )
 
     def weights(self, bounds: tuple[float, float]) -> dict[str, int] | None:
-        """Integers with which `(a * first_weight + b * second_weight + bias) >> shift` gives
-        the reference's clamped result for all 65536 pairs of bytes, if any are found."""
+        """Search for the integers of `(a * first_weight + b * second_weight + bias) >> shift`.
+
+        That must give the reference's clamped result for all 65536 pairs of bytes. Return them as a
+        kernel's arguments, or None if the search fails.
+        """
         coarse, fine = (centred(every_byte(tensor.dtype), tensor) for tensor in self.inputs)
         ratios = [
             s * float(t.scale) / float(self.output.scale) for s, t in zip(self.signs, self.inputs)

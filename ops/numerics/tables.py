@@ -1,4 +1,7 @@
-"""What each 8-bit function of one tensor gives for `every_byte` of its input."""
+"""The 256-entry lookup tables of 8-bit operators with one input.
+
+Each function returns what the reference kernel gives for `every_byte` of the node's input.
+"""
 
 import numpy as np
 
@@ -12,6 +15,7 @@ from .quantization import round_half_away
 
 
 def _inputs(node: Node) -> Array:
+    """Return every input value, less the zero point."""
     return centred(every_byte(node.inputs[0].dtype), node.inputs[0])
 
 
@@ -47,7 +51,7 @@ def absolute(node: Node) -> Array:
 
 
 def hard_swish(node: Node) -> Array:
-    """In Q15: the input on the output's scale, times a gate that runs from 0 to 1."""
+    """Multiply the input, on the output's scale, by a Q15 gate that runs from 0 to 1."""
 
     def times(values: Array, multiplier: int) -> Array:
         return (values * min((multiplier + (1 << 15)) >> 16, 32767) + (1 << 14)) >> 15
@@ -94,6 +98,6 @@ def log(node: Node) -> Array:
 
 
 def sqrt(node: Node) -> Array:
-    """The reference truncates here."""
+    """Return the square roots, which the reference truncates rather than rounds."""
     values = np.sqrt(np.maximum(_reals(node), 0)) / node.output.scale
     return stored(np.minimum(values, 256).astype(INT64), node.output)

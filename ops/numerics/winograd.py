@@ -1,7 +1,8 @@
-"""Winograd's minimal filtering for 3x3 convolutions: its points, and when integers stay exact.
+"""Winograd's transforms for 3x3 convolutions: their points, and when integers stay exact.
 
-A row of inputs and a row of the filter are polynomials. Both are sampled at zero, at some pairs of
-opposite points and at infinity, and the products of the samples give the row of outputs.
+A row of inputs and a row of the filter are treated as polynomials. Each is transformed by
+evaluating it at zero, at some pairs of opposite points, and at infinity. The transformed rows are
+multiplied point by point, and the output transform interpolates a row of outputs from the products.
 """
 
 from __future__ import annotations
@@ -16,37 +17,43 @@ from ..core.elements import INT16, INT32, limits
 
 TAPS = 3
 # In floats, an output's error is about 6e-7 of the largest input under its tile, for a filter of
-# norm 1. If that input is within 2**4 of the largest in its own window, that is 1e-5 of the latter.
+# norm 1. If that input is at most 2**4 times the largest in the output's own window, the error is
+# 1e-5 of the latter. Other outputs go through the fix-up.
 MAGNITUDE_RANGE_BITS = 4
 # Below these powers of two, no transform or sum can overflow a float32.
 LARGEST_INPUT_EXPONENT, LARGEST_WEIGHT_EXPONENT = 72, 20
 
 
 class Sampling(NamedTuple):
-    """Interpolation divides each product by a constant. What the filter's gains leave of that
-    goes to the outputs. Integers cannot divide, so theirs come out too large."""
+    """The transform F(side, 3), given by its points and by the scaling of its filter transform.
 
-    points: tuple[float, ...]  # the positive one of each pair
-    gains: tuple[float, ...]  # of the filter's samples: at zero, at each pair, and at infinity
-    multiple: int = 1  # of the true outputs, along each axis
+    Interpolation divides each product by a constant. The filter transform takes part of that as its
+    `gains`, and the output transform takes the rest. Integers cannot divide, so their outputs come
+    out `multiple` times too large along each axis.
+    """
+
+    points: tuple[float, ...]  # These are the positive points, one for each pair.
+    gains: tuple[float, ...]  # There is one for zero, one for each pair, and one for infinity.
+    multiple: int = 1
 
     @property
     def side(self) -> int:
-        """Of a tile of outputs."""
+        """The side of a tile of outputs."""
         return 2 * len(self.points)
 
     @property
     def span(self) -> int:
-        """Of the inputs under it, and so of its samples."""
+        """The side of the inputs under a tile, which is also the number of points along an axis."""
         return self.side + TAPS - 1
 
     @property
     def positions(self) -> int:
+        """The number of transform points in two dimensions. Each takes one GEMM."""
         return self.span**2
 
     @property
     def output_gains(self) -> list[float]:
-        """In the order of `gains`."""
+        """The output transform's factor for each point, in the order of `gains`."""
         squares = [point**2 for point in self.points]
         at_pairs = [
             2 * s * math.prod(s - other for other in squares if other != s) for s in squares
@@ -56,7 +63,7 @@ class Sampling(NamedTuple):
 
     @property
     def filter_matrix(self) -> Array:
-        """From a row's taps to its samples."""
+        """The matrix G, which transforms one row of a filter."""
         zero, *gains, infinity = self.gains
         pairs = [
             [gain, gain * sign * point, gain * point**2]
@@ -67,18 +74,18 @@ class Sampling(NamedTuple):
 
     @property
     def both_axes(self) -> Array:
-        """From a filter's taps, row by row, to its samples, column by column."""
+        """The matrix from a filter's taps, row by row, to its transform, column by column."""
         rows = self.filter_matrix
         return (rows[None, :, :, None] * rows[:, None, None, :]).reshape(self.positions, -1)
 
     @property
     def shift(self) -> int:
-        """The power of two in the outputs' multiple."""
+        """The exponent of the greatest power of two that divides `multiple`**2."""
         return 2 * ((self.multiple & -self.multiple).bit_length() - 1)
 
     @property
     def inverse(self) -> int:
-        """Of the rest of that multiple, modulo 2**32."""
+        """The inverse modulo 2**32 of the odd part of `multiple`**2."""
         return pow(self.multiple**2 >> self.shift, -1, 2**32)
 
 
@@ -87,14 +94,15 @@ FLOAT_SAMPLINGS = (
     Sampling((math.sqrt(0.5), math.sqrt(2)), (1, 1, 0.5, 1)),
     Sampling((1,), (-1, 0.5, 1)),
 )
-# The samples of bytes are at most 100 times as large, and so fit 16 bits.
+# Transformed input bytes are at most 100 times as large as the bytes, and so fit 16 bits.
 INTEGER_SAMPLINGS = Sampling((1, 2), (6, 4, 1, 6), 24), Sampling((1,), (-2, 1, 2), 2)
 
 
 def is_exact(sampling: Sampling, filters: Array) -> bool:
-    """For any bytes, with centred `filters` as [output channel, tap, input channel].
+    """Whether an integer transform gives exact results for these filters on any input bytes.
 
-    Sums may wrap in 32 bits on the way, so long as the last one fits before its shift.
+    `filters` are [output channel, tap, input channel], less their zero point. Their transforms must
+    fit 16 bits. Sums may wrap in 32 bits on the way, so long as the last one fits before its shift.
     """
     magnitudes = np.abs(filters, dtype=INT16)
     both_axes, most = sampling.both_axes, limits(INT16)[1]

@@ -1,6 +1,6 @@
-"""AMX: eight registers that each hold a matrix of up to 16 rows of 64 bytes.
+"""The AMX instructions, on eight registers that each hold up to 16 rows of 64 bytes.
 
-They are named by number, and LLVM allocates none of them.
+LLVM allocates none of these registers, so the caller names them by number.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ _CONFIGURATION_BYTES, _ROW_SIZES_AT, _ROW_COUNTS_AT = 64, 16, 48
 
 
 def configure(row_counts: Sequence[Value]) -> None:
-    """With a count for each register."""
+    """Set each register's number of rows, with ldtilecfg. Every row has ROW_BYTES bytes."""
     settings = on_stack(UINT8, _CONFIGURATION_BYTES)
-    settings.store(vector([1] + [0] * (_CONFIGURATION_BYTES - 1), UINT8))  # the first palette
+    settings.store(vector([1] + [0] * (_CONFIGURATION_BYTES - 1), UINT8))  # It is palette 1.
     (settings + _ROW_SIZES_AT).view(INT16).store(vector([ROW_BYTES] * len(row_counts), INT16))
     for register, count in enumerate(row_counts):
         (settings + _ROW_COUNTS_AT + register).store(count.astype(UINT8))
@@ -25,7 +25,7 @@ def configure(row_counts: Sequence[Value]) -> None:
 
 
 def release() -> None:
-    """Until then, each switch of threads saves the registers."""
+    """Give the registers back. Until then, the system saves them at each context switch."""
     _instruction("tilerelease", ())
 
 
@@ -34,15 +34,17 @@ def clear(register: int) -> None:
 
 
 def load(register: int, source: Pointer, row_stride: Operand) -> None:
+    """Load a register whose rows lie `row_stride` elements apart."""
     _instruction("tileloadd64", [register], *_rows(source, row_stride))
 
 
 def store(register: int, target: Pointer, row_stride: Operand) -> None:
+    """Store a register with its rows `row_stride` elements apart."""
     _instruction("tilestored64", [register], *_rows(target, row_stride))
 
 
 def accumulate(accumulators: int, activations: int, weights: int) -> None:
-    """Rows of unsigned bytes, times signed ones that have a ply in each row."""
+    """Add the product of uint8 activations and int8 weights, which have a k-group in each row."""
     _instruction("tdpbusd", [accumulators, activations, weights])
 
 

@@ -1,4 +1,14 @@
-"""Looking bytes up in a table of 256, which `steps.lookup` packed."""
+"""Looking bytes up in a table of 256 entries, with each tier's shuffle instructions.
+
+`compute.lut` packs the table in four forms, one after the other:
+
+- The 256 entries as they are.
+- 16 rows of 16 differences for `RowShuffles`, each row twice. Row r of the table is xored with row
+  r - 1, and each of the last eight results then with the result eight rows before it.
+- 128 words for `WordPermutes`. Word i has entry i in its low byte, and entry i + 128 above that.
+- The window for `RegisterLookups`. It has the `span` entries from index `first` on, modulo 256,
+  each xored with the one value that all other entries have. With no `first` it is the table.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +26,15 @@ _WINDOW_START = _WORDS_START + 256
 
 
 def look_up_lanes(table: Pointer, indices: Value) -> Value:
+    """Return table[indices], with a load for each lane."""
     return concatenate([(table + indices[lane]).load(1) for lane in range(indices.lanes)])
 
 
 class ByteTable:
-    """Making one loads what stays in registers. It takes single bytes, or `lanes` at a time."""
+    """A callable that looks up a vector of 1 or of `lanes` uint8s. This default takes only 1.
+
+    The constructor loads whatever stays in registers, so a kernel makes one before its loop.
+    """
 
     lanes = 1
 
@@ -37,8 +51,11 @@ class ByteTable:
 
 
 class RowShuffles(ByteTable):
-    """vpshufb gives zero for a negative index. Stepping the index down by 16 lets a run of the 16
-    rows through, and `steps.lookup` packs differences whose xor is the entry."""
+    """AVX2's vpshufb, on each of the table's 16 rows in turn.
+
+    vpshufb gives zero for a negative index. As the index steps down by 16, it therefore lets a run
+    of rows through, and the xor of their packed differences is the entry.
+    """
 
     lanes = 32
 
@@ -52,7 +69,7 @@ class RowShuffles(ByteTable):
 
 
 class BytePermutes(ByteTable):
-    """vpermi2b chooses among 128 entries, and an index's top bit between two results."""
+    """AVX-512's vpermi2b, which chooses among 128 entries. The top bit picks one of two results."""
 
     lanes = 64
 
@@ -69,8 +86,10 @@ class BytePermutes(ByteTable):
 
 
 class WordPermutes(ByteTable):
-    """AVX-512 need not have permutes of bytes. So a word holds the entries for both values of an
-    index's top bit, and four registers hold them all."""
+    """vpermi2w, for AVX-512 without permutes of bytes.
+
+    A word holds the entries for both values of an index's top bit, so four registers hold them all.
+    """
 
     lanes = 64
 
@@ -80,6 +99,7 @@ class WordPermutes(ByteTable):
         self.words = [(words + start).load(32) for start in range(0, 128, 32)]
 
     def _pairs(self, indices: Value) -> Value:
+        """Return the word for the low seven bits of each 16-bit index."""
         low, high = (
             call("llvm.x86.avx512.vpermi2var.hi.512", "uint16", 32, first, indices, second)
             for first, second in (self.words[:2], self.words[2:])
@@ -94,8 +114,11 @@ class WordPermutes(ByteTable):
 
 
 class RegisterLookups(ByteTable):
-    """tbl takes 64 entries at a time, and gives zero for an index out of range. So only the window
-    is looked up, whose entries `steps.lookup` packs as differences from the rest."""
+    """NEON's tbl, which takes up to 64 entries at a time.
+
+    tbl gives zero for an index out of range. So only the window is looked up, and an xor with the
+    value of all other entries completes the result.
+    """
 
     lanes = 32
 
@@ -117,13 +140,16 @@ class RegisterLookups(ByteTable):
 
 
 class SharedPipes(RegisterLookups):
-    """On early cores lookups keep both vector pipes busy for long, and leave the others idle. So
-    every fourth register's worth goes through general registers meanwhile."""
+    """tbl on three registers of indices, and scalar loads for the fourth.
+
+    On the cores of the `neon` tier, tbl keeps both vector pipes busy for a long time. The loads go
+    through general registers meanwhile, on pipes that would be idle.
+    """
 
     lanes = 64
 
     def _by_loads(self, word: Value) -> Value:
-        # Undisguised, LLVM loads into lanes, which takes the vector pipes after all.
+        # Without `disguised`, LLVM loads into lanes, which takes the vector pipes after all.
         word, result = word.disguised("r"), scalar(0, word.dtype)
         for shift in range(0, 64, 8):
             entry = self.table[(word >> shift & 255).disguised("r")]
@@ -137,6 +163,7 @@ class SharedPipes(RegisterLookups):
 
 
 def byte_table(isa: Isa) -> type[ByteTable]:
+    """Return the tier's kind of table."""
     if isa.tier.is_arm:
         return SharedPipes if isa.tier.suits_cortex_a53 else RegisterLookups
     if "+avx512vbmi" in isa.tier.features:

@@ -1,4 +1,4 @@
-"""Loop shapes and lane reductions, on top of `repeat`."""
+"""Loops, branches and reductions across lanes, built on `vector.repeat`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from .vector import Value, emit, minimum, repeat, scalar, when
 
 
 def repeat_if_any(count: Value, body: Callable[..., Any], state: Any) -> Any:
-    """`repeat`, for a count that may be zero."""
+    """Like `repeat`, but the count may be zero."""
     before = emit().block
     with when(count > 0):
         result = repeat(count, body, state)
@@ -18,7 +18,7 @@ def repeat_if_any(count: Value, body: Callable[..., Any], state: Any) -> Any:
 
 
 def either(condition: Value, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    """The state that one of two functions makes. The first is the likelier to run."""
+    """Emit an if-else, and return the state of the branch that runs. `chosen` is the likelier."""
     blocks, states = [], []
     with emit().if_else(condition.ir, likely=True) as branches:
         for branch, make in zip(branches, (chosen, otherwise)):
@@ -29,9 +29,10 @@ def either(condition: Value, chosen: Callable[[], Any], otherwise: Callable[[], 
 
 
 def repeat_unrolled(count: Value, body: Callable[[Any], Any], state: Any, copies: int) -> Any:
-    """`state = body(state)` any number of times, with some `copies` of the body in the loop.
+    """Run `state = body(state)` `count` times, in a loop with that many `copies` of the body.
 
-    A state whose parts move along by one place each time then comes round with no moves.
+    The loop can be left before any copy, so the count may be anything from 0 up. If the body
+    rotates `copies` registers, they are back in place after each trip, and the loop needs no moves.
     """
     done = emit().append_basic_block("turned")
     blocks, states = [], []
@@ -54,7 +55,7 @@ def repeat_unrolled(count: Value, body: Callable[[Any], Any], state: Any, copies
 
 
 def _merged(blocks: Sequence[Any], states: Sequence[Any]) -> Any:
-    """The state of whichever block ran before this one."""
+    """Return the state of whichever of the blocks ran before this one, as phi nodes."""
     if states[-1] is None:
         return None
     if isinstance(states[0], list | tuple):
@@ -66,9 +67,9 @@ def _merged(blocks: Sequence[Any], states: Sequence[Any]) -> Any:
 
 
 def cover(length: Value, lanes: int, body: Callable[[Value], Any]) -> None:
-    """Run `body(start)` for spans of `lanes` that cover a length of at least that.
+    """Run `body(start)` for spans of `lanes` elements that cover `length`, which is no shorter.
 
-    The last span steps back to stay whole, so the body must bear running twice on an element.
+    The last span steps back to stay whole, so the body may run twice on an element.
     """
     last = length - lanes
 
@@ -79,12 +80,12 @@ def cover(length: Value, lanes: int, body: Callable[[Value], Any]) -> None:
 
 
 def quotient(number: Value, divisor: int) -> Value:
-    """For a number that is not negative, which spares the sign's correction."""
+    """Divide a number that is not negative, which spares the correction for a sign."""
     return (number.view("uint64") / divisor).view(number.dtype)
 
 
 def pairwise(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
-    """Combine as a balanced tree, which keeps dependency chains short."""
+    """Combine the items as a balanced tree, which keeps dependency chains short."""
     half = len(items) // 2
     if not half:
         return items[0]
@@ -92,7 +93,7 @@ def pairwise(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
 
 
 def across_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
-    """Reduce a power of two of lanes into a vector of one."""
+    """Reduce a vector whose length is a power of two into a vector of one lane."""
     while value.lanes > 1:
         value = combine(*value.pieces(value.lanes // 2))
     return value

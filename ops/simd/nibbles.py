@@ -12,10 +12,12 @@ from .vector import Operand, Pointer, Value, concatenate
 
 
 class NibbleKGroups(Pointer):
-    """Reads as a panel of whole weights, at offsets that are known while compiling.
+    """A Pointer into a panel of int4 weights, whose loads unpack them.
 
-    Each byte holds a weight of an even ply in its low half, and that of the next in its high half.
-    `in_high_half` leaves them 16 times too large, which is quicker.
+    Offsets count weights, and must be known at compile time. A load must stay within one k-group,
+    which has `k_group_size` weights across the panel. Each byte holds a weight of an even k-group
+    in its low half, and the same weight of the next k-group in its high half. With `in_high_half`,
+    loads give 16 times the weights, which is quicker.
     """
 
     def __init__(
@@ -23,7 +25,7 @@ class NibbleKGroups(Pointer):
     ) -> None:
         self.pairs, self.k_group_size, self.offset, self.dtype = pairs, k_group_size, 0, INT8
         self.isa, self.register, self.in_high_half = isa, 4 * isa.lanes, in_high_half
-        # x86 cannot shift bytes, so weights that are to be wider get there first.
+        # x86 cannot shift bytes, so there the bytes are widened to the Dot's size before the shift.
         self.wide = INT8 if isa.tier.architecture == "aarch64" else np.dtype(f"i{weight.itemsize}")
 
     def __add__(self, offset: Operand) -> NibbleKGroups:
@@ -37,7 +39,7 @@ class NibbleKGroups(Pointer):
         pairs = (self.pairs + (k_group // 2 * self.k_group_size + at)).view(INT8).load(lanes)
         if self.in_high_half:
             return pairs & -16 if k_group % 2 else pairs << 4  # type: ignore[no-any-return]
-        if self.wide != INT8:  # in registers, or LLVM would shift the bytes after all
+        if self.wide != INT8:  # Without `in_own_register`, LLVM shifts the bytes after all.
             parts = pairs.astype(self.wide).pieces(self.register // self.wide.itemsize)
             pairs = concatenate([self.isa.in_own_register(part) for part in parts])
         spare = 8 * self.wide.itemsize - 4

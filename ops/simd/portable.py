@@ -1,4 +1,9 @@
-"""The vector hooks in generic IR: the definition that each instruction set must match."""
+"""The hooks: vector operations that a tier may implement with its own instructions.
+
+Each is defined here in generic IR, with the inputs that it allows. On those inputs an override in
+`arm` or `x86` must give the same results, except for the sign of a float zero and where a docstring
+allows an error. tests/ops/simd checks that for each hook on each tier.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +17,29 @@ from ..target.dots import Dot
 from ..target.tiers import Tier, multiplying_by
 from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar
 
-Grid = list[list[Value]]  # accumulators: a list of vectors for each row of a tile
+# These are a tile's accumulators: a list of vectors for each of its rows.
+Grid = list[list[Value]]
 
 
 class Multiplier:
-    """Emits one Dot. The default broadcasts activations from memory and widens."""
+    """Emits the multiply-accumulate code of one Dot.
 
-    loaded_together = 1  # vectors that one load instruction can bring
+    A GEMM tile calls `begin` once, `multiply` for each iteration along the depth, and then `end`.
+    Weights are packed as [k-group, channel, kr]. This default broadcasts each row's activations
+    from memory, and widens integers to 32 bits. Integer accumulators wrap.
+    """
+
+    loaded_together = 1  # One load instruction can fill this many vector registers.
 
     def __init__(self, dot: Dot, lanes: int) -> None:
         self.dot = dot
         self.lanes = lanes
 
     def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
-        """Add to each lane the products of its `depth` activations and weights."""
+        """Add to each lane of the accumulator the products of its `kr` activations and weights.
+
+        A float product is fused with its addition if the tier has such an instruction.
+        """
         if self.dot.is_float:
             return math("fmuladd", activations, weights, accumulator)
         products = activations.astype(INT32) * weights.astype(INT32)
@@ -34,7 +48,7 @@ class Multiplier:
         return accumulator
 
     def load(self, source: Pointer, vectors: int) -> list[Value]:
-        """Operands for `vectors` accumulators, loaded a whole register at a time."""
+        """Return the operands for `vectors` accumulators, loaded a whole register at a time."""
         elements = self.lanes * self.dot.kr
         narrowest = source.dtype if self.dot.is_float else self.dot.weight
         per_load = max(self.lanes * self.dot.accumulator.itemsize // narrowest.itemsize, elements)
@@ -43,7 +57,11 @@ class Multiplier:
         return [piece for loaded in loads for piece in loaded.pieces(elements)]
 
     def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
-        """An operand for each total of a row."""
+        """Return one k-group's weights in the Dot's type, as an operand for each accumulator.
+
+        They may be stored compressed, as int8. If the Dot splits int16 weights, the operands with
+        the low bytes come first, and those with the high bytes follow.
+        """
         loaded = [weights.astype(self.dot.weight) for weights in self.load(source, vectors)]
         if not (self.dot.packing.in_halves and self.dot.weight == INT16):
             return loaded
@@ -53,11 +71,15 @@ class Multiplier:
         ]
 
     def vectors_in(self, accumulators: Grid) -> int:
-        """The vectors of channels across a tile."""
+        """Return how many vectors of channels the tile has in a row."""
         return len(accumulators[0]) // (2 if self.dot.packing.in_halves else 1)
 
     def broadcasts(self, row: Pointer, k_groups: int) -> list[Value]:
-        """For each ply, its `depth` activations in every lane."""
+        """Return a vector for each of the next k-groups, with its `kr` activations in all lanes.
+
+        `k_groups` is at most the Dot's `unroll`. An override may load that many regardless, unless
+        the activations are float32.
+        """
         words = row.view(np.dtype(f"i{self.dot.kr * row.dtype.itemsize}"))
         return [
             (words + k_group).load().splat(self.lanes).view(row.dtype)
@@ -65,17 +87,22 @@ class Multiplier:
         ]
 
     def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
-        """The same vectors for each row of accumulators."""
+        """Return `rows` rows of accumulators, each starting as the `vectors` at `source`."""
         return [[(source + at * self.lanes).load(self.lanes) for at in range(vectors)]] * rows
 
     def begin(self, accumulators: Grid) -> Grid:
-        """Rearrange rows of accumulators as `multiply` wants them."""
+        """Rearrange rows of accumulators into the layout that `multiply` works on."""
         return accumulators
 
     def multiply(
         self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
     ) -> Grid:
-        """Advance a matrix tile by `k_groups` packed plies."""
+        """Add to a tile's accumulators the products of `k_groups` k-groups along the depth.
+
+        `rows` point at each row's activations. `k_groups` is at most the Dot's `unroll`, and a
+        multiple of its `k_group_multiple`. If the Dot is `in_halves`, each row has the accumulators
+        of the low bytes first, and then those of the high bytes.
+        """
         vectors, accumulators = self.vectors_in(accumulators), [list(row) for row in accumulators]
         activations = [self.broadcasts(row, k_groups) for row in rows]
         for k_group in range(k_groups):
@@ -86,12 +113,18 @@ class Multiplier:
         return accumulators
 
     def end(self, accumulators: Grid) -> Grid:
+        """Undo `begin`, and return the accumulators as rows."""
         return accumulators
 
 
 class Isa:
-    """The portable tier, and the base of the others. Hooks take vectors of any length."""
+    """The portable tier, and the base class of the others.
 
+    A hook takes vectors of any length, unless it says otherwise. A "register" is a vector of
+    `lanes` int32s.
+    """
+
+    # These are keyed by the Dot's name. Any other Dot gets the default Multiplier.
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {}
 
     def __init__(self, tier: Tier) -> None:
@@ -99,97 +132,136 @@ class Isa:
         self.lanes = tier.lanes
 
     def for_dot(self, dot: Dot) -> Isa:
-        """With as many lanes as a register has of that Dot's accumulators."""
+        """Return this Isa with as many lanes as a register has of that Dot's accumulators."""
         return type(self)(multiplying_by(self.tier, dot)) if dot.is_float else self
 
     def multiplier(self, dot: Dot) -> Multiplier:
+        """Return the tier's Multiplier for one of its Dots."""
         return self.multipliers.get(dot.name, Multiplier)(dot, self.lanes)
 
     def clamp(self, value: Value, low: Operand, high: Operand) -> Value:
-        """A NaN stays a NaN, as in the reference kernels."""
+        """Return min(max(value, low), high), for integers or floats.
+
+        A `value` that is a NaN stays a NaN, as in the reference kernels. The bounds must not be
+        NaNs.
+        """
         return minimum(maximum(value, low), high)
 
     def extreme(self, which: str, best: Value, value: Value) -> Value:
-        """The "max" or the "min", in one instruction. A `value` that is a NaN is passed over."""
+        """Return the "max" or the "min" of two values, in one instruction.
+
+        If `value` is a quiet NaN, the result is `best`. If it is a signalling NaN, or `best` is any
+        NaN, tiers differ in whether the result is a NaN.
+        """
         return (maximum if which == "max" else minimum)(best, value)
 
     def in_own_register(self, value: Value) -> Value:
-        """Keep LLVM from merging the shuffle that made this register with what follows."""
+        """Return the vector unchanged, but keep LLVM from merging what made it with what follows.
+
+        The vector must fill whole 128-bit registers.
+        """
         return value
 
     def reciprocal(self, value: Value) -> Value:
-        """Of float16s, within an ulp or two."""
+        """Return 1 / value within 2 ulp, for a vector of float16s from 1 to infinity."""
         return 1 / value  # type: ignore[no-any-return]
 
     def quotient(self, dividend: Value, divisor: Value) -> Value:
-        """Of finite float32s, within an ulp, for a divisor of 1 to 2**100."""
+        """Divide float32s within 1 ulp, for a finite dividend and a divisor of 1 to 2**100."""
         return dividend / divisor  # type: ignore[no-any-return]
 
     def to_bfloat16(self, value: Value) -> Value:
-        """The bits of the nearest, for a multiple of 8 float32s. Only tiers with such a Dot can."""
+        """Round a multiple of 8 float32s to bfloat16, with ties to even, and return the bits.
+
+        Only a tier with a bfloat16 Dot has this hook. Its definition is in `numerics.bfloat16`.
+        """
         raise NotImplementedError
 
     def round_half_away(self, value: Value) -> Value:
+        """Round floats to whole floats, with ties away from zero."""
         return math("round", value)
 
     def coefficients(self, numbers: Sequence[float], like: Value) -> Sequence[Operand]:
-        """Constants, which multiply-adds on vectors `like` this will add."""
+        """Return a polynomial's coefficients as operands for multiply-adds on vectors `like` this.
+
+        They keep their values. An override only changes how they get into registers.
+        """
         return numbers
 
     def nearest_integers(self, value: Value) -> Value:
-        """Floats as int32s, with ties away from zero. Those out of range give any value."""
+        """Round float32s to int32s, with ties away from zero.
+
+        A NaN or a value out of range gives an unspecified result.
+        """
         return self.round_half_away(value).astype(INT32)
 
     def round_doubles(self, value: Value) -> Value:
-        """Float64s as int32s, with ties away from zero. Beyond 2**30 they may saturate."""
+        """Round an even number of float64s to int32s, with ties away from zero.
+
+        A value beyond +-2**30 gives some result that is at least that far out. None may be a NaN.
+        """
         return self.round_half_away(self.clamp(value, -(2**30), 2**30)).astype(INT32)
 
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
-        """The Q31 product of int32s, rounded half up. They must not both be -2**31."""
+        """Return (value * multiplier + 2**30) >> 31, for int32s that are not both -2**31.
+
+        This is gemmlowp's SaturatingRoundingDoublingHighMul, without the case that saturates.
+        """
         return ((value.astype(INT64) * multiplier.astype(INT64) + (1 << 30)) >> 31).astype(INT32)
 
     def high_multiply_shorts(self, value: Value, multiplier: Value) -> Value:
-        """The Q15 product of int16 vectors, rounded half up. They must not both be -2**15."""
+        """Return (value * multiplier + 2**14) >> 15, for int16 vectors that are not both -2**15."""
         return ((value.astype(INT32) * multiplier.astype(INT32) + (1 << 14)) >> 15).astype(INT16)
 
     def rounding_shift(self, value: Value, shift: Value) -> Value:
-        """Divide by 2**shift, for a shift of 0 to 31, with ties away from zero."""
+        """Divide int32s by 2**shift, for a shift of 0 to 31, with ties away from zero.
+
+        This is gemmlowp's RoundingDivideByPOT.
+        """
         mask = (1 << shift) - 1
         threshold = (mask >> 1) - (value >> 31)
         return (value >> shift) + ((value & mask) > threshold).astype(INT32)
 
     def rescale(self, value: Value, multiplier: Value, left: Value, right: Value) -> Value:
-        """The reference kernels' MultiplyByQuantizedMultiplier, with both its roundings."""
+        """Return the reference kernels' MultiplyByQuantizedMultiplier, with both its roundings."""
         return self.rounding_shift(self.high_multiply(value << left, multiplier), right)
 
     def rescale_down(
         self, value: Value, requantization: Mapping[str, Value], signed: bool
     ) -> Value:
-        """`rescale` for right shifts of 1 or more, from the planes that `scaling` packs.
+        """Apply `rescale` to one register, with no left shift and a right shift of 1 to 31.
 
-        Unless `signed`, a negative result need only come out as some value of zero or less.
-        The result is for `saturate_rescaled` alone, which may finish the work.
+        `requantization` has the vectors that `numerics.scaling` packs for this tier. If `signed`,
+        the Q31 product's magnitude plus 2**(right - 1) must be below 2**31 - 2. Otherwise a
+        negative result need only come out as some value of zero or less.
+
+        An override may leave the last rounding to `saturate_rescaled` or `to_signed_bytes`, so only
+        those may read the result.
         """
         return self.rounding_shift(
             self.high_multiply(value, requantization["multiplier"]), requantization["right"]
         )
 
     def rescale_once(self, value: Value, requantization: Mapping[str, Value]) -> Value:
-        """A Q31 product and a right shift of 1 or more, with one rounding, whose ties go up."""
+        """Return value * multiplier / 2**(31 + right), rounded once, with ties up.
+
+        It takes one register, a right shift of 1 to 31, and the vectors that `numerics.scaling`
+        packs for `Rounding.SINGLE`.
+        """
         product = (value.astype(INT64) * requantization["multiplier"].astype(INT64)) >> 31
         return ((product.astype(INT32) >> (requantization["right"] - 1)) + 1) >> 1
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
-        """Join int32 vectors, add an int32 offset of -255 to 255, and saturate to uint8."""
+        """Join int32 vectors, add a scalar int32 offset of -255 to 255, and saturate to uint8."""
         joined = self.clamp(concatenate(vectors), -(1 << 15), (1 << 15) - 1)
         return self.clamp(joined if offset is None else joined + offset, 0, 255).astype(UINT8)
 
     def saturate_to_shorts(self, vectors: Sequence[Value]) -> Value:
-        """Join one or two int32 registers, and saturate to int16."""
+        """Join int32 vectors, and saturate to int16."""
         return self.clamp(concatenate(vectors), *limits(INT16)).astype(INT16)
 
     def saturate_rescaled(self, vectors: Sequence[Value], offset: Value | None) -> Value:
-        """`saturate_to_bytes` for the results of `rescale_down`."""
+        """Apply `saturate_to_bytes` to the results of `rescale_down`."""
         return self.saturate_to_bytes(vectors, offset)
 
     def to_bytes(
@@ -202,8 +274,9 @@ class Isa:
     ) -> Value:
         """Add the zero point to int32 vectors, clamp, and join them as int8 or uint8 bits.
 
-        Counting up from `low` serves both signs. No zero point means that it equals `low`, and
-        no `high` that saturation is enough.
+        It counts up from `low`, so that one unsigned saturation serves both types. `zero_point` may
+        be None if it equals `low`, and `high` if it is `low` + 255. `rescaled` says that the
+        vectors come from `rescale_down`.
         """
         offset = None if zero_point is None else (zero_point - low).astype(INT32)
         above_low = (self.saturate_rescaled if rescaled else self.saturate_to_bytes)(
@@ -214,18 +287,19 @@ class Isa:
         return above_low + low.astype(UINT8)
 
     def to_signed_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
-        """`to_bytes` for the results of `rescale_down`, and the whole range of int8."""
+        """Join `rescale_down`'s results, add a scalar int64 zero point, and saturate to int8."""
         return self.to_bytes(vectors, zero_point, scalar(-128, INT64), None, rescaled=True)
 
     def to_shorts(self, vectors: Sequence[Value], low: Value | None, high: Value | None) -> Value:
-        """Join int32 vectors as int16s, which saturate, and clamp at the ends that are given."""
+        """Join int32 vectors, saturate to int16, and clamp to each bound that is not None."""
         shorts = self.saturate_to_shorts(vectors)
         if low is not None:
             shorts = maximum(shorts, low.astype(INT16))
         return shorts if high is None else minimum(shorts, high.astype(INT16))
 
     def pause(self) -> None:
-        """Tell the core that this is a spin loop."""
+        """Tell the core that it is in a spin loop. This changes no value."""
 
     def zeros(self, dot: Dot) -> Value:
+        """Return a register of that Dot's accumulators, all zero."""
         return scalar(0, dot.accumulator).splat(self.lanes)

@@ -1,4 +1,8 @@
-"""Finding a curve's segments and moving along them, in vectors of int16."""
+"""Evaluating a piecewise-linear table on vectors of int16, with each tier's instructions.
+
+`numerics.curves` packs the table. Each segment has a start, which is the value at its left end, and
+a rise from there to its right end.
+"""
 
 from ..core.elements import INT16, INT32, UINT8, UINT16, UINT32, UINT64
 from .arm import neon
@@ -11,7 +15,7 @@ def _has(isa: Isa, feature: str) -> bool:
 
 
 def widened_product(isa: Isa, value: Value, gain: Value) -> Value:
-    """As int32s, by a scalar of 15 bits."""
+    """Multiply int16s by a scalar of 0 to 2**15 - 1, into int32s. Arm uses smull."""
     if isa.tier.is_arm and value.lanes % 4 == 0:
         name, gains = "llvm.aarch64.neon.smull.v4i32", gain.astype(INT16).splat(4)
         return concatenate([call(name, INT32, 4, four, gains) for four in value.pieces(4)])
@@ -19,7 +23,7 @@ def widened_product(isa: Isa, value: Value, gain: Value) -> Value:
 
 
 def saturated_positions(isa: Isa, value: Value) -> Value:
-    """From uint32 to uint16."""
+    """Saturate uint32s to uint16. Arm uses uqxtn."""
     if isa.tier.is_arm and value.lanes % 4 == 0:
         name = "llvm.aarch64.neon.uqxtn.v4i16"
         return concatenate([call(name, UINT16, 4, four) for four in value.pieces(4)])
@@ -27,8 +31,12 @@ def saturated_positions(isa: Isa, value: Value) -> Value:
 
 
 def find_segments(isa: Isa, table: Pointer, count: int, positions: Value) -> tuple[Value, Value]:
-    """The starts and the rises. `numerics.curves` packed the segments, which span uint16."""
-    fraction_bits = 17 - count.bit_length()  # the bits of a position inside its segment
+    """Return the start and the rise of the segment that each uint16 position lies in.
+
+    The `count` segments share the range of uint16 equally, and `count` is a power of two from 64
+    up. AVX-512 uses vpermi2w, AVX2 uses vpgatherdd, and other tiers use scalar loads.
+    """
+    fraction_bits = 17 - count.bit_length()
     indices, pairs = (positions >> fraction_bits).view(INT16), table.view(UINT32)
     if _has(isa, "avx512bw") and indices.lanes % 32 == 0:
         starts, rises = (
@@ -49,7 +57,10 @@ def find_segments(isa: Isa, table: Pointer, count: int, positions: Value) -> tup
 
 
 def _load_four(pairs: Pointer, positions: Value, fraction_bits: int) -> Value:
-    """In general registers, a word at a time, which leaves the vector pipes to the arithmetic."""
+    """Load the (start, rise) pairs for the four positions in a 64-bit word.
+
+    It works in general registers, which leaves the vector pipes to the arithmetic.
+    """
     word, mask = positions.disguised("r"), 0xFFFF >> fraction_bits
     indices = [(word >> at + fraction_bits & mask).disguised("r") for at in range(0, 64, 16)]
     loaded = [pairs[index].astype(UINT64) for index in indices]
@@ -58,7 +69,10 @@ def _load_four(pairs: Pointer, positions: Value, fraction_bits: int) -> Value:
 
 
 def _gather(pairs: Pointer, indices: Value) -> list[Value]:
-    """The even lanes and then the odd ones, so that nothing crosses between a register's halves."""
+    """Return the starts and the rises for 16 indices.
+
+    It gathers the even lanes and then the odd ones, so nothing crosses between a register's halves.
+    """
     (zeros, all_lanes), words = (
         (scalar(bits, INT32).splat(8) for bits in (0, -1)),
         indices.view(UINT32),
@@ -74,7 +88,7 @@ def _gather(pairs: Pointer, indices: Value) -> list[Value]:
 
 
 def _permute(entries: Pointer, count: int, indices: Value) -> Value:
-    """vpermi2w chooses among 64 entries, and the higher bits among its results."""
+    """Return entries[indices]. vpermi2w chooses among 64, and the higher bits among its results."""
     if count == 64:
         operands = entries.load(32), indices, (entries + 32).load(32)
         return call("llvm.x86.avx512.vpermi2var.hi.512", INT16, 32, *operands)  # type: ignore[no-any-return]
@@ -83,13 +97,13 @@ def _permute(entries: Pointer, count: int, indices: Value) -> Value:
 
 
 def part_of_rise(isa: Isa, rises: Value, fractions: Value, rounds: bool) -> Value:
-    """Times Q15 fractions that are not negative: rounded half up, or else down.
+    """Multiply rises by Q15 fractions that are not negative, rounding half up or else down.
 
-    To round down, the rises must have a bit to spare.
+    To round down, the rises must fit in 15 bits. Arm then uses sqdmulh, and x86 pmulhw.
     """
     if rounds:
         return isa.high_multiply_shorts(rises, fractions)
     if isa.tier.is_arm and rises.lanes % 8 == 0:
         pairs = zip(rises.pieces(8), fractions.pieces(8))
         return concatenate([neon("sqdmulh.v8i16", pair[0], *pair) for pair in pairs])
-    return ((rises * 2).astype(INT32) * fractions.astype(INT32) >> 16).astype(INT16)  # pmulhw
+    return ((rises * 2).astype(INT32) * fractions.astype(INT32) >> 16).astype(INT16)

@@ -1,4 +1,7 @@
-"""Records, atomics and system calls for Numba code. Addresses are int64s."""
+"""Records, atomics and system calls for the executor and the pool, which Numba compiles.
+
+Addresses are int64s here. An `offset` counts bytes, and an `index` counts 64-bit words.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +27,7 @@ def pointer_at(address: Value, dtype: DTypeLike) -> Pointer:
 
 
 def record_reader(layout: np.dtype[Any]) -> Any:
-    """`reader(address, index)`: that element of an array of records, in place."""
+    """Return `reader(address, index)`, which gives an element of an array of records, in place."""
     record = from_dtype(layout)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -73,19 +76,22 @@ def swap_atomically(field: Pointer, value: Value) -> Value:
 
 @_on_field
 def add_atomically(field: Pointer, amount: Value) -> Value:
-    """Returns the value before."""
+    """Add to the field, and return the value that it had before."""
     return Value(emit().atomic_rmw("add", field.ir, amount.ir, "seq_cst"), INT64)
 
 
 @_on_field
 def replace_atomically(field: Pointer, expected: Value, value: Value) -> Value:
-    """Returns whether the field held `expected`."""
+    """Store `value` if the field holds `expected`, and return whether it did."""
     outcome = emit().cmpxchg(field.ir, expected.ir, value.ir, "seq_cst")
     return Value(emit().extract_value(outcome, 1), BOOL)
 
 
 def futex_functions(tier: Tier) -> tuple[Any, Any]:
-    """`sleep(record, "field")` while the field is 1, and `wake(record, "field")` all sleepers."""
+    """Return the functions `sleep(record, "field")` and `wake(record, "field")`.
+
+    The first sleeps if the field is 1, and the second wakes all threads that sleep on the field.
+    """
 
     def futex(operation: int, value: int) -> Any:
         def emit_call(field: Pointer) -> Value:
@@ -126,6 +132,7 @@ def set_word(address: Value, index: Value, value: Value) -> None:
 
 @tile_returning(INT64)
 def call_address(function: Value, *arguments: Value) -> Value:
+    """Call a C function that takes and returns int64s."""
     signature = ir.FunctionType(_WORD, [_WORD] * len(arguments))
     callee = emit().inttoptr(function.ir, signature.as_pointer())
     return Value(emit().call(callee, [argument.ir for argument in arguments]), INT64)

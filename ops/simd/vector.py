@@ -1,8 +1,12 @@
 """Typed scalars, vectors and pointers, whose operators emit LLVM IR.
 
-A function under `@tile` runs once, at compile time, on these values. So its Python loops and
-lists unroll into straight code and registers, and `repeat` makes a loop that stays one.
-Integer arithmetic wraps, and float arithmetic is never contracted or reordered.
+A function under `@tile` runs once, at compile time, on these values. So its Python loops unroll
+into straight code, and its lists become registers. `repeat` emits a loop that runs with the kernel,
+and `when` a branch. Integer arithmetic wraps. Float arithmetic is never reordered, and is fused
+only where the code asks for "fmuladd" or "fma".
+
+Inline assembly takes a register class: "r" is a general register, "w" a NEON one, and "v" an AVX
+one.
 """
 
 from __future__ import annotations
@@ -25,11 +29,12 @@ _FLOAT_TYPES = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
 def emit() -> ir.IRBuilder:
+    """Return the IR builder of the tile that is being compiled."""
     return current_builder.get()
 
 
 def llvm_type(dtype: np.dtype[Any], lanes: int = 0) -> ir.Type:
-    """Zero lanes stand for a scalar."""
+    """Return the type of a vector, or of a scalar if `lanes` is 0."""
     if dtype.kind == "f":
         element = _FLOAT_TYPES[dtype.itemsize]
     else:
@@ -38,6 +43,8 @@ def llvm_type(dtype: np.dtype[Any], lanes: int = 0) -> ir.Type:
 
 
 def _arithmetic(floating: str, signed: str, unsigned: str = "", swap: bool = False) -> Any:
+    """Return an operator method, given the IR builder's method for each kind of element."""
+
     def method(self: Value, other: Operand) -> Value:
         left, right = unify(other, self) if swap else unify(self, other)
         name = {"f": floating, "i": signed}.get(left.dtype.kind, unsigned or signed)
@@ -57,7 +64,10 @@ def _comparison(symbol: str) -> Any:
 
 
 class Value:
-    """A scalar or a vector of any length. Numbers and scalars broadcast; types never convert."""
+    """A vector of any length, or a scalar if `lanes` is 0.
+
+    Its operators broadcast Python numbers and scalars, but never convert between element types.
+    """
 
     def __init__(self, value: ir.Value, dtype: DTypeLike) -> None:
         self.ir = value
@@ -98,14 +108,14 @@ class Value:
         return Value(emit().extract_element(self.ir, scalar(which, INT32).ir), self.dtype)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """Pick lanes by number. Those of `other` follow this vector's."""
+        """Pick lanes by number. The lanes of `other` are numbered after this vector's."""
         if other is None and list(lanes) == list(range(self.lanes)):
             return self
         second = ir.Constant(self.ir.type, ir.Undefined) if other is None else other.ir
         return Value(emit().shuffle_vector(self.ir, second, vector(lanes, INT32).ir), self.dtype)
 
     def splat(self, lanes: int) -> Value:
-        """A scalar in every lane. A vector, or zero lanes, leave the value as it is."""
+        """Broadcast a scalar. A vector, or a scalar with `lanes` of 0, is returned as it is."""
         if self.lanes or not lanes:
             return self
         if isinstance(self.ir, ir.Constant):
@@ -115,13 +125,14 @@ class Value:
         return Value(single, self.dtype).shuffle([0] * lanes)
 
     def resized(self, lanes: int) -> Value:
-        """Cut short, or extended with zeros."""
+        """Return the vector cut short, or extended with zeros."""
         if lanes <= self.lanes:
             return self[:lanes]
         zeros = scalar(0, self.dtype).splat(self.lanes)
         return self.shuffle([min(lane, self.lanes) for lane in range(lanes)], zeros)
 
     def pieces(self, lanes: int) -> list[Value]:
+        """Split the vector into vectors of that many lanes. The last may be shorter."""
         return [self[start : start + lanes] for start in range(0, self.lanes, lanes)]
 
     def astype(self, dtype: DTypeLike) -> Value:
@@ -144,15 +155,15 @@ class Value:
         return Value(getattr(emit(), name)(self.ir, result), target)
 
     def as_bits(self) -> Value:
-        """Eight or more conditions as one unsigned integer, with the first in its lowest bit."""
+        """Pack eight or more conditions into an unsigned integer, the first in its lowest bit."""
         return Value(emit().bitcast(self.ir, ir.IntType(self.lanes)), f"u{self.lanes // 8}")
 
     def disguised(self, register_class: str) -> Value:
-        """The same vector, in a register whose origin the optimizer cannot see."""
+        """Return the same value, in a register whose origin the optimizer cannot see."""
         return Value(_identity(self.ir, register_class), self.dtype)
 
     def view(self, dtype: DTypeLike) -> Value:
-        """The same bits as another type."""
+        """Reinterpret the bits as another element type."""
         target = np.dtype(dtype)
         lanes = max(self.lanes, 1) * self.dtype.itemsize // target.itemsize
         shape = llvm_type(target, lanes if self.lanes or lanes > 1 else 0)
@@ -160,7 +171,7 @@ class Value:
 
 
 class Pointer:
-    """An address. Offsets count elements, and nothing needs alignment."""
+    """A typed address. Offsets count elements, and a vector needs only an element's alignment."""
 
     def __init__(self, value: ir.Value, dtype: DTypeLike) -> None:
         self.dtype: np.dtype[Any] = UINT8 if np.dtype(dtype) == BOOL else np.dtype(dtype)
@@ -173,7 +184,7 @@ class Pointer:
         return Pointer(emit().gep(self.ir, [index.ir]), self.dtype)
 
     def __getitem__(self, index: Operand) -> Any:
-        """As a loop nest reads through its pointers."""
+        """Load one element, with the same syntax as in a Numba loop nest."""
         return (self + index).load()
 
     def view(self, dtype: DTypeLike) -> Pointer:
@@ -183,10 +194,11 @@ class Pointer:
         return Value(emit().icmp_unsigned("!=", self.ir, other.ir), BOOL)
 
     def disguised(self) -> Pointer:
-        """The same address, in a register whose origin the optimizer cannot see."""
+        """Return the same address, in a register whose origin the optimizer cannot see."""
         return Pointer(_identity(self.ir, "r"), self.dtype)
 
     def load(self, lanes: int = 0) -> Value:
+        """Load a vector, or a scalar if `lanes` is 0."""
         address = emit().bitcast(self.ir, llvm_type(self.dtype, lanes).as_pointer())
         return Value(emit().load(address, align=self.dtype.itemsize), self.dtype)
 
@@ -196,7 +208,7 @@ class Pointer:
         emit().store(value.ir, address, align=self.dtype.itemsize)
 
     def prefetch(self, level: int = 1) -> None:
-        """Ask for the line to be in that cache. Any address is allowed."""
+        """Prefetch the line into the cache of that level. The address need not be valid."""
         read, keep, data = (scalar(flag, INT32) for flag in (0, 4 - level, 1))
         call("llvm.prefetch.p0", None, 0, self.view(UINT8), read, keep, data)
 
@@ -210,12 +222,15 @@ def _identity(value: ir.Value, register_class: str) -> ir.Value:
 
 
 def fence() -> None:
-    """The optimizer moves no load or store across this. It costs no instruction."""
+    """Keep the optimizer from moving any load or store across here. It costs no instruction."""
     emit().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
-    """The same vectors, complete and in registers before any later load or store."""
+    """Return the same vectors, computed and in registers before any later load or store.
+
+    It costs no instruction. Kernels use it to keep LLVM from hoisting loads until it has to spill.
+    """
     kinds = [value.ir.type for value in values]
     result = ir.LiteralStructType(kinds) if len(values) > 1 else kinds[0]
     constraints = [f"={register_class}"] * len(values) + [str(at) for at in range(len(values))]
@@ -229,14 +244,15 @@ def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
 
 
 def on_stack(dtype: DTypeLike, count: int, alignment: int | None = None) -> Pointer:
-    with emit().goto_entry_block():  # or a loop would grow the stack
+    """Reserve `count` elements in the kernel's stack frame."""
+    with emit().goto_entry_block():  # Otherwise a loop would grow the stack.
         memory = emit().alloca(llvm_type(np.dtype(dtype)), count)
     memory.align = alignment
     return Pointer(memory, dtype)
 
 
 def opaque_table(numbers: Sequence[float], dtype: DTypeLike = "float32") -> Pointer:
-    """Constant floats that the optimizer cannot see, so that their loads stay in the loop."""
+    """Return a table of constants that the optimizer cannot see, so that loads stay in the loop."""
     module, digest = emit().module, hashlib.sha256(repr(numbers).encode()).hexdigest()
     name = f"table {np.dtype(dtype)} {digest}"
     if name not in module.globals:
@@ -261,7 +277,7 @@ def vector(numbers: Sequence[float], dtype: DTypeLike) -> Value:
 
 
 def unify(*operands: Operand) -> list[Value]:
-    """Give numbers the type of the values beside them, and scalars their lanes."""
+    """Return Values of one type and length: numbers take the type, and scalars are broadcast."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     dtype, lanes = values[0].dtype, max(value.lanes for value in values)
     assert all(value.dtype == dtype for value in values), [value.dtype for value in values]
@@ -276,12 +292,12 @@ def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
 
 
 def minimum(first: Value, second: Operand) -> Value:
-    """As `std::min`: `first` if either is NaN."""
+    """Return the lesser as `std::min` does, which is `first` if either is a NaN."""
     return select(first > second, second, first)
 
 
 def maximum(first: Value, second: Operand) -> Value:
-    """As `std::max`: `first` if either is NaN."""
+    """Return the greater as `std::max` does, which is `first` if either is a NaN."""
     return select(first < second, second, first)
 
 
@@ -308,6 +324,7 @@ def call(name: str, dtype: DTypeLike | None, lanes: int, *arguments: Value | Poi
 
 
 def call_returning(name: str, result: ir.Type, *arguments: Value | Pointer) -> ir.Value:
+    """Like `call`, but take any LLVM type for the result, and return a raw IR value."""
     module, values = emit().module, [argument.ir for argument in arguments]
     function = module.globals.get(name) or ir.Function(
         module, ir.FunctionType(result, [value.type for value in values]), name
@@ -316,22 +333,23 @@ def call_returning(name: str, result: ir.Type, *arguments: Value | Pointer) -> i
 
 
 def type_suffix(value: Value) -> str:
-    """How the name of an overloaded intrinsic spells a type, such as v4f32."""
+    """Return the value's type as an overloaded intrinsic's name spells it, such as v4f32."""
     element = f"{'f' if value.dtype.kind == 'f' else 'i'}{8 * value.dtype.itemsize}"
     return f"v{value.lanes}{element}" if value.lanes else element
 
 
 def math(name: str, *operands: Operand) -> Value:
-    """An LLVM intrinsic whose operands and result share a type: sqrt, floor, sadd.sat..."""
+    """Call an LLVM intrinsic whose operands and result share a type, such as sqrt or sadd.sat."""
     values = unify(*operands)
     first = values[0]
     return call(f"llvm.{name}.{type_suffix(first)}", first.dtype, first.lanes, *values)
 
 
 def repeat(count: Value, body: Callable[..., Any], state: Any = ()) -> Any:
-    """Run `state = body(index, state)` `count` times, which must be at least once.
+    """Emit a loop that runs `state = body(index, state)` `count` times, and return the state.
 
-    The state is a value, a pointer, or nested lists of them. It lives in registers.
+    `count` must be at least 1. The state is a Value, a Pointer, or nested lists of them, and it
+    lives in registers.
     """
     builder = emit()
     before, loop = builder.block, builder.append_basic_block("repeat")
@@ -365,6 +383,6 @@ def repeat(count: Value, body: Callable[..., Any], state: Any = ()) -> Any:
 
 @contextlib.contextmanager
 def when(condition: Value) -> Iterator[None]:
-    """Run the block only if the scalar condition holds. Values made inside stay inside."""
+    """Run the block only if the scalar condition holds. Its Values cannot be used after it."""
     with emit().if_then(condition.ir):
         yield

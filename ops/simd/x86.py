@@ -1,4 +1,7 @@
-"""AVX2, and AVX-512 with VNNI."""
+"""The hooks in AVX2, and in AVX-512 with VNNI.
+
+`portable` says what each hook computes. The docstrings here name the instructions that it gets.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ UINT64 = np.dtype("uint64")
 
 
 class RowByRow(Multiplier):
-    """Holds a ply's weights in registers, and one broadcast activation at a time."""
+    """Keeps one k-group's weights in registers, and broadcasts one row's activations at a time.
+
+    On floats that gives vbroadcastss and vfmadd.
+    """
 
     def multiply(
         self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
@@ -35,7 +41,10 @@ class RowByRow(Multiplier):
 
 
 class Vpmaddwd(RowByRow):
-    """Pairs of 16-bit products. vpmaddubsw would take bytes, but it saturates."""
+    """vpmaddwd and vpaddd, which add two products of int16s into each lane.
+
+    vpmaddubsw would take bytes, but it saturates.
+    """
 
     def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
         pairs = zip(activations.pieces(16), weights.pieces(16))
@@ -45,17 +54,19 @@ class Vpmaddwd(RowByRow):
 
 
 class Vpdpwssd(RowByRow):
-    """VNNI's form of `Vpmaddwd`, which also adds."""
+    """vpdpwssd, which is VNNI's vpmaddwd and vpaddd in one instruction."""
 
     def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
         operands = accumulator, activations.view(INT32), weights.view(INT32)
         summed = call("llvm.x86.avx512.vpdpwssd.512", INT32, 16, *operands)
-        # Unless it has a mask, LLVM takes it apart again, for a latency that a tile hides anyway.
+        # LLVM splits an unmasked vpdpwssd in two, to shorten a latency that a tile hides anyway.
         everywhere = scalar(-1, INT32).splat(16).disguised("v") < 0
         return select(everywhere, summed, accumulator).disguised("v")
 
 
 class Vpdpbusd(RowByRow):
+    """vpdpbusd, which adds four products of unsigned and signed bytes into each lane."""
+
     def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
         # LLVM 22 takes byte vectors here, and upgrades this older form as it parses.
         operands = accumulator, activations.view(INT32), weights.view(INT32)
@@ -63,23 +74,24 @@ class Vpdpbusd(RowByRow):
 
 
 def _even_products(first: Value, second: Value) -> Value:
-    """vpmuldq: the 64-bit products of the even lanes."""
+    """Return the 64-bit products of the even lanes, with vpmuldq."""
     return ((first.view(INT64) << 32) >> 32) * ((second.view(INT64) << 32) >> 32)
 
 
 def _odd_lanes(value: Value) -> Value:
+    """Copy each odd lane into the even lane before it."""
     return value.shuffle([lane | 1 for lane in range(value.lanes)])
 
 
 def _high_halves(even: Value, odd: Value) -> Value:
-    """The upper 32 bits of the even and odd lanes' products, back in lane order."""
+    """Return the upper 32 bits of the even and the odd lanes' products, back in lane order."""
     lanes = 2 * even.lanes
     order = [lane + lanes if lane % 2 else lane + 1 for lane in range(lanes)]
     return even.view(INT32).shuffle(order, odd.view(INT32))
 
 
 def _pack_512(values: Value, offset: Value | None) -> Value:
-    """`saturate_to_bytes` for four whole AVX-512 registers."""
+    """Apply `saturate_to_bytes` to four whole AVX-512 registers."""
     first, second, third, fourth = values.pieces(16)
     pairs = (first, second), (third, fourth)
     shorts = [call("llvm.x86.avx512.packssdw.512", INT16, 32, *pair) for pair in pairs]
@@ -90,6 +102,8 @@ def _pack_512(values: Value, offset: Value | None) -> Value:
 
 
 class Avx2(Isa):
+    """The hooks of every x86 tier but the portable one. Some use AVX-512 if the tier has it."""
+
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
         "fma": RowByRow,
         "vpmaddwd": Vpmaddwd,
@@ -98,11 +112,13 @@ class Avx2(Isa):
     }
 
     def multiplier(self, dot: Dot) -> Multiplier:
+        """Use vpdpwssd in place of vpmaddwd if the tier has VNNI."""
         if self.multipliers.get(dot.name) is Vpmaddwd and "+avx512vnni" in self.tier.features:
             return Vpdpwssd(dot, self.lanes)
         return super().multiplier(dot)
 
     def in_own_register(self, value: Value) -> Value:
+        """Pass each register through empty inline assembly, which costs no instruction."""
         register = 64 if "+avx512bw" in self.tier.features else 32
         if value.lanes * value.dtype.itemsize <= register:
             return value.disguised("v")
@@ -110,6 +126,7 @@ class Avx2(Isa):
         return concatenate([part.disguised("v") for part in parts])
 
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
+        """Use vpmuldq on the even lanes and again on the odd ones, and blend the upper halves."""
         value, multiplier = unify(value, multiplier)
         if value.lanes < 4 or value.lanes % 2:
             return super().high_multiply(value, multiplier)
@@ -118,6 +135,7 @@ class Avx2(Isa):
         return _high_halves(even << 1, odd << 1)
 
     def high_multiply_shorts(self, value: Value, multiplier: Value) -> Value:
+        """Use vpmulhrsw."""
         name, lanes = "llvm.x86.avx2.pmul.hr.sw", 16
         if "+avx512bw" in self.tier.features and value.lanes % 32 == 0:
             name, lanes = "llvm.x86.avx512.pmul.hr.sw.512", 32
@@ -128,7 +146,11 @@ class Avx2(Isa):
     def rescale_down(
         self, value: Value, requantization: Mapping[str, Value], signed: bool
     ) -> Value:
-        # The nudge holds the halves of both roundings: 2**30 + 2**(30 + right).
+        """Use vpmuldq and vpaddq on the even and the odd lanes, a blend, and vpsravd.
+
+        The 64-bit addend, or nudge, holds the halves of both roundings: 2**30 + 2**(30 + right).
+        The result is complete, so any hook may read it.
+        """
         even = _even_products(value, requantization["multiplier"]) + requantization[
             "even_nudge"
         ].view(INT64)
@@ -136,18 +158,18 @@ class Avx2(Isa):
         odd += requantization["odd_nudge"].view(INT64)
         if not signed:
             return _high_halves(even, odd) >> requantization["right_less_one"]
-        # Keep one more bit, to take 1 off a negative value: its ties round down.
+        # Keep one more bit, and take 1 off a negative value so that its ties round down.
         order = [lane + value.lanes * (lane % 2) for lane in range(value.lanes)]
         lowered = (even.view(UINT64) >> 31).view(INT32)
         nudged = lowered.shuffle(order, (odd << 1).view(INT32))
         return (nudged + (value >> 31)) >> requantization["right"]
 
     def rescale_once(self, value: Value, requantization: Mapping[str, Value]) -> Value:
-        return self.rescale_down(
-            value, requantization, signed=False
-        )  # its nudge holds just one half
+        """Use the code of `rescale_down`, with a packed nudge of just 2**(30 + right)."""
+        return self.rescale_down(value, requantization, signed=False)
 
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
+        """Use vpackssdw, vpaddsw, vpackuswb and vpermd."""
         joined = concatenate(vectors)
         if "+avx512bw" in self.tier.features and joined.lanes % 64 == 0:
             return concatenate([_pack_512(group, offset) for group in joined.pieces(64)])
@@ -167,16 +189,18 @@ class Avx2(Isa):
         return concatenate(results)
 
     def saturate_to_shorts(self, vectors: Sequence[Value]) -> Value:
+        """Use vpackssdw and vpermq."""
         joined = concatenate(vectors)
         lanes = 32 if "+avx512bw" in self.tier.features else 16
         name = "llvm.x86.avx512.packssdw.512" if lanes == 32 else "llvm.x86.avx2.packssdw"
         order, results = [*range(0, lanes // 4, 2), *range(1, lanes // 4, 2)], []
         for group in joined.pieces(lanes):
             packed = call(name, INT16, lanes, *group.resized(lanes).pieces(lanes // 2))
-            # Seeing that only some lanes are stored, LLVM narrows what made them, and may abort.
+            # If LLVM sees that only some lanes are stored, it narrows their code, and may abort.
             ordered = self.in_own_register(packed.view(INT64).shuffle(order))
             results.append(ordered.view(INT16)[: group.lanes])
         return concatenate(results)
 
     def pause(self) -> None:
+        """Use pause."""
         call("llvm.x86.sse2.pause", None, 0)

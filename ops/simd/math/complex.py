@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ...core.elements import FLOAT32, INT32, DType
 from ..vector import Operand, Pointer, Value, interleave, math, maximum, minimum
 
-_EXPONENT_UNIT = 1 << 23  # in a float's exponent
+_EXPONENT_UNIT = 1 << 23  # This is the lowest bit of a float32's exponent.
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,12 @@ class Complex:
 
     @staticmethod
     def of_pairs(pairs: Value) -> Complex:
+        """Take apart a vector in which real and imaginary parts alternate."""
         return Complex(pairs[::2], pairs[1::2])
 
     @staticmethod
     def load(source: Pointer, lanes: int, is_split: bool = True) -> Complex:
+        """Load numbers whose parts alternate, or whose real parts come first if `is_split`."""
         if is_split:
             return Complex(source.load(lanes), (source + lanes).load(lanes))
         return Complex.of_pairs(source.load(2 * lanes))
@@ -53,6 +55,7 @@ class Complex:
         )
 
     def scaled_plus(self, factor: float, other: Complex) -> Complex:
+        """Return self * factor + other."""
         return Complex(
             math("fmuladd", self.real, factor, other.real),
             math("fmuladd", self.imaginary, factor, other.imaginary),
@@ -68,7 +71,7 @@ class Complex:
         )
 
     def magnitude(self) -> Value:
-        """Of float32s, which a power of two scales on the way so that the squares stay in range."""
+        """Return |self| for float32s. A power of two scales them to keep the squares in range."""
         exponents = (
             part.view(INT32) & 255 * _EXPONENT_UNIT for part in (self.real, self.imaginary)
         )
@@ -80,7 +83,7 @@ class Complex:
 
 
 def transform(values: Sequence[Complex]) -> list[Complex]:
-    """The discrete Fourier transform of a power of two of values, in each lane."""
+    """Return the discrete Fourier transform, in each lane, of a power of two of values."""
     if len(values) == 1:
         return list(values)
     halves = zip(transform(values[::2]), transform(values[1::2]))
@@ -89,7 +92,7 @@ def transform(values: Sequence[Complex]) -> list[Complex]:
 
 
 def _butterfly(even: Complex, odd: Complex, revolutions: float) -> tuple[Complex, Complex]:
-    """The sum and the difference, once `odd` is turned clockwise by less than half a circle."""
+    """Return even + w * odd and even - w * odd, where w turns clockwise by under half a circle."""
     if revolutions >= 1 / 4:
         odd, revolutions = Complex(odd.imaginary, -odd.real), revolutions - 1 / 4
     if revolutions == 1 / 8:

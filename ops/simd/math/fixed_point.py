@@ -1,4 +1,8 @@
-"""The reference kernels' fixed-point routines, on int32 scalars or vectors."""
+"""The reference kernels' fixed-point routines, on int32 scalars or vectors.
+
+Qm.n has m integer bits and n bits of fraction, and Q31 is Q0.31. The constants and the order of the
+roundings are the reference's, since the results must match bit for bit.
+"""
 
 import math
 
@@ -15,6 +19,7 @@ def _fixed(real: float, integer_bits: int = 0) -> int:
 
 
 def times(isa: Isa, first: Value, second: Value | int) -> Value:
+    """Return the Q31 product, rounded half up."""
     return isa.high_multiply(*unify(first, second))
 
 
@@ -25,7 +30,10 @@ def shift_down(isa: Isa, value: Value, shift: Value | int) -> Value:
 
 
 def shift_half_up(isa: Isa, value: Value, shift: Value) -> Value:
-    """Divide a vector by 2**shift, with ties rounded up. Adding the half must not overflow."""
+    """Divide a vector by 2**shift, for a scalar shift of 0 to 30, with ties rounded up.
+
+    Adding 2**(shift - 1) must not overflow. Arm uses srshl.
+    """
     if isa.tier.is_arm and value.lanes % 4 == 0:
         left = (-shift).splat(4)
         return concatenate([neon("srshl.v4i32", four, four, left) for four in value.pieces(4)])
@@ -43,18 +51,19 @@ def leading_zeros(value: Value) -> Value:
 
 
 def _saturating_shift(value: Value, shift: Value | int) -> Value:
+    """Shift left, and saturate to int32."""
     limit = scalar(INT32_MAX, INT32) >> shift
     return select(value > limit, INT32_MAX, maximum(value, -limit - 1) << shift)
 
 
 def _half_sum(first: Value, second: Value | int) -> Value:
-    """The mean of two values whose sum is not negative, rounded up."""
+    """Return the mean of two values whose sum is not negative, rounded up."""
     first, second = (value.astype(INT64) for value in unify(first, second))
     return ((first + second + 1) >> 1).astype(INT32)
 
 
 def _one_over_one_plus(isa: Isa, fraction: Value) -> Value:
-    """Three Newton steps, in Q2.29."""
+    """Return 1 / (1 + fraction) from Q31 to Q31, by three Newton steps in Q2.29."""
     half_denominator = _half_sum(fraction, INT32_MAX)
     x = times(isa, half_denominator, _fixed(-32 / 17, 2)) + _fixed(48 / 17, 2)
     for _ in range(3):
@@ -63,14 +72,18 @@ def _one_over_one_plus(isa: Isa, fraction: Value) -> Value:
 
 
 def reciprocal(isa: Isa, value: Value) -> tuple[Value, Value]:
-    """For a positive integer, a Q31 multiplier and a right shift that divide by it."""
+    """Return a Q31 multiplier and a right shift that divide by a positive integer."""
     zeros = leading_zeros(value)
     return _one_over_one_plus(isa, (value << zeros) & INT32_MAX), 31 - zeros
 
 
 def inverse_square_root(isa: Isa, value: Value) -> tuple[Value, Value]:
-    """A Q31 multiplier and a right shift, by five Newton steps in Q3.28. 0 counts as 1."""
-    pairs = ((leading_zeros(maximum(value, 1)) - 1) >> 1) - 1  # these bring it to 2**27..2**29
+    """Return a Q31 multiplier and a right shift that divide by an integer's square root.
+
+    It takes five Newton steps in Q3.28. A value of 0 counts as 1.
+    """
+    # A left shift by this many pairs of bits brings the value between 2**27 and 2**29.
+    pairs = ((leading_zeros(maximum(value, 1)) - 1) >> 1) - 1
     normalized = select(pairs < 0, value >> 2, value << 2 * maximum(pairs, 0))
     half = ((normalized >> 1) + 1) >> 1
     x = scalar(_fixed(1, 3), INT32).splat(value.lanes)
@@ -82,7 +95,10 @@ def inverse_square_root(isa: Isa, value: Value) -> tuple[Value, Value]:
 
 
 def logarithm(isa: Isa, value: Value) -> Value:
-    """From Q12.19, for 1 or more, to Q5.26: a rational function around the fourth root of 1/2."""
+    """Return the natural logarithm in Q5.26 of a Q12.19 value that is 1 or more.
+
+    It uses a rational approximation around the fourth root of 1/2.
+    """
     root_of_half, centre = _fixed(0.5**0.5), _fixed(0.5**0.25)
     # Of two ways to split off a power of the square root of 2, one leaves the rest in range.
     first_shift = leading_zeros(value) - 1

@@ -6,7 +6,7 @@ from ..portable import Isa
 from ..vector import Value, math, select, unify
 
 ONE = 2**15 - 1
-_EXP_VANISHES = 4  # exp(-2**4) rounds to zero
+_EXP_VANISHES = 4  # exp(-2**4) rounds to zero.
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
@@ -22,7 +22,10 @@ def _doubled(value: Value) -> Value:
 
 
 def _exp_of_negative(isa: Isa, value: Value, integer_bits: int) -> Value:
-    """A series around -1/8, times a factor for each bit from 1/4 up. It is wrong for 0."""
+    """Return exp(value) for a value below 0. The result for 0 itself is wrong.
+
+    It is a series around -1/8, times a constant factor for each bit from 1/4 up.
+    """
     quarter = _fixed(1 / 4, integer_bits)
     fraction = value | -quarter
     x = (fraction << integer_bits) + _fixed(1 / 8)
@@ -41,7 +44,7 @@ def _exp_of_negative(isa: Isa, value: Value, integer_bits: int) -> Value:
 
 
 def _two_over_one_plus(isa: Isa, fraction: Value) -> Value:
-    """Three Newton steps, in Q2.13."""
+    """Return 2 / (1 + fraction) in Q2.13, by three Newton steps."""
     half_denominator = (fraction >> 1) + _fixed(1 / 2)
     x = _times(isa, half_denominator, _fixed(-32 / 17, 2)) + _fixed(48 / 17, 2)
     for _ in range(3):
@@ -50,12 +53,13 @@ def _two_over_one_plus(isa: Isa, fraction: Value) -> Value:
 
 
 def logistic(isa: Isa, value: Value) -> Value:
-    """Of Q3.12."""
+    """Return the logistic function of a Q3.12 value."""
     upper = _doubled(_two_over_one_plus(isa, _exp_of_negative(isa, -abs(value), 3)))
     return select(value.equals(0), _fixed(1 / 2), select(value < 0, ONE - upper, upper))
 
 
 def tanh(isa: Isa, value: Value, integer_bits: int) -> Value:
+    """Return the tanh of a value with that many integer bits."""
     power = _exp_of_negative(isa, -abs(value), integer_bits + 1)
     upper = _doubled(_doubled(_two_over_one_plus(isa, power) - _fixed(1, 2)))
     return select(value.equals(0), 0, select(value < 0, -upper, upper))

@@ -7,31 +7,29 @@ from ...core.elements import FLOAT16, FLOAT32, INT16, INT32
 from ..portable import Isa
 from ..vector import Operand, Value, math, maximum, select
 
-# ln 2 in two parts. The first is so short that its product with an exponent is exact.
+# This is ln 2 in two parts. The first is so short that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a rounded, biased exponent in the low bits
-_SMALLEST_EXPONENT = -88.0  # rounds to the exponent of 2**-127, whose bits are those of zero
-_LOGISTIC_TAIL = -9.0  # below it the reference takes the exponential alone
-_LOGISTIC_END = 18.0  # from here on it rounds to 1
+_ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves a rounded, biased exponent in the low bits.
+_SMALLEST_EXPONENT = -88.0  # It gives the power 2**-127, whose bits are those of zero.
+_LOGISTIC_TAIL = -9.0  # Below it, the reference returns exp(x) alone.
+_LOGISTIC_END = 18.0  # From here on, the result rounds to 1.
 
-# Minimax fits, highest power first. _LOG is Cephes's.
-_EXP = (
-    0.00138825181,
-    0.00836653829,
-    0.0416672004,
-    0.166665435,
-    0.499999982,
-)  # (exp(x) - 1 - x) / x**2
-_EXP_RATIO = 6.01503086, 12.0301371  # exp(x) is p(x) / p(-x) within 5e-7, for p = x**2 + ax + b
+# The polynomials are minimax fits, with the highest power first.
+# This one is (exp(x) - 1 - x) / x**2.
+_EXP = (0.00138825181, 0.00836653829, 0.0416672004, 0.166665435, 0.499999982)
+# With these a and b, exp(x) is p(x) / p(-x) within 5e-7, where p(x) = x**2 + a * x + b.
+_EXP_RATIO = 6.01503086, 12.0301371
+# This one is (log(1 + x) - x + x**2 / 2) / x**3, from Cephes.
 _LOG = (
     *(7.03768363e-2, -0.115146103, 0.116769987, -0.124201408, 0.142493228),
     *(-0.166680577, 0.200007148, -0.249999940, 0.333333312),
 )
+# These two are 2**x. The short one is as accurate as a float16 can show.
 _EXP2 = (0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1)
-_SHORT_EXP2 = (0.0559, 0.2421, 0.6931, 1)  # as good as a float16 can show
+_SHORT_EXP2 = (0.0559, 0.2421, 0.6931, 1)
 _FLOAT16_ROUNDER = 1.5 * 2**10 + 15
-# The eighth root of the normal distribution's tail, which is smooth enough to need no exponential.
+# This is the eighth root of the normal distribution's tail, which is smooth enough to fit directly.
 _TAIL_ROOT = (
     *(-2.92132266e-07, 7.42224522e-06, -5.99009999e-05, 3.31267171e-05, 0.00150653607),
     *(-0.000674263234, -0.0319267507, -0.0914577743, 0.91700404),
@@ -44,6 +42,7 @@ def _multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+    """Evaluate a polynomial by Horner's rule. The highest power's coefficient comes first."""
     total = _multiply_add(x, *coefficients[:2])
     for coefficient in coefficients[2:]:
         total = _multiply_add(total, x, coefficient)
@@ -51,7 +50,7 @@ def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
 
 
 def _split(x: Value, rounder: Operand = _ROUNDER) -> tuple[Value, Value]:
-    """n + 127 in the low bits of an int32, and r, such that exp(x) = 2**n * exp(r)."""
+    """Return n + 127 in the low bits of an int32, and r, such that exp(x) = 2**n * exp(r)."""
     rounded = _multiply_add(x, 1 / log(2), rounder)
     exponent = rounded - _ROUNDER
     return rounded.view(INT32), _multiply_add(
@@ -60,7 +59,7 @@ def _split(x: Value, rounder: Operand = _ROUNDER) -> tuple[Value, Value]:
 
 
 def _split_expm1(isa: Isa, x: Value) -> tuple[Value, Value]:
-    """The same, with exp(r) - 1 in place of r."""
+    """Like `_split`, but return exp(r) - 1 in place of r."""
     biased, rest = _split(x)
     return biased, _multiply_add(rest * rest, polynomial(rest, isa.coefficients(_EXP, x)), rest)
 
@@ -71,14 +70,17 @@ def _power_of_two(biased: Value) -> Value:
 
 def exp(isa: Isa, x: Value) -> Value:
     biased, fraction = _split_expm1(isa, isa.clamp(x, -104.0, 89.0))
-    # In two factors, so that the result can overflow and be subnormal.
+    # The power of two is applied in two factors, so that the result can overflow or be subnormal.
     twice_biased = (biased << 22 >> 22) + 127
     half = twice_biased >> 1
     return (fraction + 1) * _power_of_two(half) * _power_of_two(twice_biased - half)
 
 
 def exp_of_negative(isa: Isa, x: Value, plus: float = 0) -> Value:
-    """exp(x) + plus, for x of 0 or less. Adding -1 loses nothing. Under 1e-38 exp gives 0."""
+    """Return exp(x) + plus, for x of 0 or less.
+
+    A `plus` of -1 loses no precision near zero. An exponential under 1e-38 counts as 0.
+    """
     biased, fraction = _split_expm1(isa, isa.clamp(x, _SMALLEST_EXPONENT, inf))
     power = _power_of_two(biased)
     return _multiply_add(power, fraction, power + plus if plus else power)
@@ -90,8 +92,11 @@ def tanh(isa: Isa, x: Value) -> Value:
 
 
 def decay(isa: Isa, x: Value, rate: Value) -> Value:
-    """exp(x * rate), for x of 0 or less. It is quicker than `exp_of_negative`, but its relative
-    error grows to 4e-6 as the result nears 1e-38."""
+    """Return exp(x * rate), for x of 0 or less.
+
+    It is quicker than `exp_of_negative`, but its relative error grows to 4e-6 as the result nears
+    1e-38.
+    """
     per_unit = rate * (1 / log(2))
     x = isa.clamp(x, -127 / maximum(per_unit, 1e-30), inf)
     rounded = _multiply_add(x, per_unit, _ROUNDER)
@@ -100,7 +105,11 @@ def decay(isa: Isa, x: Value, rate: Value) -> Value:
 
 
 def logistic(isa: Isa, x: Value) -> Value:
-    """The exponential is a ratio, so that one division serves both. Under 1e-38 it gives 0."""
+    """Return 1 / (1 + exp(-x)). A result under 1e-38 is 0.
+
+    The exponential is approximated by a ratio, so that one division serves both it and the
+    function.
+    """
     slope, rounder, constant = isa.coefficients((_EXP_RATIO[0], _ROUNDER, _EXP_RATIO[1]), x)
     biased, rest = _split(isa.clamp(x, _SMALLEST_EXPONENT, _LOGISTIC_END), rounder)
     rising = _multiply_add(rest, rest + slope, constant)
@@ -109,7 +118,10 @@ def logistic(isa: Isa, x: Value) -> Value:
 
 
 def logistic_of_float16(isa: Isa, x: Value) -> Value:
-    """Within 1e-3. At the ends of the clamp the power's bits are those of infinity and zero."""
+    """Return the logistic function of float16s, within 1e-3.
+
+    At the two ends of the clamp, the power of two has the bits of infinity and of zero.
+    """
     x = isa.clamp(x, -16 * log(2), 15 * log(2))
     rounded = _multiply_add(x, -1 / log(2), _FLOAT16_ROUNDER)
     rest = _multiply_add(x, -1 / log(2), _FLOAT16_ROUNDER - rounded)
@@ -118,12 +130,12 @@ def logistic_of_float16(isa: Isa, x: Value) -> Value:
 
 
 def gelu(isa: Isa, x: Value) -> Value:
-    """Within 1e-7, and within 1e-8 in the left tail."""
+    """Return the exact form of GELU within 1e-7, and within 1e-8 in the left tail."""
     distance = isa.clamp(abs(x), -inf, _TAIL_END)
     tail = polynomial(distance, isa.coefficients(_TAIL_ROOT, x))
     for _ in range(3):
         tail *= tail
-    rectified = _multiply_add(x, 0.5, abs(x) * 0.5)  # NaN for -inf, as the reference gives
+    rectified = _multiply_add(x, 0.5, abs(x) * 0.5)  # -inf gives NaN, as in the reference.
     return _multiply_add(-distance, tail, rectified)
 
 

@@ -5,14 +5,15 @@ from ..loops import repeat_if_any
 from ..vector import Value, call, math, select, type_suffix
 from .transcendental import polynomial
 
-# pi / 2 in two parts. The first has 27 bits, so its product with a count of quadrants is exact.
+# This is pi / 2 in two parts. The first has 27 bits, so a count of quadrants times it is exact.
 _QUADRANT_HIGH, _QUADRANT_LOW = 1.570796325802803, 9.920935796805404e-10
 _LARGEST_REDUCED = 2.0**26
-_ROUNDER = 1.5 * 2**52  # adding it leaves a rounded integer in the low bits
+_ROUNDER = 1.5 * 2**52  # Adding it leaves a rounded integer in the low bits.
 _SIGN = -(2**31)
 
-# Cephes's fits up to pi / 4, in powers of x**2, highest first.
-_SINE = (-1.9515295891e-4, 8.3321608736e-3, -1.6666654611e-1)  # (sin(x) - x) / x**3
+# These are Cephes's fits up to pi / 4, in powers of x**2, with the highest first.
+# _SINE is (sin(x) - x) / x**3.
+_SINE = (-1.9515295891e-4, 8.3321608736e-3, -1.6666654611e-1)
 _COSINE = (2.443315711809948e-5, -1.388731625493765e-3, 4.166664568298827e-2, -0.5, 1)
 
 
@@ -26,7 +27,10 @@ def cosine(x: Value) -> Value:
 
 
 def _shifted_sine(x: Value, quadrants: int) -> Value:
-    """sin(x + quadrants * pi / 2). Reducing in float64 keeps the digits beside each zero."""
+    """Return sin(x + quadrants * pi / 2), for x from 0 to _LARGEST_REDUCED.
+
+    The argument is reduced in float64, which keeps the result accurate beside each of its zeros.
+    """
     wide = x.astype("float64")
     rounded = math("fmuladd", wide, 1 / (_QUADRANT_HIGH + _QUADRANT_LOW), _ROUNDER)
     for part in (_QUADRANT_HIGH, _QUADRANT_LOW):
@@ -39,7 +43,7 @@ def _shifted_sine(x: Value, quadrants: int) -> Value:
 
 
 def _fix_up_huge(name: str, x: Value, result: Value) -> Value:
-    """Call the C library, but only if some lane needs it."""
+    """Replace the results for huge arguments with the C library's, if any lane has one."""
     huge = abs(x) > _LARGEST_REDUCED
     any_huge = huge.astype(INT32)
     if any_huge.lanes:
