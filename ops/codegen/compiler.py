@@ -79,9 +79,9 @@ def _machine(tier: Tier) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(f"{tier.architecture}-unknown-linux-gnu")
-    features = ",".join(
-        filter(None, [tier.features, "+fix-cortex-a53-835769" * tier.suits_cortex_a53])
-    )
+    features = tier.features
+    if tier.suits_cortex_a53:
+        features = f"{features},+fix-cortex-a53-835769".lstrip(",")
     return target.create_target_machine(
         _BASELINE_CPU[tier.architecture], features, opt=2, reloc="pic", codemodel="small"
     )

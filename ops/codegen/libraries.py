@@ -27,9 +27,8 @@ _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
 _READ_RUN, _READ_WRITE = 5, 6
 _PROGBITS, _STRTAB, _DYNAMIC, _DYNSYM = 1, 3, 6, 11
 _WRITTEN, _LOADED, _RUN = 1, 2, 4
-_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_RELAENT, _DT_STRSZ, _DT_SYMENT = range(
-    4, 12
-)
+_DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 0, 4, 5, 6, 10, 11
+_DT_RELA, _DT_RELASZ, _DT_RELAENT = 7, 8, 9
 # Only debuggers and profilers read sections. They are numbered from 1.
 _SECTION_NAMES = ".text", ".dynstr", ".dynsym", ".dynamic"
 _TEXT, _STRINGS = 1, 2
@@ -99,7 +98,7 @@ def shared_library(
         _DT_RELA: relocation_table[0],
         _DT_RELASZ: relocation_table[1],
         _DT_RELAENT: _RELOCATION.size,
-        0: 0,
+        _DT_NULL: 0,
     }
     dynamic = add(b"".join(_TAG.pack(*tag) for tag in tags.items()))
     # The fields are the type, flags, address, offset, size, link, info, alignment and entry size.

@@ -111,7 +111,9 @@ class Algebra:
             return low
         depth = max(size.form.depth for size in operands if isinstance(size, Symbolic))
         hint = 0 if depth else _MEANINGS[operation](*map(estimate, operands))
-        key = (operation, *map(identity, operands), *(low, high) * (operation is Operation.SAME))
+        key = (operation, *map(identity, operands))
+        if operation is Operation.SAME:
+            key += low, high
         return self._atom(key, operation, operands, low, high, hint, depth)
 
     def _atom(
@@ -360,8 +362,10 @@ def larger(first: Size, second: Size) -> Size:
 
 def _extreme(operation: Operation, first: Size, second: Size) -> Size:
     excess, pick = first - second, _MEANINGS[operation]
-    if lowest(excess) >= 0 or highest(excess) <= 0:
-        return first if (lowest(excess) >= 0) == (operation is Operation.MAXIMUM) else second
+    if lowest(excess) >= 0:
+        return first if operation is Operation.MAXIMUM else second
+    if highest(excess) <= 0:
+        return second if operation is Operation.MAXIMUM else first
     assert isinstance(excess, Symbolic)
     low, high = pick(lowest(first), lowest(second)), pick(highest(first), highest(second))
     return excess.form.algebra.apply(operation, (first, second), low, high)

@@ -13,6 +13,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     for sizes in zip(*(_with_rank(shape, rank) for shape in shapes)):
         widest: Size = 1
         for size in sizes:
+            # Each comparison of symbolic sizes adds a guard, so the tests that need none are first.
             if is_one(widest) or not (is_one(size) or size == widest or size == 1):
                 if widest != 1:
                     text = " and ".join(map(str, shapes))

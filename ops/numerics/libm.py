@@ -112,12 +112,9 @@ def exponent_of(scale: float) -> int | None:
 def byte_results(name: str, dtype: str, source: Encoding, output_scale: float) -> Array:
     """Return the quantized result for `every_byte` of the input, before its zero point is added."""
     scale, zero_point = source
-    reals = (every_byte(np.dtype(dtype)).astype(INT64) - zero_point).astype(FLOAT32) * np.float32(
-        scale
-    )
-    results = np.nan_to_num(
-        _OF_REALS[name](reals, False) * (np.float32(1) / np.float32(output_scale))
-    )
+    inputs = every_byte(np.dtype(dtype)).astype(INT64) - zero_point
+    reals = _OF_REALS[name](inputs.astype(FLOAT32) * np.float32(scale), False)
+    results = np.nan_to_num(reals * (np.float32(1) / np.float32(output_scale)))
     return round_half_away(np.clip(results, -256, 256)).astype(INT64)
 
 

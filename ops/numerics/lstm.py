@@ -17,6 +17,10 @@ from ..core.tensor import Tensor, constant
 from .fixed_point import Factor, factor
 
 STATE_INPUTS = (18, 19)  # These are the positions of the output state and the cell state.
+# These are the positions of the first gate's input weights, state weights, bias and gain. Those of
+# the other gates follow each.
+_GATE_INPUTS = (1, 5, 12, 20)
+_PEEPHOLE_INPUTS = (9, 10, None, 11)  # The candidate gate has no peephole.
 # The runtime's integer kernel fixes the constants below. A gate's input is Q3.12.
 GATE_INTEGER_BITS = 3
 _MOST_CELL_INTEGER_BITS = 6
@@ -57,8 +61,8 @@ class Layer(NamedTuple):
         unexpected = "its inputs are not the expected ones"
         require(len(node.operands) in (20, 24), unexpected)
         gates = []
-        for number, peephole_at in enumerate((9, 10, None, 11)):
-            weights, recurrent, bias, gain = (node.optional(at + number) for at in (1, 5, 12, 20))
+        for number, peephole_at in enumerate(_PEEPHOLE_INPUTS):
+            weights, recurrent, bias, gain = (node.optional(at + number) for at in _GATE_INPUTS)
             peephole = node.optional(peephole_at) if peephole_at else None
             if weights and recurrent and bias:
                 gates.append(Gate(weights, recurrent, bias, peephole, gain))
@@ -145,6 +149,8 @@ class IntegerScales(NamedTuple):
     @np.errstate(all="ignore")
     def of(cls, layer: Layer, node: Node) -> IntegerScales:
         *sums, hidden = node.intermediates
+        if layer.is_coupled:
+            sums = sums[1:]
         exponent = round(math.log2(layer.cell.scale))
         require(
             abs(math.log2(layer.cell.scale) - exponent) < 9e-4
@@ -153,7 +159,7 @@ class IntegerScales(NamedTuple):
         )
         factors = np.zeros((len(layer.gates), len(Rescaling), len(Factor._fields)), INT32)
         input_factors, variances = [], np.ones(len(layer.gates), INT32)
-        for number, (gate, gate_sum) in enumerate(zip(layer.gates, sums[layer.is_coupled :])):
+        for number, (gate, gate_sum) in enumerate(zip(layer.gates, sums)):
             gate_factors, scale = factors[number], gate_sum.scale if gate.gain else _GATE_SCALE
             input_factors.append(float(gate.input_weights.scale * layer.source.scale / scale))
             require(input_factors[-1] < 2**16, "its scales give a multiplier of 65536 or more")

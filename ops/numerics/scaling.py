@@ -163,16 +163,15 @@ def pack_multipliers(tier: Tier, rounding: Rounding, multiplier: Array, exponent
     """Return the requantization parameters as int32s, indexed by [vector, name, lane]."""
     names = requantization_names(tier, rounding)
     multiplier, exponent = multiplier.reshape(-1, tier.lanes), exponent.reshape(-1, tier.lanes)
+    # A multiplier of 0 gets a right shift of 1, which the cheaper roundings need.
     right = np.maximum(-exponent, multiplier == 0)
     packed = zeros((len(multiplier), len(names), tier.lanes), INT32)
     requantization = dict(zip(names, packed.value.swapaxes(0, 1)))
     if rounding in (Rounding.SINGLE, Rounding.SINGLE_WIDE):
         multiplier = np.minimum((multiplier + (1 << 15)) >> 16, limits(INT16)[1]) << 16
     if rounding == Rounding.SINGLE_WIDE:
-        requantization["short_multiplier"][...], requantization["shift"][...] = (
-            multiplier >> 16,
-            15 - exponent,
-        )
+        requantization["short_multiplier"][...] = multiplier >> 16
+        requantization["shift"][...] = 15 - exponent
         return packed
     requantization["multiplier"][...] = multiplier
     if "left" in requantization:

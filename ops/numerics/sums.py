@@ -63,6 +63,7 @@ class QuantizedSum:
             return None
         one, (first, second) = 1 << shift, (round(ratio * 2**shift) for ratio in ratios)
 
+        # Keep only the pairs whose sum lies near a rounding boundary.
         lifted = (coarse * first + one // 2 + _MARGIN).astype(INT32)
         sums = lifted[:, None] + (fine * second).astype(INT32)
         rows, columns = np.divmod(np.flatnonzero(sums & one - 1 <= 2 * _MARGIN), 256)
@@ -76,9 +77,10 @@ class QuantizedSum:
         needed = needed - moves[:, None, None] * coarse - moves[:, None] * fine
         least = needed.max(-1, where=wanted > low, initial=-_BIAS_SEARCH)
         most = (needed + one - 1).min(-1, where=wanted < high, initial=_BIAS_SEARCH)
-        for row, column in np.argwhere(least <= most)[:1]:
-            first, second = first + int(moves[row]), second + int(moves[column])
-            bias = int(least[row, column]) + one // 2
-            bias -= first * self.inputs[0].zero_point + second * self.inputs[1].zero_point
-            return {"first_weight": first, "second_weight": second, "bias": bias, "shift": shift}
-        return None
+        if not len(solutions := np.argwhere(least <= most)):
+            return None
+        row, column = solutions[0]
+        first, second = first + int(moves[row]), second + int(moves[column])
+        bias = int(least[row, column]) + one // 2
+        bias -= first * self.inputs[0].zero_point + second * self.inputs[1].zero_point
+        return {"first_weight": first, "second_weight": second, "bias": bias, "shift": shift}

@@ -81,8 +81,7 @@ class ByLane(NeonMultiplier):
         word = np.dtype(f"i{self.dot.kr * row.dtype.itemsize}")
         kind = row.dtype if self.dot.is_float else word
         # A row of float32s may lie in the runtime's memory, which has no slack to read into.
-        may_load_all = k_groups == self.dot.loop.unroll or kind != FLOAT32
-        if not may_load_all:
+        if kind == FLOAT32 and k_groups != self.dot.loop.unroll:
             return super().broadcasts(row, k_groups)
         loaded = row.view(kind).load(self.dot.loop.unroll)
         if k_groups < self.dot.loop.unroll:

@@ -279,9 +279,8 @@ class Isa:
         vectors come from `rescale_down`.
         """
         offset = None if zero_point is None else (zero_point - low).astype(INT32)
-        above_low = (self.saturate_rescaled if rescaled else self.saturate_to_bytes)(
-            vectors, offset
-        )
+        saturate = self.saturate_rescaled if rescaled else self.saturate_to_bytes
+        above_low = saturate(vectors, offset)
         if high is not None:
             above_low = minimum(above_low, (high - low).astype(UINT8))
         return above_low + low.astype(UINT8)

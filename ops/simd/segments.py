@@ -10,10 +10,6 @@ from .portable import Isa
 from .vector import Pointer, Value, call, concatenate, minimum, scalar, select
 
 
-def _has(isa: Isa, feature: str) -> bool:
-    return f"+{feature}" in isa.tier.features
-
-
 def widened_product(isa: Isa, value: Value, gain: Value) -> Value:
     """Multiply int16s by a scalar of 0 to 2**15 - 1, into int32s. Arm uses smull."""
     if isa.tier.is_arm and value.lanes % 4 == 0:
@@ -38,12 +34,12 @@ def find_segments(isa: Isa, table: Pointer, count: int, positions: Value) -> tup
     """
     fraction_bits = 17 - count.bit_length()
     indices, pairs = (positions >> fraction_bits).view(INT16), table.view(UINT32)
-    if _has(isa, "avx512bw") and indices.lanes % 32 == 0:
+    if "+avx512bw" in isa.tier.features and indices.lanes % 32 == 0:
         starts, rises = (
             concatenate([_permute(table + at * count, count, p) for p in indices.pieces(32)])
             for at in (2, 3)
         )
-    elif _has(isa, "avx2") and indices.lanes % 16 == 0:
+    elif "+avx2" in isa.tier.features and indices.lanes % 16 == 0:
         starts, rises = map(concatenate, zip(*(_gather(pairs, p) for p in indices.pieces(16))))
     else:
         if indices.lanes % 4 == 0:

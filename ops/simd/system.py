@@ -47,9 +47,8 @@ def _on_field(function: Callable[..., Value]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             token = current_builder.set(builder)
             try:
-                pointer = (Pointer(values[0], "uint8") + record.offset(field.literal_value)).view(
-                    INT64
-                )
+                start = Pointer(values[0], UINT8)
+                pointer = (start + record.offset(field.literal_value)).view(INT64)
                 operands = [
                     Value(builder.extract_value(values[2], at), INT64) for at in range(len(words))
                 ]
@@ -57,9 +56,8 @@ def _on_field(function: Callable[..., Value]) -> Any:
             finally:
                 current_builder.reset(token)
 
-        return types.int64(
-            record, field, types.StarArgTuple.from_types([types.int64] * len(words))
-        ), generate
+        word_types = types.StarArgTuple.from_types([types.int64] * len(words))
+        return types.int64(record, field, word_types), generate
 
     return intrinsic(prefer_literal=True)(infer)
 

@@ -8,14 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-import numpy as np
-
-from ..core.elements import INT16, INT32, INT64, UINT8
+from ..core.elements import INT16, INT32, INT64, UINT8, UINT64
 from ..target.dots import Dot
 from .portable import Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, select, unify
-
-UINT64 = np.dtype("uint64")
 
 
 class RowByRow(Multiplier):
@@ -151,9 +147,8 @@ class Avx2(Isa):
         The 64-bit addend, or nudge, holds the halves of both roundings: 2**30 + 2**(30 + right).
         The result is complete, so any hook may read it.
         """
-        even = _even_products(value, requantization["multiplier"]) + requantization[
-            "even_nudge"
-        ].view(INT64)
+        even = _even_products(value, requantization["multiplier"])
+        even += requantization["even_nudge"].view(INT64)
         odd = _even_products(_odd_lanes(value), requantization["odd_multiplier"])
         odd += requantization["odd_nudge"].view(INT64)
         if not signed:
