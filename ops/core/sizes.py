@@ -35,7 +35,7 @@ Shape = tuple[Size, ...]
 AnySize = TypeVar("AnySize", int, Size)
 
 # A plan serves up to this many times the dimensions that it was made for. Beyond that its choices
-# of threads and bands would be poor. The factor is an estimate, and was not tuned.
+# of threads and bands would be poor. The factor is an estimate.
 GROWTH = 4
 
 
