@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...ops.compute.step import Step
+from ...ops.target.tiers import Target
 from ..ir.schedule import Schedule
 from ..memory.arena import lay_out_arena
 from ..schedule.depth_first import DepthFirstGroup
@@ -17,16 +18,17 @@ def assemble(assembler: Assembler, schedule: Schedule) -> Plan:
         assembler.add_output(tensor)
     assembler.set_arena(*lay_out_arena(schedule))
     for step in schedule.steps:
-        _add_stages(assembler, step, schedule.target.threads)
+        _add_stages(assembler, step, schedule.target)
         assembler.summarize(step.members)
     return assembler.finish()
 
 
-def _add_stages(assembler: Assembler, step: Step, threads: int) -> None:
+def _add_stages(assembler: Assembler, step: Step, target: Target) -> None:
     if isinstance(step, Loop):
         with assembler.looping(step):
             for inner in step.steps:
-                _add_stages(assembler, inner, threads)
+                _add_stages(assembler, inner, target)
         return
-    tasks = step.rectangles() if isinstance(step, DepthFirstGroup) else rectangles(step, threads)
-    assembler.add_stage(step, tasks, worth_sharing(step.members) if len(tasks) > 1 else 0)
+    tasks = step.rectangles() if isinstance(step, DepthFirstGroup) else rectangles(step, target)
+    is_shared = worth_sharing(step.members, target) if len(tasks) > 1 else 0
+    assembler.add_stage(step, tasks, is_shared)

@@ -18,11 +18,9 @@ from ...ops.core.sizes import Span, ceil_div, greatest, provably, round_up
 from ...ops.core.tensor import SCRATCH, Tensor
 from ...ops.target.tiers import Target
 from ..ir.schedule import Schedule
-from .parallelize import HANDOVER_CYCLES, Rectangle, best_grid, split, taper
+from .parallelize import Rectangle, best_grid, overheads, split, taper
 
-# What it costs to write a byte out beyond the level 2 cache, and to read it back.
-_SPILL_CYCLES_PER_BYTE = 0.2
-_CALL_CYCLES = 150
+_SPILL_CYCLES_PER_BYTE: float | None = None  # Tests set this, to override the target's figure.
 
 
 class DepthFirstGroup(Step):
@@ -33,7 +31,7 @@ class DepthFirstGroup(Step):
     def __init__(self, steps: list[Step], target: Target) -> None:
         inner = {step.output for step in steps}
         super().__init__([t for s in steps for t in s.reads() if t not in inner], steps[-1].output)
-        self.steps, self.threads = steps, target.threads
+        self.steps, self.target = steps, target
         self.windows: list[RowWindow] = [step.window for step in steps if step.window]
         self.images, self.height = self.windows[-1].images, self.windows[-1].output_height
         self.rows = self.images * self.height
@@ -66,29 +64,32 @@ class DepthFirstGroup(Step):
         return heights[::-1]
 
     def _shares(self) -> list[range]:
-        return split(range(estimate(self.rows)), self.threads)
+        return split(range(estimate(self.rows)), self.target.threads)
 
     def _cost(self, rows: int) -> float:
         """Cycles for some rows of the last step, with all the rows of the others that they need."""
         images, bands = ceil_div(rows, estimate(self.height)), ceil_div(rows, self.band_rows)
-        cycles = 0.0
+        cycles, call_cycles = 0.0, overheads(self.target).call
         for step, window, height in zip(self.steps, self.windows, self._heights(rows // images)):
             units = ceil_div(height * images * estimate(window.row_units), bands)
-            cycles += bands * (step.cost(units, estimate(step.columns)) + _CALL_CYCLES)
+            cycles += bands * (step.cost(units, estimate(step.columns)) + call_cycles)
         return cycles
 
-    def saving(self, target: Target) -> float:
+    def saving(self) -> float:
         """Cycles saved on the busiest thread, beside running the steps one after another."""
-        apart = sum(best_grid(step, self.threads).cycles for step in self.steps)
+        target, memory = self.target, self.target.memory
+        apart = sum(best_grid(step, target).cycles for step in self.steps)
         for step in self.steps[:-1]:
-            share = estimate(step.output.nbytes) / self.threads
-            apart += share * _SPILL_CYCLES_PER_BYTE * (share > target.memory.level2_bytes / 2)
-        return apart - self._cost(len(self._shares()[0])) - HANDOVER_CYCLES * (self.threads > 1)
+            share = estimate(step.output.nbytes) / target.threads
+            if share > memory.level2_bytes / 2:
+                apart += share * (_SPILL_CYCLES_PER_BYTE or memory.spill_cycles_per_byte)
+        handover = overheads(target).handover if target.threads > 1 else 0
+        return apart - self._cost(len(self._shares()[0])) - handover
 
     def rectangles(self) -> list[Rectangle]:
         parts = self._shares()
-        if self.threads > 1:
-            cuts = [taper(share, 1, self._cost) for share in parts]
+        if self.target.threads > 1:
+            cuts = [taper(share, 1, self._cost, self.target) for share in parts]
             if len(set(map(len, cuts))) == 1:  # seats get equal numbers of tasks
                 parts = [part for cut in cuts for part in cut]
         return [(part, range(1)) for part in parts]
@@ -163,7 +164,7 @@ def tile_depth_first(schedule: Schedule) -> None:
 def _may_gain(step: Step, target: Target) -> bool:
     """A chain saves only handovers between threads, and trips beyond the cache."""
     spills = estimate(step.output.nbytes) > target.memory.level2_bytes / 2
-    return spills or (target.threads > 1 and step.cycles > HANDOVER_CYCLES / 2)
+    return spills or (target.threads > 1 and step.cycles > overheads(target).handover / 2)
 
 
 def _cut_into_chains(steps: list[Step], target: Target) -> list[Step]:
@@ -177,7 +178,7 @@ def _cut_into_chains(steps: list[Step], target: Target) -> list[Step]:
         stops = {middle + 1, middle + 1 + bool(after and after.extent == 1)}
         spans = [(first, stop) for first in firsts for stop in stops if stop - first > 1]
         chains = {span: DepthFirstGroup(steps[span[0] : span[1]], target) for span in spans}
-        savings = {span: chain.saving(target) for span, chain in chains.items()}
+        savings = {span: chain.saving() for span, chain in chains.items()}
         best = max(spans, key=savings.__getitem__, default=None)
         if best and savings[best] > 0:
             units += [*steps[done : best[0]], chains[best]]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ...ops.compute.step import Step
 from ...ops.core.algebra import Size, estimate, smaller
 from ...ops.core.sizes import ceil_div
+from ...ops.target.cores import SchedulingCycles
+from ...ops.target.tiers import Target
 
-# Roughly what it costs to hand out a stage and wait for it, and to start one more task.
-HANDOVER_CYCLES = 4000
-_TASK_CYCLES = 300
+HANDOVER_CYCLES: float | None = None  # Tests set this, to override the core's own figure.
 # A thread's share ends in ever smaller tasks, so that the others can help if it falls behind.
 _SHORTEST_TASK_CYCLES = 8000
 _MOST_TASKS_IN_SHARE = 5
@@ -19,6 +19,11 @@ _TAPER_OVERHEAD = 0.05  # the most that those extra cuts may add
 
 
 Rectangle = tuple[range, range]
+
+
+def overheads(target: Target) -> SchedulingCycles:
+    cycles = target.costs.scheduling
+    return cycles if HANDOVER_CYCLES is None else cycles._replace(handover=HANDOVER_CYCLES)
 
 
 def split(whole: range, parts: int, multiple: int = 1) -> list[range]:
@@ -30,12 +35,13 @@ def split(whole: range, parts: int, multiple: int = 1) -> list[range]:
     return [range(start, stop) for start, stop in zip(cuts, [*cuts[1:], whole.stop])]
 
 
-def taper(share: range, multiple: int, cost: Callable[[int], float]) -> list[range]:
+def taper(share: range, multiple: int, cost: Callable[[int], float], target: Target) -> list[range]:
     """A half, a quarter, an eighth... for as long as the cuts are cheap."""
     pieces, allowed = [share], cost(len(share)) * (1 + _TAPER_OVERHEAD)
     while len(pieces) < _MOST_TASKS_IN_SHARE and cost(len(pieces[-1])) >= 2 * _SHORTEST_TASK_CYCLES:
         finer = pieces[:-1] + split(pieces[-1], 2, multiple)
-        if finer == pieces or sum(cost(len(piece)) + _TASK_CYCLES for piece in finer) > allowed:
+        cycles = sum(cost(len(piece)) + overheads(target).task for piece in finer)
+        if finer == pieces or cycles > allowed:
             break
         pieces = finer
     return pieces
@@ -47,16 +53,17 @@ class Grid(NamedTuple):
     across: list[range]
 
 
-def best_grid(step: Step, threads: int) -> Grid:
+def best_grid(step: Step, target: Target) -> Grid:
     """The split into at most a share for each thread, whose busiest thread finishes first."""
     rows, columns = range(estimate(step.rows)), range(estimate(step.columns))
     alone = Grid(step.cost(len(rows), len(columns)), [rows], [columns])
-    if threads == 1 or alone.cycles < 2 * HANDOVER_CYCLES:
+    threads, cycles = target.threads, overheads(target)
+    if threads == 1 or alone.cycles < 2 * cycles.handover:
         return alone
 
     def grid(row_parts: int, column_parts: int) -> Grid:
         down, across = split(rows, row_parts, step.row_multiple), split(columns, column_parts)
-        overhead = HANDOVER_CYCLES + _TASK_CYCLES * (len(down) * len(across)) ** 0.5
+        overhead = cycles.handover + cycles.task * (len(down) * len(across)) ** 0.5
         return Grid(step.cost(max(map(len, down)), max(map(len, across))) + overhead, down, across)
 
     counts = sorted({threads // parts for parts in range(1, threads + 1)})
@@ -64,29 +71,29 @@ def best_grid(step: Step, threads: int) -> Grid:
     return min(alone, *grids, key=lambda option: option.cycles)
 
 
-def rectangles(step: Step, threads: int) -> list[Rectangle]:
+def rectangles(step: Step, target: Target) -> list[Rectangle]:
     """The step's tasks. Neighbours in the list go to the same thread."""
-    if threads == 1:
+    if target.threads == 1:
         return [(range(estimate(step.rows)), range(estimate(step.columns)))]
-    _, down, across = best_grid(step, threads)
+    _, down, across = best_grid(step, target)
     if len(down) * len(across) == 1:
         return [(down[0], across[0])]
     # Seats get equal numbers of tasks, so every share is cut as often as the least cut one.
-    cuts = [_tapered(step, tall, wide) for tall in down for wide in across]
+    cuts = [_tapered(step, tall, wide, target) for tall in down for wide in across]
     return [task for cut in cuts for task in _joined(cut, min(map(len, cuts)))]
 
 
-def worth_sharing(steps: list[Step]) -> Size:
+def worth_sharing(steps: list[Step], target: Target) -> Size:
     """1 for the shapes at hand, and 0 for those so much smaller that one thread is quicker."""
     work = sum(step.macs or sum(t.size for t in (*step.inputs, *step.outputs)) for step in steps)
-    cycles = sum(best_grid(step, 1).cycles for step in steps)
-    least = min(int(estimate(work) * 2 * HANDOVER_CYCLES / cycles), estimate(work))
+    cycles = sum(step.cost(estimate(step.rows), estimate(step.columns)) for step in steps)
+    least = min(int(estimate(work) * 2 * overheads(target).handover / cycles), estimate(work))
     return smaller(work // max(least, 1), 1)
 
 
-def _tapered(step: Step, rows: range, columns: range) -> list[Rectangle]:
-    by_rows = taper(rows, step.row_multiple, lambda count: step.cost(count, len(columns)))
-    by_columns = taper(columns, 1, lambda count: step.cost(len(rows), count))
+def _tapered(step: Step, rows: range, columns: range, target: Target) -> list[Rectangle]:
+    by_rows = taper(rows, step.row_multiple, lambda count: step.cost(count, len(columns)), target)
+    by_columns = taper(columns, 1, lambda count: step.cost(len(rows), count), target)
     if len(by_rows) >= len(by_columns):
         return [(part, columns) for part in by_rows]
     return [(rows, part) for part in by_columns]

@@ -1,10 +1,10 @@
-"""How work is shared, by calculation: these machines need not have 4 cores, let alone 64."""
+"""Work is shared evenly. These tests only calculate, so they need no machine with many cores."""
 
 import numpy as np
 import pytest
 
 from tflite_accel.graph.pipeline import lower
-from tflite_accel.graph.schedule.parallelize import HANDOVER_CYCLES, rectangles, split
+from tflite_accel.graph.schedule.parallelize import rectangles, split
 from tflite_accel.ops.compute.window import SAME
 from tflite_accel.ops.core.elements import INT8, Quantization
 from tflite_accel.ops.core.node import Node, Parameters
@@ -46,25 +46,26 @@ def step_of(name, image, filter_shape, stride, target):
 def test_threads_get_even_shares(layer, any_tier):
     # A small image has hardly more tiles than 64, and then some thread must take two.
     for threads, allowed in [(4, 1.2), (64, 2)]:
-        step = step_of(*LAYERS[layer], Target(any_tier, threads))
-        tasks = rectangles(step, threads)
+        target = Target(any_tier, threads)
+        step = step_of(*LAYERS[layer], target)
+        tasks = rectangles(step, target)
         covered = np.zeros((step.rows, step.columns), int)
         for rows, columns in tasks:
             covered[rows.start : rows.stop, columns.start : columns.stop] += 1
         assert (covered == 1).all()
 
-        dot = step.lanes.dot
-        strip = (
-            dot.packing.row_multiple if dot.packing.in_matrices else 1
-        )  # which takes as long however few it has
+        # A matrix instruction takes as long on a strip of rows, however few of them are used.
+        packing = step.lanes.dot.packing
+        strip = packing.row_multiple if packing.in_matrices else 1
         whole = ceil_div(step.rows, strip) * step.columns
         sizes = [ceil_div(len(rows), strip) * len(columns) / whole for rows, columns in tasks]
         queues = split(range(len(tasks)), threads)
         busiest = max(sum(sizes[task] for task in queue) for queue in queues)
         # A share as short as the handover is not worth cutting further.
-        assert busiest <= max(allowed / threads, HANDOVER_CYCLES / step.cycles)
+        assert busiest <= max(allowed / threads, target.costs.scheduling.handover / step.cycles)
 
 
 def test_a_small_step_stays_on_one_thread():
-    step = step_of("CONV_2D", (4, 4, 16), (16, 1, 1, 16), 1, Target(TIERS[0], 64))
-    assert len(rectangles(step, 64)) == 1
+    target = Target(TIERS[0], 64)
+    step = step_of("CONV_2D", (4, 4, 16), (16, 1, 1, 16), 1, target)
+    assert len(rectangles(step, target)) == 1
