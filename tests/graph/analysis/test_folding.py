@@ -13,7 +13,7 @@ pytestmark = pytest.mark.native
 
 
 def grown(model):
-    """4 MiB from one element."""
+    """Add a constant that folds from one element to 4 MiB."""
     operands = [model.constant([1.5], "float32"), model.constant([[0, 2**20 - 1]], "int32")]
     return model.add("PAD", operands, model.tensor([2**20], "float32"), "Pad")
 
@@ -29,8 +29,8 @@ def doubling(times):
 
 
 def mebibytes(model):
-    """What the constructor keeps, and its peak."""
-    accelerated(model)  # compiles
+    """Return the memory that the constructor keeps, and the most that it uses."""
+    accelerated(model)  # This compiles the kernels.
     tracemalloc.start()
     try:
         _alive = accelerated(model)

@@ -1,4 +1,4 @@
-"""WHILE and IF, in the native executor."""
+"""WHILE and IF run in the native executor."""
 
 import itertools
 
@@ -19,7 +19,7 @@ native = pytest.mark.native
 
 
 def declined(model, seed=0, **options):
-    """The reasons in the first subgraph."""
+    """Return why the nodes of the first subgraph were declined."""
     delegate = Delegate(**options)
     interpreter = accelerated(model, delegate=delegate)
     inputs = random_inputs(reference(model), seed)
@@ -43,14 +43,14 @@ def test_rows_in_every_spelling(read, write, rng):
 
 
 @native
-def test_the_inputs_product_leaves_the_loop(rng):
+def test_the_inputs_matmul_leaves_the_loop(rng):
     steps = steps_of(recurrent(rng, (50, 1, 16)).build())
     products = [(step.kind.split()[0], step.macs) for step in steps if step.macs]
     assert products == [("gemm", 50 * 16 * 16), ("loop", 50 * 16 * 16)]
 
 
 @native
-def test_a_plan_does_not_grow_with_its_turns(rng):
+def test_a_plan_does_not_grow_with_its_iterations(rng):
     with watching() as seen:
         for turns in (5, 5000):
             accelerated(recurrent(rng, (turns, 1, 16)).build()).allocate_tensors()
@@ -71,7 +71,7 @@ def test_lengths_share_a_plan(backwards, rng):
 
 
 @native
-def test_a_resize_to_no_turns_or_one(rng):
+def test_a_resize_to_no_iterations_or_one(rng):
     model = recurrent(rng, skipped=2).build()
     interpreter = accelerated(model)
     for shape in [(5, 1, 16), (2, 1, 16), (3, 2, 16), (1, 3, 16), (6, 3, 16)]:
@@ -80,7 +80,7 @@ def test_a_resize_to_no_turns_or_one(rng):
 
 
 @native
-def test_a_resize_that_makes_a_turn_change_its_shapes(rng):
+def test_a_resize_that_makes_an_iteration_change_its_shapes(rng):
     model = Model()
     operands = [model.input((1, 4), "int32"), model.constant([[1, 2, 3, 4]], "int32")]
     body = lambda graph, _, x, total: [x, apply(graph, "ADD", total, x)]  # noqa: E731
@@ -91,7 +91,7 @@ def test_a_resize_that_makes_a_turn_change_its_shapes(rng):
 
 
 @native
-def test_a_resize_that_makes_every_turn_change_its_shapes(rng):
+def test_a_resize_that_makes_every_iteration_change_its_shapes(rng):
     def body(graph, _, part, whole):
         return [part, graph.add("CONCATENATION", [whole, part], graph.like(whole), "Concatenation")]
 
@@ -177,7 +177,7 @@ def test_a_row_out_of_range_raises_as_in_the_runtime():
 
 
 @native
-def test_threads_share_the_steps_of_a_turn(rng):
+def test_threads_share_the_steps_of_an_iteration(rng):
     model = Model()
     image = model.input((1, 48, 48, 16), "float32")
     body = lambda graph, _, x: [layers.conv(graph, rng, x, 16, (3, 3))]  # noqa: E731
@@ -198,7 +198,7 @@ def test_a_profile_has_the_whole_loop(rng):
 
 
 def test_only_the_chosen_branch_runs():
-    """The other would divide by zero."""
+    """The other branch would divide by zero."""
     model = Model()
     condition, source = model.input([], "bool"), model.input([8], "int32")
     either = (lambda g, x: [apply(g, "ADD", x, 1)]), (lambda g, x: [apply(g, "FLOOR_DIV", x, x)])
@@ -214,7 +214,7 @@ def test_a_branch_that_ignores_an_input_over_a_variable_batch(rng):
     operands = [unknown_shape(model, model.input((1, 4), "float32")) for _ in range(2)]
     either = (lambda g, x, _: [apply(g, "TANH", x)]), (lambda g, x, y: [apply(g, "ADD", x, y)])
     (chosen,) = branch(model, condition, operands, operands[:1], *either)
-    built = model.build(apply(model, "ROUND", chosen))  # which XNNPACK takes
+    built = model.build(apply(model, "ROUND", chosen))  # XNNPACK takes the ROUND.
     interpreter = accelerated(built, resolver="AUTO")
     for batch, is_true in [(1, True), (3, False), (2, True)]:
         inputs = [np.array(is_true), *(random_values(rng, (batch, 4), "float32") for _ in range(2))]

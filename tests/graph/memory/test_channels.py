@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from models import SAME, random_values
-from oracle import TIERS, accelerated, assert_same, check, reference, run, steps_of
+from oracle import accelerated, assert_same, check, reference, run, steps_of
 
 from tflite_accel.generated.layers import Network
 from tflite_accel.graph.schedule import depth_first, parallelize
@@ -48,11 +48,11 @@ def split_block(dtype, half=16):
 
 
 def copies(built):
-    """But for that of an input which is over-read."""
+    """Count the copies, except for the padded copy of an input that a kernel over-reads."""
     return sum(step.kind == "copy" and bool(step.nodes[0].producers) for step in steps_of(built))
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.every_tier
 def test_a_split_block_is_exact(tier):
     check(split_block("int8"), tier)
 

@@ -1,3 +1,5 @@
+"""Tensors between convolutions take the sign of byte that the tier multiplies."""
+
 import layers
 import pytest
 from models import Model, random_quantization
@@ -5,11 +7,9 @@ from oracle import check, steps_of
 
 from tflite_accel.system import host
 
-BYTES = host.choose_tier().bytes
-
 
 def block(rng, dtype, shows):
-    """A residual block. `shows` names a tensor of it that is an output too, or is pooled."""
+    """Build a residual block. `shows` names a tensor that is an output too, or is pooled."""
     model = Model()
     source = model.input((1, 6, 7, 5), dtype, **random_quantization(rng, dtype))
     first = layers.conv(model, rng, source, 24)
@@ -31,8 +31,8 @@ def test_no_result_changes(tier, dtype, shows, rng):
     check(block(rng, dtype, shows), tier)
 
 
-@pytest.mark.skipif(not BYTES, reason="it multiplies in 16 bits")
+@pytest.mark.tiers(where=lambda tier: tier.bytes)
 def test_only_the_input_is_converted(rng):
-    other = "int8" if BYTES.activation == "uint8" else "uint8"
+    other = "int8" if host.choose_tier().bytes.activation == "uint8" else "uint8"
     steps = steps_of(block(rng, other, ""))
     assert [step.nodes[0].index for step in steps if "stage" in step.kernels] == [0]

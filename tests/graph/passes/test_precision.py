@@ -1,7 +1,6 @@
 """The options that reduce precision. Most of this needs an Arm CPU that has the feature."""
 
 import logging
-import os
 
 import layers
 import numpy as np
@@ -10,7 +9,7 @@ from command_line import assert_plain, call, save, small_network
 from encoders import Graph, encoder_layer, silu
 from guard_pages import guarded, guarded_workspace
 from models import SAME, random_values
-from oracle import TIERS, accelerated, assert_same, left_to_runtime, random_inputs, reference, run
+from oracle import accelerated, assert_same, left_to_runtime, random_inputs, reference, run
 from planning import watching
 from processes import own_process
 from variants import variants_for
@@ -21,16 +20,15 @@ from tflite_accel.ops.codegen.compiler import compile_assembly
 from tflite_accel.ops.target import tiers
 from tflite_accel.system import host
 
-# As a share of the largest output. A float16 has 11 bits and a bfloat16 has 8.
+# These are shares of the largest output. A float16 has 11 bits and a bfloat16 has 8.
 ERRORS = {"fp16": 6e-3, "bf16": 2e-2}
 DOTS = {"fp16": {"fmla_float16", "fmla_flushing"}, "bf16": {"bfmmla"}}
 
 
 def needs(float_format):
-    if float_format == "fp16" and os.environ.get(host.ISA_VARIABLE) == "i8mm":
-        return pytest.mark.skip(reason="the run on the dotprod tier covers the same kernels")
-    lacking = not host.reduced_tier(host.choose_tier(TIERS[0]), float_format)
-    return pytest.mark.skipif(lacking, reason=f"this CPU or tier has no {float_format}")
+    """The i8mm tier has the same float16 kernels as the dotprod tier, so it leaves them out."""
+    names = ["dotprod"] if float_format == "fp16" else []
+    return pytest.mark.tiers(*names, needs=float_format)
 
 
 FORMATS = [pytest.param(name, marks=needs(name)) for name in ERRORS]
@@ -93,7 +91,7 @@ def upsampler(graph):
 
 
 def deep_sum(graph):
-    """Its terms are all positive, so a single float16 total would stop growing."""
+    """Its terms are all positive, so a single float16 accumulator would stop growing."""
     x = graph.apply("ABS", graph.floats(3, 9004))
     return graph.matmul(x, graph.constant(graph.rng.uniform(0, 0.1, (9004, 18)), "float32"))
 
@@ -114,7 +112,7 @@ def built(make):
 @own_process
 def test_results_are_near_and_kernels_keep_within_their_tensors(float_format):
     for make in MODELS:
-        print(make.__name__, flush=True)  # a crash leaves no other trace
+        print(make.__name__, flush=True)  # A crash leaves no other trace.
         expected = reference(model := built(make))
         want = run(expected, inputs := random_inputs(expected))
         for at_end in (False, True):
@@ -195,16 +193,16 @@ def test_the_variants_have_their_own_instructions_and_keys():
     wanted = {(): ".4s", ("fp16",): ".8h", ("bf16",): "bfmmla", ("bf16", "fp16"): ".8h"}
     keys = set()
     for formats, word in wanted.items():
-        (product,) = (v for v in planned(layer, *formats) if dots_of([v]))
-        multiplies = [line for line in compile_assembly(product).splitlines() if "mla" in line]
+        (gemm,) = (v for v in planned(layer, *formats) if dots_of([v]))
+        multiplies = [line for line in compile_assembly(gemm).splitlines() if "mla" in line]
         assert any(word in line for line in multiplies)
-        assert product.tier.name == "i8mm"
-        keys.add(cache_key(product))
+        assert gemm.tier.name == "i8mm"
+        keys.add(cache_key(gemm))
     assert len(keys) == len(wanted)
 
 
 @needs("fp16")
-def test_what_follows_the_last_product_may_pass_65504():
+def test_what_follows_the_last_gemm_may_pass_65504():
     def boxes(graph):
         x = graph.dense(graph.dense(graph.floats(5, 16), 16), 16)
         return graph.apply("MUL", graph.apply("MUL", x, 250), 250)

@@ -42,7 +42,7 @@ def test_a_reversal_joins_a_transpose():
 
 
 def dilated(rng, dtype, layer, shape, blocks, taps, unit_axis=None, cropped=0, **settings):
-    """As TensorFlow writes a SAME convolution, with a bias and an activation after it."""
+    """Build a dilated SAME convolution as TensorFlow writes it, with a bias and an activation."""
     model = Model()
     source = model.input(shape, dtype, **random_quantization(rng, dtype))
     reaches = [(count - 1) * block for count, block in zip(taps, blocks)]

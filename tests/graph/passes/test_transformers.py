@@ -67,7 +67,7 @@ def test_an_expression_clamps_wherever_the_reference_does(case, rng):
 
 
 @pytest.mark.native
-def test_a_product_is_clamped_before_its_residual_is_added(rng):
+def test_a_gemm_is_clamped_before_its_residual_is_added(rng):
     graph = Graph(rng)
     product, residual = graph.dense(graph.floats(3, 1), 16), graph.floats(3, 16)
     built = graph.build(graph.apply("ADD", product, residual))
@@ -85,11 +85,12 @@ def test_attention_copies_nothing_and_holds_a_band_of_scores(tier, mask, rng):
     source, inputs = graph.floats(2, 70, 10), [random_values(rng, (2, 70, 10), "float32")]
     if mask:
         inputs.append(np.float32(np.where(rng.random(mask) < 0.3, -np.inf, 0)))
-        inputs[-1][0] = -np.inf  # a row with nothing to attend to is uniform
+        inputs[-1][0] = -np.inf  # A row with nothing to attend to is uniform.
     built = graph.build(torch_attention(graph, source, 3, 5, mask and graph.floats(*mask)))
     check(built, tier, inputs, threads=3)
     steps = steps_of(built)
-    assert {step.nodes[0].name for step in steps if step.kind == "copy"} <= {"ADD"}  # the mask
+    # Only the mask may be copied.
+    assert {step.nodes[0].name for step in steps if step.kind == "copy"} <= {"ADD"}
     assert sum("softmax > gemm" in step.kind for step in steps) == 1
     assert max(np.prod(step.output_shape) for step in steps) < 6 * 70 * 70
 
@@ -181,7 +182,7 @@ def _random_node(graph, rng, values):
 
 @pytest.mark.native
 @pytest.mark.parametrize("case", range(25))
-def test_random_views_expressions_and_products(case, rng):
+def test_random_views_expressions_and_matmuls(case, rng):
     graph, shape = Graph(rng), [(2, 8, 16), (16, 16), (2, 3, 8, 8)][case % 3]
     values = [graph.floats(*shape), graph.floats(*shape)]
     for _ in range(rng.integers(5, 22)):
@@ -193,7 +194,7 @@ def test_random_views_expressions_and_products(case, rng):
     )
     delegated = run(ours, inputs)
     for got, want in zip(delegated, run(reference(built), inputs), strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)  # differences may cancel
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)  # Terms may cancel.
 
 
 def test_an_encoder_layer_takes_any_length(tier, rng):

@@ -1,4 +1,4 @@
-"""A plan is plain data, and its steps may have several outputs and lasting state."""
+"""A plan is plain data, and its steps may have several outputs and persistent state."""
 
 import pickle
 from pathlib import Path
@@ -75,7 +75,7 @@ class Halves(Step):
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_several_outputs_and_lasting_state(fuse):
+def test_several_outputs_and_persistent_state(fuse):
     """`state += first half`, and the result is the old state times the second half."""
     target, persistent = Target(host.choose_tier(), fuse=fuse), {}
 
@@ -96,6 +96,6 @@ def test_several_outputs_and_lasting_state(fuse):
         return Program(plan, Workspace(target), persistent)
 
     source, result = np.arange(8, dtype=FLOAT32), np.zeros(4, FLOAT32)
-    for turn in range(3):  # each by a plan of its own
+    for runs in range(3):  # Each run has a plan of its own.
         assert program().run([source, result])
-        np.testing.assert_array_equal(result, turn * source[:4] * source[4:])
+        np.testing.assert_array_equal(result, runs * source[:4] * source[4:])

@@ -4,10 +4,9 @@ import layers
 import numpy as np
 import pytest
 from models import VALID, Model, random_quantization, random_values
-from oracle import accelerated, assert_same, check, random_inputs, run
+from oracle import accelerated, assert_same, check, random_inputs, run, steps_of
 
 import tflite_accel
-from tflite_accel.graph.schedule import depth_first
 from tflite_accel.system import host
 
 
@@ -22,23 +21,20 @@ TYPES = each("dtype", ["float32", "uint8", "int8"], emulated=["float32", "int8"]
 
 
 def fused_kinds(built, tier=None, threads=1):
-    """Checks against the reference and against the unfused graph. Returns the steps' kinds."""
+    """Check against the reference and the unfused graph, and return the steps' kinds."""
     fused = check(built, tier, threads=threads)
     plain = accelerated(built, tier, threads, disable_fusion=True)
     assert_same(fused, run(plain, random_inputs(plain)))
-    delegate = tflite_accel.Delegate()
-    interpreter = accelerated(built, threads=threads, delegate=delegate)
-    interpreter.allocate_tensors()
-    (partition,) = delegate.report().partitions
-    padded_inputs = [s for s in partition.steps if s.kind == "copy" and not s.nodes[0].producers]
-    return [step.kind for step in partition.steps if step not in padded_inputs]
+    steps = steps_of(built, tier, threads)
+    padded_inputs = [s for s in steps if s.kind == "copy" and not s.nodes[0].producers]
+    return [step.kind for step in steps if step not in padded_inputs]
 
 
 @pytest.fixture
 def eager_bands(monkeypatch):
-    """A machine on which even small tensors are worth keeping in cache."""
-    monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 16 << 10})
-    monkeypatch.setattr(depth_first, "_SPILL_CYCLES_PER_BYTE", 100)
+    """Plan for a machine on which even small tensors are worth keeping in cache."""
+    memory = {"level2_bytes": 16 << 10, "spill_cycles_per_byte": 100}
+    monkeypatch.setattr(host, "cache_sizes", lambda: memory)
 
 
 def start(rng, dtype, shape=(1, 9, 10, 16)):
@@ -82,7 +78,7 @@ def test_an_activation_joins_its_producer(dtype, producer, activation, rescales,
     output = requantized(model, rng, value) if rescales else model.like(value)
     (kind,) = fused_kinds(model.build(model.add(activation, [value], output)), threads=2)
     if not rescales and producer != "add":
-        assert "+" not in kind  # just a narrower clamp
+        assert "+" not in kind  # It only narrows the producer's clamp.
 
 
 @pytest.mark.native
@@ -196,7 +192,7 @@ def test_a_fully_connected_layer_on_an_image_stays_out_of_bands(dtype, rng, eage
 @TYPES
 @pytest.mark.parametrize("case", range(4))
 def test_random_graphs(dtype, case, rng, eager_bands):
-    """Values are read twice, reshaped, joined and given out, whatever fusion would like."""
+    """Values are read twice, reshaped, added and made outputs, all of which hinder fusion."""
     model, source = start(rng, dtype, (2, 20, 8, 16))
     values = [source]
     for _ in range(14):
