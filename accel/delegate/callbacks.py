@@ -17,7 +17,7 @@ from ..runtime.linker import node_entries
 from ..system import interrupts
 from ..system.logs import logger
 from ..tflite import abi
-from ..tflite.contexts import forget_delegates, piece_of
+from ..tflite.contexts import forget_delegates, subset_of
 from ..tflite.internals.layout import require_known_layout
 from . import collector
 from .claims import Claims
@@ -134,7 +134,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
 @_callback(c_void_p, c_void_p, c_size_t, on_failure=0)
 def _init(context: abi.Context, params: int, _length: int) -> int:
     subgraph = _claiming[ctypes.addressof(context)]
-    partition = Partition(subgraph, piece_of(abi.DelegateParams.from_address(params)))
+    partition = Partition(subgraph, subset_of(abi.DelegateParams.from_address(params)))
     partition.slot["prepare"], _ = node_entries(subgraph.planner.target.tier)
     partition.slot["ask"] = _answer
     _partitions[partition.slot.ctypes.data] = partition

@@ -11,11 +11,12 @@ from ..graph.analysis.sensitivity import mark_sensitive
 from ..graph.analysis.shapes import needed_values
 from ..graph.ir.cloning import copy_nodes
 from ..graph.ir.patterns import producers_of
-from ..graph.partition.inputs import describe
+from ..graph.partition.inputs import bind_input
 from ..graph.partition.selection import drop_dead_constants, select, with_stand_ins
 from ..graph.pipeline import plan_partition
+from ..graph.plan.claim import Claim, NodeInfo, NodeSubset, PartitionIO
 from ..graph.plan.format import Plan
-from ..graph.plan.request import Given
+from ..graph.plan.request import InputSpec
 from ..jit.executable import NoKernels
 from ..ops.core.algebra import Algebra
 from ..ops.core.errors import Unsupported
@@ -25,14 +26,13 @@ from ..ops.numerics import libm
 from ..ops.target.tiers import Target
 from ..runtime.evaluation import evaluate
 from ..tflite import abi
-from ..tflite.decisions import Claim, Ends, Piece, Source
 from ..tflite.internals.origin import Origin
 from ..tflite.reader.calls import Calls
 from ..tflite.reader.nodes import LoadedModel, read_nodes, tensor_reader
 from .libm_tables import libm_identity
 from .variables import Variables
 
-Preview = Callable[[tuple[int, ...]], list[Piece]]
+Preview = Callable[[tuple[int, ...]], list[NodeSubset]]
 
 
 class Choice:
@@ -74,12 +74,12 @@ class Choice:
 
     def select(self, preview: Preview) -> Claim:
         """Just once."""
-        previews: dict[tuple[int, ...], list[Piece]] = {}
+        previews: dict[tuple[int, ...], list[NodeSubset]] = {}
 
         def partitions(claimed: list[int]) -> list[tuple[Sequence[int], Sequence[int]]]:
             if (asked := tuple(claimed)) not in previews:
                 previews[asked] = preview(asked)
-            return [(piece.nodes, piece.outputs) for piece in previews[asked]]
+            return [(subset.nodes, subset.outputs) for subset in previews[asked]]
 
         @functools.cache
         def own_outputs() -> set[int]:
@@ -150,45 +150,45 @@ class Choice:
             self._tables,
         )
 
-    def ends(self, piece: Piece) -> Ends:
-        nodes, tensors = self._piece(piece)
+    def io(self, subset: NodeSubset) -> PartitionIO:
+        nodes, tensors = self._subset(subset)
         inputs = [
-            tensors[at] for at in piece.inputs if at in tensors and not tensors[at].is_constant
+            tensors[at] for at in subset.inputs if at in tensors and not tensors[at].is_constant
         ]
         needed = needed_values(nodes)
         # Our other partitions have the folded constants already, and no runtime node reads one.
         # Nor does one read the handle of a variable, which no node of ours has.
         written = {tensor.index for node in nodes for tensor in node.outputs}
-        inner = sorted(self._outputs.intersection(written).difference(piece.outputs))
-        outputs = [tensors[index] for index in (*piece.outputs, *inner) if index in tensors]
-        return Ends(
+        inner = sorted(self._outputs.intersection(written).difference(subset.outputs))
+        outputs = [tensors[index] for index in (*subset.outputs, *inner) if index in tensors]
+        return PartitionIO(
             tuple(tensor.index for tensor in inputs),
             tuple(tensor.index for tensor in inputs if tensor in needed),
             tuple(t.index for t in outputs if not t.is_constant or t.index in self._outputs),
         )
 
-    def plan(self, piece: Piece, ends: Ends, request: Sequence[Given]) -> Plan:
-        originals, tensors = self._piece(piece)
+    def plan(self, subset: NodeSubset, io: PartitionIO, request: Sequence[InputSpec]) -> Plan:
+        originals, tensors = self._subset(subset)
         nodes, copies = copy_nodes(originals)
-        inputs, outputs = ([copies[tensors[at]] for at in side] for side in ends[::2])
+        inputs, outputs = ([copies[tensors[at]] for at in side] for side in io[::2])
         with contextlib.closing(Algebra()) as algebra:
             for tensor, given in zip(inputs, request, strict=True):
-                describe(algebra, tensor, given)
+                bind_input(algebra, tensor, given)
             return plan_partition(
                 nodes, inputs, outputs, algebra, self.target, self._evaluate, self._model.budget
             )
 
-    def _piece(self, piece: Piece) -> tuple[list[Node], dict[int, Tensor]]:
-        nodes = [node for index in piece.nodes for node in self._accepted[index]]
+    def _subset(self, subset: NodeSubset) -> tuple[list[Node], dict[int, Tensor]]:
+        nodes = [node for index in subset.nodes for node in self._accepted[index]]
         tensors = {t.index: t for node in nodes for t in (*node.inputs, *node.outputs)}
         tensors.pop(-1, None)  # it stands for an absent input, but also for any tensor of our own
         return nodes, tensors
 
 
-def _source_nodes(nodes: list[Node]) -> dict[int, Source]:
+def _source_nodes(nodes: list[Node]) -> dict[int, NodeInfo]:
     producers = producers_of(nodes)
     return {
-        node.index: Source(
+        node.index: NodeInfo(
             node.index,
             node.name,
             node.output.name if node.outputs else "",

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from ..graph.plan.claim import Claim
 from ..jit import loader
 from ..ops.core.errors import Unsupported
 from ..ops.target.tiers import Target
@@ -16,7 +17,6 @@ from ..system import host
 from ..system.logs import logger
 from ..tflite import abi
 from ..tflite.contexts import is_first_subgraph, subgraph_contexts
-from ..tflite.decisions import Claim
 from ..tflite.internals.origin import Origin, address_of
 from . import boards
 from .deciding import decide
@@ -36,7 +36,7 @@ class Claims:
         self._subgraphs: dict[int, weakref.ref[Subgraph]] = {}
         self._unclaimed: collections.deque[Subgraph] = collections.deque(maxlen=_KEPT_UNCLAIMED)
         self._loop_bodies: set[int] = set()  # contexts that are yet to come
-        self.hindrance = ""  # the latest that was warned of
+        self.reason_declined = ""  # the latest that was warned of
         self.policy = Policy(hands_back=options.fallback and not options.ahead)
         self.on_claim: Callable[[Subgraph], None] | None = None
 
@@ -48,9 +48,11 @@ class Claims:
         recall = Recall(context, origin, in_loop, options.ahead, keeps_all)
         decision = decide(context, recall, target, options, is_inlined)
         claim = decision.planner.claim
-        if decision.hindrance not in ("", self.hindrance) and not is_inlined:
-            self.hindrance = decision.hindrance
-            logger.warning("the runtime runs this model without the delegate: %s", self.hindrance)
+        if decision.reason_declined not in ("", self.reason_declined) and not is_inlined:
+            self.reason_declined = decision.reason_declined
+            logger.warning(
+                "the runtime runs this model without the delegate: %s", self.reason_declined
+            )
         self._loop_bodies.update(subgraph_contexts(context, claim.loop_bodies))
         if not is_inlined:
             self._announce(claim, target)

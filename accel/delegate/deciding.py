@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 
 
 class Decision:
-    def __init__(self, planner: Planner, hindrance: str = "") -> None:
+    def __init__(self, planner: Planner, reason_declined: str = "") -> None:
         self.planner = planner
-        self.hindrance = hindrance  # why every node is declined, whatever it is
+        self.reason_declined = reason_declined  # why every node is declined, whatever it is
         self.rehearsal: Planner | None = None  # for another machine, and asked for each plan too
         self.persistent: PersistentMemory = {}  # the memory of the model's variables
         self.tried: list[Plan] = []  # they keep the cache's weights mapped
@@ -37,7 +37,7 @@ class Decision:
 
     def remember(self) -> None:
         """Once its partitions are made."""
-        if self.recall and len(self.planner.claim.ends) > self.stored_ends:
+        if self.recall and len(self.planner.claim.io) > self.stored_ends:
             self.recall.remember(self.planner.claim)
         if self.planner.claim.accepted:
             toolchain.remember()
@@ -52,7 +52,7 @@ def decide(
     try:
         if claim:
             decision = Decision(Planner(recall, claim, target, None))
-            decision.recall, decision.stored_ends = recall, len(claim.ends)
+            decision.recall, decision.stored_ends = recall, len(claim.io)
         else:
             choice = recall.choice(target, target)
             claim = choice.claim()
@@ -90,23 +90,23 @@ def _try(context: abi.Context, decision: Decision, is_ahead: bool, is_inlined: b
     planner = decision.rehearsal or decision.planner
     if not (accepted := planner.claim.accepted):
         return
-    tier, hindrance = decision.planner.target.tier, toolchain.why_no_compiler()
+    tier, reason_declined = decision.planner.target.tier, toolchain.why_no_compiler()
     is_cold = not all(map(loader.is_at_hand, node_kernels(tier)))
-    if is_cold and not (hindrance or is_ahead or is_inlined):
+    if is_cold and not (reason_declined or is_ahead or is_inlined):
         _compile_early(context, planner)
     node_entries(tier)
-    if hindrance and is_inlined:  # it has kernels only as a part of its caller
-        raise NoCompiler(hindrance)
-    is_tried = hindrance or (is_ahead and not is_inlined)
-    for piece in preview_partitions(context, accepted) if is_tried else ():
+    if reason_declined and is_inlined:  # it has kernels only as a part of its caller
+        raise NoCompiler(reason_declined)
+    is_tried = reason_declined or (is_ahead and not is_inlined)
+    for subset in preview_partitions(context, accepted) if is_tried else ():
         try:
-            if not planner.has_placeholders(piece):
-                request = read_request(context, planner.ends(piece), History())
-                decision.tried.append(next(planner.candidates(piece, request))[0])
+            if not planner.has_placeholders(subset):
+                request = read_request(context, planner.io(subset), History())
+                decision.tried.append(next(planner.candidates(subset, request))[0])
         except Unsupported:
-            if hindrance:
-                raise NoCompiler(hindrance) from None
-            planner.note_placeholders(piece)
+            if reason_declined:
+                raise NoCompiler(reason_declined) from None
+            planner.note_placeholders(subset)
 
 
 def _compile_early(context: abi.Context, planner: Planner) -> None:
@@ -114,7 +114,7 @@ def _compile_early(context: abi.Context, planner: Planner) -> None:
     the largest partition join them."""
     if not loader.late_import("jit.helper_pool").can_share():
         return
-    pieces = preview_partitions(context, planner.claim.accepted)
-    piece = max(pieces, key=lambda each: len(each.nodes))
+    subsets = preview_partitions(context, planner.claim.accepted)
+    subset = max(subsets, key=lambda each: len(each.nodes))
     with contextlib.suppress(Exception):  # a fault counts only if the program uses these shapes
-        planner.compile_for(piece, read_request(context, planner.ends(piece), History()))
+        planner.compile_for(subset, read_request(context, planner.io(subset), History()))

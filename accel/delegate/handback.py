@@ -45,16 +45,16 @@ class _Node(NamedTuple):
 
 class RuntimeNodes:
     def __init__(self, partition: Partition) -> None:
-        subgraph, piece = partition.subgraph, partition.piece
+        subgraph, subset = partition.subgraph, partition.subset
         self._context, self._functions = subgraph.context, partition.planner.recall.functions
-        self._claim, self._piece, self._cleared = partition.planner.claim, piece, subgraph.cleared
+        self._claim, self._subset, self._cleared = partition.planner.claim, subset, subgraph.cleared
         self._policy = subgraph.policy
         self._variables = {
             name: memory for (name, _), memory in subgraph.decision.persistent.items()
         }
-        self._nodes = self._with_folded([i for i in piece.inputs if i not in partition.ends.inputs])
+        self._nodes = self._with_folded([i for i in subset.inputs if i not in partition.io.inputs])
         self._last_readers = {at: node.number for node in self._nodes for at in node.inputs}
-        self._never_dropped = {*piece.inputs, *partition.ends.outputs}
+        self._never_dropped = {*subset.inputs, *partition.io.outputs}
         self._memory: dict[int, Array] = {}
         self._states: dict[int, tuple[int | None, Any]] = {}  # by node, with what frees each
         self._address = ctypes.addressof(self._context)
@@ -71,7 +71,7 @@ class RuntimeNodes:
         with self._inputs_as_variable():
             for node in self._nodes:
                 if not self._prepare(node):
-                    for index in self._piece.outputs:
+                    for index in self._subset.outputs:
                         _make_dynamic(self._context.tensors[index])
                     return
 
@@ -96,8 +96,8 @@ class RuntimeNodes:
     def release(self) -> None:
         """Before we plan again. An output that a kernel has folded must not pass for a constant."""
         self.reason = ""
-        self._drop([index for index in self._memory if index not in self._piece.inputs])
-        for tensor in (self._context.tensors[index] for index in self._piece.outputs):
+        self._drop([index for index in self._memory if index not in self._subset.inputs])
+        for tensor in (self._context.tensors[index] for index in self._subset.outputs):
             if tensor.allocation_type == abi.PERSISTENT_READ_ONLY:
                 tensor.allocation_type = abi.DYNAMIC
 
@@ -116,7 +116,7 @@ class RuntimeNodes:
 
     def _with_folded(self, constants: list[int]) -> list[_Node]:
         """The partition's nodes, and those of our others whose results we had folded into it."""
-        nodes = {number: self._read(number) for number in self._piece.nodes}
+        nodes = {number: self._read(number) for number in self._subset.nodes}
         accepted = set(self._claim.accepted)
         while constants:
             number = self._claim.producers.get(constants.pop())
@@ -127,8 +127,8 @@ class RuntimeNodes:
 
     def _read(self, number: int) -> _Node:
         raw, _ = self._describe(number)
-        ends = ([i for i in abi.read_array(side) if i >= 0] for side in (raw.inputs, raw.outputs))
-        return _Node(number, self._claim.sources[number].name, *ends)
+        io = ([i for i in abi.read_array(side) if i >= 0] for side in (raw.inputs, raw.outputs))
+        return _Node(number, self._claim.sources[number].name, *io)
 
     def _describe(self, number: int) -> tuple[Any, Any]:
         """They move when another delegate adds its nodes."""
@@ -144,7 +144,7 @@ class RuntimeNodes:
         self._make_room_for_tensors()
         status = self._call(node, "prepare")
         require(status in (abi.OK, abi.SHAPE_NOT_KNOWN), self.reason)
-        for index in set(node.outputs).intersection(self._piece.inputs):
+        for index in set(node.outputs).intersection(self._subset.inputs):
             self._give_memory(index)  # the runtime checks that our inputs have some
         return status == abi.OK and not any(map(self._is_dynamic, node.outputs))
 
@@ -189,7 +189,7 @@ class RuntimeNodes:
 
     def _give_memory(self, index: int) -> None:
         tensor = self._context.tensors[index]
-        in_arena = index in self._piece.outputs or (index in self._piece.inputs and tensor.data)
+        in_arena = index in self._subset.outputs or (index in self._subset.inputs and tensor.data)
         if in_arena or tensor.allocation_type not in (abi.ARENA, abi.ARENA_PERSISTENT):
             return
         if not tensor.bytes and (dtype := element_type(tensor.type).dtype) and tensor.dims:

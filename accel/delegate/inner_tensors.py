@@ -22,9 +22,9 @@ _MOST_KEPT_ONE_BY_ONE = 8  # a program that reads more is likely to read them al
 
 def is_readable(partition: Partition, index: int) -> bool:
     """Whether the runtime's tensor has the value that the latest run gave it."""
-    if partition.refusal or index not in partition.ends.outputs:
+    if partition.refusal or index not in partition.io.outputs:
         return bool(partition.refusal)
-    return index not in partition.piece.outputs or not _may_be_overwritten(partition, index)
+    return index not in partition.subset.outputs or not _may_be_overwritten(partition, index)
 
 
 def _may_be_overwritten(partition: Partition, index: int) -> bool:
@@ -35,7 +35,7 @@ def _may_be_overwritten(partition: Partition, index: int) -> bool:
         return False
     earlier = {index}
     for each in partitions[: partitions.index(partition) + 1]:
-        earlier.update(each.piece.inputs, each.piece.outputs)
+        earlier.update(each.subset.inputs, each.subset.outputs)
     layout = np.dtype(
         {
             "names": ["data", "bytes"],
@@ -52,12 +52,12 @@ def _may_be_overwritten(partition: Partition, index: int) -> bool:
 
 def keep(partition: Partition, index: int) -> None:
     """Make later runs write the tensor."""
-    if index not in partition.ends.outputs:
+    if index not in partition.io.outputs:
         kept, claim = partition.planner.kept | {index}, partition.planner.claim
         if len(kept) > _MOST_KEPT_ONE_BY_ONE:
             kept = frozenset(claim.producers)
         partition.keep(kept)
-    require(index in partition.ends.outputs, f"tensor {index} has no value of its own")
+    require(index in partition.io.outputs, f"tensor {index} has no value of its own")
 
 
 def fill(partition: Partition, index: int, saved: SavedRun | None) -> Array:
@@ -66,7 +66,7 @@ def fill(partition: Partition, index: int, saved: SavedRun | None) -> Array:
     assert program
     results = _results(partition, saved) if saved else _zeros(program)
     for at, (shape, content) in results.items():
-        if at not in partition.piece.outputs:
+        if at not in partition.subset.outputs:
             require(
                 tensor_memory.resize(context, at, shape), "the runtime could not resize a tensor"
             )

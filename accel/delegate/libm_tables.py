@@ -7,10 +7,10 @@ import ctypes
 import functools
 import os
 
+from ..graph.plan.claim import Claim
 from ..jit import loader
 from ..ops.core.libm_names import TABLE_FUNCTIONS
 from ..tflite import abi
-from ..tflite.decisions import Claim
 
 
 def hold_here(claim: Claim) -> bool:

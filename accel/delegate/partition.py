@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..graph.plan.request import Given, History
+from ..graph.plan.claim import NodeSubset
+from ..graph.plan.request import History, InputSpec
 from ..jit import loader
 from ..jit.executable import NoCompiler, NoKernels
 from ..ops.core.buffers import Array, allocate
@@ -21,7 +22,6 @@ from ..runtime.workspace import Workspace
 from ..system.logs import logger
 from ..tflite import abi
 from ..tflite.contexts import data_of, name_of
-from ..tflite.decisions import Piece
 from ..tflite.internals.origin import Origin
 from . import boards, collector
 from .deciding import Decision
@@ -73,26 +73,28 @@ class Subgraph:
 
 
 class Partition:
-    def __init__(self, subgraph: Subgraph, piece: Piece) -> None:
-        self.subgraph, self.piece, self.planner = subgraph, piece, subgraph.planner
+    def __init__(self, subgraph: Subgraph, subset: NodeSubset) -> None:
+        self.subgraph, self.subset, self.planner = subgraph, subset, subgraph.planner
         self.is_freed = False
-        self.sources = [self.planner.claim.sources[index] for index in piece.nodes]
-        self.ends = ends = self.planner.ends(piece)
-        outputs = [index for index in ends.outputs if index in piece.outputs]
-        self._indices = np.array([*ends.watched, *outputs], INT64)
+        self.sources = [self.planner.claim.sources[index] for index in subset.nodes]
+        self.io = io = self.planner.io(subset)
+        outputs = [index for index in io.outputs if index in subset.outputs]
+        self._indices = np.array([*io.value_inputs, *outputs], INT64)
         self.slot = structs.records(structs.SLOT)
         self.slot["tensors"] = self._indices.ctypes.data
-        self.slot["watched_count"], self.slot["output_count"] = len(ends.watched), len(outputs)
+        self.slot["watched_count"], self.slot["output_count"] = len(io.value_inputs), len(outputs)
         self._programs: dict[int, Program] = {}  # by address, the oldest first
         self._history, self._plans_made = History(), 0
-        self._refusals: dict[tuple[Given, ...], str] = {}  # why there is no plan for a request
+        self._refusals: dict[tuple[InputSpec, ...], str] = {}  # why there is no plan for a request
         self._runtime_nodes: RuntimeNodes | None = None
         self._saved: Array = allocate(0)
         self._saver: Program | None = None  # whose run is saved; `keep` may have replaced it since
         self._inner = KeptTensors(subgraph.context)
         self._take_inner()
         # Only the first node is sure to be prepared before the program sets its inputs.
-        self._inputs = ClearedInputs(subgraph.context, subgraph.cleared if 0 in piece.nodes else ())
+        self._inputs = ClearedInputs(
+            subgraph.context, subgraph.cleared if 0 in subset.nodes else ()
+        )
         cleared = self._inputs.records
         self.slot["cleared"], self.slot["cleared_count"] = cleared.ctypes.data, len(cleared)
         self.follow_policy()
@@ -154,26 +156,26 @@ class Partition:
         self._saver = self._programs.get(address, self._saver) if address else None
         return self._saver.unpack(self._saved) if self._saver else None
 
-    def request(self, saved: SavedRun | None = None) -> list[Given]:
+    def request(self, saved: SavedRun | None = None) -> list[InputSpec]:
         """For the inputs as they are now, or as they were in a saved run."""
         inputs = saved.inputs if saved else {}
-        return read_request(self.subgraph.context, self.ends, self._history, inputs)
+        return read_request(self.subgraph.context, self.io, self._history, inputs)
 
     def keep(self, tensors: frozenset[int]) -> None:
         """Plan anew, so that every later run writes these inner tensors."""
         planner = self.planner.keeping(tensors)
         program = self._program_for(planner, self.request(self.saved_run()))
-        self.planner, self.ends = planner, planner.ends(self.piece)
+        self.planner, self.io = planner, planner.io(self.subset)
         self._take_inner()
         self._use([program])
         self.slot["ready"] = 0
         planner.rest()
 
     def _take_inner(self) -> None:
-        self._inner.take(index for index in self.ends.outputs if index not in self.piece.outputs)
+        self._inner.take(index for index in self.io.outputs if index not in self.subset.outputs)
 
     def _explain(self) -> None:
-        for index in (*self.ends.inputs, *self.ends.outputs):
+        for index in (*self.io.inputs, *self.io.outputs):
             data = data_of(raw := self.subgraph.context.tensors[index])
             if data is None or (data.size and data.nbytes != raw.bytes):
                 raise Unsupported(f"tensor {name_of(raw)!r} has no memory to match its shape")
@@ -207,22 +209,22 @@ class Partition:
             earlier.record["next"] = later.address
         self.slot["programs"], self.slot["program"] = programs[0].address, programs[-1].address
 
-    def _program_for(self, planner: Planner, request: Sequence[Given]) -> Program:
+    def _program_for(self, planner: Planner, request: Sequence[InputSpec]) -> Program:
         subgraph, decision, request = self.subgraph, self.subgraph.decision, list(request)
         if decision.rehearsal:
-            next(decision.rehearsal.candidates(self.piece, request))
+            next(decision.rehearsal.candidates(self.subset, request))
         try:
-            for plan, is_made_for_it in planner.candidates(self.piece, request):
+            for plan, is_made_for_it in planner.candidates(self.subset, request):
                 program = Program(plan, subgraph.workspace, decision.persistent, subgraph.timed)
                 if is_made_for_it or program.holds_for(request):
                     break
         except NoCompiler as cause:
-            shapes = ", ".join(str(list(given.shape)) for given in request)
+            shapes = ", ".join(str(list(spec.shape)) for spec in request)
             advice = boards.advice(planner.target, str(cause))
             raise Unsupported(f"{self.sources[0]} cannot run on {shapes}: {advice}") from None
         return program
 
-    def _hand_back(self, request: tuple[Given, ...], reason: str) -> None:
+    def _hand_back(self, request: tuple[InputSpec, ...], reason: str) -> None:
         """It raises if the runtime's kernels refuse these shapes too."""
         if not self._runtime_nodes:
             self._runtime_nodes = loader.late_import("delegate.handback").RuntimeNodes(self)

@@ -7,11 +7,11 @@ from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
 from ..cache import records, storage, toolchain
+from ..graph.plan.claim import Claim
 from ..jit import loader
 from ..ops.target.tiers import Target
 from ..tflite import abi
 from ..tflite.contexts import is_undelegated, prepare_functions, preview_partitions, using
-from ..tflite.decisions import Claim
 from ..tflite.internals.origin import Origin
 from . import libm_tables
 

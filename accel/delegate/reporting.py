@@ -53,7 +53,7 @@ def profile(claims: Claims) -> Profile:
 
 def _declined(subgraph: Subgraph) -> dict[int, str]:
     handed_back = (each for each in subgraph.held_partitions() if each.refusal)
-    later = {index: each.refusal for each in handed_back for index in each.piece.nodes}
+    later = {index: each.refusal for each in handed_back for index in each.subset.nodes}
     return subgraph.planner.claim.declined | later
 
 

@@ -10,20 +10,20 @@ from __future__ import annotations
 import ctypes
 import itertools
 
+from ..graph.plan.claim import ResourceVariables
 from ..ops.core.buffers import ALIGNMENT, SLACK, Array
 from ..ops.core.elements import UINT8
 from ..ops.core.errors import require
 from ..runtime.linker import PersistentMemory
 from ..tflite import abi
 from ..tflite.contexts import acquired, every_subgraph, is_undelegated, view_data
-from ..tflite.decisions import Holding
 from .tensor_memory import resize
 
 _NAME = abi.immortal(ctypes.create_string_buffer(b"tflite-accel variables"))
 _FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
 
 
-def settle(context: abi.Context, holding: Holding) -> PersistentMemory:
+def settle(context: abi.Context, holding: ResourceVariables) -> PersistentMemory:
     """Record whose they are, and give their memory if they are ours."""
     values = holding.values or {}
     lengths = [len(value) + -len(value) % ALIGNMENT for value in values.values()]
@@ -46,7 +46,7 @@ def settle(context: abi.Context, holding: Holding) -> PersistentMemory:
     return persistent
 
 
-def can_take(context: abi.Context, holding: Holding) -> bool:
+def can_take(context: abi.Context, holding: ResourceVariables) -> bool:
     """Whether they are surely free to be ours, or are so already."""
     with acquired(context, holding.initializer) as initializer:
         decided = None if initializer is None else find(initializer)

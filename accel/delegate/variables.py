@@ -7,6 +7,7 @@ import ctypes
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
+from ..graph.plan.claim import ResourceVariables
 from ..ops.builtins import operators
 from ..ops.builtins.variables import ASSIGN, CALL_ONCE, READ, VAR_HANDLE
 from ..ops.core.buffers import ALIGNMENT, SLACK
@@ -15,7 +16,6 @@ from ..ops.core.node import Node
 from ..ops.core.tensor import Persistent, Tensor
 from ..tflite import abi
 from ..tflite.contexts import acquired, every_subgraph
-from ..tflite.decisions import Holding
 from ..tflite.reader.nodes import LoadedModel, read_nodes, tensor_reader
 from . import variable_memory
 
@@ -80,7 +80,7 @@ class Variables:
                 raise Unsupported(f"its initializer, subgraph {number}, is missing or its caller")
             yield context
 
-    def holding(self, claimed: Collection[int]) -> Holding | None:
+    def holding(self, claimed: Collection[int]) -> ResourceVariables | None:
         if self._number is None:
             return None
         are_ours = all(node.index in claimed for node in self._own)
@@ -89,7 +89,7 @@ class Variables:
             tuple(node.output.index for node in nodes if node.name == VAR_HANDLE.name)
             for nodes in (self._own, self._initial)
         )
-        return Holding(self._number, values if are_ours else None, own, initial)
+        return ResourceVariables(self._number, values if are_ours else None, own, initial)
 
 
 def _uses_variables(nodes: list[Node]) -> list[int]:

@@ -145,7 +145,7 @@ class Fallback:
         inner_tensors.keep(partition, index)
         if (saved := partition.saved_run()) or subgraph not in self._ran:
             return inner_tensors.fill(partition, index, saved)
-        if index in partition.piece.outputs:  # each run overwrites it, and so must be repeated
+        if index in partition.subset.outputs:  # each run overwrites it, and so must be repeated
             self._subgraphs.save_runs(_ANY_BYTES)
         if self._subgraphs.has_state or self._current != subgraph:
             raise ValueError(

@@ -52,4 +52,6 @@ class Subgraphs:
         if subgraph is None or index in subgraph.planner.claim.outputs:
             return None
         node = subgraph.planner.claim.producers.get(index)
-        return next((each for each in subgraph.held_partitions() if node in each.piece.nodes), None)
+        return next(
+            (each for each in subgraph.held_partitions() if node in each.subset.nodes), None
+        )

@@ -35,8 +35,8 @@ _last_served = -math.inf  # when another process last compiled a whole batch for
 
 
 def compile_all(variants: Sequence[Variant]) -> Iterator[Compiled]:
-    if hindrance := toolchain.why_no_compiler():
-        raise NoCompiler(hindrance)
+    if reason := toolchain.why_no_compiler():
+        raise NoCompiler(reason)
     yield from _announced(_compiled_by_anyone(variants), len(variants))
     storage.trim()
 

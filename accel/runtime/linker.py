@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.plan.format import REGISTERS_BASE, Binding, Plan, Register
-from ..graph.plan.request import Given
+from ..graph.plan.request import InputSpec
 from ..jit.loader import entry_points
 from ..ops.compute.call import Variant, c_function
 from ..ops.core.buffers import Array, aligned, allocate
@@ -119,7 +119,7 @@ class Program:
             registers[register] = state.ctypes.data
         return registers
 
-    def holds_for(self, request: Sequence[Given]) -> bool:
+    def holds_for(self, request: Sequence[InputSpec]) -> bool:
         """Run the sizing, as `prepare` does."""
         for binding, (shape, bits, *_) in zip(self.plan.inputs, request, strict=True):
             if (binding.rank, binding.value_count) != (len(shape), len(bits or ())):

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ..graph.plan.claim import NodeSubset
 from ..ops.core.buffers import Array
 from ..ops.core.elements import DType, element_type
 from ..ops.core.errors import Unsupported
 from . import abi
-from .decisions import Piece
 
 _DO_NOTHING = ctypes.cast(abi.libc.getpid, ctypes.c_void_p).value
 # Outside the delegate's Prepare the runtime puts functions that only fail in their places.
@@ -52,9 +52,9 @@ def _set_functions(context: abi.Context, functions: Functions) -> None:
         _function(context, name).value = address
 
 
-def piece_of(params: abi.DelegateParams) -> Piece:
+def subset_of(params: abi.DelegateParams) -> NodeSubset:
     arrays = params.nodes, params.inputs, params.outputs
-    return Piece(*(tuple(abi.read_array(array)) for array in arrays))
+    return NodeSubset(*(tuple(abi.read_array(array)) for array in arrays))
 
 
 def execution_plan(context: abi.Context) -> list[int]:
@@ -76,7 +76,7 @@ def forget_delegates(context: abi.Context) -> None:
             tensor.delegate = None
 
 
-def preview_partitions(context: abi.Context, nodes: Sequence[int]) -> list[Piece]:
+def preview_partitions(context: abi.Context, nodes: Sequence[int]) -> list[NodeSubset]:
     """Those that claiming `nodes` would make."""
     partitions, count = ctypes.POINTER(abi.DelegateParams)(), ctypes.c_int()
     claimed = abi.int_array(nodes)
@@ -85,7 +85,7 @@ def preview_partitions(context: abi.Context, nodes: Sequence[int]) -> list[Piece
         != abi.OK
     ):
         raise Unsupported("the runtime cannot partition the graph")
-    return [*map(piece_of, partitions[: count.value])]
+    return [*map(subset_of, partitions[: count.value])]
 
 
 def is_at_least_2_14(context: abi.Context) -> bool:

@@ -11,23 +11,23 @@ from ...ops.core.sizes import GROWTH
 from ...ops.core.tensor import Dense, Tensor, size_array
 from ...ops.registry.operands import INDEX_TYPES
 from ..analysis.folding import set_sizes
-from ..plan.request import Given
+from ..plan.request import InputSpec
 
 _LARGEST = 2**31 - 1
 
 
-def describe(algebra: Algebra, tensor: Tensor, given: Given) -> None:
+def bind_input(algebra: Algebra, tensor: Tensor, spec: InputSpec) -> None:
     """Give an input its shape, and its value if that decides some shape."""
-    if given.bits is None:
-        also_variable = given.marked if given.is_open else ()
-        tensor.shape = tuple(_sizes(algebra, given.shape, given.changed, also_variable))
+    if spec.bits is None:
+        also_variable = spec.marked if spec.is_open else ()
+        tensor.shape = tuple(_sizes(algebra, spec.shape, spec.changed, also_variable))
         return
-    tensor.shape = given.shape
+    tensor.shape = spec.shape
     if tensor.dtype in INDEX_TYPES:
-        set_sizes(tensor, size_array(_sizes(algebra, given.bits, given.changed)))
+        set_sizes(tensor, size_array(_sizes(algebra, spec.bits, spec.changed)))
     else:
-        bits = np.array(given.bits, f"i{tensor.dtype.itemsize}")
-        tensor.content = Dense(bits.view(tensor.dtype).reshape(given.shape), memo=None)
+        bits = np.array(spec.bits, f"i{tensor.dtype.itemsize}")
+        tensor.content = Dense(bits.view(tensor.dtype).reshape(spec.shape), memo=None)
 
 
 def _sizes(

@@ -13,7 +13,7 @@ _TYPICAL_LENGTHS = 64, 4096
 _TYPICAL_BATCHES = 2, 64  # a large one runs in bands, which take other kernels
 
 
-class Given(NamedTuple):
+class InputSpec(NamedTuple):
     """An input as a plan is asked for it."""
 
     shape: tuple[int, ...]
@@ -30,12 +30,12 @@ class History:
 
     def note(
         self, tensor: int, shape: tuple[int, ...], value: Array | None, marked: tuple[int, ...]
-    ) -> Given:
+    ) -> InputSpec:
         if value is None:
-            return Given(shape, None, self._changes((tensor, len(shape)), shape), marked)
+            return InputSpec(shape, None, self._changes((tensor, len(shape)), shape), marked)
         bits = tuple(value.view(f"i{value.itemsize}").ravel().tolist())
         are_sizes = value.dtype in (INT32, INT64)
-        return Given(shape, bits, self._changes((tensor, shape), bits) if are_sizes else ())
+        return InputSpec(shape, bits, self._changes((tensor, shape), bits) if are_sizes else ())
 
     def _changes(self, name: Hashable, numbers: tuple[int, ...]) -> tuple[bool, ...]:
         for place, number in enumerate(numbers):
@@ -44,31 +44,31 @@ class History:
         return tuple((name, place) in self._changed for place in range(len(numbers)))
 
 
-def has_variables(request: Sequence[Given]) -> bool:
-    return any(any(given.changed) for given in request)
+def has_variables(request: Sequence[InputSpec]) -> bool:
+    return any(any(spec.changed) for spec in request)
 
 
-def is_marked(request: Sequence[Given]) -> bool:
-    return any(given.marked for given in request)
+def is_marked(request: Sequence[InputSpec]) -> bool:
+    return any(spec.marked for spec in request)
 
 
-def opened(request: Sequence[Given]) -> list[Given]:
+def opened(request: Sequence[InputSpec]) -> list[InputSpec]:
     """With every marked dimension variable."""
-    return [given._replace(is_open=bool(given.marked)) for given in request]
+    return [spec._replace(is_open=bool(spec.marked)) for spec in request]
 
 
-def foreseen(request: Sequence[Given]) -> Iterator[list[list[Given]]]:
+def foreseen(request: Sequence[InputSpec]) -> Iterator[list[list[InputSpec]]]:
     """Later requests that the marked dimensions may bring: other lengths, and then other batches
     too. Each comes as some guesses at the lengths, since a model may not take them all."""
 
-    def guess(given: Given, batch: int | None, length: int) -> Given:
-        shape, changed = [*given.shape], [*given.changed]
-        for axis in given.marked:
+    def guess(spec: InputSpec, batch: int | None, length: int) -> InputSpec:
+        shape, changed = [*spec.shape], [*spec.changed]
+        for axis in spec.marked:
             if typical := length if axis else batch:
                 shape[axis], changed[axis] = shape[axis] if shape[axis] > 1 else typical, True
-        return given._replace(shape=tuple(shape), changed=tuple(changed))
+        return spec._replace(shape=tuple(shape), changed=tuple(changed))
 
-    axes = {axis for given in request for axis in given.marked}
+    axes = {axis for spec in request for axis in spec.marked}
     batches: list[int | None] = [None] if axes - {0} else []
     for batch in [*batches, *(_TYPICAL_BATCHES if 0 in axes else ())]:
-        yield [[guess(given, batch, length) for given in request] for length in _TYPICAL_LENGTHS]
+        yield [[guess(spec, batch, length) for spec in request] for length in _TYPICAL_LENGTHS]

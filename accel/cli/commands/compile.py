@@ -89,7 +89,7 @@ def _plan_all(stored: Model, cases: Sequence[Model], delegate: Delegate, threads
     """Each case as an interpreter's first shapes, and then as later ones, which are variable."""
     for case in cases:
         session = case.load(delegate, threads)
-        if hindrance := delegate._claims.hindrance:
+        if hindrance := delegate._claims.reason_declined:
             raise RuntimeError(hindrance)
         if not all(partition.steps for partition in delegate.report().partitions):
             session.infer(noise(case.inputs))  # its shapes are known only as it runs

@@ -6,7 +6,7 @@ from collections.abc import Set
 from typing import Any, NamedTuple
 
 
-class Source(NamedTuple):
+class NodeInfo(NamedTuple):
     """What reports say of a node: the fields of `SourceNode`."""
 
     number: int
@@ -18,7 +18,7 @@ class Source(NamedTuple):
         return f"node {self.number} ({self.name})"
 
 
-class Piece(NamedTuple):
+class NodeSubset(NamedTuple):
     """A partition as the runtime describes it, by the indices of nodes and tensors."""
 
     nodes: tuple[int, ...]
@@ -26,16 +26,16 @@ class Piece(NamedTuple):
     outputs: tuple[int, ...]
 
 
-class Ends(NamedTuple):
+class PartitionIO(NamedTuple):
     """Those of a piece's tensors that its plans bind. The outputs include any inner tensors that
     are kept for the program to read."""
 
     inputs: tuple[int, ...]
-    watched: tuple[int, ...]  # the inputs whose values decide some shape
+    value_inputs: tuple[int, ...]  # the inputs whose values decide some shape
     outputs: tuple[int, ...]
 
 
-class Holding(NamedTuple):
+class ResourceVariables(NamedTuple):
     """A model's resource variables, as one subgraph uses them."""
 
     initializer: int  # the number of the subgraph that gives them their first values
@@ -45,14 +45,14 @@ class Holding(NamedTuple):
 
 
 class Claim(NamedTuple):
-    sources: dict[int, Source]
+    sources: dict[int, NodeInfo]
     accepted: tuple[int, ...]
     declined: dict[int, str]  # with the reasons
     inlined: set[int]  # the numbers of the subgraphs that the accepted nodes call
     loop_bodies: list[int]  # and of those that run inside a loop
-    previews: dict[tuple[int, ...], list[Piece]]  # what the runtime was asked, and answered
-    ends: dict[Piece, Ends]  # filled in as partitions are made
-    holding: Holding | None
+    previews: dict[tuple[int, ...], list[NodeSubset]]  # what the runtime was asked, and answered
+    io: dict[NodeSubset, PartitionIO]  # filled in as partitions are made
+    holding: ResourceVariables | None
     producers: dict[int, int]  # the node that writes each tensor
     tables: dict[Any, int]  # what the accepted nodes take from the C library, as `libm` records it
     libm: tuple[object, ...] = ()  # which library that was
