@@ -18,7 +18,7 @@ import click
 
 from tflite_accel.cache import records, storage
 from tflite_accel.cli.commands.compile import compile_models
-from tflite_accel.delegate.recall import Recall
+from tflite_accel.delegate.runtime_subgraph import RuntimeSubgraph
 from tflite_accel.graph.plan.assembler import Assembler
 from tflite_accel.jit import loader
 from tflite_accel.jit.executable import Library
@@ -39,7 +39,7 @@ def compile_and_watch(arguments, target):
     with (
         mock.patch.object(Assembler, "finish", watch),
         # Stored plans would not be made again.
-        mock.patch.object(Recall, "claim", return_value=None),
+        mock.patch.object(RuntimeSubgraph, "confirms", return_value=False),
         mock.patch.object(records, "write_plan", return_value=False),
         contextlib.redirect_stdout(io.StringIO()),
     ):

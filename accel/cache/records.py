@@ -10,12 +10,14 @@ import hashlib
 import io
 import pickle
 import weakref
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..graph.plan.format import Plan
-from ..jit import loader
+from ..graph.plan.request import Request
+from ..ops.compute.call import Variant
 from ..ops.core.buffers import ALIGNMENT, SLACK, Array
 from ..ops.core.elements import UINT8
 from . import storage, toolchain
@@ -26,6 +28,13 @@ _MOST_BYTES = storage.MAX_BYTES[storage.WEIGHTS] // 2
 _IN_MODEL = ""
 
 _weights: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
+
+
+class _StoredPlan(NamedTuple):
+    plan: Plan  # It has keys in place of its kernels, and no constants.
+    constants: list[tuple[str, int, int]]  # Each is the name of an entry, an offset and a register.
+    libm_checksums: list[int]
+    request: Request | None
 
 
 class _Pickler(pickle.Pickler):
@@ -52,35 +61,46 @@ def write(key: str, record: object) -> bool:
     return is_written
 
 
-def read_plan(key: str, model: Array, tables: object) -> Plan | None:
-    """With its kernels loaded, or None if any part is missing, or if it was made with other
-    `tables`. `model` is the file's content."""
-    if not (record := read(key)):
+def read_plan(
+    key: str,
+    model: Array,
+    libm_checksums: list[int],
+    load_kernels: Callable[[Iterable[Variant]], bool],
+) -> Plan | None:
+    """Return a stored plan, or None if a part is missing or it was made with other libm tables.
+
+    `model` holds the bytes of the model's file, in which some of the plan's constants may lie.
+    """
+    stored: _StoredPlan | None = read(key)
+    if not (stored and stored.libm_checksums == libm_checksums):
         return None
-    plan, places, its_tables, _ = record
-    if its_tables != tables or not all(map(loader.is_at_hand, plan.kernels)):
+    if not load_kernels(stored.plan.kernels):
         return None
-    homes: dict[str, Any] = {_IN_MODEL: model}
-    for home, offset, register in places:
-        if home not in homes:
-            homes[home] = _mapped(home)
-        if homes[home] is None:
+    entries: dict[str, Array | None] = {_IN_MODEL: model}
+    for name, offset, register in stored.constants:
+        if name not in entries:
+            entries[name] = _mapped(name)
+        if (entry := entries[name]) is None:
             return None
-        plan.constants.append((homes[home][offset:], register))
-    return plan  # type: ignore[no-any-return]
+        stored.plan.constants.append((entry[offset:], register))
+    return stored.plan
 
 
-def request_of(key: str) -> object:
-    """What a stored plan was made for, or None."""
-    return (record := read(key)) and record[-1]
+def request_of(key: str) -> Request | None:
+    """Return the request that was stored with a plan."""
+    stored: _StoredPlan | None = read(key)
+    return stored.request if stored else None
 
 
-def write_plan(key: str, plan: Plan, model: Array, tables: object, request: object) -> bool:
-    places, small, large, gathered = [], [], [], bytearray()
+def write_plan(
+    key: str, plan: Plan, model: Array, libm_checksums: list[int], request: Request | None
+) -> bool:
+    """Store a plan and its constants, and return whether that worked."""
+    constants, small, large, gathered = [], [], [], bytearray()
     for values, register in plan.constants:
         offset = values.ctypes.data - model.ctypes.data
         if 0 <= offset <= model.size - values.nbytes:
-            places.append((_IN_MODEL, offset, register))
+            constants.append((_IN_MODEL, offset, register))
         elif values.nbytes >= _OWN_ENTRY_BYTES:
             large.append((values.reshape(-1).view(UINT8), register))
         else:
@@ -88,14 +108,17 @@ def write_plan(key: str, plan: Plan, model: Array, tables: object, request: obje
             gathered += values.tobytes() + bytes(-values.nbytes % ALIGNMENT + SLACK)
     if len(gathered) + sum(content.size for content, _ in large) > _MOST_BYTES:
         return False
-    groups = [(gathered, small)] if small else []
-    for content, users in (*groups, *((content, [(0, register)]) for content, register in large)):
-        if not (home := _write_weights(content)):
+    # Each entry comes with the offset and the register of every constant in it.
+    entries: list[tuple[Any, list[tuple[int, int]]]] = [(gathered, small)] if small else []
+    entries += ((content, [(0, register)]) for content, register in large)
+    for content, members in entries:
+        if not (name := _write_weights(content)):
             return False
-        places += ((home, offset, register) for offset, register in users)
+        constants += ((name, offset, register) for offset, register in members)
     storage.trim(storage.WEIGHTS)
-    kernels: Any = {loader.cache_key(name): register for name, register in plan.kernels.items()}
-    return write(key, (plan.changed(kernels=kernels, constants=[]), places, tables, request))
+    kernels = {toolchain.kernel_key(kernel): register for kernel, register in plan.kernels.items()}
+    stripped = plan.changed(kernels=kernels, constants=[])
+    return write(key, _StoredPlan(stripped, constants, libm_checksums, request))
 
 
 def _mapped(key: str) -> Array | None:

@@ -5,8 +5,11 @@ Neither Python's version nor the compiler's counts, since what they make is righ
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import hashlib
 import importlib.util
+import mmap
 import os
 import sys
 import time
@@ -14,13 +17,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import graph, ops
-from ..jit.executable import NoKernels, require_executable_memory
+from ..ops.compute.call import Variant
+from ..ops.target.tiers import Tier
+from ..tflite.abi import libc
 from . import storage
 
 _SETTLING_NS = 2 * 10**9  # the coarsest file times
 _RETRY_SECONDS = 60
 _failure = "", 0.0  # why the compiler last failed, and until when that counts
 _unstored: list[str] = []  # the stamp of the source that was read
+
+
+class NoKernels(RuntimeError):
+    """This process cannot compile or run our code, whatever the model."""
+
+
+class NoCompiler(NoKernels):
+    """The cache lacks a kernel, which this process cannot compile."""
 
 
 class Digests(NamedTuple):
@@ -30,6 +43,26 @@ class Digests(NamedTuple):
 
 def key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def kernel_key(variant: Variant) -> str:
+    return key(DIGESTS.kernels, _tier_key(variant.tier), _all_fields(variant[1:]))
+
+
+@functools.cache
+def _tier_key(tier: Tier) -> str:
+    return key(_all_fields(tier))
+
+
+def _all_fields(value: object) -> object:
+    """Return a value with its records turned into plain lists, whose `repr` leaves nothing out.
+
+    A tier or a Dot prints only its name. But a planner may derive one with other fields, and the
+    kernels' digest does not cover planners.
+    """
+    if isinstance(value, tuple):
+        return [*map(_all_fields, value)]
+    return sorted(value) if isinstance(value, frozenset) else value
 
 
 def is_unchanged() -> bool:
@@ -53,10 +86,21 @@ def why_no_compiler() -> str:
         if not is_found:
             return f"{name} is not installed"
     try:
-        require_executable_memory()  # Numba would crash
+        make_executable(mmap.mmap(-1, 1, mmap.MAP_PRIVATE))  # Numba would crash if it could not.
     except NoKernels as refusal:
         return str(refusal)
     return ""
+
+
+def make_executable(memory: mmap.mmap, offset: int = 0) -> int:
+    """Make a mapping executable from an offset on, and return the address of that offset."""
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + offset
+    nbytes = ctypes.c_size_t(len(memory) - offset)
+    if libc.mprotect(ctypes.c_void_p(address), nbytes, mmap.PROT_READ | mmap.PROT_EXEC):
+        raise NoKernels(
+            "this process may not make memory executable, as under MemoryDenyWriteExecute=yes"
+        )
+    return address
 
 
 def note_failure(cause: str) -> None:

@@ -28,7 +28,7 @@ class Delegate:
         """What was claimed, fused and declined in the live interpreters that use this delegate."""
         from . import reporting
 
-        return reporting.report(self._claims)
+        return reporting.report(self._claims.options, self._claims.subgraphs())
 
     def profile(self) -> Profile:
         """The times of the last `invoke`, taken inside the native executor."""
@@ -36,7 +36,7 @@ class Delegate:
             raise RuntimeError("profile() needs a delegate made with enable-internal-profiling=1")
         from . import reporting
 
-        return reporting.profile(self._claims)
+        return reporting.profile(self._claims.subgraphs())
 
     def _configure(self, given: list[tuple[str, object]]) -> Options:
         return configure(given)

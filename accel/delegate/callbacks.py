@@ -19,7 +19,6 @@ from ..system.logs import logger
 from ..tflite import abi
 from ..tflite.contexts import forget_delegates, subset_of
 from ..tflite.internals.layout import require_known_layout
-from . import collector
 from .claims import Claims
 from .options import Options
 from .partition import Partition, Subgraph
@@ -83,11 +82,10 @@ def _claim(context: abi.Context, delegate: int) -> None:
     if claims.has_claimed(context):
         return
     forget_delegates(context)
-    with collector.paused_for(context.tensors_size):
-        subgraph = claims.choose_nodes(context, _preserves_all_tensors())
-        if subgraph.planner.claim.accepted:
-            _replace_nodes(context, subgraph, delegate)
-        subgraph.decision.remember()
+    subgraph = claims.choose_nodes(context, _preserves_all_tensors())
+    if subgraph.claim.accepted:
+        _replace_nodes(context, subgraph, delegate)
+    subgraph.cached.store_claim()
     claims.write_dot()
 
 
@@ -103,8 +101,8 @@ def _preserves_all_tensors() -> bool:
 
 
 def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> None:
-    accepted = subgraph.planner.claim.accepted
-    prepare, invoke = node_entries(subgraph.planner.target.tier)
+    accepted = subgraph.claim.accepted
+    prepare, invoke = node_entries(subgraph.cached.target.tier)
     registration = abi.Registration(
         init=_init,
         free=_free,
@@ -125,7 +123,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
         del _claiming[address]
     # `init` has no status to fail with, so a failure shows only as nodes that are missing.
     made = [partition for ref in subgraph.partitions if (partition := ref())]
-    if status != abi.OK or sum(len(each.sources) for each in made) != len(accepted):
+    if status != abi.OK or sum(len(each.nodes) for each in made) != len(accepted):
         raise RuntimeError("the delegate's partitions could not be made")
     for number, partition in enumerate(made):
         logger.info("partition %d: %s", number, partition)
@@ -135,7 +133,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
 def _init(context: abi.Context, params: int, _length: int) -> int:
     subgraph = _claiming[ctypes.addressof(context)]
     partition = Partition(subgraph, subset_of(abi.DelegateParams.from_address(params)))
-    partition.slot["prepare"], _ = node_entries(subgraph.planner.target.tier)
+    partition.slot["prepare"], _ = node_entries(subgraph.cached.target.tier)
     partition.slot["ask"] = _answer
     _partitions[partition.slot.ctypes.data] = partition
     return int(partition.slot.ctypes.data)

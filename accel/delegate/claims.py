@@ -1,4 +1,4 @@
-"""What one delegate has claimed and declined, subgraph by subgraph."""
+"""The state of one delegate: the subgraphs that it has been applied to, in any interpreter."""
 
 from __future__ import annotations
 
@@ -10,74 +10,103 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..graph.plan.claim import Claim
-from ..jit import loader
+from ..jit.imports import late_import
 from ..ops.core.errors import Unsupported
 from ..ops.target.tiers import Target
 from ..system import host
 from ..system.logs import logger
 from ..tflite import abi
-from ..tflite.contexts import is_first_subgraph, subgraph_contexts
+from ..tflite.contexts import subgraph_contexts
 from ..tflite.internals.origin import Origin, address_of
 from . import boards
 from .deciding import decide
 from .options import MAX_THREADS, Options
-from .partition import Partition, Policy, Subgraph
-from .recall import Recall
+from .partition import Partition, Policy, Subgraph, running_partitions
+from .runtime_subgraph import RuntimeSubgraph
 
-# The runtime never says when a subgraph without a partition dies, so the latest few are kept.
+# The runtime never says when a subgraph without a partition dies, so reports get the latest few.
 _KEPT_UNCLAIMED = 16
 
 
 class Claims:
+    """Subgraphs are known here by the addresses of their contexts."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._numbers = itertools.count()
-        # By context. A subgraph lives as long as its partitions do.
-        self._subgraphs: dict[int, weakref.ref[Subgraph]] = {}
-        self._unclaimed: collections.deque[Subgraph] = collections.deque(maxlen=_KEPT_UNCLAIMED)
-        self._loop_bodies: set[int] = set()  # contexts that are yet to come
-        self.reason_declined = ""  # the latest that was warned of
         self.policy = Policy(hands_back=options.fallback and not options.ahead)
         self.on_claim: Callable[[Subgraph], None] | None = None
+        self.reason_declined = ""  # This says why a whole subgraph was last declined.
+        self._numbers = itertools.count()
+        # A subgraph lives for as long as its partitions do.
+        self._subgraphs: dict[int, weakref.ref[Subgraph]] = {}
+        self._unclaimed: collections.deque[Subgraph] = collections.deque(maxlen=_KEPT_UNCLAIMED)
+        self._loop_bodies: set[int] = set()  # The runtime has yet to offer us these subgraphs.
 
     def choose_nodes(self, context: abi.Context, keeps_all: bool) -> Subgraph:
+        """Decide on a subgraph's nodes. With `keeps_all`, its plans write every inner tensor."""
         options, address = self.options, ctypes.addressof(context)
         is_inlined, in_loop = address in self._inlined(), address in self._loop_bodies
         self._loop_bodies.discard(address)
-        target, origin = self._target(context), self._origin(context)
-        recall = Recall(context, origin, in_loop, options.ahead, keeps_all)
-        decision = decide(context, recall, target, options, is_inlined)
-        claim = decision.planner.claim
-        if decision.reason_declined not in ("", self.reason_declined) and not is_inlined:
-            self.reason_declined = decision.reason_declined
-            logger.warning(
-                "the runtime runs this model without the delegate: %s", self.reason_declined
-            )
+        target = self._target(context)
+        source = RuntimeSubgraph(context, self._origin(context), target, in_loop, keeps_all)
+        cached, reason = decide(source, target, options.ahead, is_inlined)
+        claim, number = cached.claim, next(self._numbers)
+        subgraph = Subgraph(
+            number, source, cached, is_inlined, self.policy, options.profiling, self.write_dot
+        )
         self._loop_bodies.update(subgraph_contexts(context, claim.loop_bodies))
         if not is_inlined:
+            if reason and reason != self.reason_declined:
+                self.reason_declined = reason
+                logger.warning("the runtime runs this model without the delegate: %s", reason)
             self._announce(claim, target)
-        subgraph = Subgraph(
-            next(self._numbers),
-            context,
-            origin,
-            decision,
-            {*subgraph_contexts(context, claim.replaced)},
-            claim.cleared if claim.cleared and is_first_subgraph(context) else (),
-            self.policy,
-            timed=options.profiling,
-            on_plan=self.write_dot,
-        )
         if claim.declined and not claim.accepted:
             self._unclaimed.append(subgraph)
-        subgraphs = self._subgraphs
+        subgraphs = self._subgraphs  # The callback must not refer to `self`.
         subgraphs[address] = weakref.ref(subgraph, lambda _: subgraphs.pop(address, None))
         if self.on_claim:
             self.on_claim(subgraph)
         return subgraph
 
+    def has_claimed(self, context: abi.Context) -> bool:
+        """Whether a subgraph has our partitions, as when an interpreter lists a delegate twice."""
+        reference = self._subgraphs.get(ctypes.addressof(context))
+        subgraph = reference() if reference else None
+        claimed = bool(subgraph and subgraph.held_partitions())
+        if claimed:
+            self._loop_bodies.discard(ctypes.addressof(context))
+        return claimed
+
+    def subgraphs(self) -> list[Subgraph]:
+        """Return the subgraphs that reports show.
+
+        An inlined subgraph is claimed too, since it may have other callers. It is shown only once
+        one of them has run it.
+        """
+        inlined = self._inlined()
+        shown = [
+            subgraph
+            for address, subgraph in self._live().items()
+            if address not in inlined or any(p.has_run for p in subgraph.held_partitions())
+        ]
+        return sorted(shown, key=lambda subgraph: subgraph.number)
+
+    def partitions(self) -> list[Partition]:
+        return running_partitions(self.subgraphs())
+
+    def write_dot(self) -> None:
+        """Write the file that the option `serialize-to-dot` names, if it names one."""
+        if self.options.dot_path:
+            dot = late_import("delegate.reporting").report(self.options, self.subgraphs()).dot()
+            try:
+                Path(self.options.dot_path).write_text(dot, encoding="utf-8")
+            except OSError as error:
+                raise Unsupported(f"serialize-to-dot cannot write its file: {error}") from None
+
     def _announce(self, claim: Claim, target: Target) -> None:
-        declined = [f"{claim.sources[index]}: {why}" for index, why in claim.declined.items()]
-        claimed = f"{len(claim.accepted)} of {len(claim.sources)} nodes"
+        """Log the claim, and raise if it declines a node though the options forbid that."""
+        declined = [f"{claim.nodes[index]}: {why}" for index, why in claim.declined.items()]
+        claimed = f"{len(claim.accepted)} of {len(claim.nodes)} nodes"
         logger.info("tier %s, threads %d: claimed %s", target.tier.name, target.threads, claimed)
         for item in declined:
             logger.info("declined %s", item)
@@ -86,15 +115,6 @@ class Claims:
                 "disable-tflite-runtime-fallback is set, but these nodes were declined:\n"
                 + "\n".join(f"  {item}" for item in declined)
             )
-
-    def has_claimed(self, context: abi.Context) -> bool:
-        """As when an interpreter lists the delegate twice."""
-        reference = self._subgraphs.get(ctypes.addressof(context))
-        subgraph = reference() if reference else None
-        claimed = bool(subgraph and subgraph.held_partitions())
-        if claimed:
-            self._loop_bodies.discard(ctypes.addressof(context))
-        return claimed
 
     def _target(self, context: abi.Context) -> Target:
         options = self.options
@@ -105,39 +125,20 @@ class Claims:
         return boards.make_target(options.tier, threads, options.fuse, options.fast_math)
 
     def _origin(self, context: abi.Context) -> Origin:
-        """Addresses are reused, so only a partition that the runtime holds can vouch for one."""
+        """Return the Origin that the interpreter's other subgraphs have, or else a new one.
+
+        Addresses are reused, so an Origin counts only while the runtime holds a partition of it.
+        """
         address = address_of(context)
-        known = (each.origin for each in self._live().values() if each.held_partitions())
-        found = next((each for each in known if address and each.address == address), None)
-        return found or Origin(address, context)
+        for subgraph in self._live().values():
+            if address and subgraph.origin.address == address and subgraph.held_partitions():
+                return subgraph.origin
+        return Origin(address, context)
 
     def _live(self) -> dict[int, Subgraph]:
-        return {at: subgraph for at, ref in self._subgraphs.copy().items() if (subgraph := ref())}
+        references = self._subgraphs.copy().items()
+        return {address: subgraph for address, ref in references if (subgraph := ref())}
 
     def _inlined(self) -> set[int]:
-        callers = (each for each in self._live().values() if each.held_partitions())
-        return {address for caller in callers for address in caller.inlined}
-
-    def subgraphs(self) -> list[Subgraph]:
-        """We claim an inlined subgraph too, since it may have other callers. It counts only
-        once one of them has run it."""
-        inlined = self._inlined()
-        shown = [
-            subgraph
-            for address, subgraph in self._live().items()
-            if address not in inlined or any(each.has_run for each in subgraph.held_partitions())
-        ]
-        return sorted(shown, key=lambda subgraph: subgraph.number)
-
-    def partitions(self) -> list[Partition]:
-        """Those that are not handed back to the runtime."""
-        references = [ref for subgraph in self.subgraphs() for ref in subgraph.partitions]
-        return [each for ref in references if (each := ref()) and not each.refusal]
-
-    def write_dot(self) -> None:
-        if self.options.dot_path:
-            dot = loader.late_import("delegate.reporting").report(self).dot()
-            try:
-                Path(self.options.dot_path).write_text(dot, encoding="utf-8")
-            except OSError as error:
-                raise Unsupported(f"serialize-to-dot cannot write its file: {error}") from None
+        callers = (subgraph for subgraph in self._live().values() if subgraph.held_partitions())
+        return {address for caller in callers for address in caller.replaced_contexts}

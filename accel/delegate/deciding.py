@@ -1,120 +1,103 @@
-"""Decide what to claim of a subgraph. Nodes are declined now if their kernels could not be had."""
+"""Decide what to claim of a subgraph.
+
+A delegate cannot give up a node after its Prepare. So if this process could not get the kernels
+that the accepted nodes need, they are all declined now.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from typing import TYPE_CHECKING
 
 from ..cache import toolchain
-from ..graph.plan.format import Plan
+from ..cache.subgraphs import CachedSubgraph
+from ..cache.toolchain import NoCompiler, NoKernels
+from ..graph.plan.claim import NodeSubset
 from ..graph.plan.request import History
 from ..jit import loader
-from ..jit.executable import NoCompiler, NoKernels
+from ..jit.imports import late_import
 from ..ops.core.errors import Unsupported
 from ..ops.target.tiers import Target
-from ..runtime.linker import PersistentMemory, node_entries, node_kernels
+from ..runtime.linker import KernelSupply, node_entries, node_kernels
 from ..tflite import abi
-from ..tflite.contexts import is_first_subgraph, preview_partitions
+from ..tflite.contexts import is_first_subgraph, read_request
 from . import boards
-from .options import Options
-from .planner import Planner, read_request
-from .recall import Recall
-
-if TYPE_CHECKING:
-    from .choosing import Choice
-
-
-class Decision:
-    def __init__(self, planner: Planner, reason_declined: str = "") -> None:
-        self.planner = planner
-        self.reason_declined = reason_declined  # why every node is declined, whatever it is
-        self.rehearsal: Planner | None = None  # for another machine, and asked for each plan too
-        self.persistent: PersistentMemory = {}  # the memory of the model's variables
-        self.tried: list[Plan] = []  # they keep the cache's weights mapped
-        self.recall: Recall | None = None  # if the claim holds for any interpreter of the model
-        self.stored_ends = -1  # how many it had in the cache
-
-    def remember(self) -> None:
-        """Once its partitions are made."""
-        if self.recall and len(self.planner.claim.io) > self.stored_ends:
-            self.recall.remember(self.planner.claim)
-        if self.planner.claim.accepted:
-            toolchain.remember()
+from .runtime_subgraph import RuntimeSubgraph
 
 
 def decide(
-    context: abi.Context, recall: Recall, target: Target, options: Options, is_inlined: bool
-) -> Decision:
-    claim = None if options.board else recall.claim()
-    if options.ahead and is_first_subgraph(context):
-        recall.origin.store_copy()
-    try:
-        if claim:
-            decision = Decision(Planner(recall, claim, target, None))
-            decision.recall, decision.stored_ends = recall, len(claim.io)
-        else:
-            choice = recall.choice(target, target)
-            claim = choice.claim()
-            decision = _choose(context, recall, choice, options.board)
-        _try(context, decision, options.ahead, is_inlined)
-    except NoKernels as cause:
-        assert claim
-        why = boards.advice(target, str(cause)) if isinstance(cause, NoCompiler) else str(cause)
-        decision = Decision(Planner(recall, claim.declining(why), target, None), why)
-    if holding := decision.planner.claim.holding:
-        decision.persistent = loader.late_import("delegate.variable_memory").settle(
-            context, holding
-        )
-    return decision
+    source: RuntimeSubgraph, target: Target, is_ahead: bool, is_inlined: bool
+) -> tuple[CachedSubgraph, str]:
+    """Return the compiled subgraph, with the reason if it declines every node for lack of kernels.
 
-
-def _choose(context: abi.Context, recall: Recall, choice: Choice, board: Target | None) -> Decision:
-    preview, target = functools.partial(preview_partitions, context), choice.target
-    decision = Decision(Planner(recall, choice.select(preview), target, choice))
-    decision.recall = recall if choice.is_about_the_model else None
-    if board:
-        decision.planner.forgo_cache()
-        theirs = recall.choice(board._replace(threads=target.threads), target)
-        claim = theirs.select(preview)
-        decision.rehearsal = Planner(recall, claim, theirs.target, theirs, runs=False)
-    return decision
-
-
-def _try(context: abi.Context, decision: Decision, is_ahead: bool, is_inlined: bool) -> None:
-    """Raises NoKernels while the nodes can still be declined.
-
-    With no compiler, that takes a plan of each partition for its stored shapes. So `compile` makes
-    those too, or notes that the shapes are mere placeholders.
+    An inlined subgraph is one whose nodes a caller's partition has taken in.
     """
-    planner = decision.rehearsal or decision.planner
-    if not (accepted := planner.claim.accepted):
-        return
-    tier, reason_declined = decision.planner.target.tier, toolchain.why_no_compiler()
+    kernels, cached = KernelSupply(target.tier), None
+    try:
+        if is_ahead:
+            cached = open_ahead(source, target, kernels, is_inlined)
+        else:
+            cached = CachedSubgraph.open(source, target, kernels)
+        if cached.claim.accepted:
+            _require_kernels(source.context, cached, is_ahead, is_inlined)
+    except NoKernels as cause:
+        reason = boards.advice(target, str(cause)) if isinstance(cause, NoCompiler) else str(cause)
+        claim = cached.claim if cached else source.empty_claim()
+        return CachedSubgraph(source, target, kernels, claim.declining_all(reason)), reason
+    return cached, ""
+
+
+def open_ahead(
+    source: RuntimeSubgraph, target: Target, kernels: KernelSupply, is_inlined: bool
+) -> CachedSubgraph:
+    """Compile a subgraph for `tflite-accel compile`, and store what a later `decide` will look for.
+
+    A process with no compiler wants a plan for the shapes in the model's file, or else a note that
+    they are placeholders.
+    """
+    source.allow_writing()
+    if is_first_subgraph(source.context):
+        source.origin.store_copy()
+    cached = CachedSubgraph.open(source, target, kernels)
+    if not is_inlined:
+        for subset in cached.claim.subsets:
+            try:
+                _try_present_shapes(source.context, cached, subset)
+            except Unsupported:
+                cached.note_placeholders(subset)
+    return cached
+
+
+def _require_kernels(
+    context: abi.Context, cached: CachedSubgraph, is_ahead: bool, is_inlined: bool
+) -> None:
+    """Raise NoKernels unless the accepted nodes can be expected to get their kernels."""
+    tier, why_no_compiler = cached.target.tier, toolchain.why_no_compiler()
     is_cold = not all(map(loader.is_at_hand, node_kernels(tier)))
-    if is_cold and not (reason_declined or is_ahead or is_inlined):
-        _compile_early(context, planner)
+    if is_cold and not (why_no_compiler or is_ahead or is_inlined):
+        _compile_early(context, cached)
     node_entries(tier)
-    if reason_declined and is_inlined:  # it has kernels only as a part of its caller
-        raise NoCompiler(reason_declined)
-    is_tried = reason_declined or (is_ahead and not is_inlined)
-    for subset in preview_partitions(context, accepted) if is_tried else ():
+    if why_no_compiler:
+        if is_inlined:  # The cache has its kernels only as a part of its caller.
+            raise NoCompiler(why_no_compiler)
         try:
-            if not planner.has_placeholders(subset):
-                request = read_request(context, planner.io(subset), History())
-                decision.tried.append(next(planner.candidates(subset, request))[0])
+            for subset in cached.claim.subsets:
+                _try_present_shapes(context, cached, subset)
         except Unsupported:
-            if reason_declined:
-                raise NoCompiler(reason_declined) from None
-            planner.note_placeholders(subset)
+            raise NoCompiler(why_no_compiler) from None
 
 
-def _compile_early(context: abi.Context, planner: Planner) -> None:
-    """The executor's kernels are needed now, and are too few to share among the cores. So those of
-    the largest partition join them."""
-    if not loader.late_import("jit.helper_pool").can_share():
-        return
-    subsets = preview_partitions(context, planner.claim.accepted)
-    subset = max(subsets, key=lambda each: len(each.nodes))
-    with contextlib.suppress(Exception):  # a fault counts only if the program uses these shapes
-        planner.compile_for(subset, read_request(context, planner.io(subset), History()))
+def _try_present_shapes(context: abi.Context, cached: CachedSubgraph, subset: NodeSubset) -> None:
+    if not cached.has_placeholders(subset):
+        cached.try_plan(subset, read_request(context, cached.io(subset), History()))
+
+
+def _compile_early(context: abi.Context, cached: CachedSubgraph) -> None:
+    """Compile the largest partition's kernels now, if there are several cores to share them.
+
+    The executor's kernels are needed now, but are too few to keep those cores busy.
+    """
+    if late_import("jit.helper_pool").can_share():
+        subset = max(cached.claim.subsets, key=lambda subset: len(subset.nodes))
+        # A fault matters only if the program uses these shapes, and is then met again.
+        with contextlib.suppress(Exception):
+            cached.compile_kernels(subset, read_request(context, cached.io(subset), History()))

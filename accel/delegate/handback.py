@@ -13,16 +13,18 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..graph.plan.claim import Claim, NodeSubset, PartitionIO
 from ..ops.core.buffers import Array, allocate
 from ..ops.core.elements import element_type
 from ..ops.core.errors import Unsupported, require
+from ..runtime.linker import PersistentMemory
 from ..tflite import abi
 from ..tflite.contexts import using
 from ..tflite.internals.layout import safe_reader
-from .partition import Partition
+from .runtime_subgraph import RuntimeSubgraph
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _INIT = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -44,17 +46,26 @@ class _Node(NamedTuple):
 
 
 class RuntimeNodes:
-    def __init__(self, partition: Partition) -> None:
-        subgraph, subset = partition.subgraph, partition.subset
-        self._context, self._functions = subgraph.context, partition.planner.recall.functions
-        self._claim, self._subset, self._cleared = partition.planner.claim, subset, subgraph.cleared
-        self._policy = subgraph.policy
-        self._variables = {
-            name: memory for (name, _), memory in subgraph.decision.persistent.items()
-        }
-        self._nodes = self._with_folded([i for i in subset.inputs if i not in partition.io.inputs])
+    """The runtime's own kernels for one partition's nodes."""
+
+    def __init__(
+        self,
+        source: RuntimeSubgraph,
+        claim: Claim,
+        subset: NodeSubset,
+        io: PartitionIO,
+        cleared: Sequence[int],
+        persistent: PersistentMemory,
+        keeps_tensors: Callable[[], bool],
+    ) -> None:
+        """While `keeps_tensors()` holds, the program may ask for any tensor, so none is freed."""
+        self._context, self._functions = source.context, source.prepare_functions
+        self._claim, self._subset, self._cleared = claim, subset, cleared
+        self._keeps_tensors = keeps_tensors
+        self._variables = {name: memory for (name, _), memory in persistent.items()}
+        self._nodes = self._with_folded([i for i in subset.inputs if i not in io.inputs])
         self._last_readers = {at: node.number for node in self._nodes for at in node.inputs}
-        self._never_dropped = {*subset.inputs, *partition.io.outputs}
+        self._never_dropped = {*subset.inputs, *io.outputs}
         self._memory: dict[int, Array] = {}
         self._states: dict[int, tuple[int | None, Any]] = {}  # by node, with what frees each
         self._address = ctypes.addressof(self._context)
@@ -87,7 +98,7 @@ class RuntimeNodes:
                     self._give_memory(index)
                 self._invoke(node)
                 self._drop(
-                    [*temporaries, *filter(functools.partial(self._ends_at, node), node.inputs)]
+                    [*temporaries, *filter(functools.partial(self._is_last_use, node), node.inputs)]
                 )
                 if any(map(self._is_dynamic, node.outputs)):
                     static_count = min(static_count, place + 1)
@@ -128,7 +139,7 @@ class RuntimeNodes:
     def _read(self, number: int) -> _Node:
         raw, _ = self._describe(number)
         io = ([i for i in abi.read_array(side) if i >= 0] for side in (raw.inputs, raw.outputs))
-        return _Node(number, self._claim.sources[number].name, *io)
+        return _Node(number, self._claim.nodes[number].name, *io)
 
     def _describe(self, number: int) -> tuple[Any, Any]:
         """They move when another delegate adds its nodes."""
@@ -176,9 +187,9 @@ class RuntimeNodes:
         finally:
             raw.user_data = runtimes_state
 
-    def _ends_at(self, node: _Node, index: int) -> bool:
-        """While runs are saved, the program may ask for any tensor."""
-        stays = index in self._never_dropped or self._policy.save_limit
+    def _is_last_use(self, node: _Node, index: int) -> bool:
+        """Whether a tensor's memory can be freed once this node has run."""
+        stays = index in self._never_dropped or self._keeps_tensors()
         return self._last_readers[index] == node.number and not stays
 
     def _is_dynamic(self, index: int) -> bool:

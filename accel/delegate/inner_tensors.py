@@ -53,7 +53,7 @@ def _may_be_overwritten(partition: Partition, index: int) -> bool:
 def keep(partition: Partition, index: int) -> None:
     """Make later runs write the tensor."""
     if index not in partition.io.outputs:
-        kept, claim = partition.planner.kept | {index}, partition.planner.claim
+        kept, claim = partition.cached.kept | {index}, partition.subgraph.claim
         if len(kept) > _MOST_KEPT_ONE_BY_ONE:
             kept = frozenset(claim.producers)
         partition.keep(kept)
@@ -62,7 +62,11 @@ def keep(partition: Partition, index: int) -> None:
 
 def fill(partition: Partition, index: int, saved: SavedRun | None) -> Array:
     """The tensor's value in a saved run, or else zeros. The other kept tensors get theirs too."""
-    context, program, claim = partition.subgraph.context, partition.program, partition.planner.claim
+    context, program, claim = (
+        partition.subgraph.context,
+        partition.program,
+        partition.subgraph.claim,
+    )
     assert program
     results = _results(partition, saved) if saved else _zeros(program)
     for at, (shape, content) in results.items():
@@ -84,7 +88,7 @@ def _zeros(program: Program) -> dict[int, Shaped]:
 def _results(partition: Partition, saved: SavedRun) -> dict[int, Shaped]:
     subgraph, current = partition.subgraph, partition.program
     assert current
-    variables = {name: values.copy() for name, values in subgraph.decision.persistent.items()}
+    variables = {name: values.copy() for name, values in subgraph.persistent.items()}
     program = Program(current.plan, subgraph.workspace, variables | saved.variables)
     require(program.holds_for(partition.request(saved)), "the run cannot be repeated")
     outputs = _zeros(program)

@@ -8,16 +8,16 @@ import functools
 import os
 
 from ..graph.plan.claim import Claim
-from ..jit import loader
+from ..jit.imports import late_import
 from ..ops.core.libm_names import TABLE_FUNCTIONS
 from ..tflite import abi
 
 
 def hold_here(claim: Claim) -> bool:
     """Under the library that made them, they need not be worked out again."""
-    if not claim.tables or (claim.libm and claim.libm == libm_identity()):
+    if not claim.libm_calls or (claim.libm_identity and claim.libm_identity == libm_identity()):
         return True
-    return bool(loader.late_import("ops.numerics.libm").agrees_with(claim.tables))
+    return bool(late_import("ops.numerics.libm").agrees_with(claim.libm_calls))
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..ops.target.tiers import Target, Tier
+from ..ops.target.tiers import Tier
 from ..system import host
 from ..system.logs import logger
 from .boards import Board
@@ -34,9 +34,7 @@ class Options(NamedTuple):
     fallback: bool
     profiling: bool
     dot_path: str
-    # Only `compile` sets these: whether the cache is being filled, and for which other machine.
-    ahead: bool = False
-    board: Target | None = None
+    ahead: bool = False  # `tflite-accel compile` sets this, so that every plan is stored.
 
 
 def _one_of(choices: Mapping[str, Any]) -> Callable[[str], Any]:

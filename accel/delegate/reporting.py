@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ..report import (
     DeclinedNode,
     FusedStep,
@@ -14,19 +12,16 @@ from ..report import (
     StepTime,
     TaskTime,
 )
-
-if TYPE_CHECKING:
-    from .claims import Claims
-    from .partition import Partition, Subgraph
+from .options import Options
+from .partition import Partition, Subgraph, running_partitions
 
 
-def report(claims: Claims) -> Report:
-    subgraphs = claims.subgraphs()
-    threads = (each.planner.target.threads for each in subgraphs)
+def report(options: Options, subgraphs: list[Subgraph]) -> Report:
+    threads = (subgraph.cached.target.threads for subgraph in subgraphs)
     return Report(
-        claims.options.tier.name,
-        max(threads, default=claims.options.threads or 1),
-        tuple(map(_partition, claims.partitions())),
+        options.tier.name,
+        max(threads, default=options.threads or 1),
+        tuple(map(_partition, running_partitions(subgraphs))),
         tuple(
             DeclinedNode(subgraph.number, _node(subgraph, index), reason)
             for subgraph in subgraphs
@@ -35,10 +30,10 @@ def report(claims: Claims) -> Report:
     )
 
 
-def profile(claims: Claims) -> Profile:
+def profile(subgraphs: list[Subgraph]) -> Profile:
     runs = [
         (number, step, tasks)
-        for number, partition in enumerate(claims.partitions())
+        for number, partition in enumerate(running_partitions(subgraphs))
         if (program := partition.program)
         for step, tasks in zip(_steps(partition), program.task_times())
         if tasks and all(stop for _, stop, _ in tasks)
@@ -54,11 +49,11 @@ def profile(claims: Claims) -> Profile:
 def _declined(subgraph: Subgraph) -> dict[int, str]:
     handed_back = (each for each in subgraph.held_partitions() if each.refusal)
     later = {index: each.refusal for each in handed_back for index in each.subset.nodes}
-    return subgraph.planner.claim.declined | later
+    return subgraph.claim.declined | later
 
 
 def _partition(partition: Partition) -> PartitionReport:
-    nodes = tuple(SourceNode(*source) for source in partition.sources)
+    nodes = tuple(SourceNode(*node) for node in partition.nodes)
     arena_bytes = program.arena_bytes if (program := partition.program) else 0
     return PartitionReport(partition.subgraph.number, nodes, _steps(partition), arena_bytes)
 
@@ -80,4 +75,4 @@ def _steps(partition: Partition) -> tuple[FusedStep, ...]:
 
 
 def _node(subgraph: Subgraph, index: int) -> SourceNode:
-    return SourceNode(*subgraph.planner.claim.sources[index])
+    return SourceNode(*subgraph.claim.nodes[index])

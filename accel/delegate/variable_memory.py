@@ -23,18 +23,21 @@ _NAME = abi.immortal(ctypes.create_string_buffer(b"tflite-accel variables"))
 _FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
 
 
-def settle(context: abi.Context, holding: ResourceVariables) -> PersistentMemory:
+def settle(context: abi.Context, variables: ResourceVariables) -> PersistentMemory:
     """Record whose they are, and give their memory if they are ours."""
-    values = holding.values or {}
+    values = variables.values or {}
     lengths = [len(value) + -len(value) % ALIGNMENT for value in values.values()]
     starts = [0, *itertools.accumulate(lengths)]
-    nbytes = 0 if holding.values is None else starts[-1] + ALIGNMENT + SLACK
-    with acquired(context, holding.initializer) as initializer:
+    nbytes = 0 if variables.values is None else starts[-1] + ALIGNMENT + SLACK
+    with acquired(context, variables.initializer) as initializer:
         assert initializer is not None
         found = find(initializer)
         memory = _add(initializer, nbytes) if found is None else found
     require(memory.size == nbytes, "one subgraph can run its variables' nodes, but not another")
-    for owner, handles in (context, holding.handles), (initializer, holding.initial_handles):
+    for owner, handles in (
+        (context, variables.handles),
+        (initializer, variables.initializer_handles),
+    ):
         for index in handles if nbytes else ():
             _retire(owner.tensors[index])
     persistent: PersistentMemory = {}
@@ -46,9 +49,9 @@ def settle(context: abi.Context, holding: ResourceVariables) -> PersistentMemory
     return persistent
 
 
-def can_take(context: abi.Context, holding: ResourceVariables) -> bool:
+def can_take(context: abi.Context, variables: ResourceVariables) -> bool:
     """Whether they are surely free to be ours, or are so already."""
-    with acquired(context, holding.initializer) as initializer:
+    with acquired(context, variables.initializer) as initializer:
         decided = None if initializer is None else find(initializer)
     if decided is not None:
         return bool(decided.size)

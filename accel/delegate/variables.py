@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ..graph.plan.claim import ResourceVariables
@@ -41,19 +41,19 @@ class Variables:
         self._first: dict[Name, Tensor] = {}  # the values that they start with
         self._number: int | None = None  # the initializing subgraph's, if they can be ours
         # What stands for each of those nodes, or else the reason why it is declined.
-        self.parts: dict[int, list[Node] | str] = {}
-        self.is_about_the_model = True  # rather than about what the interpreter has been through
+        self.stand_ins: dict[int, list[Node] | str] = {}
+        self.follow_from_model = True  # rather than about what the interpreter has been through
         try:
             if self._own:
-                self.parts |= self._examine(nodes, fold)
+                self.stand_ins |= self._examine(nodes, fold)
         except Unsupported as reason:
-            self.parts |= {node.index: str(reason) for node in self._own}
+            self.stand_ins |= {node.index: str(reason) for node in self._own}
 
     def _examine(
         self, nodes: list[Node], fold: Callable[[list[Node]], object]
     ) -> dict[int, list[Node]]:
         number = _initializer(nodes)
-        self.is_about_the_model = False
+        self.follow_from_model = False
         with self._initializing(number) as context:
             self._initial = self._read(context)
             self._first = _first_values(self._initial, fold)
@@ -67,7 +67,7 @@ class Variables:
                 planned = read_nodes(context, tensor_reader(context, self._model))
                 is_free = _uses_variables(planned) == _uses_variables(others)
                 require(is_free, "another delegate runs some of its variables' nodes")
-        self._number, self.is_about_the_model = number, True
+        self._number, self.follow_from_model = number, True
         return parts
 
     def _read(self, context: abi.Context) -> list[Node]:
@@ -80,16 +80,16 @@ class Variables:
                 raise Unsupported(f"its initializer, subgraph {number}, is missing or its caller")
             yield context
 
-    def holding(self, claimed: Collection[int]) -> ResourceVariables | None:
+    def record(self) -> ResourceVariables | None:
+        """Describe the variables for a claim, if they can be ours."""
         if self._number is None:
             return None
-        are_ours = all(node.index in claimed for node in self._own)
         values = {name: tensor.value.tobytes() for name, tensor in self._first.items()}
         own, initial = (
             tuple(node.output.index for node in nodes if node.name == VAR_HANDLE.name)
             for nodes in (self._own, self._initial)
         )
-        return ResourceVariables(self._number, values if are_ours else None, own, initial)
+        return ResourceVariables(self._number, values, own, initial)
 
 
 def _uses_variables(nodes: list[Node]) -> list[int]:

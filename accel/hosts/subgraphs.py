@@ -32,7 +32,7 @@ class Subgraphs:
         self._latest[number] = subgraph
         if self._origin is None and subgraph.origin.is_file:
             self._origin = subgraph.origin
-        names = {source.name for source in subgraph.planner.claim.sources.values()}
+        names = {node.name for node in subgraph.claim.nodes.values()}
         self.has_state |= any(map(_STATEFUL.search, names))
 
     @property
@@ -49,9 +49,9 @@ class Subgraphs:
     def partition_of(self, number: int, index: int) -> Partition | None:
         """The one that computes a tensor, unless that is an output of the subgraph."""
         subgraph = self._latest.get(number)
-        if subgraph is None or index in subgraph.planner.claim.outputs:
+        if subgraph is None or index in subgraph.claim.outputs:
             return None
-        node = subgraph.planner.claim.producers.get(index)
+        node = subgraph.claim.producers.get(index)
         return next(
             (each for each in subgraph.held_partitions() if node in each.subset.nodes), None
         )

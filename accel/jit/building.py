@@ -6,11 +6,12 @@ import re
 import sys
 import zlib
 
+from ..cache.toolchain import NoKernels
 from ..ops.codegen import libraries
 from ..ops.codegen.linking import link
 from ..ops.compute.call import Variant
-from . import loader
-from .executable import Library, NoKernels
+from .executable import Library
+from .imports import late_import
 
 _ENTRY = "kernel"
 _LONGEST_NAME = 120
@@ -18,7 +19,7 @@ _LONGEST_NAME = 120
 
 def build(variant: Variant) -> Library:
     try:
-        image = link(loader.compile_object(variant, _ENTRY), _ENTRY)
+        image = link(compile_object(variant, _ENTRY), _ENTRY)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise NoKernels(f"{_numba_name()} cannot compile a kernel ({cause})") from error
@@ -29,6 +30,11 @@ def build(variant: Variant) -> Library:
     content = libraries.shared_library(variant.tier.architecture, image, exports, fills_slots=False)
     entry = libraries.address(image.entry)
     return Library(content, symbol, entry, libraries.CODE_BASE, libraries.slots(image))
+
+
+def compile_object(variant: Variant, symbol: str) -> bytes:
+    """Return a kernel's object file. Only now are Numba and LLVM imported."""
+    return bytes(late_import("ops.codegen.compiler").compile_object(variant, symbol))
 
 
 def _numba_name() -> str:

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..cache import storage, toolchain
+from ..cache.toolchain import NoCompiler, kernel_key
 from ..ops.compute.call import Variant
 from ..system import interrupts
 from ..system.logs import logger
-from . import building, helper, helper_pool, loader
-from .executable import Library, NoCompiler
+from . import building, helper, helper_pool
+from .executable import Library
+from .imports import undisturbed
 from .locks import kernel_locks
 
 T = TypeVar("T")
@@ -43,7 +45,7 @@ def compile_all(variants: Sequence[Variant]) -> Iterator[Compiled]:
 
 def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
     global _last_served
-    missing = {loader.cache_key(variant): variant for variant in variants}
+    missing = {kernel_key(variant): variant for variant in variants}
     is_shared, is_served, progress = storage.is_writable(), True, time.monotonic()
     follows = progress - _last_served < helper.IDLE_SECONDS
     earliest = progress + _HEAD_START_SECONDS * follows
@@ -58,7 +60,7 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
                     yield missing.pop(key), Library.parse(serialized), True
             own = [missing.pop(key) for key in taken if key in missing]
             for variant, library in _compiled_by_us(own) if own else ():
-                key, is_served, progress = loader.cache_key(variant), False, time.monotonic()
+                key, is_served, progress = kernel_key(variant), False, time.monotonic()
                 is_cached = toolchain.is_unchanged() and storage.write(key, library.serialized())
                 yield variant, library, is_cached
         with interrupts.waiting():
@@ -78,7 +80,7 @@ def _compiled_by_us(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Libr
         logger.debug("compiling with no helper process: %s", cause)
     for variant in left:
         _require_address_space()
-        with loader.undisturbed():
+        with undisturbed():
             library = building.build(variant)
         logger.debug("compiled %s", variant.kernel)
         yield variant, library
@@ -100,7 +102,7 @@ def _announced(results: Iterator[T], count: int) -> Iterator[T]:
         logger.log(level, "compiling %d kernels, to be cached in %s", count, storage.folder())
         yield from results
         return
-    with loader.undisturbed():
+    with undisturbed():
         from tqdm import tqdm
 
     class Bar(tqdm):

@@ -10,15 +10,8 @@ import platform
 from pathlib import Path
 from typing import NamedTuple
 
+from ..cache.toolchain import make_executable
 from ..tflite import abi
-
-
-class NoKernels(RuntimeError):
-    """This process cannot compile or run our code, whatever the model."""
-
-
-class NoCompiler(NoKernels):
-    """The cache lacks a kernel, which this process cannot compile."""
 
 
 class Library(NamedTuple):
@@ -54,20 +47,22 @@ def load(library: Library, path: Path | None) -> int:
         with contextlib.suppress(OSError, AttributeError):  # another process may have trimmed it
             base = _address(ctypes.CDLL(str(path)), library.symbol) - library.entry
     if base is None:
-        base = place(library.content, library.code_base) - library.code_base
+        base = _place(library.content, library.code_base) - library.code_base
     # The system would bind these to their oldest versions, which are slower.
     for name, slot in library.slots.items():
         ctypes.c_void_p.from_address(base + slot).value = _c_function(name)
     return base + library.entry
 
 
-def place(code: bytes, writable_bytes: int = 0) -> int:
-    """Its address, at the start of a page and after whole pages that stay writable."""
-    return abi.immortal(_mapped(code, writable_bytes))[1]
-
-
-def require_executable_memory() -> None:
-    _mapped(b"\0", 0)
+def _place(code: bytes, writable_bytes: int) -> int:
+    """Copy code into executable memory, after whole writable pages, and return its address."""
+    memory = abi.immortal(mmap.mmap(-1, writable_bytes + len(code), mmap.MAP_PRIVATE))
+    memory[writable_bytes:] = code
+    address = make_executable(memory, writable_bytes)
+    if platform.machine() == "aarch64":  # Its instruction cache does not see stores.
+        start, stop = ctypes.c_void_p(address), ctypes.c_void_p(address + len(code))
+        _system("libgcc_s.so.1")["__clear_cache"](start, stop)
+    return address
 
 
 def _c_function(name: str) -> int:
@@ -78,20 +73,6 @@ def _c_function(name: str) -> int:
 
 def _address(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
-
-
-def _mapped(code: bytes, offset: int) -> tuple[mmap.mmap, int]:
-    memory = mmap.mmap(-1, offset + len(code), mmap.MAP_PRIVATE)
-    memory[offset:] = code
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + offset
-    start, stop = ctypes.c_void_p(address), ctypes.c_void_p(address + len(code))
-    if abi.libc.mprotect(start, ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC):
-        raise NoKernels(
-            "this process may not make memory executable, as under MemoryDenyWriteExecute=yes"
-        )
-    if platform.machine() == "aarch64":  # whose instruction cache does not see stores
-        _system("libgcc_s.so.1")["__clear_cache"](start, stop)
-    return memory, address
 
 
 _system = functools.cache(ctypes.CDLL)

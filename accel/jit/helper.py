@@ -22,10 +22,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..cache import toolchain
+from ..cache.toolchain import NoKernels
 from ..ops.compute.call import Variant
 from ..system.logs import logger
-from . import building, loader
-from .executable import Library, NoKernels
+from . import building
+from .executable import Library
+from .imports import undisturbed
 
 # It outlasts the planning between one batch of kernels and the next, even on a small board.
 IDLE_SECONDS = 10
@@ -70,7 +72,7 @@ class Helper:
         self.variant: Variant | None = None  # the one that it is compiling
         self.has_compiled, self._process = False, 0
         # A child of a fork would inherit the descriptors whose closing `subprocess` waits for.
-        with loader.undisturbed():
+        with undisturbed():
             try:
                 self._socket, theirs = socket.socketpair()
                 self._identity = _identity(self._socket)

@@ -8,9 +8,10 @@ import selectors
 from collections.abc import Iterator, Sequence
 
 from ..cache import toolchain
+from ..cache.toolchain import NoCompiler
 from ..ops.compute.call import Variant
 from ..system import host, interrupts
-from .executable import Library, NoCompiler
+from .executable import Library
 from .helper import CannotStart, Ended, Helper, python_path
 
 MOST_HELPERS = 8  # with 0, this process compiles for itself

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..graph.plan.format import REGISTERS_BASE, Binding, Plan, Register
-from ..graph.plan.request import InputSpec
+from ..graph.plan.request import Request
+from ..jit import loader
 from ..jit.loader import entry_points
 from ..ops.compute.call import Variant, c_function
 from ..ops.core.buffers import Array, aligned, allocate
@@ -56,6 +57,25 @@ def executor_kernels(tier: Tier, is_parallel: bool) -> list[Variant]:
     """All that a partition needs beside its plan's own."""
     calls = [InterpretCall, TaskCall, PrepareCall, InvokeCall, *[WorkerCall] * is_parallel]
     return [c_function(call, tier) for call in calls]
+
+
+class KernelSupply:
+    """Implements `cache.subgraphs.Kernels` for one tier."""
+
+    def __init__(self, tier: Tier, run_here: bool = True) -> None:
+        self.tier, self.run_here = tier, run_here
+
+    def of_executor(self, is_parallel: bool) -> list[Variant]:
+        return executor_kernels(self.tier, is_parallel)
+
+    def are_compiled(self, kernels: Iterable[Variant]) -> bool:
+        return all(map(loader.is_cached, kernels))
+
+    def load_compiled(self, keys: Iterable[Variant | str]) -> bool:
+        return all(map(loader.is_at_hand, keys))
+
+    def fetch(self, kernels: Sequence[Variant]) -> None:
+        (entry_points if self.run_here else loader.fill_cache)(kernels)
 
 
 class Program:
@@ -119,7 +139,7 @@ class Program:
             registers[register] = state.ctypes.data
         return registers
 
-    def holds_for(self, request: Sequence[InputSpec]) -> bool:
+    def holds_for(self, request: Request) -> bool:
         """Run the sizing, as `prepare` does."""
         for binding, (shape, bits, *_) in zip(self.plan.inputs, request, strict=True):
             if (binding.rank, binding.value_count) != (len(shape), len(bits or ())):

@@ -6,12 +6,13 @@ import contextlib
 import ctypes
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..graph.plan.claim import NodeSubset
+from ..graph.plan.claim import NodeSubset, PartitionIO
+from ..graph.plan.request import History, InputSpec
 from ..ops.core.buffers import Array
 from ..ops.core.elements import DType, element_type
 from ..ops.core.errors import Unsupported
@@ -163,6 +164,27 @@ def data_of(tensor: abi.Tensor) -> Array | None:
 def typed(tensor: abi.Tensor, shape: tuple[int, ...], content: Array) -> Array:
     """Bytes from elsewhere, as values of the tensor's type."""
     return content.view(element_type(tensor.type).dtype or content.dtype).reshape(shape)
+
+
+def read_request(
+    context: abi.Context,
+    io: PartitionIO,
+    history: History,
+    saved: Mapping[int, tuple[tuple[int, ...], Array]] | None = None,
+) -> list[InputSpec]:
+    """Describe a partition's inputs as they are now, or else by a saved run's shapes and bytes."""
+    request = []
+    for index in io.inputs:
+        raw, value = context.tensors[index], None
+        shape = saved[index][0] if saved else tuple(abi.read_array(raw.dims))
+        if index in io.value_inputs:
+            value = typed(raw, *saved[index]) if saved else data_of(raw)
+            if value is None:
+                raise Unsupported(f"tensor {name_of(raw)!r} decides a shape, but has no value")
+        signature = abi.read_array(raw.dims_signature)[: len(shape)]
+        marked = tuple(axis for axis, size in enumerate(signature) if size < 0)
+        request.append(history.note(index, shape, value, marked))
+    return request
 
 
 def name_of(tensor: abi.Tensor) -> str:

@@ -1,13 +1,17 @@
-"""What was decided about a subgraph, as plain data that the cache can keep."""
+"""A claim says which nodes of a subgraph the delegate runs, and in which partitions.
+
+It is plain data that the cache stores, so a warm start needs neither the nodes nor the operators.
+Nodes and tensors go by their indices in the subgraph.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Set
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Set
+from typing import NamedTuple
 
 
 class NodeInfo(NamedTuple):
-    """What reports say of a node: the fields of `SourceNode`."""
+    """What reports say of a node. These are the fields of the public `SourceNode`."""
 
     number: int
     name: str
@@ -19,7 +23,7 @@ class NodeInfo(NamedTuple):
 
 
 class NodeSubset(NamedTuple):
-    """A partition as the runtime describes it, by the indices of nodes and tensors."""
+    """A partition as the runtime describes it."""
 
     nodes: tuple[int, ...]
     inputs: tuple[int, ...]
@@ -27,47 +31,64 @@ class NodeSubset(NamedTuple):
 
 
 class PartitionIO(NamedTuple):
-    """Those of a piece's tensors that its plans bind. The outputs include any inner tensors that
-    are kept for the program to read."""
+    """The tensors that a partition's plans read and write.
+
+    Unlike a NodeSubset's, the inputs leave out constants, and the outputs include any inner tensors
+    that are kept for the program to read.
+    """
 
     inputs: tuple[int, ...]
-    value_inputs: tuple[int, ...]  # the inputs whose values decide some shape
+    value_inputs: tuple[int, ...]  # The values of these inputs decide some shape.
     outputs: tuple[int, ...]
 
 
 class ResourceVariables(NamedTuple):
     """A model's resource variables, as one subgraph uses them."""
 
-    initializer: int  # the number of the subgraph that gives them their first values
-    values: dict[tuple[bytes, bytes], bytes] | None  # by name; None if the runtime keeps them
-    handles: tuple[int, ...]  # the tensors that name them
-    initial_handles: tuple[int, ...]  # and those in the initializer
+    initializer: int  # This subgraph gives them their first values.
+    # These are the first values, by container and name, or None if the runtime keeps the variables.
+    values: dict[tuple[bytes, bytes], bytes] | None
+    handles: tuple[int, ...]  # These tensors name the variables in this subgraph.
+    initializer_handles: tuple[int, ...]
 
 
 class Claim(NamedTuple):
-    sources: dict[int, NodeInfo]
+    nodes: dict[int, NodeInfo]
+    producers: dict[int, int]  # This gives the node that writes each tensor.
+    loop_bodies: list[int]  # These subgraphs are called from inside a loop.
+    variables: ResourceVariables | None
     accepted: tuple[int, ...]
-    declined: dict[int, str]  # with the reasons
-    inlined: set[int]  # the numbers of the subgraphs that the accepted nodes call
-    loop_bodies: list[int]  # and of those that run inside a loop
-    previews: dict[tuple[int, ...], list[NodeSubset]]  # what the runtime was asked, and answered
-    io: dict[NodeSubset, PartitionIO]  # filled in as partitions are made
-    holding: ResourceVariables | None
-    producers: dict[int, int]  # the node that writes each tensor
-    tables: dict[Any, int]  # what the accepted nodes take from the C library, as `libm` records it
-    libm: tuple[object, ...] = ()  # which library that was
-    outputs: Set[int] = frozenset()  # the subgraph's own
-    cleared: tuple[int, ...] = ()  # the inputs that start as zeros
+    declined: dict[int, str]  # This gives the reason for each node.
+    # These are the sets of nodes that the runtime was asked to partition, with its answers.
+    previews: dict[tuple[int, ...], list[NodeSubset]]
+    io: dict[NodeSubset, PartitionIO]
+    inlined: Set[int] = frozenset()  # The accepted nodes call these subgraphs.
+    outputs: Set[int] = frozenset()  # These are the whole subgraph's.
+    cleared: tuple[int, ...] = ()  # These inputs hold indices, and so must start as zeros.
+    # If set, the claim follows from the model alone, and not from the interpreter's history.
+    is_reusable: bool = False
+    # These are the tables that were taken from the C library, and which library that was.
+    libm_calls: Mapping[tuple[Hashable, ...], int] = {}
+    libm_identity: tuple[object, ...] = ()
 
     @property
-    def replaced(self) -> set[int]:
-        """The subgraphs that this one no longer runs."""
-        if self.holding and self.holding.values is not None:
-            return self.inlined | {self.holding.initializer}
+    def subsets(self) -> list[NodeSubset]:
+        """The partitions that the accepted nodes make."""
+        return self.previews[self.accepted] if self.accepted else []
+
+    @property
+    def replaced_subgraphs(self) -> Set[int]:
+        """The subgraphs that the runtime no longer runs for this one."""
+        if self.variables and self.variables.values is not None:
+            return {*self.inlined, self.variables.initializer}
         return self.inlined
 
-    def declining(self, reason: str) -> Claim:
-        """Every node."""
-        holding = self.holding and self.holding._replace(values=None)
-        declined = dict.fromkeys(self.sources, reason)
-        return self._replace(accepted=(), declined=declined, inlined=set(), holding=holding)
+    def declining_all(self, reason: str) -> Claim:
+        """Return the claim that leaves every node to the runtime."""
+        return self._replace(
+            accepted=(),
+            declined=dict.fromkeys(self.nodes, reason),
+            inlined=frozenset(),
+            variables=self.variables and self.variables._replace(values=None),
+            is_reusable=False,
+        )

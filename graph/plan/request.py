@@ -1,4 +1,9 @@
-"""Which of a partition's input dimensions are variable: those that have been seen to change."""
+"""A request describes the inputs that a partition is to be planned for.
+
+A plan takes a dimension as a variable once it has been seen to change. A model may also mark a
+dimension as unknown, with -1 in its signature. That alone makes no variable, but it tells which
+kernels to compile before the dimension does change.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +13,29 @@ from typing import NamedTuple
 from ...ops.core.buffers import Array
 from ...ops.core.elements import INT32, INT64
 
-# In place of a length that is stored as 1. A model of sound may need the longer one.
+# These guesses replace a marked length that is stored as 1. An audio model may need the longer one.
 _TYPICAL_LENGTHS = 64, 4096
-_TYPICAL_BATCHES = 2, 64  # a large one runs in bands, which take other kernels
+# A large batch is tiled depth-first, which takes other kernels than a small one.
+_TYPICAL_BATCHES = 2, 64
 
 
 class InputSpec(NamedTuple):
-    """An input as a plan is asked for it."""
+    """One input of a request."""
 
     shape: tuple[int, ...]
-    bits: tuple[int, ...] | None  # of its elements, if they decide some shape
-    changed: tuple[bool, ...]  # for each of those if there are any, and else for each dimension
-    marked: tuple[int, ...] = ()  # the axes whose sizes the model leaves open
-    is_open: bool = False  # whether those are variable even if they have not changed
+    bits: tuple[int, ...] | None  # These are its elements as integers, if they decide some shape.
+    # This has a flag for each element of `bits` if there are any, and otherwise for each dimension.
+    changed: tuple[bool, ...]
+    marked: tuple[int, ...] = ()  # The model marks the sizes of these axes as unknown.
+    is_open: bool = False  # If set, the marked sizes are variables even if they have not changed.
+
+
+Request = Sequence[InputSpec]
 
 
 class History:
+    """Remembers which of a partition's input dimensions and values have changed."""
+
     def __init__(self) -> None:
         self._first: dict[Hashable, int] = {}
         self._changed: set[Hashable] = set()
@@ -31,6 +43,7 @@ class History:
     def note(
         self, tensor: int, shape: tuple[int, ...], value: Array | None, marked: tuple[int, ...]
     ) -> InputSpec:
+        """Record an input as it is now, and return its part of the request."""
         if value is None:
             return InputSpec(shape, None, self._changes((tensor, len(shape)), shape), marked)
         bits = tuple(value.view(f"i{value.itemsize}").ravel().tolist())
@@ -44,31 +57,36 @@ class History:
         return tuple((name, place) in self._changed for place in range(len(numbers)))
 
 
-def has_variables(request: Sequence[InputSpec]) -> bool:
+def has_variables(request: Request) -> bool:
     return any(any(spec.changed) for spec in request)
 
 
-def is_marked(request: Sequence[InputSpec]) -> bool:
+def is_marked(request: Request) -> bool:
     return any(spec.marked for spec in request)
 
 
-def opened(request: Sequence[InputSpec]) -> list[InputSpec]:
-    """With every marked dimension variable."""
+def opened(request: Request) -> list[InputSpec]:
+    """Return the request with every marked dimension as a variable."""
     return [spec._replace(is_open=bool(spec.marked)) for spec in request]
 
 
-def foreseen(request: Sequence[InputSpec]) -> Iterator[list[list[InputSpec]]]:
-    """Later requests that the marked dimensions may bring: other lengths, and then other batches
-    too. Each comes as some guesses at the lengths, since a model may not take them all."""
+def foreseen(request: Request) -> Iterator[list[list[InputSpec]]]:
+    """Yield the later requests that marked dimensions may bring: other lengths, then other batches.
+
+    Each comes as a list of alternatives with different lengths, since a model may refuse some.
+    """
 
     def guess(spec: InputSpec, batch: int | None, length: int) -> InputSpec:
         shape, changed = [*spec.shape], [*spec.changed]
         for axis in spec.marked:
             if typical := length if axis else batch:
-                shape[axis], changed[axis] = shape[axis] if shape[axis] > 1 else typical, True
+                shape[axis] = shape[axis] if shape[axis] > 1 else typical
+                changed[axis] = True
         return spec._replace(shape=tuple(shape), changed=tuple(changed))
 
     axes = {axis for spec in request for axis in spec.marked}
-    batches: list[int | None] = [None] if axes - {0} else []
-    for batch in [*batches, *(_TYPICAL_BATCHES if 0 in axes else ())]:
+    batches: list[int | None] = [None] if axes - {0} else []  # None leaves the batch as it is.
+    if 0 in axes:
+        batches += _TYPICAL_BATCHES
+    for batch in batches:
         yield [[guess(spec, batch, length) for spec in request] for length in _TYPICAL_LENGTHS]

@@ -10,7 +10,7 @@ import pickle
 import subprocess
 import sys
 
-from tflite_accel.jit import helper_pool, loader
+from tflite_accel.jit import building, helper_pool, loader
 
 VARIABLE = "TFLITE_ACCEL_TEST_COMPILER"
 
@@ -30,10 +30,11 @@ def _compile_remotely(variant, symbol):
 def install():
     if os.environ.get(VARIABLE):
         helper_pool.MOST_HELPERS = 0  # they would be emulated
-        loader.compile_object = _compile_remotely
+        building.compile_object = _compile_remotely
+        loader.compile_object = _compile_remotely  # test_cross_compiler.py looks for it here.
 
 
 if __name__ == "__main__":
     while sys.stdin.buffer.peek(1):
-        pickle.dump(loader.compile_object(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+        pickle.dump(building.compile_object(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
         sys.stdout.buffer.flush()

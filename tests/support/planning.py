@@ -3,7 +3,9 @@
 import contextlib
 from unittest import mock
 
-from tflite_accel.delegate import choosing, partition, planner
+from tflite_accel.cache.subgraphs import CachedSubgraph
+from tflite_accel.delegate import partition
+from tflite_accel.graph import compile as compiler
 
 
 class Requests:
@@ -17,9 +19,9 @@ class Requests:
 
 @contextlib.contextmanager
 def watching():
-    seen, answer, plan = Requests(), partition.Partition.answer, choosing.plan_partition
+    seen, answer, plan = Requests(), partition.Partition.answer, compiler.plan_partition
 
-    foresee = planner.Planner._foreseen_kernels
+    foresee = CachedSubgraph._foreseen_kernels
 
     def count(*arguments):
         seen.calls += 1
@@ -35,8 +37,8 @@ def watching():
         return kernels
 
     with (
-        mock.patch.object(planner.Planner, "_foreseen_kernels", set_apart),
+        mock.patch.object(CachedSubgraph, "_foreseen_kernels", set_apart),
         mock.patch.object(partition.Partition, "answer", count),
-        mock.patch.object(choosing, "plan_partition", keep),
+        mock.patch.object(compiler, "plan_partition", keep),
     ):
         yield seen

@@ -5,12 +5,12 @@ from unittest import mock
 
 from oracle import accelerated
 
-from tflite_accel.delegate.choosing import Choice
+from tflite_accel.graph.compile import CompiledSubgraph
 
 
 def plans_for(model, tier, threads=1):
     """Each partition is planned for `tier` too, beside the plan that the host gets."""
-    plans, make_plan = [], Choice.plan
+    plans, make_plan = [], CompiledSubgraph.plan
 
     def plan_twice(self, *arguments):
         foreign = copy.copy(self)
@@ -18,7 +18,7 @@ def plans_for(model, tier, threads=1):
         plans.append(make_plan(foreign, *arguments))
         return make_plan(self, *arguments)
 
-    with mock.patch.object(Choice, "plan", plan_twice):
+    with mock.patch.object(CompiledSubgraph, "plan", plan_twice):
         accelerated(model, threads=threads).allocate_tensors()
     return plans
 

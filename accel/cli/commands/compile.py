@@ -5,36 +5,71 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import click
 
 from ...cache import storage, toolchain
+from ...cache.subgraphs import CachedSubgraph
 from ...delegate import boards, library
 from ...delegate.api import Delegate
+from ...delegate.deciding import open_ahead
 from ...delegate.options import Options, configure
+from ...delegate.partition import Subgraph
+from ...graph.plan.claim import NodeSubset
+from ...graph.plan.request import Request
+from ...ops.core.errors import Unsupported
+from ...runtime.linker import KernelSupply
 from ..common import flags
 from ..common.model import Model
 from ..common.output import say, size_text
 from ..common.runtime import Runtime
+from ..common.session import Session
 from ..common.shapes import Named
 from ..media.inputs import noise
 
 
-class _Ahead(Delegate):
-    """It stores all that it plans, or else all that the board would."""
-
-    def __init__(self, options: Mapping[str, str], board: boards.Board | None) -> None:
-        self._board = board
-        super().__init__(options)
+class _StoringDelegate(Delegate):
+    """Stores all that it plans for this machine."""
 
     def _configure(self, given: list[tuple[str, object]]) -> Options:
-        if not (board := self._board):
-            return configure(given)._replace(ahead=True)
-        own, theirs = configure(given), configure(given, board=board)
-        target = boards.make_target(theirs.tier, 1, own.fuse, own.fast_math, board)
-        return own._replace(ahead=True, board=target)
+        return configure(given)._replace(ahead=True)
+
+
+class _BoardCompiler:
+    """Compiles each subgraph that a delegate is applied to for a board, through the cache.
+
+    The model runs on this machine only to show the input shapes of its partitions, which may
+    follow from data or from nodes that the runtime runs.
+    """
+
+    def __init__(self, delegate: Delegate, options: Mapping[str, str], board: boards.Board) -> None:
+        self._options, self._board = configure(options.items(), board=board), board
+        self._pending: list[tuple[CachedSubgraph, list[tuple[NodeSubset, Request]]]] = []
+        delegate._claims.on_claim = self._compile_subgraph
+        delegate._claims.policy.hands_back = False
+
+    def _compile_subgraph(self, subgraph: Subgraph) -> None:
+        options, threads = self._options, subgraph.cached.target.threads
+        tier = options.tier
+        target = boards.make_target(tier, threads, options.fuse, options.fast_math, self._board)
+        kernels = KernelSupply(tier, run_here=False)
+        cached = open_ahead(subgraph.source, target, kernels, subgraph.is_inlined)
+        subgraph.cached.forgo_stored_plans()  # A stored plan could serve shapes without our seeing.
+        subgraph.request_log = []
+        self._pending.append((cached, subgraph.request_log))
+
+    def plan_shapes_seen(self) -> None:
+        """Store the board's plans for the shapes seen so far. The interpreter must be alive."""
+        for cached, requests in self._pending:
+            for subset, request in requests:
+                try:
+                    next(cached.plans(subset, request))
+                except Unsupported as reason:
+                    raise RuntimeError(str(reason)) from None
+            cached.store_claim()
+        self._pending.clear()
 
 
 @click.command("compile")
@@ -58,8 +93,8 @@ def compile_models(
 
     Give the thread counts, options and input shapes that the application will use.
     """
-    if hindrance := toolchain.why_no_compiler():
-        raise RuntimeError(f"nothing can be compiled here: {hindrance}. Use --target elsewhere.")
+    if reason := toolchain.why_no_compiler():
+        raise RuntimeError(f"nothing can be compiled here: {reason}. Use --target elsewhere.")
     if not storage.is_writable():
         raise RuntimeError(
             f"{storage.folder()} cannot be written: {storage.refusal() or 'read-only'}."
@@ -69,7 +104,7 @@ def compile_models(
     for model, cases in [(model, model.at_each(given_shapes)) for model in models]:
         start = time.perf_counter()
         for threads in thread_counts:
-            _plan_all(model, cases, _Ahead(options, board), threads)
+            _compile(model, cases, options, board, threads)
         say(f"{model.path.name}: ready in {time.perf_counter() - start:.1f} s")
         for case in cases:
             say(f"  {case.describe()}")
@@ -85,19 +120,42 @@ def compile_models(
         say("Copy it to ~/.cache/tflite-accel there, or name it in TFLITE_ACCEL_CACHE_DIR.")
 
 
-def _plan_all(stored: Model, cases: Sequence[Model], delegate: Delegate, threads: int) -> None:
-    """Each case as an interpreter's first shapes, and then as later ones, which are variable."""
+def _compile(
+    stored: Model,
+    cases: Sequence[Model],
+    options: Mapping[str, str],
+    board: boards.Board | None,
+    threads: int,
+) -> None:
+    delegate = Delegate(options) if board else _StoringDelegate(options)
+    compiler = _BoardCompiler(delegate, options, board) if board else None
+    for session in _run_cases(stored, cases, delegate, threads):
+        if compiler:
+            compiler.plan_shapes_seen()
+        del session  # Its packed weights are freed before the next interpreter is made.
+
+
+def _run_cases(
+    stored: Model, cases: Sequence[Model], delegate: Delegate, threads: int
+) -> Iterator[Session]:
+    """Have the delegate plan each case, and yield each interpreter once it has done so.
+
+    A case is planned as an interpreter's first shapes, which are fixed, and then as later ones,
+    which are variable.
+    """
     for case in cases:
         session = case.load(delegate, threads)
-        if hindrance := delegate._claims.reason_declined:
-            raise RuntimeError(hindrance)
+        if reason := delegate._claims.reason_declined:
+            raise RuntimeError(reason)
         if not all(partition.steps for partition in delegate.report().partitions):
-            session.infer(noise(case.inputs))  # its shapes are known only as it runs
+            session.infer(noise(case.inputs))  # Some shapes are known only as the model runs.
+        yield session
         del session
-    if others := [case for case in cases if case.shapes != stored.shapes]:
+    if resized := [case for case in cases if case.shapes != stored.shapes]:
         session = stored.create(delegate, threads)
-        with contextlib.suppress(RuntimeError):  # the stored shapes may be mere placeholders
+        with contextlib.suppress(RuntimeError):  # The file's shapes may be only placeholders.
             session.infer(noise(stored.inputs))
         # A plan holds for sizes up to some times its own, so the largest serves the rest.
-        for case in sorted(others, key=lambda each: -sum(map(math.prod, each.shapes))):
+        for case in sorted(resized, key=lambda case: -sum(map(math.prod, case.shapes))):
             session.infer(noise(case.inputs))
+        yield session

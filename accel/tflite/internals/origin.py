@@ -39,8 +39,8 @@ class Origin:
 
     def __init__(self, address: int | None, context: abi.Context) -> None:
         self.address, self.pages = address, FilePages()
-        # Its `LoadedModel` for each target, while some subgraph has one.
-        self.loaded: weakref.WeakValueDictionary[Target, Any] = weakref.WeakValueDictionary()
+        # This has the `SharedConstants` for each target, while some compiled subgraph uses them.
+        self.constants: weakref.WeakValueDictionary[Target, Any] = weakref.WeakValueDictionary()
         self.content: Array = np.empty(0, UINT8)
         self._descriptor: int | None = None
         self._stamp: object = None

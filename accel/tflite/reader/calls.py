@@ -28,15 +28,15 @@ class Calls:
     def __init__(self, context: abi.Context, model: LoadedModel, nodes: list[Node]) -> None:
         self._context, self._model, self._nodes_read = context, model, 0
         # What stands for each: nodes that bear its index, or else the reason why there are none.
-        self.parts: dict[int, list[Node] | str] = {}
-        self.numbers: dict[int, set[int]] = {}  # of the subgraphs that were read
+        self.stand_ins: dict[int, list[Node] | str] = {}
+        self.callees: dict[int, set[int]] = {}  # of the subgraphs that were read
         for node in nodes:
             if node.name in _CALLED:
-                self.numbers[node.index] = set()
+                self.callees[node.index] = set()
                 try:
-                    self.parts[node.index] = self._parts(node, ())
+                    self.stand_ins[node.index] = self._parts(node, ())
                 except Unsupported as reason:
-                    self.parts[node.index] = str(reason)
+                    self.stand_ins[node.index] = str(reason)
 
     def _parts(self, call: Node, callers: tuple[int, ...]) -> list[Node]:
         """A composite gives way to its decomposition. The others gain `bodies` as an option."""
@@ -76,7 +76,7 @@ class Calls:
         with acquired(self._context, number) as context:
             if context is None:
                 raise Unsupported(f"{noun}, subgraph {number}, is missing or its caller")
-            self.numbers[call.index].add(number)
+            self.callees[call.index].add(number)
             tensor_at = tensor_reader(context, self._model)
             nodes = read_nodes(context, tensor_at, undelegated=True)
             ends = read_ends(context, len(inputs), len(outputs))

@@ -6,11 +6,10 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.analysis.folding import FoldingBudget
 from ...ops.builtins import operators
 from ...ops.core.elements import (
     FLOAT16,
@@ -42,13 +41,11 @@ _SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look
 _RELEASED_BYTES = 1 << 18
 
 
-@dataclass
-class LoadedModel:
-    """What the subgraphs of one interpreter share as they are planned."""
+class LoadedModel(NamedTuple):
+    """What the subgraphs of one interpreter share as they are read."""
 
     pages: FilePages
-    memos: dict[Hashable, Memo] = field(default_factory=dict)  # of its constants
-    budget: FoldingBudget = field(default_factory=FoldingBudget)
+    memos: dict[Hashable, Memo]  # Tensors that share a constant share what is derived from it.
 
 
 def tensor_reader(

@@ -16,8 +16,8 @@ from samples import checker, whole_model
 from variants import variants_for
 
 from tflite_accel.cache import storage
+from tflite_accel.cache.subgraphs import CachedSubgraph
 from tflite_accel.delegate import boards
-from tflite_accel.delegate.planner import Planner
 from tflite_accel.jit import compiling, helper_pool, loader
 from tflite_accel.ops.compute.call import Kernel, Variant
 from tflite_accel.ops.compute.copy.call import MoveCall
@@ -58,7 +58,7 @@ def test_a_cold_start_compiles_early_only_for_a_spare_core(folder, can_share, ba
 
 def start_after_a_fault():
     helper_pool.can_share = lambda: True
-    with mock.patch.object(Planner, "compile_for", side_effect=MemoryError) as early:
+    with mock.patch.object(CachedSubgraph, "compile_kernels", side_effect=MemoryError) as early:
         start()
     assert early.called
 

@@ -24,7 +24,7 @@ from samples import checker, pointwise, split_model, whole_model
 
 from tflite_accel import Delegate
 from tflite_accel.delegate import callbacks
-from tflite_accel.jit import loader
+from tflite_accel.jit import building, imports
 from tflite_accel.system import interrupts
 from tflite_accel.tflite import abi
 
@@ -95,7 +95,7 @@ def test_fork_while_another_thread_loads_a_kernel():
     held = threading.Event()
 
     def load_slowly():
-        with loader._lock:
+        with imports.lock:
             held.set()
             time.sleep(0.3)
 
@@ -110,10 +110,10 @@ def test_fork_while_another_thread_loads_a_kernel():
 
 FORK_BESIDE_A_COMPILE = """
 import tflite_accel, faulthandler, logging, os, threading, time
-from tflite_accel.jit import loader
+from tflite_accel.jit import imports
 
 def log_while_compiling():
-    with loader.undisturbed():
+    with imports.undisturbed():
         has_begun.set()
         time.sleep(0.3)
         logging.getLogger("imported by the compiler")
@@ -239,7 +239,7 @@ def test_exit_with_live_interpreters_and_a_daemon_inside_invoke():
 
 
 def interrupt_each_compile():
-    compile_object, interrupted = loader.compile_object, set()
+    compile_object, interrupted = building.compile_object, set()
 
     def compile_and_interrupt(variant, symbol):
         interrupted.add(variant)
@@ -247,17 +247,17 @@ def interrupt_each_compile():
         return compile_object(variant, symbol)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    loader.compile_object = compile_and_interrupt
+    building.compile_object = compile_and_interrupt
     with pytest.raises(KeyboardInterrupt):
         accelerated(MODEL)
-    loader.compile_object = compile_object
+    building.compile_object = compile_object
     interpreter = accelerated(MODEL, threads=2, resolver="AUTO")
-    loader.compile_object = compile_and_interrupt
+    building.compile_object = compile_and_interrupt
     with pytest.raises(KeyboardInterrupt):
         interpreter.allocate_tensors()
     assert len(interrupted) == 2 and sys.gettrace() is None
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    loader.compile_object = compile_object
+    building.compile_object = compile_object
     verify(interpreter)
 
 

@@ -16,7 +16,7 @@ from variable_models import integers
 from tflite_accel import Delegate
 from tflite_accel.delegate import partition
 from tflite_accel.graph.partition import selection
-from tflite_accel.jit import loader
+from tflite_accel.jit import building
 from tflite_accel.ops.core.errors import Unsupported
 
 pytestmark = pytest.mark.one_tier
@@ -304,7 +304,7 @@ def resize_the_marked_dimensions(path, first_length):
     for shapes in ([(1, 9), (1, 300), (3, 17), (2, 2), (1, 1)], [(4, first_length), (70, 5)]):
         interpreter = accelerated(path, threads=2)
         run(interpreter, *images([(1, first_length, 24)]))
-        with mock.patch.object(loader, "compile_object", side_effect=AssertionError) as compiler:
+        with mock.patch.object(building, "compile_object", side_effect=AssertionError) as compiler:
             for inputs in images([(*shape, 24) for shape in shapes]):
                 assert_same(run(interpreter, inputs), run(reference(built), inputs))
         assert not compiler.called

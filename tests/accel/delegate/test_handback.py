@@ -22,14 +22,14 @@ from samples import SHAPE, split_model
 from variable_models import integers
 
 from tflite_accel import Delegate
-from tflite_accel.delegate.planner import Planner
-from tflite_accel.jit.executable import NoCompiler
+from tflite_accel.cache.subgraphs import CachedSubgraph
+from tflite_accel.cache.toolchain import NoCompiler
 
 pytestmark = [pytest.mark.native, pytest.mark.hands_back]
 
 
 def no_compiler():
-    return mock.patch.object(Planner, "candidates", side_effect=NoCompiler("it has gone"))
+    return mock.patch.object(CachedSubgraph, "plans", side_effect=NoCompiler("it has gone"))
 
 
 def stock(model):

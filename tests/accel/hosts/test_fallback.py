@@ -14,9 +14,9 @@ from oracle import RUNTIME_NAME, assert_same, random_inputs, reference, run, run
 from samples import SHAPE, checker, pointwise, split_model, whole_model
 
 from tflite_accel import install, uninstall
-from tflite_accel.delegate.planner import Planner
+from tflite_accel.cache.subgraphs import CachedSubgraph
+from tflite_accel.cache.toolchain import NoKernels
 from tflite_accel.hosts import fallback
-from tflite_accel.jit.executable import NoKernels
 from tflite_accel.report import Report
 
 pytestmark = pytest.mark.native
@@ -138,7 +138,7 @@ def test_with_no_kernels_for_a_shape_only_state_keeps_it_from_moving(has_state, 
     interpreter, expected = load(model), reference(model)
     inputs = random_inputs(expected)
     assert_same(run(interpreter, inputs), run(expected, inputs))
-    with mock.patch.object(Planner, "candidates", side_effect=NoKernels("none")):
+    with mock.patch.object(CachedSubgraph, "plans", side_effect=NoKernels("none")):
         for each in ([np.concatenate(inputs * 2)], inputs):
             assert_same(run(interpreter, each), run(expected, each))
     assert len(causes()) == (not has_state)

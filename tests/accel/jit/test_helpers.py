@@ -16,8 +16,8 @@ from samples import SHAPE, whole_model
 from variants import variants_for
 
 from tflite_accel.cache import storage, toolchain
+from tflite_accel.cache.toolchain import NoCompiler
 from tflite_accel.jit import building, compiling, helper, helper_pool, loader
-from tflite_accel.jit.executable import NoCompiler
 from tflite_accel.jit.locks import kernel_locks
 from tflite_accel.system import host
 

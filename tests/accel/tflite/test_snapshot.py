@@ -14,8 +14,8 @@ from processes import call
 
 from tflite_accel import install
 from tflite_accel.cache import storage
-from tflite_accel.delegate.planner import Planner
-from tflite_accel.jit.executable import NoKernels
+from tflite_accel.cache.subgraphs import CachedSubgraph
+from tflite_accel.cache.toolchain import NoKernels
 from tflite_accel.tflite.internals import origin, snapshot
 
 pytestmark = pytest.mark.native
@@ -62,7 +62,7 @@ def overwrite_under_install(path):
     Path(path).write_bytes(convolutions(0))
     assert_is_the_first(interpreter := runtime.Interpreter(path), 16)
     Path(path).write_bytes(b"short")
-    with mock.patch.object(Planner, "candidates", side_effect=NoKernels("none")):
+    with mock.patch.object(CachedSubgraph, "plans", side_effect=NoKernels("none")):
         assert_is_the_first(interpreter, 5)
 
 

@@ -1,0 +1,310 @@
+"""The cache around `graph/compile.py`: a subgraph's claim and plans, from disk or from compiling.
+
+A warm start finds the claim and the plans on disk, and never reads a node. Only when a plan is
+missing is the subgraph read and compiled, which must then give the same claim again.
+
+A plan of fixed sizes is stored under its request. A plan with variables serves many requests, so
+it goes into one of a few numbered slots, and the caller tries those in turn.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import TYPE_CHECKING, Protocol
+
+from ..graph.plan.claim import Claim, NodeSubset, PartitionIO
+from ..graph.plan.format import Plan
+from ..graph.plan.request import Request, foreseen, has_variables, is_marked, opened
+from ..ops.compute.call import Variant
+from ..ops.core.buffers import Array
+from ..ops.core.errors import Unsupported
+from ..ops.target.tiers import Target
+from . import records, toolchain
+from .toolchain import NoCompiler, NoKernels
+
+if TYPE_CHECKING:
+    from ..graph.compile import CompiledSubgraph
+
+# A partition has this many slots, and one interpreter stores at most this many plans for it.
+_MOST_STORED = 8
+# A claim holds the first values of the variables, and is not stored if they take more than this.
+_MOST_VARIABLE_BYTES = 4 << 20
+_PLACEHOLDERS = "placeholders"
+
+
+class Source(Protocol):
+    """Where a subgraph comes from. `delegate/runtime_subgraph.py` implements it."""
+
+    key: str  # This names the subgraph in the cache. It is empty if the subgraph has no name.
+    model_bytes: Array
+
+    def may_write(self) -> bool: ...
+
+    def require_as_loaded(self) -> None:
+        """Raise if the model's bytes have changed since it was loaded."""
+
+    def confirms(self, claim: Claim) -> bool:
+        """Whether a stored claim holds in this process."""
+
+    def compile(self, target: Target) -> CompiledSubgraph: ...
+
+    def recompile(self, claim: Claim, target: Target, kept: Set[int]) -> CompiledSubgraph:
+        """Compile the subgraph as it was when it was claimed, though it is delegated by now."""
+
+
+class Kernels(Protocol):
+    """Where plans get their machine code. `runtime/linker.py` implements it."""
+
+    run_here: bool  # If not set, they are for another machine, and are compiled but never loaded.
+
+    def of_executor(self, is_parallel: bool) -> list[Variant]: ...
+
+    def are_compiled(self, kernels: Iterable[Variant]) -> bool: ...
+
+    def load_compiled(self, keys: Iterable[Variant | str]) -> bool:
+        """Load the kernels if none needs compiling, and return whether that was so."""
+
+    def fetch(self, kernels: Sequence[Variant]) -> None:
+        """Compile those that are missing. Raises NoKernels if that cannot be done."""
+
+
+class CachedSubgraph:
+    """A subgraph that is compiled for one target. Its plans also write the `kept` inner tensors."""
+
+    def __init__(
+        self,
+        source: Source,
+        target: Target,
+        kernels: Kernels,
+        claim: Claim,
+        compiled: CompiledSubgraph | None = None,
+        kept: frozenset[int] = frozenset(),
+    ) -> None:
+        self.target, self.claim, self.kept = target, claim, kept
+        self._source, self._kernels, self._compiled = source, kernels, compiled
+        self._key = source.key and records.key(
+            source.key, claim.accepted, sorted(kept), target, target.tier.features
+        )
+        self._libm_checksums = list(claim.libm_calls.values())
+        self._stored_partitions = -1 if compiled else len(claim.io)
+        # This stays set for as long as every plan uses weights that are mapped from the cache.
+        self._uses_stored_weights = compiled is None
+        self._plans_made: collections.Counter[NodeSubset] = collections.Counter()
+        self._foreseen: list[tuple[NodeSubset, Request]] = []  # Their kernels have been compiled.
+        # The first request that a partition is planned for decides how its weights are packed.
+        self._first_requests: dict[NodeSubset, Request | None] = {}
+        self._packed: set[NodeSubset] = set()  # `_compiled` has packed the weights of these.
+        self._trial_plans: list[Plan] = []  # They keep the cache's weights mapped.
+
+    @classmethod
+    def open(cls, source: Source, target: Target, kernels: Kernels) -> CachedSubgraph:
+        """Take the stored claim, or else compile. Raises NoKernels if folding lacks a kernel."""
+        claim: Claim | None = records.read(source.key) if source.key else None
+        if claim and source.confirms(claim):
+            return cls(source, target, kernels, claim)
+        compiled = source.compile(target)
+        return cls(source, target, kernels, compiled.claim, compiled)
+
+    def keeping(self, kept: frozenset[int]) -> CachedSubgraph:
+        """Return the same subgraph, with plans that also write these inner tensors."""
+        claim = self.claim._replace(io={})
+        return CachedSubgraph(self._source, self.target, self._kernels, claim, kept=kept)
+
+    def store_claim(self) -> None:
+        """Store the claim, unless the cache has all of it. Call this once its partitions are made.
+
+        If the runtime keeps the variables, that may follow from its state, so nothing is stored.
+        """
+        claim = self.claim
+        values = claim.variables.values if claim.variables else {}
+        fits = values is not None and sum(map(len, values.values())) <= _MOST_VARIABLE_BYTES
+        is_new = len(claim.io) > self._stored_partitions
+        if is_new and fits and claim.is_reusable and self._source.may_write():
+            records.write(self._source.key, claim)
+        if claim.accepted:
+            toolchain.remember()
+
+    def forgo_stored_plans(self) -> None:
+        """Neither read nor store a plan from now on."""
+        self._key = ""
+
+    def io(self, subset: NodeSubset) -> PartitionIO:
+        """Return the tensors that a partition's plans bind."""
+        if subset not in self.claim.io:
+            self.claim.io[subset] = self._compiled_subgraph().io(subset)
+        return self.claim.io[subset]
+
+    def plans(self, subset: NodeSubset, request: Request) -> Iterator[tuple[Plan, bool]]:
+        """Yield plans whose kernels are ready, each with whether it was made for this very request.
+
+        The caller takes the first that was, or whose guards pass. Later ones cost more to get.
+        """
+        self._source.require_as_loaded()
+        is_variable = has_variables(request)
+        if is_variable:
+            yield from self._stored_variable_plans(subset)
+        elif plan := self._read(subset, request):
+            if is_marked(request) and subset not in self._first_requests:
+                self._first_requests[subset] = records.request_of(self._plan_key(subset, request))
+            yield plan, True
+            return
+        try:
+            yield self._new_plan(subset, request), True
+        except NoCompiler:
+            # The cache may have kernels that take any size, though it lacks those for this one.
+            if not is_variable:
+                yield from self._stored_variable_plans(subset)
+            for wider in self._widened_like_stored_plans(subset, request):
+                with contextlib.suppress(NoCompiler):
+                    yield self._new_plan(subset, wider), True
+            raise
+
+    def try_plan(self, subset: NodeSubset, request: Request) -> None:
+        """Get a plan and its kernels ahead of their use, or raise what stands in the way."""
+        plan, _ = next(self.plans(subset, request))
+        self._trial_plans.append(plan)
+
+    def compile_kernels(self, subset: NodeSubset, request: Request) -> None:
+        """Compile a request's kernels, but keep no plan, since the program may use other shapes.
+
+        A marked size of 1, other than the batch's, is surely a placeholder. It should not decide
+        how the weights are packed, so such a request is skipped.
+        """
+        if all(spec.shape[axis] > 1 for spec in request for axis in spec.marked if axis):
+            self._fetch_kernels(self._plan(subset, request), subset, request)
+
+    def has_placeholders(self, subset: NodeSubset) -> bool:
+        """Whether the shapes in the model's file are known to be ones that it cannot run on."""
+        return bool(self._key and records.read(self._plan_key(subset, _PLACEHOLDERS)))
+
+    def note_placeholders(self, subset: NodeSubset) -> None:
+        if self._key and self._source.may_write():
+            records.write(self._plan_key(subset, _PLACEHOLDERS), True)
+
+    def release_memory(self) -> None:
+        """Free what only planning needs. Call this when the partitions have their plans.
+
+        After a warm start, planning packs a second copy of the weights, which no plan uses.
+        """
+        self._trial_plans.clear()
+        if self._uses_stored_weights:
+            self._compiled, self._packed = None, set()
+
+    # Planning
+
+    def _compiled_subgraph(self) -> CompiledSubgraph:
+        self._source.require_as_loaded()
+        if self._compiled is None:
+            self._compiled = self._source.recompile(self.claim, self.target, self.kept)
+        return self._compiled
+
+    def _new_plan(self, subset: NodeSubset, request: Request) -> Plan:
+        """Make a plan, get its kernels and store it.
+
+        If the plan would have to wait for the compiler, one on the foreseen kernels is preferred.
+        """
+        plan = self._plan(subset, request)
+        if has_variables(request) and not self._is_compiled(plan) and opened(request) != request:
+            with contextlib.suppress(Unsupported):
+                if self._is_compiled(wider := self._plan(subset, opened(request))):
+                    plan, request = wider, opened(request)
+        self._fetch_kernels(plan, subset, request)
+        return self._store(subset, request, plan)
+
+    def _plan(self, subset: NodeSubset, request: Request) -> Plan:
+        compiled, io = self._compiled_subgraph(), self.io(subset)
+        first = self._first_requests.setdefault(subset, request)
+        # The foreseen kernels suit the weights as they were first packed. So after a warm start,
+        # the first request is planned again before one that may use those kernels.
+        is_foreseen = has_variables(request) and is_marked(request)
+        if is_foreseen and subset not in self._packed and first is not None and first != request:
+            with contextlib.suppress(Unsupported):
+                compiled.plan(subset, io, first)
+        self._packed.add(subset)
+        return compiled.plan(subset, io, request)
+
+    def _widened_like_stored_plans(self, subset: NodeSubset, request: Request) -> Iterator[Request]:
+        """Yield the request with the variables of each stored plan, the latest and widest first."""
+        for stored in filter(None, reversed(self._slot_requests(subset))):
+            pairs = [*zip(request, stored)]
+            if all(len(spec.changed) == len(like.changed) for spec, like in pairs):
+                yield [s._replace(changed=like.changed, is_open=like.is_open) for s, like in pairs]
+
+    # Kernels
+
+    def _kernels_of(self, plan: Plan) -> list[Variant]:
+        return [*plan.kernels, *self._kernels.of_executor(plan.is_parallel)]
+
+    def _is_compiled(self, plan: Plan) -> bool:
+        return self._kernels.are_compiled(self._kernels_of(plan))
+
+    def _fetch_kernels(self, plan: Plan, subset: NodeSubset, request: Request) -> None:
+        """Get a plan's kernels.
+
+        A model's first start also gets the foreseen kernels, which serve other sizes of its marked
+        dimensions. Otherwise a later request would have to wait for the compiler.
+        """
+        kernels = self._kernels_of(plan)
+        if not has_variables(request) and is_marked(request):
+            is_first_start = (self._key and self._source.may_write()) or not self._is_compiled(plan)
+            if is_first_start and not toolchain.why_no_compiler():
+                with contextlib.suppress(NoKernels):  # Only the plan's own are needed now.
+                    self._kernels.fetch([*kernels, *self._foreseen_kernels(subset, request)])
+        self._kernels.fetch(kernels)
+
+    def _foreseen_kernels(self, subset: NodeSubset, request: Request) -> Iterator[Variant]:
+        yield from self._kernels.of_executor(self.target.threads > 1)
+        for guesses in foreseen(request):
+            if (subset, guesses[0]) not in self._foreseen:
+                self._foreseen.append((subset, guesses[0]))
+                for guess in guesses:
+                    with contextlib.suppress(Exception):  # The program may never use these shapes.
+                        yield from self._kernels_of(self._plan(subset, guess))
+                        break
+
+    # Stored plans
+
+    def _plan_key(self, subset: NodeSubset, name: Request | int | str) -> str:
+        return records.key(self._key, subset.nodes, self.io(subset), name)
+
+    def _read(self, subset: NodeSubset, name: Request | int) -> Plan | None:
+        """Return the plan that is stored under a request or in a slot, with its kernels loaded."""
+        if not (self._key and self._kernels.run_here):
+            return None
+        key, model = self._plan_key(subset, name), self._source.model_bytes
+        if plan := records.read_plan(key, model, self._libm_checksums, self._kernels.load_compiled):
+            self._kernels.fetch(self._kernels_of(plan))
+        return plan
+
+    def _stored_variable_plans(self, subset: NodeSubset) -> Iterator[tuple[Plan, bool]]:
+        plans = (self._read(subset, slot) for slot in range(_MOST_STORED))
+        return ((plan, False) for plan in plans if plan)
+
+    def _slot_requests(self, subset: NodeSubset) -> list[Request | None]:
+        """Return the request that each slot's plan was made for, or None if the slot is empty."""
+        slots = range(_MOST_STORED if self._key else 0)
+        return [records.request_of(self._plan_key(subset, slot)) for slot in slots]
+
+    def _store(self, subset: NodeSubset, request: Request, plan: Plan) -> Plan:
+        """Store a plan if that is allowed, and return the plan to use, which may be the stored one.
+
+        A plan with variables is stored with the request that it was made for. A plan of fixed sizes
+        is stored with the request that decided how its weights are packed.
+        """
+        self._plans_made[subset] += 1
+        if self._key and self._plans_made[subset] <= _MOST_STORED and self._source.may_write():
+            name: Request | int | None = request
+            noted = self._first_requests[subset]
+            if has_variables(request):
+                slots = enumerate(self._slot_requests(subset))
+                name = next((slot for slot, stored in slots if stored in (None, request)), None)
+                noted = request
+            if name is not None:
+                key, model = self._plan_key(subset, name), self._source.model_bytes
+                is_stored = records.write_plan(key, plan, model, self._libm_checksums, noted)
+                if is_stored and self._uses_stored_weights and (mapped := self._read(subset, name)):
+                    return mapped
+        self._uses_stored_weights = False
+        return plan

@@ -1,0 +1,109 @@
+"""A subgraph of a live interpreter, as the source that the cache names, checks and compiles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Set
+from typing import TYPE_CHECKING, Any
+
+from ..cache import records, storage, toolchain
+from ..graph.plan.claim import Claim
+from ..jit.imports import late_import, undisturbed
+from ..ops.target.tiers import Target
+from ..tflite import abi
+from ..tflite.contexts import is_undelegated, prepare_functions, preview_partitions, using
+from ..tflite.internals.origin import Origin
+from . import libm_tables
+
+if TYPE_CHECKING:
+    from ..graph.compile import CompiledSubgraph
+    from .reading import Reader
+
+# tflite-runtime delegates anew at each resize. So that this does not wear out a memory card, a
+# process writes to the cache for only this many sets of a subgraph's shapes.
+_MOST_SHAPES = 4
+_seen: dict[tuple[str, int], set[str]] = {}  # These are the keys of those sets, by subgraph.
+
+
+class RuntimeSubgraph:
+    """Implements `cache.subgraphs.Source`. It must be made while the delegate's Prepare runs.
+
+    Constants are folded with the kernels of `host`, whichever target the subgraph is compiled for.
+    """
+
+    def __init__(
+        self, context: abi.Context, origin: Origin, host: Target, in_loop: bool, keeps_all: bool
+    ) -> None:
+        self.context, self.origin, self.model_bytes = context, origin, origin.content
+        self.prepare_functions = prepare_functions(context)
+        self._host, self._in_loop = host, in_loop
+        self._kept = frozenset(range(context.tensors_size if keeps_all else 0))
+        self._shapes: Mapping[int, tuple[int, ...]] = {}
+        self.key, self._is_writable = "", False
+        if is_undelegated(context) and (name := origin.name_of(context)):
+            dims = enumerate(context.tensors[i].dims for i in range(context.tensors_size))
+            self._shapes = {index: tuple(abi.read_array(array)) for index, array in dims if array}
+            self.key = records.key(name, in_loop, keeps_all, self._shapes)
+            if len(keys := _seen.setdefault(name, set())) < _MOST_SHAPES:
+                keys.add(self.key)
+            # A program that gives its model as bytes may want to keep it off the disk.
+            self._is_writable = origin.is_file and self.key in keys
+
+    def allow_writing(self) -> None:
+        """Let the cache store this subgraph wherever its model came from, as `compile` needs."""
+        self._is_writable = bool(self.key)
+
+    def may_write(self) -> bool:
+        return (
+            self._is_writable
+            and _import_compiler()[1]
+            and self.origin.is_file_unchanged
+            and storage.is_writable()
+        )
+
+    def require_as_loaded(self) -> None:
+        self.origin.require_as_loaded()
+
+    def confirms(self, claim: Claim) -> bool:
+        """Whether a stored claim holds here.
+
+        The runtime's version and options may make it partition the nodes otherwise, another
+        delegate may have the variables, and the C library may give other tables.
+        """
+        context = self.context
+        if any(preview_partitions(context, nodes) != was for nodes, was in claim.previews.items()):
+            return False
+        if claim.variables:
+            variable_memory = late_import("delegate.variable_memory")
+            if not variable_memory.can_take(context, claim.variables):
+                return False
+        return libm_tables.hold_here(claim)
+
+    def compile(self, target: Target) -> CompiledSubgraph:
+        reader = self._reader(target, self._kept)
+        return reader.compile(reader.read(functools.partial(preview_partitions, self.context)))
+
+    def recompile(self, claim: Claim, target: Target, kept: Set[int]) -> CompiledSubgraph:
+        """Compile it after Prepare. The runtime keeps the nodes that a delegate has replaced."""
+        reader = self._reader(target, self._kept | kept)
+        with using(self.context, self.prepare_functions):
+            graph = reader.read(claim.previews.__getitem__, len(claim.nodes), self._shapes)
+        compiled = reader.compile(graph)
+        if compiled.claim.accepted != claim.accepted:
+            raise RuntimeError("the model has changed since its nodes were claimed")
+        return compiled
+
+    def empty_claim(self) -> Claim:
+        """Describe the nodes without compiling them, for when that has failed."""
+        return self._reader(self._host, self._kept).empty_claim()
+
+    def _reader(self, target: Target, kept: Set[int]) -> Reader:
+        reader_class: type[Reader] = _import_compiler()[0]
+        return reader_class(self.context, self.origin, target, self._host, self._in_loop, kept)
+
+
+@functools.cache
+def _import_compiler() -> tuple[Any, bool]:
+    """Return `Reader`, and whether the code imported with it is the version that keys the cache."""
+    with undisturbed():
+        return late_import("delegate.reading").Reader, toolchain.is_unchanged()
