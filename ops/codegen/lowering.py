@@ -73,7 +73,8 @@ def lower(loop_nest: LoopNest, variant: Variant, symbol: str) -> list[Any]:
     flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     typing, context = registry.cpu_target.typing_context, registry.cpu_target.target_context
     library = _Collector(context)
-    arguments = _arguments_type(tuple(variant.kernel.signature.argument_kinds), variant.parameters)
+    signature: Any = variant.kernel.signature  # mypy does not know that a class is hashable.
+    arguments = _arguments_type(signature, variant.parameters)
     result = compiler.compile_extra(
         typing, context, loop_nest, (arguments,), None, flags, {}, library=library
     )
@@ -89,20 +90,27 @@ def _pointer_type(dtype: DType) -> Any:
 
 
 @functools.cache
-def _arguments_type(declared: tuple[str, ...], parameters: tuple[tuple[str, str], ...]) -> Any:
-    fields = [
-        _pointer_type(np.dtype(kind[1:])) if kind[0] == "*" else getattr(types, kind)
-        for _, kind in parameters
-    ]
-    names = collections.namedtuple("Arguments", [name for name, _ in parameters])  # type: ignore[misc]
-    names.declared = declared  # type: ignore[attr-defined]
-    return types.BaseTuple.from_types(fields, names)
+def _arguments_type(group: Any, parameters: tuple[tuple[str, str], ...]) -> Any:
+    """Return a named tuple type for a subclass of `Arguments`, with one inside for each group."""
+    kinds, members = dict(parameters), {}
+    for name in group.declared:
+        if inner := group.group_types.get(name):
+            if not kinds.keys().isdisjoint(inner.argument_kinds):
+                members[name] = _arguments_type(inner, parameters)
+        elif kind := kinds.get(name):
+            is_pointer = kind[0] == "*"
+            members[name] = (
+                _pointer_type(np.dtype(kind[1:])) if is_pointer else getattr(types, kind)
+            )
+    names = collections.namedtuple("Arguments", members)  # type: ignore[misc]
+    names.declared = group.declared  # type: ignore[attr-defined]
+    return types.BaseTuple.from_types(list(members.values()), names)
 
 
 def _define_entry(
     module: ir.Module, context: Any, nest: Any, variant: Variant, symbol: str
 ) -> None:
-    """The exported function: it reads the arguments as `core.linkage` lays them out."""
+    """The exported function: it reads the arguments as `compute/call.py` lays them out."""
     is_c_function = variant.kernel.signature.is_c_function
     words = len(variant.parameters) if is_c_function else 3
     entry = ir.Function(module, ir.FunctionType(WORD, [WORD] * words), symbol)
@@ -118,20 +126,23 @@ def _define_entry(
         file = builder.select(builder.icmp_signed("<", number, WORD(0)), own, shared)
         return load(WORD, file, number)
 
-    fields = list(entry.args)
-    if not is_c_function:
-        registers = map(register, itertools.count())
-        fields = []
-        for field_type in arguments_type:
-            word = next(registers)
-            if isinstance(field_type, types.CPointer):
-                address = builder.add(word, next(registers))
-                word = builder.inttoptr(address, context.get_value_type(field_type))
-            elif field_type == types.float32:
-                word = builder.bitcast(builder.trunc(word, ir.IntType(32)), ir.FloatType())
-            fields.append(word)
+    registers = map(register, itertools.count())
 
-    arguments = context.make_tuple(builder, arguments_type, fields)
+    def read(field_type: Any) -> ir.Value:
+        if isinstance(field_type, types.BaseTuple):
+            return context.make_tuple(builder, field_type, [*map(read, field_type)])
+        word = next(registers)
+        if isinstance(field_type, types.CPointer):
+            address = builder.add(word, next(registers))
+            return builder.inttoptr(address, context.get_value_type(field_type))
+        if field_type == types.float32:
+            return builder.bitcast(builder.trunc(word, ir.IntType(32)), ir.FloatType())
+        return word
+
+    if is_c_function:
+        arguments = context.make_tuple(builder, arguments_type, entry.args)
+    else:
+        arguments = read(arguments_type)
     callee = module.get_global(nest.llvm_func_name)
     _, status = context.call_conv.call_function(
         builder, callee, nest.restype, nest.argtypes, [arguments]

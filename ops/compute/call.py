@@ -3,12 +3,13 @@
 A kernel's entry is `status = entry(operands, shared, own)`. `operands` points at int32s, one for
 each argument that the call gave, in their declared order, and two for an address: a base and
 an offset in bytes. Each is the number of a 64-bit register, in `shared` or, if negative, in `own`.
-A float is its float32 bits.
+A float is its float32 bits. A group of arguments is laid out where the group is declared.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -81,30 +82,76 @@ class Variant(NamedTuple):
 
 
 @dataclass_transform(kw_only_default=True)
-class Call:
+class Arguments:
+    """A subclass declares a group of fields, which a `Call` or another group can have as a field.
+
+    A field that is annotated with one of the kinds above is an argument. One that is annotated
+    `Group` or `Group | None` is a group. Any other is a setting, which changes the kernel's code.
+
+    A step builds a group and passes it on, but never reads it. A kernel reads it by its path, as
+    in `args.epilogue.bias`, and sees None for a group that was left out. Between the two a call
+    is flat, which keeps planning quick, so the fields of all its groups need distinct names.
+    """
+
+    declared: ClassVar[tuple[str, ...]] = ()  # These are its own arguments and groups, in order.
+    group_types: ClassVar[dict[str, type[Arguments]]] = {}
+    # These two include the fields of its groups, in order.
+    setting_names: ClassVar[tuple[str, ...]] = ()
+    argument_kinds: ClassVar[dict[str, str]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.group_types, cls.argument_kinds = dict(cls.group_types), dict(cls.argument_kinds)
+        module = vars(sys.modules[cls.__module__])
+        for name, annotation in cls.__annotations__.items():
+            kind = str(annotation)
+            group = module.get(kind.removesuffix(" | None"))
+            if isinstance(group, type) and issubclass(group, Arguments):
+                cls._declare_group(name, group, is_optional=kind.endswith(" | None"))
+            elif kind.removeprefix("Maybe") in _KINDS:
+                cls.declared += () if name in cls.declared else (name,)
+                cls.argument_kinds[name] = kind
+            elif not kind.startswith("ClassVar"):
+                cls.setting_names += (name,)
+        names = [*cls.setting_names, *cls._argument_names()]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise TypeError(f"{cls.__name__} has more than one field {min(repeated)!r}")
+
+    @classmethod
+    def _declare_group(cls, name: str, group: type[Arguments], is_optional: bool) -> None:
+        cls.declared += (name,)
+        cls.group_types[name] = group
+        cls.setting_names += group.setting_names
+        for argument, kind in group.argument_kinds.items():
+            optional_kind = "Maybe" + kind.removeprefix("Maybe")
+            cls.argument_kinds[argument] = optional_kind if is_optional else kind
+
+    @classmethod
+    def _argument_names(cls) -> list[str]:
+        nested = [name for group in cls.group_types.values() for name in group.argument_kinds]
+        return nested + [name for name in cls.declared if name not in cls.group_types]
+
+    def __init__(self, **fields: Any) -> None:
+        for name in self.group_types:
+            if (group := fields.pop(name, None)) is not None:
+                fields.update(group.__dict__)
+        self.__dict__ = fields
+
+
+class Call(Arguments):
     """A subclass is a kernel's signature, and an instance is one call.
 
-    Fields annotated as above are arguments. The others are settings, which the builder takes
-    by name after the instruction set.
+    The kernel's builder takes the instruction set, and then all the settings by name.
     """
 
     builder: ClassVar[str] = ""  # "module.function", in the folder of the signature
     is_c_function: ClassVar[bool] = False  # of int64s in their declared order, as the executor's
-    setting_names: ClassVar[tuple[str, ...]] = ()
-    argument_kinds: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls, builder: str = "", is_c_function: bool = False) -> None:
+        super().__init_subclass__()
         cls.builder, cls.is_c_function = builder, is_c_function
-        own = {name: str(kind) for name, kind in cls.__annotations__.items()}
-        arguments = {n: kind for n, kind in own.items() if kind.removeprefix("Maybe") in _KINDS}
-        cls.argument_kinds = cls.argument_kinds | arguments
-        cls.setting_names += tuple(name for name in own if name not in arguments)
-
-    def __init__(self, **fields: Any) -> None:
-        self.__dict__ = fields
 
     def fields(self) -> dict[str, Any]:
-        """Return the values of its settings and arguments, by name."""
+        """Return the values of its settings and arguments by name, with those of its groups."""
         return vars(self)
 
     def variant(self, tier: Tier) -> Variant:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from ...core.algebra import Size
+from ...core.buffers import Array
 from ...core.sizes import Shape
+from ...core.tensor import Tensor
+from ...numerics.scaling import Scaling
+from ...target.tiers import Target
 from ..emitter import Emitter
-from ..gemm.im2col import PatchBlock
+from ..gemm.im2col import Geometry, PatchBlock
 from ..gemm.step import Gemm
 from ..step import Block
+from ..weighted.weights import Weights
 
 
 class PhaseGemm(Gemm):
@@ -19,11 +23,21 @@ class PhaseGemm(Gemm):
     takes_pixel_strides = False
 
     def __init__(
-        self, phase: tuple[int, ...], strides: tuple[int, ...], image: Shape, *arguments: Any
+        self,
+        phase: tuple[int, ...],
+        strides: tuple[int, ...],
+        image: Shape,
+        source: Tensor,
+        output: Tensor,
+        geometry: Geometry,
+        weights: Weights,
+        elements: Array,
+        scaling: Scaling,
+        target: Target,
     ) -> None:
         self.phase, self.strides = phase, strides
         self.output_height, self.output_width = image
-        super().__init__(*arguments)
+        super().__init__(source, output, geometry, weights, elements, scaling, target)
         self.window, self.writes_rows, self.reads_rows = None, False, False
 
     def _tile_rows(self) -> Size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...core.algebra import Size, estimate
 from ...core.buffers import SLACK
@@ -14,19 +14,22 @@ from ...core.tensor import SCRATCH, Tensor
 from ...target.dots import Dot
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
+from ..weighted.call import EpilogueArgs
 from ..weighted.weights import Weights, staged_offset
 from ..window import Axis
 from .call import (
     SLIDING_CHANNELS,
+    ConversionArgs,
     DepthwiseTile,
     DirectDepthwiseCall,
+    ImageArgs,
     InterleavedDepthwiseCall,
+    RegionArgs,
     SlidingDepthwiseCall,
     SlidingWindow,
 )
 from .filter import Layout, pack_filter
 
-Fields = dict[str, Any]
 _MOST_SLIDING_TAPS = 3  # along either axis: more do not fit the registers
 _MOST_ACCUMULATORS = 16  # with more, LLVM spills as it overlaps the passes
 _TYPICAL_WIDTH = 56  # stands in for a variable one when the tile is chosen
@@ -76,14 +79,23 @@ class Sweep:
     def choose_layout(self) -> Layout:
         raise NotImplementedError
 
-    def call(self, emitter: Emitter, across: Axis, fields: Fields) -> None:
+    def call(
+        self,
+        emitter: Emitter,
+        across: Axis,
+        epilogue: EpilogueArgs,
+        image: ImageArgs,
+        region: RegionArgs,
+    ) -> None:
         raise NotImplementedError
 
-    def converting_fields(self) -> Fields:
-        fields: Fields = {"offset": staged_offset(self.problem.source, self.filter.layout.dot)}
-        if layers := self.filter.layers:
-            fields |= {"layers": layers.at(), "layer_size": product(self.filter.packed.shape[1:])}
-        return fields
+    def conversion_args(self) -> ConversionArgs:
+        layers = self.filter.layers
+        return ConversionArgs(
+            offset=staged_offset(self.problem.source, self.filter.layout.dot),
+            layers=layers.at() if layers else None,
+            layer_size=product(self.filter.packed.shape[1:]) if layers else None,
+        )
 
 
 class Tiles(Sweep):
@@ -117,20 +129,40 @@ class Tiles(Sweep):
         )
         return Layout(dot, block, advance, passes)
 
-    def call(self, emitter: Emitter, across: Axis, fields: Fields) -> None:
+    def call(
+        self,
+        emitter: Emitter,
+        across: Axis,
+        epilogue: EpilogueArgs,
+        image: ImageArgs,
+        region: RegionArgs,
+    ) -> None:
         most, layout, margins = self.tile.pixels, self.filter.layout, self.problem.margins
         for pixels in emitter.cases(across.outputs, sorted({1, min(4, most), most})):
             shape = self.tile._replace(pixels=pixels)
             if not self.interleaves:
-                emitter.call(DirectDepthwiseCall(shape=shape, margins=margins, **fields))
+                direct = DirectDepthwiseCall(
+                    epilogue=epilogue,
+                    dot=layout.dot,
+                    image=image,
+                    weights=self.filter.packed.at(),
+                    region=region,
+                    shape=shape,
+                    margins=margins,
+                )
+                emitter.call(direct)
                 continue
             call = InterleavedDepthwiseCall(
+                epilogue=epilogue,
+                dot=layout.dot,
+                image=image,
+                weights=self.filter.packed.at(),
+                region=region,
                 shape=shape,
                 advance=layout.advance,
+                conversion=self.conversion_args(),
                 ring=SCRATCH.at(0, layout.dot.activation),
                 span=across.span(across.outputs),
-                **self.converting_fields(),
-                **fields,
             )
             emitter.call(call)
 
@@ -173,8 +205,24 @@ class Sliding(Sweep):
         advance, passes = (2, 1) if dot.kr > 1 else (1, self.problem.height)
         return Layout(dot, SLIDING_CHANNELS, advance, passes)
 
-    def call(self, emitter: Emitter, across: Axis, fields: Fields) -> None:
-        emitter.call(SlidingDepthwiseCall(window=self.window, **self.converting_fields(), **fields))
+    def call(
+        self,
+        emitter: Emitter,
+        across: Axis,
+        epilogue: EpilogueArgs,
+        image: ImageArgs,
+        region: RegionArgs,
+    ) -> None:
+        call = SlidingDepthwiseCall(
+            epilogue=epilogue,
+            dot=self.filter.layout.dot,
+            image=image,
+            weights=self.filter.packed.at(),
+            region=region,
+            window=self.window,
+            conversion=self.conversion_args(),
+        )
+        emitter.call(call)
 
 
 def _choose_advance(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...target.dots import Dot
-from ..call import ABSENT, Address, Integer, MaybeAddress, MaybeInteger
+from ..call import ABSENT, Address, Arguments, Integer, MaybeAddress, MaybeInteger
 from ..weighted.call import EpilogueCall
 
 
@@ -17,25 +17,46 @@ class DepthwiseTile(NamedTuple):
     stride: int
 
 
-class DepthwiseCall(EpilogueCall):
-    dot: Dot
-    source: Address  # the first column that is inside the image
+class ImageArgs(Arguments):
+    """The input image, and the padding around it."""
+
+    source: Address  # This is the first column that is inside the image.
     source_stride: Integer
     column_stride: Integer
     blank_row: Address
-    top: Integer  # the input row under the first output row; negative in the padding
+    top: Integer  # This input row lies under the first output row. It is negative in the padding.
     bottom: Integer
-    left: Integer  # columns of padding
-    inside: Integer  # columns after those
-    weights: Address
+    left: Integer  # This many columns are padding.
+    inside: Integer  # This many columns follow those.
+
+
+class RegionArgs(Arguments):
+    """The rows and the blocks of channels that one call computes."""
+
     target_stride: Integer
     pixel_stride: Integer
     rows: Integer
-    row_step: Integer
-    outputs: Integer  # in a row
+    row_step: Integer  # This many input rows lie between two output rows.
+    outputs: Integer  # A row has this many pixels.
     channels: Integer
     first_block: Integer
     stop_block: Integer
+
+
+class ConversionArgs(Arguments):
+    """What it takes to bring inputs and weights into the Dot's types."""
+
+    offset: Integer  # This is taken off each input.
+    # Weights that do not fit a byte are a sum of layers. This says how many each block has.
+    layers: MaybeAddress = ABSENT
+    layer_size: MaybeInteger = ABSENT
+
+
+class DepthwiseCall(EpilogueCall):
+    dot: Dot
+    image: ImageArgs
+    weights: Address
+    region: RegionArgs
 
 
 class DirectDepthwiseCall(DepthwiseCall, builder="kernel.direct"):
@@ -43,15 +64,10 @@ class DirectDepthwiseCall(DepthwiseCall, builder="kernel.direct"):
     margins: tuple[int, int]  # a tile's first and last columns that may be padding
 
 
-class ConvertingDepthwiseCall(DepthwiseCall):
-    offset: Integer  # taken off each input
-    layers: MaybeAddress = ABSENT  # how many each block has
-    layer_size: MaybeInteger = ABSENT
-
-
-class InterleavedDepthwiseCall(ConvertingDepthwiseCall, builder="kernel.interleaved"):
+class InterleavedDepthwiseCall(DepthwiseCall, builder="kernel.interleaved"):
     shape: DepthwiseTile
     advance: int
+    conversion: ConversionArgs
     ring: Address
     span: Integer  # columns in a row of the ring
 
@@ -67,7 +83,8 @@ class SlidingWindow(NamedTuple):
     stride: int
 
 
-class SlidingDepthwiseCall(ConvertingDepthwiseCall, builder="sliding_kernel.slide"):
+class SlidingDepthwiseCall(DepthwiseCall, builder="sliding_kernel.slide"):
     """Padding on the left must all lie under the first output."""
 
     window: SlidingWindow
+    conversion: ConversionArgs

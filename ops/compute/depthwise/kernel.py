@@ -57,24 +57,26 @@ def _each_pass(shape: DepthwiseTile, body: Callable[..., Grid], accumulators: Gr
 def _whole_sums(
     multiplier: Multiplier, args: DepthwiseCall, accumulators: Grid, lane: Value
 ) -> Grid:
-    if args.bias.dtype != INT64:
+    if args.epilogue.bias.dtype != INT64:
         return accumulators
-    return WideSums(multiplier, args.bias + lane, len(accumulators), len(accumulators[0])).plus(
-        accumulators
-    )
+    return WideSums(
+        multiplier, args.epilogue.bias + lane, len(accumulators), len(accumulators[0])
+    ).plus(accumulators)
 
 
 def input_row(args: DepthwiseCall, y: Value, channel: Value | int) -> Pointer:
-    exists = (y >= 0) & (y < args.bottom)
-    row: Pointer = select(exists, args.source + y * args.source_stride + channel, args.blank_row)
+    exists = (y >= 0) & (y < args.image.bottom)
+    row: Pointer = select(
+        exists, args.image.source + y * args.image.source_stride + channel, args.image.blank_row
+    )
     return row
 
 
 def _places(
     args: DepthwiseCall, shape: DepthwiseTile, row: Value, x: Value, channel: Value
 ) -> list[Value]:
-    start = row * args.target_stride + x * args.pixel_stride + channel
-    return [start + pixel * args.pixel_stride for pixel in range(shape.pixels)]
+    start = row * args.region.target_stride + x * args.region.pixel_stride + channel
+    return [start + pixel * args.region.pixel_stride for pixel in range(shape.pixels)]
 
 
 def direct(
@@ -89,41 +91,41 @@ def direct(
 
     @tile
     def convolve_tile(args: DepthwiseCall, block: Value, row: Value, x: Value) -> None:
-        channel = minimum(block * shape.width, args.channels - shape.width)
+        channel = minimum(block * shape.width, args.region.channels - shape.width)
         weights = args.weights + block * (shape.passes * shape.taps * lanes)
-        x = minimum(x, args.outputs - shape.pixels)  # the last tile steps back to stay whole
-        first = x * shape.stride - args.left
+        x = minimum(x, args.region.outputs - shape.pixels)  # the last tile steps back to stay whole
+        first = x * shape.stride - args.image.left
 
         def one_pass(number: Value, accumulators: Grid) -> Grid:
-            start = input_row(args, args.top + row * args.row_step + number, channel)
-            columns = [start + first * args.column_stride]
+            start = input_row(args, args.image.top + row * args.region.row_step + number, channel)
+            columns = [start + first * args.image.column_stride]
             while len(columns) < span:
-                columns.append(columns[-1] + args.column_stride)
+                columns.append(columns[-1] + args.image.column_stride)
 
             def column_at(column: int) -> Pointer:
                 if left <= column < span - right:
                     return columns[column]
-                inside = (first + column).view("uint64") < args.inside.view("uint64")
-                return select(inside, columns[column], args.blank_row)  # type: ignore[no-any-return]
+                inside = (first + column).view("uint64") < args.image.inside.view("uint64")
+                return select(inside, columns[column], args.image.blank_row)  # type: ignore[no-any-return]
 
             taps = weights + number * (shape.taps * lanes)
             return _accumulate_row(multiplier, shape, accumulators, column_at, taps)
 
         accumulators = start_tile(
-            isa, dot, rounding, args, block * lanes, vectors, [0] * shape.pixels
+            isa, dot, rounding, args.epilogue, block * lanes, vectors, [0] * shape.pixels
         )
         accumulators = _whole_sums(
             multiplier, args, _each_pass(shape, one_pass, accumulators), block * lanes
         )
         places = _places(args, shape, row, x, channel)
-        store_tile(isa, rounding, args, accumulators, block * lanes, places, shape.width)
+        store_tile(isa, rounding, args.epilogue, accumulators, block * lanes, places, shape.width)
 
     pixels = shape.pixels
 
     def nest(args: DepthwiseCall) -> None:
-        for row in range(args.rows):
-            for x in range(0, args.outputs, pixels):
-                for block in range(args.first_block, args.stop_block):
+        for row in range(args.region.rows):
+            for x in range(0, args.region.outputs, pixels):
+                for block in range(args.region.first_block, args.region.stop_block):
                     convolve_tile(args, block, row, x)
 
     return nest
@@ -149,44 +151,46 @@ def interleaved(
         for start in range(0, lanes, 16):
             loaded = [(row + start).load(min(16, lanes - start)) for row in rows]
             if dot.is_bytewise and loaded[0].dtype != dot.activation:
-                loaded = [convert(values, args.offset, dot.activation) for values in loaded]
+                loaded = [
+                    convert(values, args.conversion.offset, dot.activation) for values in loaded
+                ]
             for number, words in enumerate(_interleave_rows(isa, loaded)):
                 if not dot.is_bytewise:
-                    words = convert(words, args.offset, dot.activation)
+                    words = convert(words, args.conversion.offset, dot.activation)
                 (target + start * dot.kr + 16 * number).store(words)
 
     @tile
     def pad_column(args: InterleavedDepthwiseCall, slot: Value, column: Value) -> None:
         target = args.ring + (slot * args.span + column) * column_size
-        zero = convert(args.blank_row.load(), args.offset, dot.activation)
+        zero = convert(args.image.blank_row.load(), args.conversion.offset, dot.activation)
         target.store(zero.splat(column_size))
 
     @tile
     def stage_row(args: InterleavedDepthwiseCall, channel: Value, number: Value) -> None:
-        top = args.top + number * advance
+        top = args.image.top + number * advance
         rows = [input_row(args, top + lane, channel) for lane in range(dot.kr)]
-        target = word_row(args, number) + args.left * column_size
+        target = word_row(args, number) + args.image.left * column_size
 
         def column(x: Value, _: None) -> None:
             store_words(
-                args, [row + x * args.column_stride for row in rows], target + x * column_size
+                args, [row + x * args.image.column_stride for row in rows], target + x * column_size
             )
 
-        with when(args.inside > 0):
-            repeat(args.inside, column)
+        with when(args.image.inside > 0):
+            repeat(args.image.inside, column)
 
     @tile
     def convolve_row(
         args: InterleavedDepthwiseCall, block: Value, channel: Value, row: Value
     ) -> None:
-        top = row * args.row_step
+        top = row * args.region.row_step
         first, phase = top >> (advance.bit_length() - 1), top & (advance - 1)
         weights = args.weights + (block * advance + phase) * (shape.passes * pass_size)
-        layers = (args.layers + block).load() if args.layers else None
+        layers = (args.conversion.layers + block).load() if args.conversion.layers else None
 
         def convolve_tile(index: Value, _: None) -> None:
             # The last tile steps back to stay whole.
-            x = minimum(index * shape.pixels, args.outputs - shape.pixels)
+            x = minimum(index * shape.pixels, args.region.outputs - shape.pixels)
 
             def one_layer(weights: Pointer, accumulators: Grid) -> Grid:
                 def one_pass(number: Value, accumulators: Grid) -> Grid:
@@ -201,32 +205,34 @@ def interleaved(
 
             def next_layer(number: Value, accumulators: Grid) -> Grid:
                 fence()  # or LLVM hoists the words out of this loop, onto the stack
-                return one_layer(weights + number * args.layer_size, accumulators)
+                return one_layer(weights + number * args.conversion.layer_size, accumulators)
 
             ranges = [0] * shape.pixels
-            accumulators = start_tile(isa, dot, rounding, args, block * lanes, vectors, ranges)
+            accumulators = start_tile(
+                isa, dot, rounding, args.epilogue, block * lanes, vectors, ranges
+            )
             if layers is None:
                 accumulators = one_layer(weights, accumulators)
             else:
                 accumulators = repeat(layers, next_layer, accumulators)
             accumulators = _whole_sums(multiplier, args, accumulators, block * lanes)
             if rounding == Rounding.SCALED:
-                accumulators = scale_tile(isa, args, accumulators, block * lanes, ranges)
+                accumulators = scale_tile(isa, args.epilogue, accumulators, block * lanes, ranges)
             places = _places(args, shape, row, x, channel)
-            store_tile(isa, rounding, args, accumulators, block * lanes, places, width)
+            store_tile(isa, rounding, args.epilogue, accumulators, block * lanes, places, width)
 
-        repeat((args.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
+        repeat((args.region.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
 
     def nest(args: InterleavedDepthwiseCall) -> None:
         for slot in range(slots):
-            for gap in range(args.span - args.inside):
-                pad_column(args, slot, gap if gap < args.left else gap + args.inside)
-        last = args.channels - width
-        for block in range(args.first_block, args.stop_block):
+            for gap in range(args.span - args.image.inside):
+                pad_column(args, slot, gap if gap < args.image.left else gap + args.image.inside)
+        last = args.region.channels - width
+        for block in range(args.region.first_block, args.region.stop_block):
             channel = block * width if block * width < last else last
             staged = 0
-            for row in range(args.rows):
-                first = row * args.row_step // advance
+            for row in range(args.region.rows):
+                first = row * args.region.row_step // advance
                 if staged < first:
                     staged = first
                 while staged < first + slots:

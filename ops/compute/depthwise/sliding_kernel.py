@@ -117,37 +117,47 @@ class _Sweep:
         self.isa, self.rounding, self.products, self.args = isa, rounding, products, args
         self.sources, self.window = sources, products.window
         self.lane, self.packed = block * SLIDING_CHANNELS, args.weights + block * products.size
-        self.channel = minimum(self.lane, args.channels - SLIDING_CHANNELS)
-        self.left_edge = self.channel - args.left * args.column_stride
-        self.start = products.start(args.bias + self.lane)
+        self.channel = minimum(self.lane, args.region.channels - SLIDING_CHANNELS)
+        self.left_edge = self.channel - args.image.left * args.image.column_stride
+        self.start = products.start(args.epilogue.bias + self.lane)
         columns = range(SLIDING_CHANNELS // isa.lanes)
         self.requantization = [
-            load_requantization(isa, rounding, args, self.lane, column) for column in columns
+            load_requantization(isa, rounding, args.epilogue, self.lane, column)
+            for column in columns
         ]
 
     def _column(self, at: Value) -> Grid:
         loaded = [(source + at).load(SLIDING_CHANNELS) for source in self.sources]
-        return self.products.column(loaded, self.args.offset)
+        return self.products.column(loaded, self.args.conversion.offset)
 
     def _padding(self) -> Grid:
-        return self.products.padding(_signed(self.args.blank_row.load(), self.args.offset))
+        return self.products.padding(
+            _signed(self.args.image.blank_row.load(), self.args.conversion.offset)
+        )
 
     def _any_column(self, at: Value) -> Grid:
-        inside = at.view("uint64") < (self.args.inside * self.args.column_stride).view("uint64")
+        inside = at.view("uint64") < (self.args.image.inside * self.args.image.column_stride).view(
+            "uint64"
+        )
         return list(either(inside, lambda: self._column(at), self._padding))
 
     def _filled(self, read: Reader, columns: list[Grid], at: Value, count: int) -> Any:
         while len(columns) < count:
-            columns, at = [*columns, read(at)], (at + self.args.column_stride).disguised("r")
+            columns, at = [*columns, read(at)], (at + self.args.image.column_stride).disguised("r")
         return columns, at
 
     def _store(self, places: list[Pointer], accumulators: Grid) -> list[Pointer]:
         """The last row first, since one that is beyond the image has the place of another."""
         results = to_registers(
-            self.isa, self.rounding, self.args, accumulators[::-1], self.lane, self.requantization
+            self.isa,
+            self.rounding,
+            self.args.epilogue,
+            accumulators[::-1],
+            self.lane,
+            self.requantization,
         )
         store_rows(results, places[::-1], SLIDING_CHANNELS, SLIDING_CHANNELS)
-        return [(place + self.args.pixel_stride).disguised() for place in places]
+        return [(place + self.args.region.pixel_stride).disguised() for place in places]
 
     def with_one_layer(self, targets: list[Pointer]) -> None:
         args, width, stride = self.args, self.window.width, self.window.stride
@@ -165,9 +175,9 @@ class _Sweep:
 
         places = [target + self.channel for target in targets]
         state = places, *multiply(self._any_column, [], self.left_edge)
-        reach = maximum(args.left + args.inside - width, 0)
-        unpadded = minimum(quotient(reach, stride), args.outputs - 1)
-        padded, copies = args.outputs - 1 - unpadded, width if stride == 1 else 1
+        reach = maximum(args.image.left + args.image.inside - width, 0)
+        unpadded = minimum(quotient(reach, stride), args.region.outputs - 1)
+        padded, copies = args.region.outputs - 1 - unpadded, width if stride == 1 else 1
         state = repeat_unrolled(unpadded, lambda state: advance(self._column, state), state, copies)
         state = repeat_if_any(padded, lambda _, state: advance(self._any_column, state), state)
         self._store(*state[:2])
@@ -178,7 +188,7 @@ class _Sweep:
 
         def advance(_: Value, state: Any) -> Any:
             def add_layer(number: Value, accumulators: Grid) -> Grid:
-                weights = products.load(self.packed + number * self.args.layer_size)
+                weights = products.load(self.packed + number * self.args.conversion.layer_size)
                 return products.accumulate(accumulators, columns, weights)
 
             places, held, at = state
@@ -187,7 +197,11 @@ class _Sweep:
             return self._store(places, accumulators), columns[stride:], at
 
         first = self._filled(self._any_column, [], self.left_edge, width - stride)
-        repeat(self.args.outputs, advance, ([target + self.channel for target in targets], *first))
+        repeat(
+            self.args.region.outputs,
+            advance,
+            ([target + self.channel for target in targets], *first),
+        )
 
 
 def slide(isa: Isa, rounding: Rounding, dot: Dot, window: SlidingWindow) -> LoopNest:
@@ -196,28 +210,28 @@ def slide(isa: Isa, rounding: Rounding, dot: Dot, window: SlidingWindow) -> Loop
 
     @tile
     def convolve_rows(args: SlidingDepthwiseCall, row: Value) -> None:
-        top, under = args.top + row * row_step, (rows - 1) * row_step + window.height
+        top, under = args.image.top + row * row_step, (rows - 1) * row_step + window.height
         sources = [input_row(args, top + y, 0).disguised() for y in range(under)]
-        numbers = [minimum(args.rows - 1, row + y) for y in range(rows)]
-        targets = [args.target + number * args.target_stride for number in numbers]
+        numbers = [minimum(args.region.rows - 1, row + y) for y in range(rows)]
+        targets = [args.epilogue.target + number * args.region.target_stride for number in numbers]
 
         def convolve_block(index: Value, _: None) -> None:
-            block = args.first_block + index
+            block = args.region.first_block + index
             sweep = _Sweep(isa, rounding, products, args, sources, block)
-            if args.layers is None:
+            if args.conversion.layers is None:
                 sweep.with_one_layer(targets)
                 return
-            layers = (args.layers + block).load()
+            layers = (args.conversion.layers + block).load()
             either(
                 layers.equals(1),
                 lambda: sweep.with_one_layer(targets),
                 lambda: sweep.with_layers(targets, layers),
             )
 
-        repeat(args.stop_block - args.first_block, convolve_block)
+        repeat(args.region.stop_block - args.region.first_block, convolve_block)
 
     def nest(args: SlidingDepthwiseCall) -> None:
-        for row in range(0, args.rows, rows):
+        for row in range(0, args.region.rows, rows):
             convolve_rows(args, row)
 
     return nest

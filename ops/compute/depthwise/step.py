@@ -5,8 +5,6 @@ Kernels know no dilation: a dilated convolution is several plain ones, on interl
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...core.algebra import Size, estimate, larger, smaller
 from ...core.buffers import SLACK
 from ...core.sizes import Span, capacity, ceil_div, fixed_or
@@ -20,6 +18,7 @@ from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
 from ..window import Axis
 from .algorithms import Problem, Sliding, Tiles
+from .call import ImageArgs, RegionArgs
 
 
 class Depthwise(WeightedStep):
@@ -76,11 +75,19 @@ class Depthwise(WeightedStep):
         self.blank_row = blank_row.at()
 
     def _fill_blank_row(self, emitter: Emitter, zero_point: Size) -> None:
-        nothing: dict[str, Any] = dict.fromkeys(
-            ("offset", "rows", "length", "source_stride", "before", "between"), 0
+        call = StageCall(
+            source=self.blank_row,
+            target=self.blank_row,
+            offset=0,
+            fill=zero_point,
+            rows=0,
+            length=0,
+            source_stride=0,
+            before=0,
+            between=0,
+            after=larger(self.width.size, 1) * self.channels,
         )
-        row, length = self.blank_row, larger(self.width.size, 1) * self.channels
-        emitter.call(StageCall(source=row, target=row, fill=zero_point, after=length, **nothing))
+        emitter.call(call)
 
     def cost(self, rows: int, columns: int) -> float:
         # Rows at the cut are staged twice, and threads that split channels share cache lines.
@@ -116,25 +123,25 @@ class Depthwise(WeightedStep):
         corner = (image * height.size + first_row) * width.size
         corner += first_column + inside.start * width.dilation
         pixel = (image * height.outputs + band.start + y) * width.outputs + x
-        fields = self.epilogue_fields(0, pixel * channels, image)
-        fields |= {
-            "dot": self.filter.layout.dot,
-            "source": self.inputs[0].at(corner * channels, self.source_type),
-            "source_stride": channels * width.size * height.dilation,
-            "column_stride": channels * width.dilation,
-            "blank_row": self.blank_row,
-            "top": -down.before,
-            "bottom": smaller(down.span(down.outputs) - down.before, down.size),
-            "left": left,
-            "inside": inside.length,
-            "weights": self.filter.packed.at(),
-            "target_stride": channels * width.outputs * height.interleaving,
-            "pixel_stride": channels * width.interleaving,
-            "rows": down.outputs,
-            "row_step": self.row_step,
-            "outputs": across.outputs,
-            "channels": channels,
-            "first_block": blocks.start,
-            "stop_block": blocks.stop,
-        }
-        self.sweep.call(emitter, across, fields)
+        epilogue = self.epilogue_args(0, pixel * channels, image)
+        image_args = ImageArgs(
+            source=self.inputs[0].at(corner * channels, self.source_type),
+            source_stride=channels * width.size * height.dilation,
+            column_stride=channels * width.dilation,
+            blank_row=self.blank_row,
+            top=-down.before,
+            bottom=smaller(down.span(down.outputs) - down.before, down.size),
+            left=left,
+            inside=inside.length,
+        )
+        region = RegionArgs(
+            target_stride=channels * width.outputs * height.interleaving,
+            pixel_stride=channels * width.interleaving,
+            rows=down.outputs,
+            row_step=self.row_step,
+            outputs=across.outputs,
+            channels=channels,
+            first_block=blocks.start,
+            stop_block=blocks.stop,
+        )
+        self.sweep.call(emitter, across, epilogue, image_args, region)

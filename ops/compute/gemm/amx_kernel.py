@@ -49,27 +49,29 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     together = 4 // vectors  # rows, whose bytes fill a register
 
     def slots_in_use(args: GemmCall) -> Value:
-        return scalar(height, INT64) if args.row_offsets else minimum(args.rows, height)
+        return scalar(height, INT64) if args.left.row_offsets else minimum(args.rows, height)
 
     def strip_from(args: GemmCall, row: Value) -> _Strip:
         remaining = minimum(args.rows - row, height)
-        if not args.row_offsets:  # the last one steps back, to read no row beyond them
+        if not args.left.row_offsets:  # the last one steps back, to read no row beyond them
             first = minimum(row, args.rows - slots_in_use(args))
             slots = vector(range(height), INT32) + (row - first).astype(INT32)
-            return _Strip(args.source + first * args.source_stride, remaining, slots)
-        offsets = (args.row_offsets + row).load(height)
-        distances, step = offsets - offsets[0], args.source_stride.astype(INT32)
+            return _Strip(args.left.source + first * args.left.source_stride, remaining, slots)
+        offsets = (args.left.row_offsets + row).load(height)
+        distances, step = offsets - offsets[0], args.left.source_stride.astype(INT32)
         beyond = (distances >= height * step).as_bits()
         within = call("llvm.cttz.i16", beyond.dtype, 0, beyond, scalar(0, bool)).astype(INT64)
         slots = distances.astype(FLOAT32) * (1 / step.astype(FLOAT32)) + 0.5
-        return _Strip(args.source + offsets[0], minimum(within, remaining), slots.astype(INT32))
+        return _Strip(
+            args.left.source + offsets[0], minimum(within, remaining), slots.astype(INT32)
+        )
 
     def multiply_iteration(
         args: GemmCall, strips: list[_Strip], place: Value, weights: Pointer
     ) -> None:
         for number, strip in enumerate(strips):
             with when(strip.rows > 0):
-                amx.load(_ACTIVATIONS[number], strip.start + place, args.source_stride)
+                amx.load(_ACTIVATIONS[number], strip.start + place, args.left.source_stride)
                 for column in range(vectors):
                     if not number:
                         own = weights + column * amx.ROW_BYTES
@@ -84,7 +86,9 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         """`meanwhile` follows each turn, and passes a count on from zero."""
 
         def start_of(segment: Value) -> Operand:
-            return args.segment_offsets[segment].astype(INT64) if args.segment_offsets else 0
+            return (
+                args.left.segment_offsets[segment].astype(INT64) if args.left.segment_offsets else 0
+            )
 
         def segment(number: Value, state: Any) -> Any:
             start = start_of(number)
@@ -94,7 +98,7 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
                 multiply_iteration(args, strips, index * iteration_depth + start, weights)
                 return weights + iteration_depth * row_stride, meanwhile(count)
 
-            return repeat(args.iterations, iteration, state)
+            return repeat(args.depth.iterations, iteration, state)
 
         def outlier(_: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
             multiply_iteration(args, strips, place.astype(INT64) + start_of(segment), weights)
@@ -103,22 +107,24 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         for registers in _ACCUMULATORS:
             for register in registers[:vectors]:
                 amx.clear(register)
-        weights = args.weights + panel * args.panel_size
+        weights = args.right.weights + panel * args.right.panel_size
         repeat(segments_of(args), segment, (weights, scalar(0, INT64)))
-        if args.outliers and args.outlier_starts:
-            Outliers(args.outliers, args.outlier_starts + panel, dot, row_stride).fold(outlier, [])
+        if args.outliers:
+            Outliers(args.outliers, panel, dot, row_stride).fold(outlier, [])
 
     def segments_of(args: GemmCall) -> Value:
-        return args.segments if args.segment_offsets else scalar(1, INT64)
+        return args.left.segments if args.left.segment_offsets else scalar(1, INT64)
 
     def finisher(
         args: GemmCall, earlier: list[Value], sums: Pointer, slots: Pointer
     ) -> Callable[[Value], Value]:
         """It finishes a turn's share of a tile's rows. It takes and returns how many are done."""
         panel, first, count = earlier
-        lane, held = panel * width, range(vectors if args.requantization else 0)
-        requantization = [load_requantization(isa, rounding, args, lane, column) for column in held]
-        iterations = (args.iterations * segments_of(args)).astype(INT32)
+        lane, held = panel * width, range(vectors if args.epilogue.requantization else 0)
+        requantization = [
+            load_requantization(isa, rounding, args.epilogue, lane, column) for column in held
+        ]
+        iterations = (args.depth.iterations * segments_of(args)).astype(INT32)
         share = ((2 * height // together - 1) / iterations + 1).astype(INT64)
 
         def finish(_: Value, done: Value) -> Value:
@@ -130,9 +136,11 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
             ]
             accumulators = [list(map(operator.add, *row)) for row in zip(stored, starts)]
             if rounding == Rounding.SCALED:
-                accumulators = scale_tile(isa, args, accumulators, lane, rows)
+                accumulators = scale_tile(isa, args.epilogue, accumulators, lane, rows)
             offsets = [row * args.target_stride + lane for row in rows]
-            store_tile(isa, rounding, args, accumulators, lane, offsets, width, requantization)
+            store_tile(
+                isa, rounding, args.epilogue, accumulators, lane, offsets, width, requantization
+            )
             return done + together  # type: ignore[no-any-return]
 
         def finish_share(done: Value) -> Value:
@@ -167,7 +175,7 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     release = tile(amx.release)
 
     def nest(args: GemmCall) -> None:
-        if args.rows > 0 and args.panels > 0:
+        if args.rows > 0 and args.right.panels > 0:
             configure(args)
             panel, row, earlier = 0, 0, (0, 0, 0)
             # The last time round has no rows of its own, and only finishes.
@@ -177,7 +185,7 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
                     break
                 earlier = panel, row, count
                 row += count
-                if row == args.rows and panel + 1 < args.panels:
+                if row == args.rows and panel + 1 < args.right.panels:
                     panel, row = panel + 1, 0
             release()
 

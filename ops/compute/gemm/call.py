@@ -8,6 +8,7 @@ from ...target.dots import Dot
 from ..call import (
     ABSENT,
     Address,
+    Arguments,
     Call,
     Integer,
     MaybeAddress,
@@ -25,37 +26,76 @@ class GemmTile(NamedTuple):
     rest: int = 0  # the height of a last tile, for when no more rows than that are left
 
 
-class GemmCall(EpilogueCall, builder="kernel.gemm"):
-    """A row is `segments` runs of `iterations` and `tail` k-groups each. Weights in blocks
-    take a turn for each, and their `scales` are those of `panels.pack_block_scales`."""
+class LeftArgs(Arguments):
+    """Where the rows of the left operand lie: at a stride, or at offsets that a table gives."""
 
-    dot: Dot
-    shape: GemmTile
-    block: int  # plies in a block, or 0
-    loops: bool  # whether there are any turns
-    tail: int | None  # None if the depth is variable, and `tail_k_groups` gives it
     source: Address
-    source_stride: MaybeInteger = ABSENT  # or the next; with both, it divides those offsets
+    source_stride: MaybeInteger = ABSENT  # If there are offsets too, it divides each of them.
     row_offsets: MaybeAddress = ABSENT
-    segment_offsets: MaybeAddress = ABSENT  # with those, unless there is one segment, at zero
+    # Rows that have offsets have these two as well, unless each is one segment at offset zero.
+    segment_offsets: MaybeAddress = ABSENT
     segments: MaybeInteger = ABSENT
-    top_rows: MaybeInteger = ABSENT  # these many may leave out their first `edge_segments`
-    bottom_row: MaybeInteger = ABSENT  # and those from this one on, their last
-    edge_segments: MaybeInteger = ABSENT
-    edge_stride: MaybeInteger = ABSENT  # from the bias to the top's, and from that to the bottom's
-    rows: Integer
+
+
+class EdgeArgs(Arguments):
+    """The rows at an image's top and bottom, which can skip the segments that lie over padding."""
+
+    top_rows: Integer  # This many rows may skip their first segments.
+    bottom_row: Integer  # The rows from this one on may skip their last segments.
+    skipped_segments: Integer
+    bias_stride: Integer  # It leads from the bias to the top's, and from that to the bottom's.
+
+
+class DepthArgs(Arguments):
+    """The loop along one segment: some unrolled iterations, and then a tail of single k-groups.
+
+    Weights whose scale changes along the depth take an iteration for each block, and their scales
+    are those of `panels.pack_block_scales`.
+    """
+
+    block: int  # A block has this many k-groups. It is 0 if there are no blocks.
+    loops: bool  # It is false if there are no iterations.
+    tail: int | None  # It is None if the depth is variable, and then `tail_k_groups` gives it.
     iterations: Integer
     tail_k_groups: MaybeInteger = ABSENT
-    burst: MaybeInteger = ABSENT  # turns after which the totals are emptied into int64 sums
+    # After this many iterations the accumulators are added into int64 sums.
+    flush_interval: MaybeInteger = ABSENT
+
+
+class RightArgs(Arguments):
+    """The right operand: neighbouring panels of packed weights."""
+
     weights: Address
     panels: Integer
     panel_size: Integer
+
+
+class OutlierArgs(Arguments):
+    """What remains of the weights that do not fit a byte, from `outliers.pack_outliers`."""
+
+    records: Address  # Each is a header, and then k-groups of weights.
+    starts: Address  # These are the byte offsets of each panel's records, and of the next's.
+
+
+class PrefetchArgs(Arguments):
+    """How the prefetches of the next panel are spread over the work on this one."""
+
+    bytes_per_row: Integer
+    bytes_per_iteration: Integer
+
+
+class GemmCall(EpilogueCall, builder="kernel.gemm"):
+    dot: Dot
+    shape: GemmTile
+    left: LeftArgs
+    edges: EdgeArgs | None = None
+    rows: Integer
+    depth: DepthArgs
+    right: RightArgs
     target_stride: Integer
-    row_terms: MaybeAddress = ABSENT  # a vector for each row, taken off its accumulators
-    outliers: MaybeAddress = ABSENT  # more plies of weights, each after a header
-    outlier_starts: MaybeAddress = ABSENT  # for each panel and the next, in bytes
-    prefetch_share: MaybeInteger = ABSENT  # bytes of the next panel, for each row
-    prefetch_step: MaybeInteger = ABSENT  # and for each turn
+    row_terms: MaybeAddress = ABSENT  # Each row has a vector, which is taken off its accumulators.
+    outliers: OutlierArgs | None = None
+    prefetch: PrefetchArgs | None = None
 
 
 class CopyPatchesCall(Call, builder="packing_kernel.copy_patches"):

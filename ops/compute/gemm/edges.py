@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from ...core.algebra import Size, larger
@@ -9,8 +11,8 @@ from ...core.elements import BYTES, INT32
 from ...core.sizes import ceil_div, is_one
 from ...core.tensor import Ref, Tensor, constant
 from ..weighted.step import WeightedStep
+from .call import EdgeArgs
 from .im2col import Geometry
-from .panel_calls import Fields
 from .panels import Panels
 
 
@@ -37,21 +39,26 @@ class Edges:
         inside = larger(height.size + height.before - height.extent + 1, 0)
         self.bottom = ceil_div(inside, height.stride)
 
-    def fields(self, first_pixel: Size) -> Fields:
-        """For rows from that pixel of an image on."""
-        return {
-            "top_rows": self.top * self.width - first_pixel,
-            "bottom_row": self.bottom * self.width - first_pixel,
-            "edge_segments": self.segments,
-        }
+    def args(self, first_pixel: Size) -> EdgeArgs:
+        """Return the edges of the rows from that pixel of an image on."""
+        return EdgeArgs(
+            top_rows=self.top * self.width - first_pixel,
+            bottom_row=self.bottom * self.width - first_pixel,
+            skipped_segments=self.segments,
+            bias_stride=self.biases.shape[1] if self.biases else 0,
+        )
 
-    def bias_fields(self, lane: Size) -> Fields:
+    @functools.cached_property
+    def biases(self) -> Tensor | None:
+        """The biases that replace the step's own, or None if the padding adds nothing.
+
+        They can be made only once the step's bias is packed, which is after fusion.
+        """
         step = self.step
         if not step.remainder:
-            return {"edge_stride": 0}
+            return None
         key = "edge biases", step.lanes.key, self.segments, step.remainder
-        biases = step.weights.once(key, lambda: self._pack_biases(step.bias))
-        return {"bias": biases.at(lane), "edge_stride": biases.shape[1]}
+        return step.weights.once(key, lambda: self._pack_biases(step.bias))
 
     def _pack_biases(self, bias: Ref) -> Tensor:
         """For the middle, the top and the bottom."""

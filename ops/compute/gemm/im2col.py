@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...core.algebra import Size, larger, smaller
 from ...core.buffers import ALIGNMENT, SLACK
@@ -27,7 +27,7 @@ from ..emitter import Emitter
 from ..step import Step
 from ..weighted.weights import staged_offset
 from ..window import Axis
-from .call import CopyPatchesCall
+from .call import CopyPatchesCall, LeftArgs
 
 
 class PatchBlock(NamedTuple):
@@ -40,19 +40,30 @@ class PatchBlock(NamedTuple):
     first_pixel: Size = 0  # within its image, if there are tables
     step: Size | None = None  # that divides the rows' offsets, if the Dot needs one
 
-    def fields(self, row: Size, channel: Size) -> dict[str, Any]:
-        """How a kernel finds the rows from `row` on, each from `channel` on."""
+    def left_args(self, row: Size, channel: Size) -> LeftArgs:
+        """Return how a kernel finds the rows from `row` on, each from `channel` on."""
         source = self.source.advance(row * self.row_stride + channel)
         if self.tables is None:
-            return {"source": source, "source_stride": self.row_stride}
+            return LeftArgs(source=source, source_stride=self.row_stride)
         rows, segments = self.tables
-        return {
-            "source": source,
-            **({} if self.step is None else {"source_stride": self.step}),
-            "row_offsets": rows.advance(row),
-            "segment_offsets": segments.at(),
-            "segments": segments.size,
-        }
+        return LeftArgs(
+            source=source,
+            source_stride=self.step,
+            row_offsets=rows.advance(row),
+            segment_offsets=segments.at(),
+            segments=segments.size,
+        )
+
+
+class _Staging(NamedTuple):
+    """The rows that one `StageCall` copies, and the elements of padding around them."""
+
+    rows: Size = 0
+    length: Size = 0
+    source_stride: Size = 0
+    before: Size = 0
+    between: Size = 0
+    after: Size = 0
 
 
 class Geometry(NamedTuple):
@@ -163,21 +174,29 @@ class Patches:
                 1 if provably(row_stride == depth) else block.length,
             )
             length = block.length * depth if is_one(runs) else depth
-            self._stage(
-                emitter, start, target, 0, rows=runs, length=length, source_stride=row_stride
-            )
+            self._stage(emitter, start, target, 0, _Staging(runs, length, row_stride))
             yield PatchBlock(block, target, depth)
 
     def _bytes(self, elements: Size) -> Size:
         return round_up(elements * self.dtype.itemsize + SLACK, ALIGNMENT)
 
     def _stage(
-        self, emitter: Emitter, source: Ref, target: Ref, zero_point: Size, **sizes: Size
+        self, emitter: Emitter, source: Ref, target: Ref, zero_point: Size, staging: _Staging
     ) -> None:
         offset = staged_offset(source.tensor, self.dot)
-        layout = {"before": 0, "between": 0, "after": 0} | sizes
-        fill = zero_point - offset
-        emitter.call(StageCall(source=source, target=target, offset=offset, fill=fill, **layout))
+        call = StageCall(
+            source=source,
+            target=target,
+            offset=offset,
+            fill=zero_point - offset,
+            rows=staging.rows,
+            length=staging.length,
+            source_stride=staging.source_stride,
+            before=staging.before,
+            between=staging.between,
+            after=staging.after,
+        )
+        emitter.call(call)
 
 
 class WindowPatches(Patches):
@@ -267,11 +286,11 @@ class WindowPatches(Patches):
                         real = larger(real, 0)
                         before = top * self.row_stride + left * channels
                         end = before + (inside.length - 1) * self.row_stride + self.run_length
-                        stage(
-                            emitter,
+                        origin, into = (
                             corner(image, z, inside.start),
                             start.advance(tap * self.plane),
-                            zero_point,
+                        )
+                        staging = _Staging(
                             rows=inside.length * real,
                             length=self.run_length,
                             source_stride=width.size * pixel_stride,
@@ -279,6 +298,7 @@ class WindowPatches(Patches):
                             between=self.row_stride - self.run_length,
                             after=height.span(count) * self.row_stride - end * real,
                         )
+                        stage(emitter, origin, into, zero_point, staging)
                 row_offsets, segment_offsets = self.tables
                 tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
                 own = block.shifted(plane * pixels)
@@ -291,25 +311,18 @@ class WindowPatches(Patches):
         source: Ref,
         target: Ref,
         zero_point: Size,
-        **sizes: Size,
+        staging: _Staging,
     ) -> None:
         """`_stage` for rows whose pixels lie apart, so that each is a run of its own."""
-        rows, channels, before = sizes["rows"], self.geometry.channels, sizes["before"]
-        pixels = {
-            "rows": self.run_length // channels,
-            "length": channels,
-            "source_stride": row_stride,
-        }
+        rows, channels, before = staging.rows, self.geometry.channels, staging.before
+        pixels = _Staging(self.run_length // channels, channels, row_stride)
         for row in emitter.repeat(rows):
-            gap = before + (sizes["between"] - before) * smaller(row, 1)
+            gap = before + (staging.between - before) * smaller(row, 1)
             into = target.advance(before + row * self.row_stride - gap)
-            start = source.advance(row * sizes["source_stride"])
-            self._stage(emitter, start, into, zero_point, before=gap, **pixels)
-        end = (before + rows * self.row_stride - sizes["between"]) * smaller(rows, 1)
-        nothing = {"rows": 0, "length": 0, "source_stride": 0}
-        self._stage(
-            emitter, source, target.advance(end), zero_point, after=sizes["after"], **nothing
-        )
+            start = source.advance(row * staging.source_stride)
+            self._stage(emitter, start, into, zero_point, pixels._replace(before=gap))
+        end = (before + rows * self.row_stride - staging.between) * smaller(rows, 1)
+        self._stage(emitter, source, target.advance(end), zero_point, _Staging(after=staging.after))
 
 
 class CopiedPatches(WindowPatches):
@@ -342,12 +355,17 @@ class CopiedPatches(WindowPatches):
         row_stride: int = 0,
     ) -> Iterator[PatchBlock]:
         for block in super().blocks(emitter, source, rows, zero_point, row_stride):
+            assert block.tables
+            row_offsets, segment_offsets = block.tables
             call = CopyPatchesCall(
+                segments=int(segment_offsets.size),
                 length=int(WindowPatches.segment_length(self.geometry)),
+                source=block.source,
+                row_offsets=row_offsets,
+                segment_offsets=segment_offsets.at(),
                 target=self.copies,
                 target_stride=self.row_length,
                 rows=block.rows.length,
-                **block._replace(step=None).fields(0, 0),
             )
             emitter.call(call)
             yield PatchBlock(block.rows, self.copies, self.row_length)

@@ -13,13 +13,13 @@ from ...simd.portable import Grid, Isa, Multiplier
 from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
 from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
-from .call import OUTLIER_HEADER, GemmCall
+from .call import OUTLIER_HEADER, GemmCall, OutlierArgs
 
 _MOST_UNROLLED_ITERATIONS = 4
 
 
 class Loops(NamedTuple):
-    """The settings of `GemmCall` that have these names."""
+    """The settings of `DepthArgs`, which have these names."""
 
     block: int
     loops: bool
@@ -44,10 +44,11 @@ class _Held(Pointer):
 class Outliers:
     """One panel's records, from `outliers.pack_outliers`."""
 
-    def __init__(self, records: Pointer, starts: Pointer, dot: Dot, width: int) -> None:
+    def __init__(self, args: OutlierArgs, panel: Value, dot: Dot, width: int) -> None:
+        starts = args.starts + panel
         first, stop = (starts[n].astype(INT64) for n in (0, 1))
         self.size = OUTLIER_HEADER + dot.packing.k_group_multiple * width * dot.kr
-        self.first, self.count = records + first, quotient(stop - first, self.size)
+        self.first, self.count = args.records + first, quotient(stop - first, self.size)
 
     def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], accumulators: Grid) -> Grid:
         """`accumulators = add(accumulators, segment, place, weights)` for each."""
@@ -75,16 +76,15 @@ class Depth:
         self.isa, self.multiplier, self.args, self.panel = isa, multiplier, args, panel
         (self.block, self.loops, self.tail), dot = loops, multiplier.dot
         self.dot, self.vectors, self.k_group_size = dot, vectors, vectors * isa.lanes * dot.kr
-        self.weights = args.weights + panel * args.panel_size
-        self.in_nibbles = args.weights.dtype == NIBBLES
+        self.weights = args.right.weights + panel * args.right.panel_size
+        self.in_nibbles = args.right.weights.dtype == NIBBLES
         # Whether totals come out 16 times too large. Products that share 16 bits have no room.
         self.is_amplified = (
             self.in_nibbles and dot.is_bytewise and dot.packing.k_group_multiple == 1
         )
-        self.has_bursts = bool(dot.loop.flush_interval) or args.burst is not None
-        if args.outliers and args.outlier_starts:
-            starts = args.outlier_starts + panel
-            self.outliers = Outliers(args.outliers, starts, dot, vectors * isa.lanes)
+        self.has_bursts = bool(dot.loop.flush_interval) or args.depth.flush_interval is not None
+        if args.outliers:
+            self.outliers = Outliers(args.outliers, panel, dot, vectors * isa.lanes)
         if dot.loop.stationary_k_groups:
             self.weights = _Held(
                 self.weights, multiplier.load(self.weights, dot.loop.stationary_k_groups * vectors)
@@ -103,27 +103,29 @@ class Depth:
         args, weights = self.args, self.weights
         # Each tile asks for its share of the next panel, a little at every turn.
         ahead: list[Pointer] = []
-        if args.prefetch_step is not None and not self.dot.loop.stationary_k_groups:
-            ahead = [(weights + args.panel_size).view(UINT8) + row * args.prefetch_share]
-        if not (args.row_offsets and args.segment_offsets):
+        if args.prefetch and not self.dot.loop.stationary_k_groups:
+            ahead = [
+                (weights + args.right.panel_size).view(UINT8) + row * args.prefetch.bytes_per_row
+            ]
+        if not (args.left.row_offsets and args.left.segment_offsets):
             # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
             starts = [start.disguised() for start in self._starts(row, numbers)]
             state = self._with_outliers(starts, accumulators), starts, weights, ahead
             return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
 
-        offsets = [args.row_offsets[row + number] for number in numbers]
-        accumulators = self._with_outliers([args.source + at for at in offsets], accumulators)
-        segments, count = args.segment_offsets, args.segments
-        if edge is not None:
-            skipped = (edge & 1) * args.edge_segments
-            k_groups = args.iterations * self.dot.loop.unroll
-            k_groups += args.tail_k_groups if self.tail is None else self.tail
+        offsets = [args.left.row_offsets[row + number] for number in numbers]
+        accumulators = self._with_outliers([args.left.source + at for at in offsets], accumulators)
+        segments, count = args.left.segment_offsets, args.left.segments
+        if args.edges and edge is not None:
+            skipped = (edge & 1) * args.edges.skipped_segments
+            k_groups = args.depth.iterations * self.dot.loop.unroll
+            k_groups += args.depth.tail_k_groups if self.tail is None else self.tail
             segments, weights = segments + skipped, weights + skipped * k_groups * self.k_group_size
-            count -= (edge > 0).astype(INT64) * args.edge_segments
+            count -= (edge > 0).astype(INT64) * args.edges.skipped_segments
 
         def segment(index: Operand, state: Any) -> Any:
             accumulators, weights, ahead = state
-            source = args.source + segments[index]
+            source = args.left.source + segments[index]
             accumulators, _, *rest = self._segment(
                 sums, (accumulators, [source + at for at in offsets], weights, ahead)
             )
@@ -140,10 +142,10 @@ class Depth:
 
     def _starts(self, row: Value, numbers: list[Any]) -> list[Pointer]:
         args = self.args
-        if args.row_offsets:
-            return [args.source + args.row_offsets[row + number] for number in numbers]
-        first = args.source + row * args.source_stride
-        return [first + number * args.source_stride for number in numbers]
+        if args.left.row_offsets:
+            return [args.left.source + args.left.row_offsets[row + number] for number in numbers]
+        first = args.left.source + row * args.left.source_stride
+        return [first + number * args.left.source_stride for number in numbers]
 
     def _advance(self, k_groups: int, state: Any) -> Any:
         accumulators, starts, weights, ahead = state
@@ -163,11 +165,16 @@ class Depth:
         for pointer in state[-1]:
             pointer.prefetch()
         *state, ahead = self._advance(k_groups or self.dot.loop.unroll, state)
-        return *state, [pointer + self.args.prefetch_step for pointer in ahead]
+        if prefetch := self.args.prefetch:
+            ahead = [pointer + prefetch.bytes_per_iteration for pointer in ahead]
+        return *state, ahead
 
     def _in_bursts(self, sums: WideSums, state: Any) -> Any:
         """Each segment has one at least, since the tails of short ones also add up."""
-        length, iterations = self.dot.loop.flush_interval or self.args.burst, self.args.iterations
+        length, iterations = (
+            self.dot.loop.flush_interval or self.args.depth.flush_interval,
+            self.args.depth.iterations,
+        )
 
         def burst(index: Value, state: Any) -> Any:
             accumulators, *rest = repeat_if_any(
@@ -182,12 +189,12 @@ class Depth:
         if sums and self.has_bursts:
             state = self._in_bursts(sums, state)
         elif tail is None:
-            state = repeat_if_any(args.iterations, self._iteration, state)
+            state = repeat_if_any(args.depth.iterations, self._iteration, state)
         elif self.loops:
-            state = repeat(args.iterations, self._iteration, state)
+            state = repeat(args.depth.iterations, self._iteration, state)
         if tail is None:
             return repeat_if_any(
-                args.tail_k_groups, lambda _, state: self._advance(1, state), state
+                args.depth.tail_k_groups, lambda _, state: self._advance(1, state), state
             )
         for done in range(0, tail, dot.loop.unroll):
             state = self._advance(min(tail - done, dot.loop.unroll), state)
@@ -199,11 +206,10 @@ class Depth:
     def _blocks(self, state: Any) -> Grid:
         """The integer totals run on from block to block, which the scales allow for."""
         args, dot, lanes = self.args, self.dot, self.isa.lanes
-        assert args.scales
+        assert args.epilogue.dequantization
         width, (iterations, rest) = self.vectors * lanes, divmod(self.block, dot.loop.unroll)
-        scales = (
-            args.scales + self.panel * width * args.iterations
-        )  # a narrow panel is the only one
+        # A narrower panel is the only one of its call, so all panels before it have this width.
+        scales = args.epilogue.dequantization.scales + self.panel * width * args.depth.iterations
 
         def one_block(index: Value, state: Any) -> Any:
             reals, state = state
@@ -224,7 +230,7 @@ class Depth:
             return reals, state
 
         zeros = [[total.view(FLOAT32) for total in row] for row in state[0]]
-        return list(repeat(args.iterations, one_block, (zeros, state))[0])
+        return list(repeat(args.depth.iterations, one_block, (zeros, state))[0])
 
     def _with_outliers(self, starts: list[Pointer], accumulators: Grid) -> Grid:
         """`starts` are the rows', before any segment's offset."""
@@ -233,7 +239,7 @@ class Depth:
             return accumulators
 
         def add(accumulators: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
-            place += args.segment_offsets[segment] if args.segment_offsets else 0
+            place += args.left.segment_offsets[segment] if args.left.segment_offsets else 0
             rows = [start + place for start in starts]
             return self.multiplier.multiply(accumulators, rows, weights, k_groups)
 

@@ -44,9 +44,9 @@ class _Tiles:
             minimum(self.args.rows - 1, each) if shape.ragged and each else each for each in numbers
         ]
         self.paired = None
-        is_plain = self.args.target.dtype in BYTES and not depth.is_amplified
+        is_plain = self.args.epilogue.target.dtype in BYTES and not depth.is_amplified
         if is_plain and self.dot.is_bytewise and shape.height >= self.dot.packing.row_multiple > 1:
-            self.paired = PairedPanel(isa, rounding, self.args, self.lane, depth.vectors)
+            self.paired = PairedPanel(isa, rounding, self.args.epilogue, self.lane, depth.vectors)
 
     def multiply(self, row: Value) -> None:
         isa, args, rows = self.isa, self.args, [row + number for number in self.numbers]
@@ -54,17 +54,17 @@ class _Tiles:
             accumulators = self.paired.start(len(rows), row_terms(isa, args, rows))
             accumulators = self.depth.multiply(row, self.numbers, None, accumulators, None)
             self.paired.store(
-                accumulators, [args.target + at for at in self._places(row)], self.width
+                accumulators, [args.epilogue.target + at for at in self._places(row)], self.width
             )
             return
         accumulators = self._totals(row, rows)
         if self.rounding == Rounding.SCALED:
-            accumulators = scale_tile(isa, args, accumulators, self.lane, rows)
+            accumulators = scale_tile(isa, args.epilogue, accumulators, self.lane, rows)
         places = self._places(row)
         store_tile(
             isa,
             self.rounding,
-            args,
+            args.epilogue,
             accumulators,
             self.lane,
             places,
@@ -80,11 +80,11 @@ class _Tiles:
             return start_rows(self.isa, dot, self.rounding, args, lane, depth.vectors, rows)
 
         accumulators, sums = [[self.isa.zeros(dot)] * depth.vectors for _ in rows], None
-        if args.bias.dtype == INT64 or dot.loop.flush_interval:
-            bias = args.bias + lane
+        if args.epilogue.bias.dtype == INT64 or dot.loop.flush_interval:
+            bias = args.epilogue.bias + lane
             sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.has_bursts)
         elif not depth.is_amplified:
-            accumulators = starts(lane if edge is None else lane + edge * args.edge_stride)
+            accumulators = starts(lane + edge * args.edges.bias_stride if args.edges else lane)
         accumulators = multiplier.begin(with_high_halves(dot, accumulators))
         accumulators = depth.multiply(row, self.numbers, edge, accumulators, sums)
         accumulators = (
@@ -101,10 +101,10 @@ class _Tiles:
 
     def _edge_of(self, row: Value) -> Value | None:
         """1 for a tile that lies in the top rows, 2 for one in the bottom rows, and else 0."""
-        if self.args.edge_segments is None:
+        if self.args.edges is None:
             return None
-        otherwise = (row >= self.args.bottom_row).astype(INT64) * 2
-        return select(row + self.height <= self.args.top_rows, 1, otherwise)  # type: ignore[no-any-return]
+        otherwise = (row >= self.args.edges.bottom_row).astype(INT64) * 2
+        return select(row + self.height <= self.args.edges.top_rows, 1, otherwise)  # type: ignore[no-any-return]
 
     def _places(self, row: Value) -> list[Value]:
         row_stride = self.args.target_stride
@@ -129,9 +129,12 @@ def gemm(
     @tile
     def multiply_panel(args: GemmCall, panel: Value) -> None:
         depth = Depth(isa, multiplier, Loops(block, loops, tail), args, panel, vectors)
-        held = range(vectors if dot.loop.stationary_k_groups and args.requantization else 0)
+        held = range(
+            vectors if dot.loop.stationary_k_groups and args.epilogue.requantization else 0
+        )
         requantization = [
-            load_requantization(isa, rounding, args, panel * width, column) for column in held
+            load_requantization(isa, rounding, args.epilogue, panel * width, column)
+            for column in held
         ]
         multiply = _Tiles(isa, rounding, depth, shape, requantization).multiply
         # The last tile steps back to stay whole, and stores some rows a second time.
@@ -152,7 +155,7 @@ def gemm(
 
     def nest(args: GemmCall) -> None:
         if args.rows > 0:
-            for panel in range(args.panels):
+            for panel in range(args.right.panels):
                 multiply_panel(args, panel)
 
     return nest

@@ -9,7 +9,7 @@ from ...core.elements import INT16, UINT8
 from ...numerics.scaling import Rounding
 from ...simd.portable import Grid, Isa
 from ...simd.vector import Pointer, Value, concatenate, on_stack
-from ..weighted.call import EpilogueCall
+from ..weighted.call import EpilogueArgs
 from ..weighted.epilogue_kernel import load_requantization, store_rows, to_registers
 
 _PAIRS = [0, 1, 0, 1], [2, 3, 2, 3]
@@ -35,7 +35,7 @@ class PairedPanel:
     """A panel's bias and planes in that arrangement, for all its tiles."""
 
     def __init__(
-        self, isa: Isa, rounding: Rounding, args: EpilogueCall, lane: Value, vectors: int
+        self, isa: Isa, rounding: Rounding, args: EpilogueArgs, lane: Value, vectors: int
     ) -> None:
         def paired(channels: Sequence[Value]) -> Callable[[], list[Value]]:
             return _parked([vector.shuffle(pair) for vector in channels for pair in _PAIRS])

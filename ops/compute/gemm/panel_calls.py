@@ -1,26 +1,24 @@
-"""How a product's panels reach its kernel: their depth, widening, prefetches and ragged ends."""
+"""How a product's panels reach its kernel: their depth, widening and prefetches."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
-from ...core.algebra import Size, larger, smaller
+from ...core.algebra import Size, larger
 from ...core.buffers import ALIGNMENT
 from ...core.elements import INT8, INT16, INT32, limits
 from ...core.sizes import Span, ceil_div, provably, round_up, varies
 from ...core.tensor import SCRATCH, Ref
-from ..copy.call import MoveCall
 from ..emitter import Emitter
 from .blocking import Blocking
-from .call import GemmCall, GemmTile, WidenCall
+from .call import DepthArgs, GemmTile, PrefetchArgs, WidenCall
 from .panels import PanelLayout, Panels
 
-Fields = dict[str, Any]
 _DEEPEST_AMPLIFIED = 1 << 16  # sums of int4 weights that fit 32 bits even 16 times over
 
 
-def _burst(layout: PanelLayout) -> int | None:
+def _flush_interval(layout: PanelLayout) -> int | None:
     """The turns that int32 totals hold with a tail besides, unless they hold a whole sum."""
     dot = layout.dot
     largest = (
@@ -34,10 +32,21 @@ def _burst(layout: PanelLayout) -> int | None:
     return k_groups // dot.loop.unroll - 1
 
 
-def prefetch_fields(shape: GemmTile, rows: Size, panel_bytes: Size, iterations: Size) -> Fields:
-    """Spread the next panel's bytes over the rows of this one, and the turns of each tile."""
+def prefetch_args(shape: GemmTile, rows: Size, panel_bytes: Size, iterations: Size) -> PrefetchArgs:
+    """Spread the next panel's bytes over the rows of this one, and the iterations of each tile."""
     share = ceil_div(panel_bytes, rows)
-    return {"prefetch_share": share, "prefetch_step": ceil_div(share * shape.height, iterations)}
+    return PrefetchArgs(
+        bytes_per_row=share, bytes_per_iteration=ceil_div(share * shape.height, iterations)
+    )
+
+
+class ReadyPanels(NamedTuple):
+    """Neighbouring panels of one run, in a form that one call of the kernel can take."""
+
+    panels: Span  # These count from the start of the run.
+    weights: Ref
+    panel_size: Size
+    prefetch: PrefetchArgs | None = None
 
 
 class Calls:
@@ -50,7 +59,9 @@ class Calls:
         self.layout, self.described, self.lanes = panels.layout, panels.lanes, lanes
         self.prefetches, self.spare = blocking.prefetches, round_up(blocking.scratch, ALIGNMENT)
         layout, self.scratch = self.layout, blocking.scratch
-        self.burst = _burst(layout) if is_wide and panels.lanes.reach >= 2**31 else None
+        self.flush_interval = (
+            _flush_interval(layout) if is_wide and panels.lanes.reach >= 2**31 else None
+        )
         if layout.is_narrow:
             k_group_size = max(self._k_group_size(run.width) for run in layout.runs)
             panel_size = layout.segments * layout.k_groups * k_group_size
@@ -61,28 +72,31 @@ class Calls:
     def _k_group_size(self, width: int) -> int:
         return round_up(width, self.lanes) * self.layout.dot.kr
 
-    def depth_fields(self) -> Fields:
-        dot, k_groups, scales = self.layout.dot, self.layout.k_groups, self.described.block_scales
-        fields: Fields = {
-            "dot": dot,
-            "iterations": k_groups // dot.loop.unroll,
-            "block": 0,
-            "loops": True,
-        }
-        fields["burst"] = self.burst
+    def depth_args(self) -> DepthArgs:
+        loop, k_groups, scales = (
+            self.layout.dot.loop,
+            self.layout.k_groups,
+            self.described.block_scales,
+        )
+        iterations, block, loops = k_groups // loop.unroll, 0, True
+        tail: int | None = None
         if scales:
-            blocks = scales.size // len(self.described.channels)
-            return fields | {"iterations": blocks, "block": k_groups // blocks, "tail": 0}
-        if dot.loop.stationary_k_groups:
-            return fields | {"loops": False, "tail": dot.loop.stationary_k_groups}
-        if isinstance(k_groups, int):
-            return fields | {
-                "loops": k_groups >= dot.loop.unroll,
-                "tail": k_groups % dot.loop.unroll,
-            }
-        return fields | {"tail": None, "tail_k_groups": k_groups % dot.loop.unroll}
+            iterations = scales.size // len(self.described.channels)
+            block, tail = int(k_groups // iterations), 0
+        elif loop.stationary_k_groups:
+            loops, tail = False, loop.stationary_k_groups
+        elif isinstance(k_groups, int):
+            loops, tail = k_groups >= loop.unroll, k_groups % loop.unroll
+        return DepthArgs(
+            block=block,
+            loops=loops,
+            tail=tail,
+            iterations=iterations,
+            tail_k_groups=k_groups % loop.unroll if tail is None else None,
+            flush_interval=self.flush_interval,
+        )
 
-    def weight_fields(
+    def ready_panels(
         self,
         emitter: Emitter,
         shape: GemmTile,
@@ -90,13 +104,13 @@ class Calls:
         part: Span,
         weights: Ref,
         panel_size: Size,
-    ) -> Iterator[tuple[Span, Fields]]:
+    ) -> Iterator[ReadyPanels]:
         """The panels, some at a time. Narrow ones are widened in registers, unless several tiles
         would each do that again."""
         layout, is_one_tile = self.layout, shape.height == 1 or provably(rows <= shape.height)
         if not layout.is_narrow or (is_one_tile and self.described.depth <= _DEEPEST_AMPLIFIED):
-            prefetching = self._prefetching(shape, rows, panel_size * weights.dtype.itemsize)
-            yield part, {"weights": weights, "panel_size": panel_size, **prefetching}
+            prefetch = self._prefetch(shape, rows, panel_size * weights.dtype.itemsize)
+            yield ReadyPanels(part, weights, panel_size, prefetch)
             return
         wide = SCRATCH.at(self.spare, layout.dot.weight)
         for panel in emitter.repeat(part.length):
@@ -107,35 +121,12 @@ class Calls:
                 k_groups=layout.k_groups * layout.segments,
             )
             emitter.call(call)
-            yield Span(part.start + panel, 1), {"weights": wide, "panel_size": 0}
+            yield ReadyPanels(Span(part.start + panel, 1), wide, 0)
 
-    def _prefetching(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> Fields:
+    def _prefetch(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> PrefetchArgs | None:
         if not self.prefetches or shape.height == 1 or self.layout.dot.packing.in_matrices:
-            return {}
+            return None
         iterations = larger(
             self.layout.k_groups // self.layout.dot.loop.unroll * self.layout.segments, 1
         )
-        return prefetch_fields(shape, rows, panel_bytes, iterations)
-
-    def multiply(self, emitter: Emitter, fields: Fields, first_channel: Size) -> None:
-        """A kernel's panels have a fixed width. So if the channels are variable, the results of
-        a last, partial one go by way of scratch memory."""
-        if not varies(self.layout.channels):
-            emitter.call(GemmCall(**fields))
-            return
-        width, panels, target = fields["shape"].width, fields["panels"], fields["target"]
-        remaining = self.layout.channels - first_channel
-        whole = smaller(panels, remaining // width)
-        for _ in emitter.when(whole > 0):
-            leading: Fields = {"panels": whole}
-            emitter.call(GemmCall(**fields | leading))
-        for _ in emitter.when(whole < panels):
-            spare = SCRATCH.at(self.spare, target.dtype)
-            last: Fields = {"target": spare, "target_stride": width, "panels": 1}
-            last["weights"] = fields["weights"].advance(whole * fields["panel_size"])
-            last["bias"] = fields["bias"].advance(whole * width)
-            emitter.call(GemmCall(**fields | last))
-            count = (remaining - whole * width) * target.dtype.itemsize
-            for row in emitter.repeat(fields["rows"]):
-                into = target.advance(row * fields["target_stride"] + whole * width)
-                emitter.call(MoveCall(source=spare.advance(row * width), target=into, count=count))
+        return prefetch_args(shape, rows, panel_bytes, iterations)

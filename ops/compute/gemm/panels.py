@@ -31,6 +31,7 @@ from ...target.tiers import Target, Tier
 from ..emitter import Emitter
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, byte_excess, pad_axis
+from .call import OutlierArgs
 from .outliers import LARGEST, find_outliers, pack_outliers
 from .tiling import TYPICAL_K_GROUPS, Run, best_height, plan_runs, variable_width
 
@@ -92,12 +93,12 @@ class Panels(NamedTuple):
     row_sum_panel: Tensor | None = None
     outliers: tuple[Tensor, Tensor] | None = None  # from `pack_outliers`
 
-    def outlier_fields(self, run: int, panel: Size) -> dict[str, Ref]:
+    def outlier_args(self, run: int, panel: Size) -> OutlierArgs | None:
         if not self.outliers:
-            return {}
+            return None
         records, starts = self.outliers
         panel += sum(earlier.panels for earlier in self.layout.runs[:run])
-        return {"outliers": records.at(), "outlier_starts": starts.at(panel)}
+        return OutlierArgs(records=records.at(), starts=starts.at(panel))
 
     def select(
         self, emitter: Emitter, matrix: Size, panels: Span

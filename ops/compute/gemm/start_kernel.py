@@ -27,6 +27,6 @@ def start_rows(
 ) -> Grid:
     """`start_tile`, less any terms of the rows."""
     if terms := row_terms(isa, args, rows):
-        (bias,) = isa.multiplier(dot).copies(args.bias + lane, vectors, 1)
+        (bias,) = isa.multiplier(dot).copies(args.epilogue.bias + lane, vectors, 1)
         return [[vector - term for vector in bias] for term in terms]
-    return start_tile(isa, dot, rounding, args, lane, vectors, rows)
+    return start_tile(isa, dot, rounding, args.epilogue, lane, vectors, rows)

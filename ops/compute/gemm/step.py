@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from ...core.algebra import Size, bounded, estimate, highest, lowest
+from ...core.algebra import Size, bounded, estimate, highest, lowest, smaller
 from ...core.buffers import Array
 from ...core.elements import INT32
 from ...core.sizes import Span, fixed_or, round_up, varies
@@ -12,20 +13,34 @@ from ...core.tensor import SCRATCH, Ref, Tensor
 from ...numerics.nibbles import NibbleMatrices
 from ...numerics.scaling import Rounding, Scaling
 from ...target.tiers import Target
+from ..copy.call import MoveCall
 from ..emitter import Emitter
 from ..step import Block
+from ..weighted.call import EpilogueArgs
 from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
 from .blocking import plan_blocks
-from .call import GemmCall, GemmTile
+from .call import DepthArgs, EdgeArgs, GemmCall, GemmTile, LeftArgs, RightArgs
 from .edges import Edges, has_edges
 from .im2col import Geometry, PatchBlock, segment_length
-from .panel_calls import Calls, Fields
+from .panel_calls import Calls, ReadyPanels
 from .panels import pack_panels
 from .runtime_packing import Matrices, pack_arriving
 from .tiling import TYPICAL_ROWS, Run, Tiles
 
 _ROW_SUM_TILE_ROWS = 8
+
+
+class _Rows(NamedTuple):
+    """Some rows of the left operand, with all that their calls share from panel to panel."""
+
+    left: LeftArgs
+    depth: DepthArgs
+    row_terms: Ref | None
+    edges: EdgeArgs | None
+    place: Block  # Their results go to this part of the output.
+    matrix: Size  # They meet this matrix of weights.
+    first_range: Size  # This numbers the first row's dynamic quantization parameters.
 
 
 class Gemm(WeightedStep):
@@ -136,65 +151,108 @@ class Gemm(WeightedStep):
         for block, matrix in self.blocks(emitter, rows):
             for done, place in self.placements(emitter, block):
                 for group, panels in emitter.periods(columns, self.layout.across, groups):
-                    left = block.fields(done, group * (self.geometry.channels // groups))
-                    left |= self.calls.depth_fields() | {"rows": place.rows}
-                    if self.panels.row_sum_panel:
-                        left["row_terms"] = self._sum_rows(emitter, left, self.panels.row_sum_panel)
-                    if self.edges:
-                        left |= self.edges.fields(block.first_pixel + done)
-                    own = Block(place.offset + group * self.channels, *place[1:])
-                    self._multiply(emitter, left, own, matrix + group, panels, block.first_range)
+                    left = block.left_args(done, group * (self.geometry.channels // groups))
+                    depth = self.calls.depth_args()
+                    part = _Rows(
+                        left,
+                        depth,
+                        self._sum_rows(emitter, left, depth, place.rows),
+                        self.edges.args(block.first_pixel + done) if self.edges else None,
+                        Block(place.offset + group * self.channels, *place[1:]),
+                        matrix + group,
+                        block.first_range,
+                    )
+                    self._multiply(emitter, part, panels)
                     if self.epilogue.revisits:
-                        self._finish_panels(emitter, own, panels)
+                        self._finish_panels(emitter, part.place, panels)
 
-    def _sum_rows(self, emitter: Emitter, left: Fields, panel: Tensor) -> Ref:
-        sums, rows = SCRATCH.at(self.patches.scratch, INT32), left["rows"]
+    def _sum_rows(
+        self, emitter: Emitter, left: LeftArgs, depth: DepthArgs, rows: Size
+    ) -> Ref | None:
+        """Compute the term that each row needs if the weights have an excess, and return where."""
+        if not (panel := self.panels.row_sum_panel):
+            return None
+        sums = SCRATCH.at(self.patches.scratch, INT32)
         height = min(_ROW_SUM_TILE_ROWS, highest(rows))
         call = GemmCall(
+            epilogue=self.raw_epilogue_args(sums),
+            dot=self.layout.dot,
             shape=GemmTile(height, self.tier.lanes, ragged=lowest(rows) < height),
-            rounding=Rounding.RAW,
-            weights=panel.at(),
-            target=sums,
-            bias=self.bias,  # unused
+            left=left,
+            rows=rows,
+            depth=depth,
+            right=RightArgs(weights=panel.at(), panels=1, panel_size=0),
             target_stride=self.tier.lanes,
-            panels=1,
-            panel_size=0,
-            **left,
         )
         emitter.call(call)
         return sums
 
-    def _multiply(
-        self,
-        emitter: Emitter,
-        left: Fields,
-        place: Block,
-        matrix: Size,
-        panels: Span,
-        first_range: Size,
+    def raw_epilogue_args(self, target: Ref) -> EpilogueArgs:
+        """Return an epilogue that stores the plain sums. Its kernel never reads the bias."""
+        return EpilogueArgs(rounding=Rounding.RAW, target=target, bias=self.bias)
+
+    def _multiply(self, emitter: Emitter, part: _Rows, panels: Span) -> None:
+        """Multiply some rows by some panels of their matrix."""
+        rows = part.place.rows
+        for number, in_run, weights, size in self.panels.select(emitter, part.matrix, panels):
+            for shape in self._shapes(emitter, self.layout.runs[number], self.tiles[number], rows):
+                for ready in self.calls.ready_panels(emitter, shape, rows, in_run, weights, size):
+                    self._call_kernel(emitter, part, shape, number, ready)
+
+    def _call_kernel(
+        self, emitter: Emitter, part: _Rows, shape: GemmTile, run_number: int, ready: ReadyPanels
     ) -> None:
-        """Some panels of one matrix, for the rows that `left` addresses."""
-        first_lane = matrix * round_up(self.channels, self.tier.lanes) * (self._lane_groups() > 1)
-        for number, part, weights, size in self.panels.select(emitter, matrix, panels):
-            run, rows = self.layout.runs[number], place.rows
-            for shape in self._shapes(emitter, run, self.tiles[number], rows):
-                for own, fields in self.calls.weight_fields(
-                    emitter, shape, rows, part, weights, size
-                ):
-                    channel = run.first_channel + own.start * run.width
-                    lane, offset = first_lane + channel, place.offset + channel
-                    fields |= left | self.epilogue_fields(lane, offset, first_range)
-                    if biases := self.lanes.biases:
-                        fields["bias"] = fields["bias"].advance(matrix * biases.shape[1])
-                    fields |= self.panels.outlier_fields(number, own.start)
-                    if self.edges:
-                        fields |= self.edges.bias_fields(lane)
-                    fields |= {
-                        "shape": shape,
-                        "panels": own.length,
-                        "target_stride": place.row_stride,
-                    }
-                    self.calls.multiply(emitter, fields, channel)
+        run, place, panels = self.layout.runs[run_number], part.place, ready.panels.length
+        channel = run.first_channel + ready.panels.start * run.width
+        lane, offset = channel, place.offset + channel
+        if self._lane_groups() > 1:
+            lane += part.matrix * round_up(self.channels, self.tier.lanes)
+        bias = self._bias_at(lane, part.matrix)
+
+        def call(epilogue: EpilogueArgs, weights: Ref, panels: Size, target_stride: Size) -> None:
+            gemm = GemmCall(
+                epilogue=epilogue,
+                dot=self.layout.dot,
+                shape=shape,
+                left=part.left,
+                edges=part.edges,
+                rows=place.rows,
+                depth=part.depth,
+                right=RightArgs(weights=weights, panels=panels, panel_size=ready.panel_size),
+                target_stride=target_stride,
+                row_terms=part.row_terms,
+                outliers=self.panels.outlier_args(run_number, ready.panels.start),
+                prefetch=ready.prefetch,
+            )
+            emitter.call(gemm)
+
+        epilogue = self.epilogue_args(lane, offset, part.first_range, bias)
+        if not varies(self.channels):
+            call(epilogue, ready.weights, panels, place.row_stride)
+            return
+        # A kernel's panels have a fixed width, so the results of a last, partial panel go by way
+        # of scratch memory.
+        width, remaining, target = shape.width, self.channels - channel, self.output_at(offset)
+        full = smaller(panels, remaining // width)
+        for _ in emitter.when(full > 0):
+            call(epilogue, ready.weights, full, place.row_stride)
+        for _ in emitter.when(full < panels):
+            spare = SCRATCH.at(self.calls.spare, target.dtype)
+            last = self.epilogue_args(
+                lane, offset, part.first_range, bias.advance(full * width), spare
+            )
+            call(last, ready.weights.advance(full * ready.panel_size), 1, width)
+            count = (remaining - full * width) * target.dtype.itemsize
+            for row in emitter.repeat(place.rows):
+                into = target.advance(row * place.row_stride + full * width)
+                emitter.call(MoveCall(source=spare.advance(row * width), target=into, count=count))
+
+    def _bias_at(self, lane: Size, matrix: Size) -> Ref:
+        if self.edges and self.edges.biases:
+            return self.edges.biases.at(lane)
+        if biases := self.lanes.biases:
+            return self.bias.advance(lane + matrix * biases.shape[1])
+        return self.bias.advance(lane)
 
     def _finish_panels(self, emitter: Emitter, place: Block, panels: Span) -> None:
         start, stop = self.layout.channel_at(panels.start), self.layout.channel_at(panels.stop)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,16 +12,18 @@ from ...core.buffers import Array
 from ...core.elements import FLOAT32, INT16, INT32, limits
 from ...core.node import Node
 from ...core.sizes import Span, ceil_div, floor_power
-from ...core.tensor import SCRATCH, Tensor, constant
+from ...core.tensor import SCRATCH, Ref, Tensor, constant
+from ...numerics.fixed_point import Factor
 from ...numerics.lstm import IntegerScales, Layer
 from ...numerics.scaling import Rounding, Scaling
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
 from ..gemm.im2col import Geometry
 from ..gemm.step import Gemm
-from ..step import Step
+from ..step import Bounds, Step
+from ..weighted.call import EpilogueArgs
 from ..weighted.weights import Weights
-from .call import TIE_GROUP, CellCall, FloatCellCall, IntegerCellCall, ProjectionCall, RowTile
+from .call import TIE_GROUP, FloatCellCall, IntegerCellCall, ProjectionCall, RowTile
 
 _CELL_CYCLES = 100  # for each register of 32-bit sums
 
@@ -44,10 +46,20 @@ class IntegerGemm(Gemm):
 class IntegerSums(IntegerGemm):
     """The int32 accumulators. Those of the state must not saturate until they meet the input's."""
 
-    def epilogue_fields(self, lane: Size, offset: Size, first_range: Size = 0) -> dict[str, Any]:
-        target = self.output.at(offset, INT32)
+    def epilogue_args(
+        self,
+        lane: Size,
+        offset: Size,
+        first_range: Size = 0,
+        bias: Ref | None = None,
+        target: Ref | None = None,
+    ) -> EpilogueArgs:
         # That rounding starts from the bias, and with no clamp stores the accumulators untouched.
-        return {"rounding": Rounding.FLOAT, "bias": self.bias.advance(lane), "target": target}
+        return EpilogueArgs(
+            rounding=Rounding.FLOAT,
+            target=target or self.output.at(offset, INT32),
+            bias=bias or self.bias.advance(lane),
+        )
 
 
 def _row_tile(width: int, register: int, most: int) -> RowTile:
@@ -57,6 +69,14 @@ def _row_tile(width: int, register: int, most: int) -> RowTile:
     return RowTile(lanes, ceil_div(vectors, ceil_div(vectors, most)))
 
 
+class _Normalization(NamedTuple):
+    """What layer normalization needs. A layer has all three, or none."""
+
+    gains: Ref | None = None
+    biases: Ref | None = None
+    scratch: Ref | None = None
+
+
 class Cell(Step):
     """From the two products and the cell, to the hidden values and the new cell.
 
@@ -64,7 +84,6 @@ class Cell(Step):
     """
 
     kind = "lstm cell"
-    signature: type[CellCall]
 
     def __init__(self, node: Node, tier: Tier) -> None:
         super().__init__(list(node.inputs), *node.outputs)
@@ -75,68 +94,116 @@ class Cell(Step):
         self.cycles = _CELL_CYCLES * estimate(self.rows) * ceil_div(self.units, tier.lanes)
         dtype = layer.cell.dtype
         # Arm cores look too few instructions ahead to overlap the chains by themselves.
-        shape = _row_tile(self.units, 4 * tier.lanes // dtype.itemsize, 4 if tier.is_arm else 2)
-        self.fields: dict[str, Any] = {"shape": shape, "coupled": layer.is_coupled}
-        self.peepholes: dict[str, Tensor] = {}  # as [row or 1, gate, unit]
+        self.shape = _row_tile(
+            self.units, 4 * tier.lanes // dtype.itemsize, 4 if tier.is_arm else 2
+        )
+        self.is_coupled, self.normalization = layer.is_coupled, _Normalization()
+        self.peepholes: Tensor | None = None  # They lie as [row or 1, gate, unit].
         if layer.is_normalized:
             self.scratch = self.gates * self.units * dtype.itemsize
-            self.fields |= {
-                "gains": constant(layer.table("gain", dtype)).at(),
-                "biases": constant(layer.table("bias", layer.gates[0].bias.dtype)).at(),
-                "scratch": SCRATCH.at(0, dtype),
-            }
+            self.normalization = _Normalization(
+                constant(layer.table("gain", dtype)).at(),
+                constant(layer.table("bias", layer.gates[0].bias.dtype)).at(),
+                SCRATCH.at(0, dtype),
+            )
 
-    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        fields, width = dict(self.fields), self.gates * self.units
-        names = "input_sums", "state_sums", "cell", "hidden", "new_cell"
+    def _operands_at(self, row: Size) -> list[Ref]:
+        """Return the address of a row in each input, and then in each output."""
+        width = self.gates * self.units
         row_strides = width, width, self.units, self.units, self.units
-        for name, tensor, row_stride, dtype in zip(
-            names, self.inputs + self.outputs, row_strides, self.types
-        ):
-            fields[name] = tensor.at(rows.start * row_stride, dtype)
-        for name, table in self.peepholes.items():
-            differs = len(table.value) > 1
-            fields[name] = table.at(rows.start * width * differs)
-            fields["peephole_stride"] = width if differs else None
-        emitter.call(self.signature(rows=rows.length, units=self.units, **fields))
+        operands = zip(self.inputs + self.outputs, row_strides, self.types)
+        return [tensor.at(row * row_stride, dtype) for tensor, row_stride, dtype in operands]
+
+    @property
+    def _peephole_stride(self) -> int | None:
+        """The elements from row to row, or None if all rows have the same peepholes."""
+        differ = self.peepholes is not None and len(self.peepholes.value) > 1
+        return self.gates * self.units if differ else None
+
+    def _table_at(self, table: Tensor | None, row: Size) -> Ref | None:
+        """Return the address of a row in a table that is laid out as the peepholes are."""
+        return table.at(row * (self._peephole_stride or 0)) if table else None
 
 
 class FloatCell(Cell):
-    signature = FloatCellCall
-
     def __init__(self, node: Node, target: Target) -> None:
         super().__init__(node, target.tier)
-        layer, clip = node.options.layer, float(node.options.clip or np.inf)
-        self.fields |= {"cell_low": -clip, "cell_high": clip}
-        if bounds := node.options.activation_bounds:
-            self.fields["low"], self.fields["high"] = map(float, bounds)
+        layer, self.clip = node.options.layer, float(node.options.clip or np.inf)
+        self.activation_bounds: Bounds | None = node.options.activation_bounds
         if layer.has_peepholes:
-            self.peepholes["peepholes"] = constant(layer.table("peephole", FLOAT32)[None])
+            self.peepholes = constant(layer.table("peephole", FLOAT32)[None])
+
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        input_sums, state_sums, cell, hidden, new_cell = self._operands_at(rows.start)
+        bounds = self.activation_bounds
+        call = FloatCellCall(
+            shape=self.shape,
+            coupled=self.is_coupled,
+            input_sums=input_sums,
+            state_sums=state_sums,
+            cell=cell,
+            new_cell=new_cell,
+            hidden=hidden,
+            rows=rows.length,
+            units=self.units,
+            cell_low=-self.clip,
+            cell_high=self.clip,
+            peepholes=self._table_at(self.peepholes, rows.start),
+            peephole_stride=self._peephole_stride,
+            gains=self.normalization.gains,
+            biases=self.normalization.biases,
+            scratch=self.normalization.scratch,
+            low=float(bounds[0]) if bounds else None,
+            high=float(bounds[1]) if bounds else None,
+        )
+        emitter.call(call)
 
 
 class IntegerCell(Cell):
-    signature = IntegerCellCall
-
     def __init__(self, node: Node, target: Target) -> None:
         super().__init__(node, target.tier)
         layer: Layer = node.options.layer
-        scales: IntegerScales = node.options.scales
-        self.fields |= scales.hidden.arguments() | {
-            "integer_bits": scales.integer_bits,
-            "factors": scales.factors.at(),
-            "least_variances": scales.least_variances.at() if layer.is_normalized else None,
-            "zero_point": scales.hidden_zero_point,
-        }
-        self.fields["cell_low"], self.fields["cell_high"] = scales.cell_bounds
+        self.scales: IntegerScales = node.options.scales
+        self.least_variances = self.scales.least_variances.at() if layer.is_normalized else None
+        self.peephole_ties: Tensor | None = None
         if layer.has_peepholes:
             grouped = np.arange(self.units) < layer.outputs // TIE_GROUP * TIE_GROUP
-            tables = {
-                "peepholes": layer.table("peephole", INT16),
-                "peephole_ties": np.tile(grouped, (self.gates, 1)),
-            }
             together = 1 if layer.outputs == self.units else int(node.options.rows_together)
-            for name, table in tables.items():
-                self.peepholes[name] = constant(_misplaced(table, layer.outputs, together), INT16)
+            self.peepholes, self.peephole_ties = (
+                constant(_misplaced(table, layer.outputs, together), INT16)
+                for table in (layer.table("peephole", INT16), np.tile(grouped, (self.gates, 1)))
+            )
+
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        input_sums, state_sums, cell, hidden, new_cell = self._operands_at(rows.start)
+        scales = self.scales
+        call = IntegerCellCall(
+            shape=self.shape,
+            coupled=self.is_coupled,
+            input_sums=input_sums,
+            state_sums=state_sums,
+            cell=cell,
+            new_cell=new_cell,
+            hidden=hidden,
+            rows=rows.length,
+            units=self.units,
+            cell_low=scales.cell_bounds[0],
+            cell_high=scales.cell_bounds[1],
+            peepholes=self._table_at(self.peepholes, rows.start),
+            peephole_stride=self._peephole_stride,
+            gains=self.normalization.gains,
+            biases=self.normalization.biases,
+            scratch=self.normalization.scratch,
+            integer_bits=scales.integer_bits,
+            factors=scales.factors.at(),
+            least_variances=self.least_variances,
+            peephole_ties=self._table_at(self.peephole_ties, rows.start),
+            multiplier=scales.hidden.multiplier,
+            left=scales.hidden.left,
+            right=scales.hidden.right,
+            zero_point=scales.hidden_zero_point,
+        )
+        emitter.call(call)
 
 
 def _misplaced(table: Array, outputs: int, rows: int) -> Array:
@@ -159,16 +226,27 @@ class IntegerProjection(Step):
         self.count = node.options.rows_together * layer.outputs
         self.rows = node.output.size // self.count
         self.cycles = 8 * estimate(node.output.size) / tier.lanes
-        self.fields: dict[str, Any] = scales.projection.arguments() | {
-            "shape": _row_tile(layer.outputs, 2 * tier.lanes, 1),
-            "zero_point": layer.state.zero_point,
-        }
-        self.fields["low"], self.fields["high"] = scales.projection_bounds
-        if tier.architecture == "aarch64":
-            self.fields["ties_up"] = self.count // TIE_GROUP * TIE_GROUP
+        self.shape = _row_tile(layer.outputs, 2 * tier.lanes, 1)
+        self.factor: Factor = scales.projection
+        self.zero_point: int = layer.state.zero_point
+        self.bounds: tuple[int, int] = scales.projection_bounds
+        is_arm = tier.architecture == "aarch64"
+        self.ties_up = self.count // TIE_GROUP * TIE_GROUP if is_arm else None
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         for row in emitter.repeat(rows.length):
             start = (rows.start + row) * self.count
-            sums, target = self.inputs[0].at(start, INT32), self.output.at(start)
-            emitter.call(ProjectionCall(sums=sums, target=target, count=self.count, **self.fields))
+            call = ProjectionCall(
+                shape=self.shape,
+                sums=self.inputs[0].at(start, INT32),
+                target=self.output.at(start),
+                count=self.count,
+                ties_up=self.ties_up,
+                multiplier=self.factor.multiplier,
+                left=self.factor.left,
+                right=self.factor.right,
+                zero_point=self.zero_point,
+                low=self.bounds[0],
+                high=self.bounds[1],
+            )
+            emitter.call(call)

@@ -6,6 +6,7 @@ from ...numerics.scaling import Rounding
 from ..call import (
     ABSENT,
     Address,
+    Arguments,
     Call,
     Integer,
     MaybeAddress,
@@ -15,24 +16,42 @@ from ..call import (
 )
 
 
-class EpilogueCall(Call):
+class DequantizationArgs(Arguments):
+    """How sums of quantized weights become real values."""
+
+    scales: Address  # Each channel's weights have one.
+    ranges: MaybeAddress = ABSENT  # These are the input's dynamic quantization parameters.
+    range_stride: MaybeInteger = ABSENT  # It is left out if all rows share their parameters.
+    sums: MaybeAddress = ABSENT  # An input with a zero point needs each channel's negated sum.
+
+
+class ResidualArgs(Arguments):
+    """A tensor that is added to float results, and the clamp that follows."""
+
+    addend: Address  # It is laid out as the target is.
+    sum_low: MaybeReal = ABSENT
+    sum_high: MaybeReal = ABSENT
+
+
+class EpilogueArgs(Arguments):
     """How accumulators start, and how they become outputs."""
 
     rounding: Rounding
-    target: Address  # bytes are uint8, unless they are int8s that need no clamp
-    bias: Address  # if it is int64, so are the sums
-    requantization: MaybeAddress = ABSENT  # as `scaling.pack_requantization` lays them out
-    scales: MaybeAddress = ABSENT  # of each channel's weights
-    ranges: MaybeAddress = ABSENT  # of an input that was quantized as the model ran
-    range_stride: MaybeInteger = ABSENT  # from row to row, unless all have the same
-    sums: MaybeAddress = ABSENT  # of each channel's weights, negated, if there is a zero point
+    target: Address  # Bytes are uint8, unless they are int8s that need no clamp.
+    bias: Address  # If it is int64, so are the sums.
+    requantization: MaybeAddress = ABSENT  # `scaling.pack_requantization` lays these out.
+    dequantization: DequantizationArgs | None = None
     factor: MaybeReal = ABSENT
     zero_point: MaybeInteger = ABSENT
     low: MaybeNumber = ABSENT
     high: MaybeNumber = ABSENT
-    addend: MaybeAddress = ABSENT  # laid out as the target
-    sum_low: MaybeReal = ABSENT
-    sum_high: MaybeReal = ABSENT
+    residual: ResidualArgs | None = None
+
+
+class EpilogueCall(Call):
+    """The signature of a kernel that ends in the epilogue."""
+
+    epilogue: EpilogueArgs
 
 
 class RepackCall(Call, builder="kernel.repack"):

@@ -7,12 +7,12 @@ from ...numerics.scaling import Rounding, requantization_names
 from ...simd.portable import Grid, Isa
 from ...simd.vector import Pointer, Value, math, scalar, select
 from ...target.dots import Dot
-from .call import EpilogueCall
+from .call import DequantizationArgs, EpilogueArgs
 
 Requantization = dict[str, Value]
 
 
-def _range_of(args: EpilogueCall, row: Value | int) -> tuple[Value, Value]:
+def _range_of(args: DequantizationArgs, row: Value | int) -> tuple[Value, Value]:
     """A row's scale and zero point."""
     assert args.ranges
     words = args.ranges if args.range_stride is None else args.ranges + args.range_stride * row
@@ -27,7 +27,7 @@ def start_tile(
     isa: Isa,
     dot: Dot,
     rounding: Rounding,
-    args: EpilogueCall,
+    args: EpilogueArgs,
     lane: Value,
     vectors: int,
     rows: Sequence[Value | int],
@@ -37,30 +37,35 @@ def start_tile(
         return [[isa.zeros(dot)] * vectors for _ in rows]
     if rounding not in (Rounding.SCALED, Rounding.RAW):
         return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))
-    if args.sums is None or args.sums.dtype != INT32:
+    scaling = args.dequantization
+    if scaling is None or scaling.sums is None or scaling.sums.dtype != INT32:
         return [[isa.zeros(dot)] * vectors for _ in rows]
-    sums = _vectors(isa, args.sums + lane, vectors)
-    zero_points = (_range_of(args, row)[1] for row in rows)
+    sums = _vectors(isa, scaling.sums + lane, vectors)
+    zero_points = (_range_of(scaling, row)[1] for row in rows)
     return [[column * zero_point for column in sums] for zero_point in zero_points]
 
 
 def scale_tile(
-    isa: Isa, args: EpilogueCall, accumulators: Grid, lane: Value, rows: Sequence[Value | int]
+    isa: Isa, args: EpilogueArgs, accumulators: Grid, lane: Value, rows: Sequence[Value | int]
 ) -> Grid:
     """From sums of quantized weights to real values, with the bias."""
-    assert args.scales
+    scaling = args.dequantization
+    assert scaling
     vectors = len(accumulators[0])
-    in_blocks = args.ranges is not None and accumulators[0][0].dtype == FLOAT32
+    in_blocks = scaling.ranges is not None and accumulators[0][0].dtype == FLOAT32
     bias = _vectors(isa, args.bias + lane, vectors)
-    scales = _vectors(isa, args.scales + lane, 0 if in_blocks else vectors)
+    scales = _vectors(isa, scaling.scales + lane, 0 if in_blocks else vectors)
     scaled = []
     for number, row in zip(rows, accumulators):
         factors = scales
-        if args.ranges:
-            scale, zero_point = _range_of(args, number)
+        if scaling.ranges:
+            scale, zero_point = _range_of(scaling, number)
             factors = [column * scale for column in scales] or [scale] * vectors
-            if in_blocks and args.sums:
-                sums, offset = _vectors(isa, args.sums + lane, vectors), zero_point.astype(FLOAT32)
+            if in_blocks and scaling.sums:
+                sums, offset = (
+                    _vectors(isa, scaling.sums + lane, vectors),
+                    zero_point.astype(FLOAT32),
+                )
                 row = [math("fmuladd", column, offset, total) for column, total in zip(sums, row)]
         reals = (total.astype(FLOAT32) for total in row)
         scaled.append([math("fmuladd", *operands) for operands in zip(reals, factors, bias)])
@@ -68,7 +73,7 @@ def scale_tile(
 
 
 def load_requantization(
-    isa: Isa, rounding: Rounding, args: EpilogueCall, lane: Value, column: int
+    isa: Isa, rounding: Rounding, args: EpilogueArgs, lane: Value, column: int
 ) -> Requantization:
     """For one vector of channels, so many after that of `lane`."""
     assert args.requantization
@@ -82,7 +87,7 @@ def load_requantization(
 def store_tile(
     isa: Isa,
     rounding: Rounding,
-    args: EpilogueCall,
+    args: EpilogueArgs,
     accumulators: Grid,
     lane: Value,
     offsets: list[Value],
@@ -108,7 +113,7 @@ def store_tile(
 def to_registers(
     isa: Isa,
     rounding: Rounding,
-    args: EpilogueCall,
+    args: EpilogueArgs,
     accumulators: Grid,
     lane: Value,
     requantization: Sequence[Requantization] = (),
@@ -135,7 +140,7 @@ def store_rows(registers: list[Value], targets: list[Pointer], row_stride: int, 
         _store_pieces(target, registers, number * row_stride, width, registers[0].lanes)
 
 
-def _narrow(isa: Isa, rounding: Rounding, args: EpilogueCall, vectors: list[Value]) -> Value:
+def _narrow(isa: Isa, rounding: Rounding, args: EpilogueArgs, vectors: list[Value]) -> Value:
     if args.target.dtype == INT16:
         return isa.to_shorts(vectors, args.low, args.high)
     if args.target.dtype == INT8:
@@ -146,18 +151,18 @@ def _narrow(isa: Isa, rounding: Rounding, args: EpilogueCall, vectors: list[Valu
     return isa.to_bytes(vectors, zero_point, low, args.high, rescaled)
 
 
-def _finish_floats(isa: Isa, args: EpilogueCall, total: Value, offset: Value, lanes: int) -> Value:
+def _finish_floats(isa: Isa, args: EpilogueArgs, total: Value, offset: Value, lanes: int) -> Value:
     total = total.astype(dtype := args.target.dtype)
     if args.factor is not None:
         total *= args.factor.astype(dtype)
     if args.low is not None:
         total = isa.clamp(total, args.low.astype(dtype), args.high.astype(dtype))
-    if args.addend is None:
+    if (residual := args.residual) is None:
         return total
-    total += (args.addend + offset).load(lanes).resized(isa.lanes)
-    if args.sum_low is None:
+    total += (residual.addend + offset).load(lanes).resized(isa.lanes)
+    if residual.sum_low is None:
         return total
-    return isa.clamp(total, args.sum_low.astype(dtype), args.sum_high.astype(dtype))
+    return isa.clamp(total, residual.sum_low.astype(dtype), residual.sum_high.astype(dtype))
 
 
 def _rescale(

@@ -18,7 +18,6 @@ from ...core.elements import (
     INT32,
     INT64,
     UINT8,
-    DType,
     is_quantized,
     limits,
 )
@@ -34,7 +33,8 @@ from ...target.dots import Dot
 from ...target.tiers import Target, Tier
 from ..quantize.call import RANGE_WORDS
 from ..quantize.step import DynamicQuantization
-from ..step import Step
+from ..step import Bounds, Step
+from .call import DequantizationArgs, EpilogueArgs, ResidualArgs
 from .weights import Weights, staged_offset
 
 _NONE = np.zeros(1, INT32)
@@ -110,47 +110,93 @@ class WeightedStep(Step):
         scales = np.array(self.weights.tensor.quantization.scales, FLOAT32)
         return lanes.block_scales or constant(scales.take(lanes.channels, mode="wrap")), sums
 
-    def _scaling_fields(self, lane: Size, first_range: Size) -> dict[str, Any]:
-        blocks = self.scales.size // len(self.lanes.channels)
-        fields: dict[str, Any] = {"scales": self.scales.at(lane * blocks)}
-        if dynamic := self.dynamic:
-            fields["ranges"] = dynamic.ranges.at(first_range * RANGE_WORDS)
-            fields["range_stride"] = RANGE_WORDS if dynamic.by_rows else None
-            if self.sums and not (dynamic.is_symmetric and self.inputs[0].dtype == INT8):
-                fields["sums"] = self.sums.at(lane)
-        return fields | {"rounding": Rounding.SCALED}
-
-    def epilogue_fields(self, lane: Size, offset: Size, first_range: Size = 0) -> dict[str, Any]:
-        """For a kernel that starts at this accumulator lane, this element of the output, and this
-        range of a dynamic input."""
-        bounds, addend = self.epilogue.bounds, self.epilogue.addend
-        assert bounds
-        fields: dict[str, Any] = {"bias": self.bias.advance(lane)}
+    def output_at(self, offset: Size) -> Ref:
+        """Return the address of an element of the output, in the type that the epilogue stores."""
         if not self.scaling.weight_scales:
-            target = self.output.at(offset, self.output_type)
-            fields |= {"rounding": Rounding.FLOAT, "target": target}
-            fields["factor"] = self.epilogue.factor
-            if self.scaled:
-                fields |= self._scaling_fields(lane, first_range)
-            if addend:
-                fields["addend"] = addend.at(offset)
-            if addend and self.epilogue.sum_bounds != UNSCALED.bounds:
-                fields["sum_low"], fields["sum_high"] = map(float, self.epilogue.sum_bounds)
-            # Sums of bytes are always finite, and float16s that overflow had better show it.
-            is_spared = self.dynamic or self.lanes.dot.accumulator == FLOAT16
-            if not ((is_spared and bounds == limits(FLOAT32)) or bounds == UNSCALED.bounds):
-                fields["low"], fields["high"] = map(float, bounds)
-            return fields
-        fields["requantization"] = self.requantization.advance(
-            lane * len(requantization_names(self.tier, self.rounding))
+            return self.output.at(offset, self.output_type)
+        if self._stores_signed_bytes:
+            return self.output.at(offset, INT8)
+        return self.output.at(offset, INT16 if self.scaling.to_shorts else UINT8)
+
+    @property
+    def _stores_signed_bytes(self) -> bool:
+        """Whether a saturating narrow to int8 is all the clamp that the results need."""
+        return self.rounding == Rounding.SIGNED and self.epilogue.bounds == limits(INT8)
+
+    def epilogue_args(
+        self,
+        lane: Size,
+        offset: Size,
+        first_range: Size = 0,
+        bias: Ref | None = None,
+        target: Ref | None = None,
+    ) -> EpilogueArgs:
+        """Return the epilogue of a call that starts at this accumulator lane, this element of the
+        output, and this set of dynamic quantization parameters.
+
+        `bias` and `target` replace the addresses that the lane and the offset would give.
+        """
+        bounds = self.epilogue.bounds
+        assert bounds
+        bias, target = bias or self.bias.advance(lane), target or self.output_at(offset)
+        if self.scaling.weight_scales:
+            words = len(requantization_names(self.tier, self.rounding))
+            zero_point, least, most = self._integer_clamp(*map(int, bounds))
+            return EpilogueArgs(
+                rounding=self.rounding,
+                target=target,
+                bias=bias,
+                requantization=self.requantization.advance(lane * words),
+                zero_point=zero_point,
+                low=least,
+                high=most,
+            )
+        # Sums of bytes are always finite, and float16s that overflow had better show it.
+        is_spared = self.dynamic or self.lanes.dot.accumulator == FLOAT16
+        low, high = _float_clamp(
+            UNSCALED.bounds if is_spared and bounds == limits(FLOAT32) else bounds
         )
-        stored: DType = INT16 if self.scaling.to_shorts else UINT8
-        clamps = self.scaling.clamp_fields(bounds)
-        if self.rounding == Rounding.SIGNED and bounds == limits(INT8):
-            stored, clamps = INT8, {"zero_point": self.scaling.zero_point}
-        fields["rounding"], fields["target"] = self.rounding, self.output.at(offset, stored)
-        fields |= clamps
-        return fields
+        return EpilogueArgs(
+            rounding=Rounding.SCALED if self.scaled else Rounding.FLOAT,
+            target=target,
+            bias=bias,
+            dequantization=self._dequantization_args(lane, first_range) if self.scaled else None,
+            factor=self.epilogue.factor,
+            low=low,
+            high=high,
+            residual=self._residual_args(offset),
+        )
+
+    def _integer_clamp(self, low: int, high: int) -> tuple[int | None, int | None, int | None]:
+        """Return the zero point and the bounds, with None for those that the kernel can skip."""
+        if self._stores_signed_bytes:
+            return self.scaling.zero_point, None, None
+        if self.scaling.to_shorts:
+            least, most = limits(INT16)
+            return None, None if low == least else low, None if high == most else high
+        return self.scaling.zero_point, low or None, high if high - low < 255 else None
+
+    def _dequantization_args(self, lane: Size, first_range: Size) -> DequantizationArgs:
+        scales = self.scales.at(lane * (self.scales.size // len(self.lanes.channels)))
+        if not (dynamic := self.dynamic):
+            return DequantizationArgs(scales=scales)
+        has_zero_point = not (dynamic.is_symmetric and self.inputs[0].dtype == INT8)
+        return DequantizationArgs(
+            scales=scales,
+            ranges=dynamic.ranges.at(first_range * RANGE_WORDS),
+            range_stride=RANGE_WORDS if dynamic.by_rows else None,
+            sums=self.sums.at(lane) if self.sums and has_zero_point else None,
+        )
+
+    def _residual_args(self, offset: Size) -> ResidualArgs | None:
+        if not (addend := self.epilogue.addend):
+            return None
+        low, high = _float_clamp(self.epilogue.sum_bounds)
+        return ResidualArgs(addend=addend.at(offset), sum_low=low, sum_high=high)
+
+
+def _float_clamp(bounds: Bounds) -> tuple[float | None, float | None]:
+    return (None, None) if bounds == UNSCALED.bounds else (float(bounds[0]), float(bounds[1]))
 
 
 def pack_channels(steps: Sequence[Step], tier: Tier) -> None:

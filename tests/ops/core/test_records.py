@@ -9,6 +9,8 @@ from tflite_accel.ops.builtins import operators
 from tflite_accel.ops.codegen.compiler import builder_of
 from tflite_accel.ops.compute.call import Call
 from tflite_accel.ops.compute.copy.call import MoveCall
+from tflite_accel.ops.compute.gemm.call import DepthArgs, GemmCall, GemmTile, LeftArgs, RightArgs
+from tflite_accel.ops.compute.weighted.call import EpilogueArgs, EpilogueCall, ResidualArgs
 from tflite_accel.ops.core.elements import (
     FLOAT16,
     FLOAT32,
@@ -19,6 +21,7 @@ from tflite_accel.ops.core.elements import (
 )
 from tflite_accel.ops.core.errors import Unsupported
 from tflite_accel.ops.core.tensor import SCRATCH
+from tflite_accel.ops.numerics.scaling import Rounding
 from tflite_accel.ops.target.tiers import TIERS
 
 pytestmark = pytest.mark.native
@@ -58,3 +61,32 @@ def test_each_builder_takes_the_settings_of_its_signature():
 
 def subclasses(base):
     return [each for child in base.__subclasses__() for each in (child, *subclasses(child))]
+
+
+def test_groups_are_laid_out_where_they_are_declared():
+    at = SCRATCH.at()
+    residual = ResidualArgs(addend=at)
+    epilogue = EpilogueArgs(rounding=Rounding.FLOAT, target=at, bias=at, residual=residual, low=0.0)
+    call = GemmCall(
+        target_stride=1,
+        right=RightArgs(weights=at, panels=2, panel_size=3),
+        depth=DepthArgs(block=0, loops=True, tail=0, iterations=4),
+        rows=5,
+        edges=None,
+        left=LeftArgs(source=at, source_stride=6),
+        shape=GemmTile(1, 4),
+        dot=TIERS[0].floats,
+        epilogue=epilogue,
+    )
+    variant = call.variant(TIERS[0])
+    assert " ".join(name for name, _ in variant.parameters) == (
+        "target bias low addend source source_stride rows iterations weights panels panel_size "
+        "target_stride"
+    )
+    assert " ".join(dict(variant.kernel.settings)) == "rounding dot shape block loops tail"
+    assert (call.fields()["panels"], call.fields()["iterations"]) == (2, 4)
+
+
+def test_the_fields_of_a_call_and_its_groups_need_distinct_names():
+    with pytest.raises(TypeError, match="Clash has more than one field 'bias'"):
+        type("Clash", (EpilogueCall,), {"__annotations__": {"bias": "Address"}})

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ....target.dots import Dot
 from ...call import Address, Call, Integer
+from ...gemm.call import OutlierArgs
 from ...weighted.call import EpilogueCall
 
 POSITIONS = 4
@@ -44,8 +45,7 @@ class UnwrapCall(Call, builder="kernel.unwrap"):
     panel_width: int
     wraps: Address
     weights: Address  # a panel for each position
-    outliers: Address
-    outlier_starts: Address
+    outliers: OutlierArgs
     channels: Integer
     width: Integer  # of the output
     sums: Address  # as [pair, column, position, channel]

@@ -133,7 +133,7 @@ def unwrap(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
         )
         k_group = [(entry + K_GROUP).view(INT8)]
         panel = args.weights + position * args.channels * (TAPS * panel_width)
-        outliers = Outliers(args.outliers, args.outlier_starts + position, dot, panel_width)
+        outliers = Outliers(args.outliers, position, dot, panel_width)
 
         def add_tap(tap: int) -> None:
             place = tap * args.channels + (channel & -dot.kr)
@@ -173,9 +173,11 @@ def interpolate_rows(isa: Isa, rounding: Rounding, panel_width: int) -> LoopNest
     def interpolate(args: InterpolateRowsCall) -> None:
         lane = scalar(0, INT64)
         requantization = [
-            load_requantization(isa, rounding, args, lane, at // lanes) for at in first
+            load_requantization(isa, rounding, args.epilogue, lane, at // lanes) for at in first
         ]
-        biases = [(args.bias + at).load(lanes) + (args.lift + at).load(lanes) for at in first]
+        biases = [
+            (args.epilogue.bias + at).load(lanes) + (args.lift + at).load(lanes) for at in first
+        ]
 
         def outputs(source: Pointer, bias: Value) -> tuple[Value, Value]:
             sums = [(source + at * panel_width).load(lanes) for at in range(POSITIONS)]
@@ -192,7 +194,14 @@ def interpolate_rows(isa: Isa, rounding: Rounding, panel_width: int) -> LoopNest
                 offsets = [(line * args.width + x) * args.pixel_stride for line in lines]
                 accumulators = [list(row) for row in zip(*columns)]
                 store_tile(
-                    isa, rounding, args, accumulators, lane, offsets, panel_width, requantization
+                    isa,
+                    rounding,
+                    args.epilogue,
+                    accumulators,
+                    lane,
+                    offsets,
+                    panel_width,
+                    requantization,
                 )
 
             repeat(args.width, interpolate_column)

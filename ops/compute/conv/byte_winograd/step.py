@@ -12,16 +12,16 @@ from ....core.algebra import Size, bounded, estimate, smaller
 from ....core.buffers import ALIGNMENT, Array
 from ....core.elements import INT8, INT32, limits
 from ....core.sizes import Span, ceil_div, round_up
-from ....core.tensor import SCRATCH, Tensor, constant
+from ....core.tensor import SCRATCH, Ref, Tensor, constant
 from ....numerics.nibbles import NibbleMatrices
-from ....numerics.scaling import Rounding, Scaling
+from ....numerics.scaling import Scaling
 from ....numerics.winograd import TAPS
 from ....target.dots import SDOT
 from ....target.tiers import Target
 from ...emitter import Emitter
-from ...gemm.call import GemmCall, GemmTile
+from ...gemm.call import DepthArgs, GemmCall, GemmTile, LeftArgs, OutlierArgs, RightArgs
 from ...gemm.im2col import Geometry
-from ...gemm.panel_calls import Fields, prefetch_fields
+from ...gemm.panel_calls import prefetch_args
 from ...gemm.step import Gemm
 from ...step import Block
 from ...weighted.weights import Weights, staged_offset
@@ -142,49 +142,57 @@ class ByteWinograd(Gemm):
             for position in range(POSITIONS):
                 self._multiply_samples(emitter, panel, position, pairs * self.across)
             for _ in emitter.when(wraps > 0):
-                fields = self._weight_fields(panel * POSITIONS)
-                fields |= {"wraps": self.wraps, "sums": self.products, "channels": self.depth}
-                emitter.call(UnwrapCall(dot=SDOT, panel_width=width, width=self.across, **fields))
+                unwrap = UnwrapCall(
+                    dot=SDOT,
+                    panel_width=width,
+                    wraps=self.wraps,
+                    weights=self._weights_at(panel * POSITIONS),
+                    outliers=self._outlier_args(panel * POSITIONS),
+                    channels=self.depth,
+                    width=self.across,
+                    sums=self.products,
+                )
+                emitter.call(unwrap)
             call = InterpolateRowsCall(
+                epilogue=self.epilogue_args(
+                    panel * width, pixels.start * row_stride + panel * width
+                ),
                 panel_width=width,
                 source=self.products,
                 lift=self.lift.at(panel * width),
                 height=lines,
                 width=self.across,
                 pixel_stride=row_stride,
-                **self.epilogue_fields(panel * width, pixels.start * row_stride + panel * width),
             )
             emitter.call(call)
         corner = pixels.start * row_stride + columns.start * width
         self.finish(emitter, Block(corner, pixels.length, columns.length * width, row_stride))
 
-    def _weight_fields(self, number: Size) -> Fields:
+    def _weights_at(self, number: Size) -> Ref:
+        """Return the address of a panel. Each transform point counts as one."""
+        return self.plan.packed.at(number * TAPS * self.depth * self.panel_width)
+
+    def _outlier_args(self, number: Size) -> OutlierArgs:
         records, starts = self.plan.outliers
-        weights = self.plan.packed.at(number * TAPS * self.depth * self.panel_width)
-        return {"weights": weights, "outliers": records.at(), "outlier_starts": starts.at(number)}
+        return OutlierArgs(records=records.at(), starts=starts.at(number))
 
     def _multiply_samples(self, emitter: Emitter, panel: Size, position: int, rows: Size) -> None:
         width, iterations = self.panel_width, TAPS * self.depth // (SDOT.kr * SDOT.loop.unroll)
         shape = GemmTile(self.plan.height, width, ragged=self.across < self.plan.height)
-        size, fields = TAPS * self.depth * width, self._weight_fields(panel * POSITIONS + position)
-        if self.calls.prefetches:
-            fields |= prefetch_fields(shape, rows, size, iterations)
+        size, number = TAPS * self.depth * width, panel * POSITIONS + position
+        source = SCRATCH.at(position * self.position_stride, INT8)
         call = GemmCall(
-            rounding=Rounding.RAW,
+            epilogue=self.raw_epilogue_args(self.products.advance(position * width)),
             dot=SDOT,
             shape=shape,
-            block=0,
-            loops=True,
-            tail=0,
-            source=SCRATCH.at(position * self.position_stride, INT8),
-            row_offsets=self.offsets.at(),
+            left=LeftArgs(source=source, row_offsets=self.offsets.at()),
             rows=rows,
-            iterations=iterations,
-            panels=1,
-            panel_size=size,
-            bias=self.bias,  # unused
-            target=self.products.advance(position * width),
+            depth=DepthArgs(block=0, loops=True, tail=0, iterations=iterations),
+            right=RightArgs(weights=self._weights_at(number), panels=1, panel_size=size),
             target_stride=POSITIONS * width,
-            **fields,
+            outliers=self._outlier_args(number),
+            prefetch=prefetch_args(shape, rows, size, iterations)
+            if self.calls.prefetches
+            else None,
         )
         emitter.call(call)

@@ -158,12 +158,12 @@ def redo_directly(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> L
         corner, pixel, bits = (args.pixels[number * PIXEL_WORDS + at] for at in range(PIXEL_WORDS))
         filters = args.filter + lane * TAPS**2 * args.channels
         sums = window_sums(args, args.source + corner, filters, bits.view(FLOAT32))
-        ((bias,),) = start_tile(isa, dot, rounding, args, lane, 1, [0])
+        ((bias,),) = start_tile(isa, dot, rounding, args.epilogue, lane, 1, [0])
         accumulators, offset = (
             [[sums.astype(bias.dtype) + bias]],
             pixel.astype(INT64) * args.pixel_stride + lane,
         )
-        store_tile(isa, rounding, args, accumulators, lane, [offset], lanes)
+        store_tile(isa, rounding, args.epilogue, accumulators, lane, [offset], lanes)
 
     def nest(args: RedoDirectlyCall) -> None:
         for group in range(panel_width // lanes):

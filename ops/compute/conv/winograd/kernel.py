@@ -201,17 +201,17 @@ def interpolate(
         return [_times(total, sampling.inverse) >> sampling.shift for total in sums]
 
     def finish(args: InterpolateCall, by_part: list[Line], lane: Value, offsets: Line) -> None:
-        ((start,),) = start_tile(isa, dot, rounding, args, lane, 1, [0])
-        if args.bias.dtype == INT64:
-            start = (args.bias + lane).load(lanes)
+        ((start,),) = start_tile(isa, dot, rounding, args.epilogue, lane, 1, [0])
+        if args.epilogue.bias.dtype == INT64:
+            start = (args.epilogue.bias + lane).load(lanes)
         sums, *high = ([total.astype(start.dtype) for total in line] for line in by_part)
         for line in high:
             sums = [total + (upper << 8) for total, upper in zip(sums, line)]
         accumulators = [[total + start] for total in sums]
         if rounding == Rounding.SCALED:
-            accumulators = scale_tile(isa, args, accumulators, lane, [0] * side)
+            accumulators = scale_tile(isa, args.epilogue, accumulators, lane, [0] * side)
         # Pixels beyond the image fall on its last ones, which are stored after them.
-        store_tile(isa, rounding, args, accumulators[::-1], lane, offsets[::-1], lanes)
+        store_tile(isa, rounding, args.epilogue, accumulators[::-1], lane, offsets[::-1], lanes)
 
     @tile
     def interpolate_tile(args: InterpolateCall, number: Value, top: Value, left: Value) -> None:

@@ -162,6 +162,7 @@ class Winograd(WeightedStep):
                     self._multiply(emitter, panels.start + iteration, tiles.length)
                     corner = offset + smaller(lane, self.channels - plan.width)
                     call = InterpolateCall(
+                        epilogue=self.epilogue_args(lane, corner, image),
                         dot=plan.dot,
                         sampling=plan.sampling,
                         parts=plan.parts,
@@ -172,7 +173,6 @@ class Winograd(WeightedStep):
                         height=lines,
                         width=width,
                         pixel_stride=row_stride,
-                        **self.epilogue_fields(lane, corner, image),
                     )
                     emitter.call(call)
             if plan.dot.is_float:
@@ -205,6 +205,7 @@ class Winograd(WeightedStep):
                 lane = (panels.start + iteration) * plan.width
                 first = smaller(lane, self.channels - plan.width)
                 call = RedoDirectlyCall(
+                    epilogue=self.epilogue_args(lane, offset + first),
                     dot=plan.dot,
                     panel_width=plan.width,
                     source=patches.source,
@@ -214,7 +215,6 @@ class Winograd(WeightedStep):
                     pixels=pixels,
                     count=count,
                     pixel_stride=self.output_pixel_stride or self.channels,
-                    **self.epilogue_fields(lane, offset + first),
                 )
                 emitter.call(call)
 

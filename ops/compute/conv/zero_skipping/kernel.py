@@ -98,7 +98,7 @@ def multiply_listed(isa: Isa, rounding: Rounding, dot: Dot, height: int, width: 
             term = _header(listed, ROW_SUM) * args.excess.astype(INT32)
             accumulators = [[total - term for total in row] for row in accumulators]
         places = [row * args.target_stride for row in rows]
-        store_tile(isa, rounding, args, accumulators, scalar(0, INT64), places, width)
+        store_tile(isa, rounding, args.epilogue, accumulators, scalar(0, INT64), places, width)
 
     @tile
     def multiply_slab(args: SkippingCall, slab: Value) -> None:
@@ -117,7 +117,7 @@ def multiply_listed(isa: Isa, rounding: Rounding, dot: Dot, height: int, width: 
             kept = [
                 args.partial_sums + (number * height + row) * k_group_size for row in range(height)
             ]
-            starts = [select(slab > 0, sums, args.bias) for sums in kept]
+            starts = [select(slab > 0, sums, args.epilogue.bias) for sums in kept]
             if args.source:
                 corner = args.source + slab * args.slab
                 sources = [(corner + row * args.source_stride).disguised() for row in rows]

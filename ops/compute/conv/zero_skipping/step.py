@@ -5,15 +5,13 @@ After a ReLU about half of the inputs are. The sums that remain are made in the 
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ....core.algebra import Size, estimate, smaller
 from ....core.buffers import ALIGNMENT
 from ....core.elements import INT32, UINT8
 from ....core.sizes import Span, ceil_div, round_up
-from ....core.tensor import SCRATCH, Tensor, constant, zeros
+from ....core.tensor import SCRATCH, Ref, Tensor, constant, zeros
 from ....numerics.scaling import Scaling
 from ....target.tiers import Target
 from ...emitter import Emitter
@@ -95,33 +93,46 @@ class Skipping(WeightedStep):
         source_stride = self.input_pixel_stride or self.depth
         for block in emitter.chunks(rows, self.block_rows, plan.height):
             source = self.inputs[0].at(block.start * source_stride, self.source_type)
-            left: dict[str, Any] = {"source": source, "source_stride": source_stride}
-            shared: dict[str, Any] = {"dot": plan.dot, "height": plan.height, "slab": plan.slab}
-            shared |= {"rows": block.length, "lists": SCRATCH.at(0, UINT8)}
-            emitter.call(ListCall(depth=self.depth, **left, **shared))
+            scan = ListCall(
+                dot=plan.dot,
+                height=plan.height,
+                source=source,
+                source_stride=source_stride,
+                rows=block.length,
+                depth=self.depth,
+                slab=plan.slab,
+                lists=SCRATCH.at(0, UINT8),
+            )
+            emitter.call(scan)
             for iteration in emitter.repeat(panels.length):
-                fields = shared | left if plan.dot.is_float else shared
-                self._multiply(emitter, panels.start + iteration, block, row_stride, fields)
+                self._multiply(emitter, panels.start + iteration, block, source, source_stride)
             corner = block.start * row_stride + channels.start
             self.finish(emitter, Block(corner, block.length, channels.length, row_stride))
 
     def _multiply(
-        self, emitter: Emitter, panel: Size, block: Span, row_stride: int, fields: dict[str, Any]
+        self, emitter: Emitter, panel: Size, block: Span, source: Ref, source_stride: int
     ) -> None:
         plan, lane = self.plan, panel * self.k_group_size
+        row_stride = self.output_pixel_stride or self.channels
         corner = block.start * row_stride + smaller(panel * plan.width, self.channels - plan.width)
         lines = ceil_div(plan.slab * self.k_group_size * plan.dot.weight.itemsize, ALIGNMENT)
         call = SkippingCall(
+            epilogue=self.epilogue_args(lane, corner),
+            dot=plan.dot,
+            height=plan.height,
             width=plan.width,
+            source=source if plan.dot.is_float else None,
+            source_stride=source_stride if plan.dot.is_float else None,
+            rows=block.length,
             slabs=self.slabs,
+            slab=plan.slab,
+            lists=SCRATCH.at(0, UINT8),
             weights=self.packed.at(lane * self.depth),
             partial_sums=self.partial_sums,
             target_stride=row_stride,
             prefetch_lines=ceil_div(lines * plan.height * self.prefetches, block.length),
             whole_terms=self.whole_terms.at(lane * self.slabs) if self.whole_terms else None,
             excess=plan.excess or None,
-            **self.epilogue_fields(lane, corner),
-            **fields,
         )
         emitter.call(call)
 
