@@ -17,8 +17,8 @@ from ..step import Block
 from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
 from ..window import Axis
-from .algorithms import Problem, Sliding, Tiles
 from .call import ImageArgs, RegionArgs
+from .sweeps import Problem, Sliding, Tiles
 
 
 class Depthwise(WeightedStep):
