@@ -54,7 +54,22 @@ def make_target(
 
 
 def _forced_algorithm() -> str:
-    return os.environ.get(ALGORITHM_VARIABLE, "").strip().lower()
+    name = os.environ.get(ALGORITHM_VARIABLE, "").strip().lower()
+    if name and name not in (names := algorithm_names()):
+        raise ValueError(
+            f"{ALGORITHM_VARIABLE}={name} is not an algorithm; it can be {', '.join(names)}."
+        )
+    return name
+
+
+def algorithm_names() -> list[str]:
+    """Return the names that can be forced. The imports are here to keep them off a warm start."""
+    from ..ops.compute.conv.algorithms import CONV_ALGORITHMS
+    from ..ops.compute.depthwise.algorithms import DEPTHWISE_ALGORITHMS
+    from ..ops.compute.gemm.algorithms import GEMM_ALGORITHMS
+
+    tables = CONV_ALGORITHMS, DEPTHWISE_ALGORITHMS, GEMM_ALGORITHMS
+    return sorted({entry.name for table in tables for entry in table})
 
 
 def mark(name: str) -> None:

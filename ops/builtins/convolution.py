@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from ..compute.conv.byte_winograd.blocking import plan_byte_winograd
-from ..compute.conv.byte_winograd.step import ByteWinograd
-from ..compute.conv.winograd.blocking import plan_winograd
-from ..compute.conv.winograd.step import Winograd
-from ..compute.conv.zero_skipping.blocking import plan_skipping
-from ..compute.conv.zero_skipping.step import Skipping
+from ..compute.conv.algorithms import CONV_ALGORITHMS, Convolution
 from ..compute.gemm.im2col import Geometry
 from ..compute.gemm.step import Gemm
 from ..compute.quantize.step import is_hybrid, quantized_images
 from ..compute.step import Step
+from ..compute.weighted.algorithm import choose
 from ..compute.weighted.weights import Weights
 from ..compute.window import Axis, image_axes, slide
 from ..core.elements import FLOAT32, INT8
@@ -79,23 +75,13 @@ class Conv2D(Operator):
         weights = Weights(node.inputs[1], node.optional(2))
         sums = sum_type(node, weights.bias)
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation, sums)
-        plan = plan_winograd(source, node.output, geometry, weights, target)
         if is_hybrid(source, weights.tensor):
             # The runtime tells by the scales, not by how many there are.
             symmetric = geometry.groups == len(set(weights.tensor.quantization.scales)) == 1
             source = quantized_images(source, symmetric, target.tier, weights.steps)
-        if plan:
-            step = Winograd(source, node.output, geometry, weights, plan, scaling, target)
-            return [*weights.steps, step]
-        if skips := plan_skipping(node.inputs[0], geometry, weights, target):
-            return [Skipping(source, node.output, geometry, weights, skips, scaling, target)]
-        elements = weights.matrices(geometry.groups)
-        product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
-        if pairs := plan_byte_winograd(product, target):
-            product = ByteWinograd(
-                source, node.output, geometry, weights, elements, pairs, scaling, target
-            )
-        return [*weights.steps, product]
+        layer = Convolution(source, node.output, geometry, weights, scaling, target)
+        step = choose(CONV_ALGORITHMS, layer, target.algorithm).build(layer)
+        return [*weights.steps, step]
 
 
 @memoized

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ..compute.depthwise.step import Depthwise
-from ..compute.gemm.im2col import Geometry
-from ..compute.gemm.step import Gemm
+from ..compute.depthwise.algorithms import DEPTHWISE_ALGORITHMS, DepthwiseConvolution
 from ..compute.quantize.step import is_hybrid, quantized_images
 from ..compute.step import Step
-from ..compute.weighted.weights import Repack, Weights
-from ..compute.window import Axis, image_axes
+from ..compute.weighted.algorithm import choose
+from ..compute.weighted.weights import Weights
+from ..compute.window import image_axes
 from ..core.elements import INT16, INT64
 from ..core.errors import require
 from ..core.node import Node
@@ -22,11 +19,6 @@ from ..registry.traits import FilterLayout, Trait
 from ..registry.weight_checks import WEIGHTED_TYPES, is_int4_filter, require_bias
 from ..target.tiers import Target
 from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
-
-# The kernel unrolls a filter row. Wider filters run as a convolution with a group per channel.
-_WIDEST_FILTER = 64
-# So do larger filters on int16 inputs, whose sums could outgrow the kernel's 32-bit totals.
-_MOST_INT16_TAPS = 511
 
 
 class DepthwiseConv2D(Operator):
@@ -70,21 +62,8 @@ class DepthwiseConv2D(Operator):
         steps: list[Step] = []
         if is_hybrid(source, weights.tensor):
             source = quantized_images(source, False, target.tier, steps)
-        groups, channels = int(source.shape[3]), int(node.output.shape[3])
-        geometry = Geometry(source.shape[0], Axis(), height, width, groups, groups)
-        too_deep = source.dtype == INT16 and geometry.taps > _MOST_INT16_TAPS
-        if groups == 1 or width.taps > _WIDEST_FILTER or too_deep:
-            elements = weights.elements.reshape(-1, channels).T.reshape(
-                groups, channels // groups, -1
-            )
-            product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
-            return [*steps, *weights.steps, product]
-        if channels != groups:
-            repeated = source.like((*source.shape[:3], channels))
-            steps.append(Repack(source, repeated, np.arange(channels) // (channels // groups) + 1))
-            source = repeated
-        step = Depthwise(source, node.output, height, width, weights, scaling, target)
-        return [*steps, *weights.steps, step]
+        layer = DepthwiseConvolution(source, node.output, height, width, weights, scaling, target)
+        return steps + choose(DEPTHWISE_ALGORITHMS, layer, target.algorithm).build(layer)
 
 
 register(DepthwiseConv2D("DEPTHWISE_CONV_2D", 4, 7))

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 from ...core.algebra import Size, estimate, larger, smaller
 from ...core.buffers import SLACK
-from ...core.sizes import Span, capacity, ceil_div, fixed_or
+from ...core.sizes import Span, capacity, ceil_div
 from ...core.tensor import SCRATCH, Tensor, zeros
 from ...numerics.scaling import Scaling
-from ...target.tiers import Target
 from ..copy.call import StageCall
 from ..emitter import Emitter
 from ..step import Block
 from ..weighted.step import WeightedStep
-from ..weighted.weights import Weights
 from ..window import Axis
 from .call import ImageArgs, RegionArgs
-from .sweeps import Problem, Sliding, Tiles
+from .sweeps import Sweep
 
 
 class Depthwise(WeightedStep):
@@ -30,28 +28,12 @@ class Depthwise(WeightedStep):
     kind = "depthwise"
 
     def __init__(
-        self,
-        source: Tensor,
-        output: Tensor,
-        height: Axis,
-        width: Axis,
-        weights: Weights,
-        scaling: Scaling,
-        target: Target,
+        self, sweep: Sweep, output: Tensor, height: Axis, width: Axis, scaling: Scaling
     ) -> None:
+        target, source, weights, self.channels, _, self.row_step, _ = sweep.problem
         super().__init__(source, output, weights, scaling, target)
-        self.height, self.width = height, width
-        self.images, self.channels = source.shape[0], int(output.shape[3])
-        self.source_type = source.dtype
-        self.row_step = int(height.lattice(Span(0, 1))[1].stride)
-
-        across = Span(0, width.outputs)
-        phases = range(min(width.interleaving, fixed_or(width.outputs, 1)))
-        lattices = [width.lattice(across, phase)[1] for phase in phases]
-        problem = Problem(
-            target, source, weights, self.channels, int(height.taps), self.row_step, lattices
-        )
-        self.sweep = (Sliding if not self.scaled and Sliding.suits(problem) else Tiles)(problem)
+        self.sweep, self.height, self.width = sweep, height, width
+        self.images, self.source_type = source.shape[0], source.dtype
         self.filter, self.block = self.sweep.filter, self.sweep.filter.layout.block
         self.take_filter([self.filter.packed], self.filter.lanes)
 

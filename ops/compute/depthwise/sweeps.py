@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...core.algebra import Size, estimate
 from ...core.buffers import SLACK
-from ...core.elements import BYTES, INT16, is_quantized
+from ...core.elements import INT16, is_quantized
 from ...core.sizes import ceil_div, fixed_or, product, round_up
 from ...core.tensor import SCRATCH, Tensor
 from ...target.dots import Dot
@@ -30,7 +30,6 @@ from .call import (
 )
 from .filter import Layout, pack_filter
 
-_MOST_SLIDING_TAPS = 3  # along either axis: more do not fit the registers
 _MOST_ACCUMULATORS = 16  # with more, LLVM spills as it overlaps the passes
 _TYPICAL_WIDTH = 56  # stands in for a variable one when the tile is chosen
 
@@ -63,7 +62,6 @@ class Problem(NamedTuple):
 
 
 class Sweep:
-    pixel_cycles: float  # for an output pixel
     reading_cycles = 0.0  # for the whole input
     row_multiple = 1
     scratch: Size = 0
@@ -73,10 +71,16 @@ class Sweep:
         key = problem.tier, problem.source.dtype, problem.row_step
         self.filter = problem.weights.once(
             ("depthwise", type(self).__name__, key),
-            lambda: pack_filter(problem.weights, *key, self.choose_layout()),
+            lambda: pack_filter(problem.weights, *key, self.choose_layout(problem)),
         )
+        self.pixel_cycles = self.cycles_per_pixel(problem, self.filter.layout)
 
-    def choose_layout(self) -> Layout:
+    @staticmethod
+    def choose_layout(problem: Problem) -> Layout:
+        raise NotImplementedError
+
+    @staticmethod
+    def cycles_per_pixel(problem: Problem, layout: Layout) -> float:
         raise NotImplementedError
 
     def call(
@@ -106,9 +110,8 @@ class Tiles(Sweep):
         super().__init__(problem)
         tier, width, widest = problem.tier, self.width, problem.lattices[0]
         dot, block, advance, passes = self.filter.layout
-        row_cycles, pixels = _best_tile(problem.target, dot, width, problem.channels, passes, block)
+        _, pixels = _best_tile(problem.target, dot, width, problem.channels, passes, block)
         self.tile = DepthwiseTile(pixels, block, passes, int(width.taps), int(width.stride))
-        self.pixel_cycles = row_cycles / int(width.outputs)
         self.reading_cycles = estimate(problem.source.size) / tier.lanes
         self.interleaves = dot.kr > 1 or dot.activation != problem.source.dtype
         if self.interleaves:
@@ -116,18 +119,25 @@ class Tiles(Sweep):
             column_bytes = round_up(block, tier.lanes) * dot.kr * dot.activation.itemsize
             self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
 
-    def choose_layout(self) -> Layout:
-        target, source, weights, channels, height, row_step, _ = self.problem
-        tier = target.tier
+    @staticmethod
+    def choose_layout(problem: Problem) -> Layout:
+        target, source, weights, channels, height, row_step, _ = problem
+        tier, width = target.tier, problem.typical
         dot = tier.shorts if is_quantized(weights.tensor.dtype) else tier.floats
         if not dot.is_float and weights.known and source.dtype != INT16:
             dot = tier.depthwise_bytes or dot
-        advance, passes = _choose_advance(target, dot.kr, height, row_step, int(self.width.taps))
+        advance, passes = _choose_advance(target, dot.kr, height, row_step, int(width.taps))
         block = min(
             {min(vectors * tier.lanes, channels) for vectors in (1, 2, 4)},
-            key=lambda block: (_best_tile(target, dot, self.width, channels, passes, block), block),
+            key=lambda block: (_best_tile(target, dot, width, channels, passes, block), block),
         )
         return Layout(dot, block, advance, passes)
+
+    @staticmethod
+    def cycles_per_pixel(problem: Problem, layout: Layout) -> float:
+        (dot, block, _, passes), width = layout, problem.typical
+        row_cycles, _ = _best_tile(problem.target, dot, width, problem.channels, passes, block)
+        return row_cycles / int(width.outputs)
 
     def call(
         self,
@@ -170,39 +180,31 @@ class Tiles(Sweep):
 class Sliding(Sweep):
     """A small filter of bytes stays in registers, and its words are made there too."""
 
-    @staticmethod
-    def suits(problem: Problem) -> bool:
-        width, of_bytes = problem.typical, problem.source.dtype in BYTES and problem.weights.known
-        return (
-            problem.tier.sliding_bytes is not None
-            and of_bytes
-            and problem.channels >= SLIDING_CHANNELS
-            and max(problem.height, int(width.taps)) <= _MOST_SLIDING_TAPS
-            and max(problem.margins[0], int(width.stride)) <= int(width.taps)
-            and problem.row_step <= 2
-        )
-
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        dot, _, self.row_multiple, passes = self.filter.layout  # rows that share their words
+        self.row_multiple = self.filter.layout.advance  # So many rows share their words.
         taps, stride = int(self.width.taps), int(self.width.stride)
         self.window = SlidingWindow(
             self.row_multiple, problem.height, taps, problem.row_step, stride
         )
+
+    @staticmethod
+    def cycles_per_pixel(problem: Problem, layout: Layout) -> float:
+        cycles, width = problem.target.costs.depthwise, problem.typical
         # Each block loads its filter once for a row, then reads, multiplies and rescales.
-        cycles = problem.target.costs.depthwise
         block_cycles = (
-            cycles.sliding_filter / int(self.width.outputs)
-            + cycles.sliding_column * stride
-            + 2 * passes * taps * dot.cycles.per_vector
+            cycles.sliding_filter / int(width.outputs)
+            + cycles.sliding_column * int(width.stride)
+            + 2 * layout.passes * int(width.taps) * layout.dot.cycles.per_vector
             + cycles.sliding_epilogue
         )
-        self.pixel_cycles = ceil_div(problem.channels, SLIDING_CHANNELS) * block_cycles
+        return ceil_div(problem.channels, SLIDING_CHANNELS) * block_cycles
 
-    def choose_layout(self) -> Layout:
-        dot = self.problem.tier.sliding_bytes
+    @staticmethod
+    def choose_layout(problem: Problem) -> Layout:
+        dot = problem.tier.sliding_bytes
         assert dot
-        advance, passes = (2, 1) if dot.kr > 1 else (1, self.problem.height)
+        advance, passes = (2, 1) if dot.kr > 1 else (1, problem.height)
         return Layout(dot, SLIDING_CHANNELS, advance, passes)
 
     def call(

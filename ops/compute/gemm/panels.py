@@ -26,18 +26,19 @@ from ...core.sizes import Span, ceil_div, fixed_or, memoized, product, round_up,
 from ...core.tensor import Ref, Tensor, constant, zeros
 from ...numerics.bfloat16 import to_bfloat16
 from ...numerics.nibbles import NIBBLES, NibbleMatrices, paired
-from ...target.dots import FMLA_FLOAT16, FMLA_FLUSHING, SDOT, Dot, in_blocks, weight_stationary
+from ...target.dots import FMLA_FLOAT16, FMLA_FLUSHING, Dot, in_blocks
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
+from ..weighted.algorithm import choose
 from ..weighted.step import Lanes
 from ..weighted.weights import Weights, byte_excess, pad_axis
+from .algorithms import GEMM_ALGORITHMS, GemmLayer
 from .call import OutlierArgs
 from .outliers import LARGEST, find_outliers, pack_outliers
-from .tiling import TYPICAL_K_GROUPS, Run, best_height, plan_runs, variable_width
+from .tiling import TYPICAL_K_GROUPS, Run, plan_runs, variable_width
 
 # With this few rows the time goes into fetching weights, so they stay bytes until they are used.
 MATRIX_VECTOR_ROWS = 4
-_DEEPEST_HELD, _FEWEST_ROWS_TO_HOLD = 32, 32
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
 
@@ -135,7 +136,7 @@ def pack_panels(
         start = 0 if whole else elements.ctypes.data - weights.tensor.value.ctypes.data
         place = elements.shape, elements.strides, start
     arithmetic = weights.known, weights.in_floats, of_shorts
-    key = ("panels", target.tier, arithmetic, groups, int(length), place)
+    key = ("panels", target.tier, target.algorithm, arithmetic, groups, int(length), place)
     return weights.tensor.once(key, lambda: _pack(*arguments, key))
 
 
@@ -174,13 +175,8 @@ def _pack(
     # Nibbles pad the depth to pairs. A float beyond its row could be a NaN, which no zero cancels.
     if tensor.is_int4 and (not dot.is_float or (dtype == INT8 and length % 2 == 0)):
         dtype = NIBBLES
-    is_shallow = (
-        weights.known and segments == 1 and length <= _DEEPEST_HELD and rows >= _FEWEST_ROWS_TO_HOLD
-    )
-    if dot is SDOT and dtype == INT8 and is_shallow:
-        dot = weight_stationary(dot, ceil_div(length, dot.kr))
-    if dot is target.tier.bytes and dtype == INT8:
-        dot = _in_matrices_if_faster(target, dot, rows, segments, length)
+    layer = GemmLayer(target, dot, dtype, weights.known, rows, segments, length)
+    dot = choose(GEMM_ALGORITHMS, layer, target.algorithm).build(layer)
     layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
     packed, sums = [], []
     for width, count, first_channel in layout.runs:
@@ -264,16 +260,6 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
     """Each group fills whole vectors, by repeating its last channel."""
     own = np.minimum(np.arange(round_up(channels, lanes)), channels - 1)
     return (np.arange(groups)[:, None] * channels + own).ravel()
-
-
-def _in_matrices_if_faster(target: Target, dot: Dot, rows: int, segments: int, length: int) -> Dot:
-    tier = target.tier
-
-    def cycles(dot: Dot) -> float:
-        k_groups = segments * round_up(ceil_div(length, dot.kr), dot.packing.k_group_multiple)
-        return best_height(target, dot, rows, k_groups, 2 * tier.lanes)[0]
-
-    return min(dot, tier.matrix_bytes, key=cycles) if tier.matrix_bytes else dot
 
 
 def _choose_dot(

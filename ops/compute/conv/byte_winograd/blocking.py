@@ -1,4 +1,4 @@
-"""Whether a 3x3 convolution takes Winograd's F(2, 3) on bytes, and its filter's samples if so."""
+"""The bands of Winograd's F(2, 3) on bytes, their costs, and its transformed filter."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ....core.algebra import estimate
-from ....core.elements import BYTES, INT8, INT16
-from ....core.sizes import ceil_div, varies
+from ....core.elements import INT8, INT16
+from ....core.sizes import ceil_div
 from ....core.tensor import Tensor, zeros
 from ....numerics.winograd import TAPS
 from ....target.dots import SDOT
@@ -17,12 +17,9 @@ from ...gemm.outliers import LARGEST, Outlier, pack_outliers
 from ...gemm.step import Gemm
 from ...gemm.tiling import Run, best_height, tile_cycles
 from ...weighted.weights import Weights
-from .call import POSITIONS, SAMPLED_TOGETHER
+from .call import POSITIONS
 
-_DEEPEST = 4096  # channels, at which a position's sums still fit 32 bits
-_FEWEST_PIXELS = 128  # with fewer, the wait for a third more weights would undo the gain
 _BAND_PIXELS = 128  # of pairs, so that a panel's sums stay in the level 1 cache
-_WORTHWHILE = 0.92  # of the direct product's cycles
 
 
 class ByteWinogradPlan(NamedTuple):
@@ -33,10 +30,23 @@ class ByteWinogradPlan(NamedTuple):
     cycles: float
 
 
-def plan_byte_winograd(direct: Gemm, target: Target) -> ByteWinogradPlan | None:
-    """If it beats that product. Only small weights allow it: mostly those that share one scale."""
-    if not _is_allowed(direct):
-        return None
+class Bands(NamedTuple):
+    """How an image is cut into bands of rows, and what the layer then costs."""
+
+    pairs: int  # A band has this many pairs of rows.
+    tile_height: int
+    holds_a_tile: bool  # The kernel needs a band to have a tile's rows at least.
+    cycles: float  # This is without any outliers.
+    outlier_cycles: float  # Each outlier adds this.
+
+
+class TransformedFilter(NamedTuple):
+    packed: Tensor
+    outliers: list[Outlier]
+
+
+def plan_bands(direct: Gemm, target: Target) -> Bands:
+    """Return the bands that take the fewest tiles, with the direct GEMM's panels."""
     tier, geometry, (run,) = target.tier, direct.geometry, direct.layout.runs
     pairs, across = ceil_div(int(geometry.height.outputs), 2), int(geometry.width.outputs)
     channels, panels = int(geometry.channels), int(run.panels)
@@ -48,45 +58,24 @@ def plan_byte_winograd(direct: Gemm, target: Target) -> ByteWinogradPlan | None:
         return whole * ceil_div(band * across, height) + ceil_div(rest * across, height)
 
     band = min(range(min(max(_BAND_PIXELS // across, 1), pairs), 0, -1), key=tiles)
-    if band * across < height:
-        return None
     images = estimate(geometry.images)
     tile = tile_cycles(target, SDOT, height, vectors, k_groups)
     cycles = images * tiles(band) * POSITIONS * panels * tile
     cycles += images * pairs * across * channels * target.costs.winograd.byte_input
     outlier_cycles = images * tiles(band) * tile / k_groups
-    allowance = int((_WORTHWHILE * direct.cycles - cycles) / outlier_cycles)
-    weights = direct.weights
-    if allowance < 0:
-        return None
-    # The first shape chooses for all.
-    found = weights.tensor.once(("byte samples", run), lambda: _pack(weights, run, allowance))
-    if not found:
-        return None
-    packed, outliers = found
-    records = pack_outliers(outliers, SDOT, [Run(run.width, POSITIONS * panels)], tier.lanes)
-    return ByteWinogradPlan(band, height, packed, records, cycles + len(outliers) * outlier_cycles)
+    return Bands(band, height, band * across >= height, cycles, outlier_cycles)
 
 
-def _is_allowed(direct: Gemm) -> bool:
-    geometry, layout, weights = direct.geometry, direct.layout, direct.weights
-    axes, lanes = (geometry.height, geometry.width), direct.tier.lanes
-    if layout.dot != SDOT or direct.inputs[0].dtype not in BYTES or direct.scaled:
-        return False
-    if varies(geometry.channels, *(size for axis in axes for size in axis)):
-        return False
-    if geometry.groups > 1 or len(layout.runs) > 1:
-        return False
-    plain = all((axis.taps, axis.stride, axis.dilation) == (TAPS, 1, 1) for axis in axes)
-    is_known = weights.known and not weights.tensor.is_int4
-    fills_vectors = geometry.channels % SAMPLED_TOGETHER == layout.runs[0].width % lanes == 0
-    pixels = int(axes[0].outputs * axes[1].outputs)
-    fits = int(geometry.channels) <= _DEEPEST and pixels >= _FEWEST_PIXELS
-    return bool(plain and is_known and fills_vectors and fits)
+def make_plan(direct: Gemm, bands: Bands, transformed: TransformedFilter) -> ByteWinogradPlan:
+    (run,), (packed, outliers) = direct.layout.runs, transformed
+    runs = [Run(run.width, POSITIONS * run.panels)]
+    records = pack_outliers(outliers, SDOT, runs, direct.tier.lanes)
+    cycles = bands.cycles + len(outliers) * bands.outlier_cycles
+    return ByteWinogradPlan(bands.pairs, bands.tile_height, packed, records, cycles)
 
 
-def _pack(weights: Weights, run: Run, allowance: int) -> tuple[Tensor, list[Outlier]] | None:
-    """Unless there are more outliers than allowed."""
+def transform_filter(weights: Weights, run: Run, allowance: float) -> TransformedFilter | None:
+    """Return the transformed filter, or None as soon as it has more outliers than are allowed."""
     panels, width = int(run.panels), run.width
     filters = weights.elements.reshape(panels, width, TAPS, -1)
     shape = panels, POSITIONS, filters.shape[-1] // SDOT.kr, width, SDOT.kr
@@ -105,4 +94,4 @@ def _pack(weights: Weights, run: Run, allowance: int) -> tuple[Tensor, list[Outl
             for position, channel, place in np.argwhere(fitted).tolist():
                 lane = (number * POSITIONS + position) * width + channel
                 outliers.append(Outlier(lane, 0, place, int(fitted[position, channel, place])))
-    return packed, outliers
+    return TransformedFilter(packed, outliers)

@@ -1,16 +1,14 @@
-"""Whether a convolution takes Winograd's way, and with which tiles, panels and blocks."""
+"""The tiles, panels and blocks of a Winograd convolution, their costs, and the filters it suits."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ....core.elements import FLOAT32, INT16
-from ....core.sizes import ceil_div, fixed_or, memoized, round_up
+from ....core.elements import FLOAT32
+from ....core.sizes import ceil_div, memoized, round_up
 from ....core.tensor import Tensor
 from ....numerics.winograd import (
-    FLOAT_SAMPLINGS,
-    INTEGER_SAMPLINGS,
     LARGEST_WEIGHT_EXPONENT,
     TAPS,
     Sampling,
@@ -18,18 +16,21 @@ from ....numerics.winograd import (
 )
 from ....target.dots import Dot
 from ....target.tiers import Target
-from ...gemm.im2col import Geometry
 from ...gemm.tiling import best_height
 from ...weighted.weights import Weights
 
-_TYPICAL_SIDE = 32  # stands in for a variable one
 _MOST_VECTORS = 6
-_DEEPEST_FLOAT16_SUM = 256
 _FEWEST_BLOCK_TILES = 32  # of float32s, among which the sampling of the filter is shared
 _MOST_KEPT_BYTES = 3 << 19
 _TILES_TO_HIDE_FETCH = 16  # for each thread, since they share the memory's bandwidth
 _LEAST_CHANNELS_READ = 0.25  # as a share; a trained filter reads nearly all, even if it is pruned
-_WORTHWHILE = 0.85  # of the direct product's cycles
+
+
+class LayerShape(NamedTuple):
+    height: int  # This and the width are the output's.
+    width: int
+    inputs: int  # This and `outputs` count channels.
+    outputs: int
 
 
 class WinogradPlan(NamedTuple):
@@ -50,51 +51,21 @@ class WinogradPlan(NamedTuple):
     cycles: float  # for an image
 
 
-def plan_winograd(
-    source: Tensor, output: Tensor, geometry: Geometry, weights: Weights, target: Target
-) -> WinogradPlan | None:
-    """The quickest that is allowed, if it beats the direct product."""
-    tier, filters, axes = target.tier, weights.tensor, (geometry.height, geometry.width)
-    plain = all((axis.taps, axis.stride, axis.dilation) == (TAPS, 1, 1) for axis in axes)
-    if not (plain and geometry.groups == 1 and weights.known and not filters.is_int4):
-        return None
-    if weights.in_floats:
-        is_shallow = tier.floats.accumulator == FLOAT32 or geometry.channels <= _DEEPEST_FLOAT16_SUM
-        is_wanted = not output.facts.is_sensitive if target.fast_math is None else target.fast_math
-        allowed = is_wanted and filters.dtype == FLOAT32 and is_shallow
-    else:
-        # A dot product of four bytes already does better than samples of 16 bits.
-        allowed = tier.fastest_dot(filters.dtype).kr < 4
-    if not allowed:
-        return None
-    down, across = (fixed_or(axis.outputs, _TYPICAL_SIDE) for axis in axes)
-    shape = down, across, int(geometry.channels), int(filters.shape[0])
-    dot = tier.floats if weights.in_floats else tier.shorts
-    for plans in _worthwhile_plans(target, dot, 1 + (source.dtype == INT16), shape):
-        if dot.is_float:
-            is_safe = _stays_finite(filters) and (target.fast_math or _reads_whole_window(filters))
-        else:
-            is_safe = _stays_exact(weights, plans[0].sampling)
-        if is_safe:
-            return _as_first_packed(filters, plans)
-    return None
-
-
-def _as_first_packed(filters: Tensor, plans: list[WinogradPlan]) -> WinogradPlan:
+def as_first_packed(filters: Tensor, plans: list[WinogradPlan]) -> WinogradPlan:
     """The first shape chooses the panels, and later ones share them."""
     best = plans[0]
     width = filters.once(("winograd width", best.dot, best.register), lambda: best.width)
     return next(plan for plan in plans if plan.width == width)
 
 
-def _stays_finite(filters: Tensor) -> bool:
+def stays_finite(filters: Tensor) -> bool:
     def largest() -> float:
         return float(max(filters.value.max(), -filters.value.min()))
 
     return filters.once("magnitude", largest) <= 2**LARGEST_WEIGHT_EXPONENT
 
 
-def _reads_whole_window(filters: Tensor) -> bool:
+def reads_whole_window(filters: Tensor) -> bool:
     """Errors are kept small beside an output's window. That is no use to one that ignores a tap, or
     most channels, as a filter that was made by hand may."""
 
@@ -107,7 +78,7 @@ def _reads_whole_window(filters: Tensor) -> bool:
     return filters.once("reads whole window", check)
 
 
-def _stays_exact(weights: Weights, sampling: Sampling) -> bool:
+def stays_exact(weights: Weights, sampling: Sampling) -> bool:
     def prove() -> bool:
         filters = weights.centred(weights.elements)
         return is_exact(sampling, filters.reshape(len(filters), TAPS**2, -1))
@@ -116,27 +87,23 @@ def _stays_exact(weights: Weights, sampling: Sampling) -> bool:
 
 
 @memoized
-def _worthwhile_plans(
-    target: Target, dot: Dot, parts: int, shape: tuple[int, int, int, int]
-) -> list[list[WinogradPlan]]:
-    """For each sampling that pays, a plan for each width. The quickest of both come first."""
-    tier, (down, across, inputs, outputs) = target.tier, shape
-    if inputs < max(dot.loop.unroll * dot.kr, tier.lanes) or outputs < tier.lanes:
-        return []
-    direct_dot = dot if dot.is_float or parts > 1 else tier.bytes or dot
-    k_groups = TAPS * ceil_div(TAPS * inputs, direct_dot.kr)
-    direct = min(
-        best_height(target, direct_dot, down * across, k_groups, width)[0]
-        * ceil_div(outputs, width)
-        for width in _widths(tier.lanes, outputs)
+def ranked_plans(
+    target: Target, dot: Dot, parts: int, sampling: Sampling, shape: LayerShape
+) -> list[WinogradPlan]:
+    """Return a plan for each width of panel, with the quickest first."""
+    tiles = ceil_div(shape.height, sampling.side), ceil_div(shape.width, sampling.side)
+    plans = _plans(target, dot, parts, sampling, tiles, shape.inputs, shape.outputs)
+    return sorted(plans, key=lambda plan: plan.cycles)
+
+
+@memoized
+def direct_cycles(target: Target, dot: Dot, shape: LayerShape) -> float:
+    """Estimate the direct GEMM's cycles for one image, with the same choice of panels."""
+    rows, k_groups = shape.height * shape.width, TAPS * ceil_div(TAPS * shape.inputs, dot.kr)
+    return min(
+        best_height(target, dot, rows, k_groups, width)[0] * ceil_div(shape.outputs, width)
+        for width in _widths(target.tier.lanes, shape.outputs)
     )
-    found = []
-    for sampling in FLOAT_SAMPLINGS if dot.is_float else INTEGER_SAMPLINGS:
-        tiles = ceil_div(down, sampling.side), ceil_div(across, sampling.side)
-        plans = _plans(target, dot, parts, sampling, tiles, inputs, outputs)
-        found.append(sorted(plans, key=lambda plan: plan.cycles))
-    found.sort(key=lambda plans: plans[0].cycles)
-    return [plans for plans in found if plans[0].cycles < _WORTHWHILE * direct]
 
 
 def _widths(lanes: int, outputs: int) -> range:

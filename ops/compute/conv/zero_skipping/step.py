@@ -62,8 +62,7 @@ class Skipping(WeightedStep):
         self.rows, self.columns = geometry.rows, self.channels // plan.width
         self.row_multiple, self.macs = plan.height, self.rows * self.channels * self.depth
         self.window = geometry.height.row_window(geometry.images, geometry.width.outputs)
-        panels = ceil_div(self.channels, plan.width)
-        self.cycles = estimate(self.rows) * (plan.listing_cycles + panels * plan.panel_cycles)
+        self.cycles = estimate(self.rows) * plan.row_cycles(self.channels)
 
         # Every block fetches all the weights, so blocks are small only if that is cheap.
         self.weight_bytes = int(self.packed.nbytes)

@@ -1,0 +1,300 @@
+"""The algorithms for CONV_2D. The table is at the end, and `weighted/algorithm.py` chooses."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from ...core.elements import BYTES, FLOAT32, INT16, limits
+from ...core.sizes import fixed_or, varies
+from ...core.tensor import Tensor
+from ...numerics.scaling import Scaling
+from ...numerics.winograd import FLOAT_SAMPLINGS, INTEGER_SAMPLINGS, TAPS, Sampling
+from ...target.dots import SDOT, Dot
+from ...target.tiers import Target
+from ..gemm.im2col import Geometry
+from ..gemm.step import Gemm
+from ..gemm.tiling import TYPICAL_ROWS
+from ..step import Step
+from ..weighted.algorithm import UNPROFITABLE, Algorithm
+from ..weighted.weights import Weights
+from .byte_winograd import blocking as byte_winograd
+from .byte_winograd.call import SAMPLED_TOGETHER
+from .byte_winograd.step import ByteWinograd
+from .winograd import blocking as winograd
+from .winograd.step import Winograd
+from .zero_skipping import blocking as zero_skipping
+from .zero_skipping.step import Skipping
+
+
+@dataclass
+class Convolution:
+    """A layer to choose for. If it is hybrid, `source` is the input after its quantization."""
+
+    source: Tensor
+    output: Tensor
+    geometry: Geometry
+    weights: Weights
+    scaling: Scaling
+    target: Target
+
+    @functools.cached_property
+    def gemm(self) -> Gemm:
+        """The step of the direct GEMM. To make it is to pack the weights."""
+        weights, geometry = self.weights, self.geometry
+        elements = weights.matrices(geometry.groups)
+        return Gemm(
+            self.source, self.output, geometry, weights, elements, self.scaling, self.target
+        )
+
+    @property
+    def has_plain_filter(self) -> bool:
+        """Whether it has one group, and constant weights of a byte or more."""
+        return self.geometry.groups == 1 and self.weights.known and not self.weights.tensor.is_int4
+
+    @functools.cached_property
+    def is_plain_3x3(self) -> bool:
+        axes = self.geometry.height, self.geometry.width
+        is_3x3 = all((axis.taps, axis.stride, axis.dilation) == (TAPS, 1, 1) for axis in axes)
+        return is_3x3 and self.has_plain_filter
+
+
+ConvAlgorithm = Algorithm[Convolution, Step]
+
+
+class DirectGemm(ConvAlgorithm):
+    """A GEMM whose rows are the input's patches, as in im2col.
+
+    Its cost comes from its packed panels. An entry that has no use for those must therefore
+    estimate its own `baseline`.
+    """
+
+    def cost(self, layer: Convolution) -> float:
+        return layer.gemm.cycles
+
+    def build(self, layer: Convolution) -> Step:
+        return layer.gemm
+
+
+class WinogradTiles(ConvAlgorithm):
+    """Winograd's F(side x side, 3x3), in floats or in int16s. Its costs are for one image."""
+
+    _TYPICAL_SIDE = 32  # This stands in for an image's height or width, if that is variable.
+    _DEEPEST_FLOAT16_SUM = 256
+
+    def __init__(self, name: str, side: int, margin: float) -> None:
+        super().__init__(name, margin)
+        self.side = side
+
+    def applies(self, layer: Convolution) -> bool:
+        if not layer.is_plain_3x3 or (layer.weights.in_floats and not self._may_round(layer)):
+            return False
+        dot, lanes = self._dot(layer), layer.target.tier.lanes
+        _, _, inputs, outputs = self._shape(layer)
+        return inputs >= max(dot.loop.unroll * dot.kr, lanes) and outputs >= lanes
+
+    def applies_to_weights(self, layer: Convolution) -> bool:
+        if not layer.weights.in_floats:
+            return winograd.stays_exact(layer.weights, self._sampling(layer))
+        filters = layer.weights.tensor
+        return winograd.stays_finite(filters) and (
+            layer.target.fast_math or winograd.reads_whole_window(filters)
+        )
+
+    def cost(self, layer: Convolution) -> float:
+        weights = layer.weights
+        # A dot product of four bytes already does better than transformed values of 16 bits.
+        if not weights.in_floats and layer.target.tier.fastest_dot(weights.tensor.dtype).kr >= 4:
+            return UNPROFITABLE
+        return self._plans(layer)[0].cycles
+
+    def baseline(self, layer: Convolution, default: ConvAlgorithm) -> float:
+        dot = self._dot(layer)
+        if not dot.is_float and layer.source.dtype != INT16:
+            dot = layer.target.tier.bytes or dot
+        return winograd.direct_cycles(layer.target, dot, self._shape(layer))
+
+    def build(self, layer: Convolution) -> Step:
+        weights = layer.weights
+        plan = winograd.as_first_packed(weights.tensor, self._plans(layer))
+        return Winograd(
+            layer.source, layer.output, layer.geometry, weights, plan, layer.scaling, layer.target
+        )
+
+    def _may_round(self, layer: Convolution) -> bool:
+        """Whether floats may round as they do in Winograd's transforms."""
+        target = layer.target
+        is_wanted = target.fast_math
+        if is_wanted is None:
+            is_wanted = not layer.output.facts.is_sensitive
+        is_shallow = (
+            target.tier.floats.accumulator == FLOAT32
+            or int(layer.geometry.channels) <= self._DEEPEST_FLOAT16_SUM
+        )
+        return is_wanted and layer.weights.tensor.dtype == FLOAT32 and is_shallow
+
+    def _dot(self, layer: Convolution) -> Dot:
+        return layer.target.tier.floats if layer.weights.in_floats else layer.target.tier.shorts
+
+    def _sampling(self, layer: Convolution) -> Sampling:
+        samplings = FLOAT_SAMPLINGS if layer.weights.in_floats else INTEGER_SAMPLINGS
+        return next(sampling for sampling in samplings if sampling.side == self.side)
+
+    def _shape(self, layer: Convolution) -> winograd.LayerShape:
+        geometry = layer.geometry
+        return winograd.LayerShape(
+            fixed_or(geometry.height.outputs, self._TYPICAL_SIDE),
+            fixed_or(geometry.width.outputs, self._TYPICAL_SIDE),
+            int(geometry.channels),
+            int(layer.weights.tensor.shape[0]),
+        )
+
+    def _plans(self, layer: Convolution) -> list[winograd.WinogradPlan]:
+        parts = 2 if layer.source.dtype == INT16 else 1
+        return winograd.ranked_plans(
+            layer.target, self._dot(layer), parts, self._sampling(layer), self._shape(layer)
+        )
+
+
+class ZeroSkipping(ConvAlgorithm):
+    """A 1x1 convolution that multiplies only where its input is not zero.
+
+    The first shape that a filter meets chooses for all, and the costs are for that shape.
+    """
+
+    _FEWEST_ROWS = 8  # Fewer rows do not repay the fetching of each block of weights.
+    _SHALLOWEST, _NARROWEST = 128, 32  # A network's first layers have too few zeros.
+
+    def applies(self, layer: Convolution) -> bool:
+        if not (layer.geometry.is_dense and layer.has_plain_filter and (dot := self._dot(layer))):
+            return False
+        channels, _, _, depth = map(int, layer.weights.tensor.shape)
+        return zero_skipping.has_tiles(dot, depth, channels)
+
+    def applies_to_weights(self, layer: Convolution) -> bool:
+        return self._excess(layer) is not None
+
+    def cost(self, layer: Convolution) -> float:
+        # Only a ReLU leaves enough zeros. An in-order core would wait for each index's loads.
+        if not layer.source.facts.is_rectified or layer.target.costs.in_order:
+            return UNPROFITABLE
+        first = self._first_problem(layer)
+        is_small = first.depth < self._SHALLOWEST or first.channels < self._NARROWEST
+        if is_small or first.rows < self._FEWEST_ROWS:
+            return UNPROFITABLE
+        return first.rows * zero_skipping.best_plan(first).row_cycles(first.channels)
+
+    def baseline(self, layer: Convolution, default: ConvAlgorithm) -> float:
+        return zero_skipping.direct_cycles(self._first_problem(layer))
+
+    def build(self, layer: Convolution) -> Step:
+        plan = zero_skipping.best_plan(self._first_problem(layer))
+        plan = plan._replace(excess=self._excess(layer) or 0)
+        weights = layer.weights
+        return Skipping(
+            layer.source, layer.output, layer.geometry, weights, plan, layer.scaling, layer.target
+        )
+
+    def _dot(self, layer: Convolution) -> Dot | None:
+        tier, source = layer.target.tier, layer.source
+        if source.dtype == layer.weights.tensor.dtype == tier.floats.weight == FLOAT32:
+            return tier.skipping_floats
+        is_static = source.dtype in BYTES and layer.scaling.weight_scales  # It is not hybrid.
+        if is_static and source.zero_point == limits(source.dtype)[0]:
+            return tier.skipping_bytes
+        return None
+
+    def _excess(self, layer: Convolution) -> int | None:
+        weights = layer.weights
+        return weights.tensor.once("skipping excess", lambda: zero_skipping.exact_excess(weights))
+
+    def _first_problem(self, layer: Convolution) -> zero_skipping.Problem:
+        filters, dot = layer.weights.tensor, self._dot(layer)
+        assert dot
+        channels, _, _, depth = map(int, filters.shape)
+        rows = fixed_or(layer.geometry.rows, TYPICAL_ROWS)
+        problem = zero_skipping.Problem(layer.target, dot, rows, depth, channels)
+        return filters.once(("skipping", dot), lambda: problem)
+
+
+class ByteWinogradColumns(ConvAlgorithm):
+    """Winograd's F(2, 3) down the columns, in bytes. It falls back on the direct GEMM at run time.
+
+    Each transformed weight that does not fit a byte is an outlier, which costs time. So this pays
+    only for small weights, which are mostly those that share one scale.
+    """
+
+    _FEWEST_PIXELS = 128  # With fewer, the wait for a third more weights would undo the gain.
+    _DEEPEST = 4096  # With so many channels, the sums of small weights still fit 32 bits.
+    _DEEPEST_FOR_ANY_WEIGHTS = _DEEPEST // 6  # A transformed uint8 weight can be 6 times 127.
+
+    def applies(self, layer: Convolution) -> bool:
+        geometry, tier = layer.geometry, layer.target.tier
+        if not (tier.bytes == SDOT and layer.source.dtype in BYTES and layer.is_plain_3x3):
+            return False
+        if varies(geometry.channels, *geometry.height, *geometry.width):
+            return False
+        channels = int(geometry.channels)
+        if channels % SAMPLED_TOGETHER or channels > self._DEEPEST:
+            return False
+        # On this tier a layer of bytes takes the direct GEMM otherwise, so its packing is not lost.
+        layout = layer.gemm.layout
+        if layout.dot != SDOT or layer.gemm.scaled or len(layout.runs) > 1:
+            return False
+        return layout.runs[0].width % tier.lanes == 0 and self._bands(layer).holds_a_tile
+
+    def applies_to_weights(self, layer: Convolution) -> bool:
+        return self._filter(layer) is not None
+
+    def cost(self, layer: Convolution) -> float:
+        """Return its cycles without outliers, which `applies_to_weights` keeps within the margin.
+
+        Those are counted in whole numbers, so the margin is missed only by a whole outlier's cost.
+        """
+        if layer.geometry.height.outputs * layer.geometry.width.outputs < self._FEWEST_PIXELS:
+            return UNPROFITABLE
+        bands = self._bands(layer)
+        return bands.cycles - bands.outlier_cycles
+
+    def build(self, layer: Convolution) -> Step:
+        geometry, weights, transformed = layer.geometry, layer.weights, self._filter(layer)
+        assert transformed
+        plan = byte_winograd.make_plan(layer.gemm, self._bands(layer), transformed)
+        return ByteWinograd(
+            layer.source,
+            layer.output,
+            geometry,
+            weights,
+            weights.matrices(),
+            plan,
+            layer.scaling,
+            layer.target,
+        )
+
+    def _bands(self, layer: Convolution) -> byte_winograd.Bands:
+        return byte_winograd.plan_bands(layer.gemm, layer.target)
+
+    def _filter(self, layer: Convolution) -> byte_winograd.TransformedFilter | None:
+        """Return the transformed filter, unless it has too many outliers for the first shape."""
+        weights, (run,) = layer.weights, layer.gemm.layout.runs
+        is_forced = layer.target.algorithm == self.name
+
+        def transform() -> byte_winograd.TransformedFilter | None:
+            bands = self._bands(layer)
+            allowance = (self.margin * layer.gemm.cycles - bands.cycles) / bands.outlier_cycles
+            if is_forced and int(layer.geometry.channels) <= self._DEEPEST_FOR_ANY_WEIGHTS:
+                allowance = math.inf
+            return byte_winograd.transform_filter(weights, run, allowance)
+
+        return weights.tensor.once(("byte winograd", run, is_forced), transform)
+
+
+# The margins are estimates. They allow for the errors of each entry's cost model.
+CONV_ALGORITHMS = (
+    DirectGemm("gemm"),
+    WinogradTiles("winograd_4x4", side=4, margin=0.85),
+    WinogradTiles("winograd_2x2", side=2, margin=0.85),
+    ZeroSkipping("zero_skipping", margin=0.9),
+    ByteWinogradColumns("byte_winograd", margin=0.92),
+)

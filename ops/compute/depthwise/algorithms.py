@@ -1,0 +1,126 @@
+"""The algorithms for DEPTHWISE_CONV_2D. `weighted/algorithm.py` chooses among them."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...core.elements import BYTES, INT16
+from ...core.sizes import Span, fixed_or
+from ...core.tensor import Tensor
+from ...numerics.scaling import Scaling
+from ...target.tiers import Target
+from ..gemm.im2col import Geometry
+from ..gemm.step import Gemm
+from ..step import Step
+from ..weighted.algorithm import ALWAYS, UNPROFITABLE, Algorithm
+from ..weighted.weights import Repack, Weights
+from ..window import Axis
+from .call import SLIDING_CHANNELS
+from .step import Depthwise
+from .sweeps import Problem, Sliding, Sweep, Tiles
+
+_WIDEST_FILTER = 64  # The kernels unroll a filter row.
+_MOST_INT16_TAPS = 511  # With more, sums of int16 inputs could outgrow 32-bit accumulators.
+_MOST_SLIDING_TAPS = 3  # With more along either axis, the filter does not fit the registers.
+
+
+@dataclass
+class DepthwiseConvolution:
+    """A layer to choose for. If it is hybrid, `source` is the input after its quantization."""
+
+    source: Tensor
+    output: Tensor
+    height: Axis
+    width: Axis
+    weights: Weights
+    scaling: Scaling
+    target: Target
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        """The layer as the depthwise kernels see it, with an input channel for each output's."""
+        source, height, width = self.source, self.height, self.width
+        channels = int(self.output.shape[3])
+        if int(source.shape[3]) != channels:
+            source = source.like((*source.shape[:3], channels))
+        row_step = int(height.lattice(Span(0, 1))[1].stride)
+        phases = range(min(width.interleaving, fixed_or(width.outputs, 1)))
+        lattices = [width.lattice(Span(0, width.outputs), phase)[1] for phase in phases]
+        taps = int(height.taps)
+        return Problem(self.target, source, self.weights, channels, taps, row_step, lattices)
+
+
+DepthwiseAlgorithm = Algorithm[DepthwiseConvolution, list[Step]]
+
+
+class TiledKernel(DepthwiseAlgorithm):
+    """Register tiles of some pixels by some channels."""
+
+    sweep: type[Sweep] = Tiles
+
+    def applies(self, layer: DepthwiseConvolution) -> bool:
+        rows, columns = int(layer.height.taps), int(layer.width.taps)
+        is_too_deep = layer.source.dtype == INT16 and rows * columns > _MOST_INT16_TAPS
+        # A layer with one input channel is a plain convolution.
+        return int(layer.source.shape[3]) > 1 and columns <= _WIDEST_FILTER and not is_too_deep
+
+    def cost(self, layer: DepthwiseConvolution) -> float:
+        """Return the cycles for one output pixel."""
+        return self.sweep.cycles_per_pixel(layer.problem, self.sweep.choose_layout(layer.problem))
+
+    def build(self, layer: DepthwiseConvolution) -> list[Step]:
+        problem, steps = layer.problem, list[Step]()
+        if problem.source is not layer.source:  # Each channel is repeated by the depth multiplier.
+            multiplier = problem.channels // int(layer.source.shape[3])
+            positions = np.arange(problem.channels) // multiplier + 1
+            steps.append(Repack(layer.source, problem.source, positions))
+        step = Depthwise(
+            self.sweep(problem), layer.output, layer.height, layer.width, layer.scaling
+        )
+        return [*steps, *layer.weights.steps, step]
+
+
+class SlidingKernel(TiledKernel):
+    """A small filter of bytes stays in registers, and slides along each row."""
+
+    sweep = Sliding
+
+    def applies(self, layer: DepthwiseConvolution) -> bool:
+        is_static = layer.source.dtype in BYTES and layer.scaling.weight_scales  # It is not hybrid.
+        if not (layer.target.tier.sliding_bytes and is_static and layer.weights.known):
+            return False
+        if not super().applies(layer):
+            return False
+        problem = layer.problem
+        taps, stride = int(problem.typical.taps), int(problem.typical.stride)
+        return (
+            problem.channels >= SLIDING_CHANNELS
+            and max(problem.height, taps) <= _MOST_SLIDING_TAPS
+            and max(problem.margins[0], stride) <= taps
+            and problem.row_step <= 2
+        )
+
+
+class GroupedGemm(DepthwiseAlgorithm):
+    """A convolution with a group for each input channel."""
+
+    def cost(self, layer: DepthwiseConvolution) -> float:
+        return UNPROFITABLE  # Without a depth multiplier it uses one lane of each vector.
+
+    def build(self, layer: DepthwiseConvolution) -> list[Step]:
+        source, output, weights = layer.source, layer.output, layer.weights
+        groups, channels = int(source.shape[3]), int(output.shape[3])
+        geometry = Geometry(source.shape[0], Axis(), layer.height, layer.width, groups, groups)
+        elements = weights.elements.reshape(-1, channels).T.reshape(groups, channels // groups, -1)
+        step = Gemm(source, output, geometry, weights, elements, layer.scaling, layer.target)
+        return [*weights.steps, step]
+
+
+DEPTHWISE_ALGORITHMS = (
+    TiledKernel("depthwise_tiles"),
+    SlidingKernel("depthwise_sliding", margin=ALWAYS),
+    GroupedGemm("gemm"),
+)

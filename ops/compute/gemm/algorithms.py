@@ -1,0 +1,75 @@
+"""The inner loops that a GEMM with known weights can use, whichever operator it serves.
+
+The operands' types decide the Dot that a GEMM starts with. An entry builds the Dot to use instead.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...core.elements import INT8, DType
+from ...core.sizes import ceil_div, round_up
+from ...target.dots import SDOT, Dot, weight_stationary
+from ...target.tiers import Target
+from ..weighted.algorithm import ALWAYS, UNPROFITABLE, Algorithm
+from .tiling import best_height
+
+_DEEPEST_STATIONARY = 32  # A deeper panel does not fit the registers.
+_FEWEST_STATIONARY_ROWS = 32  # Fewer rows do not repay the loading of a whole panel.
+
+
+class GemmLayer(NamedTuple):
+    target: Target
+    dot: Dot
+    weight_type: DType  # The panels store the weights in this type.
+    is_known: bool  # If set, the weights and the bias are constants.
+    rows: int
+    segments: int
+    segment_length: int
+
+
+class OutputStationary(Algorithm[GemmLayer, Dot]):
+    """A tile's accumulators stay in vector registers, while both operands stream past."""
+
+    def cost(self, layer: GemmLayer) -> float:
+        """Return the cycles for a panel that is two vectors wide."""
+        target, dot = layer.target, self.build(layer)
+        k_groups = round_up(ceil_div(layer.segment_length, dot.kr), dot.packing.k_group_multiple)
+        width = 2 * target.tier.lanes
+        return best_height(target, dot, layer.rows, layer.segments * k_groups, width)[0]
+
+    def build(self, layer: GemmLayer) -> Dot:
+        return layer.dot
+
+
+class WeightStationary(OutputStationary):
+    """A shallow panel stays in registers as well, for all its tiles."""
+
+    def applies(self, layer: GemmLayer) -> bool:
+        is_shallow = layer.segments == 1 and layer.segment_length <= _DEEPEST_STATIONARY
+        return layer.dot is SDOT and layer.weight_type == INT8 and layer.is_known and is_shallow
+
+    def cost(self, layer: GemmLayer) -> float:
+        return super().cost(layer) if layer.rows >= _FEWEST_STATIONARY_ROWS else UNPROFITABLE
+
+    def build(self, layer: GemmLayer) -> Dot:
+        return weight_stationary(layer.dot, ceil_div(layer.segment_length, layer.dot.kr))
+
+
+class Amx(OutputStationary):
+    """The accumulators are AMX's matrix registers."""
+
+    def applies(self, layer: GemmLayer) -> bool:
+        tier = layer.target.tier
+        return bool(tier.matrix_bytes) and layer.dot is tier.bytes and layer.weight_type == INT8
+
+    def build(self, layer: GemmLayer) -> Dot:
+        assert layer.target.tier.matrix_bytes
+        return layer.target.tier.matrix_bytes
+
+
+GEMM_ALGORITHMS = (
+    OutputStationary("output_stationary"),
+    WeightStationary("weight_stationary", margin=ALWAYS),
+    Amx("amx"),
+)
