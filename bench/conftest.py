@@ -11,6 +11,7 @@ from tflite_accel.cli.common import machine
 from tflite_accel.cli.common.model import Model
 from tflite_accel.cli.common.runtime import BUILTIN, XNNPACK, find_runtime
 from tflite_accel.cli.media.inputs import noise
+from tflite_accel.delegate import boards
 
 IS_LITERT = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME") != "tflite_runtime"
 RUNTIME = find_runtime("litert" if IS_LITERT else "tflite-runtime")
@@ -21,6 +22,9 @@ THREADS = sorted({1, min(len(os.sched_getaffinity(0)), 4)})
 def pytest_addoption(parser):
     parser.addoption("--threads", type=int, action="append", help=f"default: {THREADS}")
     parser.addoption("--seconds", type=float, default=0.5, help="time for each measurement")
+    parser.addoption(
+        "--algorithm", choices=boards.algorithm_names(), help="force it wherever it applies"
+    )
 
 
 @pytest.hookimpl(trylast=True)
@@ -39,7 +43,10 @@ def pytest_benchmark_update_json(config, benchmarks, output_json):
 
 
 @pytest.fixture
-def time_model(benchmark, contender, threads, request):
+def time_model(benchmark, contender, threads, request, monkeypatch):
+    if algorithm := request.config.getoption("algorithm"):
+        monkeypatch.setenv(boards.ALGORITHM_VARIABLE, algorithm)
+
     def measure(suite, name, content):
         delegate = Delegate() if contender == "tflite-accel" else None
         kernels = BUILTIN if contender == "builtin" else XNNPACK

@@ -74,18 +74,19 @@ def peak_gmacs(tier: Tier, dot: Dot) -> float:
 class _Multiplying(Step):
     def __init__(self, dot: Dot, rows: int, vectors: int) -> None:
         super().__init__([zeros((1 << 15,), UINT8) for _ in range(3)])
-        self.dot, self.tile = dot, {"rows": rows, "vectors": vectors}
+        self.dot, self.tile_rows, self.vectors = dot, rows, vectors
 
     def emit(self, emitter, rows, columns) -> None:
         dot, (source, accumulators, weights) = self.dot, self.inputs
         call = MultiplyCall(
             dot=dot,
+            rows=self.tile_rows,
+            vectors=self.vectors,
             passes=_PASSES,
             source=source.at(0, dot.activation),
             accumulators=accumulators.at(0, dot.accumulator),
             iterations=_ITERATIONS,
             weights=weights.at(0, dot.weight),
-            **self.tile,
         )
         emitter.call(call)
 

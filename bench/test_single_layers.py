@@ -1,3 +1,5 @@
+"""Time single layers. `--algorithm winograd_2x2`, for example, forces that wherever it applies."""
+
 import pytest
 
 from tflite_accel.generated.layers import Network

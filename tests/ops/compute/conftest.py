@@ -2,6 +2,7 @@ import pytest
 from oracle import accelerated, assert_same, reference, run
 
 from tflite_accel import Delegate
+from tflite_accel.delegate import boards
 from tflite_accel.system import host
 
 
@@ -18,3 +19,9 @@ def compare(tier, monkeypatch):
         return [step.kind for step in delegate.report().partitions[0].steps]
 
     return check
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Return a function that forces the named algorithm, for the rest of the test."""
+    return lambda name: monkeypatch.setenv(boards.ALGORITHM_VARIABLE, name)

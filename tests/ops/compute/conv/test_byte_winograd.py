@@ -3,18 +3,13 @@ import numpy as np
 import pytest
 from guard_pages import guarded, guarded_workspace
 from models import VALID, Model
-from oracle import TIERS, accelerated, assert_same, reference, run
+from oracle import accelerated, assert_same, reference, run
 from processes import own_process
 
 SAMPLED = "byte winograd"
 SHARES = 0, 0.002, 0.01, 1  # of wild inputs: from no wraps to the direct product in every band
 
-pytestmark = pytest.mark.skipif(TIERS[0] != "dotprod", reason="no other tier samples bytes")
-
-
-@pytest.fixture
-def tier():
-    return "dotprod"
+pytestmark = pytest.mark.tiers("dotprod")
 
 
 def convolution(model, rng, source, channels, spread=12, extremes=6, **more):

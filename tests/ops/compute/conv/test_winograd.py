@@ -4,19 +4,20 @@ import pytest
 from control_flow import apply, counting
 from control_flow import compare as comparison
 from models import SAME, VALID, Model, random_quantization, random_values
-from oracle import EVERY_OPERATOR, TIERS, accelerated, reference, run
+from oracle import EVERY_OPERATOR, accelerated, reference, run
 
 from tflite_accel import Delegate
-from tflite_accel.system import host
 
-WITHOUT_DOT_PRODUCT = "neon", "avx2"
-
-
-@pytest.fixture
-def integer_tier(tier):
-    if tier not in WITHOUT_DOT_PRODUCT:
-        pytest.skip("its direct product is tested with the other convolutions")
-    return tier
+# On the other tiers integers take the direct GEMM, which is tested with the other convolutions.
+without_dot_product = pytest.mark.tiers("neon", "avx2")
+# Only on neon do int16s take Winograd without being forced.
+with_int16s = pytest.mark.parametrize(
+    "algorithm",
+    [
+        pytest.param("", marks=pytest.mark.tiers("neon")),
+        pytest.param("winograd_4x4", marks=without_dot_product),
+    ],
+)
 
 
 def convolution(rng, dtype, shape, channels, **more):
@@ -164,7 +165,8 @@ def test_a_residual_sum_and_its_clamp_happen_in_registers(compare, rng):
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [*zip(("uint8", "int8", "int8"), SHAPES)])
-def test_bytes_and_their_passes(compare, integer_tier, dtype, shape, rng):
+@without_dot_product
+def test_bytes_and_their_passes(compare, dtype, shape, rng):
     model, source, output = convolution(rng, dtype, shape, 35)
     output = model.add("ADD", [output, source], model.like(output), "Add")
     inputs = [random_values(rng, shape, dtype)]
@@ -173,23 +175,28 @@ def test_bytes_and_their_passes(compare, integer_tier, dtype, shape, rng):
 
 
 @pytest.mark.parametrize(("shape", "bias_type"), [*zip(SHAPES, ("int64", "int32", "int64"))])
-def test_int16s_go_in_halves(compare, integer_tier, shape, bias_type, rng):
+@with_int16s
+def test_int16s_go_in_halves(compare, force, algorithm, shape, bias_type, rng):
+    force(algorithm)
     shape = *shape[:3], 67
     model, _, output = convolution(rng, "int16", shape, 37, bias_type=bias_type)
     extremes = rng.choice([-32768, 32767, -1, 255], shape).astype(np.int16)
     inputs = [random_values(rng, shape, "int16")], [extremes]
     kinds = compare(model.build(output), *inputs, threads=2)
-    assert kinds[-1] == "winograd" or integer_tier != "neon"
+    assert kinds[-1] == "winograd"
 
 
-def test_int16_sums_beyond_32_bits_are_exact(compare, integer_tier, rng):
+@with_int16s
+def test_int16_sums_beyond_32_bits_are_exact(compare, force, algorithm, rng):
+    force(algorithm)
     model, source, output = convolution(rng, "int16", (1, 12, 12, 100), 32, gain=0.002)
     layers.set_filter(model, np.repeat(np.int8([127, -127] * 16), 900))
     inputs = ([np.int16(sign * rng.integers(30000, 32768, source.shape))] for sign in (1, -1))
-    assert compare(model.build(output), *inputs)[-1] == "winograd" or integer_tier != "neon"
+    assert compare(model.build(output), *inputs)[-1] == "winograd"
 
 
-def test_hybrid_images_have_their_own_ranges(compare, integer_tier, rng):
+@without_dot_product
+def test_hybrid_images_have_their_own_ranges(compare, rng):
     model, source, output = convolution(rng, "float32", SHAPES[0], 37, narrow="int8")
     values = random_values(rng, source.shape, "float32")
     values[1] = 3 * np.abs(values[1])
@@ -197,7 +204,8 @@ def test_hybrid_images_have_their_own_ranges(compare, integer_tier, rng):
 
 
 @pytest.mark.parametrize(("depth", "fits"), [(112, True), (120, False)])
-def test_sums_at_the_limit_of_32_bits_are_exact(compare, integer_tier, depth, fits, rng):
+@without_dot_product
+def test_sums_at_the_limit_of_32_bits_are_exact(compare, tier, depth, fits, rng):
     """On avx2 the smaller tiles take over, and they have room for far more."""
     model = Model()
     source = model.input((1, 12, 12, depth), "int8", 0.1, -128)
@@ -208,18 +216,17 @@ def test_sums_at_the_limit_of_32_bits_are_exact(compare, integer_tier, depth, fi
     waves = np.where(np.outer(signs, signs) > 0, 127, -128)[None, :, :, None]
     inputs = ([np.broadcast_to(v, source.shape).astype(np.int8)] for v in (127, waves))
     kinds = compare(model.build(output), *inputs)
-    assert (kinds == ["winograd"]) == (fits or integer_tier == "avx2")
+    assert (kinds == ["winograd"]) == (fits or tier == "avx2")
 
 
-def test_a_filter_whose_samples_would_overflow_is_exact(compare, integer_tier, rng):
+@without_dot_product
+def test_a_filter_whose_samples_would_overflow_is_exact(compare, rng):
     model, source, output = convolution(rng, "uint8", (1, 12, 12, 32), 32, gain=0.2)
     layers.set_filter(model, np.full(32 * 9 * 32, 255, np.uint8), zero_point=0)
     compare(model.build(output), [random_values(rng, source.shape, "uint8")])
 
 
-@pytest.mark.skipif(
-    not host.reduced_tier(host.choose_tier(TIERS[0]), "fp16"), reason="it needs float16 arithmetic"
-)
+@pytest.mark.tiers(needs="fp16")
 def test_float16s(rng):
     model, source, hidden = convolution(rng, "float32", SHAPES[0], 37, activation=1)
     built = model.build(layers.conv(model, rng, hidden, 37, (3, 3)))

@@ -6,18 +6,8 @@ from models import Model, random_values
 from tflite_accel.system import host
 
 SKIPPING = "skipping gemm"
-
-
-@pytest.fixture
-def float_tier(tier):
-    if not host.choose_tier(tier).skipping_floats:
-        pytest.skip("it skips no floats")
-
-
-@pytest.fixture
-def byte_tier(tier):
-    if tier != "neon":
-        pytest.skip("it skips no bytes")
+skips_floats = pytest.mark.tiers(where=lambda tier: tier.skipping_floats)
+skips_bytes = pytest.mark.tiers(where=lambda tier: tier.skipping_bytes)
 
 
 def floats(rng, shape, channels, **more):
@@ -55,7 +45,8 @@ CASES = [((2, 5, 7, 128), 96, 3), ((1, 3, 7, 592), 197, 2), ((1, 31, 23, 320), 9
 
 
 @pytest.mark.parametrize(("shape", "channels", "threads"), CASES)
-def test_floats(compare, float_tier, shape, channels, threads, rng):
+@skips_floats
+def test_floats(compare, shape, channels, threads, rng):
     model, _, output = floats(rng, shape, channels, activation=3)
     values = of_every_density(rng, shape, np.abs(random_values(rng, shape, "float32")))
     inputs = [values], [values * (rng.random(shape[-1]) < 0.3)], [-values]
@@ -64,7 +55,8 @@ def test_floats(compare, float_tier, shape, channels, threads, rng):
 
 @pytest.mark.parametrize(("shape", "channels", "threads"), CASES)
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
-def test_bytes(compare, byte_tier, dtype, shape, channels, threads, rng):
+@skips_bytes
+def test_bytes(compare, dtype, shape, channels, threads, rng):
     model, source, output = of_bytes(rng, dtype, shape, channels, gain=0.5)
     weights = rng.integers(-127, 128, channels * shape[-1])
     layers.set_filter(model, (weights + 128 * (dtype == "uint8")).astype(dtype))
@@ -72,7 +64,8 @@ def test_bytes(compare, byte_tier, dtype, shape, channels, threads, rng):
     assert compare(model.build(output), *inputs, threads=threads)[-1] == SKIPPING
 
 
-def test_a_residual_sum_happens_in_registers_at_any_size(compare, float_tier, rng):
+@skips_floats
+def test_a_residual_sum_happens_in_registers_at_any_size(compare, rng):
     model, source, output = floats(rng, (1, 6, 6, 192), 192)
     output = model.add("ADD", [output, source], model.like(source), "Add")
     shapes = source.shape, (1, 1, 1, 192), (2, 9, 11, 192), (1, 1, 2, 192)
@@ -80,7 +73,8 @@ def test_a_residual_sum_happens_in_registers_at_any_size(compare, float_tier, rn
     assert compare(model.build(output), *inputs, threads=2)[-1] == SKIPPING
 
 
-def test_passes_follow_on_bytes_at_any_size(compare, byte_tier, rng):
+@skips_bytes
+def test_passes_follow_on_bytes_at_any_size(compare, rng):
     model, source, output = of_bytes(rng, "int8", (1, 6, 6, 208), 208)
     layers.set_filter(model, rng.integers(-127, 128, 208 * 208, np.int8))
     output = model.add("ADD", [output, source], model.like(output), "Add")
@@ -91,7 +85,8 @@ def test_passes_follow_on_bytes_at_any_size(compare, byte_tier, rng):
 
 
 @pytest.mark.parametrize("extremes", [1, 2])
-def test_the_largest_products_are_exact(compare, byte_tier, extremes, rng):
+@skips_bytes
+def test_the_largest_products_are_exact(compare, extremes, rng):
     model, source, output = of_bytes(rng, "int8", (1, 4, 4, 256), 96, per_channel=False, gain=0.5)
     weights = np.repeat(np.int8([[127], [-127]] * 48), 256, axis=1)
     weights[:, :extremes] = -128
@@ -103,7 +98,8 @@ def test_the_largest_products_are_exact(compare, byte_tier, extremes, rng):
     assert (kinds[-1] == SKIPPING) == (extremes == 1)
 
 
-def test_a_nan_is_not_skipped(compare, float_tier, rng):
+@skips_floats
+def test_a_nan_is_not_skipped(compare, rng):
     model, source, hidden = floats(rng, (1, 6, 6, 128), 128, activation=1)
     output = layers.conv(model, rng, hidden, 128, (1, 1))
     values = random_values(rng, source.shape, "float32")
@@ -112,7 +108,8 @@ def test_a_nan_is_not_skipped(compare, float_tier, rng):
     assert compare(model.build(output), [values])[-2:] == [SKIPPING] * 2
 
 
-def test_an_infinite_weight_meets_every_zero(compare, float_tier, rng):
+@skips_floats
+def test_an_infinite_weight_meets_every_zero(compare, rng):
     model, source, output = floats(rng, (1, 6, 6, 128), 96)
     weights = random_values(rng, (96, 128), "float32")
     weights[5, 9] = np.inf
@@ -120,7 +117,8 @@ def test_an_infinite_weight_meets_every_zero(compare, float_tier, rng):
     assert compare(model.build(output), [np.zeros(source.shape, np.float32)])[-1] == "gemm"
 
 
-def test_a_core_that_runs_in_order_skips_nothing(compare, float_tier, monkeypatch, rng):
+@skips_floats
+def test_a_core_that_runs_in_order_skips_nothing(compare, monkeypatch, rng):
     monkeypatch.setattr(host, "in_order", lambda: True)
     model, source, output = floats(rng, *CASES[0][:2])
     inputs = [random_values(rng, source.shape, "float32")]

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from guard_pages import guarded, guarded_workspace
 from models import SAME, VALID, Model, random_quantization, random_values
-from oracle import TIERS, accelerated, assert_same, check, random_inputs, reference, run
+from oracle import accelerated, assert_same, check, random_inputs, reference, run
 from planning import watching
 from processes import execute, own_process
 
 from tflite_accel.generated.layers import Network
 from tflite_accel.system import host
 
-pytestmark = pytest.mark.skipif(TIERS[0] != "amx", reason="it needs AMX")
+pytestmark = pytest.mark.tiers("amx")
 
 # The input, the channels, and the rest. Image rows are shorter than a strip, as long, and longer.
 CONVOLUTIONS = [

@@ -4,8 +4,6 @@ import pytest
 from models import Model, random_quantization
 from oracle import check, steps_of
 
-from tflite_accel.system import host
-
 
 def convolution(rng, depth, taps, stride, extremes):
     """Its weights fit a signed byte, but for some."""
@@ -27,7 +25,7 @@ def test_the_extreme_weights_count_in_full(tier, depth, taps, stride, rng):
     check(convolution(rng, depth, taps, stride, max(depth // 16, 2)), tier, threads=3)
 
 
-@pytest.mark.skipif(not host.choose_tier().bytes, reason="it multiplies in 16 bits")
+@pytest.mark.tiers(where=lambda tier: tier.bytes)
 @pytest.mark.parametrize(("extremes", "sums_rows"), [(2, False), (200, True)])
 def test_only_many_take_a_sum_of_each_row(extremes, sums_rows, rng):
     step = steps_of(convolution(rng, 70, (1, 1), 1, extremes))[-1]
