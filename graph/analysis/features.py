@@ -21,7 +21,7 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
     """
     producers = Graph(nodes).producers
     # In a model that is stored with one pixel as a placeholder, every convolution leaves one.
-    pools = any(Trait.GLOBAL_POOL in traits_of(node) for node in nodes)
+    has_pool = any(Trait.GLOBAL_POOL in traits_of(node) for node in nodes)
 
     def in_each_shape(tensor: Tensor) -> Iterator[Tensor]:
         """Each further shape costs a copy, which only a vector for each example is worth."""
@@ -34,14 +34,16 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
 
     for node in (node for tensor, node in producers.items() if tensor.index in outputs):
         logits: list[Tensor] = []
-        while _only_finishes(node) and node.inputs[0] in producers:
+        while _follows_last_layer(node) and node.inputs[0] in producers:
             logits += in_each_shape(node.inputs[0]) if node.name == "SOFTMAX" else ()
             node = producers[node.inputs[0]]
-        if node.inputs and (node.name == "FULLY_CONNECTED" or (pools and _leaves_one_pixel(node))):
+        if node.inputs and (
+            node.name == "FULLY_CONNECTED" or (has_pool and _leaves_one_pixel(node))
+        ):
             yield from (*in_each_shape(node.inputs[0]), *logits)
 
 
-def _only_finishes(node: Node) -> bool:
+def _follows_last_layer(node: Node) -> bool:
     if Trait.BIAS_OR_SCALE in traits_of(node):
         return len(node.inputs) == 2 and node.inputs[1].is_constant
     return bool(node.inputs and traits_of(node) & (Trait.RESHAPE | Trait.OUTPUT_ACTIVATION))
@@ -54,12 +56,14 @@ def _leaves_one_pixel(node: Node) -> bool:
 def index_inputs(nodes: Sequence[Node]) -> list[Tensor]:
     """The subgraph's inputs that may be indices, such as tokens. A CAST may make them so."""
     producers = Graph(nodes).producers
-    found = (
+    candidates = (
         tensor
         for node in nodes
         for tensor in node.inputs
         if tensor.dtype in INDEX_TYPES
         or (node.name == "CAST" and any(output.dtype in INDEX_TYPES for output in node.outputs))
     )
-    inputs = (t for t in found if t not in producers and not t.is_constant and not t.is_variable)
+    inputs = (
+        t for t in candidates if t not in producers and not t.is_constant and not t.is_variable
+    )
     return list(dict.fromkeys(inputs))

@@ -105,11 +105,13 @@ def fold(node: Node, evaluate: Evaluate, budget: FoldingBudget, needed: bool = F
             return
         for tensor in node.outputs:
             tensor.shape = tuple(map(int, tensor.shape))
-        given_values = [t.holding(t.value) if t and not t.is_constant else t for t in node.operands]
-        node = replace(node, operands=given_values)
-    given = sum(tensor.size for tensor in set(node.inputs))
+        pinned = [t.holding(t.value) if t and not t.is_constant else t for t in node.operands]
+        node = replace(node, operands=pinned)
+    input_size = sum(tensor.size for tensor in set(node.inputs))
     affordable = needed or sum(tensor.nbytes for tensor in node.outputs) <= budget.remaining
-    if affordable and sum(tensor.size for tensor in node.outputs) <= max(given, _MAX_FOLDED_SIZE):
+    if affordable and sum(tensor.size for tensor in node.outputs) <= max(
+        input_size, _MAX_FOLDED_SIZE
+    ):
         for tensor, value in zip(node.outputs, operator.fold(node) or evaluate(node) or ()):
             tensor.content = Dense(value.reshape(tensor.shape))
             budget.charge(value)

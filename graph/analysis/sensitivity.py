@@ -27,17 +27,17 @@ def mark_sensitive(nodes: Sequence[Node]) -> None:
     _propagate(nodes, {})
 
 
-def _propagate(nodes: Sequence[Node], found: dict[Tensor, _Sensitivity]) -> None:
+def _propagate(nodes: Sequence[Node], levels: dict[Tensor, _Sensitivity]) -> None:
     for node in reversed(nodes):
-        later = _highest(node.outputs, found)
+        later = _highest(node.outputs, levels)
         for tensor, sensitivity in _of_inputs(node, later):
-            if sensitivity > found.get(tensor, 0) and tensor.dtype == FLOAT32:
-                found[tensor] = sensitivity
+            if sensitivity > levels.get(tensor, 0) and tensor.dtype == FLOAT32:
+                levels[tensor] = sensitivity
                 tensor.note(is_sensitive=True)
 
 
-def _highest(tensors: Iterable[Tensor], found: dict[Tensor, _Sensitivity]) -> _Sensitivity:
-    return max((found[t] for t in tensors if t in found), default=_Sensitivity.NONE)
+def _highest(tensors: Iterable[Tensor], levels: dict[Tensor, _Sensitivity]) -> _Sensitivity:
+    return max((levels[t] for t in tensors if t in levels), default=_Sensitivity.NONE)
 
 
 def _of_inputs(node: Node, later: _Sensitivity) -> Iterator[tuple[Tensor, _Sensitivity]]:
@@ -62,11 +62,11 @@ def _through_bodies(bodies: Sequence[Body], later: _Sensitivity) -> _Sensitivity
     """That of a WHILE's or an IF's operands. A turn's results are the next turn's operands."""
     earlier = later
     for body in bodies:
-        found = dict.fromkeys(body.outputs, later)
+        levels = dict.fromkeys(body.outputs, later)
         for tensor in body.outputs if later else ():
             tensor.note(is_sensitive=True)
-        _propagate(body.nodes, found)
-        earlier = max(earlier, _highest(body.inputs, found))
+        _propagate(body.nodes, levels)
+        earlier = max(earlier, _highest(body.inputs, levels))
     return later if earlier == later else _through_bodies(bodies, earlier)
 
 

@@ -27,7 +27,7 @@ from .rows import gathered, row_writers, rows_read, rows_written
 _HOISTED_BYTES, _HOISTED_GROWTH = 16 << 20, 4
 
 
-class _Sorter:
+class _Hoister:
     """Takes the body's nodes in order, and puts each before the loop or inside it."""
 
     def __init__(
@@ -36,40 +36,42 @@ class _Sorter:
         self.indices, self.iterations, self.outside = indices, iterations, outside
         self.inside: list[Node] = []
         self.changing = {iteration.body.inputs[position] for position in iteration.changing}
-        self.wholes: dict[Tensor, Tensor] = {}  # of each row that is read
+        self.stacked: dict[Tensor, Tensor] = {}  # of each row that is read
 
     def add(self, node: Node, needed: bool) -> None:
         reads_fixed = node.inputs and node.inputs[0] not in self.changing
         if reads_fixed and (view := rows_read(node, self.indices, self.iterations)):
-            self.outside.append(gathered(node, view, self._whole(node.output)))
+            self.outside.append(gathered(node, view, self._stack(node.output)))
             return
         (expander := self.outside.inner()).add_from_body(node, needed)
         for part in expander.nodes:
             if part.output.is_known or self.changing.isdisjoint(part.inputs):
                 self.outside.append(part)
             elif self._works_on_rows(part):
-                operands = [tensor and self.wholes.get(tensor, tensor) for tensor in part.operands]
-                whole = replace(part, operands=operands, outputs=[self._whole(part.output)])
+                operands = [tensor and self.stacked.get(tensor, tensor) for tensor in part.operands]
+                hoisted = replace(part, operands=operands, outputs=[self._stack(part.output)])
                 if Trait.RESHAPE in traits_of(part):
-                    whole = identity(part, whole.inputs[0], whole.output)
-                self.outside.append(whole)
+                    hoisted = identity(part, hoisted.inputs[0], hoisted.output)
+                self.outside.append(hoisted)
             else:
                 self.indices.follow(part)
                 self.inside.append(part)
                 self.changing.update(part.outputs)
 
-    def _whole(self, row: Tensor) -> Tensor:
+    def _stack(self, row: Tensor) -> Tensor:
         self.changing.add(row)
-        return self.wholes.setdefault(row, row.like((self.iterations, *row.shape)))
+        return self.stacked.setdefault(row, row.like((self.iterations, *row.shape)))
 
     def _works_on_rows(self, node: Node) -> bool:
         """Whether it gives the same on all the turns' rows together."""
         traits, output = traits_of(node), node.output
         rows = [tensor for tensor in node.inputs if tensor in self.changing]
-        if not all(tensor in self.wholes for tensor in rows) or output.rank >= MAX_RANK:
+        if not all(tensor in self.stacked for tensor in rows) or output.rank >= MAX_RANK:
             return False
-        given = estimate(sum(self.wholes[tensor].nbytes for tensor in rows))
-        if estimate(self.iterations * output.nbytes) > max(_HOISTED_BYTES, _HOISTED_GROWTH * given):
+        input_bytes = estimate(sum(self.stacked[tensor].nbytes for tensor in rows))
+        if estimate(self.iterations * output.nbytes) > max(
+            _HOISTED_BYTES, _HOISTED_GROWTH * input_bytes
+        ):
             return False
         if node.name == "FULLY_CONNECTED" or Trait.RESHAPE in traits:
             return all(tensor.is_known for tensor in node.inputs[1:])
@@ -85,27 +87,30 @@ def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | Non
         return None
     require(iterations > 0, "it has no turns")
 
-    sorter, deciding = _Sorter(iteration, indices, iterations, expander), needed_values(body.nodes)
+    hoister, deciding = (
+        _Hoister(iteration, indices, iterations, expander),
+        needed_values(body.nodes),
+    )
     graph = Graph(body.nodes, body.outputs)
     writers = {
         at: nodes
         for at in iteration.changing
         if (nodes := row_writers(graph, body.inputs[at], body.outputs[at]))
     }
-    put_off = {each for nodes in writers.values() for each in nodes}
-    for each in (each for each in body.nodes if each not in put_off):
-        sorter.add(each, not deciding.isdisjoint(each.outputs))
+    deferred = {each for nodes in writers.values() for each in nodes}
+    for each in (each for each in body.nodes if each not in deferred):
+        hoister.add(each, not deciding.isdisjoint(each.outputs))
     writes = {
         at: w for at, nodes in writers.items() if (w := rows_written(nodes, indices, iterations))
     }
     for each in (each for at in writers.keys() - writes for each in writers[at]):
-        sorter.add(each, needed=False)
+        hoister.add(each, needed=False)
 
     carried = {at: iteration.carried(at) for at in iteration.changing if at not in writes}
     written = {at: Rows(w.row.like((iterations, *w.row.shape)), w.row) for at, w in writes.items()}
     wanted = [each.after for at, each in carried.items() if at not in counting]
     wanted += [each.row for each in written.values()]
-    used = {tensor for each in live_nodes(sorter.inside, wanted) for tensor in each.inputs} | {
+    used = {tensor for each in live_nodes(hoister.inside, wanted) for tensor in each.inputs} | {
         *wanted
     }
     results = {at: each.last for at, each in carried.items()}
@@ -113,10 +118,10 @@ def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | Non
         results[at] = indices.value_at(carried[at].before, iterations)
         if carried[at].before not in used:
             del carried[at]
-    read = [Rows(whole, row) for row, whole in sorter.wholes.items() if row in used]
+    read = [Rows(whole, row) for row, whole in hoister.stacked.items() if row in used]
     scan = Scan(iterations, [], [*carried.values()], read, [*written.values()])
     if scan.outputs:
-        expander.append(scan._replace(body=live_nodes(sorter.inside, scan.results)).as_node(node))
+        expander.append(scan._replace(body=live_nodes(hoister.inside, scan.results)).as_node(node))
     for at, write in writes.items():
         nodes, results[at] = write.placed(node, written[at].whole, node.inputs[at])
         expander.append(*nodes)

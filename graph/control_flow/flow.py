@@ -25,11 +25,11 @@ def expand_while(node: Node, expander: Expander) -> None:
     for number in range(_MOST_UNROLLED_NODES // (len(body.nodes) + 1) + 1):
         rest = replace(node, operands=[*values])
         if number <= _SETTLING_ITERATIONS and (results := _as_scan(rest, expander)):
-            return _give(node, results, expander)
-        verdict = _verdict(node, values, expander)
-        require(verdict.is_known, "its shapes change from one turn to the next")
-        if not verdict.value.item():
-            return _give(node, values, expander)
+            return _set_outputs(node, results, expander)
+        decision = _condition_value(node, values, expander)
+        require(decision.is_known, "its shapes change from one turn to the next")
+        if not decision.value.item():
+            return _set_outputs(node, values, expander)
         values = expander.inline(body, values)
     raise Unsupported("its shapes change from one turn to the next, and it has too many turns")
 
@@ -38,7 +38,7 @@ def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
     attempt = expander.inner()
     try:
         iteration = Iteration(node)
-        results = counted_loop(iteration, attempt) or _tested_loop(iteration, attempt)
+        results = counted_loop(iteration, attempt) or _uncounted_loop(iteration, attempt)
     except Unsupported:
         if expander.is_trial:
             raise
@@ -47,23 +47,23 @@ def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
     return results
 
 
-def _tested_loop(iteration: Iteration, expander: Expander) -> list[Tensor]:
+def _uncounted_loop(iteration: Iteration, expander: Expander) -> list[Tensor]:
     node, inner = iteration.node, expander.inner()
     _require_persistent_shapes(node, expander)
-    first_flag = _flag(node, _verdict(node, node.inputs, expander), expander)
+    first_flag = _flag(node, _condition_value(node, node.inputs, expander), expander)
     inner.add_body(iteration.body)
     carried = [iteration.carried(position) for position in iteration.changing]
-    next_flag = _flag(node, _verdict(node, iteration.body.outputs, inner), inner)
+    next_flag = _flag(node, _condition_value(node, iteration.body.outputs, inner), inner)
     flags = Carried(first_flag, Tensor(INT32, (1,)), next_flag, Tensor(INT32, (1,)))
     scan = Scan(None, inner.nodes, [*carried, flags], test=Test(flags.last))
     expander.append(scan.as_node(node))
     return iteration.results(dict(zip(iteration.changing, scan.outputs)))
 
 
-def _verdict(node: Node, values: Sequence[Tensor], expander: Expander) -> Tensor:
-    (verdict,) = expander.inline(node.options.bodies[0], values, needed=True)
-    require(verdict.shape in ((), (1,)), "its condition is not one bool")
-    return verdict
+def _condition_value(node: Node, values: Sequence[Tensor], expander: Expander) -> Tensor:
+    (decision,) = expander.inline(node.options.bodies[0], values, needed=True)
+    require(decision.shape in ((), (1,)), "its condition is not one bool")
+    return decision
 
 
 def expand_if(node: Node, expander: Expander) -> None:
@@ -73,7 +73,7 @@ def expand_if(node: Node, expander: Expander) -> None:
         for body in node.options.bodies if expander.is_trial else ():  # a resize may choose either
             expander.inner().inline(body, values)
         taken = node.options.bodies[0 if condition.value.item() else 1]
-        _give(node, expander.inline(taken, values), expander)
+        _set_outputs(node, expander.inline(taken, values), expander)
         return
     _require_persistent_shapes(node, expander)
     branches = expander.inner(), expander.inner()
@@ -83,8 +83,8 @@ def expand_if(node: Node, expander: Expander) -> None:
         output.shape = one.shape
     flag = _flag(node, condition, expander)
     first, second = (
-        Scan(1, inner.nodes, written=[*map(Rows, node.outputs, own)], test=Test(flag, wanted))
-        for inner, own, wanted in zip(branches, results, (True, False))
+        Scan(1, inner.nodes, written=[*map(Rows, node.outputs, rows)], test=Test(flag, wanted))
+        for inner, rows, wanted in zip(branches, results, (True, False))
     )
     expander.append(first.as_node(node, second))
 
@@ -95,13 +95,13 @@ def _require_persistent_shapes(node: Node, expander: Expander) -> None:
     require(not resizable, "both its condition and its shapes are open until it runs")
 
 
-def _flag(node: Node, verdict: Tensor, expander: Expander) -> Tensor:
-    flag = Tensor(INT32, verdict.shape)
-    expander.add(Node(node.index, "CAST", 1, [verdict], [flag]))
+def _flag(node: Node, decision: Tensor, expander: Expander) -> Tensor:
+    flag = Tensor(INT32, decision.shape)
+    expander.add(Node(node.index, "CAST", 1, [decision], [flag]))
     return flag
 
 
-def _give(node: Node, results: Sequence[Tensor], expander: Expander) -> None:
+def _set_outputs(node: Node, results: Sequence[Tensor], expander: Expander) -> None:
     """The outputs are never known in advance, so that every plan sees them as the trial did."""
     for result, output in zip(results, node.outputs, strict=True):
         output.shape = result.shape

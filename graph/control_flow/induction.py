@@ -69,7 +69,9 @@ class Indices(dict[Tensor, Index]):
             iterations = [
                 operator.fold_sizes(self.node_at(node, iteration)) for iteration in (0, 1)
             ]
-            first, second = (np.array(each and each[0], object).ravel() for each in iterations)
+            first, second = (
+                np.array(values and values[0], object).ravel() for values in iterations
+            )
             if all(iterations) and not varies(*(steps := second - first)):
                 self[output] = Index(first.reshape(output.shape), steps.reshape(output.shape))
 
@@ -77,7 +79,7 @@ class Indices(dict[Tensor, Index]):
 def counters(iteration: Iteration) -> dict[int, Index]:
     """By position: the operands that start from a known number, and gain a constant each turn."""
     body = Graph(node for node in iteration.body.nodes if len(node.outputs) == 1)
-    found, known = {}, Indices()
+    by_position, known = {}, Indices()
     for position in iteration.changing:
         before, first = iteration.body.inputs[position], known.of(iteration.node.inputs[position])
         node = body.producer(iteration.body.outputs[position])
@@ -86,27 +88,27 @@ def counters(iteration: Iteration) -> dict[int, Index]:
         left, right = node.inputs[:: -1 if node.name == "ADD" and node.inputs[1] is before else 1]
         step = known.of(right) if left is before and not node.options.activation else None
         if step and before.size == right.size == 1 and right.is_constant:
-            gain = step.first.item() * (1 if node.name == "ADD" else -1)
-            found[position] = Index(first.first, np.full(before.shape, gain, object))
-    return found
+            increment = step.first.item() * (1 if node.name == "ADD" else -1)
+            by_position[position] = Index(first.first, np.full(before.shape, increment, object))
+    return by_position
 
 
 def count_iterations(iteration: Iteration, indices: Indices, expander: Expander) -> Size | None:
     """None unless the condition just compares counters with sizes. It may be 0 or less."""
     condition = applied(iteration.node.options.bodies[0], iteration.body.inputs)
-    spans: dict[Tensor, Size] = {}  # the turns for which each bool is true
+    trip_counts: dict[Tensor, Size] = {}  # the turns for which each bool is true
     inner = expander.inner()
     for node in condition.nodes:
         inner.add_from_body(node, needed=True)
         indices.follow(node)
         if node.name in _COMPARISONS and node.output.size == 1:
             left, right = map(indices.of, node.inputs)
-            sign, slack = _COMPARISONS[node.name]
+            sign, inclusive = _COMPARISONS[node.name]
             if left and right and (closing := sign * (left.steps.item() - right.steps.item())) > 0:
-                gap = sign * (right.first.item() - left.first.item()) + slack
-                spans[node.output] = ceil_div(gap, closing)
-        elif node.name == "LOGICAL_AND" and all(tensor in spans for tensor in node.inputs):
-            spans[node.output] = smaller(*map(spans.__getitem__, node.inputs))
-        elif Trait.RESHAPE in traits_of(node) and node.inputs[0] in spans:
-            spans[node.output] = spans[node.inputs[0]]
-    return spans.get(condition.outputs[0])
+                gap = sign * (right.first.item() - left.first.item()) + inclusive
+                trip_counts[node.output] = ceil_div(gap, closing)
+        elif node.name == "LOGICAL_AND" and all(tensor in trip_counts for tensor in node.inputs):
+            trip_counts[node.output] = smaller(*map(trip_counts.__getitem__, node.inputs))
+        elif Trait.RESHAPE in traits_of(node) and node.inputs[0] in trip_counts:
+            trip_counts[node.output] = trip_counts[node.inputs[0]]
+    return trip_counts.get(condition.outputs[0])

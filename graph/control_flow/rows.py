@@ -41,18 +41,18 @@ def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
     if not (moving[0] and all(map(indices.of, node.inputs[1:]))):
         return None
     operator.check(node)
-    ends = [indices.node_at(node, iteration) for iteration in (0, iterations - 1)]
+    extremes = [indices.node_at(node, iteration) for iteration in (0, iterations - 1)]
     strides, steps = View.of(node.inputs[0]).strides, moving[0].steps.ravel().tolist()
     if isinstance(operator, Viewing):
         inserts = getattr(node.options, "ellipsis", 0) or getattr(node.options, "new_axis", 0)
-        in_step = all(not each or each.steps.ravel().tolist() == steps for each in moving)
-        if inserts or not in_step or any(moving[2:]):
+        in_lockstep = all(not each or each.steps.ravel().tolist() == steps for each in moving)
+        if inserts or not in_lockstep or any(moving[2:]):
             return None
-        first, last = map(operator.view, ends)
+        first, last = map(operator.view, extremes)
     else:
         axis = resolve_axis(node.options.axis, len(strides))
-        positions = [integers(end.inputs[1]) for end in ends]
-        inside = all(0 <= at < node.inputs[0].shape[axis] for own in positions for at in own)
+        positions = [integers(extreme.inputs[1]) for extreme in extremes]
+        inside = all(0 <= at < node.inputs[0].shape[axis] for values in positions for at in values)
         if node.options.batch_rank or len(steps) != 1 or not inside:
             return None
         first, last = (View.of(node.inputs[0]).take(Span(at, 1), axis=axis) for (at,) in positions)
@@ -61,7 +61,7 @@ def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
     stride = sum(step * each for step, each in zip(steps, strides))
     if first.shape != last.shape or last.offset != first.offset + (iterations - 1) * stride:
         return None
-    (node.output.shape,) = operator.shapes(ends[0])
+    (node.output.shape,) = operator.shapes(extremes[0])
     return replace(first, shape=(iterations, *first.shape), strides=(stride, *first.strides))
 
 
@@ -112,26 +112,26 @@ def rows_written(writers: Sequence[Node], indices: Indices, iterations: Size) ->
     for node in writers:
         operator_of(node).check(node)
     whole, row = writers[0].inputs[0], last.inputs[1]
-    starts = _between(writers, indices) if slices else indices.get(last.inputs[2])
+    starts = _concatenated_position(writers, indices) if slices else indices.get(last.inputs[2])
     alike = len({t.quantization.key for t in (whole, *(n.output for n in writers), row)}) == 1
     if not (starts and alike and starts.first.shape == (whole.rank,) == (row.rank,)):
         return None
     axes = [axis for axis, step in enumerate(starts.steps) if step]
     if len(axes) != 1 or abs(starts.steps[axis := axes[0]]) != 1 or not is_one(row.shape[axis]):
         return None
-    ends = [starts.at(iteration)[axis] for iteration in (0, iterations - 1)]
-    inside = smaller(*ends) >= 0 and larger(*ends) < whole.shape[axis]
+    extremes = [starts.at(iteration)[axis] for iteration in (0, iterations - 1)]
+    inside = smaller(*extremes) >= 0 and larger(*extremes) < whole.shape[axis]
     fits = all(part <= size for part, size in zip(row.shape, whole.shape))
     return RowWrite(row, axis, starts) if inside and fits else None
 
 
-def _between(writers: Sequence[Node], indices: Indices) -> Index | None:
+def _concatenated_position(writers: Sequence[Node], indices: Indices) -> Index | None:
     """Where a row goes, if it is joined with all of a tensor before it and all after it."""
     head, tail, joining = writers
     whole, row = head.inputs[0], joining.inputs[1]
     axis, bounds = resolve_axis(joining.options.axis, whole.rank), head.inputs[1:] + tail.inputs[1:]
-    found = [index for tensor in bounds if (index := indices.of(tensor))]
-    if len(found) != 4 or any(index.first.shape != (whole.rank,) for index in found):
+    resolved = [index for tensor in bounds if (index := indices.of(tensor))]
+    if len(resolved) != 4 or any(index.first.shape != (whole.rank,) for index in resolved):
         return None
 
     def along(index: Index, shift: int = 0) -> Index:
@@ -139,14 +139,14 @@ def _between(writers: Sequence[Node], indices: Indices) -> Index | None:
         return Index(*(size_array([n * (at == axis) for at in range(whole.rank)]) for n in places))
 
     def is_at(index: Index, place: Index) -> bool:
-        return all([*own] == [*wanted] for own, wanted in zip(index, place))
+        return all([*actual] == [*wanted] for actual, wanted in zip(index, place))
 
     def takes_all(index: Index) -> bool:
         """Of the other axes."""
         sizes = enumerate(zip(index.first, index.steps, whole.shape))
         return all(at == axis or (n in (-1, size) and not step) for at, (n, step, size) in sizes)
 
-    head_begin, head_size, tail_begin, tail_size = found
+    head_begin, head_size, tail_begin, tail_size = resolved
     from_start = not any([*head_begin.first, *head_begin.steps])
     to_end = tail_size.first[axis] == -1 and not tail_size.steps[axis]
     is_cut = from_start and to_end and is_at(tail_begin, along(head_size, 1))

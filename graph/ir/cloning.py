@@ -53,8 +53,8 @@ def applied(body: Body, inputs: Sequence[Tensor]) -> Body:
 
 def _changes_nothing(node: Node) -> bool:
     kinds = {(t.dtype, t.quantization.key, t.defect) for t in node.inputs + node.outputs}
-    is_plain = Trait.CAST in traits_of(node) and len(node.inputs) == 1 == len(node.outputs)
-    return is_plain and len(kinds) == 1
+    is_cast = Trait.CAST in traits_of(node) and len(node.inputs) == 1 == len(node.outputs)
+    return is_cast and len(kinds) == 1
 
 
 def identity(source: Node, value: Tensor, output: Tensor) -> Node:

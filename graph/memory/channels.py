@@ -20,7 +20,7 @@ class Nest(NamedTuple):
 
     channels: int
     outer: Tensor
-    row_stride: int  # the outer tensor's channels
+    pixel_stride: int  # the outer tensor's channels
     start: int
     copies: list[ChannelCopy]
 
@@ -48,9 +48,9 @@ def nest_channels(schedule: Schedule) -> None:
     schedule.steps = [step for step in steps if step not in saved]
     for step in schedule.steps:
         if step.inputs and step.inputs[0] in nests:
-            step.space_input(_outermost(step.inputs[0], nests).row_stride)
+            step.space_input(_outermost(step.inputs[0], nests).pixel_stride)
         if step.outputs and step.output in nests:
-            step.space_output(_outermost(step.output, nests).row_stride)
+            step.space_output(_outermost(step.output, nests).pixel_stride)
     for inner, nest in nests.items():
         aliases.put(inner, nest.outer, nest.start * inner.dtype.itemsize)
 
@@ -72,14 +72,14 @@ def _possible_nests(steps: list[Step], copies: list[ChannelCopy]) -> dict[Tensor
     for copy in copies:
         source, channels, first = copy.inputs[0], copy.input_channels, copy.source_start
         if (part := slices.get(source)) and part.channels == channels:
-            source, channels, first = part.outer, part.row_stride, part.start + first
+            source, channels, first = part.outer, part.pixel_stride, part.start + first
         if not (source in slices or copy.output in slices or copy.output in mixed):
             place = copy.output, copy.output_channels, copy.target_start - first
             joins[(source, channels, *place)].append(copy)
     nests = dict(slices)
-    for (source, channels, outer, row_stride, start), parts in joins.items():
+    for (source, channels, outer, pixel_stride, start), parts in joins.items():
         if sum(copy.width for copy in parts) == channels:
-            nests.setdefault(source, Nest(channels, outer, row_stride, start, parts))
+            nests.setdefault(source, Nest(channels, outer, pixel_stride, start, parts))
     return nests
 
 
@@ -101,10 +101,10 @@ def _refused(step: Step, nests: dict[Tensor, Nest], schedule: Schedule) -> Itera
             is_safe = isinstance(step, ChannelCopy) or has_slack
             if position or nests[tensor].channels != step.input_channels or not is_safe:
                 yield tensor
-    together = [*step.outputs, *step.epilogue.operands]
-    row_strides = {_outermost(t, nests).row_stride if t in nests else 0 for t in together}
-    for tensor in together:
+    output_aligned = [*step.outputs, *step.epilogue.operands]
+    pixel_strides = {_outermost(t, nests).pixel_stride if t in nests else 0 for t in output_aligned}
+    for tensor in output_aligned:
         if tensor in nests and (
-            nests[tensor].channels != step.output_channels or len(row_strides) > 1
+            nests[tensor].channels != step.output_channels or len(pixel_strides) > 1
         ):
             yield tensor

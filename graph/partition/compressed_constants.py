@@ -26,8 +26,8 @@ def staying_compressed(nodes: list[Node], outputs: Callable[[], set[int]]) -> se
                 operator and operator.reads_compressed(node, position, stored[tensor])
             ):
                 del stored[tensor]
-    wanted = outputs() if stored else set()
-    return {tensor for tensor in stored if tensor.index not in wanted}
+    output_indices = outputs() if stored else set()
+    return {tensor for tensor in stored if tensor.index not in output_indices}
 
 
 def keep_compressed(node: Node) -> None:

@@ -37,8 +37,10 @@ def _work(node: Node) -> int:
     if is_clamp or Trait.RESHAPE in operator.traits:
         return 0
     varying = [tensor for tensor in (*node.inputs, *node.outputs) if not tensor.is_constant]
-    is_plain = all(tensor.dtype == FLOAT32 and not tensor.facts.is_resizable for tensor in varying)
-    if not is_plain or operator.state_inputs or Trait.CONTROL_FLOW in operator.traits:
+    is_fixed_float = all(
+        tensor.dtype == FLOAT32 and not tensor.facts.is_resizable for tensor in varying
+    )
+    if not is_fixed_float or operator.state_inputs or Trait.CONTROL_FLOW in operator.traits:
         return _LEAST_WORK
     weights = max((tensor.size for tensor in node.inputs if tensor.is_constant), default=0)
     channels = max((1, *output.shape[-1:]))

@@ -24,39 +24,44 @@ def better_in_runtime(
     nodes: list[Node], declined: Collection[int], outputs: Callable[[], set[int]], preview: Preview
 ) -> set[int]:
     """The further nodes to decline. That can split a partition, so it goes on until none does."""
-    graph, left = Graph(nodes), set[int]()
+    graph, left_to_runtime = Graph(nodes), set[int]()
     while True:
-        claimed = [n for n in nodes if n.index not in declined and n.index not in left]
+        claimed = [n for n in nodes if n.index not in declined and n.index not in left_to_runtime]
         if not any(map(is_update, claimed)):
-            return left
+            return left_to_runtime
         partitions = preview([node.index for node in claimed])
-        homes = {index: home for home, (indices, _) in enumerate(partitions) for index in indices}
-        if not (found := _crossing(graph, homes, outputs())):
-            return left
-        left |= found
+        partition_of = {
+            index: number for number, (indices, _) in enumerate(partitions) for index in indices
+        }
+        if not (crossing := _crossing_updates(graph, partition_of, outputs())):
+            return left_to_runtime
+        left_to_runtime |= crossing
 
 
-def _crossing(graph: Graph, homes: dict[int, int], outputs: set[int]) -> set[int]:
+def _crossing_updates(graph: Graph, partition_of: dict[int, int], outputs: set[int]) -> set[int]:
     """The updates whose operand comes into their partition, with the reshapes on its way."""
-    sharing = [n for n in graph.nodes if n.index in homes and (is_update(n) or is_view(n))]
+    sharing = [n for n in graph.nodes if n.index in partition_of and (is_update(n) or is_view(n))]
     copied_anyway: set[Tensor] = set()  # by the runtime too, on their way to an output
     for node in reversed(sharing):
         if node.output.index in outputs or node.output in copied_anyway:
             copied_anyway.add(node.output)
             source = runtime_source(graph, node, outputs)
-            if source and homes.get(source.index) == homes[node.index]:
+            if source and partition_of.get(source.index) == partition_of[node.index]:
                 copied_anyway.add(node.inputs[0])
 
-    found: set[int] = set()
+    crossing: set[int] = set()
     for node in sharing:
         if not is_update(node) or node.output in copied_anyway:
             continue
         path = [node]
         while source := runtime_source(graph, path[-1], outputs):
-            if source.index in found or homes.get(source.index) != homes[node.index]:
-                found.update(each.index for each in path)
+            if (
+                source.index in crossing
+                or partition_of.get(source.index) != partition_of[node.index]
+            ):
+                crossing.update(member.index for member in path)
                 break
             if not is_view(source):
                 break
             path.append(source)
-    return found
+    return crossing

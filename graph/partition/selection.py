@@ -68,8 +68,8 @@ def select(
                 break
         for part in group if node.index in reasons else ():
             trial.note_declined(part)
-    if spoilers := [index for index in together if index in reasons]:
-        reasons = dict.fromkeys(together, f"it goes with node {spoilers[0]}") | reasons
+    if declined_members := [index for index in together if index in reasons]:
+        reasons = dict.fromkeys(together, f"it goes with node {declined_members[0]}") | reasons
     if reasons:
         claimed = {n.index: groups.get(n.index, []) for n in nodes if n.index not in reasons}
         reasons |= dict.fromkeys(
@@ -136,10 +136,10 @@ class _Trial:
     """Infers with the stored input shapes, and notes where each tensor comes from."""
 
     def __init__(
-        self, evaluate: Evaluate, budget: FoldingBudget, in_loop: bool, narrow: set[Tensor]
+        self, evaluate: Evaluate, budget: FoldingBudget, in_loop: bool, compressed: set[Tensor]
     ) -> None:
         self.evaluate, self.budget, self.in_loop = evaluate, budget, in_loop
-        self.narrow = narrow
+        self.compressed = compressed
         self.accepted: set[Tensor] = set()  # the outputs of the nodes that were
         self.from_data: set[Tensor] = set()  # computed by our kernels while the model runs
         self.from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
@@ -149,8 +149,8 @@ class _Trial:
         operator = check_operands(node)
         if Trait.CONTROL_FLOW in operator.traits:
             node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.is_constant]
-        given = value_inputs(node)
-        unknown = [tensor for tensor in given if not tensor.is_constant]
+        deciding = value_inputs(node)
+        unknown = [tensor for tensor in deciding if not tensor.is_constant]
         if unknown and not has_kernels(node, operator):
             dtype = node.inputs[operator.typed_input].dtype
             raise Unsupported(f"type {dtype.name} is not implemented, except on sizes")
@@ -169,7 +169,7 @@ class _Trial:
             elif not unknown:
                 infer_shapes(node)
                 # A tensor that grows with the shapes cannot be counted on to be folded.
-                if not (has_kernels(node, operator) and self.from_shapes.intersection(given)):
+                if not (has_kernels(node, operator) and self.from_shapes.intersection(deciding)):
                     self._fold(node, operator)
         except Unsupported:
             if Trait.CONTROL_FLOW in operator.traits or not (
@@ -189,7 +189,7 @@ class _Trial:
     def _fold(self, node: Node, operator: Operator) -> None:
         if Trait.READS_ONLY_SHAPES in operator.traits:
             fold(node, self.evaluate, self.budget)
-        elif node.output in self.narrow:
+        elif node.output in self.compressed:
             keep_compressed(node)
         elif all(tensor.is_constant for tensor in node.inputs):
             fold_shared(node, self.evaluate, self.budget)

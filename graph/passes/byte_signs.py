@@ -20,25 +20,25 @@ def change_signs(graph: Graph, context: Context) -> None:
     """Change the types and zero points of the tensors, in place."""
     assert context.target.tier.bytes
     wanted = context.target.tier.bytes.activation
-    free = {t for t in graph.producers if t.dtype in BYTES and t.dtype != wanted}
-    free -= {t for t in free if t.state or t.is_known or graph.is_output(t)}
-    if not free:
+    changeable = {t for t in graph.producers if t.dtype in BYTES and t.dtype != wanted}
+    changeable -= {t for t in changeable if t.state or t.is_known or graph.is_output(t)}
+    if not changeable:
         return
     linked: dict[Tensor, list[Tensor]] = defaultdict(list)
-    held: list[Tensor] = []
+    fixed: list[Tensor] = []
     for node in graph.nodes:
         tensors = [*node.inputs, *node.outputs]
         if Trait.CONVOLUTION_2D in traits_of(node):
-            held += node.inputs[1:]
-        elif Trait.SIGN_AGNOSTIC in traits_of(node) and free.issuperset(tensors):
+            fixed += node.inputs[1:]
+        elif Trait.SIGN_AGNOSTIC in traits_of(node) and changeable.issuperset(tensors):
             for tensor in tensors:
                 linked[tensor] += tensors
         else:
-            held += tensors
-    while held:
-        free.discard(tensor := held.pop())
-        held += linked.pop(tensor, ())
-    for tensor in free:
+            fixed += tensors
+    while fixed:
+        changeable.discard(tensor := fixed.pop())
+        fixed += linked.pop(tensor, ())
+    for tensor in changeable:
         zero_point = tensor.zero_point + int(limits(wanted)[0] - limits(tensor.dtype)[0])
         tensor.dtype = wanted
         tensor.quantization = Quantization(tensor.quantization.scales, [zero_point])

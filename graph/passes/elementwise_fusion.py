@@ -69,35 +69,37 @@ class _Group:
 def fuse_expressions(graph: Graph, context: Context) -> None:
     if not any(node.output.dtype == FLOAT32 for node in graph.nodes):
         return
-    made: dict[Tensor, tuple[_Group, Spread]] = {}
+    grouped: dict[Tensor, tuple[_Group, Spread]] = {}
     for node in graph.nodes:
-        member, joined = _member(node, made), []
+        member, joined = _member(node, grouped), []
         width = member and member.width
         for tensor, spread in member.operands if member else ():
-            group, own = made.get(tensor, (None, None))
-            if member and group and own is spread and group.suits(member, width):
+            group, produced_spread = grouped.get(tensor, (None, None))
+            if member and group and produced_spread is spread and group.suits(member, width):
                 width = group.width if width is None else width
                 joined += [group] * (group not in joined)
         if sum(len(group.members) for group in joined) >= _MOST_NODES:
             joined, width = [], member and member.width
         # A group cannot both hold the node and come before it.
         for tensor, use in member.operands if member else [(t, None) for t in node.inputs]:
-            if tensor in made and (made[tensor][0] not in joined or made[tensor][1] is not use):
-                made[tensor][0].is_open = False
+            if tensor in grouped and (
+                grouped[tensor][0] not in joined or grouped[tensor][1] is not use
+            ):
+                grouped[tensor][0].is_open = False
         joined = [group for group in joined if group.is_open]
         if member and (joined or member.formula is not _RESHAPE):
             members = [*(each for group in joined for each in group.members), member]
             group = _Group(member.size, width, members)
-            made.update((each.node.output, (group, each.spread)) for each in members)
+            grouped.update((each.node.output, (group, each.spread)) for each in members)
 
     places = {node: place for place, node in enumerate(graph.nodes)}
     replacements: dict[Node, list[Node]] = {}
-    for group in {group: None for group, _ in made.values() if len(group.members) > 1}:
+    for group in {group: None for group, _ in grouped.values() if len(group.members) > 1}:
         _fuse(sorted(group.members, key=lambda m: places[m.node]), group, graph, replacements)
     graph.replace(replacements)
 
 
-def _member(node: Node, made: dict[Tensor, tuple[_Group, Spread]]) -> _Member | None:
+def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Spread]]) -> _Member | None:
     source, output = node.inputs[0], node.output
     if output.dtype != FLOAT32 or source.dtype != FLOAT32 or not output.size:
         return None
@@ -119,13 +121,13 @@ def _member(node: Node, made: dict[Tensor, tuple[_Group, Spread]]) -> _Member | 
     full = [tensor for tensor in tensors if provably(tensor.size == output.size)]
     scalars = [tensor for tensor in tensors if is_one(tensor.size)]
     if all(tensor in full or tensor in scalars for tensor in tensors):
-        for group, spread in (made[tensor] for tensor in full if tensor in made):
+        for group, spread in (grouped[tensor] for tensor in full if tensor in grouped):
             if spread is Spread.ROW and group.is_open:
                 operands = [(t, spread if t in full else Spread.ALL) for t in tensors]
                 return _Member(node, formula, operands, spread, group.size, group.width)
     operands = []
     for tensor in tensors:
-        if not (spread := _spread(tensor, output, made)):  # type: ignore[assignment]
+        if not (spread := _spread(tensor, output, grouped)):  # type: ignore[assignment]
             return None
         operands.append((tensor, spread))
     has_rows = any(spread in (Spread.ROW, Spread.COLUMN) for _, spread in operands)
@@ -138,12 +140,12 @@ def _is_width(size: Size) -> bool:
 
 
 def _spread(
-    operand: Tensor, output: Tensor, made: dict[Tensor, tuple[_Group, Spread]]
+    operand: Tensor, output: Tensor, grouped: dict[Tensor, tuple[_Group, Spread]]
 ) -> Spread | None:
     if provably(operand.size == output.size):
         return Spread.EACH
     *outer, last = map(is_one, lined_up(operand.shape, output.shape))
-    is_reduced = operand in made and made[operand][1] is Spread.ROW
+    is_reduced = operand in grouped and grouped[operand][1] is Spread.ROW
     if _is_width(output.shape[-1]):
         by_row = last and provably(operand.size * output.shape[-1] == output.size)
         if by_row and (is_reduced or not is_one(operand.size)):
@@ -154,7 +156,7 @@ def _spread(
 
 
 def _fuse(
-    members: list[_Member], group: _Group, graph: Graph, into: dict[Node, list[Node]]
+    members: list[_Member], group: _Group, graph: Graph, replacements: dict[Node, list[Node]]
 ) -> None:
     """The last member's place gets the expression, and the reshapes of its results."""
     # A clamp after one node already joins that one's epilogue.
@@ -165,23 +167,23 @@ def _fuse(
     def is_used_outside(tensor: Tensor) -> bool:
         return graph.is_output(tensor) or any(node not in nodes for node in graph.consumers(tensor))
 
-    wanted = [member for member in members if is_used_outside(member.node.output)]
+    escaping = [member for member in members if is_used_outside(member.node.output)]
     roots: dict[Tensor, Tensor] = {}  # what each reshape comes from
     for node, formula, *_ in members:
         if formula is _RESHAPE:
             roots[node.output] = roots.get(node.inputs[0], node.inputs[0])
     computed = {member.node.output for member in members if member.formula is not _RESHAPE}
-    results = dict.fromkeys(roots.get(m.node.output, m.node.output) for m in wanted)
+    results = dict.fromkeys(roots.get(m.node.output, m.node.output) for m in escaping)
     outputs = [tensor for tensor in results if tensor in computed]
     inputs, expression = _expression(members, outputs, group)
     if len(inputs) > MOST_SOURCES or len(outputs) > MOST_TARGETS:
         for half in members[: len(members) // 2], members[len(members) // 2 :]:
-            _fuse(half, group, graph, into)
+            _fuse(half, group, graph, replacements)
         return
-    into.update((node, []) for node in nodes)
-    into[nodes[-1]] = [EXPRESSION.replacing(nodes, inputs, outputs, expression=expression)]
-    for node in (member.node for member in wanted if member.formula is _RESHAPE):
-        into[nodes[-1]].append(copying([node], roots[node.output], node.output))
+    replacements.update((node, []) for node in nodes)
+    replacements[nodes[-1]] = [EXPRESSION.replacing(nodes, inputs, outputs, expression=expression)]
+    for node in (member.node for member in escaping if member.formula is _RESHAPE):
+        replacements[nodes[-1]].append(copying([node], roots[node.output], node.output))
 
 
 def _magnitude(function: str, operands: list[float]) -> float:
@@ -198,7 +200,7 @@ def _expression(
 ) -> tuple[list[Tensor], Expression]:
     """And its sources. Constants are numbers in a table, so that models share the kernel."""
     terms: list[Term] = []
-    found: dict[tuple[Tensor, Spread], int] = {}
+    term_numbers: dict[tuple[Tensor, Spread], int] = {}
     sources: list[Tensor] = []
     numbers: list[float] = []
     magnitudes: dict[int, float] = {}  # a bound for each term that has one
@@ -208,20 +210,20 @@ def _expression(
         return len(numbers) - 1
 
     def term_of(tensor: Tensor, spread: Spread) -> int:
-        if (tensor, spread) not in found:
-            found[tensor, spread] = len(terms)
+        if (tensor, spread) not in term_numbers:
+            term_numbers[tensor, spread] = len(terms)
             if tensor.is_constant and tensor.size == 1:
                 magnitudes[len(terms)] = abs(tensor.value.item())
                 terms.append(Term("number", Spread.ALL, (number(tensor.value.item()),)))
             else:
                 terms.append(Term("source", spread, (len(sources),)))
                 sources.append(tensor)
-        return found[tensor, spread]
+        return term_numbers[tensor, spread]
 
     for node, formula, operands, spread, _, _ in members:
         earlier = tuple(term_of(*operand) for operand in operands)
         if formula is _RESHAPE:
-            found[node.output, spread] = earlier[0]
+            term_numbers[node.output, spread] = earlier[0]
             continue
         arguments, bounds = formula.arguments, formula.bounds
         magnitude = _magnitude(formula.function, [magnitudes.get(at, math.inf) for at in earlier])
@@ -229,9 +231,9 @@ def _expression(
             arguments, bounds = {}, None  # the result is finite, so its clamp would change nothing
         magnitudes[len(terms)] = max(map(abs, bounds)) if bounds else magnitude
         parameters = tuple((name, number(value)) for name, value in arguments.items())
-        found[node.output, spread] = len(terms)
+        term_numbers[node.output, spread] = len(terms)
         terms.append(Term(formula.function, spread, earlier, parameters))
     spreads = {member.node.output: member.spread for member in members}
-    results = tuple(found[tensor, spreads[tensor]] for tensor in outputs)
+    results = tuple(term_numbers[tensor, spreads[tensor]] for tensor in outputs)
     cycles = sum(member.formula.cycles for member in members if member.spread is Spread.EACH)
     return sources, Expression(tuple(terms), results, numbers, cycles, group.size, group.width)

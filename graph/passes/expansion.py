@@ -58,9 +58,9 @@ class Expander:
                     require(not check_operands(inner).state_inputs, "it has state")
             self.controls[node.name](node, self)
             return
-        operator, given = operator_of(node), node.operands
+        operator, originals = operator_of(node), node.operands
         if operator.state_inputs:
-            node = replace(node, operands=[t and self.updates.get(t, t) for t in given])
+            node = replace(node, operands=[t and self.updates.get(t, t) for t in originals])
         infer_shapes(node)
         fold(node, self.evaluate, self.budget, needed)
         if node.output.is_known or (expansion := operator.expand(node)) is None:
@@ -68,7 +68,7 @@ class Expander:
             return
         self.append(*expansion.nodes)
         for old, new in expansion.updates:
-            self.updates[given[node.operands.index(old)] or old] = new
+            self.updates[originals[node.operands.index(old)] or old] = new
 
     def append(self, *nodes: Node) -> None:
         """Nodes that have their shapes."""
@@ -101,9 +101,9 @@ class Expander:
 
     def inline(self, body: Body, inputs: Sequence[Tensor], needed: bool = False) -> list[Tensor]:
         """Add a body's nodes, and give its outputs. They may be inputs, or constants."""
-        own = applied(body, inputs)
-        self.add_body(own, needed)
-        return own.outputs
+        instance = applied(body, inputs)
+        self.add_body(instance, needed)
+        return instance.outputs
 
     def add_body(self, body: Body, needed: bool = False) -> None:
         deciding = needed_values(body.nodes, body.outputs if needed else ())
@@ -120,6 +120,6 @@ def _naming(inner: Node) -> Iterator[None]:
 
 
 def _single_iteration(node: Node, scan: Scan) -> list[Node]:
-    entering = [(each.first, each.before) for each in scan.carried] + [*scan.read]
+    entering = [(value.first, value.before) for value in scan.carried] + [*scan.read]
     body = [*(identity(node, outer, inner) for outer, inner in entering), *scan.body]
-    return body + [identity(node, *ends) for ends in zip(scan.results, scan.outputs)]
+    return body + [identity(node, *pair) for pair in zip(scan.results, scan.outputs)]

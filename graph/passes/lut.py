@@ -47,8 +47,8 @@ def tabulate(graph: Graph, context: Context) -> None:
     if not composed:
         return
     for node in graph.nodes:  # for reports: the first table that needs a pruned node stands for it
-        own = composed.pop(node.output, None)
-        pending = list(own.inputs) if own and node.name == TABLE.name else []
+        original = composed.pop(node.output, None)
+        pending = list(original.inputs) if original and node.name == TABLE.name else []
         absorbed = []
         while pending:
             if source := composed.pop(pending.pop(), None):
@@ -76,15 +76,15 @@ def _compose(
         roots.add(function.root)
     if len(roots) != 1:
         return None
-    sample = replace(node, operands=operands, outputs=[node.output.like((256,))])
+    on_every_byte = replace(node, operands=operands, outputs=[node.output.like((256,))])
 
     def entries() -> list[Array] | None:
         try:
-            return operator.fold(sample) or evaluate(sample)
+            return operator.fold(on_every_byte) or evaluate(on_every_byte)
         except Unsupported:  # as when a SELECT's scalars no longer match its other operands
             return None
 
-    values = node.memo.once(tuple(t.value.tobytes() for t in sample.inputs), entries)
+    values = node.memo.once(tuple(t.value.tobytes() for t in on_every_byte.inputs), entries)
     return _Function(roots.pop(), values[0]) if values else None
 
 

@@ -49,16 +49,20 @@ def reduce_precision(graph: Graph, context: Context) -> None:
     """Change the types of tensors in place, and note a target for each node that uses 16 bits."""
     nodes, target = graph.nodes, context.target
     exact = _leading_to_integers(nodes)
-    filters = {node: found for node in nodes if node not in exact and (found := filter_of(node))}
+    filters = {
+        node: weights for node in nodes if node not in exact and (weights := filter_of(node))
+    }
     dots: dict[Node, Dot] = {}
     if BFMMLA in target.tier.reduced:
-        dots = {node: BFMMLA for node, each in filters.items() if each.suits_bfloat16}
+        dots = {node: BFMMLA for node, weights in filters.items() if weights.suits_bfloat16}
     if FMLA_FLOAT16 in target.tier.reduced:
-        bearing = {node for node in nodes if node not in exact and takes_float16(node)}
-        products = _store_in_float16(graph, filters, bearing)
-        bearing = {node for node in bearing if node.output.dtype == FLOAT16}
-        graph.replace({node: [_with_float16_constants(node)] for node in nodes if node in bearing})
-        dots |= {n: FMLA_FLOAT16 for n in graph.nodes if n in products or n.output.dtype == FLOAT16}
+        tolerant = {node for node in nodes if node not in exact and takes_float16(node)}
+        float16_gemms = _store_in_float16(graph, filters, tolerant)
+        tolerant = {node for node in tolerant if node.output.dtype == FLOAT16}
+        graph.replace({node: [_with_float16_constants(node)] for node in nodes if node in tolerant})
+        dots |= {
+            n: FMLA_FLOAT16 for n in graph.nodes if n in float16_gemms or n.output.dtype == FLOAT16
+        }
     targets = {
         dot: target._replace(
             tier=multiplying_by(target.tier, dot), fast_math=dot is not BFMMLA and target.fast_math
@@ -82,7 +86,7 @@ def _activations(node: Node) -> list[Tensor]:
     return [t for t in (*node.inputs, *node.outputs) if t.dtype == FLOAT32 and not t.is_known]
 
 
-def _store_in_float16(graph: Graph, filters: dict[Node, Filter], bearing: set[Node]) -> set[Node]:
+def _store_in_float16(graph: Graph, filters: dict[Node, Filter], tolerant: set[Node]) -> set[Node]:
     """Returns the products that multiply in float16."""
     nodes, regions = graph.nodes, _Regions()
     for node in nodes:
@@ -91,24 +95,28 @@ def _store_in_float16(graph: Graph, filters: dict[Node, Filter], bearing: set[No
     for node in filter(may_leave_range, nodes):
         for tensor in _activations(node):
             regions[tensor].is_wide = True
-    products = set()
-    for node, each in filters.items():
-        source, result = regions[each.source], regions[node.output]
-        result.is_wide |= (source.is_wide or not each.is_moderate) and not each.is_clamped
-    for node, each in filters.items():
-        if each.suits_float16 and not any(regions[t].is_wide for t in _activations(node)):
-            products.add(node)
+    float16_gemms = set()
+    for node, weights in filters.items():
+        source, result = regions[weights.source], regions[node.output]
+        result.is_wide |= (source.is_wide or not weights.is_moderate) and not weights.is_clamped
+    for node, weights in filters.items():
+        if weights.suits_float16 and not any(regions[t].is_wide for t in _activations(node)):
+            float16_gemms.add(node)
 
     for node in nodes:
         for tensor in _activations(node):
-            is_own = tensor in graph.producers and not (graph.is_output(tensor) or tensor.state)
-            regions[tensor].is_float16 &= is_own and (node in products or node in bearing)
+            is_intermediate = tensor in graph.producers and not (
+                graph.is_output(tensor) or tensor.state
+            )
+            regions[tensor].is_float16 &= is_intermediate and (
+                node in float16_gemms or node in tolerant
+            )
     for tensor in (tensor for node in nodes for tensor in _activations(node)):
         if regions[tensor].is_float16:
             tensor.dtype = FLOAT16
     return {
         node
-        for node in products
+        for node in float16_gemms
         if FLOAT16 in (filters[node].source.dtype, node.output.dtype)
         or filters[node].repays_conversion
     }

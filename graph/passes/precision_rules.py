@@ -19,13 +19,13 @@ from ...ops.target.dots import BFMMLA
 from .elementwise_fusion import EXPRESSION
 
 # Functions whose results are of the order of their operands, and those that go far beyond them.
-_TAME = {
+_KEEPING_RANGE = {
     *("copy", "clamp", "abs", "negate", "maximum", "minimum", "add", "subtract", "multiply"),
     *("prelu", "leaky_relu", "hard_swish", "logistic", "tanh", "elu", "gelu", "gelu_by_tanh"),
 }
 _GROWING = {"square", "squared_difference", "exp", "power", "power_by_scalar"}
 _GROWING.update(WHOLE_POWERS.values())
-_TAMING = {"mean", "sum", "rsqrt", "logistic", "tanh"}  # with these, it normalizes or gates
+_NORMALIZING = {"mean", "sum", "rsqrt", "logistic", "tanh"}  # with these, it normalizes or gates
 
 # Activations of some hundreds stay within float16 under such a factor, and small ones keep bits.
 _LARGEST_FACTOR, _SMALLEST_FACTOR = 2.0**8, 2.0**-12
@@ -147,7 +147,7 @@ def keeps_range(node: Node) -> bool:
     """Whether its results are of the order of its inputs, given moderate constants."""
     if Trait.KEEPS_RANGE in traits_of(node):
         return True
-    return bool(functions := _functions(node)) and functions <= _TAME
+    return bool(functions := _functions(node)) and functions <= _KEEPING_RANGE
 
 
 def takes_float16(node: Node) -> bool:
@@ -160,5 +160,5 @@ def may_leave_range(node: Node) -> bool:
     """Whether the values about it may be too large or too small, as those of a power spectrum."""
     if not (functions := _functions(node)):
         return Trait.WIDE_RANGE in traits_of(node)
-    is_wild = bool(functions & _GROWING) or not _has_moderate_constants(node)
-    return is_wild and not functions & _TAMING
+    is_extreme = bool(functions & _GROWING) or not _has_moderate_constants(node)
+    return is_extreme and not functions & _NORMALIZING

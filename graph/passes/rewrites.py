@@ -85,7 +85,7 @@ def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
     at = parts.index(resize.output)
     start = int(sum(part.shape[3] for part in parts[:at]))
     channels = range(start, start + int(pixel.shape[3]))
-    own, others = weights.once(
+    uniform, others = weights.once(
         channels,
         lambda: [
             weights.holding(pick(weights.value, channels, 3)) for pick in (np.take, np.delete)
@@ -94,7 +94,9 @@ def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
     bias = Tensor(FLOAT32, (1, 1, 1, weights.shape[0]))
     unclamped = Parameters(**vars(node.options) | {"activation": Activation.NONE})
     nodes = [
-        replace(node, operands=[pixel, own, node.optional(2)], outputs=[bias], options=unclamped)
+        replace(
+            node, operands=[pixel, uniform, node.optional(2)], outputs=[bias], options=unclamped
+        )
     ]
     rest = parts[:at] + parts[at + 1 :]
     if len(rest) > 1:

@@ -35,7 +35,7 @@ from .context import Context
 COPY = Internal(
     "COPY", lambda node, _: copy(node.options.layout.view, node.output), Trait.KEEPS_RANGE
 )
-PRODUCT = Internal("PRODUCT", lambda node, target: node.options.product.steps(target))
+MATMUL = Internal("PRODUCT", lambda node, target: node.options.product.steps(target))
 
 
 def use_strides(graph: Graph, context: Context) -> None:
@@ -68,7 +68,7 @@ def _only_moves(node: Node) -> bool:
     return isinstance(operator_of(node), SameElements | Viewing) and _keeps_values(node)
 
 
-def _after(node: Node, layout: Layout) -> Layout | None:
+def _output_layout(node: Node, layout: Layout) -> Layout | None:
     """The layout of a node's output, given its input's."""
     operator = operator_of(node)
     if Trait.RESHAPE in operator.traits:
@@ -84,7 +84,7 @@ def _after(node: Node, layout: Layout) -> Layout | None:
     return None
 
 
-def _before(node: Node, layout: Layout) -> Layout | None:
+def _input_layout(node: Node, layout: Layout) -> Layout | None:
     """Where the input of a reshape or a transpose must lie, given where its output does."""
     operator = operator_of(node)
     if isinstance(operator, Transpose):
@@ -139,7 +139,7 @@ class _Rewriter:
         if _only_moves(node):
             return [self._move(node)]
         if isinstance(operator, Multiplying) and node.output.size:
-            return [self._product(node, operator)]
+            return [self._matmul(node, operator)]
         if Trait.ELEMENTWISE in operator.traits and any(
             tensor in self.layouts for tensor in node.inputs
         ):
@@ -159,7 +159,7 @@ class _Rewriter:
             layout = earlier.broadcast(shape)
         elif source in self.operands and _only_moves(node):
             earlier, factor = self.operands[source]
-            layout = _after(node, earlier)
+            layout = _output_layout(node, earlier)
         return _Operand(layout, factor) if layout and is_moderate(factor) else None
 
     def _copy(self, node: Node, layout: Layout, output: Tensor) -> Node:
@@ -171,19 +171,19 @@ class _Rewriter:
         earlier = self.layouts.get(source)
         # Of a copy that is made anyway, a reshape is free.
         is_free = Trait.RESHAPE in operator.traits and self.graph.use_count(source) > 1
-        if earlier and not is_free and (layout := _after(node, earlier)):
+        if earlier and not is_free and (layout := _output_layout(node, earlier)):
             return self._copy(node, layout, node.output)
-        whole = operator.view(node) if isinstance(operator, Viewing) else None
-        own = Layout.of(whole or View.of(source, node.output.shape)).reshaped(node.output.shape)
-        if own:
-            self.layouts[node.output] = own
+        view = operator.view(node) if isinstance(operator, Viewing) else None
+        direct = Layout.of(view or View.of(source, node.output.shape)).reshaped(node.output.shape)
+        if direct:
+            self.layouts[node.output] = direct
         return node
 
-    def _product(self, node: Node, operator: Multiplying) -> Node:
+    def _matmul(self, node: Node, operator: Multiplying) -> Node:
         moves = self._moves_after(node)
         result: Layout | None = Layout.of((moves or [node])[-1].output)
         for move in reversed(moves):
-            result = result and _before(move, result)
+            result = result and _input_layout(move, result)
         # A factor comes after the sum, which a bias is part of.
         operands = [
             _Operand(self.layout_of(tensor)) if node.optional(2) else self.operand_of(tensor)
@@ -191,14 +191,14 @@ class _Rewriter:
         ]
         (left, _), (right, _) = operands
         factor = math.prod(operand.factor for operand in operands)
-        for layout, taken in (result, moves), (Layout.of(node.output), []):
+        for layout, absorbed in (result, moves), (Layout.of(node.output), []):
             product = layout and operator.product(node, left, right, layout)
             if product and has_rows(product.result):
-                self.absorbed.update(taken)
+                self.absorbed.update(absorbed)
                 product = product._replace(factor=None if factor == 1 else factor)
                 inputs = filter(None, [left.tensor, right.tensor, product.bias])
                 outputs = [product.result.tensor]
-                return PRODUCT.replacing([node, *taken], inputs, outputs, product=product)
+                return MATMUL.replacing([node, *absorbed], inputs, outputs, product=product)
         return node
 
     def _moves_after(self, node: Node) -> list[Node]:
@@ -222,7 +222,7 @@ class _Rewriter:
         counts, order = leader.view.shape, _memory_order(leader)
         for layout in map(self.layouts.__getitem__, operands):
             alike = _memory_order(layout) == order and all(
-                provably(own == count) for own, count in zip(layout.view.shape, counts)
+                provably(length == count) for length, count in zip(layout.view.shape, counts)
             )
             only_permutes = all(estimate(step) > 0 for _, step in layout.loops)
             if not (alike and only_permutes) or order == sorted(order):

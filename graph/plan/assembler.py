@@ -212,11 +212,11 @@ class Assembler(Emitter):
         self._stage_code += code.close_stage()
 
     def _task_span(
-        self, parts: Sequence[range], whole: Size, multiple: int, register: int
+        self, parts: Sequence[range], extent: Size, multiple: int, register: int
     ) -> tuple[Span, Condition | bool, list[tuple[int, int]]]:
         """One side of the running task, whether it has any length, and each task's two edges."""
         if len(set(parts)) == 1:
-            return Span(0, whole), True, [(0, 0)] * len(parts)
+            return Span(0, extent), True, [(0, 0)] * len(parts)
 
         def arriving(edges: list[tuple[int, int]]) -> Iterator[Size]:
             for number, values in enumerate(zip(*edges), register):
@@ -224,16 +224,16 @@ class Assembler(Emitter):
                 self._code.define(size, number)
                 yield size if min(values) < max(values) else values[0]
 
-        if not varies(whole):
+        if not varies(extent):
             edges = [(part.start, len(part)) for part in parts]
             start, length = arriving(edges)
             return Span(start, length), True, edges
         # The cuts keep their places in proportion.
-        planned, units = estimate(whole) // multiple, larger(whole // multiple, 1)
+        planned, units = estimate(extent) // multiple, larger(extent // multiple, 1)
         edges = [(part.start // multiple, part.stop // multiple) for part in parts]
         start, stop = (units * edge // planned for edge in arriving(edges))
         taken = Span(start, bounded(stop - start, 1))
-        return taken.in_elements(units, multiple, whole), stop > start, edges
+        return taken.in_elements(units, multiple, extent), stop > start, edges
 
     def summarize(self, steps: list[Step]) -> None:
         """Say that the stages since the last summary run these steps."""
@@ -251,21 +251,21 @@ class Assembler(Emitter):
             tuple(sorted(nodes)),
             " > ".join(kinds),
             tuple(self._called),
-            tuple(map(self._shown, read.values())),
-            self._shown(steps[-1].output.shape if steps[-1].outputs else ()),
-            self._shown((sum([step.macs for step in steps]),))[0],
+            tuple(map(self._for_summary, read.values())),
+            self._for_summary(steps[-1].output.shape if steps[-1].outputs else ()),
+            self._for_summary((sum([step.macs for step in steps]),))[0],
         )
         summaries.append(summary)
         self._called = {}
 
-    def _shown(self, sizes: Shape) -> Any:
+    def _for_summary(self, sizes: Shape) -> Any:
         if not varies(*sizes):
             return sizes
         return tuple(Register(self._code.register(size)) for size in sizes)
 
     def finish(self) -> Plan:
         code, plan = self._code, self.plan
-        plan.own_bytes = round_up(8 * code.most_own, ALIGNMENT)
+        plan.own_bytes = round_up(8 * code.most_thread_registers, ALIGNMENT)
         plan.thread_bytes = code.register(plan.own_bytes + self._scratch + SLACK)
         code.add_guards()
         plan.code = [*code.sizing, Opcode.RETURN, *self._stage_code]

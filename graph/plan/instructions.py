@@ -35,7 +35,7 @@ class Code:
         self.plan, self.algebra = plan, algebra
         self._scopes = [_Scope([], {})]
         self.numbers: dict[int, int] = {}  # the register of each
-        self._own = self.most_own = -FIRST_EDGE
+        self._thread_registers = self.most_thread_registers = -FIRST_EDGE
         self._atoms_done = 0
 
     @property
@@ -116,24 +116,28 @@ class Code:
 
     def _instruction(self, opcode: Opcode, size: Symbolic, operands: Sequence[Size]) -> int:
         registers = [*map(self.register, operands), 0, 0][:3]
-        result = self._new_own() if size.form.depth else self.shared(_wrapped(estimate(size)))
+        result = (
+            self._new_thread_register()
+            if size.form.depth
+            else self.shared(_wrapped(estimate(size)))
+        )
         self._scopes[size.form.depth].code.extend((opcode, result, *registers))
         return result
 
     def load(self, base: int, offset: Size, low: int, high: int) -> Size:
-        address, result = self.register(offset), self._new_own()
+        address, result = self.register(offset), self._new_thread_register()
         self.emit(Opcode.LOAD, result, base, address, 0)
         size = self.algebra.input(("loaded", result), low, high, depth=self.depth)
         self.define(size, result)
         return size
 
-    def _new_own(self) -> int:
-        self._own += 1
-        self.most_own = max(self.most_own, self._own)
-        return -self._own
+    def _new_thread_register(self) -> int:
+        self._thread_registers += 1
+        self.most_thread_registers = max(self.most_thread_registers, self._thread_registers)
+        return -self._thread_registers
 
     def open_stage(self) -> None:
-        self._own = -FIRST_EDGE
+        self._thread_registers = -FIRST_EDGE
         self._scopes.append(_Scope([], {}))
 
     def close_stage(self) -> list[int]:
@@ -145,7 +149,11 @@ class Code:
             if highest(count) == 1:
                 yield 0
                 continue
-            limit, counter, zero = self.register(count), self._new_own(), self.register(0)
+            limit, counter, zero = (
+                self.register(count),
+                self._new_thread_register(),
+                self.register(0),
+            )
             self._scopes.append(_Scope([], {}))
             index = self.algebra.input("counter", 0, highest(count) - 1, depth=self.depth)
             self.define(index, counter)

@@ -45,8 +45,8 @@ class Attention(Step):
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         first, last, height = self.first, self.last, self.first.tile_rows
         for matrix, part in emitter.periods(rows, height, self.rows // height):
-            for own in emitter.chunks(part, self.band_rows, self.row_multiple):
-                band = own.shifted(matrix * height)
+            for piece in emitter.chunks(part, self.band_rows, self.row_multiple):
+                band = piece.shifted(matrix * height)
                 start = self.start - band.start * self.row_bytes
                 with emitter.in_scratch(dict.fromkeys(self.scores, start)):
                     first.emit(emitter, band, Span(0, first.columns))
@@ -61,22 +61,22 @@ def join_attention(schedule: Schedule) -> None:
         return
     touches = schedule.count_touches(once_per_step=True)
     joined: dict[Step, None] = {}
-    lines: dict[Tensor, tuple[Gemm, list[Step]]] = {}  # by the scores that they end in
+    runs: dict[Tensor, tuple[Gemm, list[Step]]] = {}  # by the scores that they end in
     for step in steps:
-        scores = next((tensor for tensor in step.inputs if tensor in lines), None)
-        line = None
+        scores = next((tensor for tensor in step.inputs if tensor in runs), None)
+        run = None
         if scores and touches[scores] == 2 and schedule.aliases.owner(scores) is scores:
-            first, between = lines[scores]
-            if isinstance(step, Gemm) and _ends(first, between, step, target):
+            first, between = runs[scores]
+            if isinstance(step, Gemm) and _can_end_with(first, between, step, target):
                 for member in (first, *between):
                     del joined[member]
                 step = Attention(first, between, step, target)
             elif step.keeps_rows(scores, first.channels) and not _reads_late(step, scores):
-                line = first, [*between, step]
+                run = first, [*between, step]
         if isinstance(step, Gemm) and step.writes_rows:
-            line = step, []
-        if line and not (step.is_stateful or step.epilogue.observers):
-            lines[step.output] = line
+            run = step, []
+        if run and not (step.is_stateful or step.epilogue.observers):
+            runs[step.output] = run
         joined[step] = None
     schedule.steps = list(joined)
 
@@ -86,7 +86,7 @@ def _reads_late(step: Step, scores: Tensor) -> bool:
     return scores in step.reads()[len(step.inputs) :]
 
 
-def _ends(first: Gemm, between: list[Step], last: Gemm, target: Target) -> bool:
+def _can_end_with(first: Gemm, between: list[Step], last: Gemm, target: Target) -> bool:
     if estimate(first.rows) < target.threads:  # apart, the threads can share out columns
         return False
     if not (any(isinstance(step, Rows) for step in between) and last.reads_rows):

@@ -46,7 +46,7 @@ class DepthFirstGroup(Step):
                 break
             self.band_rows += max(self.band_rows // 8, 1)
         self.starts = [round_up(greatest(step.scratch for step in steps), ALIGNMENT)]
-        for height, size in zip(self._heights(self.band_rows, cut=False), self.row_bytes[:-1]):
+        for height, size in zip(self._heights(self.band_rows, for_hint=False), self.row_bytes[:-1]):
             self.starts.append(self.starts[-1] + round_up(height * size + SLACK, ALIGNMENT))
         self.scratch = self.starts[-1]
 
@@ -54,12 +54,12 @@ class DepthFirstGroup(Step):
     def members(self) -> list[Step]:
         return self.steps
 
-    def _heights(self, rows: int, cut: bool = True) -> list[int]:
+    def _heights(self, rows: int, for_hint: bool = True) -> list[int]:
         """The most rows of each step's output that some rows of the last one's need. They are
         `cut` to the images at hand, or else to any."""
         heights = [rows]
         for window in self.windows[:0:-1]:
-            most = (estimate if cut else highest)(window.input_height)
+            most = (estimate if for_hint else highest)(window.input_height)
             heights.append(min((heights[-1] - 1) * window.stride + window.extent, most))
         return heights[::-1]
 
@@ -91,7 +91,7 @@ class DepthFirstGroup(Step):
         if self.target.threads > 1:
             cuts = [taper(share, 1, self._cost, self.target) for share in parts]
             if len(set(map(len, cuts))) == 1:  # seats get equal numbers of tasks
-                parts = [part for cut in cuts for part in cut]
+                parts = [part for pieces in cuts for part in pieces]
         return [(part, range(1)) for part in parts]
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
@@ -99,8 +99,8 @@ class DepthFirstGroup(Step):
             bands = ceil_div(part.length, self.band_rows)
             for band in emitter.repeat(bands):
                 edges = [part.start + ceil_div(part.length * (band + n), bands) for n in (-1, 0, 1)]
-                held, wanted = (self._needed(a, b) for a, b in itertools.pairwise(edges))
-                self._emit_band(emitter, image, wanted, held, is_later=smaller(band, 1))
+                previous, wanted = (self._needed(a, b) for a, b in itertools.pairwise(edges))
+                self._emit_band(emitter, image, wanted, previous, is_later=smaller(band, 1))
 
     def _needed(self, start: Size, stop: Size) -> list[Span]:
         """The rows of each step's output, for a band of the last one's."""
@@ -110,7 +110,12 @@ class DepthFirstGroup(Step):
         return needed
 
     def _emit_band(
-        self, emitter: Emitter, image: Size, wanted: list[Span], held: list[Span], is_later: Size
+        self,
+        emitter: Emitter,
+        image: Size,
+        wanted: list[Span],
+        previous: list[Span],
+        is_later: Size,
     ) -> None:
         """`held` are the rows in each buffer, if the band `is_later` than the first."""
         starts: dict[Tensor, Size] = {}
@@ -121,17 +126,17 @@ class DepthFirstGroup(Step):
                 size, start = self.row_bytes[number], self.starts[number]
                 starts[step.output] = start - first_row * size
                 if any(later.extent > later.stride for later in self.windows[number + 1 :]):
-                    kept = larger(held[number].stop - rows.start, 0) * is_later
+                    kept = larger(previous[number].stop - rows.start, 0) * is_later
                 for _ in emitter.when(kept > 0):  # the rows that bands share
-                    source = SCRATCH.at(start + (rows.start - held[number].start) * size)
+                    source = SCRATCH.at(start + (rows.start - previous[number].start) * size)
                     emitter.call(
                         MoveCall(source=source, target=SCRATCH.at(start), count=kept * size)
                     )
             for _ in emitter.when(rows.length > kept):
                 fresh, units = bounded(rows.length - kept, 1), window.row_units
                 with emitter.in_scratch(starts):
-                    own = Span((first_row + kept) * units, fresh * units)
-                    step.emit(emitter, own, Span(0, step.columns))
+                    grid_rows = Span((first_row + kept) * units, fresh * units)
+                    step.emit(emitter, grid_rows, Span(0, step.columns))
 
 
 def tile_depth_first(schedule: Schedule) -> None:
@@ -151,14 +156,14 @@ def tile_depth_first(schedule: Schedule) -> None:
         )
 
     # Lines of steps that each feed just the next. A line waits until its last step is due.
-    lines: dict[Step, list[Step]] = {}
+    runs: dict[Step, list[Step]] = {}
     writers: dict[Tensor, Step] = {}
     for step in steps:
         producer = writers.get(step.inputs[0]) if step.inputs else None
-        lines[step] = lines.pop(producer) if producer and feeds(producer, step) else []
-        lines[step].append(step)
+        runs[step] = runs.pop(producer) if producer and feeds(producer, step) else []
+        runs[step].append(step)
         writers.update(dict.fromkeys(step.outputs, step))
-    schedule.steps = [unit for line in lines.values() for unit in _cut_into_chains(line, target)]
+    schedule.steps = [unit for run in runs.values() for unit in _cut_into_groups(run, target)]
 
 
 def _may_gain(step: Step, target: Target) -> bool:
@@ -167,7 +172,7 @@ def _may_gain(step: Step, target: Target) -> bool:
     return spills or (target.threads > 1 and step.cycles > overheads(target).handover / 2)
 
 
-def _cut_into_chains(steps: list[Step], target: Target) -> list[Step]:
+def _cut_into_groups(steps: list[Step], target: Target) -> list[Step]:
     units: list[Step] = []
     done = 0
     for middle, step in enumerate(steps):
@@ -177,10 +182,10 @@ def _cut_into_chains(steps: list[Step], target: Target) -> list[Step]:
         firsts = {middle, middle - (middle > done)}
         stops = {middle + 1, middle + 1 + bool(after and after.extent == 1)}
         spans = [(first, stop) for first in firsts for stop in stops if stop - first > 1]
-        chains = {span: DepthFirstGroup(steps[span[0] : span[1]], target) for span in spans}
-        savings = {span: chain.saving() for span, chain in chains.items()}
+        groups = {span: DepthFirstGroup(steps[span[0] : span[1]], target) for span in spans}
+        savings = {span: group.saving() for span, group in groups.items()}
         best = max(spans, key=savings.__getitem__, default=None)
         if best and savings[best] > 0:
-            units += [*steps[done : best[0]], chains[best]]
+            units += [*steps[done : best[0]], groups[best]]
             done = best[1]
     return [*units, *steps[done:]]

@@ -13,7 +13,7 @@ from ...ops.numerics.quantization import narrow_range
 from ...ops.numerics.scaling import UNSCALED
 from ..ir.schedule import Schedule
 
-_MOST_PASSES = 16  # keeps the work of fusing linear
+_MOST_POST_OPS = 16  # keeps the work of fusing linear
 
 
 def fuse_epilogues(schedule: Schedule) -> None:
@@ -44,12 +44,12 @@ def fuse_epilogues(schedule: Schedule) -> None:
     schedule.steps = sorted(position, key=position.__getitem__)
 
 
-def _are_open(producers: list[Step]) -> bool:
+def _take_post_ops(producers: list[Step]) -> bool:
     return bool(producers) and all(p.takes_passes and not p.is_stateful for p in producers)
 
 
 def _observe(producers: list[Step], observer: Observer) -> bool:
-    if not (observer.follows_producer and _are_open(producers)):
+    if not (observer.follows_producer and _take_post_ops(producers)):
         return False
     for producer in producers:
         producer.epilogue.observers.append(observer)
@@ -59,7 +59,7 @@ def _observe(producers: list[Step], observer: Observer) -> bool:
 def _is_renaming(move: Move, producers: list[Step], readers: Counter[Tensor]) -> bool:
     """Whether the producers can as well write the copy, so that fusion sees through a RESHAPE."""
     source, output = move.inputs[0], move.output
-    if readers[source] > 1 or move.is_stateful or not _are_open(producers):
+    if readers[source] > 1 or move.is_stateful or not _take_post_ops(producers):
         return False
     whole = provably(source.nbytes == move.rows) and provably(output.nbytes == move.rows)
     return whole and source.dtype == output.dtype
@@ -74,13 +74,13 @@ def _redirect(producers: list[Step], value: Tensor, result: Tensor) -> None:
 
 
 def _attach(producers: list[Step], follower: Pointwise) -> bool:
-    if follower.is_stateful or not _are_open(producers):
+    if follower.is_stateful or not _take_post_ops(producers):
         return False
     value, result = producers[0].output, follower.output
     same_layout = value.dtype.itemsize == result.dtype.itemsize and relying_on(
         value.size == result.size
     )
-    if not same_layout or len(producers[0].epilogue.passes) == _MOST_PASSES:
+    if not same_layout or len(producers[0].epilogue.passes) == _MOST_POST_OPS:
         return False
     # Clamping twice does no harm, so it is safe if only some of the producers agree.
     bounds = follower.as_clamp
@@ -127,8 +127,8 @@ def _add(producer: Step, follower: Pointwise) -> bool:
 
 def _scale(producer: Step, follower: Pointwise) -> bool:
     epilogue = producer.epilogue
-    is_bare = epilogue == Epilogue(epilogue.factor, UNSCALED.bounds)
-    if not (producer.takes_factor and is_bare and follower.as_factor is not None):
+    only_scales = epilogue == Epilogue(epilogue.factor, UNSCALED.bounds)
+    if not (producer.takes_factor and only_scales and follower.as_factor is not None):
         return False
     factor = follower.as_factor * (epilogue.factor or 1)
     if not is_moderate(factor):

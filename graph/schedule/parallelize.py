@@ -26,13 +26,13 @@ def overheads(target: Target) -> SchedulingCycles:
     return cycles if HANDOVER_CYCLES is None else cycles._replace(handover=HANDOVER_CYCLES)
 
 
-def split(whole: range, parts: int, multiple: int = 1) -> list[range]:
+def split(extent: range, parts: int, multiple: int = 1) -> list[range]:
     """At most `parts` even pieces, cut at multiples. None is shorter than `multiple`, if the
     whole is not."""
-    units = max(len(whole) // multiple, 1)
+    units = max(len(extent) // multiple, 1)
     parts = max(min(parts, units), 1)
-    cuts = [whole.start + ceil_div(units * part, parts) * multiple for part in range(parts)]
-    return [range(start, stop) for start, stop in zip(cuts, [*cuts[1:], whole.stop])]
+    cuts = [extent.start + ceil_div(units * part, parts) * multiple for part in range(parts)]
+    return [range(start, stop) for start, stop in zip(cuts, [*cuts[1:], extent.stop])]
 
 
 def taper(share: range, multiple: int, cost: Callable[[int], float], target: Target) -> list[range]:

@@ -153,8 +153,8 @@ class Step:
 
     def cost(self, rows: int, columns: int) -> float:
         """Cycles for a rectangle of the grid."""
-        whole = self.cycles + sum(step.cycles for step in self.epilogue.passes)
-        return whole * rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
+        total = self.cycles + sum(step.cycles for step in self.epilogue.passes)
+        return total * rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
 
     def cached_parts(
         self, emitter: Emitter, rows: Span, length: Size, multiple: int = 1

@@ -60,12 +60,12 @@ class Scan(NamedTuple):
 
     @property
     def inputs(self) -> list[Tensor]:
-        own = {tensor for node in self.body for tensor in node.outputs} | {*self.outputs}
-        own.update(self.arguments)
+        internal = {tensor for node in self.body for tensor in node.outputs} | {*self.outputs}
+        internal.update(self.arguments)
         used = [each.first for each in self.carried] + [each.whole for each in self.read]
         used += [tensor for node in self.body for tensor in node.inputs] + self.results
         used += [self.test.flag] if self.test else []
-        return [tensor for tensor in used if tensor not in own]
+        return [tensor for tensor in used if tensor not in internal]
 
     def as_node(self, source: Node, *otherwise: Scan) -> Node:
         """Further scans write the same outputs, when this one's test fails."""

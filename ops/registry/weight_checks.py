@@ -37,13 +37,13 @@ def check_weighted(
     quantized, hybrid = is_quantized(source.dtype), is_hybrid(source, weights)
     if not (quantized or hybrid) and weights.dtype != source.dtype:
         raise Unsupported(f"it has float inputs and {weights.dtype.name} weights")
-    of_shorts = source.dtype == INT16
-    mixed = hybrid or (of_shorts and weights.dtype == INT8)
+    is_int16 = source.dtype == INT16
+    mixed = hybrid or (is_int16 and weights.dtype == INT8)
     require_same_type(source, output, source if mixed else weights)
-    wanted: list[DType] = [INT32, INT64] if of_shorts else [INT32 if quantized else FLOAT32]
+    wanted: list[DType] = [INT32, INT64] if is_int16 else [INT32 if quantized else FLOAT32]
     if bias is not None and bias.dtype not in wanted:
         raise Unsupported(f"its bias is not {' or '.join(dtype.name for dtype in wanted)}")
-    for tensor in (source, weights, output) if of_shorts else ():
+    for tensor in (source, weights, output) if is_int16 else ():
         require(not any(tensor.quantization.zero_points), f"{tensor.name!r} has a zero point")
     if hybrid or weights.is_int4:
         constants = all(tensor.is_constant for tensor in (weights, bias or weights))
@@ -61,7 +61,7 @@ def check_weighted(
         require_quantized(source, output)
         largest = float(source.scale) * max(weights.quantization.scales) / float(output.scale)
         # A 64-bit sum's multiplier has 15 bits, and must leave something to shift by.
-        limit = 2**13 if of_shorts else 2**16
+        limit = 2**13 if is_int16 else 2**16
         require(largest < limit, f"its scales give a multiplier of {limit} or more")
 
 
