@@ -1,1 +1,1 @@
-"""From nodes to a plan: selection, inference, rewrites, scheduling and assembly."""
+"""The compiler, from a model's nodes to a plan. `pipeline.py` lists its passes in order."""

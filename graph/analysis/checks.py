@@ -1,4 +1,4 @@
-"""What every node must be like, whatever its operator checks for itself."""
+"""The checks that apply to every node, before its operator makes its own."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ _MOST_STORED_BYTES = 2**31 - 1
 
 @memoized
 def _stored_excess(shape: Shape, dtype: DType) -> str:
+    """Return how a tensor of the model's file is too large, or "" if it is not."""
     too_large = product(shape) * dtype.itemsize > _MOST_STORED_BYTES
     return "2 GiB or more" if too_large else beyond_limits(shape)
 
 
 def check_operands(node: Node) -> Operator:
+    """Return the node's operator, or raise Unsupported with the reason to decline the node."""
     operator = operators().get(node.name)
     if operator is None:
         raise Unsupported("the operator is not implemented")

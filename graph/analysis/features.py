@@ -1,4 +1,8 @@
-"""The tensors at either end of a subgraph that programs expect more of than the model says."""
+"""Find the tensors that programs use in ways that the model does not declare.
+
+Programs read a classifier's features although they are no outputs. They also allocate tensors
+before they have set an input of indices.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +18,21 @@ from ..ir.graph import Graph
 
 
 def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor]:
-    """What enters each last dense layer, and the logits that enter a last SOFTMAX.
+    """Yield the input of each last dense layer, and the logits that enter a last SOFTMAX.
 
-    Programs read these as embeddings and scores. That works without a delegate, because the
-    runtime has no later tensor to reuse their memory for.
+    Programs read these as embeddings and scores. That works without a delegate, because the runtime
+    has no later tensor to reuse their memory for.
     """
     producers = Graph(nodes).producers
-    # In a model that is stored with one pixel as a placeholder, every convolution leaves one.
+    # A convolution that leaves one pixel is a dense layer only if the model pools. Otherwise the
+    # model may just be stored with one pixel, as a placeholder for its real shape.
     has_pool = any(Trait.GLOBAL_POOL in traits_of(node) for node in nodes)
 
     def in_each_shape(tensor: Tensor) -> Iterator[Tensor]:
-        """Each further shape costs a copy, which only a vector for each example is worth."""
+        """Yield the tensor and, if it is one vector per example, what it was reshaped from.
+
+        Each further shape costs a copy, which only so small a tensor is worth.
+        """
         is_vector = math.prod(tensor.shape[1:-1]) == 1
         while node := producers.get(tensor):
             yield tensor
@@ -44,6 +52,7 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
 
 
 def _follows_last_layer(node: Node) -> bool:
+    """Whether the node may stand between a classifier's last dense layer and its output."""
     if Trait.BIAS_OR_SCALE in traits_of(node):
         return len(node.inputs) == 2 and node.inputs[1].is_constant
     return bool(node.inputs and traits_of(node) & (Trait.RESHAPE | Trait.OUTPUT_ACTIVATION))
@@ -54,7 +63,7 @@ def _leaves_one_pixel(node: Node) -> bool:
 
 
 def index_inputs(nodes: Sequence[Node]) -> list[Tensor]:
-    """The subgraph's inputs that may be indices, such as tokens. A CAST may make them so."""
+    """Return the subgraph's inputs that may be indices, such as tokens, even after a CAST."""
     producers = Graph(nodes).producers
     candidates = (
         tensor

@@ -1,4 +1,4 @@
-"""Working out values before a run, within a bound on the memory that they take."""
+"""Constant folding: compute values before a run, within a bound on the memory that they take."""
 
 from __future__ import annotations
 
@@ -20,19 +20,21 @@ from ...ops.registry.traits import Trait
 from .shapes import has_kernels, holds_sizes
 
 # A constant may grow to this many elements by folding. A larger one is computed at each run, or
-# a tiny model could take any amount of time and memory just to be looked at.
+# else a tiny model could take any amount of time and memory just to load. For the same reason, all
+# that one model folds is bounded too. These are safety limits, and are not tuned.
 _MAX_FOLDED_SIZE = 2**20
-# For the same reason, what one model folds is bounded as a whole.
 _BASE_ALLOWANCE = 32 << 20
-_ALLOWANCE_PER_STORED_BYTE = 8  # enough to dequantize every int8 weight, and then transpose it
-_MOST_COMPARED = 64  # elements of a constant that is known by its value, such as a permutation
+# This is enough to dequantize every int8 weight, and then transpose it.
+_ALLOWANCE_PER_STORED_BYTE = 8
+# Constants up to this size, such as permutations, are compared by value and not by identity.
+_MOST_COMPARED = 64
 
-# Runs our kernels on a node whose inputs are all known. Gives None if a kernel reports a failure.
+# This runs our kernels on a node whose inputs are all known. It returns None if a kernel fails.
 Evaluate = Callable[[Node], "list[Array] | None"]
 
 
 class FoldingBudget:
-    """The bytes that a model's folded constants may yet take. Those that are freed come back."""
+    """The bytes that a model's folded constants may still take. Freed constants are refunded."""
 
     def __init__(self) -> None:
         self.remaining = _BASE_ALLOWANCE
@@ -40,12 +42,14 @@ class FoldingBudget:
         self._charged: set[int] = set()
 
     def credit(self, tensors: Iterable[Tensor]) -> None:
+        """Raise the budget in proportion to each constant that it has not seen before."""
         for tensor in tensors:
             if tensor.is_constant and tensor.memo not in self._credited:
                 self._credited.add(tensor.memo)
                 self.remaining += _ALLOWANCE_PER_STORED_BYTE * int(tensor.nbytes)
 
     def charge(self, values: Array) -> None:
+        """Deduct the memory under an array, until that is freed."""
         owner = values.base if isinstance(values.base, np.ndarray) else values
         if id(owner) not in self._charged:
             self._charged.add(id(owner))
@@ -58,7 +62,7 @@ class FoldingBudget:
 
 
 def fold_shared(node: Node, evaluate: Evaluate, budget: FoldingBudget) -> None:
-    """Nodes that fold the same constants share the results, and what is packed of them."""
+    """Fold a node, and share its results and their packed forms with any identical node."""
     memo, key = node.inputs[0].memo, _folding_key(node)
     assert memo is not None
     earlier = [(reference(), derived) for reference, derived in memo.get(key, ())]
@@ -72,7 +76,7 @@ def fold_shared(node: Node, evaluate: Evaluate, budget: FoldingBudget) -> None:
 
 
 def _folding_key(node: Node) -> Hashable:
-    """Under which the memo of its first input has the node's results."""
+    """Return the key under which the memo of the node's first input holds its results."""
     others = tuple(
         (
             t.memo
@@ -87,10 +91,11 @@ def _folding_key(node: Node) -> Hashable:
 
 
 def fold(node: Node, evaluate: Evaluate, budget: FoldingBudget, needed: bool = False) -> None:
-    """Give the outputs their values, if the inputs' are known.
+    """Give the outputs their values, if the inputs' values are known.
 
-    What follows from variable sizes by anything but integer arithmetic waits for the run, unless
-    it is `needed`. Then those sizes are pinned.
+    Integer arithmetic on variable sizes is folded symbolically. Anything else that depends on them
+    waits for the run, unless it is `needed` for a shape. Then guards fix those sizes to their
+    hints.
     """
     operator = operators()[node.name]
     reads_values = Trait.READS_ONLY_SHAPES not in operator.traits
@@ -118,6 +123,7 @@ def fold(node: Node, evaluate: Evaluate, budget: FoldingBudget, needed: bool = F
 
 
 def _fold_sizes(node: Node, operator: Operator) -> bool:
+    """Fold a node of a few integers, which may be symbolic. Return whether that succeeded."""
     reads_values = Trait.READS_ONLY_SHAPES not in operator.traits
     if reads_values and not all(map(holds_sizes, node.inputs + node.outputs)):
         return False
@@ -132,6 +138,7 @@ def _fold_sizes(node: Node, operator: Operator) -> bool:
 
 
 def set_sizes(tensor: Tensor, sizes: Array) -> None:
+    """Give the tensor a value that is made of sizes. It is a constant unless any of them varies."""
     if varies(*sizes.flat):
         tensor.content = SizeValues(sizes.reshape(tensor.shape))
     else:

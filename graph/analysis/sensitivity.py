@@ -18,8 +18,8 @@ from ...ops.registry.traits import Trait
 
 class _Sensitivity(enum.IntEnum):
     NONE = 0
-    STEEP = 1  # a function with an infinite slope at zero follows
-    DISCONTINUOUS = 2  # a function that jumps follows
+    STEEP = 1  # A function with an infinite slope at zero follows.
+    DISCONTINUOUS = 2  # A function that jumps follows.
 
 
 def mark_sensitive(nodes: Sequence[Node]) -> None:
@@ -41,7 +41,7 @@ def _highest(tensors: Iterable[Tensor], levels: dict[Tensor, _Sensitivity]) -> _
 
 
 def _of_inputs(node: Node, later: _Sensitivity) -> Iterator[tuple[Tensor, _Sensitivity]]:
-    """Each input with its sensitivity, given that of the node's results."""
+    """Yield each input with its sensitivity, given the sensitivity of the node's results."""
     traits = traits_of(node)
     if bodies := getattr(node.options, "bodies", ()):
         later = _through_bodies(bodies, later)
@@ -59,7 +59,10 @@ def _of_inputs(node: Node, later: _Sensitivity) -> Iterator[tuple[Tensor, _Sensi
 
 
 def _through_bodies(bodies: Sequence[Body], later: _Sensitivity) -> _Sensitivity:
-    """That of a WHILE's or an IF's operands. A turn's results are the next turn's operands."""
+    """Return the sensitivity of a WHILE's or an IF's operands, given that of its results.
+
+    One iteration's results are the next one's operands, so this repeats until nothing changes.
+    """
     earlier = later
     for body in bodies:
         levels = dict.fromkeys(body.outputs, later)
@@ -85,7 +88,7 @@ def _is_whole_power(node: Node) -> bool:
 
 
 def _exponent(node: Node) -> float:
-    """Of a POW. It is 0 unless it is one constant float."""
+    """Return the exponent of a POW if it is one constant float, and otherwise 0."""
     content = node.inputs[1].content if len(node.inputs) == 2 else None
     if isinstance(content, Dense) and (content.values.size, content.values.dtype) == (1, FLOAT32):
         return float(content.values.item())

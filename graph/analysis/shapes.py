@@ -1,4 +1,4 @@
-"""The shapes of a node's outputs, and the values that those depend on."""
+"""Infer the shapes of a node's outputs, and find the tensors whose values those depend on."""
 
 from __future__ import annotations
 
@@ -14,23 +14,26 @@ from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.operator import Operator
 from ...ops.registry.traits import Trait
 
-_MOST_ELEMENTS = 2**31 - 1  # the runtime's kernels count them in an int
-_MOST_SIZES = 64  # in a tensor that is worked out as Sizes
-# In the memo of a WHILE or an IF: the positions of the inputs whose values its trial could read.
+_MOST_ELEMENTS = 2**31 - 1  # The runtime's kernels count elements in an int.
+_MOST_SIZES = 64  # A tensor with more elements than this is never folded symbolically.
+# Under this key, the memo of a WHILE or an IF lists the positions of the inputs that were constants
+# when the node was tried and accepted.
 KNOWN_INPUTS = "known inputs"
 
 
 def has_kernels(node: Node, operator: Operator) -> bool:
+    """Whether the node's type has kernels. Otherwise the node can only be folded."""
     return node.inputs[operator.typed_input].dtype in operator.types
 
 
 def holds_sizes(tensor: Tensor) -> bool:
+    """Whether the tensor is a few integers or bools, which planning can compute symbolically."""
     few = not varies(*tensor.shape) and tensor.size <= _MOST_SIZES
     return bool(few and tensor.dtype in (*INDEX_TYPES, BOOL))
 
 
 def value_inputs(node: Node) -> list[Tensor]:
-    """The inputs whose values planning reads."""
+    """Return the inputs whose values planning reads."""
     operator, inputs = operators()[node.name], node.inputs
     if not has_kernels(node, operator):
         return inputs
@@ -41,7 +44,7 @@ def value_inputs(node: Node) -> list[Tensor]:
 
 
 def needed_values(nodes: Sequence[Node], wanted: Iterable[Tensor] = ()) -> set[Tensor]:
-    """The tensors whose values decide some shape, or one of those that are `wanted`."""
+    """Return the tensors whose values decide some shape, or the value of a `wanted` tensor."""
     needed = set(wanted)
     for node in reversed(nodes):
         needed.update(value_inputs(node))
@@ -57,6 +60,7 @@ def require_within_limits(tensor: Tensor, shape: Shape) -> None:
 
 @memoized
 def beyond_limits(shape: Shape) -> str:
+    """Return what is wrong with a shape, as the end of a sentence, or "" if nothing is."""
     if len(shape) > MAX_RANK:
         return f"more than {MAX_RANK} dimensions"
     if any(size < 0 for size in shape):
@@ -73,5 +77,6 @@ def infer_shapes(node: Node) -> None:
     require(len(shapes) == len(node.outputs), "its outputs are not the expected ones")
     for tensor, shape in zip(node.outputs, shapes):
         require_within_limits(tensor, shape)
-        # A plan holds for empty tensors or for others, so no variable dimension is ever 0.
+        # A plan serves either empty tensors or non-empty ones. `size or 0` adds the guard for that,
+        # so a dimension that stays variable is never 0.
         tensor.shape = tuple([size or 0 for size in shape]) if varies(*shape) else shape

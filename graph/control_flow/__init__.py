@@ -1,4 +1,4 @@
-"""WHILE and IF, as scans."""
+"""Expand WHILE and IF into scans, which `ops/registry/scan.py` defines."""
 
 from .flow import CONTROLS
 

@@ -1,7 +1,7 @@
-"""A WHILE whose number of turns is known before it starts, such as a Keras RNN.
+"""Expand a WHILE whose trip count is known before it starts, such as a Keras RNN.
 
-Its row reads and writes become addresses, and what does not depend on earlier turns leaves the
-loop. So the input's product is made for all the turns at once.
+Its reads and writes of rows become advancing addresses, and whatever does not depend on earlier
+iterations is hoisted out. So an RNN's input matmul runs once, for all the time steps.
 """
 
 from __future__ import annotations
@@ -23,12 +23,13 @@ from .induction import Indices, count_iterations, counters
 from .iteration import Iteration
 from .rows import gathered, row_writers, rows_read, rows_written
 
-# What is computed for all the turns at once may take this much, or this multiple of its input.
+# A hoisted result may take this many bytes, or this multiple of its inputs if that is more. These
+# limit memory, and are estimates.
 _HOISTED_BYTES, _HOISTED_GROWTH = 16 << 20, 4
 
 
 class _Hoister:
-    """Takes the body's nodes in order, and puts each before the loop or inside it."""
+    """Takes the body's nodes in order, and puts each one before the loop or inside it."""
 
     def __init__(
         self, iteration: Iteration, indices: Indices, iterations: Size, outside: Expander
@@ -36,7 +37,8 @@ class _Hoister:
         self.indices, self.iterations, self.outside = indices, iterations, outside
         self.inside: list[Node] = []
         self.changing = {iteration.body.inputs[position] for position in iteration.changing}
-        self.stacked: dict[Tensor, Tensor] = {}  # of each row that is read
+        # This maps a row of the body to the tensor that holds that row for every iteration.
+        self.stacked: dict[Tensor, Tensor] = {}
 
     def add(self, node: Node, needed: bool) -> None:
         reads_fixed = node.inputs and node.inputs[0] not in self.changing
@@ -63,7 +65,7 @@ class _Hoister:
         return self.stacked.setdefault(row, row.like((self.iterations, *row.shape)))
 
     def _works_on_rows(self, node: Node) -> bool:
-        """Whether it gives the same on all the turns' rows together."""
+        """Whether the node can run once, on the rows of all the iterations together."""
         traits, output = traits_of(node), node.output
         rows = [tensor for tensor in node.inputs if tensor in self.changing]
         if not all(tensor in self.stacked for tensor in rows) or output.rank >= MAX_RANK:
@@ -75,12 +77,13 @@ class _Hoister:
             return False
         if node.name == "FULLY_CONNECTED" or Trait.RESHAPE in traits:
             return all(tensor.is_known for tensor in node.inputs[1:])
-        broadcasts = Trait.ELEMENTWISE in traits and len(node.inputs) <= 2  # SELECT has other rules
+        # SELECT, which has three inputs, broadcasts by rules of its own.
+        broadcasts = Trait.ELEMENTWISE in traits and len(node.inputs) <= 2
         return broadcasts and all(tensor.rank == output.rank for tensor in rows)
 
 
 def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | None:
-    """Adds its nodes and gives its results, unless the data decide when it ends."""
+    """Add the loop's nodes and return its results, or return None if data decide when it ends."""
     node, body, counting = iteration.node, iteration.body, counters(iteration)
     indices = Indices({body.inputs[position]: index for position, index in counting.items()})
     if (iterations := count_iterations(iteration, indices, expander)) is None:
@@ -97,23 +100,23 @@ def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | Non
         for at in iteration.changing
         if (nodes := row_writers(graph, body.inputs[at], body.outputs[at]))
     }
-    deferred = {each for nodes in writers.values() for each in nodes}
-    for each in (each for each in body.nodes if each not in deferred):
-        hoister.add(each, not deciding.isdisjoint(each.outputs))
+    deferred = {writer for nodes in writers.values() for writer in nodes}
+    for inner in body.nodes:
+        if inner not in deferred:
+            hoister.add(inner, not deciding.isdisjoint(inner.outputs))
     writes = {
         at: w for at, nodes in writers.items() if (w := rows_written(nodes, indices, iterations))
     }
-    for each in (each for at in writers.keys() - writes for each in writers[at]):
-        hoister.add(each, needed=False)
+    for at in writers.keys() - writes:  # These turned out not to write one row after another.
+        for writer in writers[at]:
+            hoister.add(writer, needed=False)
 
     carried = {at: iteration.carried(at) for at in iteration.changing if at not in writes}
     written = {at: Rows(w.row.like((iterations, *w.row.shape)), w.row) for at, w in writes.items()}
-    wanted = [each.after for at, each in carried.items() if at not in counting]
-    wanted += [each.row for each in written.values()]
-    used = {tensor for each in live_nodes(hoister.inside, wanted) for tensor in each.inputs} | {
-        *wanted
-    }
-    results = {at: each.last for at, each in carried.items()}
+    wanted = [value.after for at, value in carried.items() if at not in counting]
+    wanted += [rows.row for rows in written.values()]
+    used = {tensor for n in live_nodes(hoister.inside, wanted) for tensor in n.inputs} | {*wanted}
+    results = {at: value.last for at, value in carried.items()}
     for at in counting:
         results[at] = indices.value_at(carried[at].before, iterations)
         if carried[at].before not in used:

@@ -1,4 +1,7 @@
-"""Expand WHILE and IF. What shapes and constants decide is decided here, and the rest natively."""
+"""Expand WHILE and IF. Planning decides any condition that shapes and constants settle.
+
+The executor tests the other conditions as it runs.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +18,16 @@ from ..passes.expansion import Expander
 from .counted import counted_loop
 from .iteration import Iteration
 
-_MOST_UNROLLED_NODES, _SETTLING_ITERATIONS = 1 << 16, 2
+_MOST_UNROLLED_NODES = 1 << 16  # This is a safety limit on planning time.
+_SETTLING_ITERATIONS = 2  # Shapes that broadcasting changes usually settle within so many.
 
 
 def expand_while(node: Node, expander: Expander) -> None:
-    """A resize can spoil a loop that was claimed. Then turns are written out: the first few, if
-    its shapes settle, and else all."""
+    """Expand a WHILE into a scan, or unroll it.
+
+    After a resize, an accepted loop's shapes may change from one iteration to the next. Then the
+    first few iterations are unrolled if the shapes settle, and otherwise all of them are.
+    """
     values, body = node.inputs, node.options.bodies[1]
     for number in range(_MOST_UNROLLED_NODES // (len(body.nodes) + 1) + 1):
         rest = replace(node, operands=[*values])
@@ -35,6 +42,7 @@ def expand_while(node: Node, expander: Expander) -> None:
 
 
 def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
+    """Add the loop as a scan and return its results, or return None if it cannot be one."""
     attempt = expander.inner()
     try:
         iteration = Iteration(node)
@@ -48,6 +56,7 @@ def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
 
 
 def _uncounted_loop(iteration: Iteration, expander: Expander) -> list[Tensor]:
+    """Add a scan that tests its condition before each iteration, and return its results."""
     node, inner = iteration.node, expander.inner()
     _require_persistent_shapes(node, expander)
     first_flag = _flag(node, _condition_value(node, node.inputs, expander), expander)
@@ -61,6 +70,7 @@ def _uncounted_loop(iteration: Iteration, expander: Expander) -> list[Tensor]:
 
 
 def _condition_value(node: Node, values: Sequence[Tensor], expander: Expander) -> Tensor:
+    """Add the nodes of a WHILE's condition for the given operands, and return their result."""
     (decision,) = expander.inline(node.options.bodies[0], values, needed=True)
     require(decision.shape in ((), (1,)), "its condition is not one bool")
     return decision
@@ -70,8 +80,9 @@ def expand_if(node: Node, expander: Expander) -> None:
     condition, *values = node.inputs
     require(condition.dtype == BOOL and condition.size == 1, "its condition is not one bool")
     if condition.is_known:
-        for body in node.options.bodies if expander.is_trial else ():  # a resize may choose either
-            expander.inner().inline(body, values)
+        if expander.is_trial:  # A resize may choose either branch, so both must be supported.
+            for body in node.options.bodies:
+                expander.inner().inline(body, values)
         taken = node.options.bodies[0 if condition.value.item() else 1]
         _set_outputs(node, expander.inline(taken, values), expander)
         return
@@ -90,19 +101,23 @@ def expand_if(node: Node, expander: Expander) -> None:
 
 
 def _require_persistent_shapes(node: Node, expander: Expander) -> None:
-    """If a resize made its shapes depend on the data, no plan could run it."""
+    """Decline a resizable node, since no plan could run it if data came to decide its shapes."""
     resizable = expander.is_trial and any(t.facts.is_resizable and t.rank for t in node.inputs)
     require(not resizable, "both its condition and its shapes are open until it runs")
 
 
 def _flag(node: Node, decision: Tensor, expander: Expander) -> Tensor:
+    """Cast a bool to the int32 that the executor can test."""
     flag = Tensor(INT32, decision.shape)
     expander.add(Node(node.index, "CAST", 1, [decision], [flag]))
     return flag
 
 
 def _set_outputs(node: Node, results: Sequence[Tensor], expander: Expander) -> None:
-    """The outputs are never known in advance, so that every plan sees them as the trial did."""
+    """Copy the results to the node's outputs.
+
+    The outputs are never folded, so that every plan sees them as they were when the node was tried.
+    """
     for result, output in zip(results, node.outputs, strict=True):
         output.shape = result.shape
         expander.append(identity(node, result, output))

@@ -1,4 +1,4 @@
-"""A loop's counters, the integers that follow from them, and the number of turns."""
+"""Find a loop's counters, the integers that are linear in them, and the loop's trip count."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from ..ir.graph import Graph
 from ..passes.expansion import Expander
 from .iteration import Iteration
 
-# Each comparison holds while sign * (right - left) + slack is positive.
+# These are (sign, inclusive): a comparison holds while sign * (right - left) + inclusive > 0.
 _COMPARISONS = {"LESS": (1, 0), "LESS_EQUAL": (1, 1), "GREATER": (-1, 0), "GREATER_EQUAL": (-1, 1)}
 
 
 class Index(NamedTuple):
-    """Sizes that change by the same steps at each turn."""
+    """An induction variable: a tensor of sizes that each change by a fixed step per iteration."""
 
     first: Array
     steps: Array
@@ -40,12 +40,16 @@ class Index(NamedTuple):
 
 
 class Indices(dict[Tensor, Index]):
+    """The induction variables among a body's tensors."""
+
     def of(self, tensor: Tensor) -> Index | None:
+        """Return the tensor as an index, if it is one. Known integers are one whose steps are 0."""
         if tensor.is_known and tensor.dtype in INDEX_TYPES and holds_sizes(tensor):
             return Index(as_sizes(tensor), np.zeros(tensor.shape, int).astype(object))
         return self.get(tensor)
 
     def value_at(self, tensor: Tensor, iteration: Size) -> Tensor:
+        """Return a known tensor with an index's value at an iteration. Others stay as they are."""
         if tensor not in self:
             return tensor
         sizes, (low, high) = self[tensor].at(iteration), limits(tensor.dtype)
@@ -57,7 +61,7 @@ class Indices(dict[Tensor, Index]):
         return replace(node, operands=[t and self.value_at(t, iteration) for t in node.operands])
 
     def follow(self, node: Node) -> None:
-        """Note its output, which has its shape, if that is an index too."""
+        """Record the node's output, whose shape must be set, if that is an index too."""
         moving = sum(tensor in self for tensor in node.inputs)
         if not moving or not all(map(self.of, node.inputs)):
             return
@@ -77,7 +81,7 @@ class Indices(dict[Tensor, Index]):
 
 
 def counters(iteration: Iteration) -> dict[int, Index]:
-    """By position: the operands that start from a known number, and gain a constant each turn."""
+    """Return, by position, the operands that start at a known number and grow by a constant."""
     body = Graph(node for node in iteration.body.nodes if len(node.outputs) == 1)
     by_position, known = {}, Indices()
     for position in iteration.changing:
@@ -85,7 +89,9 @@ def counters(iteration: Iteration) -> dict[int, Index]:
         node = body.producer(iteration.body.outputs[position])
         if not (first and node and node.name in ("ADD", "SUB") and len(node.inputs) == 2):
             continue
-        left, right = node.inputs[:: -1 if node.name == "ADD" and node.inputs[1] is before else 1]
+        left, right = node.inputs
+        if node.name == "ADD" and right is before:
+            left, right = right, left
         step = known.of(right) if left is before and not node.options.activation else None
         if step and before.size == right.size == 1 and right.is_constant:
             increment = step.first.item() * (1 if node.name == "ADD" else -1)
@@ -94,9 +100,9 @@ def counters(iteration: Iteration) -> dict[int, Index]:
 
 
 def count_iterations(iteration: Iteration, indices: Indices, expander: Expander) -> Size | None:
-    """None unless the condition just compares counters with sizes. It may be 0 or less."""
+    """Return the trip count, if the condition only compares counters with sizes. It may be <= 0."""
     condition = applied(iteration.node.options.bodies[0], iteration.body.inputs)
-    trip_counts: dict[Tensor, Size] = {}  # the turns for which each bool is true
+    trip_counts: dict[Tensor, Size] = {}  # Each of these bools is true for so many iterations.
     inner = expander.inner()
     for node in condition.nodes:
         inner.add_from_body(node, needed=True)

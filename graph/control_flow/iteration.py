@@ -1,4 +1,4 @@
-"""One turn of a WHILE, for any turn."""
+"""The body of a WHILE, set up to stand for any one of its iterations."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from ..ir.cloning import applied
 
 
 class Iteration:
-    """The body reads the operands that it hands on unchanged, and stand-ins for the others."""
+    """Its body reads the loop-invariant operands themselves, and fresh tensors for the others."""
 
     def __init__(self, node: Node) -> None:
         self.node, stored = node, node.options.bodies[1]
         plain = applied(stored, stored.inputs)
         self.changing = [at for at, t in enumerate(plain.inputs) if plain.outputs[at] is not t]
-        # The runtime stores a turn's results one by one, and so would hand on the new value.
+        # The runtime stores an iteration's results one by one. So if an operand moves to a later
+        # position, the runtime passes on its new value instead of its old one.
         places = {tensor: at for at, tensor in enumerate(stored.inputs) if at in self.changing}
         copied = {n.output: n.inputs[0] for n in stored.nodes if n.name == COMPOSITE.name}
         is_safe = all(places.get(copied.get(t, t), at) >= at for at, t in enumerate(stored.outputs))
@@ -30,10 +31,11 @@ class Iteration:
         self.body = applied(stored, inputs)
 
     def carried(self, position: int) -> Carried:
-        """Once the body has its shapes."""
+        """Describe an operand that changes. The body's shapes must have been inferred."""
         first, after = self.node.inputs[position], self.body.outputs[position]
         require(after.shape == first.shape, "its shapes change from one turn to the next")
         return Carried(first, self.body.inputs[position], after, first.like(first.shape))
 
     def results(self, changed: Mapping[int, Tensor]) -> list[Tensor]:
+        """Return the loop's results, given those of the operands that change."""
         return [changed.get(position, tensor) for position, tensor in enumerate(self.node.inputs)]

@@ -1,4 +1,4 @@
-"""Reads and writes of one row at each turn, however the body spells them."""
+"""Recognize where a loop's body reads or writes one row per iteration, however it is spelled."""
 
 from __future__ import annotations
 
@@ -27,14 +27,16 @@ _UPDATE = "DYNAMIC_UPDATE_SLICE"
 
 
 def gathered(source: Node, view: View, output: Tensor) -> Node:
-    """A node that gives `output` the view's elements. It is free if they lie in order."""
+    """Return a node that copies a view into `output`. It is free if the view is contiguous."""
     require_within_limits(output, output.shape)
     return copying([source], Layout.of(view), output)
 
 
 def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
-    """What a node reads of its first input at all the turns, if that has a stride. Its output
-    then has its shape."""
+    """Return a view of what the node reads in all iterations, if that has a constant stride.
+
+    In that case it also sets the shape of the node's output.
+    """
     if Trait.SLICE not in traits_of(node):
         return None
     operator, moving = operator_of(node), [indices.get(t) for t in node.inputs[1:]]
@@ -45,7 +47,7 @@ def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
     strides, steps = View.of(node.inputs[0]).strides, moving[0].steps.ravel().tolist()
     if isinstance(operator, Viewing):
         inserts = getattr(node.options, "ellipsis", 0) or getattr(node.options, "new_axis", 0)
-        in_lockstep = all(not each or each.steps.ravel().tolist() == steps for each in moving)
+        in_lockstep = all(not index or index.steps.ravel().tolist() == steps for index in moving)
         if inserts or not in_lockstep or any(moving[2:]):
             return None
         first, last = map(operator.view, extremes)
@@ -57,8 +59,9 @@ def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
             return None
         first, last = (View.of(node.inputs[0]).take(Span(at, 1), axis=axis) for (at,) in positions)
         strides = strides[axis:]
-    # If neither end was clamped or counted from the back, no turn between them is.
-    stride = sum(step * each for step, each in zip(steps, strides))
+    # If neither the first row nor the last was clamped or counted from the end, none between them
+    # is.
+    stride = sum(step * distance for step, distance in zip(steps, strides))
     if first.shape != last.shape or last.offset != first.offset + (iterations - 1) * stride:
         return None
     (node.output.shape,) = operator.shapes(extremes[0])
@@ -66,7 +69,10 @@ def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
 
 
 def row_writers(body: Graph, before: Tensor, after: Tensor) -> list[Node]:
-    """The nodes that replace a part of an operand, if nothing else in the body reads it."""
+    """Return the nodes that make `after` by replacing a part of `before`, if they alone use it.
+
+    They are one DYNAMIC_UPDATE_SLICE, or two SLICEs and a CONCATENATION.
+    """
     last = body.producer(after)
     if last is None or len(last.operands) != 3 or last.name not in (_UPDATE, "CONCATENATION"):
         return []
@@ -82,14 +88,14 @@ def row_writers(body: Graph, before: Tensor, after: Tensor) -> list[Node]:
 
 
 class RowWrite(NamedTuple):
-    """Each turn puts `row` at the next place along an axis."""
+    """Each iteration writes `row` at the next position along an axis."""
 
     row: Tensor
     axis: int
     starts: Index
 
     def placed(self, source: Node, rows: Tensor, first: Tensor) -> tuple[list[Node], Tensor]:
-        """The nodes that put all the turns' `rows` into `first`, and their result."""
+        """Return the nodes that write all the iterations' `rows` into `first`, and their result."""
         iterations, axis, step = rows.shape[0], self.axis, self.starts.steps[self.axis]
         order = [*range(1, rows.rank)]
         order.insert(axis, 0)
@@ -108,6 +114,7 @@ class RowWrite(NamedTuple):
 
 
 def rows_written(writers: Sequence[Node], indices: Indices, iterations: Size) -> RowWrite | None:
+    """Describe what some `row_writers` do, if they write consecutive rows that are in bounds."""
     *slices, last = writers
     for node in writers:
         operator_of(node).check(node)
@@ -126,7 +133,7 @@ def rows_written(writers: Sequence[Node], indices: Indices, iterations: Size) ->
 
 
 def _concatenated_position(writers: Sequence[Node], indices: Indices) -> Index | None:
-    """Where a row goes, if it is joined with all of a tensor before it and all after it."""
+    """Return where a row goes, if it is joined to all the rows before it and all those after."""
     head, tail, joining = writers
     whole, row = head.inputs[0], joining.inputs[1]
     axis, bounds = resolve_axis(joining.options.axis, whole.rank), head.inputs[1:] + tail.inputs[1:]
@@ -135,14 +142,16 @@ def _concatenated_position(writers: Sequence[Node], indices: Indices) -> Index |
         return None
 
     def along(index: Index, shift: int = 0) -> Index:
-        places = [index.first[axis] + shift, index.steps[axis]]
-        return Index(*(size_array([n * (at == axis) for at in range(whole.rank)]) for n in places))
+        """Return the index with its other axes set to zero."""
+        first, steps = (size_array([0] * whole.rank) for _ in range(2))
+        first[axis], steps[axis] = index.first[axis] + shift, index.steps[axis]
+        return Index(first, steps)
 
     def is_at(index: Index, place: Index) -> bool:
         return all([*actual] == [*wanted] for actual, wanted in zip(index, place))
 
     def takes_all(index: Index) -> bool:
-        """Of the other axes."""
+        """Whether a SLICE of this size takes the whole of every other axis."""
         sizes = enumerate(zip(index.first, index.steps, whole.shape))
         return all(at == axis or (n in (-1, size) and not step) for at, (n, step, size) in sizes)
 

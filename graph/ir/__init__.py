@@ -1,1 +1,1 @@
-"""The graph that passes work on."""
+"""The intermediate forms that passes work on, and the tools that check and print them."""

@@ -1,4 +1,4 @@
-"""Copies of nodes on fresh tensors, which shape inference and rewrites may change."""
+"""Copy nodes onto fresh tensors, which shape inference and rewrites are then free to change."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _IDENTITY = Internal("IDENTITY", lambda node, _: [Move(node.inputs[0], node.outp
 
 
 class Copies(dict[Tensor, Tensor]):
-    """Each tensor's copy, made on demand. Constants stay."""
+    """A map from each tensor to its copy, which is made on demand. Constants are not copied."""
 
     def __missing__(self, tensor: Tensor) -> Tensor:
         copy = self[tensor] = tensor if tensor.is_constant else tensor.copy()
@@ -41,12 +41,12 @@ def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], Copies]:
 
 
 def applied(body: Body, inputs: Sequence[Tensor]) -> Body:
-    """A copy that reads the given tensors, less the nodes that change nothing."""
+    """Return a copy of a body that reads the given tensors, without the casts that do nothing."""
     copies, nodes = Copies(zip(body.inputs, inputs, strict=True)), []
     for node in body.nodes:
         if _changes_nothing(node):
             copies[node.output] = copies[node.inputs[0]]
-        else:  # what it derived from one set of constants would not suit another
+        else:  # The memo is new, since what was derived from other constants would not suit these.
             nodes.append(replace(copies.of(node), memo=Memo()))
     return Body(nodes, [*inputs], [copies[tensor] for tensor in body.outputs])
 
@@ -58,5 +58,5 @@ def _changes_nothing(node: Node) -> bool:
 
 
 def identity(source: Node, value: Tensor, output: Tensor) -> Node:
-    """A node that copies the value's bytes, which the memory plan mostly makes free."""
+    """Return a node that copies the value's bytes. An alias usually makes that free."""
     return _IDENTITY.replacing([source], [value], [output])

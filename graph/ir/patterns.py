@@ -1,4 +1,4 @@
-"""Matching patterns of nodes, and replacing what matches."""
+"""Match patterns of nodes, and replace what matches."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ def producers_of(nodes: Iterable[Node]) -> dict[Tensor, Node]:
 
 
 class Pattern(NamedTuple):
-    """A node, and perhaps the node that produces its first input, or else any one of them."""
+    """A test of a node, and optionally of the producer of its first input or of any input."""
 
     fits: Callable[[Node], object]
     first_input: Pattern | None = None
     any_input: Pattern | None = None
-    behind: Callable[[Node], object] | None = None  # any number of such nodes may come after it
+    # Any number of nodes that pass this test may lie between the matched node and its consumer.
+    behind: Callable[[Node], object] | None = None
 
     def match(self, node: Node | None, producers: dict[Tensor, Node]) -> list[Node] | None:
-        """The nodes, from this one upstream."""
+        """Return the matched nodes, from this one upstream, or None if there is no match."""
         if node is None:
             return None
         passed = []
@@ -43,13 +44,17 @@ class Pattern(NamedTuple):
 
 
 class Rewrite(NamedTuple):
-    """`replacement` takes the matched nodes, changes none, and gives nodes that stand in for the
-    first, or none to leave it be. The last of them has its outputs. The other matched nodes stay
-    if anything reads them."""
+    """A pattern, and the function that replaces the first node of a match.
+
+    The function takes the matched nodes and changes none of them. It returns the new nodes, or an
+    empty list to decline. The last new node has the first matched node's outputs. The other matched
+    nodes stay for as long as anything reads them.
+    """
 
     pattern: Pattern
     replacement: Callable[..., list[Node]]
-    repeats_work: bool = False  # of the other nodes, so that they must have no further readers
+    # The new nodes redo the other matched nodes' work, so those must have no further consumers.
+    repeats_work: bool = False
 
 
 def rewrite(graph: Graph, rewrites: Sequence[Rewrite]) -> None:

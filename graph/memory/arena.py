@@ -33,21 +33,22 @@ def _uses(schedule: Schedule) -> Iterator[list[Tensor]]:
 
 
 def place(uses: list[list[Tensor]]) -> tuple[dict[Tensor, Size], Size]:
-    """Arena offsets and the arena's size, given the tensors that each stage touches.
+    """Return the arena's offsets and size, given the tensors that each stage touches.
 
-    The shapes at hand decide which tensor lies above which. That order then serves any shapes.
+    Each tensor takes the first gap that fits, for the sizes' hints. Only the resulting order of the
+    tensors is kept, and the offsets are symbolic, so that the layout serves any shapes.
     """
     last_use = {tensor: stage for stage, tensors in enumerate(uses) for tensor in tensors}
     lengths = {tensor: round_up(larger(tensor.nbytes, 1), ALIGNMENT) for tensor in last_use}
     starts: dict[Tensor, int] = {}
     below: dict[Tensor, list[Tensor]] = {}
-    live: list[Tensor] = []  # from the lowest up
+    live: list[Tensor] = []  # These are in the order of their offsets.
     for stage, tensors in enumerate(uses):
         for tensor in sorted(
             (t for t in tensors if t not in starts), key=lambda t: -estimate(lengths[t])
         ):
             length, start, gap = estimate(lengths[tensor]), 0, 0
-            while gap < len(live) and starts[live[gap]] - start < length:  # the first that fits
+            while gap < len(live) and starts[live[gap]] - start < length:
                 start, gap = starts[live[gap]] + estimate(lengths[live[gap]]), gap + 1
             starts[tensor], below[tensor] = start, live[max(gap - 1, 0) : gap]
             for above in live[gap : gap + 1]:

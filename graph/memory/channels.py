@@ -1,4 +1,4 @@
-"""Let tensors lie among the channels of wider ones, so that joining and slicing those is free."""
+"""Nest tensors among the channels of wider ones, so that concatenating and slicing are free."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from ...ops.core.tensor import Tensor
 from ..analysis.in_place import carries
 from ..ir.schedule import Schedule
 
-_FEWEST_BYTES = 16  # of a pixel. Passes and staging would take fewer one at a time
+# A nested pixel needs this many bytes, which fill a 128-bit vector. Post-ops and input copies would
+# handle shorter ones an element at a time.
+_FEWEST_BYTES = 16
 
 
 class Nest(NamedTuple):
@@ -20,7 +22,7 @@ class Nest(NamedTuple):
 
     channels: int
     outer: Tensor
-    pixel_stride: int  # the outer tensor's channels
+    pixel_stride: int  # This is the outer tensor's number of channels.
     start: int
     copies: list[ChannelCopy]
 
@@ -56,8 +58,11 @@ def nest_channels(schedule: Schedule) -> None:
 
 
 def _possible_nests(steps: list[Step], copies: list[ChannelCopy]) -> dict[Tensor, Nest]:
-    """A slice can lie in its source. Any other tensor can lie in one that gets all its channels in
-    their order, even by way of slices."""
+    """Return where each tensor could lie.
+
+    A slice can lie in its source. Any other tensor can lie in one that receives all its channels in
+    their order, even by way of slices.
+    """
     slices = {
         copy.output: Nest(
             copy.width, copy.inputs[0], copy.input_channels, copy.source_start, [copy]
@@ -91,7 +96,7 @@ def _outermost(tensor: Tensor, nests: dict[Tensor, Nest]) -> Nest:
 
 
 def _refused(step: Step, nests: dict[Tensor, Nest], schedule: Schedule) -> Iterator[Tensor]:
-    """Those of a step's tensors that it could not reach in their nests."""
+    """Yield those of a step's tensors that it could not reach if they were nested."""
     if nests.keys().isdisjoint((*step.reads(), *step.outputs)):
         return
     for position, tensor in enumerate(step.inputs):

@@ -1,4 +1,4 @@
-"""Give readable slack to each tensor that a kernel loads past the end of."""
+"""Give slack, which is readable padding, to each tensor that a kernel loads past the end of."""
 
 from __future__ import annotations
 

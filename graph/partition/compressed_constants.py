@@ -1,4 +1,4 @@
-"""Constants behind a DEQUANTIZE, which stay as they are stored if all their readers can do that."""
+"""Keep a constant behind a DEQUANTIZE as it is stored, if all its consumers can read it so."""
 
 from __future__ import annotations
 
@@ -8,18 +8,24 @@ from ...ops.builtins import operators
 from ...ops.core.node import Node
 from ...ops.core.tensor import Dequantized, Memo, Tensor
 
-_FEWEST_ELEMENTS = 1024  # a smaller one is simply folded
+# A smaller constant is simply folded, since it would save little memory. This is an estimate.
+_FEWEST_ELEMENTS = 1024
 
 
 def staying_compressed(nodes: list[Node], outputs: Callable[[], set[int]]) -> set[Tensor]:
-    """The results of the DEQUANTIZE nodes that need not run. `outputs` gives the subgraph's."""
+    """Return the results of the DEQUANTIZE nodes that need not run.
+
+    `outputs` returns the indices of the subgraph's outputs.
+    """
     stored = {
         node.output: node.inputs[0]
         for node in nodes
         if node.name == "DEQUANTIZE" and node.outputs and node.inputs
         if node.inputs[0].is_constant and node.inputs[0].size >= _FEWEST_ELEMENTS
     }
-    for node in nodes if stored else ():
+    if not stored:
+        return set()
+    for node in nodes:
         operator = operators().get(node.name)
         for position, tensor in enumerate(node.inputs):
             if tensor in stored and not (
@@ -31,5 +37,6 @@ def staying_compressed(nodes: list[Node], outputs: Callable[[], set[int]]) -> se
 
 
 def keep_compressed(node: Node) -> None:
+    """Make the output of a DEQUANTIZE a constant that refers to the stored integers."""
     source, output = node.inputs[0], node.output
     output.content = Dequantized(source, memo=source.once("dequantized", Memo))

@@ -1,7 +1,8 @@
-"""The partitions that do not pay, in a graph that declined nodes have cut into many.
+"""Find the partitions that do not pay, in a graph that declined nodes have cut into many.
 
-XNNPACK may well run the nodes between them. Each of ours then splits its graph too, and stands in
-the way of what it would have fused or done in place.
+XNNPACK may well run the nodes between them. Each of our partitions then splits its graph too, and
+prevents what it would have fused or done in place. Partitions that only reshaped or clamped have
+made a program two to five times slower.
 """
 
 from __future__ import annotations
@@ -16,22 +17,30 @@ from .runtime_updates import Preview
 
 REASON = "it lies between the runtime's nodes, and has too little work to pay for that"
 _FEW_PARTITIONS = 4
-_LEAST_WORK = 2048  # multiply-adds, which take about as long as entering a partition
+# So many multiply-adds take about as long as entering a partition. Both limits are estimates.
+_LEAST_WORK = 2048
 
 
 def idle_nodes(claimed: Mapping[int, list[Node]], preview: Preview) -> list[int]:
-    """`claimed` has what stands for each node, with the shapes of its trial."""
+    """Return the indices of the nodes to leave to the runtime after all.
+
+    `claimed` maps each accepted node's index to the nodes that run for it, with their stored
+    shapes.
+    """
     pieces = [indices for indices, _ in preview([*claimed])] if claimed else []
+    if len(pieces) <= _FEW_PARTITIONS:
+        return []
     idle = []
-    for indices in pieces if len(pieces) > _FEW_PARTITIONS else ():
+    for indices in pieces:
         running = [node for at in indices for node in claimed[at] if not node.output.is_constant]
-        if sum(map(_work, running)) < _LEAST_WORK:  # other partitions may need what it folds
+        # Its folded nodes stay ours, since other partitions may need their constants.
+        if sum(map(_work, running)) < _LEAST_WORK:
             idle += [node.index for node in running]
     return idle
 
 
 def _work(node: Node) -> int:
-    """It is enough for any node that computes in integers, has state, or may grow."""
+    """Estimate a node's multiply-adds. One that has integers or state, or may grow, always pays."""
     operator, output = operator_of(node), node.output
     is_clamp = Trait.CLAMP in operator.traits and output.dtype == FLOAT32
     if is_clamp or Trait.RESHAPE in operator.traits:

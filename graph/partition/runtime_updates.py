@@ -1,8 +1,8 @@
-"""Updates that the runtime makes in place, and that we could make only on a copy.
+"""Find the updates that the runtime makes in place, and that we could make only on a copy.
 
-It gives an update's result the bytes of the operand if that has no other reader, unless the operand
-is an input of the subgraph or the result an output. It sees through reshapes in the same way. A
-partition cannot ask for that, nor tell whether an input's bytes are also another tensor's.
+The runtime gives an update's result the bytes of its operand where `analysis/in_place.py` says so,
+and sees through reshapes in the same way. A partition cannot ask for that, nor tell whether an
+input's bytes are also another tensor's.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from ..ir.graph import Graph
 
 REASON = "the runtime updates this tensor in place, where we would have to copy it"
 
-# The nodes and the outputs of each partition that claiming some nodes would make.
+# Given nodes to claim, this returns the nodes and the outputs of each partition they would make.
 Preview = Callable[[list[int]], Sequence[tuple[Sequence[int], Sequence[int]]]]
 
 
 def better_in_runtime(
     nodes: list[Node], declined: Collection[int], outputs: Callable[[], set[int]], preview: Preview
 ) -> set[int]:
-    """The further nodes to decline. That can split a partition, so it goes on until none does."""
+    """Return further nodes to decline. That can split a partition, so it repeats until stable."""
     graph, left_to_runtime = Graph(nodes), set[int]()
     while True:
         claimed = [n for n in nodes if n.index not in declined and n.index not in left_to_runtime]
@@ -39,9 +39,10 @@ def better_in_runtime(
 
 
 def _crossing_updates(graph: Graph, partition_of: dict[int, int], outputs: set[int]) -> set[int]:
-    """The updates whose operand comes into their partition, with the reshapes on its way."""
+    """Return the updates whose operand enters their partition, and the reshapes on its way."""
     sharing = [n for n in graph.nodes if n.index in partition_of and (is_update(n) or is_view(n))]
-    copied_anyway: set[Tensor] = set()  # by the runtime too, on their way to an output
+    # The runtime copies these too, because they lead to an output of the subgraph.
+    copied_anyway: set[Tensor] = set()
     for node in reversed(sharing):
         if node.output.index in outputs or node.output in copied_anyway:
             copied_anyway.add(node.output)

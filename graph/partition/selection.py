@@ -1,4 +1,4 @@
-"""Which nodes we claim, and the constants that follow from them."""
+"""Decide which nodes the delegate claims, and fold the constants among them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ from .compressed_constants import keep_compressed, staying_compressed
 
 @dataclass
 class Selection:
-    accepted: dict[int, list[Node]] = field(default_factory=dict)  # with what stands for each
+    # This maps each accepted node's index to the nodes that run for it, which are usually just
+    # itself.
+    accepted: dict[int, list[Node]] = field(default_factory=dict)
     declined: list[tuple[Node, str]] = field(default_factory=list)
 
 
@@ -43,8 +45,10 @@ def select(
 ) -> Selection:
     """Accept or decline each node of a subgraph, and give folded constants their values.
 
-    `stand_ins` has the nodes that take another's place, all or none, or else why it has none.
-    The nodes that go `together` are all declined if one is.
+    `stand_ins` maps a node's index to the nodes that take its place, such as a composite's
+    decomposition, or to the reason why there are none. Those are accepted all or none. So are the
+    nodes whose indices are in `together`. `in_loop` says that the runtime runs the subgraph as the
+    body of a loop.
     """
     if culprit := _first_overwriter(nodes):
         # The runtime would reorder such a graph to partition it, or crash on its cycle.
@@ -59,15 +63,17 @@ def select(
     reasons |= dict.fromkeys(_sharing_variables(nodes), "another node uses its variable tensor")
     for node in nodes:
         group = groups.get(node.index, [])
-        for part in group if node.index not in reasons else ():
+        for part in group:
+            if node.index in reasons:
+                break
             try:
                 trial.accept(part)
             except Unsupported as reason:
                 place = f"its decomposition has {part.name}: " if part.name != node.name else ""
                 reasons[node.index] = f"{place}{reason}"
-                break
-        for part in group if node.index in reasons else ():
-            trial.note_declined(part)
+        if node.index in reasons:
+            for part in group:
+                trial.note_declined(part)
     if declined_members := [index for index in together if index in reasons]:
         reasons = dict.fromkeys(together, f"it goes with node {declined_members[0]}") | reasons
     if reasons:
@@ -100,13 +106,16 @@ def select(
 
 
 def with_stand_ins(nodes: list[Node], stand_ins: Mapping[int, list[Node] | str]) -> list[Node]:
-    """The nodes, each replaced by those that take its place, if there are any."""
+    """Return the nodes, with each one that has stand-ins replaced by them."""
     inlined = {index: body for index, body in stand_ins.items() if not isinstance(body, str)}
     return [part for node in nodes for part in inlined.get(node.index, [node])]
 
 
 def drop_dead_constants(nodes: list[Node], outputs: set[int]) -> None:
-    """Free what was folded only to fold more. One element stays, to show that it is done."""
+    """Free the constants that were folded only to fold others.
+
+    Each keeps a placeholder of one element, to show that its node need not run.
+    """
     read = {tensor for node in nodes if not node.output.is_constant for tensor in node.inputs}
     for tensor in (tensor for node in nodes for tensor in node.outputs):
         content = tensor.content
@@ -116,36 +125,39 @@ def drop_dead_constants(nodes: list[Node], outputs: set[int]) -> None:
 
 
 def _first_overwriter(nodes: list[Node]) -> Node | None:
+    """Return the first node that writes a tensor which was already read or written."""
     seen: set[Tensor] = set()
     for node in nodes:
         seen.update(node.inputs)
         for tensor in node.outputs:
-            if tensor in seen and tensor.index >= 0:  # an absent output may repeat
+            if tensor in seen and tensor.index >= 0:  # An absent output may repeat.
                 return node
             seen.add(tensor)
     return None
 
 
 def _sharing_variables(nodes: list[Node]) -> list[int]:
-    """The runtime keeps such nodes in order only while it runs them all."""
+    """Return the nodes that share a variable. The runtime orders them only if it runs them all."""
     uses = Counter(tensor for node in nodes for tensor in node.inputs if tensor.is_variable)
     return [node.index for node in nodes if uses and any(uses[t] > 1 for t in node.inputs)]
 
 
 class _Trial:
-    """Infers with the stored input shapes, and notes where each tensor comes from."""
+    """Tries nodes in order with the stored shapes, and notes where each tensor comes from."""
 
     def __init__(
         self, evaluate: Evaluate, budget: FoldingBudget, in_loop: bool, compressed: set[Tensor]
     ) -> None:
         self.evaluate, self.budget, self.in_loop = evaluate, budget, in_loop
         self.compressed = compressed
-        self.accepted: set[Tensor] = set()  # the outputs of the nodes that were
-        self.from_data: set[Tensor] = set()  # computed by our kernels while the model runs
-        self.from_shapes: set[Tensor] = set()  # known in advance, but only until the next resize
-        self.changing: set[Tensor] = set()  # whose shapes follow the data of a loop's turn
+        self.accepted: set[Tensor] = set()  # These are the outputs of the accepted nodes.
+        self.from_data: set[Tensor] = set()  # Our kernels compute these while the model runs.
+        self.from_shapes: set[Tensor] = set()  # These are known, but only until the next resize.
+        # The shapes of these depend on the data of a loop's iteration.
+        self.changing: set[Tensor] = set()
 
     def accept(self, node: Node) -> None:
+        """Check the node, infer its shapes and fold it, or raise Unsupported with a reason."""
         operator = check_operands(node)
         if Trait.CONTROL_FLOW in operator.traits:
             node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.is_constant]
@@ -161,7 +173,7 @@ class _Trial:
             require(arrives, f"its output shape depends on the data in {tensor.name!r}")
         operator.check(node)
 
-        # What fails on a placeholder may work after a resize.
+        # A shape that is refused now may be a placeholder, which a resize puts right.
         resizable = bool(unknown) or any(tensor.facts.is_resizable for tensor in node.inputs)
         try:
             if Trait.CONTROL_FLOW in operator.traits:
@@ -195,8 +207,13 @@ class _Trial:
             fold_shared(node, self.evaluate, self.budget)
 
     def note_declined(self, node: Node) -> None:
-        """The model marks a dimension as unknown. Integers that arrive at run time may set it."""
-        for tensor in self.accepted.intersection(node.outputs):  # a part of a declined composite
+        """Note that the runtime computes the node's outputs.
+
+        In a loop, integers that arrive at run time may set any dimension of them that the model
+        marks as unknown.
+        """
+        # The node was accepted as a part of a composite that has now been declined.
+        for tensor in self.accepted.intersection(node.outputs):
             tensor.content = None
             self.from_data.discard(tensor)
             self.from_shapes.discard(tensor)

@@ -1,7 +1,7 @@
-"""Keep the tensors between convolutions in the type of byte that the tier multiplies.
+"""Keep the tensors between convolutions in the type, int8 or uint8, that the tier multiplies.
 
-Moving the values and the zero point by 128 changes no result. The producer does so for nothing,
-and each reader is spared a converted copy.
+Moving the values and the zero point by 128 changes no result. The producer does so for free, and
+each consumer is spared a converted copy.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ def change_signs(graph: Graph, context: Context) -> None:
     changeable -= {t for t in changeable if t.state or t.is_known or graph.is_output(t)}
     if not changeable:
         return
+    # The tensors of an ADD change together or not at all. Those of other nodes must not change.
     linked: dict[Tensor, list[Tensor]] = defaultdict(list)
     fixed: list[Tensor] = []
     for node in graph.nodes:

@@ -1,6 +1,6 @@
 """Run a convolution between a SPACE_TO_BATCH_ND and a BATCH_TO_SPACE_ND as a dilated one.
 
-In one dimension it also lies between reshapes. A bias and an activation may follow it.
+A one-dimensional convolution also lies between reshapes. A bias and an activation may follow it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ _WHOLE_AXIS = Grid(1, 0, 0)
 
 
 def _is_plain_convolution(node: Node) -> bool:
-    """A hybrid one would round each phase to a range of its own."""
+    """Whether the node is a convolution with no padding, stride or dilation, and is not hybrid.
+
+    A hybrid one would quantize each phase of the image with parameters of its own.
+    """
     if Trait.CONVOLUTION_2D not in traits_of(node) or is_hybrid(*node.inputs[:2]):
         return False
     options = node.options
@@ -33,6 +36,7 @@ def _is_plain_convolution(node: Node) -> bool:
 
 
 def _treats_pixels_alike(node: Node) -> bool:
+    """Whether the node does the same to every pixel, so that the pixels' order does not matter."""
     source, output = node.inputs[0], node.output
     if not (output.rank in (3, 4) and source.rank and provably(source.size == output.size)):
         return False
@@ -48,6 +52,7 @@ def _same(first: Shape, second: Shape) -> bool:
 
 
 def _as_image(shape: Shape, unit_axis: int | None) -> Shape:
+    """Return a shape of rank 4. A one-dimensional signal gets a size of 1 at `unit_axis`."""
     return shape if unit_axis is None else (*shape[:unit_axis], 1, *shape[unit_axis:])
 
 
@@ -61,6 +66,7 @@ def _grids(node: Node, unit_axis: int | None) -> list[Grid]:
 
 
 def _dilate(*nodes: Node) -> list[Node]:
+    """Replace the matched nodes, which run from the BATCH_TO_SPACE_ND to the SPACE_TO_BATCH_ND."""
     join, cut, source = nodes[0], nodes[-1], nodes[-1].inputs[0]
     (at,) = [at for at, node in enumerate(nodes) if _is_plain_convolution(node)]
     convolution = nodes[at]

@@ -1,12 +1,14 @@
 """Fuse float nodes that work on each element, or along the last axis, into single expressions.
 
-That covers any spelling of a normalization, an activation or a gate, with no pattern for each.
-A group of nodes grows until a node outside it reads one of its results.
+That covers any spelling of a normalization, an activation or a gate, with no pattern for each. A
+group of nodes grows until a node outside it reads one of its results. Each group then becomes one
+kernel, which computes a row at a time.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,15 +33,18 @@ EXPRESSION = Internal(
     "EXPRESSION",
     lambda node, target: [node.options.expression.step(node.inputs, node.outputs, target.tier)],
 )
+# These three limits are estimates. The first bounds a kernel's size and its compile time.
 _MOST_NODES = 40
-_WIDTHS = range(8, 1 << 14)  # shorter rows would waste lanes, and longer ones cache and threads
-_MOST_REPEATED_CYCLES = 6  # each loop over a row computes its terms again
+# Shorter rows would waste lanes. Longer ones would outgrow the cache, and leave threads idle.
+_WIDTHS = range(8, 1 << 14)
+# Each loop over a row recomputes its terms, so no reduction joins a group with a term this costly.
+_MOST_REPEATED_CYCLES = 6
 _RESHAPE = Formula("copy", {}, 0)
 _LARGEST_FLOAT = limits(FLOAT32)[1]
 
 
 class _Member(NamedTuple):
-    """A node, as part of an expression on `size` elements in rows of `width`."""
+    """A node, as a part of an expression over `size` elements in rows of `width`."""
 
     node: Node
     formula: Formula
@@ -73,24 +78,27 @@ def fuse_expressions(graph: Graph, context: Context) -> None:
     for node in graph.nodes:
         member, joined = _member(node, grouped), []
         width = member and member.width
-        for tensor, spread in member.operands if member else ():
+        uses: Sequence[tuple[Tensor, Spread | None]]
+        uses = member.operands if member else [(tensor, None) for tensor in node.inputs]
+        for tensor, spread in uses:
             group, produced_spread = grouped.get(tensor, (None, None))
             if member and group and produced_spread is spread and group.suits(member, width):
                 width = group.width if width is None else width
-                joined += [group] * (group not in joined)
+                if group not in joined:
+                    joined.append(group)
         if sum(len(group.members) for group in joined) >= _MOST_NODES:
             joined, width = [], member and member.width
-        # A group cannot both hold the node and come before it.
-        for tensor, use in member.operands if member else [(t, None) for t in node.inputs]:
+        # Any other group that the node reads must run before it, and so can grow no further.
+        for tensor, use in uses:
             if tensor in grouped and (
                 grouped[tensor][0] not in joined or grouped[tensor][1] is not use
             ):
                 grouped[tensor][0].is_open = False
         joined = [group for group in joined if group.is_open]
         if member and (joined or member.formula is not _RESHAPE):
-            members = [*(each for group in joined for each in group.members), member]
+            members = [*(m for group in joined for m in group.members), member]
             group = _Group(member.size, width, members)
-            grouped.update((each.node.output, (group, each.spread)) for each in members)
+            grouped.update((m.node.output, (group, m.spread)) for m in members)
 
     places = {node: place for place, node in enumerate(graph.nodes)}
     replacements: dict[Node, list[Node]] = {}
@@ -100,6 +108,7 @@ def fuse_expressions(graph: Graph, context: Context) -> None:
 
 
 def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Spread]]) -> _Member | None:
+    """Describe the node as a part of an expression, or return None if it cannot be one."""
     source, output = node.inputs[0], node.output
     if output.dtype != FLOAT32 or source.dtype != FLOAT32 or not output.size:
         return None
@@ -142,6 +151,7 @@ def _is_width(size: Size) -> bool:
 def _spread(
     operand: Tensor, output: Tensor, grouped: dict[Tensor, tuple[_Group, Spread]]
 ) -> Spread | None:
+    """Return how an operand is broadcast over the output, if an expression can read it so."""
     if provably(operand.size == output.size):
         return Spread.EACH
     *outer, last = map(is_one, lined_up(operand.shape, output.shape))
@@ -158,8 +168,11 @@ def _spread(
 def _fuse(
     members: list[_Member], group: _Group, graph: Graph, replacements: dict[Node, list[Node]]
 ) -> None:
-    """The last member's place gets the expression, and the reshapes of its results."""
-    # A clamp after one node already joins that one's epilogue.
+    """Replace the members by one expression, in the last one's place, and reshapes of its results.
+
+    A group that has too many inputs or outputs for one kernel is cut in half.
+    """
+    # A single node with clamps after it gains nothing, since its epilogue takes those anyway.
     if sum(member.formula.function not in ("copy", "clamp") for member in members) < 2:
         return
     nodes = [member.node for member in members]
@@ -168,7 +181,7 @@ def _fuse(
         return graph.is_output(tensor) or any(node not in nodes for node in graph.consumers(tensor))
 
     escaping = [member for member in members if is_used_outside(member.node.output)]
-    roots: dict[Tensor, Tensor] = {}  # what each reshape comes from
+    roots: dict[Tensor, Tensor] = {}  # This has the tensor that each reshape is ultimately of.
     for node, formula, *_ in members:
         if formula is _RESHAPE:
             roots[node.output] = roots.get(node.inputs[0], node.inputs[0])
@@ -187,7 +200,7 @@ def _fuse(
 
 
 def _magnitude(function: str, operands: list[float]) -> float:
-    """A bound on a result's magnitude before its clamp, from such bounds on the operands."""
+    """Return a bound on a result's magnitude before its clamp, given bounds on the operands'."""
     if function in ("tanh", "logistic"):
         return 1
     if function in ("add", "subtract"):
@@ -198,12 +211,15 @@ def _magnitude(function: str, operands: list[float]) -> float:
 def _expression(
     members: list[_Member], outputs: list[Tensor], group: _Group
 ) -> tuple[list[Tensor], Expression]:
-    """And its sources. Constants are numbers in a table, so that models share the kernel."""
+    """Return the tensors that the members read, and the expression that they compute.
+
+    Scalar constants go into a table and not into the code, so that models can share the kernel.
+    """
     terms: list[Term] = []
     term_numbers: dict[tuple[Tensor, Spread], int] = {}
     sources: list[Tensor] = []
     numbers: list[float] = []
-    magnitudes: dict[int, float] = {}  # a bound for each term that has one
+    magnitudes: dict[int, float] = {}  # This bounds the magnitude of some terms.
 
     def number(value: float) -> int:
         numbers.append(value)
@@ -228,7 +244,7 @@ def _expression(
         arguments, bounds = formula.arguments, formula.bounds
         magnitude = _magnitude(formula.function, [magnitudes.get(at, math.inf) for at in earlier])
         if bounds == limits(FLOAT32) and magnitude <= _LARGEST_FLOAT:
-            arguments, bounds = {}, None  # the result is finite, so its clamp would change nothing
+            arguments, bounds = {}, None  # The result is finite, so its clamp would change nothing.
         magnitudes[len(terms)] = max(map(abs, bounds)) if bounds else magnitude
         parameters = tuple((name, number(value)) for name, value in arguments.items())
         term_numbers[node.output, spread] = len(terms)

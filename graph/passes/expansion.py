@@ -1,4 +1,4 @@
-"""Give nodes their shapes, fold them, and replace those that are made of others."""
+"""Infer each node's shapes, fold it if possible, and replace it if it is made of other nodes."""
 
 from __future__ import annotations
 
@@ -38,20 +38,22 @@ def expand(graph: Graph, context: Context, controls: Controls) -> None:
 
 @dataclass
 class Expander:
-    """It takes nodes in their order. Those in `nodes` have shapes, and can be lowered."""
+    """Takes nodes in their order, and collects nodes that have shapes and can be lowered."""
 
     evaluate: Evaluate
     budget: FoldingBudget
     controls: Controls
-    is_trial: bool = False  # whether a node can still be declined
+    is_trial: bool = False  # If this is set, nodes are being selected and can still be declined.
     nodes: list[Node] = field(default_factory=list)
-    updates: dict[Tensor, Tensor] = field(default_factory=dict)  # each variable's latest value
+    # This has the latest value of each variable.
+    updates: dict[Tensor, Tensor] = field(default_factory=dict)
 
     def inner(self) -> Expander:
+        """Return an empty expander with the same settings, for a body or for an attempt."""
         return replace(self, nodes=[], updates={})
 
     def add(self, node: Node, needed: bool = False) -> None:
-        """`needed` says that a shape depends on its results."""
+        """Expand a node. `needed` says that some shape depends on its results."""
         if node.name in self.controls:
             for inner in (inner for body in node.options.bodies for inner in body.nodes):
                 with _naming(inner):
@@ -71,14 +73,17 @@ class Expander:
             self.updates[originals[node.operands.index(old)] or old] = new
 
     def append(self, *nodes: Node) -> None:
-        """Nodes that have their shapes."""
+        """Add nodes that already have their shapes. A scan of one iteration is inlined."""
         for node in nodes:
             scan = node.options.scans[0] if node.name == SCAN.name else None
             is_single = scan and not scan.test and is_one(scan.iterations or 0)
             self.nodes += _single_iteration(node, scan) if scan and is_single else [node]
 
     def add_from_body(self, node: Node, needed: bool) -> None:
-        """No trial has seen such a node, and none of its values can come from the runtime."""
+        """Check and expand a node of a body.
+
+        Selection has not checked such a node, and the runtime cannot supply a value that it needs.
+        """
         operator = operator_of(node)
         with _naming(node):
             if node.name in self.controls:
@@ -100,7 +105,7 @@ class Expander:
             require(node.output.is_known or not operator.only_folds(node), "it cannot be folded")
 
     def inline(self, body: Body, inputs: Sequence[Tensor], needed: bool = False) -> list[Tensor]:
-        """Add a body's nodes, and give its outputs. They may be inputs, or constants."""
+        """Add a body's nodes and return its outputs, which may be mere inputs or constants."""
         instance = applied(body, inputs)
         self.add_body(instance, needed)
         return instance.outputs
@@ -113,6 +118,7 @@ class Expander:
 
 @contextlib.contextmanager
 def _naming(inner: Node) -> Iterator[None]:
+    """Say in the reason for declining a WHILE or an IF which node of its body is at fault."""
     try:
         yield
     except Unsupported as reason:

@@ -1,4 +1,4 @@
-"""Elementwise functions of one 8-bit tensor, as tables."""
+"""Replace chains of elementwise nodes on one 8-bit tensor by lookup tables."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Function(NamedTuple):
     """A tensor as a function of one 8-bit tensor."""
 
     root: Tensor
-    values: Array  # for `every_byte(root.dtype)`
+    values: Array  # These are its values for `every_byte(root.dtype)`.
 
 
 def tabulate(graph: Graph, context: Context) -> None:
@@ -46,7 +46,8 @@ def tabulate(graph: Graph, context: Context) -> None:
     graph.prune()
     if not composed:
         return
-    for node in graph.nodes:  # for reports: the first table that needs a pruned node stands for it
+    # For reports, the first table that needed a pruned node stands for that node.
+    for node in graph.nodes:
         original = composed.pop(node.output, None)
         pending = list(original.inputs) if original and node.name == TABLE.name else []
         absorbed = []
@@ -60,6 +61,7 @@ def tabulate(graph: Graph, context: Context) -> None:
 def _compose(
     node: Node, functions: dict[Tensor, _Function], evaluate: Evaluate
 ) -> _Function | None:
+    """Return the node's output as a function of one 8-bit tensor, if it is one."""
     operator = operator_of(node)
     if Trait.ELEMENTWISE not in operator.traits:
         return None
@@ -81,7 +83,7 @@ def _compose(
     def entries() -> list[Array] | None:
         try:
             return operator.fold(on_every_byte) or evaluate(on_every_byte)
-        except Unsupported:  # as when a SELECT's scalars no longer match its other operands
+        except Unsupported:  # A SELECT's scalars may no longer match its other operands.
             return None
 
     values = node.memo.once(tuple(t.value.tobytes() for t in on_every_byte.inputs), entries)

@@ -1,8 +1,9 @@
-"""Choose the products that multiply in 16 bits, and the tensors that are stored in float16.
+"""Choose the GEMMs that multiply in 16 bits, and the tensors that are stored in float16.
 
-Only products convert, as they stage their inputs and store their results. Other nodes keep to one
-type, so the tensors that they link make a **region**. It is stored in float16 if all the nodes that
-touch it can bear that. So whatever leads from the last product to an output stays in float32.
+Here a GEMM is any convolution or matmul with constant weights. Only GEMMs convert between types, as
+they copy their inputs and store their results. Any other node has one type throughout, so the
+tensors that such nodes link form a region of one type. A region is stored in float16 if every node
+that touches it tolerates that. So whatever leads from the last GEMM to an output stays in float32.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from .precision_rules import (
 class _Region:
     tensors: list[Tensor] = field(default_factory=list)
     is_float16: bool = True
-    is_wide: bool = False  # whether its values may well lie beyond the range of float16
+    is_wide: bool = False  # Its values may well lie beyond the range of float16.
 
 
 class _Regions(dict[Tensor, _Region]):
@@ -73,6 +74,7 @@ def reduce_precision(graph: Graph, context: Context) -> None:
 
 
 def _leading_to_integers(nodes: Sequence[Node]) -> set[Node]:
+    """Return the nodes that must stay in float32, because their results are later quantized."""
     exact: set[Node] = set()
     read: set[Tensor] = set()
     for node in reversed(nodes):
@@ -87,7 +89,7 @@ def _activations(node: Node) -> list[Tensor]:
 
 
 def _store_in_float16(graph: Graph, filters: dict[Node, Filter], tolerant: set[Node]) -> set[Node]:
-    """Returns the products that multiply in float16."""
+    """Change the type of each region that allows it. Return the GEMMs that multiply in float16."""
     nodes, regions = graph.nodes, _Regions()
     for node in nodes:
         if keeps_range(node) and (linked := _activations(node)):

@@ -1,4 +1,4 @@
-"""What each node can bear of 16-bit floats, as far as its kind and its constants tell."""
+"""Judge whether a node tolerates 16-bit floats, as far as its operator and its constants tell."""
 
 from __future__ import annotations
 
@@ -18,31 +18,36 @@ from ...ops.registry.traits import Trait
 from ...ops.target.dots import BFMMLA
 from .elementwise_fusion import EXPRESSION
 
-# Functions whose results are of the order of their operands, and those that go far beyond them.
+# These functions give results of the order of their operands. The growing ones go far beyond.
 _KEEPING_RANGE = {
     *("copy", "clamp", "abs", "negate", "maximum", "minimum", "add", "subtract", "multiply"),
     *("prelu", "leaky_relu", "hard_swish", "logistic", "tanh", "elu", "gelu", "gelu_by_tanh"),
 }
 _GROWING = {"square", "squared_difference", "exp", "power", "power_by_scalar"}
 _GROWING.update(WHOLE_POWERS.values())
-_NORMALIZING = {"mean", "sum", "rsqrt", "logistic", "tanh"}  # with these, it normalizes or gates
+# An expression with any of these normalizes or gates, which brings its values back into range.
+_NORMALIZING = {"mean", "sum", "rsqrt", "logistic", "tanh"}
 
-# Activations of some hundreds stay within float16 under such a factor, and small ones keep bits.
+# These limits are reasoned from float16's range, and are not tuned. Activations of some hundreds
+# stay finite under the largest factor, and small ones keep some bits under the smallest.
 _LARGEST_FACTOR, _SMALLEST_FACTOR = 2.0**8, 2.0**-12
 _LARGEST_BIAS = 2.0**12
-_DEEPEST_SUM, _DEEPEST_DEPTHWISE_SUM = 1 << 15, 256  # only the first has bursts
-_FEWEST_TO_REPAY = 16  # channels and depth that make up for converting float32s
+# A GEMM flushes its float16 accumulators at intervals, so it can sum far deeper than a depthwise
+# convolution, which does not.
+_DEEPEST_SUM, _DEEPEST_DEPTHWISE_SUM = 1 << 15, 256
+# A GEMM needs so many channels and so much depth to repay converting float32s, by estimate.
+_FEWEST_TO_REPAY = 16
 
 
 class Filter(NamedTuple):
-    """A product's float32 input, and what is known of its constant weights."""
+    """A GEMM's float32 input, and what is known of its constant weights."""
 
     source: Tensor
     channels: int
-    inputs: int  # channels that each output reads
+    inputs: int  # Each output reads so many input channels.
     depth: int
-    gain: float  # the largest norm of a channel's weights
-    bias: float  # the largest
+    gain: float  # This is the largest norm of one channel's weights.
+    bias: float  # This is the largest magnitude in the bias.
     is_depthwise: bool
     is_clamped: bool
 
@@ -62,18 +67,18 @@ class Filter(NamedTuple):
 
     @property
     def suits_bfloat16(self) -> bool:
-        """A ply that passed the end of its row could meet a NaN, which no zero cancels."""
+        """The k-groups must be whole: one that passed the end of a row could read a NaN there."""
         whole_k_groups = self.inputs % BFMMLA.kr == 0
         return self.repays_conversion and whole_k_groups and math.isfinite(self.gain)
 
 
 def filter_of(node: Node) -> Filter | None:
-    """None unless the node is a product of float32s whose weights and bias are constant."""
+    """Describe the node, if it is a GEMM of float32s whose weights and bias are constant."""
     if (layout := operator_of(node).filter_layout) is None:
         return None
     position, axis, input_axis = layout.source, layout.output_axis, layout.input_axis
     source, weights = node.inputs[position], node.inputs[1]
-    bias = node.optional(max(position, 1) + 1)  # it follows them both
+    bias = node.optional(max(position, 1) + 1)  # The bias follows the input and the weights.
     if not all(t.dtype == FLOAT32 and _is_plain_constant(t) for t in (weights, bias or weights)):
         return None
     if source.is_known or not weights.size:
@@ -108,13 +113,13 @@ def _magnitude(constant: Tensor) -> float:
 
 
 def rounds_to_integers(node: Node) -> bool:
-    """Whether its results, or the input of a hybrid node, could change by a whole level."""
+    """Whether a small error could move a result, or a hybrid input, by a quantization step."""
     is_hybrid = bool(operator_of(node).filter_layout) and node.inputs[1].dtype != FLOAT32
     return is_hybrid or any(tensor.dtype.kind not in "fc" for tensor in node.outputs)
 
 
 def _functions(node: Node) -> set[str]:
-    """What an elementwise node or an expression computes. A value times itself is a square."""
+    """Return the functions that an elementwise node or expression computes. x * x is a square."""
     operator = operator_of(node)
     if operator is EXPRESSION:
         terms = [(term.function, term.operands) for term in node.options.expression.terms]
@@ -151,13 +156,13 @@ def keeps_range(node: Node) -> bool:
 
 
 def takes_float16(node: Node) -> bool:
-    """Whether it can read and write float16s, if all its floats are."""
+    """Whether the node can read and write float16s, if all its floats are converted."""
     is_float = node.output.dtype == FLOAT32
     return is_float and keeps_range(node) and _has_moderate_constants(node)
 
 
 def may_leave_range(node: Node) -> bool:
-    """Whether the values about it may be too large or too small, as those of a power spectrum."""
+    """Whether the node's values may be too large or too small for float16, as a spectrum's are."""
     if not (functions := _functions(node)):
         return Trait.WIDE_RANGE in traits_of(node)
     is_extreme = bool(functions & _GROWING) or not _has_moderate_constants(node)

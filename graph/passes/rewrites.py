@@ -1,4 +1,4 @@
-"""The rewrites of a partition's nodes, once their shapes are known."""
+"""The peephole rewrites. Each is a pattern of nodes, and a function that replaces a match."""
 
 from __future__ import annotations
 
@@ -23,8 +23,11 @@ from .dilation import DILATION
 from .stft import SPECTRA
 from .views import copying
 
-_LONG_PIXEL_BYTES = 64  # shorter ones are repeated across first, and then as whole rows
-_EXACT_POSITIONS = 1 << 20  # that the reference computes in float32
+# Shorter pixels are left to the resize operator, which repeats them across a row and then copies
+# whole rows. The limit is one cache line, and is an estimate.
+_LONG_PIXEL_BYTES = 64
+# The reference computes positions in float32, which is safely exact up to this size.
+_EXACT_POSITIONS = 1 << 20
 
 
 def _is_border(pad: Node) -> object:
@@ -32,6 +35,7 @@ def _is_border(pad: Node) -> object:
 
 
 def _absorb_border(window: Node, pad: Node) -> list[Node]:
+    """Turn a PAD with zeros into padding of the convolution that reads it."""
     border = operator_of(pad).zero_border(pad)
     assert border
     operands, absorbed = [pad.inputs[0], *window.operands[1:]], (*window.absorbed, pad.index)
@@ -44,7 +48,7 @@ def _is_unpadded_pool(node: Node) -> bool:
 
 
 def _absorb_filling(pool: Node, pad: Node) -> list[Node]:
-    """Unlike a pool's own padding, this border takes part in each maximum and average."""
+    """Turn a PAD into a pool's border. Unlike padding, that counts in each maximum and average."""
     padding, source = operator_of(pad), pad.inputs[0]
     assert isinstance(padding, Pad)
     border, fill = padding.border(pad), padding.filling(pad)
@@ -52,7 +56,7 @@ def _absorb_filling(pool: Node, pad: Node) -> list[Node]:
         return []
     taps = pool.options.window_height, pool.options.window_width
     meets_image = all(max(margins) < count for margins, count in zip(border, taps))
-    # Of floats, a sum takes only zeros, which it can add in any order.
+    # A float sum can take in only a border of zeros, since those can be added in any order.
     if not meets_image or (fill and source.dtype == FLOAT32 and pool.name != "MAX_POOL_2D"):
         return []
     options, absorbed = Parameters(**vars(pool.options), fill=fill), (*pool.absorbed, pad.index)
@@ -79,8 +83,11 @@ def _spreads_one_pixel(node: Node) -> bool:
 
 
 def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
-    """Segmentation heads pool an image to one pixel, spread that over the image again, and join it
-    to the other channels. Its share of the next convolution is a bias, computed just once."""
+    """Turn input channels that are the same at every pixel into a bias of the convolution.
+
+    Segmentation heads pool an image to one pixel, spread that over the image again, and concatenate
+    it with the other channels. Its share of the next convolution need be computed only once.
+    """
     (source, weights), parts, pixel = node.inputs[:2], join.inputs, resize.inputs[0]
     at = parts.index(resize.output)
     start = int(sum(part.shape[3] for part in parts[:at]))
@@ -107,7 +114,7 @@ def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
 
 
 def _repeat_pixels(resize: Node) -> list[Node]:
-    """By a power of two, upsampling is one copy, which can write into a concatenation."""
+    """Turn upsampling by a power of two into one strided copy, which can fill a concatenation."""
     source, output = resize.inputs[0], resize.output
     if varies(*source.shape[1:], *output.shape[1:]) or resize.options.align_corners:
         return []

@@ -1,4 +1,4 @@
-"""SiLU on 16 bits, which have too many values for a table."""
+"""Fuse SiLU on int16, which has too many values for a lookup table."""
 
 from __future__ import annotations
 

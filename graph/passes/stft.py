@@ -1,7 +1,8 @@
-"""Make a short-time Fourier transform one step, which reads the signal and writes what is wanted.
+"""Make a short-time Fourier transform one step, which reads the signal and writes what is used.
 
-Converters spell it as a GATHER of frames, a MUL by a window, a PAD, an RFFT2D, and a part of that.
-A bank of filters usually follows, which ignores the lowest and highest bins.
+Converters spell it as a GATHER of frames, a MUL by a window, a PAD, an RFFT2D, and then the
+magnitude or the real or imaginary part. A filter bank usually follows, which ignores the lowest and
+highest bins.
 """
 
 from __future__ import annotations
@@ -30,7 +31,8 @@ from ...ops.target.tiers import Target
 from ..ir.patterns import Pattern, Rewrite
 from .views import is_reshape
 
-_MOST_KEPT = 7 / 8  # of the bins, or cutting them would cost more than it saves
+# Bins are dropped only if at most this share remains. Dropping fewer is estimated not to pay.
+_MOST_KEPT = 7 / 8
 
 
 def _lower(node: Node, target: Target) -> list[Step]:
@@ -94,6 +96,8 @@ def _is_spectrum(node: Node) -> bool:
 
 
 def _absorbing(earlier_frames: Callable[[Frames, Node], Frames | None]) -> Rewrite:
+    """Return a rewrite that takes the node before a spectrum into it, if the function can."""
+
     def absorb(*nodes: Node) -> list[Node]:
         frames = nodes[0].options.frames
         earlier = frames.layout.is_whole and earlier_frames(frames, nodes[-1])
@@ -123,7 +127,10 @@ def _is_filter_bank(node: Node) -> bool:
 
 
 def _cut_bins(bank: Node, *nodes: Node) -> list[Node]:
-    """Zero weights hide no NaN, since a sample that is not finite reaches every bin."""
+    """Leave out the bins at either end that the filter bank multiplies by zeros.
+
+    That hides no NaN, since a sample that is not finite reaches every bin.
+    """
     spectrum, weights = nodes[-1], bank.inputs[1]
     frames, bins = spectrum.options.frames, weights.shape[1]
     used = weights.once("used columns", lambda: np.flatnonzero(weights.value.any(axis=0)))

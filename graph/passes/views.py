@@ -1,8 +1,8 @@
 """Turn reshapes, transposes, slices, reversals and tiles into strides.
 
-A chain of them becomes one copy or none, also across elementwise nodes. Products of matrices that
-arrive at run time read and write through the strides themselves, and also take in any broadcasts
-and constant factors on the way.
+A chain of them becomes one copy or none, even across elementwise nodes. A matmul whose operands
+arrive at run time reads and writes through the strides itself, and also absorbs any broadcasts and
+constant factors on the way.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def use_strides(graph: Graph, context: Context) -> None:
 
 
 def copying(nodes: Sequence[Node], source: Layout | Tensor, output: Tensor) -> Node:
-    """A node that stands for `nodes`, and gives `output` the source's elements in their order."""
+    """Return a node that stands for `nodes`, and copies the source's elements into `output`."""
     layout = Layout.of(source) if isinstance(source, Tensor) else source
     return COPY.replacing(nodes, [layout.tensor], [output], layout=layout)
 
@@ -69,7 +69,7 @@ def _only_moves(node: Node) -> bool:
 
 
 def _output_layout(node: Node, layout: Layout) -> Layout | None:
-    """The layout of a node's output, given its input's."""
+    """Return the layout of a node's output, given the layout of its input."""
     operator = operator_of(node)
     if Trait.RESHAPE in operator.traits:
         return layout.reshaped(node.output.shape)
@@ -85,7 +85,7 @@ def _output_layout(node: Node, layout: Layout) -> Layout | None:
 
 
 def _input_layout(node: Node, layout: Layout) -> Layout | None:
-    """Where the input of a reshape or a transpose must lie, given where its output does."""
+    """Return where the input of a reshape or a transpose must lie, given where its output does."""
     operator = operator_of(node)
     if isinstance(operator, Transpose):
         order = operator.order(node)
@@ -94,20 +94,20 @@ def _input_layout(node: Node, layout: Layout) -> Layout | None:
 
 
 def _memory_order(layout: Layout) -> list[int]:
-    """Its loops, from the one with the longest step."""
+    """Return the positions of the layout's loops, from the longest stride to the shortest."""
     loops = layout.loops
     return sorted(range(len(loops)), key=lambda at: -abs(estimate(loops[at][1])))
 
 
 class _Operand(NamedTuple):
-    """How a product can read a tensor that is never computed."""
+    """How a matmul can read a tensor that is never computed."""
 
     layout: Layout
     factor: float = 1
 
 
 def _scalar_factor(node: Node) -> tuple[Tensor, float] | None:
-    """The operand and the constant, if all that the node does is to multiply them."""
+    """Return the operand and the constant, if all that the node does is to multiply them."""
     if node.name != "MUL" or node.output.dtype != FLOAT32 or node.options.activation:
         return None
     for operand, constant in node.inputs, node.inputs[::-1]:
@@ -117,7 +117,7 @@ def _scalar_factor(node: Node) -> tuple[Tensor, float] | None:
 
 
 class _Rewriter:
-    """Every tensor keeps a node that computes it. Those that nothing reads are pruned later."""
+    """Gives every tensor a node that computes it. The nodes that nothing reads are pruned later."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -169,7 +169,7 @@ class _Rewriter:
     def _move(self, node: Node) -> Node:
         source, operator = node.inputs[0], operator_of(node)
         earlier = self.layouts.get(source)
-        # Of a copy that is made anyway, a reshape is free.
+        # If another consumer needs the source to be copied anyway, reshaping that copy is free.
         is_free = Trait.RESHAPE in operator.traits and self.graph.use_count(source) > 1
         if earlier and not is_free and (layout := _output_layout(node, earlier)):
             return self._copy(node, layout, node.output)
@@ -184,7 +184,7 @@ class _Rewriter:
         result: Layout | None = Layout.of((moves or [node])[-1].output)
         for move in reversed(moves):
             result = result and _input_layout(move, result)
-        # A factor comes after the sum, which a bias is part of.
+        # A factor would scale the bias too, so a matmul that has a bias absorbs none.
         operands = [
             _Operand(self.layout_of(tensor)) if node.optional(2) else self.operand_of(tensor)
             for tensor in node.inputs[:2]
@@ -202,7 +202,7 @@ class _Rewriter:
         return node
 
     def _moves_after(self, node: Node) -> list[Node]:
-        """The reshapes and transposes that alone read a node's output, up to the last transpose."""
+        """Return the reshapes and transposes that alone read a node, up to the last transpose."""
         moves, needed = [], 0
         while reader := self.graph.sole_consumer(node.output):
             operator = operator_of(reader)
@@ -213,8 +213,11 @@ class _Rewriter:
         return moves[:needed]
 
     def _elementwise(self, node: Node) -> list[Node]:
-        """If its operands were all transposed alike, it runs before that, and so may meet its
-        producer, and a later transpose may cancel this one."""
+        """Move an elementwise node before the transposes of its operands, if those are all alike.
+
+        It may then fuse with its producer, and a later transpose may cancel the one that follows
+        it.
+        """
         operands = [tensor for tensor in node.inputs if not tensor.is_constant or tensor.size != 1]
         if not all(t in self.layouts and provably(t.size == node.output.size) for t in operands):
             return [node]

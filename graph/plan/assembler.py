@@ -1,4 +1,8 @@
-"""Record stages, and the tensors that they touch, into a plan."""
+"""Record stages, and the tensors that they touch, into a plan.
+
+The assembler is the `Emitter` that steps emit their kernel calls to. It turns each tensor into a
+base register and an offset, and leaves sizes, loops and conditions to `instructions.py`.
+"""
 
 from __future__ import annotations
 
@@ -46,13 +50,13 @@ class Assembler(Emitter):
         self._code = Code(self.plan, algebra)
         self._places: dict[Tensor, tuple[int, Size]] = {SCRATCH: (SCRATCH_BASE, 0)}
         self._stage_code: list[int] = []
-        self._entries: dict[int, int] = {}  # each kernel's register, by its variant's id
-        self._names: dict[int, str] = {}  # of the kernels, by their registers
-        self._called: dict[str, None] = {}  # since the last summary
+        self._entries: dict[int, int] = {}  # This has each kernel's register, by its variant's id.
+        self._names: dict[int, str] = {}  # This has each kernel's name, by its register.
+        self._called: dict[str, None] = {}  # These kernels were called since the last summary.
         self._scratch: Size = 0
 
     def add_input(self, tensor: Tensor) -> None:
-        """It must come before anything uses the variables in its shape or its value."""
+        """Bind an input. This must precede any use of the variables in its shape or its value."""
         code, values = self._code, []
         if tensor.is_known:
             bits = (
@@ -85,7 +89,7 @@ class Assembler(Emitter):
         self.plan.arena_bytes = self._code.register(size)
 
     def _place(self, tensor: Tensor) -> tuple[int, Size]:
-        """A register that holds an address, and the tensor's offset from there."""
+        """Return a register that holds an address, and the tensor's offset from that address."""
         if tensor in self._places:
             return self._places[tensor]
         owner, offset = self.aliases.resolve(tensor)
@@ -94,9 +98,10 @@ class Assembler(Emitter):
         return base, start + offset
 
     def _new_place(self, tensor: Tensor) -> tuple[int, Size]:
+        """Place a tensor that is neither external nor in the arena."""
         if isinstance(tensor.content, SizeValues):
             words: list[Size] = tensor.content.sizes.ravel().tolist()
-            if tensor.dtype == INT32:  # two to a register
+            if tensor.dtype == INT32:  # Two of them fit in a register.
                 words = [a % 2**32 + b * 2**32 for a, b in zip(words[::2], [*words[1::2], 0])]
             return REGISTERS_BASE, 8 * self._code.row(words)
         base = self._code.shared()
@@ -141,12 +146,14 @@ class Assembler(Emitter):
         self._code.emit(Opcode.CALL, 2 + len(operands), *operands)
 
     def add_stage(self, step: Step, tasks: list[Rectangle], is_shared: Size) -> None:
-        """`tasks` suit the shapes at hand. Where `is_shared` is 0, one task does all instead."""
+        """Add a step as a stage. For shapes where `is_shared` is 0, one task replaces `tasks`."""
         code, plan = self._code, self.plan
-        first, count = len(plan.tasks), 1 + (len(tasks) - 1) * is_shared
+        first: Size = len(plan.tasks)
+        count = 1 + (len(tasks) - 1) * is_shared
         if varies(count):
             tasks = [(range(estimate(step.rows)), range(estimate(step.columns))), *tasks]
-        task_registers = code.register(first + is_shared * varies(count)), code.register(count)
+            first += is_shared  # The task for the whole grid comes before the shared ones.
+        task_registers = code.register(first), code.register(count)
         failing = [p for m in step.members for p in (m, *m.epilogue.passes) if p.failure]
         failure = " or ".join([f"node {part.nodes[0]} failed: {part.failure}" for part in failing])
         plan.stages.append(Stage(len(self._stage_code), *task_registers, failure, len(tasks) == 1))
@@ -165,13 +172,17 @@ class Assembler(Emitter):
 
     @contextlib.contextmanager
     def looping(self, loop: Loop) -> Iterator[None]:
-        """The stages that are added meanwhile are one turn. A window's place is a register."""
+        """Make the stages that are added meanwhile the body of a loop.
+
+        Each loop view gets a register for its address. Control stages before and after the body set
+        and advance those, and branch while the register `branching` is negative.
+        """
         code, stages, iterations = self._code, self.plan.stages, loop.iterations
         zero, one, branching = code.register(0), code.register(1), code.shared()
         bases = [code.shared() for _ in loop.views]
 
         def branch_if(passes: bool) -> None:
-            """Sets `branching` to -1 if the test comes out so, and else to 0."""
+            """Set `branching` to -1 if the test's outcome is `passes`, and otherwise to 0."""
             assert loop.test
             flag = self.load(loop.test.flag.at(), 0, 1)
             negative = -flag if passes == loop.test.wanted else flag - 1
@@ -203,6 +214,7 @@ class Assembler(Emitter):
 
     @contextlib.contextmanager
     def _control_stage(self, branch: Branch | None = None) -> Iterator[None]:
+        """Add a stage of one task, which runs the instructions that are emitted meanwhile."""
         code, plan = self._code, self.plan
         task = code.register(len(plan.tasks)), code.register(1)
         plan.stages.append(Stage(len(self._stage_code), *task, "", True, branch))
@@ -214,7 +226,11 @@ class Assembler(Emitter):
     def _task_span(
         self, parts: Sequence[range], extent: Size, multiple: int, register: int
     ) -> tuple[Span, Condition | bool, list[tuple[int, int]]]:
-        """One side of the running task, whether it has any length, and each task's two edges."""
+        """Describe one axis of a stage's tasks.
+
+        Return the running task's span, the condition that it is not empty, and the two numbers that
+        each task is given for this axis. Those arrive in `register` and the one after it.
+        """
         if len(set(parts)) == 1:
             return Span(0, extent), True, [(0, 0)] * len(parts)
 
@@ -228,7 +244,7 @@ class Assembler(Emitter):
             edges = [(part.start, len(part)) for part in parts]
             start, length = arriving(edges)
             return Span(start, length), True, edges
-        # The cuts keep their places in proportion.
+        # The extent is variable, so the cuts between tasks move in proportion to it.
         planned, units = estimate(extent) // multiple, larger(extent // multiple, 1)
         edges = [(part.start // multiple, part.stop // multiple) for part in parts]
         start, stop = (units * edge // planned for edge in arriving(edges))
@@ -236,7 +252,7 @@ class Assembler(Emitter):
         return taken.in_elements(units, multiple, extent), stop > start, edges
 
     def summarize(self, steps: list[Step]) -> None:
-        """Say that the stages since the last summary run these steps."""
+        """Record, for reports, that the stages since the last summary run these steps."""
         summaries = self.plan.summaries
         nodes: set[int] = set()
         written: set[Tensor] = set()
@@ -259,6 +275,7 @@ class Assembler(Emitter):
         self._called = {}
 
     def _for_summary(self, sizes: Shape) -> Any:
+        """Return the sizes as they are if they are fixed, and otherwise their registers."""
         if not varies(*sizes):
             return sizes
         return tuple(Register(self._code.register(size)) for size in sizes)

@@ -1,6 +1,8 @@
 """Turn sizes, loops and conditions into a plan's instructions.
 
-Each size is computed once, in the outermost scope that can: in the sizing if the shapes decide it.
+Each size is computed once, in the outermost scope that can compute it. The outermost of all is the
+shape code, which runs only when the shapes change. It writes shared registers, which are numbered
+from 0 up. A stage writes registers that each thread has for itself, whose numbers are negative.
 """
 
 from __future__ import annotations
@@ -27,14 +29,14 @@ from .format import FIRST_EDGE, INSTRUCTION_LENGTH, Opcode, Plan
 
 class _Scope(NamedTuple):
     code: list[int]
-    registers: dict[Any, int]  # by the identity of a size
+    registers: dict[Any, int]  # This has the register of each size, by the size's identity.
 
 
 class Code:
     def __init__(self, plan: Plan, algebra: Algebra) -> None:
         self.plan, self.algebra = plan, algebra
         self._scopes = [_Scope([], {})]
-        self.numbers: dict[int, int] = {}  # the register of each
+        self.numbers: dict[int, int] = {}  # This has the register of each constant.
         self._thread_registers = self.most_thread_registers = -FIRST_EDGE
         self._atoms_done = 0
 
@@ -44,18 +46,19 @@ class Code:
 
     @property
     def sizing(self) -> list[int]:
+        """The shape code."""
         return self._scopes[0].code
 
     def emit(self, *words: int) -> None:
         self._scopes[-1].code.extend(words)
 
     def shared(self, value: int = 0) -> int:
-        """A new shared register."""
+        """Return a new shared register."""
         self.plan.registers.append(value)
         return len(self.plan.registers) - 1
 
     def register(self, size: Size) -> int:
-        """One that holds the size, from here to the end of the scope."""
+        """Return a register that holds the size, from here to the end of the scope."""
         if not isinstance(size, Symbolic):
             if size not in self.numbers:
                 self.numbers[size] = self.shared(_wrapped(int(size)))
@@ -66,13 +69,13 @@ class Code:
         return known[key]
 
     def define(self, size: Symbolic, register: int) -> bool:
-        """Say where an input of the algebra arrives. False if that was said before."""
+        """Say in which register a variable arrives. Return False if it already has another."""
         return (
             self._scopes[size.form.depth].registers.setdefault(identity(size), register) == register
         )
 
     def row(self, sizes: Sequence[Size]) -> int:
-        """The first of some neighbouring shared registers that hold the sizes."""
+        """Put the sizes in consecutive shared registers, and return the first of those."""
         zero, first = self.register(0), len(self.plan.registers)
         self.plan.registers += map(estimate, sizes)
         for register, size in enumerate(sizes, first):
@@ -82,10 +85,11 @@ class Code:
         return first
 
     def guard(self, first: int, second: int) -> None:
+        """Make the plan hold only if the first register is at least the second."""
         self.sizing.extend((Opcode.GUARD, 0, first, second, 0))
 
     def add_guards(self) -> None:
-        """Those of the algebra. Nothing in the sizing can trap, so they may come last."""
+        """Emit the algebra's guards. Nothing in the shape code can trap, so they may come last."""
         for margin in list(self.algebra.guards.values()):
             self.guard(self.register(margin - margin.constant), self.register(-margin.constant))
 
@@ -94,7 +98,8 @@ class Code:
         numbers = {number for monomial in terms for number in monomial}
         latest = max(numbers, key=lambda number: (atoms[number].size.form.depth, number))
         operation, operands, atom = atoms[latest]
-        if identity(atom) != identity(size):  # Horner's rule, on what changes most often
+        # Apply Horner's rule to the atom that changes most often.
+        if identity(atom) != identity(size):
             factor: Terms = {}
             rest: Terms = {(): size.constant}
             for monomial, number in terms.items():
@@ -105,7 +110,8 @@ class Code:
                     rest[monomial] = number
             parts = atom, self.algebra.polynomial(factor), self.algebra.polynomial(rest)
             return self._instruction(Opcode.MULTIPLY_ADD, size, parts)
-        # In order, since an atom may rest on a longer chain of others than Python can recurse.
+        # Compute earlier atoms first, since an atom may depend on a longer chain of others than
+        # Python can recurse through.
         while not size.form.depth and self._atoms_done < latest:
             earlier, self._atoms_done = atoms[self._atoms_done], self._atoms_done + 1
             if not earlier.size.form.depth:
@@ -125,6 +131,7 @@ class Code:
         return result
 
     def load(self, base: int, offset: Size, low: int, high: int) -> Size:
+        """Emit the load of an int32 that lies between `low` and `high`, and return it as a size."""
         address, result = self.register(offset), self._new_thread_register()
         self.emit(Opcode.LOAD, result, base, address, 0)
         size = self.algebra.input(("loaded", result), low, high, depth=self.depth)
@@ -183,4 +190,5 @@ class Code:
 
 
 def _wrapped(number: int) -> int:
+    """Return the number as an int64 holds it."""
     return (number + 2**63) % 2**64 - 2**63

@@ -1,8 +1,8 @@
 """Run attention over bands of rows, so that its scores never leave the cache.
 
-That is any product, then steps that work along its rows with a softmax among them, then a product
+The pattern is any GEMM, then steps that work along its rows with a softmax among them, then a GEMM
 that reads those rows. One band of scores lies in each thread's scratch memory, and the steps
-between work on it in place.
+between the GEMMs work on it in place.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ from ...ops.core.tensor import Tensor
 from ...ops.target.tiers import Target
 from ..ir.schedule import Schedule
 
-_FEWEST_ROWS = 40  # that share a fetch of the keys and the values
+# A band has at least so many rows, to amortize fetching the keys and values. This is an estimate.
+_FEWEST_ROWS = 40
 
 
 class Attention(Step):
-    """Its rows are those of the scores."""
+    """The fused steps. Its grid has one column, and its rows are the rows of the scores."""
 
     def __init__(self, first: Gemm, between: list[Step], last: Gemm, target: Target) -> None:
         steps, self.scores = [first, *between, last], [step.output for step in (first, *between)]
@@ -61,7 +62,8 @@ def join_attention(schedule: Schedule) -> None:
         return
     touches = schedule.count_touches(once_per_step=True)
     joined: dict[Step, None] = {}
-    runs: dict[Tensor, tuple[Gemm, list[Step]]] = {}  # by the scores that they end in
+    # These are the patterns that have begun, by the scores that each one ends in so far.
+    runs: dict[Tensor, tuple[Gemm, list[Step]]] = {}
     for step in steps:
         scores = next((tensor for tensor in step.inputs if tensor in runs), None)
         run = None
@@ -82,12 +84,13 @@ def join_attention(schedule: Schedule) -> None:
 
 
 def _reads_late(step: Step, scores: Tensor) -> bool:
-    """Whether its epilogue needs what it has overwritten by then."""
+    """Whether the step's epilogue reads the scores, which the step has overwritten by then."""
     return scores in step.reads()[len(step.inputs) :]
 
 
 def _can_end_with(first: Gemm, between: list[Step], last: Gemm, target: Target) -> bool:
-    if estimate(first.rows) < target.threads:  # apart, the threads can share out columns
+    """Whether `last` completes the pattern, and fusing it would pay."""
+    if estimate(first.rows) < target.threads:  # Unfused, the threads can share out columns too.
         return False
     if not (any(isinstance(step, Rows) for step in between) and last.reads_rows):
         return False

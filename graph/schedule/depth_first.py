@@ -1,7 +1,8 @@
-"""Run a chain of steps over bands of image rows, so that the tensors between them stay in cache.
+"""Depth-first tiling: run several steps over bands of image rows, so their tensors stay in cache.
 
-A chain is a windowed step with the step that feeds it and the pointwise step that it feeds:
-expand, depthwise and project. Each thread keeps its bands in its own scratch memory.
+A group is a step with a window, the step that feeds it and the 1x1 step that it feeds: expand,
+depthwise and project. Each thread keeps its bands in its own scratch memory. They are as tall as
+fits in half of the level 2 cache. Rows that two bands share are moved, and not computed again.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _SPILL_CYCLES_PER_BYTE: float | None = None  # Tests set this, to override the t
 
 
 class DepthFirstGroup(Step):
-    """Its rows are the last step's image rows. It has one column."""
+    """Steps that run band by band. Its grid has one column, and the last step's image rows."""
 
     kind = "depth-first"
 
@@ -55,8 +56,10 @@ class DepthFirstGroup(Step):
         return self.steps
 
     def _heights(self, rows: int, for_hint: bool = True) -> list[int]:
-        """The most rows of each step's output that some rows of the last one's need. They are
-        `cut` to the images at hand, or else to any."""
+        """Return the most rows of each step's output that so many rows of the last one's need.
+
+        They are limited by the images' heights: the hinted ones `for_hint`, or else the greatest.
+        """
         heights = [rows]
         for window in self.windows[:0:-1]:
             most = (estimate if for_hint else highest)(window.input_height)
@@ -67,7 +70,7 @@ class DepthFirstGroup(Step):
         return split(range(estimate(self.rows)), self.target.threads)
 
     def _cost(self, rows: int) -> float:
-        """Cycles for some rows of the last step, with all the rows of the others that they need."""
+        """Estimate the cycles for some rows of the last step, and all that they need of others."""
         images, bands = ceil_div(rows, estimate(self.height)), ceil_div(rows, self.band_rows)
         cycles, call_cycles = 0.0, overheads(self.target).call
         for step, window, height in zip(self.steps, self.windows, self._heights(rows // images)):
@@ -76,7 +79,7 @@ class DepthFirstGroup(Step):
         return cycles
 
     def saving(self) -> float:
-        """Cycles saved on the busiest thread, beside running the steps one after another."""
+        """Estimate the cycles that the busiest thread saves, against running the steps in turn."""
         target, memory = self.target, self.target.memory
         apart = sum(best_grid(step, target).cycles for step in self.steps)
         for step in self.steps[:-1]:
@@ -90,7 +93,8 @@ class DepthFirstGroup(Step):
         parts = self._shares()
         if self.target.threads > 1:
             cuts = [taper(share, 1, self._cost, self.target) for share in parts]
-            if len(set(map(len, cuts))) == 1:  # seats get equal numbers of tasks
+            # Each thread's work queue must get the same number of tasks.
+            if len(set(map(len, cuts))) == 1:
                 parts = [part for pieces in cuts for part in pieces]
         return [(part, range(1)) for part in parts]
 
@@ -103,7 +107,7 @@ class DepthFirstGroup(Step):
                 self._emit_band(emitter, image, wanted, previous, is_later=smaller(band, 1))
 
     def _needed(self, start: Size, stop: Size) -> list[Span]:
-        """The rows of each step's output, for a band of the last one's."""
+        """Return the rows of each step's output that a band of the last step's needs."""
         needed = [Span(start, bounded(stop - start, 1, self.band_rows))]
         for window in self.windows[:0:-1]:
             needed.insert(0, window.reach(needed[0]))
@@ -117,7 +121,7 @@ class DepthFirstGroup(Step):
         previous: list[Span],
         is_later: Size,
     ) -> None:
-        """`held` are the rows in each buffer, if the band `is_later` than the first."""
+        """Emit one band. If `is_later` is 1, the buffers still hold the `previous` band's rows."""
         starts: dict[Tensor, Size] = {}
         for number, (step, window, rows) in enumerate(zip(self.steps, self.windows, wanted)):
             first_row = image * window.output_height + rows.start
@@ -127,7 +131,7 @@ class DepthFirstGroup(Step):
                 starts[step.output] = start - first_row * size
                 if any(later.extent > later.stride for later in self.windows[number + 1 :]):
                     kept = larger(previous[number].stop - rows.start, 0) * is_later
-                for _ in emitter.when(kept > 0):  # the rows that bands share
+                for _ in emitter.when(kept > 0):  # Move the shared rows to the buffer's start.
                     source = SCRATCH.at(start + (rows.start - previous[number].start) * size)
                     emitter.call(
                         MoveCall(source=source, target=SCRATCH.at(start), count=kept * size)
@@ -155,7 +159,7 @@ def tile_depth_first(schedule: Schedule) -> None:
             made.output_height == read.input_height
         )
 
-    # Lines of steps that each feed just the next. A line waits until its last step is due.
+    # In a run, each step feeds only the next. A run is delayed until its last step is due.
     runs: dict[Step, list[Step]] = {}
     writers: dict[Tensor, Step] = {}
     for step in steps:
@@ -167,20 +171,21 @@ def tile_depth_first(schedule: Schedule) -> None:
 
 
 def _may_gain(step: Step, target: Target) -> bool:
-    """A chain saves only handovers between threads, and trips beyond the cache."""
+    """Whether a group could save anything: handovers between threads, or spills from the cache."""
     spills = estimate(step.output.nbytes) > target.memory.level2_bytes / 2
     return spills or (target.threads > 1 and step.cycles > overheads(target).handover / 2)
 
 
 def _cut_into_groups(steps: list[Step], target: Target) -> list[Step]:
+    """Group each windowed step of a run with whichever of its neighbours save the most."""
     units: list[Step] = []
     done = 0
     for middle, step in enumerate(steps):
         if middle < done or not step.window or step.window.extent == 1:
             continue
         after = steps[middle + 1].window if middle + 1 < len(steps) else None
-        firsts = {middle, middle - (middle > done)}
-        stops = {middle + 1, middle + 1 + bool(after and after.extent == 1)}
+        firsts = {middle, max(middle - 1, done)}
+        stops = {middle + 1, middle + 2 if after and after.extent == 1 else middle + 1}
         spans = [(first, stop) for first in firsts for stop in stops if stop - first > 1]
         groups = {span: DepthFirstGroup(steps[span[0] : span[1]], target) for span in spans}
         savings = {span: group.saving() for span, group in groups.items()}

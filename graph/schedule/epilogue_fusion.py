@@ -1,4 +1,8 @@
-"""Fuse pointwise steps into the epilogues of the steps that produce their inputs."""
+"""Fuse pointwise steps into the epilogues of the steps that produce their inputs.
+
+A clamp, a constant factor or a float residual add happens in the producer's registers. Any other
+pointwise step becomes an in-place post-op, which runs on each block while that is still in cache.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,11 @@ from ...ops.numerics.quantization import narrow_range
 from ...ops.numerics.scaling import UNSCALED
 from ..ir.schedule import Schedule
 
-_MOST_POST_OPS = 16  # keeps the work of fusing linear
+_MOST_POST_OPS = 16  # This limit keeps the time that fusion takes linear.
 
 
 def fuse_epilogues(schedule: Schedule) -> None:
-    """A value is fused away only if one step reads it and it is not external."""
+    """Fuse away each value that only one step reads, unless it is external."""
     readers = Counter([tensor for step in schedule.steps for tensor in set(step.reads())])
     readers.update(schedule.external)
     writers: dict[Tensor, list[Step]] = defaultdict(list)
@@ -25,14 +29,15 @@ def fuse_epilogues(schedule: Schedule) -> None:
     for place, step in enumerate(schedule.steps):
         fused = [step]
         if isinstance(step, Observer) and _observe(writers[step.inputs[0]], step):
-            position.update(dict.fromkeys(writers[step.output], -1))  # it is cleared beforehand
+            # The step that clears the observer's output must now run before the producers.
+            position.update(dict.fromkeys(writers[step.output], -1))
             continue
         if isinstance(step, Move) and _is_renaming(step, writers[step.inputs[0]], readers):
             fused = writers[step.inputs[0]]
             _redirect(fused, step.inputs[0], step.output)
         elif isinstance(step, Pointwise):
             private = [tensor for tensor in step.inputs if readers[tensor] == 1 and writers[tensor]]
-            # The latest producer first: its inputs are the likeliest to be in cache.
+            # Try the latest producer first, since its inputs are the likeliest to be in cache.
             for tensor in sorted(private, key=lambda t: -position[writers[t][-1]]):
                 if _attach(writers[tensor], step):
                     fused = writers[tensor]
@@ -49,6 +54,7 @@ def _take_post_ops(producers: list[Step]) -> bool:
 
 
 def _observe(producers: list[Step], observer: Observer) -> bool:
+    """Try to attach the observer to all the producers of its input."""
     if not (observer.follows_producer and _take_post_ops(producers)):
         return False
     for producer in producers:
@@ -57,7 +63,7 @@ def _observe(producers: list[Step], observer: Observer) -> bool:
 
 
 def _is_renaming(move: Move, producers: list[Step], readers: Counter[Tensor]) -> bool:
-    """Whether the producers can as well write the copy, so that fusion sees through a RESHAPE."""
+    """Whether the producers can write the copy instead, so that fusion sees through a RESHAPE."""
     source, output = move.inputs[0], move.output
     if readers[source] > 1 or move.is_stateful or not _take_post_ops(producers):
         return False
@@ -66,7 +72,7 @@ def _is_renaming(move: Move, producers: list[Step], readers: Counter[Tensor]) ->
 
 
 def _redirect(producers: list[Step], value: Tensor, result: Tensor) -> None:
-    """The producers and their passes then work in place, on the result."""
+    """Make the producers and their post-ops work in place on `result`, instead of on `value`."""
     for producer in producers:
         for step in (producer, *producer.epilogue.passes):
             step.inputs = [result if tensor is value else tensor for tensor in step.inputs]
@@ -74,6 +80,7 @@ def _redirect(producers: list[Step], value: Tensor, result: Tensor) -> None:
 
 
 def _attach(producers: list[Step], follower: Pointwise) -> bool:
+    """Try to fuse the follower into all the producers of one of its inputs."""
     if follower.is_stateful or not _take_post_ops(producers):
         return False
     value, result = producers[0].output, follower.output
@@ -100,7 +107,7 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
 
 
 def _compose(producers: list[Step], follower: Pointwise) -> bool:
-    """Two tables in a row are one."""
+    """Try to merge the follower into the producers' last step, which works if both are tables."""
     last, *others = {[step, *step.epilogue.passes][-1] for step in producers}
     if others or not (isinstance(last, Lookup) and isinstance(follower, Lookup)):
         return False
@@ -109,6 +116,7 @@ def _compose(producers: list[Step], follower: Pointwise) -> bool:
 
 
 def _clamp(epilogue: Epilogue, bounds: Bounds) -> bool:
+    """Narrow the epilogue's last clamp to the bounds, and return whether it has one."""
     if epilogue.addend:
         epilogue.sum_bounds = narrow_range(epilogue.sum_bounds, bounds)
     elif epilogue.bounds:
@@ -117,6 +125,7 @@ def _clamp(epilogue: Epilogue, bounds: Bounds) -> bool:
 
 
 def _add(producer: Step, follower: Pointwise) -> bool:
+    """Try to make the follower's other input the producer's addend."""
     epilogue, others = producer.epilogue, [t for t in follower.inputs if t is not producer.output]
     free = producer.takes_addend and not (epilogue.addend or epilogue.passes)
     if not (free and follower.as_float_sum and len(others) == 1):
@@ -126,6 +135,7 @@ def _add(producer: Step, follower: Pointwise) -> bool:
 
 
 def _scale(producer: Step, follower: Pointwise) -> bool:
+    """Try to make the follower the producer's constant factor."""
     epilogue = producer.epilogue
     only_scales = epilogue == Epilogue(epilogue.factor, UNSCALED.bounds)
     if not (producer.takes_factor and only_scales and follower.as_factor is not None):

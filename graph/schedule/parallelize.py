@@ -1,4 +1,8 @@
-"""How a step's grid is shared among threads, for the shapes at hand."""
+"""Share a step's grid among threads, as tasks that suit the hinted shapes.
+
+Each thread gets one rectangle of the grid as its share. Cores rarely run at one speed, so a share
+is cut into ever smaller tasks, which other threads can take over if it falls behind.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,10 @@ from ...ops.target.cores import SchedulingCycles
 from ...ops.target.tiers import Target
 
 HANDOVER_CYCLES: float | None = None  # Tests set this, to override the core's own figure.
-# A thread's share ends in ever smaller tasks, so that the others can help if it falls behind.
+# These limits on cutting a share are estimates. The shortest task is about two handovers long.
 _SHORTEST_TASK_CYCLES = 8000
 _MOST_TASKS_IN_SHARE = 5
-_TAPER_OVERHEAD = 0.05  # the most that those extra cuts may add
+_TAPER_OVERHEAD = 0.05  # The cuts may add at most this fraction to a share's cycles.
 
 
 Rectangle = tuple[range, range]
@@ -27,8 +31,10 @@ def overheads(target: Target) -> SchedulingCycles:
 
 
 def split(extent: range, parts: int, multiple: int = 1) -> list[range]:
-    """At most `parts` even pieces, cut at multiples. None is shorter than `multiple`, if the
-    whole is not."""
+    """Cut a range into at most `parts` even pieces, at multiples of `multiple`.
+
+    No piece is shorter than `multiple`, unless the whole range is.
+    """
     units = max(len(extent) // multiple, 1)
     parts = max(min(parts, units), 1)
     cuts = [extent.start + ceil_div(units * part, parts) * multiple for part in range(parts)]
@@ -36,7 +42,7 @@ def split(extent: range, parts: int, multiple: int = 1) -> list[range]:
 
 
 def taper(share: range, multiple: int, cost: Callable[[int], float], target: Target) -> list[range]:
-    """A half, a quarter, an eighth... for as long as the cuts are cheap."""
+    """Cut a share into a half, a quarter, an eighth and so on, while the cuts are cheap."""
     pieces, allowed = [share], cost(len(share)) * (1 + _TAPER_OVERHEAD)
     while len(pieces) < _MOST_TASKS_IN_SHARE and cost(len(pieces[-1])) >= 2 * _SHORTEST_TASK_CYCLES:
         finer = pieces[:-1] + split(pieces[-1], 2, multiple)
@@ -48,13 +54,13 @@ def taper(share: range, multiple: int, cost: Callable[[int], float], target: Tar
 
 
 class Grid(NamedTuple):
-    cycles: float  # on the busiest thread
+    cycles: float  # The busiest thread takes this long.
     down: list[range]
     across: list[range]
 
 
 def best_grid(step: Step, target: Target) -> Grid:
-    """The split into at most a share for each thread, whose busiest thread finishes first."""
+    """Return the split, into at most one share for each thread, that finishes first."""
     rows, columns = range(estimate(step.rows)), range(estimate(step.columns))
     alone = Grid(step.cost(len(rows), len(columns)), [rows], [columns])
     threads, cycles = target.threads, overheads(target)
@@ -72,19 +78,20 @@ def best_grid(step: Step, target: Target) -> Grid:
 
 
 def rectangles(step: Step, target: Target) -> list[Rectangle]:
-    """The step's tasks. Neighbours in the list go to the same thread."""
+    """Return the step's tasks. Neighbours in the list go to the same thread."""
     if target.threads == 1:
         return [(range(estimate(step.rows)), range(estimate(step.columns)))]
     _, down, across = best_grid(step, target)
     if len(down) * len(across) == 1:
         return [(down[0], across[0])]
-    # Seats get equal numbers of tasks, so every share is cut as often as the least cut one.
+    # Each thread's work queue must get the same number of tasks, so every share is cut only as
+    # often as the least cut one.
     cuts = [_tapered(step, tall, wide, target) for tall in down for wide in across]
     return [task for cut in cuts for task in _joined(cut, min(map(len, cuts)))]
 
 
 def worth_sharing(steps: list[Step], target: Target) -> Size:
-    """1 for the shapes at hand, and 0 for those so much smaller that one thread is quicker."""
+    """Return a size that is 1 for the hinted shapes, and 0 where one thread would be faster."""
     work = sum(step.macs or sum(t.size for t in (*step.inputs, *step.outputs)) for step in steps)
     cycles = sum(step.cost(estimate(step.rows), estimate(step.columns)) for step in steps)
     least = min(int(estimate(work) * 2 * overheads(target).handover / cycles), estimate(work))
@@ -92,6 +99,7 @@ def worth_sharing(steps: list[Step], target: Target) -> Size:
 
 
 def _tapered(step: Step, rows: range, columns: range, target: Target) -> list[Rectangle]:
+    """Cut a share along its rows or its columns, whichever gives more tasks."""
     by_rows = taper(rows, step.row_multiple, lambda count: step.cost(count, len(columns)), target)
     by_columns = taper(columns, 1, lambda count: step.cost(len(rows), count), target)
     if len(by_rows) >= len(by_columns):
@@ -100,6 +108,6 @@ def _tapered(step: Step, rows: range, columns: range, target: Target) -> list[Re
 
 
 def _joined(tasks: list[Rectangle], count: int) -> list[Rectangle]:
-    """The first tasks, and the rest as one."""
+    """Return `count` tasks, by joining the last ones into one."""
     rows, columns = (range(a.start, b.stop) for a, b in zip(tasks[count - 1], tasks[-1]))
     return [*tasks[: count - 1], (rows, columns)]

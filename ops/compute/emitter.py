@@ -1,7 +1,8 @@
-"""The loops in which a step calls its kernels.
+"""The emitter, through which a step describes the loops in which it calls its kernels.
 
-A walk is recorded once, and run natively. So the body of each `for` below runs at most once in
-Python, on sizes that stand for every turn, and nothing that it computes may be used after it.
+The loops are recorded once, and then run natively. So the body of a `for` over any method below
+runs at most once in Python, on symbolic sizes that stand for every iteration. Nothing that the body
+computes may be used after it.
 """
 
 from __future__ import annotations
@@ -18,33 +19,37 @@ from .call import Call
 
 class Emitter:
     def __init__(self) -> None:
+        # These tensors lie in SCRATCH for now, each from the given byte on.
         self.moved: dict[Tensor, Size] = {}
 
     def call(self, call: Call) -> None:
+        """Record a call of a kernel."""
         raise NotImplementedError
 
     def repeat(self, count: Size) -> Iterable[Size]:
-        """The numbers below `count`."""
+        """Loop over the numbers from 0 to `count` - 1."""
         raise NotImplementedError
 
     def when(self, *conditions: Condition | bool) -> Iterable[None]:
-        """One turn if all of them hold. They are inequalities."""
+        """Run the body once if all the conditions hold. Each is an inequality between sizes."""
         raise NotImplementedError
 
     def load(self, source: Ref, low: int, high: int) -> Size:
-        """An int32 that an earlier step wrote, and that lies within bounds."""
+        """Return an int32 that an earlier step wrote, and that lies between `low` and `high`."""
         raise NotImplementedError
 
     @contextlib.contextmanager
     def in_scratch(self, starts: dict[Tensor, Size]) -> Iterator[None]:
-        """Meanwhile some tensors lie in SCRATCH, each from the given byte on."""
+        """Place some tensors in SCRATCH for the duration, each from the given byte on."""
         before, self.moved = self.moved, self.moved | starts
         yield
         self.moved = before
 
     def chunks(self, whole: Span, length: Size, multiple: Size = 1) -> Iterator[Span]:
-        """Even pieces of about `length` or less, cut at multiples. None is shorter than
-        `multiple`, if the whole is not."""
+        """Loop over even pieces of a span, of about `length` or less, cut at multiples.
+
+        No piece is shorter than `multiple`, unless the whole span is.
+        """
         if provably(whole.length <= length):
             yield whole
             return
@@ -56,7 +61,11 @@ class Emitter:
             yield taken.in_elements(units, multiple, whole.length).shifted(whole.start)
 
     def periods(self, whole: Span, period: Size, count: Size) -> Iterator[tuple[Size, Span]]:
-        """Of `count` periods, those that a span meets: each one's number, and the part inside."""
+        """Loop over the periods that a span overlaps, such as the images of a batch.
+
+        There are `count` periods in all. Yield each one's number, and the part of it that is
+        covered.
+        """
         if is_one(count):
             yield 0, whole
             return
@@ -71,7 +80,7 @@ class Emitter:
                 yield first + iteration, Span(start, bounded(stop - start, 1, highest(period)))
 
     def cases(self, size: Size, choices: Sequence[int]) -> Iterable[int]:
-        """The greatest of some rising choices that the size reaches, or else the first.
+        """Branch on the greatest of some rising choices that the size reaches, or else the first.
 
         Each choice that can come up is a kernel to compile, so at most three are kept.
         """

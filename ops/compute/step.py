@@ -1,4 +1,4 @@
-"""Steps: what operators lower to, and what the scheduler fuses and splits."""
+"""Steps: what operators lower to, and what the scheduler fuses and splits among threads."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from ..core.tensor import Tensor
 from .emitter import Emitter
 
 Bounds = tuple[float, float]
-CACHED_ELEMENTS = 8192  # that are written before an epilogue reads them
+# A step writes about this many elements before its post-ops read them again. As float32s they take
+# 32 KiB, which is a typical level 1 cache. This is an estimate.
+CACHED_ELEMENTS = 8192
 
 
 def is_moderate(factor: float) -> bool:
-    """Whether it may be applied in another order, with no fear of overflow or underflow."""
+    """Whether a factor may be applied in another order, with no fear of overflow or underflow."""
     return 2.0**-20 <= abs(factor) <= 2.0**20
 
 
@@ -29,7 +31,7 @@ class Block(NamedTuple):
     row_stride: Size
 
     def flattened(self) -> Block:
-        """The same elements as one row, if they are contiguous."""
+        """Return the same elements as one row, if they are contiguous."""
         size = self.rows * self.width
         return (
             Block(self.offset, 1, size, size) if provably(self.width == self.row_stride) else self
@@ -42,13 +44,14 @@ class RowWindow(NamedTuple):
     images: Size
     input_height: Size
     output_height: Size
-    row_units: Size = 1  # rows of the step's grid in one row of its output
+    row_units: Size = 1  # One row of the output is so many rows of the step's grid.
     stride: int = 1
+    # One output row reads a range of so many input rows.
     extent: int = 1
     padding: Size = 0
 
     def reach(self, rows: Span) -> Span:
-        """The input rows that some output rows of one image read."""
+        """Return the input rows that some output rows of one image read."""
         first = rows.start * self.stride - self.padding
         last = (rows.stop - 1) * self.stride - self.padding + self.extent
         start = smaller(larger(first, 0), self.input_height)
@@ -57,17 +60,18 @@ class RowWindow(NamedTuple):
 
 @dataclass(slots=True)
 class Epilogue:
-    """What becomes of a step's results, in this order. Fusion fills it in.
+    """What happens to a step's results, in the order of the fields. Fusion fills it in.
 
-    All but the passes and observers happen in registers.
+    Everything up to `sum_bounds` happens in registers.
     """
 
     factor: float | None = None
-    bounds: Bounds | None = None  # None if the step's kernels have no clamp
+    bounds: Bounds | None = None  # It is None if the step's kernels have no clamp.
     addend: Tensor | None = None
-    sum_bounds: Bounds = (0, 0)  # goes with the addend
-    passes: list[Pointwise] = field(default_factory=list)  # in place, on each finished block
-    observers: list[Observer] = field(default_factory=list)  # then they read each block
+    sum_bounds: Bounds = (0, 0)  # This clamps the sum with the addend.
+    # These post-ops run in place on each finished block of the output.
+    passes: list[Pointwise] = field(default_factory=list)
+    observers: list[Observer] = field(default_factory=list)  # These then read each block.
 
     @property
     def revisits(self) -> bool:
@@ -76,7 +80,7 @@ class Epilogue:
 
     @property
     def operands(self) -> list[Tensor]:
-        """What it reads at the same places as it writes the output, which may be among them."""
+        """The tensors that it reads at the same positions as the output, which may be one."""
         addends = [self.addend] if self.addend else []
         return [tensor for step in self.passes for tensor in step.inputs] + addends
 
@@ -88,34 +92,40 @@ class Step:
     Threads take rectangles of the grid, so a unit must write only its own elements.
     """
 
-    kind = "step"  # shown in profiles
+    kind = "step"  # Reports and profiles show this name.
     rows: Size = 1
     columns: Size = 1
-    row_multiple = 1  # where splits of the rows should fall
-    cycles = 0.0  # a rough cost of the whole grid
+    row_multiple = 1  # Splits of the rows should fall on multiples of this.
+    cycles = 0.0  # This is a rough cost of the whole grid.
     macs: Size = 0
-    scratch: Size = 0  # bytes of SCRATCH that the calls use
-    # Whether loads may pass the end of an input, by less than SLACK. The scheduler then hands
-    # over a copy of any input that the runtime owns, in `inputs`. Stores are always exact.
+    scratch: Size = 0  # The calls use this many bytes of SCRATCH.
+    # If this is set, loads may pass the end of an input by less than SLACK. The scheduler then
+    # replaces any of the `inputs` that the runtime owns by a padded copy. Stores are always exact.
     overreads = False
-    failure = ""  # what it means when a kernel of this step returns nonzero
-    window: RowWindow | None = None  # set if the step can run over bands of image rows
-    takes_passes = False  # whether it has one output, and hands all that it writes to `finish`
+    failure = ""  # This is the error to report if one of the step's kernels returns nonzero.
+    window: RowWindow | None = None  # It is set if the step can run over bands of image rows.
+    # If this is set, the step can take post-ops: it has one output, and hands every block that it
+    # writes to `finish`.
+    takes_passes = False
+    # These say whether its kernels apply the epilogue's addend and factor.
     takes_addend = takes_factor = False
-    is_stateful = False  # whether it touches memory that changes, and so must keep its place
-    # Set if the first input's pixels, or the output's, have so many elements and may lie further
-    # apart. The output's pitch also goes for the epilogue's operands, and for blocks to `finish`.
+    # If this is set, the step touches memory that changes, and so must keep its place.
+    is_stateful = False
+    # These are the channels of the first input and of the output. A step sets them if it can work
+    # on pixels that lie further apart than that, among the channels of a wider tensor. The output's
+    # stride then also holds for the epilogue's operands, and for the blocks that go to `finish`.
     input_channels = output_channels = 0
-    input_pixel_stride = output_pixel_stride = 0  # in elements, once they do lie further apart
+    # These count elements, and are 0 while the pixels are contiguous.
+    input_pixel_stride = output_pixel_stride = 0
 
     def __init__(
         self, inputs: list[Tensor], *outputs: Tensor, bounds: Bounds | None = None
     ) -> None:
-        # Fusion replaces these tensors with others of the same layout. So `emitter` takes
+        # Fusion replaces these tensors with others of the same layout. So `emit` must take
         # addresses from here, and everything else from what the constructor saved.
         self.inputs = inputs
         self.outputs = list(outputs)
-        self.nodes: list[int] = []
+        self.nodes: list[int] = []  # These are the indices of the model's nodes that it runs.
         self.epilogue = Epilogue(bounds=bounds)
 
     @property
@@ -137,39 +147,41 @@ class Step:
         raise NotImplementedError
 
     def space_input(self, row_stride: int) -> None:
-        """From now on the first input lies among the channels of a wider tensor."""
+        """Note that the first input now lies in a wider tensor, with this pixel stride."""
         self.input_pixel_stride = row_stride
 
     def space_output(self, row_stride: int) -> None:
+        """Note that the output now lies in a wider tensor, with this pixel stride."""
         self.output_pixel_stride = row_stride
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
-        """Whether its one output can take an input's place, a row of `width` elements at a time."""
+        """Whether its one output can overwrite `source`, a row of `width` elements at a time."""
         return False
 
     def emit_rows(self, emitter: Emitter, rows: Span, width: Size) -> None:
-        """`emitter` for such rows."""
+        """Call the kernels for some rows of `width` elements. `keeps_rows` must be true."""
         self.emit(emitter, rows, Span(0, self.columns))
 
     def cost(self, rows: int, columns: int) -> float:
-        """Cycles for a rectangle of the grid."""
+        """Estimate the cycles for a rectangle of the grid."""
         total = self.cycles + sum(step.cycles for step in self.epilogue.passes)
         return total * rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
 
     def cached_parts(
         self, emitter: Emitter, rows: Span, length: Size, multiple: int = 1
     ) -> Iterable[Span]:
-        """The rows, in pieces of about `length` if passes will read each piece again."""
+        """Loop over the rows, in pieces of about `length` if the epilogue reads each one again."""
         return emitter.chunks(rows, length, multiple) if self.epilogue.revisits else [rows]
 
     def finish(self, emitter: Emitter, block: Block) -> None:
-        """Run the epilogue's passes on a block of the output, while that is still in cache."""
+        """Run the post-ops and observers on a block of the output, while it is still in cache."""
         for step in self.epilogue.passes:
             step.pass_over(emitter, block.flattened())
         for observer in self.epilogue.observers:
             observer.observe(emitter, block.flattened())
 
     def reads(self) -> list[Tensor]:
+        """Return all the tensors that the step and its epilogue read."""
         epilogue = self.epilogue
         if not (epilogue.revisits or epilogue.addend):
             return self.inputs
@@ -178,31 +190,35 @@ class Step:
 
 
 class Observer(Step):
-    """A step that sums up its input, in any order of blocks, into an output that was cleared."""
+    """A step that reduces its input, in any order of blocks, into an output that was cleared."""
 
-    follows_producer = False  # whether `observe` takes any block
+    follows_producer = False  # If this is set, `observe` takes any block of the input.
 
     def observe(self, emitter: Emitter, block: Block) -> None:
         raise NotImplementedError
 
 
 class Pointwise(Step):
-    """A step whose every output element depends on the same element of each input.
+    """A step whose every output element depends only on the same element of each input.
 
-    Its rows are elements. It must work in place and never over-read, so that it can be a pass.
+    Its grid has a row for each element. It must work in place and never over-read, so that it can
+    be a post-op of another step.
     """
 
     row_multiple = 64
     takes_passes = True
-    as_clamp: Bounds | None = None  # set if the step does nothing but clamp
-    as_factor: float | None = None  # set if it multiplies floats by a constant, and clamps
-    as_float_sum: Bounds | None = None  # set, to its clamp, if it adds two floats
+    as_clamp: Bounds | None = None  # It is set if the step does nothing but clamp.
+    # It is set if the step multiplies floats by a constant, and clamps.
+    as_factor: float | None = None
+    # It is set, to the step's clamp, if the step adds two floats.
+    as_float_sum: Bounds | None = None
 
     def __init__(self, inputs: list[Tensor], output: Tensor, bounds: Bounds | None = None) -> None:
         super().__init__(inputs, output, bounds=bounds)
         self.rows = output.size
 
     def pass_over(self, emitter: Emitter, block: Block) -> None:
+        """Call the kernels for one block of the output."""
         raise NotImplementedError
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:

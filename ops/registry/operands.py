@@ -1,4 +1,4 @@
-"""Reading and checking the operands that name axes and sizes."""
+"""Read and check the operands that give axes and sizes, and check operands' types."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..numerics.quantization import same_quantization
 INDEX_TYPES = (INT32, INT64)
 NUMBER_TYPES = (FLOAT32, *BYTES, *INDEX_TYPES)
 MOVABLE_TYPES = (*NUMBER_TYPES, INT16, BOOL)
-VIEWABLE_TYPES = (*MOVABLE_TYPES, COMPLEX64)  # for reshapes, slices and transposes
+VIEWABLE_TYPES = (*MOVABLE_TYPES, COMPLEX64)  # Reshapes, slices and transposes take these.
 
 
 def require_same_type(*tensors: Tensor) -> None:
@@ -30,12 +30,13 @@ def require_indices(*tensors: Tensor, types: tuple[np.dtype, ...] = INDEX_TYPES)
 
 
 def integers(tensor: Tensor, count: Size | None = None) -> list[Size]:
-    """The values as Python ints or variable sizes, which cannot overflow."""
+    """Return the tensor's values as Python ints or variable sizes, which cannot overflow."""
     require(count is None or count == tensor.size, f"the length of {tensor.name!r} is not {count}")
     return tensor.known.ravel().tolist()  # type: ignore[no-any-return]
 
 
 def wanted_shape(tensor: Tensor) -> Shape:
+    """Return the shape that is the tensor's value."""
     require(tensor.rank == 1 and tensor.size <= MAX_RANK, f"{tensor.name!r} is not a shape")
     return tuple(integers(tensor))
 
@@ -50,7 +51,7 @@ def resolve_axis(axis: Size, rank: int) -> int:
 
 
 def require_same_encoding(*tensors: Tensor) -> None:
-    """For the operators that the runtime refuses unless stored values keep their meaning."""
+    """Require one type, scale and zero point, as the runtime does for some operators."""
     require_same_type(*tensors)
     require(
         all(same_quantization(tensors[0], tensor) for tensor in tensors[1:]),
@@ -63,7 +64,7 @@ def require_type_kept(node: Node, position: int = 0) -> None:
 
 
 def require_index_output(node: Node) -> None:
-    """The runtime takes the type from the options, whatever the output tensor says."""
+    """Require the output type that the options name, since the runtime goes by those."""
     wanted = element_type(node.options.output_type).dtype
     require(
         wanted is not None and wanted in INDEX_TYPES and wanted == node.output.dtype,

@@ -1,4 +1,4 @@
-"""The one registry of operators. It drives dispatch and the table in the docs."""
+"""The base class of operators, and their registry, which also drives the table in the docs."""
 
 from __future__ import annotations
 
@@ -20,34 +20,38 @@ INTERNAL_OPERATORS: dict[str, Operator] = {}
 
 
 class Expansion(NamedTuple):
-    """What a node is made of. The nodes have their shapes, and write the original's outputs."""
+    """The nodes that replace a node. They have their shapes, and write the original's outputs."""
 
     nodes: list[Node]
-    updates: Sequence[tuple[Tensor, Tensor]] = ()  # each variable, and its value after the run
+    # These pair each variable with its value after the run.
+    updates: Sequence[tuple[Tensor, Tensor]] = ()
 
 
 class Operator:
     """A builtin operator. `check`, `shapes` and `fold` raise Unsupported with a reason."""
 
-    types: Sequence[DType] = (FLOAT32, *BYTES)  # of the operand at `typed_input`
-    # Further types, for which there is no kernel: `fold_sizes` must have known inputs.
+    types: Sequence[DType] = (FLOAT32, *BYTES)  # The operand at `typed_input` may have these types.
+    # It may also have these, which have no kernel. Then `fold_sizes` must be able to fold the node.
     size_types: Sequence[DType] = ()
     typed_input = 0
-    arity = (1, 1)  # operands that must be present, and the most there may be
+    arity = (1, 1)  # These are the fewest and the most operands.
     several_outputs = False
-    # The leading fields of the runtime's parameter struct, as NumPy dtype fields.
+    # These are the leading fields of the runtime's parameter struct, as NumPy dtype fields.
     options: Sequence[tuple[Any, ...]] = ()
-    # Those that a runtime from 2.8 on may lack, each with the operator version that promises it.
+    # A runtime from 2.8 on may lack these options. Each has the operator version that promises it.
     late_options: Sequence[tuple[str, int]] = ()
-    # Operands whose values `shapes` and `lower` read. They must follow from constants and shapes.
+    # `shapes` and `lower` read the values of these operands, which must follow from constants and
+    # shapes.
     value_inputs: tuple[int, ...] = ()
-    values_may_arrive = False  # whether they may also be inputs of the partition
-    fixed_inputs: tuple[int, ...] = ()  # operands, such as filters, whose shapes are never variable
-    state_inputs: tuple[int, ...] = ()  # operands that are variable tensors, which it updates
-    has_gaps = False  # whether operands may be absent anywhere, which `check` then sees to
+    values_may_arrive = False  # If this is set, they may also be inputs of the partition.
+    # The shapes of these operands, such as filters, are never variable.
+    fixed_inputs: tuple[int, ...] = ()
+    # These operands are variable tensors, which the operator updates.
+    state_inputs: tuple[int, ...] = ()
+    has_gaps = False  # If this is set, any operand may be absent, and `check` must test for that.
     traits = Trait.NONE
     filter_layout: FilterLayout | None = None  # Only convolutions and matmuls have one.
-    notes = ""  # for the docs
+    notes = ""  # The table of operators in the docs shows this.
 
     def __init__(self, name: str, code: int, max_version: int) -> None:
         self.name = name
@@ -63,15 +67,15 @@ class Operator:
         """Refuse what no input shape could put right: types, options, quantization."""
 
     def shapes(self, node: Node) -> list[Shape]:
-        """The output shapes. Refuses any input shapes that would take `lower` out of bounds."""
+        """Return the output shapes. Refuse input shapes that would take `lower` out of bounds."""
         return [node.inputs[0].shape]
 
     def fold(self, node: Node) -> list[Array] | None:
-        """A shortcut to the outputs when the inputs are constant. Without it the kernels run."""
+        """Compute the outputs from constant inputs, or return None to have the kernels do it."""
         return None
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
-        """`fold` for int32 or int64 inputs that are known as Sizes, and need not be constant."""
+        """Do as `fold` does, for integer inputs that are known as sizes and may be variable."""
         return None
 
     def only_folds(self, node: Node) -> bool:
@@ -79,7 +83,7 @@ class Operator:
         return False
 
     def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
-        """Whether that input may stay as it is `stored`: in int4, or before a DEQUANTIZE."""
+        """Whether an input may stay as it is `stored`: in int4, or as the input of a DEQUANTIZE."""
         return False
 
     def accepts_border(self, node: Node) -> bool:
@@ -87,7 +91,7 @@ class Operator:
         return False
 
     def zero_border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
-        """The border, if all that the node does is to pad height and width with zeros."""
+        """Return the border, if all that the node does is to pad height and width with zeros."""
         return None
 
     def formula(self, node: Node) -> Formula:
@@ -99,11 +103,11 @@ class Operator:
         return node.inputs
 
     def expand(self, node: Node) -> Expansion | None:
-        """Other nodes to run in its place, once its shapes are known. Or else it is lowered."""
+        """Given a node with its shapes, return others to run instead, or None to lower it."""
         return None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        """The steps that compute the outputs. Not called when every output is empty."""
+        """Return the steps that compute the outputs. It is not called if every output is empty."""
         raise NotImplementedError
 
 
@@ -112,7 +116,7 @@ def register(*operators: Operator) -> None:
 
 
 class Internal(Operator):
-    """Not a builtin: what a pass puts in place of some nodes, once their shapes are known."""
+    """An operator that no model has. A pass puts it in place of nodes whose shapes are known."""
 
     def __init__(
         self,
@@ -120,7 +124,7 @@ class Internal(Operator):
         lower: Callable[[Node, Target], list[Step]] | None = None,
         traits: Trait = Trait.NONE,
     ) -> None:
-        """Without `lower`, the scheduler sees to it."""
+        """Only SCAN has no `lower`, because the pipeline lowers its body."""
         super().__init__(name, code=-1, max_version=1)
         self.traits = traits
         if lower:
@@ -130,6 +134,7 @@ class Internal(Operator):
     def replacing(
         self, nodes: Sequence[Node], inputs: Iterable[Tensor], outputs: list[Tensor], **options: Any
     ) -> Node:
+        """Return a node of this operator, which reports attribute to the given nodes."""
         *absorbed, index = sorted({at for node in nodes for at in (*node.absorbed, node.index)})
         return Node(
             index, self.name, 1, [*inputs], outputs, Parameters(**options), absorbed=(*absorbed,)

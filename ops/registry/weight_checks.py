@@ -33,7 +33,7 @@ WEIGHTED_TYPES = (FLOAT32, *BYTES, INT16)
 def check_weighted(
     source: Tensor, weights: Tensor, bias: Tensor | None, output: Tensor, channel_axis: int
 ) -> None:
-    """The types and quantization that convolutions and matrix products share."""
+    """Check the types and the quantization of a convolution's or a matmul's operands."""
     quantized, hybrid = is_quantized(source.dtype), is_hybrid(source, weights)
     if not (quantized or hybrid) and weights.dtype != source.dtype:
         raise Unsupported(f"it has float inputs and {weights.dtype.name} weights")
@@ -43,8 +43,9 @@ def check_weighted(
     wanted: list[DType] = [INT32, INT64] if is_int16 else [INT32 if quantized else FLOAT32]
     if bias is not None and bias.dtype not in wanted:
         raise Unsupported(f"its bias is not {' or '.join(dtype.name for dtype in wanted)}")
-    for tensor in (source, weights, output) if is_int16 else ():
-        require(not any(tensor.quantization.zero_points), f"{tensor.name!r} has a zero point")
+    if is_int16:
+        for tensor in (source, weights, output):
+            require(not any(tensor.quantization.zero_points), f"{tensor.name!r} has a zero point")
     if hybrid or weights.is_int4:
         constants = all(tensor.is_constant for tensor in (weights, bias or weights))
         require(constants, "its narrow weights or their bias are not constant")
@@ -60,7 +61,7 @@ def check_weighted(
     if quantized:
         require_quantized(source, output)
         largest = float(source.scale) * max(weights.quantization.scales) / float(output.scale)
-        # A 64-bit sum's multiplier has 15 bits, and must leave something to shift by.
+        # The multiplier of a 64-bit accumulator has 15 bits, and must leave something to shift by.
         limit = 2**13 if is_int16 else 2**16
         require(largest < limit, f"its scales give a multiplier of {limit} or more")
 
@@ -70,14 +71,17 @@ def require_byte_weights(weights: Tensor) -> None:
 
 
 def sum_type(node: Node, bias: Tensor | None) -> DType:
-    """What the reference sums int16 inputs in."""
+    """Return the type of the accumulators that the reference uses for int16 inputs."""
     if bias is not None:
         return bias.dtype
     return INT32 if element_type(getattr(node.options, "bias_type", 0)).dtype is INT32 else INT64
 
 
 def require_known_sums(node: Node, operator: Operator) -> None:
-    """Runtime 2.14 lacks that option, and other bytes lie in its place."""
+    """Refuse a `bias_type` that the node's version does not promise.
+
+    Runtime 2.14 lacks that option, and has other bytes in its place.
+    """
     has_bias = len(node.inputs) == operator.arity[1]
     if node.output.dtype == INT16 and not has_bias and sum_type(node, None) == INT32:
         is_promised = node.version >= dict(operator.late_options)["bias_type"]
@@ -100,7 +104,7 @@ def _check_scales(weights: Tensor, channel_axis: int) -> None:
 
 
 def is_int4_filter(node: Node, position: int, stored: Tensor) -> bool:
-    """For `Operator.reads_compressed`."""
+    """Whether the operand is the filter itself. This serves as an `Operator.reads_compressed`."""
     return position == 1 and node.inputs[1] is stored
 
 
