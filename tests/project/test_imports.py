@@ -1,6 +1,7 @@
 """Imports point one way, and the heavy ones stay where they belong."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -28,6 +29,8 @@ def imports_of(path):
         elif isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("late_import"):
+            yield f"tflite_accel.{ast.literal_eval(node.args[0])}"
 
 
 def within(name, *packages):
@@ -55,7 +58,8 @@ def own_imports():
     """Return the package's files that each of its files imports."""
     imported = {file: set() for file in FILES.values()}
     for file, name in IMPORTS:
-        if within(name, "tflite_accel"):
+        # The start-up hook runs as a top-level module, and imports the package as a program does.
+        if within(name, "tflite_accel") and not file.startswith("accel/hosts/startup/"):
             module = name.partition(".")[2]
             imported[file].add(FILES.get(module) or FILES[module.rpartition(".")[0]])
     return imported
@@ -64,10 +68,29 @@ def own_imports():
 OWN_IMPORTS = own_imports()
 EXECUTOR = {f"accel/runtime/{name}.py" for name in ("executor", "interpreter", "native", "sizing")}
 
+# These lie in ops/codegen, but need no LLVM.
+ELF_WRITERS = "ops/codegen/libraries.py", "ops/codegen/linking.py"
+ELF_USERS = "accel/delegate/library.py", "accel/jit/building.py"
+
 
 def generates_code(file):
     in_folder = file.startswith(("ops/simd/", "ops/codegen/"))
     return in_folder or file.endswith(("/kernel.py", "_kernel.py")) or file in EXECUTOR
+
+
+def test_no_files_import_each_other():
+    """Imports for the type checker, inside functions and by `late_import` all count."""
+    assert "accel/jit/compiling.py" in OWN_IMPORTS["accel/jit/loader.py"]
+    others = {file: imported - {file} for file, imported in OWN_IMPORTS.items()}
+    graphlib.TopologicalSorter(others).prepare()  # It raises an error that names a cycle.
+
+
+def test_no_folders_import_each_other():
+    folders = graphlib.TopologicalSorter()
+    for file, imported in OWN_IMPORTS.items():
+        folder = Path(file).parent
+        folders.add(folder, *{Path(other).parent for other in imported} - {folder})
+    folders.prepare()
 
 
 def test_the_kernels_digest_covers_all_that_a_kernel_imports():
@@ -96,8 +119,30 @@ def test_graph_has_no_ctypes_or_llvm():
 
 def test_numba_stays_in_the_kernels():
     assert "ops/codegen/lowering.py" in importers("numba")
-    others = importers("numba", outside=("ops/codegen/", "ops/simd/", "accel/runtime/native.py"))
-    assert [file for file in others if not file.endswith("kernel.py")] == []
+    assert [file for file in importers("numba", "llvmlite") if not generates_code(file)] == []
+
+
+def test_only_code_generators_import_code_generators():
+    """A file's name thus tells whether importing it may load Numba."""
+    crossings = {
+        (file, other)
+        for file, imported in OWN_IMPORTS.items()
+        for other in imported
+        if generates_code(other) and not generates_code(file)
+    }
+    assert crossings == {
+        ("accel/jit/building.py", "ops/codegen/compiler.py"),  # It runs only to compile a kernel.
+        ("ops/compute/call.py", "ops/simd/vector.py"),  # Only the type checker follows this one.
+        *((file, other) for file in ELF_USERS for other in ELF_WRITERS),
+    }
+
+
+def test_planning_imports_no_numba():
+    planners = [module_of(file) for file in OWN_IMPORTS if file.startswith(("graph/", "ops/"))]
+    planners = [name for name in planners if not generates_code(FILES[name])]
+    planners += ["delegate.reading", "jit.compiling", *map(module_of, ELF_WRITERS)]
+    loaded = modules_after(f"import {', '.join(f'tflite_accel.{name}' for name in planners)}")
+    assert "tflite_accel.graph.compile" in loaded and loaded.isdisjoint(["numba", "llvmlite"])
 
 
 def test_one_module_uses_the_private_parts_of_numba():
