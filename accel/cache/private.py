@@ -1,4 +1,4 @@
-"""Files and folders that no other user can have changed, and so may hold code."""
+"""Read and write files that no other user can have changed, and that may therefore hold code."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WRITABLE_BY_OTHERS = 0o022
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
-    """Raises OSError if another user could have written the file."""
+    """Open a file for reading. Raises OSError if another user could have written the file."""
     with folder(path.parent) as parent:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with open(path.name, "rb", 0, opener=lambda n, _: os.open(n, flags, dir_fd=parent)) as file:
@@ -29,11 +29,11 @@ def read(path: Path) -> bytes:
 
 
 def write(path: Path, *parts: Any, is_writable: bool = False) -> None:
-    """Readers see the old file or the whole new one."""
+    """Write a file atomically, so that readers see either the old one or the whole new one."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     partial = f"{path.name}.{os.urandom(8).hex()}"
     with folder(path.parent) as parent:
-        # Not secret: the folder's mode decides whether a cache made by root serves other users.
+        # The file is readable by all, so the folder's mode decides whom a cache serves.
         create = functools.partial(os.open, mode=0o644 if is_writable else 0o444, dir_fd=parent)
         try:
             with open(partial, "xb", opener=create) as file:
@@ -46,7 +46,7 @@ def write(path: Path, *parts: Any, is_writable: bool = False) -> None:
 
 @contextlib.contextmanager
 def folder(path: Path) -> Iterator[int]:
-    """A descriptor, so that the folder that was checked is the one that is used."""
+    """Open a private folder. With a descriptor, the folder that was checked is the one used."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         _require_private(descriptor)
@@ -62,11 +62,14 @@ def _require_private(descriptor: int) -> None:
 
 
 def require_safe_to_load(path: Path) -> None:
-    """It is loaded by name, so whoever can rename a folder on the way can put in other code."""
+    """Raise PermissionError unless a library at this path is safe to load.
+
+    It is loaded by name, so whoever can rename a folder on the way can put other code there.
+    """
     folders = [folder for folder in path.parents if folder.exists()]
     if os.statvfs(folders[0]).f_flag & os.ST_NOEXEC:
         raise PermissionError("it is mounted noexec")
-    owners = {0, os.geteuid(), os.stat("/").st_uid}  # a user namespace may not show root as 0
+    owners = {0, os.geteuid(), os.stat("/").st_uid}  # In a user namespace, root may not be 0.
     for folder in folders:
         status = folder.lstat()
         shared = status.st_mode & stat.S_IWOTH or (
@@ -77,8 +80,8 @@ def require_safe_to_load(path: Path) -> None:
 
 
 def _is_private_group(number: int) -> bool:
-    """Many systems give each user a group of the same name, and let it write their folders."""
-    import grp  # here, so that a system without them gets our own message
+    """Whether a group has no other user. Many systems let such a group write a user's folders."""
+    import grp  # These are imported late, so that a system without them gets our own message.
     import pwd
 
     try:

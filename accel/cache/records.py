@@ -1,7 +1,7 @@
-"""Plans and other records in the cache.
+"""Store claims and plans in the cache, as pickles.
 
-A plan's constants lie apart from it, in entries that are named by their content and are mapped.
-So plans, signatures and processes share one copy of the weights.
+A plan's constants lie apart from it, in entries that are named by their content and are mapped
+into memory. So plans, signatures and processes share one copy of the weights.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ from ..ops.core.buffers import ALIGNMENT, SLACK, Array
 from ..ops.core.elements import UINT8
 from . import storage, toolchain
 
-_PROTOCOL = 4  # every supported Python reads it
-_OWN_ENTRY_BYTES = 1 << 15  # smaller constants are gathered in one
+_PROTOCOL = 4  # Every supported Python reads it.
+_OWN_ENTRY_BYTES = 1 << 15  # A plan's smaller constants are gathered in one entry.
 _MOST_BYTES = storage.MAX_BYTES[storage.WEIGHTS] // 2
-_IN_MODEL = ""
+_IN_MODEL = ""  # This takes the place of an entry's name if a constant lies in the model's file.
 
 _weights: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 
@@ -39,7 +39,7 @@ class _StoredPlan(NamedTuple):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """NumPy 1 cannot read the scalars of NumPy 2."""
+        """Store NumPy's scalars as Python's, since NumPy 1 cannot read those of NumPy 2."""
         if isinstance(value, np.generic):
             return type(value.item()), (value.item(),)
         return NotImplemented
@@ -128,6 +128,7 @@ def _mapped(key: str) -> Array | None:
 
 
 def _write_weights(content: Any) -> str | None:
+    """Store bytes unless the cache has them, and return their entry's key, or None on failure."""
     key = hashlib.sha256(content).hexdigest()[:32]
     is_there = storage.mapped(key, storage.WEIGHTS)
     return (

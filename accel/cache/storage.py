@@ -1,4 +1,6 @@
-"""Kernels, plans, packed weights and models on disk. Whatever goes wrong here costs only time.
+"""The cache's folder and its entries: kernels, plans, packed weights and copies of models.
+
+Whatever goes wrong here costs only time, since a missing entry is made again.
 
 An entry is its content, then the CRC-32 of its name and content. The checksum catches damage;
 against other users the defence is that nothing is read that they could write. Entries are
@@ -26,8 +28,8 @@ from ..tflite.abi import libc
 from . import private
 
 KERNEL, PLAN, WEIGHTS, MODEL, BOARD = "kernel", "plan", "weights", "model", "board"
-# Apart, so that weights never push out the kernels, which take far longer to make.
-# A board's mark has no limit, since it is never evicted.
+# Each kind has its own limit, so that weights never evict kernels, which take far longer to make.
+# The entry that marks a folder as a board's is never evicted.
 MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20, MODEL: 2 << 30}
 # The folder may be one that the user has other files in, so only these names are ever deleted.
 _ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join([*MAX_BYTES, BOARD])})(\.[0-9a-f]+)?")
@@ -35,8 +37,8 @@ LOCK_FILE = "compile.lock"
 _STALE_ACCESS_NS = 3600 * 10**9
 _CHECKSUM_BYTES = 4
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_as_path = functools.cache(Path)  # a warm start asks a hundred times
-_room: dict[tuple[Path, str], int] = {}  # by folder and kind
+_as_path = functools.cache(Path)  # A warm start asks for the folder a hundred times.
+_room: dict[tuple[Path, str], int] = {}  # These are the bytes left, by folder and kind.
 
 
 def folder() -> Path:
@@ -45,9 +47,11 @@ def folder() -> Path:
 
 
 def user_folder(function: str) -> Path:
-    """By its function in platformdirs. A user with no home, as in many containers, gets a
-    temporary folder."""
-    import platformdirs  # it takes a twentieth of a warm start
+    """Return the folder that the named function of platformdirs gives.
+
+    A user with no home, as in many containers, gets a temporary folder.
+    """
+    import platformdirs  # This import takes a twentieth of a warm start.
 
     with contextlib.suppress(RuntimeError):
         if (path := Path(getattr(platformdirs, function)("tflite-accel"))).is_absolute():
@@ -56,7 +60,7 @@ def user_folder(function: str) -> Path:
 
 
 def size() -> int:
-    """The bytes that the entries take."""
+    """Return the bytes that the entries take."""
     return sum(status.st_size for _, _, status in _entries())
 
 
@@ -75,7 +79,7 @@ def is_writable() -> bool:
 
 
 def refusal() -> str:
-    """Why no entry can be read, if that is so."""
+    """Return the reason why no entry can be read, or an empty string."""
     try:
         with private.folder(folder()):
             return ""
@@ -85,11 +89,11 @@ def refusal() -> str:
 
 @contextlib.contextmanager
 def opened(key: str, kind: str) -> Iterator[BinaryIO]:
-    """An entry's file, which counts as used. Raises OSError if there is none that is safe."""
+    """Open an entry and mark it as used. Raises OSError if there is none that is safe."""
     with private.opened(folder() / f"{key}.{kind}") as file:
         status, now = os.fstat(file.fileno()), time.time_ns()
-        with contextlib.suppress(OSError):  # it may be another user's, or on a read-only mount
-            if status.st_mode & stat.S_IWUSR:  # an archive or a copy has lost its mode
+        with contextlib.suppress(OSError):  # It may be root's, or on a read-only mount.
+            if status.st_mode & stat.S_IWUSR:  # An archive or a copy has lost the entry's mode.
                 os.chmod(file.fileno(), stat.S_IMODE(status.st_mode) & ~stat.S_IWUSR)
             # A `noatime` mount does not record reads. As under `relatime`, most need no write.
             if status.st_atime_ns <= max(status.st_mtime_ns, now - _STALE_ACCESS_NS):
@@ -103,13 +107,13 @@ def read(key: str, kind: str = KERNEL) -> bytes | None:
             entry = file.read() or b""
     except OSError:
         return None
-    return entry[:-_CHECKSUM_BYTES] if _is_whole(key, memoryview(entry)) else None
+    return entry[:-_CHECKSUM_BYTES] if _is_intact(key, memoryview(entry)) else None
 
 
 def mapped(key: str, kind: str) -> Any:
-    """A buffer of the entry that starts at a page and must not be written, or None.
+    """Map an entry as a page-aligned, read-only buffer. Return None if it is missing or damaged.
 
-    Python's own mapping would hold a descriptor open, and a model may have hundreds.
+    Python's `mmap` would hold a descriptor open, and a model may have hundreds of entries.
     """
     try:
         with opened(key, kind) as file:
@@ -121,11 +125,11 @@ def mapped(key: str, kind: str) -> Any:
         return None
     entry = (ctypes.c_char * nbytes).from_address(address)
     weakref.finalize(entry, libc.munmap, address, nbytes).atexit = False
-    return entry if _is_whole(key, memoryview(entry).cast("B")) else None
+    return entry if _is_intact(key, memoryview(entry).cast("B")) else None
 
 
 def loadable_path(key: str) -> Path | None:
-    """Of a kernel, if it is safe to load by its name."""
+    """Return the path of a kernel's entry, if it is safe to load as a library by that name."""
     real = _real_if_safe(folder())
     return real and real / f"{key}.{KERNEL}"
 
@@ -144,8 +148,8 @@ def write(key: str, *parts: Any, kind: str = KERNEL) -> bool:
 def trim(kind: str = KERNEL) -> None:
     """If the entries exceed MAX_BYTES, delete those used longest ago until a quarter is free.
 
-    Listing thousands takes longer than a compile, so a process that has done so waits until it
-    has itself used up the room that it found.
+    Listing thousands of entries takes longer than a compile. So a process lists them again only
+    when it has itself used up the room that it found.
     """
     if _room.get((folder(), kind), 0) > 0:
         return
@@ -168,7 +172,7 @@ def _checksum(key: str, *parts: Any) -> bytes:
     return total.to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def _is_whole(key: str, entry: memoryview) -> bool:
+def _is_intact(key: str, entry: memoryview) -> bool:
     return entry[-_CHECKSUM_BYTES:] == _checksum(key, entry[:-_CHECKSUM_BYTES])
 
 
@@ -183,10 +187,10 @@ def _real_if_safe(place: Path) -> Path | None:
 
 
 def _entries() -> Iterator[tuple[Path, str, os.stat_result]]:
-    with contextlib.suppress(OSError):  # the folder may be out of reach
+    with contextlib.suppress(OSError):  # The folder may be out of reach.
         for path in folder().iterdir():
             if name := _ENTRY.fullmatch(path.name):
-                with contextlib.suppress(FileNotFoundError):  # another process may be trimming
+                with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
                     yield path, name[1], path.lstat()
 
 

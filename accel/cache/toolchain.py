@@ -1,6 +1,8 @@
-"""What the cache's entries follow from, beside their own names: our source.
+"""The keys of the cache's entries, and whether this process can compile a missing kernel.
 
-Neither Python's version nor the compiler's counts, since what they make is right for any other.
+A key includes a digest of our source, from `sources.py`. It leaves out the versions of Python and
+of the compiler, since what one version makes is right for any other. Reading the source is slow, so
+the digests are themselves cached, under a stamp that follows from the files' sizes and times.
 """
 
 from __future__ import annotations
@@ -22,10 +24,10 @@ from ..ops.target.tiers import Tier
 from ..tflite.abi import libc
 from . import storage
 
-_SETTLING_NS = 2 * 10**9  # the coarsest file times
+_SETTLING_NS = 2 * 10**9  # The coarsest file systems keep times to two seconds.
 _RETRY_SECONDS = 60
-_failure = "", 0.0  # why the compiler last failed, and until when that counts
-_unstored: list[str] = []  # the stamp of the source that was read
+_failure = "", 0.0  # This is why the compiler last failed, and until when it is not tried again.
+_unstored: list[str] = []  # This holds the stamp until the digests are stored under it.
 
 
 class NoKernels(RuntimeError):
@@ -66,7 +68,7 @@ def _all_fields(value: object) -> object:
 
 
 def is_unchanged() -> bool:
-    """After an upgrade beneath a running program, what it makes may mix two versions."""
+    """Whether our source is as it was at import. If not, what we make may mix two versions."""
     try:
         return (_stamp() or None) == _FIRST_STAMP or _read_digests() == DIGESTS
     except (OSError, ImportError):
@@ -74,7 +76,7 @@ def is_unchanged() -> bool:
 
 
 def why_no_compiler() -> str:
-    """Why this process cannot compile, if that is so."""
+    """Return the reason why this process cannot compile, or an empty string."""
     cause, until = _failure
     if time.monotonic() < until:
         return cause
@@ -104,13 +106,13 @@ def make_executable(memory: mmap.mmap, offset: int = 0) -> int:
 
 
 def note_failure(cause: str) -> None:
-    """It counts as a hindrance for a while, so that each new plan does not meet it again."""
+    """Count the compiler as absent for a while, so that each new plan does not fail in turn."""
     global _failure
     _failure = cause, time.monotonic() + _RETRY_SECONDS
 
 
 def remember() -> None:
-    """Spare later starts the reading of every file, which takes a tenth of a warm one."""
+    """Store the digests. Reading every source file would take a tenth of a warm start."""
     if _unstored and storage.is_writable():
         storage.write(_unstored.pop(), " ".join(DIGESTS).encode(), kind=storage.PLAN)
 
@@ -125,11 +127,13 @@ def _statuses(folder: str) -> Iterator[tuple[int, int, int, int, str]]:
 
 
 def _stamp() -> str:
-    """A name for the package's files as they are now, unless they lie in an archive, or are so new
-    that another change could get the same time."""
+    """Return a name for the package's files as they are now.
+
+    It is empty if they lie in an archive, or are so new that another edit could get the same time.
+    """
     top = os.path.dirname(os.path.dirname(__file__))
     # An editable installation has these two elsewhere.
-    apart = [each for each in (*graph.__path__, *ops.__path__) if os.path.dirname(each) != top]
+    apart = [path for path in (*graph.__path__, *ops.__path__) if os.path.dirname(path) != top]
     try:
         found = [status for folder in (top, *apart) for status in _statuses(folder)]
     except OSError:

@@ -25,13 +25,13 @@ class Delegate:
         weakref.finalize(self, callbacks.return_struct, self._address).atexit = False
 
     def report(self) -> Report:
-        """What was claimed, fused and declined in the live interpreters that use this delegate."""
+        """Return what was claimed, fused and declined in this delegate's live interpreters."""
         from . import reporting
 
         return reporting.report(self._claims.options, self._claims.subgraphs())
 
     def profile(self) -> Profile:
-        """The times of the last `invoke`, taken inside the native executor."""
+        """Return the times of the last `invoke`, taken inside the native executor."""
         if not self._claims.options.profiling:
             raise RuntimeError("profile() needs a delegate made with enable-internal-profiling=1")
         from . import reporting

@@ -1,4 +1,9 @@
-"""The TfLiteDelegate struct, and the C functions through which the runtime reaches us."""
+"""The TfLiteDelegate struct, and the C functions through which the runtime reaches us.
+
+The runtime calls `_claim`, the delegate's Prepare, once for each subgraph. That replaces the
+accepted nodes, and the runtime then calls `_init` for each partition. A partition's `prepare` and
+`invoke` are native code, which calls `_answer` when it needs something of Python.
+"""
 
 from __future__ import annotations
 
@@ -25,16 +30,20 @@ from .partition import Partition, Subgraph
 
 _KERNEL_NAME = abi.immortal(b"tflite-accel")
 
-_claims: dict[int, Claims] = {}  # by the address of the struct
+_claims: dict[int, Claims] = {}  # They go by the address of the struct.
 _spare_structs: dict[Options, list[int]] = defaultdict(list)
-_claiming: dict[int, Subgraph] = {}  # by context, while the runtime makes our kernels
-# By `user_data`. Immortal, since a daemon thread may be running one while Python shuts down.
+# A subgraph is here, by its context's address, while the runtime makes its partitions.
+_claiming: dict[int, Subgraph] = {}
+# These go by `user_data`. A daemon thread may be running one while Python shuts down.
 _partitions: dict[int, Partition] = abi.immortal({})
 
 
 def lease_struct(options: Options) -> tuple[int, Claims]:
-    """A native interpreter can outlive its delegate, and still use the struct. So a struct is
-    never freed, but passes to the next delegate with the same options."""
+    """Return the address of a TfLiteDelegate for a new delegate, with its state.
+
+    A native interpreter can outlive its delegate, and still use the struct. So a struct is never
+    freed, but passes to the next delegate with the same options.
+    """
     try:
         address = _spare_structs[options].pop()
     except IndexError:
@@ -56,9 +65,9 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
     def export(function: Callable[..., Any]) -> int:
         def guarded(address: int, *arguments: Any) -> Any:
             try:
-                if interrupts.is_pending():  # the runtime retries after some failures
+                if interrupts.is_pending():  # The runtime retries after some failures.
                     return on_failure
-                with np.errstate(all="ignore"):  # whatever the host has set
+                with np.errstate(all="ignore"):  # The application may have asked for errors.
                     return function(abi.Context.from_address(address), *arguments) or abi.OK
             except Unsupported as reason:
                 message = str(reason)
@@ -90,8 +99,11 @@ def _claim(context: abi.Context, delegate: int) -> None:
 
 
 def _preserves_all_tensors() -> bool:
-    """Whether the Python interpreter that is being made was asked to. The context does not say, and
-    tflite-runtime gives a partition's inner tensors no memory even then."""
+    """Whether the Python interpreter that is being made has `experimental_preserve_all_tensors`.
+
+    The context does not say, so this looks at the caller's frame. tflite-runtime gives a
+    partition's inner tensors no memory even with that option.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals is globals():
         frame = frame.f_back
@@ -123,7 +135,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
         del _claiming[address]
     # `init` has no status to fail with, so a failure shows only as nodes that are missing.
     made = [partition for ref in subgraph.partitions if (partition := ref())]
-    if status != abi.OK or sum(len(each.nodes) for each in made) != len(accepted):
+    if status != abi.OK or sum(len(partition.nodes) for partition in made) != len(accepted):
         raise RuntimeError("the delegate's partitions could not be made")
     for number, partition in enumerate(made):
         logger.info("partition %d: %s", number, partition)
@@ -145,7 +157,7 @@ def _answer(_context: abi.Context, slot: int, need: int) -> None:
 
 
 def _release(_context: int, slot: int, partitions: dict[int, Partition] = _partitions) -> None:
-    """It uses no global name, since it may run when Python has emptied this module."""
+    """Free a partition. This uses no global name, since Python may have emptied the module."""
     if partition := partitions.pop(slot, None):
         partition.free()
 

@@ -1,7 +1,7 @@
 """Hand a partition's nodes back to the runtime, for shapes that we turn out to have no plan for.
 
 A delegate cannot give up a node after its Prepare. But the runtime keeps the nodes that it has
-replaced, with their kernels. So we call those in turn, as the runtime's own loop does, and give
+replaced, with their kernels. So we call those in order, as the runtime's own loop does, and give
 memory to the tensors that its arena has no place for. Each kernel gets a state of our own making,
 since it may note there that it has filled a tensor, whose memory does not outlive the partition.
 """
@@ -30,11 +30,11 @@ _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _INIT = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 _OF_VARIABLES = {"VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
-# Their kernels take a scalar, and then read its last dimension from outside its shape.
+# These kernels accept a scalar, and then read its last dimension from outside its shape.
 _NEED_AN_AXIS = {"L2_NORMALIZATION", "LOG_SOFTMAX"}
 # Kernels hold pointers to tensors while they add others, so the runtime keeps room for this many.
 _SPARE_TENSORS = 16
-_VECTOR = struct.Struct("3P")  # its start, its end and the end of its room
+_VECTOR = struct.Struct("3P")  # A std::vector is its start, its end and its capacity's end.
 _SEARCHED_BYTES = 64
 
 
@@ -67,10 +67,11 @@ class RuntimeNodes:
         self._last_readers = {at: node.number for node in self._nodes for at in node.inputs}
         self._never_dropped = {*subset.inputs, *io.outputs}
         self._memory: dict[int, Array] = {}
-        self._states: dict[int, tuple[int | None, Any]] = {}  # by node, with what frees each
+        # This has each node's kernel state, with the function that frees it.
+        self._states: dict[int, tuple[int | None, Any]] = {}
         self._address = ctypes.addressof(self._context)
-        self._prepared = 0  # how many of the first nodes need no preparing before they run
-        self.reason = ""  # why we have no plan; empty while we have one
+        self._prepared = 0  # This many of the first nodes need no preparing before they run.
+        self.reason = ""  # This says why we have no plan, and is empty while we have one.
 
     def prepare(self, reason: str) -> None:
         """Size the outputs, or make them dynamic if their shapes follow from data."""
@@ -105,7 +106,7 @@ class RuntimeNodes:
         self._prepared = static_count
 
     def release(self) -> None:
-        """Before we plan again. An output that a kernel has folded must not pass for a constant."""
+        """Take the nodes back, for a plan. An output that a kernel folded is a constant no more."""
         self.reason = ""
         self._drop([index for index in self._memory if index not in self._subset.inputs])
         for tensor in (self._context.tensors[index] for index in self._subset.outputs):
@@ -113,7 +114,7 @@ class RuntimeNodes:
                 tensor.allocation_type = abi.DYNAMIC
 
     def free(self) -> None:
-        """It uses no global name, since Python may be shutting down."""
+        """Free the kernels' states. This uses no global name, since Python may be shutting down."""
         for number in [*self._states]:
             self._free_state(number)
         for index, memory in self._memory.items():
@@ -126,7 +127,7 @@ class RuntimeNodes:
             free(self._address, state)
 
     def _with_folded(self, constants: list[int]) -> list[_Node]:
-        """The partition's nodes, and those of our others whose results we had folded into it."""
+        """Return the partition's nodes, and other partitions' nodes that make its constants."""
         nodes = {number: self._read(number) for number in self._subset.nodes}
         accepted = set(self._claim.accepted)
         while constants:
@@ -142,21 +143,21 @@ class RuntimeNodes:
         return _Node(number, self._claim.nodes[number].name, *io)
 
     def _describe(self, number: int) -> tuple[Any, Any]:
-        """They move when another delegate adds its nodes."""
+        """Return a node's struct and registration, which move when another delegate adds nodes."""
         pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
         with using(self._context, self._functions):
             self._context.GetNodeAndRegistration(ctypes.byref(self._context), number, *pointers)
         return pointers[0][0], pointers[1][0]
 
     def _prepare(self, node: _Node) -> bool:
-        """Returns whether the shapes of its outputs are known."""
+        """Prepare a node, and return whether the shapes of its outputs are known."""
         if node.name in _OF_VARIABLES:
             return True
         self._make_room_for_tensors()
         status = self._call(node, "prepare")
         require(status in (abi.OK, abi.SHAPE_NOT_KNOWN), self.reason)
         for index in set(node.outputs).intersection(self._subset.inputs):
-            self._give_memory(index)  # the runtime checks that our inputs have some
+            self._give_memory(index)  # The runtime checks that our inputs have memory.
         return status == abi.OK and not any(map(self._is_dynamic, node.outputs))
 
     def _invoke(self, node: _Node) -> None:
@@ -164,13 +165,13 @@ class RuntimeNodes:
             require(abi.read_array(self._context.tensors[node.inputs[0]].dims), self.reason)
         if node.name not in _OF_VARIABLES:
             require(self._call(node, "invoke") == abi.OK, self.reason)
-        elif node.inputs:  # the variables' memory stays ours
+        elif node.inputs:  # The variables' memory stays ours, so we copy to it or from it.
             handle, _ = self._describe(self._claim.producers[node.inputs[0]])
             name = (ctypes.c_char_p * 2).from_address(handle.builtin_data)
             variable = self._variables[name[0] or b"", name[1] or b""]
             tensor = self._context.tensors[(node.outputs or node.inputs)[-1]]
-            own = variable.ctypes.data
-            target, source = (tensor.data, own) if node.outputs else (own, tensor.data)
+            memory = variable.ctypes.data
+            target, source = (tensor.data, memory) if node.outputs else (memory, tensor.data)
             ctypes.memmove(target, source, min(variable.size, tensor.bytes))
 
     def _call(self, node: _Node, function: str) -> int:
@@ -210,7 +211,7 @@ class RuntimeNodes:
         tensor.data = self._memory[index].ctypes.data
 
     def _drop(self, indices: list[int]) -> None:
-        """Kernels expect a persistent tensor to keep its values."""
+        """Free the memory that we gave these tensors. A persistent one must keep its values."""
         for index in filter(self._memory.__contains__, indices):
             if (tensor := self._context.tensors[index]).allocation_type == abi.ARENA:
                 tensor.data = None
@@ -218,7 +219,7 @@ class RuntimeNodes:
 
     @contextlib.contextmanager
     def _inputs_as_variable(self) -> Iterator[None]:
-        """Kernels would take the inputs that we clear for constants, by their kind of memory."""
+        """Change the allocation type of the inputs that we clear, or kernels would fold them."""
         tensors = self._context.tensors
         cleared = [
             index
@@ -234,8 +235,10 @@ class RuntimeNodes:
                 self._context.tensors[index].allocation_type = abi.PERSISTENT_READ_ONLY
 
     def _make_room_for_tensors(self) -> None:
-        """We cannot reserve room in the runtime's vector of tensors, so we add unused tensors until
-        it has to grow."""
+        """See that a kernel can add tensors without moving the others.
+
+        We cannot reserve room in the runtime's vector, so we add unused tensors until it grows.
+        """
         if (spare := self._spare_tensors()) < _SPARE_TENSORS:
             count = spare + 1
             status = self._context.AddTensors(ctypes.byref(self._context), count, ctypes.c_int())
@@ -243,7 +246,7 @@ class RuntimeNodes:
             self._make_room_for_tensors()
 
     def _spare_tensors(self) -> int:
-        """That vector is among the first members of the runtime's object."""
+        """Return the spare capacity of the vector of tensors, an early member of the subgraph."""
         first = ctypes.addressof(self._context.tensors[0])
         last = first + self._context.tensors_size * abi.TENSOR_SIZE
         with safe_reader() as read:

@@ -17,7 +17,7 @@ from ..tflite.contexts import typed, view_data
 from . import tensor_memory
 from .partition import Partition
 
-_MOST_KEPT_ONE_BY_ONE = 8  # a program that reads more is likely to read them all
+_MOST_KEPT_ONE_BY_ONE = 8  # A program that reads more is likely to read them all.
 
 
 def is_readable(partition: Partition, index: int) -> bool:
@@ -28,14 +28,14 @@ def is_readable(partition: Partition, index: int) -> bool:
 
 
 def _may_be_overwritten(partition: Partition, index: int) -> bool:
-    """The runtime reuses the memory of a partition's output, once its readers have run."""
+    """Whether the runtime's arena reuses the memory of a partition's output for a later tensor."""
     context, partitions = partition.subgraph.context, partition.subgraph.held_partitions()
-    own = context.tensors[index]
-    if own.allocation_type != abi.ARENA or not own.data:
+    raw = context.tensors[index]
+    if raw.allocation_type != abi.ARENA or not raw.data:
         return False
     earlier = {index}
-    for each in partitions[: partitions.index(partition) + 1]:
-        earlier.update(each.subset.inputs, each.subset.outputs)
+    for other in partitions[: partitions.index(partition) + 1]:
+        earlier.update(other.subset.inputs, other.subset.outputs)
     layout = np.dtype(
         {
             "names": ["data", "bytes"],
@@ -46,7 +46,7 @@ def _may_be_overwritten(partition: Partition, index: int) -> bool:
     )
     tensors = np.frombuffer(abi.tensor_bytes(context), layout)
     starts, stops = tensors["data"], tensors["data"] + tensors["bytes"]
-    overlapping = (starts < own.data + own.bytes) & (stops > own.data) & (starts != 0)
+    overlapping = (starts < raw.data + raw.bytes) & (stops > raw.data) & (starts != 0)
     return not earlier.issuperset(np.flatnonzero(overlapping).tolist())
 
 
@@ -61,7 +61,7 @@ def keep(partition: Partition, index: int) -> None:
 
 
 def fill(partition: Partition, index: int, saved: SavedRun | None) -> Array:
-    """The tensor's value in a saved run, or else zeros. The other kept tensors get theirs too."""
+    """Give every kept tensor its value in a saved run, or else zeros. Return that of `index`."""
     context, program, claim = (
         partition.subgraph.context,
         partition.program,
@@ -76,8 +76,8 @@ def fill(partition: Partition, index: int, saved: SavedRun | None) -> Array:
             )
         elif not saved or at in claim.outputs or _may_be_overwritten(partition, at):
             continue
-        if (own := view_data(context.tensors[at], UINT8, content.shape)) is not None:
-            own[...] = content
+        if (memory := view_data(context.tensors[at], UINT8, content.shape)) is not None:
+            memory[...] = content
     return typed(context.tensors[index], *results[index])
 
 
@@ -86,6 +86,7 @@ def _zeros(program: Program) -> dict[int, Shaped]:
 
 
 def _results(partition: Partition, saved: SavedRun) -> dict[int, Shaped]:
+    """Repeat a saved run on copies of the variables, and return its outputs."""
     subgraph, current = partition.subgraph, partition.program
     assert current
     variables = {name: values.copy() for name, values in subgraph.persistent.items()}

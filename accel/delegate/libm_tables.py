@@ -1,4 +1,7 @@
-"""Whether the tables in a stored claim's plans are those that this process's C library gives."""
+"""Check that the lookup tables in stored plans are those that this process's C library gives.
+
+The runtime fills its tables with the C library's functions, so exact results need the same ones.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from ..tflite import abi
 
 
 def hold_here(claim: Claim) -> bool:
-    """Under the library that made them, they need not be worked out again."""
+    """Whether a claim's tables are right here. Only another library makes us compute them again."""
     if not claim.libm_calls or (claim.libm_identity and claim.libm_identity == libm_identity()):
         return True
     return bool(late_import("ops.numerics.libm").agrees_with(claim.libm_calls))
@@ -22,8 +25,10 @@ def hold_here(claim: Claim) -> bool:
 
 @functools.cache
 def libm_identity() -> tuple[object, ...]:
-    """The file that each function is in, and its place there, which may depend on the CPU. It is
-    empty if that cannot be told."""
+    """Return the file that each function is in, and its offset there, which may depend on the CPU.
+
+    The result is empty if that cannot be told.
+    """
     with contextlib.suppress(OSError, AttributeError):
         return tuple(map(_place, TABLE_FUNCTIONS))
     return ()

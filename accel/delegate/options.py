@@ -22,15 +22,15 @@ _SEVERITIES = {
     "error": "ERROR",
     "fatal": "CRITICAL",
 }
-_BACKENDS = {"cpuacc": None, "cpuref": "portable"}  # None leaves the choice of tier to the host
+_BACKENDS = {"cpuacc": None, "cpuref": "portable"}  # None takes this machine's best tier.
 
 
 class Options(NamedTuple):
     tier: Tier
-    threads: int  # 0 follows the interpreter
-    every_core: bool  # in place of following an interpreter that has one thread
+    threads: int  # With 0, the interpreter's count is used.
+    every_core: bool  # If set, an interpreter that has one thread gets one for each core.
     fuse: bool
-    fast_math: bool | None  # None if the option is not given
+    fast_math: bool | None  # It is None if the option is not given.
     fallback: bool
     profiling: bool
     dot_path: str
@@ -61,7 +61,7 @@ def _backends(text: str) -> list[str]:
 
 
 def _switch(text: str) -> bool:
-    """Arm NN's profiling keys take anything, and only a leading 0 turns them off."""
+    """Parse one of Arm NN's profiling options, which take any text. A leading 0 turns them off."""
     return not (text.startswith("0") or text.strip().lower() in ("0", "false", "no", "off"))
 
 
@@ -125,7 +125,7 @@ def configure(
     return Options(
         _with_reduced_floats(tier, values, board),
         threads=values.get("number-of-threads", 0),
-        # As Arm NN does, for a program that was written for it.
+        # A program that was written for Arm NN expects every core, as it gets there.
         every_core=by_path and "backends" in values and "number-of-threads" not in values,
         fuse=not values.get("disable-fusion"),
         fast_math=values.get("enable-fast-math"),

@@ -1,4 +1,4 @@
-"""A delegate's claims and times as the public records, which a warm start does not import."""
+"""Turn a delegate's claims and times into the public records. A warm start never imports this."""
 
 from __future__ import annotations
 
@@ -47,8 +47,8 @@ def profile(subgraphs: list[Subgraph]) -> Profile:
 
 
 def _declined(subgraph: Subgraph) -> dict[int, str]:
-    handed_back = (each for each in subgraph.held_partitions() if each.refusal)
-    later = {index: each.refusal for each in handed_back for index in each.subset.nodes}
+    handed_back = (partition for partition in subgraph.held_partitions() if partition.refusal)
+    later = {index: p.refusal for p in handed_back for index in p.subset.nodes}
     return subgraph.claim.declined | later
 
 

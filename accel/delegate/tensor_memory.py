@@ -13,12 +13,12 @@ from ..runtime.structs import CLEARED, records
 from ..tflite import abi
 
 _MOST_REMEMBERED = 256
-# By context and index, the `dims` that an input had been cleared for when its partition was freed.
+# By context and index, these are the `dims` that an input was last cleared for, once it is freed.
 _left: dict[tuple[int, int], int] = {}
 
 
 def resize(context: abi.Context, index: int, shape: Sequence[int]) -> bool:
-    """Returns whether the runtime did so. It takes the array of dimensions over."""
+    """Resize a tensor, and return whether that worked. The runtime frees the array of sizes."""
     array = abi.int_array(shape)
     if not (dims := abi.libc.malloc(ctypes.sizeof(array))):
         return False
@@ -41,7 +41,7 @@ class KeptTensors:
                 self._indices.append(index)
 
     def give_back(self) -> None:
-        """If the runtime's own kernels wrote a dynamic tensor, its whole graph would be dynamic."""
+        """Return them to the arena, or the runtime's kernels would make the whole graph dynamic."""
         arena, dynamic = self._types
         while self._indices:
             if (tensor := self._context.tensors[self._indices.pop()]).allocation_type == dynamic:
@@ -72,7 +72,7 @@ class ClearedInputs:
             _left.pop(key, None)
 
     def give_back(self) -> None:
-        """They keep their values, for a runtime that delegates anew, but are no constants."""
+        """Make them dynamic, so that they keep their values for a runtime that delegates anew."""
         constant, dynamic = self._types
         for index, dims in self.records.tolist():
             if (tensor := self._context.tensors[index]).allocation_type == constant:

@@ -24,7 +24,7 @@ _FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
 
 
 def settle(context: abi.Context, variables: ResourceVariables) -> PersistentMemory:
-    """Record whose they are, and give their memory if they are ours."""
+    """Record whether the variables are ours or the runtime's, and return their memory if ours."""
     values = variables.values or {}
     lengths = [len(value) + -len(value) % ALIGNMENT for value in values.values()]
     starts = [0, *itertools.accumulate(lengths)]
@@ -50,7 +50,7 @@ def settle(context: abi.Context, variables: ResourceVariables) -> PersistentMemo
 
 
 def can_take(context: abi.Context, variables: ResourceVariables) -> bool:
-    """Whether they are surely free to be ours, or are so already."""
+    """Whether the variables are ours already, or no other delegate can have taken them."""
     with acquired(context, variables.initializer) as initializer:
         decided = None if initializer is None else find(initializer)
     if decided is not None:
@@ -59,18 +59,19 @@ def can_take(context: abi.Context, variables: ResourceVariables) -> bool:
 
 
 def _name_of(tensor: abi.Tensor) -> ctypes.c_void_p:
-    """Its address, which no model can imitate."""
+    """Return a tensor's name as a pointer. A model can imitate our name, but not its address."""
     return ctypes.c_void_p.from_buffer(tensor, abi.Tensor.name.offset)
 
 
 def find(context: abi.Context) -> Array | None:
+    """Return the memory of our added tensor, if any. It is empty for the runtime's variables."""
     tensors = (context.tensors[index] for index in reversed(range(context.tensors_size)))
     ours = next((t for t in tensors if _name_of(t).value == ctypes.addressof(_NAME)), None)
     return view_data(ours, UINT8, (ours.bytes,)) if ours else None
 
 
 def _add(context: abi.Context, nbytes: int) -> Array:
-    """The runtime allocates its bytes, and frees them with the subgraph."""
+    """Add our tensor. The runtime allocates its bytes, and frees them with the subgraph."""
     if context.AddTensors(ctypes.byref(context), 1, index := ctypes.c_int()) == abi.OK:
         tensor = context.tensors[index.value]
         tensor.type, tensor.allocation_type = abi.UINT8_TYPE, abi.DYNAMIC
@@ -82,8 +83,10 @@ def _add(context: abi.Context, nbytes: int) -> Array:
 
 
 def _retire(handle: abi.Tensor) -> None:
-    """Give a handle that nothing will write a value of its own. Left dynamic, it would have all
-    that follows it prepared late, and `get_tensor` would crash on it."""
+    """Give a value to a handle that nothing will write.
+
+    If it stayed dynamic, every later node would be prepared late, and `get_tensor` would crash.
+    """
     if not handle.data:
         handle.allocation_type, handle.data = abi.CUSTOM_MEMORY, ctypes.addressof(_FIRST_HANDLE)
         handle.bytes = ctypes.sizeof(_FIRST_HANDLE)

@@ -1,4 +1,4 @@
-"""Whether we can take a model's resource variables over: in all its subgraphs, or in none."""
+"""Decide whether we can take over a model's resource variables: in all subgraphs, or in none."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MOST_BYTES = 2**31 - 1
 
 
 class Variables:
-    """As one subgraph sees them. `fold` gives values to the outputs of nodes on constants."""
+    """A model's variables as one subgraph sees them. `fold` evaluates nodes on constants."""
 
     def __init__(
         self,
@@ -36,18 +36,19 @@ class Variables:
         fold: Callable[[list[Node]], object],
     ) -> None:
         self._context, self._model = context, model
-        self._own = [node for node in nodes if node.name in _OPERATORS]
-        self._initial: list[Node] = []  # the initializing subgraph's
-        self._first: dict[Name, Tensor] = {}  # the values that they start with
-        self._number: int | None = None  # the initializing subgraph's, if they can be ours
-        # What stands for each of those nodes, or else the reason why it is declined.
+        self._users = [node for node in nodes if node.name in _OPERATORS]
+        self._initial: list[Node] = []  # These are the initializing subgraph's nodes.
+        self._first: dict[Name, Tensor] = {}  # The variables start with these values.
+        self._number: int | None = None  # It numbers the initializer, if the variables can be ours.
+        # This has the nodes that replace each one that uses a variable, or why it is declined.
         self.stand_ins: dict[int, list[Node] | str] = {}
-        self.follow_from_model = True  # rather than about what the interpreter has been through
+        # This is unset if the outcome may depend on what the interpreter has been through.
+        self.follow_from_model = True
         try:
-            if self._own:
+            if self._users:
                 self.stand_ins |= self._examine(nodes, fold)
         except Unsupported as reason:
-            self.stand_ins |= {node.index: str(reason) for node in self._own}
+            self.stand_ins |= {node.index: str(reason) for node in self._users}
 
     def _examine(
         self, nodes: list[Node], fold: Callable[[list[Node]], object]
@@ -85,11 +86,11 @@ class Variables:
         if self._number is None:
             return None
         values = {name: tensor.value.tobytes() for name, tensor in self._first.items()}
-        own, initial = (
+        handles, initializer_handles = (
             tuple(node.output.index for node in nodes if node.name == VAR_HANDLE.name)
-            for nodes in (self._own, self._initial)
+            for nodes in (self._users, self._initial)
         )
-        return ResourceVariables(self._number, values, own, initial)
+        return ResourceVariables(self._number, values, handles, initializer_handles)
 
 
 def _uses_variables(nodes: list[Node]) -> list[int]:
@@ -97,7 +98,7 @@ def _uses_variables(nodes: list[Node]) -> list[int]:
 
 
 def _initializer(nodes: list[Node]) -> int:
-    """The subgraph that is called before any variable is touched."""
+    """Return the number of the subgraph that is called before any variable is touched."""
     calls = [node for node in nodes if node.name in _OPERATORS and node.name != VAR_HANDLE.name]
     numbers = {node.options.subgraphs[0] for node in calls if node.name == CALL_ONCE.name}
     is_first = len(numbers) == 1 and calls[0].name == CALL_ONCE.name
@@ -106,7 +107,7 @@ def _initializer(nodes: list[Node]) -> int:
 
 
 def _accesses(nodes: list[Node]) -> Iterator[tuple[Node, Name]]:
-    """Each read and assignment, with its variable."""
+    """Yield each read and assignment, with its variable."""
     names: dict[Tensor, Name] = {}
     for node in nodes:
         if node.name in _OPERATORS:

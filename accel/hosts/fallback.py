@@ -1,4 +1,4 @@
-"""Moving a program from the interpreter with the delegate to the one without, as it runs."""
+"""Move a running program from the interpreter with the delegate to a spare one without it."""
 
 from __future__ import annotations
 
@@ -18,27 +18,30 @@ from ..system.interrupts import Interrupted, is_interrupt
 from ..system.logs import logger
 from .subgraphs import Subgraphs
 
-Native = Any  # the runtime's InterpreterWrapper
+Native = Any  # This is the runtime's InterpreterWrapper.
 
 # A run saves its inputs and state, so that it can be repeated for an inner tensor. Most programs
 # that read one do so at once. After the first runs, a model with no state saves nothing, since it
 # can simply be run again, and one with state saves only what is cheap to copy.
 _FIRST_RUNS, _FIRST_RUNS_BYTES, _CHEAP_BYTES, _ANY_BYTES = 3, 64 << 20, 2 << 20, 2**63 - 1
-_MOST_REDELEGATIONS = 3  # enough for a warm-up on another shape
+_MOST_REDELEGATIONS = 3  # This is enough for a warm-up on another shape.
 
 
-@functools.lru_cache(maxsize=64)  # a server may make an interpreter for each request
+@functools.lru_cache(maxsize=64)  # A server may make an interpreter for each request.
 def warn(model: str, cause: str) -> None:
     logger.warning("the runtime runs %s without the delegate: %s", model, " ".join(cause.split()))
 
 
 class Fallback:
-    """Calls go to `native`. The spare is never allocated until it is needed, so it is small."""
+    """Passes calls to `native`, and switches to the spare interpreter if the delegate fails.
+
+    The spare is not allocated until it is needed, so it takes little memory.
+    """
 
     def __init__(
         self, native: Native, spare: Native, delegate: Delegate, model: str, may_redelegate: bool
     ) -> None:
-        """It applies the delegate to `native`."""
+        """Apply the delegate to `native`."""
         self._subgraphs = Subgraphs(delegate._claims)
         native.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
         self._subgraphs.save_runs(_FIRST_RUNS_BYTES)
@@ -48,12 +51,13 @@ class Fallback:
         self.native, self._spare = native, spare
         self._delegate, self._model, self._may_redelegate = delegate, model, may_redelegate
         self._inputs = tuple(map(int, spare.InputIndices()))
-        self._ends = (*self._inputs, *map(int, spare.OutputIndices()))
-        self._shapes: dict[tuple[int, int], list[int]] = {}  # by subgraph and input, once resized
-        self._allocated: set[int] = set()  # subgraphs
-        self._invoked: set[int] = set()  # at any time
-        self._ran: set[int] = set()  # those that were invoked since they were last resized
-        self._current: int | None = None  # the last one invoked, until an input is set
+        self._io = (*self._inputs, *map(int, spare.OutputIndices()))
+        # These are the shapes of the inputs that were resized, by subgraph and tensor.
+        self._shapes: dict[tuple[int, int], list[int]] = {}
+        self._allocated: set[int] = set()  # These subgraphs have their tensors allocated.
+        self._invoked: set[int] = set()  # These have been invoked at some time.
+        self._ran: set[int] = set()  # These have been invoked since they were last resized.
+        self._current: int | None = None  # This one was invoked last, and no input was set since.
         self._runs, self._has_moved = 0, False
         self._is_resized, self._redelegations = False, 0
 
@@ -72,7 +76,7 @@ class Fallback:
             self._retry(error, lambda native: native.AllocateTensors(subgraph))
         self._allocated.add(max(subgraph, 0))
         if self._redelegates_often():
-            with contextlib.suppress(RuntimeError):  # only the delegate can run it
+            with contextlib.suppress(RuntimeError):  # Perhaps only the delegate can run the model.
                 self._move("this runtime delegates it anew at each resize, which is slow")
 
     def invoke(self, subgraph: int) -> None:
@@ -80,7 +84,7 @@ class Fallback:
             self._subgraphs.save_runs(_CHEAP_BYTES if self._subgraphs.has_state else 0)
         try:
             self.native.Invoke(subgraph)
-        except Exception as error:  # shapes that follow from data are planned only now
+        except Exception as error:  # Shapes that follow from data are planned only now.
             self._retry(error, lambda native: native.Invoke(subgraph))
         self._current = subgraph
         self._runs += 1
@@ -97,26 +101,29 @@ class Fallback:
         self._current = None
 
     def get_tensor(self, index: int, subgraph: int = 0) -> Any:
-        if (subgraph or index not in self._ends) and (
+        if (subgraph or index not in self._io) and (
             value := self._reveal(index, subgraph)
         ) is not None:
-            return value[()]  # as the runtime does, it gives a scalar for an array of rank 0
+            return value[()]  # Like the runtime, this gives a scalar for an array of rank 0.
         return self.native.GetTensor(index, subgraph)
 
     def prepare_view(self, index: int, subgraph: int) -> Array | None:
-        """Returns an array to take the view's place, if the runtime's memory will not do."""
+        """Return an array to take a view's place, if the runtime's memory will not do."""
         if subgraph or index in self._inputs:
-            self._current = None  # it may be written
-        return self._reveal(index, subgraph) if subgraph or index not in self._ends else None
+            self._current = None  # The program may write through the view.
+        return self._reveal(index, subgraph) if subgraph or index not in self._io else None
 
     def address(self) -> int:
-        """Native code will use this interpreter behind our back, so it has to stay."""
+        """Return the native interpreter's address. C code may use it, so we can no longer move."""
         self._spare, self._subgraphs.policy.hands_back = None, self._may_hand_back
         return self.native.interpreter()
 
     def _allocate_natively(self, subgraph: int) -> None:
-        """If a resize makes a tensor dynamic, tflite-runtime cannot apply XNNPACK again. It fails
-        once, with no message, and then does without."""
+        """Allocate tensors, and try again after a failure with no message.
+
+        If a resize makes a tensor dynamic, tflite-runtime cannot apply XNNPACK again. It fails
+        once in that way, and then does without.
+        """
         try:
             self.native.AllocateTensors(subgraph)
         except RuntimeError as error:
@@ -125,8 +132,10 @@ class Fallback:
             self.native.AllocateTensors(subgraph)
 
     def _reveal(self, index: int, subgraph: int) -> Array | None:
-        """A partition's inner tensors have no memory, but programs do read them, for embeddings.
-        Returns the value, unless the runtime's own tensor is the one to read."""
+        """Return an inner tensor's value, or None if the runtime's own tensor is the one to read.
+
+        A partition's inner tensors have no memory, but programs do read them, for embeddings.
+        """
         is_delegated = not self._has_moved and subgraph in self._allocated
         partition = self._subgraphs.partition_of(subgraph, index) if is_delegated else None
         if not partition or inner_tensors.is_readable(partition, index):
@@ -135,7 +144,7 @@ class Fallback:
             return self._compute(partition, index, subgraph)
         except Interrupted as interrupt:
             raise interrupt.__cause__ or interrupt from None
-        except (Unsupported, RuntimeError, LookupError) as error:  # as when there is no compiler
+        except (Unsupported, RuntimeError, LookupError) as error:  # There may be no compiler.
             if not subgraph and self._can_move() and (self._current == 0 or not self._invoked):
                 cause = f"the program reads tensor {index}, which cannot be kept: {error}"
                 self._move(cause, lambda native: self._current == 0 and native.Invoke(0))
@@ -145,7 +154,7 @@ class Fallback:
         inner_tensors.keep(partition, index)
         if (saved := partition.saved_run()) or subgraph not in self._ran:
             return inner_tensors.fill(partition, index, saved)
-        if index in partition.subset.outputs:  # each run overwrites it, and so must be repeated
+        if index in partition.subset.outputs:  # Each run overwrites it, and so must be repeated.
             self._subgraphs.save_runs(_ANY_BYTES)
         if self._subgraphs.has_state or self._current != subgraph:
             raise ValueError(
@@ -157,12 +166,15 @@ class Fallback:
         return inner_tensors.fill(partition, index, saved) if saved else None
 
     def _is_inner(self, index: int, subgraph: int) -> bool:
-        if self._spare is None or subgraph or index in self._ends:
+        if self._spare is None or subgraph or index in self._io:
             return False
         return bool(0 <= index < self._spare.NumTensors(0))
 
     def _redelegates_often(self) -> bool:
-        """tflite-runtime does at each resize, if it has a node to offer XNNPACK."""
+        """Whether the runtime keeps delegating anew.
+
+        tflite-runtime does so at each resize, if it has a node to offer XNNPACK.
+        """
         is_resized, self._is_resized = self._is_resized, False
         # Its XNNPACK keeps stale shapes in the branches and bodies that a subgraph calls.
         if not (
@@ -176,19 +188,25 @@ class Fallback:
         return self._can_move() and bool(self._delegate.report().declined)
 
     def _can_move(self) -> bool:
-        """State cannot come along. The spare reads the model's file only when it is allocated."""
+        """Whether the spare can take over.
+
+        State cannot be copied to it, and it reads the model's file only when it is allocated.
+        """
         if self._spare is None or self._invoked - {0} or not self._subgraphs.is_file_unchanged:
             return False
         return not (self._invoked and self._subgraphs.has_state)
 
     def _retry(self, error: Exception, call: Callable[[Native], object]) -> None:
-        """If the spare fails too, the fault is the program's: it gets the spare's error, and keeps
-        the delegate."""
+        """Repeat a failed call on the spare, or else with partitions that may be handed back.
+
+        If the spare fails too, the fault is the program's: it gets the spare's error, and keeps
+        the delegate.
+        """
         policy, can_move = self._subgraphs.policy, self._can_move()
         can_hand_back = self._may_hand_back and not policy.hands_back
         if is_interrupt(error) or not (can_move or can_hand_back):
             raise error
-        if not can_move:  # the model's file has changed
+        if not can_move:  # The model's file has changed.
             policy.hands_back = True
             call(self.native)
             return
@@ -206,7 +224,7 @@ class Fallback:
             spare.AllocateTensors(subgraph or -1)
         for subgraph, index in {*self._shapes, *((0, index) for index in self._inputs)}:
             if subgraph in self._allocated:
-                with contextlib.suppress(ValueError):  # it is empty
+                with contextlib.suppress(ValueError):  # The tensor is empty.
                     spare.SetTensor(index, self.native.GetTensor(index, subgraph), subgraph)
         if call:
             call(spare)

@@ -8,7 +8,7 @@ from .fallback import Fallback
 
 
 class Handle:
-    """Signature runners share it, so they follow a fallback too.
+    """Stands in for an InterpreterWrapper. Signature runners share it, and so follow a fallback.
 
     The runtime refuses to run while anything else refers to this object. That is how it finds
     views of tensors, and a call that another thread has under way. So those must refer to it, but
@@ -49,7 +49,7 @@ class Handle:
         try:
             if (value := self._fallback.prepare_view(tensor_index, subgraph_index)) is not None:
                 return value
-            native = self._fallback.native  # which the view keeps alive, even past a fallback
+            native = self._fallback.native  # The view keeps it alive, even past a fallback.
             return native.tensor((base_object, native), tensor_index, subgraph_index)
         finally:
             del self, base_object

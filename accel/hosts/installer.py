@@ -46,8 +46,10 @@ def _accelerate(
     arguments: tuple[Any, ...],
     named: dict[str, Any],
 ) -> None:
-    """The interpreter is complete, as the program asked for it. The delegate goes into a twin, so
-    that whatever fails, there is an untouched one to go back to."""
+    """Give the delegate to an interpreter that the program has just constructed.
+
+    The delegate goes into a twin, so that whatever fails, there is an untouched one to go back to.
+    """
     model = "a model"
     try:
         given = inspect.signature(construct).bind(interpreter, *arguments, **named).arguments
@@ -57,12 +59,12 @@ def _accelerate(
         if reason := _reason_to_leave(interpreter, resolver, given):
             logger.info("%s is left alone: %s", model, reason)
             return
-        logger.info("%s gets the delegate", model)  # whose own messages cannot name it
+        logger.info("%s gets the delegate", model)  # The delegate's own messages cannot name it.
 
         is_old = cls.__module__ == "tflite_runtime.interpreter"
         has_xnnpack = resolver != "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
         if is_old and not has_xnnpack and given.get("num_threads") is None:
-            # The one case in which a runtime takes several threads unasked.
+            # This is the one case in which a runtime takes several threads unasked.
             options = {"number-of-threads": str(min(_EIGEN_THREADS, host.usable_cores()))} | options
 
         delegate, twin = Delegate(options), cls.__new__(cls)

@@ -15,13 +15,14 @@ _STATEFUL = re.compile("VAR|CALL_ONCE|LSTM|RNN|SVDF|HASHTABLE|RANDOM|MULTINOMIAL
 
 
 class Subgraphs:
-    """It must be made before the delegate is applied, which must serve no other interpreter."""
+    """Watches a delegate from before it is applied. That must serve no other interpreter."""
 
     def __init__(self, claims: Claims) -> None:
         self.policy, claims.on_claim = claims.policy, self._note
         self.has_state = False
-        self._origin: Origin | None = None  # the first, which knows the file as it was loaded
-        self._numbers: dict[int, int] = {}  # by context; the runtime delegates them in order
+        self._origin: Origin | None = None  # The first one knows the file as it was loaded.
+        # This numbers the subgraphs by their contexts, which the runtime delegates in order.
+        self._numbers: dict[int, int] = {}
         self._latest: weakref.WeakValueDictionary[int, Subgraph] = weakref.WeakValueDictionary()
 
     def __len__(self) -> int:
@@ -47,11 +48,9 @@ class Subgraphs:
                 partition.follow_policy()
 
     def partition_of(self, number: int, index: int) -> Partition | None:
-        """The one that computes a tensor, unless that is an output of the subgraph."""
+        """Return the partition that computes a tensor, unless that is an output of the subgraph."""
         subgraph = self._latest.get(number)
         if subgraph is None or index in subgraph.claim.outputs:
             return None
         node = subgraph.claim.producers.get(index)
-        return next(
-            (each for each in subgraph.held_partitions() if node in each.subset.nodes), None
-        )
+        return next((p for p in subgraph.held_partitions() if node in p.subset.nodes), None)

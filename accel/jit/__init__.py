@@ -1,1 +1,1 @@
-"""Loading kernels, and the cache that keeps them."""
+"""Compiling kernels, in helper processes where possible, and loading their machine code."""

@@ -23,7 +23,8 @@ def build(variant: Variant) -> Library:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise NoKernels(f"{_numba_name()} cannot compile a kernel ({cause})") from error
-    # With the checksum, a file that another compiler has put in its place cannot be taken for it.
+    # The symbol ends in the code's checksum. So if another version of the compiler has replaced
+    # the cache's file, loading it by name fails, and does not give other code.
     words = re.findall("[A-Za-z0-9]+", str(variant.kernel))
     symbol = f"{'_'.join(['accel', *words])[:_LONGEST_NAME]}_{zlib.crc32(image.code):08x}"
     exports = {symbol: range(image.entry, len(image.code))}

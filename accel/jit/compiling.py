@@ -23,20 +23,22 @@ from .imports import undisturbed
 from .locks import kernel_locks
 
 T = TypeVar("T")
-Compiled = tuple[Variant, Library, bool]  # with whether the library is in the cache
+Compiled = tuple[Variant, Library, bool]  # The flag says whether the library is in the cache.
 
-_MANY_KERNELS = 5  # several seconds on a small board
+_MANY_KERNELS = 5  # This many take seconds on a small board, and so are worth a warning.
 _POLL_SECONDS = 0.05
-_PATIENCE_SECONDS = 30  # for another process's next kernel, since it may have been stopped
+# We wait this long for another process's next kernel, and then assume that it has been stopped.
+_PATIENCE_SECONDS = 30
 # Workers that start together need the same batches in turn. Those that waited for one batch leave
 # the next to the same worker for a moment, so that no second compiler has to be started.
 _HEAD_START_SECONDS = 2
-_COMPILER_ADDRESS_SPACE = 400 << 20  # what Numba and LLVM may map
+_COMPILER_ADDRESS_SPACE = 400 << 20  # Numba and LLVM may map this much.
 
-_last_served = -math.inf  # when another process last compiled a whole batch for this one
+_last_served = -math.inf  # At this time, another process last compiled a whole batch for us.
 
 
 def compile_all(variants: Sequence[Variant]) -> Iterator[Compiled]:
+    """Yield each kernel's library, in any order. Raises NoKernels if one cannot be compiled."""
     if reason := toolchain.why_no_compiler():
         raise NoCompiler(reason)
     yield from _announced(_compiled_by_anyone(variants), len(variants))
@@ -44,11 +46,12 @@ def compile_all(variants: Sequence[Variant]) -> Iterator[Compiled]:
 
 
 def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
+    """Compile the kernels that we can lock, and wait for the others to appear in the cache."""
     global _last_served
     missing = {kernel_key(variant): variant for variant in variants}
     is_shared, is_served, progress = storage.is_writable(), True, time.monotonic()
     follows = progress - _last_served < helper.IDLE_SECONDS
-    earliest = progress + _HEAD_START_SECONDS * follows
+    earliest = progress + _HEAD_START_SECONDS if follows else progress
     while missing:
         with kernel_locks() as lock:
             now = time.monotonic()
@@ -58,8 +61,8 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
                 if serialized := storage.read(key):
                     progress = now
                     yield missing.pop(key), Library.parse(serialized), True
-            own = [missing.pop(key) for key in taken if key in missing]
-            for variant, library in _compiled_by_us(own) if own else ():
+            ours = [missing.pop(key) for key in taken if key in missing]
+            for variant, library in _compiled_by_us(ours) if ours else ():
                 key, is_served, progress = kernel_key(variant), False, time.monotonic()
                 is_cached = toolchain.is_unchanged() and storage.write(key, library.serialized())
                 yield variant, library, is_cached
@@ -69,7 +72,7 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
 
 
 def _compiled_by_us(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library]]:
-    """By helpers, or in this process if none can be started."""
+    """Compile in helper processes, or in this process if none can be started."""
     left = dict.fromkeys(variants)
     try:
         for variant, library in helper_pool.compile_each(variants):
@@ -87,7 +90,7 @@ def _compiled_by_us(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Libr
 
 
 def _require_address_space() -> None:
-    """LLVM aborts the process if an allocation fails."""
+    """Raise NoCompiler if memory is too limited, since LLVM aborts when an allocation fails."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit != resource.RLIM_INFINITY:
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -96,7 +99,7 @@ def _require_address_space() -> None:
 
 
 def _announced(results: Iterator[T], count: int) -> Iterator[T]:
-    """With a progress bar on a terminal, and a log line otherwise."""
+    """Pass the results on, with a progress bar on a terminal, and with a log line otherwise."""
     if not (sys.stderr and sys.stderr.isatty() and logger.isEnabledFor(logging.WARNING)):
         level = logging.WARNING if count >= _MANY_KERNELS else logging.INFO
         logger.log(level, "compiling %d kernels, to be cached in %s", count, storage.folder())
@@ -106,7 +109,7 @@ def _announced(results: Iterator[T], count: int) -> Iterator[T]:
         from tqdm import tqdm
 
     class Bar(tqdm):
-        monitor_interval = 0  # or a thread would stay behind
+        monitor_interval = 0  # Otherwise a thread would stay behind.
 
-    Bar.set_lock(threading.RLock())  # the default fixes the start method of multiprocessing
+    Bar.set_lock(threading.RLock())  # The default lock would fix multiprocessing's start method.
     yield from Bar(results, "tflite-accel: compiling", count, unit="kernel", leave=False)

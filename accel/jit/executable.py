@@ -1,4 +1,4 @@
-"""Put machine code where it can run."""
+"""Load a compiled kernel into this process, as a shared library or else into plain memory."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from ..tflite import abi
 
 
 class Library(NamedTuple):
-    """One kernel as a shared library, with addresses that count from the library's own."""
+    """One kernel as a shared library, with addresses that count from where it is loaded."""
 
     content: bytes
     symbol: str
     entry: int
-    code_base: int  # where its content lies, to run
-    slots: dict[str, int]  # for the functions of the C and maths libraries that it calls
+    code_base: int  # When loaded, its content lies at this address.
+    slots: dict[str, int]  # It finds each C function that it calls through the pointer here.
 
     def serialized(self) -> bytes:
-        """A library still, since the system ignores what follows one."""
+        """Return the content, followed by the other fields, which the system's loader ignores."""
         slots = (f"{name}={slot}" for name, slot in self.slots.items())
         facts = " ".join([self.symbol, str(self.entry), str(self.code_base), *slots])
         return self.content + f"\n{facts}".encode()
@@ -38,13 +38,14 @@ class Library(NamedTuple):
 
 
 def load(library: Library, path: Path | None) -> int:
-    """Its entry, which may run until the process ends.
+    """Load a kernel for the life of the process, and return the address of its entry.
 
-    From its file it has a name in profilers, and needs no memory to be made executable.
+    Loading from its file is preferred: profilers can then name the kernel, and the process need
+    not be allowed to make memory executable.
     """
     base = None
     if path:
-        with contextlib.suppress(OSError, AttributeError):  # another process may have trimmed it
+        with contextlib.suppress(OSError, AttributeError):  # Another process may have evicted it.
             base = _address(ctypes.CDLL(str(path)), library.symbol) - library.entry
     if base is None:
         base = _place(library.content, library.code_base) - library.code_base
@@ -66,8 +67,10 @@ def _place(code: bytes, writable_bytes: int) -> int:
 
 
 def _c_function(name: str) -> int:
-    """The process's own comes first. The runtime frees what we `malloc`, so if an allocator is
-    preloaded, both must use it."""
+    """Return a C function's address, preferring the one that the process already uses.
+
+    The runtime frees what we `malloc`, so if an allocator is preloaded, both must use it.
+    """
     return _address(abi.libc if hasattr(abi.libc, name) else _system("libm.so.6"), name)
 
 

@@ -1,4 +1,4 @@
-"""A helper process that compiles kernels: both ends of its connection.
+"""A helper process that compiles kernels. This module holds both ends of its connection.
 
 Numba and LLVM take some 160 MiB, which a process never gets back, and LLVM aborts when memory runs
 out. So they live in a process of their own. It greets with its process ID and its source's digests,
@@ -29,9 +29,10 @@ from . import building
 from .executable import Library
 from .imports import undisturbed
 
-# It outlasts the planning between one batch of kernels and the next, even on a small board.
+# An idle helper ends after this long. The planning between two batches of kernels should take less,
+# even on a small board.
 IDLE_SECONDS = 10
-# It forks so as to be no child of the application, which may wait for any child of its own.
+# The helper forks so as to be no child of the application, which may wait for any child of its own.
 _PROGRAM = f"""
 import os, sys
 if os.fork():
@@ -56,7 +57,10 @@ class _Failure(NamedTuple):
 
 
 def python_path() -> str | None:
-    """Under uWSGI, and in other programs that embed Python, `sys.executable` is the program."""
+    """Return a Python to start, if there is one.
+
+    Under uWSGI, and in other programs that embed Python, `sys.executable` is that program.
+    """
     if hasattr(sys, "frozen"):
         return None
     beside_library = Path(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
@@ -66,10 +70,10 @@ def python_path() -> str | None:
 
 
 class Helper:
-    """The application's end. Its process ends when this is dropped."""
+    """The application's end of the connection. The helper ends when this object is dropped."""
 
     def __init__(self, python: str) -> None:
-        self.variant: Variant | None = None  # the one that it is compiling
+        self.variant: Variant | None = None  # The helper is compiling this one.
         self.has_compiled, self._process = False, 0
         # A child of a fork would inherit the descriptors whose closing `subprocess` waits for.
         with undisturbed():
@@ -77,7 +81,7 @@ class Helper:
                 self._socket, theirs = socket.socketpair()
                 self._identity = _identity(self._socket)
                 self.close = weakref.finalize(self, _close, self._socket, self._identity)
-                self._socket.settimeout(None)  # whatever default the application has set
+                self._socket.settimeout(None)  # The application may have set a default.
                 with theirs:
                     subprocess.call(
                         [python, "-W", "ignore", "-c", _PROGRAM, *map(str, sys.path)],
@@ -85,7 +89,7 @@ class Helper:
                         stdout=subprocess.DEVNULL,
                         stderr=subprocess.DEVNULL,
                         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                        start_new_session=True,  # Ctrl-C is the application's to handle
+                        start_new_session=True,  # Ctrl-C is the application's to handle.
                     )
             except OSError as error:
                 raise CannotStart(error) from None
@@ -99,8 +103,8 @@ class Helper:
 
     def begin(self, variant: Variant) -> None:
         self.variant = variant
-        if self._process:  # or else it must greet first
-            with contextlib.suppress(OSError):  # `receive` finds out that it has ended
+        if self._process:  # Otherwise `receive` sends the variant after the greeting.
+            with contextlib.suppress(OSError):  # `receive` finds out if the helper has ended.
                 _send(self._socket, variant)
 
     def receive(self) -> Library | None:
@@ -125,14 +129,14 @@ class Helper:
         return None
 
     def kill(self) -> None:
-        """For one that is stuck, and so would not notice that it was closed."""
+        """End a helper that is stuck, and so would not notice that its socket was closed."""
         if self._process:
             with contextlib.suppress(OSError):
                 os.kill(self._process, signal.SIGKILL)
 
 
 def _identity(connection: socket.socket) -> object:
-    """It changes in a child of a fork, and if a daemon has closed the descriptor or reused it."""
+    """Return a value that changes after a fork, or if a daemon closes or reuses the descriptor."""
     try:
         return os.getpid(), os.fstat(connection.fileno()).st_ino
     except OSError:
@@ -144,23 +148,23 @@ def _close(connection: socket.socket, identity: object) -> None:
         connection.detach()
         return
     with connection, contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)  # a child may hold a copy
+        connection.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
 
 
 def _send(connection: socket.socket, message: object) -> None:
-    connection.sendall(pickle.dumps(message), socket.MSG_NOSIGNAL)  # SIGPIPE could end the process
+    connection.sendall(pickle.dumps(message), socket.MSG_NOSIGNAL)  # SIGPIPE could kill us.
 
 
 def _receive(connection: socket.socket) -> Any:
-    """The two ends take turns, so the buffer never reads into a further message."""
+    """Read one message. The two ends alternate, so the buffer never reads into a further one."""
     with connection.makefile("rb") as stream:
         return pickle.load(stream)
 
 
 def serve() -> None:
-    """The helper's end."""
+    """Run the helper's end of the connection, until it is closed or has been idle for long."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):  # if memory runs out, this process is the one to go
+    with contextlib.suppress(OSError):  # If memory runs out, the kernel should kill this process.
         Path("/proc/self/oom_score_adj").write_text("1000")
     connection = socket.socket(fileno=0)
     connection.setblocking(True)
@@ -171,4 +175,4 @@ def serve() -> None:
                 _send(connection, building.build(_receive(connection)))
             except NoKernels as error:
                 _send(connection, _Failure(str(error), traceback.format_exc()))
-    os._exit(0)  # Numba is slow to shut down
+    os._exit(0)  # Numba is slow to shut down.

@@ -14,10 +14,10 @@ from ..system import host, interrupts
 from .executable import Library
 from .helper import CannotStart, Ended, Helper, python_path
 
-MOST_HELPERS = 8  # with 0, this process compiles for itself
-_KERNELS_EACH = 6  # fewer would be done before another helper has imported Numba
-_BYTES_EACH = 300 << 20  # with room to spare
-_STUCK_SECONDS = 300  # a kernel takes a few, even on a small board
+MOST_HELPERS = 8  # With 0, this process compiles for itself.
+_KERNELS_EACH = 6  # Fewer would be done before another helper had imported Numba.
+_BYTES_EACH = 300 << 20  # A helper takes some 160 MiB, so this has room to spare.
+_STUCK_SECONDS = 300  # A kernel takes a few seconds at most, even on a small board.
 
 # One helper waits for the next batch. It is kept by process ID, since a fork must not share it.
 _idle: dict[int, Helper] = {}
@@ -29,13 +29,17 @@ def can_share() -> bool:
 
 
 def _count(kernels: int) -> int:
+    """Return how many helpers to use for a batch of kernels."""
     affordable = min(host.usable_cores(), host.spare_bytes() // _BYTES_EACH)
     wanted = max(min(kernels // _KERNELS_EACH, affordable), 1)
     return min(wanted, MOST_HELPERS) if python_path() else 0
 
 
 def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library]]:
-    """In any order. Raises CannotStart if there can be no helper, and NoKernels if they fail."""
+    """Yield each kernel's library, in any order.
+
+    Raises CannotStart if there can be no helper, and NoKernels if the helpers fail.
+    """
     if not (count := _count(len(variants))):
         raise CannotStart("there is no Python to start")
     batch = _Batch(variants)
@@ -54,13 +58,13 @@ def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library
 
 
 class _Batch:
-    """It goes on for as long as one helper does. Those that fail hand their kernels back."""
+    """Kernels that are compiled for as long as one helper lives. A lost helper's is requeued."""
 
     def __init__(self, variants: Sequence[Variant]) -> None:
         self.waiting = collections.deque(variants)
         self.busy = selectors.PollSelector()
-        self.failure: OSError | None = None  # the latest
-        self._second_chances = 1  # for a helper that ends before its first kernel
+        self.failure: OSError | None = None  # This is the latest.
+        self._second_chances = 1  # This many may end before their first kernel, and be replaced.
 
     def add_helper(self) -> None:
         try:
@@ -70,7 +74,7 @@ class _Batch:
             self.failure = failure
 
     def results(self) -> Iterator[tuple[Variant, Library]]:
-        """Wait for the next ones."""
+        """Wait until some helpers answer, and yield what they have compiled."""
         with interrupts.waiting():
             ready = self.busy.select(_STUCK_SECONDS)
         if not ready:
@@ -96,13 +100,14 @@ class _Batch:
             helper.close()
 
     def _lose(self, helper: Helper, failure: OSError) -> None:
-        """One that has worked before is replaced: it may have been idle, or have grown large."""
+        """Drop a helper. One that has worked is replaced: it may have idled, or grown too large."""
         assert helper.variant
         self.busy.unregister(helper)
         helper.close()
         self.waiting.appendleft(helper.variant)
         self.failure = failure
-        self._second_chances -= not helper.has_compiled
+        if not helper.has_compiled:
+            self._second_chances -= 1
         if helper.has_compiled or self._second_chances >= 0 or os.getpid() in _idle:
             self.add_helper()
 

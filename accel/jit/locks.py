@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 
 from ..cache import private, storage
 
-_F_OFD_SETLK = 37  # which a Python that was built on an old system lacks
-_FLOCK = struct.Struct("hhqqi4x")  # its type, whence, start, length and process ID
+_F_OFD_SETLK = 37  # A Python that was built on an old system lacks this constant.
+_FLOCK = struct.Struct("hhqqi4x")  # These are the type, whence, start, length and process ID.
 
 
 @contextlib.contextmanager
 def kernel_locks() -> Iterator[Callable[[str], bool]]:
-    """A function that locks a kernel's key, unless another has. All are unlocked at the end.
+    """Give a function that tries to lock a kernel's key. All keys are unlocked at the end.
 
-    Each is one byte of an empty file. The locks belong to the open file, so threads exclude each
+    A key is one byte of an empty file. The locks belong to the open file, so threads exclude each
     other too, and they go when a process dies. Where nothing can be locked, every key is free.
     """
     try:
@@ -32,7 +32,7 @@ def kernel_locks() -> Iterator[Callable[[str], bool]]:
         yield lambda key: _set(file, fcntl.F_WRLCK, int(key[:15], 16), 1)
     finally:
         if file >= 0:
-            _set(file, fcntl.F_UNLCK, 0, 0)  # a child of a fork may keep the file open
+            _set(file, fcntl.F_UNLCK, 0, 0)  # A forked child may keep the file open.
             os.close(file)
 
 

@@ -18,7 +18,10 @@ from .workspace import Workspace
 
 
 def evaluate(node: Node, target: Target, host: Target) -> list[Array] | None:
-    """On the `host`. Another `target` gets the kernels too, in case it must plan for itself."""
+    """Run a node on the `host`, and return its outputs, or None if a kernel fails.
+
+    Another `target` gets the node's kernels too, in case that machine must plan for itself.
+    """
     if target != host:
         fill_cache([*_plan(node, target).kernels])
     values = [allocate(int(tensor.nbytes)).view(tensor.dtype) for tensor in node.outputs]

@@ -12,7 +12,7 @@ from ..graph.plan.format import REGISTERS_BASE, Binding, Plan, Register
 from ..graph.plan.request import Request
 from ..jit import loader
 from ..jit.loader import entry_points
-from ..ops.compute.call import Variant, c_function
+from ..ops.compute.call import Call, Variant, c_function
 from ..ops.core.buffers import Array, aligned, allocate
 from ..ops.core.elements import INT32, INT64, UINT8
 from ..ops.target.tiers import Tier
@@ -34,18 +34,18 @@ from .workspace import Workspace
 PersistentMemory = dict[tuple[Hashable, int], Array]
 
 
-Shaped = tuple[tuple[int, ...], Array]  # a tensor's shape, and its bytes
+Shaped = tuple[tuple[int, ...], Array]  # These are a tensor's shape and its bytes.
 
 
 class SavedRun(NamedTuple):
     """Copies of what a run started from."""
 
-    inputs: dict[int, Shaped]  # by the tensors' indices
+    inputs: dict[int, Shaped]  # They go by the tensors' indices.
     variables: PersistentMemory
 
 
 def node_entries(tier: Tier) -> list[int]:
-    """The addresses of the C functions `prepare(context, node)` and `invoke(context, node)`."""
+    """Return the addresses of the C functions `prepare` and `invoke` of a delegated node."""
     return entry_points(node_kernels(tier))
 
 
@@ -54,8 +54,10 @@ def node_kernels(tier: Tier) -> list[Variant]:
 
 
 def executor_kernels(tier: Tier, is_parallel: bool) -> list[Variant]:
-    """All that a partition needs beside its plan's own."""
-    calls = [InterpretCall, TaskCall, PrepareCall, InvokeCall, *[WorkerCall] * is_parallel]
+    """Return the kernels that a partition needs beside its plan's own."""
+    calls: list[type[Call]] = [InterpretCall, TaskCall, PrepareCall, InvokeCall]
+    if is_parallel:
+        calls.append(WorkerCall)
     return [c_function(call, tier) for call in calls]
 
 
@@ -97,7 +99,7 @@ class Program:
         stages = [(*s[:3], messages[s.failure], *(s.branch or (0, 0))) for s in joined.stages]
         # The variables' sizes lie in further registers, after the plan's own.
         variables = zip(plan.persistent.values(), range(len(plan.registers), len(self.registers)))
-        self._sources = [*((each.base, each.nbytes) for each in plan.inputs), *variables]
+        self._sources = [*((binding.base, binding.nbytes) for binding in plan.inputs), *variables]
         self._tables: dict[str, Array] = {
             "sources": np.array(self._sources, INT64),
             "code": np.array(joined.code, INT32),
@@ -107,7 +109,7 @@ class Program:
             "bindings": np.array(plan.inputs + plan.outputs, INT64),
             "workspace": workspace.record,
         }
-        self._timings = records(TIMING, len(plan.tasks) * timed)
+        self._timings = records(TIMING, len(plan.tasks) if timed else 0)
         self.record = records(PROGRAM)
         self.address = self.record.ctypes.data
         for name, value in {
@@ -140,7 +142,7 @@ class Program:
         return registers
 
     def holds_for(self, request: Request) -> bool:
-        """Run the sizing, as `prepare` does."""
+        """Run the shape code on a request, as `prepare` does, and return whether it passes."""
         for binding, (shape, bits, *_) in zip(self.plan.inputs, request, strict=True):
             if (binding.rank, binding.value_count) != (len(shape), len(bits or ())):
                 return False
@@ -151,7 +153,7 @@ class Program:
         return not ctypes.CFUNCTYPE(*words)(interpret)(code, self.registers.ctypes.data, 0)
 
     def size(self, size: int | Register) -> int:
-        """For the shapes that the program was last sized to."""
+        """Return a size's value for the shapes that the shape code last ran on."""
         return int(self.registers[size.number]) if isinstance(size, Register) else size
 
     @property
@@ -170,7 +172,7 @@ class Program:
         return self.shape(binding), allocate(int(self.registers[binding.nbytes]))
 
     def unpack(self, saved: Array) -> SavedRun:
-        """From what the executor saved as this program last ran."""
+        """Copy the inputs and variables out of what the executor saved as this program last ran."""
         copies, start = [], 0
         for nbytes in self.source_bytes:
             copies.append(allocate(nbytes))
@@ -183,22 +185,26 @@ class Program:
         self.workspace.reserve(self.arena_bytes, self.size(Register(self.plan.thread_bytes)))
 
     def task_times(self) -> list[list[tuple[int, int, int]]]:
-        """Start, stop and thread of each summary's tasks in the last run; zeros before the first.
-        A loop counts as one task."""
+        """Return the start, stop and thread of each summary's tasks in the last run.
+
+        They are zeros before the first run. A loop counts as one task.
+        """
         times, registers = self._timings.tolist(), self.registers.tolist()
         spans = ((registers[s.first_task], registers[s.task_count]) for s in self.plan.stages)
         tasks = [times[first : first + count] for first, count in spans]
 
-        def whole(stages: range) -> list[tuple[int, int, int]]:
+        def as_one_task(stages: range) -> list[tuple[int, int, int]]:
             stop = max(stop for stage in stages for _, stop, _ in tasks[stage])
             return [(tasks[stages[0]][0][0], stop, 0)]
 
         groups = (summary.stages for summary in self.plan.summaries)
-        return [whole(stages) if len(stages) > 1 else tasks[stages[0]] for stages in groups]
+        return [as_one_task(stages) if len(stages) > 1 else tasks[stages[0]] for stages in groups]
 
     def run(self, tensors: Sequence[Array]) -> bool:
-        """Run with no runtime, on the memory of the inputs and then of the outputs, in the shapes
-        that it was last sized to. Returns whether every kernel succeeded."""
+        """Run without the runtime, and return whether every kernel succeeded.
+
+        `tensors` has the memory of the inputs and then of the outputs, in the latest shapes.
+        """
         self.make_room()
         for binding, memory in zip(self.plan.inputs + self.plan.outputs, tensors, strict=True):
             self.registers[binding.base] = memory.ctypes.data
@@ -211,5 +217,5 @@ class Program:
 
 
 def _message(failure: str) -> Array:
-    """What the runtime raises if a kernel of the stage fails. It is a printf format."""
+    """Return the printf format that the runtime raises if a kernel of the stage fails."""
     return np.frombuffer(f"tflite-accel: {failure}\n\0".replace("%", "%%").encode(), UINT8)

@@ -20,12 +20,12 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 OK, ERROR, SHAPE_NOT_KNOWN = 0, 1, 9
-# The types of allocation.
+# These are the values of TfLiteAllocationType.
 READ_ONLY, ARENA, ARENA_PERSISTENT, DYNAMIC, PERSISTENT_READ_ONLY, CUSTOM_MEMORY = range(1, 7)
 UINT8_TYPE = 3
 AFFINE_QUANTIZATION, BLOCKWISE_QUANTIZATION = 1, 2
 CUSTOM_OPERATOR, DELEGATE_OPERATOR = 32, 51
-# The only flag that works with dynamic tensors, WHILE and custom operators in every runtime.
+# Only this flag works with dynamic tensors, WHILE and custom operators in every runtime.
 # With it the kernel must infer and set its own output shapes.
 ALLOW_DYNAMIC_TENSORS = 1
 
@@ -39,7 +39,7 @@ libc.munmap.argtypes = [c_void_p, c_size_t]
 libc.write.restype, libc.write.argtypes = c_ssize_t, [c_int, c_void_p, c_size_t]
 
 
-# A TfLiteIntArray: a count, then the elements.
+# A TfLiteIntArray is a count, followed by the elements.
 IntArray = POINTER(c_int)
 
 
@@ -52,7 +52,7 @@ class AffineQuantization(Structure):
 
 
 class BlockwiseQuantization(Structure):
-    """The first two are the indices of tensors."""
+    """`scales` and `zero_points` are the indices of tensors."""
 
     _fields_ = (("scales", c_int), ("zero_points", c_int), ("block", c_int))
 
@@ -105,7 +105,7 @@ class Registration(Structure):
         ("builtin_code", c_int),
         ("custom_name", c_char_p),
         ("version", c_int),
-        ("room_to_grow", c_int64 * 16),  # it is passed by value, so later fields must read zero
+        ("room_to_grow", c_int64 * 16),  # It is passed by value, so later fields must read zero.
     )
 
 
@@ -160,13 +160,13 @@ class Delegate(Structure):
 
 
 def immortal(value: T) -> T:
-    """For what native code may still use while Python shuts down."""
+    """Keep a value alive for good, since native code may use it while Python shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
 
 def function_address(callback: Any) -> int:
-    """The address of a ctypes callback, which stays valid for good."""
+    """Return the address of a ctypes callback, which stays valid for good."""
     return ctypes.cast(immortal(callback), c_void_p).value or 0
 
 
@@ -183,17 +183,17 @@ def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:
 
 
 def tensor_bytes(context: Context) -> bytes:
-    """A copy of the array of a subgraph's tensors."""
+    """Return a copy of the array of a subgraph's tensors."""
     return ctypes.string_at(context.tensors, context.tensors_size * TENSOR_SIZE)
 
 
 def library_of(function: Any) -> int | None:
-    """The address of the shared library that a function pointer leads into, if any."""
+    """Return the address of the shared library that a function pointer leads into, if any."""
     found = (c_void_p * 4)()
     return found[1] if libc.dladdr(ctypes.cast(function, c_void_p), found) else None
 
 
 def report_error(context: Context, message: str) -> None:
-    """The runtime raises it from the running call, provided that the callback then fails."""
+    """Give the runtime a message, which it raises from the running call if our callback fails."""
     text = f"tflite-accel: {message}\n".replace("%", "%%").replace("\0", "")
     context.ReportError(ctypes.byref(context), text.encode(errors="backslashreplace"))

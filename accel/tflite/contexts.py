@@ -19,7 +19,7 @@ from ..ops.core.errors import Unsupported
 from . import abi
 
 _DO_NOTHING = ctypes.cast(abi.libc.getpid, ctypes.c_void_p).value
-# Outside the delegate's Prepare the runtime puts functions that only fail in their places.
+# Outside the delegate's Prepare, the runtime replaces these with functions that only fail.
 _ONLY_IN_PREPARE = (
     "GetNodeAndRegistration",
     "AcquireSubgraphContext",
@@ -30,18 +30,19 @@ Functions = dict[str, int | None]
 
 
 def prepare_functions(context: abi.Context) -> Functions:
+    """Return the functions that work only during Prepare, so that `using` can put them back."""
     return {name: _function(context, name).value for name in _ONLY_IN_PREPARE}
 
 
 @contextlib.contextmanager
 def using(context: abi.Context, functions: Functions) -> Iterator[None]:
     """Put functions in the context for a while."""
-    own = {name: _function(context, name).value for name in functions}
+    original = {name: _function(context, name).value for name in functions}
     try:
         _set_functions(context, functions)
         yield
     finally:
-        _set_functions(context, own)
+        _set_functions(context, original)
 
 
 def _function(context: abi.Context, name: str) -> ctypes.c_void_p:
@@ -65,20 +66,25 @@ def execution_plan(context: abi.Context) -> list[int]:
 
 
 def is_undelegated(context: abi.Context) -> bool:
-    """A delegate's nodes come after all the others, in place of some."""
+    """Whether no delegate has replaced a node. A delegate's nodes are numbered after the rest."""
     return (indices := execution_plan(context)) == [*range(len(indices))]
 
 
 def forget_delegates(context: abi.Context) -> None:
-    """When the runtime undoes a delegation, it leaves each output marked as its old delegate's. It
-    would then refuse to give that tensor to another, as when a resize changes what we claim."""
-    for index in range(context.tensors_size) if is_undelegated(context) else ():
+    """Clear the marks that an undone delegation has left on tensors.
+
+    The runtime leaves each output marked as its old delegate's. It would then refuse to give that
+    tensor to another, as when a resize changes what we claim.
+    """
+    if not is_undelegated(context):
+        return
+    for index in range(context.tensors_size):
         if (tensor := context.tensors[index]).delegate and tensor.buffer_handle == -1:
             tensor.delegate = None
 
 
 def preview_partitions(context: abi.Context, nodes: Sequence[int]) -> list[NodeSubset]:
-    """Those that claiming `nodes` would make."""
+    """Return the partitions that claiming `nodes` would make."""
     partitions, count = ctypes.POINTER(abi.DelegateParams)(), ctypes.c_int()
     claimed = abi.int_array(nodes)
     if (
@@ -90,14 +96,16 @@ def preview_partitions(context: abi.Context, nodes: Sequence[int]) -> list[NodeS
 
 
 def is_at_least_2_14(context: abi.Context) -> bool:
-    """That release added this function. Before it, other data of the runtime's lies there."""
+    """Whether the context has ReleaseSubgraphContext. Before 2.14, other data lies in its place."""
     return abi.library_of(context.ReleaseSubgraphContext) == abi.library_of(context.ResizeTensor)
 
 
 @contextlib.contextmanager
 def _acquiring(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
-    """A subgraph's context, which meanwhile answers as in Prepare. There is none for a bad number,
-    or in an old runtime, whose struct is too short to say."""
+    """Give a subgraph's context, which meanwhile answers as in Prepare.
+
+    Gives None for a bad number, or in a runtime before 2.14.
+    """
     address, other = ctypes.addressof(context), ctypes.c_void_p()
     if not is_at_least_2_14(context):
         yield None
@@ -113,24 +121,24 @@ def _acquiring(context: abi.Context, number: int) -> Iterator[abi.Context | None
         yield abi.Context.from_address(other.value)
     finally:
         context.ReleaseSubgraphContext(address, number)
-        _set_functions(context, functions)  # outside Prepare, releasing its own takes them away
+        _set_functions(context, functions)  # Releasing a subgraph's own context removes them.
 
 
 @contextlib.contextmanager
 def acquired(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
-    """Another subgraph's context. There is none for this subgraph's own number."""
+    """Give another subgraph's context, or None for a bad number or for this subgraph's own."""
     with _acquiring(context, number) as other:
         is_own = other is not None and ctypes.addressof(other) == ctypes.addressof(context)
         yield None if is_own else other
 
 
 def every_subgraph(context: abi.Context) -> Generator[tuple[int, abi.Context], None, None]:
-    """With its number. Only an error tells how many there are."""
+    """Yield each subgraph's number and context. Only an error tells how many there are."""
     for number in itertools.count():
-        with _acquiring(context, number) as each:
-            if each is None:
+        with _acquiring(context, number) as subgraph:
+            if subgraph is None:
                 return
-            yield number, each
+            yield number, subgraph
 
 
 def is_first_subgraph(context: abi.Context) -> bool:
@@ -139,7 +147,7 @@ def is_first_subgraph(context: abi.Context) -> bool:
 
 
 def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:
-    """The addresses of other subgraphs' contexts."""
+    """Yield the addresses of other subgraphs' contexts."""
     for number in numbers:
         with acquired(context, number) as other:
             if other is not None:
@@ -147,7 +155,7 @@ def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[
 
 
 def view_data(tensor: abi.Tensor, dtype: DType, shape: tuple[int, ...]) -> Array | None:
-    """The tensor's own memory, if it has as much as the shape needs."""
+    """Return a view of the tensor's memory, if it has as much as the shape needs."""
     nbytes = math.prod(shape) * dtype.itemsize
     if (shape and min(shape) < 0) or tensor.bytes < nbytes or (nbytes and not tensor.data):
         return None
@@ -156,13 +164,13 @@ def view_data(tensor: abi.Tensor, dtype: DType, shape: tuple[int, ...]) -> Array
 
 
 def data_of(tensor: abi.Tensor) -> Array | None:
-    """In its own type and shape."""
+    """Return a view of the tensor's memory in its own type and shape, if it has enough."""
     dtype = element_type(tensor.type).dtype
     return None if dtype is None else view_data(tensor, dtype, tuple(abi.read_array(tensor.dims)))
 
 
 def typed(tensor: abi.Tensor, shape: tuple[int, ...], content: Array) -> Array:
-    """Bytes from elsewhere, as values of the tensor's type."""
+    """View bytes from elsewhere as values of the tensor's type."""
     return content.view(element_type(tensor.type).dtype or content.dtype).reshape(shape)
 
 

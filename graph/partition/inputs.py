@@ -41,8 +41,8 @@ def _sizes(
         if not ((has_changed or axis in also_variable) and 0 < number <= _LARGEST):
             sizes.append(number)
             continue
-        # Equal numbers share a variable, as the lengths of a text and of its mask should. One
-        # that has never changed is equal to one that has only by chance.
+        # Equal numbers share a variable, as the lengths of a text and of its mask should. But a
+        # number that has never changed can equal one that has only by chance, so those do not.
         sizes.append(algebra.input((number, has_changed), 1, _LARGEST, hint=number))
         algebra.guard(sizes[-1] - 1)
         algebra.guard(min(GROWTH * number, _LARGEST) - sizes[-1])

@@ -16,22 +16,23 @@ from ...ops.core.buffers import Array
 
 
 class Opcode(enum.IntEnum):
-    CALL = 0  # `opcode length kernel operands...`; fails if the kernel does
+    CALL = 0  # This is `opcode length kernel operands...`, and fails if the kernel does.
     MULTIPLY_ADD = enum.auto()
-    DIVIDE = enum.auto()  # these five are those of `algebra.Operation`
+    DIVIDE = enum.auto()  # This and the next four are those of `algebra.Operation`.
     MINIMUM = enum.auto()
     MAXIMUM = enum.auto()
     BIT_LENGTH = enum.auto()
     POWER_OF_TWO = enum.auto()
-    LOAD = enum.auto()  # the int32 at the address `first` + `second`
-    SKIP = enum.auto()  # if `first` is negative, moves on by `result` int32s
-    REPEAT = enum.auto()  # adds 1 to `first`, and if it is below `second` moves by `result` int32s
-    GUARD = enum.auto()  # fails if `first` is below `second`
+    LOAD = enum.auto()  # This reads the int32 at the address `first` + `second`.
+    SKIP = enum.auto()  # If `first` is negative, this jumps ahead by `result` int32s.
+    REPEAT = enum.auto()  # This adds 1 to `first`, and jumps by `result` if it is below `second`.
+    GUARD = enum.auto()  # This fails if `first` is below `second`.
     RETURN = enum.auto()
 
 
 INSTRUCTION_LENGTH = 5
-# Registers with a fixed meaning: two addresses that are shared, and five of a thread's own.
+# These registers have a fixed meaning. Two are shared addresses. A thread's own hold the address of
+# its scratch memory, and the four edges of its task's rectangle.
 ARENA_BASE, REGISTERS_BASE = 0, 1
 SCRATCH_BASE, FIRST_EDGE, EDGES = -1, -5, 4
 
@@ -40,16 +41,16 @@ class Binding(NamedTuple):
     """A tensor of the runtime's. Its dimensions, and then its values, are in a row of registers."""
 
     tensor: int
-    base: int
-    nbytes: int
-    first: int
+    base: int  # This register holds its address.
+    nbytes: int  # This register holds its size.
+    first: int  # This register starts the row.
     rank: int
-    value_count: int  # 0 unless the values decide some shape
+    value_count: int  # This is 0 unless the values decide some shape.
     itemsize: int
 
 
 class Branch(NamedTuple):
-    """If a register is negative after a stage, the next to run is another than the following."""
+    """If `register` is negative when a stage ends, then `stage` runs next."""
 
     register: int
     stage: int
@@ -58,11 +59,11 @@ class Branch(NamedTuple):
 class Stage(NamedTuple):
     """Tasks that may run at once. The next stage starts when all of them are done."""
 
-    start: int  # in the code
-    first_task: int  # two registers
+    start: int  # This is an index into the plan's code.
+    first_task: int  # This and `task_count` are the numbers of registers.
     task_count: int
-    failure: str  # what it means if a kernel fails
-    is_serial: bool  # whether it is one task for any shapes
+    failure: str  # This is the message if a kernel fails.
+    is_serial: bool  # If set, it is one task for any shapes.
     branch: Branch | None = None
 
 
@@ -83,8 +84,11 @@ class Summary(NamedTuple):
 
 
 class Plan:
-    """The code starts with the sizing: given the inputs' dimensions, it fills the shared registers,
-    or fails if the plan does not hold. They start as for the shapes that the plan was made on."""
+    """The code of a partition's stages, after the shape code.
+
+    Given the inputs' dimensions, the shape code fills the shared registers, or fails if the plan
+    does not hold. The registers start with their values for the shapes that the plan was made on.
+    """
 
     def __init__(self) -> None:
         self.code: list[int] = []
@@ -93,16 +97,17 @@ class Plan:
         self.outputs: list[Binding] = []
         self.stages: list[Stage] = []
         self.summaries: list[Summary] = []
-        self.tasks: list[tuple[int, ...]] = []  # the EDGES of each
-        self.own_bytes = 0  # that a thread's own registers take
-        self.arena_bytes = 0  # two registers
+        self.tasks: list[tuple[int, ...]] = []  # Each is the EDGES of a rectangle.
+        self.own_bytes = 0  # A thread's own registers take this much.
+        self.arena_bytes = 0  # This and `thread_bytes` are the numbers of registers.
         self.thread_bytes = 0
-        # What the linker must put the address of into a register.
-        self.kernels: dict[Variant, int] = {}  # once stored, by their keys
+        # The linker puts the address of each of these into the register that goes with it.
+        self.kernels: dict[Variant, int] = {}  # A stored plan has their keys in the cache instead.
         self.constants: list[tuple[Array, int]] = []
-        self.persistent: dict[tuple[Hashable, int], int] = {}  # by name and bytes
+        self.persistent: dict[tuple[Hashable, int], int] = {}  # State goes by its name and size.
 
     def changed(self, **fields: Any) -> Plan:
+        """Return a shallow copy with some fields replaced."""
         vars(other := Plan()).update(vars(self), **fields)
         return other
 
@@ -111,16 +116,16 @@ class Plan:
         return not all(stage.is_serial for stage in self.stages)
 
     def with_serial_stages_joined(self) -> Plan:
-        """Each runs on into the next, which is quicker, but cannot be timed apart."""
+        """Return the plan with runs of serial stages joined, which is quicker but hides times."""
         code = self.code[: self.stages[0].start] if self.stages else self.code
         stages: list[Stage] = []
-        numbers = []  # of each stage among the joined ones
+        numbers = []  # This gives each stage's number among the joined ones.
         stops = [*(stage.start for stage in self.stages[1:]), len(self.code)]
         targets = {stage.branch.stage for stage in self.stages if stage.branch}
         for number, (stage, stop) in enumerate(zip(self.stages, stops)):
             last = stages[-1] if stages and stage.is_serial and number not in targets else None
             if last and last.is_serial and not (last.failure or last.branch):
-                code.pop()  # the RETURN
+                code.pop()  # This removes the RETURN.
                 if stage.failure or stage.branch:
                     stages[-1] = last._replace(failure=stage.failure, branch=stage.branch)
             else:

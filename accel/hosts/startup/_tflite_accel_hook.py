@@ -25,7 +25,7 @@ RUNTIMES = (
 
 # There is no lock, which a fork could leave held.
 _listener: "Listener | None" = None
-_patches: "dict[Any, Any]" = {}  # our `__init__` for each class
+_patches: "dict[Any, Any]" = {}  # This holds our `__init__` for each class.
 
 
 def listen(listener: "Listener") -> None:
@@ -41,11 +41,11 @@ def listen(listener: "Listener") -> None:
 def stop() -> None:
     global _listener
     _listener = None
-    # A new list, since another thread's import may be going through the old one.
+    # This makes a new list, since another thread's import may be going through the old one.
     sys.meta_path = [finder for finder in sys.meta_path if finder is not _finder]
     while _patches:
         cls, patch = _patches.popitem()
-        if cls.__init__ is patch:  # or someone has wrapped it, and it stays there, idle
+        if cls.__init__ is patch:  # If someone has wrapped our patch, it stays there, idle.
             cls.__init__ = patch.__wrapped__
 
 
@@ -64,7 +64,7 @@ def install_on_demand(options_json: str) -> None:
             stop()
             try:  # noqa: SIM105
                 sys.stderr.write(unsaid.pop().format(sys.executable, error))
-            except Exception:  # another thread has said it, or standard error is closed
+            except Exception:  # Another thread has said it, or standard error is closed.
                 pass
         listener = _listener
         if listener and listener is not first_use:
@@ -74,14 +74,14 @@ def install_on_demand(options_json: str) -> None:
 
 
 def _patch_classes() -> None:
-    """Not by way of `sys.modules`, which lacks the classes from before a reload."""
+    """Patch every runtime's class. `sys.modules` would lack those from before a reload."""
     for cls in object.__subclasses__():
         if cls.__name__ == "Interpreter" and cls.__module__ in RUNTIMES and _listener:
             _patch(cls)
 
 
 def _patch(cls: "Any") -> None:
-    """The class itself changes, so its aliases and subclasses follow."""
+    """Patch the class itself, so its aliases and subclasses follow."""
     import functools
 
     original = cls.__init__
@@ -98,16 +98,16 @@ def _patch(cls: "Any") -> None:
 
 
 def _watch_unfinished(name: str) -> None:
-    """For a module that was found before our finder came, but has not run to its end."""
-    try:  # a plain look-up would make a lazy module load
+    """Watch a module that was found before our finder came, but has not run to its end."""
+    try:  # A plain look-up would make a lazy module load.
         members = object.__getattribute__(sys.modules.get(name), "__dict__")
     except AttributeError:
         return
     spec = members.get("__spec__")
     if getattr(spec, "_initializing", False):
         try:  # noqa: SIM105
-            __import__(name)  # waits for the thread that is importing it
-        except Exception:  # which is that thread's to report
+            __import__(name)  # This waits for the thread that is importing it.
+        except Exception:  # The failure is that thread's to report.
             pass
     elif spec and "Interpreter" not in members:
         _watch(spec)
@@ -134,7 +134,7 @@ class _Loader:
 
 class _Finder:
     def __init__(self) -> None:
-        self._seeking: set[str] = set()  # other hooks of this kind ask us in turn
+        self._seeking: set[str] = set()  # Other hooks of this kind ask us in turn.
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name not in RUNTIMES or name in self._seeking:

@@ -24,7 +24,7 @@ def safe_reader() -> Iterator[Read]:
     source, sink = os.pipe()
 
     def read(address: int | None, nbytes: int) -> bytes:
-        """Through a pipe, where a bad pointer gives an error and not a crash."""
+        """Read memory through a pipe, where a bad pointer gives an error and not a crash."""
         written = abi.libc.write(sink, address, nbytes)
         content = os.read(source, written) if written > 0 else b""
         _require(len(content) == nbytes, "a pointer leads nowhere")

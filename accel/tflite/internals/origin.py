@@ -28,14 +28,15 @@ from . import snapshot
 from .layout import safe_reader
 from .pages import FilePages
 
-_ALLOCATION = struct.Struct("16xiiPN")  # its kind, a mapped file's descriptor, its start and size
+# These are an Allocation's kind, a mapped file's descriptor, and the start and size of its bytes.
+_ALLOCATION = struct.Struct("16xiiPN")
 _MAPPED, _KINDS = 0, range(3)
-_LARGEST_HASHED = 128 << 20  # a larger file takes longer to hash and store than to plan
+_LARGEST_HASHED = 128 << 20  # A larger file takes longer to hash and store than to plan.
 _HASHED_AT_ONCE = 1 << 20
 
 
 class Origin:
-    """What the subgraphs of one interpreter share."""
+    """The loaded model that the subgraphs of one interpreter share."""
 
     def __init__(self, address: int | None, context: abi.Context) -> None:
         self.address, self.pages = address, FilePages()
@@ -48,8 +49,8 @@ class Origin:
         self._is_copied = False
         if address:
             self._find_content()
-        if 0 < self.content.size <= _LARGEST_HASHED:  # an old runtime lists no subgraph
-            self._numbers = {ctypes.addressof(each): n for n, each in every_subgraph(context)}
+        if 0 < self.content.size <= _LARGEST_HASHED:  # A runtime before 2.14 lists no subgraph.
+            self._numbers = {ctypes.addressof(other): n for n, other in every_subgraph(context)}
         if self.is_file:
             is_copied = snapshot.map_copy(self.content, self._copy_key, self.pages)
             self.require_as_loaded()
@@ -66,29 +67,29 @@ class Origin:
 
     @property
     def is_file(self) -> bool:
-        """Rather than bytes that the program gave, which it may want to keep off the disk."""
+        """Whether the model was loaded by its path, and not from bytes that the program gave."""
         return self._descriptor is not None
 
     @property
     def is_file_unchanged(self) -> bool:
-        """Whether it has not been overwritten since it was loaded."""
+        """Whether the model's file has not been overwritten since it was loaded."""
         try:
             return self._descriptor is None or _stamp(self._descriptor) == self._stamp
         except OSError:
             return False
 
     def require_as_loaded(self) -> None:
-        """Planning must never take the weights of one file for the nodes of another."""
+        """Raise if the bytes have changed, or a plan would mix two files' nodes and weights."""
         if not (self._is_copied or self.is_file_unchanged):
             raise RuntimeError("the model's file has been overwritten; make a new interpreter")
 
     def store_copy(self) -> None:
-        """For a machine that will load the model by its path, but cannot write to its cache."""
+        """Store the model's snapshot now, for a machine that cannot write to its cache."""
         if self._numbers:
             snapshot.store(self.content, self._copy_key)
 
     def name_of(self, context: abi.Context) -> tuple[str, int] | None:
-        """A subgraph's name in any process, if it can have one."""
+        """Return a name that a subgraph has in any process: its model's digest, and its number."""
         number = self._numbers.get(ctypes.addressof(context))
         return None if number is None else (self._digest, number)
 
@@ -107,7 +108,7 @@ class Origin:
 
 
 def address_of(context: abi.Context) -> int | None:
-    """One that the subgraphs of a loaded model have in common, while it lives."""
+    """Return the address of the runtime's record of the model, which its subgraphs share."""
     address = _allocation(context)
     if not address and is_at_least_2_14(context):
         with contextlib.closing(every_subgraph(context)) as subgraphs:
@@ -121,6 +122,6 @@ def _allocation(context: abi.Context) -> int | None:
 
 
 def _stamp(descriptor: int) -> object:
-    """It leaves out the time of the last change, which also follows a rename or a removal."""
+    """Return what changes when a file is written. Its ctime would also follow a rename."""
     status = os.fstat(descriptor)
     return status.st_ino, status.st_size, status.st_mtime_ns

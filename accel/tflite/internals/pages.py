@@ -11,7 +11,7 @@ from ..abi import libc
 
 
 class FilePages:
-    """Only for shared, read-only mappings. A later read just maps the file's page again."""
+    """Releases pages of shared, read-only mappings only. A later read just maps them again."""
 
     def __init__(self) -> None:
         self._mappings: list[range] | None = None

@@ -22,17 +22,17 @@ from .pages import FilePages
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _COMPARED_AT_ONCE = 1 << 18
 _LARGEST_IN_CACHE = storage.MAX_BYTES[storage.MODEL] // 2
-_LARGEST_IN_MEMORY = 128 << 20  # where the cache cannot take it
-_FREE_SPACE_FACTOR = 4  # a copy must not be what fills the disk
+_LARGEST_IN_MEMORY = 128 << 20  # A copy goes into memory if the cache cannot take it.
+_FREE_SPACE_FACTOR = 4  # A copy must not be what fills the disk.
 
 
 def map_copy(content: Array, key: str, pages: FilePages) -> bool:
-    """Returns whether a copy has taken the place of the mapped file that `content` views."""
+    """Map a copy in place of the file that `content` views, and return whether that worked."""
     if not pages.is_mapped(content):
         return False
     if _map_entry(content, key, pages) or (store(content, key) and _map_entry(content, key, pages)):
         return True
-    with contextlib.suppress(OSError, ValueError):  # the latter is for a descriptor of -1
+    with contextlib.suppress(OSError, ValueError):  # A descriptor of -1 gives a ValueError.
         if content.size <= _LARGEST_IN_MEMORY:
             descriptor = libc.memfd_create(b"tflite-accel model", _MFD_CLOEXEC)
             with open(descriptor, "w+b") as file:
@@ -55,7 +55,7 @@ def store(content: Array, key: str) -> bool:
 
 
 def _map_entry(content: Array, key: str, pages: FilePages) -> bool:
-    """Comparing the two is quicker than the entry's checksum, and needs no trust in its name."""
+    """Map the cache's copy if it has the same bytes. Comparing is quicker than its checksum."""
     with contextlib.suppress(OSError), storage.opened(key, storage.MODEL) as file:
         buffer = (ctypes.c_char * _COMPARED_AT_ONCE)()
         for start in range(0, content.size, _COMPARED_AT_ONCE):

@@ -1,4 +1,4 @@
-"""A subgraph's inputs and outputs, in their order, which no function of the context gives.
+"""Find a subgraph's inputs and outputs, in their order, which no function of the context gives.
 
 The runtime's object holds the context, and soon after it a flag and three `std::vector<int>`: the
 inputs, the outputs and the variables. We search for those, reading in a way that cannot crash.
@@ -15,13 +15,16 @@ from .. import abi
 from .layout import Read, safe_reader
 
 _SEARCHED_BYTES = 192
-_MEMBERS = struct.Struct("B9P")  # each vector is its start, its end and the end of its room
-_MOST_ENDS = 1024  # their bytes must fit in any pipe
+_MEMBERS = struct.Struct("B9P")  # Each vector is its start, its end and its capacity's end.
+_MOST_INDICES = 1024  # Their bytes must fit in any pipe.
 
 
-def read_ends(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int], list[int]]:
-    """There must be as many as given. An input that nothing reads may be -1."""
-    require(max(inputs, outputs) <= _MOST_ENDS, "it has too many inputs or outputs")
+def read_io(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int], list[int]]:
+    """Return the indices of a subgraph's inputs and outputs, given how many it must have of each.
+
+    An input that nothing reads may be -1.
+    """
+    require(max(inputs, outputs) <= _MOST_INDICES, "it has too many inputs or outputs")
     first = ctypes.addressof(context) + ctypes.sizeof(abi.Context)
     with safe_reader() as read:
         for address in range(first, first + _SEARCHED_BYTES, 8):

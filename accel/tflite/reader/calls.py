@@ -14,7 +14,7 @@ from ...ops.core.node import Body, Node, Parameters
 from ...ops.core.tensor import Tensor
 from .. import abi
 from ..contexts import acquired
-from ..internals.subgraph_io import read_ends
+from ..internals.subgraph_io import read_io
 from .nodes import LoadedModel, read_nodes, tensor_reader
 
 # Nodes that each call the next twice would let a tiny model take any time and memory.
@@ -23,13 +23,13 @@ _CALLED = {COMPOSITE.name: "its decomposition", WHILE.name: "its body", IF.name:
 
 
 class Calls:
-    """Those of one subgraph, by node index."""
+    """The nodes of one subgraph that call others, by node index."""
 
     def __init__(self, context: abi.Context, model: LoadedModel, nodes: list[Node]) -> None:
         self._context, self._model, self._nodes_read = context, model, 0
-        # What stands for each: nodes that bear its index, or else the reason why there are none.
+        # This has the nodes that replace each call, and bear its index, or why there are none.
         self.stand_ins: dict[int, list[Node] | str] = {}
-        self.callees: dict[int, set[int]] = {}  # of the subgraphs that were read
+        self.callees: dict[int, set[int]] = {}  # These subgraphs were read for each call.
         for node in nodes:
             if node.name in _CALLED:
                 self.callees[node.index] = set()
@@ -39,8 +39,8 @@ class Calls:
                     self.stand_ins[node.index] = str(reason)
 
     def _parts(self, call: Node, callers: tuple[int, ...]) -> list[Node]:
-        """A composite gives way to its decomposition. The others gain `bodies` as an option."""
-        if call.name not in _CALLED or not vars(call.options):  # a composite may be a mere copy
+        """Return a composite's decomposition, or a WHILE or an IF with `bodies` as an option."""
+        if call.name not in _CALLED or not vars(call.options):  # A composite may be a mere copy.
             return [call]
         is_known = call.version <= operators()[call.name].max_version
         require(is_known, f"version {call.version} is not implemented")
@@ -49,13 +49,13 @@ class Calls:
         inputs, outputs = call.inputs, call.outputs
         if call.name == COMPOSITE.name:
             return self._called(call, 0, inputs, outputs, callers)
-        ends = [(inputs[1:], outputs)] * 2
+        signatures = [(inputs[1:], outputs)] * 2
         if call.name == WHILE.name:
             is_closed = len(inputs) == len(outputs) and all(map(_are_alike, inputs, outputs))
             require(is_closed, "its outputs differ from its inputs in number, type or scale")
-            ends = [(inputs, [Tensor(BOOL, ())]), (inputs, outputs)]
+            signatures = [(inputs, [Tensor(BOOL, ())]), (inputs, outputs)]
         bodies = []
-        for place, tensors in enumerate(ends):
+        for place, tensors in enumerate(signatures):
             given, taken = ([_stand_in(tensor) for tensor in side] for side in tensors)
             bodies.append(Body(self._called(call, place, given, taken, callers), given, taken))
         return [replace(call, options=Parameters(**vars(call.options), bodies=bodies))]
@@ -79,8 +79,8 @@ class Calls:
             self.callees[call.index].add(number)
             tensor_at = tensor_reader(context, self._model)
             nodes = read_nodes(context, tensor_at, undelegated=True)
-            ends = read_ends(context, len(inputs), len(outputs))
-            body = Body(nodes, *([tensor_at(index) for index in indices] for indices in ends))
+            sides = read_io(context, len(inputs), len(outputs))
+            body = Body(nodes, *([tensor_at(index) for index in indices] for indices in sides))
         self._nodes_read += len(nodes) + len(outputs)
         connected = _connect(body, inputs, outputs, call.index, noun)
         return [part for node in connected for part in self._parts(node, (*callers, number))]
@@ -97,7 +97,7 @@ def _are_alike(one: Tensor, other: Tensor) -> bool:
 def _connect(
     body: Body, inputs: Sequence[Tensor], outputs: Sequence[Tensor], index: int, noun: str
 ) -> list[Node]:
-    """The body's nodes, on the caller's tensors where they meet those."""
+    """Return the body's nodes, with the caller's tensors in place of its inputs and outputs."""
     given = [(inner, outer) for inner, outer in zip(body.inputs, inputs) if inner.index >= 0]
     taken = list(zip(body.outputs, outputs))
     for inner, outer in (*given, *taken):

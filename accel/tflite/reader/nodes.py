@@ -32,13 +32,14 @@ from ..internals.pages import FilePages
 from .operator_names import BUILTIN_NAMES
 from .sparsity import read_sparsity
 
-# Imported with this module, which a fork waits for: it would leave the child a held import lock.
+# The operators are imported with this module, which a fork waits for. A fork during a later import
+# would leave the child a held import lock.
 _OPERATORS = {op.code: op for op in operators().values() if op.code != abi.CUSTOM_OPERATOR}
 _OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
 # A bias has a scale for each channel, which no kernel uses. The runtime leaves `scale` at 0 then.
 _UNREAD_SCALES = Quantization(scheme=Scheme.PER_CHANNEL)
-_SHARED_BYTES = 1024  # a smaller constant is quicker to pack again than to look up
-_RELEASED_BYTES = 1 << 18
+_SHARED_BYTES = 1024  # A smaller constant is quicker to pack again than to look up.
+_RELEASED_BYTES = 1 << 18  # A constant this large gives its pages back once it is packed.
 
 
 class LoadedModel(NamedTuple):
@@ -51,7 +52,7 @@ class LoadedModel(NamedTuple):
 def tensor_reader(
     context: abi.Context, model: LoadedModel, shapes: Mapping[int, tuple[int, ...]] | None = None
 ) -> Callable[[int], Tensor]:
-    """`shapes` take the place of those that the tensors have now."""
+    """Return a function that reads each tensor once. `shapes` replace the tensors' present ones."""
     return functools.cache(lambda index: _read_tensor(context, index, model, shapes))
 
 
@@ -61,8 +62,10 @@ def read_nodes(
     undelegated: bool = False,
     count: int | None = None,
 ) -> list[Node]:
-    """The execution plan, or what that was before any delegate changed it, or the first `count`
-    nodes. The runtime answers only while the delegate's Prepare runs."""
+    """Read the execution plan's nodes, or those before any delegation, or the first `count`.
+
+    The runtime answers only while the delegate's Prepare runs.
+    """
     handle = ctypes.byref(context)
     nodes, describe, is_recent = [], context.GetNodeAndRegistration, is_at_least_2_14(context)
     pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
@@ -106,14 +109,17 @@ def _foreign_name(registration: abi.Registration) -> str:
 
 @functools.cache
 def _options_layout(code: int, absent: tuple[str, ...] = ()) -> tuple[DType, int]:
-    """And the bytes to read: runtimes differ in what follows the fields, and padding is garbage."""
+    """Return the layout of an operator's options, and how many bytes to read.
+
+    Runtimes differ in what follows the fields, and the padding after them holds garbage.
+    """
     layout = np.dtype(list(_OPTIONS.get(code, ())), align=True)
     fields = [place for name, place in (layout.fields or {}).items() if name not in absent]
     return layout, max((offset + dtype.itemsize for dtype, offset, *_ in fields), default=0)
 
 
 def _read_options(code: int, address: int | None, absent: tuple[str, ...]) -> Parameters:
-    """The `absent` fields, which are the last, read as zeros."""
+    """Read a node's options. The `absent` fields, which are the last, read as zeros."""
     nbytes = _options_layout(code, absent)[1]
     return _parse_options(
         code, (ctypes.c_char * nbytes).from_address(address).raw if address else b""
@@ -129,8 +135,8 @@ def _parse_options(code: int, content: bytes) -> Parameters:
 
 def _read_blocks(context: abi.Context, raw: abi.Tensor, shape: tuple[int, ...]) -> Quantization:
     blocks = ctypes.cast(raw.quantization, ctypes.POINTER(abi.BlockwiseQuantization))[0]
-    whole = len(shape) == 2 and blocks.block > 0 and shape[1] % blocks.block == 0
-    if whole and blocks.zero_points < 0 <= blocks.scales < context.tensors_size:
+    is_divisible = len(shape) == 2 and blocks.block > 0 and shape[1] % blocks.block == 0
+    if is_divisible and blocks.zero_points < 0 <= blocks.scales < context.tensors_size:
         stored, counts = context.tensors[blocks.scales], (shape[0], shape[1] // blocks.block)
         if stored.allocation_type == abi.READ_ONLY and element_type(stored.type).dtype is FLOAT16:
             scales = view_data(stored, FLOAT16, counts)

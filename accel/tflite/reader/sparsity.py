@@ -54,7 +54,7 @@ def read_sparsity(raw: abi.Tensor, values: Array, tensor: Tensor) -> None:
 
 
 def _viewed(array: Any) -> Array:
-    """The runtime's own memory, which lasts as long as the tensor."""
+    """View a TfLiteIntArray in the runtime's memory, which lasts as long as the tensor."""
     if not array or array[0] <= 0:
         return np.zeros(0, np.int32)
     return np.ctypeslib.as_array(array, (1 + array[0],))[1:]
