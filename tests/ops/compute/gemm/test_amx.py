@@ -117,6 +117,6 @@ def test_a_small_signal_stack_leaves_the_tier_below():
         "import ctypes; memory = ctypes.create_string_buffer(8192)\n"
         "stack = (ctypes.c_size_t * 3)(ctypes.addressof(memory), 0, len(memory))\n"
         "assert not ctypes.CDLL(None).sigaltstack(stack, None)\n"
-        "from tflite_accel import host; assert host.choose_tier().name == 'avx512vnni'"
+        "from tflite_accel.system import host; assert host.choose_tier().name == 'avx512vnni'"
     )
     execute([sys.executable, "-c", script], **{host.ISA_VARIABLE: ""})
