@@ -12,9 +12,9 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_wheel_has_every_package():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    found = {
+    packages_on_disk = {
         ".".join([package, *source.parent.relative_to(ROOT / folder).parts])
         for package, folder in settings["package-dir"].items()
         for source in (ROOT / folder).rglob("*.py")
     }
-    assert set(settings["packages"]) == found
+    assert set(settings["packages"]) == packages_on_disk

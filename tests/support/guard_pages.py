@@ -15,7 +15,7 @@ from tflite_accel.runtime import workspace
 from tflite_accel.tflite import abi
 
 _MARGIN = 16 * mmap.PAGESIZE
-_VARIABLES = 3  # their allocation type
+_VARIABLE_ALLOCATION = 3  # their allocation type
 _UNWRITTEN = 0xA5
 
 
@@ -47,7 +47,7 @@ class Guard:
     def run(self, interpreter, inputs):
         """The interpreter must have its tensors allocated."""
         self.move(abi.ARENA)
-        self.move(_VARIABLES)
+        self.move(_VARIABLE_ALLOCATION)
         for detail, value in zip(interpreter.get_input_details(), inputs):
             interpreter.set_tensor(detail["index"], value)
         interpreter.invoke()

@@ -47,8 +47,8 @@ def weighted(
 
     channels = shape[axis]
     spread = math.sqrt(math.prod(shape) / channels)
-    of_shorts = source.dtype == np.int16
-    values = random_values(rng, shape, "int8" if of_shorts else source.dtype)
+    is_int16 = source.dtype == np.int16
+    values = random_values(rng, shape, "int8" if is_int16 else source.dtype)
     if source.dtype.kind == "f":
         if narrow:
             weights = narrow_constant(model, rng, shape, narrow, axis, per_channel, 0.01 / spread)
@@ -70,10 +70,10 @@ def weighted(
     else:
         weights = operand(values, scale=scales, zero_point=zero_point, axis=axis)
     sums = rng.integers(-3000, 3000, channels, np.int32)
-    sums = sums.astype(bias_type) * 251 if of_shorts else sums
+    sums = sums.astype(bias_type) * 251 if is_int16 else sums
     offsets = operand(sums, scale=np.float32(source.scale) * scales) if bias else None
     scale = source.scale * 0.01 * spread * 150 / gain
-    quantization = random_quantization(rng, source.dtype, scale * 256 if of_shorts else scale)
+    quantization = random_quantization(rng, source.dtype, scale * 256 if is_int16 else scale)
     return weights, offsets, model.tensor(source.shape, source.dtype, **quantization)
 
 

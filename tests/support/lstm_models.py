@@ -51,19 +51,19 @@ def add_lstm(
             return {"dtype": "float32"}
         return {"dtype": "int8", "scale": near(scale), "zero_point": int(rng.integers(-20, 20))}
 
-    def weights(shape, reach, dtype):
+    def weights(shape, magnitude, dtype):
         values = rng.uniform(-1, 1, shape)
         if dtype == "float32":
-            return model.constant(values * reach, dtype)
+            return model.constant(values * magnitude, dtype)
         most = np.iinfo(dtype).max
-        return model.constant(np.rint(values * most), dtype, near(reach / most))
+        return model.constant(np.rint(values * most), dtype, near(magnitude / most))
 
     def matrix(rows, columns):
         return weights((rows, columns), 2 * strength / columns**0.5, weight_type)
 
-    def bias(length, levels=3000):
+    def bias(length, limit=3000):
         if in_integers:
-            return model.constant(rng.integers(-levels, levels, length), "int32", 1e-4)
+            return model.constant(rng.integers(-limit, limit, length), "int32", 1e-4)
         return weights((length,), 0.5, "float32")
 
     def variable(length, **encoding):

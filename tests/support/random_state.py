@@ -21,7 +21,7 @@ class _Program:
 
     def grow(self, count):
         moves = [self.add, self.subtract, self.shift, self.update, self.reshape]
-        moves += [self.counted, self.tested, self.choice] * (self.depth > 0)
+        moves += [self.counted_loop, self.data_dependent_loop, self.conditional] * (self.depth > 0)
         moves += [self.read, self.assign, self.decline][: 3 * bool(self.handles)] * 2
         for _ in range(count):
             self.values += moves[self.rng.integers(len(moves))]()
@@ -56,7 +56,7 @@ class _Program:
         program = _Program(graph, self.rng, values, self.depth - 1).grow(self.rng.integers(5))
         return [apply(graph, "RESHAPE", x, [LENGTH]) for x in program.pick(len(values))]
 
-    def counted(self, start=None):
+    def counted_loop(self, start=None):
         start, limit = start or self.graph.constant([1], "int32"), [self.rng.integers(2, 5)]
         return loop(
             self.graph,
@@ -65,13 +65,13 @@ class _Program:
             lambda graph, n, *values: [apply(graph, "ADD", n, [1]), *self.inner(graph, values)],
         )[1:]
 
-    def tested(self):
+    def data_dependent_loop(self):
         """It starts from 0 or from 9, as the data have it."""
         is_late = compare(self.graph, "LESS", self.part(0, 1), [0])
         start = self.graph.add("CAST", [is_late], self.graph.tensor([1], "int32"))
-        return self.counted(apply(self.graph, "MUL", start, [9]))
+        return self.counted_loop(apply(self.graph, "MUL", start, [9]))
 
-    def choice(self):
+    def conditional(self):
         condition, operands = compare(self.graph, "LESS", self.part(1, 1), [0]), self.pick(2)
         either = [lambda graph, *values: self.inner(graph, values)] * 2
         return branch(self.graph, condition, operands, operands, *either)
@@ -96,7 +96,7 @@ def random_program(rng, with_variables):
         handles = [handle_of(model, name) for name in first]
     inputs = [model.input([LENGTH], "int32") for _ in range(2)]
     program = _Program(model, rng, inputs, 1 if handles else 2, handles)
-    program.values += program.read() + program.read() if handles else program.counted()
+    program.values += program.read() + program.read() if handles else program.counted_loop()
     program.grow(rng.integers(4, 14))
     for handle in handles:
         model.add("ASSIGN_VARIABLE", [handle, program.pick()], [])

@@ -74,8 +74,10 @@ def test_same_shapes(tier, name, dtype, rng):
 @pytest.mark.parametrize("name", ["ADD", "SUB"])
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_sums_are_exact_with_and_without_the_shortcut(tier, name, dtype, rng, monkeypatch):
-    found, search = [], QuantizedSum.weights
-    monkeypatch.setattr(QuantizedSum, "weights", lambda *a: found.append(search(*a)) or found[-1])
+    shortcuts, search = [], QuantizedSum.weights
+    monkeypatch.setattr(
+        QuantizedSum, "weights", lambda *a: shortcuts.append(search(*a)) or shortcuts[-1]
+    )
     model, feed, outputs, values = Model(), [], [], every_pair(every_byte(dtype))
     for case in range(24):
         outputs.append(draw(model, rng, feed, name, *values, activation=case % 2))
@@ -86,8 +88,8 @@ def test_sums_are_exact_with_and_without_the_shortcut(tier, name, dtype, rng, mo
         )
         outputs.append(apply(model, name, first, second, scale=scales[2], zero_point=90))
     check(model.build(*outputs), tier, feed)
-    assert None in found
-    assert sum(map(bool, found)) > len(found) / 2
+    assert None in shortcuts
+    assert sum(map(bool, shortcuts)) > len(shortcuts) / 2
 
 
 @pytest.mark.parametrize("name", ["MUL", "DIV", "PRELU", "SQUARED_DIFFERENCE"])
@@ -155,9 +157,9 @@ def test_broadcasting(tier, dtype, constant, rng):
 def test_drawn_broadcasts(tier, rng):
     model, feed, outputs = Model(), [], []
     for _ in range(60):
-        whole = rng.choice([2, 3, 4, 5, 12, 20], rng.integers(1, 5))
-        shapes = [np.where(rng.random(len(whole)) < 0.35, 1, whole) for _ in range(2)]
-        shapes[0] = shapes[0][rng.integers(len(whole)) :]
+        full_shape = rng.choice([2, 3, 4, 5, 12, 20], rng.integers(1, 5))
+        shapes = [np.where(rng.random(len(full_shape)) < 0.35, 1, full_shape) for _ in range(2)]
+        shapes[0] = shapes[0][rng.integers(len(full_shape)) :]
         values = [random_values(rng, shape, "float32") for shape in shapes][:: rng.choice([1, -1])]
         outputs.append(draw(model, rng, feed, "SUB", *values, rng.integers(3), 1, rng.integers(4)))
     check(model.build(*outputs), tier, feed, threads=4)

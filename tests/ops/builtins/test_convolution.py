@@ -30,7 +30,7 @@ def draw_window(rng):
     return window, (rng.integers(1, 3), *(smallest + rng.integers(0, 14, 2)))
 
 
-def draw_weights(rng, inputs):
+def draw_weight_settings(rng, inputs):
     """Some arrive at run time, and some give multipliers above 1."""
     return {"feed": inputs if rng.random() < 0.2 else None, "gain": rng.choice([1, 1, 1, 2000])}
 
@@ -43,7 +43,7 @@ def test_conv_2d(tier, dtype, case, rng):
     model, source, inputs = image(rng, dtype, (*size, groups * rng.choice(CHANNELS)))
     channels = groups * int(rng.choice(CHANNELS))
     output = layers.conv(
-        model, rng, source, channels, groups=groups, **window, **draw_weights(rng, inputs)
+        model, rng, source, channels, groups=groups, **window, **draw_weight_settings(rng, inputs)
     )
     check(model.build(output), tier, inputs, threads=int(rng.choice([1, 3])))
 
@@ -61,7 +61,7 @@ def test_pointwise_conv(tier, dtype, case, rng):
 def test_depthwise(tier, dtype, case, rng):
     window, size = draw_window(rng)
     model, source, inputs = image(rng, dtype, (*size, rng.choice(CHANNELS)))
-    more = draw_weights(rng, inputs) | {"multiplier": int(rng.choice([1, 1, 1, 2, 3]))}
+    more = draw_weight_settings(rng, inputs) | {"multiplier": int(rng.choice([1, 1, 1, 2, 3]))}
     more["bias"] = dtype != "float32" or case % 2
     output = layers.depthwise(model, rng, source, **window, **more)
     check(model.build(output), tier, inputs, threads=int(rng.choice([1, 3])))
@@ -77,7 +77,7 @@ def test_transpose_conv(tier, dtype, case, rng):
     model, source, inputs = image(rng, dtype, (batch, *small, rng.choice(CHANNELS)))
     channels = int(rng.choice(CHANNELS))
     wanted = model.constant([batch, *size, channels], "int32")
-    more = draw_weights(rng, inputs) | {"bias": case > 0, "activation": case}
+    more = draw_weight_settings(rng, inputs) | {"bias": case > 0, "activation": case}
     output = layers.transpose_conv(
         model, rng, source, wanted, channels, taps, stride, padding, **more
     )
@@ -86,7 +86,7 @@ def test_transpose_conv(tier, dtype, case, rng):
 
 @TYPES
 @pytest.mark.parametrize(
-    ("small", "taps", "stride", "padding", "products"),
+    ("small", "taps", "stride", "padding", "gemm_count"),
     [
         ((5, 1), (12, 1), (4, 1), VALID, 1),
         ((1, 7), (1, 6), (1, 2), SAME, 1),
@@ -94,7 +94,9 @@ def test_transpose_conv(tier, dtype, case, rng):
         ((1, 7), (1, 4), (1, 2), SAME, 2),  # the padding is half a stride
     ],
 )
-def test_phases_that_read_alike_are_one_product(dtype, small, taps, stride, padding, products, rng):
+def test_phases_that_read_the_same_pixels_share_a_gemm(
+    dtype, small, taps, stride, padding, gemm_count, rng
+):
     size = np.multiply(small, stride) + np.subtract(taps, stride) * (padding == VALID)
     model, source, inputs = image(rng, dtype, (2, *small, 8))
     wanted, delegate = model.constant([2, *size, 3], "int32"), Delegate()
@@ -102,7 +104,7 @@ def test_phases_that_read_alike_are_one_product(dtype, small, taps, stride, padd
     built = model.build(model.add("RELU", [output], model.like(output)))
     interpreter = accelerated(built, threads=2, delegate=delegate)
     assert_same(run(interpreter, inputs), run(reference(built), inputs))
-    assert sum("gemm" in step.kind for step in delegate.report().partitions[0].steps) == products
+    assert sum("gemm" in step.kind for step in delegate.report().partitions[0].steps) == gemm_count
 
 
 @pytest.mark.parametrize("case", range(4))
@@ -198,8 +200,8 @@ def test_transpose_conv_whose_output_shape_arrives_at_run_time(rng):
     interpreter = accelerated(built)
     assert left_to_runtime(interpreter) == []
     for size in [(6, 6), (5, 6), (6, 5), (6, 6)]:
-        given = [*inputs, np.array([1, *size, 2], np.int32)]
-        assert_same(run(interpreter, given), run(reference(built), given))
+        with_shape = [*inputs, np.array([1, *size, 2], np.int32)]
+        assert_same(run(interpreter, with_shape), run(reference(built), with_shape))
     with pytest.raises(RuntimeError, match=r"node 0 \(TRANSPOSE_CONV\).*\[1, 9, 9, 2\]"):
         run(interpreter, [*inputs, np.array([1, 9, 9, 2], np.int32)])
 

@@ -8,24 +8,26 @@ from oracle import accelerated, check, left_to_runtime
 pytestmark = pytest.mark.native
 
 
-def pruned(model, rng, shape, dtype, order, compressed, blocks=(), **quantization):
+def sparse_constant(model, rng, shape, dtype, order, compressed, blocks=(), **quantization):
     """A sparse constant. `blocks` has pairs of an axis and a side, and `compressed` has levels."""
     sides = dict(blocks)
     counts = [size // sides.get(axis, 1) for axis, size in enumerate(shape)] + [*sides.values()]
-    sparsity, reached = schema.SparsityParametersT(), 1
+    sparsity, stored_count = schema.SparsityParametersT(), 1
     sparsity.traversalOrder, sparsity.blockMap, sparsity.dimMetadata = order, [*sides], []
     for number, axis in enumerate(order):
         sparsity.dimMetadata.append(level := schema.DimensionMetadataT())
         if number not in compressed:
-            level.denseSize, reached = counts[axis], reached * counts[axis]
+            level.denseSize, stored_count = counts[axis], stored_count * counts[axis]
             continue
-        kept = rng.random((reached, counts[axis])) < 0.6
-        level.format, reached = schema.DimensionType.SPARSE_CSR, int(kept.sum())
+        kept = rng.random((stored_count, counts[axis])) < 0.6
+        level.format, stored_count = schema.DimensionType.SPARSE_CSR, int(kept.sum())
         level.arraySegmentsType = level.arrayIndicesType = schema.SparseIndexVector.Int32Vector
         level.arraySegments, level.arrayIndices = schema.Int32VectorT(), schema.Int32VectorT()
         level.arraySegments.values = [0, *kept.sum(axis=1).cumsum().tolist()]
         level.arrayIndices.values = kept.nonzero()[1].tolist()
-    handle = model.tensor(shape, dtype, data=random_values(rng, reached, dtype), **quantization)
+    handle = model.tensor(
+        shape, dtype, data=random_values(rng, stored_count, dtype), **quantization
+    )
     model.raw.tensors[handle.index].sparsity = sparsity
     return handle
 
@@ -44,7 +46,7 @@ FORMS = [
 def test_forms(dtype, rng):
     model, quantization = Model(), {"scale": 0.5, "zero_point": 3} if dtype == "int8" else {}
     for shape, *form in FORMS:
-        stored = pruned(model, rng, shape, dtype, *form, **quantization)
+        stored = sparse_constant(model, rng, shape, dtype, *form, **quantization)
         dense = model.add("DENSIFY", [stored], model.like(stored))
         if dtype != "float32":
             dense = model.add("DEQUANTIZE", [dense], model.tensor(shape, "float32"))
@@ -73,7 +75,7 @@ DAMAGE = {
 def test_malformed_sparsity_is_declined(damage, rng):
     model = Model()
     model.constant([1.0], "float32")
-    stored = pruned(model, rng, (6, 8), "float32", [0, 1, 2], [1], [(1, 4)])
+    stored = sparse_constant(model, rng, (6, 8), "float32", [0, 1, 2], [1], [(1, 4)])
     DAMAGE[damage](model.raw.tensors[stored.index])
     built = model.build(model.add("DENSIFY", [stored], model.like(stored)))
     try:
@@ -86,6 +88,9 @@ def test_malformed_sparsity_is_declined(damage, rng):
 
 def test_other_readers_of_a_sparse_constant_are_declined(rng):
     model = Model()
-    operands = [model.input((2, 8), "float32"), pruned(model, rng, (6, 8), "float32", [0, 1], [1])]
+    operands = [
+        model.input((2, 8), "float32"),
+        sparse_constant(model, rng, (6, 8), "float32", [0, 1], [1]),
+    ]
     product = model.add("FULLY_CONNECTED", operands, model.like(operands[0]), "FullyConnected")
     assert left_to_runtime(accelerated(model.build(product))) == ["FULLY_CONNECTED"]

@@ -6,7 +6,7 @@ from models import Model, random_values
 from oracle import TIERS, accelerated, check, left_to_runtime, reference, run, steps_of
 
 HOST_RESOLVER = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-EVERY_SHORT = np.arange(-(2**15), 2**15).astype(np.int16)
+EVERY_INT16 = np.arange(-(2**15), 2**15).astype(np.int16)
 EDGES = np.int16([-32768, -32767, -256, -3, -2, -1, 0, 1, 2, 3, 255, 16384, 32767])
 # A builtin's name, then its options table and fields.
 FUNCTIONS = {
@@ -41,13 +41,13 @@ def test_sigmoids(tier, function, rng):
     scales = [2**-13, 2**-12, 1.0005 * 2**-12, 2**-11, 2**-10, 2, *2 ** rng.uniform(-24, -4, 8)]
     scales += [3, 16, 977.3] * (tier == TIERS[0])  # the reference's products wrap for the last two
     outputs = [unary(model, function, model.input([2**16], "int16", s), 2**-15) for s in scales]
-    check(model.build(*outputs), tier, [EVERY_SHORT] * len(scales))
+    check(model.build(*outputs), tier, [EVERY_INT16] * len(scales))
 
 
 @pytest.mark.parametrize(
     "function", [*FUNCTIONS, "RELU", "RELU6", "ABS", "EXP", "LOG", "RSQRT", "SQRT"]
 )
-def test_every_short(function, rng):
+def test_every_int16(function, rng):
     model, outputs = Model(), []
     for case in range(12):
         before = 2 ** rng.uniform(-15, -8)
@@ -55,7 +55,7 @@ def test_every_short(function, rng):
         zeros = rng.integers(-9999, 9999, 2) * ("GELU" in function and case % 2)
         source = model.input([2**16], "int16", before, zeros[0])
         outputs.append(unary(model, function, source, after, zeros[1]))
-    values = np.maximum(EVERY_SHORT, 0) if "SQRT" in function else EVERY_SHORT
+    values = np.maximum(EVERY_INT16, 0) if "SQRT" in function else EVERY_INT16
     check(model.build(*outputs), None, [values] * len(outputs), resolver=HOST_RESOLVER)
 
 
@@ -63,11 +63,11 @@ def test_each_tier_interpolates_and_rescales(tier, rng):
     model = Model()
     source, other = (model.input([2**16], "int16", scale) for scale in (2e-4, 3e-4))
     outputs = unary(model, "EXP", source, 0.01), binary(model, "ADD", source, other, 4e-4)
-    check(model.build(*outputs), tier, [EVERY_SHORT, rng.permutation(EVERY_SHORT)])
+    check(model.build(*outputs), tier, [EVERY_INT16, rng.permutation(EVERY_INT16)])
 
 
 @pytest.mark.parametrize("length", [3, 7])
-def test_curves_on_less_than_a_vector(length):
+def test_piecewise_linear_tables_on_less_than_a_vector(length):
     model = Model()
     source = model.input([length], "int16", 1e-4)
     check(model.build(unary(model, "TANH", source, 2**-15)))
@@ -78,10 +78,10 @@ def test_the_root_of_a_negative_value_raises(function):
     model = Model()
     built = model.build(unary(model, function, model.input([2**16], "int16", 0.1), 0.1))
     with pytest.raises(RuntimeError, match="square root of a negative value"):
-        run(accelerated(built, resolver=HOST_RESOLVER), [np.maximum(EVERY_SHORT, -1)])
+        run(accelerated(built, resolver=HOST_RESOLVER), [np.maximum(EVERY_INT16, -1)])
 
 
-def test_swish_is_one_pass(rng):
+def test_swish_is_fused_into_one_step(rng):
     model, outputs = Model(), []
     for case in range(8):
         scale = 2 ** rng.uniform(-14, -9)
@@ -90,7 +90,7 @@ def test_swish_is_one_pass(rng):
         operands = [negated, unary(model, "LOGISTIC", negated, 2**-15)][:: 1 if case % 2 else -1]
         outputs.append(binary(model, "MUL", *operands, scale * rng.uniform(0.3, 2), case % 4))
     built = model.build(*outputs)
-    check(built, None, [EVERY_SHORT] * len(outputs), threads=2)
+    check(built, None, [EVERY_INT16] * len(outputs), threads=2)
     assert [step.kind for step in steps_of(built)] == ["negate + quantized swish"] * len(outputs)
 
 
@@ -140,7 +140,7 @@ def test_broadcasts(rng):
     check(model.build(binary(model, "MUL", total, gains, 4e-4)), threads=2)
 
 
-def test_a_product_in_bytes(rng):
+def test_a_multiplication_with_a_uint8_output(rng):
     model, feed = Model(), pairs(rng)
     operands = [model.input(values.shape, "int16", 2**-15) for values in feed]
     output = binary(model, "MUL", *operands, 2**-7, 0, "uint8", 128)
@@ -153,7 +153,7 @@ def test_prelu(rng):
     for scale in 2 ** rng.uniform(-15, -12, 4):
         slopes = model.constant(random_values(rng, 256, "int8"), scale=0.01, zero_point=-5)
         outputs.append(model.add("PRELU", [source, slopes], model.like(source, scale=scale)))
-    check(model.build(*outputs), None, [rng.permutation(EVERY_SHORT).reshape(source.shape)])
+    check(model.build(*outputs), None, [rng.permutation(EVERY_INT16).reshape(source.shape)])
 
 
 @pytest.mark.parametrize("scale", [None, 0.01])
@@ -179,7 +179,7 @@ def test_requantize(types, rng):
     for ratio in [1, 2, 0.5, 1 / 0.3, *2 ** rng.uniform(-6, 10, 8)]:
         output = model.tensor(source.shape, after, source.scale * ratio, zeros[1])
         outputs.append(model.add("QUANTIZE", [source], output))
-    values = EVERY_SHORT.astype(before) * (201 if before == "int32" else 1)
+    values = EVERY_INT16.astype(before) * (201 if before == "int32" else 1)
     check(model.build(*outputs), None, [values])
 
 

@@ -35,14 +35,14 @@ def allocated(model, tier=None, **settings):
     return ours, theirs
 
 
-def follow(ours, theirs, frames):
+def compare_frames(ours, theirs, frames):
     for frame in range(frames):
         (values,) = random_inputs(theirs, frame)
         assert_same(invoke(ours, values), invoke(theirs, values))
 
 
 def check(model, tier=None, frames=30, **settings):
-    follow(*allocated(model, tier, **settings), frames)
+    compare_frames(*allocated(model, tier, **settings), frames)
 
 
 @pytest.mark.parametrize("kind", ["float32", "int8"])
@@ -87,7 +87,7 @@ def test_logistic_and_tanh_of_every_cell_value(tier):
     for interpreter in pair:
         cell = interpreter._get_ops_details()[0]["inputs"][19]
         interpreter.set_tensor(cell, np.arange(-(2**15), 2**15, dtype=np.int16).reshape(2048, 32))
-    follow(*pair, 3)
+    compare_frames(*pair, 3)
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "asymmetric hybrid"])
@@ -123,10 +123,10 @@ def test_threads_share_a_batch():
 def test_state_through_resets_and_allocations(kind):
     pair = allocated(lstm(kind))
     for event in ("reset_all_variables", "allocate_tensors", "reset_all_variables"):
-        follow(*pair, 3)
+        compare_frames(*pair, 3)
         for interpreter in pair:
             getattr(interpreter, event)()
-    follow(*pair, 3)
+    compare_frames(*pair, 3)
 
 
 @pytest.mark.native
@@ -157,7 +157,7 @@ def test_the_batch_follows_a_resized_state():
             for position, shape in {0: (3, batch, 9), 18: (batch, 18), 19: (batch, 20)}.items():
                 interpreter.resize_tensor_input(operands[position], shape)
             interpreter.allocate_tensors()
-        follow(*pair, 3)
+        compare_frames(*pair, 3)
 
 
 @pytest.mark.native

@@ -25,7 +25,7 @@ class Nodes(Model):
         self.feed.append(random_values(self.rng, shape, self.dtype))
         return self.input(shape, self.dtype, **self.quantization)
 
-    def given(self, values, dtype="int32"):
+    def index_input(self, values, dtype="int32"):
         self.feed.append(np.asarray(values, dtype))
         return self.input(np.shape(values), dtype)
 
@@ -153,7 +153,7 @@ def scatters(nodes, rng):
     if nodes.dtype != "int16":
         shape, outer = nodes.shape(1, 4), nodes.shape(1, 2)
         depth = rng.integers(min(len(shape), 2)) + 1
-        indices = nodes.given(rng.integers(shape[:depth], size=[*outer, depth]))
+        indices = nodes.index_input(rng.integers(shape[:depth], size=[*outer, depth]))
         nodes.node("SCATTER_ND", [indices, nodes.source(outer + shape[depth:]), shape])
 
 
@@ -172,7 +172,7 @@ def gathers(nodes, rng):
     source, axis = nodes.source(shape), int(rng.integers(len(shape)))
     batch, depth = int(rng.integers(axis + 1)), rng.integers(len(shape)) + 1
     indices = rng.integers(shape[axis], size=shape[:batch] + nodes.shape(0, 2))
-    nodes.node("GATHER", [source, nodes.given(indices)], "Gather", axis=axis, batchDims=batch)
+    nodes.node("GATHER", [source, nodes.index_input(indices)], "Gather", axis=axis, batchDims=batch)
     indices = rng.integers(shape[:depth], size=[*nodes.shape(0, 2), depth])
     nodes.node("GATHER_ND", [source, nodes.constant(indices, "int64")])
     evenly_spaced = np.add.outer(np.arange(shape[axis] // 2, -1, -2), range(-(-shape[axis] // 2)))
@@ -216,8 +216,8 @@ def test_tensors_that_threads_share(tier, dtype, rng):
         nodes.node("TRANSPOSE", [source, order])
     nodes.node("CONCATENATION", [source, source], "Concatenation", axis=2)
     nodes.node("PAD", [source, [[0, 0], [2, 1], [0, 150]]])
-    nodes.node("GATHER", [source, nodes.given(rng.integers(139, size=400))], "Gather", axis=1)
-    indices = nodes.given(rng.integers(4, size=(9, 1)))
+    nodes.node("GATHER", [source, nodes.index_input(rng.integers(139, size=400))], "Gather", axis=1)
+    indices = nodes.index_input(rng.integers(4, size=(9, 1)))
     nodes.node("SCATTER_ND", [indices, nodes.source((9, 139, 171)), [5, 139, 171]])
     for count in (2, 3, 8):
         parts = [nodes.source((171, 139)) for _ in range(count)]
@@ -236,7 +236,7 @@ def test_empty_tensors(rng):
     nodes.node("REVERSE_V2", [empty, [1]])
     nodes.node("PAD", [empty, [[0, 1], [1, 1], [0, 0]]])
     nodes.node("CONCATENATION", [empty, nodes.source((2, 4, 3))], "Concatenation", axis=1)
-    nodes.node("GATHER", [nodes.source((4, 3)), nodes.given(np.zeros(0))], "Gather")
+    nodes.node("GATHER", [nodes.source((4, 3)), nodes.index_input(np.zeros(0))], "Gather")
     nodes.check()
 
 
@@ -320,7 +320,7 @@ def test_padding_before_a_convolution(dtype, value, rng):
 @pytest.mark.parametrize("name", ["GATHER", "GATHER_ND"])
 def test_an_index_out_of_range_raises(name, index, rng):
     nodes = Nodes(rng, "float32")
-    indices = nodes.given([[1], [index]], "int32" if index < 2**31 else "int64")
+    indices = nodes.index_input([[1], [index]], "int32" if index < 2**31 else "int64")
     nodes.node(name, [nodes.source((4, 3)), indices], "Gather" if name == "GATHER" else None)
     interpreter = accelerated(nodes.build())
     with pytest.raises(RuntimeError, match="node 0 failed: an index is out of range"):
@@ -333,7 +333,7 @@ def test_an_index_out_of_range_raises(name, index, rng):
 @pytest.mark.parametrize("index", [[-1, 0], [0, 3], [4, 0], [2**31 - 1, -(2**31)]])
 def test_scattering_out_of_range_raises(index, rng):
     nodes = Nodes(rng, "float32")
-    nodes.node("SCATTER_ND", [nodes.given([[1, 1], index]), nodes.source([2]), [4, 3]])
+    nodes.node("SCATTER_ND", [nodes.index_input([[1, 1], index]), nodes.source([2]), [4, 3]])
     with pytest.raises(RuntimeError, match="node 0 failed: an index is out of range"):
         run(accelerated(nodes.build()), nodes.feed)
 

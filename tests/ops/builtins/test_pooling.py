@@ -139,7 +139,7 @@ def test_between_a_convolution_and_an_activation(name, follower, dtype, rng):
     check(model.build(model.add(follower, [pooled], model.like(pooled), **options)), threads=2)
 
 
-def test_maximum_passes_over_nan(tier, rng):
+def test_maximum_ignores_nan(tier, rng):
     model = Model()
     source = model.input((1, 9, 9, 16), "float32")
     values = rng.choice(np.float32([np.nan, -np.inf, np.inf, 1, -2]), source.shape)
@@ -188,7 +188,7 @@ def pooled_plane_by_plane(name, values, window, stride, padding):
 @pytest.mark.parametrize(
     ("name", "dtype"), [("AvgPool3D", "float32"), ("AveragePool3D", "int8"), ("MaxPool3D", "int16")]
 )
-def test_volumes(name, dtype, rng):
+def test_3d_pooling(name, dtype, rng):
     flat = "MAX_POOL_2D" if name == "MaxPool3D" else "AVERAGE_POOL_2D"
     for case, padding in enumerate(["SAME", "VALID"] * 2):
         values = random_values(rng, (2, *rng.integers(4, 12, 3), 60), dtype)
@@ -207,16 +207,16 @@ def test_volumes(name, dtype, rng):
         {"ksize": 2},
     ],
 )
-def test_other_volume_options_are_declined(changes):
+def test_unsupported_3d_options_are_declined(changes):
     options = volume_options([2] * 3, [2] * 3, "SAME", **changes)
     built = volume_model("MaxPool3D", (1, 4, 4, 4, 60), "float32", options)
     assert left_to_runtime(accelerated(built)) == ["MaxPool3D"]
 
 
-def test_damaged_volume_options_are_declined_or_run(rng):
-    whole, outcomes = volume_options([2] * 3, [2] * 3, "SAME"), set()
-    for at in range(len(whole)):
-        for options in whole[:at], whole[:at] + rng.bytes(1) + whole[at + 1 :]:
+def test_damaged_3d_options_are_declined_or_run(rng):
+    intact, outcomes = volume_options([2] * 3, [2] * 3, "SAME"), set()
+    for at in range(len(intact)):
+        for options in intact[:at], intact[:at] + rng.bytes(1) + intact[at + 1 :]:
             built = volume_model("MaxPool3D", (1, 4, 4, 4, 60), "float32", options)
             outcomes.add(len(left_to_runtime(accelerated(built))))
     assert outcomes == {0, 1}

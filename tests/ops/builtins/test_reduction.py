@@ -96,7 +96,7 @@ def test_empty_inputs(name, dtype, rng):
     check(model, inputs=inputs)
 
 
-def test_maximum_passes_over_a_nan_unless_it_starts_a_whole_tensor(tier):
+def test_maximum_ignores_a_nan_unless_it_starts_a_whole_tensor(tier):
     model = Model()
     source = model.input((3, 20), "float32")
     values = np.arange(60, dtype="float32").reshape(3, 20)
@@ -107,14 +107,14 @@ def test_maximum_passes_over_a_nan_unless_it_starts_a_whole_tensor(tier):
     assert rows.tolist() == [19, 38, np.finfo("float32").min] and np.isnan(whole)
 
 
-def search(model, name, source, axis, dtype):
+def arg_extreme(model, name, source, axis, dtype):
     options = {"ARG_MAX": "ArgMax", "ARG_MIN": "ArgMin"}[name]
     operands, output = [source, model.constant(axis, dtype)], model.tensor([1], dtype)
     return model.add(name, operands, output, options, outputType={"int32": 2, "int64": 4}[dtype])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int8", "int32", "bool"])
-def test_first_extreme(tier, dtype, rng):
+def test_argmax_and_argmin_pick_the_first_of_a_tie(tier, dtype, rng):
     model, inputs, outputs = Model(), [], []
     index_type = "int64" if dtype in ("uint8", "int32") else "int32"
     layouts = [((1, 700, 1), 1), ((2, 300, 17), -2), ((9, 4, 3), 0), ((2, 3), 1)]
@@ -124,15 +124,15 @@ def test_first_extreme(tier, dtype, rng):
             shape, dtype, **random_quantization(rng, dtype) if "8" in dtype else {}
         )
         inputs.append(rng.choice(random_values(rng, 12, dtype), shape))  # few values, many ties
-        outputs += [search(model, n, source, axis, index_type) for n in ("ARG_MAX", "ARG_MIN")]
+        outputs += [arg_extreme(model, n, source, axis, index_type) for n in ("ARG_MAX", "ARG_MIN")]
     check(model.build(*outputs), tier, inputs, threads=3)
 
 
-def test_search_among_nans_zeros_and_infinities(tier, rng):
+def test_argmax_and_argmin_among_nans_zeros_and_infinities(tier, rng):
     model = Model()
     source = model.input((3, 400), "float32")
     values = rng.choice(np.float32([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]), source.shape)
-    outputs = [search(model, name, source, 0, "int32") for name in ("ARG_MAX", "ARG_MIN")]
+    outputs = [arg_extreme(model, name, source, 0, "int32") for name in ("ARG_MAX", "ARG_MIN")]
     check(model.build(*outputs), tier, [values])
 
 

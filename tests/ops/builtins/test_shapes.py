@@ -27,7 +27,7 @@ def compare(model, *outputs, most_plans=3):
     return {step.kind for step in partition.steps}
 
 
-def start(dtype="int32"):
+def model_with_shape(dtype="int32"):
     model = Model()
     source = model.input(SIZES[0], "float32")
     shape = model.tensor([3], dtype)
@@ -41,7 +41,7 @@ def start(dtype="int32"):
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 @pytest.mark.parametrize("name", ["ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "FLOOR_MOD"])
 def test_arithmetic(name, dtype):
-    model, _, shape = start(dtype)
+    model, _, shape = model_with_shape(dtype)
     other = model.constant([5, -3, 2], dtype)
     options = name.title() if len(name) == 3 else None
     pairs = [shape, other], [other, shape]
@@ -52,13 +52,13 @@ def test_arithmetic(name, dtype):
 
 @pytest.mark.parametrize(("name", "options"), [("DIV", "Div"), ("FLOOR_DIV", None)])
 def test_division_rounds_as_the_runtime_does(name, options):
-    model, _, shape = start()
+    model, _, shape = model_with_shape()
     pairs = [shape, [2, -3, 4]], [[17, -17, 5], shape]
     assert compare(model, *(integers(model, name, p, [3], options) for p in pairs)) == {"copy"}
 
 
 def test_taking_shapes_apart_and_together():
-    model, source, shape = start()
+    model, source, shape = model_with_shape()
     parts = model.add(
         "UNPACK", [shape], [model.tensor([], "int32") for _ in range(3)], "Unpack", num=3
     )
@@ -73,14 +73,14 @@ def test_taking_shapes_apart_and_together():
 
 
 def test_a_choice_between_sizes():
-    model, _, shape = start()
+    model, _, shape = model_with_shape()
     small = model.add("LESS", [shape, model.constant([6], "int32")], model.tensor([3], "bool"))
     chosen = integers(model, "SELECT_V2", [small, shape, [0]], [3])
     assert compare(model, chosen, most_plans=len(SIZES)) == {"copy"}
 
 
 def test_tensors_made_from_shapes():
-    model, source, shape = start()
+    model, source, shape = model_with_shape()
     length = integers(model, "GATHER", [shape, 1], [], "Gather")
     rising, falling = (
         integers(model, "RANGE", t, [1], "Range") for t in ([0, length, 2], [length, -4, -3])
@@ -100,7 +100,7 @@ def test_tensors_made_from_shapes():
 
 
 def test_sizes_that_pass_through_floats_are_pinned():
-    model, source, shape = start()
+    model, source, shape = model_with_shape()
     real = model.add("CAST", [shape], model.tensor([3], "float32"))
     scaled = model.add("MUL", [real, model.constant(1.5, "float32")], model.like(real), "Mul")
     wanted = integers(model, "CAST", [scaled], [3])
@@ -138,7 +138,7 @@ def test_an_operator_for_sizes_leaves_data_to_the_runtime():
 
 
 def test_sizes_that_cannot_be_folded_are_declined_even_if_the_input_is_resizable():
-    model, source, shape = start()
+    model, source, shape = model_with_shape()
     model.raw.tensors[source.index].shapeSignature = [-1] * 3
     many = integers(model, "UNSORTED_SEGMENT_PROD", [shape, [0, 5, 99], 100], [100])
     resolver = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"

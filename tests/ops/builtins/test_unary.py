@@ -56,7 +56,7 @@ def test_floats(tier, function, rng):
 
 @pytest.mark.parametrize(("function", "least"), [("LOGISTIC", 0), ("TANH", -1)])
 @pytest.mark.parametrize("length", [1, 3, 1001])
-def test_floats_that_level_off_reach_their_ends_and_never_pass_them(tier, function, least, length):
+def test_saturating_functions_reach_their_limits_and_never_pass_them(tier, function, least, length):
     model = Model()
     built = model.build(apply(model, function, model.input([length], "float32")))
     for start, stop, end in (18, 200, 1), (-110, -200, least), (19, -19, None):
@@ -198,8 +198,8 @@ def test_in_place_as_an_epilogue(tier, dtype, shape, rng):
 def test_a_chain_that_changes_type_in_place(tier, rng):
     model = Model()
     source = model.input([1, 9, 9, 8], "float32")
-    whole = convert(model, "CAST", layers.conv(model, rng, source, 8), "int32")
-    check(model.build(apply(model, "SQUARE", convert(model, "CAST", whole, "float32"))), tier)
+    integers = convert(model, "CAST", layers.conv(model, rng, source, 8), "int32")
+    check(model.build(apply(model, "SQUARE", convert(model, "CAST", integers, "float32"))), tier)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_an_update_that_does_not_fit_is_declined(part):
 class Cache(Model):
     def __init__(self, shape=CACHE):
         super().__init__()
-        self.given = self.input(shape, "float32")
+        self.initial = self.input(shape, "float32")
 
     def update(self, operand, entry=None, start=3):
         entry = entry or self.input((1, 2, *operand.shape[2:]), "float32")
@@ -85,10 +85,10 @@ class Cache(Model):
 
 def expression_around(model, x):
     early = model.node("ABS", x)
-    return [model.update(x), model.node("ADD", early, model.given)]
+    return [model.update(x), model.node("ADD", early, model.initial)]
 
 
-def product_around(model, x):
+def matmul_around(model, x):
     order = model.constant([0, 1, 3, 2], "int32")
     early = model.add("TRANSPOSE", [x, order], model.like(x, (1, 12, 8, 4)))
     return [model.add("BATCH_MATMUL", [model.update(x), early], model.like(x), "BatchMatMul")]
@@ -100,12 +100,12 @@ GRAPHS = {
     "into the output": (0, lambda m, x: [m.update(x)]),
     "chain": (0, lambda m, x: [m.update(m.reshaped(m.update(m.update(x), start=4)), start=9)]),
     "part of another": (0, lambda m, x: [m.node("ABS", m.update(m.rows(x, 2, 8)))]),
-    "joined before": (0, lambda m, x: [m.update(m.joined(x, m.node("ABS", m.given)))]),
-    "joined after": (0, lambda m, x: [m.joined(m.node("ABS", m.given), m.update(x))]),
+    "joined before": (0, lambda m, x: [m.update(m.joined(x, m.node("ABS", m.initial)))]),
+    "joined after": (0, lambda m, x: [m.joined(m.node("ABS", m.initial), m.update(x))]),
     "read before": (0, lambda m, x: [m.node("ADD", m.node("ABS", x), m.update(x))]),
     "expression around": (0, expression_around),
     "read between": (0, lambda m, x: [m.node("ABS", y := m.update(x)), m.update(y, start=4)]),
-    "input": (1, lambda m, x: [x, m.update(m.update(m.reshaped(m.given)), start=4)]),
+    "input": (1, lambda m, x: [x, m.update(m.update(m.reshaped(m.initial)), start=4)]),
     "constant": (1, lambda m, x: [x, m.update(m.constant(np.ones(CACHE, "float32")))]),
     "output": (1, lambda m, x: [x, m.update(x)]),
     "read after": (1, lambda m, x: [m.node("ADD", m.update(x), x)]),
@@ -121,7 +121,7 @@ GRAPHS = {
 def test_copies(name):
     copies, outputs = GRAPHS[name]
     model, delegate = Cache(), Delegate()
-    built = model.build(*outputs(model, model.node("NEG", model.given)))
+    built = model.build(*outputs(model, model.node("NEG", model.initial)))
     ours, theirs = accelerated(built, delegate=delegate, **HOST), reference(built)
     for seed in range(2):
         inputs = random_inputs(theirs, seed)
@@ -130,26 +130,26 @@ def test_copies(name):
     assert [step.kind for step in partition.steps].count("copy") == copies
 
 
-def foreign(model, source):
+def declined_node(model, source):
     return model.node("ADD_N", source, source)
 
 
 def from_an_earlier_partition(model, x):
-    entry = foreign(model, model.node("ABS", model.input(ENTRY, "float32")))
+    entry = declined_node(model, model.node("ABS", model.input(ENTRY, "float32")))
     return [model.node("ABS", model.update(model.node("NEG", x), entry))]
 
 
 # By name: what the runtime keeps beside ADD_N, and the outputs given the model and its input.
 CROSSINGS = {
-    "private": ([NAME], lambda m, x: [m.node("ABS", m.update(foreign(m, x)))]),
+    "private": ([NAME], lambda m, x: [m.node("ABS", m.update(declined_node(m, x)))]),
     "chain": (
         ["RESHAPE", NAME, NAME],
-        lambda m, x: [m.node("ABS", m.update(m.update(m.reshaped(foreign(m, x)))))],
+        lambda m, x: [m.node("ABS", m.update(m.update(m.reshaped(declined_node(m, x)))))],
     ),
     "earlier partition": ([NAME], from_an_earlier_partition),
-    "to an output": ([], lambda m, x: [m.reshaped(m.update(m.update(foreign(m, x))))]),
-    "second reader": ([], lambda m, x: [m.node("ADD", m.update(y := foreign(m, x)), y)]),
-    "to the runtime": ([], lambda m, x: [foreign(m, m.update(m.node("NEG", x)))]),
+    "to an output": ([], lambda m, x: [m.reshaped(m.update(m.update(declined_node(m, x))))]),
+    "second reader": ([], lambda m, x: [m.node("ADD", m.update(y := declined_node(m, x)), y)]),
+    "to the runtime": ([], lambda m, x: [declined_node(m, m.update(m.node("NEG", x)))]),
 }
 
 
@@ -157,7 +157,7 @@ CROSSINGS = {
 def test_the_runtime_keeps_what_only_it_can_do_in_place(name):
     kept, outputs = CROSSINGS[name]
     model, delegate = Cache(), Delegate()
-    built = model.build(*outputs(model, model.given))
+    built = model.build(*outputs(model, model.initial))
     check(built, declined=["ADD_N", *kept], **HOST)
     ours = accelerated(built, delegate=delegate, **HOST)
     ours.allocate_tensors()
@@ -167,11 +167,11 @@ def test_the_runtime_keeps_what_only_it_can_do_in_place(name):
     assert len(copies) == (name in ("to an output", "second reader"))
 
 
-def test_bands_do_not_put_off_a_reader(rng, monkeypatch):
+def test_depth_first_tiling_does_not_delay_a_reader_past_an_update(rng, monkeypatch):
     monkeypatch.setattr(depth_first, "_may_gain", lambda *_: True)
     monkeypatch.setattr(depth_first.DepthFirstGroup, "saving", lambda *_: 1)
     model = Cache()
-    old = model.node("NEG", model.given)
+    old = model.node("NEG", model.initial)
     wide = layers.conv(model, rng, old, 16)
     check(model.build(model.update(old), layers.depthwise(model, rng, wide)), **HOST)
 
@@ -191,16 +191,16 @@ def view_around(model, x):
     return [model.add("BATCH_MATMUL", [model.update(x), early], model.like(x), "BatchMatMul")]
 
 
-@pytest.mark.parametrize("outputs", [sum_around, product_around, view_around])
+@pytest.mark.parametrize("outputs", [sum_around, matmul_around, view_around])
 def test_earlier_readers_of_a_cache_that_is_its_own_result(outputs):
     model = Cache()
-    (result,) = outputs(model, model.given)
+    (result,) = outputs(model, model.initial)
     built = model.build(result, model.updated)
     inputs = random_inputs(reference(built))
     with guarded(False) as guard:
         ours = accelerated(built, **HOST)
     ours.allocate_tensors()
-    bind(guard, cache := inputs[0].copy(), model.given, model.updated)
+    bind(guard, cache := inputs[0].copy(), model.initial, model.updated)
     ours.set_tensor(ours.get_input_details()[1]["index"], inputs[1])
     ours.invoke()
     assert_same([ours.get_tensor(result.index), cache], run(reference(built), inputs))
@@ -210,8 +210,8 @@ def test_a_cache_that_is_its_own_result_is_not_touched():
     """As with custom allocations. All but the page that is updated is made unreadable."""
     page = mmap.PAGESIZE
     model = Cache((1, 8, 1, page // 8))
-    early = model.node("ABS", model.rows(model.given, 2))
-    new = model.update(model.given, model.rows(model.given, 3, 1), start=2)
+    early = model.node("ABS", model.rows(model.initial, 2))
+    new = model.update(model.initial, model.rows(model.initial, 3, 1), start=2)
     built = model.build(new, model.node("ADD", early, model.rows(new, 2)))
     inputs = random_inputs(reference(built))
     with guarded(False) as guard:
@@ -219,7 +219,7 @@ def test_a_cache_that_is_its_own_result_is_not_touched():
     ours.allocate_tensors()
     cache = np.frombuffer(mmap.mmap(-1, 4 * page), "float32").reshape(inputs[0].shape)
     cache[...] = inputs[0]
-    bind(guard, cache, model.given, new)
+    bind(guard, cache, model.initial, new)
 
     def protect(access):
         for first, count in ((0, 1), (2, 2)):

@@ -35,9 +35,9 @@ def instructions(tier_name, dtype, channels, taps):
     ],
 )
 def test_convolution(tier_name, dtype, wanted, forbidden):
-    found = instructions(tier_name, dtype, channels=64, taps=1)
-    assert wanted <= found
-    assert not forbidden & found
+    mnemonics = instructions(tier_name, dtype, channels=64, taps=1)
+    assert wanted <= mnemonics
+    assert not forbidden & mnemonics
 
 
 @pytest.mark.parametrize(

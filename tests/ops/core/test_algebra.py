@@ -50,7 +50,7 @@ def run_natively(code, registers):
 
 
 def test_random_programs(rng):
-    held = refused = 0
+    passed = refused = 0
     for _ in range(300):
         recipe = [(rng.integers(len(OPERATIONS)), *rng.integers(7 + n, size=2)) for n in range(7)]
         algebra, hints = Algebra(), rng.integers(1, 12, 3).tolist()
@@ -69,11 +69,11 @@ def test_random_programs(rng):
                 assert numbers is not hints
                 refused += 1
                 continue
-            held += 1
+            passed += 1
             want = compute(recipe, numbers)
             assert registers[results].tolist() == want
             assert all(lowest(size) <= n <= highest(size) for size, n in zip(sizes, want))
-    assert held > 1000 and refused > 100
+    assert passed > 1000 and refused > 100
 
 
 def test_equal_sizes_need_no_guard():

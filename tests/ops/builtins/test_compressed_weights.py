@@ -176,18 +176,18 @@ def test_weights_behind_a_dequantize(tier, kind, rows, depth, rng, monkeypatch):
         ("int8", True, 1, 8),
     ],
 )
-def test_narrow_weights_stay_narrow(kind, dequantized, rows, bits, rng):
+def test_compressed_weights_stay_compressed(kind, dequantized, rows, bits, rng):
     model = Model()
     source = model.input((rows, 2048), "float32")
     output = layers.fully_connected(model, rng, source, 1024, narrow=kind, dequantized=dequantized)
     with watching() as seen:
         accelerated(model.build(output)).allocate_tensors()
-    held = sum(values.nbytes for values, _ in seen.plans[0].constants)
-    assert 8 * held < 1.02 * bits * 2048 * 1024
+    stored_bytes = sum(values.nbytes for values, _ in seen.plans[0].constants)
+    assert 8 * stored_bytes < 1.02 * bits * 2048 * 1024
 
 
 @pytest.mark.native
-def test_a_tensor_is_measured_by_its_producer_and_quantized_once(rng):
+def test_the_producer_finds_min_and_max_and_the_tensor_is_quantized_once(rng):
     model = Model()
     source = model.input((1, 20, 20, 16), "float32")
     rectified = model.add("RELU", [layers.depthwise(model, rng, source)], model.like(source))
@@ -196,7 +196,7 @@ def test_a_tensor_is_measured_by_its_producer_and_quantized_once(rng):
     assert kinds == ["depthwise + range", "quantize", "gemm", "gemm"]
 
 
-def test_a_range_starts_afresh_at_each_run(tier, rng):
+def test_min_and_max_start_afresh_at_each_run(tier, rng):
     """ABS is exact, so both sides round the same values."""
     model, shape = Model(), (1, 60, 50, 16)
     source = model.input(shape, "float32")

@@ -26,7 +26,7 @@ from tflite_accel.system import host
 LOW, HIGH = -32768, 32767
 
 
-def shorts(rng, shape):
+def random_int16(rng, shape):
     """The whole range, with its ends."""
     return np.clip(rng.integers(LOW - 2000, HIGH + 2000, shape), LOW, HIGH).astype("int16")
 
@@ -66,7 +66,7 @@ LAYERS = {
 )
 def test_layer(tier, name, rng):
     model, (shape, layer, settings) = Model(), LAYERS[name]
-    inputs = [shorts(rng, shape)]
+    inputs = [random_int16(rng, shape)]
     settings = settings | {"feed": inputs} if "feed" in settings else settings
     output = layer(model, rng, model.input(shape, "int16", 0.0001), **settings)
     (got,) = check(model.build(output), tier, inputs, threads=2)
@@ -83,7 +83,7 @@ def extreme_layer(name, shape, weights, bias, multiplier, rng, **fields):
         model.constant(values, "int8", multiplier),
         model.constant(bias, scale=multiplier),
     ]
-    inputs = shorts(rng, shape)
+    inputs = random_int16(rng, shape)
     inputs[0], inputs[1] = HIGH, LOW
     output = model.add(name, operands, model.like(operands[0]), **fields)
     return model.build(output), [inputs]
@@ -158,7 +158,7 @@ def batch_matmul(left, right, multiplier, constant, **fields):
 )
 def test_batch_matmul(tier, dtype, constant, depth, rng):
     limits = np.iinfo(dtype)
-    left = shorts(rng, (2, 4, depth))
+    left = random_int16(rng, (2, 4, depth))
     right = rng.integers(limits.min, limits.max, (2, depth, 8)).astype(dtype)
     left[:, 0], right[..., 0], right[..., 1] = LOW, limits.min, limits.max
     model, inputs = batch_matmul(left, right, 0.9 / depth / limits.max, constant)
@@ -199,18 +199,18 @@ def test_wide_results_in_part_of_a_vector(rng):
 
 
 @pytest.mark.native
-def test_borders_passes_and_bands(rng, monkeypatch):
+def test_fused_padding_post_ops_and_depth_first_tiling(rng, monkeypatch):
     monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 16 << 10})
     monkeypatch.setattr(depth_first, "_SPILL_CYCLES_PER_BYTE", 100)
     model = Model()
     source = model.input((1, 40, 24, 8), "int16", 0.0001)
     wide, border = layers.conv(model, rng, source, 16), [[0, 0], [1, 1], [1, 1], [0, 0]]
     padded = model.add("PAD", [wide, model.constant(border, "int32")], model.like(wide))
-    narrow = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 8)
-    built = model.build(model.add("ADD", [narrow, source], model.like(narrow), "Add"))
+    projected = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 8)
+    built = model.build(model.add("ADD", [projected, source], model.like(projected), "Add"))
     check(built, threads=2)
-    (chain,) = steps_of(built, threads=2)[-1:]
-    assert chain.kind.count(">") == 2 and "+" in chain.kind
+    (group,) = steps_of(built, threads=2)[-1:]
+    assert group.kind.count(">") == 2 and "+" in group.kind
 
 
 @pytest.mark.native
@@ -225,7 +225,9 @@ def test_arm_multiplies_by_bytes_in_registers(name, multiply, rng):
 
 @pytest.mark.native
 def test_a_variable_depth_may_grow_past_32_bits(rng):
-    model, _ = batch_matmul(shorts(rng, (1, 8)), shorts(rng, (8, 8)), 3e-8, constant=False)
+    model, _ = batch_matmul(
+        random_int16(rng, (1, 8)), random_int16(rng, (8, 8)), 3e-8, constant=False
+    )
     interpreter = accelerated(model)
     for depth in (8, 150, 599):
         inputs = [np.full((1, depth), LOW, "int16"), np.full((depth, 8), HIGH, "int16")]
@@ -234,7 +236,7 @@ def test_a_variable_depth_may_grow_past_32_bits(rng):
 
 
 @pytest.mark.native
-def test_one_filter_serves_bytes_and_shorts(rng):
+def test_one_filter_serves_int8_and_int16_inputs(rng):
     model = Model()
     weights = model.constant(rng.integers(-127, 128, (21, 75)), "int8", 0.001)
     sources = [model.input((1, 75), dtype, 0.1) for dtype in ("int8", "int16")]

@@ -22,7 +22,7 @@ def assert_each_close(built, inputs, tier=None, rtol=3e-7):
 
 
 @pytest.mark.parametrize("name", ["SIN", "COS"])
-def test_waves(tier, name, rng):
+def test_sin_and_cos(tier, name, rng):
     beside_zeros = np.pi / 2 * np.rint(np.geomspace(1, 1e8, 5000))
     sizes = [*np.geomspace(1e-44, 3e38, 3000), *rng.uniform(0, 2e5, 3000), *beside_zeros]
     values = rng.permutation(np.float32([*sizes, *np.negative(sizes), *SPECIAL]))
@@ -57,12 +57,12 @@ def test_small_whole_powers_are_multiplications(tier, exponent, rng):
 
 
 @pytest.mark.parametrize("constant", [False, True])
-def test_a_lone_exponent(constant):
+def test_a_scalar_exponent(constant):
     for exponent in (0, 1, 3, 2.000001, 0.5, -2, 17, 1e10, np.inf, np.nan):
         assert_each_close(*power(SPECIAL, np.float32([exponent]), constant), rtol=1e-6)
 
 
-def test_a_lone_base_overflows():
+def test_a_scalar_base_overflows():
     assert_each_close(*power(np.float32([1e30]), np.float32([2]), constant=True))
 
 
