@@ -13,6 +13,8 @@ from tflite_accel import Delegate
 from tflite_accel.ops.compute.gemm import panels
 from tflite_accel.system import host
 
+pytestmark = pytest.mark.every_tier  # The edges of tiles differ by tier.
+
 OPTIMIZED = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"  # the reference kernels lack blocks
 needs_blocks = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it knows no blocks")
 
@@ -63,14 +65,14 @@ def test_weights_in_blocks(tier, rows, block, rng, monkeypatch):
 
 
 @needs_blocks
-def test_weights_in_blocks_keep_their_activation(rng):
+def test_weights_in_blocks_keep_their_activation(tier, rng):
     """As XNNPACK does. The runtime's own kernel forgets it."""
     model = Model()
     source = model.input((2, 64), "float32")
     built = model.build(layers.fully_connected(model, rng, source, 16, activation=1, narrow=32))
     inputs = [random_values(rng, (2, 64), "float32")]
     (unclamped,) = run(reference(built, OPTIMIZED), inputs)
-    assert_same(run(accelerated(built), inputs), [np.maximum(unclamped, 0)])
+    assert_same(run(accelerated(built, tier), inputs), [np.maximum(unclamped, 0)])
 
 
 CONVOLUTIONS = {
@@ -101,8 +103,7 @@ def test_hybrid_transpose_convolution(tier, taps, padding, rng):
     check_awkward(model.build(output), tier, rng, shape)
 
 
-@pytest.mark.native
-def test_one_scale_serves_all_of_a_depthwise_filter(rng):
+def test_one_scale_serves_all_of_a_depthwise_filter(tier, rng):
     """The reference kernels want it repeated."""
 
     def build(count):
@@ -114,7 +115,7 @@ def test_one_scale_serves_all_of_a_depthwise_filter(rng):
         return model.build(output)
 
     inputs = [random_values(rng, (1, 6, 5, 4), "float32")]
-    assert_same(run(accelerated(build(1)), inputs), run(reference(build(4)), inputs))
+    assert_same(run(accelerated(build(1), tier), inputs), run(reference(build(4)), inputs))
 
 
 @pytest.mark.parametrize(

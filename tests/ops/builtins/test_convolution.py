@@ -2,9 +2,9 @@ import layers
 import numpy as np
 import pytest
 from models import SAME, VALID, Model, random_quantization, random_values
-from oracle import accelerated, assert_same, check, left_to_runtime, reference, run
+from oracle import accelerated, assert_same, check, left_to_runtime, reference, run, steps_of
 
-from tflite_accel import Delegate
+pytestmark = pytest.mark.every_tier  # The edges of tiles differ by tier.
 
 TYPES = pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
 # On and beside the edges of every tier's tiles.
@@ -95,16 +95,15 @@ def test_transpose_conv(tier, dtype, case, rng):
     ],
 )
 def test_phases_that_read_the_same_pixels_share_a_gemm(
-    dtype, small, taps, stride, padding, gemm_count, rng
+    tier, dtype, small, taps, stride, padding, gemm_count, rng
 ):
     size = np.multiply(small, stride) + np.subtract(taps, stride) * (padding == VALID)
     model, source, inputs = image(rng, dtype, (2, *small, 8))
-    wanted, delegate = model.constant([2, *size, 3], "int32"), Delegate()
+    wanted = model.constant([2, *size, 3], "int32")
     output = layers.transpose_conv(model, rng, source, wanted, 3, taps, stride, padding)
     built = model.build(model.add("RELU", [output], model.like(output)))
-    interpreter = accelerated(built, threads=2, delegate=delegate)
-    assert_same(run(interpreter, inputs), run(reference(built), inputs))
-    assert sum("gemm" in step.kind for step in delegate.report().partitions[0].steps) == gemm_count
+    check(built, tier, inputs, threads=2)
+    assert sum("gemm" in step.kind for step in steps_of(built, tier, threads=2)) == gemm_count
 
 
 @pytest.mark.parametrize("case", range(4))
@@ -193,11 +192,11 @@ def test_transpose_conv_with_a_larger_output_than_it_fills(tier, dtype, bias, rn
     check(model.build(output), tier, inputs)
 
 
-def test_transpose_conv_whose_output_shape_arrives_at_run_time(rng):
+def test_transpose_conv_whose_output_shape_arrives_at_run_time(tier, rng):
     model, source, inputs = image(rng, "float32", (1, 2, 2, 3))
     wanted = model.input([4], "int32")
     built = model.build(layers.transpose_conv(model, rng, source, wanted, 2, (3, 3), 2, VALID))
-    interpreter = accelerated(built)
+    interpreter = accelerated(built, tier)
     assert left_to_runtime(interpreter) == []
     for size in [(6, 6), (5, 6), (6, 5), (6, 6)]:
         with_shape = [*inputs, np.array([1, *size, 2], np.int32)]
@@ -207,25 +206,25 @@ def test_transpose_conv_whose_output_shape_arrives_at_run_time(rng):
 
 
 @TYPES
-def test_conv_without_a_bias_runs_as_with_zeros(dtype, rng):
+def test_conv_without_a_bias_runs_as_with_zeros(tier, dtype, rng):
     """The runtime fails to prepare such a node."""
     model, source, inputs = image(rng, dtype, (1, 5, 5, 3))
     model.output(layers.conv(model, rng, source, 8, (3, 3)))
     model.model.buffers[-1].data = np.zeros(8 * 4, np.uint8)
     want = run(reference(model.build()), inputs)
     model.raw.operators[0].inputs[2] = -1
-    assert_same(run(accelerated(model.build()), inputs), want)
+    assert_same(run(accelerated(model.build(), tier), inputs), want)
 
 
 @TYPES
 @pytest.mark.parametrize("filter_arrives", [False, True])
-def test_conv_of_a_constant(dtype, filter_arrives, rng):
+def test_conv_of_a_constant(tier, dtype, filter_arrives, rng):
     model, inputs = Model(), []
     source = model.constant(
         random_values(rng, (1, 5, 5, 3), dtype), **random_quantization(rng, dtype)
     )
     output = layers.conv(model, rng, source, 8, (3, 3), feed=inputs if filter_arrives else None)
-    check(model.build(output), inputs=inputs)
+    check(model.build(output), tier, inputs)
 
 
 @pytest.mark.parametrize("layer", [layers.conv, layers.depthwise])

@@ -23,6 +23,8 @@ from tflite_accel.graph.schedule import depth_first
 from tflite_accel.ops.codegen.compiler import compile_assembly
 from tflite_accel.system import host
 
+pytestmark = pytest.mark.every_tier  # The edges of tiles differ by tier.
+
 LOW, HIGH = -32768, 32767
 
 
@@ -174,10 +176,9 @@ def test_ties_round_up_and_multipliers_have_15_bits(tier, multiplier):
     check(model, tier, inputs)
 
 
-@pytest.mark.native
 @recent
 @pytest.mark.parametrize(("sum_type", "version"), [("FLOAT32", 7), ("INT32", 11), ("INT32", 7)])
-def test_without_a_bias_the_options_say_whether_sums_wrap(sum_type, version):
+def test_without_a_bias_the_options_say_whether_sums_wrap(tier, sum_type, version):
     """FLOAT32 is the schema's default."""
     model = Model()
     source = model.input((4, 1024), "int16", 1.0)
@@ -186,20 +187,18 @@ def test_without_a_bias_the_options_say_whether_sums_wrap(sum_type, version):
     output = model.like(source)
     model.add("FULLY_CONNECTED", operands, output, "FullyConnected", version, **fields)
     declined = ["FULLY_CONNECTED"] * ((sum_type, version) == ("INT32", 7))
-    (got,) = check(model.build(output), None, [np.full(source.shape, HIGH, "int16")], declined)
+    (got,) = check(model.build(output), tier, [np.full(source.shape, HIGH, "int16")], declined)
     assert (got < 0).all() == (sum_type == "INT32")
 
 
-@pytest.mark.native
-def test_wide_results_in_part_of_a_vector(rng):
+def test_wide_results_in_part_of_a_vector(tier, rng):
     """LLVM has aborted on this tile for AVX-512."""
     model = Model()
     source = model.input((1, 1, 7, 2), "int16", 0.0001)
-    check(model.build(layers.conv(model, rng, source, 35, gain=300)))
+    check(model.build(layers.conv(model, rng, source, 35, gain=300)), tier)
 
 
-@pytest.mark.native
-def test_fused_padding_post_ops_and_depth_first_tiling(rng, monkeypatch):
+def test_fused_padding_post_ops_and_depth_first_tiling(tier, rng, monkeypatch):
     monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 16 << 10})
     monkeypatch.setattr(depth_first, "_SPILL_CYCLES_PER_BYTE", 100)
     model = Model()
@@ -208,8 +207,8 @@ def test_fused_padding_post_ops_and_depth_first_tiling(rng, monkeypatch):
     padded = model.add("PAD", [wide, model.constant(border, "int32")], model.like(wide))
     projected = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 8)
     built = model.build(model.add("ADD", [projected, source], model.like(projected), "Add"))
-    check(built, threads=2)
-    (group,) = steps_of(built, threads=2)[-1:]
+    check(built, tier, threads=2)
+    (group,) = steps_of(built, tier, threads=2)[-1:]
     assert group.kind.count(">") == 2 and "+" in group.kind
 
 
@@ -223,20 +222,18 @@ def test_arm_multiplies_by_bytes_in_registers(name, multiply, rng):
     assert multiply in loop and not re.search(r"q\d+.*\[sp", loop)
 
 
-@pytest.mark.native
-def test_a_variable_depth_may_grow_past_32_bits(rng):
+def test_a_variable_depth_may_grow_past_32_bits(tier, rng):
     model, _ = batch_matmul(
         random_int16(rng, (1, 8)), random_int16(rng, (8, 8)), 3e-8, constant=False
     )
-    interpreter = accelerated(model)
+    interpreter = accelerated(model, tier)
     for depth in (8, 150, 599):
         inputs = [np.full((1, depth), LOW, "int16"), np.full((depth, 8), HIGH, "int16")]
         assert_same(run(interpreter, inputs), run(reference(model), inputs))
     assert left_to_runtime(interpreter) == []
 
 
-@pytest.mark.native
-def test_one_filter_serves_int8_and_int16_inputs(rng):
+def test_one_filter_serves_int8_and_int16_inputs(tier, rng):
     model = Model()
     weights = model.constant(rng.integers(-127, 128, (21, 75)), "int8", 0.001)
     sources = [model.input((1, 75), dtype, 0.1) for dtype in ("int8", "int16")]
@@ -244,7 +241,7 @@ def test_one_filter_serves_int8_and_int16_inputs(rng):
         model.add("FULLY_CONNECTED", [source, weights, None], model.like(source), "FullyConnected")
         for source in sources
     ]
-    check(model.build(*outputs))
+    check(model.build(*outputs), tier)
 
 
 @pytest.mark.native

@@ -2,9 +2,11 @@ import layers
 import numpy as np
 import pytest
 from models import Model, random_quantization, random_values
-from oracle import TIERS, accelerated, check, reference, run
+from oracle import accelerated, check, reference, run
 
 from tflite_accel.ops.compute.gemm import panels
+
+pytestmark = pytest.mark.every_tier  # The edges of tiles differ by tier.
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
@@ -69,7 +71,7 @@ def test_batch_matmul(tier, dtype, constant, batches, rng):
 
 
 @pytest.mark.parametrize("source", [[np.inf, np.inf], [np.nan, 1], [3e38, 3e38]])
-def test_only_products_that_overflow_lose_their_nan(source):
+def test_only_products_that_overflow_lose_their_nan(tier, source):
     """As docs/numerics.md says: a fused multiply-add does not round its product to infinity."""
     model, inputs = Model(), [np.float32([source])]
     operands = [model.input((1, 2), "float32"), model.constant([[2, -2]], "float32"), None]
@@ -77,8 +79,8 @@ def test_only_products_that_overflow_lose_their_nan(source):
         "FULLY_CONNECTED", operands, model.tensor((1, 1), "float32"), "FullyConnected"
     )
     built = model.build(output)
-    (got,) = run(accelerated(built), inputs)
-    if np.isfinite(source).all() and TIERS[0] != "portable":
+    (got,) = run(accelerated(built, tier), inputs)
+    if np.isfinite(source).all() and tier != "portable":
         assert got == np.finfo("float32").max
     else:
         assert np.isnan(got) and np.isnan(run(reference(built), inputs)[0])

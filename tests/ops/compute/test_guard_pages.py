@@ -41,12 +41,11 @@ def run_guarded(case, tier, at_end):
     )
 
 
-@pytest.mark.parametrize("name", TIERS)
 @own_process
-def test_every_family_of_kernels(name):
+def test_every_family_of_kernels(tier):
     for case in CASES:
         for at_end in (False, True):
-            run_guarded(case, name, at_end)
+            run_guarded(case, tier, at_end)
 
 
 @pytest.mark.native
