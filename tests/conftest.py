@@ -18,13 +18,14 @@ shared_cache.install()
 
 @pytest.fixture(autouse=True)
 def own_plans(monkeypatch):
+    """Keep each test from finding the plans that another has stored."""
     monkeypatch.setenv(shared_cache.VARIABLE, os.urandom(8).hex())
     recall._seen.clear()
 
 
 @pytest.fixture(autouse=True)
 def own_kernels(request, monkeypatch):
-    """The results of a partition that is handed back are the runtime's, and would pass any test."""
+    """Fail if a partition is handed back, since the runtime's own results would pass any test."""
 
     def refuse(nodes):
         raise AssertionError(f"a partition was handed back: {nodes.reason}")
@@ -48,7 +49,7 @@ def tier(request):
 
 @pytest.fixture
 def rng(request):
-    """Seeded by the test's name and parameters. TFLITE_ACCEL_TEST_SEED draws other cases."""
+    """Return a generator seeded by the test's name, its parameters and TFLITE_ACCEL_TEST_SEED."""
     seed = int(os.environ.get("TFLITE_ACCEL_TEST_SEED", 0))
     return np.random.default_rng([zlib.crc32(request.node.name.encode()), seed])
 

@@ -1,3 +1,5 @@
+"""Test that docs/operators.md is what `make docs` would write."""
+
 import subprocess
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""An editable installation finds every folder, but a wheel has only those that are listed."""
+"""Test that pyproject.toml lists every package. Only a wheel would miss one that it does not."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The README's code runs as it is written, and the manual's links lead somewhere."""
+"""Test that the README's code runs as it is written, and that the manual's links resolve."""
 
 import re
 from pathlib import Path

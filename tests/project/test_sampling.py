@@ -1,4 +1,4 @@
-"""The sampler gives every case to a tier that it applies to, and refuses a case that has none."""
+"""Test that the sampler gives every case to a tier that it declares, or else refuses it."""
 
 import itertools
 import subprocess

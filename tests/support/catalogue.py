@@ -12,7 +12,7 @@ ALL, FLOAT, BYTES, SHORTS = ("float32", "int8"), ("float32",), ("uint8",), ("int
 
 
 def _node(name, *operands, options=None, outputs=1, result=None, **fields):
-    """Lists become int32 constants, and tuples the shapes of further inputs."""
+    """Return a builder of one node. Lists become int32 constants, and tuples shape more inputs."""
 
     def build(model, rng, source):
         inputs = [source]
@@ -55,7 +55,7 @@ def _residual_block(model, rng, source):
 
 
 def _after_a_relu(model, rng, source):
-    """As an output, the rectified tensor is the runtime's."""
+    """Make the rectified tensor an output too, so that it lies in the runtime's memory."""
     least = {"zero_point": -128} if source.dtype == "int8" else {}
     result = model.like(source, **least)
     rectified = model.add("ADD", [source, source], result, "Add", fusedActivationFunction=1)
@@ -119,7 +119,7 @@ _Q15 = {"scale": 2**-15}
 _INDICES = {"dtype": "int32", "scale": None}
 _SHARES = {"scale": 1 / 256}
 
-# By name: the types and the shape of the first input, and what adds the nodes.
+# By name: the types and the shape of the first input, and the function that adds the nodes.
 _FAMILIES = {
     "pointwise": (ALL + BYTES + SHORTS, IMAGE, _layer(layers.conv, 5)),
     "aligned_pointwise": (ALL, (1, 3, 3, 16), _layer(layers.conv, 16)),
@@ -267,7 +267,7 @@ CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtyp
 
 
 def sample(family, dtype):
-    """The Model, with its outputs set and not yet built."""
+    """Return the family's Model, with its outputs set but not yet built."""
     _, shape, build = _FAMILIES[family]
     rng = np.random.default_rng(0)
     model = Graph(rng)

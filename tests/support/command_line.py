@@ -29,7 +29,7 @@ def _words(command, arguments):
 
 
 def spawn(command, *arguments, **environment):
-    """In a process of its own, as a user would."""
+    """Run the command in a process of its own, as a user would."""
     child = subprocess.run(
         [sys.executable, "-m", "tflite_accel", *_words(command, arguments)],
         capture_output=True,
@@ -40,7 +40,7 @@ def spawn(command, *arguments, **environment):
 
 
 def call(capsys, command, *arguments):
-    """In this process, which is quicker."""
+    """Run the command in this process, which is quicker than `spawn`."""
     with pytest.raises(SystemExit) as ending:
         main(_words(command, arguments))
     return Result(ending.value.code or 0, *capsys.readouterr())
@@ -65,7 +65,7 @@ def save(folder, content, name="model.tflite"):
 
 
 def colour_classifier():
-    """Its three scores are a uint8 picture's mean red, green and blue."""
+    """Return a model whose three scores are a uint8 picture's mean red, green and blue."""
     model = Model()
     source = model.input((1, 4, 4, 3), "uint8", 1 / 256)
     weights = np.broadcast_to(np.eye(3)[:, None, None], (3, 4, 4, 3))
@@ -83,7 +83,7 @@ def identity(shape, dtype, signature=None, **quantization):
 
 
 def small_network(dtype="int8", declined=False):
-    """Convolution, depthwise and convolution, then perhaps an operator that is never delegated."""
+    """Return a bottleneck of three convolutions. `declined` adds a node that is not delegated."""
     model = Network(dtype, (1, 64, 64, 8))
     x = model.conv(model.conv(model.conv(model.image, 32), taps=3), 16, relu=False)
     for tensor in model.raw.tensors:

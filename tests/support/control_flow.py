@@ -6,7 +6,7 @@ from variable_models import integers
 
 
 def called(graph, operands, build):
-    """The number of a new subgraph. `build(subgraph, *inputs)` gives its outputs."""
+    """Add a subgraph and return its number. `build(subgraph, *inputs)` gives its outputs."""
     inner = Model.subgraph(graph)
     number = len(graph.model.subgraphs) - 1
     inputs = [inner.input(t.shape, t.dtype, t.scale, t.zero_point) for t in operands]
@@ -54,13 +54,13 @@ def unknown_shape(graph, handle):
 
 
 def position(graph, index, axis, others):
-    """Three indices: `index` at the axis, and `others` elsewhere."""
+    """Return a tensor of three indices: `index` at the axis, and `others` elsewhere."""
     parts = [index if at == axis else others for at in range(3)]
     return integers(graph, "PACK", parts, [3], "Pack", valuesCount=3)
 
 
 def read_row(graph, spelling, table, index, axis):
-    """Of a table of rank 3. The result has rank 2."""
+    """Read one row of a table of rank 3, with the operator `spelling`. The result has rank 2."""
     shape = [size for at, size in enumerate(table.shape) if at != axis]
     row, begin = graph.like(table, shape), position(graph, index, axis, 0)
     if spelling == "GATHER":
@@ -92,8 +92,8 @@ def write_row(graph, spelling, table, row, index, axis):
 def recurrent(
     rng, shape=(5, 1, 16), read="GATHER", write="CONCATENATION", axis=0, backwards=False, skipped=0
 ):
-    """`h = tanh(x[t] W + h U) * gate`, for every turn but the last few. It gives each h, the last
-    h and the counter. Its sizes follow its input's."""
+    """Return a loop that computes `h = tanh(x[t] W + h U) * gate` for every t but the last
+    `skipped`. Its outputs are each h, the last h and the counter. Its sizes follow its input's."""
     model, units = Model(), shape[2]
     source = unknown_shape(model, model.input(shape, "float32"))
     sizes = integers(model, "SHAPE", [source], [3], "Shape", outType=2)
@@ -139,7 +139,7 @@ def handle_of(graph, name):
 
 
 def initializer(model, **values):
-    """The number of a subgraph that gives variables their first values."""
+    """Add a subgraph that gives variables their first values, and return its number."""
 
     def assign(graph):
         for name, value in values.items():
@@ -154,7 +154,8 @@ def call_once(graph, number):
 
 
 def streaming(rng, between=None):
-    """Keeps its last 6 rows, and weighs them with the new ones. `between` adds nodes."""
+    """Return a model that keeps its last 6 rows in a variable, and scales them along with the new
+    rows. `between` may add nodes after their concatenation."""
     model = Model()
     source = unknown_shape(model, model.input((2, 16), "float32"))
     call_once(model, initializer(model, past=random_values(rng, (6, 16), "float32")))

@@ -1,4 +1,4 @@
-"""Float graphs that know their shapes, and the converters' spellings of a transformer's parts."""
+"""A builder of float graphs that infers shapes, and a transformer's parts as converted."""
 
 import math
 
@@ -25,7 +25,7 @@ class Graph(Model):
         return self.add(name, operands, self.like(source, shape), options, **fields)
 
     def apply(self, name, *operands, **fields):
-        """An elementwise node. Numbers become constants."""
+        """Add an elementwise node. Numbers become constants."""
         inputs = [x if hasattr(x, "shape") else self.constant(x, "float32") for x in operands]
         output = self.like(inputs[0], np.broadcast_shapes(*(x.shape for x in inputs)))
         return self.add(name, inputs, output, _OPTIONS.get(name), **fields)
@@ -64,7 +64,7 @@ def _inverse_deviation(graph, variance):
 
 
 def torch_layer_norm(graph, x):
-    """`x` is [1, rows, width]."""
+    """Add PyTorch's layer normalization of `x`, which is [1, rows, width]."""
     width = x.shape[2]
     mean = graph.reduce("MEAN", x, (0, 2), keep=False)
     squares = graph.apply("SQUARED_DIFFERENCE", x, graph.reshape(mean, 1, -1, 1))
@@ -103,7 +103,7 @@ def silu(graph, x):
 
 
 def torch_attention(graph, x, heads, size, mask=None):
-    """`x` is [batch, length, width]. The length may be resized."""
+    """Add PyTorch's attention on `x`, which is [batch, length, width]. The length may vary."""
     batch = x.shape[0]
 
     def split(*order):

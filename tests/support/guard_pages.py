@@ -15,12 +15,12 @@ from tflite_accel.runtime import workspace
 from tflite_accel.tflite import abi
 
 _MARGIN = 16 * mmap.PAGESIZE
-_VARIABLE_ALLOCATION = 3  # their allocation type
+_VARIABLE_ALLOCATION = 3  # This is kTfLiteArenaRwPersistent.
 _UNWRITTEN = 0xA5
 
 
 def _fenced(nbytes, at_end):
-    """Zeroed bytes that start or end at the edge of their pages."""
+    """Return zeroed bytes that start or end at the edge of their pages."""
     inner = round_up(nbytes, mmap.PAGESIZE)
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * _MARGIN), np.uint8)
     for margin in (pages.ctypes.data, pages.ctypes.data + _MARGIN + inner):
@@ -33,7 +33,7 @@ class Guard:
         self.at_end, self.contexts, self._copies = at_end, [], []
 
     def move(self, allocation_type):
-        """Each tensor of that type then starts or ends at the edge of its pages."""
+        """Move each tensor of that type so that it starts or ends at the edge of its pages."""
         for context in self.contexts:
             for index in range(context.tensors_size):
                 tensor = context.tensors[index]
@@ -45,7 +45,7 @@ class Guard:
         return ctypes.memmove(self._copies[-1].ctypes.data, source, nbytes)
 
     def run(self, interpreter, inputs):
-        """The interpreter must have its tensors allocated."""
+        """Return the outputs. The interpreter must already have allocated its tensors."""
         self.move(abi.ARENA)
         self.move(_VARIABLE_ALLOCATION)
         for detail, value in zip(interpreter.get_input_details(), inputs):
@@ -56,7 +56,7 @@ class Guard:
 
 @contextlib.contextmanager
 def guarded(at_end):
-    """For one interpreter. Its constants move before the delegate reads them."""
+    """Yield a Guard for one interpreter, whose constants move before the delegate reads them."""
     guard, choose_nodes = Guard(at_end), Claims.choose_nodes
 
     def move_and_choose(claims, context, *others):
@@ -70,7 +70,7 @@ def guarded(at_end):
 
 @contextlib.contextmanager
 def guarded_workspace(at_end):
-    """Arenas and scratch get just the SLACK that `allocate` promises, which must not change."""
+    """Give arenas and scratch only the SLACK that `allocate` promises, and forbid stores to it."""
     slacks = []
 
     def allocate(nbytes):
@@ -82,7 +82,7 @@ def guarded_workspace(at_end):
 
     with (
         mock.patch.object(workspace, "allocate", allocate),
-        # A thread's scratch has two more cushions, which would hide an overrun of up to a page.
+        # A thread's scratch has two more paddings, which would hide an overrun of up to a page.
         mock.patch.object(workspace, "_PAGE", ALIGNMENT),
         mock.patch.object(assembler, "SLACK", 0),
     ):

@@ -8,7 +8,7 @@ from models import SAME, random_quantization, random_values
 
 
 def narrow_constant(model, rng, shape, kind, axis=0, per_channel=True, scale=0.01):
-    """Symmetric weights. `kind` is "int8", "int4", or the length of int4 blocks."""
+    """Add compressed symmetric weights. `kind` is "int8", "int4", or the length of int4 blocks."""
     if isinstance(kind, int):
         scales = scale * 2 ** rng.uniform(-3, 3, (shape[0], shape[1] // kind))
         scales *= rng.choice([-1, 1], scales.shape)
@@ -33,8 +33,9 @@ def weighted(
     dequantized=False,
     bias_type="int64",
 ):
-    """A filter, a bias and an output tensor. With a `feed` list they are inputs, appended to it.
+    """Add and return a filter, a bias and an output tensor.
 
+    With a `feed` list, the filter and the bias are inputs, and their values are appended to it.
     `narrow` is a kind of `narrow_constant`, which a DEQUANTIZE may turn into floats. `bias_type` is
     that of an int16 layer.
     """
@@ -78,7 +79,7 @@ def weighted(
 
 
 def set_filter(model, values, zero_point=None):
-    """Of the last layer that was added, which has a bias."""
+    """Replace the filter of the last layer that has a bias."""
     layer = next(each for each in reversed(model.raw.operators) if len(each.inputs) == 3)
     tensor = model.raw.tensors[layer.inputs[1]]
     model.model.buffers[tensor.buffer].data = np.ascontiguousarray(values).view(np.uint8).ravel()

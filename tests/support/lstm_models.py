@@ -5,7 +5,7 @@ from models import ACTIVATIONS, Model
 
 
 def lstm(kind, shape=(1, 3, 9), units=20, seed=0, **settings):
-    """`kind` is float32, int8, hybrid, or asymmetric hybrid."""
+    """Return a built model. `kind` is "float32", "int8", "hybrid" or "asymmetric hybrid"."""
     model, hybrid = Model(), kind.endswith("hybrid")
     encoding = (1 / 61, -9) if kind == "int8" else ()
     source = model.input(shape, "float32" if hybrid else kind, *encoding)
@@ -34,10 +34,10 @@ def add_lstm(
     strength=1.0,
     edit=None,
 ):
-    """A source of rank 2 gives LSTM, and one of rank 3 its form for sequences.
+    """Add an LSTM for a source of rank 2, or a UNIDIRECTIONAL_SEQUENCE_LSTM for one of rank 3.
 
-    `projection` is its outputs, `strength` scales the weights, and `edit` may change the model
-    and the list of operands.
+    `projection` is the width of the projection, `strength` scales the weights, and `edit` may
+    change the model and the list of operands.
     """
     shape, in_integers = source.shape, source.dtype == "int8"
     weight_type = "int8" if hybrid or in_integers else "float32"

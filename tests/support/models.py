@@ -16,7 +16,7 @@ __all__ = [
 
 
 def random_values(rng, shape, dtype):
-    """The whole range of 8-bit and 16-bit integers; moderate values of the others."""
+    """Return values from the whole range of an 8-bit or 16-bit type, or else moderate ones."""
     dtype = np.dtype(dtype)
     if dtype.kind == "f":
         return np.asarray(rng.standard_normal(shape), dtype)
@@ -27,7 +27,7 @@ def random_values(rng, shape, dtype):
 
 
 def random_quantization(rng, dtype, scale=0.05):
-    """Keyword arguments for a tensor: a scale near `scale`, and any zero point.
+    """Return keyword arguments for a tensor: a scale near `scale`, and any zero point.
 
     int16 covers the same reals as a byte would, and has no zero point.
     """

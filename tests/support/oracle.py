@@ -19,8 +19,9 @@ from tflite_accel.system import host
 
 RUNTIME_NAME = os.environ.get("TFLITE_ACCEL_TEST_RUNTIME", "ai_edge_litert")
 runtime = importlib.import_module(f"{RUNTIME_NAME}.interpreter")
-# For a host whose kernels never run. The reference resolver of 2.14 cannot load RFFT2D.
+# A resolver for a runtime whose own kernels never run. 2.14's reference one cannot load RFFT2D.
 EVERY_OPERATOR = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+# This marks a test whose model only LiteRT can load.
 recent = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it cannot load this model")
 
 
@@ -42,16 +43,17 @@ _add_vnni_stand_in()
 HOST_TIERS = [tier.name for tier in host.available_tiers()]
 if "amx" in HOST_TIERS:  # it has nearly all the same kernels
     HOST_TIERS.remove("avx512vnni")
-# One is enough if it is forced, as under emulation, or in another runtime: it changes no kernel.
+# The tiers of this process, with the default first. There is only one if it is forced, as under
+# emulation, or in another runtime, since the runtime changes no kernel.
 TIERS = HOST_TIERS
 if os.environ.get(host.ISA_VARIABLE) or RUNTIME_NAME != "ai_edge_litert":
     TIERS = [host.choose_tier().name]
 
 
 def reference(model, resolver="BUILTIN_REF"):
-    """It keeps every tensor, or LiteRT's in-place kernels could overwrite one that is needed."""
+    """Return the oracle. It keeps every tensor, or an in-place kernel could overwrite one."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that this takes memory
+        warnings.simplefilter("ignore")  # It warns that keeping tensors takes memory.
         return litert.Interpreter(
             model_content=model,
             experimental_op_resolver_type=litert.OpResolverType[resolver],
@@ -94,7 +96,7 @@ def random_inputs(interpreter, seed=0):
 
 
 def run(interpreter, inputs):
-    """Resizes the interpreter's inputs if need be."""
+    """Invoke the interpreter and return its outputs, resizing its inputs first if need be."""
     details = interpreter.get_input_details()
     for detail, value in zip(details, inputs, strict=True):
         if tuple(detail["shape"]) != value.shape:
@@ -108,14 +110,14 @@ def run(interpreter, inputs):
 
 
 def _read(interpreter, detail):
-    """The runtime refuses to hand out an empty tensor."""
+    """Return a tensor's value, even an empty one, which the runtime refuses to hand out."""
     if 0 in detail["shape"]:
         return np.zeros(detail["shape"], detail["dtype"])
     return interpreter.get_tensor(detail["index"])
 
 
 def left_to_runtime(interpreter):
-    """The names of the operators outside every partition, as the runtime itself sees it."""
+    """Return the names of the operators outside every partition, as the runtime sees them."""
     nodes = interpreter._get_ops_details()
     operators = [node for node in nodes if node["op_name"] != "DELEGATE"]
     producers = {tensor: node for node in operators for tensor in node["outputs"]}
@@ -132,7 +134,7 @@ def left_to_runtime(interpreter):
 
 
 def assert_same(got, want):
-    """Integers exactly; floats within rounding error of the tensor's largest value."""
+    """Assert that integers are equal, and floats within rounding error of the largest value."""
     for ours, theirs in zip(got, want, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if theirs.dtype.kind == "f":
@@ -143,7 +145,7 @@ def assert_same(got, want):
 
 
 def check(model, tier=None, inputs=None, declined=(), oracle="BUILTIN_REF", **settings):
-    """Assert that just `declined` stay with the runtime and that results agree. Returns ours."""
+    """Assert that only `declined` stay with the runtime and that results agree. Return ours."""
     expected = reference(model, oracle)
     inputs = random_inputs(expected) if inputs is None else inputs
     interpreter = accelerated(model, tier, **settings)

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-# Through the environment, so that it also holds for the processes that a child starts.
+# The path goes through the environment, so that it also reaches the processes that a child starts.
 _PYTHONPATH = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
 TIMEOUT = 600  # only to end a hang; emulation is slow
 
 
 def command(function, *arguments):
-    """Call a function of a test module. The arguments must survive `repr`."""
+    """Return a command that calls a test module's function. The arguments must survive `repr`."""
     path = Path(inspect.getfile(function))
     module = path.stem
     call = f"inspect.unwrap({module}.{function.__name__})(*{arguments!r})"
@@ -32,7 +32,7 @@ def environment(**changes):
 
 
 def execute(arguments, **variables):
-    """The finished process, which must have ended cleanly."""
+    """Run a process, assert that it ended cleanly, and return it."""
     result = subprocess.run(
         arguments, env=environment(**variables), capture_output=True, text=True, timeout=TIMEOUT
     )
@@ -46,7 +46,7 @@ def call(function, *arguments, **variables):
 
 
 def own_process(test):
-    """Decorates a test whose parameters, if any, are plain values."""
+    """Make a test run in a process of its own. Its parameters must be plain values."""
 
     @pytest.mark.slow
     @functools.wraps(test)
@@ -57,7 +57,7 @@ def own_process(test):
 
 
 def in_child(function):
-    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+    warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of forking beside threads.
     child = os.fork()
     if not child:
         signal.alarm(120)

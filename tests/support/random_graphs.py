@@ -1,6 +1,6 @@
-"""Seeded graphs whose values are shared, given out, and passed through declined nodes.
+"""Seeded graphs whose tensors have several readers, are outputs, and cross declined nodes.
 
-Every value has one of a few shapes, so that the graphs share their kernels.
+Every tensor has one of a few shapes, so that the graphs share their kernels.
 """
 
 import os
@@ -49,7 +49,7 @@ class _Graph(Network):
         return choices[self.rng.integers(len(choices))]
 
     def source(self):
-        """Often the latest value, since only chains give fusion something to do."""
+        """Pick a value, often the latest, since only chains give fusion something to do."""
         return self.values[-1] if self.rng.random() < 0.6 else self.pick(self.values)
 
     def requantized(self, shape):
@@ -74,7 +74,7 @@ class _Graph(Network):
         return Sample(self.build(*outputs), [image], self.declined)
 
     def window(self, x):
-        """The input and the options of a 3x3 window. Its border may come from a PAD."""
+        """Return the input and the options of a 3x3 window. Its border may come from a PAD."""
         fields = {"padding": SAME, "strideH": 1, "strideW": 1}
         if self.rng.random() < 0.3:
             border = self.constant([[0, 0], [1, 1], [1, 1], [0, 0]], "int32")
@@ -129,7 +129,7 @@ class _Graph(Network):
         self.node("RESHAPE", [x, self.constant(shape, "int32")], self.like(x, shape))
 
     def slice(self, x, axis=None):
-        """Half of an axis. If it is short already, all of it."""
+        """Slice half of an axis, or all of it if it has its smaller size already."""
         axis = axis or self.pick([1, 1, 3])
         shape = _resized(x.shape, axis, _HALVES[axis])
         begin = _resized((0,) * 4, axis, self.rng.integers(x.shape[axis] - shape[axis] + 1))
@@ -137,7 +137,7 @@ class _Graph(Network):
         return self.node("SLICE", [x, *operands], self.like(x, shape))
 
     def doubling(self, x):
-        """An axis, a value that is short along it, and a tensor of twice that length."""
+        """Return an axis, a value that is short along it, and a tensor of twice that length."""
         axis = self.pick([1, 1, 3])
         x = x if x.shape[axis] == _HALVES[axis] else self.slice(x, axis)
         return axis, x, self.like(x, _resized(x.shape, axis, 2 * _HALVES[axis]))
@@ -153,7 +153,7 @@ class _Graph(Network):
         self.node("CONCATENATION", parts, output, "Concatenation", axis=axis)
 
     def split_block(self, x):
-        """As in YOLO: two slices of channels are joined again, with what came of one of them."""
+        """Add YOLO's block: two slices of channels, concatenated with a convolution of one."""
         channels = 2 * _HALVES[3]
         wide, shape = self.convolution(x, 2 * channels), _resized(x.shape, 3, channels)
         self.hidden.append(self.values.pop())

@@ -51,8 +51,8 @@ class _Program:
         return [apply(self.graph, "RESHAPE", self.pick(), [LENGTH])]
 
     def inner(self, graph, values):
-        """As many values, some of which may be the given ones in any order. The runtime needs
-        each to have a node of its own."""
+        """Grow a subgraph, and return one output for each of `values`. An output may be any of the
+        inputs, but the runtime needs each to have a node of its own."""
         program = _Program(graph, self.rng, values, self.depth - 1).grow(self.rng.integers(5))
         return [apply(graph, "RESHAPE", x, [LENGTH]) for x in program.pick(len(values))]
 
@@ -66,7 +66,7 @@ class _Program:
         )[1:]
 
     def data_dependent_loop(self):
-        """It starts from 0 or from 9, as the data have it."""
+        """Add a loop whose counter starts from 0 or from 9, depending on the data."""
         is_late = compare(self.graph, "LESS", self.part(0, 1), [0])
         start = self.graph.add("CAST", [is_late], self.graph.tensor([1], "int32"))
         return self.counted_loop(apply(self.graph, "MUL", start, [9]))

@@ -18,7 +18,7 @@ def whole_model():
 
 
 def split_model(name=None):
-    """Two convolutions, with a node between them that is not implemented."""
+    """Return two convolutions, with a node between them that the delegate declines."""
     model = Model()
     first = pointwise(model, model.input(SHAPE, "float32"), 32)
     middle = model.add("ADD_N", [first, first], model.like(first, name=name))
@@ -26,7 +26,7 @@ def split_model(name=None):
 
 
 def shared_weights(stored="float32"):
-    """Signatures "0" and "1" multiply 1 and 50 rows of `x` by the same 200 x 100 weights."""
+    """Return a model whose signatures "0" and "1" multiply 1 and 50 rows by the same weights."""
     model, buffer = Model(), None
     values = random_values(np.random.default_rng(0), (200, 100), stored)
     for key, graph, rows in [("0", model, 1), ("1", model.subgraph(), 50)]:
@@ -44,7 +44,7 @@ def shared_weights(stored="float32"):
 
 
 def checker(model, seed=0):
-    """A function that runs an interpreter of `model` and compares with the reference."""
+    """Return a function that runs an interpreter of `model` and compares with the reference."""
     expected = reference(model)
     inputs = random_inputs(expected, seed)
     outputs = run(expected, inputs)

@@ -11,7 +11,7 @@ _INDICES = {"dtype": "int32", "scale": None}
 
 
 def node(name, *operands, options=None, outputs=1, result=None, **fields):
-    """The operands are int32 constants that follow the inputs."""
+    """Return a builder of one node. The operands are int32 constants that follow the inputs."""
 
     def build(model, rng, *inputs):
         constants = [model.constant(operand, "int32") for operand in operands]
@@ -26,7 +26,7 @@ def layer(function, *arguments, **settings):
 
 
 def integers(model, name, inputs, shape, options=None, **fields):
-    """An int32 node. Lists and numbers among its inputs become constants."""
+    """Add an int32 node. Lists and numbers among its inputs become constants."""
     inputs = [x if hasattr(x, "dtype") else model.constant(x, "int32") for x in inputs]
     return model.add(name, inputs, model.tensor(shape, "int32"), options, **fields)
 
@@ -83,7 +83,7 @@ def _matmul(**fields):
 
 
 def attention(model, rng, source, heads=3, size=8, keep_rank=False):
-    """As Keras converts it, with a position table and a scale that follow from the length."""
+    """Add attention as Keras converts it. Its positions and its scale follow from the length."""
     shape, width = shape_of(model, source, 3), heads * size
     length = integers(model, "GATHER", [shape, 1], [], "Gather")
     positions = integers(model, "RANGE", [0, length, 1], [1], "Range")
@@ -134,7 +134,7 @@ _POOL = {"options": "Pool2D", "strideW": 2, "strideH": 2, "filterWidth": 3, "fil
 _SOFTMAX = {"options": "Softmax", "beta": 1.0}
 _SLICE = {"options": "StridedSlice", "endMask": 5}
 
-# By name: the types, the inputs' dimensions, and what adds the nodes.
+# By name: the types, the inputs' dimensions, and the function that adds the nodes.
 _FAMILIES = {
     "hybrid_conv": (FLOAT, ["n h w 5"], layer(layers.conv, 9, (3, 3), narrow="int8")),
     "hybrid_depthwise": (FLOAT, ["n h w 5"], layer(layers.depthwise, narrow="int8")),
@@ -257,7 +257,7 @@ CASES = [(family, dtype) for family, (types, _, _) in _FAMILIES.items() for dtyp
 
 
 def shapes(family, **sizes):
-    """The inputs' shapes, for values of n, h and w."""
+    """Return the inputs' shapes, for values of n, h and w."""
 
     def size(text):
         return sum(sizes[term] if term in sizes else int(term) for term in text.split("+"))

@@ -1,3 +1,5 @@
+"""Test the generated MobileNet V2 from end to end. It needs no model file."""
+
 import numpy as np
 import pytest
 from oracle import check, litert, random_inputs, run

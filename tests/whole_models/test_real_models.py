@@ -1,4 +1,4 @@
-"""Whole public models, from the folder that TFLITE_ACCEL_TEST_MODELS names."""
+"""Test whole public models, from the folder that TFLITE_ACCEL_TEST_MODELS names."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ WHOLE_AND_EXACT = [
 ]
 WHOLE_FLOAT = ["blazeface_128_f16", "hand_landmark_lite_f16", "mobilenet_v2_224_f32", "resnet8_f32"]
 WHOLE_FLOAT += ["keras_lstm_while_f32", "keyword_transformer_f32"]
-EMULATED = ["kws_dscnn_i8", "resnet8_f32"]  # the others are too slow there
+EMULATED = ["kws_dscnn_i8", "resnet8_f32"]  # The others are too slow under emulation.
 STREAMING = ["dtln_lstm_i8", "keras_lstm_mnist_i8", "mww_okay_nabu_i8", "recommendation_lstm_f32"]
 
 
@@ -88,7 +88,7 @@ def test_a_custom_operator_is_left_to_xnnpack():
     model = read("selfie_segmentation_f16")
     stock, interpreter = reference(model, "AUTO"), accelerated(model, resolver="AUTO")
     inputs = [np.abs(values) % 1 for values in random_inputs(stock)]
-    assert len(left_to_runtime(interpreter)) == 3  # it, and the DEQUANTIZEs of its weights
+    assert len(left_to_runtime(interpreter)) == 3  # Two are the DEQUANTIZEs of its weights.
     np.testing.assert_allclose(run(interpreter, inputs), run(stock, inputs), atol=1e-4)
 
 

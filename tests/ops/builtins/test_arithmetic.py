@@ -1,4 +1,4 @@
-"""Operators on two or three tensors that broadcast."""
+"""Test the binary operators, comparisons and SELECT, with and without broadcasting."""
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ def apply(model, name, first, second, activation=0, **quantization):
 
 
 def draw(model, rng, feed, name, first, second, constant=None, spread=1, activation=0):
-    """A node with drawn quantization. `spread` is the octaves by which its scales may vary."""
+    """Add a node with random quantization, whose scales vary by up to `spread` octaves."""
     dtype = first.dtype
     left, right = (
         random_quantization(rng, dtype, 0.05 * 2 ** rng.uniform(-spread, spread)) for _ in range(2)
@@ -61,7 +61,7 @@ def every_byte(dtype):
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_same_shapes(tier, name, dtype, rng):
-    """On 8 bits, all 65536 pairs of values for each drawn quantization."""
+    """The 8-bit types get all 65536 pairs of values for each random quantization."""
     model, feed, outputs = Model(), [], []
     for case in range(12):
         values = [random_values(rng, (3, 67 + case), dtype) for _ in range(2)]
@@ -94,7 +94,7 @@ def test_sums_are_exact_with_and_without_the_shortcut(tier, name, dtype, rng, mo
 
 @pytest.mark.parametrize("name", ["MUL", "DIV", "PRELU", "SQUARED_DIFFERENCE"])
 def test_multipliers_near_ties(name, rng):
-    """With a round ratio of scales, a multiplier worked out in float32 would round otherwise."""
+    """With a round ratio of scales, a multiplier worked out in float32 would round wrongly."""
     model, feed, outputs = Model(), [], []
     left, right = every_pair(every_byte("int8")[1:])
     for ratio in [0.05, 0.1, 0.3, 0.7, 0.9, 1.1] * 3:
@@ -119,7 +119,7 @@ def test_constants_on_both_sides_fold(name, dtype, rng):
 
 @pytest.mark.parametrize(("name", "dtype"), [case for case in CASES if case[1].endswith("8")])
 def test_bytes_with_a_scalar_constant(name, dtype, rng):
-    """These become tables."""
+    """These nodes become lookup tables."""
     model, feed, outputs = Model(), [], []
     for case in range(8):
         values, side = [every_byte(dtype), random_values(rng, [1] * (case % 2), dtype)], 1
@@ -243,7 +243,7 @@ def test_comparisons(tier, dtype, rng):
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
 def test_quantized_comparisons(dtype, rng):
-    """Fine scales round neighbours to one value."""
+    """With a fine scale, the runtime rescales neighbouring inputs to the same value."""
     model, feed, outputs = Model(), [], []
     values = every_pair(
         every_byte(dtype) if "8" in dtype else np.int16(np.r_[-99:99, -32768, 32767])

@@ -1,4 +1,8 @@
-"""Hybrid, int4 and weight-only nodes. Rounding one input otherwise would exceed the tolerance."""
+"""Test hybrid, int4 and weight-only quantized layers, and lookups in compressed tables.
+
+A hybrid layer must quantize its input exactly as the runtime does: one element that is rounded the
+other way would exceed the tolerance.
+"""
 
 import tracemalloc
 
@@ -15,12 +19,15 @@ from tflite_accel.system import host
 
 pytestmark = pytest.mark.every_tier  # The edges of tiles differ by tier.
 
-OPTIMIZED = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"  # the reference kernels lack blocks
-needs_blocks = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it knows no blocks")
+OPTIMIZED = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"  # The reference kernels lack blockwise scales.
+needs_blocks = pytest.mark.skipif(
+    RUNTIME_NAME != "ai_edge_litert", reason="it lacks blockwise scales"
+)
 
 
 def awkward_inputs(rng, shape):
-    """Noise, one-sided, all zeros, all alike, and values that lie on the ties of both schemes."""
+    """Return inputs that are noise, of one sign, zero or constant, and inputs that lie on the
+    rounding ties of symmetric and of asymmetric quantization."""
     noise, size = random_values(rng, shape, "float32"), int(np.prod(shape))
     halves = np.resize([127, -128, *np.arange(-127, 127) + 0.5], size).reshape(shape)
     mixed = noise * (np.arange(shape[0]) % 2).reshape(-1, *[1] * (len(shape) - 1))
@@ -66,7 +73,7 @@ def test_weights_in_blocks(tier, rows, block, rng, monkeypatch):
 
 @needs_blocks
 def test_weights_in_blocks_keep_their_activation(tier, rng):
-    """As XNNPACK does. The runtime's own kernel forgets it."""
+    """XNNPACK applies the activation too, but the runtime's own kernel forgets it."""
     model = Model()
     source = model.input((2, 64), "float32")
     built = model.build(layers.fully_connected(model, rng, source, 16, activation=1, narrow=32))
@@ -104,7 +111,7 @@ def test_hybrid_transpose_convolution(tier, taps, padding, rng):
 
 
 def test_one_scale_serves_all_of_a_depthwise_filter(tier, rng):
-    """The reference kernels want it repeated."""
+    """The reference kernels need the scale repeated for each channel."""
 
     def build(count):
         model, rng = Model(), np.random.default_rng(0)
@@ -163,7 +170,7 @@ def test_weights_behind_a_dequantize(tier, kind, rows, depth, rng, monkeypatch):
     ours, theirs = accelerated(built, tier, disable_tflite_runtime_fallback=True), reference(built)
     for count in (rows, 25, 1):  # the same panels serve them all
         inputs = [random_values(rng, (count, depth), "float32")]
-        inputs[0][1:2, 0] = np.nan  # which must stay in its row
+        inputs[0][1:2, 0] = np.nan  # The NaN must stay in its row.
         assert_same(run(ours, inputs), run(theirs, inputs))
 
 
@@ -226,7 +233,7 @@ def test_embedding_lookup(kind, width, rng):
         table = model.constant(random_values(rng, shape, kind))
     else:
         stored = {"blocks": width // 2 + width % 4 // 2 * 3, "per tensor": "int8"}.get(kind, kind)
-        scale = 1e-4 if kind == "blocks" else 0.01  # so that some are subnormal
+        scale = 1e-4 if kind == "blocks" else 0.01  # Some float16 scales are subnormal.
         table = layers.narrow_constant(model, rng, shape, stored, 0, kind != "per tensor", scale)
     built = model.build(_look_up(model, "EMBEDDING_LOOKUP", table, model.input([9], "int32")))
     indices = np.int32([0, 49, *rng.integers(0, 50, 7)])
@@ -248,7 +255,7 @@ def test_a_table_behind_a_dequantize_is_read_in_place(operator, kind, rng):
     floats = model.add("DEQUANTIZE", [table], model.tensor(shape, "float32"))
     indices = np.int32([3999, 0, 77]).reshape((3, 1) if operator == "GATHER_ND" else 3)
     built = model.build(_look_up(model, operator, floats, model.input(indices.shape, "int32")))
-    check(built, inputs=[indices])  # which also compiles
+    check(built, inputs=[indices])  # This also compiles the kernels.
     tracemalloc.start()
     run(accelerated(built), [indices])
     peak = tracemalloc.get_traced_memory()[1]

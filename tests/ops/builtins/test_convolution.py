@@ -1,3 +1,5 @@
+"""Test CONV_2D, DEPTHWISE_CONV_2D, TRANSPOSE_CONV and CONV_3D on float32 and 8-bit tensors."""
+
 import layers
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from oracle import accelerated, assert_same, check, left_to_runtime, reference, 
 pytestmark = pytest.mark.every_tier  # The edges of tiles differ by tier.
 
 TYPES = pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
-# On and beside the edges of every tier's tiles.
+# These counts lie on and beside the edges of every tier's tiles.
 CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 40, 65]
 
 
@@ -31,7 +33,7 @@ def draw_window(rng):
 
 
 def draw_weight_settings(rng, inputs):
-    """Some arrive at run time, and some give multipliers above 1."""
+    """Return settings by which some weights are inputs, and some multipliers exceed 1."""
     return {"feed": inputs if rng.random() < 0.2 else None, "gain": rng.choice([1, 1, 1, 2000])}
 
 
@@ -160,7 +162,7 @@ def test_depthwise_with_a_large_filter(tier, taps, rng):
     ],
 )
 def test_depthwise_with_a_small_filter(tier, dtype, taps, stride, dilation, rng):
-    """On Arm it slides along the rows, so these end at each place of its unrolled loop."""
+    """On Arm the filter slides along a row. These widths end at each point of the unrolled loop."""
     model, inputs, outputs = Model(), [], []
     quantization = random_quantization(rng, dtype)
     for height, width, channels in (1, 1, 8), (2, 2, 9), (5, 3, 16), (4, 4, 23), (3, 8, 8):
@@ -230,7 +232,8 @@ def test_conv_of_a_constant(tier, dtype, filter_arrives, rng):
 @pytest.mark.parametrize("layer", [layers.conv, layers.depthwise])
 def test_the_most_negative_weights_and_inputs_do_not_overflow(tier, layer, rng):
     model, source, _ = image(rng, "int8", (1, 6, 6, 16))
-    output = layer(model, rng, source, *[16] * (layer is layers.conv), taps=(3, 3), gain=0.02)
+    channels = [16] if layer is layers.conv else []
+    output = layer(model, rng, source, *channels, taps=(3, 3), gain=0.02)
     model.model.buffers[1].data = np.full_like(model.model.buffers[1].data, 0x80)
     check(model.build(output), tier, [np.full(source.shape, -128, np.int8)])
 

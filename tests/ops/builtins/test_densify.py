@@ -1,4 +1,4 @@
-"""DENSIFY, with the sparsity that the converter writes and with damaged forms of it."""
+"""Test DENSIFY, with the sparse formats that the converter writes and with damaged ones."""
 
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -9,7 +9,8 @@ pytestmark = pytest.mark.native
 
 
 def sparse_constant(model, rng, shape, dtype, order, compressed, blocks=(), **quantization):
-    """A sparse constant. `blocks` has pairs of an axis and a side, and `compressed` has levels."""
+    """Add a sparse constant. `blocks` has pairs of an axis and a block size, and `compressed` has
+    the positions in `order` of the dimensions that are stored as CSR."""
     sides = dict(blocks)
     counts = [size // sides.get(axis, 1) for axis, size in enumerate(shape)] + [*sides.values()]
     sparsity, stored_count = schema.SparsityParametersT(), 1

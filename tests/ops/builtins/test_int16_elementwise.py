@@ -1,4 +1,4 @@
-"""Elementwise operators on quantized int16. Functions of one tensor see all 65536 values."""
+"""Test the elementwise operators on quantized int16. Unary ones get all 65536 values."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ def binary(model, name, first, second, scale, activation=0, dtype="int16", zero_
 
 
 def pairs(rng, count=4000):
-    """Every pair of edges, and then values of every magnitude."""
+    """Return two operands: every pair of edge values, and then values of every magnitude."""
     drawn = random_values(rng, (2, count), "int16") >> rng.integers(0, 15, (2, count), "int16")
     return list(np.hstack([np.reshape(np.meshgrid(EDGES, EDGES), (2, -1)), drawn]))
 
@@ -39,7 +39,8 @@ def pairs(rng, count=4000):
 def test_sigmoids(tier, function, rng):
     model = Model()
     scales = [2**-13, 2**-12, 1.0005 * 2**-12, 2**-11, 2**-10, 2, *2 ** rng.uniform(-24, -4, 8)]
-    scales += [3, 16, 977.3] * (tier == TIERS[0])  # the reference's products wrap for the last two
+    if tier == TIERS[0]:
+        scales += [3, 16, 977.3]  # The reference's products overflow for the last two.
     outputs = [unary(model, function, model.input([2**16], "int16", s), 2**-15) for s in scales]
     check(model.build(*outputs), tier, [EVERY_INT16] * len(scales))
 

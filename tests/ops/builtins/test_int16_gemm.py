@@ -1,4 +1,4 @@
-"""Convolutions and matrix products of int16 activations."""
+"""Test convolutions and matmuls of int16 activations, whose sums may exceed 32 bits."""
 
 import re
 
@@ -29,7 +29,7 @@ LOW, HIGH = -32768, 32767
 
 
 def random_int16(rng, shape):
-    """The whole range, with its ends."""
+    """Return values from the whole range, in which both limits are common."""
     return np.clip(rng.integers(LOW - 2000, HIGH + 2000, shape), LOW, HIGH).astype("int16")
 
 
@@ -64,7 +64,8 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[recent] * name.endswith("32_bits")) for name in LAYERS]
+    "name",
+    [pytest.param(name, marks=recent if name.endswith("32_bits") else ()) for name in LAYERS],
 )
 def test_layer(tier, name, rng):
     model, (shape, layer, settings) = Model(), LAYERS[name]
@@ -76,7 +77,7 @@ def test_layer(tier, name, rng):
 
 
 def extreme_layer(name, shape, weights, bias, multiplier, rng, **fields):
-    """A model whose first two channels have the largest weights, and inputs at both ends."""
+    """Return a model whose first two channels have extreme weights, and extreme inputs for it."""
     model, values = Model(), rng.integers(-128, 128, weights)
     channels = np.moveaxis(values, 3 if name == "DEPTHWISE_CONV_2D" else 0, 0)
     channels[0], channels[1] = 127, -128
@@ -120,7 +121,7 @@ def test_the_segments_of_a_deep_window_add_up(tier, rng):
 
 @pytest.mark.parametrize(("taps", "multiplier"), [(3, 9e-7), (3, 0.9), (23, 9e-7)])
 def test_depthwise_sums_beyond_32_bits(tier, taps, multiplier, rng):
-    """With the large multiplier the results pass 32 bits too, and wrap."""
+    """With the large multiplier the results exceed 32 bits too, and wrap."""
     shapes, fields = ((3, taps, taps + 3, 8), (1, taps, taps, 8)), WINDOW | {"depthMultiplier": 1}
     model, inputs = extreme_layer(
         "DEPTHWISE_CONV_2D",
@@ -186,7 +187,7 @@ def test_without_a_bias_the_options_say_whether_sums_wrap(tier, sum_type, versio
     fields = {"quantizedBiasType": getattr(schema.TensorType, sum_type)}
     output = model.like(source)
     model.add("FULLY_CONNECTED", operands, output, "FullyConnected", version, **fields)
-    declined = ["FULLY_CONNECTED"] * ((sum_type, version) == ("INT32", 7))
+    declined = ["FULLY_CONNECTED"] if (sum_type, version) == ("INT32", 7) else []
     (got,) = check(model.build(output), tier, [np.full(source.shape, HIGH, "int16")], declined)
     assert (got < 0).all() == (sum_type == "INT32")
 

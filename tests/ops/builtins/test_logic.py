@@ -1,4 +1,4 @@
-"""LOGICAL_AND, LOGICAL_OR and LOGICAL_NOT."""
+"""Test LOGICAL_AND, LOGICAL_OR and LOGICAL_NOT, on data and on shapes."""
 
 import numpy as np
 import pytest

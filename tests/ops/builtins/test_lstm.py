@@ -1,4 +1,4 @@
-"""LSTM and UNIDIRECTIONAL_SEQUENCE_LSTM, over many invokes, since a wrong state shows late."""
+"""Test LSTM and UNIDIRECTIONAL_SEQUENCE_LSTM over many invokes, as a wrong state shows late."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def states(interpreter):
 
 
 def invoke(interpreter, values):
-    """Unlike `run`, it does not allocate."""
+    """Return the output and the states. Unlike `run`, this does not allocate the tensors again."""
     interpreter.set_tensor(interpreter.get_input_details()[0]["index"], values)
     interpreter.invoke()
     output = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
@@ -56,7 +56,7 @@ def test_every_optional_part(kind, tier):
 
 
 def test_saturated_gates(tier):
-    """Each product alone overflows int16, and so do sums of squares their 32 bits on Arm."""
+    """Each matmul alone overflows int16, and on Arm the sums of squares overflow 32 bits."""
     check(lstm("int8", strength=40), tier)
     check(lstm("int8", (3, 2, 9), time_major=True, coupled=True, strength=40, **EVERYTHING), tier)
 
@@ -71,7 +71,7 @@ def test_peepholes_whose_products_often_tie(tier, rng):
 
 
 def test_normalizing_gates_that_are_large_and_alike(tier):
-    """The runtime's variance is then too small, and its products pass 32 bits."""
+    """The runtime's variance is then too small, and its products exceed 32 bits."""
 
     def flatten(model, operands):
         operands[2:5] = [model.constant(np.full((20, 9), 127), "int8", 0.01)] * 3
@@ -81,7 +81,7 @@ def test_normalizing_gates_that_are_large_and_alike(tier):
 
 
 def test_logistic_and_tanh_of_every_cell_value(tier):
-    """The cell is set from outside. The peepholes take it to the gates."""
+    """The test sets the cell state, and the peepholes carry its values to the gates."""
     model = lstm("int8", (2048, 9), 32, peepholes=True, integer_bits=6)
     pair = allocated(model, tier)
     for interpreter in pair:
@@ -92,7 +92,7 @@ def test_logistic_and_tanh_of_every_cell_value(tier):
 
 @pytest.mark.parametrize("kind", ["hybrid", "asymmetric hybrid"])
 def test_hybrid(kind):
-    """Briefly, since a difference in rounding soon moves a value of the state by a level."""
+    """Run few frames, since float rounding soon moves the state by a quantization step."""
     check(lstm(kind, (3, 2, 9), time_major=True, coupled=True, **EVERYTHING, **CLIPS), frames=4)
 
 

@@ -1,3 +1,5 @@
+"""Test FULLY_CONNECTED and BATCH_MATMUL on float32 and 8-bit tensors."""
+
 import layers
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The operators that only move elements. Each model holds many nodes, which share kernels."""
+"""Test the operators that only move elements. Each model has many nodes, which share kernels."""
 
 import layers
 import numpy as np
@@ -12,7 +12,7 @@ WIDTHS = ["float32", "int8"]
 
 
 class Nodes(Model):
-    """Independent nodes on tensors of one type and quantization."""
+    """A model of independent nodes on tensors of one type and quantization."""
 
     def __init__(self, rng, dtype):
         super().__init__()
@@ -34,7 +34,7 @@ class Nodes(Model):
         return [int(n) for n in self.rng.choice([1, 2, 3, 4, 7, 18][: 10 - rank], rank)]
 
     def node(self, name, operands, options=None, outputs=1, **fields):
-        """Operands that are not tensors become int32 constants."""
+        """Add a node as an output. Operands that are not tensors become int32 constants."""
         operands = [o if hasattr(o, "scale") else self.constant(o, "int32") for o in operands]
         results = [self.tensor([], self.dtype, **self.quantization) for _ in range(outputs)]
         self.output(*self.add(name, operands, results, options, **fields))
@@ -57,7 +57,7 @@ def joins(nodes, rng):
     shape, count = nodes.shape(1, 4), int(rng.integers(1, 5))
     axis = int(rng.integers(-len(shape), len(shape)))
     parts = [nodes.source(shape) for _ in range(count)]
-    if nodes.dtype != "bool":  # these guards skip the types that the runtime lacks
+    if nodes.dtype != "bool":  # These conditions leave out the types that the runtime lacks.
         nodes.node("PACK", parts, "Pack", valuesCount=count, axis=axis)
     shape[axis] = int(rng.integers(6))
     nodes.node("CONCATENATION", [*parts, nodes.source(shape), parts[0]], "Concatenation", axis=axis)

@@ -1,12 +1,13 @@
-"""Operators along the last axis."""
+"""Test softmax and the other operators that normalize along the last axis."""
 
 import numpy as np
 import pytest
 from models import Model, random_quantization, random_values
 from oracle import accelerated, check, left_to_runtime, run
 
-# Short rows side by side, with too few to fill a vector too; then rows around each vector length.
+# First come short rows, which share a vector or fail to fill one, then rows near a vector's length.
 SHAPES = [(1,), (999, 3), (2, 5, 8), (40, 9), (7, 17), (3, 32), (60, 335)]
+# By operator: the reciprocal of the output scale, and the zero point as a uint8.
 OUTPUTS = {"SOFTMAX": (256, 0), "LOG_SOFTMAX": (16, 255), "L2_NORMALIZATION": (128, 128)}
 
 

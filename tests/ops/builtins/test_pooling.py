@@ -1,3 +1,5 @@
+"""Test average, max and L2 pooling in 2D, and the custom operators that pool in 3D."""
+
 import itertools
 
 import layers
@@ -166,8 +168,8 @@ def volume_model(name, shape, dtype, options):
 
 
 def pooled_plane_by_plane(name, values, window, stride, padding):
-    """No runtime has these operators. So what lies under a window in depth and height becomes the
-    rows of an image, which the runtime pools along its width."""
+    """Return the expected result of a 3D pool, which no runtime has. What lies under a window in
+    depth and height becomes the rows of an image, which the runtime pools along its width."""
     images, *sides, channels = values.shape
     spans = []
     for side, taps, step in zip(sides[:2], window, stride):

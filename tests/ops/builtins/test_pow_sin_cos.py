@@ -1,4 +1,4 @@
-"""POW, SIN and COS."""
+"""Test POW, SIN and COS, each result to its own relative error."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ SPECIAL = np.float32([*SPECIAL, *np.negative(SPECIAL)])
 
 
 def assert_each_close(built, inputs, tier=None, rtol=3e-7):
-    """However small a result is beside the others, and with the signs of zeros."""
+    """Assert the relative error of each result, however small it is, and the signs of zeros."""
     interpreter = accelerated(built, tier)
     assert not left_to_runtime(interpreter)
     for got, want in zip(run(interpreter, inputs), run(reference(built), inputs)):

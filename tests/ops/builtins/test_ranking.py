@@ -1,4 +1,4 @@
-"""TOPK_V2."""
+"""Test TOPK_V2, with ties, special values and adversarial orders."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from oracle import accelerated, check, left_to_runtime
 
 
 def top_k_model(cases, index_type="int32"):
-    """A node for each pair of an input and a count."""
+    """Return a model with a node for each pair of an input and a k."""
     model = Model()
     for values, k in cases:
         source = model.input(values.shape, values.dtype)
@@ -17,7 +17,8 @@ def top_k_model(cases, index_type="int32"):
 
 
 def cases(rng, dtype):
-    """Rows too short for a bar, long ones, and those that defeat it and so need merges."""
+    """Yield rows too short for the kernel's threshold, long rows, and rows in which so many
+    elements reach the threshold that they need merging."""
     for shape, k in [(1, 1), ((300, 10), 3), ((3, 33), 1), (3953, 100), ((2, 700), 700)]:
         yield random_values(rng, shape, dtype), k
     rows = np.sort(random_values(rng, 5000, dtype))

@@ -1,9 +1,11 @@
+"""Test the reductions, ARG_MAX and ARG_MIN, over each layout of the reduced axes."""
+
 import numpy as np
 import pytest
 from models import Model, random_quantization, random_values
 from oracle import check, reference, run
 
-# Shapes and axes for each way through: windows, long rows, short rows, and two runs of axes.
+# These shapes and axes reach each code path: windows, long rows, short rows, and two runs of axes.
 LAYOUTS = [
     ((2, 7, 7, 93), [1, 2]),
     ((3, 40, 32), [-2, 1]),
@@ -23,7 +25,7 @@ def reductions(rng, name, dtype, layouts):
     model, inputs, outputs = Model(), [], []
     for shape, axes in layouts:
         source = model.input(shape, dtype, **random_quantization(rng, dtype))
-        # Floats lean one way, so that no total is mere rounding error.
+        # Floats have a mean of 1, so that no sum cancels down to its rounding error.
         inputs.append(np.asarray(random_values(rng, shape, dtype) + (dtype == "float32"), dtype))
         scale = {"MEAN": rng.choice([0.01, 0.05, 0.2]), "SUM": rng.choice([0.02, 1, 8])}.get(name)
         output = random_quantization(rng, dtype, scale) if scale else {}
@@ -46,7 +48,7 @@ def test_int16(name, rng):
 
 @pytest.mark.parametrize("dtype", ["float32", "int64", "int8", "int16"])
 def test_products(dtype, rng):
-    """They are exact, since the factors keep their order."""
+    """Even float products match exactly, since the factors keep their order."""
     model, inputs, outputs = Model(), [], []
     scattered, unreduced = ((2, 3, 2, 3, 2, 3), [0, 2, 4]), ((5, 1, 9), [1])
     for shape, axes in [
@@ -58,7 +60,7 @@ def test_products(dtype, rng):
     ]:
         source = model.input(shape, dtype, **random_quantization(rng, dtype, 0.02))
         values = random_values(rng, shape, dtype)
-        inputs.append(values | 1 if dtype == "int64" else values)  # or they wrap to 0
+        inputs.append(values | 1 if dtype == "int64" else values)  # Even ones wrap to 0.
         output = random_quantization(rng, dtype)
         outputs.append(reduce(model, "REDUCE_PROD", source, axes, bool(rng.integers(2)), **output))
     built = model.build(*outputs)

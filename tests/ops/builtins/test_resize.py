@@ -1,3 +1,5 @@
+"""Test RESIZE_BILINEAR and RESIZE_NEAREST_NEIGHBOR in each coordinate mode."""
+
 import numpy as np
 import pytest
 from models import Handle, Model, random_quantization, random_values

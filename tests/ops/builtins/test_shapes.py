@@ -1,4 +1,4 @@
-"""Arithmetic on shapes is worked out while planning, for whatever sizes come."""
+"""Test arithmetic on shapes, which the planner folds symbolically so that it serves any size."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ SIZES = [(2, 3, 4), (3, 9, 5), (4, 8, 6), (1, 1, 1), (5, 2, 11), (7, 12, 3)]
 
 
 def compare(model, *outputs, most_plans=3):
-    """Returns the kinds of the steps."""
+    """Compare with the reference at each of SIZES, and return the kinds of the steps."""
     built, delegate = model.build(*outputs), Delegate(disable_tflite_runtime_fallback=True)
     # Only the builtin resolver has all these operators in every runtime.
     resolver = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
@@ -34,7 +34,7 @@ def model_with_shape(dtype="int32"):
     return (
         model,
         source,
-        model.add("SHAPE", [source], shape, "Shape", outType=2 + 2 * (dtype == "int64")),
+        model.add("SHAPE", [source], shape, "Shape", outType=4 if dtype == "int64" else 2),
     )
 
 

@@ -1,4 +1,4 @@
-"""RFFT2D. Its results are compared as floats, through the operators that take them apart."""
+"""Test RFFT2D. Its results are compared as floats, through REAL, IMAG and COMPLEX_ABS."""
 
 from functools import partial
 
@@ -32,7 +32,7 @@ def transforms(*cases):
 
 
 def test_frames(tier):
-    """Whole, padded and cut; alone, and enough for threads."""
+    """The frames are exact, padded and cropped. There is one, or there are enough for threads."""
     cases = [((1, 512), (1, 512)), ((41, 1, 400), (1, 512)), ((2, 19, 3, 2100), (1, 2048))]
     check(transforms(*cases), tier, threads=3)
 

@@ -1,4 +1,4 @@
-"""Functions of one tensor, conversions, and chains of them."""
+"""Test the unary operators and type conversions, alone and fused into an epilogue."""
 
 import itertools
 

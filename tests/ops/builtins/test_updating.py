@@ -1,4 +1,4 @@
-"""DYNAMIC_UPDATE_SLICE: its results, and the copies that it does without."""
+"""Test the results of DYNAMIC_UPDATE_SLICE, and when it updates its operand in place."""
 
 import ctypes
 import mmap
@@ -94,7 +94,7 @@ def matmul_around(model, x):
     return [model.add("BATCH_MATMUL", [model.update(x), early], model.like(x), "BatchMatMul")]
 
 
-# By name: how many steps copy, and the outputs given the model and a tensor of our own.
+# By name: how many steps copy, and the outputs given the model and a tensor in the arena.
 GRAPHS = {
     "inside": (0, lambda m, x: [m.node("ABS", m.update(x))]),
     "into the output": (0, lambda m, x: [m.update(x)]),
@@ -207,7 +207,8 @@ def test_earlier_readers_of_a_cache_that_is_its_own_result(outputs):
 
 
 def test_a_cache_that_is_its_own_result_is_not_touched():
-    """As with custom allocations. All but the page that is updated is made unreadable."""
+    """The input and the output share a buffer, as custom allocations allow. All of it but the
+    updated page is made unreadable."""
     page = mmap.PAGESIZE
     model = Cache((1, 8, 1, page // 8))
     early = model.node("ABS", model.rows(model.initial, 2))

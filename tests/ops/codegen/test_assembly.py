@@ -1,4 +1,4 @@
-"""Each tier's multiply reaches the generated code. Any host can compile for any tier."""
+"""Test that each tier's multiply instructions reach its code. Any host compiles for any tier."""
 
 import re
 

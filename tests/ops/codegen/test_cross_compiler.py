@@ -1,4 +1,4 @@
-"""The Arm tests run kernels that another machine compiled. They must be the ones that users get."""
+"""Test that the cross-compiled kernels of the Arm tests are the ones that users get on Arm."""
 
 import os
 
@@ -14,7 +14,7 @@ from tflite_accel.jit import loader
 @pytest.mark.skipif(not os.environ.get(cross_compiler.VARIABLE), reason="nothing is cross-compiled")
 @pytest.mark.tiers("dotprod")  # One tier will do, and Numba is slow under emulation.
 def test_a_cross_compiled_object_equals_a_native_one():
-    from tflite_accel.ops.codegen import compiler  # slow, so not for a test that is skipped
+    from tflite_accel.ops.codegen import compiler  # It is too slow to import at collection.
 
     with watching() as seen:
         accelerated(sample("aligned_pointwise", "int8").build()).allocate_tensors()

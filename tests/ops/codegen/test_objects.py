@@ -1,4 +1,4 @@
-"""Checks of the machine code itself."""
+"""Test the object code: its atomics, the Cortex-A53 errata, and that it calls no library."""
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -32,7 +32,7 @@ def test_tiers_that_always_have_lse_use_it(name):
 
 @pytest.mark.parametrize("name", ARM)
 def test_a_multiply_add_never_follows_a_load_on_the_cortex_a53(compile_ir, name):
-    """Erratum 835769."""
+    """This is the workaround for erratum 835769."""
     text = """define i64 @kernel(i64 %a, i64 %b, ptr %c) {
         %addend = load i64, ptr %c
         %product = mul i64 %a, %b
@@ -45,7 +45,7 @@ def test_a_multiply_add_never_follows_a_load_on_the_cortex_a53(compile_ir, name)
 
 @pytest.mark.parametrize("offset", [0xFF8, 0xFFC])
 def test_no_adrp_ends_a_page_on_the_cortex_a53(compile_ir, offset):
-    """Erratum 843419."""
+    """This is the workaround for erratum 843419."""
 
     def place_adrp(stores, name):
         filler = "store volatile i64 0, ptr %a\n" * stores

@@ -1,4 +1,4 @@
-"""No kernel reads or writes past a tensor that the runtime owns, the arena or its scratch."""
+"""Test that no kernel reads or writes outside a tensor, the arena or its scratch."""
 
 import signal
 import subprocess
@@ -75,7 +75,7 @@ def test_bands_that_lie_in_scratch():
 
 
 def finished(folder, function, *arguments):
-    """It runs in `folder`, where it may leave a core file."""
+    """Return a finished process that ran the function in `folder`, where it may dump core."""
     settings = {"env": environment(), "cwd": folder, "capture_output": True, "timeout": TIMEOUT}
     return subprocess.run(command(function, *arguments), text=True, **settings)
 
@@ -98,7 +98,7 @@ def test_the_guard_notices_one_byte(offset, tmp_path):
 
 
 def run_cramped(area, missing):
-    """If `missing` is negative, the area has its size but starts too early."""
+    """Run with an area that lacks `missing` bytes, or starts early if `missing` is negative."""
     reserve = Workspace.reserve
 
     def reserve_badly(workspace, *sizes):

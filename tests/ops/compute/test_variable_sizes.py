@@ -1,4 +1,4 @@
-"""One plan serves a whole range of sizes, with the same kernels and the reference's results."""
+"""Test that one plan serves a range of sizes, with the same kernels and the reference's results."""
 
 import layers
 import pytest
@@ -12,14 +12,14 @@ from tflite_accel.delegate import planner
 from tflite_accel.graph.schedule import depth_first, parallelize
 from tflite_accel.system import host
 
-# On and beside the edges of tiles and vectors.
+# These sizes lie on and beside the edges of tiles and vectors.
 SIDES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 64, 65]
 WARM_UP = [(1, 4, 6), (3, 21, 18), (2, 20, 19), (2, 19, 20), (3, 22, 23)]
 
 
 @pytest.fixture(autouse=True)
 def small_machine(monkeypatch):
-    """On which these small tensors are worth blocks, bands and threads."""
+    """Pose as a machine on which small tensors are worth blocking, tiling and threading."""
     monkeypatch.setattr(host, "cache_sizes", lambda: {"level1_bytes": 4096, "level2_bytes": 32768})
     monkeypatch.setattr(depth_first, "_SPILL_CYCLES_PER_BYTE", 100)
     monkeypatch.setattr(parallelize, "HANDOVER_CYCLES", 200)
@@ -27,7 +27,7 @@ def small_machine(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def only_changed_sizes_vary(monkeypatch):
-    """Otherwise the plans would depend on which kernels the cache happens to have."""
+    """Keep the plans from depending on which kernels the cache happens to have."""
     monkeypatch.setattr(planner, "foreseen", lambda _: ())
     monkeypatch.setattr(planner, "opened", lambda request: request)
 
@@ -82,7 +82,7 @@ def check_any_size(family, dtype, rng):
 
 
 def random_network(rng, dtype):
-    """Windows of every kind, with residual sums, joins and activations between them."""
+    """Return convolutions of every kind, with residual sums, concatenations and activations."""
     model = Model()
     value = model.input((1, 9, 9, rng.choice([3, 8, 20])), dtype, **random_quantization(rng, dtype))
     for _ in range(6):

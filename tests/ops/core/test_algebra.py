@@ -1,4 +1,4 @@
-"""Variable sizes behave as ints do, in Python and in the native interpreter."""
+"""Test that symbolic sizes behave as ints do, in Python and in the native plan interpreter."""
 
 import ctypes
 import operator
