@@ -14,6 +14,8 @@ from tflite_accel.delegate import handback, recall
 from tflite_accel.system import host
 
 shared_cache.install()
+# Check the graph after each compiler pass, here and in the processes that the tests start.
+os.environ["TFLITE_ACCEL_VERIFY_PASSES"] = "1"
 
 
 @pytest.fixture(autouse=True)
