@@ -45,15 +45,15 @@ def test_rows_in_every_spelling(read, write, rng):
 @native
 def test_the_inputs_matmul_leaves_the_loop(rng):
     steps = steps_of(recurrent(rng, (50, 1, 16)).build())
-    products = [(step.kind.split()[0], step.macs) for step in steps if step.macs]
-    assert products == [("gemm", 50 * 16 * 16), ("loop", 50 * 16 * 16)]
+    matmuls = [(step.kind.split()[0], step.macs) for step in steps if step.macs]
+    assert matmuls == [("gemm", 50 * 16 * 16), ("loop", 50 * 16 * 16)]
 
 
 @native
 def test_a_plan_does_not_grow_with_its_iterations(rng):
     with watching() as seen:
-        for turns in (5, 5000):
-            accelerated(recurrent(rng, (turns, 1, 16)).build()).allocate_tensors()
+        for iterations in (5, 5000):
+            accelerated(recurrent(rng, (iterations, 1, 16)).build()).allocate_tensors()
     short, *_, long = (plan for plan in seen.plans if any(stage.branch for stage in plan.stages))
     assert len(long.code) < 1.5 * len(short.code) and len(long.stages) == len(short.stages)
 

@@ -69,8 +69,8 @@ def test_an_expression_clamps_wherever_the_reference_does(case, rng):
 @pytest.mark.native
 def test_a_gemm_is_clamped_before_its_residual_is_added(rng):
     graph = Graph(rng)
-    product, residual = graph.dense(graph.floats(3, 1), 16), graph.floats(3, 16)
-    built = graph.build(graph.apply("ADD", product, residual))
+    projected, residual = graph.dense(graph.floats(3, 1), 16), graph.floats(3, 16)
+    built = graph.build(graph.apply("ADD", projected, residual))
     check(built, inputs=[np.full(shape, np.inf, np.float32) for shape in [(3, 1), (3, 16)]])
     assert kinds(built) == ["gemm"]
 
