@@ -16,6 +16,8 @@ from ...ops.core.tensor import Tensor
 from .graph import Graph
 from .schedule import Aliases, Schedule
 
+_LONGEST_NAME = 32  # Converters join the names of all the nodes that they have fused.
+
 
 def as_text(ir: Graph | Schedule) -> str:
     names = _Names(ir.aliases if isinstance(ir, Schedule) else Aliases())
@@ -39,8 +41,9 @@ class _Names:
         if tensor.is_known:
             return f"const {kind}"
         number = self._numbers[tensor] = len(self._numbers)
+        name = tensor.name[:_LONGEST_NAME] + ("..." if len(tensor.name) > _LONGEST_NAME else "")
         # A name comes from the model's file. `repr` escapes any control characters in it.
-        text = f"%{number} {tensor.name!r} {kind}" if tensor.name else f"%{number} {kind}"
+        text = f"%{number} {name!r} {kind}" if name else f"%{number} {kind}"
         owner, offset = self._aliases.resolve(tensor)
         return text if owner is tensor else f"{text} in {self._name(owner)}+{_size(offset)}"
 

@@ -64,6 +64,10 @@ def test_control_characters_are_escaped(dump):
     assert text.replace("\n", "").isprintable()
 
 
+def test_a_long_name_is_cut(dump):
+    assert f"'{'n' * 32}...'" in dump("prune", name="n" * 200)
+
+
 def test_an_unknown_name_lists_the_passes(dump):
     text = dump("fuse\x1b,lower")
     assert text.count(r"there is no pass named 'fuse\x1b'") == 1
