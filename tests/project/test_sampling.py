@@ -1,6 +1,8 @@
 """Test that the sampler gives every case to a tier that it declares, or else refuses it."""
 
+import ast
 import itertools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,6 +51,29 @@ def test_each_tier_runs_a_test_with_each_element_type():
 
 def test_the_folders_that_run_on_every_tier_exist():
     assert all(list((ROOT / folder).glob("test_*.py")) for folder in sampling.EVERY_TIER_FOLDERS)
+
+
+def tier_skips(source):
+    """Yield the line of each skip whose condition mentions a tier."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Call(func=ast.Attribute(attr="skipif"), args=[condition, *_]):
+                pass
+            case ast.If(test=condition, body=[*_, last]) if ".skip(" in ast.unparse(last):
+                pass
+            case _:
+                continue
+        if re.search("tier|ISA_VARIABLE", ast.unparse(condition), re.IGNORECASE):
+            yield node.lineno
+
+
+def test_no_test_is_skipped_because_of_its_tier():
+    """The sampler cannot see a skip, and might give the case to no other tier."""
+    bad = "pytest.mark.skipif(TIERS[0] != 'amx')\nif tier != 'neon': pytest.skip()"
+    assert sorted(tier_skips(bad)) == [1, 2]
+    paths = (ROOT / "tests").rglob("*.py")
+    skips = [f"{path}:{line}" for path in paths for line in tier_skips(path.read_text())]
+    assert not skips, "use a `tiers` marker; see tests/support/sampling.py"
 
 
 def run_pytest(folder, text):
