@@ -18,7 +18,7 @@ from ..tflite import abi
 
 def hold_here(claim: Claim) -> bool:
     """Whether a claim's tables are right here. Only another library makes us compute them again."""
-    if not claim.libm_calls or (claim.libm_identity and claim.libm_identity == libm_identity()):
+    if claim.libm_identity and claim.libm_identity == libm_identity():
         return True
     return bool(late_import("ops.numerics.libm").agrees_with(claim.libm_calls))
 

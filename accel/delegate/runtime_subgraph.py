@@ -13,7 +13,6 @@ from ..ops.target.tiers import Target
 from ..tflite import abi
 from ..tflite.contexts import is_undelegated, prepare_functions, preview_partitions, using
 from ..tflite.internals.origin import Origin
-from . import libm_tables
 
 if TYPE_CHECKING:
     from ..graph.compile import CompiledSubgraph
@@ -77,7 +76,7 @@ class RuntimeSubgraph:
             variable_memory = late_import("delegate.variable_memory")
             if not variable_memory.can_take(context, claim.variables):
                 return False
-        return libm_tables.hold_here(claim)
+        return not claim.libm_calls or late_import("delegate.libm_tables").hold_here(claim)
 
     def compile(self, target: Target) -> CompiledSubgraph:
         reader = self._reader(target, self._kept)
