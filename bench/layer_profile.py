@@ -30,11 +30,11 @@ def main(
     peaks = {kind: peak_gmacs(tier, dot) * threads for kind, dot in dots.items()}
     tensors = model.create().interpreter.get_tensor_details()
     floats = {tensor["name"] for tensor in tensors if tensor["dtype"] == np.float32}
-    costs, rows, bound = measure(model, threads, options, runs).costs, [], 0.0
+    costs, rows, share_of_peak = measure(model, threads, options, runs).costs, [], 0.0
     for cost in costs:
         is_float = all(node.output in floats for node in cost.step.nodes)
         share = cost.gmacs / peaks["float" if is_float else "8-bit"]
-        bound += share * cost.share
+        share_of_peak += share * cost.share
         rows.append((*table_row(cost), f"{share:.0%}" if cost.step.macs else ""))
     print_table([*HEADERS, ">Peak"], rows)
     print()
@@ -42,7 +42,7 @@ def main(
         print(
             f"Peak {kind} rate ({dot.name}, {counted(threads, 'core')}): {peaks[kind]:.0f} GMAC/s"
         )
-    print(f"The whole model runs at {bound:.0%} of the peak.")
+    print(f"The whole model runs at {share_of_peak:.0%} of the peak.")
 
 
 if __name__ == "__main__":

@@ -80,7 +80,11 @@ def mark(name: str) -> None:
 def hardware(tier: Tier) -> tuple[Core, MemorySystem]:
     """The one to plan for. It chooses among kernels, so a like board's comes before what this
     machine reports, if the cache was filled for one."""
-    marked = [name for name in _alike(tier) if storage.read(_key(name), storage.BOARD) is not None]
+    marked = [
+        name
+        for name in _matching_boards(tier)
+        if storage.read(_key(name), storage.BOARD) is not None
+    ]
     if marked:
         return BOARDS[marked[0]].core, BOARDS[marked[0]].memory
     return _host_core(), MemorySystem(**host.cache_sizes())
@@ -95,20 +99,20 @@ def _host_core() -> Core:
     return cores.UNKNOWN_CORE._replace(in_order=in_order)
 
 
-def advice(target: Target, hindrance: str) -> str:
+def advice(target: Target, reason: str) -> str:
     """For a process that lacks a kernel and cannot compile it."""
-    flags = "".join(f" --target {name}" for name in _alike(target.tier)[:1])
+    flags = "".join(f" --target {name}" for name in _matching_boards(target.tier)[:1])
     refusal = storage.refusal()
     state = f"cannot be read ({refusal})" if refusal else "lacks some, or has another version's"
     return (
-        f"it needs kernels, but {hindrance}, and {storage.folder()} {state}. Where Numba and this "
+        f"it needs kernels, but {reason}, and {storage.folder()} {state}. Where Numba and this "
         f"version are installed, run `tflite-accel compile MODEL{flags} --threads {target.threads}`"
         " with the program's options as -o and its input sizes as --shape, and copy the cache "
         "folder here"
     )
 
 
-def _alike(tier: Tier) -> list[str]:
+def _matching_boards(tier: Tier) -> list[str]:
     """The boards whose kernels are this tier's, and first any with this machine's core."""
     if tier.architecture != "aarch64":
         return []

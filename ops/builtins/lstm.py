@@ -45,19 +45,19 @@ _FULL_KERNEL = 0
 _INTERMEDIATES = 5  # a sum for each gate, and the hidden values
 _SHARED_OPTIONS = (("activation", "i4"), ("cell_clip", "f4"), ("projection_clip", "f4"))
 
-FLOAT_CELL = Internal("LSTM_FLOAT_CELL", lambda *given: [FloatCell(*given)])
-INTEGER_CELL = Internal("LSTM_INTEGER_CELL", lambda *given: [IntegerCell(*given)])
+FLOAT_CELL = Internal("LSTM_FLOAT_CELL", lambda *arguments: [FloatCell(*arguments)])
+INTEGER_CELL = Internal("LSTM_INTEGER_CELL", lambda *arguments: [IntegerCell(*arguments)])
 INTEGER_GATES = Internal(
     "LSTM_GATES", lambda node, target: [IntegerGemm(node, target, node.options.factors)]
 )
-INTEGER_SUMS = Internal("LSTM_SUMS", lambda *given: [IntegerSums(*given)])
-INTEGER_PROJECTION = Internal("LSTM_PROJECTION", lambda *given: [IntegerProjection(*given)])
+INTEGER_SUMS = Internal("LSTM_SUMS", lambda *arguments: [IntegerSums(*arguments)])
+INTEGER_PROJECTION = Internal("LSTM_PROJECTION", lambda *arguments: [IntegerProjection(*arguments)])
 
 
 def _require_scales(*tensors: Tensor) -> None:
     for tensor in tensors:
-        is_whole = tensor.quantization.scheme is Scheme.PER_TENSOR
-        require(is_whole, f"{tensor.name!r} is not quantized per tensor")
+        is_per_tensor = tensor.quantization.scheme is Scheme.PER_TENSOR
+        require(is_per_tensor, f"{tensor.name!r} is not quantized per tensor")
         require(0 < tensor.scale < np.inf, f"{tensor.name!r} has a scale that is not positive")
 
 
@@ -131,7 +131,7 @@ class _Expander:
         order = Tensor(INT32, ()).holding(np.array([1, 0, 2], INT32))
         return self.builtin("TRANSPOSE", [source, order], output)
 
-    def product(
+    def gemm(
         self,
         source: Tensor,
         weights: list[Tensor],
@@ -153,7 +153,7 @@ class _Expander:
     def time_step(self, sums: Tensor, state: Tensor, cell: Tensor, new_cell: Tensor) -> list[Node]:
         """The last node's first output is the new state."""
         layer, options = self.layer, self.node.options
-        recurrent = self.product(state, [gate.state_weights for gate in layer.gates], [])
+        recurrent = self.gemm(state, [gate.state_weights for gate in layer.gates], [])
         hidden = Tensor(state.dtype, cell.shape)
         inputs = [sums, recurrent.output, cell]
         if self.scales:
@@ -168,7 +168,7 @@ class _Expander:
         weights, bias = self.layer.projection, self.layer.projection_bias
         if weights is None:
             return []
-        nodes = [self.product(hidden, [weights], [bias] if bias else [])]
+        nodes = [self.gemm(hidden, [weights], [bias] if bias else [])]
         sums = nodes[0].output
         if self.scales:
             state = self.layer.state.like(sums.shape)
@@ -184,8 +184,10 @@ class _Expander:
         layer = self.layer
         biases = [] if layer.is_normalized else [gate.bias for gate in layer.gates]
         factors = self.scales.input_factors if self.scales else ()
-        inward = self.product(source, [gate.input_weights for gate in layer.gates], biases, factors)
-        sums = inward.output.like((batch, inward.output.shape[1]))
+        input_gemm = self.gemm(
+            source, [gate.input_weights for gate in layer.gates], biases, factors
+        )
+        sums = input_gemm.output.like((batch, input_gemm.output.shape[1]))
         state = layer.state.like((batch, layer.outputs))
         cell, new_cell = (layer.cell.like((batch, layer.units)) for _ in range(2))
         body = self.time_step(sums, state, cell, new_cell)
@@ -197,9 +199,11 @@ class _Expander:
                 (layer.cell, cell, new_cell),
             )
         ]
-        scan = Scan(steps, body, carried, [Rows(inward.output, sums)], [Rows(output, new_state)])
-        updates = [(each.first, each.last) for each in carried]
-        return Expansion([inward, scan.as_node(self.node)], updates)
+        scan = Scan(
+            steps, body, carried, [Rows(input_gemm.output, sums)], [Rows(output, new_state)]
+        )
+        updates = [(value.first, value.last) for value in carried]
+        return Expansion([input_gemm, scan.as_node(self.node)], updates)
 
 
 def _activation_bounds(node: Node) -> tuple[float, float] | None:

@@ -38,7 +38,7 @@ class Multiplying(Operator):
         raise NotImplementedError
 
 
-def _own_layouts(node: Node) -> list[Layout]:
+def _dense_layouts(node: Node) -> list[Layout]:
     return [Layout.of(tensor) for tensor in (*node.inputs[:2], node.output)]
 
 
@@ -101,8 +101,8 @@ class FullyConnected(Multiplying):
         return Matmul(matrix, right.swapped(), output, self._scaling(node), node.optional(2))
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if arriving := self.product(node, *_own_layouts(node)):
-            return arriving.steps(target)
+        if matmul := self.product(node, *_dense_layouts(node)):
+            return matmul.steps(target)
         source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
         depth, scaling = weights.tensor.shape[1], self._scaling(node)
         geometry = Geometry.matrix(source.size // depth, depth)
@@ -136,7 +136,7 @@ class BatchMatmul(Multiplying):
         require(depth == right_depth, "the inner dimensions of its matrices differ")
         return [(*broadcast_shape(left.shape[:-2], right.shape[:-2]), rows, columns)]
 
-    def _product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul:
+    def _matmul(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul:
         scaling = UNSCALED
         if is_quantized(node.output.dtype):
             scaling = scaling_of(node.inputs[0], node.inputs[1], node.output, Activation.NONE)
@@ -148,21 +148,21 @@ class BatchMatmul(Multiplying):
         )
 
     def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
-        arrives = node.inputs[0].size and not node.inputs[1].is_constant
-        return self._product(node, left, right, result) if arrives else None
+        is_packed_at_run_time = node.inputs[0].size and not node.inputs[1].is_constant
+        return self._matmul(node, left, right, result) if is_packed_at_run_time else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         (left, right), output = node.inputs, node.output
         if not left.size:
             return fill(output.zero_point if is_quantized(output.dtype) else 0, View.of(output))
-        matrices = self._product(node, *_own_layouts(node))
+        matrices = self._matmul(node, *_dense_layouts(node))
         if not right.is_constant:
             return matrices.steps(target)
         steps: list[Step] = []
         if is_hybrid(left, right):
             rows, symmetric = matrices.left.gathered(steps), not node.options.asymmetric
-            levels = quantized_rows(rows.tensor, rows.shape[-1], symmetric, target.tier, steps)
-            matrices = matrices._replace(left=rows._replace(tensor=levels))
+            quantized = quantized_rows(rows.tensor, rows.shape[-1], symmetric, target.tier, steps)
+            matrices = matrices._replace(left=rows._replace(tensor=quantized))
         elements = right.value.reshape(-1, *right.value.shape[-2:])
         elements = elements if node.options.adjoint_right else elements.swapaxes(1, 2)
         return steps + matrices.steps(target, elements)

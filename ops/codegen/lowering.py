@@ -34,12 +34,12 @@ def exclusive_numba() -> Iterator[None]:
     """Hold Numba's compiler, and meanwhile set aside the host's debugging settings."""
     with global_compiler_lock:
         config.reload_config()  # or the pipeline would, in the middle
-        hosts = {name: getattr(config, name) for name in _NEEDED_SETTINGS}
+        host_settings = {name: getattr(config, name) for name in _NEEDED_SETTINGS}
         vars(config).update(_NEEDED_SETTINGS)
         try:
             yield
         finally:
-            vars(config).update(hosts)
+            vars(config).update(host_settings)
 
 
 class _Collector(codegen.CodeLibrary):

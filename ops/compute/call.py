@@ -29,16 +29,16 @@ else:
         return lambda record: record
 
 
-Given = TypeVar("Given")
-Seen = TypeVar("Seen")
+Planned = TypeVar("Planned")
+Received = TypeVar("Received")
 
 
-class Argument(Generic[Given, Seen]):
+class Argument(Generic[Planned, Received]):
     """Tells the type checker what the planner gives, and what the kernel sees."""
 
-    def __set__(self, call: object, value: Given) -> None: ...
+    def __set__(self, call: object, value: Planned) -> None: ...
 
-    def __get__(self, call: object, owner: object) -> Seen:
+    def __get__(self, call: object, owner: object) -> Received:
         raise NotImplementedError
 
 

@@ -14,8 +14,8 @@ from ...target.tiers import Target
 from ..weighted.algorithm import ALWAYS, UNPROFITABLE, Algorithm
 from .tiling import best_height
 
-_DEEPEST_STATIONARY = 32  # A deeper panel does not fit the registers.
-_FEWEST_STATIONARY_ROWS = 32  # Fewer rows do not repay the loading of a whole panel.
+_MAX_STATIONARY_DEPTH = 32  # A deeper panel does not fit the registers.
+_MIN_STATIONARY_ROWS = 32  # Fewer rows do not repay the loading of a whole panel.
 
 
 class GemmLayer(NamedTuple):
@@ -46,11 +46,11 @@ class WeightStationary(OutputStationary):
     """A shallow panel stays in registers as well, for all its tiles."""
 
     def applies(self, layer: GemmLayer) -> bool:
-        is_shallow = layer.segments == 1 and layer.segment_length <= _DEEPEST_STATIONARY
+        is_shallow = layer.segments == 1 and layer.segment_length <= _MAX_STATIONARY_DEPTH
         return layer.dot is SDOT and layer.weight_type == INT8 and layer.is_known and is_shallow
 
     def cost(self, layer: GemmLayer) -> float:
-        return super().cost(layer) if layer.rows >= _FEWEST_STATIONARY_ROWS else UNPROFITABLE
+        return super().cost(layer) if layer.rows >= _MIN_STATIONARY_ROWS else UNPROFITABLE
 
     def build(self, layer: GemmLayer) -> Dot:
         return weight_stationary(layer.dot, ceil_div(layer.segment_length, layer.dot.kr))

@@ -46,7 +46,7 @@ class _Strip(NamedTuple):
 def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     height, vectors = dot.packing.row_multiple, ceil_div(width, isa.lanes)
     row_stride, iteration_depth = vectors * isa.lanes, dot.loop.unroll * dot.kr
-    together = 4 // vectors  # rows, whose bytes fill a register
+    rows_per_register = 4 // vectors  # rows, whose bytes fill a register
 
     def slots_in_use(args: GemmCall) -> Value:
         return scalar(height, INT64) if args.left.row_offsets else minimum(args.rows, height)
@@ -67,23 +67,26 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         )
 
     def multiply_iteration(
-        args: GemmCall, strips: list[_Strip], place: Value, weights: Pointer
+        args: GemmCall, strips: list[_Strip], k: Value, weights: Pointer
     ) -> None:
         for number, strip in enumerate(strips):
             with when(strip.rows > 0):
-                amx.load(_ACTIVATIONS[number], strip.start + place, args.left.source_stride)
+                amx.load(_ACTIVATIONS[number], strip.start + k, args.left.source_stride)
                 for column in range(vectors):
                     if not number:
-                        own = weights + column * amx.ROW_BYTES
-                        amx.load(_WEIGHTS[column], own, row_stride * dot.kr)
+                        address = weights + column * amx.ROW_BYTES
+                        amx.load(_WEIGHTS[column], address, row_stride * dot.kr)
                     amx.accumulate(
                         _ACCUMULATORS[number][column], _ACTIVATIONS[number], _WEIGHTS[column]
                     )
 
     def multiply(
-        args: GemmCall, panel: Value, strips: list[_Strip], meanwhile: Callable[[Value], Value]
+        args: GemmCall,
+        panel: Value,
+        strips: list[_Strip],
+        finish_previous: Callable[[Value], Value],
     ) -> None:
-        """`meanwhile` follows each turn, and passes a count on from zero."""
+        """`finish_previous` follows each turn, and passes a count on from zero."""
 
         def start_of(segment: Value) -> Operand:
             return (
@@ -96,12 +99,12 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
             def iteration(index: Value, state: tuple[Pointer, Value]) -> tuple[Pointer, Value]:
                 weights, count = state
                 multiply_iteration(args, strips, index * iteration_depth + start, weights)
-                return weights + iteration_depth * row_stride, meanwhile(count)
+                return weights + iteration_depth * row_stride, finish_previous(count)
 
             return repeat(args.depth.iterations, iteration, state)
 
-        def outlier(_: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
-            multiply_iteration(args, strips, place.astype(INT64) + start_of(segment), weights)
+        def outlier(_: Grid, segment: Value, k: Value, weights: Pointer) -> Grid:
+            multiply_iteration(args, strips, k.astype(INT64) + start_of(segment), weights)
             return []
 
         for registers in _ACCUMULATORS:
@@ -116,19 +119,21 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         return args.left.segments if args.left.segment_offsets else scalar(1, INT64)
 
     def finisher(
-        args: GemmCall, earlier: list[Value], sums: Pointer, slots: Pointer
+        args: GemmCall, previous: list[Value], sums: Pointer, slots: Pointer
     ) -> Callable[[Value], Value]:
         """It finishes a turn's share of a tile's rows. It takes and returns how many are done."""
-        panel, first, count = earlier
-        lane, held = panel * width, range(vectors if args.epilogue.requantization else 0)
+        panel, first, count = previous
+        lane, preloaded = panel * width, range(vectors if args.epilogue.requantization else 0)
         requantization = [
-            load_requantization(isa, rounding, args.epilogue, lane, column) for column in held
+            load_requantization(isa, rounding, args.epilogue, lane, column) for column in preloaded
         ]
         iterations = (args.depth.iterations * segments_of(args)).astype(INT32)
-        share = ((2 * height // together - 1) / iterations + 1).astype(INT64)
+        share = ((2 * height // rows_per_register - 1) / iterations + 1).astype(INT64)
 
         def finish(_: Value, done: Value) -> Value:
-            numbers = [minimum(done + n, count - 1) if n else done for n in range(together)]
+            numbers = [
+                minimum(done + n, count - 1) if n else done for n in range(rows_per_register)
+            ]
             rows = [first + number for number in numbers]
             starts = start_rows(isa, dot, rounding, args, lane, vectors, rows)
             stored = [
@@ -141,29 +146,29 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
             store_tile(
                 isa, rounding, args.epilogue, accumulators, lane, offsets, width, requantization
             )
-            return done + together  # type: ignore[no-any-return]
+            return done + rows_per_register  # type: ignore[no-any-return]
 
         def finish_share(done: Value) -> Value:
-            remaining = quotient(count - done + (together - 1), together)
+            remaining = quotient(count - done + (rows_per_register - 1), rows_per_register)
             return repeat_if_any(minimum(remaining, share), finish, done)  # type: ignore[no-any-return]
 
         return finish_share
 
     @tile_returning(INT64)
-    def multiply_tile(args: GemmCall, panel: Value, row: Value, earlier: list[Value]) -> Value:
-        """Returns its rows. `earlier` is the panel, first row and rows of the tile before it."""
+    def multiply_tile(args: GemmCall, panel: Value, row: Value, previous: list[Value]) -> Value:
+        """Returns its rows. `previous` is the panel, first row and rows of the tile before it."""
         sums = on_stack(INT32, 2 * height * row_stride, amx.ROW_BYTES)
         slots = on_stack(INT32, 2 * height)
         upper = strip_from(args, row)
         strips = [upper, strip_from(args, row + upper.rows)]
-        multiply(args, panel, strips, finisher(args, earlier, sums, slots))
+        multiply(args, panel, strips, finisher(args, previous, sums, slots))
         count = scalar(0, INT64)
         for number, strip in enumerate(strips):
             with when(strip.rows > 0):
                 (slots + count).store((strip.slots + number * height) * row_stride)
-                own = sums + number * height * row_stride
+                address = sums + number * height * row_stride
                 for column, register in enumerate(_ACCUMULATORS[number][:vectors]):
-                    amx.store(register, own + column * isa.lanes, row_stride)
+                    amx.store(register, address + column * isa.lanes, row_stride)
             count += strip.rows
         return count
 
@@ -177,13 +182,13 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     def nest(args: GemmCall) -> None:
         if args.rows > 0 and args.right.panels > 0:
             configure(args)
-            panel, row, earlier = 0, 0, (0, 0, 0)
+            panel, row, previous = 0, 0, (0, 0, 0)
             # The last time round has no rows of its own, and only finishes.
             while True:  # one call, since the totals wait in its stack memory
-                count = multiply_tile(args, panel, row, earlier)
+                count = multiply_tile(args, panel, row, previous)
                 if not count:
                     break
-                earlier = panel, row, count
+                previous = panel, row, count
                 row += count
                 if row == args.rows and panel + 1 < args.right.panels:
                     panel, row = panel + 1, 0

@@ -19,7 +19,7 @@ from ..emitter import Emitter
 from ..step import Block, Step
 from ..weighted.weights import Weights
 from .im2col import Geometry, PatchBlock
-from .runtime_packing import Matrices
+from .runtime_packing import RuntimeMatrices
 from .step import Gemm
 
 
@@ -52,7 +52,7 @@ class Matmul(NamedTuple):
             *(_over_batches(layout, result.shape[:-2]) for layout in (left, right, result))
         )
         distinct, numbers = _distinct_matrices(right)
-        elements = Matrices(distinct, left.tensor) if constant is None else constant
+        elements = RuntimeMatrices(distinct, left.tensor) if constant is None else constant
         arguments = weights, elements, self.scaling, target
         if is_one(result.shape[0]) and left.is_whole and result.is_whole:
             geometry = Geometry.matrix(result.shape[1], left.shape[2])
@@ -81,13 +81,13 @@ class BatchedGemm(Gemm):
         rights: list[Loop],
         result: Layout,
         weights: Weights,
-        elements: Array | Matrices,
+        elements: Array | RuntimeMatrices,
         scaling: Scaling,
         target: Target,
     ) -> None:
         self.batches, self.height, _ = result.shape
         self.left, self.rights, self.result = left, rights, result
-        self.matrices = 1 if isinstance(elements, Matrices) else len(elements)
+        self.matrices = 1 if isinstance(elements, RuntimeMatrices) else len(elements)
         geometry = Geometry.matrix(self.batches * self.height, left.shape[-1])
         super().__init__(left.tensor, result.tensor, geometry, weights, elements, scaling, target)
         self.window = None
@@ -97,7 +97,7 @@ class BatchedGemm(Gemm):
     def _tile_rows(self) -> Size:
         return self.height
 
-    def _lane_groups(self) -> int:
+    def _bias_groups(self) -> int:
         return self.matrices
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:

@@ -12,17 +12,17 @@ from ...target.tiers import Target
 from ..step import RowWindow
 from .im2col import Geometry, Patches, patches_type
 from .panels import PanelLayout
-from .tiling import TYPICAL_K_GROUPS, Tiles, best_tiles
+from .tiling import TYPICAL_K_GROUPS, TileChoice, best_tiles
 
 # With more rows a panel's first fetch is negligible. With fewer there is no work to hide it behind.
-_FEWEST_PREFETCHING_ROWS, _MOST_PREFETCHING_ROWS = 8, 256
+_MIN_PREFETCHING_ROWS, _MAX_PREFETCHING_ROWS = 8, 256
 
 
 class Blocking(NamedTuple):
     """It follows from sizes and types alone, so like layers share it."""
 
     patches: Patches
-    tiles: list[Tiles]  # for each run
+    tiles: list[TileChoice]  # for each run
     prefetches: bool
     cycles: float
     macs: Size
@@ -45,8 +45,8 @@ def plan_blocks(
     patches = patches_type(geometry, source_type, layout.channels, tier)(source_type, geometry, dot)
     k_groups = fixed_or(layout.k_groups, TYPICAL_K_GROUPS) * layout.segments
     tiles = [best_tiles(target, dot, tile_rows, k_groups, run.width) for run in layout.runs]
-    heights = [each.height for each in tiles]
-    cycles = sum(each.cycles * estimate(run.panels) for each, run in zip(tiles, layout.runs))
+    heights = [choice.height for choice in tiles]
+    cycles = sum(choice.cycles * estimate(run.panels) for choice, run in zip(tiles, layout.runs))
     cycles *= groups * estimate(geometry.rows) / tile_rows
     cycles *= estimate(layout.k_groups) * layout.segments / k_groups
 
@@ -54,22 +54,30 @@ def plan_blocks(
     row_bytes = estimate(patches.row_bytes + layout.channels * min(output_size, 2))
     # Every block fetches all the weights, so blocks are small only if that is cheap.
     weight_bytes = layout.matrix_bytes * groups
-    near = estimate(weight_bytes) <= target.memory.level2_bytes // 4 and not layout.is_narrow
-    if dot.is_float and provably(geometry.rows <= _MOST_PREFETCHING_ROWS):
+    weights_stay_cached = (
+        estimate(weight_bytes) <= target.memory.level2_bytes // 4 and not layout.is_compressed
+    )
+    if dot.is_float and provably(geometry.rows <= _MAX_PREFETCHING_ROWS):
         # So few rows are all needed to hide the weights' first fetch.
-        near &= estimate(weight_bytes) <= target.memory.level1_bytes
-    budget = target.memory.level1_bytes if near else target.memory.level2_bytes // 2
+        weights_stay_cached &= estimate(weight_bytes) <= target.memory.level1_bytes
+    budget_bytes = (
+        target.memory.level1_bytes if weights_stay_cached else target.memory.level2_bytes // 2
+    )
     # Blocks hold whole tiles, of both shapes if that leaves them small enough to share out.
     multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]
-    patches.reserve(max(budget // row_bytes, 4 * max(heights)), multiple)
+    patches.reserve(max(budget_bytes // row_bytes, 4 * max(heights)), multiple)
     # The rows that a panel serves before it is fetched from beyond the level 2 cache again.
-    served = geometry.rows if estimate(weight_bytes) <= budget or near else patches.most_rows
+    rows_per_fetch = (
+        geometry.rows
+        if estimate(weight_bytes) <= budget_bytes or weights_stay_cached
+        else patches.max_rows
+    )
     prefetches = (
         fixed_or(weight_bytes, 0) > target.memory.level1_bytes
-        and highest(served) >= _FEWEST_PREFETCHING_ROWS
-        and lowest(served) <= _MOST_PREFETCHING_ROWS
+        and highest(rows_per_fetch) >= _MIN_PREFETCHING_ROWS
+        and lowest(rows_per_fetch) <= _MAX_PREFETCHING_ROWS
     )
-    row_sums = patches.most_rows * tier.lanes * INT32.itemsize if layout.excess else 0
+    row_sums = patches.max_rows * tier.lanes * INT32.itemsize if layout.weight_offset else 0
     macs = geometry.rows * layout.channels * geometry.taps * geometry.channels
     window = None
     if is_one(geometry.depth.size) and is_one(geometry.depth.outputs):

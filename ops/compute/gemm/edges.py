@@ -16,19 +16,25 @@ from .im2col import Geometry
 from .panels import Panels
 
 
-def has_edges(step: WeightedStep, geometry: Geometry, panels: Panels) -> bool:
+def can_skip_padding(step: WeightedStep, geometry: Geometry, panels: Panels) -> bool:
     layout, height, dot = panels.layout, geometry.height, panels.layout.dot
     is_plain = step.weights.known and not (
-        step.scaled or layout.is_narrow or dot.loop.flush_interval
+        step.scaled or layout.is_compressed or dot.loop.flush_interval
     )
-    has_one_total = dot.is_float or (
+    has_simple_accumulators = dot.is_float or (
         step.inputs[0].dtype in BYTES and dot.packing.row_multiple == 1
     )
-    has_rows = layout.segments > 1 and int(height.taps) > 1 and is_one(geometry.depth.taps)
-    return is_plain and has_one_total and has_rows and geometry.groups == 1 and any(height.margins)
+    has_filter_rows = layout.segments > 1 and int(height.taps) > 1 and is_one(geometry.depth.taps)
+    return (
+        is_plain
+        and has_simple_accumulators
+        and has_filter_rows
+        and geometry.groups == 1
+        and any(height.margins)
+    )
 
 
-class Edges:
+class PaddedEdges:
     """Padding that is not stored as zeros adds the same to each sum, so a bias can stand for it."""
 
     def __init__(self, step: WeightedStep, geometry: Geometry, panels: Panels) -> None:

@@ -137,7 +137,7 @@ class Patches:
         """Prepare for blocks of about `block_rows`, cut at multiples."""
         self.block_rows, self.block_multiple = block_rows, multiple
         self.row_multiple = fixed_or(multiple, 1)  # where threads cut the rows
-        self.scratch = self._bytes(self.most_rows * self.geometry.channels) if self.staged else 0
+        self.scratch = self._bytes(self.max_rows * self.geometry.channels) if self.staged else 0
 
     def wait_for_tables(self, steps: list[Step]) -> list[Tensor]:
         """Adds the steps that must come first, and returns what they write."""
@@ -145,7 +145,7 @@ class Patches:
         return [step.output for step in self.table_steps]
 
     @property
-    def most_rows(self) -> Size:
+    def max_rows(self) -> Size:
         return smaller(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
 
     def blocks(
@@ -220,26 +220,31 @@ class WindowPatches(Patches):
     def reserve(self, block_rows: Size, multiple: Size) -> None:
         _, depth, height, width, channels, _ = self.geometry
         # A few image rows at least, as neighbouring blocks stage their shared rows twice.
-        fewest = max(2 * int(height.extent - height.stride), 1)
-        self.block_rows = larger(block_rows // width.outputs, fewest) * width.outputs
+        min_image_rows = max(2 * int(height.extent - height.stride), 1)
+        self.block_rows = larger(block_rows // width.outputs, min_image_rows) * width.outputs
         self.row_multiple, self.block_multiple = fixed_or(multiple, 1), multiple
         if isinstance(width.outputs, int) and isinstance(multiple, int):
             tall = fixed_or(height.outputs, 8) >= 8
             if width.outputs == multiple or (tall and width.outputs > multiple):
                 self.row_multiple = width.outputs
             # Whole tiles too, if blocks can be that long.
-            both = math.lcm(self.row_multiple, multiple)
+            common_multiple = math.lcm(self.row_multiple, multiple)
             self.block_multiple = (
-                both if provably(both <= 2 * self.block_rows) else self.row_multiple
+                common_multiple
+                if provably(common_multiple <= 2 * self.block_rows)
+                else self.row_multiple
             )
-        most = smaller(ceil_div(self.most_rows, width.outputs) + 1, height.outputs)
-        self.plane = self.row_stride * (height.span(most) if self.staged else height.size)
+        max_image_rows = smaller(ceil_div(self.max_rows, width.outputs) + 1, height.outputs)
+        self.plane = self.row_stride * (height.span(max_image_rows) if self.staged else height.size)
         size = depth.taps * self.plane + (
             0 if self.step is None else self.dot.packing.row_multiple * self.step
         )
         self.scratch = self._bytes(size) if self.staged else 0
         require(not self.staged or size < 1 << 31, "its padded input is too large")
-        rows = (most, height.stride * self.row_stride), (width.outputs, width.stride * channels)
+        rows = (
+            (max_image_rows, height.stride * self.row_stride),
+            (width.outputs, width.stride * channels),
+        )
         segments = (
             (depth.taps, self.plane * (1 if self.staged else depth.dilation)),
             (height.taps, height.dilation * self.row_stride),
@@ -260,7 +265,9 @@ class WindowPatches(Patches):
         images, depth, height, width, channels, _ = self.geometry
         pixels = height.outputs * width.outputs
         left, columns = width.overlap(0, width.outputs)
-        stage = functools.partial(self._stage_apart, row_stride) if row_stride else self._stage
+        stage = (
+            functools.partial(self._stage_strided_pixels, row_stride) if row_stride else self._stage
+        )
         pixel_stride = row_stride or channels
 
         def corner(image: Size, z: Size, y: Size) -> Ref:
@@ -280,10 +287,10 @@ class WindowPatches(Patches):
                     for tap in emitter.repeat(depth.taps):
                         z = first_z + tap * depth.dilation
                         # 1 if there is any input under these rows, and else 0.
-                        real = functools.reduce(
+                        has_input = functools.reduce(
                             smaller, (z + 1, depth.size - z, columns.length, inside.length, 1)
                         )
-                        real = larger(real, 0)
+                        has_input = larger(has_input, 0)
                         before = top * self.row_stride + left * channels
                         end = before + (inside.length - 1) * self.row_stride + self.run_length
                         origin, into = (
@@ -291,20 +298,22 @@ class WindowPatches(Patches):
                             start.advance(tap * self.plane),
                         )
                         staging = _Staging(
-                            rows=inside.length * real,
+                            rows=inside.length * has_input,
                             length=self.run_length,
                             source_stride=width.size * pixel_stride,
                             before=before,
                             between=self.row_stride - self.run_length,
-                            after=height.span(count) * self.row_stride - end * real,
+                            after=height.span(count) * self.row_stride - end * has_input,
                         )
                         stage(emitter, origin, into, zero_point, staging)
                 row_offsets, segment_offsets = self.tables
                 tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
-                own = block.shifted(plane * pixels)
-                yield PatchBlock(own, start, tables=tables, first_pixel=block.start, step=self.step)
+                output_rows = block.shifted(plane * pixels)
+                yield PatchBlock(
+                    output_rows, start, tables=tables, first_pixel=block.start, step=self.step
+                )
 
-    def _stage_apart(
+    def _stage_strided_pixels(
         self,
         row_stride: int,
         emitter: Emitter,
@@ -344,7 +353,7 @@ class CopiedPatches(WindowPatches):
     def reserve(self, block_rows: Size, multiple: Size) -> None:
         super().reserve(block_rows, multiple)
         self.copies = SCRATCH.at(self.scratch, self.dtype)
-        self.scratch += self._bytes(self.most_rows * self.row_length)
+        self.scratch += self._bytes(self.max_rows * self.row_length)
 
     def blocks(
         self,
@@ -384,10 +393,10 @@ def patches_type(
         return Patches
     length, segments = Patches.segment_length(geometry), geometry.taps // geometry.taps_in_segment
     dot = tier.fastest_dot(source_type)
-    short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
-    wasteful = length % (dot.kr * dot.loop.unroll) or length <= 4 * dot.kr
+    is_short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
+    is_wasteful = length % (dot.kr * dot.loop.unroll) or length <= 4 * dot.kr
     # The copy costs as much as the padding of some vectors' multiplies, and sdot's are cheap.
     vectors = 2 if dot is SDOT else 1
-    if short and wasteful and geometry.groups == 1 and outputs > vectors * tier.lanes:
+    if is_short and is_wasteful and geometry.groups == 1 and outputs > vectors * tier.lanes:
         return CopiedPatches
     return WindowPatches

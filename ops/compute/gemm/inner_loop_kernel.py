@@ -15,10 +15,10 @@ from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
 from .call import OUTLIER_HEADER, GemmCall, OutlierArgs
 
-_MOST_UNROLLED_ITERATIONS = 4
+_MAX_UNROLLED_ITERATIONS = 4
 
 
-class Loops(NamedTuple):
+class LoopSettings(NamedTuple):
     """The settings of `DepthArgs`, which have these names."""
 
     block: int
@@ -26,7 +26,7 @@ class Loops(NamedTuple):
     tail: int | None
 
 
-class _Held(Pointer):
+class _StationaryWeights(Pointer):
     """Weights that were loaded once, for all the tiles. It reads registers, at fixed offsets."""
 
     def __init__(self, origin: Pointer, loaded: list[Value], start: int = 0) -> None:
@@ -35,7 +35,7 @@ class _Held(Pointer):
 
     def __add__(self, offset: Operand) -> Pointer:
         assert isinstance(offset, int)
-        return _Held(self, self.loaded, self.start + offset)
+        return _StationaryWeights(self, self.loaded, self.start + offset)
 
     def load(self, lanes: int = 0) -> Value:
         return self.loaded[self.start // lanes]
@@ -51,24 +51,24 @@ class Outliers:
         self.first, self.count = args.records + first, quotient(stop - first, self.size)
 
     def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], accumulators: Grid) -> Grid:
-        """`accumulators = add(accumulators, segment, place, weights)` for each."""
+        """`accumulators = add(accumulators, segment, k, weights)` for each."""
 
-        def step(_: Value, state: tuple[Grid, Pointer]) -> tuple[Grid, Pointer]:
+        def add_record(_: Value, state: tuple[Grid, Pointer]) -> tuple[Grid, Pointer]:
             accumulators, record = state
-            segment, place = (record.view(INT32)[n] for n in (0, 1))
-            return add(accumulators, segment, place, record + OUTLIER_HEADER), record + self.size
+            segment, k = (record.view(INT32)[n] for n in (0, 1))
+            return add(accumulators, segment, k, record + OUTLIER_HEADER), record + self.size
 
-        return list(repeat_if_any(self.count, step, (accumulators, self.first))[0])
+        return list(repeat_if_any(self.count, add_record, (accumulators, self.first))[0])
 
 
-class Depth:
+class DepthLoop:
     """Of one panel. A state is the totals, each row's place, the weights', and any to prefetch."""
 
     def __init__(
         self,
         isa: Isa,
         multiplier: Multiplier,
-        loops: Loops,
+        loops: LoopSettings,
         args: GemmCall,
         panel: Value,
         vectors: int,
@@ -79,41 +79,39 @@ class Depth:
         self.weights = args.right.weights + panel * args.right.panel_size
         self.in_nibbles = args.right.weights.dtype == NIBBLES
         # Whether totals come out 16 times too large. Products that share 16 bits have no room.
-        self.is_amplified = (
-            self.in_nibbles and dot.is_bytewise and dot.packing.k_group_multiple == 1
-        )
-        self.has_bursts = bool(dot.loop.flush_interval) or args.depth.flush_interval is not None
+        self.is_times_16 = self.in_nibbles and dot.is_bytewise and dot.packing.k_group_multiple == 1
+        self.flushes = bool(dot.loop.flush_interval) or args.depth.flush_interval is not None
         if args.outliers:
             self.outliers = Outliers(args.outliers, panel, dot, vectors * isa.lanes)
         if dot.loop.stationary_k_groups:
-            self.weights = _Held(
+            self.weights = _StationaryWeights(
                 self.weights, multiplier.load(self.weights, dot.loop.stationary_k_groups * vectors)
             )
 
     def multiply(
         self,
         row: Value,
-        numbers: list[Any],
+        row_numbers: list[Any],
         edge: Value | None,
         accumulators: Grid,
         sums: WideSums | None,
     ) -> Grid:
-        """For the rows that `numbers` count from `row`. The totals are as the multiplier arranges
+        """For `row_numbers`, counted from `row`. The totals are as the multiplier arranges
         them. `edge` is 1 to leave out the first segments, and 2 for the last."""
         args, weights = self.args, self.weights
         # Each tile asks for its share of the next panel, a little at every turn.
-        ahead: list[Pointer] = []
+        prefetches: list[Pointer] = []
         if args.prefetch and not self.dot.loop.stationary_k_groups:
-            ahead = [
+            prefetches = [
                 (weights + args.right.panel_size).view(UINT8) + row * args.prefetch.bytes_per_row
             ]
         if not (args.left.row_offsets and args.left.segment_offsets):
             # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
-            starts = [start.disguised() for start in self._starts(row, numbers)]
-            state = self._with_outliers(starts, accumulators), starts, weights, ahead
+            starts = [start.disguised() for start in self._starts(row, row_numbers)]
+            state = self._with_outliers(starts, accumulators), starts, weights, prefetches
             return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
 
-        offsets = [args.left.row_offsets[row + number] for number in numbers]
+        offsets = [args.left.row_offsets[row + number] for number in row_numbers]
         accumulators = self._with_outliers([args.left.source + at for at in offsets], accumulators)
         segments, count = args.left.segment_offsets, args.left.segments
         if args.edges and edge is not None:
@@ -124,14 +122,14 @@ class Depth:
             count -= (edge > 0).astype(INT64) * args.edges.skipped_segments
 
         def segment(index: Operand, state: Any) -> Any:
-            accumulators, weights, ahead = state
+            accumulators, weights, prefetches = state
             source = args.left.source + segments[index]
             accumulators, _, *rest = self._segment(
-                sums, (accumulators, [source + at for at in offsets], weights, ahead)
+                sums, (accumulators, [source + at for at in offsets], weights, prefetches)
             )
             return accumulators, *rest
 
-        start = accumulators, weights, ahead
+        start = accumulators, weights, prefetches
         return list(
             (
                 segment(0, start)
@@ -140,54 +138,56 @@ class Depth:
             )[0]
         )
 
-    def _starts(self, row: Value, numbers: list[Any]) -> list[Pointer]:
+    def _starts(self, row: Value, row_numbers: list[Any]) -> list[Pointer]:
         args = self.args
         if args.left.row_offsets:
-            return [args.left.source + args.left.row_offsets[row + number] for number in numbers]
+            return [
+                args.left.source + args.left.row_offsets[row + number] for number in row_numbers
+            ]
         first = args.left.source + row * args.left.source_stride
-        return [first + number * args.left.source_stride for number in numbers]
+        return [first + number * args.left.source_stride for number in row_numbers]
 
     def _advance(self, k_groups: int, state: Any) -> Any:
-        accumulators, starts, weights, ahead = state
+        accumulators, starts, weights, prefetches = state
         panel = weights
         if self.in_nibbles:
             panel = NibbleKGroups(
-                self.isa, weights, self.k_group_size, self.dot.weight, self.is_amplified
+                self.isa, weights, self.k_group_size, self.dot.weight, self.is_times_16
             )
         return (
             self.multiplier.multiply(accumulators, starts, panel, k_groups),
             [start + k_groups * self.dot.kr for start in starts],
             weights + k_groups * self.k_group_size // (1 + self.in_nibbles),
-            ahead,
+            prefetches,
         )
 
     def _iteration(self, _: object, state: Any, k_groups: int = 0) -> Any:
         for pointer in state[-1]:
             pointer.prefetch()
-        *state, ahead = self._advance(k_groups or self.dot.loop.unroll, state)
+        *state, prefetches = self._advance(k_groups or self.dot.loop.unroll, state)
         if prefetch := self.args.prefetch:
-            ahead = [pointer + prefetch.bytes_per_iteration for pointer in ahead]
-        return *state, ahead
+            prefetches = [pointer + prefetch.bytes_per_iteration for pointer in prefetches]
+        return *state, prefetches
 
-    def _in_bursts(self, sums: WideSums, state: Any) -> Any:
+    def _iterate_with_flushes(self, sums: WideSums, state: Any) -> Any:
         """Each segment has one at least, since the tails of short ones also add up."""
         length, iterations = (
             self.dot.loop.flush_interval or self.args.depth.flush_interval,
             self.args.depth.iterations,
         )
 
-        def burst(index: Value, state: Any) -> Any:
+        def interval(index: Value, state: Any) -> Any:
             accumulators, *rest = repeat_if_any(
                 minimum(iterations - index * length, length), self._iteration, state
             )
             return sums.take(accumulators), *rest
 
-        return repeat(maximum((iterations + length - 1) / length, 1), burst, state)
+        return repeat(maximum((iterations + length - 1) / length, 1), interval, state)
 
     def _segment(self, sums: WideSums | None, state: Any) -> Any:
         args, dot, tail = self.args, self.dot, self.tail
-        if sums and self.has_bursts:
-            state = self._in_bursts(sums, state)
+        if sums and self.flushes:
+            state = self._iterate_with_flushes(sums, state)
         elif tail is None:
             state = repeat_if_any(args.depth.iterations, self._iteration, state)
         elif self.loops:
@@ -213,9 +213,9 @@ class Depth:
 
         def one_block(index: Value, state: Any) -> Any:
             reals, state = state
-            if iterations > _MOST_UNROLLED_ITERATIONS:
+            if iterations > _MAX_UNROLLED_ITERATIONS:
                 state = repeat(scalar(iterations, INT64), self._iteration, state)
-            for number in range(iterations if iterations <= _MOST_UNROLLED_ITERATIONS else 0):
+            for number in range(iterations if iterations <= _MAX_UNROLLED_ITERATIONS else 0):
                 state = self._iteration(number, state)
             state = self._iteration(iterations, state, rest) if rest else state
             row = [(scales + index * width + at).load(lanes) for at in range(0, width, lanes)]
@@ -229,7 +229,7 @@ class Depth:
             ]
             return reals, state
 
-        zeros = [[total.view(FLOAT32) for total in row] for row in state[0]]
+        zeros = [[accumulator.view(FLOAT32) for accumulator in row] for row in state[0]]
         return list(repeat(args.depth.iterations, one_block, (zeros, state))[0])
 
     def _with_outliers(self, starts: list[Pointer], accumulators: Grid) -> Grid:
@@ -238,9 +238,9 @@ class Depth:
         if not args.outliers:
             return accumulators
 
-        def add(accumulators: Grid, segment: Value, place: Value, weights: Pointer) -> Grid:
-            place += args.left.segment_offsets[segment] if args.left.segment_offsets else 0
-            rows = [start + place for start in starts]
+        def add(accumulators: Grid, segment: Value, k: Value, weights: Pointer) -> Grid:
+            k += args.left.segment_offsets[segment] if args.left.segment_offsets else 0
+            rows = [start + k for start in starts]
             return self.multiplier.multiply(accumulators, rows, weights, k_groups)
 
         return self.outliers.fold(add, accumulators)

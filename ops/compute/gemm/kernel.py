@@ -14,19 +14,19 @@ from ..weighted.epilogue_kernel import Requantization, load_requantization, scal
 from ..weighted.wide_sums_kernel import WideSums, joined, with_high_halves
 from .amx_kernel import matrix_gemm
 from .call import GemmCall, GemmTile
-from .inner_loop_kernel import Depth, Loops
+from .inner_loop_kernel import DepthLoop, LoopSettings
 from .mmla_kernel import PairedPanel
 from .start_kernel import row_terms, start_rows
 
 
-class _Tiles:
+class _Microkernel:
     """Those of one height, in one panel."""
 
     def __init__(
         self,
         isa: Isa,
         rounding: Rounding,
-        depth: Depth,
+        depth: DepthLoop,
         shape: GemmTile,
         requantization: list[Requantization],
     ) -> None:
@@ -39,40 +39,46 @@ class _Tiles:
         self.args, self.dot, self.height, self.width = depth.args, depth.dot, *shape[:2]
         self.lane, last = depth.panel * shape.width, shape.height - 1
         # The last row is done again for a Dot that takes rows in pairs, or to fill the tile.
-        numbers = [*range(shape.height), *[last] * (-shape.height % self.dot.packing.row_multiple)]
-        self.numbers: list[Any] = [
-            minimum(self.args.rows - 1, each) if shape.ragged and each else each for each in numbers
+        row_numbers = [
+            *range(shape.height),
+            *[last] * (-shape.height % self.dot.packing.row_multiple),
+        ]
+        self.row_numbers: list[Any] = [
+            minimum(self.args.rows - 1, each) if shape.ragged and each else each
+            for each in row_numbers
         ]
         self.paired = None
-        is_plain = self.args.epilogue.target.dtype in BYTES and not depth.is_amplified
+        is_plain = self.args.epilogue.target.dtype in BYTES and not depth.is_times_16
         if is_plain and self.dot.is_bytewise and shape.height >= self.dot.packing.row_multiple > 1:
             self.paired = PairedPanel(isa, rounding, self.args.epilogue, self.lane, depth.vectors)
 
     def multiply(self, row: Value) -> None:
-        isa, args, rows = self.isa, self.args, [row + number for number in self.numbers]
+        isa, args, rows = self.isa, self.args, [row + number for number in self.row_numbers]
         if self.paired:
             accumulators = self.paired.start(len(rows), row_terms(isa, args, rows))
-            accumulators = self.depth.multiply(row, self.numbers, None, accumulators, None)
+            accumulators = self.depth.multiply(row, self.row_numbers, None, accumulators, None)
             self.paired.store(
-                accumulators, [args.epilogue.target + at for at in self._places(row)], self.width
+                accumulators,
+                [args.epilogue.target + at for at in self._output_offsets(row)],
+                self.width,
             )
             return
-        accumulators = self._totals(row, rows)
+        accumulators = self._accumulate(row, rows)
         if self.rounding == Rounding.SCALED:
             accumulators = scale_tile(isa, args.epilogue, accumulators, self.lane, rows)
-        places = self._places(row)
+        offsets = self._output_offsets(row)
         store_tile(
             isa,
             self.rounding,
             args.epilogue,
             accumulators,
             self.lane,
-            places,
+            offsets,
             self.width,
             self.requantization,
         )
 
-    def _totals(self, row: Value, rows: list[Value]) -> Grid:
+    def _accumulate(self, row: Value, rows: list[Value]) -> Grid:
         args, dot, depth, lane = self.args, self.dot, self.depth, self.lane
         multiplier, edge = depth.multiplier, self._edge_of(row)
 
@@ -82,17 +88,17 @@ class _Tiles:
         accumulators, sums = [[self.isa.zeros(dot)] * depth.vectors for _ in rows], None
         if args.epilogue.bias.dtype == INT64 or dot.loop.flush_interval:
             bias = args.epilogue.bias + lane
-            sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.has_bursts)
-        elif not depth.is_amplified:
+            sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.flushes)
+        elif not depth.is_times_16:
             accumulators = starts(lane + edge * args.edges.bias_stride if args.edges else lane)
         accumulators = multiplier.begin(with_high_halves(dot, accumulators))
-        accumulators = depth.multiply(row, self.numbers, edge, accumulators, sums)
+        accumulators = depth.multiply(row, self.row_numbers, edge, accumulators, sums)
         accumulators = (
             sums.plus(accumulators)
             if sums
             else joined(dot, multiplier.end(accumulators)[: self.height])
         )
-        if not depth.is_amplified:
+        if not depth.is_times_16:
             return accumulators
         return [
             [each * (1 / 16) if depth.block else (each >> 4) + start for each, start in zip(*pair)]
@@ -106,10 +112,10 @@ class _Tiles:
         otherwise = (row >= self.args.edges.bottom_row).astype(INT64) * 2
         return select(row + self.height <= self.args.edges.top_rows, 1, otherwise)  # type: ignore[no-any-return]
 
-    def _places(self, row: Value) -> list[Value]:
+    def _output_offsets(self, row: Value) -> list[Value]:
         row_stride = self.args.target_stride
         corner = row * row_stride + self.lane
-        return [corner + number * row_stride for number in self.numbers[: self.height]]
+        return [corner + number * row_stride for number in self.row_numbers[: self.height]]
 
 
 def gemm(
@@ -128,15 +134,15 @@ def gemm(
 
     @tile
     def multiply_panel(args: GemmCall, panel: Value) -> None:
-        depth = Depth(isa, multiplier, Loops(block, loops, tail), args, panel, vectors)
-        held = range(
+        depth = DepthLoop(isa, multiplier, LoopSettings(block, loops, tail), args, panel, vectors)
+        preloaded = range(
             vectors if dot.loop.stationary_k_groups and args.epilogue.requantization else 0
         )
         requantization = [
             load_requantization(isa, rounding, args.epilogue, panel * width, column)
-            for column in held
+            for column in preloaded
         ]
-        multiply = _Tiles(isa, rounding, depth, shape, requantization).multiply
+        multiply = _Microkernel(isa, rounding, depth, shape, requantization).multiply
         # The last tile steps back to stay whole, and stores some rows a second time.
         last = maximum(args.rows - height, 0) if ragged else args.rows - height
         if (
@@ -150,8 +156,10 @@ def gemm(
         repeat(tiles, lambda number, _: multiply(minimum(number * height, last)))
         if rest:
             with when(tiles * height < args.rows):
-                lower = _Tiles(isa, rounding, depth, GemmTile(rest, width), requantization)
-                lower.multiply(args.rows - rest)
+                rest_tile = _Microkernel(
+                    isa, rounding, depth, GemmTile(rest, width), requantization
+                )
+                rest_tile.multiply(args.rows - rest)
 
     def nest(args: GemmCall) -> None:
         if args.rows > 0:

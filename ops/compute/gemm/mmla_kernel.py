@@ -16,7 +16,7 @@ _PAIRS = [0, 1, 0, 1], [2, 3, 2, 3]
 _TWO_REGISTERS = 32  # bytes
 
 
-def _parked(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
+def _spilled(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
     """Gives them back from memory each time, since a tile leaves no register for them."""
     lanes = vectors[0].lanes
     memory = on_stack(vectors[0].dtype, len(vectors) * lanes)
@@ -38,7 +38,7 @@ class PairedPanel:
         self, isa: Isa, rounding: Rounding, args: EpilogueArgs, lane: Value, vectors: int
     ) -> None:
         def paired(channels: Sequence[Value]) -> Callable[[], list[Value]]:
-            return _parked([vector.shuffle(pair) for vector in channels for pair in _PAIRS])
+            return _spilled([vector.shuffle(pair) for vector in channels for pair in _PAIRS])
 
         self.isa, self.rounding, self.args, self.lane = isa, rounding, args, lane
         self.bias = paired((args.bias + lane).load(vectors * isa.lanes).pieces(isa.lanes))
@@ -46,7 +46,7 @@ class PairedPanel:
             load_requantization(isa, rounding, args, lane, column) for column in range(vectors)
         ]
         self.requantization = {
-            name: paired([each[name] for each in columns]) for name in columns[0]
+            name: paired([vector[name] for vector in columns]) for name in columns[0]
         }
 
     def start(self, rows: int, terms: Sequence[Value]) -> Grid:
@@ -54,7 +54,7 @@ class PairedPanel:
         accumulators = [self.bias() for _ in range(rows // 2)]
         both = [upper.shuffle([0, 1, 4, 5], lower) for upper, lower in zip(terms[::2], terms[1::2])]
         return [
-            [total - term for total in row] for row, term in zip(accumulators, both)
+            [accumulator - term for accumulator in row] for row, term in zip(accumulators, both)
         ] or accumulators
 
     def store(self, accumulators: Grid, targets: list[Pointer], width: int) -> None:

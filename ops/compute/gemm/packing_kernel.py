@@ -32,7 +32,7 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
     lanes, width = isa.lanes, vectors * isa.lanes
     k_group_size = width * dot.kr
 
-    def stored(args: PackPanelsCall, values: Value) -> Value:
+    def to_weight_type(args: PackPanelsCall, values: Value) -> Value:
         return values if dot.is_bytewise else convert(values, args.zero_point, dot.weight)
 
     def from_rows(
@@ -43,7 +43,7 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
 
         def load(row: Value, start: Value, mask: Value) -> Value:
             at = minimum(row, args.depth - 1) * args.row_stride + minimum(start, args.columns - 1)
-            values = stored(args, (source + at).load(lanes))
+            values = to_weight_type(args, (source + at).load(lanes))
             return select(mask & (row < args.depth) if dot.kr > 1 else mask, values, 0)
 
         def pack_k_group(k_group: Value, target: Pointer) -> Pointer:
@@ -65,7 +65,7 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
             columns = [source + minimum(n, args.columns - 1) * args.row_stride for n in numbers]
 
             def pack_square(square: Value, _: None) -> None:
-                loaded = [stored(args, (c + square * length).load(length)) for c in columns]
+                loaded = [to_weight_type(args, (c + square * length).load(length)) for c in columns]
                 if dot.kr > 1:
                     rest = (args.depth - square * length).astype(INT32)
                     loaded = [select(vector(range(length), INT32) < rest, v, 0) for v in loaded]
@@ -87,9 +87,9 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
                 multiplier.accumulate(t, ones, weights) for t, weights in zip(accumulators, loaded)
             ]
 
-        excess = (args.depth * args.zero_point).astype(INT32)
+        zero_point_sum = (args.depth * args.zero_point).astype(INT32)
         for at, total in enumerate(repeat(k_groups, add_k_group, [isa.zeros(dot)] * vectors)):
-            (bias + at * lanes).store((excess - total) * args.left_zero.astype(INT32))
+            (bias + at * lanes).store((zero_point_sum - total) * args.left_zero.astype(INT32))
 
     @tile
     def pack_panel(args: PackPanelsCall, number: Value) -> None:
@@ -136,7 +136,7 @@ def widen(isa: Isa, k_group_size: int) -> LoopNest:
         k_groups = 2 if args.source.dtype == NIBBLES else 1  # in the same bytes
         lanes = gcd(k_group_size, 4 * isa.lanes)
 
-        def step(index: Value, _: None) -> None:
+        def widen_k_groups(index: Value, _: None) -> None:
             source, target = (
                 args.source + index * k_group_size,
                 args.target + index * k_groups * k_group_size,
@@ -144,11 +144,11 @@ def widen(isa: Isa, k_group_size: int) -> LoopNest:
             source = (
                 NibbleKGroups(isa, source, k_group_size, target.dtype) if k_groups == 2 else source
             )
-            places = range(0, k_groups * k_group_size, lanes)
-            for at, values in [(at, (source + at).load(lanes)) for at in places]:
+            offsets = range(0, k_groups * k_group_size, lanes)
+            for at, values in [(at, (source + at).load(lanes)) for at in offsets]:
                 (target + at).store(values.astype(target.dtype))
 
-        repeat(quotient(args.k_groups, k_groups), step)
+        repeat(quotient(args.k_groups, k_groups), widen_k_groups)
 
     def nest(args: WidenCall) -> None:
         widen_panel(args)

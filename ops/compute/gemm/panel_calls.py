@@ -15,7 +15,7 @@ from .blocking import Blocking
 from .call import DepthArgs, GemmTile, PrefetchArgs, WidenCall
 from .panels import PanelLayout, Panels
 
-_DEEPEST_AMPLIFIED = 1 << 16  # sums of int4 weights that fit 32 bits even 16 times over
+_MAX_DEPTH_TIMES_16 = 1 << 16  # sums of int4 weights that fit 32 bits even 16 times over
 
 
 def _flush_interval(layout: PanelLayout) -> int | None:
@@ -49,25 +49,30 @@ class ReadyPanels(NamedTuple):
     prefetch: PrefetchArgs | None = None
 
 
-class Calls:
+class PanelCalls:
     """It takes scratch memory after the blocking's, for a widened panel or for a last one's
     results. `itemsize` is that of those."""
 
     def __init__(
         self, panels: Panels, blocking: Blocking, lanes: int, itemsize: int, is_wide: bool = False
     ) -> None:
-        self.layout, self.described, self.lanes = panels.layout, panels.lanes, lanes
-        self.prefetches, self.spare = blocking.prefetches, round_up(blocking.scratch, ALIGNMENT)
+        self.layout, self.channel_layout, self.lanes = panels.layout, panels.lanes, lanes
+        self.prefetches, self.spare_offset = (
+            blocking.prefetches,
+            round_up(blocking.scratch, ALIGNMENT),
+        )
         layout, self.scratch = self.layout, blocking.scratch
         self.flush_interval = (
             _flush_interval(layout) if is_wide and panels.lanes.reach >= 2**31 else None
         )
-        if layout.is_narrow:
+        if layout.is_compressed:
             k_group_size = max(self._k_group_size(run.width) for run in layout.runs)
             panel_size = layout.segments * layout.k_groups * k_group_size
-            self.scratch = self.spare + panel_size * layout.dot.weight.itemsize
+            self.scratch = self.spare_offset + panel_size * layout.dot.weight.itemsize
         elif varies(layout.channels):
-            self.scratch = self.spare + blocking.patches.most_rows * layout.runs[0].width * itemsize
+            self.scratch = (
+                self.spare_offset + blocking.patches.max_rows * layout.runs[0].width * itemsize
+            )
 
     def _k_group_size(self, width: int) -> int:
         return round_up(width, self.lanes) * self.layout.dot.kr
@@ -76,12 +81,12 @@ class Calls:
         loop, k_groups, scales = (
             self.layout.dot.loop,
             self.layout.k_groups,
-            self.described.block_scales,
+            self.channel_layout.block_scales,
         )
         iterations, block, loops = k_groups // loop.unroll, 0, True
         tail: int | None = None
         if scales:
-            iterations = scales.size // len(self.described.channels)
+            iterations = scales.size // len(self.channel_layout.channels)
             block, tail = int(k_groups // iterations), 0
         elif loop.stationary_k_groups:
             loops, tail = False, loop.stationary_k_groups
@@ -108,11 +113,13 @@ class Calls:
         """The panels, some at a time. Narrow ones are widened in registers, unless several tiles
         would each do that again."""
         layout, is_one_tile = self.layout, shape.height == 1 or provably(rows <= shape.height)
-        if not layout.is_narrow or (is_one_tile and self.described.depth <= _DEEPEST_AMPLIFIED):
+        if not layout.is_compressed or (
+            is_one_tile and self.channel_layout.depth <= _MAX_DEPTH_TIMES_16
+        ):
             prefetch = self._prefetch(shape, rows, panel_size * weights.dtype.itemsize)
             yield ReadyPanels(part, weights, panel_size, prefetch)
             return
-        wide = SCRATCH.at(self.spare, layout.dot.weight)
+        wide = SCRATCH.at(self.spare_offset, layout.dot.weight)
         for panel in emitter.repeat(part.length):
             call = WidenCall(
                 k_group_size=self._k_group_size(shape.width),

@@ -50,12 +50,12 @@ class PanelLayout(NamedTuple):
     channels: Size
     segments: int
     k_groups: Size  # in a segment
-    across: Size  # panels in a matrix
+    panel_count: Size  # panels in a matrix
     matrix_bytes: Size
-    excess: int  # what was added to the weights to fit them into bytes
+    weight_offset: int  # what was added to the weights to fit them into bytes
 
     @property
-    def is_narrow(self) -> bool:
+    def is_compressed(self) -> bool:
         return self.dtype != self.dot.weight
 
     def channel_at(self, panel: Size) -> Size:
@@ -67,21 +67,30 @@ class PanelLayout(NamedTuple):
 
 @memoized
 def lay_out(
-    target: Target, dot: Dot, dtype: DType, rows: int, shape: tuple[Size, int, Size], excess: int
+    target: Target,
+    dot: Dot,
+    dtype: DType,
+    rows: int,
+    shape: tuple[Size, int, Size],
+    weight_offset: int,
 ) -> PanelLayout:
     """`shape` is the channels, the segments and their length."""
     (channels, segments, length), tier = shape, target.tier
-    sharing = 2 if dtype == NIBBLES else 1  # plies in the same bytes
-    k_groups = round_up(ceil_div(length, dot.kr), max(dot.packing.k_group_multiple, sharing))
+    k_groups_per_byte = 2 if dtype == NIBBLES else 1  # plies in the same bytes
+    k_groups = round_up(
+        ceil_div(length, dot.kr), max(dot.packing.k_group_multiple, k_groups_per_byte)
+    )
     runs: tuple[Run, ...] = (Run(variable_width(tier), ceil_div(channels, variable_width(tier))),)
     if isinstance(channels, int):
         runs = plan_runs(
             target, dot, rows, channels, fixed_or(k_groups, TYPICAL_K_GROUPS) * segments
         )
     nbytes = round_up(channels, tier.lanes) * segments * k_groups * dot.kr * dtype.itemsize
-    nbytes //= sharing
-    across = sum(run.panels for run in runs)
-    return PanelLayout(dot, dtype, runs, channels, segments, k_groups, across, nbytes, excess)
+    nbytes //= k_groups_per_byte
+    panel_count = sum(run.panels for run in runs)
+    return PanelLayout(
+        dot, dtype, runs, channels, segments, k_groups, panel_count, nbytes, weight_offset
+    )
 
 
 class Panels(NamedTuple):
@@ -126,8 +135,8 @@ def pack_panels(
 ) -> Panels:
     """`elements` is a view of those of `weights`, as [matrix, channel, ...]. The rest of its axes
     make segments of `length`. The layout suits `rows`, and any later shape takes it as it is."""
-    of_shorts = source_type == INT16
-    arguments = target, weights, elements, of_shorts, groups, int(length), rows
+    has_int16_input = source_type == INT16
+    arguments = target, weights, elements, has_int16_input, groups, int(length), rows
     if not weights.tensor.is_constant:
         return _pack(*arguments)
     place: Hashable = elements.shape
@@ -135,7 +144,7 @@ def pack_panels(
         whole = elements.size == weights.tensor.size
         start = 0 if whole else elements.ctypes.data - weights.tensor.value.ctypes.data
         place = elements.shape, elements.strides, start
-    arithmetic = weights.known, weights.in_floats, of_shorts
+    arithmetic = weights.known, weights.in_floats, has_int16_input
     key = ("panels", target.tier, target.algorithm, arithmetic, groups, int(length), place)
     return weights.tensor.once(key, lambda: _pack(*arguments, key))
 
@@ -144,7 +153,7 @@ def _pack(
     target: Target,
     weights: Weights,
     elements: Array | NibbleMatrices,
-    of_shorts: bool,
+    has_int16_input: bool,
     groups: int,
     length: int,
     rows: int,
@@ -161,9 +170,9 @@ def _pack(
     def chunks() -> Iterator[Array]:
         return (segmented(start, chunk_channels) for start in range(0, channels, chunk_channels))
 
-    dot, excess, fits_bytes = _choose_dot(target.tier, weights, of_shorts, chunks)
-    outliers = find_outliers(chunks()) if excess and matrices == 1 else None
-    excess = 0 if outliers else excess
+    dot, weight_offset, fits_bytes = _choose_dot(target.tier, weights, has_int16_input, chunks)
+    outliers = find_outliers(chunks()) if weight_offset and matrices == 1 else None
+    weight_offset = 0 if outliers else weight_offset
     if dot is FMLA_FLOAT16 and depth > FMLA_FLUSHING.loop.flush_interval * dot.loop.unroll:
         dot = FMLA_FLUSHING
     tensor, block_scales, reach = weights.tensor, None, 0.0
@@ -177,39 +186,39 @@ def _pack(
         dtype = NIBBLES
     layer = GemmLayer(target, dot, dtype, weights.known, rows, segments, length)
     dot = choose(GEMM_ALGORITHMS, layer, target.algorithm).build(layer)
-    layout = lay_out(target, dot, dtype, rows, (channels, segments, length), excess)
+    layout = lay_out(target, dot, dtype, rows, (channels, segments, length), weight_offset)
     packed, sums = [], []
     for width, count, first_channel in layout.runs:
-        panels, together = int(count), chunk_channels // width + 1
+        panels, panels_per_chunk = int(count), chunk_channels // width + 1
         k_groups = int(layout.k_groups) // (2 if dtype == NIBBLES else 1)
         shape = (matrices, panels, segments, k_groups, round_up(width, lanes), dot.kr)
         whole = zeros(shape, dtype if tensor.is_constant else INT32)
-        for first in range(0, panels, together):
-            into = whole.value[:, first : first + together]
+        for first in range(0, panels, panels_per_chunk):
+            into = whole.value[:, first : first + panels_per_chunk]
             start = first_channel + first * width
             own = slice(start, start + into.shape[1] * width)
             part = segmented(start, own.stop - start)
             fitted = part.clip(-LARGEST, LARGEST) if outliers else part
-            _arrange(fitted + excess if excess else fitted, into)
+            _arrange(fitted + weight_offset if weight_offset else fitted, into)
             if block_scales is not None:
                 blocks = part.reshape(*block_scales[own].shape, -1).sum(2, dtype=float)
                 sums.append((blocks * block_scales[own]).sum(1)[None])
             elif weights.known and not dot.is_float:
                 sums.append(np.add.reduce(part.reshape(matrices, -1, depth), 2, INT32))
-            if of_shorts:
+            if has_int16_input:
                 reach = max(reach, weights.reach(part.reshape(-1, depth)))
             if isinstance(elements, np.ndarray):
                 tensor.release(elements[:, own])
         packed.append(whole if tensor.is_constant else weights.pack(whole.value, dtype))
 
     tensor.release()
-    accumulators = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
+    channel_sums = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
     bounded_depth = depth if weights.known and not dot.is_float else 0
     order = lane_channels(groups, channels, lanes)
     scales = None if block_scales is None else pack_block_scales(block_scales[order], layout, lanes)
     return Panels(
         layout,
-        Lanes(key, dot, order, bounded_depth, accumulators, scales, reach=reach),
+        Lanes(key, dot, order, bounded_depth, channel_sums, scales, reach=reach),
         packed,
         row_sum_panel(layout, length, lanes),
         pack_outliers(outliers, dot, layout.runs, lanes) if outliers else None,
@@ -221,20 +230,20 @@ def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
 
     Totals that run on from block to block then sum to the same, and need no clearing.
     """
-    steps = scales.astype(FLOAT32)
-    steps[:, :-1] -= scales[:, 1:]
+    differences = scales.astype(FLOAT32)
+    differences[:, :-1] -= scales[:, 1:]
     parts = []
     for width, panels, first in layout.runs:
-        own = steps[first : first + panels * round_up(width, lanes)]
+        own = differences[first : first + panels * round_up(width, lanes)]
         parts.append(own.reshape(int(panels), -1, own.shape[1]).swapaxes(1, 2).ravel())
     return constant(np.concatenate(parts))
 
 
 def row_sum_panel(layout: PanelLayout, length: Size, lanes: int) -> Tensor | None:
-    if not layout.excess:
+    if not layout.weight_offset:
         return None
     panel = zeros((1, 1, layout.segments, int(layout.k_groups), lanes, layout.dot.kr), INT8)
-    _arrange(np.full((1, lanes, layout.segments, int(length)), layout.excess), panel.value)
+    _arrange(np.full((1, lanes, layout.segments, int(length)), layout.weight_offset), panel.value)
     return panel
 
 
@@ -263,13 +272,13 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
 
 
 def _choose_dot(
-    tier: Tier, weights: Weights, of_shorts: bool, chunks: Callable[[], Iterator[Array]]
+    tier: Tier, weights: Weights, has_int16_input: bool, chunks: Callable[[], Iterator[Array]]
 ) -> tuple[Dot, int, bool]:
     """The fastest exact Dot, what must be added to the weights to fit its type, and whether they
     then fit bytes."""
     if weights.in_floats:
         return tier.floats, 0, is_quantized(weights.tensor.dtype)
-    if of_shorts:
+    if has_int16_input:
         fits = weights.known and weights.tensor.dtype == INT8
         dot = tier.fastest_dot(INT16) if fits else tier.shorts_for(weights.tensor.dtype)
         return dot, 0, fits
@@ -280,12 +289,12 @@ def _choose_dot(
         ranges = [(int(chunk.min()), int(chunk.max())) for chunk in chunks()]
         low, high = min(least for least, _ in ranges), max(most for _, most in ranges)
     fits = low >= -128 and high <= 127
-    excess = byte_excess(low, high)
-    if tier.bytes is None or abs(excess) > 127:
+    weight_offset = byte_excess(low, high)
+    if tier.bytes is None or abs(weight_offset) > 127:
         return tier.shorts, 0, fits
-    if tier.bytes.packing.k_group_multiple > 1 and low + excess == -128:
+    if tier.bytes.packing.k_group_multiple > 1 and low + weight_offset == -128:
         # This Dot adds products two apart in 16 bits, which two of -128 * -128 would overflow.
         extremes = (chunk == low for chunk in chunks())
         if any(np.any(extreme[..., :-2] & extreme[..., 2:]) for extreme in extremes):
             return tier.shorts, 0, fits
-    return tier.bytes, excess, True
+    return tier.bytes, weight_offset, True

@@ -21,7 +21,7 @@ from .panels import PanelLayout, Panels, lane_channels, lay_out, row_sum_panel
 from .tiling import Run
 
 
-class Matrices(NamedTuple):
+class RuntimeMatrices(NamedTuple):
     right: Layout  # as [..., depth, channel], and contiguous along one of those
     left: Tensor
 
@@ -50,12 +50,14 @@ def _choose_dot(tier: Tier, weights: Weights, left: Tensor, depth: Size) -> Dot:
     return tier.shorts
 
 
-def pack_arriving(target: Target, weights: Weights, source: Matrices, rows: int) -> Panels:
+def pack_at_run_time(
+    target: Target, weights: Weights, source: RuntimeMatrices, rows: int
+) -> Panels:
     """Adds to the steps of `weights`."""
     tier, (matrices, channels, depth) = target.tier, source.shape
     dot = _choose_dot(tier, weights, source.left, depth)
-    excess = weights.tensor.zero_point if dot.is_bytewise else 0
-    layout = lay_out(target, dot, dot.weight, rows, (channels, 1, depth), excess)
+    weight_offset = weights.tensor.zero_point if dot.is_bytewise else 0
+    layout = lay_out(target, dot, dot.weight, rows, (channels, 1, depth), weight_offset)
     widths = [round_up(run.width, tier.lanes) for run in layout.runs]
     lanes = sum(width * run.panels for width, run in zip(widths, layout.runs))
     bias, packed = [Tensor(INT32, (matrices, lanes))] * dot.is_bytewise, []
@@ -64,10 +66,10 @@ def pack_arriving(target: Target, weights: Weights, source: Matrices, rows: int)
         packed.append(Tensor(dot.weight, shape))
         weights.steps.append(PackPanels(source, [packed[-1], *bias], layout, run, tier))
     order = lane_channels(1, capacity(channels) + widths[0] * varies(channels), tier.lanes)
-    described = Lanes(None, dot, order, biases=bias[0] if bias else None)
+    channel_layout = Lanes(None, dot, order, biases=bias[0] if bias else None)
     if source.left.dtype == INT16:
-        described = described._replace(reach=weights.reach_of_any(depth))
-    return Panels(layout, described, packed, row_sum_panel(layout, depth, tier.lanes))
+        channel_layout = channel_layout._replace(reach=weights.reach_of_any(depth))
+    return Panels(layout, channel_layout, packed, row_sum_panel(layout, depth, tier.lanes))
 
 
 class PackPanels(Step):
@@ -77,7 +79,12 @@ class PackPanels(Step):
     kind = "repack"
 
     def __init__(
-        self, source: Matrices, outputs: list[Tensor], layout: PanelLayout, run: Run, tier: Tier
+        self,
+        source: RuntimeMatrices,
+        outputs: list[Tensor],
+        layout: PanelLayout,
+        run: Run,
+        tier: Tier,
     ) -> None:
         right = source.right
         super().__init__([right.tensor], *outputs)
@@ -88,17 +95,19 @@ class PackPanels(Step):
         self.row_stride = (right.swapped() if self.transposes else right).row_stride
         self.remainder = source.left.zero_point - staged_offset(source.left, layout.dot)
         self.rows = self.matrices * run.panels
-        whole = self.depth % (4 * layout.dot.kr) if self.transposes else self.channels % tier.lanes
-        self.overreads = not provably(whole == 0) or varies(self.channels)
+        leftover = (
+            self.depth % (4 * layout.dot.kr) if self.transposes else self.channels % tier.lanes
+        )
+        self.overreads = not provably(leftover == 0) or varies(self.channels)
         self.cycles = estimate(outputs[0].size) * (0.5 if self.transposes else 2 / tier.lanes)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         (packed, *bias), first = self.outputs, self.run.first_channel
-        together, step = self.batches[-1] if self.batches else (1, 0)  # evenly spaced matrices
+        evenly_spaced, step = self.batches[-1] if self.batches else (1, 0)  # evenly spaced matrices
         for group, panels in emitter.periods(
-            rows, together * self.run.panels, self.matrices // together
+            rows, evenly_spaced * self.run.panels, self.matrices // evenly_spaced
         ):
-            matrix = group * together
+            matrix = group * evenly_spaced
             corner = self.right.offset + offset_of(matrix, self.batches)
             corner += first * (self.row_stride if self.transposes else 1)
             call = PackPanelsCall(

@@ -21,24 +21,24 @@ from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
 from .blocking import plan_blocks
 from .call import DepthArgs, EdgeArgs, GemmCall, GemmTile, LeftArgs, RightArgs
-from .edges import Edges, has_edges
+from .edges import PaddedEdges, can_skip_padding
 from .im2col import Geometry, PatchBlock, segment_length
-from .panel_calls import Calls, ReadyPanels
+from .panel_calls import PanelCalls, ReadyPanels
 from .panels import pack_panels
-from .runtime_packing import Matrices, pack_arriving
-from .tiling import TYPICAL_ROWS, Run, Tiles
+from .runtime_packing import RuntimeMatrices, pack_at_run_time
+from .tiling import TYPICAL_ROWS, Run, TileChoice
 
 _ROW_SUM_TILE_ROWS = 8
 
 
-class _Rows(NamedTuple):
+class _RowBlock(NamedTuple):
     """Some rows of the left operand, with all that their calls share from panel to panel."""
 
     left: LeftArgs
     depth: DepthArgs
     row_terms: Ref | None
     edges: EdgeArgs | None
-    place: Block  # Their results go to this part of the output.
+    destination: Block  # Their results go to this part of the output.
     matrix: Size  # They meet this matrix of weights.
     first_range: Size  # This numbers the first row's dynamic quantization parameters.
 
@@ -58,7 +58,7 @@ class Gemm(WeightedStep):
         output: Tensor,
         geometry: Geometry,
         weights: Weights,
-        elements: Array | NibbleMatrices | Matrices,
+        elements: Array | NibbleMatrices | RuntimeMatrices,
         scaling: Scaling,
         target: Target,
     ) -> None:
@@ -67,10 +67,10 @@ class Gemm(WeightedStep):
         self.channels, self.tile_rows = elements.shape[1], self._tile_rows()
         length = segment_length(geometry, source.dtype, self.channels, self.tier)
         rows = fixed_or(self.tile_rows, TYPICAL_ROWS)
-        if isinstance(elements, Matrices):
-            self.panels = pack_arriving(target, weights, elements, rows)
+        if isinstance(elements, RuntimeMatrices):
+            self.panels = pack_at_run_time(target, weights, elements, rows)
         else:
-            matrices = self._lane_groups()
+            matrices = self._bias_groups()
             self.panels = pack_panels(
                 target, weights, elements, source.dtype, matrices, length, rows
             )
@@ -79,14 +79,17 @@ class Gemm(WeightedStep):
         itemsize = output.dtype.itemsize
         blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
         self.patches, self.tiles = blocking.patches, blocking.tiles
-        self.calls = Calls(self.panels, blocking, self.tier.lanes, itemsize, self.is_wide)
+        self.calls = PanelCalls(self.panels, blocking, self.tier.lanes, itemsize, self.is_wide)
         self.edges = None
-        if has_edges(self, geometry, self.panels):
-            self.edges = Edges(self, geometry, self.panels)
+        if can_skip_padding(self, geometry, self.panels):
+            self.edges = PaddedEdges(self, geometry, self.panels)
         self.cycles, self.macs, self.window = blocking.cycles, blocking.macs, blocking.window
         self.scratch, self.overreads = self.calls.scratch, blocking.overreads
         self.takes_addend = not varies(self.channels)
-        self.columns, self.row_multiple = groups * self.layout.across, self.patches.row_multiple
+        self.columns, self.row_multiple = (
+            groups * self.layout.panel_count,
+            self.patches.row_multiple,
+        )
         # Whether its rows are those of a plain matrix, in its input and in its output.
         self.reads_rows = self.writes_rows = geometry.is_dense and groups == 1
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
@@ -109,20 +112,22 @@ class Gemm(WeightedStep):
         geometry = self.geometry
         return self.rows if geometry.is_dense else geometry.height.outputs * geometry.width.outputs
 
-    def _lane_groups(self) -> int:
+    def _bias_groups(self) -> int:
         """How many matrices have a bias and scales of their own."""
         return self.geometry.groups
 
     def cost(self, rows: int, columns: int) -> float:
         # Each rectangle fetches its own share of the weights, and stages its own rows.
-        fetched = estimate(self.layout.matrix_bytes) * columns / estimate(self.layout.across)
-        fetched += 2 * rows * estimate(self.patches.row_bytes)
+        fetched_bytes = (
+            estimate(self.layout.matrix_bytes) * columns / estimate(self.layout.panel_count)
+        )
+        fetched_bytes += 2 * rows * estimate(self.patches.row_bytes)
         _, height, rest = self.tiles[0]
-        covered = round_up(rows, height)
+        covered_rows = round_up(rows, height)
         if rows > height and 0 < rows % height <= rest:
-            covered += rest - height
-        multiplying = super().cost(covered, columns)
-        return multiplying + fetched / self.memory.fetched_bytes_per_cycle
+            covered_rows += rest - height
+        multiplying = super().cost(covered_rows, columns)
+        return multiplying + fetched_bytes / self.memory.fetched_bytes_per_cycle
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Blocks of patches, each with the first weight matrix that applies to it."""
@@ -131,11 +136,11 @@ class Gemm(WeightedStep):
             for block in self.patches.blocks(emitter, source, rows, source.zero_point, row_stride):
                 yield block._replace(first_range=block.rows.start) if dynamic else block, 0
             return
-        images = dynamic.ranges.shape[0]
+        images = dynamic.params.shape[0]
         for image, part in emitter.periods(rows, self.rows // images, images):
-            own = part.shifted(image * (self.rows // images))
+            image_rows = part.shifted(image * (self.rows // images))
             zero_point = dynamic.zero_point_of(emitter, source, image) if self.patches.staged else 0
-            for block in self.patches.blocks(emitter, source, own, zero_point, row_stride):
+            for block in self.patches.blocks(emitter, source, image_rows, zero_point, row_stride):
                 yield block._replace(first_range=image), 0
 
     def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
@@ -149,22 +154,22 @@ class Gemm(WeightedStep):
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         groups = self.geometry.groups
         for block, matrix in self.blocks(emitter, rows):
-            for done, place in self.placements(emitter, block):
-                for group, panels in emitter.periods(columns, self.layout.across, groups):
-                    left = block.left_args(done, group * (self.geometry.channels // groups))
+            for rows_before, destination in self.placements(emitter, block):
+                for group, panels in emitter.periods(columns, self.layout.panel_count, groups):
+                    left = block.left_args(rows_before, group * (self.geometry.channels // groups))
                     depth = self.calls.depth_args()
-                    part = _Rows(
+                    part = _RowBlock(
                         left,
                         depth,
-                        self._sum_rows(emitter, left, depth, place.rows),
-                        self.edges.args(block.first_pixel + done) if self.edges else None,
-                        Block(place.offset + group * self.channels, *place[1:]),
+                        self._sum_rows(emitter, left, depth, destination.rows),
+                        self.edges.args(block.first_pixel + rows_before) if self.edges else None,
+                        Block(destination.offset + group * self.channels, *destination[1:]),
                         matrix + group,
                         block.first_range,
                     )
                     self._multiply(emitter, part, panels)
                     if self.epilogue.revisits:
-                        self._finish_panels(emitter, part.place, panels)
+                        self._finish_panels(emitter, part.destination, panels)
 
     def _sum_rows(
         self, emitter: Emitter, left: LeftArgs, depth: DepthArgs, rows: Size
@@ -191,21 +196,30 @@ class Gemm(WeightedStep):
         """Return an epilogue that stores the plain sums. Its kernel never reads the bias."""
         return EpilogueArgs(rounding=Rounding.RAW, target=target, bias=self.bias)
 
-    def _multiply(self, emitter: Emitter, part: _Rows, panels: Span) -> None:
+    def _multiply(self, emitter: Emitter, part: _RowBlock, panels: Span) -> None:
         """Multiply some rows by some panels of their matrix."""
-        rows = part.place.rows
+        rows = part.destination.rows
         for number, in_run, weights, size in self.panels.select(emitter, part.matrix, panels):
             for shape in self._shapes(emitter, self.layout.runs[number], self.tiles[number], rows):
                 for ready in self.calls.ready_panels(emitter, shape, rows, in_run, weights, size):
                     self._call_kernel(emitter, part, shape, number, ready)
 
     def _call_kernel(
-        self, emitter: Emitter, part: _Rows, shape: GemmTile, run_number: int, ready: ReadyPanels
+        self,
+        emitter: Emitter,
+        part: _RowBlock,
+        shape: GemmTile,
+        run_number: int,
+        ready: ReadyPanels,
     ) -> None:
-        run, place, panels = self.layout.runs[run_number], part.place, ready.panels.length
+        run, destination, panels = (
+            self.layout.runs[run_number],
+            part.destination,
+            ready.panels.length,
+        )
         channel = run.first_channel + ready.panels.start * run.width
-        lane, offset = channel, place.offset + channel
-        if self._lane_groups() > 1:
+        lane, offset = channel, destination.offset + channel
+        if self._bias_groups() > 1:
             lane += part.matrix * round_up(self.channels, self.tier.lanes)
         bias = self._bias_at(lane, part.matrix)
 
@@ -216,7 +230,7 @@ class Gemm(WeightedStep):
                 shape=shape,
                 left=part.left,
                 edges=part.edges,
-                rows=place.rows,
+                rows=destination.rows,
                 depth=part.depth,
                 right=RightArgs(weights=weights, panels=panels, panel_size=ready.panel_size),
                 target_stride=target_stride,
@@ -228,24 +242,26 @@ class Gemm(WeightedStep):
 
         epilogue = self.epilogue_args(lane, offset, part.first_range, bias)
         if not varies(self.channels):
-            call(epilogue, ready.weights, panels, place.row_stride)
+            call(epilogue, ready.weights, panels, destination.row_stride)
             return
         # A kernel's panels have a fixed width, so the results of a last, partial panel go by way
         # of scratch memory.
         width, remaining, target = shape.width, self.channels - channel, self.output_at(offset)
         full = smaller(panels, remaining // width)
         for _ in emitter.when(full > 0):
-            call(epilogue, ready.weights, full, place.row_stride)
+            call(epilogue, ready.weights, full, destination.row_stride)
         for _ in emitter.when(full < panels):
-            spare = SCRATCH.at(self.calls.spare, target.dtype)
+            scratch_results = SCRATCH.at(self.calls.spare_offset, target.dtype)
             last = self.epilogue_args(
-                lane, offset, part.first_range, bias.advance(full * width), spare
+                lane, offset, part.first_range, bias.advance(full * width), scratch_results
             )
             call(last, ready.weights.advance(full * ready.panel_size), 1, width)
             count = (remaining - full * width) * target.dtype.itemsize
-            for row in emitter.repeat(place.rows):
-                into = target.advance(row * place.row_stride + full * width)
-                emitter.call(MoveCall(source=spare.advance(row * width), target=into, count=count))
+            for row in emitter.repeat(destination.rows):
+                into = target.advance(row * destination.row_stride + full * width)
+                emitter.call(
+                    MoveCall(source=scratch_results.advance(row * width), target=into, count=count)
+                )
 
     def _bias_at(self, lane: Size, matrix: Size) -> Ref:
         if self.edges and self.edges.biases:
@@ -254,19 +270,24 @@ class Gemm(WeightedStep):
             return self.bias.advance(lane + matrix * biases.shape[1])
         return self.bias.advance(lane)
 
-    def _finish_panels(self, emitter: Emitter, place: Block, panels: Span) -> None:
+    def _finish_panels(self, emitter: Emitter, destination: Block, panels: Span) -> None:
         start, stop = self.layout.channel_at(panels.start), self.layout.channel_at(panels.stop)
-        least = 1 if varies(self.channels) else min(run.width for run in self.layout.runs)
-        width = bounded(stop - start, least, highest(self.channels))
-        self.finish(emitter, Block(place.offset + start, place.rows, width, place.row_stride))
+        min_size = 1 if varies(self.channels) else min(run.width for run in self.layout.runs)
+        width = bounded(stop - start, min_size, highest(self.channels))
+        self.finish(
+            emitter,
+            Block(destination.offset + start, destination.rows, width, destination.row_stride),
+        )
 
-    def _shapes(self, emitter: Emitter, run: Run, tiles: Tiles, rows: Size) -> Iterator[GemmTile]:
+    def _shapes(
+        self, emitter: Emitter, run: Run, tiles: TileChoice, rows: Size
+    ) -> Iterator[GemmTile]:
         """One tile serves any number of rows, but would do a single one many times over."""
         if self.layout.dot.packing.in_matrices:  # these are as tall as they need be
             yield GemmTile(tiles.height, run.width, ragged=True)
             return
-        for least in emitter.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
-            tallest = min(tiles.height, highest(rows)) if least > 1 else 1
+        for min_size in emitter.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
+            tallest = min(tiles.height, highest(rows)) if min_size > 1 else 1
             ragged = max(lowest(rows), 1) < tallest
             has_rest = tallest == tiles.height < highest(rows) and not ragged
             yield GemmTile(tallest, run.width, ragged, tiles.rest * has_rest)

@@ -10,10 +10,10 @@ from ...core.sizes import ceil_div, round_up
 from ...target.dots import Dot
 from ...target.tiers import Target, Tier
 
-_MOST_ROWS = 8  # of any tile
+_MAX_TILE_ROWS = 8  # of any tile
 _FEW_ROWS = 3
-_REST_COST = 0.015  # a lower last tile is more to compile, so it has to earn its place
-_MATRIX_VECTORS = 2  # across a panel
+_REST_TILE_PENALTY = 0.015  # a lower last tile is more to compile, so it has to earn its place
+_AMX_PANEL_VECTORS = 2  # across a panel
 # These stand in for variable numbers. Every height of tile divides the first.
 TYPICAL_ROWS, TYPICAL_K_GROUPS = 840, 64
 
@@ -26,7 +26,7 @@ class Run(NamedTuple):
     first_channel: int = 0
 
 
-class Tiles(NamedTuple):
+class TileChoice(NamedTuple):
     """Those that go down one panel."""
 
     cycles: float
@@ -39,33 +39,36 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, k_groups: int)
     """Cover the channels with one width of panel, and perhaps another for the last."""
     tier = target.tier
     if dot.packing.in_matrices:
-        width = _MATRIX_VECTORS * tier.lanes
+        width = _AMX_PANEL_VECTORS * tier.lanes
         return _runs(channels, width, channels // width)
-    widest = 6 if tier.is_arm else 4
-    if target.threads > 1 and rows < 4 * _MOST_ROWS * target.threads:
+    max_vectors = 6 if tier.is_arm else 4
+    if target.threads > 1 and rows < 4 * _MAX_TILE_ROWS * target.threads:
         # With few rows the threads share out panels, so each needs a couple.
-        widest = min(widest, max(channels // (2 * target.threads * tier.lanes), 2))
+        max_vectors = min(max_vectors, max(channels // (2 * target.threads * tier.lanes), 2))
     # Few rows like wide panels, but the same panels must serve any later shape well.
     while (
-        widest > 1
+        max_vectors > 1
         and rows < _FEW_ROWS
-        and registers_for(tier, dot, _FEW_ROWS, widest) > tier.registers
+        and registers_for(tier, dot, _FEW_ROWS, max_vectors) > tier.registers
     ):
-        widest -= 1
+        max_vectors -= 1
     while (
-        widest > 1 and registers_for(tier, dot, dot.packing.row_multiple, widest) > tier.registers
+        max_vectors > 1
+        and registers_for(tier, dot, dot.packing.row_multiple, max_vectors) > tier.registers
     ):
-        widest -= 1
+        max_vectors -= 1
     candidates = []
-    for vectors in range(1, widest + 1):
+    for vectors in range(1, max_vectors + 1):
         width = vectors * tier.lanes
         for panels in {channels // width, max(channels // width - 1, 0)}:
-            if channels - panels * width <= widest * tier.lanes:
+            if channels - panels * width <= max_vectors * tier.lanes:
                 candidates.append(_runs(channels, width, panels))
 
     def panel_cycles(width: int) -> float:
         nbytes = width * k_groups * dot.kr * dot.weight.itemsize
-        spills = dot.is_float and rows > _MOST_ROWS and nbytes > target.memory.level1_bytes * 3 // 4
+        spills = (
+            dot.is_float and rows > _MAX_TILE_ROWS and nbytes > target.memory.level1_bytes * 3 // 4
+        )
         penalty = target.memory.refetch_penalty if spills else 0
         return best_tiles(target, dot, rows, k_groups, width).cycles * (1 + penalty)
 
@@ -105,9 +108,9 @@ def best_height(
 
 
 @functools.lru_cache(maxsize=4096)
-def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -> Tiles:
+def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -> TileChoice:
     """`best_height`, where the rows that are left over may have a lower tile."""
-    plain = Tiles(*best_height(target, dot, rows, k_groups, width))
+    plain = TileChoice(*best_height(target, dot, rows, k_groups, width))
     if dot.loop.stationary_k_groups or dot.packing.in_matrices:
         return plain
     options, vectors = [plain], ceil_div(width, target.tier.lanes)
@@ -115,7 +118,9 @@ def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -
         tiles, rest = divmod(rows, height)
         if tiles and rest:
             each, last = (tile_cycles(target, dot, n, vectors, k_groups) for n in (height, rest))
-            options.append(Tiles((tiles * each + last) * (1 + _REST_COST), height, rest))
+            options.append(
+                TileChoice((tiles * each + last) * (1 + _REST_TILE_PENALTY), height, rest)
+            )
     return min(options)
 
 
@@ -175,8 +180,8 @@ def tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, k_groups: int
             + 1
         )
         k_group = max(k_group, slots / pipeline.dispatch_width)
-    in_blocks = dot.registers.accumulators > 1 and not dot.packing.in_halves
-    if in_blocks and row_multiple > 1:
+    has_block_scales = dot.registers.accumulators > 1 and not dot.packing.in_halves
+    if has_block_scales and row_multiple > 1:
         k_group += weight_loads * cycles.scale_shuffle
     epilogue = rows * vectors * (cycles.float_epilogue if dot.is_float else cycles.integer_epilogue)
     stores = rows * (1 if dot.is_float else vectors.bit_count())  # Bytes leave in powers of two.

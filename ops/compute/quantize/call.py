@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress
 
-RANGE_WORDS = 2  # a float32 scale, and an int32 zero point in the type of the levels
+PARAMS_WORDS = 2  # a float32 scale, and an int32 zero point in the type of the levels
 
 
-class ExtentCall(Call, builder="kernel.widen_extent"):
+class MinMaxCall(Call, builder="kernel.update_min_max"):
     lanes: int
     source: Address
-    extent: Address  # how far the values reach below zero and above; other threads widen it too
+    min_max: Address  # how far the values reach below zero and above; other threads widen it too
     rows: Integer
     width: Integer
     row_stride: Integer
@@ -20,8 +20,8 @@ class QuantizeRowsCall(Call, builder="kernel.quantize_rows"):
     lanes: int
     symmetric: bool
     source: Address
-    extent: MaybeAddress = ABSENT  # else each row has its own
+    min_max: MaybeAddress = ABSENT  # else each row has its own
     target: Address
-    ranges: Address
+    params: Address
     rows: Integer
     width: Integer

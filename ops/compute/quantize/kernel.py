@@ -18,10 +18,10 @@ from ...simd.vector import (
     select,
     when,
 )
-from .call import RANGE_WORDS, ExtentCall, QuantizeRowsCall
+from .call import PARAMS_WORDS, MinMaxCall, QuantizeRowsCall
 
 
-def _extent(
+def _min_max(
     isa: Isa, source: Pointer, rows: Value, width: Value, row_stride: Value, lanes: int
 ) -> tuple[Value, Value]:
     """How far the values reach below zero and above. NaNs are skipped."""
@@ -39,29 +39,29 @@ def _extent(
     return abs(across_lanes(least, low)[0]), abs(across_lanes(most, high)[0])
 
 
-def widen_extent(isa: Isa, lanes: int) -> LoopNest:
+def update_min_max(isa: Isa, lanes: int) -> LoopNest:
     @tile
-    def widen(args: ExtentCall) -> None:
-        sides = _extent(isa, args.source, args.rows, args.width, args.row_stride, lanes)
-        for side, reach in enumerate(sides):
+    def update(args: MinMaxCall) -> None:
+        sides = _min_max(isa, args.source, args.rows, args.width, args.row_stride, lanes)
+        for side, magnitude in enumerate(sides):
             # Floats that are not negative are in the order of their bits.
-            place, bits = (args.extent + side).view(INT32), reach.view(INT32)
+            place, bits = (args.min_max + side).view(INT32), magnitude.view(INT32)
             with when(bits > Value(emit().load_atomic(place.ir, "monotonic", 4), INT32)):
                 emit().atomic_rmw("max", place.ir, bits.ir, "monotonic")
 
-    def nest(args: ExtentCall) -> None:
-        widen(args)
+    def nest(args: MinMaxCall) -> None:
+        update(args)
 
     return nest
 
 
-def _symmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
+def _symmetric_params(below: Value, above: Value) -> tuple[Value, Value, Value]:
     """The scale, its inverse and the zero point."""
-    reach = maximum(below, above)
-    return reach / 127, 127 / reach, scalar(0, FLOAT32)
+    magnitude = maximum(below, above)
+    return magnitude / 127, 127 / magnitude, scalar(0, FLOAT32)
 
 
-def _asymmetric_range(below: Value, above: Value) -> tuple[Value, Value, Value]:
+def _asymmetric_params(below: Value, above: Value) -> tuple[Value, Value, Value]:
     scale = (above + below).astype("float64") / 255  # the reference rounds that sum to a float32
     under, over = below.astype("float64") / scale, above.astype("float64") / scale
     zero_point = select(128 + under < 127 + over, under - 128, 127 - over)
@@ -81,23 +81,23 @@ def quantize_rows(isa: Isa, lanes: int, symmetric: bool) -> LoopNest:
     @tile
     def quantize(args: QuantizeRowsCall, row: Value) -> None:
         source, target = args.source + row * args.width, args.target + row * args.width
-        if args.extent:
-            below, above = args.extent[0], args.extent[1]
+        if args.min_max:
+            below, above = args.min_max[0], args.min_max[1]
         else:
-            below, above = _extent(isa, source, scalar(1, INT64), args.width, args.width, lanes)
-        scale, inverse, zero_point = (_symmetric_range if symmetric else _asymmetric_range)(
+            below, above = _min_max(isa, source, scalar(1, INT64), args.width, args.width, lanes)
+        scale, inverse, zero_point = (_symmetric_params if symmetric else _asymmetric_params)(
             below, above
         )
         inverse = select(scale > 0, inverse, 0)
         low = scalar(0 if target.dtype == UINT8 else -128, INT32)
         stored_zero = zero_point.astype(INT32) + (low + 128)
-        ranges = args.ranges + row * RANGE_WORDS
-        ranges.store(scale)
-        (ranges + 1).store(stored_zero)
+        params = args.params + row * PARAMS_WORDS
+        params.store(scale)
+        (params + 1).store(stored_zero)
 
         def span(at: Value) -> None:
-            levels = _nearest(isa, (source + at).load(lanes) * inverse)
-            (target + at).store(isa.to_bytes([levels], stored_zero, low, None))
+            quantized = _nearest(isa, (source + at).load(lanes) * inverse)
+            (target + at).store(isa.to_bytes([quantized], stored_zero, low, None))
 
         cover(args.width, lanes, span)
 

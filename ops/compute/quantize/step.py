@@ -11,27 +11,27 @@ from ..copy.step import View, fill
 from ..elementwise.step import row_lanes
 from ..emitter import Emitter
 from ..step import Block, Observer, Step
-from .call import RANGE_WORDS, ExtentCall, QuantizeRowsCall
+from .call import PARAMS_WORDS, MinMaxCall, QuantizeRowsCall
 
-_COLUMN = 2048  # elements of an image that a thread takes at the least
-_LONGEST_CACHED = 4096  # an image of up to so many elements is measured and rounded in one go
+_COLUMN_LENGTH = 2048  # elements of an image that a thread takes at the least
+_MAX_ONE_PASS_LENGTH = 4096  # an image of up to so many elements is measured and rounded in one go
 
 
 class DynamicQuantization(Quantization):
     """A scale and a zero point for each row of a matrix, or for each image of a batch."""
 
-    __slots__ = ("by_rows", "is_symmetric", "ranges")
+    __slots__ = ("by_rows", "is_symmetric", "params")
 
     def __init__(self, count: Size, by_rows: bool, is_symmetric: bool) -> None:
         super().__init__(scheme=Scheme.DYNAMIC)
-        self.ranges = Tensor(FLOAT32, (count, RANGE_WORDS))
+        self.params = Tensor(FLOAT32, (count, PARAMS_WORDS))
         self.by_rows, self.is_symmetric = by_rows and not is_one(count), is_symmetric
 
-    def zero_point_of(self, emitter: Emitter, levels: Tensor, image: Size) -> Size:
-        low, high = limits(levels.dtype)
+    def zero_point_of(self, emitter: Emitter, quantized: Tensor, image: Size) -> Size:
+        low, high = limits(quantized.dtype)
         if self.is_symmetric:
             return int(low + 128)
-        return emitter.load(self.ranges.at(image * RANGE_WORDS + 1, INT32), low, high)
+        return emitter.load(self.params.at(image * PARAMS_WORDS + 1, INT32), low, high)
 
 
 def is_hybrid(source: Tensor, weights: Tensor) -> bool:
@@ -43,55 +43,58 @@ def quantized_rows(
 ) -> Tensor:
     """Adds to `steps`, unless an earlier reader has done so."""
     dynamic = DynamicQuantization(source.size // depth, True, symmetric)
-    return _levels(source, depth, dynamic, tier, steps)
+    return _quantized_copy(source, depth, dynamic, tier, steps)
 
 
 def quantized_images(source: Tensor, symmetric: bool, tier: Tier, steps: list[Step]) -> Tensor:
     dynamic = DynamicQuantization(source.shape[0], False, symmetric)
-    return _levels(source, source.size // source.shape[0], dynamic, tier, steps)
+    return _quantized_copy(source, source.size // source.shape[0], dynamic, tier, steps)
 
 
-def _levels(
+def _quantized_copy(
     source: Tensor, length: Size, dynamic: DynamicQuantization, tier: Tier, steps: list[Step]
 ) -> Tensor:
-    derived = source.quantized_copies or {}
+    copies = source.quantized_copies or {}
     key = identity(length), dynamic.by_rows, dynamic.is_symmetric
-    if key not in derived:
-        levels = Tensor(tier.bytes.activation if tier.bytes else INT8, source.shape, dynamic)
-        inputs, count = [source], dynamic.ranges.shape[0]
-        if not dynamic.by_rows and fixed_or(length, _LONGEST_CACHED + 1) > _LONGEST_CACHED:
-            extents = Tensor(FLOAT32, (count, 2))
-            steps += [*fill(0, View.of(extents)), MeasureExtents(source, extents, length, tier)]
-            inputs.append(extents)
-        steps.append(QuantizeRows(inputs, levels, dynamic, length, tier))
-        derived[key] = levels
+    if key not in copies:
+        quantized = Tensor(tier.bytes.activation if tier.bytes else INT8, source.shape, dynamic)
+        inputs, count = [source], dynamic.params.shape[0]
+        if (
+            not dynamic.by_rows
+            and fixed_or(length, _MAX_ONE_PASS_LENGTH + 1) > _MAX_ONE_PASS_LENGTH
+        ):
+            min_max = Tensor(FLOAT32, (count, 2))
+            steps += [*fill(0, View.of(min_max)), FindMinMax(source, min_max, length, tier)]
+            inputs.append(min_max)
+        steps.append(QuantizeRows(inputs, quantized, dynamic, length, tier))
+        copies[key] = quantized
         if not source.is_constant:  # a constant outlives the plan
-            source.quantized_copies = derived
-    return derived[key]
+            source.quantized_copies = copies
+    return copies[key]
 
 
 def _part_of_row(columns: Span, count: Size, length: Size) -> Span:
-    start, width, _ = columns.in_elements(count, _COLUMN, length)
-    return Span(start, bounded(width, min(lowest(length), _COLUMN)))
+    start, width, _ = columns.in_elements(count, _COLUMN_LENGTH, length)
+    return Span(start, bounded(width, min(lowest(length), _COLUMN_LENGTH)))
 
 
-class MeasureExtents(Observer):
+class FindMinMax(Observer):
     """Its rows are images, and its columns are runs of their elements."""
 
     kind = "range"
 
-    def __init__(self, source: Tensor, extents: Tensor, length: Size, tier: Tier) -> None:
-        super().__init__([source], extents)
-        self.rows, self.columns = extents.shape[0], larger(length // _COLUMN, 1)
+    def __init__(self, source: Tensor, min_max: Tensor, length: Size, tier: Tier) -> None:
+        super().__init__([source], min_max)
+        self.rows, self.columns = min_max.shape[0], larger(length // _COLUMN_LENGTH, 1)
         self.length, self.tier, self.follows_producer = length, tier, is_one(self.rows)
         self.cycles = estimate(source.size) / tier.lanes
 
     def observe(self, emitter: Emitter, block: Block, image: Size = 0) -> None:
         for lanes in row_lanes(emitter, block.width, self.tier):
-            call = ExtentCall(
+            call = MinMaxCall(
                 lanes=lanes,
                 source=self.inputs[0].at(block.offset),
-                extent=self.output.at(2 * image),
+                min_max=self.output.at(2 * image),
                 rows=block.rows,
                 width=block.width,
                 row_stride=block.row_stride,
@@ -114,16 +117,16 @@ class QuantizeRows(Step):
     def __init__(
         self,
         inputs: list[Tensor],
-        levels: Tensor,
+        quantized: Tensor,
         dynamic: DynamicQuantization,
         length: Size,
         tier: Tier,
     ) -> None:
-        super().__init__(inputs, levels, dynamic.ranges)
+        super().__init__(inputs, quantized, dynamic.params)
         self.length, self.tier, self.symmetric = length, tier, dynamic.is_symmetric
-        self.rows = dynamic.ranges.shape[0]
-        self.columns = larger(length // _COLUMN, 1) if len(inputs) > 1 else 1
-        self.cycles = 3 * estimate(levels.size) / tier.lanes + 40 * estimate(self.rows)
+        self.rows = dynamic.params.shape[0]
+        self.columns = larger(length // _COLUMN_LENGTH, 1) if len(inputs) > 1 else 1
+        self.cycles = 3 * estimate(quantized.size) / tier.lanes + 40 * estimate(self.rows)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         if len(self.inputs) == 1:
@@ -134,16 +137,16 @@ class QuantizeRows(Step):
             self._quantize(emitter, Span(rows.start + iteration, 1), part)
 
     def _quantize(self, emitter: Emitter, rows: Span, part: Span) -> None:
-        (source, *extents), (levels, ranges) = self.inputs, self.outputs
+        (source, *min_max), (quantized, params) = self.inputs, self.outputs
         start = rows.start * self.length + part.start
         for lanes in row_lanes(emitter, part.length, self.tier):
             call = QuantizeRowsCall(
                 lanes=lanes,
                 symmetric=self.symmetric,
                 source=source.at(start),
-                extent=extents[0].at(2 * rows.start) if extents else None,
-                target=levels.at(start),
-                ranges=ranges.at(rows.start * RANGE_WORDS),
+                min_max=min_max[0].at(2 * rows.start) if min_max else None,
+                target=quantized.at(start),
+                params=params.at(rows.start * PARAMS_WORDS),
                 rows=rows.length,
                 width=part.length,
             )

@@ -20,8 +20,8 @@ class DequantizationArgs(Arguments):
     """How sums of quantized weights become real values."""
 
     scales: Address  # Each channel's weights have one.
-    ranges: MaybeAddress = ABSENT  # These are the input's dynamic quantization parameters.
-    range_stride: MaybeInteger = ABSENT  # It is left out if all rows share their parameters.
+    params: MaybeAddress = ABSENT  # These are the input's dynamic quantization parameters.
+    params_stride: MaybeInteger = ABSENT  # It is left out if all rows share their parameters.
     sums: MaybeAddress = ABSENT  # An input with a zero point needs each channel's negated sum.
 
 
@@ -58,7 +58,7 @@ class RepackCall(Call, builder="kernel.repack"):
     source: Address
     target: Address
     positions: Address
-    slabs: Integer
+    rows: Integer
     count: Integer
     source_stride: Integer
     target_stride: Integer

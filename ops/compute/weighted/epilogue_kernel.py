@@ -12,10 +12,10 @@ from .call import DequantizationArgs, EpilogueArgs
 Requantization = dict[str, Value]
 
 
-def _range_of(args: DequantizationArgs, row: Value | int) -> tuple[Value, Value]:
+def _params_of(args: DequantizationArgs, row: Value | int) -> tuple[Value, Value]:
     """A row's scale and zero point."""
-    assert args.ranges
-    words = args.ranges if args.range_stride is None else args.ranges + args.range_stride * row
+    assert args.params
+    words = args.params if args.params_stride is None else args.params + args.params_stride * row
     return words.load(), (words + 1).view(INT32).load()
 
 
@@ -37,11 +37,11 @@ def start_tile(
         return [[isa.zeros(dot)] * vectors for _ in rows]
     if rounding not in (Rounding.SCALED, Rounding.RAW):
         return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))
-    scaling = args.dequantization
-    if scaling is None or scaling.sums is None or scaling.sums.dtype != INT32:
+    dequantization = args.dequantization
+    if dequantization is None or dequantization.sums is None or dequantization.sums.dtype != INT32:
         return [[isa.zeros(dot)] * vectors for _ in rows]
-    sums = _vectors(isa, scaling.sums + lane, vectors)
-    zero_points = (_range_of(scaling, row)[1] for row in rows)
+    sums = _vectors(isa, dequantization.sums + lane, vectors)
+    zero_points = (_params_of(dequantization, row)[1] for row in rows)
     return [[column * zero_point for column in sums] for zero_point in zero_points]
 
 
@@ -49,25 +49,28 @@ def scale_tile(
     isa: Isa, args: EpilogueArgs, accumulators: Grid, lane: Value, rows: Sequence[Value | int]
 ) -> Grid:
     """From sums of quantized weights to real values, with the bias."""
-    scaling = args.dequantization
-    assert scaling
+    dequantization = args.dequantization
+    assert dequantization
     vectors = len(accumulators[0])
-    in_blocks = scaling.ranges is not None and accumulators[0][0].dtype == FLOAT32
+    in_blocks = dequantization.params is not None and accumulators[0][0].dtype == FLOAT32
     bias = _vectors(isa, args.bias + lane, vectors)
-    scales = _vectors(isa, scaling.scales + lane, 0 if in_blocks else vectors)
+    scales = _vectors(isa, dequantization.scales + lane, 0 if in_blocks else vectors)
     scaled = []
     for number, row in zip(rows, accumulators):
         factors = scales
-        if scaling.ranges:
-            scale, zero_point = _range_of(scaling, number)
+        if dequantization.params:
+            scale, zero_point = _params_of(dequantization, number)
             factors = [column * scale for column in scales] or [scale] * vectors
-            if in_blocks and scaling.sums:
+            if in_blocks and dequantization.sums:
                 sums, offset = (
-                    _vectors(isa, scaling.sums + lane, vectors),
+                    _vectors(isa, dequantization.sums + lane, vectors),
                     zero_point.astype(FLOAT32),
                 )
-                row = [math("fmuladd", column, offset, total) for column, total in zip(sums, row)]
-        reals = (total.astype(FLOAT32) for total in row)
+                row = [
+                    math("fmuladd", column, offset, accumulator)
+                    for column, accumulator in zip(sums, row)
+                ]
+        reals = (accumulator.astype(FLOAT32) for accumulator in row)
         scaled.append([math("fmuladd", *operands) for operands in zip(reals, factors, bias)])
     return scaled
 
@@ -97,11 +100,11 @@ def store_tile(
     """Store `width` channels of each row at its offset. `lane` is the first packed channel."""
     if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
         for row, offset in zip(accumulators, offsets):
-            for start, total in zip(range(0, width, isa.lanes), row):
+            for start, accumulator in zip(range(0, width, isa.lanes), row):
                 lanes = min(isa.lanes, width - start)
                 if rounding != Rounding.RAW:
-                    total = _finish_floats(isa, args, total, offset + start, lanes)
-                (args.target + offset + start).store(total[:lanes])
+                    accumulator = _finish_floats(isa, args, accumulator, offset + start, lanes)
+                (args.target + offset + start).store(accumulator[:lanes])
         return
 
     registers = to_registers(isa, rounding, args, accumulators, lane, requantization)
@@ -121,16 +124,19 @@ def to_registers(
     """Quantized outputs, row after row. A loop with registers to spare gives `requantization`."""
     columns = []
     for column, vectors in enumerate(zip(*accumulators)):
-        own = (
+        parameters = (
             requantization[column]
             if requantization
             else load_requantization(isa, rounding, args, lane, column)
         )
-        columns.append(_rescale(isa, rounding, own, vectors, args.target.dtype.itemsize))
+        columns.append(_rescale(isa, rounding, parameters, vectors, args.target.dtype.itemsize))
     flat = [vector for row in zip(*columns) for vector in row]
-    joined = INT32.itemsize // args.target.dtype.itemsize  # vectors in a register of results
+    vectors_per_register = (
+        INT32.itemsize // args.target.dtype.itemsize
+    )  # vectors in a register of results
     return [
-        _narrow(isa, rounding, args, flat[at : at + joined]) for at in range(0, len(flat), joined)
+        _narrow(isa, rounding, args, flat[at : at + vectors_per_register])
+        for at in range(0, len(flat), vectors_per_register)
     ]
 
 
@@ -151,18 +157,20 @@ def _narrow(isa: Isa, rounding: Rounding, args: EpilogueArgs, vectors: list[Valu
     return isa.to_bytes(vectors, zero_point, low, args.high, rescaled)
 
 
-def _finish_floats(isa: Isa, args: EpilogueArgs, total: Value, offset: Value, lanes: int) -> Value:
-    total = total.astype(dtype := args.target.dtype)
+def _finish_floats(
+    isa: Isa, args: EpilogueArgs, accumulator: Value, offset: Value, lanes: int
+) -> Value:
+    accumulator = accumulator.astype(dtype := args.target.dtype)
     if args.factor is not None:
-        total *= args.factor.astype(dtype)
+        accumulator *= args.factor.astype(dtype)
     if args.low is not None:
-        total = isa.clamp(total, args.low.astype(dtype), args.high.astype(dtype))
+        accumulator = isa.clamp(accumulator, args.low.astype(dtype), args.high.astype(dtype))
     if (residual := args.residual) is None:
-        return total
-    total += (residual.addend + offset).load(lanes).resized(isa.lanes)
+        return accumulator
+    accumulator += (residual.addend + offset).load(lanes).resized(isa.lanes)
     if residual.sum_low is None:
-        return total
-    return isa.clamp(total, residual.sum_low.astype(dtype), residual.sum_high.astype(dtype))
+        return accumulator
+    return isa.clamp(accumulator, residual.sum_low.astype(dtype), residual.sum_high.astype(dtype))
 
 
 def _rescale(
@@ -212,10 +220,10 @@ def _store_pieces(
     while done < count:
         register, at = divmod(start + done, size)
         piece = min(1 << ((count - done).bit_length() - 1), (at | size) & -(at | size))
-        whole = registers[register]
-        if whole.dtype.itemsize == 1 and (whole.lanes, at, piece) == (16, 8, 8):
+        source_register = registers[register]
+        if source_register.dtype.itemsize == 1 and (source_register.lanes, at, piece) == (16, 8, 8):
             # As a lane, the upper half is stored with no shuffle.
-            (target + done).disguised().view(INT64).store(whole.view(INT64)[1])
+            (target + done).disguised().view(INT64).store(source_register.view(INT64)[1])
         else:
-            (target + done).store(whole[at : at + piece])
+            (target + done).store(source_register[at : at + piece])
         done += piece

@@ -10,15 +10,15 @@ from .call import RepackCall
 
 def repack(isa: Isa) -> LoopNest:
     @tile
-    def gather(args: RepackCall, slab: Value, index: Value) -> None:
+    def gather(args: RepackCall, row: Value, index: Value) -> None:
         position = (args.positions + index).load().astype(INT64)
-        value = (args.source + slab * args.source_stride + maximum(position - 1, 0)).load()
+        value = (args.source + row * args.source_stride + maximum(position - 1, 0)).load()
         value = convert(value, args.zero_point, args.target.dtype)
-        (args.target + slab * args.target_stride + index).store(select(position > 0, value, 0))
+        (args.target + row * args.target_stride + index).store(select(position > 0, value, 0))
 
     def nest(args: RepackCall) -> None:
-        for slab in range(args.slabs):
+        for row in range(args.rows):
             for index in range(args.count):
-                gather(args, slab, index)
+                gather(args, row, index)
 
     return nest

@@ -31,13 +31,13 @@ from ...numerics.scaling import (
 )
 from ...target.dots import Dot
 from ...target.tiers import Target, Tier
-from ..quantize.call import RANGE_WORDS
+from ..quantize.call import PARAMS_WORDS
 from ..quantize.step import DynamicQuantization
 from ..step import Bounds, Step
 from .call import DequantizationArgs, EpilogueArgs, ResidualArgs
 from .weights import Weights, staged_offset
 
-_NONE = np.zeros(1, INT32)
+_ZERO = np.zeros(1, INT32)
 
 
 class Lanes(NamedTuple):
@@ -72,7 +72,7 @@ class WeightedStep(Step):
         self.dynamic = None
         if isinstance(source.quantization, DynamicQuantization):
             self.dynamic = source.quantization
-            self.inputs.append(self.dynamic.ranges)
+            self.inputs.append(self.dynamic.params)
 
     def take_filter(self, packed: list[Tensor], lanes: Lanes) -> None:
         source, self.lanes, weights = self.inputs[0], lanes, self.weights
@@ -152,9 +152,9 @@ class WeightedStep(Step):
                 high=most,
             )
         # Sums of bytes are always finite, and float16s that overflow had better show it.
-        is_spared = self.dynamic or self.lanes.dot.accumulator == FLOAT16
+        skips_finite_clamp = self.dynamic or self.lanes.dot.accumulator == FLOAT16
         low, high = _float_clamp(
-            UNSCALED.bounds if is_spared and bounds == limits(FLOAT32) else bounds
+            UNSCALED.bounds if skips_finite_clamp and bounds == limits(FLOAT32) else bounds
         )
         return EpilogueArgs(
             rounding=Rounding.SCALED if self.scaled else Rounding.FLOAT,
@@ -183,8 +183,8 @@ class WeightedStep(Step):
         has_zero_point = not (dynamic.is_symmetric and self.inputs[0].dtype == INT8)
         return DequantizationArgs(
             scales=scales,
-            ranges=dynamic.ranges.at(first_range * RANGE_WORDS),
-            range_stride=RANGE_WORDS if dynamic.by_rows else None,
+            params=dynamic.params.at(first_range * PARAMS_WORDS),
+            params_stride=PARAMS_WORDS if dynamic.by_rows else None,
             sums=self.sums.at(lane) if self.sums and has_zero_point else None,
         )
 
@@ -205,15 +205,15 @@ def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
     That waits for fusion, which may narrow a clamp. And it takes all the steps at once, since on
     one layer NumPy's overhead would be all the time.
     """
-    found: dict[WeightedStep, list[Any]] = {}
+    cached: dict[WeightedStep, list[Any]] = {}
     for step in steps:
         if isinstance(step, WeightedStep) and step.scaling.weight_scales:
             key = (step.lanes.key, step.remainder, step.scaling[2:], step.epilogue.bounds)
-            found[step] = step.weights.once(key, list)  # which an earlier plan may have filled
-    if missing := [step for step, packed in found.items() if not packed]:
+            cached[step] = step.weights.once(key, list)  # which an earlier plan may have filled
+    if missing := [step for step, packed in cached.items() if not packed]:
         for step, packed in zip(missing, _pack_together(missing, tier)):
-            found[step] += packed
-    for step, (rounding, requantization, bias, *_) in found.items():
+            cached[step] += packed
+    for step, (rounding, requantization, bias, *_) in cached.items():
         step.rounding, step.requantization = rounding, requantization
         if step.lanes.depth:
             step.bias = bias
@@ -233,9 +233,9 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
         return np.repeat(by_step, counts)
 
     biases = by_lane(
-        [s.weights.bias.value.ravel() if s.lanes.depth and s.weights.bias else _NONE for s in steps]
+        [s.weights.bias.value.ravel() if s.lanes.depth and s.weights.bias else _ZERO for s in steps]
     )
-    sums = by_lane([_NONE if step.lanes.sums is None else step.lanes.sums for step in steps])
+    sums = by_lane([_ZERO if step.lanes.sums is None else step.lanes.sums for step in steps])
     exact = biases - sums * spread([step.remainder for step in steps])
     packed = constant(exact, INT32)  # it wraps, as the accumulators do
     _, scales, inputs, outputs, *_ = zip(*(step.scaling for step in steps))

@@ -29,7 +29,7 @@ from ..step import Step
 from .call import RepackCall
 
 BLOCK_MULTIPLE = 16  # two plies of the deepest Dot
-_LARGEST_SHORT = 2**15
+_MAX_INT16_MAGNITUDE = 2**15
 
 
 def staged_offset(source: Tensor, dot: Dot) -> int:
@@ -89,12 +89,12 @@ class Weights:
         """The most that int16 inputs can sum to, with some elements as [channel, depth]."""
         if not self.tensor.is_constant:
             return self.reach_of_any(rows.shape[1])
-        return _LARGEST_SHORT * int(np.abs(rows, dtype=INT32).sum(1, dtype=INT64).max())
+        return _MAX_INT16_MAGNITUDE * int(np.abs(rows, dtype=INT32).sum(1, dtype=INT64).max())
 
     def reach_of_any(self, depth: Size) -> float:
         """`reach` for elements that are not known."""
         largest: int = -limits(self.tensor.dtype)[0]
-        return math.inf if varies(depth) else _LARGEST_SHORT * largest * int(depth)
+        return math.inf if varies(depth) else _MAX_INT16_MAGNITUDE * largest * int(depth)
 
     @property
     def largest_bias(self) -> float:
@@ -141,17 +141,17 @@ class Repack(Step):
         self.types = source.dtype, output.dtype
         self.rows = output.size // positions.size
         self.columns = positions.size
-        self.slab = int(source.size // self.rows)
+        self.source_stride = int(source.size // self.rows)
         self.cycles = 1.5 * estimate(output.size)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         call = RepackCall(
-            source=self.inputs[0].at(rows.start * self.slab, self.types[0]),
+            source=self.inputs[0].at(rows.start * self.source_stride, self.types[0]),
             target=self.output.at(rows.start * self.columns + columns.start, self.types[1]),
             positions=self.positions.at(columns.start),
-            slabs=rows.length,
+            rows=rows.length,
             count=columns.length,
-            source_stride=self.slab,
+            source_stride=self.source_stride,
             target_stride=self.columns,
             zero_point=self.zero_point,
         )

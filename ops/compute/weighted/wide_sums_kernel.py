@@ -40,32 +40,36 @@ class WideSums:
     ) -> None:
         self.multiplier, lanes = multiplier, multiplier.lanes
         self.dtype = bias.dtype
-        self.places = [[bias + at * lanes for at in range(vectors)]] * rows
+        self.addresses = [[bias + at * lanes for at in range(vectors)]] * rows
         if in_memory:
             memory = on_stack(bias.dtype, rows * vectors * lanes).disguised()
-            biases = [place.load(lanes) for place in self.places[0]]
-            self.places = [
+            biases = [address.load(lanes) for address in self.addresses[0]]
+            self.addresses = [
                 [memory + (row * vectors + at) * lanes for at in range(vectors)]
                 for row in range(rows)
             ]
             self._store([biases] * rows)
 
     def _store(self, sums: Grid) -> None:
-        for places, row in zip(self.places, sums):
-            for place, vector in zip(places, row):
-                place.store(vector)
+        for addresses, row in zip(self.addresses, sums):
+            for address, vector in zip(addresses, row):
+                address.store(vector)
 
     def plus(self, accumulators: Grid) -> Grid:
         """`accumulators` are in the multiplier's arrangement."""
         rows = joined(self.multiplier.dot, self.multiplier.end(accumulators), self.dtype)
         return [
-            [place.load(total.lanes) + total.astype(self.dtype) for place, total in zip(*pair)]
-            for pair in zip(self.places, rows)
+            [
+                address.load(accumulator.lanes) + accumulator.astype(self.dtype)
+                for address, accumulator in zip(*pair)
+            ]
+            for pair in zip(self.addresses, rows)
         ]
 
     def take(self, accumulators: Grid) -> Grid:
         """Returns the emptied totals."""
         self._store(self.plus(accumulators))
         return [
-            [scalar(0, total.dtype).splat(total.lanes) for total in row] for row in accumulators
+            [scalar(0, accumulator.dtype).splat(accumulator.lanes) for accumulator in row]
+            for row in accumulators
         ]
