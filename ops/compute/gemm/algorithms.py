@@ -1,4 +1,4 @@
-"""The inner loops that a GEMM with known weights can use, whichever operator it serves.
+"""The inner loops that a GEMM can use, if `panels.py` packs its weights.
 
 The operands' types decide the Dot that a GEMM starts with. An entry builds the Dot to use instead.
 """
@@ -15,7 +15,8 @@ from ..weighted.algorithm import ALWAYS, UNPROFITABLE, Algorithm
 from .tiling import best_height
 
 _MAX_STATIONARY_DEPTH = 32  # A deeper panel does not fit the registers.
-_MIN_STATIONARY_ROWS = 32  # Fewer rows do not repay the loading of a whole panel.
+# Fewer rows would not repay the loading of a whole panel. This is an estimate.
+_MIN_STATIONARY_ROWS = 32
 
 
 class GemmLayer(NamedTuple):
@@ -43,7 +44,7 @@ class OutputStationary(Algorithm[GemmLayer, Dot]):
 
 
 class WeightStationary(OutputStationary):
-    """A shallow panel stays in registers as well, for all its tiles."""
+    """A shallow panel of weights stays in registers too, for all its tiles."""
 
     def applies(self, layer: GemmLayer) -> bool:
         is_shallow = layer.segments == 1 and layer.segment_length <= _MAX_STATIONARY_DEPTH

@@ -1,8 +1,12 @@
-"""The matrix product in AMX's registers: two strips of rows, times a panel of up to two vectors.
+"""The GEMM kernel for AMX. A tile is two strips of rows by a panel of one or two vectors.
 
-A strip is 16 evenly spaced slots. Those of a convolution pass over the padding between image rows,
-and the totals of such slots are dropped. Totals leave by way of memory, and the vector units finish
-them during the next tile's multiplies.
+A strip is what one AMX register loads: 16 evenly spaced slots, each of which may be a row of the
+left operand. In a convolution some slots fall on the padding between image rows, and their sums are
+dropped. Registers 0 to 3 hold the accumulators, 4 and 5 the strips, and 6 and 7 the weights.
+
+The loops take panels, tiles, segments and iterations, as in `kernel.py`. AMX can only store its
+accumulators to memory. So the epilogue is software-pipelined: the vector units finish a few rows of
+the previous tile after each iteration of this one.
 """
 
 import operator
@@ -34,26 +38,28 @@ from .call import GemmCall
 from .inner_loop_kernel import Outliers
 from .start_kernel import start_rows
 
-_ACCUMULATORS, _ACTIVATIONS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)  # their registers
+# These are the numbers of the AMX registers.
+_ACCUMULATORS, _ACTIVATIONS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)
 
 
 class _Strip(NamedTuple):
     start: Pointer
-    rows: Value  # of the product that it holds, which may be none
-    slots: Value  # of each of those
+    rows: Value  # It holds this many rows of the left operand, which may be none.
+    slots: Value  # This vector has the slot of each of those rows.
 
 
 def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     height, vectors = dot.packing.row_multiple, ceil_div(width, isa.lanes)
     row_stride, iteration_depth = vectors * isa.lanes, dot.loop.unroll * dot.kr
-    rows_per_register = 4 // vectors  # rows, whose bytes fill a register
+    rows_per_register = 4 // vectors  # The 8-bit results of this many rows fill a vector.
 
     def slots_in_use(args: GemmCall) -> Value:
         return scalar(height, INT64) if args.left.row_offsets else minimum(args.rows, height)
 
     def strip_from(args: GemmCall, row: Value) -> _Strip:
         remaining = minimum(args.rows - row, height)
-        if not args.left.row_offsets:  # the last one steps back, to read no row beyond them
+        # The last strip moves back, so that it reads nothing beyond the last row.
+        if not args.left.row_offsets:
             first = minimum(row, args.rows - slots_in_use(args))
             slots = vector(range(height), INT32) + (row - first).astype(INT32)
             return _Strip(args.left.source + first * args.left.source_stride, remaining, slots)
@@ -86,7 +92,10 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         strips: list[_Strip],
         finish_previous: Callable[[Value], Value],
     ) -> None:
-        """`finish_previous` follows each turn, and passes a count on from zero."""
+        """Emit a tile's multiplies, and call `finish_previous` after each iteration.
+
+        That function takes and returns a count of finished rows, which starts at zero.
+        """
 
         def start_of(segment: Value) -> Operand:
             return (
@@ -121,7 +130,10 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     def finisher(
         args: GemmCall, previous: list[Value], sums: Pointer, slots: Pointer
     ) -> Callable[[Value], Value]:
-        """It finishes a turn's share of a tile's rows. It takes and returns how many are done."""
+        """Return a function that emits the epilogue for one iteration's share of a tile's rows.
+
+        The function takes and returns the number of rows that are finished.
+        """
         panel, first, count = previous
         lane, preloaded = panel * width, range(vectors if args.epilogue.requantization else 0)
         requantization = [
@@ -156,7 +168,10 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
 
     @tile_returning(INT64)
     def multiply_tile(args: GemmCall, panel: Value, row: Value, previous: list[Value]) -> Value:
-        """Returns its rows. `previous` is the panel, first row and rows of the tile before it."""
+        """Multiply one tile while finishing the previous one, and return how many rows it took.
+
+        `previous` is that tile's panel, first row and number of rows.
+        """
         sums = on_stack(INT32, 2 * height * row_stride, amx.ROW_BYTES)
         slots = on_stack(INT32, 2 * height)
         upper = strip_from(args, row)
@@ -183,8 +198,9 @@ def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         if args.rows > 0 and args.right.panels > 0:
             configure(args)
             panel, row, previous = 0, 0, (0, 0, 0)
-            # The last time round has no rows of its own, and only finishes.
-            while True:  # one call, since the totals wait in its stack memory
+            # The last tile has no rows, and only finishes the one before it.
+            # There must be just one call site, since the sums wait in its stack memory.
+            while True:
                 count = multiply_tile(args, panel, row, previous)
                 if not count:
                     break

@@ -1,4 +1,4 @@
-"""The product of many pairs of matrices, which may lie anywhere in their tensors."""
+"""Batched matmul: a GEMM for each of many pairs of matrices, which may be strided views."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .step import Gemm
 
 
 class Matmul(NamedTuple):
-    """The last two axes of each layout are a matrix's, and the others broadcast."""
+    """A matmul's operands. The last two axes of each are a matrix's, and the others broadcast."""
 
     left: Layout
     right: Layout
@@ -34,9 +34,9 @@ class Matmul(NamedTuple):
     factor: float | None = None
 
     def steps(self, target: Target, constant: Array | None = None) -> list[Step]:
-        """`constant` is the right operand as [matrix, column, depth], if it is known.
+        """Return the steps that compute it. They copy an operand only if its strides need that.
 
-        An operand is copied only if the kernels cannot take its strides.
+        `constant` is the right operand as [matrix, column, depth], if it is known.
         """
         left, right, result = self[:3]
         weights = Weights(right.tensor, self.bias)
@@ -64,13 +64,15 @@ class Matmul(NamedTuple):
 
 
 def has_rows(matrices: Layout) -> bool:
+    """Whether the matrices' rows are contiguous and evenly spaced, as the kernels need."""
     return matrices.is_contiguous(-1) and matrices.stride(-2) is not None
 
 
 class BatchedGemm(Gemm):
-    """Each batch of rows has its own left and right matrix, and its own place in the output.
+    """A GEMM in which each batch of rows has its own two matrices and place in the output.
 
-    The layouts have three axes.
+    The layouts are [batch, row, column]. `rights` are loops that map a batch to the index of its
+    right matrix. The grid's rows run through all the batches.
     """
 
     takes_pixel_strides = False
@@ -114,14 +116,12 @@ class BatchedGemm(Gemm):
 
     def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
         rows, row_stride = block.rows, self.result.row_stride
-        yield (
-            0,
-            Block(block.corner + rows.start * row_stride, rows.length, self.channels, row_stride),
-        )
+        offset = block.corner + rows.start * row_stride
+        yield 0, Block(offset, rows.length, self.channels, row_stride)
 
 
 def _over_batches(matrices: Layout, batches: Shape) -> Layout:
-    """With one axis that runs through all of the output's batches."""
+    """Return the layout with its leading axes broadcast to `batches`, and merged into one."""
     shape = lined_up(matrices.shape[:-2], batches)
     axes = ((),) * (len(batches) + 2 - len(matrices.axes)) + matrices.axes[:-2]
     loops = merged(
@@ -135,7 +135,7 @@ def _over_batches(matrices: Layout, batches: Shape) -> Layout:
 def _with_longest_rows(
     left: Layout, right: Layout, result: Layout
 ) -> tuple[Layout, Layout, Layout]:
-    """Neighbouring batches that share a right matrix, as grouped queries do, become one."""
+    """Merge consecutive batches that share a right matrix, as in grouped-query attention."""
     for count, step in right.axes[0][-1:]:
         batches, rows, _ = result.shape
         first, second = (
@@ -148,11 +148,12 @@ def _with_longest_rows(
 
 
 def _distinct_matrices(right: Layout) -> tuple[Layout, list[Loop]]:
-    """Without those that repeat, and the loops that give each batch the number of its own."""
+    """Return `right` without its broadcast repeats, and loops that map a batch to its matrix."""
     distinct: list[Loop] = []
     numbers: list[Loop] = []
     for count, step in reversed(right.axes[0]):
         repeats = provably(step == 0)
         numbers.insert(0, (count, 0 if repeats else product(length for length, _ in distinct)))
-        distinct[:0] = [] if repeats else [(count, step)]
+        if not repeats:
+            distinct.insert(0, (count, step))
     return right._replace(axes=(tuple(distinct), *right.axes[1:])), list(merged(numbers))

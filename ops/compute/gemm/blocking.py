@@ -1,4 +1,8 @@
-"""How a matrix product goes through its rows: the height of its tiles, and its blocks."""
+"""Cache blocking for a GEMM: how many rows a block has, and whether panels are prefetched.
+
+A block of rows is multiplied by every panel before the next block starts. So its inputs and outputs
+should stay in a cache, while the weights stream past once for each block.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +18,16 @@ from .im2col import Geometry, Patches, patches_type
 from .panels import PanelLayout
 from .tiling import TYPICAL_K_GROUPS, TileChoice, best_tiles
 
-# With more rows a panel's first fetch is negligible. With fewer there is no work to hide it behind.
+# The next panel is prefetched if each serves about this many rows. With more, its first fetch is
+# negligible, and with fewer there is no work to hide that behind. Both bounds are estimates.
 _MIN_PREFETCHING_ROWS, _MAX_PREFETCHING_ROWS = 8, 256
 
 
 class Blocking(NamedTuple):
-    """It follows from sizes and types alone, so like layers share it."""
+    """A GEMM's blocks and tiles. They depend only on sizes and types, so like layers share them."""
 
     patches: Patches
-    tiles: list[TileChoice]  # for each run
+    tiles: list[TileChoice]  # There is one for each run of panels.
     prefetches: bool
     cycles: float
     macs: Size
@@ -40,7 +45,7 @@ def plan_blocks(
     layout: PanelLayout,
     tile_rows: int,
 ) -> Blocking:
-    """`output_size` is the bytes of an element."""
+    """Choose the tiles and the blocks. `output_size` is the bytes of one output element."""
     tier, dot, groups = target.tier, layout.dot, geometry.groups
     patches = patches_type(geometry, source_type, layout.channels, tier)(source_type, geometry, dot)
     k_groups = fixed_or(layout.k_groups, TYPICAL_K_GROUPS) * layout.segments
@@ -50,23 +55,24 @@ def plan_blocks(
     cycles *= groups * estimate(geometry.rows) / tile_rows
     cycles *= estimate(layout.k_groups) * layout.segments / k_groups
 
-    # Floats leave in whole cache lines that no later panel touches, so they count for half.
+    # Float outputs fill whole cache lines that no later panel touches, so they count for half.
     row_bytes = estimate(patches.row_bytes + layout.channels * min(output_size, 2))
-    # Every block fetches all the weights, so blocks are small only if that is cheap.
+    # Every block fetches all the weights. So blocks fit the level 1 cache only if the weights stay
+    # in level 2, and need no widening. The fractions of each cache here are estimates.
     weight_bytes = layout.matrix_bytes * groups
     weights_stay_cached = (
         estimate(weight_bytes) <= target.memory.level2_bytes // 4 and not layout.is_compressed
     )
     if dot.is_float and provably(geometry.rows <= _MAX_PREFETCHING_ROWS):
-        # So few rows are all needed to hide the weights' first fetch.
+        # With so few rows, one block needs them all to hide the weights' first fetch.
         weights_stay_cached &= estimate(weight_bytes) <= target.memory.level1_bytes
     budget_bytes = (
         target.memory.level1_bytes if weights_stay_cached else target.memory.level2_bytes // 2
     )
-    # Blocks hold whole tiles, of both shapes if that leaves them small enough to share out.
+    # Blocks hold whole tiles, of both runs' heights if threads can still share them out finely.
     multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]
     patches.reserve(max(budget_bytes // row_bytes, 4 * max(heights)), multiple)
-    # The rows that a panel serves before it is fetched from beyond the level 2 cache again.
+    # A panel serves this many rows before it is fetched from beyond the level 2 cache again.
     rows_per_fetch = (
         geometry.rows
         if estimate(weight_bytes) <= budget_bytes or weights_stay_cached

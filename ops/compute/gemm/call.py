@@ -1,4 +1,4 @@
-"""The kernels of matrix products and convolutions. Pitches and sizes count elements."""
+"""The signatures of the GEMM's kernels. Strides and sizes count elements, unless stated."""
 
 from __future__ import annotations
 
@@ -16,23 +16,27 @@ from ..call import (
 )
 from ..weighted.call import EpilogueCall
 
-OUTLIER_HEADER = 16  # bytes, which start with two int32s: a segment, and a place in it
+# An outlier's record has a header of this many bytes. It starts with two int32s: the segment, and
+# the position within that segment.
+OUTLIER_HEADER = 16
 
 
 class GemmTile(NamedTuple):
+    """The shape of a register tile: `height` rows (mr) by `width` output channels (nr)."""
+
     height: int
     width: int
-    ragged: bool = False  # whether a call may have fewer rows than the tile
-    rest: int = 0  # the height of a last tile, for when no more rows than that are left
+    ragged: bool = False  # If set, a call may have fewer rows than the tile.
+    rest: int = 0  # A last tile has this smaller height, if no more rows than that are left.
 
 
 class LeftArgs(Arguments):
-    """Where the rows of the left operand lie: at a stride, or at offsets that a table gives."""
+    """Where the left operand's rows lie: at a stride, or at offsets in an indirection table."""
 
     source: Address
     source_stride: MaybeInteger = ABSENT  # If there are offsets too, it divides each of them.
     row_offsets: MaybeAddress = ABSENT
-    # Rows that have offsets have these two as well, unless each is one segment at offset zero.
+    # These two come with `row_offsets`, unless each row is a single segment at offset zero.
     segment_offsets: MaybeAddress = ABSENT
     segments: MaybeInteger = ABSENT
 
@@ -43,22 +47,23 @@ class EdgeArgs(Arguments):
     top_rows: Integer  # This many rows may skip their first segments.
     bottom_row: Integer  # The rows from this one on may skip their last segments.
     skipped_segments: Integer
-    bias_stride: Integer  # It leads from the bias to the top's, and from that to the bottom's.
+    # The top's bias lies this far after the usual one, and the bottom's twice as far.
+    bias_stride: Integer
 
 
 class DepthArgs(Arguments):
     """The loop along one segment: some unrolled iterations, and then a tail of single k-groups.
 
-    Weights whose scale changes along the depth take an iteration for each block, and their scales
-    are those of `panels.pack_block_scales`.
+    If the weights are quantized in blocks along the depth, `iterations` counts those blocks, and
+    `panels.pack_block_scales` lays out their scales.
     """
 
-    block: int  # A block has this many k-groups. It is 0 if there are no blocks.
+    block: int  # A quantization block has this many k-groups. It is 0 if there are none.
     loops: bool  # It is false if there are no iterations.
     tail: int | None  # It is None if the depth is variable, and then `tail_k_groups` gives it.
     iterations: Integer
     tail_k_groups: MaybeInteger = ABSENT
-    # After this many iterations the accumulators are added into int64 sums.
+    # After this many iterations the accumulators are flushed into int64 sums.
     flush_interval: MaybeInteger = ABSENT
 
 
@@ -71,10 +76,11 @@ class RightArgs(Arguments):
 
 
 class OutlierArgs(Arguments):
-    """What remains of the weights that do not fit a byte, from `outliers.pack_outliers`."""
+    """The corrections for weights that were clipped to a byte, from `outliers.pack_outliers`."""
 
     records: Address  # Each is a header, and then k-groups of weights.
-    starts: Address  # These are the byte offsets of each panel's records, and of the next's.
+    # Panel i's records lie between the byte offsets `starts[i]` and `starts[i + 1]`.
+    starts: Address
 
 
 class PrefetchArgs(Arguments):
@@ -85,6 +91,8 @@ class PrefetchArgs(Arguments):
 
 
 class GemmCall(EpilogueCall, builder="kernel.gemm"):
+    """Multiplies some rows by some panels of one width, and stores the finished outputs."""
+
     dot: Dot
     shape: GemmTile
     left: LeftArgs
@@ -93,12 +101,15 @@ class GemmCall(EpilogueCall, builder="kernel.gemm"):
     depth: DepthArgs
     right: RightArgs
     target_stride: Integer
-    row_terms: MaybeAddress = ABSENT  # Each row has a vector, which is taken off its accumulators.
+    # Each row has a vector here that is subtracted from its accumulators: see `Gemm._sum_rows`.
+    row_terms: MaybeAddress = ABSENT
     outliers: OutlierArgs | None = None
     prefetch: PrefetchArgs | None = None
 
 
 class CopyPatchesCall(Call, builder="packing_kernel.copy_patches"):
+    """Explicit im2col: copies each row's `segments`, of `length` elements each, side by side."""
+
     segments: int
     length: int
     source: Address
@@ -110,7 +121,7 @@ class CopyPatchesCall(Call, builder="packing_kernel.copy_patches"):
 
 
 class WidenCall(Call, builder="packing_kernel.widen"):
-    """Unpacks a panel of narrow weights into the Dot's type."""
+    """Unpacks a panel of compressed weights, int8 or int4, into the Dot's type."""
 
     k_group_size: int
     source: Address
@@ -119,21 +130,22 @@ class WidenCall(Call, builder="packing_kernel.widen"):
 
 
 class PackPanelsCall(Call, builder="packing_kernel.pack_panels"):
-    """Panels are numbered through all the matrices."""
+    """Packs a right operand at run time. The panels are numbered through all the matrices."""
 
     dot: Dot
-    vectors: int  # across a panel
-    transposes: bool  # whether the source is contiguous along the depth, and not the columns
+    vectors: int  # A panel is this many vectors wide.
+    transposes: bool  # If set, the source is contiguous along the depth, and not along the columns.
     source: Address
     target: Address
     first_panel: Integer
     stop_panel: Integer
-    panels: Integer  # in a matrix
+    panels: Integer  # Each matrix has this many.
     matrix_stride: Integer
     depth: Integer
     row_stride: Integer
-    columns: Integer  # from `source` to the end of the matrix
+    columns: Integer  # The matrix has this many columns from `source` on.
     zero_point: Integer
-    bias: MaybeAddress = ABSENT  # gets each column's sum, times the next, negated
+    # If given, this receives `-left_zero * sum(column - zero_point)` for each column.
+    bias: MaybeAddress = ABSENT
     left_zero: MaybeInteger = ABSENT
-    bias_stride: MaybeInteger = ABSENT  # from matrix to matrix
+    bias_stride: MaybeInteger = ABSENT  # This leads from one matrix's bias to the next's.

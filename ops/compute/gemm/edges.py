@@ -1,4 +1,8 @@
-"""At an image's top and bottom a row of the filter lies over padding, and needs no multiplies."""
+"""Skipping the multiplies by padding at the top and the bottom of an image.
+
+There a whole row of the filter lies over padding. A tile whose pixels all lie at the top leaves out
+the segments of the filter's first row, and one at the bottom those of its last row.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from .panels import Panels
 
 
 def can_skip_padding(step: WeightedStep, geometry: Geometry, panels: Panels) -> bool:
+    """Whether the GEMM has padded rows, and its kernel is of a kind that can skip them."""
     layout, height, dot = panels.layout, geometry.height, panels.layout.dot
     is_plain = step.weights.known and not (
         step.scaled or layout.is_compressed or dot.loop.flush_interval
@@ -35,18 +40,24 @@ def can_skip_padding(step: WeightedStep, geometry: Geometry, panels: Panels) -> 
 
 
 class PaddedEdges:
-    """Padding that is not stored as zeros adds the same to each sum, so a bias can stand for it."""
+    """The output rows that can skip a filter row, and the biases that they start from.
+
+    Padding holds the input's zero point. Where that is not stored as zero, the skipped products
+    would have added a constant to each channel, so the top and the bottom get biases that include
+    it.
+    """
 
     def __init__(self, step: WeightedStep, geometry: Geometry, panels: Panels) -> None:
         self.step, self.panels, self.width = step, panels, geometry.width.outputs
         height = geometry.height
         self.segments = panels.layout.segments // int(height.taps)
+        # Output rows before `top` can skip the first filter row, and those from `bottom` the last.
         self.top = ceil_div(larger(height.before, 0), height.stride)
         inside = larger(height.size + height.before - height.extent + 1, 0)
         self.bottom = ceil_div(inside, height.stride)
 
     def args(self, first_pixel: Size) -> EdgeArgs:
-        """Return the edges of the rows from that pixel of an image on."""
+        """Return the arguments for a call whose first row is this pixel of its image."""
         return EdgeArgs(
             top_rows=self.top * self.width - first_pixel,
             bottom_row=self.bottom * self.width - first_pixel,
@@ -67,7 +78,7 @@ class PaddedEdges:
         return step.weights.once(key, lambda: self._pack_biases(step.bias))
 
     def _pack_biases(self, bias: Ref) -> Tensor:
-        """For the middle, the top and the bottom."""
+        """Return the biases for the middle, the top and the bottom, as three rows."""
         middle = bias.tensor.value[int(bias.offset) // INT32.itemsize :]
         middle = middle[: len(self.step.lanes.channels)]
         edges = []

@@ -1,9 +1,15 @@
-"""The left matrix of a product: one row for each output pixel, found a block at a time.
+"""The left operand of a GEMM: the im2col matrix, which has a row for each output pixel.
 
-This is im2col, by address where it can be. A row is a list of segments, each a run of neighbouring
-input elements, so a block needs no more than one padded copy of the input rows under it. That copy,
-the staging, also converts to the multiplier's type. Without padding or conversion there is none.
-Only very short segments, as on a 3-channel image, are copied together into whole rows.
+The matrix is seldom built. A row is a list of segments, each of which is contiguous in the input,
+and two indirection tables give the offset of each row and of each segment within a row. There are
+three cases:
+
+- `Patches`: the input is the matrix already, as for a 1x1 convolution.
+- `WindowPatches`: the tables address the input under a sliding window.
+- `CopiedPatches`: very short segments, as on a 3-channel image, are copied into whole rows.
+
+If the input needs padding, or conversion to the Dot's type, it is staged: the part under each block
+of rows is first copied into scratch memory, with both applied.
 """
 
 from __future__ import annotations
@@ -31,14 +37,17 @@ from .call import CopyPatchesCall, LeftArgs
 
 
 class PatchBlock(NamedTuple):
+    """Where a block of the left operand's rows lies."""
+
     rows: Span
     source: Ref
-    row_stride: Size = 0  # from row to row, unless there are tables of offsets
-    tables: tuple[Ref, Tensor] | None = None  # of the rows, and of the segments
-    first_range: Size = 0  # of an input that was quantized as the model ran
-    corner: Size = 0  # where its matrix starts in the output, if there are several
-    first_pixel: Size = 0  # within its image, if there are tables
-    step: Size | None = None  # that divides the rows' offsets, if the Dot needs one
+    row_stride: Size = 0  # This is unused if there are tables.
+    # These are the offsets of the rows and of the segments.
+    tables: tuple[Ref, Tensor] | None = None
+    first_range: Size = 0  # This indexes the first row's dynamic quantization parameters.
+    corner: Size = 0  # In a batched matmul, the block's matrix starts here in the output.
+    first_pixel: Size = 0  # If there are tables, the first row is this pixel of its image.
+    step: Size | None = None  # For AMX, every row's offset is a multiple of this.
 
     def left_args(self, row: Size, channel: Size) -> LeftArgs:
         """Return how a kernel finds the rows from `row` on, each from `channel` on."""
@@ -67,6 +76,11 @@ class _Staging(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """The shape of a convolution's input, and its window along each spatial axis.
+
+    `depth` is the third spatial axis of a 3-D convolution here, and not the GEMM's depth.
+    """
+
     images: Size
     depth: Axis
     height: Axis
@@ -76,6 +90,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def matrix(cls, rows: Size, columns: Size) -> Geometry:
+        """Return the geometry of a plain matrix, as a 1x1 convolution over one row of pixels."""
         return cls(1, Axis(), Axis(), Axis(rows, rows), columns)
 
     @property
@@ -89,10 +104,12 @@ class Geometry(NamedTuple):
     @property
     @memoized
     def is_dense(self) -> bool:
+        """Whether the input is the im2col matrix as it stands."""
         return self.width.is_pointwise and self.height.is_pointwise and self.depth.is_pointwise
 
     @property
     def taps_in_segment(self) -> int:
+        """The number of the filter's taps whose inputs are contiguous."""
         return int(self.width.taps) if self.width.dilation == self.groups == 1 else 1
 
     @property
@@ -101,10 +118,10 @@ class Geometry(NamedTuple):
 
 
 class Patches:
-    """Rows that lie one after another: a 1x1 convolution, or a plain matrix."""
+    """A left operand whose rows lie at a stride: a 1x1 convolution's input, or a plain matrix."""
 
     tables: Sequence[Tensor] = ()
-    table_steps: Sequence[Step] = ()  # they fill the tables whose sizes are variable
+    table_steps: Sequence[Step] = ()  # These fill any tables whose sizes are variable.
 
     @staticmethod
     def segment_length(geometry: Geometry) -> Size:
@@ -115,13 +132,14 @@ class Patches:
         self.dot, self.dtype = dot, dot.activation
         self.source_type = source_type
         self.staged = source_type != dot.activation
-        self.run_length = geometry.channels  # the least that staging copies in one go
+        self.run_length = geometry.channels  # Staging copies at least this many elements at a time.
         pixels = geometry.height.stride * geometry.width.stride
-        self.row_bytes = pixels * geometry.channels * self.dtype.itemsize  # new input for each row
+        # Each row reads this much input that the rows before it did not.
+        self.row_bytes = pixels * geometry.channels * self.dtype.itemsize
 
     @property
     def takes_pixel_stride(self) -> bool:
-        """Whether the input's pixels may lie apart."""
+        """Whether the input's pixels may have a larger stride than their channels need."""
         return True
 
     @property
@@ -129,23 +147,25 @@ class Patches:
         return self.overreads_runs(self.run_length)
 
     def overreads_runs(self, length: Size) -> bool:
+        """Whether loads may pass the input's end, if it is read `length` elements at a time."""
         if self.staged:
             return not provably(length * self.source_type.itemsize >= STAGING_LANES)
         return not self.dot.is_float
 
     def reserve(self, block_rows: Size, multiple: Size) -> None:
-        """Prepare for blocks of about `block_rows`, cut at multiples."""
+        """Size the scratch memory for blocks of about `block_rows`, cut at each `multiple` rows."""
         self.block_rows, self.block_multiple = block_rows, multiple
-        self.row_multiple = fixed_or(multiple, 1)  # where threads cut the rows
+        self.row_multiple = fixed_or(multiple, 1)  # Tasks divide the rows at multiples of this.
         self.scratch = self._bytes(self.max_rows * self.geometry.channels) if self.staged else 0
 
     def wait_for_tables(self, steps: list[Step]) -> list[Tensor]:
-        """Adds the steps that must come first, and returns what they write."""
+        """Append the steps that fill the tables to `steps`, and return their outputs."""
         steps += self.table_steps
         return [step.output for step in self.table_steps]
 
     @property
     def max_rows(self) -> Size:
+        """The most rows that a block can have."""
         return smaller(self.block_rows + 2 * self.block_multiple, self.geometry.rows)
 
     def blocks(
@@ -156,23 +176,25 @@ class Patches:
         zero_point: Size = 0,
         row_stride: int = 0,
     ) -> Iterator[PatchBlock]:
-        """Padding takes the `zero_point`. A `row_stride` is that of pixels which lie apart."""
+        """Yield `rows` a block at a time, and stage each block first if that is needed.
+
+        Padding is filled with `zero_point`. `row_stride` is the input's pixel stride, or 0 if its
+        pixels are contiguous.
+        """
         return self.strided_blocks(emitter, source, rows, 0, row_stride or self.geometry.channels)
 
     def strided_blocks(
         self, emitter: Emitter, source: Tensor, rows: Span, origin: Size, row_stride: Size
     ) -> Iterator[PatchBlock]:
-        """Row 0 would be at the element `origin`."""
+        """Yield the blocks of a matrix whose row 0 starts at element `origin` of `source`."""
         depth = self.geometry.channels
         for block in emitter.chunks(rows, self.block_rows, self.block_multiple):
             start = source.at(origin + block.start * row_stride, self.source_type)
             if not self.staged:
                 yield PatchBlock(block, start, row_stride)
                 continue
-            target, runs = (
-                SCRATCH.at(0, self.dtype),
-                1 if provably(row_stride == depth) else block.length,
-            )
+            target = SCRATCH.at(0, self.dtype)
+            runs = 1 if provably(row_stride == depth) else block.length
             length = block.length * depth if is_one(runs) else depth
             self._stage(emitter, start, target, 0, _Staging(runs, length, row_stride))
             yield PatchBlock(block, target, depth)
@@ -200,7 +222,11 @@ class Patches:
 
 
 class WindowPatches(Patches):
-    """Rows under a sliding window. Tables give the start of each row and of each segment."""
+    """A left operand under a sliding window, which is read through indirection tables.
+
+    `row_stride` leads from one image row to the next, and `plane` from one depth slice to the next,
+    in the staged copy if there is one.
+    """
 
     def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
         super().__init__(source_type, geometry, dot)
@@ -208,7 +234,8 @@ class WindowPatches(Patches):
         width = geometry.width
         self.run_length = width.overlap(0, width.outputs)[1].length * geometry.channels
         columns, self.step = width.span(width.outputs), None
-        if dot.packing.in_matrices:  # its loads go on into the next image row, and past the last
+        # AMX loads evenly spaced rows, which run on into the next image row, and past the last.
+        if dot.packing.in_matrices:
             self.staged, self.step = True, width.stride * geometry.channels
             columns = round_up(columns, width.stride)
         self.row_stride = geometry.channels * (columns if self.staged else width.size)
@@ -219,7 +246,8 @@ class WindowPatches(Patches):
 
     def reserve(self, block_rows: Size, multiple: Size) -> None:
         _, depth, height, width, channels, _ = self.geometry
-        # A few image rows at least, as neighbouring blocks stage their shared rows twice.
+        # A block has a few image rows at least, since neighbours both stage the rows that they
+        # share.
         min_image_rows = max(2 * int(height.extent - height.stride), 1)
         self.block_rows = larger(block_rows // width.outputs, min_image_rows) * width.outputs
         self.row_multiple, self.block_multiple = fixed_or(multiple, 1), multiple
@@ -227,7 +255,7 @@ class WindowPatches(Patches):
             tall = fixed_or(height.outputs, 8) >= 8
             if width.outputs == multiple or (tall and width.outputs > multiple):
                 self.row_multiple = width.outputs
-            # Whole tiles too, if blocks can be that long.
+            # Blocks hold whole tiles as well, unless that would make them too long.
             common_multiple = math.lcm(self.row_multiple, multiple)
             self.block_multiple = (
                 common_multiple
@@ -286,7 +314,8 @@ class WindowPatches(Patches):
                     start = SCRATCH.at(0, self.dtype)
                     for tap in emitter.repeat(depth.taps):
                         z = first_z + tap * depth.dilation
-                        # 1 if there is any input under these rows, and else 0.
+                        # This is 1 if there is any input under these rows, and 0 if there is only
+                        # padding.
                         has_input = functools.reduce(
                             smaller, (z + 1, depth.size - z, columns.length, inside.length, 1)
                         )
@@ -315,16 +344,16 @@ class WindowPatches(Patches):
 
     def _stage_strided_pixels(
         self,
-        row_stride: int,
+        pixel_stride: int,
         emitter: Emitter,
         source: Ref,
         target: Ref,
         zero_point: Size,
         staging: _Staging,
     ) -> None:
-        """`_stage` for rows whose pixels lie apart, so that each is a run of its own."""
+        """Stage an input whose pixel stride is `pixel_stride`, with one call for each image row."""
         rows, channels, before = staging.rows, self.geometry.channels, staging.before
-        pixels = _Staging(self.run_length // channels, channels, row_stride)
+        pixels = _Staging(self.run_length // channels, channels, pixel_stride)
         for row in emitter.repeat(rows):
             gap = before + (staging.between - before) * smaller(row, 1)
             into = target.advance(before + row * self.row_stride - gap)
@@ -335,7 +364,7 @@ class WindowPatches(Patches):
 
 
 class CopiedPatches(WindowPatches):
-    """Short segments, copied together. Apart, each would be padded to the multiplier's depth."""
+    """Explicit im2col, for short segments that would otherwise each be padded to whole k-groups."""
 
     @staticmethod
     def segment_length(geometry: Geometry) -> Size:
@@ -388,14 +417,16 @@ def segment_length(geometry: Geometry, source_type: DType, outputs: Size, tier: 
 def patches_type(
     geometry: Geometry, source_type: DType, outputs: Size, tier: Tier
 ) -> type[Patches]:
-    """`outputs` is how many channels each row will be multiplied into."""
+    """Choose how the left operand is read. `outputs` is the number of output channels."""
     if geometry.is_dense:
         return Patches
     length, segments = Patches.segment_length(geometry), geometry.taps // geometry.taps_in_segment
     dot = tier.fastest_dot(source_type)
+    # These limits are estimates. A segment of 32 bytes is copied by one or two loads and stores.
     is_short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
     is_wasteful = length % (dot.kr * dot.loop.unroll) or length <= 4 * dot.kr
-    # The copy costs as much as the padding of some vectors' multiplies, and sdot's are cheap.
+    # The copy costs about as much as multiplying the padding for one vector of output channels, or
+    # for two with sdot, which is cheap.
     vectors = 2 if dot is SDOT else 1
     if is_short and is_wasteful and geometry.groups == 1 and outputs > vectors * tier.lanes:
         return CopiedPatches

@@ -1,4 +1,13 @@
-"""A tile's way along the depth of a matrix product: its segments, turns and plies."""
+"""The loops of one GEMM tile along the depth.
+
+The outer loop takes the segments, whose addresses come from the indirection tables. A plain matrix
+has one segment, and no such loop. The inner loop takes `unroll` k-groups in each iteration, and a
+tail takes those left over. The accumulators stay in vector registers throughout, and each row's
+address and the weights' address in general registers.
+
+Two variants wrap the iterations in one more loop. One flushes the accumulators into wider sums at
+an interval. The other applies a scale after each quantization block of the weights.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +24,13 @@ from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
 from .call import OUTLIER_HEADER, GemmCall, OutlierArgs
 
+# A quantization block of up to this many iterations is unrolled whole. The limit is an estimate,
+# which bounds the size of the code.
 _MAX_UNROLLED_ITERATIONS = 4
 
 
 class LoopSettings(NamedTuple):
-    """The settings of `DepthArgs`, which have these names."""
+    """The compile-time settings of `DepthArgs`, under the same names."""
 
     block: int
     loops: bool
@@ -27,7 +38,7 @@ class LoopSettings(NamedTuple):
 
 
 class _StationaryWeights(Pointer):
-    """Weights that were loaded once, for all the tiles. It reads registers, at fixed offsets."""
+    """A Pointer to a panel that lies in registers. Its offsets must be known at compile time."""
 
     def __init__(self, origin: Pointer, loaded: list[Value], start: int = 0) -> None:
         super().__init__(origin.ir, origin.dtype)
@@ -42,7 +53,7 @@ class _StationaryWeights(Pointer):
 
 
 class Outliers:
-    """One panel's records, from `outliers.pack_outliers`."""
+    """Reads one panel's outlier records, as `outliers.pack_outliers` lays them out."""
 
     def __init__(self, args: OutlierArgs, panel: Value, dot: Dot, width: int) -> None:
         starts = args.starts + panel
@@ -51,7 +62,7 @@ class Outliers:
         self.first, self.count = args.records + first, quotient(stop - first, self.size)
 
     def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], accumulators: Grid) -> Grid:
-        """`accumulators = add(accumulators, segment, k, weights)` for each."""
+        """Emit `accumulators = add(accumulators, segment, k, weights)` for each record."""
 
         def add_record(_: Value, state: tuple[Grid, Pointer]) -> tuple[Grid, Pointer]:
             accumulators, record = state
@@ -62,7 +73,11 @@ class Outliers:
 
 
 class DepthLoop:
-    """Of one panel. A state is the totals, each row's place, the weights', and any to prefetch."""
+    """Emits the loops along the depth, for any tile of one panel.
+
+    The loops carry a `state` of four parts: the accumulators, a pointer into each row, a pointer
+    into the weights, and a list of the pointers to prefetch, which has one or none.
+    """
 
     def __init__(
         self,
@@ -78,7 +93,8 @@ class DepthLoop:
         self.dot, self.vectors, self.k_group_size = dot, vectors, vectors * isa.lanes * dot.kr
         self.weights = args.right.weights + panel * args.right.panel_size
         self.in_nibbles = args.right.weights.dtype == NIBBLES
-        # Whether totals come out 16 times too large. Products that share 16 bits have no room.
+        # An int4 is quickest to read as a byte's high half, which makes the sums 16 times too
+        # large. A Dot that adds two products in 16 bits has no room for that.
         self.is_times_16 = self.in_nibbles and dot.is_bytewise and dot.packing.k_group_multiple == 1
         self.flushes = bool(dot.loop.flush_interval) or args.depth.flush_interval is not None
         if args.outliers:
@@ -96,17 +112,20 @@ class DepthLoop:
         accumulators: Grid,
         sums: WideSums | None,
     ) -> Grid:
-        """For `row_numbers`, counted from `row`. The totals are as the multiplier arranges
-        them. `edge` is 1 to leave out the first segments, and 2 for the last."""
+        """Add the whole depth's products for the rows `row + row_numbers[i]` to the accumulators.
+
+        The accumulators are in the multiplier's arrangement. `edge` is 1 to skip the first
+        segments, and 2 to skip the last.
+        """
         args, weights = self.args, self.weights
-        # Each tile asks for its share of the next panel, a little at every turn.
+        # Each tile prefetches its share of the next panel, a little in every iteration.
         prefetches: list[Pointer] = []
         if args.prefetch and not self.dot.loop.stationary_k_groups:
             prefetches = [
                 (weights + args.right.panel_size).view(UINT8) + row * args.prefetch.bytes_per_row
             ]
         if not (args.left.row_offsets and args.left.segment_offsets):
-            # Undisguised, LLVM keeps one address and adds the pitch again at every turn.
+            # If LLVM saw how these relate, it would keep one and add the stride in every iteration.
             starts = [start.disguised() for start in self._starts(row, row_numbers)]
             state = self._with_outliers(starts, accumulators), starts, weights, prefetches
             return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
@@ -130,15 +149,12 @@ class DepthLoop:
             return accumulators, *rest
 
         start = accumulators, weights, prefetches
-        return list(
-            (
-                segment(0, start)
-                if self.dot.loop.stationary_k_groups
-                else repeat(count, segment, start)
-            )[0]
-        )
+        if self.dot.loop.stationary_k_groups:
+            return list(segment(0, start)[0])
+        return list(repeat(count, segment, start)[0])
 
     def _starts(self, row: Value, row_numbers: list[Any]) -> list[Pointer]:
+        """Return the address of each row, for rows that are a single segment."""
         args = self.args
         if args.left.row_offsets:
             return [
@@ -148,6 +164,7 @@ class DepthLoop:
         return [first + number * args.left.source_stride for number in row_numbers]
 
     def _advance(self, k_groups: int, state: Any) -> Any:
+        """Multiply the next `k_groups`, and move the pointers past them."""
         accumulators, starts, weights, prefetches = state
         panel = weights
         if self.in_nibbles:
@@ -157,7 +174,7 @@ class DepthLoop:
         return (
             self.multiplier.multiply(accumulators, starts, panel, k_groups),
             [start + k_groups * self.dot.kr for start in starts],
-            weights + k_groups * self.k_group_size // (1 + self.in_nibbles),
+            weights + k_groups * self.k_group_size // (2 if self.in_nibbles else 1),
             prefetches,
         )
 
@@ -170,11 +187,12 @@ class DepthLoop:
         return *state, prefetches
 
     def _iterate_with_flushes(self, sums: WideSums, state: Any) -> Any:
-        """Each segment has one at least, since the tails of short ones also add up."""
-        length, iterations = (
-            self.dot.loop.flush_interval or self.args.depth.flush_interval,
-            self.args.depth.iterations,
-        )
+        """Emit a segment's iterations, and flush the accumulators into `sums` after each interval.
+
+        Even a segment with no iterations flushes once, since the tails of many would overflow too.
+        """
+        length = self.dot.loop.flush_interval or self.args.depth.flush_interval
+        iterations = self.args.depth.iterations
 
         def interval(index: Value, state: Any) -> Any:
             accumulators, *rest = repeat_if_any(
@@ -185,6 +203,7 @@ class DepthLoop:
         return repeat(maximum((iterations + length - 1) / length, 1), interval, state)
 
     def _segment(self, sums: WideSums | None, state: Any) -> Any:
+        """Emit one segment: its iterations, and then its tail."""
         args, dot, tail = self.args, self.dot, self.tail
         if sums and self.flushes:
             state = self._iterate_with_flushes(sums, state)
@@ -199,24 +218,28 @@ class DepthLoop:
         for done in range(0, tail, dot.loop.unroll):
             state = self._advance(min(tail - done, dot.loop.unroll), state)
         if tail and dot.loop.by_lane and not dot.loop.stationary_k_groups:
-            # Unpinned, LLVM starts the epilogue early, and spills.
+            # Without this barrier LLVM starts the epilogue early, and spills registers.
             state = [pinned(row) for row in state[0]], *state[1:]
         return state
 
     def _blocks(self, state: Any) -> Grid:
-        """The integer totals run on from block to block, which the scales allow for."""
+        """Emit the loop over quantization blocks, and return float sums with the scales applied.
+
+        The integer accumulators are not cleared between blocks: see `panels.pack_block_scales`.
+        """
         args, dot, lanes = self.args, self.dot, self.isa.lanes
         assert args.epilogue.dequantization
         width, (iterations, rest) = self.vectors * lanes, divmod(self.block, dot.loop.unroll)
-        # A narrower panel is the only one of its call, so all panels before it have this width.
+        # All the panels of a call have the same width, and so as many scales.
         scales = args.epilogue.dequantization.scales + self.panel * width * args.depth.iterations
 
         def one_block(index: Value, state: Any) -> Any:
             reals, state = state
             if iterations > _MAX_UNROLLED_ITERATIONS:
                 state = repeat(scalar(iterations, INT64), self._iteration, state)
-            for number in range(iterations if iterations <= _MAX_UNROLLED_ITERATIONS else 0):
-                state = self._iteration(number, state)
+            else:
+                for number in range(iterations):
+                    state = self._iteration(number, state)
             state = self._iteration(iterations, state, rest) if rest else state
             row = [(scales + index * width + at).load(lanes) for at in range(0, width, lanes)]
             (factors,) = self.multiplier.begin([row] * dot.packing.row_multiple)
@@ -233,7 +256,7 @@ class DepthLoop:
         return list(repeat(args.depth.iterations, one_block, (zeros, state))[0])
 
     def _with_outliers(self, starts: list[Pointer], accumulators: Grid) -> Grid:
-        """`starts` are the rows', before any segment's offset."""
+        """Add the products of the panel's outliers. `starts` include no segment's offset."""
         args, k_groups = self.args, self.dot.packing.k_group_multiple
         if not args.outliers:
             return accumulators

@@ -1,4 +1,13 @@
-"""The matrix product: rows of activations times panels of packed weights."""
+"""The GEMM kernel: rows of activations times panels of packed weights.
+
+The outer loop takes the panels, and the inner one goes down each panel in tiles. A tile keeps
+`height` by `width / lanes` vectors of accumulators in registers. It starts them, runs along the
+whole depth (`inner_loop_kernel.py`), and applies the epilogue. The other registers hold the current
+k-groups of both operands. A weight-stationary kernel also keeps the whole panel and its
+requantization parameters in registers.
+
+`lane` is the index of a panel's first channel, in the bias and the other per-channel arrays.
+"""
 
 from typing import Any
 
@@ -20,7 +29,7 @@ from .start_kernel import row_terms, start_rows
 
 
 class _Microkernel:
-    """Those of one height, in one panel."""
+    """Emits the tiles of one height in one panel."""
 
     def __init__(
         self,
@@ -30,15 +39,12 @@ class _Microkernel:
         shape: GemmTile,
         requantization: list[Requantization],
     ) -> None:
-        self.isa, self.rounding, self.depth, self.requantization = (
-            isa,
-            rounding,
-            depth,
-            requantization,
-        )
+        self.isa, self.rounding, self.depth = isa, rounding, depth
+        self.requantization = requantization
         self.args, self.dot, self.height, self.width = depth.args, depth.dot, *shape[:2]
         self.lane, last = depth.panel * shape.width, shape.height - 1
-        # The last row is done again for a Dot that takes rows in pairs, or to fill the tile.
+        # These count a tile's rows from its first. The last row is repeated to complete a pair, for
+        # a Dot that takes rows in pairs, and to fill a ragged tile.
         row_numbers = [
             *range(shape.height),
             *[last] * (-shape.height % self.dot.packing.row_multiple),
@@ -53,6 +59,7 @@ class _Microkernel:
             self.paired = PairedPanel(isa, rounding, self.args.epilogue, self.lane, depth.vectors)
 
     def multiply(self, row: Value) -> None:
+        """Emit the tile whose first row is `row`, from its start to its stores."""
         isa, args, rows = self.isa, self.args, [row + number for number in self.row_numbers]
         if self.paired:
             accumulators = self.paired.start(len(rows), row_terms(isa, args, rows))
@@ -79,6 +86,7 @@ class _Microkernel:
         )
 
     def _accumulate(self, row: Value, rows: list[Value]) -> Grid:
+        """Emit the loop along the depth, and return the sums as [row][vector of channels]."""
         args, dot, depth, lane = self.args, self.dot, self.depth, self.lane
         multiplier, edge = depth.multiplier, self._edge_of(row)
 
@@ -100,13 +108,14 @@ class _Microkernel:
         )
         if not depth.is_times_16:
             return accumulators
+        # The int4 weights were read as 16 times their values, so the start is added only now.
         return [
             [each * (1 / 16) if depth.block else (each >> 4) + start for each, start in zip(*pair)]
             for pair in zip(accumulators, starts(lane))
         ]
 
     def _edge_of(self, row: Value) -> Value | None:
-        """1 for a tile that lies in the top rows, 2 for one in the bottom rows, and else 0."""
+        """Return 1 for a tile that lies in the top rows, 2 for one in the bottom rows, or 0."""
         if self.args.edges is None:
             return None
         otherwise = (row >= self.args.edges.bottom_row).astype(INT64) * 2
@@ -143,11 +152,11 @@ def gemm(
             for column in preloaded
         ]
         multiply = _Microkernel(isa, rounding, depth, shape, requantization).multiply
-        # The last tile steps back to stay whole, and stores some rows a second time.
+        # The last tile moves back to overlap the one before, and so stores some rows twice.
         last = maximum(args.rows - height, 0) if ragged else args.rows - height
-        if (
-            dot.loop.stationary_k_groups
-        ):  # its tiles are small enough to have twice, and too short to pay for a test
+        if dot.loop.stationary_k_groups:
+            # These tiles are so short that clamping each one's row would show in the time, and so
+            # small that the last one can have a copy of the code.
             repeat_if_any(quotient(args.rows, height), lambda n, _: multiply(n * height), ())
             with when(args.rows % height > 0):
                 multiply(last)

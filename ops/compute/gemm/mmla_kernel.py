@@ -1,6 +1,9 @@
-"""Quantized outputs from accumulators that each hold two rows of two channels, as smmla's do.
+"""The start and the 8-bit epilogue of a tile whose Dot is smmla.
 
-They are rescaled as they lie, so that only the bytes are sorted into rows: a quarter of the work.
+Each of smmla's accumulators holds a 2x2 block: two rows of two channels. The bias and the
+requantization parameters are shuffled to match, once for each panel. The accumulators are then
+requantized as they lie, and only the bytes are sorted into rows, which is a quarter of the work of
+sorting int32s.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,12 +15,16 @@ from ...simd.vector import Pointer, Value, concatenate, on_stack
 from ..weighted.call import EpilogueArgs
 from ..weighted.epilogue_kernel import load_requantization, store_rows, to_registers
 
+# These shuffles turn a vector of four channels into the lanes of two accumulators.
 _PAIRS = [0, 1, 0, 1], [2, 3, 2, 3]
-_TWO_REGISTERS = 32  # bytes
+_TWO_REGISTERS = 32  # This counts bytes.
 
 
 def _spilled(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
-    """Gives them back from memory each time, since a tile leaves no register for them."""
+    """Store the vectors on the stack, and return a function that loads them again.
+
+    A tile leaves no registers free to keep them in.
+    """
     lanes = vectors[0].lanes
     memory = on_stack(vectors[0].dtype, len(vectors) * lanes)
     for number, vector in enumerate(vectors):
@@ -25,14 +32,15 @@ def _spilled(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
 
     def load() -> list[Value]:
         nonlocal memory
-        memory = memory.disguised()  # or LLVM merges the loads, and moves registers instead
+        # Otherwise LLVM would merge the loads, and copy registers instead.
+        memory = memory.disguised()
         return [(memory + number * lanes).load(lanes) for number in range(len(vectors))]
 
     return load
 
 
 class PairedPanel:
-    """A panel's bias and planes in that arrangement, for all its tiles."""
+    """A panel's bias and requantization parameters in 2x2 blocks, for all its tiles."""
 
     def __init__(
         self, isa: Isa, rounding: Rounding, args: EpilogueArgs, lane: Value, vectors: int
@@ -50,7 +58,7 @@ class PairedPanel:
         }
 
     def start(self, rows: int, terms: Sequence[Value]) -> Grid:
-        """Any `terms` are taken off, one from each row."""
+        """Return the first accumulators: the bias, less each row's term if there are `terms`."""
         accumulators = [self.bias() for _ in range(rows // 2)]
         both = [upper.shuffle([0, 1, 4, 5], lower) for upper, lower in zip(terms[::2], terms[1::2])]
         return [

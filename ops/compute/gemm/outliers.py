@@ -1,7 +1,9 @@
-"""The few uint8 weights that do not fit a signed byte, once their zero point is off.
+"""Outliers: the few uint8 weights that do not fit an int8 once their zero point is subtracted.
 
-A tensor's range is set by its extremes, so there are mostly one or two. Panels hold them clipped,
-and what remains of each makes a ply of its own.
+A tensor's quantization range is set by its extremes, so there are usually just one or two. The
+panels hold them clipped. What was clipped from each becomes one more k-group, otherwise zero, which
+the panel's tiles multiply too. That is cheaper than the general remedy, which adds an offset to all
+the weights and then has to sum every row of the input.
 """
 
 from __future__ import annotations
@@ -19,19 +21,26 @@ from ...target.dots import Dot
 from .call import OUTLIER_HEADER
 from .tiling import Run
 
-LARGEST = 127  # either way, since some Dots cannot take two of -128
-_DEPTH_PER_OUTLIER = 16  # with more outliers, a sum of each row costs less
+# Weights are clipped to plus or minus this, since some Dots overflow on two products by -128.
+LARGEST = 127
+# One outlier is allowed for this many elements of the depth. With more, summing each row is
+# estimated to cost less.
+_DEPTH_PER_OUTLIER = 16
 
 
 class Outlier(NamedTuple):
     channel: int
     segment: int
-    place: int
-    rest: int
+    place: int  # This is its position within the segment.
+    rest: int  # This is the weight less its clipped value.
 
 
 def find_outliers(chunks: Iterable[Array]) -> list[Outlier] | None:
-    """In centred weights as [1, channel, segment, place], unless they are too many or too large."""
+    """Return the outliers, or None if they are too many or too large.
+
+    Each chunk has some channels' weights, less their zero point, as [1, channel, segment,
+    position].
+    """
     outliers: list[Outlier] = []
     first = 0
     for (chunk,) in chunks:
@@ -49,7 +58,10 @@ def find_outliers(chunks: Iterable[Array]) -> list[Outlier] | None:
 def pack_outliers(
     outliers: Sequence[Outlier], dot: Dot, runs: Sequence[Run], lanes: int
 ) -> tuple[Tensor, Tensor]:
-    """Their records, and where each panel's start. A last number is where they all end."""
+    """Return the records, and the byte offset of each panel's first, followed by the total.
+
+    A record is a header, and then the fewest k-groups of a panel that the Dot can multiply.
+    """
     records, starts, record_depth = bytearray(), [0], dot.kr * dot.packing.k_group_multiple
     for width, panels, first_channel in runs:
         for first in range(first_channel, first_channel + int(panels) * width, width):

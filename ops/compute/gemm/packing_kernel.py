@@ -1,4 +1,9 @@
-"""Pack a matrix that arrives at run time into panels."""
+"""The kernels that rearrange a GEMM's operands at run time.
+
+`pack_panels` packs a right operand that is not constant, a panel at a time. From rows it loads `kr`
+of them and interleaves them into a k-group. From columns it transposes squares of 4 columns by 4
+k-groups in registers. `copy_patches` is explicit im2col, and `widen` unpacks compressed weights.
+"""
 
 from math import gcd
 
@@ -24,11 +29,14 @@ from ..copy.kernel import zipped
 from ..copy.padding_kernel import convert
 from .call import CopyPatchesCall, PackPanelsCall, WidenCall
 
-_SQUARE = 4  # columns, and plies, that are transposed at a time
+_SQUARE = 4  # This many columns, by this many k-groups, are transposed at a time.
 
 
 def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
-    """Loads may pass the end of a row by less than a vector. What lies beyond becomes zeros."""
+    """Build the packing kernel. Its loads may pass the end of a row by less than a vector.
+
+    The depth is padded with zeros. Lanes beyond the last column get zeros or copies of that column.
+    """
     lanes, width = isa.lanes, vectors * isa.lanes
     k_group_size = width * dot.kr
 
@@ -79,6 +87,7 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
         repeat(scalar(width // _SQUARE, "int64"), pack_columns)
 
     def sum_columns(args: PackPanelsCall, k_groups: Value, panel: Pointer, bias: Pointer) -> None:
+        """Store the bias that cancels the left operand's zero point."""
         multiplier, ones = Multiplier(dot, lanes), scalar(1, INT8).splat(lanes * dot.kr)
 
         def add_k_group(k_group: Value, accumulators: list[Value]) -> list[Value]:
@@ -109,7 +118,9 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
 
 
 def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
-    """Each segment moves as one vector, whose excess the next one overwrites."""
+    """Build the im2col kernel. It moves a segment as one vector, whose surplus lanes the next
+    segment overwrites.
+    """
     lanes = 1 << (length - 1).bit_length()
 
     @tile
@@ -133,14 +144,12 @@ def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
 def widen(isa: Isa, k_group_size: int) -> LoopNest:
     @tile
     def widen_panel(args: WidenCall) -> None:
-        k_groups = 2 if args.source.dtype == NIBBLES else 1  # in the same bytes
+        k_groups = 2 if args.source.dtype == NIBBLES else 1  # This many share the same bytes.
         lanes = gcd(k_group_size, 4 * isa.lanes)
 
         def widen_k_groups(index: Value, _: None) -> None:
-            source, target = (
-                args.source + index * k_group_size,
-                args.target + index * k_groups * k_group_size,
-            )
+            source = args.source + index * k_group_size
+            target = args.target + index * k_groups * k_group_size
             source = (
                 NibbleKGroups(isa, source, k_group_size, target.dtype) if k_groups == 2 else source
             )

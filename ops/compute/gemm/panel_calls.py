@@ -1,4 +1,4 @@
-"""How a product's panels reach its kernel: their depth, widening and prefetches."""
+"""The arguments of a GEMM call that follow from its panels: loop counts, widening, prefetches."""
 
 from __future__ import annotations
 
@@ -15,11 +15,15 @@ from .blocking import Blocking
 from .call import DepthArgs, GemmTile, PrefetchArgs, WidenCall
 from .panels import PanelLayout, Panels
 
-_MAX_DEPTH_TIMES_16 = 1 << 16  # sums of int4 weights that fit 32 bits even 16 times over
+# Up to this depth, sums over int4 weights fit 32 bits even when they are 16 times too large.
+_MAX_DEPTH_TIMES_16 = 1 << 16
 
 
 def _flush_interval(layout: PanelLayout) -> int | None:
-    """The turns that int32 totals hold with a tail besides, unless they hold a whole sum."""
+    """Return how many iterations, and a tail, int32 accumulators can take from int16 inputs.
+
+    Return None if they cannot overflow in the whole depth.
+    """
     dot = layout.dot
     largest = (
         255 * -limits(dot.weight)[0]
@@ -50,8 +54,11 @@ class ReadyPanels(NamedTuple):
 
 
 class PanelCalls:
-    """It takes scratch memory after the blocking's, for a widened panel or for a last one's
-    results. `itemsize` is that of those."""
+    """Prepares a GEMM's panels for the calls of its kernel.
+
+    It adds scratch memory after the blocking's, at `spare_offset`. That holds a widened panel, or
+    the results of a last, partial panel, whose elements have `itemsize` bytes.
+    """
 
     def __init__(
         self, panels: Panels, blocking: Blocking, lanes: int, itemsize: int, is_wide: bool = False
@@ -78,11 +85,8 @@ class PanelCalls:
         return round_up(width, self.lanes) * self.layout.dot.kr
 
     def depth_args(self) -> DepthArgs:
-        loop, k_groups, scales = (
-            self.layout.dot.loop,
-            self.layout.k_groups,
-            self.channel_layout.block_scales,
-        )
+        loop, k_groups = self.layout.dot.loop, self.layout.k_groups
+        scales = self.channel_layout.block_scales
         iterations, block, loops = k_groups // loop.unroll, 0, True
         tail: int | None = None
         if scales:
@@ -110,8 +114,11 @@ class PanelCalls:
         weights: Ref,
         panel_size: Size,
     ) -> Iterator[ReadyPanels]:
-        """The panels, some at a time. Narrow ones are widened in registers, unless several tiles
-        would each do that again."""
+        """Yield the panels, as many at a time as one call can take.
+
+        A single tile widens compressed weights in its registers. Several tiles would each repeat
+        that work, so for them each panel is first widened into scratch memory.
+        """
         layout, is_one_tile = self.layout, shape.height == 1 or provably(rows <= shape.height)
         if not layout.is_compressed or (
             is_one_tile and self.channel_layout.depth <= _MAX_DEPTH_TIMES_16

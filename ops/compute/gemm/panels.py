@@ -1,4 +1,8 @@
-"""The right matrix of a product: weights, packed into panels of output channels."""
+"""The right operand of a GEMM: the choice of its Dot, and its packing into panels with NumPy.
+
+A panel holds the whole depth of a few vectors of output channels, in the order in which a tile
+reads it. `gemm/__init__.py` shows the layout. Constant weights are packed once, for all shapes.
+"""
 
 from __future__ import annotations
 
@@ -37,28 +41,33 @@ from .call import OutlierArgs
 from .outliers import LARGEST, find_outliers, pack_outliers
 from .tiling import TYPICAL_K_GROUPS, Run, plan_runs, variable_width
 
-# With this few rows the time goes into fetching weights, so they stay bytes until they are used.
+# With at most this many rows the time goes into fetching the weights, so they stay compressed until
+# they are used. The number is an estimate.
 MATRIX_VECTOR_ROWS = 4
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-_CHUNK_ELEMENTS = 1 << 20  # rearranged at a time, which bounds the memory that packing takes
+_CHUNK_ELEMENTS = 1 << 20  # Packing takes this many weights at a time, to bound its memory.
 
 
 class PanelLayout(NamedTuple):
+    """The sizes and types of a packed matrix."""
+
     dot: Dot
-    dtype: DType  # in which the weights are stored
+    dtype: DType  # The weights are stored in this type, which may be smaller than the Dot's.
     runs: tuple[Run, ...]
     channels: Size
     segments: int
-    k_groups: Size  # in a segment
-    panel_count: Size  # panels in a matrix
+    k_groups: Size  # Each segment has this many.
+    panel_count: Size  # Each matrix has this many panels, in all its runs.
     matrix_bytes: Size
-    weight_offset: int  # what was added to the weights to fit them into bytes
+    # This was added to every weight, after subtracting the zero point, to make it fit an int8.
+    weight_offset: int
 
     @property
     def is_compressed(self) -> bool:
         return self.dtype != self.dot.weight
 
     def channel_at(self, panel: Size) -> Size:
+        """Return the first output channel of a panel, or the end of the last panel."""
         first, *last = self.runs
         shortfall = (larger(panel - first.panels, 0) * (run.width - first.width) for run in last)
         channel = panel * first.width + sum(shortfall)
@@ -74,9 +83,9 @@ def lay_out(
     shape: tuple[Size, int, Size],
     weight_offset: int,
 ) -> PanelLayout:
-    """`shape` is the channels, the segments and their length."""
+    """Return the layout that suits `rows`. `shape` is (channels, segments, segment length)."""
     (channels, segments, length), tier = shape, target.tier
-    k_groups_per_byte = 2 if dtype == NIBBLES else 1  # plies in the same bytes
+    k_groups_per_byte = 2 if dtype == NIBBLES else 1
     k_groups = round_up(
         ceil_div(length, dot.kr), max(dot.packing.k_group_multiple, k_groups_per_byte)
     )
@@ -94,14 +103,15 @@ def lay_out(
 
 
 class Panels(NamedTuple):
-    """Each run's tensor is [matrix, panel, segment, ply, channel, depth]."""
+    """Packed weights. Each run has a tensor of [matrix, panel, segment, k-group, channel, kr]."""
 
     layout: PanelLayout
     lanes: Lanes
     packed: list[Tensor]
-    # Weights with an excess need that multiple of each row's sum taken off.
+    # If the weights have an offset, this panel is filled with it. Multiplying a row by this panel
+    # gives the term that cancels the offset.
     row_sum_panel: Tensor | None = None
-    outliers: tuple[Tensor, Tensor] | None = None  # from `pack_outliers`
+    outliers: tuple[Tensor, Tensor] | None = None  # These come from `pack_outliers`.
 
     def outlier_args(self, run: int, panel: Size) -> OutlierArgs | None:
         if not self.outliers:
@@ -113,7 +123,11 @@ class Panels(NamedTuple):
     def select(
         self, emitter: Emitter, matrix: Size, panels: Span
     ) -> Iterator[tuple[int, Span, Ref, Size]]:
-        """Some panels, run by run: its number, its part, their weights, and a panel's size."""
+        """Divide a span of panels among the runs.
+
+        Yield each run's index, the span within that run, the address of its weights, and the size
+        of one panel.
+        """
         runs = self.layout.runs
         for number, (run, packed) in enumerate(zip(runs, self.packed)):
             part, size = panels, product(packed.shape[2:])
@@ -133,8 +147,11 @@ def pack_panels(
     length: Size,
     rows: int,
 ) -> Panels:
-    """`elements` is a view of those of `weights`, as [matrix, channel, ...]. The rest of its axes
-    make segments of `length`. The layout suits `rows`, and any later shape takes it as it is."""
+    """Pack the weights, or return the panels that an earlier plan packed.
+
+    `elements` views the weights as [matrix, channel, ...], and its other axes are cut into segments
+    of `length`. The layout is chosen for `rows`, and later shapes use it unchanged.
+    """
     has_int16_input = source_type == INT16
     arguments = target, weights, elements, has_int16_input, groups, int(length), rows
     if not weights.tensor.is_constant:
@@ -178,10 +195,11 @@ def _pack(
     tensor, block_scales, reach = weights.tensor, None, 0.0
     if isinstance(tensor.quantization, BlockQuantization):
         dot, block_scales = in_blocks(dot), tensor.quantization.block_scales
-    # Turning weights into floats pays only if it spares a trip to memory.
+    # Converting bytes to floats in the kernel pays only if the floats would outgrow the cache.
     worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.memory.level2_bytes
     dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
-    # Nibbles pad the depth to pairs. A float beyond its row could be a NaN, which no zero cancels.
+    # Packed int4s pad the depth to pairs of k-groups. The float that is then read beyond a row
+    # could be a NaN, which a zero weight does not cancel.
     if tensor.is_int4 and (not dot.is_float or (dtype == INT8 and length % 2 == 0)):
         dtype = NIBBLES
     layer = GemmLayer(target, dot, dtype, weights.known, rows, segments, length)
@@ -226,9 +244,10 @@ def _pack(
 
 
 def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
-    """From [lane, block] to [panel, block, lane], each less the next block's.
+    """Rearrange the scales from [lane, block] to [panel, block, lane], as differences.
 
-    Totals that run on from block to block then sum to the same, and need no clearing.
+    Each has the next block's scale subtracted. The kernel can then multiply its running sums by
+    them, and get the same total without clearing its accumulators between blocks.
     """
     differences = scales.astype(FLOAT32)
     differences[:, :-1] -= scales[:, 1:]
@@ -240,6 +259,7 @@ def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
 
 
 def row_sum_panel(layout: PanelLayout, length: Size, lanes: int) -> Tensor | None:
+    """Return a panel whose every weight is the weight offset, or None if that is zero."""
     if not layout.weight_offset:
         return None
     panel = zeros((1, 1, layout.segments, int(layout.k_groups), lanes, layout.dot.kr), INT8)
@@ -248,7 +268,7 @@ def row_sum_panel(layout: PanelLayout, length: Size, lanes: int) -> Tensor | Non
 
 
 def _arrange(part: Array, into: Array) -> None:
-    """From [matrix, channel, segment, position] to the layout of a run."""
+    """Pack weights of [matrix, channel, segment, position] into some panels of one run."""
     matrices, panels, segments, k_groups, width, depth = into.shape
     if into.dtype == NIBBLES:
         wide = np.empty((matrices, panels, segments, 2 * k_groups, width, depth), INT8)
@@ -258,7 +278,7 @@ def _arrange(part: Array, into: Array) -> None:
     if into.dtype == BFLOAT16 and part.dtype == FLOAT32:
         part = to_bfloat16(part)
     part = pad_axis(pad_axis(part, 1, 0, panels * width), 3, 0, k_groups * depth)
-    word = _WORDS[depth * into.itemsize]  # moving a ply as one is several times quicker
+    word = _WORDS[depth * into.itemsize]  # NumPy moves a k-group several times faster as one word.
     words = np.ascontiguousarray(part, into.dtype).view(word)
     words = words.reshape(matrices, panels, width, segments, k_groups, 1)
     into.view(word)[...] = words.transpose(0, 1, 3, 4, 2, 5)
@@ -266,7 +286,7 @@ def _arrange(part: Array, into: Array) -> None:
 
 @functools.lru_cache(maxsize=256)
 def lane_channels(groups: int, channels: int, lanes: int) -> Array:
-    """Each group fills whole vectors, by repeating its last channel."""
+    """Return each lane's output channel. A group repeats its last channel to fill a vector."""
     own = np.minimum(np.arange(round_up(channels, lanes)), channels - 1)
     return (np.arange(groups)[:, None] * channels + own).ravel()
 
@@ -274,8 +294,9 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
 def _choose_dot(
     tier: Tier, weights: Weights, has_int16_input: bool, chunks: Callable[[], Iterator[Array]]
 ) -> tuple[Dot, int, bool]:
-    """The fastest exact Dot, what must be added to the weights to fit its type, and whether they
-    then fit bytes."""
+    """Return the fastest exact Dot, the weight offset that it needs, and whether int8 can store the
+    weights with that offset.
+    """
     if weights.in_floats:
         return tier.floats, 0, is_quantized(weights.tensor.dtype)
     if has_int16_input:
@@ -293,7 +314,8 @@ def _choose_dot(
     if tier.bytes is None or abs(weight_offset) > 127:
         return tier.shorts, 0, fits
     if tier.bytes.packing.k_group_multiple > 1 and low + weight_offset == -128:
-        # This Dot adds products two apart in 16 bits, which two of -128 * -128 would overflow.
+        # This Dot adds two products, from two positions apart, in 16 bits. It would overflow if
+        # both were -128 * -128.
         extremes = (chunk == low for chunk in chunks())
         if any(np.any(extreme[..., :-2] & extreme[..., 2:]) for extreme in extremes):
             return tier.shorts, 0, fits

@@ -1,4 +1,4 @@
-"""Right matrices that arrive at run time, and are packed by vector code."""
+"""The step that packs a right operand which is computed at run time, as in attention."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ from .tiling import Run
 
 
 class RuntimeMatrices(NamedTuple):
-    right: Layout  # as [..., depth, channel], and contiguous along one of those
+    """A right operand that is not constant, and the left operand that it multiplies."""
+
+    right: Layout  # It is [..., depth, channel], and is contiguous along one of those two.
     left: Tensor
 
     @property
     def shape(self) -> Shape:
-        """As [matrix, channel, depth]."""
+        """The shape as [matrix, channel, depth]."""
         *batches, depth, channels = self.right.shape
         return product(batches), channels, depth
 
@@ -38,8 +40,8 @@ def _choose_dot(tier: Tier, weights: Weights, left: Tensor, depth: Size) -> Dot:
         return tier.floats
     if left.dtype == INT16:
         return tier.shorts_for(right.dtype)
-    # A Dot that adds two products in 16 bits needs to see the weights first. And a zero point
-    # needs a constant panel, of just that depth.
+    # A Dot that adds two products in 16 bits is safe only for weights that can be checked at load.
+    # A zero point needs a constant panel for the row sums, and so a fixed depth.
     if (
         tier.bytes
         and tier.bytes.packing.k_group_multiple == 1
@@ -53,19 +55,22 @@ def _choose_dot(tier: Tier, weights: Weights, left: Tensor, depth: Size) -> Dot:
 def pack_at_run_time(
     target: Target, weights: Weights, source: RuntimeMatrices, rows: int
 ) -> Panels:
-    """Adds to the steps of `weights`."""
+    """Return the panels, and append the steps that fill them to `weights.steps`."""
     tier, (matrices, channels, depth) = target.tier, source.shape
     dot = _choose_dot(tier, weights, source.left, depth)
     weight_offset = weights.tensor.zero_point if dot.is_bytewise else 0
     layout = lay_out(target, dot, dot.weight, rows, (channels, 1, depth), weight_offset)
     widths = [round_up(run.width, tier.lanes) for run in layout.runs]
     lanes = sum(width * run.panels for width, run in zip(widths, layout.runs))
-    bias, packed = [Tensor(INT32, (matrices, lanes))] * dot.is_bytewise, []
+    bias = [Tensor(INT32, (matrices, lanes))] if dot.is_bytewise else []
+    packed = []
     for run, width in zip(layout.runs, widths):
         shape = (matrices, run.panels, 1, layout.k_groups, width, dot.kr)
         packed.append(Tensor(dot.weight, shape))
         weights.steps.append(PackPanels(source, [packed[-1], *bias], layout, run, tier))
-    order = lane_channels(1, capacity(channels) + widths[0] * varies(channels), tier.lanes)
+    order = lane_channels(
+        1, capacity(channels) + (widths[0] if varies(channels) else 0), tier.lanes
+    )
     channel_layout = Lanes(None, dot, order, biases=bias[0] if bias else None)
     if source.left.dtype == INT16:
         channel_layout = channel_layout._replace(reach=weights.reach_of_any(depth))
@@ -73,8 +78,11 @@ def pack_at_run_time(
 
 
 class PackPanels(Step):
-    """Its rows are the panels of one run, through all the matrices. For a Dot that leaves the
-    zero points in, a second output gets the bias that makes up for the left one."""
+    """Packs one run of panels. Its grid has a row for each of them, through all the matrices.
+
+    A Dot of bytes leaves the zero points in its operands. A second output then receives the bias
+    that cancels the left operand's.
+    """
 
     kind = "repack"
 
@@ -99,11 +107,13 @@ class PackPanels(Step):
             self.depth % (4 * layout.dot.kr) if self.transposes else self.channels % tier.lanes
         )
         self.overreads = not provably(leftover == 0) or varies(self.channels)
+        # These cycles for each element are estimates.
         self.cycles = estimate(outputs[0].size) * (0.5 if self.transposes else 2 / tier.lanes)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         (packed, *bias), first = self.outputs, self.run.first_channel
-        evenly_spaced, step = self.batches[-1] if self.batches else (1, 0)  # evenly spaced matrices
+        # One call packs matrices that lie at one stride, which the innermost batch loop gives.
+        evenly_spaced, step = self.batches[-1] if self.batches else (1, 0)
         for group, panels in emitter.periods(
             rows, evenly_spaced * self.run.panels, self.matrices // evenly_spaced
         ):

@@ -11,6 +11,7 @@ from .call import GemmCall
 
 
 def row_terms(isa: Isa, args: GemmCall, rows: Sequence[Value]) -> list[Value]:
+    """Load each row's sum times the weight offset. The list is empty if there is no offset."""
     if args.row_terms is None:
         return []
     return [(args.row_terms + row * isa.lanes).load(isa.lanes) for row in rows]
@@ -25,7 +26,7 @@ def start_rows(
     vectors: int,
     rows: Sequence[Value],
 ) -> Grid:
-    """`start_tile`, less any terms of the rows."""
+    """Return the first accumulators: the bias less each row's term, or else `start_tile`'s."""
     if terms := row_terms(isa, args, rows):
         (bias,) = isa.multiplier(dot).copies(args.epilogue.bias + lane, vectors, 1)
         return [[vector - term for vector in bias] for term in terms]

@@ -1,4 +1,8 @@
-"""The packed matrix product behind every convolution and fully connected layer."""
+"""The step that emits a GEMM's outer loops and its kernel calls.
+
+Its grid has a row for each output pixel, and a column for each panel of output channels.
+`gemm/__init__.py` shows the whole loop nest and the packed layout.
+"""
 
 from __future__ import annotations
 
@@ -28,29 +32,30 @@ from .panels import pack_panels
 from .runtime_packing import RuntimeMatrices, pack_at_run_time
 from .tiling import TYPICAL_ROWS, Run, TileChoice
 
+# A tile of row sums is one vector wide, so it takes the most rows that any tile may have.
 _ROW_SUM_TILE_ROWS = 8
 
 
 class _RowBlock(NamedTuple):
-    """Some rows of the left operand, with all that their calls share from panel to panel."""
+    """A block of the left operand's rows, and what the calls for all its panels share."""
 
     left: LeftArgs
     depth: DepthArgs
     row_terms: Ref | None
     edges: EdgeArgs | None
-    destination: Block  # Their results go to this part of the output.
-    matrix: Size  # They meet this matrix of weights.
-    first_range: Size  # This numbers the first row's dynamic quantization parameters.
+    destination: Block  # The results go to this part of the output.
+    matrix: Size  # The rows are multiplied by this matrix of weights.
+    first_range: Size  # This indexes the first row's dynamic quantization parameters.
 
 
 class Gemm(WeightedStep):
-    """Its rows are output pixels, and its columns are panels of output channels.
+    """A GEMM whose left operand is the im2col matrix of `source`, as `geometry` describes it.
 
-    `elements` are those of `weights`, as [matrices, output channels, taps and input channels].
-    The matrices are the groups of a convolution, unless a subclass says otherwise.
+    `elements` views the weights as [matrix, output channel, taps and input channels]. The matrices
+    are the groups of a convolution, unless a subclass says otherwise.
     """
 
-    takes_pixel_strides = True  # unless a subclass finds its rows in a way of its own
+    takes_pixel_strides = True  # A subclass that addresses its rows in another way clears this.
 
     def __init__(
         self,
@@ -90,13 +95,16 @@ class Gemm(WeightedStep):
             groups * self.layout.panel_count,
             self.patches.row_multiple,
         )
-        # Whether its rows are those of a plain matrix, in its input and in its output.
+        # These say whether the grid's rows are those of a plain matrix, in the input and the
+        # output.
         self.reads_rows = self.writes_rows = geometry.is_dense and groups == 1
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
         self.inputs += self.patches.wait_for_tables(weights.steps)
         if self.takes_pixel_strides:
             self.output_channels = fixed_or(groups * self.channels, 0)
-            self.input_channels = fixed_or(geometry.channels, 0) * self.patches.takes_pixel_stride
+            self.input_channels = (
+                fixed_or(geometry.channels, 0) if self.patches.takes_pixel_stride else 0
+            )
 
     def space_input(self, row_stride: int) -> None:
         super().space_input(row_stride)
@@ -108,16 +116,16 @@ class Gemm(WeightedStep):
         self.reads_rows = self.writes_rows = False
 
     def _tile_rows(self) -> Size:
-        """How many rows the tiles should divide well."""
+        """Return the number of rows that the tile's height is chosen for."""
         geometry = self.geometry
         return self.rows if geometry.is_dense else geometry.height.outputs * geometry.width.outputs
 
     def _bias_groups(self) -> int:
-        """How many matrices have a bias and scales of their own."""
+        """Return how many matrices have a bias and scales of their own."""
         return self.geometry.groups
 
     def cost(self, rows: int, columns: int) -> float:
-        # Each rectangle fetches its own share of the weights, and stages its own rows.
+        # Each task fetches its own share of the weights, and reads or copies its own rows.
         fetched_bytes = (
             estimate(self.layout.matrix_bytes) * columns / estimate(self.layout.panel_count)
         )
@@ -130,12 +138,13 @@ class Gemm(WeightedStep):
         return multiplying + fetched_bytes / self.memory.fetched_bytes_per_cycle
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
-        """Blocks of patches, each with the first weight matrix that applies to it."""
+        """Yield each block of the left operand, with the index of its first matrix of weights."""
         source, dynamic, row_stride = self.inputs[0], self.dynamic, self.input_pixel_stride
         if not dynamic or dynamic.by_rows:
             for block in self.patches.blocks(emitter, source, rows, source.zero_point, row_stride):
                 yield block._replace(first_range=block.rows.start) if dynamic else block, 0
             return
+        # Each image has its own dynamic quantization parameters, so no block may span two.
         images = dynamic.params.shape[0]
         for image, part in emitter.periods(rows, self.rows // images, images):
             image_rows = part.shifted(image * (self.rows // images))
@@ -144,11 +153,9 @@ class Gemm(WeightedStep):
                 yield block._replace(first_range=image), 0
 
     def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
-        """Where the rows go in the output, piece by piece, each with the rows that precede it."""
-        rows, row_stride = (
-            block.rows,
-            self.output_pixel_stride or self.geometry.groups * self.channels,
-        )
+        """Yield (first row, output block) for each evenly strided piece of the results."""
+        rows = block.rows
+        row_stride = self.output_pixel_stride or self.geometry.groups * self.channels
         yield 0, Block(rows.start * row_stride, rows.length, row_stride, row_stride)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
@@ -174,7 +181,10 @@ class Gemm(WeightedStep):
     def _sum_rows(
         self, emitter: Emitter, left: LeftArgs, depth: DepthArgs, rows: Size
     ) -> Ref | None:
-        """Compute the term that each row needs if the weights have an excess, and return where."""
+        """Emit a GEMM for each row's sum times the weight offset, and return where those lie.
+
+        The main GEMM subtracts them. Return None if the weights have no offset.
+        """
         if not (panel := self.panels.row_sum_panel):
             return None
         sums = SCRATCH.at(self.patches.scratch, INT32)
@@ -197,7 +207,7 @@ class Gemm(WeightedStep):
         return EpilogueArgs(rounding=Rounding.RAW, target=target, bias=self.bias)
 
     def _multiply(self, emitter: Emitter, part: _RowBlock, panels: Span) -> None:
-        """Multiply some rows by some panels of their matrix."""
+        """Emit the calls that multiply a block of rows by some panels of its matrix."""
         rows = part.destination.rows
         for number, in_run, weights, size in self.panels.select(emitter, part.matrix, panels):
             for shape in self._shapes(emitter, self.layout.runs[number], self.tiles[number], rows):
@@ -244,8 +254,8 @@ class Gemm(WeightedStep):
         if not varies(self.channels):
             call(epilogue, ready.weights, panels, destination.row_stride)
             return
-        # A kernel's panels have a fixed width, so the results of a last, partial panel go by way
-        # of scratch memory.
+        # The number of channels is variable, but a kernel stores whole panels. So the results of a
+        # last, partial panel go to scratch memory, and are copied from there.
         width, remaining, target = shape.width, self.channels - channel, self.output_at(offset)
         full = smaller(panels, remaining // width)
         for _ in emitter.when(full > 0):
@@ -271,6 +281,7 @@ class Gemm(WeightedStep):
         return self.bias.advance(lane)
 
     def _finish_panels(self, emitter: Emitter, destination: Block, panels: Span) -> None:
+        """Emit the in-place post-ops on the outputs of these panels, while they are in cache."""
         start, stop = self.layout.channel_at(panels.start), self.layout.channel_at(panels.stop)
         min_size = 1 if varies(self.channels) else min(run.width for run in self.layout.runs)
         width = bounded(stop - start, min_size, highest(self.channels))
@@ -282,12 +293,16 @@ class Gemm(WeightedStep):
     def _shapes(
         self, emitter: Emitter, run: Run, tiles: TileChoice, rows: Size
     ) -> Iterator[GemmTile]:
-        """One tile serves any number of rows, but would do a single one many times over."""
-        if self.layout.dot.packing.in_matrices:  # these are as tall as they need be
+        """Yield the tile shape for these rows, under each case that the plan tells apart.
+
+        A ragged tile serves any number of rows, but would compute a single row many times over. So
+        a variable number of rows has a separate case for one row.
+        """
+        if self.layout.dot.packing.in_matrices:  # AMX's kernel handles any number of rows itself.
             yield GemmTile(tiles.height, run.width, ragged=True)
             return
         for min_size in emitter.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
             tallest = min(tiles.height, highest(rows)) if min_size > 1 else 1
             ragged = max(lowest(rows), 1) < tallest
             has_rest = tallest == tiles.height < highest(rows) and not ragged
-            yield GemmTile(tallest, run.width, ragged, tiles.rest * has_rest)
+            yield GemmTile(tallest, run.width, ragged, tiles.rest if has_rest else 0)

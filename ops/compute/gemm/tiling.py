@@ -1,4 +1,8 @@
-"""The choice of register tiles for a matrix product."""
+"""The choice of a GEMM's register tile: the panel's width (nr) and the tile's height (mr).
+
+`registers_for` says which shapes fit, `tile_cycles` estimates each one's time from the core's
+record, and the cheapest wins. The constants here are estimates from reasoning, not measurements.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +14,19 @@ from ...core.sizes import ceil_div, round_up
 from ...target.dots import Dot
 from ...target.tiers import Target, Tier
 
-_MAX_TILE_ROWS = 8  # of any tile
+_MAX_TILE_ROWS = 8  # This is the default of `RegisterUse.max_rows`.
+# A panel that is chosen for fewer rows than this must still fit a tile of this many.
 _FEW_ROWS = 3
-_REST_TILE_PENALTY = 0.015  # a lower last tile is more to compile, so it has to earn its place
-_AMX_PANEL_VECTORS = 2  # across a panel
-# These stand in for variable numbers. Every height of tile divides the first.
+# A shorter last tile is more code to compile, so it must save this share of the time. It pays on a
+# 7x7 image, where the last of nine 6-row tiles would repeat five rows.
+_REST_TILE_PENALTY = 0.015
+_AMX_PANEL_VECTORS = 2  # Two by two accumulators and their operands fill AMX's 8 registers.
+# These stand in for sizes that are variable. Every tile height up to 8 divides 840.
 TYPICAL_ROWS, TYPICAL_K_GROUPS = 840, 64
 
 
 class Run(NamedTuple):
-    """Neighbouring panels of output channels that have the same width."""
+    """Consecutive panels that have the same width. A matrix has one run or two."""
 
     width: int
     panels: Size
@@ -27,25 +34,25 @@ class Run(NamedTuple):
 
 
 class TileChoice(NamedTuple):
-    """Those that go down one panel."""
+    """The tiles that cover one panel's rows, and their cycles in all."""
 
     cycles: float
     height: int
-    rest: int = 0  # as in `GemmTile`
+    rest: int = 0  # This is the height of a shorter last tile, or 0 if there is none.
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_runs(target: Target, dot: Dot, rows: int, channels: int, k_groups: int) -> tuple[Run, ...]:
-    """Cover the channels with one width of panel, and perhaps another for the last."""
+    """Return the cheapest cover of the channels: panels of one width, and perhaps one other."""
     tier = target.tier
     if dot.packing.in_matrices:
         width = _AMX_PANEL_VECTORS * tier.lanes
         return _runs(channels, width, channels // width)
     max_vectors = 6 if tier.is_arm else 4
     if target.threads > 1 and rows < 4 * _MAX_TILE_ROWS * target.threads:
-        # With few rows the threads share out panels, so each needs a couple.
+        # With few rows the threads divide the panels among them, so each thread needs two or so.
         max_vectors = min(max_vectors, max(channels // (2 * target.threads * tier.lanes), 2))
-    # Few rows like wide panels, but the same panels must serve any later shape well.
+    # Few rows favour wide panels, but the same panels must serve any later shape well.
     while (
         max_vectors > 1
         and rows < _FEW_ROWS
@@ -74,7 +81,7 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, k_groups: int)
 
     def cycles(runs: tuple[Run, ...]) -> float:
         each = (panel_cycles(run.width) * int(run.panels) for run in runs)
-        # A second width is one more kernel to compile, so it has to earn its place.
+        # A second width is one more kernel to compile, so it must save about 1%.
         return sum(each) * (1 + len(runs) / 100)
 
     return min(candidates, key=cycles)
@@ -86,7 +93,7 @@ def _runs(channels: int, width: int, panels: int) -> tuple[Run, ...]:
 
 
 def variable_width(tier: Tier) -> int:
-    """The width of all the panels, if the number of channels is variable."""
+    """Return the width of every panel, for a variable number of channels."""
     return max(2 * tier.lanes, 16) if tier.registers > 16 else 2 * tier.lanes
 
 
@@ -94,7 +101,7 @@ def variable_width(tier: Tier) -> int:
 def best_height(
     target: Target, dot: Dot, rows: int, k_groups: int, width: int
 ) -> tuple[float, int]:
-    """The cycles that a panel takes, and the rows of the tile that gets there."""
+    """Return the cycles of one panel, and the tile height that achieves them."""
     tier = target.tier
     vectors = ceil_div(width, tier.lanes)
     if dot.packing.in_matrices:
@@ -109,7 +116,7 @@ def best_height(
 
 @functools.lru_cache(maxsize=4096)
 def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -> TileChoice:
-    """`best_height`, where the rows that are left over may have a lower tile."""
+    """Return the best tiles for one panel, of which the last may be shorter than the others."""
     plain = TileChoice(*best_height(target, dot, rows, k_groups, width))
     if dot.loop.stationary_k_groups or dot.packing.in_matrices:
         return plain
@@ -125,7 +132,7 @@ def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -
 
 
 def _heights(tier: Tier, dot: Dot, vectors: int) -> list[int]:
-    """The two tallest that fit."""
+    """Return the two largest tile heights that fit the registers."""
     fitting = [
         height
         for height in range(
@@ -137,11 +144,15 @@ def _heights(tier: Tier, dot: Dot, vectors: int) -> list[int]:
 
 
 def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
-    if dot.loop.stationary_k_groups:  # with two planes for each vector, and whole rows
+    """Return how many vector registers a tile of `rows` by `vectors` needs."""
+    # Each column of vectors also keeps its weights and two vectors of requantization parameters,
+    # and each row is loaded whole.
+    if dot.loop.stationary_k_groups:
         return (rows + dot.loop.stationary_k_groups + 2) * vectors + rows * ceil_div(
             dot.loop.stationary_k_groups, dot.loop.unroll
         )
-    # Each row's activations and a few weights in flight, or a ply's weights and one broadcast.
+    # A loop that multiplies by lane holds each row's activations and a few vectors of weights. Any
+    # other holds a k-group's weights and one broadcast activation.
     operands = (
         rows * dot.registers.per_row + min(vectors, dot.registers.weights)
         if dot.loop.by_lane
@@ -184,5 +195,6 @@ def tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, k_groups: int
     if has_block_scales and row_multiple > 1:
         k_group += weight_loads * cycles.scale_shuffle
     epilogue = rows * vectors * (cycles.float_epilogue if dot.is_float else cycles.integer_epilogue)
-    stores = rows * (1 if dot.is_float else vectors.bit_count())  # Bytes leave in powers of two.
+    # A row of bytes is stored in pieces whose sizes are powers of two.
+    stores = rows * (1 if dot.is_float else vectors.bit_count())
     return k_groups * k_group + epilogue + cycles.store * stores + cycles.tile
