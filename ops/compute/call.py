@@ -1,9 +1,12 @@
 """How kernels are declared, named and called.
 
-A kernel's entry is `status = entry(operands, shared, own)`. `operands` points at int32s, one for
-each argument that the call gave, in their declared order, and two for an address: a base and
-an offset in bytes. Each is the number of a 64-bit register, in `shared` or, if negative, in `own`.
-A float is its float32 bits. A group of arguments is laid out where the group is declared.
+A kernel's entry point is `status = entry(operands, shared, own)`. `shared` and `own` are the plan's
+two files of 64-bit registers: the one that all threads share, and the calling thread's. `operands`
+points at int32 register numbers, of which the negative ones index `own`.
+
+There is one operand for each argument that the call gave, in their declared order. An address takes
+two: a base, and an offset in bytes. A float is passed as its float32 bits. A group of arguments is
+laid out where the group is declared.
 """
 
 from __future__ import annotations
@@ -34,7 +37,7 @@ Received = TypeVar("Received")
 
 
 class Argument(Generic[Planned, Received]):
-    """Tells the type checker what the planner gives, and what the kernel sees."""
+    """Tells the type checker what a step passes for a field, and what the kernel receives."""
 
     def __set__(self, call: object, value: Planned) -> None: ...
 
@@ -45,7 +48,8 @@ class Argument(Generic[Planned, Received]):
 # A kernel sees a number as Numba's own in a loop nest, and as a Value in a tile.
 Integer = Argument["Size", Any]
 Real = Argument[float, Any]
-Number = Argument["Size | float", Any]  # of the kind of the elements that it meets
+# It is an integer or a float, like the elements that it is used with.
+Number = Argument["Size | float", Any]
 Address = Argument[Ref, "Pointer"]
 # Kernels skip the work for an argument that is left out, and see it as None.
 MaybeInteger = Argument["Size | None", Any]
@@ -66,7 +70,8 @@ class Kernel(NamedTuple):
     """One specialization of a kernel: its signature, and the settings that change its code."""
 
     signature: type[Call]
-    settings: tuple[tuple[str, Any], ...]  # hashable, and their `repr` keys the cache
+    # The values are hashable, and their `repr` is part of the cache's key.
+    settings: tuple[tuple[str, Any], ...]
 
     def __str__(self) -> str:
         settings = " ".join(f"{name}={value}" for name, value in self.settings)
@@ -74,11 +79,12 @@ class Kernel(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """Everything that decides a kernel's machine code, but for the source and the compiler."""
+    """Everything that decides a kernel's machine code, apart from the source and the compiler."""
 
     tier: Tier
     kernel: Kernel
-    parameters: tuple[tuple[str, str], ...]  # names, with "int64", "float32" or "*<dtype>"
+    # Each is a name and a type: "int64", "float32", or "*" and a NumPy type character.
+    parameters: tuple[tuple[str, str], ...]
 
 
 @dataclass_transform(kw_only_default=True)
@@ -143,8 +149,9 @@ class Call(Arguments):
     The kernel's builder takes the instruction set, and then all the settings by name.
     """
 
-    builder: ClassVar[str] = ""  # "module.function", in the folder of the signature
-    is_c_function: ClassVar[bool] = False  # of int64s in their declared order, as the executor's
+    builder: ClassVar[str] = ""  # This is "module.function", in the same folder as the signature.
+    # If set, the entry point takes its arguments directly as int64s, as the executor's does.
+    is_c_function: ClassVar[bool] = False
 
     def __init_subclass__(cls, builder: str = "", is_c_function: bool = False) -> None:
         super().__init_subclass__()
@@ -155,7 +162,7 @@ class Call(Arguments):
         return vars(self)
 
     def variant(self, tier: Tier) -> Variant:
-        """Raises a TypeError unless the call fits its signature."""
+        """Return the Variant that this call needs. Raise a TypeError if it breaks its signature."""
         fields = self.fields()
         settings = tuple(map(fields.__getitem__, self.setting_names))
         signature: Any = type(self)
@@ -186,16 +193,17 @@ def _variant(
 
 
 def _kind(given: str | type | None) -> str:
-    """From a pointer's type character, or a number's class."""
+    """Return a parameter's type, from a pointer's type character or from a number's class."""
     if isinstance(given, str):
         return "*" + ("B" if given == "?" else given)
     if given and issubclass(given, float | np.floating):
         return "float32"
-    return (
-        "int64" if given and hasattr(given, "__index__") else given.__name__ if given else "missing"
-    )
+    if given is None:
+        return "missing"
+    return "int64" if hasattr(given, "__index__") else given.__name__
 
 
 def c_function(signature: type[Call], tier: Tier) -> Variant:
+    """Return the Variant of a signature that has `is_c_function` set."""
     parameters = tuple((name, "int64") for name in signature.argument_kinds)
     return Variant(tier, Kernel(signature, ()), parameters)

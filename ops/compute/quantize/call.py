@@ -1,16 +1,19 @@
-"""The kernels that quantize floats by their own range, and that dequantize a table's rows."""
+"""The signatures of the kernels that find the min/max of floats, and quantize them by it."""
 
 from __future__ import annotations
 
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress
 
-PARAMS_WORDS = 2  # a float32 scale, and an int32 zero point in the type of the levels
+# A set of dynamic quantization parameters is a float32 scale and an int32 zero point. The zero
+# point is for the type in which the quantized values are stored.
+PARAMS_WORDS = 2
 
 
 class MinMaxCall(Call, builder="kernel.update_min_max"):
     lanes: int
     source: Address
-    min_max: Address  # how far the values reach below zero and above; other threads widen it too
+    # This holds -min and max, both at least zero. Other threads update them at the same time.
+    min_max: Address
     rows: Integer
     width: Integer
     row_stride: Integer
@@ -20,7 +23,7 @@ class QuantizeRowsCall(Call, builder="kernel.quantize_rows"):
     lanes: int
     symmetric: bool
     source: Address
-    min_max: MaybeAddress = ABSENT  # else each row has its own
+    min_max: MaybeAddress = ABSENT  # If this is left out, the kernel finds each row's own min/max.
     target: Address
     params: Address
     rows: Integer

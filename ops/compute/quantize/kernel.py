@@ -1,4 +1,9 @@
-"""Quantize floats by their own range, with the reference kernels' roundings."""
+"""The kernels of dynamic quantization, which round as the reference kernels do.
+
+`quantize_rows` takes one row at a time. A first loop keeps a vector of minima and one of maxima in
+registers, unless `update_min_max` has found them already. The scale and the zero point follow in
+scalars, and a second loop quantizes the row a vector at a time.
+"""
 
 from functools import partial
 
@@ -24,7 +29,7 @@ from .call import PARAMS_WORDS, MinMaxCall, QuantizeRowsCall
 def _min_max(
     isa: Isa, source: Pointer, rows: Value, width: Value, row_stride: Value, lanes: int
 ) -> tuple[Value, Value]:
-    """How far the values reach below zero and above. NaNs are skipped."""
+    """Return the magnitudes of the minimum and the maximum, counting zero and skipping NaNs."""
     least, most = partial(isa.extreme, "min"), partial(isa.extreme, "max")
 
     def row(number: Value, bounds: list[Value]) -> list[Value]:
@@ -44,7 +49,7 @@ def update_min_max(isa: Isa, lanes: int) -> LoopNest:
     def update(args: MinMaxCall) -> None:
         sides = _min_max(isa, args.source, args.rows, args.width, args.row_stride, lanes)
         for side, magnitude in enumerate(sides):
-            # Floats that are not negative are in the order of their bits.
+            # Floats that are not negative compare as their bits do, so an integer max serves.
             place, bits = (args.min_max + side).view(INT32), magnitude.view(INT32)
             with when(bits > Value(emit().load_atomic(place.ir, "monotonic", 4), INT32)):
                 emit().atomic_rmw("max", place.ir, bits.ir, "monotonic")
@@ -56,13 +61,14 @@ def update_min_max(isa: Isa, lanes: int) -> LoopNest:
 
 
 def _symmetric_params(below: Value, above: Value) -> tuple[Value, Value, Value]:
-    """The scale, its inverse and the zero point."""
+    """Return the scale, its inverse and the zero point, from -min and max."""
     magnitude = maximum(below, above)
     return magnitude / 127, 127 / magnitude, scalar(0, FLOAT32)
 
 
 def _asymmetric_params(below: Value, above: Value) -> tuple[Value, Value, Value]:
-    scale = (above + below).astype("float64") / 255  # the reference rounds that sum to a float32
+    # The sum is rounded to a float32 first, as in the reference.
+    scale = (above + below).astype("float64") / 255
     under, over = below.astype("float64") / scale, above.astype("float64") / scale
     zero_point = select(128 + under < 127 + over, under - 128, 127 - over)
     zero_point = select(zero_point > -128, minimum(zero_point, 127), -128)
@@ -71,7 +77,7 @@ def _asymmetric_params(below: Value, above: Value) -> tuple[Value, Value, Value]
 
 
 def _nearest(isa: Isa, values: Value) -> Value:
-    """As the runtime's build for the machine does. On x86 that carries 0.49999997 up to 1."""
+    """Round as the runtime does on this architecture. On x86 that takes 0.49999997 up to 1."""
     if isa.tier.architecture == "aarch64":
         return isa.nearest_integers(values)
     return (values + math("copysign", 0.5, values)).astype(INT32)  # type: ignore[no-any-return]

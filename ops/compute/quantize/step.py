@@ -1,4 +1,8 @@
-"""The inputs of hybrid operators: floats that are rounded to 8 bits as the model runs."""
+"""The steps that quantize a hybrid operator's float input to 8 bits, at run time.
+
+A matrix gets a scale and a zero point for each row, and a convolution's input for each image. One
+step usually finds the min/max and quantizes. A large image takes two, so that threads can share it.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,10 @@ from ..emitter import Emitter
 from ..step import Block, Observer, Step
 from .call import PARAMS_WORDS, MinMaxCall, QuantizeRowsCall
 
-_COLUMN_LENGTH = 2048  # elements of an image that a thread takes at the least
-_MAX_ONE_PASS_LENGTH = 4096  # an image of up to so many elements is measured and rounded in one go
+# A thread takes at least this many elements of an image. The number is an estimate.
+_COLUMN_LENGTH = 2048
+# An image of up to this many floats is quantized in one step. They fill half of a 32 KiB cache.
+_MAX_ONE_PASS_LENGTH = 4096
 
 
 class DynamicQuantization(Quantization):
@@ -28,6 +34,7 @@ class DynamicQuantization(Quantization):
         self.by_rows, self.is_symmetric = by_rows and not is_one(count), is_symmetric
 
     def zero_point_of(self, emitter: Emitter, quantized: Tensor, image: Size) -> Size:
+        """Return an image's zero point as a size, which the plan loads at run time if it varies."""
         low, high = limits(quantized.dtype)
         if self.is_symmetric:
             return int(low + 128)
@@ -41,12 +48,13 @@ def is_hybrid(source: Tensor, weights: Tensor) -> bool:
 def quantized_rows(
     source: Tensor, depth: Size, symmetric: bool, tier: Tier, steps: list[Step]
 ) -> Tensor:
-    """Adds to `steps`, unless an earlier reader has done so."""
+    """Return `source` quantized row by row. Append to `steps`, unless an earlier reader did."""
     dynamic = DynamicQuantization(source.size // depth, True, symmetric)
     return _quantized_copy(source, depth, dynamic, tier, steps)
 
 
 def quantized_images(source: Tensor, symmetric: bool, tier: Tier, steps: list[Step]) -> Tensor:
+    """Return `source` quantized image by image, in the same way as `quantized_rows`."""
     dynamic = DynamicQuantization(source.shape[0], False, symmetric)
     return _quantized_copy(source, source.size // source.shape[0], dynamic, tier, steps)
 
@@ -68,7 +76,8 @@ def _quantized_copy(
             inputs.append(min_max)
         steps.append(QuantizeRows(inputs, quantized, dynamic, length, tier))
         copies[key] = quantized
-        if not source.is_constant:  # a constant outlives the plan
+        # A constant outlives the plan, so it must not keep the plan's tensors.
+        if not source.is_constant:
             source.quantized_copies = copies
     return copies[key]
 
@@ -79,7 +88,7 @@ def _part_of_row(columns: Span, count: Size, length: Size) -> Span:
 
 
 class FindMinMax(Observer):
-    """Its rows are images, and its columns are runs of their elements."""
+    """Finds each image's min/max. Its grid's rows are images, and its columns are parts of them."""
 
     kind = "range"
 
@@ -109,8 +118,11 @@ class FindMinMax(Observer):
 
 
 class QuantizeRows(Step):
-    """Its rows each get a range. If their extents are given, they are cut into columns, each of
-    which writes that same range."""
+    """Quantizes each row of its grid with that row's own parameters.
+
+    If a second input gives the min/max, the rows are cut into columns, each of which computes and
+    stores the same parameters.
+    """
 
     kind = "quantize"
 
@@ -126,6 +138,7 @@ class QuantizeRows(Step):
         self.length, self.tier, self.symmetric = length, tier, dynamic.is_symmetric
         self.rows = dynamic.params.shape[0]
         self.columns = larger(length // _COLUMN_LENGTH, 1) if len(inputs) > 1 else 1
+        # These are estimates: 3 cycles for each vector, and 40 for each row's scalar divisions.
         self.cycles = 3 * estimate(quantized.size) / tier.lanes + 40 * estimate(self.rows)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:

@@ -37,7 +37,7 @@ class Algorithm(Generic[Layer, Built]):
         return True
 
     def cost(self, layer: Layer) -> float:
-        """Return its cycles on one thread, from the figures in `Target.costs`."""
+        """Return the layer's cycles on one thread, from the figures in `Target.costs`."""
         raise NotImplementedError
 
     def baseline(self, layer: Layer, default: Algorithm[Layer, Built]) -> float:
@@ -56,7 +56,7 @@ def choose(
         if entry.name == forced and entry.applies(layer) and entry.applies_to_weights(layer):
             return entry
     default, *rivals = (entry for entry in table if entry.applies(layer))
-    shares = {}  # Each rival that is within its margin has its share of the default's cost here.
+    shares = {}  # This maps each rival within its margin to its cost, as a share of the default's.
     for rival in rivals:
         if (cost := rival.cost(layer)) == UNPROFITABLE:
             continue

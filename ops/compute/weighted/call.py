@@ -19,7 +19,7 @@ from ..call import (
 class DequantizationArgs(Arguments):
     """How sums of quantized weights become real values."""
 
-    scales: Address  # Each channel's weights have one.
+    scales: Address  # There is one for each channel, or for each block of each channel.
     params: MaybeAddress = ABSENT  # These are the input's dynamic quantization parameters.
     params_stride: MaybeInteger = ABSENT  # It is left out if all rows share their parameters.
     sums: MaybeAddress = ABSENT  # An input with a zero point needs each channel's negated sum.
@@ -37,10 +37,12 @@ class EpilogueArgs(Arguments):
     """How accumulators start, and how they become outputs."""
 
     rounding: Rounding
-    target: Address  # Bytes are uint8, unless they are int8s that need no clamp.
+    # 8-bit outputs are addressed as uint8, unless they are int8s that need no clamp.
+    target: Address
     bias: Address  # If it is int64, so are the sums.
     requantization: MaybeAddress = ABSENT  # `scaling.pack_requantization` lays these out.
     dequantization: DequantizationArgs | None = None
+    # Float results are multiplied by this before the clamp.
     factor: MaybeReal = ABSENT
     zero_point: MaybeInteger = ABSENT
     low: MaybeNumber = ABSENT
@@ -55,6 +57,8 @@ class EpilogueCall(Call):
 
 
 class RepackCall(Call, builder="kernel.repack"):
+    """Gathers `count` elements from each row. `positions` count from 1, and 0 gives a zero."""
+
     source: Address
     target: Address
     positions: Address

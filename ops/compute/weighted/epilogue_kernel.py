@@ -1,4 +1,12 @@
-"""How a tile's accumulators start, and how they become its stored outputs."""
+"""How a tile's accumulators start, and the epilogue that turns them into stored outputs.
+
+All of this is straight-line code on a grid of registers, indexed by [row][vector of channels].
+Floats are scaled, clamped and added to any residual, one vector at a time. Integers are requantized
+a column at a time, so that each vector of parameters is loaded once. They are then narrowed into
+full registers, row after row, and stored in pieces.
+
+`lane` is always the index of the tile's first channel in the per-channel arrays.
+"""
 
 from collections.abc import Sequence
 
@@ -13,7 +21,7 @@ Requantization = dict[str, Value]
 
 
 def _params_of(args: DequantizationArgs, row: Value | int) -> tuple[Value, Value]:
-    """A row's scale and zero point."""
+    """Load a row's dynamic quantization parameters: its scale and its zero point."""
     assert args.params
     words = args.params if args.params_stride is None else args.params + args.params_stride * row
     return words.load(), (words + 1).view(INT32).load()
@@ -32,8 +40,12 @@ def start_tile(
     vectors: int,
     rows: Sequence[Value | int],
 ) -> Grid:
-    """What the accumulators start as. `rows` number the input's ranges."""
-    if args.bias.dtype == INT64:  # it joins the totals after they are widened
+    """Return the first values of the accumulators.
+
+    They are the bias, unless the epilogue adds that. A hybrid operator's start as the correction
+    for the input's zero point, and `rows` index its dynamic quantization parameters.
+    """
+    if args.bias.dtype == INT64:  # This bias is added after the accumulators are widened.
         return [[isa.zeros(dot)] * vectors for _ in rows]
     if rounding not in (Rounding.SCALED, Rounding.RAW):
         return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))
@@ -48,7 +60,7 @@ def start_tile(
 def scale_tile(
     isa: Isa, args: EpilogueArgs, accumulators: Grid, lane: Value, rows: Sequence[Value | int]
 ) -> Grid:
-    """From sums of quantized weights to real values, with the bias."""
+    """Convert sums over quantized weights to real values, and add the bias."""
     dequantization = args.dequantization
     assert dequantization
     vectors = len(accumulators[0])
@@ -78,7 +90,7 @@ def scale_tile(
 def load_requantization(
     isa: Isa, rounding: Rounding, args: EpilogueArgs, lane: Value, column: int
 ) -> Requantization:
-    """For one vector of channels, so many after that of `lane`."""
+    """Load the requantization parameters of the tile's vector number `column`."""
     assert args.requantization
     names = requantization_names(isa.tier, rounding)
     packed = args.requantization + lane * len(names) + column * len(names) * isa.lanes
@@ -97,7 +109,7 @@ def store_tile(
     width: int,
     requantization: Sequence[Requantization] = (),
 ) -> None:
-    """Store `width` channels of each row at its offset. `lane` is the first packed channel."""
+    """Finish the accumulators, and store `width` channels of each row at its offset."""
     if rounding in (Rounding.FLOAT, Rounding.SCALED, Rounding.RAW):
         for row, offset in zip(accumulators, offsets):
             for start, accumulator in zip(range(0, width, isa.lanes), row):
@@ -121,7 +133,10 @@ def to_registers(
     lane: Value,
     requantization: Sequence[Requantization] = (),
 ) -> list[Value]:
-    """Quantized outputs, row after row. A loop with registers to spare gives `requantization`."""
+    """Requantize the accumulators, and return the outputs packed into registers, row after row.
+
+    A kernel that keeps the parameters in registers passes them as `requantization`.
+    """
     columns = []
     for column, vectors in enumerate(zip(*accumulators)):
         parameters = (
@@ -131,9 +146,7 @@ def to_registers(
         )
         columns.append(_rescale(isa, rounding, parameters, vectors, args.target.dtype.itemsize))
     flat = [vector for row in zip(*columns) for vector in row]
-    vectors_per_register = (
-        INT32.itemsize // args.target.dtype.itemsize
-    )  # vectors in a register of results
+    vectors_per_register = INT32.itemsize // args.target.dtype.itemsize
     return [
         _narrow(isa, rounding, args, flat[at : at + vectors_per_register])
         for at in range(0, len(flat), vectors_per_register)
@@ -141,7 +154,7 @@ def to_registers(
 
 
 def store_rows(registers: list[Value], targets: list[Pointer], row_stride: int, width: int) -> None:
-    """The rows lie `row_stride` apart in the registers."""
+    """Store `width` elements at each target. Rows lie `row_stride` lanes apart in the registers."""
     for number, target in enumerate(targets):
         _store_pieces(target, registers, number * row_stride, width, registers[0].lanes)
 
@@ -184,7 +197,7 @@ def _rescale(
     if rounding == Rounding.FLOAT64:
         products = [vector.astype("float64") * requantization["multiplier"] for vector in vectors]
         if itemsize > 1 and isa.tier.architecture == "x86_64":
-            # There the reference's conversion gives the least int32 for a result beyond them.
+            # On x86 the reference's conversion gives the lowest int32 for any result out of range.
             products = [select(p >= 2**31 - 0.5, -(2**31), p) for p in products]
         return [isa.round_doubles(product) for product in products]
     if rounding == Rounding.GENERAL:
@@ -203,8 +216,8 @@ def _rescale(
 
 
 def _rescale_wide(sums: Value, short_multiplier: Value, shift: Value) -> Value:
-    """The product and the result wrap, as the reference's do."""
-    # Word by word, since few machines multiply 64-bit lanes.
+    """Requantize int64 sums. The product and the result wrap, as the reference's do."""
+    # The multiply is in 32-bit halves, since few machines multiply 64-bit lanes.
     words, shift = sums.view("uint32"), shift.astype(INT64)
     multiplier = short_multiplier.view("uint32")
     low = words[0::2].astype(INT64) * multiplier.astype(INT64)
@@ -215,14 +228,17 @@ def _rescale_wide(sums: Value, short_multiplier: Value, shift: Value) -> Value:
 def _store_pieces(
     target: Pointer, registers: list[Value], start: int, count: int, size: int
 ) -> None:
-    """Store lanes from `start` on, in pieces that are aligned in their register: one store each."""
+    """Store `count` lanes from `start` on, out of registers that have `size` lanes each.
+
+    Each piece is a power of two, aligned within its register, so that it takes one instruction.
+    """
     done = 0
     while done < count:
         register, at = divmod(start + done, size)
         piece = min(1 << ((count - done).bit_length() - 1), (at | size) & -(at | size))
         source_register = registers[register]
         if source_register.dtype.itemsize == 1 and (source_register.lanes, at, piece) == (16, 8, 8):
-            # As a lane, the upper half is stored with no shuffle.
+            # Viewed as one 64-bit lane, the upper half is stored with no shuffle.
             (target + done).disguised().view(INT64).store(source_register.view(INT64)[1])
         else:
             (target + done).store(source_register[at : at + piece])

@@ -1,4 +1,4 @@
-"""Pack a filter that arrives at run time, by a table of positions."""
+"""The kernel that packs a run-time filter by a table of positions, one element at a time."""
 
 from ...core.elements import INT64
 from ...simd.portable import Isa

@@ -1,4 +1,8 @@
-"""What the steps of matrix products and depthwise convolutions have in common."""
+"""What the steps of GEMMs and of all convolutions share: the bias, and the epilogue's arguments.
+
+The per-channel arrays are indexed by lane: the output channels in the order in which the
+accumulators hold them, with padding to whole vectors.
+"""
 
 from __future__ import annotations
 
@@ -41,25 +45,28 @@ _ZERO = np.zeros(1, INT32)
 
 
 class Lanes(NamedTuple):
-    """How a packed filter's channels lie in the accumulators."""
+    """Which output channel each accumulator lane holds, and what packing learned of the weights."""
 
-    key: Hashable  # equal for equal layouts of one filter
+    key: Hashable  # Equal layouts of one filter have equal keys, and share what is cached.
     dot: Dot
-    channels: Array  # the output channel of each lane
-    depth: int = 0  # products in each sum, if the filter and its bias are known integers
-    sums: Array | None = None  # and then each channel's sum of weights
-    block_scales: Tensor | None = None  # with these, the sums are of real values
-    biases: Tensor | None = None  # if packing makes them as the model runs, as [matrix, lane]
-    reach: float = 0  # the most that a sum of int16 inputs can come to, without its bias
+    channels: Array  # This is the output channel of each lane.
+    # Each sum has this many products. It is 0 unless the filter and bias are constant integers.
+    depth: int = 0
+    sums: Array | None = None  # For constant integers, this is each channel's sum of weights.
+    # These are the scales of weights that are quantized in blocks. `sums` then includes them.
+    block_scales: Tensor | None = None
+    # These are the biases as [matrix, lane], if packing computes them at run time.
+    biases: Tensor | None = None
+    reach: float = 0  # This bounds the magnitude of a sum of int16 inputs, without its bias.
 
 
 class WeightedStep(Step):
-    """Accumulates weighted inputs onto a bias, then rescales and clamps in registers."""
+    """A step that adds weighted inputs to a bias, and then rescales and clamps in registers."""
 
     takes_passes = takes_factor = True
-    rounding: Rounding  # these two come from `pack_channels`, unless it computes in floats
+    rounding: Rounding  # `pack_channels` sets these two, unless the step computes in floats.
     requantization: Ref
-    bias: Ref  # as does this, if it is of known integers
+    bias: Ref  # `pack_channels` sets this too, if the weights and the bias are constant integers.
 
     def __init__(
         self, source: Tensor, output: Tensor, weights: Weights, scaling: Scaling, target: Target
@@ -68,6 +75,7 @@ class WeightedStep(Step):
         self.weights, self.output_type = weights, output.dtype
         self.tier, self.memory = target.tier, target.memory
         self.scaling = scaling._replace(to_shorts=True) if output.dtype == INT16 else scaling
+        # If set, the weights are quantized but the outputs are floats.
         self.scaled = not scaling.weight_scales and is_quantized(weights.tensor.dtype)
         self.dynamic = None
         if isinstance(source.quantization, DynamicQuantization):
@@ -75,11 +83,14 @@ class WeightedStep(Step):
             self.inputs.append(self.dynamic.params)
 
     def take_filter(self, packed: list[Tensor], lanes: Lanes) -> None:
+        """Record the packed weights, and pack the scales and any bias that can be packed now."""
         source, self.lanes, weights = self.inputs[0], lanes, self.weights
-        # The part of the input's zero point that staging leaves in, and the bias makes up for.
+        # This much of the input's zero point is still in the values that the Dot multiplies. The
+        # bias cancels it.
         self.remainder = (
             source.zero_point - staged_offset(source, lanes.dot) - lanes.dot.packing.offset
         )
+        # If set, the sums could overflow 32 bits, so the kernel widens them to 64.
         self.is_wide = self.scaling.in_64_bits and lanes.reach + weights.largest_bias >= 2**31
         self.inputs += [tensor for tensor in packed if not tensor.is_constant]
         if self.scaled:
@@ -94,11 +105,12 @@ class WeightedStep(Step):
                 ("bias", dtype, lanes.key), lambda: weights.pack_bias(lanes.channels, dtype)
             )
             self.bias = bias.at()
-            self.inputs += [bias] * (not bias.is_constant)
+            if not bias.is_constant:
+                self.inputs.append(bias)
 
     @property
     def largest_sum(self) -> float:
-        """A bound on its accumulators, but for a bias that `pack_channels` packs."""
+        """A bound on the accumulators' magnitude, without any bias that `pack_channels` packs."""
         if not self.scaling.in_64_bits:
             return 255.0 * 255 * self.lanes.depth or math.inf
         return self.lanes.reach + (0 if self.lanes.depth else self.weights.largest_bias)
@@ -131,10 +143,11 @@ class WeightedStep(Step):
         bias: Ref | None = None,
         target: Ref | None = None,
     ) -> EpilogueArgs:
-        """Return the epilogue of a call that starts at this accumulator lane, this element of the
-        output, and this set of dynamic quantization parameters.
+        """Return the epilogue's arguments for one call.
 
-        `bias` and `target` replace the addresses that the lane and the offset would give.
+        The call starts at accumulator `lane`, at element `offset` of the output, and at the dynamic
+        quantization parameters that `first_range` indexes. `bias` and `target` replace the
+        addresses that the lane and the offset would give.
         """
         bounds = self.epilogue.bounds
         assert bounds
@@ -151,7 +164,8 @@ class WeightedStep(Step):
                 low=least,
                 high=most,
             )
-        # Sums of bytes are always finite, and float16s that overflow had better show it.
+        # A clamp to float32's finite range is left out in two cases. Sums of bytes are always
+        # finite, and an overflow of float16s should stay visible.
         skips_finite_clamp = self.dynamic or self.lanes.dot.accumulator == FLOAT16
         low, high = _float_clamp(
             UNSCALED.bounds if skips_finite_clamp and bounds == limits(FLOAT32) else bounds
@@ -200,16 +214,17 @@ def _float_clamp(bounds: Bounds) -> tuple[float | None, float | None]:
 
 
 def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
-    """Give the quantized steps their planes, and those that lack one their bias.
+    """Pack the requantization parameters of the quantized steps, and their constant biases.
 
-    That waits for fusion, which may narrow a clamp. And it takes all the steps at once, since on
-    one layer NumPy's overhead would be all the time.
+    This runs after fusion, which may tighten a clamp. It takes all the steps at once, since for a
+    single layer NumPy's overhead would be most of the time.
     """
     cached: dict[WeightedStep, list[Any]] = {}
     for step in steps:
         if isinstance(step, WeightedStep) and step.scaling.weight_scales:
             key = (step.lanes.key, step.remainder, step.scaling[2:], step.epilogue.bounds)
-            cached[step] = step.weights.once(key, list)  # which an earlier plan may have filled
+            # An earlier plan may have filled this list already.
+            cached[step] = step.weights.once(key, list)
     if missing := [step for step, packed in cached.items() if not packed]:
         for step, packed in zip(missing, _pack_together(missing, tier)):
             cached[step] += packed
@@ -220,11 +235,12 @@ def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
 
 
 def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Rounding, Ref, Ref]]:
+    """Yield each step's rounding, requantization parameters and bias."""
     counts = np.array([len(step.lanes.channels) for step in steps])
     channels = np.concatenate([step.lanes.channels for step in steps])
 
     def by_lane(by_channel: list[Any]) -> Array:
-        """From a value for each channel of each step, or one for them all."""
+        """Return a value for every lane. Each step gives one for each channel, or one for all."""
         lengths = np.array(list(map(len, by_channel)))
         starts, varying = np.repeat([lengths.cumsum() - lengths, lengths > 1], counts, axis=1)
         return np.concatenate(by_channel)[starts + channels * varying]  # type: ignore[no-any-return]
@@ -237,7 +253,7 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
     )
     sums = by_lane([_ZERO if step.lanes.sums is None else step.lanes.sums for step in steps])
     exact = biases - sums * spread([step.remainder for step in steps])
-    packed = constant(exact, INT32)  # it wraps, as the accumulators do
+    packed = constant(exact, INT32)  # This wraps around, as the accumulators do.
     _, scales, inputs, outputs, *_ = zip(*(step.scaling for step in steps))
     real = spread(inputs) * by_lane(list(scales)) / spread(outputs)
     largest = spread([float(step.largest_sum) for step in steps])

@@ -1,4 +1,4 @@
-"""Filters and biases: their checks, and their packing at load or at run time."""
+"""Filters and biases, and their packing at load or at run time."""
 
 from __future__ import annotations
 
@@ -28,19 +28,22 @@ from ..emitter import Emitter
 from ..step import Step
 from .call import RepackCall
 
-BLOCK_MULTIPLE = 16  # two plies of the deepest Dot
+BLOCK_MULTIPLE = 16  # A quantization block is a multiple of this: two k-groups of the largest `kr`.
 _MAX_INT16_MAGNITUDE = 2**15
 
 
 def staged_offset(source: Tensor, dot: Dot) -> int:
-    """What staging takes off each activation to bring it into the Dot's type."""
+    """Return what is subtracted from each activation when it is copied into the Dot's type."""
     if not dot.is_bytewise:
         return source.zero_point
     return 128 * (int(source.dtype == UINT8) - int(dot.activation == UINT8))
 
 
 def byte_excess(low: int, high: int) -> int:
-    """What to add to centred weights to fit them into int8, if possible short of -128."""
+    """Return the offset that moves weights from `low` to `high` into int8's range.
+
+    It is 0 if they fit already. Any other offset avoids -128 if it can.
+    """
     return 0 if low >= -128 and high <= 127 else min(max(0, -127 - low), 127 - high)
 
 
@@ -48,21 +51,22 @@ T = TypeVar("T")
 
 
 class Weights:
-    """A filter and its bias, ready to be rearranged.
+    """A filter and its bias, ready to be packed.
 
-    `elements` holds the weights as the model stores them. If they arrive only at run time it holds
-    their positions, counted from 1, so that the same rearranging and padding with zeros gives
-    the table for a Repack step.
+    `elements` holds the weights as the model stores them. If they are computed at run time, it
+    holds their positions instead, counted from 1. The same rearranging and padding with zeros then
+    gives the table for a Repack step.
     """
 
     def __init__(self, weights: Tensor, bias: Tensor | None) -> None:
         self.tensor = (
             weights.content.source if isinstance(weights.content, Dequantized) else weights
         )
-        self.in_floats = not is_quantized(weights.dtype)  # how they are multiplied
+        # Dequantized weights are multiplied as floats.
+        self.in_floats = not is_quantized(weights.dtype)
         self.bias = bias
         self.known = weights.is_constant and (bias is None or bias.is_constant)
-        self.steps: list[Step] = []  # what must run first
+        self.steps: list[Step] = []  # These must run before the step that multiplies.
 
     @property
     def elements(self) -> Array:
@@ -71,7 +75,7 @@ class Weights:
         return np.arange(1, int(self.tensor.size) + 1, dtype=INT32).reshape(self.tensor.shape)
 
     def matrices(self, groups: int = 1) -> Array | NibbleMatrices:
-        """The elements as [group, channel, depth], if the channels are their first axis."""
+        """Return the elements as [group, channel, depth]. The channels must be their first axis."""
         channels = int(self.tensor.shape[0])
         shape = groups, channels // groups, int(self.tensor.size) // channels
         if isinstance(self.tensor.content, Int4):
@@ -79,20 +83,20 @@ class Weights:
         return self.elements.reshape(shape)
 
     def centred(self, elements: Array) -> Array:
-        """Some of the elements, less their zero point."""
+        """Return some of the elements with their zero point subtracted."""
         zero_point = self.tensor.zero_point if self.tensor.is_constant else 0
         if elements.dtype == UINT8 or (elements.dtype == INT8 and zero_point):
             return elements.astype(INT16) - INT16.type(zero_point)
         return elements
 
     def reach(self, rows: Array) -> float:
-        """The most that int16 inputs can sum to, with some elements as [channel, depth]."""
+        """Return a bound on the sum of int16 inputs times weights, given as [channel, depth]."""
         if not self.tensor.is_constant:
             return self.reach_of_any(rows.shape[1])
         return _MAX_INT16_MAGNITUDE * int(np.abs(rows, dtype=INT32).sum(1, dtype=INT64).max())
 
     def reach_of_any(self, depth: Size) -> float:
-        """`reach` for elements that are not known."""
+        """Return the same bound for any weights of this type and depth."""
         largest: int = -limits(self.tensor.dtype)[0]
         return math.inf if varies(depth) else _MAX_INT16_MAGNITUDE * largest * int(depth)
 
@@ -103,18 +107,19 @@ class Weights:
         return float(np.abs(self.bias.value, dtype=float).max())
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, just once if it can depend on nothing that arrives at run time."""
+        """Return `make()`, which is cached under `key` if the weights and the bias are constant."""
         if not self.known or (self.bias and self.bias.memo is None):
             return make()
         return self.tensor.once((key, self.bias and self.bias.memo), make)
 
     def pack(self, arranged: Array, dtype: DType) -> Tensor:
+        """Return a tensor of rearranged `elements`: a constant, or the output of a Repack step."""
         if self.tensor.is_constant:
             return constant(arranged, dtype)
         return self._repack(self.tensor, arranged, dtype, self.tensor.zero_point)
 
     def pack_bias(self, channels: Array, dtype: DType) -> Tensor:
-        """The bias of each listed channel."""
+        """Return a tensor with the bias of each of `channels`."""
         if self.bias is None:
             return zeros((len(channels),), dtype)
         if not self.bias.is_constant:
@@ -128,7 +133,10 @@ class Weights:
 
 
 class Repack(Step):
-    """Gather each slab of the input by one table of positions from 1. Position 0 gives zero."""
+    """Gathers each row of the input by one table of positions from 1. Position 0 gives zero.
+
+    Its grid has those rows, and a column for each entry of the table.
+    """
 
     kind = "repack"
 
@@ -142,7 +150,7 @@ class Repack(Step):
         self.rows = output.size // positions.size
         self.columns = positions.size
         self.source_stride = int(source.size // self.rows)
-        self.cycles = 1.5 * estimate(output.size)
+        self.cycles = 1.5 * estimate(output.size)  # This is an estimate for a scalar gather.
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         call = RepackCall(
@@ -159,7 +167,7 @@ class Repack(Step):
 
 
 def pad_axis(values: Array, axis: int, before: int, size: int) -> Array:
-    """`values` after `before` zeros, in an axis of `size`."""
+    """Pad one axis with zeros to `size`, with `before` of them in front."""
     if size == values.shape[axis]:
         return values
     padded = np.zeros((*values.shape[:axis], size, *values.shape[axis + 1 :]), values.dtype)

@@ -1,4 +1,4 @@
-"""Sums that one total cannot hold: those of int16 products, and long ones of float16s."""
+"""Sums that one accumulator cannot hold: those of int16 products, and long ones of float16s."""
 
 from ...core.elements import INT32, DType
 from ...simd.portable import Grid, Multiplier
@@ -7,14 +7,14 @@ from ...target.dots import Dot
 
 
 def with_high_halves(dot: Dot, accumulators: Grid) -> Grid:
-    """For a Dot in halves, each row goes on with as many totals again, which start at zero."""
+    """Append zeroed accumulators for the high bytes to each row, if the Dot splits int16s."""
     if not dot.packing.in_halves:
         return accumulators
     return [[*row, *[scalar(0, INT32).splat(row[0].lanes)] * len(row)] for row in accumulators]
 
 
 def joined(dot: Dot, accumulators: Grid, dtype: DType = INT32) -> Grid:
-    """Whole sums again. In 32 bits they wrap."""
+    """Combine the sums of the low and the high bytes, if the Dot splits int16s. int32s wrap."""
     if not dot.packing.in_halves:
         return accumulators
     count = len(accumulators[0]) // 2
@@ -25,9 +25,10 @@ def joined(dot: Dot, accumulators: Grid, dtype: DType = INT32) -> Grid:
 
 
 class WideSums:
-    """A tile's sums, which start as the bias and have its type. Its totals are emptied into them.
+    """A tile's wider sums, into which its accumulators are flushed.
 
-    If that happens in a loop they lie `in_memory`, where they take no registers from it.
+    They start as the bias, and have its type. A kernel that flushes inside a loop keeps them
+    `in_memory`, where they take no registers from that loop.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class WideSums:
                 address.store(vector)
 
     def plus(self, accumulators: Grid) -> Grid:
-        """`accumulators` are in the multiplier's arrangement."""
+        """Return the sums plus `accumulators`, which are in the multiplier's arrangement."""
         rows = joined(self.multiplier.dot, self.multiplier.end(accumulators), self.dtype)
         return [
             [
@@ -67,7 +68,7 @@ class WideSums:
         ]
 
     def take(self, accumulators: Grid) -> Grid:
-        """Returns the emptied totals."""
+        """Flush the accumulators into the sums, and return zeroed accumulators."""
         self._store(self.plus(accumulators))
         return [
             [scalar(0, accumulator.dtype).splat(accumulator.lanes) for accumulator in row]
