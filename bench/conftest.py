@@ -1,4 +1,4 @@
-"""Each case runs on the delegate and on its peers, one straight after the other."""
+"""Times each case on the delegate and on the runtime's own kernels, one straight after another."""
 
 import os
 import timeit

@@ -1,4 +1,4 @@
-"""One core's peak multiply rate: a tier's multiply on operands that stay in the first cache."""
+"""Measures one core's peak multiply rate, with a Dot whose operands stay in the level 1 cache."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def multiply_only(isa, dot: Dot, rows: int, vectors: int):
             weights = args.weights + index * stride * vectors * isa.lanes
             return multiplier.multiply(accumulators, starts, weights, dot.loop.unroll)
 
-        # Totals that start from memory are unknown to LLVM, so it cannot merge any.
+        # The accumulators start from memory, so that LLVM cannot tell that any are equal.
         places = [
             [args.accumulators + (row * vectors + column) * isa.lanes for column in range(vectors)]
             for row in range(rows)
@@ -66,7 +66,7 @@ def multiply_only(isa, dot: Dot, rows: int, vectors: int):
 
 
 def peak_gmacs(tier: Tier, dot: Dot) -> float:
-    """The best of a few tile shapes that fit in the registers."""
+    """Return the best rate, in GMAC/s, of a few tile shapes that fit the registers."""
     shapes = [(4, 2), (6, 2)] if tier.registers == 16 else [(4, 4), (6, 2), (8, 2)]
     return max(_rate(tier, dot, rows, vectors) for rows, vectors in shapes)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tflite_accel.generated.layers import Network
 
-# The input's shape, and the layer.
+# Each case has the input's shape, and a function that adds the layer to a model.
 LAYERS = {
     "conv 3x3/2 224x224x3 to 32": ((224, 224, 3), lambda m, x: m.conv(x, 32, taps=3, stride=2)),
     "conv 3x3 32x32x64 to 64": ((32, 32, 64), lambda m, x: m.conv(x, 64, taps=3)),

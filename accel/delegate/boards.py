@@ -1,4 +1,8 @@
-"""The machines that `compile --target` knows, and how one finds what was compiled for it."""
+"""The boards that `compile --target` knows, and the Target for a board or for this machine.
+
+Compiling for a board leaves a mark in the cache. A machine that finds the mark of a board like
+itself plans as that board, and so asks for the very kernels that were compiled.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,8 @@ ALGORITHM_VARIABLE = "TFLITE_ACCEL_ALGORITHM"  # This is for tests and benchmark
 class Board(NamedTuple):
     core: Core
     memory: MemorySystem
-    features: frozenset[str] = frozenset()  # beyond its tier's, as `host` names them
+    # These are the CPU features beyond its tier's, as `host` names them.
+    features: frozenset[str] = frozenset()
 
     @property
     def tier_name(self) -> str:
@@ -73,13 +78,16 @@ def algorithm_names() -> list[str]:
 
 
 def mark(name: str) -> None:
-    """Say in the cache that it is for this board."""
+    """Record in the cache that it was filled for this board."""
     storage.write(_key(name), kind=storage.BOARD)
 
 
 def hardware(tier: Tier) -> tuple[Core, MemorySystem]:
-    """The one to plan for. It chooses among kernels, so a like board's comes before what this
-    machine reports, if the cache was filled for one."""
+    """Return the core and the memory system to plan for.
+
+    They affect which kernels a plan calls. So if the cache was filled for a matching board, that
+    board's records take precedence over what this machine reports.
+    """
     marked = [
         name
         for name in _matching_boards(tier)
@@ -100,7 +108,7 @@ def _host_core() -> Core:
 
 
 def advice(target: Target, reason: str) -> str:
-    """For a process that lacks a kernel and cannot compile it."""
+    """Return the message for a process that lacks a kernel, and cannot compile it for `reason`."""
     flags = "".join(f" --target {name}" for name in _matching_boards(target.tier)[:1])
     refusal = storage.refusal()
     state = f"cannot be read ({refusal})" if refusal else "lacks some, or has another version's"
@@ -113,7 +121,7 @@ def advice(target: Target, reason: str) -> str:
 
 
 def _matching_boards(tier: Tier) -> list[str]:
-    """The boards whose kernels are this tier's, and first any with this machine's core."""
+    """Return the boards that run this tier's kernels. Any with this machine's core come first."""
     if tier.architecture != "aarch64":
         return []
     best = tier.name if tier.is_arm else host.available_tiers()[0].name

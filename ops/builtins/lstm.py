@@ -1,7 +1,7 @@
-"""LSTM and UNIDIRECTIONAL_SEQUENCE_LSTM.
+"""LSTM and UNIDIRECTIONAL_SEQUENCE_LSTM, which expand into simpler nodes.
 
-One product takes the input of all time steps to all gates. A scan then runs, for each step, one
-product of the state, the cell, and any projection.
+One GEMM multiplies the inputs of all time steps by the weights of all gates. A scan then runs three
+things for each time step: a GEMM of the state, the cell's update, and any projection.
 """
 
 from __future__ import annotations
@@ -40,9 +40,9 @@ from ..registry.operands import require_same_type
 from ..registry.operator import Expansion, Internal, Operator, register
 from ..registry.scan import Carried, Rows, Scan
 
-_TANH = 4  # as a fused activation
+_TANH = 4  # This is tanh's code as a fused activation.
 _FULL_KERNEL = 0
-_INTERMEDIATES = 5  # a sum for each gate, and the hidden values
+_INTERMEDIATES = 5  # An integer LSTM has one for each gate's sum, and one for the hidden values.
 _SHARED_OPTIONS = (("activation", "i4"), ("cell_clip", "f4"), ("projection_clip", "f4"))
 
 FLOAT_CELL = Internal("LSTM_FLOAT_CELL", lambda *arguments: [FloatCell(*arguments)])
@@ -109,11 +109,12 @@ def _scales(layer: Layer, node: Node) -> IntegerScales:
 
 
 class _Expander:
-    """Makes the nodes that stand for one."""
+    """Makes the nodes that replace one LSTM node."""
 
     def __init__(self, node: Node, rows_together: Size) -> None:
         self.node, self.layer = node, Layer.of(node)
-        self.rows_together = rows_together  # of the batch, that the runtime takes at a time
+        # The runtime's kernel takes this many rows of the batch at a time.
+        self.rows_together = rows_together
         self.scales = _scales(self.layer, node) if is_quantized(node.output.dtype) else None
 
     def internal(
@@ -138,7 +139,10 @@ class _Expander:
         biases: list[Tensor],
         factors: Sequence[float] = (),
     ) -> Node:
-        """In integers the sums stay int32, unless `factors` take them to int16."""
+        """Return a node that multiplies `source` by the concatenated weights of several gates.
+
+        Integer sums stay int32, unless `factors` rescale them to int16.
+        """
         inputs = [source, *(joined(parts) for parts in (weights, biases) if parts)]
         units, depth = inputs[1].shape
         shape = source.size // depth, units
@@ -151,7 +155,7 @@ class _Expander:
         return self.builtin("FULLY_CONNECTED", inputs, sums, asymmetric=asymmetric, **options)
 
     def time_step(self, sums: Tensor, state: Tensor, cell: Tensor, new_cell: Tensor) -> list[Node]:
-        """The last node's first output is the new state."""
+        """Return the nodes of one time step. The last node's first output is the new state."""
         layer, options = self.layer, self.node.options
         recurrent = self.gemm(state, [gate.state_weights for gate in layer.gates], [])
         hidden = Tensor(state.dtype, cell.shape)
@@ -180,7 +184,7 @@ class _Expander:
         return nodes
 
     def scan(self, source: Tensor, output: Tensor, steps: Size, batch: Size) -> Expansion:
-        """For a source and an output that are in the order of time."""
+        """Return the whole expansion, for a source and an output that are time-major."""
         layer = self.layer
         biases = [] if layer.is_normalized else [gate.bias for gate in layer.gates]
         factors = self.scales.input_factors if self.scales else ()
@@ -207,9 +211,9 @@ class _Expander:
 
 
 def _activation_bounds(node: Node) -> tuple[float, float] | None:
-    """None for tanh."""
+    """Return the bounds of the activation's clamp, or None if the activation is tanh."""
     activation = node.options.activation
-    # With none, the runtime goes on with what its scratch memory held.
+    # With no activation, the runtime's kernel uses whatever its scratch memory held.
     require(activation != Activation.NONE, "it has no activation")
     return None if activation == _TANH else activation_range(activation, node.output)
 
@@ -219,7 +223,7 @@ class Recurrent(Operator):
     arity = (12, 24)
     state_inputs = STATE_INPUTS
     has_gaps = True
-    rank: int  # of the input
+    rank: int  # The input must have this rank.
 
     def check(self, node: Node) -> None:
         layer, options = Layer.of(node), node.options
@@ -247,7 +251,8 @@ class Recurrent(Operator):
         return [(*source.shape[:-1], layer.outputs)]
 
     def expand(self, node: Node) -> Expansion | None:
-        return self.parts(node) if node.output.size else None  # a scan needs a turn
+        # A scan needs at least one iteration.
+        return self.parts(node) if node.output.size else None
 
     def parts(self, node: Node) -> Expansion:
         raise NotImplementedError
@@ -279,7 +284,7 @@ class SequenceLstm(Recurrent):
         source, output, batch = node.inputs[0], node.output, self.batch(node)
         if node.options.time_major:
             return _Expander(node, batch).scan(source, output, source.shape[0], batch)
-        # The runtime takes these sequences one at a time, which shows in its integers.
+        # The runtime takes batch-major sequences one at a time, which affects its integer results.
         expander, steps = _Expander(node, 1), source.shape[1]
         if is_one(batch) or is_one(steps):
             return expander.scan(source, output, steps, batch)

@@ -33,8 +33,13 @@ from ..target.tiers import Target
 
 
 class Multiplying(Operator):
+    """An operator that is a matmul, and so can read and write strided views in place."""
+
     def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
-        """The node on operands that lie so, if it can take them and the right is not constant."""
+        """Return the node as a Matmul on operands with these layouts.
+
+        Return None if it cannot take them, or if its right operand is constant.
+        """
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""From a loop nest to LLVM IR. All that uses Numba's private interfaces is here."""
+"""Lowers a kernel's loop nest to LLVM IR. Every use of Numba's private interfaces is here."""
 
 import collections
 import contextlib
@@ -31,9 +31,10 @@ _NEEDED_SETTINGS = {
 
 @contextlib.contextmanager
 def exclusive_numba() -> Iterator[None]:
-    """Hold Numba's compiler, and meanwhile set aside the host's debugging settings."""
+    """Hold Numba's compiler lock, and override the host program's debugging settings meanwhile."""
     with global_compiler_lock:
-        config.reload_config()  # or the pipeline would, in the middle
+        # Otherwise Numba would reload it while compiling, and undo the override.
+        config.reload_config()
         host_settings = {name: getattr(config, name) for name in _NEEDED_SETTINGS}
         vars(config).update(_NEEDED_SETTINGS)
         try:
@@ -64,7 +65,7 @@ class _Collector(codegen.CodeLibrary):
 
 
 def lower(loop_nest: LoopNest, variant: Variant, symbol: str) -> list[Any]:
-    """LLVM modules to be linked, of which the first defines `symbol`."""
+    """Return the LLVM modules to link. The first of them defines `symbol`."""
     flags = compiler.Flags()
     flags.nrt = False
     flags.error_model = "numpy"
@@ -84,7 +85,11 @@ def lower(loop_nest: LoopNest, variant: Variant, symbol: str) -> list[Any]:
 
 
 def _pointer_type(dtype: DType) -> Any:
-    """Numba has no float16 on a CPU. Only tiles read one, and they go by the type's name."""
+    """Return Numba's type for a pointer to `dtype`.
+
+    Numba has no float16 on a CPU, so an integer type of that name stands in. Only tiles read
+    through such a pointer, and they take the type from its name.
+    """
     is_foreign = dtype == FLOAT16
     return types.CPointer(types.Integer(dtype.name, 16, False) if is_foreign else from_dtype(dtype))
 
@@ -110,7 +115,7 @@ def _arguments_type(group: Any, parameters: tuple[tuple[str, str], ...]) -> Any:
 def _define_entry(
     module: ir.Module, context: Any, nest: Any, variant: Variant, symbol: str
 ) -> None:
-    """The exported function: it reads the arguments as `compute/call.py` lays them out."""
+    """Define the exported function, which reads its arguments as `compute/call.py` describes."""
     is_c_function = variant.kernel.signature.is_c_function
     words = len(variant.parameters) if is_c_function else 3
     entry = ir.Function(module, ir.FunctionType(WORD, [WORD] * words), symbol)

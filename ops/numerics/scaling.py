@@ -90,19 +90,6 @@ class Scaling(NamedTuple):
     in_64_bits: bool = False  # If set, the reference sums in 64 bits. Otherwise it wraps at 32.
     to_shorts: bool = False  # If set, the results are int16s, which have no zero point.
 
-    def clamp_fields(self, bounds: Bounds) -> dict[str, int]:
-        """Return the kernel's arguments for a clamp, leaving out bounds that need no code."""
-        low, high = map(int, bounds)
-        if self.to_shorts:
-            ends = zip(("low", "high"), (low, high), limits(INT16))
-            return {name: end for name, end, limit in ends if end != limit}
-        fields = {"zero_point": self.zero_point}
-        if low != 0:
-            fields["low"] = low
-        if high - low < 255:
-            fields["high"] = high
-        return fields
-
 
 def pack_requantization(
     tier: Tier, steps: Sequence[Scaling], counts: Array, real: Array, largest: Array

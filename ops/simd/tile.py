@@ -1,4 +1,8 @@
-"""The bridge from a Numba loop nest to the vector code inside it."""
+"""The bridge from a Numba loop nest to the vector code inside it.
+
+A function that is decorated with `tile` becomes a Numba intrinsic. It runs once for each call site,
+at compile time, and its operations on Values and Pointers emit LLVM IR in place.
+"""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -36,11 +40,12 @@ def tile(function: Callable[..., Any], returns: DTypeLike | None = None) -> Any:
 
 
 def tile_returning(dtype: DTypeLike) -> Callable[[Callable[..., Any]], Any]:
-    """Like `tile`, for a function that returns a scalar."""
+    """Return a decorator like `tile`, for a function that returns a scalar of `dtype`."""
     return lambda function: tile(function, dtype)
 
 
 def _wrap(value: Any, numba_type: Any) -> Any:
+    """Wrap an LLVM value for a tile. A group of arguments has None for those left out."""
     numba_type = types.unliteral(numba_type)
     if isinstance(numba_type, types.BaseTuple):
         items = [_wrap(emit().extract_value(value, at), kind) for at, kind in enumerate(numba_type)]

@@ -25,7 +25,7 @@ class Pipeline(NamedTuple):
     # The core sustains this many micro-operations a cycle. Infinity means that it is not modelled.
     dispatch_width: float = math.inf
     row_load_slots: float = 2  # A load of activations takes this many of those dispatch slots.
-    weight_load_slots: float = 1.5  # So does each vector of weights.
+    weight_load_slots: float = 1.5  # Each vector of weights takes this many.
     branch_miss_cycles: float = 15
 
 
@@ -34,7 +34,7 @@ class GemmCycles(NamedTuple):
 
     tile: float = 12  # This sets up a tile's addresses and its loop.
     stationary_tile: float = 0.5  # A weight-stationary tile has no loop, and overlaps the next.
-    # These three are for each vector of accumulators. AMX's leave by way of memory.
+    # These three are for each vector of accumulators. AMX's are stored and loaded again.
     float_epilogue: float = 1.5
     integer_epilogue: float = 3
     amx_epilogue: float = 12
@@ -79,9 +79,9 @@ class DepthwiseCycles(NamedTuple):
 class SchedulingCycles(NamedTuple):
     """What the executor's own work costs."""
 
-    handover: float = 4000  # This hands a stage to the threads, and waits for them.
-    task: float = 300  # This starts one more task.
-    call: float = 150  # This starts a step on one more band of rows.
+    handover: float = 4000  # Handing a stage to the threads and waiting for them takes this long.
+    task: float = 300  # Starting one more task takes this long.
+    call: float = 150  # Starting a step on one more band of rows takes this long.
 
 
 class Core(NamedTuple):
@@ -105,10 +105,11 @@ class MemorySystem(NamedTuple):
 
     level1_bytes: int = 32 << 10
     level2_bytes: int = 256 << 10  # This is one core's share.
-    fetched_bytes_per_cycle: float = 16  # Operands arrive so fast from beyond the level 1 cache.
+    # Operands arrive at this rate from beyond the level 1 cache.
+    fetched_bytes_per_cycle: float = 16
     # It costs this much to write a tensor's byte out beyond the level 2 cache, and read it back.
     spill_cycles_per_byte: float = 0.2
-    # Winograd's transformed filter moves so fast, where it outgrows the level 2 cache.
+    # Winograd's transformed filter is read at this rate, if it outgrows the level 2 cache.
     spilled_filter_bytes_per_cycle: float = 16
     # A float panel is slower by this share if each tile fetches it from the level 2 cache again.
     refetch_penalty: float = 0.07

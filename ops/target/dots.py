@@ -49,7 +49,7 @@ class RegisterUse(NamedTuple):
 
 
 class Cycles(NamedTuple):
-    """Rough costs for one k-group, which follow from the instructions' throughput."""
+    """Rough costs for one k-group. They are estimates from the instructions' throughput."""
 
     per_vector: float  # This updates one vector of accumulators.
     per_row: float = 0  # This shuffles one row's activations into place.
@@ -79,7 +79,7 @@ class Dot(NamedTuple):
 
     @property
     def is_bytewise(self) -> bool:
-        """Bytes have no room to subtract a zero point, so the bias must make up for it."""
+        """Whether the activations are bytes, which keep their zero point for the bias to cancel."""
         return self.activation.itemsize == 1
 
     def __hash__(self) -> int:
@@ -120,7 +120,7 @@ def in_halves(dot: Dot, registers: RegisterUse, row_cycles: float = 0, offset: i
     )
 
 
-# These are in generic IR. FMA also serves x86.
+# These Dots are emitted as generic IR. FMA also serves x86.
 FMA = Dot("fma", FLOAT32, FLOAT32, kr=1, cycles=Cycles(0.5), loop=InnerLoop(unroll=2))
 WIDENING = Dot(
     "widening",
@@ -132,7 +132,7 @@ WIDENING = Dot(
     registers=RegisterUse(temporaries=1),
 )
 
-# These are Arm's.
+# These Dots are Arm's. Those named "skipping" serve the kernels that skip zero inputs.
 FMLA = Dot(
     "fmla",
     FLOAT32,
@@ -155,7 +155,8 @@ FMLA_FLOAT16 = Dot(
     cycles=Cycles(0.5),
     loop=InnerLoop(unroll=8, by_lane=True),
 )
-# Its rows must be in the lower 16 registers. In nested loops LLVM spills with more than six.
+# This Dot flushes its float16 sums every 256 products. A by-lane float16 operand must be in the
+# lower 16 registers, and in nested loops LLVM spills with more than six rows.
 FMLA_FLUSHING = FMLA_FLOAT16._replace(
     name="fmla_flushing",
     loop=FMLA_FLOAT16.loop._replace(flush_interval=32),

@@ -28,30 +28,40 @@ from .dots import (
 
 
 class Tier(NamedTuple):
+    """A level of an instruction set, with the Dot that it uses for each kind of operand."""
+
     name: str
-    architecture: str  # as `platform.machine` names it
-    features: str
-    lanes: int  # accumulators in a register: of 32 bits, unless `floats` sums in 16
+    architecture: str  # This is as `platform.machine` names it.
+    features: str  # These are LLVM's target features.
+    # A register holds this many accumulators. They have 32 bits, unless `floats` sums in 16.
+    lanes: int
     registers: int
     floats: Dot
-    shorts: Dot  # exact for any 8-bit operands and zero points
-    bytes: Dot | None = None  # faster, for matrix products
+    shorts: Dot  # It multiplies int16s, and so is exact for any 8-bit operands and zero points.
+    bytes: Dot | None = None  # This is faster than `shorts`, for 8-bit GEMMs.
     depthwise_bytes: Dot | None = None
-    halves: Dot | None = None  # faster than `shorts`, for int16 activations and known weights
-    sliding_bytes: Dot | None = None  # for a depthwise filter that fits the registers
-    skipping_floats: Dot | None = None  # for products that skip zeros, a ply at a time
+    # This is faster than `shorts`, for int16 inputs and constant weights.
+    halves: Dot | None = None
+    sliding_bytes: Dot | None = None  # This is for a depthwise filter that fits the registers.
+    # These two are for convolutions that skip zero inputs, one k-group at a time.
+    skipping_floats: Dot | None = None
     skipping_bytes: Dot | None = None
-    matrix_bytes: Dot | None = None  # faster than `bytes`, given enough rows and depth
-    reduced: tuple[Dot, ...] = ()  # faster and coarser than `floats`; only options put them here
+    # This is AMX's, which beats `bytes` given enough rows and depth.
+    matrix_bytes: Dot | None = None
+    # These are faster and less precise than `floats`. Only the user's options put them here.
+    reduced: tuple[Dot, ...] = ()
 
     def fastest_dot(self, source_type: DType) -> Dot:
-        """For a matrix product, if its weights allow."""
+        """Return the fastest Dot for a GEMM with this input type, if its weights allow it."""
         if not is_quantized(source_type):
             return self.floats
         return (self.halves if source_type == INT16 else self.bytes) or self.shorts
 
     def shorts_for(self, weight_type: DType) -> Dot:
-        """Two products of int16s could overflow a total, so such weights are taken apart."""
+        """Return the Dot for int16 inputs and weights of this type.
+
+        Two products of int16s could overflow an accumulator, so int16 weights are split into bytes.
+        """
         return (
             in_halves(self.shorts, RegisterUse(temporaries=3))
             if weight_type == INT16
@@ -64,11 +74,11 @@ class Tier(NamedTuple):
 
     @property
     def suits_cortex_a53(self) -> bool:
-        """Whether that core can run it, so that its errata matter."""
+        """Whether a Cortex-A53 can run this tier, so that its errata must be avoided."""
         return self.architecture == "aarch64" and "+lse" not in self.features
 
     def __hash__(self) -> int:
-        return hash(self.name)  # planning asks for it often
+        return hash(self.name)  # Planning hashes it often, and the name is quickest.
 
     def __repr__(self) -> str:
         return f"{self.architecture}/{self.name}"
@@ -82,7 +92,7 @@ _I8MM = f"{_DOTPROD},+i8mm"
 
 _arm = functools.partial(Tier, skipping_floats=FMLA_SKIPPING)
 
-# Each architecture's tiers, best first.
+# Each architecture's tiers are listed from the best down.
 TIERS = (
     _arm("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT, SMMLA_HALVES, SDOT),
     _arm("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES, SDOT),
@@ -108,26 +118,26 @@ TIERS = (
 
 @functools.cache
 def with_reduced(tier: Tier, dot: Dot, feature: str) -> Tier:
-    """The tier under the same name, on a CPU that also has what a reduced Dot needs."""
+    """Return the tier with a reduced-precision Dot and its CPU feature added, under its name."""
     return tier._replace(features=f"{tier.features},+{feature}", reduced=(*tier.reduced, dot))
 
 
 @functools.cache
 def multiplying_by(tier: Tier, dot: Dot) -> Tier:
-    """The tier as the steps see it whose floats go through that Dot."""
+    """Return the tier as seen by a step that multiplies its floats with `dot`."""
     lanes = tier.lanes * tier.floats.accumulator.itemsize // dot.accumulator.itemsize
     return tier._replace(floats=dot, lanes=lanes)
 
 
 class Target(NamedTuple):
-    """What a plan is made for."""
+    """The machine and the options that a plan is made for."""
 
     tier: Tier
     threads: int = 1
     core: Core = UNKNOWN_CORE
     memory: MemorySystem = MemorySystem()
     fuse: bool = True
-    fast_math: bool | None = None  # None allows float Winograd only where it is safe
+    fast_math: bool | None = None  # None allows float Winograd only where it is safe.
     algorithm: str = ""  # Tests and benchmarks name one here, to force it wherever it applies.
 
     @property

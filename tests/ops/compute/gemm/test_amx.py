@@ -14,7 +14,8 @@ from tflite_accel.system import host
 
 pytestmark = pytest.mark.tiers("amx")
 
-# The input, the channels, and the rest. Image rows are shorter than a strip, as long, and longer.
+# Each case has the input's shape, the output channels and other options. Among them, image rows are
+# shorter than AMX's strip of 16 rows, as long, and longer.
 CONVOLUTIONS = [
     ((1, 7, 7, 150), 37, {"taps": (1, 1)}),
     ((1, 2, 7, 300), 16, {"taps": (1, 1)}),
@@ -44,7 +45,7 @@ def uses_amx(seen):
 def test_convolutions(dtype, shape, channels, more, rng):
     more = more | {"narrow": "int8"} if dtype == "float32" else more
     model, output = convolution(rng, dtype, shape, channels, **more)
-    if dtype == "uint8":  # with most weights beyond a byte, and so a sum for each row
+    if dtype == "uint8":  # Many weights then overflow an int8, so the kernel needs row sums.
         count = channels * shape[3] * np.prod(more["taps"]) // more.get("groups", 1)
         layers.set_filter(model, random_values(rng, [count], dtype), zero_point=100)
     with watching() as seen:
@@ -112,7 +113,7 @@ def test_the_tier_below_still_runs():
 
 
 def test_a_small_signal_stack_leaves_the_tier_below():
-    """Linux then refuses AMX, whose first instruction would end the process."""
+    """With a small signal stack Linux refuses AMX, whose first instruction would then be fatal."""
     script = (
         "import ctypes; memory = ctypes.create_string_buffer(8192)\n"
         "stack = (ctypes.c_size_t * 3)(ctypes.addressof(memory), 0, len(memory))\n"

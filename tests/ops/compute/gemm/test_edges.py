@@ -10,7 +10,7 @@ from models import Model, random_quantization, random_values
 def test_tiles_that_lie_wholly_at_the_top_or_the_bottom(
     compare, dtype, taps, stride, dilation, rng
 ):
-    """In an image of one row they are both."""
+    """In an image of one row, a tile lies at both the top and the bottom."""
     model = Model()
     source = model.input((2, 9, 41, 20), dtype, **random_quantization(rng, dtype))
     built = model.build(layers.conv(model, rng, source, 21, taps, stride, dilation))

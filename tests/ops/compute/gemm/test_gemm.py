@@ -9,7 +9,7 @@ from planning import watching
 
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_a_lower_tile_takes_the_last_rows(tier, dtype, rng):
-    """Thirteen rows fill no tile, and leave few for the last."""
+    """No tile height above 1 divides 13 rows, and few are left over for the last tile."""
     model = Model()
     source = model.input((1, 1, 13, 40), dtype, **random_quantization(rng, dtype))
     built = model.build(layers.conv(model, rng, source, 192))

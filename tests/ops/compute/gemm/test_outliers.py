@@ -6,7 +6,7 @@ from oracle import check, steps_of
 
 
 def convolution(rng, depth, taps, stride, extremes):
-    """Its weights fit a signed byte, but for some."""
+    """Build a convolution in which all but `extremes` weights fit an int8 around the zero point."""
     model, channels, zero_point = Model(), 37, int(rng.choice([60, 190]))
     source = model.input((1, 11, 13, depth), "uint8", **random_quantization(rng, "uint8"))
     output = layers.conv(model, rng, source, channels, taps, stride)
@@ -17,7 +17,7 @@ def convolution(rng, depth, taps, stride, extremes):
     return model.build(output)
 
 
-# Plain rows, one segment, copied patches, and segments.
+# The cases are a plain matrix, one segment, explicit im2col, and several segments.
 @pytest.mark.parametrize(
     ("depth", "taps", "stride"), [(70, (1, 1), 1), (24, (1, 1), 2), (3, (3, 3), 2), (21, (3, 3), 2)]
 )
