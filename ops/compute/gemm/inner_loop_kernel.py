@@ -198,7 +198,7 @@ class DepthLoop:
             accumulators, *rest = repeat_if_any(
                 minimum(iterations - index * length, length), self._iteration, state
             )
-            return sums.take(accumulators), *rest
+            return sums.flush(accumulators), *rest
 
         return repeat(maximum((iterations + length - 1) / length, 1), interval, state)
 

@@ -20,7 +20,7 @@ from ...simd.tile import LoopNest, tile
 from ...simd.vector import Value, maximum, minimum, repeat, select, when
 from ...target.dots import Dot
 from ..weighted.epilogue_kernel import Requantization, load_requantization, scale_tile, store_tile
-from ..weighted.wide_sums_kernel import WideSums, joined, with_high_halves
+from ..weighted.wide_sums_kernel import WideSums, combine_halves, with_high_halves
 from .amx_kernel import matrix_gemm
 from .call import GemmCall, GemmTile
 from .inner_loop_kernel import DepthLoop, LoopSettings
@@ -104,7 +104,7 @@ class _Microkernel:
         accumulators = (
             sums.plus(accumulators)
             if sums
-            else joined(dot, multiplier.end(accumulators)[: self.height])
+            else combine_halves(dot, multiplier.end(accumulators)[: self.height])
         )
         if not depth.is_times_16:
             return accumulators

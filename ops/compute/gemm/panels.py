@@ -158,8 +158,8 @@ def pack_panels(
         return _pack(*arguments)
     place: Hashable = elements.shape
     if isinstance(elements, np.ndarray):
-        whole = elements.size == weights.tensor.size
-        start = 0 if whole else elements.ctypes.data - weights.tensor.value.ctypes.data
+        is_whole = elements.size == weights.tensor.size
+        start = 0 if is_whole else elements.ctypes.data - weights.tensor.value.ctypes.data
         place = elements.shape, elements.strides, start
     arithmetic = weights.known, weights.in_floats, has_int16_input
     key = ("panels", target.tier, target.algorithm, arithmetic, groups, int(length), place)
@@ -210,24 +210,24 @@ def _pack(
         panels, panels_per_chunk = int(count), chunk_channels // width + 1
         k_groups = int(layout.k_groups) // (2 if dtype == NIBBLES else 1)
         shape = (matrices, panels, segments, k_groups, round_up(width, lanes), dot.kr)
-        whole = zeros(shape, dtype if tensor.is_constant else INT32)
+        run_tensor = zeros(shape, dtype if tensor.is_constant else INT32)
         for first in range(0, panels, panels_per_chunk):
-            into = whole.value[:, first : first + panels_per_chunk]
+            into = run_tensor.value[:, first : first + panels_per_chunk]
             start = first_channel + first * width
-            own = slice(start, start + into.shape[1] * width)
-            part = segmented(start, own.stop - start)
+            chunk = slice(start, start + into.shape[1] * width)
+            part = segmented(start, chunk.stop - start)
             fitted = part.clip(-LARGEST, LARGEST) if outliers else part
             _arrange(fitted + weight_offset if weight_offset else fitted, into)
             if block_scales is not None:
-                blocks = part.reshape(*block_scales[own].shape, -1).sum(2, dtype=float)
-                sums.append((blocks * block_scales[own]).sum(1)[None])
+                blocks = part.reshape(*block_scales[chunk].shape, -1).sum(2, dtype=float)
+                sums.append((blocks * block_scales[chunk]).sum(1)[None])
             elif weights.known and not dot.is_float:
                 sums.append(np.add.reduce(part.reshape(matrices, -1, depth), 2, INT32))
             if has_int16_input:
                 reach = max(reach, weights.reach(part.reshape(-1, depth)))
             if isinstance(elements, np.ndarray):
-                tensor.release(elements[:, own])
-        packed.append(whole if tensor.is_constant else weights.pack(whole.value, dtype))
+                tensor.release(elements[:, chunk])
+        packed.append(run_tensor if tensor.is_constant else weights.pack(run_tensor.value, dtype))
 
     tensor.release()
     channel_sums = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
@@ -253,8 +253,8 @@ def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
     differences[:, :-1] -= scales[:, 1:]
     parts = []
     for width, panels, first in layout.runs:
-        own = differences[first : first + panels * round_up(width, lanes)]
-        parts.append(own.reshape(int(panels), -1, own.shape[1]).swapaxes(1, 2).ravel())
+        run = differences[first : first + panels * round_up(width, lanes)]
+        parts.append(run.reshape(int(panels), -1, run.shape[1]).swapaxes(1, 2).ravel())
     return constant(np.concatenate(parts))
 
 
@@ -287,8 +287,8 @@ def _arrange(part: Array, into: Array) -> None:
 @functools.lru_cache(maxsize=256)
 def lane_channels(groups: int, channels: int, lanes: int) -> Array:
     """Return each lane's output channel. A group repeats its last channel to fill a vector."""
-    own = np.minimum(np.arange(round_up(channels, lanes)), channels - 1)
-    return (np.arange(groups)[:, None] * channels + own).ravel()
+    in_group = np.minimum(np.arange(round_up(channels, lanes)), channels - 1)
+    return (np.arange(groups)[:, None] * channels + in_group).ravel()
 
 
 def _choose_dot(

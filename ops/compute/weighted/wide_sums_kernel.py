@@ -13,7 +13,7 @@ def with_high_halves(dot: Dot, accumulators: Grid) -> Grid:
     return [[*row, *[scalar(0, INT32).splat(row[0].lanes)] * len(row)] for row in accumulators]
 
 
-def joined(dot: Dot, accumulators: Grid, dtype: DType = INT32) -> Grid:
+def combine_halves(dot: Dot, accumulators: Grid, dtype: DType = INT32) -> Grid:
     """Combine the sums of the low and the high bytes, if the Dot splits int16s. int32s wrap."""
     if not dot.packing.in_halves:
         return accumulators
@@ -58,7 +58,7 @@ class WideSums:
 
     def plus(self, accumulators: Grid) -> Grid:
         """Return the sums plus `accumulators`, which are in the multiplier's arrangement."""
-        rows = joined(self.multiplier.dot, self.multiplier.end(accumulators), self.dtype)
+        rows = combine_halves(self.multiplier.dot, self.multiplier.end(accumulators), self.dtype)
         return [
             [
                 address.load(accumulator.lanes) + accumulator.astype(self.dtype)
@@ -67,7 +67,7 @@ class WideSums:
             for pair in zip(self.addresses, rows)
         ]
 
-    def take(self, accumulators: Grid) -> Grid:
+    def flush(self, accumulators: Grid) -> Grid:
         """Flush the accumulators into the sums, and return zeroed accumulators."""
         self._store(self.plus(accumulators))
         return [
