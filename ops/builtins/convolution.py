@@ -86,10 +86,10 @@ class Conv2D(Operator):
 
 @memoized
 def _geometry(source: Shape, filters: Shape, height: Axis, width: Axis) -> Geometry:
-    channels, in_group = int(source[3]), int(filters[3])
+    channels, group_channels = int(source[3]), int(filters[3])
     require(channels and all(filters), "its input or its filter has no channels")
-    require(channels % in_group == 0, "its filter's channels do not divide its input's")
-    groups = channels // in_group
+    require(channels % group_channels == 0, "its filter's channels do not divide its input's")
+    groups = channels // group_channels
     require(filters[0] % groups == 0, "its groups do not divide its output channels")
     return Geometry(source[0], Axis(), height, width, channels, groups)
 
@@ -134,8 +134,8 @@ class Conv3D(Operator):
         source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
         elements = weights.elements.reshape(-1, node.output.shape[4]).T[None]
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
-        product = Gemm(source, node.output, self.geometry(node), weights, elements, scaling, target)
-        return [*weights.steps, product]
+        gemm = Gemm(source, node.output, self.geometry(node), weights, elements, scaling, target)
+        return [*weights.steps, gemm]
 
 
 register(Conv2D("CONV_2D", 3, 8), Conv3D("CONV_3D", 132, 1))

@@ -54,12 +54,12 @@ class TransposeConv(Operator):
         return [slide(node.options.padding, *values) for values in zip(sizes, taps, strides)]
 
     def shapes(self, node: Node) -> list[Shape]:
-        wanted, weights, source = node.inputs[:3]
-        require(wanted.size == source.rank == 4, "its input or output does not have rank 4")
+        output_shape, weights, source = node.inputs[:3]
+        require(output_shape.size == source.rank == 4, "its input or output does not have rank 4")
         require(weights.size, "its filter is empty")
         require(source.shape[3] == weights.shape[3], "its filter's channels are not its input's")
         require_bias(node.optional(3), weights.shape[0])
-        shape = tuple(integers(wanted))
+        shape = tuple(integers(output_shape))
         require(source.shape[1] > 0 and source.shape[2] > 0, "its input is empty")
         fits = (shape[0], *(axis.outputs for axis in self.forward_axes(node))) == source.shape[:3]
         require(
@@ -95,21 +95,21 @@ class TransposeConv(Operator):
             weights = Weights(filters, bias)
             elements = weights.elements[:, rows, columns][:, ::-1, ::-1]
             if not elements.size:  # a stride longer than the filter leaves just the bias
-                weights = Weights(_blank_filter(filters), bias)
+                weights = Weights(_zero_filter(filters), bias)
                 elements = weights.elements
                 height, width = (Axis(a.size, a.outputs, overhang=1) for a in (height, width))
             geometry = Geometry(source.shape[0], Axis(), height, width, filters.shape[3])
             arguments = source, node.output, geometry, weights, elements[None], scaling, target
-            product = PhaseGemm(phase, strides, (forward[0].size, forward[1].size), *arguments)
-            steps += [*weights.steps, product]
+            gemm = PhaseGemm(phase, strides, (forward[0].size, forward[1].size), *arguments)
+            steps += [*weights.steps, gemm]
         return steps
 
 
 def _phases_align(forward: Axis) -> bool:
     """Whether all phases read the same inputs, so that they can be the channels of one product."""
     stride = int(forward.stride)
-    whole = (forward.taps, forward.size, forward.before)
-    return stride > 1 and all(provably(length % stride == 0) for length in whole)
+    lengths = (forward.taps, forward.size, forward.before)
+    return stride > 1 and all(provably(length % stride == 0) for length in lengths)
 
 
 def _stack_phases(filters: Tensor, axis: int, stride: int) -> Tensor:
@@ -139,10 +139,10 @@ def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, slice]:
     return axis, slice(first_tap, None, stride)
 
 
-def _blank_filter(filters: Tensor) -> Tensor:
+def _zero_filter(filters: Tensor) -> Tensor:
     shape = (filters.shape[0], 1, 1, filters.shape[3])
     return filters.once(
-        "blank", lambda: filters.holding(np.full(shape, filters.zero_point, filters.dtype))
+        "zero filter", lambda: filters.holding(np.full(shape, filters.zero_point, filters.dtype))
     )
 
 

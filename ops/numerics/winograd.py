@@ -24,7 +24,7 @@ MAGNITUDE_RANGE_BITS = 4
 LARGEST_INPUT_EXPONENT, LARGEST_WEIGHT_EXPONENT = 72, 20
 
 
-class Sampling(NamedTuple):
+class Transform(NamedTuple):
     """The transform F(side, 3), given by its points and by the scaling of its filter transform.
 
     Interpolation divides each product by a constant. The filter transform takes part of that as its
@@ -32,14 +32,14 @@ class Sampling(NamedTuple):
     out `multiple` times too large along each axis.
     """
 
-    points: tuple[float, ...]  # These are the positive points, one for each pair.
+    positive_points: tuple[float, ...]  # These are the positive points, one for each pair.
     gains: tuple[float, ...]  # There is one for zero, one for each pair, and one for infinity.
     multiple: int = 1
 
     @property
     def side(self) -> int:
         """The side of a tile of outputs."""
-        return 2 * len(self.points)
+        return 2 * len(self.positive_points)
 
     @property
     def span(self) -> int:
@@ -47,14 +47,14 @@ class Sampling(NamedTuple):
         return self.side + TAPS - 1
 
     @property
-    def positions(self) -> int:
+    def point_count(self) -> int:
         """The number of transform points in two dimensions. Each takes one GEMM."""
         return self.span**2
 
     @property
     def output_gains(self) -> list[float]:
         """The output transform's factor for each point, in the order of `gains`."""
-        squares = [point**2 for point in self.points]
+        squares = [point**2 for point in self.positive_points]
         at_pairs = [
             2 * s * math.prod(s - other for other in squares if other != s) for s in squares
         ]
@@ -67,16 +67,16 @@ class Sampling(NamedTuple):
         zero, *gains, infinity = self.gains
         pairs = [
             [gain, gain * sign * point, gain * point**2]
-            for gain, point in zip(gains, self.points)
+            for gain, point in zip(gains, self.positive_points)
             for sign in (1, -1)
         ]
         return np.array([[zero, 0, 0], *pairs, [0, 0, infinity]])
 
     @property
-    def both_axes(self) -> Array:
+    def filter_matrix_2d(self) -> Array:
         """The matrix from a filter's taps, row by row, to its transform, column by column."""
         rows = self.filter_matrix
-        return (rows[None, :, :, None] * rows[:, None, None, :]).reshape(self.positions, -1)
+        return (rows[None, :, :, None] * rows[:, None, None, :]).reshape(self.point_count, -1)
 
     @property
     def shift(self) -> int:
@@ -90,25 +90,25 @@ class Sampling(NamedTuple):
 
 
 # Points whose product is 1 have a quarter of the rounding error of the usual 1 and 2.
-FLOAT_SAMPLINGS = (
-    Sampling((math.sqrt(0.5), math.sqrt(2)), (1, 1, 0.5, 1)),
-    Sampling((1,), (-1, 0.5, 1)),
+FLOAT_TRANSFORMS = (
+    Transform((math.sqrt(0.5), math.sqrt(2)), (1, 1, 0.5, 1)),
+    Transform((1,), (-1, 0.5, 1)),
 )
 # Transformed input bytes are at most 100 times as large as the bytes, and so fit 16 bits.
-INTEGER_SAMPLINGS = Sampling((1, 2), (6, 4, 1, 6), 24), Sampling((1,), (-2, 1, 2), 2)
+INTEGER_TRANSFORMS = Transform((1, 2), (6, 4, 1, 6), 24), Transform((1,), (-2, 1, 2), 2)
 
 
-def is_exact(sampling: Sampling, filters: Array) -> bool:
+def is_exact(transform: Transform, filters: Array) -> bool:
     """Whether an integer transform gives exact results for these filters on any input bytes.
 
     `filters` are [output channel, tap, input channel], less their zero point. Their transforms must
     fit 16 bits. Sums may wrap in 32 bits on the way, so long as the last one fits before its shift.
     """
     magnitudes = np.abs(filters, dtype=INT16)
-    both_axes, most = sampling.both_axes, limits(INT16)[1]
-    could_overflow = np.abs(both_axes).sum(axis=1).max() * magnitudes.max() > most
-    if could_overflow and any(np.abs(both_axes @ taps).max() > most for taps in filters):
+    filter_matrix_2d, most = transform.filter_matrix_2d, limits(INT16)[1]
+    could_overflow = np.abs(filter_matrix_2d).sum(axis=1).max() * magnitudes.max() > most
+    if could_overflow and any(np.abs(filter_matrix_2d @ taps).max() > most for taps in filters):
         return False
     # Inputs lie in a range of 256 that holds zero, so the weights of one sign bound a sum.
-    both, net = (values.sum(axis=(1, 2), dtype=np.int64) for values in (magnitudes, filters))
-    return bool(256 * ((both + np.abs(net)) // 2).max() << sampling.shift <= limits(INT32)[1])
+    absolute, net = (values.sum(axis=(1, 2), dtype=np.int64) for values in (magnitudes, filters))
+    return bool(256 * ((absolute + np.abs(net)) // 2).max() << transform.shift <= limits(INT32)[1])

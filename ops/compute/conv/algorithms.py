@@ -10,7 +10,7 @@ from ...core.elements import BYTES, FLOAT32, INT16, limits
 from ...core.sizes import fixed_or, varies
 from ...core.tensor import Tensor
 from ...numerics.scaling import Scaling
-from ...numerics.winograd import FLOAT_SAMPLINGS, INTEGER_SAMPLINGS, TAPS, Sampling
+from ...numerics.winograd import FLOAT_TRANSFORMS, INTEGER_TRANSFORMS, TAPS, Transform
 from ...target.dots import SDOT, Dot
 from ...target.tiers import Target
 from ..gemm.im2col import Geometry
@@ -20,12 +20,12 @@ from ..step import Step
 from ..weighted.algorithm import UNPROFITABLE, Algorithm
 from ..weighted.weights import Weights
 from .byte_winograd import blocking as byte_winograd
-from .byte_winograd.call import SAMPLED_TOGETHER
+from .byte_winograd.call import TRANSFORM_LANES
 from .byte_winograd.step import ByteWinograd
 from .winograd import blocking as winograd
 from .winograd.step import Winograd
 from .zero_skipping import blocking as zero_skipping
-from .zero_skipping.step import Skipping
+from .zero_skipping.step import SkippingGemm
 
 
 @dataclass
@@ -88,7 +88,9 @@ class WinogradTiles(ConvAlgorithm):
         self.side = side
 
     def applies(self, layer: Convolution) -> bool:
-        if not layer.is_plain_3x3 or (layer.weights.in_floats and not self._may_round(layer)):
+        if not layer.is_plain_3x3 or (
+            layer.weights.in_floats and not self._allows_rounding_error(layer)
+        ):
             return False
         dot, lanes = self._dot(layer), layer.target.tier.lanes
         _, _, inputs, outputs = self._shape(layer)
@@ -96,7 +98,7 @@ class WinogradTiles(ConvAlgorithm):
 
     def applies_to_weights(self, layer: Convolution) -> bool:
         if not layer.weights.in_floats:
-            return winograd.stays_exact(layer.weights, self._sampling(layer))
+            return winograd.stays_exact(layer.weights, self._transform(layer))
         filters = layer.weights.tensor
         return winograd.stays_finite(filters) and (
             layer.target.fast_math or winograd.reads_whole_window(filters)
@@ -107,7 +109,7 @@ class WinogradTiles(ConvAlgorithm):
         # A dot product of four bytes already does better than transformed values of 16 bits.
         if not weights.in_floats and layer.target.tier.fastest_dot(weights.tensor.dtype).kr >= 4:
             return UNPROFITABLE
-        return self._plans(layer)[0].cycles
+        return self._blockings(layer)[0].cycles
 
     def baseline(self, layer: Convolution, default: ConvAlgorithm) -> float:
         dot = self._dot(layer)
@@ -117,12 +119,18 @@ class WinogradTiles(ConvAlgorithm):
 
     def build(self, layer: Convolution) -> Step:
         weights = layer.weights
-        plan = winograd.as_first_packed(weights.tensor, self._plans(layer))
+        blocking = winograd.with_shared_panel_width(weights.tensor, self._blockings(layer))
         return Winograd(
-            layer.source, layer.output, layer.geometry, weights, plan, layer.scaling, layer.target
+            layer.source,
+            layer.output,
+            layer.geometry,
+            weights,
+            blocking,
+            layer.scaling,
+            layer.target,
         )
 
-    def _may_round(self, layer: Convolution) -> bool:
+    def _allows_rounding_error(self, layer: Convolution) -> bool:
         """Whether floats may round as they do in Winograd's transforms."""
         target = layer.target
         is_wanted = target.fast_math
@@ -137,9 +145,9 @@ class WinogradTiles(ConvAlgorithm):
     def _dot(self, layer: Convolution) -> Dot:
         return layer.target.tier.floats if layer.weights.in_floats else layer.target.tier.shorts
 
-    def _sampling(self, layer: Convolution) -> Sampling:
-        samplings = FLOAT_SAMPLINGS if layer.weights.in_floats else INTEGER_SAMPLINGS
-        return next(sampling for sampling in samplings if sampling.side == self.side)
+    def _transform(self, layer: Convolution) -> Transform:
+        transforms = FLOAT_TRANSFORMS if layer.weights.in_floats else INTEGER_TRANSFORMS
+        return next(transform for transform in transforms if transform.side == self.side)
 
     def _shape(self, layer: Convolution) -> winograd.LayerShape:
         geometry = layer.geometry
@@ -150,10 +158,10 @@ class WinogradTiles(ConvAlgorithm):
             int(layer.weights.tensor.shape[0]),
         )
 
-    def _plans(self, layer: Convolution) -> list[winograd.WinogradPlan]:
+    def _blockings(self, layer: Convolution) -> list[winograd.WinogradBlocking]:
         parts = 2 if layer.source.dtype == INT16 else 1
-        return winograd.ranked_plans(
-            layer.target, self._dot(layer), parts, self._sampling(layer), self._shape(layer)
+        return winograd.ranked_blockings(
+            layer.target, self._dot(layer), parts, self._transform(layer), self._shape(layer)
         )
 
 
@@ -183,17 +191,23 @@ class ZeroSkipping(ConvAlgorithm):
         is_small = first.depth < self._SHALLOWEST or first.channels < self._NARROWEST
         if is_small or first.rows < self._FEWEST_ROWS:
             return UNPROFITABLE
-        return first.rows * zero_skipping.best_plan(first).row_cycles(first.channels)
+        return first.rows * zero_skipping.best_blocking(first).row_cycles(first.channels)
 
     def baseline(self, layer: Convolution, default: ConvAlgorithm) -> float:
         return zero_skipping.direct_cycles(self._first_problem(layer))
 
     def build(self, layer: Convolution) -> Step:
-        plan = zero_skipping.best_plan(self._first_problem(layer))
-        plan = plan._replace(excess=self._excess(layer) or 0)
+        blocking = zero_skipping.best_blocking(self._first_problem(layer))
+        blocking = blocking._replace(excess=self._excess(layer) or 0)
         weights = layer.weights
-        return Skipping(
-            layer.source, layer.output, layer.geometry, weights, plan, layer.scaling, layer.target
+        return SkippingGemm(
+            layer.source,
+            layer.output,
+            layer.geometry,
+            weights,
+            blocking,
+            layer.scaling,
+            layer.target,
         )
 
     def _dot(self, layer: Convolution) -> Dot | None:
@@ -236,7 +250,7 @@ class ByteWinogradColumns(ConvAlgorithm):
         if varies(geometry.channels, *geometry.height, *geometry.width):
             return False
         channels = int(geometry.channels)
-        if channels % SAMPLED_TOGETHER or channels > self._DEEPEST:
+        if channels % TRANSFORM_LANES or channels > self._DEEPEST:
             return False
         # On this tier a layer of bytes takes the direct GEMM otherwise, so its packing is not lost.
         layout = layer.gemm.layout
@@ -260,34 +274,34 @@ class ByteWinogradColumns(ConvAlgorithm):
     def build(self, layer: Convolution) -> Step:
         geometry, weights, transformed = layer.geometry, layer.weights, self._filter(layer)
         assert transformed
-        plan = byte_winograd.make_plan(layer.gemm, self._bands(layer), transformed)
+        blocking = byte_winograd.make_blocking(layer.gemm, self._bands(layer), transformed)
         return ByteWinograd(
             layer.source,
             layer.output,
             geometry,
             weights,
             weights.matrices(),
-            plan,
+            blocking,
             layer.scaling,
             layer.target,
         )
 
     def _bands(self, layer: Convolution) -> byte_winograd.Bands:
-        return byte_winograd.plan_bands(layer.gemm, layer.target)
+        return byte_winograd.choose_bands(layer.gemm, layer.target)
 
     def _filter(self, layer: Convolution) -> byte_winograd.TransformedFilter | None:
         """Return the transformed filter, unless it has too many outliers for the first shape."""
         weights, (run,) = layer.weights, layer.gemm.layout.runs
         is_forced = layer.target.algorithm == self.name
 
-        def transform() -> byte_winograd.TransformedFilter | None:
+        def transform_once() -> byte_winograd.TransformedFilter | None:
             bands = self._bands(layer)
             allowance = (self.margin * layer.gemm.cycles - bands.cycles) / bands.outlier_cycles
             if is_forced and int(layer.geometry.channels) <= self._DEEPEST_FOR_ANY_WEIGHTS:
                 allowance = math.inf
             return byte_winograd.transform_filter(weights, run, allowance)
 
-        return weights.tensor.once(("byte winograd", run, is_forced), transform)
+        return weights.tensor.once(("byte winograd", run, is_forced), transform_once)
 
 
 # The margins are estimates. They allow for the errors of each entry's cost model.

@@ -53,5 +53,8 @@ class PhaseGemm(Gemm):
             y = row // height.outputs * self.output_height
             y += self.phase[0] + row % height.outputs * self.strides[0]
             pixel = y * self.output_width + self.phase[1] + pixels.start * self.strides[1]
-            channels, done = self.channels, row * width.outputs + pixels.start - rows.start
-            yield done, Block(pixel * channels, pixels.length, channels, self.strides[1] * channels)
+            channels, row_in_block = self.channels, row * width.outputs + pixels.start - rows.start
+            yield (
+                row_in_block,
+                Block(pixel * channels, pixels.length, channels, self.strides[1] * channels),
+            )

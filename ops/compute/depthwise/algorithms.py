@@ -20,7 +20,7 @@ from ..weighted.weights import Repack, Weights
 from ..window import Axis
 from .call import SLIDING_CHANNELS
 from .step import Depthwise
-from .sweeps import Problem, Sliding, Sweep, Tiles
+from .strategies import Problem, SlidingStrategy, Strategy, TiledStrategy
 
 _WIDEST_FILTER = 64  # The kernels unroll a filter row.
 _MOST_INT16_TAPS = 511  # With more, sums of int16 inputs could outgrow 32-bit accumulators.
@@ -59,7 +59,7 @@ DepthwiseAlgorithm = Algorithm[DepthwiseConvolution, list[Step]]
 class TiledKernel(DepthwiseAlgorithm):
     """Register tiles of some pixels by some channels."""
 
-    sweep: type[Sweep] = Tiles
+    strategy: type[Strategy] = TiledStrategy
 
     def applies(self, layer: DepthwiseConvolution) -> bool:
         rows, columns = int(layer.height.taps), int(layer.width.taps)
@@ -69,7 +69,9 @@ class TiledKernel(DepthwiseAlgorithm):
 
     def cost(self, layer: DepthwiseConvolution) -> float:
         """Return the cycles for one output pixel."""
-        return self.sweep.cycles_per_pixel(layer.problem, self.sweep.choose_layout(layer.problem))
+        return self.strategy.cycles_per_pixel(
+            layer.problem, self.strategy.choose_layout(layer.problem)
+        )
 
     def build(self, layer: DepthwiseConvolution) -> list[Step]:
         problem, steps = layer.problem, list[Step]()
@@ -78,7 +80,7 @@ class TiledKernel(DepthwiseAlgorithm):
             positions = np.arange(problem.channels) // multiplier + 1
             steps.append(Repack(layer.source, problem.source, positions))
         step = Depthwise(
-            self.sweep(problem), layer.output, layer.height, layer.width, layer.scaling
+            self.strategy(problem), layer.output, layer.height, layer.width, layer.scaling
         )
         return [*steps, *layer.weights.steps, step]
 
@@ -86,7 +88,7 @@ class TiledKernel(DepthwiseAlgorithm):
 class SlidingKernel(TiledKernel):
     """A small filter of bytes stays in registers, and slides along each row."""
 
-    sweep = Sliding
+    strategy = SlidingStrategy
 
     def applies(self, layer: DepthwiseConvolution) -> bool:
         is_static = layer.source.dtype in BYTES and layer.scaling.weight_scales  # It is not hybrid.
@@ -98,7 +100,7 @@ class SlidingKernel(TiledKernel):
         taps, stride = int(problem.typical.taps), int(problem.typical.stride)
         return (
             problem.channels >= SLIDING_CHANNELS
-            and max(problem.height, taps) <= _MOST_SLIDING_TAPS
+            and max(problem.filter_height, taps) <= _MOST_SLIDING_TAPS
             and max(problem.margins[0], stride) <= taps
             and problem.row_step <= 2
         )

@@ -12,7 +12,7 @@ from ..weighted.call import EpilogueCall
 class DepthwiseTile(NamedTuple):
     pixels: int
     width: int  # in channels
-    passes: int
+    k_groups: int
     taps: int  # in a filter row
     stride: int
 
@@ -23,7 +23,7 @@ class ImageArgs(Arguments):
     source: Address  # This is the first column that is inside the image.
     source_stride: Integer
     column_stride: Integer
-    blank_row: Address
+    padding_row: Address
     top: Integer  # This input row lies under the first output row. It is negative in the padding.
     bottom: Integer
     left: Integer  # This many columns are padding.
@@ -48,8 +48,8 @@ class ConversionArgs(Arguments):
 
     offset: Integer  # This is taken off each input.
     # Weights that do not fit a byte are a sum of layers. This says how many each block has.
-    layers: MaybeAddress = ABSENT
-    layer_size: MaybeInteger = ABSENT
+    term_counts: MaybeAddress = ABSENT
+    term_size: MaybeInteger = ABSENT
 
 
 class DepthwiseCall(EpilogueCall):
@@ -66,9 +66,9 @@ class DirectDepthwiseCall(DepthwiseCall, builder="kernel.direct"):
 
 class InterleavedDepthwiseCall(DepthwiseCall, builder="kernel.interleaved"):
     shape: DepthwiseTile
-    advance: int
+    interleave_step: int
     conversion: ConversionArgs
-    ring: Address
+    ring_buffer: Address
     span: Integer  # columns in a row of the ring
 
 

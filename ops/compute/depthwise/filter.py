@@ -2,7 +2,7 @@
 
 A Dot that is deeper than one takes words, which interleave `depth` input rows for each column and
 channel, so that one dot product covers that many taps of a filter column. A word row starts every
-`advance` input rows. An output row that starts inside a word takes weights shifted by that phase.
+`interleave_step` input rows. An output row that starts inside a word takes weights shifted by that phase.
 A pass multiplies one row of words, or of inputs.
 """
 
@@ -25,8 +25,8 @@ from ..weighted.weights import Weights, pad_axis
 class Layout(NamedTuple):
     dot: Dot
     block: int  # channels in a tile
-    advance: int
-    passes: int
+    interleave_step: int
+    k_groups: int
 
 
 class Filter(NamedTuple):
@@ -35,16 +35,16 @@ class Filter(NamedTuple):
     lanes: Lanes
     layout: Layout
     packed: Tensor
-    layers: Tensor | None  # if there are several: how many each block needs
+    term_counts: Tensor | None  # if there are several: how many each block needs
 
 
 def pack_filter(
     weights: Weights, tier: Tier, source_type: DType, row_step: int, layout: Layout
 ) -> Filter:
-    dot, block, advance, passes = layout
+    dot, block, interleave_step, k_groups = layout
     elements = weights.centred(weights.elements[0])
     height, taps, channels = elements.shape
-    layers = _byte_layers(elements, dot) if dot.is_bytewise else [elements]
+    terms = _byte_terms(elements, dot) if dot.is_bytewise else [elements]
     blocks = ceil_div(channels, block)
     starts = np.minimum(np.arange(blocks) * block, channels - block)
     order = np.minimum(
@@ -52,16 +52,16 @@ def pack_filter(
     ).ravel()
 
     # From [layer, row, column, lane] to [layer, block, phase, pass, column, lane, depth].
-    stacked = np.stack(layers)[..., order]
-    reached = {row * row_step % advance for row in range(advance)}
-    shifts = [phase if phase in reached else 0 for phase in range(advance)]
-    phases = np.stack([pad_axis(stacked, 1, shift, passes * dot.kr) for shift in shifts])
-    shape = (advance, len(layers), passes, dot.kr, taps, blocks, -1)
+    stacked = np.stack(terms)[..., order]
+    reached = {row * row_step % interleave_step for row in range(interleave_step)}
+    shifts = [phase if phase in reached else 0 for phase in range(interleave_step)]
+    phases = np.stack([pad_axis(stacked, 1, shift, k_groups * dot.kr) for shift in shifts])
+    shape = (interleave_step, len(terms), k_groups, dot.kr, taps, blocks, -1)
     arranged = phases.reshape(shape).transpose(1, 5, 0, 2, 4, 6, 3)
 
     counts = None
-    if len(layers) > 1:  # only the blocks that hold the largest weights need them all
-        extra = arranged[1:].reshape(len(layers) - 1, blocks, -1).any(axis=2)
+    if len(terms) > 1:  # only the blocks that hold the largest weights need them all
+        extra = arranged[1:].reshape(len(terms) - 1, blocks, -1).any(axis=2)
         counts = constant(1 + extra.sum(axis=0), INT64)
     lanes = Lanes(("depthwise", tier, block, dot), dot, order)
     if source_type == INT16:
@@ -71,12 +71,12 @@ def pack_filter(
     return Filter(lanes, layout, weights.pack(arranged, dot.weight), counts)
 
 
-def _byte_layers(elements: Array, dot: Dot) -> list[Array]:
+def _byte_terms(elements: Array, dot: Dot) -> list[Array]:
     """The filter as a sum of layers that each fit a byte."""
     least = (
         -127 if dot.packing.k_group_multiple > 1 else -128
     )  # two products of -128s overflow 16 bits
-    layers = [np.clip(elements, least, 127)]
-    while (rest := elements - sum(layers)).any():
-        layers.append(np.clip(rest, least, 127))
-    return layers
+    terms = [np.clip(elements, least, 127)]
+    while (rest := elements - sum(terms)).any():
+        terms.append(np.clip(rest, least, 127))
+    return terms

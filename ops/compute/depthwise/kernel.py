@@ -14,7 +14,7 @@ from ..weighted.epilogue_kernel import scale_tile, start_tile, store_tile
 from ..weighted.wide_sums_kernel import WideSums
 from .call import DepthwiseCall, DepthwiseTile, InterleavedDepthwiseCall
 
-_HELD_TAPS = 5  # weights that stay in registers while the columns pass by
+_TAPS_IN_REGISTERS = 5  # weights that stay in registers while the columns pass by
 _MOST_UNROLLED_TAPS = 15
 
 
@@ -30,31 +30,31 @@ def _accumulate_row(
     vector_size = multiplier.lanes * multiplier.dot.kr
     for first in range(0, vectors, multiplier.loaded_together):
         count, at = min(multiplier.loaded_together, vectors - first), first * vector_size
-        for start in range(0, shape.taps, _HELD_TAPS):
+        for start in range(0, shape.taps, _TAPS_IN_REGISTERS):
             uses: dict[int, list[tuple[int, list[Value]]]] = {}
-            for tap in range(start, min(start + _HELD_TAPS, shape.taps)):
-                held = multiplier.load(weights + tap * vectors * vector_size + at, count)
+            for tap in range(start, min(start + _TAPS_IN_REGISTERS, shape.taps)):
+                tap_weights = multiplier.load(weights + tap * vectors * vector_size + at, count)
                 for x in range(shape.pixels):
-                    uses.setdefault(x * shape.stride + tap, []).append((x, held))
+                    uses.setdefault(x * shape.stride + tap, []).append((x, tap_weights))
             for column in sorted(uses):
                 loaded = multiplier.load(column_at(column) + at, count)
-                for x, held in uses[column]:
-                    for vector, pair in enumerate(zip(loaded, held), first):
+                for x, tap_weights in uses[column]:
+                    for vector, pair in enumerate(zip(loaded, tap_weights), first):
                         accumulators[x][vector] = multiplier.accumulate(
                             accumulators[x][vector], *pair
                         )
     return accumulators
 
 
-def _each_pass(shape: DepthwiseTile, body: Callable[..., Grid], accumulators: Grid) -> Grid:
-    if shape.passes * shape.taps > _MOST_UNROLLED_TAPS:
-        return list(repeat(scalar(shape.passes, INT64), body, accumulators))
-    for number in range(shape.passes):
+def _each_k_group(shape: DepthwiseTile, body: Callable[..., Grid], accumulators: Grid) -> Grid:
+    if shape.k_groups * shape.taps > _MOST_UNROLLED_TAPS:
+        return list(repeat(scalar(shape.k_groups, INT64), body, accumulators))
+    for number in range(shape.k_groups):
         accumulators = body(number, accumulators)
     return accumulators
 
 
-def _whole_sums(
+def _widen_sums(
     multiplier: Multiplier, args: DepthwiseCall, accumulators: Grid, lane: Value
 ) -> Grid:
     if args.epilogue.bias.dtype != INT64:
@@ -67,12 +67,12 @@ def _whole_sums(
 def input_row(args: DepthwiseCall, y: Value, channel: Value | int) -> Pointer:
     exists = (y >= 0) & (y < args.image.bottom)
     row: Pointer = select(
-        exists, args.image.source + y * args.image.source_stride + channel, args.image.blank_row
+        exists, args.image.source + y * args.image.source_stride + channel, args.image.padding_row
     )
     return row
 
 
-def _places(
+def _output_offsets(
     args: DepthwiseCall, shape: DepthwiseTile, row: Value, x: Value, channel: Value
 ) -> list[Value]:
     start = row * args.region.target_stride + x * args.region.pixel_stride + channel
@@ -92,11 +92,11 @@ def direct(
     @tile
     def convolve_tile(args: DepthwiseCall, block: Value, row: Value, x: Value) -> None:
         channel = minimum(block * shape.width, args.region.channels - shape.width)
-        weights = args.weights + block * (shape.passes * shape.taps * lanes)
+        weights = args.weights + block * (shape.k_groups * shape.taps * lanes)
         x = minimum(x, args.region.outputs - shape.pixels)  # the last tile steps back to stay whole
         first = x * shape.stride - args.image.left
 
-        def one_pass(number: Value, accumulators: Grid) -> Grid:
+        def add_k_group(number: Value, accumulators: Grid) -> Grid:
             start = input_row(args, args.image.top + row * args.region.row_step + number, channel)
             columns = [start + first * args.image.column_stride]
             while len(columns) < span:
@@ -106,7 +106,7 @@ def direct(
                 if left <= column < span - right:
                     return columns[column]
                 inside = (first + column).view("uint64") < args.image.inside.view("uint64")
-                return select(inside, columns[column], args.image.blank_row)  # type: ignore[no-any-return]
+                return select(inside, columns[column], args.image.padding_row)  # type: ignore[no-any-return]
 
             taps = weights + number * (shape.taps * lanes)
             return _accumulate_row(multiplier, shape, accumulators, column_at, taps)
@@ -114,11 +114,11 @@ def direct(
         accumulators = start_tile(
             isa, dot, rounding, args.epilogue, block * lanes, vectors, [0] * shape.pixels
         )
-        accumulators = _whole_sums(
-            multiplier, args, _each_pass(shape, one_pass, accumulators), block * lanes
+        accumulators = _widen_sums(
+            multiplier, args, _each_k_group(shape, add_k_group, accumulators), block * lanes
         )
-        places = _places(args, shape, row, x, channel)
-        store_tile(isa, rounding, args.epilogue, accumulators, block * lanes, places, shape.width)
+        offsets = _output_offsets(args, shape, row, x, channel)
+        store_tile(isa, rounding, args.epilogue, accumulators, block * lanes, offsets, shape.width)
 
     pixels = shape.pixels
 
@@ -132,20 +132,20 @@ def direct(
 
 
 def interleaved(
-    isa: Isa, dot: Dot, shape: DepthwiseTile, advance: int, rounding: Rounding
+    isa: Isa, dot: Dot, shape: DepthwiseTile, interleave_step: int, rounding: Rounding
 ) -> LoopNest:
     """Inputs read from a ring of word rows that is filled as the outputs move down."""
     isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes, width = vectors * isa.lanes, shape.width
     column_size = lanes * dot.kr
-    pass_size = shape.taps * column_size
-    pass_step = dot.kr // advance
-    slots = (shape.passes - 1) * pass_step + 1
+    k_group_size = shape.taps * column_size
+    slots_per_k_group = dot.kr // interleave_step
+    slots = (shape.k_groups - 1) * slots_per_k_group + 1
 
-    def word_row(args: InterleavedDepthwiseCall, number: Value) -> Pointer:
+    def interleaved_row(args: InterleavedDepthwiseCall, number: Value) -> Pointer:
         slot = (number.view("uint64") % slots).view(INT64)
-        return args.ring + slot * args.span * column_size
+        return args.ring_buffer + slot * args.span * column_size
 
     def store_words(args: InterleavedDepthwiseCall, rows: list[Pointer], target: Pointer) -> None:
         for start in range(0, lanes, 16):
@@ -161,15 +161,15 @@ def interleaved(
 
     @tile
     def pad_column(args: InterleavedDepthwiseCall, slot: Value, column: Value) -> None:
-        target = args.ring + (slot * args.span + column) * column_size
-        zero = convert(args.image.blank_row.load(), args.conversion.offset, dot.activation)
+        target = args.ring_buffer + (slot * args.span + column) * column_size
+        zero = convert(args.image.padding_row.load(), args.conversion.offset, dot.activation)
         target.store(zero.splat(column_size))
 
     @tile
     def stage_row(args: InterleavedDepthwiseCall, channel: Value, number: Value) -> None:
-        top = args.image.top + number * advance
+        top = args.image.top + number * interleave_step
         rows = [input_row(args, top + lane, channel) for lane in range(dot.kr)]
-        target = word_row(args, number) + args.image.left * column_size
+        target = interleaved_row(args, number) + args.image.left * column_size
 
         def column(x: Value, _: None) -> None:
             store_words(
@@ -184,42 +184,46 @@ def interleaved(
         args: InterleavedDepthwiseCall, block: Value, channel: Value, row: Value
     ) -> None:
         top = row * args.region.row_step
-        first, phase = top >> (advance.bit_length() - 1), top & (advance - 1)
-        weights = args.weights + (block * advance + phase) * (shape.passes * pass_size)
-        layers = (args.conversion.layers + block).load() if args.conversion.layers else None
+        first, phase = top >> (interleave_step.bit_length() - 1), top & (interleave_step - 1)
+        weights = args.weights + (block * interleave_step + phase) * (shape.k_groups * k_group_size)
+        term_count = (
+            (args.conversion.term_counts + block).load() if args.conversion.term_counts else None
+        )
 
         def convolve_tile(index: Value, _: None) -> None:
             # The last tile steps back to stay whole.
             x = minimum(index * shape.pixels, args.region.outputs - shape.pixels)
 
-            def one_layer(weights: Pointer, accumulators: Grid) -> Grid:
-                def one_pass(number: Value, accumulators: Grid) -> Grid:
-                    words = word_row(args, first + number * pass_step)
+            def add_term(weights: Pointer, accumulators: Grid) -> Grid:
+                def add_k_group(number: Value, accumulators: Grid) -> Grid:
+                    words = interleaved_row(args, first + number * slots_per_k_group)
                     words += x * (shape.stride * column_size)
-                    taps = weights + number * pass_size
+                    taps = weights + number * k_group_size
                     return _accumulate_row(
                         multiplier, shape, accumulators, lambda at: words + at * column_size, taps
                     )
 
-                return _each_pass(shape, one_pass, accumulators)
+                return _each_k_group(shape, add_k_group, accumulators)
 
-            def next_layer(number: Value, accumulators: Grid) -> Grid:
+            def add_numbered_term(number: Value, accumulators: Grid) -> Grid:
                 fence()  # or LLVM hoists the words out of this loop, onto the stack
-                return one_layer(weights + number * args.conversion.layer_size, accumulators)
+                return add_term(weights + number * args.conversion.term_size, accumulators)
 
-            ranges = [0] * shape.pixels
+            quantization_rows = [0] * shape.pixels
             accumulators = start_tile(
-                isa, dot, rounding, args.epilogue, block * lanes, vectors, ranges
+                isa, dot, rounding, args.epilogue, block * lanes, vectors, quantization_rows
             )
-            if layers is None:
-                accumulators = one_layer(weights, accumulators)
+            if term_count is None:
+                accumulators = add_term(weights, accumulators)
             else:
-                accumulators = repeat(layers, next_layer, accumulators)
-            accumulators = _whole_sums(multiplier, args, accumulators, block * lanes)
+                accumulators = repeat(term_count, add_numbered_term, accumulators)
+            accumulators = _widen_sums(multiplier, args, accumulators, block * lanes)
             if rounding == Rounding.SCALED:
-                accumulators = scale_tile(isa, args.epilogue, accumulators, block * lanes, ranges)
-            places = _places(args, shape, row, x, channel)
-            store_tile(isa, rounding, args.epilogue, accumulators, block * lanes, places, width)
+                accumulators = scale_tile(
+                    isa, args.epilogue, accumulators, block * lanes, quantization_rows
+                )
+            offsets = _output_offsets(args, shape, row, x, channel)
+            store_tile(isa, rounding, args.epilogue, accumulators, block * lanes, offsets, width)
 
         repeat((args.region.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
 
@@ -232,7 +236,7 @@ def interleaved(
             channel = block * width if block * width < last else last
             staged = 0
             for row in range(args.region.rows):
-                first = row * args.region.row_step // advance
+                first = row * args.region.row_step // interleave_step
                 if staged < first:
                     staged = first
                 while staged < first + slots:

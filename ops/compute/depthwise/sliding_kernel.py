@@ -25,7 +25,7 @@ def _signed(values: Value, offset: Value) -> Value:
     return convert(values, offset, INT8) if values.dtype == UINT8 else values
 
 
-class _Words:
+class _DotProducts:
     """For a dot product of four bytes, which covers a column of the filter.
 
     A word starts at every other row. An output row that starts inside one has weights of its own.
@@ -65,7 +65,7 @@ class _Words:
         return accumulators
 
 
-class _Pairs:
+class _WideningProducts:
     """For widening multiplies of bytes, of which two share 16 bits. It does one row of outputs."""
 
     def __init__(self, isa: Isa, dot: Dot, window: SlidingWindow) -> None:
@@ -84,8 +84,8 @@ class _Pairs:
         return [taps[x :: self.window.width] for x in range(self.window.width)]
 
     def start(self, bias: Pointer) -> Callable[[], Grid]:
-        held = bias.load(SLIDING_CHANNELS).pieces(self.lanes)
-        return lambda: [held]
+        loaded = bias.load(SLIDING_CHANNELS).pieces(self.lanes)
+        return lambda: [loaded]
 
     def accumulate(self, accumulators: Grid, columns: list[Grid], weights: Grid) -> Grid:
         products = [
@@ -102,14 +102,14 @@ class _Pairs:
         return [row]
 
 
-class _Sweep:
+class _SlidingBlock:
     """One block of channels, from the left of some rows to their right."""
 
     def __init__(
         self,
         isa: Isa,
         rounding: Rounding,
-        products: _Words | _Pairs,
+        products: _DotProducts | _WideningProducts,
         args: SlidingDepthwiseCall,
         sources: list[Pointer],
         block: Value,
@@ -132,7 +132,7 @@ class _Sweep:
 
     def _padding(self) -> Grid:
         return self.products.padding(
-            _signed(self.args.image.blank_row.load(), self.args.conversion.offset)
+            _signed(self.args.image.padding_row.load(), self.args.conversion.offset)
         )
 
     def _any_column(self, at: Value) -> Grid:
@@ -141,12 +141,12 @@ class _Sweep:
         )
         return list(either(inside, lambda: self._column(at), self._padding))
 
-    def _filled(self, read: Reader, columns: list[Grid], at: Value, count: int) -> Any:
+    def _fill_window(self, read: Reader, columns: list[Grid], at: Value, count: int) -> Any:
         while len(columns) < count:
             columns, at = [*columns, read(at)], (at + self.args.image.column_stride).disguised("r")
         return columns, at
 
-    def _store(self, places: list[Pointer], accumulators: Grid) -> list[Pointer]:
+    def _store(self, outputs: list[Pointer], accumulators: Grid) -> list[Pointer]:
         """The last row first, since one that is beyond the image has the place of another."""
         results = to_registers(
             self.isa,
@@ -156,47 +156,47 @@ class _Sweep:
             self.lane,
             self.requantization,
         )
-        store_rows(results, places[::-1], SLIDING_CHANNELS, SLIDING_CHANNELS)
-        return [(place + self.args.region.pixel_stride).disguised() for place in places]
+        store_rows(results, outputs[::-1], SLIDING_CHANNELS, SLIDING_CHANNELS)
+        return [(output + self.args.region.pixel_stride).disguised() for output in outputs]
 
-    def with_one_layer(self, targets: list[Pointer]) -> None:
+    def slide_one_term(self, targets: list[Pointer]) -> None:
         args, width, stride = self.args, self.window.width, self.window.stride
         weights = self.products.load(self.packed)
 
         def multiply(read: Reader, columns: list[Grid], at: Value) -> Any:
-            columns, at = self._filled(read, columns, at, width)
+            columns, at = self._fill_window(read, columns, at, width)
             return self.products.accumulate(self.start(), columns, weights), columns[stride:], at
 
         def advance(read: Reader, state: Any) -> Any:
             """The rescaling of each output overlaps the multiplies of the next."""
-            places, accumulators, *rest = state
+            outputs, accumulators, *rest = state
             following = multiply(read, *rest)
-            return self._store(places, accumulators), *following
+            return self._store(outputs, accumulators), *following
 
-        places = [target + self.channel for target in targets]
-        state = places, *multiply(self._any_column, [], self.left_edge)
-        reach = maximum(args.image.left + args.image.inside - width, 0)
-        unpadded = minimum(quotient(reach, stride), args.region.outputs - 1)
+        outputs = [target + self.channel for target in targets]
+        state = outputs, *multiply(self._any_column, [], self.left_edge)
+        last_unpadded = maximum(args.image.left + args.image.inside - width, 0)
+        unpadded = minimum(quotient(last_unpadded, stride), args.region.outputs - 1)
         padded, copies = args.region.outputs - 1 - unpadded, width if stride == 1 else 1
         state = repeat_unrolled(unpadded, lambda state: advance(self._column, state), state, copies)
         state = repeat_if_any(padded, lambda _, state: advance(self._any_column, state), state)
         self._store(*state[:2])
 
-    def with_layers(self, targets: list[Pointer], layers: Value) -> None:
+    def slide_terms(self, targets: list[Pointer], term_count: Value) -> None:
         """For the few blocks whose weights do not fit a byte. Each output loads them again."""
         products, width, stride = self.products, self.window.width, self.window.stride
 
         def advance(_: Value, state: Any) -> Any:
-            def add_layer(number: Value, accumulators: Grid) -> Grid:
-                weights = products.load(self.packed + number * self.args.conversion.layer_size)
+            def add_term(number: Value, accumulators: Grid) -> Grid:
+                weights = products.load(self.packed + number * self.args.conversion.term_size)
                 return products.accumulate(accumulators, columns, weights)
 
-            places, held, at = state
-            columns, at = self._filled(self._any_column, held, at, width)
-            accumulators = repeat(layers, add_layer, self.start())
-            return self._store(places, accumulators), columns[stride:], at
+            outputs, loaded, at = state
+            columns, at = self._fill_window(self._any_column, loaded, at, width)
+            accumulators = repeat(term_count, add_term, self.start())
+            return self._store(outputs, accumulators), columns[stride:], at
 
-        first = self._filled(self._any_column, [], self.left_edge, width - stride)
+        first = self._fill_window(self._any_column, [], self.left_edge, width - stride)
         repeat(
             self.args.region.outputs,
             advance,
@@ -205,27 +205,27 @@ class _Sweep:
 
 
 def slide(isa: Isa, rounding: Rounding, dot: Dot, window: SlidingWindow) -> LoopNest:
-    products = (_Words if dot.kr > 1 else _Pairs)(isa, dot, window)
+    products = (_DotProducts if dot.kr > 1 else _WideningProducts)(isa, dot, window)
     rows, row_step = window.rows, window.row_step
 
     @tile
     def convolve_rows(args: SlidingDepthwiseCall, row: Value) -> None:
-        top, under = args.image.top + row * row_step, (rows - 1) * row_step + window.height
-        sources = [input_row(args, top + y, 0).disguised() for y in range(under)]
+        top, input_rows = args.image.top + row * row_step, (rows - 1) * row_step + window.height
+        sources = [input_row(args, top + y, 0).disguised() for y in range(input_rows)]
         numbers = [minimum(args.region.rows - 1, row + y) for y in range(rows)]
         targets = [args.epilogue.target + number * args.region.target_stride for number in numbers]
 
         def convolve_block(index: Value, _: None) -> None:
             block = args.region.first_block + index
-            sweep = _Sweep(isa, rounding, products, args, sources, block)
-            if args.conversion.layers is None:
-                sweep.with_one_layer(targets)
+            sliding = _SlidingBlock(isa, rounding, products, args, sources, block)
+            if args.conversion.term_counts is None:
+                sliding.slide_one_term(targets)
                 return
-            layers = (args.conversion.layers + block).load()
+            term_count = (args.conversion.term_counts + block).load()
             either(
-                layers.equals(1),
-                lambda: sweep.with_one_layer(targets),
-                lambda: sweep.with_layers(targets, layers),
+                term_count.equals(1),
+                lambda: sliding.slide_one_term(targets),
+                lambda: sliding.slide_terms(targets, term_count),
             )
 
         repeat(args.region.stop_block - args.region.first_block, convolve_block)

@@ -16,7 +16,7 @@ from ..step import Block
 from ..weighted.step import WeightedStep
 from ..window import Axis
 from .call import ImageArgs, RegionArgs
-from .sweeps import Sweep
+from .strategies import Strategy
 
 
 class Depthwise(WeightedStep):
@@ -28,38 +28,38 @@ class Depthwise(WeightedStep):
     kind = "depthwise"
 
     def __init__(
-        self, sweep: Sweep, output: Tensor, height: Axis, width: Axis, scaling: Scaling
+        self, strategy: Strategy, output: Tensor, height: Axis, width: Axis, scaling: Scaling
     ) -> None:
-        target, source, weights, self.channels, _, self.row_step, _ = sweep.problem
+        target, source, weights, self.channels, _, self.row_step, _ = strategy.problem
         super().__init__(source, output, weights, scaling, target)
-        self.sweep, self.height, self.width = sweep, height, width
+        self.strategy, self.height, self.width = strategy, height, width
         self.images, self.source_type = source.shape[0], source.dtype
-        self.filter, self.block = self.sweep.filter, self.sweep.filter.layout.block
+        self.filter, self.block = self.strategy.filter, self.strategy.filter.layout.block
         self.take_filter([self.filter.packed], self.filter.lanes)
 
         self.rows, self.columns = self.images * height.outputs, self.channels // self.block
         self.blocks = ceil_div(self.channels, self.block)
-        self.row_multiple, self.scratch = self.sweep.row_multiple, self.sweep.scratch
+        self.row_multiple, self.scratch = self.strategy.row_multiple, self.strategy.scratch
         self.macs = output.size * height.taps * width.taps
         pixels = estimate(self.rows) * estimate(width.outputs)
-        self.cycles = pixels * self.sweep.pixel_cycles + self.sweep.reading_cycles
+        self.cycles = pixels * self.strategy.pixel_cycles + self.strategy.reading_cycles
         self.window = height.row_window(self.images)
         self.overreads = self.block % self.tier.lanes != 0
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         self.band_rows = max(target.memory.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
         if self.dynamic:  # then each image has a zero point of its own
-            self.blank_row = SCRATCH.at(self.scratch, source.dtype)
+            self.padding_row = SCRATCH.at(self.scratch, source.dtype)
             self.scratch += width.size * self.channels + SLACK
             return
-        blank_row = zeros((max(capacity(width.size), 1) * self.channels,), source.dtype)
+        padding_row = zeros((max(capacity(width.size), 1) * self.channels,), source.dtype)
         if source.zero_point:
-            blank_row.value[...] = source.zero_point
-        self.blank_row = blank_row.at()
+            padding_row.value[...] = source.zero_point
+        self.padding_row = padding_row.at()
 
-    def _fill_blank_row(self, emitter: Emitter, zero_point: Size) -> None:
+    def _fill_padding_row(self, emitter: Emitter, zero_point: Size) -> None:
         call = StageCall(
-            source=self.blank_row,
-            target=self.blank_row,
+            source=self.padding_row,
+            target=self.padding_row,
             offset=0,
             fill=zero_point,
             rows=0,
@@ -83,7 +83,7 @@ class Depthwise(WeightedStep):
         channels = columns.in_elements(self.columns, self.block, self.channels)
         for image, part in emitter.periods(rows, height.outputs, self.images):
             if self.dynamic:
-                self._fill_blank_row(
+                self._fill_padding_row(
                     emitter, self.dynamic.zero_point_of(emitter, self.inputs[0], image)
                 )
             for band in emitter.chunks(part, self.band_rows, 2):
@@ -110,7 +110,7 @@ class Depthwise(WeightedStep):
             source=self.inputs[0].at(corner * channels, self.source_type),
             source_stride=channels * width.size * height.dilation,
             column_stride=channels * width.dilation,
-            blank_row=self.blank_row,
+            padding_row=self.padding_row,
             top=-down.before,
             bottom=smaller(down.span(down.outputs) - down.before, down.size),
             left=left,
@@ -126,4 +126,4 @@ class Depthwise(WeightedStep):
             first_block=blocks.start,
             stop_block=blocks.stop,
         )
-        self.sweep.call(emitter, across, epilogue, image_args, region)
+        self.strategy.call(emitter, across, epilogue, image_args, region)

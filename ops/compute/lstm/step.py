@@ -167,11 +167,11 @@ class IntegerCell(Cell):
         self.least_variances = self.scales.least_variances.at() if layer.is_normalized else None
         self.peephole_ties: Tensor | None = None
         if layer.has_peepholes:
-            grouped = np.arange(self.units) < layer.outputs // TIE_GROUP * TIE_GROUP
-            together = 1 if layer.outputs == self.units else int(node.options.rows_together)
+            rounds_up = np.arange(self.units) < layer.outputs // TIE_GROUP * TIE_GROUP
+            batch_rows = 1 if layer.outputs == self.units else int(node.options.rows_together)
             self.peepholes, self.peephole_ties = (
-                constant(_misplaced(table, layer.outputs, together), INT16)
-                for table in (layer.table("peephole", INT16), np.tile(grouped, (self.gates, 1)))
+                constant(_as_runtime_reads(table, layer.outputs, batch_rows), INT16)
+                for table in (layer.table("peephole", INT16), np.tile(rounds_up, (self.gates, 1)))
             )
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
@@ -206,7 +206,7 @@ class IntegerCell(Cell):
         emitter.call(call)
 
 
-def _misplaced(table: Array, outputs: int, rows: int) -> Array:
+def _as_runtime_reads(table: Array, outputs: int, rows: int) -> Array:
     """The runtime's integer peepholes take the rows to be as long as the outputs. So after a
     projection they meet other cells than their own, and leave out the last."""
     gates, units = table.shape

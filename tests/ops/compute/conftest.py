@@ -14,8 +14,8 @@ def compare(tier, monkeypatch):
     def check(built, *inputs, threads=1, **options):
         delegate = Delegate(disable_tflite_runtime_fallback=True, **options)
         ours, theirs = accelerated(built, threads=threads, delegate=delegate), reference(built)
-        for given in inputs:
-            assert_same(run(ours, given), run(theirs, given))
+        for values in inputs:
+            assert_same(run(ours, values), run(theirs, values))
         return [step.kind for step in delegate.report().partitions[0].steps]
 
     return check

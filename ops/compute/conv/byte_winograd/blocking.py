@@ -17,12 +17,12 @@ from ...gemm.outliers import LARGEST, Outlier, pack_outliers
 from ...gemm.step import Gemm
 from ...gemm.tiling import Run, best_height, tile_cycles
 from ...weighted.weights import Weights
-from .call import POSITIONS
+from .call import POINTS
 
 _BAND_PIXELS = 128  # of pairs, so that a panel's sums stay in the level 1 cache
 
 
-class ByteWinogradPlan(NamedTuple):
+class ByteWinogradBlocking(NamedTuple):
     band: int  # pairs of rows that are sampled together
     height: int  # of a tile
     packed: Tensor  # as [panel, position, ply, channel, depth]
@@ -45,7 +45,7 @@ class TransformedFilter(NamedTuple):
     outliers: list[Outlier]
 
 
-def plan_bands(direct: Gemm, target: Target) -> Bands:
+def choose_bands(direct: Gemm, target: Target) -> Bands:
     """Return the bands that take the fewest tiles, with the direct GEMM's panels."""
     tier, geometry, (run,) = target.tier, direct.geometry, direct.layout.runs
     pairs, across = ceil_div(int(geometry.height.outputs), 2), int(geometry.width.outputs)
@@ -54,44 +54,48 @@ def plan_bands(direct: Gemm, target: Target) -> Bands:
     _, height = best_height(target, SDOT, pairs * across, k_groups, run.width)
 
     def tiles(band: int) -> int:
-        whole, rest = divmod(pairs, band)
-        return whole * ceil_div(band * across, height) + ceil_div(rest * across, height)
+        full_bands, rest = divmod(pairs, band)
+        return full_bands * ceil_div(band * across, height) + ceil_div(rest * across, height)
 
     band = min(range(min(max(_BAND_PIXELS // across, 1), pairs), 0, -1), key=tiles)
     images = estimate(geometry.images)
     tile = tile_cycles(target, SDOT, height, vectors, k_groups)
-    cycles = images * tiles(band) * POSITIONS * panels * tile
+    cycles = images * tiles(band) * POINTS * panels * tile
     cycles += images * pairs * across * channels * target.costs.winograd.byte_input
     outlier_cycles = images * tiles(band) * tile / k_groups
     return Bands(band, height, band * across >= height, cycles, outlier_cycles)
 
 
-def make_plan(direct: Gemm, bands: Bands, transformed: TransformedFilter) -> ByteWinogradPlan:
+def make_blocking(
+    direct: Gemm, bands: Bands, transformed: TransformedFilter
+) -> ByteWinogradBlocking:
     (run,), (packed, outliers) = direct.layout.runs, transformed
-    runs = [Run(run.width, POSITIONS * run.panels)]
+    runs = [Run(run.width, POINTS * run.panels)]
     records = pack_outliers(outliers, SDOT, runs, direct.tier.lanes)
     cycles = bands.cycles + len(outliers) * bands.outlier_cycles
-    return ByteWinogradPlan(bands.pairs, bands.tile_height, packed, records, cycles)
+    return ByteWinogradBlocking(bands.pairs, bands.tile_height, packed, records, cycles)
 
 
 def transform_filter(weights: Weights, run: Run, allowance: float) -> TransformedFilter | None:
     """Return the transformed filter, or None as soon as it has more outliers than are allowed."""
     panels, width = int(run.panels), run.width
     filters = weights.elements.reshape(panels, width, TAPS, -1)
-    shape = panels, POSITIONS, filters.shape[-1] // SDOT.kr, width, SDOT.kr
+    shape = panels, POINTS, filters.shape[-1] // SDOT.kr, width, SDOT.kr
     packed = zeros(shape, INT8)
     outliers: list[Outlier] = []
-    for number, (panel, own) in enumerate(zip(packed.value, filters)):
-        top, middle, bottom = weights.centred(own).astype(INT16).swapaxes(0, 1)
-        weights.tensor.release(own)
+    for number, (panel, panel_filters) in enumerate(zip(packed.value, filters)):
+        top, middle, bottom = weights.centred(panel_filters).astype(INT16).swapaxes(0, 1)
+        weights.tensor.release(panel_filters)
         rest = np.stack([top, top + middle + bottom, top - middle + bottom, bottom])
-        fitted = rest.clip(-LARGEST, LARGEST)
-        panel[...] = fitted.reshape(POSITIONS, width, -1, SDOT.kr).swapaxes(1, 2)
-        while (rest := rest - fitted).any():
-            fitted = rest.clip(-LARGEST, LARGEST)
-            if len(outliers) + np.count_nonzero(fitted) > allowance:
+        clipped = rest.clip(-LARGEST, LARGEST)
+        panel[...] = clipped.reshape(POINTS, width, -1, SDOT.kr).swapaxes(1, 2)
+        while (rest := rest - clipped).any():
+            clipped = rest.clip(-LARGEST, LARGEST)
+            if len(outliers) + np.count_nonzero(clipped) > allowance:
                 return None
-            for position, channel, place in np.argwhere(fitted).tolist():
-                lane = (number * POSITIONS + position) * width + channel
-                outliers.append(Outlier(lane, 0, place, int(fitted[position, channel, place])))
+            for point, channel, depth_index in np.argwhere(clipped).tolist():
+                lane = (number * POINTS + point) * width + channel
+                outliers.append(
+                    Outlier(lane, 0, depth_index, int(clipped[point, channel, depth_index]))
+                )
     return TransformedFilter(packed, outliers)

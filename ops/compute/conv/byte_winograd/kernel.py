@@ -17,29 +17,29 @@ from .call import (
     CHANNEL,
     COLUMN,
     K_GROUP,
+    OVERFLOW_WORDS,
     PAIR,
-    POSITION,
-    POSITIONS,
-    SAFE_LEVELS,
-    SAMPLED_TOGETHER,
-    WRAP_WORDS,
-    InterpolateRowsCall,
-    SampleRowsCall,
-    UnwrapCall,
+    POINT,
+    POINTS,
+    SAFE_RANGE,
+    TRANSFORM_LANES,
+    ByteInputTransformCall,
+    ByteOutputTransformCall,
+    OverflowFixUpCall,
 )
 
-_SIGNS = 0x8080808080808080 - 2**64  # of eight bytes
+_SIGN_BITS = 0x8080808080808080 - 2**64  # of eight bytes
 
 
-def _is_below(index: Value, limit: Value) -> Value:
+def _is_within(index: Value, limit: Value) -> Value:
     """And not negative."""
     return index.view("uint64") < limit.view("uint64")
 
 
-def _samples(levels: list[Value]) -> list[Value]:
+def _input_transform(rebased: list[Value]) -> list[Value]:
     """Of four rows' levels above the lowest safe one."""
-    first, second, third, fourth = levels
-    return [first - third, second + third - SAFE_LEVELS, third - second, fourth - second]
+    first, second, third, fourth = rebased
+    return [first - third, second + third - SAFE_RANGE, third - second, fourth - second]
 
 
 def _nibbles(conditions: Value) -> Value:
@@ -48,150 +48,163 @@ def _nibbles(conditions: Value) -> Value:
     return (words >> 4).astype(UINT8).view(INT64)[0]
 
 
-def _list_wraps(args: SampleRowsCall, inputs: list[Value], place: dict[int, Value]) -> None:
-    lanes = SAMPLED_TOGETHER
-    exact = _samples([each.astype(INT16) - args.lowest_safe.astype(INT16) for each in inputs])
-    lacking = on_stack(INT8, POSITIONS * lanes)
-    for position, samples in enumerate(exact):
-        (lacking + position * lanes).store((samples + 128 >> 8).astype(INT8))
+def _record_overflows(
+    args: ByteInputTransformCall, inputs: list[Value], location: dict[int, Value]
+) -> None:
+    lanes = TRANSFORM_LANES
+    exact = _input_transform(
+        [values.astype(INT16) - args.lowest_safe.astype(INT16) for values in inputs]
+    )
+    carries = on_stack(INT8, POINTS * lanes)
+    for point, transformed in enumerate(exact):
+        (carries + point * lanes).store((transformed + 128 >> 8).astype(INT8))
 
-    def list_position(position: Value, _: None) -> None:
-        row = lacking + position * lanes
+    def record_point(point: Value, _: None) -> None:
+        row = carries + point * lanes
         marks = _nibbles(row.load(lanes).differs(0)) & 0x1111111111111111
 
-        def list_one(_: Value, marks: Value) -> Value:
+        def record_lane(_: Value, marks: Value) -> Value:
             lane = call("llvm.cttz.i64", INT64, 0, marks, scalar(1, bool)) >> 2
-            args.wraps.store(count := args.wraps.load() + 1)
-            entry = {**place, POSITION: position, CHANNEL: place[CHANNEL] + lane}
+            args.overflows.store(count := args.overflows.load() + 1)
+            entry = {**location, POINT: point, CHANNEL: location[CHANNEL] + lane}
             entry[K_GROUP] = row[lane].view(UINT8).astype(INT64) << (lane & 3) * 8
             for word, value in entry.items():
-                (args.wraps + count * WRAP_WORDS + word).store(value.astype(INT32))
+                (args.overflows + count * OVERFLOW_WORDS + word).store(value.astype(INT32))
             return marks & (marks - 1)  # type: ignore[no-any-return]
 
         with when(marks.differs(0)):
-            repeat(call("llvm.ctpop.i64", INT64, 0, marks), list_one, marks)
+            repeat(call("llvm.ctpop.i64", INT64, 0, marks), record_lane, marks)
 
-    repeat(scalar(POSITIONS, INT64), list_position)
+    repeat(scalar(POINTS, INT64), record_point)
 
 
-def sample_rows(isa: Isa) -> LoopNest:
-    lanes = SAMPLED_TOGETHER
+def transform_byte_input(isa: Isa) -> LoopNest:
+    lanes = TRANSFORM_LANES
 
-    def sample_pixel(args: SampleRowsCall, rows: list[Pointer], pair: Value, column: Value) -> None:
+    def transform_pixel(
+        args: ByteInputTransformCall, rows: list[Pointer], pair: Value, column: Value
+    ) -> None:
         target = args.target + (pair * args.columns + column) * args.channels
 
-        def sample(number: Value, _: None) -> None:
+        def transform_channels(number: Value, _: None) -> None:
             inputs = [(row + number * lanes).load(lanes) for row in rows]
-            levels = [each.view(UINT8) - args.lowest_safe.astype(UINT8) for each in inputs]
-            for position, samples in enumerate(_samples(levels)):
-                (target + position * args.position_stride + number * lanes).store(samples)
-            union = levels[0] | levels[1] | levels[2] | levels[3]
-            is_safe = (neon("umaxp.v16i8", union, union, union).view(INT64)[0] & _SIGNS).equals(0)
+            rebased = [values.view(UINT8) - args.lowest_safe.astype(UINT8) for values in inputs]
+            for point, transformed in enumerate(_input_transform(rebased)):
+                (target + point * args.point_stride + number * lanes).store(transformed)
+            union = rebased[0] | rebased[1] | rebased[2] | rebased[3]
+            is_safe = (neon("umaxp.v16i8", union, union, union).view(INT64)[0] & _SIGN_BITS).equals(
+                0
+            )
 
-            def list_wraps() -> None:
-                with when(args.wraps.load().astype(INT64) <= args.most_wraps):
-                    _list_wraps(args, inputs, {PAIR: pair, COLUMN: column, CHANNEL: number * lanes})
+            def record_overflows() -> None:
+                with when(args.overflows.load().astype(INT64) <= args.most_overflows):
+                    _record_overflows(
+                        args, inputs, {PAIR: pair, COLUMN: column, CHANNEL: number * lanes}
+                    )
 
-            either(is_safe, lambda: None, list_wraps)
+            either(is_safe, lambda: None, record_overflows)
 
-        repeat(quotient(args.channels, lanes), sample)
+        repeat(quotient(args.channels, lanes), transform_channels)
 
     @tile
-    def sample_pairs(args: SampleRowsCall) -> None:
-        def sample_pair(pair: Value, _: None) -> None:
-            lines = [args.top + 2 * pair + line for line in range(POSITIONS)]
-            starts = [args.source + line * args.width * args.pixel_stride for line in lines]
-            widths = [select(_is_below(line, args.height), args.width, 0) for line in lines]
+    def transform_band(args: ByteInputTransformCall) -> None:
+        def transform_pair(pair: Value, _: None) -> None:
+            ys = [args.top + 2 * pair + y for y in range(POINTS)]
+            starts = [args.source + y * args.width * args.pixel_stride for y in ys]
+            widths = [select(_is_within(y, args.height), args.width, 0) for y in ys]
 
-            def sample_column(column: Value, _: None) -> None:
+            def transform_column(column: Value, _: None) -> None:
                 x = column - args.left
                 rows = [
-                    select(_is_below(x, width), start + x * args.pixel_stride, args.blank)
+                    select(_is_within(x, width), start + x * args.pixel_stride, args.padding_pixel)
                     for start, width in zip(starts, widths)
                 ]
-                sample_pixel(args, rows, pair, column)
+                transform_pixel(args, rows, pair, column)
 
-            repeat(args.columns, sample_column)
+            repeat(args.columns, transform_column)
 
-        args.wraps.store(scalar(0, INT32))
-        repeat(args.pairs, sample_pair)
+        args.overflows.store(scalar(0, INT32))
+        repeat(args.pairs, transform_pair)
 
-    def nest(args: SampleRowsCall) -> None:
-        sample_pairs(args)
+    def nest(args: ByteInputTransformCall) -> None:
+        transform_band(args)
 
     return nest
 
 
-def unwrap(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
+def fix_up_overflows(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
     multiplier, vectors = isa.multiplier(dot), panel_width // isa.lanes
 
     @tile
-    def unwrap_sample(args: UnwrapCall, number: Value) -> None:
-        entry = args.wraps + (number + 1) * WRAP_WORDS
-        position, pair, column, channel = (
-            entry[word].astype(INT64) for word in (POSITION, PAIR, COLUMN, CHANNEL)
+    def fix_up_value(args: OverflowFixUpCall, number: Value) -> None:
+        entry = args.overflows + (number + 1) * OVERFLOW_WORDS
+        point, pair, column, channel = (
+            entry[word].astype(INT64) for word in (POINT, PAIR, COLUMN, CHANNEL)
         )
         k_group = [(entry + K_GROUP).view(INT8)]
-        panel = args.weights + position * args.channels * (TAPS * panel_width)
-        outliers = Outliers(args.outliers, position, dot, panel_width)
+        panel = args.weights + point * args.channels * (TAPS * panel_width)
+        outliers = Outliers(args.outliers, point, dot, panel_width)
 
         def add_tap(tap: int) -> None:
-            place = tap * args.channels + (channel & -dot.kr)
+            depth = tap * args.channels + (channel & -dot.kr)
 
-            def add_outlier(accumulators: Grid, _: Value, own: Value, weights: Pointer) -> Any:
+            def add_outlier(
+                accumulators: Grid, _: Value, outlier_depth: Value, weights: Pointer
+            ) -> Any:
                 return either(
-                    own.astype(INT64).differs(place),
+                    outlier_depth.astype(INT64).differs(depth),
                     lambda: accumulators,
                     lambda: multiplier.multiply(accumulators, k_group, weights, 1),
                 )
 
             accumulators = [[isa.zeros(dot)] * vectors]
             accumulators = multiplier.multiply(
-                accumulators, k_group, panel + place * panel_width, 1
+                accumulators, k_group, panel + depth * panel_width, 1
             )
             pixel = pair * args.width + column - tap
-            sums = args.sums + (pixel * POSITIONS + position) * panel_width
+            sums = args.sums + (pixel * POINTS + point) * panel_width
             for at, total in enumerate(outliers.fold(add_outlier, accumulators)[0]):
-                own = sums + at * isa.lanes
-                own.store(own.load(isa.lanes) + (total << 8))
+                vector_sums = sums + at * isa.lanes
+                vector_sums.store(vector_sums.load(isa.lanes) + (total << 8))
 
         for tap in range(TAPS):
-            with when(_is_below(column - tap, args.width)):
+            with when(_is_within(column - tap, args.width)):
                 add_tap(tap)
 
-    def nest(args: UnwrapCall) -> None:
-        for number in range(args.wraps[0]):
-            unwrap_sample(args, number)
+    def nest(args: OverflowFixUpCall) -> None:
+        for number in range(args.overflows[0]):
+            fix_up_value(args, number)
 
     return nest
 
 
-def interpolate_rows(isa: Isa, rounding: Rounding, panel_width: int) -> LoopNest:
-    lanes, first = isa.lanes, range(0, panel_width, isa.lanes)
+def transform_byte_output(isa: Isa, rounding: Rounding, panel_width: int) -> LoopNest:
+    lanes, starts = isa.lanes, range(0, panel_width, isa.lanes)
 
     @tile
-    def interpolate(args: InterpolateRowsCall) -> None:
+    def transform_band(args: ByteOutputTransformCall) -> None:
         lane = scalar(0, INT64)
         requantization = [
-            load_requantization(isa, rounding, args.epilogue, lane, at // lanes) for at in first
+            load_requantization(isa, rounding, args.epilogue, lane, at // lanes) for at in starts
         ]
         biases = [
-            (args.epilogue.bias + at).load(lanes) + (args.lift + at).load(lanes) for at in first
+            (args.epilogue.bias + at).load(lanes) + (args.bias_correction + at).load(lanes)
+            for at in starts
         ]
 
         def outputs(source: Pointer, bias: Value) -> tuple[Value, Value]:
-            sums = [(source + at * panel_width).load(lanes) for at in range(POSITIONS)]
+            sums = [(source + at * panel_width).load(lanes) for at in range(POINTS)]
             shared = neon("shadd.v4i32", bias, sums[1], sums[2]) + bias
             return shared - sums[2] + sums[3], shared + sums[0]
 
-        def interpolate_pair(pair: Value, _: None) -> None:
+        def transform_pair(pair: Value, _: None) -> None:
             # A row beyond the image falls on its last one, which is stored after it.
-            lines = minimum(2 * pair + 1, args.height - 1), 2 * pair
+            ys = minimum(2 * pair + 1, args.height - 1), 2 * pair
 
-            def interpolate_column(x: Value, _: None) -> None:
-                source = args.source + (pair * args.width + x) * (POSITIONS * panel_width)
-                columns = [outputs(source + at, bias) for at, bias in zip(first, biases)]
-                offsets = [(line * args.width + x) * args.pixel_stride for line in lines]
+            def transform_column(x: Value, _: None) -> None:
+                source = args.source + (pair * args.width + x) * (POINTS * panel_width)
+                columns = [outputs(source + at, bias) for at, bias in zip(starts, biases)]
+                offsets = [(y * args.width + x) * args.pixel_stride for y in ys]
                 accumulators = [list(row) for row in zip(*columns)]
                 store_tile(
                     isa,
@@ -204,11 +217,11 @@ def interpolate_rows(isa: Isa, rounding: Rounding, panel_width: int) -> LoopNest
                     requantization,
                 )
 
-            repeat(args.width, interpolate_column)
+            repeat(args.width, transform_column)
 
-        repeat(quotient(args.height + 1, 2), interpolate_pair)
+        repeat(quotient(args.height + 1, 2), transform_pair)
 
-    def nest(args: InterpolateRowsCall) -> None:
-        interpolate(args)
+    def nest(args: ByteOutputTransformCall) -> None:
+        transform_band(args)
 
     return nest

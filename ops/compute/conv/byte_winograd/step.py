@@ -25,18 +25,18 @@ from ...gemm.panel_calls import prefetch_args
 from ...gemm.step import Gemm
 from ...step import Block
 from ...weighted.weights import Weights, staged_offset
-from .blocking import ByteWinogradPlan
+from .blocking import ByteWinogradBlocking
 from .call import (
-    POSITIONS,
-    SAFE_LEVELS,
-    SAMPLED_TOGETHER,
-    WRAP_WORDS,
-    InterpolateRowsCall,
-    SampleRowsCall,
-    UnwrapCall,
+    OVERFLOW_WORDS,
+    POINTS,
+    SAFE_RANGE,
+    TRANSFORM_LANES,
+    ByteInputTransformCall,
+    ByteOutputTransformCall,
+    OverflowFixUpCall,
 )
 
-_SAMPLES_FOR_A_WRAP = 128  # with more wraps, mending them would take what the samples save
+_VALUES_PER_OVERFLOW = 128  # with more wraps, mending them would take what the samples save
 
 
 class ByteWinograd(Gemm):
@@ -49,45 +49,55 @@ class ByteWinograd(Gemm):
         geometry: Geometry,
         weights: Weights,
         elements: Array | NibbleMatrices,
-        plan: ByteWinogradPlan,
+        blocking: ByteWinogradBlocking,
         scaling: Scaling,
         target: Target,
     ) -> None:
         super().__init__(source, output, geometry, weights, elements, scaling, target)
-        self.kind, self.plan, self.cycles, self.window = "byte winograd", plan, plan.cycles, None
+        self.kind, self.blocking, self.cycles, self.window = (
+            "byte winograd",
+            blocking,
+            blocking.cycles,
+            None,
+        )
         self.depth, self.across = int(geometry.channels), int(geometry.width.outputs)
         self.pairs = ceil_div(geometry.height.outputs, 2)
-        self.panel_width = int(plan.packed.shape[3])
+        self.panel_width = int(blocking.packed.shape[3])
         self.rows, self.row_multiple = geometry.images * self.pairs, 1
 
         low, high = map(int, limits(source.dtype))
-        centred = source.zero_point - SAFE_LEVELS // 2
-        self.lowest_safe = min(max(centred, low), high - SAFE_LEVELS + 1)
-        middle = self.lowest_safe + SAFE_LEVELS // 2 - staged_offset(source, SDOT)
+        centred = source.zero_point - SAFE_RANGE // 2
+        self.lowest_safe = min(max(centred, low), high - SAFE_RANGE + 1)
+        middle = self.lowest_safe + SAFE_RANGE // 2 - staged_offset(source, SDOT)
         assert self.lanes.sums is not None
-        self.lift = constant(middle * self.lanes.sums, INT32)  # the second sample lacks it twice
-        self.blank = constant(np.full(self.depth, source.zero_point), source.dtype)
+        self.bias_correction = constant(
+            middle * self.lanes.sums, INT32
+        )  # the second sample lacks it twice
+        self.padding_pixel = constant(np.full(self.depth, source.zero_point), source.dtype)
 
         row_size = (self.across + TAPS - 1) * self.depth
-        offsets = np.arange(plan.band)[:, None] * row_size + np.arange(self.across) * self.depth
+        offsets = np.arange(blocking.band)[:, None] * row_size + np.arange(self.across) * self.depth
         self.offsets = constant(offsets.ravel(), INT32)
-        self.position_stride = round_up(plan.band * row_size, ALIGNMENT)
-        self.row_wraps = POSITIONS * row_size // _SAMPLES_FOR_A_WRAP
-        self.most_wraps = plan.band * self.row_wraps + POSITIONS * SAMPLED_TOGETHER
+        self.point_stride = round_up(blocking.band * row_size, ALIGNMENT)
+        self.overflows_per_pair = POINTS * row_size // _VALUES_PER_OVERFLOW
+        self.most_overflows = blocking.band * self.overflows_per_pair + POINTS * TRANSFORM_LANES
         # The direct product never needs its scratch memory at the same time.
-        sums_start = POSITIONS * self.position_stride
-        wraps_start = sums_start + POSITIONS * offsets.size * self.panel_width * INT32.itemsize
-        self.products, self.wraps = SCRATCH.at(sums_start, INT32), SCRATCH.at(wraps_start, INT32)
-        wraps_bytes = (1 + self.most_wraps) * WRAP_WORDS * INT32.itemsize
-        self.scratch = max(self.scratch, wraps_start + wraps_bytes)
+        sums_start = POINTS * self.point_stride
+        overflows_start = sums_start + POINTS * offsets.size * self.panel_width * INT32.itemsize
+        self.point_sums, self.overflows = (
+            SCRATCH.at(sums_start, INT32),
+            SCRATCH.at(overflows_start, INT32),
+        )
+        overflows_bytes = (1 + self.most_overflows) * OVERFLOW_WORDS * INT32.itemsize
+        self.scratch = max(self.scratch, overflows_start + overflows_bytes)
 
     def cost(self, rows: int, columns: int) -> float:
         """Each rectangle samples its own rows, and fetches its own share of the weights."""
         pixels, share = rows * self.across, columns / estimate(self.columns)
-        whole = self.cycles + sum(step.cycles for step in self.epilogue.passes)
-        multiplying = whole * share * round_up(pixels, self.plan.height)
+        total_cycles = self.cycles + sum(step.cycles for step in self.epilogue.passes)
+        multiplying = total_cycles * share * round_up(pixels, self.blocking.height)
         multiplying /= estimate(self.rows) * self.across
-        fetched = int(self.plan.packed.nbytes) * share
+        fetched = int(self.blocking.packed.nbytes) * share
         return (
             multiplying
             + pixels * self.depth * (1 - share)
@@ -97,29 +107,31 @@ class ByteWinograd(Gemm):
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         height = self.geometry.height.outputs
         for image, part in emitter.periods(rows, self.pairs, self.geometry.images):
-            for iteration in emitter.repeat(ceil_div(part.length, self.plan.band)):
-                first = part.start + iteration * self.plan.band
-                pairs = bounded(smaller(part.stop - first, self.plan.band), 1, self.plan.band)
-                lines = bounded(smaller(2 * pairs, height - 2 * first), 1)
-                pixels = Span((image * height + 2 * first) * self.across, lines * self.across)
-                self._sample(emitter, image, Span(first, pairs))
-                wraps = emitter.load(self.wraps, 0, self.most_wraps)
-                for _ in emitter.when(wraps <= pairs * self.row_wraps):
-                    self._from_samples(emitter, pixels, pairs, lines, columns, wraps)
-                for _ in emitter.when(wraps > pairs * self.row_wraps):
+            for iteration in emitter.repeat(ceil_div(part.length, self.blocking.band)):
+                first = part.start + iteration * self.blocking.band
+                pairs = bounded(
+                    smaller(part.stop - first, self.blocking.band), 1, self.blocking.band
+                )
+                output_rows = bounded(smaller(2 * pairs, height - 2 * first), 1)
+                pixels = Span((image * height + 2 * first) * self.across, output_rows * self.across)
+                self._transform_input(emitter, image, Span(first, pairs))
+                overflows = emitter.load(self.overflows, 0, self.most_overflows)
+                for _ in emitter.when(overflows <= pairs * self.overflows_per_pair):
+                    self._finish_band(emitter, pixels, pairs, output_rows, columns, overflows)
+                for _ in emitter.when(overflows > pairs * self.overflows_per_pair):
                     super().emit(emitter, pixels, columns)
 
-    def _sample(self, emitter: Emitter, image: Size, pairs: Span) -> None:
+    def _transform_input(self, emitter: Emitter, image: Size, pairs: Span) -> None:
         down, across = self.geometry.height, self.geometry.width
-        row_stride = self.input_pixel_stride or self.depth
-        call = SampleRowsCall(
+        pixel_stride = self.input_pixel_stride or self.depth
+        call = ByteInputTransformCall(
             source=self.inputs[0].at(
-                image * down.size * across.size * row_stride, self.blank.dtype
+                image * down.size * across.size * pixel_stride, self.padding_pixel.dtype
             ),
-            pixel_stride=row_stride,
+            pixel_stride=pixel_stride,
             height=down.size,
             width=across.size,
-            blank=self.blank.at(),
+            padding_pixel=self.padding_pixel.at(),
             top=2 * pairs.start - down.before,
             left=across.before,
             lowest_safe=self.lowest_safe,
@@ -127,69 +139,75 @@ class ByteWinograd(Gemm):
             columns=self.across + TAPS - 1,
             channels=self.depth,
             target=SCRATCH.at(0, INT8),
-            position_stride=self.position_stride,
-            wraps=self.wraps,
-            most_wraps=pairs.length * self.row_wraps,
+            point_stride=self.point_stride,
+            overflows=self.overflows,
+            most_overflows=pairs.length * self.overflows_per_pair,
         )
         emitter.call(call)
 
-    def _from_samples(
-        self, emitter: Emitter, pixels: Span, pairs: Size, lines: Size, columns: Span, wraps: Size
+    def _finish_band(
+        self,
+        emitter: Emitter,
+        pixels: Span,
+        pairs: Size,
+        output_rows: Size,
+        columns: Span,
+        overflows: Size,
     ) -> None:
-        width, row_stride = self.panel_width, self.output_pixel_stride or self.channels
+        width, pixel_stride = self.panel_width, self.output_pixel_stride or self.channels
         for iteration in emitter.repeat(columns.length):
             panel = columns.start + iteration
-            for position in range(POSITIONS):
-                self._multiply_samples(emitter, panel, position, pairs * self.across)
-            for _ in emitter.when(wraps > 0):
-                unwrap = UnwrapCall(
+            for point in range(POINTS):
+                self._multiply_point(emitter, panel, point, pairs * self.across)
+            for _ in emitter.when(overflows > 0):
+                fix_up = OverflowFixUpCall(
                     dot=SDOT,
                     panel_width=width,
-                    wraps=self.wraps,
-                    weights=self._weights_at(panel * POSITIONS),
-                    outliers=self._outlier_args(panel * POSITIONS),
+                    overflows=self.overflows,
+                    weights=self._weights_at(panel * POINTS),
+                    outliers=self._outlier_args(panel * POINTS),
                     channels=self.depth,
                     width=self.across,
-                    sums=self.products,
+                    sums=self.point_sums,
                 )
-                emitter.call(unwrap)
-            call = InterpolateRowsCall(
+                emitter.call(fix_up)
+            call = ByteOutputTransformCall(
                 epilogue=self.epilogue_args(
-                    panel * width, pixels.start * row_stride + panel * width
+                    panel * width, pixels.start * pixel_stride + panel * width
                 ),
                 panel_width=width,
-                source=self.products,
-                lift=self.lift.at(panel * width),
-                height=lines,
+                source=self.point_sums,
+                bias_correction=self.bias_correction.at(panel * width),
+                height=output_rows,
                 width=self.across,
-                pixel_stride=row_stride,
+                pixel_stride=pixel_stride,
             )
             emitter.call(call)
-        corner = pixels.start * row_stride + columns.start * width
-        self.finish(emitter, Block(corner, pixels.length, columns.length * width, row_stride))
+        corner = pixels.start * pixel_stride + columns.start * width
+        self.finish(emitter, Block(corner, pixels.length, columns.length * width, pixel_stride))
 
     def _weights_at(self, number: Size) -> Ref:
         """Return the address of a panel. Each transform point counts as one."""
-        return self.plan.packed.at(number * TAPS * self.depth * self.panel_width)
+        return self.blocking.packed.at(number * TAPS * self.depth * self.panel_width)
 
     def _outlier_args(self, number: Size) -> OutlierArgs:
-        records, starts = self.plan.outliers
+        records, starts = self.blocking.outliers
         return OutlierArgs(records=records.at(), starts=starts.at(number))
 
-    def _multiply_samples(self, emitter: Emitter, panel: Size, position: int, rows: Size) -> None:
+    def _multiply_point(self, emitter: Emitter, panel: Size, point: int, rows: Size) -> None:
         width, iterations = self.panel_width, TAPS * self.depth // (SDOT.kr * SDOT.loop.unroll)
-        shape = GemmTile(self.plan.height, width, ragged=self.across < self.plan.height)
-        size, number = TAPS * self.depth * width, panel * POSITIONS + position
-        source = SCRATCH.at(position * self.position_stride, INT8)
+        shape = GemmTile(self.blocking.height, width, ragged=self.across < self.blocking.height)
+        size, number = TAPS * self.depth * width, panel * POINTS + point
+        source = SCRATCH.at(point * self.point_stride, INT8)
         call = GemmCall(
-            epilogue=self.raw_epilogue_args(self.products.advance(position * width)),
+            epilogue=self.raw_epilogue_args(self.point_sums.advance(point * width)),
             dot=SDOT,
             shape=shape,
             left=LeftArgs(source=source, row_offsets=self.offsets.at()),
             rows=rows,
             depth=DepthArgs(block=0, loops=True, tail=0, iterations=iterations),
             right=RightArgs(weights=self._weights_at(number), panels=1, panel_size=size),
-            target_stride=POSITIONS * width,
+            target_stride=POINTS * width,
             outliers=self._outlier_args(number),
             prefetch=prefetch_args(shape, rows, size, iterations)
             if self.calls.prefetches

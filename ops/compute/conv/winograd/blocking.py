@@ -11,7 +11,7 @@ from ....core.tensor import Tensor
 from ....numerics.winograd import (
     LARGEST_WEIGHT_EXPONENT,
     TAPS,
-    Sampling,
+    Transform,
     is_exact,
 )
 from ....target.dots import Dot
@@ -21,7 +21,7 @@ from ...weighted.weights import Weights
 
 _MOST_VECTORS = 6
 _FEWEST_BLOCK_TILES = 32  # of float32s, among which the sampling of the filter is shared
-_MOST_KEPT_BYTES = 3 << 19
+_MOST_PRETRANSFORMED_BYTES = 3 << 19
 _TILES_TO_HIDE_FETCH = 16  # for each thread, since they share the memory's bandwidth
 _LEAST_CHANNELS_READ = 0.25  # as a share; a trained filter reads nearly all, even if it is pruned
 
@@ -33,29 +33,29 @@ class LayerShape(NamedTuple):
     outputs: int
 
 
-class WinogradPlan(NamedTuple):
-    sampling: Sampling
+class WinogradBlocking(NamedTuple):
+    transform: Transform
     dot: Dot
     parts: int  # of each input, which are sampled apart
     height: int  # tiles that are multiplied at a time
     width: int  # of a panel
-    register: int  # samples in one
+    register_lanes: int  # samples in one
     filter_lanes: int  # samples of the filter that are made at a time
     block_tiles: int
     # The filter's samples take 4 to 8 times its bytes. Unless they are few, or are floats that
     # serve many tiles, they are made in the cache for each block, and so take no memory.
-    keeps_samples: bool
+    pretransforms_filter: bool
     input_cycles: float  # for a tile
     panel_cycles: float  # for a tile and a panel
     filter_cycles: float  # for a block and a panel
     cycles: float  # for an image
 
 
-def as_first_packed(filters: Tensor, plans: list[WinogradPlan]) -> WinogradPlan:
+def with_shared_panel_width(filters: Tensor, blockings: list[WinogradBlocking]) -> WinogradBlocking:
     """The first shape chooses the panels, and later ones share them."""
-    best = plans[0]
-    width = filters.once(("winograd width", best.dot, best.register), lambda: best.width)
-    return next(plan for plan in plans if plan.width == width)
+    best = blockings[0]
+    width = filters.once(("winograd width", best.dot, best.register_lanes), lambda: best.width)
+    return next(blocking for blocking in blockings if blocking.width == width)
 
 
 def stays_finite(filters: Tensor) -> bool:
@@ -72,28 +72,28 @@ def reads_whole_window(filters: Tensor) -> bool:
     def check() -> bool:
         is_read = filters.value.reshape(len(filters.value), TAPS**2, -1) != 0
         taps, channels = is_read.any(axis=2), is_read.any(axis=1)
-        is_whole = taps.all(axis=1) & (channels.mean(axis=1) >= _LEAST_CHANNELS_READ)
-        return bool((is_whole | ~taps.any(axis=1)).all())  # a channel of zeros comes out exact
+        reads_enough = taps.all(axis=1) & (channels.mean(axis=1) >= _LEAST_CHANNELS_READ)
+        return bool((reads_enough | ~taps.any(axis=1)).all())  # a channel of zeros comes out exact
 
     return filters.once("reads whole window", check)
 
 
-def stays_exact(weights: Weights, sampling: Sampling) -> bool:
+def stays_exact(weights: Weights, transform: Transform) -> bool:
     def prove() -> bool:
         filters = weights.centred(weights.elements)
-        return is_exact(sampling, filters.reshape(len(filters), TAPS**2, -1))
+        return is_exact(transform, filters.reshape(len(filters), TAPS**2, -1))
 
-    return weights.tensor.once(("exact", sampling), prove)
+    return weights.tensor.once(("exact", transform), prove)
 
 
 @memoized
-def ranked_plans(
-    target: Target, dot: Dot, parts: int, sampling: Sampling, shape: LayerShape
-) -> list[WinogradPlan]:
+def ranked_blockings(
+    target: Target, dot: Dot, parts: int, transform: Transform, shape: LayerShape
+) -> list[WinogradBlocking]:
     """Return a plan for each width of panel, with the quickest first."""
-    tiles = ceil_div(shape.height, sampling.side), ceil_div(shape.width, sampling.side)
-    plans = _plans(target, dot, parts, sampling, tiles, shape.inputs, shape.outputs)
-    return sorted(plans, key=lambda plan: plan.cycles)
+    tiles = ceil_div(shape.height, transform.side), ceil_div(shape.width, transform.side)
+    blockings = _blockings(target, dot, parts, transform, tiles, shape.inputs, shape.outputs)
+    return sorted(blockings, key=lambda blocking: blocking.cycles)
 
 
 @memoized
@@ -110,54 +110,60 @@ def _widths(lanes: int, outputs: int) -> range:
     return range(lanes, min(_MOST_VECTORS * lanes, outputs) + 1, lanes)
 
 
-def _plans(
+def _blockings(
     target: Target,
     dot: Dot,
     parts: int,
-    sampling: Sampling,
+    transform: Transform,
     tiles: tuple[int, int],
     inputs: int,
     outputs: int,
-) -> Iterator[WinogradPlan]:
+) -> Iterator[WinogradBlocking]:
     """One for each width of panel."""
-    tier, positions, (down, across) = target.tier, sampling.positions, tiles
-    register = tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
-    lanes = register * (2 if tier.is_arm else 1)  # Arm loads and stores registers in pairs
-    sample_bytes = positions * inputs * dot.weight.itemsize  # of a tile, or of an output channel
-    fitting = target.memory.level2_bytes // 4 // (parts * sample_bytes)
-    block = max(fitting, _FEWEST_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
+    tier, point_count, (down, across) = target.tier, transform.point_count, tiles
+    register_lanes = tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
+    lanes = register_lanes * (2 if tier.is_arm else 1)  # Arm loads and stores registers in pairs
+    transformed_bytes = (
+        point_count * inputs * dot.weight.itemsize
+    )  # of a tile, or of an output channel
+    fitting_tiles = target.memory.level2_bytes // 4 // (parts * transformed_bytes)
+    block = max(fitting_tiles, _FEWEST_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
     # Blocks are equal, and are whole rows of tiles or equal parts of one.
     rows = ceil_div(down, ceil_div(down, ceil_div(block, across)))
     block = rows * ceil_div(across, max(across // block, 1))
     blocks = ceil_div(down * across, block)
-    most_kept = target.memory.level1_bytes
+    most_bytes = target.memory.level1_bytes
     if dot.is_float and down * across >= _TILES_TO_HIDE_FETCH * target.threads:
-        most_kept = _MOST_KEPT_BYTES
-    keeps = sample_bytes * outputs <= most_kept
-    transform = target.costs.winograd
-    input_cycles = parts * positions * transform.input * ceil_div(inputs, register)
+        most_bytes = _MOST_PRETRANSFORMED_BYTES
+    pretransforms = transformed_bytes * outputs <= most_bytes
+    transform_costs = target.costs.winograd
+    input_cycles = parts * point_count * transform_costs.input * ceil_div(inputs, register_lanes)
     for width in _widths(tier.lanes, outputs):
         vectors = width // tier.lanes
-        products, height = best_height(target, dot, parts * block, ceil_div(inputs, dot.kr), width)
-        panel_cycles = positions * (products / block + parts * transform.output * vectors)
-        spilled = max(sample_bytes * width - target.memory.level2_bytes // 2, 0)
-        filter_cycles = spilled / target.memory.spilled_filter_bytes_per_cycle
-        if not keeps:
-            filter_cycles += positions * transform.filter * inputs * width / register
+        gemm_cycles, height = best_height(
+            target, dot, parts * block, ceil_div(inputs, dot.kr), width
+        )
+        panel_cycles = point_count * (
+            gemm_cycles / block + parts * transform_costs.output * vectors
+        )
+        spilled_bytes = max(transformed_bytes * width - target.memory.level2_bytes // 2, 0)
+        filter_cycles = spilled_bytes / target.memory.spilled_filter_bytes_per_cycle
+        if not pretransforms:
+            filter_cycles += point_count * transform_costs.filter * inputs * width / register_lanes
         panel = down * across * panel_cycles + blocks * filter_cycles
         cycles = down * across * input_cycles + ceil_div(outputs, width) * panel
         if not dot.is_float:
             cycles *= 1 + target.memory.crowding_penalty * vectors
         costs = input_cycles, panel_cycles, filter_cycles, cycles
-        yield WinogradPlan(
-            sampling,
+        yield WinogradBlocking(
+            transform,
             dot,
             parts,
             height,
             width,
-            register,
+            register_lanes,
             lanes,
             round_up(block, height),
-            keeps,
+            pretransforms,
             *costs,
         )

@@ -7,58 +7,58 @@ together, and are multiplied as two tiles.
 
 from __future__ import annotations
 
-from ....numerics.winograd import Sampling
+from ....numerics.winograd import Transform
 from ....target.dots import Dot
 from ...call import Address, Call, Integer, MaybeInteger
 from ...weighted.call import EpilogueCall
 
 
-class SampleInputsCall(Call, builder="kernel.sample_inputs"):
-    sampling: Sampling
+class InputTransformCall(Call, builder="kernel.transform_input"):
+    transform: Transform
     parts: int
     lanes: int  # channels at a time
     source: Address
     row_offsets: Address  # of each tile's corner
     row_stride: Integer
     target: Address  # as [position, tile, channel]
-    position_stride: Integer
+    point_stride: Integer
     tiles: Integer
     channels: Integer
 
 
-class SampleFilterCall(Call, builder="kernel.sample_filter"):
-    sampling: Sampling
+class FilterTransformCall(Call, builder="kernel.transform_filter"):
+    transform: Transform
     lanes: int
     source: Address  # one panel, as [group, tap, lane]
     zero_point: MaybeInteger
     target: Address  # as [position, group, lane]
-    position_stride: Integer
+    point_stride: Integer
     groups: Integer
 
 
-class MultiplySamplesCall(Call, builder="kernel.multiply_samples"):
+class PointGemmsCall(Call, builder="kernel.point_gemms"):
     """It reads and writes `height` tiles at least."""
 
     dot: Dot
-    positions: int
+    point_count: int
     height: int
     width: int
     tail: int  # plies after the turns
     source: Address
-    source_stride: Integer  # from position to position
+    input_point_stride: Integer  # from position to position
     channels: Integer
     weights: Address
-    weight_stride: Integer
+    filter_point_stride: Integer
     target: Address  # as [tile, position, channel]
     tiles: Integer
     iterations: Integer
 
 
-class InterpolateCall(EpilogueCall, builder="kernel.interpolate"):
+class OutputTransformCall(EpilogueCall, builder="kernel.transform_output"):
     """`target` is the first pixel of a row of tiles."""
 
     dot: Dot
-    sampling: Sampling
+    transform: Transform
     parts: int
     panel_width: int
     source: Address
@@ -74,7 +74,7 @@ class InterpolateCall(EpilogueCall, builder="kernel.interpolate"):
 PIXEL_WORDS = 3
 
 
-class ListInaccurateCall(Call, builder="fixup_kernel.list_inaccurate"):
+class FindInaccurateCall(Call, builder="fixup_kernel.find_inaccurate"):
     """`source` is the padded input under a band of whole tiles of floats."""
 
     side: int  # of a tile of outputs
@@ -89,7 +89,7 @@ class ListInaccurateCall(Call, builder="fixup_kernel.list_inaccurate"):
     count: Address
 
 
-class RedoDirectlyCall(EpilogueCall, builder="fixup_kernel.redo_directly"):
+class FixUpCall(EpilogueCall, builder="fixup_kernel.fix_up"):
     """`target` is the first pixel of the band."""
 
     dot: Dot

@@ -11,54 +11,56 @@ from ....core.tensor import Tensor, zeros
 from ....numerics.winograd import TAPS
 from ...weighted.step import Lanes
 from ...weighted.weights import Weights, pad_axis
-from .blocking import WinogradPlan
+from .blocking import WinogradBlocking
 
 
-def pack_filter(weights: Weights, plan: WinogradPlan) -> tuple[Tensor, Lanes]:
+def pack_filter(weights: Weights, blocking: WinogradBlocking) -> tuple[Tensor, Lanes]:
     """Samples are [panel, position, element], and taps are [panel, group, tap, lane]. Either
     way a panel's elements are [ply, channel, depth]."""
     key: tuple[object, ...] = (
         "winograd",
-        plan.dot,
-        plan.width,
-        plan.filter_lanes,
-        plan.keeps_samples and plan.sampling,
+        blocking.dot,
+        blocking.width,
+        blocking.filter_lanes,
+        blocking.pretransforms_filter and blocking.transform,
     )
-    key += (plan.parts,)
-    return weights.tensor.once(key, lambda: _pack(weights, plan, key))
+    key += (blocking.parts,)
+    return weights.tensor.once(key, lambda: _pack(weights, blocking, key))
 
 
-def _pack(weights: Weights, plan: WinogradPlan, key: tuple[object, ...]) -> tuple[Tensor, Lanes]:
-    tensor, dot, width = weights.tensor, plan.dot, plan.width
+def _pack(
+    weights: Weights, blocking: WinogradBlocking, key: tuple[object, ...]
+) -> tuple[Tensor, Lanes]:
+    tensor, dot, width = weights.tensor, blocking.dot, blocking.width
     filters = weights.elements.reshape(int(tensor.shape[0]), TAPS**2, -1)
     channels, _, inputs = filters.shape
-    firsts = np.minimum(np.arange(0, channels, width), channels - width)
+    first_channels = np.minimum(np.arange(0, channels, width), channels - width)
     elements = round_up(inputs, dot.kr) * width
-    groups = ceil_div(elements, plan.filter_lanes)
-    if plan.keeps_samples:
-        packed = zeros((len(firsts), plan.sampling.positions, elements), dot.weight)
+    groups = ceil_div(elements, blocking.filter_lanes)
+    if blocking.pretransforms_filter:
+        packed = zeros((len(first_channels), blocking.transform.point_count, elements), dot.weight)
     else:
         dtype = dot.weight if dot.is_float else tensor.dtype
-        packed = zeros((len(firsts), groups, TAPS**2, plan.filter_lanes), dtype)
-    for panel, first in zip(packed.value, firsts):
+        packed = zeros((len(first_channels), groups, TAPS**2, blocking.filter_lanes), dtype)
+    for panel, first in zip(packed.value, first_channels):
         taps = _in_k_groups(weights.centred(filters[first : first + width]), dot.kr)
-        if plan.keeps_samples:
-            panel[...] = plan.sampling.both_axes @ taps
+        if blocking.pretransforms_filter:
+            panel[...] = blocking.transform.filter_matrix_2d @ taps
         else:
-            taps = pad_axis(taps, 1, 0, groups * plan.filter_lanes).reshape(TAPS**2, groups, -1)
+            taps = pad_axis(taps, 1, 0, groups * blocking.filter_lanes).reshape(TAPS**2, groups, -1)
             panel[...] = taps.swapaxes(0, 1) + tensor.zero_point
-    lanes = Lanes(key, dot, (firsts[:, None] + np.arange(width)).ravel())
+    lanes = Lanes(key, dot, (first_channels[:, None] + np.arange(width)).ravel())
     if not dot.is_float:
         sums = filters.sum(axis=(1, 2), dtype=INT32) - TAPS**2 * inputs * tensor.zero_point
         lanes = lanes._replace(depth=TAPS**2 * inputs, sums=sums)
-    if plan.parts > 1:
+    if blocking.parts > 1:
         lanes = lanes._replace(reach=weights.reach(weights.centred(filters).reshape(channels, -1)))
     tensor.release()
     return packed, lanes
 
 
-def _in_k_groups(filters: Array, depth: int) -> Array:
+def _in_k_groups(filters: Array, kr: int) -> Array:
     """From [channel, tap, input channel] to [tap, element]."""
     channels, taps, inputs = filters.shape
-    k_groups = pad_axis(filters, 2, 0, round_up(inputs, depth)).reshape(channels, taps, -1, depth)
+    k_groups = pad_axis(filters, 2, 0, round_up(inputs, kr)).reshape(channels, taps, -1, kr)
     return k_groups.transpose(1, 2, 0, 3).reshape(taps, -1)

@@ -29,7 +29,7 @@ from ....simd.vector import (
 )
 from ....target.dots import Dot
 from ...weighted.epilogue_kernel import start_tile, store_tile
-from .call import PIXEL_WORDS, ListInaccurateCall, RedoDirectlyCall
+from .call import PIXEL_WORDS, FindInaccurateCall, FixUpCall
 
 _PIXELS_AT_ONCE = 4
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
@@ -39,32 +39,32 @@ _LARGEST_INPUT = _EXPONENT_BIAS + LARGEST_INPUT_EXPONENT << _MANTISSA_BITS
 def _reduce_each(combine: Any, vectors: list[Value]) -> Value:
     """A vector with a lane for each of a power of two of vectors."""
     while vectors[0].lanes > len(vectors):
-        vectors = [combine(*each.pieces(each.lanes // 2)) for each in vectors]
+        vectors = [combine(*unreduced.pieces(unreduced.lanes // 2)) for unreduced in vectors]
     joined = concatenate(vectors)
     while joined.lanes > len(vectors):
         joined = combine(joined[::2], joined[1::2])
     return joined
 
 
-def _store_magnitudes(args: ListInaccurateCall, lanes: int, rows: Value, columns: Value) -> None:
+def _store_magnitudes(args: FindInaccurateCall, lanes: int, rows: Value, columns: Value) -> None:
     """Each pixel's largest magnitude among its channels, as the bits of a float32."""
     dtype, last = args.source.dtype, args.channels - lanes
-    bits, unsigned = f"i{dtype.itemsize}", (1 << 8 * dtype.itemsize - 1) - 1
+    bits, magnitude_mask = f"i{dtype.itemsize}", (1 << 8 * dtype.itemsize - 1) - 1
 
-    def some_pixels(row: Value, column: Value) -> None:
+    def store_pixels(row: Value, column: Value) -> None:
         first = (args.source + row * args.row_stride + column * args.channels).view(bits)
 
-        def some_channels(index: Value, largest: list[Value]) -> list[Value]:
+        def fold_channels(index: Value, largest: list[Value]) -> list[Value]:
             start = first + minimum(index * lanes, last)
             loaded = ((start + pixel * args.channels).load(lanes) for pixel in range(len(largest)))
-            return [maximum(best, value & unsigned) for best, value in zip(largest, loaded)]
+            return [maximum(best, value & magnitude_mask) for best, value in zip(largest, loaded)]
 
         zeros = [scalar(0, bits).splat(lanes)] * _PIXELS_AT_ONCE
-        largest = repeat(quotient(args.channels + (lanes - 1), lanes), some_channels, zeros)
+        largest = repeat(quotient(args.channels + (lanes - 1), lanes), fold_channels, zeros)
         magnitudes = _reduce_each(maximum, largest).view(dtype).astype(FLOAT32).view(INT32)
         (args.magnitudes + row * columns + column).store(magnitudes)
 
-    repeat(rows, lambda row, _: cover(columns, _PIXELS_AT_ONCE, lambda at: some_pixels(row, at)))
+    repeat(rows, lambda row, _: cover(columns, _PIXELS_AT_ONCE, lambda at: store_pixels(row, at)))
 
 
 def _window_magnitudes(corner: Pointer, columns: Value, side: int) -> list[Value]:
@@ -76,35 +76,35 @@ def _window_magnitudes(corner: Pointer, columns: Value, side: int) -> list[Value
     return [pairwise(maximum, rows[y : y + TAPS]) for y in range(side)]
 
 
-def list_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
+def find_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
     def check_tile(
-        args: ListInaccurateCall, columns: Value, top: Value, left: Value, count: Value
+        args: FindInaccurateCall, columns: Value, top: Value, left: Value, count: Value
     ) -> Any:
         """Returns the list's new length."""
         windows = _window_magnitudes(args.magnitudes + top * columns + left, columns, side)
         largest, least = (across_lanes(f, pairwise(f, windows))[0] for f in (maximum, minimum))
         # A window of zeros passes only in a tile of zeros.
-        bar = maximum(largest - (MAGNITUDE_RANGE_BITS << _MANTISSA_BITS), minimum(largest, 1))
+        threshold = maximum(largest - (MAGNITUDE_RANGE_BITS << _MANTISSA_BITS), minimum(largest, 1))
         could_overflow = largest > _LARGEST_INPUT
 
-        def list_pixels() -> Any:
+        def record_pixels() -> Any:
             stored = on_stack(INT32, side * side)
             stored.store(concatenate(windows))
 
-            def list_pixel(at: Value, count: Value) -> Any:
+            def record_pixel(at: Value, count: Value) -> Any:
                 y, x, window = top + quotient(at, side), left + (at & side - 1), stored[at]
                 words = y * args.row_stride + x * args.channels, y * args.width + x, window
-                for place, word in enumerate(words):
-                    (args.pixels + count * PIXEL_WORDS + place).store(word.astype(INT32))
+                for field, word in enumerate(words):
+                    (args.pixels + count * PIXEL_WORDS + field).store(word.astype(INT32))
                 is_inside = (y < args.height) & (x < args.width)
-                return count + (is_inside & ((window < bar) | could_overflow)).astype(INT64)
+                return count + (is_inside & ((window < threshold) | could_overflow)).astype(INT64)
 
-            return repeat(scalar(side * side, INT64), list_pixel, count)
+            return repeat(scalar(side * side, INT64), record_pixel, count)
 
-        return either((least >= bar) & ~could_overflow, lambda: count, list_pixels)
+        return either((least >= threshold) & ~could_overflow, lambda: count, record_pixels)
 
     @tile
-    def check_band(args: ListInaccurateCall) -> None:
+    def check_band(args: FindInaccurateCall) -> None:
         down, across = (quotient(size + (side - 1), side) for size in (args.height, args.width))
         rows, columns = (tiles * side + (TAPS - 1) for tiles in (down, across))
         _store_magnitudes(args, lanes, rows, columns)
@@ -116,24 +116,26 @@ def list_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
 
         args.count.store(repeat(down, check_row, scalar(0, INT64)).astype(INT32))
 
-    def nest(args: ListInaccurateCall) -> None:
+    def nest(args: FindInaccurateCall) -> None:
         check_band(args)
 
     return nest
 
 
-def redo_directly(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> LoopNest:
+def fix_up(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> LoopNest:
     """The filter is as the model stores it. So each of a vector's output channels has a register of
     partial sums, whose lanes lie along the input channels."""
     isa = isa.for_dot(dot)
     lanes = isa.lanes
 
-    def window_sums(
-        args: RedoDirectlyCall, corner: Pointer, filters: Pointer, magnitude: Value
-    ) -> Value:
+    def window_sums(args: FixUpCall, corner: Pointer, filters: Pointer, magnitude: Value) -> Value:
         length = TAPS * args.channels  # of a row of the window, which is contiguous
-        whole = quotient(length - 1, lanes)  # vectors before the last, which overlaps them
-        is_unseen = vector(range(lanes)[::-1], INT32) < (length - whole * lanes).astype(INT32)
+        leading_vectors = quotient(
+            length - 1, lanes
+        )  # vectors before the last, which overlaps them
+        is_new = vector(range(lanes)[::-1], INT32) < (length - leading_vectors * lanes).astype(
+            INT32
+        )
 
         def add_row(row: Value, sums: list[Value]) -> list[Value]:
             inputs, weights = corner + row * args.row_stride, filters + row * length
@@ -145,8 +147,10 @@ def redo_directly(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> L
             def load(at: Value) -> Value:
                 return (inputs + at).load(lanes).astype(FLOAT32)
 
-            sums = repeat(whole, lambda n, sums: add(n * lanes, load(n * lanes), sums), sums)
-            return add(length - lanes, select(is_unseen, load(length - lanes), 0), sums)
+            sums = repeat(
+                leading_vectors, lambda n, sums: add(n * lanes, load(n * lanes), sums), sums
+            )
+            return add(length - lanes, select(is_new, load(length - lanes), 0), sums)
 
         # A window of zeros, or one with a NaN, needs no multiplies: its sum is its magnitude.
         rows = select(magnitude > 0, scalar(TAPS, INT64), 0)
@@ -154,7 +158,7 @@ def redo_directly(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> L
         return _reduce_each(Value.__add__, repeat_if_any(rows, add_row, starts))
 
     @tile
-    def redo_pixel(args: RedoDirectlyCall, lane: Value, number: Value) -> None:
+    def fix_up_pixel(args: FixUpCall, lane: Value, number: Value) -> None:
         corner, pixel, bits = (args.pixels[number * PIXEL_WORDS + at] for at in range(PIXEL_WORDS))
         filters = args.filter + lane * TAPS**2 * args.channels
         sums = window_sums(args, args.source + corner, filters, bits.view(FLOAT32))
@@ -165,9 +169,9 @@ def redo_directly(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> L
         )
         store_tile(isa, rounding, args.epilogue, accumulators, lane, [offset], lanes)
 
-    def nest(args: RedoDirectlyCall) -> None:
+    def nest(args: FixUpCall) -> None:
         for group in range(panel_width // lanes):
             for number in range(args.count):
-                redo_pixel(args, group * lanes, number)
+                fix_up_pixel(args, group * lanes, number)
 
     return nest

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from ....core.elements import INT16, INT64
 from ....numerics.scaling import Rounding
-from ....numerics.winograd import TAPS, Sampling
+from ....numerics.winograd import TAPS, Transform
 from ....simd.loops import cover, quotient
 from ....simd.portable import Grid, Isa
 from ....simd.tile import LoopNest, tile
 from ....simd.vector import Pointer, Value, fence, math, maximum, minimum, pinned, repeat, scalar
 from ....target.dots import Dot
 from ...weighted.epilogue_kernel import scale_tile, start_tile, store_tile
-from .call import InterpolateCall, MultiplySamplesCall, SampleFilterCall, SampleInputsCall
+from .call import FilterTransformCall, InputTransformCall, OutputTransformCall, PointGemmsCall
 
 Line = list[Value]
 _DIGITS = 12  # so that a product of irrational points can be seen to be 1
@@ -21,80 +21,84 @@ def _times(value: Value, factor: float) -> Value:
     return value if factor == 1 else value * factor
 
 
-def _plus(total: Value, factor: float, value: Value) -> Value:
+def _multiply_add(total: Value, factor: float, value: Value) -> Value:
     if value.dtype.kind == "f" and abs(factor) != 1:
         return math("fmuladd", value, factor, total)
     return total + _times(value, factor) if factor > 0 else total - _times(value, -factor)
 
 
-def _combined(terms: Iterable[tuple[float, Value]]) -> Value:
+def _weighted_sum(terms: Iterable[tuple[float, Value]]) -> Value:
     """A weighted sum. It starts from a term that needs no multiply, if there is one."""
-    needed = [(round(factor, _DIGITS), value) for factor, value in terms if factor]
-    (first, value), *rest = sorted(needed, key=lambda term: (term[0] != 1, term[0] < 0))
+    nonzero = [(round(factor, _DIGITS), value) for factor, value in terms if factor]
+    (first, value), *rest = sorted(nonzero, key=lambda term: (term[0] != 1, term[0] < 0))
     total = _times(value, first)
     for factor, value in rest:
-        total = _plus(total, factor, value)
+        total = _multiply_add(total, factor, value)
     return total
 
 
-def _input_samples(sampling: Sampling, line: Line) -> Line:
+def _input_transform(transform: Transform, line: Line) -> Line:
     """Each sample takes the inputs as a polynomial, and has a root at every other point."""
 
     def with_roots(points: Iterable[float], values: Line) -> Line:
         for point in points:
-            values = [_plus(later, -(point**2), value) for value, later in zip(values, values[2:])]
+            values = [
+                _multiply_add(later, -(point**2), value) for value, later in zip(values, values[2:])
+            ]
         return values
 
-    zero, infinity = with_roots(sampling.points, line)
+    zero, infinity = with_roots(transform.positive_points, line)
     pairs = []
-    for point in sampling.points:
-        odd, even = with_roots((other for other in sampling.points if other != point), line[1:-1])
-        pairs += [_plus(even, point, odd), _plus(even, -point, odd)]
+    for point in transform.positive_points:
+        odd, even = with_roots(
+            (other for other in transform.positive_points if other != point), line[1:-1]
+        )
+        pairs += [_multiply_add(even, point, odd), _multiply_add(even, -point, odd)]
     return [zero, *pairs, infinity]
 
 
-def _filter_samples(sampling: Sampling, line: Line) -> Line:
-    zero, *pairs, infinity = sampling.filter_matrix.tolist()
-    samples = [_combined(zip(zero, line))]
+def _filter_transform(transform: Transform, line: Line) -> Line:
+    zero, *pairs, infinity = transform.filter_matrix.tolist()
+    transformed = [_weighted_sum(zip(zero, line))]
     for first, middle, last in pairs[::2]:
         even, odd = _times(line[0] + line[2], first), _times(line[1], middle)
         if first != last:
-            even = _combined([(first, line[0]), (last, line[2])])
-        samples += [even + odd, even - odd]
-    return [*samples, _combined(zip(infinity, line))]
+            even = _weighted_sum([(first, line[0]), (last, line[2])])
+        transformed += [even + odd, even - odd]
+    return [*transformed, _weighted_sum(zip(infinity, line))]
 
 
-def _outputs(sampling: Sampling, line: Line) -> Line:
+def _output_transform(transform: Transform, line: Line) -> Line:
     zero, *pairs, infinity = line
     evens = [plus + minus for plus, minus in zip(pairs[::2], pairs[1::2])]
     odds = [plus - minus for plus, minus in zip(pairs[::2], pairs[1::2])]
-    first, *gains, last = sampling.output_gains
-    ends, outputs = {0: [(first, zero)], sampling.side - 1: [(last, infinity)]}, []
-    for power in range(sampling.side):
-        factors = [gain * point**power for gain, point in zip(gains, sampling.points)]
+    first, *gains, last = transform.output_gains
+    outer_terms, outputs = {0: [(first, zero)], transform.side - 1: [(last, infinity)]}, []
+    for power in range(transform.side):
+        factors = [gain * point**power for gain, point in zip(gains, transform.positive_points)]
         terms = zip(factors, odds if power % 2 else evens)
-        outputs.append(_combined([*ends.get(power, []), *terms]))
+        outputs.append(_weighted_sum([*outer_terms.get(power, []), *terms]))
     return outputs
 
 
-def _in_turn(isa: Isa, line: Line) -> Line:
+def _keep_in_order(isa: Isa, line: Line) -> Line:
     """Unpinned, LLVM hoists the next lines' loads and then spills."""
     return pinned(line) if isa.tier.is_arm else line
 
 
-def _store_samples(target: Pointer, row_stride: Value, samples: Line) -> Pointer:
+def _store_points(target: Pointer, point_stride: Value, transformed: Line) -> Pointer:
     """Returns the next position's address."""
-    for sample in samples:
-        target.store(sample)
+    for value in transformed:
+        target.store(value)
         # Undisguised, LLVM works out every position's address beforehand, and spills them.
-        target = (target + row_stride).disguised()
+        target = (target + point_stride).disguised()
     fence()
     return target
 
 
-def sample_inputs(isa: Isa, sampling: Sampling, parts: int, lanes: int) -> LoopNest:
+def transform_input(isa: Isa, transform: Transform, parts: int, lanes: int) -> LoopNest:
     @tile
-    def sample_tile(args: SampleInputsCall, number: Value) -> None:
+    def transform_tile(args: InputTransformCall, number: Value) -> None:
         corner = args.source + args.row_offsets[quotient(number, parts)]
 
         def load(source: Pointer) -> Value:
@@ -103,47 +107,47 @@ def sample_inputs(isa: Isa, sampling: Sampling, parts: int, lanes: int) -> LoopN
             is_high = (number & 1).astype(INT16)
             return source.load(lanes) >> 8 * is_high & (255 | -is_high)  # type: ignore[no-any-return]
 
-        def some_channels(channel: Value) -> None:
+        def transform_channels(channel: Value) -> None:
             start, rows = corner + channel, []
-            for _ in range(sampling.span):
-                row = [load(start + x * args.channels) for x in range(sampling.span)]
-                rows.append(_input_samples(sampling, row))
+            for _ in range(transform.span):
+                row = [load(start + x * args.channels) for x in range(transform.span)]
+                rows.append(_input_transform(transform, row))
                 start = (start + args.row_stride).disguised()
             target = args.target + number * args.channels + channel
             for column in zip(*rows):
-                samples = _input_samples(sampling, list(column))
-                target = _store_samples(target, args.position_stride, samples)
+                transformed = _input_transform(transform, list(column))
+                target = _store_points(target, args.point_stride, transformed)
 
-        cover(args.channels, lanes, some_channels)
+        cover(args.channels, lanes, transform_channels)
 
-    def nest(args: SampleInputsCall) -> None:
+    def nest(args: InputTransformCall) -> None:
         for number in range(args.tiles * parts):
-            sample_tile(args, number)
+            transform_tile(args, number)
 
     return nest
 
 
-def sample_filter(isa: Isa, sampling: Sampling, lanes: int) -> LoopNest:
+def transform_filter(isa: Isa, transform: Transform, lanes: int) -> LoopNest:
     @tile
-    def sample_group(args: SampleFilterCall, number: Value) -> None:
+    def transform_group(args: FilterTransformCall, number: Value) -> None:
         source, target = args.source + number * (TAPS**2 * lanes), args.target + number * lanes
         taps = [(source + n * lanes).load(lanes).astype(target.dtype) for n in range(TAPS**2)]
         if args.zero_point is not None:
             taps = [tap - args.zero_point.astype(tap.dtype) for tap in taps]
-        rows = [_filter_samples(sampling, taps[n : n + TAPS]) for n in range(0, TAPS**2, TAPS)]
+        rows = [_filter_transform(transform, taps[n : n + TAPS]) for n in range(0, TAPS**2, TAPS)]
         for column in zip(*rows):
-            samples = _filter_samples(sampling, list(column))
-            target = _store_samples(target, args.position_stride, samples)
+            transformed = _filter_transform(transform, list(column))
+            target = _store_points(target, args.point_stride, transformed)
 
-    def nest(args: SampleFilterCall) -> None:
+    def nest(args: FilterTransformCall) -> None:
         for number in range(args.groups):
-            sample_group(args, number)
+            transform_group(args, number)
 
     return nest
 
 
-def multiply_samples(
-    isa: Isa, dot: Dot, positions: int, height: int, width: int, tail: int
+def point_gemms(
+    isa: Isa, dot: Dot, point_count: int, height: int, width: int, tail: int
 ) -> LoopNest:
     isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), width // isa.lanes
@@ -158,49 +162,49 @@ def multiply_samples(
         )
 
     @tile
-    def multiply_tiles(args: MultiplySamplesCall, position: Value, first: Value) -> None:
+    def multiply_tiles(args: PointGemmsCall, point: Value, first: Value) -> None:
         first = maximum(minimum(first, args.tiles - height), 0)
-        source = args.source + position * args.source_stride + first * args.channels
+        source = args.source + point * args.input_point_stride + first * args.channels
         starts = [(source + row * args.channels).disguised() for row in range(height)]
-        weights = args.weights + position * args.weight_stride
+        weights = args.weights + point * args.filter_point_stride
         state = [[isa.zeros(dot)] * vectors] * height, starts, weights
         state = repeat(args.iterations, lambda _, state: advance(dot.loop.unroll, state), state)
-        target = args.target + (first * positions + position) * width
+        target = args.target + (first * point_count + point) * width
         for accumulators in (advance(tail, state) if tail else state)[0]:
             for column, total in enumerate(accumulators):
                 (target + column * isa.lanes).store(total)
-            target = (target + positions * width).disguised()  # near enough for paired stores
+            target = (target + point_count * width).disguised()  # near enough for paired stores
 
-    def nest(args: MultiplySamplesCall) -> None:
-        for position in range(positions):
+    def nest(args: PointGemmsCall) -> None:
+        for point in range(point_count):
             first = 0
             while first < args.tiles:
-                multiply_tiles(args, position, first)
+                multiply_tiles(args, point, first)
                 first += height
 
     return nest
 
 
-def interpolate(
-    isa: Isa, rounding: Rounding, dot: Dot, sampling: Sampling, parts: int, panel_width: int
+def transform_output(
+    isa: Isa, rounding: Rounding, dot: Dot, transform: Transform, parts: int, panel_width: int
 ) -> LoopNest:
     isa = isa.for_dot(dot)
-    side, span, lanes = sampling.side, sampling.span, isa.lanes
+    side, span, lanes = transform.side, transform.span, isa.lanes
 
-    def columns_from(source: Pointer) -> list[Line]:
+    def transform_columns(source: Pointer) -> list[Line]:
         columns = []
         for x in range(span):
             column = [(source + (x * span + y) * panel_width).load(lanes) for y in range(span)]
-            columns.append(_in_turn(isa, _outputs(sampling, column)))
+            columns.append(_keep_in_order(isa, _output_transform(transform, column)))
         return columns
 
-    def sums_of(columns: list[Line], y: int) -> Line:
-        sums = _outputs(sampling, [column[y] for column in columns])
+    def transform_row(columns: list[Line], y: int) -> Line:
+        sums = _output_transform(transform, [column[y] for column in columns])
         if dot.is_float:
             return sums
-        return [_times(total, sampling.inverse) >> sampling.shift for total in sums]
+        return [_times(total, transform.inverse) >> transform.shift for total in sums]
 
-    def finish(args: InterpolateCall, by_part: list[Line], lane: Value, offsets: Line) -> None:
+    def finish(args: OutputTransformCall, by_part: list[Line], lane: Value, offsets: Line) -> None:
         ((start,),) = start_tile(isa, dot, rounding, args.epilogue, lane, 1, [0])
         if args.epilogue.bias.dtype == INT64:
             start = (args.epilogue.bias + lane).load(lanes)
@@ -214,27 +218,31 @@ def interpolate(
         store_tile(isa, rounding, args.epilogue, accumulators[::-1], lane, offsets[::-1], lanes)
 
     @tile
-    def interpolate_tile(args: InterpolateCall, number: Value, top: Value, left: Value) -> None:
+    def transform_tile(args: OutputTransformCall, number: Value, top: Value, left: Value) -> None:
         row_stride = args.width * args.pixel_stride
-        downs = [minimum(top + y, args.height - 1) * row_stride for y in range(side)]
-        acrosses = [minimum(left + x, args.width - 1) * args.pixel_stride for x in range(side)]
+        row_offsets = [minimum(top + y, args.height - 1) * row_stride for y in range(side)]
+        column_offsets = [
+            minimum(left + x, args.width - 1) * args.pixel_stride for x in range(side)
+        ]
 
-        def one_vector(vector: Value, _: None) -> None:
+        def transform_channels(vector: Value, _: None) -> None:
             lane = vector * lanes
-            size = sampling.positions * panel_width
+            size = transform.point_count * panel_width
             source = args.source + number * (parts * size) + lane
-            by_part = [columns_from(source + part * size) for part in range(parts)]
+            by_part = [transform_columns(source + part * size) for part in range(parts)]
             for y in reversed(range(side)):
-                sums = [sums_of(columns, y) for columns in by_part]
-                finish(args, sums, lane, [downs[y] + lane + across for across in acrosses])
+                sums = [transform_row(columns, y) for columns in by_part]
+                finish(
+                    args, sums, lane, [row_offsets[y] + lane + across for across in column_offsets]
+                )
 
-        repeat(scalar(panel_width // lanes, INT64), one_vector)
+        repeat(scalar(panel_width // lanes, INT64), transform_channels)
 
-    def nest(args: InterpolateCall) -> None:
+    def nest(args: OutputTransformCall) -> None:
         across = (args.width + side - 1) // side
         top, left = args.first_tile // across * side, args.first_tile % across * side
         for number in range(args.tiles):
-            interpolate_tile(args, number, top, left)
+            transform_tile(args, number, top, left)
             left += side
             if left >= args.width:
                 top, left = top + side, 0

@@ -22,15 +22,15 @@ from ...gemm.im2col import Geometry, PatchBlock, WindowPatches
 from ...step import Block
 from ...weighted.step import WeightedStep
 from ...weighted.weights import Weights
-from .blocking import WinogradPlan
+from .blocking import WinogradBlocking
 from .call import (
     PIXEL_WORDS,
-    InterpolateCall,
-    ListInaccurateCall,
-    MultiplySamplesCall,
-    RedoDirectlyCall,
-    SampleFilterCall,
-    SampleInputsCall,
+    FilterTransformCall,
+    FindInaccurateCall,
+    FixUpCall,
+    InputTransformCall,
+    OutputTransformCall,
+    PointGemmsCall,
 )
 from .filter import pack_filter
 
@@ -56,58 +56,69 @@ class Winograd(WeightedStep):
         output: Tensor,
         geometry: Geometry,
         weights: Weights,
-        plan: WinogradPlan,
+        blocking: WinogradBlocking,
         scaling: Scaling,
         target: Target,
     ) -> None:
         super().__init__(source, output, weights, scaling, target)
-        self.geometry, self.plan, sampling, dot = geometry, plan, plan.sampling, plan.dot
+        self.geometry, self.blocking, transform, dot = (
+            geometry,
+            blocking,
+            blocking.transform,
+            blocking.dot,
+        )
         self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
-        self.input_lanes = min(plan.register, floor_power(self.depth))
-        self.filter, lanes = pack_filter(weights, plan)
+        self.input_lanes = min(blocking.register_lanes, floor_power(self.depth))
+        self.filter, lanes = pack_filter(weights, blocking)
         self.take_filter([self.filter], lanes)
         height, width = (
             axis._replace(
-                outputs=ceil_div(axis.outputs, sampling.side),
-                taps=sampling.span,
-                stride=sampling.side,
-                overhang=axis.overhang + sampling.side - 1,
+                outputs=ceil_div(axis.outputs, transform.side),
+                taps=transform.span,
+                stride=transform.side,
+                overhang=axis.overhang + transform.side - 1,
             )
             for axis in (geometry.height, geometry.width)
         )
-        self.down, self.across = height.outputs, width.outputs
-        self.rows, self.columns = geometry.images * self.down, self.channels // plan.width
+        self.tiles_down, self.tiles_across = height.outputs, width.outputs
+        self.rows, self.columns = geometry.images * self.tiles_down, self.channels // blocking.width
         self.macs = geometry.rows * self.channels * geometry.taps * self.depth
 
-        self.band = larger(plan.block_tiles // self.across, 1)  # rows of tiles, staged together
+        self.band = larger(
+            blocking.block_tiles // self.tiles_across, 1
+        )  # rows of tiles, staged together
         self.patches = WindowPatches(
             source.dtype, geometry._replace(height=height, width=width), dot
         )
-        self.patches.reserve(self.band * self.across, self.across)
+        self.patches.reserve(self.band * self.tiles_across, self.tiles_across)
         self.inputs += self.patches.wait_for_tables(weights.steps)
         self.overreads = self.patches.staged and self.patches.overreads
         self.scratch = self.patches.scratch
-        whole_rows = provably(self.across <= plan.block_tiles)  # then a band is one block
-        most_tiles = plan.block_tiles + (0 if whole_rows else 2 * plan.height)
-        most_tiles *= plan.parts
-        self.sample_stride = _staggered(most_tiles * self.depth, dot.activation)
-        positions = sampling.positions
-        self.samples = self._reserve(positions * self.sample_stride, dot.activation)
-        self.products = self._reserve(positions * most_tiles * plan.width, dot.accumulator)
-        self.weight_stride = round_up(self.depth, dot.kr) * plan.width
-        if not plan.keeps_samples:
-            self.weight_stride = _staggered(self.weight_stride, dot.weight)
-            self.filter_samples = self._reserve(positions * self.weight_stride, dot.weight)
+        whole_rows = provably(self.tiles_across <= blocking.block_tiles)  # then a band is one block
+        most_tiles = blocking.block_tiles + (0 if whole_rows else 2 * blocking.height)
+        most_tiles *= blocking.parts
+        self.input_point_stride = _staggered(most_tiles * self.depth, dot.activation)
+        point_count = transform.point_count
+        self.transformed_input = self._reserve(
+            point_count * self.input_point_stride, dot.activation
+        )
+        self.point_sums = self._reserve(point_count * most_tiles * blocking.width, dot.accumulator)
+        self.filter_point_stride = round_up(self.depth, dot.kr) * blocking.width
+        if not blocking.pretransforms_filter:
+            self.filter_point_stride = _staggered(self.filter_point_stride, dot.weight)
+            self.transformed_filter = self._reserve(
+                point_count * self.filter_point_stride, dot.weight
+            )
         if dot.is_float:
-            band_inputs = height.span(self.band) * width.span(self.across)
+            band_inputs = height.span(self.band) * width.span(self.tiles_across)
             self.magnitudes = self._reserve(band_inputs, INT32)
             self.inaccurate = self._reserve(1 + band_inputs * PIXEL_WORDS, INT32)
         self.cycles = self._cycles(estimate(self.rows), self.columns)
         self.output_channels = self.channels
         self.input_channels = self.depth * self.patches.takes_pixel_stride
 
-    def space_input(self, row_stride: int) -> None:
-        super().space_input(row_stride)
+    def space_input(self, pixel_stride: int) -> None:
+        super().space_input(pixel_stride)
         self.overreads |= self.patches.overreads_runs(self.depth)
 
     def _reserve(self, elements: Size, dtype: DType) -> Ref:
@@ -116,28 +127,32 @@ class Winograd(WeightedStep):
         return SCRATCH.at(start, dtype)
 
     def _cycles(self, rows: int, columns: int) -> float:
-        plan, across = self.plan, estimate(self.across)
-        bands = ceil_div(rows, max(min(estimate(self.band), estimate(self.down)), 1))
-        tiles, blocks = rows * across, bands * ceil_div(across, plan.block_tiles)
-        panel = round_up(tiles, plan.height) * plan.panel_cycles + blocks * plan.filter_cycles
-        return tiles * plan.input_cycles + columns * panel
+        blocking, across = self.blocking, estimate(self.tiles_across)
+        bands = ceil_div(rows, max(min(estimate(self.band), estimate(self.tiles_down)), 1))
+        tiles, blocks = rows * across, bands * ceil_div(across, blocking.block_tiles)
+        panel = (
+            round_up(tiles, blocking.height) * blocking.panel_cycles
+            + blocks * blocking.filter_cycles
+        )
+        return tiles * blocking.input_cycles + columns * panel
 
     def cost(self, rows: int, columns: int) -> float:
         """Each rectangle samples its own tiles, and its own panels."""
         share = rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
-        passes = sum(step.cycles for step in self.epilogue.passes)
-        return self._cycles(rows, columns) + share * passes
+        post_op_cycles = sum(step.cycles for step in self.epilogue.passes)
+        return self._cycles(rows, columns) + share * post_op_cycles
 
     def _bands(self, emitter: Emitter, rows: Span) -> Iterator[tuple[Size, Span, PatchBlock]]:
         """Each band's image, its rows of tiles there, and its patches."""
         source, dynamic = self.inputs[0], self.dynamic
-        for image, part in emitter.periods(rows, self.down, self.geometry.images):
+        for image, part in emitter.periods(rows, self.tiles_down, self.geometry.images):
             zero_point: Size = source.zero_point
             if dynamic:
                 zero_point = dynamic.zero_point_of(emitter, source, image)
             for band in emitter.chunks(part, self.band):
                 tiles = Span(
-                    (image * self.down + band.start) * self.across, band.length * self.across
+                    (image * self.tiles_down + band.start) * self.tiles_across,
+                    band.length * self.tiles_across,
                 )
                 for patches in self.patches.blocks(
                     emitter, source, tiles, zero_point, self.input_pixel_stride
@@ -145,69 +160,74 @@ class Winograd(WeightedStep):
                     yield image, band, patches
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        plan, row_stride = self.plan, self.output_pixel_stride or self.channels
+        blocking, pixel_stride = self.blocking, self.output_pixel_stride or self.channels
         height, width = self.geometry.height.outputs, self.geometry.width.outputs
-        panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, plan.width))
-        channels = columns.in_elements(self.columns, plan.width, self.channels)
+        panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, blocking.width))
+        channels = columns.in_elements(self.columns, blocking.width, self.channels)
         for image, band, patches in self._bands(emitter, rows):
-            top = band.start * plan.sampling.side
-            lines = bounded(smaller(band.length * plan.sampling.side, height - top), 1)
-            offset = (image * height + top) * width * row_stride
+            top = band.start * blocking.transform.side
+            output_rows = bounded(smaller(band.length * blocking.transform.side, height - top), 1)
+            offset = (image * height + top) * width * pixel_stride
             for tiles in emitter.chunks(
-                Span(0, patches.rows.length), plan.block_tiles, plan.height
+                Span(0, patches.rows.length), blocking.block_tiles, blocking.height
             ):
-                self._sample_inputs(emitter, patches, tiles)
+                self._transform_input(emitter, patches, tiles)
                 for iteration in emitter.repeat(panels.length):
-                    lane = (panels.start + iteration) * plan.width
+                    lane = (panels.start + iteration) * blocking.width
                     self._multiply(emitter, panels.start + iteration, tiles.length)
-                    corner = offset + smaller(lane, self.channels - plan.width)
-                    call = InterpolateCall(
+                    corner = offset + smaller(lane, self.channels - blocking.width)
+                    call = OutputTransformCall(
                         epilogue=self.epilogue_args(lane, corner, image),
-                        dot=plan.dot,
-                        sampling=plan.sampling,
-                        parts=plan.parts,
-                        panel_width=plan.width,
-                        source=self.products,
+                        dot=blocking.dot,
+                        transform=blocking.transform,
+                        parts=blocking.parts,
+                        panel_width=blocking.width,
+                        source=self.point_sums,
                         first_tile=tiles.start,
                         tiles=tiles.length,
-                        height=lines,
+                        height=output_rows,
                         width=width,
-                        pixel_stride=row_stride,
+                        pixel_stride=pixel_stride,
                     )
                     emitter.call(call)
-            if plan.dot.is_float:
-                self._redo_inaccurate(emitter, patches, panels, lines, offset)
+            if blocking.dot.is_float:
+                self._fix_up(emitter, patches, panels, output_rows, offset)
             self.finish(
-                emitter, Block(offset + channels.start, lines * width, channels.length, row_stride)
+                emitter,
+                Block(offset + channels.start, output_rows * width, channels.length, pixel_stride),
             )
 
-    def _redo_inaccurate(
-        self, emitter: Emitter, patches: PatchBlock, panels: Span, lines: Size, offset: Size
+    def _fix_up(
+        self, emitter: Emitter, patches: PatchBlock, panels: Span, output_rows: Size, offset: Size
     ) -> None:
-        """For a band of so many `lines`, which starts at this element of the output."""
-        plan, width, pixels = self.plan, self.geometry.width.outputs, self.inaccurate.advance(1)
-        listing = ListInaccurateCall(
-            side=plan.sampling.side,
+        """For a band of so many `output_rows`, which starts at this element of the output."""
+        blocking, width, pixels = (
+            self.blocking,
+            self.geometry.width.outputs,
+            self.inaccurate.advance(1),
+        )
+        find = FindInaccurateCall(
+            side=blocking.transform.side,
             lanes=self.input_lanes,
             source=patches.source,
             row_stride=self.patches.row_stride,
             channels=self.depth,
-            height=lines,
+            height=output_rows,
             width=width,
             magnitudes=self.magnitudes,
             pixels=pixels,
             count=self.inaccurate,
         )
-        emitter.call(listing)
+        emitter.call(find)
         count = emitter.load(self.inaccurate, 0, limits(INT32)[1])
         for _ in emitter.when(count > 0):
             for iteration in emitter.repeat(panels.length):
-                lane = (panels.start + iteration) * plan.width
-                first = smaller(lane, self.channels - plan.width)
-                call = RedoDirectlyCall(
+                lane = (panels.start + iteration) * blocking.width
+                first = smaller(lane, self.channels - blocking.width)
+                call = FixUpCall(
                     epilogue=self.epilogue_args(lane, offset + first),
-                    dot=plan.dot,
-                    panel_width=plan.width,
+                    dot=blocking.dot,
+                    panel_width=blocking.width,
                     source=patches.source,
                     row_stride=self.patches.row_stride,
                     channels=self.depth,
@@ -218,51 +238,51 @@ class Winograd(WeightedStep):
                 )
                 emitter.call(call)
 
-    def _sample_inputs(self, emitter: Emitter, patches: PatchBlock, tiles: Span) -> None:
+    def _transform_input(self, emitter: Emitter, patches: PatchBlock, tiles: Span) -> None:
         assert patches.tables
-        call = SampleInputsCall(
-            sampling=self.plan.sampling,
-            parts=self.plan.parts,
+        call = InputTransformCall(
+            transform=self.blocking.transform,
+            parts=self.blocking.parts,
             lanes=self.input_lanes,
             source=patches.source,
             row_offsets=patches.tables[0].advance(tiles.start),
             row_stride=self.patches.row_stride,
-            target=self.samples,
-            position_stride=self.sample_stride,
+            target=self.transformed_input,
+            point_stride=self.input_point_stride,
             tiles=tiles.length,
             channels=self.depth,
         )
         emitter.call(call)
 
     def _multiply(self, emitter: Emitter, panel: Size, tiles: Size) -> None:
-        plan, dot = self.plan, self.plan.dot
+        blocking, dot = self.blocking, self.blocking.dot
         weights = self.filter.at(panel * (self.filter.size // self.filter.shape[0]))
-        if not plan.keeps_samples:
-            sample = SampleFilterCall(
-                sampling=plan.sampling,
-                lanes=plan.filter_lanes,
+        if not blocking.pretransforms_filter:
+            filter_call = FilterTransformCall(
+                transform=blocking.transform,
+                lanes=blocking.filter_lanes,
                 source=weights,
                 zero_point=self.weights.tensor.zero_point or None,
-                target=self.filter_samples,
-                position_stride=self.weight_stride,
+                target=self.transformed_filter,
+                point_stride=self.filter_point_stride,
                 groups=self.filter.shape[1],
             )
-            emitter.call(sample)
-            weights = self.filter_samples
+            emitter.call(filter_call)
+            weights = self.transformed_filter
         iterations, tail = divmod(ceil_div(self.depth, dot.kr), dot.loop.unroll)
-        call = MultiplySamplesCall(
+        call = PointGemmsCall(
             dot=dot,
-            positions=plan.sampling.positions,
-            height=plan.height,
-            width=plan.width,
+            point_count=blocking.transform.point_count,
+            height=blocking.height,
+            width=blocking.width,
             tail=tail,
-            source=self.samples,
-            source_stride=self.sample_stride,
+            source=self.transformed_input,
+            input_point_stride=self.input_point_stride,
             channels=self.depth,
             weights=weights,
-            weight_stride=self.weight_stride,
-            target=self.products,
-            tiles=tiles * plan.parts,
+            filter_point_stride=self.filter_point_stride,
+            target=self.point_sums,
+            tiles=tiles * blocking.parts,
             iterations=iterations,
         )
         emitter.call(call)

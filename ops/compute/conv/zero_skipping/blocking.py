@@ -13,10 +13,10 @@ from ....target.dots import Dot
 from ....target.tiers import Target
 from ...gemm.tiling import best_height, plan_runs, registers_for, tile_cycles
 from ...weighted.weights import Weights, byte_excess
-from .call import DEEPEST_SLAB, LISTED_TOGETHER
+from .call import LARGEST_KC, SCAN_LANES
 
 # By a tile's height, the share of places that it lists, in trained networks after a ReLU.
-_LISTED_SHARES = {1: 0.55, 2: 0.6, 3: 0.63, 4: 0.67, 5: 0.7, 6: 0.73}
+_NONZERO_SHARES = {1: 0.55, 2: 0.6, 3: 0.63, 4: 0.67, 5: 0.7, 6: 0.73}
 _BYTE_WIDTHS = (48, 64, 80, 96)
 
 
@@ -28,23 +28,23 @@ class Problem(NamedTuple):
     channels: int
 
 
-class SkippingPlan(NamedTuple):
+class SkippingBlocking(NamedTuple):
     dot: Dot
     height: int
     width: int  # of a panel
-    slab: int  # the depth of a panel that stays in the level 1 cache while the rows pass
-    listing_cycles: float  # for a row
+    kc: int  # the depth of a panel that stays in the level 1 cache while the rows pass
+    scan_cycles: float  # for a row
     panel_cycles: float  # for a row and a panel
     excess: int = 0  # what is added to the weights to fit them into bytes
 
     def row_cycles(self, channels: int) -> float:
-        return self.listing_cycles + ceil_div(channels, self.width) * self.panel_cycles
+        return self.scan_cycles + ceil_div(channels, self.width) * self.panel_cycles
 
 
 def has_tiles(dot: Dot, depth: int, channels: int) -> bool:
     """Whether the kernels can take weights of that shape."""
     is_wide_enough = dot.is_float or channels >= _BYTE_WIDTHS[0]
-    return is_wide_enough and depth % LISTED_TOGETHER[dot.is_float] == 0
+    return is_wide_enough and depth % SCAN_LANES[dot.is_float] == 0
 
 
 def exact_excess(weights: Weights) -> int | None:
@@ -62,8 +62,8 @@ def exact_excess(weights: Weights) -> int | None:
 
 
 @memoized
-def best_plan(problem: Problem) -> SkippingPlan:
-    return min(_plans(problem), key=lambda plan: plan.row_cycles(problem.channels))
+def best_blocking(problem: Problem) -> SkippingBlocking:
+    return min(_blockings(problem), key=lambda blocking: blocking.row_cycles(problem.channels))
 
 
 @memoized
@@ -79,31 +79,37 @@ def direct_cycles(problem: Problem) -> float:
     )
 
 
-def _tiles(target: Target, dot: Dot, channels: int) -> Iterator[tuple[int, int]]:
+def _tile_shapes(target: Target, dot: Dot, channels: int) -> Iterator[tuple[int, int]]:
     """Heights and widths."""
     tier = target.tier
     if not dot.is_float:
         yield from ((1, width) for width in _BYTE_WIDTHS if width <= channels)
         return
-    for height in range(3, max(_LISTED_SHARES) + 1):  # with fewer rows the loads are the limit
+    for height in range(3, max(_NONZERO_SHARES) + 1):  # with fewer rows the loads are the limit
         for vectors in range(1, ceil_div(channels, tier.lanes) + 1):
             if registers_for(tier, dot, height, vectors) > tier.registers:
                 break
             yield height, min(vectors * tier.lanes, channels)
 
 
-def _plans(problem: Problem) -> Iterator[SkippingPlan]:
+def _blockings(problem: Problem) -> Iterator[SkippingBlocking]:
     target, dot, rows, depth, channels = problem
-    tier, unit = target.tier, LISTED_TOGETHER[dot.is_float]
+    tier, scan_lanes = target.tier, SCAN_LANES[dot.is_float]
     scan = target.costs.zero_skipping
-    listing = depth * (scan.float_scan if dot.is_float else scan.byte_scan)
+    scan_cycles = depth * (scan.float_scan if dot.is_float else scan.byte_scan)
     loop_exit = target.costs.pipeline.branch_miss_cycles  # No predictor knows a list's length.
-    for height, width in _tiles(target, dot, channels):
+    for height, width in _tile_shapes(target, dot, channels):
         vectors = ceil_div(width, tier.lanes)
-        fitting = target.memory.level1_bytes // 2 // (vectors * tier.lanes * dot.weight.itemsize)
-        slabs = ceil_div(depth, max(min(fitting, DEEPEST_SLAB) // unit, 1) * unit)
-        slab = round_up(ceil_div(depth, slabs), unit)
-        k_groups = round(depth / slabs * _LISTED_SHARES[height])
-        panel = slabs * (tile_cycles(target, dot, height, vectors, k_groups) + loop_exit)
-        tiles = ceil_div(rows, height) / rows
-        yield SkippingPlan(dot, height, width, slab, listing * tiles, panel * tiles)
+        fitting_depth = (
+            target.memory.level1_bytes // 2 // (vectors * tier.lanes * dot.weight.itemsize)
+        )
+        kc_blocks = ceil_div(
+            depth, max(min(fitting_depth, LARGEST_KC) // scan_lanes, 1) * scan_lanes
+        )
+        kc = round_up(ceil_div(depth, kc_blocks), scan_lanes)
+        k_groups = round(depth / kc_blocks * _NONZERO_SHARES[height])
+        panel = kc_blocks * (tile_cycles(target, dot, height, vectors, k_groups) + loop_exit)
+        tiles_per_row = ceil_div(rows, height) / rows
+        yield SkippingBlocking(
+            dot, height, width, kc, scan_cycles * tiles_per_row, panel * tiles_per_row
+        )

@@ -9,31 +9,31 @@ from ....target.dots import Dot
 from ...call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
 from ...weighted.call import EpilogueCall
 
-DEEPEST_SLAB = 256  # so that a place in it fits a byte
-LISTED_TOGETHER = {True: 8, False: 16}  # elements of a row, by whether they are floats
+LARGEST_KC = 256  # so that a place in it fits a byte
+SCAN_LANES = {True: 8, False: 16}  # elements of a row, by whether they are floats
 # A list starts with these int32s. Only bytes have the last two.
-COUNT, IS_WHOLE, ROW_SUM = range(3)
+COUNT, IS_DENSE, ROW_SUM = range(3)
 # Floats then have their places. Bytes have their values there, and their places further on.
-ENTRIES, ROOM = 16, 320  # which is enough for a turn too many
-WHOLE_OFFSET = 127  # the values of a list that `IS_WHOLE` are this, less the inputs
+ENTRIES, CAPACITY = 16, 320  # which is enough for a turn too many
+DENSE_OFFSET = 127  # the values of a list that `IS_DENSE` are this, less the inputs
 
 
-def list_bytes(dot: Dot) -> int:
-    return ROOM if dot.is_float else 2 * ROOM
+def index_list_bytes(dot: Dot) -> int:
+    return CAPACITY if dot.is_float else 2 * CAPACITY
 
 
-class ListCall(Call, builder="indices_kernel.list_rows"):
+class FindNonzeroCall(Call, builder="indices_kernel.find_nonzero"):
     dot: Dot
     height: int
     source: Address
     source_stride: Integer
     rows: Integer
     depth: Integer
-    slab: Integer
-    lists: Address
+    kc: Integer
+    index_lists: Address
 
 
-class SkippingCall(EpilogueCall, builder="kernel.multiply_listed"):
+class SkippingGemmCall(EpilogueCall, builder="kernel.multiply_nonzero"):
     """For one panel."""
 
     dot: Dot
@@ -42,12 +42,12 @@ class SkippingCall(EpilogueCall, builder="kernel.multiply_listed"):
     source: MaybeAddress = ABSENT  # of floats, whose lists have no values
     source_stride: MaybeInteger = ABSENT
     rows: Integer
-    slabs: Integer
-    slab: Integer
-    lists: Address
+    kc_blocks: Integer
+    kc: Integer
+    index_lists: Address
     weights: Address
     partial_sums: Address
     target_stride: Integer
     prefetch_lines: Integer  # of the next slab, for each tile
-    whole_terms: MaybeAddress = ABSENT  # [slab, lane]: what makes up for `WHOLE_OFFSET`
+    dense_terms: MaybeAddress = ABSENT  # [slab, lane]: what makes up for `DENSE_OFFSET`
     excess: MaybeInteger = ABSENT  # that was added to the weights to fit them into bytes

@@ -32,17 +32,17 @@ def is_dotprod(tier):
 CASES = [
     case("gemm", "float32", (1, 24, 24, 32), conv(3, 32), "gemm rounding"),
     case("gemm", "int8", (1, 5, 6, 9), layers.depthwise, "gemm rounding"),
-    case("winograd_4x4", "float32", (1, 3, 2, 17), conv(3, 19), "positions=36"),
-    case("winograd_4x4", "int8", (1, 3, 5, 17), conv(3, 19), "positions=36"),
-    case("winograd_2x2", "float32", (1, 24, 24, 32), conv(3, 32), "positions=16"),
-    case("winograd_2x2", "uint8", (2, 1, 3, 17), conv(3, 19), "positions=16"),
-    case("winograd_2x2", "int16", (1, 5, 3, 17), conv(3, 19), "positions=16"),
+    case("winograd_4x4", "float32", (1, 3, 2, 17), conv(3, 19), "point_count=36"),
+    case("winograd_4x4", "int8", (1, 3, 5, 17), conv(3, 19), "point_count=36"),
+    case("winograd_2x2", "float32", (1, 24, 24, 32), conv(3, 32), "point_count=16"),
+    case("winograd_2x2", "uint8", (2, 1, 3, 17), conv(3, 19), "point_count=16"),
+    case("winograd_2x2", "int16", (1, 5, 3, 17), conv(3, 19), "point_count=16"),
     case(
         "zero_skipping",
         "float32",
         (1, 1, 2, 8),
         conv(1, 3),
-        "multiply_listed",
+        "multiply_nonzero",
         lambda t: t.skipping_floats,
     ),
     case(
@@ -50,11 +50,11 @@ CASES = [
         "int8",
         (1, 1, 3, 16),
         conv(1, 49),
-        "multiply_listed",
+        "multiply_nonzero",
         lambda t: t.skipping_bytes,
     ),
-    case("byte_winograd", "int8", (1, 5, 7, 16), conv(3, 8), "unwrap", is_dotprod),
-    case("byte_winograd", "uint8", (2, 3, 9, 32), conv(3, 8), "unwrap", is_dotprod),
+    case("byte_winograd", "int8", (1, 5, 7, 16), conv(3, 8), "fix_up_overflows", is_dotprod),
+    case("byte_winograd", "uint8", (2, 3, 9, 32), conv(3, 8), "fix_up_overflows", is_dotprod),
     case("depthwise_tiles", "int8", (1, 6, 7, 17), layers.depthwise, "DepthwiseTile"),
     case(
         "depthwise_sliding",
@@ -92,7 +92,7 @@ def test_a_forced_algorithm_runs(compare, force, algorithm, dtype, shape, layer,
 
 @pytest.mark.native
 def test_every_algorithm_has_a_case():
-    assert sorted({each.values[0] for each in CASES}) == boards.algorithm_names()
+    assert sorted({entry.values[0] for entry in CASES}) == boards.algorithm_names()
 
 
 @pytest.mark.parametrize(

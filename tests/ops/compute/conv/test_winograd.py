@@ -166,7 +166,7 @@ def test_a_residual_sum_and_its_clamp_happen_in_registers(compare, rng):
 
 @pytest.mark.parametrize(("dtype", "shape"), [*zip(("uint8", "int8", "int8"), SHAPES)])
 @without_dot_product
-def test_bytes_and_their_passes(compare, dtype, shape, rng):
+def test_bytes_with_a_post_op(compare, dtype, shape, rng):
     model, source, output = convolution(rng, dtype, shape, 35)
     output = model.add("ADD", [output, source], model.like(output), "Add")
     inputs = [random_values(rng, shape, dtype)]
@@ -176,7 +176,7 @@ def test_bytes_and_their_passes(compare, dtype, shape, rng):
 
 @pytest.mark.parametrize(("shape", "bias_type"), [*zip(SHAPES, ("int64", "int32", "int64"))])
 @with_int16s
-def test_int16s_go_in_halves(compare, force, algorithm, shape, bias_type, rng):
+def test_int16s_are_split_into_bytes(compare, force, algorithm, shape, bias_type, rng):
     force(algorithm)
     shape = *shape[:3], 67
     model, _, output = convolution(rng, "int16", shape, 37, bias_type=bias_type)
@@ -196,7 +196,7 @@ def test_int16_sums_beyond_32_bits_are_exact(compare, force, algorithm, rng):
 
 
 @without_dot_product
-def test_hybrid_images_have_their_own_ranges(compare, rng):
+def test_hybrid_images_have_their_own_quantization(compare, rng):
     model, source, output = convolution(rng, "float32", SHAPES[0], 37, narrow="int8")
     values = random_values(rng, source.shape, "float32")
     values[1] = 3 * np.abs(values[1])
@@ -220,7 +220,7 @@ def test_sums_at_the_limit_of_32_bits_are_exact(compare, tier, depth, fits, rng)
 
 
 @without_dot_product
-def test_a_filter_whose_samples_would_overflow_is_exact(compare, rng):
+def test_a_filter_whose_transform_would_overflow_is_exact(compare, rng):
     model, source, output = convolution(rng, "uint8", (1, 12, 12, 32), 32, gain=0.2)
     layers.set_filter(model, np.full(32 * 9 * 32, 255, np.uint8), zero_point=0)
     compare(model.build(output), [random_values(rng, source.shape, "uint8")])

@@ -10,14 +10,14 @@ skips_floats = pytest.mark.tiers(where=lambda tier: tier.skipping_floats)
 skips_bytes = pytest.mark.tiers(where=lambda tier: tier.skipping_bytes)
 
 
-def floats(rng, shape, channels, **more):
+def float_model(rng, shape, channels, **more):
     model = Model()
     source = model.input(shape, "float32")
     rectified = model.add("RELU", [source], model.like(source))
     return model, source, layers.conv(model, rng, rectified, channels, (1, 1), **more)
 
 
-def of_bytes(rng, dtype, shape, channels, **more):
+def byte_model(rng, dtype, shape, channels, **more):
     """A depthwise filter of ones hands the input on, as a layer with a ReLU."""
     model = Model()
     source = model.input(shape, dtype, 0.02, np.iinfo(dtype).min)
@@ -35,7 +35,7 @@ def of_every_density(rng, shape, values):
     return values * (rng.random(shape) < rng.uniform(-0.3, 1.3, (*shape[:-1], 1)))
 
 
-def levels(rng, source, most=255):
+def sparse_bytes(rng, source, most=255):
     values = of_every_density(rng, source.shape, rng.integers(1, most + 1, source.shape))
     return (values + np.iinfo(source.dtype).min).astype(source.dtype)
 
@@ -47,7 +47,7 @@ CASES = [((2, 5, 7, 128), 96, 3), ((1, 3, 7, 592), 197, 2), ((1, 31, 23, 320), 9
 @pytest.mark.parametrize(("shape", "channels", "threads"), CASES)
 @skips_floats
 def test_floats(compare, shape, channels, threads, rng):
-    model, _, output = floats(rng, shape, channels, activation=3)
+    model, _, output = float_model(rng, shape, channels, activation=3)
     values = of_every_density(rng, shape, np.abs(random_values(rng, shape, "float32")))
     inputs = [values], [values * (rng.random(shape[-1]) < 0.3)], [-values]
     assert compare(model.build(output), *inputs, threads=threads)[-1] == SKIPPING
@@ -57,16 +57,16 @@ def test_floats(compare, shape, channels, threads, rng):
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 @skips_bytes
 def test_bytes(compare, dtype, shape, channels, threads, rng):
-    model, source, output = of_bytes(rng, dtype, shape, channels, gain=0.5)
+    model, source, output = byte_model(rng, dtype, shape, channels, gain=0.5)
     weights = rng.integers(-127, 128, channels * shape[-1])
     layers.set_filter(model, (weights + 128 * (dtype == "uint8")).astype(dtype))
-    inputs = ([levels(rng, source, most)] for most in (255, 129, 20))
+    inputs = ([sparse_bytes(rng, source, most)] for most in (255, 129, 20))
     assert compare(model.build(output), *inputs, threads=threads)[-1] == SKIPPING
 
 
 @skips_floats
 def test_a_residual_sum_happens_in_registers_at_any_size(compare, rng):
-    model, source, output = floats(rng, (1, 6, 6, 192), 192)
+    model, source, output = float_model(rng, (1, 6, 6, 192), 192)
     output = model.add("ADD", [output, source], model.like(source), "Add")
     shapes = source.shape, (1, 1, 1, 192), (2, 9, 11, 192), (1, 1, 2, 192)
     inputs = ([random_values(rng, shape, "float32")] for shape in shapes)
@@ -74,8 +74,8 @@ def test_a_residual_sum_happens_in_registers_at_any_size(compare, rng):
 
 
 @skips_bytes
-def test_passes_follow_on_bytes_at_any_size(compare, rng):
-    model, source, output = of_bytes(rng, "int8", (1, 6, 6, 208), 208)
+def test_post_ops_follow_on_bytes_at_any_size(compare, rng):
+    model, source, output = byte_model(rng, "int8", (1, 6, 6, 208), 208)
     layers.set_filter(model, rng.integers(-127, 128, 208 * 208, np.int8))
     output = model.add("ADD", [output, source], model.like(output), "Add")
     shapes = source.shape, (1, 1, 1, 208), (2, 9, 11, 208)
@@ -87,20 +87,20 @@ def test_passes_follow_on_bytes_at_any_size(compare, rng):
 @pytest.mark.parametrize("extremes", [1, 2])
 @skips_bytes
 def test_the_largest_products_are_exact(compare, extremes, rng):
-    model, source, output = of_bytes(rng, "int8", (1, 4, 4, 256), 96, per_channel=False, gain=0.5)
+    model, source, output = byte_model(rng, "int8", (1, 4, 4, 256), 96, per_channel=False, gain=0.5)
     weights = np.repeat(np.int8([[127], [-127]] * 48), 256, axis=1)
     weights[:, :extremes] = -128
     layers.set_filter(model, weights)
     values = np.full((16, 256), -128, np.int8)
-    for row, level in enumerate([0, 1, 126, 127] * 4):
-        values[row, : (2, 3, 128, 256)[row // 4]] = level
+    for row, value in enumerate([0, 1, 126, 127] * 4):
+        values[row, : (2, 3, 128, 256)[row // 4]] = value
     kinds = compare(model.build(output), [values.reshape(source.shape)])
     assert (kinds[-1] == SKIPPING) == (extremes == 1)
 
 
 @skips_floats
 def test_a_nan_is_not_skipped(compare, rng):
-    model, source, hidden = floats(rng, (1, 6, 6, 128), 128, activation=1)
+    model, source, hidden = float_model(rng, (1, 6, 6, 128), 128, activation=1)
     output = layers.conv(model, rng, hidden, 128, (1, 1))
     values = random_values(rng, source.shape, "float32")
     values[0, 2, 3] = 0
@@ -110,7 +110,7 @@ def test_a_nan_is_not_skipped(compare, rng):
 
 @skips_floats
 def test_an_infinite_weight_meets_every_zero(compare, rng):
-    model, source, output = floats(rng, (1, 6, 6, 128), 96)
+    model, source, output = float_model(rng, (1, 6, 6, 128), 96)
     weights = random_values(rng, (96, 128), "float32")
     weights[5, 9] = np.inf
     layers.set_filter(model, weights)
@@ -120,6 +120,6 @@ def test_an_infinite_weight_meets_every_zero(compare, rng):
 @skips_floats
 def test_a_core_that_runs_in_order_skips_nothing(compare, monkeypatch, rng):
     monkeypatch.setattr(host, "in_order", lambda: True)
-    model, source, output = floats(rng, *CASES[0][:2])
+    model, source, output = float_model(rng, *CASES[0][:2])
     inputs = [random_values(rng, source.shape, "float32")]
     assert compare(model.build(output), inputs)[-1] == "gemm"

@@ -41,7 +41,7 @@ class Problem(NamedTuple):
     source: Tensor
     weights: Weights
     channels: int
-    height: int  # of the filter
+    filter_height: int  # of the filter
     row_step: int
     lattices: list[Axis]  # across the image, from the widest to the narrowest
 
@@ -61,7 +61,7 @@ class Problem(NamedTuple):
         return Axis(1, outputs, widest.taps, widest.stride)
 
 
-class Sweep:
+class Strategy:
     reading_cycles = 0.0  # for the whole input
     row_multiple = 1
     scratch: Size = 0
@@ -94,28 +94,28 @@ class Sweep:
         raise NotImplementedError
 
     def conversion_args(self) -> ConversionArgs:
-        layers = self.filter.layers
+        term_counts = self.filter.term_counts
         return ConversionArgs(
             offset=staged_offset(self.problem.source, self.filter.layout.dot),
-            layers=layers.at() if layers else None,
-            layer_size=product(self.filter.packed.shape[1:]) if layers else None,
+            term_counts=term_counts.at() if term_counts else None,
+            term_size=product(self.filter.packed.shape[1:]) if term_counts else None,
         )
 
 
-class Tiles(Sweep):
+class TiledStrategy(Strategy):
     """Inputs that the Dot takes as they are, one at a time, are read in place. Others go through
     a ring of word rows in scratch memory."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         tier, width, widest = problem.tier, self.width, problem.lattices[0]
-        dot, block, advance, passes = self.filter.layout
-        _, pixels = _best_tile(problem.target, dot, width, problem.channels, passes, block)
-        self.tile = DepthwiseTile(pixels, block, passes, int(width.taps), int(width.stride))
+        dot, block, interleave_step, k_groups = self.filter.layout
+        _, pixels = _best_tile(problem.target, dot, width, problem.channels, k_groups, block)
+        self.tile = DepthwiseTile(pixels, block, k_groups, int(width.taps), int(width.stride))
         self.reading_cycles = estimate(problem.source.size) / tier.lanes
         self.interleaves = dot.kr > 1 or dot.activation != problem.source.dtype
         if self.interleaves:
-            slots = (passes - 1) * dot.kr // advance + 1
+            slots = (k_groups - 1) * dot.kr // interleave_step + 1
             column_bytes = round_up(block, tier.lanes) * dot.kr * dot.activation.itemsize
             self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
 
@@ -126,17 +126,19 @@ class Tiles(Sweep):
         dot = tier.shorts if is_quantized(weights.tensor.dtype) else tier.floats
         if not dot.is_float and weights.known and source.dtype != INT16:
             dot = tier.depthwise_bytes or dot
-        advance, passes = _choose_advance(target, dot.kr, height, row_step, int(width.taps))
+        interleave_step, k_groups = _choose_interleave_step(
+            target, dot.kr, height, row_step, int(width.taps)
+        )
         block = min(
             {min(vectors * tier.lanes, channels) for vectors in (1, 2, 4)},
-            key=lambda block: (_best_tile(target, dot, width, channels, passes, block), block),
+            key=lambda block: (_best_tile(target, dot, width, channels, k_groups, block), block),
         )
-        return Layout(dot, block, advance, passes)
+        return Layout(dot, block, interleave_step, k_groups)
 
     @staticmethod
     def cycles_per_pixel(problem: Problem, layout: Layout) -> float:
-        (dot, block, _, passes), width = layout, problem.typical
-        row_cycles, _ = _best_tile(problem.target, dot, width, problem.channels, passes, block)
+        (dot, block, _, k_groups), width = layout, problem.typical
+        row_cycles, _ = _best_tile(problem.target, dot, width, problem.channels, k_groups, block)
         return row_cycles / int(width.outputs)
 
     def call(
@@ -169,23 +171,23 @@ class Tiles(Sweep):
                 weights=self.filter.packed.at(),
                 region=region,
                 shape=shape,
-                advance=layout.advance,
+                interleave_step=layout.interleave_step,
                 conversion=self.conversion_args(),
-                ring=SCRATCH.at(0, layout.dot.activation),
+                ring_buffer=SCRATCH.at(0, layout.dot.activation),
                 span=across.span(across.outputs),
             )
             emitter.call(call)
 
 
-class Sliding(Sweep):
+class SlidingStrategy(Strategy):
     """A small filter of bytes stays in registers, and its words are made there too."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.row_multiple = self.filter.layout.advance  # So many rows share their words.
+        self.row_multiple = self.filter.layout.interleave_step  # So many rows share their words.
         taps, stride = int(self.width.taps), int(self.width.stride)
         self.window = SlidingWindow(
-            self.row_multiple, problem.height, taps, problem.row_step, stride
+            self.row_multiple, problem.filter_height, taps, problem.row_step, stride
         )
 
     @staticmethod
@@ -195,7 +197,7 @@ class Sliding(Sweep):
         block_cycles = (
             cycles.sliding_filter / int(width.outputs)
             + cycles.sliding_column * int(width.stride)
-            + 2 * layout.passes * int(width.taps) * layout.dot.cycles.per_vector
+            + 2 * layout.k_groups * int(width.taps) * layout.dot.cycles.per_vector
             + cycles.sliding_epilogue
         )
         return ceil_div(problem.channels, SLIDING_CHANNELS) * block_cycles
@@ -204,8 +206,8 @@ class Sliding(Sweep):
     def choose_layout(problem: Problem) -> Layout:
         dot = problem.tier.sliding_bytes
         assert dot
-        advance, passes = (2, 1) if dot.kr > 1 else (1, problem.height)
-        return Layout(dot, SLIDING_CHANNELS, advance, passes)
+        interleave_step, k_groups = (2, 1) if dot.kr > 1 else (1, problem.filter_height)
+        return Layout(dot, SLIDING_CHANNELS, interleave_step, k_groups)
 
     def call(
         self,
@@ -227,34 +229,36 @@ class Sliding(Sweep):
         emitter.call(call)
 
 
-def _choose_advance(
-    target: Target, depth: int, taps: int, row_step: int, filter_width: int
+def _choose_interleave_step(
+    target: Target, kr: int, taps: int, row_step: int, filter_width: int
 ) -> tuple[int, int]:
     """Input rows from one word row to the next, and the word rows under an output row."""
 
-    def passes(advance: int) -> int:
-        return ceil_div(advance - math.gcd(advance, row_step) + taps, depth)
+    def k_groups(interleave_step: int) -> int:
+        return ceil_div(interleave_step - math.gcd(interleave_step, row_step) + taps, kr)
 
     interleave = target.costs.depthwise.interleave
-    advances = [advance for advance in (4, 2, 1) if advance <= depth]
+    steps = [interleave_step for interleave_step in (4, 2, 1) if interleave_step <= kr]
     best = min(
-        advances,
-        key=lambda advance: passes(advance) * filter_width + interleave * row_step / advance,
+        steps,
+        key=lambda interleave_step: (
+            k_groups(interleave_step) * filter_width + interleave * row_step / interleave_step
+        ),
     )
-    return best, passes(best)
+    return best, k_groups(best)
 
 
 @functools.lru_cache(maxsize=4096)
 def _best_tile(
-    target: Target, dot: Dot, width: Axis, channels: int, passes: int, block: int
+    target: Target, dot: Dot, width: Axis, channels: int, k_groups: int, block: int
 ) -> tuple[float, int]:
     """For a tile of `block` channels: the cycles that an output row takes, and its pixels."""
     tier, pipeline, costs = target.tier, target.costs.pipeline, target.costs.depthwise
     vectors, taps, outputs = ceil_div(block, tier.lanes), int(width.taps), int(width.outputs)
-    held = min(taps, 5) + 1
+    operand_registers = min(taps, 5) + 1
     spare = (
         tier.registers
-        - held * (2 if tier.is_arm and vectors > 1 else 1)
+        - operand_registers * (2 if tier.is_arm and vectors > 1 else 1)
         - dot.registers.temporaries
     )
     most = min(min(spare, _MOST_ACCUMULATORS) // vectors, 8)
@@ -262,9 +266,9 @@ def _best_tile(
     def cycles(pixels: int) -> float:
         multiplies = pixels * taps * dot.cycles.per_vector
         loads = (int(width.span(pixels)) + taps) / pipeline.loads_per_cycle
-        arithmetic = passes * vectors * (max(multiplies, loads) + loads * costs.load_stall)
+        arithmetic = k_groups * vectors * (max(multiplies, loads) + loads * costs.load_stall)
         if dot.is_float:
-            arithmetic = max(arithmetic, pipeline.fma_latency * passes * taps)
+            arithmetic = max(arithmetic, pipeline.fma_latency * k_groups * taps)
         # Stores, and the staging of narrow blocks, cost as much as those of 16 bytes.
         block_bytes = block * (dot.accumulator.itemsize if dot.is_float else 1)
         moves = pixels * ceil_div(block_bytes, 16) * costs.store
