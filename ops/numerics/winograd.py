@@ -18,9 +18,9 @@ from ..core.elements import INT16, INT32, limits
 TAPS = 3
 # In floats, an output's error is about 6e-7 of the largest input under its tile, for a filter of
 # norm 1. If that input is at most 2**4 times the largest in the output's own window, the error is
-# 1e-5 of the latter. Other outputs go through the fix-up.
+# 1e-5 of the window's largest input. The fix-up computes all other outputs directly.
 MAGNITUDE_RANGE_BITS = 4
-# Below these powers of two, no transform or sum can overflow a float32.
+# If inputs and weights are below these powers of two, no transform or sum can overflow a float32.
 LARGEST_INPUT_EXPONENT, LARGEST_WEIGHT_EXPONENT = 72, 20
 
 
@@ -32,7 +32,7 @@ class Transform(NamedTuple):
     out `multiple` times too large along each axis.
     """
 
-    positive_points: tuple[float, ...]  # These are the positive points, one for each pair.
+    positive_points: tuple[float, ...]  # Each stands for itself and its negative.
     gains: tuple[float, ...]  # There is one for zero, one for each pair, and one for infinity.
     multiple: int = 1
 
@@ -94,7 +94,7 @@ FLOAT_TRANSFORMS = (
     Transform((math.sqrt(0.5), math.sqrt(2)), (1, 1, 0.5, 1)),
     Transform((1,), (-1, 0.5, 1)),
 )
-# Transformed input bytes are at most 100 times as large as the bytes, and so fit 16 bits.
+# The input transform multiplies a byte's magnitude by 100 at most, so its results fit 16 bits.
 INTEGER_TRANSFORMS = Transform((1, 2), (6, 4, 1, 6), 24), Transform((1,), (-2, 1, 2), 2)
 
 
@@ -102,7 +102,8 @@ def is_exact(transform: Transform, filters: Array) -> bool:
     """Whether an integer transform gives exact results for these filters on any input bytes.
 
     `filters` are [output channel, tap, input channel], less their zero point. Their transforms must
-    fit 16 bits. Sums may wrap in 32 bits on the way, so long as the last one fits before its shift.
+    fit 16 bits. Intermediate sums may overflow 32 bits, since the arithmetic is modular, but each
+    output must fit before its final shift.
     """
     magnitudes = np.abs(filters, dtype=INT16)
     filter_matrix_2d, most = transform.filter_matrix_2d, limits(INT16)[1]

@@ -1,8 +1,10 @@
-"""The kernels of Winograd's convolution. A tile has a sample at each of its positions, and the
-tiles of a block make one matrix product for each position.
+"""The signatures of Winograd's kernels. Strides and sizes count elements.
 
-The samples of int16s would overflow, so their low and high bytes are two `parts`. These lie
-together, and are multiplied as two tiles.
+A transformed tile has a value for each transform point and channel. The tiles of a block are the
+rows of one GEMM for each point.
+
+Transformed int16s would overflow, so their low and high bytes are transformed as two `parts`. The
+parts are neighbouring rows of the GEMMs, as if they were two tiles.
 """
 
 from __future__ import annotations
@@ -14,48 +16,58 @@ from ...weighted.call import EpilogueCall
 
 
 class InputTransformCall(Call, builder="kernel.transform_input"):
+    """Transforms a block of input tiles."""
+
     transform: Transform
     parts: int
-    lanes: int  # channels at a time
+    lanes: int  # This many channels are transformed at a time.
     source: Address
-    row_offsets: Address  # of each tile's corner
+    row_offsets: Address  # These are the offsets in `source` of each tile's top left pixel.
     row_stride: Integer
-    target: Address  # as [position, tile, channel]
+    target: Address  # It is laid out as [point, tile, channel].
     point_stride: Integer
     tiles: Integer
     channels: Integer
 
 
 class FilterTransformCall(Call, builder="kernel.transform_filter"):
+    """Transforms one panel of the filter, in `groups` groups of `lanes` elements."""
+
     transform: Transform
     lanes: int
-    source: Address  # one panel, as [group, tap, lane]
+    source: Address  # It is laid out as [group, tap, lane].
     zero_point: MaybeInteger
-    target: Address  # as [position, group, lane]
+    target: Address  # It is laid out as [point, group, lane].
     point_stride: Integer
     groups: Integer
 
 
 class PointGemmsCall(Call, builder="kernel.point_gemms"):
-    """It reads and writes `height` tiles at least."""
+    """Multiplies a block of transformed tiles by a transformed panel, at every point.
+
+    It reads and writes at least `height` tiles, even if `tiles` is smaller.
+    """
 
     dot: Dot
     point_count: int
     height: int
     width: int
-    tail: int  # plies after the turns
+    tail: int  # This many k-groups are left after the unrolled iterations.
     source: Address
-    input_point_stride: Integer  # from position to position
+    input_point_stride: Integer
     channels: Integer
     weights: Address
     filter_point_stride: Integer
-    target: Address  # as [tile, position, channel]
+    target: Address  # It is laid out as [tile, point, channel].
     tiles: Integer
     iterations: Integer
 
 
 class OutputTransformCall(EpilogueCall, builder="kernel.transform_output"):
-    """`target` is the first pixel of a row of tiles."""
+    """Transforms one panel's sums into outputs, and applies the epilogue.
+
+    The epilogue's target is the first pixel of a row of tiles, and `first_tile` counts from there.
+    """
 
     dot: Dot
     transform: Transform
@@ -64,40 +76,46 @@ class OutputTransformCall(EpilogueCall, builder="kernel.transform_output"):
     source: Address
     first_tile: Integer
     tiles: Integer
-    height: Integer  # in pixels, from `target` to the end of the image
+    height: Integer  # This many rows of pixels may be written, starting at the target.
     width: Integer
     pixel_stride: Integer
 
 
-# For each output that is to be redone: the offset of its window in the source, its own number in
-# the band, and the bits of its window's largest magnitude.
+# The fix-up's list has three int32s for each output pixel: the offset of its window in the source,
+# its index in the band, and the bits of its window's largest magnitude.
 PIXEL_WORDS = 3
 
 
 class FindInaccurateCall(Call, builder="fixup_kernel.find_inaccurate"):
-    """`source` is the padded input under a band of whole tiles of floats."""
+    """Lists the output pixels of a band that need the fix-up.
 
-    side: int  # of a tile of outputs
-    lanes: int  # channels at a time
+    `source` is the padded float input under the band's tiles.
+    """
+
+    side: int  # A tile has this many outputs along each axis.
+    lanes: int  # This many channels are read at a time.
     source: Address
     row_stride: Integer
     channels: Integer
-    height: Integer  # of the band's outputs
+    height: Integer  # This and the width count the band's output pixels.
     width: Integer
-    magnitudes: Address  # room for an int32 for each pixel of the source
-    pixels: Address  # room for every output of the tiles
+    magnitudes: Address  # This is scratch memory, with an int32 for each pixel of the source.
+    pixels: Address  # The list goes here. It needs room for every output of the tiles.
     count: Address
 
 
 class FixUpCall(EpilogueCall, builder="fixup_kernel.fix_up"):
-    """`target` is the first pixel of the band."""
+    """Computes the listed pixels again as direct sums, for one panel's channels.
+
+    The epilogue's target is the first pixel of the band.
+    """
 
     dot: Dot
     panel_width: int
     source: Address
     row_stride: Integer
     channels: Integer
-    filter: Address  # of the panel's channels, as the model stores it
+    filter: Address  # These are the panel's output channels, in the model's own layout.
     pixels: Address
     count: Integer
     pixel_stride: Integer

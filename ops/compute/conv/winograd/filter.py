@@ -1,4 +1,4 @@
-"""A filter in panels for Winograd's convolution: its samples, or the taps to make them from."""
+"""Packs a Winograd convolution's filter into panels, either transformed or as its nine taps."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ from .blocking import WinogradBlocking
 
 
 def pack_filter(weights: Weights, blocking: WinogradBlocking) -> tuple[Tensor, Lanes]:
-    """Samples are [panel, position, element], and taps are [panel, group, tap, lane]. Either
-    way a panel's elements are [ply, channel, depth]."""
-    key: tuple[object, ...] = (
+    """Return the packed filter and the description of its lanes. The filter tensor caches both.
+
+    A transformed filter is laid out as [panel, point, element], and any other as [panel, group,
+    tap, lane]. Either way, a panel's elements are in the order [k-group, output channel, kr].
+    """
+    key = (
         "winograd",
         blocking.dot,
         blocking.width,
         blocking.filter_lanes,
         blocking.pretransforms_filter and blocking.transform,
+        blocking.parts,
     )
-    key += (blocking.parts,)
     return weights.tensor.once(key, lambda: _pack(weights, blocking, key))
 
 
@@ -60,7 +63,7 @@ def _pack(
 
 
 def _in_k_groups(filters: Array, kr: int) -> Array:
-    """From [channel, tap, input channel] to [tap, element]."""
+    """Rearrange [output channel, tap, input channel] as [tap, element], in whole k-groups."""
     channels, taps, inputs = filters.shape
     k_groups = pad_axis(filters, 2, 0, round_up(inputs, kr)).reshape(channels, taps, -1, kr)
     return k_groups.transpose(1, 2, 0, 3).reshape(taps, -1)

@@ -1,9 +1,14 @@
-"""Find the outputs for which Winograd's convolution in floats is not accurate, and redo them.
+"""The fix-up of float Winograd: finds the outputs that may be inaccurate, and sums them directly.
 
 An output's rounding error follows the largest input under its whole tile, and a NaN spreads over
-the tile. So an output is redone as a direct sum if its own 3x3 window is much smaller than its
-tile, or if the tile could overflow. Magnitudes are compared by their bits, as integers, in which
-order infinities and NaNs come last.
+the tile. So an output is computed again if the inputs in its own 3x3 window are much smaller than
+those of its tile, or if the tile could overflow. Magnitudes are compared by their bits, as
+integers, which puts infinities and NaNs above all finite values.
+
+`find_inaccurate` first stores each input pixel's largest magnitude. It then loops over tiles, with
+a vector of window maxima for each row of a tile. `fix_up` loops over vectors of output channels,
+and then over the listed pixels. It reads the filter in the model's layout, so each output channel
+has a register of partial sums, whose lanes lie along the input channels.
 """
 
 from typing import Any
@@ -31,13 +36,13 @@ from ....target.dots import Dot
 from ...weighted.epilogue_kernel import start_tile, store_tile
 from .call import PIXEL_WORDS, FindInaccurateCall, FixUpCall
 
-_PIXELS_AT_ONCE = 4
+_PIXELS_AT_ONCE = 4  # Their magnitudes fill one 128-bit store.
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 _LARGEST_INPUT = _EXPONENT_BIAS + LARGEST_INPUT_EXPONENT << _MANTISSA_BITS
 
 
 def _reduce_each(combine: Any, vectors: list[Value]) -> Value:
-    """A vector with a lane for each of a power of two of vectors."""
+    """Reduce each vector to one lane of the result. Their number must be a power of two."""
     while vectors[0].lanes > len(vectors):
         vectors = [combine(*unreduced.pieces(unreduced.lanes // 2)) for unreduced in vectors]
     joined = concatenate(vectors)
@@ -47,7 +52,7 @@ def _reduce_each(combine: Any, vectors: list[Value]) -> Value:
 
 
 def _store_magnitudes(args: FindInaccurateCall, lanes: int, rows: Value, columns: Value) -> None:
-    """Each pixel's largest magnitude among its channels, as the bits of a float32."""
+    """Store each pixel's largest magnitude among its channels, as the bits of a float32."""
     dtype, last = args.source.dtype, args.channels - lanes
     bits, magnitude_mask = f"i{dtype.itemsize}", (1 << 8 * dtype.itemsize - 1) - 1
 
@@ -68,7 +73,7 @@ def _store_magnitudes(args: FindInaccurateCall, lanes: int, rows: Value, columns
 
 
 def _window_magnitudes(corner: Pointer, columns: Value, side: int) -> list[Value]:
-    """A vector for each row of a tile's outputs."""
+    """Return the largest magnitude in each output's window, as a vector for each row of a tile."""
     rows = [
         pairwise(maximum, [(corner + y * columns + x).load(side) for x in range(TAPS)])
         for y in range(side + TAPS - 1)
@@ -80,10 +85,10 @@ def find_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
     def check_tile(
         args: FindInaccurateCall, columns: Value, top: Value, left: Value, count: Value
     ) -> Any:
-        """Returns the list's new length."""
+        """Append a tile's inaccurate pixels to the list, and return the list's new length."""
         windows = _window_magnitudes(args.magnitudes + top * columns + left, columns, side)
         largest, least = (across_lanes(f, pairwise(f, windows))[0] for f in (maximum, minimum))
-        # A window of zeros passes only in a tile of zeros.
+        # The threshold is at least 1 unless the whole tile is zero, so a window of zeros is listed.
         threshold = maximum(largest - (MAGNITUDE_RANGE_BITS << _MANTISSA_BITS), minimum(largest, 1))
         could_overflow = largest > _LARGEST_INPUT
 
@@ -94,6 +99,7 @@ def find_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
             def record_pixel(at: Value, count: Value) -> Any:
                 y, x, window = top + quotient(at, side), left + (at & side - 1), stored[at]
                 words = y * args.row_stride + x * args.channels, y * args.width + x, window
+                # Every pixel writes an entry, but only an inaccurate one advances the count.
                 for field, word in enumerate(words):
                     (args.pixels + count * PIXEL_WORDS + field).store(word.astype(INT32))
                 is_inside = (y < args.height) & (x < args.width)
@@ -123,16 +129,14 @@ def find_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
 
 
 def fix_up(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> LoopNest:
-    """The filter is as the model stores it. So each of a vector's output channels has a register of
-    partial sums, whose lanes lie along the input channels."""
     isa = isa.for_dot(dot)
     lanes = isa.lanes
 
     def window_sums(args: FixUpCall, corner: Pointer, filters: Pointer, magnitude: Value) -> Value:
-        length = TAPS * args.channels  # of a row of the window, which is contiguous
-        leading_vectors = quotient(
-            length - 1, lanes
-        )  # vectors before the last, which overlaps them
+        """Return one pixel's direct sums for a vector of output channels."""
+        length = TAPS * args.channels  # A row of the window is this many contiguous elements.
+        # The last vector may overlap the leading ones, so `is_new` masks the lanes they cover.
+        leading_vectors = quotient(length - 1, lanes)
         is_new = vector(range(lanes)[::-1], INT32) < (length - leading_vectors * lanes).astype(
             INT32
         )
@@ -163,10 +167,8 @@ def fix_up(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> LoopNest
         filters = args.filter + lane * TAPS**2 * args.channels
         sums = window_sums(args, args.source + corner, filters, bits.view(FLOAT32))
         ((bias,),) = start_tile(isa, dot, rounding, args.epilogue, lane, 1, [0])
-        accumulators, offset = (
-            [[sums.astype(bias.dtype) + bias]],
-            pixel.astype(INT64) * args.pixel_stride + lane,
-        )
+        accumulators = [[sums.astype(bias.dtype) + bias]]
+        offset = pixel.astype(INT64) * args.pixel_stride + lane
         store_tile(isa, rounding, args.epilogue, accumulators, lane, [offset], lanes)
 
     def nest(args: FixUpCall) -> None:

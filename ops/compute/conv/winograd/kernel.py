@@ -1,4 +1,13 @@
-"""The kernels of Winograd's convolution, each on a vector of channels at a time."""
+"""Winograd's kernels: the input, filter and output transforms, and the GEMMs between them.
+
+In every kernel a vector's lanes are channels, so a transform needs only adds and multiplies by
+constants, and no shuffles. It takes one tile and one vector of channels at a time. It applies the
+one-dimensional transform along one axis, keeps the results as vectors, and applies it along the
+other. The 36 vectors of a 6x6 tile outnumber the registers, so some pass through the stack.
+
+The GEMM kernel loops over points, then over groups of `height` tiles, then over the depth. Its
+registers hold `height` rows of accumulators, each as wide as the panel.
+"""
 
 from collections.abc import Iterable
 
@@ -13,8 +22,10 @@ from ....target.dots import Dot
 from ...weighted.epilogue_kernel import scale_tile, start_tile, store_tile
 from .call import FilterTransformCall, InputTransformCall, OutputTransformCall, PointGemmsCall
 
-Line = list[Value]
-_DIGITS = 12  # so that a product of irrational points can be seen to be 1
+Line = list[Value]  # This is one row or column of a tile, with a vector for each element.
+# Factors are rounded to this many decimal places, so that a product of irrational points can equal
+# 1 and cost no multiply.
+_DIGITS = 12
 
 
 def _times(value: Value, factor: float) -> Value:
@@ -22,13 +33,14 @@ def _times(value: Value, factor: float) -> Value:
 
 
 def _multiply_add(total: Value, factor: float, value: Value) -> Value:
+    """Return `total + factor * value`, with no multiply if the factor is 1 or -1."""
     if value.dtype.kind == "f" and abs(factor) != 1:
         return math("fmuladd", value, factor, total)
     return total + _times(value, factor) if factor > 0 else total - _times(value, -factor)
 
 
 def _weighted_sum(terms: Iterable[tuple[float, Value]]) -> Value:
-    """A weighted sum. It starts from a term that needs no multiply, if there is one."""
+    """Return the sum of (factor, value) terms, starting from one that needs no multiply if any."""
     nonzero = [(round(factor, _DIGITS), value) for factor, value in terms if factor]
     (first, value), *rest = sorted(nonzero, key=lambda term: (term[0] != 1, term[0] < 0))
     total = _times(value, first)
@@ -38,7 +50,11 @@ def _weighted_sum(terms: Iterable[tuple[float, Value]]) -> Value:
 
 
 def _input_transform(transform: Transform, line: Line) -> Line:
-    """Each sample takes the inputs as a polynomial, and has a root at every other point."""
+    """Apply the input transform B^T to one line.
+
+    Each row of B^T has the coefficients of a polynomial whose roots are all the other finite
+    points. Opposite points share their even and odd terms.
+    """
 
     def with_roots(points: Iterable[float], values: Line) -> Line:
         for point in points:
@@ -58,6 +74,7 @@ def _input_transform(transform: Transform, line: Line) -> Line:
 
 
 def _filter_transform(transform: Transform, line: Line) -> Line:
+    """Apply the filter transform G to one line of three taps."""
     zero, *pairs, infinity = transform.filter_matrix.tolist()
     transformed = [_weighted_sum(zip(zero, line))]
     for first, middle, last in pairs[::2]:
@@ -69,6 +86,7 @@ def _filter_transform(transform: Transform, line: Line) -> Line:
 
 
 def _output_transform(transform: Transform, line: Line) -> Line:
+    """Apply the output transform A^T to one line of sums."""
     zero, *pairs, infinity = line
     evens = [plus + minus for plus, minus in zip(pairs[::2], pairs[1::2])]
     odds = [plus - minus for plus, minus in zip(pairs[::2], pairs[1::2])]
@@ -82,15 +100,15 @@ def _output_transform(transform: Transform, line: Line) -> Line:
 
 
 def _keep_in_order(isa: Isa, line: Line) -> Line:
-    """Unpinned, LLVM hoists the next lines' loads and then spills."""
+    """Pin a line's values on Arm, where LLVM would hoist the next lines' loads and then spill."""
     return pinned(line) if isa.tier.is_arm else line
 
 
 def _store_points(target: Pointer, point_stride: Value, transformed: Line) -> Pointer:
-    """Returns the next position's address."""
+    """Store a line at consecutive points, and return the next point's address."""
     for value in transformed:
         target.store(value)
-        # Undisguised, LLVM works out every position's address beforehand, and spills them.
+        # Without the disguise, LLVM computes every point's address beforehand, and spills them.
         target = (target + point_stride).disguised()
     fence()
     return target
@@ -104,6 +122,7 @@ def transform_input(isa: Isa, transform: Transform, parts: int, lanes: int) -> L
         def load(source: Pointer) -> Value:
             if parts == 1:
                 return source.load(lanes)
+            # An even row takes the unsigned low bytes, and an odd row the signed high bytes.
             is_high = (number & 1).astype(INT16)
             return source.load(lanes) >> 8 * is_high & (255 | -is_high)  # type: ignore[no-any-return]
 
@@ -163,6 +182,7 @@ def point_gemms(
 
     @tile
     def multiply_tiles(args: PointGemmsCall, point: Value, first: Value) -> None:
+        # The last group of tiles is moved back to overlap the one before it.
         first = maximum(minimum(first, args.tiles - height), 0)
         source = args.source + point * args.input_point_stride + first * args.channels
         starts = [(source + row * args.channels).disguised() for row in range(height)]
@@ -173,7 +193,8 @@ def point_gemms(
         for accumulators in (advance(tail, state) if tail else state)[0]:
             for column, total in enumerate(accumulators):
                 (target + column * isa.lanes).store(total)
-            target = (target + point_count * width).disguised()  # near enough for paired stores
+            # A new base for each row keeps the offsets small enough for paired stores.
+            target = (target + point_count * width).disguised()
 
     def nest(args: PointGemmsCall) -> None:
         for point in range(point_count):
@@ -199,12 +220,14 @@ def transform_output(
         return columns
 
     def transform_row(columns: list[Line], y: int) -> Line:
+        """Return row `y` of the outputs. Integers are divided exactly by `multiple`**2."""
         sums = _output_transform(transform, [column[y] for column in columns])
         if dot.is_float:
             return sums
         return [_times(total, transform.inverse) >> transform.shift for total in sums]
 
     def finish(args: OutputTransformCall, by_part: list[Line], lane: Value, offsets: Line) -> None:
+        """Join the parts of one row of outputs, add the bias, and apply the epilogue."""
         ((start,),) = start_tile(isa, dot, rounding, args.epilogue, lane, 1, [0])
         if args.epilogue.bias.dtype == INT64:
             start = (args.epilogue.bias + lane).load(lanes)
@@ -214,7 +237,8 @@ def transform_output(
         accumulators = [[total + start] for total in sums]
         if rounding == Rounding.SCALED:
             accumulators = scale_tile(isa, args.epilogue, accumulators, lane, [0] * side)
-        # Pixels beyond the image fall on its last ones, which are stored after them.
+        # Pixels beyond the image take the address of its last pixel. Storing in reverse order lets
+        # that pixel overwrite them.
         store_tile(isa, rounding, args.epilogue, accumulators[::-1], lane, offsets[::-1], lanes)
 
     @tile

@@ -1,8 +1,18 @@
 """Winograd's F(4x4, 3x3) and F(2x2, 3x3): convolutions with as few as a quarter of the multiplies.
 
-Tiles of the input and the filter are sampled, the samples at each position make a matrix product,
-and the outputs are interpolated from those. Integers are exact. Floats round differently, so the
-outputs whose error would be out of proportion to their own inputs are redone as direct sums.
+The input tiles and the filter are transformed, one GEMM runs at each transform point, and the
+output transform makes tiles of outputs from the sums. The step emits these loops:
+
+    for each band of rows of tiles:
+        for each block of tiles in the band:
+            transform the input
+            for each panel:
+                transform the filter, unless that was done at load time
+                run the GEMMs, and transform the output
+        run the fix-up, if the layer is in floats
+
+Integer results are exact. Floats round differently from a direct sum, so the fix-up computes again
+each output whose error could be out of proportion to its own inputs.
 """
 
 from __future__ import annotations
@@ -36,15 +46,15 @@ from .filter import pack_filter
 
 
 def _staggered(elements: int, dtype: DType) -> int:
-    """An odd number of cache lines, so that the positions do not all fall in one set."""
+    """Round a stride up to an odd number of cache lines, so that points fall in different sets."""
     line = ALIGNMENT // dtype.itemsize
     return (ceil_div(elements, line) | 1) * line
 
 
 class Winograd(WeightedStep):
-    """Its rows are rows of tiles, and its columns are panels of output channels.
+    """The grid's rows are rows of tiles, and its columns are panels of output channels.
 
-    A last, partial panel steps back to stay whole, and so goes with the one before it.
+    A last, partial panel is moved back to overlap the one before it, so those two share a column.
     """
 
     kind = "winograd"
@@ -61,12 +71,8 @@ class Winograd(WeightedStep):
         target: Target,
     ) -> None:
         super().__init__(source, output, weights, scaling, target)
-        self.geometry, self.blocking, transform, dot = (
-            geometry,
-            blocking,
-            blocking.transform,
-            blocking.dot,
-        )
+        self.geometry, self.blocking = geometry, blocking
+        transform, dot = blocking.transform, blocking.dot
         self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
         self.input_lanes = min(blocking.register_lanes, floor_power(self.depth))
         self.filter, lanes = pack_filter(weights, blocking)
@@ -84,9 +90,8 @@ class Winograd(WeightedStep):
         self.rows, self.columns = geometry.images * self.tiles_down, self.channels // blocking.width
         self.macs = geometry.rows * self.channels * geometry.taps * self.depth
 
-        self.band = larger(
-            blocking.block_tiles // self.tiles_across, 1
-        )  # rows of tiles, staged together
+        # A band has this many rows of tiles, whose padded input is staged together.
+        self.band = larger(blocking.block_tiles // self.tiles_across, 1)
         self.patches = WindowPatches(
             source.dtype, geometry._replace(height=height, width=width), dot
         )
@@ -94,8 +99,8 @@ class Winograd(WeightedStep):
         self.inputs += self.patches.wait_for_tables(weights.steps)
         self.overreads = self.patches.staged and self.patches.overreads
         self.scratch = self.patches.scratch
-        whole_rows = provably(self.tiles_across <= blocking.block_tiles)  # then a band is one block
-        most_tiles = blocking.block_tiles + (0 if whole_rows else 2 * blocking.height)
+        band_is_one_block = provably(self.tiles_across <= blocking.block_tiles)
+        most_tiles = blocking.block_tiles + (0 if band_is_one_block else 2 * blocking.height)
         most_tiles *= blocking.parts
         self.input_point_stride = _staggered(most_tiles * self.depth, dot.activation)
         point_count = transform.point_count
@@ -115,13 +120,14 @@ class Winograd(WeightedStep):
             self.inaccurate = self._reserve(1 + band_inputs * PIXEL_WORDS, INT32)
         self.cycles = self._cycles(estimate(self.rows), self.columns)
         self.output_channels = self.channels
-        self.input_channels = self.depth * self.patches.takes_pixel_stride
+        self.input_channels = self.depth if self.patches.takes_pixel_stride else 0
 
     def space_input(self, pixel_stride: int) -> None:
         super().space_input(pixel_stride)
         self.overreads |= self.patches.overreads_runs(self.depth)
 
     def _reserve(self, elements: Size, dtype: DType) -> Ref:
+        """Add a buffer to the step's scratch memory, and return its address."""
         start, nbytes = self.scratch, elements * dtype.itemsize
         self.scratch += round_up(nbytes + SLACK, ALIGNMENT)
         return SCRATCH.at(start, dtype)
@@ -137,13 +143,13 @@ class Winograd(WeightedStep):
         return tiles * blocking.input_cycles + columns * panel
 
     def cost(self, rows: int, columns: int) -> float:
-        """Each rectangle samples its own tiles, and its own panels."""
+        """Return the cycles of a task, which transforms its own tiles and its own panels."""
         share = rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
         post_op_cycles = sum(step.cycles for step in self.epilogue.passes)
         return self._cycles(rows, columns) + share * post_op_cycles
 
     def _bands(self, emitter: Emitter, rows: Span) -> Iterator[tuple[Size, Span, PatchBlock]]:
-        """Each band's image, its rows of tiles there, and its patches."""
+        """Yield each band's image, its rows of tiles in that image, and its input patches."""
         source, dynamic = self.inputs[0], self.dynamic
         for image, part in emitter.periods(rows, self.tiles_down, self.geometry.images):
             zero_point: Size = source.zero_point
@@ -200,12 +206,9 @@ class Winograd(WeightedStep):
     def _fix_up(
         self, emitter: Emitter, patches: PatchBlock, panels: Span, output_rows: Size, offset: Size
     ) -> None:
-        """For a band of so many `output_rows`, which starts at this element of the output."""
-        blocking, width, pixels = (
-            self.blocking,
-            self.geometry.width.outputs,
-            self.inaccurate.advance(1),
-        )
+        """Emit the fix-up for a band that starts at element `offset` of the output."""
+        blocking, width = self.blocking, self.geometry.width.outputs
+        pixels = self.inaccurate.advance(1)  # The list follows its count.
         find = FindInaccurateCall(
             side=blocking.transform.side,
             lanes=self.input_lanes,
@@ -255,6 +258,7 @@ class Winograd(WeightedStep):
         emitter.call(call)
 
     def _multiply(self, emitter: Emitter, panel: Size, tiles: Size) -> None:
+        """Emit one panel's GEMMs, after its filter transform if that is needed."""
         blocking, dot = self.blocking, self.blocking.dot
         weights = self.filter.at(panel * (self.filter.size // self.filter.shape[0]))
         if not blocking.pretransforms_filter:
