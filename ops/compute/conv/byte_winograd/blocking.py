@@ -1,4 +1,4 @@
-"""The bands of Winograd's F(2, 3) on bytes, their costs, and its transformed filter."""
+"""Chooses the bands of byte Winograd, estimates their cycles, and transforms its filter."""
 
 from __future__ import annotations
 
@@ -19,14 +19,19 @@ from ...gemm.tiling import Run, best_height, tile_cycles
 from ...weighted.weights import Weights
 from .call import POINTS
 
-_BAND_PIXELS = 128  # of pairs, so that a panel's sums stay in the level 1 cache
+# A band has at most about this many pairs of pixels. It is an estimate of how many keep one panel's
+# sums in the level 1 cache.
+_BAND_PIXELS = 128
 
 
 class ByteWinogradBlocking(NamedTuple):
-    band: int  # pairs of rows that are sampled together
-    height: int  # of a tile
-    packed: Tensor  # as [panel, position, ply, channel, depth]
-    outliers: tuple[Tensor, Tensor]  # from `pack_outliers`, with a panel for each position
+    """The sizes in which one layer is computed, with its transformed filter."""
+
+    band: int  # This many pairs of output rows are transformed together.
+    height: int  # A GEMM tile has this many rows.
+    packed: Tensor  # It is laid out as [panel, point, k-group, output channel, kr].
+    # These come from `pack_outliers`, which takes each point of a panel as a panel of its own.
+    outliers: tuple[Tensor, Tensor]
     cycles: float
 
 
@@ -77,7 +82,11 @@ def make_blocking(
 
 
 def transform_filter(weights: Weights, run: Run, allowance: float) -> TransformedFilter | None:
-    """Return the transformed filter, or None as soon as it has more outliers than are allowed."""
+    """Return the transformed filter, or None if it has more than `allowance` outliers.
+
+    A transformed weight that does not fit a byte is clipped, and its rest becomes one or more
+    outliers.
+    """
     panels, width = int(run.panels), run.width
     filters = weights.elements.reshape(panels, width, TAPS, -1)
     shape = panels, POINTS, filters.shape[-1] // SDOT.kr, width, SDOT.kr

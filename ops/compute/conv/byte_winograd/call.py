@@ -1,7 +1,8 @@
-"""The kernels around the products of Winograd's F(2, 3) on bytes, which goes down the columns.
+"""The signatures of the kernels around byte Winograd's GEMMs.
 
-A pair of output rows has four rows of samples, one for each position. A sample that does not fit
-its byte wraps, and is listed. The list is int32s: a count, and from `OVERFLOW_WORDS` on, the entries.
+The input transform works down the columns. For each pair of output rows it makes four rows, one for
+each transform point. A transformed value that overflows its byte is stored modulo 256, and is
+recorded in a list. That list has int32s: a count, and from `OVERFLOW_WORDS` on, the entries.
 """
 
 from __future__ import annotations
@@ -12,49 +13,56 @@ from ...gemm.call import OutlierArgs
 from ...weighted.call import EpilogueCall
 
 POINTS = 4
-TRANSFORM_LANES = 16  # channels
-SAFE_RANGE = 128  # the samples of inputs within so many never wrap
-# An entry. Its ply has 1 or -1 at the channel's place: how many 256s the sample lacks.
+TRANSFORM_LANES = 16  # The input transform takes this many channels at a time.
+SAFE_RANGE = 128  # Inputs that lie in a range of this many values never overflow.
+# These are the words of an entry. K_GROUP is four bytes for `sdot`, all zero but the channel's own.
+# That one is 1 or -1: the multiple of 256 that the stored value lacks.
 K_GROUP, POINT, PAIR, COLUMN, CHANNEL = range(OVERFLOW_WORDS := 5)
 
 
 class ByteInputTransformCall(Call, builder="kernel.transform_byte_input"):
-    """It gives up once more than `most_overflows` are listed, which may be by one vector's."""
+    """Transforms a band of the input, and lists the values that overflow.
 
-    source: Address  # the image
+    It stops listing once the count exceeds `most_overflows`. The list must have room for one more
+    vector of channels at every point.
+    """
+
+    source: Address  # This is the image's first pixel.
     pixel_stride: Integer
     height: Integer
     width: Integer
-    padding_pixel: Address  # a pixel of padding
-    top: Integer  # the input row under the first pair; negative in the padding
-    left: Integer  # columns of padding
-    lowest_safe: Integer
+    padding_pixel: Address
+    top: Integer  # This input row lies under the first pair. It is negative in the padding.
+    left: Integer  # This many columns are padding.
+    lowest_safe: Integer  # The safe range of inputs starts here.
     pairs: Integer
-    columns: Integer  # with the padding
+    columns: Integer  # This includes the padding.
     channels: Integer
-    target: Address  # as [position, pair, column, channel]
+    target: Address  # It is laid out as [point, pair, column, channel].
     point_stride: Integer
     overflows: Address
     most_overflows: Integer
 
 
 class OverflowFixUpCall(Call, builder="kernel.fix_up_overflows"):
-    """Adds what the listed samples lack to one panel's sums."""
+    """Corrects one panel's sums for the transformed inputs that overflowed."""
 
     dot: Dot
     panel_width: int
     overflows: Address
-    weights: Address  # a panel for each position
+    weights: Address  # The panel's weights for each point follow each other here.
     outliers: OutlierArgs
     channels: Integer
-    width: Integer  # of the output
-    sums: Address  # as [pair, column, position, channel]
+    width: Integer  # This counts the output's columns.
+    sums: Address  # They are laid out as [pair, column, point, channel].
 
 
 class ByteOutputTransformCall(EpilogueCall, builder="kernel.transform_byte_output"):
+    """Transforms one panel's sums into pairs of output rows, and applies the epilogue."""
+
     panel_width: int
-    source: Address  # one panel's sums
-    bias_correction: Address  # for each channel, what the bias lacks
+    source: Address  # These are the sums, as in `OverflowFixUpCall`.
+    bias_correction: Address  # Each channel's entry undoes the offset of the input transform.
     height: Integer
     width: Integer
     pixel_stride: Integer

@@ -1,4 +1,13 @@
-"""Winograd's F(2, 3) on bytes: sampling rows, mending the samples that wrap, and interpolating."""
+"""Byte Winograd's NEON kernels: the input transform, its overflow fix-up, and the output transform.
+
+The input transform loops over pairs of rows, columns, and vectors of 16 channels. It loads a vector
+from each of four input rows, and stores one for each point. One test of the sign bits shows whether
+any of those could have overflowed, and only then are they computed again in 16 bits.
+
+The fix-up takes one listed value at a time, and updates the sums of up to three pixels, with one
+row of a panel's accumulators in registers. The output transform loops over pairs of rows and
+columns. It holds two output rows of one panel, with their biases and requantization parameters.
+"""
 
 from typing import Any
 
@@ -28,22 +37,25 @@ from .call import (
     OverflowFixUpCall,
 )
 
-_SIGN_BITS = 0x8080808080808080 - 2**64  # of eight bytes
+_SIGN_BITS = 0x8080808080808080 - 2**64  # This int64 has the sign bit of each of its bytes set.
 
 
 def _is_within(index: Value, limit: Value) -> Value:
-    """And not negative."""
+    """Whether `0 <= index < limit`, by one unsigned comparison."""
     return index.view("uint64") < limit.view("uint64")
 
 
 def _input_transform(rebased: list[Value]) -> list[Value]:
-    """Of four rows' levels above the lowest safe one."""
+    """Transform four rows of inputs, from which `lowest_safe` has been subtracted.
+
+    The one sum among the results is offset, so that it fits a signed byte as the differences do.
+    """
     first, second, third, fourth = rebased
     return [first - third, second + third - SAFE_RANGE, third - second, fourth - second]
 
 
 def _nibbles(conditions: Value) -> Value:
-    """Four bits for each of 16 lanes, which NEON makes more quickly than one."""
+    """Return a mask with four bits for each of 16 lanes, which NEON makes faster than one bit."""
     words = (-conditions.astype(UINT8)).disguised("w").view("uint16")
     return (words >> 4).astype(UINT8).view(INT64)[0]
 
@@ -51,6 +63,7 @@ def _nibbles(conditions: Value) -> Value:
 def _record_overflows(
     args: ByteInputTransformCall, inputs: list[Value], location: dict[int, Value]
 ) -> None:
+    """Transform `inputs` in 16 bits, and list each value that overflows a byte."""
     lanes = TRANSFORM_LANES
     exact = _input_transform(
         [values.astype(INT16) - args.lowest_safe.astype(INT16) for values in inputs]
@@ -146,6 +159,7 @@ def fix_up_overflows(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
         outliers = Outliers(args.outliers, point, dot, panel_width)
 
         def add_tap(tap: int) -> None:
+            """Correct the output that reads the value through column `tap` of the filter."""
             depth = tap * args.channels + (channel & -dot.kr)
 
             def add_outlier(
@@ -193,12 +207,13 @@ def transform_byte_output(isa: Isa, rounding: Rounding, panel_width: int) -> Loo
         ]
 
         def outputs(source: Pointer, bias: Value) -> tuple[Value, Value]:
+            """Return the lower and the upper row's accumulators, for one vector of channels."""
             sums = [(source + at * panel_width).load(lanes) for at in range(POINTS)]
             shared = neon("shadd.v4i32", bias, sums[1], sums[2]) + bias
             return shared - sums[2] + sums[3], shared + sums[0]
 
         def transform_pair(pair: Value, _: None) -> None:
-            # A row beyond the image falls on its last one, which is stored after it.
+            # A row beyond the image takes the last row's address, and is overwritten by that row.
             ys = minimum(2 * pair + 1, args.height - 1), 2 * pair
 
             def transform_column(x: Value, _: None) -> None:

@@ -1,7 +1,11 @@
 """Winograd's F(2, 3) down the columns, in bytes: two thirds of the multiplies, and still exact.
 
-The four samples are sums and differences of two rows. Activations lie mostly near their zero point,
-so few samples wrap, and those are mended one by one. A band with many takes the direct product.
+Each transformed input is the sum or difference of two rows, and is kept in a byte for `sdot`.
+Activations lie mostly near their zero point, so few such values overflow, and a fix-up corrects the
+sums for each one that does. A band with many overflows takes the direct GEMM instead.
+
+For each band the step transforms the input. Then, for each panel, it runs an ordinary GEMM at each
+of the four points, the fix-up, and the output transform.
 """
 
 from __future__ import annotations
@@ -36,11 +40,13 @@ from .call import (
     OverflowFixUpCall,
 )
 
-_VALUES_PER_OVERFLOW = 128  # with more wraps, mending them would take what the samples save
+# A band takes the direct GEMM if more than one transformed value in this many overflows. It is an
+# estimate of where the fix-up costs as much as the transform saves.
+_VALUES_PER_OVERFLOW = 128
 
 
 class ByteWinograd(Gemm):
-    """Its rows are pairs of image rows."""
+    """The grid's rows are pairs of output rows, and its columns are panels of output channels."""
 
     def __init__(
         self,
@@ -54,12 +60,8 @@ class ByteWinograd(Gemm):
         target: Target,
     ) -> None:
         super().__init__(source, output, geometry, weights, elements, scaling, target)
-        self.kind, self.blocking, self.cycles, self.window = (
-            "byte winograd",
-            blocking,
-            blocking.cycles,
-            None,
-        )
+        self.kind, self.window = "byte winograd", None
+        self.blocking, self.cycles = blocking, blocking.cycles
         self.depth, self.across = int(geometry.channels), int(geometry.width.outputs)
         self.pairs = ceil_div(geometry.height.outputs, 2)
         self.panel_width = int(blocking.packed.shape[3])
@@ -70,9 +72,9 @@ class ByteWinograd(Gemm):
         self.lowest_safe = min(max(centred, low), high - SAFE_RANGE + 1)
         middle = self.lowest_safe + SAFE_RANGE // 2 - staged_offset(source, SDOT)
         assert self.lanes.sums is not None
-        self.bias_correction = constant(
-            middle * self.lanes.sums, INT32
-        )  # the second sample lacks it twice
+        # The second point's inputs are too small by twice `middle`, and the output transform halves
+        # their sums.
+        self.bias_correction = constant(middle * self.lanes.sums, INT32)
         self.padding_pixel = constant(np.full(self.depth, source.zero_point), source.dtype)
 
         row_size = (self.across + TAPS - 1) * self.depth
@@ -81,18 +83,17 @@ class ByteWinograd(Gemm):
         self.point_stride = round_up(blocking.band * row_size, ALIGNMENT)
         self.overflows_per_pair = POINTS * row_size // _VALUES_PER_OVERFLOW
         self.most_overflows = blocking.band * self.overflows_per_pair + POINTS * TRANSFORM_LANES
-        # The direct product never needs its scratch memory at the same time.
+        # These buffers overlap the direct GEMM's scratch memory, since a band uses only one or the
+        # other.
         sums_start = POINTS * self.point_stride
         overflows_start = sums_start + POINTS * offsets.size * self.panel_width * INT32.itemsize
-        self.point_sums, self.overflows = (
-            SCRATCH.at(sums_start, INT32),
-            SCRATCH.at(overflows_start, INT32),
-        )
+        self.point_sums = SCRATCH.at(sums_start, INT32)
+        self.overflows = SCRATCH.at(overflows_start, INT32)
         overflows_bytes = (1 + self.most_overflows) * OVERFLOW_WORDS * INT32.itemsize
         self.scratch = max(self.scratch, overflows_start + overflows_bytes)
 
     def cost(self, rows: int, columns: int) -> float:
-        """Each rectangle samples its own rows, and fetches its own share of the weights."""
+        """Return the cycles of a task, which transforms its own rows and fetches its weights."""
         pixels, share = rows * self.across, columns / estimate(self.columns)
         total_cycles = self.cycles + sum(step.cycles for step in self.epilogue.passes)
         multiplying = total_cycles * share * round_up(pixels, self.blocking.height)
@@ -154,6 +155,7 @@ class ByteWinograd(Gemm):
         columns: Span,
         overflows: Size,
     ) -> None:
+        """Emit all that follows a band's input transform, for the panels in `columns`."""
         width, pixel_stride = self.panel_width, self.output_pixel_stride or self.channels
         for iteration in emitter.repeat(columns.length):
             panel = columns.start + iteration
