@@ -1,4 +1,7 @@
-"""The tiles and blocks of a GEMM that skips zeros, their costs, and the weights that it suits."""
+"""Chooses the tile and `kc` block of the zero-skipping GEMM, and estimates their cycles.
+
+It also checks whether a filter's values allow zeros to be skipped.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +18,16 @@ from ...gemm.tiling import best_height, plan_runs, registers_for, tile_cycles
 from ...weighted.weights import Weights, byte_excess
 from .call import LARGEST_KC, SCAN_LANES
 
-# By a tile's height, the share of places that it lists, in trained networks after a ReLU.
+# For each tile height, this estimates the share of input channels at which some row of the tile is
+# not zero, in trained networks after a ReLU.
 _NONZERO_SHARES = {1: 0.55, 2: 0.6, 3: 0.63, 4: 0.67, 5: 0.7, 6: 0.73}
+# A byte tile has one row, so these widths take 12 to 24 of NEON's 32 registers.
 _BYTE_WIDTHS = (48, 64, 80, 96)
 
 
 class Problem(NamedTuple):
+    """The shape of a GEMM, and the machine that it is planned for."""
+
     target: Target
     dot: Dot
     rows: int
@@ -29,13 +36,15 @@ class Problem(NamedTuple):
 
 
 class SkippingBlocking(NamedTuple):
+    """The sizes in which one layer is computed, and the cycles that they are estimated to take."""
+
     dot: Dot
-    height: int
-    width: int  # of a panel
-    kc: int  # the depth of a panel that stays in the level 1 cache while the rows pass
-    scan_cycles: float  # for a row
-    panel_cycles: float  # for a row and a panel
-    excess: int = 0  # what is added to the weights to fit them into bytes
+    height: int  # A tile has this many rows, which share one list of non-zero indices.
+    width: int  # A panel has this many output channels.
+    kc: int  # This much of a panel's depth stays in the level 1 cache while all rows meet it.
+    scan_cycles: float  # This finds one row's non-zero indices.
+    panel_cycles: float  # This multiplies one row by one panel.
+    excess: int = 0  # This is added to the weights to fit them into bytes.
 
     def row_cycles(self, channels: int) -> float:
         return self.scan_cycles + ceil_div(channels, self.width) * self.panel_cycles
@@ -54,7 +63,8 @@ def exact_excess(weights: Weights) -> int | None:
         return 0 if np.isfinite([elements.min(), elements.max()]).all() else None
     least, zero_point = elements.min(), weights.tensor.zero_point
     excess = byte_excess(int(least) - zero_point, int(elements.max()) - zero_point)
-    # Any two products may share 16 bits, which two products of -128s would overflow.
+    # The kernel may add any two of a channel's products in 16 bits, and -128 times -128 twice would
+    # overflow those.
     reaches_least = int(least) - zero_point + excess == limits(INT8)[0]
     if reaches_least and (elements == least).reshape(len(elements), -1).sum(axis=1).max() > 1:
         return None
@@ -80,12 +90,13 @@ def direct_cycles(problem: Problem) -> float:
 
 
 def _tile_shapes(target: Target, dot: Dot, channels: int) -> Iterator[tuple[int, int]]:
-    """Heights and widths."""
+    """Yield the height and width of each tile that fits the registers."""
     tier = target.tier
     if not dot.is_float:
         yield from ((1, width) for width in _BYTE_WIDTHS if width <= channels)
         return
-    for height in range(3, max(_NONZERO_SHARES) + 1):  # with fewer rows the loads are the limit
+    # With fewer than 3 rows, the loads would take longer than the multiplies.
+    for height in range(3, max(_NONZERO_SHARES) + 1):
         for vectors in range(1, ceil_div(channels, tier.lanes) + 1):
             if registers_for(tier, dot, height, vectors) > tier.registers:
                 break
@@ -97,15 +108,14 @@ def _blockings(problem: Problem) -> Iterator[SkippingBlocking]:
     tier, scan_lanes = target.tier, SCAN_LANES[dot.is_float]
     scan = target.costs.zero_skipping
     scan_cycles = depth * (scan.float_scan if dot.is_float else scan.byte_scan)
-    loop_exit = target.costs.pipeline.branch_miss_cycles  # No predictor knows a list's length.
+    # The loop's exit is mispredicted, since each list has another length.
+    loop_exit = target.costs.pipeline.branch_miss_cycles
     for height, width in _tile_shapes(target, dot, channels):
         vectors = ceil_div(width, tier.lanes)
-        fitting_depth = (
-            target.memory.level1_bytes // 2 // (vectors * tier.lanes * dot.weight.itemsize)
-        )
-        kc_blocks = ceil_div(
-            depth, max(min(fitting_depth, LARGEST_KC) // scan_lanes, 1) * scan_lanes
-        )
+        # A panel's `kc` block should take at most half of the level 1 cache.
+        row_bytes = vectors * tier.lanes * dot.weight.itemsize
+        most_kc = min(target.memory.level1_bytes // 2 // row_bytes, LARGEST_KC)
+        kc_blocks = ceil_div(depth, max(most_kc // scan_lanes, 1) * scan_lanes)
         kc = round_up(ceil_div(depth, kc_blocks), scan_lanes)
         k_groups = round(depth / kc_blocks * _NONZERO_SHARES[height])
         panel = kc_blocks * (tile_cycles(target, dot, height, vectors, k_groups) + loop_exit)

@@ -1,6 +1,7 @@
-"""The kernels of matrix products that skip zeros. Pitches and sizes count elements.
+"""The signatures of the zero-skipping GEMM's kernels. Strides and sizes count elements.
 
-Each tile of rows has a list for each slab of the depth. Lists lie as [slab, tile].
+The depth is cut into `kc` blocks. For each block, each tile of rows has a list of the indices at
+which any of its rows is not zero. The lists are laid out as [`kc` block, tile].
 """
 
 from __future__ import annotations
@@ -9,13 +10,16 @@ from ....target.dots import Dot
 from ...call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger
 from ...weighted.call import EpilogueCall
 
-LARGEST_KC = 256  # so that a place in it fits a byte
-SCAN_LANES = {True: 8, False: 16}  # elements of a row, by whether they are floats
-# A list starts with these int32s. Only bytes have the last two.
+LARGEST_KC = 256  # An index within a block must fit a byte.
+# The scan takes this many elements of a row at a time. The key is whether they are floats.
+SCAN_LANES = {True: 8, False: 16}
+# A list starts with these int32s, of which a float list has only the first. A dense list has every
+# index. ROW_SUM is the sum of the row's inputs, up to the end of this block.
 COUNT, IS_DENSE, ROW_SUM = range(3)
-# Floats then have their places. Bytes have their values there, and their places further on.
-ENTRIES, CAPACITY = 16, 320  # which is enough for a turn too many
-DENSE_OFFSET = 127  # the values of a list that `IS_DENSE` are this, less the inputs
+# From byte ENTRIES on, a float list has its indices. A byte list has its values there, and its
+# indices CAPACITY bytes later. CAPACITY leaves room for the scan to overrun by one iteration.
+ENTRIES, CAPACITY = 16, 320
+DENSE_OFFSET = 127  # A dense list holds this minus each input, which always fits an int8.
 
 
 def index_list_bytes(dot: Dot) -> int:
@@ -23,6 +27,8 @@ def index_list_bytes(dot: Dot) -> int:
 
 
 class FindNonzeroCall(Call, builder="indices_kernel.find_nonzero"):
+    """Writes the lists of non-zero indices for a block of rows."""
+
     dot: Dot
     height: int
     source: Address
@@ -34,20 +40,21 @@ class FindNonzeroCall(Call, builder="indices_kernel.find_nonzero"):
 
 
 class SkippingGemmCall(EpilogueCall, builder="kernel.multiply_nonzero"):
-    """For one panel."""
+    """Multiplies a block of rows by one panel, at the listed indices only."""
 
     dot: Dot
     height: int
     width: int
-    source: MaybeAddress = ABSENT  # of floats, whose lists have no values
+    source: MaybeAddress = ABSENT  # Only floats need it, since byte lists hold their values.
     source_stride: MaybeInteger = ABSENT
     rows: Integer
     kc_blocks: Integer
     kc: Integer
     index_lists: Address
     weights: Address
-    partial_sums: Address
+    partial_sums: Address  # The accumulators wait here from one `kc` block to the next.
     target_stride: Integer
-    prefetch_lines: Integer  # of the next slab, for each tile
-    dense_terms: MaybeAddress = ABSENT  # [slab, lane]: what makes up for `DENSE_OFFSET`
-    excess: MaybeInteger = ABSENT  # that was added to the weights to fit them into bytes
+    prefetch_lines: Integer  # Each tile prefetches this many cache lines of the next `kc` block.
+    # These undo `DENSE_OFFSET`, and are laid out as [`kc` block, lane].
+    dense_terms: MaybeAddress = ABSENT
+    excess: MaybeInteger = ABSENT  # This was added to the weights to fit them into bytes.

@@ -1,4 +1,9 @@
-"""List the places along the depth at which a tile of rows is not all zeros."""
+"""Finds the indices along the depth at which a tile of rows is not all zeros.
+
+The kernel loops over tiles, then `kc` blocks, then vectors of inputs. It turns every 8 inputs into
+a bit mask, and looks up the indices of the set bits in a table. It stores all 8 bytes of that entry
+and advances by the number of set bits, so the loop has no branch on the data.
+"""
 
 import operator
 
@@ -35,7 +40,7 @@ _EACH_BYTE = 0x0101010101010101
 
 
 class _SetBits:
-    """Tables for a mask of 8 bits: the numbers of those that are set, and how many they are."""
+    """Two tables over every 8-bit mask: the indices of its set bits, and how many there are."""
 
     def __init__(self) -> None:
         numbers = [bytes(bit for bit in range(8) if mask >> bit & 1) for mask in range(256)]
@@ -44,7 +49,7 @@ class _SetBits:
 
 
 def _scan_floats(bits: _SetBits, rows: list[Pointer], length: Value, index_list: Pointer) -> None:
-    """By their bits, so that a NaN is listed."""
+    """Write one tile's list. Floats are tested by their bits, so that a NaN is listed."""
     lanes = SCAN_LANES[True]
 
     def iteration(number: Value, count: Value) -> Value:
@@ -59,7 +64,7 @@ def _scan_floats(bits: _SetBits, rows: list[Pointer], length: Value, index_list:
 
 
 def _masks(first: Value, second: Value) -> list[Value]:
-    """Which bytes are not zero, for each half of two registers."""
+    """Return four 8-bit masks of the non-zero bytes, one for each half of the two registers."""
     weights = vector([1 << lane % 8 for lane in range(16)], UINT8)
     bits = [(-part.differs(0).astype(UINT8)).disguised("w") & weights for part in (first, second)]
     sums = neon("addp.v16i8", first, *bits)
@@ -72,10 +77,11 @@ def _masks(first: Value, second: Value) -> list[Value]:
 def _scan_bytes(
     bits: _SetBits, row: Pointer, length: Value, index_list: Pointer, total: Value
 ) -> Value:
-    """The multiplies are signed. So values are negated, and one above 128 is listed in two parts.
-    If that makes a list longer than its row, it has the whole row instead.
+    """Write one row's list of indices and values, and return `total` plus the sum of its inputs.
 
-    Returns the `total` with the row's sum.
+    Inputs run from 0 to 255, but the multiplies are signed. So the values are negated, and an input
+    above 128 becomes two entries. If that makes the list longer than its row, it is replaced by a
+    dense list.
     """
     lanes, header = SCAN_LANES[False], index_list.view(INT32)
     values, indices = index_list + ENTRIES, index_list + ENTRIES + CAPACITY
@@ -106,7 +112,8 @@ def _scan_bytes(
     iterations = quotient(length, lanes)
     start = scalar(0, INT64), scalar(0, UINT8).splat(8), scalar(0, "uint16").splat(8)
     count, _, sums = repeat(iterations, iteration, start)
-    for part in (indices, values):  # entries go in pairs
+    # The GEMM takes entries in pairs, so pad the list with a zero.
+    for part in (indices, values):
         (part + count).store(scalar(0, UINT8))
     with when(count > length):
         repeat(iterations, dense_iteration, vector(range(lanes), UINT8))

@@ -1,4 +1,12 @@
-"""The matrix product at the places that `scan_cycles` found, one slab of a panel at a time."""
+"""The GEMM that multiplies only at the non-zero indices which `indices_kernel.py` found.
+
+One call does one panel. It loops over `kc` blocks, then tiles of rows, then the entries of a tile's
+list, two at a time. Each entry selects one row of the panel's weights. A tile's accumulators stay
+in registers for one block, and wait in memory between blocks.
+
+A float tile has several rows, and reads its inputs from the source. A byte tile has one row, reads
+its inputs from the list, and is written for NEON without a dot product.
+"""
 
 from typing import Any
 
@@ -28,6 +36,7 @@ def _sum_floats(
     weights: Pointer,
     accumulators: Grid,
 ) -> Grid:
+    """Add the products at a list's indices to the accumulators."""
     multiplier, padded_width = isa.multiplier(dot), len(accumulators[0]) * isa.lanes
     count = _header(index_list, COUNT).astype(INT64)
 
@@ -45,26 +54,30 @@ def _sum_floats(
 
 
 def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[Value]:
-    """Two entries share 16 bits. One total then takes neighbouring lanes together, and another
-    the odd ones alone. Widening adds would take turns on the multiplier's pipe; these cannot."""
+    """Return the sums of products over a byte list, which are negated as its values are.
+
+    The products of two entries are added in 16 bits. One accumulator then takes the sum of each
+    pair of neighbouring lanes, and another takes the odd lanes alone, so that their difference is
+    the even lanes. Plain widening adds could compete for the multiplier's pipe, which these
+    instructions cannot.
+    """
     padded_width = 4 * vectors
     columns = [(weights + at).disguised() for at in range(0, padded_width, 16)]
 
     def add_pair(_: Value, state: Any) -> Any:
         entry, accumulators = state
         offsets = [(entry + (CAPACITY + n)).load().astype(INT64) * padded_width for n in (0, 1)]
-        first_value, second_value = broadcast_two(entry.view(INT8))
+        value0, value1 = broadcast_two(entry.view(INT8))
         updated: list[Value] = []
         for column in columns:
             first, second = ((column + offset).load(16).pieces(8) for offset in offsets)
             for half in (0, 1):
-                products = smull(first[half], first_value[half]) + smull(
-                    second[half], second_value[half]
-                )
+                products = smull(first[half], value0[half]) + smull(second[half], value1[half])
                 both, odd = accumulators[len(updated) : len(updated) + 2]
                 updated.append(both + neon("saddlp.v4i32.v8i16", both, products))
                 updated.append(odd + (products.view(INT32) >> 16))
-            updated[-4:] = pinned(updated[-4:])  # unpinned, LLVM hoists the loads and then spills
+            # Without the pin, LLVM hoists the loads and then spills.
+            updated[-4:] = pinned(updated[-4:])
         return (entry + 2).disguised(), updated
 
     pairs = (_header(index_list, COUNT).astype(INT64) + 1) >> 1
@@ -92,11 +105,10 @@ def multiply_nonzero(isa: Isa, rounding: Rounding, dot: Dot, height: int, width:
         weights: Pointer,
         start: Pointer,
     ) -> Grid:
+        """Return the accumulators at `start` plus one `kc` block's products."""
         assert args.dense_terms
-        sums, terms = (
-            _negated_sums(index_list, weights, vectors),
-            args.dense_terms + kc_block * padded_width,
-        )
+        sums = _negated_sums(index_list, weights, vectors)
+        terms = args.dense_terms + kc_block * padded_width
         sums = either(
             _header(index_list, IS_DENSE).equals(0),
             lambda: sums,

@@ -1,6 +1,8 @@
 """A 1x1 convolution that multiplies only where its input is not zero.
 
-After a ReLU about half of the inputs are. The sums that remain are made in the same order.
+After a ReLU, about half of the inputs are zero. For each block of rows, the step finds the non-zero
+indices once, and then multiplies by each panel. The remaining products are summed in the same order
+as in the direct GEMM.
 """
 
 from __future__ import annotations
@@ -22,15 +24,18 @@ from ...weighted.weights import Weights
 from .blocking import SkippingBlocking
 from .call import DENSE_OFFSET, FindNonzeroCall, SkippingGemmCall, index_list_bytes
 
-_FEWEST_BLOCK_TILES = 16  # which share the fetch of each slab
-# The kernel for bytes finds each 8 channels' first half in the even lanes, and the rest in the odd.
+# A block of rows has at least this many tiles, to spread the cost of fetching the weights. It is an
+# estimate.
+_FEWEST_BLOCK_TILES = 16
+# The byte kernel takes the first four of every 8 channels from the even lanes, and the other four
+# from the odd lanes.
 _BYTE_LANE_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 class SkippingGemm(WeightedStep):
-    """Its rows are pixels, and its columns are panels of output channels.
+    """The grid's rows are pixels, and its columns are panels of output channels.
 
-    A last, partial panel steps back to stay whole, and so goes with the one before it.
+    A last, partial panel is moved back to overlap the one before it, so those two share a column.
     """
 
     kind = "skipping gemm"
@@ -50,40 +55,36 @@ class SkippingGemm(WeightedStep):
         self.blocking, self.source_type, dot = blocking, source.dtype, blocking.dot
         self.depth = self.input_channels = int(geometry.channels)
         self.channels = self.output_channels = int(weights.tensor.shape[0])
-        self.padded_width, self.kc_blocks = (
-            round_up(blocking.width, self.tier.lanes),
-            _kc_blocks(self.depth, blocking),
-        )
+        self.padded_width = round_up(blocking.width, self.tier.lanes)
+        self.kc_blocks = ceil_div(self.depth, blocking.kc)
         self.packed, self.dense_terms, lanes = weights.tensor.once(
             ("skipping panels", blocking), lambda: _pack(weights, blocking, self.padded_width)
         )
         self.take_filter([self.packed], lanes)
-        self.remainder = 0  # the lists count from the zero point
+        # The lists hold inputs less their zero point, so the bias needs no correction.
+        self.remainder = 0
         self.rows, self.columns = geometry.rows, self.channels // blocking.width
         self.row_multiple, self.macs = blocking.height, self.rows * self.channels * self.depth
         self.window = geometry.height.row_window(geometry.images, geometry.width.outputs)
         self.cycles = estimate(self.rows) * blocking.row_cycles(self.channels)
 
-        # Every block fetches all the weights, so blocks are small only if that is cheap.
+        # Every block of rows fetches all the weights. So a block is sized for the level 1 cache
+        # only if the weights stay in the level 2 cache, and otherwise they are prefetched.
         self.weight_bytes = int(self.packed.nbytes)
-        weights_stay_cached = self.weight_bytes <= target.memory.level2_bytes // 4
-        budget = (
-            target.memory.level1_bytes if weights_stay_cached else target.memory.level2_bytes // 2
-        )
+        self.prefetches = self.weight_bytes > target.memory.level2_bytes // 4
+        budget = target.memory.level2_bytes // 2 if self.prefetches else target.memory.level1_bytes
         row_bytes = (self.depth + self.channels) * source.dtype.itemsize
         self.block_rows = max(budget // row_bytes, _FEWEST_BLOCK_TILES * blocking.height)
-        self.prefetches = not weights_stay_cached
         tiles = ceil_div(smaller(self.block_rows + 2 * blocking.height, self.rows), blocking.height)
-        self.partial_sums = SCRATCH.at(
-            tiles * self.kc_blocks * index_list_bytes(dot), dot.accumulator
-        )
-        partial_bytes = (
-            blocking.height * self.padded_width * dot.accumulator.itemsize * (self.kc_blocks > 1)
-        )
-        self.scratch = tiles * (self.kc_blocks * index_list_bytes(dot) + partial_bytes)
+        # Each tile has its lists, and partial sums if there are several `kc` blocks.
+        list_bytes, partial_bytes = self.kc_blocks * index_list_bytes(dot), 0
+        if self.kc_blocks > 1:
+            partial_bytes = blocking.height * self.padded_width * dot.accumulator.itemsize
+        self.partial_sums = SCRATCH.at(tiles * list_bytes, dot.accumulator)
+        self.scratch = tiles * (list_bytes + partial_bytes)
 
     def cost(self, rows: int, columns: int) -> float:
-        """Each rectangle lists its own rows, and fetches its own share of the weights."""
+        """Return the cycles of a task, which scans its own rows and fetches its own weights."""
         share = columns / estimate(self.columns)
         rescanning = rows * self.blocking.scan_cycles * (1 - share)
         fetching = self.weight_bytes * share / self.memory.fetched_bytes_per_cycle
@@ -120,7 +121,8 @@ class SkippingGemm(WeightedStep):
         corner = block.start * pixel_stride + smaller(
             panel * blocking.width, self.channels - blocking.width
         )
-        lines = ceil_div(blocking.kc * self.padded_width * blocking.dot.weight.itemsize, ALIGNMENT)
+        kc_bytes = blocking.kc * self.padded_width * blocking.dot.weight.itemsize
+        lines = ceil_div(kc_bytes, ALIGNMENT) if self.prefetches else 0
         call = SkippingGemmCall(
             epilogue=self.epilogue_args(lane, corner),
             dot=blocking.dot,
@@ -135,21 +137,17 @@ class SkippingGemm(WeightedStep):
             weights=self.packed.at(lane * self.depth),
             partial_sums=self.partial_sums,
             target_stride=pixel_stride,
-            prefetch_lines=ceil_div(lines * blocking.height * self.prefetches, block.length),
+            prefetch_lines=ceil_div(lines * blocking.height, block.length),
             dense_terms=self.dense_terms.at(lane * self.kc_blocks) if self.dense_terms else None,
             excess=blocking.excess or None,
         )
         emitter.call(call)
 
 
-def _kc_blocks(depth: int, blocking: SkippingBlocking) -> int:
-    return ceil_div(depth, blocking.kc)
-
-
 def _pack(
     weights: Weights, blocking: SkippingBlocking, padded_width: int
 ) -> tuple[Tensor, Tensor | None, Lanes]:
-    """The panels as [panel, place, lane], and for bytes the terms of their whole lists."""
+    """Return the panels as [panel, depth, lane], the `dense_terms` of bytes, and the lanes."""
     tensor, dot, width = weights.tensor, blocking.dot, blocking.width
     filters = weights.elements.reshape(int(tensor.shape[0]), -1)
     channels, depth = filters.shape
