@@ -24,12 +24,12 @@ from .strategies import Problem, SlidingStrategy, Strategy, TiledStrategy
 
 _WIDEST_FILTER = 64  # The kernels unroll a filter row.
 _MOST_INT16_TAPS = 511  # With more, sums of int16 inputs could outgrow 32-bit accumulators.
-_MOST_SLIDING_TAPS = 3  # With more along either axis, the filter does not fit the registers.
+_MOST_SLIDING_TAPS = 3  # A larger filter, along either axis, does not fit the registers.
 
 
 @dataclass
 class DepthwiseConvolution:
-    """A layer to choose for. If it is hybrid, `source` is the input after its quantization."""
+    """The layer that an algorithm is chosen for. A hybrid one's `source` is already quantized."""
 
     source: Tensor
     output: Tensor
@@ -41,7 +41,7 @@ class DepthwiseConvolution:
 
     @functools.cached_property
     def problem(self) -> Problem:
-        """The layer as the depthwise kernels see it, with an input channel for each output's."""
+        """The layer as the kernels see it: undilated, and with a depth multiplier of 1."""
         source, height, width = self.source, self.height, self.width
         channels = int(self.output.shape[3])
         if int(source.shape[3]) != channels:
@@ -57,7 +57,7 @@ DepthwiseAlgorithm = Algorithm[DepthwiseConvolution, list[Step]]
 
 
 class TiledKernel(DepthwiseAlgorithm):
-    """Register tiles of some pixels by some channels."""
+    """The general kernels, whose register tile is some pixels of a row by some channels."""
 
     strategy: type[Strategy] = TiledStrategy
 
@@ -86,7 +86,7 @@ class TiledKernel(DepthwiseAlgorithm):
 
 
 class SlidingKernel(TiledKernel):
-    """A small filter of bytes stays in registers, and slides along each row."""
+    """The kernel that keeps a small filter of bytes in registers, and slides it along each row."""
 
     strategy = SlidingStrategy
 
@@ -107,7 +107,7 @@ class SlidingKernel(TiledKernel):
 
 
 class GroupedGemm(DepthwiseAlgorithm):
-    """A convolution with a group for each input channel."""
+    """A grouped convolution with one group for each input channel. It takes any layer."""
 
     def cost(self, layer: DepthwiseConvolution) -> float:
         return UNPROFITABLE  # Without a depth multiplier it uses one lane of each vector.

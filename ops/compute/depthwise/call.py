@@ -10,10 +10,12 @@ from ..weighted.call import EpilogueCall
 
 
 class DepthwiseTile(NamedTuple):
-    pixels: int
-    width: int  # in channels
-    k_groups: int
-    taps: int  # in a filter row
+    """The shape of a register tile, and of the filter that it meets."""
+
+    pixels: int  # These are neighbours in one output row.
+    width: int  # This counts channels.
+    k_groups: int  # The filter's rows make this many k-groups, as `filter.py` explains.
+    taps: int  # A filter row has this many taps.
     stride: int
 
 
@@ -23,11 +25,11 @@ class ImageArgs(Arguments):
     source: Address  # This is the first column that is inside the image.
     source_stride: Integer
     column_stride: Integer
-    padding_row: Address
+    padding_row: Address  # This row of zero points is read in place of any padding.
     top: Integer  # This input row lies under the first output row. It is negative in the padding.
-    bottom: Integer
+    bottom: Integer  # Rows from this one on are padding.
     left: Integer  # This many columns are padding.
-    inside: Integer  # This many columns follow those.
+    inside: Integer  # This many columns of the image follow the padding.
 
 
 class RegionArgs(Arguments):
@@ -36,7 +38,7 @@ class RegionArgs(Arguments):
     target_stride: Integer
     pixel_stride: Integer
     rows: Integer
-    row_step: Integer  # This many input rows lie between two output rows.
+    row_step: Integer  # This is the vertical stride, in input rows.
     outputs: Integer  # A row has this many pixels.
     channels: Integer
     first_block: Integer
@@ -46,8 +48,9 @@ class RegionArgs(Arguments):
 class ConversionArgs(Arguments):
     """What it takes to bring inputs and weights into the Dot's types."""
 
-    offset: Integer  # This is taken off each input.
-    # Weights that do not fit a byte are a sum of layers. This says how many each block has.
+    offset: Integer  # This is subtracted from each input.
+    # Weights that do not fit a byte are split into a sum of filters that do, called terms. These
+    # are the number of terms for each block of channels, and the stride between terms.
     term_counts: MaybeAddress = ABSENT
     term_size: MaybeInteger = ABSENT
 
@@ -60,31 +63,35 @@ class DepthwiseCall(EpilogueCall):
 
 
 class DirectDepthwiseCall(DepthwiseCall, builder="kernel.direct"):
+    """Runs the tiled kernel that reads its inputs in place."""
+
     shape: DepthwiseTile
-    margins: tuple[int, int]  # a tile's first and last columns that may be padding
+    margins: tuple[int, int]  # This many of a tile's first and last input columns may be padding.
 
 
 class InterleavedDepthwiseCall(DepthwiseCall, builder="kernel.interleaved"):
+    """Runs the tiled kernel that converts and interleaves its inputs in a ring buffer."""
+
     shape: DepthwiseTile
-    interleave_step: int
+    interleave_step: int  # An interleaved row starts at every so many input rows.
     conversion: ConversionArgs
     ring_buffer: Address
-    span: Integer  # columns in a row of the ring
+    span: Integer  # A row of the ring buffer has this many columns.
 
 
-SLIDING_CHANNELS = 8  # in a block
+SLIDING_CHANNELS = 8  # The sliding kernel takes this many channels at a time.
 
 
 class SlidingWindow(NamedTuple):
-    rows: int  # of outputs, at a time
-    height: int  # of the filter
+    rows: int  # This many output rows are computed together.
+    height: int  # This and the width are the filter's.
     width: int
-    row_step: int
+    row_step: int  # This is the vertical stride, and `stride` is the horizontal one.
     stride: int
 
 
 class SlidingDepthwiseCall(DepthwiseCall, builder="sliding_kernel.slide"):
-    """Padding on the left must all lie under the first output."""
+    """Runs the sliding kernel. All padding on the left must lie under the first output's window."""
 
     window: SlidingWindow
     conversion: ConversionArgs

@@ -1,9 +1,12 @@
-"""The layout of a depthwise convolution's weights.
+"""Packs the weights of a depthwise convolution.
 
-A Dot that is deeper than one takes words, which interleave `depth` input rows for each column and
-channel, so that one dot product covers that many taps of a filter column. A word row starts every
-`interleave_step` input rows. An output row that starts inside a word takes weights shifted by that phase.
-A pass multiplies one row of words, or of inputs.
+A depthwise convolution sums over taps, not channels. To use a Dot whose `kr` exceeds 1, the kernels
+interleave `kr` input rows, so that each lane holds a word: one channel of one column from all those
+rows. One dot product then covers a k-group, which is `kr` taps of a filter column. Where `kr` is 1,
+a k-group is simply one filter row.
+
+An interleaved row starts at every `interleave_step`-th input row. An output row whose window starts
+partway through a word uses a copy of the weights that is shifted down by that phase.
 """
 
 from __future__ import annotations
@@ -24,9 +27,9 @@ from ..weighted.weights import Weights, pad_axis
 
 class Layout(NamedTuple):
     dot: Dot
-    block: int  # channels in a tile
+    block: int  # A tile has this many channels.
     interleave_step: int
-    k_groups: int
+    k_groups: int  # This many k-groups cover the filter's height at any phase.
 
 
 class Filter(NamedTuple):
@@ -35,7 +38,7 @@ class Filter(NamedTuple):
     lanes: Lanes
     layout: Layout
     packed: Tensor
-    term_counts: Tensor | None  # if there are several: how many each block needs
+    term_counts: Tensor | None  # This is each block's number of terms, unless all need only one.
 
 
 def pack_filter(
@@ -51,7 +54,7 @@ def pack_filter(
         starts[:, None] + np.arange(round_up(block, tier.lanes)), channels - 1
     ).ravel()
 
-    # From [layer, row, column, lane] to [layer, block, phase, pass, column, lane, depth].
+    # Rearrange [term, row, column, lane] as [term, block, phase, k-group, column, lane, kr].
     stacked = np.stack(terms)[..., order]
     reached = {row * row_step % interleave_step for row in range(interleave_step)}
     shifts = [phase if phase in reached else 0 for phase in range(interleave_step)]
@@ -60,7 +63,8 @@ def pack_filter(
     arranged = phases.reshape(shape).transpose(1, 5, 0, 2, 4, 6, 3)
 
     counts = None
-    if len(terms) > 1:  # only the blocks that hold the largest weights need them all
+    # Only the blocks with the largest weights need every term.
+    if len(terms) > 1:
         extra = arranged[1:].reshape(len(terms) - 1, blocks, -1).any(axis=2)
         counts = constant(1 + extra.sum(axis=0), INT64)
     lanes = Lanes(("depthwise", tier, block, dot), dot, order)
@@ -72,10 +76,9 @@ def pack_filter(
 
 
 def _byte_terms(elements: Array, dot: Dot) -> list[Array]:
-    """The filter as a sum of layers that each fit a byte."""
-    least = (
-        -127 if dot.packing.k_group_multiple > 1 else -128
-    )  # two products of -128s overflow 16 bits
+    """Split a filter into a sum of filters whose weights each fit a byte."""
+    # Where two products are added in 16 bits, -128 times -128 twice would overflow.
+    least = -127 if dot.packing.k_group_multiple > 1 else -128
     terms = [np.clip(elements, least, 127)]
     while (rest := elements - sum(terms)).any():
         terms.append(np.clip(rest, least, 127))

@@ -1,4 +1,13 @@
-"""Depthwise convolution. `steps.depthwise_filter` explains the layout."""
+"""The tiled depthwise kernels. `filter.py` explains the k-groups and the layout of the weights.
+
+A tile is some neighbouring pixels of one output row by a block of channels. Its accumulators stay
+in registers, with channels in the lanes. For each k-group the kernel loads the weights of a few
+taps, and then loads each input column once for all the outputs that it reaches.
+
+`direct` reads the input in place, and loops over rows, then tiles, then blocks of channels.
+`interleaved` loops over blocks, then rows, then tiles. Before each output row it stages the
+interleaved rows that are new to it in a ring buffer.
+"""
 
 from collections.abc import Callable
 
@@ -14,7 +23,10 @@ from ..weighted.epilogue_kernel import scale_tile, start_tile, store_tile
 from ..weighted.wide_sums_kernel import WideSums
 from .call import DepthwiseCall, DepthwiseTile, InterleavedDepthwiseCall
 
-_TAPS_IN_REGISTERS = 5  # weights that stay in registers while the columns pass by
+# This many taps' weights stay in registers together, which covers a row of a 5x5 filter.
+_TAPS_IN_REGISTERS = 5
+# The loop over k-groups is unrolled only up to this many taps in all, to bound the code's size. It
+# is an estimate, which unrolls a 3x3 float filter but not a 5x5 one.
 _MOST_UNROLLED_TAPS = 15
 
 
@@ -25,7 +37,7 @@ def _accumulate_row(
     column_at: Callable[[int], Pointer],
     weights: Pointer,
 ) -> Grid:
-    """One filter row. Each input column is loaded once for all the outputs that it reaches."""
+    """Add one k-group's products. Each input column is loaded once for all outputs that use it."""
     accumulators, vectors = [list(row) for row in accumulators], len(accumulators[0])
     vector_size = multiplier.lanes * multiplier.dot.kr
     for first in range(0, vectors, multiplier.loaded_together):
@@ -57,6 +69,7 @@ def _each_k_group(shape: DepthwiseTile, body: Callable[..., Grid], accumulators:
 def _widen_sums(
     multiplier: Multiplier, args: DepthwiseCall, accumulators: Grid, lane: Value
 ) -> Grid:
+    """Add the bias to the accumulators in 64 bits, if it is an int64. Otherwise do nothing."""
     if args.epilogue.bias.dtype != INT64:
         return accumulators
     return WideSums(
@@ -65,6 +78,7 @@ def _widen_sums(
 
 
 def input_row(args: DepthwiseCall, y: Value, channel: Value | int) -> Pointer:
+    """Return the address of a channel in input row `y`, or the padding row if `y` is outside."""
     exists = (y >= 0) & (y < args.image.bottom)
     row: Pointer = select(
         exists, args.image.source + y * args.image.source_stride + channel, args.image.padding_row
@@ -82,7 +96,7 @@ def _output_offsets(
 def direct(
     isa: Isa, rounding: Rounding, dot: Dot, shape: DepthwiseTile, margins: tuple[int, int]
 ) -> LoopNest:
-    """Inputs read in place. A tile's first `left` and last `right` columns may be padding."""
+    """Build the kernel that reads inputs in place. Only columns in `margins` can be padding."""
     isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes = vectors * isa.lanes
@@ -93,7 +107,8 @@ def direct(
     def convolve_tile(args: DepthwiseCall, block: Value, row: Value, x: Value) -> None:
         channel = minimum(block * shape.width, args.region.channels - shape.width)
         weights = args.weights + block * (shape.k_groups * shape.taps * lanes)
-        x = minimum(x, args.region.outputs - shape.pixels)  # the last tile steps back to stay whole
+        # The last tile is moved back to overlap the one before it.
+        x = minimum(x, args.region.outputs - shape.pixels)
         first = x * shape.stride - args.image.left
 
         def add_k_group(number: Value, accumulators: Grid) -> Grid:
@@ -134,7 +149,7 @@ def direct(
 def interleaved(
     isa: Isa, dot: Dot, shape: DepthwiseTile, interleave_step: int, rounding: Rounding
 ) -> LoopNest:
-    """Inputs read from a ring of word rows that is filled as the outputs move down."""
+    """Build the kernel that reads a ring buffer, which it fills as the outputs move down."""
     isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes, width = vectors * isa.lanes, shape.width
@@ -186,12 +201,11 @@ def interleaved(
         top = row * args.region.row_step
         first, phase = top >> (interleave_step.bit_length() - 1), top & (interleave_step - 1)
         weights = args.weights + (block * interleave_step + phase) * (shape.k_groups * k_group_size)
-        term_count = (
-            (args.conversion.term_counts + block).load() if args.conversion.term_counts else None
-        )
+        term_counts = args.conversion.term_counts
+        term_count = (term_counts + block).load() if term_counts else None
 
         def convolve_tile(index: Value, _: None) -> None:
-            # The last tile steps back to stay whole.
+            # The last tile is moved back to overlap the one before it.
             x = minimum(index * shape.pixels, args.region.outputs - shape.pixels)
 
             def add_term(weights: Pointer, accumulators: Grid) -> Grid:
@@ -206,7 +220,8 @@ def interleaved(
                 return _each_k_group(shape, add_k_group, accumulators)
 
             def add_numbered_term(number: Value, accumulators: Grid) -> Grid:
-                fence()  # or LLVM hoists the words out of this loop, onto the stack
+                # Without the fence, LLVM hoists the inputs' loads out of this loop, onto the stack.
+                fence()
                 return add_term(weights + number * args.conversion.term_size, accumulators)
 
             quantization_rows = [0] * shape.pixels
@@ -248,7 +263,7 @@ def interleaved(
 
 
 def _interleave_rows(isa: Isa, rows: list[Value]) -> list[Value]:
-    """Element i of every row, then element i + 1 of every row, in pieces of 16."""
+    """Interleave 1, 2 or 4 rows element by element, and return the result in pieces of 16."""
     if len(rows) == 1:
         return rows
     pairs = [interleave(*pair) for pair in zip(rows[::2], rows[1::2])]

@@ -1,6 +1,9 @@
-"""Depthwise convolution of bytes by a small filter, which stays in registers as it slides along.
+"""The sliding depthwise kernel, for bytes and a filter of up to 3x3 on Arm.
 
-Each column of inputs is loaded and arranged once, for all the outputs that it reaches.
+It loops over groups of one or two output rows, then blocks of 8 channels, then the pixels of a row.
+The block's filter and requantization parameters stay in registers for the whole row, as do the
+input columns under the window. Each step loads and arranges only the new columns, and requantizes
+the previous output while it multiplies for the next.
 """
 
 from collections.abc import Callable
@@ -18,7 +21,8 @@ from ..weighted.epilogue_kernel import load_requantization, store_rows, to_regis
 from .call import SLIDING_CHANNELS, SlidingDepthwiseCall, SlidingWindow
 from .kernel import input_row
 
-Reader = Callable[[Value], Grid]  # a column of inputs as the multiplies take it, from its offset
+# A reader takes an offset in the input rows, and returns that column, arranged for the multiplies.
+Reader = Callable[[Value], Grid]
 
 
 def _signed(values: Value, offset: Value) -> Value:
@@ -26,20 +30,22 @@ def _signed(values: Value, offset: Value) -> Value:
 
 
 class _DotProducts:
-    """For a dot product of four bytes, which covers a column of the filter.
+    """The multiplies for a four-byte dot product, which covers one column of the filter.
 
-    A word starts at every other row. An output row that starts inside one has weights of its own.
+    A word of four interleaved rows starts at every other input row. An output row that starts
+    inside a word uses shifted weights.
     """
 
     def __init__(self, isa: Isa, dot: Dot, window: SlidingWindow) -> None:
         self.multiplier, self.window = isa.multiplier(dot), window
         self.vectors, self.column_size = SLIDING_CHANNELS // isa.lanes, SLIDING_CHANNELS * dot.kr
         self.size = 2 * window.width * self.column_size
+        # Each output row's window starts in this word, at this phase.
         self.tops = [divmod(row * window.row_step, 2) for row in range(window.rows)]
         self.words, self.phases = (1 + last for last in self.tops[-1])
 
     def column(self, rows: list[Value], offset: Value) -> Grid:
-        rows = rows + rows[-1:] * 3  # any row will do where the weights are zeros
+        rows = rows + rows[-1:] * 3  # The extra rows meet zero weights, so any values will do.
         pairs = [_signed(interleave(*pair), offset) for pair in zip(rows[::2], rows[1::2])]
         halves = [pair.view(INT16) for pair in pairs]
         return [interleave(*halves[at : at + 2]).view(INT8).pieces(16) for at in range(self.words)]
@@ -52,7 +58,7 @@ class _DotProducts:
         return [self.multiplier.load(weights + at, self.vectors) for at in starts]
 
     def start(self, bias: Pointer) -> Callable[[], Grid]:
-        # The multiplies overwrite their totals, so each output loads its own.
+        # The multiplies overwrite their accumulators, so each output loads the bias again.
         return lambda: self.multiplier.copies(bias, self.vectors, self.window.rows)
 
     def accumulate(self, accumulators: Grid, columns: list[Grid], weights: Grid) -> Grid:
@@ -66,7 +72,7 @@ class _DotProducts:
 
 
 class _WideningProducts:
-    """For widening multiplies of bytes, of which two share 16 bits. It does one row of outputs."""
+    """The multiplies for NEON without a dot product. It adds pairs of products in 16 bits."""
 
     def __init__(self, isa: Isa, dot: Dot, window: SlidingWindow) -> None:
         self.lanes, self.window = isa.lanes, window
@@ -95,7 +101,7 @@ class _WideningProducts:
         ]
         (row,) = accumulators
         for at in range(0, len(products), 2):
-            # Undisguised, LLVM widens the products apart, and reorders the sums.
+            # Without the disguise, LLVM widens each product separately, and reorders the sums.
             pair = sum(products[at + 1 : at + 2], products[at]).disguised("w")
             halves = zip(row, pair.pieces(self.lanes))
             row = [(total + half.astype(INT32)).disguised("w") for total, half in halves]
@@ -103,7 +109,7 @@ class _WideningProducts:
 
 
 class _SlidingBlock:
-    """One block of channels, from the left of some rows to their right."""
+    """Emits the loop that takes one block of channels along a group of output rows."""
 
     def __init__(
         self,
@@ -136,18 +142,22 @@ class _SlidingBlock:
         )
 
     def _any_column(self, at: Value) -> Grid:
-        inside = at.view("uint64") < (self.args.image.inside * self.args.image.column_stride).view(
-            "uint64"
-        )
+        """Return the column at offset `at`, which may lie in the padding."""
+        row_length = self.args.image.inside * self.args.image.column_stride
+        inside = at.view("uint64") < row_length.view("uint64")
         return list(either(inside, lambda: self._column(at), self._padding))
 
     def _fill_window(self, read: Reader, columns: list[Grid], at: Value, count: int) -> Any:
+        """Extend `columns` to `count` from offset `at`. Return them, and the next offset."""
         while len(columns) < count:
             columns, at = [*columns, read(at)], (at + self.args.image.column_stride).disguised("r")
         return columns, at
 
     def _store(self, outputs: list[Pointer], accumulators: Grid) -> list[Pointer]:
-        """The last row first, since one that is beyond the image has the place of another."""
+        """Requantize and store one pixel of each row, and return the next pixels' addresses.
+
+        A row beyond the image has the last row's address, so the rows are stored in reverse order.
+        """
         results = to_registers(
             self.isa,
             self.rounding,
@@ -160,6 +170,7 @@ class _SlidingBlock:
         return [(output + self.args.region.pixel_stride).disguised() for output in outputs]
 
     def slide_one_term(self, targets: list[Pointer]) -> None:
+        """Emit the loop for a block whose weights fit a byte, and so stay in registers."""
         args, width, stride = self.args, self.window.width, self.window.stride
         weights = self.products.load(self.packed)
 
@@ -168,7 +179,7 @@ class _SlidingBlock:
             return self.products.accumulate(self.start(), columns, weights), columns[stride:], at
 
         def advance(read: Reader, state: Any) -> Any:
-            """The rescaling of each output overlaps the multiplies of the next."""
+            """Multiply for the next output and then store this one, so that the two overlap."""
             outputs, accumulators, *rest = state
             following = multiply(read, *rest)
             return self._store(outputs, accumulators), *following
@@ -183,7 +194,7 @@ class _SlidingBlock:
         self._store(*state[:2])
 
     def slide_terms(self, targets: list[Pointer], term_count: Value) -> None:
-        """For the few blocks whose weights do not fit a byte. Each output loads them again."""
+        """Emit the loop for a rare block with several terms, which each output loads again."""
         products, width, stride = self.products, self.window.width, self.window.stride
 
         def advance(_: Value, state: Any) -> Any:

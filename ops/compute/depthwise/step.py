@@ -1,6 +1,8 @@
 """The step of a depthwise convolution.
 
-Kernels know no dilation: a dilated convolution is several plain ones, on interleaved pixels.
+It loops over images and bands of rows, and a strategy from `strategies.py` calls the kernel. The
+kernels have no dilation, so a dilated convolution runs as several plain ones, each on its own
+lattice of evenly spaced pixels.
 """
 
 from __future__ import annotations
@@ -20,9 +22,9 @@ from .strategies import Strategy
 
 
 class Depthwise(WeightedStep):
-    """Its rows are output rows, and its columns are blocks of channels.
+    """The grid's rows are output rows, and its columns are blocks of channels.
 
-    The last block overlaps the one before it, so those two make one column.
+    A last, partial block is moved back to overlap the one before it, so those two share a column.
     """
 
     kind = "depthwise"
@@ -46,8 +48,10 @@ class Depthwise(WeightedStep):
         self.window = height.row_window(self.images)
         self.overreads = self.block % self.tier.lanes != 0
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
+        # A band's input and output should take about a third of the level 2 cache.
         self.band_rows = max(target.memory.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
-        if self.dynamic:  # then each image has a zero point of its own
+        # Each image has its own zero point, so the padding row is filled at run time.
+        if self.dynamic:
             self.padding_row = SCRATCH.at(self.scratch, source.dtype)
             self.scratch += width.size * self.channels + SLACK
             return
@@ -72,7 +76,8 @@ class Depthwise(WeightedStep):
         emitter.call(call)
 
     def cost(self, rows: int, columns: int) -> float:
-        # Rows at the cut are staged twice, and threads that split channels share cache lines.
+        # Input rows between two tasks are staged twice, and threads that split the channels share
+        # cache lines. Both factors are estimates.
         return (
             super().cost(rows, columns) * (1 + 0.4 / rows) * (1.1 if columns < self.columns else 1)
         )
@@ -97,7 +102,7 @@ class Depthwise(WeightedStep):
     def _convolve(
         self, emitter: Emitter, image: Size, band: Span, y: Size, x: Size, blocks: Span
     ) -> None:
-        """The pixels of a band that are on the same lattice as (y, x)."""
+        """Emit the call for those pixels of a band that lie on the same lattice as (y, x)."""
         height, width, channels = self.height, self.width, self.channels
         first_row, down = height.lattice(band, y)
         first_column, across = width.lattice(Span(0, width.outputs), x)

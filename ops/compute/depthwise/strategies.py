@@ -1,4 +1,4 @@
-"""The ways in which a depthwise convolution's kernels go over an image, and what each costs."""
+"""Chooses the layout and tile of each depthwise kernel, estimates its cycles, and calls it."""
 
 from __future__ import annotations
 
@@ -30,20 +30,20 @@ from .call import (
 )
 from .filter import Layout, pack_filter
 
-_MOST_ACCUMULATORS = 16  # with more, LLVM spills as it overlaps the passes
-_TYPICAL_WIDTH = 56  # stands in for a variable one when the tile is chosen
+_MOST_ACCUMULATORS = 16  # With more, LLVM spills as it overlaps one k-group with the next.
+_TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile is chosen.
 
 
 class Problem(NamedTuple):
-    """The plain convolutions that a dilated one comes to."""
+    """A depthwise convolution, reduced to undilated ones that share a filter."""
 
     target: Target
     source: Tensor
     weights: Weights
     channels: int
-    filter_height: int  # of the filter
-    row_step: int
-    lattices: list[Axis]  # across the image, from the widest to the narrowest
+    filter_height: int
+    row_step: int  # This is the vertical stride.
+    lattices: list[Axis]  # These are their horizontal axes, from the widest to the narrowest.
 
     @property
     def tier(self) -> Tier:
@@ -51,18 +51,21 @@ class Problem(NamedTuple):
 
     @property
     def margins(self) -> tuple[int, int]:
+        """The most columns of padding that any lattice has on its left, and on its right."""
         left, right = zip(*(axis.margins for axis in self.lattices))
         return max(left), max(right)
 
     @property
     def typical(self) -> Axis:
-        """The narrowest, with a fixed size."""
+        """The narrowest lattice, with a typical width if its own is variable."""
         widest, outputs = self.lattices[0], fixed_or(self.lattices[-1].outputs, _TYPICAL_WIDTH)
         return Axis(1, outputs, widest.taps, widest.stride)
 
 
 class Strategy:
-    reading_cycles = 0.0  # for the whole input
+    """One kind of depthwise kernel, set up for one layer. Making it packs the filter."""
+
+    reading_cycles = 0.0  # This is the cost of reading the whole input, beyond `pixel_cycles`.
     row_multiple = 1
     scratch: Size = 0
 
@@ -91,6 +94,7 @@ class Strategy:
         image: ImageArgs,
         region: RegionArgs,
     ) -> None:
+        """Emit the kernel's call for one lattice, whose horizontal axis is `across`."""
         raise NotImplementedError
 
     def conversion_args(self) -> ConversionArgs:
@@ -103,8 +107,11 @@ class Strategy:
 
 
 class TiledStrategy(Strategy):
-    """Inputs that the Dot takes as they are, one at a time, are read in place. Others go through
-    a ring of word rows in scratch memory."""
+    """Calls the kernels in `kernel.py`.
+
+    The input is read in place if it has the Dot's type and `kr` is 1. Otherwise it is converted and
+    interleaved into a ring buffer in scratch memory.
+    """
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -180,11 +187,12 @@ class TiledStrategy(Strategy):
 
 
 class SlidingStrategy(Strategy):
-    """A small filter of bytes stays in registers, and its words are made there too."""
+    """Calls the kernel in `sliding_kernel.py`, which interleaves its inputs in registers."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.row_multiple = self.filter.layout.interleave_step  # So many rows share their words.
+        # This many output rows share their interleaved inputs.
+        self.row_multiple = self.filter.layout.interleave_step
         taps, stride = int(self.width.taps), int(self.width.stride)
         self.window = SlidingWindow(
             self.row_multiple, problem.filter_height, taps, problem.row_step, stride
@@ -232,7 +240,10 @@ class SlidingStrategy(Strategy):
 def _choose_interleave_step(
     target: Target, kr: int, taps: int, row_step: int, filter_width: int
 ) -> tuple[int, int]:
-    """Input rows from one word row to the next, and the word rows under an output row."""
+    """Return the cheapest `interleave_step`, and the number of k-groups that it needs.
+
+    A longer step interleaves fewer rows, but its shifted weights may need another k-group.
+    """
 
     def k_groups(interleave_step: int) -> int:
         return ceil_div(interleave_step - math.gcd(interleave_step, row_step) + taps, kr)
@@ -252,9 +263,10 @@ def _choose_interleave_step(
 def _best_tile(
     target: Target, dot: Dot, width: Axis, channels: int, k_groups: int, block: int
 ) -> tuple[float, int]:
-    """For a tile of `block` channels: the cycles that an output row takes, and its pixels."""
+    """Return an output row's cycles and the pixels of the best tile for `block` channels."""
     tier, pipeline, costs = target.tier, target.costs.pipeline, target.costs.depthwise
     vectors, taps, outputs = ceil_div(block, tier.lanes), int(width.taps), int(width.outputs)
+    # The kernel keeps up to 5 taps' weights in registers, with one column of inputs.
     operand_registers = min(taps, 5) + 1
     spare = (
         tier.registers
@@ -269,7 +281,7 @@ def _best_tile(
         arithmetic = k_groups * vectors * (max(multiplies, loads) + loads * costs.load_stall)
         if dot.is_float:
             arithmetic = max(arithmetic, pipeline.fma_latency * k_groups * taps)
-        # Stores, and the staging of narrow blocks, cost as much as those of 16 bytes.
+        # A store, or the staging of a narrow block, costs as much as one of 16 bytes.
         block_bytes = block * (dot.accumulator.itemsize if dot.is_float else 1)
         moves = pixels * ceil_div(block_bytes, 16) * costs.store
         epilogue = costs.float_epilogue if dot.is_float else costs.integer_epilogue
