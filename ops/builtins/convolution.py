@@ -1,4 +1,4 @@
-"""CONV_2D and CONV_3D, on the packed matrix product."""
+"""CONV_2D, whose algorithm is chosen from `conv/algorithms.py`, and CONV_3D, which is a GEMM."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ DILATION_OPTIONS = [("dilation_width", "i4"), ("dilation_height", "i4")]
 
 
 def check_convolution(node: Node, source: Tensor, bias: Tensor | None, channel_axis: int) -> None:
+    """Make the checks that CONV_2D, DEPTHWISE_CONV_2D and TRANSPOSE_CONV share."""
     weights = node.inputs[1]
     require(weights.rank == 4, "its filter does not have rank 4")
     require_byte_weights(weights)
@@ -76,7 +77,8 @@ class Conv2D(Operator):
         sums = sum_type(node, weights.bias)
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation, sums)
         if is_hybrid(source, weights.tensor):
-            # The runtime tells by the scales, not by how many there are.
+            # The runtime quantizes the input symmetrically if the filter's scales are all equal,
+            # however many there are, and the layer has one group.
             symmetric = geometry.groups == len(set(weights.tensor.quantization.scales)) == 1
             source = quantized_images(source, symmetric, target.tier, weights.steps)
         layer = Convolution(source, node.output, geometry, weights, scaling, target)

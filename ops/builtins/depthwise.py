@@ -1,4 +1,4 @@
-"""DEPTHWISE_CONV_2D."""
+"""DEPTHWISE_CONV_2D, whose algorithm is chosen from `depthwise/algorithms.py`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""TRANSPOSE_CONV, on the packed matrix product."""
+"""TRANSPOSE_CONV, as one small plain convolution for each phase of its stride.
+
+A phase is a set of outputs that lie a stride apart. They all use the same taps of the filter.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,6 @@ from .convolution import WINDOW_OPTIONS, check_convolution
 
 
 class TransposeConv(Operator):
-    """Outputs a stride apart meet the same taps, so each phase is a small plain convolution."""
-
     filter_layout = FilterLayout(source=2, output_axis=0, input_axis=3)
     types = WEIGHTED_TYPES
     typed_input = 2
@@ -48,7 +49,7 @@ class TransposeConv(Operator):
         require(min(strides) > 0 and max(strides) <= 64, "a stride is not within 1 to 64")
 
     def forward_axes(self, node: Node) -> list[Axis]:
-        """The convolution that this one is the transpose of."""
+        """Return the height and width axes of the convolution that this one is the transpose of."""
         sizes, taps = integers(node.inputs[0])[1:3], node.inputs[1].shape[1:3]
         strides = node.options.stride_height, node.options.stride_width
         return [slide(node.options.padding, *values) for values in zip(sizes, taps, strides)]
@@ -94,7 +95,8 @@ class TransposeConv(Operator):
                 continue
             weights = Weights(filters, bias)
             elements = weights.elements[:, rows, columns][:, ::-1, ::-1]
-            if not elements.size:  # a stride longer than the filter leaves just the bias
+            # With a stride longer than the filter, a phase may have only the bias.
+            if not elements.size:
                 weights = Weights(_zero_filter(filters), bias)
                 elements = weights.elements
                 height, width = (Axis(a.size, a.outputs, overhang=1) for a in (height, width))
@@ -106,14 +108,14 @@ class TransposeConv(Operator):
 
 
 def _phases_align(forward: Axis) -> bool:
-    """Whether all phases read the same inputs, so that they can be the channels of one product."""
+    """Whether all phases read the same inputs, so that they can be the channels of one GEMM."""
     stride = int(forward.stride)
     lengths = (forward.taps, forward.size, forward.before)
     return stride > 1 and all(provably(length % stride == 0) for length in lengths)
 
 
 def _stack_phases(filters: Tensor, axis: int, stride: int) -> Tensor:
-    """A filter for stride 1, whose output channels are those of each phase in turn."""
+    """Return a filter for stride 1, whose output channels are those of each phase in turn."""
     phases = [
         filters.value.take(range(phase, int(filters.shape[1 + axis]), stride), 1 + axis)
         for phase in range(stride)
@@ -129,8 +131,10 @@ def _repeated(bias: Tensor, times: int) -> Tensor:
 
 
 def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, slice]:
-    """The window that gives one phase of the outputs, and its taps, which meet the inputs in
-    reverse."""
+    """Return the window that gives one phase of the outputs, and its slice of the filter's taps.
+
+    The caller must reverse those taps to match the order of the inputs.
+    """
     stride = int(forward.stride)
     ahead, first_tap = divmod(phase + int(forward.before), stride)
     taps = len(range(first_tap, forward.taps, stride))
@@ -140,6 +144,7 @@ def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, slice]:
 
 
 def _zero_filter(filters: Tensor) -> Tensor:
+    """Return a 1x1 filter whose weights all stand for zero."""
     shape = (filters.shape[0], 1, 1, filters.shape[3])
     return filters.once(
         "zero filter", lambda: filters.holding(np.full(shape, filters.zero_point, filters.dtype))

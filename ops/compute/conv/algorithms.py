@@ -30,7 +30,7 @@ from .zero_skipping.step import SkippingGemm
 
 @dataclass
 class Convolution:
-    """A layer to choose for. If it is hybrid, `source` is the input after its quantization."""
+    """The layer that an algorithm is chosen for. A hybrid one's `source` is already quantized."""
 
     source: Tensor
     output: Tensor
@@ -41,7 +41,7 @@ class Convolution:
 
     @functools.cached_property
     def gemm(self) -> Gemm:
-        """The step of the direct GEMM. To make it is to pack the weights."""
+        """The direct GEMM's step. Making it packs the weights."""
         weights, geometry = self.weights, self.geometry
         elements = weights.matrices(geometry.groups)
         return Gemm(
@@ -50,7 +50,7 @@ class Convolution:
 
     @property
     def has_plain_filter(self) -> bool:
-        """Whether it has one group, and constant weights of a byte or more."""
+        """Whether the layer has one group, and constant weights that are not int4."""
         return self.geometry.groups == 1 and self.weights.known and not self.weights.tensor.is_int4
 
     @functools.cached_property
@@ -66,8 +66,8 @@ ConvAlgorithm = Algorithm[Convolution, Step]
 class DirectGemm(ConvAlgorithm):
     """A GEMM whose rows are the input's patches, as in im2col.
 
-    Its cost comes from its packed panels. An entry that has no use for those must therefore
-    estimate its own `baseline`.
+    Asking for its cost packs the weights. An algorithm that would not use those packed weights
+    therefore estimates its own `baseline`.
     """
 
     def cost(self, layer: Convolution) -> float:
@@ -81,6 +81,8 @@ class WinogradTiles(ConvAlgorithm):
     """Winograd's F(side x side, 3x3), in floats or in int16s. Its costs are for one image."""
 
     _TYPICAL_SIDE = 32  # This stands in for an image's height or width, if that is variable.
+    # The GEMMs never flush their accumulators, so float16 sums round more as the depth grows. This
+    # limit on the input channels is an estimate.
     _DEEPEST_FLOAT16_SUM = 256
 
     def __init__(self, name: str, side: int, margin: float) -> None:
@@ -106,7 +108,7 @@ class WinogradTiles(ConvAlgorithm):
 
     def cost(self, layer: Convolution) -> float:
         weights = layer.weights
-        # A dot product of four bytes already does better than transformed values of 16 bits.
+        # A dot product of four bytes is already faster than Winograd in 16 bits.
         if not weights.in_floats and layer.target.tier.fastest_dot(weights.tensor.dtype).kr >= 4:
             return UNPROFITABLE
         return self._blockings(layer)[0].cycles
@@ -131,7 +133,7 @@ class WinogradTiles(ConvAlgorithm):
         )
 
     def _allows_rounding_error(self, layer: Convolution) -> bool:
-        """Whether floats may round as they do in Winograd's transforms."""
+        """Whether this float layer may take the extra rounding error of Winograd's transforms."""
         target = layer.target
         is_wanted = target.fast_math
         if is_wanted is None:
@@ -168,9 +170,11 @@ class WinogradTiles(ConvAlgorithm):
 class ZeroSkipping(ConvAlgorithm):
     """A 1x1 convolution that multiplies only where its input is not zero.
 
-    The first shape that a filter meets chooses for all, and the costs are for that shape.
+    The first input shape that a filter meets decides for all later shapes, so the costs are for
+    that shape.
     """
 
+    # These limits are estimates.
     _FEWEST_ROWS = 8  # Fewer rows do not repay the fetching of each block of weights.
     _SHALLOWEST, _NARROWEST = 128, 32  # A network's first layers have too few zeros.
 
@@ -220,10 +224,12 @@ class ZeroSkipping(ConvAlgorithm):
         return None
 
     def _excess(self, layer: Convolution) -> int | None:
+        """Return what to add to the weights to fit their type, or None if they cannot be used."""
         weights = layer.weights
         return weights.tensor.once("skipping excess", lambda: zero_skipping.exact_excess(weights))
 
     def _first_problem(self, layer: Convolution) -> zero_skipping.Problem:
+        """Return the GEMM's shape as it was when this filter was first planned."""
         filters, dot = layer.weights.tensor, self._dot(layer)
         assert dot
         channels, _, _, depth = map(int, filters.shape)
@@ -233,14 +239,16 @@ class ZeroSkipping(ConvAlgorithm):
 
 
 class ByteWinogradColumns(ConvAlgorithm):
-    """Winograd's F(2, 3) down the columns, in bytes. It falls back on the direct GEMM at run time.
+    """Winograd's F(2, 3) down the columns, in bytes, with the direct GEMM as a run-time fallback.
 
     Each transformed weight that does not fit a byte is an outlier, which costs time. So this pays
-    only for small weights, which are mostly those that share one scale.
+    only for small weights, which are mostly those of filters with one scale for all channels.
     """
 
-    _FEWEST_PIXELS = 128  # With fewer, the wait for a third more weights would undo the gain.
-    _DEEPEST = 4096  # With so many channels, the sums of small weights still fit 32 bits.
+    # The transformed filter is a third larger. With fewer pixels, fetching it is estimated to undo
+    # the gain.
+    _FEWEST_PIXELS = 128
+    _DEEPEST = 4096  # Up to this many channels, the sums of small weights fit 32 bits.
     _DEEPEST_FOR_ANY_WEIGHTS = _DEEPEST // 6  # A transformed uint8 weight can be 6 times 127.
 
     def applies(self, layer: Convolution) -> bool:
@@ -252,7 +260,7 @@ class ByteWinogradColumns(ConvAlgorithm):
         channels = int(geometry.channels)
         if channels % TRANSFORM_LANES or channels > self._DEEPEST:
             return False
-        # On this tier a layer of bytes takes the direct GEMM otherwise, so its packing is not lost.
+        # This packs the direct GEMM's weights, which is no waste: the layer needs them either way.
         layout = layer.gemm.layout
         if layout.dot != SDOT or layer.gemm.scaled or len(layout.runs) > 1:
             return False
@@ -262,9 +270,10 @@ class ByteWinogradColumns(ConvAlgorithm):
         return self._filter(layer) is not None
 
     def cost(self, layer: Convolution) -> float:
-        """Return its cycles without outliers, which `applies_to_weights` keeps within the margin.
+        """Return the cycles without outliers, which `applies_to_weights` keeps within the margin.
 
-        Those are counted in whole numbers, so the margin is missed only by a whole outlier's cost.
+        One outlier's cycles are subtracted, so a layer is refused only if it misses the margin by
+        at least that much.
         """
         if layer.geometry.height.outputs * layer.geometry.width.outputs < self._FEWEST_PIXELS:
             return UNPROFITABLE

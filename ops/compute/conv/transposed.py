@@ -1,4 +1,4 @@
-"""The product for one phase of a transpose convolution's stride."""
+"""The GEMM that computes one phase of a transpose convolution."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from ..weighted.weights import Weights
 
 
 class PhaseGemm(Gemm):
-    """A convolution whose pixels are every `strides`-th of the output, from `phase` on."""
+    """A plain convolution that writes every `strides`-th output pixel, starting at `phase`.
+
+    The grid is that of any GEMM: its rows are this phase's pixels, and its columns are panels.
+    """
 
     takes_pixel_strides = False
 
@@ -44,6 +47,7 @@ class PhaseGemm(Gemm):
         return super()._tile_rows() if max(self.strides) == 1 else self.geometry.width.outputs
 
     def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
+        """Yield each evenly spaced run of outputs, after the index of its first row in `block`."""
         if max(self.strides) == 1:
             yield from super().placements(emitter, block)
             return

@@ -38,7 +38,7 @@ class CellCall(Call):
     cell_low: Number
     cell_high: Number
     peepholes: MaybeAddress = ABSENT
-    # It leads from row to row, unless all rows share one table.
+    # This is the stride between rows. It is absent if all rows share one table.
     peephole_stride: MaybeInteger = ABSENT
     # Layer normalization needs these three. The scratch memory holds one row's gates.
     gains: MaybeAddress = ABSENT
@@ -57,7 +57,7 @@ class IntegerCellCall(CellCall, builder="integer_kernel.integer_cell"):
     factors: Address  # This is `IntegerScales.factors`.
     least_variances: MaybeAddress = ABSENT  # Each gate's entry replaces a variance below 1.
     peephole_ties: MaybeAddress = ABSENT  # It is nonzero for each peephole whose ties round up.
-    # These four requantize the hidden values.
+    # These four requantize the hidden values. `left` and `right` are shifts.
     multiplier: Integer
     left: Integer
     right: Integer

@@ -1,4 +1,7 @@
-"""The steps of an LSTM's time step, but for its float products."""
+"""The steps of one LSTM time step: the integer GEMMs, the cell and the integer projection.
+
+A float or hybrid LSTM's GEMMs are ordinary FULLY_CONNECTED nodes.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +28,11 @@ from ..weighted.call import EpilogueArgs
 from ..weighted.weights import Weights
 from .call import TIE_GROUP, FloatCellCall, IntegerCellCall, ProjectionCall, RowTile
 
-_CELL_CYCLES = 100  # for each register of 32-bit sums
+_CELL_CYCLES = 100  # This is a rough estimate of the cell's cycles for each vector of units.
 
 
 class IntegerGemm(Gemm):
-    """Rows times constant weights, with a multiplier for each equal part of the channels."""
+    """A GEMM by constant weights. Each of `factors` rescales an equal share of the channels."""
 
     takes_pixel_strides = False
 
@@ -44,7 +47,10 @@ class IntegerGemm(Gemm):
 
 
 class IntegerSums(IntegerGemm):
-    """The int32 accumulators. Those of the state must not saturate until they meet the input's."""
+    """A GEMM that stores its int32 accumulators without requantizing them.
+
+    The state's sums must not saturate before they are added to the input's.
+    """
 
     def epilogue_args(
         self,
@@ -54,7 +60,8 @@ class IntegerSums(IntegerGemm):
         bias: Ref | None = None,
         target: Ref | None = None,
     ) -> EpilogueArgs:
-        # That rounding starts from the bias, and with no clamp stores the accumulators untouched.
+        # The float epilogue starts from the bias, and without a clamp it stores the accumulators
+        # unchanged.
         return EpilogueArgs(
             rounding=Rounding.FLOAT,
             target=target or self.output.at(offset, INT32),
@@ -63,14 +70,14 @@ class IntegerSums(IntegerGemm):
 
 
 def _row_tile(width: int, register: int, most: int) -> RowTile:
-    """Up to `most` vectors, but no more than the fewest turns need."""
+    """Return the smallest tile, of up to `most` vectors, that takes the fewest iterations."""
     lanes = min(register, floor_power(width))
     vectors = ceil_div(width, lanes)
     return RowTile(lanes, ceil_div(vectors, ceil_div(vectors, most)))
 
 
 class _Normalization(NamedTuple):
-    """What layer normalization needs. A layer has all three, or none."""
+    """The operands of layer normalization. A layer has all three, or none."""
 
     gains: Ref | None = None
     biases: Ref | None = None
@@ -78,9 +85,9 @@ class _Normalization(NamedTuple):
 
 
 class Cell(Step):
-    """From the two products and the cell, to the hidden values and the new cell.
+    """Computes the hidden values and the new cell from the two GEMMs' sums and the old cell.
 
-    Its rows are the batch.
+    The grid's rows are the rows of the batch.
     """
 
     kind = "lstm cell"
@@ -93,12 +100,13 @@ class Cell(Step):
         self.rows = node.output.size // self.units
         self.cycles = _CELL_CYCLES * estimate(self.rows) * ceil_div(self.units, tier.lanes)
         dtype = layer.cell.dtype
-        # Arm cores look too few instructions ahead to overlap the chains by themselves.
+        # Arm cores look too few instructions ahead to overlap iterations, so each iteration takes
+        # more independent vectors there.
         self.shape = _row_tile(
             self.units, 4 * tier.lanes // dtype.itemsize, 4 if tier.is_arm else 2
         )
         self.is_coupled, self.normalization = layer.is_coupled, _Normalization()
-        self.peepholes: Tensor | None = None  # They lie as [row or 1, gate, unit].
+        self.peepholes: Tensor | None = None  # They are laid out as [row or 1, gate, unit].
         if layer.is_normalized:
             self.scratch = self.gates * self.units * dtype.itemsize
             self.normalization = _Normalization(
@@ -207,8 +215,11 @@ class IntegerCell(Cell):
 
 
 def _as_runtime_reads(table: Array, outputs: int, rows: int) -> Array:
-    """The runtime's integer peepholes take the rows to be as long as the outputs. So after a
-    projection they meet other cells than their own, and leave out the last."""
+    """Return a [gate, unit] table as [row, gate, unit], placed as the runtime's peepholes read it.
+
+    The runtime's integer peepholes assume that a row of the cell has `outputs` elements. With a
+    projection it has more, so the weights meet the wrong cells, and the last cells get none.
+    """
     gates, units = table.shape
     flat = np.zeros((gates, rows * units), table.dtype)
     flat[:, : rows * outputs] = np.tile(table[:, :outputs], rows)
@@ -216,7 +227,11 @@ def _as_runtime_reads(table: Array, outputs: int, rows: int) -> Array:
 
 
 class IntegerProjection(Step):
-    """Rescales the projection's sums. Its rows are the runs that the runtime takes as a whole."""
+    """Requantizes the projection's sums.
+
+    A row of the grid is a group of batch rows that the runtime rescales in one call, since the
+    rounding of ties depends on an element's place in that group.
+    """
 
     kind = "lstm projection"
 

@@ -8,7 +8,10 @@ from tflite_accel.system import host
 
 @pytest.fixture
 def compare(tier, monkeypatch):
-    """Checks results for each set of inputs, and returns the kinds of the last one's steps."""
+    """Return a function that compares a model with the reference on each set of inputs.
+
+    It returns the kinds of the steps that ran for the last set.
+    """
     monkeypatch.setenv(host.ISA_VARIABLE, tier)
 
     def check(built, *inputs, threads=1, **options):

@@ -19,7 +19,7 @@ def conv(taps, channels):
 
 
 def case(algorithm, dtype, shape, layer, mark, where=lambda tier: True):
-    """`mark` is some text that only this algorithm's kernels have in their names."""
+    """Return a test case. `mark` is text that only this algorithm's kernels have in their names."""
     values = algorithm, dtype, shape, layer, mark
     return pytest.param(*values, marks=pytest.mark.tiers(where=where), id=f"{algorithm}-{dtype}")
 

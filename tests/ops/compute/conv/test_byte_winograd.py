@@ -1,3 +1,5 @@
+"""Byte Winograd is exact, however many of its transformed inputs and weights overflow a byte."""
+
 import layers
 import numpy as np
 import pytest
@@ -7,13 +9,14 @@ from oracle import accelerated, assert_same, reference, run
 from processes import own_process
 
 BYTE_WINOGRAD = "byte winograd"
-SHARES = 0, 0.002, 0.01, 1  # of wild inputs: from no wraps to the direct product in every band
+# These shares of extreme inputs go from no overflows to the direct GEMM in every band.
+SHARES = 0, 0.002, 0.01, 1
 
 pytestmark = pytest.mark.tiers("dotprod")
 
 
 def convolution(model, rng, source, channels, spread=12, extremes=6, **more):
-    """Its weights are small, but for a few columns whose samples take up to three bytes."""
+    """Add a layer with small weights, but for a few columns whose transform needs up to 3 bytes."""
     dtype, offset = source.dtype, np.iinfo(source.dtype).min + 128
     output = layers.conv(model, rng, source, channels, (3, 3), gain=8, **more)
     weights = rng.normal(0, spread, (channels, 3, 3 * source.shape[-1])).round().clip(-127, 127)
@@ -25,7 +28,7 @@ def convolution(model, rng, source, channels, spread=12, extremes=6, **more):
 
 
 def activations(rng, source, share, shape=None):
-    """Near the zero point, but for a share of any value."""
+    """Return inputs near the zero point, but for a `share` of them that may have any value."""
     low, high = np.iinfo(source.dtype).min, np.iinfo(source.dtype).max
     shape = shape or source.shape
     near = (source.zero_point + rng.integers(-60, 60, shape)).clip(low, high)

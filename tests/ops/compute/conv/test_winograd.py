@@ -1,3 +1,5 @@
+"""Winograd's convolution is exact in integers, and keeps float errors in proportion."""
+
 import layers
 import numpy as np
 import pytest
@@ -26,7 +28,8 @@ def convolution(rng, dtype, shape, channels, **more):
     return model, source, layers.conv(model, rng, source, channels, (3, 3), **more)
 
 
-# One block, whose filter is sampled as it runs; several bands; and rows of several blocks.
+# The shapes give one block whose filter is transformed at run time, several bands, and rows of
+# several blocks.
 SHAPES = (2, 11, 15, 35), (1, 45, 22, 35), (1, 8, 290, 35)
 
 
@@ -52,7 +55,10 @@ def test_floats_are_direct_without_fast_math(compare, rng):
 
 
 def assert_each_error_follows_its_window(built, image, threads=1):
-    """The reference is itself good to about 1e-6 of a window's largest input."""
+    """Assert that each output's error is small beside the largest input in its own window.
+
+    The reference itself is good to about 1e-6 of that input.
+    """
     delegate = Delegate()
     ours = accelerated(built, threads=threads, delegate=delegate)
     (got,), (want,) = run(ours, [image]), run(reference(built), [image])
@@ -79,7 +85,7 @@ def test_a_bad_pixel_spoils_only_the_outputs_that_read_it(compare, shape, thread
         assert_each_error_follows_its_window(built, image, threads)
 
 
-@pytest.mark.parametrize("side", [10, 32])  # for tiles of 2 and of 4
+@pytest.mark.parametrize("side", [10, 32])  # These take 2x2 and 4x4 tiles.
 def test_magnitudes_that_change_from_pixel_to_pixel(compare, side, rng):
     model, source, output = convolution(rng, "float32", (1, side, side, 32), 32)
     scales = 10.0 ** rng.uniform(-8, 8, (1, side, side, 1)) * (rng.random((1, side, side, 1)) < 0.3)
@@ -102,7 +108,7 @@ def test_a_window_of_zeros_gives_exact_zeros(compare, tier, rng):
     assert not run(accelerated(built, tier), [image])[0][:, 6:17, 8:20].any()
 
 
-# What follows the convolution, and whether that would magnify an error near zero.
+# Each entry adds what follows the convolution, and says whether that magnifies an error near zero.
 FOLLOWERS = {
     "equal": (lambda g, x: comparison(g, "EQUAL", x, 9), True),
     "root": (lambda g, x: apply(g, "SQRT", apply(g, "MUL", x, 2)), True),
@@ -160,7 +166,8 @@ def test_a_residual_sum_and_its_clamp_happen_in_registers(compare, rng):
         "ADD", [output, source], model.like(source), "Add", fusedActivationFunction=3
     )
     inputs = [random_values(rng, source.shape, "float32")]
-    inputs[0][1, 4, 6] = np.nan  # the outputs around it are redone, with the same epilogue
+    # The fix-up computes the outputs around this NaN, with the same epilogue.
+    inputs[0][1, 4, 6] = np.nan
     assert compare(model.build(output), inputs) == ["winograd"]
 
 
@@ -211,7 +218,7 @@ def test_sums_at_the_limit_of_32_bits_are_exact(compare, tier, depth, fits, rng)
     source = model.input((1, 12, 12, depth), "int8", 0.1, -128)
     output = layers.conv(model, rng, source, 32, (3, 3), per_channel=False, gain=0.05)
     layers.set_filter(model, np.repeat(np.int8([127, -127] * 16), 9 * depth))
-    # The signs that make the largest samples.
+    # These signs make the largest transformed inputs.
     signs = np.resize([1, 1, -1, -1], 12)
     waves = np.where(np.outer(signs, signs) > 0, 127, -128)[None, :, :, None]
     inputs = ([np.broadcast_to(v, source.shape).astype(np.int8)] for v in (127, waves))

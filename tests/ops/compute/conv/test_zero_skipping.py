@@ -1,3 +1,5 @@
+"""The GEMM that skips zeros agrees with the reference at any density of its input."""
+
 import layers
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ def float_model(rng, shape, channels, **more):
 
 
 def byte_model(rng, dtype, shape, channels, **more):
-    """A depthwise filter of ones hands the input on, as a layer with a ReLU."""
+    """Build a 1x1 convolution after an identity depthwise layer, which counts as a ReLU."""
     model = Model()
     source = model.input(shape, dtype, 0.02, np.iinfo(dtype).min)
     ones = model.constant(np.ones((1, 1, 1, shape[-1])), dtype, 1.0)
@@ -31,7 +33,7 @@ def byte_model(rng, dtype, shape, channels, **more):
 
 
 def of_every_density(rng, shape, values):
-    """Each pixel has its own, and some have no zeros or nothing else."""
+    """Zero a different share of each pixel's values, from none of them to all."""
     return values * (rng.random(shape) < rng.uniform(-0.3, 1.3, (*shape[:-1], 1)))
 
 
@@ -40,7 +42,7 @@ def sparse_bytes(rng, source, most=255):
     return (values + np.iinfo(source.dtype).min).astype(source.dtype)
 
 
-# One slab; several, with a panel that steps back; and several blocks.
+# The cases have one `kc` block, several with an overlapping last panel, and several blocks of rows.
 CASES = [((2, 5, 7, 128), 96, 3), ((1, 3, 7, 592), 197, 2), ((1, 31, 23, 320), 96, 1)]
 
 
