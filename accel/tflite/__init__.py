@@ -1,1 +1,1 @@
-"""The runtime's side: its structs, reading its graph, claiming nodes, and its callbacks."""
+"""The runtime's ABI: its structs, what its contexts can be asked, and its graph's reader."""

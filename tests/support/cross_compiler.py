@@ -29,7 +29,7 @@ def _compile_remotely(variant, symbol):
 
 def install():
     if os.environ.get(VARIABLE):
-        helper_pool.MOST_HELPERS = 0  # they would be emulated
+        helper_pool.MOST_HELPERS = 0  # Helpers would be emulated.
         building.compile_object = _compile_remotely
         loader.compile_object = _compile_remotely  # test_cross_compiler.py looks for it here.
 

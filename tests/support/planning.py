@@ -33,7 +33,7 @@ def watching():
 
     def set_apart(*arguments):
         first, kernels = len(seen.plans), list(foresee(*arguments))
-        del seen.plans[first:]  # they are made only for their kernels
+        del seen.plans[first:]  # These are made only for their kernels.
         return kernels
 
     with (

@@ -9,7 +9,7 @@ from tflite_accel.cache import records, storage, subgraphs
 from tflite_accel.delegate import runtime_subgraph
 from tflite_accel.jit import helper_pool
 
-VARIABLE = "TFLITE_ACCEL_TEST_PLANS"  # names a test's own, for its processes too
+VARIABLE = "TFLITE_ACCEL_TEST_PLANS"  # It gives a test and its processes plans of their own.
 _key = records.key
 # conftest.py and test_variable_sizes.py import these two modules under other names.
 delegate.recall, delegate.planner = runtime_subgraph, subgraphs
@@ -17,6 +17,6 @@ delegate.recall, delegate.planner = runtime_subgraph, subgraphs
 
 def install():
     cross_compiler.install()
-    helper_pool.MOST_HELPERS = 0  # a helper would not see what a test has patched
-    storage.MAX_BYTES[storage.KERNEL] *= 4  # for the kernels of six tiers
+    helper_pool.MOST_HELPERS = 0  # A helper would not see what a test has patched.
+    storage.MAX_BYTES[storage.KERNEL] *= 4  # This makes room for the kernels of six tiers.
     records.key = lambda *parts: _key(*os.environ.get(VARIABLE, "").split(), *parts)

@@ -138,7 +138,7 @@ def test_the_oldest_entries_go_first_and_other_files_stay(folder, monkeypatch):
         os.utime(folder / f"{key}.kernel", (1000 - age, 1000))
     (folder / "my.kernel").write_text("mine")
     monkeypatch.setitem(storage.MAX_BYTES, storage.KERNEL, 4500)
-    storage.write(KEY, bytes(996), kind=storage.WEIGHTS)  # newer, but with room of their own
+    storage.write(KEY, bytes(996), kind=storage.WEIGHTS)  # Weights have their own limit.
     storage.trim()
     assert storage.size() == 4000
     assert [key for key in keys if storage.read(key)] == keys[:3]
@@ -183,14 +183,14 @@ def test_a_copy_of_the_folder_over_itself_spares_a_running_process(folder, tmp_p
     arguments = str(tmp_path / "model.tflite"), str(tmp_path / "copy")
     call(run_while_the_folder_is_copied, *arguments)
     for entry in folder.iterdir():
-        entry.chmod(0o644)  # as after a zip archive
+        entry.chmod(0o644)  # A zip archive loses the mode.
     call(run_while_the_folder_is_copied, *arguments)
 
 
 def test_a_kernel_is_a_library_that_debuggers_can_name():
     (variant, *_) = variants_for(whole_model(), host.choose_tier(TIERS[0]))
     (entry,) = loader.entry_points([variant])
-    found = (ctypes.c_char_p * 4)()  # a Dl_info: the file, its base, the symbol and its address
+    found = (ctypes.c_char_p * 4)()  # A Dl_info has the file, its base, the symbol and its address.
     assert ctypes.CDLL(None).dladdr(ctypes.c_void_p(entry + 4), found)
     assert found[0].endswith(b".kernel") and found[2].startswith(b"accel_gemm_")
 
@@ -223,7 +223,7 @@ def test_a_long_compile_logs_a_line_when_piped():
 
 def test_a_long_compile_shows_a_bar_on_a_terminal():
     screen, terminal = pty.openpty()
-    variables = environment(TQDM_NCOLS=80, TQDM_NROWS=24)  # a new terminal has no size
+    variables = environment(TQDM_NCOLS=80, TQDM_NROWS=24)  # A new terminal has no size.
     subprocess.run(command(announce), env=variables, stderr=terminal, check=True, timeout=TIMEOUT)
     os.write(terminal, b"\n")
     shown = os.read(screen, 4096).decode()

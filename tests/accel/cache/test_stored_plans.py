@@ -32,7 +32,7 @@ pytestmark = pytest.mark.one_tier
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """An empty cache. The kernels are loaded first, from the one that the tests share."""
+    """Give a function that loads models' kernels from the shared cache, then takes an empty one."""
 
     def move(*models):
         for model in models:
@@ -44,7 +44,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def plans_made(path, **settings):
-    """By a new interpreter, whose results must be right."""
+    """Check a new interpreter's results, and return how many plans it made."""
     with watching() as seen:
         checker(path.read_bytes())(accelerated(path, **settings))
     return len(seen.plans)
@@ -53,7 +53,7 @@ def plans_made(path, **settings):
 @pytest.mark.parametrize(("family", "dtype"), CASES)
 def test_a_stored_plan_does_what_the_fresh_one_did(family, dtype, tmp_path):
     model = sample(family, dtype)
-    model.constant([0], "int32")  # only a constant leads to the file
+    model.constant([0], "int32")  # The delegate finds the model's file through a constant.
     path, starts = save(tmp_path, model.build()), []
     for _ in range(2):
         delegate = Delegate()

@@ -36,7 +36,7 @@ left_alive = []
 
 
 def workers():
-    """The status of each of the delegate's threads."""
+    """Return the status of each of the delegate's threads."""
     found = []
     for task in Path("/proc/self/task").iterdir():
         try:
@@ -266,7 +266,7 @@ def test_ctrl_c_during_a_compile(tmp_path):
 
 
 def sigaction():
-    """SIGINT's handler, mask and flags. The kernel fills only the mask's first word."""
+    """Return SIGINT's handler, mask and flags. The kernel fills only the mask's first word."""
     words = (ctypes.c_uint64 * 19)()
     assert abi.libc.sigaction(signal.SIGINT, None, words) == 0
     return words[0], words[1], words[17] & 0xFFFFFFFF

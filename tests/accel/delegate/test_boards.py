@@ -35,7 +35,7 @@ def classifier():
 
 
 def uninstall_the_compiler(folder):
-    """As a path, so that it holds from the process's start."""
+    """Return a folder that hides Numba and llvmlite from any process that has it on its path."""
     folder.mkdir()
     save(folder, b"import sys; sys.modules.update(numba=None, llvmlite=None)", "sitecustomize.py")
     return folder

@@ -183,7 +183,7 @@ def test_while_bodies(resolver, grows):
 
 
 def row_writing_loop():
-    """As a Keras RNN writes a row of its result: the rows before, the new one, and those after."""
+    """Write a row as a Keras RNN does: join the rows before, the new one, and those after."""
     model, rows = Model(), (6, 1, 8)
     condition, body = model.subgraph(), model.subgraph()
     counter, _ = condition.input([1], "int32"), condition.input(rows, "float32")
@@ -260,7 +260,7 @@ def test_a_new_model_at_an_old_address_gets_its_own_weights():
         built = model.build(layers.conv(model, np.random.default_rng(seed), source, 32))
         interpreter = accelerated(built, delegate=delegate)
         checker(built)(interpreter)
-        survivors += delegate._claims.partitions()  # as a traceback might
+        survivors += delegate._claims.partitions()  # A traceback might keep them so.
         del interpreter, built
     assert len({id(each.subgraph.origin) for each in survivors}) == 4
 

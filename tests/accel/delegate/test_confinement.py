@@ -170,7 +170,7 @@ def test_the_source_is_read_again_only_if_a_file_has_changed(tmp_path):
         return result.stdout.split()
 
     digest = toolchain.DIGESTS.kernels
-    assert [start(-60), start(-60)] == [["True", digest]] * 2  # the files are too new to trust
+    assert [start(-60), start(-60)] == [["True", digest]] * 2  # The files are too new to trust.
     assert [start(60), start(60)] == [["True", digest], ["False", digest]]
     path = folder / "tflite_accel/ops/compute/gemm/kernel.py"
     before = path.stat()

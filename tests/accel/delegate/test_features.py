@@ -15,7 +15,7 @@ pytestmark = pytest.mark.native
 
 
 def classifier(rng):
-    """And its features in two shapes, and its logits."""
+    """Return a model, with the indices of its features in two shapes and of its logits."""
     model = Model()
     image = layers.conv(model, rng, model.input((1, 6, 6, 8), "float32"), 24)
     axes = model.constant([1, 2], "int32")
@@ -89,7 +89,7 @@ def warm_up():
 
 
 def test_a_warm_up_with_no_input_set():
-    call(warm_up, MALLOC_PERTURB_=165)  # glibc then fills new memory with this byte's complement
+    call(warm_up, MALLOC_PERTURB_=165)  # glibc fills new memory with this byte's complement.
 
 
 def test_tokens_that_were_set_stay_and_bad_ones_still_raise():

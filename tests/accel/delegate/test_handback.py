@@ -137,7 +137,7 @@ def test_going_back_and_forth(has_state, resolver, rng):
 
 @pytest.mark.parametrize("resolver", ["BUILTIN_WITHOUT_DEFAULT_DELEGATES", "AUTO"])
 def test_weights_that_a_kernel_widens_just_once(resolver, rng):
-    """They serve two partitions. With XNNPACK, tflite-runtime frees those at each resize."""
+    """The weights serve two partitions, which tflite-runtime with XNNPACK frees at each resize."""
     model = Model()
     value, halves = model.input((1, 40), "float32"), random_values(rng, (40, 40), "float16")
     weights = model.add(

@@ -30,7 +30,7 @@ def library(folder, factor):
 
 def activations(dtype, name, scales):
     model = Model()
-    model.constant([0], "int32")  # only a constant leads to the file
+    model.constant([0], "int32")  # The delegate finds the model's file through a constant.
     for scale in scales:
         source = model.input([1 << 8 * np.dtype(dtype).itemsize], dtype, scale)
         result = model.like(source, scale=scale if name == "GELU" else 1 / 128)

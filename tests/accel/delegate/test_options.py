@@ -88,7 +88,7 @@ def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[3] / "docs" / "options.md").read_text()
     keys = {*options.PARSERS, *options.IGNORED}
     assert keys <= set(re.findall(r"`([a-z0-9-]+)`", manual))
-    assert len(keys - {"disable-fusion"}) == 29  # Arm NN's
+    assert len(keys - {"disable-fusion"}) == 29  # Arm NN has this many.
 
 
 @pytest.mark.parametrize(("option", "used"), [(0, 2), (3, 3)])

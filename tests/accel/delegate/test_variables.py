@@ -19,7 +19,7 @@ native = pytest.mark.native
 
 
 class Pair:
-    """The delegate and the reference, fed alike."""
+    """An interpreter with the delegate and a reference one, which get the same inputs."""
 
     def __init__(self, model, **settings):
         self.delegate, self.seed = Delegate(**settings.pop("options", {})), 0
@@ -149,7 +149,7 @@ def test_a_cache_is_updated_in_place(rng):
 @native
 def test_a_window_is_copied_in_and_out_once(rng):
     copies = [step.output_shape for step in steps_of(streaming(rng).build()) if step.kind == "copy"]
-    assert copies == [(8, 16), (8, 16), (6, 16)]  # the past, the input, and the next past
+    assert copies == [(8, 16), (8, 16), (6, 16)]  # They copy the past, input and next past.
 
 
 @native
@@ -159,7 +159,7 @@ def test_every_tensor_can_be_asked_for():
     run(interpreter, random_inputs(interpreter))
     shown = 0
     for detail in interpreter.get_tensor_details():
-        with contextlib.suppress(ValueError):  # it lies inside the partition
+        with contextlib.suppress(ValueError):  # The tensor may lie inside the partition.
             shown += interpreter.get_tensor(detail["index"]).size
     assert shown > 10 * 16
 
@@ -191,7 +191,7 @@ def test_each_context_that_is_acquired_is_released(rng, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Claims, "choose_nodes", note)
     (path := tmp_path / "model.tflite").write_bytes(streaming(rng).build())
-    for rows in (2, 5):  # the second start is warm, and reads the nodes after Prepare
+    for rows in (2, 5):  # The second start is warm, and reads the nodes after Prepare.
         in_prepare.clear()
         interpreter = accelerated(path)
         run(interpreter, [random_values(rng, (rows, 16), "float32")])

@@ -30,7 +30,7 @@ WITHOUT_XNNPACK = {
 
 @pytest.fixture(autouse=True)
 def spoil(tmp_path):
-    """Installs. After a call of the result each new plan fails, as it cannot be drawn."""
+    """Install, and give a function that makes each new plan fail, since it cannot be drawn."""
     folder = tmp_path / "drawings"
     folder.mkdir()
     fallback.warn.cache_clear()
@@ -46,7 +46,7 @@ def warned(caplog):
 
 @pytest.fixture
 def causes(warned):
-    """Of each fallback so far. A slow compile warns too."""
+    """Give a function that lists each fallback's cause. It skips other warnings."""
     marker = "without the delegate: "
     return lambda: [text.partition(marker)[2] for text in warned() if marker in text]
 
@@ -182,7 +182,7 @@ def test_the_programs_own_errors_are_the_same(name, causes):
 
 
 def test_a_caught_error_costs_neither_the_interpreter_nor_the_delegate(spoil, causes, rng):
-    interpreter, kept = load(MODEL), []  # as in an `except` block, the tracebacks live on
+    interpreter, kept = load(MODEL), []  # Tracebacks live on, as in an `except` block.
     wrong = [np.zeros((1, 2, 2, 3), "float32")]
     for mistake in (interpreter.invoke, interpreter.tensor(99), lambda: run(interpreter, wrong)):
         with pytest.raises((RuntimeError, ValueError)) as caught:
@@ -193,7 +193,7 @@ def test_a_caught_error_costs_neither_the_interpreter_nor_the_delegate(spoil, ca
     assert not causes()
     spoil()
     run(interpreter, image(rng, 500))
-    assert len(causes()) == 1  # so it still had the delegate
+    assert len(causes()) == 1  # So it still had the delegate.
 
 
 def test_ctrl_c_is_not_a_failure(monkeypatch, causes):
@@ -250,7 +250,7 @@ def test_it_gives_way_where_each_resize_would_delegate_anew(build, causes, rng):
 
 @pytest.mark.hands_back
 def test_a_branch_whose_shapes_part_ways_keeps_the_delegate(causes):
-    """On tflite-runtime that ends XNNPACK's part, in an allocation that fails once."""
+    """tflite-runtime then drops XNNPACK, in an allocation that fails once."""
     model = Model()
     condition, source = (
         model.input([], "bool"),

@@ -33,7 +33,7 @@ def results_of(interpreter, *names):
 
 
 def compare(model, indices, unread_runs=0, read=lambda each, index: each.get_tensor(index)):
-    """The outputs of every run, and the tensors from some run on."""
+    """Check the outputs of every run, and the given tensors after the first `unread_runs`."""
     interpreter, expected = load(model), reference(model)
     for seed in range(unread_runs + 3):
         inputs = random_inputs(expected, seed)
@@ -43,7 +43,7 @@ def compare(model, indices, unread_runs=0, read=lambda each, index: each.get_ten
 
 
 def layered(depth=3, cuts=()):
-    """Convolutions, some of which are followed by a node that is declined."""
+    """Build convolutions, some of which are followed by a node that is declined."""
     model = Model()
     value = model.input(SHAPE, "float32")
     for layer in range(depth):
@@ -74,7 +74,7 @@ def test_later_runs_write_it_with_no_more_planning(rng):
             inputs = [random_values(rng, (1, height, 32, 16), "float32")]
             assert_same(run(interpreter, inputs), run(expected, inputs))
             assert_same([interpreter.get_tensor(index)], [expected.get_tensor(index)])
-    assert len(seen.plans) == 1  # for the variable height
+    assert len(seen.plans) == 1  # This one is for the variable height.
 
 
 def test_reading_every_tensor_does_not_plan_for_each():

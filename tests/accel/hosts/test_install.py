@@ -32,7 +32,7 @@ def _uninstalled():
 
 
 def partitions(interpreter):
-    """Ours, since XNNPACK comes only with the first allocation."""
+    """Count our partitions. XNNPACK adds its own only at the first allocation."""
     return [node["op_name"] for node in interpreter._get_ops_details()].count("DELEGATE")
 
 
@@ -190,7 +190,7 @@ def test_interpreters_for_debugging_are_left_alone():
 
 
 class Portable(runtime.Interpreter):
-    """The usual way to make one that can be pickled."""
+    """This is the usual way to make an interpreter that can be pickled."""
 
     def __getstate__(self):
         return {name: value for name, value in vars(self).items() if name != "_interpreter"}

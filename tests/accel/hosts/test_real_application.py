@@ -19,11 +19,11 @@ pytestmark = [
     ),
 ]
 
-PACKAGES = Path(sys.prefix, "application")  # the Makefile fills it
+PACKAGES = Path(sys.prefix, "application")  # The Makefile fills it.
 APPLICATION = """
 import json, sys
 import numpy, openwakeword
-numpy.random.seed(0)  # it fills its buffers with noise
+numpy.random.seed(0)  # openWakeWord fills its buffers with noise.
 frames = openwakeword.Model(["alexa"]).predict_clip(sys.argv[1])
 print(json.dumps([float(frame["alexa"]) for frame in frames]))
 """
@@ -31,7 +31,7 @@ INSTALL = "import tflite_accel; tflite_accel.install(logging_severity='info')"
 EXEC = [sys.executable, "-m", "tflite_accel", "exec", "-o", "logging-severity=info", "--"]
 
 RATE = 16000
-# Milliseconds, whether it is voiced, loudness, and resonances in hertz.
+# Each sound has its milliseconds, whether it is voiced, its loudness, and resonances in hertz.
 ALEXA = [
     (100, True, 1.0, [600, 1250, 2600]),  # a
     (100, True, 0.6, [350, 1100, 2800]),  # l
@@ -60,7 +60,7 @@ def speak(sounds, path):
 
 
 def test_openwakeword_gives_the_same_scores(tmp_path):
-    """One test, since each of several workers would compile the same kernels."""
+    """This is one test, since each of several workers would compile the same kernels."""
     assert (PACKAGES / "openwakeword").is_dir(), "`make test-tflite-runtime` installs it"
     speak(ALEXA, clip := tmp_path / "alexa.wav")
 
@@ -72,7 +72,7 @@ def test_openwakeword_gives_the_same_scores(tmp_path):
 
     stock, log = listen()
     assert "tflite-accel" not in log
-    assert max(stock[:12]) < 0.01 and max(stock) > 0.9  # it puts a second of silence first
+    assert max(stock[:12]) < 0.01 and max(stock) > 0.9  # A second of silence comes first.
 
     for scores, log in (listen(preamble=INSTALL), listen(*EXEC)):
         models = re.findall(r"([\w.]+)\.tflite gets the delegate", log)
@@ -80,4 +80,4 @@ def test_openwakeword_gives_the_same_scores(tmp_path):
         assert len(re.findall(r"claimed (\d+) of \1 nodes", log)) == len(models), log
         assert "without the delegate" not in log
         np.testing.assert_allclose(scores, stock, atol=1e-3)
-        assert scores != stock  # other kernels round in another way
+        assert scores != stock  # Other kernels round in another way.

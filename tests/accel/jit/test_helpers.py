@@ -42,7 +42,7 @@ def variant():
 
 
 def wait_for_exit(process):
-    """It is no child of ours, so it may stay behind as a zombie."""
+    """Wait for a helper to end. It is no child of ours, so it may stay behind as a zombie."""
     deadline, status = time.monotonic() + 30, Path(f"/proc/{process}/cmdline")
     while time.monotonic() < deadline:
         try:
@@ -93,7 +93,7 @@ def test_an_idle_helper_leaves(variant, machine, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["os.abort()", "__import__('time').sleep(600)"])
-def test_a_helper_that_aborts_or_hangs_is_a_hindrance(variant, machine, monkeypatch, fault):
+def test_a_helper_that_aborts_or_hangs_counts_as_no_compiler(variant, machine, monkeypatch, fault):
     machine(1, 4000)
     faulty = f"helper.building.build = lambda _: {fault}; helper.serve()"
     monkeypatch.setattr(helper, "_PROGRAM", helper._PROGRAM.replace("helper.serve()", faulty))
@@ -140,7 +140,7 @@ def start():
 
 @pytest.fixture
 def application(tmp_path, monkeypatch):
-    """Gives the command for a program with an empty cache, and a check of what it printed."""
+    """Give the command for a program with an empty cache, and a check of what it printed."""
     (path := tmp_path / "model.tflite").write_bytes(whole_model())
     largest = run(reference(whole_model()), [np.ones(SHAPE, "float32")])[0].max()
     monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))

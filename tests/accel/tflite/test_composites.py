@@ -47,7 +47,7 @@ def difference(graph):
 
 
 def compare(built, shapes=(SHAPE,), declined=(), resolver="BUILTIN_REF"):
-    """Returns the report."""
+    """Return the delegate's report."""
     delegate, rng = Delegate(disable_tflite_runtime_fallback=not declined), np.random.default_rng(0)
     ours, theirs = accelerated(built, delegate=delegate, resolver=resolver), reference(built)
     assert left_to_runtime(ours) == list(declined)
@@ -143,7 +143,7 @@ def unwritten(model, inner):
     inner.output(node(inner, "SUB", *inputs_of(inner), inner.tensor(SHAPE, "float32")))
 
 
-# By the reason given: what fills the decomposition.
+# Each reason for declining comes with what fills the decomposition.
 MALFORMED = {
     "subgraph 9, is missing": lambda m, inner: inner.output(*call(inner, 9, inputs_of(inner))),
     "subgraph -1, is missing": lambda m, inner: inner.output(*call(inner, -1, inputs_of(inner))),

@@ -24,8 +24,8 @@ from tflite_accel import Delegate
 
 pytestmark = pytest.mark.native
 
-MUTANTS = int(os.environ.get("TFLITE_ACCEL_TEST_MUTANTS", 4))  # of each model
-_LARGEST_RUN = 1 << 20  # elements in one tensor
+MUTANTS = int(os.environ.get("TFLITE_ACCEL_TEST_MUTANTS", 4))  # Each model gets this many.
+_LARGEST_RUN = 1 << 20  # A mutant runs only if no tensor has more elements.
 
 
 def pick(rng, items):
@@ -67,7 +67,7 @@ def mutate_buffer(model, rng):
 
 
 def mutate_integers(model, rng):
-    """Axes, indices, sizes and paddings."""
+    """Change a constant of int32s, such as axes, indices, sizes or paddings."""
     buffers = [model.model.buffers[t.buffer] for t in model.raw.tensors if t.buffer and t.type == 2]
     if buffers:
         buffer = pick(rng, buffers)
@@ -112,7 +112,7 @@ MUTATIONS = [function for name, function in list(globals().items()) if name.star
 
 
 def mutant(case, seed):
-    """A model that differs from the sample, in one way or two."""
+    """Return a model that differs from the sample, in one way or two."""
     model, rng = sample(*case), np.random.default_rng([CASES.index(case), seed])
     sound = model.build()
     while model.build() == sound:
@@ -136,7 +136,7 @@ def outcome(model, at_end):
             if max(np.prod(detail["shape"], dtype=float) for detail in details) > _LARGEST_RUN:
                 return "planned"
             if any(node["op_name"] == "WHILE" for node in interpreter._get_ops_details()):
-                return "planned"  # it may never end
+                return "planned"  # A run may never end.
             stage = "failed"
             guard.run(interpreter, random_inputs(interpreter))
         except (RuntimeError, ValueError) as error:
@@ -150,7 +150,7 @@ def run_mutants(first_seed):
     outcomes = collections.Counter()
     for case in CASES:
         for seed in range(first_seed, first_seed + MUTANTS):
-            print(*case, seed, flush=True)  # a crash leaves no other trace
+            print(*case, seed, flush=True)  # A crash leaves no other trace.
             outcomes[outcome(mutant(case, seed), at_end=seed % 4 > 0)] += 1
     assert min(outcomes["ran"], outcomes["declined"]) > len(CASES) // 2, outcomes
 

@@ -27,7 +27,7 @@ def convolutions(seed, is_split=False):
     value = model.input((1, 16, 16, 32), "float32")
     for _ in range(2):
         value = layers.conv(model, rng, value, 32, (3, 3))
-    if is_split:  # XNNPACK takes this, so tflite-runtime delegates anew at each resize
+    if is_split:  # XNNPACK takes this, so tflite-runtime delegates anew at each resize.
         model.output(apply(model, "ROUND", model.constant([1], "float32")))
     return model.build(apply(model, "MUL", value, random_values(rng, 32, "float32")))
 
@@ -43,7 +43,7 @@ def overwrite_and_resize(path, way):
     elif way == "no room in the cache":
         snapshot._LARGEST_IN_CACHE = 0
         storage.MODEL = "absent"
-    for content in (convolutions(1), b"short", convolutions(1)):  # from a cold cache, then warm
+    for content in (convolutions(1), b"short", convolutions(1)):  # Start cold, then warm.
         Path(path).write_bytes(convolutions(0))
         interpreter = accelerated(path, resolver="AUTO")
         assert_is_the_first(interpreter, 16)
