@@ -11,16 +11,18 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
+from ..ops.builtins import traits_of
 from ..ops.core.algebra import Algebra
 from ..ops.core.node import Node
 from ..ops.core.tensor import Memo, Tensor
+from ..ops.registry.traits import Trait
 from ..ops.target.tiers import Target
 from .analysis.features import features, index_inputs
 from .analysis.folding import Evaluate, FoldingBudget
 from .analysis.sensitivity import mark_sensitive
 from .analysis.shapes import needed_values
 from .ir.cloning import copy_nodes
-from .ir.patterns import producers_of
+from .ir.graph import Graph
 from .partition.inputs import bind_input
 from .partition.selection import drop_dead_constants, select, with_stand_ins
 from .pipeline import plan_partition
@@ -161,12 +163,12 @@ def compile_subgraph(graph: ModelSubgraph, target: Target, evaluate: Evaluate) -
 
 def empty_claim(graph: ModelSubgraph) -> Claim:
     """Return the claim that describes a subgraph's nodes, but neither accepts nor declines any."""
-    callers = ("WHILE", "IF", "STABLEHLO_COMPOSITE") if graph.in_loop else ("WHILE",)
-    nodes = graph.nodes
+    nodes, repeats = graph.nodes, Trait.CALLS_SUBGRAPHS if graph.in_loop else Trait.LOOP
+    callers = [node for node in nodes if repeats in traits_of(node)]
     return Claim(
         nodes=_node_infos(nodes),
         producers={tensor.index: node.index for node in nodes for tensor in node.outputs},
-        loop_bodies=[n for node in nodes if node.name in callers for n in node.options.subgraphs],
+        loop_bodies=[n for node in callers for n in node.options.subgraphs],
         variables=graph.variables and graph.variables._replace(values=None),
         accepted=(),
         declined={},
@@ -190,7 +192,7 @@ def _inputs_to_clear(
 
 
 def _node_infos(nodes: list[Node]) -> dict[int, NodeInfo]:
-    producers = producers_of(nodes)
+    producers = Graph(nodes).producers
     return {
         node.index: NodeInfo(
             node.index,

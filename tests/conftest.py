@@ -10,7 +10,7 @@ import sampling
 import shared_cache
 from oracle import TIERS
 
-from tflite_accel.delegate import handback, recall
+from tflite_accel.delegate import handback, runtime_subgraph
 from tflite_accel.system import host
 
 shared_cache.install()
@@ -22,7 +22,7 @@ os.environ["TFLITE_ACCEL_VERIFY_PASSES"] = "1"
 def own_plans(monkeypatch):
     """Keep each test from finding the plans that another has stored."""
     monkeypatch.setenv(shared_cache.VARIABLE, os.urandom(8).hex())
-    recall._seen.clear()
+    runtime_subgraph._seen.clear()
 
 
 @pytest.fixture(autouse=True)

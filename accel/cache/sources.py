@@ -25,8 +25,6 @@ _KERNEL_SUPPORT = (
     "jit.building",
     "jit.executable",
     "ops.codegen",
-    "ops.compute.emitter",
-    "ops.compute.step",
     "ops.core",
     "ops.numerics",
     "ops.simd",

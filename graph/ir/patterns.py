@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
 from .graph import Graph
-
-
-def producers_of(nodes: Iterable[Node]) -> dict[Tensor, Node]:
-    return {tensor: node for node in nodes for tensor in node.outputs}
 
 
 class Pattern(NamedTuple):

@@ -19,9 +19,7 @@ from ...ops.core.sizes import Span, ceil_div, greatest, provably, round_up
 from ...ops.core.tensor import SCRATCH, Tensor
 from ...ops.target.tiers import Target
 from ..ir.schedule import Schedule
-from .parallelize import Rectangle, best_grid, overheads, split, taper
-
-_SPILL_CYCLES_PER_BYTE: float | None = None  # Tests set this, to override the target's figure.
+from .parallelize import Rectangle, best_grid, split, taper
 
 
 class DepthFirstGroup(Step):
@@ -72,7 +70,7 @@ class DepthFirstGroup(Step):
     def _cost(self, rows: int) -> float:
         """Estimate the cycles for some rows of the last step, and all that they need of others."""
         images, bands = ceil_div(rows, estimate(self.height)), ceil_div(rows, self.band_rows)
-        cycles, call_cycles = 0.0, overheads(self.target).call
+        cycles, call_cycles = 0.0, self.target.costs.scheduling.call
         for step, window, height in zip(self.steps, self.windows, self._heights(rows // images)):
             units = ceil_div(height * images * estimate(window.row_units), bands)
             cycles += bands * (step.cost(units, estimate(step.columns)) + call_cycles)
@@ -85,8 +83,8 @@ class DepthFirstGroup(Step):
         for step in self.steps[:-1]:
             share = estimate(step.output.nbytes) / target.threads
             if share > memory.level2_bytes / 2:
-                apart += share * (_SPILL_CYCLES_PER_BYTE or memory.spill_cycles_per_byte)
-        handover = overheads(target).handover if target.threads > 1 else 0
+                apart += share * memory.spill_cycles_per_byte
+        handover = target.costs.scheduling.handover if target.threads > 1 else 0
         return apart - self._cost(len(self._shares()[0])) - handover
 
     def rectangles(self) -> list[Rectangle]:
@@ -173,7 +171,7 @@ def tile_depth_first(schedule: Schedule) -> None:
 def _may_gain(step: Step, target: Target) -> bool:
     """Whether a group could save anything: handovers between threads, or spills from the cache."""
     spills = estimate(step.output.nbytes) > target.memory.level2_bytes / 2
-    return spills or (target.threads > 1 and step.cycles > overheads(target).handover / 2)
+    return spills or (target.threads > 1 and step.cycles > target.costs.scheduling.handover / 2)
 
 
 def _cut_into_groups(steps: list[Step], target: Target) -> list[Step]:

@@ -10,7 +10,8 @@ from collections import Counter, defaultdict
 
 from ...ops.compute.copy.move import Move
 from ...ops.compute.lut.step import Lookup
-from ...ops.compute.step import Bounds, Epilogue, Observer, Pointwise, Step, is_moderate
+from ...ops.compute.step import Epilogue, Observer, Pointwise, Step, is_moderate
+from ...ops.core.elements import Bounds
 from ...ops.core.sizes import provably, relying_on
 from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import narrow_range

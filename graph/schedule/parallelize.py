@@ -12,10 +12,8 @@ from typing import NamedTuple
 from ...ops.compute.step import Step
 from ...ops.core.algebra import Size, estimate, smaller
 from ...ops.core.sizes import ceil_div
-from ...ops.target.cores import SchedulingCycles
 from ...ops.target.tiers import Target
 
-HANDOVER_CYCLES: float | None = None  # Tests set this, to override the core's own figure.
 # These limits on cutting a share are estimates. The shortest task is about two handovers long.
 _SHORTEST_TASK_CYCLES = 8000
 _MOST_TASKS_IN_SHARE = 5
@@ -23,11 +21,6 @@ _TAPER_OVERHEAD = 0.05  # The cuts may add at most this fraction to a share's cy
 
 
 Rectangle = tuple[range, range]
-
-
-def overheads(target: Target) -> SchedulingCycles:
-    cycles = target.costs.scheduling
-    return cycles if HANDOVER_CYCLES is None else cycles._replace(handover=HANDOVER_CYCLES)
 
 
 def split(extent: range, parts: int, multiple: int = 1) -> list[range]:
@@ -46,7 +39,7 @@ def taper(share: range, multiple: int, cost: Callable[[int], float], target: Tar
     pieces, allowed = [share], cost(len(share)) * (1 + _TAPER_OVERHEAD)
     while len(pieces) < _MOST_TASKS_IN_SHARE and cost(len(pieces[-1])) >= 2 * _SHORTEST_TASK_CYCLES:
         finer = pieces[:-1] + split(pieces[-1], 2, multiple)
-        cycles = sum(cost(len(piece)) + overheads(target).task for piece in finer)
+        cycles = sum(cost(len(piece)) + target.costs.scheduling.task for piece in finer)
         if finer == pieces or cycles > allowed:
             break
         pieces = finer
@@ -63,7 +56,7 @@ def best_grid(step: Step, target: Target) -> Grid:
     """Return the split, into at most one share for each thread, that finishes first."""
     rows, columns = range(estimate(step.rows)), range(estimate(step.columns))
     alone = Grid(step.cost(len(rows), len(columns)), [rows], [columns])
-    threads, cycles = target.threads, overheads(target)
+    threads, cycles = target.threads, target.costs.scheduling
     if threads == 1 or alone.cycles < 2 * cycles.handover:
         return alone
 
@@ -94,7 +87,7 @@ def worth_sharing(steps: list[Step], target: Target) -> Size:
     """Return a size that is 1 for the hinted shapes, and 0 where one thread would be faster."""
     work = sum(step.macs or sum(t.size for t in (*step.inputs, *step.outputs)) for step in steps)
     cycles = sum(step.cost(estimate(step.rows), estimate(step.columns)) for step in steps)
-    least = min(int(estimate(work) * 2 * overheads(target).handover / cycles), estimate(work))
+    least = min(int(estimate(work) * 2 * target.costs.scheduling.handover / cycles), estimate(work))
     return smaller(work // max(least, 1), 1)
 
 

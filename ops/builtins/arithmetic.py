@@ -13,7 +13,7 @@ import numpy as np
 
 from ..compute.elementwise.call import WHOLE_POWERS
 from ..compute.elementwise.step import Formula, RangeCheck, map_elements
-from ..compute.step import Bounds, Step
+from ..compute.step import Step
 from ..core.algebra import Size, larger, smaller
 from ..core.broadcasting import broadcast_shape
 from ..core.buffers import Array
@@ -25,6 +25,7 @@ from ..core.elements import (
     INT32,
     INT64,
     QUANTIZED_TYPES,
+    Bounds,
     DType,
     dispatch,
     limits,

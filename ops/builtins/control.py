@@ -18,6 +18,7 @@ class Control(Operator):
 class While(Control):
     """Its two subgraphs are the condition and the loop's body."""
 
+    traits = Control.traits | Trait.LOOP
     types = MOVABLE_TYPES
     notes = "If every node inside runs, and shapes are fixed but for reading and writing rows"
 

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..core.tensor import Ref
 from ..target.tiers import Tier
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
     from ..core.algebra import Size  # noqa: F401
+    from ..core.tensor import Ref  # noqa: F401
     from ..simd.vector import Pointer  # noqa: F401
 
 else:
@@ -50,12 +50,12 @@ Integer = Argument["Size", Any]
 Real = Argument[float, Any]
 # It is an integer or a float, like the elements that it is used with.
 Number = Argument["Size | float", Any]
-Address = Argument[Ref, "Pointer"]
+Address = Argument["Ref", "Pointer"]
 # Kernels skip the work for an argument that is left out, and see it as None.
 MaybeInteger = Argument["Size | None", Any]
 MaybeReal = Argument[float | None, Any]
 MaybeNumber = Argument["Size | float | None", Any]
-MaybeAddress = Argument[Ref | None, "Pointer | None"]
+MaybeAddress = Argument["Ref | None", "Pointer | None"]
 ABSENT: Any = None
 
 _KINDS = {
@@ -166,7 +166,8 @@ class Call(Arguments):
         fields = self.fields()
         settings = tuple(map(fields.__getitem__, self.setting_names))
         signature: Any = type(self)
-        types: list[Any] = [v.dtype.char if type(v) is Ref else type(v) for v in fields.values()]
+        # Only a Ref has a `type_code`. Importing that class would slow a warm start.
+        types: list[Any] = [getattr(v, "type_code", None) or type(v) for v in fields.values()]
         return _variant(tier, signature, settings, tuple(fields), tuple(types))
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core.algebra import Size, estimate, larger, smaller
+from ..core.elements import Bounds
 from ..core.sizes import Span, provably
 from ..core.tensor import Tensor
 from .emitter import Emitter
 
-Bounds = tuple[float, float]
 # A step writes about this many elements before its post-ops read them again. As float32s they take
 # 32 KiB, which is a typical level 1 cache. This is an estimate.
 CACHED_ELEMENTS = 8192

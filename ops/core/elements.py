@@ -17,6 +17,7 @@ from .errors import Unsupported
 
 T = TypeVar("T")
 DType = np.dtype[Any]
+Bounds = tuple[float, float]  # A clamp keeps values between these two.
 
 FLOAT16, FLOAT32, BOOL = np.dtype("float16"), np.dtype("float32"), np.dtype("bool")
 INT8, UINT8, INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")

@@ -217,6 +217,11 @@ class Ref(NamedTuple):
     offset: Size  # It counts bytes.
     dtype: DType
 
+    @property
+    def type_code(self) -> str:
+        """NumPy's character for the type that it points to."""
+        return self.dtype.char
+
     def advance(self, elements: Size) -> Ref:
         return Ref(self.tensor, self.offset + elements * self.dtype.itemsize, self.dtype)
 

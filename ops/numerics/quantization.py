@@ -7,9 +7,18 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..compute.step import Bounds
 from ..core.buffers import Array
-from ..core.elements import BYTES, FLOAT16, INT16, INT64, QUANTIZED_TYPES, Scheme, dispatch, limits
+from ..core.elements import (
+    BYTES,
+    FLOAT16,
+    INT16,
+    INT64,
+    QUANTIZED_TYPES,
+    Bounds,
+    Scheme,
+    dispatch,
+    limits,
+)
 from ..core.errors import Unsupported, require
 from ..core.tensor import Tensor
 

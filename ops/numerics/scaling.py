@@ -15,9 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compute.step import Bounds
 from ..core.buffers import Array
-from ..core.elements import INT16, INT32, INT64, DType, is_quantized, limits
+from ..core.elements import INT16, INT32, INT64, Bounds, DType, is_quantized, limits
 from ..core.tensor import Ref, Tensor, constant, zeros
 from ..target.tiers import Tier
 from .quantization import activation_range, quantize_multiplier

@@ -46,6 +46,8 @@ class Trait(Flag):
     CALLS_SUBGRAPHS = auto()
     # A condition decides which of its subgraphs run, or how often.
     CONTROL_FLOW = auto()
+    # It may run its subgraphs many times.
+    LOOP = auto()
     # It checks even float operands as it runs, and fails on some values.
     REJECTS_SOME_FLOATS = auto()
     # It gives the same real values if all its tensors change between int8 and uint8 together.

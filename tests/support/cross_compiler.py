@@ -10,7 +10,7 @@ import pickle
 import subprocess
 import sys
 
-from tflite_accel.jit import building, helper_pool, loader
+from tflite_accel.jit import building, helper_pool
 
 VARIABLE = "TFLITE_ACCEL_TEST_COMPILER"
 
@@ -31,7 +31,6 @@ def install():
     if os.environ.get(VARIABLE):
         helper_pool.MOST_HELPERS = 0  # Helpers would be emulated.
         building.compile_object = _compile_remotely
-        loader.compile_object = _compile_remotely  # test_cross_compiler.py looks for it here.
 
 
 if __name__ == "__main__":

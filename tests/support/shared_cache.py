@@ -4,15 +4,11 @@ import os
 
 import cross_compiler
 
-from tflite_accel import delegate
-from tflite_accel.cache import records, storage, subgraphs
-from tflite_accel.delegate import runtime_subgraph
+from tflite_accel.cache import records, storage
 from tflite_accel.jit import helper_pool
 
 VARIABLE = "TFLITE_ACCEL_TEST_PLANS"  # It gives a test and its processes plans of their own.
 _key = records.key
-# conftest.py and test_variable_sizes.py import these two modules under other names.
-delegate.recall, delegate.planner = runtime_subgraph, subgraphs
 
 
 def install():

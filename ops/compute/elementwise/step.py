@@ -14,12 +14,12 @@ import numpy as np
 
 from ...core.algebra import Size, bounded, estimate, larger, lowest
 from ...core.broadcasting import _with_rank, lined_up
-from ...core.elements import FLOAT32, INT16, dispatch, limits
+from ...core.elements import FLOAT32, INT16, Bounds, dispatch, limits
 from ...core.sizes import Shape, Span, ceil_div, is_one, known_factor, product, provably
 from ...core.tensor import Ref, Tensor, constant, size_table
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
-from ..step import CACHED_ELEMENTS, Block, Bounds, Pointwise, Step
+from ..step import CACHED_ELEMENTS, Block, Pointwise, Step
 from .call import OPERANDS, AnyInRangeCall, BroadcastCall, FunctionCall, MapCall
 
 # Threads take at least this many elements of a long row, which amortizes the cost of a call.

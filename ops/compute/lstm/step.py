@@ -12,7 +12,7 @@ import numpy as np
 
 from ...core.algebra import Size, estimate
 from ...core.buffers import Array
-from ...core.elements import FLOAT32, INT16, INT32, limits
+from ...core.elements import FLOAT32, INT16, INT32, Bounds, limits
 from ...core.node import Node
 from ...core.sizes import Span, ceil_div, floor_power
 from ...core.tensor import SCRATCH, Ref, Tensor, constant
@@ -23,7 +23,7 @@ from ...target.tiers import Target, Tier
 from ..emitter import Emitter
 from ..gemm.im2col import Geometry
 from ..gemm.step import Gemm
-from ..step import Bounds, Step
+from ..step import Step
 from ..weighted.call import EpilogueArgs
 from ..weighted.weights import Weights
 from .call import TIE_GROUP, FloatCellCall, IntegerCellCall, ProjectionCall, RowTile

@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 from ...core.algebra import Size, estimate, larger, smaller
-from ...core.elements import INT64, QUANTIZED_TYPES, DType, dispatch, limits
+from ...core.elements import INT64, QUANTIZED_TYPES, Bounds, DType, dispatch, limits
 from ...core.sizes import Span, ceil_div, fixed_or, is_one, provably, varies
 from ...core.tensor import Tensor
 from ...target.tiers import Target
 from ..emitter import Emitter
-from ..step import Block, Bounds, Step
+from ..step import Block, Step
 from ..window import Axis
 from .call import (
     EMPTY_PRODUCT,

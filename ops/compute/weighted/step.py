@@ -22,6 +22,7 @@ from ...core.elements import (
     INT32,
     INT64,
     UINT8,
+    Bounds,
     is_quantized,
     limits,
 )
@@ -37,7 +38,7 @@ from ...target.dots import Dot
 from ...target.tiers import Target, Tier
 from ..quantize.call import PARAMS_WORDS
 from ..quantize.step import DynamicQuantization
-from ..step import Bounds, Step
+from ..step import Step
 from .call import DequantizationArgs, EpilogueArgs, ResidualArgs
 from .weights import Weights, staged_offset
 

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
+from machines import pose_as_small_machine
 from models import SAME, random_values
 from oracle import accelerated, assert_same, check, reference, run, steps_of
 
 from tflite_accel.generated.layers import Network
-from tflite_accel.graph.schedule import depth_first, parallelize
-from tflite_accel.system import host
 
 
 class Blocks(Network):
@@ -62,9 +61,7 @@ def test_a_split_block_is_exact(tier):
 def test_a_split_block_copies_nothing(dtype, half, monkeypatch):
     built = split_block(dtype, half)
     assert copies(built) == 0
-    monkeypatch.setattr(parallelize, "HANDOVER_CYCLES", 1)
-    monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 4 << 10})
-    monkeypatch.setattr(depth_first, "_SPILL_CYCLES_PER_BYTE", 100)
+    pose_as_small_machine(monkeypatch, handover_cycles=1, level2_bytes=4 << 10)
     check(built, threads=3)
 
 

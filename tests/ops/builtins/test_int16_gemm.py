@@ -6,6 +6,7 @@ import layers
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from machines import pose_as_small_machine
 from models import VALID, Model
 from oracle import (
     accelerated,
@@ -19,7 +20,6 @@ from oracle import (
 )
 from variants import variants_for
 
-from tflite_accel.graph.schedule import depth_first
 from tflite_accel.ops.codegen.compiler import compile_assembly
 from tflite_accel.system import host
 
@@ -200,8 +200,7 @@ def test_wide_results_in_part_of_a_vector(tier, rng):
 
 
 def test_fused_padding_post_ops_and_depth_first_tiling(tier, rng, monkeypatch):
-    monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 16 << 10})
-    monkeypatch.setattr(depth_first, "_SPILL_CYCLES_PER_BYTE", 100)
+    pose_as_small_machine(monkeypatch, level2_bytes=16 << 10)
     model = Model()
     source = model.input((1, 40, 24, 8), "int16", 0.0001)
     wide, border = layers.conv(model, rng, source, 16), [[0, 0], [1, 1], [1, 1], [0, 0]]

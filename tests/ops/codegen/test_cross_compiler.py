@@ -8,7 +8,7 @@ from catalogue import sample
 from oracle import accelerated
 from planning import watching
 
-from tflite_accel.jit import loader
+from tflite_accel.jit import building
 
 
 @pytest.mark.skipif(not os.environ.get(cross_compiler.VARIABLE), reason="nothing is cross-compiled")
@@ -19,8 +19,8 @@ def test_a_cross_compiled_object_equals_a_native_one():
     with watching() as seen:
         accelerated(sample("aligned_pointwise", "int8").build()).allocate_tensors()
     assert seen.kernels
-    assert loader.compile_object is cross_compiler._compile_remotely
+    assert building.compile_object is cross_compiler._compile_remotely
     for variant in seen.kernels:
         ours = compiler.compile_object(variant, "kernel")
         assert ours.startswith(b"\x7fELF")
-        assert loader.compile_object(variant, "kernel") == ours
+        assert building.compile_object(variant, "kernel") == ours

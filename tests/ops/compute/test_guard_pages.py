@@ -2,22 +2,20 @@
 
 import signal
 import subprocess
-from unittest import mock
 
 import pytest
 from catalogue import CASES, sample
 from guard_pages import guarded, guarded_workspace
+from machines import pose_as_small_machine
 from oracle import EVERY_OPERATOR, TIERS, accelerated, assert_same, random_inputs, reference, run
 from planning import watching
 from processes import TIMEOUT, command, environment, own_process
 from random_graphs import random_graph
 
 from tflite_accel.generated.layers import Network
-from tflite_accel.graph.schedule import depth_first
 from tflite_accel.ops.compute.copy.move import Move
 from tflite_accel.ops.core.buffers import ALIGNMENT, SLACK
 from tflite_accel.runtime.workspace import Workspace
-from tflite_accel.system import host
 
 
 def run_model_guarded(model, tier, at_end, **options):
@@ -61,10 +59,8 @@ def test_graphs_that_fill_the_arena():
 @pytest.mark.native
 @own_process
 def test_bands_that_lie_in_scratch():
-    with (
-        mock.patch.object(host, "cache_sizes", lambda: {"level2_bytes": 16 << 10}),
-        mock.patch.object(depth_first, "_SPILL_CYCLES_PER_BYTE", 100),
-    ):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        pose_as_small_machine(monkeypatch, level2_bytes=16 << 10)
         for dtype in ("float32", "int8"):
             model = Network(dtype, (1, 60, 24, 8))
             built = model.build(model.bottleneck(model.image, 6, 8, 1))

@@ -2,14 +2,14 @@
 
 import layers
 import pytest
+from machines import pose_as_small_machine
 from models import VALID, Model, random_quantization, random_values
 from oracle import EVERY_OPERATOR, accelerated, assert_same, reference, run
 from planning import watching
 from variable_models import CASES, build, shapes
 
 from tflite_accel import Delegate
-from tflite_accel.delegate import planner
-from tflite_accel.graph.schedule import depth_first, parallelize
+from tflite_accel.cache import subgraphs
 from tflite_accel.system import host
 
 # These sizes lie on and beside the edges of tiles and vectors.
@@ -20,16 +20,14 @@ WARM_UP = [(1, 4, 6), (3, 21, 18), (2, 20, 19), (2, 19, 20), (3, 22, 23)]
 @pytest.fixture(autouse=True)
 def small_machine(monkeypatch):
     """Pose as a machine on which small tensors are worth blocking, tiling and threading."""
-    monkeypatch.setattr(host, "cache_sizes", lambda: {"level1_bytes": 4096, "level2_bytes": 32768})
-    monkeypatch.setattr(depth_first, "_SPILL_CYCLES_PER_BYTE", 100)
-    monkeypatch.setattr(parallelize, "HANDOVER_CYCLES", 200)
+    pose_as_small_machine(monkeypatch, handover_cycles=200, level1_bytes=4096, level2_bytes=32768)
 
 
 @pytest.fixture(autouse=True)
 def only_changed_sizes_vary(monkeypatch):
     """Keep the plans from depending on which kernels the cache happens to have."""
-    monkeypatch.setattr(planner, "foreseen", lambda _: ())
-    monkeypatch.setattr(planner, "opened", lambda request: request)
+    monkeypatch.setattr(subgraphs, "foreseen", lambda _: ())
+    monkeypatch.setattr(subgraphs, "opened", lambda request: request)
 
 
 # These families' plans differ by tier. The rest only pass other numbers to kernels that each
