@@ -30,7 +30,7 @@ _BOARDS = {
     "neoverse-n1": "graviton2",
     "neoverse-v1": "graviton3",
 }
-_FEWEST_WINDOWS, _FEWEST_INSTRUCTIONS = 8, 100
+_MIN_WINDOWS, _MIN_INSTRUCTIONS = 8, 100
 # A short step is repeated until it takes this many times the instructions of an empty invoke.
 _STEP_TO_CALL_RATIO = 30
 
@@ -106,7 +106,7 @@ def list_layers(subject: Subject, options: dict[str, str]) -> None:
     # Profiling stops the linker from joining stages.
     delegate = Delegate(options, enable_internal_profiling=True)
     invoke = subject.warmed(BUILTIN, delegate).invoke
-    planned = zip(delegate.report().partitions, delegate._claims.partitions())
+    planned = zip(delegate.report().partitions, delegate._state.partitions())
     reports, programs = zip(*((report, each.program) for report, each in planned if each.program))
     model_count = cycle_model.instructions(invoke)
     steps, samples = [], []
@@ -117,9 +117,9 @@ def list_layers(subject: Subject, options: dict[str, str]) -> None:
             for times in (0, 1):
                 with running_only(programs, program, summary.stages, times):
                     counts.append(cycle_model.instructions(invoke))
-            idle_count, step_count = counts[0], max(counts[1] - counts[0], _FEWEST_INSTRUCTIONS)
+            idle_count, step_count = counts[0], max(counts[1] - counts[0], _MIN_INSTRUCTIONS)
             times = math.ceil(_STEP_TO_CALL_RATIO * idle_count / step_count)
-            windows = max(round(step_count / model_count * cycle_model.WINDOWS), _FEWEST_WINDOWS)
+            windows = max(round(step_count / model_count * cycle_model.WINDOWS), _MIN_WINDOWS)
             with running_only(programs, program, summary.stages, times):
                 each = cycle_model.sample(invoke, windows)
             # Restore the data, since a step may work in place, and the next step's time may depend

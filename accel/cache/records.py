@@ -24,7 +24,7 @@ from . import storage, toolchain
 
 _PROTOCOL = 4  # Every supported Python reads it.
 _OWN_ENTRY_BYTES = 1 << 15  # A plan's smaller constants are gathered in one entry.
-_MOST_BYTES = storage.MAX_BYTES[storage.WEIGHTS] // 2
+_MAX_BYTES = storage.MAX_BYTES[storage.WEIGHTS] // 2
 _IN_MODEL = ""  # This takes the place of an entry's name if a constant lies in the model's file.
 
 _weights: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
@@ -106,7 +106,7 @@ def write_plan(
         else:
             small.append((len(gathered), register))
             gathered += values.tobytes() + bytes(-values.nbytes % ALIGNMENT + SLACK)
-    if len(gathered) + sum(content.size for content, _ in large) > _MOST_BYTES:
+    if len(gathered) + sum(content.size for content, _ in large) > _MAX_BYTES:
         return False
     # Each entry comes with the offset and the register of every constant in it.
     entries: list[tuple[Any, list[tuple[int, int]]]] = [(gathered, small)] if small else []

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from ..graph.compile import CompiledSubgraph
 
 # A partition has this many slots, and one interpreter stores at most this many plans for it.
-_MOST_STORED = 8
+_MAX_STORED = 8
 # A claim holds the first values of the variables, and is not stored if they take more than this.
-_MOST_VARIABLE_BYTES = 4 << 20
+_MAX_VARIABLE_BYTES = 4 << 20
 _PLACEHOLDERS = "placeholders"
 
 
@@ -119,7 +119,7 @@ class CachedSubgraph:
         """
         claim = self.claim
         values = claim.variables.values if claim.variables else {}
-        fits = values is not None and sum(map(len, values.values())) <= _MOST_VARIABLE_BYTES
+        fits = values is not None and sum(map(len, values.values())) <= _MAX_VARIABLE_BYTES
         is_new = len(claim.io) > self._stored_partitions
         if is_new and fits and claim.is_reusable and self._source.may_write():
             records.write(self._source.key, claim)
@@ -279,12 +279,12 @@ class CachedSubgraph:
         return plan
 
     def _stored_variable_plans(self, subset: NodeSubset) -> Iterator[tuple[Plan, bool]]:
-        plans = (self._read(subset, slot) for slot in range(_MOST_STORED))
+        plans = (self._read(subset, slot) for slot in range(_MAX_STORED))
         return ((plan, False) for plan in plans if plan)
 
     def _slot_requests(self, subset: NodeSubset) -> list[Request | None]:
         """Return the request that each slot's plan was made for, or None if the slot is empty."""
-        slots = range(_MOST_STORED if self._key else 0)
+        slots = range(_MAX_STORED if self._key else 0)
         return [records.request_of(self._plan_key(subset, slot)) for slot in slots]
 
     def _store(self, subset: NodeSubset, request: Request, plan: Plan) -> Plan:
@@ -294,7 +294,7 @@ class CachedSubgraph:
         is stored with the request that decided how its weights are packed.
         """
         self._plans_made[subset] += 1
-        if self._key and self._plans_made[subset] <= _MOST_STORED and self._source.may_write():
+        if self._key and self._plans_made[subset] <= _MAX_STORED and self._source.may_write():
             name: Request | int | None = request
             noted = self._first_requests[subset]
             if has_variables(request):

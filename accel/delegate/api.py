@@ -21,22 +21,22 @@ class Delegate:
 
     def __init__(self, options: Mapping[str, object] | None = None, **named: object) -> None:
         given = [*(options or {}).items(), *named.items()]
-        self._address, self._claims = callbacks.lease_struct(self._configure(given))
+        self._address, self._state = callbacks.lease_struct(self._configure(given))
         weakref.finalize(self, callbacks.return_struct, self._address).atexit = False
 
     def report(self) -> Report:
         """Return what was claimed, fused and declined in this delegate's live interpreters."""
         from . import reporting
 
-        return reporting.report(self._claims.options, self._claims.subgraphs())
+        return reporting.report(self._state.options, self._state.subgraphs())
 
     def profile(self) -> Profile:
         """Return the times of the last `invoke`, taken inside the native executor."""
-        if not self._claims.options.profiling:
+        if not self._state.options.profiling:
             raise RuntimeError("profile() needs a delegate made with enable-internal-profiling=1")
         from . import reporting
 
-        return reporting.profile(self._claims.subgraphs())
+        return reporting.profile(self._state.subgraphs())
 
     def _configure(self, given: list[tuple[str, object]]) -> Options:
         return configure(given)

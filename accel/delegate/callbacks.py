@@ -24,13 +24,13 @@ from ..system.logs import logger
 from ..tflite import abi
 from ..tflite.contexts import forget_delegates, subset_of
 from ..tflite.internals.layout import require_known_layout
-from .claims import Claims
 from .options import Options
 from .partition import Partition, Subgraph
+from .state import DelegateState
 
 _KERNEL_NAME = abi.immortal(b"tflite-accel")
 
-_claims: dict[int, Claims] = {}  # They go by the address of the struct.
+_states: dict[int, DelegateState] = {}  # They go by the address of the struct.
 _spare_structs: dict[Options, list[int]] = defaultdict(list)
 # A subgraph is here, by its context's address, while the runtime makes its partitions.
 _claiming: dict[int, Subgraph] = {}
@@ -38,7 +38,7 @@ _claiming: dict[int, Subgraph] = {}
 _partitions: dict[int, Partition] = abi.immortal({})
 
 
-def lease_struct(options: Options) -> tuple[int, Claims]:
+def lease_struct(options: Options) -> tuple[int, DelegateState]:
     """Return the address of a TfLiteDelegate for a new delegate, with its state.
 
     A native interpreter can outlive its delegate, and still use the struct. So a struct is never
@@ -49,13 +49,13 @@ def lease_struct(options: Options) -> tuple[int, Claims]:
     except IndexError:
         struct = abi.Delegate(Prepare=_claim, flags=abi.ALLOW_DYNAMIC_TENSORS)
         address = ctypes.addressof(abi.immortal(struct))
-    _claims[address] = Claims(options)
-    return address, _claims[address]
+    _states[address] = DelegateState(options)
+    return address, _states[address]
 
 
 def return_struct(address: int) -> None:
-    options = _claims[address].options
-    _claims[address] = Claims(options)
+    options = _states[address].options
+    _states[address] = DelegateState(options)
     _spare_structs[options].append(address)
 
 
@@ -87,7 +87,7 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
 @_callback(c_int, c_void_p)
 def _claim(context: abi.Context, delegate: int) -> None:
     require_known_layout(context)
-    claims = _claims[delegate]
+    claims = _states[delegate]
     if claims.has_claimed(context):
         return
     forget_delegates(context)

@@ -17,7 +17,7 @@ from ..tflite.contexts import typed, view_data
 from . import tensor_memory
 from .partition import Partition
 
-_MOST_KEPT_ONE_BY_ONE = 8  # A program that reads more is likely to read them all.
+_MAX_KEPT_ONE_BY_ONE = 8  # A program that reads more is likely to read them all.
 
 
 def is_readable(partition: Partition, index: int) -> bool:
@@ -54,7 +54,7 @@ def keep(partition: Partition, index: int) -> None:
     """Make later runs write the tensor."""
     if index not in partition.io.outputs:
         kept, claim = partition.cached.kept | {index}, partition.subgraph.claim
-        if len(kept) > _MOST_KEPT_ONE_BY_ONE:
+        if len(kept) > _MAX_KEPT_ONE_BY_ONE:
             kept = frozenset(claim.producers)
         partition.keep(kept)
     require(index in partition.io.outputs, f"tensor {index} has no value of its own")

@@ -95,7 +95,10 @@ class Partition:
         self._indices = np.array([*io.value_inputs, *outputs], INT64)
         self.slot = structs.records(structs.SLOT)
         self.slot["tensors"] = self._indices.ctypes.data
-        self.slot["watched_count"], self.slot["output_count"] = len(io.value_inputs), len(outputs)
+        self.slot["value_input_count"], self.slot["output_count"] = (
+            len(io.value_inputs),
+            len(outputs),
+        )
         self._programs: dict[int, Program] = {}  # They go by address, with the oldest first.
         self._history, self._plans_made = History(), 0
         self._refusals: dict[tuple[InputSpec, ...], str] = {}  # These requests have no plan.
@@ -148,16 +151,16 @@ class Partition:
         """Do what native code asks for."""
         if need == structs.NEED_PLAN:
             self._plan_or_hand_back()
-        elif need == structs.NEED_ROOM and self.program:
+        elif need == structs.NEED_WORKSPACE and self.program:
             self.program.make_room()
-        elif need == structs.NEED_ROOM_TO_SAVE and self.program:
+        elif need == structs.NEED_SAVE_BUFFER and self.program:
             self._saved = allocate(sum(self.program.source_bytes))
             self.slot["saved"], self.slot["saved_bytes"] = self._saved.ctypes.data, self._saved.size
         elif need == structs.NEED_THREADS:
             self.subgraph.workspace.pool.start()
         elif need == structs.NEED_RUNTIME_INVOKE and self._runtime_nodes:
             self._runtime_nodes.invoke()
-        elif need == structs.NEED_TAKING_OVER and self._runtime_nodes:
+        elif need == structs.NEED_RECLAIM and self._runtime_nodes:
             self._runtime_nodes.release()
             self._take_inner_tensors()
             self.slot["handed_back"] = 0

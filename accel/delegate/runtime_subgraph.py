@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # tflite-runtime delegates anew at each resize. So that this does not wear out a memory card, a
 # process writes to the cache for only this many sets of a subgraph's shapes.
-_MOST_SHAPES = 4
+_MAX_SHAPES = 4
 _seen: dict[tuple[str, int], set[str]] = {}  # These are the keys of those sets, by subgraph.
 
 
@@ -43,7 +43,7 @@ class RuntimeSubgraph:
             dims = enumerate(context.tensors[i].dims for i in range(context.tensors_size))
             self._shapes = {index: tuple(abi.read_array(array)) for index, array in dims if array}
             self.key = records.key(name, in_loop, keeps_all, self._shapes)
-            if len(keys := _seen.setdefault(name, set())) < _MOST_SHAPES:
+            if len(keys := _seen.setdefault(name, set())) < _MAX_SHAPES:
                 keys.add(self.key)
             # A program that gives its model as bytes may want to keep it off the disk.
             self._is_writable = origin.is_file and self.key in keys

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from ..runtime.structs import CLEARED, records
 from ..tflite import abi
 
-_MOST_REMEMBERED = 256
+_MAX_REMEMBERED = 256
 # By context and index, these are the `dims` that an input was last cleared for, once it is freed.
 _left: dict[tuple[int, int], int] = {}
 
@@ -68,7 +68,7 @@ class ClearedInputs:
             elif tensor.allocation_type == abi.DYNAMIC:
                 tensor.allocation_type = abi.PERSISTENT_READ_ONLY
             self.records[place] = index, seen
-        for key in list(_left)[:-_MOST_REMEMBERED]:
+        for key in list(_left)[:-_MAX_REMEMBERED]:
             _left.pop(key, None)
 
     def give_back(self) -> None:

@@ -22,7 +22,7 @@ from . import variable_memory
 Name = tuple[bytes, bytes]
 _OPERATORS = {operator.name for operator in (VAR_HANDLE, CALL_ONCE, READ, ASSIGN)}
 _ARITIES = {VAR_HANDLE.name: (0, 1), CALL_ONCE.name: (0, 0), READ.name: (1, 1), ASSIGN.name: (2, 0)}
-_MOST_BYTES = 2**31 - 1
+_MAX_BYTES = 2**31 - 1
 
 
 class Variables:
@@ -136,7 +136,7 @@ def _first_values(nodes: list[Node], fold: Callable[[list[Node]], object]) -> di
     are_plain = all(t.is_constant and not (t.defect or t.is_compressed) for t in values.values())
     require(is_folded and are_plain, "its initializer does more than give variables constants")
     nbytes = sum(value.nbytes + ALIGNMENT for value in values.values())
-    require(nbytes + ALIGNMENT + SLACK <= _MOST_BYTES, "its variables take 2 GiB or more")
+    require(nbytes + ALIGNMENT + SLACK <= _MAX_BYTES, "its variables take 2 GiB or more")
     return values
 
 

@@ -24,7 +24,7 @@ Native = Any  # This is the runtime's InterpreterWrapper.
 # that read one do so at once. After the first runs, a model with no state saves nothing, since it
 # can simply be run again, and one with state saves only what is cheap to copy.
 _FIRST_RUNS, _FIRST_RUNS_BYTES, _CHEAP_BYTES, _ANY_BYTES = 3, 64 << 20, 2 << 20, 2**63 - 1
-_MOST_REDELEGATIONS = 3  # This is enough for a warm-up on another shape.
+_MAX_REDELEGATIONS = 3  # This is enough for a warm-up on another shape.
 
 
 @functools.lru_cache(maxsize=64)  # A server may make an interpreter for each request.
@@ -42,7 +42,7 @@ class Fallback:
         self, native: Native, spare: Native, delegate: Delegate, model: str, may_redelegate: bool
     ) -> None:
         """Apply the delegate to `native`."""
-        self._subgraphs = Subgraphs(delegate._claims)
+        self._subgraphs = Subgraphs(delegate._state)
         native.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
         self._subgraphs.save_runs(_FIRST_RUNS_BYTES)
         # The spare is quicker than nodes that a partition hands back, so that is a last resort.
@@ -182,7 +182,7 @@ class Fallback:
         ):
             return False
         self._redelegations += 1
-        if self._redelegations <= _MOST_REDELEGATIONS:
+        if self._redelegations <= _MAX_REDELEGATIONS:
             return False
         self._may_redelegate = False
         return self._can_move() and bool(self._delegate.report().declined)

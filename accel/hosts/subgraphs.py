@@ -6,8 +6,8 @@ import ctypes
 import re
 import weakref
 
-from ..delegate.claims import Claims
 from ..delegate.partition import Partition, Subgraph
+from ..delegate.state import DelegateState
 from ..tflite.internals.origin import Origin
 
 # Operators that may remember something between runs. Only custom ones have lower-case letters.
@@ -17,7 +17,7 @@ _STATEFUL = re.compile("VAR|CALL_ONCE|LSTM|RNN|SVDF|HASHTABLE|RANDOM|MULTINOMIAL
 class Subgraphs:
     """Watches a delegate from before it is applied. That must serve no other interpreter."""
 
-    def __init__(self, claims: Claims) -> None:
+    def __init__(self, claims: DelegateState) -> None:
         self.policy, claims.on_claim = claims.policy, self._note
         self.has_state = False
         self._origin: Origin | None = None  # The first one knows the file as it was loaded.

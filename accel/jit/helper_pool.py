@@ -14,7 +14,7 @@ from ..system import host, interrupts
 from .executable import Library
 from .helper import CannotStart, Ended, Helper, python_path
 
-MOST_HELPERS = 8  # With 0, this process compiles for itself.
+MAX_HELPERS = 8  # With 0, this process compiles for itself.
 _KERNELS_EACH = 6  # Fewer would be done before another helper had imported Numba.
 _BYTES_EACH = 300 << 20  # A helper takes some 160 MiB, so this has room to spare.
 _STUCK_SECONDS = 300  # A kernel takes a few seconds at most, even on a small board.
@@ -32,7 +32,7 @@ def _count(kernels: int) -> int:
     """Return how many helpers to use for a batch of kernels."""
     affordable = min(host.usable_cores(), host.spare_bytes() // _BYTES_EACH)
     wanted = max(min(kernels // _KERNELS_EACH, affordable), 1)
-    return min(wanted, MOST_HELPERS) if python_path() else 0
+    return min(wanted, MAX_HELPERS) if python_path() else 0
 
 
 def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library]]:

@@ -18,8 +18,8 @@ from ..ops.simd.system import (
     add_atomically,
     call_address,
     copy_bytes,
-    field_at,
     futex_functions,
+    int64_at,
     load_atomically,
     nanoseconds,
     process_id,
@@ -48,8 +48,8 @@ from .native import (
 from .structs import (
     COUNTERS,
     NEED_EXPLANATION,
-    NEED_ROOM_TO_SAVE,
     NEED_RUNTIME_INVOKE,
+    NEED_SAVE_BUFFER,
     NEED_THREADS,
     POOL,
     QUEUE,
@@ -88,7 +88,7 @@ def run_task(isa: Isa) -> LoopNest:
         program, stage = program_at(args.program, 0), stage_at(args.stage, 0)
         began = nanoseconds() if program.timings else 0
         workspace = workspace_at(program.workspace, 0)
-        scratch = workspace.threads + args.thread * workspace.thread_bytes + program.own_bytes
+        scratch = workspace.threads + args.thread * workspace.thread_bytes + program.private_bytes
         set_word(scratch, SCRATCH_BASE, scratch)
         for edge in range(EDGES):
             set_word(scratch, FIRST_EDGE + edge, word_at(program.tasks, args.number * EDGES + edge))
@@ -139,8 +139,8 @@ def _bind_tensors(program: Any, context: int) -> bool:
     for number in range(program.binding_count):
         binding = binding_at(program.bindings, number)
         tensor = tensor_at(context, binding.tensor)
-        data, nbytes = field_at(tensor, DATA), word_at(program.registers, binding.nbytes)
-        if nbytes and (data == 0 or field_at(tensor, BYTES) != nbytes):
+        data, nbytes = int64_at(tensor, DATA), word_at(program.registers, binding.nbytes)
+        if nbytes and (data == 0 or int64_at(tensor, BYTES) != nbytes):
             return False
         for at in range(binding.value_count):
             planned = word_at(program.registers, binding.first + binding.rank + at)
@@ -162,7 +162,7 @@ def _save_sources(slot: Any, slot_address: int, context: int) -> bool:
     if nbytes > slot.save_limit:
         return True
     if nbytes > slot.saved_bytes and call_address(
-        slot.ask, context, slot_address, NEED_ROOM_TO_SAVE
+        slot.ask, context, slot_address, NEED_SAVE_BUFFER
     ):
         return False
     target = slot.saved
@@ -181,11 +181,11 @@ def invoke(isa: Isa) -> LoopNest:
     pause = tile(lambda: isa.pause())
 
     def nest(args: NodeCall) -> int:
-        slot_address = field_at(args.node, USER_DATA)
+        slot_address = int64_at(args.node, USER_DATA)
         slot, prepared = slot_at(slot_address, 0), False
         # If the program is not sized for the present inputs, prepare once more.
         while not (slot.ready and _bind_tensors(program_at(slot.program, 0), args.context)):
-            if slot.handed_back and (prepared or not slot.watched_count):
+            if slot.handed_back and (prepared or not slot.value_input_count):
                 return call_address(slot.ask, args.context, slot_address, NEED_RUNTIME_INVOKE)
             if prepared:
                 call_address(slot.ask, args.context, slot_address, NEED_EXPLANATION)
@@ -240,7 +240,7 @@ def invoke(isa: Isa) -> LoopNest:
                             sleep(counters, "caller_asleep")
             if program.failed:
                 if args.context:
-                    report_error(field_at(args.context, _REPORT_ERROR), args.context, stage.failure)
+                    report_error(int64_at(args.context, _REPORT_ERROR), args.context, stage.failure)
                 break
             branches = (
                 stage.branch_register and word_at(program.registers, stage.branch_register) < 0

@@ -9,7 +9,7 @@ from typing import Any
 from ..graph.plan.format import INSTRUCTION_LENGTH, Opcode
 from ..ops.core.elements import BOOL, INT32, INT64
 from ..ops.simd.portable import Isa
-from ..ops.simd.system import call_address, int_at, pointer_at
+from ..ops.simd.system import call_address, int32_at, pointer_at
 from ..ops.simd.tile import LoopNest, tile, tile_returning
 from ..ops.simd.vector import Pointer, Value, call, maximum, scalar, select
 from .structs import InterpretCall
@@ -60,13 +60,13 @@ def interpret(isa: Isa) -> LoopNest:
     def nest(args: InterpretCall) -> int:
         at = args.code
         while True:
-            opcode = int_at(at, 0)
+            opcode = int32_at(at, 0)
             if opcode == multiply_add:
                 _write(args, at, 1, _read(args, at, 2) * _read(args, at, 3) + _read(args, at, 4))
             elif opcode == call_kernel:
                 if call_address(_read(args, at, 2), at + 12, args.shared, args.own):
                     return 1
-                at += 4 * int_at(at, 4) - _INSTRUCTION_BYTES
+                at += 4 * int32_at(at, 4) - _INSTRUCTION_BYTES
             elif opcode > guard:  # RETURN
                 return 0
             else:
@@ -79,17 +79,17 @@ def interpret(isa: Isa) -> LoopNest:
                     _write(args, at, 1, _divide(first, second))
                 elif opcode == skip:
                     if first < 0:
-                        at += 4 * int_at(at, 4) - _INSTRUCTION_BYTES
+                        at += 4 * int32_at(at, 4) - _INSTRUCTION_BYTES
                 elif opcode == repeat:
                     _write(args, at, 2, first + 1)
                     if first + 1 < second:
-                        at += 4 * int_at(at, 4) - _INSTRUCTION_BYTES
+                        at += 4 * int32_at(at, 4) - _INSTRUCTION_BYTES
                 elif opcode == bit_length:
                     _write(args, at, 1, _bit_length(first))
                 elif opcode == power:
                     _write(args, at, 1, 1 << (first & 63))
                 elif opcode == load:
-                    _write(args, at, 1, int_at(first, second))
+                    _write(args, at, 1, int32_at(first, second))
                 elif first < second:  # GUARD
                     return 1
             at += _INSTRUCTION_BYTES

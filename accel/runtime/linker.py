@@ -117,7 +117,7 @@ class Program:
             **dict(zip(("interpret", "run_task"), entries[len(plan.kernels) :])),
             "stage_count": len(stages),
             "source_count": len(self._sources),
-            "own_bytes": plan.own_bytes,
+            "private_bytes": plan.private_bytes,
             "arena_bytes": plan.arena_bytes,
             "thread_bytes": plan.thread_bytes,
             "input_count": len(plan.inputs),

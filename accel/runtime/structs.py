@@ -27,7 +27,7 @@ SLOT = _record(
     "invoking",  # `invoke` sets this when it calls `prepare` itself.
     # `tensors` lists the indices of the inputs whose values decide shapes, and then of the outputs.
     "tensors",
-    "watched_count",
+    "value_input_count",
     "output_count",
     "prepare",  # This is the native `prepare`.
     "ask",  # This is the Python callback `ask(context, slot, need)`. It returns 0 on success.
@@ -47,12 +47,12 @@ CLEARED = _record("tensor", "dims")
 # These are what `ask` can ask of Python. None arises in a steady state, unless the partition is
 # handed back to the runtime.
 NEED_PLAN = 0  # No program holds for the inputs' shapes.
-NEED_ROOM = 1  # The workspace is too small for the program.
+NEED_WORKSPACE = 1  # The workspace is too small for the program.
 NEED_EXPLANATION = 2  # Even a new plan does not hold, so Python must raise the reason.
 NEED_THREADS = 3  # The process has forked, and so has no workers.
-NEED_ROOM_TO_SAVE = 4  # The slot's `saved` is too small.
+NEED_SAVE_BUFFER = 4  # The slot's `saved` is too small.
 NEED_RUNTIME_INVOKE = 5  # The partition is handed back, so the runtime's kernels must run.
-NEED_TAKING_OVER = 6  # A partition that was handed back is prepared again, and may now have a plan.
+NEED_RECLAIM = 6  # A partition that was handed back is prepared again, and may now have a plan.
 
 # A program is a plan that linker.py has bound to addresses.
 PROGRAM = _record(
@@ -65,7 +65,7 @@ PROGRAM = _record(
     "stages",  # This is an array of STAGE.
     "stage_count",
     "tasks",  # Each task is the four edges of a rectangle in its stage's grid.
-    "own_bytes",  # Each thread's private registers take this much, below its scratch memory.
+    "private_bytes",  # Each thread's private registers take this much, below its scratch memory.
     # These two are the numbers of the registers that say how large the WORKSPACE must be.
     "arena_bytes",
     "thread_bytes",
@@ -140,7 +140,7 @@ class NodeCall(Call):
     node: Integer
 
 
-class PrepareCall(NodeCall, builder="sizing.prepare", is_c_function=True):
+class PrepareCall(NodeCall, builder="prepare.prepare", is_c_function=True):
     pass
 
 

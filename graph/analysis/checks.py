@@ -12,13 +12,13 @@ from ...ops.registry.operator import Operator
 from ...ops.registry.traits import Trait
 from .shapes import beyond_limits
 
-_MOST_STORED_BYTES = 2**31 - 1
+_MAX_STORED_BYTES = 2**31 - 1
 
 
 @memoized
 def _stored_excess(shape: Shape, dtype: DType) -> str:
     """Return how a tensor of the model's file is too large, or "" if it is not."""
-    too_large = product(shape) * dtype.itemsize > _MOST_STORED_BYTES
+    too_large = product(shape) * dtype.itemsize > _MAX_STORED_BYTES
     return "2 GiB or more" if too_large else beyond_limits(shape)
 
 

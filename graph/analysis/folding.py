@@ -27,7 +27,7 @@ _BASE_ALLOWANCE = 32 << 20
 # This is enough to dequantize every int8 weight, and then transpose it.
 _ALLOWANCE_PER_STORED_BYTE = 8
 # Constants up to this size, such as permutations, are compared by value and not by identity.
-_MOST_COMPARED = 64
+_MAX_COMPARED = 64
 
 # This runs our kernels on a node whose inputs are all known. It returns None if a kernel fails.
 Evaluate = Callable[[Node], "list[Array] | None"]
@@ -80,7 +80,7 @@ def _folding_key(node: Node) -> Hashable:
     others = tuple(
         (
             t.memo
-            if t.size > _MOST_COMPARED or t.is_compressed
+            if t.size > _MAX_COMPARED or t.is_compressed
             else (t.dtype, t.shape, t.value.tobytes()),
             t.quantization.key,
         )

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ...ops.builtins import traits_of
 from ...ops.compute.copy.move import Move
-from ...ops.compute.copy.update import Carry
+from ...ops.compute.copy.update import CopyForUpdate
 from ...ops.compute.step import Step
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
@@ -36,9 +36,9 @@ def is_view(node: Node) -> bool:
     return Trait.RESHAPE in traits_of(node)
 
 
-def carries(steps: Sequence[Step]) -> list[Carry]:
+def carries(steps: Sequence[Step]) -> list[CopyForUpdate]:
     """Return the copies that updates lower to. An update is in place once its copy is elided."""
-    return [step for step in steps if isinstance(step, Carry)]
+    return [step for step in steps if isinstance(step, CopyForUpdate)]
 
 
 def runtime_source(graph: Graph, node: Node, outputs: Collection[int]) -> Node | None:
@@ -79,7 +79,7 @@ def reads_before_updates(steps: Sequence[Step]) -> Iterator[Step]:
     moves_into: dict[Tensor, list[Step]] = defaultdict(list)
     last_reader = {tensor: step for step in steps for tensor in step.reads()}
     for step in steps:
-        if isinstance(step, Carry) and last_reader[step.inputs[0]] is step:
+        if isinstance(step, CopyForUpdate) and last_reader[step.inputs[0]] is step:
             # The operand may come to share its bytes with every tensor that it was copied from.
             pending, path, earlier = [step.inputs[0]], set[Step](), set[Step]()
             while pending:
@@ -88,7 +88,7 @@ def reads_before_updates(steps: Sequence[Step]) -> Iterator[Step]:
                 path.update(moves)
                 pending += [move.inputs[0] for move in moves]
             yield from earlier - path
-        elif isinstance(step, Move) and not isinstance(step, Carry):
+        elif isinstance(step, Move) and not isinstance(step, CopyForUpdate):
             moves_into[step.output].append(step)
         for tensor in step.reads():
             readers[tensor].append(step)

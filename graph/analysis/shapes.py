@@ -14,8 +14,8 @@ from ...ops.registry.operands import INDEX_TYPES
 from ...ops.registry.operator import Operator
 from ...ops.registry.traits import Trait
 
-_MOST_ELEMENTS = 2**31 - 1  # The runtime's kernels count elements in an int.
-_MOST_SIZES = 64  # A tensor with more elements than this is never folded symbolically.
+_MAX_ELEMENTS = 2**31 - 1  # The runtime's kernels count elements in an int.
+_MAX_SIZES = 64  # A tensor with more elements than this is never folded symbolically.
 # Under this key, the memo of a WHILE or an IF lists the positions of the inputs that were constants
 # when the node was tried and accepted.
 KNOWN_INPUTS = "known inputs"
@@ -28,7 +28,7 @@ def has_kernels(node: Node, operator: Operator) -> bool:
 
 def holds_sizes(tensor: Tensor) -> bool:
     """Whether the tensor is a few integers or bools, which planning can compute symbolically."""
-    few = not varies(*tensor.shape) and tensor.size <= _MOST_SIZES
+    few = not varies(*tensor.shape) and tensor.size <= _MAX_SIZES
     return bool(few and tensor.dtype in (*INDEX_TYPES, BOOL))
 
 
@@ -65,7 +65,7 @@ def beyond_limits(shape: Shape) -> str:
         return f"more than {MAX_RANK} dimensions"
     if any(size < 0 for size in shape):
         return "a negative size"
-    return "2**31 elements or more" if product(shape) > _MOST_ELEMENTS else ""
+    return "2**31 elements or more" if product(shape) > _MAX_ELEMENTS else ""
 
 
 def infer_shapes(node: Node) -> None:

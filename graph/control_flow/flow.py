@@ -18,7 +18,7 @@ from ..passes.expansion import Expander
 from .counted import counted_loop
 from .iteration import Iteration
 
-_MOST_UNROLLED_NODES = 1 << 16  # This is a safety limit on planning time.
+_MAX_UNROLLED_NODES = 1 << 16  # This is a safety limit on planning time.
 _SETTLING_ITERATIONS = 2  # Shapes that broadcasting changes usually settle within so many.
 
 
@@ -29,7 +29,7 @@ def expand_while(node: Node, expander: Expander) -> None:
     first few iterations are unrolled if the shapes settle, and otherwise all of them are.
     """
     values, body = node.inputs, node.options.bodies[1]
-    for number in range(_MOST_UNROLLED_NODES // (len(body.nodes) + 1) + 1):
+    for number in range(_MAX_UNROLLED_NODES // (len(body.nodes) + 1) + 1):
         rest = replace(node, operands=[*values])
         if number <= _SETTLING_ITERATIONS and (results := _as_scan(rest, expander)):
             return _set_outputs(node, results, expander)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...ops.builtins import operator_of, traits_of
-from ...ops.builtins.slicing import Viewing
+from ...ops.builtins.slicing import ViewOperator
 from ...ops.compute.copy.layout import Layout
 from ...ops.compute.copy.step import View
 from ...ops.core.algebra import Size, larger, smaller
@@ -45,7 +45,7 @@ def rows_read(node: Node, indices: Indices, iterations: Size) -> View | None:
     operator.check(node)
     extremes = [indices.node_at(node, iteration) for iteration in (0, iterations - 1)]
     strides, steps = View.of(node.inputs[0]).strides, moving[0].steps.ravel().tolist()
-    if isinstance(operator, Viewing):
+    if isinstance(operator, ViewOperator):
         inserts = getattr(node.options, "ellipsis", 0) or getattr(node.options, "new_axis", 0)
         in_lockstep = all(not index or index.steps.ravel().tolist() == steps for index in moving)
         if inserts or not in_lockstep or any(moving[2:]):

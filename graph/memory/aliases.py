@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ops.compute.copy.move import Move
-from ...ops.compute.copy.update import Carry
+from ...ops.compute.copy.update import CopyForUpdate
 from ...ops.core.sizes import relying_on
 from ...ops.core.tensor import Tensor
 from ..analysis.in_place import Lifetimes, carries, reads_before_updates
@@ -26,7 +26,7 @@ def elide_moves(schedule: Schedule) -> None:
 
     kept = []
     for step in schedule.steps:
-        if not isinstance(step, Move) or isinstance(step, Carry):
+        if not isinstance(step, Move) or isinstance(step, CopyForUpdate):
             kept.append(step)
         elif may_alias(step.inputs[0], step):
             aliases.put(step.inputs[0], step.output, step.output_offset)
@@ -43,7 +43,7 @@ def elide_carries(schedule: Schedule) -> None:
         return
     aliases, lifetimes = schedule.aliases, Lifetimes(schedule)
 
-    def elide(carry: Carry, place: int) -> bool:
+    def elide(carry: CopyForUpdate, place: int) -> bool:
         old, new = aliases.resolve(carry.inputs[0]), aliases.resolve(carry.output)
         is_dead = lifetimes.may_overwrite(old[0], place, is_carried=True)
         if not (is_dead and schedule.may_place(old[0])):
@@ -58,5 +58,5 @@ def elide_carries(schedule: Schedule) -> None:
     schedule.steps = [
         step
         for place, step in enumerate(schedule.steps)
-        if not (isinstance(step, Carry) and elide(step, place))
+        if not (isinstance(step, CopyForUpdate) and elide(step, place))
     ]

@@ -14,7 +14,7 @@ from ..ir.schedule import Schedule
 
 # A nested pixel needs this many bytes, which fill a 128-bit vector. Post-ops and input copies would
 # handle shorter ones an element at a time.
-_FEWEST_BYTES = 16
+_MIN_BYTES = 16
 
 
 class Nest(NamedTuple):
@@ -42,7 +42,7 @@ def nest_channels(schedule: Schedule) -> None:
         if schedule.may_place(tensor)
         and tensor not in sharing
         and updated.isdisjoint((tensor, aliases.owner(nest.outer)))
-        and nest.channels * tensor.dtype.itemsize >= _FEWEST_BYTES
+        and nest.channels * tensor.dtype.itemsize >= _MIN_BYTES
     }
     while refused := {t for step in steps for t in _refused(step, nests, schedule)}:
         nests = {tensor: nest for tensor, nest in nests.items() if tensor not in refused}
@@ -50,9 +50,9 @@ def nest_channels(schedule: Schedule) -> None:
     schedule.steps = [step for step in steps if step not in saved]
     for step in schedule.steps:
         if step.inputs and step.inputs[0] in nests:
-            step.space_input(_outermost(step.inputs[0], nests).pixel_stride)
+            step.set_input_stride(_outermost(step.inputs[0], nests).pixel_stride)
         if step.outputs and step.output in nests:
-            step.space_output(_outermost(step.output, nests).pixel_stride)
+            step.set_output_stride(_outermost(step.output, nests).pixel_stride)
     for inner, nest in nests.items():
         aliases.put(inner, nest.outer, nest.start * inner.dtype.itemsize)
 

@@ -9,7 +9,7 @@ from ...ops.core.node import Node
 from ...ops.core.tensor import Dequantized, Memo, Tensor
 
 # A smaller constant is simply folded, since it would save little memory. This is an estimate.
-_FEWEST_ELEMENTS = 1024
+_MIN_ELEMENTS = 1024
 
 
 def staying_compressed(nodes: list[Node], outputs: Callable[[], set[int]]) -> set[Tensor]:
@@ -21,7 +21,7 @@ def staying_compressed(nodes: list[Node], outputs: Callable[[], set[int]]) -> se
         node.output: node.inputs[0]
         for node in nodes
         if node.name == "DEQUANTIZE" and node.outputs and node.inputs
-        if node.inputs[0].is_constant and node.inputs[0].size >= _FEWEST_ELEMENTS
+        if node.inputs[0].is_constant and node.inputs[0].size >= _MIN_ELEMENTS
     }
     if not stored:
         return set()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...ops.builtins import operator_of
 from ...ops.builtins.reduction import reduces_rows
 from ...ops.compute.elementwise.step import Formula
-from ...ops.compute.expression.call import MOST_SOURCES, MOST_TARGETS, REDUCTIONS, Spread, Term
+from ...ops.compute.expression.call import MAX_SOURCES, MAX_TARGETS, REDUCTIONS, Term, Variation
 from ...ops.compute.expression.step import Expression
 from ...ops.core.algebra import Size
 from ...ops.core.broadcasting import lined_up
@@ -34,11 +34,11 @@ EXPRESSION = Internal(
     lambda node, target: [node.options.expression.step(node.inputs, node.outputs, target.tier)],
 )
 # These three limits are estimates. The first bounds a kernel's size and its compile time.
-_MOST_NODES = 40
+_MAX_NODES = 40
 # Shorter rows would waste lanes. Longer ones would outgrow the cache, and leave threads idle.
 _WIDTHS = range(8, 1 << 14)
 # Each loop over a row recomputes its terms, so no reduction joins a group with a term this costly.
-_MOST_REPEATED_CYCLES = 6
+_MAX_REPEATED_CYCLES = 6
 _RESHAPE = Formula("copy", {}, 0)
 _LARGEST_FLOAT = limits(FLOAT32)[1]
 
@@ -48,8 +48,8 @@ class _Member(NamedTuple):
 
     node: Node
     formula: Formula
-    operands: list[tuple[Tensor, Spread]]
-    spread: Spread
+    operands: list[tuple[Tensor, Variation]]
+    variation: Variation
     size: Size
     width: Size | None
 
@@ -65,8 +65,8 @@ class _Group:
         if not (self.is_open and provably(self.size == member.size)):
             return False
         if member.formula.function in REDUCTIONS.values():
-            costs = (m.formula.cycles for m in self.members if m.spread is Spread.EACH)
-            if max(costs, default=0) >= _MOST_REPEATED_CYCLES:
+            costs = (m.formula.cycles for m in self.members if m.variation is Variation.EACH)
+            if max(costs, default=0) >= _MAX_REPEATED_CYCLES:
                 return False
         return self.width is None or width is None or provably(self.width == width)
 
@@ -74,19 +74,19 @@ class _Group:
 def fuse_expressions(graph: Graph, context: Context) -> None:
     if not any(node.output.dtype == FLOAT32 for node in graph.nodes):
         return
-    grouped: dict[Tensor, tuple[_Group, Spread]] = {}
+    grouped: dict[Tensor, tuple[_Group, Variation]] = {}
     for node in graph.nodes:
         member, joined = _member(node, grouped), []
         width = member and member.width
-        uses: Sequence[tuple[Tensor, Spread | None]]
+        uses: Sequence[tuple[Tensor, Variation | None]]
         uses = member.operands if member else [(tensor, None) for tensor in node.inputs]
-        for tensor, spread in uses:
+        for tensor, variation in uses:
             group, produced_spread = grouped.get(tensor, (None, None))
-            if member and group and produced_spread is spread and group.suits(member, width):
+            if member and group and produced_spread is variation and group.suits(member, width):
                 width = group.width if width is None else width
                 if group not in joined:
                     joined.append(group)
-        if sum(len(group.members) for group in joined) >= _MOST_NODES:
+        if sum(len(group.members) for group in joined) >= _MAX_NODES:
             joined, width = [], member and member.width
         # Any other group that the node reads must run before it, and so can grow no further.
         for tensor, use in uses:
@@ -98,7 +98,7 @@ def fuse_expressions(graph: Graph, context: Context) -> None:
         if member and (joined or member.formula is not _RESHAPE):
             members = [*(m for group in joined for m in group.members), member]
             group = _Group(member.size, width, members)
-            grouped.update((m.node.output, (group, m.spread)) for m in members)
+            grouped.update((m.node.output, (group, m.variation)) for m in members)
 
     places = {node: place for place, node in enumerate(graph.nodes)}
     replacements: dict[Node, list[Node]] = {}
@@ -107,7 +107,7 @@ def fuse_expressions(graph: Graph, context: Context) -> None:
     graph.replace(replacements)
 
 
-def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Spread]]) -> _Member | None:
+def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Variation]]) -> _Member | None:
     """Describe the node as a part of an expression, or return None if it cannot be one."""
     source, output = node.inputs[0], node.output
     if output.dtype != FLOAT32 or source.dtype != FLOAT32 or not output.size:
@@ -116,8 +116,8 @@ def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Spread]]) -> _Member
     if node.name in REDUCTIONS:
         if not (source.size and reduces_rows(node) and _is_width(source.shape[-1])):
             return None
-        formula, operands = Formula(REDUCTIONS[node.name], {}), [(source, Spread.EACH)]
-        return _Member(node, formula, operands, Spread.ROW, source.size, source.shape[-1])
+        formula, operands = Formula(REDUCTIONS[node.name], {}), [(source, Variation.EACH)]
+        return _Member(node, formula, operands, Variation.ROW, source.size, source.shape[-1])
     if is_reshape(node):
         formula, tensors = _RESHAPE, [source]
     elif Trait.HAS_FORMULA in operator.traits and Trait.REJECTS_SOME_FLOATS not in operator.traits:
@@ -130,39 +130,39 @@ def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Spread]]) -> _Member
     full = [tensor for tensor in tensors if provably(tensor.size == output.size)]
     scalars = [tensor for tensor in tensors if is_one(tensor.size)]
     if all(tensor in full or tensor in scalars for tensor in tensors):
-        for group, spread in (grouped[tensor] for tensor in full if tensor in grouped):
-            if spread is Spread.ROW and group.is_open:
-                operands = [(t, spread if t in full else Spread.ALL) for t in tensors]
-                return _Member(node, formula, operands, spread, group.size, group.width)
+        for group, variation in (grouped[tensor] for tensor in full if tensor in grouped):
+            if variation is Variation.ROW and group.is_open:
+                operands = [(t, variation if t in full else Variation.ALL) for t in tensors]
+                return _Member(node, formula, operands, variation, group.size, group.width)
     operands = []
     for tensor in tensors:
-        if not (spread := _spread(tensor, output, grouped)):  # type: ignore[assignment]
+        if not (variation := _variation(tensor, output, grouped)):  # type: ignore[assignment]
             return None
-        operands.append((tensor, spread))
-    has_rows = any(spread in (Spread.ROW, Spread.COLUMN) for _, spread in operands)
+        operands.append((tensor, variation))
+    has_rows = any(variation in (Variation.ROW, Variation.COLUMN) for _, variation in operands)
     width = output.shape[-1] if has_rows else None
-    return _Member(node, formula, operands, Spread.EACH, output.size, width)
+    return _Member(node, formula, operands, Variation.EACH, output.size, width)
 
 
 def _is_width(size: Size) -> bool:
     return fixed_or(size, _WIDTHS.start) in _WIDTHS
 
 
-def _spread(
-    operand: Tensor, output: Tensor, grouped: dict[Tensor, tuple[_Group, Spread]]
-) -> Spread | None:
+def _variation(
+    operand: Tensor, output: Tensor, grouped: dict[Tensor, tuple[_Group, Variation]]
+) -> Variation | None:
     """Return how an operand is broadcast over the output, if an expression can read it so."""
     if provably(operand.size == output.size):
-        return Spread.EACH
+        return Variation.EACH
     *outer, last = map(is_one, lined_up(operand.shape, output.shape))
-    is_reduced = operand in grouped and grouped[operand][1] is Spread.ROW
+    is_reduced = operand in grouped and grouped[operand][1] is Variation.ROW
     if _is_width(output.shape[-1]):
         by_row = last and provably(operand.size * output.shape[-1] == output.size)
         if by_row and (is_reduced or not is_one(operand.size)):
-            return Spread.ROW
+            return Variation.ROW
         if all(outer) and not last:
-            return Spread.COLUMN
-    return Spread.ALL if is_one(operand.size) else None
+            return Variation.COLUMN
+    return Variation.ALL if is_one(operand.size) else None
 
 
 def _fuse(
@@ -189,7 +189,7 @@ def _fuse(
     results = dict.fromkeys(roots.get(m.node.output, m.node.output) for m in escaping)
     outputs = [tensor for tensor in results if tensor in computed]
     inputs, expression = _expression(members, outputs, group)
-    if len(inputs) > MOST_SOURCES or len(outputs) > MOST_TARGETS:
+    if len(inputs) > MAX_SOURCES or len(outputs) > MAX_TARGETS:
         for half in members[: len(members) // 2], members[len(members) // 2 :]:
             _fuse(half, group, graph, replacements)
         return
@@ -216,7 +216,7 @@ def _expression(
     Scalar constants go into a table and not into the code, so that models can share the kernel.
     """
     terms: list[Term] = []
-    term_numbers: dict[tuple[Tensor, Spread], int] = {}
+    term_numbers: dict[tuple[Tensor, Variation], int] = {}
     sources: list[Tensor] = []
     numbers: list[float] = []
     magnitudes: dict[int, float] = {}  # This bounds the magnitude of some terms.
@@ -225,21 +225,21 @@ def _expression(
         numbers.append(value)
         return len(numbers) - 1
 
-    def term_of(tensor: Tensor, spread: Spread) -> int:
-        if (tensor, spread) not in term_numbers:
-            term_numbers[tensor, spread] = len(terms)
+    def term_of(tensor: Tensor, variation: Variation) -> int:
+        if (tensor, variation) not in term_numbers:
+            term_numbers[tensor, variation] = len(terms)
             if tensor.is_constant and tensor.size == 1:
                 magnitudes[len(terms)] = abs(tensor.value.item())
-                terms.append(Term("number", Spread.ALL, (number(tensor.value.item()),)))
+                terms.append(Term("number", Variation.ALL, (number(tensor.value.item()),)))
             else:
-                terms.append(Term("source", spread, (len(sources),)))
+                terms.append(Term("source", variation, (len(sources),)))
                 sources.append(tensor)
-        return term_numbers[tensor, spread]
+        return term_numbers[tensor, variation]
 
-    for node, formula, operands, spread, _, _ in members:
+    for node, formula, operands, variation, _, _ in members:
         earlier = tuple(term_of(*operand) for operand in operands)
         if formula is _RESHAPE:
-            term_numbers[node.output, spread] = earlier[0]
+            term_numbers[node.output, variation] = earlier[0]
             continue
         arguments, bounds = formula.arguments, formula.bounds
         magnitude = _magnitude(formula.function, [magnitudes.get(at, math.inf) for at in earlier])
@@ -247,9 +247,9 @@ def _expression(
             arguments, bounds = {}, None  # The result is finite, so its clamp would change nothing.
         magnitudes[len(terms)] = max(map(abs, bounds)) if bounds else magnitude
         parameters = tuple((name, number(value)) for name, value in arguments.items())
-        term_numbers[node.output, spread] = len(terms)
-        terms.append(Term(formula.function, spread, earlier, parameters))
-    spreads = {member.node.output: member.spread for member in members}
-    results = tuple(term_numbers[tensor, spreads[tensor]] for tensor in outputs)
-    cycles = sum(member.formula.cycles for member in members if member.spread is Spread.EACH)
+        term_numbers[node.output, variation] = len(terms)
+        terms.append(Term(formula.function, variation, earlier, parameters))
+    variations = {member.node.output: member.variation for member in members}
+    results = tuple(term_numbers[tensor, variations[tensor]] for tensor in outputs)
+    cycles = sum(member.formula.cycles for member in members if member.variation is Variation.EACH)
     return sources, Expression(tuple(terms), results, numbers, cycles, group.size, group.width)

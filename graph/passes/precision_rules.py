@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ops.builtins import operator_of, traits_of
-from ...ops.compute.elementwise.call import WHOLE_POWERS
+from ...ops.compute.elementwise.call import INTEGER_POWERS
 from ...ops.core.elements import FLOAT32
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
@@ -24,7 +24,7 @@ _KEEPING_RANGE = {
     *("prelu", "leaky_relu", "hard_swish", "logistic", "tanh", "elu", "gelu", "gelu_by_tanh"),
 }
 _GROWING = {"square", "squared_difference", "exp", "power", "power_by_scalar"}
-_GROWING.update(WHOLE_POWERS.values())
+_GROWING.update(INTEGER_POWERS.values())
 # An expression with any of these normalizes or gates, which brings its values back into range.
 _NORMALIZING = {"mean", "sum", "rsqrt", "logistic", "tanh"}
 
@@ -36,7 +36,7 @@ _LARGEST_BIAS = 2.0**12
 # convolution, which does not.
 _DEEPEST_SUM, _DEEPEST_DEPTHWISE_SUM = 1 << 15, 256
 # A GEMM needs so many channels and so much depth to repay converting float32s, by estimate.
-_FEWEST_TO_REPAY = 16
+_MIN_TO_REPAY = 16
 
 
 class Filter(NamedTuple):
@@ -57,7 +57,7 @@ class Filter(NamedTuple):
 
     @property
     def repays_conversion(self) -> bool:
-        return not self.is_depthwise and min(self.channels, self.depth) >= _FEWEST_TO_REPAY
+        return not self.is_depthwise and min(self.channels, self.depth) >= _MIN_TO_REPAY
 
     @property
     def suits_float16(self) -> bool:

@@ -15,11 +15,11 @@ import numpy as np
 from ...ops.builtins import operator_of
 from ...ops.builtins.gather import Gather
 from ...ops.builtins.padding import Pad
-from ...ops.builtins.spectral import ComplexPart, RealTransform
+from ...ops.builtins.spectral import ComplexPart, Rfft2d
 from ...ops.compute.copy.layout import Layout
 from ...ops.compute.copy.step import View
 from ...ops.compute.fft.call import REAL, WHOLE
-from ...ops.compute.fft.step import Frames, Spectrum
+from ...ops.compute.fft.step import Frames, RealFft
 from ...ops.compute.step import Step
 from ...ops.core.elements import COMPLEX64, FLOAT32
 from ...ops.core.node import Node, Parameters
@@ -32,12 +32,12 @@ from ..ir.patterns import Pattern, Rewrite
 from .views import is_reshape
 
 # Bins are dropped only if at most this share remains. Dropping fewer is estimated not to pay.
-_MOST_KEPT = 7 / 8
+_MAX_KEPT = 7 / 8
 
 
 def _lower(node: Node, target: Target) -> list[Step]:
     options = node.options
-    return [Spectrum(options.frames, node.output, options.part, target, options.kept)]
+    return [RealFft(options.frames, node.output, options.part, target, options.kept)]
 
 
 SPECTRUM = Internal("SPECTRUM", _lower, Trait.WIDE_RANGE)
@@ -52,7 +52,7 @@ def _spectrum(nodes: list[Node], frames: Frames, part: str = WHOLE) -> list[Node
 
 def _of_frames(node: Node) -> list[Node]:
     operator = operator_of(node)
-    frames = operator.frames(node) if isinstance(operator, RealTransform) else None
+    frames = operator.frames(node) if isinstance(operator, Rfft2d) else None
     return _spectrum([node], frames) if frames else []
 
 
@@ -135,7 +135,7 @@ def _cut_bins(bank: Node, *nodes: Node) -> list[Node]:
     frames, bins = spectrum.options.frames, weights.shape[1]
     used = weights.once("used columns", lambda: np.flatnonzero(weights.value.any(axis=0)))
     kept = range(used[0], used[-1] + 1) if used.size else range(0)
-    if bins != frames.length // 2 + 1 or not 0 < len(kept) <= _MOST_KEPT * int(bins):
+    if bins != frames.length // 2 + 1 or not 0 < len(kept) <= _MAX_KEPT * int(bins):
         return []
     narrower = weights.once("cut", lambda: weights.holding(weights.value[:, kept]))
     values = spectrum.output.like((*bank.output.shape[:-1], len(kept)))

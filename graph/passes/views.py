@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from ...ops.builtins import operator_of
 from ...ops.builtins.matmul import Multiplying
-from ...ops.builtins.reshape import SameElements
+from ...ops.builtins.reshape import Reshaping
 from ...ops.builtins.shapes import BroadcastTo
-from ...ops.builtins.slicing import Reverse, Slice, Tile, Transpose, Viewing
+from ...ops.builtins.slicing import Reverse, Slice, Tile, Transpose, ViewOperator
 from ...ops.compute.copy.layout import Layout
 from ...ops.compute.copy.step import View, copy
 from ...ops.compute.gemm.batched import has_rows
@@ -65,7 +65,7 @@ def _keeps_values(node: Node) -> bool:
 
 
 def _only_moves(node: Node) -> bool:
-    return isinstance(operator_of(node), SameElements | Viewing) and _keeps_values(node)
+    return isinstance(operator_of(node), Reshaping | ViewOperator) and _keeps_values(node)
 
 
 def _output_layout(node: Node, layout: Layout) -> Layout | None:
@@ -173,7 +173,7 @@ class _Rewriter:
         is_free = Trait.RESHAPE in operator.traits and self.graph.use_count(source) > 1
         if earlier and not is_free and (layout := _output_layout(node, earlier)):
             return self._copy(node, layout, node.output)
-        view = operator.view(node) if isinstance(operator, Viewing) else None
+        view = operator.view(node) if isinstance(operator, ViewOperator) else None
         direct = Layout.of(view or View.of(source, node.output.shape)).reshaped(node.output.shape)
         if direct:
             self.layouts[node.output] = direct
@@ -206,7 +206,7 @@ class _Rewriter:
         moves, needed = [], 0
         while reader := self.graph.sole_consumer(node.output):
             operator = operator_of(reader)
-            if not (isinstance(operator, SameElements | Transpose) and _only_moves(reader)):
+            if not (isinstance(operator, Reshaping | Transpose) and _only_moves(reader)):
                 break
             moves.append(node := reader)
             needed = len(moves) if isinstance(operator, Transpose) else needed

@@ -134,8 +134,8 @@ class Assembler(Emitter):
             value = fields[name]
             if type(value) is Ref:
                 tensor, offset, _ = value
-                if tensor in self.moved:
-                    base, start = SCRATCH_BASE, self.moved[tensor]
+                if tensor in self.scratch_offsets:
+                    base, start = SCRATCH_BASE, self.scratch_offsets[tensor]
                 else:
                     base, start = self._places.get(tensor) or self._place(tensor)
                 operands.append(base)
@@ -154,7 +154,7 @@ class Assembler(Emitter):
             tasks = [(range(estimate(step.rows)), range(estimate(step.columns))), *tasks]
             first += is_shared  # The task for the whole grid comes before the shared ones.
         task_registers = code.register(first), code.register(count)
-        failing = [p for m in step.members for p in (m, *m.epilogue.passes) if p.failure]
+        failing = [p for m in step.members for p in (m, *m.epilogue.post_ops) if p.failure]
         failure = " or ".join([f"node {part.nodes[0]} failed: {part.failure}" for part in failing])
         plan.stages.append(Stage(len(self._stage_code), *task_registers, failure, len(tasks) == 1))
 
@@ -282,10 +282,10 @@ class Assembler(Emitter):
 
     def finish(self) -> Plan:
         code, plan = self._code, self.plan
-        plan.own_bytes = round_up(8 * code.most_thread_registers, ALIGNMENT)
-        plan.thread_bytes = code.register(plan.own_bytes + self._scratch + SLACK)
+        plan.private_bytes = round_up(8 * code.most_thread_registers, ALIGNMENT)
+        plan.thread_bytes = code.register(plan.private_bytes + self._scratch + SLACK)
         code.add_guards()
-        plan.code = [*code.sizing, Opcode.RETURN, *self._stage_code]
-        after = len(code.sizing) + 1
+        plan.code = [*code.shape_code, Opcode.RETURN, *self._stage_code]
+        after = len(code.shape_code) + 1
         plan.stages = [Stage(stage.start + after, *stage[1:]) for stage in plan.stages]
         return plan

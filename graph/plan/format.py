@@ -98,7 +98,7 @@ class Plan:
         self.stages: list[Stage] = []
         self.summaries: list[Summary] = []
         self.tasks: list[tuple[int, ...]] = []  # Each is the EDGES of a rectangle.
-        self.own_bytes = 0  # A thread's own registers take this much.
+        self.private_bytes = 0  # A thread's own registers take this much.
         self.arena_bytes = 0  # This and `thread_bytes` are the numbers of registers.
         self.thread_bytes = 0
         # The linker puts the address of each of these into the register that goes with it.

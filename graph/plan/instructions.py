@@ -45,7 +45,7 @@ class Code:
         return len(self._scopes) - 1
 
     @property
-    def sizing(self) -> list[int]:
+    def shape_code(self) -> list[int]:
         """The shape code."""
         return self._scopes[0].code
 
@@ -81,12 +81,12 @@ class Code:
         for register, size in enumerate(sizes, first):
             if isinstance(size, Symbolic):
                 source = self.register(size)
-                self.sizing.extend((Opcode.MULTIPLY_ADD, register, zero, zero, source))
+                self.shape_code.extend((Opcode.MULTIPLY_ADD, register, zero, zero, source))
         return first
 
     def guard(self, first: int, second: int) -> None:
         """Make the plan hold only if the first register is at least the second."""
-        self.sizing.extend((Opcode.GUARD, 0, first, second, 0))
+        self.shape_code.extend((Opcode.GUARD, 0, first, second, 0))
 
     def add_guards(self) -> None:
         """Emit the algebra's guards. Nothing in the shape code can trap, so they may come last."""

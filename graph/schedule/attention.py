@@ -11,7 +11,7 @@ import math
 
 from ...ops.compute.emitter import Emitter
 from ...ops.compute.gemm.step import Gemm
-from ...ops.compute.normalize.step import Rows
+from ...ops.compute.normalize.step import NormalizeRows
 from ...ops.compute.step import Step
 from ...ops.core.algebra import estimate, smaller
 from ...ops.core.buffers import ALIGNMENT, SLACK
@@ -21,7 +21,7 @@ from ...ops.target.tiers import Target
 from ..ir.schedule import Schedule
 
 # A band has at least so many rows, to amortize fetching the keys and values. This is an estimate.
-_FEWEST_ROWS = 40
+_MIN_ROWS = 40
 
 
 class Attention(Step):
@@ -38,7 +38,7 @@ class Attention(Step):
         self.row_multiple = math.lcm(first.tiles[0].height, last.tiles[0].height)
         self.row_bytes = first.channels * first.output.dtype.itemsize
         fitting = target.memory.level1_bytes // 2 // estimate(self.row_bytes)
-        self.band_rows = round_up(max(fitting, _FEWEST_ROWS), self.row_multiple)
+        self.band_rows = round_up(max(fitting, _MIN_ROWS), self.row_multiple)
         self.start = round_up(greatest(step.scratch for step in steps), ALIGNMENT)
         most_rows = smaller(self.band_rows + 2 * self.row_multiple, first.tile_rows)
         self.scratch = self.start + most_rows * self.row_bytes + SLACK
@@ -58,7 +58,7 @@ class Attention(Step):
 
 def join_attention(schedule: Schedule) -> None:
     steps, target = schedule.steps, schedule.target
-    if not any(isinstance(step, Rows) for step in steps):
+    if not any(isinstance(step, NormalizeRows) for step in steps):
         return
     touches = schedule.count_touches(once_per_step=True)
     joined: dict[Step, None] = {}
@@ -92,7 +92,7 @@ def _can_end_with(first: Gemm, between: list[Step], last: Gemm, target: Target) 
     """Whether `last` completes the pattern, and fusing it would pay."""
     if estimate(first.rows) < target.threads:  # Unfused, the threads can share out columns too.
         return False
-    if not (any(isinstance(step, Rows) for step in between) and last.reads_rows):
+    if not (any(isinstance(step, NormalizeRows) for step in between) and last.reads_rows):
         return False
     scores = between[-1].output
     only_left = last.inputs[0] is scores and last.reads().count(scores) == 1

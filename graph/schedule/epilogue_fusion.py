@@ -9,16 +9,16 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from ...ops.compute.copy.move import Move
-from ...ops.compute.lut.step import Lookup
+from ...ops.compute.lut.step import Lut
 from ...ops.compute.step import Epilogue, Observer, Pointwise, Step, is_moderate
 from ...ops.core.elements import Bounds
 from ...ops.core.sizes import provably, relying_on
 from ...ops.core.tensor import Tensor
-from ...ops.numerics.quantization import narrow_range
+from ...ops.numerics.quantization import compose_clamps
 from ...ops.numerics.scaling import UNSCALED
 from ..ir.schedule import Schedule
 
-_MOST_POST_OPS = 16  # This limit keeps the time that fusion takes linear.
+_MAX_POST_OPS = 16  # This limit keeps the time that fusion takes linear.
 
 
 def fuse_epilogues(schedule: Schedule) -> None:
@@ -51,7 +51,7 @@ def fuse_epilogues(schedule: Schedule) -> None:
 
 
 def _take_post_ops(producers: list[Step]) -> bool:
-    return bool(producers) and all(p.takes_passes and not p.is_stateful for p in producers)
+    return bool(producers) and all(p.takes_post_ops and not p.is_stateful for p in producers)
 
 
 def _observe(producers: list[Step], observer: Observer) -> bool:
@@ -75,7 +75,7 @@ def _is_renaming(move: Move, producers: list[Step], readers: Counter[Tensor]) ->
 def _redirect(producers: list[Step], value: Tensor, result: Tensor) -> None:
     """Make the producers and their post-ops work in place on `result`, instead of on `value`."""
     for producer in producers:
-        for step in (producer, *producer.epilogue.passes):
+        for step in (producer, *producer.epilogue.post_ops):
             step.inputs = [result if tensor is value else tensor for tensor in step.inputs]
             step.outputs = [result]
 
@@ -88,12 +88,12 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
     same_layout = value.dtype.itemsize == result.dtype.itemsize and relying_on(
         value.size == result.size
     )
-    if not same_layout or len(producers[0].epilogue.passes) == _MOST_POST_OPS:
+    if not same_layout or len(producers[0].epilogue.post_ops) == _MAX_POST_OPS:
         return False
     # Clamping twice does no harm, so it is safe if only some of the producers agree.
     bounds = follower.as_clamp
     clamped = bounds and all(
-        _clamp([p, *p.epilogue.passes][-1].epilogue, bounds) for p in producers
+        _clamp([p, *p.epilogue.post_ops][-1].epilogue, bounds) for p in producers
     )
     in_registers = clamped or (
         len(producers) == 1 and (_add(producers[0], follower) or _scale(producers[0], follower))
@@ -101,7 +101,7 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
     is_absorbed = in_registers or _compose(producers, follower)
     for producer in producers:
         if not is_absorbed:
-            producer.epilogue.passes.append(follower)
+            producer.epilogue.post_ops.append(follower)
         producer.nodes += follower.nodes
     _redirect(producers, value, result)
     return True
@@ -109,8 +109,8 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
 
 def _compose(producers: list[Step], follower: Pointwise) -> bool:
     """Try to merge the follower into the producers' last step, which works if both are tables."""
-    last, *others = {[step, *step.epilogue.passes][-1] for step in producers}
-    if others or not (isinstance(last, Lookup) and isinstance(follower, Lookup)):
+    last, *others = {[step, *step.epilogue.post_ops][-1] for step in producers}
+    if others or not (isinstance(last, Lut) and isinstance(follower, Lut)):
         return False
     last.append(follower)
     return True
@@ -119,16 +119,16 @@ def _compose(producers: list[Step], follower: Pointwise) -> bool:
 def _clamp(epilogue: Epilogue, bounds: Bounds) -> bool:
     """Narrow the epilogue's last clamp to the bounds, and return whether it has one."""
     if epilogue.addend:
-        epilogue.sum_bounds = narrow_range(epilogue.sum_bounds, bounds)
+        epilogue.sum_bounds = compose_clamps(epilogue.sum_bounds, bounds)
     elif epilogue.bounds:
-        epilogue.bounds = narrow_range(epilogue.bounds, bounds)
+        epilogue.bounds = compose_clamps(epilogue.bounds, bounds)
     return epilogue.bounds is not None
 
 
 def _add(producer: Step, follower: Pointwise) -> bool:
     """Try to make the follower's other input the producer's addend."""
     epilogue, others = producer.epilogue, [t for t in follower.inputs if t is not producer.output]
-    free = producer.takes_addend and not (epilogue.addend or epilogue.passes)
+    free = producer.takes_addend and not (epilogue.addend or epilogue.post_ops)
     if not (free and follower.as_float_sum and len(others) == 1):
         return False
     epilogue.addend, epilogue.sum_bounds = others[0], follower.as_float_sum

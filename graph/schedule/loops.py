@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...ops.compute.copy.move import Move
-from ...ops.compute.copy.update import Carry, WriteBack
+from ...ops.compute.copy.update import CopyForUpdate, WriteBack
 from ...ops.compute.step import Step
 from ...ops.core.algebra import Size
 from ...ops.core.tensor import Tensor
@@ -62,7 +62,10 @@ def lower_scan(scan: Scan, lower_body: Callable[[Graph], list[Step]]) -> list[St
         views.append(LoopView(row.like(row.shape), whole, row.nbytes))
         steps.append(Move(row, views[-1].inner))
     steps += [WriteBack(value.after, value.before) for value in scan.carried]
-    return [*(Carry(value.first, value.last) for value in scan.carried), Loop(scan, steps, views)]
+    return [
+        *(CopyForUpdate(value.first, value.last) for value in scan.carried),
+        Loop(scan, steps, views),
+    ]
 
 
 def loop_bodies(schedule: Schedule) -> Iterator[tuple[Loop, Schedule]]:

@@ -16,7 +16,7 @@ from ...ops.target.tiers import Target
 
 # These limits on cutting a share are estimates. The shortest task is about two handovers long.
 _SHORTEST_TASK_CYCLES = 8000
-_MOST_TASKS_IN_SHARE = 5
+_MAX_TASKS_IN_SHARE = 5
 _TAPER_OVERHEAD = 0.05  # The cuts may add at most this fraction to a share's cycles.
 
 
@@ -37,7 +37,7 @@ def split(extent: range, parts: int, multiple: int = 1) -> list[range]:
 def taper(share: range, multiple: int, cost: Callable[[int], float], target: Target) -> list[range]:
     """Cut a share into a half, a quarter, an eighth and so on, while the cuts are cheap."""
     pieces, allowed = [share], cost(len(share)) * (1 + _TAPER_OVERHEAD)
-    while len(pieces) < _MOST_TASKS_IN_SHARE and cost(len(pieces[-1])) >= 2 * _SHORTEST_TASK_CYCLES:
+    while len(pieces) < _MAX_TASKS_IN_SHARE and cost(len(pieces[-1])) >= 2 * _SHORTEST_TASK_CYCLES:
         finer = pieces[:-1] + split(pieces[-1], 2, multiple)
         cycles = sum(cost(len(piece)) + target.costs.scheduling.task for piece in finer)
         if finer == pieces or cycles > allowed:

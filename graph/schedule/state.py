@@ -8,7 +8,7 @@ other values are copied there after the last step.
 from __future__ import annotations
 
 from ...ops.compute.copy.move import Move
-from ...ops.compute.copy.update import Carry, WriteBack
+from ...ops.compute.copy.update import CopyForUpdate, WriteBack
 from ...ops.core.sizes import provably, relying_on
 from ...ops.core.tensor import Tensor
 from ..analysis.in_place import Lifetimes
@@ -46,7 +46,7 @@ def settle_state(schedule: Schedule) -> None:
             return False
         writer = steps[place := lifetimes.first[owner]]
         is_carried = (
-            isinstance(writer, Carry)
+            isinstance(writer, CopyForUpdate)
             and _starts_at(aliases, writer.inputs[0], state)
             and _starts_at(aliases, writer.output, owner)
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..compute.elementwise.call import WHOLE_POWERS
+from ..compute.elementwise.call import INTEGER_POWERS
 from ..compute.elementwise.step import Formula, RangeCheck, map_elements
 from ..compute.step import Step
 from ..core.algebra import Size, larger, smaller
@@ -39,7 +39,7 @@ from ..numerics.libm import exponent_of
 from ..numerics.quantization import (
     Activation,
     activation_range,
-    has_levels,
+    holds_quantized_values,
     require_quantized,
     require_symmetric,
     zero_points,
@@ -130,7 +130,7 @@ class QuantizedBinary(Binary):
 
     def formula(self, node: Node) -> Formula:
         tensors = *node.inputs, node.output
-        is_plain = self.takes_plain_int16 and not any(map(has_levels, tensors))
+        is_plain = self.takes_plain_int16 and not any(map(holds_quantized_values, tensors))
         if node.output.dtype not in QUANTIZED_TYPES or is_plain:
             return super().formula(node)
         require_quantized(*node.inputs, node.output)
@@ -163,7 +163,7 @@ def _clamp(node: Node) -> dict[str, float]:
 
 def _coarser_first(node: Node) -> list[Tensor]:
     """Return the inputs with the one of the larger scale first, as the quantized kernels expect."""
-    return sorted(node.inputs, key=lambda t: -t.scale if has_levels(t) else 0)
+    return sorted(node.inputs, key=lambda t: -t.scale if holds_quantized_values(t) else 0)
 
 
 def _power_of_two_shift(node: Node, coarse: Tensor, fine: Tensor) -> int | None:
@@ -372,14 +372,14 @@ class Power(Binary):
         if same_shape or not is_one(exponent.size):
             return super().formula(node)
         value = exponent.value.item() if exponent.is_constant else None
-        if value in WHOLE_POWERS:
+        if value in INTEGER_POWERS:
             low, high = limits(base.dtype)
-            return Formula(WHOLE_POWERS[value], {"low": low, "high": high}, 2)
+            return Formula(INTEGER_POWERS[value], {"low": low, "high": high}, 2)
         function = dispatch(base.dtype, floats="power_by_scalar", integers="power")
         return Formula(function, {}, self.cycles)
 
     def operands(self, node: Node) -> list[Tensor]:
-        multiplies = self.formula(node).function in WHOLE_POWERS.values()
+        multiplies = self.formula(node).function in INTEGER_POWERS.values()
         return node.inputs[:1] if multiplies else node.inputs
 
     def lower(self, node: Node, target: Target) -> list[Step]:

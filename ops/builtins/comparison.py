@@ -16,7 +16,12 @@ from ..core.node import Node
 from ..core.sizes import Shape, is_one, provably
 from ..core.tensor import Tensor
 from ..numerics.fixed_point import Factor, centred, every_byte, factor
-from ..numerics.quantization import has_levels, require_quantized, same_quantization, zero_points
+from ..numerics.quantization import (
+    holds_quantized_values,
+    require_quantized,
+    same_quantization,
+    zero_points,
+)
 from ..registry.operands import as_sizes, require_same_type
 from ..registry.operator import Operator, register
 from ..registry.traits import Trait
@@ -50,7 +55,7 @@ class Comparison(Binary):
 
     def formula(self, node: Node) -> Formula:
         first, second = node.inputs
-        if first.dtype not in self.rescaled_types or not has_levels(first):
+        if first.dtype not in self.rescaled_types or not holds_quantized_values(first):
             return super().formula(node)
         arguments = _to_reals(first).arguments() | _to_reals(second).arguments("fine_")
         if first.dtype in BYTES and same_quantization(first, second) and _keeps_order(first):

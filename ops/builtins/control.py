@@ -5,12 +5,12 @@ from ..registry.operands import MOVABLE_TYPES
 from ..registry.operator import Operator, register
 from ..registry.traits import Trait
 
-_MOST_OPERANDS = 1024
+_MAX_OPERANDS = 1024
 
 
 class Control(Operator):
     traits = Trait.CALLS_SUBGRAPHS | Trait.CONTROL_FLOW
-    arity = (1, _MOST_OPERANDS)
+    arity = (1, _MAX_OPERANDS)
     several_outputs = True
     options = (("subgraphs", "i4", (2,)),)
 

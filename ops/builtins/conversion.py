@@ -29,7 +29,7 @@ from ..core.errors import require
 from ..core.node import Node
 from ..core.tensor import Tensor
 from ..numerics.fixed_point import Factor, centred, every_byte, factor, stored
-from ..numerics.nibbles import whole_value
+from ..numerics.nibbles import unpacked_value
 from ..numerics.quantization import (
     require_one_scale,
     require_symmetric,
@@ -144,7 +144,7 @@ class Dequantize(Operator):
 
     def fold(self, node: Node) -> list[Array] | None:
         source = node.inputs[0]
-        values = whole_value(source).astype(FLOAT32)
+        values = unpacked_value(source).astype(FLOAT32)
         if source.dtype != FLOAT16:
             quantization = source.quantization
             shape = [-1 if axis == quantization.axis else 1 for axis in range(source.rank)]

@@ -22,11 +22,11 @@ from ..registry.operator import Operator, register
 from ..registry.traits import FilterLayout, Trait
 from ..registry.weight_checks import (
     WEIGHTED_TYPES,
+    accumulator_type,
     check_weighted,
     is_int4_filter,
     require_bias,
     require_byte_weights,
-    sum_type,
 )
 from ..target.tiers import Target
 
@@ -74,7 +74,7 @@ class Conv2D(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, geometry = node.inputs[0], self.geometry(node)
         weights = Weights(node.inputs[1], node.optional(2))
-        sums = sum_type(node, weights.bias)
+        sums = accumulator_type(node, weights.bias)
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation, sums)
         if is_hybrid(source, weights.tensor):
             # The runtime quantizes the input symmetrically if the filter's scales are all equal,

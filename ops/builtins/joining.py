@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..compute.copy.call import MOST_INTERLEAVED
+from ..compute.copy.call import MAX_INTERLEAVED
 from ..compute.copy.step import Interleave, View, copy
 from ..compute.lut.step import look_up
 from ..compute.step import Step
@@ -54,7 +54,7 @@ def _part_views(joined: Tensor, axis: int, parts: list[Tensor]) -> Iterator[tupl
 def _join(parts: list[Tensor], output: Tensor, axis: int) -> list[Step]:
     outer = product(output.shape[:axis])
     unit, *other_units = {fixed_or(part.nbytes // outer, 0) for part in parts}
-    few = 1 < len(parts) <= MOST_INTERLEAVED
+    few = 1 < len(parts) <= MAX_INTERLEAVED
     if few and unit in (1, 2, 4) and not other_units and provably(outer >= Interleave.row_multiple):
         return [Interleave(parts, output, unit)]
     return [

@@ -22,12 +22,12 @@ from ..registry.operator import Operator, register
 from ..registry.traits import FilterLayout
 from ..registry.weight_checks import (
     WEIGHTED_TYPES,
+    accumulator_type,
     check_weighted,
     is_int4_filter,
     require_bias,
     require_byte_weights,
     require_known_sums,
-    sum_type,
 )
 from ..target.tiers import Target
 
@@ -91,7 +91,7 @@ class FullyConnected(Multiplying):
         return [(*source.shape[:-1], units)]
 
     def _scaling(self, node: Node) -> Scaling:
-        (source, weights), sums = node.inputs[:2], sum_type(node, node.optional(2))
+        (source, weights), sums = node.inputs[:2], accumulator_type(node, node.optional(2))
         scaling = scaling_of(source, weights, node.output, node.options.activation, sums)
         return scaling._replace(in_float64=True)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..compute.normalize.step import LocalResponseNorm, Rows
+from ..compute.normalize.step import LocalResponseNorm, NormalizeRows
 from ..compute.step import Step
 from ..core.elements import (
     BYTES,
@@ -23,7 +23,7 @@ from ..core.errors import require
 from ..core.node import Node
 from ..core.sizes import Shape
 from ..core.tensor import SCRATCH, Ref, constant
-from ..numerics import curves
+from ..numerics import piecewise_linear
 from ..numerics.fixed_point import Factor, exp_of_negative, factor
 from ..numerics.quantization import (
     Activation,
@@ -106,14 +106,20 @@ class Softmax(Normalization):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if not is_quantized(node.output.dtype):
-            return [Rows(node, target, "softmax", 12, beta=node.options.beta)]
+            return [NormalizeRows(node, target, "softmax", 12, beta=node.options.beta)]
         if node.inputs[0].dtype == INT16:
-            tables = zip(("exp_table", "reciprocals"), (table.at() for table in curves.softmax()))
+            tables = zip(
+                ("exp_table", "reciprocals"), (table.at() for table in piecewise_linear.softmax())
+            )
             arguments = _int16_exponent_factor(node).arguments() | dict(tables)
-            return [Rows(node, target, "short_softmax", 16, **arguments)]
+            return [NormalizeRows(node, target, "short_softmax", 16, **arguments)]
         exp_table = _exp_table(_exponent_factor(node, node.options.beta))
         scratch = SCRATCH.at(0, INT32)
-        return [Rows(node, target, "quantized_softmax", 20, exp_table=exp_table, scratch=scratch)]
+        return [
+            NormalizeRows(
+                node, target, "quantized_softmax", 20, exp_table=exp_table, scratch=scratch
+            )
+        ]
 
 
 class LogSoftmax(Normalization):
@@ -127,10 +133,10 @@ class LogSoftmax(Normalization):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if not is_quantized(node.output.dtype):
-            return [Rows(node, target, "log_softmax", 12)]
+            return [NormalizeRows(node, target, "log_softmax", 12)]
         scaling = _exponent_factor(node, 1)
         inverse = factor(2 ** (31 - scaling.left) / scaling.multiplier)
-        step = Rows(
+        step = NormalizeRows(
             node,
             target,
             "quantized_log_softmax",
@@ -155,8 +161,12 @@ class L2Normalization(Normalization):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if not is_quantized(node.output.dtype):
-            return [Rows(node, target, "l2_norm", 6)]
-        return [Rows(node, target, "quantized_l2_norm", 15, zero_point=node.inputs[0].zero_point)]
+            return [NormalizeRows(node, target, "l2_norm", 6)]
+        return [
+            NormalizeRows(
+                node, target, "quantized_l2_norm", 15, zero_point=node.inputs[0].zero_point
+            )
+        ]
 
 
 class LocalResponseNormalization(Normalization):

@@ -20,8 +20,8 @@ from ..registry.operator import Operator, register
 from ..registry.traits import Trait
 from ..target.tiers import Target
 
-_MOST_DIMENSIONS = 8
-_DIMENSION_OPTIONS = (("dimensions", "i4", _MOST_DIMENSIONS), ("count", "i4"))
+_MAX_DIMENSIONS = 8
+_DIMENSION_OPTIONS = (("dimensions", "i4", _MAX_DIMENSIONS), ("count", "i4"))
 
 
 def _option_dimensions(node: Node) -> list[int]:
@@ -30,7 +30,7 @@ def _option_dimensions(node: Node) -> list[int]:
     return list(dimensions[:count])
 
 
-class SameElements(Operator):
+class Reshaping(Operator):
     """An operator whose output has its input's elements, in the same order."""
 
     traits = Trait.RESHAPE | Trait.KEEPS_RANGE | Trait.LINEAR
@@ -48,7 +48,7 @@ class SameElements(Operator):
         return [Move(node.inputs[0], node.output)]
 
 
-class Reshape(SameElements):
+class Reshape(Reshaping):
     arity = (1, 2)
     options = _DIMENSION_OPTIONS
     value_inputs = (1,)
@@ -58,7 +58,7 @@ class Reshape(SameElements):
     def shapes(self, node: Node) -> list[Shape]:
         source, shape = node.inputs[0], node.optional(1)
         if shape is not None and shape.rank == 1 and shape.dtype == INT32:
-            require(shape.size <= _MOST_DIMENSIONS, "its shape has too many dimensions")
+            require(shape.size <= _MAX_DIMENSIONS, "its shape has too many dimensions")
             sizes = integers(shape)
         else:
             is_scalar = _option_dimensions(node) == [0]  # Old models write a scalar's shape so.
@@ -75,7 +75,7 @@ class Reshape(SameElements):
         return [tuple(sizes)]
 
 
-class Squeeze(SameElements):
+class Squeeze(Reshaping):
     options = _DIMENSION_OPTIONS
 
     def shapes(self, node: Node) -> list[Shape]:
@@ -86,7 +86,7 @@ class Squeeze(SameElements):
         return [tuple(size for axis, size in enumerate(shape) if axis not in axes)]
 
 
-class ExpandDims(SameElements):
+class ExpandDims(Reshaping):
     arity = (2, 2)
     value_inputs = (1,)
 

@@ -35,7 +35,7 @@ from ..registry.operator import Operator, register
 from ..registry.traits import Trait
 from ..target.tiers import Target
 
-_MOST_SEGMENTS = 64
+_MAX_SEGMENTS = 64
 
 
 class ShapeOf(Operator):
@@ -97,7 +97,7 @@ class SegmentProduct(Operator):
         source, segments, count = node.inputs
         require(source.rank == 1 and segments.shape == source.shape, "its inputs are not two lists")
         (total,) = integers(count, 1)
-        require(count.rank < 2 and 0 <= total <= _MOST_SEGMENTS, "it has too many segments")
+        require(count.rank < 2 and 0 <= total <= _MAX_SEGMENTS, "it has too many segments")
         require(all(number < total for number in integers(segments)), "a segment is out of range")
         return [(total,)]
 

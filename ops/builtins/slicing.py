@@ -26,7 +26,7 @@ from ..registry.traits import Trait
 from ..target.tiers import Target
 
 
-class Viewing(Operator):
+class ViewOperator(Operator):
     """An operator that lowers to a copy of one strided view."""
 
     traits = Trait.KEEPS_RANGE
@@ -53,8 +53,8 @@ class Viewing(Operator):
         return copy(self.view(node), node.output)
 
 
-class Slice(Viewing):
-    traits = Viewing.traits | Trait.SLICE
+class Slice(ViewOperator):
+    traits = ViewOperator.traits | Trait.SLICE
     arity = (3, 3)
     value_inputs = (1, 2)
     index_types = INDEX_TYPES
@@ -72,8 +72,8 @@ class Slice(Viewing):
         return View.of(source).take(*spans)
 
 
-class StridedSlice(Viewing):
-    traits = Viewing.traits | Trait.SLICE
+class StridedSlice(ViewOperator):
+    traits = ViewOperator.traits | Trait.SLICE
     arity = (4, 4)
     value_inputs = (1, 2, 3)
     options = (
@@ -151,7 +151,7 @@ def _with_unit_axes(view: View, shape: Shape) -> View:
     )
 
 
-class Transpose(Viewing):
+class Transpose(ViewOperator):
     arity = (2, 2)
     value_inputs = (1,)
 
@@ -165,7 +165,7 @@ class Transpose(Viewing):
         return View.of(node.inputs[0]).transposed(self.order(node))
 
 
-class Reverse(Viewing):
+class Reverse(ViewOperator):
     arity = (2, 2)
     value_inputs = (1,)
     notes = "The axes must be neighbours, as in the runtime"
@@ -184,7 +184,7 @@ class Reverse(Viewing):
         return view
 
 
-class Tile(Viewing):
+class Tile(ViewOperator):
     """TILE. Its view has two dimensions for each of the input's: the copies, then the positions."""
 
     arity = (2, 2)
@@ -207,7 +207,7 @@ class Tile(Viewing):
         return [tuple(size * count for size, count in zip(node.inputs[0].shape, self.copies(node)))]
 
 
-class _Blockwise(Viewing):
+class _Blockwise(ViewOperator):
     """Moves square blocks of pixels to or from the channels. Each view has six dimensions."""
 
     options = (("block", "i4"),)

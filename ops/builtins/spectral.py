@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compute.copy.layout import Layout
 from ..compute.copy.step import View, copy, fill
 from ..compute.fft.call import IMAGINARY, MAGNITUDE, REAL, WHOLE
-from ..compute.fft.step import ExtractPart, Frames, Spectrum, fft_columns
+from ..compute.fft.step import ExtractPart, Frames, RealFft, fft_columns
 from ..compute.step import Step
 from ..core.algebra import smaller
 from ..core.elements import COMPLEX64, COMPLEX128, FLOAT32, INT32
@@ -22,7 +22,7 @@ from ..target.tiers import Target
 _LONGEST = 1 << 22
 
 
-class RealTransform(Operator):
+class Rfft2d(Operator):
     types = (FLOAT32,)
     arity = (2, 2)
     value_inputs = (1,)
@@ -59,12 +59,12 @@ class RealTransform(Operator):
         if not source.size:
             return fill(0, View.of(output))
         if frames := self.frames(node):
-            return [Spectrum(frames, output, WHOLE, target)]
+            return [RealFft(frames, output, WHOLE, target)]
         steps: list[Step] = []
         source = _with_height(source, height, steps)
         rows = Layout.of(View.of(source, (product(source.shape[:-1]), source.shape[-1])))
         by_rows = Tensor(COMPLEX128, output.shape)
-        steps.append(Spectrum(Frames(rows, width), by_rows, WHOLE, target))
+        steps.append(RealFft(Frames(rows, width), by_rows, WHOLE, target))
         return steps + fft_columns(by_rows, output, target.tier)
 
 
@@ -100,7 +100,7 @@ def real_part(source: Tensor, output: Tensor, target: Target) -> list[Step]:
 
 
 register(
-    RealTransform("RFFT2D", 131, 1),
+    Rfft2d("RFFT2D", 131, 1),
     ComplexPart("IMAG", 133, 1, IMAGINARY),
     ComplexPart("REAL", 134, 1, REAL),
     ComplexPart("COMPLEX_ABS", 135, 1, MAGNITUDE),

@@ -24,7 +24,12 @@ from ..numerics.scaling import scaling_of
 from ..registry.operands import integers
 from ..registry.operator import Operator, register
 from ..registry.traits import FilterLayout
-from ..registry.weight_checks import WEIGHTED_TYPES, require_bias, require_known_sums, sum_type
+from ..registry.weight_checks import (
+    WEIGHTED_TYPES,
+    accumulator_type,
+    require_bias,
+    require_known_sums,
+)
 from ..target.tiers import Target
 from .convolution import WINDOW_OPTIONS, check_convolution
 
@@ -83,7 +88,7 @@ class TransposeConv(Operator):
                 axis.size // stride, axis.outputs, axis.taps // stride, before=axis.before // stride
             )
         scaling = scaling_of(
-            source, filters, node.output, node.options.activation, sum_type(node, bias)
+            source, filters, node.output, node.options.activation, accumulator_type(node, bias)
         )
         strides = tuple(int(axis.stride) for axis in forward)
         steps: list[Step] = []

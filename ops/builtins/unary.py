@@ -30,7 +30,12 @@ from ..core.tensor import Tensor
 from ..numerics import tables
 from ..numerics.contraction import reference_fuses
 from ..numerics.fixed_point import every_byte, factor
-from ..numerics.quantization import Activation, activation_range, has_levels, require_quantized
+from ..numerics.quantization import (
+    Activation,
+    activation_range,
+    holds_quantized_values,
+    require_quantized,
+)
 from ..registry.operands import as_sizes, require_same_type
 from ..registry.operator import Operator, register
 from ..registry.traits import Trait
@@ -78,7 +83,7 @@ class Unary(Operator):
 
     def _formula_for_type(self, node: Node, fused: bool) -> Formula:
         source = node.inputs[0]
-        is_plain = self._takes_plain_int16 and not has_levels(source)
+        is_plain = self._takes_plain_int16 and not holds_quantized_values(source)
         if source.dtype != INT16 or is_plain or not self._on_int16:
             return self.formula(node)
         require_quantized(source, node.output)

@@ -2,7 +2,7 @@
 
 from ..compute.copy.move import Move
 from ..compute.copy.step import View, fill
-from ..compute.copy.update import Carry, Overwrite
+from ..compute.copy.update import CopyForUpdate, Overwrite
 from ..compute.gather.scatter import Scatter
 from ..compute.step import Step
 from ..core.elements import BOOL, INT32
@@ -46,7 +46,7 @@ class UpdateSlice(Operator):
             return [Move(operand, output)]
         if all(provably(length == size) for length, size in zip(update.shape, operand.shape)):
             return [Move(update, output)]
-        return [Carry(operand, output), Overwrite(update, starts, output)]
+        return [CopyForUpdate(operand, output), Overwrite(update, starts, output)]
 
 
 class ScatterNd(Operator):

@@ -33,7 +33,7 @@ def compile_object(variant: Variant, symbol: str) -> bytes:
     """Return an ELF object that defines the kernel as `symbol`."""
     with lowering.exclusive_numba():
         module, machine = _optimized(variant, symbol), _machine(variant.tier)
-        emit = _emit_for_cortex_a53 if variant.tier.suits_cortex_a53 else _emit
+        emit = _emit_for_cortex_a53 if variant.tier.runs_on_cortex_a53 else _emit
         code = emit(module, machine)
     # This checks the object, since code generation adds calls that the IR does not show.
     if foreign := objects.undefined_symbols(code) - _LIBRARY_FUNCTIONS:
@@ -80,7 +80,7 @@ def _machine(tier: Tier) -> Any:
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(f"{tier.architecture}-unknown-linux-gnu")
     features = tier.features
-    if tier.suits_cortex_a53:
+    if tier.runs_on_cortex_a53:
         features = f"{features},+fix-cortex-a53-835769".lstrip(",")
     return target.create_target_machine(
         _BASELINE_CPU[tier.architecture], features, opt=2, reloc="pic", codemodel="small"

@@ -20,7 +20,7 @@ from .call import Call
 class Emitter:
     def __init__(self) -> None:
         # These tensors lie in SCRATCH for now, each from the given byte on.
-        self.moved: dict[Tensor, Size] = {}
+        self.scratch_offsets: dict[Tensor, Size] = {}
 
     def call(self, call: Call) -> None:
         """Record a call of a kernel."""
@@ -41,9 +41,9 @@ class Emitter:
     @contextlib.contextmanager
     def in_scratch(self, starts: dict[Tensor, Size]) -> Iterator[None]:
         """Place some tensors in SCRATCH for the duration, each from the given byte on."""
-        before, self.moved = self.moved, self.moved | starts
+        before, self.scratch_offsets = self.scratch_offsets, self.scratch_offsets | starts
         yield
-        self.moved = before
+        self.scratch_offsets = before
 
     def chunks(self, whole: Span, length: Size, multiple: Size = 1) -> Iterator[Span]:
         """Loop over even pieces of a span, of about `length` or less, cut at multiples.

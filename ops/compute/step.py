@@ -70,19 +70,19 @@ class Epilogue:
     addend: Tensor | None = None
     sum_bounds: Bounds = (0, 0)  # This clamps the sum with the addend.
     # These post-ops run in place on each finished block of the output.
-    passes: list[Pointwise] = field(default_factory=list)
+    post_ops: list[Pointwise] = field(default_factory=list)
     observers: list[Observer] = field(default_factory=list)  # These then read each block.
 
     @property
     def revisits(self) -> bool:
         """Whether each block is read again, and so should be small enough for the cache."""
-        return bool(self.passes or self.observers)
+        return bool(self.post_ops or self.observers)
 
     @property
     def operands(self) -> list[Tensor]:
         """The tensors that it reads at the same positions as the output, which may be one."""
         addends = [self.addend] if self.addend else []
-        return [tensor for step in self.passes for tensor in step.inputs] + addends
+        return [tensor for step in self.post_ops for tensor in step.inputs] + addends
 
 
 class Step:
@@ -106,7 +106,7 @@ class Step:
     window: RowWindow | None = None  # It is set if the step can run over bands of image rows.
     # If this is set, the step can take post-ops: it has one output, and hands every block that it
     # writes to `finish`.
-    takes_passes = False
+    takes_post_ops = False
     # These say whether its kernels apply the epilogue's addend and factor.
     takes_addend = takes_factor = False
     # If this is set, the step touches memory that changes, and so must keep its place.
@@ -139,20 +139,20 @@ class Step:
 
     @property
     def fused_kind(self) -> str:
-        parts = self, *self.epilogue.passes, *self.epilogue.observers
+        parts = self, *self.epilogue.post_ops, *self.epilogue.observers
         return " + ".join([part.kind for part in parts])
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         """Call the kernels for a rectangle of the grid, which is not empty."""
         raise NotImplementedError
 
-    def space_input(self, row_stride: int) -> None:
+    def set_input_stride(self, pixel_stride: int) -> None:
         """Note that the first input now lies in a wider tensor, with this pixel stride."""
-        self.input_pixel_stride = row_stride
+        self.input_pixel_stride = pixel_stride
 
-    def space_output(self, row_stride: int) -> None:
+    def set_output_stride(self, pixel_stride: int) -> None:
         """Note that the output now lies in a wider tensor, with this pixel stride."""
-        self.output_pixel_stride = row_stride
+        self.output_pixel_stride = pixel_stride
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         """Whether its one output can overwrite `source`, a row of `width` elements at a time."""
@@ -164,7 +164,7 @@ class Step:
 
     def cost(self, rows: int, columns: int) -> float:
         """Estimate the cycles for a rectangle of the grid."""
-        total = self.cycles + sum(step.cycles for step in self.epilogue.passes)
+        total = self.cycles + sum(step.cycles for step in self.epilogue.post_ops)
         return total * rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
 
     def cached_parts(
@@ -175,8 +175,8 @@ class Step:
 
     def finish(self, emitter: Emitter, block: Block) -> None:
         """Run the post-ops and observers on a block of the output, while it is still in cache."""
-        for step in self.epilogue.passes:
-            step.pass_over(emitter, block.flattened())
+        for step in self.epilogue.post_ops:
+            step.emit_block(emitter, block.flattened())
         for observer in self.epilogue.observers:
             observer.observe(emitter, block.flattened())
 
@@ -206,7 +206,7 @@ class Pointwise(Step):
     """
 
     row_multiple = 64
-    takes_passes = True
+    takes_post_ops = True
     as_clamp: Bounds | None = None  # It is set if the step does nothing but clamp.
     # It is set if the step multiplies floats by a constant, and clamps.
     as_factor: float | None = None
@@ -217,7 +217,7 @@ class Pointwise(Step):
         super().__init__(inputs, output, bounds=bounds)
         self.rows = output.size
 
-    def pass_over(self, emitter: Emitter, block: Block) -> None:
+    def emit_block(self, emitter: Emitter, block: Block) -> None:
         """Call the kernels for one block of the output."""
         raise NotImplementedError
 
@@ -230,5 +230,5 @@ class Pointwise(Step):
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         for part in self.cached_parts(emitter, rows, CACHED_ELEMENTS, self.row_multiple):
             block = Block(part.start, 1, part.length, part.length)
-            self.pass_over(emitter, block)
+            self.emit_block(emitter, block)
             self.finish(emitter, block)

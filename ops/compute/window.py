@@ -60,17 +60,17 @@ class Axis(NamedTuple):
         return plain and provably(self.before == 0) and provably(self.size == self.outputs)
 
     @property
-    def interleaving(self) -> int:
+    def phase_count(self) -> int:
         """The distance between outputs whose taps share a grid of every `dilation`-th input."""
         return self.dilation // math.gcd(self.stride, self.dilation)
 
-    def lattice(self, outputs: Span, phase: Size = 0) -> tuple[Size, Axis]:
+    def undilated_phase(self, outputs: Span, phase: Size = 0) -> tuple[Size, Axis]:
         """Return one phase of a dilated window as an undilated window, as space-to-batch does.
 
-        The phase is every `interleaving`-th of `outputs`, starting with number `phase`. The results
+        The phase is every `phase_count`-th of `outputs`, starting with number `phase`. The results
         are an input's position, and an axis over every `dilation`-th input from there.
         """
-        period, dilation = self.interleaving, self.dilation
+        period, dilation = self.phase_count, self.dilation
         start = (outputs.start + phase) * self.stride - self.before
         first = start % dilation
         least = max(lowest(outputs.length) // period, 1)

@@ -16,8 +16,8 @@ from .errors import require
 
 # A constant may expand to this many times its stored values, or to the small size if that is more.
 # Without a limit, a tiny file could ask for any amount of memory. The figures are estimates.
-_MOST_GROWTH, _SMALL_SIZE = 256, 1 << 16
-_MOST_DIMENSIONS = 8
+_MAX_GROWTH, _SMALL_SIZE = 256, 1 << 16
+_MAX_DIMENSIONS = 8
 
 
 def _require(condition: object) -> None:
@@ -48,8 +48,8 @@ class Sparse(NamedTuple):
 
     def check(self) -> None:
         """Raise Unsupported for anything that would take `dense` out of bounds."""
-        most = max(_MOST_GROWTH * self.values.size, _SMALL_SIZE)
-        _require(0 < len(self.shape) <= _MOST_DIMENSIONS and min(self.shape) > 0)
+        most = max(_MAX_GROWTH * self.values.size, _SMALL_SIZE)
+        _require(0 < len(self.shape) <= _MAX_DIMENSIONS and min(self.shape) > 0)
         require(math.prod(self.shape) <= most, "is too sparse to expand")
         reached = 1
         for (size, segments, indices), (count, _) in zip(self.levels, self._loops()):

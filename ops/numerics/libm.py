@@ -20,7 +20,7 @@ import numpy as np
 from ..core.buffers import Array
 from ..core.elements import FLOAT32, INT16, INT64, limits
 from ..core.libm_names import TABLE_FUNCTIONS
-from . import curves
+from . import piecewise_linear
 from .fixed_point import every_byte
 from .quantization import round_half_away
 
@@ -127,5 +127,7 @@ def short_knots(name: str, source: Encoding, output: Encoding, fused: bool) -> A
         lowest = limits(INT16)[0] * np.float32(output[0])
         return np.where(x > 0, results, lowest) if name == "log" else results
 
-    domain, image = (curves.real_ends(*encoding, np.float32) for encoding in (source, output))
-    return curves.sampled_knots(function, domain, image, fused)
+    domain, image = (
+        piecewise_linear.real_ends(*encoding, np.float32) for encoding in (source, output)
+    )
+    return piecewise_linear.sampled_knots(function, domain, image, fused)

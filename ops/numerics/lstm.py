@@ -23,7 +23,7 @@ _GATE_INPUTS = (1, 5, 12, 20)
 _PEEPHOLE_INPUTS = (9, 10, None, 11)  # The candidate gate has no peephole.
 # The runtime's integer kernel fixes the constants below. A gate's input is Q3.12.
 GATE_INTEGER_BITS = 3
-_MOST_CELL_INTEGER_BITS = 6
+_MAX_CELL_INTEGER_BITS = 6
 _GATE_SCALE = np.float32(2.0 ** (GATE_INTEGER_BITS - 15))
 _LEAST_VARIANCE_PER_GAIN = np.float32(10000)
 
@@ -154,7 +154,7 @@ class IntegerScales(NamedTuple):
         exponent = round(math.log2(layer.cell.scale))
         require(
             abs(math.log2(layer.cell.scale) - exponent) < 9e-4
-            and 0 <= 15 + exponent <= _MOST_CELL_INTEGER_BITS,
+            and 0 <= 15 + exponent <= _MAX_CELL_INTEGER_BITS,
             "its cell's scale is not a power of two from 2**-15 to 2**-9",
         )
         factors = np.zeros((len(layer.gates), len(Rescaling), len(Factor._fields)), INT32)

@@ -25,7 +25,7 @@ def paired(low: Array, high: Array) -> Array:
     return np.asarray(low.view(UINT8) & 15 | high.view(UINT8) << 4)
 
 
-def whole_value(tensor: Tensor) -> Array:
+def unpacked_value(tensor: Tensor) -> Array:
     """Return a constant's elements, unpacked if it is int4."""
     if not isinstance(tensor.content, Int4):
         return tensor.value

@@ -75,7 +75,7 @@ def require_symmetric(*tensors: Tensor) -> None:
             raise Unsupported(f"{tensor.name!r} is int16 with a zero point")
 
 
-def has_levels(tensor: Tensor) -> bool:
+def holds_quantized_values(tensor: Tensor) -> bool:
     """Whether the tensor holds quantized values. An int16 one with no scale has plain integers."""
     if tensor.dtype == INT16:
         return tensor.quantization.scheme is not Scheme.NONE
@@ -121,7 +121,10 @@ def activation_range(activation: int, output: Tensor) -> Bounds:
 
     stored: Callable[[float], float]
     stored = dispatch(
-        output.dtype, floats=float, quantized=quantize if has_levels(output) else int, integers=int
+        output.dtype,
+        floats=float,
+        quantized=quantize if holds_quantized_values(output) else int,
+        integers=int,
     )
     return (
         max(least, stored(low)),
@@ -129,7 +132,7 @@ def activation_range(activation: int, output: Tensor) -> Bounds:
     )
 
 
-def narrow_range(first: Bounds, then: Bounds) -> Bounds:
+def compose_clamps(first: Bounds, then: Bounds) -> Bounds:
     """Return the one clamp that equals `first` followed by `then`."""
     low, high = then
     return min(max(first[0], low), high), min(max(first[1], low), high)

@@ -180,14 +180,18 @@ def pack_multipliers(tier: Tier, rounding: Rounding, multiplier: Array, exponent
 
 
 def scaling_of(
-    source: Tensor, weights: Tensor, output: Tensor, activation: int, sum_type: DType = INT64
+    source: Tensor,
+    weights: Tensor,
+    output: Tensor,
+    activation: int,
+    accumulator_type: DType = INT64,
 ) -> Scaling:
-    """Return a node's Scaling. `sum_type` is the reference's accumulator for int16 inputs."""
+    """Return a node's Scaling. `accumulator_type` is the reference's, for int16 inputs."""
     bounds = activation_range(activation, output)
     if not is_quantized(source.dtype):
         return Scaling(bounds)
     scales = weights.quantization.scales, float(source.scale), float(output.scale)
-    in_64_bits = source.dtype == INT16 and sum_type == INT64
+    in_64_bits = source.dtype == INT16 and accumulator_type == INT64
     return Scaling(bounds, *scales, output.zero_point, in_64_bits=in_64_bits)
 
 

@@ -70,7 +70,7 @@ def require_byte_weights(weights: Tensor) -> None:
     require(weights.dtype != INT16, "its weights are int16")
 
 
-def sum_type(node: Node, bias: Tensor | None) -> DType:
+def accumulator_type(node: Node, bias: Tensor | None) -> DType:
     """Return the type of the accumulators that the reference uses for int16 inputs."""
     if bias is not None:
         return bias.dtype
@@ -83,7 +83,7 @@ def require_known_sums(node: Node, operator: Operator) -> None:
     Runtime 2.14 lacks that option, and has other bytes in its place.
     """
     has_bias = len(node.inputs) == operator.arity[1]
-    if node.output.dtype == INT16 and not has_bias and sum_type(node, None) == INT32:
+    if node.output.dtype == INT16 and not has_bias and accumulator_type(node, None) == INT32:
         is_promised = node.version >= dict(operator.late_options)["bias_type"]
         require(is_promised, "its options ask for 32-bit sums, which its version does not have")
 

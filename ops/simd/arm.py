@@ -58,7 +58,7 @@ class NeonMultiplier(Multiplier):
         copies = []
         for _ in range(rows):
             copies += super().copies(source, vectors, 1)
-            source = source.disguised()
+            source = source.opaque()
         return copies
 
 
@@ -72,9 +72,9 @@ class ByLane(NeonMultiplier):
         """Widen int8 weights to int16 with sshll, eight at a time."""
         if self.dot.weight != INT16 or source.dtype == INT16:
             return super().load_weights(source, vectors)
-        # Without `disguised`, LLVM widens the bytes to 32 bits and narrows them again for smlal.
+        # Without `opaque`, LLVM widens the bytes to 32 bits and narrows them again for smlal.
         loads = [(source + at).load(min(8, 4 * vectors - at)) for at in range(0, 4 * vectors, 8)]
-        shorts = [loaded.astype(INT16).disguised("w") for loaded in loads]
+        shorts = [loaded.astype(INT16).opaque("w") for loaded in loads]
         return [piece for part in shorts for piece in part.pieces(4)]
 
     def broadcasts(self, row: Pointer, k_groups: int) -> list[Value]:
@@ -85,7 +85,7 @@ class ByLane(NeonMultiplier):
             return super().broadcasts(row, k_groups)
         loaded = row.view(kind).load(self.dot.loop.unroll)
         if k_groups < self.dot.loop.unroll:
-            loaded = loaded.disguised("w")  # Otherwise LLVM splits it into narrow loads.
+            loaded = loaded.opaque("w")  # Otherwise LLVM splits it into narrow loads.
         return [
             loaded.shuffle([k_group] * self.lanes).view(row.dtype) for k_group in range(k_groups)
         ]
@@ -110,7 +110,7 @@ class SdotHalves(Sdot):
     ) -> Grid:
         vectors, accumulators = self.vectors_in(accumulators), [list(row) for row in accumulators]
         loaded = [_bytes_of(row.load(16)) for row in rows]
-        words = [[half.disguised("w").view(INT32) for half in (lo ^ -128, hi)] for lo, hi in loaded]
+        words = [[half.opaque("w").view(INT32) for half in (lo ^ -128, hi)] for lo, hi in loaded]
         for k_group in range(k_groups):
             for column in range(vectors):
                 operand = (weights + 16 * (k_group * vectors + column)).load(16)
@@ -310,7 +310,7 @@ class Neon(Isa):
 
         A Cortex-A72 takes far longer over a vector fdiv. Later cores do not, and so they divide.
         """
-        if not self.tier.suits_cortex_a53:
+        if not self.tier.runs_on_cortex_a53:
             return super().quotient(dividend, divisor)
         inverse = _by_register(lambda a: neon("frecpe.v4f32", a, a), divisor)
         inverse *= _by_register(lambda a, b: neon("frecps.v4f32", a, a, b), divisor, inverse)

@@ -149,12 +149,12 @@ class SharedPipes(RegisterLookups):
     lanes = 64
 
     def _by_loads(self, word: Value) -> Value:
-        # Without `disguised`, LLVM loads into lanes, which takes the vector pipes after all.
-        word, result = word.disguised("r"), scalar(0, word.dtype)
+        # Without `opaque`, LLVM loads into lanes, which takes the vector pipes after all.
+        word, result = word.opaque("r"), scalar(0, word.dtype)
         for shift in range(0, 64, 8):
-            entry = self.table[(word >> shift & 255).disguised("r")]
-            result |= entry.astype(word.dtype).disguised("r") << shift
-        return result.disguised("r").view(UINT8)
+            entry = self.table[(word >> shift & 255).opaque("r")]
+            result |= entry.astype(word.dtype).opaque("r") << shift
+        return result.opaque("r").view(UINT8)
 
     def _look_up(self, indices: Value) -> Value:
         *vectors, last = indices.pieces(16)
@@ -165,7 +165,7 @@ class SharedPipes(RegisterLookups):
 def byte_table(isa: Isa) -> type[ByteTable]:
     """Return the tier's kind of table."""
     if isa.tier.is_arm:
-        return SharedPipes if isa.tier.suits_cortex_a53 else RegisterLookups
+        return SharedPipes if isa.tier.runs_on_cortex_a53 else RegisterLookups
     if "+avx512vbmi" in isa.tier.features:
         return BytePermutes
     if "+avx512bw" in isa.tier.features:

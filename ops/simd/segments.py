@@ -1,7 +1,7 @@
 """Evaluating a piecewise-linear table on vectors of int16, with each tier's instructions.
 
-`numerics.curves` packs the table. Each segment has a start, which is the value at its left end, and
-a rise from there to its right end.
+`numerics.piecewise_linear` packs the table. Each segment has a start, which is the value at its
+left end, and a rise from there to its right end.
 """
 
 from ..core.elements import INT16, INT32, UINT8, UINT16, UINT32, UINT64
@@ -10,7 +10,7 @@ from .portable import Isa
 from .vector import Pointer, Value, call, concatenate, minimum, scalar, select
 
 
-def widened_product(isa: Isa, value: Value, gain: Value) -> Value:
+def widening_multiply(isa: Isa, value: Value, gain: Value) -> Value:
     """Multiply int16s by a scalar of 0 to 2**15 - 1, into int32s. Arm uses smull."""
     if isa.tier.is_arm and value.lanes % 4 == 0:
         name, gains = "llvm.aarch64.neon.smull.v4i32", gain.astype(INT16).splat(4)
@@ -57,10 +57,10 @@ def _load_four(pairs: Pointer, positions: Value, fraction_bits: int) -> Value:
 
     It works in general registers, which leaves the vector pipes to the arithmetic.
     """
-    word, mask = positions.disguised("r"), 0xFFFF >> fraction_bits
-    indices = [(word >> at + fraction_bits & mask).disguised("r") for at in range(0, 64, 16)]
+    word, mask = positions.opaque("r"), 0xFFFF >> fraction_bits
+    indices = [(word >> at + fraction_bits & mask).opaque("r") for at in range(0, 64, 16)]
     loaded = [pairs[index].astype(UINT64) for index in indices]
-    joined = [(low | high << 32).disguised("r") for low, high in zip(loaded[::2], loaded[1::2])]
+    joined = [(low | high << 32).opaque("r") for low, high in zip(loaded[::2], loaded[1::2])]
     return concatenate([part.splat(1) for part in joined])
 
 

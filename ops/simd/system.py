@@ -104,12 +104,12 @@ def futex_functions(tier: Tier) -> tuple[Any, Any]:
 
 
 @tile_returning(INT64)
-def field_at(address: Value, offset: Value) -> Value:
+def int64_at(address: Value, offset: Value) -> Value:
     return pointer_at(address + offset, INT64).load()
 
 
 @tile_returning(INT64)
-def int_at(address: Value, offset: Value) -> Value:
+def int32_at(address: Value, offset: Value) -> Value:
     return pointer_at(address + offset, INT32).load()
 
 

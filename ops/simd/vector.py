@@ -158,7 +158,7 @@ class Value:
         """Pack eight or more conditions into an unsigned integer, the first in its lowest bit."""
         return Value(emit().bitcast(self.ir, ir.IntType(self.lanes)), f"u{self.lanes // 8}")
 
-    def disguised(self, register_class: str) -> Value:
+    def opaque(self, register_class: str) -> Value:
         """Return the same value, in a register whose origin the optimizer cannot see."""
         return Value(_identity(self.ir, register_class), self.dtype)
 
@@ -193,7 +193,7 @@ class Pointer:
     def differs(self, other: Pointer) -> Value:
         return Value(emit().icmp_unsigned("!=", self.ir, other.ir), BOOL)
 
-    def disguised(self) -> Pointer:
+    def opaque(self) -> Pointer:
         """Return the same address, in a register whose origin the optimizer cannot see."""
         return Pointer(_identity(self.ir, "r"), self.dtype)
 

@@ -56,8 +56,8 @@ class Vpdpwssd(RowByRow):
         operands = accumulator, activations.view(INT32), weights.view(INT32)
         summed = call("llvm.x86.avx512.vpdpwssd.512", INT32, 16, *operands)
         # LLVM splits an unmasked vpdpwssd in two, to shorten a latency that a tile hides anyway.
-        everywhere = scalar(-1, INT32).splat(16).disguised("v") < 0
-        return select(everywhere, summed, accumulator).disguised("v")
+        everywhere = scalar(-1, INT32).splat(16).opaque("v") < 0
+        return select(everywhere, summed, accumulator).opaque("v")
 
 
 class Vpdpbusd(RowByRow):
@@ -117,9 +117,9 @@ class Avx2(Isa):
         """Pass each register through empty inline assembly, which costs no instruction."""
         register = 64 if "+avx512bw" in self.tier.features else 32
         if value.lanes * value.dtype.itemsize <= register:
-            return value.disguised("v")
+            return value.opaque("v")
         parts = value.pieces(register // value.dtype.itemsize)
-        return concatenate([part.disguised("v") for part in parts])
+        return concatenate([part.opaque("v") for part in parts])
 
     def high_multiply(self, value: Value, multiplier: Value) -> Value:
         """Use vpmuldq on the even lanes and again on the odd ones, and blend the upper halves."""

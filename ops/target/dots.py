@@ -18,7 +18,7 @@ class Packing(NamedTuple):
     k_group_multiple: int = 1  # The depth is padded to a multiple of this many k-groups.
     row_multiple: int = 1  # One instruction takes this many rows.
     # If set, a register holds `row_multiple` evenly spaced rows, as in AMX.
-    in_matrices: bool = False
+    is_amx: bool = False
     # If set, an int16 operand is split into its low and high bytes, and each gets an accumulator.
     # That operand is the activations if the weights are bytes, and otherwise the weights.
     in_halves: bool = False
@@ -215,5 +215,5 @@ TDPBUSD = VPDPBUSD._replace(
     name="tdpbusd",
     cycles=Cycles(0.1),
     loop=InnerLoop(unroll=16),
-    packing=Packing(k_group_multiple=16, row_multiple=16, in_matrices=True),
+    packing=Packing(k_group_multiple=16, row_multiple=16, is_amx=True),
 )

@@ -73,7 +73,7 @@ class Tier(NamedTuple):
         return self.architecture == "aarch64" and self.name != "portable"
 
     @property
-    def suits_cortex_a53(self) -> bool:
+    def runs_on_cortex_a53(self) -> bool:
         """Whether a Cortex-A53 can run this tier, so that its errata must be avoided."""
         return self.architecture == "aarch64" and "+lse" not in self.features
 

@@ -66,7 +66,7 @@ def own_imports():
 
 
 OWN_IMPORTS = own_imports()
-EXECUTOR = {f"accel/runtime/{name}.py" for name in ("executor", "interpreter", "native", "sizing")}
+EXECUTOR = {f"accel/runtime/{name}.py" for name in ("executor", "interpreter", "native", "prepare")}
 
 # These lie in ops/codegen, but need no LLVM.
 ELF_WRITERS = "ops/codegen/libraries.py", "ops/codegen/linking.py"

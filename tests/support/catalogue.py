@@ -49,8 +49,8 @@ def _residual_block(model, rng, source):
     padding = model.constant([[0, 0], [1, 1], [1, 1], [0, 0]], "int32")
     wide = layers.conv(model, rng, source, 9)
     padded = model.add("PAD", [wide, padding], model.like(wide), "Pad")
-    narrow = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 3)
-    total = model.add("ADD", [narrow, source], model.like(source), "Add")
+    compressed = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 3)
+    total = model.add("ADD", [compressed, source], model.like(source), "Add")
     return [model.add("HARD_SWISH", [total], model.like(source))]
 
 
@@ -144,9 +144,9 @@ _FAMILIES = {
         (2, 3, 5),
         _node("BATCH_MATMUL", (2, 7, 5), options="BatchMatMul", adjY=True),
     ),
-    "hybrid_conv": (FLOAT, (2, 23, 21, 9), _layer(layers.conv, 5, (3, 3), narrow="int8")),
-    "hybrid_depthwise": (FLOAT, (1, 5, 7, 19), _layer(layers.depthwise, narrow="int8")),
-    "int4": (ALL, (11, 21), _layer(layers.fully_connected, 5, narrow="int4")),
+    "hybrid_conv": (FLOAT, (2, 23, 21, 9), _layer(layers.conv, 5, (3, 3), compressed="int8")),
+    "hybrid_depthwise": (FLOAT, (1, 5, 7, 19), _layer(layers.depthwise, compressed="int8")),
+    "int4": (ALL, (11, 21), _layer(layers.fully_connected, 5, compressed="int4")),
     "encoder_layer": (FLOAT, (1, 11, 21), _encoder_layer),
     "block": (ALL, IMAGE, _residual_block),
     "loop": (FLOAT, (3, 1, 5, 7, 16), _loop),

@@ -38,12 +38,12 @@ def apply(graph, name, *operands, shape=None):
     return graph.add(name, operands, graph.like(first, shape), options)
 
 
-def counting(model, operands, body, turns=3):
+def counting(model, operands, body, iterations=3):
     def counted(graph, counter, *values):
         return [apply(graph, "ADD", counter, 1), *body(graph, counter, *values)]
 
     def condition(graph, counter, *_):
-        return compare(graph, "LESS", counter, turns)
+        return compare(graph, "LESS", counter, iterations)
 
     return loop(model, [model.constant(0, "int32"), *operands], condition, counted)[1:]
 
@@ -98,16 +98,18 @@ def recurrent(
     source = unknown_shape(model, model.input(shape, "float32"))
     sizes = integers(model, "SHAPE", [source], [3], "Shape", outType=2)
     length = integers(model, "GATHER", [sizes, axis], [], "Gather")
-    turns = apply(model, "SUB", length, skipped)
+    iterations = apply(model, "SUB", length, skipped)
     state_size = integers(model, "GATHER", [sizes, [1 - axis, 2]], [2], "Gather")
     state = model.like(source, (shape[1 - axis], units))
     model.add("FILL", [state_size, model.constant(0.5, "float32")], state)
     table = model.add("NEG", [source], model.like(source))
     weights = [random_values(rng, (units, units), "float32") / units**0.5 for _ in range(2)]
 
-    def body(graph, counter, turns, source, state, table):
+    def body(graph, counter, iterations, source, state, table):
         index = (
-            apply(graph, "SUB", apply(graph, "SUB", turns, 1), counter) if backwards else counter
+            apply(graph, "SUB", apply(graph, "SUB", iterations, 1), counter)
+            if backwards
+            else counter
         )
         terms = [
             graph.add(
@@ -121,12 +123,12 @@ def recurrent(
         total = apply(graph, "ADD", *terms)
         state = apply(graph, "MUL", apply(graph, "TANH", total), apply(graph, "LOGISTIC", state))
         table = write_row(graph, write, table, state, index, axis)
-        return apply(graph, "ADD", counter, 1), turns, source, state, table
+        return apply(graph, "ADD", counter, 1), iterations, source, state, table
 
-    def condition(graph, counter, turns, *_):
-        return compare(graph, "LESS", counter, turns)
+    def condition(graph, counter, iterations, *_):
+        return compare(graph, "LESS", counter, iterations)
 
-    operands = [model.constant(0, "int32"), turns, source, state, table]
+    operands = [model.constant(0, "int32"), iterations, source, state, table]
     counter, _, _, state, table = loop(model, operands, condition, body)
     model.output(table, state, counter)
     return model

@@ -29,7 +29,7 @@ def _compile_remotely(variant, symbol):
 
 def install():
     if os.environ.get(VARIABLE):
-        helper_pool.MOST_HELPERS = 0  # Helpers would be emulated.
+        helper_pool.MAX_HELPERS = 0  # Helpers would be emulated.
         building.compile_object = _compile_remotely
 
 

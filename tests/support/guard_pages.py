@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from tflite_accel.delegate.claims import Claims
+from tflite_accel.delegate.state import DelegateState
 from tflite_accel.graph.plan import assembler
 from tflite_accel.ops.core.buffers import ALIGNMENT, SLACK
 from tflite_accel.ops.core.sizes import round_up
@@ -57,14 +57,14 @@ class Guard:
 @contextlib.contextmanager
 def guarded(at_end):
     """Yield a Guard for one interpreter, whose constants move before the delegate reads them."""
-    guard, choose_nodes = Guard(at_end), Claims.choose_nodes
+    guard, choose_nodes = Guard(at_end), DelegateState.choose_nodes
 
     def move_and_choose(claims, context, *others):
         guard.contexts.append(context)
         guard.move(abi.READ_ONLY)
         return choose_nodes(claims, context, *others)
 
-    with mock.patch.object(Claims, "choose_nodes", move_and_choose):
+    with mock.patch.object(DelegateState, "choose_nodes", move_and_choose):
         yield guard
 
 

@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from models import SAME, random_quantization, random_values
 
 
-def narrow_constant(model, rng, shape, kind, axis=0, per_channel=True, scale=0.01):
+def compressed_constant(model, rng, shape, kind, axis=0, per_channel=True, scale=0.01):
     """Add compressed symmetric weights. `kind` is "int8", "int4", or the length of int4 blocks."""
     if isinstance(kind, int):
         scales = scale * 2 ** rng.uniform(-3, 3, (shape[0], shape[1] // kind))
@@ -29,15 +29,15 @@ def weighted(
     feed=None,
     per_channel=True,
     gain=1,
-    narrow=None,
+    compressed=None,
     dequantized=False,
     bias_type="int64",
 ):
     """Add and return a filter, a bias and an output tensor.
 
     With a `feed` list, the filter and the bias are inputs, and their values are appended to it.
-    `narrow` is a kind of `narrow_constant`, which a DEQUANTIZE may turn into floats. `bias_type` is
-    that of an int16 layer.
+    `compressed` is a kind of `compressed_constant`, which a DEQUANTIZE may turn into floats.
+    `bias_type` is that of an int16 layer.
     """
 
     def operand(values, **quantization):
@@ -51,8 +51,10 @@ def weighted(
     is_int16 = source.dtype == np.int16
     values = random_values(rng, shape, "int8" if is_int16 else source.dtype)
     if source.dtype.kind == "f":
-        if narrow:
-            weights = narrow_constant(model, rng, shape, narrow, axis, per_channel, 0.01 / spread)
+        if compressed:
+            weights = compressed_constant(
+                model, rng, shape, compressed, axis, per_channel, 0.01 / spread
+            )
         else:
             weights = operand(values / np.float32(spread))
         if dequantized:
@@ -66,7 +68,7 @@ def weighted(
     elif per_channel:
         scales = scales * 2 ** rng.uniform(-2, 2, channels)
     scales = np.float32(scales)
-    if narrow:
+    if compressed:
         weights, gain = model.int4(values >> 4, scales, axis), 4 * gain
     else:
         weights = operand(values, scale=scales, zero_point=zero_point, axis=axis)

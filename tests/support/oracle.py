@@ -22,7 +22,9 @@ runtime = importlib.import_module(f"{RUNTIME_NAME}.interpreter")
 # A resolver for a runtime whose own kernels never run. 2.14's reference one cannot load RFFT2D.
 EVERY_OPERATOR = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 # This marks a test whose model only LiteRT can load.
-recent = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it cannot load this model")
+needs_litert = pytest.mark.skipif(
+    RUNTIME_NAME != "ai_edge_litert", reason="it cannot load this model"
+)
 
 
 def _add_vnni_stand_in():

@@ -12,8 +12,8 @@ from models import ACTIVATIONS, SAME, VALID
 from tflite_accel.generated.layers import Network
 
 SEED = int(os.environ.get("TFLITE_ACCEL_TEST_SEED", 0))
-FEWEST_NODES, MOST_NODES = 5, 31
-_MOST_IN_A_MOVE = 9
+MIN_NODES, MAX_NODES = 5, 31
+_MAX_IN_A_MOVE = 9
 _WIDTH = 6
 # By axis: the smaller of its two sizes. The other is twice that.
 _HALVES = {1: 4, 3: 8}
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
 
 def random_graph(dtype, case):
     graph = _Graph(dtype, np.random.default_rng([SEED, case, np.dtype(dtype).num]))
-    wanted = graph.rng.integers(FEWEST_NODES, MOST_NODES - _MOST_IN_A_MOVE + 1, endpoint=True)
+    wanted = graph.rng.integers(MIN_NODES, MAX_NODES - _MAX_IN_A_MOVE + 1, endpoint=True)
     while len(graph.raw.operators) < wanted:
         graph.pick(_MOVES)(graph, graph.source())
     return graph.finish()

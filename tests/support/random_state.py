@@ -15,8 +15,8 @@ class _Program:
         self.handles = handles
 
     def pick(self, count=None):
-        recent = self.values[-6:]
-        picked = [recent[at] for at in self.rng.integers(len(recent), size=count or 1)]
+        needs_litert = self.values[-6:]
+        picked = [needs_litert[at] for at in self.rng.integers(len(needs_litert), size=count or 1)]
         return picked if count else picked[0]
 
     def grow(self, count):

@@ -13,6 +13,6 @@ _key = records.key
 
 def install():
     cross_compiler.install()
-    helper_pool.MOST_HELPERS = 0  # A helper would not see what a test has patched.
+    helper_pool.MAX_HELPERS = 0  # A helper would not see what a test has patched.
     storage.MAX_BYTES[storage.KERNEL] *= 4  # This makes room for the kernels of six tiers.
     records.key = lambda *parts: _key(*os.environ.get(VARIABLE, "").split(), *parts)

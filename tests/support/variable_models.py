@@ -40,8 +40,8 @@ def _bottleneck(model, rng, source):
     padded = model.add(
         "PAD", [wide, model.constant([[0, 0], [1, 1], [1, 1], [0, 0]], "int32")], model.like(wide)
     )
-    narrow = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 8)
-    total = model.add("ADD", [narrow, source], model.like(source), "Add")
+    compressed = layers.conv(model, rng, layers.depthwise(model, rng, padded, padding=VALID), 8)
+    total = model.add("ADD", [compressed, source], model.like(source), "Add")
     return [model.add("HARD_SWISH", [total], model.like(source))]
 
 
@@ -136,9 +136,9 @@ _SLICE = {"options": "StridedSlice", "endMask": 5}
 
 # By name: the types, the inputs' dimensions, and the function that adds the nodes.
 _FAMILIES = {
-    "hybrid_conv": (FLOAT, ["n h w 5"], layer(layers.conv, 9, (3, 3), narrow="int8")),
-    "hybrid_depthwise": (FLOAT, ["n h w 5"], layer(layers.depthwise, narrow="int8")),
-    "hybrid_rows": (FLOAT, ["n h 21"], layer(layers.fully_connected, 9, narrow="int4")),
+    "hybrid_conv": (FLOAT, ["n h w 5"], layer(layers.conv, 9, (3, 3), compressed="int8")),
+    "hybrid_depthwise": (FLOAT, ["n h w 5"], layer(layers.depthwise, compressed="int8")),
+    "hybrid_rows": (FLOAT, ["n h 21"], layer(layers.fully_connected, 9, compressed="int4")),
     "pointwise": (ALL + BYTES, ["n h w 20"], layer(layers.conv, 70)),
     "conv": (ALL + BYTES + SHORTS, ["n h w 3"], layer(layers.conv, 20, (3, 3), stride=2)),
     "dilated": (ALL, ["n h w 9"], layer(layers.conv, 5, (3, 2), dilation=2)),

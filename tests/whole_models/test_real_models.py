@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from oracle import RUNTIME_NAME, accelerated, left_to_runtime, random_inputs, recent, reference, run
+from oracle import (
+    RUNTIME_NAME,
+    accelerated,
+    left_to_runtime,
+    needs_litert,
+    random_inputs,
+    reference,
+    run,
+)
 from PIL import Image
 from planning import watching
 from real_files import real_input, real_model
@@ -70,7 +78,8 @@ def test_a_model_with_state_does_not_drift(name):
 
 @pytest.mark.native
 @pytest.mark.parametrize(
-    "name", ["mobilenet_v2_035_96", "dtln_aec_256", pytest.param("minilm_l6_128", marks=recent)]
+    "name",
+    ["mobilenet_v2_035_96", "dtln_aec_256", pytest.param("minilm_l6_128", marks=needs_litert)],
 )
 def test_a_hybrid_model_is_as_near_the_reference_as_xnnpack_is(name):
     """Hybrid layers quantize their inputs as they run, which magnifies any float rounding."""

@@ -47,8 +47,8 @@ class _BoardCompiler:
     def __init__(self, delegate: Delegate, options: Mapping[str, str], board: boards.Board) -> None:
         self._options, self._board = configure(options.items(), board=board), board
         self._pending: list[tuple[CachedSubgraph, list[tuple[NodeSubset, Request]]]] = []
-        delegate._claims.on_claim = self._compile_subgraph
-        delegate._claims.policy.hands_back = False
+        delegate._state.on_claim = self._compile_subgraph
+        delegate._state.policy.hands_back = False
 
     def _compile_subgraph(self, subgraph: Subgraph) -> None:
         options, threads = self._options, subgraph.cached.target.threads
@@ -145,7 +145,7 @@ def _run_cases(
     """
     for case in cases:
         session = case.load(delegate, threads)
-        if reason := delegate._claims.reason_declined:
+        if reason := delegate._state.reason_declined:
             raise RuntimeError(reason)
         if not all(partition.steps for partition in delegate.report().partitions):
             session.infer(noise(case.inputs))  # Some shapes are known only as the model runs.

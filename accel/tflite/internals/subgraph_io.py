@@ -16,7 +16,7 @@ from .layout import Read, safe_reader
 
 _SEARCHED_BYTES = 192
 _MEMBERS = struct.Struct("B9P")  # Each vector is its start, its end and its capacity's end.
-_MOST_INDICES = 1024  # Their bytes must fit in any pipe.
+_MAX_INDICES = 1024  # Their bytes must fit in any pipe.
 
 
 def read_io(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int], list[int]]:
@@ -24,7 +24,7 @@ def read_io(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int],
 
     An input that nothing reads may be -1.
     """
-    require(max(inputs, outputs) <= _MOST_INDICES, "it has too many inputs or outputs")
+    require(max(inputs, outputs) <= _MAX_INDICES, "it has too many inputs or outputs")
     first = ctypes.addressof(context) + ctypes.sizeof(abi.Context)
     with safe_reader() as read:
         for address in range(first, first + _SEARCHED_BYTES, 8):

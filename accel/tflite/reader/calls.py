@@ -18,7 +18,7 @@ from ..internals.subgraph_io import read_io
 from .nodes import LoadedModel, read_nodes, tensor_reader
 
 # Nodes that each call the next twice would let a tiny model take any time and memory.
-_MOST_NODES, _MOST_NESTED = 1 << 16, 16
+_MAX_NODES, _MAX_NESTED = 1 << 16, 16
 _CALLED = {COMPOSITE.name: "its decomposition", WHILE.name: "its body", IF.name: "its branch"}
 
 
@@ -70,8 +70,8 @@ class Calls:
     ) -> list[Node]:
         number, noun = call.options.subgraphs[place], _CALLED[call.name]
         require(number not in callers, f"{noun} calls itself")
-        require(len(callers) < _MOST_NESTED, f"{noun} is nested too deeply")
-        require(self._nodes_read < _MOST_NODES, "the subgraphs that it calls have too many nodes")
+        require(len(callers) < _MAX_NESTED, f"{noun} is nested too deeply")
+        require(self._nodes_read < _MAX_NODES, "the subgraphs that it calls have too many nodes")
         # Its tensors are fresh for each call, and are our own: the partition cannot bind them.
         with acquired(self._context, number) as context:
             if context is None:

@@ -175,7 +175,7 @@ class ZeroSkipping(ConvAlgorithm):
     """
 
     # These limits are estimates.
-    _FEWEST_ROWS = 8  # Fewer rows do not repay the fetching of each block of weights.
+    _MIN_ROWS = 8  # Fewer rows do not repay the fetching of each block of weights.
     _SHALLOWEST, _NARROWEST = 128, 32  # A network's first layers have too few zeros.
 
     def applies(self, layer: Convolution) -> bool:
@@ -193,7 +193,7 @@ class ZeroSkipping(ConvAlgorithm):
             return UNPROFITABLE
         first = self._first_problem(layer)
         is_small = first.depth < self._SHALLOWEST or first.channels < self._NARROWEST
-        if is_small or first.rows < self._FEWEST_ROWS:
+        if is_small or first.rows < self._MIN_ROWS:
             return UNPROFITABLE
         return first.rows * zero_skipping.best_blocking(first).row_cycles(first.channels)
 
@@ -247,7 +247,7 @@ class ByteWinogradColumns(ConvAlgorithm):
 
     # The transformed filter is a third larger. With fewer pixels, fetching it is estimated to undo
     # the gain.
-    _FEWEST_PIXELS = 128
+    _MIN_PIXELS = 128
     _DEEPEST = 4096  # Up to this many channels, the sums of small weights fit 32 bits.
     _DEEPEST_FOR_ANY_WEIGHTS = _DEEPEST // 6  # A transformed uint8 weight can be 6 times 127.
 
@@ -275,7 +275,7 @@ class ByteWinogradColumns(ConvAlgorithm):
         One outlier's cycles are subtracted, so a layer is refused only if it misses the margin by
         at least that much.
         """
-        if layer.geometry.height.outputs * layer.geometry.width.outputs < self._FEWEST_PIXELS:
+        if layer.geometry.height.outputs * layer.geometry.width.outputs < self._MIN_PIXELS:
             return UNPROFITABLE
         bands = self._bands(layer)
         return bands.cycles - bands.outlier_cycles

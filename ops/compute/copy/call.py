@@ -8,7 +8,7 @@ from __future__ import annotations
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger, Number
 
 # An interleave has one argument for each source, so their number is limited.
-MOST_INTERLEAVED = 8
+MAX_INTERLEAVED = 8
 # Shuffling kernels use 128-bit vectors on every tier, since wider x86 shuffles would have to cross
 # 128-bit halves.
 REGISTER_BYTES = 16
@@ -102,7 +102,7 @@ class ProgressionCall(Call, builder="progression_kernel.progression"):
 
 
 # The staging kernel loads this many bytes at a time: one AVX2 register, or two of NEON's.
-STAGING_LANES = 32
+STAGING_BYTES = 32
 
 
 class StageCall(Call, builder="padding_kernel.stage"):

@@ -25,7 +25,7 @@ from ...simd.vector import (
     when,
 )
 from .call import (
-    MOST_INTERLEAVED,
+    MAX_INTERLEAVED,
     REGISTER_BYTES,
     CopyRunsCall,
     InterleaveCall,
@@ -161,7 +161,7 @@ def interleave_sources(isa: Isa) -> LoopNest:
 
     @tile
     def interleave_all(args: InterleaveCall) -> None:
-        arguments = (getattr(args, f"source{number}") for number in range(MOST_INTERLEAVED))
+        arguments = (getattr(args, f"source{number}") for number in range(MAX_INTERLEAVED))
         sources = [source for source in arguments if source]
         count = len(sources)
         lanes = REGISTER_BYTES // args.target.dtype.itemsize

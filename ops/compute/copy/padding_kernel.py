@@ -9,7 +9,7 @@ from ...core.elements import BFLOAT16, dispatch
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Value, maximum, repeat, when
-from .call import STAGING_LANES, StageCall
+from .call import STAGING_BYTES, StageCall
 
 
 def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
@@ -27,7 +27,7 @@ def stage(isa: Isa) -> LoopNest:
     """
 
     def lanes_of(args: StageCall) -> int:
-        return STAGING_LANES // args.source.dtype.itemsize
+        return STAGING_BYTES // args.source.dtype.itemsize
 
     @tile
     def fill(args: StageCall, start: Value, count: Value) -> None:

@@ -291,9 +291,11 @@ class WholeCopy(StridedCopy):
             (pixel_axes[-1] + 1, channels) if pixel_axes else (0, 0)
         )
 
-    def space_output(self, row_stride: int) -> None:
+    def set_output_stride(self, pixel_stride: int) -> None:
         (source, target), count = self.views, self.outer_axes
-        widened = [stride // self.output_channels * row_stride for stride in target.strides[:count]]
+        widened = [
+            stride // self.output_channels * pixel_stride for stride in target.strides[:count]
+        ]
         self._arrange(source, replace(target, strides=(*widened, *target.strides[count:])))
 
 
@@ -308,11 +310,11 @@ class ChannelCopy(StridedCopy):
             int(size) // self.itemsize for size in (self.run, *self.across[1:])
         )
 
-    def space_input(self, row_stride: int) -> None:
-        self.across = self.across._replace(source=row_stride * self.itemsize)
+    def set_input_stride(self, pixel_stride: int) -> None:
+        self.across = self.across._replace(source=pixel_stride * self.itemsize)
 
-    def space_output(self, row_stride: int) -> None:
-        self.across = self.across._replace(target=row_stride * self.itemsize)
+    def set_output_stride(self, pixel_stride: int) -> None:
+        self.across = self.across._replace(target=pixel_stride * self.itemsize)
 
 
 class Interleave(Step):

@@ -12,7 +12,7 @@ from .move import Move
 from .step import DynamicOffset, StridedCopy, View
 
 
-class Carry(Move):
+class CopyForUpdate(Move):
     """Copies a whole tensor, so that a later step can modify the copy.
 
     The two tensors may therefore be aliased only if nothing reads the source afterwards.

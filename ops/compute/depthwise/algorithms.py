@@ -23,8 +23,8 @@ from .step import Depthwise
 from .strategies import Problem, SlidingStrategy, Strategy, TiledStrategy
 
 _WIDEST_FILTER = 64  # The kernels unroll a filter row.
-_MOST_INT16_TAPS = 511  # With more, sums of int16 inputs could outgrow 32-bit accumulators.
-_MOST_SLIDING_TAPS = 3  # A larger filter, along either axis, does not fit the registers.
+_MAX_INT16_TAPS = 511  # With more, sums of int16 inputs could outgrow 32-bit accumulators.
+_MAX_SLIDING_TAPS = 3  # A larger filter, along either axis, does not fit the registers.
 
 
 @dataclass
@@ -46,9 +46,9 @@ class DepthwiseConvolution:
         channels = int(self.output.shape[3])
         if int(source.shape[3]) != channels:
             source = source.like((*source.shape[:3], channels))
-        row_step = int(height.lattice(Span(0, 1))[1].stride)
-        phases = range(min(width.interleaving, fixed_or(width.outputs, 1)))
-        lattices = [width.lattice(Span(0, width.outputs), phase)[1] for phase in phases]
+        row_step = int(height.undilated_phase(Span(0, 1))[1].stride)
+        phases = range(min(width.phase_count, fixed_or(width.outputs, 1)))
+        lattices = [width.undilated_phase(Span(0, width.outputs), phase)[1] for phase in phases]
         taps = int(height.taps)
         return Problem(self.target, source, self.weights, channels, taps, row_step, lattices)
 
@@ -63,7 +63,7 @@ class TiledKernel(DepthwiseAlgorithm):
 
     def applies(self, layer: DepthwiseConvolution) -> bool:
         rows, columns = int(layer.height.taps), int(layer.width.taps)
-        is_too_deep = layer.source.dtype == INT16 and rows * columns > _MOST_INT16_TAPS
+        is_too_deep = layer.source.dtype == INT16 and rows * columns > _MAX_INT16_TAPS
         # A layer with one input channel is a plain convolution.
         return int(layer.source.shape[3]) > 1 and columns <= _WIDEST_FILTER and not is_too_deep
 
@@ -100,7 +100,7 @@ class SlidingKernel(TiledKernel):
         taps, stride = int(problem.typical.taps), int(problem.typical.stride)
         return (
             problem.channels >= SLIDING_CHANNELS
-            and max(problem.filter_height, taps) <= _MOST_SLIDING_TAPS
+            and max(problem.filter_height, taps) <= _MAX_SLIDING_TAPS
             and max(problem.margins[0], stride) <= taps
             and problem.row_step <= 2
         )

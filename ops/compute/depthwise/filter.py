@@ -21,7 +21,7 @@ from ...core.sizes import ceil_div, round_up
 from ...core.tensor import Tensor, constant
 from ...target.dots import Dot
 from ...target.tiers import Tier
-from ..weighted.step import Lanes
+from ..weighted.step import ChannelLayout
 from ..weighted.weights import Weights, pad_axis
 
 
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 class Filter(NamedTuple):
     """A packed filter, which serves images of any size."""
 
-    lanes: Lanes
+    lanes: ChannelLayout
     layout: Layout
     packed: Tensor
     term_counts: Tensor | None  # This is each block's number of terms, unless all need only one.
@@ -67,9 +67,11 @@ def pack_filter(
     if len(terms) > 1:
         extra = arranged[1:].reshape(len(terms) - 1, blocks, -1).any(axis=2)
         counts = constant(1 + extra.sum(axis=0), INT64)
-    lanes = Lanes(("depthwise", tier, block, dot), dot, order)
+    lanes = ChannelLayout(("depthwise", tier, block, dot), dot, order)
     if source_type == INT16:
-        lanes = lanes._replace(reach=weights.reach(elements.reshape(-1, channels).T))
+        lanes = lanes._replace(
+            max_int16_sum=weights.max_int16_sum(elements.reshape(-1, channels).T)
+        )
     if weights.known and is_quantized(weights.tensor.dtype):
         lanes = lanes._replace(depth=height * taps, sums=elements.sum(axis=(0, 1), dtype=INT64))
     return Filter(lanes, layout, weights.pack(arranged, dot.weight), counts)

@@ -27,7 +27,7 @@ from .call import DepthwiseCall, DepthwiseTile, InterleavedDepthwiseCall
 _TAPS_IN_REGISTERS = 5
 # The loop over k-groups is unrolled only up to this many taps in all, to bound the code's size. It
 # is an estimate, which unrolls a 3x3 float filter but not a 5x5 one.
-_MOST_UNROLLED_TAPS = 15
+_MAX_UNROLLED_TAPS = 15
 
 
 def _accumulate_row(
@@ -59,7 +59,7 @@ def _accumulate_row(
 
 
 def _each_k_group(shape: DepthwiseTile, body: Callable[..., Grid], accumulators: Grid) -> Grid:
-    if shape.k_groups * shape.taps > _MOST_UNROLLED_TAPS:
+    if shape.k_groups * shape.taps > _MAX_UNROLLED_TAPS:
         return list(repeat(scalar(shape.k_groups, INT64), body, accumulators))
     for number in range(shape.k_groups):
         accumulators = body(number, accumulators)

@@ -102,9 +102,9 @@ class _WideningProducts:
         (row,) = accumulators
         for at in range(0, len(products), 2):
             # Without the disguise, LLVM widens each product separately, and reorders the sums.
-            pair = sum(products[at + 1 : at + 2], products[at]).disguised("w")
+            pair = sum(products[at + 1 : at + 2], products[at]).opaque("w")
             halves = zip(row, pair.pieces(self.lanes))
-            row = [(total + half.astype(INT32)).disguised("w") for total, half in halves]
+            row = [(total + half.astype(INT32)).opaque("w") for total, half in halves]
         return [row]
 
 
@@ -150,7 +150,7 @@ class _SlidingBlock:
     def _fill_window(self, read: Reader, columns: list[Grid], at: Value, count: int) -> Any:
         """Extend `columns` to `count` from offset `at`. Return them, and the next offset."""
         while len(columns) < count:
-            columns, at = [*columns, read(at)], (at + self.args.image.column_stride).disguised("r")
+            columns, at = [*columns, read(at)], (at + self.args.image.column_stride).opaque("r")
         return columns, at
 
     def _store(self, outputs: list[Pointer], accumulators: Grid) -> list[Pointer]:
@@ -167,7 +167,7 @@ class _SlidingBlock:
             self.requantization,
         )
         store_rows(results, outputs[::-1], SLIDING_CHANNELS, SLIDING_CHANNELS)
-        return [(output + self.args.region.pixel_stride).disguised() for output in outputs]
+        return [(output + self.args.region.pixel_stride).opaque() for output in outputs]
 
     def slide_one_term(self, targets: list[Pointer]) -> None:
         """Emit the loop for a block whose weights fit a byte, and so stay in registers."""
@@ -222,7 +222,7 @@ def slide(isa: Isa, rounding: Rounding, dot: Dot, window: SlidingWindow) -> Loop
     @tile
     def convolve_rows(args: SlidingDepthwiseCall, row: Value) -> None:
         top, input_rows = args.image.top + row * row_step, (rows - 1) * row_step + window.height
-        sources = [input_row(args, top + y, 0).disguised() for y in range(input_rows)]
+        sources = [input_row(args, top + y, 0).opaque() for y in range(input_rows)]
         numbers = [minimum(args.region.rows - 1, row + y) for y in range(rows)]
         targets = [args.epilogue.target + number * args.region.target_stride for number in numbers]
 

@@ -37,7 +37,7 @@ class Depthwise(WeightedStep):
         self.strategy, self.height, self.width = strategy, height, width
         self.images, self.source_type = source.shape[0], source.dtype
         self.filter, self.block = self.strategy.filter, self.strategy.filter.layout.block
-        self.take_filter([self.filter.packed], self.filter.lanes)
+        self.set_packed_filter([self.filter.packed], self.filter.lanes)
 
         self.rows, self.columns = self.images * height.outputs, self.channels // self.block
         self.blocks = ceil_div(self.channels, self.block)
@@ -49,7 +49,7 @@ class Depthwise(WeightedStep):
         self.overreads = self.block % self.tier.lanes != 0
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         # A band's input and output should take about a third of the level 2 cache.
-        self.band_rows = max(target.memory.level2_bytes // 3 // row_bytes, 8 * height.interleaving)
+        self.band_rows = max(target.memory.level2_bytes // 3 // row_bytes, 8 * height.phase_count)
         # Each image has its own zero point, so the padding row is filled at run time.
         if self.dynamic:
             self.padding_row = SCRATCH.at(self.scratch, source.dtype)
@@ -92,8 +92,8 @@ class Depthwise(WeightedStep):
                     emitter, self.dynamic.zero_point_of(emitter, self.inputs[0], image)
                 )
             for band in emitter.chunks(part, self.band_rows, 2):
-                for y in emitter.repeat(smaller(height.interleaving, band.length)):
-                    for x in emitter.repeat(smaller(width.interleaving, width.outputs)):
+                for y in emitter.repeat(smaller(height.phase_count, band.length)):
+                    for x in emitter.repeat(smaller(width.phase_count, width.outputs)):
                         self._convolve(emitter, image, band, y, x, blocks)
                 pixel = (image * height.outputs + band.start) * width.outputs
                 offset, pixels = pixel * self.channels + channels.start, band.length * width.outputs
@@ -104,8 +104,8 @@ class Depthwise(WeightedStep):
     ) -> None:
         """Emit the call for those pixels of a band that lie on the same lattice as (y, x)."""
         height, width, channels = self.height, self.width, self.channels
-        first_row, down = height.lattice(band, y)
-        first_column, across = width.lattice(Span(0, width.outputs), x)
+        first_row, down = height.undilated_phase(band, y)
+        first_column, across = width.undilated_phase(Span(0, width.outputs), x)
         left, inside = across.overlap(0, across.outputs)
         corner = (image * height.size + first_row) * width.size
         corner += first_column + inside.start * width.dilation
@@ -122,8 +122,8 @@ class Depthwise(WeightedStep):
             inside=inside.length,
         )
         region = RegionArgs(
-            target_stride=channels * width.outputs * height.interleaving,
-            pixel_stride=channels * width.interleaving,
+            target_stride=channels * width.outputs * height.phase_count,
+            pixel_stride=channels * width.phase_count,
             rows=down.outputs,
             row_step=self.row_step,
             outputs=across.outputs,

@@ -30,7 +30,7 @@ from .call import (
 )
 from .filter import Layout, pack_filter
 
-_MOST_ACCUMULATORS = 16  # With more, LLVM spills as it overlaps one k-group with the next.
+_MAX_ACCUMULATORS = 16  # With more, LLVM spills as it overlaps one k-group with the next.
 _TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile is chosen.
 
 
@@ -273,7 +273,7 @@ def _best_tile(
         - operand_registers * (2 if tier.is_arm and vectors > 1 else 1)
         - dot.registers.temporaries
     )
-    most = min(min(spare, _MOST_ACCUMULATORS) // vectors, 8)
+    most = min(min(spare, _MAX_ACCUMULATORS) // vectors, 8)
 
     def cycles(pixels: int) -> float:
         multiplies = pixels * taps * dot.cycles.per_vector

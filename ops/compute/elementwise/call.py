@@ -16,7 +16,7 @@ from ..call import (
 
 OPERANDS = ("first", "second", "third")
 # The values name functions.
-WHOLE_POWERS = {exponent: f"power_{exponent}" for exponent in range(2, 17)}
+INTEGER_POWERS = {exponent: f"power_{exponent}" for exponent in range(2, 17)}
 
 
 class FunctionCall(Call):

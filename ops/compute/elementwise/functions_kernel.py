@@ -24,7 +24,7 @@ from ...simd.math.trigonometry import cosine, sine
 from ...simd.portable import Isa
 from ...simd.vector import Value, math, maximum, minimum, repeat, scalar, select
 from . import int16_kernel, quantized_kernel
-from .call import WHOLE_POWERS, FunctionCall
+from .call import INTEGER_POWERS, FunctionCall
 
 Function = Callable[..., Value]
 
@@ -173,7 +173,7 @@ FUNCTIONS: dict[str, Function] = {
     "floor_mod": _plain(_floor_mod),
     "power": _plain(_power),
     "power_by_scalar": _power_by_scalar,
-    **{name: _clamped(partial(_integer_power, exponent=n)) for n, name in WHOLE_POWERS.items()},
+    **{name: _clamped(partial(_integer_power, exponent=n)) for n, name in INTEGER_POWERS.items()},
     "maximum": _plain(lambda x, y: select(x > y, x, y)),
     "minimum": _plain(lambda x, y: select(x < y, x, y)),
     "squared_difference": _plain(lambda x, y: _square(x - y)),

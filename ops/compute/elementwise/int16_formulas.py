@@ -16,7 +16,7 @@ from ...core.elements import FLOAT32, INT16, limits
 from ...core.errors import require
 from ...core.node import Node
 from ...core.tensor import Tensor
-from ...numerics import curves, libm
+from ...numerics import libm, piecewise_linear
 from ...numerics.fixed_point import factor
 from ...numerics.quantization import require_symmetric, round_half_away, same_quantization
 from .step import Formula
@@ -82,16 +82,16 @@ def _sigmoid(node: Node, name: str, table: Tensor, exact_exponents: tuple[int, .
 
 def logistic(node: Node, fused: bool = False) -> Formula:
     require(node.output.scale == 2**-15, "its output's scale is not 1/32768")
-    return _sigmoid(node, "quantized_logistic", curves.logistic(), (-12,))
+    return _sigmoid(node, "quantized_logistic", piecewise_linear.logistic(), (-12,))
 
 
 def tanh(node: Node, fused: bool) -> Formula:
-    return _sigmoid(node, "quantized_tanh", curves.tanh(), (-12, -11))
+    return _sigmoid(node, "quantized_tanh", piecewise_linear.tanh(), (-12, -11))
 
 
 def _piecewise_linear(node: Node, fused: bool, knots: Callable[[], Array]) -> Formula:
     """Return the formula that interpolates between `knots()`, whose table is made once per node."""
-    table = node.memo.once(("segments", fused), lambda: curves.segments(knots()))
+    table = node.memo.once(("segments", fused), lambda: piecewise_linear.segments(knots()))
     return Formula("curve", {"table": table.at()}, _INTERPOLATION_CYCLES)
 
 
@@ -124,11 +124,11 @@ def log(node: Node, fused: bool) -> Formula:
 
 def rsqrt(node: Node, fused: bool) -> Formula:
     require_symmetric(*(tensors := (node.inputs[0], node.output)))
-    domain, image = (curves.real_ends(t.scale, t.zero_point, np.float32) for t in tensors)
+    domain, image = (piecewise_linear.real_ends(t.scale, t.zero_point, np.float32) for t in tensors)
 
     def function(x: Array) -> Array:
         return np.where(x > 0, 1 / np.sqrt(x), limits(INT16)[1] * node.output.scale)
 
     return _piecewise_linear(
-        node, fused, lambda: curves.sampled_knots(function, domain, image, fused)
+        node, fused, lambda: piecewise_linear.sampled_knots(function, domain, image, fused)
     )

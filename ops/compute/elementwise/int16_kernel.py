@@ -1,10 +1,10 @@
 """Elementwise int16 functions that interpolate in the reference's piecewise-linear tables."""
 
 from ...core.elements import INT16, INT32, UINT16, UINT32
-from ...numerics.curves import SAMPLED_SEGMENTS, SIGMOID_SEGMENTS
+from ...numerics.piecewise_linear import SAMPLED_SEGMENTS, SIGMOID_SEGMENTS
 from ...simd.math.fixed_point import shift_half_up
 from ...simd.portable import Isa
-from ...simd.segments import find_segments, part_of_rise, saturated_positions, widened_product
+from ...simd.segments import find_segments, part_of_rise, saturated_positions, widening_multiply
 from ...simd.vector import Pointer, Value, select
 from . import quantized_kernel
 from .call import FunctionCall
@@ -24,7 +24,7 @@ def _sigmoid(isa: Isa, args: FunctionCall, value: Value, extra_bits: int) -> Val
     """
     assert args.table
     if args.wide_gain is None:
-        product = widened_product(isa, value, args.gain)
+        product = widening_multiply(isa, value, args.gain)
         scaled, is_negative = shift_half_up(isa, product, args.shift.astype(INT32)), value < 0
     else:  # This product can wrap, as it does in the reference.
         scaled = value.astype(INT32) * args.wide_gain.astype(INT32)

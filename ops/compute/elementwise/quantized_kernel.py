@@ -159,7 +159,7 @@ def _opaque_registers(value: Value) -> Value:
     lanes = 16 // value.dtype.itemsize
     if value.lanes % lanes:
         return value
-    return concatenate([register.disguised("w") for register in value.pieces(lanes)])
+    return concatenate([register.opaque("w") for register in value.pieces(lanes)])
 
 
 def squared_difference(isa: Isa, args: FunctionCall, *operands: Value) -> Value:

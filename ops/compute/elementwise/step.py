@@ -182,7 +182,7 @@ class Map(_Elementwise, Pointwise):
         elif formula.function == "multiply" and output.dtype == FLOAT32 and len(self.scalars) == 1:
             self.as_factor = self.scalars[0].value.item()
 
-    def pass_over(self, emitter: Emitter, block: Block) -> None:
+    def emit_block(self, emitter: Emitter, block: Block) -> None:
         scalars, inputs = iter(self.scalars), iter(self.inputs)
         sources = [
             next(scalars).at() if repeated else next(inputs).at(block.offset, dtype)
@@ -208,7 +208,7 @@ class Broadcast(_Elementwise):
     columns.
     """
 
-    takes_passes = True
+    takes_post_ops = True
 
     def __init__(
         self,

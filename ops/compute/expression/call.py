@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress
 
 # Each tensor is one argument of the call, so their numbers are limited.
-MOST_SOURCES, MOST_TARGETS = 8, 3
+MAX_SOURCES, MAX_TARGETS = 8, 3
 REDUCTIONS = {"SUM": "sum", "MEAN": "mean"}  # These are the functions of the operators that reduce.
 
 
-class Spread(enum.Enum):
+class Variation(enum.Enum):
     """How a value varies over the matrix of rows and columns that an expression computes."""
 
     EACH = enum.auto()  # It has a value for each element.
@@ -32,7 +32,7 @@ class Term(NamedTuple):
     """
 
     function: str
-    spread: Spread
+    variation: Variation
     # These are the indices of earlier terms. A "source" or a "number" has its own index instead.
     operands: tuple[int, ...]
     # Each pair is a parameter of the function, and the index of its value in `numbers`.
@@ -40,7 +40,9 @@ class Term(NamedTuple):
 
     def __repr__(self) -> str:
         parameters = "".join(f",{name}={number}" for name, number in self.parameters)
-        return f"{self.function}:{self.spread!r}({','.join(map(str, self.operands))}{parameters})"
+        return (
+            f"{self.function}:{self.variation!r}({','.join(map(str, self.operands))}{parameters})"
+        )
 
 
 class ExpressionCall(Call, builder="kernel.evaluate"):

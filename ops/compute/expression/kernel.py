@@ -16,7 +16,7 @@ from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Pointer, Value, repeat, scalar, select, vector
 from ..elementwise.functions_kernel import function_for, working_type
-from .call import REDUCTIONS, ExpressionCall, Spread, Term
+from .call import REDUCTIONS, ExpressionCall, Term, Variation
 
 
 class _Row:
@@ -35,13 +35,13 @@ class _Row:
         self.leading = quotient(args.width - 1, lanes)  # This many vectors precede the last one.
         self.uniform: dict[int, Value] = {}
         for number, term in enumerate(terms):
-            if term.spread in (Spread.ROW, Spread.ALL):
+            if term.variation in (Variation.ROW, Variation.ALL):
                 self.uniform[number] = self._uniform(term)
 
-    def start(self, name: str, spread: Spread) -> Pointer:
+    def start(self, name: str, variation: Variation) -> Pointer:
         """Return the address of this row in the source or target that has the given name."""
-        strides = {Spread.EACH: self.args.row_stride, Spread.ROW: 1}
-        return getattr(self.args, name) + self.row * strides.get(spread, 0)  # type: ignore[no-any-return]
+        strides = {Variation.EACH: self.args.row_stride, Variation.ROW: 1}
+        return getattr(self.args, name) + self.row * strides.get(variation, 0)  # type: ignore[no-any-return]
 
     def _apply(self, term: Term, operands: list[Value]) -> Value:
         # The optimizer removes a clamp to infinite bounds.
@@ -55,7 +55,7 @@ class _Row:
         if term.function == "number":
             return self.numbers[first].astype(self.dtype).splat(1)  # type: ignore[no-any-return]
         if term.function == "source":
-            return self.start(f"source{first}", term.spread).load(1).astype(self.dtype)
+            return self.start(f"source{first}", term.variation).load(1).astype(self.dtype)
         if term.function not in REDUCTIONS.values():
             return self._apply(term, [self.uniform[number] for number in term.operands])
         # The last vector contributes only the lanes that the other vectors do not cover.
@@ -75,7 +75,7 @@ class _Row:
             if number in self.uniform:
                 computed[number] = self.uniform[number][0].splat(self.lanes)
             elif term.function == "source":
-                source = self.start(f"source{term.operands[0]}", term.spread)
+                source = self.start(f"source{term.operands[0]}", term.variation)
                 computed[number] = (source + at).load(self.lanes).astype(self.dtype)
             else:
                 computed[number] = self._apply(
@@ -85,7 +85,7 @@ class _Row:
 
     def store(self, results: tuple[int, ...]) -> None:
         targets = {
-            number: self.start(f"target{position}", self.terms[number].spread)
+            number: self.start(f"target{position}", self.terms[number].variation)
             for position, number in enumerate(results)
         }
         varying = [number for number in results if number not in self.uniform]

@@ -14,7 +14,7 @@ from ...core.tensor import Tensor, constant
 from ...target.tiers import Tier
 from ..emitter import Emitter
 from ..step import Block, Pointwise, Step
-from .call import REDUCTIONS, ExpressionCall, Spread, Term
+from .call import REDUCTIONS, ExpressionCall, Term, Variation
 
 # Profiles name an expression after the first of these functions that it contains.
 _NAMES = {"mean": "normalize", "sum": "normalize", "tanh": "tanh gate", "logistic": "sigmoid gate"}
@@ -36,10 +36,10 @@ class Expression(NamedTuple):
         return next((name for key, name in _NAMES.items() if key in functions), "expression")
 
     @property
-    def spreads(self) -> list[Spread]:
+    def variations(self) -> list[Variation]:
         """The spread of each source, and then of each target."""
         sources = [term for term in self.terms if term.function == "source"]
-        return [term.spread for term in (*sources, *(self.terms[at] for at in self.results))]
+        return [term.variation for term in (*sources, *(self.terms[at] for at in self.results))]
 
     def without_float32_clamps(self) -> Expression:
         """Return the expression without the clamps that only keep a float32 finite."""
@@ -51,7 +51,7 @@ class Expression(NamedTuple):
         return self._replace(terms=tuple(map(unclamped, self.terms)))
 
     def step(self, inputs: list[Tensor], outputs: list[Tensor], tier: Tier) -> Step:
-        if len(outputs) == 1 and self.width is None and Spread.ALL not in self.spreads:
+        if len(outputs) == 1 and self.width is None and Variation.ALL not in self.variations:
             return PointwiseExpression(self, inputs, outputs[0], tier)
         return RowExpression(self, inputs, outputs, tier)
 
@@ -82,10 +82,11 @@ class _ExpressionStep(Step):
     def _compute(self, emitter: Emitter, block: Block, first_row: Size = 0) -> None:
         names = [f"source{n}" for n in range(len(self.inputs))]
         names += [f"target{n}" for n in range(len(self.outputs))]
-        starts = {Spread.EACH: block.offset, Spread.ROW: first_row}
-        tensors = zip(names, self.inputs + self.outputs, self.expression.spreads)
+        starts = {Variation.EACH: block.offset, Variation.ROW: first_row}
+        tensors = zip(names, self.inputs + self.outputs, self.expression.variations)
         addresses = {
-            name: tensor.at(starts.get(spread, 0), self.dtype) for name, tensor, spread in tensors
+            name: tensor.at(starts.get(variation, 0), self.dtype)
+            for name, tensor, variation in tensors
         }
         for lanes in self._lanes(emitter, block.width):
             call = ExpressionCall(
@@ -113,7 +114,7 @@ class PointwiseExpression(_ExpressionStep, Pointwise):
         super().__init__(inputs, output)
         self._describe(expression, tier)
 
-    def pass_over(self, emitter: Emitter, block: Block) -> None:
+    def emit_block(self, emitter: Emitter, block: Block) -> None:
         self._compute(emitter, block)
 
 
@@ -133,8 +134,10 @@ class RowExpression(_ExpressionStep):
         self.cycles += 30 * reductions * estimate(self.rows)
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
-        spreads = zip(self.inputs + self.outputs, self.expression.spreads)
-        is_dense = all(spread is Spread.EACH for t, spread in spreads if t in (source, self.output))
+        variations = zip(self.inputs + self.outputs, self.expression.variations)
+        is_dense = all(
+            variation is Variation.EACH for t, variation in variations if t in (source, self.output)
+        )
         has_rows = self.width is not None and provably(width == self.width)
         return is_dense and has_rows and len(self.outputs) == 1
 

@@ -16,7 +16,7 @@ from ...core.elements import COMPLEX128, FLOAT32, FLOAT64, UINT8
 from ...core.sizes import Span, product, provably
 from ...core.tensor import SCRATCH, Ref, Tensor, constant
 from ...target.tiers import Target, Tier
-from ..copy.call import STAGING_LANES, MoveCall, StageCall
+from ..copy.call import STAGING_BYTES, MoveCall, StageCall
 from ..copy.layout import Layout
 from ..copy.progression import offset_of
 from ..emitter import Emitter
@@ -78,7 +78,7 @@ def _floats_at(tensor: Tensor, index: Size) -> Ref:
     return tensor.at(index, FLOAT64 if tensor.dtype == COMPLEX128 else FLOAT32)
 
 
-class Spectrum(Step):
+class RealFft(Step):
     """A real FFT of each frame, computed as a complex FFT of half the length.
 
     The grid has a row for each frame. The passes alternate between two buffers in scratch memory.
@@ -91,7 +91,7 @@ class Spectrum(Step):
     ) -> None:
         """Write `part` of each bin. If only some bins are `kept`, the part cannot be `WHOLE`."""
         super().__init__([frames.layout.tensor], output)
-        self.part, self.kept, self.takes_passes = part, kept, part != WHOLE
+        self.part, self.kept, self.takes_post_ops = part, kept, part != WHOLE
         self.rows, samples = frames.layout.shape
         self.offset, self.length = frames.layout.offset, frames.length // 2
         loops = frames.layout.axes[0] or ((1, 0),)
@@ -99,7 +99,7 @@ class Spectrum(Step):
         self.outer, (self.series_length, self.hop) = loops[:-1], loops[-1]
         self.samples = smaller(samples, frames.length)
         self.is_padded = not provably(samples >= frames.length)
-        self.overreads = self.is_padded and not provably(4 * samples >= STAGING_LANES)
+        self.overreads = self.is_padded and not provably(4 * samples >= STAGING_BYTES)
         self.window_factors = frames.window and _fitted_window(frames.window, frames.length)
         fitting = (n for n in (8, 4, 2) if n * _RADIX <= self.length)
         self.lanes = next((lanes for lanes in fitting if lanes <= target.tier.lanes // 2), 1)
@@ -249,7 +249,7 @@ class ExtractPart(Step):
     """Writes real parts, imaginary parts or magnitudes. The grid has a row for each element."""
 
     row_multiple = 64
-    takes_passes = True
+    takes_post_ops = True
 
     def __init__(self, source: Tensor, output: Tensor, part: str, tier: Tier) -> None:
         super().__init__([source], output)

@@ -26,7 +26,7 @@ class GatherSlices(Step):
     """
 
     kind = "gather"
-    takes_passes = True
+    takes_post_ops = True
 
     def __init__(
         self, source: Tensor, indices: Tensor, output: Tensor, axes: range, batch_rank: int = 0
@@ -75,7 +75,7 @@ class GatherQuantized(Step):
     """
 
     kind = "embedding"
-    takes_passes = True
+    takes_post_ops = True
 
     def __init__(self, table: Tensor, indices: Tensor, output: Tensor) -> None:
         super().__init__([indices], output)

@@ -48,7 +48,7 @@ class _Strip(NamedTuple):
     slots: Value  # This vector has the slot of each of those rows.
 
 
-def matrix_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
+def amx_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     height, vectors = dot.packing.row_multiple, ceil_div(width, isa.lanes)
     row_stride, iteration_depth = vectors * isa.lanes, dot.loop.unroll * dot.kr
     rows_per_register = 4 // vectors  # The 8-bit results of this many rows fill a vector.

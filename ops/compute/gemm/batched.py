@@ -108,9 +108,9 @@ class BatchedGemm(Gemm):
             origin = self.left.offset + offset_of(batch, self.left.axes[0])
             corner = self.result.offset + offset_of(batch, self.result.axes[0])
             for block in self.patches.strided_blocks(emitter, source, part, origin, row_stride):
-                first_range = origin // self.geometry.channels + block.rows.start
+                first_params = origin // self.geometry.channels + block.rows.start
                 block = block._replace(
-                    corner=corner, first_range=first_range if self.dynamic else 0
+                    corner=corner, first_params=first_params if self.dynamic else 0
                 )
                 yield block, offset_of(batch, self.rights)
 

@@ -72,9 +72,9 @@ class PaddedEdges:
         They can be made only once the step's bias is packed, which is after fusion.
         """
         step = self.step
-        if not step.remainder:
+        if not step.input_zero_point:
             return None
-        key = "edge biases", step.lanes.key, self.segments, step.remainder
+        key = "edge biases", step.lanes.key, self.segments, step.input_zero_point
         return step.weights.once(key, lambda: self._pack_biases(step.bias))
 
     def _pack_biases(self, bias: Ref) -> Tensor:
@@ -84,5 +84,5 @@ class PaddedEdges:
         edges = []
         for rows in (slice(self.segments), slice(-self.segments, None)):
             runs = (run.value[0, :, rows].sum((1, 2, 4), INT32) for run in self.panels.packed)
-            edges.append(middle + self.step.remainder * np.concatenate([*runs], axis=None))
+            edges.append(middle + self.step.input_zero_point * np.concatenate([*runs], axis=None))
         return constant(np.stack([middle, *edges]), INT32)

@@ -27,7 +27,7 @@ from ...core.sizes import Span, ceil_div, fixed_or, is_one, memoized, provably, 
 from ...core.tensor import SCRATCH, Ref, Tensor
 from ...target.dots import SDOT, Dot
 from ...target.tiers import Tier
-from ..copy.call import STAGING_LANES, StageCall
+from ..copy.call import STAGING_BYTES, StageCall
 from ..copy.progression import offset_table
 from ..emitter import Emitter
 from ..step import Step
@@ -44,7 +44,7 @@ class PatchBlock(NamedTuple):
     row_stride: Size = 0  # This is unused if there are tables.
     # These are the offsets of the rows and of the segments.
     tables: tuple[Ref, Tensor] | None = None
-    first_range: Size = 0  # This indexes the first row's dynamic quantization parameters.
+    first_params: Size = 0  # This indexes the first row's dynamic quantization parameters.
     corner: Size = 0  # In a batched matmul, the block's matrix starts here in the output.
     first_pixel: Size = 0  # If there are tables, the first row is this pixel of its image.
     step: Size | None = None  # For AMX, every row's offset is a multiple of this.
@@ -149,7 +149,7 @@ class Patches:
     def overreads_runs(self, length: Size) -> bool:
         """Whether loads may pass the input's end, if it is read `length` elements at a time."""
         if self.staged:
-            return not provably(length * self.source_type.itemsize >= STAGING_LANES)
+            return not provably(length * self.source_type.itemsize >= STAGING_BYTES)
         return not self.dot.is_float
 
     def reserve(self, block_rows: Size, multiple: Size) -> None:
@@ -235,7 +235,7 @@ class WindowPatches(Patches):
         self.run_length = width.overlap(0, width.outputs)[1].length * geometry.channels
         columns, self.step = width.span(width.outputs), None
         # AMX loads evenly spaced rows, which run on into the next image row, and past the last.
-        if dot.packing.in_matrices:
+        if dot.packing.is_amx:
             self.staged, self.step = True, width.stride * geometry.channels
             columns = round_up(columns, width.stride)
         self.row_stride = geometry.channels * (columns if self.staged else width.size)

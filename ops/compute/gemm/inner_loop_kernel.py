@@ -126,7 +126,7 @@ class DepthLoop:
             ]
         if not (args.left.row_offsets and args.left.segment_offsets):
             # If LLVM saw how these relate, it would keep one and add the stride in every iteration.
-            starts = [start.disguised() for start in self._starts(row, row_numbers)]
+            starts = [start.opaque() for start in self._starts(row, row_numbers)]
             state = self._with_outliers(starts, accumulators), starts, weights, prefetches
             return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
 

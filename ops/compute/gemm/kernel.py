@@ -21,7 +21,7 @@ from ...simd.vector import Value, maximum, minimum, repeat, select, when
 from ...target.dots import Dot
 from ..weighted.epilogue_kernel import Requantization, load_requantization, scale_tile, store_tile
 from ..weighted.wide_sums_kernel import WideSums, combine_halves, with_high_halves
-from .amx_kernel import matrix_gemm
+from .amx_kernel import amx_gemm
 from .call import GemmCall, GemmTile
 from .inner_loop_kernel import DepthLoop, LoopSettings
 from .mmla_kernel import PairedPanel
@@ -136,8 +136,8 @@ def gemm(
     loops: bool,
     tail: int | None,
 ) -> LoopNest:
-    if dot.packing.in_matrices:
-        return matrix_gemm(isa, rounding, dot, shape.width)
+    if dot.packing.is_amx:
+        return amx_gemm(isa, rounding, dot, shape.width)
     (height, width, ragged, rest), isa = shape, isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
 

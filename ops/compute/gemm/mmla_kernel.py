@@ -33,7 +33,7 @@ def _spilled(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
     def load() -> list[Value]:
         nonlocal memory
         # Otherwise LLVM would merge the loads, and copy registers instead.
-        memory = memory.disguised()
+        memory = memory.opaque()
         return [(memory + number * lanes).load(lanes) for number in range(len(vectors))]
 
     return load

@@ -19,10 +19,10 @@ from ...core.sizes import round_up
 from ...core.tensor import Tensor, constant
 from ...target.dots import Dot
 from .call import OUTLIER_HEADER
-from .tiling import Run
+from .tiling import PanelRun
 
 # Weights are clipped to plus or minus this, since some Dots overflow on two products by -128.
-LARGEST = 127
+MAX_WEIGHT = 127
 # One outlier is allowed for this many elements of the depth. With more, summing each row is
 # estimated to cost less.
 _DEPTH_PER_OUTLIER = 16
@@ -44,19 +44,19 @@ def find_outliers(chunks: Iterable[Array]) -> list[Outlier] | None:
     outliers: list[Outlier] = []
     first = 0
     for (chunk,) in chunks:
-        indices = np.argwhere(np.abs(chunk) > LARGEST)
+        indices = np.argwhere(np.abs(chunk) > MAX_WEIGHT)
         if len(outliers) + len(indices) > max(chunk[0].size // _DEPTH_PER_OUTLIER, 2):
             return None
         for channel, segment, place in indices.tolist():
             weight = int(chunk[channel, segment, place])
-            rest = weight - max(min(weight, LARGEST), -LARGEST)
+            rest = weight - max(min(weight, MAX_WEIGHT), -MAX_WEIGHT)
             outliers.append(Outlier(first + channel, segment, place, rest))
         first += len(chunk)
-    return outliers if all(abs(outlier.rest) <= LARGEST for outlier in outliers) else None
+    return outliers if all(abs(outlier.rest) <= MAX_WEIGHT for outlier in outliers) else None
 
 
 def pack_outliers(
-    outliers: Sequence[Outlier], dot: Dot, runs: Sequence[Run], lanes: int
+    outliers: Sequence[Outlier], dot: Dot, runs: Sequence[PanelRun], lanes: int
 ) -> tuple[Tensor, Tensor]:
     """Return the records, and the byte offset of each panel's first, followed by the total.
 

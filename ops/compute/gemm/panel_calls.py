@@ -70,7 +70,7 @@ class PanelCalls:
         )
         layout, self.scratch = self.layout, blocking.scratch
         self.flush_interval = (
-            _flush_interval(layout) if is_wide and panels.lanes.reach >= 2**31 else None
+            _flush_interval(layout) if is_wide and panels.lanes.max_int16_sum >= 2**31 else None
         )
         if layout.is_compressed:
             k_group_size = max(self._k_group_size(run.width) for run in layout.runs)
@@ -138,7 +138,7 @@ class PanelCalls:
             yield ReadyPanels(Span(part.start + panel, 1), wide, 0)
 
     def _prefetch(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> PrefetchArgs | None:
-        if not self.prefetches or shape.height == 1 or self.layout.dot.packing.in_matrices:
+        if not self.prefetches or shape.height == 1 or self.layout.dot.packing.is_amx:
             return None
         iterations = larger(
             self.layout.k_groups // self.layout.dot.loop.unroll * self.layout.segments, 1

@@ -34,12 +34,12 @@ from ...target.dots import FMLA_FLOAT16, FMLA_FLUSHING, Dot, in_blocks
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
 from ..weighted.algorithm import choose
-from ..weighted.step import Lanes
-from ..weighted.weights import Weights, byte_excess, pad_axis
+from ..weighted.step import ChannelLayout
+from ..weighted.weights import Weights, int8_weight_offset, pad_axis
 from .algorithms import GEMM_ALGORITHMS, GemmLayer
 from .call import OutlierArgs
-from .outliers import LARGEST, find_outliers, pack_outliers
-from .tiling import TYPICAL_K_GROUPS, Run, plan_runs, variable_width
+from .outliers import MAX_WEIGHT, find_outliers, pack_outliers
+from .tiling import TYPICAL_K_GROUPS, PanelRun, plan_runs, variable_width
 
 # With at most this many rows the time goes into fetching the weights, so they stay compressed until
 # they are used. The number is an estimate.
@@ -53,7 +53,7 @@ class PanelLayout(NamedTuple):
 
     dot: Dot
     dtype: DType  # The weights are stored in this type, which may be smaller than the Dot's.
-    runs: tuple[Run, ...]
+    runs: tuple[PanelRun, ...]
     channels: Size
     segments: int
     k_groups: Size  # Each segment has this many.
@@ -89,7 +89,9 @@ def lay_out(
     k_groups = round_up(
         ceil_div(length, dot.kr), max(dot.packing.k_group_multiple, k_groups_per_byte)
     )
-    runs: tuple[Run, ...] = (Run(variable_width(tier), ceil_div(channels, variable_width(tier))),)
+    runs: tuple[PanelRun, ...] = (
+        PanelRun(variable_width(tier), ceil_div(channels, variable_width(tier))),
+    )
     if isinstance(channels, int):
         runs = plan_runs(
             target, dot, rows, channels, fixed_or(k_groups, TYPICAL_K_GROUPS) * segments
@@ -106,7 +108,7 @@ class Panels(NamedTuple):
     """Packed weights. Each run has a tensor of [matrix, panel, segment, k-group, channel, kr]."""
 
     layout: PanelLayout
-    lanes: Lanes
+    lanes: ChannelLayout
     packed: list[Tensor]
     # If the weights have an offset, this panel is filled with it. Multiplying a row by this panel
     # gives the term that cancels the offset.
@@ -192,7 +194,7 @@ def _pack(
     weight_offset = 0 if outliers else weight_offset
     if dot is FMLA_FLOAT16 and depth > FMLA_FLUSHING.loop.flush_interval * dot.loop.unroll:
         dot = FMLA_FLUSHING
-    tensor, block_scales, reach = weights.tensor, None, 0.0
+    tensor, block_scales, max_int16_sum = weights.tensor, None, 0.0
     if isinstance(tensor.quantization, BlockQuantization):
         dot, block_scales = in_blocks(dot), tensor.quantization.block_scales
     # Converting bytes to floats in the kernel pays only if the floats would outgrow the cache.
@@ -216,7 +218,7 @@ def _pack(
             start = first_channel + first * width
             chunk = slice(start, start + into.shape[1] * width)
             part = segmented(start, chunk.stop - start)
-            fitted = part.clip(-LARGEST, LARGEST) if outliers else part
+            fitted = part.clip(-MAX_WEIGHT, MAX_WEIGHT) if outliers else part
             _arrange(fitted + weight_offset if weight_offset else fitted, into)
             if block_scales is not None:
                 blocks = part.reshape(*block_scales[chunk].shape, -1).sum(2, dtype=float)
@@ -224,7 +226,7 @@ def _pack(
             elif weights.known and not dot.is_float:
                 sums.append(np.add.reduce(part.reshape(matrices, -1, depth), 2, INT32))
             if has_int16_input:
-                reach = max(reach, weights.reach(part.reshape(-1, depth)))
+                max_int16_sum = max(max_int16_sum, weights.max_int16_sum(part.reshape(-1, depth)))
             if isinstance(elements, np.ndarray):
                 tensor.release(elements[:, chunk])
         packed.append(run_tensor if tensor.is_constant else weights.pack(run_tensor.value, dtype))
@@ -236,7 +238,9 @@ def _pack(
     scales = None if block_scales is None else pack_block_scales(block_scales[order], layout, lanes)
     return Panels(
         layout,
-        Lanes(key, dot, order, bounded_depth, channel_sums, scales, reach=reach),
+        ChannelLayout(
+            key, dot, order, bounded_depth, channel_sums, scales, max_int16_sum=max_int16_sum
+        ),
         packed,
         row_sum_panel(layout, length, lanes),
         pack_outliers(outliers, dot, layout.runs, lanes) if outliers else None,
@@ -310,7 +314,7 @@ def _choose_dot(
         ranges = [(int(chunk.min()), int(chunk.max())) for chunk in chunks()]
         low, high = min(least for least, _ in ranges), max(most for _, most in ranges)
     fits = low >= -128 and high <= 127
-    weight_offset = byte_excess(low, high)
+    weight_offset = int8_weight_offset(low, high)
     if tier.bytes is None or abs(weight_offset) > 127:
         return tier.shorts, 0, fits
     if tier.bytes.packing.k_group_multiple > 1 and low + weight_offset == -128:

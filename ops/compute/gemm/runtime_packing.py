@@ -14,11 +14,11 @@ from ..copy.layout import Layout, merged
 from ..copy.progression import offset_of
 from ..emitter import Emitter
 from ..step import Step
-from ..weighted.step import Lanes
+from ..weighted.step import ChannelLayout
 from ..weighted.weights import Weights, staged_offset
 from .call import PackPanelsCall
 from .panels import PanelLayout, Panels, lane_channels, lay_out, row_sum_panel
-from .tiling import Run
+from .tiling import PanelRun
 
 
 class RuntimeMatrices(NamedTuple):
@@ -71,9 +71,9 @@ def pack_at_run_time(
     order = lane_channels(
         1, capacity(channels) + (widths[0] if varies(channels) else 0), tier.lanes
     )
-    channel_layout = Lanes(None, dot, order, biases=bias[0] if bias else None)
+    channel_layout = ChannelLayout(None, dot, order, biases=bias[0] if bias else None)
     if source.left.dtype == INT16:
-        channel_layout = channel_layout._replace(reach=weights.reach_of_any(depth))
+        channel_layout = channel_layout._replace(max_int16_sum=weights.max_int16_sum_of_type(depth))
     return Panels(layout, channel_layout, packed, row_sum_panel(layout, depth, tier.lanes))
 
 
@@ -91,7 +91,7 @@ class PackPanels(Step):
         source: RuntimeMatrices,
         outputs: list[Tensor],
         layout: PanelLayout,
-        run: Run,
+        run: PanelRun,
         tier: Tier,
     ) -> None:
         right = source.right
@@ -101,7 +101,7 @@ class PackPanels(Step):
         self.right, self.batches = right, merged(loop for axis in right.axes[:-2] for loop in axis)
         self.transposes = not (right.is_contiguous(-1) and right.stride(-2) is not None)
         self.row_stride = (right.swapped() if self.transposes else right).row_stride
-        self.remainder = source.left.zero_point - staged_offset(source.left, layout.dot)
+        self.input_zero_point = source.left.zero_point - staged_offset(source.left, layout.dot)
         self.rows = self.matrices * run.panels
         leftover = (
             self.depth % (4 * layout.dot.kr) if self.transposes else self.channels % tier.lanes
@@ -136,6 +136,6 @@ class PackPanels(Step):
                 zero_point=self.right.tensor.zero_point,
                 bias=bias[0].at(matrix * bias[0].shape[1] + first) if bias else None,
                 bias_stride=bias[0].shape[1] if bias else None,
-                left_zero=self.remainder if bias else None,
+                left_zero=self.input_zero_point if bias else None,
             )
             emitter.call(call)

@@ -30,7 +30,7 @@ from .im2col import Geometry, PatchBlock, segment_length
 from .panel_calls import PanelCalls, ReadyPanels
 from .panels import pack_panels
 from .runtime_packing import RuntimeMatrices, pack_at_run_time
-from .tiling import TYPICAL_ROWS, Run, TileChoice
+from .tiling import TYPICAL_ROWS, PanelRun, TileChoice
 
 # A tile of row sums is one vector wide, so it takes the most rows that any tile may have.
 _ROW_SUM_TILE_ROWS = 8
@@ -45,7 +45,7 @@ class _RowBlock(NamedTuple):
     edges: EdgeArgs | None
     destination: Block  # The results go to this part of the output.
     matrix: Size  # The rows are multiplied by this matrix of weights.
-    first_range: Size  # This indexes the first row's dynamic quantization parameters.
+    first_params: Size  # This indexes the first row's dynamic quantization parameters.
 
 
 class Gemm(WeightedStep):
@@ -80,7 +80,7 @@ class Gemm(WeightedStep):
                 target, weights, elements, source.dtype, matrices, length, rows
             )
         self.layout = self.panels.layout
-        self.take_filter(self.panels.packed, self.panels.lanes)
+        self.set_packed_filter(self.panels.packed, self.panels.lanes)
         itemsize = output.dtype.itemsize
         blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
         self.patches, self.tiles = blocking.patches, blocking.tiles
@@ -106,13 +106,13 @@ class Gemm(WeightedStep):
                 fixed_or(geometry.channels, 0) if self.patches.takes_pixel_stride else 0
             )
 
-    def space_input(self, row_stride: int) -> None:
-        super().space_input(row_stride)
+    def set_input_stride(self, pixel_stride: int) -> None:
+        super().set_input_stride(pixel_stride)
         self.overreads |= self.patches.overreads_runs(self.input_channels)
         self.reads_rows = self.writes_rows = False
 
-    def space_output(self, row_stride: int) -> None:
-        super().space_output(row_stride)
+    def set_output_stride(self, pixel_stride: int) -> None:
+        super().set_output_stride(pixel_stride)
         self.reads_rows = self.writes_rows = False
 
     def _tile_rows(self) -> Size:
@@ -142,7 +142,7 @@ class Gemm(WeightedStep):
         source, dynamic, row_stride = self.inputs[0], self.dynamic, self.input_pixel_stride
         if not dynamic or dynamic.by_rows:
             for block in self.patches.blocks(emitter, source, rows, source.zero_point, row_stride):
-                yield block._replace(first_range=block.rows.start) if dynamic else block, 0
+                yield block._replace(first_params=block.rows.start) if dynamic else block, 0
             return
         # Each image has its own dynamic quantization parameters, so no block may span two.
         images = dynamic.params.shape[0]
@@ -150,7 +150,7 @@ class Gemm(WeightedStep):
             image_rows = part.shifted(image * (self.rows // images))
             zero_point = dynamic.zero_point_of(emitter, source, image) if self.patches.staged else 0
             for block in self.patches.blocks(emitter, source, image_rows, zero_point, row_stride):
-                yield block._replace(first_range=image), 0
+                yield block._replace(first_params=image), 0
 
     def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
         """Yield (first row, output block) for each evenly strided piece of the results."""
@@ -172,7 +172,7 @@ class Gemm(WeightedStep):
                         self.edges.args(block.first_pixel + rows_before) if self.edges else None,
                         Block(destination.offset + group * self.channels, *destination[1:]),
                         matrix + group,
-                        block.first_range,
+                        block.first_params,
                     )
                     self._multiply(emitter, part, panels)
                     if self.epilogue.revisits:
@@ -250,7 +250,7 @@ class Gemm(WeightedStep):
             )
             emitter.call(gemm)
 
-        epilogue = self.epilogue_args(lane, offset, part.first_range, bias)
+        epilogue = self.epilogue_args(lane, offset, part.first_params, bias)
         if not varies(self.channels):
             call(epilogue, ready.weights, panels, destination.row_stride)
             return
@@ -263,7 +263,7 @@ class Gemm(WeightedStep):
         for _ in emitter.when(full < panels):
             scratch_results = SCRATCH.at(self.calls.spare_offset, target.dtype)
             last = self.epilogue_args(
-                lane, offset, part.first_range, bias.advance(full * width), scratch_results
+                lane, offset, part.first_params, bias.advance(full * width), scratch_results
             )
             call(last, ready.weights.advance(full * ready.panel_size), 1, width)
             count = (remaining - full * width) * target.dtype.itemsize
@@ -291,14 +291,14 @@ class Gemm(WeightedStep):
         )
 
     def _shapes(
-        self, emitter: Emitter, run: Run, tiles: TileChoice, rows: Size
+        self, emitter: Emitter, run: PanelRun, tiles: TileChoice, rows: Size
     ) -> Iterator[GemmTile]:
         """Yield the tile shape for these rows, under each case that the plan tells apart.
 
         A ragged tile serves any number of rows, but would compute a single row many times over. So
         a variable number of rows has a separate case for one row.
         """
-        if self.layout.dot.packing.in_matrices:  # AMX's kernel handles any number of rows itself.
+        if self.layout.dot.packing.is_amx:  # AMX's kernel handles any number of rows itself.
             yield GemmTile(tiles.height, run.width, ragged=True)
             return
         for min_size in emitter.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):

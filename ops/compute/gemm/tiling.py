@@ -25,7 +25,7 @@ _AMX_PANEL_VECTORS = 2  # Two by two accumulators and their operands fill AMX's 
 TYPICAL_ROWS, TYPICAL_K_GROUPS = 840, 64
 
 
-class Run(NamedTuple):
+class PanelRun(NamedTuple):
     """Consecutive panels that have the same width. A matrix has one run or two."""
 
     width: int
@@ -42,10 +42,12 @@ class TileChoice(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_runs(target: Target, dot: Dot, rows: int, channels: int, k_groups: int) -> tuple[Run, ...]:
+def plan_runs(
+    target: Target, dot: Dot, rows: int, channels: int, k_groups: int
+) -> tuple[PanelRun, ...]:
     """Return the cheapest cover of the channels: panels of one width, and perhaps one other."""
     tier = target.tier
-    if dot.packing.in_matrices:
+    if dot.packing.is_amx:
         width = _AMX_PANEL_VECTORS * tier.lanes
         return _runs(channels, width, channels // width)
     max_vectors = 6 if tier.is_arm else 4
@@ -79,7 +81,7 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, k_groups: int)
         penalty = target.memory.refetch_penalty if spills else 0
         return best_tiles(target, dot, rows, k_groups, width).cycles * (1 + penalty)
 
-    def cycles(runs: tuple[Run, ...]) -> float:
+    def cycles(runs: tuple[PanelRun, ...]) -> float:
         each = (panel_cycles(run.width) * int(run.panels) for run in runs)
         # A second width is one more kernel to compile, so it must save about 1%.
         return sum(each) * (1 + len(runs) / 100)
@@ -87,8 +89,8 @@ def plan_runs(target: Target, dot: Dot, rows: int, channels: int, k_groups: int)
     return min(candidates, key=cycles)
 
 
-def _runs(channels: int, width: int, panels: int) -> tuple[Run, ...]:
-    parts = Run(width, panels), Run(channels - panels * width, 1, panels * width)
+def _runs(channels: int, width: int, panels: int) -> tuple[PanelRun, ...]:
+    parts = PanelRun(width, panels), PanelRun(channels - panels * width, 1, panels * width)
     return tuple(run for run in parts if run.width and run.panels)
 
 
@@ -104,7 +106,7 @@ def best_height(
     """Return the cycles of one panel, and the tile height that achieves them."""
     tier = target.tier
     vectors = ceil_div(width, tier.lanes)
-    if dot.packing.in_matrices:
+    if dot.packing.is_amx:
         each = k_groups * dot.cycles.per_vector + target.costs.gemm.amx_epilogue
         return round_up(rows, dot.packing.row_multiple) * vectors * each, dot.packing.row_multiple
     heights = {min(height, rows) for height in _heights(tier, dot, vectors)}
@@ -118,7 +120,7 @@ def best_height(
 def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -> TileChoice:
     """Return the best tiles for one panel, of which the last may be shorter than the others."""
     plain = TileChoice(*best_height(target, dot, rows, k_groups, width))
-    if dot.loop.stationary_k_groups or dot.packing.in_matrices:
+    if dot.loop.stationary_k_groups or dot.packing.is_amx:
         return plain
     options, vectors = [plain], ceil_div(width, target.tier.lanes)
     for height in _heights(target.tier, dot, vectors):

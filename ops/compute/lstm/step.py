@@ -56,7 +56,7 @@ class IntegerSums(IntegerGemm):
         self,
         lane: Size,
         offset: Size,
-        first_range: Size = 0,
+        first_params: Size = 0,
         bias: Ref | None = None,
         target: Ref | None = None,
     ) -> EpilogueArgs:

@@ -26,10 +26,10 @@ def look_up(source: Tensor, output: Tensor, table: Array, tier: Tier) -> Step:
     """Return the cheapest step that maps `every_byte(source.dtype)` to `table`."""
     if np.array_equal(table.view(UINT8), np.arange(256)):
         return Move(source, output)
-    return Lookup(source, output, table, tier)
+    return Lut(source, output, table, tier)
 
 
-class Lookup(Pointwise):
+class Lut(Pointwise):
     """Looks up each element. The grid has a row for each element.
 
     The input or the output may lie among the channels of a wider tensor. Threads then take whole
@@ -55,16 +55,16 @@ class Lookup(Pointwise):
         low, high = map(int, self.epilogue.bounds)
         return np.clip(self.table, low, high)
 
-    def append(self, following: Lookup) -> None:
+    def append(self, following: Lut) -> None:
         """Compose this table with one that reads its results."""
         self.table = following.entries[self.entries.view(UINT8)]
         self.epilogue.bounds, self.as_clamp = limits(self.table.dtype), None
 
-    def space_input(self, row_stride: int) -> None:
-        self.input_pixel_stride, self.row_multiple = row_stride, self.input_channels
+    def set_input_stride(self, pixel_stride: int) -> None:
+        self.input_pixel_stride, self.row_multiple = pixel_stride, self.input_channels
 
-    def space_output(self, row_stride: int) -> None:
-        self.output_pixel_stride, self.row_multiple = row_stride, self.output_channels
+    def set_output_stride(self, pixel_stride: int) -> None:
+        self.output_pixel_stride, self.row_multiple = pixel_stride, self.output_channels
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         if not (self.input_pixel_stride or self.output_pixel_stride):
@@ -83,7 +83,7 @@ class Lookup(Pointwise):
             self._map(emitter, source, target)
             self.finish(emitter, target)
 
-    def pass_over(self, emitter: Emitter, block: Block) -> None:
+    def emit_block(self, emitter: Emitter, block: Block) -> None:
         self._map(emitter, block, block)
 
     def _map(self, emitter: Emitter, source: Block, target: Block) -> None:

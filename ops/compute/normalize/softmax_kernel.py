@@ -189,10 +189,10 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
         def exponentiate(number: Value, _: None) -> None:
             # It is cheaper to load each index from memory than to extract it from a vector.
             source, kept = sources + number * args.width, scratch + number * args.width
-            at_zero = (exp_table + (255 - maxima[number])).disguised()
+            at_zero = (exp_table + (255 - maxima[number])).opaque()
 
             def look_up(start: Value) -> None:
-                quantized, into = (source + start).disguised(), (kept + start).disguised()
+                quantized, into = (source + start).opaque(), (kept + start).opaque()
                 for first in range(0, lanes, 4):
                     positions = range(first, min(first + 4, lanes))
                     for at, power in [(at, at_zero[quantized[at]]) for at in positions]:

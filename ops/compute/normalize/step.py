@@ -15,14 +15,14 @@ from ..step import Block, Step
 from .call import GROUP_ELEMENTS, NormalizeCall
 
 
-class Rows(Step):
+class NormalizeRows(Step):
     """Applies a function from `kernel.py` along the last axis. The grid's rows are the tensor's.
 
     `cycles` is the cost of one register of elements, and `parameters` are arguments of
     `NormalizeCall`.
     """
 
-    takes_passes = True
+    takes_post_ops = True
     # Rows shorter than this take one lane each, since a reduction across lanes would cost too much.
     short_below = 8
 
@@ -79,7 +79,7 @@ class Rows(Step):
         self.finish(emitter, Block(start, rows.length, self.width, self.width))
 
 
-class LocalResponseNorm(Rows):
+class LocalResponseNorm(NormalizeRows):
     """LOCAL_RESPONSE_NORMALIZATION. Its scratch memory holds a row's squares and two margins."""
 
     short_below = 0

@@ -30,9 +30,9 @@ from .call import (
 # So many channels fill eight NEON registers with 32-bit accumulators, or four of AVX2's.
 _WIDEST_BLOCK = 32
 # Windows of up to 3x3 are unrolled. Each size is a kernel to compile.
-_MOST_UNROLLED_TAPS = 9
+_MAX_UNROLLED_TAPS = 9
 # Pixels this narrow share a vector. The work that is thrown away grows with the stride.
-_MOST_NARROW_CHANNELS, _LONGEST_NARROW_STRIDE = 3, 4
+_MAX_NARROW_CHANNELS, _LONGEST_NARROW_STRIDE = 3, 4
 # Rows up to this length go one to each lane, which avoids a reduction across lanes.
 _LONGEST_SHORT_ROW = 4
 # Rows of at least this length take the widest block, and shorter ones at most 16 lanes.
@@ -70,7 +70,7 @@ class Reduction:
 class _ReduceStep(Step):
     """The code that both reducing steps share. `count` elements go into each output."""
 
-    takes_passes = True
+    takes_post_ops = True
 
     def __init__(self, source: Tensor, output: Tensor, reduction: Reduction, count: Size) -> None:
         dtype = reduction.dtype
@@ -106,7 +106,7 @@ def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | 
     if varies(channels, width.stride) or dtype.itemsize > 4:
         return None
     pixels = 16 if channels * dtype.itemsize == 1 else 8
-    suits = channels <= _MOST_NARROW_CHANNELS and width.stride <= _LONGEST_NARROW_STRIDE
+    suits = channels <= _MAX_NARROW_CHANNELS and width.stride <= _LONGEST_NARROW_STRIDE
     if not suits or provably(width.outputs < pixels):
         return None
     return NarrowPixels(int(channels), int(width.stride), pixels)
@@ -158,7 +158,7 @@ class ReduceWindows(_ReduceStep):
         self.unrolled = None
         if not (depth or is_one(height.outputs)):
             self.window = height.row_window(images)
-            if height.taps * width.taps <= _MOST_UNROLLED_TAPS:
+            if height.taps * width.taps <= _MAX_UNROLLED_TAPS:
                 self.unrolled = int(height.taps), int(width.taps)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:

@@ -116,7 +116,7 @@ class Bilinear(Step):
     """
 
     kind = "resize"
-    takes_passes = True
+    takes_post_ops = True
 
     def __init__(
         self, source: Tensor, tables: list[Tensor], output: Tensor, separable: bool, target: Target

@@ -239,7 +239,7 @@ def _store_pieces(
         source_register = registers[register]
         if source_register.dtype.itemsize == 1 and (source_register.lanes, at, piece) == (16, 8, 8):
             # Viewed as one 64-bit lane, the upper half is stored with no shuffle.
-            (target + done).disguised().view(INT64).store(source_register.view(INT64)[1])
+            (target + done).opaque().view(INT64).store(source_register.view(INT64)[1])
         else:
             (target + done).store(source_register[at : at + piece])
         done += piece

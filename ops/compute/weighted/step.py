@@ -45,7 +45,7 @@ from .weights import Weights, staged_offset
 _ZERO = np.zeros(1, INT32)
 
 
-class Lanes(NamedTuple):
+class ChannelLayout(NamedTuple):
     """Which output channel each accumulator lane holds, and what packing learned of the weights."""
 
     key: Hashable  # Equal layouts of one filter have equal keys, and share what is cached.
@@ -58,13 +58,15 @@ class Lanes(NamedTuple):
     block_scales: Tensor | None = None
     # These are the biases as [matrix, lane], if packing computes them at run time.
     biases: Tensor | None = None
-    reach: float = 0  # This bounds the magnitude of a sum of int16 inputs, without its bias.
+    max_int16_sum: float = (
+        0  # This bounds the magnitude of a sum of int16 inputs, without its bias.
+    )
 
 
 class WeightedStep(Step):
     """A step that adds weighted inputs to a bias, and then rescales and clamps in registers."""
 
-    takes_passes = takes_factor = True
+    takes_post_ops = takes_factor = True
     rounding: Rounding  # `pack_channels` sets these two, unless the step computes in floats.
     requantization: Ref
     bias: Ref  # `pack_channels` sets this too, if the weights and the bias are constant integers.
@@ -83,16 +85,18 @@ class WeightedStep(Step):
             self.dynamic = source.quantization
             self.inputs.append(self.dynamic.params)
 
-    def take_filter(self, packed: list[Tensor], lanes: Lanes) -> None:
+    def set_packed_filter(self, packed: list[Tensor], lanes: ChannelLayout) -> None:
         """Record the packed weights, and pack the scales and any bias that can be packed now."""
         source, self.lanes, weights = self.inputs[0], lanes, self.weights
         # This much of the input's zero point is still in the values that the Dot multiplies. The
         # bias cancels it.
-        self.remainder = (
+        self.input_zero_point = (
             source.zero_point - staged_offset(source, lanes.dot) - lanes.dot.packing.offset
         )
         # If set, the sums could overflow 32 bits, so the kernel widens them to 64.
-        self.is_wide = self.scaling.in_64_bits and lanes.reach + weights.largest_bias >= 2**31
+        self.is_wide = (
+            self.scaling.in_64_bits and lanes.max_int16_sum + weights.largest_bias >= 2**31
+        )
         self.inputs += [tensor for tensor in packed if not tensor.is_constant]
         if self.scaled:
             self.scales, self.sums = weights.once(("scales", lanes.key), self._pack_scales)
@@ -114,7 +118,7 @@ class WeightedStep(Step):
         """A bound on the accumulators' magnitude, without any bias that `pack_channels` packs."""
         if not self.scaling.in_64_bits:
             return 255.0 * 255 * self.lanes.depth or math.inf
-        return self.lanes.reach + (0 if self.lanes.depth else self.weights.largest_bias)
+        return self.lanes.max_int16_sum + (0 if self.lanes.depth else self.weights.largest_bias)
 
     def _pack_scales(self) -> tuple[Tensor, Tensor | None]:
         lanes, sums = self.lanes, None
@@ -140,14 +144,14 @@ class WeightedStep(Step):
         self,
         lane: Size,
         offset: Size,
-        first_range: Size = 0,
+        first_params: Size = 0,
         bias: Ref | None = None,
         target: Ref | None = None,
     ) -> EpilogueArgs:
         """Return the epilogue's arguments for one call.
 
         The call starts at accumulator `lane`, at element `offset` of the output, and at the dynamic
-        quantization parameters that `first_range` indexes. `bias` and `target` replace the
+        quantization parameters that `first_params` indexes. `bias` and `target` replace the
         addresses that the lane and the offset would give.
         """
         bounds = self.epilogue.bounds
@@ -175,7 +179,7 @@ class WeightedStep(Step):
             rounding=Rounding.SCALED if self.scaled else Rounding.FLOAT,
             target=target,
             bias=bias,
-            dequantization=self._dequantization_args(lane, first_range) if self.scaled else None,
+            dequantization=self._dequantization_args(lane, first_params) if self.scaled else None,
             factor=self.epilogue.factor,
             low=low,
             high=high,
@@ -191,14 +195,14 @@ class WeightedStep(Step):
             return None, None if low == least else low, None if high == most else high
         return self.scaling.zero_point, low or None, high if high - low < 255 else None
 
-    def _dequantization_args(self, lane: Size, first_range: Size) -> DequantizationArgs:
+    def _dequantization_args(self, lane: Size, first_params: Size) -> DequantizationArgs:
         scales = self.scales.at(lane * (self.scales.size // len(self.lanes.channels)))
         if not (dynamic := self.dynamic):
             return DequantizationArgs(scales=scales)
         has_zero_point = not (dynamic.is_symmetric and self.inputs[0].dtype == INT8)
         return DequantizationArgs(
             scales=scales,
-            params=dynamic.params.at(first_range * PARAMS_WORDS),
+            params=dynamic.params.at(first_params * PARAMS_WORDS),
             params_stride=PARAMS_WORDS if dynamic.by_rows else None,
             sums=self.sums.at(lane) if self.sums and has_zero_point else None,
         )
@@ -223,7 +227,7 @@ def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
     cached: dict[WeightedStep, list[Any]] = {}
     for step in steps:
         if isinstance(step, WeightedStep) and step.scaling.weight_scales:
-            key = (step.lanes.key, step.remainder, step.scaling[2:], step.epilogue.bounds)
+            key = (step.lanes.key, step.input_zero_point, step.scaling[2:], step.epilogue.bounds)
             # An earlier plan may have filled this list already.
             cached[step] = step.weights.once(key, list)
     if missing := [step for step, packed in cached.items() if not packed]:
@@ -253,7 +257,7 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
         [s.weights.bias.value.ravel() if s.lanes.depth and s.weights.bias else _ZERO for s in steps]
     )
     sums = by_lane([_ZERO if step.lanes.sums is None else step.lanes.sums for step in steps])
-    exact = biases - sums * spread([step.remainder for step in steps])
+    exact = biases - sums * spread([step.input_zero_point for step in steps])
     packed = constant(exact, INT32)  # This wraps around, as the accumulators do.
     _, scales, inputs, outputs, *_ = zip(*(step.scaling for step in steps))
     real = spread(inputs) * by_lane(list(scales)) / spread(outputs)

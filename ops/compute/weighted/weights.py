@@ -22,7 +22,7 @@ from ...core.elements import (
 )
 from ...core.sizes import Span, varies
 from ...core.tensor import Dequantized, Int4, Tensor, constant, zeros
-from ...numerics.nibbles import NibbleMatrices, whole_value
+from ...numerics.nibbles import NibbleMatrices, unpacked_value
 from ...target.dots import Dot
 from ..emitter import Emitter
 from ..step import Step
@@ -39,7 +39,7 @@ def staged_offset(source: Tensor, dot: Dot) -> int:
     return 128 * (int(source.dtype == UINT8) - int(dot.activation == UINT8))
 
 
-def byte_excess(low: int, high: int) -> int:
+def int8_weight_offset(low: int, high: int) -> int:
     """Return the offset that moves weights from `low` to `high` into int8's range.
 
     It is 0 if they fit already. Any other offset avoids -128 if it can.
@@ -71,7 +71,7 @@ class Weights:
     @property
     def elements(self) -> Array:
         if self.tensor.is_constant:
-            return whole_value(self.tensor)
+            return unpacked_value(self.tensor)
         return np.arange(1, int(self.tensor.size) + 1, dtype=INT32).reshape(self.tensor.shape)
 
     def matrices(self, groups: int = 1) -> Array | NibbleMatrices:
@@ -89,13 +89,13 @@ class Weights:
             return elements.astype(INT16) - INT16.type(zero_point)
         return elements
 
-    def reach(self, rows: Array) -> float:
+    def max_int16_sum(self, rows: Array) -> float:
         """Return a bound on the sum of int16 inputs times weights, given as [channel, depth]."""
         if not self.tensor.is_constant:
-            return self.reach_of_any(rows.shape[1])
+            return self.max_int16_sum_of_type(rows.shape[1])
         return _MAX_INT16_MAGNITUDE * int(np.abs(rows, dtype=INT32).sum(1, dtype=INT64).max())
 
-    def reach_of_any(self, depth: Size) -> float:
+    def max_int16_sum_of_type(self, depth: Size) -> float:
         """Return the same bound for any weights of this type and depth."""
         largest: int = -limits(self.tensor.dtype)[0]
         return math.inf if varies(depth) else _MAX_INT16_MAGNITUDE * largest * int(depth)

@@ -43,7 +43,7 @@ class WideSums:
         self.dtype = bias.dtype
         self.addresses = [[bias + at * lanes for at in range(vectors)]] * rows
         if in_memory:
-            memory = on_stack(bias.dtype, rows * vectors * lanes).disguised()
+            memory = on_stack(bias.dtype, rows * vectors * lanes).opaque()
             biases = [address.load(lanes) for address in self.addresses[0]]
             self.addresses = [
                 [memory + (row * vectors + at) * lanes for at in range(vectors)]

@@ -14,8 +14,8 @@ from oracle import (
     RUNTIME_NAME,
     accelerated,
     assert_same,
+    needs_litert,
     random_inputs,
-    recent,
     reference,
     run,
     runtime,
@@ -192,7 +192,7 @@ def test_stored_weights_serve_all_shapes_and_signatures(tmp_path, rng, folder):
     assert not seen.plans
 
 
-@recent
+@needs_litert
 @pytest.mark.filterwarnings("ignore")
 def test_a_stored_plan_does_not_hide_tensors_that_are_to_be_preserved(tmp_path):
     path, theirs = save(tmp_path, whole_model()), reference(whole_model())

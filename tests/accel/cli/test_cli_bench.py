@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 from command_line import assert_refused, call, save, small_network, spawn
 from models import Model
-from oracle import left_to_runtime, recent, reference
+from oracle import left_to_runtime, needs_litert, reference
 
 from tflite_accel.cli.benchmark import costs, survey, trials, verdicts
 from tflite_accel.cli.common import machine, model
@@ -93,7 +93,7 @@ def test_a_model_that_is_declined_whole_brings_no_gain(tmp_path):
     assert "ties with XNNPACK, because the runtime keeps all the work (ADD_N: " in said
 
 
-@recent
+@needs_litert
 @pytest.mark.parametrize("trial", trials.TRIALS[:-2], ids=lambda trial: trial.name)
 def test_each_generated_model_passes_its_check(trial, monkeypatch):
     monkeypatch.setattr(trials, "_BURST_SECONDS", 0.001)
@@ -101,7 +101,7 @@ def test_each_generated_model_passes_its_check(trial, monkeypatch):
     assert not fault and [*times] == ["tflite-accel", "xnnpack", "builtin"]
 
 
-@recent
+@needs_litert
 @pytest.mark.parametrize("arithmetic", ["uint8", "int8", "float32"])
 def test_the_generated_models_give_xnnpack_a_fair_chance(arithmetic):
     for trial in (each for each in trials.TRIALS if each.arithmetic == arithmetic):

@@ -79,7 +79,7 @@ def transposed(model, rng, source, **more):
 def test_a_filter_with_one_scale_which_the_reference_reads_past(layer, axis, tmp_path, capsys, rng):
     model = Model()
     source = model.input((1, 6, 6, 64), "float32")
-    output = layer(model, rng, source, narrow="int8", per_channel=False)
+    output = layer(model, rng, source, compressed="int8", per_channel=False)
     model.raw.tensors[model.raw.operators[0].inputs[1]].quantization.quantizedDimension = axis
     assert_plain(result := call(capsys, "verify", save(tmp_path, model.build(output))))
     assert "each node on its own" in result.out

@@ -260,7 +260,7 @@ def test_a_new_model_at_an_old_address_gets_its_own_weights():
         built = model.build(layers.conv(model, np.random.default_rng(seed), source, 32))
         interpreter = accelerated(built, delegate=delegate)
         checker(built)(interpreter)
-        survivors += delegate._claims.partitions()  # A traceback might keep them so.
+        survivors += delegate._state.partitions()  # A traceback might keep them so.
         del interpreter, built
     assert len({id(each.subgraph.origin) for each in survivors}) == 4
 

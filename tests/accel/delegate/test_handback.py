@@ -86,7 +86,7 @@ def test_a_counted_loop_with_too_many_turns_to_write_out():
 
     model = Model()
     built = model.build(counting(model, [model.input([n], "int32") for n in (0, 4)], body, 40)[1])
-    with mock.patch("tflite_accel.graph.control_flow.flow._MOST_UNROLLED_NODES", 30):
+    with mock.patch("tflite_accel.graph.control_flow.flow._MAX_UNROLLED_NODES", 30):
         check(built, inputs=[np.int32([5, 6]), np.int32([1, 2, 3, 4])])
 
 

@@ -27,7 +27,7 @@ def test_report_shows_partitions_steps_and_declined_nodes():
     ]
     assert (step.input_shapes, step.output_shape) == (((1, 32, 32, 32),), (1, 32, 32, 16))
     assert (step.kind, step.macs) == ("gemm", 32 * 32 * 32 * 16)
-    kernels = delegate._claims.partitions()[1].program.plan.kernels
+    kernels = delegate._state.partitions()[1].program.plan.kernels
     variants = {str(variant.kernel): variant for variant in kernels}
     assert "kernel:" in compiler.compile_assembly(variants[step.kernels[0]])
     del interpreter

@@ -12,7 +12,7 @@ from processes import in_child, own_process
 from random_state import random_program
 
 from tflite_accel import Delegate
-from tflite_accel.delegate.claims import Claims
+from tflite_accel.delegate.state import DelegateState
 from tflite_accel.tflite.contexts import prepare_functions
 
 native = pytest.mark.native
@@ -183,13 +183,13 @@ def test_random_programs(case, rng):
 @native
 def test_each_context_that_is_acquired_is_released(rng, tmp_path, monkeypatch):
     """A context that is still acquired keeps the functions that only Prepare may call."""
-    in_prepare, choose_nodes = [], Claims.choose_nodes
+    in_prepare, choose_nodes = [], DelegateState.choose_nodes
 
     def note(claims, context, *others):
         in_prepare.append((context, prepare_functions(context)))
         return choose_nodes(claims, context, *others)
 
-    monkeypatch.setattr(Claims, "choose_nodes", note)
+    monkeypatch.setattr(DelegateState, "choose_nodes", note)
     (path := tmp_path / "model.tflite").write_bytes(streaming(rng).build())
     for rows in (2, 5):  # The second start is warm, and reads the nodes after Prepare.
         in_prepare.clear()

@@ -107,7 +107,7 @@ def test_a_large_state_is_saved_only_in_the_first_runs():
         "READ_VARIABLE", [handle_of(model, "large")], model.tensor([1 << 20], "float32")
     )
     interpreter = load(model.build(apply(model, "ADD", state, model.input([1], "float32"))))
-    (partition,) = interpreter._interpreter._fallback._delegate._claims.partitions()
+    (partition,) = interpreter._interpreter._fallback._delegate._state.partitions()
     for is_saved in (True, True, True, False):
         run(interpreter, [np.float32([1])])
         assert bool(partition.saved_run()) == is_saved

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.native
 @pytest.fixture
 def machine(monkeypatch):
     def describe(cores, spare_mib):
-        monkeypatch.setattr(helper_pool, "MOST_HELPERS", 8)
+        monkeypatch.setattr(helper_pool, "MAX_HELPERS", 8)
         monkeypatch.setattr(host, "usable_cores", lambda: cores)
         monkeypatch.setattr(host, "spare_bytes", lambda: spare_mib << 20)
 

@@ -159,7 +159,7 @@ MALFORMED = {
 @pytest.mark.parametrize("reason", MALFORMED)
 def test_a_malformed_composite_is_declined(reason, monkeypatch):
     """No tensors are allocated, since the runtime's own kernel would recurse without end."""
-    monkeypatch.setattr("tflite_accel.tflite.reader.calls._MOST_NODES", 100)
+    monkeypatch.setattr("tflite_accel.tflite.reader.calls._MAX_NODES", 100)
     model, delegate = Model(), Delegate()
     inner = model.subgraph()
     MALFORMED[reason](model, inner)

@@ -16,7 +16,7 @@ from ai_edge_litert import schema_py_generated as schema
 from catalogue import CASES, sample
 from guard_pages import guarded
 from models import Model
-from oracle import EVERY_OPERATOR, accelerated, left_to_runtime, random_inputs, recent
+from oracle import EVERY_OPERATOR, accelerated, left_to_runtime, needs_litert, random_inputs
 from processes import call
 from samples import checker
 
@@ -124,7 +124,7 @@ def mutant(case, seed):
 
 def outcome(model, at_end):
     stage, delegate = "unreadable", Delegate()
-    delegate._claims.policy.hands_back = False
+    delegate._state.policy.hands_back = False
     with guarded(at_end) as guard:
         try:
             interpreter = accelerated(model, resolver=EVERY_OPERATOR, delegate=delegate)
@@ -174,7 +174,7 @@ def test_tensors_past_the_limits_are_declined(shape, reason):
     assert reason in delegate.report().declined[0].reason
 
 
-@recent
+@needs_litert
 @pytest.mark.parametrize("name", ["INT4", "BFLOAT16", "FLOAT8_E4M3FN", "FLOAT8_E5M2", "COMPLEX128"])
 def test_a_foreign_type_is_declined_by_name(name):
     model, delegate = Model(), Delegate()

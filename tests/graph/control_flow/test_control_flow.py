@@ -84,7 +84,7 @@ def test_a_resize_that_makes_an_iteration_change_its_shapes(rng):
     model = Model()
     operands = [model.input((1, 4), "int32"), model.constant([[1, 2, 3, 4]], "int32")]
     body = lambda graph, _, x, total: [x, apply(graph, "ADD", total, x)]  # noqa: E731
-    _, total = counting(model, operands, body, turns=50_000)
+    _, total = counting(model, operands, body, iterations=50_000)
     built = model.build(total)
     for shape in [(1, 4), (3, 4)]:
         check(built, inputs=[random_values(rng, shape, "int32")])

@@ -83,7 +83,7 @@ def test_dilation_is_one_convolution(dtype, case, rng):
     assert "copy" not in kinds(model) and len(kinds(model)) <= 2
 
 
-@pytest.mark.parametrize("settings", [{"cropped": 5}, {"narrow": "int8"}])
+@pytest.mark.parametrize("settings", [{"cropped": 5}, {"compressed": "int8"}])
 def test_other_convolutions_of_phases_are_run_as_written(settings, rng):
     model = dilated(rng, "float32", conv, (2, 9, 11, 9), [2, 3], [3, 2], **settings)
     check(model)

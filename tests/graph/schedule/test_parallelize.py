@@ -56,7 +56,7 @@ def test_threads_get_even_shares(layer, any_tier):
 
         # A matrix instruction takes as long on a strip of rows, however few of them are used.
         packing = step.lanes.dot.packing
-        strip = packing.row_multiple if packing.in_matrices else 1
+        strip = packing.row_multiple if packing.is_amx else 1
         whole = ceil_div(step.rows, strip) * step.columns
         sizes = [ceil_div(len(rows), strip) * len(columns) / whole for rows, columns in tasks]
         queues = split(range(len(tasks)), threads)

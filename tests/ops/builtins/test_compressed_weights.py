@@ -48,7 +48,7 @@ def check_awkward(built, tier, rng, shape, threads=2, oracle="BUILTIN_REF"):
 @pytest.mark.parametrize(("kind", "rows"), [("int8", 1), ("int8", 19), ("int4", 1), ("int4", 19)])
 def test_hybrid_fully_connected(tier, kind, rows, asymmetric, rng):
     model, shape = Model(), (rows, int(rng.integers(1, 300)))
-    settings = {"per_channel": rng.random() < 0.7, "bias": rng.random() < 0.7, "narrow": kind}
+    settings = {"per_channel": rng.random() < 0.7, "bias": rng.random() < 0.7, "compressed": kind}
     output = layers.fully_connected(
         model,
         rng,
@@ -67,7 +67,7 @@ def test_weights_in_blocks(tier, rows, block, rng, monkeypatch):
     monkeypatch.setattr(panels, "_CHUNK_ELEMENTS", 3000)
     model, shape = Model(), (rows, block * int(rng.integers(2, 6)))
     source = model.input(shape, "float32")
-    output = layers.fully_connected(model, rng, source, int(rng.integers(4, 150)), narrow=block)
+    output = layers.fully_connected(model, rng, source, int(rng.integers(4, 150)), compressed=block)
     check_awkward(model.build(output), tier, rng, shape, oracle=OPTIMIZED)
 
 
@@ -76,7 +76,7 @@ def test_weights_in_blocks_keep_their_activation(tier, rng):
     """XNNPACK applies the activation too, but the runtime's own kernel forgets it."""
     model = Model()
     source = model.input((2, 64), "float32")
-    built = model.build(layers.fully_connected(model, rng, source, 16, activation=1, narrow=32))
+    built = model.build(layers.fully_connected(model, rng, source, 16, activation=1, compressed=32))
     inputs = [random_values(rng, (2, 64), "float32")]
     (unclamped,) = run(reference(built, OPTIMIZED), inputs)
     assert_same(run(accelerated(built, tier), inputs), [np.maximum(unclamped, 0)])
@@ -88,7 +88,7 @@ CONVOLUTIONS = {
     "padded": (layers.conv, 9, {"taps": (3, 2), "stride": (1, 2), "dilation": (2, 1)}),
     "unpadded": (layers.conv, 9, {"taps": (2, 3), "padding": VALID, "activation": 3}),
     "grouped": (layers.conv, 6, {"taps": (3, 3), "groups": 2}),
-    "int4": (layers.conv, 19, {"taps": (3, 3), "narrow": "int4"}),
+    "int4": (layers.conv, 19, {"taps": (3, 3), "compressed": "int4"}),
     "depthwise": (layers.depthwise, (3, 3), {"activation": 1}),
     "multiplier": (layers.depthwise, (5, 3), {"multiplier": 2, "stride": 2}),
 }
@@ -98,7 +98,9 @@ CONVOLUTIONS = {
 def test_hybrid_convolutions(tier, name, rng):
     (layer, size, settings), model = CONVOLUTIONS[name], Model()
     shape = (rng.choice([1, 2]), *rng.choice([6, 25], 2), rng.choice([2, 22]))
-    output = layer(model, rng, model.input(shape, "float32"), size, **{"narrow": "int8"} | settings)
+    output = layer(
+        model, rng, model.input(shape, "float32"), size, **{"compressed": "int8"} | settings
+    )
     check_awkward(model.build(output), tier, rng, shape)
 
 
@@ -106,7 +108,9 @@ def test_hybrid_convolutions(tier, name, rng):
 def test_hybrid_transpose_convolution(tier, taps, padding, rng):
     model, shape = Model(), (2, 5, 4, 7)
     source, wanted = model.input(shape, "float32"), model.constant([2, 10, 8, 5], "int32")
-    output = layers.transpose_conv(model, rng, source, wanted, 5, taps, 2, padding, narrow="int8")
+    output = layers.transpose_conv(
+        model, rng, source, wanted, 5, taps, 2, padding, compressed="int8"
+    )
     check_awkward(model.build(output), tier, rng, shape)
 
 
@@ -116,7 +120,7 @@ def test_one_scale_serves_all_of_a_depthwise_filter(tier, rng):
     def build(count):
         model, rng = Model(), np.random.default_rng(0)
         source = model.input((1, 6, 5, 4), "float32")
-        output = layers.depthwise(model, rng, source, narrow="int8", per_channel=False)
+        output = layers.depthwise(model, rng, source, compressed="int8", per_channel=False)
         quantization = model.raw.tensors[1].quantization
         quantization.scale, quantization.zeroPoint = quantization.scale * count, [0] * count
         return model.build(output)
@@ -134,7 +138,9 @@ def test_hybrid_batch_matmul(tier, batches, adjoints, asymmetric, rng):
     shape = (3, *(rows, depth)[:: -1 if adjoints[0] else 1])
     right_shape = (*batches, *(depth, columns)[:: -1 if adjoints[1] else 1])
     axis = len(right_shape) - 1 - adjoints[1]
-    right = layers.narrow_constant(model, rng, right_shape, "int8", axis, per_channel=not batches)
+    right = layers.compressed_constant(
+        model, rng, right_shape, "int8", axis, per_channel=not batches
+    )
     fields = {"adjX": adjoints[0], "adjY": adjoints[1], "asymmetricQuantizeInputs": asymmetric}
     left = model.input(shape, "float32")
     output = model.add("BATCH_MATMUL", [left, right], model.like(left), "BatchMatMul", **fields)
@@ -147,11 +153,11 @@ def test_int4_weights_on_int8_inputs(tier, kind, rng):
     shape = {"row": (1, 77), "rows": (23, 45)}.get(kind, (1, 7, 6, 11))
     source = model.input(shape, "int8", **random_quantization(rng, "int8"))
     if kind == "depthwise":
-        output = layers.depthwise(model, rng, source, narrow="int4")
+        output = layers.depthwise(model, rng, source, compressed="int4")
     elif kind == "conv":
-        output = layers.conv(model, rng, source, 13, (3, 3), narrow="int4")
+        output = layers.conv(model, rng, source, 13, (3, 3), compressed="int4")
     else:
-        output = layers.fully_connected(model, rng, source, 37, narrow="int4")
+        output = layers.fully_connected(model, rng, source, 37, compressed="int4")
     model.raw.tensors[output.index].quantization.zeroPoint = [3]
     (got,) = check(model.build(output), tier, threads=2)
     assert len(np.unique(got)) > 5
@@ -165,7 +171,7 @@ def test_weights_behind_a_dequantize(tier, kind, rows, depth, rng, monkeypatch):
     model = Model()
     source = model.input((rows, depth), "float32")
     built = model.build(
-        layers.fully_connected(model, rng, source, 70, narrow=kind, dequantized=True)
+        layers.fully_connected(model, rng, source, 70, compressed=kind, dequantized=True)
     )
     ours, theirs = accelerated(built, tier, disable_tflite_runtime_fallback=True), reference(built)
     for count in (rows, 25, 1):  # the same panels serve them all
@@ -187,7 +193,9 @@ def test_weights_behind_a_dequantize(tier, kind, rows, depth, rng, monkeypatch):
 def test_compressed_weights_stay_compressed(kind, dequantized, rows, bits, rng):
     model = Model()
     source = model.input((rows, 2048), "float32")
-    output = layers.fully_connected(model, rng, source, 1024, narrow=kind, dequantized=dequantized)
+    output = layers.fully_connected(
+        model, rng, source, 1024, compressed=kind, dequantized=dequantized
+    )
     with watching() as seen:
         accelerated(model.build(output)).allocate_tensors()
     stored_bytes = sum(values.nbytes for values, _ in seen.plans[0].constants)
@@ -199,7 +207,7 @@ def test_the_producer_finds_min_and_max_and_the_tensor_is_quantized_once(rng):
     model = Model()
     source = model.input((1, 20, 20, 16), "float32")
     rectified = model.add("RELU", [layers.depthwise(model, rng, source)], model.like(source))
-    outputs = [layers.conv(model, rng, rectified, 8, narrow="int8") for _ in range(2)]
+    outputs = [layers.conv(model, rng, rectified, 8, compressed="int8") for _ in range(2)]
     kinds = [step.kind for step in steps_of(model.build(*outputs)) if step.kind != "copy"]
     assert kinds == ["depthwise + range", "quantize", "gemm", "gemm"]
 
@@ -209,7 +217,7 @@ def test_min_and_max_start_afresh_at_each_run(tier, rng):
     model, shape = Model(), (1, 60, 50, 16)
     source = model.input(shape, "float32")
     sizes = model.add("ABS", [source], model.like(source))
-    built = model.build(layers.conv(model, rng, sizes, 8, (3, 3), narrow="int8"))
+    built = model.build(layers.conv(model, rng, sizes, 8, (3, 3), compressed="int8"))
     ours, theirs = accelerated(built, tier, threads=3), reference(built)
     for gain in (100, 1):
         inputs = [gain * random_values(rng, shape, "float32")]
@@ -234,7 +242,9 @@ def test_embedding_lookup(kind, width, rng):
     else:
         stored = {"blocks": width // 2 + width % 4 // 2 * 3, "per tensor": "int8"}.get(kind, kind)
         scale = 1e-4 if kind == "blocks" else 0.01  # Some float16 scales are subnormal.
-        table = layers.narrow_constant(model, rng, shape, stored, 0, kind != "per tensor", scale)
+        table = layers.compressed_constant(
+            model, rng, shape, stored, 0, kind != "per tensor", scale
+        )
     built = model.build(_look_up(model, "EMBEDDING_LOOKUP", table, model.input([9], "int32")))
     indices = np.int32([0, 49, *rng.integers(0, 50, 7)])
     np.testing.assert_equal(check(built, inputs=[indices]), run(reference(built), [indices]))
@@ -251,7 +261,7 @@ def test_a_table_behind_a_dequantize_is_read_in_place(operator, kind, rng):
     if kind == "uint8":
         table = model.constant(random_values(rng, shape, kind), scale=0.1, zero_point=99)
     else:
-        table = layers.narrow_constant(model, rng, shape, kind)
+        table = layers.compressed_constant(model, rng, shape, kind)
     floats = model.add("DEQUANTIZE", [table], model.tensor(shape, "float32"))
     indices = np.int32([3999, 0, 77]).reshape((3, 1) if operator == "GATHER_ND" else 3)
     built = model.build(_look_up(model, operator, floats, model.input(indices.shape, "int32")))
@@ -267,7 +277,7 @@ def test_a_table_behind_a_dequantize_is_read_in_place(operator, kind, rng):
 @pytest.mark.parametrize("other", ["output", "NEG", "ADD_N"])
 def test_a_dequantized_table_that_is_needed_whole(other, rng):
     model, shape = Model(), (40, 50)
-    table = layers.narrow_constant(model, rng, shape, "int8")
+    table = layers.compressed_constant(model, rng, shape, "int8")
     whole = floats = model.add("DEQUANTIZE", [table], model.tensor(shape, "float32"))
     picked = _look_up(model, "GATHER", floats, model.input([2], "int32"))
     if other != "output":
@@ -279,7 +289,7 @@ def test_a_dequantized_table_that_is_needed_whole(other, rng):
 @pytest.mark.native
 def test_an_operator_that_cannot_read_int4_declines_it(rng):
     model, delegate = Model(), Delegate()
-    table = layers.narrow_constant(model, rng, (4, 6), "int4")
+    table = layers.compressed_constant(model, rng, (4, 6), "int4")
     output = model.add("GATHER", [table, model.input([2], "int32")], model.like(table), "Gather")
     accelerated(model.build(output), delegate=delegate)
     assert "has type int4" in delegate.report().declined[0].reason

@@ -13,7 +13,7 @@ from oracle import (
     assert_same,
     check,
     left_to_runtime,
-    recent,
+    needs_litert,
     reference,
     run,
     steps_of,
@@ -59,13 +59,13 @@ LAYERS = {
     "transposed": (IMAGE, _transposed((2, 2)), {"bias": False}),
     "transposed_in_32_bits": (IMAGE, _transposed((2, 2)), {"bias": False, "bias_type": "int32"}),
     "one_row": ((1, 75), _layer(layers.fully_connected, 21), {"per_channel": False}),
-    "int4": ((2, 32), _layer(layers.fully_connected, 8), {"narrow": "int4"}),
+    "int4": ((2, 32), _layer(layers.fully_connected, 8), {"compressed": "int4"}),
 }
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=recent if name.endswith("32_bits") else ()) for name in LAYERS],
+    [pytest.param(name, marks=needs_litert if name.endswith("32_bits") else ()) for name in LAYERS],
 )
 def test_layer(tier, name, rng):
     model, (shape, layer, settings) = Model(), LAYERS[name]
@@ -177,19 +177,21 @@ def test_ties_round_up_and_multipliers_have_15_bits(tier, multiplier):
     check(model, tier, inputs)
 
 
-@recent
-@pytest.mark.parametrize(("sum_type", "version"), [("FLOAT32", 7), ("INT32", 11), ("INT32", 7)])
-def test_without_a_bias_the_options_say_whether_sums_wrap(tier, sum_type, version):
+@needs_litert
+@pytest.mark.parametrize(
+    ("accumulator_type", "version"), [("FLOAT32", 7), ("INT32", 11), ("INT32", 7)]
+)
+def test_without_a_bias_the_options_say_whether_sums_wrap(tier, accumulator_type, version):
     """FLOAT32 is the schema's default."""
     model = Model()
     source = model.input((4, 1024), "int16", 1.0)
     operands = [source, model.constant(np.full((8, 1024), 127), "int8", 3e-6), None]
-    fields = {"quantizedBiasType": getattr(schema.TensorType, sum_type)}
+    fields = {"quantizedBiasType": getattr(schema.TensorType, accumulator_type)}
     output = model.like(source)
     model.add("FULLY_CONNECTED", operands, output, "FullyConnected", version, **fields)
-    declined = ["FULLY_CONNECTED"] if (sum_type, version) == ("INT32", 7) else []
+    declined = ["FULLY_CONNECTED"] if (accumulator_type, version) == ("INT32", 7) else []
     (got,) = check(model.build(output), tier, [np.full(source.shape, HIGH, "int16")], declined)
-    assert (got < 0).all() == (sum_type == "INT32")
+    assert (got < 0).all() == (accumulator_type == "INT32")
 
 
 def test_wide_results_in_part_of_a_vector(tier, rng):

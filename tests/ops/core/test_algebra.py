@@ -45,7 +45,7 @@ def compute(recipe, variables):
 def run_natively(code, registers):
     (entry,) = entry_points([c_function(InterpretCall, host.choose_tier())])
     interpret = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(entry)
-    words = np.array([*code.sizing, Opcode.RETURN], np.int32)
+    words = np.array([*code.shape_code, Opcode.RETURN], np.int32)
     return interpret(words.ctypes.data, registers.ctypes.data, None) == 0
 
 

@@ -28,7 +28,7 @@ from tflite_accel.ops.core.elements import (
     UINT16,
     UINT32,
 )
-from tflite_accel.ops.numerics import curves
+from tflite_accel.ops.numerics import piecewise_linear
 from tflite_accel.ops.numerics.bfloat16 import to_bfloat16
 from tflite_accel.ops.numerics.quantization import round_half_away
 from tflite_accel.ops.numerics.scaling import Rounding, pack_multipliers, requantization_names
@@ -474,11 +474,11 @@ def test_nibbles(cpu, rng):
         check(cpu, "load_nibbles", Memory(pairs), 4, size, weight, in_high_half, expected=expected)
 
 
-@holds("widened_product")
+@holds("widening_multiply")
 def test_widened_product(cpu, rng):
     value, gain = integers(rng, INT16, 32), integers(rng, INT64, 0, 0, 2**15 - 1)
     expected = (value * gain[:, None]).astype(INT32)
-    check(cpu, "segments.widened_product", value, gain, expected=expected)
+    check(cpu, "segments.widening_multiply", value, gain, expected=expected)
 
 
 @holds("saturated_positions")
@@ -490,12 +490,12 @@ def test_saturated_positions(cpu, rng):
 
 @holds("find_segments")
 def test_find_segments(cpu, rng):
-    few, many = curves.SIGMOID_SEGMENTS, curves.SAMPLED_SEGMENTS
+    few, many = piecewise_linear.SIGMOID_SEGMENTS, piecewise_linear.SAMPLED_SEGMENTS
     for count, lanes in ((few, 32), (many, 32), (many, 3)):
         knots, positions = rng.integers(-(2**15), 2**15, count + 1), integers(rng, UINT16, lanes)
         indices = positions.astype(INT64) * count >> 16
         expected = np.hstack([knots[indices], np.diff(knots)[indices]]).astype(INT16)
-        table = Memory(curves.segments(knots).value)
+        table = Memory(piecewise_linear.segments(knots).value)
         check(cpu, "segments.find_segments", table, count, positions, expected=expected)
 
 

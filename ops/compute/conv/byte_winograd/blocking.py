@@ -13,9 +13,9 @@ from ....core.tensor import Tensor, zeros
 from ....numerics.winograd import TAPS
 from ....target.dots import SDOT
 from ....target.tiers import Target
-from ...gemm.outliers import LARGEST, Outlier, pack_outliers
+from ...gemm.outliers import MAX_WEIGHT, Outlier, pack_outliers
 from ...gemm.step import Gemm
-from ...gemm.tiling import Run, best_height, tile_cycles
+from ...gemm.tiling import PanelRun, best_height, tile_cycles
 from ...weighted.weights import Weights
 from .call import POINTS
 
@@ -75,13 +75,13 @@ def make_blocking(
     direct: Gemm, bands: Bands, transformed: TransformedFilter
 ) -> ByteWinogradBlocking:
     (run,), (packed, outliers) = direct.layout.runs, transformed
-    runs = [Run(run.width, POINTS * run.panels)]
+    runs = [PanelRun(run.width, POINTS * run.panels)]
     records = pack_outliers(outliers, SDOT, runs, direct.tier.lanes)
     cycles = bands.cycles + len(outliers) * bands.outlier_cycles
     return ByteWinogradBlocking(bands.pairs, bands.tile_height, packed, records, cycles)
 
 
-def transform_filter(weights: Weights, run: Run, allowance: float) -> TransformedFilter | None:
+def transform_filter(weights: Weights, run: PanelRun, allowance: float) -> TransformedFilter | None:
     """Return the transformed filter, or None if it has more than `allowance` outliers.
 
     A transformed weight that does not fit a byte is clipped, and its rest becomes one or more
@@ -96,10 +96,10 @@ def transform_filter(weights: Weights, run: Run, allowance: float) -> Transforme
         top, middle, bottom = weights.centred(panel_filters).astype(INT16).swapaxes(0, 1)
         weights.tensor.release(panel_filters)
         rest = np.stack([top, top + middle + bottom, top - middle + bottom, bottom])
-        clipped = rest.clip(-LARGEST, LARGEST)
+        clipped = rest.clip(-MAX_WEIGHT, MAX_WEIGHT)
         panel[...] = clipped.reshape(POINTS, width, -1, SDOT.kr).swapaxes(1, 2)
         while (rest := rest - clipped).any():
-            clipped = rest.clip(-LARGEST, LARGEST)
+            clipped = rest.clip(-MAX_WEIGHT, MAX_WEIGHT)
             if len(outliers) + np.count_nonzero(clipped) > allowance:
                 return None
             for point, channel, depth_index in np.argwhere(clipped).tolist():

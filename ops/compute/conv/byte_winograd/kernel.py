@@ -56,7 +56,7 @@ def _input_transform(rebased: list[Value]) -> list[Value]:
 
 def _nibbles(conditions: Value) -> Value:
     """Return a mask with four bits for each of 16 lanes, which NEON makes faster than one bit."""
-    words = (-conditions.astype(UINT8)).disguised("w").view("uint16")
+    words = (-conditions.astype(UINT8)).opaque("w").view("uint16")
     return (words >> 4).astype(UINT8).view(INT64)[0]
 
 

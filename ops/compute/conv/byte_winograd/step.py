@@ -95,7 +95,7 @@ class ByteWinograd(Gemm):
     def cost(self, rows: int, columns: int) -> float:
         """Return the cycles of a task, which transforms its own rows and fetches its weights."""
         pixels, share = rows * self.across, columns / estimate(self.columns)
-        total_cycles = self.cycles + sum(step.cycles for step in self.epilogue.passes)
+        total_cycles = self.cycles + sum(step.cycles for step in self.epilogue.post_ops)
         multiplying = total_cycles * share * round_up(pixels, self.blocking.height)
         multiplying /= estimate(self.rows) * self.across
         fetched = int(self.blocking.packed.nbytes) * share

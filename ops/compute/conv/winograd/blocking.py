@@ -23,12 +23,12 @@ from ...gemm.tiling import best_height
 from ...weighted.weights import Weights
 
 # These constants are estimates from the reasoning given with each, and not measurements.
-_MOST_VECTORS = 6  # A wider panel would leave registers for too few rows.
+_MAX_VECTORS = 6  # A wider panel would leave registers for too few rows.
 # A block has at least this many tiles of 32-bit values, or half as many of 16-bit ones, to spread
 # the cost of transforming the filter for it.
-_FEWEST_BLOCK_TILES = 32
+_MIN_BLOCK_TILES = 32
 # A float filter is stored transformed only if it then takes at most 1.5 MiB.
-_MOST_PRETRANSFORMED_BYTES = 3 << 19
+_MAX_PRETRANSFORMED_BYTES = 3 << 19
 # The fetch of a stored, transformed filter is hidden if it serves this many tiles for each thread.
 # The threads share the memory's bandwidth.
 _TILES_TO_HIDE_FETCH = 16
@@ -132,7 +132,7 @@ def direct_cycles(target: Target, dot: Dot, shape: LayerShape) -> float:
 
 
 def _widths(lanes: int, outputs: int) -> range:
-    return range(lanes, min(_MOST_VECTORS * lanes, outputs) + 1, lanes)
+    return range(lanes, min(_MAX_VECTORS * lanes, outputs) + 1, lanes)
 
 
 def _blockings(
@@ -152,14 +152,14 @@ def _blockings(
     transformed_bytes = point_count * inputs * dot.weight.itemsize
     # A block's transformed input should take a quarter of the level 2 cache.
     fitting_tiles = target.memory.level2_bytes // 4 // (parts * transformed_bytes)
-    block = max(fitting_tiles, _FEWEST_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
+    block = max(fitting_tiles, _MIN_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
     # Make the blocks equal. Each is some whole rows of tiles, or an equal part of one row.
     rows = ceil_div(down, ceil_div(down, ceil_div(block, across)))
     block = rows * ceil_div(across, max(across // block, 1))
     blocks = ceil_div(down * across, block)
     most_bytes = target.memory.level1_bytes
     if dot.is_float and down * across >= _TILES_TO_HIDE_FETCH * target.threads:
-        most_bytes = _MOST_PRETRANSFORMED_BYTES
+        most_bytes = _MAX_PRETRANSFORMED_BYTES
     pretransforms = transformed_bytes * outputs <= most_bytes
     transform_costs, k_groups = target.costs.winograd, ceil_div(inputs, dot.kr)
     input_cycles = parts * point_count * transform_costs.input * ceil_div(inputs, register_lanes)

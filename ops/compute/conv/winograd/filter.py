@@ -9,12 +9,12 @@ from ....core.elements import INT32
 from ....core.sizes import ceil_div, round_up
 from ....core.tensor import Tensor, zeros
 from ....numerics.winograd import TAPS
-from ...weighted.step import Lanes
+from ...weighted.step import ChannelLayout
 from ...weighted.weights import Weights, pad_axis
 from .blocking import WinogradBlocking
 
 
-def pack_filter(weights: Weights, blocking: WinogradBlocking) -> tuple[Tensor, Lanes]:
+def pack_filter(weights: Weights, blocking: WinogradBlocking) -> tuple[Tensor, ChannelLayout]:
     """Return the packed filter and the description of its lanes. The filter tensor caches both.
 
     A transformed filter is laid out as [panel, point, element], and any other as [panel, group,
@@ -33,7 +33,7 @@ def pack_filter(weights: Weights, blocking: WinogradBlocking) -> tuple[Tensor, L
 
 def _pack(
     weights: Weights, blocking: WinogradBlocking, key: tuple[object, ...]
-) -> tuple[Tensor, Lanes]:
+) -> tuple[Tensor, ChannelLayout]:
     tensor, dot, width = weights.tensor, blocking.dot, blocking.width
     filters = weights.elements.reshape(int(tensor.shape[0]), TAPS**2, -1)
     channels, _, inputs = filters.shape
@@ -52,12 +52,14 @@ def _pack(
         else:
             taps = pad_axis(taps, 1, 0, groups * blocking.filter_lanes).reshape(TAPS**2, groups, -1)
             panel[...] = taps.swapaxes(0, 1) + tensor.zero_point
-    lanes = Lanes(key, dot, (first_channels[:, None] + np.arange(width)).ravel())
+    lanes = ChannelLayout(key, dot, (first_channels[:, None] + np.arange(width)).ravel())
     if not dot.is_float:
         sums = filters.sum(axis=(1, 2), dtype=INT32) - TAPS**2 * inputs * tensor.zero_point
         lanes = lanes._replace(depth=TAPS**2 * inputs, sums=sums)
     if blocking.parts > 1:
-        lanes = lanes._replace(reach=weights.reach(weights.centred(filters).reshape(channels, -1)))
+        lanes = lanes._replace(
+            max_int16_sum=weights.max_int16_sum(weights.centred(filters).reshape(channels, -1))
+        )
     tensor.release()
     return packed, lanes
 

@@ -109,7 +109,7 @@ def _store_points(target: Pointer, point_stride: Value, transformed: Line) -> Po
     for value in transformed:
         target.store(value)
         # Without the disguise, LLVM computes every point's address beforehand, and spills them.
-        target = (target + point_stride).disguised()
+        target = (target + point_stride).opaque()
     fence()
     return target
 
@@ -131,7 +131,7 @@ def transform_input(isa: Isa, transform: Transform, parts: int, lanes: int) -> L
             for _ in range(transform.span):
                 row = [load(start + x * args.channels) for x in range(transform.span)]
                 rows.append(_input_transform(transform, row))
-                start = (start + args.row_stride).disguised()
+                start = (start + args.row_stride).opaque()
             target = args.target + number * args.channels + channel
             for column in zip(*rows):
                 transformed = _input_transform(transform, list(column))
@@ -185,7 +185,7 @@ def point_gemms(
         # The last group of tiles is moved back to overlap the one before it.
         first = maximum(minimum(first, args.tiles - height), 0)
         source = args.source + point * args.input_point_stride + first * args.channels
-        starts = [(source + row * args.channels).disguised() for row in range(height)]
+        starts = [(source + row * args.channels).opaque() for row in range(height)]
         weights = args.weights + point * args.filter_point_stride
         state = [[isa.zeros(dot)] * vectors] * height, starts, weights
         state = repeat(args.iterations, lambda _, state: advance(dot.loop.unroll, state), state)
@@ -194,7 +194,7 @@ def point_gemms(
             for column, total in enumerate(accumulators):
                 (target + column * isa.lanes).store(total)
             # A new base for each row keeps the offsets small enough for paired stores.
-            target = (target + point_count * width).disguised()
+            target = (target + point_count * width).opaque()
 
     def nest(args: PointGemmsCall) -> None:
         for point in range(point_count):

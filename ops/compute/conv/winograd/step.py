@@ -76,7 +76,7 @@ class Winograd(WeightedStep):
         self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
         self.input_lanes = min(blocking.register_lanes, floor_power(self.depth))
         self.filter, lanes = pack_filter(weights, blocking)
-        self.take_filter([self.filter], lanes)
+        self.set_packed_filter([self.filter], lanes)
         height, width = (
             axis._replace(
                 outputs=ceil_div(axis.outputs, transform.side),
@@ -122,8 +122,8 @@ class Winograd(WeightedStep):
         self.output_channels = self.channels
         self.input_channels = self.depth if self.patches.takes_pixel_stride else 0
 
-    def space_input(self, pixel_stride: int) -> None:
-        super().space_input(pixel_stride)
+    def set_input_stride(self, pixel_stride: int) -> None:
+        super().set_input_stride(pixel_stride)
         self.overreads |= self.patches.overreads_runs(self.depth)
 
     def _reserve(self, elements: Size, dtype: DType) -> Ref:
@@ -145,7 +145,7 @@ class Winograd(WeightedStep):
     def cost(self, rows: int, columns: int) -> float:
         """Return the cycles of a task, which transforms its own tiles and its own panels."""
         share = rows * columns / max(estimate(self.rows) * estimate(self.columns), 1)
-        post_op_cycles = sum(step.cycles for step in self.epilogue.passes)
+        post_op_cycles = sum(step.cycles for step in self.epilogue.post_ops)
         return self._cycles(rows, columns) + share * post_op_cycles
 
     def _bands(self, emitter: Emitter, rows: Span) -> Iterator[tuple[Size, Span, PatchBlock]]:

@@ -15,7 +15,7 @@ from ....core.sizes import ceil_div, memoized, round_up
 from ....target.dots import Dot
 from ....target.tiers import Target
 from ...gemm.tiling import best_height, plan_runs, registers_for, tile_cycles
-from ...weighted.weights import Weights, byte_excess
+from ...weighted.weights import Weights, int8_weight_offset
 from .call import LARGEST_KC, SCAN_LANES
 
 # For each tile height, this estimates the share of input channels at which some row of the tile is
@@ -62,7 +62,7 @@ def exact_excess(weights: Weights) -> int | None:
     if weights.in_floats:  # Zero times an infinity is a NaN, which must not be skipped.
         return 0 if np.isfinite([elements.min(), elements.max()]).all() else None
     least, zero_point = elements.min(), weights.tensor.zero_point
-    excess = byte_excess(int(least) - zero_point, int(elements.max()) - zero_point)
+    excess = int8_weight_offset(int(least) - zero_point, int(elements.max()) - zero_point)
     # The kernel may add any two of a channel's products in 16 bits, and -128 times -128 twice would
     # overflow those.
     reaches_least = int(least) - zero_point + excess == limits(INT8)[0]

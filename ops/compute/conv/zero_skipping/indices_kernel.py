@@ -66,11 +66,11 @@ def _scan_floats(bits: _SetBits, rows: list[Pointer], length: Value, index_list:
 def _masks(first: Value, second: Value) -> list[Value]:
     """Return four 8-bit masks of the non-zero bytes, one for each half of the two registers."""
     weights = vector([1 << lane % 8 for lane in range(16)], UINT8)
-    bits = [(-part.differs(0).astype(UINT8)).disguised("w") & weights for part in (first, second)]
+    bits = [(-part.differs(0).astype(UINT8)).opaque("w") & weights for part in (first, second)]
     sums = neon("addp.v16i8", first, *bits)
     for _ in range(2):
         sums = neon("addp.v16i8", sums, sums, sums)
-    word = sums.view(INT64)[0].disguised("r")
+    word = sums.view(INT64)[0].opaque("r")
     return [word >> shift & 255 for shift in range(0, 32, 8)]
 
 

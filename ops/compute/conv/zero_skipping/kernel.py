@@ -62,7 +62,7 @@ def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[V
     instructions cannot.
     """
     padded_width = 4 * vectors
-    columns = [(weights + at).disguised() for at in range(0, padded_width, 16)]
+    columns = [(weights + at).opaque() for at in range(0, padded_width, 16)]
 
     def add_pair(_: Value, state: Any) -> Any:
         entry, accumulators = state
@@ -78,7 +78,7 @@ def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[V
                 updated.append(odd + (products.view(INT32) >> 16))
             # Without the pin, LLVM hoists the loads and then spills.
             updated[-4:] = pinned(updated[-4:])
-        return (entry + 2).disguised(), updated
+        return (entry + 2).opaque(), updated
 
     pairs = (_header(index_list, COUNT).astype(INT64) + 1) >> 1
     start = index_list + ENTRIES, [scalar(0, INT32).splat(4)] * vectors
@@ -145,7 +145,7 @@ def multiply_nonzero(isa: Isa, rounding: Rounding, dot: Dot, height: int, width:
             starts = [select(kc_block > 0, sums, args.epilogue.bias) for sums in partial_sums]
             if args.source:
                 corner = args.source + kc_block * args.kc
-                sources = [(corner + row * args.source_stride).disguised() for row in rows]
+                sources = [(corner + row * args.source_stride).opaque() for row in rows]
                 accumulators = _sum_floats(
                     isa, dot, index_list, sources, weights, [*map(load, starts)]
                 )

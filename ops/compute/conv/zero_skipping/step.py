@@ -19,14 +19,14 @@ from ....target.tiers import Target
 from ...emitter import Emitter
 from ...gemm.im2col import Geometry
 from ...step import Block
-from ...weighted.step import Lanes, WeightedStep
+from ...weighted.step import ChannelLayout, WeightedStep
 from ...weighted.weights import Weights
 from .blocking import SkippingBlocking
 from .call import DENSE_OFFSET, FindNonzeroCall, SkippingGemmCall, index_list_bytes
 
 # A block of rows has at least this many tiles, to spread the cost of fetching the weights. It is an
 # estimate.
-_FEWEST_BLOCK_TILES = 16
+_MIN_BLOCK_TILES = 16
 # The byte kernel takes the first four of every 8 channels from the even lanes, and the other four
 # from the odd lanes.
 _BYTE_LANE_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -60,9 +60,9 @@ class SkippingGemm(WeightedStep):
         self.packed, self.dense_terms, lanes = weights.tensor.once(
             ("skipping panels", blocking), lambda: _pack(weights, blocking, self.padded_width)
         )
-        self.take_filter([self.packed], lanes)
+        self.set_packed_filter([self.packed], lanes)
         # The lists hold inputs less their zero point, so the bias needs no correction.
-        self.remainder = 0
+        self.input_zero_point = 0
         self.rows, self.columns = geometry.rows, self.channels // blocking.width
         self.row_multiple, self.macs = blocking.height, self.rows * self.channels * self.depth
         self.window = geometry.height.row_window(geometry.images, geometry.width.outputs)
@@ -74,7 +74,7 @@ class SkippingGemm(WeightedStep):
         self.prefetches = self.weight_bytes > target.memory.level2_bytes // 4
         budget = target.memory.level2_bytes // 2 if self.prefetches else target.memory.level1_bytes
         row_bytes = (self.depth + self.channels) * source.dtype.itemsize
-        self.block_rows = max(budget // row_bytes, _FEWEST_BLOCK_TILES * blocking.height)
+        self.block_rows = max(budget // row_bytes, _MIN_BLOCK_TILES * blocking.height)
         tiles = ceil_div(smaller(self.block_rows + 2 * blocking.height, self.rows), blocking.height)
         # Each tile has its lists, and partial sums if there are several `kc` blocks.
         list_bytes, partial_bytes = self.kc_blocks * index_list_bytes(dot), 0
@@ -146,7 +146,7 @@ class SkippingGemm(WeightedStep):
 
 def _pack(
     weights: Weights, blocking: SkippingBlocking, padded_width: int
-) -> tuple[Tensor, Tensor | None, Lanes]:
+) -> tuple[Tensor, Tensor | None, ChannelLayout]:
     """Return the panels as [panel, depth, lane], the `dense_terms` of bytes, and the lanes."""
     tensor, dot, width = weights.tensor, blocking.dot, blocking.width
     filters = weights.elements.reshape(int(tensor.shape[0]), -1)
@@ -163,5 +163,5 @@ def _pack(
             panel[...] = part.reshape(depth, -1, 8)[..., _BYTE_LANE_ORDER].reshape(depth, -1)
             terms.append(np.add.reduceat(part, range(0, depth, blocking.kc), dtype=INT32))
         tensor.release(filters[panel_channels[0] : panel_channels[-1] + 1])
-    lanes = Lanes(("skipping", blocking), dot, order.ravel(), 0 if dot.is_float else depth)
+    lanes = ChannelLayout(("skipping", blocking), dot, order.ravel(), 0 if dot.is_float else depth)
     return packed, constant(DENSE_OFFSET * np.stack(terms)) if terms else None, lanes

@@ -204,7 +204,7 @@ def test_int16_sums_beyond_32_bits_are_exact(compare, force, algorithm, rng):
 
 @without_dot_product
 def test_hybrid_images_have_their_own_quantization(compare, rng):
-    model, source, output = convolution(rng, "float32", SHAPES[0], 37, narrow="int8")
+    model, source, output = convolution(rng, "float32", SHAPES[0], 37, compressed="int8")
     values = random_values(rng, source.shape, "float32")
     values[1] = 3 * np.abs(values[1])
     assert compare(model.build(output), [values], threads=2)[-1] == "winograd"

@@ -43,7 +43,7 @@ def uses_amx(seen):
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "float32"])
 @pytest.mark.parametrize(("shape", "channels", "more"), CONVOLUTIONS)
 def test_convolutions(dtype, shape, channels, more, rng):
-    more = more | {"narrow": "int8"} if dtype == "float32" else more
+    more = more | {"compressed": "int8"} if dtype == "float32" else more
     model, output = convolution(rng, dtype, shape, channels, **more)
     if dtype == "uint8":  # Many weights then overflow an int8, so the kernel needs row sums.
         count = channels * shape[3] * np.prod(more["taps"]) // more.get("groups", 1)

@@ -12,8 +12,8 @@ from ..ops.simd.system import (
     call_address,
     clear_bytes,
     copy_bytes,
-    field_at,
-    int_at,
+    int32_at,
+    int64_at,
     malloc,
     record_reader,
     set_int,
@@ -34,7 +34,7 @@ from .native import (
     tensor_at,
     workspace_at,
 )
-from .structs import CLEARED, NEED_EXPLANATION, NEED_PLAN, NEED_ROOM, NEED_TAKING_OVER, NodeCall
+from .structs import CLEARED, NEED_EXPLANATION, NEED_PLAN, NEED_RECLAIM, NEED_WORKSPACE, NodeCall
 
 _DIMS, _ALLOCATION = abi.Tensor.dims.offset, abi.Tensor.allocation_type.offset
 _RESIZE = abi.Context.ResizeTensor.offset
@@ -57,17 +57,17 @@ def _clear_inputs(slot: Any, context: int) -> bool:
     for number in range(slot.cleared_count):
         cleared = cleared_at(slot.cleared, number)
         tensor = tensor_at(context, cleared.tensor)
-        dims = field_at(tensor, _DIMS)
-        if dims != cleared.dims and int_at(tensor, _ALLOCATION) == abi.PERSISTENT_READ_ONLY:
-            nbytes = 4 + 4 * int_at(dims, 0)
+        dims = int64_at(tensor, _DIMS)
+        if dims != cleared.dims and int32_at(tensor, _ALLOCATION) == abi.PERSISTENT_READ_ONLY:
+            nbytes = 4 + 4 * int32_at(dims, 0)
             cleared.dims = malloc(nbytes + _DIMS_EXTRA_BYTES)
             if not cleared.dims:
                 return False
             copy_bytes(cleared.dims, dims, nbytes)
-            if call_address(field_at(context, _RESIZE), context, tensor, cleared.dims) & 0xFFFFFFFF:
+            if call_address(int64_at(context, _RESIZE), context, tensor, cleared.dims) & 0xFFFFFFFF:
                 return False
-            if field_at(tensor, DATA):
-                clear_bytes(field_at(tensor, DATA), field_at(tensor, BYTES))
+            if int64_at(tensor, DATA):
+                clear_bytes(int64_at(tensor, DATA), int64_at(tensor, BYTES))
     return True
 
 
@@ -78,10 +78,10 @@ def _defer_to_invoke(slot: Any, context: int) -> bool:
     If so, mark the outputs as dynamic tensors, which may be resized during an invoke.
     """
     deferred = False
-    for number in range(slot.watched_count + slot.output_count):
+    for number in range(slot.value_input_count + slot.output_count):
         tensor = tensor_at(context, word_at(slot.tensors, number))
-        allocation = int_at(tensor, _ALLOCATION)
-        if number < slot.watched_count:
+        allocation = int32_at(tensor, _ALLOCATION)
+        if number < slot.value_input_count:
             deferred |= allocation != abi.READ_ONLY and allocation != abi.PERSISTENT_READ_ONLY
         elif deferred and allocation != abi.DYNAMIC:
             set_int(tensor, _ALLOCATION, abi.DYNAMIC)
@@ -95,14 +95,14 @@ def _run_shape_code(program: Any, context: int) -> bool:
     for number in range(program.input_count):
         binding = binding_at(program.bindings, number)
         tensor = tensor_at(context, binding.tensor)
-        dims, data = field_at(tensor, _DIMS), field_at(tensor, DATA)
-        nbytes = field_at(tensor, BYTES) if data else 0
-        rank = int_at(dims, 0) if dims else 0
+        dims, data = int64_at(tensor, _DIMS), int64_at(tensor, DATA)
+        nbytes = int64_at(tensor, BYTES) if data else 0
+        rank = int32_at(dims, 0) if dims else 0
         if rank != binding.rank or nbytes < binding.value_count * binding.itemsize:
             return False
         for at in range(rank + binding.value_count):
             size = (
-                int_at(dims, 4 + 4 * at)
+                int32_at(dims, 4 + 4 * at)
                 if at < rank
                 else element_at(data, at - rank, binding.itemsize)
             )
@@ -122,7 +122,7 @@ def _resize_outputs(program: Any, context: int) -> bool:
         for axis in range(binding.rank):
             set_int(dims, 4 + 4 * axis, word_at(program.registers, binding.first + axis))
         tensor = tensor_at(context, binding.tensor)
-        if call_address(field_at(context, _RESIZE), context, tensor, dims) & 0xFFFFFFFF:
+        if call_address(int64_at(context, _RESIZE), context, tensor, dims) & 0xFFFFFFFF:
             return False
     return True
 
@@ -135,11 +135,11 @@ def prepare(isa: Isa) -> LoopNest:
     """
 
     def nest(args: NodeCall) -> int:
-        address = field_at(args.node, USER_DATA)
+        address = int64_at(args.node, USER_DATA)
         slot = slot_at(address, 0)
         invoking, slot.invoking, slot.ready = slot.invoking, 0, 0
         slot.saved_by = 0
-        if slot.handed_back and call_address(slot.ask, args.context, address, NEED_TAKING_OVER):
+        if slot.handed_back and call_address(slot.ask, args.context, address, NEED_RECLAIM):
             return abi.ERROR
         if not (invoking or _clear_inputs(slot, args.context)):
             return abi.ERROR
@@ -162,7 +162,7 @@ def prepare(isa: Isa) -> LoopNest:
             word_at(program.registers, program.arena_bytes) > workspace.arena_bytes
             or word_at(program.registers, program.thread_bytes) > workspace.thread_bytes
         )
-        if needs_room and call_address(slot.ask, args.context, address, NEED_ROOM):
+        if needs_room and call_address(slot.ask, args.context, address, NEED_WORKSPACE):
             return abi.ERROR
         slot.ready = _resize_outputs(program, args.context)
         return abi.OK if slot.ready else abi.ERROR

@@ -28,7 +28,7 @@ from .runtime_subgraph import RuntimeSubgraph
 _KEPT_UNCLAIMED = 16
 
 
-class Claims:
+class DelegateState:
     """Subgraphs are known here by the addresses of their contexts."""
 
     def __init__(self, options: Options) -> None:
