@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
 from ..cache import records, storage, toolchain
@@ -37,11 +37,11 @@ class RuntimeSubgraph:
         self.prepare_functions = prepare_functions(context)
         self._host, self._in_loop = host, in_loop
         self._kept = frozenset(range(context.tensors_size if keeps_all else 0))
-        self._shapes: Mapping[int, tuple[int, ...]] = {}
+        # `recompile` needs the shapes as they are now, since the runtime will resize the tensors.
+        dims = enumerate(context.tensors[i].dims for i in range(context.tensors_size))
+        self._shapes = {index: tuple(abi.read_array(array)) for index, array in dims if array}
         self.key, self._is_writable = "", False
         if is_undelegated(context) and (name := origin.name_of(context)):
-            dims = enumerate(context.tensors[i].dims for i in range(context.tensors_size))
-            self._shapes = {index: tuple(abi.read_array(array)) for index, array in dims if array}
             self.key = records.key(name, in_loop, keeps_all, self._shapes)
             if len(keys := _seen.setdefault(name, set())) < _MAX_SHAPES:
                 keys.add(self.key)

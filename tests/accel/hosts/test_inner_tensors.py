@@ -10,6 +10,7 @@ from real_files import real_model
 from samples import SHAPE, pointwise
 
 from tflite_accel import install, uninstall
+from tflite_accel.tflite.internals import origin
 
 pytestmark = pytest.mark.native
 
@@ -57,6 +58,12 @@ def layered(depth=3, cuts=()):
 def test_any_result_of_a_claimed_node(unread_runs, cuts):
     model = layered(6, cuts)
     compare(model, results_of(reference(model), "CONV_2D"), unread_runs)
+
+
+def test_a_model_that_is_too_large_to_have_a_name_in_the_cache(monkeypatch):
+    monkeypatch.setattr(origin, "_LARGEST_HASHED", 0)
+    model = layered()
+    compare(model, results_of(reference(model), "CONV_2D"))
 
 
 def test_a_view():
