@@ -105,7 +105,7 @@ class ProgressionCall(Call, builder="progression_kernel.progression"):
 STAGING_BYTES = 32
 
 
-class StageCall(Call, builder="padding_kernel.stage"):
+class PaddedCopyCall(Call, builder="padding_kernel.stage"):
     """Copies `rows` rows of `length` elements into a padded buffer, in the target's type.
 
     All sizes and strides count elements.

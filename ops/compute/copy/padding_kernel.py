@@ -9,7 +9,7 @@ from ...core.elements import BFLOAT16, dispatch
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile
 from ...simd.vector import Value, maximum, repeat, when
-from .call import STAGING_BYTES, StageCall
+from .call import STAGING_BYTES, PaddedCopyCall
 
 
 def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
@@ -20,17 +20,17 @@ def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
 
 
 def stage(isa: Isa) -> LoopNest:
-    """Build the kernel for a `StageCall`.
+    """Build the kernel for a `PaddedCopyCall`.
 
     Its stores may pass the end of the target by up to a vector. Its loads pass the end of a row
     only if the row is shorter than a vector.
     """
 
-    def lanes_of(args: StageCall) -> int:
+    def lanes_of(args: PaddedCopyCall) -> int:
         return STAGING_BYTES // args.source.dtype.itemsize
 
     @tile
-    def fill(args: StageCall, start: Value, count: Value) -> None:
+    def fill(args: PaddedCopyCall, start: Value, count: Value) -> None:
         lanes = lanes_of(args)
         filling = args.fill.astype(args.target.dtype).splat(lanes)
         with when(count > 0):
@@ -38,7 +38,7 @@ def stage(isa: Isa) -> LoopNest:
             repeat(vectors, lambda index, _: (args.target + start + index * lanes).store(filling))
 
     @tile
-    def copy(args: StageCall, row: Value, start: Value) -> None:
+    def copy(args: PaddedCopyCall, row: Value, start: Value) -> None:
         lanes = lanes_of(args)
         source, target = args.source + row * args.source_stride, args.target + start
 
@@ -53,7 +53,7 @@ def stage(isa: Isa) -> LoopNest:
             repeat((args.length - 1) / lanes, lambda index, _: move(index * lanes))
         move(maximum(args.length - lanes, 0))
 
-    def nest(args: StageCall) -> None:
+    def nest(args: PaddedCopyCall) -> None:
         position, gap = 0, args.before
         for row in range(args.rows):
             fill(args, position, gap)

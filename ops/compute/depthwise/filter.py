@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 class Filter(NamedTuple):
     """A packed filter, which serves images of any size."""
 
-    lanes: ChannelLayout
+    channel_layout: ChannelLayout
     layout: Layout
     packed: Tensor
     term_counts: Tensor | None  # This is each block's number of terms, unless all need only one.

@@ -12,7 +12,7 @@ from ...core.buffers import SLACK
 from ...core.sizes import Span, capacity, ceil_div
 from ...core.tensor import SCRATCH, Tensor, zeros
 from ...numerics.scaling import Scaling
-from ..copy.call import StageCall
+from ..copy.call import PaddedCopyCall
 from ..emitter import Emitter
 from ..step import Block
 from ..weighted.step import WeightedStep
@@ -37,7 +37,7 @@ class Depthwise(WeightedStep):
         self.strategy, self.height, self.width = strategy, height, width
         self.images, self.source_type = source.shape[0], source.dtype
         self.filter, self.block = self.strategy.filter, self.strategy.filter.layout.block
-        self.set_packed_filter([self.filter.packed], self.filter.lanes)
+        self.set_packed_filter([self.filter.packed], self.filter.channel_layout)
 
         self.rows, self.columns = self.images * height.outputs, self.channels // self.block
         self.blocks = ceil_div(self.channels, self.block)
@@ -61,7 +61,7 @@ class Depthwise(WeightedStep):
         self.padding_row = padding_row.at()
 
     def _fill_padding_row(self, emitter: Emitter, zero_point: Size) -> None:
-        call = StageCall(
+        call = PaddedCopyCall(
             source=self.padding_row,
             target=self.padding_row,
             offset=0,

@@ -16,7 +16,7 @@ from ...core.elements import COMPLEX128, FLOAT32, FLOAT64, UINT8
 from ...core.sizes import Span, product, provably
 from ...core.tensor import SCRATCH, Ref, Tensor, constant
 from ...target.tiers import Target, Tier
-from ..copy.call import STAGING_BYTES, MoveCall, StageCall
+from ..copy.call import STAGING_BYTES, MoveCall, PaddedCopyCall
 from ..copy.layout import Layout
 from ..copy.progression import offset_of
 from ..emitter import Emitter
@@ -179,7 +179,7 @@ class RealFft(Step):
 
     def _pad(self, emitter: Emitter, source: Ref, target: Ref, frames: Size) -> None:
         zeros = 2 * self.length - self.samples
-        call = StageCall(
+        call = PaddedCopyCall(
             source=source,
             target=target,
             offset=0,

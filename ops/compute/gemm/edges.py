@@ -74,13 +74,13 @@ class PaddedEdges:
         step = self.step
         if not step.input_zero_point:
             return None
-        key = "edge biases", step.lanes.key, self.segments, step.input_zero_point
+        key = "edge biases", step.channel_layout.key, self.segments, step.input_zero_point
         return step.weights.once(key, lambda: self._pack_biases(step.bias))
 
     def _pack_biases(self, bias: Ref) -> Tensor:
         """Return the biases for the middle, the top and the bottom, as three rows."""
         middle = bias.tensor.value[int(bias.offset) // INT32.itemsize :]
-        middle = middle[: len(self.step.lanes.channels)]
+        middle = middle[: len(self.step.channel_layout.channels)]
         edges = []
         for rows in (slice(self.segments), slice(-self.segments, None)):
             runs = (run.value[0, :, rows].sum((1, 2, 4), INT32) for run in self.panels.packed)

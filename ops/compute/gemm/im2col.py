@@ -27,7 +27,7 @@ from ...core.sizes import Span, ceil_div, fixed_or, is_one, memoized, provably, 
 from ...core.tensor import SCRATCH, Ref, Tensor
 from ...target.dots import SDOT, Dot
 from ...target.tiers import Tier
-from ..copy.call import STAGING_BYTES, StageCall
+from ..copy.call import STAGING_BYTES, PaddedCopyCall
 from ..copy.progression import offset_table
 from ..emitter import Emitter
 from ..step import Step
@@ -65,7 +65,7 @@ class PatchBlock(NamedTuple):
 
 
 class _Staging(NamedTuple):
-    """The rows that one `StageCall` copies, and the elements of padding around them."""
+    """The rows that one `PaddedCopyCall` copies, and the elements of padding around them."""
 
     rows: Size = 0
     length: Size = 0
@@ -206,7 +206,7 @@ class Patches:
         self, emitter: Emitter, source: Ref, target: Ref, zero_point: Size, staging: _Staging
     ) -> None:
         offset = staged_offset(source.tensor, self.dot)
-        call = StageCall(
+        call = PaddedCopyCall(
             source=source,
             target=target,
             offset=offset,

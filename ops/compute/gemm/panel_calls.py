@@ -61,16 +61,23 @@ class PanelCalls:
     """
 
     def __init__(
-        self, panels: Panels, blocking: Blocking, lanes: int, itemsize: int, is_wide: bool = False
+        self,
+        panels: Panels,
+        blocking: Blocking,
+        lanes: int,
+        itemsize: int,
+        has_int64_sums: bool = False,
     ) -> None:
-        self.layout, self.channel_layout, self.lanes = panels.layout, panels.lanes, lanes
+        self.layout, self.channel_layout, self.lanes = panels.layout, panels.channel_layout, lanes
         self.prefetches, self.spare_offset = (
             blocking.prefetches,
             round_up(blocking.scratch, ALIGNMENT),
         )
         layout, self.scratch = self.layout, blocking.scratch
         self.flush_interval = (
-            _flush_interval(layout) if is_wide and panels.lanes.max_int16_sum >= 2**31 else None
+            _flush_interval(layout)
+            if has_int64_sums and panels.channel_layout.max_int16_sum >= 2**31
+            else None
         )
         if layout.is_compressed:
             k_group_size = max(self._k_group_size(run.width) for run in layout.runs)

@@ -108,7 +108,7 @@ class Panels(NamedTuple):
     """Packed weights. Each run has a tensor of [matrix, panel, segment, k-group, channel, kr]."""
 
     layout: PanelLayout
-    lanes: ChannelLayout
+    channel_layout: ChannelLayout
     packed: list[Tensor]
     # If the weights have an offset, this panel is filled with it. Multiplying a row by this panel
     # gives the term that cancels the offset.

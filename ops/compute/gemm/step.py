@@ -80,11 +80,13 @@ class Gemm(WeightedStep):
                 target, weights, elements, source.dtype, matrices, length, rows
             )
         self.layout = self.panels.layout
-        self.set_packed_filter(self.panels.packed, self.panels.lanes)
+        self.set_packed_filter(self.panels.packed, self.panels.channel_layout)
         itemsize = output.dtype.itemsize
         blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
         self.patches, self.tiles = blocking.patches, blocking.tiles
-        self.calls = PanelCalls(self.panels, blocking, self.tier.lanes, itemsize, self.is_wide)
+        self.calls = PanelCalls(
+            self.panels, blocking, self.tier.lanes, itemsize, self.has_int64_sums
+        )
         self.edges = None
         if can_skip_padding(self, geometry, self.panels):
             self.edges = PaddedEdges(self, geometry, self.panels)
@@ -276,7 +278,7 @@ class Gemm(WeightedStep):
     def _bias_at(self, lane: Size, matrix: Size) -> Ref:
         if self.edges and self.edges.biases:
             return self.edges.biases.at(lane)
-        if biases := self.lanes.biases:
+        if biases := self.channel_layout.biases:
             return self.bias.advance(lane + matrix * biases.shape[1])
         return self.bias.advance(lane)
 

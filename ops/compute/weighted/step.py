@@ -85,29 +85,32 @@ class WeightedStep(Step):
             self.dynamic = source.quantization
             self.inputs.append(self.dynamic.params)
 
-    def set_packed_filter(self, packed: list[Tensor], lanes: ChannelLayout) -> None:
+    def set_packed_filter(self, packed: list[Tensor], channel_layout: ChannelLayout) -> None:
         """Record the packed weights, and pack the scales and any bias that can be packed now."""
-        source, self.lanes, weights = self.inputs[0], lanes, self.weights
+        source, self.channel_layout, weights = self.inputs[0], channel_layout, self.weights
         # This much of the input's zero point is still in the values that the Dot multiplies. The
         # bias cancels it.
         self.input_zero_point = (
-            source.zero_point - staged_offset(source, lanes.dot) - lanes.dot.packing.offset
+            source.zero_point
+            - staged_offset(source, channel_layout.dot)
+            - channel_layout.dot.packing.offset
         )
         # If set, the sums could overflow 32 bits, so the kernel widens them to 64.
-        self.is_wide = (
-            self.scaling.in_64_bits and lanes.max_int16_sum + weights.largest_bias >= 2**31
+        self.has_int64_sums = (
+            self.scaling.in_64_bits and channel_layout.max_int16_sum + weights.largest_bias >= 2**31
         )
         self.inputs += [tensor for tensor in packed if not tensor.is_constant]
         if self.scaled:
-            self.scales, self.sums = weights.once(("scales", lanes.key), self._pack_scales)
-        if lanes.biases:
-            self.bias = lanes.biases.at()
-            self.inputs.append(lanes.biases)
-        elif self.scaled or not lanes.depth:
-            dtype = INT64 if self.is_wide else lanes.dot.accumulator
+            self.scales, self.sums = weights.once(("scales", channel_layout.key), self._pack_scales)
+        if channel_layout.biases:
+            self.bias = channel_layout.biases.at()
+            self.inputs.append(channel_layout.biases)
+        elif self.scaled or not channel_layout.depth:
+            dtype = INT64 if self.has_int64_sums else channel_layout.dot.accumulator
             dtype = FLOAT32 if self.scaled else dtype
             bias = weights.once(
-                ("bias", dtype, lanes.key), lambda: weights.pack_bias(lanes.channels, dtype)
+                ("bias", dtype, channel_layout.key),
+                lambda: weights.pack_bias(channel_layout.channels, dtype),
             )
             self.bias = bias.at()
             if not bias.is_constant:
@@ -117,15 +120,22 @@ class WeightedStep(Step):
     def largest_sum(self) -> float:
         """A bound on the accumulators' magnitude, without any bias that `pack_channels` packs."""
         if not self.scaling.in_64_bits:
-            return 255.0 * 255 * self.lanes.depth or math.inf
-        return self.lanes.max_int16_sum + (0 if self.lanes.depth else self.weights.largest_bias)
+            return 255.0 * 255 * self.channel_layout.depth or math.inf
+        return self.channel_layout.max_int16_sum + (
+            0 if self.channel_layout.depth else self.weights.largest_bias
+        )
 
     def _pack_scales(self) -> tuple[Tensor, Tensor | None]:
-        lanes, sums = self.lanes, None
-        if lanes.sums is not None:
-            sums = constant(-lanes.sums[lanes.channels], FLOAT32 if lanes.block_scales else INT32)
+        channel_layout, sums = self.channel_layout, None
+        if channel_layout.sums is not None:
+            sums = constant(
+                -channel_layout.sums[channel_layout.channels],
+                FLOAT32 if channel_layout.block_scales else INT32,
+            )
         scales = np.array(self.weights.tensor.quantization.scales, FLOAT32)
-        return lanes.block_scales or constant(scales.take(lanes.channels, mode="wrap")), sums
+        return channel_layout.block_scales or constant(
+            scales.take(channel_layout.channels, mode="wrap")
+        ), sums
 
     def output_at(self, offset: Size) -> Ref:
         """Return the address of an element of the output, in the type that the epilogue stores."""
@@ -171,7 +181,7 @@ class WeightedStep(Step):
             )
         # A clamp to float32's finite range is left out in two cases. Sums of bytes are always
         # finite, and an overflow of float16s should stay visible.
-        skips_finite_clamp = self.dynamic or self.lanes.dot.accumulator == FLOAT16
+        skips_finite_clamp = self.dynamic or self.channel_layout.dot.accumulator == FLOAT16
         low, high = _float_clamp(
             UNSCALED.bounds if skips_finite_clamp and bounds == limits(FLOAT32) else bounds
         )
@@ -196,7 +206,7 @@ class WeightedStep(Step):
         return self.scaling.zero_point, low or None, high if high - low < 255 else None
 
     def _dequantization_args(self, lane: Size, first_params: Size) -> DequantizationArgs:
-        scales = self.scales.at(lane * (self.scales.size // len(self.lanes.channels)))
+        scales = self.scales.at(lane * (self.scales.size // len(self.channel_layout.channels)))
         if not (dynamic := self.dynamic):
             return DequantizationArgs(scales=scales)
         has_zero_point = not (dynamic.is_symmetric and self.inputs[0].dtype == INT8)
@@ -227,7 +237,12 @@ def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
     cached: dict[WeightedStep, list[Any]] = {}
     for step in steps:
         if isinstance(step, WeightedStep) and step.scaling.weight_scales:
-            key = (step.lanes.key, step.input_zero_point, step.scaling[2:], step.epilogue.bounds)
+            key = (
+                step.channel_layout.key,
+                step.input_zero_point,
+                step.scaling[2:],
+                step.epilogue.bounds,
+            )
             # An earlier plan may have filled this list already.
             cached[step] = step.weights.once(key, list)
     if missing := [step for step, packed in cached.items() if not packed]:
@@ -235,14 +250,14 @@ def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
             cached[step] += packed
     for step, (rounding, requantization, bias, *_) in cached.items():
         step.rounding, step.requantization = rounding, requantization
-        if step.lanes.depth:
+        if step.channel_layout.depth:
             step.bias = bias
 
 
 def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Rounding, Ref, Ref]]:
     """Yield each step's rounding, requantization parameters and bias."""
-    counts = np.array([len(step.lanes.channels) for step in steps])
-    channels = np.concatenate([step.lanes.channels for step in steps])
+    counts = np.array([len(step.channel_layout.channels) for step in steps])
+    channels = np.concatenate([step.channel_layout.channels for step in steps])
 
     def by_lane(by_channel: list[Any]) -> Array:
         """Return a value for every lane. Each step gives one for each channel, or one for all."""
@@ -254,9 +269,14 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
         return np.repeat(by_step, counts)
 
     biases = by_lane(
-        [s.weights.bias.value.ravel() if s.lanes.depth and s.weights.bias else _ZERO for s in steps]
+        [
+            s.weights.bias.value.ravel() if s.channel_layout.depth and s.weights.bias else _ZERO
+            for s in steps
+        ]
     )
-    sums = by_lane([_ZERO if step.lanes.sums is None else step.lanes.sums for step in steps])
+    sums = by_lane(
+        [_ZERO if step.channel_layout.sums is None else step.channel_layout.sums for step in steps]
+    )
     exact = biases - sums * spread([step.input_zero_point for step in steps])
     packed = constant(exact, INT32)  # This wraps around, as the accumulators do.
     _, scales, inputs, outputs, *_ = zip(*(step.scaling for step in steps))
@@ -267,7 +287,7 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
     rescalings = pack_requantization(tier, scalings, counts, real, largest)
     starts = (counts.cumsum() - counts).tolist()
     for step, (rounding, requantization), start, count in zip(steps, rescalings, starts, counts):
-        if step.is_wide:
+        if step.has_int64_sums:
             yield rounding, requantization, constant(exact[start : start + count], INT64).at()
         else:
             yield rounding, requantization, packed.at(start)

@@ -71,10 +71,10 @@ class ByteWinograd(Gemm):
         centred = source.zero_point - SAFE_RANGE // 2
         self.lowest_safe = min(max(centred, low), high - SAFE_RANGE + 1)
         middle = self.lowest_safe + SAFE_RANGE // 2 - staged_offset(source, SDOT)
-        assert self.lanes.sums is not None
+        assert self.channel_layout.sums is not None
         # The second point's inputs are too small by twice `middle`, and the output transform halves
         # their sums.
-        self.bias_correction = constant(middle * self.lanes.sums, INT32)
+        self.bias_correction = constant(middle * self.channel_layout.sums, INT32)
         self.padding_pixel = constant(np.full(self.depth, source.zero_point), source.dtype)
 
         row_size = (self.across + TAPS - 1) * self.depth
