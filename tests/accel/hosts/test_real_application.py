@@ -15,7 +15,7 @@ pytestmark = [
     pytest.mark.native,
     pytest.mark.skipif(
         RUNTIME_NAME != "tflite_runtime",
-        reason="openWakeWord needs tflite-runtime, which `make test` runs up to Python 3.11",
+        reason="openWakeWord needs tflite-runtime, which `make test-all` runs up to Python 3.11",
     ),
 ]
 
