@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -25,7 +25,6 @@ from ..common import flags
 from ..common.model import Model
 from ..common.output import say, size_text
 from ..common.runtime import Runtime
-from ..common.session import Session
 from ..common.shapes import Named
 from ..media.inputs import noise
 
@@ -60,14 +59,24 @@ class _BoardCompiler:
         subgraph.request_log = []
         self._pending.append((cached, subgraph.request_log))
 
-    def plan_shapes_seen(self) -> None:
-        """Store the board's plans for the shapes seen so far. The interpreter must be alive."""
+    def plan_shapes_seen(self, case: Model, may_be_refused: bool) -> None:
+        """Store the board's plans for the requests that `case` has just brought.
+
+        The interpreter must still be alive, since planning reads its nodes.
+        """
         for cached, requests in self._pending:
             for subset, request in requests:
                 try:
                     next(cached.plans(subset, request))
                 except Unsupported as reason:
-                    raise RuntimeError(str(reason)) from None
+                    if not may_be_refused:
+                        with case._explaining_errors():
+                            raise RuntimeError(str(reason)) from None
+            requests.clear()
+
+    def finish_interpreter(self) -> None:
+        """Store the claims of the interpreter's subgraphs, and let go of their packed weights."""
+        for cached, _ in self._pending:
             cached.store_claim()
         self._pending.clear()
 
@@ -127,35 +136,32 @@ def _compile(
     board: boards.Board | None,
     threads: int,
 ) -> None:
+    """Plan each case as an interpreter's first shapes, which are fixed, and then as later ones.
+
+    `stored` is the model at the shapes in its file, which a program may run before it resizes.
+    """
     delegate = Delegate(options) if board else _StoringDelegate(options)
     compiler = _BoardCompiler(delegate, options, board) if board else None
-    for session in _run_cases(stored, cases, delegate, threads):
-        if compiler:
-            compiler.plan_shapes_seen()
-        del session  # Its packed weights are freed before the next interpreter is made.
-
-
-def _run_cases(
-    stored: Model, cases: Sequence[Model], delegate: Delegate, threads: int
-) -> Iterator[Session]:
-    """Have the delegate plan each case, and yield each interpreter once it has done so.
-
-    A case is planned as an interpreter's first shapes, which are fixed, and then as later ones,
-    which are variable.
-    """
     for case in cases:
         session = case.load(delegate, threads)
         if reason := delegate._state.reason_declined:
             raise RuntimeError(reason)
         if not all(partition.steps for partition in delegate.report().partitions):
             session.infer(noise(case.inputs))  # Some shapes are known only as the model runs.
-        yield session
-        del session
+        if compiler:
+            compiler.plan_shapes_seen(case, may_be_refused=False)
+            compiler.finish_interpreter()
+        del session  # Its packed weights are freed before the next interpreter is made.
     if resized := [case for case in cases if case.shapes != stored.shapes]:
         session = stored.create(delegate, threads)
         with contextlib.suppress(RuntimeError):  # The file's shapes may be only placeholders.
             session.infer(noise(stored.inputs))
+        if compiler:
+            compiler.plan_shapes_seen(stored, may_be_refused=True)
         # A plan holds for sizes up to some times its own, so the largest serves the rest.
         for case in sorted(resized, key=lambda case: -sum(map(math.prod, case.shapes))):
             session.infer(noise(case.inputs))
-        yield session
+            if compiler:
+                compiler.plan_shapes_seen(case, may_be_refused=False)
+        if compiler:
+            compiler.finish_interpreter()
