@@ -84,8 +84,10 @@ class CachedSubgraph:
     ) -> None:
         self.target, self.claim, self.kept = target, claim, kept
         self._source, self._kernels, self._compiled = source, kernels, compiled
+        # Plans follow a core's figures and not its name, so cores with equal figures share them.
+        anonymous = target._replace(core=target.costs._replace(name="", tier="", part=0))
         self._key = source.key and records.key(
-            source.key, claim.accepted, sorted(kept), target, target.tier.features
+            source.key, claim.accepted, sorted(kept), anonymous, target.tier.features
         )
         self._libm_checksums = list(claim.libm_calls.values())
         self._stored_partitions = -1 if compiled else len(claim.io)

@@ -26,6 +26,8 @@ from samples import SHAPE, checker, shared_weights, split_model, whole_model
 
 from tflite_accel import Delegate
 from tflite_accel.cache import storage
+from tflite_accel.delegate import boards
+from tflite_accel.ops.target import cores
 
 pytestmark = pytest.mark.one_tier
 
@@ -119,6 +121,18 @@ def test_a_file_that_changes_while_it_loads_leaves_no_plan(tmp_path):
 def test_other_settings_get_plans_of_their_own(tmp_path, settings):
     path = save(tmp_path, split_model())
     assert [plans_made(path, **each) for each in ({}, settings, {}, settings)] == [2, 2, 0, 0]
+
+
+def test_cores_share_plans_if_their_figures_are_the_same(tmp_path, monkeypatch):
+    path = save(tmp_path, scaled_by(2))
+
+    def plans_made_on(core):
+        monkeypatch.setattr(boards, "hardware", lambda tier: (core, cores.MemorySystem()))
+        return plans_made(path)
+
+    alike = [cores.CORTEX_A76, cores.NEOVERSE_N1, cores.UNKNOWN_CORE]
+    assert [plans_made_on(core) for core in alike] == [1, 0, 0]
+    assert plans_made_on(cores.CORTEX_A55) == 1  # It is in-order.
 
 
 def test_any_entry_may_be_damaged_or_missing(tmp_path, folder):
