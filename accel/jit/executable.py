@@ -57,9 +57,10 @@ def load(library: Library, path: Path | None) -> int:
 
 def _place(code: bytes, writable_bytes: int) -> int:
     """Copy code into executable memory, after whole writable pages, and return its address."""
-    memory = abi.immortal(mmap.mmap(-1, writable_bytes + len(code), mmap.MAP_PRIVATE))
+    memory = mmap.mmap(-1, writable_bytes + len(code), mmap.MAP_PRIVATE)
     memory[writable_bytes:] = code
     address = make_executable(memory, writable_bytes)
+    abi.immortal(memory)  # A mapping that was refused above is freed.
     if platform.machine() == "aarch64":  # Its instruction cache does not see stores.
         start, stop = ctypes.c_void_p(address), ctypes.c_void_p(address + len(code))
         _system("libgcc_s.so.1")["__clear_cache"](start, stop)

@@ -6,6 +6,7 @@ import os
 import pwd
 import shutil
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ from samples import checker, whole_model
 
 from tflite_accel import Delegate, library_path
 from tflite_accel.cache import storage, toolchain
+from tflite_accel.jit import executable
 from tflite_accel.system import host
 
 pytestmark = pytest.mark.native
@@ -52,6 +54,19 @@ def test_cached_kernels_need_no_memory_to_be_made_executable(tmp_path):
     assert "tflite-accel compile" in call(deny_write_execute, False, **cache).stderr
     call(run_whole, **cache)
     assert "without the delegate" not in call(deny_write_execute, True, **cache).stderr
+
+
+def test_a_refused_load_frees_its_memory(monkeypatch):
+    mappings = []
+
+    def refuse(memory, offset):
+        mappings.append(weakref.ref(memory))
+        raise toolchain.NoKernels
+
+    monkeypatch.setattr(executable, "make_executable", refuse)
+    with pytest.raises(toolchain.NoKernels):
+        executable.load(executable.Library(bytes(16), "kernel", 0, 0, {}), None)
+    assert [mapping() for mapping in mappings] == [None]
 
 
 def break_numba():
