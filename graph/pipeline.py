@@ -136,8 +136,8 @@ def plan_partition(
     context = Context(target, evaluate, budget)
     steps = _run_node_passes(Graph(nodes, outputs, inputs), context, inspector)
     stores, results = store_results(outputs, context.updates)
-    arriving = [tensor for tensor in inputs if not tensor.is_known]
-    return plan_steps(assembler, steps + stores, arriving, results, target, inspector)
+    run_time_inputs = [tensor for tensor in inputs if not tensor.is_known]
+    return plan_steps(assembler, steps + stores, run_time_inputs, results, target, inspector)
 
 
 def plan_steps(
@@ -160,8 +160,8 @@ def plan_steps(
 
 def _run_node_passes(graph: Graph, context: Context, inspector: Inspector) -> list[Step]:
     """Run the node passes, and return the steps that the graph then lowers to."""
-    holding = _conditions(context.target, context.in_loop)
-    chosen = [entry for entry in PASSES if isinstance(entry, NodePass) and entry.when in holding]
+    satisfied = _conditions(context.target, context.in_loop)
+    chosen = [entry for entry in PASSES if isinstance(entry, NodePass) and entry.when in satisfied]
     for per_segment, passes in itertools.groupby(chosen, lambda entry: entry.per_segment):
         parts = segments(graph) if per_segment else [graph]
         for part, entry in itertools.product(parts, passes):
@@ -179,9 +179,9 @@ def _run_node_passes(graph: Graph, context: Context, inspector: Inspector) -> li
 
 def _run_step_passes(schedule: Schedule, inspector: Inspector, in_loop: bool) -> None:
     inspector.after(_LOWERING.name, schedule, in_loop)
-    holding = _conditions(schedule.target, in_loop)
+    satisfied = _conditions(schedule.target, in_loop)
     for entry in PASSES:
-        if isinstance(entry, StepPass) and entry.when in holding:
+        if isinstance(entry, StepPass) and entry.when in satisfied:
             entry.run(schedule)
             inspector.after(entry.name, schedule, in_loop)
     for loop, body in loop_bodies(schedule):

@@ -21,7 +21,7 @@ from ..ir.graph import Graph, live_nodes
 from ..passes.expansion import Expander
 from .induction import Indices, count_iterations, counters
 from .iteration import Iteration
-from .rows import gathered, row_writers, rows_read, rows_written
+from .rows import copy_of_view, row_writers, rows_read, rows_written
 
 # A hoisted result may take this many bytes, or this multiple of its inputs if that is more. These
 # limit memory, and are estimates.
@@ -43,13 +43,13 @@ class _Hoister:
     def add(self, node: Node, needed: bool) -> None:
         reads_fixed = node.inputs and node.inputs[0] not in self.changing
         if reads_fixed and (view := rows_read(node, self.indices, self.iterations)):
-            self.outside.append(gathered(node, view, self._stack(node.output)))
+            self.outside.append(copy_of_view(node, view, self._stack(node.output)))
             return
         (expander := self.outside.inner()).add_from_body(node, needed)
         for part in expander.nodes:
             if part.output.is_known or self.changing.isdisjoint(part.inputs):
                 self.outside.append(part)
-            elif self._works_on_rows(part):
+            elif self._can_batch(part):
                 operands = [tensor and self.stacked.get(tensor, tensor) for tensor in part.operands]
                 hoisted = replace(part, operands=operands, outputs=[self._stack(part.output)])
                 if Trait.RESHAPE in traits_of(part):
@@ -64,7 +64,7 @@ class _Hoister:
         self.changing.add(row)
         return self.stacked.setdefault(row, row.like((self.iterations, *row.shape)))
 
-    def _works_on_rows(self, node: Node) -> bool:
+    def _can_batch(self, node: Node) -> bool:
         """Whether the node can run once, on the rows of all the iterations together."""
         traits, output = traits_of(node), node.output
         rows = [tensor for tensor in node.inputs if tensor in self.changing]
@@ -90,7 +90,7 @@ def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | Non
         return None
     require(iterations > 0, "it has no turns")
 
-    hoister, deciding = (
+    hoister, shape_sources = (
         _Hoister(iteration, indices, iterations, expander),
         needed_values(body.nodes),
     )
@@ -103,7 +103,7 @@ def counted_loop(iteration: Iteration, expander: Expander) -> list[Tensor] | Non
     deferred = {writer for nodes in writers.values() for writer in nodes}
     for inner in body.nodes:
         if inner not in deferred:
-            hoister.add(inner, not deciding.isdisjoint(inner.outputs))
+            hoister.add(inner, not shape_sources.isdisjoint(inner.outputs))
     writes = {
         at: w for at, nodes in writers.items() if (w := rows_written(nodes, indices, iterations))
     }

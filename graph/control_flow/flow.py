@@ -58,7 +58,7 @@ def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
 def _uncounted_loop(iteration: Iteration, expander: Expander) -> list[Tensor]:
     """Add a scan that tests its condition before each iteration, and return its results."""
     node, inner = iteration.node, expander.inner()
-    _require_persistent_shapes(node, expander)
+    _require_fixed_shapes(node, expander)
     first_flag = _flag(node, _condition_value(node, node.inputs, expander), expander)
     inner.add_body(iteration.body)
     carried = [iteration.carried(position) for position in iteration.changing]
@@ -86,7 +86,7 @@ def expand_if(node: Node, expander: Expander) -> None:
         taken = node.options.bodies[0 if condition.value.item() else 1]
         _set_outputs(node, expander.inline(taken, values), expander)
         return
-    _require_persistent_shapes(node, expander)
+    _require_fixed_shapes(node, expander)
     branches = expander.inner(), expander.inner()
     results = [inner.inline(body, values) for inner, body in zip(branches, node.options.bodies)]
     for output, one, other in zip(node.outputs, *results):
@@ -100,7 +100,7 @@ def expand_if(node: Node, expander: Expander) -> None:
     expander.append(first.as_node(node, second))
 
 
-def _require_persistent_shapes(node: Node, expander: Expander) -> None:
+def _require_fixed_shapes(node: Node, expander: Expander) -> None:
     """Decline a resizable node, since no plan could run it if data came to decide its shapes."""
     resizable = expander.is_trial and any(t.facts.is_resizable and t.rank for t in node.inputs)
     require(not resizable, "both its condition and its shapes are open until it runs")

@@ -26,7 +26,7 @@ from .induction import Index, Indices
 _UPDATE = "DYNAMIC_UPDATE_SLICE"
 
 
-def gathered(source: Node, view: View, output: Tensor) -> Node:
+def copy_of_view(source: Node, view: View, output: Tensor) -> Node:
     """Return a node that copies a view into `output`. It is free if the view is contiguous."""
     require_within_limits(output, output.shape)
     return copying([source], Layout.of(view), output)
@@ -105,7 +105,7 @@ class RowWrite(NamedTuple):
             .transposed(order)
         )
         block = first.like((*self.row.shape[:axis], iterations, *self.row.shape[axis + 1 :]))
-        nodes = [gathered(source, view, block)]
+        nodes = [copy_of_view(source, view, block)]
         if block.shape == first.shape:
             return nodes, block
         starts, result = Tensor(INT32, (first.rank,)), first.like(first.shape)

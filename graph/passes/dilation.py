@@ -67,16 +67,16 @@ def _grids(node: Node, unit_axis: int | None) -> list[Grid]:
 
 def _dilate(*nodes: Node) -> list[Node]:
     """Replace the matched nodes, which run from the BATCH_TO_SPACE_ND to the SPACE_TO_BATCH_ND."""
-    join, cut, source = nodes[0], nodes[-1], nodes[-1].inputs[0]
+    to_space, to_batch, source = nodes[0], nodes[-1], nodes[-1].inputs[0]
     (at,) = [at for at, node in enumerate(nodes) if _is_plain_convolution(node)]
     convolution = nodes[at]
-    batched = (cut.output, convolution.inputs[0]), (join.inputs[0], convolution.output)
+    batched = (to_batch.output, convolution.inputs[0]), (to_space.inputs[0], convolution.output)
     for unit_axis in (None, 1, 2):
         if all(_same(_as_image(outer.shape, unit_axis), inner.shape) for outer, inner in batched):
             break
     else:
         return []
-    pairs = list(zip(_grids(cut, unit_axis), _grids(join, unit_axis)))
+    pairs = list(zip(_grids(to_batch, unit_axis), _grids(to_space, unit_axis)))
     border = [(pad.before - crop.before, pad.after - crop.after) for pad, crop in pairs]
     amounts = [amount for pair in border for amount in pair]
     matching = all(pad.block == crop.block <= _WIDEST_DILATION for pad, crop in pairs)
@@ -85,10 +85,13 @@ def _dilate(*nodes: Node) -> list[Node]:
     # A reshape that changes the zero point would give the padding another meaning.
     if source.quantization.key != convolution.inputs[0].quantization.key:
         return []
-    if not (source.size and join.output.size):
+    if not (source.size and to_space.output.size):
         return []
 
-    image, shape = convolution.inputs[0].like(_as_image(source.shape, unit_axis)), join.output.shape
+    image, shape = (
+        convolution.inputs[0].like(_as_image(source.shape, unit_axis)),
+        to_space.output.shape,
+    )
     dilations = {"dilation_height": pairs[0][0].block, "dilation_width": pairs[1][0].block}
     chain = [
         copying(nodes[at + 1 :], source, image),
@@ -102,8 +105,8 @@ def _dilate(*nodes: Node) -> list[Node]:
     ]
     for node in reversed(nodes[:at]):
         value = chain[-1].output
-        result = join.output if node is join else node.output.like(value.shape)
-        if node is join or is_reshape(node):
+        result = to_space.output if node is to_space else node.output.like(value.shape)
+        if node is to_space or is_reshape(node):
             chain.append(copying([node], value, result))
         else:
             chain.append(replace(node, operands=[value, *node.operands[1:]], outputs=[result]))

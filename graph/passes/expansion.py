@@ -111,9 +111,9 @@ class Expander:
         return instance.outputs
 
     def add_body(self, body: Body, needed: bool = False) -> None:
-        deciding = needed_values(body.nodes, body.outputs if needed else ())
+        shape_sources = needed_values(body.nodes, body.outputs if needed else ())
         for node in body.nodes:
-            self.add_from_body(node, not deciding.isdisjoint(node.outputs))
+            self.add_from_body(node, not shape_sources.isdisjoint(node.outputs))
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from ..ir.graph import Graph
 from ..ir.patterns import Pattern, Rewrite, rewrite
 from .context import Context
 from .dilation import DILATION
-from .stft import SPECTRA
+from .stft import STFT_REWRITES
 from .views import copying
 
 # Shorter pixels are left to the resize operator, which repeats them across a row and then copies
@@ -30,16 +30,19 @@ _LONG_PIXEL_BYTES = 64
 _EXACT_POSITIONS = 1 << 20
 
 
-def _is_border(pad: Node) -> object:
+def _pads_with_zeros(pad: Node) -> object:
     return operator_of(pad).zero_border(pad) and pad.inputs[0].size
 
 
-def _absorb_border(window: Node, pad: Node) -> list[Node]:
+def _pad_into_convolution(convolution: Node, pad: Node) -> list[Node]:
     """Turn a PAD with zeros into padding of the convolution that reads it."""
     border = operator_of(pad).zero_border(pad)
     assert border
-    operands, absorbed = [pad.inputs[0], *window.operands[1:]], (*window.absorbed, pad.index)
-    return [replace(window, operands=operands, border=border, absorbed=absorbed)]
+    operands, absorbed = (
+        [pad.inputs[0], *convolution.operands[1:]],
+        (*convolution.absorbed, pad.index),
+    )
+    return [replace(convolution, operands=operands, border=border, absorbed=absorbed)]
 
 
 def _is_unpadded_pool(node: Node) -> bool:
@@ -47,11 +50,11 @@ def _is_unpadded_pool(node: Node) -> bool:
     return is_pool and node.options.padding == VALID and not any(map(any, node.border))
 
 
-def _absorb_filling(pool: Node, pad: Node) -> list[Node]:
+def _pad_into_pool(pool: Node, pad: Node) -> list[Node]:
     """Turn a PAD into a pool's border. Unlike padding, that counts in each maximum and average."""
-    padding, source = operator_of(pad), pad.inputs[0]
-    assert isinstance(padding, Pad)
-    border, fill = padding.border(pad), padding.filling(pad)
+    operator, source = operator_of(pad), pad.inputs[0]
+    assert isinstance(operator, Pad)
+    border, fill = operator.border(pad), operator.filling(pad)
     if border is None or fill is None or not source.size:
         return []
     taps = pool.options.window_height, pool.options.window_width
@@ -131,12 +134,12 @@ def _repeat_pixels(resize: Node) -> list[Node]:
 
 REWRITES = (
     Rewrite(
-        Pattern(lambda node: operator_of(node).accepts_border(node), Pattern(_is_border)),
-        _absorb_border,
+        Pattern(lambda node: operator_of(node).accepts_border(node), Pattern(_pads_with_zeros)),
+        _pad_into_convolution,
     ),
     Rewrite(
         Pattern(_is_unpadded_pool, Pattern(lambda node: isinstance(operator_of(node), Pad))),
-        _absorb_filling,
+        _pad_into_pool,
     ),
     Rewrite(
         Pattern(
@@ -147,7 +150,7 @@ REWRITES = (
     ),
     Rewrite(Pattern(lambda node: node.name == "RESIZE_NEAREST_NEIGHBOR"), _repeat_pixels),
     DILATION,
-    *SPECTRA,
+    *STFT_REWRITES,
 )
 
 

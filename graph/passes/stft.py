@@ -146,7 +146,7 @@ def _cut_bins(bank: Node, *nodes: Node) -> list[Node]:
     ]
 
 
-SPECTRA = (
+STFT_REWRITES = (
     Rewrite(Pattern(lambda node: node.name == "RFFT2D"), _of_frames),
     *map(_absorbing, (_unpadded, _windowed, _in_signal)),
     Rewrite(

@@ -35,7 +35,7 @@ from .context import Context
 COPY = Internal(
     "COPY", lambda node, _: copy(node.options.layout.view, node.output), Trait.KEEPS_RANGE
 )
-MATMUL = Internal("PRODUCT", lambda node, target: node.options.product.steps(target))
+MATMUL = Internal("PRODUCT", lambda node, target: node.options.matmul.steps(target))
 
 
 def use_strides(graph: Graph, context: Context) -> None:
@@ -192,13 +192,13 @@ class _Rewriter:
         (left, _), (right, _) = operands
         factor = math.prod(operand.factor for operand in operands)
         for layout, absorbed in (result, moves), (Layout.of(node.output), []):
-            product = layout and operator.product(node, left, right, layout)
-            if product and has_rows(product.result):
+            matmul = layout and operator.product(node, left, right, layout)
+            if matmul and has_rows(matmul.result):
                 self.absorbed.update(absorbed)
-                product = product._replace(factor=None if factor == 1 else factor)
-                inputs = filter(None, [left.tensor, right.tensor, product.bias])
-                outputs = [product.result.tensor]
-                return MATMUL.replacing([node, *absorbed], inputs, outputs, product=product)
+                matmul = matmul._replace(factor=None if factor == 1 else factor)
+                inputs = filter(None, [left.tensor, right.tensor, matmul.bias])
+                outputs = [matmul.result.tensor]
+                return MATMUL.replacing([node, *absorbed], inputs, outputs, matmul=matmul)
         return node
 
     def _moves_after(self, node: Node) -> list[Node]:
