@@ -66,7 +66,7 @@ class NodePass(NamedTuple):
     name: str
     run: Callable[[Graph, Context], None]
     when: When = When.ALWAYS
-    # It may move a read later, so it runs on each of the graph's `segments` by itself.
+    # A pass that may move a read later runs on each of the graph's `segments` by itself.
     per_segment: bool = False
 
 
@@ -80,6 +80,8 @@ class StepPass(NamedTuple):
     run: Callable[[Schedule], None]
     when: When = When.ALWAYS
 
+
+_LOWERING = Lowering("lower", lower_graph)
 
 PASSES = (
     # Infer shapes, fold constants, and expand LSTMs and control flow, bodies and all.
@@ -96,7 +98,7 @@ PASSES = (
     NodePass("byte-signs", change_signs, When.TOP_LEVEL | When.FUSING | When.BYTE_DOT),
     NodePass("sparsity", mark_rectified, When.FUSING),
     # Each operator chooses its algorithm and kernels here.
-    _LOWERING := Lowering("lower", lower_graph),
+    _LOWERING,
     StepPass("drop-empty", drop_empty_steps),
     # Fuse steps, and replace copies by aliases.
     StepPass("order-updates", order_updates, When.FUSING),
@@ -110,7 +112,7 @@ PASSES = (
     # Tile across steps, so that the tensors between them stay in cache.
     StepPass("attention", join_attention, When.FUSING),
     StepPass("depth-first", tile_depth_first, When.FUSING),
-    # This needs the final order of the steps.
+    # Store new state. Whether that can be done in place depends on the steps' final order.
     StepPass("state", settle_state),
 )
 PASS_NAMES = tuple(entry.name for entry in PASSES)
@@ -129,7 +131,8 @@ def plan_partition(
 
     `evaluate` runs kernels on the machine that plans, which need not be the target.
     """
-    assembler, inspector = Assembler(algebra, target.tier), Inspector.from_environment(PASS_NAMES)
+    assembler = Assembler(algebra, target.tier)
+    inspector = Inspector.from_environment(PASS_NAMES)
     for tensor in inputs:
         require_within_limits(tensor, tensor.shape)
         assembler.add_input(tensor)
@@ -153,7 +156,9 @@ def plan_steps(
     The runtime owns the `inputs` and `outputs`. The assembler must already have the inputs.
     """
     external = {*inputs, *outputs}
-    schedule = Schedule(steps, target, assembler.aliases, inputs, outputs, external, external)
+    schedule = Schedule(
+        steps, target, assembler.aliases, inputs, outputs, external=external, without_slack=external
+    )
     _run_step_passes(schedule, inspector or Inspector.from_environment(), in_loop=False)
     return assemble(assembler, schedule)
 
@@ -162,6 +167,7 @@ def _run_node_passes(graph: Graph, context: Context, inspector: Inspector) -> li
     """Run the node passes, and return the steps that the graph then lowers to."""
     satisfied = _conditions(context.target, context.in_loop)
     chosen = [entry for entry in PASSES if isinstance(entry, NodePass) and entry.when in satisfied]
+    # Consecutive per-segment passes share one cut of the graph, which is then joined again.
     for per_segment, passes in itertools.groupby(chosen, lambda entry: entry.per_segment):
         parts = segments(graph) if per_segment else [graph]
         for part, entry in itertools.product(parts, passes):
@@ -178,6 +184,7 @@ def _run_node_passes(graph: Graph, context: Context, inspector: Inspector) -> li
 
 
 def _run_step_passes(schedule: Schedule, inspector: Inspector, in_loop: bool) -> None:
+    """Run the step passes on the schedule, and then on the body of each of its loops."""
     inspector.after(_LOWERING.name, schedule, in_loop)
     satisfied = _conditions(schedule.target, in_loop)
     for entry in PASSES:
@@ -190,6 +197,7 @@ def _run_step_passes(schedule: Schedule, inspector: Inspector, in_loop: bool) ->
 
 
 def _conditions(target: Target, in_loop: bool) -> When:
+    """Return the set of conditions that hold."""
     facts = {
         When.FUSING: target.fuse,
         When.TOP_LEVEL: not in_loop,

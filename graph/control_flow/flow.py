@@ -1,6 +1,7 @@
 """Expand WHILE and IF. Planning decides any condition that shapes and constants settle.
 
-The executor tests the other conditions as it runs.
+The executor tests the other conditions as it runs. A WHILE's `options.bodies` are its condition and
+its body, and an IF's are its then-branch and its else-branch.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from ..passes.expansion import Expander
 from .counted import counted_loop
 from .iteration import Iteration
 
-_MAX_UNROLLED_NODES = 1 << 16  # This is a safety limit on planning time.
+_MAX_UNROLLED_NODES = 1 << 16  # The limit only bounds planning time, and is not tuned.
 _SETTLING_ITERATIONS = 2  # Shapes that broadcasting changes usually settle within so many.
 
 
@@ -29,9 +30,10 @@ def expand_while(node: Node, expander: Expander) -> None:
     first few iterations are unrolled if the shapes settle, and otherwise all of them are.
     """
     values, body = node.inputs, node.options.bodies[1]
-    for number in range(_MAX_UNROLLED_NODES // (len(body.nodes) + 1) + 1):
+    max_unrolled = _MAX_UNROLLED_NODES // (len(body.nodes) + 1)  # A body may have no nodes.
+    for unrolled in range(max_unrolled + 1):
         rest = replace(node, operands=[*values])
-        if number <= _SETTLING_ITERATIONS and (results := _as_scan(rest, expander)):
+        if unrolled <= _SETTLING_ITERATIONS and (results := _as_scan(rest, expander)):
             return _set_outputs(node, results, expander)
         decision = _condition_value(node, values, expander)
         require(decision.is_known, "its shapes change from one turn to the next")
@@ -48,7 +50,7 @@ def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
         iteration = Iteration(node)
         results = counted_loop(iteration, attempt) or _uncounted_loop(iteration, attempt)
     except Unsupported:
-        if expander.is_trial:
+        if expander.is_trial:  # Such a loop is declined. Only one that was accepted is unrolled.
             raise
         return None
     expander.append(*attempt.nodes)
@@ -57,13 +59,16 @@ def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:
 
 def _uncounted_loop(iteration: Iteration, expander: Expander) -> list[Tensor]:
     """Add a scan that tests its condition before each iteration, and return its results."""
-    node, inner = iteration.node, expander.inner()
+    node = iteration.node
+    inner = expander.inner()
     _require_fixed_shapes(node, expander)
     first_flag = _flag(node, _condition_value(node, node.inputs, expander), expander)
     inner.add_body(iteration.body)
     carried = [iteration.carried(position) for position in iteration.changing]
     next_flag = _flag(node, _condition_value(node, iteration.body.outputs, inner), inner)
-    flags = Carried(first_flag, Tensor(INT32, (1,)), next_flag, Tensor(INT32, (1,)))
+    flags = Carried(
+        first=first_flag, before=Tensor(INT32, (1,)), after=next_flag, last=Tensor(INT32, (1,))
+    )
     scan = Scan(None, inner.nodes, [*carried, flags], test=Test(flags.last))
     expander.append(scan.as_node(node))
     return iteration.results(dict(zip(iteration.changing, scan.outputs)))
@@ -77,6 +82,7 @@ def _condition_value(node: Node, values: Sequence[Tensor], expander: Expander) -
 
 
 def expand_if(node: Node, expander: Expander) -> None:
+    """Inline the branch that a known condition takes, or else add a tested scan for each branch."""
     condition, *values = node.inputs
     require(condition.dtype == BOOL and condition.size == 1, "its condition is not one bool")
     if condition.is_known:

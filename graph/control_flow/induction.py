@@ -24,7 +24,7 @@ from ..ir.graph import Graph
 from ..passes.expansion import Expander
 from .iteration import Iteration
 
-# These are (sign, inclusive): a comparison holds while sign * (right - left) + inclusive > 0.
+# Each is (sign, inclusive): the comparison holds while sign * (right - left) + inclusive > 0.
 _COMPARISONS = {"LESS": (1, 0), "LESS_EQUAL": (1, 1), "GREATER": (-1, 0), "GREATER_EQUAL": (-1, 1)}
 
 
@@ -52,9 +52,11 @@ class Indices(dict[Tensor, Index]):
         """Return a known tensor with an index's value at an iteration. Others stay as they are."""
         if tensor not in self:
             return tensor
-        sizes, (low, high) = self[tensor].at(iteration), limits(tensor.dtype)
+        sizes = self[tensor].at(iteration)
+        low, high = limits(tensor.dtype)
         require(all(low <= size <= high for size in sizes.flat), "a counter overflows")
-        set_sizes(value := tensor.like(tensor.shape), sizes)
+        value = tensor.like(tensor.shape)
+        set_sizes(value, sizes)
         return value
 
     def node_at(self, node: Node, iteration: Size) -> Node:
@@ -68,27 +70,31 @@ class Indices(dict[Tensor, Index]):
         operator, output = operator_of(node), node.output
         is_linear = Trait.LINEAR in operator.traits
         is_linear &= not getattr(node.options, "activation", 0)
-        is_linear &= node.name != "MUL" or moving == 1
-        if is_linear and output.dtype in INDEX_TYPES and holds_sizes(output):
-            iterations = [
-                operator.fold_sizes(self.node_at(node, iteration)) for iteration in (0, 1)
-            ]
-            first, second = (
-                np.array(values and values[0], object).ravel() for values in iterations
-            )
-            if all(iterations) and not varies(*(steps := second - first)):
-                self[output] = Index(first.reshape(output.shape), steps.reshape(output.shape))
+        is_linear &= node.name != "MUL" or moving == 1  # Two counters multiply to a quadratic.
+        if not (is_linear and output.dtype in INDEX_TYPES and holds_sizes(output)):
+            return
+        # The values in the first two iterations determine a linear function.
+        at_0, at_1 = (operator.fold_sizes(self.node_at(node, iteration)) for iteration in (0, 1))
+        if not (at_0 and at_1):
+            return
+        first, second = np.array(at_0[0], object).ravel(), np.array(at_1[0], object).ravel()
+        steps = second - first
+        if not varies(*steps):
+            self[output] = Index(first.reshape(output.shape), steps.reshape(output.shape))
 
 
 def counters(iteration: Iteration) -> dict[int, Index]:
     """Return, by position, the operands that start at a known number and grow by a constant."""
     body = Graph(node for node in iteration.body.nodes if len(node.outputs) == 1)
-    by_position, known = {}, Indices()
+    by_position = {}
+    known = Indices()  # With no entries, `of` recognizes only known integers.
     for position in iteration.changing:
-        before, first = iteration.body.inputs[position], known.of(iteration.node.inputs[position])
+        before = iteration.body.inputs[position]
+        first = known.of(iteration.node.inputs[position])
         node = body.producer(iteration.body.outputs[position])
         if not (first and node and node.name in ("ADD", "SUB") and len(node.inputs) == 2):
             continue
+        # The new value must be `before + constant`, `constant + before` or `before - constant`.
         left, right = node.inputs
         if node.name == "ADD" and right is before:
             left, right = right, left
@@ -110,7 +116,12 @@ def count_iterations(iteration: Iteration, indices: Indices, expander: Expander)
         if node.name in _COMPARISONS and node.output.size == 1:
             left, right = map(indices.of, node.inputs)
             sign, inclusive = _COMPARISONS[node.name]
-            if left and right and (closing := sign * (left.steps.item() - right.steps.item())) > 0:
+            if not (left and right):
+                continue
+            # The comparison holds until the gap between its sides, which shrinks by `closing` in
+            # each iteration, is used up.
+            closing = sign * (left.steps.item() - right.steps.item())
+            if closing > 0:
                 gap = sign * (right.first.item() - left.first.item()) + inclusive
                 trip_counts[node.output] = ceil_div(gap, closing)
         elif node.name == "LOGICAL_AND" and all(tensor in trip_counts for tensor in node.inputs):

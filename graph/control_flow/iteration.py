@@ -13,18 +13,27 @@ from ..ir.cloning import applied
 
 
 class Iteration:
-    """Its body reads the loop-invariant operands themselves, and fresh tensors for the others."""
+    """One iteration of a WHILE.
+
+    `changing` has the positions of the operands that the body does not just pass through. `body`
+    reads fresh tensors for those, and the node's own operands for the loop-invariant ones.
+    """
 
     def __init__(self, node: Node) -> None:
-        self.node, stored = node, node.options.bodies[1]
-        plain = applied(stored, stored.inputs)
+        self.node = node
+        stored = node.options.bodies[1]
+        plain = applied(stored, stored.inputs)  # The copy has no casts that hide a pass-through.
         self.changing = [at for at, t in enumerate(plain.inputs) if plain.outputs[at] is not t]
         # The runtime stores an iteration's results one by one. So if an operand moves to a later
         # position, the runtime passes on its new value instead of its old one.
         places = {tensor: at for at, tensor in enumerate(stored.inputs) if at in self.changing}
         copied = {n.output: n.inputs[0] for n in stored.nodes if n.name == COMPOSITE.name}
-        is_safe = all(places.get(copied.get(t, t), at) >= at for at, t in enumerate(stored.outputs))
-        require(is_safe, "it hands an operand on to a later place, which the runtime gets wrong")
+        for at, result in enumerate(stored.outputs):
+            operand = copied.get(result, result)
+            is_safe = operand not in places or places[operand] >= at
+            require(
+                is_safe, "it hands an operand on to a later place, which the runtime gets wrong"
+            )
         inputs = [*node.inputs]
         for position in self.changing:
             inputs[position] = inputs[position].like(inputs[position].shape)

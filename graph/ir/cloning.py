@@ -42,7 +42,8 @@ def copy_nodes(nodes: Iterable[Node]) -> tuple[list[Node], Copies]:
 
 def applied(body: Body, inputs: Sequence[Tensor]) -> Body:
     """Return a copy of a body that reads the given tensors, without the casts that do nothing."""
-    copies, nodes = Copies(zip(body.inputs, inputs, strict=True)), []
+    copies = Copies(zip(body.inputs, inputs, strict=True))
+    nodes = []
     for node in body.nodes:
         if _changes_nothing(node):
             copies[node.output] = copies[node.inputs[0]]
@@ -53,7 +54,7 @@ def applied(body: Body, inputs: Sequence[Tensor]) -> Body:
 
 def _changes_nothing(node: Node) -> bool:
     kinds = {(t.dtype, t.quantization.key, t.defect) for t in node.inputs + node.outputs}
-    is_cast = Trait.CAST in traits_of(node) and len(node.inputs) == 1 == len(node.outputs)
+    is_cast = Trait.CAST in traits_of(node) and len(node.inputs) == len(node.outputs) == 1
     return is_cast and len(kinds) == 1
 
 

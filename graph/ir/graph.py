@@ -48,7 +48,8 @@ class Graph:
     def prune(self) -> None:
         """Drop the nodes that were folded, or that no output depends on."""
         if not self._is_pruned:
-            if len(live := live_nodes(self.nodes, self.outputs)) < len(self.nodes):
+            live = live_nodes(self.nodes, self.outputs)
+            if len(live) < len(self.nodes):
                 self.reset(live, self.outputs)
             self._is_pruned = True
 
@@ -86,7 +87,8 @@ class Graph:
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> list[Node]:
     """Return the nodes that must run to compute the outputs."""
-    needed, live = set(outputs), []
+    needed = set(outputs)
+    live = []
     for node in reversed(nodes):
         for tensor in node.outputs:
             if tensor in needed and not tensor.is_known:

@@ -26,7 +26,7 @@ class Inspector(NamedTuple):
     """What to do after each pass."""
 
     verifies: bool
-    dumped: frozenset[str] = frozenset()  # These are the passes after which to print.
+    dumped: frozenset[str] = frozenset()  # The graph is printed after each of these passes.
 
     @classmethod
     def from_environment(cls, pass_names: tuple[str, ...] = ()) -> Inspector:
@@ -41,7 +41,7 @@ class Inspector(NamedTuple):
             verify(ir, name)
 
 
-@functools.cache  # This also keeps a mistake in the setting from being reported for every plan.
+@functools.cache  # Caching also keeps a mistaken setting from being reported for every plan.
 def _chosen_passes(setting: str, pass_names: tuple[str, ...]) -> frozenset[str]:
     chosen = {name.strip() for name in setting.split(",")} - {""}
     if unknown := sorted(chosen.difference(pass_names, ["all"])):

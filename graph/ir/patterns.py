@@ -1,4 +1,4 @@
-"""Match patterns of nodes, and replace what matches."""
+"""Test nodes, match patterns of them, and replace what matches."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from .graph import Graph
 class Pattern(NamedTuple):
     """A test of a node, and optionally of the producer of its first input or of any input."""
 
-    fits: Callable[[Node], object]
+    fits: Callable[[Node], bool]
     first_input: Pattern | None = None
     any_input: Pattern | None = None
     # Any number of nodes that pass this test may lie between the matched node and its consumer.
-    behind: Callable[[Node], object] | None = None
+    behind: Callable[[Node], bool] | None = None
 
     def match(self, node: Node | None, producers: dict[Tensor, Node]) -> list[Node] | None:
         """Return the matched nodes, from this one upstream, or None if there is no match."""
@@ -26,7 +26,8 @@ class Pattern(NamedTuple):
         passed = []
         while self.behind and self.behind(node):
             passed.append(node)
-            if (node := producers.get(node.inputs[0])) is None:
+            node = producers.get(node.inputs[0])
+            if node is None:
                 return None
         upstream: list[Node] | None = []
         if self.first_input:
@@ -53,6 +54,11 @@ class Rewrite(NamedTuple):
     repeats_work: bool = False
 
 
+def has_border(node: Node) -> bool:
+    """Whether a convolution or a pool has already absorbed a PAD."""
+    return any(before or after for before, after in node.border)
+
+
 def rewrite(graph: Graph, rewrites: Sequence[Rewrite]) -> None:
     """Try each rewrite in turn on each node. A pattern sees what earlier rewrites have made."""
     producers = dict(graph.producers)
@@ -65,7 +71,9 @@ def rewrite(graph: Graph, rewrites: Sequence[Rewrite]) -> None:
             if repeats_work and any(len(graph.consumers(n.output)) > 1 for n in match[1:]):
                 continue
             if replaced := replacement(*match):
-                replacements[original] = replacements.get(original, [])[:-1] + replaced
+                # If `node` came from an earlier rewrite, it is the last of that one's nodes.
+                earlier = replacements.get(original, [])
+                replacements[original] = earlier[:-1] + replaced
                 node = replaced[-1]
                 producers.update(dict.fromkeys(node.outputs, node))
     graph.replace(replacements)

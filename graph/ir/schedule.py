@@ -48,9 +48,9 @@ class Schedule:
 
     steps: list[Step]
     target: Target
-    aliases: Aliases  # A partition and all its loops share these.
-    inputs: Collection[Tensor]  # These hold values before the first step, as constants do.
-    outputs: Collection[Tensor]  # These must hold values after the last step.
+    aliases: Aliases  # A partition and all its loops share one set of aliases.
+    inputs: Collection[Tensor]  # The inputs hold values before the first step, as constants do.
+    outputs: Collection[Tensor]  # The outputs must hold values after the last step.
     # The runtime, or the schedule around a loop, has already chosen where these tensors lie.
     external: set[Tensor]
     # No padding follows these tensors, so a kernel must not load past their ends.

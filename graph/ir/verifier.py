@@ -23,7 +23,8 @@ class VerificationError(AssertionError):
 
 def verify(ir: Graph | Schedule, after: str) -> None:
     """Raise for the first fault in the graph or schedule, and name the pass that it came after."""
-    for fault in _graph_faults(ir) if isinstance(ir, Graph) else _schedule_faults(ir):
+    faults = _graph_faults(ir) if isinstance(ir, Graph) else _schedule_faults(ir)
+    if fault := next(faults, None):
         raise VerificationError(f"after the pass {after}, {fault}")
 
 
@@ -62,7 +63,10 @@ def _graph_faults(graph: Graph) -> Iterator[str]:
 
 
 def _schedule_faults(schedule: Schedule) -> Iterator[str]:
-    """Several steps may each write a part of a tensor, so this follows only whole owners."""
+    """Yield the schedule's faults.
+
+    Several steps may each write a part of a tensor, so a write to any alias counts for them all.
+    """
     owner = schedule.aliases.owner
     steps = [member for step in schedule.steps for member in step.members]
     written = set(map(owner, schedule.inputs))

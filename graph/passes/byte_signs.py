@@ -21,10 +21,12 @@ def change_signs(graph: Graph, context: Context) -> None:
     assert context.target.tier.bytes
     wanted = context.target.tier.bytes.activation
     changeable = {t for t in graph.producers if t.dtype in BYTES and t.dtype != wanted}
+    # State, folded values and outputs keep their types, since their bytes are used elsewhere.
     changeable -= {t for t in changeable if t.state or t.is_known or graph.is_output(t)}
     if not changeable:
         return
-    # The tensors of an ADD change together or not at all. Those of other nodes must not change.
+    # A convolution's input and output may each change. The tensors of an ADD change together or not
+    # at all. Those of other nodes must not change.
     linked: dict[Tensor, list[Tensor]] = defaultdict(list)
     fixed: list[Tensor] = []
     for node in graph.nodes:
@@ -37,7 +39,8 @@ def change_signs(graph: Graph, context: Context) -> None:
         else:
             fixed += tensors
     while fixed:
-        changeable.discard(tensor := fixed.pop())
+        tensor = fixed.pop()
+        changeable.discard(tensor)
         fixed += linked.pop(tensor, ())
     for tensor in changeable:
         zero_point = tensor.zero_point + int(limits(wanted)[0] - limits(tensor.dtype)[0])

@@ -1,4 +1,4 @@
-"""What the passes over one graph share, besides the graph itself."""
+"""What the passes over one graph share besides the graph, and how they name a node in an error."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..analysis.folding import Evaluate, FoldingBudget
 
 
 class VariableUpdate(NamedTuple):
-    """The value that a variable must hold after the run, and the node that computes it."""
+    """The value that a tensor of state must hold after the run, and the node that computes it."""
 
     variable: Tensor
     value: Tensor
@@ -23,17 +23,21 @@ class VariableUpdate(NamedTuple):
 @dataclass
 class Context:
     target: Target
-    evaluate: Evaluate  # It runs kernels on the machine that plans, which need not be the target.
+    # `evaluate` runs a node's kernels on the machine that plans, which need not be the target.
+    evaluate: Evaluate
     budget: FoldingBudget
     in_loop: bool = False  # The graph is the body of a loop or a branch.
-    # The `expand` pass fills this in.
+    # The `expand` pass collects the updates.
     updates: list[VariableUpdate] = field(default_factory=list)
     # The `precision` pass gives a target of its own to each node that works in 16 bits.
     node_targets: dict[Node, Target] = field(default_factory=dict)
 
 
 class Blaming(NamedTuple):
-    """A context manager that names a node in any error. A generator would slow long graphs."""
+    """A context manager that names a node in any error.
+
+    It is a class because `contextlib.contextmanager` would slow down long graphs.
+    """
 
     node: Node
 

@@ -14,11 +14,11 @@ from ...ops.compute.window import VALID
 from ...ops.core.node import Node, Parameters
 from ...ops.core.sizes import Shape, is_one, provably, varies
 from ...ops.registry.traits import Trait
-from ..ir.patterns import Pattern, Rewrite
+from ..ir.patterns import Pattern, Rewrite, has_border
 from .views import copying, is_reshape
 
-_WIDEST_DILATION = (1 << 15) - 1
-_WHOLE_AXIS = Grid(1, 0, 0)
+_WIDEST_DILATION = (1 << 15) - 1  # `slide` in `ops/compute/window.py` refuses a wider one.
+_WHOLE_AXIS = Grid(block=1, before=0, after=0)
 
 
 def _is_plain_convolution(node: Node) -> bool:
@@ -31,7 +31,7 @@ def _is_plain_convolution(node: Node) -> bool:
     options = node.options
     strides = options.stride_height, options.stride_width
     dilations = options.dilation_height, options.dilation_width
-    unpadded = options.padding == VALID and not any(map(any, node.border))
+    unpadded = options.padding == VALID and not has_border(node)
     return unpadded and strides == dilations == (1, 1) and bool(node.output.size)
 
 
@@ -42,7 +42,7 @@ def _treats_pixels_alike(node: Node) -> bool:
         return False
     by_channel = all(t.is_constant and all(map(is_one, t.shape[:-1])) for t in node.inputs[1:])
     keeps_channels = provably(source.shape[-1] == output.shape[-1])
-    # SELECT may line its condition up with the first axis.
+    # SELECT, which has three inputs, is left out: its condition may line up with the first axis.
     is_elementwise = Trait.ELEMENTWISE in traits_of(node) and by_channel and len(node.inputs) < 3
     return keeps_channels and (is_reshape(node) or is_elementwise)
 
@@ -57,6 +57,7 @@ def _as_image(shape: Shape, unit_axis: int | None) -> Shape:
 
 
 def _grids(node: Node, unit_axis: int | None) -> list[Grid]:
+    """Return the block size, and the padding or the crops, of the height and of the width."""
     operator = operator_of(node)
     assert isinstance(operator, Batching)
     grids = operator.grids(node)
@@ -67,9 +68,11 @@ def _grids(node: Node, unit_axis: int | None) -> list[Grid]:
 
 def _dilate(*nodes: Node) -> list[Node]:
     """Replace the matched nodes, which run from the BATCH_TO_SPACE_ND to the SPACE_TO_BATCH_ND."""
-    to_space, to_batch, source = nodes[0], nodes[-1], nodes[-1].inputs[0]
+    to_space, to_batch = nodes[0], nodes[-1]
+    source = to_batch.inputs[0]
     (at,) = [at for at, node in enumerate(nodes) if _is_plain_convolution(node)]
     convolution = nodes[at]
+    # The reshapes around the convolution may do no more than add and drop a height or width of 1.
     batched = (to_batch.output, convolution.inputs[0]), (to_space.inputs[0], convolution.output)
     for unit_axis in (None, 1, 2):
         if all(_same(_as_image(outer.shape, unit_axis), inner.shape) for outer, inner in batched):
@@ -77,10 +80,12 @@ def _dilate(*nodes: Node) -> list[Node]:
     else:
         return []
     pairs = list(zip(_grids(to_batch, unit_axis), _grids(to_space, unit_axis)))
+    # The block size becomes the dilation, and the padding that is not cropped becomes the border.
     border = [(pad.before - crop.before, pad.after - crop.after) for pad, crop in pairs]
-    amounts = [amount for pair in border for amount in pair]
-    matching = all(pad.block == crop.block <= _WIDEST_DILATION for pad, crop in pairs)
-    if not matching or varies(*amounts) or min(amounts) < 0:
+    if any(pad.block != crop.block or pad.block > _WIDEST_DILATION for pad, crop in pairs):
+        return []
+    margins = [margin for pair in border for margin in pair]
+    if varies(*margins) or min(margins) < 0:  # A border is fixed, and cannot crop.
         return []
     # A reshape that changes the zero point would give the padding another meaning.
     if source.quantization.key != convolution.inputs[0].quantization.key:
@@ -88,21 +93,20 @@ def _dilate(*nodes: Node) -> list[Node]:
     if not (source.size and to_space.output.size):
         return []
 
-    image, shape = (
-        convolution.inputs[0].like(_as_image(source.shape, unit_axis)),
-        to_space.output.shape,
-    )
-    dilations = {"dilation_height": pairs[0][0].block, "dilation_width": pairs[1][0].block}
+    image = convolution.inputs[0].like(_as_image(source.shape, unit_axis))
+    down, across = (pad.block for pad, _ in pairs)
+    dilations = {"dilation_height": down, "dilation_width": across}
     chain = [
         copying(nodes[at + 1 :], source, image),
         replace(
             convolution,
             operands=[image, *convolution.operands[1:]],
-            outputs=[convolution.output.like(_as_image(shape, unit_axis))],
+            outputs=[convolution.output.like(_as_image(to_space.output.shape, unit_axis))],
             options=Parameters(**vars(convolution.options) | dilations),
             border=tuple((int(before), int(after)) for before, after in border),
         ),
     ]
+    # The bias, the activation and the reshapes now work on the whole image.
     for node in reversed(nodes[:at]):
         value = chain[-1].output
         result = to_space.output if node is to_space else node.output.like(value.shape)

@@ -8,7 +8,6 @@ kernel, which computes a row at a time.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,13 +32,13 @@ EXPRESSION = Internal(
     "EXPRESSION",
     lambda node, target: [node.options.expression.step(node.inputs, node.outputs, target.tier)],
 )
-# These three limits are estimates. The first bounds a kernel's size and its compile time.
+# The next three limits are estimates. `_MAX_NODES` bounds a kernel's size and its compile time.
 _MAX_NODES = 40
 # Shorter rows would waste lanes. Longer ones would outgrow the cache, and leave threads idle.
 _WIDTHS = range(8, 1 << 14)
 # Each loop over a row recomputes its terms, so no reduction joins a group with a term this costly.
 _MAX_REPEATED_CYCLES = 6
-_RESHAPE = Formula("copy", {}, 0)
+_RESHAPE = Formula("copy", {}, cycles=0)
 _LARGEST_FLOAT = limits(FLOAT32)[1]
 
 
@@ -49,19 +48,22 @@ class _Member(NamedTuple):
     node: Node
     formula: Formula
     operands: list[tuple[Tensor, Variation]]
-    variation: Variation
+    variation: Variation  # The node's result varies in this way.
     size: Size
-    width: Size | None
+    width: Size | None  # The width is None if the node does not depend on where rows end.
 
 
 @dataclass(eq=False)
 class _Group:
+    """Nodes that will become one expression. Only an open group can take more."""
+
     size: Size
     width: Size | None
     members: list[_Member] = field(default_factory=list)
     is_open: bool = True
 
     def suits(self, member: _Member, width: Size | None) -> bool:
+        """Whether the member can join the group, in an expression with rows of `width`."""
         if not (self.is_open and provably(self.size == member.size)):
             return False
         if member.formula.function in REDUCTIONS.values():
@@ -71,43 +73,61 @@ class _Group:
         return self.width is None or width is None or provably(self.width == width)
 
 
+# This maps each result so far to the group that computes it, and to how it varies there.
+_Grouped = dict[Tensor, tuple[_Group, Variation]]
+
+
 def fuse_expressions(graph: Graph, context: Context) -> None:
+    """Collect the nodes into groups, and replace each group of several by an EXPRESSION node."""
     if not any(node.output.dtype == FLOAT32 for node in graph.nodes):
         return
-    grouped: dict[Tensor, tuple[_Group, Variation]] = {}
+    grouped: _Grouped = {}
     for node in graph.nodes:
-        member, joined = _member(node, grouped), []
-        width = member and member.width
-        uses: Sequence[tuple[Tensor, Variation | None]]
-        uses = member.operands if member else [(tensor, None) for tensor in node.inputs]
-        for tensor, variation in uses:
-            group, produced_spread = grouped.get(tensor, (None, None))
-            if member and group and produced_spread is variation and group.suits(member, width):
-                width = group.width if width is None else width
-                if group not in joined:
-                    joined.append(group)
-        if sum(len(group.members) for group in joined) >= _MAX_NODES:
-            joined, width = [], member and member.width
-        # Any other group that the node reads must run before it, and so can grow no further.
-        for tensor, use in uses:
-            if tensor in grouped and (
-                grouped[tensor][0] not in joined or grouped[tensor][1] is not use
-            ):
-                grouped[tensor][0].is_open = False
-        joined = [group for group in joined if group.is_open]
-        if member and (joined or member.formula is not _RESHAPE):
-            members = [*(m for group in joined for m in group.members), member]
-            group = _Group(member.size, width, members)
-            grouped.update((m.node.output, (group, m.variation)) for m in members)
+        if member := _member(node, grouped):
+            _add_member(member, grouped)
+            continue
+        # The groups that the node reads must run before it, and so can grow no further.
+        for tensor in node.inputs:
+            if tensor in grouped:
+                group, _ = grouped[tensor]
+                group.is_open = False
 
     places = {node: place for place, node in enumerate(graph.nodes)}
     replacements: dict[Node, list[Node]] = {}
-    for group in {group: None for group, _ in grouped.values() if len(group.members) > 1}:
+    for group in dict.fromkeys(group for group, _ in grouped.values() if len(group.members) > 1):
         _fuse(sorted(group.members, key=lambda m: places[m.node]), group, graph, replacements)
     graph.replace(replacements)
 
 
-def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Variation]]) -> _Member | None:
+def _add_member(member: _Member, grouped: _Grouped) -> None:
+    """Make one group of the member and of those groups that it reads and can join."""
+    # Each read is a group, and whether the member takes that group's result as it is computed.
+    reads = []
+    for tensor, wanted in member.operands:
+        if tensor in grouped:
+            group, computed = grouped[tensor]
+            reads.append((group, computed is wanted))
+    joined: list[_Group] = []
+    width = member.width
+    for group, varies_alike in reads:
+        if varies_alike and group.suits(member, width):
+            width = group.width if width is None else width
+            if group not in joined:
+                joined.append(group)
+    if sum(len(group.members) for group in joined) >= _MAX_NODES:
+        joined, width = [], member.width
+    # Any other read goes through memory, so that group must run first and can grow no further.
+    for group, varies_alike in reads:
+        if not (varies_alike and group in joined):
+            group.is_open = False
+    joined = [group for group in joined if group.is_open]
+    if joined or member.formula is not _RESHAPE:  # A reshape alone starts no group.
+        members = [*(m for group in joined for m in group.members), member]
+        merged = _Group(member.size, width, members)
+        grouped.update((m.node.output, (merged, m.variation)) for m in members)
+
+
+def _member(node: Node, grouped: _Grouped) -> _Member | None:
     """Describe the node as a part of an expression, or return None if it cannot be one."""
     source, output = node.inputs[0], node.output
     if output.dtype != FLOAT32 or source.dtype != FLOAT32 or not output.size:
@@ -127,6 +147,7 @@ def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Variation]]) -> _Mem
     if any(tensor.dtype != FLOAT32 for tensor in tensors):
         return None
 
+    # Arithmetic on a group's row sums or means, as on a variance, has one value for each row too.
     full = [tensor for tensor in tensors if provably(tensor.size == output.size)]
     scalars = [tensor for tensor in tensors if is_one(tensor.size)]
     if all(tensor in full or tensor in scalars for tensor in tensors):
@@ -136,31 +157,32 @@ def _member(node: Node, grouped: dict[Tensor, tuple[_Group, Variation]]) -> _Mem
                 return _Member(node, formula, operands, variation, group.size, group.width)
     operands = []
     for tensor in tensors:
-        if not (variation := _variation(tensor, output, grouped)):  # type: ignore[assignment]
+        broadcast = _variation(tensor, output, grouped)
+        if broadcast is None:
             return None
-        operands.append((tensor, variation))
+        operands.append((tensor, broadcast))
     has_rows = any(variation in (Variation.ROW, Variation.COLUMN) for _, variation in operands)
     width = output.shape[-1] if has_rows else None
     return _Member(node, formula, operands, Variation.EACH, output.size, width)
 
 
 def _is_width(size: Size) -> bool:
+    """Whether an expression may have rows of this length. A variable length always passes."""
     return fixed_or(size, _WIDTHS.start) in _WIDTHS
 
 
-def _variation(
-    operand: Tensor, output: Tensor, grouped: dict[Tensor, tuple[_Group, Variation]]
-) -> Variation | None:
+def _variation(operand: Tensor, output: Tensor, grouped: _Grouped) -> Variation | None:
     """Return how an operand is broadcast over the output, if an expression can read it so."""
     if provably(operand.size == output.size):
         return Variation.EACH
-    *outer, last = map(is_one, lined_up(operand.shape, output.shape))
+    *outer_are_one, last_is_one = map(is_one, lined_up(operand.shape, output.shape))
     is_reduced = operand in grouped and grouped[operand][1] is Variation.ROW
     if _is_width(output.shape[-1]):
-        by_row = last and provably(operand.size * output.shape[-1] == output.size)
+        by_row = last_is_one and provably(operand.size * output.shape[-1] == output.size)
+        # With a single row, a lone value counts as a scalar unless it comes from a reduction.
         if by_row and (is_reduced or not is_one(operand.size)):
             return Variation.ROW
-        if all(outer) and not last:
+        if all(outer_are_one) and not last_is_one:
             return Variation.COLUMN
     return Variation.ALL if is_one(operand.size) else None
 
@@ -181,10 +203,11 @@ def _fuse(
         return graph.is_output(tensor) or any(node not in nodes for node in graph.consumers(tensor))
 
     escaping = [member for member in members if is_used_outside(member.node.output)]
-    roots: dict[Tensor, Tensor] = {}  # This has the tensor that each reshape is ultimately of.
-    for node, formula, *_ in members:
-        if formula is _RESHAPE:
-            roots[node.output] = roots.get(node.inputs[0], node.inputs[0])
+    roots: dict[Tensor, Tensor] = {}  # A reshape's root is the tensor before all the reshapes.
+    for member in members:
+        if member.formula is _RESHAPE:
+            source = member.node.inputs[0]
+            roots[member.node.output] = roots.get(source, source)
     computed = {member.node.output for member in members if member.formula is not _RESHAPE}
     results = dict.fromkeys(roots.get(m.node.output, m.node.output) for m in escaping)
     outputs = [tensor for tensor in results if tensor in computed]
@@ -219,7 +242,7 @@ def _expression(
     term_numbers: dict[tuple[Tensor, Variation], int] = {}
     sources: list[Tensor] = []
     numbers: list[float] = []
-    magnitudes: dict[int, float] = {}  # This bounds the magnitude of some terms.
+    magnitudes: dict[int, float] = {}  # Each is a bound on the term of that index, if one is known.
 
     def number(value: float) -> int:
         numbers.append(value)
@@ -236,8 +259,9 @@ def _expression(
                 sources.append(tensor)
         return term_numbers[tensor, variation]
 
-    for node, formula, operands, variation, _, _ in members:
-        earlier = tuple(term_of(*operand) for operand in operands)
+    for member in members:
+        node, formula, variation = member.node, member.formula, member.variation
+        earlier = tuple(term_of(*operand) for operand in member.operands)
         if formula is _RESHAPE:
             term_numbers[node.output, variation] = earlier[0]
             continue

@@ -1,4 +1,8 @@
-"""Infer each node's shapes, fold it if possible, and replace it if it is made of other nodes."""
+"""Infer each node's shapes, fold it if possible, and replace it if it is made of other nodes.
+
+An LSTM, a WHILE and an IF are made of others. A variable here is a tensor of state, which keeps its
+value from one run to the next. A node is `needed` if some shape depends on its results.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from ..ir.cloning import applied, identity
 from ..ir.graph import Graph
 from .context import Blaming, Context, VariableUpdate
 
-# For each control flow operator, this has the function that adds what its node expands to.
+# `Controls` maps a control flow operator's name to the function that expands its node.
 Controls = Mapping[str, Callable[[Node, "Expander"], None]]
 
 
@@ -43,9 +47,9 @@ class Expander:
     evaluate: Evaluate
     budget: FoldingBudget
     controls: Controls
-    is_trial: bool = False  # If this is set, nodes are being selected and can still be declined.
+    is_trial: bool = False  # In a trial, nodes are being selected and can still be declined.
     nodes: list[Node] = field(default_factory=list)
-    # This has the latest value of each variable.
+    # `updates` maps each variable to its latest value.
     updates: dict[Tensor, Tensor] = field(default_factory=dict)
 
     def inner(self) -> Expander:
@@ -53,31 +57,37 @@ class Expander:
         return replace(self, nodes=[], updates={})
 
     def add(self, node: Node, needed: bool = False) -> None:
-        """Expand a node. `needed` says that some shape depends on its results."""
+        """Expand a node, and collect what it becomes."""
         if node.name in self.controls:
-            for inner in (inner for body in node.options.bodies for inner in body.nodes):
-                with _naming(inner):
-                    require(not check_operands(inner).state_inputs, "it has state")
+            for body in node.options.bodies:
+                for inner in body.nodes:
+                    with _naming(inner):
+                        require(not check_operands(inner).state_inputs, "it has state")
             self.controls[node.name](node, self)
             return
         operator, originals = operator_of(node), node.operands
-        if operator.state_inputs:
+        if operator.state_inputs:  # The node must read the latest value of each variable.
             node = replace(node, operands=[t and self.updates.get(t, t) for t in originals])
         infer_shapes(node)
         fold(node, self.evaluate, self.budget, needed)
-        if node.output.is_known or (expansion := operator.expand(node)) is None:
+        expansion = None if node.output.is_known else operator.expand(node)
+        if expansion is None:
             self.nodes.append(node)
             return
         self.append(*expansion.nodes)
         for old, new in expansion.updates:
-            self.updates[originals[node.operands.index(old)] or old] = new
+            # `old` may itself be an earlier update, so the variable is the original operand.
+            variable = originals[node.operands.index(old)]
+            assert variable
+            self.updates[variable] = new
 
     def append(self, *nodes: Node) -> None:
         """Add nodes that already have their shapes. A scan of one iteration is inlined."""
         for node in nodes:
-            scan = node.options.scans[0] if node.name == SCAN.name else None
-            is_single = scan and not scan.test and is_one(scan.iterations or 0)
-            self.nodes += _single_iteration(node, scan) if scan and is_single else [node]
+            if node.name == SCAN.name and _always_runs_once(node.options.scans[0]):
+                self.nodes += _single_iteration(node, node.options.scans[0])
+            else:
+                self.nodes.append(node)
 
     def add_from_body(self, node: Node, needed: bool) -> None:
         """Check and expand a node of a body.
@@ -111,6 +121,7 @@ class Expander:
         return instance.outputs
 
     def add_body(self, body: Body, needed: bool = False) -> None:
+        """Add the nodes of a body that already reads the right tensors."""
         shape_sources = needed_values(body.nodes, body.outputs if needed else ())
         for node in body.nodes:
             self.add_from_body(node, not shape_sources.isdisjoint(node.outputs))
@@ -125,7 +136,12 @@ def _naming(inner: Node) -> Iterator[None]:
         raise Unsupported(f"it runs {inner.name}: {reason}") from None
 
 
+def _always_runs_once(scan: Scan) -> bool:
+    return not scan.test and is_one(scan.iterations or 0)
+
+
 def _single_iteration(node: Node, scan: Scan) -> list[Node]:
+    """Return the scan's body, between copies of what enters it and of what leaves it."""
     entering = [(value.first, value.before) for value in scan.carried] + [*scan.read]
     body = [*(identity(node, outer, inner) for outer, inner in entering), *scan.body]
     return body + [identity(node, *pair) for pair in zip(scan.results, scan.outputs)]

@@ -1,4 +1,7 @@
-"""Lower nodes to steps, by asking each node's operator."""
+"""Lower nodes to steps, by asking each node's operator, and add the steps that end a partition.
+
+Those store what no node's own steps do: the outputs that were folded, and the new values of state.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +28,10 @@ def lower_graph(
     steps = []
     for node in graph.nodes:
         if node.name == SCAN.name:
-            for scan in node.options.scans:
+            for scan in node.options.scans:  # A loop has one scan, and an IF one for each branch.
                 steps += _attributed(lower_scan(scan, lower_body), node)
         else:
+            # A node that multiplies in 16-bit floats has a target with that Dot.
             steps += lower(node, context.node_targets.get(node, context.target))
     return steps
 
@@ -47,8 +51,17 @@ def store_results(
 
     The steps copy each folded output into the runtime's memory, and store each variable's value.
     """
-    results = [replace(t, content=None) if t.is_known else t for t in outputs]
-    steps: list[Step] = [Move(t, result) for t, result in zip(outputs, results) if t.is_known]
+    steps: list[Step] = []
+    results = []
+    for output in outputs:
+        if output.is_known:
+            # A folded output is a constant. The runtime's buffer for it needs a tensor that has the
+            # same index and no value, so that a step can write it.
+            buffer = replace(output, content=None)
+            steps.append(Move(output, buffer))
+            results.append(buffer)
+        else:
+            results.append(output)
     for variable, value, node in updates:
         steps += _attributed([WriteBack(value, variable)], node)
     return steps, results

@@ -24,7 +24,7 @@ class _Function(NamedTuple):
     """A tensor as a function of one 8-bit tensor."""
 
     root: Tensor
-    values: Array  # These are its values for `every_byte(root.dtype)`.
+    values: Array  # The tensor has these values where the root has `every_byte(root.dtype)`.
 
 
 def tabulate(graph: Graph, context: Context) -> None:
@@ -37,16 +37,23 @@ def tabulate(graph: Graph, context: Context) -> None:
     replacements = {}
     for node in graph.nodes:
         if function := _compose(node, functions, context.evaluate):
-            functions[node.output], composed[node.output] = function, node
+            functions[node.output] = function
+            composed[node.output] = node
             if node.output.dtype in BYTES:
                 options = Parameters(table=function.values)
                 table = Node(node.index, TABLE.name, 1, [function.root], node.outputs, options)
                 replacements[node] = [table]
     graph.replace(replacements)
     graph.prune()
-    if not composed:
-        return
-    # For reports, the first table that needed a pruned node stands for that node.
+    if composed:
+        _attribute_pruned(graph, composed)
+
+
+def _attribute_pruned(graph: Graph, composed: dict[Tensor, Node]) -> None:
+    """Let the first table that needed a pruned node stand for that node in reports.
+
+    `composed` has the original producer of each tensor that is a function of an 8-bit one.
+    """
     for node in graph.nodes:
         original = composed.pop(node.output, None)
         pending = list(original.inputs) if original and node.name == TABLE.name else []
@@ -71,12 +78,13 @@ def _compose(
         if isinstance(tensor.content, Dense) and tensor.size == 1:
             operands.append(tensor.holding(tensor.value.reshape(())))
             continue
-        if tensor not in functions and (tensor.dtype not in BYTES or tensor.is_constant):
+        may_be_root = tensor.dtype in BYTES and not tensor.is_constant
+        if not (tensor in functions or may_be_root):
             return None
         function = functions.get(tensor) or _Function(tensor, every_byte(tensor.dtype))
         operands.append(tensor.holding(function.values))
         roots.add(function.root)
-    if len(roots) != 1:
+    if len(roots) != 1:  # A table has one index.
         return None
     on_every_byte = replace(node, operands=operands, outputs=[node.output.like((256,))])
 
@@ -90,7 +98,7 @@ def _compose(
     return _Function(roots.pop(), values[0]) if values else None
 
 
-# It stands for a chain of elementwise nodes.
+# A TABLE node stands for a chain of elementwise nodes.
 TABLE = Internal(
     "TABLE",
     lambda node, target: [look_up(node.inputs[0], node.output, node.options.table, target.tier)],

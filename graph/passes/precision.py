@@ -36,6 +36,8 @@ class _Region:
 
 
 class _Regions(dict[Tensor, _Region]):
+    """A union-find from tensors to their regions. Each tensor starts in a region of its own."""
+
     def __missing__(self, tensor: Tensor) -> _Region:
         return self.setdefault(tensor, _Region([tensor]))
 
@@ -61,12 +63,13 @@ def reduce_precision(graph: Graph, context: Context) -> None:
         float16_gemms = _store_in_float16(graph, filters, tolerant)
         tolerant = {node for node in tolerant if node.output.dtype == FLOAT16}
         graph.replace({node: [_with_float16_constants(node)] for node in nodes if node in tolerant})
-        dots |= {
-            n: FMLA_FLOAT16 for n in graph.nodes if n in float16_gemms or n.output.dtype == FLOAT16
-        }
+        for node in graph.nodes:
+            if node in float16_gemms or node.output.dtype == FLOAT16:
+                dots[node] = FMLA_FLOAT16
     targets = {
         dot: target._replace(
-            tier=multiplying_by(target.tier, dot), fast_math=dot is not BFMMLA and target.fast_math
+            tier=multiplying_by(target.tier, dot),
+            fast_math=False if dot is BFMMLA else target.fast_math,  # False rules out Winograd.
         )
         for dot in target.tier.reduced
     }
@@ -85,37 +88,43 @@ def _leading_to_integers(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _activations(node: Node) -> list[Tensor]:
+    """Return the node's float32 inputs and outputs that are computed at run time."""
     return [t for t in (*node.inputs, *node.outputs) if t.dtype == FLOAT32 and not t.is_known]
 
 
 def _store_in_float16(graph: Graph, filters: dict[Node, Filter], tolerant: set[Node]) -> set[Node]:
-    """Change the type of each region that allows it. Return the GEMMs that multiply in float16."""
-    nodes, regions = graph.nodes, _Regions()
+    """Change the type of each region that allows it. Return the GEMMs that multiply in float16.
+
+    `filters` describes the GEMMs, and `tolerant` has the other nodes that can work in float16.
+    """
+    nodes = graph.nodes
+    regions = _Regions()
     for node in nodes:
         if keeps_range(node) and (linked := _activations(node)):
             regions.join(linked)
     for node in filter(may_leave_range, nodes):
         for tensor in _activations(node):
             regions[tensor].is_wide = True
-    float16_gemms = set()
+    # A GEMM's result is wide if its input or its weights are, unless its activation bounds it.
     for node, weights in filters.items():
         source, result = regions[weights.source], regions[node.output]
         result.is_wide |= (source.is_wide or not weights.is_moderate) and not weights.is_clamped
+    float16_gemms = set()
     for node, weights in filters.items():
         if weights.suits_float16 and not any(regions[t].is_wide for t in _activations(node)):
             float16_gemms.add(node)
 
     for node in nodes:
+        allows_float16 = node in float16_gemms or node in tolerant
         for tensor in _activations(node):
-            is_intermediate = tensor in graph.producers and not (
-                graph.is_output(tensor) or tensor.state
-            )
-            regions[tensor].is_float16 &= is_intermediate and (
-                node in float16_gemms or node in tolerant
-            )
-    for tensor in (tensor for node in nodes for tensor in _activations(node)):
-        if regions[tensor].is_float16:
-            tensor.dtype = FLOAT16
+            is_external = tensor not in graph.producers or graph.is_output(tensor) or tensor.state
+            if is_external or not allows_float16:
+                regions[tensor].is_float16 = False
+    for node in nodes:
+        for tensor in _activations(node):
+            if regions[tensor].is_float16:
+                tensor.dtype = FLOAT16
+    # A GEMM with float32 on both sides uses float16 only if it is large enough to repay converting.
     return {
         node
         for node in float16_gemms

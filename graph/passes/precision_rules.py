@@ -18,7 +18,8 @@ from ...ops.registry.traits import Trait
 from ...ops.target.dots import BFMMLA
 from .elementwise_fusion import EXPRESSION
 
-# These functions give results of the order of their operands. The growing ones go far beyond.
+# The functions in `_KEEPING_RANGE` give results of the order of their operands. Those in `_GROWING`
+# go far beyond.
 _KEEPING_RANGE = {
     *("copy", "clamp", "abs", "negate", "maximum", "minimum", "add", "subtract", "multiply"),
     *("prelu", "leaky_relu", "hard_swish", "logistic", "tanh", "elu", "gelu", "gelu_by_tanh"),
@@ -28,7 +29,7 @@ _GROWING.update(INTEGER_POWERS.values())
 # An expression with any of these normalizes or gates, which brings its values back into range.
 _NORMALIZING = {"mean", "sum", "rsqrt", "logistic", "tanh"}
 
-# These limits are reasoned from float16's range, and are not tuned. Activations of some hundreds
+# The next limits are reasoned from float16's range, and are not tuned. Activations of some hundreds
 # stay finite under the largest factor, and small ones keep some bits under the smallest.
 _LARGEST_FACTOR, _SMALLEST_FACTOR = 2.0**8, 2.0**-12
 _LARGEST_BIAS = 2.0**12
@@ -45,11 +46,11 @@ class Filter(NamedTuple):
     source: Tensor
     channels: int
     inputs: int  # Each output reads so many input channels.
-    depth: int
-    gain: float  # This is the largest norm of one channel's weights.
-    bias: float  # This is the largest magnitude in the bias.
+    depth: int  # Each output is the sum of so many terms.
+    gain: float  # The gain is the largest norm of one channel's weights.
+    bias: float  # Only the bias's largest magnitude is kept.
     is_depthwise: bool
-    is_clamped: bool
+    is_clamped: bool  # The fused activation bounds the result on both sides.
 
     @property
     def is_moderate(self) -> bool:
@@ -62,12 +63,13 @@ class Filter(NamedTuple):
     @property
     def suits_float16(self) -> bool:
         deepest = _DEEPEST_DEPTHWISE_SUM if self.is_depthwise else _DEEPEST_SUM
+        # The gain over the root of the depth is the RMS weight of the strongest channel.
         keeps_bits = self.gain >= _SMALLEST_FACTOR * math.sqrt(self.depth)
         return self.is_moderate and keeps_bits and self.depth <= deepest
 
     @property
     def suits_bfloat16(self) -> bool:
-        """The k-groups must be whole: one that passed the end of a row could read a NaN there."""
+        # A k-group that passed the end of a row could read a NaN there.
         whole_k_groups = self.inputs % BFMMLA.kr == 0
         return self.repays_conversion and whole_k_groups and math.isfinite(self.gain)
 
@@ -76,9 +78,9 @@ def filter_of(node: Node) -> Filter | None:
     """Describe the node, if it is a GEMM of float32s whose weights and bias are constant."""
     if (layout := operator_of(node).filter_layout) is None:
         return None
-    position, axis, input_axis = layout.source, layout.output_axis, layout.input_axis
-    source, weights = node.inputs[position], node.inputs[1]
-    bias = node.optional(max(position, 1) + 1)  # The bias follows the input and the weights.
+    axis, input_axis = layout.output_axis, layout.input_axis
+    source, weights = node.inputs[layout.source], node.inputs[1]
+    bias = node.optional(max(layout.source, 1) + 1)  # The bias follows the input and the weights.
     if not all(t.dtype == FLOAT32 and _is_plain_constant(t) for t in (weights, bias or weights)):
         return None
     if source.is_known or not weights.size:
@@ -86,6 +88,7 @@ def filter_of(node: Node) -> Filter | None:
     if getattr(node.options, "adjoint_right", False):
         axis, input_axis = input_axis, axis
     channels, inputs = int(weights.shape[axis]), int(weights.shape[input_axis])
+    activation = getattr(node.options, "activation", Activation.NONE)
     return Filter(
         source,
         channels,
@@ -94,8 +97,7 @@ def filter_of(node: Node) -> Filter | None:
         gain=weights.once(("gain", axis), lambda: _gain(weights, axis % weights.rank)),
         bias=_magnitude(bias) if bias else 0,
         is_depthwise=layout.is_depthwise,
-        is_clamped=getattr(node.options, "activation", 0)
-        in (Activation.RELU6, Activation.RELU_N1_TO_1),
+        is_clamped=activation in (Activation.RELU6, Activation.RELU_N1_TO_1),
     )
 
 
@@ -104,6 +106,7 @@ def _is_plain_constant(tensor: Tensor) -> bool:
 
 
 def _gain(weights: Tensor, axis: int) -> float:
+    """Return the largest Euclidean norm among the weights' slices along `axis`."""
     axes = list(range(weights.rank))
     return math.sqrt(np.einsum(weights.value, axes, weights.value, axes, [axis]).max())
 
@@ -139,20 +142,23 @@ def _constant_magnitudes(node: Node) -> Iterator[float]:
         if tensor.dtype == FLOAT32 and tensor.is_known:
             yield _magnitude(tensor) if _is_plain_constant(tensor) else math.inf
     if operator_of(node) is EXPRESSION:
-        terms, _, numbers, *_ = node.options.expression
-        yield from (abs(numbers[t.operands[0]]) for t in terms if t.function == "number")
+        expression = node.options.expression
+        for term in expression.terms:
+            if term.function == "number":
+                yield abs(expression.numbers[term.operands[0]])
 
 
 def _has_moderate_constants(node: Node) -> bool:
-    magnitudes = filter(None, _constant_magnitudes(node))
+    magnitudes = filter(None, _constant_magnitudes(node))  # Zero is exact in float16.
     return all(_SMALLEST_FACTOR <= magnitude <= _LARGEST_FACTOR for magnitude in magnitudes)
 
 
 def keeps_range(node: Node) -> bool:
-    """Whether its results are of the order of its inputs, given moderate constants."""
+    """Whether the node's results are of the order of its inputs, given moderate constants."""
     if Trait.KEEPS_RANGE in traits_of(node):
         return True
-    return bool(functions := _functions(node)) and functions <= _KEEPING_RANGE
+    functions = _functions(node)
+    return bool(functions) and functions <= _KEEPING_RANGE
 
 
 def takes_float16(node: Node) -> bool:

@@ -1,4 +1,8 @@
-"""The peephole rewrites. Each is a pattern of nodes, and a function that replaces a match."""
+"""The peephole rewrites. Each is a pattern of nodes, and a function that replaces a match.
+
+A function returns [] to leave its match alone. A node's `border` is the margins of a PAD that it
+has absorbed. They come on top of the SAME or VALID padding in its options.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import numpy as np
 
 from ...ops.builtins import operator_of, traits_of
 from ...ops.builtins.padding import Pad
-from ...ops.compute.copy.layout import Layout
+from ...ops.compute.copy.layout import Layout, Loop
 from ...ops.compute.window import VALID
 from ...ops.core.elements import FLOAT32
 from ...ops.core.node import Node, Parameters
@@ -17,7 +21,7 @@ from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import Activation
 from ...ops.registry.traits import Trait
 from ..ir.graph import Graph
-from ..ir.patterns import Pattern, Rewrite, rewrite
+from ..ir.patterns import Pattern, Rewrite, has_border, rewrite
 from .context import Context
 from .dilation import DILATION
 from .stft import STFT_REWRITES
@@ -30,44 +34,52 @@ _LONG_PIXEL_BYTES = 64
 _EXACT_POSITIONS = 1 << 20
 
 
-def _pads_with_zeros(pad: Node) -> object:
-    return operator_of(pad).zero_border(pad) and pad.inputs[0].size
+def _pads_with_zeros(node: Node) -> bool:
+    """Whether the node only puts zeros around the height and width of a non-empty image."""
+    return bool(operator_of(node).zero_border(node) and node.inputs[0].size)
 
 
 def _pad_into_convolution(convolution: Node, pad: Node) -> list[Node]:
-    """Turn a PAD with zeros into padding of the convolution that reads it."""
+    """Turn a PAD with zeros into the border of the convolution that reads it."""
     border = operator_of(pad).zero_border(pad)
     assert border
-    operands, absorbed = (
-        [pad.inputs[0], *convolution.operands[1:]],
-        (*convolution.absorbed, pad.index),
-    )
+    operands = [pad.inputs[0], *convolution.operands[1:]]
+    absorbed = (*convolution.absorbed, pad.index)
     return [replace(convolution, operands=operands, border=border, absorbed=absorbed)]
 
 
 def _is_unpadded_pool(node: Node) -> bool:
     is_pool = Trait.POOL_2D in traits_of(node)
-    return is_pool and node.options.padding == VALID and not any(map(any, node.border))
+    return is_pool and node.options.padding == VALID and not has_border(node)
 
 
 def _pad_into_pool(pool: Node, pad: Node) -> list[Node]:
-    """Turn a PAD into a pool's border. Unlike padding, that counts in each maximum and average."""
+    """Turn a PAD with any constant into the border of the pool that reads it.
+
+    A pool skips its SAME padding, but the PAD's elements count in each maximum and average. The
+    `fill` option says so, and gives their value.
+    """
     operator, source = operator_of(pad), pad.inputs[0]
     assert isinstance(operator, Pad)
     border, fill = operator.border(pad), operator.filling(pad)
     if border is None or fill is None or not source.size:
         return []
+    # The kernel clips each window to the image, and needs at least one pixel to remain.
     taps = pool.options.window_height, pool.options.window_width
-    meets_image = all(max(margins) < count for margins, count in zip(border, taps))
-    # A float sum can take in only a border of zeros, since those can be added in any order.
-    if not meets_image or (fill and source.dtype == FLOAT32 and pool.name != "MAX_POOL_2D"):
+    if any(max(margins) >= count for margins, count in zip(border, taps)):
         return []
-    options, absorbed = Parameters(**vars(pool.options), fill=fill), (*pool.absorbed, pad.index)
+    # The kernel adds a window's share of the border first, and the reference adds it in its place.
+    # A float sum rounds differently in another order, unless what moves is zeros.
+    sums_floats = source.dtype == FLOAT32 and pool.name != "MAX_POOL_2D"
+    if sums_floats and fill != 0:
+        return []
+    options = Parameters(**vars(pool.options), fill=fill)
+    absorbed = (*pool.absorbed, pad.index)
     return [replace(pool, operands=[source], border=border, options=options, absorbed=absorbed)]
 
 
 def _is_pointwise_float_convolution(node: Node) -> bool:
-    if node.name != "CONV_2D" or any(map(any, node.border)):
+    if node.name != "CONV_2D" or has_border(node):
         return False
     source, weights = node.inputs[:2]
     constant_floats = weights.dtype == FLOAT32 and weights.is_constant
@@ -91,23 +103,25 @@ def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
     Segmentation heads pool an image to one pixel, spread that over the image again, and concatenate
     it with the other channels. Its share of the next convolution need be computed only once.
     """
-    (source, weights), parts, pixel = node.inputs[:2], join.inputs, resize.inputs[0]
+    source, weights = node.inputs[:2]
+    parts, pixel = join.inputs, resize.inputs[0]
     at = parts.index(resize.output)
     start = int(sum(part.shape[3] for part in parts[:at]))
     channels = range(start, start + int(pixel.shape[3]))
-    uniform, others = weights.once(
-        channels,
-        lambda: [
-            weights.holding(pick(weights.value, channels, 3)) for pick in (np.take, np.delete)
-        ],
-    )
-    bias = Tensor(FLOAT32, (1, 1, 1, weights.shape[0]))
-    unclamped = Parameters(**vars(node.options) | {"activation": Activation.NONE})
-    nodes = [
-        replace(
-            node, operands=[pixel, uniform, node.optional(2)], outputs=[bias], options=unclamped
+
+    def split_weights() -> tuple[Tensor, Tensor]:
+        """Return the weights of the uniform input channels, and those of the others."""
+        return (
+            weights.holding(np.take(weights.value, channels, axis=3)),
+            weights.holding(np.delete(weights.value, channels, axis=3)),
         )
-    ]
+
+    uniform, others = weights.once(channels, split_weights)
+    # The new bias is the convolution of the one pixel, with the old bias and no activation.
+    bias = Tensor(FLOAT32, (1, 1, 1, weights.shape[0]))
+    operands = [pixel, uniform, node.optional(2)]
+    unclamped = Parameters(**vars(node.options) | {"activation": Activation.NONE})
+    nodes = [replace(node, operands=operands, outputs=[bias], options=unclamped)]
     rest = parts[:at] + parts[at + 1 :]
     if len(rest) > 1:
         joined = Tensor(FLOAT32, (*source.shape[:3], others.shape[3]))
@@ -117,7 +131,12 @@ def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
 
 
 def _repeat_pixels(resize: Node) -> list[Node]:
-    """Turn upsampling by a power of two into one strided copy, which can fill a concatenation."""
+    """Turn upsampling by a power of two into one strided copy, which can fill a concatenation.
+
+    The reference multiplies each position by inputs / outputs in float32, and rounds down. That
+    ratio is exact for a power of two, so every pixel repeats equally often. With `align_corners`
+    it is (inputs - 1) / (outputs - 1), and they do not.
+    """
     source, output = resize.inputs[0], resize.output
     if varies(*source.shape[1:], *output.shape[1:]) or resize.options.align_corners:
         return []
@@ -128,7 +147,8 @@ def _repeat_pixels(resize: Node) -> list[Node]:
         factor, rest = divmod(int(output.shape[axis]), int(source.shape[axis]))
         if rest or factor.bit_count() != 1 or output.shape[axis] > _EXACT_POSITIONS:
             return []
-        axes[axis] += ((factor, 0),)
+        repeats: Loop = (factor, 0)  # An inner loop with a stride of 0 reads each pixel again.
+        axes[axis] += (repeats,)
     return [copying([resize], Layout(source, tuple(axes)), output)]
 
 

@@ -1,7 +1,10 @@
 """Cut a graph into segments that no rewrite may reach across.
 
-A rewrite can move the read of a tensor later. If an update overwrites the tensor in between, that
-gives a wrong result or costs a copy.
+A segment is a stretch of consecutive nodes. A new one starts at each DYNAMIC_UPDATE_SLICE whose
+operand an earlier node reads, because fusion could otherwise move that read past the update.
+
+If the runtime has given the operand and the result one address, the late read would see the new
+values, which is wrong. If the plan places the operand, the update would have to work on a copy.
 """
 
 from __future__ import annotations

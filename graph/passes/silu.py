@@ -22,15 +22,16 @@ def fuse_silu(graph: Graph, context: Context) -> None:
         if not (multiply and multiply.name == "MUL" and multiply.output.dtype == INT16):
             continue
         if source in multiply.inputs:
-            first, then = int16_formulas.logistic(gate), operator_of(multiply).formula(multiply)
-            arguments, cycles = first.arguments | then.arguments, first.cycles + then.cycles
-            formula = Formula("quantized_swish", arguments, cycles)
+            logistic = int16_formulas.logistic(gate)
+            product = operator_of(multiply).formula(multiply)
+            arguments = logistic.arguments | product.arguments
+            formula = Formula("quantized_swish", arguments, logistic.cycles + product.cycles)
             fused = SILU.replacing([gate, multiply], [source], multiply.outputs, formula=formula)
             replacements |= {gate: [], multiply: [fused]}
     graph.replace(replacements)
 
 
-# It stands for a LOGISTIC, and the MUL of its input by its result.
+# A SILU node stands for a LOGISTIC, and the MUL of its input by its result.
 SILU = Internal(
     "SILU",
     lambda node, target: map_elements(node.options.formula, node.inputs, node.output, target),

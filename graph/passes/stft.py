@@ -3,6 +3,9 @@
 Converters spell it as a GATHER of frames, a MUL by a window, a PAD, an RFFT2D, and then the
 magnitude or the real or imaginary part. A filter bank usually follows, which ignores the lowest and
 highest bins.
+
+The RFFT2D first becomes a SPECTRUM node. That absorbs the PAD, the MUL and the GATHER in turn, by
+changing its `Frames`, and then the nodes after it, by changing its options `part` and `kept`.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ from ...ops.target.tiers import Target
 from ..ir.patterns import Pattern, Rewrite
 from .views import is_reshape
 
-# Bins are dropped only if at most this share remains. Dropping fewer is estimated not to pay.
+# Bins are dropped only if at most this share remains. The limit is an estimate.
 _MAX_KEPT = 7 / 8
 
 
@@ -44,6 +47,7 @@ SPECTRUM = Internal("SPECTRUM", _lower, Trait.WIDE_RANGE)
 
 
 def _spectrum(nodes: list[Node], frames: Frames, part: str = WHOLE) -> list[Node]:
+    """Return a SPECTRUM that stands for the matched nodes, and keeps all its bins."""
     inputs = [frames.layout.tensor]
     return [
         SPECTRUM.replacing(nodes, inputs, nodes[0].outputs, frames=frames, part=part, kept=None)
@@ -57,14 +61,17 @@ def _of_frames(node: Node) -> list[Node]:
 
 
 def _rows(tensor: Tensor, frames: Frames) -> Layout:
+    """Return the tensor as a matrix with one row for each frame."""
     return Layout.of(View.of(tensor, (frames.layout.shape[0], tensor.shape[-1])))
 
 
 def _makes_frames(node: Node, frames: Frames) -> bool:
+    """Whether each row of the node's output is one frame."""
     return bool(node.output.rank) and provably(node.output.shape[-1] == frames.layout.shape[1])
 
 
 def _unpadded(frames: Frames, node: Node) -> Frames | None:
+    """Return the frames before a PAD that appends zeros, since the FFT appends those itself."""
     operator, source = operator_of(node), node.inputs[0]
     if not (isinstance(operator, Pad) and _makes_frames(node, frames) and source.size):
         return None
@@ -72,6 +79,7 @@ def _unpadded(frames: Frames, node: Node) -> Frames | None:
 
 
 def _windowed(frames: Frames, node: Node) -> Frames | None:
+    """Return the frames before a MUL by a constant row, with that row as their window."""
     if node.name != "MUL" or node.options.activation or not _makes_frames(node, frames):
         return None
     samples = frames.layout.shape[1]
@@ -85,6 +93,7 @@ def _windowed(frames: Frames, node: Node) -> Frames | None:
 
 
 def _in_signal(frames: Frames, node: Node) -> Frames | None:
+    """Return the frames as a view of a GATHER's input, if each one is contiguous there."""
     operator = operator_of(node)
     view = operator.view(node) if isinstance(operator, Gather) else None
     layout = Layout.of(view).reshaped(frames.layout.shape) if view else None
@@ -100,17 +109,22 @@ def _absorbing(earlier_frames: Callable[[Frames, Node], Frames | None]) -> Rewri
 
     def absorb(*nodes: Node) -> list[Node]:
         frames = nodes[0].options.frames
-        earlier = frames.layout.is_whole and earlier_frames(frames, nodes[-1])
+        if not frames.layout.is_whole:  # The frames must be exactly the earlier node's output.
+            return []
+        earlier = earlier_frames(frames, nodes[-1])
         return _spectrum([*nodes], earlier) if earlier else []
 
     return Rewrite(Pattern(_is_spectrum, Pattern(lambda _: True, behind=is_reshape)), absorb)
 
 
 def _part_taken(node: Node) -> str | None:
+    """Return the part of complex numbers that the node takes, such as their magnitude, if any."""
     if node.inputs[0].dtype != COMPLEX64 or node.output.dtype != FLOAT32:
         return None
     operator = operator_of(node)
-    return operator.part if isinstance(operator, ComplexPart) else {"CAST": REAL}.get(node.name)
+    if isinstance(operator, ComplexPart):
+        return operator.part
+    return REAL if node.name == "CAST" else None
 
 
 def _only_part(*nodes: Node) -> list[Node]:
@@ -135,7 +149,9 @@ def _cut_bins(bank: Node, *nodes: Node) -> list[Node]:
     frames, bins = spectrum.options.frames, weights.shape[1]
     used = weights.once("used columns", lambda: np.flatnonzero(weights.value.any(axis=0)))
     kept = range(used[0], used[-1] + 1) if used.size else range(0)
-    if bins != frames.length // 2 + 1 or not 0 < len(kept) <= _MAX_KEPT * int(bins):
+    if bins != frames.length // 2 + 1:  # Each row that the bank reads must be one whole spectrum.
+        return []
+    if not 0 < len(kept) <= _MAX_KEPT * int(bins):
         return []
     narrower = weights.once("cut", lambda: weights.holding(weights.value[:, kept]))
     values = spectrum.output.like((*bank.output.shape[:-1], len(kept)))
@@ -150,7 +166,7 @@ STFT_REWRITES = (
     Rewrite(Pattern(lambda node: node.name == "RFFT2D"), _of_frames),
     *map(_absorbing, (_unpadded, _windowed, _in_signal)),
     Rewrite(
-        Pattern(_part_taken, Pattern(_is_spectrum, behind=is_reshape)),
+        Pattern(lambda node: bool(_part_taken(node)), Pattern(_is_spectrum, behind=is_reshape)),
         _only_part,
         repeats_work=True,
     ),

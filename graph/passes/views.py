@@ -39,6 +39,7 @@ MATMUL = Internal("PRODUCT", lambda node, target: node.options.matmul.steps(targ
 
 
 def use_strides(graph: Graph, context: Context) -> None:
+    """Rewrite the graph, if it has a transpose, a tile or a matmul that could gain from that."""
     if not any(isinstance(operator_of(n), Transpose | Tile | Multiplying) for n in graph.nodes):
         return
     graph.prune()  # The nodes that rewrites have replaced must not count as consumers.
@@ -59,6 +60,7 @@ def is_reshape(node: Node) -> bool:
 
 
 def _keeps_values(node: Node) -> bool:
+    """Whether the node has a run-time input, some output, and the same quantization on both."""
     source, output = node.inputs[0], node.output
     same = source.quantization.key == output.quantization.key
     return same and bool(output.size) and not source.is_known
@@ -88,9 +90,13 @@ def _input_layout(node: Node, layout: Layout) -> Layout | None:
     """Return where the input of a reshape or a transpose must lie, given where its output does."""
     operator = operator_of(node)
     if isinstance(operator, Transpose):
-        order = operator.order(node)
-        return layout.transposed(sorted(range(len(order)), key=order.__getitem__))
+        return layout.transposed(_inverse(operator.order(node)))
     return layout.reshaped(node.inputs[0].shape)
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    """Return the permutation that undoes `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _memory_order(layout: Layout) -> list[int]:
@@ -121,10 +127,13 @@ class _Rewriter:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        # `layouts` says where the result of some moves lies in the tensor that they started from.
         self.layouts: dict[Tensor, Layout] = {}
+        # `operands` also looks through broadcasts and factors, which only a matmul can absorb.
         self.operands: dict[Tensor, _Operand] = {}
+        # `in_memory_order` has flat twins of transposed tensors, with the transpose undone.
         self.in_memory_order: dict[Tensor, Tensor] = {}
-        self.absorbed: set[Node] = set()
+        self.absorbed: set[Node] = set()  # An earlier matmul writes through these moves.
 
     def layout_of(self, tensor: Tensor) -> Layout:
         return self.layouts.get(tensor) or Layout.of(tensor)
@@ -150,10 +159,14 @@ class _Rewriter:
         return self.operands.get(tensor) or _Operand(self.layout_of(tensor))
 
     def _as_operand(self, node: Node) -> _Operand | None:
-        source, shape, layout = node.inputs[0], node.output.shape, None
+        """Return how a matmul could read the node's output without the node running, if it can."""
+        source, shape = node.inputs[0], node.output.shape
+        layout = None
         if scaled := _scalar_factor(node):
-            earlier, factor = self.operand_of(scaled[0])
-            layout, factor = earlier.reshaped(shape), factor * scaled[1]
+            unscaled, constant = scaled
+            earlier, factor = self.operand_of(unscaled)
+            layout = earlier.reshaped(shape)
+            factor *= constant
         elif isinstance(operator_of(node), BroadcastTo) and _keeps_values(node):
             earlier, factor = self.operand_of(source)
             layout = earlier.broadcast(shape)
@@ -167,6 +180,7 @@ class _Rewriter:
         return copying([node], layout, output)
 
     def _move(self, node: Node) -> Node:
+        """Join a move to those before it as one copy. Failing that, start a new chain with it."""
         source, operator = node.inputs[0], operator_of(node)
         earlier = self.layouts.get(source)
         # If another consumer needs the source to be copied anyway, reshaping that copy is free.
@@ -180,8 +194,10 @@ class _Rewriter:
         return node
 
     def _matmul(self, node: Node, operator: Multiplying) -> Node:
+        """Return a matmul that reads and writes through the moves around it, or else the node."""
         moves = self._moves_after(node)
-        result: Layout | None = Layout.of((moves or [node])[-1].output)
+        last = moves[-1] if moves else node
+        result: Layout | None = Layout.of(last.output)
         for move in reversed(moves):
             result = result and _input_layout(move, result)
         # A factor would scale the bias too, so a matmul that has a bias absorbs none.
@@ -189,8 +205,9 @@ class _Rewriter:
             _Operand(self.layout_of(tensor)) if node.optional(2) else self.operand_of(tensor)
             for tensor in node.inputs[:2]
         ]
-        (left, _), (right, _) = operands
+        left, right = (operand.layout for operand in operands)
         factor = math.prod(operand.factor for operand in operands)
+        # Try to write through the later moves, and then to write the node's own output.
         for layout, absorbed in (result, moves), (Layout.of(node.output), []):
             matmul = layout and operator.product(node, left, right, layout)
             if matmul and has_rows(matmul.result):
@@ -208,16 +225,19 @@ class _Rewriter:
             operator = operator_of(reader)
             if not (isinstance(operator, Reshaping | Transpose) and _only_moves(reader)):
                 break
-            moves.append(node := reader)
-            needed = len(moves) if isinstance(operator, Transpose) else needed
+            moves.append(reader)
+            if isinstance(operator, Transpose):
+                needed = len(moves)
+            node = reader
         return moves[:needed]
 
     def _elementwise(self, node: Node) -> list[Node]:
         """Move an elementwise node before the transposes of its operands, if those are all alike.
 
-        It may then fuse with its producer, and a later transpose may cancel the one that follows
-        it.
+        The node may then fuse with its producer, and the transpose that now follows the node may
+        cancel a later one.
         """
+        # Apart from constant scalars, each operand must come from a move and not be broadcast.
         operands = [tensor for tensor in node.inputs if not tensor.is_constant or tensor.size != 1]
         if not all(t in self.layouts and provably(t.size == node.output.size) for t in operands):
             return [node]
@@ -228,12 +248,13 @@ class _Rewriter:
                 provably(length == count) for length, count in zip(layout.view.shape, counts)
             )
             only_permutes = all(estimate(step) > 0 for _, step in layout.loops)
-            if not (alike and only_permutes) or order == sorted(order):
+            is_transposed = order != sorted(order)
+            if not (alike and only_permutes and is_transposed):
                 return [node]
         result = node.output.like((node.output.size,))
         stored = Layout.of(View.of(result, tuple(counts[at] for at in order)))
-        back = stored.transposed(sorted(range(len(order)), key=order.__getitem__))
-        if not (layout := back.reshaped(node.output.shape)):  # type: ignore[assignment]
+        output_layout = stored.transposed(_inverse(order)).reshaped(node.output.shape)
+        if not output_layout:
             return [node]
         nodes = []
         for tensor in operands:
@@ -244,7 +265,7 @@ class _Rewriter:
         inputs = [self.in_memory_order[t] if t in operands else _scalar(t) for t in node.inputs]
         nodes.append(replace(node, operands=[*inputs], outputs=[result]))
         self.in_memory_order[node.output] = result
-        return [*nodes, self._copy(node, layout, node.output)]
+        return [*nodes, self._copy(node, output_layout, node.output)]
 
 
 def _scalar(tensor: Tensor) -> Tensor:
