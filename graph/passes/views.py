@@ -35,7 +35,7 @@ from .context import Context
 COPY = Internal(
     "COPY", lambda node, _: copy(node.options.layout.view, node.output), Trait.KEEPS_RANGE
 )
-MATMUL = Internal("PRODUCT", lambda node, target: node.options.matmul.steps(target))
+MATMUL = Internal("MATMUL", lambda node, target: node.options.matmul.steps(target))
 
 
 def use_strides(graph: Graph, context: Context) -> None:
