@@ -213,7 +213,7 @@ class AddOrSubtract(QuantizedBinary):
     def fold(self, node: Node) -> list[Array] | None:
         if not _is_lut_sized(node):
             return None
-        quantized = self._sum(node).levels(*(centred(t.value, t) for t in self.operands(node)))
+        quantized = self._sum(node).reference(*(centred(t.value, t) for t in self.operands(node)))
         return [stored(quantized, node.output, _bounds(node))]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
@@ -330,9 +330,13 @@ class Divide(Division, QuantizedBinary):
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         divisor = float(second.scale) * float(node.output.scale)
-        multiplier, left, right = factor(first.scale, over=divisor)
-        require(max(left, right) <= 22, "the ratio of its scales is too large or too small")
-        return Formula("quantized_divide", {"multiplier": multiplier, "exponent": left - right}, 60)
+        multiplier, left_shift, right_shift = factor(first.scale, over=divisor)
+        require(
+            max(left_shift, right_shift) <= 22, "the ratio of its scales is too large or too small"
+        )
+        return Formula(
+            "quantized_divide", {"multiplier": multiplier, "exponent": left_shift - right_shift}, 60
+        )
 
 
 class FloorDivide(Division):

@@ -32,9 +32,9 @@ from .arithmetic import Binary
 def _to_reals(tensor: Tensor) -> Factor:
     """Return the factor from quantized values to real ones with eight fractional bits."""
     require_quantized(tensor)
-    multiplier, left, right = factor(tensor.scale)
-    require(not left, f"the scale of {tensor.name!r} is 1 or more")
-    return Factor(multiplier, 8, right)
+    multiplier, left_shift, right_shift = factor(tensor.scale)
+    require(not left_shift, f"the scale of {tensor.name!r} is 1 or more")
+    return Factor(multiplier, 8, right_shift)
 
 
 def _keeps_order(tensor: Tensor) -> bool:

@@ -121,8 +121,8 @@ class Dequantize(Operator):
         per_tensor = source.dtype != FLOAT16 and source.quantization.scheme is Scheme.PER_TENSOR
         return source.is_compressed or not per_tensor
 
-    def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
-        return node.inputs[0] is stored
+    def reads_compressed(self, node: Node, position: int, compressed: Tensor) -> bool:
+        return node.inputs[0] is compressed
 
     def check(self, node: Node) -> None:
         source = node.inputs[0]

@@ -51,13 +51,13 @@ def _has_scales_by_row(table: Tensor) -> bool:
 
 def _index_strides(indices: Array) -> list[int] | None:
     """Return the indices' step along each axis, or None if they are unevenly spaced."""
-    steps = []
+    spacings = []
     for axis in range(indices.ndim):
         differences = np.diff(indices, axis=axis)
-        steps.append(int(differences.flat[0]) if differences.size else 0)
-        if (differences != steps[-1]).any():
+        spacings.append(int(differences.flat[0]) if differences.size else 0)
+        if (differences != spacings[-1]).any():
             return None
-    return steps
+    return spacings
 
 
 def _gather(
@@ -106,12 +106,12 @@ class Gather(_GatherOperator):
         (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
         if batch_rank or not indices.is_constant or source.is_compressed or not node.output.size:
             return None
-        if (steps := _index_strides(indices.value)) is None:
+        if (spacings := _index_strides(indices.value)) is None:
             return None
         strides = View.of(source).strides
         output_strides = (
             *strides[:axis],
-            *(step * strides[axis] for step in steps),
+            *(spacing * strides[axis] for spacing in spacings),
             *strides[axis + 1 :],
         )
         return View(

@@ -71,22 +71,24 @@ def _require_constant(tensor: Tensor | None, dtype: DType, *shape: Size) -> None
 
 
 def _check_constants(layer: Layer) -> None:
-    first, second = layer.gates[-1][:2]
-    require(first.rank == second.rank == 2, "its weights are not matrices")
-    require(first.size and second.size, "its weights are empty")
-    weights, units, outputs = first.dtype, layer.units, layer.outputs
+    input_weights, state_weights = layer.gates[-1][:2]
+    require(input_weights.rank == state_weights.rank == 2, "its weights are not matrices")
+    require(input_weights.size and state_weights.size, "its weights are empty")
+    weight_type, units, outputs = input_weights.dtype, layer.units, layer.outputs
     in_integers = is_quantized(layer.source.dtype)
-    peephole, gain, bias = (INT16, INT16, INT32) if in_integers else (weights, FLOAT32, FLOAT32)
+    peephole_type, gain_type, bias_type = (
+        (INT16, INT16, INT32) if in_integers else (weight_type, FLOAT32, FLOAT32)
+    )
     allowed = [INT8] if in_integers else [FLOAT32, *BYTES]
-    require(weights in allowed, f"it has {layer.source.dtype} inputs and {weights} weights")
+    require(weight_type in allowed, f"it has {layer.source.dtype} inputs and {weight_type} weights")
     for gate in layer.gates:
-        _require_constant(gate.input_weights, weights, units, first.shape[1])
-        _require_constant(gate.state_weights, weights, units, outputs)
-        _require_constant(gate.bias, bias, units)
-        _require_constant(gate.peephole, peephole, units)
-        _require_constant(gate.gain, gain, units)
-    _require_constant(layer.projection, weights, outputs, units)
-    _require_constant(layer.projection_bias, bias, outputs)
+        _require_constant(gate.input_weights, weight_type, units, input_weights.shape[1])
+        _require_constant(gate.state_weights, weight_type, units, outputs)
+        _require_constant(gate.bias, bias_type, units)
+        _require_constant(gate.peephole, peephole_type, units)
+        _require_constant(gate.gain, gain_type, units)
+    _require_constant(layer.projection, weight_type, outputs, units)
+    _require_constant(layer.projection_bias, bias_type, outputs)
     require(layer.projection or outputs == units, "its state is not as long as its cell")
 
 
@@ -183,7 +185,7 @@ class _Expander:
                 nodes.append(self.builtin(name, inputs, sums.like(sums.shape)))
         return nodes
 
-    def scan(self, source: Tensor, output: Tensor, steps: Size, batch: Size) -> Expansion:
+    def scan(self, source: Tensor, output: Tensor, time_steps: Size, batch: Size) -> Expansion:
         """Return the whole expansion, for a source and an output that are time-major."""
         layer = self.layer
         biases = [] if layer.is_normalized else [gate.bias for gate in layer.gates]
@@ -204,7 +206,7 @@ class _Expander:
             )
         ]
         scan = Scan(
-            steps, body, carried, [Rows(input_gemm.output, sums)], [Rows(output, new_state)]
+            time_steps, body, carried, [Rows(input_gemm.output, sums)], [Rows(output, new_state)]
         )
         updates = [(value.first, value.last) for value in carried]
         return Expansion([input_gemm, scan.as_node(self.node)], updates)
@@ -252,9 +254,9 @@ class Recurrent(Operator):
 
     def expand(self, node: Node) -> Expansion | None:
         # A scan needs at least one iteration.
-        return self.parts(node) if node.output.size else None
+        return self.expansion(node) if node.output.size else None
 
-    def parts(self, node: Node) -> Expansion:
+    def expansion(self, node: Node) -> Expansion:
         raise NotImplementedError
 
 
@@ -267,7 +269,7 @@ class Lstm(Recurrent):
         require(node.options.kernel_type == _FULL_KERNEL, "only the full kernel is implemented")
         super().check(node)
 
-    def parts(self, node: Node) -> Expansion:
+    def expansion(self, node: Node) -> Expansion:
         batch = self.batch(node)
         return _Expander(node, batch).scan(node.inputs[0], node.output, 1, batch)
 
@@ -280,16 +282,16 @@ class SequenceLstm(Recurrent):
     def batch(self, node: Node) -> Size:
         return node.inputs[0].shape[1 if node.options.time_major else 0]
 
-    def parts(self, node: Node) -> Expansion:
+    def expansion(self, node: Node) -> Expansion:
         source, output, batch = node.inputs[0], node.output, self.batch(node)
         if node.options.time_major:
             return _Expander(node, batch).scan(source, output, source.shape[0], batch)
         # The runtime takes batch-major sequences one at a time, which affects its integer results.
-        expander, steps = _Expander(node, 1), source.shape[1]
-        if is_one(batch) or is_one(steps):
-            return expander.scan(source, output, steps, batch)
-        by_time = [tensor.like((steps, batch, tensor.shape[2])) for tensor in (source, output)]
-        nodes, updates = expander.scan(by_time[0], by_time[1], steps, batch)
+        expander, time_steps = _Expander(node, 1), source.shape[1]
+        if is_one(batch) or is_one(time_steps):
+            return expander.scan(source, output, time_steps, batch)
+        by_time = [tensor.like((time_steps, batch, tensor.shape[2])) for tensor in (source, output)]
+        nodes, updates = expander.scan(by_time[0], by_time[1], time_steps, batch)
         first, last = expander.swap_axes(source, by_time[0]), expander.swap_axes(by_time[1], output)
         return Expansion([first, *nodes, last], updates)
 

@@ -116,8 +116,8 @@ class FullyConnected(Multiplying):
             symmetric = not (node.options.asymmetric or in_blocks)
             source = quantized_rows(source, depth, symmetric, target.tier, weights.steps)
         elements = weights.matrices()
-        product = Gemm(source, node.output, geometry, weights, elements, scaling, target)
-        return [*weights.steps, product]
+        gemm = Gemm(source, node.output, geometry, weights, elements, scaling, target)
+        return [*weights.steps, gemm]
 
 
 class BatchMatmul(Multiplying):

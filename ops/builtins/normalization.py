@@ -51,8 +51,8 @@ def _exponent_factor(node: Node, beta: float) -> Factor:
     """Return the factor from a difference of 8-bit inputs to the exponential's input, in Q5.26."""
     real = min(beta * float(node.inputs[0].scale) * 2**26, 2.0**31 - 1)
     require(real > 1, "its beta or its input's scale is too small")
-    multiplier, left = map(int, quantize_multiplier(real))
-    return Factor(multiplier, left, 0)
+    multiplier, left_shift = map(int, quantize_multiplier(real))
+    return Factor(multiplier, left_shift, 0)
 
 
 def _int16_exponent_factor(node: Node) -> Factor:
@@ -72,14 +72,14 @@ def _exp_table(scaling: Factor) -> Ref:
     return constant(np.pad(values, (0, 256 - len(values)))[::-1], INT32).at()
 
 
-def _require_output(node: Node, steps: int, above_lowest: int, tolerance: float = 0) -> None:
-    """Require a scale of 1 / `steps`, and a zero point `above_lowest` the type's least value."""
+def _require_output(node: Node, denominator: int, above_lowest: int, tolerance: float = 0) -> None:
+    """Require a scale of 1 / `denominator`, and a zero point `above_lowest` the type's least value."""
     output = node.output
     if is_quantized(output.dtype):
         zero_point = limits(output.dtype)[0] + above_lowest
         require(
-            abs(output.scale * steps - 1) <= tolerance and output.zero_point == zero_point,
-            f"its output does not have scale 1/{steps} and zero point {zero_point}",
+            abs(output.scale * denominator - 1) <= tolerance and output.zero_point == zero_point,
+            f"its output does not have scale 1/{denominator} and zero point {zero_point}",
         )
 
 

@@ -88,8 +88,8 @@ class Pad(_Padding):
     def border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
         """Return the margins of height and width, if they are constant and there are no others."""
         source, margins = node.inputs[0], _margins(node)
-        fixed = node.inputs[1].is_constant
-        spatial = fixed and source.rank == 4 and margins[0] == margins[3] == (0, 0)
+        is_constant = node.inputs[1].is_constant
+        spatial = is_constant and source.rank == 4 and margins[0] == margins[3] == (0, 0)
         if not spatial:
             return None
         return tuple((int(before), int(after)) for before, after in margins[1:3])

@@ -39,17 +39,19 @@ def _ratio(node: Node, axis: int, outputs: int) -> tuple[int, int]:
 def _float_positions(
     node: Node, axis: int, outputs: int, offset: float = 0, fused: bool = False
 ) -> Array:
-    inputs, steps = _ratio(node, axis, outputs)
+    input_length, output_length = _ratio(node, axis, outputs)
     centers = np.arange(outputs) + node.options.half_pixel_centers / 2
-    return multiply_add(centers, np.float32(inputs) / np.float32(steps), np.float32(offset), fused)
+    return multiply_add(
+        centers, np.float32(input_length) / np.float32(output_length), np.float32(offset), fused
+    )
 
 
 def _bilinear_positions(node: Node, axis: int, outputs: int, fused: bool = False) -> Array:
     half = node.options.half_pixel_centers
     if node.output.dtype not in _IN_FIXED_POINT:
         return _float_positions(node, axis, outputs, -half / 2, fused)
-    (inputs, steps), one = _ratio(node, axis, outputs), 1 << FIXED_POINT_BITS
-    scale = (inputs * one + steps // 2) // steps
+    (input_length, output_length), one = _ratio(node, axis, outputs), 1 << FIXED_POINT_BITS
+    scale = (input_length * one + output_length // 2) // output_length
     return (np.arange(outputs) * scale + half * (scale // 2 - one // 2)) / one
 
 

@@ -166,18 +166,18 @@ class Sqrt(Unary):
     traits = Unary.traits | Trait.STEEP_AT_ZERO
     notes = "A negative int8 or int16 input is an error"
 
-    def _is_defined(self, source: Tensor) -> bool:
+    def _has_no_negatives(self, source: Tensor) -> bool:
         """Whether the input is free of negative quantized values, which are an error."""
         if not is_quantized(source.dtype) or source.zero_point == limits(source.dtype)[0]:
             return True
         return source.is_constant and bool(np.all(source.value >= source.zero_point))
 
     def fold(self, node: Node) -> list[Array] | None:
-        return super().fold(node) if self._is_defined(node.inputs[0]) else None
+        return super().fold(node) if self._has_no_negatives(node.inputs[0]) else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, steps = node.inputs[0], super().lower(node, target)
-        if self._is_defined(source):
+        if self._has_no_negatives(source):
             return steps
         failure = "square root of a negative value"
         return [RangeCheck(source, limits(source.dtype)[0], source.zero_point - 1, failure), *steps]
@@ -189,9 +189,16 @@ class Rsqrt(Sqrt):
         if not is_quantized(source.dtype):
             return self._formula
         require_quantized(source, output)
-        multiplier, left, right = factor(over=math.sqrt(source.scale) * float(output.scale))
+        multiplier, left_shift, right_shift = factor(
+            over=math.sqrt(source.scale) * float(output.scale)
+        )
         low, high = activation_range(Activation.NONE, output)
-        arguments = {"multiplier": multiplier, "exponent": left - right, "low": low, "high": high}
+        arguments = {
+            "multiplier": multiplier,
+            "exponent": left_shift - right_shift,
+            "low": low,
+            "high": high,
+        }
         arguments |= {"first_zero": source.zero_point, "zero_point": output.zero_point}
         return Formula("quantized_rsqrt", arguments, 100)
 

@@ -92,10 +92,10 @@ def zero_points(**tensors: Tensor) -> dict[str, int]:
 
 def require_usable_scales(tensor: Tensor) -> None:
     low, high = limits(tensor.dtype)
-    scales, zero_points = tensor.quantization.scales, tensor.quantization.zero_points
+    scales, zeros = tensor.quantization.scales, tensor.quantization.zero_points
     if not (scales and min(scales) > 0 and sum(scales) < math.inf):  # The sum catches a NaN.
         raise Unsupported(f"{tensor.name!r} has a scale that is missing, or not a positive number")
-    if not low <= min(zero_points) <= max(zero_points) <= high:
+    if not low <= min(zeros) <= max(zeros) <= high:
         raise Unsupported(f"{tensor.name!r} has a zero point outside {tensor.dtype.name}")
 
 

@@ -91,7 +91,7 @@ class Scaling(NamedTuple):
 
 
 def pack_requantization(
-    tier: Tier, steps: Sequence[Scaling], counts: Array, real: Array, largest: Array
+    tier: Tier, scalings: Sequence[Scaling], counts: Array, real: Array, largest: Array
 ) -> list[tuple[Rounding, Ref]]:
     """Return each step's cheapest exact Rounding, and the address of its packed parameters.
 
@@ -106,18 +106,20 @@ def pack_requantization(
     nudge_overflows = ~(largest * (multiplier / 2**31) + np.ldexp(0.5, -exponent) < 2**31 - 2)
     # A sum may be saturated to 32 bits if its result saturates anyway, and would not have wrapped.
     needs_64_bits = (largest >= 2**31) & ~((real >= 2**-15) & (largest < 2.0 ** (30 - exponent)))
-    by_lane = [large, overflows, nudge_overflows, needs_64_bits]
-    flags = np.logical_or.reduceat(by_lane, counts.cumsum() - counts, 1)
-    roundings = [_cheapest(step, *flag) for step, flag in zip(steps, flags.T.tolist())]
+    by_channel = [large, overflows, nudge_overflows, needs_64_bits]
+    flags = np.logical_or.reduceat(by_channel, counts.cumsum() - counts, 1)
+    roundings = [
+        _cheapest(scaling, *step_flags) for scaling, step_flags in zip(scalings, flags.T.tolist())
+    ]
 
     starts: dict[Rounding, Ref] = {}
     for rounding in dict.fromkeys(roundings):
-        lanes = np.repeat([chosen is rounding for chosen in roundings], counts)
+        uses_it = np.repeat([chosen is rounding for chosen in roundings], counts)
         if rounding is Rounding.FLOAT64:
-            starts[rounding] = constant(real[lanes].view(INT32)).at()
+            starts[rounding] = constant(real[uses_it].view(INT32)).at()
         else:
             starts[rounding] = pack_multipliers(
-                tier, rounding, multiplier[lanes], exponent[lanes]
+                tier, rounding, multiplier[uses_it], exponent[uses_it]
             ).at()
     packed = []
     for rounding, count in zip(roundings, counts.tolist()):
@@ -129,14 +131,14 @@ def pack_requantization(
 
 
 def _cheapest(
-    step: Scaling, large: bool, overflows: bool, nudge_overflows: bool, needs_64_bits: bool
+    scaling: Scaling, large: bool, overflows: bool, nudge_overflows: bool, needs_64_bits: bool
 ) -> Rounding:
-    clamps_negatives = step.bounds[0] == step.zero_point
-    if step.in_float64:
+    clamps_negatives = scaling.bounds[0] == scaling.zero_point
+    if scaling.in_float64:
         return Rounding.FLOAT64
-    if step.in_64_bits:
+    if scaling.in_64_bits:
         return Rounding.SINGLE_WIDE if large or needs_64_bits else Rounding.SINGLE
-    if step.to_shorts:  # The cheaper roundings produce only bytes.
+    if scaling.to_shorts:  # The cheaper roundings produce only bytes.
         return Rounding.GENERAL
     if large:
         return Rounding.AMPLIFIED if clamps_negatives and not overflows else Rounding.GENERAL

@@ -40,7 +40,7 @@ class QuantizedSum:
         self.headroom = headroom(output.dtype)
         self.last = factor(common, 2**-self.headroom, over=output.scale)
 
-    def levels(self, coarse: Array, fine: Array) -> Array:
+    def reference(self, coarse: Array, fine: Array) -> Array:
         """Return the reference's result. It and the operands are without their zero points."""
         total = self.signs[0] * (coarse << self.headroom - 1)
         return self.last.times(
@@ -69,7 +69,7 @@ class QuantizedSum:
         rows, columns = np.divmod(np.flatnonzero(sums & one - 1 <= 2 * _MARGIN), 256)
         coarse, fine = coarse[rows], fine[columns]
         low, high = (int(limit) - self.output.zero_point for limit in bounds)
-        wanted = np.clip(self.levels(coarse, fine), low, high)
+        wanted = np.clip(self.reference(coarse, fine), low, high)
         needed = wanted * one - coarse * first - fine * second - one // 2
 
         # Each pair bounds the bias from below and above, unless the clamp takes care of that.

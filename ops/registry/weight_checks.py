@@ -90,15 +90,15 @@ def require_known_sums(node: Node, operator: Operator) -> None:
 
 def _check_scales(weights: Tensor, channel_axis: int) -> None:
     require_usable_scales(weights)
-    filters = weights.quantization
-    if filters.scheme is Scheme.PER_CHANNEL:
+    quantization = weights.quantization
+    if quantization.scheme is Scheme.PER_CHANNEL:
         require(
             weights.dtype == INT8, f"its {weights.dtype.name} weights are quantized per channel"
         )
-        require(not any(filters.zero_points), "its per-channel weights have zero points")
+        require(not any(quantization.zero_points), "its per-channel weights have zero points")
         require(
-            filters.axis == channel_axis < weights.rank
-            and weights.shape[channel_axis] == len(filters.scales),
+            quantization.axis == channel_axis < weights.rank
+            and weights.shape[channel_axis] == len(quantization.scales),
             "its weights' scales do not match its output channels",
         )
 
