@@ -12,7 +12,7 @@ from ..target.tiers import Target
 
 
 def _axis(node: Node) -> int:
-    return resolve_axis(integers(node.inputs[1], 1)[0], node.inputs[0].rank)
+    return resolve_axis(integers(node.inputs[1], count=1)[0], node.inputs[0].rank)
 
 
 class ArgMinMax(Operator):
@@ -39,4 +39,4 @@ class ArgMinMax(Operator):
         return [Argmax(node.inputs[0], node.output, _axis(node), self.least)]
 
 
-register(ArgMinMax("ARG_MAX", 56, least=False), ArgMinMax("ARG_MIN", 79, least=True))
+register(ArgMinMax("ARG_MAX", code=56, least=False), ArgMinMax("ARG_MIN", code=79, least=True))

@@ -74,7 +74,7 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
     "maximum": larger,
     "minimum": smaller,
     "squared_difference": lambda first, second: (first - second) * (first - second),
-    # The rest leave a guard, since their results decide what the sizes become.
+    # The functions below leave a guard, since their results decide what the sizes become.
     "equal": lambda first, second: bool(first == second),
     "not_equal": lambda first, second: bool(first != second),
     "less": lambda first, second: bool(first < second),
@@ -97,11 +97,11 @@ class Binary(Operator):
 
     def __init__(self, name: str, code: int, max_version: int, function: str) -> None:
         super().__init__(name, code, max_version)
-        self.function = function
+        self.function = function  # It names a function of the elementwise kernel.
 
     def check(self, node: Node) -> None:
         require_same_type(*node.inputs, node.output)
-        self.formula(node)
+        self.formula(node)  # Making the formula refuses scales and activations that it cannot do.
 
     def shapes(self, node: Node) -> list[Shape]:
         return [broadcast_shape(*(tensor.shape for tensor in node.inputs))]
@@ -113,10 +113,12 @@ class Binary(Operator):
     def fold_sizes(self, node: Node) -> list[Array] | None:
         if self.function not in _ON_SIZES:
             return None
-        result = np.frompyfunc(_ON_SIZES[self.function], 2, 1)(*map(as_sizes, node.inputs))
+        on_arrays = np.frompyfunc(_ON_SIZES[self.function], nin=2, nout=1)
+        result = on_arrays(*map(as_sizes, node.inputs))
         if getattr(node.options, "activation", Activation.NONE) != Activation.NONE:
             low, high = map(int, _bounds(node))
-            result = np.frompyfunc(lambda size: smaller(larger(size, low), high), 1, 1)(result)
+            clamp = np.frompyfunc(lambda size: smaller(larger(size, low), high), nin=1, nout=1)
+            result = clamp(result)
         return [np.array(result, object)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
@@ -167,16 +169,19 @@ def _coarser_first(node: Node) -> list[Tensor]:
 
 
 def _power_of_two_shift(node: Node, coarse: Tensor, fine: Tensor) -> int | None:
-    """Return the finer operand's right shift if the runtime adds these int16s by shifting, or
-    None."""
+    """Return the finer operand's right shift, or None unless the runtime adds by shifting.
+
+    It does so for int16s whose three scales are powers of two, if the node's options allow it.
+    """
     if node.output.dtype != INT16 or not getattr(node.options, "shifts_int16", False):
         return None
     exponents = [exponent_of(float(tensor.scale)) for tensor in (node.output, coarse, fine)]
     if None in exponents:
         return None
     output, first, second = (exponent or 0 for exponent in exponents)
-    require(output == first < second + 15, "its scales are powers of two that do not line up")
-    return first - second
+    shift = first - second
+    require(output == first and shift < 15, "its scales are powers of two that do not line up")
+    return shift
 
 
 class AddOrSubtract(QuantizedBinary):
@@ -201,14 +206,16 @@ class AddOrSubtract(QuantizedBinary):
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         require_symmetric(first, second, node.output)
         total = self._sum(node)
+        # "subtract_from" takes its first operand from its second.
         function = self.function + ("_from" if total.signs[0] < 0 else "")
-        if (shift := _power_of_two_shift(node, first, second)) is not None:
-            return Formula(f"shifted_{function}", {"shift": shift}, 2)
+        shift = _power_of_two_shift(node, first, second)
+        if shift is not None:
+            return Formula(f"shifted_{function}", {"shift": shift}, cycles=2)
         require(
             node.output.dtype in BYTES or not total.last.left, "its output's scale is too small"
         )
         arguments = total.fine_factor.arguments("fine_") | total.last.last_arguments()
-        return Formula(f"quantized_{function}", arguments, 8)
+        return Formula(f"quantized_{function}", arguments, cycles=8)
 
     def fold(self, node: Node) -> list[Array] | None:
         if not _is_lut_sized(node):
@@ -223,7 +230,7 @@ class AddOrSubtract(QuantizedBinary):
         if not weights:
             return super().lower(node, target)
         arguments = {**weights, "zero_point": node.output.zero_point, **_clamp(node)}
-        formula = Formula("weighted_sum", arguments, 3)
+        formula = Formula("weighted_sum", arguments, cycles=3)
         return map_elements(formula, self.operands(node), node.output, target)
 
 
@@ -235,19 +242,23 @@ class Multiply(QuantizedBinary):
 
     def check(self, node: Node) -> None:
         narrows = node.inputs[0].dtype == INT16 and node.output.dtype in BYTES
-        require_same_type(*node.inputs, *([] if narrows else node.outputs))
+        if narrows:
+            require_same_type(*node.inputs)
+        else:
+            require_same_type(*node.inputs, node.output)
         self.formula(node)
 
     def _factor(self, node: Node) -> Factor:
         first, second = node.inputs
-        # The runtime takes Q15 inputs to a Q7 output, whatever the scales say.
+        # The runtime takes Q15 inputs to a Q7 output, whatever the scales say. The factor is
+        # then 2**-23, as 2**-15 in Q31 and a shift of 8.
         if first.dtype != node.output.dtype:
-            return Factor(1 << 16, 0, 8)
+            return Factor(multiplier=1 << 16, left=0, right=8)
         return factor(first.scale, second.scale, over=node.output.scale)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         require_symmetric(first, second, node.output)
-        return Formula("quantized_multiply", self._factor(node).last_arguments(), 5)
+        return Formula("quantized_multiply", self._factor(node).last_arguments(), cycles=5)
 
     def fold(self, node: Node) -> list[Array] | None:
         if not _is_lut_sized(node):
@@ -265,9 +276,10 @@ class SquaredDifference(QuantizedBinary):
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         common, fine = common_scale(first, second)
+        # Both operands are first shifted left by 7 bits, which the square makes 14.
         last = factor(common, common, 2**-14, over=node.output.scale)
         arguments = fine.arguments("fine_") | last.last_arguments()
-        return Formula("quantized_squared_difference", arguments, 9)
+        return Formula("quantized_squared_difference", arguments, cycles=9)
 
 
 class Prelu(QuantizedBinary):
@@ -291,9 +303,8 @@ class Prelu(QuantizedBinary):
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         positive = factor(first.scale, over=node.output.scale)
         negative = factor(first.scale, second.scale, over=node.output.scale)
-        return Formula(
-            "quantized_prelu", positive.arguments() | negative.arguments("negative_"), 12
-        )
+        arguments = positive.arguments() | negative.arguments("negative_")
+        return Formula("quantized_prelu", arguments, cycles=12)
 
 
 class Division(Binary):
@@ -313,11 +324,12 @@ class Division(Binary):
             require(np.all(divisor.value != zero), "its constant divisor holds a zero")
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        divisor, steps = node.inputs[1], super().lower(node, target)
+        steps = super().lower(node, target)
+        divisor = node.inputs[1]
         zero = self.forbidden_divisor(divisor)
         if zero is None or (divisor.is_constant and np.all(divisor.value != zero)):
             return steps
-        return [RangeCheck(divisor, zero, zero, "division by zero"), *steps]
+        return [RangeCheck(divisor, low=zero, high=zero, failure="division by zero"), *steps]
 
 
 class Divide(Division, QuantizedBinary):
@@ -334,9 +346,8 @@ class Divide(Division, QuantizedBinary):
         require(
             max(left_shift, right_shift) <= 22, "the ratio of its scales is too large or too small"
         )
-        return Formula(
-            "quantized_divide", {"multiplier": multiplier, "exponent": left_shift - right_shift}, 60
-        )
+        arguments = {"multiplier": multiplier, "exponent": left_shift - right_shift}
+        return Formula("quantized_divide", arguments, cycles=60)
 
 
 class FloorDivide(Division):
@@ -372,13 +383,13 @@ class Power(Binary):
     def formula(self, node: Node) -> Formula:
         base, exponent = node.inputs
         # The runtime takes a shortcut if it broadcasts a single exponent.
-        same_shape = base.rank == exponent.rank and is_one(base.size)
-        if same_shape or not is_one(exponent.size):
+        needs_no_broadcast = base.rank == exponent.rank and is_one(base.size)
+        if needs_no_broadcast or not is_one(exponent.size):
             return super().formula(node)
         value = exponent.value.item() if exponent.is_constant else None
         if value in INTEGER_POWERS:
             low, high = limits(base.dtype)
-            return Formula(INTEGER_POWERS[value], {"low": low, "high": high}, 2)
+            return Formula(INTEGER_POWERS[value], {"low": low, "high": high}, cycles=2)
         function = dispatch(base.dtype, floats="power_by_scalar", integers="power")
         return Formula(function, {}, self.cycles)
 
@@ -387,13 +398,12 @@ class Power(Binary):
         return node.inputs[:1] if multiplies else node.inputs
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        exponent, steps = node.inputs[1], super().lower(node, target)
+        steps = super().lower(node, target)
+        exponent = node.inputs[1]
         if exponent.dtype != INT32 or (exponent.is_constant and np.all(exponent.value >= 0)):
             return steps
-        return [
-            RangeCheck(exponent, limits(INT32)[0], -1, "an integer exponent is negative"),
-            *steps,
-        ]
+        failure = "an integer exponent is negative"
+        return [RangeCheck(exponent, low=limits(INT32)[0], high=-1, failure=failure), *steps]
 
 
 class MinMax(Binary):
@@ -404,6 +414,7 @@ class MinMax(Binary):
 
 
 register(
+    # The columns are the name, the builtin code, the highest version and the kernel's function.
     AddOrSubtract("ADD", 0, 5, "add").having(Trait.BIAS_OR_SCALE | Trait.SIGN_AGNOSTIC),
     AddOrSubtract("SUB", 41, 5, "subtract"),
     Multiply("MUL", 18, 7, "multiply"),

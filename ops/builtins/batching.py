@@ -44,8 +44,9 @@ class Grid(NamedTuple):
         empty.
         """
         block = self.block
+        # The whole blocks are those from `first` up to, but not including, `last`.
         first, last = ceil_div(start, block), stop // block
-        if first > last:
+        if first > last:  # The range is inside one block.
             yield Span(last, 1), Span(start % block, stop - start)
             return
         yield Span(first - 1, 1), Span(start % block, first * block - start)
@@ -73,7 +74,8 @@ class Batching(Operator):
             blocks.shape == (source.rank - 2,) and margins.shape == (source.rank - 2, 2),
             "it has not a block size and two margins for each axis of space",
         )
-        sizes, amounts = [int(size) for size in integers(blocks)], integers(margins)
+        sizes = [int(size) for size in integers(blocks)]
+        amounts = integers(margins)
         require(min(sizes) > 0, "a block size is not positive")
         require(all(amount >= 0 for amount in amounts), "a margin is negative")
         return list(map(Grid, sizes, amounts[::2], amounts[1::2]))
@@ -81,7 +83,9 @@ class Batching(Operator):
 
 def _by_blocks(batched: Tensor, grids: list[Grid]) -> View:
     """View the batched tensor by image, each spatial axis's block and phase, and channel."""
-    count, phases = len(grids), [grid.block for grid in grids]
+    count = len(grids)
+    phases = [grid.block for grid in grids]
+    # The tensor is stored by each axis's phase, image, each axis's block, and channel.
     shape = (*phases, batched.shape[0] // product(phases), *batched.shape[1:])
     pairs = [at for axis in range(count) for at in (count + 1 + axis, axis)]
     return View.of(batched, shape).transposed([count, *pairs, len(shape) - 1])
@@ -91,11 +95,13 @@ def _matching_views(
     space: Tensor, batched: Tensor, grids: list[Grid]
 ) -> Iterator[tuple[View, View]]:
     """Yield each part of the spatial tensor, with its place in the batched one."""
-    blocked, image = _by_blocks(batched, grids), View.of(space)
+    blocked = _by_blocks(batched, grids)
+    image = View.of(space)
     by_axis = (g.rectangles(g.before, g.before + n) for g, n in zip(grids, space.shape[1:]))
     for rectangles in itertools.product(*by_axis):
         part = blocked.take(*itertools.chain(*rectangles), axis=1)
-        strides, offset = [image.strides[0]], image.offset
+        strides = [image.strides[0]]
+        offset = image.offset
         for grid, (blocks, phases), stride in zip(grids, rectangles, image.strides[1:]):
             strides += [grid.block * stride, stride]
             offset += (blocks.start * grid.block + phases.start - grid.before) * stride
@@ -110,7 +116,8 @@ class SpaceToBatch(Batching):
             require(low <= node.output.zero_point <= high, "its output has no usable zero point")
 
     def shapes(self, node: Node) -> list[Shape]:
-        grids, (images, *space, channels) = self.grids(node), node.inputs[0].shape
+        grids = self.grids(node)
+        images, *space, channels = node.inputs[0].shape
         counts = []
         for (block, before, after), size in zip(grids, space):
             require((before + size + after) % block == 0, f"it is not made of blocks of {block}")
@@ -118,7 +125,8 @@ class SpaceToBatch(Batching):
         return [(images * product(grid.block for grid in grids), *counts, channels)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, output, grids = node.inputs[0], node.output, self.grids(node)
+        source, output = node.inputs[0], node.output
+        grids = self.grids(node)
         steps = [step for pair in _matching_views(source, output, grids) for step in copy(*pair)]
         blocked = _by_blocks(output, grids)
         zero = output.zero_point if output.dtype in QUANTIZED_TYPES else 0
@@ -132,7 +140,8 @@ class SpaceToBatch(Batching):
 
 class BatchToSpace(Batching):
     def shapes(self, node: Node) -> list[Shape]:
-        grids, (images, *counts, channels) = self.grids(node), node.inputs[0].shape
+        grids = self.grids(node)
+        images, *counts, channels = node.inputs[0].shape
         phases = product(grid.block for grid in grids)
         require(images % phases == 0, f"its batch is not a multiple of {phases}")
         space = (n * block - before - after for n, (block, before, after) in zip(counts, grids))
@@ -143,4 +152,7 @@ class BatchToSpace(Batching):
         return [step for space, batched in pairs for step in copy(batched, space)]
 
 
-register(SpaceToBatch("SPACE_TO_BATCH_ND", 38, 4), BatchToSpace("BATCH_TO_SPACE_ND", 37, 4))
+register(
+    SpaceToBatch("SPACE_TO_BATCH_ND", code=38, max_version=4),
+    BatchToSpace("BATCH_TO_SPACE_ND", code=37, max_version=4),
+)

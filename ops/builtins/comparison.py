@@ -34,7 +34,7 @@ def _to_reals(tensor: Tensor) -> Factor:
     require_quantized(tensor)
     multiplier, left_shift, right_shift = factor(tensor.scale)
     require(not left_shift, f"the scale of {tensor.name!r} is 1 or more")
-    return Factor(multiplier, 8, right_shift)
+    return Factor(multiplier, left=8, right=right_shift)
 
 
 def _keeps_order(tensor: Tensor) -> bool:
@@ -57,11 +57,12 @@ class Comparison(Binary):
         first, second = node.inputs
         if first.dtype not in self.rescaled_types or not holds_quantized_values(first):
             return super().formula(node)
+        # The kernel reads the second operand's factor under the prefix "fine_", whatever its scale.
         arguments = _to_reals(first).arguments() | _to_reals(second).arguments("fine_")
         if first.dtype in BYTES and same_quantization(first, second) and _keeps_order(first):
-            return super().formula(node)
+            return super().formula(node)  # The stored bytes compare as their real values do.
         arguments |= zero_points(first_zero=first, second_zero=second)
-        return Formula(f"quantized_{self.function}", arguments, 8)
+        return Formula(f"quantized_{self.function}", arguments, cycles=8)
 
 
 class Equality(Comparison):
@@ -123,6 +124,7 @@ class SelectRows(Select):
 
 
 register(
+    # The columns are the name, the builtin code, the highest version and the kernel's function.
     Equality("EQUAL", 71, 5, "equal"),
     Equality("NOT_EQUAL", 72, 4, "not_equal"),
     Comparison("LESS", 58, 3, "less"),

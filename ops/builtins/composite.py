@@ -1,6 +1,8 @@
-"""STABLEHLO_COMPOSITE. The reader replaces it with the nodes of its decomposition.
+"""STABLEHLO_COMPOSITE, which calls a subgraph: its decomposition.
 
-A node of this name remains only for each output that is a plain copy of another tensor.
+`accel/tflite/reader/calls.py` replaces the call with the nodes of that subgraph. Where an output of
+the call is a plain copy of another tensor, it leaves a node of this name to make the copy. So the
+one class describes both the call and that copy.
 """
 
 from ..compute.copy.move import Move
@@ -14,9 +16,12 @@ from ..target.tiers import Target
 
 
 class Composite(Operator):
+    # CALLS_SUBGRAPHS, the options and the notes describe the call. All else describes the copy,
+    # which CAST marks as a possible identity.
     traits = Trait.CALLS_SUBGRAPHS | Trait.CAST
     types = MOVABLE_TYPES
-    options = (("name_address", "u8"), ("subgraphs", "i4", (1,)))
+    # `name_address` is never read, but comes first in TfLiteStablehloCompositeParams.
+    options = (("name_address", "uint64"), ("subgraphs", "i4", (1,)))
     notes = "Runs as its decomposition, if every node of that does"
 
     def fold(self, node: Node) -> list[Array] | None:
@@ -28,5 +33,5 @@ class Composite(Operator):
         return [Move(node.inputs[0], node.output)]
 
 
-COMPOSITE = Composite("STABLEHLO_COMPOSITE", 206, 1)
+COMPOSITE = Composite("STABLEHLO_COMPOSITE", code=206, max_version=1)
 register(COMPOSITE)

@@ -1,4 +1,7 @@
-"""WHILE and IF. The reader gives each its `bodies`, and `graph/control_flow/` expands it."""
+"""WHILE and IF.
+
+`accel/tflite/reader/calls.py` gives each node its `bodies`, and `graph/control_flow/` expands it.
+"""
 
 from ..core.elements import BOOL
 from ..registry.operands import MOVABLE_TYPES
@@ -30,5 +33,6 @@ class If(Control):
     notes = "If every node inside runs, and the branches give the same shapes"
 
 
-WHILE, IF = While("WHILE", 119, 1), If("IF", 118, 1)
+WHILE = While("WHILE", code=119, max_version=1)
+IF = If("IF", code=118, max_version=1)
 register(WHILE, IF)

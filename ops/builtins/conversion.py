@@ -67,8 +67,10 @@ def _scale_arguments(output: Tensor, target: Target) -> dict[str, float]:
     On Arm a division takes several times as long as two multiplies, so those replace it where they
     round alike.
     """
-    if target.tier.is_arm and output.dtype in BYTES and (parts := split_inverse(output.scale)):
-        return dict(zip(("inverse", "inverse_rest"), parts))
+    if target.tier.is_arm and output.dtype in BYTES:
+        parts = split_inverse(output.scale)
+        if parts:
+            return dict(zip(("inverse", "inverse_rest"), parts))
     return {"scale": float(output.scale)}
 
 
@@ -86,7 +88,7 @@ class Quantize(Operator):
             require_symmetric(source, output)
         if source.dtype != FLOAT32:
             require_one_scale(source)
-            _scale_ratio(node)
+            _scale_ratio(node)  # A ratio that is too large raises here.
 
     def fold(self, node: Node) -> list[Array] | None:
         source = node.inputs[0]
@@ -95,19 +97,19 @@ class Quantize(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output = node.inputs[0], node.output
         if source.dtype in BYTES and output.dtype in BYTES:
-            return [
-                look_up(source, output, _requantized(node, every_byte(source.dtype)), target.tier)
-            ]
+            table = _requantized(node, every_byte(source.dtype))
+            return [look_up(source, output, table, target.tier)]
         if source.dtype == output.dtype and same_quantization(source, output):
             return [Move(source, output)]
         low, high = limits(output.dtype)
         arguments = {"low": low, "high": high, **zero_points(zero_point=output)}
         if source.dtype == FLOAT32:
-            formula = Formula("quantize", arguments | _scale_arguments(output, target), 6)
+            formula = Formula("quantize", arguments | _scale_arguments(output, target), cycles=6)
         else:
             ratio = _scale_ratio(node)
+            # An int32 may be beyond the 2**30 that `last_arguments` needs.
             arguments |= ratio.arguments() if source.dtype == INT32 else ratio.last_arguments()
-            formula = Formula("requantize", arguments | zero_points(first_zero=source), 4)
+            formula = Formula("requantize", arguments | zero_points(first_zero=source), cycles=4)
         return map_elements(formula, [source], output, target)
 
 
@@ -173,7 +175,8 @@ class Cast(Operator):
 
     def fold(self, node: Node) -> list[Array] | None:
         source = node.inputs[0]
-        return None if source.dtype.kind in "fc" else [source.value.astype(node.output.dtype)]
+        is_float_or_complex = source.dtype.kind in "fc"
+        return None if is_float_or_complex else [source.value.astype(node.output.dtype)]
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
         return [as_sizes(node.inputs[0])] if node.output.dtype in INDEX_TYPES else None
@@ -194,4 +197,8 @@ def _cast(source: Tensor, output: Tensor, target: Target) -> list[Step]:
     return map_elements(Formula(function, {}), [source], output, target)
 
 
-register(Quantize("QUANTIZE", 114, 3), Dequantize("DEQUANTIZE", 6, 6), Cast("CAST", 53, 5))
+register(
+    Quantize("QUANTIZE", code=114, max_version=3),
+    Dequantize("DEQUANTIZE", code=6, max_version=6),
+    Cast("CAST", code=53, max_version=5),
+)

@@ -41,7 +41,7 @@ def check_convolution(node: Node, source: Tensor, bias: Tensor | None, channel_a
     require_byte_weights(weights)
     check_weighted(source, weights, bias, node.output, channel_axis)
     require(weights.dtype != INT8 or weights.zero_point == 0, "its int8 filter has a zero point")
-    activation_range(node.options.activation, node.output)
+    activation_range(node.options.activation, node.output)  # It refuses any but a clamp.
 
 
 class Conv2D(Operator):
@@ -67,19 +67,22 @@ class Conv2D(Operator):
         return _geometry(source.shape, weights.shape, *image_axes(node, weights.shape[1:3]))
 
     def shapes(self, node: Node) -> list[Shape]:
-        geometry, channels = self.geometry(node), node.inputs[1].shape[0]
+        geometry = self.geometry(node)
+        channels = node.inputs[1].shape[0]
         require_bias(node.optional(2), channels)
         return [(geometry.images, geometry.height.outputs, geometry.width.outputs, channels)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, geometry = node.inputs[0], self.geometry(node)
+        source = node.inputs[0]
+        geometry = self.geometry(node)
         weights = Weights(node.inputs[1], node.optional(2))
         sums = accumulator_type(node, weights.bias)
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation, sums)
         if is_hybrid(source, weights.tensor):
             # The runtime quantizes the input symmetrically if the filter's scales are all equal,
             # however many there are, and the layer has one group.
-            symmetric = geometry.groups == len(set(weights.tensor.quantization.scales)) == 1
+            has_one_scale = len(set(weights.tensor.quantization.scales)) == 1
+            symmetric = has_one_scale and geometry.groups == 1
             source = quantized_images(source, symmetric, target.tier, weights.steps)
         layer = Convolution(source, node.output, geometry, weights, scaling, target)
         step = choose(CONV_ALGORITHMS, layer, target.algorithm).build(layer)
@@ -111,11 +114,14 @@ class Conv3D(Operator):
 
     def check(self, node: Node) -> None:
         require_same_type(*node.inputs[:2])
-        check_weighted(node.inputs[0], node.inputs[1], node.optional(2), node.output, 4)
+        check_weighted(
+            node.inputs[0], node.inputs[1], node.optional(2), node.output, channel_axis=4
+        )
         activation_range(node.options.activation, node.output)
 
     def geometry(self, node: Node) -> Geometry:
-        (source, weights), options = node.inputs[:2], node.options
+        source, weights = node.inputs[:2]
+        options = node.options
         require(source.rank == weights.rank == 5, "its input or filter does not have rank 5")
         require(weights.size, "its filter is empty")
         require(source.shape[4] == weights.shape[3], "its filter's channels are not its input's")
@@ -128,16 +134,19 @@ class Conv3D(Operator):
         return Geometry(source.shape[0], depth, height, width, weights.shape[3])
 
     def shapes(self, node: Node) -> list[Shape]:
-        geometry, channels = self.geometry(node), node.inputs[1].shape[4]
+        geometry = self.geometry(node)
+        channels = node.inputs[1].shape[4]
         require_bias(node.optional(2), channels)
         return [(geometry.images, *(axis.outputs for axis in geometry.axes), channels)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
+        source = node.inputs[0]
+        weights = Weights(node.inputs[1], node.optional(2))
+        # The filter has its output channels last, but a GEMM takes [matrix, channel, depth].
         elements = weights.elements.reshape(-1, node.output.shape[4]).T[None]
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
         gemm = Gemm(source, node.output, self.geometry(node), weights, elements, scaling, target)
         return [*weights.steps, gemm]
 
 
-register(Conv2D("CONV_2D", 3, 8), Conv3D("CONV_3D", 132, 1))
+register(Conv2D("CONV_2D", code=3, max_version=8), Conv3D("CONV_3D", code=132, max_version=1))

@@ -29,4 +29,4 @@ class Densify(Operator):
         return [content.sparse.dense()] if isinstance(content, SparseConstant) else None
 
 
-register(Densify("DENSIFY", 124, 1))
+register(Densify("DENSIFY", code=124, max_version=1))

@@ -56,14 +56,15 @@ class DepthwiseConv2D(Operator):
         return [(source.shape[0], height.outputs, width.outputs, channels)]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
+        source = node.inputs[0]
+        weights = Weights(node.inputs[1], node.optional(2))
         height, width = image_axes(node, weights.tensor.shape[1:3])
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
         steps: list[Step] = []
         if is_hybrid(source, weights.tensor):
-            source = quantized_images(source, False, target.tier, steps)
+            source = quantized_images(source, symmetric=False, tier=target.tier, steps=steps)
         layer = DepthwiseConvolution(source, node.output, height, width, weights, scaling, target)
         return steps + choose(DEPTHWISE_ALGORITHMS, layer, target.algorithm).build(layer)
 
 
-register(DepthwiseConv2D("DEPTHWISE_CONV_2D", 4, 7))
+register(DepthwiseConv2D("DEPTHWISE_CONV_2D", code=4, max_version=7))

@@ -50,7 +50,7 @@ def _has_scales_by_row(table: Tensor) -> bool:
 
 
 def _index_strides(indices: Array) -> list[int] | None:
-    """Return the indices' step along each axis, or None if they are unevenly spaced."""
+    """Return the indices' spacing along each axis, or None if they are unevenly spaced."""
     spacings = []
     for axis in range(indices.ndim):
         differences = np.diff(indices, axis=axis)
@@ -73,14 +73,18 @@ class Gather(_GatherOperator):
     options = (("axis", "i4"), ("batch_rank", "i4"))
 
     def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
+        # `GatherQuantized` takes whole rows, and dequantizes only those.
         by_rows = node.options.axis in (0, -stored.rank) and node.options.batch_rank == 0
         dequantized = position == 0 and node.inputs[0] is not stored
         return dequantized and by_rows and _has_scales_by_row(stored)
 
     def _axes(self, node: Node) -> tuple[int, int]:
+        """Return the indexed axis, and how many leading axes the input and the indices share."""
         source, indices = node.inputs
-        axis, batch_rank = resolve_axis(node.options.axis, source.rank), node.options.batch_rank
-        batch_rank += indices.rank if batch_rank < 0 else 0
+        axis = resolve_axis(node.options.axis, source.rank)
+        batch_rank = node.options.batch_rank
+        if batch_rank < 0:
+            batch_rank += indices.rank
         require(
             0 <= batch_rank <= axis and source.shape[:batch_rank] == indices.shape[:batch_rank],
             "its batch dimensions do not match",
@@ -88,12 +92,14 @@ class Gather(_GatherOperator):
         return axis, batch_rank
 
     def shapes(self, node: Node) -> list[Shape]:
-        (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
+        source, indices = node.inputs
+        axis, batch_rank = self._axes(node)
         _require_constant_indices_in_range(indices, source.shape[axis : axis + 1])
         return [(*source.shape[:axis], *indices.shape[batch_rank:], *source.shape[axis + 1 :])]
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
-        (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
+        source, indices = node.inputs
+        axis, batch_rank = self._axes(node)
         if batch_rank or not indices.is_constant:
             return None
         return [np.array(as_sizes(source).take(indices.value, axis), object)]
@@ -103,10 +109,14 @@ class Gather(_GatherOperator):
 
         The indices that cut a signal into frames are spaced like that.
         """
-        (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
+        source, indices = node.inputs
+        axis, batch_rank = self._axes(node)
+        # A view has the same known strides for every batch, cannot dequantize, and starts at the
+        # first index, which an empty output may lack.
         if batch_rank or not indices.is_constant or source.is_compressed or not node.output.size:
             return None
-        if (spacings := _index_strides(indices.value)) is None:
+        spacings = _index_strides(indices.value)
+        if spacings is None:
             return None
         strides = View.of(source).strides
         output_strides = (
@@ -114,26 +124,28 @@ class Gather(_GatherOperator):
             *(spacing * strides[axis] for spacing in spacings),
             *strides[axis + 1 :],
         )
-        return View(
-            source, node.output.shape, output_strides, int(indices.value.flat[0]) * strides[axis]
-        )
+        offset = int(indices.value.flat[0]) * strides[axis]
+        return View(source, node.output.shape, output_strides, offset)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if view := self.view(node):
             return copy(view, node.output)
-        (source, indices), (axis, batch_rank) = node.inputs, self._axes(node)
+        source, indices = node.inputs
+        axis, batch_rank = self._axes(node)
         return _gather(node, source, indices, range(axis, axis + 1), batch_rank)
 
 
 class GatherNd(_GatherOperator):
     def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:
         dequantized = position == 0 and node.inputs[0] is not stored
+        # Indices with one coordinate pick whole rows.
         return dequantized and node.inputs[-1].shape[-1:] == (1,) and _has_scales_by_row(stored)
 
     def shapes(self, node: Node) -> list[Shape]:
         source, indices = node.inputs
         require(source.rank and indices.rank, "an input is a scalar")
-        depth = int(indices.shape[-1])
+        depth = int(indices.shape[-1])  # Each index has this many coordinates.
+        # `reads_compressed` saw a depth of 1, but the indices may have been resized since.
         require(
             depth == 1 or not isinstance(source.content, Dequantized),
             "its indices have changed their depth",
@@ -192,7 +204,7 @@ class EmbeddingLookup(Operator):
 
 
 register(
-    Gather("GATHER", 36, 7),
-    GatherNd("GATHER_ND", 107, 5),
-    EmbeddingLookup("EMBEDDING_LOOKUP", 7, 4),
+    Gather("GATHER", code=36, max_version=7),
+    GatherNd("GATHER_ND", code=107, max_version=5),
+    EmbeddingLookup("EMBEDDING_LOOKUP", code=7, max_version=4),
 )

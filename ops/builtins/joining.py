@@ -52,10 +52,13 @@ def _part_views(joined: Tensor, axis: int, parts: list[Tensor]) -> Iterator[tupl
 
 
 def _join(parts: list[Tensor], output: Tensor, axis: int) -> list[Step]:
+    """Return one step that interleaves a few narrow parts, or else a copy for each part."""
     outer = product(output.shape[:axis])
+    # A unit is the bytes that a part gives to each of the `outer` rows, or 0 if that varies.
     unit, *other_units = {fixed_or(part.nbytes // outer, 0) for part in parts}
     few = 1 < len(parts) <= MAX_INTERLEAVED
-    if few and unit in (1, 2, 4) and not other_units and provably(outer >= Interleave.row_multiple):
+    equally_narrow = unit in (1, 2, 4) and not other_units
+    if few and equally_narrow and provably(outer >= Interleave.row_multiple):
         return [Interleave(parts, output, unit)]
     return [
         step
@@ -88,6 +91,7 @@ class Concatenation(Operator):
             require_same_encoding(*node.inputs, node.output)
         for source in self._rescaled(node):
             require_quantized(source, node.output)
+            # A byte times a ratio below 2**22 fits an int32. The scale must also be invertible.
             smallest = max(float(source.scale) / 2**22, float(np.finfo(FLOAT32).tiny))
             require(node.output.scale > smallest, "its output's scale is too small")
 
@@ -115,7 +119,8 @@ class Concatenation(Operator):
     fold_sizes = fold
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        output, fused = node.output, reference_fuses(target.tier)
+        output = node.output
+        fused = reference_fuses(target.tier)
         rescaled = {source: Tensor(UINT8, source.shape) for source in self._rescaled(node)}
         steps = [
             look_up(old, new, _rescaling_table(old, output, fused), target.tier)
@@ -128,9 +133,8 @@ class Concatenation(Operator):
 def _rescaling_table(source: Tensor, output: Tensor, fused: bool) -> Array:
     """Return the requantizing LUT, computed with exactly the reference's float32 operations."""
     scale = source.scale * (np.float32(1) / output.scale)
-    real = multiply_add(
-        every_byte(source.dtype), scale, np.float32(-source.zero_point) * scale, fused
-    )
+    offset = np.float32(-source.zero_point) * scale
+    real = multiply_add(every_byte(source.dtype), scale, offset, fused)
     return np.clip(round_half_away(real).astype(INT32) + output.zero_point, 0, 255).astype(UINT8)
 
 
@@ -172,7 +176,7 @@ class _SplitOperator(Operator):
     def axis(self, node: Node) -> int:
         axis_input = node.inputs[self.value_inputs[-1]]
         require_indices(axis_input, types=(INT32,))
-        return resolve_axis(integers(axis_input, 1)[0], node.inputs[self.typed_input].rank)
+        return resolve_axis(integers(axis_input, count=1)[0], node.inputs[self.typed_input].rank)
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
         source = node.inputs[self.typed_input]
@@ -189,7 +193,8 @@ class Split(_SplitOperator):
     value_inputs = (0,)
 
     def shapes(self, node: Node) -> list[Shape]:
-        shape, axis, count = node.inputs[1].shape, self.axis(node), len(node.outputs)
+        shape, axis = node.inputs[1].shape, self.axis(node)
+        count = len(node.outputs)
         require(shape[axis] % count == 0, f"{shape[axis]} does not split into {count} equal parts")
         return [_with_size(shape, axis, shape[axis] // count)] * count
 
@@ -206,7 +211,7 @@ class SplitV(_SplitOperator):
         shape, axis = node.inputs[0].shape, self.axis(node)
         sizes = integers(node.inputs[1], len(node.outputs))
         if -1 in sizes:
-            # The sum includes the -1 itself, so one more is taken off.
+            # A size of -1 takes the rest. The sum includes that -1, so one more is taken off.
             sizes[sizes.index(-1)] = shape[axis] - sum(sizes) - 1
         require(
             all(size >= 0 for size in sizes) and sum(sizes) == shape[axis],
@@ -226,15 +231,16 @@ class Unpack(_SplitOperator):
         return resolve_axis(node.options.axis, node.inputs[0].rank)
 
     def shapes(self, node: Node) -> list[Shape]:
-        shape, axis, count = node.inputs[0].shape, self.axis(node), len(node.outputs)
+        shape, axis = node.inputs[0].shape, self.axis(node)
+        count = len(node.outputs)
         require(shape[axis] == count, f"it unpacks {shape[axis]} slices into {count} outputs")
         return [_with_size(shape, axis)] * count
 
 
 register(
-    Concatenation("CONCATENATION", 2, 6),
-    Pack("PACK", 83, 5),
-    Split("SPLIT", 49, 4),
-    SplitV("SPLIT_V", 102, 2),
-    Unpack("UNPACK", 88, 5),
+    Concatenation("CONCATENATION", code=2, max_version=6),
+    Pack("PACK", code=83, max_version=5),
+    Split("SPLIT", code=49, max_version=4),
+    SplitV("SPLIT_V", code=102, max_version=2),
+    Unpack("UNPACK", code=88, max_version=5),
 )

@@ -71,10 +71,12 @@ def _require_constant(tensor: Tensor | None, dtype: DType, *shape: Size) -> None
 
 
 def _check_constants(layer: Layer) -> None:
-    input_weights, state_weights = layer.gates[-1][:2]
+    """Require constant weights and biases, with the types and shapes that the last gate implies."""
+    input_weights, state_weights = layer.gates[-1].input_weights, layer.gates[-1].state_weights
     require(input_weights.rank == state_weights.rank == 2, "its weights are not matrices")
     require(input_weights.size and state_weights.size, "its weights are empty")
-    weight_type, units, outputs = input_weights.dtype, layer.units, layer.outputs
+    weight_type = input_weights.dtype
+    units, outputs = layer.units, layer.outputs
     in_integers = is_quantized(layer.source.dtype)
     peephole_type, gain_type, bias_type = (
         (INT16, INT16, INT32) if in_integers else (weight_type, FLOAT32, FLOAT32)
@@ -97,13 +99,15 @@ def _check_integers(layer: Layer, node: Node) -> None:
     require(len(node.intermediates) == _INTERMEDIATES, "its gates are not int16")
     *sums, hidden = node.intermediates
     _require_scales(layer.source, layer.state, layer.cell, node.output, hidden)
-    _require_scales(*(sums[layer.is_coupled :] if layer.is_normalized else ()))
+    if layer.is_normalized:  # Otherwise the gates' sums have a fixed scale.
+        used_sums = sums[1:] if layer.is_coupled else sums
+        _require_scales(*used_sums)
     require_usable_scales(layer.source)
     require_usable_scales(layer.state)
     require(-128 <= hidden.zero_point <= 127, f"{hidden.name!r} has a zero point outside int8")
     overruns = layer.has_peepholes and layer.outputs > layer.units
     require(not overruns, "the runtime reads past the end of its peepholes")
-    _scales(layer, node)
+    _scales(layer, node)  # Scales that are out of range raise here.
 
 
 def _scales(layer: Layer, node: Node) -> IntegerScales:
@@ -114,9 +118,11 @@ class _Expander:
     """Makes the nodes that replace one LSTM node."""
 
     def __init__(self, node: Node, rows_together: Size) -> None:
-        self.node, self.layer = node, Layer.of(node)
+        self.node = node
+        self.layer = Layer.of(node)
         # The runtime's kernel takes this many rows of the batch at a time.
         self.rows_together = rows_together
+        # A float or hybrid LSTM has no `scales`.
         self.scales = _scales(self.layer, node) if is_quantized(node.output.dtype) else None
 
     def internal(
@@ -126,9 +132,15 @@ class _Expander:
         return operator.replacing([self.node], inputs, [*outputs], **options)
 
     def builtin(self, name: str, inputs: list[Tensor], output: Tensor, **options: Any) -> Node:
-        node = self.node
-        parameters = Parameters(**options)
-        return Node(node.index, name, 1, [*inputs], [output], parameters, absorbed=node.absorbed)
+        return Node(
+            self.node.index,
+            name,
+            version=1,
+            operands=[*inputs],
+            outputs=[output],
+            options=Parameters(**options),
+            absorbed=self.node.absorbed,
+        )
 
     def swap_axes(self, source: Tensor, output: Tensor) -> Node:
         order = Tensor(INT32, ()).holding(np.array([1, 0, 2], INT32))
@@ -159,7 +171,7 @@ class _Expander:
     def time_step(self, sums: Tensor, state: Tensor, cell: Tensor, new_cell: Tensor) -> list[Node]:
         """Return the nodes of one time step. The last node's first output is the new state."""
         layer, options = self.layer, self.node.options
-        recurrent = self.gemm(state, [gate.state_weights for gate in layer.gates], [])
+        recurrent = self.gemm(state, [gate.state_weights for gate in layer.gates], biases=[])
         hidden = Tensor(state.dtype, cell.shape)
         inputs = [sums, recurrent.output, cell]
         if self.scales:
@@ -188,6 +200,7 @@ class _Expander:
     def scan(self, source: Tensor, output: Tensor, time_steps: Size, batch: Size) -> Expansion:
         """Return the whole expansion, for a source and an output that are time-major."""
         layer = self.layer
+        # With layer normalization, the cell adds the biases after it has normalized.
         biases = [] if layer.is_normalized else [gate.bias for gate in layer.gates]
         factors = self.scales.input_factors if self.scales else ()
         input_gemm = self.gemm(
@@ -205,9 +218,8 @@ class _Expander:
                 (layer.cell, cell, new_cell),
             )
         ]
-        scan = Scan(
-            time_steps, body, carried, [Rows(input_gemm.output, sums)], [Rows(output, new_state)]
-        )
+        read, written = [Rows(input_gemm.output, sums)], [Rows(output, new_state)]
+        scan = Scan(time_steps, body, carried, read, written)
         updates = [(value.first, value.last) for value in carried]
         return Expansion([input_gemm, scan.as_node(self.node)], updates)
 
@@ -237,14 +249,15 @@ class Recurrent(Operator):
             _check_integers(layer, node)
         else:
             require_same_type(layer.source, layer.cell)
-            _activation_bounds(node)
+            _activation_bounds(node)  # An activation that has no kernel raises here.
 
     def batch(self, node: Node) -> Size:
         return node.inputs[0].shape[0]
 
     def shapes(self, node: Node) -> list[Shape]:
         layer = Layer.of(node)
-        source, depth = layer.source, layer.gates[0].input_weights.shape[1]
+        source = layer.source
+        depth = layer.gates[0].input_weights.shape[1]
         require(source.rank == self.rank, f"its input does not have rank {self.rank}")
         require(source.shape[-1] == depth, f"its input's last dimension is not {depth}")
         for variable, width in ((layer.state, layer.outputs), (layer.cell, layer.units)):
@@ -271,7 +284,7 @@ class Lstm(Recurrent):
 
     def expansion(self, node: Node) -> Expansion:
         batch = self.batch(node)
-        return _Expander(node, batch).scan(node.inputs[0], node.output, 1, batch)
+        return _Expander(node, batch).scan(node.inputs[0], node.output, time_steps=1, batch=batch)
 
 
 class SequenceLstm(Recurrent):
@@ -283,12 +296,14 @@ class SequenceLstm(Recurrent):
         return node.inputs[0].shape[1 if node.options.time_major else 0]
 
     def expansion(self, node: Node) -> Expansion:
-        source, output, batch = node.inputs[0], node.output, self.batch(node)
+        source, output = node.inputs[0], node.output
+        batch = self.batch(node)
         if node.options.time_major:
             return _Expander(node, batch).scan(source, output, source.shape[0], batch)
         # The runtime takes batch-major sequences one at a time, which affects its integer results.
-        expander, time_steps = _Expander(node, 1), source.shape[1]
-        if is_one(batch) or is_one(time_steps):
+        expander = _Expander(node, rows_together=1)
+        time_steps = source.shape[1]
+        if is_one(batch) or is_one(time_steps):  # Both orders are the same in memory.
             return expander.scan(source, output, time_steps, batch)
         by_time = [tensor.like((time_steps, batch, tensor.shape[2])) for tensor in (source, output)]
         nodes, updates = expander.scan(by_time[0], by_time[1], time_steps, batch)
@@ -296,4 +311,7 @@ class SequenceLstm(Recurrent):
         return Expansion([first, *nodes, last], updates)
 
 
-register(Lstm("LSTM", 16, 4), SequenceLstm("UNIDIRECTIONAL_SEQUENCE_LSTM", 44, 3))
+register(
+    Lstm("LSTM", code=16, max_version=4),
+    SequenceLstm("UNIDIRECTIONAL_SEQUENCE_LSTM", code=44, max_version=3),
+)

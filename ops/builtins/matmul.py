@@ -66,9 +66,8 @@ class FullyConnected(Multiplying):
         quantization = stored.quantization
         by_channel = quantization.scheme is Scheme.PER_TENSOR or quantization.axis == 0
         symmetric = stored.dtype == INT8 and not any(quantization.zero_points)
-        return is_int4_filter(node, position, stored) or (
-            position == 1 and symmetric and by_channel
-        )
+        is_int8_filter = position == 1 and symmetric and by_channel
+        return is_int4_filter(node, position, stored) or is_int8_filter
 
     def check(self, node: Node) -> None:
         source, weights = node.inputs[:2]
@@ -91,7 +90,8 @@ class FullyConnected(Multiplying):
         return [(*source.shape[:-1], units)]
 
     def _scaling(self, node: Node) -> Scaling:
-        (source, weights), sums = node.inputs[:2], accumulator_type(node, node.optional(2))
+        source, weights = node.inputs[:2]
+        sums = accumulator_type(node, node.optional(2))
         scaling = scaling_of(source, weights, node.output, node.options.activation, sums)
         return scaling._replace(in_float64=True)
 
@@ -99,17 +99,20 @@ class FullyConnected(Multiplying):
         source, weights = node.inputs[:2]
         if weights.is_constant:
             return None
-        (units, depth), rows = weights.shape, source.size // weights.shape[1]
+        units, depth = weights.shape
+        rows = source.size // depth
         matrix, output = left.reshaped((rows, depth)), result.reshaped((rows, units))
-        if not (matrix and output):
+        if not (matrix and output):  # A layout's strides do not allow that shape.
             return None
         return Matmul(matrix, right.swapped(), output, self._scaling(node), node.optional(2))
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if matmul := self.product(node, *_dense_layouts(node)):
             return matmul.steps(target)
-        source, weights = node.inputs[0], Weights(node.inputs[1], node.optional(2))
-        depth, scaling = weights.tensor.shape[1], self._scaling(node)
+        source = node.inputs[0]
+        weights = Weights(node.inputs[1], node.optional(2))
+        depth = weights.tensor.shape[1]
+        scaling = self._scaling(node)
         geometry = Geometry.matrix(source.size // depth, depth)
         if is_hybrid(source, node.inputs[1]):
             in_blocks = weights.tensor.quantization.scheme is Scheme.IN_BLOCKS
@@ -129,15 +132,20 @@ class BatchMatmul(Multiplying):
 
     def check(self, node: Node) -> None:
         left, right = node.inputs
-        check_weighted(left, right, None, node.output, right.rank - 1 - node.options.adjoint_right)
+        channel_axis = right.rank - (2 if node.options.adjoint_right else 1)
+        check_weighted(left, right, bias=None, output=node.output, channel_axis=channel_axis)
         if not is_hybrid(left, right):
             require_quantized(right)
 
     def shapes(self, node: Node) -> list[Shape]:
         left, right = node.inputs
         require(min(left.rank, right.rank) >= 2, "an input is not a matrix")
-        rows, depth = left.shape[-2:][:: -1 if node.options.adjoint_left else 1]
-        right_depth, columns = right.shape[-2:][:: -1 if node.options.adjoint_right else 1]
+        rows, depth = left.shape[-2:]
+        if node.options.adjoint_left:
+            rows, depth = depth, rows
+        right_depth, columns = right.shape[-2:]
+        if node.options.adjoint_right:
+            right_depth, columns = columns, right_depth
         require(depth == right_depth, "the inner dimensions of its matrices differ")
         return [(*broadcast_shape(left.shape[:-2], right.shape[:-2]), rows, columns)]
 
@@ -157,15 +165,17 @@ class BatchMatmul(Multiplying):
         return self._matmul(node, left, right, result) if is_packed_at_run_time else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        (left, right), output = node.inputs, node.output
-        if not left.size:
+        left, right = node.inputs
+        output = node.output
+        if not left.size:  # The depth is 0, so every sum is empty.
             return fill(output.zero_point if is_quantized(output.dtype) else 0, View.of(output))
         matrices = self._matmul(node, *_dense_layouts(node))
         if not right.is_constant:
             return matrices.steps(target)
         steps: list[Step] = []
         if is_hybrid(left, right):
-            rows, symmetric = matrices.left.gathered(steps), not node.options.asymmetric
+            rows = matrices.left.gathered(steps)
+            symmetric = not node.options.asymmetric
             quantized = quantized_rows(rows.tensor, rows.shape[-1], symmetric, target.tier, steps)
             matrices = matrices._replace(left=rows._replace(tensor=quantized))
         elements = right.value.reshape(-1, *right.value.shape[-2:])
@@ -173,4 +183,7 @@ class BatchMatmul(Multiplying):
         return steps + matrices.steps(target, elements)
 
 
-register(FullyConnected("FULLY_CONNECTED", 9, 13), BatchMatmul("BATCH_MATMUL", 126, 4))
+register(
+    FullyConnected("FULLY_CONNECTED", code=9, max_version=13),
+    BatchMatmul("BATCH_MATMUL", code=126, max_version=4),
+)

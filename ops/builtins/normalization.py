@@ -1,6 +1,6 @@
 """SOFTMAX, LOG_SOFTMAX and the operators that normalize along the last axis.
 
-The number after each function's name is its estimated cycles for one register of elements.
+Each step's `cycles` is an estimate, for one register of elements.
 """
 
 from __future__ import annotations
@@ -48,22 +48,26 @@ class Normalization(Operator):
 
 
 def _exponent_factor(node: Node, beta: float) -> Factor:
-    """Return the factor from a difference of 8-bit inputs to the exponential's input, in Q5.26."""
+    """Return the factor from a difference of 8-bit inputs to the exponential's input, in Q5.26.
+
+    TFLite's PreprocessSoftmaxScaling computes the same.
+    """
     real = min(beta * float(node.inputs[0].scale) * 2**26, 2.0**31 - 1)
     require(real > 1, "its beta or its input's scale is too small")
     multiplier, left_shift = map(int, quantize_multiplier(real))
-    return Factor(multiplier, left_shift, 0)
+    return Factor(multiplier, left_shift, right=0)
 
 
 def _int16_exponent_factor(node: Node) -> Factor:
-    """Return the factor from a difference of int16 inputs to the exponential's table of -10 to
-    0."""
+    """Return the factor from a difference of int16 inputs to the exponential table's input."""
+    # The table spreads the 65536 values of an int16 from -10 to 0.
     return factor(node.inputs[0].scale, node.options.beta, over=10 / 65535)
 
 
 def _input_radius(scaling: Factor) -> int:
     """Return the distance below a row's maximum from which the reference ignores an element."""
-    return min((31 << 26 >> scaling.left) + 1, 256)
+    # TFLite's CalculateInputRadius is 31 in Q5.26, shifted back. No two bytes are 256 apart.
+    return min(((31 << 26) >> scaling.left) + 1, 256)
 
 
 def _exp_table(scaling: Factor) -> Ref:
@@ -73,7 +77,7 @@ def _exp_table(scaling: Factor) -> Ref:
 
 
 def _require_output(node: Node, denominator: int, above_lowest: int, tolerance: float = 0) -> None:
-    """Require a scale of 1 / `denominator`, and a zero point `above_lowest` the type's least value."""
+    """Require a scale of 1 / `denominator`, and a zero point `above_lowest` the least value."""
     output = node.output
     if is_quantized(output.dtype):
         zero_point = limits(output.dtype)[0] + above_lowest
@@ -97,27 +101,27 @@ class Softmax(Normalization):
         require(0 <= node.options.beta < np.inf, "its beta is negative or not finite")
         if source.dtype == INT16:
             require_symmetric(source)
-            _require_output(node, 2**15, 2**15, tolerance=0.001)
+            _require_output(node, denominator=2**15, above_lowest=2**15, tolerance=0.001)
             _int16_exponent_factor(node)
         elif is_quantized(source.dtype):
             _exponent_factor(node, node.options.beta)
             if output.dtype != UINT8:
-                _require_output(node, 1 << 8 * output.dtype.itemsize, 0, tolerance=0.001)
+                bits = 8 * output.dtype.itemsize
+                _require_output(node, denominator=2**bits, above_lowest=0, tolerance=0.001)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if not is_quantized(node.output.dtype):
-            return [NormalizeRows(node, target, "softmax", 12, beta=node.options.beta)]
+            return [NormalizeRows(node, target, "softmax", cycles=12, beta=node.options.beta)]
         if node.inputs[0].dtype == INT16:
-            tables = zip(
-                ("exp_table", "reciprocals"), (table.at() for table in piecewise_linear.softmax())
-            )
-            arguments = _int16_exponent_factor(node).arguments() | dict(tables)
-            return [NormalizeRows(node, target, "short_softmax", 16, **arguments)]
+            exponentials, reciprocals = piecewise_linear.softmax()
+            arguments = _int16_exponent_factor(node).arguments()
+            arguments |= {"exp_table": exponentials.at(), "reciprocals": reciprocals.at()}
+            return [NormalizeRows(node, target, "short_softmax", cycles=16, **arguments)]
         exp_table = _exp_table(_exponent_factor(node, node.options.beta))
         scratch = SCRATCH.at(0, INT32)
         return [
             NormalizeRows(
-                node, target, "quantized_softmax", 20, exp_table=exp_table, scratch=scratch
+                node, target, "quantized_softmax", cycles=20, exp_table=exp_table, scratch=scratch
             )
         ]
 
@@ -127,20 +131,20 @@ class LogSoftmax(Normalization):
 
     def check(self, node: Node) -> None:
         super().check(node)
-        _require_output(node, 16, 255)
+        _require_output(node, denominator=16, above_lowest=255)
         if is_quantized(node.output.dtype):
-            _exponent_factor(node, 1)
+            _exponent_factor(node, beta=1)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if not is_quantized(node.output.dtype):
-            return [NormalizeRows(node, target, "log_softmax", 12)]
-        scaling = _exponent_factor(node, 1)
+            return [NormalizeRows(node, target, "log_softmax", cycles=12)]
+        scaling = _exponent_factor(node, beta=1)
         inverse = factor(2 ** (31 - scaling.left) / scaling.multiplier)
         step = NormalizeRows(
             node,
             target,
             "quantized_log_softmax",
-            30,
+            cycles=30,
             exp_table=_exp_table(scaling),
             input_radius=_input_radius(scaling),
             multiplier=scaling.multiplier,
@@ -157,16 +161,13 @@ class L2Normalization(Normalization):
     def check(self, node: Node) -> None:
         super().check(node)
         require(node.options.activation == Activation.NONE, "it has a fused activation")
-        _require_output(node, 128, 128)
+        _require_output(node, denominator=128, above_lowest=128)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if not is_quantized(node.output.dtype):
-            return [NormalizeRows(node, target, "l2_norm", 6)]
-        return [
-            NormalizeRows(
-                node, target, "quantized_l2_norm", 15, zero_point=node.inputs[0].zero_point
-            )
-        ]
+            return [NormalizeRows(node, target, "l2_norm", cycles=6)]
+        zero_point = node.inputs[0].zero_point
+        return [NormalizeRows(node, target, "quantized_l2_norm", cycles=15, zero_point=zero_point)]
 
 
 class LocalResponseNormalization(Normalization):
@@ -189,8 +190,8 @@ class LocalResponseNormalization(Normalization):
 
 
 register(
-    Softmax("SOFTMAX", 25, 3),
-    LogSoftmax("LOG_SOFTMAX", 50, 2),
-    L2Normalization("L2_NORMALIZATION", 11, 2),
-    LocalResponseNormalization("LOCAL_RESPONSE_NORMALIZATION", 13, 1),
+    Softmax("SOFTMAX", code=25, max_version=3),
+    LogSoftmax("LOG_SOFTMAX", code=50, max_version=2),
+    L2Normalization("L2_NORMALIZATION", code=11, max_version=2),
+    LocalResponseNormalization("LOCAL_RESPONSE_NORMALIZATION", code=13, max_version=1),
 )

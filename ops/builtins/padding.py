@@ -22,7 +22,7 @@ from ..registry.operator import Operator, register
 from ..registry.traits import Trait
 from ..target.tiers import Target
 
-_REFLECT, _SYMMETRIC = 1, 2
+_REFLECT, _SYMMETRIC = 1, 2  # These are the values of MIRROR_PAD's option `mode`.
 
 
 def _margins(node: Node) -> list[tuple[Size, Size]]:
@@ -67,10 +67,12 @@ class Pad(_Padding):
     def check(self, node: Node) -> None:
         super().check(node)
         output, value = node.output, node.optional(2)
-        if value is not None:
-            is_quantized = output.dtype in QUANTIZED_TYPES
-            (require_same_encoding if is_quantized else require_same_type)(value, output)
-        elif output.dtype in QUANTIZED_TYPES:
+        is_quantized = output.dtype in QUANTIZED_TYPES
+        if value is not None and is_quantized:
+            require_same_encoding(value, output)
+        elif value is not None:
+            require_same_type(value, output)
+        elif is_quantized:  # The padding is the output's zero point.
             low, high = limits(output.dtype)
             require(
                 low <= output.zero_point <= high
@@ -96,7 +98,8 @@ class Pad(_Padding):
 
     def filling(self, node: Node) -> float | None:
         """Return the stored value of the padding, or None if it is not constant."""
-        if (value := node.optional(2)) is None:
+        value = node.optional(2)
+        if value is None:
             return node.output.dtype.type(_zero(node)).item()  # type: ignore[no-any-return]
         return value.value.item() if value.is_constant else None
 
@@ -135,7 +138,7 @@ class MirrorPad(_Padding):
             require_symmetric(node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
-        skipped = node.options.mode == _REFLECT
+        skipped = node.options.mode == _REFLECT  # REFLECT does not repeat the edge's element.
         for size, pair in zip(node.inputs[0].shape, _margins(node)):
             fits = larger(*pair) <= larger(size - skipped, 0)
             require(fits, "a padding is wider than its input")
@@ -145,10 +148,14 @@ class MirrorPad(_Padding):
         skipped = int(node.options.mode == _REFLECT)
         before, after = _margin_spans(inside, region.shape[axis])
         for margin, mirrored in (
-            (before, Span(inside.start + skipped + before.length - 1, before.length, -1)),
-            (after, Span(inside.stop - 1 - skipped, after.length, -1)),
+            (before, Span(inside.start + skipped + before.length - 1, before.length, step=-1)),
+            (after, Span(inside.stop - 1 - skipped, after.length, step=-1)),
         ):
             yield from copy(region.take(mirrored, axis=axis), region.take(margin, axis=axis))
 
 
-register(Pad("PAD", 34, 5), Pad("PADV2", 60, 5), MirrorPad("MIRROR_PAD", 100, 3))
+register(
+    Pad("PAD", code=34, max_version=5),
+    Pad("PADV2", code=60, max_version=5),
+    MirrorPad("MIRROR_PAD", code=100, max_version=3),
+)

@@ -26,6 +26,14 @@ def _axes(node: Node) -> tuple[Axis, Axis]:
     return image_axes(node, (node.options.window_height, node.options.window_width))
 
 
+def _is_global(axis: Axis) -> bool:
+    """Whether the axis has one window, which covers all its inputs."""
+    if not is_one(axis.outputs):
+        return False
+    _, covered = axis.overlap(first=0, outputs=1)
+    return bool(covered.length == axis.size)
+
+
 class Pool2D(Operator):
     traits = Trait.POOL_2D
     options = (
@@ -45,7 +53,8 @@ class Pool2D(Operator):
         types: Sequence[DType] = (FLOAT32, *QUANTIZED_TYPES),
     ) -> None:
         super().__init__(name, code, max_version)
-        self.combine, self.finish, self.types = combine, finish, types
+        self.types = types
+        self.combine, self.finish = combine, finish  # `Reduction` explains these two.
 
     def check(self, node: Node) -> None:
         # Stored values are pooled as they are. The output's scale only places the activation.
@@ -55,16 +64,16 @@ class Pool2D(Operator):
         activation_range(node.options.activation, node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
-        (height, width), shape = _axes(node), node.inputs[0].shape
+        height, width = _axes(node)
+        shape = node.inputs[0].shape
         return [(shape[0], height.outputs, width.outputs, shape[3])]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, (height, width) = node.inputs[0], _axes(node)
+        source = node.inputs[0]
+        height, width = _axes(node)
         fill = getattr(node.options, "fill", None)  # A fused PAD leaves its value here.
         # A global pool treats each image as one long row.
-        if fill is None and all(
-            is_one(a.outputs) and a.overlap(0, 1)[1].length == a.size for a in (height, width)
-        ):
+        if fill is None and _is_global(height) and _is_global(width):
             height, width = Axis(), whole_axis(height.size * width.size)
         images, _, _, channels = source.shape
         bounds = activation_range(node.options.activation, node.output)
@@ -84,7 +93,7 @@ def _spatial_option(options: dict[str, object], name: str) -> list[int]:
 def _volume_axes(node: Node, sizes: Shape) -> list[Axis]:
     options = node.memo.once("options", lambda: read_map(node.options.custom_data))
     require(options.get("data_format") == "NDHWC", "its data format is not NDHWC")
-    padding = _PADDINGS.get(str(options.get("padding")), 0)
+    padding = _PADDINGS.get(str(options.get("padding")), 0)  # `slide` refuses the 0.
     windows = zip(sizes, _spatial_option(options, "ksize"), _spatial_option(options, "strides"))
     return [slide(padding, *window) for window in windows]
 
@@ -108,7 +117,8 @@ class Pool3D(Operator):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, output = node.inputs[0], node.output
-        (images, *sides, channels), bounds = source.shape, activation_range(Activation.NONE, output)
+        images, *sides, channels = source.shape
+        bounds = activation_range(Activation.NONE, output)
         depth, height, width = _volume_axes(node, tuple(sides))
         reduction = Reduction(source.dtype, self.combine, self.finish, bounds)
         return [
@@ -117,6 +127,7 @@ class Pool3D(Operator):
 
 
 register(
+    # The columns are the name, the builtin code, the highest version, `combine` and `finish`.
     Pool2D("AVERAGE_POOL_2D", 1, 3, "sum", "average").having(Trait.GLOBAL_POOL | Trait.KEEPS_RANGE),
     Pool2D("MAX_POOL_2D", 17, 3, "max", "keep").having(Trait.GLOBAL_POOL | Trait.KEEPS_RANGE),
     Pool2D("L2_POOL_2D", 12, 1, "squares", "root_of_average", types=(FLOAT32,)),

@@ -44,6 +44,7 @@ from ..target.tiers import Target
 
 
 def _reduced_axes(node: Node) -> set[int]:
+    """Return the axes to reduce. A scalar has none, whatever the operand lists."""
     source, axes = node.inputs
     return {resolve_axis(axis, source.rank) for axis in integers(axes) if source.rank}
 
@@ -77,7 +78,8 @@ class _Reduce(Operator):
         require_symmetric(node.inputs[0], node.output)
 
     def shapes(self, node: Node) -> list[Shape]:
-        axes, sizes = _reduced_axes(node), enumerate(node.inputs[0].shape)
+        axes = _reduced_axes(node)
+        sizes = enumerate(node.inputs[0].shape)
         if node.options.keep_dims:
             return [tuple(1 if axis in axes else size for axis, size in sizes)]
         return [tuple(size for axis, size in sizes if axis not in axes)]
@@ -88,33 +90,38 @@ class _Reduce(Operator):
 
     def empty_result(self, node: Node) -> float:
         """Return the stored value that the runtime gives for an empty input."""
-        return self.reduction(node, 1).initial
+        return self.reduction(node, count=1).initial
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, output, axes = node.inputs[0], node.output, _reduced_axes(node)
+        source, output = node.inputs[0], node.output
+        axes = _reduced_axes(node)
         count = product(source.shape[axis] for axis in axes)
         if not count:
             return fill(self.empty_result(node), View.of(output))
-        reduction, sizes = self.reduction(node, count), _merged_sizes(source.shape, axes)
+        reduction = self.reduction(node, count)
+        sizes = _merged_sizes(source.shape, axes)
 
         def along_rows(rows: Tensor) -> Step:
-            if reduction.is_ordered:
+            if reduction.is_ordered:  # Each row becomes an image with one channel, read in order.
                 return ReduceWindows(
                     rows, output, output.size, Axis(), whole_axis(count), 1, reduction, target
                 )
             return ReduceRows(rows, output, count, reduction, target)
 
+        # `sizes` is [kept], [kept, reduced, kept], and so on. Rows serve if no kept axis follows.
         if len(sizes) == 1 or (len(sizes) == 3 and is_one(sizes[-1])):
             return [along_rows(source)]
-        # A window has only two axes. With more reduced runs, a transpose moves them all to the end.
+        # A window has only two axes. If more are reduced, a transpose moves them all to the end.
         if len(sizes) > 5:
-            view = View.of(source).transposed(sorted(range(source.rank), key=axes.__contains__))
+            kept_first = sorted(range(source.rank), key=lambda axis: axis in axes)
+            view = View.of(source).transposed(kept_first)
             rows = Tensor(source.dtype, view.shape)
             return [*copy(view, rows), along_rows(rows)]
         height, width = Axis(), whole_axis(count)
         if len(sizes) == 5:
             _, outer, kept, inner, _ = sizes
-            height, width = whole_axis(outer), Axis(kept * inner, kept, inner, inner)
+            height = whole_axis(outer)
+            width = Axis(size=kept * inner, outputs=kept, taps=inner, stride=inner)
         return [
             ReduceWindows(source, output, sizes[0], height, width, sizes[-1], reduction, target)
         ]
@@ -155,7 +162,8 @@ class Sum(_Reduce):
         super().check(node)
         require_quantized(node.inputs[0], node.output)
         if node.output.dtype in QUANTIZED_TYPES:
-            require(_multiplier(node)[1] < 31, "its output's scale is too small")
+            _, exponent = _multiplier(node)
+            require(exponent < 31, "its output's scale is too small")
 
     def reduction(self, node: Node, count: Size) -> Reduction:
         if node.output.dtype in QUANTIZED_TYPES:
@@ -204,15 +212,19 @@ class Product(_Reduce):
         real = float(source.scale) / float(output.scale) ** (1 / int(count))
         multiplier, exponent = map(int, quantize_multiplier(real))
         parameters: dict[str, Size] = {"offset": source.zero_point, "zero_point": output.zero_point}
-        parameters["multiplier"] = min(multiplier + (1 << 15) >> 16, 2**15 - 1)
+        # The multiplier is rounded from Q31 to Q15.
+        parameters["multiplier"] = min((multiplier + (1 << 15)) >> 16, 2**15 - 1)
         parameters["shift_right"] = 15 - exponent
-        return Reduction(source.dtype, "quantized_product", "rescale_product", None, parameters)
+        return Reduction(
+            source.dtype, "quantized_product", "rescale_product", parameters=parameters
+        )
 
     def fold_sizes(self, node: Node) -> list[Array] | None:
         return [np.array(as_sizes(node.inputs[0]).prod(tuple(_reduced_axes(node))), object)]
 
 
 def _multiplier(node: Node) -> tuple[int, int]:
+    """Return the Q31 multiplier and the exponent from the input's scale to the output's."""
     real = float(node.inputs[0].scale) / float(node.output.scale)
     multiplier, exponent = quantize_multiplier(real)
     return int(multiplier), int(exponent)
@@ -234,11 +246,11 @@ def _rescaled_sum(node: Node, count: Size, multiplier: Size, exponent: Size) -> 
 
 
 register(
-    Mean("MEAN", 40, 3),
-    Sum("SUM", 74, 2),
-    Product("REDUCE_PROD", 81, 2),
-    ReduceMinMax("REDUCE_MAX", 82, "max").having(Trait.GLOBAL_POOL),
-    ReduceMinMax("REDUCE_MIN", 89, "min"),
-    ReduceLogical("REDUCE_ANY", 91, "max"),
-    ReduceLogical("REDUCE_ALL", 140, "min"),
+    Mean("MEAN", code=40, max_version=3),
+    Sum("SUM", code=74, max_version=2),
+    Product("REDUCE_PROD", code=81, max_version=2),
+    ReduceMinMax("REDUCE_MAX", code=82, combine="max").having(Trait.GLOBAL_POOL),
+    ReduceMinMax("REDUCE_MIN", code=89, combine="min"),
+    ReduceLogical("REDUCE_ANY", code=91, combine="max"),
+    ReduceLogical("REDUCE_ALL", code=140, combine="min"),
 )

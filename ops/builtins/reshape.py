@@ -20,7 +20,7 @@ from ..registry.operator import Operator, register
 from ..registry.traits import Trait
 from ..target.tiers import Target
 
-_MAX_DIMENSIONS = 8
+_MAX_DIMENSIONS = 8  # The runtime's parameter structs have room for this many.
 _DIMENSION_OPTIONS = (("dimensions", "i4", _MAX_DIMENSIONS), ("count", "i4"))
 
 
@@ -66,7 +66,7 @@ class Reshape(Reshaping):
         require(
             all(size >= -1 for size in sizes) and sizes.count(-1) < 2, f"{sizes} is not a shape"
         )
-        if -1 in sizes:
+        if -1 in sizes:  # A size of -1 is inferred from the others.
             # Zeros on both sides cancel, so that the size can be inferred for an empty tensor too.
             known = product(size for size in sizes if size > 0)
             total = product(filter(None, source.shape)) if 0 in sizes else source.size
@@ -82,7 +82,8 @@ class Squeeze(Reshaping):
         shape = node.inputs[0].shape
         axes = {resolve_axis(axis, len(shape)) for axis in _option_dimensions(node)}
         require(all(shape[axis] == 1 for axis in axes), "it squeezes a dimension that is not 1")
-        axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
+        if not axes:
+            axes = {axis for axis, size in enumerate(shape) if size == 1}
         return [tuple(size for axis, size in enumerate(shape) if axis not in axes)]
 
 
@@ -97,12 +98,12 @@ class ExpandDims(Reshaping):
 
     def shapes(self, node: Node) -> list[Shape]:
         shape = node.inputs[0].shape
-        axis = resolve_axis(integers(node.inputs[1], 1)[0], len(shape) + 1)
+        axis = resolve_axis(integers(node.inputs[1], count=1)[0], len(shape) + 1)
         return [(*shape[:axis], 1, *shape[axis:])]
 
 
 register(
-    Reshape("RESHAPE", 22, 1),
-    Squeeze("SQUEEZE", 43, 2),
-    ExpandDims("EXPAND_DIMS", 70, 1),
+    Reshape("RESHAPE", code=22, max_version=1),
+    Squeeze("SQUEEZE", code=43, max_version=2),
+    ExpandDims("EXPAND_DIMS", code=70, max_version=1),
 )

@@ -47,12 +47,15 @@ def _float_positions(
 
 
 def _bilinear_positions(node: Node, axis: int, outputs: int, fused: bool = False) -> Array:
+    """Return each output's coordinate in the input, rounded as the reference rounds it."""
     half = node.options.half_pixel_centers
     if node.output.dtype not in _IN_FIXED_POINT:
         return _float_positions(node, axis, outputs, -half / 2, fused)
-    (input_length, output_length), one = _ratio(node, axis, outputs), 1 << FIXED_POINT_BITS
+    input_length, output_length = _ratio(node, axis, outputs)
+    one = 1 << FIXED_POINT_BITS
     scale = (input_length * one + output_length // 2) // output_length
-    return (np.arange(outputs) * scale + half * (scale // 2 - one // 2)) / one
+    offset = scale // 2 - one // 2 if half else 0
+    return (np.arange(outputs) * scale + offset) / one
 
 
 def _coordinates(node: Node, axis: int, fused: bool) -> Coordinates:
@@ -80,13 +83,15 @@ def _gather_pixels(node: Node, rows: Tensor, columns: Tensor) -> list[Step]:
         for axis, indices in order
         if not indices.is_constant or not np.array_equal(indices.value, range(source.shape[axis]))
     ]
+    if not gathers:
+        return [Move(source, output)]
     steps: list[Step] = []
     for axis, indices in gathers:
         shape = (*source.shape[:axis], indices.size, *source.shape[axis + 1 :])
         result = output if axis == gathers[-1][0] else source.like(shape)
         steps.append(GatherSlices(source, indices, result, range(axis, axis + 1)))
         source = result
-    return steps or [Move(source, output)]
+    return steps
 
 
 class _Resize(Operator):
@@ -103,7 +108,7 @@ class _Resize(Operator):
         require_indices(node.inputs[1], types=(INT32,))
 
     def shapes(self, node: Node) -> list[Shape]:
-        source, size = node.inputs[0], integers(node.inputs[1], 2)
+        source, size = node.inputs[0], integers(node.inputs[1], count=2)
         require(source.rank == 4, "its input does not have rank 4")
         has_pixels = all(side > 0 for side in (*size, *source.shape[1:3]))
         require(has_pixels or (self.may_be_empty and not all(size)), "a height or width is 0")
@@ -116,7 +121,7 @@ class ResizeNearest(_Resize):
 
     def lower(self, node: Node, target: Target) -> list[Step]:
         if _needs_run_time_coordinates(node):
-            down, across = CoordinateTable(node, 1), CoordinateTable(node, 2)
+            down, across = CoordinateTable(node, axis=1), CoordinateTable(node, axis=2)
             return [down, across, *_gather_pixels(node, down.output, across.output)]
         rounded = round_half_away if node.options.align_corners else np.floor
 
@@ -125,7 +130,7 @@ class ResizeNearest(_Resize):
             last = int(node.inputs[0].shape[axis]) - 1
             return constant(np.minimum(rounded(positions), last), INT32)
 
-        return _gather_pixels(node, nearest(1), nearest(2))
+        return _gather_pixels(node, nearest(axis=1), nearest(axis=2))
 
 
 def _require_short_sides(*shapes: Shape) -> None:
@@ -162,9 +167,13 @@ class ResizeBilinear(_Resize):
         if _needs_run_time_coordinates(node):
             return resize_bilinear(node, None, target)
         coordinates = [_coordinates(node, axis, reference_fuses(target.tier)) for axis in (1, 2)]
+        # If every output falls exactly on an input, there is nothing to interpolate.
         if all(np.array_equal(axis.lower, axis.upper) for axis in coordinates):
             return _gather_pixels(node, *(constant(axis.lower, INT32) for axis in coordinates))
         return resize_bilinear(node, coordinates, target)
 
 
-register(ResizeBilinear("RESIZE_BILINEAR", 23, 4), ResizeNearest("RESIZE_NEAREST_NEIGHBOR", 97, 4))
+register(
+    ResizeBilinear("RESIZE_BILINEAR", code=23, max_version=4),
+    ResizeNearest("RESIZE_NEAREST_NEIGHBOR", code=97, max_version=4),
+)

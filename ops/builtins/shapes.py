@@ -116,6 +116,7 @@ class Range(Operator):
         require_same_type(*node.inputs, node.output)
 
     def _terms(self, node: Node) -> list[Any]:
+        """Return the first value, the limit and the step."""
         require(not any(tensor.rank for tensor in node.inputs), "an input is not a scalar")
         return [tensor.known.item() for tensor in node.inputs]
 
@@ -180,11 +181,11 @@ class BroadcastTo(Operator):
 
 
 register(
-    ShapeOf("SHAPE", 77, 1),
-    Rank("RANK", 110, 1),
-    BroadcastArgs("BROADCAST_ARGS", 145, 1),
-    SegmentProduct("UNSORTED_SEGMENT_PROD", 153, 1),
-    Range("RANGE", 96, 2),
-    Fill("FILL", 94, 3),
-    BroadcastTo("BROADCAST_TO", 130, 3),
+    ShapeOf("SHAPE", code=77, max_version=1),
+    Rank("RANK", code=110, max_version=1),
+    BroadcastArgs("BROADCAST_ARGS", code=145, max_version=1),
+    SegmentProduct("UNSORTED_SEGMENT_PROD", code=153, max_version=1),
+    Range("RANGE", code=96, max_version=2),
+    Fill("FILL", code=94, max_version=3),
+    BroadcastTo("BROADCAST_TO", code=130, max_version=3),
 )

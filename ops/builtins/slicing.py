@@ -84,27 +84,28 @@ class StridedSlice(ViewOperator):
     notes = "All masks"
 
     def view(self, node: Node) -> View:
-        source, count, masks = node.inputs[0], int(node.inputs[1].size), node.options
+        source = node.inputs[0]
+        count = int(node.inputs[1].size)
+        masks = node.options  # Each mask has a bit for each of the `count` indices.
         require(
             count < 32 and not (masks.ellipsis | masks.new_axis) >> count,
             "its masks do not match its indices",
         )
         require(masks.ellipsis.bit_count() < 2, "it has more than one ellipsis")
         inserted = masks.new_axis & ~masks.ellipsis
-        # This many axes have no index. An ellipsis stands for them, or else they are the last.
+        # `unnamed` axes have no index. An ellipsis stands for them, or else they are the last.
         unnamed = source.rank - count + (inserted | masks.ellipsis).bit_count()
         require(unnamed >= 0, "it has more indices than its input has dimensions")
         # Unless it comes last, the runtime gives an empty ellipsis one dimension anyway.
+        last_bit = (1 << count) >> 1
+        require(unnamed or masks.ellipsis in (0, last_bit), "its ellipsis stands for no dimension")
         require(
-            unnamed or masks.ellipsis in (0, 1 << count >> 1),
-            "its ellipsis stands for no dimension",
-        )
-        require(
-            not (masks.offset and masks.ellipsis | masks.new_axis | masks.end),
+            not (masks.offset and (masks.ellipsis | masks.new_axis | masks.end)),
             "it has masks that conflict with ends given as offsets",
         )
 
-        view, axis = View.of(source), 0
+        view = View.of(source)
+        axis = 0
         shape: list[Size] = []
         for at, bounds in enumerate(zip(*(integers(t, count) for t in node.inputs[1:]))):
             if masks.ellipsis >> at & 1:
@@ -114,8 +115,10 @@ class StridedSlice(ViewOperator):
                 shape.append(1)
             else:
                 kept = _positions(source.shape[axis], masks, at, *bounds)
-                view, axis = view.take(kept, axis=axis), axis + 1
-                shape += [] if masks.shrink >> at & 1 else [kept.length]
+                view = view.take(kept, axis=axis)
+                axis += 1
+                if not masks.shrink >> at & 1:
+                    shape.append(kept.length)
         return _with_unit_axes(view, (*shape, *source.shape[axis:]))
 
 
@@ -125,6 +128,7 @@ def _positions(
     """Return the positions that a STRIDED_SLICE's index `at` keeps of an axis of `size`."""
     require(stride, "it has a stride of 0")
     step = int(stride)
+    # The end is exclusive, so going backwards it may be -1.
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def clamped(index: Size) -> Size:
@@ -134,7 +138,7 @@ def _positions(
     if masks.shrink >> at & 1:
         require(step > 0 and first < size, "it picks an index that is out of range")
         return Span(first, 1)
-    if masks.offset:
+    if masks.offset:  # The end counts from the beginning.
         last = first + end
         require(0 <= last <= size - (step < 0), "an offset leaves its input")
     else:
@@ -180,7 +184,7 @@ class Reverse(ViewOperator):
     def view(self, node: Node) -> View:
         view = View.of(node.inputs[0])
         for axis in self.axes(node):
-            view = view.take(Span(view.shape[axis] - 1, view.shape[axis], -1), axis=axis)
+            view = view.take(Span(view.shape[axis] - 1, view.shape[axis], step=-1), axis=axis)
         return view
 
 
@@ -199,9 +203,8 @@ class Tile(ViewOperator):
     def view(self, node: Node) -> View:
         source = View.of(node.inputs[0])
         shape = tuple(size for pair in zip(self.copies(node), source.shape) for size in pair)
-        return View(
-            source.tensor, shape, tuple(n for stride in source.strides for n in (0, stride))
-        )
+        strides = tuple(n for stride in source.strides for n in (0, stride))
+        return View(source.tensor, shape, strides)
 
     def shapes(self, node: Node) -> list[Shape]:
         return [tuple(size * count for size, count in zip(node.inputs[0].shape, self.copies(node)))]
@@ -223,7 +226,8 @@ class _Blockwise(ViewOperator):
 
 class DepthToSpace(_Blockwise):
     def view(self, node: Node) -> View:
-        (*pixels, depth), block = self.image_shape(node), node.options.block
+        *pixels, depth = self.image_shape(node)
+        block = node.options.block
         require(depth % block**2 == 0, f"its channels are not a multiple of {block**2}")
         shape = (*pixels, block, block, depth // block**2)
         return View.of(node.inputs[0], shape).transposed((0, 1, 3, 2, 4, 5))
@@ -235,7 +239,8 @@ class DepthToSpace(_Blockwise):
 
 class SpaceToDepth(_Blockwise):
     def view(self, node: Node) -> View:
-        (images, height, width, depth), block = self.image_shape(node), node.options.block
+        images, height, width, depth = self.image_shape(node)
+        block = node.options.block
         require(height % block == width % block == 0, f"its image is not made of blocks of {block}")
         shape = (images, height // block, block, width // block, block, depth)
         return View.of(node.inputs[0], shape).transposed((0, 1, 3, 2, 4, 5))
@@ -246,11 +251,11 @@ class SpaceToDepth(_Blockwise):
 
 
 register(
-    Slice("SLICE", 65, 6),
-    StridedSlice("STRIDED_SLICE", 45, 8),
-    Transpose("TRANSPOSE", 39, 7),
-    Reverse("REVERSE_V2", 105, 3),
-    Tile("TILE", 69, 3),
-    DepthToSpace("DEPTH_TO_SPACE", 5, 2),
-    SpaceToDepth("SPACE_TO_DEPTH", 26, 2),
+    Slice("SLICE", code=65, max_version=6),
+    StridedSlice("STRIDED_SLICE", code=45, max_version=8),
+    Transpose("TRANSPOSE", code=39, max_version=7),
+    Reverse("REVERSE_V2", code=105, max_version=3),
+    Tile("TILE", code=69, max_version=3),
+    DepthToSpace("DEPTH_TO_SPACE", code=5, max_version=2),
+    SpaceToDepth("SPACE_TO_DEPTH", code=26, max_version=2),
 )

@@ -42,20 +42,23 @@ class Rfft2d(Operator):
         return height, width
 
     def shapes(self, node: Node) -> list[Shape]:
-        source, (height, width) = node.inputs[0], self.lengths(node)
+        source = node.inputs[0]
+        height, width = self.lengths(node)
         require(source.rank >= 2, "its input is not made of matrices")
         return [(*source.shape[:-2], height, width // 2 + 1)]
 
     def frames(self, node: Node) -> Frames | None:
         """Return the frames if the FFT has height 1, and so reads only each matrix's first row."""
-        source, (height, width) = node.inputs[0], self.lengths(node)
+        source = node.inputs[0]
+        height, width = self.lengths(node)
         if height > 1 or not source.size:
             return None
         rows = View.of(source, (product(source.shape[:-2]), product(source.shape[-2:])))
         return Frames(Layout.of(rows.take(Span(0, source.shape[-1]), axis=1)), width)
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, output, (height, width) = node.inputs[0], node.output, self.lengths(node)
+        source, output = node.inputs[0], node.output
+        height, width = self.lengths(node)
         if not source.size:
             return fill(0, View.of(output))
         if frames := self.frames(node):
@@ -73,7 +76,9 @@ def _with_height(source: Tensor, height: int, steps: list[Step]) -> Tensor:
     *batch, rows, width = source.shape
     if provably(rows == height):
         return source
-    fitted, kept, axis = source.like((*batch, height, width)), smaller(rows, height), len(batch)
+    fitted = source.like((*batch, height, width))
+    kept = smaller(rows, height)
+    axis = len(batch)
     steps += copy(*(View.of(t).take(Span(0, kept), axis=axis) for t in (source, fitted)))
     steps += fill(0, View.of(fitted).take(Span(kept, height - kept), axis=axis))
     return fitted
@@ -100,8 +105,8 @@ def real_part(source: Tensor, output: Tensor, target: Target) -> list[Step]:
 
 
 register(
-    Rfft2d("RFFT2D", 131, 1),
-    ComplexPart("IMAG", 133, 1, IMAGINARY),
-    ComplexPart("REAL", 134, 1, REAL),
-    ComplexPart("COMPLEX_ABS", 135, 1, MAGNITUDE),
+    Rfft2d("RFFT2D", code=131, max_version=1),
+    ComplexPart("IMAG", code=133, max_version=1, part=IMAGINARY),
+    ComplexPart("REAL", code=134, max_version=1, part=REAL),
+    ComplexPart("COMPLEX_ABS", code=135, max_version=1, part=MAGNITUDE),
 )

@@ -25,7 +25,8 @@ class TopK(Operator):
         require_indices(node.inputs[1], node.outputs[1], types=(INT16, INT32))
 
     def shapes(self, node: Node) -> list[Shape]:
-        source, k = node.inputs[0], larger(integers(node.inputs[1], 1)[0], 0)
+        source = node.inputs[0]
+        k = larger(integers(node.inputs[1], count=1)[0], 0)
         require(source.rank, "its input is a scalar")
         *outer, length = source.shape
         require(k <= length, f"it wants {k} of {length} elements")
@@ -36,4 +37,4 @@ class TopK(Operator):
         return [TopKRows(node.inputs[0], *node.outputs)]
 
 
-register(TopK("TOPK_V2", 48, 3))
+register(TopK("TOPK_V2", code=48, max_version=3))

@@ -55,7 +55,8 @@ class TransposeConv(Operator):
 
     def forward_axes(self, node: Node) -> list[Axis]:
         """Return the height and width axes of the convolution that this one is the transpose of."""
-        sizes, taps = integers(node.inputs[0])[1:3], node.inputs[1].shape[1:3]
+        sizes = integers(node.inputs[0])[1:3]
+        taps = node.inputs[1].shape[1:3]
         strides = node.options.stride_height, node.options.stride_width
         return [slide(node.options.padding, *values) for values in zip(sizes, taps, strides)]
 
@@ -77,15 +78,21 @@ class TransposeConv(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source, filters, bias = node.inputs[2], node.inputs[1], node.optional(3)
         forward = self.forward_axes(node)
+        # Phases along the innermost axis are neighbours in memory. So constant weights can be
+        # stacked to compute them all at once, as more channels of a convolution with stride 1.
         innermost = 0 if is_one(forward[1].size) else 1
-        if Weights(filters, bias).known and _phases_align(axis := forward[innermost]):
+        axis = forward[innermost]
+        if Weights(filters, bias).known and _phases_align(axis):
             stride = int(axis.stride)
             filters = filters.once(
                 ("phases", innermost, stride), lambda: _stack_phases(filters, innermost, stride)
             )
             bias = bias and _repeated(bias, stride)
             forward[innermost] = Axis(
-                axis.size // stride, axis.outputs, axis.taps // stride, before=axis.before // stride
+                size=axis.size // stride,
+                outputs=axis.outputs,
+                taps=axis.taps // stride,
+                before=axis.before // stride,
             )
         scaling = scaling_of(
             source, filters, node.output, node.options.activation, accumulator_type(node, bias)
@@ -93,7 +100,7 @@ class TransposeConv(Operator):
         strides = tuple(int(axis.stride) for axis in forward)
         steps: list[Step] = []
         if is_hybrid(source, filters):
-            source = quantized_images(source, False, target.tier, steps)
+            source = quantized_images(source, symmetric=False, tier=target.tier, steps=steps)
         for phase in itertools.product(*map(range, strides)):
             (height, rows), (width, columns) = map(_phase_axis, forward, phase)
             if not (height.outputs > 0 and width.outputs > 0):
@@ -107,7 +114,8 @@ class TransposeConv(Operator):
                 height, width = (Axis(a.size, a.outputs, overhang=1) for a in (height, width))
             geometry = Geometry(source.shape[0], Axis(), height, width, filters.shape[3])
             arguments = source, node.output, geometry, weights, elements[None], scaling, target
-            gemm = PhaseGemm(phase, strides, (forward[0].size, forward[1].size), *arguments)
+            image = forward[0].size, forward[1].size
+            gemm = PhaseGemm(phase, strides, image, *arguments)
             steps += [*weights.steps, gemm]
         return steps
 
@@ -141,6 +149,8 @@ def _phase_axis(forward: Axis, phase: int) -> tuple[Axis, slice]:
     The caller must reverse those taps to match the order of the inputs.
     """
     stride = int(forward.stride)
+    # The phase's first output multiplies input `ahead` by `first_tap`, and earlier inputs by
+    # later taps.
     ahead, first_tap = divmod(phase + int(forward.before), stride)
     taps = len(range(first_tap, forward.taps, stride))
     outputs = ceil_div(forward.size - phase, forward.stride)
@@ -156,4 +166,4 @@ def _zero_filter(filters: Tensor) -> Tensor:
     )
 
 
-register(TransposeConv("TRANSPOSE_CONV", 67, 5))
+register(TransposeConv("TRANSPOSE_CONV", code=67, max_version=5))

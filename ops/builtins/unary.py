@@ -60,14 +60,15 @@ class Unary(Operator):
         table: Callable[[Node], Array] | None = None,
         on_int16: int16.Int16Function | None = None,
     ) -> None:
-        """`formula` serves floats and plain integers, `table` 8 bits, and `on_int16` quantized
-        int16.
+        """`formula` serves floats and plain integers, `table` bytes, and `on_int16` scaled int16s.
 
         An int16 tensor with no scale counts as plain integers only if int16 is among the `types`.
         """
         super().__init__(name, code, max_version)
         self.types = (*types, INT16) if on_int16 and INT16 not in types else types
-        self._formula, self._table, self._on_int16 = formula, table, on_int16
+        self._formula = formula
+        self._table = table
+        self._on_int16 = on_int16
         self._takes_plain_int16 = INT16 in types
 
     def formula(self, node: Node) -> Formula:
@@ -92,6 +93,7 @@ class Unary(Operator):
 
     def check(self, node: Node) -> None:
         require_same_type(node.inputs[0], node.output)
+        # Making the table or the formula refuses the scales that it cannot serve.
         self.table(node)
         self._formula_for_type(node, fused=False)
 
@@ -176,7 +178,8 @@ class Sqrt(Unary):
         return super().fold(node) if self._has_no_negatives(node.inputs[0]) else None
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        source, steps = node.inputs[0], super().lower(node, target)
+        steps = super().lower(node, target)
+        source = node.inputs[0]
         if self._has_no_negatives(source):
             return steps
         failure = "square root of a negative value"
@@ -200,7 +203,7 @@ class Rsqrt(Sqrt):
             "high": high,
         }
         arguments |= {"first_zero": source.zero_point, "zero_point": output.zero_point}
-        return Formula("quantized_rsqrt", arguments, 100)
+        return Formula("quantized_rsqrt", arguments, cycles=100)
 
 
 def _function(name: str, cycles: int = _CHEAP) -> Formula:
@@ -208,6 +211,8 @@ def _function(name: str, cycles: int = _CHEAP) -> Formula:
 
 
 register(
+    # Each entry starts with the name, the builtin code and the highest version. A Relu then has its
+    # bounds. The others have their types, their formula, and any 8-bit table and int16 function.
     Relu("RELU", 19, 3, 0.0, math.inf, takes_int16=True).having(Trait.RECTIFIES),
     Relu("RELU6", 21, 3, 0.0, 6.0, takes_int16=True).having(Trait.RECTIFIES),
     Relu("RELU_N1_TO_1", 20, 1, -1.0, 1.0),

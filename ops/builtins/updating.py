@@ -41,7 +41,8 @@ class UpdateSlice(Operator):
         return [operand.shape]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        (operand, update, starts), output = node.inputs, node.output
+        operand, update, starts = node.inputs
+        output = node.output
         if not update.size:
             return [Move(operand, output)]
         if all(provably(length == size) for length, size in zip(update.shape, operand.shape)):
@@ -57,13 +58,15 @@ class ScatterNd(Operator):
     notes = "Updates with equal indices add up. An index out of range raises"
 
     def check(self, node: Node) -> None:
-        require_type_kept(node, 1)
-        require_indices(*node.inputs[::2], types=(INT32,))
+        indices, _, shape = node.inputs
+        require_type_kept(node, position=1)
+        require_indices(indices, shape, types=(INT32,))
 
     def shapes(self, node: Node) -> list[Shape]:
-        (indices, updates, _), shape = node.inputs, wanted_shape(node.inputs[2])
+        indices, updates = node.inputs[:2]
+        shape = wanted_shape(node.inputs[2])
         require(indices.rank and updates.rank, "an input is a scalar")
-        depth = int(indices.shape[-1])
+        depth = int(indices.shape[-1])  # Each index has this many coordinates.
         require(0 < depth <= len(shape), "its indices do not fit its output's dimensions")
         fitting = (*indices.shape[:-1], *shape[depth:])
         require(updates.shape == fitting, "its updates do not match its indices and its output")
@@ -71,9 +74,13 @@ class ScatterNd(Operator):
         return [shape]
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        (indices, updates, _), output = node.inputs, node.output
+        indices, updates = node.inputs[:2]
+        output = node.output
         steps = fill(0, View.of(output))
         return [*steps, Scatter(updates, indices, output)] if updates.size else steps
 
 
-register(UpdateSlice("DYNAMIC_UPDATE_SLICE", 151, 6), ScatterNd("SCATTER_ND", 122, 1))
+register(
+    UpdateSlice("DYNAMIC_UPDATE_SLICE", code=151, max_version=6),
+    ScatterNd("SCATTER_ND", code=122, max_version=1),
+)

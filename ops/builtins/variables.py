@@ -1,6 +1,8 @@
-"""Resource variables. The reader replaces each handle with the variable itself.
+"""The operators on resource variables, which keep a tensor from one run to the next.
 
-So VAR_HANDLE and CALL_ONCE leave no node, and ASSIGN_VARIABLE gains the new value as its output.
+`accel/delegate/variables.py` takes over either all of a model's variables or none, and replaces
+each handle with the variable itself. So VAR_HANDLE and CALL_ONCE leave no node, and
+ASSIGN_VARIABLE gains the new value as its output.
 """
 
 from ..compute.copy.move import Move
@@ -20,7 +22,8 @@ class _VariableOperator(Operator):
 
 
 class VarHandle(_VariableOperator):
-    options = (("container_address", "u8"), ("name_address", "u8"))
+    # The options point to two C strings, which together identify the variable.
+    options = (("container_address", "uint64"), ("name_address", "uint64"))
 
 
 class CallOnce(_VariableOperator):
@@ -41,6 +44,8 @@ class AssignVariable(_VariableOperator):
 
     def shapes(self, node: Node) -> list[Shape]:
         variable, value = node.inputs
+        # Only a scalar variable that is given a non-scalar is refused. `lower` fits any other
+        # value to the variable's shape.
         require(variable.rank or not value.rank, "it changes the rank of its variable")
         return [variable.shape]
 
@@ -53,14 +58,19 @@ class AssignVariable(_VariableOperator):
         The runtime's reads keep the shape that the model stores, and so see only the start of a
         longer value. After a shorter one the rest of the variable stays as it was.
         """
-        (variable, value), output = node.inputs, node.output
+        variable, value = node.inputs
+        output = node.output
         if provably(value.size == output.size):
             return [Move(value, output)]
         count = smaller(value.size, output.size)
-        rest = Move(variable, output, count, count, output.size - count)
+        rest = Move(
+            variable, output, source_start=count, output_start=count, count=output.size - count
+        )
         return [Move(value, output, count=count), rest]
 
 
-VAR_HANDLE, CALL_ONCE = VarHandle("VAR_HANDLE", 142, 1), CallOnce("CALL_ONCE", 129, 1)
-READ, ASSIGN = ReadVariable("READ_VARIABLE", 143, 1), AssignVariable("ASSIGN_VARIABLE", 144, 1)
+VAR_HANDLE = VarHandle("VAR_HANDLE", code=142, max_version=1)
+CALL_ONCE = CallOnce("CALL_ONCE", code=129, max_version=1)
+READ = ReadVariable("READ_VARIABLE", code=143, max_version=1)
+ASSIGN = AssignVariable("ASSIGN_VARIABLE", code=144, max_version=1)
 register(VAR_HANDLE, CALL_ONCE, READ, ASSIGN)

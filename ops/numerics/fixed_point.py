@@ -19,11 +19,11 @@ def high_multiply(value: Array, multiplier: Array | int) -> Array:
 
 def rounding_shift(value: Array, shift: int) -> Array:
     """Divide by 2**shift, with ties away from zero."""
-    return (value + (1 << shift - 1) - (value < 0)) >> shift if shift else value
+    return (value + (1 << (shift - 1)) - (value < 0)) >> shift if shift else value
 
 
 class Factor(NamedTuple):
-    """A real number as a left shift, a Q31 multiplier and a right shift. One shift is 0."""
+    """A real number as a left shift, a Q31 multiplier and a right shift."""
 
     multiplier: int
     left: int
@@ -31,7 +31,7 @@ class Factor(NamedTuple):
 
     def times(self, value: Array) -> Array:
         """Return the reference kernels' MultiplyByQuantizedMultiplier of the values."""
-        shifted = (value << self.left).astype(INT32).astype(INT64)
+        shifted = (value << self.left).astype(INT32).astype(INT64)  # It wraps at 32 bits.
         return rounding_shift(high_multiply(shifted, self.multiplier), self.right)
 
     def arguments(self, prefix: str = "") -> dict[str, Any]:
@@ -56,7 +56,7 @@ def factor(*factors: SupportsFloat, over: SupportsFloat = 1) -> Factor:
     real = math.prod(map(float, factors)) / float(over)
     require(abs(real) < 2.0**30, "the ratio of its scales is too large")
     multiplier, exponent = map(int, quantize_multiplier(real))
-    return Factor(multiplier, max(exponent, 0), max(-exponent, 0))
+    return Factor(multiplier, left=max(exponent, 0), right=max(-exponent, 0))
 
 
 def every_byte(dtype: DType) -> Array:
@@ -76,15 +76,16 @@ def stored(values: Array, tensor: Tensor, bounds: tuple[float, float] | None = N
 
 
 def exp_of_negative(value: Array) -> Array:
-    """Return exp(value) from Q5.26 to Q0.31, as gemmlowp does, for values of 0 or less.
+    """Return exp(value) from Q5.26 to Q0.31, as gemmlowp's exp_on_negative_values does.
 
-    It is a series around -1/8, times a constant factor for each bit from 1/4 up.
+    No value may be positive. Its part from -1/4 to 0 goes through a Taylor series around -1/8, and
+    each higher bit then multiplies the result by a constant.
     """
 
     def q31(real: float) -> int:
         return round(real * 2**31)
 
-    quarter = 1 << 24
+    quarter = 1 << 24  # This is 1/4 in Q5.26.
     fraction = value % quarter - quarter
     x = (fraction << 5) + q31(1 / 8)
     square = high_multiply(x, x)
@@ -94,5 +95,5 @@ def exp_of_negative(value: Array) -> Array:
     result = centre + high_multiply(series, centre)
     for bit in range(7):
         scaled = high_multiply(result, q31(math.exp(-(2.0**bit) / 4)))
-        result = np.where((fraction - value) & quarter << bit, scaled, result)
+        result = np.where((fraction - value) & (quarter << bit), scaled, result)
     return np.where(value == 0, 2**31 - 1, result)

@@ -25,8 +25,8 @@ from .fixed_point import every_byte
 from .quantization import round_half_away
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Encoding = tuple[float, int]  # This is a tensor's scale and zero point.
-# This maps a function's name and arguments to the CRC of its result.
+Encoding = tuple[float, int]  # An Encoding is a tensor's scale and zero point.
+# Calls maps a function's name and arguments to the CRC of its result.
 Calls = dict[tuple[Hashable, ...], int]
 
 _calls: ContextVar[Calls | None] = ContextVar("calls", default=None)
@@ -61,7 +61,8 @@ def _recorded(function: Function) -> Function:
         with np.errstate(all="ignore"):
             return function(*arguments)
 
-    compute = _functions[function.__name__] = functools.lru_cache(256)(quietly)
+    compute = functools.lru_cache(256)(quietly)
+    _functions[function.__name__] = compute
 
     @functools.wraps(function)
     def record(*arguments: Hashable) -> Any:
@@ -102,7 +103,7 @@ _OF_REALS: dict[str, Callable[[Array, bool], Array]] = {
 
 @_recorded
 def exponent_of(scale: float) -> int | None:
-    """Return log2(scale), if it is so near an integer that the runtime takes it for one."""
+    """Return log2(scale), if it is so near an integer that TFLite's CheckedLog2 accepts it."""
     logarithm, of_two = _c_function("logf")(np.array([scale, 2]))
     real = logarithm * (np.float32(1) / of_two)
     return round(real) if abs(real - round(real)) < np.float32(1e-3) else None
@@ -115,6 +116,7 @@ def byte_results(name: str, dtype: str, source: Encoding, output_scale: float) -
     inputs = every_byte(np.dtype(dtype)).astype(INT64) - zero_point
     reals = _OF_REALS[name](inputs.astype(FLOAT32) * np.float32(scale), False)
     results = np.nan_to_num(reals * (np.float32(1) / np.float32(output_scale)))
+    # Beyond 256 a byte saturates, whatever its zero point is.
     return round_half_away(np.clip(results, -256, 256)).astype(INT64)
 
 

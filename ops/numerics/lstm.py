@@ -59,7 +59,7 @@ class Layer(NamedTuple):
     def of(cls, node: Node) -> Layer:
         """Sort a node's operands by their positions, or raise Unsupported."""
         unexpected = "its inputs are not the expected ones"
-        require(len(node.operands) in (20, 24), unexpected)
+        require(len(node.operands) in (20, 24), unexpected)  # The last four are the gains.
         gates = []
         for number, peephole_at in enumerate(_PEEPHOLE_INPUTS):
             weights, recurrent, bias, gain = (node.optional(at + number) for at in _GATE_INPUTS)
@@ -67,11 +67,13 @@ class Layer(NamedTuple):
             if weights and recurrent and bias:
                 gates.append(Gate(weights, recurrent, bias, peephole, gain))
             else:
-                require(
-                    not (number or weights or recurrent or bias or peephole or gain), unexpected
-                )
-        source, (projection, bias, state, cell) = node.operands[0], node.operands[16:20]
+                # Only the input gate may be absent, and then all its operands must be.
+                has_operands = weights or recurrent or bias or peephole or gain
+                require(number == 0 and not has_operands, unexpected)
+        source = node.operands[0]
+        projection, bias, state, cell = node.operands[16:20]
         require(source and state and cell and (projection or not bias), unexpected)
+        # All gates have a gain or none does. So it is with peepholes, but for the candidate gate.
         require(sum(gate.gain is not None for gate in gates) in (0, len(gates)), unexpected)
         require(sum(gate.peephole is not None for gate in gates) in (0, len(gates) - 1), unexpected)
         assert source and state and cell
@@ -79,10 +81,12 @@ class Layer(NamedTuple):
 
     @property
     def units(self) -> int:
+        """The length of the cell, and of each gate."""
         return int(self.gates[-1].state_weights.shape[0])
 
     @property
     def outputs(self) -> int:
+        """The length of the state, which only a projection makes differ from `units`."""
         return int(self.gates[-1].state_weights.shape[1])
 
     @property
@@ -152,15 +156,18 @@ class IntegerScales(NamedTuple):
         if layer.is_coupled:
             sums = sums[1:]
         exponent = round(math.log2(layer.cell.scale))
+        # The tolerance stays just inside the 1e-3 of TFLite's CheckedLog2.
         require(
             abs(math.log2(layer.cell.scale) - exponent) < 9e-4
             and 0 <= 15 + exponent <= _MAX_CELL_INTEGER_BITS,
             "its cell's scale is not a power of two from 2**-15 to 2**-9",
         )
         factors = np.zeros((len(layer.gates), len(Rescaling), len(Factor._fields)), INT32)
-        input_factors, variances = [], np.ones(len(layer.gates), INT32)
+        input_factors = []
+        variances = np.ones(len(layer.gates), INT32)
         for number, (gate, gate_sum) in enumerate(zip(layer.gates, sums)):
-            gate_factors, scale = factors[number], gate_sum.scale if gate.gain else _GATE_SCALE
+            gate_factors = factors[number]
+            scale = gate_sum.scale if gate.gain else _GATE_SCALE
             input_factors.append(float(gate.input_weights.scale * layer.source.scale / scale))
             require(input_factors[-1] < 2**16, "its scales give a multiplier of 65536 or more")
             gate_factors[Rescaling.STATE] = factor(
@@ -174,18 +181,20 @@ class IntegerScales(NamedTuple):
                 gate_factors[Rescaling.NORMALIZED] = factor(gate.gain.scale, over=_GATE_SCALE)
                 variances[number] = max(1, int(_LEAST_VARIANCE_PER_GAIN * gate.gain.scale))
         weights = layer.projection
+        projection = factor(weights.scale * hidden.scale / layer.state.scale) if weights else None
         return cls(
-            15 + exponent,
-            input_factors,
-            constant(factors),
-            constant(variances),
-            factor(np.float32(2.0**-30 / float(hidden.scale))),
+            integer_bits=15 + exponent,
+            input_factors=input_factors,
+            factors=constant(factors),
+            least_variances=constant(variances),
+            # A hidden value is the product of two Q15 numbers: the output gate and the cell's tanh.
+            hidden=factor(np.float32(2.0**-30 / float(hidden.scale))),
             # Before a projection the runtime subtracts the zero point, and allows for that in the
             # bias.
-            -hidden.zero_point if weights else hidden.zero_point,
-            factor(weights.scale * hidden.scale / layer.state.scale) if weights else None,
-            _clip_bounds(node.options.cell_clip, layer.cell.scale, INT16),
-            _clip_bounds(node.options.projection_clip, node.output.scale, INT8),
+            hidden_zero_point=-hidden.zero_point if weights else hidden.zero_point,
+            projection=projection,
+            cell_bounds=_clip_bounds(node.options.cell_clip, layer.cell.scale, INT16),
+            projection_bounds=_clip_bounds(node.options.projection_clip, node.output.scale, INT8),
         )
 
 

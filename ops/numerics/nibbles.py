@@ -17,12 +17,13 @@ NIBBLES = UINT8
 def unpacked(pairs: Array, start: int, stop: int) -> Array:
     """Return the values from index `start` up to `stop`, as int8."""
     part = pairs[start // 2 : (stop + 1) // 2].view(INT8)
-    return np.stack([part << 4 >> 4, part >> 4], -1).ravel()[start % 2 :][: stop - start]
+    low, high = (part << 4) >> 4, part >> 4  # The right shifts extend the signs.
+    return np.stack([low, high], axis=-1).ravel()[start % 2 :][: stop - start]
 
 
 def paired(low: Array, high: Array) -> Array:
     """Pack two arrays of int8 into the low and the high halves of bytes."""
-    return np.asarray(low.view(UINT8) & 15 | high.view(UINT8) << 4)
+    return np.asarray((low.view(UINT8) & 15) | (high.view(UINT8) << 4))
 
 
 def unpacked_value(tensor: Tensor) -> Array:
@@ -36,7 +37,9 @@ class NibbleMatrices:
     """An int4 array of [matrix, channel, depth]. `[:, a:b]` unpacks just those channels."""
 
     def __init__(self, pairs: Array, shape: tuple[int, int, int]) -> None:
-        self.pairs, self.shape, self.size = pairs, shape, math.prod(shape)
+        self.pairs = pairs
+        self.shape = shape
+        self.size = math.prod(shape)
 
     def __getitem__(self, index: tuple[slice, slice]) -> Array:
         matrices, channels, depth = self.shape

@@ -1,6 +1,7 @@
 """The piecewise-linear tables with which the reference kernels compute functions of int16.
 
-A knot is the function's value where two segments meet. `simd.segments` evaluates the tables.
+A segment is one straight piece, and a knot is the function's value where two segments meet.
+`simd.segments` evaluates the tables.
 """
 
 import functools
@@ -65,8 +66,9 @@ def sampled_knots(
         return np.asarray(products + addend, domain.dtype)
 
     with np.errstate(all="ignore"):
-        # These stay arrays, since NumPy 1 would widen a float32 scalar beside an int.
-        step, gain = np.diff(domain) / SAMPLED_SEGMENTS, domain.dtype.type(2**16) / np.diff(image)
+        # `step` and `gain` stay arrays, since NumPy 1 would widen a float32 scalar beside an int.
+        step = np.diff(domain) / SAMPLED_SEGMENTS
+        gain = domain.dtype.type(2**16) / np.diff(image)
         inputs = multiply_add(np.arange(SAMPLED_SEGMENTS + 1, dtype=domain.dtype), step, domain[0])
         values = function(inputs)
         starts = round_half_away(values[:-1] * gain)

@@ -47,11 +47,11 @@ def round_half_away(values: ArrayLike) -> Array:
 def quantize_multiplier(real: ArrayLike) -> tuple[Array, Array]:
     """Return Q31 multipliers and exponents, such that real = multiplier * 2**(exponent - 31)."""
     fraction, exponent = np.frexp(np.asarray(real, np.float64))
-    # This rounds half away from zero. The sum is exact, but for bits that the truncation drops.
+    # Adding a half and truncating rounds ties away from zero. The sum loses only truncated bits.
     multiplier = (fraction * 2.0**31 + np.copysign(0.5, fraction)).astype(INT64)
-    carry = multiplier == 1 << 31
+    carry = multiplier == 1 << 31  # A fraction that rounds up to 1 is halved to fit 32 bits.
     exponent = exponent.astype(INT64) + carry
-    kept = exponent >= -31
+    kept = exponent >= -31  # A smaller number becomes a multiplier and an exponent of 0.
     return (multiplier >> carry) * kept, exponent * kept
 
 
@@ -107,7 +107,8 @@ def activation_range(activation: int, output: Tensor) -> Bounds:
     """Return a fused activation's clamp in stored values, which are ints for an integer tensor."""
     if activation not in _LIMITS:
         raise Unsupported(f"fused activation {activation} is not a clamp")
-    (low, high), (least, most) = _LIMITS[activation], limits(output.dtype)
+    low, high = _LIMITS[activation]
+    least, most = limits(output.dtype)
     if output.dtype == FLOAT16:  # An overflow should show as an infinity, and not saturate.
         least, most = -math.inf, math.inf
     if low is None:

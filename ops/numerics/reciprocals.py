@@ -19,11 +19,12 @@ def split_inverse(scale: np.float32) -> tuple[float, float] | None:
     Both expressions rise with `x`, so they agree everywhere if they agree around each tie. If they
     do not, the result is None. Both factors are positive, so an infinity stays one.
     """
-    if not 2.0**-60 < scale < 2.0**60:
+    if not 2.0**-60 < scale < 2.0**60:  # Stay far from float32's underflow and overflow.
         return None
     inverse = 1 / float(scale)
     high = np.float32(inverse)
-    high = high if float(high) < inverse else np.nextafter(high, np.float32(0))
+    if float(high) >= inverse:  # Round down, so that `low` is positive.
+        high = np.nextafter(high, np.float32(0))
     low = np.float32(inverse - float(high))
     ties = ((np.arange(_STEPS) + 0.5) * float(scale)).astype(FLOAT32).view(INT32)
     values = (ties[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1, dtype=INT32)).view(FLOAT32)

@@ -28,13 +28,13 @@ class Rounding(enum.Enum):
     FLOAT = enum.auto()  # Floats are only clamped and stored.
     SCALED = enum.auto()  # Sums over quantized weights are scaled to floats first.
     RAW = enum.auto()  # The int32 accumulators are stored as they are.
-    # These four give the reference kernels' double rounding. GENERAL serves any multiplier.
+    # The next four give the reference kernels' double rounding. GENERAL serves any multiplier.
     UNSIGNED = enum.auto()  # Multipliers are below 1/2, and negative results are clamped away.
     AMPLIFIED = enum.auto()  # It is UNSIGNED after a left shift, which must not overflow.
     SIGNED = enum.auto()  # Multipliers are below 1/2.
     GENERAL = enum.auto()
     FLOAT64 = enum.auto()  # It is one float64 multiply, as in the reference's FULLY_CONNECTED.
-    # These two give the single rounding of the reference's 64-bit sums, with 15-bit multipliers.
+    # The next two give the single rounding of the reference's 64-bit sums, with 15-bit multipliers.
     SINGLE = enum.auto()  # Multipliers are below 1/2, and sums may be saturated to 32 bits.
     SINGLE_WIDE = enum.auto()
 
@@ -95,23 +95,26 @@ def pack_requantization(
 ) -> list[tuple[Rounding, Ref]]:
     """Return each step's cheapest exact Rounding, and the address of its packed parameters.
 
-    Step i has `counts[i]` lanes, which fill whole vectors. `real` and `largest` run over the lanes
-    of all steps in turn. `real` has the multipliers, and `largest` a bound on each accumulator's
-    magnitude, or infinity.
+    Step i has `scalings[i]` and `counts[i]` channels, padded to whole vectors. `real` and `largest`
+    run over the channels of all steps in turn. `real` has the multipliers, and `largest` a bound on
+    each accumulator's magnitude, or infinity.
     """
     multiplier, exponent = quantize_multiplier(real)
-    large = (exponent >= 0) & (multiplier != 0)
+    large = (exponent >= 0) & (multiplier != 0)  # The multiplier is 1/2 or more.
+    # AMPLIFIED shifts left by the exponent, and on x86 by one more.
     overflows = large & ~(np.ldexp(largest, exponent + 1) < 2**31)
     # x86 adds the right shift's rounding half in 32 bits.
     nudge_overflows = ~(largest * (multiplier / 2**31) + np.ldexp(0.5, -exponent) < 2**31 - 2)
     # A sum may be saturated to 32 bits if its result saturates anyway, and would not have wrapped.
     needs_64_bits = (largest >= 2**31) & ~((real >= 2**-15) & (largest < 2.0 ** (30 - exponent)))
     by_channel = [large, overflows, nudge_overflows, needs_64_bits]
-    flags = np.logical_or.reduceat(by_channel, counts.cumsum() - counts, 1)
+    # A step has a flag if any of its channels has it.
+    flags = np.logical_or.reduceat(by_channel, counts.cumsum() - counts, axis=1)
     roundings = [
         _cheapest(scaling, *step_flags) for scaling, step_flags in zip(scalings, flags.T.tolist())
     ]
 
+    # The steps with the same rounding share one constant, in which they follow each other.
     starts: dict[Rounding, Ref] = {}
     for rounding in dict.fromkeys(roundings):
         uses_it = np.repeat([chosen is rounding for chosen in roundings], counts)
@@ -155,7 +158,7 @@ def pack_multipliers(tier: Tier, rounding: Rounding, multiplier: Array, exponent
     right = np.maximum(-exponent, multiplier == 0)
     packed = zeros((len(multiplier), len(names), tier.lanes), INT32)
     requantization = dict(zip(names, packed.value.swapaxes(0, 1)))
-    if rounding in (Rounding.SINGLE, Rounding.SINGLE_WIDE):
+    if rounding in (Rounding.SINGLE, Rounding.SINGLE_WIDE):  # Round the multipliers to 15 bits.
         multiplier = np.minimum((multiplier + (1 << 15)) >> 16, limits(INT16)[1]) << 16
     if rounding == Rounding.SINGLE_WIDE:
         requantization["short_multiplier"][...] = multiplier >> 16
@@ -171,6 +174,7 @@ def pack_multipliers(tier: Tier, rounding: Rounding, multiplier: Array, exponent
     if "right_less_one" in requantization:
         requantization["right_less_one"][...] = np.maximum(right - 1, 0)
     if "even_nudge" in requantization:
+        # Add the half that rounds the shift, and in a double rounding also the Q31 product's half.
         nudge = ((1 << 30) << right) + (0 if rounding == Rounding.SINGLE else 1 << 30)
         requantization["odd_multiplier"][:, :-1] = multiplier[:, 1:]
         requantization["even_nudge"].view(INT64)[...] = nudge[:, 0::2]
@@ -192,9 +196,14 @@ def scaling_of(
     bounds = activation_range(activation, output)
     if not is_quantized(source.dtype):
         return Scaling(bounds)
-    scales = weights.quantization.scales, float(source.scale), float(output.scale)
-    in_64_bits = source.dtype == INT16 and accumulator_type == INT64
-    return Scaling(bounds, *scales, output.zero_point, in_64_bits=in_64_bits)
+    return Scaling(
+        bounds,
+        weight_scales=weights.quantization.scales,
+        input_scale=float(source.scale),
+        output_scale=float(output.scale),
+        zero_point=output.zero_point,
+        in_64_bits=source.dtype == INT16 and accumulator_type == INT64,
+    )
 
 
 UNSCALED = Scaling((-math.inf, math.inf))

@@ -35,17 +35,19 @@ class QuantizedSum:
     def __init__(
         self, coarse: Tensor, fine: Tensor, signs: tuple[int, int], output: Tensor
     ) -> None:
-        self.inputs, self.signs, self.output = (coarse, fine), signs, output
+        self.inputs = coarse, fine
+        self.signs = signs
+        self.output = output
         common, self.fine_factor = common_scale(coarse, fine)
         self.headroom = headroom(output.dtype)
         self.last = factor(common, 2**-self.headroom, over=output.scale)
 
     def reference(self, coarse: Array, fine: Array) -> Array:
         """Return the reference's result. It and the operands are without their zero points."""
-        total = self.signs[0] * (coarse << self.headroom - 1)
-        return self.last.times(
-            total + self.signs[1] * self.fine_factor.times(fine << self.headroom)
-        )
+        # The common scale is twice the coarse one, so the coarse operand's factor is 1/2.
+        first = coarse << (self.headroom - 1)
+        second = self.fine_factor.times(fine << self.headroom)
+        return self.last.times(self.signs[0] * first + self.signs[1] * second)
 
     def weights(self, bounds: tuple[float, float]) -> dict[str, int] | None:
         """Search for the integers of `(a * first_weight + b * second_weight + bias) >> shift`.
@@ -58,26 +60,31 @@ class QuantizedSum:
             s * float(t.scale) / float(self.output.scale) for s, t in zip(self.signs, self.inputs)
         ]
         largest = sum(abs(ratio) * np.abs(v).max() for ratio, v in zip(ratios, (coarse, fine)))
+        # Use as many fractional bits as leave room for the largest sum in an int32.
         shift = min(31 - int(largest + 2).bit_length(), 30)
-        if shift < 18:
+        if shift < 18:  # With so few, more than 1 pair in 32 would be near a boundary.
             return None
-        one, (first, second) = 1 << shift, (round(ratio * 2**shift) for ratio in ratios)
+        one = 1 << shift
+        first, second = (round(ratio * one) for ratio in ratios)
 
         # Keep only the pairs whose sum lies near a rounding boundary.
         lifted = (coarse * first + one // 2 + _MARGIN).astype(INT32)
         sums = lifted[:, None] + (fine * second).astype(INT32)
-        rows, columns = np.divmod(np.flatnonzero(sums & one - 1 <= 2 * _MARGIN), 256)
+        is_near = (sums & (one - 1)) <= 2 * _MARGIN
+        rows, columns = np.divmod(np.flatnonzero(is_near), 256)
         coarse, fine = coarse[rows], fine[columns]
         low, high = (int(limit) - self.output.zero_point for limit in bounds)
         wanted = np.clip(self.reference(coarse, fine), low, high)
         needed = wanted * one - coarse * first - fine * second - one // 2
 
-        # Each pair bounds the bias from below and above, unless the clamp takes care of that.
+        # Try each move of each weight, unless there are too many pairs to check them all on.
         moves = np.arange(-_SEARCH, _SEARCH + 1) if len(needed) < 1024 else np.zeros(1, int)
         needed = needed - moves[:, None, None] * coarse - moves[:, None] * fine
+        # Each pair bounds the bias from below and above, unless the clamp takes care of that.
         least = needed.max(-1, where=wanted > low, initial=-_BIAS_SEARCH)
         most = (needed + one - 1).min(-1, where=wanted < high, initial=_BIAS_SEARCH)
-        if not len(solutions := np.argwhere(least <= most)):
+        solutions = np.argwhere(least <= most)
+        if not len(solutions):
             return None
         row, column = solutions[0]
         first, second = first + int(moves[row]), second + int(moves[column])

@@ -51,18 +51,25 @@ def absolute(node: Node) -> Array:
 
 
 def hard_swish(node: Node) -> Array:
-    """Multiply the input, on the output's scale, by a Q15 gate that runs from 0 to 1."""
+    """Multiply the input, on the output's scale, by a Q15 gate that runs from 0 to 1.
+
+    The arithmetic is that of TFLite's reference HardSwish, which has 16 bits.
+    """
 
     def times(values: Array, multiplier: int) -> Array:
-        return (values * min((multiplier + (1 << 15)) >> 16, 32767) + (1 << 14)) >> 15
+        in_q15 = min((multiplier + (1 << 15)) >> 16, 32767)
+        return (values * in_q15 + (1 << 14)) >> 15
 
     def saturated(values: Array) -> Array:
         return np.clip(values, -32768, 32767)
 
-    values, scale = _inputs(node) << 7, node.inputs[0].scale / np.float32(128)
-    to_output, to_gate = factor(scale / node.output.scale), factor(scale / np.float32(3 / 32768))
+    values = _inputs(node) << 7  # The inputs now fill 16 bits.
+    scale = node.inputs[0].scale / np.float32(128)
+    to_output = factor(scale / node.output.scale)
+    to_gate = factor(scale / np.float32(3 / 32768))  # It spreads -3 to 3 over all of int16.
     require(not to_output.left, "its output's scale is too small for its input's")
     require(max(to_output.right, to_gate.right) < 16, "its input's scale is too small")
+    # The last bit of any left shift comes after the multiply.
     gate = times(saturated(values << max(to_gate.left - 1, 0)), to_gate.multiplier)
     gate = rounding_shift(saturated(gate << min(to_gate.left, 1)), to_gate.right)
     product = ((gate + (1 << 15)) >> 1) * times(values, to_output.multiplier)

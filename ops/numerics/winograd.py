@@ -91,11 +91,14 @@ class Transform(NamedTuple):
 
 # Points whose product is 1 have a quarter of the rounding error of the usual 1 and 2.
 FLOAT_TRANSFORMS = (
-    Transform((math.sqrt(0.5), math.sqrt(2)), (1, 1, 0.5, 1)),
-    Transform((1,), (-1, 0.5, 1)),
+    Transform((math.sqrt(0.5), math.sqrt(2)), gains=(1, 1, 0.5, 1)),
+    Transform((1,), gains=(-1, 0.5, 1)),
 )
 # The input transform multiplies a byte's magnitude by 100 at most, so its results fit 16 bits.
-INTEGER_TRANSFORMS = Transform((1, 2), (6, 4, 1, 6), 24), Transform((1,), (-2, 1, 2), 2)
+INTEGER_TRANSFORMS = (
+    Transform((1, 2), gains=(6, 4, 1, 6), multiple=24),
+    Transform((1,), gains=(-2, 1, 2), multiple=2),
+)
 
 
 def is_exact(transform: Transform, filters: Array) -> bool:
@@ -106,10 +109,12 @@ def is_exact(transform: Transform, filters: Array) -> bool:
     output must fit before its final shift.
     """
     magnitudes = np.abs(filters, dtype=INT16)
-    filter_matrix_2d, most = transform.filter_matrix_2d, limits(INT16)[1]
+    filter_matrix_2d = transform.filter_matrix_2d
+    most = limits(INT16)[1]
     could_overflow = np.abs(filter_matrix_2d).sum(axis=1).max() * magnitudes.max() > most
     if could_overflow and any(np.abs(filter_matrix_2d @ taps).max() > most for taps in filters):
         return False
     # Inputs lie in a range of 256 that holds zero, so the weights of one sign bound a sum.
     absolute, net = (values.sum(axis=(1, 2), dtype=np.int64) for values in (magnitudes, filters))
-    return bool(256 * ((absolute + np.abs(net)) // 2).max() << transform.shift <= limits(INT32)[1])
+    of_one_sign = ((absolute + np.abs(net)) // 2).max()
+    return bool((256 * of_one_sign) << transform.shift <= limits(INT32)[1])

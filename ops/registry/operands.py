@@ -30,7 +30,10 @@ def require_indices(*tensors: Tensor, types: tuple[np.dtype, ...] = INDEX_TYPES)
 
 
 def integers(tensor: Tensor, count: Size | None = None) -> list[Size]:
-    """Return the tensor's values as Python ints or variable sizes, which cannot overflow."""
+    """Return the tensor's values as Python ints or variable sizes, which cannot overflow.
+
+    If a `count` is given, there must be that many.
+    """
     require(count is None or count == tensor.size, f"the length of {tensor.name!r} is not {count}")
     return tensor.known.ravel().tolist()  # type: ignore[no-any-return]
 
@@ -42,6 +45,7 @@ def wanted_shape(tensor: Tensor) -> Shape:
 
 
 def as_sizes(tensor: Tensor) -> Array:
+    """Return what `integers` does, as an array of objects in the tensor's shape."""
     return tensor.known.astype(object)
 
 

@@ -23,7 +23,7 @@ class Expansion(NamedTuple):
     """The nodes that replace a node. They have their shapes, and write the original's outputs."""
 
     nodes: list[Node]
-    # These pair each variable with its value after the run.
+    # Each pair is a tensor that holds state, and its value after the run.
     updates: Sequence[tuple[Tensor, Tensor]] = ()
 
 
@@ -31,12 +31,13 @@ class Operator:
     """A builtin operator. `check`, `shapes` and `fold` raise Unsupported with a reason."""
 
     types: Sequence[DType] = (FLOAT32, *BYTES)  # The operand at `typed_input` may have these types.
-    # It may also have these, which have no kernel. Then `fold_sizes` must be able to fold the node.
+    # That operand may also have these types, which have no kernel, if `fold_sizes` folds the node.
     size_types: Sequence[DType] = ()
     typed_input = 0
     arity = (1, 1)  # These are the fewest and the most operands.
     several_outputs = False
     # These are the leading fields of the runtime's parameter struct, as NumPy dtype fields.
+    # The digit in a type such as "i4" counts bytes, and "?" is a bool.
     options: Sequence[tuple[Any, ...]] = ()
     # A runtime from 2.8 on may lack these options. Each has the operator version that promises it.
     late_options: Sequence[tuple[str, int]] = ()
@@ -44,9 +45,9 @@ class Operator:
     # shapes.
     value_inputs: tuple[int, ...] = ()
     values_may_arrive = False  # If this is set, they may also be inputs of the partition.
-    # The shapes of these operands, such as filters, are never variable.
+    # These operands, such as filters, never have a variable size.
     fixed_inputs: tuple[int, ...] = ()
-    # These operands are variable tensors, which the operator updates.
+    # These operands hold state from one run to the next.
     state_inputs: tuple[int, ...] = ()
     has_gaps = False  # If this is set, any operand may be absent, and `check` must test for that.
     traits = Trait.NONE
@@ -54,6 +55,7 @@ class Operator:
     notes = ""  # The table of operators in the docs shows this.
 
     def __init__(self, name: str, code: int, max_version: int) -> None:
+        """`code` is the schema's BuiltinOperator. A node past `max_version` is declined."""
         self.name = name
         self.code = code
         self.max_version = max_version
@@ -87,11 +89,11 @@ class Operator:
         return False
 
     def accepts_border(self, node: Node) -> bool:
-        """Whether `node.border` can stand in for a PAD of the first input with zeros."""
+        """Whether the node can absorb a PAD of its first input with zeros, as `node.border`."""
         return False
 
     def zero_border(self, node: Node) -> tuple[tuple[int, int], ...] | None:
-        """Return the border, if all that the node does is to pad height and width with zeros."""
+        """Return (before, after) for height and width, if the node only pads those with zeros."""
         return None
 
     def formula(self, node: Node) -> Formula:
@@ -124,7 +126,10 @@ class Internal(Operator):
         lower: Callable[[Node, Target], list[Step]] | None = None,
         traits: Trait = Trait.NONE,
     ) -> None:
-        """Only SCAN has no `lower`, because the pipeline lowers its body."""
+        """Register the operator, whose `code` of -1 matches none in the schema.
+
+        Only SCAN has no `lower`, because the pipeline lowers its body.
+        """
         super().__init__(name, code=-1, max_version=1)
         self.traits = traits
         if lower:
@@ -137,5 +142,11 @@ class Internal(Operator):
         """Return a node of this operator, which reports attribute to the given nodes."""
         *absorbed, index = sorted({at for node in nodes for at in (*node.absorbed, node.index)})
         return Node(
-            index, self.name, 1, [*inputs], outputs, Parameters(**options), absorbed=(*absorbed,)
+            index,
+            self.name,
+            version=1,
+            operands=[*inputs],
+            outputs=outputs,
+            options=Parameters(**options),
+            absorbed=tuple(absorbed),
         )

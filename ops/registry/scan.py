@@ -12,7 +12,7 @@ from .operator import Internal
 
 
 class Carried(NamedTuple):
-    """A value that each iteration hands to the next. All four tensors have the same size."""
+    """A loop-carried value, which each iteration hands to the next. Its tensors have one size."""
 
     first: Tensor  # The first iteration gets this, from outside the body.
     before: Tensor  # The body reads this.
@@ -61,8 +61,8 @@ class Scan(NamedTuple):
     @property
     def inputs(self) -> list[Tensor]:
         """The tensors from outside that the scan reads."""
-        internal = {tensor for node in self.body for tensor in node.outputs} | {*self.outputs}
-        internal.update(self.arguments)
+        internal = {tensor for node in self.body for tensor in node.outputs}
+        internal.update(self.outputs, self.arguments)
         used = [value.first for value in self.carried] + [rows.whole for rows in self.read]
         used += [tensor for node in self.body for tensor in node.inputs] + self.results
         used += [self.test.flag] if self.test else []

@@ -21,7 +21,7 @@ class Trait(Flag):
     HAS_FORMULA = auto()
     # Its output is its first input's elements, in the same order but in another shape.
     RESHAPE = auto()
-    # It changes nothing if its input and output have the same type and quantization.
+    # It may be an identity: it is one if its input and output have the same type and quantization.
     CAST = auto()
     # It reads the part of its first input that its second input points to.
     SLICE = auto()

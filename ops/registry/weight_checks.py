@@ -33,13 +33,21 @@ WEIGHTED_TYPES = (FLOAT32, *BYTES, INT16)
 def check_weighted(
     source: Tensor, weights: Tensor, bias: Tensor | None, output: Tensor, channel_axis: int
 ) -> None:
-    """Check the types and the quantization of a convolution's or a matmul's operands."""
-    quantized, hybrid = is_quantized(source.dtype), is_hybrid(source, weights)
+    """Check the types and the quantization of a convolution's or a matmul's operands.
+
+    `channel_axis` is the weights' axis of output channels. A hybrid node has float inputs and
+    quantized weights.
+    """
+    quantized = is_quantized(source.dtype)
+    hybrid = is_hybrid(source, weights)
     if not (quantized or hybrid) and weights.dtype != source.dtype:
         raise Unsupported(f"it has float inputs and {weights.dtype.name} weights")
     is_int16 = source.dtype == INT16
-    mixed = hybrid or (is_int16 and weights.dtype == INT8)
-    require_same_type(source, output, source if mixed else weights)
+    has_narrower_weights = hybrid or (is_int16 and weights.dtype == INT8)
+    if has_narrower_weights:
+        require_same_type(source, output)
+    else:
+        require_same_type(source, output, weights)
     wanted: list[DType] = [INT32, INT64] if is_int16 else [INT32 if quantized else FLOAT32]
     if bias is not None and bias.dtype not in wanted:
         raise Unsupported(f"its bias is not {' or '.join(dtype.name for dtype in wanted)}")
@@ -47,7 +55,7 @@ def check_weighted(
         for tensor in (source, weights, output):
             require(not any(tensor.quantization.zero_points), f"{tensor.name!r} has a zero point")
     if hybrid or weights.is_int4:
-        constants = all(tensor.is_constant for tensor in (weights, bias or weights))
+        constants = weights.is_constant and (bias is None or bias.is_constant)
         require(constants, "its narrow weights or their bias are not constant")
         require(not any(weights.quantization.zero_points), "its narrow weights have zero points")
     if isinstance(weights.quantization, BlockQuantization):
@@ -74,7 +82,9 @@ def accumulator_type(node: Node, bias: Tensor | None) -> DType:
     """Return the type of the accumulators that the reference uses for int16 inputs."""
     if bias is not None:
         return bias.dtype
-    return INT32 if element_type(getattr(node.options, "bias_type", 0)).dtype is INT32 else INT64
+    # With no bias, the option `bias_type` may ask for int32. It is 0 where it is not set.
+    asked = element_type(getattr(node.options, "bias_type", 0)).dtype
+    return INT32 if asked is INT32 else INT64
 
 
 def require_known_sums(node: Node, operator: Operator) -> None:
@@ -97,7 +107,8 @@ def _check_scales(weights: Tensor, channel_axis: int) -> None:
         )
         require(not any(quantization.zero_points), "its per-channel weights have zero points")
         require(
-            quantization.axis == channel_axis < weights.rank
+            quantization.axis == channel_axis
+            and channel_axis < weights.rank
             and weights.shape[channel_axis] == len(quantization.scales),
             "its weights' scales do not match its output channels",
         )
