@@ -139,21 +139,21 @@ def compile_subgraph(graph: ModelSubgraph, target: Target, evaluate: Evaluate) -
         graph.variable_stand_ins.keys(),
     )
     accepted = selection.accepted
-    our_nodes = [node for group in accepted.values() for node in group]
+    accepted_nodes = [node for group in accepted.values() for node in group]
     outputs = subgraph_outputs() if accepted else set()
     visible = outputs.union(graph.kept) if accepted else set()
-    drop_dead_constants(our_nodes, visible)
+    drop_dead_constants(accepted_nodes, visible)
     if accepted and not graph.in_loop:
         visible |= {t.index for t in features(nodes, outputs) if not t.is_constant}
 
-    has_variables = all(index in accepted for index in graph.variable_stand_ins)
+    takes_variables = all(index in accepted for index in graph.variable_stand_ins)
     claim = claim._replace(
         accepted=tuple(accepted),
         declined={node.index: reason for node, reason in selection.declined},
-        variables=graph.variables if has_variables else claim.variables,
+        variables=graph.variables if takes_variables else claim.variables,
         inlined={number for index in accepted for number in graph.callees.get(index, ())},
         outputs=outputs,
-        cleared=_inputs_to_clear(nodes, accepted.keys(), our_nodes),
+        cleared=_inputs_to_clear(nodes, accepted.keys(), accepted_nodes),
     )
     compiled = CompiledSubgraph(claim, target, evaluate, graph.constants, accepted, visible)
     if accepted:
@@ -163,8 +163,8 @@ def compile_subgraph(graph: ModelSubgraph, target: Target, evaluate: Evaluate) -
 
 def empty_claim(graph: ModelSubgraph) -> Claim:
     """Return the claim that describes a subgraph's nodes, but neither accepts nor declines any."""
-    nodes, repeats = graph.nodes, Trait.CALLS_SUBGRAPHS if graph.in_loop else Trait.LOOP
-    callers = [node for node in nodes if repeats in traits_of(node)]
+    nodes, calls_in_loop = graph.nodes, Trait.CALLS_SUBGRAPHS if graph.in_loop else Trait.LOOP
+    callers = [node for node in nodes if calls_in_loop in traits_of(node)]
     return Claim(
         nodes=_node_infos(nodes),
         producers={tensor.index: node.index for node in nodes for tensor in node.outputs},
@@ -183,11 +183,11 @@ def fold_constants(nodes: list[Node], evaluate: Evaluate, constants: SharedConst
 
 
 def _inputs_to_clear(
-    nodes: list[Node], accepted: Set[int], our_nodes: list[Node]
+    nodes: list[Node], accepted: Set[int], accepted_nodes: list[Node]
 ) -> tuple[int, ...]:
     """Return the inputs that hold indices, unless the runtime reads them or they decide a shape."""
     declined = (node for node in nodes if node.index not in accepted)
-    excluded = needed_values(our_nodes).union(*(node.inputs for node in declined))
+    excluded = needed_values(accepted_nodes).union(*(node.inputs for node in declined))
     return tuple(tensor.index for tensor in index_inputs(nodes) if tensor not in excluded)
 
 

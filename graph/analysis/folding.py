@@ -50,11 +50,11 @@ class FoldingBudget:
 
     def charge(self, values: Array) -> None:
         """Deduct the memory under an array, until that is freed."""
-        owner = values.base if isinstance(values.base, np.ndarray) else values
-        if id(owner) not in self._charged:
-            self._charged.add(id(owner))
-            self.remaining -= owner.nbytes
-            weakref.finalize(owner, self._refund, id(owner), owner.nbytes).atexit = False
+        buffer = values.base if isinstance(values.base, np.ndarray) else values
+        if id(buffer) not in self._charged:
+            self._charged.add(id(buffer))
+            self.remaining -= buffer.nbytes
+            weakref.finalize(buffer, self._refund, id(buffer), buffer.nbytes).atexit = False
 
     def _refund(self, identity: int, nbytes: int) -> None:
         self._charged.discard(identity)
@@ -104,8 +104,8 @@ def fold(node: Node, evaluate: Evaluate, budget: FoldingBudget, needed: bool = F
     if _fold_sizes(node, operator):
         return
     require(has_kernels(node, operator), "its inputs are too many or too large to be sizes")
-    variable = any(not t.is_constant or varies(*t.shape) for t in node.inputs)
-    if variable or any(varies(*tensor.shape) for tensor in node.outputs):
+    has_symbolic_input = any(not t.is_constant or varies(*t.shape) for t in node.inputs)
+    if has_symbolic_input or any(varies(*tensor.shape) for tensor in node.outputs):
         if not needed:
             return
         for tensor in node.outputs:

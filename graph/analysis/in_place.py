@@ -36,7 +36,7 @@ def is_view(node: Node) -> bool:
     return Trait.RESHAPE in traits_of(node)
 
 
-def carries(steps: Sequence[Step]) -> list[CopyForUpdate]:
+def update_copies(steps: Sequence[Step]) -> list[CopyForUpdate]:
     """Return the copies that updates lower to. An update is in place once its copy is elided."""
     return [step for step in steps if isinstance(step, CopyForUpdate)]
 
@@ -59,12 +59,12 @@ def updates_after_reads(graph: Graph) -> Iterator[int]:
     roots: dict[Tensor, Tensor] = {}  # This has the tensor that each view is ultimately of.
     depths: Counter[Tensor] = Counter()  # This counts the views from the root to each view.
     reads: Counter[Tensor] = Counter()  # This counts each root's reads so far, in any shape.
-    for place, node in enumerate(graph.nodes):
+    for position, node in enumerate(graph.nodes):
         inputs = [roots.get(tensor, tensor) for tensor in node.inputs]
         if is_view(node):
             roots[node.output], depths[node.output] = inputs[0], depths[node.inputs[0]] + 1
         elif is_update(node) and reads[inputs[0]] > depths[node.inputs[0]]:
-            yield place
+            yield position
         reads.update(inputs)
 
 
@@ -73,7 +73,7 @@ def reads_before_updates(steps: Sequence[Step]) -> Iterator[Step]:
 
     The runtime's tensors count too, since it may give an operand and a result the same address.
     """
-    if not carries(steps):
+    if not update_copies(steps):
         return
     readers: dict[Tensor, list[Step]] = defaultdict(list)  # These are the readers so far.
     moves_into: dict[Tensor, list[Step]] = defaultdict(list)
@@ -100,17 +100,17 @@ class Lifetimes:
     def __init__(self, schedule: Schedule) -> None:
         self.first: dict[Tensor, int] = {}
         self.last: dict[Tensor, int] = {}
-        for place, step in enumerate(schedule.steps):
+        for position, step in enumerate(schedule.steps):
             for member in step.members:
                 for owner in schedule.touched(member):
-                    self.first.setdefault(owner, place)
-                    self.last[owner] = place
+                    self.first.setdefault(owner, position)
+                    self.last[owner] = position
 
-    def may_overwrite(self, owner: Tensor, place: int, is_carried: bool) -> bool:
+    def may_overwrite(self, owner: Tensor, position: int, only_copies: bool) -> bool:
         """Whether the step at `place` may write a new value over the owner's bytes.
 
         The step may read the old value itself only if that `is_carried`, which means copied as it
         is. Any other step could overwrite an element before it has read it.
         """
         last = self.last.get(owner, -1)
-        return last <= place if is_carried else last < place
+        return last <= position if only_copies else last < position

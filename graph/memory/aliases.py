@@ -6,7 +6,7 @@ from ...ops.compute.copy.move import Move
 from ...ops.compute.copy.update import CopyForUpdate
 from ...ops.core.sizes import relying_on
 from ...ops.core.tensor import Tensor
-from ..analysis.in_place import Lifetimes, carries, reads_before_updates
+from ..analysis.in_place import Lifetimes, reads_before_updates, update_copies
 from ..ir.schedule import Schedule
 
 
@@ -39,17 +39,17 @@ def elide_moves(schedule: Schedule) -> None:
 
 def elide_carries(schedule: Schedule) -> None:
     """Drop the copy before an update, if the update may overwrite its operand."""
-    if not carries(schedule.steps):
+    if not update_copies(schedule.steps):
         return
     aliases, lifetimes = schedule.aliases, Lifetimes(schedule)
 
-    def elide(carry: CopyForUpdate, place: int) -> bool:
-        old, new = aliases.resolve(carry.inputs[0]), aliases.resolve(carry.output)
-        is_dead = lifetimes.may_overwrite(old[0], place, is_carried=True)
+    def elide(copy: CopyForUpdate, position: int) -> bool:
+        old, new = aliases.resolve(copy.inputs[0]), aliases.resolve(copy.output)
+        is_dead = lifetimes.may_overwrite(old[0], position, only_copies=True)
         if not (is_dead and schedule.may_place(old[0])):
             return False
         for (inner, _), (outer, offset) in ((old, new), (new, old)):
-            if schedule.may_place(inner) and relying_on(inner.nbytes == carry.rows):
+            if schedule.may_place(inner) and relying_on(inner.nbytes == copy.rows):
                 aliases.put(inner, outer, offset)
                 lifetimes.last[outer] = lifetimes.last[new[0]]
                 return True
@@ -57,6 +57,6 @@ def elide_carries(schedule: Schedule) -> None:
 
     schedule.steps = [
         step
-        for place, step in enumerate(schedule.steps)
-        if not (isinstance(step, CopyForUpdate) and elide(step, place))
+        for position, step in enumerate(schedule.steps)
+        if not (isinstance(step, CopyForUpdate) and elide(step, position))
     ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...ops.compute.copy.step import ChannelCopy
 from ...ops.compute.step import Step
 from ...ops.core.tensor import Tensor
-from ..analysis.in_place import carries
+from ..analysis.in_place import update_copies
 from ..ir.schedule import Schedule
 
 # A nested pixel needs this many bytes, which fill a 128-bit vector. Post-ops and input copies would
@@ -35,7 +35,7 @@ def nest_channels(schedule: Schedule) -> None:
         return
     # A tensor that already shares its bytes stays contiguous, and so does one that is updated.
     sharing = aliases.sharing()
-    updated = {owner for carry in carries(steps) for owner in schedule.touched(carry)}
+    updated = {owner for copy in update_copies(steps) for owner in schedule.touched(copy)}
     nests = {
         tensor: nest
         for tensor, nest in _possible_nests(steps, copies).items()

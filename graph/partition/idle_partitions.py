@@ -18,7 +18,7 @@ from .runtime_updates import Preview
 REASON = "it lies between the runtime's nodes, and has too little work to pay for that"
 _FEW_PARTITIONS = 4
 # So many multiply-adds take about as long as entering a partition. Both limits are estimates.
-_LEAST_WORK = 2048
+_MIN_WORK = 2048
 
 
 def idle_nodes(claimed: Mapping[int, list[Node]], preview: Preview) -> list[int]:
@@ -34,7 +34,7 @@ def idle_nodes(claimed: Mapping[int, list[Node]], preview: Preview) -> list[int]
     for indices in pieces:
         running = [node for at in indices for node in claimed[at] if not node.output.is_constant]
         # Its folded nodes stay ours, since other partitions may need their constants.
-        if sum(map(_work, running)) < _LEAST_WORK:
+        if sum(map(_work, running)) < _MIN_WORK:
             idle += [node.index for node in running]
     return idle
 
@@ -45,12 +45,12 @@ def _work(node: Node) -> int:
     is_clamp = Trait.CLAMP in operator.traits and output.dtype == FLOAT32
     if is_clamp or Trait.RESHAPE in operator.traits:
         return 0
-    varying = [tensor for tensor in (*node.inputs, *node.outputs) if not tensor.is_constant]
+    activations = [tensor for tensor in (*node.inputs, *node.outputs) if not tensor.is_constant]
     is_fixed_float = all(
-        tensor.dtype == FLOAT32 and not tensor.facts.is_resizable for tensor in varying
+        tensor.dtype == FLOAT32 and not tensor.facts.is_resizable for tensor in activations
     )
     if not is_fixed_float or operator.state_inputs or Trait.CONTROL_FLOW in operator.traits:
-        return _LEAST_WORK
-    weights = max((tensor.size for tensor in node.inputs if tensor.is_constant), default=0)
+        return _MIN_WORK
+    weight_count = max((tensor.size for tensor in node.inputs if tensor.is_constant), default=0)
     channels = max((1, *output.shape[-1:]))
-    return int(max(tensor.size for tensor in varying) * max(weights // channels, 1))
+    return int(max(tensor.size for tensor in activations) * max(weight_count // channels, 1))

@@ -41,7 +41,7 @@ def select(
     evaluate: Evaluate,
     budget: FoldingBudget,
     in_loop: bool = False,
-    together: Collection[int] = (),
+    all_or_none: Collection[int] = (),
 ) -> Selection:
     """Accept or decline each node of a subgraph, and give folded constants their values.
 
@@ -60,7 +60,9 @@ def select(
     groups = {at: [*group] for at, group in itertools.groupby(copied, lambda part: part.index)}
     budget.credit(tensor for part in parts for tensor in part.inputs)
     trial = _Trial(evaluate, budget, in_loop, staying_compressed(copied, outputs))
-    reasons |= dict.fromkeys(_sharing_variables(nodes), "another node uses its variable tensor")
+    reasons |= dict.fromkeys(
+        _sharing_variable_tensors(nodes), "another node uses its variable tensor"
+    )
     for node in nodes:
         group = groups.get(node.index, [])
         for part in group:
@@ -74,15 +76,15 @@ def select(
         if node.index in reasons:
             for part in group:
                 trial.note_declined(part)
-    if declined_members := [index for index in together if index in reasons]:
-        reasons = dict.fromkeys(together, f"it goes with node {declined_members[0]}") | reasons
+    if declined_members := [index for index in all_or_none if index in reasons]:
+        reasons = dict.fromkeys(all_or_none, f"it goes with node {declined_members[0]}") | reasons
     if reasons:
         claimed = {n.index: groups.get(n.index, []) for n in nodes if n.index not in reasons}
         reasons |= dict.fromkeys(
             idle_partitions.idle_nodes(claimed, preview), idle_partitions.REASON
         )
-    shared = runtime_updates.better_in_runtime(nodes, reasons, outputs, preview)
-    reasons |= dict.fromkeys(shared, runtime_updates.REASON)
+    updates = runtime_updates.better_in_runtime(nodes, reasons, outputs, preview)
+    reasons |= dict.fromkeys(updates, runtime_updates.REASON)
 
     # The runtime's kernels, and XNNPACK's, can do more with a constant that they fold themselves.
     read_by_runtime: set[Tensor] = set()
@@ -136,7 +138,7 @@ def _first_overwriter(nodes: list[Node]) -> Node | None:
     return None
 
 
-def _sharing_variables(nodes: list[Node]) -> list[int]:
+def _sharing_variable_tensors(nodes: list[Node]) -> list[int]:
     """Return the nodes that share a variable. The runtime orders them only if it runs them all."""
     uses = Counter(tensor for node in nodes for tensor in node.inputs if tensor.is_variable)
     return [node.index for node in nodes if uses and any(uses[t] > 1 for t in node.inputs)]
@@ -154,19 +156,19 @@ class _Trial:
         self.from_data: set[Tensor] = set()  # Our kernels compute these while the model runs.
         self.from_shapes: set[Tensor] = set()  # These are known, but only until the next resize.
         # The shapes of these depend on the data of a loop's iteration.
-        self.changing: set[Tensor] = set()
+        self.changing_shapes: set[Tensor] = set()
 
     def accept(self, node: Node) -> None:
         """Check the node, infer its shapes and fold it, or raise Unsupported with a reason."""
         operator = check_operands(node)
         if Trait.CONTROL_FLOW in operator.traits:
             node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.is_constant]
-        deciding = value_inputs(node)
-        unknown = [tensor for tensor in deciding if not tensor.is_constant]
+        shape_inputs = value_inputs(node)
+        unknown = [tensor for tensor in shape_inputs if not tensor.is_constant]
         if unknown and not has_kernels(node, operator):
             dtype = node.inputs[operator.typed_input].dtype
             raise Unsupported(f"type {dtype.name} is not implemented, except on sizes")
-        if self.in_loop and (unknown or self.changing.intersection(node.inputs)):
+        if self.in_loop and (unknown or self.changing_shapes.intersection(node.inputs)):
             raise Unsupported("its shapes change from one turn of a loop to the next")
         for tensor in unknown:
             arrives = operator.values_may_arrive and tensor not in self.from_data
@@ -181,7 +183,9 @@ class _Trial:
             elif not unknown:
                 infer_shapes(node)
                 # A tensor that grows with the shapes cannot be counted on to be folded.
-                if not (has_kernels(node, operator) and self.from_shapes.intersection(deciding)):
+                if not (
+                    has_kernels(node, operator) and self.from_shapes.intersection(shape_inputs)
+                ):
                     self._fold(node, operator)
         except Unsupported:
             if Trait.CONTROL_FLOW in operator.traits or not (
@@ -218,7 +222,7 @@ class _Trial:
             self.from_data.discard(tensor)
             self.from_shapes.discard(tensor)
         if self.in_loop and any(
-            t in self.changing or (not t.is_constant and t.dtype in INDEX_TYPES)
+            t in self.changing_shapes or (not t.is_constant and t.dtype in INDEX_TYPES)
             for t in node.inputs
         ):
-            self.changing.update(t for t in node.outputs if t.facts.is_resizable and t.rank)
+            self.changing_shapes.update(t for t in node.outputs if t.facts.is_resizable and t.rank)

@@ -267,14 +267,14 @@ class Assembler(Emitter):
             tuple(sorted(nodes)),
             " > ".join(kinds),
             tuple(self._called),
-            tuple(map(self._for_summary, read.values())),
-            self._for_summary(steps[-1].output.shape if steps[-1].outputs else ()),
-            self._for_summary((sum([step.macs for step in steps]),))[0],
+            tuple(map(self._fixed_or_registers, read.values())),
+            self._fixed_or_registers(steps[-1].output.shape if steps[-1].outputs else ()),
+            self._fixed_or_registers((sum([step.macs for step in steps]),))[0],
         )
         summaries.append(summary)
         self._called = {}
 
-    def _for_summary(self, sizes: Shape) -> Any:
+    def _fixed_or_registers(self, sizes: Shape) -> Any:
         """Return the sizes as they are if they are fixed, and otherwise their registers."""
         if not varies(*sizes):
             return sizes

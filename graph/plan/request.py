@@ -51,10 +51,10 @@ class History:
         return InputSpec(shape, bits, self._changes((tensor, shape), bits) if are_sizes else ())
 
     def _changes(self, name: Hashable, numbers: tuple[int, ...]) -> tuple[bool, ...]:
-        for place, number in enumerate(numbers):
-            if self._first.setdefault((name, place), number) != number:
-                self._changed.add((name, place))
-        return tuple((name, place) in self._changed for place in range(len(numbers)))
+        for position, number in enumerate(numbers):
+            if self._first.setdefault((name, position), number) != number:
+                self._changed.add((name, position))
+        return tuple((name, position) in self._changed for position in range(len(numbers)))
 
 
 def has_variables(request: Request) -> bool:

@@ -39,16 +39,16 @@ class Attention(Step):
         self.row_bytes = first.channels * first.output.dtype.itemsize
         fitting = target.memory.level1_bytes // 2 // estimate(self.row_bytes)
         self.band_rows = round_up(max(fitting, _MIN_ROWS), self.row_multiple)
-        self.start = round_up(greatest(step.scratch for step in steps), ALIGNMENT)
+        self.scores_start = round_up(greatest(step.scratch for step in steps), ALIGNMENT)
         most_rows = smaller(self.band_rows + 2 * self.row_multiple, first.tile_rows)
-        self.scratch = self.start + most_rows * self.row_bytes + SLACK
+        self.scratch = self.scores_start + most_rows * self.row_bytes + SLACK
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         first, last, height = self.first, self.last, self.first.tile_rows
         for matrix, part in emitter.periods(rows, height, self.rows // height):
             for piece in emitter.chunks(part, self.band_rows, self.row_multiple):
                 band = piece.shifted(matrix * height)
-                start = self.start - band.start * self.row_bytes
+                start = self.scores_start - band.start * self.row_bytes
                 with emitter.in_scratch(dict.fromkeys(self.scores, start)):
                     first.emit(emitter, band, Span(0, first.columns))
                     for step in self.between:
@@ -63,27 +63,27 @@ def join_attention(schedule: Schedule) -> None:
     touches = schedule.count_touches(once_per_step=True)
     joined: dict[Step, None] = {}
     # These are the patterns that have begun, by the scores that each one ends in so far.
-    runs: dict[Tensor, tuple[Gemm, list[Step]]] = {}
+    patterns: dict[Tensor, tuple[Gemm, list[Step]]] = {}
     for step in steps:
-        scores = next((tensor for tensor in step.inputs if tensor in runs), None)
-        run = None
+        scores = next((tensor for tensor in step.inputs if tensor in patterns), None)
+        pattern = None
         if scores and touches[scores] == 2 and schedule.aliases.owner(scores) is scores:
-            first, between = runs[scores]
+            first, between = patterns[scores]
             if isinstance(step, Gemm) and _can_end_with(first, between, step, target):
                 for member in (first, *between):
                     del joined[member]
                 step = Attention(first, between, step, target)
-            elif step.keeps_rows(scores, first.channels) and not _reads_late(step, scores):
-                run = first, [*between, step]
+            elif step.keeps_rows(scores, first.channels) and not _epilogue_reads(step, scores):
+                pattern = first, [*between, step]
         if isinstance(step, Gemm) and step.writes_rows:
-            run = step, []
-        if run and not (step.is_stateful or step.epilogue.observers):
-            runs[step.output] = run
+            pattern = step, []
+        if pattern and not (step.is_stateful or step.epilogue.observers):
+            patterns[step.output] = pattern
         joined[step] = None
     schedule.steps = list(joined)
 
 
-def _reads_late(step: Step, scores: Tensor) -> bool:
+def _epilogue_reads(step: Step, scores: Tensor) -> bool:
     """Whether the step's epilogue reads the scores, which the step has overwritten by then."""
     return scores in step.reads()[len(step.inputs) :]
 

@@ -79,13 +79,13 @@ class DepthFirstGroup(Step):
     def saving(self) -> float:
         """Estimate the cycles that the busiest thread saves, against running the steps in turn."""
         target, memory = self.target, self.target.memory
-        apart = sum(best_grid(step, target).cycles for step in self.steps)
+        ungrouped = sum(best_grid(step, target).cycles for step in self.steps)
         for step in self.steps[:-1]:
             share = estimate(step.output.nbytes) / target.threads
             if share > memory.level2_bytes / 2:
-                apart += share * memory.spill_cycles_per_byte
+                ungrouped += share * memory.spill_cycles_per_byte
         handover = target.costs.scheduling.handover if target.threads > 1 else 0
-        return apart - self._cost(len(self._shares()[0])) - handover
+        return ungrouped - self._cost(len(self._shares()[0])) - handover
 
     def rectangles(self) -> list[Rectangle]:
         parts = self._shares()
@@ -149,23 +149,25 @@ def tile_depth_first(schedule: Schedule) -> None:
     touches = schedule.count_touches()
 
     def feeds(producer: Step, consumer: Step) -> bool:
-        made, read = producer.window, consumer.window
-        if not (made and read and touches[producer.output] == 2) or producer.is_stateful:
+        written, read = producer.window, consumer.window
+        if not (written and read and touches[producer.output] == 2) or producer.is_stateful:
             return False
         # A fully connected layer may read an image, but it has other rows.
-        return provably(made.images == read.images) and provably(
-            made.output_height == read.input_height
+        return provably(written.images == read.images) and provably(
+            written.output_height == read.input_height
         )
 
     # In a run, each step feeds only the next. A run is delayed until its last step is due.
-    runs: dict[Step, list[Step]] = {}
+    sequences: dict[Step, list[Step]] = {}
     writers: dict[Tensor, Step] = {}
     for step in steps:
         producer = writers.get(step.inputs[0]) if step.inputs else None
-        runs[step] = runs.pop(producer) if producer and feeds(producer, step) else []
-        runs[step].append(step)
+        sequences[step] = sequences.pop(producer) if producer and feeds(producer, step) else []
+        sequences[step].append(step)
         writers.update(dict.fromkeys(step.outputs, step))
-    schedule.steps = [unit for run in runs.values() for unit in _cut_into_groups(run, target)]
+    schedule.steps = [
+        unit for sequence in sequences.values() for unit in _cut_into_groups(sequence, target)
+    ]
 
 
 def _may_gain(step: Step, target: Target) -> bool:

@@ -27,13 +27,13 @@ def fuse_epilogues(schedule: Schedule) -> None:
     readers.update(schedule.external)
     writers: dict[Tensor, list[Step]] = defaultdict(list)
     position: dict[Step, int] = {}
-    for place, step in enumerate(schedule.steps):
+    for number, step in enumerate(schedule.steps):
         fused = [step]
         if isinstance(step, Observer) and _observe(writers[step.inputs[0]], step):
             # The step that clears the observer's output must now run before the producers.
             position.update(dict.fromkeys(writers[step.output], -1))
             continue
-        if isinstance(step, Move) and _is_renaming(step, writers[step.inputs[0]], readers):
+        if isinstance(step, Move) and _may_redirect(step, writers[step.inputs[0]], readers):
             fused = writers[step.inputs[0]]
             _redirect(fused, step.inputs[0], step.output)
         elif isinstance(step, Pointwise):
@@ -44,29 +44,29 @@ def fuse_epilogues(schedule: Schedule) -> None:
                     fused = writers[tensor]
                     break
         # A producer moves to its follower's place, where the follower's other inputs are ready.
-        position.update(dict.fromkeys(fused, place))
+        position.update(dict.fromkeys(fused, number))
         for output in step.outputs:
             writers[output] += fused
     schedule.steps = sorted(position, key=position.__getitem__)
 
 
-def _take_post_ops(producers: list[Step]) -> bool:
+def _all_take_post_ops(producers: list[Step]) -> bool:
     return bool(producers) and all(p.takes_post_ops and not p.is_stateful for p in producers)
 
 
 def _observe(producers: list[Step], observer: Observer) -> bool:
     """Try to attach the observer to all the producers of its input."""
-    if not (observer.follows_producer and _take_post_ops(producers)):
+    if not (observer.follows_producer and _all_take_post_ops(producers)):
         return False
     for producer in producers:
         producer.epilogue.observers.append(observer)
     return True
 
 
-def _is_renaming(move: Move, producers: list[Step], readers: Counter[Tensor]) -> bool:
+def _may_redirect(move: Move, producers: list[Step], readers: Counter[Tensor]) -> bool:
     """Whether the producers can write the copy instead, so that fusion sees through a RESHAPE."""
     source, output = move.inputs[0], move.output
-    if readers[source] > 1 or move.is_stateful or not _take_post_ops(producers):
+    if readers[source] > 1 or move.is_stateful or not _all_take_post_ops(producers):
         return False
     whole = provably(source.nbytes == move.rows) and provably(output.nbytes == move.rows)
     return whole and source.dtype == output.dtype
@@ -82,7 +82,7 @@ def _redirect(producers: list[Step], value: Tensor, result: Tensor) -> None:
 
 def _attach(producers: list[Step], follower: Pointwise) -> bool:
     """Try to fuse the follower into all the producers of one of its inputs."""
-    if follower.is_stateful or not _take_post_ops(producers):
+    if follower.is_stateful or not _all_take_post_ops(producers):
         return False
     value, result = producers[0].output, follower.output
     same_layout = value.dtype.itemsize == result.dtype.itemsize and relying_on(

@@ -44,13 +44,13 @@ def settle_state(schedule: Schedule) -> None:
         owner = aliases.owner(value)
         if not schedule.may_place(owner) or (state in schedule.without_slack and owner in overread):
             return False
-        writer = steps[place := lifetimes.first[owner]]
-        is_carried = (
+        writer = steps[position := lifetimes.first[owner]]
+        only_copies = (
             isinstance(writer, CopyForUpdate)
             and _starts_at(aliases, writer.inputs[0], state)
             and _starts_at(aliases, writer.output, owner)
         )
-        if not lifetimes.may_overwrite(state, place, is_carried):
+        if not lifetimes.may_overwrite(state, position, only_copies):
             return False
         if fits := relying_on(owner.nbytes == state.nbytes):
             aliases.put(owner, state)
