@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass, field
 
 from ..ops.builtins import traits_of
@@ -27,11 +27,10 @@ from .partition.inputs import bind_input
 from .partition.selection import drop_dead_constants, select, with_stand_ins
 from .pipeline import plan_partition
 from .plan.claim import Claim, NodeInfo, NodeSubset, PartitionIO, ResourceVariables
+from .plan.claim import Preview as Preview
 from .plan.format import Plan
 from .plan.request import Request
 
-# Returns the partitions that the runtime would make if the delegate claimed these nodes.
-Preview = Callable[[tuple[int, ...]], list[NodeSubset]]
 # By a node's index, these are the nodes that take its place, or else the reason why none can.
 StandIns = Mapping[int, list[Node] | str]
 
@@ -79,13 +78,13 @@ class CompiledSubgraph:
         decide_shapes = needed_values(nodes)
         written = {tensor.index for node in nodes for tensor in node.outputs}
         inner = sorted(written.intersection(self.visible).difference(subset.outputs))
-        # A variable's handle is not among the tensors, and a folded constant is left out: our other
-        # partitions have it already, and no node of the runtime's reads either.
+        # Two kinds of output are not written, since no node of the runtime's reads them. A resource
+        # variable's handle is not in `tensors`, and other partitions have a folded constant anyway.
         outputs = [tensors[i] for i in (*subset.outputs, *inner) if i in tensors]
         return PartitionIO(
-            tuple(tensor.index for tensor in inputs),
-            tuple(tensor.index for tensor in inputs if tensor in decide_shapes),
-            tuple(t.index for t in outputs if not t.is_constant or t.index in self.visible),
+            inputs=tuple(tensor.index for tensor in inputs),
+            value_inputs=tuple(tensor.index for tensor in inputs if tensor in decide_shapes),
+            outputs=tuple(t.index for t in outputs if not t.is_constant or t.index in self.visible),
         )
 
     def plan(self, subset: NodeSubset, io: PartitionIO, request: Request) -> Plan:
@@ -114,29 +113,31 @@ def compile_subgraph(graph: ModelSubgraph, target: Target, evaluate: Evaluate) -
 
     `evaluate` folds constants. It runs on the machine that compiles, which need not be the target.
     """
-    nodes, claim = graph.nodes, empty_claim(graph)
+    nodes = graph.nodes
+    claim = empty_claim(graph)
 
-    def preview(claimed: Sequence[int]) -> list[NodeSubset]:
-        if (indices := tuple(claimed)) not in claim.previews:
+    def preview(indices: tuple[int, ...]) -> list[NodeSubset]:
+        if indices not in claim.previews:
             claim.previews[indices] = graph.preview(indices)
         return claim.previews[indices]
 
     @functools.cache
     def subgraph_outputs() -> set[int]:
-        """If every node lies in one partition, then that partition's outputs are the subgraph's."""
-        return {index for subset in preview([n.index for n in nodes]) for index in subset.outputs}
+        """Return the subgraph's outputs, which are those of a partition of all its nodes."""
+        every_node = tuple(node.index for node in nodes)
+        return {index for subset in preview(every_node) for index in subset.outputs}
 
     stand_ins = {**graph.call_stand_ins, **graph.variable_stand_ins}
     mark_sensitive(with_stand_ins(nodes, stand_ins))
     selection = select(
         nodes,
         stand_ins,
-        lambda: subgraph_outputs().union(graph.kept),
-        lambda claimed: [(subset.nodes, subset.outputs) for subset in preview(claimed)],
-        evaluate,
-        graph.constants.budget,
-        graph.in_loop,
-        graph.variable_stand_ins.keys(),
+        outputs=lambda: subgraph_outputs().union(graph.kept),
+        preview=preview,
+        evaluate=evaluate,
+        budget=graph.constants.budget,
+        in_loop=graph.in_loop,
+        all_or_none=graph.variable_stand_ins.keys(),
     )
     accepted = selection.accepted
     accepted_nodes = [node for group in accepted.values() for node in group]
@@ -163,7 +164,9 @@ def compile_subgraph(graph: ModelSubgraph, target: Target, evaluate: Evaluate) -
 
 def empty_claim(graph: ModelSubgraph) -> Claim:
     """Return the claim that describes a subgraph's nodes, but neither accepts nor declines any."""
-    nodes, calls_in_loop = graph.nodes, Trait.CALLS_SUBGRAPHS if graph.in_loop else Trait.LOOP
+    nodes = graph.nodes
+    # If this subgraph is itself in a loop, then so is every subgraph that it calls.
+    calls_in_loop = Trait.CALLS_SUBGRAPHS if graph.in_loop else Trait.LOOP
     callers = [node for node in nodes if calls_in_loop in traits_of(node)]
     return Claim(
         nodes=_node_infos(nodes),
@@ -179,7 +182,14 @@ def empty_claim(graph: ModelSubgraph) -> Claim:
 
 def fold_constants(nodes: list[Node], evaluate: Evaluate, constants: SharedConstants) -> None:
     """Give values to the outputs of those nodes whose inputs are all constant."""
-    select(nodes, {}, set, lambda _: [], evaluate, constants.budget)
+    select(
+        nodes,
+        stand_ins={},
+        outputs=set,
+        preview=lambda _: [],
+        evaluate=evaluate,
+        budget=constants.budget,
+    )
 
 
 def _inputs_to_clear(

@@ -31,8 +31,9 @@ def check_operands(node: Node) -> Operator:
         raise Unsupported(f"version {node.version} is not implemented")
     least, most = operator.arity
     count = len(node.inputs)
+    has_gaps = not all(node.operands[:count])  # An absent operand precedes one that is present.
     require(
-        least <= count <= most and (operator.has_gaps or all(node.operands[:count])),
+        least <= count <= most and (operator.has_gaps or not has_gaps),
         "its inputs are not the expected ones",
     )
     require(
@@ -47,8 +48,9 @@ def check_operands(node: Node) -> Operator:
     states = [tensor for tensor in map(node.optional, operator.state_inputs) if tensor]
     for tensor in states:
         require(tensor.state, f"tensor {tensor.name!r} is no variable")
-    for tensor in (tensor for tensor in node.inputs + node.outputs if tensor.is_variable):
-        require(tensor in states, f"tensor {tensor.name!r} is a variable")
+    for tensor in node.inputs + node.outputs:
+        if tensor.is_variable:
+            require(tensor in states, f"tensor {tensor.name!r} is a variable")
     for position, tensor in enumerate(node.inputs):
         is_sparse = isinstance(tensor.content, SparseConstant)
         if is_sparse and Trait.READS_SPARSE not in operator.traits:

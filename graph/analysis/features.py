@@ -31,7 +31,7 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
     def in_each_shape(tensor: Tensor) -> Iterator[Tensor]:
         """Yield the tensor and, if it is one vector per example, what it was reshaped from.
 
-        Each further shape costs a copy, which only so small a tensor is worth.
+        Each further shape costs a copy, which is acceptable only for so small a tensor.
         """
         is_vector = math.prod(tensor.shape[1:-1]) == 1
         while node := producers.get(tensor):
@@ -40,14 +40,15 @@ def features(nodes: Sequence[Node], outputs: Collection[int]) -> Iterator[Tensor
                 return
             tensor = node.inputs[0]
 
-    for node in (node for tensor, node in producers.items() if tensor.index in outputs):
+    last_nodes = [node for tensor, node in producers.items() if tensor.index in outputs]
+    for node in last_nodes:
         logits: list[Tensor] = []
         while _follows_last_layer(node) and node.inputs[0] in producers:
-            logits += in_each_shape(node.inputs[0]) if node.name == "SOFTMAX" else ()
+            if node.name == "SOFTMAX":
+                logits += in_each_shape(node.inputs[0])
             node = producers[node.inputs[0]]
-        if node.inputs and (
-            node.name == "FULLY_CONNECTED" or (has_pool and _leaves_one_pixel(node))
-        ):
+        is_dense = node.name == "FULLY_CONNECTED" or (has_pool and _leaves_one_pixel(node))
+        if is_dense and node.inputs:
             yield from (*in_each_shape(node.inputs[0]), *logits)
 
 

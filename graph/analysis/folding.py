@@ -24,12 +24,12 @@ from .shapes import has_kernels, holds_sizes
 # that one model folds is bounded too. These are safety limits, and are not tuned.
 _MAX_FOLDED_SIZE = 2**20
 _BASE_ALLOWANCE = 32 << 20
-# This is enough to dequantize every int8 weight, and then transpose it.
+# Eight bytes are enough to dequantize each int8 weight to a float32, and then transpose it.
 _ALLOWANCE_PER_STORED_BYTE = 8
 # Constants up to this size, such as permutations, are compared by value and not by identity.
 _MAX_COMPARED = 64
 
-# This runs our kernels on a node whose inputs are all known. It returns None if a kernel fails.
+# An Evaluate runs our kernels on a node whose inputs are all known, or returns None if one fails.
 Evaluate = Callable[[Node], "list[Array] | None"]
 
 
@@ -54,7 +54,8 @@ class FoldingBudget:
         if id(buffer) not in self._charged:
             self._charged.add(id(buffer))
             self.remaining -= buffer.nbytes
-            weakref.finalize(buffer, self._refund, id(buffer), buffer.nbytes).atexit = False
+            refund = weakref.finalize(buffer, self._refund, id(buffer), buffer.nbytes)
+            refund.atexit = False
 
     def _refund(self, identity: int, nbytes: int) -> None:
         self._charged.discard(identity)
@@ -63,8 +64,11 @@ class FoldingBudget:
 
 def fold_shared(node: Node, evaluate: Evaluate, budget: FoldingBudget) -> None:
     """Fold a node, and share its results and their packed forms with any identical node."""
-    memo, key = node.inputs[0].memo, _folding_key(node)
+    memo = node.inputs[0].memo
     assert memo is not None
+    key = _folding_key(node)
+    # For each output, the memo has a weak reference to its values, and the memo of what was derived
+    # from them. Values that have been freed since are folded again, but keep that memo.
     earlier = [(reference(), derived) for reference, derived in memo.get(key, ())]
     if not earlier or any(data is None for data, _ in earlier):
         fold(node, evaluate, budget)
@@ -77,15 +81,13 @@ def fold_shared(node: Node, evaluate: Evaluate, budget: FoldingBudget) -> None:
 
 def _folding_key(node: Node) -> Hashable:
     """Return the key under which the memo of the node's first input holds its results."""
-    others = tuple(
-        (
-            t.memo
-            if t.size > _MAX_COMPARED or t.is_compressed
-            else (t.dtype, t.shape, t.value.tobytes()),
-            t.quantization.key,
-        )
-        for t in node.inputs[1:]
-    )
+
+    def value_key(tensor: Tensor) -> Hashable:
+        if tensor.size > _MAX_COMPARED or tensor.is_compressed:
+            return tensor.memo  # A memo is compared by identity.
+        return tensor.dtype, tensor.shape, tensor.value.tobytes()
+
+    others = tuple((value_key(tensor), tensor.quantization.key) for tensor in node.inputs[1:])
     results = tuple((tensor.dtype, tensor.quantization.key) for tensor in node.outputs)
     return node.name, node.options, others, results
 
@@ -114,12 +116,14 @@ def fold(node: Node, evaluate: Evaluate, budget: FoldingBudget, needed: bool = F
         node = replace(node, operands=pinned)
     input_size = sum(tensor.size for tensor in set(node.inputs))
     affordable = needed or sum(tensor.nbytes for tensor in node.outputs) <= budget.remaining
-    if affordable and sum(tensor.size for tensor in node.outputs) <= max(
-        input_size, _MAX_FOLDED_SIZE
-    ):
-        for tensor, value in zip(node.outputs, operator.fold(node) or evaluate(node) or ()):
-            tensor.content = Dense(value.reshape(tensor.shape))
-            budget.charge(value)
+    output_size = sum(tensor.size for tensor in node.outputs)
+    if not affordable or output_size > max(input_size, _MAX_FOLDED_SIZE):
+        return
+    # An operator that cannot fold in NumPy runs its kernels. If those fail, nothing is folded.
+    values = operator.fold(node) or evaluate(node) or ()
+    for tensor, value in zip(node.outputs, values):
+        tensor.content = Dense(value.reshape(tensor.shape))
+        budget.charge(value)
 
 
 def _fold_sizes(node: Node, operator: Operator) -> bool:
@@ -130,6 +134,7 @@ def _fold_sizes(node: Node, operator: Operator) -> bool:
     results = [np.array(values, object) for values in operator.fold_sizes(node) or ()]
     for tensor, sizes in zip(node.outputs, results):
         low, high = limits(tensor.dtype)
+        # Sizes never wrap, so they would be wrong wherever the tensor's type overflows.
         if not all(low <= size <= high for size in sizes.flat):
             return False
     for tensor, sizes in zip(node.outputs, results):

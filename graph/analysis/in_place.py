@@ -7,7 +7,8 @@ under any shape or alias. That one rule is asked about at each level of the comp
 - `runtime_source` applies the runtime's stricter form of it, when nodes are claimed.
 - `updates_after_reads` and `reads_before_updates` find the nodes and the steps that it puts in
   order. Fusion moves reads later, and must not move one past the update.
-- `Lifetimes` answers it for a schedule, where the update then takes the old value's bytes.
+- `Lifetimes` answers it for a schedule, where the update then takes the old value's bytes. It goes
+  by owners: a tensor's owner is the outermost tensor that it is an alias into, or else itself.
 """
 
 from __future__ import annotations
@@ -56,15 +57,16 @@ def updates_after_reads(graph: Graph) -> Iterator[int]:
     """Yield the position of each update whose operand an earlier node reads, in any shape."""
     if not any(map(is_update, graph.nodes)):
         return
-    roots: dict[Tensor, Tensor] = {}  # This has the tensor that each view is ultimately of.
-    depths: Counter[Tensor] = Counter()  # This counts the views from the root to each view.
-    reads: Counter[Tensor] = Counter()  # This counts each root's reads so far, in any shape.
+    roots: dict[Tensor, Tensor] = {}  # A view's root is the tensor that it is ultimately a view of.
+    depths: Counter[Tensor] = Counter()  # A view's depth counts the reshapes from its root to it.
+    reads: Counter[Tensor] = Counter()  # Each root has been read so often, in any shape.
     for position, node in enumerate(graph.nodes):
         inputs = [roots.get(tensor, tensor) for tensor in node.inputs]
         if is_view(node):
-            roots[node.output], depths[node.output] = inputs[0], depths[node.inputs[0]] + 1
+            roots[node.output] = inputs[0]
+            depths[node.output] = depths[node.inputs[0]] + 1
         elif is_update(node) and reads[inputs[0]] > depths[node.inputs[0]]:
-            yield position
+            yield position  # More nodes read the root than the reshapes that lead to the operand.
         reads.update(inputs)
 
 
@@ -81,9 +83,12 @@ def reads_before_updates(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         if isinstance(step, CopyForUpdate) and last_reader[step.inputs[0]] is step:
             # The operand may come to share its bytes with every tensor that it was copied from.
-            pending, path, earlier = [step.inputs[0]], set[Step](), set[Step]()
+            pending = [step.inputs[0]]
+            path: set[Step] = set()  # These moves lead to the operand.
+            earlier: set[Step] = set()  # These steps read the operand, or a tensor on that path.
             while pending:
-                earlier.update(readers[tensor := pending.pop()])
+                tensor = pending.pop()
+                earlier.update(readers[tensor])
                 moves = moves_into.pop(tensor, [])
                 path.update(moves)
                 pending += [move.inputs[0] for move in moves]
@@ -107,10 +112,10 @@ class Lifetimes:
                     self.last[owner] = position
 
     def may_overwrite(self, owner: Tensor, position: int, only_copies: bool) -> bool:
-        """Whether the step at `place` may write a new value over the owner's bytes.
+        """Whether the step at `position` may write a new value over the owner's bytes.
 
-        The step may read the old value itself only if that `is_carried`, which means copied as it
-        is. Any other step could overwrite an element before it has read it.
+        The step may read the old value itself only if it `only_copies` that value unchanged. Any
+        other step could overwrite an element before it has read it.
         """
-        last = self.last.get(owner, -1)
+        last = self.last.get(owner, -1)  # If no step touches the bytes, any may overwrite them.
         return last <= position if only_copies else last < position

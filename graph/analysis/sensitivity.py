@@ -31,7 +31,7 @@ def _propagate(nodes: Sequence[Node], levels: dict[Tensor, _Sensitivity]) -> Non
     for node in reversed(nodes):
         later = _highest(node.outputs, levels)
         for tensor, sensitivity in _of_inputs(node, later):
-            if sensitivity > levels.get(tensor, 0) and tensor.dtype == FLOAT32:
+            if sensitivity > levels.get(tensor, _Sensitivity.NONE) and tensor.dtype == FLOAT32:
                 levels[tensor] = sensitivity
                 tensor.note(is_sensitive=True)
 
@@ -66,8 +66,9 @@ def _through_bodies(bodies: Sequence[Body], later: _Sensitivity) -> _Sensitivity
     earlier = later
     for body in bodies:
         levels = dict.fromkeys(body.outputs, later)
-        for tensor in body.outputs if later else ():
-            tensor.note(is_sensitive=True)
+        if later is not _Sensitivity.NONE:
+            for tensor in body.outputs:
+                tensor.note(is_sensitive=True)
         _propagate(body.nodes, levels)
         earlier = max(earlier, _highest(body.inputs, levels))
     return later if earlier == later else _through_bodies(bodies, earlier)
@@ -84,7 +85,8 @@ def _is_square(node: Node) -> bool:
 
 
 def _is_whole_power(node: Node) -> bool:
-    return (exponent := _exponent(node)) >= 1 and exponent.is_integer()
+    exponent = _exponent(node)
+    return exponent >= 1 and exponent.is_integer()
 
 
 def _exponent(node: Node) -> float:

@@ -34,7 +34,8 @@ def holds_sizes(tensor: Tensor) -> bool:
 
 def value_inputs(node: Node) -> list[Tensor]:
     """Return the inputs whose values planning reads."""
-    operator, inputs = operators()[node.name], node.inputs
+    operator = operators()[node.name]
+    inputs = node.inputs
     if not has_kernels(node, operator):
         return inputs
     if Trait.CONTROL_FLOW in operator.traits:
@@ -69,6 +70,7 @@ def beyond_limits(shape: Shape) -> str:
 
 
 def infer_shapes(node: Node) -> None:
+    """Set the outputs' shapes, after pinning those of the operator's `fixed_inputs`."""
     operator = operators()[node.name]
     for position in operator.fixed_inputs:
         if (tensor := node.optional(position)) and not tensor.is_constant:

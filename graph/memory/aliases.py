@@ -1,4 +1,8 @@
-"""Replace contiguous copies by aliases: one side of the copy is placed inside the other."""
+"""Replace contiguous copies by aliases: one side of the copy is placed inside the other.
+
+The `rows` of a Move are the bytes that it copies. The copy before an update has a pass of its own,
+since it may go only if the old value is dead.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ def elide_moves(schedule: Schedule) -> None:
     aliases = schedule.aliases
 
     def may_alias(tensor: Tensor, move: Move) -> bool:
+        """Whether the tensor has no place yet, and the move covers all of it."""
         is_unplaced = schedule.may_place(tensor) and aliases.owner(tensor) is tensor
         return is_unplaced and not move.is_stateful and relying_on(tensor.nbytes == move.rows)
 
@@ -41,22 +46,27 @@ def elide_carries(schedule: Schedule) -> None:
     """Drop the copy before an update, if the update may overwrite its operand."""
     if not update_copies(schedule.steps):
         return
-    aliases, lifetimes = schedule.aliases, Lifetimes(schedule)
+    aliases = schedule.aliases
+    lifetimes = Lifetimes(schedule)
 
-    def elide(copy: CopyForUpdate, position: int) -> bool:
-        old, new = aliases.resolve(copy.inputs[0]), aliases.resolve(copy.output)
-        is_dead = lifetimes.may_overwrite(old[0], position, only_copies=True)
-        if not (is_dead and schedule.may_place(old[0])):
+    def try_alias(copy: CopyForUpdate, position: int) -> bool:
+        old, old_offset = aliases.resolve(copy.inputs[0])
+        new, new_offset = aliases.resolve(copy.output)
+        is_dead = lifetimes.may_overwrite(old, position, only_copies=True)
+        # Bytes that this schedule does not place, such as an input's, must keep their value.
+        if not (is_dead and schedule.may_place(old)):
             return False
-        for (inner, _), (outer, offset) in ((old, new), (new, old)):
+        # Whichever owner the copy covers completely can go inside the other.
+        for inner, outer, offset in ((old, new, new_offset), (new, old, old_offset)):
             if schedule.may_place(inner) and relying_on(inner.nbytes == copy.rows):
                 aliases.put(inner, outer, offset)
-                lifetimes.last[outer] = lifetimes.last[new[0]]
+                lifetimes.last[outer] = lifetimes.last[new]
                 return True
         return False
 
-    schedule.steps = [
-        step
-        for position, step in enumerate(schedule.steps)
-        if not (isinstance(step, CopyForUpdate) and elide(step, position))
-    ]
+    kept = []
+    for position, step in enumerate(schedule.steps):
+        if isinstance(step, CopyForUpdate) and try_alias(step, position):
+            continue
+        kept.append(step)
+    schedule.steps = kept

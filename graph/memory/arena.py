@@ -22,10 +22,11 @@ def _uses(schedule: Schedule) -> Iterator[list[Tensor]]:
     """Yield, for each stage, the tensors in the arena that it touches."""
     for step in schedule.steps:
         members = step.members
-        in_scratch = {member.output for member in members[:-1]}
+        in_scratch = {member.output for member in members[:-1]}  # A group keeps these in bands.
         touched = [t for m in members for t in (*m.reads(), *m.outputs) if t not in in_scratch]
         owners = dict.fromkeys(map(schedule.aliases.owner, touched))
-        yield (used := [*filter(schedule.may_place, owners)])
+        used = [*filter(schedule.may_place, owners)]
+        yield used
         if isinstance(step, Loop):
             external = schedule.external | {view.inner for view in step.views}
             yield from _uses(replace(schedule, steps=step.steps, external=external))
@@ -40,19 +41,21 @@ def place(uses: list[list[Tensor]]) -> tuple[dict[Tensor, Size], Size]:
     """
     last_use = {tensor: stage for stage, tensors in enumerate(uses) for tensor in tensors}
     lengths = {tensor: round_up(larger(tensor.nbytes, 1), ALIGNMENT) for tensor in last_use}
-    starts: dict[Tensor, int] = {}
-    below: dict[Tensor, list[Tensor]] = {}
-    live: list[Tensor] = []  # These are in the order of their offsets.
+    starts: dict[Tensor, int] = {}  # These offsets are for the hints.
+    below: dict[Tensor, list[Tensor]] = {}  # Each tensor must start after the ends of these.
+    live: list[Tensor] = []  # The live tensors are in the order of their offsets.
     for stage, tensors in enumerate(uses):
-        for tensor in sorted(
-            (t for t in tensors if t not in starts), key=lambda t: -estimate(lengths[t])
-        ):
-            length, start, gap = estimate(lengths[tensor]), 0, 0
+        unplaced = [tensor for tensor in tensors if tensor not in starts]
+        for tensor in sorted(unplaced, key=lambda t: -estimate(lengths[t])):
+            length = estimate(lengths[tensor])
+            start = gap = 0  # Gap number n is the one just below `live[n]`.
             while gap < len(live) and starts[live[gap]] - start < length:
-                start, gap = starts[live[gap]] + estimate(lengths[live[gap]]), gap + 1
-            starts[tensor], below[tensor] = start, live[max(gap - 1, 0) : gap]
-            for above in live[gap : gap + 1]:
-                below[above].append(tensor)
+                start = starts[live[gap]] + estimate(lengths[live[gap]])
+                gap += 1
+            starts[tensor] = start
+            below[tensor] = [live[gap - 1]] if gap else []
+            if gap < len(live):
+                below[live[gap]].append(tensor)
             live.insert(gap, tensor)
         for tensor in tensors:
             if last_use[tensor] == stage:

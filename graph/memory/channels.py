@@ -18,12 +18,12 @@ _MIN_BYTES = 16
 
 
 class Nest(NamedTuple):
-    """Where a tensor could lie, and the copies that this would save."""
+    """Where a tensor could go among the channels of `outer`, and the copies that would save."""
 
     channels: int
     outer: Tensor
     pixel_stride: int  # This is the outer tensor's number of channels.
-    start: int
+    start: int  # The tensor starts at this channel of `outer`.
     copies: list[ChannelCopy]
 
 
@@ -44,6 +44,7 @@ def nest_channels(schedule: Schedule) -> None:
         and updated.isdisjoint((tensor, aliases.owner(nest.outer)))
         and nest.channels * tensor.dtype.itemsize >= _MIN_BYTES
     }
+    # Giving up one nest changes the strides of those inside it, so repeat until all steps agree.
     while refused := {t for step in steps for t in _refused(step, nests, schedule)}:
         nests = {tensor: nest for tensor, nest in nests.items() if tensor not in refused}
     saved = {copy for nest in nests.values() for copy in nest.copies}
@@ -70,17 +71,19 @@ def _possible_nests(steps: list[Step], copies: list[ChannelCopy]) -> dict[Tensor
         for copy in copies
         if copy.width == copy.output_channels
     }
-    # Padding copies parts of a tensor onto others, and an update overwrites them.
+    # Nothing nests in a `mixed` tensor, which is not just a concatenation. Padding copies parts of
+    # such a tensor onto others, or an update overwrites them.
     mixed = {t for step in steps if not isinstance(step, ChannelCopy) for t in step.outputs}
     mixed.update(copy.output for copy in copies if copy.inputs[0] is copy.output)
+    # Group the copies that agree on where their source would go.
     joins: dict[tuple[Tensor, int, Tensor, int, int], list[ChannelCopy]] = defaultdict(list)
     for copy in copies:
         source, channels, first = copy.inputs[0], copy.input_channels, copy.source_start
         if (part := slices.get(source)) and part.channels == channels:
             source, channels, first = part.outer, part.pixel_stride, part.start + first
         if not (source in slices or copy.output in slices or copy.output in mixed):
-            place = copy.output, copy.output_channels, copy.target_start - first
-            joins[(source, channels, *place)].append(copy)
+            start = copy.target_start - first
+            joins[source, channels, copy.output, copy.output_channels, start].append(copy)
     nests = dict(slices)
     for (source, channels, outer, pixel_stride, start), parts in joins.items():
         if sum(copy.width for copy in parts) == channels:
@@ -101,11 +104,14 @@ def _refused(step: Step, nests: dict[Tensor, Nest], schedule: Schedule) -> Itera
         return
     for position, tensor in enumerate(step.inputs):
         if tensor in nests:
-            # Short runs may be over-read, even by a step that would not do so to whole rows.
+            # A step may load past a pixel's channels, even if it would not over-read whole rows. So
+            # the outermost tensor must be in the arena, where slack follows it.
             has_slack = schedule.may_place(schedule.aliases.owner(_outermost(tensor, nests).outer))
             is_safe = isinstance(step, ChannelCopy) or has_slack
-            if position or nests[tensor].channels != step.input_channels or not is_safe:
+            takes_stride = position == 0 and nests[tensor].channels == step.input_channels
+            if not (takes_stride and is_safe):
                 yield tensor
+    # The output and the epilogue's operands share one pixel stride, which is 0 if contiguous.
     output_aligned = [*step.outputs, *step.epilogue.operands]
     pixel_strides = {_outermost(t, nests).pixel_stride if t in nests else 0 for t in output_aligned}
     for tensor in output_aligned:

@@ -16,21 +16,23 @@ def _padded(tensor: Tensor) -> Array:
 
 
 def pad_overread_inputs(schedule: Schedule) -> None:
-    """Pad such a tensor now if it is a constant, and copy it into the arena if it is external."""
+    """Pad each over-read constant now, and copy each other input without slack into the arena."""
     steps: list[Step] = []
     copies: dict[Tensor, Tensor] = {}
     for step in schedule.steps:
         if step.overreads:
             for position, tensor in enumerate(step.inputs):
                 owner = schedule.aliases.owner(tensor)
-                if isinstance(content := owner.content, Dense) and not content.has_slack:
+                content = owner.content
+                if isinstance(content, Dense) and not content.has_slack:
                     padded = _padded(owner)
                     owner.content = replace(content, values=padded, has_slack=True, release=None)
                 elif owner in schedule.without_slack:
                     if tensor not in copies:
                         copies[tensor] = tensor.like(tensor.shape)
-                        steps.append(Move(tensor, copies[tensor]))
-                        steps[-1].nodes = step.nodes[:1]
+                        move = Move(tensor, copies[tensor])
+                        move.nodes = step.nodes[:1]
+                        steps.append(move)
                     step.inputs[position] = copies[tensor]
         steps.append(step)
     schedule.steps = steps

@@ -13,7 +13,7 @@ from ...ops.registry.operands import INDEX_TYPES
 from ..analysis.folding import set_sizes
 from ..plan.request import InputSpec
 
-_LARGEST = 2**31 - 1
+_LARGEST = 2**31 - 1  # The runtime keeps a dimension in an int.
 
 
 def bind_input(algebra: Algebra, tensor: Tensor, spec: InputSpec) -> None:
@@ -36,14 +36,17 @@ def _sizes(
     changed: Sequence[bool],
     also_variable: Sequence[int] = (),
 ) -> list[Size]:
+    """Return the numbers, with a guarded variable for each that is to vary."""
     sizes: list[Size] = []
     for axis, (number, has_changed) in enumerate(zip(numbers, changed, strict=True)):
-        if not ((has_changed or axis in also_variable) and 0 < number <= _LARGEST):
+        is_wanted = has_changed or axis in also_variable
+        if not (is_wanted and 0 < number <= _LARGEST):  # A variable is always positive.
             sizes.append(number)
             continue
         # Equal numbers share a variable, as the lengths of a text and of its mask should. But a
         # number that has never changed can equal one that has only by chance, so those do not.
-        sizes.append(algebra.input((number, has_changed), 1, _LARGEST, hint=number))
-        algebra.guard(sizes[-1] - 1)
-        algebra.guard(min(GROWTH * number, _LARGEST) - sizes[-1])
+        size = algebra.input((number, has_changed), low=1, high=_LARGEST, hint=number)
+        algebra.guard(size - 1)  # The plan holds from 1 up to GROWTH times the hint.
+        algebra.guard(min(GROWTH * number, _LARGEST) - size)
+        sizes.append(size)
     return sizes

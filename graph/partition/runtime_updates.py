@@ -7,33 +7,33 @@ input's bytes are also another tensor's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from ...ops.core.node import Node
 from ...ops.core.tensor import Tensor
 from ..analysis.in_place import is_update, is_view, runtime_source
 from ..ir.graph import Graph
+from ..plan.claim import Preview
 
 REASON = "the runtime updates this tensor in place, where we would have to copy it"
-
-# Given nodes to claim, this returns the nodes and the outputs of each partition they would make.
-Preview = Callable[[list[int]], Sequence[tuple[Sequence[int], Sequence[int]]]]
 
 
 def better_in_runtime(
     nodes: list[Node], declined: Collection[int], outputs: Callable[[], set[int]], preview: Preview
 ) -> set[int]:
-    """Return further nodes to decline. That can split a partition, so it repeats until stable."""
-    graph, left_to_runtime = Graph(nodes), set[int]()
+    """Return further nodes to decline. Each can split a partition, so look until none is found."""
+    graph = Graph(nodes)
+    left_to_runtime: set[int] = set()
     while True:
         claimed = [n for n in nodes if n.index not in declined and n.index not in left_to_runtime]
         if not any(map(is_update, claimed)):
             return left_to_runtime
-        partitions = preview([node.index for node in claimed])
+        partitions = preview(tuple(node.index for node in claimed))
         partition_of = {
-            index: number for number, (indices, _) in enumerate(partitions) for index in indices
+            index: number for number, subset in enumerate(partitions) for index in subset.nodes
         }
-        if not (crossing := _crossing_updates(graph, partition_of, outputs())):
+        crossing = _crossing_updates(graph, partition_of, outputs())
+        if not crossing:
             return left_to_runtime
         left_to_runtime |= crossing
 
@@ -41,7 +41,7 @@ def better_in_runtime(
 def _crossing_updates(graph: Graph, partition_of: dict[int, int], outputs: set[int]) -> set[int]:
     """Return the updates whose operand enters their partition, and the reshapes on its way."""
     sharing = [n for n in graph.nodes if n.index in partition_of and (is_update(n) or is_view(n))]
-    # The runtime copies these too, because they lead to an output of the subgraph.
+    # The runtime would copy for these results too, because they lead to an output of the subgraph.
     copied_anyway: set[Tensor] = set()
     for node in reversed(sharing):
         if node.output.index in outputs or node.output in copied_anyway:
@@ -54,12 +54,10 @@ def _crossing_updates(graph: Graph, partition_of: dict[int, int], outputs: set[i
     for node in sharing:
         if not is_update(node) or node.output in copied_anyway:
             continue
-        path = [node]
+        path = [node]  # Follow the operand back through reshapes.
         while source := runtime_source(graph, path[-1], outputs):
-            if (
-                source.index in crossing
-                or partition_of.get(source.index) != partition_of[node.index]
-            ):
+            is_outside = partition_of.get(source.index) != partition_of[node.index]
+            if is_outside or source.index in crossing:
                 crossing.update(member.index for member in path)
                 break
             if not is_view(source):

@@ -21,6 +21,7 @@ from ..analysis.shapes import KNOWN_INPUTS, has_kernels, infer_shapes, value_inp
 from ..control_flow import CONTROLS
 from ..ir.cloning import copy_nodes
 from ..passes.expansion import Expander
+from ..plan.claim import Preview
 from . import idle_partitions, runtime_updates
 from .compressed_constants import keep_compressed, staying_compressed
 
@@ -37,7 +38,7 @@ def select(
     nodes: list[Node],
     stand_ins: Mapping[int, list[Node] | str],
     outputs: Callable[[], set[int]],
-    preview: runtime_updates.Preview,
+    preview: Preview,
     evaluate: Evaluate,
     budget: FoldingBudget,
     in_loop: bool = False,
@@ -47,14 +48,16 @@ def select(
 
     `stand_ins` maps a node's index to the nodes that take its place, such as a composite's
     decomposition, or to the reason why there are none. Those are accepted all or none. So are the
-    nodes whose indices are in `together`. `in_loop` says that the runtime runs the subgraph as the
-    body of a loop.
+    nodes whose indices are in `all_or_none`. `outputs` returns the indices of the tensors that the
+    program may read. `in_loop` says that the runtime runs the subgraph as the body of a loop.
     """
     if culprit := _first_overwriter(nodes):
         # The runtime would reorder such a graph to partition it, or crash on its cycle.
         reason = f"{culprit} writes a tensor that was already read or written"
         return Selection(declined=[(node, reason) for node in nodes])
     reasons = {index: body for index, body in stand_ins.items() if isinstance(body, str)}
+    # A part is a node or one of its stand-ins, which have its index. The trial changes tensors, so
+    # it works on copies, and only the constants of accepted nodes are copied back at the end.
     parts = with_stand_ins(nodes, stand_ins)
     copied, copies = copy_nodes(parts)
     groups = {at: [*group] for at, group in itertools.groupby(copied, lambda part: part.index)}
@@ -132,14 +135,17 @@ def _first_overwriter(nodes: list[Node]) -> Node | None:
     for node in nodes:
         seen.update(node.inputs)
         for tensor in node.outputs:
-            if tensor in seen and tensor.index >= 0:  # An absent output may repeat.
+            if tensor in seen and tensor.index >= 0:  # An absent output, index -1, may repeat.
                 return node
             seen.add(tensor)
     return None
 
 
 def _sharing_variable_tensors(nodes: list[Node]) -> list[int]:
-    """Return the nodes that share a variable. The runtime orders them only if it runs them all."""
+    """Return the nodes that share a variable tensor, such as an LSTM's cell.
+
+    The runtime keeps their order only if it runs them all.
+    """
     uses = Counter(tensor for node in nodes for tensor in node.inputs if tensor.is_variable)
     return [node.index for node in nodes if uses and any(uses[t] > 1 for t in node.inputs)]
 
@@ -150,22 +156,26 @@ class _Trial:
     def __init__(
         self, evaluate: Evaluate, budget: FoldingBudget, in_loop: bool, compressed: set[Tensor]
     ) -> None:
-        self.evaluate, self.budget, self.in_loop = evaluate, budget, in_loop
+        self.evaluate = evaluate
+        self.budget = budget
+        self.in_loop = in_loop
         self.compressed = compressed
         self.accepted: set[Tensor] = set()  # These are the outputs of the accepted nodes.
         self.from_data: set[Tensor] = set()  # Our kernels compute these while the model runs.
         self.from_shapes: set[Tensor] = set()  # These are known, but only until the next resize.
-        # The shapes of these depend on the data of a loop's iteration.
+        # The shapes of these tensors depend on the data of a loop's iteration.
         self.changing_shapes: set[Tensor] = set()
 
     def accept(self, node: Node) -> None:
         """Check the node, infer its shapes and fold it, or raise Unsupported with a reason."""
         operator = check_operands(node)
-        if Trait.CONTROL_FLOW in operator.traits:
+        is_control_flow = Trait.CONTROL_FLOW in operator.traits
+        is_runnable = has_kernels(node, operator)
+        if is_control_flow:
             node.memo[KNOWN_INPUTS] = [at for at, t in enumerate(node.inputs) if t.is_constant]
         shape_inputs = value_inputs(node)
         unknown = [tensor for tensor in shape_inputs if not tensor.is_constant]
-        if unknown and not has_kernels(node, operator):
+        if unknown and not is_runnable:
             dtype = node.inputs[operator.typed_input].dtype
             raise Unsupported(f"type {dtype.name} is not implemented, except on sizes")
         if self.in_loop and (unknown or self.changing_shapes.intersection(node.inputs)):
@@ -175,22 +185,20 @@ class _Trial:
             require(arrives, f"its output shape depends on the data in {tensor.name!r}")
         operator.check(node)
 
-        # A shape that is refused now may be a placeholder, which a resize puts right.
         resizable = bool(unknown) or any(tensor.facts.is_resizable for tensor in node.inputs)
         try:
-            if Trait.CONTROL_FLOW in operator.traits:
+            if is_control_flow:
                 Expander(self.evaluate, self.budget, CONTROLS, is_trial=True).add(node)
             elif not unknown:
                 infer_shapes(node)
-                # A tensor that grows with the shapes cannot be counted on to be folded.
-                if not (
-                    has_kernels(node, operator) and self.from_shapes.intersection(shape_inputs)
-                ):
+                # A result whose shape follows the input shapes may outgrow folding after a resize.
+                # So it is not taken as a constant if kernels can compute it.
+                if not (is_runnable and self.from_shapes.intersection(shape_inputs)):
                     self._fold(node, operator)
         except Unsupported:
-            if Trait.CONTROL_FLOW in operator.traits or not (
-                resizable and has_kernels(node, operator)
-            ):
+            # A shape that is refused now may be a placeholder, which a resize puts right.
+            may_run_later = resizable and is_runnable and not is_control_flow
+            if not may_run_later:
                 raise
         if not node.output.is_constant and operator.only_folds(node):
             raise Unsupported("the model's constants already take too much memory to fold it")
@@ -216,7 +224,7 @@ class _Trial:
         In a loop, integers that arrive at run time may set any dimension of them that the model
         marks as unknown.
         """
-        # The node was accepted as a part of a composite that has now been declined.
+        # Undo `accept`, if the node was a part of a composite that has now been declined.
         for tensor in self.accepted.intersection(node.outputs):
             tensor.content = None
             self.from_data.discard(tensor)

@@ -7,7 +7,6 @@ base register and an offset, and leaves sizes, loops and conditions to `instruct
 from __future__ import annotations
 
 import contextlib
-import operator
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -46,7 +45,9 @@ from .instructions import Code
 class Assembler(Emitter):
     def __init__(self, algebra: Algebra, tier: Tier) -> None:
         super().__init__()
-        self.plan, self.tier, self.aliases = Plan(), tier, Aliases()
+        self.plan = Plan()
+        self.tier = tier
+        self.aliases = Aliases()
         self._code = Code(self.plan, algebra)
         self._places: dict[Tensor, tuple[int, Size]] = {SCRATCH: (SCRATCH_BASE, 0)}
         self._stage_code: list[int] = []
@@ -57,7 +58,8 @@ class Assembler(Emitter):
 
     def add_input(self, tensor: Tensor) -> None:
         """Bind an input. This must precede any use of the variables in its shape or its value."""
-        code, values = self._code, []
+        code = self._code
+        values = []
         if tensor.is_known:
             bits = (
                 tensor.value.view(f"i{tensor.dtype.itemsize}")
@@ -68,20 +70,22 @@ class Assembler(Emitter):
         sizes = [*tensor.shape, *values]
         first = code.row([estimate(size) for size in sizes])
         for register, size in enumerate(sizes, first):
-            if not (isinstance(size, Symbolic) and code.define(size, register)):
+            is_new_variable = isinstance(size, Symbolic) and code.define(size, register)
+            if not is_new_variable:  # Then two guards require the register to equal the size.
                 code.guard(register, code.register(size))
                 code.guard(code.register(size), register)
         self.plan.inputs.append(self._binding(tensor, first, len(values)))
 
     def add_output(self, tensor: Tensor) -> None:
-        self.plan.outputs.append(self._binding(tensor, self._code.row(tensor.shape), 0))
+        self.plan.outputs.append(self._binding(tensor, self._code.row(tensor.shape), value_count=0))
 
-    def _binding(self, tensor: Tensor, first: int, values: int) -> Binding:
-        base, nbytes = self._code.shared(), self._code.register(tensor.nbytes)
+    def _binding(self, tensor: Tensor, first: int, value_count: int) -> Binding:
+        base = self._code.shared()
+        nbytes = self._code.register(tensor.nbytes)
         if not tensor.is_known:
             self._places[tensor] = base, 0
         return Binding(
-            tensor.index, base, nbytes, first, tensor.rank, values, tensor.dtype.itemsize
+            tensor.index, base, nbytes, first, tensor.rank, value_count, tensor.dtype.itemsize
         )
 
     def set_arena(self, offsets: dict[Tensor, Size], size: Size) -> None:
@@ -103,10 +107,11 @@ class Assembler(Emitter):
             words: list[Size] = tensor.content.sizes.ravel().tolist()
             if tensor.dtype == INT32:  # Two of them fit in a register.
                 words = [a % 2**32 + b * 2**32 for a, b in zip(words[::2], [*words[1::2], 0])]
-            return REGISTERS_BASE, 8 * self._code.row(words)
+            return REGISTERS_BASE, 8 * self._code.row(words)  # A register has 8 bytes.
         base = self._code.shared()
         if isinstance(tensor.state, Persistent):
-            return self.plan.persistent.setdefault((tensor.state.name, int(tensor.nbytes)), base), 0
+            key = tensor.state.name, int(tensor.nbytes)
+            return self.plan.persistent.setdefault(key, base), 0
         self.plan.constants.append((np.ascontiguousarray(tensor.value), base))
         return base, 0
 
@@ -121,15 +126,18 @@ class Assembler(Emitter):
         return self._code.load(base, start + source.offset, low, high)
 
     def call(self, call: Call) -> None:
-        variant, fields, register = call.variant(self.tier), call.fields(), self._code.register
+        variant = call.variant(self.tier)
+        fields = call.fields()
         # Equal variants are one object, whose address is much quicker to look up than its hash.
-        if (entry := self._entries.get(id(variant))) is None:
+        entry = self._entries.get(id(variant))
+        if entry is None:
             if variant not in self.plan.kernels:
                 self.plan.kernels[variant] = self._code.shared()
             entry = self._entries[id(variant)] = self.plan.kernels[variant]
             self._names[entry] = str(variant.kernel)
         self._called[self._names[entry]] = None
-        operands, numbers = [entry], self._code.numbers
+        operands = [entry]
+        numbers, register = self._code.numbers, self._code.register
         for name, kind in variant.parameters:
             value = fields[name]
             if type(value) is Ref:
@@ -142,8 +150,11 @@ class Assembler(Emitter):
                 value = start + offset
             elif kind == "float32":
                 (value,) = struct.unpack("i", struct.pack("f", value))
-            operands.append((type(value) is int and numbers.get(value)) or register(value))
-        self._code.emit(Opcode.CALL, 2 + len(operands), *operands)
+            # Most values are ints that already have a register, so look there first, for speed.
+            known = numbers.get(value) if type(value) is int else None
+            operands.append(register(value) if known is None else known)
+        length = 2 + len(operands)  # The opcode and the length itself count too.
+        self._code.emit(Opcode.CALL, length, *operands)
 
     def add_stage(self, step: Step, tasks: list[Rectangle], is_shared: Size) -> None:
         """Add a step as a stage. For shapes where `is_shared` is 0, one task replaces `tasks`."""
@@ -156,7 +167,8 @@ class Assembler(Emitter):
         task_registers = code.register(first), code.register(count)
         failing = [p for m in step.members for p in (m, *m.epilogue.post_ops) if p.failure]
         failure = " or ".join([f"node {part.nodes[0]} failed: {part.failure}" for part in failing])
-        plan.stages.append(Stage(len(self._stage_code), *task_registers, failure, len(tasks) == 1))
+        start = len(self._stage_code)
+        plan.stages.append(Stage(start, *task_registers, failure, is_serial=len(tasks) == 1))
 
         code.open_stage()
         down, across = zip(*tasks)
@@ -164,7 +176,7 @@ class Assembler(Emitter):
         columns, has_columns, column_edges = self._task_span(
             across, step.columns, 1, FIRST_EDGE + 2
         )
-        plan.tasks += map(operator.add, row_edges, column_edges)
+        plan.tasks += [(*row, *column) for row, column in zip(row_edges, column_edges)]
         for _ in self.when(has_rows, has_columns):
             step.emit(self, rows, columns)
         self._stage_code += code.close_stage()
@@ -178,7 +190,9 @@ class Assembler(Emitter):
         and advance those, and branch while the register `branching` is negative.
         """
         code, stages, iterations = self._code, self.plan.stages, loop.iterations
-        zero, one, branching = code.register(0), code.register(1), code.shared()
+        zero, one = code.register(0), code.register(1)
+        # In a counted loop, `branching` counts up to 0 from minus the number of iterations.
+        branching = code.shared()
         bases = [code.shared() for _ in loop.views]
 
         def branch_if(passes: bool) -> None:
@@ -194,22 +208,23 @@ class Assembler(Emitter):
                 code.emit(Opcode.MULTIPLY_ADD, register, base, one, code.register(offset))
                 self._places[view.inner] = register, 0
             if loop.test:
-                branch_if(False)
+                branch_if(passes=False)
             elif iterations is not None:
                 code.emit(Opcode.MULTIPLY_ADD, branching, zero, zero, code.register(-iterations))
         first = len(stages)
         yield
-        if iterations is None or not loop.test:
+        is_branch = loop.test is not None and iterations is not None  # It never goes back.
+        if not is_branch:
             with self._control_stage(Branch(branching, first)):
                 for view, register in zip(loop.views, bases):
                     if not provably(view.stride == 0):
                         stride = code.register(view.stride)
                         code.emit(Opcode.MULTIPLY_ADD, register, register, one, stride)
                 if loop.test:
-                    branch_if(True)
+                    branch_if(passes=True)
                 else:
                     code.emit(Opcode.MULTIPLY_ADD, branching, branching, one, one)
-        if loop.test:
+        if loop.test:  # If the test fails at once, the first control stage skips the whole body.
             stages[first - 1] = stages[first - 1]._replace(branch=Branch(branching, len(stages)))
 
     @contextlib.contextmanager
@@ -217,7 +232,8 @@ class Assembler(Emitter):
         """Add a stage of one task, which runs the instructions that are emitted meanwhile."""
         code, plan = self._code, self.plan
         task = code.register(len(plan.tasks)), code.register(1)
-        plan.stages.append(Stage(len(self._stage_code), *task, "", True, branch))
+        start = len(self._stage_code)
+        plan.stages.append(Stage(start, *task, failure="", is_serial=True, branch=branch))
         plan.tasks.append((0,) * EDGES)
         code.open_stage()
         yield
@@ -235,17 +251,19 @@ class Assembler(Emitter):
             return Span(0, extent), True, [(0, 0)] * len(parts)
 
         def arriving(edges: list[tuple[int, int]]) -> Iterator[Size]:
+            """Yield the running task's two numbers. One that all tasks share is a plain int."""
             for number, values in enumerate(zip(*edges), register):
                 size = self._code.algebra.input(number, min(values), max(values), depth=1)
                 self._code.define(size, number)
-                yield size if min(values) < max(values) else values[0]
+                yield values[0] if min(values) == max(values) else size
 
         if not varies(extent):
             edges = [(part.start, len(part)) for part in parts]
             start, length = arriving(edges)
             return Span(start, length), True, edges
         # The extent is variable, so the cuts between tasks move in proportion to it.
-        planned, units = estimate(extent) // multiple, larger(extent // multiple, 1)
+        planned = estimate(extent) // multiple
+        units = larger(extent // multiple, 1)
         edges = [(part.start // multiple, part.stop // multiple) for part in parts]
         start, stop = (units * edge // planned for edge in arriving(edges))
         taken = Span(start, bounded(stop - start, 1))
@@ -256,20 +274,22 @@ class Assembler(Emitter):
         summaries = self.plan.summaries
         nodes: set[int] = set()
         written: set[Tensor] = set()
-        kinds, read = [], {}
+        kinds = []
+        read: dict[Tensor, Shape] = {}
         for step in steps:
             nodes.update(step.nodes)
             kinds.append(step.fused_kind)
             read.update({t: t.shape for t in step.reads() if not (t.is_known or t in written)})
             written.update(step.outputs)
+        last = steps[-1]
         summary = Summary(
-            range(summaries[-1].stages.stop if summaries else 0, len(self.plan.stages)),
-            tuple(sorted(nodes)),
-            " > ".join(kinds),
-            tuple(self._called),
-            tuple(map(self._fixed_or_registers, read.values())),
-            self._fixed_or_registers(steps[-1].output.shape if steps[-1].outputs else ()),
-            self._fixed_or_registers((sum([step.macs for step in steps]),))[0],
+            stages=range(summaries[-1].stages.stop if summaries else 0, len(self.plan.stages)),
+            nodes=tuple(sorted(nodes)),
+            kind=" > ".join(kinds),
+            kernels=tuple(self._called),
+            input_shapes=tuple(map(self._fixed_or_registers, read.values())),
+            output_shape=self._fixed_or_registers(last.output.shape if last.outputs else ()),
+            macs=self._fixed_or_registers((sum([step.macs for step in steps]),))[0],
         )
         summaries.append(summary)
         self._called = {}
@@ -281,6 +301,7 @@ class Assembler(Emitter):
         return tuple(Register(self._code.register(size)) for size in sizes)
 
     def finish(self) -> Plan:
+        """Add the guards, put the shape code ahead of the stages' code, and return the plan."""
         code, plan = self._code, self.plan
         plan.private_bytes = round_up(8 * code.most_thread_registers, ALIGNMENT)
         plan.thread_bytes = code.register(plan.private_bytes + self._scratch + SLACK)

@@ -6,7 +6,7 @@ Nodes and tensors go by their indices in the subgraph.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from typing import NamedTuple
 
 
@@ -28,6 +28,10 @@ class NodeSubset(NamedTuple):
     nodes: tuple[int, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+
+
+# A Preview returns the partitions that the runtime would make if the delegate claimed some nodes.
+Preview = Callable[[tuple[int, ...]], list[NodeSubset]]
 
 
 class PartitionIO(NamedTuple):
@@ -63,7 +67,7 @@ class Claim(NamedTuple):
     previews: dict[tuple[int, ...], list[NodeSubset]]
     io: dict[NodeSubset, PartitionIO]
     inlined: Set[int] = frozenset()  # The accepted nodes call these subgraphs.
-    outputs: Set[int] = frozenset()  # These are the whole subgraph's.
+    outputs: Set[int] = frozenset()  # These are the outputs of the whole subgraph.
     cleared: tuple[int, ...] = ()  # These inputs hold indices, and so must start as zeros.
     # If set, the claim follows from the model alone, and not from the interpreter's history.
     is_reusable: bool = False

@@ -17,7 +17,7 @@ from ...ops.core.buffers import Array
 
 class Opcode(enum.IntEnum):
     CALL = 0  # This is `opcode length kernel operands...`, and fails if the kernel does.
-    MULTIPLY_ADD = enum.auto()
+    MULTIPLY_ADD = enum.auto()  # This computes `first` * `second` + `third`, and so also copies.
     DIVIDE = enum.auto()  # This and the next four are those of `algebra.Operation`.
     MINIMUM = enum.auto()
     MAXIMUM = enum.auto()
@@ -92,14 +92,15 @@ class Plan:
 
     def __init__(self) -> None:
         self.code: list[int] = []
-        self.registers: list[int] = [0, 0]
+        self.registers: list[int] = [0, 0]  # The first two are ARENA_BASE and REGISTERS_BASE.
         self.inputs: list[Binding] = []
         self.outputs: list[Binding] = []
         self.stages: list[Stage] = []
         self.summaries: list[Summary] = []
         self.tasks: list[tuple[int, ...]] = []  # Each is the EDGES of a rectangle.
         self.private_bytes = 0  # A thread's own registers take this much.
-        self.arena_bytes = 0  # This and `thread_bytes` are the numbers of registers.
+        # These two are not sizes. Each is the number of the register that holds the size.
+        self.arena_bytes = 0
         self.thread_bytes = 0
         # The linker puts the address of each of these into the register that goes with it.
         self.kernels: dict[Variant, int] = {}  # A stored plan has their keys in the cache instead.
@@ -108,7 +109,8 @@ class Plan:
 
     def changed(self, **fields: Any) -> Plan:
         """Return a shallow copy with some fields replaced."""
-        vars(other := Plan()).update(vars(self), **fields)
+        other = Plan()
+        vars(other).update(vars(self), **fields)
         return other
 
     @property
@@ -123,16 +125,18 @@ class Plan:
         stops = [*(stage.start for stage in self.stages[1:]), len(self.code)]
         targets = {stage.branch.stage for stage in self.stages if stage.branch}
         for number, (stage, stop) in enumerate(zip(self.stages, stops)):
+            # A branch must land on the start of a stage. A stage that may fail or branch must end
+            # its run, since a joined stage has only one message and one branch.
             last = stages[-1] if stages and stage.is_serial and number not in targets else None
             if last and last.is_serial and not (last.failure or last.branch):
                 code.pop()  # This removes the RETURN.
                 if stage.failure or stage.branch:
                     stages[-1] = last._replace(failure=stage.failure, branch=stage.branch)
             else:
-                stages.append(Stage(len(code), *stage[1:]))
+                stages.append(Stage(len(code), *stage[1:]))  # Only its `start` changes.
             numbers.append(len(stages) - 1)
             code += self.code[stage.start : stop]
-        numbers.append(len(stages))
+        numbers.append(len(stages))  # A branch may go to the end of the plan.
         for number, stage in enumerate(stages):
             if branch := stage.branch:
                 stages[number] = stage._replace(branch=branch._replace(stage=numbers[branch.stage]))

@@ -33,12 +33,16 @@ class _Scope(NamedTuple):
 
 
 class Code:
+    """The instructions being written, as a stack of open scopes. The first is the shape code."""
+
     def __init__(self, plan: Plan, algebra: Algebra) -> None:
-        self.plan, self.algebra = plan, algebra
+        self.plan = plan
+        self.algebra = algebra
         self._scopes = [_Scope([], {})]
         self.numbers: dict[int, int] = {}  # This has the register of each constant.
+        # A stage's first registers, down to FIRST_EDGE, have fixed meanings.
         self._thread_registers = self.most_thread_registers = -FIRST_EDGE
-        self._atoms_done = 0
+        self._atoms_done = 0  # The shape code has computed its atoms up to this one.
 
     @property
     def depth(self) -> int:
@@ -46,7 +50,6 @@ class Code:
 
     @property
     def shape_code(self) -> list[int]:
-        """The shape code."""
         return self._scopes[0].code
 
     def emit(self, *words: int) -> None:
@@ -63,20 +66,21 @@ class Code:
             if size not in self.numbers:
                 self.numbers[size] = self.shared(_wrapped(int(size)))
             return self.numbers[size]
-        known, key = self._scopes[size.form.depth].registers, identity(size)
+        known = self._scopes[size.form.depth].registers
+        key = identity(size)
         if key not in known:
             known[key] = self._compute(size)
         return known[key]
 
     def define(self, size: Symbolic, register: int) -> bool:
         """Say in which register a variable arrives. Return False if it already has another."""
-        return (
-            self._scopes[size.form.depth].registers.setdefault(identity(size), register) == register
-        )
+        known = self._scopes[size.form.depth].registers
+        return known.setdefault(identity(size), register) == register
 
     def row(self, sizes: Sequence[Size]) -> int:
         """Put the sizes in consecutive shared registers, and return the first of those."""
-        zero, first = self.register(0), len(self.plan.registers)
+        zero = self.register(0)
+        first = len(self.plan.registers)
         self.plan.registers += map(estimate, sizes)
         for register, size in enumerate(sizes, first):
             if isinstance(size, Symbolic):
@@ -94,11 +98,13 @@ class Code:
             self.guard(self.register(margin - margin.constant), self.register(-margin.constant))
 
     def _compute(self, size: Symbolic) -> int:
+        """Emit the instructions for a size, in the scope of its depth, and return its register."""
         atoms, terms = self.algebra.atoms, size.form.terms
         numbers = {number for monomial in terms for number in monomial}
         latest = max(numbers, key=lambda number: (atoms[number].size.form.depth, number))
         operation, operands, atom = atoms[latest]
-        # Apply Horner's rule to the atom that changes most often.
+        # Unless the size is a single atom, write it as `atom * factor + rest` (Horner's rule).
+        # `latest` is the atom that changes most often, so the other two can move to outer scopes.
         if identity(atom) != identity(size):
             factor: Terms = {}
             rest: Terms = {(): size.constant}
@@ -113,7 +119,8 @@ class Code:
         # Compute earlier atoms first, since an atom may depend on a longer chain of others than
         # Python can recurse through.
         while not size.form.depth and self._atoms_done < latest:
-            earlier, self._atoms_done = atoms[self._atoms_done], self._atoms_done + 1
+            earlier = atoms[self._atoms_done]
+            self._atoms_done += 1
             if not earlier.size.form.depth:
                 self.register(earlier.size)
         if operation is Operation.SAME:
@@ -121,7 +128,7 @@ class Code:
         return self._instruction(Opcode[operation.name], size, operands)
 
     def _instruction(self, opcode: Opcode, size: Symbolic, operands: Sequence[Size]) -> int:
-        registers = [*map(self.register, operands), 0, 0][:3]
+        registers = [*map(self.register, operands), 0, 0][:3]  # Unused operands are 0.
         result = (
             self._new_thread_register()
             if size.form.depth
@@ -132,7 +139,8 @@ class Code:
 
     def load(self, base: int, offset: Size, low: int, high: int) -> Size:
         """Emit the load of an int32 that lies between `low` and `high`, and return it as a size."""
-        address, result = self.register(offset), self._new_thread_register()
+        address = self.register(offset)
+        result = self._new_thread_register()
         self.emit(Opcode.LOAD, result, base, address, 0)
         size = self.algebra.input(("loaded", result), low, high, depth=self.depth)
         self.define(size, result)
@@ -156,11 +164,9 @@ class Code:
             if highest(count) == 1:
                 yield 0
                 continue
-            limit, counter, zero = (
-                self.register(count),
-                self._new_thread_register(),
-                self.register(0),
-            )
+            limit = self.register(count)
+            counter = self._new_thread_register()
+            zero = self.register(0)
             self._scopes.append(_Scope([], {}))
             index = self.algebra.input("counter", 0, highest(count) - 1, depth=self.depth)
             self.define(index, counter)
@@ -170,6 +176,7 @@ class Code:
             self.emit(Opcode.REPEAT, -len(body), counter, limit, 0)
 
     def when(self, *conditions: Condition | bool) -> Iterable[None]:
+        """Implement `Emitter.when`, with a branch only if the bounds leave the answer open."""
         margins = []
         for condition in conditions:
             if not isinstance(condition, Condition):

@@ -1,8 +1,15 @@
 """A request describes the inputs that a partition is to be planned for.
 
-A plan takes a dimension as a variable once it has been seen to change. A model may also mark a
-dimension as unknown, with -1 in its signature. That alone makes no variable, but it tells which
-kernels to compile before the dimension does change.
+A plan takes a dimension as a variable once it has been seen to change. Three more terms serve to
+spare the program a wait for the compiler when that happens:
+
+- A dimension is *marked* if the model's signature has -1 for it. That alone makes no variable.
+- A *foreseen* request is a guess at a later one, in which marked dimensions have changed. It is
+  planned early, only so that its kernels get compiled.
+- An *opened* request makes every marked dimension a variable, changed or not. Its plan is used if
+  its kernels are already compiled and those of the exact request are not.
+
+`accel/cache/subgraphs.py` decides when to use each.
 """
 
 from __future__ import annotations
@@ -24,7 +31,8 @@ class InputSpec(NamedTuple):
 
     shape: tuple[int, ...]
     bits: tuple[int, ...] | None  # These are its elements as integers, if they decide some shape.
-    # This has a flag for each element of `bits` if there are any, and otherwise for each dimension.
+    # `changed` has a flag for each dimension, or for each element of `bits` if there are any. It is
+    # empty for `bits` that are not int32s or int64s, since those never become variables.
     changed: tuple[bool, ...]
     marked: tuple[int, ...] = ()  # The model marks the sizes of these axes as unknown.
     is_open: bool = False  # If set, the marked sizes are variables even if they have not changed.
@@ -79,7 +87,8 @@ def foreseen(request: Request) -> Iterator[list[list[InputSpec]]]:
     def guess(spec: InputSpec, batch: int | None, length: int) -> InputSpec:
         shape, changed = [*spec.shape], [*spec.changed]
         for axis in spec.marked:
-            if typical := length if axis else batch:
+            typical = batch if axis == 0 else length
+            if typical is not None:
                 shape[axis] = shape[axis] if shape[axis] > 1 else typical
                 changed[axis] = True
         return spec._replace(shape=tuple(shape), changed=tuple(changed))

@@ -14,6 +14,7 @@ from .format import Plan
 
 
 def assemble(assembler: Assembler, schedule: Schedule) -> Plan:
+    """Return the schedule's plan. The assembler must already have the inputs."""
     for tensor in schedule.outputs:
         assembler.add_output(tensor)
     assembler.set_arena(*lay_out_arena(schedule))

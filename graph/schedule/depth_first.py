@@ -30,7 +30,8 @@ class DepthFirstGroup(Step):
     def __init__(self, steps: list[Step], target: Target) -> None:
         inner = {step.output for step in steps}
         super().__init__([t for s in steps for t in s.reads() if t not in inner], steps[-1].output)
-        self.steps, self.target = steps, target
+        self.steps = steps
+        self.target = target
         self.windows: list[RowWindow] = [step.window for step in steps if step.window]
         self.images, self.height = self.windows[-1].images, self.windows[-1].output_height
         self.rows = self.images * self.height
@@ -38,12 +39,17 @@ class DepthFirstGroup(Step):
             step.output.nbytes // (window.images * window.output_height)
             for step, window in zip(steps, self.windows)
         ]
-        self.band_rows, row_bytes = 1, [estimate(size) for size in self.row_bytes[:-1]]
+
+        # Grow the band by eighths, for as long as the inner tensors' rows fit.
+        row_bytes = [estimate(size) for size in self.row_bytes[:-1]]
+        self.band_rows = 1
         while self.band_rows < estimate(self.height):
             heights = self._heights(self.band_rows + 1)
             if sum(map(operator.mul, heights, row_bytes)) > target.memory.level2_bytes // 2:
                 break
             self.band_rows += max(self.band_rows // 8, 1)
+
+        # Each inner tensor has a buffer for its band, after the steps' own scratch memory.
         self.starts = [round_up(greatest(step.scratch for step in steps), ALIGNMENT)]
         for height, size in zip(self._heights(self.band_rows, for_hint=False), self.row_bytes[:-1]):
             self.starts.append(self.starts[-1] + round_up(height * size + SLACK, ALIGNMENT))
@@ -59,8 +65,8 @@ class DepthFirstGroup(Step):
         They are limited by the images' heights: the hinted ones `for_hint`, or else the greatest.
         """
         heights = [rows]
-        for window in self.windows[:0:-1]:
-            most = (estimate if for_hint else highest)(window.input_height)
+        for window in reversed(self.windows[1:]):
+            most = estimate(window.input_height) if for_hint else highest(window.input_height)
             heights.append(min((heights[-1] - 1) * window.stride + window.extent, most))
         return heights[::-1]
 
@@ -70,7 +76,8 @@ class DepthFirstGroup(Step):
     def _cost(self, rows: int) -> float:
         """Estimate the cycles for some rows of the last step, and all that they need of others."""
         images, bands = ceil_div(rows, estimate(self.height)), ceil_div(rows, self.band_rows)
-        cycles, call_cycles = 0.0, self.target.costs.scheduling.call
+        call_cycles = self.target.costs.scheduling.call
+        cycles = 0.0
         for step, window, height in zip(self.steps, self.windows, self._heights(rows // images)):
             units = ceil_div(height * images * estimate(window.row_units), bands)
             cycles += bands * (step.cost(units, estimate(step.columns)) + call_cycles)
@@ -100,6 +107,7 @@ class DepthFirstGroup(Step):
         for image, part in emitter.periods(rows, self.height, self.images):
             bands = ceil_div(part.length, self.band_rows)
             for band in emitter.repeat(bands):
+                # The edges are the previous band's start, and this band's start and stop.
                 edges = [part.start + ceil_div(part.length * (band + n), bands) for n in (-1, 0, 1)]
                 previous, wanted = (self._needed(a, b) for a, b in itertools.pairwise(edges))
                 self._emit_band(emitter, image, wanted, previous, is_later=smaller(band, 1))
@@ -107,7 +115,7 @@ class DepthFirstGroup(Step):
     def _needed(self, start: Size, stop: Size) -> list[Span]:
         """Return the rows of each step's output that a band of the last step's needs."""
         needed = [Span(start, bounded(stop - start, 1, self.band_rows))]
-        for window in self.windows[:0:-1]:
+        for window in reversed(self.windows[1:]):
             needed.insert(0, window.reach(needed[0]))
         return needed
 
@@ -123,7 +131,7 @@ class DepthFirstGroup(Step):
         starts: dict[Tensor, Size] = {}
         for number, (step, window, rows) in enumerate(zip(self.steps, self.windows, wanted)):
             first_row = image * window.output_height + rows.start
-            kept: Size = 0
+            kept: Size = 0  # So many of the wanted rows were computed for the previous band.
             if step is not self.steps[-1]:
                 size, start = self.row_bytes[number], self.starts[number]
                 starts[step.output] = start - first_row * size
@@ -135,7 +143,8 @@ class DepthFirstGroup(Step):
                         MoveCall(source=source, target=SCRATCH.at(start), count=kept * size)
                     )
             for _ in emitter.when(rows.length > kept):
-                fresh, units = bounded(rows.length - kept, 1), window.row_units
+                fresh = bounded(rows.length - kept, 1)
+                units = window.row_units
                 with emitter.in_scratch(starts):
                     grid_rows = Span((first_row + kept) * units, fresh * units)
                     step.emit(emitter, grid_rows, Span(0, step.columns))
@@ -149,21 +158,27 @@ def tile_depth_first(schedule: Schedule) -> None:
     touches = schedule.count_touches()
 
     def feeds(producer: Step, consumer: Step) -> bool:
+        """Whether the producer's output may exist only as bands, which the consumer reads."""
         written, read = producer.window, consumer.window
-        if not (written and read and touches[producer.output] == 2) or producer.is_stateful:
+        is_private = touches[producer.output] == 2  # Just these two steps touch it.
+        if not (written and read and is_private) or producer.is_stateful:
             return False
         # A fully connected layer may read an image, but it has other rows.
         return provably(written.images == read.images) and provably(
             written.output_height == read.input_height
         )
 
-    # In a run, each step feeds only the next. A run is delayed until its last step is due.
+    # In a sequence, each step feeds only the next. Its key is its last step, and it is delayed
+    # until that one is due.
     sequences: dict[Step, list[Step]] = {}
     writers: dict[Tensor, Step] = {}
     for step in steps:
         producer = writers.get(step.inputs[0]) if step.inputs else None
-        sequences[step] = sequences.pop(producer) if producer and feeds(producer, step) else []
-        sequences[step].append(step)
+        if producer and feeds(producer, step):
+            sequences[step] = sequences.pop(producer)
+            sequences[step].append(step)
+        else:
+            sequences[step] = [step]
         writers.update(dict.fromkeys(step.outputs, step))
     schedule.steps = [
         unit for sequence in sequences.values() for unit in _cut_into_groups(sequence, target)
@@ -177,12 +192,13 @@ def _may_gain(step: Step, target: Target) -> bool:
 
 
 def _cut_into_groups(steps: list[Step], target: Target) -> list[Step]:
-    """Group each windowed step of a run with whichever of its neighbours save the most."""
+    """Group each windowed step of a sequence with whichever of its neighbours save the most."""
     units: list[Step] = []
-    done = 0
+    done = 0  # The steps before this one are already in `units`.
     for middle, step in enumerate(steps):
         if middle < done or not step.window or step.window.extent == 1:
             continue
+        # The group may take in the previous step if that is free, and the next if it reads one row.
         after = steps[middle + 1].window if middle + 1 < len(steps) else None
         firsts = {middle, max(middle - 1, done)}
         stops = {middle + 1, middle + 2 if after and after.extent == 1 else middle + 1}

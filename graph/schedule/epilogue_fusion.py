@@ -24,13 +24,14 @@ _MAX_POST_OPS = 16  # This limit keeps the time that fusion takes linear.
 def fuse_epilogues(schedule: Schedule) -> None:
     """Fuse away each value that only one step reads, unless it is external."""
     readers = Counter([tensor for step in schedule.steps for tensor in set(step.reads())])
-    readers.update(schedule.external)
+    readers.update(schedule.external)  # Being external counts as one more reader.
     writers: dict[Tensor, list[Step]] = defaultdict(list)
-    position: dict[Step, int] = {}
+    position: dict[Step, int] = {}  # The steps that remain are sorted by this at the end.
     for number, step in enumerate(schedule.steps):
-        fused = [step]
+        fused = [step]  # These steps do its work.
         if isinstance(step, Observer) and _observe(writers[step.inputs[0]], step):
-            # The step that clears the observer's output must now run before the producers.
+            # The step that clears the observer's output must now precede the producers, so it goes
+            # before all other steps.
             position.update(dict.fromkeys(writers[step.output], -1))
             continue
         if isinstance(step, Move) and _may_redirect(step, writers[step.inputs[0]], readers):
@@ -54,6 +55,11 @@ def _all_take_post_ops(producers: list[Step]) -> bool:
     return bool(producers) and all(p.takes_post_ops and not p.is_stateful for p in producers)
 
 
+def _last_op(producer: Step) -> Step:
+    """Return the producer's last post-op, or the producer itself if it has none."""
+    return [producer, *producer.epilogue.post_ops][-1]
+
+
 def _observe(producers: list[Step], observer: Observer) -> bool:
     """Try to attach the observer to all the producers of its input."""
     if not (observer.follows_producer and _all_take_post_ops(producers)):
@@ -68,8 +74,9 @@ def _may_redirect(move: Move, producers: list[Step], readers: Counter[Tensor]) -
     source, output = move.inputs[0], move.output
     if readers[source] > 1 or move.is_stateful or not _all_take_post_ops(producers):
         return False
-    whole = provably(source.nbytes == move.rows) and provably(output.nbytes == move.rows)
-    return whole and source.dtype == output.dtype
+    # A Move's `rows` are the bytes that it copies.
+    covers_both = provably(source.nbytes == move.rows) and provably(output.nbytes == move.rows)
+    return covers_both and source.dtype == output.dtype
 
 
 def _redirect(producers: list[Step], value: Tensor, result: Tensor) -> None:
@@ -85,20 +92,13 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
     if follower.is_stateful or not _all_take_post_ops(producers):
         return False
     value, result = producers[0].output, follower.output
+    # The follower will work in place, so it must keep the elements' width and their number.
     same_layout = value.dtype.itemsize == result.dtype.itemsize and relying_on(
         value.size == result.size
     )
     if not same_layout or len(producers[0].epilogue.post_ops) == _MAX_POST_OPS:
         return False
-    # Clamping twice does no harm, so it is safe if only some of the producers agree.
-    bounds = follower.as_clamp
-    clamped = bounds and all(
-        _clamp([p, *p.epilogue.post_ops][-1].epilogue, bounds) for p in producers
-    )
-    in_registers = clamped or (
-        len(producers) == 1 and (_add(producers[0], follower) or _scale(producers[0], follower))
-    )
-    is_absorbed = in_registers or _compose(producers, follower)
+    is_absorbed = _absorb(producers, follower)
     for producer in producers:
         if not is_absorbed:
             producer.epilogue.post_ops.append(follower)
@@ -107,9 +107,20 @@ def _attach(producers: list[Step], follower: Pointwise) -> bool:
     return True
 
 
+def _absorb(producers: list[Step], follower: Pointwise) -> bool:
+    """Try each way to do the follower's work without a post-op of its own."""
+    # If only some producers take the clamp, the follower then clamps again, which does no harm.
+    bounds = follower.as_clamp
+    if bounds and all(_clamp(_last_op(producer).epilogue, bounds) for producer in producers):
+        return True
+    if len(producers) == 1 and (_add(producers[0], follower) or _scale(producers[0], follower)):
+        return True
+    return _compose(producers, follower)
+
+
 def _compose(producers: list[Step], follower: Pointwise) -> bool:
     """Try to merge the follower into the producers' last step, which works if both are tables."""
-    last, *others = {[step, *step.epilogue.post_ops][-1] for step in producers}
+    last, *others = {_last_op(producer) for producer in producers}
     if others or not (isinstance(last, Lut) and isinstance(follower, Lut)):
         return False
     last.append(follower)
@@ -127,7 +138,9 @@ def _clamp(epilogue: Epilogue, bounds: Bounds) -> bool:
 
 def _add(producer: Step, follower: Pointwise) -> bool:
     """Try to make the follower's other input the producer's addend."""
-    epilogue, others = producer.epilogue, [t for t in follower.inputs if t is not producer.output]
+    epilogue = producer.epilogue
+    others = [t for t in follower.inputs if t is not producer.output]  # For x + x there is none.
+    # An epilogue has one addend, and adds it before any post-op runs.
     free = producer.takes_addend and not (epilogue.addend or epilogue.post_ops)
     if not (free and follower.as_float_sum and len(others) == 1):
         return False
@@ -138,7 +151,8 @@ def _add(producer: Step, follower: Pointwise) -> bool:
 def _scale(producer: Step, follower: Pointwise) -> bool:
     """Try to make the follower the producer's constant factor."""
     epilogue = producer.epilogue
-    only_scales = epilogue == Epilogue(epilogue.factor, UNSCALED.bounds)
+    # The factor is applied first, so the epilogue must hold nothing but an earlier factor.
+    only_scales = epilogue == Epilogue(factor=epilogue.factor, bounds=UNSCALED.bounds)
     if not (producer.takes_factor and only_scales and follower.as_factor is not None):
         return False
     factor = follower.as_factor * (epilogue.factor or 1)

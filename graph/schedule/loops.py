@@ -34,8 +34,10 @@ class Loop(Step):
         read += [rows.whole for rows in scan.read] + [value.last for value in scan.carried]
         read += [scan.test.flag] if scan.test else []
         super().__init__([*dict.fromkeys(read)], *scan.outputs)
-        self.iterations, self.test = scan.iterations, scan.test
-        self.steps, self.views = steps, views
+        self.iterations = scan.iterations
+        self.test = scan.test
+        self.steps = steps
+        self.views = views
         counted = 1 if scan.iterations is None else scan.iterations
         self.macs = sum(step.macs for step in steps) * counted
 
@@ -47,7 +49,10 @@ class Loop(Step):
 
 
 def lower_scan(scan: Scan, lower_body: Callable[[Graph], list[Step]]) -> list[Step]:
-    """Return the steps that set up the carried values, and then the loop."""
+    """Return the steps that set up the loop-carried values, and then the loop.
+
+    Each such value lives in its `last` tensor throughout, and the body sees that through a view.
+    """
     inputs = scan.inputs
     # Later steps must not reuse a quantized copy that the body makes. It does not outlast its
     # iteration, and a branch may not run at all.
@@ -56,7 +61,7 @@ def lower_scan(scan: Scan, lower_body: Callable[[Graph], list[Step]]) -> list[St
     for tensor, earlier in copies.items():
         tensor.quantized_copies = earlier
 
-    views = [LoopView(value.before, value.last, 0) for value in scan.carried]
+    views = [LoopView(value.before, value.last, stride=0) for value in scan.carried]
     views += [LoopView(row, whole, row.nbytes) for whole, row in scan.read]
     for whole, row in scan.written:
         views.append(LoopView(row.like(row.shape), whole, row.nbytes))
@@ -75,6 +80,7 @@ def loop_bodies(schedule: Schedule) -> Iterator[tuple[Loop, Schedule]]:
             continue
         owners = {t: schedule.aliases.owner(t) for t in (*loop.inputs, *loop.outputs)}
         external = {*owners, *owners.values(), *(view.inner for view in loop.views)}
+        # No padding follows a view if none follows the outer tensor, which a constant may lack too.
         without_slack = schedule.without_slack.union(
             view.inner
             for view in loop.views

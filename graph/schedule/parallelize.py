@@ -1,7 +1,8 @@
 """Share a step's grid among threads, as tasks that suit the hinted shapes.
 
 Each thread gets one rectangle of the grid as its share. Cores rarely run at one speed, so a share
-is cut into ever smaller tasks, which other threads can take over if it falls behind.
+is cut into ever smaller tasks, which other threads can take over if it falls behind. A handover is
+the fixed cost of sharing a stage: handing its tasks to the threads, and waiting for them.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _MAX_TASKS_IN_SHARE = 5
 _TAPER_OVERHEAD = 0.05  # The cuts may add at most this fraction to a share's cycles.
 
 
-Rectangle = tuple[range, range]
+Rectangle = tuple[range, range]  # It is some rows and some columns of a step's grid.
 
 
 def split(extent: range, parts: int, multiple: int = 1) -> list[range]:
@@ -56,7 +57,8 @@ def best_grid(step: Step, target: Target) -> Grid:
     """Return the split, into at most one share for each thread, that finishes first."""
     rows, columns = range(estimate(step.rows)), range(estimate(step.columns))
     alone = Grid(step.cost(len(rows), len(columns)), [rows], [columns])
-    threads, cycles = target.threads, target.costs.scheduling
+    threads = target.threads
+    cycles = target.costs.scheduling
     if threads == 1 or alone.cycles < 2 * cycles.handover:
         return alone
 
@@ -87,6 +89,8 @@ def worth_sharing(steps: list[Step], target: Target) -> Size:
     """Return a size that is 1 for the hinted shapes, and 0 where one thread would be faster."""
     work = sum(step.macs or sum(t.size for t in (*step.inputs, *step.outputs)) for step in steps)
     cycles = sum(step.cost(estimate(step.rows), estimate(step.columns)) for step in steps)
+    # Cycles are taken to grow in proportion to the work. `least` is the work that takes as long as
+    # two handovers, which is also where `best_grid` starts to share.
     least = min(int(estimate(work) * 2 * target.costs.scheduling.handover / cycles), estimate(work))
     return smaller(work // max(least, 1), 1)
 

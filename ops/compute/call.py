@@ -56,8 +56,9 @@ MaybeInteger = Argument["Size | None", Any]
 MaybeReal = Argument[float | None, Any]
 MaybeNumber = Argument["Size | float | None", Any]
 MaybeAddress = Argument["Ref | None", "Pointer | None"]
-ABSENT: Any = None
+ABSENT: Any = None  # This is the default of a field that a call may leave out.
 
+# A parameter's type, as in `Variant.parameters`, must start with one of these for its annotation.
 _KINDS = {
     "Integer": ("int64",),
     "Real": ("float32",),
@@ -106,7 +107,9 @@ class Arguments:
     argument_kinds: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
-        cls.group_types, cls.argument_kinds = dict(cls.group_types), dict(cls.argument_kinds)
+        """Sort the annotations, which are strings, into groups, arguments and settings."""
+        cls.group_types = dict(cls.group_types)  # Copy these, so as not to change the base's.
+        cls.argument_kinds = dict(cls.argument_kinds)
         module = vars(sys.modules[cls.__module__])
         for name, annotation in cls.__annotations__.items():
             kind = str(annotation)
@@ -114,7 +117,8 @@ class Arguments:
             if isinstance(group, type) and issubclass(group, Arguments):
                 cls._declare_group(name, group, is_optional=kind.endswith(" | None"))
             elif kind.removeprefix("Maybe") in _KINDS:
-                cls.declared += () if name in cls.declared else (name,)
+                if name not in cls.declared:  # A subclass may declare an inherited field again.
+                    cls.declared += (name,)
                 cls.argument_kinds[name] = kind
             elif not kind.startswith("ClassVar"):
                 cls.setting_names += (name,)
@@ -138,7 +142,8 @@ class Arguments:
 
     def __init__(self, **fields: Any) -> None:
         for name in self.group_types:
-            if (group := fields.pop(name, None)) is not None:
+            group = fields.pop(name, None)
+            if group is not None:
                 fields.update(group.__dict__)
         self.__dict__ = fields
 
@@ -179,6 +184,7 @@ def _variant(
     names: tuple[str, ...],
     types: tuple[str | type, ...],
 ) -> Variant:
+    """Check the names and types of a call's fields against its signature, and make its Variant."""
     given = {name: kind for name, kind in zip(names, types) if kind is not type(None)}
     if unknown := set(names) - {*signature.argument_kinds, *signature.setting_names}:
         raise TypeError(f"{signature.__name__} has no field {min(unknown)!r}")
@@ -196,7 +202,7 @@ def _variant(
 def _kind(given: str | type | None) -> str:
     """Return a parameter's type, from a pointer's type character or from a number's class."""
     if isinstance(given, str):
-        return "*" + ("B" if given == "?" else given)
+        return "*" + ("B" if given == "?" else given)  # Kernels see bools as uint8s.
     if given and issubclass(given, float | np.floating):
         return "float32"
     if given is None:

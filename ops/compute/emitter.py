@@ -3,6 +3,11 @@
 The loops are recorded once, and then run natively. So the body of a `for` over any method below
 runs at most once in Python, on symbolic sizes that stand for every iteration. Nothing that the body
 computes may be used after it.
+
+A branch is written as a loop too: `for _ in emitter.when(rows > 0):` is an `if`, which the plan
+decides as it runs. It is a `for` so that Python can skip the body if the condition can never hold,
+which a `with` could not. A `for` over `cases` is a `switch`. It is the one exception to the rule
+above, since Python runs its body once for each case.
 """
 
 from __future__ import annotations
@@ -19,7 +24,7 @@ from .call import Call
 
 class Emitter:
     def __init__(self) -> None:
-        # These tensors lie in SCRATCH for now, each from the given byte on.
+        # `in_scratch` has placed these tensors in SCRATCH, each from the given byte on.
         self.scratch_offsets: dict[Tensor, Size] = {}
 
     def call(self, call: Call) -> None:
@@ -41,7 +46,8 @@ class Emitter:
     @contextlib.contextmanager
     def in_scratch(self, starts: dict[Tensor, Size]) -> Iterator[None]:
         """Place some tensors in SCRATCH for the duration, each from the given byte on."""
-        before, self.scratch_offsets = self.scratch_offsets, self.scratch_offsets | starts
+        before = self.scratch_offsets
+        self.scratch_offsets = before | starts
         yield
         self.scratch_offsets = before
 
@@ -84,7 +90,10 @@ class Emitter:
 
         Each choice that can come up is a kernel to compile, so at most three are kept.
         """
-        first, last = (max(bisect.bisect(choices, bound(size)), 1) for bound in (lowest, highest))
+        # `first` and `last` count the choices that the size reaches at its least and at its most.
+        first = max(bisect.bisect(choices, lowest(size)), 1)
+        last = max(bisect.bisect(choices, highest(size)), 1)
+        # Keep the least choice, which serves any size, and the two greatest.
         possible = [choices[first - 1], *choices[first:last][-2:]]
         return possible if first == last else self._branches(size, possible)
 

@@ -18,7 +18,10 @@ CACHED_ELEMENTS = 8192
 
 
 def is_moderate(factor: float) -> bool:
-    """Whether a factor may be applied in another order, with no fear of overflow or underflow."""
+    """Whether a factor may be applied in another order, with no fear of overflow or underflow.
+
+    The limits are an estimate, far inside float32's range.
+    """
     return 2.0**-20 <= abs(factor) <= 2.0**20
 
 
@@ -33,9 +36,9 @@ class Block(NamedTuple):
     def flattened(self) -> Block:
         """Return the same elements as one row, if they are contiguous."""
         size = self.rows * self.width
-        return (
-            Block(self.offset, 1, size, size) if provably(self.width == self.row_stride) else self
-        )
+        if provably(self.width == self.row_stride):
+            return Block(self.offset, rows=1, width=size, row_stride=size)
+        return self
 
 
 class RowWindow(NamedTuple):
@@ -48,7 +51,7 @@ class RowWindow(NamedTuple):
     stride: int = 1
     # One output row reads a range of so many input rows.
     extent: int = 1
-    padding: Size = 0
+    padding: Size = 0  # So many rows of padding precede the input's first.
 
     def reach(self, rows: Span) -> Span:
         """Return the input rows that some output rows of one image read."""
@@ -80,7 +83,7 @@ class Epilogue:
 
     @property
     def operands(self) -> list[Tensor]:
-        """The tensors that it reads at the same positions as the output, which may be one."""
+        """The tensors that it reads element by element, which may include the output itself."""
         addends = [self.addend] if self.addend else []
         return [tensor for step in self.post_ops for tensor in step.inputs] + addends
 
@@ -111,11 +114,11 @@ class Step:
     takes_addend = takes_factor = False
     # If this is set, the step touches memory that changes, and so must keep its place.
     is_stateful = False
-    # These are the channels of the first input and of the output. A step sets them if it can work
-    # on pixels that lie further apart than that, among the channels of a wider tensor. The output's
-    # stride then also holds for the epilogue's operands, and for the blocks that go to `finish`.
+    # A step sets these to the channels of its first input and its output, if it can work on pixels
+    # that are further apart than that, among the channels of a wider tensor. 0 means it cannot. The
+    # output's stride also holds for the epilogue's operands, and for blocks that go to `finish`.
     input_channels = output_channels = 0
-    # These count elements, and are 0 while the pixels are contiguous.
+    # The pixel strides count elements, and are 0 while the pixels are contiguous.
     input_pixel_stride = output_pixel_stride = 0
 
     def __init__(
@@ -205,7 +208,7 @@ class Pointwise(Step):
     be a post-op of another step.
     """
 
-    row_multiple = 64
+    row_multiple = 64  # So many elements are whole vectors and cache lines, whatever their type.
     takes_post_ops = True
     as_clamp: Bounds | None = None  # It is set if the step does nothing but clamp.
     # It is set if the step multiplies floats by a constant, and clamps.
@@ -229,6 +232,6 @@ class Pointwise(Step):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         for part in self.cached_parts(emitter, rows, CACHED_ELEMENTS, self.row_multiple):
-            block = Block(part.start, 1, part.length, part.length)
+            block = Block(part.start, rows=1, width=part.length, row_stride=part.length)
             self.emit_block(emitter, block)
             self.finish(emitter, block)

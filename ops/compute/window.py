@@ -70,15 +70,16 @@ class Axis(NamedTuple):
         The phase is every `phase_count`-th of `outputs`, starting with number `phase`. The results
         are an input's position, and an axis over every `dilation`-th input from there.
         """
-        period, dilation = self.phase_count, self.dilation
+        period = self.phase_count
+        dilation = self.dilation
         start = (outputs.start + phase) * self.stride - self.before
         first = start % dilation
         least = max(lowest(outputs.length) // period, 1)
         return first, Axis(
-            larger(ceil_div(self.size - first, dilation), 0),
-            bounded(ceil_div(outputs.length - phase, period), least),
-            self.taps,
-            self.stride * period // dilation,
+            size=larger(ceil_div(self.size - first, dilation), 0),
+            outputs=bounded(ceil_div(outputs.length - phase, period), least),
+            taps=self.taps,
+            stride=self.stride * period // dilation,
             before=-(start // dilation),
             overhang=ceil_div(self.overhang, dilation),
         )
@@ -99,12 +100,13 @@ def slide(
 ) -> Axis:
     """Return the axis of a SAME or VALID window, as the runtime computes it.
 
-    `border` is explicit padding before and after the input, from a PAD that was fused.
+    `border` counts the elements that a fused PAD adds before and after the input (`Node.border`).
     """
     require(padding in (SAME, VALID), "its padding is neither SAME nor VALID")
     require(0 < stride < 1 << 15 and 0 < dilation < 1 << 15, "a stride or dilation is out of range")
     require(taps > 0, "its window is empty")
-    bordered, extent = size + sum(border), (int(taps) - 1) * dilation + 1
+    bordered = size + sum(border)
+    extent = (int(taps) - 1) * dilation + 1
     require(bordered + extent < _LONGEST_AXIS, "its window spans over 2**31 elements")
     if padding == VALID:
         outputs = ceil_div(bordered - extent + 1, stride)
@@ -112,8 +114,11 @@ def slide(
         if outputs <= 0:
             require(bordered - extent + stride > -stride, "its window is larger than its input")
             outputs = 0
-        return Axis(size, outputs, int(taps), stride, dilation, border[0], max(border))
+        return Axis(
+            size, outputs, int(taps), stride, dilation, before=border[0], overhang=max(border)
+        )
     outputs = ceil_div(bordered, stride)
+    # SAME pads by `extent - stride` to `extent - 1` in all, with the smaller half before.
     before = larger((outputs - 1) * stride + extent - bordered, 0) // 2
     before = bounded(before, max(extent - stride, 0) // 2, (extent - 1) // 2) if size else 0
     overhang = extent // 2 + max(border)

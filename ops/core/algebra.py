@@ -33,13 +33,11 @@ Monomial = tuple[int, ...]
 # These are a polynomial's coefficients. The empty monomial has the constant term.
 Terms = dict[Monomial, int]
 
-UNBOUNDED = 1 << 62
+UNBOUNDED = 1 << 62  # This bound stands for infinity, and still fits in a register.
 
 
 class VariableKeyError(TypeError):
     """A Symbolic was hashed. A lookup by its value would pin it without anyone noticing."""
-
-    pass
 
 
 class Operation(enum.Enum):
@@ -83,9 +81,12 @@ class Form:
     def __init__(
         self, algebra: Algebra, terms: Terms, low: int, high: int, hint: int, depth: int
     ) -> None:
-        self.algebra, self.terms, self.low, self.high, self.hint = algebra, terms, low, high, hint
-        # This is 0 if the shapes alone decide the value. Otherwise the value changes as the plan
-        # runs and has no hint, and this is the nesting depth of the task or loop that decides it.
+        self.algebra = algebra
+        self.terms = terms
+        self.low, self.high = low, high
+        self.hint = hint
+        # The depth is 0 if the shapes alone decide the value. Otherwise the value changes as the
+        # plan runs and has no hint, and the depth is that of the task or loop that decides it.
         self.depth = depth
 
 
@@ -129,7 +130,8 @@ class Algebra:
         size = self.results.get(key)
         if not isinstance(size, Symbolic):
             terms: Terms = {(len(self.atoms),): 1}
-            form = self._forms[frozenset(terms.items())] = Form(self, terms, low, high, hint, depth)
+            form = Form(self, terms, low, high, hint, depth)
+            self._forms[frozenset(terms.items())] = form
             size = self.results[key] = Symbolic(form, 0)
             self.atoms.append(Atom(operation, operands, size))
         return size
@@ -146,7 +148,8 @@ class Algebra:
         return Symbolic(form, constant)
 
     def _form(self, terms: Terms) -> Form:
-        form = Form(self, terms, 0, 0, 0, 0)
+        """Return a new Form, whose bounds, hint and depth follow from those of its atoms."""
+        form = Form(self, terms, low=0, high=0, hint=0, depth=0)
         for monomial, factor in terms.items():
             low = high = factor
             for number in monomial:
@@ -154,7 +157,9 @@ class Algebra:
                 low, high = _product_bounds(low, high, atom.low, atom.high)
                 factor *= atom.hint
                 form.depth = max(form.depth, atom.depth)
-            form.low, form.high, form.hint = form.low + low, form.high + high, form.hint + factor
+            form.low += low
+            form.high += high
+            form.hint += factor
         return form
 
     def close(self) -> None:
@@ -186,7 +191,8 @@ class Symbolic:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, Symbolic):
             return Symbolic(self.form, self.constant + _as_int(other))
-        key, results = ("+", self.form, other.form), self.form.algebra.results
+        results = self.form.algebra.results
+        key = "+", self.form, other.form
         if key not in results:
             first, second = self.form, other.form
             terms = dict(first.terms)
@@ -197,9 +203,12 @@ class Symbolic:
         return results[key] + (self.constant + other.constant)
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, Symbolic) and (other := _as_int(other)) in (0, 1):
-            return self if other else 0
-        key, results = ("*", self.form, self.constant, identity(other)), self.form.algebra.results
+        if not isinstance(other, Symbolic):
+            other = _as_int(other)
+            if other in (0, 1):
+                return self if other else 0
+        results = self.form.algebra.results
+        key = "*", self.form, self.constant, identity(other)
         if key not in results:
             low, high = _product_bounds(lowest(self), highest(self), lowest(other), highest(other))
             terms = _product(self.terms, _terms(other))
@@ -236,6 +245,7 @@ class Symbolic:
         return other // self, other % self
 
     def __rlshift__(self, other: int) -> Size:
+        # The limit on the exponent keeps the bounds within UNBOUNDED.
         low, high = (1 << min(max(bound, 0), 62) for bound in (lowest(self), highest(self)))
         return other * self.form.algebra.apply(Operation.POWER_OF_TWO, (self,), low, high)
 
@@ -272,7 +282,7 @@ class Symbolic:
     def __index__(self) -> int:
         """Return the hint, and pin the size: the plan then holds for this value alone."""
         hint = estimate(self)
-        bool(self == hint)
+        bool(self == hint)  # Taking the truth value adds the guard.
         return hint
 
     def __hash__(self) -> int:
@@ -298,13 +308,14 @@ class Condition:
     def __init__(self, margin: Size, informs: bool = True) -> None:
         # If `informs`, a guard that the condition holds also tightens the margin's bounds. An
         # equality does not, or each value of a pinned size would choose kernels of its own.
-        self.margin, self.informs = margin, informs
+        self.informs = informs
+        self.margin = margin
 
     def __bool__(self) -> bool:
         if lowest(self.margin) >= 0 or highest(self.margin) < 0:
             return lowest(self.margin) >= 0
         holds = estimate(self.margin) >= 0
-        margin = self.margin if holds else -1 - self.margin
+        margin = self.margin if holds else -1 - self.margin  # m < 0 is the same as -1 - m >= 0.
         assert isinstance(margin, Symbolic)
         margin.form.algebra.guard(margin)
         if self.informs or not holds:
@@ -361,12 +372,13 @@ def larger(first: Size, second: Size) -> Size:
 
 
 def _extreme(operation: Operation, first: Size, second: Size) -> Size:
-    excess, pick = first - second, _MEANINGS[operation]
+    excess = first - second
     if lowest(excess) >= 0:
         return first if operation is Operation.MAXIMUM else second
     if highest(excess) <= 0:
         return second if operation is Operation.MAXIMUM else first
     assert isinstance(excess, Symbolic)
+    pick = _MEANINGS[operation]
     low, high = pick(lowest(first), lowest(second)), pick(highest(first), highest(second))
     return excess.form.algebra.apply(operation, (first, second), low, high)
 
@@ -404,7 +416,7 @@ def _remainder(dividend: Size, divisor: Size) -> Size:
 
 
 def _quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
-    if lowest(divisor) < 0 and divisor < 0:
+    if lowest(divisor) < 0 and divisor < 0:  # DIVIDE needs a positive divisor.
         dividend, divisor = -dividend, -divisor
     key = ("//", identity(dividend), identity(divisor))
     if key not in algebra.results:
@@ -418,13 +430,16 @@ def _quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
 def _over_number(algebra: Algebra, dividend: Size, divisor: int) -> Size:
     """Divide by an int. Multiples come out and common factors cancel, so equal sizes look equal."""
     terms = _terms(dividend)
+    # The terms that the divisor divides come out, and so does the constant term's quotient. The
+    # remainder of the constant term stays with the rest. Its monomial is the empty one.
     multiples = {
         m: factor // divisor for m, factor in terms.items() if not (m and factor % divisor)
     }
     rest = {m: factor for m, factor in terms.items() if m not in multiples}
     common = math.gcd(divisor, *rest.values())
     rest = {m: factor // common for m, factor in (rest | {(): terms[()] % divisor}).items()}
-    fraction, reduced = algebra.polynomial(rest), divisor // common
+    fraction = algebra.polynomial(rest)
+    reduced = divisor // common
     low, high = lowest(fraction) // reduced, highest(fraction) // reduced
     total = algebra.polynomial(multiples) + algebra.apply(
         Operation.DIVIDE, (fraction, reduced), low, high
@@ -449,12 +464,16 @@ def _exact_quotient(dividend: Terms, divisor: Terms) -> Terms | None:
     def leading(terms: Terms) -> Monomial:
         return max(terms, key=lambda monomial: (len(monomial), monomial))
 
-    lead, quotient = leading(divisor), {}
+    lead = leading(divisor)
+    quotient = {}
+    # Each round drops the terms that have cancelled, and then cancels the leading one.
     while dividend := {monomial: factor for monomial, factor in dividend.items() if factor}:
         top = leading(dividend)
-        atoms, (factor, rest) = list(top), divmod(dividend[top], divisor[lead])
-        if rest or any(top.count(atom) < lead.count(atom) for atom in lead):
+        factor, rest = divmod(dividend[top], divisor[lead])
+        lacks_an_atom = any(top.count(atom) < lead.count(atom) for atom in lead)
+        if rest or lacks_an_atom:
             return None
+        atoms = list(top)
         for atom in lead:
             atoms.remove(atom)
         quotient[tuple(atoms)] = factor

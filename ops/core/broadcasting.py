@@ -9,16 +9,19 @@ from .sizes import Shape, is_one
 
 def broadcast_shape(*shapes: Shape) -> Shape:
     """Return the shape that the shapes broadcast to, by NumPy's rules."""
-    rank, result = max(map(len, shapes)), []
+    rank = max(map(len, shapes))
+    result = []
     for sizes in zip(*(_with_rank(shape, rank) for shape in shapes)):
         widest: Size = 1
         for size in sizes:
             # Each comparison of symbolic sizes adds a guard, so the tests that need none are first.
-            if is_one(widest) or not (is_one(size) or size == widest or size == 1):
+            if is_one(widest):
+                widest = size
+            elif not (is_one(size) or size == widest or size == 1):
                 if widest != 1:
                     text = " and ".join(map(str, shapes))
                     raise Unsupported(f"the shapes {text} do not broadcast")
-                widest = size
+                widest = size  # It was a variable whose hint is 1.
         result.append(widest)
     return tuple(result)
 

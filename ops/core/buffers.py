@@ -13,8 +13,8 @@ from .elements import UINT8, DType
 Array = np.ndarray[Any, np.dtype[Any]]
 
 ALIGNMENT = 64  # This is a cache line, and the widest vector register.
-# This many readable bytes follow each buffer of our own, so that kernels may load whole vectors.
-# That is room for four of the widest.
+# Slack is the readable padding after each buffer that the delegate allocates, which lets kernels
+# load whole vectors past the end. It has room for four of the widest.
 SLACK = 256
 
 

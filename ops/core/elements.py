@@ -126,7 +126,8 @@ class Quantization:
         axis: int = 0,
         scheme: Scheme | None = None,
     ) -> None:
-        self.scales, self.zero_points, self.axis = tuple(scales), tuple(zero_points), axis
+        self.scales, self.zero_points = tuple(scales), tuple(zero_points)
+        self.axis = axis
         # As in the runtime, these two are 0 unless there is one for the whole tensor.
         self.scale, self.zero_point = _NO_SCALE, 0
         if len(scales) == 1:

@@ -23,7 +23,9 @@ class Node:
     operands: list[Tensor | None]  # They are in the model's order, with None for an absent one.
     outputs: list[Tensor]
     options: Parameters = field(default_factory=Parameters)
-    # This is the padding from an absorbed PAD, as (before, after) for the height and the width.
+    # The border is what an absorbed PAD adds around the first input, as (before, after) for the
+    # height and the width. For a convolution it is more zero padding. For a pool it holds
+    # `options.fill` and, unlike SAME padding, takes part in each maximum and average.
     border: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
     absorbed: tuple[int, ...] = ()  # These are the indices of nodes that were merged into it.
     memo: Memo = field(default_factory=Memo)

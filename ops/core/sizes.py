@@ -79,7 +79,7 @@ def capacity(size: Size) -> int:
     """Return a fixed length for a constant that must hold `size` elements, and add a guard."""
     if not isinstance(size, Symbolic):
         return size
-    most = GROWTH * (estimate(size) + 1)
+    most = GROWTH * (estimate(size) + 1)  # There is room for the shapes to grow, even from 0.
     size.form.algebra.guard(most - size)
     return most
 
@@ -153,6 +153,7 @@ class Span(NamedTuple):
         """
         if provably(self.length == units):
             return Span(0, total)
+        # The `larger` is 1 if the span includes the last unit, and otherwise 0.
         length = self.length * unit + (total - units * unit) * larger(self.stop - units + 1, 0)
         least = min(lowest(self.length) * lowest(unit), lowest(total))
         return Span(self.start * unit, bounded(length, max(least, 1), highest(total)))

@@ -27,8 +27,8 @@ def _require(condition: object) -> None:
 class Level(NamedTuple):
     """One loop of the nest.
 
-    A dense loop has `size` iterations. A compressed one visits `indices[segments[i]:segments[i +
-    1]]` at the i-th position that the outer loops reach.
+    A dense loop has `size` iterations. At the i-th position that the outer loops reach, a
+    compressed one visits `indices[segments[i] : segments[i + 1]]`.
     """
 
     size: int = 0
@@ -51,7 +51,7 @@ class Sparse(NamedTuple):
         most = max(_MAX_GROWTH * self.values.size, _SMALL_SIZE)
         _require(0 < len(self.shape) <= _MAX_DIMENSIONS and min(self.shape) > 0)
         require(math.prod(self.shape) <= most, "is too sparse to expand")
-        reached = 1
+        reached = 1  # The loops so far visit this many positions.
         for (size, segments, indices), (count, _) in zip(self.levels, self._loops()):
             if segments is None or indices is None:
                 _require(size == count)
@@ -67,15 +67,17 @@ class Sparse(NamedTuple):
 
     def _loops(self) -> list[tuple[int, int]]:
         """Return each level's number of positions, and its stride in the dense tensor."""
-        shape, rank, order, blocked = self.shape, len(self.shape), self.order, self.blocked
+        shape, order, blocked = self.shape, self.order, self.blocked
+        rank = len(shape)
         _require(len(self.levels) == len(order) == rank + len(blocked))
         _require(sorted(order[:rank]) == [*range(rank)])
         _require(sorted(order) == [*range(len(order))])
-        _require(blocked == [axis for axis in range(rank) if axis in blocked])
+        _require(blocked == [axis for axis in range(rank) if axis in blocked])  # They must rise.
         loops = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
         for number, axis in enumerate(blocked, rank):
-            # Like the runtime, this takes another axis's side if a block's axes are out of order.
-            side, (count, step) = self.levels[order[number]].size, loops[axis]
+            # If a block's axes are out of order, `side` is another axis's, as it is in the runtime.
+            side = self.levels[order[number]].size
+            count, step = loops[axis]
             _require(side > 0 and count % side == 0)
             loops[axis] = count // side, step * side
             loops.append((side, step))

@@ -33,7 +33,8 @@ class Memo(dict[Hashable, Any]):
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the entry for the key, which `make` computes the first time."""
-        if (found := self.get(key, self)) is self:
+        found = self.get(key, self)  # The memo itself stands for "missing", as None may be a value.
+        if found is self:
             found = self[key] = make()
         return found  # type: ignore[no-any-return]
 
@@ -108,7 +109,7 @@ class Tensor:
     shape: Shape
     quantization: Quantization = UNQUANTIZED
     name: str = ""
-    index: int = -1  # This is its number in the runtime's subgraph, or -1 if it is our own.
+    index: int = -1  # This is its number in the runtime's subgraph, or -1 if the delegate made it.
     content: Constant | SizeValues | None = None  # It is None if a step must compute the value.
     state: RuntimeVariable | Persistent | None = None
     defect: str = ""  # If no operator may touch the tensor, this says why, such as "is sparse".
@@ -120,7 +121,7 @@ class Tensor:
         return Tensor(*_fields_of(self))
 
     def like(self, shape: Shape) -> Tensor:
-        """Return a new tensor of our own, with the same type and quantization."""
+        """Return a new tensor with the same type and quantization, and no value or index."""
         return Tensor(self.dtype, shape, self.quantization, self.name)
 
     def holding(self, values: Array) -> Tensor:
@@ -170,6 +171,7 @@ class Tensor:
 
     @property
     def is_variable(self) -> bool:
+        """Whether it is one of TFLite's variable tensors. This says nothing of its shape."""
         return isinstance(self.state, RuntimeVariable)
 
     @property
@@ -180,7 +182,8 @@ class Tensor:
     @property
     def value(self) -> Array:
         """The value in the tensor's own type. Reading it pins any variable sizes in it."""
-        if isinstance(content := self.content, Dense):
+        content = self.content
+        if isinstance(content, Dense):
             return content.values
         if isinstance(content, SizeValues):
             return np.array([*map(int, content.sizes.flat)], self.dtype).reshape(self.shape)
@@ -194,11 +197,13 @@ class Tensor:
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return `make()`. For a constant it is called once, whatever the shapes and signatures."""
-        return make() if (memo := self.memo) is None else memo.once(key, make)
+        memo = self.memo
+        return make() if memo is None else memo.once(key, make)
 
     def release(self, part: Array | None = None) -> None:
         """Give back the pages of the model's file under a part of the value, or under all of it."""
-        if isinstance(content := self.content, Dense | Int4) and content.release:
+        content = self.content
+        if isinstance(content, Dense | Int4) and content.release:
             whole = content.values if isinstance(content, Dense) else content.pairs
             content.release(whole if part is None else part)
 
