@@ -51,12 +51,14 @@ class Fallback:
         self.native, self._spare = native, spare
         self._delegate, self._model, self._may_redelegate = delegate, model, may_redelegate
         self._inputs = tuple(map(int, spare.InputIndices()))
-        self._io = (*self._inputs, *map(int, spare.OutputIndices()))
+        self._inputs_and_outputs = (*self._inputs, *map(int, spare.OutputIndices()))
         # These are the shapes of the inputs that were resized, by subgraph and tensor.
         self._shapes: dict[tuple[int, int], list[int]] = {}
         self._allocated: set[int] = set()  # These subgraphs have their tensors allocated.
-        self._invoked: set[int] = set()  # These have been invoked at some time.
-        self._ran: set[int] = set()  # These have been invoked since they were last resized.
+        self._ever_invoked: set[int] = set()  # These have been invoked at some time.
+        self._ran_since_resize: set[int] = (
+            set()
+        )  # These have been invoked since they were last resized.
         self._current: int | None = None  # This one was invoked last, and no input was set since.
         self._runs, self._has_moved = 0, False
         self._is_resized, self._redelegations = False, 0
@@ -67,7 +69,7 @@ class Fallback:
         if self._shapes.get(key) != sizes:
             self._shapes[key], self._is_resized, self._current = sizes, True, None
             self._allocated.discard(subgraph)
-            self._ran.discard(subgraph)
+            self._ran_since_resize.discard(subgraph)
 
     def allocate(self, subgraph: int) -> None:
         try:
@@ -88,8 +90,8 @@ class Fallback:
             self._retry(error, lambda native: native.Invoke(subgraph))
         self._current = subgraph
         self._runs += 1
-        if subgraph not in self._ran:
-            for subgraphs in (self._allocated, self._invoked, self._ran):
+        if subgraph not in self._ran_since_resize:
+            for subgraphs in (self._allocated, self._ever_invoked, self._ran_since_resize):
                 subgraphs.add(subgraph)
             if not self._can_move():
                 self._subgraphs.policy.hands_back = self._may_hand_back
@@ -101,7 +103,7 @@ class Fallback:
         self._current = None
 
     def get_tensor(self, index: int, subgraph: int = 0) -> Any:
-        if (subgraph or index not in self._io) and (
+        if (subgraph or index not in self._inputs_and_outputs) and (
             value := self._reveal(index, subgraph)
         ) is not None:
             return value[()]  # Like the runtime, this gives a scalar for an array of rank 0.
@@ -111,7 +113,11 @@ class Fallback:
         """Return an array to take a view's place, if the runtime's memory will not do."""
         if subgraph or index in self._inputs:
             self._current = None  # The program may write through the view.
-        return self._reveal(index, subgraph) if subgraph or index not in self._io else None
+        return (
+            self._reveal(index, subgraph)
+            if subgraph or index not in self._inputs_and_outputs
+            else None
+        )
 
     def address(self) -> int:
         """Return the native interpreter's address. C code may use it, so we can no longer move."""
@@ -145,14 +151,14 @@ class Fallback:
         except Interrupted as interrupt:
             raise interrupt.__cause__ or interrupt from None
         except (Unsupported, RuntimeError, LookupError) as error:  # There may be no compiler.
-            if not subgraph and self._can_move() and (self._current == 0 or not self._invoked):
+            if not subgraph and self._can_move() and (self._current == 0 or not self._ever_invoked):
                 cause = f"the program reads tensor {index}, which cannot be kept: {error}"
                 self._move(cause, lambda native: self._current == 0 and native.Invoke(0))
         return None
 
     def _compute(self, partition: Partition, index: int, subgraph: int) -> Array | None:
         inner_tensors.keep(partition, index)
-        if (saved := partition.saved_run()) or subgraph not in self._ran:
+        if (saved := partition.saved_run()) or subgraph not in self._ran_since_resize:
             return inner_tensors.fill(partition, index, saved)
         if index in partition.subset.outputs:  # Each run overwrites it, and so must be repeated.
             self._subgraphs.save_runs(_ANY_BYTES)
@@ -166,7 +172,7 @@ class Fallback:
         return inner_tensors.fill(partition, index, saved) if saved else None
 
     def _is_inner(self, index: int, subgraph: int) -> bool:
-        if self._spare is None or subgraph or index in self._io:
+        if self._spare is None or subgraph or index in self._inputs_and_outputs:
             return False
         return bool(0 <= index < self._spare.NumTensors(0))
 
@@ -178,7 +184,7 @@ class Fallback:
         is_resized, self._is_resized = self._is_resized, False
         # Its XNNPACK keeps stale shapes in the branches and bodies that a subgraph calls.
         if not (
-            self._may_redelegate and is_resized and self._invoked and len(self._subgraphs) == 1
+            self._may_redelegate and is_resized and self._ever_invoked and len(self._subgraphs) == 1
         ):
             return False
         self._redelegations += 1
@@ -192,9 +198,9 @@ class Fallback:
 
         State cannot be copied to it, and it reads the model's file only when it is allocated.
         """
-        if self._spare is None or self._invoked - {0} or not self._subgraphs.is_file_unchanged:
+        if self._spare is None or self._ever_invoked - {0} or not self._subgraphs.is_file_unchanged:
             return False
-        return not (self._invoked and self._subgraphs.has_state)
+        return not (self._ever_invoked and self._subgraphs.has_state)
 
     def _retry(self, error: Exception, call: Callable[[Native], object]) -> None:
         """Repeat a failed call on the spare, or else with partitions that may be handed back.
@@ -212,8 +218,8 @@ class Fallback:
             return
         try:
             self._move(str(error), call)
-        except Exception as own_error:
-            raise own_error from None
+        except Exception as spare_error:
+            raise spare_error from None
 
     def _move(self, cause: str, call: Callable[[Native], object] | None = None) -> None:
         """Bring the spare to where the program is, make the call, and go on with the spare."""

@@ -25,13 +25,13 @@ _EIGEN_THREADS = 4
 
 
 def install(options: Mapping[str, object]) -> None:
-    texts = {
+    text_options = {
         key.replace("_", "-"): str(value) for key, value in options.items() if value is not None
     }
     # A bad option is a ValueError. An unsupported platform gets its warning with an interpreter.
     with contextlib.suppress(RuntimeError):
-        Delegate(texts)
-    _hook.listen(functools.partial(_accelerate, texts))
+        Delegate(text_options)
+    _hook.listen(functools.partial(_accelerate, text_options))
 
 
 def uninstall() -> None:
@@ -61,9 +61,9 @@ def _accelerate(
             return
         logger.info("%s gets the delegate", model)  # The delegate's own messages cannot name it.
 
-        is_old = cls.__module__ == "tflite_runtime.interpreter"
+        is_tflite_runtime = cls.__module__ == "tflite_runtime.interpreter"
         has_xnnpack = resolver != "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-        if is_old and not has_xnnpack and given.get("num_threads") is None:
+        if is_tflite_runtime and not has_xnnpack and given.get("num_threads") is None:
             # This is the one case in which a runtime takes several threads unasked.
             options = {"number-of-threads": str(min(_EIGEN_THREADS, host.usable_cores()))} | options
 
@@ -76,7 +76,7 @@ def _accelerate(
                 interpreter._interpreter,
                 delegate,
                 model,
-                may_redelegate=is_old and has_xnnpack,
+                may_redelegate=is_tflite_runtime and has_xnnpack,
             )
         )
     except Exception as error:

@@ -17,8 +17,8 @@ _STATEFUL = re.compile("VAR|CALL_ONCE|LSTM|RNN|SVDF|HASHTABLE|RANDOM|MULTINOMIAL
 class Subgraphs:
     """Watches a delegate from before it is applied. That must serve no other interpreter."""
 
-    def __init__(self, claims: DelegateState) -> None:
-        self.policy, claims.on_claim = claims.policy, self._note
+    def __init__(self, state: DelegateState) -> None:
+        self.policy, state.on_claim = state.policy, self._note
         self.has_state = False
         self._origin: Origin | None = None  # The first one knows the file as it was loaded.
         # This numbers the subgraphs by their contexts, which the runtime delegates in order.

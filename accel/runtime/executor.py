@@ -114,8 +114,8 @@ def _drain_queues(pool: Any, thread: int, queue_count: int) -> int:
             # While a claimed task is unfinished its stage cannot end, so the queue's other fields
             # cannot change.
             if replace_atomically(queue, "unclaimed", unclaimed, unclaimed - 1):
-                run = program_at(queue.program, 0).run_task
-                call_address(run, queue.program, queue.stage, queue.stop - unclaimed, thread)
+                entry = program_at(queue.program, 0).run_task
+                call_address(entry, queue.program, queue.stage, queue.stop - unclaimed, thread)
                 done += 1
             unclaimed = load_atomically(queue, "unclaimed")
     return done

@@ -50,7 +50,7 @@ def profile(
     if plot:
         steps_ms = sum(cost.microseconds for cost in costs) / 1e3
         title = f"{model.path.name}: {steps_ms:.2f} ms in {counted(len(costs), 'step')}"
-        charts.plot_steps(plot, title, [(_layer(c), c.microseconds, c.share) for c in costs])
+        charts.plot_steps(plot, title, [(_chart_label(c), c.microseconds, c.share) for c in costs])
     if as_json:
         print_json(_as_json(measured) | model.as_json())
         return
@@ -102,7 +102,7 @@ def table_row(cost: StepCost) -> tuple[str, ...]:
     )
 
 
-def _layer(cost: StepCost) -> str:
+def _chart_label(cost: StepCost) -> str:
     """Return a step's label in the chart."""
     first, _, rest = cost.nodes.partition(",")
     nodes = f"{first},..." if "," in rest else cost.nodes

@@ -120,7 +120,7 @@ def _verify(
     tolerance = FLOAT_TOLERANCE if tolerance is None else tolerance
     indices = [detail["index"] for detail in reference.outputs]
 
-    worst, is_inherited = 0.0, False
+    worst, is_runtimes_fault = 0.0, False
     for case in cases:
         want, got = reference.infer(case), ours.infer(case)
         wrong = []
@@ -145,13 +145,13 @@ def _verify(
                 <= (tolerance if result.tensor in rounded else 0)
                 for result in wrong
             ):
-                wrong, is_inherited = [], True
+                wrong, is_runtimes_fault = [], True
         if first or wrong:
             _explain(first or wrong[0])
             if not first:
                 _blame_fusion()
             return 1
-    if is_inherited:
+    if is_runtimes_fault:
         say(
             f"OK: the delegated layers agree with the reference's. Those that {model.runtime} keeps"
         )

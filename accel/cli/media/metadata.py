@@ -35,7 +35,7 @@ class Detector(NamedTuple):
     boxes: int
     classes: int
     scores: int
-    found: int
+    box_count: int
     class_count: int
 
 

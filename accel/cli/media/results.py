@@ -67,7 +67,7 @@ class Detections:
     ) -> Detections:
         corners = np.clip(outputs[detector.boxes].reshape(-1, 4)[:, [1, 0, 3, 2]], 0, 1)
         scores, classes = outputs[detector.scores].ravel(), outputs[detector.classes].ravel()
-        found = range(min(int(outputs[detector.found].ravel()[0]), scores.size))
+        found = range(min(int(outputs[detector.box_count].ravel()[0]), scores.size))
         boxes = [Box(float(scores[at]), int(classes[at]), (*corners[at],)) for at in found]
         boxes.sort(key=lambda box: -box.score)
         return Detections(boxes, detector.class_count, threshold, picture)

@@ -50,10 +50,12 @@ class Isolation:
         results = (t for node in nodes if node["index"] not in calls for t in node["outputs"])
         compared = [index for index, _ in readable(uncut, results)]
         content = self.file.cut_apart(subgraph, values, compared)
-        ours = Session(LITERT.create(content, self.delegate(), self.threads, self.kernels))
-        theirs = Session(LITERT.create(content, None, 1, self.kernels))
+        delegated = Session(LITERT.create(content, self.delegate(), self.threads, self.kernels))
+        reference = Session(LITERT.create(content, None, 1, self.kernels))
         fed = [*inputs, *values.values()]
-        got, want = (dict(readable(_after_running(item, fed), compared)) for item in (ours, theirs))
+        got, want = (
+            dict(readable(_after_running(item, fed), compared)) for item in (delegated, reference)
+        )
         names = {tensor["index"]: tensor["name"] for tensor in uncut.get_tensor_details()}
         for node in nodes:
             if node["index"] in calls:

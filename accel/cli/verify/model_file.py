@@ -106,18 +106,18 @@ class ModelFile:
         known in advance.
         """
         subgraph, calls = self._model.subgraphs[number], self.hybrid_calls(number)
-        live, activations = set(_listed(subgraph.inputs)), []
+        from_inputs, activations = set(_listed(subgraph.inputs)), []
         for index, node in enumerate(subgraph.operators or ()):
             outputs = _listed(node.outputs)
             if index in calls:
                 activations += outputs
-            elif live.intersection(_listed(node.inputs)):
+            elif from_inputs.intersection(_listed(node.inputs)):
                 activations += [
                     at for at in outputs if subgraph.tensors[at].type not in _INDEX_TYPES
                 ]
             else:
                 continue
-            live.update(outputs)
+            from_inputs.update(outputs)
         return activations
 
     def starting_at(self, number: int) -> bytes:
