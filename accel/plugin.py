@@ -27,11 +27,12 @@ _Strings, _ReportError = POINTER(c_char_p), CFUNCTYPE(None, c_char_p)
 def _create(keys: Any, values: Any, count: int, report_error: Any) -> int | None:
     try:
         delegate = _LoadedByPath({keys[at].decode(): values[at].decode() for at in range(count)})
-    except BaseException as error:
+    except BaseException as error:  # No exception can cross into the C caller.
         if report_error:
             report_error(str(error).encode(errors="backslashreplace"))
         return None
     address = delegate._get_native_delegate_pointer()
+    # The library's `destroy` jumps to the address in the delegate's `data` field.
     abi.Delegate.from_address(address).data = _DESTROY
     _loaded[address] = delegate
     return address

@@ -12,7 +12,10 @@ from .common.output import printable
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run a command. The exit status is 1 if a check finds a difference, and 2 on an error."""
+    """Run a command, and exit.
+
+    The status is 0 on success, 1 if a check finds a difference, 2 on an error, and 130 on Ctrl-C.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -21,12 +24,13 @@ def main(arguments: list[str] | None = None) -> None:
         error.show()
         sys.exit(2)
     except click.Abort:
-        sys.exit(130)
+        sys.exit(130)  # Shells report SIGINT as 128 + 2.
     except click.ClickException as error:
         cause = error.format_message()
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    # The runtime and our own code raise these for bad input.
+    # Bad input raises these types, in the runtime and in our own code. A bug that raises one of
+    # them also gets just a line, with no traceback.
     except (ValueError, RuntimeError, MemoryError) as error:
         cause = str(error) or type(error).__name__
     click.echo(f"Error: {printable(' '.join(cause.split()))}", err=True)

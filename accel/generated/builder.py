@@ -31,6 +31,8 @@ Outputs = TypeVar("Outputs", Handle, list[Handle])
 
 
 class Subgraph:
+    """A subgraph that is being built. `model` and `raw` are the schema's ModelT and SubGraphT."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self.raw = schema.SubGraphT()
@@ -47,7 +49,8 @@ class Subgraph:
         data: Array | None = None,
         name: str | None = None,
     ) -> Handle:
-        tensor, dtype = schema.TensorT(), np.dtype(dtype)
+        dtype = np.dtype(dtype)
+        tensor = schema.TensorT()
         tensor.shape = [int(size) for size in shape]
         tensor.type = getattr(schema.TensorType, dtype.name.upper())
         tensor.name = name or f"tensor{len(self.raw.tensors)}"
@@ -77,6 +80,7 @@ class Subgraph:
 
     def int4(self, values: Array, scale: Any, axis: int = 0, block: int | None = None) -> Handle:
         """Add an int4 constant. With a `block` length, `scale` has one for each block of a row."""
+        # The first of each pair takes the low nibble. The extra 0 completes an odd count.
         nibbles = np.append(values, 0).astype(np.uint8) & 15
         pairs = nibbles[: values.size : 2] | nibbles[1::2] << 4
         handle = self.tensor(values.shape, "int8", None if block else scale, axis=axis, data=pairs)
@@ -85,7 +89,8 @@ class Subgraph:
         if block:
             details = schema.BlockwiseQuantizationT()
             details.scales = self.constant(scale, "float16").index
-            details.zeroPoints, details.blockSize = -1, block
+            details.zeroPoints = -1  # There is no tensor of zero points.
+            details.blockSize = block
             raw.quantization = schema.QuantizationParametersT()
             raw.quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
             raw.quantization.details = details
@@ -110,8 +115,9 @@ class Subgraph:
     ) -> Outputs:
         """Add a node and return `outputs`. `options` names the schema's table, such as "Conv2D"."""
         code = schema.OperatorCodeT()
-        code.builtinCode, code.version = getattr(schema.BuiltinOperator, name), version
-        code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+        code.builtinCode = getattr(schema.BuiltinOperator, name)
+        code.version = version
+        code.deprecatedBuiltinCode = min(code.builtinCode, 127)  # This older field is an int8.
         operator = schema.OperatorT()
         operator.opcodeIndex = len(self.model.operatorCodes)
         operator.inputs = [-1 if handle is None else handle.index for handle in inputs]
@@ -140,8 +146,9 @@ class Model(Subgraph):
 
     def __init__(self) -> None:
         model = schema.ModelT()
-        model.version, model.subgraphs, model.operatorCodes = 3, [], []
-        model.buffers = [schema.BufferT()]
+        model.version = 3  # This is the schema's version.
+        model.subgraphs, model.operatorCodes = [], []
+        model.buffers = [schema.BufferT()]  # Tensors with no data share the empty buffer 0.
         super().__init__(model)
 
     def subgraph(self) -> Subgraph:

@@ -18,7 +18,8 @@ class Network(Model):
 
     def __init__(self, arithmetic: str, shape: Sequence[int]) -> None:
         super().__init__()
-        self.is_hybrid, self.rng = arithmetic == HYBRID, np.random.default_rng(0)
+        self.is_hybrid = arithmetic == HYBRID
+        self.rng = np.random.default_rng(0)
         self.dtype = np.dtype("float32" if self.is_hybrid else arithmetic)
         self.image = self.input(shape, self.dtype, **self.spanning(-1, 1), name="image")
 
@@ -44,6 +45,7 @@ class Network(Model):
         is_signed = self.dtype != np.uint8
         per_channel = is_signed and len(shape) == 4
         scale = np.abs(values).max(others if per_channel else None, keepdims=True) / 127
+        # 131 is an arbitrary zero point near the middle, which makes uint8 weights asymmetric.
         stored, zero_point = ("int8", 0) if is_signed else ("uint8", 131)
         quantized = np.minimum(np.rint(values / scale) + zero_point, 255)
         # XNNPACK refuses a per-tensor scale whose axis is not 0.
@@ -64,24 +66,28 @@ class Network(Model):
         relu: bool = True,
         gain: float = 1.0,
     ) -> Handle:
-        """Add a convolution, which is depthwise if `channels` is None."""
+        """Add a convolution, which is depthwise if `channels` is None.
+
+        The filter is `taps` by `taps`, and `relu` fuses a RELU6.
+        """
         batch, height, width, depth = source.shape
         shape = (batch, math.ceil(height / stride), math.ceil(width / stride), channels or depth)
         output = self.tensor(shape, self.dtype, **self.spanning(0 if relu else -6, 6))
         fields = {"padding": SAME, "strideW": stride, "strideH": stride}
         fields["fusedActivationFunction"] = ACTIVATIONS["relu6" if relu else "none"]
-        gain *= math.sqrt(2) if relu else 1
+        if relu:  # As in He's initialization, this makes up for the half that a ReLU drops.
+            gain *= math.sqrt(2)
         if channels:
-            operands = self.parameters(source, (channels, taps, taps, depth), 0, gain)
+            operands = self.parameters(source, (channels, taps, taps, depth), axis=0, gain=gain)
             return self.add("CONV_2D", [source, *operands], output, "Conv2D", **fields)
-        operands = self.parameters(source, (1, taps, taps, depth), 3, gain)
+        operands = self.parameters(source, (1, taps, taps, depth), axis=3, gain=gain)
         fields["depthMultiplier"] = 1
         return self.add(
             "DEPTHWISE_CONV_2D", [source, *operands], output, "DepthwiseConv2D", **fields
         )
 
     def dense(self, source: Handle, units: int, gain: float = 2.5) -> Handle:
-        operands = self.parameters(source, (units, source.shape[1]), 0, gain)
+        operands = self.parameters(source, (units, source.shape[1]), axis=0, gain=gain)
         output = self.tensor((source.shape[0], units), self.dtype, **self.spanning(-16, 16))
         return self.add("FULLY_CONNECTED", [source, *operands], output, "FullyConnected")
 
@@ -101,6 +107,7 @@ class Network(Model):
         return self.add("BATCH_MATMUL", [left, right], output, "BatchMatMul", adjY=adjoint)
 
     def bottleneck(self, source: Handle, expansion: int, channels: int, stride: int) -> Handle:
+        """Add MobileNetV2's inverted bottleneck: expand, depthwise, project, and any residual."""
         depth = source.shape[3]
         wide = self.conv(source, depth * expansion) if expansion > 1 else source
         wide = self.conv(wide, taps=3, stride=stride)
@@ -109,10 +116,12 @@ class Network(Model):
         return self.residual(source, self.conv(wide, channels, relu=False, gain=0.5))
 
     def lstm(self, source: Handle, units: int) -> Handle:
-        """Add an LSTM over a sequence of floats."""
+        """Add an LSTM over a sequence of floats. Each of its four gates has weights and a bias."""
         batch, _, depth = source.shape
-        weights, biases = zip(*(self.parameters(source, (units, depth), 0, 1) for _ in range(4)))
-        recurrent = [self.parameters(source, (units, units), 0, 1)[0] for _ in range(4)]
+        weights, biases = zip(
+            *(self.parameters(source, (units, depth), axis=0, gain=1) for _ in range(4))
+        )
+        recurrent = [self.parameters(source, (units, units), axis=0, gain=1)[0] for _ in range(4)]
         state = [self.like(source, (batch, units)) for _ in range(2)]
         for handle in state:
             self.raw.tensors[handle.index].isVariable = True

@@ -39,7 +39,7 @@ def mobile(arithmetic: str) -> bytes:
     model = Network(arithmetic, (1, 30, 30, 32))
     x = model.conv(model.image, 32, relu=False, gain=1.7)
     for _ in range(4):
-        x = model.bottleneck(x, 6, 32, 1)
+        x = model.bottleneck(x, expansion=6, channels=32, stride=1)
     return model.build(x)
 
 
@@ -60,7 +60,8 @@ def attention(arithmetic: str) -> bytes:
         queries, keys, values = (model.dense(x, 256, gain) for gain in (0.2, 1, 1))
         probabilities = model.softmax(model.matmul(queries, keys, adjoint=True))
         x = model.residual(x, model.matmul(probabilities, values))
-        x = model.residual(x, model.dense(model.silu(model.dense(x, 1024, 1)), 256, 1))
+        hidden = model.silu(model.dense(x, 1024, gain=1))
+        x = model.residual(x, model.dense(hidden, 256, gain=1))
     return model.build(x)
 
 

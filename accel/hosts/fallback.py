@@ -1,4 +1,9 @@
-"""Move a running program from the interpreter with the delegate to a spare one without it."""
+"""Move a running program from the interpreter with the delegate to a spare one without it.
+
+A `Fallback` records the program's resizes and allocations, so that it can replay them on the spare.
+It also serves reads of inner tensors, which are those that are neither inputs nor outputs.
+Subgraphs go by number, and 0 is the primary one.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,10 @@ Native = Any  # This is the runtime's InterpreterWrapper.
 # A run saves its inputs and state, so that it can be repeated for an inner tensor. Most programs
 # that read one do so at once. After the first runs, a model with no state saves nothing, since it
 # can simply be run again, and one with state saves only what is cheap to copy.
-_FIRST_RUNS, _FIRST_RUNS_BYTES, _CHEAP_BYTES, _ANY_BYTES = 3, 64 << 20, 2 << 20, 2**63 - 1
+_FIRST_RUNS = 3  # This and the two limits on the bytes to save are estimates.
+_FIRST_RUNS_BYTES = 64 << 20
+_CHEAP_BYTES = 2 << 20
+_ANY_BYTES = 2**63 - 1
 _MAX_REDELEGATIONS = 3  # This is enough for a warm-up on another shape.
 
 
@@ -47,31 +55,42 @@ class Fallback:
         self._subgraphs.save_runs(_FIRST_RUNS_BYTES)
         # The spare is quicker than nodes that a partition hands back, so that is a last resort.
         policy = self._subgraphs.policy
-        self._may_hand_back, policy.hands_back = policy.hands_back, False
-        self.native, self._spare = native, spare
-        self._delegate, self._model, self._may_redelegate = delegate, model, may_redelegate
+        self._may_hand_back = policy.hands_back
+        policy.hands_back = False
+
+        self.native = native
+        self._spare = spare  # It becomes None once we have moved, or have given up moving.
+        self._has_moved = False
+        self._delegate = delegate
+        self._model = model  # This is the model's name in warnings.
         self._inputs = tuple(map(int, spare.InputIndices()))
         self._inputs_and_outputs = (*self._inputs, *map(int, spare.OutputIndices()))
+
         # These are the shapes of the inputs that were resized, by subgraph and tensor.
         self._shapes: dict[tuple[int, int], list[int]] = {}
         self._allocated: set[int] = set()  # These subgraphs have their tensors allocated.
         self._ever_invoked: set[int] = set()  # These have been invoked at some time.
-        self._ran_since_resize: set[int] = (
-            set()
-        )  # These have been invoked since they were last resized.
+        self._ran_since_resize: set[int] = set()
         self._current: int | None = None  # This one was invoked last, and no input was set since.
-        self._runs, self._has_moved = 0, False
-        self._is_resized, self._redelegations = False, 0
+        self._runs = 0
+
+        # These serve `_redelegates_often`.
+        self._may_redelegate = may_redelegate
+        self._is_resized = False
+        self._redelegations = 0
 
     def resize(self, index: int, shape: Any, strict: bool, subgraph: int = 0) -> None:
         self.native.ResizeInputTensor(index, shape, strict, subgraph)
         key, sizes = (subgraph, int(index)), shape.tolist()
         if self._shapes.get(key) != sizes:
-            self._shapes[key], self._is_resized, self._current = sizes, True, None
+            self._shapes[key] = sizes
+            self._is_resized = True
+            self._current = None
             self._allocated.discard(subgraph)
             self._ran_since_resize.discard(subgraph)
 
     def allocate(self, subgraph: int) -> None:
+        """Allocate a subgraph's tensors. `allocate_tensors` passes -1 for the primary subgraph."""
         try:
             self._allocate_natively(subgraph)
         except Exception as error:
@@ -103,25 +122,22 @@ class Fallback:
         self._current = None
 
     def get_tensor(self, index: int, subgraph: int = 0) -> Any:
-        if (subgraph or index not in self._inputs_and_outputs) and (
-            value := self._reveal(index, subgraph)
-        ) is not None:
-            return value[()]  # Like the runtime, this gives a scalar for an array of rank 0.
+        if self._may_be_inner(index, subgraph):
+            value = self._reveal(index, subgraph)
+            if value is not None:
+                return value[()]  # Like the runtime, this gives a scalar for an array of rank 0.
         return self.native.GetTensor(index, subgraph)
 
     def prepare_view(self, index: int, subgraph: int) -> Array | None:
         """Return an array to take a view's place, if the runtime's memory will not do."""
-        if subgraph or index in self._inputs:
+        if subgraph != 0 or index in self._inputs:
             self._current = None  # The program may write through the view.
-        return (
-            self._reveal(index, subgraph)
-            if subgraph or index not in self._inputs_and_outputs
-            else None
-        )
+        return self._reveal(index, subgraph) if self._may_be_inner(index, subgraph) else None
 
     def address(self) -> int:
         """Return the native interpreter's address. C code may use it, so we can no longer move."""
-        self._spare, self._subgraphs.policy.hands_back = None, self._may_hand_back
+        self._spare = None
+        self._subgraphs.policy.hands_back = self._may_hand_back
         return self.native.interpreter()
 
     def _allocate_natively(self, subgraph: int) -> None:
@@ -151,16 +167,23 @@ class Fallback:
         except Interrupted as interrupt:
             raise interrupt.__cause__ or interrupt from None
         except (Unsupported, RuntimeError, LookupError) as error:  # There may be no compiler.
-            if not subgraph and self._can_move() and (self._current == 0 or not self._ever_invoked):
+            # The spare has the value only if it can repeat the latest run, or there was none.
+            must_repeat = self._current == 0
+            if subgraph == 0 and self._can_move() and (must_repeat or not self._ever_invoked):
                 cause = f"the program reads tensor {index}, which cannot be kept: {error}"
-                self._move(cause, lambda native: self._current == 0 and native.Invoke(0))
+                self._move(cause, (lambda native: native.Invoke(0)) if must_repeat else None)
         return None
 
     def _compute(self, partition: Partition, index: int, subgraph: int) -> Array | None:
+        """Have later runs keep an inner tensor, and return its value in the latest run.
+
+        The value comes from the partition's saved inputs, or else from invoking the subgraph again.
+        """
         inner_tensors.keep(partition, index)
-        if (saved := partition.saved_run()) or subgraph not in self._ran_since_resize:
+        saved = partition.saved_run()
+        if saved or subgraph not in self._ran_since_resize:
             return inner_tensors.fill(partition, index, saved)
-        if index in partition.subset.outputs:  # Each run overwrites it, and so must be repeated.
+        if index in partition.subset.outputs:  # Later nodes reuse its memory, so save every run.
             self._subgraphs.save_runs(_ANY_BYTES)
         if self._subgraphs.has_state or self._current != subgraph:
             raise ValueError(
@@ -171,18 +194,24 @@ class Fallback:
         saved = partition.saved_run()
         return inner_tensors.fill(partition, index, saved) if saved else None
 
+    def _may_be_inner(self, index: int, subgraph: int) -> bool:
+        """Whether a tensor may be an inner one. We list only subgraph 0's inputs and outputs."""
+        return subgraph != 0 or index not in self._inputs_and_outputs
+
     def _is_inner(self, index: int, subgraph: int) -> bool:
-        if self._spare is None or subgraph or index in self._inputs_and_outputs:
+        """Whether there is a spare, and this is an inner tensor of its primary subgraph."""
+        if self._spare is None or subgraph != 0 or index in self._inputs_and_outputs:
             return False
         return bool(0 <= index < self._spare.NumTensors(0))
 
     def _redelegates_often(self) -> bool:
-        """Whether the runtime keeps delegating anew.
+        """Count an allocation, and return True, once, if the runtime keeps delegating anew.
 
         tflite-runtime does so at each resize, if it has a node to offer XNNPACK.
         """
         is_resized, self._is_resized = self._is_resized, False
-        # Its XNNPACK keeps stale shapes in the branches and bodies that a subgraph calls.
+        # With several subgraphs the spare is no way out, since tflite-runtime's XNNPACK keeps stale
+        # shapes in the branches and bodies that a subgraph calls.
         if not (
             self._may_redelegate and is_resized and self._ever_invoked and len(self._subgraphs) == 1
         ):
@@ -196,7 +225,9 @@ class Fallback:
     def _can_move(self) -> bool:
         """Whether the spare can take over.
 
-        State cannot be copied to it, and it reads the model's file only when it is allocated.
+        It cannot once a run has changed the state, which cannot be copied, or once any subgraph but
+        the primary one has run. The model's file must be unchanged, since the spare reads that only
+        when it is allocated.
         """
         if self._spare is None or self._ever_invoked - {0} or not self._subgraphs.is_file_unchanged:
             return False
@@ -208,7 +239,8 @@ class Fallback:
         If the spare fails too, the fault is the program's: it gets the spare's error, and keeps
         the delegate.
         """
-        policy, can_move = self._subgraphs.policy, self._can_move()
+        policy = self._subgraphs.policy
+        can_move = self._can_move()
         can_hand_back = self._may_hand_back and not policy.hands_back
         if is_interrupt(error) or not (can_move or can_hand_back):
             raise error
@@ -225,8 +257,10 @@ class Fallback:
         """Bring the spare to where the program is, make the call, and go on with the spare."""
         spare = self._spare
         for (subgraph, index), sizes in self._shapes.items():
-            spare.ResizeInputTensor(index, np.array(sizes, np.int32), False, subgraph)
+            is_strict = False
+            spare.ResizeInputTensor(index, np.array(sizes, np.int32), is_strict, subgraph)
         for subgraph in self._allocated:
+            # -1 allocates subgraph 0 as `allocate_tensors` does, which first applies XNNPACK.
             spare.AllocateTensors(subgraph or -1)
         for subgraph, index in {*self._shapes, *((0, index) for index in self._inputs)}:
             if subgraph in self._allocated:
@@ -234,5 +268,7 @@ class Fallback:
                     spare.SetTensor(index, self.native.GetTensor(index, subgraph), subgraph)
         if call:
             call(spare)
-        self.native, self._spare, self._has_moved = spare, None, True
+        self.native = spare
+        self._spare = None
+        self._has_moved = True
         warn(self._model, cause)

@@ -10,9 +10,10 @@ from .fallback import Fallback
 class Handle:
     """Stands in for an InterpreterWrapper. Signature runners share it, and so follow a fallback.
 
-    The runtime refuses to run while anything else refers to this object. That is how it finds
-    views of tensors, and a call that another thread has under way. So those must refer to it, but
-    a traceback must not: hence each `del`, and a `Fallback` that is another object.
+    The runtime's `Interpreter` reads this object's reference count, and refuses to run while
+    anything else refers to it. That is how it detects views of tensors, and a call that another
+    thread has under way. So those must refer to the handle, but a traceback's frames must not.
+    That is why each method deletes `self`, and why the work is done in a separate `Fallback`.
     """
 
     def __init__(self, fallback: Fallback) -> None:

@@ -18,9 +18,11 @@ from .fallback import Fallback, warn
 from .handle import Handle
 from .startup import _tflite_accel_hook
 
-# Under `exec`, the copy that Python loaded as it started has patched the classes.
+# Under `tflite-accel exec`, Python imported the hook's file as a top-level module when it started.
+# That module has already patched the interpreter classes, so we use it and not our own import.
 _hook = sys.modules.get("_tflite_accel_hook", _tflite_accel_hook)
 
+# This is `kDefaultNumThreadpoolThreads` in TFLite's kernels/eigen_support.cc.
 _EIGEN_THREADS = 4
 
 
@@ -28,7 +30,8 @@ def install(options: Mapping[str, object]) -> None:
     text_options = {
         key.replace("_", "-"): str(value) for key, value in options.items() if value is not None
     }
-    # A bad option is a ValueError. An unsupported platform gets its warning with an interpreter.
+    # This delegate is made only to check the options, and a bad one raises ValueError. RuntimeError
+    # means an unsupported platform, of which `_accelerate` warns once there is an interpreter.
     with contextlib.suppress(RuntimeError):
         Delegate(text_options)
     _hook.listen(functools.partial(_accelerate, text_options))
@@ -49,6 +52,7 @@ def _accelerate(
     """Give the delegate to an interpreter that the program has just constructed.
 
     The delegate goes into a twin, so that whatever fails, there is an untouched one to go back to.
+    `cls` is the runtime's `Interpreter`, and `construct` is its original `__init__`.
     """
     model = "a model"
     try:
@@ -64,10 +68,12 @@ def _accelerate(
         is_tflite_runtime = cls.__module__ == "tflite_runtime.interpreter"
         has_xnnpack = resolver != "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
         if is_tflite_runtime and not has_xnnpack and given.get("num_threads") is None:
-            # This is the one case in which a runtime takes several threads unasked.
+            # Only here does a runtime take several threads unasked, for Eigen. We take as many.
             options = {"number-of-threads": str(min(_EIGEN_THREADS, host.usable_cores()))} | options
 
-        delegate, twin = Delegate(options), cls.__new__(cls)
+        delegate = Delegate(options)
+        twin = cls.__new__(cls)
+        # `InterpreterWithCustomOps` sets this attribute before it calls `__init__`, which reads it.
         twin._custom_op_registerers = interpreter._custom_op_registerers
         construct(twin, *arguments, **named)
         interpreter._interpreter = Handle(
@@ -76,6 +82,7 @@ def _accelerate(
                 interpreter._interpreter,
                 delegate,
                 model,
+                # With XNNPACK on, tflite-runtime may apply its delegates again at each resize.
                 may_redelegate=is_tflite_runtime and has_xnnpack,
             )
         )
@@ -86,6 +93,7 @@ def _accelerate(
 
 
 def _reason_to_leave(interpreter: Any, resolver: str, given: Mapping[str, Any]) -> str:
+    """Return why the interpreter must not get the delegate, or "" if it may."""
     if interpreter._delegates:
         return "its interpreter has a delegate"
     if resolver == "BUILTIN_REF":

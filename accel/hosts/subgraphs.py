@@ -15,13 +15,15 @@ _STATEFUL = re.compile("VAR|CALL_ONCE|LSTM|RNN|SVDF|HASHTABLE|RANDOM|MULTINOMIAL
 
 
 class Subgraphs:
-    """Watches a delegate from before it is applied. That must serve no other interpreter."""
+    """Watches a delegate from before it is applied. The delegate must serve one interpreter."""
 
     def __init__(self, state: DelegateState) -> None:
-        self.policy, state.on_claim = state.policy, self._note
+        self.policy = state.policy
+        state.on_claim = self._note
         self.has_state = False
-        self._origin: Origin | None = None  # The first one knows the file as it was loaded.
-        # This numbers the subgraphs by their contexts, which the runtime delegates in order.
+        self._origin: Origin | None = None  # The first origin knows the file as it was loaded.
+        # `_numbers` maps a context's address to its subgraph's number, since the runtime delegates
+        # subgraphs in order. It may delegate one again, and `_latest` has the newest by number.
         self._numbers: dict[int, int] = {}
         self._latest: weakref.WeakValueDictionary[int, Subgraph] = weakref.WeakValueDictionary()
 
@@ -41,7 +43,7 @@ class Subgraphs:
         return self._origin is None or self._origin.is_file_unchanged
 
     def save_runs(self, most_bytes: int) -> None:
-        """Have each partition copy its inputs and state as it runs, unless they take more."""
+        """Have each partition copy its inputs and state as it runs, if they fit `most_bytes`."""
         self.policy.save_limit = most_bytes
         for subgraph in self._latest.values():
             for partition in subgraph.held_partitions():

@@ -73,7 +73,8 @@ class Report:
             label = _label(str(item.node), item.node.output, f"declined: {item.reason}")
             lines.append(f"n{item.subgraph}_{item.node.index} [{label} fillcolor=mistyrose]")
         nodes = [(part.subgraph, node) for part in self.partitions for node in part.nodes]
-        for subgraph, node in (*nodes, *((item.subgraph, item.node) for item in self.declined)):
+        nodes += [(item.subgraph, item.node) for item in self.declined]
+        for subgraph, node in nodes:
             lines += (f"n{subgraph}_{at} -> n{subgraph}_{node.index}" for at in node.producers)
         return "\n".join([*lines, "}\n"])
 
@@ -121,7 +122,7 @@ def _partition_lines(number: int, partition: PartitionReport) -> Iterator[str]:
     yield _label(f"partition {number}", f"arena of {partition.arena_bytes} bytes")
     for node in partition.nodes:
         yield f"n{partition.subgraph}_{node.index} [{_label(str(node), node.output)}]"
-    boxed: set[int] = set()  # A node can take several steps, but can lie in only one box.
+    boxed: set[int] = set()  # A node can take several steps, but is drawn in only one box.
     for step_number, step in enumerate(partition.steps):
         unboxed = [node.index for node in step.nodes if node.index not in boxed]
         boxed.update(unboxed)

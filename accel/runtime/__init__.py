@@ -1,1 +1,5 @@
-"""What runs a plan: the linker, the native executor and the thread pool."""
+"""Our own executor, which runs a plan: the linker, the native code and the thread pool.
+
+Despite this folder's name, "the runtime" in comments and docs always means TensorFlow Lite or
+LiteRT, and never this code.
+"""

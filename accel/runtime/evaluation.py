@@ -20,12 +20,13 @@ from .workspace import Workspace
 def evaluate(node: Node, target: Target, host: Target) -> list[Array] | None:
     """Run a node on the `host`, and return its outputs, or None if a kernel fails.
 
-    Another `target` gets the node's kernels too, in case that machine must plan for itself.
+    If `target` is another machine, the node's kernels are compiled for it too, in case it must plan
+    for itself.
     """
     if target != host:
         fill_cache([*_plan(node, target).kernels])
     values = [allocate(int(tensor.nbytes)).view(tensor.dtype) for tensor in node.outputs]
-    program = Program(_plan(node, host), Workspace(host._replace(threads=1)), {})
+    program = Program(_plan(node, host), Workspace(host._replace(threads=1)), persistent={})
     return values if program.run(values) else None
 
 

@@ -8,6 +8,9 @@ counts unfinished tasks and not threads, so a worker that is descheduled between
 started, costs only speed. A waiting thread spins, and then sleeps on a futex.
 
 After a stage, a branch may choose the next one, which is how WHILE and IF run.
+
+structs.py describes the records, such as a slot, which is a partition's state. `x_at(address, n)`
+gives record n of an array in place, so `x_at(address, 0)` just dereferences a pointer.
 """
 
 from typing import Any
@@ -70,7 +73,8 @@ _IDLE_SPIN_NS = 100_000  # Workers stay awake across the gap between two invokes
 _BUSY_SPIN_NS = 2_000_000  # During an invoke they stay awake across single-threaded stages.
 _QUEUES_A_WORKER_VISITS = 4  # This bounds a worker's search. The caller visits every queue.
 
-_REPORT_ERROR, _STAGE_SIZE = abi.Context.ReportError.offset, STAGE.itemsize
+_REPORT_ERROR = abi.Context.ReportError.offset
+_STAGE_SIZE = STAGE.itemsize
 
 stage_at, timing_at, pool_at, counters_at, queue_at, source_at = map(
     record_reader, (STAGE, TIMING, POOL, COUNTERS, QUEUE, SOURCE)
@@ -92,6 +96,7 @@ def run_task(isa: Isa) -> LoopNest:
         set_word(scratch, SCRATCH_BASE, scratch)
         for edge in range(EDGES):
             set_word(scratch, FIRST_EDGE + edge, word_at(program.tasks, args.number * EDGES + edge))
+        # `stage.start` counts int32s. The interpreter returns 1 if a kernel fails.
         if call_address(
             program.interpret, program.code + 4 * stage.start, program.registers, scratch
         ):
@@ -185,6 +190,8 @@ def invoke(isa: Isa) -> LoopNest:
         slot, prepared = slot_at(slot_address, 0), False
         # If the program is not sized for the present inputs, prepare once more.
         while not (slot.ready and _bind_tensors(program_at(slot.program, 0), args.context)):
+            # The runtime's kernels run a partition that was handed back. If input values decide
+            # its shapes, the new values first get a chance to find a plan.
             if slot.handed_back and (prepared or not slot.value_input_count):
                 return call_address(slot.ask, args.context, slot_address, NEED_RUNTIME_INVOKE)
             if prepared:
@@ -216,6 +223,7 @@ def invoke(isa: Isa) -> LoopNest:
                 swap_atomically(counters, "unfinished", task_count)
                 dealt = 0
                 for number in range(pool.size):
+                    # `share` is the tasks still to deal over the queues still to fill, rounded up.
                     share = (task_count - dealt + pool.size - number - 1) // (pool.size - number)
                     dealt += share
                     queue = queue_at(pool.queues, number)
@@ -266,6 +274,7 @@ def worker(isa: Isa) -> LoopNest:
         while not load_atomically(pool, "stopping"):
             if load_atomically(queue, "unclaimed"):
                 done = _drain_queues(pool, queue.number, queue_count)
+                # The addition returns the old count, which is `done` if these tasks were the last.
                 is_last = done and add_atomically(counters, "unfinished", -done) == done
                 if is_last and swap_atomically(counters, "caller_asleep", 0):
                     wake(counters, "caller_asleep")
@@ -277,6 +286,7 @@ def worker(isa: Isa) -> LoopNest:
             elif spins % _SPINS_BETWEEN_CLOCKS == 0:
                 idle = nanoseconds() - idle_since
                 if idle > (_BUSY_SPIN_NS if pool.running else _IDLE_SPIN_NS):
+                    # Look for work again after setting the flag, or a wake-up could be missed.
                     swap_atomically(pool, "asleep", 1)
                     if not (
                         load_atomically(queue, "unclaimed") or load_atomically(pool, "stopping")

@@ -2,6 +2,10 @@
 
 It is a loop over a chain of tests, with the commonest opcodes first. In `_read` and `_write`,
 `position` counts an instruction's int32s: 1 is `result`, and 2 to 4 are `first` to `third`.
+
+`at` is the instruction's address, and `int32_at` takes an offset in bytes. So `int32_at(at, 4)` is
+`result` as a plain number: a jump's distance or a call's length, in int32s. A jump subtracts
+`_INSTRUCTION_BYTES`, which the end of the loop adds back.
 """
 
 from typing import Any
@@ -47,11 +51,13 @@ def _divide(dividend: Value, divisor: Value) -> Any:
 
 @tile_returning(INT64)
 def _bit_length(number: Value) -> Any:
+    # The last argument, false, makes `ctlz` defined for 0.
     return 64 - call("llvm.ctlz.i64", INT64, 0, number, scalar(0, BOOL))
 
 
 def interpret(isa: Isa) -> LoopNest:
     """Build the function that runs code up to a RETURN. It gives 1 if a guard or a kernel fails."""
+    # The loop compares with plain ints. These names follow the order of `Opcode`.
     call_kernel, multiply_add, divide, least, greatest, bit_length, power, *others = map(
         int, Opcode
     )
@@ -64,6 +70,7 @@ def interpret(isa: Isa) -> LoopNest:
             if opcode == multiply_add:
                 _write(args, at, 1, _read(args, at, 2) * _read(args, at, 3) + _read(args, at, 4))
             elif opcode == call_kernel:
+                # The kernel's operands follow three int32s: the opcode, the length and the kernel.
                 if call_address(_read(args, at, 2), at + 12, args.shared, args.own):
                     return 1
                 at += 4 * int32_at(at, 4) - _INSTRUCTION_BYTES

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.plan.format import REGISTERS_BASE, Binding, Plan, Register
+from ..graph.plan.format import REGISTERS_BASE, Binding, Plan, Register, Stage
 from ..graph.plan.request import Request
 from ..jit import loader
 from ..jit.loader import entry_points
@@ -31,16 +31,16 @@ from .structs import (
 )
 from .workspace import Workspace
 
+# This holds the state that outlives a run, such as resource variables, by name and size in bytes.
+# In this module, a "variable" is one of its entries, and never a variable size.
 PersistentMemory = dict[tuple[Hashable, int], Array]
-
-
 Shaped = tuple[tuple[int, ...], Array]  # These are a tensor's shape and its bytes.
 
 
 class SavedRun(NamedTuple):
     """Copies of what a run started from."""
 
-    inputs: dict[int, Shaped]  # They go by the tensors' indices.
+    inputs: dict[int, Shaped]  # The keys are the tensors' indices.
     variables: PersistentMemory
 
 
@@ -62,10 +62,14 @@ def executor_kernels(tier: Tier, is_parallel: bool) -> list[Variant]:
 
 
 class KernelSupply:
-    """Implements `cache.subgraphs.Kernels` for one tier."""
+    """Implements `cache.subgraphs.Kernels` for one tier.
+
+    Without `run_here` the kernels are for another machine, and so are cached but not loaded.
+    """
 
     def __init__(self, tier: Tier, run_here: bool = True) -> None:
-        self.tier, self.run_here = tier, run_here
+        self.tier = tier
+        self.run_here = run_here
 
     def of_executor(self, is_parallel: bool) -> list[Variant]:
         return executor_kernels(self.tier, is_parallel)
@@ -77,7 +81,10 @@ class KernelSupply:
         return all(map(loader.is_at_hand, keys))
 
     def fetch(self, kernels: Sequence[Variant]) -> None:
-        (entry_points if self.run_here else loader.fill_cache)(kernels)
+        if self.run_here:
+            entry_points(kernels)
+        else:
+            loader.fill_cache(kernels)
 
 
 class Program:
@@ -86,8 +93,11 @@ class Program:
     def __init__(
         self, plan: Plan, workspace: Workspace, persistent: PersistentMemory, timed: bool = False
     ) -> None:
-        self.plan, self.workspace, pool = plan, workspace, workspace.pool
+        self.plan = plan
+        self.workspace = workspace
+        pool = workspace.pool
         entries = entry_points([*plan.kernels, *executor_kernels(pool.tier, plan.is_parallel)])
+        interpret, run_task, *_ = entries[len(plan.kernels) :]
         if plan.is_parallel:
             pool.start()
 
@@ -95,11 +105,12 @@ class Program:
         self.registers = self._bound_registers(entries)
         joined = plan if timed else plan.with_serial_stages_joined()
         self._messages = {text: _message(text) for text in {stage.failure for stage in plan.stages}}
-        messages = {text: message.ctypes.data for text, message in self._messages.items()}
-        stages = [(*s[:3], messages[s.failure], *(s.branch or (0, 0))) for s in joined.stages]
+        stages = [self._stage_record(stage) for stage in joined.stages]
         # The variables' sizes lie in further registers, after the plan's own.
         variables = zip(plan.persistent.values(), range(len(plan.registers), len(self.registers)))
         self._sources = [*((binding.base, binding.nbytes) for binding in plan.inputs), *variables]
+
+        # The record holds only the addresses of these arrays, so `_tables` keeps them alive.
         self._tables: dict[str, Array] = {
             "sources": np.array(self._sources, INT64),
             "code": np.array(joined.code, INT32),
@@ -112,9 +123,10 @@ class Program:
         self._timings = records(TIMING, len(plan.tasks) if timed else 0)
         self.record = records(PROGRAM)
         self.address = self.record.ctypes.data
-        for name, value in {
+        fields = {
             **{name: table.ctypes.data for name, table in self._tables.items()},
-            **dict(zip(("interpret", "run_task"), entries[len(plan.kernels) :])),
+            "interpret": interpret,
+            "run_task": run_task,
             "stage_count": len(stages),
             "source_count": len(self._sources),
             "private_bytes": plan.private_bytes,
@@ -124,10 +136,18 @@ class Program:
             "binding_count": len(plan.inputs) + len(plan.outputs),
             "pool": pool.address,
             "timings": self._timings.ctypes.data if timed else 0,
-        }.items():
+        }
+        for name, value in fields.items():
             self.record[name] = value
 
+    def _stage_record(self, stage: Stage) -> tuple[int, ...]:
+        """Return the fields of a STAGE."""
+        failure = self._messages[stage.failure].ctypes.data
+        branch = stage.branch or (0, 0)
+        return (stage.start, stage.first_task, stage.task_count, failure, *branch)
+
     def _bound_registers(self, entries: list[int]) -> Array:
+        """Return the shared registers, with the addresses of kernels, constants and state."""
         plan = self.plan
         registers = aligned((len(plan.registers) + len(plan.persistent),), INT64)
         registers[:] = [*plan.registers, *(nbytes for _, nbytes in plan.persistent)]
@@ -144,13 +164,16 @@ class Program:
     def holds_for(self, request: Request) -> bool:
         """Run the shape code on a request, as `prepare` does, and return whether it passes."""
         for binding, (shape, bits, *_) in zip(self.plan.inputs, request, strict=True):
-            if (binding.rank, binding.value_count) != (len(shape), len(bits or ())):
+            values = bits or ()  # An input has these only if they decide some shape.
+            if binding.rank != len(shape) or binding.value_count != len(values):
                 return False
-            numbers = shape + (bits or ())
+            numbers = shape + values
             self.registers[binding.first : binding.first + len(numbers)] = numbers
         code, interpret = self.record["code"].item(), self.record["interpret"].item()
-        words = [ctypes.c_int64] * 4
-        return not ctypes.CFUNCTYPE(*words)(interpret)(code, self.registers.ctypes.data, 0)
+        word = ctypes.c_int64
+        run_code = ctypes.CFUNCTYPE(word, word, word, word)(interpret)
+        # The last argument is null, since the shape code uses no thread's own registers.
+        return not run_code(code, self.registers.ctypes.data, 0)
 
     def size(self, size: int | Register) -> int:
         """Return a size's value for the shapes that the shape code last ran on."""
@@ -208,7 +231,7 @@ class Program:
         self.make_room()
         for binding, memory in zip(self.plan.inputs + self.plan.outputs, tensors, strict=True):
             self.registers[binding.base] = memory.ctypes.data
-        self.record["binding_count"] = 0
+        self.record["binding_count"] = 0  # So `invoke` looks for no tensor of the runtime's.
         slot = records(SLOT)
         slot["program"], slot["ready"] = self.address, 1
         (entry,) = entry_points([c_function(InvokeCall, self.workspace.pool.tier)])

@@ -21,7 +21,8 @@ slot_at, program_at, binding_at, workspace_at = map(
 
 USER_DATA = abi.Node.user_data.offset
 DATA, BYTES = abi.Tensor.data.offset, abi.Tensor.bytes.offset
-_TENSORS, _TENSOR_SIZE = abi.Context.tensors.offset, abi.TENSOR_SIZE
+_TENSORS = abi.Context.tensors.offset
+_TENSOR_SIZE = abi.TENSOR_SIZE
 
 
 @tile_returning(INT64)
@@ -33,6 +34,7 @@ def tensor_at(context: Value, index: Value) -> Any:
 @tile_returning(INT64)
 def element_at(data: Value, index: Value, itemsize: Value) -> Value:
     """Load `data[index]` as a signed integer of `itemsize` bytes, whatever its real type."""
+    # The last byte has the sign. The lower ones are shifted in, from the most significant down.
     top_byte = pointer_at(data + (index + 1) * itemsize - 1, INT8)
 
     def append_lower_byte(byte: Value, number: Value) -> Any:

@@ -22,6 +22,7 @@ from .structs import COUNTERS, POOL, QUEUE, WorkerCall, records
 # Workers block every signal but these faults, since a signal that was delivered to a worker would
 # not wake the program's own threads.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+_ALL_WAITERS = 2**31 - 1  # FUTEX_WAKE takes the number of threads to wake.
 
 
 class Pool:
@@ -29,12 +30,15 @@ class Pool:
 
     def __init__(self, tier: Tier, size: int) -> None:
         self.tier = tier
-        self._record, self._counters = records(POOL), records(COUNTERS)
+        self._record = records(POOL)
+        self._counters = records(COUNTERS)
         self._queues = records(QUEUE, size)
         self.address: int = self._record.ctypes.data
-        self._record["queues"], self._record["size"] = self._queues.ctypes.data, size
+        self._record["queues"] = self._queues.ctypes.data
+        self._record["size"] = size
         self._record["counters"] = self._counters.ctypes.data
-        self._queues["pool"], self._queues["number"] = self.address, range(size)
+        self._queues["pool"] = self.address
+        self._queues["number"] = range(size)
         self._threads: list[ctypes.c_ulong] = []
         # The finalizer also runs at exit. An invoke that is under way, or later, then works alone.
         weakref.finalize(
@@ -59,7 +63,8 @@ class Pool:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # New threads inherit the mask.
         try:
             for number in range(1, len(self._queues)):
-                thread, queue = ctypes.c_ulong(), ctypes.c_void_p(self._queues[number:].ctypes.data)
+                thread = ctypes.c_ulong()
+                queue = ctypes.c_void_p(self._queues[number:].ctypes.data)
                 # If the system refuses a thread, the others take its tasks.
                 if not libc.pthread_create(ctypes.byref(thread), None, entry, queue):
                     self._threads.append(thread)
@@ -80,7 +85,7 @@ def _stop(tier: Tier, threads: list[ctypes.c_ulong], record: Array, *_kept_alive
         while libc.pthread_tryjoin_np(thread, None):
             record["asleep"] = 0
             libc.syscall(
-                ctypes.c_long(FUTEX_SYSCALL[tier.architecture]), asleep, FUTEX_WAKE, 2**31 - 1
+                ctypes.c_long(FUTEX_SYSCALL[tier.architecture]), asleep, FUTEX_WAKE, _ALL_WAITERS
             )
             os.sched_yield()
     threads.clear()

@@ -3,6 +3,10 @@
 A program starts with its shape code, which computes every size from the inputs' dimensions and
 checks the guards. Python is called only if no program fits, or if the workspace must grow. Only the
 compiler imports this module.
+
+A tensor's `dims` is a TfLiteIntArray: an int32 count, and then the int32 sizes. So it takes
+`4 + 4 * rank` bytes, and `int32_at`, whose offset is in bytes, finds an axis at `4 + 4 * axis`.
+`ResizeTensor` returns a 32-bit status, so its result is masked with 0xFFFFFFFF.
 """
 
 from typing import Any
@@ -58,6 +62,7 @@ def _clear_inputs(slot: Any, context: int) -> bool:
         cleared = cleared_at(slot.cleared, number)
         tensor = tensor_at(context, cleared.tensor)
         dims = int64_at(tensor, _DIMS)
+        # A changed address means a resize. delegate/tensor_memory.py gave the input this type.
         if dims != cleared.dims and int32_at(tensor, _ALLOCATION) == abi.PERSISTENT_READ_ONLY:
             nbytes = 4 + 4 * int32_at(dims, 0)
             cleared.dims = malloc(nbytes + _DIMS_EXTRA_BYTES)
@@ -81,7 +86,7 @@ def _defer_to_invoke(slot: Any, context: int) -> bool:
     for number in range(slot.value_input_count + slot.output_count):
         tensor = tensor_at(context, word_at(slot.tensors, number))
         allocation = int32_at(tensor, _ALLOCATION)
-        if number < slot.value_input_count:
+        if number < slot.value_input_count:  # Only a read-only input has its value already.
             deferred |= allocation != abi.READ_ONLY and allocation != abi.PERSISTENT_READ_ONLY
         elif deferred and allocation != abi.DYNAMIC:
             set_int(tensor, _ALLOCATION, abi.DYNAMIC)
@@ -98,6 +103,7 @@ def _run_shape_code(program: Any, context: int) -> bool:
         dims, data = int64_at(tensor, _DIMS), int64_at(tensor, DATA)
         nbytes = int64_at(tensor, BYTES) if data else 0
         rank = int32_at(dims, 0) if dims else 0
+        # The plan needs this rank, and must be able to read any values that decide a shape.
         if rank != binding.rank or nbytes < binding.value_count * binding.itemsize:
             return False
         for at in range(rank + binding.value_count):
@@ -137,6 +143,7 @@ def prepare(isa: Isa) -> LoopNest:
     def nest(args: NodeCall) -> int:
         address = int64_at(args.node, USER_DATA)
         slot = slot_at(address, 0)
+        # `invoking` is set if `invoke` made this call, in which case the inputs have their values.
         invoking, slot.invoking, slot.ready = slot.invoking, 0, 0
         slot.saved_by = 0
         if slot.handed_back and call_address(slot.ask, args.context, address, NEED_RECLAIM):

@@ -11,7 +11,8 @@ from ..ops.core.buffers import Array, allocate
 
 def _record(*fields: str, size: int = 0) -> np.dtype:
     """Return the type of a struct of int64 fields, padded to `size` bytes if that is given."""
-    formats, itemsize = ["i8"] * len(fields), size or 8 * len(fields)
+    formats = ["int64"] * len(fields)
+    itemsize = size or 8 * len(fields)
     return np.dtype({"names": list(fields), "formats": formats, "itemsize": itemsize})
 
 
@@ -41,11 +42,11 @@ SLOT = _record(
     "saved_bytes",
     "saved_by",
 )
-# This is an input that `prepare` fills with zeros after each resize, and its last known `dims`.
+# A CLEARED is an input that `prepare` zeroes after each resize, and its last known `dims`.
 CLEARED = _record("tensor", "dims")
 
-# These are what `ask` can ask of Python. None arises in a steady state, unless the partition is
-# handed back to the runtime.
+# The needs below are what `ask` can ask of Python. None arises in a steady state, unless the
+# partition is handed back to the runtime.
 NEED_PLAN = 0  # No program holds for the inputs' shapes.
 NEED_WORKSPACE = 1  # The workspace is too small for the program.
 NEED_EXPLANATION = 2  # Even a new plan does not hold, so Python must raise the reason.
@@ -61,7 +62,7 @@ PROGRAM = _record(
     "interpret",
     "run_task",
     "registers",  # These are the registers that all threads share.
-    "code",  # It starts with the shape code.
+    "code",  # The plan's code starts with the shape code.
     "stages",  # This is an array of STAGE.
     "stage_count",
     "tasks",  # Each task is the four edges of a rectangle in its stage's grid.
@@ -89,7 +90,8 @@ STAGE = _record(
     "first_task",
     "task_count",
     "failure",  # This is the message to report if a kernel fails.
-    # If that register is negative after the stage, `branch_stage` runs next. 0 means no branch.
+    # If `branch_register` is negative after the stage, `branch_stage` runs next. Its number is 0 if
+    # the stage has no branch.
     "branch_register",
     "branch_stage",
 )
@@ -107,7 +109,7 @@ POOL = _record(
     "process",  # This is the ID of the process that started the workers, which a fork changes.
     size=_CACHE_LINE,
 )
-# This is a stage's barrier: a count of tasks, and the futex that the caller sleeps on.
+# COUNTERS is a stage's barrier: a count of tasks, and the futex that the caller sleeps on.
 COUNTERS = _record("unfinished", "caller_asleep", size=_CACHE_LINE)
 # The work queue of thread `number` holds the tasks from `stop - unclaimed` up to `stop`.
 QUEUE = _record("unclaimed", "stop", "program", "stage", "pool", "number", size=_CACHE_LINE)

@@ -18,15 +18,17 @@ class Workspace:
     """
 
     def __init__(self, target: Target) -> None:
-        self.pool, self._threads = Pool(target.tier, target.threads), target.threads
+        self.pool = Pool(target.tier, target.threads)
+        self._threads = target.threads
         self.record = records(WORKSPACE)
         self._areas: dict[str, Array] = {}
 
     def reserve(self, arena_bytes: int, thread_bytes: int) -> None:
-        self._grow("arena", "arena_bytes", arena_bytes, 1)
+        self._grow("arena", "arena_bytes", arena_bytes, count=1)
         self._grow("threads", "thread_bytes", _round_up_to_pages(thread_bytes), self._threads)
 
     def _grow(self, name: str, size_name: str, nbytes: int, count: int) -> None:
+        """Make room for `count` blocks of `nbytes`, and store the address and size in `record`."""
         if name not in self._areas or nbytes > self.record[size_name]:
             # What grows once is likely to grow again, and untouched pages cost nothing. A quarter
             # more is an estimate.
@@ -37,4 +39,4 @@ class Workspace:
 
 
 def _round_up_to_pages(nbytes: int) -> int:
-    return nbytes + -nbytes % _PAGE
+    return (nbytes + _PAGE - 1) // _PAGE * _PAGE

@@ -13,7 +13,7 @@ from typing import Any
 from ..tflite import abi
 
 _FROM_HANDLER = "_tflite_accel_from_signal_handler"
-_SIGACTION_WORDS = 19  # This is the size of glibc's `struct sigaction` on both architectures.
+_SIGACTION_WORDS = 19  # glibc's `struct sigaction` has 152 bytes on x86-64 and on AArch64.
 
 
 class Interrupted(BaseException):
@@ -47,7 +47,8 @@ def deferred() -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
     arrivals: list[tuple[int, FrameType | None]] = []
     is_python_handler = callable(handler) and _reaches_python()
-    if not (is_python_handler and _replace_handler(lambda *arguments: arrivals.append(arguments))):
+    is_deferred = is_python_handler and _replace_handler(lambda *call: arrivals.append(call))
+    if not is_deferred:
         yield
         return
     try:
@@ -93,7 +94,6 @@ def raise_on_return(caller: FrameType | None, error: BaseException) -> None:
     No exception can cross the runtime, but one from a trace function replaces the exception that
     is under way, and ends the tracing. A debugger's trace function is left alone.
     """
-
     original = error.__cause__ if isinstance(error, Interrupted) and error.__cause__ else error
 
     def trace(*_: object) -> None:
@@ -101,7 +101,7 @@ def raise_on_return(caller: FrameType | None, error: BaseException) -> None:
 
     if caller is not None and sys.gettrace() is None:
         caller.f_trace = trace
-        sys.settrace(_trace_nothing)
+        sys.settrace(_trace_nothing)  # A frame's own trace function runs only while tracing is on.
 
 
 def is_pending() -> bool:

@@ -89,11 +89,13 @@ class Measurement(NamedTuple):
 
 
 def measure(model: Model, threads: int, options: dict[str, str], runs: int) -> Measurement:
+    """Profile the model on noise, and take each step's median time over `runs` invokes."""
     delegate = Delegate(options, enable_internal_profiling=True)
-    session, inputs = model.load(delegate, threads), noise(model.inputs)
+    session = model.load(delegate, threads)
+    inputs = noise(model.inputs)
     profiles, invokes = [], []
     for _ in range(runs):
-        # This wakes the threads, which slept while the last profile was read.
+        # An untimed inference wakes the threads, which slept while the last profile was read.
         session.infer(inputs)
         session.feed(inputs)
         start = time.perf_counter_ns()

@@ -27,6 +27,7 @@ def main(
         experimental_op_resolver_type=runtime.OpResolverType[kernels],
     )
     native = interpreter._interpreter
+    # The resizing and the allocation follow `Session.allocate`, which explains False and -1.
     for index, shape in inputs:
         if native.TensorSize(index, subgraph).tolist() != shape:
             native.ResizeInputTensor(index, np.array(shape, np.int32), False, subgraph)
@@ -34,7 +35,7 @@ def main(
     for index, shape in inputs:
         native.SetTensor(index, np.ones(shape, native.TensorType(index, subgraph)), subgraph)
     native.Invoke(subgraph)
-    # `getrusage` would count the parent's memory too.
+    # VmHWM is the peak resident size. `getrusage` would count the parent's memory too.
     print(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 

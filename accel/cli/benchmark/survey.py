@@ -25,8 +25,9 @@ from . import trials
 from .timing import OURS, PEERS
 from .trials import TRIALS, Outcome
 
-_ROUNDS, _MAX_THREADS = 3, 4
-_LONGEST_FAULT = 300
+_ROUNDS = 3
+_MAX_THREADS = 4
+_LONGEST_FAULT = 300  # A fault's text is cut to this many characters.
 _METHOD = (
     "Median milliseconds on generated models. In brackets is the better peer's time over ours, "
     "taken side by side; above 1, tflite-accel is faster. The peers always use the whole CPU, so "
@@ -45,7 +46,7 @@ def write_report(
     # A bad option should stop the command, and not be reported as a failed check.
     Delegate(options)
     counts = counts or sorted({1, min(host.usable_cores(), _MAX_THREADS)})
-    settings = [runtime.name, options, counts, rounds or _ROUNDS]
+    settings = [runtime.name, options, counts, rounds or _ROUNDS]  # These go to `trials.main`.
     work = {tier.name: _trials_of(tier) for tier in host.available_tiers()}
     outcomes: dict[str, dict[str, Outcome]] = {tier: {} for tier in work}
     with tqdm(total=sum(map(len, work.values())), unit="model", leave=False, disable=None) as bar:
@@ -64,7 +65,8 @@ def write_report(
     summary = _summary(outcomes, len(faults))
     lines = ["# tflite-accel report", "", summary, "", *_facts(runtime, options)]
     lines += [f"- Warning: {hazard}" for hazard in hazards]
-    lines += ["", "## Faults", "", "```", *faults, "```"] if faults else []
+    if faults:
+        lines += ["", "## Faults", "", "```", *faults, "```"]
     for count_index, threads in enumerate(counts):
         lines += ["", f"## {counted(threads, 'thread')}", "", *_table(outcomes, count_index)]
     path.write_text("\n".join([*lines, "", _METHOD, ""]), "utf-8")
@@ -95,7 +97,7 @@ def _run(tier: str, names: Sequence[str], settings: Sequence[object]) -> Iterato
                 status = child.wait()
             finally:
                 child.kill()
-        if names:
+        if names:  # The child died in the first of these. A negative status is a signal's number.
             names = names[1:]
             cause = signal.strsignal(-status) if status < 0 else f"status {status}"
             yield Outcome("it hung" if -status == signal.SIGALRM else f"it crashed ({cause})")
@@ -123,6 +125,7 @@ def _facts(runtime: Runtime, options: Mapping[str, str]) -> list[str]:
     about = machine.describe()
     page_bytes = os.sysconf("SC_PAGE_SIZE")
     memory = f"{page_bytes * os.sysconf('SC_PHYS_PAGES') / 2**30:.1f} GiB"
+    # `name[5]` is the digit in a cache's name, which starts with "level".
     caches = [f"L{name[5]} {size_text(size)}" for name, size in sorted(host.cache_sizes().items())]
     # The rest of Linux's release string may name whoever built it.
     linux = ".".join(re.findall(r"\d+", platform.release())[:2])

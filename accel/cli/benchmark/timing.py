@@ -14,6 +14,7 @@ from ..common.runtime import BUILTIN, XNNPACK
 from ..common.session import Session
 from ..media.inputs import Case
 
+# The contenders are the delegate, OURS, and its peers. PEERS gives each peer's name in prose.
 OURS = "tflite-accel"
 PEERS = {"xnnpack": "XNNPACK", "builtin": "the builtin kernels"}
 # As in an application, XNNPACK takes the nodes that the delegate declines.

@@ -57,21 +57,24 @@ class Outcome(NamedTuple):
 def _try(
     trial: Trial, runtime: Runtime, options: dict[str, str], counts: list[int], rounds: int
 ) -> Outcome:
+    """Check a trial against the reference kernels, and time it, at each of the thread `counts`."""
     content = trial.build(trial.arithmetic)
-    model, reference = (
-        Model.read(Path(trial.name), each, None, content) for each in (runtime, LITERT)
-    )
+    model = Model.read(Path(trial.name), runtime, content=content)
+    reference = Model.read(Path(trial.name), LITERT, content=content)
     inputs = noise(model.inputs)
-    want, xnnpack = (reference.load(kernels=each).infer(inputs) for each in (REFERENCE, XNNPACK))
+    want = reference.load(kernels=REFERENCE).infer(inputs)
+    xnnpack = reference.load(kernels=XNNPACK).infer(inputs)
     options = options | {"disable-tflite-runtime-fallback": "1"}
     if trial.reduced:
         options[f"reduce-fp32-to-{trial.reduced}"] = "1"
-    fault, milliseconds = "", []
+    fault = ""
+    milliseconds = []
     for threads in counts:
         sessions = contenders(model, Delegate(options), threads)
         got = sessions[OURS].infer(inputs)
         if trial.arithmetic == HYBRID:
-            measured, limit = distance(got, want), hybrid_limit(distance(xnnpack, want))
+            measured = distance(got, want)
+            limit = hybrid_limit(distance(xnnpack, want))
         else:
             tolerance = _REDUCED_TOLERANCE if trial.reduced else FLOAT_TOLERANCE
             limit = tolerance if trial.arithmetic == "float32" else 0.0

@@ -43,6 +43,7 @@ def verdict(ratios: Ratios, measure: Callable[[], Measurement]) -> str:
 def overall(benchmarks: Sequence[Ratios]) -> str:
     """Sum up several benchmarks in a sentence."""
     lowest = [min(ratios.values()) for ratios in benchmarks if ratios]
+    # A model that no peer can run has no ratios, and counts as a win.
     wins = len(benchmarks) - sum(ratio < _TIE for ratio in lowest)
     average = ""
     if lowest:
@@ -52,6 +53,7 @@ def overall(benchmarks: Sequence[Ratios]) -> str:
 
 
 def _cause(measured: Measurement) -> str:
+    """Return the likeliest reason for a tie or a loss, as a clause."""
     report = measured.report
     if report.declined and not measured.costs:
         reasons = collections.Counter(

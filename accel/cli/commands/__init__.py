@@ -27,6 +27,6 @@ from . import bench, compile, exec, info, inspect, profile, run, verify
 @click.version_option(package_name="tflite-accel")
 def group() -> None:
     """Run, time and check TensorFlow Lite models with the tflite-accel delegate."""
-    # In a shell that `exec` started, the baselines would get the delegate too.
+    # In a shell that `tflite-accel exec` started, the baselines would get the delegate too.
     if os.environ.pop(OPTIONS_VARIABLE, None):
         installer.uninstall()

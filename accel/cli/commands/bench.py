@@ -76,7 +76,8 @@ def bench(
     for model in models:
         model.require_real_shapes()
 
-    about, results = machine.describe() | {"runtime": str(runtime)}, []
+    about = machine.describe() | {"runtime": str(runtime)}
+    results = []
     for model in models:
         for threads in thread_counts:
             results.append(_measure(model, threads, options, rounds))
@@ -99,7 +100,8 @@ def bench(
 
 def _measure(model: Model, threads: int, options: dict[str, str], rounds: int) -> Result:
     sessions = contenders(model, Delegate(options), threads)
-    times, subgraph = interleaved(sessions, noise(model.inputs), rounds), sessions[OURS].subgraph
+    times = interleaved(sessions, noise(model.inputs), rounds)
+    subgraph = sessions[OURS].subgraph
     figures = {
         name: {
             "median_ms": float(np.median(samples)),
@@ -126,10 +128,11 @@ def _start_up(
 ) -> dict[str, float]:
     """Measure a new process's time and peak memory, up to its first result."""
     inputs = [(detail["index"], detail["shape"].tolist()) for detail in model.inputs]
+    # `job` holds the arguments of `main` in first_result.py.
     job = [RUNTIMES[model.runtime.name], str(model.path), KERNELS[contender], threads]
     job += [options if contender == OURS else None, subgraph, inputs]
     command = [sys.executable, str(_FIRST_RESULT), json.dumps(job)]
-    # We run twice, since the first start from the model's file stores the plan in the cache.
+    # The delegate runs twice, since its first start from the model's file caches the plan.
     for _ in range(2 if contender == OURS else 1):
         start = time.perf_counter()
         child = subprocess.run(command, capture_output=True, text=True)

@@ -44,7 +44,7 @@ def _inherited_environment() -> dict[str, str]:
     In the C locale Python sets LC_CTYPE as it starts, but /proc has the value from before.
     """
     environment = dict(os.environ)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # /proc may not be mounted.
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
         environment.pop("LC_CTYPE", None)
         for name, _, value in (entry.partition("=") for entry in entries):

@@ -34,7 +34,7 @@ def info(clear_cache: bool, as_json: bool) -> None:
     facts = machine.describe() | runtimes
     facts["tiers available"] = ", ".join(tier.name for tier in host.available_tiers())
     if as_json:  # Scripts load the library from the path that is printed, so it must exist.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # If it cannot be written, the path is null.
             library_path()
     facts["library path"] = written_path() or (None if as_json else _NOT_WRITTEN)
     facts["cache folder"] = str(storage.folder())

@@ -111,10 +111,11 @@ def _chart_label(cost: StepCost) -> str:
 
 def _brief(shape: Shape) -> str:
     """Format a shape without a leading batch of one, since the columns are narrow."""
-    return shape_text(shape[1:] if shape[:1] == (1,) and shape[1:] else shape)
+    return shape_text(shape[1:] if len(shape) > 1 and shape[0] == 1 else shape)
 
 
 def _chrome_trace(run: Profile) -> dict[str, Any]:
+    """Return Trace Event Format: an "M" event names each thread, and an "X" event is a task."""
     threads = sorted({task.thread for timed in run.steps for task in timed.tasks})
     names = {thread: f"worker {thread}" if thread else "caller" for thread in threads}
     events: list[dict[str, Any]] = [

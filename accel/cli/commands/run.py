@@ -76,21 +76,21 @@ def run(
     """
     from ..media import drawing
 
-    if (
-        save
-        and save.exists()
-        and any(map(save.samefile, filter(None, (model.path, labels, *inputs))))
-    ):
+    read_paths = [path for path in (model.path, labels, *inputs) if path]
+    if save and save.exists() and any(save.samefile(path) for path in read_paths):
         raise ValueError(f"--save would overwrite {save}, which this command reads.")
-    delegate, reader = Delegate(options), Reader(read_metadata(model), mean, scale, sample_rate)
+    delegate = Delegate(options)
+    reader = Reader(read_metadata(model), mean, scale, sample_rate)
     cases = reader.cases(inputs, model.inputs)
-    model, draws = model.fitting(cases[0]), bool(save and drawing.is_picture_file(save))
+    model = model.fitting(cases[0])
+    draws = bool(save and drawing.is_picture_file(save))
     label_file = LabelFile.read(labels) if labels else None
     decoder = _OutputDecoder(reader, label_file, top, threshold, draws)
-    # Check these flags on the plain runtime first, which needs no wait for the compiler.
+    # Check --labels and --save on the plain runtime first, which needs no wait for the compiler.
     if labels or draws:
-        decoder.of(stock := _load_without_delegate(model), _outputs(stock, cases[:1]))
-        del stock
+        plain = _load_without_delegate(model)
+        decoder.of(plain, _outputs(plain, cases[:1]))
+        del plain
 
     session = model.load(delegate, threads)
     outputs = _outputs(session, cases)
@@ -130,11 +130,12 @@ class _OutputDecoder:
     labels: LabelFile | None
     top: int
     threshold: float
-    draws: bool
+    draws: bool  # This is set if --save names a picture.
 
     def of(self, session: Session, outputs: list[Array]) -> tuple[Meaning, Labels]:
         """Return the outputs' meaning and labels. Raise if they do not suit the flags."""
-        details, embedded_labels = session.outputs, self.reader.metadata.labels
+        details = session.outputs
+        embedded_labels = self.reader.metadata.labels
         real = {d["index"]: results.dequantized(output, d) for output, d in zip(outputs, details)}
         meaning = self._meaning(session, real) if real else None
         first = f"the first output is {shape_text(outputs[0].shape[1:]) if real else 'missing'}"
@@ -161,15 +162,24 @@ class _OutputDecoder:
             return meaning, {}
 
     def _meaning(self, session: Session, real: dict[int, Array]) -> Meaning:
-        metadata, picture = self.reader.metadata, next(iter(self.reader.pictures), None)
+        """Interpret the dequantized outputs, which go by tensor index. None means just numbers."""
+        metadata = self.reader.metadata
+        picture = next(iter(self.reader.pictures), None)
+        # A detector's first four fields are its output tensors.
         if metadata.detector and real.keys() >= set(metadata.detector[:4]):
             return Detections.of(real, metadata.detector, self.threshold, picture)
         index, values = next(iter(real.items()))
-        if values.dtype.kind in "biuf" and 1 < values[0].size == max(values[0].shape):
+        first_case = values[0]
+        # Class scores are real numbers along just one axis. They are averaged over the cases.
+        is_real = values.dtype.kind in "biuf"
+        if is_real and first_case.size > 1 and first_case.size == max(first_case.shape):
             return Classes(values.reshape(len(values), -1).mean(0, float), self.top)
         for detail in session.inputs:
             frame = pictures.frame_of(detail)
-            mask = frame and Mask.of(values[0], (*detail["shape"][[*frame[:2]]].tolist(),))
+            if not frame:
+                continue
+            shape = detail["shape"].tolist()
+            mask = Mask.of(first_case, (shape[frame.height], shape[frame.width]))
             # Scores for each pixel could also be a picture or a depth map, so they count as a mask
             # only if a flag or the metadata suggests one.
             is_wanted = self.draws or self.labels or index in metadata.labels

@@ -2,6 +2,9 @@
 
 Older runtimes round FULLY_CONNECTED differently and hide a partition's inner tensors, so the
 reference and the search through the layers both run in LiteRT.
+
+`ours` is the model with the delegate, as the user would run it, and `peer` is the model on XNNPACK.
+A "rounded" tensor depends on float arithmetic, and gets a tolerance. Any other must match exactly.
 """
 
 from __future__ import annotations
@@ -114,13 +117,15 @@ def _verify(
         tolerance = FLOAT_TOLERANCE if tolerance is None else tolerance
         return _verify_hybrid(isolation, ours, reference, litert.load(), cases, tolerance)
 
+    # `layered` has the delegate too, but keeps every tensor, so that each layer can be compared.
     layered = litert.load(Delegate(options), threads, kernels, keeps_tensors=True)
     rounded = _rounded_tensors(reference.interpreter)
     peer = litert.load() if rounded and tolerance is None else None
     tolerance = FLOAT_TOLERANCE if tolerance is None else tolerance
     indices = [detail["index"] for detail in reference.outputs]
 
-    worst, is_runtimes_fault = 0.0, False
+    worst = 0.0
+    is_runtimes_fault = False
     for case in cases:
         want, got = reference.infer(case), ours.infer(case)
         wrong = []
@@ -134,18 +139,21 @@ def _verify(
                 wrong.append(_result(reference.interpreter, index, output, expected))
         layered.infer(case)
         # Rounding that leaves the outputs within bounds is no fault.
-        both = layered.interpreter, reference.interpreter
-        first = next(_differing_layers(*both, rounded, tolerance if wrong else np.inf), None)
+        limit = tolerance if wrong else np.inf
+        first = next(
+            _differing_layers(layered.interpreter, reference.interpreter, rounded, limit), None
+        )
         if wrong and not first:
             # The runtime's own in-place kernels can overwrite a tensor that is still needed, unless
             # it keeps all tensors. So see whether it gives the same outputs without us.
-            plain = dict(zip(indices, model.load(None, 1, kernels).infer(case)))
+            plain = dict(zip(indices, model.load(kernels=kernels).infer(case)))
             if all(
                 error(result.got, plain[result.tensor])
                 <= (tolerance if result.tensor in rounded else 0)
                 for result in wrong
             ):
-                wrong, is_runtimes_fault = [], True
+                wrong = []
+                is_runtimes_fault = True
         if first or wrong:
             _explain(first or wrong[0])
             if not first:
@@ -164,7 +172,7 @@ def _verify(
 
 def _load_reference(model: Model, kernels: str) -> Session:
     try:
-        return model.load(None, 1, kernels, keeps_tensors=True)
+        return model.load(kernels=kernels, keeps_tensors=True)
     except RuntimeError as problem:
         model.load()  # This raises if the model itself is at fault.
         raise RuntimeError(
@@ -188,7 +196,8 @@ def _verify_hybrid(
     for case in cases:
         for result in isolation.results(case):
             rounds = result.node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
-            worst = max(worst, node_error := error(result.got, result.want))
+            node_error = error(result.got, result.want)
+            worst = max(worst, node_error)
             if node_error > (tolerance if rounds and result.want.dtype in _ROUNDED_TYPES else 0):
                 _explain(result)
                 return 1
@@ -221,9 +230,8 @@ def _rounded_tensors(reference: Interpreter) -> set[int]:
     rounded: set[int] = set()
     for node in reference._get_ops_details():
         rounds = node["op_name"] not in _NEVER_ROUND_DIFFERENTLY
-        if rounded.intersection(node["inputs"]) or (
-            rounds and floats.intersection(node["outputs"])
-        ):
+        rounds_floats = rounds and floats.intersection(node["outputs"])
+        if rounded.intersection(node["inputs"]) or rounds_floats:
             rounded.update(node["outputs"])
     return rounded
 
@@ -251,10 +259,10 @@ def _blame_fusion() -> None:
 
 
 def _explain(result: Result) -> None:
-    node, _, name, got, want, subgraph = result
-    within = f" of subgraph {subgraph}" if subgraph else ""
+    node, got, want = result.node, result.got, result.want
+    within = f" of subgraph {result.subgraph}" if result.subgraph else ""
     place = f"node {node['index']} ({node['op_name']}){within}"
-    say(f"DIFFERENT, first at {place}, tensor {name!r}:", "bold")
+    say(f"DIFFERENT, first at {place}, tensor {result.name!r}:", "bold")
     if got.shape != want.shape:
         say(f"its shape is {shape_text(got.shape)} and should be {shape_text(want.shape)}.")
         return

@@ -13,6 +13,7 @@ PEER_FACTOR = 3
 # them all by about a percent. Chance alone makes the distance of correct kernels vary threefold
 # from one input to the next.
 _HYBRID_TOLERANCE, _HYBRID_PEER_FACTOR = 1e-2, 4
+_LEAST_SCALE = 1e-30  # This avoids a division by zero where all the expected values are 0.
 
 
 def error(got: Array, want: Array) -> float:
@@ -21,7 +22,8 @@ def error(got: Array, want: Array) -> float:
         return np.inf
     if not (differences := gaps(got, want)).size:
         return 0.0
-    largest, gap = np.abs(_widened(want[np.isfinite(want)])).max(initial=1e-30), differences.max()
+    largest = np.abs(_widened(want[np.isfinite(want)])).max(initial=_LEAST_SCALE)
+    gap = differences.max()
     return float(max(gap / largest, np.finfo(float).tiny)) if np.isfinite(gap) else np.inf
 
 
@@ -30,7 +32,8 @@ def distance(got: list[Array], want: list[Array]) -> float:
     if [array.shape for array in got] != [array.shape for array in want]:
         return np.inf
     a, b = (_widened(np.concatenate([x.ravel() for x in side])) for side in (got, want))
-    gap, scale = np.linalg.norm(gaps(a, b)), max(float(np.linalg.norm(b[np.isfinite(b)])), 1e-30)
+    gap = np.linalg.norm(gaps(a, b))
+    scale = max(float(np.linalg.norm(b[np.isfinite(b)])), _LEAST_SCALE)
     return float(gap / scale) if np.isfinite(gap) else np.inf
 
 
@@ -42,7 +45,7 @@ def hybrid_limit(peer_distance: float) -> float:
 
 def gaps(got: Array, want: Array) -> Array:
     """Return the absolute difference at each element that differs. NaN matches NaN."""
-    differs = (got != want) & ((got == got) | (want == want))
+    differs = (got != want) & ((got == got) | (want == want))  # Only NaN differs from itself.
     return np.asarray(np.abs(_widened(got[differs]) - want[differs]))
 
 

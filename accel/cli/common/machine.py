@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ...system import host
 
+# The keys are values of "CPU part" in /proc/cpuinfo.
 _ARM_CORES = {
     "0xd03": "Cortex-A53",
     "0xd05": "Cortex-A55",
@@ -60,7 +61,8 @@ def timing_hazards(threads: int) -> list[str]:
             "set it to performance for steady times."
         )
     state = _throttle_state()
-    for bits, when in ((state, "now"), (state >> 16 & ~state, "since boot")):
+    only_earlier = (state >> 16) & ~state
+    for bits, when in ((state, "now"), (only_earlier, "since boot")):
         if causes := [cause for bit, cause in enumerate(_THROTTLE_CAUSES) if bits >> bit & 1]:
             hazards.append(
                 f"this Pi reports {' and '.join(causes)} {when}; check its power and cooling."
@@ -71,7 +73,8 @@ def timing_hazards(threads: int) -> list[str]:
 
 
 def _throttle_state() -> int:
-    # Only a Pi has this command.
+    """Return the Pi firmware's throttling bits, or 0 on any other machine."""
+    # Only a Pi has `vcgencmd`.
     with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
         reply = subprocess.run(
             ["vcgencmd", "get_throttled"], capture_output=True, text=True, timeout=2, check=True

@@ -29,7 +29,7 @@ class Model:
         path: Path, runtime: Runtime, signature: str | None = None, content: bytes | None = None
     ) -> Model:
         model = Model(path, content or path.read_bytes(), runtime, signature)
-        if model.content[4:8] != b"TFL3":
+        if model.content[4:8] != b"TFL3":  # A flatbuffer's identifier follows its root offset.
             raise ValueError(f"{path} is not a TensorFlow Lite model.")
         with model._explaining_errors():
             if runtime != LITERT and LITERT.is_installed:
@@ -110,7 +110,8 @@ class Model:
         inputs = ", ".join(
             f"{detail['name']} {shape_text(detail['shape'])}" for detail in self.inputs
         )
-        line = f"Input{'s' * (len(self.inputs) != 1)}: {inputs or 'none'}"
+        heading = "Input" if len(self.inputs) == 1 else "Inputs"
+        line = f"{heading}: {inputs or 'none'}"
         if others := ", ".join(self.signatures[1:]):
             line += f"; signature {self.signatures[0]} (--signature also takes {others})"
         return line
@@ -129,7 +130,6 @@ class Model:
                 f"{self.path} is truncated, damaged or too new for {self.runtime}: {error}"
             ) from None
         except RuntimeError as error:
-            at = ", ".join(map(shape_text, self.shapes))
-            raise RuntimeError(
-                f"{self.path} cannot be prepared{at and f' at {at}'}: {error}"
-            ) from None
+            shapes = ", ".join(map(shape_text, self.shapes))
+            at = f" at {shapes}" if shapes else ""
+            raise RuntimeError(f"{self.path} cannot be prepared{at}: {error}") from None

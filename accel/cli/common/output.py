@@ -16,6 +16,7 @@ from rich.text import Text
 
 def printable(text: object) -> str:
     """Return the text with control characters escaped, so that it cannot drive the terminal."""
+    # The categories are controls, surrogates, and the separators of lines and of paragraphs.
     return "".join(
         repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c
         for c in str(text)
@@ -28,7 +29,7 @@ def shape_text(shape: Iterable[int]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def size_text(nbytes: int) -> str:

@@ -11,8 +11,8 @@ from ...ops.core.buffers import Array
 from .runtime import Interpreter
 
 Shape = tuple[int, ...]
-# This is the runtime's own dict, as from `get_input_details`. Its "name" becomes the signature's
-# name for the tensor, if there is one, and "tensor_name" keeps the original.
+# A Detail is the runtime's own dict, as from `get_input_details`. Its "name" becomes the
+# signature's name for the tensor, if there is one, and "tensor_name" keeps the original.
 Detail = dict[str, Any]
 
 
@@ -21,23 +21,24 @@ class Session:
 
     With no signature named, the inputs keep the subgraph's own order. This class calls the native
     interpreter, since a signature runner cannot allocate or invoke as separate steps.
+
+    A named signature must exist, which `Model.read` checks. An unknown one would have no inputs.
     """
 
     def __init__(self, interpreter: Interpreter, signature: str | None = None) -> None:
         self.interpreter = interpreter
-        native, definitions = interpreter._interpreter, interpreter._get_full_signature_list()
+        native = interpreter._interpreter
+        definitions = interpreter._get_full_signature_list()
         self.signatures = {key: native.GetSubgraphIndexFromSignature(key) for key in definitions}
-        keys_of_first_subgraph = (key for key, subgraph in self.signatures.items() if not subgraph)
+        keys_of_first_subgraph = (key for key, number in self.signatures.items() if number == 0)
+        # `signature` stays None if the first subgraph has none, and then no tensor gets a name.
         self.signature = next(keys_of_first_subgraph, None) if signature is None else signature
         self.subgraph: int = self.signatures.get(self.signature, 0)
         named = definitions.get(self.signature, {"inputs": {}, "outputs": {}})
-        self._inputs, self._outputs = (
-            _indices_and_names(named[side], indices if signature is None else None)
-            for side, indices in [
-                ("inputs", native.InputIndices()),
-                ("outputs", native.OutputIndices()),
-            ]
-        )
+        input_order = native.InputIndices() if signature is None else None
+        output_order = native.OutputIndices() if signature is None else None
+        self._inputs = _indices_and_names(named["inputs"], input_order)
+        self._outputs = _indices_and_names(named["outputs"], output_order)
         self._shapes: list[Shape] | None = None
 
     @property
@@ -53,7 +54,9 @@ class Session:
         for detail, shape in zip(self.inputs, shapes, strict=True):
             if tuple(detail["shape"]) != shape:
                 sizes = np.array(shape, np.int32)
-                native.ResizeInputTensor(detail["index"], sizes, False, self.subgraph)
+                is_strict = False  # A strict resize may change only the axes marked as variable.
+                native.ResizeInputTensor(detail["index"], sizes, is_strict, self.subgraph)
+        # -1 allocates subgraph 0 as `allocate_tensors` does, which first applies XNNPACK.
         native.AllocateTensors(self.subgraph or -1)
         self._shapes = list(shapes)
 

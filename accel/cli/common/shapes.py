@@ -27,7 +27,8 @@ def parse_shapes(_context: object, _parameter: object, texts: tuple[str, ...]) -
     for text in texts:
         name, _, numbers = text.rpartition("=")
         sizes = [size.strip() for size in numbers.strip(" []()").replace("x", ",").split(",")]
-        if not all(size.isdecimal() and len(size) < 20 and int(size) for size in sizes):
+        # A size must be positive. The limit on its digits keeps `int` from refusing a huge one.
+        if not all(size.isdecimal() and len(size) < 20 and int(size) > 0 for size in sizes):
             raise click.BadParameter(f"{text!r} is not a shape such as 1,128 or NAME=1,128.")
         shapes.append(Named(name, tuple(map(int, sizes))))
     return shapes
@@ -62,6 +63,7 @@ def cases(inputs: Sequence[Detail], shapes: Sequence[Named]) -> list[list[Detail
 
 def open_axes(detail: Detail) -> list[int]:
     """Return the variable axes whose stored size of 1 is a placeholder. A batch of 1 is real."""
+    # Each pair is a stored size and the signature's, in which -1 marks a variable axis.
     sizes = list(zip(detail["shape"], detail["shape_signature"]))
     first = 1 if len(sizes) > 1 else 0
     return [axis for axis in range(first, len(sizes)) if sizes[axis] == (1, -1)]
@@ -73,7 +75,8 @@ def placeholder_advice(inputs: Sequence[Detail]) -> str:
         return ""
     flags = []
     for detail in unsized:
-        axes, name = open_axes(detail), f"{detail['name']}=" if inputs[1:] else ""
+        axes = open_axes(detail)
+        name = f"{detail['name']}=" if len(inputs) > 1 else ""
         sizes = ("N" if axis in axes else str(size) for axis, size in enumerate(detail["shape"]))
         flags.append(f"--shape {name}{','.join(sizes)}")
     return (
@@ -86,7 +89,8 @@ def _input_position(inputs: Sequence[Detail], name: str) -> int:
     if not name and len(inputs) == 1:
         return 0
     for key in ("name", "tensor_name"):
-        if name and name in (known := [detail[key] for detail in inputs]):
+        known = [detail[key] for detail in inputs]
+        if name and name in known:
             return known.index(name)
     problem = f"the model has no input {name!r}" if name else "it needs a name, as in NAME=1,128"
     names = ", ".join(repr(detail["name"]) for detail in inputs)

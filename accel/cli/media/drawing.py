@@ -35,14 +35,19 @@ def draw(result: Detections | Mask, labels: Labels, picture: Picture, path: Path
 
 class _Canvas:
     def __init__(self, picture: Picture, labels: Labels) -> None:
-        self.image, self._labels = picture.convert("RGB"), labels
-        self._pen, self._unit = ImageDraw.Draw(self.image), max(*picture.size, 400) // 200
+        self.image = picture.convert("RGB")
+        self._labels = labels
+        self._pen = ImageDraw.Draw(self.image)
+        # `_unit` is a line's width in pixels. The font has 6 units, and a caption is 9 high.
+        self._unit = max(*picture.size, 400) // 200
         self._font = ImageFont.load_default(6 * self._unit)
 
     def outline(self, detections: Detections) -> None:
         for box in reversed(detections.confident):  # The best is drawn last, on top.
-            edges = [share * size for share, size in zip(box.corners, self.image.size * 2)]
-            (left, right), (top, bottom) = sorted(edges[::2]), sorted(edges[1::2])
+            width, height = self.image.size
+            x0, y0, x1, y1 = box.corners
+            left, right = sorted((x0 * width, x1 * width))
+            top, bottom = sorted((y0 * height, y1 * height))
             colour = _colour(box.number)
             self._pen.rectangle((left, top, right, bottom), outline=colour, width=self._unit)
             self._caption(box.number, f" {box.score:.2f}", left, top)
@@ -50,7 +55,9 @@ class _Canvas:
     def paint(self, mask: Mask) -> None:
         """Tint each pixel by its class, and add a legend. Class 0 is the background, and stays."""
         numbers, places = np.unique(mask.classes, return_inverse=True)
-        palette = [(*_colour(number), _MASK_OPACITY * bool(number)) for number in numbers.tolist()]
+        palette = [
+            (*_colour(number), _MASK_OPACITY if number else 0) for number in numbers.tolist()
+        ]
         layer = Image.fromarray(np.array(palette, np.uint8)[places.reshape(mask.classes.shape)])
         layer = layer.resize(self.image.size, Image.Resampling.NEAREST)
         self.image.paste(layer, mask=layer)
@@ -59,7 +66,8 @@ class _Canvas:
 
     def _caption(self, number: int, suffix: str, left: float, top: float) -> None:
         text = printable(self._labels.get(number) or number)[:_LONGEST_CAPTION] + suffix
-        right, unit = left + self._pen.textlength(text, self._font), self._unit
+        right = left + self._pen.textlength(text, self._font)
+        unit = self._unit
         self._pen.rectangle((left, top, right + 2 * unit, top + 9 * unit), _colour(number))
         self._pen.text((left + unit, top + unit), text, "black", self._font)
 

@@ -18,7 +18,8 @@ from .metadata import Metadata
 
 Case = list[Array]  # A case has a value for each input.
 Numbers = tuple[float, ...]
-_HALF_PIXEL_RANGE, _PCM16_FULL_SCALE = (127.5,), 32768
+_HALF_PIXEL_RANGE = (127.5,)  # As both the mean and the scale, this maps pixels to [-1, 1].
+_PCM16_FULL_SCALE = 32768
 
 
 @dataclass
@@ -69,25 +70,23 @@ class Reader:
         if not (self.mean or self.scale) and dtype.kind != "f":
             if dtype.itemsize == 1:  # The input's range is taken to be the pixels' range.
                 return (pixels.astype(np.int16) + np.iinfo(detail["dtype"]).min).astype(dtype)
-            if not detail["quantization"][0]:
+            if not _is_quantized(detail):
                 return pixels.astype(dtype)
-        stated = self.metadata.normalization.get(detail["index"], [(), ()])
-        mean, scale = (
-            stated if all(stated) and all(stated[1]) else (_HALF_PIXEL_RANGE, _HALF_PIXEL_RANGE)
-        )
+        mean, scale = self.metadata.normalization.get(detail["index"], [(), ()])
+        if not mean or not scale or 0 in scale:  # The metadata is missing or unusable.
+            mean = scale = _HALF_PIXEL_RANGE
         return _from_real(self._normalized(pixels, mean, scale), detail)
 
     def _sound(self, path: Path, detail: Detail) -> list[Array]:
-        rate, channels = self.metadata.sound.get(detail["index"], (0, 1))
+        rate, channels = self.metadata.sound.get(detail["index"], (0, 1))  # 0 is an unknown rate.
         if (axis := sounds.sample_axis(detail)) is None or channels > 1:
             raise _mismatch(path, detail, "one channel of sound")
         samples = sounds.read_sound(
             path, self.sample_rate or (rate if rate in sounds.RATES else None)
         )
-        is_pcm = detail["dtype"] == np.int16 and not detail["quantization"][0]
-        real = self._normalized(samples[:, None], (0,), (1 / _PCM16_FULL_SCALE if is_pcm else 1,))[
-            :, 0
-        ]
+        is_pcm = detail["dtype"] == np.int16 and not _is_quantized(detail)
+        scale = 1 / _PCM16_FULL_SCALE if is_pcm else 1
+        real = self._normalized(samples[:, None], mean=(0,), scale=(scale,))[:, 0]
         shape = detail["shape"].tolist()
         if axis in open_axes(detail):
             shape[axis] = real.size
@@ -95,14 +94,17 @@ class Reader:
         return [_from_real(part, detail).reshape(shape) for part in parts]
 
     def _normalized(self, values: Array, mean: Numbers, scale: Numbers) -> Array:
-        mean, scale, channels = self.mean or mean, self.scale or scale, values.shape[-1]
+        """Return `(values - mean) / scale`, where the flags override `mean` and `scale`."""
+        mean, scale = self.mean or mean, self.scale or scale
+        channels = values.shape[-1]
         if not {len(mean), len(scale)} <= {1, channels}:
             raise ValueError(f"--mean and --scale take one value, or one per channel ({channels}).")
         return np.asarray((values - np.array(mean)) / np.array(scale))
 
 
 def noise(inputs: Sequence[Detail], seed: int = 0) -> Case:
-    rng, values = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    values = []
     for detail in inputs:
         dtype, shape = np.dtype(detail["dtype"]), tuple(detail["shape"])
         if dtype.kind == "f":
@@ -128,8 +130,14 @@ def _mismatch(path: Path, detail: Detail, kind: str) -> ValueError:
     )
 
 
+def _is_quantized(detail: Detail) -> bool:
+    scale, _ = detail["quantization"]
+    return bool(scale)
+
+
 def _from_real(values: Array, detail: Detail) -> Array:
-    dtype, (scale, zero_point) = np.dtype(detail["dtype"]), detail["quantization"]
+    dtype = np.dtype(detail["dtype"])
+    scale, zero_point = detail["quantization"]  # The scale is 0 if the input is not quantized.
     if dtype.kind in "iu":
         limits = np.iinfo(detail["dtype"])
         values = np.clip(np.rint(values / (scale or 1)) + zero_point, limits.min, limits.max)
@@ -142,16 +150,19 @@ def _read_array(path: Path, detail: Detail) -> Array:
             values = np.lib.format.read_array(file)
     except ValueError as error:
         raise ValueError(f"{path} is not a readable .npy file: {error}") from None
-    name, signature, dtype = detail["name"], detail["shape_signature"], np.dtype(detail["dtype"])
-    file_shape, rank = values.shape, len(detail["shape"])
-    if values.ndim == rank - 1:
+    name = detail["name"]
+    signature = detail["shape_signature"]  # -1 marks a variable size.
+    dtype = np.dtype(detail["dtype"])
+    rank = len(detail["shape"])
+    file_shape = values.shape
+    if values.ndim == rank - 1:  # The file may leave out the batch.
         values = values[None]
     if values.ndim != rank or any(n not in (-1, m) for n, m in zip(signature, values.shape)):
         raise ValueError(
             f"{path} has the shape {shape_text(file_shape)}, "
             f"but input {name!r} takes {shape_text(signature)}."
         )
-    if values.dtype.kind == "f" and (dtype.kind == "f" or detail["quantization"][0]):
+    if values.dtype.kind == "f" and (dtype.kind == "f" or _is_quantized(detail)):
         return _from_real(values, detail)
     if values.dtype.kind not in "biuf" or not np.array_equal(values.astype(dtype), values):
         raise ValueError(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..common.output import counted
 
 MAX_BYTES = 16 << 20
+# Group 1 is the index and group 3 the label, in lines such as `3 cat`, `3. cat` or `"3": "cat"`.
 _INDEXED = re.compile(r"""["']?(\d{1,9})["']?(?: ?[:,;)] ?|\.? )("?)(.+)\2""")
 _INDEX_COLUMNS = ("index", "id", "classindex", "classid", "labelid", "idx")
 _LABEL_COLUMNS = ("displayname", "commonname", "classname", "labelname", "name", "label", "class")
@@ -36,12 +37,13 @@ class LabelFile(NamedTuple):
             " ".join(line.split()).rstrip(",;") for line in text.rstrip().split("\n")
         ]
         filled = [line for line in lines if line]
+        # A first line such as "name" is a heading, if the count is right without it.
         if filled and len(filled) - 1 == classes and _word(filled[0]) in _LABEL_COLUMNS:
             lines = filled = filled[1:]
         indexed = self._by_index(filled)
         if classes is None:
             return indexed or dict(enumerate(filled))
-        if sorted(indexed) == list(range(1, classes + 1)):
+        if sorted(indexed) == list(range(1, classes + 1)):  # The file counts from 1.
             return {index - 1: label for index, label in indexed.items()}
         if indexed and max(indexed) == classes - 1:  # Classes that the file skips have no label.
             return indexed
@@ -66,7 +68,7 @@ class LabelFile(NamedTuple):
         try:
             text = io.TextIOWrapper(io.BytesIO(self.content), "utf-8-sig").read()
         except UnicodeDecodeError:
-            text = "\0"
+            text = "\0"  # The next test refuses this, as it does UTF-16 and binary files.
         if "\0" in text:
             raise ValueError(f"{self.name} is not UTF-8 text; save it as UTF-8.")
         return text
@@ -81,6 +83,7 @@ class LabelFile(NamedTuple):
                 body = [row for row in rows if "".join(row).strip()] if columns else []
             except csv.Error as error:
                 raise ValueError(f"{self.name} is not a readable table: {error}.") from None
+            # Every row needs two cells or more, and must reach the header's columns.
             if body and all(len(row) > max(1, *columns) for row in body):
                 return [self._line(*(row[at] for at in reversed(columns))) for row in body]
         return []
@@ -97,6 +100,7 @@ class LabelFile(NamedTuple):
         """Return the labels by index, or {} unless every line starts with a distinct index."""
         matches = [_INDEXED.fullmatch(line) for line in lines]
         indexed = {int(match[1]): match[3] for match in matches if match}
+        # If most lines are numbered, from 0 or 1, then a line with no number is a mistake.
         if None in matches and 2 * len(indexed) > len(lines) and min(indexed) <= 1:
             odd = lines[matches.index(None)]
             raise ValueError(
@@ -109,13 +113,15 @@ def _columns(row: list[str]) -> list[int]:
     """Return a header's index column, if any, and its label column. Any other row gives []."""
     words = [*map(_word, row)]
     filled = [at for at, word in enumerate(words) if word]
-    index, label = (
-        [words.index(name) for name in names if name in words][:1]
-        for names in (_INDEX_COLUMNS, _LABEL_COLUMNS)
-    )
+    # Each of these lists holds the column that has the best known name, or is empty.
+    index = [words.index(name) for name in _INDEX_COLUMNS if name in words][:1]
+    label = [words.index(name) for name in _LABEL_COLUMNS if name in words][:1]
+    # A header has two names or more, of which we know one, and no number.
     if len(filled) < 2 or not (index or label) or any(word.isdecimal() for word in words):
         return []
-    return index + (label or [at for at in filled if [at] != index][-1:])
+    if not label:  # The last column beside the index is taken for the labels.
+        label = [at for at in filled if at not in index][-1:]
+    return index + label
 
 
 def _word(cell: str) -> str:

@@ -15,7 +15,8 @@ from ..common.model import Model
 from ..common.runtime import LITERT
 from .labels import MAX_BYTES, LabelFile
 
-# These are the slots of the fields that we read, in the tables of TFLite's metadata schema.
+# These are the fields that we read in TFLite's metadata schema. A slot is a field's position in
+# its table.
 _SUBGRAPHS = 3  # ModelMetadata
 _INPUTS, _OUTPUTS = 2, 3  # SubGraphMetadata
 _CONTENT, _PROCESS_UNITS, _FILES = 3, 4, 6  # TensorMetadata
@@ -23,8 +24,11 @@ _NAME, _TYPE = 0, 2  # AssociatedFile
 _SAMPLE_RATE, _CHANNELS = 0, 1  # AudioProperties
 _MEAN, _DEVIATION = 0, 1  # NormalizationOptions
 # These are values of the schema's enumerations.
-_AUDIO_PROPERTIES, _NORMALIZATION_OPTIONS, _LABEL_TYPES = 4, 1, (2, 3)
+_AUDIO_PROPERTIES = 4  # ContentProperties
+_NORMALIZATION_OPTIONS = 1  # ProcessUnitOptions
+_LABEL_TYPES = (2, 3)  # AssociatedFileType's TENSOR_AXIS_LABELS and TENSOR_VALUE_LABELS
 
+# Reading damaged metadata may raise any of these.
 _DAMAGE = (struct.error, LookupError, OverflowError, TypeError, ValueError, EOFError, RuntimeError)
 _DETECTION = b"TFLite_Detection_PostProcess"
 
@@ -46,6 +50,7 @@ class Metadata:
     labels: dict[int, LabelFile] = field(default_factory=dict)
     # A sound input has a sample rate and a number of channels.
     sound: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # A picture input has a tuple of means and a tuple of standard deviations.
     normalization: dict[int, list[tuple[float, ...]]] = field(default_factory=dict)
     detector: Detector | None = None
 
@@ -55,7 +60,8 @@ def read_metadata(model: Model) -> Metadata:
     if LITERT.is_installed:  # Only LiteRT ships the model schema.
         from ai_edge_litert import schema_py_generated as schema
 
-        file, number = schema.Model.GetRootAs(model.content), model.create().subgraph
+        file = schema.Model.GetRootAs(model.content)
+        number = model.create().subgraph
         with contextlib.suppress(*_DAMAGE):
             metadata.detector = _detector(file, file.Subgraphs(number))
         with contextlib.suppress(*_DAMAGE, zipfile.BadZipFile, zlib.error):
@@ -69,7 +75,10 @@ def _detector(file: Any, subgraph: Any) -> Detector | None:
     outputs = set(subgraph.OutputsAsNumpy())
     for node in map(subgraph.Operators, range(subgraph.OperatorsLength())):
         is_detection = file.OperatorCodes(node.OpcodeIndex()).CustomCode() == _DETECTION
-        if is_detection and outputs.issuperset(results := node.OutputsAsNumpy().tolist()):
+        if not is_detection:
+            continue
+        results = node.OutputsAsNumpy().tolist()
+        if outputs.issuperset(results):
             # `Loads` would expand every option, which in a damaged file may never end.
             options = flexbuffers.GetRoot(node.CustomOptionsAsNumpy().tobytes()).AsMap
             return Detector._make([*results, int(options["num_classes"].AsFloat)])
@@ -80,10 +89,12 @@ def _read_tensors(metadata: Metadata, file: Any, number: int, content: bytes) ->
     entries = map(file.Metadata, range(file.MetadataLength()))
     buffer = {entry.Name(): entry.Buffer() for entry in entries}[b"TFLITE_METADATA"]
     root = _Table(file.Buffers(buffer).DataAsNumpy().tobytes(), 0)
-    about, subgraph = list(root.tables(_SUBGRAPHS))[number], file.Subgraphs(number)
+    about = list(root.tables(_SUBGRAPHS))[number]
+    subgraph = file.Subgraphs(number)
     for index, tensor in zip(subgraph.InputsAsNumpy().tolist(), about.tables(_INPUTS)):
         kind = tensor.table(_CONTENT)
-        if audio := kind and kind.union(_AUDIO_PROPERTIES):
+        audio = kind.union(_AUDIO_PROPERTIES) if kind else None
+        if audio:
             metadata.sound[index] = audio.number(_SAMPLE_RATE, "I"), audio.number(_CHANNELS, "I")
         for unit in tensor.tables(_PROCESS_UNITS):
             if options := unit.union(_NORMALIZATION_OPTIONS):
@@ -109,8 +120,9 @@ class _Table:
         self._raw = Table(content, pointer + struct.unpack_from("<I", content, pointer)[0])
 
     def number(self, slot: int, code: str) -> int:
+        """Return a scalar field, or 0 if it is absent. `code` is its type, as `struct` has it."""
         at = self._offset(slot)
-        return at and struct.unpack_from(f"<{code}", self._content, self._raw.Pos + at)[0]
+        return struct.unpack_from(f"<{code}", self._content, self._raw.Pos + at)[0] if at else 0
 
     def vector(self, slot: int, code: str) -> tuple[Any, ...]:
         start, length = self._span(slot)
@@ -129,6 +141,8 @@ class _Table:
         return self.table(1) if self.number(0, "B") == kind else None
 
     def _offset(self, slot: int) -> int:
+        """Return a field's offset in the table, or 0 if it is absent."""
+        # A vtable has two sizes and then each field's offset, all of 2 bytes.
         return int(self._raw.Offset(4 + 2 * slot))
 
     def _span(self, slot: int) -> tuple[int, int]:

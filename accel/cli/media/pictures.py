@@ -12,7 +12,7 @@ from ..common.session import Detail
 from ..common.shapes import open_axes
 
 Picture = Any  # This is a PIL.Image.Image. Pillow is imported only when a picture is opened.
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # These are Pillow's modes, by the number of channels.
 
 
 class Frame(NamedTuple):

@@ -65,6 +65,7 @@ class Detections:
     def of(
         outputs: Mapping[int, Array], detector: Detector, threshold: float, picture: Picture | None
     ) -> Detections:
+        # The operator gives each box as its top, left, bottom and right.
         corners = np.clip(outputs[detector.boxes].reshape(-1, 4)[:, [1, 0, 3, 2]], 0, 1)
         scores, classes = outputs[detector.scores].ravel(), outputs[detector.classes].ravel()
         found = range(min(int(outputs[detector.box_count].ravel()[0]), scores.size))
@@ -78,7 +79,8 @@ class Detections:
 
     def labels(self, file: LabelFile) -> Labels:
         with contextlib.suppress(ValueError):  # Many label files start with the background.
-            if (shifted := file.labels(self.class_count + 1)).get(self.class_count):
+            shifted = file.labels(self.class_count + 1)
+            if shifted.get(self.class_count):
                 return {number - 1: label for number, label in shifted.items()}
         return file.labels(self.class_count)
 
@@ -87,7 +89,10 @@ class Detections:
             best = f"; the best scores {self.boxes[0].score:.2f}" if self.boxes else ""
             say(f"No detection reaches --threshold {self.threshold}{best}.")
             return
-        sizes, digits = (self.picture.size * 2, 0) if self.picture else ((1,) * 4, 3)
+        # Edges are in whole pixels if there is a picture, and otherwise from 0 to 1.
+        width, height = self.picture.size if self.picture else (1, 1)
+        sizes = (width, height, width, height)
+        digits = 0 if self.picture else 3
         rows = []
         for box in self.confident:
             edges = (f"{share * size:.{digits}f}" for share, size in zip(box.corners, sizes))
@@ -110,6 +115,7 @@ class Mask:
         rows, columns = input_size
         for scores in (values[0], np.moveaxis(values[0], 0, 2)):  # Try HWC, and then CHW.
             height, width, count = scores.shape
+            # The aspect ratios must agree, to within about a pixel of the mask.
             has_same_aspect = abs(height * columns - width * rows) <= max(input_size)
             if not (has_same_aspect and min(height, width) >= _SMALLEST_MASK):
                 continue
@@ -125,7 +131,7 @@ class Mask:
     def labels(self, file: LabelFile) -> Labels:
         if self.class_count != 1:
             return file.labels(self.class_count)
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # The file may name the background too.
             return {0: "background", 1: file.labels(1)[0]}
         return file.labels(2)
 

@@ -20,8 +20,9 @@ def sample_axis(detail: Detail) -> int | None:
     """Return the input's axis of samples, or None if the input cannot take a waveform."""
     axes = [at for at, size in enumerate(detail["shape"]) if size > 1 or at in open_axes(detail)]
     dtype = np.dtype(detail["dtype"])
-    is_real = dtype.kind == "f" or dtype == np.int16 or detail["quantization"][0]
-    return axes[0] if len(axes) == 1 and is_real else None
+    scale, _ = detail["quantization"]
+    holds_samples = dtype.kind == "f" or dtype == np.int16 or scale != 0
+    return axes[0] if len(axes) == 1 and holds_samples else None
 
 
 def read_sound(path: Path, rate: int | None) -> Array:
@@ -31,7 +32,8 @@ def read_sound(path: Path, rate: int | None) -> Array:
 
     try:
         with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            file_rate, max_frames = file.samplerate, _MAX_MINUTES * 60 * file.samplerate
+            file_rate = file.samplerate
+            max_frames = _MAX_MINUTES * 60 * file_rate
             if file_rate not in RATES:
                 raise ValueError(
                     f"{path} has a sample rate of {file_rate} Hz, which is no sound's."

@@ -44,29 +44,31 @@ class Isolation:
 
         A node that calls a hybrid subgraph yields the results of that subgraph's nodes instead.
         """
+        # The whole subgraph runs once on the reference, which gives every node its inputs.
         uncut = _after_running(self._reference(subgraph, keeps_tensors=True), inputs)
-        nodes, calls = uncut._get_ops_details(), self.file.hybrid_calls(subgraph)
+        nodes = uncut._get_ops_details()
+        calls = self.file.hybrid_calls(subgraph)
         values = dict(readable(uncut, self.file.activations(subgraph)))
         results = (t for node in nodes if node["index"] not in calls for t in node["outputs"])
         compared = [index for index, _ in readable(uncut, results)]
         content = self.file.cut_apart(subgraph, values, compared)
         delegated = Session(LITERT.create(content, self.delegate(), self.threads, self.kernels))
-        reference = Session(LITERT.create(content, None, 1, self.kernels))
+        reference = Session(LITERT.create(content, kernels=self.kernels))
         fed = [*inputs, *values.values()]
-        got, want = (
-            dict(readable(_after_running(item, fed), compared)) for item in (delegated, reference)
-        )
+        got = dict(readable(_after_running(delegated, fed), compared))
+        want = dict(readable(_after_running(reference, fed), compared))
         names = {tensor["index"]: tensor["name"] for tensor in uncut.get_tensor_details()}
         for node in nodes:
             if node["index"] in calls:
                 for callee, arguments in self._calls(uncut, node, calls[node["index"]]):
                     yield from self.results(arguments, callee)
-            for at in filter(want.__contains__, node["outputs"]):
-                yield Result(node, at, names[at], got.get(at, np.empty(0)), want[at], subgraph)
+            for at in node["outputs"]:
+                if at in want:
+                    yield Result(node, at, names[at], got.get(at, np.empty(0)), want[at], subgraph)
 
     def _reference(self, number: int, keeps_tensors: bool = False) -> Session:
         content = self.file.starting_at(number)
-        return Session(LITERT.create(content, None, 1, self.kernels, keeps_tensors))
+        return Session(LITERT.create(content, kernels=self.kernels, keeps_tensors=keeps_tensors))
 
     def _calls(
         self, uncut: Interpreter, node: dict[str, Any], callees: list[int]
@@ -85,9 +87,11 @@ class Isolation:
                     calls.append((callees[1], inputs))
                     inputs = following
             else:
-                takes_else = node["op_name"] == "IF" and not inputs.pop(0).all()
-                callee = callees[1 if takes_else else 0]
-                self._reference(callee).infer(inputs)
+                callee = callees[0]
+                if node["op_name"] == "IF":
+                    predicate, *inputs = inputs
+                    callee = callees[0 if predicate.all() else 1]
+                self._reference(callee).infer(inputs)  # This raises if the callee cannot run alone.
                 calls.append((callee, inputs))
         return calls
 

@@ -38,7 +38,8 @@ class ModelFile:
     """A parsed model, which must have passed the runtime's checks. `number` names a subgraph."""
 
     def __init__(self, content: bytes) -> None:
-        self._content, self._model = content, schema.ModelT.InitFromPackedBuf(content)
+        self._content = content
+        self._model = schema.ModelT.InitFromPackedBuf(content)
 
     @property
     def has_blockwise_weights(self) -> bool:
@@ -53,7 +54,8 @@ class ModelFile:
         """Whether a node of the subgraph, or of one that it calls, rounds floats to 8 bits."""
         pending, seen = [number], set()
         while pending:
-            seen.add(number := pending.pop())
+            number = pending.pop()
+            seen.add(number)
             subgraph = self._model.subgraphs[number]
             for node in subgraph.operators or ():
                 if self._is_hybrid_node(subgraph, node):
@@ -73,18 +75,21 @@ class ModelFile:
             if (axis := self._axis_lacking_scales(subgraph, node)) is not None
         ]
         for weights, axis in filters:
-            scaling, channels = weights.quantization, weights.shape[axis]
+            scaling = weights.quantization
+            channels = weights.shape[axis]
             scaling.scale = np.resize(scaling.scale, channels)
-            scaling.zeroPoint, scaling.quantizedDimension = np.zeros(channels, np.int64), axis
+            scaling.zeroPoint = np.zeros(channels, np.int64)
+            scaling.quantizedDimension = axis
         return self.starting_at(0) if filters else self._content
 
     def _axis_lacking_scales(self, subgraph: Any, node: Any) -> int | None:
-        if (code := self._code(node)) not in _CHANNEL_AXES or not self._is_hybrid_node(
-            subgraph, node
-        ):
+        """Return the channel axis of a hybrid filter that has one scale and needs more, or None."""
+        code = self._code(node)
+        if code not in _CHANNEL_AXES or not self._is_hybrid_node(subgraph, node):
             return None
         source, weights = (subgraph.tensors[node.inputs[at]] for at in (_HYBRID_INPUTS[code], 1))
         scales = weights.quantization and weights.quantization.scale
+        # An ungrouped CONV_2D has a kernel of its own for a single scale, and so stays as it is.
         is_ungrouped = code == _Code.CONV_2D and source.shape[-1] == weights.shape[-1]
         return _CHANNEL_AXES[code] if np.shape(scales) == (1,) and not is_ungrouped else None
 
@@ -105,8 +110,10 @@ class ModelFile:
         Computed weights and shapes do not count, since a node may be delegated only if those are
         known in advance.
         """
-        subgraph, calls = self._model.subgraphs[number], self.hybrid_calls(number)
-        from_inputs, activations = set(_listed(subgraph.inputs)), []
+        subgraph = self._model.subgraphs[number]
+        calls = self.hybrid_calls(number)
+        from_inputs = set(_listed(subgraph.inputs))  # These tensors depend on the inputs.
+        activations = []
         for index, node in enumerate(subgraph.operators or ()):
             outputs = _listed(node.outputs)
             if index in calls:
@@ -136,21 +143,21 @@ class ModelFile:
 
         So no node depends on another's result. Nodes and tensors keep their numbers.
         """
-        subgraph, new_inputs = copy.deepcopy(self._model.subgraphs[number]), {}
+        subgraph = copy.deepcopy(self._model.subgraphs[number])
+        new_inputs = {}
         for index, value in values.items():
             new_inputs[index] = len(subgraph.tensors)
             subgraph.tensors.append(copy.copy(subgraph.tensors[index]))
             subgraph.tensors[-1].shape, subgraph.tensors[-1].shapeSignature = value.shape, None
         for node in subgraph.operators or ():
             node.inputs = [new_inputs.get(index, index) for index in _listed(node.inputs)]
-        subgraph.inputs, subgraph.outputs = (
-            [*_listed(subgraph.inputs), *new_inputs.values()],
-            outputs,
-        )
+        subgraph.inputs = [*_listed(subgraph.inputs), *new_inputs.values()]
+        subgraph.outputs = outputs
         return self._packed(subgraph)
 
     def _code(self, node: Any) -> int:
         code = self._model.operatorCodes[node.opcodeIndex]
+        # Old files have only the deprecated field, which is a byte and so stops at 127.
         return int(max(code.builtinCode, code.deprecatedBuiltinCode))
 
     def _callees(self, node: Any) -> list[int]:
@@ -158,8 +165,10 @@ class ModelFile:
         return [getattr(options, name) for name in _CALLEE_FIELDS.get(self._code(node), ())]
 
     def _packed(self, first: Any) -> bytes:
+        """Serialize the model with `first` in the place of subgraph 0, and with no signatures."""
         model = copy.copy(self._model)
-        model.subgraphs, model.signatureDefs = [first, *model.subgraphs[1:]], None
+        model.subgraphs = [first, *model.subgraphs[1:]]
+        model.signatureDefs = None
         # Metadata may give an order for the nodes of the former first subgraph.
         model.metadata = None
         for buffer in model.buffers or ():

@@ -3,6 +3,9 @@
 Under `tflite-accel exec` this is a top-level module in every Python from 3.6 on, with or without
 our package, so it imports next to nothing. That package may be another version, which will call
 `listen` and `stop`: keep them as they are.
+
+A runtime that is already imported is patched at once. For a later import, `_Finder` wraps the
+module's loader in a `_Loader`, which patches the class as soon as the module has run.
 """
 
 import sys
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-    # It gets the new interpreter, the runtime's class, its `__init__` and the arguments.
+    # A listener gets the new interpreter, the runtime's class, its `__init__` and the arguments.
     Listener = Callable[[Any, type, Callable[..., None], tuple[Any, ...], dict[str, Any]], None]
 
 RUNTIMES = (
@@ -51,6 +54,7 @@ def stop() -> None:
 
 def install_on_demand(options_json: str) -> None:
     """Import the package only when an interpreter is made: many users of TensorFlow make none."""
+    # The warning is popped from a list, so that only one thread can print it.
     unsaid = ["tflite-accel: {} runs its models without the delegate, which it cannot load: {}\n"]
 
     def first_use(*construction: "Any") -> None:
@@ -66,7 +70,7 @@ def install_on_demand(options_json: str) -> None:
                 sys.stderr.write(unsaid.pop().format(sys.executable, error))
             except Exception:  # Another thread has said it, or standard error is closed.
                 pass
-        listener = _listener
+        listener = _listener  # A successful `install` has put its own listener in our place.
         if listener and listener is not first_use:
             listener(*construction)
 
@@ -93,7 +97,7 @@ def _patch(cls: "Any") -> None:
         if listener and _patches.get(cls) is patch:
             listener(self, cls, original, arguments, named)
 
-    if _patches.setdefault(cls, patch) is patch:
+    if _patches.setdefault(cls, patch) is patch:  # Only the first patch of a class is applied.
         cls.__init__ = patch
 
 
@@ -109,7 +113,7 @@ def _watch_unfinished(name: str) -> None:
             __import__(name)  # This waits for the thread that is importing it.
         except Exception:  # The failure is that thread's to report.
             pass
-    elif spec and "Interpreter" not in members:
+    elif spec and "Interpreter" not in members:  # The module is lazy, and has yet to run.
         _watch(spec)
 
 
@@ -134,7 +138,7 @@ class _Loader:
 
 class _Finder:
     def __init__(self) -> None:
-        self._seeking: set[str] = set()  # Other hooks of this kind ask us in turn.
+        self._seeking: set[str] = set()  # This ends the recursion if another finder asks us back.
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name not in RUNTIMES or name in self._seeking:

@@ -12,7 +12,8 @@ if __name__ == "sitecustomize":
 
         _tflite_accel_hook.install_on_demand(_OPTIONS)
 
-    # Make way for the program's own. If it has none, `site` expects this ImportError.
+    # Import the program's own sitecustomize, which ours hides. If it has none, `site` expects
+    # the ImportError.
     sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != _FOLDER]
     _alive = sys.modules.pop(__name__)  # Python 2 empties a module that nothing refers to
     import sitecustomize  # noqa: F401
