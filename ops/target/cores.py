@@ -86,8 +86,10 @@ class SchedulingCycles(NamedTuple):
 
 class Core(NamedTuple):
     name: str
-    tier: str = ""  # The figures describe this tier's kernels, which are the best that it runs.
-    part: int = 0  # This is Arm's number for the core, as in /proc/cpuinfo.
+    # The figures describe this tier's kernels, which are the best that the core runs. With "", as
+    # for an unknown core, `costs_of` always takes a typical core's.
+    tier: str = ""
+    part: int = 0  # Arm's number for the core is as in /proc/cpuinfo. Other cores have 0.
     in_order: bool = False  # If set, the core stalls on each result that is not ready.
     pipeline: Pipeline = Pipeline()
     gemm: GemmCycles = GemmCycles()

@@ -30,11 +30,11 @@ class InnerLoop(NamedTuple):
 
     unroll: int = 1  # One iteration takes this many k-groups.
     by_lane: bool = False  # If set, one load covers a row's activations for a whole iteration.
-    # If set, the accumulators are added into separate sums after this many iterations, so that
-    # they round less.
+    # Unless this is 0, the accumulators are added into separate sums after this many iterations,
+    # so that they round less.
     flush_interval: int = 0
-    # If set, the loop is weight-stationary: a panel has just this many k-groups, and they stay in
-    # registers for all its tiles.
+    # Unless this is 0, the loop is weight-stationary: a panel has just this many k-groups, and they
+    # stay in registers for all its tiles.
     stationary_k_groups: int = 0
 
 
@@ -110,7 +110,10 @@ def weight_stationary(dot: Dot, k_groups: int) -> Dot:
 
 @functools.cache
 def in_halves(dot: Dot, registers: RegisterUse, row_cycles: float = 0, offset: int = 0) -> Dot:
-    """Return the Dot that multiplies the low and the high bytes of an int16 operand apart."""
+    """Return the Dot that multiplies the low and the high bytes of an int16 operand apart.
+
+    `row_cycles` is its `Cycles.per_row`, and `offset` its `Packing.offset`.
+    """
     return dot._replace(
         name=f"{dot.name}_halves",
         activation=INT16,

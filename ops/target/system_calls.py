@@ -3,4 +3,4 @@
 from __future__ import annotations
 
 FUTEX_SYSCALL = {"x86_64": 202, "aarch64": 98}
-FUTEX_WAIT, FUTEX_WAKE = 128, 129  # These are the forms that are private to the process.
+FUTEX_WAIT, FUTEX_WAKE = 128, 129  # Linux calls them FUTEX_WAIT_PRIVATE and FUTEX_WAKE_PRIVATE.

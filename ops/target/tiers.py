@@ -39,7 +39,7 @@ class Tier(NamedTuple):
     floats: Dot
     shorts: Dot  # It multiplies int16s, and so is exact for any 8-bit operands and zero points.
     bytes: Dot | None = None  # This is faster than `shorts`, for 8-bit GEMMs.
-    depthwise_bytes: Dot | None = None
+    depthwise_bytes: Dot | None = None  # 8-bit depthwise tiles use this one.
     # This is faster than `shorts`, for int16 inputs and constant weights.
     halves: Dot | None = None
     sliding_bytes: Dot | None = None  # This is for a depthwise filter that fits the registers.
@@ -62,14 +62,13 @@ class Tier(NamedTuple):
 
         Two products of int16s could overflow an accumulator, so int16 weights are split into bytes.
         """
-        return (
-            in_halves(self.shorts, RegisterUse(temporaries=3))
-            if weight_type == INT16
-            else self.shorts
-        )
+        if weight_type == INT16:
+            return in_halves(self.shorts, RegisterUse(temporaries=3))
+        return self.shorts
 
     @property
     def is_arm(self) -> bool:
+        """Whether the tier uses Arm's own instructions. The portable tier on Arm does not."""
         return self.architecture == "aarch64" and self.name != "portable"
 
     @property
@@ -90,29 +89,31 @@ _AMX = f"{_AVX512},+avx512vbmi,+amx-tile,+amx-int8"
 _DOTPROD = "+neon,+lse,+dotprod"
 _I8MM = f"{_DOTPROD},+i8mm"
 
-_arm = functools.partial(Tier, skipping_floats=FMLA_SKIPPING)
+_arm = functools.partial(
+    Tier, lanes=4, registers=32, floats=FMLA, shorts=SMLAL, skipping_floats=FMLA_SKIPPING
+)
+_arm_with_sdot = functools.partial(_arm, depthwise_bytes=SDOT, sliding_bytes=SDOT)
+_x86 = functools.partial(Tier, floats=FMA, shorts=VPMADDWD)
+_avx512 = functools.partial(_x86, lanes=16, registers=32, bytes=VPDPBUSD, depthwise_bytes=VPDPBUSD)
+_portable = functools.partial(Tier, features="", lanes=4, registers=16, floats=FMA, shorts=WIDENING)
 
 # Each architecture's tiers are listed from the best down.
 TIERS = (
-    _arm("i8mm", "aarch64", _I8MM, 4, 32, FMLA, SMLAL, SMMLA, SDOT, SMMLA_HALVES, SDOT),
-    _arm("dotprod", "aarch64", _DOTPROD, 4, 32, FMLA, SMLAL, SDOT, SDOT, SDOT_HALVES, SDOT),
+    _arm_with_sdot("i8mm", "aarch64", _I8MM, bytes=SMMLA, halves=SMMLA_HALVES),
+    _arm_with_sdot("dotprod", "aarch64", _DOTPROD, bytes=SDOT, halves=SDOT_HALVES),
     _arm(
         "neon",
         "aarch64",
         "+neon",
-        4,
-        32,
-        FMLA,
-        SMLAL,
-        SADALP,
+        bytes=SADALP,
         sliding_bytes=SMLAL_BYTES,
         skipping_bytes=SMLAL_SKIPPING,
     ),
-    Tier("portable", "aarch64", "", 4, 16, FMA, WIDENING),
-    Tier("amx", "x86_64", _AMX, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD, matrix_bytes=TDPBUSD),
-    Tier("avx512vnni", "x86_64", _AVX512, 16, 32, FMA, VPMADDWD, VPDPBUSD, VPDPBUSD),
-    Tier("avx2", "x86_64", _AVX2, 8, 16, FMA, VPMADDWD, skipping_floats=FMA),
-    Tier("portable", "x86_64", "", 4, 16, FMA, WIDENING),
+    _portable("portable", "aarch64"),
+    _avx512("amx", "x86_64", _AMX, matrix_bytes=TDPBUSD),
+    _avx512("avx512vnni", "x86_64", _AVX512),
+    _x86("avx2", "x86_64", _AVX2, lanes=8, registers=16, skipping_floats=FMA),
+    _portable("portable", "x86_64"),
 )
 
 

@@ -30,6 +30,9 @@ lane: 1 for fmla, 4 for sdot and 8 for smmla. The packed weights are indexed by
 so a tile reads its panel straight through. Zeros pad each segment to whole k-groups, and each panel
 to whole vectors. The bias and the requantization parameters lie in arrays of their own.
 
+A run is a series of panels of one width, and so of one kernel. A matrix may have a second run, of a
+single panel, for the channels that the first leaves over.
+
 `algorithms.py` chooses the inner loop, `tiling.py` the tile's shape, and `panels.py` the Dot.
 `runtime_packing.py` packs weights that are not constant, and `batched.py` loops over many pairs of
 matrices. `amx_kernel.py` replaces the loops from the panel inward for AMX.

@@ -34,10 +34,12 @@ class OutputStationary(Algorithm[GemmLayer, Dot]):
 
     def cost(self, layer: GemmLayer) -> float:
         """Return the cycles for a panel that is two vectors wide."""
-        target, dot = layer.target, self.build(layer)
+        target = layer.target
+        dot = self.build(layer)
         k_groups = round_up(ceil_div(layer.segment_length, dot.kr), dot.packing.k_group_multiple)
         width = 2 * target.tier.lanes
-        return best_height(target, dot, layer.rows, layer.segments * k_groups, width)[0]
+        cycles, _ = best_height(target, dot, layer.rows, layer.segments * k_groups, width)
+        return cycles
 
     def build(self, layer: GemmLayer) -> Dot:
         return layer.dot

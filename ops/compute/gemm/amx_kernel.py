@@ -38,8 +38,10 @@ from .call import GemmCall
 from .inner_loop_kernel import Outliers
 from .start_kernel import start_rows
 
-# These are the numbers of the AMX registers.
-_ACCUMULATORS, _ACTIVATIONS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)
+# These are the numbers of the AMX registers, by strip and by vector of channels.
+_ACCUMULATORS = (0, 1), (2, 3)
+_ACTIVATIONS = 4, 5
+_WEIGHTS = 6, 7
 
 
 class _Strip(NamedTuple):
@@ -49,8 +51,11 @@ class _Strip(NamedTuple):
 
 
 def amx_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
-    height, vectors = dot.packing.row_multiple, ceil_div(width, isa.lanes)
-    row_stride, iteration_depth = vectors * isa.lanes, dot.loop.unroll * dot.kr
+    """Build the kernel for a `GemmCall` whose panels have `width` channels."""
+    height = dot.packing.row_multiple  # A strip has this many slots.
+    vectors = ceil_div(width, isa.lanes)
+    row_stride = vectors * isa.lanes
+    iteration_depth = dot.loop.unroll * dot.kr
     rows_per_register = 4 // vectors  # The 8-bit results of this many rows fill a vector.
 
     def slots_in_use(args: GemmCall) -> Value:
@@ -64,9 +69,12 @@ def amx_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
             slots = vector(range(height), INT32) + (row - first).astype(INT32)
             return _Strip(args.left.source + first * args.left.source_stride, remaining, slots)
         offsets = (args.left.row_offsets + row).load(height)
-        distances, step = offsets - offsets[0], args.left.source_stride.astype(INT32)
+        distances = offsets - offsets[0]
+        step = args.left.source_stride.astype(INT32)
+        # The strip ends before the first row that is beyond its last slot.
         beyond = (distances >= height * step).as_bits()
         within = call("llvm.cttz.i16", beyond.dtype, 0, beyond, scalar(0, bool)).astype(INT64)
+        # A row's slot is its distance over `step`. x86 can divide vectors only as floats.
         slots = distances.astype(FLOAT32) * (1 / step.astype(FLOAT32)) + 0.5
         return _Strip(
             args.left.source + offsets[0], minimum(within, remaining), slots.astype(INT32)
@@ -79,7 +87,7 @@ def amx_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
             with when(strip.rows > 0):
                 amx.load(_ACTIVATIONS[number], strip.start + k, args.left.source_stride)
                 for column in range(vectors):
-                    if not number:
+                    if number == 0:  # The second strip uses the same weights.
                         address = weights + column * amx.ROW_BYTES
                         amx.load(_WEIGHTS[column], address, row_stride * dot.kr)
                     amx.accumulate(
@@ -135,11 +143,15 @@ def amx_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         The function takes and returns the number of rows that are finished.
         """
         panel, first, count = previous
-        lane, preloaded = panel * width, range(vectors if args.epilogue.requantization else 0)
-        requantization = [
-            load_requantization(isa, rounding, args.epilogue, lane, column) for column in preloaded
-        ]
+        lane = panel * width
+        requantization = []
+        if args.epilogue.requantization:
+            requantization = [
+                load_requantization(isa, rounding, args.epilogue, lane, column)
+                for column in range(vectors)
+            ]
         iterations = (args.depth.iterations * segments_of(args)).astype(INT32)
+        # Each iteration takes an even share of the two strips' registers of results, rounded up.
         share = ((2 * height // rows_per_register - 1) / iterations + 1).astype(INT64)
 
         def finish(_: Value, done: Value) -> Value:
@@ -190,6 +202,7 @@ def amx_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
     @tile
     def configure(args: GemmCall) -> None:
         k_groups = [scalar(dot.loop.unroll, INT64)] * len(_WEIGHTS)
+        # A register of weights has a row for each k-group. Those before have one for each slot.
         amx.configure([slots_in_use(args)] * _WEIGHTS[0] + k_groups)
 
     release = tile(amx.release)

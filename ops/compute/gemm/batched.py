@@ -38,9 +38,10 @@ class Matmul(NamedTuple):
 
         `constant` is the right operand as [matrix, column, depth], if it is known.
         """
-        left, right, result = self[:3]
+        left, right, result = self.left, self.right, self.result
         weights = Weights(right.tensor, self.bias)
-        before, after = weights.steps, []
+        before = weights.steps  # Packing appends its own steps to this list.
+        after = []
         if not has_rows(left):
             left = left.gathered(before)
         if not has_rows(result):
@@ -89,6 +90,7 @@ class BatchedGemm(Gemm):
     ) -> None:
         self.batches, self.height, _ = result.shape
         self.left, self.rights, self.result = left, rights, result
+        # Matrices that are packed at run time all share one set of per-channel arrays.
         self.matrices = 1 if isinstance(elements, RuntimeMatrices) else len(elements)
         geometry = Geometry.matrix(self.batches * self.height, left.shape[-1])
         super().__init__(left.tensor, result.tensor, geometry, weights, elements, scaling, target)
@@ -103,7 +105,8 @@ class BatchedGemm(Gemm):
         return self.matrices
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
-        row_stride, source = self.left.row_stride, self.inputs[0]
+        row_stride = self.left.row_stride
+        source = self.inputs[0]
         for batch, part in emitter.periods(rows, self.height, self.batches):
             origin = self.left.offset + offset_of(batch, self.left.axes[0])
             corner = self.result.offset + offset_of(batch, self.result.axes[0])
@@ -115,7 +118,8 @@ class BatchedGemm(Gemm):
                 yield block, offset_of(batch, self.rights)
 
     def placements(self, emitter: Emitter, block: PatchBlock) -> Iterator[tuple[Size, Block]]:
-        rows, row_stride = block.rows, self.result.row_stride
+        rows = block.rows
+        row_stride = self.result.row_stride
         offset = block.corner + rows.start * row_stride
         yield 0, Block(offset, rows.length, self.channels, row_stride)
 
@@ -136,14 +140,17 @@ def _with_longest_rows(
     left: Layout, right: Layout, result: Layout
 ) -> tuple[Layout, Layout, Layout]:
     """Merge consecutive batches that share a right matrix, as in grouped-query attention."""
-    for count, step in right.axes[0][-1:]:
-        batches, rows, _ = result.shape
-        first, second = (
-            layout.reshaped((batches // count, count * rows, layout.shape[2]))
-            for layout in (left, result)
-        )
-        if provably(step == 0) and first and second and has_rows(first) and has_rows(second):
-            return first, right._replace(axes=(right.axes[0][:-1], *right.axes[1:])), second
+    if not right.axes[0]:
+        return left, right, result
+    count, step = right.axes[0][-1]  # The innermost batch loop repeats a matrix if its step is 0.
+    batches, rows, _ = result.shape
+    tall_left, tall_result = (
+        layout.reshaped((batches // count, count * rows, layout.shape[2]))
+        for layout in (left, result)
+    )
+    shares_right = provably(step == 0)
+    if shares_right and tall_left and tall_result and has_rows(tall_left) and has_rows(tall_result):
+        return tall_left, right._replace(axes=(right.axes[0][:-1], *right.axes[1:])), tall_result
     return left, right, result
 
 

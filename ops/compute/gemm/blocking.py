@@ -45,13 +45,17 @@ def plan_blocks(
     layout: PanelLayout,
     tile_rows: int,
 ) -> Blocking:
-    """Choose the tiles and the blocks. `output_size` is the bytes of one output element."""
+    """Choose the tiles and the blocks.
+
+    `output_size` is the bytes of one output element. The tiles are chosen to cover `tile_rows`.
+    """
     tier, dot, groups = target.tier, layout.dot, geometry.groups
     patches = patches_type(geometry, source_type, layout.channels, tier)(source_type, geometry, dot)
     k_groups = fixed_or(layout.k_groups, TYPICAL_K_GROUPS) * layout.segments
     tiles = [best_tiles(target, dot, tile_rows, k_groups, run.width) for run in layout.runs]
     heights = [choice.height for choice in tiles]
     cycles = sum(choice.cycles * estimate(run.panels) for choice, run in zip(tiles, layout.runs))
+    # Those cycles are for one matrix, and for stand-ins of variable sizes. Scale them to the layer.
     cycles *= groups * estimate(geometry.rows) / tile_rows
     cycles *= estimate(layout.k_groups) * layout.segments / k_groups
 
@@ -70,6 +74,7 @@ def plan_blocks(
         target.memory.level1_bytes if weights_stay_cached else target.memory.level2_bytes // 2
     )
     # Blocks hold whole tiles, of both runs' heights if threads can still share them out finely.
+    # The limit of 12 rows for that, and the minimum of four tiles in a block, are estimates.
     multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]
     patches.reserve(max(budget_bytes // row_bytes, 4 * max(heights)), multiple)
     # A panel serves this many rows before it is fetched from beyond the level 2 cache again.
@@ -78,6 +83,7 @@ def plan_blocks(
         if estimate(weight_bytes) <= budget_bytes or weights_stay_cached
         else patches.max_rows
     )
+    # Weights that fit the level 1 cache are not prefetched, and nor are those of a variable size.
     prefetches = (
         fixed_or(weight_bytes, 0) > target.memory.level1_bytes
         and highest(rows_per_fetch) >= _MIN_PREFETCHING_ROWS

@@ -27,7 +27,8 @@ class GemmTile(NamedTuple):
     height: int
     width: int
     ragged: bool = False  # If set, a call may have fewer rows than the tile.
-    rest: int = 0  # A last tile has this smaller height, if no more rows than that are left.
+    # A last tile has this smaller height, if no more rows than that are left. 0 means no such tile.
+    rest: int = 0
 
 
 class LeftArgs(Arguments):
@@ -101,7 +102,8 @@ class GemmCall(EpilogueCall, builder="kernel.gemm"):
     depth: DepthArgs
     right: RightArgs
     target_stride: Integer
-    # Each row has a vector here that is subtracted from its accumulators: see `Gemm._sum_rows`.
+    # Each row has a vector here, of its sum times the weight offset, which is subtracted from its
+    # accumulators. `Gemm._sum_rows` computes them.
     row_terms: MaybeAddress = ABSENT
     outliers: OutlierArgs | None = None
     prefetch: PrefetchArgs | None = None
@@ -145,7 +147,8 @@ class PackPanelsCall(Call, builder="packing_kernel.pack_panels"):
     row_stride: Integer
     columns: Integer  # The matrix has this many columns from `source` on.
     zero_point: Integer
-    # If given, this receives `-left_zero * sum(column - zero_point)` for each column.
+    # If given, `bias` receives `-left_zero * sum(column - zero_point)` for each column, where
+    # `left_zero` is the left operand's zero point.
     bias: MaybeAddress = ABSENT
     left_zero: MaybeInteger = ABSENT
     bias_stride: MaybeInteger = ABSENT  # This leads from one matrix's bias to the next's.

@@ -23,18 +23,22 @@ from .panels import Panels
 def can_skip_padding(step: WeightedStep, geometry: Geometry, panels: Panels) -> bool:
     """Whether the GEMM has padded rows, and its kernel is of a kind that can skip them."""
     layout, height, dot = panels.layout, geometry.height, panels.layout.dot
+    # The edges' biases are made at load, from plain constant weights and a fixed zero point.
+    # The kernel reads them only for accumulators that are never flushed into wider sums.
     is_plain = step.weights.known and not (
         step.scaled or layout.is_compressed or dot.loop.flush_interval
     )
+    # Sums of int16s may be widened too, and smmla's tiles share one bias for the whole panel.
     has_simple_accumulators = dot.is_float or (
         step.inputs[0].dtype in BYTES and dot.packing.row_multiple == 1
     )
+    # The filter's first and last rows must be the first and last segments, which rules out 3-D.
     has_filter_rows = layout.segments > 1 and int(height.taps) > 1 and is_one(geometry.depth.taps)
     return (
         is_plain
         and has_simple_accumulators
         and has_filter_rows
-        and geometry.groups == 1
+        and geometry.groups == 1  # `_pack_biases` reads only the first matrix.
         and any(height.margins)
     )
 
@@ -48,9 +52,11 @@ class PaddedEdges:
     """
 
     def __init__(self, step: WeightedStep, geometry: Geometry, panels: Panels) -> None:
-        self.step, self.panels, self.width = step, panels, geometry.width.outputs
+        self.step = step
+        self.panels = panels
+        self.width = geometry.width.outputs
         height = geometry.height
-        self.segments = panels.layout.segments // int(height.taps)
+        self.segments = panels.layout.segments // int(height.taps)  # One filter row has this many.
         # Output rows before `top` can skip the first filter row, and those from `bottom` the last.
         self.top = ceil_div(larger(height.before, 0), height.stride)
         inside = larger(height.size + height.before - height.extent + 1, 0)
@@ -83,6 +89,7 @@ class PaddedEdges:
         middle = middle[: len(self.step.channel_layout.channels)]
         edges = []
         for rows in (slice(self.segments), slice(-self.segments, None)):
-            runs = (run.value[0, :, rows].sum((1, 2, 4), INT32) for run in self.panels.packed)
-            edges.append(middle + self.step.input_zero_point * np.concatenate([*runs], axis=None))
+            # Sum each channel's skipped weights, over [panel, segment, k-group, channel, kr].
+            sums = [run.value[0, :, rows].sum((1, 2, 4), INT32) for run in self.panels.packed]
+            edges.append(middle + self.step.input_zero_point * np.concatenate(sums, axis=None))
         return constant(np.stack([middle, *edges]), INT32)

@@ -47,7 +47,7 @@ class PatchBlock(NamedTuple):
     first_params: Size = 0  # This indexes the first row's dynamic quantization parameters.
     corner: Size = 0  # In a batched matmul, the block's matrix starts here in the output.
     first_pixel: Size = 0  # If there are tables, the first row is this pixel of its image.
-    step: Size | None = None  # For AMX, every row's offset is a multiple of this.
+    amx_stride: Size | None = None  # For AMX, every row's offset is a multiple of this.
 
     def left_args(self, row: Size, channel: Size) -> LeftArgs:
         """Return how a kernel finds the rows from `row` on, each from `channel` on."""
@@ -57,7 +57,7 @@ class PatchBlock(NamedTuple):
         rows, segments = self.tables
         return LeftArgs(
             source=source,
-            source_stride=self.step,
+            source_stride=self.amx_stride,
             row_offsets=rows.advance(row),
             segment_offsets=segments.at(),
             segments=segments.size,
@@ -110,7 +110,8 @@ class Geometry(NamedTuple):
     @property
     def taps_in_segment(self) -> int:
         """The number of the filter's taps whose inputs are contiguous."""
-        return int(self.width.taps) if self.width.dilation == self.groups == 1 else 1
+        is_contiguous = self.width.dilation == 1 and self.groups == 1
+        return int(self.width.taps) if is_contiguous else 1
 
     @property
     def taps(self) -> int:
@@ -129,7 +130,8 @@ class Patches:
 
     def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
         self.geometry = geometry
-        self.dot, self.dtype = dot, dot.activation
+        self.dot = dot
+        self.dtype = dot.activation
         self.source_type = source_type
         self.staged = source_type != dot.activation
         self.run_length = geometry.channels  # Staging copies at least this many elements at a time.
@@ -194,9 +196,11 @@ class Patches:
                 yield PatchBlock(block, start, row_stride)
                 continue
             target = SCRATCH.at(0, self.dtype)
-            runs = 1 if provably(row_stride == depth) else block.length
-            length = block.length * depth if is_one(runs) else depth
-            self._stage(emitter, start, target, 0, _Staging(runs, length, row_stride))
+            # Contiguous rows are copied as one long row.
+            count = 1 if provably(row_stride == depth) else block.length
+            length = block.length * depth if is_one(count) else depth
+            staging = _Staging(rows=count, length=length, source_stride=row_stride)
+            self._stage(emitter, start, target, zero_point=0, staging=staging)
             yield PatchBlock(block, target, depth)
 
     def _bytes(self, elements: Size) -> Size:
@@ -232,11 +236,14 @@ class WindowPatches(Patches):
         super().__init__(source_type, geometry, dot)
         self.staged |= not all(axis.is_unpadded() for axis in geometry.axes)
         width = geometry.width
-        self.run_length = width.overlap(0, width.outputs)[1].length * geometry.channels
-        columns, self.step = width.span(width.outputs), None
+        _, inside = width.overlap(0, width.outputs)
+        self.run_length = inside.length * geometry.channels
+        columns = width.span(width.outputs)
+        self.amx_stride = None
         # AMX loads evenly spaced rows, which run on into the next image row, and past the last.
         if dot.packing.is_amx:
-            self.staged, self.step = True, width.stride * geometry.channels
+            self.staged = True
+            self.amx_stride = width.stride * geometry.channels
             columns = round_up(columns, width.stride)
         self.row_stride = geometry.channels * (columns if self.staged else width.size)
 
@@ -246,12 +253,13 @@ class WindowPatches(Patches):
 
     def reserve(self, block_rows: Size, multiple: Size) -> None:
         _, depth, height, width, channels, _ = self.geometry
-        # A block has a few image rows at least, since neighbours both stage the rows that they
-        # share.
+        # Neighbouring blocks both stage the image rows that they share, so none may be too short.
         min_image_rows = max(2 * int(height.extent - height.stride), 1)
         self.block_rows = larger(block_rows // width.outputs, min_image_rows) * width.outputs
-        self.row_multiple, self.block_multiple = fixed_or(multiple, 1), multiple
+        self.row_multiple = fixed_or(multiple, 1)
+        self.block_multiple = multiple
         if isinstance(width.outputs, int) and isinstance(multiple, int):
+            # Tasks take whole image rows if there are enough to share out. The 8 is an estimate.
             tall = fixed_or(height.outputs, 8) >= 8
             if width.outputs == multiple or (tall and width.outputs > multiple):
                 self.row_multiple = width.outputs
@@ -264,11 +272,12 @@ class WindowPatches(Patches):
             )
         max_image_rows = smaller(ceil_div(self.max_rows, width.outputs) + 1, height.outputs)
         self.plane = self.row_stride * (height.span(max_image_rows) if self.staged else height.size)
-        size = depth.taps * self.plane + (
-            0 if self.step is None else self.dot.packing.row_multiple * self.step
-        )
+        size = depth.taps * self.plane
+        if self.amx_stride is not None:  # The last strip of rows may be loaded past the end.
+            size += self.dot.packing.row_multiple * self.amx_stride
         self.scratch = self._bytes(size) if self.staged else 0
         require(not self.staged or size < 1 << 31, "its padded input is too large")
+        # Each table is a nest of (count, stride) loops.
         rows = (
             (max_image_rows, height.stride * self.row_stride),
             (width.outputs, width.stride * channels),
@@ -292,7 +301,7 @@ class WindowPatches(Patches):
     ) -> Iterator[PatchBlock]:
         images, depth, height, width, channels, _ = self.geometry
         pixels = height.outputs * width.outputs
-        left, columns = width.overlap(0, width.outputs)
+        left_padding, columns = width.overlap(0, width.outputs)
         stage = (
             functools.partial(self._stage_strided_pixels, row_stride) if row_stride else self._stage
         )
@@ -308,24 +317,22 @@ class WindowPatches(Patches):
             for block in emitter.chunks(part, self.block_rows, self.block_multiple):
                 first = block.start // width.outputs
                 count = ceil_div(block.stop, width.outputs) - first
-                top, inside = height.overlap(first, count)
+                top_padding, inside = height.overlap(first, count)
                 start = corner(image, first_z, inside.start)
                 if self.staged:
                     start = SCRATCH.at(0, self.dtype)
                     for tap in emitter.repeat(depth.taps):
                         z = first_z + tap * depth.dilation
-                        # This is 1 if there is any input under these rows, and 0 if there is only
-                        # padding.
+                        # `has_input` is 1 if 0 <= z < depth.size and any input is under the block,
+                        # and otherwise 0. It is a size, since a comparison would leave a guard.
                         has_input = functools.reduce(
                             smaller, (z + 1, depth.size - z, columns.length, inside.length, 1)
                         )
                         has_input = larger(has_input, 0)
-                        before = top * self.row_stride + left * channels
+                        before = top_padding * self.row_stride + left_padding * channels
                         end = before + (inside.length - 1) * self.row_stride + self.run_length
-                        origin, into = (
-                            corner(image, z, inside.start),
-                            start.advance(tap * self.plane),
-                        )
+                        origin = corner(image, z, inside.start)
+                        into = start.advance(tap * self.plane)
                         staging = _Staging(
                             rows=inside.length * has_input,
                             length=self.run_length,
@@ -339,7 +346,11 @@ class WindowPatches(Patches):
                 tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
                 output_rows = block.shifted(plane * pixels)
                 yield PatchBlock(
-                    output_rows, start, tables=tables, first_pixel=block.start, step=self.step
+                    output_rows,
+                    start,
+                    tables=tables,
+                    first_pixel=block.start,
+                    amx_stride=self.amx_stride,
                 )
 
     def _stage_strided_pixels(
@@ -352,13 +363,18 @@ class WindowPatches(Patches):
         staging: _Staging,
     ) -> None:
         """Stage an input whose pixel stride is `pixel_stride`, with one call for each image row."""
-        rows, channels, before = staging.rows, self.geometry.channels, staging.before
-        pixels = _Staging(self.run_length // channels, channels, pixel_stride)
+        rows, before = staging.rows, staging.before
+        channels = self.geometry.channels
+        pixels = _Staging(
+            rows=self.run_length // channels, length=channels, source_stride=pixel_stride
+        )
         for row in emitter.repeat(rows):
+            # The padding ahead of the first row is `before`, and ahead of any other `between`.
             gap = before + (staging.between - before) * smaller(row, 1)
             into = target.advance(before + row * self.row_stride - gap)
             start = source.advance(row * staging.source_stride)
             self._stage(emitter, start, into, zero_point, pixels._replace(before=gap))
+        # The last padding follows the last row, or starts at 0 if there are no rows.
         end = (before + rows * self.row_stride - staging.between) * smaller(rows, 1)
         self._stage(emitter, source, target.advance(end), zero_point, _Staging(after=staging.after))
 
@@ -420,10 +436,12 @@ def patches_type(
     """Choose how the left operand is read. `outputs` is the number of output channels."""
     if geometry.is_dense:
         return Patches
-    length, segments = Patches.segment_length(geometry), geometry.taps // geometry.taps_in_segment
+    length = Patches.segment_length(geometry)
+    segments = geometry.taps // geometry.taps_in_segment
     dot = tier.fastest_dot(source_type)
     # These limits are estimates. A segment of 32 bytes is copied by one or two loads and stores.
     is_short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
+    # The inner loop is wasteful on a segment that ends in a partial iteration, or has few k-groups.
     is_wasteful = length % (dot.kr * dot.loop.unroll) or length <= 4 * dot.kr
     # The copy costs about as much as multiplying the padding for one vector of output channels, or
     # for two with sdot, which is cheap.

@@ -42,7 +42,8 @@ class _StationaryWeights(Pointer):
 
     def __init__(self, origin: Pointer, loaded: list[Value], start: int = 0) -> None:
         super().__init__(origin.ir, origin.dtype)
-        self.loaded, self.start = loaded, start
+        self.loaded = loaded
+        self.start = start
 
     def __add__(self, offset: Operand) -> Pointer:
         assert isinstance(offset, int)
@@ -59,7 +60,8 @@ class Outliers:
         starts = args.starts + panel
         first, stop = (starts[n].astype(INT64) for n in (0, 1))
         self.size = OUTLIER_HEADER + dot.packing.k_group_multiple * width * dot.kr
-        self.first, self.count = args.records + first, quotient(stop - first, self.size)
+        self.first = args.records + first
+        self.count = quotient(stop - first, self.size)
 
     def fold(self, add: Callable[[Grid, Value, Value, Pointer], Grid], accumulators: Grid) -> Grid:
         """Emit `accumulators = add(accumulators, segment, k, weights)` for each record."""
@@ -88,9 +90,14 @@ class DepthLoop:
         panel: Value,
         vectors: int,
     ) -> None:
-        self.isa, self.multiplier, self.args, self.panel = isa, multiplier, args, panel
-        (self.block, self.loops, self.tail), dot = loops, multiplier.dot
-        self.dot, self.vectors, self.k_group_size = dot, vectors, vectors * isa.lanes * dot.kr
+        self.isa = isa
+        self.multiplier = multiplier
+        self.dot = dot = multiplier.dot
+        self.block, self.loops, self.tail = loops
+        self.args = args
+        self.panel = panel
+        self.vectors = vectors
+        self.k_group_size = vectors * isa.lanes * dot.kr  # A panel's k-group has this many weights.
         self.weights = args.right.weights + panel * args.right.panel_size
         self.in_nibbles = args.right.weights.dtype == NIBBLES
         # An int4 is quickest to read as a byte's high half, which makes the sums 16 times too
@@ -134,10 +141,12 @@ class DepthLoop:
         accumulators = self._with_outliers([args.left.source + at for at in offsets], accumulators)
         segments, count = args.left.segment_offsets, args.left.segments
         if args.edges and edge is not None:
+            # Both edges have fewer segments, but only the top starts at a later one.
             skipped = (edge & 1) * args.edges.skipped_segments
             k_groups = args.depth.iterations * self.dot.loop.unroll
             k_groups += args.depth.tail_k_groups if self.tail is None else self.tail
-            segments, weights = segments + skipped, weights + skipped * k_groups * self.k_group_size
+            segments = segments + skipped
+            weights = weights + skipped * k_groups * self.k_group_size
             count -= (edge > 0).astype(INT64) * args.edges.skipped_segments
 
         def segment(index: Operand, state: Any) -> Any:
@@ -179,6 +188,7 @@ class DepthLoop:
         )
 
     def _iteration(self, _: object, state: Any, k_groups: int = 0) -> Any:
+        """Emit one iteration and its prefetch. It takes `unroll` k-groups if `k_groups` is 0."""
         for pointer in state[-1]:
             pointer.prefetch()
         *state, prefetches = self._advance(k_groups or self.dot.loop.unroll, state)
@@ -229,7 +239,8 @@ class DepthLoop:
         """
         args, dot, lanes = self.args, self.dot, self.isa.lanes
         assert args.epilogue.dequantization
-        width, (iterations, rest) = self.vectors * lanes, divmod(self.block, dot.loop.unroll)
+        width = self.vectors * lanes
+        iterations, rest = divmod(self.block, dot.loop.unroll)
         # All the panels of a call have the same width, and so as many scales.
         scales = args.epilogue.dequantization.scales + self.panel * width * args.depth.iterations
 
@@ -240,24 +251,27 @@ class DepthLoop:
             else:
                 for number in range(iterations):
                     state = self._iteration(number, state)
-            state = self._iteration(iterations, state, rest) if rest else state
+            if rest:
+                state = self._iteration(iterations, state, k_groups=rest)
             row = [(scales + index * width + at).load(lanes) for at in range(0, width, lanes)]
             (factors,) = self.multiplier.begin([row] * dot.packing.row_multiple)
             reals = [
                 [
-                    math("fmuladd", t.astype(FLOAT32), f, r)
-                    for t, f, r in zip(accumulators, factors, sums)
+                    math("fmuladd", accumulator.astype(FLOAT32), factor, real)
+                    for accumulator, factor, real in zip(accumulators, factors, sums)
                 ]
                 for accumulators, sums in zip(state[0], reals)
             ]
             return reals, state
 
+        # The accumulators start at zero here, which has the same bits as a float.
         zeros = [[accumulator.view(FLOAT32) for accumulator in row] for row in state[0]]
         return list(repeat(args.depth.iterations, one_block, (zeros, state))[0])
 
     def _with_outliers(self, starts: list[Pointer], accumulators: Grid) -> Grid:
         """Add the products of the panel's outliers. `starts` include no segment's offset."""
-        args, k_groups = self.args, self.dot.packing.k_group_multiple
+        args = self.args
+        k_groups = self.dot.packing.k_group_multiple
         if not args.outliers:
             return accumulators
 

@@ -12,7 +12,7 @@ requantization parameters in registers.
 from typing import Any
 
 from ...core.elements import BYTES, INT64
-from ...core.sizes import ceil_div
+from ...core.sizes import ceil_div, round_up
 from ...numerics.scaling import Rounding
 from ...simd.loops import quotient, repeat_if_any
 from ...simd.portable import Grid, Isa
@@ -39,31 +39,38 @@ class _Microkernel:
         shape: GemmTile,
         requantization: list[Requantization],
     ) -> None:
-        self.isa, self.rounding, self.depth = isa, rounding, depth
+        self.isa = isa
+        self.rounding = rounding
+        self.depth = depth
         self.requantization = requantization
-        self.args, self.dot, self.height, self.width = depth.args, depth.dot, *shape[:2]
-        self.lane, last = depth.panel * shape.width, shape.height - 1
-        # These count a tile's rows from its first. The last row is repeated to complete a pair, for
+        self.args = depth.args
+        self.dot = depth.dot
+        self.height, self.width = shape.height, shape.width
+        self.lane = depth.panel * shape.width
+        # Row numbers count from the tile's first. The last row is repeated to complete a pair, for
         # a Dot that takes rows in pairs, and to fill a ragged tile.
-        row_numbers = [
-            *range(shape.height),
-            *[last] * (-shape.height % self.dot.packing.row_multiple),
-        ]
+        padded_height = round_up(shape.height, self.dot.packing.row_multiple)
+        row_numbers = [min(number, shape.height - 1) for number in range(padded_height)]
         self.row_numbers: list[Any] = [
             minimum(self.args.rows - 1, each) if shape.ragged and each else each
             for each in row_numbers
         ]
         self.paired = None
-        is_plain = self.args.epilogue.target.dtype in BYTES and not depth.is_times_16
-        if is_plain and self.dot.is_bytewise and shape.height >= self.dot.packing.row_multiple > 1:
+        # PairedPanel stores only bytes, and cannot divide the sums by 16 first.
+        stores_plain_bytes = self.args.epilogue.target.dtype in BYTES and not depth.is_times_16
+        is_smmla = self.dot.is_bytewise and self.dot.packing.row_multiple > 1
+        if stores_plain_bytes and is_smmla and shape.height >= self.dot.packing.row_multiple:
             self.paired = PairedPanel(isa, rounding, self.args.epilogue, self.lane, depth.vectors)
 
     def multiply(self, row: Value) -> None:
         """Emit the tile whose first row is `row`, from its start to its stores."""
-        isa, args, rows = self.isa, self.args, [row + number for number in self.row_numbers]
+        isa, args = self.isa, self.args
+        rows = [row + number for number in self.row_numbers]
         if self.paired:
             accumulators = self.paired.start(len(rows), row_terms(isa, args, rows))
-            accumulators = self.depth.multiply(row, self.row_numbers, None, accumulators, None)
+            accumulators = self.depth.multiply(
+                row, self.row_numbers, edge=None, accumulators=accumulators, sums=None
+            )
             self.paired.store(
                 accumulators,
                 [args.epilogue.target + at for at in self._output_offsets(row)],
@@ -88,12 +95,14 @@ class _Microkernel:
     def _accumulate(self, row: Value, rows: list[Value]) -> Grid:
         """Emit the loop along the depth, and return the sums as [row][vector of channels]."""
         args, dot, depth, lane = self.args, self.dot, self.depth, self.lane
-        multiplier, edge = depth.multiplier, self._edge_of(row)
+        multiplier = depth.multiplier
+        edge = self._edge_of(row)
 
         def starts(lane: Value) -> Grid:
             return start_rows(self.isa, dot, self.rounding, args, lane, depth.vectors, rows)
 
-        accumulators, sums = [[self.isa.zeros(dot)] * depth.vectors for _ in rows], None
+        accumulators = [[self.isa.zeros(dot)] * depth.vectors for _ in rows]
+        sums = None
         if args.epilogue.bias.dtype == INT64 or dot.loop.flush_interval:
             bias = args.epilogue.bias + lane
             sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.flushes)
@@ -101,17 +110,20 @@ class _Microkernel:
             accumulators = starts(lane + edge * args.edges.bias_stride if args.edges else lane)
         accumulators = multiplier.begin(with_high_halves(dot, accumulators))
         accumulators = depth.multiply(row, self.row_numbers, edge, accumulators, sums)
-        accumulators = (
-            sums.plus(accumulators)
-            if sums
-            else combine_halves(dot, multiplier.end(accumulators)[: self.height])
-        )
+        if sums:
+            accumulators = sums.plus(accumulators)
+        else:
+            accumulators = combine_halves(dot, multiplier.end(accumulators)[: self.height])
         if not depth.is_times_16:
             return accumulators
         # The int4 weights were read as 16 times their values, so the start is added only now.
+        # Sums over quantization blocks are floats, which the epilogue adds the bias to.
         return [
-            [each * (1 / 16) if depth.block else (each >> 4) + start for each, start in zip(*pair)]
-            for pair in zip(accumulators, starts(lane))
+            [
+                total * (1 / 16) if depth.block else (total >> 4) + start
+                for total, start in zip(row_totals, row_starts)
+            ]
+            for row_totals, row_starts in zip(accumulators, starts(lane))
         ]
 
     def _edge_of(self, row: Value) -> Value | None:
@@ -136,21 +148,29 @@ def gemm(
     loops: bool,
     tail: int | None,
 ) -> LoopNest:
+    """Build the kernel for a `GemmCall`, which multiplies with `dot` in tiles of `shape`.
+
+    `rounding` selects the epilogue. The other three settings shape the loop along a segment:
+    `block` is the k-groups in a quantization block, or 0 if there are no blocks. `loops` says
+    whether there is any whole iteration. `tail` is the k-groups after the last one, or None if the
+    depth is variable.
+    """
     if dot.packing.is_amx:
         return amx_gemm(isa, rounding, dot, shape.width)
-    (height, width, ragged, rest), isa = shape, isa.for_dot(dot)
-    multiplier, vectors = isa.multiplier(dot), ceil_div(width, isa.lanes)
+    height, width, ragged, rest = shape
+    isa = isa.for_dot(dot)
+    multiplier = isa.multiplier(dot)
+    vectors = ceil_div(width, isa.lanes)
 
     @tile
     def multiply_panel(args: GemmCall, panel: Value) -> None:
         depth = DepthLoop(isa, multiplier, LoopSettings(block, loops, tail), args, panel, vectors)
-        preloaded = range(
-            vectors if dot.loop.stationary_k_groups and args.epilogue.requantization else 0
-        )
-        requantization = [
-            load_requantization(isa, rounding, args.epilogue, panel * width, column)
-            for column in preloaded
-        ]
+        requantization = []
+        if dot.loop.stationary_k_groups and args.epilogue.requantization:
+            requantization = [
+                load_requantization(isa, rounding, args.epilogue, panel * width, column)
+                for column in range(vectors)
+            ]
         multiply = _Microkernel(isa, rounding, depth, shape, requantization).multiply
         # The last tile moves back to overlap the one before, and so stores some rows twice.
         last = maximum(args.rows - height, 0) if ragged else args.rows - height
@@ -161,6 +181,7 @@ def gemm(
             with when(args.rows % height > 0):
                 multiply(last)
             return
+        # Whole tiles cover all the rows but at most `rest`, which the short tile then takes.
         tiles = quotient(args.rows + (height - 1 - rest), height)
         repeat(tiles, lambda number, _: multiply(minimum(number * height, last)))
         if rest:

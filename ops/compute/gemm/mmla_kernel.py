@@ -9,6 +9,7 @@ sorting int32s.
 from collections.abc import Callable, Sequence
 
 from ...core.elements import INT16, UINT8
+from ...core.sizes import round_up
 from ...numerics.scaling import Rounding
 from ...simd.portable import Grid, Isa
 from ...simd.vector import Pointer, Value, concatenate, on_stack
@@ -17,7 +18,8 @@ from ..weighted.epilogue_kernel import load_requantization, store_rows, to_regis
 
 # These shuffles turn a vector of four channels into the lanes of two accumulators.
 _PAIRS = [0, 1, 0, 1], [2, 3, 2, 3]
-_TWO_REGISTERS = 32  # This counts bytes.
+# Two registers of interleaved outputs give each of the two rows one full register.
+_TWO_REGISTERS = 32
 
 
 def _spilled(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
@@ -32,7 +34,8 @@ def _spilled(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
 
     def load() -> list[Value]:
         nonlocal memory
-        # Otherwise LLVM would merge the loads, and copy registers instead.
+        # If LLVM saw the address, it would merge these loads with those of the previous call,
+        # and copy registers instead.
         memory = memory.opaque()
         return [(memory + number * lanes).load(lanes) for number in range(len(vectors))]
 
@@ -40,7 +43,10 @@ def _spilled(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
 
 
 class PairedPanel:
-    """A panel's bias and requantization parameters in 2x2 blocks, for all its tiles."""
+    """A panel's bias and requantization parameters in 2x2 blocks, for all its tiles.
+
+    The panel starts at `lane` in the per-channel arrays, and is `vectors` wide.
+    """
 
     def __init__(
         self, isa: Isa, rounding: Rounding, args: EpilogueArgs, lane: Value, vectors: int
@@ -48,7 +54,10 @@ class PairedPanel:
         def paired(channels: Sequence[Value]) -> Callable[[], list[Value]]:
             return _spilled([vector.shuffle(pair) for vector in channels for pair in _PAIRS])
 
-        self.isa, self.rounding, self.args, self.lane = isa, rounding, args, lane
+        self.isa = isa
+        self.rounding = rounding
+        self.args = args
+        self.lane = lane
         self.bias = paired((args.bias + lane).load(vectors * isa.lanes).pieces(isa.lanes))
         columns = [
             load_requantization(isa, rounding, args, lane, column) for column in range(vectors)
@@ -57,22 +66,40 @@ class PairedPanel:
             name: paired([vector[name] for vector in columns]) for name in columns[0]
         }
 
-    def start(self, rows: int, terms: Sequence[Value]) -> Grid:
-        """Return the first accumulators: the bias, less each row's term if there are `terms`."""
+    def start(self, rows: int, row_terms: Sequence[Value]) -> Grid:
+        """Return the first accumulators, which are the bias, for each pair of rows.
+
+        `row_terms` are subtracted, if there are any. Each is a row's sum times the weight offset.
+        """
         accumulators = [self.bias() for _ in range(rows // 2)]
-        both = [upper.shuffle([0, 1, 4, 5], lower) for upper, lower in zip(terms[::2], terms[1::2])]
-        return [
-            [accumulator - term for accumulator in row] for row, term in zip(accumulators, both)
-        ] or accumulators
+        if not row_terms:
+            return accumulators
+        terms = [
+            upper.shuffle([0, 1, 4, 5], lower)  # Two lanes come from each row.
+            for upper, lower in zip(row_terms[::2], row_terms[1::2])
+        ]
+        return [[bias - term for bias in pair] for pair, term in zip(accumulators, terms)]
 
     def store(self, accumulators: Grid, targets: list[Pointer], width: int) -> None:
-        loaded = zip(*(load() for load in self.requantization.values()))
-        requantization = [dict(zip(self.requantization, column)) for column in loaded]
+        """Requantize each pair of rows, separate the two, and store `width` bytes at each target.
+
+        Narrowing keeps the 2x2 blocks, so rows a and b alternate in every two bytes. Viewed as
+        int16s, the even elements are then one row and the odd ones the other:
+
+            bytes    a0 a1  b0 b1  a2 a3  b2 b3 ...
+            [0::2]   a0 a1         a2 a3
+            [1::2]          b0 b1         b2 b3
+        """
+        loaded = {name: load() for name, load in self.requantization.items()}
+        requantization = [
+            {name: vectors[column] for name, vectors in loaded.items()}
+            for column in range(len(accumulators[0]))
+        ]
         for number, pair in enumerate(accumulators):
             both = concatenate(
                 to_registers(self.isa, self.rounding, self.args, [pair], self.lane, requantization)
             )
-            pieces = both.resized(both.lanes + -both.lanes % _TWO_REGISTERS).pieces(_TWO_REGISTERS)
+            pieces = both.resized(round_up(both.lanes, _TWO_REGISTERS)).pieces(_TWO_REGISTERS)
             for side, target in enumerate(targets[2 * number : 2 * number + 2]):
                 row = [piece.view(INT16)[side::2].view(UINT8) for piece in pieces]
-                store_rows(row, [target], 0, width)
+                store_rows(row, [target], row_stride=0, width=width)

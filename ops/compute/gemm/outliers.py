@@ -31,8 +31,8 @@ _DEPTH_PER_OUTLIER = 16
 class Outlier(NamedTuple):
     channel: int
     segment: int
-    place: int  # This is its position within the segment.
-    rest: int  # This is the weight less its clipped value.
+    place: int  # The weight has this position within the segment.
+    rest: int  # Clipping took this much from the weight.
 
 
 def find_outliers(chunks: Iterable[Array]) -> list[Outlier] | None:
@@ -62,7 +62,9 @@ def pack_outliers(
 
     A record is a header, and then the fewest k-groups of a panel that the Dot can multiply.
     """
-    records, starts, record_depth = bytearray(), [0], dot.kr * dot.packing.k_group_multiple
+    records = bytearray()
+    starts = [0]
+    record_depth = dot.kr * dot.packing.k_group_multiple
     for width, panels, first_channel in runs:
         for first in range(first_channel, first_channel + int(panels) * width, width):
             for channel, segment, place, rest in outliers:

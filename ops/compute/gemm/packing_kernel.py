@@ -37,7 +37,8 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
 
     The depth is padded with zeros. Lanes beyond the last column get zeros or copies of that column.
     """
-    lanes, width = isa.lanes, vectors * isa.lanes
+    lanes = isa.lanes
+    width = vectors * lanes
     k_group_size = width * dot.kr
 
     def to_weight_type(args: PackPanelsCall, values: Value) -> Value:
@@ -66,7 +67,8 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
     def from_columns(
         args: PackPanelsCall, source: Pointer, first: Value, k_groups: Value, panel: Pointer
     ) -> None:
-        length, word = _SQUARE * dot.kr, f"u{dot.kr * dot.weight.itemsize}"
+        length = _SQUARE * dot.kr
+        word = f"uint{8 * dot.kr * dot.weight.itemsize}"  # One column's k-group moves as a word.
 
         def pack_columns(group: Value, _: None) -> None:
             numbers = (first + group * _SQUARE + number for number in range(_SQUARE))
@@ -88,12 +90,14 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
 
     def sum_columns(args: PackPanelsCall, k_groups: Value, panel: Pointer, bias: Pointer) -> None:
         """Store the bias that cancels the left operand's zero point."""
-        multiplier, ones = Multiplier(dot, lanes), scalar(1, INT8).splat(lanes * dot.kr)
+        multiplier = Multiplier(dot, lanes)
+        ones = scalar(1, INT8).splat(lanes * dot.kr)
 
         def add_k_group(k_group: Value, accumulators: list[Value]) -> list[Value]:
             loaded = multiplier.load(panel + k_group * k_group_size, vectors)
             return [
-                multiplier.accumulate(t, ones, weights) for t, weights in zip(accumulators, loaded)
+                multiplier.accumulate(total, ones, weights)
+                for total, weights in zip(accumulators, loaded)
             ]
 
         zero_point_sum = (args.depth * args.zero_point).astype(INT32)
@@ -104,9 +108,11 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
     def pack_panel(args: PackPanelsCall, number: Value) -> None:
         k_groups = quotient(args.depth + (dot.kr - 1), dot.kr)
         panel = args.target + number * k_groups * k_group_size
-        matrix, first = number / args.panels, number % args.panels * width
+        matrix = number / args.panels
+        first = number % args.panels * width
         source = args.source + matrix * args.matrix_stride
-        (from_columns if transposes else from_rows)(args, source, first, k_groups, panel)
+        pack = from_columns if transposes else from_rows
+        pack(args, source, first, k_groups, panel)
         if args.bias:
             sum_columns(args, k_groups, panel, args.bias + (matrix * args.bias_stride + first))
 
@@ -118,10 +124,11 @@ def pack_panels(isa: Isa, dot: Dot, vectors: int, transposes: bool) -> LoopNest:
 
 
 def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
-    """Build the im2col kernel. It moves a segment as one vector, whose surplus lanes the next
-    segment overwrites.
+    """Build the im2col kernel, for rows of `segments` segments of `length` elements.
+
+    It moves a segment as one vector, whose surplus lanes the next segment overwrites.
     """
-    lanes = 1 << (length - 1).bit_length()
+    lanes = 1 << (length - 1).bit_length()  # The length is rounded up to a power of two.
 
     @tile
     def copy(args: CopyPatchesCall) -> None:
@@ -142,6 +149,8 @@ def copy_patches(isa: Isa, segments: int, length: int) -> LoopNest:
 
 
 def widen(isa: Isa, k_group_size: int) -> LoopNest:
+    """Build the kernel for a `WidenCall`, whose k-groups each have `k_group_size` weights."""
+
     @tile
     def widen_panel(args: WidenCall) -> None:
         k_groups = 2 if args.source.dtype == NIBBLES else 1  # This many share the same bytes.
@@ -150,11 +159,11 @@ def widen(isa: Isa, k_group_size: int) -> LoopNest:
         def widen_k_groups(index: Value, _: None) -> None:
             source = args.source + index * k_group_size
             target = args.target + index * k_groups * k_group_size
-            source = (
-                NibbleKGroups(isa, source, k_group_size, target.dtype) if k_groups == 2 else source
-            )
+            if k_groups == 2:
+                source = NibbleKGroups(isa, source, k_group_size, target.dtype)
             offsets = range(0, k_groups * k_group_size, lanes)
-            for at, values in [(at, (source + at).load(lanes)) for at in offsets]:
+            loaded = [(source + at).load(lanes) for at in offsets]
+            for at, values in zip(offsets, loaded):
                 (target + at).store(values.astype(target.dtype))
 
         repeat(quotient(args.k_groups, k_groups), widen_k_groups)

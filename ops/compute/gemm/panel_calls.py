@@ -15,7 +15,8 @@ from .blocking import Blocking
 from .call import DepthArgs, GemmTile, PrefetchArgs, WidenCall
 from .panels import PanelLayout, Panels
 
-# Up to this depth, sums over int4 weights fit 32 bits even when they are 16 times too large.
+# Up to this depth, sums over int4 weights fit 32 bits even when they are 16 times too large: each
+# product is below 2**8 * 2**7.
 _MAX_DEPTH_TIMES_16 = 1 << 16
 
 
@@ -25,6 +26,7 @@ def _flush_interval(layout: PanelLayout) -> int | None:
     Return None if they cannot overflow in the whole depth.
     """
     dot = layout.dot
+    # The largest product is of an int16's unsigned low byte, or else of a whole int16 and an int8.
     largest = (
         255 * -limits(dot.weight)[0]
         if dot.packing.in_halves
@@ -33,7 +35,7 @@ def _flush_interval(layout: PanelLayout) -> int | None:
     k_groups: int = limits(INT32)[1] // (largest * dot.kr)
     if not varies(layout.k_groups) and layout.segments * layout.k_groups <= k_groups:
         return None
-    return k_groups // dot.loop.unroll - 1
+    return k_groups // dot.loop.unroll - 1  # One iteration's worth is left for the tail.
 
 
 def prefetch_args(shape: GemmTile, rows: Size, panel_bytes: Size, iterations: Size) -> PrefetchArgs:
@@ -68,12 +70,12 @@ class PanelCalls:
         itemsize: int,
         has_int64_sums: bool = False,
     ) -> None:
-        self.layout, self.channel_layout, self.lanes = panels.layout, panels.channel_layout, lanes
-        self.prefetches, self.spare_offset = (
-            blocking.prefetches,
-            round_up(blocking.scratch, ALIGNMENT),
-        )
-        layout, self.scratch = self.layout, blocking.scratch
+        self.layout = layout = panels.layout
+        self.channel_layout = panels.channel_layout
+        self.lanes = lanes
+        self.prefetches = blocking.prefetches
+        self.spare_offset = round_up(blocking.scratch, ALIGNMENT)
+        self.scratch = blocking.scratch
         self.flush_interval = (
             _flush_interval(layout)
             if has_int64_sums and panels.channel_layout.max_int16_sum >= 2**31
@@ -92,9 +94,14 @@ class PanelCalls:
         return round_up(width, self.lanes) * self.layout.dot.kr
 
     def depth_args(self) -> DepthArgs:
-        loop, k_groups = self.layout.dot.loop, self.layout.k_groups
+        """Return the loop along a segment. `DepthArgs` says what each field means."""
+        loop = self.layout.dot.loop
+        k_groups = self.layout.k_groups
         scales = self.channel_layout.block_scales
-        iterations, block, loops = k_groups // loop.unroll, 0, True
+        # These four values stand for a variable depth, and the other cases replace them.
+        iterations = k_groups // loop.unroll
+        block = 0
+        loops = True
         tail: int | None = None
         if scales:
             iterations = scales.size // len(self.channel_layout.channels)
@@ -126,10 +133,10 @@ class PanelCalls:
         A single tile widens compressed weights in its registers. Several tiles would each repeat
         that work, so for them each panel is first widened into scratch memory.
         """
-        layout, is_one_tile = self.layout, shape.height == 1 or provably(rows <= shape.height)
-        if not layout.is_compressed or (
-            is_one_tile and self.channel_layout.depth <= _MAX_DEPTH_TIMES_16
-        ):
+        layout = self.layout
+        is_one_tile = shape.height == 1 or provably(rows <= shape.height)
+        widens_in_registers = is_one_tile and self.channel_layout.depth <= _MAX_DEPTH_TIMES_16
+        if not layout.is_compressed or widens_in_registers:
             prefetch = self._prefetch(shape, rows, panel_size * weights.dtype.itemsize)
             yield ReadyPanels(part, weights, panel_size, prefetch)
             return
@@ -142,9 +149,10 @@ class PanelCalls:
                 k_groups=layout.k_groups * layout.segments,
             )
             emitter.call(call)
-            yield ReadyPanels(Span(part.start + panel, 1), wide, 0)
+            yield ReadyPanels(Span(part.start + panel, 1), wide, panel_size=0)
 
     def _prefetch(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> PrefetchArgs | None:
+        # A single row has no work to hide a fetch behind, and AMX's kernel has no prefetches.
         if not self.prefetches or shape.height == 1 or self.layout.dot.packing.is_amx:
             return None
         iterations = larger(

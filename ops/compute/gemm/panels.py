@@ -1,7 +1,8 @@
 """The right operand of a GEMM: the choice of its Dot, and its packing into panels with NumPy.
 
 A panel holds the whole depth of a few vectors of output channels, in the order in which a tile
-reads it. `gemm/__init__.py` shows the layout. Constant weights are packed once, for all shapes.
+reads it. A run is a series of panels of one width. `gemm/__init__.py` shows the layout. Constant
+weights are packed once, for all shapes.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ from .tiling import TYPICAL_K_GROUPS, PanelRun, plan_runs, variable_width
 # With at most this many rows the time goes into fetching the weights, so they stay compressed until
 # they are used. The number is an estimate.
 MATRIX_VECTOR_ROWS = 4
-_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_WORDS = {size: np.dtype(f"uint{8 * size}") for size in (1, 2, 4, 8)}
 _CHUNK_ELEMENTS = 1 << 20  # Packing takes this many weights at a time, to bound its memory.
 
 
@@ -69,6 +70,7 @@ class PanelLayout(NamedTuple):
     def channel_at(self, panel: Size) -> Size:
         """Return the first output channel of a panel, or the end of the last panel."""
         first, *last = self.runs
+        # Count every panel at the first run's width, and then correct for those of a second run.
         shortfall = (larger(panel - first.panels, 0) * (run.width - first.width) for run in last)
         channel = panel * first.width + sum(shortfall)
         return smaller(channel, self.channels) if varies(self.channels) else channel
@@ -84,7 +86,8 @@ def lay_out(
     weight_offset: int,
 ) -> PanelLayout:
     """Return the layout that suits `rows`. `shape` is (channels, segments, segment length)."""
-    (channels, segments, length), tier = shape, target.tier
+    channels, segments, length = shape
+    tier = target.tier
     k_groups_per_byte = 2 if dtype == NIBBLES else 1
     k_groups = round_up(
         ceil_div(length, dot.kr), max(dot.packing.k_group_multiple, k_groups_per_byte)
@@ -132,10 +135,12 @@ class Panels(NamedTuple):
         """
         runs = self.layout.runs
         for number, (run, packed) in enumerate(zip(runs, self.packed)):
-            part, size = panels, product(packed.shape[2:])
+            part = panels
+            size = product(packed.shape[2:])
             if len(runs) > 1:
                 start, stop = larger(panels.start, 0), smaller(panels.stop, run.panels)
-                part, panels = Span(start, stop - start), panels.shifted(-run.panels)
+                part = Span(start, stop - start)
+                panels = panels.shifted(-run.panels)  # Count them from the next run's start.
             for _ in emitter.when(part.length > 0):
                 yield number, part, packed.at((matrix * run.panels + part.start) * size), size
 
@@ -152,12 +157,14 @@ def pack_panels(
     """Pack the weights, or return the panels that an earlier plan packed.
 
     `elements` views the weights as [matrix, channel, ...], and its other axes are cut into segments
-    of `length`. The layout is chosen for `rows`, and later shapes use it unchanged.
+    of `length`. `groups` of the matrices have a bias and scales of their own. The layout is chosen
+    for `rows`, and later shapes use it unchanged.
     """
     has_int16_input = source_type == INT16
     arguments = target, weights, elements, has_int16_input, groups, int(length), rows
     if not weights.tensor.is_constant:
         return _pack(*arguments)
+    # One tensor may be packed as several views, so the key says which this is.
     place: Hashable = elements.shape
     if isinstance(elements, np.ndarray):
         is_whole = elements.size == weights.tensor.size
@@ -178,9 +185,12 @@ def _pack(
     rows: int,
     key: Hashable = None,
 ) -> Panels:
-    lanes, (matrices, channels) = target.tier.lanes, elements.shape[:2]
+    """Choose the Dot, the stored type and the layout, and then fill the panels chunk by chunk."""
+    lanes = target.tier.lanes
+    matrices, channels = elements.shape[:2]
     depth = elements.size // (matrices * channels)
-    segments, chunk_channels = depth // length, _CHUNK_ELEMENTS // (matrices * depth) + 1
+    segments = depth // length
+    chunk_channels = _CHUNK_ELEMENTS // (matrices * depth) + 1
 
     def segmented(start: int, count: int) -> Array:
         part = weights.centred(elements[:, start : start + count])
@@ -194,10 +204,12 @@ def _pack(
     weight_offset = 0 if outliers else weight_offset
     if dot is FMLA_FLOAT16 and depth > FMLA_FLUSHING.loop.flush_interval * dot.loop.unroll:
         dot = FMLA_FLUSHING
-    tensor, block_scales, max_int16_sum = weights.tensor, None, 0.0
+    tensor = weights.tensor
+    block_scales = None
     if isinstance(tensor.quantization, BlockQuantization):
-        dot, block_scales = in_blocks(dot), tensor.quantization.block_scales
-    # Converting bytes to floats in the kernel pays only if the floats would outgrow the cache.
+        dot = in_blocks(dot)
+        block_scales = tensor.quantization.block_scales
+    # Converting bytes to floats in the kernel saves time only if floats would outgrow the cache.
     worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.memory.level2_bytes
     dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
     # Packed int4s pad the depth to pairs of k-groups. The float that is then read beyond a row
@@ -207,11 +219,15 @@ def _pack(
     layer = GemmLayer(target, dot, dtype, weights.known, rows, segments, length)
     dot = choose(GEMM_ALGORITHMS, layer, target.algorithm).build(layer)
     layout = lay_out(target, dot, dtype, rows, (channels, segments, length), weight_offset)
+
     packed, sums = [], []
+    max_int16_sum = 0.0
     for width, count, first_channel in layout.runs:
-        panels, panels_per_chunk = int(count), chunk_channels // width + 1
+        panels = int(count)
+        panels_per_chunk = chunk_channels // width + 1
         k_groups = int(layout.k_groups) // (2 if dtype == NIBBLES else 1)
         shape = (matrices, panels, segments, k_groups, round_up(width, lanes), dot.kr)
+        # For run-time weights the elements are int32 positions, which become a Repack step's table.
         run_tensor = zeros(shape, dtype if tensor.is_constant else INT32)
         for first in range(0, panels, panels_per_chunk):
             into = run_tensor.value[:, first : first + panels_per_chunk]
@@ -232,7 +248,9 @@ def _pack(
         packed.append(run_tensor if tensor.is_constant else weights.pack(run_tensor.value, dtype))
 
     tensor.release()
-    channel_sums = None if not sums else (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
+    channel_sums = None
+    if sums:
+        channel_sums = (sums[0] if len(sums) == 1 else np.hstack(sums)).ravel()
     bounded_depth = depth if weights.known and not dot.is_float else 0
     order = lane_channels(groups, channels, lanes)
     scales = None if block_scales is None else pack_block_scales(block_scales[order], layout, lanes)
@@ -298,9 +316,7 @@ def lane_channels(groups: int, channels: int, lanes: int) -> Array:
 def _choose_dot(
     tier: Tier, weights: Weights, has_int16_input: bool, chunks: Callable[[], Iterator[Array]]
 ) -> tuple[Dot, int, bool]:
-    """Return the fastest exact Dot, the weight offset that it needs, and whether int8 can store the
-    weights with that offset.
-    """
+    """Return the fastest exact Dot, its weight offset, and whether the weights then fit int8."""
     if weights.in_floats:
         return tier.floats, 0, is_quantized(weights.tensor.dtype)
     if has_int16_input:
@@ -315,7 +331,7 @@ def _choose_dot(
         low, high = min(least for least, _ in ranges), max(most for _, most in ranges)
     fits = low >= -128 and high <= 127
     weight_offset = int8_weight_offset(low, high)
-    if tier.bytes is None or abs(weight_offset) > 127:
+    if tier.bytes is None or abs(weight_offset) > 127:  # `row_sum_panel` holds it as an int8.
         return tier.shorts, 0, fits
     if tier.bytes.packing.k_group_multiple > 1 and low + weight_offset == -128:
         # This Dot adds two products, from two positions apart, in 16 bits. It would overflow if

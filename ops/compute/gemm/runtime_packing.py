@@ -56,21 +56,22 @@ def pack_at_run_time(
     target: Target, weights: Weights, source: RuntimeMatrices, rows: int
 ) -> Panels:
     """Return the panels, and append the steps that fill them to `weights.steps`."""
-    tier, (matrices, channels, depth) = target.tier, source.shape
+    tier = target.tier
+    matrices, channels, depth = source.shape
     dot = _choose_dot(tier, weights, source.left, depth)
     weight_offset = weights.tensor.zero_point if dot.is_bytewise else 0
     layout = lay_out(target, dot, dot.weight, rows, (channels, 1, depth), weight_offset)
     widths = [round_up(run.width, tier.lanes) for run in layout.runs]
-    lanes = sum(width * run.panels for width, run in zip(widths, layout.runs))
-    bias = [Tensor(INT32, (matrices, lanes))] if dot.is_bytewise else []
+    padded_channels = sum(width * run.panels for width, run in zip(widths, layout.runs))
+    bias = [Tensor(INT32, (matrices, padded_channels))] if dot.is_bytewise else []
     packed = []
     for run, width in zip(layout.runs, widths):
         shape = (matrices, run.panels, 1, layout.k_groups, width, dot.kr)
         packed.append(Tensor(dot.weight, shape))
         weights.steps.append(PackPanels(source, [packed[-1], *bias], layout, run, tier))
-    order = lane_channels(
-        1, capacity(channels) + (widths[0] if varies(channels) else 0), tier.lanes
-    )
+    # With variable channels the last panel is partial, and its kernel reads a whole one's entries.
+    max_channels = capacity(channels) + (widths[0] if varies(channels) else 0)
+    order = lane_channels(1, max_channels, tier.lanes)
     channel_layout = ChannelLayout(None, dot, order, biases=bias[0] if bias else None)
     if source.left.dtype == INT16:
         channel_layout = channel_layout._replace(max_int16_sum=weights.max_int16_sum_of_type(depth))
@@ -96,13 +97,17 @@ class PackPanels(Step):
     ) -> None:
         right = source.right
         super().__init__([right.tensor], *outputs)
-        self.run, self.dot, self.vectors = run, layout.dot, ceil_div(run.width, tier.lanes)
+        self.run = run
+        self.dot = layout.dot
+        self.vectors = ceil_div(run.width, tier.lanes)
         self.matrices, self.channels, self.depth = source.shape
-        self.right, self.batches = right, merged(loop for axis in right.axes[:-2] for loop in axis)
+        self.right = right
+        self.batches = merged(loop for axis in right.axes[:-2] for loop in axis)
         self.transposes = not (right.is_contiguous(-1) and right.stride(-2) is not None)
         self.row_stride = (right.swapped() if self.transposes else right).row_stride
         self.input_zero_point = source.left.zero_point - staged_offset(source.left, layout.dot)
         self.rows = self.matrices * run.panels
+        # The kernel loads four k-groups of a column at a time, or one vector of a row.
         leftover = (
             self.depth % (4 * layout.dot.kr) if self.transposes else self.channels % tier.lanes
         )
@@ -111,12 +116,12 @@ class PackPanels(Step):
         self.cycles = estimate(outputs[0].size) * (0.5 if self.transposes else 2 / tier.lanes)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        (packed, *bias), first = self.outputs, self.run.first_channel
+        packed, *bias = self.outputs
+        first = self.run.first_channel
         # One call packs matrices that lie at one stride, which the innermost batch loop gives.
         evenly_spaced, step = self.batches[-1] if self.batches else (1, 0)
-        for group, panels in emitter.periods(
-            rows, evenly_spaced * self.run.panels, self.matrices // evenly_spaced
-        ):
+        panels_per_call = evenly_spaced * self.run.panels
+        for group, panels in emitter.periods(rows, panels_per_call, self.matrices // evenly_spaced):
             matrix = group * evenly_spaced
             corner = self.right.offset + offset_of(matrix, self.batches)
             corner += first * (self.row_stride if self.transposes else 1)

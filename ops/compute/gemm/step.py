@@ -1,12 +1,13 @@
 """The step that emits a GEMM's outer loops and its kernel calls.
 
 Its grid has a row for each output pixel, and a column for each panel of output channels.
-`gemm/__init__.py` shows the whole loop nest and the packed layout.
+A run is a series of panels of one width, and a matrix has one or two. `gemm/__init__.py` shows the
+whole loop nest and the packed layout.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...core.algebra import Size, bounded, estimate, highest, lowest, smaller
@@ -34,6 +35,8 @@ from .tiling import TYPICAL_ROWS, PanelRun, TileChoice
 
 # A tile of row sums is one vector wide, so it takes the most rows that any tile may have.
 _ROW_SUM_TILE_ROWS = 8
+# `_shapes` tells these two cases apart. Each is the fewest rows that a call then has.
+_ONE_ROW, _SEVERAL_ROWS = 1, 2
 
 
 class _RowBlock(NamedTuple):
@@ -41,11 +44,11 @@ class _RowBlock(NamedTuple):
 
     left: LeftArgs
     depth: DepthArgs
-    row_terms: Ref | None
+    row_terms: Ref | None  # These are each row's sum times the weight offset, from `_sum_rows`.
     edges: EdgeArgs | None
     destination: Block  # The results go to this part of the output.
     matrix: Size  # The rows are multiplied by this matrix of weights.
-    first_params: Size  # This indexes the first row's dynamic quantization parameters.
+    first_params: Size  # The first row's dynamic quantization parameters have this index.
 
 
 class Gemm(WeightedStep):
@@ -68,45 +71,56 @@ class Gemm(WeightedStep):
         target: Target,
     ) -> None:
         super().__init__(source, output, weights, scaling, target)
-        self.geometry, self.rows, groups = geometry, geometry.rows, geometry.groups
-        self.channels, self.tile_rows = elements.shape[1], self._tile_rows()
+        self.geometry = geometry
+        self.rows = geometry.rows
+        self.channels = elements.shape[1]  # Each matrix has this many output channels.
+        self.tile_rows = self._tile_rows()
+
+        # Pack the weights.
         length = segment_length(geometry, source.dtype, self.channels, self.tier)
         rows = fixed_or(self.tile_rows, TYPICAL_ROWS)
         if isinstance(elements, RuntimeMatrices):
             self.panels = pack_at_run_time(target, weights, elements, rows)
         else:
-            matrices = self._bias_groups()
             self.panels = pack_panels(
-                target, weights, elements, source.dtype, matrices, length, rows
+                target, weights, elements, source.dtype, self._bias_groups(), length, rows
             )
         self.layout = self.panels.layout
         self.set_packed_filter(self.panels.packed, self.panels.channel_layout)
+
+        # Choose the blocks of rows, and the tiles within them.
         itemsize = output.dtype.itemsize
         blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
-        self.patches, self.tiles = blocking.patches, blocking.tiles
+        self.patches = blocking.patches
+        self.tiles = blocking.tiles
         self.calls = PanelCalls(
             self.panels, blocking, self.tier.lanes, itemsize, self.has_int64_sums
         )
         self.edges = None
         if can_skip_padding(self, geometry, self.panels):
             self.edges = PaddedEdges(self, geometry, self.panels)
-        self.cycles, self.macs, self.window = blocking.cycles, blocking.macs, blocking.window
-        self.scratch, self.overreads = self.calls.scratch, blocking.overreads
-        self.takes_addend = not varies(self.channels)
-        self.columns, self.row_multiple = (
-            groups * self.layout.panel_count,
-            self.patches.row_multiple,
-        )
-        # These say whether the grid's rows are those of a plain matrix, in the input and the
-        # output.
-        self.reads_rows = self.writes_rows = geometry.is_dense and groups == 1
+
+        # Describe the work to the scheduler. `Step` explains these attributes.
         self.kind = "im2col gemm" if self.patches.tables else "gemm"
+        self.columns = geometry.groups * self.layout.panel_count
+        self.row_multiple = self.patches.row_multiple
+        self.cycles, self.macs = blocking.cycles, blocking.macs
+        self.scratch = self.calls.scratch
+        self.overreads = blocking.overreads
         self.inputs += self.patches.wait_for_tables(weights.steps)
+
+        # Say what fusion may do with this step.
+        self.window = blocking.window
+        self.takes_addend = not varies(self.channels)  # See the partial panel in `_call_kernel`.
+        # Attention asks whether the grid's rows are a plain matrix's, in the input and the output.
+        self.reads_rows = self.writes_rows = geometry.is_dense and geometry.groups == 1
         if self.takes_pixel_strides:
-            self.output_channels = fixed_or(groups * self.channels, 0)
-            self.input_channels = (
-                fixed_or(geometry.channels, 0) if self.patches.takes_pixel_stride else 0
-            )
+            # A count of 0 refuses a pixel stride on that side, as variable channels must.
+            self.output_channels = fixed_or(geometry.groups * self.channels, 0)
+            if self.patches.takes_pixel_stride:
+                self.input_channels = fixed_or(geometry.channels, 0)
+            else:
+                self.input_channels = 0
 
     def set_input_stride(self, pixel_stride: int) -> None:
         super().set_input_stride(pixel_stride)
@@ -118,12 +132,15 @@ class Gemm(WeightedStep):
         self.reads_rows = self.writes_rows = False
 
     def _tile_rows(self) -> Size:
-        """Return the number of rows that the tile's height is chosen for."""
+        """Return how many rows there are to divide into tiles, which is not a tile's own height.
+
+        A sliding window's tiles never span two images, so this may be fewer than the grid's rows.
+        """
         geometry = self.geometry
         return self.rows if geometry.is_dense else geometry.height.outputs * geometry.width.outputs
 
     def _bias_groups(self) -> int:
-        """Return how many matrices have a bias and scales of their own."""
+        """Return how many matrices the per-channel arrays hold. It is 1 if all share one set."""
         return self.geometry.groups
 
     def cost(self, rows: int, columns: int) -> float:
@@ -131,20 +148,29 @@ class Gemm(WeightedStep):
         fetched_bytes = (
             estimate(self.layout.matrix_bytes) * columns / estimate(self.layout.panel_count)
         )
+        # The rows count twice, since a copy both reads and writes them. That is an estimate.
         fetched_bytes += 2 * rows * estimate(self.patches.row_bytes)
-        _, height, rest = self.tiles[0]
-        covered_rows = round_up(rows, height)
-        if rows > height and 0 < rows % height <= rest:
-            covered_rows += rest - height
+        # Tiles are computed whole. The last is the short one, if the leftover rows fit that.
+        tiles = self.tiles[0]
+        covered_rows = round_up(rows, tiles.height)
+        if rows > tiles.height and 0 < rows % tiles.height <= tiles.rest:
+            covered_rows -= tiles.height - tiles.rest
         multiplying = super().cost(covered_rows, columns)
         return multiplying + fetched_bytes / self.memory.fetched_bytes_per_cycle
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
-        """Yield each block of the left operand, with the index of its first matrix of weights."""
-        source, dynamic, row_stride = self.inputs[0], self.dynamic, self.input_pixel_stride
+        """Yield each block of the left operand, with the index of its first matrix of weights.
+
+        That index is always 0 here. Only a batched matmul has other matrices for other rows.
+        """
+        source = self.inputs[0]
+        dynamic = self.dynamic
+        row_stride = self.input_pixel_stride
         if not dynamic or dynamic.by_rows:
             for block in self.patches.blocks(emitter, source, rows, source.zero_point, row_stride):
-                yield block._replace(first_params=block.rows.start) if dynamic else block, 0
+                if dynamic:
+                    block = block._replace(first_params=block.rows.start)
+                yield block, 0
             return
         # Each image has its own dynamic quantization parameters, so no block may span two.
         images = dynamic.params.shape[0]
@@ -162,19 +188,22 @@ class Gemm(WeightedStep):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         groups = self.geometry.groups
+        edges = self.edges
         for block, matrix in self.blocks(emitter, rows):
             for rows_before, destination in self.placements(emitter, block):
                 for group, panels in emitter.periods(columns, self.layout.panel_count, groups):
                     left = block.left_args(rows_before, group * (self.geometry.channels // groups))
                     depth = self.calls.depth_args()
                     part = _RowBlock(
-                        left,
-                        depth,
-                        self._sum_rows(emitter, left, depth, destination.rows),
-                        self.edges.args(block.first_pixel + rows_before) if self.edges else None,
-                        Block(destination.offset + group * self.channels, *destination[1:]),
-                        matrix + group,
-                        block.first_params,
+                        left=left,
+                        depth=depth,
+                        row_terms=self._sum_rows(emitter, left, depth, destination.rows),
+                        edges=edges.args(block.first_pixel + rows_before) if edges else None,
+                        destination=destination._replace(
+                            offset=destination.offset + group * self.channels
+                        ),
+                        matrix=matrix + group,
+                        first_params=block.first_params,
                     )
                     self._multiply(emitter, part, panels)
                     if self.epilogue.revisits:
@@ -211,10 +240,12 @@ class Gemm(WeightedStep):
     def _multiply(self, emitter: Emitter, part: _RowBlock, panels: Span) -> None:
         """Emit the calls that multiply a block of rows by some panels of its matrix."""
         rows = part.destination.rows
-        for number, in_run, weights, size in self.panels.select(emitter, part.matrix, panels):
-            for shape in self._shapes(emitter, self.layout.runs[number], self.tiles[number], rows):
-                for ready in self.calls.ready_panels(emitter, shape, rows, in_run, weights, size):
-                    self._call_kernel(emitter, part, shape, number, ready)
+        # Each run has its own kernel. `span` is the part of `panels` that falls in that run.
+        for run_number, span, weights, size in self.panels.select(emitter, part.matrix, panels):
+            run, tiles = self.layout.runs[run_number], self.tiles[run_number]
+            for shape in self._shapes(emitter, run, tiles, rows):
+                for ready in self.calls.ready_panels(emitter, shape, rows, span, weights, size):
+                    self._call_kernel(emitter, part, shape, run_number, ready)
 
     def _call_kernel(
         self,
@@ -224,13 +255,14 @@ class Gemm(WeightedStep):
         run_number: int,
         ready: ReadyPanels,
     ) -> None:
-        run, destination, panels = (
-            self.layout.runs[run_number],
-            part.destination,
-            ready.panels.length,
-        )
+        """Emit the GemmCall for a block of rows and some panels of one run."""
+        run = self.layout.runs[run_number]
+        destination = part.destination
+        panels = ready.panels.length
         channel = run.first_channel + ready.panels.start * run.width
-        lane, offset = channel, destination.offset + channel
+        offset = destination.offset + channel
+        # The per-channel arrays hold one matrix after another, each padded to whole vectors.
+        lane = channel
         if self._bias_groups() > 1:
             lane += part.matrix * round_up(self.channels, self.tier.lanes)
         bias = self._bias_at(lane, part.matrix)
@@ -258,7 +290,9 @@ class Gemm(WeightedStep):
             return
         # The number of channels is variable, but a kernel stores whole panels. So the results of a
         # last, partial panel go to scratch memory, and are copied from there.
-        width, remaining, target = shape.width, self.channels - channel, self.output_at(offset)
+        width = shape.width
+        remaining = self.channels - channel
+        target = self.output_at(offset)
         full = smaller(panels, remaining // width)
         for _ in emitter.when(full > 0):
             call(epilogue, ready.weights, full, destination.row_stride)
@@ -267,7 +301,8 @@ class Gemm(WeightedStep):
             last = self.epilogue_args(
                 lane, offset, part.first_params, bias.advance(full * width), scratch_results
             )
-            call(last, ready.weights.advance(full * ready.panel_size), 1, width)
+            last_weights = ready.weights.advance(full * ready.panel_size)
+            call(last, last_weights, panels=1, target_stride=width)
             count = (remaining - full * width) * target.dtype.itemsize
             for row in emitter.repeat(destination.rows):
                 into = target.advance(row * destination.row_stride + full * width)
@@ -285,8 +320,8 @@ class Gemm(WeightedStep):
     def _finish_panels(self, emitter: Emitter, destination: Block, panels: Span) -> None:
         """Emit the in-place post-ops on the outputs of these panels, while they are in cache."""
         start, stop = self.layout.channel_at(panels.start), self.layout.channel_at(panels.stop)
-        min_size = 1 if varies(self.channels) else min(run.width for run in self.layout.runs)
-        width = bounded(stop - start, min_size, highest(self.channels))
+        min_width = 1 if varies(self.channels) else min(run.width for run in self.layout.runs)
+        width = bounded(stop - start, min_width, highest(self.channels))
         self.finish(
             emitter,
             Block(destination.offset + start, destination.rows, width, destination.row_stride),
@@ -303,8 +338,13 @@ class Gemm(WeightedStep):
         if self.layout.dot.packing.is_amx:  # AMX's kernel handles any number of rows itself.
             yield GemmTile(tiles.height, run.width, ragged=True)
             return
-        for min_size in emitter.cases(rows, (1, 2)) if varies(self.tile_rows) else (2,):
-            tallest = min(tiles.height, highest(rows)) if min_size > 1 else 1
-            ragged = max(lowest(rows), 1) < tallest
-            has_rest = tallest == tiles.height < highest(rows) and not ragged
-            yield GemmTile(tallest, run.width, ragged, tiles.rest if has_rest else 0)
+        cases: Iterable[int] = [_SEVERAL_ROWS]
+        if varies(self.tile_rows):
+            cases = emitter.cases(rows, (_ONE_ROW, _SEVERAL_ROWS))
+        for case in cases:
+            height = 1 if case == _ONE_ROW else min(tiles.height, highest(rows))
+            ragged = max(lowest(rows), 1) < height
+            # The short last tile was chosen to follow whole tiles of the planned height.
+            may_exceed_one_tile = height == tiles.height and highest(rows) > height
+            rest = tiles.rest if may_exceed_one_tile and not ragged else 0
+            yield GemmTile(height, run.width, ragged, rest)

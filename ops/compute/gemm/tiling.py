@@ -17,7 +17,7 @@ from ...target.tiers import Target, Tier
 _MAX_TILE_ROWS = 8  # This is the default of `RegisterUse.max_rows`.
 # A panel that is chosen for fewer rows than this must still fit a tile of this many.
 _FEW_ROWS = 3
-# A shorter last tile is more code to compile, so it must save this share of the time. It pays on a
+# A shorter last tile is more code to compile, so it must save this share of the time. It wins on a
 # 7x7 image, where the last of nine 6-row tiles would repeat five rows.
 _REST_TILE_PENALTY = 0.015
 _AMX_PANEL_VECTORS = 2  # Two by two accumulators and their operands fill AMX's 8 registers.
@@ -38,7 +38,7 @@ class TileChoice(NamedTuple):
 
     cycles: float
     height: int
-    rest: int = 0  # This is the height of a shorter last tile, or 0 if there is none.
+    rest: int = 0  # `rest` is the height of a shorter last tile, or 0 if there is none.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,12 +69,14 @@ def plan_runs(
     candidates = []
     for vectors in range(1, max_vectors + 1):
         width = vectors * tier.lanes
+        # The leftover channels become a narrower panel, or join the last whole one in a wider one.
         for panels in {channels // width, max(channels // width - 1, 0)}:
             if channels - panels * width <= max_vectors * tier.lanes:
                 candidates.append(_runs(channels, width, panels))
 
     def panel_cycles(width: int) -> float:
         nbytes = width * k_groups * dot.kr * dot.weight.itemsize
+        # Every tile reads the whole panel, which must share the level 1 cache with the rows.
         spills = (
             dot.is_float and rows > _MAX_TILE_ROWS and nbytes > target.memory.level1_bytes * 3 // 4
         )
@@ -122,7 +124,8 @@ def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -
     plain = TileChoice(*best_height(target, dot, rows, k_groups, width))
     if dot.loop.stationary_k_groups or dot.packing.is_amx:
         return plain
-    options, vectors = [plain], ceil_div(width, target.tier.lanes)
+    options = [plain]
+    vectors = ceil_div(width, target.tier.lanes)
     for height in _heights(target.tier, dot, vectors):
         tiles, rest = divmod(rows, height)
         if tiles and rest:
@@ -135,24 +138,23 @@ def best_tiles(target: Target, dot: Dot, rows: int, k_groups: int, width: int) -
 
 def _heights(tier: Tier, dot: Dot, vectors: int) -> list[int]:
     """Return the two largest tile heights that fit the registers."""
+    multiple = dot.packing.row_multiple
     fitting = [
         height
-        for height in range(
-            dot.packing.row_multiple, dot.registers.max_rows + 1, dot.packing.row_multiple
-        )
+        for height in range(multiple, dot.registers.max_rows + 1, multiple)
         if registers_for(tier, dot, height, vectors) <= tier.registers
     ]
-    return fitting[-2:] or [dot.packing.row_multiple]
+    if not fitting:
+        return [multiple]  # Even the shortest tile spills, but there must be one.
+    return fitting[-2:]
 
 
 def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
     """Return how many vector registers a tile of `rows` by `vectors` needs."""
-    # Each column of vectors also keeps its weights and two vectors of requantization parameters,
-    # and each row is loaded whole.
-    if dot.loop.stationary_k_groups:
-        return (rows + dot.loop.stationary_k_groups + 2) * vectors + rows * ceil_div(
-            dot.loop.stationary_k_groups, dot.loop.unroll
-        )
+    if k_groups := dot.loop.stationary_k_groups:
+        # Each column of vectors also keeps its weights and two vectors of requantization
+        # parameters, and each row is loaded whole.
+        return (rows + k_groups + 2) * vectors + rows * ceil_div(k_groups, dot.loop.unroll)
     # A loop that multiplies by lane holds each row's activations and a few vectors of weights. Any
     # other holds a k-group's weights and one broadcast activation.
     operands = (
@@ -165,8 +167,9 @@ def registers_for(tier: Tier, dot: Dot, rows: int, vectors: int) -> int:
 
 def tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, k_groups: int) -> float:
     """Return the cycles of one tile, from its start to its stores, if every load hits."""
-    costs = target.costs
-    pipeline, cycles, row_multiple = costs.pipeline, costs.gemm, dot.packing.row_multiple
+    pipeline = target.costs.pipeline
+    cycles = target.costs.gemm
+    row_multiple = dot.packing.row_multiple
     rows = round_up(rows, row_multiple)
     multiplies = rows * (vectors * dot.cycles.per_vector * row_multiple + dot.cycles.per_row)
     if dot.loop.stationary_k_groups:

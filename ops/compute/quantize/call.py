@@ -10,9 +10,11 @@ PARAMS_WORDS = 2
 
 
 class MinMaxCall(Call, builder="kernel.update_min_max"):
-    lanes: int
+    """Widens an image's min/max to cover a block of its floats."""
+
+    lanes: int  # The kernel loads this many floats at a time, so `width` must be no less.
     source: Address
-    # This holds -min and max, both at least zero. Other threads update them at the same time.
+    # `min_max` holds -min and max, both at least zero. Other threads update them at the same time.
     min_max: Address
     rows: Integer
     width: Integer
@@ -20,6 +22,8 @@ class MinMaxCall(Call, builder="kernel.update_min_max"):
 
 
 class QuantizeRowsCall(Call, builder="kernel.quantize_rows"):
+    """Quantizes contiguous rows to bytes, and stores each row's scale and zero point."""
+
     lanes: int
     symmetric: bool
     source: Address

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ...core.algebra import Size, bounded, estimate, identity, larger, lowest
 from ...core.elements import FLOAT32, INT8, INT32, Quantization, Scheme, limits
-from ...core.sizes import Span, fixed_or, is_one
+from ...core.sizes import Span, is_one, varies
 from ...core.tensor import Tensor
 from ...target.tiers import Tier
 from ..copy.step import View, fill
@@ -31,13 +31,14 @@ class DynamicQuantization(Quantization):
     def __init__(self, count: Size, by_rows: bool, is_symmetric: bool) -> None:
         super().__init__(scheme=Scheme.DYNAMIC)
         self.params = Tensor(FLOAT32, (count, PARAMS_WORDS))
-        self.by_rows, self.is_symmetric = by_rows and not is_one(count), is_symmetric
+        self.by_rows = by_rows and not is_one(count)  # A single row is treated as one image.
+        self.is_symmetric = is_symmetric
 
     def zero_point_of(self, emitter: Emitter, quantized: Tensor, image: Size) -> Size:
         """Return an image's zero point as a size, which the plan loads at run time if it varies."""
         low, high = limits(quantized.dtype)
         if self.is_symmetric:
-            return int(low + 128)
+            return int(low + 128)  # That is 0 for int8, and 128 for uint8.
         return emitter.load(self.params.at(image * PARAMS_WORDS + 1, INT32), low, high)
 
 
@@ -49,13 +50,13 @@ def quantized_rows(
     source: Tensor, depth: Size, symmetric: bool, tier: Tier, steps: list[Step]
 ) -> Tensor:
     """Return `source` quantized row by row. Append to `steps`, unless an earlier reader did."""
-    dynamic = DynamicQuantization(source.size // depth, True, symmetric)
+    dynamic = DynamicQuantization(source.size // depth, by_rows=True, is_symmetric=symmetric)
     return _quantized_copy(source, depth, dynamic, tier, steps)
 
 
 def quantized_images(source: Tensor, symmetric: bool, tier: Tier, steps: list[Step]) -> Tensor:
     """Return `source` quantized image by image, in the same way as `quantized_rows`."""
-    dynamic = DynamicQuantization(source.shape[0], False, symmetric)
+    dynamic = DynamicQuantization(source.shape[0], by_rows=False, is_symmetric=symmetric)
     return _quantized_copy(source, source.size // source.shape[0], dynamic, tier, steps)
 
 
@@ -66,12 +67,10 @@ def _quantized_copy(
     key = identity(length), dynamic.by_rows, dynamic.is_symmetric
     if key not in copies:
         quantized = Tensor(tier.bytes.activation if tier.bytes else INT8, source.shape, dynamic)
-        inputs, count = [source], dynamic.params.shape[0]
-        if (
-            not dynamic.by_rows
-            and fixed_or(length, _MAX_ONE_PASS_LENGTH + 1) > _MAX_ONE_PASS_LENGTH
-        ):
-            min_max = Tensor(FLOAT32, (count, 2))
+        inputs = [source]
+        may_be_large = varies(length) or length > _MAX_ONE_PASS_LENGTH
+        if not dynamic.by_rows and may_be_large:
+            min_max = Tensor(FLOAT32, (dynamic.params.shape[0], 2))
             steps += [*fill(0, View.of(min_max)), FindMinMax(source, min_max, length, tier)]
             inputs.append(min_max)
         steps.append(QuantizeRows(inputs, quantized, dynamic, length, tier))
@@ -83,6 +82,7 @@ def _quantized_copy(
 
 
 def _part_of_row(columns: Span, count: Size, length: Size) -> Span:
+    """Return the elements in some of a row's `count` columns. The last takes the remainder."""
     start, width, _ = columns.in_elements(count, _COLUMN_LENGTH, length)
     return Span(start, bounded(width, min(lowest(length), _COLUMN_LENGTH)))
 
@@ -95,7 +95,10 @@ class FindMinMax(Observer):
     def __init__(self, source: Tensor, min_max: Tensor, length: Size, tier: Tier) -> None:
         super().__init__([source], min_max)
         self.rows, self.columns = min_max.shape[0], larger(length // _COLUMN_LENGTH, 1)
-        self.length, self.tier, self.follows_producer = length, tier, is_one(self.rows)
+        self.length = length
+        self.tier = tier
+        # A producer's block does not say which image it is in, so there must be only one.
+        self.follows_producer = is_one(self.rows)
         self.cycles = estimate(source.size) / tier.lanes
 
     def observe(self, emitter: Emitter, block: Block, image: Size = 0) -> None:
@@ -135,7 +138,9 @@ class QuantizeRows(Step):
         tier: Tier,
     ) -> None:
         super().__init__(inputs, quantized, dynamic.params)
-        self.length, self.tier, self.symmetric = length, tier, dynamic.is_symmetric
+        self.length = length
+        self.tier = tier
+        self.symmetric = dynamic.is_symmetric
         self.rows = dynamic.params.shape[0]
         self.columns = larger(length // _COLUMN_LENGTH, 1) if len(inputs) > 1 else 1
         # These are estimates: 3 cycles for each vector, and 40 for each row's scalar divisions.
@@ -150,7 +155,8 @@ class QuantizeRows(Step):
             self._quantize(emitter, Span(rows.start + iteration, 1), part)
 
     def _quantize(self, emitter: Emitter, rows: Span, part: Span) -> None:
-        (source, *min_max), (quantized, params) = self.inputs, self.outputs
+        source, *min_max = self.inputs
+        quantized, params = self.outputs
         start = rows.start * self.length + part.start
         for lanes in row_lanes(emitter, part.length, self.tier):
             call = QuantizeRowsCall(

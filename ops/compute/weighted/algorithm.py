@@ -15,7 +15,7 @@ Layer = TypeVar("Layer")
 Built = TypeVar("Built")
 
 ALWAYS = math.inf  # With this margin an entry wins at any finite cost.
-# An entry gives this cost where it would work, but is known not to pay. It can still be forced.
+# An entry gives this cost where it would work, but is known to be slower. It can still be forced.
 UNPROFITABLE = math.inf
 
 
@@ -23,7 +23,8 @@ class Algorithm(Generic[Layer, Built]):
     """An entry of a table. It wins if its cost is below `margin` times the default's."""
 
     def __init__(self, name: str, margin: float = 1) -> None:
-        self.name, self.margin = name, margin
+        self.name = name
+        self.margin = margin
 
     def applies(self, layer: Layer) -> bool:
         """Whether it can compute a layer of these shapes and types correctly, on this tier."""
@@ -58,11 +59,14 @@ def choose(
     default, *rivals = (entry for entry in table if entry.applies(layer))
     shares = {}  # This maps each rival within its margin to its cost, as a share of the default's.
     for rival in rivals:
-        if (cost := rival.cost(layer)) == UNPROFITABLE:
+        cost = rival.cost(layer)
+        if cost == UNPROFITABLE:
             continue
         if rival.margin == ALWAYS:
             shares[rival] = 0.0
-        elif cost < rival.margin * (baseline := rival.baseline(layer, default)):
+            continue
+        baseline = rival.baseline(layer, default)
+        if cost < rival.margin * baseline:
             shares[rival] = cost / baseline
     ranked = sorted(shares, key=shares.__getitem__)
     return next((rival for rival in ranked if rival.applies_to_weights(layer)), default)

@@ -11,6 +11,7 @@ full registers, row after row, and stored in pieces.
 from collections.abc import Sequence
 
 from ...core.elements import FLOAT32, INT8, INT16, INT32, INT64, limits
+from ...core.sizes import floor_power
 from ...numerics.scaling import Rounding, requantization_names
 from ...simd.portable import Grid, Isa
 from ...simd.vector import Pointer, Value, math, scalar, select
@@ -42,7 +43,7 @@ def start_tile(
 ) -> Grid:
     """Return the first values of the accumulators.
 
-    They are the bias, unless the epilogue adds that. A hybrid operator's start as the correction
+    They are the bias, unless the epilogue adds that. For a hybrid operator they are the correction
     for the input's zero point, and `rows` index its dynamic quantization parameters.
     """
     if args.bias.dtype == INT64:  # This bias is added after the accumulators are widened.
@@ -50,6 +51,7 @@ def start_tile(
     if rounding not in (Rounding.SCALED, Rounding.RAW):
         return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))
     dequantization = args.dequantization
+    # Only an int32 correction can start the accumulators. `scale_tile` adds one that is a float.
     if dequantization is None or dequantization.sums is None or dequantization.sums.dtype != INT32:
         return [[isa.zeros(dot)] * vectors for _ in rows]
     sums = _vectors(isa, dequantization.sums + lane, vectors)
@@ -64,20 +66,19 @@ def scale_tile(
     dequantization = args.dequantization
     assert dequantization
     vectors = len(accumulators[0])
+    # A hybrid operator's sums are floats only if the inner loop applied the blocks' scales.
     in_blocks = dequantization.params is not None and accumulators[0][0].dtype == FLOAT32
     bias = _vectors(isa, args.bias + lane, vectors)
-    scales = _vectors(isa, dequantization.scales + lane, 0 if in_blocks else vectors)
+    scales = _vectors(isa, dequantization.scales + lane, count=0 if in_blocks else vectors)
     scaled = []
     for number, row in zip(rows, accumulators):
         factors = scales
         if dequantization.params:
             scale, zero_point = _params_of(dequantization, number)
-            factors = [column * scale for column in scales] or [scale] * vectors
+            factors = [scale] * vectors if in_blocks else [column * scale for column in scales]
             if in_blocks and dequantization.sums:
-                sums, offset = (
-                    _vectors(isa, dequantization.sums + lane, vectors),
-                    zero_point.astype(FLOAT32),
-                )
+                sums = _vectors(isa, dequantization.sums + lane, vectors)
+                offset = zero_point.astype(FLOAT32)
                 row = [
                     math("fmuladd", column, offset, accumulator)
                     for column, accumulator in zip(sums, row)
@@ -160,6 +161,7 @@ def store_rows(registers: list[Value], targets: list[Pointer], row_stride: int, 
 
 
 def _narrow(isa: Isa, rounding: Rounding, args: EpilogueArgs, vectors: list[Value]) -> Value:
+    """Add the zero point to rescaled int32 vectors, clamp them, and pack them into one register."""
     if args.target.dtype == INT16:
         return isa.to_shorts(vectors, args.low, args.high)
     if args.target.dtype == INT8:
@@ -173,7 +175,8 @@ def _narrow(isa: Isa, rounding: Rounding, args: EpilogueArgs, vectors: list[Valu
 def _finish_floats(
     isa: Isa, args: EpilogueArgs, accumulator: Value, offset: Value, lanes: int
 ) -> Value:
-    accumulator = accumulator.astype(dtype := args.target.dtype)
+    dtype = args.target.dtype
+    accumulator = accumulator.astype(dtype)
     if args.factor is not None:
         accumulator *= args.factor.astype(dtype)
     if args.low is not None:
@@ -218,7 +221,8 @@ def _rescale(
 def _rescale_wide(sums: Value, short_multiplier: Value, shift: Value) -> Value:
     """Requantize int64 sums. The product and the result wrap, as the reference's do."""
     # The multiply is in 32-bit halves, since few machines multiply 64-bit lanes.
-    words, shift = sums.view("uint32"), shift.astype(INT64)
+    words = sums.view("uint32")
+    shift = shift.astype(INT64)
     multiplier = short_multiplier.view("uint32")
     low = words[0::2].astype(INT64) * multiplier.astype(INT64)
     high = (words[1::2] * multiplier).astype(INT64) << 32
@@ -235,7 +239,8 @@ def _store_pieces(
     done = 0
     while done < count:
         register, at = divmod(start + done, size)
-        piece = min(1 << ((count - done).bit_length() - 1), (at | size) & -(at | size))
+        alignment = (at | size) & -(at | size)  # The lowest set bit of `at`, or `size` at lane 0.
+        piece = min(floor_power(count - done), alignment)
         source_register = registers[register]
         if source_register.dtype.itemsize == 1 and (source_register.lanes, at, piece) == (16, 8, 8):
             # Viewed as one 64-bit lane, the upper half is stored with no shuffle.

@@ -1,7 +1,8 @@
 """What the steps of GEMMs and of all convolutions share: the bias, and the epilogue's arguments.
 
-The per-channel arrays are indexed by lane: the output channels in the order in which the
-accumulators hold them, with padding to whole vectors.
+The per-channel arrays hold the bias, the scales and the requantization parameters. They have an
+entry for each lane of the accumulators: the output channels in the order in which the kernel
+computes them, padded to whole vectors. `lane` is an index into these arrays.
 """
 
 from __future__ import annotations
@@ -58,9 +59,8 @@ class ChannelLayout(NamedTuple):
     block_scales: Tensor | None = None
     # These are the biases as [matrix, lane], if packing computes them at run time.
     biases: Tensor | None = None
-    max_int16_sum: float = (
-        0  # This bounds the magnitude of a sum of int16 inputs, without its bias.
-    )
+    # No sum of int16 inputs has a greater magnitude, without its bias. It is 0 for other inputs.
+    max_int16_sum: float = 0
 
 
 class WeightedStep(Step):
@@ -75,7 +75,8 @@ class WeightedStep(Step):
         self, source: Tensor, output: Tensor, weights: Weights, scaling: Scaling, target: Target
     ) -> None:
         super().__init__([source], output, bounds=scaling.bounds)
-        self.weights, self.output_type = weights, output.dtype
+        self.weights = weights
+        self.output_type = output.dtype
         self.tier, self.memory = target.tier, target.memory
         self.scaling = scaling._replace(to_shorts=True) if output.dtype == INT16 else scaling
         # If set, the weights are quantized but the outputs are floats.
@@ -87,7 +88,9 @@ class WeightedStep(Step):
 
     def set_packed_filter(self, packed: list[Tensor], channel_layout: ChannelLayout) -> None:
         """Record the packed weights, and pack the scales and any bias that can be packed now."""
-        source, self.channel_layout, weights = self.inputs[0], channel_layout, self.weights
+        self.channel_layout = channel_layout
+        source = self.inputs[0]
+        weights = self.weights
         # This much of the input's zero point is still in the values that the Dot multiplies. The
         # bias cancels it.
         self.input_zero_point = (
@@ -105,7 +108,7 @@ class WeightedStep(Step):
         if channel_layout.biases:
             self.bias = channel_layout.biases.at()
             self.inputs.append(channel_layout.biases)
-        elif self.scaled or not channel_layout.depth:
+        elif self.scaled or not channel_layout.depth:  # `pack_channels` packs any other bias.
             dtype = INT64 if self.has_int64_sums else channel_layout.dot.accumulator
             dtype = FLOAT32 if self.scaled else dtype
             bias = weights.once(
@@ -119,23 +122,23 @@ class WeightedStep(Step):
     @property
     def largest_sum(self) -> float:
         """A bound on the accumulators' magnitude, without any bias that `pack_channels` packs."""
+        depth = self.channel_layout.depth  # It is 0 unless the filter and the bias are constants.
         if not self.scaling.in_64_bits:
-            return 255.0 * 255 * self.channel_layout.depth or math.inf
-        return self.channel_layout.max_int16_sum + (
-            0 if self.channel_layout.depth else self.weights.largest_bias
-        )
+            return 255.0 * 255 * depth if depth else math.inf
+        largest_bias = 0 if depth else self.weights.largest_bias
+        return self.channel_layout.max_int16_sum + largest_bias
 
     def _pack_scales(self) -> tuple[Tensor, Tensor | None]:
-        channel_layout, sums = self.channel_layout, None
-        if channel_layout.sums is not None:
-            sums = constant(
-                -channel_layout.sums[channel_layout.channels],
-                FLOAT32 if channel_layout.block_scales else INT32,
-            )
+        """Return the `scales` and the `sums` of `DequantizationArgs`."""
+        channels = self.channel_layout.channels
+        block_scales = self.channel_layout.block_scales
+        sums = None
+        if self.channel_layout.sums is not None:
+            sums = constant(-self.channel_layout.sums[channels], FLOAT32 if block_scales else INT32)
+        if block_scales:
+            return block_scales, sums
         scales = np.array(self.weights.tensor.quantization.scales, FLOAT32)
-        return channel_layout.block_scales or constant(
-            scales.take(channel_layout.channels, mode="wrap")
-        ), sums
+        return constant(scales.take(channels, mode="wrap")), sums  # One scale may serve them all.
 
     def output_at(self, offset: Size) -> Ref:
         """Return the address of an element of the output, in the type that the epilogue stores."""
@@ -160,13 +163,14 @@ class WeightedStep(Step):
     ) -> EpilogueArgs:
         """Return the epilogue's arguments for one call.
 
-        The call starts at accumulator `lane`, at element `offset` of the output, and at the dynamic
-        quantization parameters that `first_params` indexes. `bias` and `target` replace the
-        addresses that the lane and the offset would give.
+        The call starts at `lane` in the per-channel arrays, at element `offset` of the
+        output, and at the dynamic quantization parameters that `first_params` indexes. `bias` and
+        `target` replace the addresses that the two offsets would give.
         """
         bounds = self.epilogue.bounds
         assert bounds
-        bias, target = bias or self.bias.advance(lane), target or self.output_at(offset)
+        bias = bias or self.bias.advance(lane)
+        target = target or self.output_at(offset)
         if self.scaling.weight_scales:
             words = len(requantization_names(self.tier, self.rounding))
             zero_point, least, most = self._integer_clamp(*map(int, bounds))
@@ -203,10 +207,13 @@ class WeightedStep(Step):
         if self.scaling.to_shorts:
             least, most = limits(INT16)
             return None, None if low == least else low, None if high == most else high
-        return self.scaling.zero_point, low or None, high if high - low < 255 else None
+        # Bytes are counted up from `low`, so saturation is the upper clamp of a full range.
+        has_full_range = high - low >= 255
+        return self.scaling.zero_point, None if low == 0 else low, None if has_full_range else high
 
     def _dequantization_args(self, lane: Size, first_params: Size) -> DequantizationArgs:
-        scales = self.scales.at(lane * (self.scales.size // len(self.channel_layout.channels)))
+        scales_per_channel = self.scales.size // len(self.channel_layout.channels)
+        scales = self.scales.at(lane * scales_per_channel)
         if not (dynamic := self.dynamic):
             return DequantizationArgs(scales=scales)
         has_zero_point = not (dynamic.is_symmetric and self.inputs[0].dtype == INT8)
@@ -240,7 +247,7 @@ def pack_channels(steps: Sequence[Step], tier: Tier) -> None:
             key = (
                 step.channel_layout.key,
                 step.input_zero_point,
-                step.scaling[2:],
+                step.scaling[2:],  # These are the fields after the bounds and the weights' scales.
                 step.epilogue.bounds,
             )
             # An earlier plan may have filled this list already.
@@ -268,23 +275,23 @@ def _pack_together(steps: list[WeightedStep], tier: Tier) -> Iterator[tuple[Roun
     def spread(by_step: Sequence[float]) -> Array:
         return np.repeat(by_step, counts)
 
-    biases = by_lane(
-        [
-            s.weights.bias.value.ravel() if s.channel_layout.depth and s.weights.bias else _ZERO
-            for s in steps
-        ]
-    )
-    sums = by_lane(
-        [_ZERO if step.channel_layout.sums is None else step.channel_layout.sums for step in steps]
-    )
+    def bias_of(step: WeightedStep) -> Array:
+        bias = step.weights.bias
+        return bias.value.ravel() if step.channel_layout.depth and bias else _ZERO
+
+    layouts = [step.channel_layout for step in steps]
+    biases = by_lane([bias_of(step) for step in steps])
+    sums = by_lane([_ZERO if layout.sums is None else layout.sums for layout in layouts])
     exact = biases - sums * spread([step.input_zero_point for step in steps])
     packed = constant(exact, INT32)  # This wraps around, as the accumulators do.
-    _, scales, inputs, outputs, *_ = zip(*(step.scaling for step in steps))
-    real = spread(inputs) * by_lane(list(scales)) / spread(outputs)
+    input_scales = spread([step.scaling.input_scale for step in steps])
+    weight_scales = by_lane([step.scaling.weight_scales for step in steps])
+    output_scales = spread([step.scaling.output_scale for step in steps])
+    multipliers = input_scales * weight_scales / output_scales
     largest = spread([float(step.largest_sum) for step in steps])
     largest += np.abs(biases, dtype=float)
-    scalings = [Scaling(step.epilogue.bounds or (0, 0), *step.scaling[1:]) for step in steps]
-    rescalings = pack_requantization(tier, scalings, counts, real, largest)
+    scalings = [step.scaling._replace(bounds=step.epilogue.bounds or (0, 0)) for step in steps]
+    rescalings = pack_requantization(tier, scalings, counts, multipliers, largest)
     starts = (counts.cumsum() - counts).tolist()
     for step, (rounding, requantization), start, count in zip(steps, rescalings, starts, counts):
         if step.has_int64_sums:

@@ -36,6 +36,7 @@ def staged_offset(source: Tensor, dot: Dot) -> int:
     """Return what is subtracted from each activation when it is copied into the Dot's type."""
     if not dot.is_bytewise:
         return source.zero_point
+    # Bytes keep their zero point, and move by 128 only if the Dot takes the other signedness.
     return 128 * (int(source.dtype == UINT8) - int(dot.activation == UINT8))
 
 
@@ -102,8 +103,10 @@ class Weights:
 
     @property
     def largest_bias(self) -> float:
-        if self.bias is None or not self.bias.is_constant:
-            return math.inf if self.bias else 0
+        if self.bias is None:
+            return 0
+        if not self.bias.is_constant:
+            return math.inf
         return float(np.abs(self.bias.value, dtype=float).max())
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -123,7 +126,7 @@ class Weights:
         if self.bias is None:
             return zeros((len(channels),), dtype)
         if not self.bias.is_constant:
-            return self._repack(self.bias, channels + 1, dtype, 0)
+            return self._repack(self.bias, channels + 1, dtype, zero_point=0)
         return constant(self.bias.value.take(channels), dtype)
 
     def _repack(self, source: Tensor, positions: Array, dtype: DType, zero_point: int) -> Tensor:
@@ -146,7 +149,7 @@ class Repack(Step):
         super().__init__([source], output)
         self.positions = constant(positions, INT32)
         self.zero_point = zero_point
-        self.types = source.dtype, output.dtype
+        self.source_type, self.output_type = source.dtype, output.dtype
         self.rows = output.size // positions.size
         self.columns = positions.size
         self.source_stride = int(source.size // self.rows)
@@ -154,8 +157,8 @@ class Repack(Step):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         call = RepackCall(
-            source=self.inputs[0].at(rows.start * self.source_stride, self.types[0]),
-            target=self.output.at(rows.start * self.columns + columns.start, self.types[1]),
+            source=self.inputs[0].at(rows.start * self.source_stride, self.source_type),
+            target=self.output.at(rows.start * self.columns + columns.start, self.output_type),
             positions=self.positions.at(columns.start),
             rows=rows.length,
             count=columns.length,

@@ -39,7 +39,8 @@ class WideSums:
         vectors: int,
         in_memory: bool = False,
     ) -> None:
-        self.multiplier, lanes = multiplier, multiplier.lanes
+        self.multiplier = multiplier
+        lanes = multiplier.lanes
         self.dtype = bias.dtype
         self.addresses = [[bias + at * lanes for at in range(vectors)]] * rows
         if in_memory:
@@ -62,9 +63,9 @@ class WideSums:
         return [
             [
                 address.load(accumulator.lanes) + accumulator.astype(self.dtype)
-                for address, accumulator in zip(*pair)
+                for address, accumulator in zip(addresses, row)
             ]
-            for pair in zip(self.addresses, rows)
+            for addresses, row in zip(self.addresses, rows)
         ]
 
     def flush(self, accumulators: Grid) -> Grid:
