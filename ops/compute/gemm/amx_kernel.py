@@ -143,11 +143,11 @@ def amx_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
         The function takes and returns the number of rows that are finished.
         """
         panel, first, count = previous
-        lane = panel * width
+        channel_offset = panel * width
         requantization = []
         if args.epilogue.requantization:
             requantization = [
-                load_requantization(isa, rounding, args.epilogue, lane, column)
+                load_requantization(isa, rounding, args.epilogue, channel_offset, column)
                 for column in range(vectors)
             ]
         iterations = (args.depth.iterations * segments_of(args)).astype(INT32)
@@ -159,16 +159,23 @@ def amx_gemm(isa: Isa, rounding: Rounding, dot: Dot, width: int) -> LoopNest:
                 minimum(done + n, count - 1) if n else done for n in range(rows_per_register)
             ]
             rows = [first + number for number in numbers]
-            starts = start_rows(isa, dot, rounding, args, lane, vectors, rows)
+            starts = start_rows(isa, dot, rounding, args, channel_offset, vectors, rows)
             stored = [
                 (sums + slots[number]).load(row_stride).pieces(isa.lanes) for number in numbers
             ]
             accumulators = [list(map(operator.add, *row)) for row in zip(stored, starts)]
             if rounding == Rounding.SCALED:
-                accumulators = scale_tile(isa, args.epilogue, accumulators, lane, rows)
-            offsets = [row * args.target_stride + lane for row in rows]
+                accumulators = scale_tile(isa, args.epilogue, accumulators, channel_offset, rows)
+            offsets = [row * args.target_stride + channel_offset for row in rows]
             store_tile(
-                isa, rounding, args.epilogue, accumulators, lane, offsets, width, requantization
+                isa,
+                rounding,
+                args.epilogue,
+                accumulators,
+                channel_offset,
+                offsets,
+                width,
+                requantization,
             )
             return done + rows_per_register  # type: ignore[no-any-return]
 

@@ -101,7 +101,7 @@ class BatchedGemm(Gemm):
     def _tile_rows(self) -> Size:
         return self.height
 
-    def _bias_groups(self) -> int:
+    def _bias_matrices(self) -> int:
         return self.matrices
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:

@@ -134,7 +134,9 @@ class Patches:
         self.dtype = dot.activation
         self.source_type = source_type
         self.staged = source_type != dot.activation
-        self.run_length = geometry.channels  # Staging copies at least this many elements at a time.
+        self.copy_length = (
+            geometry.channels
+        )  # Staging copies at least this many elements at a time.
         pixels = geometry.height.stride * geometry.width.stride
         # Each row reads this much input that the rows before it did not.
         self.row_bytes = pixels * geometry.channels * self.dtype.itemsize
@@ -146,7 +148,7 @@ class Patches:
 
     @property
     def overreads(self) -> bool:
-        return self.overreads_runs(self.run_length)
+        return self.overreads_runs(self.copy_length)
 
     def overreads_runs(self, length: Size) -> bool:
         """Whether loads may pass the input's end, if it is read `length` elements at a time."""
@@ -237,7 +239,7 @@ class WindowPatches(Patches):
         self.staged |= not all(axis.is_unpadded() for axis in geometry.axes)
         width = geometry.width
         _, inside = width.overlap(0, width.outputs)
-        self.run_length = inside.length * geometry.channels
+        self.copy_length = inside.length * geometry.channels
         columns = width.span(width.outputs)
         self.amx_stride = None
         # AMX loads evenly spaced rows, which run on into the next image row, and past the last.
@@ -330,15 +332,15 @@ class WindowPatches(Patches):
                         )
                         has_input = larger(has_input, 0)
                         before = top_padding * self.row_stride + left_padding * channels
-                        end = before + (inside.length - 1) * self.row_stride + self.run_length
+                        end = before + (inside.length - 1) * self.row_stride + self.copy_length
                         origin = corner(image, z, inside.start)
                         into = start.advance(tap * self.plane)
                         staging = _Staging(
                             rows=inside.length * has_input,
-                            length=self.run_length,
+                            length=self.copy_length,
                             source_stride=width.size * pixel_stride,
                             before=before,
-                            between=self.row_stride - self.run_length,
+                            between=self.row_stride - self.copy_length,
                             after=height.span(count) * self.row_stride - end * has_input,
                         )
                         stage(emitter, origin, into, zero_point, staging)
@@ -366,7 +368,7 @@ class WindowPatches(Patches):
         rows, before = staging.rows, staging.before
         channels = self.geometry.channels
         pixels = _Staging(
-            rows=self.run_length // channels, length=channels, source_stride=pixel_stride
+            rows=self.copy_length // channels, length=channels, source_stride=pixel_stride
         )
         for row in emitter.repeat(rows):
             # The padding ahead of the first row is `before`, and ahead of any other `between`.

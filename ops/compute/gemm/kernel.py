@@ -6,7 +6,8 @@ whole depth (`inner_loop_kernel.py`), and applies the epilogue. The other regist
 k-groups of both operands. A weight-stationary kernel also keeps the whole panel and its
 requantization parameters in registers.
 
-`lane` is the index of a panel's first channel, in the bias and the other per-channel arrays.
+`channel_offset` is the index of a panel's first channel in the per-channel arrays, such as the
+bias.
 """
 
 from typing import Any
@@ -46,7 +47,7 @@ class _Microkernel:
         self.args = depth.args
         self.dot = depth.dot
         self.height, self.width = shape.height, shape.width
-        self.lane = depth.panel * shape.width
+        self.channel_offset = depth.panel * shape.width
         # Row numbers count from the tile's first. The last row is repeated to complete a pair, for
         # a Dot that takes rows in pairs, and to fill a ragged tile.
         padded_height = round_up(shape.height, self.dot.packing.row_multiple)
@@ -60,7 +61,9 @@ class _Microkernel:
         stores_plain_bytes = self.args.epilogue.target.dtype in BYTES and not depth.is_times_16
         is_smmla = self.dot.is_bytewise and self.dot.packing.row_multiple > 1
         if stores_plain_bytes and is_smmla and shape.height >= self.dot.packing.row_multiple:
-            self.paired = PairedPanel(isa, rounding, self.args.epilogue, self.lane, depth.vectors)
+            self.paired = PairedPanel(
+                isa, rounding, self.args.epilogue, self.channel_offset, depth.vectors
+            )
 
     def multiply(self, row: Value) -> None:
         """Emit the tile whose first row is `row`, from its start to its stores."""
@@ -79,14 +82,14 @@ class _Microkernel:
             return
         accumulators = self._accumulate(row, rows)
         if self.rounding == Rounding.SCALED:
-            accumulators = scale_tile(isa, args.epilogue, accumulators, self.lane, rows)
+            accumulators = scale_tile(isa, args.epilogue, accumulators, self.channel_offset, rows)
         offsets = self._output_offsets(row)
         store_tile(
             isa,
             self.rounding,
             args.epilogue,
             accumulators,
-            self.lane,
+            self.channel_offset,
             offsets,
             self.width,
             self.requantization,
@@ -94,20 +97,25 @@ class _Microkernel:
 
     def _accumulate(self, row: Value, rows: list[Value]) -> Grid:
         """Emit the loop along the depth, and return the sums as [row][vector of channels]."""
-        args, dot, depth, lane = self.args, self.dot, self.depth, self.lane
+        args, dot, depth = self.args, self.dot, self.depth
+        channel_offset = self.channel_offset
         multiplier = depth.multiplier
         edge = self._edge_of(row)
 
-        def starts(lane: Value) -> Grid:
-            return start_rows(self.isa, dot, self.rounding, args, lane, depth.vectors, rows)
+        def starts(channel_offset: Value) -> Grid:
+            return start_rows(
+                self.isa, dot, self.rounding, args, channel_offset, depth.vectors, rows
+            )
 
         accumulators = [[self.isa.zeros(dot)] * depth.vectors for _ in rows]
         sums = None
         if args.epilogue.bias.dtype == INT64 or dot.loop.flush_interval:
-            bias = args.epilogue.bias + lane
+            bias = args.epilogue.bias + channel_offset
             sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.flushes)
         elif not depth.is_times_16:
-            accumulators = starts(lane + edge * args.edges.bias_stride if args.edges else lane)
+            accumulators = starts(
+                channel_offset + edge * args.edges.bias_stride if args.edges else channel_offset
+            )
         accumulators = multiplier.begin(with_high_halves(dot, accumulators))
         accumulators = depth.multiply(row, self.row_numbers, edge, accumulators, sums)
         if sums:
@@ -123,7 +131,7 @@ class _Microkernel:
                 total * (1 / 16) if depth.block else (total >> 4) + start
                 for total, start in zip(row_totals, row_starts)
             ]
-            for row_totals, row_starts in zip(accumulators, starts(lane))
+            for row_totals, row_starts in zip(accumulators, starts(channel_offset))
         ]
 
     def _edge_of(self, row: Value) -> Value | None:
@@ -135,7 +143,7 @@ class _Microkernel:
 
     def _output_offsets(self, row: Value) -> list[Value]:
         row_stride = self.args.target_stride
-        corner = row * row_stride + self.lane
+        corner = row * row_stride + self.channel_offset
         return [corner + number * row_stride for number in self.row_numbers[: self.height]]
 
 

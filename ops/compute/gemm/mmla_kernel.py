@@ -45,11 +45,11 @@ def _spilled(vectors: Sequence[Value]) -> Callable[[], list[Value]]:
 class PairedPanel:
     """A panel's bias and requantization parameters in 2x2 blocks, for all its tiles.
 
-    The panel starts at `lane` in the per-channel arrays, and is `vectors` wide.
+    The panel starts at `channel_offset` in the per-channel arrays, and is `vectors` wide.
     """
 
     def __init__(
-        self, isa: Isa, rounding: Rounding, args: EpilogueArgs, lane: Value, vectors: int
+        self, isa: Isa, rounding: Rounding, args: EpilogueArgs, channel_offset: Value, vectors: int
     ) -> None:
         def paired(channels: Sequence[Value]) -> Callable[[], list[Value]]:
             return _spilled([vector.shuffle(pair) for vector in channels for pair in _PAIRS])
@@ -57,10 +57,11 @@ class PairedPanel:
         self.isa = isa
         self.rounding = rounding
         self.args = args
-        self.lane = lane
-        self.bias = paired((args.bias + lane).load(vectors * isa.lanes).pieces(isa.lanes))
+        self.channel_offset = channel_offset
+        self.bias = paired((args.bias + channel_offset).load(vectors * isa.lanes).pieces(isa.lanes))
         columns = [
-            load_requantization(isa, rounding, args, lane, column) for column in range(vectors)
+            load_requantization(isa, rounding, args, channel_offset, column)
+            for column in range(vectors)
         ]
         self.requantization = {
             name: paired([vector[name] for vector in columns]) for name in columns[0]
@@ -97,7 +98,9 @@ class PairedPanel:
         ]
         for number, pair in enumerate(accumulators):
             both = concatenate(
-                to_registers(self.isa, self.rounding, self.args, [pair], self.lane, requantization)
+                to_registers(
+                    self.isa, self.rounding, self.args, [pair], self.channel_offset, requantization
+                )
             )
             pieces = both.resized(round_up(both.lanes, _TWO_REGISTERS)).pieces(_TWO_REGISTERS)
             for side, target in enumerate(targets[2 * number : 2 * number + 2]):

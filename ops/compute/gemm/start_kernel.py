@@ -26,12 +26,12 @@ def start_rows(
     dot: Dot,
     rounding: Rounding,
     args: GemmCall,
-    lane: Value,
+    channel_offset: Value,
     vectors: int,
     rows: Sequence[Value],
 ) -> Grid:
     """Return the first accumulators: the bias less each row's term, or else `start_tile`'s."""
     if terms := row_terms(isa, args, rows):
-        (bias,) = isa.multiplier(dot).copies(args.epilogue.bias + lane, vectors, 1)
+        (bias,) = isa.multiplier(dot).copies(args.epilogue.bias + channel_offset, vectors, 1)
         return [[vector - term for vector in bias] for term in terms]
-    return start_tile(isa, dot, rounding, args.epilogue, lane, vectors, rows)
+    return start_tile(isa, dot, rounding, args.epilogue, channel_offset, vectors, rows)

@@ -83,7 +83,7 @@ class Gemm(WeightedStep):
             self.panels = pack_at_run_time(target, weights, elements, rows)
         else:
             self.panels = pack_panels(
-                target, weights, elements, source.dtype, self._bias_groups(), length, rows
+                target, weights, elements, source.dtype, self._bias_matrices(), length, rows
             )
         self.layout = self.panels.layout
         self.set_packed_filter(self.panels.packed, self.panels.channel_layout)
@@ -139,7 +139,7 @@ class Gemm(WeightedStep):
         geometry = self.geometry
         return self.rows if geometry.is_dense else geometry.height.outputs * geometry.width.outputs
 
-    def _bias_groups(self) -> int:
+    def _bias_matrices(self) -> int:
         """Return how many matrices the per-channel arrays hold. It is 1 if all share one set."""
         return self.geometry.groups
 
@@ -262,10 +262,10 @@ class Gemm(WeightedStep):
         channel = run.first_channel + ready.panels.start * run.width
         offset = destination.offset + channel
         # The per-channel arrays hold one matrix after another, each padded to whole vectors.
-        lane = channel
-        if self._bias_groups() > 1:
-            lane += part.matrix * round_up(self.channels, self.tier.lanes)
-        bias = self._bias_at(lane, part.matrix)
+        channel_offset = channel
+        if self._bias_matrices() > 1:
+            channel_offset += part.matrix * round_up(self.channels, self.tier.lanes)
+        bias = self._bias_at(channel_offset, part.matrix)
 
         def call(epilogue: EpilogueArgs, weights: Ref, panels: Size, target_stride: Size) -> None:
             gemm = GemmCall(
@@ -284,7 +284,7 @@ class Gemm(WeightedStep):
             )
             emitter.call(gemm)
 
-        epilogue = self.epilogue_args(lane, offset, part.first_params, bias)
+        epilogue = self.epilogue_args(channel_offset, offset, part.first_params, bias)
         if not varies(self.channels):
             call(epilogue, ready.weights, panels, destination.row_stride)
             return
@@ -299,7 +299,11 @@ class Gemm(WeightedStep):
         for _ in emitter.when(full < panels):
             scratch_results = SCRATCH.at(self.calls.spare_offset, target.dtype)
             last = self.epilogue_args(
-                lane, offset, part.first_params, bias.advance(full * width), scratch_results
+                channel_offset,
+                offset,
+                part.first_params,
+                bias.advance(full * width),
+                scratch_results,
             )
             last_weights = ready.weights.advance(full * ready.panel_size)
             call(last, last_weights, panels=1, target_stride=width)
@@ -310,12 +314,12 @@ class Gemm(WeightedStep):
                     MoveCall(source=scratch_results.advance(row * width), target=into, count=count)
                 )
 
-    def _bias_at(self, lane: Size, matrix: Size) -> Ref:
+    def _bias_at(self, channel_offset: Size, matrix: Size) -> Ref:
         if self.edges and self.edges.biases:
-            return self.edges.biases.at(lane)
+            return self.edges.biases.at(channel_offset)
         if biases := self.channel_layout.biases:
-            return self.bias.advance(lane + matrix * biases.shape[1])
-        return self.bias.advance(lane)
+            return self.bias.advance(channel_offset + matrix * biases.shape[1])
+        return self.bias.advance(channel_offset)
 
     def _finish_panels(self, emitter: Emitter, destination: Block, panels: Span) -> None:
         """Emit the in-place post-ops on the outputs of these panels, while they are in cache."""

@@ -5,7 +5,7 @@ Floats are scaled, clamped and added to any residual, one vector at a time. Inte
 a column at a time, so that each vector of parameters is loaded once. They are then narrowed into
 full registers, row after row, and stored in pieces.
 
-`lane` is always the index of the tile's first channel in the per-channel arrays.
+`channel_offset` is always the index of the tile's first channel in the per-channel arrays.
 """
 
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def start_tile(
     dot: Dot,
     rounding: Rounding,
     args: EpilogueArgs,
-    lane: Value,
+    channel_offset: Value,
     vectors: int,
     rows: Sequence[Value | int],
 ) -> Grid:
@@ -49,18 +49,22 @@ def start_tile(
     if args.bias.dtype == INT64:  # This bias is added after the accumulators are widened.
         return [[isa.zeros(dot)] * vectors for _ in rows]
     if rounding not in (Rounding.SCALED, Rounding.RAW):
-        return isa.multiplier(dot).copies(args.bias + lane, vectors, len(rows))
+        return isa.multiplier(dot).copies(args.bias + channel_offset, vectors, len(rows))
     dequantization = args.dequantization
     # Only an int32 correction can start the accumulators. `scale_tile` adds one that is a float.
     if dequantization is None or dequantization.sums is None or dequantization.sums.dtype != INT32:
         return [[isa.zeros(dot)] * vectors for _ in rows]
-    sums = _vectors(isa, dequantization.sums + lane, vectors)
+    sums = _vectors(isa, dequantization.sums + channel_offset, vectors)
     zero_points = (_params_of(dequantization, row)[1] for row in rows)
     return [[column * zero_point for column in sums] for zero_point in zero_points]
 
 
 def scale_tile(
-    isa: Isa, args: EpilogueArgs, accumulators: Grid, lane: Value, rows: Sequence[Value | int]
+    isa: Isa,
+    args: EpilogueArgs,
+    accumulators: Grid,
+    channel_offset: Value,
+    rows: Sequence[Value | int],
 ) -> Grid:
     """Convert sums over quantized weights to real values, and add the bias."""
     dequantization = args.dequantization
@@ -68,8 +72,10 @@ def scale_tile(
     vectors = len(accumulators[0])
     # A hybrid operator's sums are floats only if the inner loop applied the blocks' scales.
     in_blocks = dequantization.params is not None and accumulators[0][0].dtype == FLOAT32
-    bias = _vectors(isa, args.bias + lane, vectors)
-    scales = _vectors(isa, dequantization.scales + lane, count=0 if in_blocks else vectors)
+    bias = _vectors(isa, args.bias + channel_offset, vectors)
+    scales = _vectors(
+        isa, dequantization.scales + channel_offset, count=0 if in_blocks else vectors
+    )
     scaled = []
     for number, row in zip(rows, accumulators):
         factors = scales
@@ -77,7 +83,7 @@ def scale_tile(
             scale, zero_point = _params_of(dequantization, number)
             factors = [scale] * vectors if in_blocks else [column * scale for column in scales]
             if in_blocks and dequantization.sums:
-                sums = _vectors(isa, dequantization.sums + lane, vectors)
+                sums = _vectors(isa, dequantization.sums + channel_offset, vectors)
                 offset = zero_point.astype(FLOAT32)
                 row = [
                     math("fmuladd", column, offset, accumulator)
@@ -89,12 +95,12 @@ def scale_tile(
 
 
 def load_requantization(
-    isa: Isa, rounding: Rounding, args: EpilogueArgs, lane: Value, column: int
+    isa: Isa, rounding: Rounding, args: EpilogueArgs, channel_offset: Value, column: int
 ) -> Requantization:
     """Load the requantization parameters of the tile's vector number `column`."""
     assert args.requantization
     names = requantization_names(isa.tier, rounding)
-    packed = args.requantization + lane * len(names) + column * len(names) * isa.lanes
+    packed = args.requantization + channel_offset * len(names) + column * len(names) * isa.lanes
     if rounding == Rounding.FLOAT64:
         return {"multiplier": packed.view("float64").load(isa.lanes)}
     return dict(zip(names, _vectors(isa, packed, len(names))))
@@ -105,7 +111,7 @@ def store_tile(
     rounding: Rounding,
     args: EpilogueArgs,
     accumulators: Grid,
-    lane: Value,
+    channel_offset: Value,
     offsets: list[Value],
     width: int,
     requantization: Sequence[Requantization] = (),
@@ -120,7 +126,7 @@ def store_tile(
                 (args.target + offset + start).store(accumulator[:lanes])
         return
 
-    registers = to_registers(isa, rounding, args, accumulators, lane, requantization)
+    registers = to_registers(isa, rounding, args, accumulators, channel_offset, requantization)
     store_rows(
         registers, [args.target + at for at in offsets], len(accumulators[0]) * isa.lanes, width
     )
@@ -131,7 +137,7 @@ def to_registers(
     rounding: Rounding,
     args: EpilogueArgs,
     accumulators: Grid,
-    lane: Value,
+    channel_offset: Value,
     requantization: Sequence[Requantization] = (),
 ) -> list[Value]:
     """Requantize the accumulators, and return the outputs packed into registers, row after row.
@@ -143,7 +149,7 @@ def to_registers(
         parameters = (
             requantization[column]
             if requantization
-            else load_requantization(isa, rounding, args, lane, column)
+            else load_requantization(isa, rounding, args, channel_offset, column)
         )
         columns.append(_rescale(isa, rounding, parameters, vectors, args.target.dtype.itemsize))
     flat = [vector for row in zip(*columns) for vector in row]

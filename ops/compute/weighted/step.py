@@ -2,7 +2,7 @@
 
 The per-channel arrays hold the bias, the scales and the requantization parameters. They have an
 entry for each lane of the accumulators: the output channels in the order in which the kernel
-computes them, padded to whole vectors. `lane` is an index into these arrays.
+computes them, padded to whole vectors. `channel_offset` is an index into these arrays.
 """
 
 from __future__ import annotations
@@ -155,7 +155,7 @@ class WeightedStep(Step):
 
     def epilogue_args(
         self,
-        lane: Size,
+        channel_offset: Size,
         offset: Size,
         first_params: Size = 0,
         bias: Ref | None = None,
@@ -163,13 +163,13 @@ class WeightedStep(Step):
     ) -> EpilogueArgs:
         """Return the epilogue's arguments for one call.
 
-        The call starts at `lane` in the per-channel arrays, at element `offset` of the
+        The call starts at `channel_offset` in the per-channel arrays, at element `offset` of the
         output, and at the dynamic quantization parameters that `first_params` indexes. `bias` and
         `target` replace the addresses that the two offsets would give.
         """
         bounds = self.epilogue.bounds
         assert bounds
-        bias = bias or self.bias.advance(lane)
+        bias = bias or self.bias.advance(channel_offset)
         target = target or self.output_at(offset)
         if self.scaling.weight_scales:
             words = len(requantization_names(self.tier, self.rounding))
@@ -178,7 +178,7 @@ class WeightedStep(Step):
                 rounding=self.rounding,
                 target=target,
                 bias=bias,
-                requantization=self.requantization.advance(lane * words),
+                requantization=self.requantization.advance(channel_offset * words),
                 zero_point=zero_point,
                 low=least,
                 high=most,
@@ -193,7 +193,9 @@ class WeightedStep(Step):
             rounding=Rounding.SCALED if self.scaled else Rounding.FLOAT,
             target=target,
             bias=bias,
-            dequantization=self._dequantization_args(lane, first_params) if self.scaled else None,
+            dequantization=self._dequantization_args(channel_offset, first_params)
+            if self.scaled
+            else None,
             factor=self.epilogue.factor,
             low=low,
             high=high,
@@ -211,9 +213,9 @@ class WeightedStep(Step):
         has_full_range = high - low >= 255
         return self.scaling.zero_point, None if low == 0 else low, None if has_full_range else high
 
-    def _dequantization_args(self, lane: Size, first_params: Size) -> DequantizationArgs:
+    def _dequantization_args(self, channel_offset: Size, first_params: Size) -> DequantizationArgs:
         scales_per_channel = self.scales.size // len(self.channel_layout.channels)
-        scales = self.scales.at(lane * scales_per_channel)
+        scales = self.scales.at(channel_offset * scales_per_channel)
         if not (dynamic := self.dynamic):
             return DequantizationArgs(scales=scales)
         has_zero_point = not (dynamic.is_symmetric and self.inputs[0].dtype == INT8)
@@ -221,7 +223,7 @@ class WeightedStep(Step):
             scales=scales,
             params=dynamic.params.at(first_params * PARAMS_WORDS),
             params_stride=PARAMS_WORDS if dynamic.by_rows else None,
-            sums=self.sums.at(lane) if self.sums and has_zero_point else None,
+            sums=self.sums.at(channel_offset) if self.sums and has_zero_point else None,
         )
 
     def _residual_args(self, offset: Size) -> ResidualArgs | None:
