@@ -134,9 +134,8 @@ class Patches:
         self.dtype = dot.activation
         self.source_type = source_type
         self.staged = source_type != dot.activation
-        self.copy_length = (
-            geometry.channels
-        )  # Staging copies at least this many elements at a time.
+        # Staging copies at least this many elements at a time.
+        self.copy_length = geometry.channels
         pixels = geometry.height.stride * geometry.width.stride
         # Each row reads this much input that the rows before it did not.
         self.row_bytes = pixels * geometry.channels * self.dtype.itemsize

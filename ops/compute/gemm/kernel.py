@@ -6,8 +6,7 @@ whole depth (`inner_loop_kernel.py`), and applies the epilogue. The other regist
 k-groups of both operands. A weight-stationary kernel also keeps the whole panel and its
 requantization parameters in registers.
 
-`channel_offset` is the index of a panel's first channel in the per-channel arrays, such as the
-bias.
+`channel_offset` is the index of a panel's first channel in the bias and other per-channel arrays.
 """
 
 from typing import Any
@@ -102,10 +101,8 @@ class _Microkernel:
         multiplier = depth.multiplier
         edge = self._edge_of(row)
 
-        def starts(channel_offset: Value) -> Grid:
-            return start_rows(
-                self.isa, dot, self.rounding, args, channel_offset, depth.vectors, rows
-            )
+        def starts(offset: Value) -> Grid:
+            return start_rows(self.isa, dot, self.rounding, args, offset, depth.vectors, rows)
 
         accumulators = [[self.isa.zeros(dot)] * depth.vectors for _ in rows]
         sums = None
@@ -113,9 +110,10 @@ class _Microkernel:
             bias = args.epilogue.bias + channel_offset
             sums = WideSums(multiplier, bias, self.height, depth.vectors, depth.flushes)
         elif not depth.is_times_16:
-            accumulators = starts(
-                channel_offset + edge * args.edges.bias_stride if args.edges else channel_offset
-            )
+            offset = channel_offset
+            if args.edges:  # The top and the bottom have biases of their own.
+                offset = channel_offset + edge * args.edges.bias_stride
+            accumulators = starts(offset)
         accumulators = multiplier.begin(with_high_halves(dot, accumulators))
         accumulators = depth.multiply(row, self.row_numbers, edge, accumulators, sums)
         if sums:

@@ -73,9 +73,8 @@ def scale_tile(
     # A hybrid operator's sums are floats only if the inner loop applied the blocks' scales.
     in_blocks = dequantization.params is not None and accumulators[0][0].dtype == FLOAT32
     bias = _vectors(isa, args.bias + channel_offset, vectors)
-    scales = _vectors(
-        isa, dequantization.scales + channel_offset, count=0 if in_blocks else vectors
-    )
+    scale_vectors = 0 if in_blocks else vectors
+    scales = _vectors(isa, dequantization.scales + channel_offset, scale_vectors)
     scaled = []
     for number, row in zip(rows, accumulators):
         factors = scales

@@ -189,13 +189,14 @@ class WeightedStep(Step):
         low, high = _float_clamp(
             UNSCALED.bounds if skips_finite_clamp and bounds == limits(FLOAT32) else bounds
         )
+        dequantization = None
+        if self.scaled:
+            dequantization = self._dequantization_args(channel_offset, first_params)
         return EpilogueArgs(
             rounding=Rounding.SCALED if self.scaled else Rounding.FLOAT,
             target=target,
             bias=bias,
-            dequantization=self._dequantization_args(channel_offset, first_params)
-            if self.scaled
-            else None,
+            dequantization=dequantization,
             factor=self.epilogue.factor,
             low=low,
             high=high,
