@@ -24,9 +24,9 @@ _SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBxHQQ")
 _RELOCATION, _TAG = struct.Struct("<QII8x"), struct.Struct("<QQ")
 _SHARED_OBJECT, _GLOBAL_FUNCTION = 3, 0x12
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
-_READ_RUN, _READ_WRITE = 5, 6
+_READ_EXECUTE, _READ_WRITE = 5, 6
 _PROGBITS, _STRTAB, _DYNAMIC, _DYNSYM = 1, 3, 6, 11
-_WRITTEN, _LOADED, _RUN = 1, 2, 4
+_WRITABLE, _LOADED, _EXECUTABLE = 1, 2, 4
 _DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 0, 4, 5, 6, 10, 11
 _DT_RELA, _DT_RELASZ, _DT_RELAENT = 7, 8, 9
 # Only debuggers and profilers read sections. They are numbered from 1.
@@ -103,10 +103,10 @@ def shared_library(
     dynamic = add(b"".join(_TAG.pack(*tag) for tag in tags.items()))
     # The fields are the type, flags, address, offset, size, link, info, alignment and entry size.
     sections = [
-        (_PROGBITS, _LOADED | _RUN, address(0), _CODE, len(code), 0, 0, PAGE, 0),
+        (_PROGBITS, _LOADED | _EXECUTABLE, address(0), _CODE, len(code), 0, 0, PAGE, 0),
         (_STRTAB, _LOADED, names[0], *names, 0, 0, 1, 0),
         (_DYNSYM, _LOADED, table[0], *table, _STRINGS, 1, 8, _SYMBOL.size),
-        (_DYNAMIC, _LOADED | _WRITTEN, dynamic[0], *dynamic, _STRINGS, 0, 8, _TAG.size),
+        (_DYNAMIC, _LOADED | _WRITABLE, dynamic[0], *dynamic, _STRINGS, 0, 8, _TAG.size),
     ]
     described = (
         _SECTION.pack(name_offset(n), *fields) for n, fields in zip(_SECTION_NAMES, sections)
@@ -117,7 +117,7 @@ def shared_library(
 
     segments = [
         _segment(_PT_LOAD, _READ_WRITE, 0, 0, len(head), CODE_BASE),
-        _segment(_PT_LOAD, _READ_RUN, _CODE, address(0), len(code), CODE_BASE),
+        _segment(_PT_LOAD, _READ_EXECUTE, _CODE, address(0), len(code), CODE_BASE),
         _segment(_PT_DYNAMIC, _READ_WRITE, dynamic[0], *dynamic, 8),
         _segment(_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 16),  # It keeps the stack non-executable.
     ]

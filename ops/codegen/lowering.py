@@ -80,8 +80,8 @@ def lower(loop_nest: LoopNest, variant: Variant, symbol: str) -> list[Any]:
         typing, context, loop_nest, (arguments,), None, flags, {}, library=library
     )
     _define_entry(library.modules[0], context, result.fndesc, variant, symbol)
-    own = [llvm.parse_assembly(str(module)) for module in library.modules]
-    return own + [helper._get_module_for_linking().clone() for helper in library.helpers]
+    parsed = [llvm.parse_assembly(str(module)) for module in library.modules]
+    return parsed + [helper._get_module_for_linking().clone() for helper in library.helpers]
 
 
 def _pointer_type(dtype: DType) -> Any:
@@ -90,8 +90,8 @@ def _pointer_type(dtype: DType) -> Any:
     Numba has no float16 on a CPU, so an integer type of that name stands in. Only tiles read
     through such a pointer, and they take the type from its name.
     """
-    is_foreign = dtype == FLOAT16
-    return types.CPointer(types.Integer(dtype.name, 16, False) if is_foreign else from_dtype(dtype))
+    is_float16 = dtype == FLOAT16
+    return types.CPointer(types.Integer(dtype.name, 16, False) if is_float16 else from_dtype(dtype))
 
 
 @functools.cache

@@ -24,7 +24,7 @@ class NibbleKGroups(Pointer):
         self, isa: Isa, pairs: Pointer, k_group_size: int, weight: DType, in_high_half: bool = False
     ) -> None:
         self.pairs, self.k_group_size, self.offset, self.dtype = pairs, k_group_size, 0, INT8
-        self.isa, self.register, self.in_high_half = isa, 4 * isa.lanes, in_high_half
+        self.isa, self.register_bytes, self.in_high_half = isa, 4 * isa.lanes, in_high_half
         # x86 cannot shift bytes, so there the bytes are widened to the Dot's size before the shift.
         self.wide = INT8 if isa.tier.architecture == "aarch64" else np.dtype(f"i{weight.itemsize}")
 
@@ -40,7 +40,7 @@ class NibbleKGroups(Pointer):
         if self.in_high_half:
             return pairs & -16 if k_group % 2 else pairs << 4  # type: ignore[no-any-return]
         if self.wide != INT8:  # Without `in_own_register`, LLVM shifts the bytes after all.
-            parts = pairs.astype(self.wide).pieces(self.register // self.wide.itemsize)
+            parts = pairs.astype(self.wide).pieces(self.register_bytes // self.wide.itemsize)
             pairs = concatenate([self.isa.in_own_register(part) for part in parts])
         spare = 8 * self.wide.itemsize - 4
         return pairs >> 4 if k_group % 2 else pairs << spare >> spare  # type: ignore[no-any-return]

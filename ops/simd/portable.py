@@ -50,8 +50,8 @@ class Multiplier:
     def load(self, source: Pointer, vectors: int) -> list[Value]:
         """Return the operands for `vectors` accumulators, loaded a whole register at a time."""
         elements = self.lanes * self.dot.kr
-        narrowest = source.dtype if self.dot.is_float else self.dot.weight
-        per_load = max(self.lanes * self.dot.accumulator.itemsize // narrowest.itemsize, elements)
+        sizing_type = source.dtype if self.dot.is_float else self.dot.weight
+        per_load = max(self.lanes * self.dot.accumulator.itemsize // sizing_type.itemsize, elements)
         count = vectors * elements
         loads = [(source + at).load(min(per_load, count - at)) for at in range(0, count, per_load)]
         return [piece for loaded in loads for piece in loaded.pieces(elements)]

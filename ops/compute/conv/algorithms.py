@@ -300,7 +300,7 @@ class ByteWinogradColumns(ConvAlgorithm):
 
     def _filter(self, layer: Convolution) -> byte_winograd.TransformedFilter | None:
         """Return the transformed filter, unless it has too many outliers for the first shape."""
-        weights, (run,) = layer.weights, layer.gemm.layout.runs
+        weights, (panel_run,) = layer.weights, layer.gemm.layout.runs
         is_forced = layer.target.algorithm == self.name
 
         def transform_once() -> byte_winograd.TransformedFilter | None:
@@ -308,9 +308,9 @@ class ByteWinogradColumns(ConvAlgorithm):
             allowance = (self.margin * layer.gemm.cycles - bands.cycles) / bands.outlier_cycles
             if is_forced and int(layer.geometry.channels) <= self._DEEPEST_FOR_ANY_WEIGHTS:
                 allowance = math.inf
-            return byte_winograd.transform_filter(weights, run, allowance)
+            return byte_winograd.transform_filter(weights, panel_run, allowance)
 
-        return weights.tensor.once(("byte winograd", run, is_forced), transform_once)
+        return weights.tensor.once(("byte winograd", panel_run, is_forced), transform_once)
 
 
 # The margins are estimates. They allow for the errors of each entry's cost model.

@@ -67,14 +67,16 @@ def pack_filter(
     if len(terms) > 1:
         extra = arranged[1:].reshape(len(terms) - 1, blocks, -1).any(axis=2)
         counts = constant(1 + extra.sum(axis=0), INT64)
-    lanes = ChannelLayout(("depthwise", tier, block, dot), dot, order)
+    channel_layout = ChannelLayout(("depthwise", tier, block, dot), dot, order)
     if source_type == INT16:
-        lanes = lanes._replace(
+        channel_layout = channel_layout._replace(
             max_int16_sum=weights.max_int16_sum(elements.reshape(-1, channels).T)
         )
     if weights.known and is_quantized(weights.tensor.dtype):
-        lanes = lanes._replace(depth=height * taps, sums=elements.sum(axis=(0, 1), dtype=INT64))
-    return Filter(lanes, layout, weights.pack(arranged, dot.weight), counts)
+        channel_layout = channel_layout._replace(
+            depth=height * taps, sums=elements.sum(axis=(0, 1), dtype=INT64)
+        )
+    return Filter(channel_layout, layout, weights.pack(arranged, dot.weight), counts)
 
 
 def _byte_terms(elements: Array, dot: Dot) -> list[Array]:

@@ -100,7 +100,7 @@ def direct(
     isa = isa.for_dot(dot)
     multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
     lanes = vectors * isa.lanes
-    left, right = margins
+    left_margin, right_margin = margins
     span = (shape.pixels - 1) * shape.stride + shape.taps
 
     @tile
@@ -118,7 +118,7 @@ def direct(
                 columns.append(columns[-1] + args.image.column_stride)
 
             def column_at(column: int) -> Pointer:
-                if left <= column < span - right:
+                if left_margin <= column < span - right_margin:
                     return columns[column]
                 inside = (first + column).view("uint64") < args.image.inside.view("uint64")
                 return select(inside, columns[column], args.image.padding_row)  # type: ignore[no-any-return]
@@ -155,12 +155,12 @@ def interleaved(
     lanes, width = vectors * isa.lanes, shape.width
     column_size = lanes * dot.kr
     k_group_size = shape.taps * column_size
-    slots_per_k_group = dot.kr // interleave_step
-    slots = (shape.k_groups - 1) * slots_per_k_group + 1
+    ring_rows_per_k_group = dot.kr // interleave_step
+    ring_rows = (shape.k_groups - 1) * ring_rows_per_k_group + 1
 
     def interleaved_row(args: InterleavedDepthwiseCall, number: Value) -> Pointer:
-        slot = (number.view("uint64") % slots).view(INT64)
-        return args.ring_buffer + slot * args.span * column_size
+        ring_row = (number.view("uint64") % ring_rows).view(INT64)
+        return args.ring_buffer + ring_row * args.span * column_size
 
     def store_words(args: InterleavedDepthwiseCall, rows: list[Pointer], target: Pointer) -> None:
         for start in range(0, lanes, 16):
@@ -175,15 +175,15 @@ def interleaved(
                 (target + start * dot.kr + 16 * number).store(words)
 
     @tile
-    def pad_column(args: InterleavedDepthwiseCall, slot: Value, column: Value) -> None:
-        target = args.ring_buffer + (slot * args.span + column) * column_size
+    def pad_column(args: InterleavedDepthwiseCall, ring_row: Value, column: Value) -> None:
+        target = args.ring_buffer + (ring_row * args.span + column) * column_size
         zero = convert(args.image.padding_row.load(), args.conversion.offset, dot.activation)
         target.store(zero.splat(column_size))
 
     @tile
     def stage_row(args: InterleavedDepthwiseCall, channel: Value, number: Value) -> None:
         top = args.image.top + number * interleave_step
-        rows = [input_row(args, top + lane, channel) for lane in range(dot.kr)]
+        rows = [input_row(args, top + y, channel) for y in range(dot.kr)]
         target = interleaved_row(args, number) + args.image.left * column_size
 
         def column(x: Value, _: None) -> None:
@@ -210,7 +210,7 @@ def interleaved(
 
             def add_term(weights: Pointer, accumulators: Grid) -> Grid:
                 def add_k_group(number: Value, accumulators: Grid) -> Grid:
-                    words = interleaved_row(args, first + number * slots_per_k_group)
+                    words = interleaved_row(args, first + number * ring_rows_per_k_group)
                     words += x * (shape.stride * column_size)
                     taps = weights + number * k_group_size
                     return _accumulate_row(
@@ -243,9 +243,11 @@ def interleaved(
         repeat((args.region.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
 
     def nest(args: InterleavedDepthwiseCall) -> None:
-        for slot in range(slots):
+        for ring_row in range(ring_rows):
             for gap in range(args.span - args.image.inside):
-                pad_column(args, slot, gap if gap < args.image.left else gap + args.image.inside)
+                pad_column(
+                    args, ring_row, gap if gap < args.image.left else gap + args.image.inside
+                )
         last = args.region.channels - width
         for block in range(args.region.first_block, args.region.stop_block):
             channel = block * width if block * width < last else last
@@ -254,7 +256,7 @@ def interleaved(
                 first = row * args.region.row_step // interleave_step
                 if staged < first:
                     staged = first
-                while staged < first + slots:
+                while staged < first + ring_rows:
                     stage_row(args, channel, staged)
                     staged += 1
                 convolve_row(args, block, channel, row)

@@ -122,9 +122,9 @@ class TiledStrategy(Strategy):
         self.reading_cycles = estimate(problem.source.size) / tier.lanes
         self.interleaves = dot.kr > 1 or dot.activation != problem.source.dtype
         if self.interleaves:
-            slots = (k_groups - 1) * dot.kr // interleave_step + 1
+            ring_rows = (k_groups - 1) * dot.kr // interleave_step + 1
             column_bytes = round_up(block, tier.lanes) * dot.kr * dot.activation.itemsize
-            self.scratch = slots * widest.span(widest.outputs) * column_bytes + SLACK
+            self.scratch = ring_rows * widest.span(widest.outputs) * column_bytes + SLACK
 
     @staticmethod
     def choose_layout(problem: Problem) -> Layout:
@@ -268,12 +268,12 @@ def _best_tile(
     vectors, taps, outputs = ceil_div(block, tier.lanes), int(width.taps), int(width.outputs)
     # The kernel keeps up to 5 taps' weights in registers, with one column of inputs.
     operand_registers = min(taps, 5) + 1
-    spare = (
+    free_registers = (
         tier.registers
         - operand_registers * (2 if tier.is_arm and vectors > 1 else 1)
         - dot.registers.temporaries
     )
-    most = min(min(spare, _MAX_ACCUMULATORS) // vectors, 8)
+    most = min(min(free_registers, _MAX_ACCUMULATORS) // vectors, 8)
 
     def cycles(pixels: int) -> float:
         multiplies = pixels * taps * dot.cycles.per_vector

@@ -35,8 +35,8 @@ def shift_half_up(isa: Isa, value: Value, shift: Value) -> Value:
     Adding 2**(shift - 1) must not overflow. Arm uses srshl.
     """
     if isa.tier.is_arm and value.lanes % 4 == 0:
-        left = (-shift).splat(4)
-        return concatenate([neon("srshl.v4i32", four, four, left) for four in value.pieces(4)])
+        negated = (-shift).splat(4)
+        return concatenate([neon("srshl.v4i32", four, four, negated) for four in value.pieces(4)])
     return value + ((1 << shift) >> 1) >> shift
 
 

@@ -52,11 +52,11 @@ class TransformedFilter(NamedTuple):
 
 def choose_bands(direct: Gemm, target: Target) -> Bands:
     """Return the bands that take the fewest tiles, with the direct GEMM's panels."""
-    tier, geometry, (run,) = target.tier, direct.geometry, direct.layout.runs
+    tier, geometry, (panel_run,) = target.tier, direct.geometry, direct.layout.runs
     pairs, across = ceil_div(int(geometry.height.outputs), 2), int(geometry.width.outputs)
-    channels, panels = int(geometry.channels), int(run.panels)
-    k_groups, vectors = TAPS * channels // SDOT.kr, run.width // tier.lanes
-    _, height = best_height(target, SDOT, pairs * across, k_groups, run.width)
+    channels, panels = int(geometry.channels), int(panel_run.panels)
+    k_groups, vectors = TAPS * channels // SDOT.kr, panel_run.width // tier.lanes
+    _, height = best_height(target, SDOT, pairs * across, k_groups, panel_run.width)
 
     def tiles(band: int) -> int:
         full_bands, rest = divmod(pairs, band)
@@ -64,30 +64,32 @@ def choose_bands(direct: Gemm, target: Target) -> Bands:
 
     band = min(range(min(max(_BAND_PIXELS // across, 1), pairs), 0, -1), key=tiles)
     images = estimate(geometry.images)
-    tile = tile_cycles(target, SDOT, height, vectors, k_groups)
-    cycles = images * tiles(band) * POINTS * panels * tile
+    cycles_per_tile = tile_cycles(target, SDOT, height, vectors, k_groups)
+    cycles = images * tiles(band) * POINTS * panels * cycles_per_tile
     cycles += images * pairs * across * channels * target.costs.winograd.byte_input
-    outlier_cycles = images * tiles(band) * tile / k_groups
+    outlier_cycles = images * tiles(band) * cycles_per_tile / k_groups
     return Bands(band, height, band * across >= height, cycles, outlier_cycles)
 
 
 def make_blocking(
     direct: Gemm, bands: Bands, transformed: TransformedFilter
 ) -> ByteWinogradBlocking:
-    (run,), (packed, outliers) = direct.layout.runs, transformed
-    runs = [PanelRun(run.width, POINTS * run.panels)]
+    (panel_run,), (packed, outliers) = direct.layout.runs, transformed
+    runs = [PanelRun(panel_run.width, POINTS * panel_run.panels)]
     records = pack_outliers(outliers, SDOT, runs, direct.tier.lanes)
     cycles = bands.cycles + len(outliers) * bands.outlier_cycles
     return ByteWinogradBlocking(bands.pairs, bands.tile_height, packed, records, cycles)
 
 
-def transform_filter(weights: Weights, run: PanelRun, allowance: float) -> TransformedFilter | None:
+def transform_filter(
+    weights: Weights, panel_run: PanelRun, allowance: float
+) -> TransformedFilter | None:
     """Return the transformed filter, or None if it has more than `allowance` outliers.
 
     A transformed weight that does not fit a byte is clipped, and its rest becomes one or more
     outliers.
     """
-    panels, width = int(run.panels), run.width
+    panels, width = int(panel_run.panels), panel_run.width
     filters = weights.elements.reshape(panels, width, TAPS, -1)
     shape = panels, POINTS, filters.shape[-1] // SDOT.kr, width, SDOT.kr
     packed = zeros(shape, INT8)
@@ -103,8 +105,10 @@ def transform_filter(weights: Weights, run: PanelRun, allowance: float) -> Trans
             if len(outliers) + np.count_nonzero(clipped) > allowance:
                 return None
             for point, channel, depth_index in np.argwhere(clipped).tolist():
-                lane = (number * POINTS + point) * width + channel
+                packed_channel = (number * POINTS + point) * width + channel
                 outliers.append(
-                    Outlier(lane, 0, depth_index, int(clipped[point, channel, depth_index]))
+                    Outlier(
+                        packed_channel, 0, depth_index, int(clipped[point, channel, depth_index])
+                    )
                 )
     return TransformedFilter(packed, outliers)

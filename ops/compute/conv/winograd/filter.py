@@ -52,16 +52,16 @@ def _pack(
         else:
             taps = pad_axis(taps, 1, 0, groups * blocking.filter_lanes).reshape(TAPS**2, groups, -1)
             panel[...] = taps.swapaxes(0, 1) + tensor.zero_point
-    lanes = ChannelLayout(key, dot, (first_channels[:, None] + np.arange(width)).ravel())
+    channel_layout = ChannelLayout(key, dot, (first_channels[:, None] + np.arange(width)).ravel())
     if not dot.is_float:
         sums = filters.sum(axis=(1, 2), dtype=INT32) - TAPS**2 * inputs * tensor.zero_point
-        lanes = lanes._replace(depth=TAPS**2 * inputs, sums=sums)
+        channel_layout = channel_layout._replace(depth=TAPS**2 * inputs, sums=sums)
     if blocking.parts > 1:
-        lanes = lanes._replace(
+        channel_layout = channel_layout._replace(
             max_int16_sum=weights.max_int16_sum(weights.centred(filters).reshape(channels, -1))
         )
     tensor.release()
-    return packed, lanes
+    return packed, channel_layout
 
 
 def _in_k_groups(filters: Array, kr: int) -> Array:

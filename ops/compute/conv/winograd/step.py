@@ -75,8 +75,8 @@ class Winograd(WeightedStep):
         transform, dot = blocking.transform, blocking.dot
         self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
         self.input_lanes = min(blocking.register_lanes, floor_power(self.depth))
-        self.filter, lanes = pack_filter(weights, blocking)
-        self.set_packed_filter([self.filter], lanes)
+        self.filter, channel_layout = pack_filter(weights, blocking)
+        self.set_packed_filter([self.filter], channel_layout)
         height, width = (
             axis._replace(
                 outputs=ceil_div(axis.outputs, transform.side),

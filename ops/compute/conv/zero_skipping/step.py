@@ -57,10 +57,10 @@ class SkippingGemm(WeightedStep):
         self.channels = self.output_channels = int(weights.tensor.shape[0])
         self.padded_width = round_up(blocking.width, self.tier.lanes)
         self.kc_blocks = ceil_div(self.depth, blocking.kc)
-        self.packed, self.dense_terms, lanes = weights.tensor.once(
+        self.packed, self.dense_terms, channel_layout = weights.tensor.once(
             ("skipping panels", blocking), lambda: _pack(weights, blocking, self.padded_width)
         )
-        self.set_packed_filter([self.packed], lanes)
+        self.set_packed_filter([self.packed], channel_layout)
         # The lists hold inputs less their zero point, so the bias needs no correction.
         self.input_zero_point = 0
         self.rows, self.columns = geometry.rows, self.channels // blocking.width
@@ -163,5 +163,7 @@ def _pack(
             panel[...] = part.reshape(depth, -1, 8)[..., _BYTE_LANE_ORDER].reshape(depth, -1)
             terms.append(np.add.reduceat(part, range(0, depth, blocking.kc), dtype=INT32))
         tensor.release(filters[panel_channels[0] : panel_channels[-1] + 1])
-    lanes = ChannelLayout(("skipping", blocking), dot, order.ravel(), 0 if dot.is_float else depth)
-    return packed, constant(DENSE_OFFSET * np.stack(terms)) if terms else None, lanes
+    channel_layout = ChannelLayout(
+        ("skipping", blocking), dot, order.ravel(), 0 if dot.is_float else depth
+    )
+    return packed, constant(DENSE_OFFSET * np.stack(terms)) if terms else None, channel_layout
