@@ -32,10 +32,11 @@ _LIBRARY_FUNCTIONS = frozenset(
 def compile_object(variant: Variant, symbol: str) -> bytes:
     """Return an ELF object that defines the kernel as `symbol`."""
     with lowering.exclusive_numba():
-        module, machine = _optimized(variant, symbol), _machine(variant.tier)
+        module = _optimized(variant, symbol)
+        machine = _machine(variant.tier)
         emit = _emit_for_cortex_a53 if variant.tier.runs_on_cortex_a53 else _emit
         code = emit(module, machine)
-    # This checks the object, since code generation adds calls that the IR does not show.
+    # Check the object, since code generation adds calls that the IR does not show.
     if foreign := objects.undefined_symbols(code) - _LIBRARY_FUNCTIONS:
         raise RuntimeError(f"kernel {variant.kernel} refers to {', '.join(sorted(foreign))}")
     return code
@@ -66,6 +67,7 @@ def _emit_for_cortex_a53(module: Any, machine: Any) -> bytes:
     code = _emit(module.clone(), machine)
     for shift in range(0, objects.PAGE, 16):
         if shift:
+            # LLVM puts a function's "prefix" data just before its code.
             padding = rf"\1 prefix [{shift} x i8] zeroinitializer {{"
             text = re.sub(r"^(define .*) \{$", padding, str(module), count=1, flags=re.MULTILINE)
             code = _emit(llvm.parse_assembly(text), machine)

@@ -1,15 +1,16 @@
 """Write an ELF shared library around code that is already linked, with no system linker.
 
-The file's first page has the headers, the symbols, and a slot for the address of each imported
-function. It is mapped writable at address 0. The code follows, and is mapped executable at
-CODE_BASE plus its offset in the file. It calls an imported function through a stub, which jumps to
-the address in the slot.
+The file's first page has the headers, the symbols, and a global offset table (GOT). A "slot" is one
+entry of the GOT, which holds the address of an imported function. That page is mapped writable at
+address 0. The code follows, and is mapped executable at CODE_BASE plus its offset in the file. It
+calls an imported function through a stub, or PLT entry, which jumps to the address in the slot.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from .linking import Image, stub
 from .objects import PAGE
@@ -19,6 +20,7 @@ _CODE = PAGE  # This is the code's offset in the file.
 # These are the ELF machine number, and the number of its GLOB_DAT relocation.
 _MACHINES = {"x86_64": (62, 6), "aarch64": (183, 1025)}
 
+# These are Elf64_Ehdr and Phdr, Shdr and Sym, and Rela and Dyn.
 _HEADER, _SEGMENT = struct.Struct("<16sHHIQQQIHHHHHH"), struct.Struct("<IIQQQQQQ")
 _SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBxHQQ")
 _RELOCATION, _TAG = struct.Struct("<QII8x"), struct.Struct("<QQ")
@@ -32,11 +34,18 @@ _DT_RELA, _DT_RELASZ, _DT_RELAENT = 7, 8, 9
 # Only debuggers and profilers read sections. They are numbered from 1.
 _SECTION_NAMES = ".text", ".dynstr", ".dynsym", ".dynamic"
 _TEXT, _STRINGS = 1, 2
-_FIRST_SLOT = _HEADER.size + 4 * _SEGMENT.size
+_FIRST_SLOT = _HEADER.size + 4 * _SEGMENT.size  # The GOT follows the four program headers.
+
+
+class _Extent(NamedTuple):
+    """Some bytes of the first page, where an offset in the file is also an address."""
+
+    start: int
+    size: int
 
 
 def slots(image: Image) -> dict[str, int]:
-    """Return the address of each imported function's slot, relative to the library's base."""
+    """Return the address of each imported function's GOT entry, relative to the library's base."""
     return {name: _FIRST_SLOT + 8 * number for number, name in enumerate(image.stubs)}
 
 
@@ -54,7 +63,8 @@ def shared_library(
     must.
     """
     machine, slot_relocation = _MACHINES[architecture]
-    code, slot_addresses = bytearray(image.code), slots(image)
+    code = bytearray(image.code)
+    slot_addresses = slots(image)
     for name, offset in image.stubs.items():
         jump = stub(architecture, address(offset), slot_addresses[name])
         code[offset : offset + len(jump)] = jump
@@ -80,23 +90,22 @@ def shared_library(
 
     head = bytearray(_FIRST_SLOT + 8 * len(slot_addresses))
 
-    def add(content: bytes) -> tuple[int, int]:
+    def add(content: bytes) -> _Extent:
+        """Append to the first page, at a multiple of 8 bytes."""
         head.extend(bytes(-len(head) % 8) + content)
-        return len(head) - len(content), len(content)
+        return _Extent(len(head) - len(content), len(content))
 
-    names, table, relocation_table = (
-        add(strings),
-        add(b"".join(symbols)),
-        add(b"".join(relocations)),
-    )
+    names = add(strings)
+    table = add(b"".join(symbols))
+    relocation_table = add(b"".join(relocations))
     tags = {
-        _DT_HASH: add(struct.pack(f"<{len(chains)}I", *chains))[0],
-        _DT_STRTAB: names[0],
-        _DT_STRSZ: names[1],
-        _DT_SYMTAB: table[0],
+        _DT_HASH: add(struct.pack(f"<{len(chains)}I", *chains)).start,
+        _DT_STRTAB: names.start,
+        _DT_STRSZ: names.size,
+        _DT_SYMTAB: table.start,
         _DT_SYMENT: _SYMBOL.size,
-        _DT_RELA: relocation_table[0],
-        _DT_RELASZ: relocation_table[1],
+        _DT_RELA: relocation_table.start,
+        _DT_RELASZ: relocation_table.size,
         _DT_RELAENT: _RELOCATION.size,
         _DT_NULL: 0,
     }
@@ -104,9 +113,9 @@ def shared_library(
     # The fields are the type, flags, address, offset, size, link, info, alignment and entry size.
     sections = [
         (_PROGBITS, _LOADED | _EXECUTABLE, address(0), _CODE, len(code), 0, 0, PAGE, 0),
-        (_STRTAB, _LOADED, names[0], *names, 0, 0, 1, 0),
-        (_DYNSYM, _LOADED, table[0], *table, _STRINGS, 1, 8, _SYMBOL.size),
-        (_DYNAMIC, _LOADED | _WRITABLE, dynamic[0], *dynamic, _STRINGS, 0, 8, _TAG.size),
+        (_STRTAB, _LOADED, names.start, *names, 0, 0, 1, 0),
+        (_DYNSYM, _LOADED, table.start, *table, _STRINGS, 1, 8, _SYMBOL.size),
+        (_DYNAMIC, _LOADED | _WRITABLE, dynamic.start, *dynamic, _STRINGS, 0, 8, _TAG.size),
     ]
     described = (
         _SECTION.pack(name_offset(n), *fields) for n, fields in zip(_SECTION_NAMES, sections)
@@ -115,15 +124,19 @@ def shared_library(
     if len(head) > _CODE:
         raise RuntimeError("a library's names do not fit before its code")
 
+    # The fields are the type, access, offset, address, size and alignment.
     segments = [
         _segment(_PT_LOAD, _READ_WRITE, 0, 0, len(head), CODE_BASE),
         _segment(_PT_LOAD, _READ_EXECUTE, _CODE, address(0), len(code), CODE_BASE),
-        _segment(_PT_DYNAMIC, _READ_WRITE, dynamic[0], *dynamic, 8),
-        _segment(_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 16),  # It keeps the stack non-executable.
+        _segment(_PT_DYNAMIC, _READ_WRITE, dynamic.start, *dynamic, 8),
+        _segment(_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 16),  # The stack is not executable.
     ]
-    identity = b"\x7fELF\2\1\1", _SHARED_OBJECT, machine, 1  # It is 64-bit and little-endian.
+    identity = b"\x7fELF\2\1\1", _SHARED_OBJECT, machine, 1  # ELF64, little-endian, version 1.
     sizes = _HEADER.size, _SEGMENT.size, len(segments), _SECTION.size, 1 + len(sections)
-    header = _HEADER.pack(*identity, 0, _HEADER.size, first_section, 0, *sizes, _STRINGS)
+    entry_point = flags = 0
+    header = _HEADER.pack(
+        *identity, entry_point, _HEADER.size, first_section, flags, *sizes, _STRINGS
+    )
     head[:_FIRST_SLOT] = header + b"".join(segments)
     return bytes(head.ljust(_CODE, b"\0") + code)
 

@@ -33,7 +33,7 @@ _NEEDED_SETTINGS = {
 def exclusive_numba() -> Iterator[None]:
     """Hold Numba's compiler lock, and override the host program's debugging settings meanwhile."""
     with global_compiler_lock:
-        # Otherwise Numba would reload it while compiling, and undo the override.
+        # Otherwise Numba would reload its configuration while compiling, and undo the override.
         config.reload_config()
         host_settings = {name: getattr(config, name) for name in _NEEDED_SETTINGS}
         vars(config).update(_NEEDED_SETTINGS)
@@ -55,6 +55,7 @@ class _Collector(codegen.CodeLibrary):
         self.modules.append(module)
 
     def add_linking_library(self, library: Any) -> None:
+        # "nrt" is Numba's runtime for allocating memory, which no kernel may use.
         if library is not None and library.name != "nrt" and library not in self.helpers:
             self.helpers.append(library)
 
@@ -97,10 +98,12 @@ def _pointer_type(dtype: DType) -> Any:
 @functools.cache
 def _arguments_type(group: Any, parameters: tuple[tuple[str, str], ...]) -> Any:
     """Return a named tuple type for a subclass of `Arguments`, with one inside for each group."""
-    kinds, members = dict(parameters), {}
+    kinds = dict(parameters)  # A kind is a type's name, with a "*" before it for a pointer.
+    members = {}
     for name in group.declared:
         if inner := group.group_types.get(name):
-            if not kinds.keys().isdisjoint(inner.argument_kinds):
+            is_given = not kinds.keys().isdisjoint(inner.argument_kinds)
+            if is_given:
                 members[name] = _arguments_type(inner, parameters)
         elif kind := kinds.get(name):
             is_pointer = kind[0] == "*"
@@ -117,7 +120,7 @@ def _define_entry(
 ) -> None:
     """Define the exported function, which reads its arguments as `compute/call.py` describes."""
     is_c_function = variant.kernel.signature.is_c_function
-    words = len(variant.parameters) if is_c_function else 3
+    words = len(variant.parameters) if is_c_function else 3  # See `register` for the three.
     entry = ir.Function(module, ir.FunctionType(WORD, [WORD] * words), symbol)
     builder = ir.IRBuilder(entry.append_basic_block())
     (arguments_type,) = nest.argtypes
@@ -126,6 +129,7 @@ def _define_entry(
         return builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [index]))
 
     def register(position: int) -> ir.Value:
+        """Load the plan's register that `operands[position]` names."""
         operands, shared, own = entry.args
         number = builder.sext(load(ir.IntType(32), operands, WORD(position)), WORD)
         file = builder.select(builder.icmp_signed("<", number, WORD(0)), own, shared)
@@ -138,7 +142,7 @@ def _define_entry(
             return context.make_tuple(builder, field_type, [*map(read, field_type)])
         word = next(registers)
         if isinstance(field_type, types.CPointer):
-            address = builder.add(word, next(registers))
+            address = builder.add(word, next(registers))  # An address is a base and an offset.
             return builder.inttoptr(address, context.get_value_type(field_type))
         if field_type == types.float32:
             return builder.bitcast(builder.trunc(word, ir.IntType(32)), ir.FloatType())

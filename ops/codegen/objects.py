@@ -9,19 +9,22 @@ import numpy as np
 from ..core.buffers import Array
 
 PAGE = 4096  # ADRP counts pages of this size, whatever the system's page size is.
-_HEADER = np.dtype({"names": ["sections", "count"], "formats": ["u8", "u2"], "offsets": [40, 60]})
+# These four are the fields that are needed of Elf64_Ehdr, Shdr, Sym and Rela.
+_HEADER = np.dtype(
+    {"names": ["sections", "count"], "formats": ["uint64", "uint16"], "offsets": [40, 60]}
+)
 _SECTION = np.dtype(
     {
         "names": ["kind", "flags", "start", "size", "link", "target", "alignment"],
-        "formats": ["u4", "u8", "u8", "u8", "u4", "u4", "u8"],
+        "formats": ["uint32", "uint64", "uint64", "uint64", "uint32", "uint32", "uint64"],
         "offsets": [4, 8, 24, 32, 40, 44, 48],
         "itemsize": 64,
     }
 )
 _SYMBOL = struct.Struct("<I2xHQ8x")
 _RELOCATION = struct.Struct("<QIIq")
-_PROGRAM, _SYMBOL_TABLE, _RELOCATIONS = 1, 2, 4
-_LOADED, _EXECUTABLE, _MERGING = 2, 4, 0x30
+_PROGRAM, _SYMBOL_TABLE, _RELOCATIONS = 1, 2, 4  # These are SHT_PROGBITS, SYMTAB and RELA.
+_LOADED, _EXECUTABLE, _MERGING = 2, 4, 0x30  # These are SHF_ALLOC, EXECINSTR and MERGE | STRINGS.
 _READ_ONLY = (_LOADED, _LOADED | _EXECUTABLE)
 _ADRP_MASK, _ADRP = 0x9F000000, 0x90000000
 
@@ -51,13 +54,14 @@ def symbols(code: bytes) -> list[Symbol]:
 
 
 def undefined_symbols(code: bytes) -> set[str]:
-    return {symbol.name for symbol in symbols(code) if not symbol.section} - {""}
+    return {symbol.name for symbol in symbols(code) if symbol.name and not symbol.section}
 
 
 def loaded_sections(code: bytes) -> Iterator[tuple[int, int, bytes]]:
     """Yield the number, alignment and content of each section that holds code or constants."""
     for number, section in enumerate(_sections(code)):
-        if section["kind"] == _PROGRAM and int(section["flags"]) & ~_MERGING in _READ_ONLY:
+        flags = int(section["flags"]) & ~_MERGING
+        if section["kind"] == _PROGRAM and flags in _READ_ONLY:
             yield number, max(int(section["alignment"]), 1), _content(code, section)
 
 
@@ -71,7 +75,7 @@ def relocations(code: bytes) -> Iterator[Relocation]:
 def instructions(code: bytes) -> list[Array]:
     """Return the 32-bit words of each section of aarch64 code."""
     sections = _sections(code)
-    return [np.frombuffer(_content(code, part), "u4") for part in sections[_is_code(sections)]]
+    return [np.frombuffer(_content(code, part), "uint32") for part in sections[_is_code(sections)]]
 
 
 def has_adrp_at_page_end(code: bytes) -> bool:

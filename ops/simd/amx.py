@@ -11,13 +11,14 @@ from ..core.elements import INT16, INT64, UINT8
 from .vector import Operand, Pointer, Value, call, on_stack, scalar, unify, vector
 
 ROW_BYTES = 64
+# These describe ldtilecfg's operand in bytes. Its first byte is the palette, which must be 1.
 _CONFIGURATION_BYTES, _ROW_SIZES_AT, _ROW_COUNTS_AT = 64, 16, 48
 
 
 def configure(row_counts: Sequence[Value]) -> None:
     """Set each register's number of rows, with ldtilecfg. Every row has ROW_BYTES bytes."""
     settings = on_stack(UINT8, _CONFIGURATION_BYTES)
-    settings.store(vector([1] + [0] * (_CONFIGURATION_BYTES - 1), UINT8))  # It is palette 1.
+    settings.store(vector([1] + [0] * (_CONFIGURATION_BYTES - 1), UINT8))
     (settings + _ROW_SIZES_AT).view(INT16).store(vector([ROW_BYTES] * len(row_counts), INT16))
     for register, count in enumerate(row_counts):
         (settings + _ROW_COUNTS_AT + register).store(count.astype(UINT8))
@@ -49,7 +50,8 @@ def accumulate(accumulators: int, activations: int, weights: int) -> None:
 
 
 def _rows(start: Pointer, row_stride: Operand) -> tuple[Pointer, Value]:
-    _, row_stride = unify(scalar(0, INT64), row_stride)
+    """Return the address and the stride in bytes, as the instructions take them."""
+    _, row_stride = unify(scalar(0, INT64), row_stride)  # A Python int becomes an int64 Value.
     return start.view(UINT8), row_stride * start.dtype.itemsize
 
 

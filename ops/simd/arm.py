@@ -12,6 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from ..core.elements import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from ..core.sizes import round_up
 from .portable import Grid, Isa, Multiplier
 from .vector import (
     Operand,
@@ -41,7 +42,7 @@ def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
     lanes = values[0].lanes
     if not lanes:
         return function(*(value.splat(4) for value in values))[0]
-    columns = zip(*(value.resized(lanes + -lanes % 4).pieces(4) for value in values))
+    columns = zip(*(value.resized(round_up(lanes, 4)).pieces(4) for value in values))
     return concatenate([function(*column) for column in columns])[:lanes]
 
 
@@ -58,7 +59,7 @@ class NeonMultiplier(Multiplier):
         copies = []
         for _ in range(rows):
             copies += super().copies(source, vectors, 1)
-            source = source.opaque()
+            source = source.opaque()  # Otherwise LLVM would merge the rows' loads.
         return copies
 
 
@@ -80,7 +81,7 @@ class ByLane(NeonMultiplier):
     def broadcasts(self, row: Pointer, k_groups: int) -> list[Value]:
         word = np.dtype(f"i{self.dot.kr * row.dtype.itemsize}")
         kind = row.dtype if self.dot.is_float else word
-        # A row of float32s may lie in the runtime's memory, which has no slack to read into.
+        # A row of float32s may be in the runtime's memory, so it must not be read past its end.
         if kind == FLOAT32 and k_groups != self.dot.loop.unroll:
             return super().broadcasts(row, k_groups)
         loaded = row.view(kind).load(self.dot.loop.unroll)
@@ -108,7 +109,8 @@ class SdotHalves(Sdot):
     def multiply(
         self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
     ) -> Grid:
-        vectors, accumulators = self.vectors_in(accumulators), [list(row) for row in accumulators]
+        vectors = self.vectors_in(accumulators)
+        accumulators = [list(row) for row in accumulators]
         loaded = [_bytes_of(row.load(16)) for row in rows]
         words = [[half.opaque("w").view(INT32) for half in (lo ^ -128, hi)] for lo, hi in loaded]
         for k_group in range(k_groups):
@@ -140,7 +142,8 @@ class Sadalp(NeonMultiplier):
     def multiply(
         self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
     ) -> Grid:
-        vectors, accumulators = len(accumulators[0]), [list(row) for row in accumulators]
+        vectors = len(accumulators[0])
+        accumulators = [list(row) for row in accumulators]
         first, second = (self.load(weights + k_group * vectors * 8, vectors) for k_group in (0, 1))
         early, late = broadcast_two(rows[0].view(INT16))
         for number, sums in enumerate(accumulators, 1):
@@ -188,7 +191,8 @@ class Smmla(Multiplier):
     def multiply(
         self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
     ) -> Grid:
-        columns, accumulators = len(accumulators[0]), [list(row) for row in accumulators]
+        columns = len(accumulators[0])
+        accumulators = [list(row) for row in accumulators]
         size = 2 * self.dot.kr
         loaded = [row.load(size) for row in rows]
         pairs = [_transpose_halves(*pair) for pair in zip(loaded[::2], loaded[1::2])]
@@ -245,7 +249,8 @@ class SmmlaHalves(Smmla):
     def multiply(
         self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
     ) -> Grid:
-        columns, accumulators = self.vectors_in(accumulators), [list(row) for row in accumulators]
+        columns = self.vectors_in(accumulators)
+        accumulators = [list(row) for row in accumulators]
         for k_group in range(k_groups):
             loaded = [(row + 8 * k_group).load(8) for row in rows]
             pairs = [_bytes_of(concatenate(pair)) for pair in zip(loaded[::2], loaded[1::2])]
@@ -260,8 +265,8 @@ class SmmlaHalves(Smmla):
 
 def _transpose_halves(first: Value, second: Value) -> tuple[Value, Value]:
     """Return both lower halves and both upper halves, with zip1 and zip2 on 64-bit lanes."""
-    left, right = first.view(INT64), second.view(INT64)
-    lower, upper = left.shuffle([0, 2], right), left.shuffle([1, 3], right)
+    one, other = first.view(INT64), second.view(INT64)
+    lower, upper = one.shuffle([0, 2], other), one.shuffle([1, 3], other)
     return lower.view(first.dtype), upper.view(first.dtype)
 
 
@@ -302,13 +307,14 @@ class Neon(Isa):
             return estimate * neon("frecps.v8f16", eight, eight, estimate)  # type: ignore[no-any-return]
 
         assert value.dtype == FLOAT16
-        eights = value.resized(value.lanes + -value.lanes % 8).pieces(8)
+        eights = value.resized(round_up(value.lanes, 8)).pieces(8)
         return concatenate([refined(eight) for eight in eights])[: value.lanes]
 
     def quotient(self, dividend: Value, divisor: Value) -> Value:
         """Use frecpe, one Newton step with frecps, and a correction from the remainder.
 
-        A Cortex-A72 takes far longer over a vector fdiv. Later cores do not, and so they divide.
+        A Cortex-A72, which shares the Cortex-A53's tier, takes far longer over a vector fdiv. Later
+        cores do not, and so their tiers divide.
         """
         if not self.tier.runs_on_cortex_a53:
             return super().quotient(dividend, divisor)
@@ -329,7 +335,8 @@ class Neon(Isa):
         fmla overwrites its addend, so a coefficient that stayed in a register would need a move. A
         load does the same and keeps off the vector pipes.
         """
-        if not (lanes := like.lanes) or lanes % 4:
+        lanes = like.lanes
+        if not lanes or lanes % 4:  # Scalars and partial registers keep their constants.
             return numbers
         table = opaque_table([number for number in numbers[1:] for _ in range(lanes)], like.dtype)
         return [numbers[0], *((table + at * lanes).load(lanes) for at in range(len(numbers) - 1))]
@@ -351,7 +358,7 @@ class Neon(Isa):
 
     def high_multiply_shorts(self, value: Value, multiplier: Value) -> Value:
         """Use sqrdmulh."""
-        pairs = zip(*(v.resized(v.lanes + -v.lanes % 8).pieces(8) for v in (value, multiplier)))
+        pairs = zip(*(v.resized(round_up(v.lanes, 8)).pieces(8) for v in (value, multiplier)))
         return concatenate([neon("sqrdmulh.v8i16", a, a, b) for a, b in pairs])[: value.lanes]
 
     def rounding_shift(self, value: Value, shift: Value) -> Value:
@@ -394,7 +401,7 @@ class Neon(Isa):
         uzp2 narrows two registers at once, and runs on either vector pipe.
         """
         joined = concatenate(vectors)
-        pairs = joined.resized(joined.lanes + -joined.lanes % 8).pieces(8)
+        pairs = joined.resized(round_up(joined.lanes, 8)).pieces(8)
         halves = [pair.view(INT16)[1::2] for pair in pairs]
         if offset is not None:
             halves = [math("sadd.sat", half, (offset * 2).astype(INT16)) for half in halves]
@@ -405,7 +412,7 @@ class Neon(Isa):
     def saturate_to_bytes(self, vectors: Sequence[Value], offset: Value | None) -> Value:
         """Use sqxtn, sqadd and sqxtun."""
         joined = concatenate(vectors)
-        quarters = joined.resized(joined.lanes + -joined.lanes % 8).pieces(4)
+        quarters = joined.resized(round_up(joined.lanes, 8)).pieces(4)
         halves = [call("llvm.aarch64.neon.sqxtn.v4i16", INT16, 4, four) for four in quarters]
         shorts = [concatenate(pair) for pair in zip(halves[::2], halves[1::2])]
         if offset is not None:
@@ -415,4 +422,4 @@ class Neon(Isa):
 
     def pause(self) -> None:
         """Use isb, since yield does nothing on most cores."""
-        call("llvm.aarch64.isb", None, 0, scalar(15, INT32))
+        call("llvm.aarch64.isb", None, 0, scalar(15, INT32))  # 15 encodes the option SY.

@@ -34,6 +34,7 @@ class ByteTable:
     """A callable that looks up a vector of 1 or of `lanes` uint8s. This default takes only 1.
 
     The constructor loads whatever stays in registers, so a kernel makes one before its loop.
+    `span` and `first` describe the window, which only Arm's tables use.
     """
 
     lanes = 1
@@ -60,10 +61,12 @@ class RowShuffles(ByteTable):
     lanes = 32
 
     def _look_up(self, indices: Value) -> Value:
-        index, result = indices.view(INT8), scalar(0, UINT8)
+        index = indices.view(INT8)
+        result = scalar(0, UINT8)
         for row in range(16):
             entries = (self.table + _ROWS_START + 32 * row).load(32)
             result ^= call("llvm.x86.avx2.pshuf.b", UINT8, 32, entries, index)
+            # The first eight steps wrap. The others saturate, so a negative index stays negative.
             index = index - 16 if row < 8 else math("ssub.sat", index, 16)
         return result
 
@@ -126,6 +129,7 @@ class RegisterLookups(ByteTable):
         super().__init__(table, span, first)
         self.loaded = [(table + _WINDOW_START + at).load(16) for at in range(0, span, 16)]
         self.first = scalar(0, UINT8) if first is None else first.astype(UINT8)
+        # The entry just before the window has the value that all entries outside it share.
         self.rest = scalar(0, UINT8) if first is None else table[self.first - 1]
 
     def _by_vector(self, indices: Value) -> Value:
@@ -150,7 +154,8 @@ class SharedPipes(RegisterLookups):
 
     def _by_loads(self, word: Value) -> Value:
         # Without `opaque`, LLVM loads into lanes, which takes the vector pipes after all.
-        word, result = word.opaque("r"), scalar(0, word.dtype)
+        word = word.opaque("r")
+        result = scalar(0, word.dtype)
         for shift in range(0, 64, 8):
             entry = self.table[(word >> shift & 255).opaque("r")]
             result |= entry.astype(word.dtype).opaque("r") << shift

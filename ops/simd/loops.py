@@ -48,6 +48,7 @@ def repeat_unrolled(count: Value, body: Callable[[Any], Any], state: Any, copies
             remaining, state = remaining - 1, body(state)
         return remaining, state
 
+    # A count of -1 makes `repeat` endless, so the only exits are the branches to `done`.
     repeat(scalar(-1, INT64), all_copies, (count, state))
     emit().unreachable()
     emit().position_at_end(done)
@@ -56,7 +57,7 @@ def repeat_unrolled(count: Value, body: Callable[[Any], Any], state: Any, copies
 
 def _merged(blocks: Sequence[Any], states: Sequence[Any]) -> Any:
     """Return the state of whichever of the blocks ran before this one, as phi nodes."""
-    if states[-1] is None:
+    if states[-1] is None:  # A body that returns nothing has no state.
         return None
     if isinstance(states[0], list | tuple):
         return [_merged(blocks, parts) for parts in zip(*states, strict=True)]

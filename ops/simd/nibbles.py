@@ -6,7 +6,7 @@ import copy
 
 import numpy as np
 
-from ..core.elements import INT8, DType
+from ..core.elements import INT8, INT32, DType
 from .portable import Isa
 from .vector import Operand, Pointer, Value, concatenate
 
@@ -23,8 +23,13 @@ class NibbleKGroups(Pointer):
     def __init__(
         self, isa: Isa, pairs: Pointer, k_group_size: int, weight: DType, in_high_half: bool = False
     ) -> None:
-        self.pairs, self.k_group_size, self.offset, self.dtype = pairs, k_group_size, 0, INT8
-        self.isa, self.register_bytes, self.in_high_half = isa, 4 * isa.lanes, in_high_half
+        self.isa = isa
+        self.pairs = pairs
+        self.k_group_size = k_group_size
+        self.in_high_half = in_high_half
+        self.offset = 0
+        self.dtype = INT8
+        self.register_bytes = INT32.itemsize * isa.lanes
         # x86 cannot shift bytes, so there the bytes are widened to the Dot's size before the shift.
         self.wide = INT8 if isa.tier.architecture == "aarch64" else np.dtype(f"i{weight.itemsize}")
 
@@ -42,5 +47,6 @@ class NibbleKGroups(Pointer):
         if self.wide != INT8:  # Without `in_own_register`, LLVM shifts the bytes after all.
             parts = pairs.astype(self.wide).pieces(self.register_bytes // self.wide.itemsize)
             pairs = concatenate([self.isa.in_own_register(part) for part in parts])
+        # A low nibble goes to the top and back, which extends its sign.
         spare = 8 * self.wide.itemsize - 4
         return pairs >> 4 if k_group % 2 else pairs << spare >> spare  # type: ignore[no-any-return]

@@ -1,8 +1,18 @@
 """The hooks: vector operations that a tier may implement with its own instructions.
 
-Each is defined here in generic IR, with the inputs that it allows. On those inputs an override in
-`arm` or `x86` must give the same results, except for the sign of a float zero and where a docstring
-allows an error. tests/ops/simd checks that for each hook on each tier.
+`Multiplier` has the hooks that multiply and accumulate for one Dot, and `Isa` has all the others.
+Each but `to_bfloat16` is defined here in generic IR, with the inputs that it allows. On those an
+override in `arm` or `x86` must give the same results, except for the sign of a float zero and where
+a docstring allows an error. tests/ops/simd checks that for each hook on each tier.
+
+Requantization is a rescale of int32s, and then a narrowing that can read its result:
+
+    rescale         to_shorts or to_bytes
+    rescale_once    to_shorts or to_bytes
+    rescale_down    to_signed_bytes, or to_bytes with `rescaled` set
+
+`to_shorts` adds a clamp to `saturate_to_shorts`. `to_bytes` adds one to `saturate_to_bytes`, or to
+`saturate_rescaled` if `rescaled` is set. In the rescales, `left` and `right` are shift counts.
 """
 
 from __future__ import annotations
@@ -25,8 +35,13 @@ class Multiplier:
     """Emits the multiply-accumulate code of one Dot.
 
     A GEMM tile calls `begin` once, `multiply` for each iteration along the depth, and then `end`.
-    Weights are packed as [k-group, channel, kr]. This default broadcasts each row's activations
-    from memory, and widens integers to 32 bits. Integer accumulators wrap.
+    A k-group is the `kr` elements of the depth that one instruction adds into a lane, and weights
+    are packed as [k-group, channel, kr]: see compute/gemm/__init__.py. This default broadcasts each
+    row's activations from memory, and widens integers to 32 bits. Integer accumulators wrap.
+
+    A Dot that is `in_halves` multiplies the low and the high bytes of one int16 operand apart, into
+    twice as many accumulators. That operand is the weights if they are int16s, and otherwise the
+    activations.
     """
 
     loaded_together = 1  # One load instruction can fill this many vector registers.
@@ -50,8 +65,11 @@ class Multiplier:
     def load(self, source: Pointer, vectors: int) -> list[Value]:
         """Return the operands for `vectors` accumulators, loaded a whole register at a time."""
         elements = self.lanes * self.dot.kr
+        # Weights may be stored as int8 for a wider Dot. A float Dot then loads a whole register of
+        # bytes, and an integer Dot only as many as fill a register once they are widened.
         sizing_type = source.dtype if self.dot.is_float else self.dot.weight
-        per_load = max(self.lanes * self.dot.accumulator.itemsize // sizing_type.itemsize, elements)
+        register_bytes = self.lanes * self.dot.accumulator.itemsize
+        per_load = max(register_bytes // sizing_type.itemsize, elements)
         count = vectors * elements
         loads = [(source + at).load(min(per_load, count - at)) for at in range(0, count, per_load)]
         return [piece for loaded in loads for piece in loaded.pieces(elements)]
@@ -59,8 +77,8 @@ class Multiplier:
     def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
         """Return one k-group's weights in the Dot's type, as an operand for each accumulator.
 
-        They may be stored compressed, as int8. If the Dot splits int16 weights, the operands with
-        the low bytes come first, and those with the high bytes follow.
+        They may be stored compressed, as int8. If they are the operand that is `in_halves`, the
+        operands with the low bytes come first, and those with the high bytes follow.
         """
         loaded = [weights.astype(self.dot.weight) for weights in self.load(source, vectors)]
         if not (self.dot.packing.in_halves and self.dot.weight == INT16):
@@ -77,8 +95,8 @@ class Multiplier:
     def broadcasts(self, row: Pointer, k_groups: int) -> list[Value]:
         """Return a vector for each of the next k-groups, with its `kr` activations in all lanes.
 
-        `k_groups` is at most the Dot's `unroll`. An override may load that many regardless, unless
-        the activations are float32.
+        `k_groups` is at most the Dot's `unroll`. An override may overread: unless the activations
+        are float32, the caller must make `unroll` whole k-groups readable at `row`.
         """
         words = row.view(np.dtype(f"i{self.dot.kr * row.dtype.itemsize}"))
         return [
@@ -88,7 +106,8 @@ class Multiplier:
 
     def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
         """Return `rows` rows of accumulators, each starting as the `vectors` at `source`."""
-        return [[(source + at * self.lanes).load(self.lanes) for at in range(vectors)]] * rows
+        loaded = [(source + at * self.lanes).load(self.lanes) for at in range(vectors)]
+        return [list(loaded) for _ in range(rows)]
 
     def begin(self, accumulators: Grid) -> Grid:
         """Rearrange rows of accumulators into the layout that `multiply` works on."""
@@ -103,7 +122,8 @@ class Multiplier:
         multiple of its `k_group_multiple`. If the Dot is `in_halves`, each row has the accumulators
         of the low bytes first, and then those of the high bytes.
         """
-        vectors, accumulators = self.vectors_in(accumulators), [list(row) for row in accumulators]
+        vectors = self.vectors_in(accumulators)
+        accumulators = [list(row) for row in accumulators]  # The caller's rows may be one list.
         activations = [self.broadcasts(row, k_groups) for row in rows]
         for k_group in range(k_groups):
             packed = weights + k_group * vectors * self.lanes * self.dot.kr
@@ -121,7 +141,7 @@ class Isa:
     """The portable tier, and the base class of the others.
 
     A hook takes vectors of any length, unless it says otherwise. A "register" is a vector of
-    `lanes` int32s.
+    `lanes` accumulators. They have 32 bits, unless the Isa is `for_dot` of a float16 Dot.
     """
 
     # These are keyed by the Dot's name. Any other Dot gets the default Multiplier.
@@ -167,7 +187,11 @@ class Isa:
         return 1 / value  # type: ignore[no-any-return]
 
     def quotient(self, dividend: Value, divisor: Value) -> Value:
-        """Divide float32s within 1 ulp, for a finite dividend and a divisor of 1 to 2**100."""
+        """Divide float32s within 1 ulp, for a finite dividend and a divisor of 1 to 2**100.
+
+        An override may multiply by a reciprocal. The bound is a round number well below 2**126,
+        beyond which that would be subnormal.
+        """
         return dividend / divisor  # type: ignore[no-any-return]
 
     def to_bfloat16(self, value: Value) -> Value:
@@ -229,14 +253,16 @@ class Isa:
     def rescale_down(
         self, value: Value, requantization: Mapping[str, Value], signed: bool
     ) -> Value:
-        """Apply `rescale` to one register, with no left shift and a right shift of 1 to 31.
+        """Start `rescale` on one register, with no left shift and a right shift of 1 to 31.
 
-        `requantization` has the vectors that `numerics.scaling` packs for this tier. If `signed`,
-        the Q31 product's magnitude plus 2**(right - 1) must be below 2**31 - 2. Otherwise a
-        negative result need only come out as some value of zero or less.
+        The result may be unfinished: NEON leaves the last rounding to the narrowing. So only
+        `saturate_rescaled` and `to_signed_bytes` may read it. `requantization` has the vectors that
+        `numerics.scaling` packs for this tier.
 
-        An override may leave the last rounding to `saturate_rescaled` or `to_signed_bytes`, so only
-        those may read the result.
+        `signed` asks for exact negative results. Without it they are only some value of zero or
+        less, which the caller must clamp away. With it, the Q31 product's magnitude plus
+        2**(right - 1) must be below 2**31 - 2: x86 holds that sum in an int32, and the 2 leaves
+        room for the two roundings. `pack_requantization` checks that bound.
         """
         return self.rounding_shift(
             self.high_multiply(value, requantization["multiplier"]), requantization["right"]

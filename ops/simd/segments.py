@@ -1,7 +1,7 @@
 """Evaluating a piecewise-linear table on vectors of int16, with each tier's instructions.
 
-`numerics.piecewise_linear` packs the table. Each segment has a start, which is the value at its
-left end, and a rise from there to its right end.
+`numerics.piecewise_linear` packs the table. A segment is one linear piece. It has a start, which is
+the value at its left end, and a rise from there to its right end.
 """
 
 from ..core.elements import INT16, INT32, UINT8, UINT16, UINT32, UINT64
@@ -15,6 +15,7 @@ def widening_multiply(isa: Isa, value: Value, gain: Value) -> Value:
     if isa.tier.is_arm and value.lanes % 4 == 0:
         name, gains = "llvm.aarch64.neon.smull.v4i32", gain.astype(INT16).splat(4)
         return concatenate([call(name, INT32, 4, four, gains) for four in value.pieces(4)])
+    # The mask changes no gain, but shows LLVM that both factors fit 16 bits.
     return value.astype(INT32) * (gain.astype(INT32) & 0x7FFF)  # type: ignore[no-any-return]
 
 
@@ -32,9 +33,12 @@ def find_segments(isa: Isa, table: Pointer, count: int, positions: Value) -> tup
     The `count` segments share the range of uint16 equally, and `count` is a power of two from 64
     up. AVX-512 uses vpermi2w, AVX2 uses vpgatherdd, and other tiers use scalar loads.
     """
-    fraction_bits = 17 - count.bit_length()
-    indices, pairs = (positions >> fraction_bits).view(INT16), table.view(UINT32)
+    index_bits = count.bit_length() - 1
+    fraction_bits = 16 - index_bits
+    indices = (positions >> fraction_bits).view(INT16)
+    pairs = table.view(UINT32)
     if "+avx512bw" in isa.tier.features and indices.lanes % 32 == 0:
+        # After its 2 * count int16s of pairs, the table has all the starts and then all the rises.
         starts, rises = (
             concatenate([_permute(table + at * count, count, p) for p in indices.pieces(32)])
             for at in (2, 3)
@@ -69,13 +73,14 @@ def _gather(pairs: Pointer, indices: Value) -> list[Value]:
 
     It gathers the even lanes and then the odd ones, so nothing crosses between a register's halves.
     """
-    (zeros, all_lanes), words = (
-        (scalar(bits, INT32).splat(8) for bits in (0, -1)),
-        indices.view(UINT32),
-    )
-    name, table, size = "llvm.x86.avx2.gather.d.d.256", pairs.view(UINT8), scalar(4, UINT8)
+    name = "llvm.x86.avx2.gather.d.d.256"
+    zeros = scalar(0, INT32).splat(8)
+    all_lanes = scalar(-1, INT32).splat(8)
+    words = indices.view(UINT32)
+    table = pairs.view(UINT8)
+    pair_bytes = scalar(4, UINT8)
     even, odd = (
-        call(name, UINT32, 8, zeros, table, part, all_lanes, size)
+        call(name, UINT32, 8, zeros, table, part, all_lanes, pair_bytes)
         for part in (words & 0xFFFF, words >> 16)
     )
     order = [lane + 16 * (lane % 2) for lane in range(16)]

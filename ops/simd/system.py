@@ -42,7 +42,7 @@ def _on_field(function: Callable[..., Value]) -> Any:
 
     def infer(_: Any, record: Any, field: Any, *words: Any) -> Any:
         if not isinstance(field, types.StringLiteral):
-            return None
+            return None  # The field's offset must be known at compile time.
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             token = current_builder.set(builder)
@@ -93,9 +93,9 @@ def futex_functions(tier: Tier) -> tuple[Any, Any]:
 
     def futex(operation: int, value: int) -> Any:
         def emit_call(field: Pointer) -> Value:
-            number, *rest = (
-                scalar(n, INT64) for n in (FUTEX_SYSCALL[tier.architecture], operation, value, 0)
-            )
+            number = scalar(FUTEX_SYSCALL[tier.architecture], INT64)
+            no_timeout = 0
+            rest = [scalar(argument, INT64) for argument in (operation, value, no_timeout)]
             return call("syscall", INT64, 0, number, field, *rest)  # type: ignore[no-any-return]
 
         return _on_field(emit_call)
@@ -168,8 +168,9 @@ def process_id() -> Value:
 
 @tile
 def copy_bytes(target: Value, source: Value, nbytes: Value) -> None:
-    ends = (pointer_at(address, UINT8) for address in (target, source))
-    call("llvm.memcpy.p0.p0.i64", None, 0, *ends, nbytes, scalar(0, BOOL))
+    pointers = (pointer_at(address, UINT8) for address in (target, source))
+    is_volatile = scalar(0, BOOL)
+    call("llvm.memcpy.p0.p0.i64", None, 0, *pointers, nbytes, is_volatile)
 
 
 @tile

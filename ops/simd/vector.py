@@ -43,7 +43,11 @@ def llvm_type(dtype: np.dtype[Any], lanes: int = 0) -> ir.Type:
 
 
 def _arithmetic(floating: str, signed: str, unsigned: str = "", swap: bool = False) -> Any:
-    """Return an operator method, given the IR builder's method for each kind of element."""
+    """Return an operator method, given the IR builder's method for each kind of element.
+
+    An empty `floating` means that floats lack the operator, and an empty `unsigned` that `signed`
+    serves both kinds of integer.
+    """
 
     def method(self: Value, other: Operand) -> Value:
         left, right = unify(other, self) if swap else unify(self, other)
@@ -156,7 +160,7 @@ class Value:
 
     def as_bits(self) -> Value:
         """Pack eight or more conditions into an unsigned integer, the first in its lowest bit."""
-        return Value(emit().bitcast(self.ir, ir.IntType(self.lanes)), f"u{self.lanes // 8}")
+        return Value(emit().bitcast(self.ir, ir.IntType(self.lanes)), f"uint{self.lanes}")
 
     def opaque(self, register_class: str) -> Value:
         """Return the same value, in a register whose origin the optimizer cannot see."""
@@ -209,8 +213,9 @@ class Pointer:
 
     def prefetch(self, level: int = 1) -> None:
         """Prefetch the line into the cache of that level. The address need not be valid."""
-        read, keep, data = (scalar(flag, INT32) for flag in (0, 4 - level, 1))
-        call("llvm.prefetch.p0", None, 0, self.view(UINT8), read, keep, data)
+        read, data = scalar(0, INT32), scalar(1, INT32)
+        locality = scalar(4 - level, INT32)  # LLVM counts from 3 for level 1 down to 1 for level 3.
+        call("llvm.prefetch.p0", None, 0, self.view(UINT8), read, locality, data)
 
 
 def _identity(value: ir.Value, register_class: str) -> ir.Value:
@@ -234,7 +239,8 @@ def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
     kinds = [value.ir.type for value in values]
     result = ir.LiteralStructType(kinds) if len(values) > 1 else kinds[0]
     constraints = [f"={register_class}"] * len(values) + [str(at) for at in range(len(values))]
-    signature, operands = ir.FunctionType(result, kinds), [value.ir for value in values]
+    signature = ir.FunctionType(result, kinds)
+    operands = [value.ir for value in values]
     outputs = emit().asm(signature, "", ",".join(constraints), operands, side_effect=True)
     if len(values) == 1:
         return [Value(outputs, values[0].dtype)]
@@ -253,13 +259,16 @@ def on_stack(dtype: DTypeLike, count: int, alignment: int | None = None) -> Poin
 
 def opaque_table(numbers: Sequence[float], dtype: DTypeLike = "float32") -> Pointer:
     """Return a table of constants that the optimizer cannot see, so that loads stay in the loop."""
-    module, digest = emit().module, hashlib.sha256(repr(numbers).encode()).hexdigest()
+    module = emit().module
+    digest = hashlib.sha256(repr(numbers).encode()).hexdigest()
     name = f"table {np.dtype(dtype)} {digest}"
     if name not in module.globals:
         content = vector(numbers, dtype).ir.constant
         kind = ir.ArrayType(content[0].type, len(content))
         stored = ir.GlobalVariable(module, kind, name)
-        stored.initializer, stored.global_constant, stored.align = kind(content), True, 64
+        stored.initializer = kind(content)
+        stored.global_constant = True
+        stored.align = 64
     table = Pointer(module.globals[name], dtype).ir
     signature = ir.FunctionType(table.type, [table.type])
     return Pointer(emit().asm(signature, "", "=r,0", [table], side_effect=True), dtype)
@@ -312,12 +321,16 @@ def concatenate(parts: Sequence[Value]) -> Value:
 
 
 def interleave(first: Value, second: Value) -> Value:
+    """Return first[0], second[0], first[1], second[1] and so on."""
     lanes = first.lanes
     return first.shuffle([lane + side for lane in range(lanes) for side in (0, lanes)], second)
 
 
 def call(name: str, dtype: DTypeLike | None, lanes: int, *arguments: Value | Pointer) -> Any:
-    """Call an LLVM intrinsic or a C function. A dtype of None stands for void."""
+    """Call an LLVM intrinsic or a C function. `dtype` and `lanes` describe the result.
+
+    A dtype of None stands for void, and 0 lanes for a scalar.
+    """
     if dtype is None:
         return call_returning(name, ir.VoidType(), *arguments)
     return Value(call_returning(name, llvm_type(np.dtype(dtype), lanes), *arguments), dtype)
@@ -325,7 +338,8 @@ def call(name: str, dtype: DTypeLike | None, lanes: int, *arguments: Value | Poi
 
 def call_returning(name: str, result: ir.Type, *arguments: Value | Pointer) -> ir.Value:
     """Like `call`, but take any LLVM type for the result, and return a raw IR value."""
-    module, values = emit().module, [argument.ir for argument in arguments]
+    module = emit().module
+    values = [argument.ir for argument in arguments]
     function = module.globals.get(name) or ir.Function(
         module, ir.FunctionType(result, [value.type for value in values]), name
     )

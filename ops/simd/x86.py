@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from ..core.elements import INT16, INT32, INT64, UINT8, UINT64
+from ..core.sizes import round_up
 from ..target.dots import Dot
 from .portable import Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, pinned, scalar, select, unify
@@ -23,13 +24,14 @@ class RowByRow(Multiplier):
     def multiply(
         self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
     ) -> Grid:
-        vectors, kr = self.vectors_in(accumulators), self.dot.kr
+        vectors = self.vectors_in(accumulators)
+        kr = self.dot.kr
         for k_group in range(k_groups):
             operands = self.load_weights(weights + k_group * vectors * self.lanes * kr, vectors)
             updated = []
             for before, row in zip(accumulators, rows):
                 (activations,) = self.broadcasts(row + k_group * kr, 1)
-                after = [self.accumulate(t, activations, w) for t, w in zip(before, operands)]
+                after = [self.accumulate(sums, activations, w) for sums, w in zip(before, operands)]
                 # With every register in use, a broadcast that LLVM hoists spills an accumulator.
                 updated.append(pinned(after, "v"))
             accumulators = updated
@@ -94,6 +96,7 @@ def _pack_512(values: Value, offset: Value | None) -> Value:
     if offset is not None:
         shorts = [math("sadd.sat", short, offset.astype(INT16)) for short in shorts]
     packed = call("llvm.x86.avx512.packuswb.512", UINT8, 64, *shorts)
+    # The packs work within 128-bit quarters, which leaves the groups of four bytes transposed.
     return packed.view(INT32).shuffle([at % 4 * 4 + at // 4 for at in range(16)]).view(UINT8)  # type: ignore[no-any-return]
 
 
@@ -128,14 +131,14 @@ class Avx2(Isa):
             return super().high_multiply(value, multiplier)
         even = _even_products(value, multiplier) + (1 << 30)
         odd = _even_products(_odd_lanes(value), _odd_lanes(multiplier)) + (1 << 30)
-        return _high_halves(even << 1, odd << 1)
+        return _high_halves(even << 1, odd << 1)  # Doubled, bits 31 to 62 are the upper half.
 
     def high_multiply_shorts(self, value: Value, multiplier: Value) -> Value:
         """Use vpmulhrsw."""
         name, lanes = "llvm.x86.avx2.pmul.hr.sw", 16
         if "+avx512bw" in self.tier.features and value.lanes % 32 == 0:
             name, lanes = "llvm.x86.avx512.pmul.hr.sw.512", 32
-        padded = value.lanes + -value.lanes % lanes
+        padded = round_up(value.lanes, lanes)
         pairs = zip(value.resized(padded).pieces(lanes), multiplier.resized(padded).pieces(lanes))
         return concatenate([call(name, INT16, lanes, *pair) for pair in pairs])[: value.lanes]
 
@@ -188,7 +191,9 @@ class Avx2(Isa):
         joined = concatenate(vectors)
         lanes = 32 if "+avx512bw" in self.tier.features else 16
         name = "llvm.x86.avx512.packssdw.512" if lanes == 32 else "llvm.x86.avx2.packssdw"
-        order, results = [*range(0, lanes // 4, 2), *range(1, lanes // 4, 2)], []
+        # The pack alternates 64 bits from each of its two operands, and `order` undoes that.
+        order = [*range(0, lanes // 4, 2), *range(1, lanes // 4, 2)]
+        results = []
         for group in joined.pieces(lanes):
             packed = call(name, INT16, lanes, *group.resized(lanes).pieces(lanes // 2))
             # If LLVM sees that only some lanes are stored, it narrows their code, and may abort.

@@ -90,13 +90,15 @@ class WinogradTiles(ConvAlgorithm):
         self.side = side
 
     def applies(self, layer: Convolution) -> bool:
-        if not layer.is_plain_3x3 or (
-            layer.weights.in_floats and not self._allows_rounding_error(layer)
-        ):
+        if not layer.is_plain_3x3:
             return False
-        dot, lanes = self._dot(layer), layer.target.tier.lanes
-        _, _, inputs, outputs = self._shape(layer)
-        return inputs >= max(dot.loop.unroll * dot.kr, lanes) and outputs >= lanes
+        if layer.weights.in_floats and not self._allows_rounding_error(layer):
+            return False
+        dot = self._dot(layer)
+        shape = self._shape(layer)
+        # The GEMMs' loop always runs once, and the kernels take only whole vectors of channels.
+        fills_an_iteration = shape.inputs >= dot.loop.unroll * dot.kr
+        return fills_an_iteration and min(shape.inputs, shape.outputs) >= layer.target.tier.lanes
 
     def applies_to_weights(self, layer: Convolution) -> bool:
         if not layer.weights.in_floats:
@@ -136,7 +138,7 @@ class WinogradTiles(ConvAlgorithm):
         """Whether this float layer may take the extra rounding error of Winograd's transforms."""
         target = layer.target
         is_wanted = target.fast_math
-        if is_wanted is None:
+        if is_wanted is None:  # The option is not set either way.
             is_wanted = not layer.output.facts.is_sensitive
         is_shallow = (
             target.tier.floats.accumulator == FLOAT32
@@ -161,7 +163,7 @@ class WinogradTiles(ConvAlgorithm):
         )
 
     def _blockings(self, layer: Convolution) -> list[winograd.WinogradBlocking]:
-        parts = 2 if layer.source.dtype == INT16 else 1
+        parts = 2 if layer.source.dtype == INT16 else 1  # `winograd/call.py` explains them.
         return winograd.ranked_blockings(
             layer.target, self._dot(layer), parts, self._transform(layer), self._shape(layer)
         )
@@ -179,7 +181,11 @@ class ZeroSkipping(ConvAlgorithm):
     _SHALLOWEST, _NARROWEST = 128, 32  # A network's first layers have too few zeros.
 
     def applies(self, layer: Convolution) -> bool:
-        if not (layer.geometry.is_dense and layer.has_plain_filter and (dot := self._dot(layer))):
+        # The kernels read each row in place as one pixel, from weights that are packed at load.
+        if not (layer.geometry.is_dense and layer.has_plain_filter):
+            return False
+        dot = self._dot(layer)
+        if not dot:
             return False
         channels, _, _, depth = map(int, layer.weights.tensor.shape)
         return zero_skipping.has_tiles(dot, depth, channels)
@@ -215,10 +221,12 @@ class ZeroSkipping(ConvAlgorithm):
         )
 
     def _dot(self, layer: Convolution) -> Dot | None:
+        """Return the tier's skipping Dot for the layer's types, if it has one."""
         tier, source = layer.target.tier, layer.source
         if source.dtype == layer.weights.tensor.dtype == tier.floats.weight == FLOAT32:
             return tier.skipping_floats
         is_static = source.dtype in BYTES and layer.scaling.weight_scales  # It is not hybrid.
+        # The scan takes a type's least value for zero, and all inputs for 0 to 255 above it.
         if is_static and source.zero_point == limits(source.dtype)[0]:
             return tier.skipping_bytes
         return None
@@ -241,8 +249,8 @@ class ZeroSkipping(ConvAlgorithm):
 class ByteWinogradColumns(ConvAlgorithm):
     """Winograd's F(2, 3) down the columns, in bytes, with the direct GEMM as a run-time fallback.
 
-    Each transformed weight that does not fit a byte is an outlier, which costs time. So this pays
-    only for small weights, which are mostly those of filters with one scale for all channels.
+    Each transformed weight that does not fit a byte is an outlier, which costs time. So it is
+    faster only for small weights, which are mostly in filters with one scale for all channels.
     """
 
     # The transformed filter is a third larger. With fewer pixels, fetching it is estimated to undo
@@ -255,13 +263,16 @@ class ByteWinogradColumns(ConvAlgorithm):
         geometry, tier = layer.geometry, layer.target.tier
         if not (tier.bytes == SDOT and layer.source.dtype in BYTES and layer.is_plain_3x3):
             return False
+        # The step's bands and its table of offsets are fixed when it is planned.
         if varies(geometry.channels, *geometry.height, *geometry.width):
             return False
         channels = int(geometry.channels)
         if channels % TRANSFORM_LANES or channels > self._DEEPEST:
             return False
-        # This packs the direct GEMM's weights, which is no waste: the layer needs them either way.
+        # Making the direct GEMM packs its weights, which the layer needs either way.
         layout = layer.gemm.layout
+        # The kernels share that GEMM's panels and epilogue. They take only `sdot`, integer outputs,
+        # and panels of one width that fill whole vectors.
         if layout.dot != SDOT or layer.gemm.scaled or len(layout.runs) > 1:
             return False
         return layout.runs[0].width % tier.lanes == 0 and self._bands(layer).holds_a_tile
@@ -281,7 +292,8 @@ class ByteWinogradColumns(ConvAlgorithm):
         return bands.cycles - bands.outlier_cycles
 
     def build(self, layer: Convolution) -> Step:
-        geometry, weights, transformed = layer.geometry, layer.weights, self._filter(layer)
+        geometry, weights = layer.geometry, layer.weights
+        transformed = self._filter(layer)
         assert transformed
         blocking = byte_winograd.make_blocking(layer.gemm, self._bands(layer), transformed)
         return ByteWinograd(
@@ -300,11 +312,13 @@ class ByteWinogradColumns(ConvAlgorithm):
 
     def _filter(self, layer: Convolution) -> byte_winograd.TransformedFilter | None:
         """Return the transformed filter, unless it has too many outliers for the first shape."""
-        weights, (panel_run,) = layer.weights, layer.gemm.layout.runs
+        weights = layer.weights
+        (panel_run,) = layer.gemm.layout.runs
         is_forced = layer.target.algorithm == self.name
 
         def transform_once() -> byte_winograd.TransformedFilter | None:
             bands = self._bands(layer)
+            # `allowance` is the number of outliers at which the layer would miss its margin.
             allowance = (self.margin * layer.gemm.cycles - bands.cycles) / bands.outlier_cycles
             if is_forced and int(layer.geometry.channels) <= self._DEEPEST_FOR_ANY_WEIGHTS:
                 allowance = math.inf

@@ -41,7 +41,9 @@ class PhaseGemm(Gemm):
         self.phase, self.strides = phase, strides
         self.output_height, self.output_width = image
         super().__init__(source, output, geometry, weights, elements, scaling, target)
-        self.window, self.writes_rows, self.reads_rows = None, False, False
+        # A phase writes only some of the output's pixels, so no pass may run it over bands.
+        self.window = None
+        self.writes_rows = self.reads_rows = False
 
     def _tile_rows(self) -> Size:
         return super()._tile_rows() if max(self.strides) == 1 else self.geometry.width.outputs
@@ -52,13 +54,16 @@ class PhaseGemm(Gemm):
             yield from super().placements(emitter, block)
             return
         rows = block.rows
-        images, _, height, width, _, _ = self.geometry
+        images, height, width = self.geometry.images, self.geometry.height, self.geometry.width
         for row, pixels in emitter.periods(rows, width.outputs, images * height.outputs):
             y = row // height.outputs * self.output_height
             y += self.phase[0] + row % height.outputs * self.strides[0]
             pixel = y * self.output_width + self.phase[1] + pixels.start * self.strides[1]
-            channels, row_in_block = self.channels, row * width.outputs + pixels.start - rows.start
-            yield (
-                row_in_block,
-                Block(pixel * channels, pixels.length, channels, self.strides[1] * channels),
+            row_in_block = row * width.outputs + pixels.start - rows.start
+            outputs = Block(
+                offset=pixel * self.channels,
+                rows=pixels.length,
+                width=self.channels,
+                row_stride=self.strides[1] * self.channels,
             )
+            yield row_in_block, outputs

@@ -23,7 +23,8 @@ from .step import Depthwise
 from .strategies import Problem, SlidingStrategy, Strategy, TiledStrategy
 
 _WIDEST_FILTER = 64  # The kernels unroll a filter row.
-_MAX_INT16_TAPS = 511  # With more, sums of int16 inputs could outgrow 32-bit accumulators.
+# An int16 times an int8 is up to 2**22, so 512 such products could overflow an int32.
+_MAX_INT16_TAPS = 511
 _MAX_SLIDING_TAPS = 3  # A larger filter, along either axis, does not fit the registers.
 
 
@@ -46,7 +47,9 @@ class DepthwiseConvolution:
         channels = int(self.output.shape[3])
         if int(source.shape[3]) != channels:
             source = source.like((*source.shape[:3], channels))
-        row_step = int(height.undilated_phase(Span(0, 1))[1].stride)
+        # `undilated_phase` returns a lattice's first input and its axis. See `step.py`.
+        _, down = height.undilated_phase(Span(0, 1))
+        row_step = int(down.stride)
         phases = range(min(width.phase_count, fixed_or(width.outputs, 1)))
         lattices = [width.undilated_phase(Span(0, width.outputs), phase)[1] for phase in phases]
         taps = int(height.taps)
@@ -74,10 +77,11 @@ class TiledKernel(DepthwiseAlgorithm):
         )
 
     def build(self, layer: DepthwiseConvolution) -> list[Step]:
-        problem, steps = layer.problem, list[Step]()
+        problem = layer.problem
+        steps: list[Step] = []
         if problem.source is not layer.source:  # Each channel is repeated by the depth multiplier.
             multiplier = problem.channels // int(layer.source.shape[3])
-            positions = np.arange(problem.channels) // multiplier + 1
+            positions = np.arange(problem.channels) // multiplier + 1  # Repack counts from 1.
             steps.append(Repack(layer.source, problem.source, positions))
         step = Depthwise(
             self.strategy(problem), layer.output, layer.height, layer.width, layer.scaling
@@ -92,6 +96,7 @@ class SlidingKernel(TiledKernel):
 
     def applies(self, layer: DepthwiseConvolution) -> bool:
         is_static = layer.source.dtype in BYTES and layer.scaling.weight_scales  # It is not hybrid.
+        # The kernel only requantizes, and must know at load whether the weights fit a byte.
         if not (layer.target.tier.sliding_bytes and is_static and layer.weights.known):
             return False
         if not super().applies(layer):
@@ -101,7 +106,11 @@ class SlidingKernel(TiledKernel):
         return (
             problem.channels >= SLIDING_CHANNELS
             and max(problem.filter_height, taps) <= _MAX_SLIDING_TAPS
-            and max(problem.margins[0], stride) <= taps
+            # The kernel looks for padding on the left only under the first window.
+            and problem.margins[0] <= taps
+            # The window cannot skip a column.
+            and stride <= taps
+            # With a longer step, neighbouring output rows would share no input row.
             and problem.row_step <= 2
         )
 
@@ -115,7 +124,9 @@ class GroupedGemm(DepthwiseAlgorithm):
     def build(self, layer: DepthwiseConvolution) -> list[Step]:
         source, output, weights = layer.source, layer.output, layer.weights
         groups, channels = int(source.shape[3]), int(output.shape[3])
-        geometry = Geometry(source.shape[0], Axis(), layer.height, layer.width, groups, groups)
+        geometry = Geometry(
+            source.shape[0], Axis(), layer.height, layer.width, channels=groups, groups=groups
+        )
         elements = weights.elements.reshape(-1, channels).T.reshape(groups, channels // groups, -1)
         step = Gemm(source, output, geometry, weights, elements, layer.scaling, layer.target)
         return [*weights.steps, step]

@@ -44,11 +44,13 @@ class Filter(NamedTuple):
 def pack_filter(
     weights: Weights, tier: Tier, source_type: DType, row_step: int, layout: Layout
 ) -> Filter:
+    """Pack the weights, as a sum of terms if they do not fit a byte: see `ConversionArgs`."""
     dot, block, interleave_step, k_groups = layout
     elements = weights.centred(weights.elements[0])
     height, taps, channels = elements.shape
     terms = _byte_terms(elements, dot) if dot.is_bytewise else [elements]
     blocks = ceil_div(channels, block)
+    # `order` has each packed lane's channel. A last, partial block is moved back to overlap.
     starts = np.minimum(np.arange(blocks) * block, channels - block)
     order = np.minimum(
         starts[:, None] + np.arange(round_up(block, tier.lanes)), channels - 1
@@ -56,6 +58,7 @@ def pack_filter(
 
     # Rearrange [term, row, column, lane] as [term, block, phase, k-group, column, lane, kr].
     stacked = np.stack(terms)[..., order]
+    # A phase at which no output row starts is never read, and might not fit if it were shifted.
     reached = {row * row_step % interleave_step for row in range(interleave_step)}
     shifts = [phase if phase in reached else 0 for phase in range(interleave_step)]
     phases = np.stack([pad_axis(stacked, 1, shift, k_groups * dot.kr) for shift in shifts])

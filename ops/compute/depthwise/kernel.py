@@ -7,6 +7,8 @@ taps, and then loads each input column once for all the outputs that it reaches.
 `direct` reads the input in place, and loops over rows, then tiles, then blocks of channels.
 `interleaved` loops over blocks, then rows, then tiles. Before each output row it stages the
 interleaved rows that are new to it in a ring buffer.
+
+`block * lanes`, or `lane`, is a block's first index in the packed per-channel arrays.
 """
 
 from collections.abc import Callable
@@ -38,11 +40,14 @@ def _accumulate_row(
     weights: Pointer,
 ) -> Grid:
     """Add one k-group's products. Each input column is loaded once for all outputs that use it."""
-    accumulators, vectors = [list(row) for row in accumulators], len(accumulators[0])
+    vectors = len(accumulators[0])
+    accumulators = [list(row) for row in accumulators]
     vector_size = multiplier.lanes * multiplier.dot.kr
     for first in range(0, vectors, multiplier.loaded_together):
-        count, at = min(multiplier.loaded_together, vectors - first), first * vector_size
+        count = min(multiplier.loaded_together, vectors - first)
+        at = first * vector_size
         for start in range(0, shape.taps, _TAPS_IN_REGISTERS):
+            # `uses` maps an input column to each output pixel that reads it, and its weights.
             uses: dict[int, list[tuple[int, list[Value]]]] = {}
             for tap in range(start, min(start + _TAPS_IN_REGISTERS, shape.taps)):
                 tap_weights = multiplier.load(weights + tap * vectors * vector_size + at, count)
@@ -98,7 +103,8 @@ def direct(
 ) -> LoopNest:
     """Build the kernel that reads inputs in place. Only columns in `margins` can be padding."""
     isa = isa.for_dot(dot)
-    multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
+    multiplier = isa.multiplier(dot)
+    vectors = ceil_div(shape.width, isa.lanes)
     lanes = vectors * isa.lanes
     left_margin, right_margin = margins
     span = (shape.pixels - 1) * shape.stride + shape.taps
@@ -120,6 +126,7 @@ def direct(
             def column_at(column: int) -> Pointer:
                 if left_margin <= column < span - right_margin:
                     return columns[column]
+                # Seen as unsigned, a negative column is too large as well.
                 inside = (first + column).view("uint64") < args.image.inside.view("uint64")
                 return select(inside, columns[column], args.image.padding_row)  # type: ignore[no-any-return]
 
@@ -129,9 +136,8 @@ def direct(
         accumulators = start_tile(
             isa, dot, rounding, args.epilogue, block * lanes, vectors, [0] * shape.pixels
         )
-        accumulators = _widen_sums(
-            multiplier, args, _each_k_group(shape, add_k_group, accumulators), block * lanes
-        )
+        accumulators = _each_k_group(shape, add_k_group, accumulators)
+        accumulators = _widen_sums(multiplier, args, accumulators, block * lanes)
         offsets = _output_offsets(args, shape, row, x, channel)
         store_tile(isa, rounding, args.epilogue, accumulators, block * lanes, offsets, shape.width)
 
@@ -151,8 +157,10 @@ def interleaved(
 ) -> LoopNest:
     """Build the kernel that reads a ring buffer, which it fills as the outputs move down."""
     isa = isa.for_dot(dot)
-    multiplier, vectors = isa.multiplier(dot), ceil_div(shape.width, isa.lanes)
-    lanes, width = vectors * isa.lanes, shape.width
+    multiplier = isa.multiplier(dot)
+    vectors = ceil_div(shape.width, isa.lanes)
+    lanes = vectors * isa.lanes
+    width = shape.width
     column_size = lanes * dot.kr
     k_group_size = shape.taps * column_size
     ring_rows_per_k_group = dot.kr // interleave_step
@@ -163,6 +171,7 @@ def interleaved(
         return args.ring_buffer + ring_row * args.span * column_size
 
     def store_words(args: InterleavedDepthwiseCall, rows: list[Pointer], target: Pointer) -> None:
+        """Interleave one column of `kr` rows, in the Dot's type. Inputs widen only afterwards."""
         for start in range(0, lanes, 16):
             loaded = [(row + start).load(min(16, lanes - start)) for row in rows]
             if dot.is_bytewise and loaded[0].dtype != dot.activation:
@@ -199,6 +208,7 @@ def interleaved(
         args: InterleavedDepthwiseCall, block: Value, channel: Value, row: Value
     ) -> None:
         top = row * args.region.row_step
+        # `interleave_step` is a power of two, so a shift and a mask divide by it.
         first, phase = top >> (interleave_step.bit_length() - 1), top & (interleave_step - 1)
         weights = args.weights + (block * interleave_step + phase) * (shape.k_groups * k_group_size)
         term_counts = args.conversion.term_counts
@@ -224,6 +234,7 @@ def interleaved(
                 fence()
                 return add_term(weights + number * args.conversion.term_size, accumulators)
 
+            # All pixels share their image's dynamic quantization parameters.
             quantization_rows = [0] * shape.pixels
             accumulators = start_tile(
                 isa, dot, rounding, args.epilogue, block * lanes, vectors, quantization_rows
@@ -243,6 +254,7 @@ def interleaved(
         repeat((args.region.outputs + (shape.pixels - 1)) / shape.pixels, convolve_tile)
 
     def nest(args: InterleavedDepthwiseCall) -> None:
+        # Staging never writes the columns of padding, so they are filled once.
         for ring_row in range(ring_rows):
             for gap in range(args.span - args.image.inside):
                 pad_column(
@@ -251,7 +263,7 @@ def interleaved(
         last = args.region.channels - width
         for block in range(args.region.first_block, args.region.stop_block):
             channel = block * width if block * width < last else last
-            staged = 0
+            staged = 0  # This is the number of the next interleaved row to stage.
             for row in range(args.region.rows):
                 first = row * args.region.row_step // interleave_step
                 if staged < first:

@@ -34,15 +34,21 @@ class _DotProducts:
 
     A word of four interleaved rows starts at every other input row. An output row that starts
     inside a word uses shifted weights.
+
+    Both kinds of products have the same methods. `column` arranges one input column and `padding`
+    one of zero points, `load` reads a block's weights, and `start` gives the first accumulators.
     """
 
     def __init__(self, isa: Isa, dot: Dot, window: SlidingWindow) -> None:
-        self.multiplier, self.window = isa.multiplier(dot), window
-        self.vectors, self.column_size = SLIDING_CHANNELS // isa.lanes, SLIDING_CHANNELS * dot.kr
-        self.size = 2 * window.width * self.column_size
+        self.multiplier = isa.multiplier(dot)
+        self.window = window
+        self.vectors = SLIDING_CHANNELS // isa.lanes
+        self.column_size = SLIDING_CHANNELS * dot.kr
+        self.size = 2 * window.width * self.column_size  # A block's weights have two phases.
         # Each output row's window starts in this word, at this phase.
         self.tops = [divmod(row * window.row_step, 2) for row in range(window.rows)]
-        self.words, self.phases = (1 + last for last in self.tops[-1])
+        last_word, last_phase = self.tops[-1]
+        self.words, self.phases = last_word + 1, last_phase + 1
 
     def column(self, rows: list[Value], offset: Value) -> Grid:
         rows = rows + rows[-1:] * 3  # The extra rows meet zero weights, so any values will do.
@@ -75,7 +81,8 @@ class _WideningProducts:
     """The multiplies for NEON without a dot product. It adds pairs of products in 16 bits."""
 
     def __init__(self, isa: Isa, dot: Dot, window: SlidingWindow) -> None:
-        self.lanes, self.window = isa.lanes, window
+        self.lanes = isa.lanes
+        self.window = window
         self.size = window.height * window.width * SLIDING_CHANNELS
 
     def column(self, rows: list[Value], offset: Value) -> Grid:
@@ -101,9 +108,11 @@ class _WideningProducts:
         ]
         (row,) = accumulators
         for at in range(0, len(products), 2):
-            # Without the disguise, LLVM widens each product separately, and reorders the sums.
-            pair = sum(products[at + 1 : at + 2], products[at]).opaque("w")
-            halves = zip(row, pair.pieces(self.lanes))
+            pair = products[at]
+            if at + 1 < len(products):
+                pair += products[at + 1]
+            # Without `opaque`, LLVM widens each product separately, and reorders the sums.
+            halves = zip(row, pair.opaque("w").pieces(self.lanes))
             row = [(total + half.astype(INT32)).opaque("w") for total, half in halves]
         return [row]
 
@@ -120,9 +129,16 @@ class _SlidingBlock:
         sources: list[Pointer],
         block: Value,
     ) -> None:
-        self.isa, self.rounding, self.products, self.args = isa, rounding, products, args
-        self.sources, self.window = sources, products.window
-        self.lane, self.packed = block * SLIDING_CHANNELS, args.weights + block * products.size
+        self.isa = isa
+        self.rounding = rounding
+        self.products = products
+        self.window = products.window
+        self.args = args
+        self.sources = sources
+
+        self.lane = block * SLIDING_CHANNELS  # The block starts here in the per-channel arrays.
+        self.packed = args.weights + block * products.size
+        # In the input and the output, a last, partial block is moved back to overlap.
         self.channel = minimum(self.lane, args.region.channels - SLIDING_CHANNELS)
         self.left_edge = self.channel - args.image.left * args.image.column_stride
         self.start = products.start(args.epilogue.bias + self.lane)
@@ -186,12 +202,16 @@ class _SlidingBlock:
 
         outputs = [target + self.channel for target in targets]
         state = outputs, *multiply(self._any_column, [], self.left_edge)
+        # After the first output, `unpadded` more need no test for padding, and the rest do.
         last_unpadded = maximum(args.image.left + args.image.inside - width, 0)
         unpadded = minimum(quotient(last_unpadded, stride), args.region.outputs - 1)
-        padded, copies = args.region.outputs - 1 - unpadded, width if stride == 1 else 1
+        padded = args.region.outputs - 1 - unpadded
+        # At a stride of 1, the window's columns are back in their registers after `width` outputs.
+        copies = width if stride == 1 else 1
         state = repeat_unrolled(unpadded, lambda state: advance(self._column, state), state, copies)
         state = repeat_if_any(padded, lambda _, state: advance(self._any_column, state), state)
-        self._store(*state[:2])
+        outputs, accumulators, _, _ = state
+        self._store(outputs, accumulators)
 
     def slide_terms(self, targets: list[Pointer], term_count: Value) -> None:
         """Emit the loop for a rare block with several terms, which each output loads again."""
@@ -216,12 +236,14 @@ class _SlidingBlock:
 
 
 def slide(isa: Isa, rounding: Rounding, dot: Dot, window: SlidingWindow) -> LoopNest:
+    """Build the sliding kernel. `ConversionArgs` explains a filter's terms."""
     products = (_DotProducts if dot.kr > 1 else _WideningProducts)(isa, dot, window)
     rows, row_step = window.rows, window.row_step
 
     @tile
     def convolve_rows(args: SlidingDepthwiseCall, row: Value) -> None:
-        top, input_rows = args.image.top + row * row_step, (rows - 1) * row_step + window.height
+        top = args.image.top + row * row_step
+        input_rows = (rows - 1) * row_step + window.height
         sources = [input_row(args, top + y, 0).opaque() for y in range(input_rows)]
         numbers = [minimum(args.region.rows - 1, row + y) for y in range(rows)]
         targets = [args.epilogue.target + number * args.region.target_stride for number in numbers]

@@ -32,25 +32,35 @@ class Depthwise(WeightedStep):
     def __init__(
         self, strategy: Strategy, output: Tensor, height: Axis, width: Axis, scaling: Scaling
     ) -> None:
-        target, source, weights, self.channels, _, self.row_step, _ = strategy.problem
-        super().__init__(source, output, weights, scaling, target)
-        self.strategy, self.height, self.width = strategy, height, width
-        self.images, self.source_type = source.shape[0], source.dtype
-        self.filter, self.block = self.strategy.filter, self.strategy.filter.layout.block
+        problem = strategy.problem
+        target, source = problem.target, problem.source
+        super().__init__(source, output, problem.weights, scaling, target)
+        self.strategy = strategy
+        self.images = source.shape[0]
+        self.height, self.width = height, width
+        self.channels = problem.channels
+        self.row_step = problem.row_step
+        self.source_type = source.dtype
+        self.filter = strategy.filter
+        self.block = self.filter.layout.block
         self.set_packed_filter([self.filter.packed], self.filter.channel_layout)
 
-        self.rows, self.columns = self.images * height.outputs, self.channels // self.block
+        self.rows = self.images * height.outputs
+        self.columns = self.channels // self.block
         self.blocks = ceil_div(self.channels, self.block)
-        self.row_multiple, self.scratch = self.strategy.row_multiple, self.strategy.scratch
+        self.row_multiple = strategy.row_multiple
+        self.scratch = strategy.scratch
         self.macs = output.size * height.taps * width.taps
         pixels = estimate(self.rows) * estimate(width.outputs)
         self.cycles = pixels * self.strategy.pixel_cycles + self.strategy.reading_cycles
         self.window = height.row_window(self.images)
         self.overreads = self.block % self.tier.lanes != 0
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
-        # A band's input and output should take about a third of the level 2 cache.
+        # A band's input and output should take about a third of the level 2 cache, but each lattice
+        # gets at least 8 rows. Both figures are estimates.
         self.band_rows = max(target.memory.level2_bytes // 3 // row_bytes, 8 * height.phase_count)
-        # Each image has its own zero point, so the padding row is filled at run time.
+
+        # In a hybrid layer each image has its own zero point, so the row is filled at run time.
         if self.dynamic:
             self.padding_row = SCRATCH.at(self.scratch, source.dtype)
             self.scratch += width.size * self.channels + SLACK
@@ -61,6 +71,7 @@ class Depthwise(WeightedStep):
         self.padding_row = padding_row.at()
 
     def _fill_padding_row(self, emitter: Emitter, zero_point: Size) -> None:
+        """Emit a copy of no rows, which writes only the padding after them."""
         call = PaddedCopyCall(
             source=self.padding_row,
             target=self.padding_row,
@@ -78,9 +89,10 @@ class Depthwise(WeightedStep):
     def cost(self, rows: int, columns: int) -> float:
         # Input rows between two tasks are staged twice, and threads that split the channels share
         # cache lines. Both factors are estimates.
-        return (
-            super().cost(rows, columns) * (1 + 0.4 / rows) * (1.1 if columns < self.columns else 1)
-        )
+        cycles = super().cost(rows, columns)
+        restaging = 1 + 0.4 / rows
+        false_sharing = 1.1 if columns < self.columns else 1
+        return cycles * restaging * false_sharing
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         height, width = self.height, self.width
@@ -91,12 +103,14 @@ class Depthwise(WeightedStep):
                 self._fill_padding_row(
                     emitter, self.dynamic.zero_point_of(emitter, self.inputs[0], image)
                 )
-            for band in emitter.chunks(part, self.band_rows, 2):
+            # The sliding kernel computes rows in pairs.
+            for band in emitter.chunks(part, self.band_rows, multiple=2):
                 for y in emitter.repeat(smaller(height.phase_count, band.length)):
                     for x in emitter.repeat(smaller(width.phase_count, width.outputs)):
                         self._convolve(emitter, image, band, y, x, blocks)
                 pixel = (image * height.outputs + band.start) * width.outputs
-                offset, pixels = pixel * self.channels + channels.start, band.length * width.outputs
+                offset = pixel * self.channels + channels.start
+                pixels = band.length * width.outputs
                 self.finish(emitter, Block(offset, pixels, channels.length, self.channels))
 
     def _convolve(

@@ -1,4 +1,7 @@
-"""Chooses the layout and tile of each depthwise kernel, estimates its cycles, and calls it."""
+"""Chooses the layout and tile of each depthwise kernel, estimates its cycles, and calls it.
+
+A lattice is the evenly spaced pixels on which a dilated convolution is an undilated one.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,7 @@ from .call import (
 from .filter import Layout, pack_filter
 
 _MAX_ACCUMULATORS = 16  # With more, LLVM spills as it overlaps one k-group with the next.
+_MAX_PIXELS = 8  # This limit on a tile's pixels is an estimate.
 _TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile is chosen.
 
 
@@ -43,7 +47,7 @@ class Problem(NamedTuple):
     channels: int
     filter_height: int
     row_step: int  # This is the vertical stride.
-    lattices: list[Axis]  # These are their horizontal axes, from the widest to the narrowest.
+    lattices: list[Axis]  # These are the horizontal axes, from the widest to the narrowest.
 
     @property
     def tier(self) -> Tier:
@@ -58,8 +62,9 @@ class Problem(NamedTuple):
     @property
     def typical(self) -> Axis:
         """The narrowest lattice, with a typical width if its own is variable."""
-        widest, outputs = self.lattices[0], fixed_or(self.lattices[-1].outputs, _TYPICAL_WIDTH)
-        return Axis(1, outputs, widest.taps, widest.stride)
+        outputs = fixed_or(self.lattices[-1].outputs, _TYPICAL_WIDTH)
+        widest = self.lattices[0]
+        return Axis(outputs=outputs, taps=widest.taps, stride=widest.stride)
 
 
 class Strategy:
@@ -70,7 +75,8 @@ class Strategy:
     scratch: Size = 0
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.width = problem, problem.typical
+        self.problem = problem
+        self.width = problem.typical
         key = problem.tier, problem.source.dtype, problem.row_step
         self.filter = problem.weights.once(
             ("depthwise", type(self).__name__, key),
@@ -128,13 +134,14 @@ class TiledStrategy(Strategy):
 
     @staticmethod
     def choose_layout(problem: Problem) -> Layout:
-        target, source, weights, channels, height, row_step, _ = problem
+        target, weights, channels = problem.target, problem.weights, problem.channels
         tier, width = target.tier, problem.typical
         dot = tier.shorts if is_quantized(weights.tensor.dtype) else tier.floats
-        if not dot.is_float and weights.known and source.dtype != INT16:
+        # A Dot of bytes needs byte inputs, and weights that can be split into terms at load.
+        if not dot.is_float and weights.known and problem.source.dtype != INT16:
             dot = tier.depthwise_bytes or dot
         interleave_step, k_groups = _choose_interleave_step(
-            target, dot.kr, height, row_step, int(width.taps)
+            target, dot.kr, problem.filter_height, problem.row_step, int(width.taps)
         )
         block = min(
             {min(vectors * tier.lanes, channels) for vectors in (1, 2, 4)},
@@ -144,8 +151,10 @@ class TiledStrategy(Strategy):
 
     @staticmethod
     def cycles_per_pixel(problem: Problem, layout: Layout) -> float:
-        (dot, block, _, k_groups), width = layout, problem.typical
-        row_cycles, _ = _best_tile(problem.target, dot, width, problem.channels, k_groups, block)
+        width = problem.typical
+        row_cycles, _ = _best_tile(
+            problem.target, layout.dot, width, problem.channels, layout.k_groups, layout.block
+        )
         return row_cycles / int(width.outputs)
 
     def call(
@@ -156,7 +165,10 @@ class TiledStrategy(Strategy):
         image: ImageArgs,
         region: RegionArgs,
     ) -> None:
-        most, layout, margins = self.tile.pixels, self.filter.layout, self.problem.margins
+        most = self.tile.pixels
+        layout = self.filter.layout
+        margins = self.problem.margins
+        # A tile must fit in the row, so a narrow row takes a narrower one.
         for pixels in emitter.cases(across.outputs, sorted({1, min(4, most), most})):
             shape = self.tile._replace(pixels=pixels)
             if not self.interleaves:
@@ -201,7 +213,8 @@ class SlidingStrategy(Strategy):
     @staticmethod
     def cycles_per_pixel(problem: Problem, layout: Layout) -> float:
         cycles, width = problem.target.costs.depthwise, problem.typical
-        # Each block loads its filter once for a row, then reads, multiplies and rescales.
+        # Each block loads its filter once for a row, then reads, multiplies and rescales. Its 8
+        # channels are 2 vectors.
         block_cycles = (
             cycles.sliding_filter / int(width.outputs)
             + cycles.sliding_column * int(width.stride)
@@ -214,6 +227,7 @@ class SlidingStrategy(Strategy):
     def choose_layout(problem: Problem) -> Layout:
         dot = problem.tier.sliding_bytes
         assert dot
+        # A word of four rows covers the filter at both phases. Otherwise each row is a k-group.
         interleave_step, k_groups = (2, 1) if dot.kr > 1 else (1, problem.filter_height)
         return Layout(dot, SLIDING_CHANNELS, interleave_step, k_groups)
 
@@ -246,7 +260,8 @@ def _choose_interleave_step(
     """
 
     def k_groups(interleave_step: int) -> int:
-        return ceil_div(interleave_step - math.gcd(interleave_step, row_step) + taps, kr)
+        largest_phase = interleave_step - math.gcd(interleave_step, row_step)
+        return ceil_div(largest_phase + taps, kr)
 
     interleave = target.costs.depthwise.interleave
     steps = [interleave_step for interleave_step in (4, 2, 1) if interleave_step <= kr]
@@ -266,14 +281,15 @@ def _best_tile(
     """Return an output row's cycles and the pixels of the best tile for `block` channels."""
     tier, pipeline, costs = target.tier, target.costs.pipeline, target.costs.depthwise
     vectors, taps, outputs = ceil_div(block, tier.lanes), int(width.taps), int(width.outputs)
-    # The kernel keeps up to 5 taps' weights in registers, with one column of inputs.
+    # The kernel keeps up to 5 taps' weights in registers, with one column of inputs. Arm loads two
+    # vectors of each at once.
     operand_registers = min(taps, 5) + 1
     free_registers = (
         tier.registers
         - operand_registers * (2 if tier.is_arm and vectors > 1 else 1)
         - dot.registers.temporaries
     )
-    most = min(min(free_registers, _MAX_ACCUMULATORS) // vectors, 8)
+    most = min(min(free_registers, _MAX_ACCUMULATORS) // vectors, _MAX_PIXELS)
 
     def cycles(pixels: int) -> float:
         multiplies = pixels * taps * dot.cycles.per_vector

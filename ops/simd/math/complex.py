@@ -1,4 +1,4 @@
-"""Complex arithmetic on a vector of real parts and a vector of imaginary parts."""
+"""Complex arithmetic and small DFTs, on a vector of real parts and one of imaginary parts."""
 
 from __future__ import annotations
 
@@ -75,6 +75,8 @@ class Complex:
         exponents = (
             part.view(INT32) & 255 * _EXPONENT_UNIT for part in (self.real, self.imaginary)
         )
+        # `exponent` is 2**e and `down` is 2**-e, whose biased exponents add up to 254. The clamp
+        # to 1..253 keeps both normal.
         exponent = minimum(maximum(maximum(*exponents), _EXPONENT_UNIT), 253 * _EXPONENT_UNIT)
         down = (254 * _EXPONENT_UNIT - exponent).view(FLOAT32)
         real, imaginary = self.real * down, self.imaginary * down

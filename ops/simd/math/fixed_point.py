@@ -63,7 +63,10 @@ def _half_sum(first: Value, second: Value | int) -> Value:
 
 
 def _one_over_one_plus(isa: Isa, fraction: Value) -> Value:
-    """Return 1 / (1 + fraction) from Q31 to Q31, by three Newton steps in Q2.29."""
+    """Return 1 / (1 + fraction) from Q31 to Q31, by three Newton steps in Q2.29.
+
+    This is gemmlowp's one_over_one_plus_x_for_x_in_0_1.
+    """
     half_denominator = _half_sum(fraction, INT32_MAX)
     x = times(isa, half_denominator, _fixed(-32 / 17, 2)) + _fixed(48 / 17, 2)
     for _ in range(3):
@@ -72,7 +75,10 @@ def _one_over_one_plus(isa: Isa, fraction: Value) -> Value:
 
 
 def reciprocal(isa: Isa, value: Value) -> tuple[Value, Value]:
-    """Return a Q31 multiplier and a right shift that divide by a positive integer."""
+    """Return a Q31 multiplier and a right shift that divide by a positive integer.
+
+    This is TFLite's GetReciprocal.
+    """
     zeros = leading_zeros(value)
     return _one_over_one_plus(isa, (value << zeros) & INT32_MAX), 31 - zeros
 
@@ -80,7 +86,8 @@ def reciprocal(isa: Isa, value: Value) -> tuple[Value, Value]:
 def inverse_square_root(isa: Isa, value: Value) -> tuple[Value, Value]:
     """Return a Q31 multiplier and a right shift that divide by an integer's square root.
 
-    It takes five Newton steps in Q3.28. A value of 0 counts as 1.
+    This is TFLite's GetInvSqrtQuantizedMultiplierExp, whose shift starts at 11. It takes five
+    Newton steps in Q3.28. A value of 0 counts as 1.
     """
     # A left shift by this many pairs of bits brings the value between 2**27 and 2**29.
     pairs = ((leading_zeros(maximum(value, 1)) - 1) >> 1) - 1
@@ -97,7 +104,8 @@ def inverse_square_root(isa: Isa, value: Value) -> tuple[Value, Value]:
 def logarithm(isa: Isa, value: Value) -> Value:
     """Return the natural logarithm in Q5.26 of a Q12.19 value that is 1 or more.
 
-    It uses a rational approximation around the fourth root of 1/2.
+    This is TFLite's log_x_for_x_greater_than_or_equal_to_1, with its constants. It uses a rational
+    approximation around the fourth root of 1/2.
     """
     root_of_half, centre = _fixed(0.5**0.5), _fixed(0.5**0.25)
     # Of two ways to split off a power of the square root of 2, one leaves the rest in range.

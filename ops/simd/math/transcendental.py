@@ -28,13 +28,13 @@ _LOG = (
 # These two are 2**x. The short one is as accurate as a float16 can show.
 _EXP2 = (0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1)
 _SHORT_EXP2 = (0.0559, 0.2421, 0.6931, 1)
-_FLOAT16_ROUNDER = 1.5 * 2**10 + 15
+_FLOAT16_ROUNDER = 1.5 * 2**10 + 15  # A float16 has 10 bits of mantissa, and a bias of 15.
 # This is the eighth root of the normal distribution's tail, which is smooth enough to fit directly.
 _TAIL_ROOT = (
     *(-2.92132266e-07, 7.42224522e-06, -5.99009999e-05, 3.31267171e-05, 0.00150653607),
     *(-0.000674263234, -0.0319267507, -0.0914577743, 0.91700404),
 )
-_TAIL_END = 6.0
+_TAIL_END = 6.0  # The tail is under 1e-9 from here on.
 
 
 def _multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
@@ -50,12 +50,15 @@ def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
 
 
 def _split(x: Value, rounder: Operand = _ROUNDER) -> tuple[Value, Value]:
-    """Return n + 127 in the low bits of an int32, and r, such that exp(x) = 2**n * exp(r)."""
+    """Return n + 127 in the low bits of an int32, and r, such that exp(x) = 2**n * exp(r).
+
+    `rounder` must equal _ROUNDER. A caller passes it if it comes from `Isa.coefficients`.
+    """
     rounded = _multiply_add(x, 1 / log(2), rounder)
     exponent = rounded - _ROUNDER
-    return rounded.view(INT32), _multiply_add(
-        exponent, -_LN2_LOW, _multiply_add(exponent, -_LN2_HIGH, x)
-    )
+    biased = rounded.view(INT32)
+    rest = _multiply_add(exponent, -_LN2_HIGH, x)
+    return biased, _multiply_add(exponent, -_LN2_LOW, rest)
 
 
 def _split_expm1(isa: Isa, x: Value) -> tuple[Value, Value]:
@@ -69,6 +72,7 @@ def _power_of_two(biased: Value) -> Value:
 
 
 def exp(isa: Isa, x: Value) -> Value:
+    # A float32 result is 0 below -104, and infinite above 89.
     biased, fraction = _split_expm1(isa, isa.clamp(x, -104.0, 89.0))
     # The power of two is applied in two factors, so that the result can overflow or be subnormal.
     twice_biased = (biased << 22 >> 22) + 127
@@ -98,6 +102,7 @@ def decay(isa: Isa, x: Value, rate: Value) -> Value:
     1e-38.
     """
     per_unit = rate * (1 / log(2))
+    # The power of two stops at 2**-127, whose bits are zero's. 1e-30 keeps the divisor positive.
     x = isa.clamp(x, -127 / maximum(per_unit, 1e-30), inf)
     rounded = _multiply_add(x, per_unit, _ROUNDER)
     rest = _multiply_add(x, per_unit, _ROUNDER - rounded)
@@ -113,8 +118,10 @@ def logistic(isa: Isa, x: Value) -> Value:
     slope, rounder, constant = isa.coefficients((_EXP_RATIO[0], _ROUNDER, _EXP_RATIO[1]), x)
     biased, rest = _split(isa.clamp(x, _SMALLEST_EXPONENT, _LOGISTIC_END), rounder)
     rising = _multiply_add(rest, rest + slope, constant)
-    power, one = rising * _power_of_two(biased), _multiply_add(rest, -2 * slope, rising)
-    return isa.quotient(power, one + select(x < _LOGISTIC_TAIL, 0, power))
+    # exp(x) is power / falling, where `rising` is p(rest) and `falling` is p(-rest).
+    power = rising * _power_of_two(biased)
+    falling = _multiply_add(rest, -2 * slope, rising)
+    return isa.quotient(power, falling + select(x < _LOGISTIC_TAIL, 0, power))
 
 
 def logistic_of_float16(isa: Isa, x: Value) -> Value:
@@ -140,7 +147,9 @@ def gelu(isa: Isa, x: Value) -> Value:
 
 
 def natural_log(x: Value) -> Value:
-    subnormal, root_of_half = x < 2.0**-126, 0x3F3504F3
+    """Return log(x), as x = 2**exponent * (1 + rest), with 1 + rest from sqrt(1/2) to sqrt(2)."""
+    subnormal = x < 2.0**-126
+    root_of_half = 0x3F3504F3  # These are the bits of the float32.
     bits = select(subnormal, x * 2.0**23, x).view(INT32) - root_of_half
     exponent = (bits >> 23).astype(FLOAT32)
     exponent = select(subnormal, exponent - 23, exponent)

@@ -7,7 +7,7 @@ from .transcendental import polynomial
 
 # This is pi / 2 in two parts. The first has 27 bits, so a count of quadrants times it is exact.
 _QUADRANT_HIGH, _QUADRANT_LOW = 1.570796325802803, 9.920935796805404e-10
-_LARGEST_REDUCED = 2.0**26
+_LARGEST_REDUCED = 2.0**26  # The count then has 26 bits, and the product a float64's 53.
 _ROUNDER = 1.5 * 2**52  # Adding it leaves a rounded integer in the low bits.
 _SIGN = -(2**31)
 
@@ -35,7 +35,8 @@ def _shifted_sine(x: Value, quadrants: int) -> Value:
     rounded = math("fmuladd", wide, 1 / (_QUADRANT_HIGH + _QUADRANT_LOW), _ROUNDER)
     for part in (_QUADRANT_HIGH, _QUADRANT_LOW):
         wide = math("fmuladd", rounded - _ROUNDER, -part, wide)
-    quadrant, rest = rounded.view(INT64).astype(INT32) + quadrants, wide.astype(FLOAT32)
+    quadrant = rounded.view(INT64).astype(INT32) + quadrants
+    rest = wide.astype(FLOAT32)
     square = rest * rest
     odd = math("fmuladd", rest * square, polynomial(square, _SINE), rest)
     unsigned = select((quadrant & 1).equals(0), odd, polynomial(square, _COSINE))
@@ -48,6 +49,7 @@ def _fix_up_huge(name: str, x: Value, result: Value) -> Value:
     any_huge = huge.astype(INT32)
     if any_huge.lanes:
         any_huge = call(f"llvm.vector.reduce.or.{type_suffix(any_huge)}", INT32, 0, any_huge)
+    # A loop of 0 or 1 iterations serves as a branch.
     return repeat_if_any(  # type: ignore[no-any-return]
         any_huge.astype(INT64), lambda _, fast: select(huge, math(name, x), fast), result
     )

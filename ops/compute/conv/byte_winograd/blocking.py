@@ -52,21 +52,26 @@ class TransformedFilter(NamedTuple):
 
 def choose_bands(direct: Gemm, target: Target) -> Bands:
     """Return the bands that take the fewest tiles, with the direct GEMM's panels."""
-    tier, geometry, (panel_run,) = target.tier, direct.geometry, direct.layout.runs
+    tier, geometry = target.tier, direct.geometry
+    (panel_run,) = direct.layout.runs
     pairs, across = ceil_div(int(geometry.height.outputs), 2), int(geometry.width.outputs)
-    channels, panels = int(geometry.channels), int(panel_run.panels)
-    k_groups, vectors = TAPS * channels // SDOT.kr, panel_run.width // tier.lanes
+    channels = int(geometry.channels)
+    panels = int(panel_run.panels)
+    k_groups = TAPS * channels // SDOT.kr
+    vectors = panel_run.width // tier.lanes
     _, height = best_height(target, SDOT, pairs * across, k_groups, panel_run.width)
 
     def tiles(band: int) -> int:
         full_bands, rest = divmod(pairs, band)
         return full_bands * ceil_div(band * across, height) + ceil_div(rest * across, height)
 
-    band = min(range(min(max(_BAND_PIXELS // across, 1), pairs), 0, -1), key=tiles)
+    most_pairs = min(max(_BAND_PIXELS // across, 1), pairs)
+    band = min(range(most_pairs, 0, -1), key=tiles)  # A tie goes to the taller band.
     images = estimate(geometry.images)
     cycles_per_tile = tile_cycles(target, SDOT, height, vectors, k_groups)
     cycles = images * tiles(band) * POINTS * panels * cycles_per_tile
     cycles += images * pairs * across * channels * target.costs.winograd.byte_input
+    # An outlier costs one more k-group in each tile of its panel and point.
     outlier_cycles = images * tiles(band) * cycles_per_tile / k_groups
     return Bands(band, height, band * across >= height, cycles, outlier_cycles)
 
@@ -74,7 +79,9 @@ def choose_bands(direct: Gemm, target: Target) -> Bands:
 def make_blocking(
     direct: Gemm, bands: Bands, transformed: TransformedFilter
 ) -> ByteWinogradBlocking:
-    (panel_run,), (packed, outliers) = direct.layout.runs, transformed
+    """Pack the outliers, and add their cycles to the bands'."""
+    (panel_run,) = direct.layout.runs
+    packed, outliers = transformed
     runs = [PanelRun(panel_run.width, POINTS * panel_run.panels)]
     records = pack_outliers(outliers, SDOT, runs, direct.tier.lanes)
     cycles = bands.cycles + len(outliers) * bands.outlier_cycles
@@ -106,9 +113,6 @@ def transform_filter(
                 return None
             for point, channel, depth_index in np.argwhere(clipped).tolist():
                 packed_channel = (number * POINTS + point) * width + channel
-                outliers.append(
-                    Outlier(
-                        packed_channel, 0, depth_index, int(clipped[point, channel, depth_index])
-                    )
-                )
+                weight = int(clipped[point, channel, depth_index])
+                outliers.append(Outlier(packed_channel, segment=0, place=depth_index, rest=weight))
     return TransformedFilter(packed, outliers)

@@ -17,7 +17,8 @@ TRANSFORM_LANES = 16  # The input transform takes this many channels at a time.
 SAFE_RANGE = 128  # Inputs that lie in a range of this many values never overflow.
 # These are the words of an entry. K_GROUP is four bytes for `sdot`, all zero but the channel's own.
 # That one is 1 or -1: the multiple of 256 that the stored value lacks.
-K_GROUP, POINT, PAIR, COLUMN, CHANNEL = range(OVERFLOW_WORDS := 5)
+OVERFLOW_WORDS = 5
+K_GROUP, POINT, PAIR, COLUMN, CHANNEL = range(OVERFLOW_WORDS)
 
 
 class ByteInputTransformCall(Call, builder="kernel.transform_byte_input"):

@@ -68,19 +68,22 @@ def _record_overflows(
     exact = _input_transform(
         [values.astype(INT16) - args.lowest_safe.astype(INT16) for values in inputs]
     )
+    # A value's carry is the multiple of 256 that its byte lacks: -1, 0 or 1.
     carries = on_stack(INT8, POINTS * lanes)
     for point, transformed in enumerate(exact):
-        (carries + point * lanes).store((transformed + 128 >> 8).astype(INT8))
+        (carries + point * lanes).store(((transformed + 128) >> 8).astype(INT8))
 
     def record_point(point: Value, _: None) -> None:
         row = carries + point * lanes
+        # `marks` has bit 4 * lane set for each lane that overflows.
         marks = _nibbles(row.load(lanes).differs(0)) & 0x1111111111111111
 
         def record_lane(_: Value, marks: Value) -> Value:
             lane = call("llvm.cttz.i64", INT64, 0, marks, scalar(1, bool)) >> 2
-            args.overflows.store(count := args.overflows.load() + 1)
+            count = args.overflows.load() + 1
+            args.overflows.store(count)
             entry = {**location, POINT: point, CHANNEL: location[CHANNEL] + lane}
-            entry[K_GROUP] = row[lane].view(UINT8).astype(INT64) << (lane & 3) * 8
+            entry[K_GROUP] = row[lane].view(UINT8).astype(INT64) << ((lane & 3) * 8)
             for word, value in entry.items():
                 (args.overflows + count * OVERFLOW_WORDS + word).store(value.astype(INT32))
             return marks & (marks - 1)  # type: ignore[no-any-return]
@@ -92,6 +95,7 @@ def _record_overflows(
 
 
 def transform_byte_input(isa: Isa) -> LoopNest:
+    """Build the kernel that transforms a band of the input, and lists its overflows."""
     lanes = TRANSFORM_LANES
 
     def transform_pixel(
@@ -105,9 +109,9 @@ def transform_byte_input(isa: Isa) -> LoopNest:
             for point, transformed in enumerate(_input_transform(rebased)):
                 (target + point * args.point_stride + number * lanes).store(transformed)
             union = rebased[0] | rebased[1] | rebased[2] | rebased[3]
-            is_safe = (neon("umaxp.v16i8", union, union, union).view(INT64)[0] & _SIGN_BITS).equals(
-                0
-            )
+            # An input outside the safe range has its sign bit set. umaxp folds 16 bytes into 8.
+            folded = neon("umaxp.v16i8", union, union, union).view(INT64)[0]
+            is_safe = (folded & _SIGN_BITS).equals(0)
 
             def record_overflows() -> None:
                 with when(args.overflows.load().astype(INT64) <= args.most_overflows):
@@ -124,6 +128,7 @@ def transform_byte_input(isa: Isa) -> LoopNest:
         def transform_pair(pair: Value, _: None) -> None:
             ys = [args.top + 2 * pair + y for y in range(POINTS)]
             starts = [args.source + y * args.width * args.pixel_stride for y in ys]
+            # A row in the padding gets a width of 0, so that none of its columns is inside.
             widths = [select(_is_within(y, args.height), args.width, 0) for y in ys]
 
             def transform_column(column: Value, _: None) -> None:
@@ -146,7 +151,9 @@ def transform_byte_input(isa: Isa) -> LoopNest:
 
 
 def fix_up_overflows(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
-    multiplier, vectors = isa.multiplier(dot), panel_width // isa.lanes
+    """Build the kernel that adds 256 * carry * weight to the sums, for each listed overflow."""
+    multiplier = isa.multiplier(dot)
+    vectors = panel_width // isa.lanes
 
     @tile
     def fix_up_value(args: OverflowFixUpCall, number: Value) -> None:
@@ -160,7 +167,7 @@ def fix_up_overflows(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
 
         def add_tap(tap: int) -> None:
             """Correct the output that reads the value through column `tap` of the filter."""
-            depth = tap * args.channels + (channel & -dot.kr)
+            depth = tap * args.channels + (channel & -dot.kr)  # The channel's k-group starts here.
 
             def add_outlier(
                 accumulators: Grid, _: Value, outlier_depth: Value, weights: Pointer
@@ -193,11 +200,13 @@ def fix_up_overflows(isa: Isa, dot: Dot, panel_width: int) -> LoopNest:
 
 
 def transform_byte_output(isa: Isa, rounding: Rounding, panel_width: int) -> LoopNest:
-    lanes, starts = isa.lanes, range(0, panel_width, isa.lanes)
+    """Build the kernel that turns the four points' sums into two rows of outputs."""
+    lanes = isa.lanes
+    starts = range(0, panel_width, lanes)
 
     @tile
     def transform_band(args: ByteOutputTransformCall) -> None:
-        lane = scalar(0, INT64)
+        lane = scalar(0, INT64)  # The epilogue's per-channel arrays start at this panel.
         requantization = [
             load_requantization(isa, rounding, args.epilogue, lane, at // lanes) for at in starts
         ]
@@ -209,6 +218,7 @@ def transform_byte_output(isa: Isa, rounding: Rounding, panel_width: int) -> Loo
         def outputs(source: Pointer, bias: Value) -> tuple[Value, Value]:
             """Return the lower and the upper row's accumulators, for one vector of channels."""
             sums = [(source + at * panel_width).load(lanes) for at in range(POINTS)]
+            # With sums m, the rows are m0 + (m1 + m2) / 2 above and m3 + (m1 - m2) / 2 below.
             shared = neon("shadd.v4i32", bias, sums[1], sums[2]) + bias
             return shared - sums[2] + sums[3], shared + sums[0]
 

@@ -60,13 +60,18 @@ class ByteWinograd(Gemm):
         target: Target,
     ) -> None:
         super().__init__(source, output, geometry, weights, elements, scaling, target)
-        self.kind, self.window = "byte winograd", None
-        self.blocking, self.cycles = blocking, blocking.cycles
-        self.depth, self.across = int(geometry.channels), int(geometry.width.outputs)
+        self.kind = "byte winograd"
+        self.window = None
+        self.blocking = blocking
+        self.cycles = blocking.cycles
+        self.depth = int(geometry.channels)
+        self.across = int(geometry.width.outputs)
         self.pairs = ceil_div(geometry.height.outputs, 2)
         self.panel_width = int(blocking.packed.shape[3])
-        self.rows, self.row_multiple = geometry.images * self.pairs, 1
+        self.rows = geometry.images * self.pairs
+        self.row_multiple = 1
 
+        # The safe range is centred on the zero point, as far as the input's type allows.
         low, high = map(int, limits(source.dtype))
         centred = source.zero_point - SAFE_RANGE // 2
         self.lowest_safe = min(max(centred, low), high - SAFE_RANGE + 1)
@@ -77,14 +82,15 @@ class ByteWinograd(Gemm):
         self.bias_correction = constant(middle * self.channel_layout.sums, INT32)
         self.padding_pixel = constant(np.full(self.depth, source.zero_point), source.dtype)
 
+        # The GEMMs' rows start at `offsets` in one point's transformed input.
         row_size = (self.across + TAPS - 1) * self.depth
         offsets = np.arange(blocking.band)[:, None] * row_size + np.arange(self.across) * self.depth
         self.offsets = constant(offsets.ravel(), INT32)
         self.point_stride = round_up(blocking.band * row_size, ALIGNMENT)
         self.overflows_per_pair = POINTS * row_size // _VALUES_PER_OVERFLOW
         self.most_overflows = blocking.band * self.overflows_per_pair + POINTS * TRANSFORM_LANES
-        # These buffers overlap the direct GEMM's scratch memory, since a band uses only one or the
-        # other.
+        # Scratch memory has the transformed input, the sums and the list. They overlap the direct
+        # GEMM's buffers, since a band uses only one or the other.
         sums_start = POINTS * self.point_stride
         overflows_start = sums_start + POINTS * offsets.size * self.panel_width * INT32.itemsize
         self.point_sums = SCRATCH.at(sums_start, INT32)
@@ -94,16 +100,15 @@ class ByteWinograd(Gemm):
 
     def cost(self, rows: int, columns: int) -> float:
         """Return the cycles of a task, which transforms its own rows and fetches its weights."""
-        pixels, share = rows * self.across, columns / estimate(self.columns)
+        pixels = rows * self.across
+        share = columns / estimate(self.columns)
         total_cycles = self.cycles + sum(step.cycles for step in self.epilogue.post_ops)
         multiplying = total_cycles * share * round_up(pixels, self.blocking.height)
         multiplying /= estimate(self.rows) * self.across
         fetched = int(self.blocking.packed.nbytes) * share
-        return (
-            multiplying
-            + pixels * self.depth * (1 - share)
-            + fetched / self.memory.fetched_bytes_per_cycle
-        )
+        # `multiplying` has only a share of the input transform. The rest is put at a cycle a value.
+        transforming = pixels * self.depth * (1 - share)
+        return multiplying + transforming + fetched / self.memory.fetched_bytes_per_cycle
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         height = self.geometry.height.outputs
@@ -116,7 +121,7 @@ class ByteWinograd(Gemm):
                 output_rows = bounded(smaller(2 * pairs, height - 2 * first), 1)
                 pixels = Span((image * height + 2 * first) * self.across, output_rows * self.across)
                 self._transform_input(emitter, image, Span(first, pairs))
-                overflows = emitter.load(self.overflows, 0, self.most_overflows)
+                overflows = emitter.load(self.overflows, low=0, high=self.most_overflows)
                 for _ in emitter.when(overflows <= pairs * self.overflows_per_pair):
                     self._finish_band(emitter, pixels, pairs, output_rows, columns, overflows)
                 for _ in emitter.when(overflows > pairs * self.overflows_per_pair):
@@ -156,7 +161,8 @@ class ByteWinograd(Gemm):
         overflows: Size,
     ) -> None:
         """Emit all that follows a band's input transform, for the panels in `columns`."""
-        width, pixel_stride = self.panel_width, self.output_pixel_stride or self.channels
+        width = self.panel_width
+        pixel_stride = self.output_pixel_stride or self.channels
         for iteration in emitter.repeat(columns.length):
             panel = columns.start + iteration
             for point in range(POINTS):
@@ -197,9 +203,12 @@ class ByteWinograd(Gemm):
         return OutlierArgs(records=records.at(), starts=starts.at(number))
 
     def _multiply_point(self, emitter: Emitter, panel: Size, point: int, rows: Size) -> None:
-        width, iterations = self.panel_width, TAPS * self.depth // (SDOT.kr * SDOT.loop.unroll)
+        """Emit one point's GEMM for one panel, which stores raw sums."""
+        width = self.panel_width
+        iterations = TAPS * self.depth // (SDOT.kr * SDOT.loop.unroll)
         shape = GemmTile(self.blocking.height, width, ragged=self.across < self.blocking.height)
-        size, number = TAPS * self.depth * width, panel * POINTS + point
+        size = TAPS * self.depth * width
+        number = panel * POINTS + point
         source = SCRATCH.at(point * self.point_stride, INT8)
         call = GemmCall(
             epilogue=self.raw_epilogue_args(self.point_sums.advance(point * width)),

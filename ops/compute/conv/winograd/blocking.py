@@ -1,6 +1,7 @@
 """Chooses the tile, panel and block sizes of a Winograd convolution, and estimates their cycles.
 
-It also checks whether a filter's values are safe to transform.
+A tile here is one of Winograd's squares of outputs, and one row of the GEMMs' register tile. The
+module also checks whether a filter's values are safe to transform.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _MAX_VECTORS = 6  # A wider panel would leave registers for too few rows.
 # the cost of transforming the filter for it.
 _MIN_BLOCK_TILES = 32
 # A float filter is stored transformed only if it then takes at most 1.5 MiB.
-_MAX_PRETRANSFORMED_BYTES = 3 << 19
+_MAX_PRETRANSFORMED_BYTES = 1536 * 1024
 # The fetch of a stored, transformed filter is hidden if it serves this many tiles for each thread.
 # The threads share the memory's bandwidth.
 _TILES_TO_HIDE_FETCH = 16
@@ -124,7 +125,8 @@ def ranked_blockings(
 @memoized
 def direct_cycles(target: Target, dot: Dot, shape: LayerShape) -> float:
     """Estimate the direct GEMM's cycles for one image, with the same choice of panels."""
-    rows, k_groups = shape.height * shape.width, TAPS * ceil_div(TAPS * shape.inputs, dot.kr)
+    rows = shape.height * shape.width
+    k_groups = TAPS * ceil_div(TAPS * shape.inputs, dot.kr)
     return min(
         best_height(target, dot, rows, k_groups, width)[0] * ceil_div(shape.outputs, width)
         for width in _widths(target.tier.lanes, shape.outputs)
@@ -145,7 +147,9 @@ def _blockings(
     outputs: int,
 ) -> Iterator[WinogradBlocking]:
     """Yield a blocking for each panel width. `tiles` counts the tiles down and across an image."""
-    tier, point_count, (down, across) = target.tier, transform.point_count, tiles
+    tier = target.tier
+    point_count = transform.point_count
+    down, across = tiles
     register_lanes = tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
     filter_lanes = register_lanes * (2 if tier.is_arm else 1)  # Arm stores pairs of registers.
     # One transformed tile takes this much, and so does one output channel's transformed filter.
@@ -161,13 +165,15 @@ def _blockings(
     if dot.is_float and down * across >= _TILES_TO_HIDE_FETCH * target.threads:
         most_bytes = _MAX_PRETRANSFORMED_BYTES
     pretransforms = transformed_bytes * outputs <= most_bytes
-    transform_costs, k_groups = target.costs.winograd, ceil_div(inputs, dot.kr)
+    transform_costs = target.costs.winograd
+    k_groups = ceil_div(inputs, dot.kr)
     input_cycles = parts * point_count * transform_costs.input * ceil_div(inputs, register_lanes)
     for width in _widths(tier.lanes, outputs):
         vectors = width // tier.lanes
         gemm_cycles, height = best_height(target, dot, parts * block, k_groups, width)
         output_cycles = parts * transform_costs.output * vectors
         panel_cycles = point_count * (gemm_cycles / block + output_cycles)
+        # A transformed panel is taken to have half of the level 2 cache, and the rest of it spills.
         spilled_bytes = max(transformed_bytes * width - target.memory.level2_bytes // 2, 0)
         filter_cycles = spilled_bytes / target.memory.spilled_filter_bytes_per_cycle
         if not pretransforms:

@@ -15,7 +15,7 @@ from .blocking import WinogradBlocking
 
 
 def pack_filter(weights: Weights, blocking: WinogradBlocking) -> tuple[Tensor, ChannelLayout]:
-    """Return the packed filter and the description of its lanes. The filter tensor caches both.
+    """Return the packed filter and its ChannelLayout. The filter tensor caches both.
 
     A transformed filter is laid out as [panel, point, element], and any other as [panel, group,
     tap, lane]. Either way, a panel's elements are in the order [k-group, output channel, kr].
@@ -25,7 +25,7 @@ def pack_filter(weights: Weights, blocking: WinogradBlocking) -> tuple[Tensor, C
         blocking.dot,
         blocking.width,
         blocking.filter_lanes,
-        blocking.pretransforms_filter and blocking.transform,
+        blocking.pretransforms_filter and blocking.transform,  # Plain taps suit any transform.
         blocking.parts,
     )
     return weights.tensor.once(key, lambda: _pack(weights, blocking, key))
@@ -37,6 +37,7 @@ def _pack(
     tensor, dot, width = weights.tensor, blocking.dot, blocking.width
     filters = weights.elements.reshape(int(tensor.shape[0]), TAPS**2, -1)
     channels, _, inputs = filters.shape
+    # A last, partial panel is moved back to overlap the one before it.
     first_channels = np.minimum(np.arange(0, channels, width), channels - width)
     elements = round_up(inputs, dot.kr) * width
     groups = ceil_div(elements, blocking.filter_lanes)

@@ -8,7 +8,8 @@ integers, which puts infinities and NaNs above all finite values.
 `find_inaccurate` first stores each input pixel's largest magnitude. It then loops over tiles, with
 a vector of window maxima for each row of a tile. `fix_up` loops over vectors of output channels,
 and then over the listed pixels. It reads the filter in the model's layout, so each output channel
-has a register of partial sums, whose lanes lie along the input channels.
+has a register of partial sums, whose lanes lie along the input channels. `lane` is an index
+into the epilogue's per-channel arrays.
 """
 
 from typing import Any
@@ -38,7 +39,8 @@ from .call import PIXEL_WORDS, FindInaccurateCall, FixUpCall
 
 _PIXELS_AT_ONCE = 4  # Their magnitudes fill one 128-bit store.
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
-_LARGEST_INPUT = _EXPONENT_BIAS + LARGEST_INPUT_EXPONENT << _MANTISSA_BITS
+# These are the bits of the float32 2**LARGEST_INPUT_EXPONENT.
+_LARGEST_INPUT = (_EXPONENT_BIAS + LARGEST_INPUT_EXPONENT) << _MANTISSA_BITS
 
 
 def _reduce_each(combine: Any, vectors: list[Value]) -> Value:
@@ -53,8 +55,10 @@ def _reduce_each(combine: Any, vectors: list[Value]) -> Value:
 
 def _store_magnitudes(args: FindInaccurateCall, lanes: int, rows: Value, columns: Value) -> None:
     """Store each pixel's largest magnitude among its channels, as the bits of a float32."""
-    dtype, last = args.source.dtype, args.channels - lanes
-    bits, magnitude_mask = f"i{dtype.itemsize}", (1 << 8 * dtype.itemsize - 1) - 1
+    dtype = args.source.dtype
+    last = args.channels - lanes
+    bits = f"int{8 * dtype.itemsize}"
+    magnitude_mask = (1 << (8 * dtype.itemsize - 1)) - 1
 
     def store_pixels(row: Value, column: Value) -> None:
         first = (args.source + row * args.row_stride + column * args.channels).view(bits)
@@ -82,6 +86,8 @@ def _window_magnitudes(corner: Pointer, columns: Value, side: int) -> list[Value
 
 
 def find_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
+    """Build the kernel that lists a band's inaccurate pixels."""
+
     def check_tile(
         args: FindInaccurateCall, columns: Value, top: Value, left: Value, count: Value
     ) -> Any:
@@ -97,7 +103,8 @@ def find_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
             stored.store(concatenate(windows))
 
             def record_pixel(at: Value, count: Value) -> Any:
-                y, x, window = top + quotient(at, side), left + (at & side - 1), stored[at]
+                y, x = top + quotient(at, side), left + (at & (side - 1))
+                window = stored[at]
                 words = y * args.row_stride + x * args.channels, y * args.width + x, window
                 # Every pixel writes an entry, but only an inaccurate one advances the count.
                 for field, word in enumerate(words):
@@ -129,6 +136,7 @@ def find_inaccurate(isa: Isa, side: int, lanes: int) -> LoopNest:
 
 
 def fix_up(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> LoopNest:
+    """Build the kernel that computes the listed pixels again, as direct sums."""
     isa = isa.for_dot(dot)
     lanes = isa.lanes
 
@@ -137,9 +145,8 @@ def fix_up(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> LoopNest
         length = TAPS * args.channels  # A row of the window is this many contiguous elements.
         # The last vector may overlap the leading ones, so `is_new` masks the lanes they cover.
         leading_vectors = quotient(length - 1, lanes)
-        is_new = vector(range(lanes)[::-1], INT32) < (length - leading_vectors * lanes).astype(
-            INT32
-        )
+        remaining = (length - leading_vectors * lanes).astype(INT32)
+        is_new = vector(range(lanes)[::-1], INT32) < remaining
 
         def add_row(row: Value, sums: list[Value]) -> list[Value]:
             inputs, weights = corner + row * args.row_stride, filters + row * length
@@ -166,7 +173,7 @@ def fix_up(isa: Isa, rounding: Rounding, dot: Dot, panel_width: int) -> LoopNest
         corner, pixel, bits = (args.pixels[number * PIXEL_WORDS + at] for at in range(PIXEL_WORDS))
         filters = args.filter + lane * TAPS**2 * args.channels
         sums = window_sums(args, args.source + corner, filters, bits.view(FLOAT32))
-        ((bias,),) = start_tile(isa, dot, rounding, args.epilogue, lane, 1, [0])
+        ((bias,),) = start_tile(isa, dot, rounding, args.epilogue, lane, vectors=1, rows=[0])
         accumulators = [[sums.astype(bias.dtype) + bias]]
         offset = pixel.astype(INT64) * args.pixel_stride + lane
         store_tile(isa, rounding, args.epilogue, accumulators, lane, [offset], lanes)

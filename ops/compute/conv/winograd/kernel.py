@@ -7,6 +7,9 @@ other. The 36 vectors of a 6x6 tile outnumber the registers, so some pass throug
 
 The GEMM kernel loops over points, then over groups of `height` tiles, then over the depth. Its
 registers hold `height` rows of accumulators, each as wide as the panel.
+
+`zero` and `infinity` are the values at those two transform points, and `lane` is an index into the
+epilogue's per-channel arrays.
 """
 
 from collections.abc import Iterable
@@ -91,7 +94,9 @@ def _output_transform(transform: Transform, line: Line) -> Line:
     evens = [plus + minus for plus, minus in zip(pairs[::2], pairs[1::2])]
     odds = [plus - minus for plus, minus in zip(pairs[::2], pairs[1::2])]
     first, *gains, last = transform.output_gains
-    outer_terms, outputs = {0: [(first, zero)], transform.side - 1: [(last, infinity)]}, []
+    # The point 0 reaches only the first output, and infinity only the last.
+    outer_terms = {0: [(first, zero)], transform.side - 1: [(last, infinity)]}
+    outputs = []
     for power in range(transform.side):
         factors = [gain * point**power for gain, point in zip(gains, transform.positive_points)]
         terms = zip(factors, odds if power % 2 else evens)
@@ -108,13 +113,15 @@ def _store_points(target: Pointer, point_stride: Value, transformed: Line) -> Po
     """Store a line at consecutive points, and return the next point's address."""
     for value in transformed:
         target.store(value)
-        # Without the disguise, LLVM computes every point's address beforehand, and spills them.
+        # Without `opaque`, LLVM computes every point's address beforehand, and spills them.
         target = (target + point_stride).opaque()
     fence()
     return target
 
 
 def transform_input(isa: Isa, transform: Transform, parts: int, lanes: int) -> LoopNest:
+    """Build the kernel that computes B^T d B for each input tile d."""
+
     @tile
     def transform_tile(args: InputTransformCall, number: Value) -> None:
         corner = args.source + args.row_offsets[quotient(number, parts)]
@@ -124,10 +131,11 @@ def transform_input(isa: Isa, transform: Transform, parts: int, lanes: int) -> L
                 return source.load(lanes)
             # An even row takes the unsigned low bytes, and an odd row the signed high bytes.
             is_high = (number & 1).astype(INT16)
-            return source.load(lanes) >> 8 * is_high & (255 | -is_high)  # type: ignore[no-any-return]
+            return (source.load(lanes) >> (8 * is_high)) & (255 | -is_high)  # type: ignore[no-any-return]
 
         def transform_channels(channel: Value) -> None:
-            start, rows = corner + channel, []
+            start = corner + channel
+            rows = []
             for _ in range(transform.span):
                 row = [load(start + x * args.channels) for x in range(transform.span)]
                 rows.append(_input_transform(transform, row))
@@ -147,6 +155,8 @@ def transform_input(isa: Isa, transform: Transform, parts: int, lanes: int) -> L
 
 
 def transform_filter(isa: Isa, transform: Transform, lanes: int) -> LoopNest:
+    """Build the kernel that computes G g G^T for each 3x3 filter g of a panel."""
+
     @tile
     def transform_group(args: FilterTransformCall, number: Value) -> None:
         source, target = args.source + number * (TAPS**2 * lanes), args.target + number * lanes
@@ -168,8 +178,10 @@ def transform_filter(isa: Isa, transform: Transform, lanes: int) -> LoopNest:
 def point_gemms(
     isa: Isa, dot: Dot, point_count: int, height: int, width: int, tail: int
 ) -> LoopNest:
+    """Build the kernel that runs one GEMM at each transform point, and stores its raw sums."""
     isa = isa.for_dot(dot)
-    multiplier, vectors = isa.multiplier(dot), width // isa.lanes
+    multiplier = isa.multiplier(dot)
+    vectors = width // isa.lanes
     State = tuple[Grid, list[Pointer], Pointer]
 
     def advance(k_groups: int, state: State) -> State:
@@ -190,7 +202,10 @@ def point_gemms(
         state = [[isa.zeros(dot)] * vectors] * height, starts, weights
         state = repeat(args.iterations, lambda _, state: advance(dot.loop.unroll, state), state)
         target = args.target + (first * point_count + point) * width
-        for accumulators in (advance(tail, state) if tail else state)[0]:
+        if tail:
+            state = advance(tail, state)
+        rows, _, _ = state
+        for accumulators in rows:
             for column, total in enumerate(accumulators):
                 (target + column * isa.lanes).store(total)
             # A new base for each row keeps the offsets small enough for paired stores.
@@ -209,6 +224,7 @@ def point_gemms(
 def transform_output(
     isa: Isa, rounding: Rounding, dot: Dot, transform: Transform, parts: int, panel_width: int
 ) -> LoopNest:
+    """Build the kernel that computes A^T m A for each tile of sums m, and applies the epilogue."""
     isa = isa.for_dot(dot)
     side, span, lanes = transform.side, transform.span, isa.lanes
 
@@ -220,7 +236,7 @@ def transform_output(
         return columns
 
     def transform_row(columns: list[Line], y: int) -> Line:
-        """Return row `y` of the outputs. Integers are divided exactly by `multiple`**2."""
+        """Return output row `y`. Integers are divided exactly by `transform.multiple`**2."""
         sums = _output_transform(transform, [column[y] for column in columns])
         if dot.is_float:
             return sums
@@ -228,15 +244,15 @@ def transform_output(
 
     def finish(args: OutputTransformCall, by_part: list[Line], lane: Value, offsets: Line) -> None:
         """Join the parts of one row of outputs, add the bias, and apply the epilogue."""
-        ((start,),) = start_tile(isa, dot, rounding, args.epilogue, lane, 1, [0])
-        if args.epilogue.bias.dtype == INT64:
+        ((start,),) = start_tile(isa, dot, rounding, args.epilogue, lane, vectors=1, rows=[0])
+        if args.epilogue.bias.dtype == INT64:  # `start_tile` leaves such a bias to its caller.
             start = (args.epilogue.bias + lane).load(lanes)
         sums, *high = ([total.astype(start.dtype) for total in line] for line in by_part)
-        for line in high:
+        for line in high:  # Only int16 inputs have this second part, from their high bytes.
             sums = [total + (upper << 8) for total, upper in zip(sums, line)]
         accumulators = [[total + start] for total in sums]
         if rounding == Rounding.SCALED:
-            accumulators = scale_tile(isa, args.epilogue, accumulators, lane, [0] * side)
+            accumulators = scale_tile(isa, args.epilogue, accumulators, lane, rows=[0] * side)
         # Pixels beyond the image take the address of its last pixel. Storing in reverse order lets
         # that pixel overwrite them.
         store_tile(isa, rounding, args.epilogue, accumulators[::-1], lane, offsets[::-1], lanes)

@@ -13,6 +13,9 @@ output transform makes tiles of outputs from the sums. The step emits these loop
 
 Integer results are exact. Floats round differently from a direct sum, so the fix-up computes again
 each output whose error could be out of proportion to its own inputs.
+
+`lane` is a panel's first index in the packed per-channel arrays, such as the bias. It differs from
+the panel's first output channel only for a last panel that is moved back.
 """
 
 from __future__ import annotations
@@ -71,12 +74,16 @@ class Winograd(WeightedStep):
         target: Target,
     ) -> None:
         super().__init__(source, output, weights, scaling, target)
-        self.geometry, self.blocking = geometry, blocking
+        self.geometry = geometry
+        self.blocking = blocking
         transform, dot = blocking.transform, blocking.dot
-        self.channels, self.depth = int(weights.tensor.shape[0]), int(geometry.channels)
+        self.channels = int(weights.tensor.shape[0])
+        self.depth = int(geometry.channels)
         self.input_lanes = min(blocking.register_lanes, floor_power(self.depth))
         self.filter, channel_layout = pack_filter(weights, blocking)
         self.set_packed_filter([self.filter], channel_layout)
+
+        # Seen as a window, the input tiles are `span` wide and lie `side` apart.
         height, width = (
             axis._replace(
                 outputs=ceil_div(axis.outputs, transform.side),
@@ -87,7 +94,8 @@ class Winograd(WeightedStep):
             for axis in (geometry.height, geometry.width)
         )
         self.tiles_down, self.tiles_across = height.outputs, width.outputs
-        self.rows, self.columns = geometry.images * self.tiles_down, self.channels // blocking.width
+        self.rows = geometry.images * self.tiles_down
+        self.columns = self.channels // blocking.width
         self.macs = geometry.rows * self.channels * geometry.taps * self.depth
 
         # A band has this many rows of tiles, whose padded input is staged together.
@@ -98,7 +106,10 @@ class Winograd(WeightedStep):
         self.patches.reserve(self.band * self.tiles_across, self.tiles_across)
         self.inputs += self.patches.wait_for_tables(weights.steps)
         self.overreads = self.patches.staged and self.patches.overreads
+
+        # In scratch memory, the staged input is followed by the buffers for one block.
         self.scratch = self.patches.scratch
+        # `Emitter.chunks` cuts at multiples of the GEMM's height, so a block may come out longer.
         band_is_one_block = provably(self.tiles_across <= blocking.block_tiles)
         most_tiles = blocking.block_tiles + (0 if band_is_one_block else 2 * blocking.height)
         most_tiles *= blocking.parts
@@ -118,6 +129,7 @@ class Winograd(WeightedStep):
             band_inputs = height.span(self.band) * width.span(self.tiles_across)
             self.magnitudes = self._reserve(band_inputs, INT32)
             self.inaccurate = self._reserve(1 + band_inputs * PIXEL_WORDS, INT32)
+
         self.cycles = self._cycles(estimate(self.rows), self.columns)
         self.output_channels = self.channels
         self.input_channels = self.depth if self.patches.takes_pixel_stride else 0
@@ -133,9 +145,12 @@ class Winograd(WeightedStep):
         return SCRATCH.at(start, dtype)
 
     def _cycles(self, rows: int, columns: int) -> float:
-        blocking, across = self.blocking, estimate(self.tiles_across)
+        """Estimate the cycles for that much of the grid, without post-ops."""
+        blocking = self.blocking
+        across = estimate(self.tiles_across)
         bands = ceil_div(rows, max(min(estimate(self.band), estimate(self.tiles_down)), 1))
-        tiles, blocks = rows * across, bands * ceil_div(across, blocking.block_tiles)
+        tiles = rows * across
+        blocks = bands * ceil_div(across, blocking.block_tiles)
         panel = (
             round_up(tiles, blocking.height) * blocking.panel_cycles
             + blocks * blocking.filter_cycles
@@ -166,7 +181,8 @@ class Winograd(WeightedStep):
                     yield image, band, patches
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        blocking, pixel_stride = self.blocking, self.output_pixel_stride or self.channels
+        blocking = self.blocking
+        pixel_stride = self.output_pixel_stride or self.channels
         height, width = self.geometry.height.outputs, self.geometry.width.outputs
         panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, blocking.width))
         channels = columns.in_elements(self.columns, blocking.width, self.channels)
@@ -207,7 +223,8 @@ class Winograd(WeightedStep):
         self, emitter: Emitter, patches: PatchBlock, panels: Span, output_rows: Size, offset: Size
     ) -> None:
         """Emit the fix-up for a band that starts at element `offset` of the output."""
-        blocking, width = self.blocking, self.geometry.width.outputs
+        blocking = self.blocking
+        width = self.geometry.width.outputs
         pixels = self.inaccurate.advance(1)  # The list follows its count.
         find = FindInaccurateCall(
             side=blocking.transform.side,
@@ -222,7 +239,7 @@ class Winograd(WeightedStep):
             count=self.inaccurate,
         )
         emitter.call(find)
-        count = emitter.load(self.inaccurate, 0, limits(INT32)[1])
+        count = emitter.load(self.inaccurate, low=0, high=limits(INT32)[1])
         for _ in emitter.when(count > 0):
             for iteration in emitter.repeat(panels.length):
                 lane = (panels.start + iteration) * blocking.width

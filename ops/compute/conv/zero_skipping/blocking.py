@@ -51,7 +51,7 @@ class SkippingBlocking(NamedTuple):
 
 
 def has_tiles(dot: Dot, depth: int, channels: int) -> bool:
-    """Whether the kernels can take weights of that shape."""
+    """Whether the kernels can take weights of that shape. The scan reads only whole vectors."""
     is_wide_enough = dot.is_float or channels >= _BYTE_WIDTHS[0]
     return is_wide_enough and depth % SCAN_LANES[dot.is_float] == 0
 
@@ -61,7 +61,8 @@ def exact_excess(weights: Weights) -> int | None:
     elements = weights.elements
     if weights.in_floats:  # Zero times an infinity is a NaN, which must not be skipped.
         return 0 if np.isfinite([elements.min(), elements.max()]).all() else None
-    least, zero_point = elements.min(), weights.tensor.zero_point
+    least = elements.min()
+    zero_point = weights.tensor.zero_point
     excess = int8_weight_offset(int(least) - zero_point, int(elements.max()) - zero_point)
     # The kernel may add any two of a channel's products in 16 bits, and -128 times -128 twice would
     # overflow those.
@@ -105,7 +106,8 @@ def _tile_shapes(target: Target, dot: Dot, channels: int) -> Iterator[tuple[int,
 
 def _blockings(problem: Problem) -> Iterator[SkippingBlocking]:
     target, dot, rows, depth, channels = problem
-    tier, scan_lanes = target.tier, SCAN_LANES[dot.is_float]
+    tier = target.tier
+    scan_lanes = SCAN_LANES[dot.is_float]
     scan = target.costs.zero_skipping
     scan_cycles = depth * (scan.float_scan if dot.is_float else scan.byte_scan)
     # The loop's exit is mispredicted, since each list has another length.

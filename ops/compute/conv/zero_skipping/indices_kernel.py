@@ -36,7 +36,8 @@ from .call import (
     index_list_bytes,
 )
 
-_EACH_BYTE = 0x0101010101010101
+_FLOAT_LANES, _BYTE_LANES = SCAN_LANES[True], SCAN_LANES[False]
+_EACH_BYTE = 0x0101010101010101  # Multiplying by it repeats a number in all 8 bytes.
 
 
 class _SetBits:
@@ -50,7 +51,7 @@ class _SetBits:
 
 def _scan_floats(bits: _SetBits, rows: list[Pointer], length: Value, index_list: Pointer) -> None:
     """Write one tile's list. Floats are tested by their bits, so that a NaN is listed."""
-    lanes = SCAN_LANES[True]
+    lanes = _FLOAT_LANES
 
     def iteration(number: Value, count: Value) -> Value:
         loaded = [(row + number * lanes).view(INT32).load(lanes) for row in rows]
@@ -83,7 +84,8 @@ def _scan_bytes(
     above 128 becomes two entries. If that makes the list longer than its row, it is replaced by a
     dense list.
     """
-    lanes, header = SCAN_LANES[False], index_list.view(INT32)
+    lanes = _BYTE_LANES
+    header = index_list.view(INT32)
     values, indices = index_list + ENTRIES, index_list + ENTRIES + CAPACITY
 
     def load_unsigned(number: Value) -> Value:
@@ -97,11 +99,13 @@ def _scan_bytes(
         parts = -capped, capped - inputs
         for at, mask in enumerate(_masks(*parts)):
             numbers = (bits.numbers + mask).view(UINT8).load(8)
-            numbers = numbers | 8 if at % 2 else numbers
+            if at % 2:  # The mask is of a register's upper half.
+                numbers = numbers | 8
             (indices + count).store(numbers + first_index)
             (values + count).store(neon("tbl1.v8i8", numbers, parts[at // 2], numbers))
             count += bits.counts[mask].astype(INT64)
         sums += neon("uaddlp.v8i16.v16i8", sums, inputs)
+        # A count of `length` + 1 asks for a dense list, and stopping there bounds the overrun.
         return minimum(count, length + 1), first_index + lanes, sums
 
     def dense_iteration(number: Value, numbers: Value) -> Value:
@@ -125,12 +129,16 @@ def _scan_bytes(
 
 
 def find_nonzero(isa: Isa, dot: Dot, height: int) -> LoopNest:
+    """Build the kernel that writes a list for each tile of `height` rows and each `kc` block."""
+
     @tile
     def scan_tiles(args: FindNonzeroCall) -> None:
-        bits, tiles = _SetBits(), quotient(args.rows + (height - 1), height)
+        bits = _SetBits()
+        tiles = quotient(args.rows + (height - 1), height)
         kc_blocks = (args.depth + args.kc - 1) / args.kc
 
         def scan_tile(number: Value, _: None) -> None:
+            # A last, partial tile repeats its last row.
             numbers = [minimum(number * height + row, args.rows - 1) for row in range(height)]
 
             def scan_kc_block(kc_block: Value, total: Value) -> Value:

@@ -37,7 +37,8 @@ def _sum_floats(
     accumulators: Grid,
 ) -> Grid:
     """Add the products at a list's indices to the accumulators."""
-    multiplier, padded_width = isa.multiplier(dot), len(accumulators[0]) * isa.lanes
+    multiplier = isa.multiplier(dot)
+    padded_width = len(accumulators[0]) * isa.lanes
     count = _header(index_list, COUNT).astype(INT64)
 
     def add(entry: Value, accumulators: Grid) -> Grid:
@@ -46,7 +47,7 @@ def _sum_floats(
         return multiplier.multiply(accumulators, starts, weights + index * padded_width, 1)
 
     accumulators = repeat_if_any(
-        count >> 1, lambda n, t: add(2 * n + 1, add(2 * n, t)), accumulators
+        count >> 1, lambda pair, sums: add(2 * pair + 1, add(2 * pair, sums)), accumulators
     )
     return list(
         either((count & 1).equals(1), lambda: add(count - 1, accumulators), lambda: accumulators)
@@ -61,7 +62,7 @@ def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[V
     the even lanes. Plain widening adds could compete for the multiplier's pipe, which these
     instructions cannot.
     """
-    padded_width = 4 * vectors
+    padded_width = 4 * vectors  # A NEON register has four accumulators.
     columns = [(weights + at).opaque() for at in range(0, padded_width, 16)]
 
     def add_pair(_: Value, state: Any) -> Any:
@@ -76,7 +77,7 @@ def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[V
                 both, odd = accumulators[len(updated) : len(updated) + 2]
                 updated.append(both + neon("saddlp.v4i32.v8i16", both, products))
                 updated.append(odd + (products.view(INT32) >> 16))
-            # Without the pin, LLVM hoists the loads and then spills.
+            # Without `pinned`, LLVM hoists the loads and then spills.
             updated[-4:] = pinned(updated[-4:])
         return (entry + 2).opaque(), updated
 
@@ -91,6 +92,7 @@ def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[V
 
 
 def multiply_nonzero(isa: Isa, rounding: Rounding, dot: Dot, height: int, width: int) -> LoopNest:
+    """Build the kernel that multiplies a block of rows by one panel, at the listed indices."""
     lanes = isa.lanes
     padded_width = round_up(width, lanes)
     vectors = ceil_div(width, lanes)
@@ -119,7 +121,7 @@ def multiply_nonzero(isa: Isa, rounding: Rounding, dot: Dot, height: int, width:
     def finish(
         args: SkippingGemmCall, index_list: Pointer, rows: list[Value], accumulators: Grid
     ) -> None:
-        if args.excess is not None:
+        if args.excess is not None:  # Take out what was added to every weight.
             term = _header(index_list, ROW_SUM) * args.excess.astype(INT32)
             accumulators = [[total - term for total in row] for row in accumulators]
         offsets = [row * args.target_stride for row in rows]
@@ -143,7 +145,7 @@ def multiply_nonzero(isa: Isa, rounding: Rounding, dot: Dot, height: int, width:
                 args.partial_sums + (number * height + row) * padded_width for row in range(height)
             ]
             starts = [select(kc_block > 0, sums, args.epilogue.bias) for sums in partial_sums]
-            if args.source:
+            if args.source:  # Only a float layer passes it.
                 corner = args.source + kc_block * args.kc
                 sources = [(corner + row * args.source_stride).opaque() for row in rows]
                 accumulators = _sum_floats(

@@ -52,7 +52,9 @@ class SkippingGemm(WeightedStep):
         target: Target,
     ) -> None:
         super().__init__(source, output, weights, scaling, target)
-        self.blocking, self.source_type, dot = blocking, source.dtype, blocking.dot
+        dot = blocking.dot
+        self.blocking = blocking
+        self.source_type = source.dtype
         self.depth = self.input_channels = int(geometry.channels)
         self.channels = self.output_channels = int(weights.tensor.shape[0])
         self.padded_width = round_up(blocking.width, self.tier.lanes)
@@ -63,8 +65,11 @@ class SkippingGemm(WeightedStep):
         self.set_packed_filter([self.packed], channel_layout)
         # The lists hold inputs less their zero point, so the bias needs no correction.
         self.input_zero_point = 0
-        self.rows, self.columns = geometry.rows, self.channels // blocking.width
-        self.row_multiple, self.macs = blocking.height, self.rows * self.channels * self.depth
+
+        self.rows = geometry.rows
+        self.columns = self.channels // blocking.width
+        self.row_multiple = blocking.height
+        self.macs = self.rows * self.channels * self.depth
         self.window = geometry.height.row_window(geometry.images, geometry.width.outputs)
         self.cycles = estimate(self.rows) * blocking.row_cycles(self.channels)
 
@@ -75,9 +80,11 @@ class SkippingGemm(WeightedStep):
         budget = target.memory.level2_bytes // 2 if self.prefetches else target.memory.level1_bytes
         row_bytes = (self.depth + self.channels) * source.dtype.itemsize
         self.block_rows = max(budget // row_bytes, _MIN_BLOCK_TILES * blocking.height)
+        # `Emitter.chunks` cuts at multiples of the tile's height, so a block may come out longer.
         tiles = ceil_div(smaller(self.block_rows + 2 * blocking.height, self.rows), blocking.height)
         # Each tile has its lists, and partial sums if there are several `kc` blocks.
-        list_bytes, partial_bytes = self.kc_blocks * index_list_bytes(dot), 0
+        list_bytes = self.kc_blocks * index_list_bytes(dot)
+        partial_bytes = 0
         if self.kc_blocks > 1:
             partial_bytes = blocking.height * self.padded_width * dot.accumulator.itemsize
         self.partial_sums = SCRATCH.at(tiles * list_bytes, dot.accumulator)
@@ -91,7 +98,8 @@ class SkippingGemm(WeightedStep):
         return super().cost(round_up(rows, self.blocking.height), columns) + rescanning + fetching
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        blocking, pixel_stride = self.blocking, self.output_pixel_stride or self.channels
+        blocking = self.blocking
+        pixel_stride = self.output_pixel_stride or self.channels
         panels = columns.in_elements(self.columns, 1, ceil_div(self.channels, blocking.width))
         channels = columns.in_elements(self.columns, blocking.width, self.channels)
         source_stride = self.input_pixel_stride or self.depth
@@ -116,7 +124,8 @@ class SkippingGemm(WeightedStep):
     def _multiply(
         self, emitter: Emitter, panel: Size, block: Span, source: Ref, source_stride: int
     ) -> None:
-        blocking, lane = self.blocking, panel * self.padded_width
+        blocking = self.blocking
+        lane = panel * self.padded_width  # The panel starts here in the per-channel arrays.
         pixel_stride = self.output_pixel_stride or self.channels
         corner = block.start * pixel_stride + smaller(
             panel * blocking.width, self.channels - blocking.width
@@ -147,13 +156,14 @@ class SkippingGemm(WeightedStep):
 def _pack(
     weights: Weights, blocking: SkippingBlocking, padded_width: int
 ) -> tuple[Tensor, Tensor | None, ChannelLayout]:
-    """Return the panels as [panel, depth, lane], the `dense_terms` of bytes, and the lanes."""
+    """Return the panels as [panel, depth, channel], the `dense_terms` of bytes, and the layout."""
     tensor, dot, width = weights.tensor, blocking.dot, blocking.width
     filters = weights.elements.reshape(int(tensor.shape[0]), -1)
     channels, depth = filters.shape
     first_channels = np.minimum(np.arange(0, channels, width), channels - width)
     order = first_channels[:, None] + np.minimum(np.arange(padded_width), width - 1)
-    packed, terms = zeros((len(first_channels), depth, padded_width), dot.weight), []
+    packed = zeros((len(first_channels), depth, padded_width), dot.weight)
+    terms = []
     for panel, panel_channels in zip(packed.value, order):
         part = weights.centred(filters[panel_channels]).T
         if dot.is_float:
@@ -164,6 +174,7 @@ def _pack(
             terms.append(np.add.reduceat(part, range(0, depth, blocking.kc), dtype=INT32))
         tensor.release(filters[panel_channels[0] : panel_channels[-1] + 1])
     channel_layout = ChannelLayout(
-        ("skipping", blocking), dot, order.ravel(), 0 if dot.is_float else depth
+        ("skipping", blocking), dot, order.ravel(), depth=0 if dot.is_float else depth
     )
-    return packed, constant(DENSE_OFFSET * np.stack(terms)) if terms else None, channel_layout
+    dense_terms = constant(DENSE_OFFSET * np.stack(terms)) if terms else None
+    return packed, dense_terms, channel_layout
