@@ -60,7 +60,7 @@ class CopyRunsCall(StridedCall, builder="kernel.copy_runs"):
     piece: int
     pieces: int
     run: Integer  # This is the length of a run in bytes.
-    mask: Integer  # It is -1 for a copy, and 0 to repeat the source's first piece.
+    source_mask: Integer  # It is -1 for a copy, and 0 to repeat the source's first piece.
 
 
 class TransposeCall(StridedCall, builder="kernel.transpose"):

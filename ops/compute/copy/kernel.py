@@ -35,15 +35,20 @@ from .call import (
 
 
 def copy_run(
-    source: Pointer, target: Pointer, nbytes: Value, piece: int, pieces: int, mask: Operand = -1
+    source: Pointer,
+    target: Pointer,
+    nbytes: Value,
+    piece: int,
+    pieces: int,
+    source_mask: Operand = -1,
 ) -> None:
     """Copy one run, in the pieces that `run_pieces` chose.
 
-    With a `mask` of 0, every piece comes from the start of the source.
+    With a `source_mask` of 0, every piece comes from the start of the source.
     """
 
     def move(at: Value) -> None:
-        (target + at).store((source + (at & mask)).load(piece))
+        (target + at).store((source + (at & source_mask)).load(piece))
 
     if not pieces:
         cover(nbytes, piece, move)
@@ -116,7 +121,7 @@ def _over_planes(down: int, copy_lines: Callable[[Any, Pointer, Pointer], None])
 def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
     def copy_line(args: CopyRunsCall, source: Pointer, target: Pointer) -> None:
         def copy_next(_: Value, pointers: list[Pointer]) -> list[Pointer]:
-            copy_run(pointers[0], pointers[1], args.run, piece, pieces, args.mask)
+            copy_run(pointers[0], pointers[1], args.run, piece, pieces, args.source_mask)
             return [pointers[0] + args.source_step, pointers[1] + args.target_step]
 
         repeat(args.width, copy_next, [source, target])

@@ -181,7 +181,7 @@ class StridedCopy(Step):
         """Divide the loops into the run, `across`, `down` and the planes, and choose the kernel."""
         itemsize = source.tensor.dtype.itemsize
         self.source_offset, self.target_offset = source.offset * itemsize, target.offset * itemsize
-        loops, self.mask = _merged_loops(source, target), 0 if repeats else -1
+        loops, self.source_mask = _merged_loops(source, target), 0 if repeats else -1
         self.run: Size = itemsize
         if loops and _all_equal(
             itemsize, loops[-1].target, itemsize if repeats else loops[-1].source
@@ -270,7 +270,13 @@ class StridedCopy(Step):
         for _ in emitter.when(self.transposes + self.reverses <= 0):
             for piece, pieces in run_pieces(emitter, self.run):
                 emitter.call(
-                    call(CopyRunsCall, piece=piece, pieces=pieces, run=self.run, mask=self.mask)
+                    call(
+                        CopyRunsCall,
+                        piece=piece,
+                        pieces=pieces,
+                        run=self.run,
+                        source_mask=self.source_mask,
+                    )
                 )
 
 

@@ -127,11 +127,11 @@ def _cast(isa: Isa, args: FunctionCall, x: Value) -> Value:
     dtype = args.target.dtype
     if x.dtype.kind != "f" or dtype.kind == "f":
         return x.astype(dtype)
-    limits = np.iinfo(dtype)
+    bounds = np.iinfo(dtype)
     # The runtime saturates, and treats a NaN as too large.
-    above = ~(x < float(limits.max + 1))
-    inside = select(above, 0, maximum(x, float(limits.min)))
-    return select(above, limits.max, inside.astype(dtype))
+    above = ~(x < float(bounds.max + 1))
+    inside = select(above, 0, maximum(x, float(bounds.min)))
+    return select(above, bounds.max, inside.astype(dtype))
 
 
 _COMPARISONS: dict[str, Function] = {

@@ -76,17 +76,17 @@ def _requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 
 def _on_common_scale(
-    isa: Isa, args: FunctionCall, operands: Sequence[Value], left: int
+    isa: Isa, args: FunctionCall, operands: Sequence[Value], headroom_bits: int
 ) -> tuple[Value, Value]:
-    """Shift both operands `left` for headroom, and bring them to twice the first one's scale.
+    """Shift both operands left by `headroom_bits`, and bring them to twice the first one's scale.
 
     The first operand has the larger scale, and its multiplier is exactly one half.
     """
     coarse, fine = _both_centred(isa, args, *operands)
     multiplier = args.fine_multiplier.astype(INT32)
-    product = fixed_point.times(isa, fine << left, multiplier)
+    product = fixed_point.times(isa, fine << headroom_bits, multiplier)
     right = args.fine_right.astype(INT32).splat(fine.lanes)
-    return coarse << left - 1, isa.rounding_shift(product, right)
+    return coarse << headroom_bits - 1, isa.rounding_shift(product, right)
 
 
 def add(isa: Isa, args: FunctionCall, *operands: Value) -> Value:

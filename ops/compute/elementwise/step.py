@@ -245,15 +245,17 @@ class Broadcast(_Elementwise):
             self._emit_part(emitter, Span(row, 1), part.start, bounded(part.length, least))
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        left, width, _ = columns.in_elements(self.columns, self.width // self.columns, self.width)
+        first_column, width, _ = columns.in_elements(
+            self.columns, self.width // self.columns, self.width
+        )
         self._emit_part(
-            emitter, rows, left, bounded(width, min(lowest(self.width), _COLUMN_ELEMENTS))
+            emitter, rows, first_column, bounded(width, min(lowest(self.width), _COLUMN_ELEMENTS))
         )
 
-    def _emit_part(self, emitter: Emitter, rows: Span, left: Size, width: Size) -> None:
-        """Emit the calls for `width` elements of some rows, from element `left` on."""
+    def _emit_part(self, emitter: Emitter, rows: Span, first_column: Size, width: Size) -> None:
+        """Emit the calls for `width` elements of some rows, from element `first_column` on."""
         sources = [
-            tensor.at(0 if repeated else left, dtype)
+            tensor.at(0 if repeated else first_column, dtype)
             for tensor, repeated, dtype in zip(self.inputs, self.repeated, self.types)
         ]
         for part in self.cached_parts(emitter, rows, CACHED_ELEMENTS // width):
@@ -261,7 +263,7 @@ class Broadcast(_Elementwise):
                 call = self._call(
                     BroadcastCall,
                     sources,
-                    left,
+                    first_column,
                     lanes=lanes,
                     layout=self.layout.at(),
                     axes=self.axes,
@@ -272,7 +274,8 @@ class Broadcast(_Elementwise):
                 )
                 emitter.call(call)
             self.finish(
-                emitter, Block(part.start * self.width + left, part.length, width, self.width)
+                emitter,
+                Block(part.start * self.width + first_column, part.length, width, self.width),
             )
 
 

@@ -114,9 +114,9 @@ class RealFft(Step):
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         count = product(count for count, _ in self.outer)
         bins = len(self.kept) if self.kept else self.length + 1
-        for series, part in emitter.periods(rows, self.series_length, count):
+        for series, frames in emitter.periods(rows, self.series_length, count):
             start = self.offset + offset_of(series, self.outer)
-            for chunk in emitter.chunks(part, self.chunk):
+            for chunk in emitter.chunks(frames, self.chunk):
                 source = self.inputs[0].at(start + chunk.start * self.hop, FLOAT32)
                 first = (series * self.series_length + chunk.start) * bins
                 self._transform(emitter, source, chunk.length, first)
@@ -257,12 +257,16 @@ class ExtractPart(Step):
         self.cycles = estimate(output.size) / tier.lanes * (2 + _part_cycles(part))
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        for run in self.cached_parts(emitter, rows, CACHED_ELEMENTS, self.row_multiple):
-            source, target = (t.at(run.start, FLOAT32) for t in (self.inputs[0], self.output))
-            for lanes in emitter.cases(run.length, (1, self.lanes)):
+        for chunk in self.cached_parts(emitter, rows, CACHED_ELEMENTS, self.row_multiple):
+            source, target = (t.at(chunk.start, FLOAT32) for t in (self.inputs[0], self.output))
+            for lanes in emitter.cases(chunk.length, (1, self.lanes)):
                 emitter.call(
                     ExtractPartCall(
-                        part=self.kind, lanes=lanes, source=source, target=target, count=run.length
+                        part=self.kind,
+                        lanes=lanes,
+                        source=source,
+                        target=target,
+                        count=chunk.length,
                     )
                 )
-            self.finish(emitter, Block(run.start, 1, run.length, run.length))
+            self.finish(emitter, Block(chunk.start, 1, chunk.length, chunk.length))

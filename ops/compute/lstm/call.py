@@ -25,7 +25,7 @@ class CellCall(Call):
     candidate and output.
     """
 
-    shape: RowTile
+    row_tile: RowTile
     coupled: bool  # If set there is no input gate, and one minus the forget gate takes its place.
     input_sums: Address  # The input's GEMM gives floats or int16s.
     state_sums: Address  # The state's GEMM gives floats, or int32s that are not yet rescaled.
@@ -57,24 +57,24 @@ class IntegerCellCall(CellCall, builder="integer_kernel.integer_cell"):
     factors: Address  # This is `IntegerScales.factors`.
     least_variances: MaybeAddress = ABSENT  # Each gate's entry replaces a variance below 1.
     peephole_ties: MaybeAddress = ABSENT  # It is nonzero for each peephole whose ties round up.
-    # These four requantize the hidden values. `left` and `right` are shifts.
+    # These four requantize the hidden values.
     multiplier: Integer
-    left: Integer
-    right: Integer
+    shift_left: Integer
+    shift_right: Integer
     zero_point: Integer
 
 
 class ProjectionCall(Call, builder="integer_kernel.rescale_projection"):
     """Requantizes `count` int32 sums of the projection to int8."""
 
-    shape: RowTile
+    row_tile: RowTile
     sums: Address
     target: Address
     count: Integer
     ties_up: MaybeInteger = ABSENT  # This many leading elements round their ties upwards.
     multiplier: Integer
-    left: Integer
-    right: Integer
+    shift_left: Integer
+    shift_right: Integer
     zero_point: Integer
     low: Integer
     high: Integer

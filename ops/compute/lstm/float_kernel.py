@@ -34,7 +34,7 @@ class FloatCell(Cell):
 
     def normalizer(self, gate: int, gate_row: Pointer) -> Normalizer:
         args = self.args
-        row, count = LongRow(self.isa, args.units, self.shape.lanes), args.units.astype(FLOAT32)
+        row, count = LongRow(self.isa, args.units, self.row_tile.lanes), args.units.astype(FLOAT32)
         mean = row.sum(gate_row, lambda x: x) / count
         variance = row.sum(gate_row, lambda x: x - mean, term=lambda x: x * x) / count
         inverse = 1 / math("sqrt", variance + _VARIANCE_EPSILON)
@@ -56,5 +56,5 @@ class FloatCell(Cell):
         return self._logistic(output) * self._activate(cell)
 
 
-def float_cell(isa: Isa, shape: RowTile, coupled: bool) -> LoopNest:
-    return cell_nest(isa, shape, coupled, FloatCell)
+def float_cell(isa: Isa, row_tile: RowTile, coupled: bool) -> LoopNest:
+    return cell_nest(isa, row_tile, coupled, FloatCell)

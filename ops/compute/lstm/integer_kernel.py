@@ -28,12 +28,14 @@ _SUMMED_LANES = 8  # The runtime's vector code sums this many elements at a time
 
 def _rescale(isa: Isa, value: Value, factor: list[Value], ties_up: Value | None = None) -> Value:
     """Rescale by a `Factor`. Ties round away from zero, but upwards in the lanes of `ties_up`."""
-    value, multiplier, left, right = unify(value, *(field.astype(INT32) for field in factor))
+    value, multiplier, shift_left, shift_right = unify(
+        value, *(field.astype(INT32) for field in factor)
+    )
     if ties_up is None:
-        return isa.rescale(value, multiplier, left, right)
-    product, mask = isa.high_multiply(value << left, multiplier), (1 << right) - 1
+        return isa.rescale(value, multiplier, shift_left, shift_right)
+    product, mask = isa.high_multiply(value << shift_left, multiplier), (1 << shift_right) - 1
     threshold = (mask >> 1) - select(ties_up, 0, product >> 31)
-    return (product >> right) + ((product & mask) > threshold).astype(INT32)
+    return (product >> shift_right) + ((product & mask) > threshold).astype(INT32)
 
 
 def _saturate(isa: Isa, value: Value, dtype: DType) -> Value:
@@ -108,13 +110,13 @@ class IntegerCell(Cell):
         variance = squares * (squared_one / args.units) - mean * mean
         variance = (variance / squared_one).astype(INT32)
         variance = select(variance < 1, args.least_variances[gate], variance)
-        multiplier, right = inverse_square_root(isa, variance)
+        multiplier, shift_right = inverse_square_root(isa, variance)
 
         def normalize(chunk: Chunk, total: Value) -> Value:
             ties_up = chunk.is_below(args.units & -TIE_GROUP) if on_arm else None
             gain, bias = (chunk.load(self.of_gate(t, gate)) for t in (args.gains, args.biases))
             centred = (total.astype(INT32) << _FRACTION_BITS) - mean.astype(INT32)
-            standard = _rescale(isa, centred, [multiplier, scalar(0, INT32), right], ties_up)
+            standard = _rescale(isa, centred, [multiplier, scalar(0, INT32), shift_right], ties_up)
             quantized = _scale_and_bias(standard, gain, bias, ties_up)
             factor = self._factor(gate, Rescaling.NORMALIZED)
             return _saturate(isa, _rescale(isa, quantized, factor, ties_up), INT16)
@@ -142,15 +144,15 @@ class IntegerCell(Cell):
 def _requantize(
     isa: Isa, args: IntegerCellCall | ProjectionCall, value: Value, ties_up: Value | None = None
 ) -> Value:
-    factor = [args.multiplier, args.left, args.right]
+    factor = [args.multiplier, args.shift_left, args.shift_right]
     return _rescale(isa, value, factor, ties_up) + args.zero_point.astype(INT32)
 
 
-def integer_cell(isa: Isa, shape: RowTile, coupled: bool, integer_bits: int) -> LoopNest:
-    return cell_nest(isa, shape, coupled, partial(IntegerCell, integer_bits=integer_bits))
+def integer_cell(isa: Isa, row_tile: RowTile, coupled: bool, integer_bits: int) -> LoopNest:
+    return cell_nest(isa, row_tile, coupled, partial(IntegerCell, integer_bits=integer_bits))
 
 
-def rescale_projection(isa: Isa, shape: RowTile) -> LoopNest:
+def rescale_projection(isa: Isa, row_tile: RowTile) -> LoopNest:
     @tile
     def rescale(args: ProjectionCall) -> None:
         def finish(chunk: Chunk) -> None:
@@ -159,7 +161,7 @@ def rescale_projection(isa: Isa, shape: RowTile) -> LoopNest:
             quantized = isa.clamp(quantized, args.low.astype(INT32), args.high.astype(INT32))
             chunk.store(args.target, quantized.astype(INT8))
 
-        for_each_chunk(shape, args.count, finish)
+        for_each_chunk(row_tile, args.count, finish)
 
     def nest(args: ProjectionCall) -> None:
         rescale(args)

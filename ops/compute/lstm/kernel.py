@@ -26,10 +26,11 @@ class Chunk:
     A vector that would pass the row's end steps back, and overlaps the one before it.
     """
 
-    def __init__(self, shape: RowTile, number: Value, length: Value) -> None:
-        self.lanes, first = shape.lanes, number * shape.vectors
+    def __init__(self, row_tile: RowTile, number: Value, length: Value) -> None:
+        self.lanes, first = row_tile.lanes, number * row_tile.vectors
         self.starts = [
-            minimum((first + at) * self.lanes, length - self.lanes) for at in range(shape.vectors)
+            minimum((first + at) * self.lanes, length - self.lanes)
+            for at in range(row_tile.vectors)
         ]
 
     def load(self, row: Pointer) -> Value:
@@ -46,12 +47,12 @@ class Chunk:
         return numbers < limit.astype(INT32)
 
 
-def for_each_chunk(shape: RowTile, length: Value, body: Callable[[Chunk], object]) -> None:
+def for_each_chunk(row_tile: RowTile, length: Value, body: Callable[[Chunk], object]) -> None:
     """Run `body` on chunks that cover a row. Chunks may overlap, which `body` must allow."""
-    chunk_length = shape.lanes * shape.vectors
+    chunk_length = row_tile.lanes * row_tile.vectors
 
     def iteration(number: Value, _: None) -> None:
-        body(Chunk(shape, number, length))
+        body(Chunk(row_tile, number, length))
 
     repeat(quotient(length + (chunk_length - 1), chunk_length), iteration)
 
@@ -62,8 +63,8 @@ Normalizer = Callable[[Chunk, Value], Value]
 class Cell:
     """The arithmetic of one row of the batch. Gates are numbered in their order in the sums."""
 
-    def __init__(self, isa: Isa, shape: RowTile, args: CellCall, gates: int, row: Value) -> None:
-        self.isa, self.shape, self.args, self.gates, self.row = isa, shape, args, gates, row
+    def __init__(self, isa: Isa, row_tile: RowTile, args: CellCall, gates: int, row: Value) -> None:
+        self.isa, self.row_tile, self.args, self.gates, self.row = isa, row_tile, args, gates, row
 
     def of_gate(self, table: Pointer | None, gate: int) -> Pointer:
         assert table
@@ -97,12 +98,14 @@ class Cell:
         raise NotImplementedError
 
 
-def cell_nest(isa: Isa, shape: RowTile, coupled: bool, arithmetic: Callable[..., Cell]) -> LoopNest:
+def cell_nest(
+    isa: Isa, row_tile: RowTile, coupled: bool, arithmetic: Callable[..., Cell]
+) -> LoopNest:
     gates = range(4 - coupled)
 
     @tile
     def advance(args: CellCall, row: Value) -> None:
-        ops, start = arithmetic(isa, shape, args, len(gates), row), row * args.units
+        ops, start = arithmetic(isa, row_tile, args, len(gates), row), row * args.units
         old_cell, new_cell, hidden = args.cell + start, args.new_cell + start, args.hidden + start
 
         def total(gate: int, chunk: Chunk, cell: Value) -> Value:
@@ -126,21 +129,25 @@ def cell_nest(isa: Isa, shape: RowTile, coupled: bool, arithmetic: Callable[...,
         def normalized(gate: int, cell: Pointer) -> Callable[[Chunk], Value]:
             gate_row = ops.of_gate(args.scratch, gate)
             for_each_chunk(
-                shape, args.units, lambda p: p.store(gate_row, total(gate, p, p.load(cell)))
+                row_tile,
+                args.units,
+                lambda chunk: chunk.store(gate_row, total(gate, chunk, chunk.load(cell))),
             )
             normalize = ops.normalizer(gate, gate_row)
             return lambda chunk: normalize(chunk, chunk.load(gate_row))
 
         if args.gains is None:
-            for_each_chunk(shape, args.units, whole_cell)
+            for_each_chunk(row_tile, args.units, whole_cell)
             return
         cell_gates = [normalized(gate, old_cell) for gate in gates[:OUTPUT]]
         for_each_chunk(
-            shape, args.units, lambda chunk: update(chunk, [gate(chunk) for gate in cell_gates])
+            row_tile, args.units, lambda chunk: update(chunk, [gate(chunk) for gate in cell_gates])
         )
         output = normalized(gates[OUTPUT], new_cell)
         for_each_chunk(
-            shape, args.units, lambda p: p.store(hidden, ops.hidden(p.load(new_cell), output(p)))
+            row_tile,
+            args.units,
+            lambda chunk: chunk.store(hidden, ops.hidden(chunk.load(new_cell), output(chunk))),
         )
 
     def nest(args: CellCall) -> None:

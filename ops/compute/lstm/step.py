@@ -102,7 +102,7 @@ class Cell(Step):
         dtype = layer.cell.dtype
         # Arm cores look too few instructions ahead to overlap iterations, so each iteration takes
         # more independent vectors there.
-        self.shape = _row_tile(
+        self.row_tile = _row_tile(
             self.units, 4 * tier.lanes // dtype.itemsize, 4 if tier.is_arm else 2
         )
         self.is_coupled, self.normalization = layer.is_coupled, _Normalization()
@@ -145,7 +145,7 @@ class FloatCell(Cell):
         input_sums, state_sums, cell, hidden, new_cell = self._operands_at(rows.start)
         bounds = self.activation_bounds
         call = FloatCellCall(
-            shape=self.shape,
+            row_tile=self.row_tile,
             coupled=self.is_coupled,
             input_sums=input_sums,
             state_sums=state_sums,
@@ -186,7 +186,7 @@ class IntegerCell(Cell):
         input_sums, state_sums, cell, hidden, new_cell = self._operands_at(rows.start)
         scales = self.scales
         call = IntegerCellCall(
-            shape=self.shape,
+            row_tile=self.row_tile,
             coupled=self.is_coupled,
             input_sums=input_sums,
             state_sums=state_sums,
@@ -207,8 +207,8 @@ class IntegerCell(Cell):
             least_variances=self.least_variances,
             peephole_ties=self._table_at(self.peephole_ties, rows.start),
             multiplier=scales.hidden.multiplier,
-            left=scales.hidden.left,
-            right=scales.hidden.right,
+            shift_left=scales.hidden.left,
+            shift_right=scales.hidden.right,
             zero_point=scales.hidden_zero_point,
         )
         emitter.call(call)
@@ -241,7 +241,7 @@ class IntegerProjection(Step):
         self.count = node.options.rows_together * layer.outputs
         self.rows = node.output.size // self.count
         self.cycles = 8 * estimate(node.output.size) / tier.lanes
-        self.shape = _row_tile(layer.outputs, 2 * tier.lanes, 1)
+        self.row_tile = _row_tile(layer.outputs, 2 * tier.lanes, 1)
         self.factor: Factor = scales.projection
         self.zero_point: int = layer.state.zero_point
         self.bounds: tuple[int, int] = scales.projection_bounds
@@ -252,14 +252,14 @@ class IntegerProjection(Step):
         for row in emitter.repeat(rows.length):
             start = (rows.start + row) * self.count
             call = ProjectionCall(
-                shape=self.shape,
+                row_tile=self.row_tile,
                 sums=self.inputs[0].at(start, INT32),
                 target=self.output.at(start),
                 count=self.count,
                 ties_up=self.ties_up,
                 multiplier=self.factor.multiplier,
-                left=self.factor.left,
-                right=self.factor.right,
+                shift_left=self.factor.left,
+                shift_right=self.factor.right,
                 zero_point=self.zero_point,
                 low=self.bounds[0],
                 high=self.bounds[1],

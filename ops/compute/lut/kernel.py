@@ -56,10 +56,10 @@ def _map_rows(args: ByteMapCall, function: Function, piece: int, stacked: int) -
 
         # The last vector overlaps the others, so it is read before they are overwritten.
         last = args.width - piece
-        ending, leading = compute(last), quotient(args.width - 1, piece)
+        tail, leading = compute(last), quotient(args.width - 1, piece)
         with when(leading > 0):
             repeat(leading, lambda n, _: store(n * piece, compute(n * piece)))
-        store(last, ending)
+        store(last, tail)
 
     repeat(quotient(args.rows + (stacked - 1), stacked), map_stack)
 
@@ -79,8 +79,8 @@ def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
             # A row's last piece overlaps the one before it. A wide piece is taken only if that
             # wastes little, or if there is no other row to fill the vector.
             if piece > _SHORTEST_PIECE:
-                is_long = args.rows.equals(1) | (args.width >= 8 * piece)
-                suits &= is_long | (args.width % piece).equals(0)
+                is_long_or_only = args.rows.equals(1) | (args.width >= 8 * piece)
+                suits &= is_long_or_only | (args.width % piece).equals(0)
             with when(pending & suits):
                 _map_rows(args, function, piece, lanes // piece)
             pending &= ~suits

@@ -207,8 +207,8 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
             probability = partial(_probability, isa, targets, inverses[number], shifts[number])
             row.map(scratch + number * args.width, probability, targets + number * args.width)
 
-        def invert(vector: Value, _: None) -> None:
-            at = vector * isa.lanes
+        def invert(index: Value, _: None) -> None:
+            at = index * isa.lanes
             inverse, shift = _reciprocal(isa, (sums + at).load(isa.lanes), targets)
             (inverses + at).store(inverse)
             (shifts + at).store(shift)

@@ -98,16 +98,16 @@ class Reducer:
     def __init__(self, isa: Isa, args: ReduceCall, combine: str, finish: str) -> None:
         self.isa, self.args, self.finish = isa, args, FINISHES[finish]
         self.combine = _COMBINE.get(combine) or partial(_quantized_product, args)
-        self.sums, self.stored = combine == "sum", args.source.dtype
+        self.is_sum, self.stored = combine == "sum", args.source.dtype
         self.dtype = INT64 if combine == "quantized_product" else self.stored
-        if self.sums:
+        if self.is_sum:
             self.dtype = np.dtype(dispatch(self.stored, floats="f4", quantized="i4", integers="i8"))
         self.initial = args.initial.astype(self.dtype)
         self.is_not_idempotent = combine not in ("max", "min")
 
     def add(self, accumulator: Value, values: list[Value]) -> Value:
         """Combine some vectors of inputs into the accumulator."""
-        if self.sums:
+        if self.is_sum:
             wide = INT16 if self.stored in BYTES else self.dtype
             subtotal = pairwise(self.combine, [value.astype(wide) for value in values])
             return accumulator + subtotal.astype(self.dtype)
@@ -120,9 +120,9 @@ class Reducer:
         """Finish an accumulator of `count` elements, clamp it, and store it."""
         result = self.finish(self.isa, self.args, accumulator, count)
         low, high = self.args.low, self.args.high
-        if self.sums and self.stored in BYTES and result.lanes >= 8:
+        if self.is_sum and self.stored in BYTES and result.lanes >= 8:
             target.store(self.isa.to_bytes([result], scalar(0, INT64), low, high))
-        elif self.sums and self.stored == INT16:
+        elif self.is_sum and self.stored == INT16:
             target.store(self.isa.to_shorts([result], low, high))
         else:
             result = self.isa.clamp(result, low.astype(self.dtype), high.astype(self.dtype))

@@ -22,7 +22,9 @@ from .reducer_kernel import Reducer
 
 
 def _row_start(args: ReduceRowsCall, reducer: Reducer, first: Value) -> Value:
-    return reducer.initial if reducer.sums else select(args.from_first > 0, first, reducer.initial)
+    return (
+        reducer.initial if reducer.is_sum else select(args.from_first > 0, first, reducer.initial)
+    )
 
 
 def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
@@ -34,7 +36,7 @@ def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
         leading = quotient(args.length - 1, lanes)
         # The last vector overlaps the one before it, so a sum zeroes the lanes that it repeats.
         last = (source + (args.length - lanes)).load(lanes)
-        if reducer.sums:
+        if reducer.is_sum:
             repeated = ((leading + 1) * lanes - args.length).astype(last.dtype)
             last = select(vector(range(lanes), last.dtype) >= repeated, last, 0)
         accumulator = reducer.add(_row_start(args, reducer, source.load()).splat(lanes), [last])

@@ -215,9 +215,11 @@ class ReduceRows(_ReduceStep):
     ) -> None:
         super().__init__(source, output, reduction, count)
         self.rows = output.size
-        self.short = not varies(count) and count <= _LONGEST_SHORT_ROW and not reduction.from_first
+        self.has_short_rows = (
+            not varies(count) and count <= _LONGEST_SHORT_ROW and not reduction.from_first
+        )
         self.cycles = estimate(source.size) / target.tier.lanes
-        self.cycles += estimate(self.rows) * (0.5 if self.short else 8)
+        self.cycles += estimate(self.rows) * (0.5 if self.has_short_rows else 8)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         dtype, count = self.reduction.dtype, self.count
@@ -226,7 +228,9 @@ class ReduceRows(_ReduceStep):
             self.output.at(rows.start, dtype),
         )
         call = partial(self._call, source=source, target=target, rows=rows.length)
-        for group in emitter.cases(rows.length, (1, self.row_multiple) if self.short else (1,)):
+        for group in emitter.cases(
+            rows.length, (1, self.row_multiple) if self.has_short_rows else (1,)
+        ):
             if group > 1:
                 emitter.call(call(ReduceShortRowsCall, length=int(count), lanes=group))
                 continue

@@ -117,7 +117,7 @@ class _Windows:
         start = self.reducer.initial
         if self.args.fill is not None:
             fill, missing = self.args.fill.astype(start.dtype), self._padded_taps(columns)
-            if self.reducer.sums:
+            if self.reducer.is_sum:
                 fill *= missing.astype(start.dtype)
             start = select(missing > 0, self.reducer.combine(start, fill), start)
         return start.splat(lanes)

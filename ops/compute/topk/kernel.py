@@ -105,11 +105,11 @@ def _lowest_bit(bits: Value) -> Any:
 
 
 @tile_returning(INT64)
-def _add_candidate(args: TopKCall, offset: Value, position: Value, slot: Value) -> Value:
+def _add_candidate(args: TopKCall, offset: Value, position: Value, index: Value) -> Value:
     """Store an element's key and position in a candidate's slot, and return the key."""
     key = _keys(args.source[offset + position], args.keys.dtype)
-    (args.keys + slot).store(key)
-    (args.positions + slot).store(position.astype(INT32))
+    (args.keys + index).store(key)
+    (args.positions + index).store(position.astype(INT32))
     return key
 
 
@@ -143,9 +143,9 @@ def _rank(args: TopKCall, start: Value, count: Value) -> None:
         stored_ranks.store(ranks)
 
         def move(lane: Value, _: None) -> None:
-            slot = args.capacity + start + stored_ranks[lane].astype(INT64)
+            index = args.capacity + start + stored_ranks[lane].astype(INT64)
             for array in args.keys, args.positions:
-                (array + slot).store(array[start + first + lane])
+                (array + index).store(array[start + first + lane])
 
         repeat(valid, move)
 
@@ -175,9 +175,9 @@ def _write(args: TopKCall, row: Value, half: Value) -> None:
     """Write a row's results from the sorted candidates in the half that starts at `half`."""
 
     def step(at: Value, _: None) -> None:
-        position, slot = args.positions[half + at], row * args.k + at
-        (args.values + slot).store(args.source[row * args.length + position.astype(INT64)])
-        (args.indices + slot).store(position.astype(args.indices.dtype))
+        position, index = args.positions[half + at], row * args.k + at
+        (args.values + index).store(args.source[row * args.length + position.astype(INT64)])
+        (args.indices + index).store(position.astype(args.indices.dtype))
 
     repeat(args.k, step)
 
