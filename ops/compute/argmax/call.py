@@ -17,7 +17,7 @@ class ArgmaxCall(Call):
     length: Integer
     width: Integer  # The call covers this many positions of the last axis.
     row_stride: Integer
-    flip: Integer  # It is XORed with each value. All ones reverse the order, which gives argmin.
+    flip: Integer  # Each value is XORed with `flip`. All ones reverse the order, which is argmin.
 
 
 class ArgmaxColumnsCall(ArgmaxCall, builder="kernel.argmax_columns"):

@@ -24,13 +24,15 @@ def float_keys(values: Value, flip: Value | None = None) -> Value:
     """
     bits = values.view(INT32)
     magnitude, sign = bits & _GREATEST, bits >> 31
-    is_nan, keys = magnitude > _INFINITY_BITS, (magnitude ^ sign) - sign
+    is_nan = magnitude > _INFINITY_BITS
+    keys = (magnitude ^ sign) - sign
     return select(is_nan, _LEAST, keys if flip is None else keys ^ flip)
 
 
 def _keys(args: ArgmaxCall, values: Value) -> Value:
     flip = args.flip.astype(INT32)
-    if dispatch(values.dtype, floats=False, quantized=True, integers=True):
+    is_integer = dispatch(values.dtype, floats=False, quantized=True, integers=True)
+    if is_integer:
         return values.astype(INT32) ^ flip
     return float_keys(values, flip)
 
@@ -41,7 +43,8 @@ def _best_by_lane(
     """Return each lane's best key and its position, among `count` vectors of candidates."""
 
     def step(at: Value, state: list[Value]) -> list[Value]:
-        (keys, positions), (best, best_positions) = candidates(at), state
+        keys, positions = candidates(at)
+        best, best_positions = state
         return [maximum(best, keys), select(keys > best, positions, best_positions)]
 
     result: list[Value] = repeat(count, step, [scalar(_LEAST, INT32).splat(first.lanes), first])
@@ -84,7 +87,8 @@ def argmax_rows(isa: Isa, lanes: int) -> LoopNest:
     """Build the kernel that goes along rows of at least `lanes` elements, then across the lanes."""
 
     def argmax_row(args: ArgmaxCall, row: Value) -> None:
-        source, first = args.source + row * args.length, vector(range(lanes), INT32)
+        source = args.source + row * args.length
+        first = vector(range(lanes), INT32)
 
         def candidates(at: Value) -> tuple[Value, Value]:
             start = minimum(at * lanes, args.length - lanes)
@@ -93,6 +97,7 @@ def argmax_rows(isa: Isa, lanes: int) -> LoopNest:
         best, best_positions = _best_by_lane(
             quotient(args.length + (lanes - 1), lanes), first, candidates
         )
+        # Of the lanes that hold the maximum, the one with the earliest position wins.
         winners = select(best.equals(across_lanes(maximum, best)[0]), best_positions, _GREATEST)
         (args.target + row).store(across_lanes(minimum, winners).astype(args.target.dtype))
 
@@ -113,7 +118,9 @@ def argmax_byte_rows(isa: Isa, row_length: int) -> LoopNest:
         for start in range(0, length, 16):
             lanes = 16 if length - start > 8 else 8
             lanes = lanes if lanes <= length else min(length, 8)
-            for at in {min(start, length - lanes), min(start + 16, length) - lanes}:
+            # A load steps back to end with the row. Only a row of 9 to 15 bytes needs two.
+            load_starts = {min(start, length - lanes), min(start + 16, length) - lanes}
+            for at in load_starts:
                 values = (args.source + (row * length + at)).load(lanes) ^ args.flip.astype(UINT8)
                 positions = vector([255 - at - lane for lane in range(lanes)], UINT8)
                 keys += (

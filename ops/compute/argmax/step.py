@@ -26,13 +26,16 @@ class Argmax(Step):
     def __init__(self, source: Tensor, output: Tensor, axis: int, least: bool) -> None:
         super().__init__([source], output)
         self.dtype = UINT8 if source.dtype == BOOL else source.dtype
-        self.length, self.inner = source.shape[axis], product(source.shape[axis + 1 :])
+        self.length = source.shape[axis]
+        self.inner = product(source.shape[axis + 1 :])
         self.block = min(floor_power(fixed_or(self.inner, _WIDEST_BLOCK)), _WIDEST_BLOCK)
-        self.rows, self.columns = product(source.shape[:axis]), larger(self.inner // self.block, 1)
+        self.rows = product(source.shape[:axis])
+        self.columns = larger(self.inner // self.block, 1)
         self.flip = -1 if least else 0  # Inverting the bits reverses the order.
         self.cycles = estimate(source.size) / 3 + 8 * estimate(output.size) / self.block
-        short = not varies(self.length) and self.length <= _LONGEST_BYTE_ROW
-        if is_one(self.inner) and self.dtype in BYTES and short:
+        is_short = not varies(self.length) and self.length <= _LONGEST_BYTE_ROW
+        if is_one(self.inner) and self.dtype in BYTES and is_short:
+            # `emit` takes this multiple as the sign that the kernel for byte rows applies.
             self.row_multiple = BYTE_ROWS
             self.cycles = estimate(source.size) / 8 + 2 * estimate(output.size)
 

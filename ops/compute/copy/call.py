@@ -57,10 +57,10 @@ class StridedCall(Call):
 class CopyRunsCall(StridedCall, builder="kernel.copy_runs"):
     """The general strided copy. `run_pieces` chooses its two settings."""
 
-    piece: int
-    pieces: int
+    piece: int  # One load and store moves this many bytes.
+    pieces: int  # A run is 1 piece, or 2 that may overlap. 0 stands for a loop over any number.
     run: Integer  # This is the length of a run in bytes.
-    source_mask: Integer  # It is -1 for a copy, and 0 to repeat the source's first piece.
+    source_mask: Integer  # It masks offsets in a run: -1 copies, and 0 repeats the first piece.
 
 
 class TransposeCall(StridedCall, builder="kernel.transpose"):

@@ -52,7 +52,8 @@ def copy_run(
 
     if not pieces:
         cover(nbytes, piece, move)
-    for at in [scalar(0, INT64), nbytes - piece][:pieces]:
+    first_and_last = [scalar(0, INT64), nbytes - piece]
+    for at in first_and_last[:pieces]:
         move(at)
 
 
@@ -98,6 +99,7 @@ def _over_planes(down: int, copy_lines: Callable[[Any, Pointer, Pointer], None])
         cover(stop - first, down, copy_tile_row)
 
     def nest(args: StridedCall) -> None:
+        # `tiles` counts the grid's rows in one plane. `first` and `stop` count those, then lines.
         tiles, dynamic_offset = args.height // args.tile_height, _dynamic_offset(args)
         for plane in range(args.first_row // tiles, (args.stop_row - 1) // tiles + 1):
             rest, source, target = plane, 0, dynamic_offset
@@ -119,6 +121,8 @@ def _over_planes(down: int, copy_lines: Callable[[Any, Pointer, Pointer], None])
 
 
 def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
+    """Build the general copy, which steps along each line one run at a time."""
+
     def copy_line(args: CopyRunsCall, source: Pointer, target: Pointer) -> None:
         def copy_next(_: Value, pointers: list[Pointer]) -> list[Pointer]:
             copy_run(pointers[0], pointers[1], args.run, piece, pieces, args.source_mask)
@@ -131,15 +135,17 @@ def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
 
 def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
     """Build a transpose. Runs are contiguous down the source's lines, and across the target's."""
+    word = f"uint{8 * unit}"
 
     def copy_lines(args: StridedCall, source: Pointer, target: Pointer) -> None:
         def copy_tile(x: Value) -> None:
             starts = [source + (x + column) * args.source_step for column in range(across)]
             lanes = min(down, REGISTER_BYTES // unit)
             for top in range(0, down, lanes):
-                parts = zipped([(start.view(f"u{unit}") + top).load(lanes) for start in starts])
+                parts = zipped([(start.view(word) + top).load(lanes) for start in starts])
                 parts = parts if lanes >= across else [concatenate(parts)]
-                for y, row in enumerate((r for part in parts for r in part.pieces(across)), top):
+                rows = (row for part in parts for row in part.pieces(across))
+                for y, row in enumerate(rows, top):
                     (target + (y * args.target_stride + x * unit)).view(row.dtype).store(row)
 
         cover(args.width, across, copy_tile)
@@ -149,7 +155,7 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
 
 def reverse(isa: Isa, unit: int) -> LoopNest:
     """Build a copy that reads each line backwards. A line must fill at least one register."""
-    lanes, word = REGISTER_BYTES // unit, f"u{unit}"
+    lanes, word = REGISTER_BYTES // unit, f"uint{8 * unit}"
 
     def copy_line(args: StridedCall, source: Pointer, target: Pointer) -> None:
         def copy_vector(x: Value) -> None:

@@ -53,7 +53,8 @@ class Layout(NamedTuple):
     @property
     def view(self) -> View:
         """The same elements in the same order, as a `View` with an axis for each loop."""
-        counts, steps = zip(*self.loops or [(1, 1)])
+        loops = self.loops or ((1, 1),)  # A single element has no loops.
+        counts, steps = zip(*loops)
         return View(self.tensor, counts, steps, self.offset)
 
     @property
@@ -65,12 +66,16 @@ class Layout(NamedTuple):
     def stride(self, axis: int) -> Size | None:
         """Return an axis's stride in elements, or None if the axis needs several loops."""
         loops = self.axes[axis]
-        return None if len(loops) > 1 else loops[0][1] if loops else 1
+        if len(loops) > 1:
+            return None
+        return loops[0][1] if loops else 1
 
     @property
     def row_stride(self) -> Size:
         """The elements from one row of a matrix to the next. The last two axes are the matrix."""
-        (step,) = [step for _, step in self.axes[-2]] or self.shape[-1:]
+        if not self.axes[-2]:  # A single row has no loop, and counts as dense.
+            return self.shape[-1]
+        ((_, step),) = self.axes[-2]
         return step
 
     def is_contiguous(self, axis: int) -> bool:
@@ -94,6 +99,7 @@ class Layout(NamedTuple):
                     return None
                 count, step = pending.pop(0)
                 if not provably(size % count == 0):
+                    # The axis ends inside this loop, whose inner part goes to the next axis.
                     if not provably(count % size == 0):
                         return None
                     pending.insert(0, (count // size, step))
@@ -126,9 +132,11 @@ class Layout(NamedTuple):
         axes, offset = list(self.axes), self.offset
         for axis, (start, length, size) in enumerate(zip(starts, shape, self.shape)):
             if not provably(length == size):
-                if (stride := self.stride(axis)) is None:
+                stride = self.stride(axis)
+                if stride is None:
                     return None
-                axes[axis], offset = merged([(length, stride)]), offset + start * stride
+                axes[axis] = merged([(length, stride)])
+                offset += start * stride
         return Layout(self.tensor, tuple(axes), offset)
 
     def gathered(self, steps: list[Step]) -> Layout:

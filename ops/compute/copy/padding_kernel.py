@@ -14,7 +14,8 @@ from .call import STAGING_BYTES, PaddedCopyCall
 
 def convert(values: Value, offset: Value, dtype: DTypeLike) -> Value:
     """Convert activations to a Dot's type. `offset` is subtracted from quantized ones."""
-    if dispatch(values.dtype, floats=False, integers=False, quantized=True):
+    is_quantized = dispatch(values.dtype, floats=False, integers=False, quantized=True)
+    if is_quantized:
         return values.astype(dtype) - offset.astype(dtype)
     return values.astype(dtype) if values.dtype.kind == "f" else values
 
@@ -51,6 +52,7 @@ def stage(isa: Isa) -> LoopNest:
 
         with when(args.length > lanes):
             repeat((args.length - 1) / lanes, lambda index, _: move(index * lanes))
+        # The last vector steps back to end with the row.
         move(maximum(args.length - lanes, 0))
 
     def nest(args: PaddedCopyCall) -> None:

@@ -14,8 +14,7 @@ from .call import ProgressionCall
 
 
 class Progression(Step):
-    """Writes `first` plus each element's `offset_of` in `axes`, which are pairs of count and
-    stride.
+    """Writes `first` plus each element's offset. Each of the `axes` is a count and a stride.
 
     The grid's columns are the positions along the last axis, and its rows are those of all others.
     """
@@ -25,7 +24,8 @@ class Progression(Step):
     def __init__(self, output: Tensor, axes: Sequence[tuple[Size, Size]], first: Size = 0) -> None:
         super().__init__([], output)
         *self.outer, (self.columns, self.step) = axes
-        self.first, self.dtype = first, output.dtype
+        self.first = first
+        self.dtype = output.dtype
         self.rows = product(count for count, _ in self.outer)
         self.cycles = estimate(output.size) / 4
 
@@ -51,8 +51,10 @@ class RunningSum(Step):
 
     def __init__(self, output: Tensor, first: float, step: float) -> None:
         super().__init__([], output)
-        self.first, self.step, self.count = first, step, output.size
-        self.cycles = 4 * estimate(output.size)
+        self.first = first
+        self.step = step
+        self.count = output.size
+        self.cycles = 4 * estimate(output.size)  # An add's latency is about 4 cycles.
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         target = self.output.at(0, FLOAT32)
@@ -64,9 +66,10 @@ class RunningSum(Step):
 def offset_of(number: Size, axes: Sequence[tuple[Size, Size]]) -> Size:
     """Return the offset of row-major element `number`. Each axis is a count and a stride."""
     offset: Size = 0
-    for count, step in axes[:0:-1]:
+    for count, step in reversed(axes[1:]):
         number, position = number // count, number % count
         offset += position * step
+    # What remains of the number is the position along the outermost axis.
     return offset + number * axes[0][1] if axes else 0
 
 

@@ -96,9 +96,12 @@ def _all_equal(size: Size, *others: Size) -> bool:
 
 def _merged_loops(source: View, target: View) -> list[_Loop]:
     """Return the fewest loops, outermost first, that visit both views in order."""
-    itemsize, loops = source.tensor.dtype.itemsize, [_Loop()]
+    itemsize = source.tensor.dtype.itemsize
+    loops = [_Loop()]
     for size, *strides in zip(source.shape, source.strides, target.strides, strict=True):
-        inner, outer = _Loop(size, *(stride * itemsize for stride in strides)), loops[-1]
+        inner = _Loop(size, *(stride * itemsize for stride in strides))
+        outer = loops[-1]
+        # Two loops merge if, in both views, the outer one steps over exactly the inner one.
         if _all_equal(outer.source, size * inner.source) and _all_equal(
             outer.target, size * inner.target
         ):
@@ -110,23 +113,30 @@ def _merged_loops(source: View, target: View) -> list[_Loop]:
 
 def copy(source: View, target: View | Tensor) -> list[Step]:
     """Return the steps that copy to a view of the same shape, or to a tensor of the same size."""
-    if not all(source.shape):
+    if not all(source.shape):  # The view is empty.
         return []
     general = WholeCopy if isinstance(target, Tensor) else StridedCopy
     target = View.of(target, source.shape) if isinstance(target, Tensor) else target
-    loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
+    loops = _merged_loops(source, target)
+    itemsize = source.tensor.dtype.itemsize
     if len(loops) < 2 and all(_all_equal(itemsize, loop.source, loop.target) for loop in loops):
         count = product(source.shape)
         return [Move(source.tensor, target.tensor, source.offset, target.offset, count)]
-    return [(ChannelCopy if _are_channels(source, target) else general)(source, target)]
+    if _are_channels(source, target):
+        return [ChannelCopy(source, target)]
+    return [general(source, target)]
 
 
 def _are_channels(source: View, target: View) -> bool:
     """Whether each view is a fixed range of channels, taken from every pixel of its tensor."""
-    loops, itemsize = _merged_loops(source, target), source.tensor.dtype.itemsize
+    loops = _merged_loops(source, target)
+    itemsize = source.tensor.dtype.itemsize
+    # There must be one loop over the pixels, and inside it one over contiguous channels.
     if len(loops) != 2 or not _all_equal(itemsize, loops[1].source, loops[1].target):
         return False
-    (pixels, *pixel_strides), run = loops[0], loops[1].size * itemsize
+    pixels, *pixel_strides = loops[0]
+    run = loops[1].size * itemsize
+    # The channels must end within the first pixel, and the pixels must span the whole tensor.
     return not varies(run, source.offset, target.offset, *pixel_strides) and all(
         view.offset * itemsize + run <= pixel_stride
         and provably(pixels * pixel_stride == view.tensor.nbytes)
@@ -136,9 +146,10 @@ def _are_channels(source: View, target: View) -> bool:
 
 def fill(value: Tensor | float, target: View) -> list[Step]:
     """Return the steps that fill a view with a number, or with the one element of a tensor."""
-    if not all(target.shape):
+    if not all(target.shape):  # The view is empty.
         return []
-    dtype, steps = target.tensor.dtype, []
+    dtype = target.tensor.dtype
+    steps = []
     shape = (_WIDEST_PIECE // dtype.itemsize,)
     if isinstance(value, Tensor):
         piece = Tensor(dtype, shape)
@@ -159,8 +170,12 @@ def run_pieces(emitter: Emitter, nbytes: Size) -> Iterator[tuple[int, int]]:
         return
     piece = min(floor_power(nbytes), _WIDEST_PIECE)
     # Only runs of up to 4 bytes gain enough from a single piece to earn another kernel.
-    exact = nbytes == piece <= 4
-    yield piece, 1 if exact else 2 if nbytes <= 2 * piece else 0
+    if nbytes == piece and piece <= 4:
+        yield piece, 1
+    elif nbytes <= 2 * piece:
+        yield piece, 2
+    else:
+        yield piece, 0
 
 
 class StridedCopy(Step):
@@ -181,8 +196,10 @@ class StridedCopy(Step):
         """Divide the loops into the run, `across`, `down` and the planes, and choose the kernel."""
         itemsize = source.tensor.dtype.itemsize
         self.source_offset, self.target_offset = source.offset * itemsize, target.offset * itemsize
-        loops, self.source_mask = _merged_loops(source, target), 0 if repeats else -1
+        loops = _merged_loops(source, target)
+        self.source_mask = 0 if repeats else -1
         self.run: Size = itemsize
+        # The innermost loop becomes the run if it is contiguous. A fill's source does not matter.
         if loops and _all_equal(
             itemsize, loops[-1].target, itemsize if repeats else loops[-1].source
         ):
@@ -200,14 +217,16 @@ class StridedCopy(Step):
             for n, loop in enumerate(loops)
             if _all_equal(self.run, loop.source, self.across.target)
         ]
-        # These two are 0 or 1. With variable sizes they say whether a whole tile or register fits.
+        # `transposes` and `reverses` are 1 if that kernel runs, and otherwise 0. They are sizes,
+        # since whether a whole tile or register fits may be known only at run time.
         self.transposes: Size = 0
         self.reverses: Size = 0
-        self.tile = 1, 1
+        self.tile = 1, 1  # A transpose's tile has so many lines, and so many runs across.
         if adjacent and fixed_or(self.run, 0) in (1, 2, 4):
             self.down = loops.pop(adjacent[0])
             # A tile takes up to eight 128-bit registers, which leaves room for its shuffles.
-            tallest, widest = 16 if self.run == 1 else 8, 4 if self.run == 4 else 8
+            tallest = 16 if self.run == 1 else 8
+            widest = 4 if self.run == 4 else 8
             self.tile = (
                 min(floor_power(fixed_or(self.down.size, tallest)), tallest),
                 min(floor_power(fixed_or(self.across.size, widest)), widest),
@@ -222,6 +241,7 @@ class StridedCopy(Step):
             if backwards and fixed_or(self.run, 0) in (1, 2, 4):
                 self.reverses = smaller(self.across.size * self.run // REGISTER_BYTES, 1)
                 run_cycles = estimate(self.run) / 8
+        # The grid's rows are tiles only if the transpose runs, and otherwise single lines.
         self.tile_height = 1 + (self.tile[0] - 1) * self.transposes
         self.outer = size_table([size for loop in reversed(loops) for size in loop])
         self.outer_count = len(loops)
@@ -289,16 +309,19 @@ class WholeCopy(StridedCopy):
 
     def __init__(self, source: View, target: View) -> None:
         super().__init__(source, target)
-        self.views, channels = (source, target), fixed_or((1, *target.tensor.shape)[-1], 0)
+        self.views = source, target
+        # A scalar has one channel. A variable count becomes 0, which rules out a pixel stride.
+        channels = fixed_or((1, *target.tensor.shape)[-1], 0)
         pixel_axes = [
             at for at, stride in enumerate(target.strides) if provably(stride == channels)
         ]
-        self.outer_axes, self.output_channels = (
-            (pixel_axes[-1] + 1, channels) if pixel_axes else (0, 0)
-        )
+        # So many leading axes step by whole pixels, and their strides grow with the pixel's.
+        self.outer_axes = pixel_axes[-1] + 1 if pixel_axes else 0
+        self.output_channels = channels if pixel_axes else 0
 
     def set_output_stride(self, pixel_stride: int) -> None:
-        (source, target), count = self.views, self.outer_axes
+        source, target = self.views
+        count = self.outer_axes
         widened = [
             stride // self.output_channels * pixel_stride for stride in target.strides[:count]
         ]
@@ -312,9 +335,9 @@ class ChannelCopy(StridedCopy):
         super().__init__(source, target)
         self.itemsize = source.tensor.dtype.itemsize
         self.source_start, self.target_start = int(source.offset), int(target.offset)
-        self.width, self.input_channels, self.output_channels = (
-            int(size) // self.itemsize for size in (self.run, *self.across[1:])
-        )
+        self.width = int(self.run) // self.itemsize
+        self.input_channels = int(self.across.source) // self.itemsize
+        self.output_channels = int(self.across.target) // self.itemsize
 
     def set_input_stride(self, pixel_stride: int) -> None:
         self.across = self.across._replace(source=pixel_stride * self.itemsize)
@@ -334,7 +357,7 @@ class Interleave(Step):
 
     def __init__(self, sources: list[Tensor], output: Tensor, unit: int) -> None:
         super().__init__(sources, output)
-        self.word = np.dtype(f"u{unit}")
+        self.word = np.dtype(f"uint{8 * unit}")
         self.rows = sources[0].nbytes // unit
         self.cycles = estimate(output.nbytes) / 8
 

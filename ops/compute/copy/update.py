@@ -40,7 +40,8 @@ class Overwrite(StridedCopy):
             for axis, (size, length, stride) in enumerate(zip(output.shape, update.shape, strides))
             if not provably(size == length)
         ]
-        self.free_axes, self.free_count = size_table([n for axis in free for n in axis]), len(free)
+        self.free_axes = size_table([n for axis in free for n in axis])
+        self.free_count = len(free)
 
     def dynamic_offset(self) -> DynamicOffset:
         starts = self.inputs[1].at(0, self.index_type)

@@ -15,7 +15,7 @@ from ..call import (
 )
 
 OPERANDS = ("first", "second", "third")
-# The values name functions.
+# POW multiplies for these constant exponents, each of which has a function of this name.
 INTEGER_POWERS = {exponent: f"power_{exponent}" for exponent in range(2, 17)}
 
 
@@ -57,6 +57,7 @@ class FunctionCall(Call):
     # Each group of three is a `Factor`: a Q31 multiplier, and a left and a right shift. The first
     # group rescales the result, `fine_` the operand with the smaller scale, and `negative_` the
     # results of negative inputs. A comparison rescales its operands by the first two groups.
+    # Leaving out `left` selects faster code, as `Factor.last_arguments` describes.
     multiplier: MaybeInteger = ABSENT
     left: MaybeInteger = ABSENT
     right: MaybeInteger = ABSENT
@@ -70,6 +71,7 @@ class FunctionCall(Call):
     first_weight: MaybeInteger = ABSENT
     second_weight: MaybeInteger = ABSENT
     bias: MaybeInteger = ABSENT
+    # The int16 sigmoids and the "shifted" functions have a right shift here too.
     shift: MaybeInteger = ABSENT
 
 

@@ -1,7 +1,8 @@
 """The table of elementwise functions, by name.
 
 Each function takes the `Isa`, the call's arguments and a vector for each operand, and emits the
-code for one vector of results. The loops around it are in `kernel.py`.
+code for one vector of results. The loops around it are in `kernel.py`. Reports show the names as
+step kinds, so they must not change.
 """
 
 from collections.abc import Callable, Iterable
@@ -56,9 +57,18 @@ def _shifted(function: Function) -> Function:
     )
 
 
+def _is_float(dtype: DType) -> bool:
+    """Whether the type is a float rather than an integer. A type with no arithmetic raises."""
+    return dispatch(dtype, floats=True, quantized=False, integers=False)
+
+
 def _divide(dividend: Value, divisor: Value) -> Value:
-    """Divide. Integers go through float64, which is exact for them, vectorizes and never traps."""
-    if dispatch(dividend.dtype, floats=True, integers=False):
+    """Divide floats or int32s.
+
+    Int32s go through float64, which truncates to the right quotient, vectorizes and never traps.
+    The lowest value divided by -1 saturates.
+    """
+    if _is_float(dividend.dtype):
         return dividend / divisor
     quotient = dividend.astype("float64") / divisor.astype("float64")
     return minimum(quotient, 2.0**31 - 1).astype(INT32)
@@ -66,9 +76,10 @@ def _divide(dividend: Value, divisor: Value) -> Value:
 
 def _floor_divide(dividend: Value, divisor: Value) -> Value:
     quotient = math("floor", dividend.astype("float64") / divisor.astype("float64"))
-    if dispatch(dividend.dtype, floats=True, quantized=False, integers=False):
+    if _is_float(dividend.dtype):
         return quotient.astype(FLOAT32)
-    # The lowest value divided by -1 wraps. The runtime's answer varies with the CPU and the shape.
+    # Only the lowest int32 divided by -1 reaches 2**31. Converting that is undefined, so it is
+    # negated to the value that it would wrap to. The runtime's answer varies with CPU and shape.
     return select(quotient < 2.0**31, quotient, -quotient).astype(INT32).astype(dividend.dtype)
 
 
@@ -87,7 +98,7 @@ def _square(value: Value) -> Value:
 
 
 def _integer_power(base: Value, exponent: int) -> Value:
-    """Raise to a constant power by repeated squaring, in the runtime's order of multiplications."""
+    """Raise to a constant power by repeated squaring, as TFLite's `IntegerExponentPow` does."""
     if exponent == 1:
         return base
     even = _square(_integer_power(base, exponent // 2))
@@ -96,7 +107,7 @@ def _integer_power(base: Value, exponent: int) -> Value:
 
 def _power(base: Value, exponent: Value) -> Value:
     """Raise to a power. Integer results wrap, and integer exponents must not be negative."""
-    if dispatch(base.dtype, floats=True, integers=False):
+    if _is_float(base.dtype):
         return math("pow", base, exponent)
 
     def take_bit(_: Value, state: list[Value]) -> list[Value]:
@@ -104,14 +115,15 @@ def _power(base: Value, exponent: Value) -> Value:
         return [select((bits & 1).differs(0), result * factor, result), _square(factor), bits >> 1]
 
     one = scalar(1, base.dtype).splat(base.lanes)
-    return repeat(scalar(31, INT64), take_bit, [one, base, exponent])[0]  # type: ignore[no-any-return]
+    exponent_bits = scalar(31, INT64)  # An int32 that is not negative has 31 bits.
+    return repeat(exponent_bits, take_bit, [one, base, exponent])[0]  # type: ignore[no-any-return]
 
 
 def _power_by_scalar(isa: Isa, args: FunctionCall, base: Value, exponent: Value) -> Value:
-    """Raise to a scalar power, as the runtime does.
+    """Raise to a scalar power, as TFLite's optimized `BroadcastPow4D` does.
 
-    If the exponent is nearly a positive integer, the runtime multiplies repeatedly, and clamps each
-    product so that it stays finite.
+    If the exponent is within 1e-5 of a positive int32, TFLite multiplies repeatedly, and clamps
+    each product so that it stays finite.
     """
     nearest = math("floor", exponent + 0.5)
     multiplies = (abs(exponent - nearest) < 1e-5) & (nearest >= 1) & (nearest < 2.0**31)
@@ -120,6 +132,7 @@ def _power_by_scalar(isa: Isa, args: FunctionCall, base: Value, exponent: Value)
 
 
 def _gelu_by_tanh(isa: Isa, args: FunctionCall, x: Value) -> Value:
+    """Approximate GELU with the formula and the constant of TFLite's `reference_ops::Gelu`."""
     return 0.5 * x * (1 + tanh(isa, (2 / pi) ** 0.5 * (x + 0.044715 * (x * x * x))))
 
 
@@ -160,6 +173,7 @@ FUNCTIONS: dict[str, Function] = {
     "exp": lambda isa, args, x: exp(isa, x),
     "tanh": lambda isa, args, x: tanh(isa, x),
     "logistic": lambda isa, args, x: logistic(isa, x),
+    # The call computes exp(x) - 1, for an x that is negative.
     "elu": lambda isa, args, x: select(x < 0, exp_of_negative(isa, x, plus=-1), x),
     "gelu": lambda isa, args, x: gelu(isa, x),
     "gelu_by_tanh": _gelu_by_tanh,
@@ -174,6 +188,7 @@ FUNCTIONS: dict[str, Function] = {
     "power": _plain(_power),
     "power_by_scalar": _power_by_scalar,
     **{name: _clamped(partial(_integer_power, exponent=n)) for n, name in INTEGER_POWERS.items()},
+    # With a NaN these two give `y`, as TFLite does, whereas `maximum` and `minimum` would give `x`.
     "maximum": _plain(lambda x, y: select(x > y, x, y)),
     "minimum": _plain(lambda x, y: select(x < y, x, y)),
     "squared_difference": _plain(lambda x, y: _square(x - y)),
@@ -202,12 +217,15 @@ FUNCTIONS: dict[str, Function] = {
     "quantized_sqrt": quantized_kernel.square_root,
     "quantized_abs": quantized_kernel.absolute,
     "quantized_leaky_relu": quantized_kernel.leaky_relu,
+    # The rest take int16 only, since 8 bits use a lookup table. "Swish" is another name for SiLU,
+    # and a "curve" is any function that is given as a piecewise-linear table.
     "quantized_logistic": int16_kernel.logistic,
     "quantized_tanh": int16_kernel.tanh,
     "quantized_swish": int16_kernel.swish,
     "curve": int16_kernel.piecewise_linear,
 }
-# These functions are accurate enough in float16 arithmetic.
+# These functions compute in float16 itself. The logistic is within 1e-3, and the others are exact
+# or round at most three times.
 _FLOAT16_FUNCTIONS: dict[str, Function] = {
     **{name: FUNCTIONS[name] for name in ("copy", "clamp", "abs", "negate", "maximum", "minimum")},
     **{name: FUNCTIONS[name] for name in ("add", "subtract", "multiply", "prelu", "leaky_relu")},
@@ -218,8 +236,9 @@ _FLOAT16_FUNCTIONS: dict[str, Function] = {
 
 def working_type(stored: DType, functions: Iterable[str]) -> DType:
     """Return the type to compute in. Float16 is widened if any function needs more bits."""
-    needs_more = stored == FLOAT16 and set(functions) - {*_FLOAT16_FUNCTIONS, "source", "number"}
-    return FLOAT32 if needs_more else stored
+    leaves = {"source", "number"}  # An expression's inputs and constants compute nothing.
+    needs_float32 = set(functions) - leaves - _FLOAT16_FUNCTIONS.keys()
+    return FLOAT32 if stored == FLOAT16 and needs_float32 else stored
 
 
 def function_for(name: str, working: DType) -> Function:

@@ -38,32 +38,35 @@ def relu(node: Node, low: float, high: float) -> Formula:
     bounds = dict(zip(("low", "high"), map(int, round_half_away(quantized))))
     if same_quantization(node.inputs[0], node.output):
         return Formula("clamp", {**bounds})
-    return Formula("requantize", ratio | bounds, 4)
+    return Formula("requantize", ratio | bounds, cycles=4)
 
 
 def leaky_relu(node: Node, fused: bool) -> Formula:
-    source, output, alpha = node.inputs[0], node.output, np.float32(node.options.alpha)
+    source = node.inputs[0]
+    output = node.output
+    alpha = np.float32(node.options.alpha)
     require_symmetric(source, output)
     arguments = factor(source.scale, over=output.scale).arguments() | _UNCLAMPED
     arguments |= factor(source.scale, abs(alpha), over=output.scale).arguments("negative_")
-    return Formula("quantized_leaky_relu", arguments | {"gain": -1 if alpha < 0 else 1}, 8)
+    return Formula("quantized_leaky_relu", arguments | {"gain": -1 if alpha < 0 else 1}, cycles=8)
 
 
 def absolute(node: Node, fused: bool) -> Formula:
-    return Formula("quantized_abs", _scale_ratio(node) | _UNCLAMPED, 4)
+    return Formula("quantized_abs", _scale_ratio(node) | _UNCLAMPED, cycles=4)
 
 
 def sqrt(node: Node, fused: bool) -> Formula:
     source, output = node.inputs[0], node.output
     require_symmetric(source, output)
     scales = {"scale": float(source.scale), "output_scale": float(output.scale)}
-    return Formula("quantized_sqrt", scales | _UNCLAMPED, 12)
+    return Formula("quantized_sqrt", scales | _UNCLAMPED, cycles=12)
 
 
 def _sigmoid(node: Node, name: str, table: Tensor, exact_exponents: tuple[int, ...]) -> Formula:
     """Return LOGISTIC or TANH by a table, whose input the reference scales to units of 2**-12 / 3.
 
     If the input's scale is 2 to one of `exact_exponents`, the reference needs no right shift.
+    Otherwise it doubles the gain until that fills 15 bits, as TFLite's `activations.cc` does.
     """
     source, output = node.inputs[0], node.output
     require_symmetric(source, output)
@@ -82,11 +85,11 @@ def _sigmoid(node: Node, name: str, table: Tensor, exact_exponents: tuple[int, .
 
 def logistic(node: Node, fused: bool = False) -> Formula:
     require(node.output.scale == 2**-15, "its output's scale is not 1/32768")
-    return _sigmoid(node, "quantized_logistic", piecewise_linear.logistic(), (-12,))
+    return _sigmoid(node, "quantized_logistic", piecewise_linear.logistic(), exact_exponents=(-12,))
 
 
 def tanh(node: Node, fused: bool) -> Formula:
-    return _sigmoid(node, "quantized_tanh", piecewise_linear.tanh(), (-12, -11))
+    return _sigmoid(node, "quantized_tanh", piecewise_linear.tanh(), exact_exponents=(-12, -11))
 
 
 def _piecewise_linear(node: Node, fused: bool, knots: Callable[[], Array]) -> Formula:
@@ -123,7 +126,8 @@ def log(node: Node, fused: bool) -> Formula:
 
 
 def rsqrt(node: Node, fused: bool) -> Formula:
-    require_symmetric(*(tensors := (node.inputs[0], node.output)))
+    tensors = node.inputs[0], node.output
+    require_symmetric(*tensors)
     domain, image = (piecewise_linear.real_ends(t.scale, t.zero_point, np.float32) for t in tensors)
 
     def function(x: Array) -> Array:

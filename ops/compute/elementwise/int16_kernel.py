@@ -12,6 +12,7 @@ from .call import FunctionCall
 
 def interpolate(isa: Isa, table: Pointer, value: Value) -> Value:
     """Interpolate in a table of 512 segments. The value's upper nine bits select the segment."""
+    # Flipping the sign bit counts up from -32768. The low seven bits become a Q15 fraction.
     starts, rises = find_segments(isa, table, SAMPLED_SEGMENTS, value.view(UINT16) ^ 0x8000)
     return starts + part_of_rise(isa, rises, (value & 127) << 8, rounds=True)
 
@@ -25,11 +26,13 @@ def _sigmoid(isa: Isa, args: FunctionCall, value: Value, extra_bits: int) -> Val
     assert args.table
     if args.wide_gain is None:
         product = widening_multiply(isa, value, args.gain)
-        scaled, is_negative = shift_half_up(isa, product, args.shift.astype(INT32)), value < 0
+        scaled = shift_half_up(isa, product, args.shift.astype(INT32))
+        is_negative = value < 0
     else:  # This product can wrap, as it does in the reference.
         scaled = value.astype(INT32) * args.wide_gain.astype(INT32)
         is_negative = scaled < 0
-    magnitude, bits = abs(scaled).view(UINT32), 8 + extra_bits
+    magnitude = abs(scaled).view(UINT32)
+    bits = 8 + extra_bits  # So many low bits give the position within a segment.
     # The table's last segment is flat, so larger inputs can saturate to it.
     positions = saturated_positions(isa, magnitude >> extra_bits)
     starts, rises = find_segments(isa, args.table, SIGMOID_SEGMENTS, positions)
@@ -44,10 +47,12 @@ def tanh(isa: Isa, args: FunctionCall, value: Value) -> Value:
 
 
 def logistic(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    """Compute the logistic function as one half, in Q15, plus an odd function."""
     return _sigmoid(isa, args, value, extra_bits=1) + (1 << 14)
 
 
 def swish(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    """Compute SiLU, which is x * logistic(x), with the roundings of the two separate nodes."""
     return quantized_kernel.multiply(isa, args, value, logistic(isa, args, value))
 
 

@@ -68,8 +68,9 @@ def map_block(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -
 
 
 def map_broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: int) -> LoopNest:
+    """Build the kernel that locates the operands once for each plane, and then steps by rows."""
     map_row = _row_mapper(isa, function, repeated, lanes)
-    fields = 1 + len(repeated)
+    fields = 1 + len(repeated)  # An axis has a size, and a stride for each operand.
 
     @tile_returning(INT64)
     def map_plane(args: BroadcastCall, first_row: Value) -> Value:
@@ -79,7 +80,9 @@ def map_broadcast(isa: Isa, function: str, repeated: tuple[bool, ...], lanes: in
             return [(args.layout + number * fields + field).load() for field in range(fields)]
 
         def locate(number: Value, state: list[Value]) -> list[Value]:
-            (rest, *offsets), (size, *strides) = state, axis(number)
+            """Split one axis's position off the row's number, and add it to the offsets."""
+            rest, *offsets = state
+            size, *strides = axis(number)
             return [
                 rest / size,
                 *(at + rest % size * stride for at, stride in zip(offsets, strides)),
@@ -108,7 +111,7 @@ def any_in_range(isa: Isa) -> LoopNest:
     def scan(args: AnyInRangeCall) -> Value:
         low, high = (limit.astype(args.source.dtype) for limit in (args.low, args.high))
 
-        # This is simple enough for LLVM to vectorize.
+        # The scalar loop is simple enough for LLVM to vectorize.
         def test(index: Value, found: Value) -> Value:
             value = (args.source + index).load()
             return found | ((value >= low) & (value <= high))

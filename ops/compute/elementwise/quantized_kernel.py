@@ -50,11 +50,12 @@ def _requantize_down(isa: Isa, args: FunctionCall, value: Value) -> Value:
     # NEON's `rescale_down` keeps too few bits for an output that is wider than a byte.
     if isa.tier.is_arm and not to_bytes:
         product = fixed_point.times(isa, value, args.multiplier.astype(INT32))
-        lowered = product + (product >> 31)
+        lowered = product + (product >> 31)  # One less for a negative rounds its ties downwards.
         return _to_output(
             isa, args, fixed_point.shift_half_up(isa, lowered, args.right.astype(INT32))
         )
     multiplier, right = (v.astype(INT32).splat(isa.lanes) for v in (args.multiplier, args.right))
+    # The vectors that `rescale_down` takes are described in `numerics/scaling.py`.
     nudge = ((1 << args.right.astype(INT64) + 30) + (1 << 30)).splat(isa.lanes // 2).view(INT32)
     requantization = {"multiplier": multiplier, "odd_multiplier": multiplier}
     requantization |= {"even_nudge": nudge, "odd_nudge": nudge}
@@ -63,9 +64,8 @@ def _requantize_down(isa: Isa, args: FunctionCall, value: Value) -> Value:
     quantized = [isa.rescale_down(vector, requantization, signed=True) for vector in vectors]
     if not to_bytes:
         return _to_output(isa, args, concatenate(quantized)[: value.lanes])
-    return isa.to_bytes(quantized, args.zero_point, args.low, args.high, rescaled=True)[
-        : value.lanes
-    ]
+    narrowed = isa.to_bytes(quantized, args.zero_point, args.low, args.high, rescaled=True)
+    return narrowed[: value.lanes]
 
 
 def _requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
@@ -133,11 +133,11 @@ def weighted_sum(isa: Isa, args: FunctionCall, first: Value, second: Value) -> V
 
 
 def _weighted_sum_neon(isa: Isa, args: FunctionCall, terms: Sequence[Sequence[Value]]) -> Value:
-    """Compute the weighted sum with 16-bit multiplies, since NEON is slow to widen twice and to
-    multiply 32 bits.
+    """Compute the weighted sum with 16-bit multiplies.
 
-    The shift is at least 16, so only the upper half of the sum matters. The products with the
-    weights' upper halves can be added to that half in 16 bits.
+    NEON is slow to widen twice and to multiply 32 bits. The shift is at least 16, so only the upper
+    half of the sum matters. The products with the weights' upper halves can be added to that half
+    in 16 bits. Those halves are rounded, since the lower ones are read as signed.
     """
     shorts = [(_opaque_registers(value.astype(INT16)), weight) for value, weight in terms]
     first, second = (
@@ -163,7 +163,7 @@ def _opaque_registers(value: Value) -> Value:
 
 
 def squared_difference(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
-    coarse, fine = _on_common_scale(isa, args, operands, 7)
+    coarse, fine = _on_common_scale(isa, args, operands, headroom_bits=7)
     difference = coarse - fine
     return _requantize(isa, args, difference * difference)
 
@@ -177,6 +177,7 @@ def divide(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
     dividend, divisor = _both_centred(isa, args, *operands)
     dividend = select(divisor < 0, -dividend, dividend)
     inverse, right = fixed_point.reciprocal(isa, maximum(abs(divisor), 1))
+    # The dividend can shift left by as many bits as repeat its sign.
     headroom_bits = fixed_point.leading_zeros(dividend ^ dividend >> 31) - 1
     quotient = fixed_point.times(isa, dividend << headroom_bits, inverse)
     product = fixed_point.times(isa, quotient, args.multiplier.astype(INT32))
@@ -189,8 +190,7 @@ def divide(isa: Isa, args: FunctionCall, *operands: Value) -> Value:
 
 
 def _rescaled_by_sign(isa: Isa, args: FunctionCall, value: Value, if_negative: Value) -> Value:
-    """Rescale `value`, or `if_negative` by the `negative_` factor in the lanes where `value` <
-    0."""
+    """Rescale `value`. Where it is below 0, rescale `if_negative` by the `negative_` factor."""
     sides = zip(_factor(args, value.lanes, "negative_"), _factor(args, value.lanes))
     return isa.rescale(*(select(value < 0, *pair) for pair in [(if_negative, value), *sides]))
 
@@ -204,6 +204,7 @@ def leaky_relu(isa: Isa, args: FunctionCall, value: Value) -> Value:
     """Compute a leaky ReLU. `gain` is the slope's sign, which is applied after the rounding."""
     value = _centred(isa, value, args.first_zero)
     quantized = _rescaled_by_sign(isa, args, value, value)
+    # `flips` is all ones where the value and the slope are both negative, and negates the result.
     flips = (value & args.gain.astype(INT32)) >> 31
     return _to_output(isa, args, (quantized ^ flips) - flips)
 
@@ -219,20 +220,23 @@ def requantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
 def square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
     """Take the root in floats, and truncate the quantized result as the reference does."""
     quantized = math("sqrt", dequantize(isa, args, maximum(value, 0))) / args.output_scale
+    # 2**16 saturates any output, and keeps the conversion within int32.
     return _to_output(isa, args, minimum(quantized, 1 << 16).astype(INT32))
 
 
 def inverse_square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
+    """Compute an 8-bit RSQRT. As in TFLite, the root has 20 fractional bits, and 0 saturates."""
     quantized = _centred(isa, value, args.first_zero)
     multiplier, right = fixed_point.inverse_square_root(isa, quantized)
-    inverse = fixed_point.rescale(isa, quantized * 0 + 1, multiplier, 20 - right)
+    ones = quantized * 0 + 1
+    inverse = fixed_point.rescale(isa, ones, multiplier, 20 - right)
     exponent = args.exponent.astype(INT32) - 20
     result = fixed_point.rescale(isa, inverse, args.multiplier.astype(INT32), exponent)
     return _to_output(isa, args, select(quantized.equals(0), 255, result))
 
 
 def quantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
-    limit = 1 << 8 * args.target.dtype.itemsize
+    limit = 1 << 8 * args.target.dtype.itemsize  # So many steps saturate from any zero point.
     # Both branches make a NaN the lowest value. NEON's conversion saturates, but would give it
     # zero.
     if args.inverse is not None:

@@ -55,15 +55,18 @@ def map_elements(
 ) -> list[Step]:
     """Return the steps that apply a formula to operands that broadcast to the output's shape.
 
-    `shapes` replace the operands' own shapes, if those do not line up at their last axes.
+    `shapes` replace the operands' own shapes, if those do not line up at their last axes. Rows too
+    short to fill vectors are joined, `copies` at a time.
     """
-    shapes = [lined_up(shape, output.shape) for shape in shapes or [t.shape for t in operands]]
+    shapes = shapes or [operand.shape for operand in operands]
+    shapes = [lined_up(shape, output.shape) for shape in shapes]
     full = [provably(product(shape) == output.size) for shape in shapes]
     if all(is_full or (t.is_constant and t.size == 1) for t, is_full in zip(operands, full)):
         return [Map(formula, operands, tuple(not is_full for is_full in full), output, target.tier)]
     merged = _merge_axes([*shapes, output.shape])
     steps: list[Step] = []
-    operands, copies = list(operands), _copies_per_row(merged, target.tier)
+    operands = list(operands)
+    copies = _copies_per_row(merged, target.tier)
     *_, height, width = merged[-1]
     if copies > 1:
         for position, (*outer, rows, columns) in enumerate(merged):
@@ -79,18 +82,20 @@ def map_elements(
 def _merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
     """Merge neighbouring axes along which the same operands broadcast. At least two axes remain."""
     axes = [axis for axis in zip(*shapes) if not is_one(axis[-1])]
-    runs = itertools.groupby(axes, lambda sizes: list(map(is_one, sizes)))
-    joined = [tuple(map(product, zip(*run))) for _, run in runs]
+    groups = itertools.groupby(axes, lambda sizes: list(map(is_one, sizes)))
+    joined = [tuple(map(product, zip(*group))) for _, group in groups]
     return [_with_rank(shape, 2) for shape in zip(*joined)]
 
 
 def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
     """Return how many short rows to join into one. Operands that repeat down the rows are tiled."""
     *_, height, width = shapes[-1]
-    if not isinstance(width, int) or any(not is_one(s[-2]) and is_one(s[-1]) for s in shapes):
+    if not isinstance(width, int):
         return 1
+    if any(not is_one(shape[-2]) and is_one(shape[-1]) for shape in shapes):
+        return 1  # An operand with one value for each row would vary along a joined row.
     if provably(height * width < 4 * _LONGEST_JOINED_ROW):
-        return 1
+        return 1  # The matrix is too small to repay the tiling.
     factor = known_factor(height)
     divisors = [n for n in range(1, max(_LONGEST_JOINED_ROW // width, 1) + 1) if factor % n == 0]
     best = min(divisors, key=lambda n: _row_cost(n * width, tier) / n)
@@ -133,9 +138,12 @@ class _Elementwise(Step):
     def _describe(
         self, formula: Formula, operands: list[Tensor], repeated: tuple[bool, ...], tier: Tier
     ) -> None:
-        self.formula, self.repeated, self.tier = formula, repeated, tier
+        self.formula = formula
+        self.repeated = repeated
+        self.tier = tier
         self.kind = formula.function.replace("_", " ")
-        self.types, self.output_type = [t.dtype for t in operands], self.output.dtype
+        self.types = [t.dtype for t in operands]
+        self.output_type = self.output.dtype
 
     def _call(
         self, signature: type[FunctionCall], sources: list[Ref], offset: Size, **loops: Any
@@ -219,22 +227,26 @@ class Broadcast(_Elementwise):
         tier: Tier,
     ) -> None:
         super().__init__(operands, output, bounds=formula.bounds)
-        *shapes, (*outer, self.width) = shapes
+        *shapes, output_shape = shapes
+        *outer, self.width = output_shape
         repeated = tuple(is_one(shape[-1]) and not is_one(self.width) for shape in shapes)
         self._describe(formula, operands, repeated, tier)
-        self.rows, self.columns = product(outer), larger(self.width // _COLUMN_ELEMENTS, 1)
+        self.rows = product(outer)
+        self.columns = larger(self.width // _COLUMN_ELEMENTS, 1)
         self.cycles = formula.cycles * estimate(self.rows) * _row_cost(estimate(self.width), tier)
         layout: list[Size] = []
         for axis in reversed(range(len(outer))):
             strides = (0 if is_one(s[axis]) else product(s[axis + 1 :]) for s in shapes)
             layout += [outer[axis], *strides]
-        self.axes, self.layout = len(outer), size_table(layout)
+        self.axes = len(outer)
+        self.layout = size_table(layout)
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         same_layout = source.dtype.itemsize == self.output.dtype.itemsize
         return same_layout and provably(source.size == self.output.size)
 
     def emit_rows(self, emitter: Emitter, rows: Span, width: Size) -> None:
+        """Emit rows of the caller's `width`, which may join this step's own rows or cut them."""
         if provably(width % self.width == 0):
             factor = width // self.width
             self._emit_part(emitter, Span(rows.start * factor, rows.length * factor), 0, self.width)
@@ -245,12 +257,9 @@ class Broadcast(_Elementwise):
             self._emit_part(emitter, Span(row, 1), part.start, bounded(part.length, least))
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        first_column, width, _ = columns.in_elements(
-            self.columns, self.width // self.columns, self.width
-        )
-        self._emit_part(
-            emitter, rows, first_column, bounded(width, min(lowest(self.width), _COLUMN_ELEMENTS))
-        )
+        elements = columns.in_elements(self.columns, self.width // self.columns, self.width)
+        width = bounded(elements.length, min(lowest(self.width), _COLUMN_ELEMENTS))
+        self._emit_part(emitter, rows, elements.start, width)
 
     def _emit_part(self, emitter: Emitter, rows: Span, first_column: Size, width: Size) -> None:
         """Emit the calls for `width` elements of some rows, from element `first_column` on."""
@@ -290,8 +299,12 @@ class RangeCheck(Step):
 
     def __init__(self, source: Tensor, low: float, high: float, failure: str) -> None:
         super().__init__([source])
-        self.rows, self.cycles = source.size, estimate(source.size) / 4
-        self.dtype, self.low, self.high, self.failure = source.dtype, low, high, failure
+        self.rows = source.size
+        self.cycles = estimate(source.size) / 4
+        self.dtype = source.dtype
+        self.low = low
+        self.high = high
+        self.failure = failure
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         source = self.inputs[0].at(rows.start, self.dtype)

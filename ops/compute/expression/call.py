@@ -9,7 +9,7 @@ from ..call import ABSENT, Address, Call, Integer, MaybeAddress
 
 # Each tensor is one argument of the call, so their numbers are limited.
 MAX_SOURCES, MAX_TARGETS = 8, 3
-REDUCTIONS = {"SUM": "sum", "MEAN": "mean"}  # These are the functions of the operators that reduce.
+REDUCTIONS = {"SUM": "sum", "MEAN": "mean"}  # Each operator that reduces has this term function.
 
 
 class Variation(enum.Enum):
@@ -33,7 +33,8 @@ class Term(NamedTuple):
 
     function: str
     variation: Variation
-    # These are the indices of earlier terms. A "source" or a "number" has its own index instead.
+    # The operands index earlier terms. A "source" instead has its index among the input tensors,
+    # and a "number" its index in `numbers`.
     operands: tuple[int, ...]
     # Each pair is a parameter of the function, and the index of its value in `numbers`.
     parameters: tuple[tuple[str, int], ...] = ()

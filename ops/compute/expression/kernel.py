@@ -29,8 +29,13 @@ class _Row:
     def __init__(
         self, isa: Isa, terms: tuple[Term, ...], lanes: int, args: Any, row: Value, numbers: Any
     ) -> None:
-        self.isa, self.terms, self.lanes, self.args, self.row = isa, terms, lanes, args, row
-        self.numbers, self.last = numbers, args.width - lanes
+        self.isa = isa
+        self.terms = terms
+        self.lanes = lanes
+        self.args = args
+        self.row = row
+        self.numbers = numbers
+        self.last = args.width - lanes
         self.dtype = working_type(args.target0.dtype, [term.function for term in terms])
         self.leading = quotient(args.width - 1, lanes)  # This many vectors precede the last one.
         self.uniform: dict[int, Value] = {}
@@ -40,17 +45,20 @@ class _Row:
 
     def start(self, name: str, variation: Variation) -> Pointer:
         """Return the address of this row in the source or target that has the given name."""
+        # All rows share a tensor of the other two variations, so its stride is 0.
         strides = {Variation.EACH: self.args.row_stride, Variation.ROW: 1}
         return getattr(self.args, name) + self.row * strides.get(variation, 0)  # type: ignore[no-any-return]
 
     def _apply(self, term: Term, operands: list[Value]) -> Value:
-        # The optimizer removes a clamp to infinite bounds.
+        # A namespace stands in for the function's `FunctionCall`. The default bounds are infinite,
+        # and the optimizer removes a clamp to those.
         parameters = {"low": scalar(-inf, FLOAT32), "high": scalar(inf, FLOAT32)}
         parameters |= {name: self.numbers[number] for name, number in term.parameters}
         function = function_for(term.function, self.dtype)
         return function(self.isa, SimpleNamespace(**parameters), *operands)
 
     def _uniform(self, term: Term) -> Value:
+        """Return a term that is constant along the row. A reduction emits its loop here."""
         first = term.operands[0]
         if term.function == "number":
             return self.numbers[first].astype(self.dtype).splat(1)  # type: ignore[no-any-return]
@@ -84,6 +92,7 @@ class _Row:
         return computed[number]
 
     def store(self, results: tuple[int, ...]) -> None:
+        """Emit the last loop, which stores the terms that `results` lists."""
         targets = {
             number: self.start(f"target{position}", self.terms[number].variation)
             for position, number in enumerate(results)

@@ -37,7 +37,7 @@ class Expression(NamedTuple):
 
     @property
     def variations(self) -> list[Variation]:
-        """The spread of each source, and then of each target."""
+        """The variation of each source, and then of each target."""
         sources = [term for term in self.terms if term.function == "source"]
         return [term.variation for term in (*sources, *(self.terms[at] for at in self.results))]
 
@@ -64,12 +64,14 @@ class _ExpressionStep(Step):
         self.expression = (
             expression.without_float32_clamps() if self.dtype == FLOAT16 else expression
         )
-        self.tier, self.kind = tier, expression.kind
+        self.tier = tier
+        self.kind = expression.kind
         self.numbers = constant(np.array(expression.numbers), FLOAT32)
         self.cycles = (expression.cycles + 1) * estimate(expression.size) / tier.lanes
 
     def _lanes(self, emitter: Emitter, width: Size) -> Iterable[int]:
         """Return the elements per iteration. In a long row, several registers hide latency."""
+        # The counts are estimates of what fits in 32 or 16 registers with the intermediate values.
         most = self.tier.lanes * (4 if self.tier.registers > 16 else 2)
         choices = sorted({1, 4, self.tier.lanes, min(most, 16), most})
         if isinstance(width, int):
@@ -135,6 +137,7 @@ class RowExpression(_ExpressionStep):
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
         variations = zip(self.inputs + self.outputs, self.expression.variations)
+        # The output can overwrite `source` only if both have a value for each element.
         is_dense = all(
             variation is Variation.EACH for t, variation in variations if t in (source, self.output)
         )

@@ -49,9 +49,11 @@ def _over_frames(do_frame: Callable[[Any, Value], None]) -> LoopNest:
 def _transposed(rows: Sequence[Complex]) -> list[Complex]:
     """Transpose a square of vectors. Each round swaps blocks twice as wide as the round before."""
     rows, lanes = list(rows), len(rows)
-    for width in (1 << bit for bit in range(lanes.bit_length() - 1)):
+    for bit in range(lanes.bit_length() - 1):
+        width = 1 << bit
         low = [lane + lanes - width if lane & width else lane for lane in range(lanes)]
-        for top in (row for row in range(lanes) if not row & width):
+        tops = [row for row in range(lanes) if not row & width]
+        for top in tops:
             first, second = rows[top], rows[top + width]
             rows[top] = first.shuffle(low, second)
             rows[top + width] = first.shuffle([lane + width for lane in low], second)
@@ -68,6 +70,7 @@ def first_pass(isa: Isa, lanes: int, radix: int) -> LoopNest:
         def load(at: Value) -> Complex:
             pairs = (source + at).load(2 * lanes)
             if args.window:
+                # The window stands for a MUL node, which clamps its products to finite values.
                 pairs = isa.clamp(pairs * (args.window + at).load(2 * lanes), *limits(FLOAT32))
             return Complex.of_pairs(pairs).astype(FLOAT64)
 
@@ -98,12 +101,13 @@ def later_pass(isa: Isa, lanes: int, radix: int, is_split: bool) -> LoopNest:
         return Complex(twiddles[2 * leg], twiddles[2 * leg + 1])
 
     def do_frame(args: LaterPassCall, frame: Value) -> None:
-        run, groups = 2 * args.stride, quotient(args.length, radix)
+        run = 2 * args.stride
+        groups = quotient(args.length, radix)
 
         def do_group(group: Value, _: None) -> None:
             source = args.source + (frame * args.length + group) * run
             target = args.target + (frame * args.length + group * radix) * run
-            twiddles = args.twiddles and args.twiddles + 2 * radix * group
+            twiddles = args.twiddles + 2 * radix * group if args.twiddles else None
 
             def butterflies(at: Value) -> None:
                 legs = (source + 2 * at + leg * groups * run for leg in range(radix))
@@ -128,7 +132,8 @@ def real_spectrum(isa: Isa, lanes: int, part: str) -> LoopNest:
     backwards = range(lanes)[::-1]
 
     def do_frame(args: RealSpectrumCall, frame: Value) -> None:
-        source, first_bin = args.source + 2 * frame * args.length, frame * (args.length + 1)
+        source = args.source + 2 * frame * args.length
+        first_bin = frame * (args.length + 1)
 
         def store(at: Value | int, bins: Complex, order: Sequence[int]) -> None:
             bins = bins.astype(args.target.dtype)
@@ -148,7 +153,9 @@ def real_spectrum(isa: Isa, lanes: int, part: str) -> LoopNest:
             opposite = even.scaled_plus(0.5, Complex(-odd.real, -odd.imaginary))
             store(mirrored, opposite.conjugate(), backwards)
 
-        evens, odds, zero = source.load(1), (source + lanes).load(1), scalar(0, FLOAT64).splat(1)
+        # Element 0 holds the sums of the even and of the odd samples, which give the two end bins.
+        evens, odds = source.load(1), (source + lanes).load(1)
+        zero = scalar(0, FLOAT64).splat(1)
         store(0, Complex(evens + odds, zero), [0])
         store(args.length, Complex(evens - odds, zero), [0])
         with when(args.length > 1):

@@ -55,12 +55,14 @@ def _split_table(numbers: Array) -> Tensor:
 
 @functools.lru_cache(maxsize=32)
 def _twiddles(length: int, radix: int, lanes: int = 1) -> Tensor:
+    """Return exp(-2 pi i * group * leg / length) for each leg of each group of butterflies."""
     groups = np.arange(length // radix).reshape(-1, 1, lanes)
     return _split_table(np.exp(-2j * np.pi / length * groups * np.arange(radix)[:, None]))
 
 
 @functools.lru_cache(maxsize=8)
 def _real_spectrum_twiddles(length: int, lanes: int) -> Tensor:
+    """Return the factors of the odd samples' spectrum, for the bins from 1 to `length / 2`."""
     bins = np.arange(1, max(length // 2, 1) + 1).reshape(-1, lanes)
     return _split_table(-0.5j * np.exp(-1j * np.pi / length * bins))
 
@@ -91,20 +93,29 @@ class RealFft(Step):
     ) -> None:
         """Write `part` of each bin. If only some bins are `kept`, the part cannot be `WHOLE`."""
         super().__init__([frames.layout.tensor], output)
-        self.part, self.kept, self.takes_post_ops = part, kept, part != WHOLE
-        self.rows, samples = frames.layout.shape
-        self.offset, self.length = frames.layout.offset, frames.length // 2
-        loops = frames.layout.axes[0] or ((1, 0),)
+        self.part = part
+        self.kept = kept
+        self.takes_post_ops = part != WHOLE
+
         # Frames come in series, within each of which they are `hop` samples apart.
-        self.outer, (self.series_length, self.hop) = loops[:-1], loops[-1]
+        self.rows, samples = frames.layout.shape
+        self.offset = frames.layout.offset
+        loops = frames.layout.axes[0] or ((1, 0),)  # A single frame has no loop.
+        self.outer = loops[:-1]
+        self.series_length, self.hop = loops[-1]
         self.samples = smaller(samples, frames.length)
         self.is_padded = not provably(samples >= frames.length)
+        # The padding kernel loads a whole vector even from a frame of fewer float32s.
         self.overreads = self.is_padded and not provably(4 * samples >= STAGING_BYTES)
         self.window_factors = frames.window and _fitted_window(frames.window, frames.length)
+
+        self.length = frames.length // 2  # The complex FFT has this length.
+        # Each lane of the first pass needs a whole butterfly, and float64 halves the tier's lanes.
         fitting = (n for n in (8, 4, 2) if n * _RADIX <= self.length)
         self.lanes = next((lanes for lanes in fitting if lanes <= target.tier.lanes // 2), 1)
         self.first_radix = min(_RADIX, self.length)
         self.radices = _radices(self.length // self.first_radix)
+
         self.chunk = max(_CHUNK_SAMPLES // frames.length, 1)
         self.buffer_bytes = FLOAT64.itemsize * self.chunk * frames.length
         self.scratch = 2 * self.buffer_bytes
@@ -159,7 +170,8 @@ class RealFft(Step):
                 )
             )
             filled, free, stride = free, filled, stride * radix
-        target, all_bins = _floats_at(self.output, first_bin), free._replace(dtype=FLOAT32)
+        target = _floats_at(self.output, first_bin)
+        all_bins = free._replace(dtype=FLOAT32)
         emitter.call(
             RealSpectrumCall(
                 lanes=lanes,
@@ -171,7 +183,8 @@ class RealFft(Step):
                 length=length,
             )
         )
-        if kept := self.kept:
+        kept = self.kept
+        if kept:
             for frame in emitter.repeat(frames):
                 old = all_bins.advance(frame * (length + 1) + kept.start)._replace(dtype=UINT8)
                 new = target.advance(frame * len(kept))._replace(dtype=UINT8)
@@ -210,7 +223,9 @@ class _ColumnPass(Step):
 
     def __init__(self, source: Tensor, output: Tensor, length: int, radix: int, tier: Tier) -> None:
         super().__init__([source], output)
-        self.rows, self.length, self.radix = product(output.shape[:-2]), length, radix
+        self.rows = product(output.shape[:-2])
+        self.length = length
+        self.radix = radix
         self.stride = int(product(output.shape[-2:])) // length
         self.lanes = tier.lanes // 2 if self.stride >= tier.lanes // 2 else 1
         self.cycles = estimate(output.size) / self.lanes * 2 * _PASS_CYCLES
@@ -253,7 +268,9 @@ class ExtractPart(Step):
 
     def __init__(self, source: Tensor, output: Tensor, part: str, tier: Tier) -> None:
         super().__init__([source], output)
-        self.kind, self.rows, self.lanes = part, output.size, 2 * tier.lanes
+        self.kind = part
+        self.rows = output.size
+        self.lanes = 2 * tier.lanes
         self.cycles = estimate(output.size) / tier.lanes * (2 + _part_cycles(part))
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:

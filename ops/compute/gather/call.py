@@ -12,7 +12,7 @@ class GatherCall(Call, builder="kernel.gather"):
     """
 
     index_depth: int  # This many indices select one slice.
-    piece: int  # `run_pieces` chooses this setting and the next.
+    piece: int  # `piece` and `pieces` say how a slice is copied, as in `CopyRunsCall`.
     pieces: int
     source: Address
     indices: Address

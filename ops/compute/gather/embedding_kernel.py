@@ -18,6 +18,8 @@ def _from_float16(bits: Value) -> Value:
     """Convert a finite float16's bits to float32. Not every tier has an instruction for it."""
     bits = bits.astype(INT32)
     exponent, fraction = bits >> 10 & 31, bits & 1023
+    # The value is an 11-bit integer times 2**(exponent - 25), for a bias of 15 and 10 fractional
+    # bits. A subnormal has no leading 1, and counts as exponent 1. Float32's bias is 127.
     significand = select(exponent > 0, fraction + 1024, fraction * 2).astype(FLOAT32)
     magnitude = significand * (exponent + (127 - 25) << 23).view(FLOAT32)
     return select(bits >> 15 > 0, -magnitude, magnitude)  # type: ignore[no-any-return]
@@ -36,6 +38,7 @@ def dequantize_rows(isa: Isa, lanes: int, is_int4: bool) -> LoopNest:
     @tile_returning(INT64)
     def gather_row(args: DequantizeRowsCall, row: Value) -> Any:
         index = (args.indices + row).load().astype(INT64)
+        # Read as unsigned, a negative index is too large.
         in_range = index.view("uint64") < args.table_rows.view("uint64")
 
         def dequantize_block(block: Value, _: None) -> None:

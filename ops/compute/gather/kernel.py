@@ -18,6 +18,7 @@ def flat_index(indices: Pointer, number: Value, sizes: list[Value]) -> tuple[Val
     position, in_range = scalar(0, INT64), scalar(1, bool)
     for axis, size in enumerate(sizes):
         index = indices[number * len(sizes) + axis].astype(INT64)
+        # Read as unsigned, a negative index is too large.
         in_range &= index.view("uint64") < size.view("uint64")
         position = position * size + index
     return position, in_range
@@ -45,6 +46,7 @@ def gather(isa: Isa, index_depth: int, piece: int, pieces: int) -> LoopNest:
     def nest(args: GatherCall) -> int:
         for outer in range(args.first_row // args.count, (args.stop_row - 1) // args.count + 1):
             first, stop = args.first_row - outer * args.count, args.stop_row - outer * args.count
+            # The call's rows are clipped to those of this outer position.
             first, stop = first if first > 0 else 0, stop if stop < args.count else args.count
             if gather_outer(args, outer, first, stop):
                 return 1

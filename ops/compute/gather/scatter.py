@@ -25,12 +25,11 @@ class Scatter(Step):
 
     def __init__(self, updates: Tensor, indices: Tensor, output: Tensor) -> None:
         super().__init__([updates, indices], output)
-        self.dtype, self.index_depth = output.dtype, int(indices.shape[-1])
+        self.dtype = output.dtype
+        self.index_depth = int(indices.shape[-1])
         self.sizes = size_table(output.shape[: self.index_depth])
-        self.count, self.length = (
-            product(indices.shape[:-1]),
-            product(output.shape[self.index_depth :]),
-        )
+        self.count = product(indices.shape[:-1])
+        self.length = product(output.shape[self.index_depth :])
         self.columns = larger(self.length // _COLUMN_ELEMENTS, 1)
         self.cycles = estimate(self.count) * (4 + self.index_depth) + estimate(updates.nbytes) / 8
 

@@ -1,4 +1,7 @@
-"""The steps that gather slices of a tensor, or rows of a quantized table, by their indices."""
+"""The steps that gather slices of a tensor, or rows of a quantized table, by their indices.
+
+Cycle counts here are rough estimates.
+"""
 
 from typing import NamedTuple
 
@@ -32,15 +35,19 @@ class GatherSlices(Step):
         self, source: Tensor, indices: Tensor, output: Tensor, axes: range, batch_rank: int = 0
     ) -> None:
         super().__init__([source, indices], output)
-        shape, self.itemsize = source.shape, source.dtype.itemsize
-        self.index_type, self.index_depth = indices.dtype, len(axes)
+        shape = source.shape
+        self.itemsize = source.dtype.itemsize
+        self.index_type = indices.dtype
+        self.index_depth = len(axes)
         self.sizes = size_table(shape[axes.start : axes.stop])
-        self.length, outer_count = product(shape[axes.stop :]), product(shape[: axes.start])
+        self.length = product(shape[axes.stop :])
+        outer_count = product(shape[: axes.start])
         self.outer_stride = source.nbytes // outer_count
         self.outer_per_batch = product(shape[batch_rank : axes.start])
         self.rows = output.size // self.length
         self.count = self.rows // outer_count
         self.cycles = estimate(self.rows) * (2 + self.index_depth) + estimate(output.nbytes) / 16
+        # Constant indices were checked with the node, so the step cannot fail on them.
         self.failure = "" if indices.is_constant else OUT_OF_RANGE
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
@@ -79,7 +86,8 @@ class GatherQuantized(Step):
 
     def __init__(self, table: Tensor, indices: Tensor, output: Tensor) -> None:
         super().__init__([indices], output)
-        self.rows, self.index_type = indices.size, indices.dtype
+        self.rows = indices.size
+        self.index_type = indices.dtype
         self.length = int(product(table.shape[1:]))
         self.table = table.once("table", lambda: _quantized_table(table, self.length))
         self.cycles = estimate(output.size) / 4 + 20 * estimate(self.rows)
@@ -87,10 +95,12 @@ class GatherQuantized(Step):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         table = self.table
-        for chunk in self.cached_parts(emitter, rows, _CHUNK_BYTES // (4 * self.length)):
+        row_bytes = FLOAT32.itemsize * self.length
+        for chunk in self.cached_parts(emitter, rows, _CHUNK_BYTES // row_bytes):
             indices = self.inputs[0].at(chunk.start, self.index_type)
             start = chunk.start * self.length
-            splits_bytes = table.is_int4 and table.block % 2
+            # With an odd block, a vector of int4s could start in the middle of a byte.
+            splits_bytes = table.is_int4 and table.block % 2 == 1
             call = DequantizeRowsCall(
                 lanes=16 if table.block >= 16 and not splits_bytes else 1,
                 is_int4=table.is_int4,
@@ -122,7 +132,9 @@ class _QuantizedTable(NamedTuple):
 
 
 def _quantized_table(table: Tensor, length: int) -> _QuantizedTable:
-    quantization, zero_points = table.quantization, None
+    """Describe a table whose rows have `length` elements. Without blocks, a row is one block."""
+    quantization = table.quantization
+    zero_points = None
     values = borrowed(table.content.pairs if isinstance(table.content, Int4) else table.value)
     if isinstance(quantization, BlockQuantization):
         bits = quantization.block_scales.view("uint16")
@@ -132,5 +144,6 @@ def _quantized_table(table: Tensor, length: int) -> _QuantizedTable:
         if any(quantization.zero_points):
             for_each_scale = np.resize(quantization.zero_points, len(quantization.scales))
             zero_points = constant(for_each_scale, INT32)
-    rows, block = table.shape[0], length // blocks
+    rows = table.shape[0]
+    block = length // blocks
     return _QuantizedTable(values, table.is_int4, rows, blocks, block, scales, zero_points)

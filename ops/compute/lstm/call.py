@@ -6,23 +6,25 @@ from typing import NamedTuple
 
 from ..call import ABSENT, Address, Call, Integer, MaybeAddress, MaybeInteger, MaybeReal, Number
 
-# The runtime's vector code takes this many elements at a time, and rounds their ties upwards. Its
-# scalar code takes the rest of a row, and rounds ties away from zero.
+# TFLite's vector code takes this many elements at a time, and rounds their ties upwards. Its scalar
+# code takes the rest of a row, and rounds ties away from zero. That holds for peepholes on any CPU
+# (`NeonVectorBatchVectorCwiseProductAccumulate`), but only on aarch64 for normalization
+# (`NeonApplyLayerNorm`) and projection (`NeonMatrixBatchVectorAccumulateImpl`).
 TIE_GROUP = 16
 
 
 class RowTile(NamedTuple):
-    """An iteration computes `vectors` vectors of `lanes`. A row has at least `lanes` elements."""
+    """How much of a row one iteration of a kernel's inner loop computes."""
 
-    lanes: int
-    vectors: int
+    lanes: int  # A vector has this many elements, and a row must have at least as many.
+    vectors: int  # An iteration takes this many vectors, so that their latencies overlap.
 
 
 class CellCall(Call):
     """One time step for `rows` rows of the batch.
 
-    A row of the sums, and each table, has `units` elements for each gate in turn: input, forget,
-    candidate and output.
+    A row of the sums has `units` elements for each gate in turn: input, forget, candidate and
+    output. So do `peepholes`, `gains` and `biases`. If `coupled`, all start at the forget gate.
     """
 
     row_tile: RowTile
@@ -38,7 +40,7 @@ class CellCall(Call):
     cell_low: Number
     cell_high: Number
     peepholes: MaybeAddress = ABSENT
-    # This is the stride between rows. It is absent if all rows share one table.
+    # The peepholes of consecutive rows are so many elements apart. If absent, all rows share them.
     peephole_stride: MaybeInteger = ABSENT
     # Layer normalization needs these three. The scratch memory holds one row's gates.
     gains: MaybeAddress = ABSENT
@@ -54,7 +56,9 @@ class FloatCellCall(CellCall, builder="float_kernel.float_cell"):
 
 class IntegerCellCall(CellCall, builder="integer_kernel.integer_cell"):
     integer_bits: int  # The cell's fixed-point format has this many integer bits.
-    factors: Address  # This is `IntegerScales.factors`.
+    # Each gate has three int32 triples here, of a multiplier, a left shift and a right shift. They
+    # rescale the state's sum, the peephole and the normalized gate, in the order of `Rescaling`.
+    factors: Address
     least_variances: MaybeAddress = ABSENT  # Each gate's entry replaces a variance below 1.
     peephole_ties: MaybeAddress = ABSENT  # It is nonzero for each peephole whose ties round up.
     # These four requantize the hidden values.

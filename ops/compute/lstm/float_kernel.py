@@ -34,7 +34,8 @@ class FloatCell(Cell):
 
     def normalizer(self, gate: int, gate_row: Pointer) -> Normalizer:
         args = self.args
-        row, count = LongRow(self.isa, args.units, self.row_tile.lanes), args.units.astype(FLOAT32)
+        row = LongRow(self.isa, args.units, self.row_tile.lanes)
+        count = args.units.astype(FLOAT32)
         mean = row.sum(gate_row, lambda x: x) / count
         variance = row.sum(gate_row, lambda x: x - mean, term=lambda x: x * x) / count
         inverse = 1 / math("sqrt", variance + _VARIANCE_EPSILON)

@@ -2,7 +2,7 @@
 
 The cell's loops are in `kernel.py`. The runtime has vector code for peepholes, and on aarch64 also
 for normalization and projection. That code rounds differently from the scalar code that finishes
-each row, and these kernels reproduce both.
+each row, and these kernels reproduce both. `TIE_GROUP` names the runtime's functions.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ def _rescale(isa: Isa, value: Value, factor: list[Value], ties_up: Value | None 
     )
     if ties_up is None:
         return isa.rescale(value, multiplier, shift_left, shift_right)
-    product, mask = isa.high_multiply(value << shift_left, multiplier), (1 << shift_right) - 1
+    product = isa.high_multiply(value << shift_left, multiplier)
+    mask = (1 << shift_right) - 1
     threshold = (mask >> 1) - select(ties_up, 0, product >> 31)
     return (product >> shift_right) + ((product & mask) > threshold).astype(INT32)
 
@@ -64,7 +65,8 @@ def _moments(values: Pointer, count: Value, in_fours: bool) -> list[Value]:
     def add_vector(index: Value, sums: list[Value]) -> list[Value]:
         return add(sums, (values + index * _SUMMED_LANES).load(_SUMMED_LANES))
 
-    vectors, zero = quotient(count, _SUMMED_LANES), scalar(0, INT64)
+    vectors = quotient(count, _SUMMED_LANES)
+    zero = scalar(0, INT64)
     sums = repeat_if_any(vectors, add_vector, [zero.splat(_SUMMED_LANES)] * 2)
     sums = [across_lanes(Value.__add__, total)[0] for total in sums]
     done = vectors * _SUMMED_LANES
@@ -92,7 +94,8 @@ class IntegerCell(Cell):
         return [self.args.factors[first + at] for at in range(fields)]
 
     def total(self, gate: int, chunk: Chunk, cell: Value | None) -> Value:
-        isa, args, (total, from_state) = self.isa, self.args, self.sums(gate, chunk)
+        isa, args = self.isa, self.args
+        total, from_state = self.sums(gate, chunk)
         terms = [_rescale(isa, from_state, self._factor(gate, Rescaling.STATE))]
         if cell is not None:
             peeped = _product(self.peephole(args.peepholes, gate, chunk), cell)
@@ -103,16 +106,20 @@ class IntegerCell(Cell):
         return total
 
     def normalizer(self, gate: int, gate_row: Pointer) -> Normalizer:
-        isa, args, on_arm = self.isa, self.args, self.isa.tier.architecture == "aarch64"
+        isa = self.isa
+        args = self.args
+        on_arm = self.isa.tier.architecture == "aarch64"
         assert args.least_variances
         total, squares = _moments(gate_row, args.units, in_fours=on_arm)
-        mean, squared_one = (total << _FRACTION_BITS) / args.units, 1 << 2 * _FRACTION_BITS
+        mean = (total << _FRACTION_BITS) / args.units
+        squared_one = 1 << 2 * _FRACTION_BITS
         variance = squares * (squared_one / args.units) - mean * mean
         variance = (variance / squared_one).astype(INT32)
         variance = select(variance < 1, args.least_variances[gate], variance)
         multiplier, shift_right = inverse_square_root(isa, variance)
 
         def normalize(chunk: Chunk, total: Value) -> Value:
+            # The mask rounds the row's length down to whole groups.
             ties_up = chunk.is_below(args.units & -TIE_GROUP) if on_arm else None
             gain, bias = (chunk.load(self.of_gate(t, gate)) for t in (args.gains, args.biases))
             centred = (total.astype(INT32) << _FRACTION_BITS) - mean.astype(INT32)
@@ -129,6 +136,7 @@ class IntegerCell(Cell):
         forget_share = logistic(self.isa, forget)
         input_share = ONE - forget_share if input_gate is None else logistic(self.isa, input_gate)
         new = _product(input_share, tanh(self.isa, candidate, GATE_INTEGER_BITS))
+        # The shares and the tanh are in Q0.15, and the cell has 15 - integer_bits fractional bits.
         terms = (
             _shift_down(_product(forget_share, cell), 15),
             _shift_down(new, 15 + self.integer_bits),

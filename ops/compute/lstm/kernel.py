@@ -27,7 +27,8 @@ class Chunk:
     """
 
     def __init__(self, row_tile: RowTile, number: Value, length: Value) -> None:
-        self.lanes, first = row_tile.lanes, number * row_tile.vectors
+        self.lanes = row_tile.lanes
+        first = number * row_tile.vectors
         self.starts = [
             minimum((first + at) * self.lanes, length - self.lanes)
             for at in range(row_tile.vectors)
@@ -64,9 +65,14 @@ class Cell:
     """The arithmetic of one row of the batch. Gates are numbered in their order in the sums."""
 
     def __init__(self, isa: Isa, row_tile: RowTile, args: CellCall, gates: int, row: Value) -> None:
-        self.isa, self.row_tile, self.args, self.gates, self.row = isa, row_tile, args, gates, row
+        self.isa = isa
+        self.row_tile = row_tile
+        self.args = args
+        self.gates = gates
+        self.row = row
 
     def of_gate(self, table: Pointer | None, gate: int) -> Pointer:
+        """Return the address of a gate's `units` elements in an array that has all the gates."""
         assert table
         return table + self.args.units * gate
 
@@ -101,11 +107,13 @@ class Cell:
 def cell_nest(
     isa: Isa, row_tile: RowTile, coupled: bool, arithmetic: Callable[..., Cell]
 ) -> LoopNest:
-    gates = range(4 - coupled)
+    """Return the nest that takes each row one time step on. `arithmetic` makes a row's `Cell`."""
+    gates = range(3 if coupled else 4)
 
     @tile
     def advance(args: CellCall, row: Value) -> None:
-        ops, start = arithmetic(isa, row_tile, args, len(gates), row), row * args.units
+        ops = arithmetic(isa, row_tile, args, len(gates), row)
+        start = row * args.units
         old_cell, new_cell, hidden = args.cell + start, args.new_cell + start, args.hidden + start
 
         def total(gate: int, chunk: Chunk, cell: Value) -> Value:
@@ -113,9 +121,9 @@ def cell_nest(
             return ops.total(gate, chunk, cell if has_peephole else None)
 
         def update(chunk: Chunk, gate_sums: list[Value]) -> Value:
-            cell = ops.update(
-                chunk.load(old_cell), None if coupled else gate_sums[0], *gate_sums[-2:]
-            )
+            input_gate = None if coupled else gate_sums[0]
+            forget, candidate = gate_sums[-2:]
+            cell = ops.update(chunk.load(old_cell), input_gate, forget, candidate)
             cell = isa.clamp(cell, *(v.astype(cell.dtype) for v in (args.cell_low, args.cell_high)))
             chunk.store(new_cell, cell)
             return cell
@@ -127,6 +135,7 @@ def cell_nest(
             chunk.store(hidden, ops.hidden(cell, total(gates[OUTPUT], chunk, cell)))
 
         def normalized(gate: int, cell: Pointer) -> Callable[[Chunk], Value]:
+            """Store a whole gate, and return the function that reads a chunk of it normalized."""
             gate_row = ops.of_gate(args.scratch, gate)
             for_each_chunk(
                 row_tile,
@@ -143,6 +152,7 @@ def cell_nest(
         for_each_chunk(
             row_tile, args.units, lambda chunk: update(chunk, [gate(chunk) for gate in cell_gates])
         )
+        # The output gate comes last, since its peephole reads the new cell.
         output = normalized(gates[OUTPUT], new_cell)
         for_each_chunk(
             row_tile,

@@ -69,11 +69,12 @@ class IntegerSums(IntegerGemm):
         )
 
 
-def _row_tile(width: int, register: int, most: int) -> RowTile:
-    """Return the smallest tile, of up to `most` vectors, that takes the fewest iterations."""
-    lanes = min(register, floor_power(width))
+def _row_tile(width: int, max_lanes: int, max_vectors: int) -> RowTile:
+    """Return the smallest tile that covers a row in the fewest iterations."""
+    lanes = min(max_lanes, floor_power(width))
     vectors = ceil_div(width, lanes)
-    return RowTile(lanes, ceil_div(vectors, ceil_div(vectors, most)))
+    iterations = ceil_div(vectors, max_vectors)
+    return RowTile(lanes, ceil_div(vectors, iterations))
 
 
 class _Normalization(NamedTuple):
@@ -103,9 +104,12 @@ class Cell(Step):
         # Arm cores look too few instructions ahead to overlap iterations, so each iteration takes
         # more independent vectors there.
         self.row_tile = _row_tile(
-            self.units, 4 * tier.lanes // dtype.itemsize, 4 if tier.is_arm else 2
+            self.units,
+            max_lanes=4 * tier.lanes // dtype.itemsize,
+            max_vectors=4 if tier.is_arm else 2,
         )
-        self.is_coupled, self.normalization = layer.is_coupled, _Normalization()
+        self.is_coupled = layer.is_coupled
+        self.normalization = _Normalization()
         self.peepholes: Tensor | None = None  # They are laid out as [row or 1, gate, unit].
         if layer.is_normalized:
             self.scratch = self.gates * self.units * dtype.itemsize
@@ -136,7 +140,8 @@ class Cell(Step):
 class FloatCell(Cell):
     def __init__(self, node: Node, target: Target) -> None:
         super().__init__(node, target.tier)
-        layer, self.clip = node.options.layer, float(node.options.clip or np.inf)
+        layer = node.options.layer
+        self.clip = float(node.options.clip or np.inf)  # A clip of 0 means none.
         self.activation_bounds: Bounds | None = node.options.activation_bounds
         if layer.has_peepholes:
             self.peepholes = constant(layer.table("peephole", FLOAT32)[None])
@@ -176,6 +181,7 @@ class IntegerCell(Cell):
         self.peephole_ties: Tensor | None = None
         if layer.has_peepholes:
             rounds_up = np.arange(self.units) < layer.outputs // TIE_GROUP * TIE_GROUP
+            # After a projection each row of the batch meets other weights: see `_as_runtime_reads`.
             batch_rows = 1 if layer.outputs == self.units else int(node.options.rows_together)
             self.peepholes, self.peephole_ties = (
                 constant(_as_runtime_reads(table, layer.outputs, batch_rows), INT16)
@@ -241,12 +247,13 @@ class IntegerProjection(Step):
         self.count = node.options.rows_together * layer.outputs
         self.rows = node.output.size // self.count
         self.cycles = 8 * estimate(node.output.size) / tier.lanes
-        self.row_tile = _row_tile(layer.outputs, 2 * tier.lanes, 1)
+        self.row_tile = _row_tile(layer.outputs, max_lanes=2 * tier.lanes, max_vectors=1)
         self.factor: Factor = scales.projection
         self.zero_point: int = layer.state.zero_point
         self.bounds: tuple[int, int] = scales.projection_bounds
-        is_arm = tier.architecture == "aarch64"
-        self.ties_up = self.count // TIE_GROUP * TIE_GROUP if is_arm else None
+        # The runtime's rounding follows the CPU, so it holds on the portable tier too.
+        on_aarch64 = tier.architecture == "aarch64"
+        self.ties_up = self.count // TIE_GROUP * TIE_GROUP if on_aarch64 else None
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         for row in emitter.repeat(rows.length):

@@ -19,7 +19,7 @@ class ByteMapCall(Call):
 class LutCall(ByteMapCall, builder="kernel.lut"):
     """Looks each byte up in a table, which `step._pack` lays out.
 
-    Only `span` entries, from the index `first` on and wrapping round, may differ from the rest. Arm
+    All entries are equal except `span` of them, from the index `first` on and wrapping round. Arm
     searches only those.
     """
 

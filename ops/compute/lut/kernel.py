@@ -32,7 +32,7 @@ def shifted_clamp(isa: Isa) -> LoopNest:
         )
         return lambda values: (isa.clamp(values, low, high) + offset).view(UINT8)
 
-    return _map_bytes(prepare, 32)
+    return _map_bytes(prepare, lanes=32)
 
 
 def _map_rows(args: ByteMapCall, function: Function, piece: int, stacked: int) -> None:
@@ -56,7 +56,8 @@ def _map_rows(args: ByteMapCall, function: Function, piece: int, stacked: int) -
 
         # The last vector overlaps the others, so it is read before they are overwritten.
         last = args.width - piece
-        tail, leading = compute(last), quotient(args.width - 1, piece)
+        tail = compute(last)
+        leading = quotient(args.width - 1, piece)
         with when(leading > 0):
             repeat(leading, lambda n, _: store(n * piece, compute(n * piece)))
         store(last, tail)
@@ -73,7 +74,9 @@ def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
 
     @tile
     def map_block(args: ByteMapCall) -> None:
-        function, pending = prepare(args), (args.rows > 0) & (args.width > 0)
+        function = prepare(args)
+        # `pending` holds until a piece size has taken the block. The widest is tried first.
+        pending = (args.rows > 0) & (args.width > 0)
         for piece in pieces:
             suits = args.width >= piece
             # A row's last piece overlaps the one before it. A wide piece is taken only if that
@@ -85,7 +88,7 @@ def _map_bytes(prepare: Callable[[Any], Function], lanes: int) -> LoopNest:
                 _map_rows(args, function, piece, lanes // piece)
             pending &= ~suits
         with when(pending):
-            _map_rows(args, function, 1, 1)
+            _map_rows(args, function, piece=1, stacked=1)
 
     def nest(args: ByteMapCall) -> None:
         map_block(args)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,12 +41,14 @@ class Lut(Pointwise):
     def __init__(self, source: Tensor, output: Tensor, table: Array, tier: Tier) -> None:
         super().__init__([source], output, limits(output.dtype))
         self.tier = tier
-        self.table, self.source_type = table.view(output.dtype), source.dtype
-        self.cycles = 0.5 * estimate(output.size)
+        self.table = table.view(output.dtype)
+        self.source_type = source.dtype
+        self.cycles = 0.5 * estimate(output.size)  # The cost is a rough estimate.
+        # A scalar has one channel. A variable count becomes 0, which rules out a pixel stride.
         self.input_channels = self.output_channels = fixed_or((1, *output.shape)[-1], 0)
         shifted = _as_shifted_clamp(self.table, source.dtype)
-        if shifted and shifted[2] == 0 and source.dtype == output.dtype:
-            self.as_clamp = shifted[:2]
+        if shifted and shifted.offset == 0 and source.dtype == output.dtype:
+            self.as_clamp = shifted.low, shifted.high
 
     @property
     def entries(self) -> Array:
@@ -58,13 +60,16 @@ class Lut(Pointwise):
     def append(self, following: Lut) -> None:
         """Compose this table with one that reads its results."""
         self.table = following.entries[self.entries.view(UINT8)]
-        self.epilogue.bounds, self.as_clamp = limits(self.table.dtype), None
+        self.epilogue.bounds = limits(self.table.dtype)
+        self.as_clamp = None
 
     def set_input_stride(self, pixel_stride: int) -> None:
-        self.input_pixel_stride, self.row_multiple = pixel_stride, self.input_channels
+        self.input_pixel_stride = pixel_stride
+        self.row_multiple = self.input_channels
 
     def set_output_stride(self, pixel_stride: int) -> None:
-        self.output_pixel_stride, self.row_multiple = pixel_stride, self.output_channels
+        self.output_pixel_stride = pixel_stride
+        self.row_multiple = self.output_channels
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         if not (self.input_pixel_stride or self.output_pixel_stride):
@@ -110,16 +115,25 @@ class Lut(Pointwise):
             emitter.call(call(LutCall, UINT8, table=packed, span=span, first=first))
 
 
-def _as_shifted_clamp(table: Array, source_type: DType) -> tuple[int, int, int] | None:
-    """Return the input's bounds and an offset if the table only clamps and adds, or else None.
+class _ShiftedClamp(NamedTuple):
+    """The function `clamp(x, low, high) + offset`."""
+
+    low: int
+    high: int
+    offset: int
+
+
+def _as_shifted_clamp(table: Array, source_type: DType) -> _ShiftedClamp | None:
+    """Return the table as a formula if it only clamps and adds, or else None.
 
     A ReLU is such a table, and so is a change between int8 and uint8.
     """
     inputs, outputs = every_byte(source_type).astype(int), table.astype(int)
     low, high = int(outputs.min()), int(outputs.max())
+    # The greatest input that gives the lowest output is the first that the clamp leaves alone.
     offset = low - int(inputs[outputs == low].max())
     fits = np.array_equal(outputs, np.clip(inputs + offset, low, high))
-    return (low - offset, high - offset, offset) if fits else None
+    return _ShiftedClamp(low - offset, high - offset, offset) if fits else None
 
 
 def _varying_range(table: Array) -> tuple[int, int | None]:
@@ -129,11 +143,11 @@ def _varying_range(table: Array) -> tuple[int, int | None]:
     rounds up to the whole table.
     """
     changes = np.flatnonzero(table != np.roll(table, 1))
-    runs = np.diff(changes, append=changes[:1] + 256)
-    span = round_up(256 - int(runs.max(initial=1)), _SPAN_MULTIPLE)
+    stretches = np.diff(changes, append=changes[:1] + 256)  # The last one wraps round.
+    span = round_up(256 - int(stretches.max(initial=1)), _SPAN_MULTIPLE)
     if span == 256:
         return span, None
-    return span, int(np.roll(changes, -1)[runs.argmax()])
+    return span, int(np.roll(changes, -1)[stretches.argmax()])
 
 
 def _pack(table: Array, first: int | None) -> Array:

@@ -24,8 +24,8 @@ class NormalizeCall(Call, builder="kernel.normalize_rows"):
     width: Integer
 
     scratch: MaybeAddress = ABSENT
-    # On 8 bits this holds the exponential, in Q0.31, of each distance from 255 to 0 below the row's
-    # maximum. On int16 it is a piecewise-linear table, as `reciprocals` is.
+    # On 8 bits `exp_table` has the exponential, in Q0.31, of each distance from 255 to 0 below the
+    # row's maximum. On int16 it is a piecewise-linear table, as `reciprocals` is.
     exp_table: MaybeAddress = ABSENT
     reciprocals: MaybeAddress = ABSENT
     # These four are the options of LOCAL_RESPONSE_NORMALIZATION. A float softmax has `beta` too.
@@ -33,10 +33,9 @@ class NormalizeCall(Call, builder="kernel.normalize_rows"):
     beta: MaybeReal = ABSENT
     bias: MaybeReal = ABSENT
     radius: MaybeInteger = ABSENT
-    input_radius: MaybeInteger = (
-        ABSENT  # LOG_SOFTMAX ignores an input that is this far below the maximum.
-    )
-    # These three rescale a difference from the row's maximum to the exponential's input.
+    # LOG_SOFTMAX ignores an input that is this far below the maximum.
+    input_radius: MaybeInteger = ABSENT
+    # A multiplier and two shifts rescale a difference from the maximum to the exponential's input.
     multiplier: MaybeInteger = ABSENT
     left: MaybeInteger = ABSENT
     right: MaybeInteger = ABSENT

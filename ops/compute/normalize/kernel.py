@@ -22,6 +22,7 @@ from .rows_kernel import LongRow, Row, ShortRows, add_lowest
 
 
 def _l2_norm(isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer) -> None:
+    # The least norm is the `epsilon` of TFLite's `L2Normalization`.
     norm = maximum(math("sqrt", row.sum(source, lambda x: x * x)), 1e-6)
     row.map(source, lambda x: x / norm, target)
 
@@ -52,7 +53,8 @@ def _local_response(
     """Write the squares to scratch memory, between margins of zeros, and sum a window of them."""
     scratch = args.scratch
     assert scratch
-    squares, zero = scratch + args.radius, scalar(0, FLOAT32)
+    squares = scratch + args.radius
+    zero = scalar(0, FLOAT32)
 
     def clear_margins(index: Value, _: None) -> None:
         (scratch + index).store(zero)
@@ -76,7 +78,7 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
     "l2_norm": _l2_norm,
     "local_response": _local_response,
     "quantized_softmax": softmax_kernel.quantized_softmax,
-    "short_softmax": softmax_kernel.int16_softmax,
+    "short_softmax": softmax_kernel.int16_softmax,  # The elements are short here, not the rows.
     "quantized_log_softmax": softmax_kernel.quantized_log_softmax,
     "quantized_l2_norm": _quantized_l2_norm,
 }
@@ -98,6 +100,7 @@ def normalize_rows(isa: Isa, function: str, short_width: int, lanes: int) -> Loo
 
     def nest(args: NormalizeCall) -> None:
         for first_row in range(0, args.rows, group):
+            # The last group steps back to overlap the one before it.
             normalize(args, min(first_row, args.rows - group))
 
     return nest

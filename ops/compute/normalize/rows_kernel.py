@@ -29,7 +29,9 @@ class LongRow:
     """
 
     def __init__(self, isa: Isa, width: Value, lanes: int) -> None:
-        self.isa, self.width, self.lanes = isa, width, lanes
+        self.isa = isa
+        self.width = width
+        self.lanes = lanes
         self.leading = (width - 1) / lanes  # This many vectors precede the last one.
 
     def maximum(self, source: Pointer) -> Value:
@@ -61,6 +63,7 @@ class LongRow:
                 (keep + index * self.lanes).store(value)
             return add(accumulators, term(value))
 
+        # The last vector contributes only the lanes that the other vectors do not cover.
         remainder = (self.width - self.leading * self.lanes).astype(INT32)
         is_new = vector(range(self.lanes)[::-1], INT32) < remainder
         tail = function((source + (self.width - self.lanes)).load(self.lanes))
@@ -121,4 +124,5 @@ def add_lowest(isa: Isa, quantized: Value, target: Pointer) -> Value:
     """Narrow int32s that count up from the target type's lowest value, with saturation."""
     if target.dtype == INT16:
         return isa.to_shorts([quantized + limits(INT16)[0]], None, None)
+    # Adding 128 to a byte wraps, and so turns 0 to 255 into the bits of -128 to 127.
     return isa.saturate_to_bytes([quantized], None) + (128 if target.dtype == INT8 else 0)

@@ -28,7 +28,7 @@ _GROUP_ROWS = 16
 
 
 def _softmax_phases(isa: Isa, args: NormalizeCall, row: Row) -> list[Callable[..., Any]]:
-    """Return the three loops. Each takes a row's source and target, and the last one's result."""
+    """Return the three loops. Each takes a source, a target and the previous loop's result."""
 
     def exponentiate(source: Pointer, target: Pointer, row_max: Value) -> Any:
         return 1 / row.sum(source, lambda x: decay(isa, x - row_max, args.beta), target)
@@ -50,6 +50,7 @@ def _sum_of_powers(args: NormalizeCall, row: Row, source: Pointer, row_max: Valu
     """Return the sum of an 8-bit row's exponentials. They are also stored in any `scratch`."""
     exp_table = args.exp_table
     assert exp_table
+    # The index wraps to 255 minus the distance below the maximum.
     return _saturating_sum(
         row,
         source,
@@ -96,11 +97,9 @@ def int16_softmax(
     isa: Isa, args: NormalizeCall, row: Row, source: Pointer, target: Pointer
 ) -> None:
     """Compute an int16 softmax. The target holds the Q15 exponentials until they are scaled."""
-    exp_table, reciprocals, row_max = (
-        args.exp_table,
-        args.reciprocals,
-        row.maximum(source).astype(INT32),
-    )
+    exp_table = args.exp_table
+    reciprocals = args.reciprocals
+    row_max = row.maximum(source).astype(INT32)
     assert exp_table and reciprocals
 
     def look_up_table(table: Pointer, position: Value) -> Value:
@@ -114,10 +113,12 @@ def int16_softmax(
 
     total = row.sum(source, power, target, lambda x: x.astype(INT32))
     zeros = maximum(fixed_point.leading_zeros(total), 1)
-    # This is in Q16.
+    # The sum is normalized to between 1 and 2 in Q16. Less 1.5, it spans the table's int16 inputs.
     one_to_two = ((total << zeros - 1).view(UINT32) + (1 << 13) >> 14).view(INT32)
     inverse = look_up_table(reciprocals, (one_to_two - (3 << 15)).splat(1)).astype(INT32)
-    inverse, shift = inverse if total.lanes else inverse[0], 31 - zeros
+    if not total.lanes:  # A long row's sum is a scalar.
+        inverse = inverse[0]
+    shift = 31 - zeros
 
     def probability(x: Value) -> Value:
         return isa.to_shorts([x.astype(INT32) * inverse + (1 << shift - 1) >> shift], None, None)
@@ -145,6 +146,7 @@ def quantized_log_softmax(
         difference = x.astype(INT32) - row_max.astype(INT32)
         shifted = difference << args.left.astype(INT32)
         exponent = fixed_point.times(isa, shifted, args.multiplier.astype(INT32))
+        # Q5.26 becomes the output's scale of 2**-4, at which a logarithm of 0 is the highest byte.
         quantized = fixed_point.shift_down(isa, exponent - log_sum, 26 - 4) + 255
         return add_lowest(isa, select(difference > cutoff, quantized, 0), target)
 
@@ -178,7 +180,9 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
 
     @tile
     def normalize(args: NormalizeCall, first_row: Value, count: Value) -> None:
-        row, exp_table, scratch = LongRow(isa, args.width, lanes), args.exp_table, args.scratch
+        row = LongRow(isa, args.width, lanes)
+        exp_table = args.exp_table
+        scratch = args.scratch
         maxima, sums, inverses, shifts = (on_stack(INT32, _GROUP_ROWS) for _ in range(4))
         sources, targets = (rows + first_row * args.width for rows in (args.source, args.target))
         assert exp_table and scratch
@@ -189,13 +193,15 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
         def exponentiate(number: Value, _: None) -> None:
             # It is cheaper to load each index from memory than to extract it from a vector.
             source, kept = sources + number * args.width, scratch + number * args.width
+            # `at_zero` is the entry for an input of 0, so the inputs themselves index from it.
             at_zero = (exp_table + (255 - maxima[number])).opaque()
 
             def look_up(start: Value) -> None:
                 quantized, into = (source + start).opaque(), (kept + start).opaque()
                 for first in range(0, lanes, 4):
                     positions = range(first, min(first + 4, lanes))
-                    for at, power in [(at, at_zero[quantized[at]]) for at in positions]:
+                    powers = [at_zero[quantized[at]] for at in positions]
+                    for at, power in zip(positions, powers):
                         (into + at).store(power)
 
             cover(args.width, lanes, look_up)
@@ -213,6 +219,7 @@ def grouped_quantized_softmax(isa: Isa, lanes: int) -> LoopNest:
             (inverses + at).store(inverse)
             (shifts + at).store(shift)
 
+        # `invert` takes whole vectors, so the lanes past `count` need a harmless sum.
         sums.store(scalar(1, INT32).splat(_GROUP_ROWS))
         for phase in find_max, exponentiate, add_up:
             repeat(count, phase)

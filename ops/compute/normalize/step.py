@@ -30,9 +30,12 @@ class NormalizeRows(Step):
         self, node: Node, target: Target, function: str, cycles: float, **parameters: Any
     ) -> None:
         super().__init__(list(node.inputs), node.output)
-        self.function, self.parameters, self.kind = function, parameters, function.replace("_", " ")
+        self.function = function
+        self.parameters = parameters
+        self.kind = function.replace("_", " ")
         self.dtype, self.output_type = node.inputs[0].dtype, node.output.dtype
         self.width = node.output.shape[-1]
+        # `short_width` is 0 for long rows, and for any of variable width.
         self.short_width = fixed_or(self.width, 0) if provably(self.width < self.short_below) else 0
         self.rows = product(node.output.shape[:-1])
         self.row_multiple = target.tier.lanes if self.short_width else 1
@@ -49,6 +52,7 @@ class NormalizeRows(Step):
             # A whole AVX-512 register of int16s looks up its table with permutes, and needs no
             # gather.
             self.lane_choices.append(32)
+        # A group passes `GROUP_ELEMENTS` by at most one row, and an element takes 4 bytes.
         self.scratch = 4 * (self.width + GROUP_ELEMENTS) if "scratch" in parameters else 0
 
     def keeps_rows(self, source: Tensor, width: Size) -> bool:
@@ -61,7 +65,7 @@ class NormalizeRows(Step):
         else:
             # Most functions hide latency with a second vector, so the lanes stay below the width.
             # The 8-bit softmax hides it among the rows of a group instead.
-            spare = int(self.function != "quantized_softmax")
+            spare = 0 if self.function == "quantized_softmax" else 1
             choices = emitter.cases(self.width - spare, self.lane_choices)
         start = rows.start * self.width
         for lanes in choices:
@@ -82,10 +86,11 @@ class NormalizeRows(Step):
 class LocalResponseNorm(NormalizeRows):
     """LOCAL_RESPONSE_NORMALIZATION. Its scratch memory holds a row's squares and two margins."""
 
-    short_below = 0
+    short_below = 0  # Its kernel takes only the layout of long rows.
 
     def __init__(self, node: Node, target: Target) -> None:
         radius = smaller(node.options.radius, node.output.shape[-1] - 1)
         arguments = vars(node.options) | {"radius": radius, "scratch": SCRATCH.at(0, FLOAT32)}
-        super().__init__(node, target, "local_response", 30 + 2 * estimate(radius), **arguments)
+        cycles = 30 + 2 * estimate(radius)
+        super().__init__(node, target, "local_response", cycles, **arguments)
         self.scratch += 4 * (2 * radius + 1)

@@ -80,7 +80,8 @@ class ReduceRowsCall(ReduceCall, builder="rows_kernel.reduce_rows"):
     lanes: int
     rows: Integer
     length: Integer
-    from_first: Integer  # If it is 1, a maximum or minimum starts from the row's first element.
+    # With 1, a maximum or minimum starts from the row's first element, and so keeps a NaN there.
+    from_first: Integer
 
 
 class ReduceShortRowsCall(ReduceCall, builder="rows_kernel.reduce_short_rows"):

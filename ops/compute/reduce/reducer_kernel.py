@@ -43,7 +43,8 @@ def _average(
         return accumulator / count.astype(accumulator.dtype)
     # Quantized values round half away from zero. The extra 0.5 keeps the reciprocal's error from
     # crossing an integer.
-    real, nudge = accumulator.astype(precision), (count >> 1).astype(precision) + 0.5
+    real = accumulator.astype(precision)
+    nudge = (count >> 1).astype(precision) + 0.5
     nudged = real + (math("copysign", nudge, real) if args.source.dtype.kind == "i" else nudge)
     return (nudged * (1 / count.astype(precision))).astype(INT32)
 
@@ -96,18 +97,23 @@ class Reducer:
     """Emits the arithmetic of one `Reduction`."""
 
     def __init__(self, isa: Isa, args: ReduceCall, combine: str, finish: str) -> None:
-        self.isa, self.args, self.finish = isa, args, FINISHES[finish]
+        self.isa = isa
+        self.args = args
+        self.finish = FINISHES[finish]
         self.combine = _COMBINE.get(combine) or partial(_quantized_product, args)
-        self.is_sum, self.stored = combine == "sum", args.source.dtype
+        self.is_sum = combine == "sum"
+        self.stored = args.source.dtype
         self.dtype = INT64 if combine == "quantized_product" else self.stored
         if self.is_sum:
-            self.dtype = np.dtype(dispatch(self.stored, floats="f4", quantized="i4", integers="i8"))
+            name = dispatch(self.stored, floats="float32", quantized="int32", integers="int64")
+            self.dtype = np.dtype(name)
         self.initial = args.initial.astype(self.dtype)
-        self.is_not_idempotent = combine not in ("max", "min")
+        self.is_extreme = combine in ("max", "min")
 
     def add(self, accumulator: Value, values: list[Value]) -> Value:
         """Combine some vectors of inputs into the accumulator."""
         if self.is_sum:
+            # A few bytes cannot overflow 16 bits, so only their subtotal is widened further.
             wide = INT16 if self.stored in BYTES else self.dtype
             subtotal = pairwise(self.combine, [value.astype(wide) for value in values])
             return accumulator + subtotal.astype(self.dtype)

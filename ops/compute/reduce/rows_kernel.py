@@ -22,6 +22,7 @@ from .reducer_kernel import Reducer
 
 
 def _row_start(args: ReduceRowsCall, reducer: Reducer, first: Value) -> Value:
+    """Return the accumulator's starting value, given the row's `first` element."""
     return (
         reducer.initial if reducer.is_sum else select(args.from_first > 0, first, reducer.initial)
     )
@@ -32,7 +33,8 @@ def reduce_rows(isa: Isa, combine: str, finish: str, lanes: int) -> LoopNest:
 
     @tile
     def reduce_row(args: ReduceRowsCall, row: Value) -> None:
-        reducer, source = Reducer(isa, args, combine, finish), args.source + row * args.length
+        reducer = Reducer(isa, args, combine, finish)
+        source = args.source + row * args.length
         leading = quotient(args.length - 1, lanes)
         # The last vector overlaps the one before it, so a sum zeroes the lanes that it repeats.
         last = (source + (args.length - lanes)).load(lanes)

@@ -57,6 +57,7 @@ class Reduction:
 
     @property
     def initial(self) -> float:
+        """The accumulator's starting value, as a float for floats and otherwise as an int."""
         low, high = limits(self.dtype)
         starts = {"product": 1, "quantized_product": EMPTY_PRODUCT, "max": low, "min": high}
         return type(low)(0 if self.combine in _SUMS else starts[self.combine])  # type: ignore[no-any-return]
@@ -74,21 +75,24 @@ class _ReduceStep(Step):
 
     def __init__(self, source: Tensor, output: Tensor, reduction: Reduction, count: Size) -> None:
         dtype = reduction.dtype
-        # A sum of int32s or int64s is clamped before it wraps, so no later clamp may be fused into
-        # it.
+        # Int32s and int64s get no bounds, which keeps a later clamp from being fused. The kernel
+        # would apply it before the sum wraps, rather than after.
         bounds = dispatch(
             dtype, floats=(-math.inf, math.inf), quantized=limits(dtype), integers=None
         )
         super().__init__([source], output, bounds=reduction.bounds or bounds)
-        self.reduction, self.count = reduction, count
+        self.reduction = reduction
+        self.count = count
 
     def _call(self, signature: type[ReduceCall], **specific: Any) -> ReduceCall:
         """Return a call with the arguments that describe the reduction, and the given ones."""
         reduction, dtype = self.reduction, self.reduction.dtype
         bounds = self.epilogue.bounds or limits(INT64 if reduction.combine == "sum" else dtype)
-        low, high = map(type(reduction.initial), bounds)
-        greatest = self.count * (1 << 8 * dtype.itemsize)
-        inexact = dtype in QUANTIZED_TYPES and not provably(greatest <= _FLOAT32_EXACT_TOTAL)
+        number_type = type(reduction.initial)
+        low, high = map(number_type, bounds)
+        # A quantized average divides in float64 if its sum can be too large for float32.
+        greatest_sum = self.count * (1 << 8 * dtype.itemsize)
+        inexact = dtype in QUANTIZED_TYPES and not provably(greatest_sum <= _FLOAT32_EXACT_TOTAL)
         finish = "long_average" if reduction.finish == "average" and inexact else reduction.finish
         specific |= reduction.parameters
         return signature(
@@ -103,6 +107,7 @@ class _ReduceStep(Step):
 
 def _narrow_pixels(dtype: DType, width: Axis, channels: Size) -> NarrowPixels | None:
     """Return how pixels share a vector, or None if they are too wide or too few."""
+    # The kernel's shuffle needs fixed sizes. Elements of 64 bits keep to the general code.
     if varies(channels, width.stride) or dtype.itemsize > 4:
         return None
     pixels = 16 if channels * dtype.itemsize == 1 else 8
@@ -138,9 +143,11 @@ class ReduceWindows(_ReduceStep):
             count = height.taps * width.taps
         self.depth = depth
         if depth:
-            count, images = count * smaller(depth.taps, depth.size), images * depth.outputs
+            count = count * smaller(depth.taps, depth.size)
+            images = images * depth.outputs
         super().__init__(source, output, reduction, count)
         self.height, self.width, self.channels = height, width, channels
+        # A variable count becomes 0, which rules out a pixel stride.
         self.input_channels = self.output_channels = fixed_or(channels, 0)
         typical = fixed_or(channels, _WIDEST_BLOCK)
         # The block minimizes a pixel's cost, where an iteration costs its channels plus 8.
@@ -148,11 +155,13 @@ class ReduceWindows(_ReduceStep):
             (size for size in (1, 2, 4, 8, 16, _WIDEST_BLOCK) if size <= typical),
             key=lambda size: ceil_div(typical, size) * (size + 8),
         )
-        self.rows, self.columns = images * height.outputs, larger(channels // self.block, 1)
+        self.rows = images * height.outputs
+        self.columns = larger(channels // self.block, 1)
         self.narrow = _narrow_pixels(reduction.dtype, width, channels)
         lanes = self.narrow.pixels * self.narrow.channels if self.narrow else self.block
         lanes = min(lanes, 2 * target.tier.lanes)
         self.cycles = estimate(output.size) * (estimate(count) + 4) / lanes
+        # Post-ops run after each band of rows, which fills half of the level 2 cache.
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         self.band_rows = target.memory.level2_bytes // 2 // row_bytes
         self.unrolled = None
@@ -223,19 +232,18 @@ class ReduceRows(_ReduceStep):
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         dtype, count = self.reduction.dtype, self.count
-        source, target = (
-            self.inputs[0].at(rows.start * count, dtype),
-            self.output.at(rows.start, dtype),
-        )
+        source = self.inputs[0].at(rows.start * count, dtype)
+        target = self.output.at(rows.start, dtype)
         call = partial(self._call, source=source, target=target, rows=rows.length)
-        for group in emitter.cases(
-            rows.length, (1, self.row_multiple) if self.has_short_rows else (1,)
-        ):
+        # The kernel for short rows needs a whole vector of rows.
+        groups = (1, self.row_multiple) if self.has_short_rows else (1,)
+        for group in emitter.cases(rows.length, groups):
             if group > 1:
                 emitter.call(call(ReduceShortRowsCall, length=int(count), lanes=group))
                 continue
             for least in emitter.cases(count, (1, 2, 4, 8, 16, _LONG_ROW)):
-                lanes, from_first = min(least, _WIDEST_BLOCK), int(self.reduction.from_first)
+                lanes = min(least, _WIDEST_BLOCK)
+                from_first = int(self.reduction.from_first)
                 emitter.call(call(ReduceRowsCall, lanes=lanes, length=count, from_first=from_first))
         self.finish(emitter, Block(rows.start, 1, rows.length, rows.length))
 

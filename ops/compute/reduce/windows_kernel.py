@@ -49,13 +49,16 @@ class _Windows:
     def __init__(
         self, args: ReduceWindowsCall, reducer: Reducer, row: Value, unrolled: Taps | None
     ) -> None:
-        self.args, self.reducer, self.unrolled = args, reducer, unrolled
+        self.args = args
+        self.reducer = reducer
+        self.unrolled = unrolled
         plane, self.planes = _input_planes(args, row / args.output_height)
         self.row_stride = args.width * args.source_stride
         self.image = args.source + plane * args.height * self.row_stride + args.first_channel
         self.target = (
             args.target + row * args.output_width * args.target_stride + args.first_channel
         )
+        # `top` is the window's first row, which may be in the padding. `rows` are in the image.
         self.top = row % args.output_height * args.stride_height - args.top
         self.first_y = maximum(self.top, 0)
         self.rows = minimum(self.top + args.window_height, args.height) - self.first_y
@@ -63,7 +66,8 @@ class _Windows:
     def pixel(self, x: Value, block: int) -> None:
         """Emit one output pixel, `block` channels at a time."""
         args = self.args
-        left, target = x * args.stride_width - args.left, self.target + x * args.target_stride
+        left = x * args.stride_width - args.left
+        target = self.target + x * args.target_stride
         columns = minimum(left + args.window_width, args.width) - maximum(left, 0)
 
         def reduce_by(method: Callable[..., Value], count: Value) -> None:
@@ -77,30 +81,31 @@ class _Windows:
 
     def narrow_pixels(self, x: Value, narrow: NarrowPixels) -> None:
         """Emit several output pixels: reduce as if the stride were 1, and keep the lanes needed."""
-        args, (channels, stride, pixels) = self.args, narrow
+        args = self.args
+        channels, stride, pixels = narrow
         kept = [at * stride * channels + n for at in range(pixels) for n in range(channels)]
 
         def reduce_by(method: Callable[..., Value], count: Value) -> None:
-            left, lanes = x * stride - args.left, pixels * stride * channels
+            left = x * stride - args.left
+            lanes = pixels * stride * channels
             accumulator = method(self.image, left, args.window_width, lanes).shuffle(kept)
             self.reducer.store(self.target + x * channels, accumulator, count)
 
         self._dispatch(args.window_width, reduce_by)
 
     def _dispatch(self, columns: Value, reduce_by: Callable[..., None]) -> None:
-        """Call `reduce_by` with the unrolled method or the looped one, and the number of taps that
-        count.
+        """Call `reduce_by` with the unrolled or the looped method, and an average's divisor.
 
         An unrolled window reads the image's edge again in place of padding. That is harmless for a
         maximum or a minimum, but any other reduction must loop where there is padding.
         """
         needs_loops = scalar(not self.unrolled, BOOL)
         if self.unrolled:
-            if self.reducer.is_not_idempotent:
+            if not self.reducer.is_extreme:
                 needs_loops = self._padded_taps(columns) > 0
             with when(~needs_loops):
                 reduce_by(self._unrolled_window, scalar(self.unrolled[0] * self.unrolled[1], INT64))
-        if self.reducer.is_not_idempotent or not self.unrolled:
+        if not (self.reducer.is_extreme and self.unrolled):
             with when(needs_loops):
                 reduce_by(self._looped_window, self._count(columns))
 
@@ -116,7 +121,8 @@ class _Windows:
         """Return the starting accumulator, which includes any padding that takes part."""
         start = self.reducer.initial
         if self.args.fill is not None:
-            fill, missing = self.args.fill.astype(start.dtype), self._padded_taps(columns)
+            fill = self.args.fill.astype(start.dtype)
+            missing = self._padded_taps(columns)
             if self.reducer.is_sum:
                 fill *= missing.astype(start.dtype)
             start = select(missing > 0, self.reducer.combine(start, fill), start)
@@ -176,11 +182,13 @@ def reduce_windows(
     unrolled: Taps | None,
     narrow: NarrowPixels | None,
 ) -> LoopNest:
+    """Build the kernel. With `narrow`, only pixels near a row's ends are reduced one by one."""
+
     @tile
     def reduce_row(args: ReduceWindowsCall, row: Value) -> None:
         reducer = Reducer(isa, args, combine, finish)
         # The accumulator starts from a number and so is never a NaN, as `isa.extreme` requires.
-        if not reducer.is_not_idempotent:
+        if reducer.is_extreme:
             reducer.combine = partial(isa.extreme, combine)
         windows = _Windows(args, reducer, row, unrolled)
         if not narrow:
@@ -190,6 +198,7 @@ def reduce_windows(
         with when(count > 0):
             cover(count, narrow.pixels, lambda x: windows.narrow_pixels(first + x, narrow))
         with when(count < args.output_width):
+            # One loop takes the pixels on both sides, and skips the `count` inner ones.
             others = args.output_width - count
             repeat(others, lambda x, _: windows.pixel(select(x < first, x, x + count), block))
 

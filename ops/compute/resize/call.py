@@ -19,7 +19,7 @@ class CoordinatesCall(Call, builder="coordinates_kernel.coordinates"):
     weights: MaybeAddress = ABSENT  # It gets a pair for each output, in float32 or in fixed point.
     inputs: Integer
     outputs: Integer
-    corners: Integer  # It is 1 if the corners are aligned, and otherwise 0.
+    corners: Integer  # Both sizes lose this much in the scale: 1 for aligned corners, or else 0.
     stride: Integer  # Paired indices are multiplied by it.
 
 

@@ -10,7 +10,8 @@ from .call import FIXED_POINT_BITS, CoordinatesCall
 
 def coordinates(isa: Isa, half_pixel_centers: bool, rounds: bool) -> LoopNest:
     """Build the kernel that computes at run time what `builtins/resize.py` does for fixed sizes."""
-    half, one = half_pixel_centers / 2, 1 << FIXED_POINT_BITS
+    half = 0.5 if half_pixel_centers else 0.0
+    one = 1 << FIXED_POINT_BITS
 
     def float_position(args: CoordinatesCall, output: Value, offset: float) -> Value:
         inputs, steps = (

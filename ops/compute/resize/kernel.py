@@ -37,9 +37,10 @@ def _rounded(total: Value, target: Pointer) -> Value:
     if total.dtype == FLOAT32:
         return total
     bits = BLEND_BITS[total.dtype]
+    total_bits = 8 * total.dtype.itemsize
     if target.dtype.kind == "i":
-        total += total >> (8 * total.dtype.itemsize - 1)
-    return ((total + (1 << bits - 1)).view(f"u{total.dtype.itemsize}") >> bits).astype(target.dtype)
+        total += total >> (total_bits - 1)  # One less for a negative rounds its ties downwards.
+    return ((total + (1 << bits - 1)).view(f"uint{total_bits}") >> bits).astype(target.dtype)
 
 
 def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
@@ -65,7 +66,8 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
     @tile
     def blend_vertically(args: ResizeCall, y: Value) -> None:
         above, below = (staged_row(args, row) for row in _pair(args.rows, y))
-        weights, target = _pair(args.row_weights, y), args.target + y * args.row_stride
+        weights = _pair(args.row_weights, y)
+        target = args.target + y * args.row_stride
         wide = INT64 if target.dtype == INT16 else above.dtype
 
         def blend(at: Value) -> None:
@@ -78,7 +80,7 @@ def separable(isa: Isa, block: int, lanes: int) -> LoopNest:
         cover(args.row_stride, lanes, blend)
 
     def nest(args: ResizeCall) -> None:
-        newest = -1
+        newest = -1  # No source row is staged yet.
         for y in range(args.first_row, args.stop_row):
             for side in range(2):
                 row = args.rows[2 * y + side]

@@ -25,7 +25,7 @@ from .call import (
 )
 
 # If the two weights have no more fractional bits than this between them, the reference's float32
-# arithmetic on uint8 never rounds.
+# arithmetic on uint8 never rounds: with a pixel's 8 bits they fit in a float's 24.
 _EXACT_FLOAT_BITS = 14
 
 
@@ -60,11 +60,14 @@ class CoordinateTable(Step):
         if weights is not None:
             tables = [Tensor(dtype, (outputs, 2)) for dtype in (INT32, weights)]
         super().__init__([], *tables)
-        self.sizes, self.stride, self.options = (inputs, outputs), stride, node.options
+        self.sizes = (inputs, outputs)
+        self.stride = stride
+        self.options = node.options
         self.cycles = 10 * estimate(outputs)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        (inputs, outputs), (indices, *weights) = self.sizes, self.outputs
+        inputs, outputs = self.sizes
+        indices, *weights = self.outputs
         call = CoordinatesCall(
             half_pixel_centers=self.options.half_pixel_centers,
             rounds=self.options.align_corners and not weights,
@@ -72,6 +75,7 @@ class CoordinateTable(Step):
             weights=weights[0].at() if weights else None,
             inputs=inputs,
             outputs=outputs,
+            # A single output has no two corners to align.
             corners=smaller(outputs - 1, int(self.options.align_corners)),
             stride=self.stride,
         )
@@ -85,13 +89,15 @@ def resize_bilinear(
 
     `coordinates` are the vertical and horizontal ones, or None to compute them at run time.
     """
-    source, channels = node.inputs[0], int(node.output.shape[3])
-    # Run-time coordinates have this precision. So do int16's, whose staged rows have room for no
-    # more.
+    source = node.inputs[0]
+    channels = int(node.output.shape[3])
+    # `bits` are the fractional bits of each axis's weights. They are the reference's for run-time
+    # coordinates, and for int16, whose staged rows have room for no more.
     bits = [FIXED_POINT_BITS] * 2
     if coordinates and source.dtype != INT16:
         bits = [axis.bits for axis in coordinates]
     separable = source.dtype != UINT8 or sum(bits) <= _EXACT_FLOAT_BITS
+    # `blend` is the type that interpolates, and `scales` are a weight of 1 along each axis.
     blend: DType = FLOAT32
     scales = 1, 1
     if separable and is_quantized(source.dtype):
@@ -102,7 +108,10 @@ def resize_bilinear(
         tables = _tables(coordinates[0], 1, scales[0], blend)
         tables += _tables(coordinates[1], channels, scales[1], blend)
     else:
-        steps = [CoordinateTable(node, 1, 1, blend), CoordinateTable(node, 2, channels, blend)]
+        steps = [
+            CoordinateTable(node, axis=1, stride=1, weights=blend),
+            CoordinateTable(node, axis=2, stride=channels, weights=blend),
+        ]
         tables = [table for step in steps for table in step.outputs]
     return [*steps, Bilinear(source, tables, node.output, separable, target)]
 
@@ -112,7 +121,7 @@ class Bilinear(Step):
 
     `tables` are the vertical indices and weights, and then the horizontal ones. If `separable`, the
     order of operations may differ from the reference's, which allows the faster kernel. Only uint8
-    images with inexact weights are not.
+    images with inexact weights are not separable.
     """
 
     kind = "resize"
@@ -122,20 +131,22 @@ class Bilinear(Step):
         self, source: Tensor, tables: list[Tensor], output: Tensor, separable: bool, target: Target
     ) -> None:
         super().__init__([source, *tables], output)
-        self.dtype, (self.images, self.height, width, channels) = source.dtype, source.shape
-        self.channels, self.blend = int(channels), tables[1].dtype
+        self.dtype = source.dtype
+        self.images, self.height, width, channels = source.shape
+        self.channels = int(channels)
+        self.blend = tables[1].dtype
         self.output_height, self.output_width = output.shape[1:3]
-        self.source_stride, self.row_stride = (
-            width * self.channels,
-            self.output_width * self.channels,
-        )
+        self.source_stride = width * self.channels
+        self.row_stride = self.output_width * self.channels
         self.signature = SeparableResizeCall if separable else ReferenceOrderResizeCall
+        # Each of the two rows in scratch memory has `staged` elements.
         self.staged = self.row_stride if separable else self.source_stride
         self.scratch = 2 * self.staged * self.blend.itemsize
         self.rows = self.images * self.output_height
         self.band_rows = (
             target.memory.level2_bytes // 2 // (estimate(self.row_stride) * self.dtype.itemsize)
         )
+        # `blended` counts the rows of an image that are interpolated horizontally.
         blended = smaller(self.height, 2 * self.output_height) if separable else self.output_height
         pixel_cycles = 4 + 3 * self.channels / target.tier.lanes
         self.cycles = estimate(self.images * blended * self.output_width) * pixel_cycles

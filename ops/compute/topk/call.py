@@ -14,8 +14,8 @@ class TopKCall(Call, builder="kernel.top_k"):
     source: Address
     values: Address
     indices: Address
-    # The candidates' keys and positions lie in scratch memory. Each array has two halves of
-    # `capacity` elements, between which sorting goes back and forth.
+    # Scratch memory holds the candidates' positions and keys, which are integers that order as the
+    # values do. Each array has two halves of `capacity` elements, and sorting alternates them.
     keys: Address
     positions: Address
     capacity: Integer  # It is at least `length + BLOCK`.

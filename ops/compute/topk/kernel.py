@@ -2,9 +2,9 @@
 
 Each row takes four phases, whose vectors are blocks of 16 elements. First it splits into about 2k
 strided groups, and a bisection finds a threshold that at least k of the groups' maxima reach. Then
-a scan collects the candidates that reach the threshold, which are seldom many more than k. Runs of
-candidates are sorted by counting, for each, how many others beat it. Last, if there are several
-runs, merges that keep only k elements bound the work at n log k.
+a scan collects the candidates that reach the threshold, which are seldom many more than k. Those
+are cut into runs, as in a merge sort, and each run is sorted by counting how many others beat each
+candidate. Last, if there are several runs, merges that keep only k bound the work at n log k.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ from ..argmax.kernel import float_keys
 from .call import BLOCK, TopKCall
 
 _SIGN = -(2**31)
-_BLOCK_BITS = np.dtype(f"u{BLOCK // 8}")
+_BLOCK_BITS = np.dtype(f"uint{BLOCK}")
 
 
 def _keys(values: Value, dtype: DType) -> Value:
@@ -101,12 +101,13 @@ def _reaching_mask(args: TopKCall, start: Value, threshold: Value) -> Value:
 
 @tile_returning(INT64)
 def _lowest_bit(bits: Value) -> Any:
+    """Return the position of the lowest set bit. The flag tells LLVM that there is one."""
     return call("llvm.cttz.i64", INT64, 0, bits, scalar(1, bool))
 
 
 @tile_returning(INT64)
 def _add_candidate(args: TopKCall, offset: Value, position: Value, index: Value) -> Value:
-    """Store an element's key and position in a candidate's slot, and return the key."""
+    """Store an element's key and position as candidate `index`, and return the key."""
     key = _keys(args.source[offset + position], args.keys.dtype)
     (args.keys + index).store(key)
     (args.positions + index).store(position.astype(INT32))
@@ -120,7 +121,8 @@ def _rank(args: TopKCall, start: Value, count: Value) -> None:
 
     def do_block(block: Value, _: None) -> None:
         first = block * BLOCK
-        block_keys, valid = (keys + first).load(BLOCK), minimum(count - first, BLOCK)
+        block_keys = (keys + first).load(BLOCK)
+        valid = minimum(count - first, BLOCK)
         lanes = vector(range(BLOCK), block_keys.dtype)
 
         def earlier(at: Value, ranks: Value) -> Any:
@@ -139,6 +141,7 @@ def _rank(args: TopKCall, start: Value, count: Value) -> None:
         # An earlier candidate also wins a tie. So all of them count, less those that are smaller.
         ranks = repeat_if_any(first, earlier, first.astype(INT32).splat(BLOCK))
         ranks = repeat_if_any(count - first - BLOCK, later, repeat(valid, same_block, ranks))
+        # The last block of `positions` is spare, and lets the ranks be read one at a time.
         stored_ranks = args.positions + (2 * args.capacity - BLOCK)
         stored_ranks.store(ranks)
 
@@ -175,7 +178,8 @@ def _write(args: TopKCall, row: Value, half: Value) -> None:
     """Write a row's results from the sorted candidates in the half that starts at `half`."""
 
     def step(at: Value, _: None) -> None:
-        position, index = args.positions[half + at], row * args.k + at
+        position = args.positions[half + at]
+        index = row * args.k + at
         (args.values + index).store(args.source[row * args.length + position.astype(INT64)])
         (args.indices + index).store(position.astype(args.indices.dtype))
 
@@ -183,7 +187,8 @@ def _write(args: TopKCall, row: Value, half: Value) -> None:
 
 
 def top_k(isa: Isa) -> LoopNest:
-    # Counting is quadratic, so beyond this length merging is faster. The figure is an estimate.
+    """Build the kernel, whose nest runs the four phases for each row."""
+    # Counting is quadratic, so merging is faster beyond `longest_run`, which is an estimate.
     longest_run = min(48 * isa.lanes, 256)
 
     def nest(args: TopKCall) -> None:
@@ -200,6 +205,7 @@ def top_k(isa: Isa) -> LoopNest:
                 _find_maxima(args, offset, groups)
                 threshold, ceiling = _least_maximum(args, groups), _greatest_maximum(args, groups)
                 while threshold < ceiling:
+                    # `middle` is their mean, rounded up, without a sum that could overflow.
                     middle = (threshold >> 1) + (ceiling >> 1) + ((threshold | ceiling) & 1)
                     reaching = _count_reaching(args, groups, middle)
                     if reaching < k:
@@ -211,6 +217,7 @@ def top_k(isa: Isa) -> LoopNest:
                             break
                 ties = 0
                 for first in range(0, length, BLOCK):
+                    # The last block steps back, and the shift drops the bits that it repeats.
                     start = first if first < length - BLOCK else length - BLOCK
                     bits = _reaching_mask(args, offset + start, threshold) >> (first - start)
                     while bits:

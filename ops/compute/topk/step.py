@@ -19,8 +19,10 @@ class TopKRows(Step):
         self.dtype, self.index_type = source.dtype, indices.dtype
         self.key_type = INT64 if source.dtype == INT64 else INT32
         self.rows, self.length = product(source.shape[:-1]), source.shape[-1]
-        self.k, self.capacity = values.shape[-1], round_up(self.length, BLOCK) + BLOCK
+        self.k = values.shape[-1]
+        self.capacity = round_up(self.length, BLOCK) + BLOCK
         self.scratch = 2 * self.capacity * (self.key_type.itemsize + INT32.itemsize)
+        # The costs of scanning an element, and of sorting a result, are rough estimates.
         self.cycles = estimate(source.size) / 2 + 50 * estimate(values.size + self.rows)
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
