@@ -54,7 +54,7 @@ class IntegerSums(IntegerGemm):
 
     def epilogue_args(
         self,
-        lane: Size,
+        channel_offset: Size,
         offset: Size,
         first_params: Size = 0,
         bias: Ref | None = None,
@@ -65,7 +65,7 @@ class IntegerSums(IntegerGemm):
         return EpilogueArgs(
             rounding=Rounding.FLOAT,
             target=target or self.output.at(offset, INT32),
-            bias=bias or self.bias.advance(lane),
+            bias=bias or self.bias.advance(channel_offset),
         )
 
 
