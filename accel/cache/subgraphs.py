@@ -90,7 +90,7 @@ class CachedSubgraph:
             source.key, claim.accepted, sorted(kept), anonymous, target.tier.features
         )
         self._libm_checksums = list(claim.libm_calls.values())
-        self._stored_partitions = -1 if compiled else len(claim.io)
+        self._stored_io_count = -1 if compiled else len(claim.io)
         # This stays set for as long as every plan uses weights that are mapped from the cache.
         self._uses_stored_weights = compiled is None
         self._plans_made: collections.Counter[NodeSubset] = collections.Counter()
@@ -122,7 +122,7 @@ class CachedSubgraph:
         claim = self.claim
         values = claim.variables.values if claim.variables else {}
         fits = values is not None and sum(map(len, values.values())) <= _MAX_VARIABLE_BYTES
-        is_new = len(claim.io) > self._stored_partitions
+        is_new = len(claim.io) > self._stored_io_count
         if is_new and fits and claim.is_reusable and self._source.may_write():
             records.write(self._source.key, claim)
         if claim.accepted:
@@ -144,8 +144,8 @@ class CachedSubgraph:
         The caller takes the first that was, or whose guards pass. Later ones cost more to get.
         """
         self._source.require_as_loaded()
-        is_variable = has_variables(request)
-        if is_variable:
+        has_variable_sizes = has_variables(request)
+        if has_variable_sizes:
             yield from self._stored_variable_plans(subset)
         elif plan := self._read(subset, request):
             if is_marked(request) and subset not in self._first_requests:
@@ -156,7 +156,7 @@ class CachedSubgraph:
             yield self._new_plan(subset, request), True
         except NoCompiler:
             # The cache may have kernels that take any size, though it lacks those for this one.
-            if not is_variable:
+            if not has_variable_sizes:
                 yield from self._stored_variable_plans(subset)
             for wider in self._widened_like_stored_plans(subset, request):
                 with contextlib.suppress(NoCompiler):
@@ -220,8 +220,13 @@ class CachedSubgraph:
         first = self._first_requests.setdefault(subset, request)
         # The foreseen kernels suit the weights as they were first packed. So after a warm start,
         # the first request is planned again before one that may use those kernels.
-        is_foreseen = has_variables(request) and is_marked(request)
-        if is_foreseen and subset not in self._packed and first is not None and first != request:
+        may_use_foreseen = has_variables(request) and is_marked(request)
+        if (
+            may_use_foreseen
+            and subset not in self._packed
+            and first is not None
+            and first != request
+        ):
             with contextlib.suppress(Unsupported):
                 compiled.plan(subset, io, first)
         self._packed.add(subset)
@@ -250,8 +255,8 @@ class CachedSubgraph:
         """
         kernels = self._kernels_of(plan)
         if not has_variables(request) and is_marked(request):
-            is_first_start = (self._key and self._source.may_write()) or not self._is_compiled(plan)
-            if is_first_start and not toolchain.why_no_compiler():
+            should_foresee = (self._key and self._source.may_write()) or not self._is_compiled(plan)
+            if should_foresee and not toolchain.why_no_compiler():
                 with contextlib.suppress(NoKernels):  # Only the plan's own are needed now.
                     self._kernels.fetch([*kernels, *self._foreseen_kernels(subset, request)])
         self._kernels.fetch(kernels)
@@ -268,14 +273,14 @@ class CachedSubgraph:
 
     # Stored plans
 
-    def _plan_key(self, subset: NodeSubset, name: Request | int | str) -> str:
-        return records.key(self._key, subset.nodes, self.io(subset), name)
+    def _plan_key(self, subset: NodeSubset, place: Request | int | str) -> str:
+        return records.key(self._key, subset.nodes, self.io(subset), place)
 
-    def _read(self, subset: NodeSubset, name: Request | int) -> Plan | None:
+    def _read(self, subset: NodeSubset, place: Request | int) -> Plan | None:
         """Return the plan that is stored under a request or in a slot, with its kernels loaded."""
         if not (self._key and self._kernels.run_here):
             return None
-        key, model = self._plan_key(subset, name), self._source.model_bytes
+        key, model = self._plan_key(subset, place), self._source.model_bytes
         if plan := records.read_plan(key, model, self._libm_checksums, self._kernels.load_compiled):
             self._kernels.fetch(self._kernels_of(plan))
         return plan
@@ -297,16 +302,22 @@ class CachedSubgraph:
         """
         self._plans_made[subset] += 1
         if self._key and self._plans_made[subset] <= _MAX_STORED and self._source.may_write():
-            name: Request | int | None = request
-            noted = self._first_requests[subset]
+            place: Request | int | None = request
+            stored_request = self._first_requests[subset]
             if has_variables(request):
                 slots = enumerate(self._slot_requests(subset))
-                name = next((slot for slot, stored in slots if stored in (None, request)), None)
-                noted = request
-            if name is not None:
-                key, model = self._plan_key(subset, name), self._source.model_bytes
-                is_stored = records.write_plan(key, plan, model, self._libm_checksums, noted)
-                if is_stored and self._uses_stored_weights and (mapped := self._read(subset, name)):
+                place = next((slot for slot, stored in slots if stored in (None, request)), None)
+                stored_request = request
+            if place is not None:
+                key, model = self._plan_key(subset, place), self._source.model_bytes
+                is_stored = records.write_plan(
+                    key, plan, model, self._libm_checksums, stored_request
+                )
+                if (
+                    is_stored
+                    and self._uses_stored_weights
+                    and (mapped := self._read(subset, place))
+                ):
                     return mapped
         self._uses_stored_weights = False
         return plan

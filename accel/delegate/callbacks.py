@@ -87,15 +87,15 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
 @_callback(c_int, c_void_p)
 def _claim(context: abi.Context, delegate: int) -> None:
     require_known_layout(context)
-    claims = _states[delegate]
-    if claims.has_claimed(context):
+    state = _states[delegate]
+    if state.has_claimed(context):
         return
     forget_delegates(context)
-    subgraph = claims.choose_nodes(context, _preserves_all_tensors())
+    subgraph = state.choose_nodes(context, _preserves_all_tensors())
     if subgraph.claim.accepted:
         _replace_nodes(context, subgraph, delegate)
     subgraph.cached.store_claim()
-    claims.write_dot()
+    state.write_dot()
 
 
 def _preserves_all_tensors() -> bool:

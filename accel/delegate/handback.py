@@ -29,7 +29,7 @@ from .runtime_subgraph import RuntimeSubgraph
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _INIT = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-_OF_VARIABLES = {"VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
+_RESOURCE_OPERATORS = {"VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
 # These kernels accept a scalar, and then read its last dimension from outside its shape.
 _NEED_AN_AXIS = {"L2_NORMALIZATION", "LOG_SOFTMAX"}
 # Kernels hold pointers to tensors while they add others, so the runtime keeps room for this many.
@@ -78,9 +78,9 @@ class RuntimeNodes:
         self.reason, self._prepared = reason, 0
         # The arena may move a persistent output, which a kernel fills just once.
         for node in self._nodes:
-            if any(self._type_of(index) == abi.ARENA_PERSISTENT for index in node.outputs):
+            if any(self._allocation_type(index) == abi.ARENA_PERSISTENT for index in node.outputs):
                 self._free_state(node.number)
-        with self._inputs_as_variable():
+        with self._inputs_as_non_constant():
             for node in self._nodes:
                 if not self._prepare(node):
                     for index in self._subset.outputs:
@@ -90,7 +90,7 @@ class RuntimeNodes:
     def invoke(self) -> None:
         # The first run prepares again, since the runtime empties a delegated node's temporaries.
         static_count = len(self._nodes)
-        with self._inputs_as_variable():
+        with self._inputs_as_non_constant():
             for place, node in enumerate(self._nodes):
                 if place >= self._prepared:
                     self._prepare(node)
@@ -151,7 +151,7 @@ class RuntimeNodes:
 
     def _prepare(self, node: _Node) -> bool:
         """Prepare a node, and return whether the shapes of its outputs are known."""
-        if node.name in _OF_VARIABLES:
+        if node.name in _RESOURCE_OPERATORS:
             return True
         self._make_room_for_tensors()
         status = self._call(node, "prepare")
@@ -163,7 +163,7 @@ class RuntimeNodes:
     def _invoke(self, node: _Node) -> None:
         if node.name in _NEED_AN_AXIS:
             require(abi.read_array(self._context.tensors[node.inputs[0]].dims), self.reason)
-        if node.name not in _OF_VARIABLES:
+        if node.name not in _RESOURCE_OPERATORS:
             require(self._call(node, "invoke") == abi.OK, self.reason)
         elif node.inputs:  # The variables' memory stays ours, so we copy to it or from it.
             handle, _ = self._describe(self._claim.producers[node.inputs[0]])
@@ -194,9 +194,9 @@ class RuntimeNodes:
         return self._last_readers[index] == node.number and not stays
 
     def _is_dynamic(self, index: int) -> bool:
-        return self._type_of(index) == abi.DYNAMIC
+        return self._allocation_type(index) == abi.DYNAMIC
 
-    def _type_of(self, index: int) -> int:
+    def _allocation_type(self, index: int) -> int:
         return int(self._context.tensors[index].allocation_type)
 
     def _give_memory(self, index: int) -> None:
@@ -218,7 +218,7 @@ class RuntimeNodes:
                 del self._memory[index]
 
     @contextlib.contextmanager
-    def _inputs_as_variable(self) -> Iterator[None]:
+    def _inputs_as_non_constant(self) -> Iterator[None]:
         """Change the allocation type of the inputs that we clear, or kernels would fold them."""
         tensors = self._context.tensors
         cleared = [
@@ -251,9 +251,11 @@ class RuntimeNodes:
         last = first + self._context.tensors_size * abi.TENSOR_SIZE
         with safe_reader() as read:
             for offset in range(0, _SEARCHED_BYTES, 8):
-                start, stop, room = _VECTOR.unpack(read(self._context.impl + offset, _VECTOR.size))
-                if (start, stop) == (first, last) and room >= stop:
-                    return int((room - stop) // abi.TENSOR_SIZE)
+                start, stop, capacity_end = _VECTOR.unpack(
+                    read(self._context.impl + offset, _VECTOR.size)
+                )
+                if (start, stop) == (first, last) and capacity_end >= stop:
+                    return int((capacity_end - stop) // abi.TENSOR_SIZE)
         raise Unsupported(self.reason)
 
 

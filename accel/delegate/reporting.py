@@ -31,17 +31,21 @@ def report(options: Options, subgraphs: list[Subgraph]) -> Report:
 
 
 def profile(subgraphs: list[Subgraph]) -> Profile:
-    runs = [
+    timed_steps = [
         (number, step, tasks)
         for number, partition in enumerate(running_partitions(subgraphs))
         if (program := partition.program)
         for step, tasks in zip(_steps(partition), program.task_times())
         if tasks and all(stop for _, stop, _ in tasks)
     ]
-    zero = min((start for _, _, tasks in runs for start, _, _ in tasks), default=0)
+    first_start = min((start for _, _, tasks in timed_steps for start, _, _ in tasks), default=0)
     steps = [
-        StepTime(number, step, tuple(TaskTime(a - zero, b - zero, by) for a, b, by in tasks))
-        for number, step, tasks in runs
+        StepTime(
+            number,
+            step,
+            tuple(TaskTime(a - first_start, b - first_start, by) for a, b, by in tasks),
+        )
+        for number, step, tasks in timed_steps
     ]
     return Profile(tuple(sorted(steps, key=lambda step: step.start_ns)))
 

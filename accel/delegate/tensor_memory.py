@@ -14,7 +14,7 @@ from ..tflite import abi
 
 _MAX_REMEMBERED = 256
 # By context and index, these are the `dims` that an input was last cleared for, once it is freed.
-_left: dict[tuple[int, int], int] = {}
+_last_cleared: dict[tuple[int, int], int] = {}
 
 
 def resize(context: abi.Context, index: int, shape: Sequence[int]) -> bool:
@@ -58,18 +58,29 @@ class ClearedInputs:
     """
 
     def __init__(self, context: abi.Context, indices: Sequence[int]) -> None:
-        self._context, self._address, self._left = context, ctypes.addressof(context), _left
+        self._context, self._address, self._last_cleared = (
+            context,
+            ctypes.addressof(context),
+            _last_cleared,
+        )
         self._types = abi.PERSISTENT_READ_ONLY, abi.DYNAMIC
         self.records = records(CLEARED, len(indices))
         for place, index in enumerate(indices):
-            tensor, seen = context.tensors[index], _left.pop((self._address, index), 0)
+            tensor, cleared_dims = (
+                context.tensors[index],
+                _last_cleared.pop((self._address, index), 0),
+            )
             if tensor.allocation_type == abi.ARENA:
-                tensor.allocation_type, tensor.data, seen = abi.PERSISTENT_READ_ONLY, None, 0
+                tensor.allocation_type, tensor.data, cleared_dims = (
+                    abi.PERSISTENT_READ_ONLY,
+                    None,
+                    0,
+                )
             elif tensor.allocation_type == abi.DYNAMIC:
                 tensor.allocation_type = abi.PERSISTENT_READ_ONLY
-            self.records[place] = index, seen
-        for key in list(_left)[:-_MAX_REMEMBERED]:
-            _left.pop(key, None)
+            self.records[place] = index, cleared_dims
+        for key in list(_last_cleared)[:-_MAX_REMEMBERED]:
+            _last_cleared.pop(key, None)
 
     def give_back(self) -> None:
         """Make them dynamic, so that they keep their values for a runtime that delegates anew."""
@@ -77,4 +88,4 @@ class ClearedInputs:
         for index, dims in self.records.tolist():
             if (tensor := self._context.tensors[index]).allocation_type == constant:
                 tensor.allocation_type = dynamic
-                self._left[self._address, index] = dims
+                self._last_cleared[self._address, index] = dims

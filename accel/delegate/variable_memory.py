@@ -31,19 +31,19 @@ def settle(context: abi.Context, variables: ResourceVariables) -> PersistentMemo
     nbytes = 0 if variables.values is None else starts[-1] + ALIGNMENT + SLACK
     with acquired(context, variables.initializer) as initializer:
         assert initializer is not None
-        found = find(initializer)
-        memory = _add(initializer, nbytes) if found is None else found
+        existing = find(initializer)
+        memory = _add(initializer, nbytes) if existing is None else existing
     require(memory.size == nbytes, "one subgraph can run its variables' nodes, but not another")
-    for owner, handles in (
+    for subgraph, handles in (
         (context, variables.handles),
         (initializer, variables.initializer_handles),
     ):
         for index in handles if nbytes else ():
-            _retire(owner.tensors[index])
+            _retire(subgraph.tensors[index])
     persistent: PersistentMemory = {}
     for (name, value), start in zip(values.items(), starts):
         place = memory[start + -memory.ctypes.data % ALIGNMENT :][: len(value)]
-        if found is None:
+        if existing is None:
             place.data[:] = value
         persistent[name, place.size] = place
     return persistent
@@ -52,9 +52,9 @@ def settle(context: abi.Context, variables: ResourceVariables) -> PersistentMemo
 def can_take(context: abi.Context, variables: ResourceVariables) -> bool:
     """Whether the variables are ours already, or no other delegate can have taken them."""
     with acquired(context, variables.initializer) as initializer:
-        decided = None if initializer is None else find(initializer)
-    if decided is not None:
-        return bool(decided.size)
+        memory = None if initializer is None else find(initializer)
+    if memory is not None:
+        return bool(memory.size)
     return all(is_undelegated(other) for _, other in every_subgraph(context))
 
 
@@ -66,8 +66,8 @@ def _name_of(tensor: abi.Tensor) -> ctypes.c_void_p:
 def find(context: abi.Context) -> Array | None:
     """Return the memory of our added tensor, if any. It is empty for the runtime's variables."""
     tensors = (context.tensors[index] for index in reversed(range(context.tensors_size)))
-    ours = next((t for t in tensors if _name_of(t).value == ctypes.addressof(_NAME)), None)
-    return view_data(ours, UINT8, (ours.bytes,)) if ours else None
+    added = next((t for t in tensors if _name_of(t).value == ctypes.addressof(_NAME)), None)
+    return view_data(added, UINT8, (added.bytes,)) if added else None
 
 
 def _add(context: abi.Context, nbytes: int) -> Array:

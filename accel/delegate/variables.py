@@ -37,9 +37,11 @@ class Variables:
     ) -> None:
         self._context, self._model = context, model
         self._users = [node for node in nodes if node.name in _OPERATORS]
-        self._initial: list[Node] = []  # These are the initializing subgraph's nodes.
-        self._first: dict[Name, Tensor] = {}  # The variables start with these values.
-        self._number: int | None = None  # It numbers the initializer, if the variables can be ours.
+        self._initializer_nodes: list[Node] = []  # These are the initializing subgraph's nodes.
+        self._initial_values: dict[Name, Tensor] = {}  # The variables start with these values.
+        self._initializer_number: int | None = (
+            None  # It numbers the initializer, if the variables can be ours.
+        )
         # This has the nodes that replace each one that uses a variable, or why it is declined.
         self.stand_ins: dict[int, list[Node] | str] = {}
         # This is unset if the outcome may depend on what the interpreter has been through.
@@ -56,19 +58,19 @@ class Variables:
         number = _initializer(nodes)
         self.follow_from_model = False
         with self._initializing(number) as context:
-            self._initial = self._read(context)
-            self._first = _first_values(self._initial, fold)
-            decided = variable_memory.find(context)
-        require(decided is None or decided.size, "the runtime keeps this model's variables")
-        parts = _stand_ins(nodes, self._first)
-        for other, context in every_subgraph(self._context) if decided is None else ():
-            if other != number and _uses_variables(others := self._read(context)):
+            self._initializer_nodes = self._read(context)
+            self._initial_values = _first_values(self._initializer_nodes, fold)
+            memory = variable_memory.find(context)
+        require(memory is None or memory.size, "the runtime keeps this model's variables")
+        parts = _stand_ins(nodes, self._initial_values)
+        for other, context in every_subgraph(self._context) if memory is None else ():
+            if other != number and _variable_users(others := self._read(context)):
                 require(_initializer(others) == number, "its variables have several initializers")
-                _stand_ins(others, self._first)
+                _stand_ins(others, self._initial_values)
                 planned = read_nodes(context, tensor_reader(context, self._model))
-                is_free = _uses_variables(planned) == _uses_variables(others)
+                is_free = _variable_users(planned) == _variable_users(others)
                 require(is_free, "another delegate runs some of its variables' nodes")
-        self._number, self.follow_from_model = number, True
+        self._initializer_number, self.follow_from_model = number, True
         return parts
 
     def _read(self, context: abi.Context) -> list[Node]:
@@ -83,17 +85,17 @@ class Variables:
 
     def record(self) -> ResourceVariables | None:
         """Describe the variables for a claim, if they can be ours."""
-        if self._number is None:
+        if self._initializer_number is None:
             return None
-        values = {name: tensor.value.tobytes() for name, tensor in self._first.items()}
+        values = {name: tensor.value.tobytes() for name, tensor in self._initial_values.items()}
         handles, initializer_handles = (
             tuple(node.output.index for node in nodes if node.name == VAR_HANDLE.name)
-            for nodes in (self._users, self._initial)
+            for nodes in (self._users, self._initializer_nodes)
         )
-        return ResourceVariables(self._number, values, handles, initializer_handles)
+        return ResourceVariables(self._initializer_number, values, handles, initializer_handles)
 
 
-def _uses_variables(nodes: list[Node]) -> list[int]:
+def _variable_users(nodes: list[Node]) -> list[int]:
     return [node.index for node in nodes if node.name in _OPERATORS]
 
 
@@ -144,7 +146,7 @@ def _stand_ins(nodes: list[Node], first: dict[Name, Tensor]) -> dict[int, list[N
     variables = {
         name: replace(t.like(t.shape), state=Persistent(name)) for name, t in first.items()
     }
-    parts: dict[int, list[Node]] = {index: [] for index in _uses_variables(nodes)}
+    parts: dict[int, list[Node]] = {index: [] for index in _variable_users(nodes)}
     for node, name in _accesses(nodes):
         require(name in variables, "a variable has no first value")
         variable, value = variables[name], [*node.inputs, *node.outputs][1]

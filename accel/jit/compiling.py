@@ -49,21 +49,21 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
     """Compile the kernels that we can lock, and wait for the others to appear in the cache."""
     global _last_served
     missing = {kernel_key(variant): variant for variant in variants}
-    is_shared, is_served, progress = storage.is_writable(), True, time.monotonic()
-    follows = progress - _last_served < helper.IDLE_SECONDS
-    earliest = progress + _HEAD_START_SECONDS if follows else progress
+    is_shared, is_served, last_progress = storage.is_writable(), True, time.monotonic()
+    was_just_served = last_progress - _last_served < helper.IDLE_SECONDS
+    earliest_lock = last_progress + _HEAD_START_SECONDS if was_just_served else last_progress
     while missing:
         with kernel_locks() as lock:
             now = time.monotonic()
-            is_alone = not is_shared or now - progress > _PATIENCE_SECONDS
-            taken = [key for key in missing if is_alone or (now >= earliest and lock(key))]
+            is_alone = not is_shared or now - last_progress > _PATIENCE_SECONDS
+            locked = [key for key in missing if is_alone or (now >= earliest_lock and lock(key))]
             for key in [*missing]:
                 if serialized := storage.read(key):
-                    progress = now
+                    last_progress = now
                     yield missing.pop(key), Library.parse(serialized), True
-            ours = [missing.pop(key) for key in taken if key in missing]
-            for variant, library in _compiled_by_us(ours) if ours else ():
-                key, is_served, progress = kernel_key(variant), False, time.monotonic()
+            to_compile = [missing.pop(key) for key in locked if key in missing]
+            for variant, library in _compiled_by_us(to_compile) if to_compile else ():
+                key, is_served, last_progress = kernel_key(variant), False, time.monotonic()
                 is_cached = toolchain.is_unchanged() and storage.write(key, library.serialized())
                 yield variant, library, is_cached
         with interrupts.waiting():
@@ -73,15 +73,15 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
 
 def _compiled_by_us(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library]]:
     """Compile in helper processes, or in this process if none can be started."""
-    left = dict.fromkeys(variants)
+    remaining = dict.fromkeys(variants)
     try:
         for variant, library in helper_pool.compile_each(variants):
             logger.debug("compiled %s", variant.kernel)
-            del left[variant]
+            del remaining[variant]
             yield variant, library
     except helper.CannotStart as cause:
         logger.debug("compiling with no helper process: %s", cause)
-    for variant in left:
+    for variant in remaining:
         _require_address_space()
         with undisturbed():
             library = building.build(variant)

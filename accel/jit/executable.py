@@ -26,13 +26,13 @@ class Library(NamedTuple):
     def serialized(self) -> bytes:
         """Return the content, followed by the other fields, which the system's loader ignores."""
         slots = (f"{name}={slot}" for name, slot in self.slots.items())
-        facts = " ".join([self.symbol, str(self.entry), str(self.code_base), *slots])
-        return self.content + f"\n{facts}".encode()
+        trailer = " ".join([self.symbol, str(self.entry), str(self.code_base), *slots])
+        return self.content + f"\n{trailer}".encode()
 
     @staticmethod
     def parse(serialized: bytes) -> Library:
-        content, _, facts = serialized.rpartition(b"\n")
-        symbol, entry, code_base, *slots = facts.decode().split()
+        content, _, trailer = serialized.rpartition(b"\n")
+        symbol, entry, code_base, *slots = trailer.decode().split()
         pairs = (slot.split("=") for slot in slots)
         return Library(content, symbol, int(entry), int(code_base), {n: int(s) for n, s in pairs})
 

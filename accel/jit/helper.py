@@ -74,7 +74,7 @@ class Helper:
 
     def __init__(self, python: str) -> None:
         self.variant: Variant | None = None  # The helper is compiling this one.
-        self.has_compiled, self._process = False, 0
+        self.has_compiled, self._pid = False, 0
         # A child of a fork would inherit the descriptors whose closing `subprocess` waits for.
         with undisturbed():
             try:
@@ -103,7 +103,7 @@ class Helper:
 
     def begin(self, variant: Variant) -> None:
         self.variant = variant
-        if self._process:  # Otherwise `receive` sends the variant after the greeting.
+        if self._pid:  # Otherwise `receive` sends the variant after the greeting.
             with contextlib.suppress(OSError):  # `receive` finds out if the helper has ended.
                 _send(self._socket, variant)
 
@@ -112,14 +112,14 @@ class Helper:
         try:
             message = _receive(self._socket)
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise (Ended if self._process else CannotStart)("its process ended") from None
+            raise (Ended if self._pid else CannotStart)("its process ended") from None
         if isinstance(message, Library):
             self.has_compiled = True
             return message
         if isinstance(message, _Failure):
             logger.debug("a helper failed:\n%s", message.details)
             raise NoKernels(message.message)
-        self._process, digests = message
+        self._pid, digests = message
         if digests != toolchain.DIGESTS and toolchain.is_unchanged():
             raise CannotStart("it has found another installation")
         if digests != toolchain.DIGESTS:
@@ -130,9 +130,9 @@ class Helper:
 
     def kill(self) -> None:
         """End a helper that is stuck, and so would not notice that its socket was closed."""
-        if self._process:
+        if self._pid:
             with contextlib.suppress(OSError):
-                os.kill(self._process, signal.SIGKILL)
+                os.kill(self._pid, signal.SIGKILL)
 
 
 def _identity(connection: socket.socket) -> object:

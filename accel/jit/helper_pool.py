@@ -15,8 +15,8 @@ from .executable import Library
 from .helper import CannotStart, Ended, Helper, python_path
 
 MAX_HELPERS = 8  # With 0, this process compiles for itself.
-_KERNELS_EACH = 6  # Fewer would be done before another helper had imported Numba.
-_BYTES_EACH = 300 << 20  # A helper takes some 160 MiB, so this has room to spare.
+_KERNELS_PER_HELPER = 6  # Fewer would be done before another helper had imported Numba.
+_BYTES_PER_HELPER = 300 << 20  # A helper takes some 160 MiB, so this has room to spare.
 _STUCK_SECONDS = 300  # A kernel takes a few seconds at most, even on a small board.
 
 # One helper waits for the next batch. It is kept by process ID, since a fork must not share it.
@@ -25,13 +25,13 @@ _idle: dict[int, Helper] = {}
 
 def can_share() -> bool:
     """Whether a large batch would be compiled on several cores."""
-    return _count(2 * _KERNELS_EACH) > 1
+    return _helper_count(2 * _KERNELS_PER_HELPER) > 1
 
 
-def _count(kernels: int) -> int:
+def _helper_count(kernels: int) -> int:
     """Return how many helpers to use for a batch of kernels."""
-    affordable = min(host.usable_cores(), host.spare_bytes() // _BYTES_EACH)
-    wanted = max(min(kernels // _KERNELS_EACH, affordable), 1)
+    affordable = min(host.usable_cores(), host.spare_bytes() // _BYTES_PER_HELPER)
+    wanted = max(min(kernels // _KERNELS_PER_HELPER, affordable), 1)
     return min(wanted, MAX_HELPERS) if python_path() else 0
 
 
@@ -40,7 +40,7 @@ def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library
 
     Raises CannotStart if there can be no helper, and NoKernels if the helpers fail.
     """
-    if not (count := _count(len(variants))):
+    if not (count := _helper_count(len(variants))):
         raise CannotStart("there is no Python to start")
     batch = _Batch(variants)
     try:

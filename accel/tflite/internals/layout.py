@@ -61,8 +61,8 @@ def _check_tensor(tensor: abi.Tensor, read: Read) -> None:
             nbytes = math.prod(shape) * dtype.itemsize
             # The runtime takes the bytes from an input that a branch ignores, and from a temporary
             # of a delegated node. A negative size is the model's fault, which we decline.
-            sound = tensor.bytes in (nbytes, 0) or min(shape, default=0) < 0
-            _require(sound, "a tensor's size and shape disagree")
+            is_consistent = tensor.bytes in (nbytes, 0) or min(shape, default=0) < 0
+            _require(is_consistent, "a tensor's size and shape disagree")
 
 
 def _require(condition: object, symptom: str) -> None:

@@ -39,8 +39,8 @@ def read_io(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int],
 
 
 def _indices(context: abi.Context, read: Read, vector: list[int], count: int) -> list[int]:
-    start, stop, room = vector
-    require(start + 4 * count == stop <= room, "")
+    start, stop, capacity_end = vector
+    require(start + 4 * count == stop <= capacity_end, "")
     indices = list(struct.unpack(f"{count}i", read(start, 4 * count)))
     require(all(-1 <= index < context.tensors_size for index in indices), "")
     return indices

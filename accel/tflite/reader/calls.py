@@ -56,7 +56,7 @@ class Calls:
             signatures = [(inputs, [Tensor(BOOL, ())]), (inputs, outputs)]
         bodies = []
         for place, tensors in enumerate(signatures):
-            given, taken = ([_stand_in(tensor) for tensor in side] for side in tensors)
+            given, taken = ([_fresh_like(tensor) for tensor in side] for side in tensors)
             bodies.append(Body(self._called(call, place, given, taken, callers), given, taken))
         return [replace(call, options=Parameters(**vars(call.options), bodies=bodies))]
 
@@ -86,7 +86,7 @@ class Calls:
         return [part for node in connected for part in self._parts(node, (*callers, number))]
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def _fresh_like(tensor: Tensor) -> Tensor:
     return replace(tensor.like(tensor.shape), defect=tensor.defect)
 
 
@@ -104,24 +104,27 @@ def _connect(
         for tensor in (inner, outer):
             require(not tensor.defect, f"tensor {tensor.name!r} {tensor.defect}")
         require(_are_alike(inner, outer), f"{noun} has another type or scale for {outer.name!r}")
-    names = dict(given)
-    distinct = len(names) == len(given) and not any(inner.is_constant for inner in names)
+    replacements = dict(given)
+    distinct = len(replacements) == len(given) and not any(
+        inner.is_constant for inner in replacements
+    )
     require(distinct, f"an input of {noun} is repeated or constant")
     results = dict(reversed(taken))
 
     def read(tensor: Tensor) -> Tensor:
-        if tensor not in names:
+        if tensor not in replacements:
             is_ready = tensor.is_constant or tensor.defect
             require(is_ready, f"{noun} reads {tensor.name!r} before writing it")
-            names[tensor] = replace(tensor, index=-1)
-        return names[tensor]
+            replacements[tensor] = replace(tensor, index=-1)
+        return replacements[tensor]
 
     def write(tensor: Tensor) -> Tensor:
         require(
-            tensor not in names and not tensor.is_constant, f"{noun} overwrites {tensor.name!r}"
+            tensor not in replacements and not tensor.is_constant,
+            f"{noun} overwrites {tensor.name!r}",
         )
-        names[tensor] = results.get(tensor) or replace(tensor, index=-1)
-        return names[tensor]
+        replacements[tensor] = results.get(tensor) or replace(tensor, index=-1)
+        return replacements[tensor]
 
     nodes = []
     for node in body.nodes:

@@ -67,7 +67,7 @@ def read_nodes(
     The runtime answers only while the delegate's Prepare runs.
     """
     handle = ctypes.byref(context)
-    nodes, describe, is_recent = [], context.GetNodeAndRegistration, is_at_least_2_14(context)
+    nodes, describe, has_all_options = [], context.GetNodeAndRegistration, is_at_least_2_14(context)
     pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
     indices = execution_plan(context) if count is None else range(count)
     # The nodes that a delegate replaces stay in the list, and its own come after them all.
@@ -79,8 +79,8 @@ def read_nodes(
             break
         operator = _OPERATORS.get(registration.builtin_code)
         # A recent runtime obeys a field even where a converter has understated the version.
-        late = operator.late_options if operator and not is_recent else ()
-        absent = tuple(name for name, version in late if registration.version < version)
+        late_options = operator.late_options if operator and not has_all_options else ()
+        absent = tuple(name for name, version in late_options if registration.version < version)
         name = operator.name if operator else _foreign_name(registration)
         options = _read_options(registration.builtin_code, node.builtin_data, absent)
         if not operator and name in operators():

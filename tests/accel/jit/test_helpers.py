@@ -60,7 +60,7 @@ def wait_for_exit(process):
 )
 def test_further_helpers_need_work_cores_and_memory(machine, kernels, cores, spare_mib, count):
     machine(cores, spare_mib)
-    assert helper_pool._count(kernels) == count
+    assert helper_pool._helper_count(kernels) == count
     assert helper_pool.can_share() == (cores > 1 and spare_mib >= 600)
 
 
@@ -76,7 +76,7 @@ def test_one_helper_serves_each_batch_and_is_replaced_if_it_dies(variant, machin
     expected, processes = [(variant, building.build(variant))], []
     for is_killed in (False, True, False):
         assert [*helper_pool.compile_each([variant])] == expected
-        processes.append(helper_pool._idle[os.getpid()]._process)
+        processes.append(helper_pool._idle[os.getpid()]._pid)
         if is_killed:
             os.kill(processes[-1], signal.SIGKILL)
     assert processes[0] == processes[1] != processes[2]
@@ -89,7 +89,7 @@ def test_an_idle_helper_leaves(variant, machine, monkeypatch):
     program = helper._PROGRAM.replace("helper.serve()", "helper.IDLE_SECONDS = 1; helper.serve()")
     monkeypatch.setattr(helper, "_PROGRAM", program)
     list(helper_pool.compile_each([variant]))
-    wait_for_exit(helper_pool._idle[os.getpid()]._process)
+    wait_for_exit(helper_pool._idle[os.getpid()]._pid)
 
 
 @pytest.mark.parametrize("fault", ["os.abort()", "__import__('time').sleep(600)"])
