@@ -40,7 +40,7 @@ def write(path: Path, *parts: Any, is_writable: bool = False) -> None:
                 file.writelines(parts)
             os.replace(partial, path.name, src_dir_fd=parent, dst_dir_fd=parent)
         finally:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # After a successful rename it is gone.
                 os.unlink(partial, dir_fd=parent)
 
 
@@ -75,7 +75,8 @@ def require_safe_to_load(path: Path) -> None:
         shared = status.st_mode & stat.S_IWOTH or (
             status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)
         )
-        if status.st_uid not in owners or (shared and not status.st_mode & stat.S_ISVTX):
+        is_sticky = status.st_mode & stat.S_ISVTX  # As in /tmp, only an owner may rename then.
+        if status.st_uid not in owners or (shared and not is_sticky):
             raise PermissionError(f"another user owns {folder} or can write to it")
 
 

@@ -23,7 +23,8 @@ from ..ops.core.elements import UINT8
 from . import storage, toolchain
 
 _PROTOCOL = 4  # Every supported Python reads it.
-_OWN_ENTRY_BYTES = 1 << 15  # A plan's smaller constants are gathered in one entry.
+_OWN_ENTRY_BYTES = 1 << 15  # A plan's smaller constants share one entry. The size is an estimate.
+# A plan with more constants than this is not stored, since it would evict most of the others.
 _MAX_BYTES = storage.MAX_BYTES[storage.WEIGHTS] // 2
 _IN_MODEL = ""  # This takes the place of an entry's name if a constant lies in the model's file.
 
@@ -34,7 +35,7 @@ class _StoredPlan(NamedTuple):
     plan: Plan  # It has keys in place of its kernels, and no constants.
     constants: list[tuple[str, int, int]]  # Each is the name of an entry, an offset and a register.
     libm_checksums: list[int]
-    request: Request | None
+    request: Request | None  # `CachedSubgraph._store` says which request this is.
 
 
 class _Pickler(pickle.Pickler):
@@ -55,7 +56,8 @@ def read(key: str) -> Any:
 
 
 def write(key: str, record: object) -> bool:
-    _Pickler(content := io.BytesIO(), _PROTOCOL).dump(record)
+    content = io.BytesIO()
+    _Pickler(content, _PROTOCOL).dump(record)
     is_written = storage.write(key, content.getvalue(), kind=storage.PLAN)
     storage.trim(storage.PLAN)
     return is_written
@@ -96,7 +98,9 @@ def write_plan(
     key: str, plan: Plan, model: Array, libm_checksums: list[int], request: Request | None
 ) -> bool:
     """Store a plan and its constants, and return whether that worked."""
-    constants, small, large, gathered = [], [], [], bytearray()
+    constants = []
+    small, large = [], []
+    gathered = bytearray()  # The small constants lie here, one after another.
     for values, register in plan.constants:
         offset = values.ctypes.data - model.ctypes.data
         if 0 <= offset <= model.size - values.nbytes:
@@ -105,7 +109,8 @@ def write_plan(
             large.append((values.reshape(-1).view(UINT8), register))
         else:
             small.append((len(gathered), register))
-            gathered += values.tobytes() + bytes(-values.nbytes % ALIGNMENT + SLACK)
+            padding = -values.nbytes % ALIGNMENT
+            gathered += values.tobytes() + bytes(padding + SLACK)
     if len(gathered) + sum(content.size for content, _ in large) > _MAX_BYTES:
         return False
     # Each entry comes with the offset and the register of every constant in it.
@@ -122,7 +127,9 @@ def write_plan(
 
 
 def _mapped(key: str) -> Array | None:
-    if (found := _weights.get(key)) is None and (entry := storage.mapped(key, storage.WEIGHTS)):
+    """Return an entry of weights, which all the plans in this process map just once."""
+    found = _weights.get(key)
+    if found is None and (entry := storage.mapped(key, storage.WEIGHTS)):
         found = _weights[key] = np.frombuffer(entry, UINT8)
     return found
 
@@ -130,7 +137,6 @@ def _mapped(key: str) -> Array | None:
 def _write_weights(content: Any) -> str | None:
     """Store bytes unless the cache has them, and return their entry's key, or None on failure."""
     key = hashlib.sha256(content).hexdigest()[:32]
-    is_there = storage.mapped(key, storage.WEIGHTS)
-    return (
-        key if is_there or storage.write(key, content, bytes(SLACK), kind=storage.WEIGHTS) else None
-    )
+    if storage.mapped(key, storage.WEIGHTS):
+        return key
+    return key if storage.write(key, content, bytes(SLACK), kind=storage.WEIGHTS) else None

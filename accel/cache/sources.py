@@ -80,12 +80,13 @@ def _modules(prefix: str, path: Iterable[str]) -> Iterator[tuple[str, bytes]]:
 def _source_files(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
     """Read a folder of source directly, which takes a quarter of the import system's time."""
     for entry in os.listdir(folder):
-        stem, is_package = entry.removesuffix(".py"), not entry.endswith(".py")
+        stem = entry.removesuffix(".py")
+        is_package = not entry.endswith(".py")
         name = prefix + stem
         if stem == "__init__" or not stem.isidentifier() or not _lies_in(name, _DIGESTED_FOLDERS):
             continue
         file = f"{folder}/{entry}/__init__.py" if is_package else f"{folder}/{entry}"
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # It is no package.
             with open(file, "rb", buffering=0) as source:
                 yield name, source.read()
             if is_package:

@@ -53,7 +53,7 @@ def user_folder(function: str) -> Path:
     """
     import platformdirs  # This import takes a twentieth of a warm start.
 
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError):  # platformdirs found no home.
         if (path := Path(getattr(platformdirs, function)("tflite-accel"))).is_absolute():
             return path
     return Path(os.environ.get("TMPDIR") or "/tmp", f"tflite-accel-{os.geteuid()}").absolute()
@@ -73,6 +73,7 @@ def clear() -> None:
 
 
 def is_writable() -> bool:
+    """Whether entries can be stored. The folder is made if it is missing."""
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     return os.access(folder(), os.W_OK) and not refusal()
@@ -117,7 +118,8 @@ def mapped(key: str, kind: str) -> Any:
     """
     try:
         with opened(key, kind) as file:
-            nbytes, flags = os.fstat(file.fileno()).st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+            nbytes = os.fstat(file.fileno()).st_size
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
             address = libc.mmap(None, nbytes, mmap.PROT_READ, flags, file.fileno(), 0)
     except OSError:
         return None
@@ -135,7 +137,9 @@ def loadable_path(key: str) -> Path | None:
 
 
 def write(key: str, *parts: Any, kind: str = KERNEL) -> bool:
-    if (place := (folder(), kind)) in _room:
+    """Store the parts as one entry, and return whether that worked."""
+    place = folder(), kind
+    if place in _room:
         _room[place] -= _CHECKSUM_BYTES + sum(map(len, parts))
     try:
         private.write(folder() / f"{key}.{kind}", *parts, _checksum(key, *parts))
@@ -157,7 +161,7 @@ def trim(kind: str = KERNEL) -> None:
     entries.sort(key=lambda entry: -entry[1].st_atime)
     room = MAX_BYTES[kind] - sum(status.st_size for _, status in entries)
     if room < 0:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # The folder may be read-only.
             while room < MAX_BYTES[kind] // 4:
                 path, status = entries.pop()
                 path.unlink(missing_ok=True)

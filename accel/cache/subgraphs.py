@@ -1,10 +1,18 @@
 """The cache around `graph/compile.py`: a subgraph's claim and plans, from disk or from compiling.
 
+A claim says which nodes the delegate runs, and in which partitions. A request gives the input
+shapes that one partition needs a plan for. Its dimensions may be variable, or only marked by the
+model as unknown. `graph/plan/request.py` defines those words, and `opened` and `foreseen` too.
+
 A warm start finds the claim and the plans on disk, and never reads a node. Only when a plan is
 missing is the subgraph read and compiled, which must then give the same claim again.
 
-A plan of fixed sizes is stored under its request. A plan with variables serves many requests, so
-it goes into one of a few numbered slots, and the caller tries those in turn.
+A plan of fixed sizes is stored under its request. A plan with variable sizes serves many requests,
+so it goes into one of a few numbered slots, and the caller tries those in turn.
+
+The first request that a partition is planned for decides how its weights are packed, and so which
+kernels its later plans call. `_plan` records that request, and `_store` writes it beside each plan
+of fixed sizes. On a warm start `plans` reads it back, so that `_plan` can pack the same way again.
 """
 
 from __future__ import annotations
@@ -27,17 +35,19 @@ from .toolchain import NoCompiler, NoKernels
 if TYPE_CHECKING:
     from ..graph.compile import CompiledSubgraph
 
-# A partition has this many slots, and one interpreter stores at most this many plans for it.
-_MAX_STORED = 8
-# A claim holds the first values of the variables, and is not stored if they take more than this.
+# These three limits are estimates. A lookup may read every one of a partition's slots.
+_SLOTS = 8
+# One interpreter stores at most this many plans for a partition, however many shapes it meets.
+_MAX_STORED_PLANS = 8
+# A claim holds the resource variables' first values, and is not stored if they take more than this.
 _MAX_VARIABLE_BYTES = 4 << 20
-_PLACEHOLDERS = "placeholders"
+_PLACEHOLDERS = "placeholders"  # This takes a request's place in the key of `note_placeholders`.
 
 
 class Source(Protocol):
     """Where a subgraph comes from. `delegate/runtime_subgraph.py` implements it."""
 
-    key: str  # This names the subgraph in the cache. It is empty if the subgraph has no name.
+    key: str  # This names the subgraph in the cache. It is empty if it cannot be cached.
     model_bytes: Array
 
     def may_write(self) -> bool: ...
@@ -82,20 +92,29 @@ class CachedSubgraph:
         compiled: CompiledSubgraph | None = None,
         kept: frozenset[int] = frozenset(),
     ) -> None:
-        self.target, self.claim, self.kept = target, claim, kept
-        self._source, self._kernels, self._compiled = source, kernels, compiled
+        self.target = target
+        self.claim = claim
+        self.kept = kept
+        self._source = source
+        self._kernels = kernels
+        self._compiled = compiled  # After a warm start it is None until a plan is missing.
+
         # Plans follow a core's figures and not its name, so cores with equal figures share them.
         anonymous = target._replace(core=target.costs._replace(name="", tier="", part=0))
+        # The key is empty if no plan is to be read or stored.
         self._key = source.key and records.key(
             source.key, claim.accepted, sorted(kept), anonymous, target.tier.features
         )
         self._libm_checksums = list(claim.libm_calls.values())
-        self._stored_io_count = -1 if compiled else len(claim.io)
-        # This stays set for as long as every plan uses weights that are mapped from the cache.
+        # The stored claim has the `io` of this many partitions. None means that none is stored.
+        self._stored_io_count = None if compiled else len(claim.io)
+        # The flag stays set for as long as every plan uses weights that are mapped from the cache.
         self._uses_stored_weights = compiled is None
+
         self._plans_made: collections.Counter[NodeSubset] = collections.Counter()
-        self._foreseen: list[tuple[NodeSubset, Request]] = []  # Their kernels have been compiled.
-        # The first request that a partition is planned for decides how its weights are packed.
+        # The kernels of these foreseen requests have already been asked for.
+        self._foreseen: list[tuple[NodeSubset, Request]] = []
+        # These requests decide the packing. One is None if its stored plan could not be read again.
         self._first_requests: dict[NodeSubset, Request | None] = {}
         self._packed: set[NodeSubset] = set()  # `_compiled` has packed the weights of these.
         self._trial_plans: list[Plan] = []  # They keep the cache's weights mapped.
@@ -117,13 +136,17 @@ class CachedSubgraph:
     def store_claim(self) -> None:
         """Store the claim, unless the cache has all of it. Call this once its partitions are made.
 
-        If the runtime keeps the variables, that may follow from its state, so nothing is stored.
+        A claim that leaves the resource variables to the runtime is not stored. The cause may be
+        peculiar to this interpreter, such as another delegate that took them first.
         """
         claim = self.claim
         values = claim.variables.values if claim.variables else {}
-        fits = values is not None and sum(map(len, values.values())) <= _MAX_VARIABLE_BYTES
-        is_new = len(claim.io) > self._stored_io_count
-        if is_new and fits and claim.is_reusable and self._source.may_write():
+        if values is None:  # The resource variables are left to the runtime.
+            is_storable = False
+        else:
+            is_storable = sum(map(len, values.values())) <= _MAX_VARIABLE_BYTES
+        is_new = self._stored_io_count is None or len(claim.io) > self._stored_io_count
+        if is_new and is_storable and claim.is_reusable and self._source.may_write():
             records.write(self._source.key, claim)
         if claim.accepted:
             toolchain.remember()
@@ -139,9 +162,10 @@ class CachedSubgraph:
         return self.claim.io[subset]
 
     def plans(self, subset: NodeSubset, request: Request) -> Iterator[tuple[Plan, bool]]:
-        """Yield plans whose kernels are ready, each with whether it was made for this very request.
+        """Yield plans whose kernels are ready, each with whether it is known to hold for `request`.
 
-        The caller takes the first that was, or whose guards pass. Later ones cost more to get.
+        The caller checks the guards of the others, and takes the first plan that holds. Later ones
+        cost more to get.
         """
         self._source.require_as_loaded()
         has_variable_sizes = has_variables(request)
@@ -159,7 +183,7 @@ class CachedSubgraph:
             if not has_variable_sizes:
                 yield from self._stored_variable_plans(subset)
             for wider in self._widened_like_stored_plans(subset, request):
-                with contextlib.suppress(NoCompiler):
+                with contextlib.suppress(NoCompiler):  # The next may have its kernels.
                     yield self._new_plan(subset, wider), True
             raise
 
@@ -171,14 +195,15 @@ class CachedSubgraph:
     def compile_kernels(self, subset: NodeSubset, request: Request) -> None:
         """Compile a request's kernels, but keep no plan, since the program may use other shapes.
 
-        A marked size of 1, other than the batch's, is surely a placeholder. It should not decide
-        how the weights are packed, so such a request is skipped.
+        The converter writes 1 for a marked size, and only a batch (axis 0) is likely to stay so.
+        A request with another such size is skipped, so that it does not decide the packing.
         """
-        if all(spec.shape[axis] > 1 for spec in request for axis in spec.marked if axis):
+        lengths = (spec.shape[axis] for spec in request for axis in spec.marked if axis != 0)
+        if all(length > 1 for length in lengths):
             self._fetch_kernels(self._plan(subset, request), subset, request)
 
     def has_placeholders(self, subset: NodeSubset) -> bool:
-        """Whether the shapes in the model's file are known to be ones that it cannot run on."""
+        """Whether `tflite-accel compile` found no plan for the shapes in the model's file."""
         return bool(self._key and records.read(self._plan_key(subset, _PLACEHOLDERS)))
 
     def note_placeholders(self, subset: NodeSubset) -> None:
@@ -205,35 +230,38 @@ class CachedSubgraph:
     def _new_plan(self, subset: NodeSubset, request: Request) -> Plan:
         """Make a plan, get its kernels and store it.
 
-        If the plan would have to wait for the compiler, one on the foreseen kernels is preferred.
+        If a plan with variable sizes lacks a kernel, one with every marked dimension variable is
+        tried. It is taken if the first start has already compiled its kernels.
         """
         plan = self._plan(subset, request)
         if has_variables(request) and not self._is_compiled(plan) and opened(request) != request:
-            with contextlib.suppress(Unsupported):
-                if self._is_compiled(wider := self._plan(subset, opened(request))):
+            with contextlib.suppress(Unsupported):  # A node may need a marked size to be fixed.
+                wider = self._plan(subset, opened(request))
+                if self._is_compiled(wider):
                     plan, request = wider, opened(request)
         self._fetch_kernels(plan, subset, request)
         return self._store(subset, request, plan)
 
     def _plan(self, subset: NodeSubset, request: Request) -> Plan:
-        compiled, io = self._compiled_subgraph(), self.io(subset)
+        """Make a plan, whose kernels may not be compiled yet."""
+        compiled = self._compiled_subgraph()
+        io = self.io(subset)
         first = self._first_requests.setdefault(subset, request)
         # The foreseen kernels suit the weights as they were first packed. So after a warm start,
         # the first request is planned again before one that may use those kernels.
         may_use_foreseen = has_variables(request) and is_marked(request)
-        if (
-            may_use_foreseen
-            and subset not in self._packed
-            and first is not None
-            and first != request
-        ):
-            with contextlib.suppress(Unsupported):
-                compiled.plan(subset, io, first)
+        must_pack = may_use_foreseen and subset not in self._packed
+        if must_pack and first is not None and first != request:
+            with contextlib.suppress(Unsupported):  # If it is refused, `request` decides instead.
+                compiled.plan(subset, io, first)  # Only the packed weights are kept.
         self._packed.add(subset)
         return compiled.plan(subset, io, request)
 
     def _widened_like_stored_plans(self, subset: NodeSubset, request: Request) -> Iterator[Request]:
-        """Yield the request with the variables of each stored plan, the latest and widest first."""
+        """Yield the request with the variable dimensions of each stored plan, the last slot first.
+
+        Slots fill in order, and a dimension stays variable, so later ones tend to be wider.
+        """
         for stored in filter(None, reversed(self._slot_requests(subset))):
             pairs = [*zip(request, stored)]
             if all(len(spec.changed) == len(like.changed) for spec, like in pairs):
@@ -255,6 +283,8 @@ class CachedSubgraph:
         """
         kernels = self._kernels_of(plan)
         if not has_variables(request) and is_marked(request):
+            # A plan that can be stored is made only if it was not found, so on a first start.
+            # Otherwise every start plans, and only missing kernels show that this is the first.
             should_foresee = (self._key and self._source.may_write()) or not self._is_compiled(plan)
             if should_foresee and not toolchain.why_no_compiler():
                 with contextlib.suppress(NoKernels):  # Only the plan's own are needed now.
@@ -262,6 +292,7 @@ class CachedSubgraph:
         self._kernels.fetch(kernels)
 
     def _foreseen_kernels(self, subset: NodeSubset, request: Request) -> Iterator[Variant]:
+        """Yield the kernels of each foreseen request, by its first guess that has a plan."""
         yield from self._kernels.of_executor(self.target.threads > 1)
         for guesses in foreseen(request):
             if (subset, guesses[0]) not in self._foreseen:
@@ -286,38 +317,41 @@ class CachedSubgraph:
         return plan
 
     def _stored_variable_plans(self, subset: NodeSubset) -> Iterator[tuple[Plan, bool]]:
-        plans = (self._read(subset, slot) for slot in range(_MAX_STORED))
+        plans = (self._read(subset, slot) for slot in range(_SLOTS))
         return ((plan, False) for plan in plans if plan)
 
     def _slot_requests(self, subset: NodeSubset) -> list[Request | None]:
         """Return the request that each slot's plan was made for, or None if the slot is empty."""
-        slots = range(_MAX_STORED if self._key else 0)
+        slots = range(_SLOTS if self._key else 0)
         return [records.request_of(self._plan_key(subset, slot)) for slot in slots]
 
     def _store(self, subset: NodeSubset, request: Request, plan: Plan) -> Plan:
         """Store a plan if that is allowed, and return the plan to use, which may be the stored one.
 
-        A plan with variables is stored with the request that it was made for. A plan of fixed sizes
-        is stored with the request that decided how its weights are packed.
+        A plan with variable sizes is stored with the request that it was made for. A plan of fixed
+        sizes is stored with the request that decided how its weights are packed.
         """
         self._plans_made[subset] += 1
-        if self._key and self._plans_made[subset] <= _MAX_STORED and self._source.may_write():
-            place: Request | int | None = request
-            stored_request = self._first_requests[subset]
+        if self._key and self._plans_made[subset] <= _MAX_STORED_PLANS and self._source.may_write():
             if has_variables(request):
-                slots = enumerate(self._slot_requests(subset))
-                place = next((slot for slot, stored in slots if stored in (None, request)), None)
-                stored_request = request
+                place: Request | int | None = self._slot_for(subset, request)
+                stored_request: Request | None = request
+            else:
+                place = request
+                stored_request = self._first_requests[subset]
             if place is not None:
-                key, model = self._plan_key(subset, place), self._source.model_bytes
+                key = self._plan_key(subset, place)
                 is_stored = records.write_plan(
-                    key, plan, model, self._libm_checksums, stored_request
+                    key, plan, self._source.model_bytes, self._libm_checksums, stored_request
                 )
-                if (
-                    is_stored
-                    and self._uses_stored_weights
-                    and (mapped := self._read(subset, place))
-                ):
+                # The stored plan's weights are mapped, so the packed copy can then be freed.
+                mapped = is_stored and self._uses_stored_weights and self._read(subset, place)
+                if mapped:
                     return mapped
         self._uses_stored_weights = False
         return plan
+
+    def _slot_for(self, subset: NodeSubset, request: Request) -> int | None:
+        """Return the first slot that is empty or holds this request, or None if there is none."""
+        slots = enumerate(self._slot_requests(subset))
+        return next((slot for slot, stored in slots if stored in (None, request)), None)

@@ -25,7 +25,7 @@ from ..tflite.abi import libc
 from . import storage
 
 _SETTLING_NS = 2 * 10**9  # The coarsest file systems keep times to two seconds.
-_RETRY_SECONDS = 60
+_RETRY_SECONDS = 60  # A compiler that has died is left alone this long, which is an estimate.
 _failure = "", 0.0  # This is why the compiler last failed, and until when it is not tried again.
 _unstored: list[str] = []  # This holds the stamp until the digests are stored under it.
 
@@ -70,7 +70,8 @@ def _all_fields(value: object) -> object:
 def is_unchanged() -> bool:
     """Whether our source is as it was at import. If not, what we make may mix two versions."""
     try:
-        return (_stamp() or None) == _FIRST_STAMP or _read_digests() == DIGESTS
+        stamp = _stamp()  # An empty stamp proves nothing.
+        return (bool(stamp) and stamp == _FIRST_STAMP) or _read_digests() == DIGESTS
     except (OSError, ImportError):
         return False
 
@@ -138,14 +139,17 @@ def _stamp() -> str:
         found = [status for folder in (top, *apart) for status in _statuses(folder)]
     except OSError:
         return ""
-    return key(found) if found and time.time_ns() - max(found)[0] > _SETTLING_NS else ""
+    if not found:
+        return ""
+    latest_change_ns = max(found)[0]
+    return key(found) if time.time_ns() - latest_change_ns > _SETTLING_NS else ""
 
 
 def _digests(stamp: str) -> Digests:
     if stamp and (stored := storage.read(stamp, storage.PLAN)):
         return Digests(*stored.decode().split())
     found = _read_digests()
-    if stamp and stamp == _stamp():
+    if stamp and stamp == _stamp():  # No file changed while it was being read.
         _unstored.append(stamp)
     return found
 

@@ -124,6 +124,7 @@ def _matching_boards(tier: Tier) -> list[str]:
     """Return the boards that run this tier's kernels. Any with this machine's core come first."""
     if tier.architecture != "aarch64":
         return []
+    # The portable tier runs on any board, so this machine's best tier tells which it is like.
     best = tier.name if tier.is_arm else host.available_tiers()[0].name
     names = (name for name, board in BOARDS.items() if board.tier_name == best)
     present = host.arm_cores()

@@ -54,6 +54,7 @@ def lease_struct(options: Options) -> tuple[int, DelegateState]:
 
 
 def return_struct(address: int) -> None:
+    """Make a dead delegate's struct a spare. It keeps a state, since it may still be called."""
     options = _states[address].options
     _states[address] = DelegateState(options)
     _spare_structs[options].append(address)
@@ -86,6 +87,7 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
 
 @_callback(c_int, c_void_p)
 def _claim(context: abi.Context, delegate: int) -> None:
+    """Choose a subgraph's nodes, and have the runtime replace them by partitions."""
     require_known_layout(context)
     state = _states[delegate]
     if state.has_claimed(context):
@@ -143,6 +145,7 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
 
 @_callback(c_void_p, c_void_p, c_size_t, on_failure=0)
 def _init(context: abi.Context, params: int, _length: int) -> int:
+    """Make a partition, and return its slot's address, which becomes the node's `user_data`."""
     subgraph = _claiming[ctypes.addressof(context)]
     partition = Partition(subgraph, subset_of(abi.DelegateParams.from_address(params)))
     partition.slot["prepare"], _ = node_entries(subgraph.cached.target.tier)

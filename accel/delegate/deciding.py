@@ -31,7 +31,8 @@ def decide(
 
     An inlined subgraph is one whose nodes a caller's partition has taken in.
     """
-    kernels, cached = KernelSupply(target.tier), None
+    kernels = KernelSupply(target.tier)
+    cached = None
     try:
         if is_ahead:
             cached = open_ahead(source, target, kernels, is_inlined)
@@ -71,11 +72,12 @@ def _require_kernels(
     context: abi.Context, cached: CachedSubgraph, is_ahead: bool, is_inlined: bool
 ) -> None:
     """Raise NoKernels unless the accepted nodes can be expected to get their kernels."""
-    tier, why_no_compiler = cached.target.tier, toolchain.why_no_compiler()
+    tier = cached.target.tier
+    why_no_compiler = toolchain.why_no_compiler()
     is_cold = not all(map(loader.is_at_hand, node_kernels(tier)))
     if is_cold and not (why_no_compiler or is_ahead or is_inlined):
         _compile_early(context, cached)
-    node_entries(tier)
+    node_entries(tier)  # This loads the native `prepare` and `invoke`, or raises.
     if why_no_compiler:
         if is_inlined:  # The cache has its kernels only as a part of its caller.
             raise NoCompiler(why_no_compiler)

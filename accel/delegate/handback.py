@@ -2,15 +2,15 @@
 
 A delegate cannot give up a node after its Prepare. But the runtime keeps the nodes that it has
 replaced, with their kernels. So we call those in order, as the runtime's own loop does, and give
-memory to the tensors that its arena has no place for. Each kernel gets a state of our own making,
-since it may note there that it has filled a tensor, whose memory does not outlive the partition.
+memory to the tensors that its arena has no place for. We call each kernel's `init` again, for a
+separate `user_data`. A kernel may note there that it has filled a tensor, and the memory that we
+gave that tensor does not outlive the partition.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -33,9 +33,10 @@ _RESOURCE_OPERATORS = {"VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIA
 # These kernels accept a scalar, and then read its last dimension from outside its shape.
 _NEED_AN_AXIS = {"L2_NORMALIZATION", "LOG_SOFTMAX"}
 # Kernels hold pointers to tensors while they add others, so the runtime keeps room for this many.
+# It is TFLite's `kTensorsCapacityHeadroom`.
 _SPARE_TENSORS = 16
 _VECTOR = struct.Struct("3P")  # A std::vector is its start, its end and its capacity's end.
-_SEARCHED_BYTES = 64
+_SEARCHED_BYTES = 64  # The vector of tensors is looked for this far into the runtime's subgraph.
 
 
 class _Node(NamedTuple):
@@ -59,10 +60,14 @@ class RuntimeNodes:
         keeps_tensors: Callable[[], bool],
     ) -> None:
         """While `keeps_tensors()` holds, the program may ask for any tensor, so none is freed."""
-        self._context, self._functions = source.context, source.prepare_functions
-        self._claim, self._subset, self._cleared = claim, subset, cleared
+        self._context = source.context
+        self._functions = source.prepare_functions
+        self._claim = claim
+        self._subset = subset
+        self._cleared = cleared
         self._keeps_tensors = keeps_tensors
         self._variables = {name: memory for (name, _), memory in persistent.items()}
+
         self._nodes = self._with_folded([i for i in subset.inputs if i not in io.inputs])
         self._last_readers = {at: node.number for node in self._nodes for at in node.inputs}
         self._never_dropped = {*subset.inputs, *io.outputs}
@@ -88,6 +93,7 @@ class RuntimeNodes:
                     return
 
     def invoke(self) -> None:
+        """Run the nodes. Those after one with a dynamic output are prepared at every run."""
         # The first run prepares again, since the runtime empties a delegated node's temporaries.
         static_count = len(self._nodes)
         with self._inputs_as_non_constant():
@@ -98,9 +104,8 @@ class RuntimeNodes:
                 for index in (*node.outputs, *temporaries):
                     self._give_memory(index)
                 self._invoke(node)
-                self._drop(
-                    [*temporaries, *filter(functools.partial(self._is_last_use, node), node.inputs)]
-                )
+                dead_inputs = [index for index in node.inputs if self._is_last_use(node, index)]
+                self._drop([*temporaries, *dead_inputs])
                 if any(map(self._is_dynamic, node.outputs)):
                     static_count = min(static_count, place + 1)
         self._prepared = static_count
@@ -165,23 +170,25 @@ class RuntimeNodes:
             require(abi.read_array(self._context.tensors[node.inputs[0]].dims), self.reason)
         if node.name not in _RESOURCE_OPERATORS:
             require(self._call(node, "invoke") == abi.OK, self.reason)
-        elif node.inputs:  # The variables' memory stays ours, so we copy to it or from it.
+        elif node.inputs:  # READ_VARIABLE and ASSIGN_VARIABLE copy from or to our own memory.
             handle, _ = self._describe(self._claim.producers[node.inputs[0]])
-            name = (ctypes.c_char_p * 2).from_address(handle.builtin_data)
-            variable = self._variables[name[0] or b"", name[1] or b""]
+            container, name = (ctypes.c_char_p * 2).from_address(handle.builtin_data)
+            variable = self._variables[container or b"", name or b""]
             tensor = self._context.tensors[(node.outputs or node.inputs)[-1]]
             memory = variable.ctypes.data
             target, source = (tensor.data, memory) if node.outputs else (memory, tensor.data)
             ctypes.memmove(target, source, min(variable.size, tensor.bytes))
 
     def _call(self, node: _Node, function: str) -> int:
+        """Call a kernel's "prepare" or "invoke" with our `user_data`, and return its status."""
         raw, registration = self._describe(node.number)
         require(registration.invoke, self.reason)
         if node.number not in self._states:
             init, free = registration.init, registration.free
             state = _INIT(init)(self._address, raw.builtin_data, 0) if init else None
             self._states[node.number] = state, free and _FREE(free)
-        address, runtimes_state = getattr(registration, function), raw.user_data
+        address = getattr(registration, function)
+        runtimes_state = raw.user_data
         raw.user_data = self._states[node.number][0]
         try:
             return int(_KERNEL(address)(self._address, ctypes.byref(raw))) if address else abi.OK
@@ -200,6 +207,7 @@ class RuntimeNodes:
         return int(self._context.tensors[index].allocation_type)
 
     def _give_memory(self, index: int) -> None:
+        """Allocate an arena tensor that the arena left out, since it lies inside the partition."""
         tensor = self._context.tensors[index]
         in_arena = index in self._subset.outputs or (index in self._subset.inputs and tensor.data)
         if in_arena or tensor.allocation_type not in (abi.ARENA, abi.ARENA_PERSISTENT):

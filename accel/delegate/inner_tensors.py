@@ -17,13 +17,15 @@ from ..tflite.contexts import typed, view_data
 from . import tensor_memory
 from .partition import Partition
 
-_MAX_KEPT_ONE_BY_ONE = 8  # A program that reads more is likely to read them all.
+_MAX_KEPT_ONE_BY_ONE = 8  # It is an estimate that a program which reads more will read them all.
 
 
 def is_readable(partition: Partition, index: int) -> bool:
     """Whether the runtime's tensor has the value that the latest run gave it."""
-    if partition.refusal or index not in partition.io.outputs:
-        return bool(partition.refusal)
+    if partition.refusal:  # The runtime's own kernels ran, and wrote every tensor.
+        return True
+    if index not in partition.io.outputs:
+        return False
     return index not in partition.subset.outputs or not _may_be_overwritten(partition, index)
 
 
@@ -39,7 +41,7 @@ def _may_be_overwritten(partition: Partition, index: int) -> bool:
     layout = np.dtype(
         {
             "names": ["data", "bytes"],
-            "formats": ["i8", "i8"],
+            "formats": ["int64", "int64"],
             "offsets": [abi.Tensor.data.offset, abi.Tensor.bytes.offset],
             "itemsize": abi.TENSOR_SIZE,
         }
@@ -53,20 +55,17 @@ def _may_be_overwritten(partition: Partition, index: int) -> bool:
 def keep(partition: Partition, index: int) -> None:
     """Make later runs write the tensor."""
     if index not in partition.io.outputs:
-        kept, claim = partition.cached.kept | {index}, partition.subgraph.claim
+        kept = partition.cached.kept | {index}
         if len(kept) > _MAX_KEPT_ONE_BY_ONE:
-            kept = frozenset(claim.producers)
+            kept = frozenset(partition.subgraph.claim.producers)
         partition.keep(kept)
     require(index in partition.io.outputs, f"tensor {index} has no value of its own")
 
 
 def fill(partition: Partition, index: int, saved: SavedRun | None) -> Array:
     """Give every kept tensor its value in a saved run, or else zeros. Return that of `index`."""
-    context, program, claim = (
-        partition.subgraph.context,
-        partition.program,
-        partition.subgraph.claim,
-    )
+    context, claim = partition.subgraph.context, partition.subgraph.claim
+    program = partition.program
     assert program
     results = _results(partition, saved) if saved else _zeros(program)
     for at, (shape, content) in results.items():
@@ -75,7 +74,7 @@ def fill(partition: Partition, index: int, saved: SavedRun | None) -> Array:
                 tensor_memory.resize(context, at, shape), "the runtime could not resize a tensor"
             )
         elif not saved or at in claim.outputs or _may_be_overwritten(partition, at):
-            continue
+            continue  # Leave alone an output that may be in use, or that has no saved value.
         if (memory := view_data(context.tensors[at], UINT8, content.shape)) is not None:
             memory[...] = content
     return typed(context.tensors[index], *results[index])

@@ -35,7 +35,8 @@ def libm_identity() -> tuple[object, ...]:
 
 
 def _place(name: str) -> object:
-    address, found = ctypes.cast(abi.libc[name], ctypes.c_void_p), (ctypes.c_void_p * 4)()
+    address = ctypes.cast(abi.libc[name], ctypes.c_void_p)
+    found = (ctypes.c_void_p * 4)()  # A Dl_info starts with the library's path and base address.
     if not (address.value and abi.libc.dladdr(address, found)):
         raise OSError(f"{name} is in no library")
     path, base = ctypes.string_at(found[0] or b""), found[1] or 0

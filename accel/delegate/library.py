@@ -106,7 +106,8 @@ _CODE = {
 def library_path() -> str:
     """Return the library's path, after writing the file if it is missing or differs."""
     host.require_supported_platform()
-    content, problems = _content(platform.machine()), []
+    content = _content(platform.machine())
+    problems = []
     for path in _candidate_paths():
         try:
             private.require_safe_to_load(path)
@@ -125,7 +126,7 @@ def library_path() -> str:
 def written_path() -> str | None:
     """Return the library's path if the file is already in place, and write nothing."""
     for path in _candidate_paths():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # An unsafe path does not count.
             private.require_safe_to_load(path)
             if _has_content(path, _content(platform.machine())):
                 return str(path)

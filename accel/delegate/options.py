@@ -82,6 +82,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "serialize-to-dot": _path,
     "disable-fusion": _boolean,
 }
+# These options of Arm NN's are checked, but have no effect here.
 IGNORED: dict[str, Callable[[str], Any]] = {
     "allow-expanded-dims": _boolean,
     "cached-network-filepath": str,
@@ -109,7 +110,10 @@ IGNORED: dict[str, Callable[[str], Any]] = {
 def configure(
     given: Iterable[tuple[object, object]], by_path: bool = False, board: Board | None = None
 ) -> Options:
-    """Check the options, then set the logger's level. Of a repeated key the last counts."""
+    """Check the options, then set the logger's level. Of a repeated key the last counts.
+
+    `by_path` says that the delegate was loaded as a shared library, as Arm NN's is.
+    """
     values = dict(_parse(str(key), str(value)) for key, value in given if value is not None)
     backends = values.get("backends", ["CpuAcc"])
     usable = [name.lower() for name in backends if name.lower() in _BACKENDS]
@@ -137,7 +141,8 @@ def configure(
 
 def _with_reduced_floats(tier: Tier, values: Mapping[str, Any], board: Board | None) -> Tier:
     for float_format in ("fp16", "bf16"):
-        if not values.get(key := f"reduce-fp32-to-{float_format}"):
+        key = f"reduce-fp32-to-{float_format}"
+        if not values.get(key):
             continue
         if reduced := host.reduced_tier(tier, float_format, board.features if board else None):
             tier = reduced
@@ -147,7 +152,8 @@ def _with_reduced_floats(tier: Tier, values: Mapping[str, Any], board: Board | N
 
 
 def _parse(spelling: str, text: str) -> tuple[str, Any]:
-    key, parsers = spelling.replace("_", "-"), PARSERS | IGNORED
+    key = spelling.replace("_", "-")
+    parsers = PARSERS | IGNORED
     if key not in parsers:
         import difflib
 

@@ -1,7 +1,8 @@
 """A delegated partition, which is one node to the runtime, and the subgraph that it lies in.
 
-The runtime's `prepare` and `invoke` are native code, which reads the partition's `slot` record. In
-a steady state they never call Python. When they need a plan, memory or threads, they call `answer`.
+The node's `prepare` and `invoke` are native code, which reads the partition's `slot`, a record that
+`runtime/structs.py` defines. In a steady state they never call Python. When they need a plan,
+memory or threads, they call `answer`. A program is a plan that has been linked.
 """
 
 from __future__ import annotations
@@ -58,9 +59,17 @@ class Subgraph:
         on_plan: Callable[[], None],
     ) -> None:
         context, claim = source.context, cached.claim
-        self.number, self.source, self.cached, self.is_inlined = number, source, cached, is_inlined
-        self.context, self.origin, self.claim = context, source.origin, claim
-        self.workspace, self.policy, self.timed = Workspace(cached.target), policy, timed
+        self.number = number
+        self.source = source
+        self.context = context
+        self.origin = source.origin
+        self.cached = cached
+        self.claim = claim
+        self.is_inlined = is_inlined  # If set, a caller's partition has taken in its nodes.
+
+        self.workspace = Workspace(cached.target)
+        self.policy = policy
+        self.timed = timed
         self.on_plan = on_plan  # This is called when the last partition has a new plan.
         self.persistent: PersistentMemory = {}
         if claim.variables:
@@ -85,6 +94,8 @@ def running_partitions(subgraphs: Iterable[Subgraph]) -> list[Partition]:
 
 
 class Partition:
+    """Keeps a partition's programs, and gets another when none holds for the input shapes."""
+
     def __init__(self, subgraph: Subgraph, subset: NodeSubset) -> None:
         self.subgraph, self.subset = subgraph, subset
         self.cached = subgraph.cached  # `keep` gives the partition one of its own.
@@ -95,15 +106,16 @@ class Partition:
         self._indices = np.array([*io.value_inputs, *outputs], INT64)
         self.slot = structs.records(structs.SLOT)
         self.slot["tensors"] = self._indices.ctypes.data
-        self.slot["value_input_count"], self.slot["output_count"] = (
-            len(io.value_inputs),
-            len(outputs),
-        )
+        self.slot["value_input_count"] = len(io.value_inputs)
+        self.slot["output_count"] = len(outputs)
+
         self._programs: dict[int, Program] = {}  # They go by address, with the oldest first.
-        self._history, self._plans_made = History(), 0
+        self._history = History()
+        self._plans_made = 0
         self._refusals: dict[tuple[InputSpec, ...], str] = {}  # These requests have no plan.
         self._runtime_nodes: RuntimeNodes | None = None
-        self._saved: Array = allocate(0)
+
+        self._saved: Array = allocate(0)  # A run copies its inputs and state here first.
         # This program saved the latest run. It is held here, since `keep` may have replaced it.
         self._saver: Program | None = None
         self._inner = KeptTensors(subgraph.context)
@@ -137,7 +149,8 @@ class Partition:
         """Pass the policy's limit on saved runs on to native code."""
         self.slot["save_limit"] = limit = self.subgraph.policy.save_limit
         if not limit:
-            self._saved, self.slot["saved_bytes"], self.slot["saved_by"] = allocate(0), 0, 0
+            self._saved = allocate(0)
+            self.slot["saved_bytes"] = self.slot["saved_by"] = 0
 
     def free(self) -> None:
         """Give the runtime its tensors back, since it may now give the nodes to other kernels."""
@@ -193,13 +206,16 @@ class Partition:
 
     def _explain_failure(self) -> None:
         for index in (*self.io.inputs, *self.io.outputs):
-            data = data_of(raw := self.subgraph.context.tensors[index])
+            raw = self.subgraph.context.tensors[index]
+            data = data_of(raw)
             if data is None or (data.size and data.nbytes != raw.bytes):
                 raise Unsupported(f"tensor {name_of(raw)!r} has no memory to match its shape")
         raise RuntimeError("a plan does not hold for the shapes that it was made on")
 
     def _plan_or_hand_back(self) -> None:
-        subgraph, earlier = self.subgraph, list(self._programs.values())[1 - _KEPT_PROGRAMS :]
+        """Get a program for the present shapes, or else have the runtime's kernels run them."""
+        subgraph = self.subgraph
+        earlier = list(self._programs.values())[-(_KEPT_PROGRAMS - 1) :]  # One more is to come.
         if self._plans_made == 1 and not earlier[0].record["has_run"]:
             earlier, self._history = [], History()  # The first shapes were only placeholders.
         request = self.request()
@@ -213,7 +229,7 @@ class Partition:
             self._hand_back(request, str(cause))
         if self.cached is not subgraph.cached:
             self.cached.release_memory()
-        if subgraph.partitions[-1]() is self:
+        if subgraph.partitions[-1]() is self:  # The runtime prepares the partitions in order.
             subgraph.cached.release_memory()
             subgraph.on_plan()
 
@@ -228,9 +244,9 @@ class Partition:
     def _program_for(self, cached: CachedSubgraph, request: Request) -> Program:
         subgraph = self.subgraph
         try:
-            for plan, is_made_for_it in cached.plans(self.subset, request):
+            for plan, is_known_to_hold in cached.plans(self.subset, request):
                 program = Program(plan, subgraph.workspace, subgraph.persistent, subgraph.timed)
-                if is_made_for_it or program.holds_for(request):
+                if is_known_to_hold or program.holds_for(request):
                     break
         except NoCompiler as cause:
             shapes = ", ".join(str(list(spec.shape)) for spec in request)

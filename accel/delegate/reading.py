@@ -44,7 +44,10 @@ class Reader:
         in_loop: bool,
         kept: Set[int],
     ) -> None:
-        self._context, self._target, self._in_loop, self._kept = context, target, in_loop, kept
+        self._context = context
+        self._target = target
+        self._in_loop = in_loop
+        self._kept = kept
         self._constants: SharedConstants = origin.constants.setdefault(target, SharedConstants())
         self._model = LoadedModel(origin.pages, self._constants.memos)
         self._evaluate = functools.partial(evaluate, target=target, host=host)

@@ -36,7 +36,7 @@ def profile(subgraphs: list[Subgraph]) -> Profile:
         for number, partition in enumerate(running_partitions(subgraphs))
         if (program := partition.program)
         for step, tasks in zip(_steps(partition), program.task_times())
-        if tasks and all(stop for _, stop, _ in tasks)
+        if tasks and all(stop for _, stop, _ in tasks)  # A task that never ran has a stop of 0.
     ]
     first_start = min((start for _, _, tasks in timed_steps for start, _, _ in tasks), default=0)
     steps = [

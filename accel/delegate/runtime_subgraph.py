@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Set
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..cache import records, storage, toolchain
 from ..graph.plan.claim import Claim
@@ -33,17 +33,24 @@ class RuntimeSubgraph:
     def __init__(
         self, context: abi.Context, origin: Origin, host: Target, in_loop: bool, keeps_all: bool
     ) -> None:
-        self.context, self.origin, self.model_bytes = context, origin, origin.content
+        self.context = context
+        self.origin = origin
+        self.model_bytes = origin.content
         self.prepare_functions = prepare_functions(context)
-        self._host, self._in_loop = host, in_loop
+        self._host = host
+        self._in_loop = in_loop
         self._kept = frozenset(range(context.tensors_size if keeps_all else 0))
         # `recompile` needs the shapes as they are now, since the runtime will resize the tensors.
         dims = enumerate(context.tensors[i].dims for i in range(context.tensors_size))
         self._shapes = {index: tuple(abi.read_array(array)) for index, array in dims if array}
-        self.key, self._is_writable = "", False
+
+        self.key = ""
+        self._is_writable = False
+        # What is left after another delegate does not follow from the model alone, so gets no key.
         if is_undelegated(context) and (name := origin.name_of(context)):
             self.key = records.key(name, in_loop, keeps_all, self._shapes)
-            if len(keys := _seen.setdefault(name, set())) < _MAX_SHAPES:
+            keys = _seen.setdefault(name, set())
+            if len(keys) < _MAX_SHAPES:
                 keys.add(self.key)
             # A program that gives its model as bytes may want to keep it off the disk.
             self._is_writable = origin.is_file and self.key in keys
@@ -55,7 +62,7 @@ class RuntimeSubgraph:
     def may_write(self) -> bool:
         return (
             self._is_writable
-            and _import_compiler()[1]
+            and _import_compiler().matches_cache_keys
             and self.origin.is_file_unchanged
             and storage.is_writable()
         )
@@ -97,12 +104,16 @@ class RuntimeSubgraph:
         return self._reader(self._host, self._kept).empty_claim()
 
     def _reader(self, target: Target, kept: Set[int]) -> Reader:
-        reader_class: type[Reader] = _import_compiler()[0]
+        reader_class = _import_compiler().reader_class
         return reader_class(self.context, self.origin, target, self._host, self._in_loop, kept)
 
 
+class _Compiler(NamedTuple):
+    reader_class: type[Reader]
+    matches_cache_keys: bool  # The source had not changed since its digests were taken.
+
+
 @functools.cache
-def _import_compiler() -> tuple[Any, bool]:
-    """Return `Reader`, and whether the code imported with it is the version that keys the cache."""
+def _import_compiler() -> _Compiler:
     with undisturbed():
-        return late_import("delegate.reading").Reader, toolchain.is_unchanged()
+        return _Compiler(late_import("delegate.reading").Reader, toolchain.is_unchanged())

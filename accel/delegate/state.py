@@ -44,13 +44,16 @@ class DelegateState:
 
     def choose_nodes(self, context: abi.Context, keeps_all: bool) -> Subgraph:
         """Decide on a subgraph's nodes. With `keeps_all`, its plans write every inner tensor."""
-        options, address = self.options, ctypes.addressof(context)
-        is_inlined, in_loop = address in self._inlined(), address in self._loop_bodies
+        options = self.options
+        address = ctypes.addressof(context)
+        is_inlined = address in self._inlined()
+        in_loop = address in self._loop_bodies
         self._loop_bodies.discard(address)
         target = self._target(context)
         source = RuntimeSubgraph(context, self._origin(context), target, in_loop, keeps_all)
         cached, reason = decide(source, target, options.ahead, is_inlined)
-        claim, number = cached.claim, next(self._numbers)
+        claim = cached.claim
+        number = next(self._numbers)
         subgraph = Subgraph(
             number, source, cached, is_inlined, self.policy, options.profiling, self.write_dot
         )
@@ -140,5 +143,6 @@ class DelegateState:
         return {address: subgraph for address, ref in references if (subgraph := ref())}
 
     def _inlined(self) -> set[int]:
+        """Return the subgraphs whose nodes a caller's partition has taken in."""
         callers = (subgraph for subgraph in self._live().values() if subgraph.held_partitions())
         return {address for caller in callers for address in caller.replaced_contexts}

@@ -13,7 +13,8 @@ from ..runtime.structs import CLEARED, records
 from ..tflite import abi
 
 _MAX_REMEMBERED = 256
-# By context and index, these are the `dims` that an input was last cleared for, once it is freed.
+# A freed partition leaves the address of the `dims` that each input was last cleared for here, by
+# context and index. Its successor then does not clear values that the program has since written.
 _last_cleared: dict[tuple[int, int], int] = {}
 
 
@@ -30,7 +31,8 @@ class KeptTensors:
     """Inner tensors that a partition writes for the program to read. They are dynamic meanwhile."""
 
     def __init__(self, context: abi.Context) -> None:
-        self._context, self._free = context, abi.libc.free
+        self._context = context
+        self._free = abi.libc.free
         self._types = abi.ARENA, abi.DYNAMIC
         self._indices: list[int] = []
 
@@ -58,24 +60,17 @@ class ClearedInputs:
     """
 
     def __init__(self, context: abi.Context, indices: Sequence[int]) -> None:
-        self._context, self._address, self._last_cleared = (
-            context,
-            ctypes.addressof(context),
-            _last_cleared,
-        )
+        self._context = context
+        self._address = ctypes.addressof(context)
+        self._last_cleared = _last_cleared
         self._types = abi.PERSISTENT_READ_ONLY, abi.DYNAMIC
         self.records = records(CLEARED, len(indices))
         for place, index in enumerate(indices):
-            tensor, cleared_dims = (
-                context.tensors[index],
-                _last_cleared.pop((self._address, index), 0),
-            )
+            tensor = context.tensors[index]
+            cleared_dims = _last_cleared.pop((self._address, index), 0)  # 0 matches no `dims`.
             if tensor.allocation_type == abi.ARENA:
-                tensor.allocation_type, tensor.data, cleared_dims = (
-                    abi.PERSISTENT_READ_ONLY,
-                    None,
-                    0,
-                )
+                tensor.allocation_type, tensor.data = abi.PERSISTENT_READ_ONLY, None
+                cleared_dims = 0
             elif tensor.allocation_type == abi.DYNAMIC:
                 tensor.allocation_type = abi.PERSISTENT_READ_ONLY
             self.records[place] = index, cleared_dims

@@ -1,4 +1,4 @@
-"""The memory of a model's resource variables, when they are ours.
+"""The memory of a model's resource variables, when the delegate runs their nodes ("ours").
 
 No function gives the address of the runtime's own, so ours lie in a tensor that we add to the
 initializing subgraph. It lives exactly as long as the interpreter, even if the runtime undoes the
@@ -26,7 +26,7 @@ _FIRST_HANDLE = abi.immortal(ctypes.c_int(0))
 def settle(context: abi.Context, variables: ResourceVariables) -> PersistentMemory:
     """Record whether the variables are ours or the runtime's, and return their memory if ours."""
     values = variables.values or {}
-    lengths = [len(value) + -len(value) % ALIGNMENT for value in values.values()]
+    lengths = [(len(value) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT for value in values.values()]
     starts = [0, *itertools.accumulate(lengths)]
     nbytes = 0 if variables.values is None else starts[-1] + ALIGNMENT + SLACK
     with acquired(context, variables.initializer) as initializer:
@@ -34,15 +34,18 @@ def settle(context: abi.Context, variables: ResourceVariables) -> PersistentMemo
         existing = find(initializer)
         memory = _add(initializer, nbytes) if existing is None else existing
     require(memory.size == nbytes, "one subgraph can run its variables' nodes, but not another")
+    if variables.values is None:
+        return {}
     for subgraph, handles in (
         (context, variables.handles),
         (initializer, variables.initializer_handles),
     ):
-        for index in handles if nbytes else ():
+        for index in handles:
             _retire(subgraph.tensors[index])
     persistent: PersistentMemory = {}
+    padding = -memory.ctypes.data % ALIGNMENT
     for (name, value), start in zip(values.items(), starts):
-        place = memory[start + -memory.ctypes.data % ALIGNMENT :][: len(value)]
+        place = memory[padding + start :][: len(value)]
         if existing is None:
             place.data[:] = value
         persistent[name, place.size] = place
@@ -72,7 +75,8 @@ def find(context: abi.Context) -> Array | None:
 
 def _add(context: abi.Context, nbytes: int) -> Array:
     """Add our tensor. The runtime allocates its bytes, and frees them with the subgraph."""
-    if context.AddTensors(ctypes.byref(context), 1, index := ctypes.c_int()) == abi.OK:
+    index = ctypes.c_int()
+    if context.AddTensors(ctypes.byref(context), 1, index) == abi.OK:
         tensor = context.tensors[index.value]
         tensor.type, tensor.allocation_type = abi.UINT8_TYPE, abi.DYNAMIC
         is_resized = resize(context, index.value, [nbytes])

@@ -21,8 +21,9 @@ from . import variable_memory
 
 Name = tuple[bytes, bytes]
 _OPERATORS = {operator.name for operator in (VAR_HANDLE, CALL_ONCE, READ, ASSIGN)}
+# These are the numbers of inputs and of outputs.
 _ARITIES = {VAR_HANDLE.name: (0, 1), CALL_ONCE.name: (0, 0), READ.name: (1, 1), ASSIGN.name: (2, 0)}
-_MAX_BYTES = 2**31 - 1
+_MAX_BYTES = 2**31 - 1  # They share one tensor of bytes, whose length is an int32.
 
 
 class Variables:
@@ -39,9 +40,7 @@ class Variables:
         self._users = [node for node in nodes if node.name in _OPERATORS]
         self._initializer_nodes: list[Node] = []  # These are the initializing subgraph's nodes.
         self._initial_values: dict[Name, Tensor] = {}  # The variables start with these values.
-        self._initializer_number: int | None = (
-            None  # It numbers the initializer, if the variables can be ours.
-        )
+        self._initializer_number: int | None = None  # It is set if the variables can be ours.
         # This has the nodes that replace each one that uses a variable, or why it is declined.
         self.stand_ins: dict[int, list[Node] | str] = {}
         # This is unset if the outcome may depend on what the interpreter has been through.
@@ -55,6 +54,7 @@ class Variables:
     def _examine(
         self, nodes: list[Node], fold: Callable[[list[Node]], object]
     ) -> dict[int, list[Node]]:
+        """Return the stand-ins, or raise Unsupported if the runtime must keep the variables."""
         number = _initializer(nodes)
         self.follow_from_model = False
         with self._initializing(number) as context:
@@ -63,15 +63,22 @@ class Variables:
             memory = variable_memory.find(context)
         require(memory is None or memory.size, "the runtime keeps this model's variables")
         parts = _stand_ins(nodes, self._initial_values)
-        for other, context in every_subgraph(self._context) if memory is None else ():
-            if other != number and _variable_users(others := self._read(context)):
+        if memory is None:  # No earlier subgraph has decided, so this one decides for them all.
+            self._require_other_subgraphs(number)
+        self._initializer_number = number
+        self.follow_from_model = True
+        return parts
+
+    def _require_other_subgraphs(self, number: int) -> None:
+        """Raise unless we can run every use of a variable outside the initializer, `number`."""
+        for other, context in every_subgraph(self._context):
+            others = [] if other == number else self._read(context)
+            if _variable_users(others):
                 require(_initializer(others) == number, "its variables have several initializers")
-                _stand_ins(others, self._initial_values)
+                _stand_ins(others, self._initial_values)  # This raises if it refuses a node.
                 planned = read_nodes(context, tensor_reader(context, self._model))
                 is_free = _variable_users(planned) == _variable_users(others)
                 require(is_free, "another delegate runs some of its variables' nodes")
-        self._initializer_number, self.follow_from_model = number, True
-        return parts
 
     def _read(self, context: abi.Context) -> list[Node]:
         return read_nodes(context, tensor_reader(context, self._model), undelegated=True)
@@ -118,7 +125,8 @@ def _accesses(nodes: list[Node]) -> Iterator[tuple[Node, Name]]:
             counts = len(node.operands), len(node.outputs)
             require(counts == _ARITIES[node.name] and all(node.operands), f"{node} is malformed")
         is_access = node.name in (READ.name, ASSIGN.name)
-        escapes = any(tensor in names for tensor in node.inputs[is_access:])
+        data_inputs = node.inputs[1:] if is_access else node.inputs  # An access takes a handle.
+        escapes = any(tensor in names for tensor in data_inputs)
         require(not escapes, f"the handle of a variable goes to {node.name}")
         if node.name == VAR_HANDLE.name:
             addresses = node.options.container_address, node.options.name_address
@@ -143,13 +151,15 @@ def _first_values(nodes: list[Node], fold: Callable[[list[Node]], object]) -> di
 
 
 def _stand_ins(nodes: list[Node], first: dict[Name, Tensor]) -> dict[int, list[Node]]:
+    """Give each access a persistent tensor in place of its handle, and drop the other users."""
     variables = {
         name: replace(t.like(t.shape), state=Persistent(name)) for name, t in first.items()
     }
     parts: dict[int, list[Node]] = {index: [] for index in _variable_users(nodes)}
     for node, name in _accesses(nodes):
         require(name in variables, "a variable has no first value")
-        variable, value = variables[name], [*node.inputs, *node.outputs][1]
+        variable = variables[name]
+        value = node.inputs[1] if node.name == ASSIGN.name else node.outputs[0]
         is_plain = not (value.defect or value.is_variable or value.is_compressed)
         is_alike = (value.dtype, value.shape) == (variable.dtype, variable.shape)
         is_sound = is_plain and is_alike and (node.name == ASSIGN.name or not value.is_constant)

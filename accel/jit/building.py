@@ -14,10 +14,15 @@ from .executable import Library
 from .imports import late_import
 
 _ENTRY = "kernel"
-_LONGEST_NAME = 120
+_LONGEST_NAME = 120  # The limit is arbitrary, and keeps a kernel's name readable in gdb and perf.
 
 
 def build(variant: Variant) -> Library:
+    """Compile and link a kernel. Raises NoKernels if either fails.
+
+    The message names Numba even if linking failed, since our linker takes only what the known
+    versions of Numba and LLVM emit.
+    """
     try:
         image = link(compile_object(variant, _ENTRY), _ENTRY)
     except Exception as error:
@@ -28,6 +33,7 @@ def build(variant: Variant) -> Library:
     words = re.findall("[A-Za-z0-9]+", str(variant.kernel))
     symbol = f"{'_'.join(['accel', *words])[:_LONGEST_NAME]}_{zlib.crc32(image.code):08x}"
     exports = {symbol: range(image.entry, len(image.code))}
+    # The slots are the GOT entries of the C functions that it calls. `executable.load` fills them.
     content = libraries.shared_library(variant.tier.architecture, image, exports, fills_slots=False)
     entry = libraries.address(image.entry)
     return Library(content, symbol, entry, libraries.CODE_BASE, libraries.slots(image))

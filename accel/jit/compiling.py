@@ -26,7 +26,7 @@ T = TypeVar("T")
 Compiled = tuple[Variant, Library, bool]  # The flag says whether the library is in the cache.
 
 _MANY_KERNELS = 5  # This many take seconds on a small board, and so are worth a warning.
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05  # This time and the next two are estimates.
 # We wait this long for another process's next kernel, and then assume that it has been stopped.
 _PATIENCE_SECONDS = 30
 # Workers that start together need the same batches in turn. Those that waited for one batch leave
@@ -49,21 +49,29 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
     """Compile the kernels that we can lock, and wait for the others to appear in the cache."""
     global _last_served
     missing = {kernel_key(variant): variant for variant in variants}
-    is_shared, is_served, last_progress = storage.is_writable(), True, time.monotonic()
+    is_shared = storage.is_writable()  # Otherwise no process can hand us a kernel.
+    is_served = True  # So far, other processes have compiled the whole batch.
+    last_progress = time.monotonic()
     was_just_served = last_progress - _last_served < helper.IDLE_SECONDS
     earliest_lock = last_progress + _HEAD_START_SECONDS if was_just_served else last_progress
     while missing:
-        with kernel_locks() as lock:
+        with kernel_locks() as try_lock:
             now = time.monotonic()
             is_alone = not is_shared or now - last_progress > _PATIENCE_SECONDS
-            locked = [key for key in missing if is_alone or (now >= earliest_lock and lock(key))]
+            locked = []
+            for key in missing:
+                if is_alone or (now >= earliest_lock and try_lock(key)):
+                    locked.append(key)
+            # The cache is read after locking, since a lock's last holder may have just finished.
             for key in [*missing]:
                 if serialized := storage.read(key):
                     last_progress = now
                     yield missing.pop(key), Library.parse(serialized), True
             to_compile = [missing.pop(key) for key in locked if key in missing]
-            for variant, library in _compiled_by_us(to_compile) if to_compile else ():
-                key, is_served, last_progress = kernel_key(variant), False, time.monotonic()
+            for variant, library in _compiled_by_us(to_compile):
+                is_served = False
+                last_progress = time.monotonic()
+                key = kernel_key(variant)
                 is_cached = toolchain.is_unchanged() and storage.write(key, library.serialized())
                 yield variant, library, is_cached
         with interrupts.waiting():
@@ -73,6 +81,8 @@ def _compiled_by_anyone(variants: Sequence[Variant]) -> Iterator[Compiled]:
 
 def _compiled_by_us(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library]]:
     """Compile in helper processes, or in this process if none can be started."""
+    if not variants:
+        return
     remaining = dict.fromkeys(variants)
     try:
         for variant, library in helper_pool.compile_each(variants):

@@ -20,8 +20,8 @@ class Library(NamedTuple):
     content: bytes
     symbol: str
     entry: int
-    code_base: int  # When loaded, its content lies at this address.
-    slots: dict[str, int]  # It finds each C function that it calls through the pointer here.
+    code_base: int  # When loaded, `content` starts here, after the writable pages of the slots.
+    slots: dict[str, int]  # These are the GOT entries of the C functions that it calls.
 
     def serialized(self) -> bytes:
         """Return the content, followed by the other fields, which the system's loader ignores."""
@@ -49,7 +49,7 @@ def load(library: Library, path: Path | None) -> int:
             base = _address(ctypes.CDLL(str(path)), library.symbol) - library.entry
     if base is None:
         base = _place(library.content, library.code_base) - library.code_base
-    # The system would bind these to their oldest versions, which are slower.
+    # The system's loader would bind the C functions to their oldest versions, which are slower.
     for name, slot in library.slots.items():
         ctypes.c_void_p.from_address(base + slot).value = _c_function(name)
     return base + library.entry

@@ -74,7 +74,8 @@ class Helper:
 
     def __init__(self, python: str) -> None:
         self.variant: Variant | None = None  # The helper is compiling this one.
-        self.has_compiled, self._pid = False, 0
+        self.has_compiled = False
+        self._pid = 0  # It is 0 until the helper's greeting arrives.
         # A child of a fork would inherit the descriptors whose closing `subprocess` waits for.
         with undisturbed():
             try:
@@ -131,7 +132,7 @@ class Helper:
     def kill(self) -> None:
         """End a helper that is stuck, and so would not notice that its socket was closed."""
         if self._pid:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # It may have ended meanwhile.
                 os.kill(self._pid, signal.SIGKILL)
 
 
@@ -144,7 +145,7 @@ def _identity(connection: socket.socket) -> object:
 
 
 def _close(connection: socket.socket, identity: object) -> None:
-    if _identity(connection) != identity:
+    if _identity(connection) != identity:  # The descriptor is no longer this process's to close.
         connection.detach()
         return
     with connection, contextlib.suppress(OSError):
@@ -168,7 +169,7 @@ def serve() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     connection = socket.socket(fileno=0)
     connection.setblocking(True)
-    with contextlib.suppress(OSError, EOFError):
+    with contextlib.suppress(OSError, EOFError):  # The application has closed its end.
         _send(connection, (os.getpid(), toolchain.DIGESTS))
         while select.select([connection], [], [], IDLE_SECONDS)[0]:
             try:

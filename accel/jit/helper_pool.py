@@ -14,7 +14,7 @@ from ..system import host, interrupts
 from .executable import Library
 from .helper import CannotStart, Ended, Helper, python_path
 
-MAX_HELPERS = 8  # With 0, this process compiles for itself.
+MAX_HELPERS = 8  # The limit is an estimate. With 0, this process compiles for itself.
 _KERNELS_PER_HELPER = 6  # Fewer would be done before another helper had imported Numba.
 _BYTES_PER_HELPER = 300 << 20  # A helper takes some 160 MiB, so this has room to spare.
 _STUCK_SECONDS = 300  # A kernel takes a few seconds at most, even on a small board.
@@ -58,13 +58,14 @@ def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library
 
 
 class _Batch:
-    """Kernels that are compiled for as long as one helper lives. A lost helper's is requeued."""
+    """A queue of kernels and the helpers that compile them. A lost helper's kernel is requeued."""
 
     def __init__(self, variants: Sequence[Variant]) -> None:
         self.waiting = collections.deque(variants)
         self.busy = selectors.PollSelector()
-        self.failure: OSError | None = None  # This is the latest.
-        self._second_chances = 1  # This many may end before their first kernel, and be replaced.
+        self.failure: OSError | None = None  # This says why the latest helper was lost.
+        # This many helpers may end before their first kernel, and still be replaced.
+        self._second_chances = 1
 
     def add_helper(self) -> None:
         try:
@@ -83,16 +84,19 @@ class _Batch:
                 self._lose(key.data, Ended("it was stuck"))
         for helper in (key.data for key, _ in ready):
             try:
-                variant, library = helper.variant, helper.receive()
+                library = helper.receive()
             except (CannotStart, Ended) as failure:
                 self._lose(helper, failure)
                 continue
             if library:
+                variant = helper.variant  # `_employ` replaces it.
+                assert variant
                 self.busy.unregister(helper)
                 self._employ(helper)
                 yield variant, library
 
     def _employ(self, helper: Helper) -> None:
+        """Give a helper the next kernel. With none left, keep one helper idle and end the rest."""
         if self.waiting:
             self.busy.register(helper, selectors.EVENT_READ, helper)
             helper.begin(self.waiting.popleft())

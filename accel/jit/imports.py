@@ -12,7 +12,7 @@ from typing import Any
 from ..system import interrupts
 from ..system import logs as logs
 
-# This is held for one kernel or import at a time. A fork waits for it, so that no child inherits a
+# `lock` is held for one kernel or import at a time. A fork waits for it, so no child inherits a
 # held lock, whether this one or those that Python, Numba and LLVM take inside it. Whoever holds it
 # may log, so a fork must take it before the lock of `logging`. Hooks that were registered later run
 # first, which is why `logs` is imported above.

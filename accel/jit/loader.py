@@ -17,7 +17,7 @@ _entry_points: dict[KernelName, int] = {}
 
 
 def entry_points(kernels: Sequence[KernelName]) -> list[int]:
-    """Return the kernels' addresses, and compile any that are missing. Keys must be at hand."""
+    """Return the kernels' addresses, and compile any that are missing. A key must be cached."""
     if missing := [name for name in dict.fromkeys(kernels) if not is_at_hand(name)]:
         for compiled in imports.late_import("jit.compiling").compile_all(missing):
             _load(*compiled)
@@ -54,6 +54,6 @@ def _load(kernel: KernelName, library: Library, is_in_cache: bool) -> None:
     key = cache_key(kernel)
     path = storage.loadable_path(key) if is_in_cache else None
     with imports.lock:
-        if key not in _entry_points:
+        if key not in _entry_points:  # Another thread may have loaded it meanwhile.
             _entry_points[key] = executable.load(library, path)
         _entry_points[kernel] = _entry_points[key]

@@ -27,16 +27,19 @@ def kernel_locks() -> Iterator[Callable[[str], bool]]:
                 storage.LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644, dir_fd=folder
             )
     except OSError:
-        file = -1
+        file = -1  # `_set` then fails to lock, which counts as success.
     try:
-        yield lambda key: _set(file, fcntl.F_WRLCK, int(key[:15], 16), 1)
+        # A key's first 60 bits are its byte's offset, which must be a positive int64.
+        yield lambda key: _set(file, fcntl.F_WRLCK, start=int(key[:15], 16), length=1)
     finally:
         if file >= 0:
-            _set(file, fcntl.F_UNLCK, 0, 0)  # A forked child may keep the file open.
+            # A forked child may keep the file open. A length of 0 means the whole file.
+            _set(file, fcntl.F_UNLCK, start=0, length=0)
             os.close(file)
 
 
 def _set(file: int, kind: int, start: int, length: int) -> bool:
+    """Lock or unlock some bytes. Return False only if another holder has them locked."""
     try:
         fcntl.fcntl(file, _F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
     except BlockingIOError:

@@ -69,12 +69,14 @@ _UNKNOWN_TO_NUMPY = {
     "AMX_TILE": ("amx_tile", "AVX512FP16"),
     "AMX_INT8": ("amx_int8", "AVX512FP16"),
 }
+# These are x86-64's number for the system call, and its two arguments.
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _ROOT = Path("/")
 
 
 def require_supported_platform() -> None:
-    bits, machine = 8 * ctypes.sizeof(ctypes.c_void_p), platform.machine()
+    bits = 8 * ctypes.sizeof(ctypes.c_void_p)
+    machine = platform.machine()
     if (
         sys.platform != "linux"
         or bits != 64
@@ -209,9 +211,8 @@ def cache_sizes() -> dict[str, int]:
                 (folder / name).read_text().strip()
                 for name in ("level", "type", "size", "shared_cpu_map")
             )
-            share = (
-                int(size.removesuffix("K")) * 1024 // int(sharers.replace(",", ""), 16).bit_count()
-            )
+            sharer_count = int(sharers.replace(",", ""), 16).bit_count()
+            share = int(size.removesuffix("K")) * 1024 // sharer_count
         except (OSError, ValueError, ZeroDivisionError):
             continue
         if kind != "Instruction" and level in ("1", "2") and share:
@@ -221,7 +222,8 @@ def cache_sizes() -> dict[str, int]:
 
 def in_order() -> bool:
     """Whether every core of this machine is an in-order core."""
-    return bool(cores := arm_cores()) and cores <= IN_ORDER_CORES
+    cores = arm_cores()
+    return bool(cores) and cores <= IN_ORDER_CORES
 
 
 def usable_cores() -> int:
@@ -229,7 +231,8 @@ def usable_cores() -> int:
 
     A fraction of a core is left out, since a thread that is throttled would stall the others.
     """
-    return max(math.floor(min(len(os.sched_getaffinity(0)), math.inf, *_quotas())), 1)
+    limits = [len(os.sched_getaffinity(0)), *_quotas()]
+    return max(math.floor(min(limits)), 1)
 
 
 def spare_bytes() -> int:
@@ -253,14 +256,14 @@ def _cgroup_pairs(files: Sequence[str]) -> Iterator[list[int]]:
 
     `files` has the names from both versions of cgroups, of which only one version's exist.
     """
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # A sandbox may hide /proc.
         for line in (_ROOT / "proc/self/cgroup").read_bytes().splitlines():
             _, controllers, path = os.fsdecode(line).split(":", 2)
             group = Path(path.lstrip("/"))
             for level in (group, *group.parents):
                 folder = _ROOT / "sys/fs/cgroup" / controllers / level
                 pair = [number for name in files for number in _numbers(folder / name)]
-                if len(pair) == 2 and min(pair) > 0:
+                if len(pair) == 2 and min(pair) > 0:  # Version 1 writes -1 for no quota.
                     yield pair
 
 

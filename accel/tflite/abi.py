@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# These are values of TfLiteStatus.
 OK, ERROR, SHAPE_NOT_KNOWN = 0, 1, 9
 # These are the values of TfLiteAllocationType.
 READ_ONLY, ARENA, ARENA_PERSISTENT, DYNAMIC, PERSISTENT_READ_ONLY, CUSTOM_MEMORY = range(1, 7)
@@ -44,6 +45,8 @@ IntArray = POINTER(c_int)
 
 
 class FloatArray(Structure):
+    """A TfLiteFloatArray. Only the first `count` elements exist."""
+
     _fields_ = (("count", c_int), ("elements", c_float * (2**29 - 1)))
 
 
@@ -175,7 +178,10 @@ def read_array(array: Any) -> list[int]:
 
 
 def read_floats(array: Any) -> list[float]:
-    return (floats := array[0]).elements[: max(floats.count, 0)] if array else []  # type: ignore[no-any-return]
+    if not array:
+        return []
+    floats = array[0]
+    return floats.elements[: max(floats.count, 0)]  # type: ignore[no-any-return]
 
 
 def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:
@@ -189,7 +195,7 @@ def tensor_bytes(context: Context) -> bytes:
 
 def library_of(function: Any) -> int | None:
     """Return the address of the shared library that a function pointer leads into, if any."""
-    found = (c_void_p * 4)()
+    found = (c_void_p * 4)()  # A Dl_info has the file, its base, the symbol and its address.
     return found[1] if libc.dladdr(ctypes.cast(function, c_void_p), found) else None
 
 

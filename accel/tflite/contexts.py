@@ -18,6 +18,7 @@ from ..ops.core.elements import DType, element_type
 from ..ops.core.errors import Unsupported
 from . import abi
 
+# Any C function that ignores its arguments and has no effect would serve.
 _DO_NOTHING = ctypes.cast(abi.libc.getpid, ctypes.c_void_p).value
 # Outside the delegate's Prepare, the runtime replaces these with functions that only fail.
 _ONLY_IN_PREPARE = (
@@ -60,7 +61,8 @@ def subset_of(params: abi.DelegateParams) -> NodeSubset:
 
 
 def execution_plan(context: abi.Context) -> list[int]:
-    if context.GetExecutionPlan(ctypes.byref(context), plan := abi.IntArray()) != abi.OK:
+    plan = abi.IntArray()
+    if context.GetExecutionPlan(ctypes.byref(context), plan) != abi.OK:
         raise RuntimeError("the runtime did not give its execution plan")
     return abi.read_array(plan)
 
@@ -79,7 +81,8 @@ def forget_delegates(context: abi.Context) -> None:
     if not is_undelegated(context):
         return
     for index in range(context.tensors_size):
-        if (tensor := context.tensors[index]).delegate and tensor.buffer_handle == -1:
+        tensor = context.tensors[index]
+        if tensor.delegate and tensor.buffer_handle == -1:  # It has no buffer of that delegate's.
             tensor.delegate = None
 
 
@@ -183,7 +186,8 @@ def read_request(
     """Describe a partition's inputs as they are now, or else by a saved run's shapes and bytes."""
     request = []
     for index in io.inputs:
-        raw, value = context.tensors[index], None
+        raw = context.tensors[index]
+        value = None
         shape = saved[index][0] if saved else tuple(abi.read_array(raw.dims))
         if index in io.value_inputs:
             value = typed(raw, *saved[index]) if saved else data_of(raw)

@@ -50,12 +50,14 @@ class _BoardCompiler:
         delegate._state.policy.hands_back = False
 
     def _compile_subgraph(self, subgraph: Subgraph) -> None:
-        options, threads = self._options, subgraph.cached.target.threads
+        options = self._options
+        threads = subgraph.cached.target.threads
         tier = options.tier
         target = boards.make_target(tier, threads, options.fuse, options.fast_math, self._board)
         kernels = KernelSupply(tier, run_here=False)
         cached = open_ahead(subgraph.source, target, kernels, subgraph.is_inlined)
-        subgraph.cached.forgo_stored_plans()  # A stored plan could serve shapes without our seeing.
+        # A stored plan with variable sizes could serve later shapes, which would go unlogged.
+        subgraph.cached.forgo_stored_plans()
         subgraph.request_log = []
         self._pending.append((cached, subgraph.request_log))
 
@@ -110,7 +112,8 @@ def compile_models(
         )
     board = boards.BOARDS[target] if target else None
     models = [Model.read(path, runtime, signature) for path in paths]
-    for model, cases in [(model, model.at_each(given_shapes)) for model in models]:
+    all_cases = [model.at_each(given_shapes) for model in models]  # A bad shape fails at once.
+    for model, cases in zip(models, all_cases):
         start = time.perf_counter()
         for threads in thread_counts:
             _compile(model, cases, options, board, threads)

@@ -12,9 +12,10 @@ from ...ops.core.elements import element_type
 from ...ops.core.errors import Unsupported
 from .. import abi
 
+# These limits are estimates. A wrong layout shows within a few tensors.
 _SAMPLED_TENSORS = 64
-_SAMPLED_RANK = 32
-_LARGEST_ENUM = 63
+_SAMPLED_RANK = 32  # A shape of higher rank is not checked.
+_LARGEST_ENUM = 63  # No enum of a tensor has nearly so many values yet.
 
 Read = Callable[[int | None, int], bytes]
 

@@ -30,7 +30,8 @@ from .pages import FilePages
 
 # These are an Allocation's kind, a mapped file's descriptor, and the start and size of its bytes.
 _ALLOCATION = struct.Struct("16xiiPN")
-_MAPPED, _KINDS = 0, range(3)
+_KINDS = range(3)  # Allocation::Type is a mapped file, a copy of a file, or the program's memory.
+_MAPPED = 0
 _LARGEST_HASHED = 128 << 20  # A larger file takes longer to hash and store than to plan.
 _HASHED_AT_ONCE = 1 << 20
 
@@ -39,13 +40,14 @@ class Origin:
     """The loaded model that the subgraphs of one interpreter share."""
 
     def __init__(self, address: int | None, context: abi.Context) -> None:
-        self.address, self.pages = address, FilePages()
+        self.address = address
+        self.pages = FilePages()
         # This has the `SharedConstants` for each target, while some compiled subgraph uses them.
         self.constants: weakref.WeakValueDictionary[Target, Any] = weakref.WeakValueDictionary()
-        self.content: Array = np.empty(0, UINT8)
+        self.content: Array = np.empty(0, UINT8)  # It stays empty if the bytes cannot be found.
         self._descriptor: int | None = None
         self._stamp: object = None
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[int, int] = {}  # These number the subgraphs, by context address.
         self._is_copied = False
         if address:
             self._find_content()
@@ -53,13 +55,14 @@ class Origin:
             self._numbers = {ctypes.addressof(other): n for n, other in every_subgraph(context)}
         if self.is_file:
             is_copied = snapshot.map_copy(self.content, self._copy_key, self.pages)
-            self.require_as_loaded()
+            self.require_as_loaded()  # The copy counts only if the file did not change meanwhile.
             self._is_copied = is_copied
 
     def _find_content(self) -> None:
+        """Set `content` if the runtime's record leads to readable bytes that look like a model."""
         with contextlib.suppress(Unsupported, OSError), safe_reader() as read:
             kind, descriptor, start, size = _ALLOCATION.unpack(read(self.address, _ALLOCATION.size))
-            is_sized = kind in _KINDS and size >= 8
+            is_sized = kind in _KINDS and size >= 8  # Bytes 4 to 7 identify a FlatBuffer's schema.
             if is_sized and read(start + 4, 4) == b"TFL3" and read(start + size - 1, 1):
                 if kind == _MAPPED:
                     self._descriptor, self._stamp = descriptor, _stamp(descriptor)
@@ -102,7 +105,8 @@ class Origin:
     def _digest(self) -> str:
         hashed = hashlib.sha256()
         for start in range(0, self.content.size, _HASHED_AT_ONCE):
-            hashed.update((part := self.content[start : start + _HASHED_AT_ONCE]).data)
+            part = self.content[start : start + _HASHED_AT_ONCE]
+            hashed.update(part.data)
             self.pages.release(part)
         return hashed.hexdigest()
 

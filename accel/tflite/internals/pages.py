@@ -23,7 +23,8 @@ class FilePages:
         return any(start in mapping and stop <= mapping.stop for mapping in self._mappings)
 
     def release(self, values: Array) -> None:
-        start = values.ctypes.data + -values.ctypes.data % mmap.PAGESIZE
+        """Release the pages that lie wholly inside `values`."""
+        start = (values.ctypes.data + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
         stop = (values.ctypes.data + values.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if values.flags.c_contiguous and start < stop and self.is_mapped(values):
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)

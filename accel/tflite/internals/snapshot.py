@@ -43,6 +43,7 @@ def map_copy(content: Array, key: str, pages: FilePages) -> bool:
 
 
 def store(content: Array, key: str) -> bool:
+    """Write a copy to the cache if there is room for it, and return whether that worked."""
     if content.size > _LARGEST_IN_CACHE or not storage.is_writable():
         return False
     has_room = False

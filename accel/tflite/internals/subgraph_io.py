@@ -14,7 +14,7 @@ from ...ops.core.errors import Unsupported, require
 from .. import abi
 from .layout import Read, safe_reader
 
-_SEARCHED_BYTES = 192
+_SEARCHED_BYTES = 192  # This estimate leaves room for the context to grow in later runtimes.
 _MEMBERS = struct.Struct("B9P")  # Each vector is its start, its end and its capacity's end.
 _MAX_INDICES = 1024  # Their bytes must fit in any pipe.
 
@@ -28,9 +28,10 @@ def read_io(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int],
     first = ctypes.addressof(context) + ctypes.sizeof(abi.Context)
     with safe_reader() as read:
         for address in range(first, first + _SEARCHED_BYTES, 8):
-            with contextlib.suppress(Unsupported):
+            with contextlib.suppress(Unsupported):  # The members are not at this address.
                 is_consistent, *words = _MEMBERS.unpack(read(address, _MEMBERS.size))
-                require(is_consistent == 1 and words[6] <= words[7] <= words[8], "")
+                start, stop, capacity_end = words[6:]  # This vector is the variables.
+                require(is_consistent == 1 and start <= stop <= capacity_end, "")
                 return (
                     _indices(context, read, words[:3], inputs),
                     _indices(context, read, words[3:6], outputs),
@@ -40,7 +41,7 @@ def read_io(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int],
 
 def _indices(context: abi.Context, read: Read, vector: list[int], count: int) -> list[int]:
     start, stop, capacity_end = vector
-    require(start + 4 * count == stop <= capacity_end, "")
+    require(stop - start == 4 * count and stop <= capacity_end, "")
     indices = list(struct.unpack(f"{count}i", read(start, 4 * count)))
     require(all(-1 <= index < context.tensors_size for index in indices), "")
     return indices

@@ -18,7 +18,9 @@ from ..internals.subgraph_io import read_io
 from .nodes import LoadedModel, read_nodes, tensor_reader
 
 # Nodes that each call the next twice would let a tiny model take any time and memory.
-_MAX_NODES, _MAX_NESTED = 1 << 16, 16
+# Both limits are estimates of what no real model reaches.
+_MAX_NODES = 1 << 16
+_MAX_NESTED = 16
 _CALLED = {COMPOSITE.name: "its decomposition", WHILE.name: "its body", IF.name: "its branch"}
 
 
@@ -26,7 +28,8 @@ class Calls:
     """The nodes of one subgraph that call others, by node index."""
 
     def __init__(self, context: abi.Context, model: LoadedModel, nodes: list[Node]) -> None:
-        self._context, self._model, self._nodes_read = context, model, 0
+        self._context, self._model = context, model
+        self._nodes_read = 0
         # This has the nodes that replace each call, and bear its index, or why there are none.
         self.stand_ins: dict[int, list[Node] | str] = {}
         self.callees: dict[int, set[int]] = {}  # These subgraphs were read for each call.
@@ -49,11 +52,13 @@ class Calls:
         inputs, outputs = call.inputs, call.outputs
         if call.name == COMPOSITE.name:
             return self._called(call, 0, inputs, outputs, callers)
-        signatures = [(inputs[1:], outputs)] * 2
-        if call.name == WHILE.name:
+        # A signature is the inputs and outputs of one called subgraph.
+        if call.name == WHILE.name:  # It calls a condition and a body.
             is_closed = len(inputs) == len(outputs) and all(map(_are_alike, inputs, outputs))
             require(is_closed, "its outputs differ from its inputs in number, type or scale")
             signatures = [(inputs, [Tensor(BOOL, ())]), (inputs, outputs)]
+        else:  # An IF passes either branch all its inputs but the condition.
+            signatures = [(inputs[1:], outputs)] * 2
         bodies = []
         for place, tensors in enumerate(signatures):
             given, taken = ([_fresh_like(tensor) for tensor in side] for side in tensors)
@@ -68,11 +73,14 @@ class Calls:
         outputs: list[Tensor],
         callers: tuple[int, ...],
     ) -> list[Node]:
-        number, noun = call.options.subgraphs[place], _CALLED[call.name]
+        """Return the nodes of the subgraph that is at `place` among those that `call` names."""
+        number = call.options.subgraphs[place]
+        noun = _CALLED[call.name]
         require(number not in callers, f"{noun} calls itself")
         require(len(callers) < _MAX_NESTED, f"{noun} is nested too deeply")
         require(self._nodes_read < _MAX_NODES, "the subgraphs that it calls have too many nodes")
-        # Its tensors are fresh for each call, and are our own: the partition cannot bind them.
+        # The callee's tensors are read afresh for each call, and `_connect` gives them index -1,
+        # since they are not among the tensors of the partition's own subgraph.
         with acquired(self._context, number) as context:
             if context is None:
                 raise Unsupported(f"{noun}, subgraph {number}, is missing or its caller")
@@ -109,7 +117,7 @@ def _connect(
         inner.is_constant for inner in replacements
     )
     require(distinct, f"an input of {noun} is repeated or constant")
-    results = dict(reversed(taken))
+    results = dict(reversed(taken))  # A repeated output is written to its first place.
 
     def read(tensor: Tensor) -> Tensor:
         if tensor not in replacements:
@@ -132,6 +140,6 @@ def _connect(
         written = [write(tensor) for tensor in node.outputs]
         nodes.append(replace(node, index=index, operands=operands, outputs=written))
     for inner, outer in taken:
-        if read(inner) is not outer:
+        if read(inner) is not outer:  # A composite with no options is a copy.
             nodes.append(Node(index, COMPOSITE.name, 1, [read(inner)], [outer]))
     return nodes

@@ -32,14 +32,17 @@ from ..internals.pages import FilePages
 from .operator_names import BUILTIN_NAMES
 from .sparsity import read_sparsity
 
-# The operators are imported with this module, which a fork waits for. A fork during a later import
-# would leave the child a held import lock.
+# `operators()` imports every operator. That is done now, while `late_import` is loading this module
+# and makes a fork wait. A fork during a later import would leave the child a held import lock.
 _OPERATORS = {op.code: op for op in operators().values() if op.code != abi.CUSTOM_OPERATOR}
 _OPTIONS = {operator.code: tuple(operator.options) for operator in _OPERATORS.values()}
-# A bias has a scale for each channel, which no kernel uses. The runtime leaves `scale` at 0 then.
+# The runtime leaves a tensor's `scale` at 0 if it has one for each channel. An int32 tensor like
+# that is taken for a bias, whose scales no kernel uses, so they are not read.
 _UNREAD_SCALES = Quantization(scheme=Scheme.PER_CHANNEL)
+# These two sizes are estimates.
 _SHARED_BYTES = 1024  # A smaller constant is quicker to pack again than to look up.
 _RELEASED_BYTES = 1 << 18  # A constant this large gives its pages back once it is packed.
+_NUMPY_MAX_RANK = 32  # NumPy 1 has no array with more dimensions.
 
 
 class LoadedModel(NamedTuple):
@@ -62,28 +65,33 @@ def read_nodes(
     undelegated: bool = False,
     count: int | None = None,
 ) -> list[Node]:
-    """Read the execution plan's nodes, or those before any delegation, or the first `count`.
+    """Read the nodes of the execution plan, in which a delegate may have replaced some.
 
-    The runtime answers only while the delegate's Prepare runs.
+    There are two ways to read the model's own nodes instead: set `undelegated`, or give their
+    `count` if it is known. The runtime answers only while the delegate's Prepare runs.
     """
     handle = ctypes.byref(context)
-    nodes, describe, has_all_options = [], context.GetNodeAndRegistration, is_at_least_2_14(context)
+    has_all_options = is_at_least_2_14(context)
     pointers = ctypes.POINTER(abi.Node)(), ctypes.POINTER(abi.Registration)()
     indices = execution_plan(context) if count is None else range(count)
-    # The nodes that a delegate replaces stay in the list, and its own come after them all.
-    for index in range(max(indices, default=-1) + 1) if undelegated else indices:
-        if describe(handle, index, *pointers) != abi.OK:
+    if undelegated:
+        # The nodes that a delegate replaces keep their indices, and its own come after them all.
+        indices = range(max(indices, default=-1) + 1)
+    nodes = []
+    for index in indices:
+        if context.GetNodeAndRegistration(handle, index, *pointers) != abi.OK:
             raise RuntimeError(f"the runtime did not describe node {index}")
         node, registration = pointers[0][0], pointers[1][0]
         if undelegated and registration.builtin_code == abi.DELEGATE_OPERATOR:
             break
         operator = _OPERATORS.get(registration.builtin_code)
-        # A recent runtime obeys a field even where a converter has understated the version.
+        # A runtime before 2.14 may lack a late option, such as STRIDED_SLICE's `offset`, unless the
+        # node's version promises it. A later one obeys it even if the version is understated.
         late_options = operator.late_options if operator and not has_all_options else ()
         absent = tuple(name for name, version in late_options if registration.version < version)
         name = operator.name if operator else _foreign_name(registration)
         options = _read_options(registration.builtin_code, node.builtin_data, absent)
-        if not operator and name in operators():
+        if not operator and name in operators():  # It is a custom operator that we implement.
             size = max(node.custom_bytes, 0) if node.custom_data else 0
             options = Parameters(custom_data=ctypes.string_at(node.custom_data, size))
         nodes.append(
@@ -120,10 +128,9 @@ def _options_layout(code: int, absent: tuple[str, ...] = ()) -> tuple[DType, int
 
 def _read_options(code: int, address: int | None, absent: tuple[str, ...]) -> Parameters:
     """Read a node's options. The `absent` fields, which are the last, read as zeros."""
-    nbytes = _options_layout(code, absent)[1]
-    return _parse_options(
-        code, (ctypes.c_char * nbytes).from_address(address).raw if address else b""
-    )
+    _, nbytes = _options_layout(code, absent)
+    content = (ctypes.c_char * nbytes).from_address(address).raw if address else b""
+    return _parse_options(code, content)
 
 
 @functools.lru_cache(maxsize=256)
@@ -134,10 +141,14 @@ def _parse_options(code: int, content: bytes) -> Parameters:
 
 
 def _read_blocks(context: abi.Context, raw: abi.Tensor, shape: tuple[int, ...]) -> Quantization:
+    """Read a matrix's scales by block. Only constant float16 ones, with no zero points, will do."""
     blocks = ctypes.cast(raw.quantization, ctypes.POINTER(abi.BlockwiseQuantization))[0]
     is_divisible = len(shape) == 2 and blocks.block > 0 and shape[1] % blocks.block == 0
-    if is_divisible and blocks.zero_points < 0 <= blocks.scales < context.tensors_size:
-        stored, counts = context.tensors[blocks.scales], (shape[0], shape[1] // blocks.block)
+    has_zero_points = blocks.zero_points >= 0  # Both fields are tensor indices, negative for none.
+    has_scales = 0 <= blocks.scales < context.tensors_size
+    if is_divisible and has_scales and not has_zero_points:
+        stored = context.tensors[blocks.scales]
+        counts = shape[0], shape[1] // blocks.block
         if stored.allocation_type == abi.READ_ONLY and element_type(stored.type).dtype is FLOAT16:
             scales = view_data(stored, FLOAT16, counts)
             if scales is not None and scales.nbytes == stored.bytes > 0:
@@ -168,6 +179,7 @@ def _read_tensor(
     model: LoadedModel,
     shapes: Mapping[int, tuple[int, ...]] | None,
 ) -> Tensor:
+    """Read a tensor. One that we cannot take gets a `defect`, which declines its nodes."""
     if not 0 <= index < context.tensors_size:
         return Tensor(UINT8, (), index=index, defect="does not exist")
     raw = context.tensors[index]
@@ -178,6 +190,7 @@ def _read_tensor(
     dtype = UINT8 if element.dtype is None else element.dtype
     tensor = Tensor(dtype, shape, quantization, name_of(raw), index)
     tensor.state = RuntimeVariable() if raw.is_variable else None
+    # A tensor of unknown rank is stored with no dimensions, so it looks like a scalar.
     if not is_constant and (not shape or -1 in abi.read_array(raw.dims_signature)):
         tensor.note(is_resizable=True)
     if element.dtype is None:
@@ -196,7 +209,8 @@ def _read_tensor(
         tensor.defect = f"is {quantization.scheme.value}"
     elif len(quantization.zero_points) not in (1, len(quantization.scales)):
         tensor.defect = "has unequal numbers of scales and zero points"
-    elif is_constant and len(shape) <= 32:
+    # A constant of higher rank needs no defect: `graph/analysis/checks.py` refuses its shape.
+    elif is_constant and len(shape) <= _NUMPY_MAX_RANK:
         if content := _read_constant(raw, element, shape):
             if raw.bytes >= _SHARED_BYTES:
                 key = (raw.data, element.code, shape, quantization.key)
@@ -211,7 +225,7 @@ def _read_tensor(
 def _read_constant(
     raw: abi.Tensor, element: ElementType, shape: tuple[int, ...]
 ) -> Constant | None:
-    """Return None if the tensor's buffer is too small for its shape."""
+    """Return a view of a constant's values, or None if its buffer is too small for its shape."""
     assert element.dtype is not None
     if not element.in_nibbles:
         values = view_data(raw, element.dtype, shape)

@@ -13,7 +13,7 @@ from ...ops.core.sparsity import Level, Sparse
 from ...ops.core.tensor import SparseConstant, Tensor
 from .. import abi
 
-_DENSE = 0
+_DENSE = 0  # This is kTfLiteDimDense.
 
 
 class _Dimension(Structure):
