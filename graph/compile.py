@@ -26,8 +26,7 @@ from .ir.graph import Graph
 from .partition.inputs import bind_input
 from .partition.selection import drop_dead_constants, select, with_stand_ins
 from .pipeline import plan_partition
-from .plan.claim import Claim, NodeInfo, NodeSubset, PartitionIO, ResourceVariables
-from .plan.claim import Preview as Preview
+from .plan.claim import Claim, NodeInfo, NodeSubset, PartitionIO, Preview, ResourceVariables
 from .plan.format import Plan
 from .plan.request import Request
 

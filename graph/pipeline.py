@@ -24,7 +24,7 @@ from .control_flow import CONTROLS
 from .ir.graph import Graph
 from .ir.inspection import Inspector
 from .ir.schedule import Schedule
-from .memory.aliases import elide_carries, elide_moves, order_updates
+from .memory.aliases import elide_moves, order_updates, update_in_place
 from .memory.channels import nest_channels
 from .memory.overreads import pad_overread_inputs
 from .passes.byte_signs import change_signs
@@ -105,7 +105,7 @@ PASSES = (
     StepPass("epilogue-fusion", fuse_epilogues, When.FUSING),
     StepPass("elide-moves", elide_moves, When.FUSING),
     StepPass("nest-channels", nest_channels, When.FUSING),
-    StepPass("elide-carries", elide_carries, When.FUSING),
+    StepPass("update-in-place", update_in_place, When.FUSING),
     # Get the operands ready for the kernels.
     StepPass("pack-weights", pack_weights),
     StepPass("overreads", pad_overread_inputs),

@@ -12,13 +12,12 @@ from ..cache.toolchain import NoKernels
 from ..graph.compile import (
     CompiledSubgraph,
     ModelSubgraph,
-    Preview,
     SharedConstants,
     compile_subgraph,
     empty_claim,
     fold_constants,
 )
-from ..graph.plan.claim import Claim
+from ..graph.plan.claim import Claim, Preview
 from ..ops.core.errors import Unsupported
 from ..ops.core.node import Node
 from ..ops.numerics import libm

@@ -42,7 +42,7 @@ def elide_moves(schedule: Schedule) -> None:
     schedule.steps = kept
 
 
-def elide_carries(schedule: Schedule) -> None:
+def update_in_place(schedule: Schedule) -> None:
     """Drop the copy before an update, if the update may overwrite its operand."""
     if not update_copies(schedule.steps):
         return

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...ops.builtins import operator_of
-from ...ops.builtins.matmul import Multiplying
+from ...ops.builtins.matmul import MatmulOperator
 from ...ops.builtins.reshape import Reshaping
 from ...ops.builtins.shapes import BroadcastTo
 from ...ops.builtins.slicing import Reverse, Slice, Tile, Transpose, ViewOperator
@@ -40,7 +40,7 @@ MATMUL = Internal("MATMUL", lambda node, target: node.options.matmul.steps(targe
 
 def use_strides(graph: Graph, context: Context) -> None:
     """Rewrite the graph, if it has a transpose, a tile or a matmul that could gain from that."""
-    if not any(isinstance(operator_of(n), Transpose | Tile | Multiplying) for n in graph.nodes):
+    if not any(isinstance(operator_of(n), Transpose | Tile | MatmulOperator) for n in graph.nodes):
         return
     graph.prune()  # The nodes that rewrites have replaced must not count as consumers.
     rewriter = _Rewriter(graph)
@@ -147,7 +147,7 @@ class _Rewriter:
             self.operands[node.output] = operand
         if _only_moves(node):
             return [self._move(node)]
-        if isinstance(operator, Multiplying) and node.output.size:
+        if isinstance(operator, MatmulOperator) and node.output.size:
             return [self._matmul(node, operator)]
         if Trait.ELEMENTWISE in operator.traits and any(
             tensor in self.layouts for tensor in node.inputs
@@ -193,7 +193,7 @@ class _Rewriter:
             self.layouts[node.output] = direct
         return node
 
-    def _matmul(self, node: Node, operator: Multiplying) -> Node:
+    def _matmul(self, node: Node, operator: MatmulOperator) -> Node:
         """Return a matmul that reads and writes through the moves around it, or else the node."""
         moves = self._moves_after(node)
         last = moves[-1] if moves else node
@@ -209,7 +209,7 @@ class _Rewriter:
         factor = math.prod(operand.factor for operand in operands)
         # Try to write through the later moves, and then to write the node's own output.
         for layout, absorbed in (result, moves), (Layout.of(node.output), []):
-            matmul = layout and operator.product(node, left, right, layout)
+            matmul = layout and operator.matmul(node, left, right, layout)
             if matmul and has_rows(matmul.result):
                 self.absorbed.update(absorbed)
                 matmul = matmul._replace(factor=None if factor == 1 else factor)

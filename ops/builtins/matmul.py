@@ -32,10 +32,10 @@ from ..registry.weight_checks import (
 from ..target.tiers import Target
 
 
-class Multiplying(Operator):
+class MatmulOperator(Operator):
     """An operator that is a matmul, and so can read and write strided views in place."""
 
-    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
+    def matmul(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
         """Return the node as a Matmul on operands with these layouts.
 
         Return None if it cannot take them, or if its right operand is constant.
@@ -47,7 +47,7 @@ def _dense_layouts(node: Node) -> list[Layout]:
     return [Layout.of(tensor) for tensor in (*node.inputs[:2], node.output)]
 
 
-class FullyConnected(Multiplying):
+class FullyConnected(MatmulOperator):
     filter_layout = FilterLayout(source=0, output_axis=0, input_axis=1)
     types = WEIGHTED_TYPES
     arity = (2, 3)
@@ -95,7 +95,7 @@ class FullyConnected(Multiplying):
         scaling = scaling_of(source, weights, node.output, node.options.activation, sums)
         return scaling._replace(in_float64=True)
 
-    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
+    def matmul(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
         source, weights = node.inputs[:2]
         if weights.is_constant:
             return None
@@ -107,7 +107,7 @@ class FullyConnected(Multiplying):
         return Matmul(matrix, right.swapped(), output, self._scaling(node), node.optional(2))
 
     def lower(self, node: Node, target: Target) -> list[Step]:
-        if matmul := self.product(node, *_dense_layouts(node)):
+        if matmul := self.matmul(node, *_dense_layouts(node)):
             return matmul.steps(target)
         source = node.inputs[0]
         weights = Weights(node.inputs[1], node.optional(2))
@@ -123,7 +123,7 @@ class FullyConnected(Multiplying):
         return [*weights.steps, gemm]
 
 
-class BatchMatmul(Multiplying):
+class BatchMatmul(MatmulOperator):
     filter_layout = FilterLayout(source=0, output_axis=-1, input_axis=-2, is_batched=True)
     types = (FLOAT32, INT8, INT16)
     arity = (2, 2)
@@ -160,7 +160,7 @@ class BatchMatmul(Multiplying):
             scaling,
         )
 
-    def product(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
+    def matmul(self, node: Node, left: Layout, right: Layout, result: Layout) -> Matmul | None:
         is_packed_at_run_time = node.inputs[0].size and not node.inputs[1].is_constant
         return self._matmul(node, left, right, result) if is_packed_at_run_time else None
 

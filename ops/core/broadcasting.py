@@ -11,7 +11,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     """Return the shape that the shapes broadcast to, by NumPy's rules."""
     rank = max(map(len, shapes))
     result = []
-    for sizes in zip(*(_with_rank(shape, rank) for shape in shapes)):
+    for sizes in zip(*(with_rank(shape, rank) for shape in shapes)):
         widest: Size = 1
         for size in sizes:
             # Each comparison of symbolic sizes adds a guard, so the tests that need none are first.
@@ -28,9 +28,9 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 def lined_up(shape: Shape, result: Shape) -> Shape:
     """Return `shape` at the rank of `result`, with each dimension that of `result` or a fixed 1."""
-    pairs = zip(_with_rank(shape, len(result)), result)
+    pairs = zip(with_rank(shape, len(result)), result)
     return tuple(1 if is_one(size) or size != full else full for size, full in pairs)
 
 
-def _with_rank(shape: Shape, rank: int) -> Shape:
+def with_rank(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape

@@ -72,7 +72,7 @@ class _BoardCompiler:
                     next(cached.plans(subset, request))
                 except Unsupported as reason:
                     if not may_be_refused:
-                        with case._explaining_errors():
+                        with case.explaining_errors():
                             raise RuntimeError(str(reason)) from None
             requests.clear()
 

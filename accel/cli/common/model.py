@@ -31,7 +31,7 @@ class Model:
         model = Model(path, content or path.read_bytes(), runtime, signature)
         if model.content[4:8] != b"TFL3":  # A flatbuffer's identifier follows its root offset.
             raise ValueError(f"{path} is not a TensorFlow Lite model.")
-        with model._explaining_errors():
+        with model.explaining_errors():
             if runtime != LITERT and LITERT.is_installed:
                 # LiteRT verifies the file, whereas tflite-runtime crashes on one that is truncated.
                 LITERT.create(model.content)
@@ -79,7 +79,7 @@ class Model:
         kernels: str = XNNPACK,
         keeps_tensors: bool = False,
     ) -> Session:
-        with self._explaining_errors():
+        with self.explaining_errors():
             interpreter = self.runtime.create(
                 self.content, delegate, threads, kernels, keeps_tensors
             )
@@ -99,7 +99,7 @@ class Model:
 
     def allocate(self, session: Session) -> None:
         try:
-            with self._explaining_errors():
+            with self.explaining_errors():
                 session.allocate(self.shapes)
         except RuntimeError:
             self.require_real_shapes()  # A placeholder shape is the likelier cause.
@@ -121,7 +121,7 @@ class Model:
         return {"signature": next(iter(self.signatures), None), "shapes": shapes}
 
     @contextlib.contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
         """Add the model's path and the likely cause to the runtime's errors."""
         try:
             yield

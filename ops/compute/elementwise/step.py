@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.algebra import Size, bounded, estimate, larger, lowest
-from ...core.broadcasting import _with_rank, lined_up
+from ...core.broadcasting import lined_up, with_rank
 from ...core.elements import FLOAT32, INT16, Bounds, dispatch, limits
 from ...core.sizes import Shape, Span, ceil_div, is_one, known_factor, product, provably
 from ...core.tensor import Ref, Tensor, constant, size_table
@@ -84,7 +84,7 @@ def _merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
     axes = [axis for axis in zip(*shapes) if not is_one(axis[-1])]
     groups = itertools.groupby(axes, lambda sizes: list(map(is_one, sizes)))
     joined = [tuple(map(product, zip(*group))) for _, group in groups]
-    return [_with_rank(shape, 2) for shape in zip(*joined)]
+    return [with_rank(shape, 2) for shape in zip(*joined)]
 
 
 def _copies_per_row(shapes: list[Shape], tier: Tier) -> int:
