@@ -9,6 +9,8 @@ __all__ = ["Delegate", "install", "library_path", "uninstall"]
 
 def library_path() -> str:
     """Return the path to give `load_delegate`. It stays valid across upgrades and environments."""
+    # The library imports `plugin` when it is loaded, by which time a chroot may have hidden it.
+    from . import plugin  # noqa: F401
     from .delegate import library
 
     return library.library_path()

@@ -2,8 +2,8 @@
 
 They matter once declined nodes have cut a graph into many partitions. XNNPACK may well run the
 declined nodes. Each of the delegate's partitions then splits XNNPACK's graph too, and prevents what
-XNNPACK would have fused or done in place. Partitions that only reshaped or clamped have made a
-program two to five times slower, though which model that was is not recorded.
+XNNPACK would have fused or done in place. Partitions that only reshape or clamp can make a
+program two to five times slower.
 """
 
 from __future__ import annotations

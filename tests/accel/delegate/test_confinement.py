@@ -189,7 +189,7 @@ def test_the_source_is_read_again_only_if_a_file_has_changed(tmp_path):
     assert [start(60), start(60)] == [["True", digest], ["False", digest]]
     path = folder / "tflite_accel/ops/compute/gemm/kernel.py"
     before = path.stat()
-    path.write_bytes(path.read_bytes().replace(b"matrix", b"MATRIX"))
+    path.write_bytes(path.read_bytes().swapcase())
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     was_read, changed = start(60)
     assert was_read == "True" and changed != digest

@@ -1,12 +1,15 @@
 """A graph's use-def chains follow its nodes."""
 
 import gc
+import weakref
+
+import numpy as np
 
 from tflite_accel.graph.ir.graph import Graph
 from tflite_accel.graph.ir.verifier import verify
 from tflite_accel.ops.core.elements import FLOAT32
 from tflite_accel.ops.core.node import Node
-from tflite_accel.ops.core.tensor import Tensor
+from tflite_accel.ops.core.tensor import Dense, Tensor
 
 
 def square_of_relu():
@@ -38,8 +41,13 @@ def test_replacing_and_pruning_keep_the_chains_right():
 
 
 def test_a_graph_has_no_reference_cycles():
-    gc.collect()
-    graph, (_, y, _) = square_of_relu()
+    graph, (x, y, _) = square_of_relu()
+    x.content = Dense(np.zeros(4, FLOAT32))
+    weights = weakref.ref(x.value)
     assert graph.producer(y) and graph.consumers(y)
-    del graph, y, _
-    assert gc.collect() == 0
+    gc.disable()
+    try:
+        del graph, x, y, _
+        assert weights() is None
+    finally:
+        gc.enable()
