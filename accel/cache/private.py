@@ -14,17 +14,17 @@ _WRITABLE_BY_OTHERS = 0o022
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
+def opened(directory: Path, name: str) -> Iterator[BinaryIO]:
     """Open a file for reading. Raises OSError if another user could have written the file."""
-    with folder(path.parent) as parent:
+    with folder(directory) as parent:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with open(path.name, "rb", 0, opener=lambda n, _: os.open(n, flags, dir_fd=parent)) as file:
+        with open(name, "rb", 0, opener=lambda n, _: os.open(n, flags, dir_fd=parent)) as file:
             _require_private(file.fileno())
             yield file
 
 
 def read(path: Path) -> bytes:
-    with opened(path) as file:
+    with opened(path.parent, path.name) as file:
         return file.read() or b""
 
 

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import graph, ops
+from . import DIGESTED_FOLDERS
 
 _PACKAGE = __name__.partition(".")[0]
-_DIGESTED_FOLDERS = ("cache", "delegate", "graph", "jit", "ops", "runtime", "tflite")
 # Beside the kernels and their calls, machine code follows from these folders and modules.
 # tests/project/test_imports.py checks that no kernel imports anything else.
 _KERNEL_SUPPORT = (
@@ -83,7 +83,7 @@ def _source_files(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]:
         stem = entry.removesuffix(".py")
         is_package = not entry.endswith(".py")
         name = prefix + stem
-        if stem == "__init__" or not stem.isidentifier() or not _lies_in(name, _DIGESTED_FOLDERS):
+        if stem == "__init__" or not stem.isidentifier() or not _lies_in(name, DIGESTED_FOLDERS):
             continue
         file = f"{folder}/{entry}/__init__.py" if is_package else f"{folder}/{entry}"
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # It is no package.
@@ -98,7 +98,7 @@ def _importable_modules(prefix: str, folder: str) -> Iterator[tuple[str, bytes]]
     import pkgutil
 
     for finder, name, _ in pkgutil.iter_modules([folder], prefix):
-        is_digested = _lies_in(name, _DIGESTED_FOLDERS)
+        is_digested = _lies_in(name, DIGESTED_FOLDERS)
         if is_digested and (spec := finder.find_spec(f"{_PACKAGE}.{name}", None)):
             yield name, _stored_code(spec)
             yield from _modules(f"{name}.", spec.submodule_search_locations or ())

@@ -37,6 +37,8 @@ LOCK_FILE = "compile.lock"
 _STALE_ACCESS_NS = 3600 * 10**9
 _CHECKSUM_BYTES = 4
 _MAP_FAILED = ctypes.c_void_p(-1).value
+# One array type serves every mapping, since ctypes is slow to make a type for each length.
+_ANY_BYTES = ctypes.c_char * (1 << 40)
 _as_path = functools.cache(Path)  # A warm start asks for the folder a hundred times.
 _room: dict[tuple[Path, str], int] = {}  # These are the bytes left, by folder and kind.
 
@@ -91,7 +93,7 @@ def refusal() -> str:
 @contextlib.contextmanager
 def opened(key: str, kind: str) -> Iterator[BinaryIO]:
     """Open an entry and mark it as used. Raises OSError if there is none that is safe."""
-    with private.opened(folder() / f"{key}.{kind}") as file:
+    with private.opened(folder(), f"{key}.{kind}") as file:
         status, now = os.fstat(file.fileno()), time.time_ns()
         with contextlib.suppress(OSError):  # It may be root's, or on a read-only mount.
             if status.st_mode & stat.S_IWUSR:  # An archive or a copy has lost the entry's mode.
@@ -111,7 +113,7 @@ def read(key: str, kind: str = KERNEL) -> bytes | None:
     return entry[:-_CHECKSUM_BYTES] if _is_intact(key, memoryview(entry)) else None
 
 
-def mapped(key: str, kind: str) -> Any:
+def mapped(key: str, kind: str) -> memoryview | None:
     """Map an entry as a page-aligned, read-only buffer. Return None if it is missing or damaged.
 
     Python's `mmap` would hold a descriptor open, and a model may have hundreds of entries.
@@ -125,15 +127,16 @@ def mapped(key: str, kind: str) -> Any:
         return None
     if address == _MAP_FAILED:
         return None
-    entry = (ctypes.c_char * nbytes).from_address(address)
-    weakref.finalize(entry, libc.munmap, address, nbytes).atexit = False
-    return entry if _is_intact(key, memoryview(entry).cast("B")) else None
+    owner = _ANY_BYTES.from_address(address)
+    weakref.finalize(owner, libc.munmap, address, nbytes).atexit = False
+    entry = memoryview(owner).cast("B")[:nbytes]
+    return entry if _is_intact(key, entry) else None
 
 
-def loadable_path(key: str) -> Path | None:
+def loadable_path(key: str) -> str | None:
     """Return the path of a kernel's entry, if it is safe to load as a library by that name."""
     real = _real_if_safe(folder())
-    return real and real / f"{key}.{KERNEL}"
+    return f"{real}/{key}.{KERNEL}" if real else None
 
 
 def write(key: str, *parts: Any, kind: str = KERNEL) -> bool:

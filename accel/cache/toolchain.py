@@ -5,12 +5,11 @@ of the compiler, since what one version makes is right for any other. Reading th
 the digests are themselves cached, under a stamp that follows from the files' sizes and times.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib
 import importlib.util
+import marshal
 import mmap
 import os
 import sys
@@ -22,7 +21,7 @@ from .. import graph, ops
 from ..ops.compute.call import Variant
 from ..ops.target.tiers import Tier
 from ..tflite.abi import libc
-from . import storage
+from . import DIGESTED_FOLDERS, storage
 
 _SETTLING_NS = 2 * 10**9  # The coarsest file systems keep times to two seconds.
 _RETRY_SECONDS = 60  # A compiler that has died is left alone this long, which is an estimate.
@@ -128,21 +127,24 @@ def _statuses(folder: str) -> Iterator[tuple[int, int, int, int, str]]:
 
 
 def _stamp() -> str:
-    """Return a name for the package's files as they are now.
+    """Return a name for the digested files as they are now.
 
     It is empty if they lie in an archive, or are so new that another edit could get the same time.
     """
     top = os.path.dirname(os.path.dirname(__file__))
     # An editable installation has these two elsewhere.
-    apart = [path for path in (*graph.__path__, *ops.__path__) if os.path.dirname(path) != top]
+    elsewhere = {"graph": graph.__path__[0], "ops": ops.__path__[0]}
+    folders = [elsewhere.get(name, f"{top}/{name}") for name in DIGESTED_FOLDERS]
     try:
-        found = [status for folder in (top, *apart) for status in _statuses(folder)]
+        found = [status for folder in folders for status in _statuses(folder)]
     except OSError:
         return ""
     if not found:
         return ""
     latest_change_ns = max(found)[0]
-    return key(found) if time.time_ns() - latest_change_ns > _SETTLING_NS else ""
+    if time.time_ns() - latest_change_ns <= _SETTLING_NS:
+        return ""
+    return key(hashlib.sha256(marshal.dumps(found, 2)).digest())  # `repr` would be much slower.
 
 
 def _digests(stamp: str) -> Digests:

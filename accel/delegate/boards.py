@@ -4,8 +4,6 @@ Compiling for a board leaves a mark in the cache. A machine that finds the mark 
 itself plans as that board, and so asks for the very kernels that were compiled.
 """
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The delegate's options. The keys are those of Arm NN's delegate, and `disable-fusion`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple

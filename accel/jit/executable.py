@@ -1,13 +1,10 @@
 """Load a compiled kernel into this process, as a shared library or else into plain memory."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
 import mmap
 import platform
-from pathlib import Path
 from typing import NamedTuple
 
 from ..cache.toolchain import make_executable
@@ -30,14 +27,14 @@ class Library(NamedTuple):
         return self.content + f"\n{trailer}".encode()
 
     @staticmethod
-    def parse(serialized: bytes) -> Library:
+    def parse(serialized: bytes) -> "Library":
         content, _, trailer = serialized.rpartition(b"\n")
         symbol, entry, code_base, *slots = trailer.decode().split()
         pairs = (slot.split("=") for slot in slots)
         return Library(content, symbol, int(entry), int(code_base), {n: int(s) for n, s in pairs})
 
 
-def load(library: Library, path: Path | None) -> int:
+def load(library: Library, path: str | None) -> int:
     """Load a kernel for the life of the process, and return the address of its entry.
 
     Loading from its file is preferred: profilers can then name the kernel, and the process need
@@ -46,7 +43,7 @@ def load(library: Library, path: Path | None) -> int:
     base = None
     if path:
         with contextlib.suppress(OSError, AttributeError):  # Another process may have evicted it.
-            base = _address(ctypes.CDLL(str(path)), library.symbol) - library.entry
+            base = _address(ctypes.CDLL(path), library.symbol) - library.entry
     if base is None:
         base = _place(library.content, library.code_base) - library.code_base
     # The system's loader would bind the C functions to their oldest versions, which are slower.

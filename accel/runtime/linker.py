@@ -1,7 +1,5 @@
 """Bind a plan to memory and to compiled kernels, for the native executor."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple

@@ -72,6 +72,7 @@ _UNKNOWN_TO_NUMPY = {
 # These are x86-64's number for the system call, and its two arguments.
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _ROOT = Path("/")
+_MAX_CACHES = 4  # Linux lists a core's caches from level 1 up, so level 2 is among the first few.
 
 
 def require_supported_platform() -> None:
@@ -205,10 +206,10 @@ def cache_sizes() -> dict[str, int]:
     cores = [_ROOT / f"sys/devices/system/cpu/cpu{n}" for n in sorted(os.sched_getaffinity(0))]
     biggest = max(cores, key=lambda core: _numbers(core / "cpu_capacity"))
     sizes = {}
-    for folder in (biggest / "cache").glob("index*"):
+    for index in range(_MAX_CACHES):
         try:
             level, kind, size, sharers = (
-                (folder / name).read_text().strip()
+                _stripped_text(f"{biggest}/cache/index{index}/{name}")
                 for name in ("level", "type", "size", "shared_cpu_map")
             )
             sharer_count = int(sharers.replace(",", ""), 16).bit_count()
@@ -218,6 +219,11 @@ def cache_sizes() -> dict[str, int]:
         if kind != "Instruction" and level in ("1", "2") and share:
             sizes[f"level{level}_bytes"] = share
     return sizes
+
+
+def _stripped_text(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.read().decode().strip()
 
 
 def in_order() -> bool:

@@ -4,8 +4,6 @@ It is plain data that the cache stores, so a warm start needs neither the nodes 
 Nodes and tensors go by their indices in the subgraph.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Set
 from typing import NamedTuple
 
@@ -87,7 +85,7 @@ class Claim(NamedTuple):
             return {*self.inlined, self.variables.initializer}
         return self.inlined
 
-    def declining_all(self, reason: str) -> Claim:
+    def declining_all(self, reason: str) -> "Claim":
         """Return the claim that leaves every node to the runtime."""
         return self._replace(
             accepted=(),

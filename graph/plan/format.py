@@ -5,8 +5,6 @@ shared registers. The others are the running thread's own, which lie below its s
 An instruction is five int32s, `opcode result first second third`, unless it is a call.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -107,7 +105,7 @@ class Plan:
         self.constants: list[tuple[Array, int]] = []
         self.persistent: dict[tuple[Hashable, int], int] = {}  # State goes by its name and size.
 
-    def changed(self, **fields: Any) -> Plan:
+    def changed(self, **fields: Any) -> "Plan":
         """Return a shallow copy with some fields replaced."""
         other = Plan()
         vars(other).update(vars(self), **fields)
@@ -117,7 +115,7 @@ class Plan:
     def is_parallel(self) -> bool:
         return not all(stage.is_serial for stage in self.stages)
 
-    def with_serial_stages_joined(self) -> Plan:
+    def with_serial_stages_joined(self) -> "Plan":
         """Return the plan with runs of serial stages joined, which is quicker but hides times."""
         code = self.code[: self.stages[0].start] if self.stages else self.code
         stages: list[Stage] = []

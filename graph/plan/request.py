@@ -12,8 +12,6 @@ spare the program a wait for the compiler when that happens:
 `accel/cache/subgraphs.py` decides when to use each.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ Code that treats types differently asks `dispatch` or `is_quantized`. They raise
 caller has no case for, so that a new one cannot be misread as an old one.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Sequence
