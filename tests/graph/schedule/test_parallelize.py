@@ -55,7 +55,7 @@ def test_threads_get_even_shares(layer, any_tier):
         assert (covered == 1).all()
 
         # A matrix instruction takes as long on a strip of rows, however few of them are used.
-        packing = step.lanes.dot.packing
+        packing = step.channel_layout.dot.packing
         strip = packing.row_multiple if packing.is_amx else 1
         whole = ceil_div(step.rows, strip) * step.columns
         sizes = [ceil_div(len(rows), strip) * len(columns) / whole for rows, columns in tasks]
