@@ -195,7 +195,7 @@ def test_200_interpreters_leak_nothing():
     cycle(200)
     assert memory_bytes(1) - resident < 2 << 20
     assert len(gc.get_objects()) - objects < 200
-    assert not callbacks._partitions and len(callbacks._state) <= 2
+    assert not callbacks._partitions and len(callbacks._states) <= 2
     wait_until(lambda: not workers())
 
 
