@@ -13,7 +13,7 @@ from .graph import Graph
 class Pattern(NamedTuple):
     """A test of a node, and optionally of the producer of its first input or of any input."""
 
-    fits: Callable[[Node], bool]
+    fits: Callable[[Node], bool] | str  # This is a test, or the name of one operator.
     first_input: Pattern | None = None
     any_input: Pattern | None = None
     # Any number of nodes that pass this test may lie between the matched node and its consumer.
@@ -29,10 +29,13 @@ class Pattern(NamedTuple):
             node = producers.get(node.inputs[0])
             if node is None:
                 return None
+        # A name is tested first, or every node of a long chain would search all that is upstream.
+        if isinstance(self.fits, str) and node.name != self.fits:
+            return None
         upstream: list[Node] | None = []
         if self.first_input:
             upstream = self.first_input.match(producers.get(node.inputs[0]), producers)
-        if upstream is None or not self.fits(node):
+        if upstream is None or (callable(self.fits) and not self.fits(node)):
             return None
         if self.any_input:
             matches = (self.any_input.match(producers.get(t), producers) for t in node.inputs)

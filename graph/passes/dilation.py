@@ -119,10 +119,10 @@ def _dilate(*nodes: Node) -> list[Node]:
 
 DILATION = Rewrite(
     Pattern(
-        lambda node: node.name == "BATCH_TO_SPACE_ND",
+        "BATCH_TO_SPACE_ND",
         Pattern(
             _is_plain_convolution,
-            Pattern(lambda node: node.name == "SPACE_TO_BATCH_ND", behind=is_reshape),
+            Pattern("SPACE_TO_BATCH_ND", behind=is_reshape),
             behind=_treats_pixels_alike,
         ),
     ),

@@ -168,7 +168,7 @@ REWRITES = (
         ),
         _hoist_uniform_channels,
     ),
-    Rewrite(Pattern(lambda node: node.name == "RESIZE_NEAREST_NEIGHBOR"), _repeat_pixels),
+    Rewrite(Pattern("RESIZE_NEAREST_NEIGHBOR"), _repeat_pixels),
     DILATION,
     *STFT_REWRITES,
 )
