@@ -32,7 +32,7 @@ KERNEL, PLAN, WEIGHTS, MODEL, BOARD = "kernel", "plan", "weights", "model", "boa
 # The entry that marks a folder as a board's is never evicted.
 MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20, MODEL: 2 << 30}
 # The folder may be one that the user has other files in, so only these names are ever deleted.
-_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join([*MAX_BYTES, BOARD])})(\.[0-9a-f]+)?")
+_ENTRY = rf"[0-9a-f]{{32}}\.({'|'.join([*MAX_BYTES, BOARD])})(\.[0-9a-f]+)?"
 LOCK_FILE = "compile.lock"
 _STALE_ACCESS_NS = 3600 * 10**9
 _CHECKSUM_BYTES = 4
@@ -196,7 +196,7 @@ def _real_if_safe(place: Path) -> Path | None:
 def _entries() -> Iterator[tuple[Path, str, os.stat_result]]:
     with contextlib.suppress(OSError):  # The folder may be out of reach.
         for path in folder().iterdir():
-            if name := _ENTRY.fullmatch(path.name):
+            if name := re.fullmatch(_ENTRY, path.name):
                 with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
                     yield path, name[1], path.lstat()
 

@@ -22,40 +22,41 @@ from ..target.tiers import Tier
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
-    from ..core.algebra import Size  # noqa: F401
-    from ..core.tensor import Ref  # noqa: F401
-    from ..simd.vector import Pointer  # noqa: F401
+    from ..core.algebra import Size
+    from ..core.tensor import Ref
+    from ..simd.vector import Pointer
 
+    Planned = TypeVar("Planned")
+    Received = TypeVar("Received")
+
+    class Argument(Generic[Planned, Received]):
+        """Tells the type checker what a step passes for a field, and what the kernel receives."""
+
+        def __set__(self, call: object, value: Planned) -> None: ...
+
+        def __get__(self, call: object, owner: object) -> Received:
+            raise NotImplementedError
+
+    # A kernel sees a number as Numba's own in a loop nest, and as a Value in a tile.
+    Integer = Argument[Size, Any]
+    Real = Argument[float, Any]
+    # It is an integer or a float, like the elements that it is used with.
+    Number = Argument[Size | float, Any]
+    Address = Argument[Ref, Pointer]
+    # Kernels skip the work for an argument that is left out, and see it as None.
+    MaybeInteger = Argument[Size | None, Any]
+    MaybeReal = Argument[float | None, Any]
+    MaybeNumber = Argument[Size | float | None, Any]
+    MaybeAddress = Argument[Ref | None, Pointer | None]
 else:
+    # At run time only the names of the annotations are read, and a warm start need not build them.
+    Integer = Real = Number = Address = None
+    MaybeInteger = MaybeReal = MaybeNumber = MaybeAddress = None
 
     def dataclass_transform(**_):
         return lambda record: record
 
 
-Planned = TypeVar("Planned")
-Received = TypeVar("Received")
-
-
-class Argument(Generic[Planned, Received]):
-    """Tells the type checker what a step passes for a field, and what the kernel receives."""
-
-    def __set__(self, call: object, value: Planned) -> None: ...
-
-    def __get__(self, call: object, owner: object) -> Received:
-        raise NotImplementedError
-
-
-# A kernel sees a number as Numba's own in a loop nest, and as a Value in a tile.
-Integer = Argument["Size", Any]
-Real = Argument[float, Any]
-# It is an integer or a float, like the elements that it is used with.
-Number = Argument["Size | float", Any]
-Address = Argument["Ref", "Pointer"]
-# Kernels skip the work for an argument that is left out, and see it as None.
-MaybeInteger = Argument["Size | None", Any]
-MaybeReal = Argument[float | None, Any]
-MaybeNumber = Argument["Size | float | None", Any]
-MaybeAddress = Argument["Ref | None", "Pointer | None"]
 ABSENT: Any = None  # This is the default of a field that a call may leave out.
 
 # A parameter's type, as in `Variant.parameters`, must start with one of these for its annotation.

@@ -24,7 +24,7 @@ INT32, INT64, COMPLEX64 = np.dtype("int32"), np.dtype("int64"), np.dtype("comple
 UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")
 FLOAT64, COMPLEX128 = np.dtype("float64"), np.dtype("complex128")
 BFLOAT16 = UINT16  # NumPy has no such type, so its bits stand for it in packed operands.
-_LARGEST_FLOAT = float(np.finfo(FLOAT32).max)
+_LARGEST_FLOAT = (2 - 2.0**-23) * 2.0**127
 
 
 class ElementType(NamedTuple):

@@ -35,5 +35,7 @@ def _shared_read_only_mappings() -> list[range]:
         lines = Path("/proc/self/maps").read_bytes().splitlines()
     except OSError:
         return []
-    spans = (line.split()[0].split(b"-") for line in lines if line.split()[1] == b"r--s")
+    # A line starts with the addresses and the permissions. Few lines need to be split.
+    fields = (line.split() for line in lines if b" r--s " in line)
+    spans = (words[0].split(b"-") for words in fields if words[1] == b"r--s")
     return [range(int(start, 16), int(stop, 16)) for start, stop in spans]
