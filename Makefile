@@ -5,15 +5,17 @@
 # make test-arm  the kernel tests under QEMU on the three Arm tiers (Debian 12; -j runs them together)
 # make lint      ruff and mypy
 # make bench     the benchmarks, and a report in build/bench/
-# make bench-arm modelled Arm cycles beside the peers (ARM_CPU, MODEL; ARGS=--layers for each step)
+# make bench-arm a simulated board beside the peers (BOARD, THREADS, MODEL; ARGS=--layers for each step)
 # make docs      regenerate docs/operators.md
 #
 # TFLITE_ACCEL_TEST_MODELS names a folder of real models for the tests and `bench`.
 # TFLITE_ACCEL_TEST_ALL=1 runs every case on every tier; otherwise the tiers share them out.
-# ARGS goes to pytest, or to the cycle model. `.venv/bin/pytest FILE` runs a whole file.
+# ARGS goes to pytest, or to bench/arm_board.py. `.venv/bin/pytest FILE` runs a whole file.
 
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
+BOARD ?= pi5
+THREADS ?= 4
 LITERT := .venv
 TFLITE := .venv-tflite-runtime
 OLDEST := .venv-oldest
@@ -123,7 +125,7 @@ endif
 bench-arm: $(LITERT)/installed tree $(if $(findstring --ncnn,$(ARGS)),build/ncnn)
 	PYTHONPATH="$(CURDIR)/build/tree:$(CURDIR)/build/ncnn" \
 	TFLITE_ACCEL_TEST_COMPILER="$(CURDIR)/$(LITERT)/bin/python" \
-	tools/arm-count bench/arm_cycles.py $(if $(MODEL),"$(MODEL)") $(ARGS)
+	tools/arm-board $(BOARD) bench/arm_board.py --threads $(THREADS) $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 build/ncnn: | $(LITERT)/installed
 	$(LITERT)/bin/python -m pip install --quiet --no-deps --only-binary :all: --python-version 3.11 \

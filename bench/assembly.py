@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 from common import model_or_generated
-from hot_loops import CORES, estimate
 from variants import variants_for
 
 from tflite_accel.cli.common import flags
@@ -20,27 +19,21 @@ _TIERS = {t.name: t for t in TIERS if t.name != "portable" or t.architecture == 
 @click.argument("model", type=flags.EXISTING_FILE, required=False)
 @click.option("--match", multiple=True, help="Only kernels with this word, such as gemm or rows=4.")
 @click.option("--list", "only_names", is_flag=True, help="Name the kernels, without their code.")
-@click.option("--cycles", is_flag=True, help="Estimate Arm hot loops by llvm-mca 19+ ($LLVM_MCA).")
 @flags.threads
 def main(
     tier: str,
     model: Path | None,
     match: tuple[str, ...],
     only_names: bool,
-    cycles: bool,
     threads: int,
 ) -> None:
-    if cycles and tier not in CORES:
-        raise click.UsageError("--cycles needs an Arm tier.")
     variants = variants_for(model_or_generated(model).read_bytes(), _TIERS[tier], threads)
     chosen = [variant for variant in variants if set(match) <= set(str(variant.kernel).split())]
     if not chosen:
         raise click.ClickException("No kernel matches; --list alone names them all.")
     for variant in chosen:
         print(f"// {variant.kernel}")
-        if cycles:
-            print(estimate(compile_assembly(variant), tier))
-        elif not only_names:
+        if not only_names:
             print(compile_assembly(variant))
 
 
