@@ -294,10 +294,15 @@ class Neon(Isa):
         return math("minimum", math("maximum", value, low), high)
 
     def extreme(self, which: str, best: Value, value: Value) -> Value:
-        """Use fmaxnm or fminnm on floats."""
+        """Use fmaxnm or fminnm on floats, after one more instruction that makes a NaN quiet.
+
+        They skip only a quiet NaN, and would replace `best` by a signalling one. A compare and a
+        select are two instructions too, but both wait for `best`, and a minimum and a maximum of
+        one value would share neither.
+        """
         if value.dtype.kind != "f":
             return super().extreme(which, best, value)
-        return math(f"{which}num", best, value)
+        return math(f"{which}num", best, math("canonicalize", value))
 
     def reciprocal(self, value: Value) -> Value:
         """Use frecpe, and one Newton step with frecps."""

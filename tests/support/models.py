@@ -7,12 +7,16 @@ from tflite_accel.generated.builder import ACTIVATIONS, SAME, VALID, Handle, Mod
 __all__ = [
     "ACTIVATIONS",
     "SAME",
+    "SIGNALLING_NAN",
     "VALID",
     "Handle",
     "Model",
     "random_quantization",
     "random_values",
 ]
+
+# A conversion to another float type, such as Python's, would make it a quiet NaN.
+SIGNALLING_NAN = np.uint32(0x7FA00000).view(np.float32)
 
 
 def random_values(rng, shape, dtype):

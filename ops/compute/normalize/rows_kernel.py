@@ -12,7 +12,17 @@ from typing import Any
 from ...core.elements import INT8, INT16, INT32, limits
 from ...simd.loops import across_lanes, repeat_if_any
 from ...simd.portable import Isa
-from ...simd.vector import Pointer, Value, call, concatenate, maximum, select, type_suffix, vector
+from ...simd.vector import (
+    Pointer,
+    Value,
+    call,
+    concatenate,
+    math,
+    maximum,
+    select,
+    type_suffix,
+    vector,
+)
 from ..elementwise.kernel import store_row
 
 Function = Callable[[Value], Value]
@@ -35,7 +45,9 @@ class LongRow:
         self.leading = (width - 1) / lanes  # This many vectors precede the last one.
 
     def maximum(self, source: Pointer) -> Value:
-        larger = partial(self.isa.extreme, "max")  # A NaN spoils the whole row anyway.
+        # A NaN spoils the whole row anyway, so Arm need not pay for `isa.extreme` to skip it.
+        is_arm_float = self.isa.tier.is_arm and source.dtype.kind == "f"
+        larger = partial(math, "maxnum") if is_arm_float else maximum
 
         def step(index: Value, best: Value) -> Value:
             return larger(best, (source + index * self.lanes).load(self.lanes))

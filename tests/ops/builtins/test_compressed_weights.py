@@ -9,7 +9,7 @@ import tracemalloc
 import layers
 import numpy as np
 import pytest
-from models import SAME, VALID, Model, random_quantization, random_values
+from models import SAME, SIGNALLING_NAN, VALID, Model, random_quantization, random_values
 from oracle import RUNTIME_NAME, accelerated, assert_same, check, reference, run, steps_of
 from planning import watching
 
@@ -42,6 +42,23 @@ def check_awkward(built, tier, rng, shape, threads=2, oracle="BUILTIN_REF"):
     theirs = reference(built, oracle)
     for values in awkward_inputs(rng, shape):
         assert_same(run(ours, [values]), run(theirs, [values]))
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_a_signalling_nan_is_left_out_of_the_range(tier, asymmetric, rng):
+    model, shape, middle = Model(), (2, 256), slice(64, 128)
+    source = model.input(shape, "float32")
+    output = layers.fully_connected(model, rng, source, 8, compressed="int8", asymmetric=asymmetric)
+    weights = random_values(rng, (8, shape[1]), "int8").clip(-127)
+    weights[:, middle] = 0  # A NaN becomes an arbitrary level, which must not count.
+    layers.set_filter(model, weights)
+    built = model.build(output)
+    values = random_values(rng, shape, "float32")
+    values[:, :2], values[:, middle] = (-9, 7), 0
+    expected = run(reference(built), [values])
+    values[:, middle] = SIGNALLING_NAN
+    ours = accelerated(built, tier, disable_tflite_runtime_fallback=True)
+    assert_same(run(ours, [values]), expected)
 
 
 @pytest.mark.parametrize("asymmetric", [False, True])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import Model, random_quantization, random_values
+from models import SIGNALLING_NAN, Model, random_quantization, random_values
 from oracle import accelerated, check, left_to_runtime, run
 
 # First come short rows, which share a vector or fail to fill one, then rows near a vector's length.
@@ -57,6 +57,14 @@ def test_softmax_to_int16(dtype, rng):
 def test_masked_and_undefined_floats(tier, name, rng):
     values = random_values(rng, (5, 40), "float32")
     values[0, 3:], values[1, 39], values[2, 0], values[3] = -np.inf, np.nan, np.inf, -np.inf
+    model = Model()
+    check(model.build(apply(model, name, model.input(values.shape, "float32"))), tier, [values])
+
+
+@pytest.mark.parametrize("name", ["SOFTMAX", "LOG_SOFTMAX"])
+def test_a_signalling_nan_spoils_its_row_from_any_place(tier, name, rng):
+    values = 100 * random_values(rng, (41, 40), "float32")
+    values[np.eye(*values.shape, dtype=bool)] = SIGNALLING_NAN
     model = Model()
     check(model.build(apply(model, name, model.input(values.shape, "float32"))), tier, [values])
 

@@ -6,7 +6,7 @@ import layers
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
-from models import SAME, VALID, Model, random_quantization, random_values
+from models import SAME, SIGNALLING_NAN, VALID, Model, random_quantization, random_values
 from oracle import accelerated, assert_same, check, left_to_runtime, reference, run, steps_of
 
 TYPES = ["float32", "uint8", "int8"]
@@ -146,6 +146,15 @@ def test_maximum_ignores_nan(tier, rng):
     source = model.input((1, 9, 9, 16), "float32")
     values = rng.choice(np.float32([np.nan, -np.inf, np.inf, 1, -2]), source.shape)
     check(model.build(pool(model, "MAX_POOL_2D", source, (3, 3), (1, 1), SAME)), tier, [values])
+
+
+@pytest.mark.parametrize(("window", "channels"), [((3, 3), 16), ((5, 5), 16), ((2, 2), 1)])
+def test_maximum_ignores_a_signalling_nan(tier, window, channels, rng):
+    model = Model()
+    source = model.input((1, 9, 40, channels), "float32")
+    values = random_values(rng, source.shape, "float32")
+    values[rng.random(source.shape) < 0.2] = SIGNALLING_NAN
+    check(model.build(pool(model, "MAX_POOL_2D", source, window, (1, 1), SAME)), tier, [values])
 
 
 def volume_options(window, stride, padding, typed=True, **changes):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import Model, random_quantization, random_values
+from models import SIGNALLING_NAN, Model, random_quantization, random_values
 from oracle import check, reference, run
 
 # These shapes and axes reach each code path: windows, long rows, short rows, and two runs of axes.
@@ -96,6 +96,15 @@ def test_rare_layouts(tier, name, dtype, rng):
 def test_empty_inputs(name, dtype, rng):
     model, inputs = reductions(rng, name, dtype, [((3, 0, 2), [1]), ((3, 0, 2), [0])])
     check(model, inputs=inputs)
+
+
+@pytest.mark.parametrize("name", ["REDUCE_MAX", "REDUCE_MIN"])
+def test_extremes_ignore_a_signalling_nan(tier, name, rng):
+    model = Model()
+    source = model.input((3, 11, 20), "float32")
+    values = random_values(rng, source.shape, "float32")
+    values[rng.random(source.shape) < 0.2] = SIGNALLING_NAN
+    check(model.build(*(reduce(model, name, source, [axis]) for axis in (1, 2))), tier, [values])
 
 
 def test_maximum_ignores_a_nan_unless_it_starts_a_whole_tensor(tier):

@@ -164,6 +164,17 @@ def test_extreme(cpu, rng):
         check(cpu, "extreme", "min", best, value, expected=np.fmin(best, value))
 
 
+def test_extreme_skips_a_signalling_nan(cpu, rng):
+    for dtype in float_types(cpu):
+        for lanes in (0, 1, *LENGTHS):
+            best = numbers(rng, dtype, lanes)
+            infinities = rng.choice(np.array([-np.inf, np.inf], dtype), best.shape)
+            # The bits that follow an infinity's are those of a signalling NaN.
+            value = (infinities.view(f"u{dtype.itemsize}") + 1).view(dtype)
+            for which in ("max", "min"):
+                check(cpu, "extreme", which, best, value, expected=best)
+
+
 @holds("in_own_register")
 def test_in_own_register(cpu, rng):
     for registers in (1, 3):
