@@ -36,11 +36,13 @@ def expand_while(node: Node, expander: Expander) -> None:
         if unrolled <= _SETTLING_ITERATIONS and (results := _as_scan(rest, expander)):
             return _set_outputs(node, results, expander)
         decision = _condition_value(node, values, expander)
-        require(decision.is_known, "its shapes change from one turn to the next")
+        require(decision.is_known, "its shapes change from one iteration to the next")
         if not decision.value.item():
             return _set_outputs(node, values, expander)
         values = expander.inline(body, values)
-    raise Unsupported("its shapes change from one turn to the next, and it has too many turns")
+    raise Unsupported(
+        "its shapes change from one iteration to the next, and it has too many iterations"
+    )
 
 
 def _as_scan(node: Node, expander: Expander) -> list[Tensor] | None:

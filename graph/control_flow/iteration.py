@@ -42,7 +42,7 @@ class Iteration:
     def carried(self, position: int) -> Carried:
         """Describe an operand that changes. The body's shapes must have been inferred."""
         first, after = self.node.inputs[position], self.body.outputs[position]
-        require(after.shape == first.shape, "its shapes change from one turn to the next")
+        require(after.shape == first.shape, "its shapes change from one iteration to the next")
         return Carried(first, self.body.inputs[position], after, first.like(first.shape))
 
     def results(self, changed: Mapping[int, Tensor]) -> list[Tensor]:

@@ -179,7 +179,7 @@ class _Trial:
             dtype = node.inputs[operator.typed_input].dtype
             raise Unsupported(f"type {dtype.name} is not implemented, except on sizes")
         if self.in_loop and (unknown or self.changing_shapes.intersection(node.inputs)):
-            raise Unsupported("its shapes change from one turn of a loop to the next")
+            raise Unsupported("its shapes change from one iteration of a loop to the next")
         for tensor in unknown:
             arrives = operator.values_may_arrive and tensor not in self.from_data
             require(arrives, f"its output shape depends on the data in {tensor.name!r}")

@@ -221,7 +221,7 @@ def test_shapes_that_change_with_each_turn_stay_with_the_runtime(resolver):
     with watching() as seen:
         assert_same(run(interpreter, feeds[1]), run(reference(model), feeds[1]))
     assert seen.calls == 0
-    reason = "its shapes change from one turn of a loop to the next"
+    reason = "its shapes change from one iteration of a loop to the next"
     declined = [item.node.name for item in delegate.report().declined if item.reason == reason]
     assert declined == ["SLICE", "SLICE", "CONCATENATION"]
 
