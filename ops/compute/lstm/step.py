@@ -6,7 +6,7 @@ A float or hybrid LSTM's GEMMs are ordinary FULLY_CONNECTED nodes.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from ..gemm.step import Gemm
 from ..step import Step
 from ..weighted.call import EpilogueArgs
 from ..weighted.weights import Weights
-from .call import TIE_GROUP, FloatCellCall, IntegerCellCall, ProjectionCall, RowTile
+from .call import TIE_GROUP, CellCall, FloatCellCall, IntegerCellCall, ProjectionCall, RowTile
 
 _CELL_CYCLES = 100  # This is a rough estimate of the cell's cycles for each vector of units.
 
@@ -119,12 +119,31 @@ class Cell(Step):
                 SCRATCH.at(0, dtype),
             )
 
-    def _operands_at(self, row: Size) -> list[Ref]:
-        """Return the address of a row in each input, and then in each output."""
+    def _call(self, signature: type[CellCall], rows: Span, **specific: Any) -> CellCall:
+        """Return a call with the arguments that every cell takes, and the given ones."""
         width = self.gates * self.units
         row_strides = width, width, self.units, self.units, self.units
         operands = zip(self.inputs + self.outputs, row_strides, self.types)
-        return [tensor.at(row * row_stride, dtype) for tensor, row_stride, dtype in operands]
+        input_sums, state_sums, cell, hidden, new_cell = (
+            tensor.at(rows.start * row_stride, dtype) for tensor, row_stride, dtype in operands
+        )
+        return signature(
+            row_tile=self.row_tile,
+            coupled=self.is_coupled,
+            input_sums=input_sums,
+            state_sums=state_sums,
+            cell=cell,
+            new_cell=new_cell,
+            hidden=hidden,
+            rows=rows.length,
+            units=self.units,
+            peepholes=self._table_at(self.peepholes, rows.start),
+            peephole_stride=self._peephole_stride,
+            gains=self.normalization.gains,
+            biases=self.normalization.biases,
+            scratch=self.normalization.scratch,
+            **specific,
+        )
 
     @property
     def _peephole_stride(self) -> int | None:
@@ -147,25 +166,12 @@ class FloatCell(Cell):
             self.peepholes = constant(layer.table("peephole", FLOAT32)[None])
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        input_sums, state_sums, cell, hidden, new_cell = self._operands_at(rows.start)
         bounds = self.activation_bounds
-        call = FloatCellCall(
-            row_tile=self.row_tile,
-            coupled=self.is_coupled,
-            input_sums=input_sums,
-            state_sums=state_sums,
-            cell=cell,
-            new_cell=new_cell,
-            hidden=hidden,
-            rows=rows.length,
-            units=self.units,
+        call = self._call(
+            FloatCellCall,
+            rows,
             cell_low=-self.clip,
             cell_high=self.clip,
-            peepholes=self._table_at(self.peepholes, rows.start),
-            peephole_stride=self._peephole_stride,
-            gains=self.normalization.gains,
-            biases=self.normalization.biases,
-            scratch=self.normalization.scratch,
             low=float(bounds[0]) if bounds else None,
             high=float(bounds[1]) if bounds else None,
         )
@@ -189,25 +195,12 @@ class IntegerCell(Cell):
             )
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        input_sums, state_sums, cell, hidden, new_cell = self._operands_at(rows.start)
         scales = self.scales
-        call = IntegerCellCall(
-            row_tile=self.row_tile,
-            coupled=self.is_coupled,
-            input_sums=input_sums,
-            state_sums=state_sums,
-            cell=cell,
-            new_cell=new_cell,
-            hidden=hidden,
-            rows=rows.length,
-            units=self.units,
+        call = self._call(
+            IntegerCellCall,
+            rows,
             cell_low=scales.cell_bounds[0],
             cell_high=scales.cell_bounds[1],
-            peepholes=self._table_at(self.peepholes, rows.start),
-            peephole_stride=self._peephole_stride,
-            gains=self.normalization.gains,
-            biases=self.normalization.biases,
-            scratch=self.normalization.scratch,
             integer_bits=scales.integer_bits,
             factors=scales.factors.at(),
             least_variances=self.least_variances,
