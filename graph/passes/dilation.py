@@ -11,7 +11,7 @@ from ...ops.builtins import operator_of, traits_of
 from ...ops.builtins.batching import Batching, Grid
 from ...ops.compute.quantize.step import is_hybrid
 from ...ops.compute.window import VALID
-from ...ops.core.node import Node, Parameters
+from ...ops.core.node import Node
 from ...ops.core.sizes import Shape, is_one, provably, varies
 from ...ops.registry.traits import Trait
 from ..ir.patterns import Pattern, Rewrite, has_border
@@ -95,14 +95,13 @@ def _dilate(*nodes: Node) -> list[Node]:
 
     image = convolution.inputs[0].like(_as_image(source.shape, unit_axis))
     down, across = (pad.block for pad, _ in pairs)
-    dilations = {"dilation_height": down, "dilation_width": across}
     chain = [
         copying(nodes[at + 1 :], source, image),
         replace(
             convolution,
             operands=[image, *convolution.operands[1:]],
             outputs=[convolution.output.like(_as_image(to_space.output.shape, unit_axis))],
-            options=Parameters(**vars(convolution.options) | dilations),
+            options=convolution.options.updated(dilation_height=down, dilation_width=across),
             border=tuple((int(before), int(after)) for before, after in border),
         ),
     ]

@@ -15,7 +15,7 @@ from ...ops.builtins.padding import Pad
 from ...ops.compute.copy.layout import Layout, Loop
 from ...ops.compute.window import VALID
 from ...ops.core.elements import FLOAT32
-from ...ops.core.node import Node, Parameters
+from ...ops.core.node import Node
 from ...ops.core.sizes import is_one, varies
 from ...ops.core.tensor import Tensor
 from ...ops.numerics.quantization import Activation
@@ -73,7 +73,7 @@ def _pad_into_pool(pool: Node, pad: Node) -> list[Node]:
     sums_floats = source.dtype == FLOAT32 and pool.name != "MAX_POOL_2D"
     if sums_floats and fill != 0:
         return []
-    options = Parameters(**vars(pool.options), fill=fill)
+    options = pool.options.updated(fill=fill)
     absorbed = (*pool.absorbed, pad.index)
     return [replace(pool, operands=[source], border=border, options=options, absorbed=absorbed)]
 
@@ -120,7 +120,7 @@ def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
     # The new bias is the convolution of the one pixel, with the old bias and no activation.
     bias = Tensor(FLOAT32, (1, 1, 1, weights.shape[0]))
     operands = [pixel, uniform, node.optional(2)]
-    unclamped = Parameters(**vars(node.options) | {"activation": Activation.NONE})
+    unclamped = node.options.updated(activation=Activation.NONE)
     nodes = [replace(node, operands=operands, outputs=[bias], options=unclamped)]
     rest = parts[:at] + parts[at + 1 :]
     if len(rest) > 1:

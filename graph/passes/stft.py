@@ -25,7 +25,7 @@ from ...ops.compute.fft.call import REAL, WHOLE
 from ...ops.compute.fft.step import Frames, RealFft
 from ...ops.compute.step import Step
 from ...ops.core.elements import COMPLEX64, FLOAT32
-from ...ops.core.node import Node, Parameters
+from ...ops.core.node import Node
 from ...ops.core.sizes import provably
 from ...ops.core.tensor import Tensor
 from ...ops.registry.operator import Internal
@@ -155,7 +155,7 @@ def _cut_bins(bank: Node, *nodes: Node) -> list[Node]:
         return []
     narrower = weights.once("cut", lambda: weights.holding(weights.value[:, kept]))
     values = spectrum.output.like((*bank.output.shape[:-1], len(kept)))
-    options = Parameters(**vars(spectrum.options) | {"kept": kept})
+    options = spectrum.options.updated(kept=kept)
     return [
         replace(spectrum, outputs=[values], options=options),
         replace(bank, operands=[values, narrower, *bank.operands[2:]]),

@@ -14,6 +14,10 @@ class Parameters(SimpleNamespace):
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
+    def updated(self, **changes: object) -> Parameters:
+        """Return a copy in which these options are added or replaced."""
+        return Parameters(**vars(self) | changes)
+
 
 @dataclass(eq=False, slots=True)
 class Node:
