@@ -117,6 +117,11 @@ def remember() -> None:
         storage.write(_unstored.pop(), " ".join(DIGESTS).encode(), kind=storage.PLAN)
 
 
+def has_settled(ctime_ns: int) -> bool:
+    """Whether a file's last change is so old that any further one must give it another time."""
+    return time.time_ns() - ctime_ns > _SETTLING_NS
+
+
 def _statuses(folder: str) -> Iterator[tuple[int, int, int, int, str]]:
     for entry in os.scandir(folder):
         if not entry.is_dir():
@@ -139,10 +144,7 @@ def _stamp() -> str:
         found = [status for folder in folders for status in _statuses(folder)]
     except OSError:
         return ""
-    if not found:
-        return ""
-    latest_change_ns = max(found)[0]
-    if time.time_ns() - latest_change_ns <= _SETTLING_NS:
+    if not (found and has_settled(max(status[0] for status in found))):
         return ""
     return key(hashlib.sha256(marshal.dumps(found, 2)).digest())  # `repr` would be much slower.
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ...cache import toolchain
+from ...cache import storage, toolchain
 from ...ops.core.buffers import Array
 from ...ops.core.elements import UINT8
 from ...ops.core.errors import Unsupported
@@ -54,7 +54,7 @@ class Origin:
         if 0 < self.content.size <= _LARGEST_HASHED:  # A runtime before 2.14 lists no subgraph.
             self._numbers = {ctypes.addressof(other): n for n, other in every_subgraph(context)}
         if self.is_file:
-            is_copied = snapshot.map_copy(self.content, self._copy_key, self.pages)
+            is_copied = self._map_copy()
             self.require_as_loaded()  # The copy counts only if the file did not change meanwhile.
             self._is_copied = is_copied
 
@@ -67,6 +67,32 @@ class Origin:
                 if kind == _MAPPED:
                     self._descriptor, self._stamp = descriptor, _stamp(descriptor)
                 self.content = np.frombuffer((ctypes.c_char * size).from_address(start), UINT8)
+
+    def _map_copy(self) -> bool:
+        """Map the model's snapshot in place of its file, and return whether that worked.
+
+        Hashing is slow, so the cache remembers each file's digest. That counts only if the snapshot
+        which it names has the very bytes of the file.
+        """
+        key = self._digest_key()
+        stored = (storage.read(key, storage.PLAN) or b"").decode() if key else ""
+        if stored and snapshot.map_stored(self.content, toolchain.key(stored), self.pages):
+            self._digest = stored
+            return True
+        if key and self._digest != stored and storage.is_writable():
+            storage.write(key, self._digest.encode(), kind=storage.PLAN)
+        return snapshot.map_copy(self.content, self._copy_key, self.pages)
+
+    def _digest_key(self) -> str:
+        """Return the key of the entry that holds the digest of the file as it is now.
+
+        It is empty if the file is not hashed, or is so new that a change could get the same time.
+        """
+        assert self._descriptor is not None
+        ctime_ns = os.fstat(self._descriptor).st_ctime_ns  # No program can set this time back.
+        if self.content.size > _LARGEST_HASHED or not toolchain.has_settled(ctime_ns):
+            return ""
+        return toolchain.key(self._stamp, ctime_ns, self.content.size)
 
     @property
     def is_file(self) -> bool:

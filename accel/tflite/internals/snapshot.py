@@ -30,7 +30,7 @@ def map_copy(content: Array, key: str, pages: FilePages) -> bool:
     """Map a copy in place of the file that `content` views, and return whether that worked."""
     if not pages.is_mapped(content):
         return False
-    if _map_entry(content, key, pages) or (store(content, key) and _map_entry(content, key, pages)):
+    if map_stored(content, key, pages) or (store(content, key) and map_stored(content, key, pages)):
         return True
     with contextlib.suppress(OSError, ValueError):  # A descriptor of -1 gives a ValueError.
         if content.size <= _LARGEST_IN_MEMORY:
@@ -55,8 +55,10 @@ def store(content: Array, key: str) -> bool:
     return is_stored
 
 
-def _map_entry(content: Array, key: str, pages: FilePages) -> bool:
+def map_stored(content: Array, key: str, pages: FilePages) -> bool:
     """Map the cache's copy if it has the same bytes. Comparing is quicker than its checksum."""
+    if not pages.is_mapped(content):
+        return False
     with contextlib.suppress(OSError), storage.opened(key, storage.MODEL) as file:
         buffer = (ctypes.c_char * _COMPARED_AT_ONCE)()
         for start in range(0, content.size, _COMPARED_AT_ONCE):

@@ -1,5 +1,6 @@
 """An interpreter keeps the model that it loaded, whatever becomes of the file."""
 
+import hashlib
 import os
 from pathlib import Path
 from unittest import mock
@@ -11,9 +12,10 @@ from control_flow import apply
 from models import Model, random_values
 from oracle import accelerated, assert_same, reference, run, runtime
 from processes import call
+from samples import checker
 
 from tflite_accel import install
-from tflite_accel.cache import storage
+from tflite_accel.cache import storage, toolchain
 from tflite_accel.cache.subgraphs import CachedSubgraph
 from tflite_accel.cache.toolchain import NoKernels
 from tflite_accel.tflite.internals import origin, snapshot
@@ -90,3 +92,46 @@ def test_with_no_copy_two_files_are_still_never_mixed(tmp_path, monkeypatch):
     path.write_bytes(convolutions(1))
     with pytest.raises(RuntimeError, match="has been overwritten"):
         assert_is_the_first(interpreter, 3)
+
+
+@pytest.fixture
+def old_file(tmp_path, monkeypatch):
+    """Give a model's file that counts as settled, and that one start has seen."""
+    accelerated(convolutions(0)).allocate_tensors()  # This takes its kernels from the shared cache.
+    monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(toolchain, "has_settled", lambda _: True)
+    (path := tmp_path / "model.tflite").write_bytes(convolutions(0))
+    assert is_hashed_by_a_start(path)
+    return path
+
+
+def is_hashed_by_a_start(path):
+    with mock.patch.object(origin, "hashlib", wraps=hashlib) as watched:
+        checker(path.read_bytes())(accelerated(path))
+    return watched.sha256.called
+
+
+def test_a_file_is_hashed_only_once(old_file):
+    assert not is_hashed_by_a_start(old_file)
+
+
+def test_a_new_file_is_hashed_at_each_start(old_file, monkeypatch):
+    monkeypatch.setattr(toolchain, "has_settled", lambda _: False)
+    assert is_hashed_by_a_start(old_file) and is_hashed_by_a_start(old_file)
+
+
+def test_a_stored_digest_is_not_taken_for_other_bytes(old_file, monkeypatch):
+    """This imitates a file system whose times do not show a change."""
+    monkeypatch.setattr(origin.Origin, "_digest_key", lambda _: "0" * 32)
+    assert is_hashed_by_a_start(old_file) and not is_hashed_by_a_start(old_file)
+    old_file.write_bytes(convolutions(1))
+    assert is_hashed_by_a_start(old_file) and not is_hashed_by_a_start(old_file)
+
+
+@pytest.mark.parametrize("entries", ["*.model", "*.plan"])
+def test_a_file_is_hashed_again_after_damage_to_the_cache(old_file, entries):
+    for entry in [*storage.folder().glob(entries)]:
+        whole = entry.read_bytes()
+        entry.unlink()
+        entry.write_bytes(whole[:9] + bytes([whole[9] ^ 1]) + whole[10:])
+    assert is_hashed_by_a_start(old_file) and not is_hashed_by_a_start(old_file)
