@@ -13,14 +13,16 @@ from typing import Any, BinaryIO
 _WRITABLE_BY_OTHERS = 0o022
 
 
-@contextlib.contextmanager
-def opened(directory: Path, name: str) -> Iterator[BinaryIO]:
+def opened(directory: Path, name: str) -> BinaryIO:
     """Open a file for reading. Raises OSError if another user could have written the file."""
     with folder(directory) as parent:
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with open(name, "rb", 0, opener=lambda n, _: os.open(n, flags, dir_fd=parent)) as file:
-            _require_private(file.fileno())
-            yield file
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+    try:
+        _require_private(descriptor)
+        return open(descriptor, "rb", buffering=0)
+    except OSError:
+        os.close(descriptor)
+        raise
 
 
 def read(path: Path) -> bytes:

@@ -90,18 +90,17 @@ def refusal() -> str:
         return error.strerror or str(error)
 
 
-@contextlib.contextmanager
-def opened(key: str, kind: str) -> Iterator[BinaryIO]:
+def opened(key: str, kind: str) -> BinaryIO:
     """Open an entry and mark it as used. Raises OSError if there is none that is safe."""
-    with private.opened(folder(), f"{key}.{kind}") as file:
+    file = private.opened(folder(), f"{key}.{kind}")
+    with contextlib.suppress(OSError):  # It may be root's, or on a read-only mount.
         status, now = os.fstat(file.fileno()), time.time_ns()
-        with contextlib.suppress(OSError):  # It may be root's, or on a read-only mount.
-            if status.st_mode & stat.S_IWUSR:  # An archive or a copy has lost the entry's mode.
-                os.chmod(file.fileno(), stat.S_IMODE(status.st_mode) & ~stat.S_IWUSR)
-            # A `noatime` mount does not record reads. As under `relatime`, most need no write.
-            if status.st_atime_ns <= max(status.st_mtime_ns, now - _STALE_ACCESS_NS):
-                os.utime(file.fileno(), ns=(now, status.st_mtime_ns))
-        yield file
+        if status.st_mode & stat.S_IWUSR:  # An archive or a copy has lost the entry's mode.
+            os.chmod(file.fileno(), stat.S_IMODE(status.st_mode) & ~stat.S_IWUSR)
+        # A `noatime` mount does not record reads. As under `relatime`, most need no write.
+        if status.st_atime_ns <= max(status.st_mtime_ns, now - _STALE_ACCESS_NS):
+            os.utime(file.fileno(), ns=(now, status.st_mtime_ns))
+    return file
 
 
 def read(key: str, kind: str = KERNEL) -> bytes | None:

@@ -19,13 +19,15 @@ class FilePages:
     def is_mapped(self, values: Array) -> bool:
         if self._mappings is None:
             self._mappings = _shared_read_only_mappings()
-        start, stop = values.ctypes.data, values.ctypes.data + values.nbytes
+        start = values.ctypes.data
+        stop = start + values.nbytes
         return any(start in mapping and stop <= mapping.stop for mapping in self._mappings)
 
     def release(self, values: Array) -> None:
         """Release the pages that lie wholly inside `values`."""
-        start = (values.ctypes.data + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
-        stop = (values.ctypes.data + values.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        address = values.ctypes.data
+        start = (address + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+        stop = (address + values.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if values.flags.c_contiguous and start < stop and self.is_mapped(values):
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
