@@ -19,8 +19,9 @@ _entry_points: dict[KernelName, int] = {}
 def entry_points(kernels: Sequence[KernelName]) -> list[int]:
     """Return the kernels' addresses, and compile any that are missing. A key must be cached."""
     if missing := [name for name in dict.fromkeys(kernels) if not is_at_hand(name)]:
-        for compiled in imports.late_import("jit.compiling").compile_all(missing):
-            _load(*compiled)
+        compiling = imports.late_import("jit.compiling")
+        for variant, library, is_in_cache in compiling.compile_all(missing):
+            _entry_points[variant] = _load(kernel_key(variant), library, is_in_cache)
     return [_entry_points[name] for name in kernels]
 
 
@@ -46,14 +47,13 @@ def is_at_hand(kernel: KernelName) -> bool:
         if key in _entry_points:
             _entry_points[kernel] = _entry_points[key]
         elif serialized := storage.read(key):
-            _load(kernel, Library.parse(serialized), is_in_cache=True)
+            _entry_points[kernel] = _load(key, Library.parse(serialized), is_in_cache=True)
     return kernel in _entry_points
 
 
-def _load(kernel: KernelName, library: Library, is_in_cache: bool) -> None:
-    key = cache_key(kernel)
+def _load(key: str, library: Library, is_in_cache: bool) -> int:
     path = storage.loadable_path(key) if is_in_cache else None
     with imports.lock:
         if key not in _entry_points:  # Another thread may have loaded it meanwhile.
             _entry_points[key] = executable.load(library, path)
-        _entry_points[kernel] = _entry_points[key]
+    return _entry_points[key]
