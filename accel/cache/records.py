@@ -4,8 +4,6 @@ A plan's constants lie apart from it, in entries that are named by their content
 into memory. So plans, signatures and processes share one copy of the weights.
 """
 
-from __future__ import annotations
-
 import hashlib
 import io
 import pickle

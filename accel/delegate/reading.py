@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Set
 
+from ..cache import toolchain
 from ..cache.toolchain import NoKernels
 from ..graph.compile import (
     CompiledSubgraph,
@@ -29,6 +30,10 @@ from ..tflite.reader.calls import Calls
 from ..tflite.reader.nodes import LoadedModel, read_nodes, tensor_reader
 from .libm_tables import libm_identity
 from .variables import Variables
+
+# The imports above have loaded the planner. Its plans may be stored only if its source is still the
+# one that the cache's keys were made from.
+MATCHES_CACHE_KEYS = toolchain.is_unchanged()
 
 
 class Reader:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Set
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from ..cache import records, storage, toolchain
+from ..cache import records, storage
 from ..graph.plan.claim import Claim
-from ..jit.imports import late_import, undisturbed
+from ..jit.imports import late_import
 from ..ops.target.tiers import Target
 from ..tflite import abi
 from ..tflite.contexts import is_undelegated, prepare_functions, preview_partitions, using
@@ -62,7 +62,7 @@ class RuntimeSubgraph:
     def may_write(self) -> bool:
         return (
             self._is_writable
-            and _import_compiler().matches_cache_keys
+            and late_import("delegate.reading").MATCHES_CACHE_KEYS
             and self.origin.is_file_unchanged
             and storage.is_writable()
         )
@@ -104,16 +104,5 @@ class RuntimeSubgraph:
         return self._reader(self._host, self._kept).empty_claim()
 
     def _reader(self, target: Target, kept: Set[int]) -> Reader:
-        reader_class = _import_compiler().reader_class
+        reader_class: type[Reader] = late_import("delegate.reading").Reader
         return reader_class(self.context, self.origin, target, self._host, self._in_loop, kept)
-
-
-class _Compiler(NamedTuple):
-    reader_class: type[Reader]
-    matches_cache_keys: bool  # The source had not changed since its digests were taken.
-
-
-@functools.cache
-def _import_compiler() -> _Compiler:
-    with undisturbed():
-        return _Compiler(late_import("delegate.reading").Reader, toolchain.is_unchanged())
