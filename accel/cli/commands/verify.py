@@ -134,8 +134,9 @@ def _verify(
             allowed = 0.0
             if index in rounded:
                 allowed = max(tolerance, PEER_FACTOR * error(peer_output, expected))
-            worst = max(worst, error(output, expected))
-            if error(output, expected) > allowed:
+            output_error = error(output, expected)
+            worst = max(worst, output_error)
+            if output_error > allowed:
                 wrong.append(_result(reference.interpreter, index, output, expected))
         layered.infer(case)
         # Rounding that leaves the outputs within bounds is no fault.

@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from ...delegate.options import MAX_THREADS
 from .model import Model
 from .runtime import RUNTIMES, Runtime, find_runtime
 from .shapes import Named, parse_shapes
@@ -30,7 +31,7 @@ class _NewFile(click.Path):
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = _NewFile(dir_okay=False, writable=True, path_type=Path)
-THREADS = click.IntRange(1, 256)
+THREADS = click.IntRange(1, MAX_THREADS)
 
 
 def _parse_options(_context: object, _parameter: object, pairs: tuple[str, ...]) -> dict[str, str]:

@@ -10,18 +10,11 @@ import re
 import subprocess
 from pathlib import Path
 
+from ...ops.target.cores import ARM_CORES
 from ...system import host
 
 # The keys are values of "CPU part" in /proc/cpuinfo.
-_ARM_CORES = {
-    "0xd03": "Cortex-A53",
-    "0xd05": "Cortex-A55",
-    "0xd08": "Cortex-A72",
-    "0xd0b": "Cortex-A76",
-    "0xd0c": "Neoverse N1",
-    "0xd40": "Neoverse V1",
-    "0xd4f": "Neoverse V2",
-}
+_CORE_NAMES = {f"{core.part:#x}": core.name for core in ARM_CORES}
 # The low bits of the Pi firmware's `get_throttled` mean these. The same bits, shifted up by 16, say
 # what has happened since boot.
 _THROTTLE_CAUSES = ("under-voltage", "a capped frequency", "throttling", "the temperature limit")
@@ -30,7 +23,7 @@ _CPU_FOLDER = Path("/sys/devices/system/cpu")
 
 def cpu_name() -> str:
     fields = dict(re.findall(r"^(.+?)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-    core = _ARM_CORES.get(fields.get("CPU part", "")) or fields.get("model name")
+    core = _CORE_NAMES.get(fields.get("CPU part", "")) or fields.get("model name")
     return ", ".join(filter(None, [fields.get("Model"), core or platform.machine()]))
 
 
