@@ -22,25 +22,31 @@ class Board(NamedTuple):
     # These are the CPU features beyond its tier's, as `host` names them.
     features: frozenset[str] = frozenset()
 
-    @property
-    def tier_name(self) -> str:
-        return self.core.tier
-
     def tier(self, name: str | None = None) -> Tier:
-        wanted = "aarch64", name or self.tier_name
+        wanted = "aarch64", name or self.core.tier
         return next(tier for tier in TIERS if (tier.architecture, tier.name) == wanted)
 
 
-_KIB = 1 << 10
+_KIB, _MIB = 1 << 10, 1 << 20
 _FP16 = frozenset({"fphp", "asimdhp"})
+_BF16 = _FP16 | {"bf16"}
+# The rates are published bandwidths over each board's clock: 2.1 GB/s at 1.4 GHz for a Pi 3, 3.6 at
+# 1.8 for a Pi 4, and 8 at 2.4 for a Pi 5. The Gravitons' are estimates for four cores.
+_PI3 = MemorySystem(
+    32 * _KIB, 128 * _KIB, 4, 0, dram_bytes_per_cycle=1.5, fetched_bytes_per_cycle=8
+)
+_PI4 = _PI3._replace(level2_bytes=256 * _KIB, dram_bytes_per_cycle=2)
+_PI5 = MemorySystem(64 * _KIB, 512 * _KIB, 1, 2 * _MIB, dram_bytes_per_cycle=3.3)
+_GRAVITON = MemorySystem(64 * _KIB, _MIB, 1, 8 * _MIB, dram_bytes_per_cycle=23)
 BOARDS = {
-    "pi3": Board(cores.CORTEX_A53, MemorySystem(32 * _KIB, 128 * _KIB)),
-    "zero2": Board(cores.CORTEX_A53, MemorySystem(32 * _KIB, 128 * _KIB)),
-    "pi4": Board(cores.CORTEX_A72, MemorySystem(32 * _KIB, 256 * _KIB)),
-    "pi5": Board(cores.CORTEX_A76, MemorySystem(64 * _KIB, 512 * _KIB), _FP16),
-    "graviton2": Board(cores.NEOVERSE_N1, MemorySystem(64 * _KIB, 1024 * _KIB), _FP16),
-    "graviton3": Board(cores.NEOVERSE_V1, MemorySystem(64 * _KIB, 1024 * _KIB), _FP16 | {"bf16"}),
-    "graviton4": Board(cores.NEOVERSE_V2, MemorySystem(64 * _KIB, 2048 * _KIB), _FP16 | {"bf16"}),
+    "pi3": Board(cores.CORTEX_A53, _PI3),
+    "zero2": Board(cores.CORTEX_A53, _PI3),
+    "pi4": Board(cores.CORTEX_A72, _PI4),
+    "pi5": Board(cores.CORTEX_A76, _PI5, _FP16),
+    "graviton2": Board(cores.NEOVERSE_N1, _GRAVITON, _FP16),
+    "graviton3": Board(cores.NEOVERSE_V1, _GRAVITON, _BF16),
+    "graviton4": Board(cores.NEOVERSE_V2, _GRAVITON._replace(level2_bytes=2 * _MIB), _BF16),
+    "graviton5": Board(cores.NEOVERSE_V3, _GRAVITON._replace(level2_bytes=2 * _MIB), _BF16),
 }
 
 
@@ -93,7 +99,10 @@ def hardware(tier: Tier) -> tuple[Core, MemorySystem]:
     ]
     if marked:
         return BOARDS[marked[0]].core, BOARDS[marked[0]].memory
-    return _host_core(), MemorySystem(**host.cache_sizes())
+    # Linux says nothing of bandwidth, so that is taken from a board with the same core.
+    core = _host_core()
+    alike = (board.memory for board in BOARDS.values() if board.core == core)
+    return core, next(alike, MemorySystem())._replace(**host.cache_sizes())
 
 
 def _host_core() -> Core:
@@ -124,7 +133,7 @@ def _matching_boards(tier: Tier) -> list[str]:
         return []
     # The portable tier runs on any board, so this machine's best tier tells which it is like.
     best = tier.name if tier.is_arm else host.available_tiers()[0].name
-    names = (name for name, board in BOARDS.items() if board.tier_name == best)
+    names = (name for name, board in BOARDS.items() if board.core.tier == best)
     present = host.arm_cores()
     return sorted(names, key=lambda name: (host.ARM_LIMITED, BOARDS[name].core.part) not in present)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..ops.target.cores import MemorySystem
 from ..ops.target.dots import BFMMLA, FMLA_FLOAT16
 from ..ops.target.tiers import TIERS, Tier, with_reduced
 from ..tflite.abi import libc
@@ -199,13 +200,14 @@ def reduced_tier(tier: Tier, float_format: str, features: Set[str] | None = None
 
 @functools.cache
 def cache_sizes() -> dict[str, int]:
-    """Return a big core's share of each data cache, as `level1_bytes` and `level2_bytes`.
+    """Return a big core's data caches, as the fields of `MemorySystem` that describe them.
 
     A cache that Linux does not describe is left out.
     """
     cores = [_ROOT / f"sys/devices/system/cpu/cpu{n}" for n in sorted(os.sched_getaffinity(0))]
     biggest = max(cores, key=lambda core: _numbers(core / "cpu_capacity"))
     sizes = {}
+    threads_of_core = 1  # Hardware threads share a level 1 cache, and are no further cores.
     for index in range(_MAX_CACHES):
         try:
             level, kind, size, sharers = (
@@ -216,8 +218,17 @@ def cache_sizes() -> dict[str, int]:
             share = int(size.removesuffix("K")) * 1024 // sharer_count
         except (OSError, ValueError, ZeroDivisionError):
             continue
-        if kind != "Instruction" and level in ("1", "2") and share:
-            sizes[f"level{level}_bytes"] = share
+        if kind == "Instruction" or not share:
+            continue
+        if level == "1":
+            sizes["level1_bytes"], threads_of_core = share, sharer_count
+        elif level == "2":
+            sizes["level2_bytes"] = share
+            sizes["level2_sharers"] = max(sharer_count // threads_of_core, 1)
+        elif level == "3":
+            # A core may use more than its even share, but a server's other tenants need theirs.
+            sizes["level3_bytes"] = min(share * sharer_count, MemorySystem().level3_bytes)
+            break
     return sizes
 
 

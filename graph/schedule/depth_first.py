@@ -45,7 +45,7 @@ class DepthFirstGroup(Step):
         self.band_rows = 1
         while self.band_rows < estimate(self.height):
             heights = self._heights(self.band_rows + 1)
-            if sum(map(operator.mul, heights, row_bytes)) > target.memory.level2_bytes // 2:
+            if sum(map(operator.mul, heights, row_bytes)) > target.level2_bytes // 2:
                 break
             self.band_rows += max(self.band_rows // 8, 1)
 
@@ -89,7 +89,7 @@ class DepthFirstGroup(Step):
         ungrouped = sum(best_grid(step, target).cycles for step in self.steps)
         for step in self.steps[:-1]:
             share = estimate(step.output.nbytes) / target.threads
-            if share > memory.level2_bytes / 2:
+            if share > target.level2_bytes / 2:
                 ungrouped += share * memory.spill_cycles_per_byte
         handover = target.costs.scheduling.handover if target.threads > 1 else 0
         return ungrouped - self._cost(len(self._shares()[0])) - handover
@@ -187,7 +187,7 @@ def tile_depth_first(schedule: Schedule) -> None:
 
 def _may_gain(step: Step, target: Target) -> bool:
     """Whether a group could save anything: handovers between threads, or spills from the cache."""
-    spills = estimate(step.output.nbytes) > target.memory.level2_bytes / 2
+    spills = estimate(step.output.nbytes) > target.level2_bytes / 2
     return spills or (target.threads > 1 and step.cycles > target.costs.scheduling.handover / 2)
 
 

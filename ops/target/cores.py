@@ -12,6 +12,8 @@ import functools
 import math
 from typing import NamedTuple
 
+CLUSTER_CORES = 4
+
 
 class Pipeline(NamedTuple):
     """How a core runs the instructions of an inner loop."""
@@ -27,6 +29,16 @@ class Pipeline(NamedTuple):
     row_load_slots: float = 2  # A load of activations takes this many of those dispatch slots.
     weight_load_slots: float = 1.5  # Each vector of weights takes this many.
     branch_miss_cycles: float = 15
+
+
+class Lookahead(NamedTuple):
+    """How many bytes ahead of its loads a kernel prefetches into the level 1 cache.
+
+    With 0 it leaves that to the core's own prefetcher.
+    """
+
+    rows: int = 0  # This is for activations.
+    weights: int = 0
 
 
 class GemmCycles(NamedTuple):
@@ -92,6 +104,7 @@ class Core(NamedTuple):
     part: int = 0  # Arm's number for the core is as in /proc/cpuinfo. Other cores have 0.
     in_order: bool = False  # If set, the core stalls on each result that is not ready.
     pipeline: Pipeline = Pipeline()
+    lookahead: Lookahead = Lookahead()
     gemm: GemmCycles = GemmCycles()
     winograd: WinogradCycles = WinogradCycles()
     zero_skipping: ZeroSkippingCycles = ZeroSkippingCycles()
@@ -103,13 +116,20 @@ class Core(NamedTuple):
 
 
 class MemorySystem(NamedTuple):
-    """The cache sizes are a machine's own. The rest are estimates, which all machines share."""
+    """A machine's caches and bandwidth. The defaults are estimates for a machine that is unknown.
+
+    The level 3 cache and the DRAM's rate are what a group of up to `CLUSTER_CORES` cores can count
+    on. A machine with more cores is taken to have more of both.
+    """
 
     level1_bytes: int = 32 << 10
     level2_bytes: int = 256 << 10  # This is one core's share.
+    level2_sharers: int = 1  # This many cores share one level 2 cache.
+    level3_bytes: int = 8 << 20
+    dram_bytes_per_cycle: float = 12
     # Operands arrive at this rate from beyond the level 1 cache.
     fetched_bytes_per_cycle: float = 16
-    # It costs this much to write a tensor's byte out beyond the level 2 cache, and read it back.
+    # It costs this much to write a tensor's byte out to the level 3 cache, and read it back.
     spill_cycles_per_byte: float = 0.2
     # Winograd's transformed filter is read at this rate, if it outgrows the level 2 cache.
     spilled_filter_bytes_per_cycle: float = 16
@@ -121,7 +141,14 @@ class MemorySystem(NamedTuple):
 
 
 X86 = Core("x86")  # No x86 core is told apart from another.
-CORTEX_A72 = Core("Cortex-A72", "neon", 0xD08, pipeline=Pipeline(vectors_per_load=2))
+# Its prefetcher mostly fills the level 2 cache. This lookahead covers the latency of DRAM.
+CORTEX_A72 = Core(
+    "Cortex-A72",
+    "neon",
+    0xD08,
+    pipeline=Pipeline(vectors_per_load=2),
+    lookahead=Lookahead(rows=512, weights=512),
+)
 # With this dispatch width, which llvm-mca's model sustains, a tile of 6 by 16 just fits.
 CORTEX_A76 = Core(
     "Cortex-A76", "dotprod", 0xD0B, pipeline=Pipeline(vectors_per_load=2, dispatch_width=2.68)
@@ -133,8 +160,18 @@ CORTEX_A55 = CORTEX_A76._replace(name="Cortex-A55", part=0xD05, in_order=True)
 NEOVERSE_N1 = CORTEX_A76._replace(name="Neoverse N1", part=0xD0C)
 NEOVERSE_V1 = CORTEX_A76._replace(name="Neoverse V1", tier="i8mm", part=0xD40)
 NEOVERSE_V2 = CORTEX_A76._replace(name="Neoverse V2", tier="i8mm", part=0xD4F)
+NEOVERSE_V3 = NEOVERSE_V2._replace(name="Neoverse V3", part=0xD84)
 
-ARM_CORES = CORTEX_A53, CORTEX_A55, CORTEX_A72, CORTEX_A76, NEOVERSE_N1, NEOVERSE_V1, NEOVERSE_V2
+ARM_CORES = (
+    CORTEX_A53,
+    CORTEX_A55,
+    CORTEX_A72,
+    CORTEX_A76,
+    NEOVERSE_N1,
+    NEOVERSE_V1,
+    NEOVERSE_V2,
+    NEOVERSE_V3,
+)
 UNKNOWN_CORE = Core("unknown")
 # Any other tier takes x86's figures, and that includes the portable tier on Arm.
 _TYPICAL_CORES = {"neon": CORTEX_A72, "dotprod": CORTEX_A76, "i8mm": NEOVERSE_V1}

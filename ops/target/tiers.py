@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from ..core.elements import INT16, DType, is_quantized
-from .cores import UNKNOWN_CORE, Core, MemorySystem, costs_of
+from .cores import CLUSTER_CORES, UNKNOWN_CORE, Core, MemorySystem, costs_of
 from .dots import (
     FMA,
     FMLA,
@@ -130,6 +130,10 @@ def multiplying_by(tier: Tier, dot: Dot) -> Tier:
     return tier._replace(floats=dot, lanes=lanes)
 
 
+# Reused data begin to miss once they fill this share of the caches, as on a simulated Pi 4.
+_FIRST_MISSES = 0.3
+
+
 class Target(NamedTuple):
     """The machine and the options that a plan is made for."""
 
@@ -145,3 +149,26 @@ class Target(NamedTuple):
     def costs(self) -> Core:
         """The record that cost models read: the core's own, if it describes this tier."""
         return costs_of(self.core, self.tier.name)
+
+    @property
+    def level2_bytes(self) -> int:
+        """One thread's share of the level 2 cache, which is larger if other cores leave it idle."""
+        sharers = self.memory.level2_sharers
+        return self.memory.level2_bytes * sharers // min(self.threads, sharers)
+
+    @property
+    def _clusters(self) -> float:
+        return max(self.threads / CLUSTER_CORES, 1)
+
+    def miss_rate(self, footprint: float) -> float:
+        """Return the share of some bytes that DRAM supplies, each time the threads go over them.
+
+        `footprint` is all that the threads touch between two such passes. Misses begin well before
+        a cache is full, since its sets fill unevenly and some cores evict at random.
+        """
+        cached = self.level2_bytes * self.threads + self.memory.level3_bytes * self._clusters
+        return min(max(footprint / cached - _FIRST_MISSES, 0), 1)
+
+    def dram_cycles(self, nbytes: float) -> float:
+        """Return the time that the bus takes for so many bytes, of all the threads together."""
+        return nbytes / (self.memory.dram_bytes_per_cycle * self._clusters)

@@ -126,7 +126,8 @@ def _facts(runtime: Runtime, options: Mapping[str, str]) -> list[str]:
     page_bytes = os.sysconf("SC_PAGE_SIZE")
     memory = f"{page_bytes * os.sysconf('SC_PHYS_PAGES') / 2**30:.1f} GiB"
     # `name[5]` is the digit in a cache's name, which starts with "level".
-    caches = [f"L{name[5]} {size_text(size)}" for name, size in sorted(host.cache_sizes().items())]
+    sizes = {level: host.cache_sizes().get(f"level{level}_bytes") for level in (1, 2)}
+    caches = [f"L{level} {size_text(size)}" for level, size in sizes.items() if size]
     # The rest of Linux's release string may name whoever built it.
     linux = ".".join(re.findall(r"\d+", platform.release())[:2])
     versions = ("tflite-accel", "python", "numba", "llvmlite", "numpy")

@@ -58,7 +58,7 @@ class Depthwise(WeightedStep):
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         # A band's input and output should take about a third of the level 2 cache, but each lattice
         # gets at least 8 rows. Both figures are estimates.
-        self.band_rows = max(target.memory.level2_bytes // 3 // row_bytes, 8 * height.phase_count)
+        self.band_rows = max(target.level2_bytes // 3 // row_bytes, 8 * height.phase_count)
 
         # In a hybrid layer each image has its own zero point, so the row is filled at run time.
         if self.dynamic:

@@ -163,7 +163,7 @@ class ReduceWindows(_ReduceStep):
         self.cycles = estimate(output.size) * (estimate(count) + 4) / lanes
         # Post-ops run after each band of rows, which fills half of the level 2 cache.
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
-        self.band_rows = target.memory.level2_bytes // 2 // row_bytes
+        self.band_rows = target.level2_bytes // 2 // row_bytes
         self.unrolled = None
         if not (depth or is_one(height.outputs)):
             self.window = height.row_window(images)

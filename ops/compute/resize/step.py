@@ -144,7 +144,7 @@ class Bilinear(Step):
         self.scratch = 2 * self.staged * self.blend.itemsize
         self.rows = self.images * self.output_height
         self.band_rows = (
-            target.memory.level2_bytes // 2 // (estimate(self.row_stride) * self.dtype.itemsize)
+            target.level2_bytes // 2 // (estimate(self.row_stride) * self.dtype.itemsize)
         )
         # `blended` counts the rows of an image that are interpolated horizontally.
         blended = smaller(self.height, 2 * self.output_height) if separable else self.output_height

@@ -130,6 +130,6 @@ def test_a_marked_cache_decides_the_core_of_its_tier_alone(name, tmp_path, monke
     monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path))
     boards.mark(name)
     for other in boards.BOARDS.values():
-        is_alike = other.tier_name == boards.BOARDS[name].tier_name
+        is_alike = other.core.tier == boards.BOARDS[name].core.tier
         own = MemorySystem(**host.cache_sizes())
         assert boards.hardware(other.tier())[1] == (boards.BOARDS[name].memory if is_alike else own)

@@ -64,7 +64,18 @@ def test_caches_are_those_of_a_big_core(write):
         write(folder, {"cpu_capacity": 1024 if is_big else 414})
         facts = {"level": 2, "type": "Unified", "shared_cpu_map": f"{1 << core:x}"}
         write(f"{folder}/cache/index2", facts | {"size": "512K" if is_big else "128K"})
-    assert host.cache_sizes.__wrapped__() == {"level2_bytes": 512 << 10}
+    assert host.cache_sizes.__wrapped__() == {"level2_bytes": 512 << 10, "level2_sharers": 1}
+
+
+@pytest.mark.parametrize(("level1_map", "level2_map", "sharers"), [("1", "f", 4), ("3", "3", 1)])
+def test_hardware_threads_are_not_cores_that_share_a_cache(write, level1_map, level2_map, sharers):
+    caches = [("32K", level1_map), ("1024K", level2_map), ("2048K", "f")]
+    for core in range(8):
+        for level, (size, cores) in enumerate(caches, 1):
+            facts = {"level": level, "type": "Unified", "size": size, "shared_cpu_map": cores}
+            write(f"sys/devices/system/cpu/cpu{core}/cache/index{level}", facts)
+    sizes = host.cache_sizes.__wrapped__()
+    assert (sizes["level2_sharers"], sizes["level3_bytes"]) == (sharers, 2 << 20)
 
 
 @pytest.mark.parametrize(
