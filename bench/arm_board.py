@@ -19,6 +19,7 @@ from common import model_or_generated
 import cross_compiler  # isort: skip
 from tflite_accel import Delegate
 from tflite_accel.cli.common import flags
+from tflite_accel.cli.common.shapes import Named, cases
 from tflite_accel.cli.media.inputs import Reader, noise
 from tflite_accel.cli.media.metadata import Metadata
 from tflite_accel.report import FusedStep
@@ -34,6 +35,7 @@ _LIBC = ctypes.CDLL(None)
 class Subject(NamedTuple):
     model: Path
     files: tuple[Path, ...]  # These hold the inputs. With none, the inputs are noise.
+    shapes: list[Named]
     threads: int
     options: dict[str, str]
 
@@ -44,8 +46,10 @@ class Subject(NamedTuple):
             experimental_delegates=[delegate] if delegate else None,
             experimental_op_resolver_type=resolver,
         )
+        details = cases(interpreter.get_input_details(), self.shapes)[0]
+        for detail in details:
+            interpreter.resize_tensor_input(detail["index"], detail["shape"])
         interpreter.allocate_tensors()
-        details = interpreter.get_input_details()
         values = Reader(Metadata()).cases(self.files, details)[0] if self.files else noise(details)
         for detail, value in zip(details, values):
             interpreter.set_tensor(detail["index"], value)
@@ -172,6 +176,7 @@ def itemize(subject: Subject) -> None:
 )
 @click.option("--peer", "peers", multiple=True, type=click.Choice(list(PEERS)), default=["XNNPACK"])
 @click.option("--ncnn", metavar="STEM", help="Also run the same model's .param and .bin in ncnn.")
+@flags.shapes
 @flags.threads
 @flags.options
 def main(
@@ -180,13 +185,14 @@ def main(
     files: tuple[Path, ...],
     peers: tuple[str, ...],
     ncnn: str | None,
+    given_shapes: list[Named],
     threads: int,
     options: dict[str, str],
 ) -> None:
     cross_compiler.install()
     for model in map(model_or_generated, models or [None]):
         print(f"\n{model.stem}, simulated on {simulator.BOARD_NAME}, threads: {threads}")
-        subject = Subject(model, files, threads, options)
+        subject = Subject(model, files, given_shapes, threads, options)
         if layers:
             itemize(subject)
         else:

@@ -8,32 +8,23 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
-import numpy as np
-from llvmlite import ir
-
-from ..core.elements import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from ..core.elements import BFLOAT16, FLOAT16, INT16, INT32, INT64, UINT8
 from ..core.sizes import round_up
-from .portable import Grid, Isa, Multiplier
+from .arm_multipliers import BFLOATS, Bfmmla, ByLane, Sdot, SdotHalves, Smmla, SmmlaHalves, neon
+from .arm_pipelined import FmlaInOrder, Sadalp
+from .portable import Isa, Multiplier
 from .vector import (
     Operand,
-    Pointer,
     Value,
     call,
-    call_returning,
     concatenate,
     emit,
     llvm_type,
     math,
     opaque_table,
-    pinned,
     scalar,
     unify,
 )
-
-
-def neon(name: str, like: Value, *arguments: Value) -> Value:
-    """Call a NEON intrinsic whose result has the type and the length of `like`."""
-    return call(f"llvm.aarch64.neon.{name}", like.dtype, like.lanes, *arguments)
 
 
 def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
@@ -46,235 +37,12 @@ def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
     return concatenate([function(*column) for column in columns])[:lanes]
 
 
-class NeonMultiplier(Multiplier):
-    """A Multiplier that makes use of ldp, which loads two registers at once."""
-
-    loaded_together = 2
-
-    def copies(self, source: Pointer, vectors: int, rows: int) -> Grid:
-        """Load each row anew, with ldp.
-
-        That takes half as many instructions as moves would, and keeps off the vector pipes.
-        """
-        copies = []
-        for _ in range(rows):
-            copies += super().copies(source, vectors, 1)
-            source = source.opaque()  # Otherwise LLVM would merge the rows' loads.
-        return copies
-
-
-class ByLane(NeonMultiplier):
-    """fmla or smlal by lane. One load brings a row's activations for a whole iteration.
-
-    The broadcasts are shuffles, which LLVM folds into the multiplies.
-    """
-
-    def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
-        """Widen int8 weights to int16 with sshll, eight at a time."""
-        if self.dot.weight != INT16 or source.dtype == INT16:
-            return super().load_weights(source, vectors)
-        # Without `opaque`, LLVM widens the bytes to 32 bits and narrows them again for smlal.
-        loads = [(source + at).load(min(8, 4 * vectors - at)) for at in range(0, 4 * vectors, 8)]
-        shorts = [loaded.astype(INT16).opaque("w") for loaded in loads]
-        return [piece for part in shorts for piece in part.pieces(4)]
-
-    def broadcasts(self, row: Pointer, k_groups: int) -> list[Value]:
-        word = np.dtype(f"i{self.dot.kr * row.dtype.itemsize}")
-        kind = row.dtype if self.dot.is_float else word
-        # A row of float32s may be in the runtime's memory, so it must not be read past its end.
-        if kind == FLOAT32 and k_groups != self.dot.loop.unroll:
-            return super().broadcasts(row, k_groups)
-        loaded = row.view(kind).load(self.dot.loop.unroll)
-        if k_groups < self.dot.loop.unroll:
-            loaded = loaded.opaque("w")  # Otherwise LLVM splits it into narrow loads.
-        return [
-            loaded.shuffle([k_group] * self.lanes).view(row.dtype) for k_group in range(k_groups)
-        ]
-
-
-class Sdot(ByLane):
-    """sdot by lane, which adds four products of signed bytes into each lane."""
-
-    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
-        return neon("sdot.v4i32.v16i8", accumulator, accumulator, weights, activations)
-
-
-class SdotHalves(Sdot):
-    """sdot on the low and the high bytes of int16 activations.
-
-    sdot takes only signed bytes, so 128 is subtracted from each low byte, as the Dot's `offset`
-    says.
-    """
-
-    def multiply(
-        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
-    ) -> Grid:
-        vectors = self.vectors_in(accumulators)
-        accumulators = [list(row) for row in accumulators]
-        loaded = [_bytes_of(row.load(16)) for row in rows]
-        words = [[half.opaque("w").view(INT32) for half in (lo ^ -128, hi)] for lo, hi in loaded]
-        for k_group in range(k_groups):
-            for column in range(vectors):
-                operand = (weights + 16 * (k_group * vectors + column)).load(16)
-                for sums, halves in zip(accumulators, words):
-                    for at, half in zip((column, vectors + column), halves):
-                        activations = half.shuffle([k_group] * self.lanes).view(INT8)
-                        sums[at] = self.accumulate(sums[at], activations, operand)
-                if column % 2:  # Without `pinned`, LLVM hoists the loads and then spills.
-                    for sums in accumulators:
-                        sums[:] = pinned(sums)
-        return accumulators
-
-
-def _bytes_of(shorts: Value) -> tuple[Value, Value]:
-    """Return the low bytes and the high bytes of int16s, with uzp1 and uzp2."""
-    both = shorts.view(INT8)
-    return both[0::2], both[1::2]
-
-
-class Sadalp(NeonMultiplier):
-    """smull, smlal and sadalp, which make 16 products in three instructions, on two pipes.
-
-    `multiply` always takes two k-groups. A product from each shares a 16-bit lane, so their two
-    weights must not both be -128.
-    """
-
-    def multiply(
-        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
-    ) -> Grid:
-        vectors = len(accumulators[0])
-        accumulators = [list(row) for row in accumulators]
-        first, second = (self.load(weights + k_group * vectors * 8, vectors) for k_group in (0, 1))
-        early, late = broadcast_two(rows[0].view(INT16))
-        for number, sums in enumerate(accumulators, 1):
-            # The next row loads early. Without `pinned`, LLVM hoists all the loads and then spills.
-            following = broadcast_two(rows[number % len(rows)].view(INT16))
-            for column in range(vectors):
-                half = column % 2  # smull2 and smlal2 take the upper halves.
-                products = smull(first[column], early[half]) + smull(second[column], late[half])
-                sums[column] += neon("saddlp.v4i32.v8i16", sums[column], products)
-            sums[:] = pinned(sums)
-            early, late = following
-        return accumulators
-
-
-def broadcast_two(source: Pointer) -> list[list[Value]]:
-    """Broadcast two neighbouring elements into a register each, with ld2r.
-
-    Each register is returned as its lower and its upper 8 bytes.
-    """
-    dtype, lanes = source.dtype, 16 // source.dtype.itemsize
-    both = ir.LiteralStructType([llvm_type(dtype, lanes)] * 2)
-    loaded = call_returning(f"llvm.aarch64.neon.ld2r.v{lanes}i{128 // lanes}.p0", both, source)
-    return [Value(emit().extract_value(loaded, at), dtype).view(INT8).pieces(8) for at in (0, 1)]
-
-
-def smull(first: Value, second: Value) -> Value:
-    """Multiply two vectors of eight int8s into int16s."""
-    return call("llvm.aarch64.neon.smull.v8i16", INT16, 8, first, second)
-
-
-class Smmla(Multiplier):
-    """smmla, which multiplies a 2x8 matrix of signed bytes by an 8x2 one.
-
-    Each accumulator holds two rows by two channels, and each operand one k-group of two rows or of
-    two channels. So the tile needs an even number of rows.
-    """
-
-    def begin(self, accumulators: Grid) -> Grid:
-        """Interleave each pair of rows, with zip1 and zip2."""
-        return [
-            [half for pair in zip(upper, lower) for half in _transpose_halves(*pair)]
-            for upper, lower in zip(accumulators[::2], accumulators[1::2])
-        ]
-
-    def multiply(
-        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
-    ) -> Grid:
-        columns = len(accumulators[0])
-        accumulators = [list(row) for row in accumulators]
-        size = 2 * self.dot.kr
-        loaded = [row.load(size) for row in rows]
-        pairs = [_transpose_halves(*pair) for pair in zip(loaded[::2], loaded[1::2])]
-        for k_group in range(k_groups):
-            for column in range(columns):
-                operand = (weights + size * (k_group * columns + column)).load(size)
-                for sums, pair in zip(accumulators, pairs):
-                    sums[column] = self.accumulate(sums[column], pair[k_group], operand)
-        return accumulators
-
-    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
-        """Add a 2x2 matrix product. Unlike the default, this does not work lane by lane."""
-        return neon("smmla.v4i32.v16i8", accumulator, accumulator, activations, weights)
-
-    def end(self, accumulators: Grid) -> Grid:
-        """Separate each pair of rows, with zip1 and zip2."""
-
-        def rows_of(first: Value, second: Value) -> tuple[Value, Value]:
-            # The upper row overwrites half of `first`, so it must come last, or it costs a move.
-            lower, first = pinned([_transpose_halves(first, second)[1], first])
-            return _transpose_halves(first, second)[0], lower
-
-        halves = [list(map(rows_of, row[::2], row[1::2])) for row in accumulators]
-        return [[pair[side] for pair in row] for row in halves for side in (0, 1)]
-
-
-class _Bfloat(ir.Type):
-    """LLVM's bfloat type, for which llvmlite has no class."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat)
-
-    def __hash__(self) -> int:
-        return hash(_Bfloat)
-
-
-_BFLOATS = ir.VectorType(_Bfloat(), 8)
-
-
-class Bfmmla(Smmla):
-    """bfmmla, with the layout of `Smmla`, k-groups of four bfloat16s and float32 accumulators."""
-
-    def accumulate(self, accumulator: Value, activations: Value, weights: Value) -> Value:
-        operands = (Value(emit().bitcast(v.ir, _BFLOATS), v.dtype) for v in (activations, weights))
-        return neon("bfmmla", accumulator, accumulator, *operands)
-
-
-class SmmlaHalves(Smmla):
-    """usmmla on the unsigned low bytes of int16 activations, and smmla on the high bytes."""
-
-    def multiply(
-        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
-    ) -> Grid:
-        columns = self.vectors_in(accumulators)
-        accumulators = [list(row) for row in accumulators]
-        for k_group in range(k_groups):
-            loaded = [(row + 8 * k_group).load(8) for row in rows]
-            pairs = [_bytes_of(concatenate(pair)) for pair in zip(loaded[::2], loaded[1::2])]
-            for column in range(columns):
-                operand = (weights + 16 * (k_group * columns + column)).load(16)
-                for sums, halves in zip(accumulators, pairs):
-                    for name, at, half in zip(("us", "s"), (column, columns + column), halves):
-                        before = sums[at]
-                        sums[at] = neon(f"{name}mmla.v4i32.v16i8", before, before, half, operand)
-        return accumulators
-
-
-def _transpose_halves(first: Value, second: Value) -> tuple[Value, Value]:
-    """Return both lower halves and both upper halves, with zip1 and zip2 on 64-bit lanes."""
-    one, other = first.view(INT64), second.view(INT64)
-    lower, upper = one.shuffle([0, 2], other), one.shuffle([1, 3], other)
-    return lower.view(first.dtype), upper.view(first.dtype)
-
-
 class Neon(Isa):
     """The hooks of every Arm tier."""
 
     multipliers: ClassVar[Mapping[str, type[Multiplier]]] = {
         "fmla": ByLane,
+        "fmla_in_order": FmlaInOrder,
         "fmla_float16": ByLane,
         "fmla_flushing": ByLane,
         "bfmmla": Bfmmla,
@@ -330,7 +98,7 @@ class Neon(Isa):
 
     def to_bfloat16(self, value: Value) -> Value:
         """Use bfcvtn and bfcvtn2."""
-        rounded = (emit().fptrunc(eight.ir, _BFLOATS) for eight in value.pieces(8))
+        rounded = (emit().fptrunc(eight.ir, BFLOATS) for eight in value.pieces(8))
         bits = llvm_type(BFLOAT16, 8)
         return concatenate([Value(emit().bitcast(eight, bits), BFLOAT16) for eight in rounded])
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 import operator
 
 from ..core.elements import INT8, UINT8
-from .arm import neon
+from .arm_multipliers import neon
 from .loops import pairwise
 from .portable import Isa
 from .vector import Pointer, Value, call, concatenate, math, scalar, select

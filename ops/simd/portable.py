@@ -137,6 +137,36 @@ class Multiplier:
         return accumulators
 
 
+class Pipelined(Multiplier):
+    """A Multiplier whose iterations hand operands on to each other, in registers."""
+
+    def preload(self, rows: list[Pointer], weights: Pointer, vectors: int) -> Grid:
+        """Return the operands that the first iteration finds in registers."""
+        raise NotImplementedError
+
+    def iterate(
+        self,
+        accumulators: Grid,
+        rows: list[Pointer],
+        weights: Pointer,
+        k_groups: int,
+        preloaded: Grid,
+        prefetches: list[Pointer],
+        is_last: bool,
+    ) -> tuple[Grid, Grid]:
+        """Do as `multiply` does, and spread the prefetches among the multiplies.
+
+        Return the accumulators and the next iteration's operands. The last iteration loads none.
+        """
+        raise NotImplementedError
+
+    def multiply(
+        self, accumulators: Grid, rows: list[Pointer], weights: Pointer, k_groups: int
+    ) -> Grid:
+        preloaded = self.preload(rows, weights, len(accumulators[0]))
+        return self.iterate(accumulators, rows, weights, k_groups, preloaded, [], is_last=True)[0]
+
+
 class Isa:
     """The portable tier, and the base class of the others.
 
@@ -168,10 +198,9 @@ class Isa:
         return minimum(maximum(value, low), high)
 
     def extreme(self, which: str, best: Value, value: Value) -> Value:
-        """Return the "max" or the "min" of two values, in one instruction.
+        """Return the "max" or the "min" of two values.
 
-        If `value` is a quiet NaN, the result is `best`. If it is a signalling NaN, or `best` is any
-        NaN, tiers differ in whether the result is a NaN.
+        If `value` is any NaN, the result is `best`. If `best` is one, tiers differ.
         """
         return (maximum if which == "max" else minimum)(best, value)
 

@@ -5,7 +5,7 @@ the value at its left end, and a rise from there to its right end.
 """
 
 from ..core.elements import INT16, INT32, UINT8, UINT16, UINT32, UINT64
-from .arm import neon
+from .arm_multipliers import neon
 from .portable import Isa
 from .vector import Pointer, Value, call, concatenate, minimum, scalar, select
 

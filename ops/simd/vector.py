@@ -249,6 +249,15 @@ def pinned(values: Sequence[Value], register_class: str = "w") -> list[Value]:
     ]
 
 
+def in_order(operation: Callable[[Value], Value], operand: Value) -> Value:
+    """Return `operation(operand)`, emitted exactly here among the other pinned values and loads.
+
+    Kernels use it to schedule a loop by hand. The operand must have no later use, or it is copied.
+    """
+    (result,) = pinned([operation(*pinned([operand]))])
+    return result
+
+
 def on_stack(dtype: DTypeLike, count: int, alignment: int | None = None) -> Pointer:
     """Reserve `count` elements in the kernel's stack frame."""
     with emit().goto_entry_block():  # Otherwise a loop would grow the stack.

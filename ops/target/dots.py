@@ -145,6 +145,7 @@ FMLA = Dot(
     loop=InnerLoop(unroll=4, by_lane=True),
     registers=RegisterUse(weights=2),
 )
+FMLA_IN_ORDER = FMLA._replace(name="fmla_in_order", registers=RegisterUse(weights=3))
 FMLA_SKIPPING = FMLA._replace(
     name="fmla_skipping",
     loop=InnerLoop(by_lane=True),
@@ -176,9 +177,9 @@ SADALP = Dot(
     INT8,
     kr=2,
     cycles=Cycles(1, per_row=0.15),
-    loop=InnerLoop(unroll=2),
+    loop=InnerLoop(unroll=4),
     packing=Packing(k_group_multiple=2),
-    registers=RegisterUse(temporaries=11),
+    registers=RegisterUse(temporaries=8),
 )
 SDOT = Dot(
     "sdot",

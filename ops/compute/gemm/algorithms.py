@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...core.elements import INT8, DType
+from ...core.elements import FLOAT32, INT8, DType
 from ...core.sizes import ceil_div, round_up
-from ...target.dots import SDOT, Dot, weight_stationary
+from ...target.dots import FMLA, FMLA_IN_ORDER, SDOT, Dot, weight_stationary
 from ...target.tiers import Target
 from ..weighted.algorithm import ALWAYS, UNPROFITABLE, Algorithm
 from .tiling import best_height
@@ -59,6 +59,19 @@ class WeightStationary(OutputStationary):
         return weight_stationary(layer.dot, ceil_div(layer.segment_length, layer.dot.kr))
 
 
+class InOrder(OutputStationary):
+    """Float weights are loaded in halves, which an in-order core overlaps with its multiplies."""
+
+    def applies(self, layer: GemmLayer) -> bool:
+        return layer.dot is FMLA and layer.weight_type == FLOAT32
+
+    def cost(self, layer: GemmLayer) -> float:
+        return super().cost(layer) if layer.target.costs.in_order else UNPROFITABLE
+
+    def build(self, layer: GemmLayer) -> Dot:
+        return FMLA_IN_ORDER
+
+
 class Amx(OutputStationary):
     """The accumulators are AMX's matrix registers."""
 
@@ -74,5 +87,6 @@ class Amx(OutputStationary):
 GEMM_ALGORITHMS = (
     OutputStationary("output_stationary"),
     WeightStationary("weight_stationary", margin=ALWAYS),
+    InOrder("in_order", margin=ALWAYS),
     Amx("amx"),
 )

@@ -65,14 +65,12 @@ def plan_blocks(
     # in level 2, and need no widening. The fractions of each cache here are estimates.
     weight_bytes = layout.matrix_bytes * groups
     weights_stay_cached = (
-        estimate(weight_bytes) <= target.memory.level2_bytes // 4 and not layout.is_compressed
+        estimate(weight_bytes) <= target.level2_bytes // 4 and not layout.is_compressed
     )
     if dot.is_float and provably(geometry.rows <= _MAX_PREFETCHING_ROWS):
         # With so few rows, one block needs them all to hide the weights' first fetch.
         weights_stay_cached &= estimate(weight_bytes) <= target.memory.level1_bytes
-    budget_bytes = (
-        target.memory.level1_bytes if weights_stay_cached else target.memory.level2_bytes // 2
-    )
+    budget_bytes = target.memory.level1_bytes if weights_stay_cached else target.level2_bytes // 2
     # Blocks hold whole tiles, of both runs' heights if threads can still share them out finely.
     # The limit of 12 rows for that, and the minimum of four tiles in a block, are estimates.
     multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]

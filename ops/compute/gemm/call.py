@@ -91,6 +91,13 @@ class PrefetchArgs(Arguments):
     bytes_per_iteration: Integer
 
 
+class LookaheadArgs(Arguments):
+    """How many bytes ahead of its loads an inner loop prefetches into the level 1 cache."""
+
+    rows_ahead: Integer
+    weights_ahead: Integer
+
+
 class GemmCall(EpilogueCall, builder="kernel.gemm"):
     """Multiplies some rows by some panels of one width, and stores the finished outputs."""
 
@@ -107,6 +114,7 @@ class GemmCall(EpilogueCall, builder="kernel.gemm"):
     row_terms: MaybeAddress = ABSENT
     outliers: OutlierArgs | None = None
     prefetch: PrefetchArgs | None = None
+    lookahead: LookaheadArgs | None = None
 
 
 class CopyPatchesCall(Call, builder="packing_kernel.copy_patches"):

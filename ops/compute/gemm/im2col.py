@@ -145,6 +145,11 @@ class Patches:
         """Whether the input's pixels may have a larger stride than their channels need."""
         return True
 
+    def row_step(self, pixel_stride: int) -> Size:
+        """Return the bytes from one row to the next, as the GEMM reads them."""
+        channels = self.geometry.channels if self.staged else pixel_stride or self.geometry.channels
+        return self.geometry.width.stride * channels * self.dtype.itemsize
+
     @property
     def overreads(self) -> bool:
         return self.overreads_runs(self.copy_length)
@@ -391,6 +396,9 @@ class CopiedPatches(WindowPatches):
         super().__init__(source_type, geometry, dot)
         self.row_length = round_up(self.segment_length(geometry), 4)
         self.row_bytes += self.row_length * self.dtype.itemsize
+
+    def row_step(self, pixel_stride: int) -> Size:
+        return self.row_length * self.dtype.itemsize
 
     @property
     def overreads(self) -> bool:

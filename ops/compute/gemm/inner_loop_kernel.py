@@ -14,11 +14,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...core.buffers import ALIGNMENT
 from ...core.elements import FLOAT32, INT32, INT64, UINT8
 from ...numerics.nibbles import NIBBLES
 from ...simd.loops import quotient, repeat_if_any
 from ...simd.nibbles import NibbleKGroups
-from ...simd.portable import Grid, Isa, Multiplier
+from ...simd.portable import Grid, Isa, Multiplier, Pipelined
 from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
 from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
@@ -172,29 +173,72 @@ class DepthLoop:
         first = args.left.source + row * args.left.source_stride
         return [first + number * args.left.source_stride for number in row_numbers]
 
+    def _panel(self, weights: Pointer) -> Pointer:
+        """Return the weights as the multiplier reads them."""
+        if not self.in_nibbles:
+            return weights
+        return NibbleKGroups(
+            self.isa, weights, self.k_group_size, self.dot.weight, self.is_times_16
+        )
+
+    def _stored_size(self, k_groups: int) -> int:
+        return k_groups * self.k_group_size // (2 if self.in_nibbles else 1)
+
+    def _moved(self, k_groups: int, starts: list[Pointer], weights: Pointer) -> Any:
+        """Return the pointers moved past some k-groups."""
+        starts = [start + k_groups * self.dot.kr for start in starts]
+        if self.args.lookahead:  # Otherwise LLVM keeps a second pointer for each prefetch.
+            starts = [start.opaque() for start in starts]
+        return starts, weights + self._stored_size(k_groups)
+
     def _advance(self, k_groups: int, state: Any) -> Any:
         """Multiply the next `k_groups`, and move the pointers past them."""
         accumulators, starts, weights, prefetches = state
-        panel = weights
-        if self.in_nibbles:
-            panel = NibbleKGroups(
-                self.isa, weights, self.k_group_size, self.dot.weight, self.is_times_16
-            )
-        return (
-            self.multiplier.multiply(accumulators, starts, panel, k_groups),
-            [start + k_groups * self.dot.kr for start in starts],
-            weights + k_groups * self.k_group_size // (2 if self.in_nibbles else 1),
-            prefetches,
+        accumulators = self.multiplier.multiply(
+            accumulators, starts, self._panel(weights), k_groups
         )
+        return accumulators, *self._moved(k_groups, starts, weights), prefetches
 
-    def _iteration(self, _: object, state: Any, k_groups: int = 0) -> Any:
-        """Emit one iteration and its prefetch. It takes `unroll` k-groups if `k_groups` is 0."""
-        for pointer in state[-1]:
-            pointer.prefetch()
-        *state, prefetches = self._advance(k_groups or self.dot.loop.unroll, state)
+    def _prefetched(self, k_groups: int, state: Any) -> tuple[list[Pointer], list[Pointer]]:
+        """Return the addresses that one iteration prefetches, and the next state's last part."""
+        _, starts, weights, prefetches = state
+        addresses = list(prefetches)
         if prefetch := self.args.prefetch:
             prefetches = [pointer + prefetch.bytes_per_iteration for pointer in prefetches]
-        return *state, prefetches
+        if lookahead := self.args.lookahead:
+            addresses += [start.view(UINT8) + lookahead.rows_ahead for start in starts]
+            ahead = (weights.view(UINT8) + lookahead.weights_ahead).opaque()
+            nbytes = self._stored_size(k_groups) * weights.dtype.itemsize
+            addresses += [ahead + at for at in range(0, nbytes, ALIGNMENT)]
+        return addresses, prefetches
+
+    def _iteration(self, _: object, state: Any, k_groups: int = 0) -> Any:
+        """Emit one iteration and its prefetches. It takes `unroll` k-groups if `k_groups` is 0."""
+        k_groups = k_groups or self.dot.loop.unroll
+        addresses, prefetches = self._prefetched(k_groups, state)
+        for address in addresses:
+            address.prefetch()
+        return *self._advance(k_groups, state)[:-1], prefetches
+
+    def _iterations(self, count: Value, state: Any) -> Any:
+        """Emit `count` iterations, which are at least one."""
+        multiplier, k_groups = self.multiplier, self.dot.loop.unroll
+        if not isinstance(multiplier, Pipelined):
+            return repeat(count, self._iteration, state)
+
+        def iteration(_: object, both: Any, is_last: bool = False) -> Any:
+            state, preloaded = both
+            accumulators, starts, weights, _ = state
+            addresses, prefetches = self._prefetched(k_groups, state)
+            accumulators, preloaded = multiplier.iterate(
+                accumulators, starts, self._panel(weights), k_groups, preloaded, addresses, is_last
+            )
+            return (accumulators, *self._moved(k_groups, starts, weights), prefetches), preloaded
+
+        _, starts, weights, _ = state
+        preloaded = multiplier.preload(starts, self._panel(weights), self.vectors)
+        both = repeat_if_any(count - 1, iteration, (state, preloaded))
+        return iteration(None, both, is_last=True)[0]
 
     def _iterate_with_flushes(self, sums: WideSums, state: Any) -> Any:
         """Emit a segment's iterations, and flush the accumulators into `sums` after each interval.
@@ -220,7 +264,7 @@ class DepthLoop:
         elif tail is None:
             state = repeat_if_any(args.depth.iterations, self._iteration, state)
         elif self.loops:
-            state = repeat(args.depth.iterations, self._iteration, state)
+            state = self._iterations(args.depth.iterations, state)
         if tail is None:
             return repeat_if_any(
                 args.depth.tail_k_groups, lambda _, state: self._advance(1, state), state

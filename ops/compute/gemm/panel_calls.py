@@ -8,16 +8,19 @@ from typing import NamedTuple
 from ...core.algebra import Size, larger
 from ...core.buffers import ALIGNMENT
 from ...core.elements import INT8, INT16, INT32, limits
-from ...core.sizes import Span, ceil_div, provably, round_up, varies
+from ...core.sizes import Span, ceil_div, fixed_or, provably, round_up, varies
 from ...core.tensor import SCRATCH, Ref
+from ...target.tiers import Target
 from ..emitter import Emitter
 from .blocking import Blocking
-from .call import DepthArgs, GemmTile, PrefetchArgs, WidenCall
+from .call import DepthArgs, GemmTile, LookaheadArgs, PrefetchArgs, WidenCall
 from .panels import PanelLayout, Panels
 
 # Up to this depth, sums over int4 weights fit 32 bits even when they are 16 times too large: each
 # product is below 2**8 * 2**7.
 _MAX_DEPTH_TIMES_16 = 1 << 16
+# A whole tile's rows are prefetched only if they take at most an eighth of a level 1 cache.
+_LARGEST_PREFETCHED_TILE = 4096
 
 
 def _flush_interval(layout: PanelLayout) -> int | None:
@@ -66,13 +69,15 @@ class PanelCalls:
         self,
         panels: Panels,
         blocking: Blocking,
-        lanes: int,
+        target: Target,
         itemsize: int,
         has_int64_sums: bool = False,
     ) -> None:
         self.layout = layout = panels.layout
         self.channel_layout = panels.channel_layout
-        self.lanes = lanes
+        self.lanes = target.tier.lanes
+        self.distances = target.costs.lookahead
+        self.patches = blocking.patches
         self.prefetches = blocking.prefetches
         self.spare_offset = round_up(blocking.scratch, ALIGNMENT)
         self.scratch = blocking.scratch
@@ -150,6 +155,16 @@ class PanelCalls:
             )
             emitter.call(call)
             yield ReadyPanels(Span(part.start + panel, 1), wide, panel_size=0)
+
+    def lookahead(self, shape: GemmTile, pixel_stride: int) -> LookaheadArgs | None:
+        """Return how far ahead the inner loop prefetches, if the core needs that."""
+        if not any(self.distances):
+            return None
+        # A row is prefetched for a later tile. If tiles are large, it is for its own later use.
+        tile_bytes = fixed_or(shape.height * self.patches.row_step(pixel_stride), 0)
+        is_small = 0 < tile_bytes <= _LARGEST_PREFETCHED_TILE
+        rows = round_up(self.distances.rows, tile_bytes) if is_small else self.distances.rows // 2
+        return LookaheadArgs(rows_ahead=rows, weights_ahead=self.distances.weights)
 
     def _prefetch(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> PrefetchArgs | None:
         # A single row has no work to hide a fetch behind, and AMX's kernel has no prefetches.

@@ -210,7 +210,7 @@ def _pack(
         dot = in_blocks(dot)
         block_scales = tensor.quantization.block_scales
     # Converting bytes to floats in the kernel saves time only if floats would outgrow the cache.
-    worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.memory.level2_bytes
+    worthwhile = not dot.is_float or elements.size * FLOAT32.itemsize > target.level2_bytes
     dtype = INT8 if rows <= MATRIX_VECTOR_ROWS and fits_bytes and worthwhile else dot.weight
     # Packed int4s pad the depth to pairs of k-groups. The float that is then read beyond a row
     # could be a NaN, which a zero weight does not cancel.

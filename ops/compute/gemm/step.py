@@ -93,9 +93,7 @@ class Gemm(WeightedStep):
         blocking = plan_blocks(target, geometry, source.dtype, itemsize, self.layout, rows)
         self.patches = blocking.patches
         self.tiles = blocking.tiles
-        self.calls = PanelCalls(
-            self.panels, blocking, self.tier.lanes, itemsize, self.has_int64_sums
-        )
+        self.calls = PanelCalls(self.panels, blocking, target, itemsize, self.has_int64_sums)
         self.edges = None
         if can_skip_padding(self, geometry, self.panels):
             self.edges = PaddedEdges(self, geometry, self.panels)
@@ -281,6 +279,7 @@ class Gemm(WeightedStep):
                 row_terms=part.row_terms,
                 outliers=self.panels.outlier_args(run_number, ready.panels.start),
                 prefetch=ready.prefetch,
+                lookahead=self.calls.lookahead(shape, self.input_pixel_stride),
             )
             emitter.call(gemm)
 

@@ -7,7 +7,7 @@ roundings are the reference's, since the results must match bit for bit.
 import math
 
 from ...core.elements import BOOL, INT32, INT64
-from ..arm import neon
+from ..arm_multipliers import neon
 from ..portable import Isa
 from ..vector import Value, call, concatenate, maximum, minimum, scalar, select, type_suffix, unify
 

@@ -14,7 +14,7 @@ from typing import Any
 from ....core.elements import INT8, INT16, INT32, INT64, UINT8
 from ....numerics.scaling import Rounding
 from ....numerics.winograd import TAPS
-from ....simd.arm import neon
+from ....simd.arm_multipliers import neon
 from ....simd.loops import either, quotient
 from ....simd.portable import Grid, Isa
 from ....simd.tile import LoopNest, tile

@@ -155,7 +155,7 @@ def _blockings(
     # One transformed tile takes this much, and so does one output channel's transformed filter.
     transformed_bytes = point_count * inputs * dot.weight.itemsize
     # A block's transformed input should take a quarter of the level 2 cache.
-    fitting_tiles = target.memory.level2_bytes // 4 // (parts * transformed_bytes)
+    fitting_tiles = target.level2_bytes // 4 // (parts * transformed_bytes)
     block = max(fitting_tiles, _MIN_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
     # Make the blocks equal. Each is some whole rows of tiles, or an equal part of one row.
     rows = ceil_div(down, ceil_div(down, ceil_div(block, across)))
@@ -174,7 +174,7 @@ def _blockings(
         output_cycles = parts * transform_costs.output * vectors
         panel_cycles = point_count * (gemm_cycles / block + output_cycles)
         # A transformed panel is taken to have half of the level 2 cache, and the rest of it spills.
-        spilled_bytes = max(transformed_bytes * width - target.memory.level2_bytes // 2, 0)
+        spilled_bytes = max(transformed_bytes * width - target.level2_bytes // 2, 0)
         filter_cycles = spilled_bytes / target.memory.spilled_filter_bytes_per_cycle
         if not pretransforms:
             filter_cycles += point_count * transform_costs.filter * inputs * width / register_lanes

@@ -8,7 +8,7 @@ and advances by the number of set bits, so the loop has no branch on the data.
 import operator
 
 from ....core.elements import INT8, INT32, INT64, UINT8
-from ....simd.arm import neon
+from ....simd.arm_multipliers import neon
 from ....simd.loops import pairwise, quotient
 from ....simd.portable import Isa
 from ....simd.tile import LoopNest, tile

@@ -14,11 +14,12 @@ from ....core.buffers import ALIGNMENT
 from ....core.elements import INT8, INT32, INT64, UINT8
 from ....core.sizes import ceil_div, round_up
 from ....numerics.scaling import Rounding
-from ....simd.arm import broadcast_two, neon, smull
+from ....simd.arm_multipliers import neon
+from ....simd.arm_pipelined import broadcast_two
 from ....simd.loops import either, quotient, repeat_if_any
 from ....simd.portable import Grid, Isa
 from ....simd.tile import LoopNest, tile
-from ....simd.vector import Pointer, Value, minimum, pinned, repeat, scalar, select
+from ....simd.vector import Pointer, Value, call, minimum, pinned, repeat, scalar, select
 from ....target.dots import Dot
 from ...weighted.epilogue_kernel import store_tile
 from .call import CAPACITY, COUNT, ENTRIES, IS_DENSE, ROW_SUM, SkippingGemmCall, index_list_bytes
@@ -54,6 +55,10 @@ def _sum_floats(
     )
 
 
+def smull(first: Value, second: Value) -> Value:
+    return call("llvm.aarch64.neon.smull.v8i16", "int16", 8, first, second)
+
+
 def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[Value]:
     """Return the sums of products over a byte list, which are negated as its values are.
 
@@ -68,7 +73,7 @@ def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[V
     def add_pair(_: Value, state: Any) -> Any:
         entry, accumulators = state
         offsets = [(entry + (CAPACITY + n)).load().astype(INT64) * padded_width for n in (0, 1)]
-        value0, value1 = broadcast_two(entry.view(INT8))
+        value0, value1 = (v.pieces(8) for v in broadcast_two(entry.view(INT8)))
         updated: list[Value] = []
         for column in columns:
             first, second = ((column + offset).load(16).pieces(8) for offset in offsets)
