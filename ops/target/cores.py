@@ -12,6 +12,8 @@ import functools
 import math
 from typing import NamedTuple
 
+from .dots import Dot
+
 CLUSTER_CORES = 4
 
 
@@ -19,7 +21,9 @@ class Pipeline(NamedTuple):
     """How a core runs the instructions of an inner loop."""
 
     fma_latency: float = 4
-    multiplies_per_cycle: float = 2
+    # A Dot's cycles are for a core that multiplies two vectors a cycle. They are scaled by these.
+    float_scale: float = 1
+    integer_scale: float = 1
     loads_per_cycle: float = 2
     vectors_per_load: int = 1  # Arm's `ldp` loads two.
     # Loads and loop counters mostly overlap the multiplies, but this many add one cycle.
@@ -29,6 +33,9 @@ class Pipeline(NamedTuple):
     row_load_slots: float = 2  # A load of activations takes this many of those dispatch slots.
     weight_load_slots: float = 1.5  # Each vector of weights takes this many.
     branch_miss_cycles: float = 15
+
+    def scale(self, dot: Dot) -> float:
+        return self.float_scale if dot.is_float else self.integer_scale
 
 
 class Lookahead(NamedTuple):
@@ -61,6 +68,8 @@ class WinogradCycles(NamedTuple):
     input: float = 4
     filter: float = 2.5
     output: float = 4
+    # This share of the time to fetch a transformed panel from the level 2 cache is not hidden.
+    level2_share: float = 0.25
     byte_input: float = 0.8  # Byte Winograd's is for a pair of pixels and one channel.
 
 
@@ -131,13 +140,8 @@ class MemorySystem(NamedTuple):
     fetched_bytes_per_cycle: float = 16
     # It costs this much to write a tensor's byte out to the level 3 cache, and read it back.
     spill_cycles_per_byte: float = 0.2
-    # Winograd's transformed filter is read at this rate, if it outgrows the level 2 cache.
-    spilled_filter_bytes_per_cycle: float = 16
     # A float panel is slower by this share if each tile fetches it from the level 2 cache again.
     refetch_penalty: float = 0.07
-    # Integer Winograd is slower by this share for each vector across a panel, since the transformed
-    # filter pushes a quantized model's small tensors out of the cache.
-    crowding_penalty: float = 0.01
 
 
 X86 = Core("x86")  # No x86 core is told apart from another.
@@ -146,16 +150,31 @@ CORTEX_A72 = Core(
     "Cortex-A72",
     "neon",
     0xD08,
-    pipeline=Pipeline(vectors_per_load=2),
+    pipeline=Pipeline(fma_latency=3, float_scale=2, loads_per_cycle=1, overlapped_per_cycle=12),
     lookahead=Lookahead(rows=512, weights=512),
+    gemm=GemmCycles(float_epilogue=2.5, integer_epilogue=4),
+    winograd=WinogradCycles(input=9, filter=4.5, output=8),
+    depthwise=DepthwiseCycles(float_epilogue=2),
+)
+# Its vector loads take cycles from the multiplies.
+CORTEX_A53 = CORTEX_A72._replace(
+    name="Cortex-A53",
+    part=0xD03,
+    in_order=True,
+    pipeline=Pipeline(
+        float_scale=2, integer_scale=1.4, loads_per_cycle=1, overlapped_per_cycle=0.8
+    ),
+    gemm=GemmCycles(tile=30, float_epilogue=5, integer_epilogue=7),
+    winograd=WinogradCycles(input=12, filter=6, output=11),
 )
 # With this dispatch width, which llvm-mca's model sustains, a tile of 6 by 16 just fits.
 CORTEX_A76 = Core(
-    "Cortex-A76", "dotprod", 0xD0B, pipeline=Pipeline(vectors_per_load=2, dispatch_width=2.68)
+    "Cortex-A76",
+    "dotprod",
+    0xD0B,
+    pipeline=Pipeline(vectors_per_load=2, dispatch_width=2.68),
+    winograd=WinogradCycles(input=3, filter=1.6, output=3, level2_share=0.1),
 )
-# These cores have no figures of their own. Each borrows those of the A72 or the A76, although the
-# in-order cores are much narrower than those, and the Neoverse V cores are much wider.
-CORTEX_A53 = CORTEX_A72._replace(name="Cortex-A53", part=0xD03, in_order=True)
 CORTEX_A55 = CORTEX_A76._replace(name="Cortex-A55", part=0xD05, in_order=True)
 NEOVERSE_N1 = CORTEX_A76._replace(name="Neoverse N1", part=0xD0C)
 NEOVERSE_V1 = CORTEX_A76._replace(name="Neoverse V1", tier="i8mm", part=0xD40)

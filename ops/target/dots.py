@@ -176,7 +176,7 @@ SADALP = Dot(
     INT8,
     INT8,
     kr=2,
-    cycles=Cycles(1, per_row=0.15),
+    cycles=Cycles(1, per_row=0.05),
     loop=InnerLoop(unroll=4),
     packing=Packing(k_group_multiple=2),
     registers=RegisterUse(temporaries=8),

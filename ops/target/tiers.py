@@ -1,6 +1,7 @@
 """The instruction-set tiers, as data: register files and ways to multiply."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from ..core.elements import INT16, DType, is_quantized
@@ -172,3 +173,10 @@ class Target(NamedTuple):
     def dram_cycles(self, nbytes: float) -> float:
         """Return the time that the bus takes for so many bytes, of all the threads together."""
         return nbytes / (self.memory.dram_bytes_per_cycle * self._clusters)
+
+    def beside_fetch(self, cycles: float, nbytes: float) -> float:
+        """Return the time of some work while the threads prefetch so many bytes from DRAM.
+
+        The two overlap, but least well when they take about as long as each other.
+        """
+        return math.hypot(cycles, self.dram_cycles(nbytes))

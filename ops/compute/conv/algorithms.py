@@ -23,6 +23,7 @@ from .byte_winograd import blocking as byte_winograd
 from .byte_winograd.call import TRANSFORM_LANES
 from .byte_winograd.step import ByteWinograd
 from .winograd import blocking as winograd
+from .winograd import safety
 from .winograd.step import Winograd
 from .zero_skipping import blocking as zero_skipping
 from .zero_skipping.step import SkippingGemm
@@ -78,7 +79,7 @@ class DirectGemm(ConvAlgorithm):
 
 
 class WinogradTiles(ConvAlgorithm):
-    """Winograd's F(side x side, 3x3), in floats or in int16s. Its costs are for one image."""
+    """Winograd's F(side x side, 3x3), in floats or in int16s. Its costs are times for one image."""
 
     _TYPICAL_SIDE = 32  # This stands in for an image's height or width, if that is variable.
     # The GEMMs never flush their accumulators, so float16 sums round more as the depth grows. This
@@ -102,10 +103,10 @@ class WinogradTiles(ConvAlgorithm):
 
     def applies_to_weights(self, layer: Convolution) -> bool:
         if not layer.weights.in_floats:
-            return winograd.stays_exact(layer.weights, self._transform(layer))
+            return safety.stays_exact(layer.weights, self._transform(layer))
         filters = layer.weights.tensor
-        return winograd.stays_finite(filters) and (
-            layer.target.fast_math or winograd.reads_whole_window(filters)
+        return safety.stays_finite(filters) and (
+            layer.target.fast_math or safety.reads_whole_window(filters)
         )
 
     def cost(self, layer: Convolution) -> float:

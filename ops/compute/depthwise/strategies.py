@@ -292,7 +292,7 @@ def _best_tile(
     most = min(min(free_registers, _MAX_ACCUMULATORS) // vectors, _MAX_PIXELS)
 
     def cycles(pixels: int) -> float:
-        multiplies = pixels * taps * dot.cycles.per_vector
+        multiplies = pixels * taps * dot.cycles.per_vector * pipeline.scale(dot)
         loads = (int(width.span(pixels)) + taps) / pipeline.loads_per_cycle
         arithmetic = k_groups * vectors * (max(multiplies, loads) + loads * costs.load_stall)
         if dot.is_float:

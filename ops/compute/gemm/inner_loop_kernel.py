@@ -23,7 +23,7 @@ from ...simd.portable import Grid, Isa, Multiplier, Pipelined
 from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
 from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
-from .call import OUTLIER_HEADER, GemmCall, OutlierArgs
+from .call import OUTLIER_HEADER, GemmCall, LookaheadArgs, OutlierArgs
 
 # A quantization block of up to this many iterations is unrolled whole. The limit is an estimate,
 # which bounds the size of the code.
@@ -52,6 +52,15 @@ class _StationaryWeights(Pointer):
 
     def load(self, lanes: int = 0) -> Value:
         return self.loaded[self.start // lanes]
+
+
+def lookahead_addresses(
+    args: LookaheadArgs, rows: list[Pointer], weights: Pointer, weight_bytes: int
+) -> list[Pointer]:
+    """Return what an iteration prefetches: a line for each row, and each line of its weights."""
+    ahead = (weights.view(UINT8) + args.weights_ahead).opaque()
+    lines = [ahead + at for at in range(0, weight_bytes, ALIGNMENT)]
+    return [row.view(UINT8) + args.rows_ahead for row in rows] + lines
 
 
 class Outliers:
@@ -206,10 +215,8 @@ class DepthLoop:
         if prefetch := self.args.prefetch:
             prefetches = [pointer + prefetch.bytes_per_iteration for pointer in prefetches]
         if lookahead := self.args.lookahead:
-            addresses += [start.view(UINT8) + lookahead.rows_ahead for start in starts]
-            ahead = (weights.view(UINT8) + lookahead.weights_ahead).opaque()
             nbytes = self._stored_size(k_groups) * weights.dtype.itemsize
-            addresses += [ahead + at for at in range(0, nbytes, ALIGNMENT)]
+            addresses += lookahead_addresses(lookahead, starts, weights, nbytes)
         return addresses, prefetches
 
     def _iteration(self, _: object, state: Any, k_groups: int = 0) -> Any:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...core.algebra import Size, bounded, estimate, highest, lowest, smaller
 from ...core.buffers import Array
 from ...core.elements import INT32
-from ...core.sizes import Span, fixed_or, round_up, varies
+from ...core.sizes import Span, ceil_div, fixed_or, round_up, varies
 from ...core.tensor import SCRATCH, Ref, Tensor
 from ...numerics.nibbles import NibbleMatrices
 from ...numerics.scaling import Rounding, Scaling
@@ -154,7 +154,23 @@ class Gemm(WeightedStep):
         if rows > tiles.height and 0 < rows % tiles.height <= tiles.rest:
             covered_rows -= tiles.height - tiles.rest
         multiplying = super().cost(covered_rows, columns)
-        return multiplying + fetched_bytes / self.memory.fetched_bytes_per_cycle
+        fetching = fetched_bytes / self.target.memory.fetched_bytes_per_cycle
+        return multiplying + fetching + self.target.dram_cycles(self._missed_bytes(rows, columns))
+
+    def _missed_bytes(self, rows: int, columns: int) -> float:
+        """Estimate the DRAM traffic for reused data, while every thread runs a task of this size.
+
+        Threads that have the same columns read their weights together, and so fetch them once.
+        """
+        target = self.target
+        blocks = ceil_div(rows, max(estimate(self.patches.block_rows), 1))
+        share = columns / max(estimate(self.columns), 1)
+        copies = target.threads if self.patches.staged else max(target.threads * share, 1)
+        row_bytes = copies * rows / max(blocks, 1) * estimate(self.patches.row_bytes)
+        weight_bytes = estimate(self.layout.matrix_bytes) * min(target.threads * share, 1)
+        # Every panel goes over a block's rows again, and every block over the weights.
+        missed = columns * row_bytes * target.miss_rate(row_bytes + weight_bytes / max(columns, 1))
+        return blocks * (missed + weight_bytes * target.miss_rate(row_bytes + weight_bytes))
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Yield each block of the left operand, with the index of its first matrix of weights.

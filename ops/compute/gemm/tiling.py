@@ -171,7 +171,8 @@ def tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, k_groups: int
     cycles = target.costs.gemm
     row_multiple = dot.packing.row_multiple
     rows = round_up(rows, row_multiple)
-    multiplies = rows * (vectors * dot.cycles.per_vector * row_multiple + dot.cycles.per_row)
+    nominal = rows * (vectors * dot.cycles.per_vector * row_multiple + dot.cycles.per_row)
+    multiplies = nominal * pipeline.scale(dot)
     if dot.loop.stationary_k_groups:
         # The epilogue fills whole registers of bytes, from four vectors each.
         return (
@@ -190,7 +191,7 @@ def tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, k_groups: int
     if dot.loop.by_lane and row_multiple == 1:
         # Two multiplies a cycle leave little room to dispatch the loads between them.
         slots = (
-            pipeline.multiplies_per_cycle * multiplies
+            2 * nominal
             + pipeline.row_load_slots * row_loads
             + pipeline.weight_load_slots * weight_loads
             + 1

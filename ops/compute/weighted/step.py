@@ -77,7 +77,7 @@ class WeightedStep(Step):
         super().__init__([source], output, bounds=scaling.bounds)
         self.weights = weights
         self.output_type = output.dtype
-        self.tier, self.memory = target.tier, target.memory
+        self.target, self.tier = target, target.tier
         self.scaling = scaling._replace(to_shorts=True) if output.dtype == INT16 else scaling
         # If set, the weights are quantized but the outputs are floats.
         self.scaled = not scaling.weight_scales and is_quantized(weights.tensor.dtype)

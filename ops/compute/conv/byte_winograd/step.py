@@ -108,7 +108,7 @@ class ByteWinograd(Gemm):
         fetched = int(self.blocking.packed.nbytes) * share
         # `multiplying` has only a share of the input transform. The rest is put at a cycle a value.
         transforming = pixels * self.depth * (1 - share)
-        return multiplying + transforming + fetched / self.memory.fetched_bytes_per_cycle
+        return multiplying + transforming + fetched / self.target.memory.fetched_bytes_per_cycle
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         height = self.geometry.height.outputs

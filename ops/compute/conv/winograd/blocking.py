@@ -1,41 +1,36 @@
 """Chooses the tile, panel and block sizes of a Winograd convolution, and estimates their cycles.
 
-A tile here is one of Winograd's squares of outputs, and one row of the GEMMs' register tile. The
-module also checks whether a filter's values are safe to transform.
+A tile here is one of Winograd's squares of outputs, and one row of the GEMMs' register tile.
+
+Transformed data are 2.25 to 4 times as large as their sources. A large block of tiles spreads the
+cost of transforming the filter, but the blocks of all threads must stay in the caches together.
+Where those are small, blocks are small too, and the filter is transformed a `kc` block at a time.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....core.elements import FLOAT32
 from ....core.sizes import ceil_div, memoized, round_up
 from ....core.tensor import Tensor
-from ....numerics.winograd import (
-    LARGEST_WEIGHT_EXPONENT,
-    TAPS,
-    Transform,
-    is_exact,
-)
+from ....numerics.winograd import TAPS, Transform
 from ....target.dots import Dot
 from ....target.tiers import Target
 from ...gemm.tiling import best_height
-from ...weighted.weights import Weights
 
 # These constants are estimates from the reasoning given with each, and not measurements.
 _MAX_VECTORS = 6  # A wider panel would leave registers for too few rows.
-# A block has at least this many tiles of 32-bit values, or half as many of 16-bit ones, to spread
-# the cost of transforming the filter for it.
-_MIN_BLOCK_TILES = 32
+# However small the caches are, a block may have this many tiles of 32-bit values, or half as many
+# of 16-bit ones.
+_ALLOWED_BLOCK_TILES = 32
+_MIN_BLOCK_TILES = 4  # With fewer, the GEMMs would load more often than they multiply.
 # A float filter is stored transformed only if it then takes at most 1.5 MiB.
 _MAX_PRETRANSFORMED_BYTES = 1536 * 1024
-# The fetch of a stored, transformed filter is hidden if it serves this many tiles for each thread.
-# The threads share the memory's bandwidth.
-_TILES_TO_HIDE_FETCH = 16
-# Each output channel must read this share of the input channels. A trained filter reads nearly all
-# of them, even if it is pruned.
-_LEAST_CHANNELS_READ = 0.25
+_MAX_PRETRANSFORMED_SHORTS = 80 * 1024  # An 8-bit filter grows eightfold, so its limit is lower.
+_OTHER_LAYERS_BYTES = 2 << 20  # A network touches about this much between two Winograd layers.
 
 
 class LayerShape(NamedTuple):
@@ -53,17 +48,29 @@ class WinogradBlocking(NamedTuple):
     parts: int  # Each input is split into this many parts: 2 for int16s, and otherwise 1.
     height: int  # The GEMM multiplies this many tiles at a time, one in each row.
     width: int  # A panel has this many output channels.
+    kc: int  # The GEMMs take this many input channels at a time. It divides their number.
     register_lanes: int  # A register holds this many transformed values.
     filter_lanes: int  # The filter transform takes this many elements at a time.
     block_tiles: int  # This many tiles are transformed together, and then meet every panel.
-    # If set, the filter is transformed at load time. That takes 4 to 8 times its bytes, so it is
-    # done only for a small filter, or a float one that serves many tiles. Otherwise each block
-    # transforms each panel again, into scratch memory that stays in the cache.
+    # If set, the filter is transformed at load time. Otherwise each block transforms each panel
+    # again, into scratch memory that stays in the cache.
     pretransforms_filter: bool
     input_cycles: float  # This is the input transform of one tile.
     panel_cycles: float  # This is the GEMMs and the output transform of one tile and one panel.
     filter_cycles: float  # This transforms or fetches one panel for one block.
-    cycles: float  # This is the total for one image.
+    cycles: float = 0  # This is the busiest thread's time for one image, with its cache misses.
+
+    def blocks(self, down: int, across: int) -> int:
+        """Return how many blocks cover so many rows of tiles, of `across` tiles each."""
+        bands = ceil_div(down, max(self.block_tiles // max(across, 1), 1))
+        return bands * ceil_div(across, self.block_tiles)
+
+    def task_cycles(self, down: int, across: int, panels: int) -> float:
+        """Return the cycles for some rows of tiles and some panels, if no load goes to DRAM."""
+        blocks, tiles = max(self.blocks(down, across), 1), down * across
+        rows = round_up(ceil_div(tiles * self.parts, blocks), self.height) / self.parts
+        panel = blocks * (rows * self.panel_cycles + self.filter_cycles)
+        return tiles * self.input_cycles + panels * panel
 
 
 def with_shared_panel_width(filters: Tensor, blockings: list[WinogradBlocking]) -> WinogradBlocking:
@@ -76,124 +83,151 @@ def with_shared_panel_width(filters: Tensor, blockings: list[WinogradBlocking]) 
     return next(blocking for blocking in blockings if blocking.width == width)
 
 
-def stays_finite(filters: Tensor) -> bool:
-    """Whether the float weights are finite, and too small for their transform to overflow."""
-
-    def largest() -> float:
-        return float(max(filters.value.max(), -filters.value.min()))
-
-    return filters.once("magnitude", largest) <= 2**LARGEST_WEIGHT_EXPONENT
-
-
-def reads_whole_window(filters: Tensor) -> bool:
-    """Whether every output channel reads all nine taps, and enough of the input channels.
-
-    The fix-up keeps errors small beside the largest input in an output's window. That does not
-    protect an output that ignores much of its window, as the outputs of a hand-made filter may.
-    """
-
-    def check() -> bool:
-        is_read = filters.value.reshape(len(filters.value), TAPS**2, -1) != 0
-        taps, channels = is_read.any(axis=2), is_read.any(axis=1)
-        reads_enough = taps.all(axis=1) & (channels.mean(axis=1) >= _LEAST_CHANNELS_READ)
-        # An output channel whose weights are all zero is exact anyway.
-        return bool((reads_enough | ~taps.any(axis=1)).all())
-
-    return filters.once("reads whole window", check)
-
-
-def stays_exact(weights: Weights, transform: Transform) -> bool:
-    """Whether the integer transform is exact for these weights. The filter caches the answer."""
-
-    def prove() -> bool:
-        filters = weights.centred(weights.elements)
-        return is_exact(transform, filters.reshape(len(filters), TAPS**2, -1))
-
-    return weights.tensor.once(("exact", transform), prove)
-
-
 @memoized
 def ranked_blockings(
     target: Target, dot: Dot, parts: int, transform: Transform, shape: LayerShape
 ) -> list[WinogradBlocking]:
-    """Return a blocking for each panel width, with the fastest first."""
-    tiles = ceil_div(shape.height, transform.side), ceil_div(shape.width, transform.side)
-    blockings = _blockings(target, dot, parts, transform, tiles, shape.inputs, shape.outputs)
-    return sorted(blockings, key=lambda blocking: blocking.cycles)
+    """Return the best blocking for each panel width, with the fastest first."""
+    layer = _Layer(target, dot, parts, transform, shape)
+    best = (min(layer.blockings(width), key=_cycles) for width in _widths(target, shape.outputs))
+    return sorted(best, key=_cycles)
+
+
+def _cycles(blocking: WinogradBlocking) -> float:
+    return blocking.cycles
 
 
 @memoized
 def direct_cycles(target: Target, dot: Dot, shape: LayerShape) -> float:
-    """Estimate the direct GEMM's cycles for one image, with the same choice of panels."""
+    """Estimate the direct GEMM's time for one image, with the same choice of panels."""
     rows = shape.height * shape.width
     k_groups = TAPS * ceil_div(TAPS * shape.inputs, dot.kr)
-    return min(
+    cycles = min(
         best_height(target, dot, rows, k_groups, width)[0] * ceil_div(shape.outputs, width)
-        for width in _widths(target.tier.lanes, shape.outputs)
+        for width in _widths(target, shape.outputs)
     )
+    weight_bytes = TAPS**2 * shape.inputs * shape.outputs * dot.weight.itemsize
+    return target.beside_fetch(cycles / target.threads, weight_bytes)
 
 
-def _widths(lanes: int, outputs: int) -> range:
+def _widths(target: Target, outputs: int) -> range:
+    lanes = target.tier.lanes
     return range(lanes, min(_MAX_VECTORS * lanes, outputs) + 1, lanes)
 
 
-def _blockings(
-    target: Target,
-    dot: Dot,
-    parts: int,
-    transform: Transform,
-    tiles: tuple[int, int],
-    inputs: int,
-    outputs: int,
-) -> Iterator[WinogradBlocking]:
-    """Yield a blocking for each panel width. `tiles` counts the tiles down and across an image."""
-    tier = target.tier
-    point_count = transform.point_count
-    down, across = tiles
-    register_lanes = tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
-    filter_lanes = register_lanes * (2 if tier.is_arm else 1)  # Arm stores pairs of registers.
-    # One transformed tile takes this much, and so does one output channel's transformed filter.
-    transformed_bytes = point_count * inputs * dot.weight.itemsize
-    # A block's transformed input should take a quarter of the level 2 cache.
-    fitting_tiles = target.level2_bytes // 4 // (parts * transformed_bytes)
-    block = max(fitting_tiles, _MIN_BLOCK_TILES * dot.weight.itemsize // FLOAT32.itemsize)
-    # Make the blocks equal. Each is some whole rows of tiles, or an equal part of one row.
-    rows = ceil_div(down, ceil_div(down, ceil_div(block, across)))
-    block = rows * ceil_div(across, max(across // block, 1))
-    blocks = ceil_div(down * across, block)
-    most_bytes = target.memory.level1_bytes
-    if dot.is_float and down * across >= _TILES_TO_HIDE_FETCH * target.threads:
-        most_bytes = _MAX_PRETRANSFORMED_BYTES
-    pretransforms = transformed_bytes * outputs <= most_bytes
-    transform_costs = target.costs.winograd
-    k_groups = ceil_div(inputs, dot.kr)
-    input_cycles = parts * point_count * transform_costs.input * ceil_div(inputs, register_lanes)
-    for width in _widths(tier.lanes, outputs):
-        vectors = width // tier.lanes
-        gemm_cycles, height = best_height(target, dot, parts * block, k_groups, width)
-        output_cycles = parts * transform_costs.output * vectors
-        panel_cycles = point_count * (gemm_cycles / block + output_cycles)
+class _Layer:
+    """The ways to block one layer."""
+
+    def __init__(
+        self, target: Target, dot: Dot, parts: int, transform: Transform, shape: LayerShape
+    ) -> None:
+        self.target, self.dot, self.parts, self.transform = target, dot, parts, transform
+        self.inputs, self.outputs = shape.inputs, shape.outputs
+        self.down = ceil_div(shape.height, transform.side)
+        self.across = ceil_div(shape.width, transform.side)
+        self.register_lanes = target.tier.lanes * dot.accumulator.itemsize // dot.weight.itemsize
+        # One transformed tile takes this much, and so does one output channel's transformed filter.
+        self.transformed_bytes = transform.point_count * self.inputs * dot.weight.itemsize
+        # So much of a transformed panel can stay in the level 1 cache, beside the other operands.
+        self.resident_bytes = target.memory.level1_bytes * 5 // 8
+
+    def blockings(self, width: int) -> Iterator[WinogradBlocking]:
+        """Yield the blockings that have this panel width, for each split among the threads."""
+        threads = self.target.threads
+        for row_parts in {min(threads // parts, self.down) for parts in range(1, threads + 1)}:
+            down = ceil_div(self.down, row_parts)
+            panels = ceil_div(ceil_div(self.outputs, width), threads // row_parts)
+            for block in self._block_sizes(down):
+                for kc, pretransforms in self._filter_choices(width):
+                    blocking = self._blocking(width, block, kc, pretransforms)
+                    yield blocking._replace(cycles=self._time(blocking, down, panels))
+
+    def _block_sizes(self, down: int) -> set[int]:
+        """Return sizes that cut `down` rows of tiles evenly, into whole rows or parts of one."""
+        # A block's transformed input should take at most a quarter of the level 2 cache.
+        fitting = self.target.level2_bytes // 4 // (self.parts * self.transformed_bytes)
+        most = max(fitting, _ALLOWED_BLOCK_TILES * self.dot.weight.itemsize // FLOAT32.itemsize)
+        sizes = set()
+        while most >= _MIN_BLOCK_TILES:
+            rows = ceil_div(down, ceil_div(down, ceil_div(most, self.across)))
+            sizes.add(rows * ceil_div(self.across, max(self.across // most, 1)))
+            most //= 2
+        return sizes
+
+    def _filter_choices(self, width: int) -> Iterator[tuple[int, bool]]:
+        """Yield each `kc`, and whether the filter is then transformed at load time."""
+        most_bytes = _MAX_PRETRANSFORMED_BYTES if self.dot.is_float else _MAX_PRETRANSFORMED_SHORTS
+        if self.transformed_bytes * self.outputs <= most_bytes:
+            yield self.inputs, True
+        yield self.inputs, False
+        # A `kc` block has whole registers and iterations, and stays in the level 1 cache.
+        unit = math.lcm(self.register_lanes, self.dot.loop.unroll * self.dot.kr)
+        most = self.resident_bytes * self.inputs // (self.transformed_bytes * width)
+        sizes = [kc for kc in range(unit, min(most + 1, self.inputs), unit) if not self.inputs % kc]
+        if sizes and most < self.inputs:
+            yield sizes[-1], False
+
+    def _blocking(self, width: int, block: int, kc: int, pretransforms: bool) -> WinogradBlocking:
+        target, dot, parts, lanes = self.target, self.dot, self.parts, self.register_lanes
+        costs, memory, point_count = (
+            target.costs.winograd,
+            target.memory,
+            self.transform.point_count,
+        )
+        gemm_cycles, height = best_height(target, dot, parts * block, ceil_div(kc, dot.kr), width)
+        gemm_cycles *= self.inputs // kc * parts / round_up(parts * block, height)
+        panel_cycles = point_count * (
+            gemm_cycles + parts * costs.output * width / target.tier.lanes
+        )
+        panel_bytes = self.transformed_bytes * width
         # A transformed panel is taken to have half of the level 2 cache, and the rest of it spills.
-        spilled_bytes = max(transformed_bytes * width - target.level2_bytes // 2, 0)
-        filter_cycles = spilled_bytes / target.memory.spilled_filter_bytes_per_cycle
+        spilled_bytes = max(panel_bytes * kc // self.inputs - target.level2_bytes // 2, 0)
+        filter_cycles = spilled_bytes / memory.fetched_bytes_per_cycle
         if not pretransforms:
-            filter_cycles += point_count * transform_costs.filter * inputs * width / register_lanes
-        panel = down * across * panel_cycles + blocks * filter_cycles
-        cycles = down * across * input_cycles + ceil_div(outputs, width) * panel
-        if not dot.is_float:
-            cycles *= 1 + target.memory.crowding_penalty * vectors
-        yield WinogradBlocking(
-            transform=transform,
+            filter_cycles += point_count * costs.filter * self.inputs * width / lanes
+        if pretransforms or panel_bytes * kc // self.inputs > self.resident_bytes:
+            filter_cycles += costs.level2_share * panel_bytes / memory.fetched_bytes_per_cycle
+        return WinogradBlocking(
+            transform=self.transform,
             dot=dot,
             parts=parts,
             height=height,
             width=width,
-            register_lanes=register_lanes,
-            filter_lanes=filter_lanes,
+            kc=kc,
+            register_lanes=lanes,
+            filter_lanes=lanes * (2 if target.tier.is_arm else 1),  # Arm stores pairs of registers.
             block_tiles=round_up(block, height),
             pretransforms_filter=pretransforms,
-            input_cycles=input_cycles,
+            input_cycles=parts * point_count * costs.input * ceil_div(self.inputs, lanes),
             panel_cycles=panel_cycles,
             filter_cycles=filter_cycles,
-            cycles=cycles,
         )
+
+    def _time(self, blocking: WinogradBlocking, down: int, panels: int) -> float:
+        """Return the time of a thread that takes `down` rows of tiles and so many panels."""
+        target, dot, transform = self.target, self.dot, self.transform
+        tiles = min(blocking.block_tiles, down * self.across)
+        input_bytes = self.parts * tiles * self.transformed_bytes
+        sums = (
+            self.parts * tiles * transform.point_count * blocking.width * dot.accumulator.itemsize
+        )
+        band_tiles = max(tiles, self.across)
+        staged = band_tiles * transform.span * transform.side * self.inputs * dot.weight.itemsize
+        filter_bytes = self.transformed_bytes * self.outputs
+        panel_bytes = 0
+        if not blocking.pretransforms_filter:
+            panel_bytes = self.transformed_bytes * blocking.width * blocking.kc // self.inputs
+            stored_size = dot.weight.itemsize if dot.is_float else 1
+            filter_bytes = TAPS**2 * self.inputs * self.outputs * stored_size
+        # Each panel goes over the first bytes again, and each block over the second.
+        per_panel = target.threads * (input_bytes + sums + panel_bytes)
+        per_block = per_panel + target.threads * staged + filter_bytes
+        blocks = blocking.blocks(down, self.across)
+        missed = blocks * panels * per_panel * target.miss_rate(per_panel)
+        missed += (blocks * (per_block + per_panel) - filter_bytes) * target.miss_rate(per_block)
+        # Other layers may have pushed the scratch memory out of the cache since its last use.
+        missed += (per_block - filter_bytes) * target.miss_rate(per_block + _OTHER_LAYERS_BYTES) / 2
+        # Only the first block can hide the filter's first fetch.
+        cycles = blocking.task_cycles(down, self.across, panels) / blocks
+        first = target.beside_fetch(cycles, filter_bytes)
+        return first + (blocks - 1) * cycles + target.dram_cycles(missed)

@@ -1,7 +1,7 @@
 """The signatures of Winograd's kernels. Strides and sizes count elements.
 
 A transformed tile has a value for each transform point and channel. The tiles of a block are the
-rows of one GEMM for each point.
+rows of one GEMM for each point. The input channels are cut into equal `kc` blocks, often just one.
 
 Transformed int16s would overflow, so their low and high bytes are transformed as two `parts`. The
 parts are neighbouring rows of the GEMMs, as if they were two tiles.
@@ -11,7 +11,8 @@ from __future__ import annotations
 
 from ....numerics.winograd import Transform
 from ....target.dots import Dot
-from ...call import Address, Call, Integer, MaybeInteger
+from ...call import ABSENT, Address, Arguments, Call, Integer, MaybeInteger
+from ...gemm.call import LookaheadArgs
 from ...weighted.call import EpilogueCall
 
 
@@ -24,14 +25,15 @@ class InputTransformCall(Call, builder="kernel.transform_input"):
     source: Address
     row_offsets: Address  # These are the offsets in `source` of each tile's top left pixel.
     row_stride: Integer
-    target: Address  # It is laid out as [point, tile, channel].
+    target: Address  # It is laid out as [`kc` block, point, tile, channel].
     point_stride: Integer
     tiles: Integer
-    channels: Integer
+    kc: Integer
+    kc_blocks: Integer
 
 
 class FilterTransformCall(Call, builder="kernel.transform_filter"):
-    """Transforms one panel of the filter, in `groups` groups of `lanes` elements."""
+    """Transforms a `kc` block of one panel, in `groups` groups of `lanes` elements."""
 
     transform: Transform
     lanes: int
@@ -42,10 +44,18 @@ class FilterTransformCall(Call, builder="kernel.transform_filter"):
     groups: Integer
 
 
-class PointGemmsCall(Call, builder="kernel.point_gemms"):
-    """Multiplies a block of transformed tiles by a transformed panel, at every point.
+class NextFilterArgs(Arguments):
+    """The part of the filter that is transformed next, which the GEMMs prefetch meanwhile."""
 
-    It reads and writes at least `height` tiles, even if `tiles` is smaller.
+    taps: Address
+    lines_per_point: Integer
+
+
+class PointGemmsCall(Call, builder="kernel.point_gemms"):
+    """Multiplies a block of transformed tiles by a `kc` block of a panel, at every point.
+
+    It takes `height` tiles at a time, even if `tiles` is smaller. The last group moves back to
+    overlap the one before it, but its sums follow that one's, so that each is added to only once.
     """
 
     dot: Dot
@@ -55,12 +65,16 @@ class PointGemmsCall(Call, builder="kernel.point_gemms"):
     tail: int  # This many k-groups are left after the unrolled iterations.
     source: Address
     input_point_stride: Integer
-    channels: Integer
+    kc: Integer
     weights: Address
     filter_point_stride: Integer
     target: Address  # It is laid out as [tile, point, channel].
     tiles: Integer
     iterations: Integer
+    # If there are several `kc` blocks, this is the block's number. Later ones add to the sums.
+    accumulates: MaybeInteger = ABSENT
+    lookahead: LookaheadArgs | None = None
+    next_filter: NextFilterArgs | None = None
 
 
 class OutputTransformCall(EpilogueCall, builder="kernel.transform_output"):
@@ -74,6 +88,9 @@ class OutputTransformCall(EpilogueCall, builder="kernel.transform_output"):
     parts: int
     panel_width: int
     source: Address
+    # From this row on, the sums lie `overlap` rows later, as `PointGemmsCall` explains.
+    last_group: Integer
+    overlap: Integer
     first_tile: Integer
     tiles: Integer
     height: Integer  # This many rows of pixels may be written, starting at the target.

@@ -13,15 +13,29 @@ epilogue's per-channel arrays.
 """
 
 from collections.abc import Iterable
+from functools import partial
 
-from ....core.elements import INT16, INT64
+from ....core.buffers import ALIGNMENT
+from ....core.elements import INT16, INT64, UINT8
 from ....numerics.scaling import Rounding
 from ....numerics.winograd import TAPS, Transform
-from ....simd.loops import cover, quotient
+from ....simd.loops import cover, either, quotient
 from ....simd.portable import Grid, Isa
 from ....simd.tile import LoopNest, tile
-from ....simd.vector import Pointer, Value, fence, math, maximum, minimum, pinned, repeat, scalar
+from ....simd.vector import (
+    Pointer,
+    Value,
+    fence,
+    math,
+    maximum,
+    minimum,
+    pinned,
+    repeat,
+    scalar,
+    select,
+)
 from ....target.dots import Dot
+from ...gemm.inner_loop_kernel import lookahead_addresses
 from ...weighted.epilogue_kernel import scale_tile, start_tile, store_tile
 from .call import FilterTransformCall, InputTransformCall, OutputTransformCall, PointGemmsCall
 
@@ -125,6 +139,7 @@ def transform_input(isa: Isa, transform: Transform, parts: int, lanes: int) -> L
     @tile
     def transform_tile(args: InputTransformCall, number: Value) -> None:
         corner = args.source + args.row_offsets[quotient(number, parts)]
+        channels = args.kc * args.kc_blocks
 
         def load(source: Pointer) -> Value:
             if parts == 1:
@@ -133,19 +148,23 @@ def transform_input(isa: Isa, transform: Transform, parts: int, lanes: int) -> L
             is_high = (number & 1).astype(INT16)
             return (source.load(lanes) >> (8 * is_high)) & (255 | -is_high)  # type: ignore[no-any-return]
 
-        def transform_channels(channel: Value) -> None:
-            start = corner + channel
+        def transform_channels(kc_block: Value, channel: Value) -> None:
+            start = corner + (kc_block * args.kc + channel)
             rows = []
             for _ in range(transform.span):
-                row = [load(start + x * args.channels) for x in range(transform.span)]
+                row = [load(start + x * channels) for x in range(transform.span)]
                 rows.append(_input_transform(transform, row))
                 start = (start + args.row_stride).opaque()
-            target = args.target + number * args.channels + channel
+            target = args.target + kc_block * transform.point_count * args.point_stride
+            target += number * args.kc + channel
             for column in zip(*rows):
                 transformed = _input_transform(transform, list(column))
                 target = _store_points(target, args.point_stride, transformed)
 
-        cover(args.channels, lanes, transform_channels)
+        repeat(
+            args.kc_blocks,
+            lambda kc_block, _: cover(args.kc, lanes, partial(transform_channels, kc_block)),
+        )
 
     def nest(args: InputTransformCall) -> None:
         for number in range(args.tiles * parts):
@@ -192,16 +211,41 @@ def point_gemms(
             weights + k_groups * dot.kr * width,
         )
 
+    def iteration(args: PointGemmsCall, state: State) -> State:
+        if args.lookahead:
+            _, starts, weights = state
+            nbytes = dot.loop.unroll * dot.kr * width * dot.weight.itemsize
+            for address in lookahead_addresses(args.lookahead, starts, weights, nbytes):
+                address.prefetch()
+        accumulators, starts, weights = advance(dot.loop.unroll, state)
+        return accumulators, [row.opaque() if args.lookahead else row for row in starts], weights
+
+    def first_sums(args: PointGemmsCall, target: Pointer) -> Grid:
+        zeros = [[isa.zeros(dot)] * vectors] * height
+        if args.accumulates is None:
+            return zeros
+
+        def load() -> Grid:
+            starts = (target + row * point_count * width for row in range(height))
+            return [multiplier.copies(start, vectors, rows=1)[0] for start in starts]
+
+        return list(either(args.accumulates > 0, load, lambda: zeros))
+
+    @tile
+    def prefetch_filter(args: PointGemmsCall, point: Value) -> None:
+        if following := args.next_filter:
+            first = following.taps.view(UINT8) + point * following.lines_per_point * ALIGNMENT
+            repeat(following.lines_per_point, lambda n, _: (first + n * ALIGNMENT).prefetch(2))
+
     @tile
     def multiply_tiles(args: PointGemmsCall, point: Value, first: Value) -> None:
-        # The last group of tiles is moved back to overlap the one before it.
-        first = maximum(minimum(first, args.tiles - height), 0)
-        source = args.source + point * args.input_point_stride + first * args.channels
-        starts = [(source + row * args.channels).opaque() for row in range(height)]
-        weights = args.weights + point * args.filter_point_stride
-        state = [[isa.zeros(dot)] * vectors] * height, starts, weights
-        state = repeat(args.iterations, lambda _, state: advance(dot.loop.unroll, state), state)
         target = args.target + (first * point_count + point) * width
+        first = maximum(minimum(first, args.tiles - height), 0)
+        source = args.source + point * args.input_point_stride + first * args.kc
+        starts = [(source + row * args.kc).opaque() for row in range(height)]
+        weights = args.weights + point * args.filter_point_stride
+        state = first_sums(args, target), starts, weights
+        state = repeat(args.iterations, lambda _, state: iteration(args, state), state)
         if tail:
             state = advance(tail, state)
         rows, _, _ = state
@@ -213,6 +257,7 @@ def point_gemms(
 
     def nest(args: PointGemmsCall) -> None:
         for point in range(point_count):
+            prefetch_filter(args, point)
             first = 0
             while first < args.tiles:
                 multiply_tiles(args, point, first)
@@ -265,11 +310,13 @@ def transform_output(
             minimum(left + x, args.width - 1) * args.pixel_stride for x in range(side)
         ]
 
+        rows = [number * parts + part for part in range(parts)]
+        rows = [row + select(row >= args.last_group, args.overlap, 0) for row in rows]
+
         def transform_channels(vector: Value, _: None) -> None:
             lane = vector * lanes
             size = transform.point_count * panel_width
-            source = args.source + number * (parts * size) + lane
-            by_part = [transform_columns(source + part * size) for part in range(parts)]
+            by_part = [transform_columns(args.source + row * size + lane) for row in rows]
             for y in reversed(range(side)):
                 sums = [transform_row(columns, y) for columns in by_part]
                 finish(

@@ -4,12 +4,15 @@ The input tiles and the filter are transformed, one GEMM runs at each transform 
 output transform makes tiles of outputs from the sums. The step emits these loops:
 
     for each band of rows of tiles:
+        copy its input with the padding, and for floats find the outputs that need the fix-up
         for each block of tiles in the band:
             transform the input
             for each panel:
-                transform the filter, unless that was done at load time
-                run the GEMMs, and transform the output
-        run the fix-up, if the layer is in floats
+                for each `kc` block of the input channels:
+                    transform the filter, unless that was done at load time
+                    run the GEMMs
+                transform the output
+        run the fix-up
 
 Integer results are exact. Floats round differently from a direct sum, so the fix-up computes again
 each output whose error could be out of proportion to its own inputs.
@@ -31,6 +34,7 @@ from ....numerics.scaling import Scaling
 from ....numerics.winograd import TAPS
 from ....target.tiers import Target
 from ...emitter import Emitter
+from ...gemm.call import LookaheadArgs
 from ...gemm.im2col import Geometry, PatchBlock, WindowPatches
 from ...step import Block
 from ...weighted.step import WeightedStep
@@ -42,6 +46,7 @@ from .call import (
     FindInaccurateCall,
     FixUpCall,
     InputTransformCall,
+    NextFilterArgs,
     OutputTransformCall,
     PointGemmsCall,
 )
@@ -79,7 +84,8 @@ class Winograd(WeightedStep):
         transform, dot = blocking.transform, blocking.dot
         self.channels = int(weights.tensor.shape[0])
         self.depth = int(geometry.channels)
-        self.input_lanes = min(blocking.register_lanes, floor_power(self.depth))
+        self.input_lanes = min(blocking.register_lanes, floor_power(blocking.kc))
+        self.distances = target.costs.lookahead
         self.filter, channel_layout = pack_filter(weights, blocking)
         self.set_packed_filter([self.filter], channel_layout)
 
@@ -112,14 +118,15 @@ class Winograd(WeightedStep):
         # `Emitter.chunks` cuts at multiples of the GEMM's height, so a block may come out longer.
         band_is_one_block = provably(self.tiles_across <= blocking.block_tiles)
         most_tiles = blocking.block_tiles + (0 if band_is_one_block else 2 * blocking.height)
-        most_tiles *= blocking.parts
-        self.input_point_stride = _staggered(most_tiles * self.depth, dot.activation)
+        most_tiles = round_up(most_tiles * blocking.parts, blocking.height)
+        self.kc_blocks = self.depth // blocking.kc
+        self.input_point_stride = _staggered(most_tiles * blocking.kc, dot.activation)
         point_count = transform.point_count
         self.transformed_input = self._reserve(
-            point_count * self.input_point_stride, dot.activation
+            self.kc_blocks * point_count * self.input_point_stride, dot.activation
         )
         self.point_sums = self._reserve(point_count * most_tiles * blocking.width, dot.accumulator)
-        self.filter_point_stride = round_up(self.depth, dot.kr) * blocking.width
+        self.filter_point_stride = round_up(blocking.kc, dot.kr) * blocking.width
         if not blocking.pretransforms_filter:
             self.filter_point_stride = _staggered(self.filter_point_stride, dot.weight)
             self.transformed_filter = self._reserve(
@@ -146,16 +153,9 @@ class Winograd(WeightedStep):
 
     def _cycles(self, rows: int, columns: int) -> float:
         """Estimate the cycles for that much of the grid, without post-ops."""
-        blocking = self.blocking
-        across = estimate(self.tiles_across)
-        bands = ceil_div(rows, max(min(estimate(self.band), estimate(self.tiles_down)), 1))
-        tiles = rows * across
-        blocks = bands * ceil_div(across, blocking.block_tiles)
-        panel = (
-            round_up(tiles, blocking.height) * blocking.panel_cycles
-            + blocks * blocking.filter_cycles
-        )
-        return tiles * blocking.input_cycles + columns * panel
+        down, across = max(estimate(self.tiles_down), 1), estimate(self.tiles_across)
+        images = ceil_div(rows, down)
+        return images * self.blocking.task_cycles(ceil_div(rows, images), across, columns)
 
     def cost(self, rows: int, columns: int) -> float:
         """Return the cycles of a task, which transforms its own tiles and its own panels."""
@@ -190,10 +190,14 @@ class Winograd(WeightedStep):
             top = band.start * blocking.transform.side
             output_rows = bounded(smaller(band.length * blocking.transform.side, height - top), 1)
             offset = (image * height + top) * width * pixel_stride
+            if blocking.dot.is_float:
+                self._find_inaccurate(emitter, patches, output_rows)
             for tiles in emitter.chunks(
                 Span(0, patches.rows.length), blocking.block_tiles, blocking.height
             ):
                 self._transform_input(emitter, patches, tiles)
+                gemm_rows = tiles.length * blocking.parts
+                last_group = (gemm_rows - 1) // blocking.height * blocking.height
                 for iteration in emitter.repeat(panels.length):
                     lane = (panels.start + iteration) * blocking.width
                     self._multiply(emitter, panels.start + iteration, tiles.length)
@@ -205,6 +209,8 @@ class Winograd(WeightedStep):
                         parts=blocking.parts,
                         panel_width=blocking.width,
                         source=self.point_sums,
+                        last_group=last_group,
+                        overlap=last_group - larger(gemm_rows - blocking.height, 0),
                         first_tile=tiles.start,
                         tiles=tiles.length,
                         height=output_rows,
@@ -213,32 +219,31 @@ class Winograd(WeightedStep):
                     )
                     emitter.call(call)
             if blocking.dot.is_float:
-                self._fix_up(emitter, patches, panels, output_rows, offset)
+                self._fix_up(emitter, patches, panels, offset)
             self.finish(
                 emitter,
                 Block(offset + channels.start, output_rows * width, channels.length, pixel_stride),
             )
 
-    def _fix_up(
-        self, emitter: Emitter, patches: PatchBlock, panels: Span, output_rows: Size, offset: Size
-    ) -> None:
-        """Emit the fix-up for a band that starts at element `offset` of the output."""
-        blocking = self.blocking
-        width = self.geometry.width.outputs
-        pixels = self.inaccurate.advance(1)  # The list follows its count.
+    def _find_inaccurate(self, emitter: Emitter, patches: PatchBlock, output_rows: Size) -> None:
+        """List the pixels for the fix-up, while the band's input is still in the cache."""
         find = FindInaccurateCall(
-            side=blocking.transform.side,
+            side=self.blocking.transform.side,
             lanes=self.input_lanes,
             source=patches.source,
             row_stride=self.patches.row_stride,
             channels=self.depth,
             height=output_rows,
-            width=width,
+            width=self.geometry.width.outputs,
             magnitudes=self.magnitudes,
-            pixels=pixels,
+            pixels=self.inaccurate.advance(1),  # The list follows its count.
             count=self.inaccurate,
         )
         emitter.call(find)
+
+    def _fix_up(self, emitter: Emitter, patches: PatchBlock, panels: Span, offset: Size) -> None:
+        """Emit the fix-up for a band that starts at element `offset` of the output."""
+        blocking = self.blocking
         count = emitter.load(self.inaccurate, low=0, high=limits(INT32)[1])
         for _ in emitter.when(count > 0):
             for iteration in emitter.repeat(panels.length):
@@ -252,7 +257,7 @@ class Winograd(WeightedStep):
                     row_stride=self.patches.row_stride,
                     channels=self.depth,
                     filter=self.weights.tensor.at(first * TAPS**2 * self.depth),
-                    pixels=pixels,
+                    pixels=self.inaccurate.advance(1),
                     count=count,
                     pixel_stride=self.output_pixel_stride or self.channels,
                 )
@@ -270,40 +275,64 @@ class Winograd(WeightedStep):
             target=self.transformed_input,
             point_stride=self.input_point_stride,
             tiles=tiles.length,
-            channels=self.depth,
+            kc=self.blocking.kc,
+            kc_blocks=self.kc_blocks,
         )
         emitter.call(call)
 
     def _multiply(self, emitter: Emitter, panel: Size, tiles: Size) -> None:
-        """Emit one panel's GEMMs, after its filter transform if that is needed."""
+        """Emit one panel's GEMMs, each after its filter transform if that is needed."""
         blocking, dot = self.blocking, self.blocking.dot
-        weights = self.filter.at(panel * (self.filter.size // self.filter.shape[0]))
-        if not blocking.pretransforms_filter:
-            filter_call = FilterTransformCall(
-                transform=blocking.transform,
-                lanes=blocking.filter_lanes,
-                source=weights,
-                zero_point=self.weights.tensor.zero_point or None,
-                target=self.transformed_filter,
-                point_stride=self.filter_point_stride,
-                groups=self.filter.shape[1],
+        point_count = blocking.transform.point_count
+        kc_block_size = self.filter.size // self.filter.shape[0] // self.kc_blocks
+        iterations, tail = divmod(ceil_div(blocking.kc, dot.kr), dot.loop.unroll)
+        lookahead = None
+        if any(self.distances):  # Each row is prefetched for the next point.
+            lookahead = LookaheadArgs(
+                rows_ahead=self.input_point_stride * dot.activation.itemsize,
+                weights_ahead=self.distances.weights,
             )
-            emitter.call(filter_call)
-            weights = self.transformed_filter
-        iterations, tail = divmod(ceil_div(self.depth, dot.kr), dot.loop.unroll)
-        call = PointGemmsCall(
-            dot=dot,
-            point_count=blocking.transform.point_count,
-            height=blocking.height,
-            width=blocking.width,
-            tail=tail,
-            source=self.transformed_input,
-            input_point_stride=self.input_point_stride,
-            channels=self.depth,
-            weights=weights,
-            filter_point_stride=self.filter_point_stride,
-            target=self.point_sums,
-            tiles=tiles * blocking.parts,
-            iterations=iterations,
+        for kc_block in emitter.repeat(self.kc_blocks):
+            weights = self.filter.at((panel * self.kc_blocks + kc_block) * kc_block_size)
+            next_filter = None
+            if not blocking.pretransforms_filter:
+                self._transform_filter(emitter, weights)
+                nbytes = kc_block_size * self.filter.dtype.itemsize
+                next_filter = NextFilterArgs(
+                    taps=weights.advance(kc_block_size),
+                    lines_per_point=ceil_div(nbytes, point_count * ALIGNMENT),
+                )
+                weights = self.transformed_filter
+            call = PointGemmsCall(
+                dot=dot,
+                point_count=point_count,
+                height=blocking.height,
+                width=blocking.width,
+                tail=tail,
+                source=self.transformed_input.advance(
+                    kc_block * point_count * self.input_point_stride
+                ),
+                input_point_stride=self.input_point_stride,
+                kc=blocking.kc,
+                weights=weights,
+                filter_point_stride=self.filter_point_stride,
+                target=self.point_sums,
+                tiles=tiles * blocking.parts,
+                iterations=iterations,
+                accumulates=kc_block if self.kc_blocks > 1 else None,
+                lookahead=lookahead,
+                next_filter=next_filter if self.tier.is_arm else None,
+            )
+            emitter.call(call)
+
+    def _transform_filter(self, emitter: Emitter, taps: Ref) -> None:
+        call = FilterTransformCall(
+            transform=self.blocking.transform,
+            lanes=self.blocking.filter_lanes,
+            source=taps,
+            zero_point=self.weights.tensor.zero_point or None,
+            target=self.transformed_filter,
+            point_stride=self.filter_point_stride,
+            groups=self.filter.shape[1] // self.kc_blocks,
         )
         emitter.call(call)

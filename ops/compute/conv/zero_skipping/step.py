@@ -94,7 +94,7 @@ class SkippingGemm(WeightedStep):
         """Return the cycles of a task, which scans its own rows and fetches its own weights."""
         share = columns / estimate(self.columns)
         rescanning = rows * self.blocking.scan_cycles * (1 - share)
-        fetching = self.weight_bytes * share / self.memory.fetched_bytes_per_cycle
+        fetching = self.weight_bytes * share / self.target.memory.fetched_bytes_per_cycle
         return super().cost(round_up(rows, self.blocking.height), columns) + rescanning + fetching
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
