@@ -40,7 +40,7 @@ class Sadalp(Pipelined, NeonMultiplier):
 
     def preload(self, rows: list[Pointer], weights: Pointer, vectors: int) -> Grid:
         """Return the weights of two k-groups, and the first row's activations for those."""
-        activations = broadcast_two(rows[0].view(INT16))
+        activations = _broadcast_pair(rows[0], 0)
         return [*(self._load(weights, k_group, vectors) for k_group in (0, 1)), activations]
 
     def _load(self, weights: Pointer, k_group: int, vectors: int) -> list[Value]:
@@ -98,7 +98,7 @@ class Sadalp(Pipelined, NeonMultiplier):
             k_group, row, column = work[index]
             k_group, row = (k_group, row + 1) if row + 1 < len(rows) else (k_group + 2, 0)
             if column == 0 and has(k_group):
-                broadcasts[k_group, row] = broadcast_two(rows[row].view(INT16) + k_group)
+                broadcasts[k_group, row] = _broadcast_pair(rows[row], k_group)
 
         for index in range(len(work) + 2):
             if index < len(work):
@@ -122,12 +122,11 @@ class Sadalp(Pipelined, NeonMultiplier):
         return accumulators, [*registers, broadcasts.get((k_groups, 0), [])]
 
 
-def broadcast_two(source: Pointer) -> list[Value]:
-    """Broadcast two neighbouring elements into a register of bytes each, with ld2r."""
-    dtype, lanes = source.dtype, 16 // source.dtype.itemsize
-    both = ir.LiteralStructType([llvm_type(dtype, lanes)] * 2)
-    loaded = call_returning(f"llvm.aarch64.neon.ld2r.v{lanes}i{128 // lanes}.p0", both, source)
-    return [Value(emit().extract_value(loaded, at), dtype).view(INT8) for at in (0, 1)]
+def _broadcast_pair(row: Pointer, k_group: int) -> list[Value]:
+    """Broadcast a k-group's two bytes and the next one's into a register each, with ld2r."""
+    both = ir.LiteralStructType([llvm_type(INT16, 8)] * 2)
+    loaded = call_returning("llvm.aarch64.neon.ld2r.v8i16.p0", both, row.view(INT16) + k_group)
+    return [Value(emit().extract_value(loaded, at), INT16).view(INT8) for at in (0, 1)]
 
 
 class FmlaInOrder(Pipelined, NeonMultiplier):

@@ -77,7 +77,6 @@ class ZeroSkippingCycles(NamedTuple):
     """What it costs to find the non-zero inputs, for each tile and each input channel."""
 
     float_scan: float = 0.8
-    byte_scan: float = 1.2
 
 
 class DepthwiseCycles(NamedTuple):

@@ -135,7 +135,7 @@ WIDENING = Dot(
     registers=RegisterUse(temporaries=1),
 )
 
-# These Dots are Arm's. Those named "skipping" serve the kernels that skip zero inputs.
+# These Dots are Arm's. The one named "skipping" serves the kernel that skips zero inputs.
 FMLA = Dot(
     "fmla",
     FLOAT32,
@@ -170,7 +170,6 @@ SMLAL = Dot("smlal", INT16, INT16, kr=1, cycles=Cycles(1), loop=InnerLoop(unroll
 SMLAL_BYTES = Dot(
     "smlal_bytes", INT8, INT8, kr=1, cycles=Cycles(0.6), packing=Packing(k_group_multiple=2)
 )
-SMLAL_SKIPPING = Dot("smlal_skipping", INT8, INT8, kr=1, cycles=Cycles(0.5))
 SADALP = Dot(
     "sadalp",
     INT8,

@@ -15,7 +15,6 @@ from .dots import (
     SDOT_HALVES,
     SMLAL,
     SMLAL_BYTES,
-    SMLAL_SKIPPING,
     SMMLA,
     SMMLA_HALVES,
     TDPBUSD,
@@ -44,9 +43,8 @@ class Tier(NamedTuple):
     # This is faster than `shorts`, for int16 inputs and constant weights.
     halves: Dot | None = None
     sliding_bytes: Dot | None = None  # This is for a depthwise filter that fits the registers.
-    # These two are for convolutions that skip zero inputs, one k-group at a time.
+    # This is for convolutions that skip zero inputs, one k-group at a time.
     skipping_floats: Dot | None = None
-    skipping_bytes: Dot | None = None
     # This is AMX's, which beats `bytes` given enough rows and depth.
     matrix_bytes: Dot | None = None
     # These are faster and less precise than `floats`. Only the user's options put them here.
@@ -102,14 +100,7 @@ _portable = functools.partial(Tier, features="", lanes=4, registers=16, floats=F
 TIERS = (
     _arm_with_sdot("i8mm", "aarch64", _I8MM, bytes=SMMLA, halves=SMMLA_HALVES),
     _arm_with_sdot("dotprod", "aarch64", _DOTPROD, bytes=SDOT, halves=SDOT_HALVES),
-    _arm(
-        "neon",
-        "aarch64",
-        "+neon",
-        bytes=SADALP,
-        sliding_bytes=SMLAL_BYTES,
-        skipping_bytes=SMLAL_SKIPPING,
-    ),
+    _arm("neon", "aarch64", "+neon", bytes=SADALP, sliding_bytes=SMLAL_BYTES),
     _portable("portable", "aarch64"),
     _avx512("amx", "x86_64", _AMX, matrix_bytes=TDPBUSD),
     _avx512("avx512vnni", "x86_64", _AVX512),

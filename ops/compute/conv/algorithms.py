@@ -6,7 +6,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from ...core.elements import BYTES, FLOAT32, INT16, limits
+from ...core.elements import BYTES, FLOAT32, INT16
 from ...core.sizes import fixed_or, varies
 from ...core.tensor import Tensor
 from ...numerics.scaling import Scaling
@@ -26,6 +26,7 @@ from .winograd import blocking as winograd
 from .winograd import safety
 from .winograd.step import Winograd
 from .zero_skipping import blocking as zero_skipping
+from .zero_skipping.call import SCAN_LANES
 from .zero_skipping.step import SkippingGemm
 
 
@@ -171,7 +172,7 @@ class WinogradTiles(ConvAlgorithm):
 
 
 class ZeroSkipping(ConvAlgorithm):
-    """A 1x1 convolution that multiplies only where its input is not zero.
+    """A float 1x1 convolution that multiplies only where its input is not zero.
 
     The first input shape that a filter meets decides for all later shapes, so the costs are for
     that shape.
@@ -185,14 +186,14 @@ class ZeroSkipping(ConvAlgorithm):
         # The kernels read each row in place as one pixel, from weights that are packed at load.
         if not (layer.geometry.is_dense and layer.has_plain_filter):
             return False
-        dot = self._dot(layer)
-        if not dot:
-            return False
-        channels, _, _, depth = map(int, layer.weights.tensor.shape)
-        return zero_skipping.has_tiles(dot, depth, channels)
+        tier, filters = layer.target.tier, layer.weights.tensor
+        in_float32 = layer.source.dtype == filters.dtype == tier.floats.weight == FLOAT32
+        # The scan reads only whole vectors.
+        return in_float32 and bool(tier.skipping_floats) and int(filters.shape[3]) % SCAN_LANES == 0
 
     def applies_to_weights(self, layer: Convolution) -> bool:
-        return self._excess(layer) is not None
+        weights = layer.weights
+        return weights.tensor.once("skipping is exact", lambda: zero_skipping.is_exact(weights))
 
     def cost(self, layer: Convolution) -> float:
         # Only a ReLU leaves enough zeros. An in-order core would wait for each index's loads.
@@ -209,7 +210,6 @@ class ZeroSkipping(ConvAlgorithm):
 
     def build(self, layer: Convolution) -> Step:
         blocking = zero_skipping.best_blocking(self._first_problem(layer))
-        blocking = blocking._replace(excess=self._excess(layer) or 0)
         weights = layer.weights
         return SkippingGemm(
             layer.source,
@@ -221,25 +221,9 @@ class ZeroSkipping(ConvAlgorithm):
             layer.target,
         )
 
-    def _dot(self, layer: Convolution) -> Dot | None:
-        """Return the tier's skipping Dot for the layer's types, if it has one."""
-        tier, source = layer.target.tier, layer.source
-        if source.dtype == layer.weights.tensor.dtype == tier.floats.weight == FLOAT32:
-            return tier.skipping_floats
-        is_static = source.dtype in BYTES and layer.scaling.weight_scales  # It is not hybrid.
-        # The scan takes a type's least value for zero, and all inputs for 0 to 255 above it.
-        if is_static and source.zero_point == limits(source.dtype)[0]:
-            return tier.skipping_bytes
-        return None
-
-    def _excess(self, layer: Convolution) -> int | None:
-        """Return what to add to the weights to fit their type, or None if they cannot be used."""
-        weights = layer.weights
-        return weights.tensor.once("skipping excess", lambda: zero_skipping.exact_excess(weights))
-
     def _first_problem(self, layer: Convolution) -> zero_skipping.Problem:
         """Return the GEMM's shape as it was when this filter was first planned."""
-        filters, dot = layer.weights.tensor, self._dot(layer)
+        filters, dot = layer.weights.tensor, layer.target.tier.skipping_floats
         assert dot
         channels, _, _, depth = map(int, filters.shape)
         rows = fixed_or(layer.geometry.rows, TYPICAL_ROWS)

@@ -1,1 +1,1 @@
-"""A 1x1 convolution that skips the zeros in its input."""
+"""A float 1x1 convolution that skips the zeros in its input."""

@@ -10,19 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....core.elements import INT8, limits
 from ....core.sizes import ceil_div, memoized, round_up
 from ....target.dots import Dot
 from ....target.tiers import Target
 from ...gemm.tiling import best_height, plan_runs, registers_for, tile_cycles
-from ...weighted.weights import Weights, int8_weight_offset
+from ...weighted.weights import Weights
 from .call import LARGEST_KC, SCAN_LANES
 
 # For each tile height, this estimates the share of input channels at which some row of the tile is
-# not zero, in trained networks after a ReLU.
-_NONZERO_SHARES = {1: 0.55, 2: 0.6, 3: 0.63, 4: 0.67, 5: 0.7, 6: 0.73}
-# A byte tile has one row, so these widths take 12 to 24 of NEON's 32 registers.
-_BYTE_WIDTHS = (48, 64, 80, 96)
+# not zero, in trained networks after a ReLU. With fewer than 3 rows, the loads would take longer
+# than the multiplies.
+_NONZERO_SHARES = {3: 0.63, 4: 0.67, 5: 0.7, 6: 0.73}
 
 
 class Problem(NamedTuple):
@@ -44,32 +42,15 @@ class SkippingBlocking(NamedTuple):
     kc: int  # This much of a panel's depth stays in the level 1 cache while all rows meet it.
     scan_cycles: float  # This finds one row's non-zero indices.
     panel_cycles: float  # This multiplies one row by one panel.
-    excess: int = 0  # This is added to the weights to fit them into bytes.
 
     def row_cycles(self, channels: int) -> float:
         return self.scan_cycles + ceil_div(channels, self.width) * self.panel_cycles
 
 
-def has_tiles(dot: Dot, depth: int, channels: int) -> bool:
-    """Whether the kernels can take weights of that shape. The scan reads only whole vectors."""
-    is_wide_enough = dot.is_float or channels >= _BYTE_WIDTHS[0]
-    return is_wide_enough and depth % SCAN_LANES[dot.is_float] == 0
-
-
-def exact_excess(weights: Weights) -> int | None:
-    """Return what to add to the weights to fit their type, or None if results could be wrong."""
+def is_exact(weights: Weights) -> bool:
+    """Whether the weights are finite. Zero times an infinity is a NaN, and must not be skipped."""
     elements = weights.elements
-    if weights.in_floats:  # Zero times an infinity is a NaN, which must not be skipped.
-        return 0 if np.isfinite([elements.min(), elements.max()]).all() else None
-    least = elements.min()
-    zero_point = weights.tensor.zero_point
-    excess = int8_weight_offset(int(least) - zero_point, int(elements.max()) - zero_point)
-    # The kernel may add any two of a channel's products in 16 bits, and -128 times -128 twice would
-    # overflow those.
-    reaches_least = int(least) - zero_point + excess == limits(INT8)[0]
-    if reaches_least and (elements == least).reshape(len(elements), -1).sum(axis=1).max() > 1:
-        return None
-    return excess
+    return bool(np.isfinite([elements.min(), elements.max()]).all())
 
 
 @memoized
@@ -80,9 +61,8 @@ def best_blocking(problem: Problem) -> SkippingBlocking:
 @memoized
 def direct_cycles(problem: Problem) -> float:
     """Estimate the direct GEMM's cycles, without packing its weights."""
-    target, skipping_dot, rows, depth, channels = problem
-    dot = target.tier.floats if skipping_dot.is_float else target.tier.bytes
-    assert dot
+    target, _, rows, depth, channels = problem
+    dot = target.tier.floats
     k_groups = ceil_div(depth, dot.kr)
     return sum(
         best_height(target, dot, rows, k_groups, run.width)[0] * int(run.panels)
@@ -93,11 +73,7 @@ def direct_cycles(problem: Problem) -> float:
 def _tile_shapes(target: Target, dot: Dot, channels: int) -> Iterator[tuple[int, int]]:
     """Yield the height and width of each tile that fits the registers."""
     tier = target.tier
-    if not dot.is_float:
-        yield from ((1, width) for width in _BYTE_WIDTHS if width <= channels)
-        return
-    # With fewer than 3 rows, the loads would take longer than the multiplies.
-    for height in range(3, max(_NONZERO_SHARES) + 1):
+    for height in _NONZERO_SHARES:
         for vectors in range(1, ceil_div(channels, tier.lanes) + 1):
             if registers_for(tier, dot, height, vectors) > tier.registers:
                 break
@@ -107,9 +83,7 @@ def _tile_shapes(target: Target, dot: Dot, channels: int) -> Iterator[tuple[int,
 def _blockings(problem: Problem) -> Iterator[SkippingBlocking]:
     target, dot, rows, depth, channels = problem
     tier = target.tier
-    scan_lanes = SCAN_LANES[dot.is_float]
-    scan = target.costs.zero_skipping
-    scan_cycles = depth * (scan.float_scan if dot.is_float else scan.byte_scan)
+    scan_cycles = depth * target.costs.zero_skipping.float_scan
     # The loop's exit is mispredicted, since each list has another length.
     loop_exit = target.costs.pipeline.branch_miss_cycles
     for height, width in _tile_shapes(target, dot, channels):
@@ -117,8 +91,8 @@ def _blockings(problem: Problem) -> Iterator[SkippingBlocking]:
         # A panel's `kc` block should take at most half of the level 1 cache.
         row_bytes = vectors * tier.lanes * dot.weight.itemsize
         most_kc = min(target.memory.level1_bytes // 2 // row_bytes, LARGEST_KC)
-        kc_blocks = ceil_div(depth, max(most_kc // scan_lanes, 1) * scan_lanes)
-        kc = round_up(ceil_div(depth, kc_blocks), scan_lanes)
+        kc_blocks = ceil_div(depth, max(most_kc // SCAN_LANES, 1) * SCAN_LANES)
+        kc = round_up(ceil_div(depth, kc_blocks), SCAN_LANES)
         k_groups = round(depth / kc_blocks * _NONZERO_SHARES[height])
         panel = kc_blocks * (tile_cycles(target, dot, height, vectors, k_groups) + loop_exit)
         tiles_per_row = ceil_div(rows, height) / rows

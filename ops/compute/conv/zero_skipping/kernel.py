@@ -3,33 +3,22 @@
 One call does one panel. It loops over `kc` blocks, then tiles of rows, then the entries of a tile's
 list, two at a time. Each entry selects one row of the panel's weights. A tile's accumulators stay
 in registers for one block, and wait in memory between blocks.
-
-A float tile has several rows, and reads its inputs from the source. A byte tile has one row, reads
-its inputs from the list, and is written for NEON without a dot product.
 """
 
-from typing import Any
-
 from ....core.buffers import ALIGNMENT
-from ....core.elements import INT8, INT32, INT64, UINT8
-from ....core.sizes import ceil_div, round_up
+from ....core.elements import INT32, INT64, UINT8
+from ....core.sizes import round_up
 from ....numerics.scaling import Rounding
-from ....simd.arm_multipliers import neon
-from ....simd.arm_pipelined import broadcast_two
 from ....simd.loops import either, quotient, repeat_if_any
 from ....simd.portable import Grid, Isa
 from ....simd.tile import LoopNest, tile
-from ....simd.vector import Pointer, Value, call, minimum, pinned, repeat, scalar, select
+from ....simd.vector import Pointer, Value, minimum, repeat, scalar, select
 from ....target.dots import Dot
 from ...weighted.epilogue_kernel import store_tile
-from .call import CAPACITY, COUNT, ENTRIES, IS_DENSE, ROW_SUM, SkippingGemmCall, index_list_bytes
+from .call import ENTRIES, LIST_BYTES, SkippingGemmCall
 
 
-def _header(index_list: Pointer, field: int) -> Value:
-    return (index_list.view(INT32) + field).load()
-
-
-def _sum_floats(
+def _add_products(
     isa: Isa,
     dot: Dot,
     index_list: Pointer,
@@ -40,7 +29,7 @@ def _sum_floats(
     """Add the products at a list's indices to the accumulators."""
     multiplier = isa.multiplier(dot)
     padded_width = len(accumulators[0]) * isa.lanes
-    count = _header(index_list, COUNT).astype(INT64)
+    count = index_list.view(INT32).load().astype(INT64)
 
     def add(entry: Value, accumulators: Grid) -> Grid:
         index = (index_list + ENTRIES)[entry].astype(INT64)
@@ -55,80 +44,15 @@ def _sum_floats(
     )
 
 
-def smull(first: Value, second: Value) -> Value:
-    return call("llvm.aarch64.neon.smull.v8i16", "int16", 8, first, second)
-
-
-def _negated_sums(index_list: Pointer, weights: Pointer, vectors: int) -> list[Value]:
-    """Return the sums of products over a byte list, which are negated as its values are.
-
-    The products of two entries are added in 16 bits. One accumulator then takes the sum of each
-    pair of neighbouring lanes, and another takes the odd lanes alone, so that their difference is
-    the even lanes. Plain widening adds could compete for the multiplier's pipe, which these
-    instructions cannot.
-    """
-    padded_width = 4 * vectors  # A NEON register has four accumulators.
-    columns = [(weights + at).opaque() for at in range(0, padded_width, 16)]
-
-    def add_pair(_: Value, state: Any) -> Any:
-        entry, accumulators = state
-        offsets = [(entry + (CAPACITY + n)).load().astype(INT64) * padded_width for n in (0, 1)]
-        value0, value1 = (v.pieces(8) for v in broadcast_two(entry.view(INT8)))
-        updated: list[Value] = []
-        for column in columns:
-            first, second = ((column + offset).load(16).pieces(8) for offset in offsets)
-            for half in (0, 1):
-                products = smull(first[half], value0[half]) + smull(second[half], value1[half])
-                both, odd = accumulators[len(updated) : len(updated) + 2]
-                updated.append(both + neon("saddlp.v4i32.v8i16", both, products))
-                updated.append(odd + (products.view(INT32) >> 16))
-            # Without `pinned`, LLVM hoists the loads and then spills.
-            updated[-4:] = pinned(updated[-4:])
-        return (entry + 2).opaque(), updated
-
-    pairs = (_header(index_list, COUNT).astype(INT64) + 1) >> 1
-    start = index_list + ENTRIES, [scalar(0, INT32).splat(4)] * vectors
-    _, accumulators = repeat_if_any(pairs, add_pair, start)
-    return [
-        total
-        for both, odd in zip(accumulators[::2], accumulators[1::2])
-        for total in (both - odd, odd)
-    ]
-
-
 def multiply_nonzero(isa: Isa, rounding: Rounding, dot: Dot, height: int, width: int) -> LoopNest:
     """Build the kernel that multiplies a block of rows by one panel, at the listed indices."""
     lanes = isa.lanes
     padded_width = round_up(width, lanes)
-    vectors = ceil_div(width, lanes)
 
     def load(source: Pointer) -> list[Value]:
         return [(source + at).load(lanes) for at in range(0, padded_width, lanes)]
 
-    def sum_bytes(
-        args: SkippingGemmCall,
-        index_list: Pointer,
-        kc_block: Value,
-        weights: Pointer,
-        start: Pointer,
-    ) -> Grid:
-        """Return the accumulators at `start` plus one `kc` block's products."""
-        assert args.dense_terms
-        sums = _negated_sums(index_list, weights, vectors)
-        terms = args.dense_terms + kc_block * padded_width
-        sums = either(
-            _header(index_list, IS_DENSE).equals(0),
-            lambda: sums,
-            lambda: [total - term for total, term in zip(sums, load(terms))],
-        )
-        return [[before - total for before, total in zip(load(start), sums)]]
-
-    def finish(
-        args: SkippingGemmCall, index_list: Pointer, rows: list[Value], accumulators: Grid
-    ) -> None:
-        if args.excess is not None:  # Take out what was added to every weight.
-            term = _header(index_list, ROW_SUM) * args.excess.astype(INT32)
-            accumulators = [[total - term for total in row] for row in accumulators]
+    def finish(args: SkippingGemmCall, rows: list[Value], accumulators: Grid) -> None:
         offsets = [row * args.target_stride for row in rows]
         store_tile(isa, rounding, args.epilogue, accumulators, scalar(0, INT64), offsets, width)
 
@@ -144,20 +68,17 @@ def multiply_nonzero(isa: Isa, rounding: Rounding, dot: Dot, height: int, width:
                 return line + ALIGNMENT
 
             ahead = repeat_if_any(args.prefetch_lines, prefetch, ahead)
-            index_list = args.index_lists + (kc_block * tiles + number) * index_list_bytes(dot)
+            index_list = args.index_lists + (kc_block * tiles + number) * LIST_BYTES
             rows = [minimum(number * height + row, args.rows - 1) for row in range(height)]
             partial_sums = [
                 args.partial_sums + (number * height + row) * padded_width for row in range(height)
             ]
             starts = [select(kc_block > 0, sums, args.epilogue.bias) for sums in partial_sums]
-            if args.source:  # Only a float layer passes it.
-                corner = args.source + kc_block * args.kc
-                sources = [(corner + row * args.source_stride).opaque() for row in rows]
-                accumulators = _sum_floats(
-                    isa, dot, index_list, sources, weights, [*map(load, starts)]
-                )
-            else:
-                accumulators = sum_bytes(args, index_list, kc_block, weights, starts[0])
+            corner = args.source + kc_block * args.kc
+            sources = [(corner + row * args.source_stride).opaque() for row in rows]
+            accumulators = _add_products(
+                isa, dot, index_list, sources, weights, [*map(load, starts)]
+            )
 
             def store_partial_sums() -> None:
                 for sums, row in zip(partial_sums, accumulators):
@@ -167,7 +88,7 @@ def multiply_nonzero(isa: Isa, rounding: Rounding, dot: Dot, height: int, width:
             either(
                 kc_block < args.kc_blocks - 1,
                 store_partial_sums,
-                lambda: finish(args, index_list, rows, accumulators),
+                lambda: finish(args, rows, accumulators),
             )
             return ahead
 

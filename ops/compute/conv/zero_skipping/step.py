@@ -1,4 +1,4 @@
-"""A 1x1 convolution that multiplies only where its input is not zero.
+"""A float 1x1 convolution that multiplies only where its input is not zero.
 
 After a ReLU, about half of the inputs are zero. For each block of rows, the step finds the non-zero
 indices once, and then multiplies by each panel. The remaining products are summed in the same order
@@ -11,9 +11,9 @@ import numpy as np
 
 from ....core.algebra import Size, estimate, smaller
 from ....core.buffers import ALIGNMENT
-from ....core.elements import INT32, UINT8
+from ....core.elements import UINT8
 from ....core.sizes import Span, ceil_div, round_up
-from ....core.tensor import SCRATCH, Ref, Tensor, constant, zeros
+from ....core.tensor import SCRATCH, Ref, Tensor, zeros
 from ....numerics.scaling import Scaling
 from ....target.tiers import Target
 from ...emitter import Emitter
@@ -22,14 +22,11 @@ from ...step import Block
 from ...weighted.step import ChannelLayout, WeightedStep
 from ...weighted.weights import Weights
 from .blocking import SkippingBlocking
-from .call import DENSE_OFFSET, FindNonzeroCall, SkippingGemmCall, index_list_bytes
+from .call import LIST_BYTES, FindNonzeroCall, SkippingGemmCall
 
 # A block of rows has at least this many tiles, to spread the cost of fetching the weights. It is an
 # estimate.
 _MIN_BLOCK_TILES = 16
-# The byte kernel takes the first four of every 8 channels from the even lanes, and the other four
-# from the odd lanes.
-_BYTE_LANE_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 class SkippingGemm(WeightedStep):
@@ -59,12 +56,10 @@ class SkippingGemm(WeightedStep):
         self.channels = self.output_channels = int(weights.tensor.shape[0])
         self.padded_width = round_up(blocking.width, self.tier.lanes)
         self.kc_blocks = ceil_div(self.depth, blocking.kc)
-        self.packed, self.dense_terms, channel_layout = weights.tensor.once(
+        self.packed, channel_layout = weights.tensor.once(
             ("skipping panels", blocking), lambda: _pack(weights, blocking, self.padded_width)
         )
         self.set_packed_filter([self.packed], channel_layout)
-        # The lists hold inputs less their zero point, so the bias needs no correction.
-        self.input_zero_point = 0
 
         self.rows = geometry.rows
         self.columns = self.channels // blocking.width
@@ -83,7 +78,7 @@ class SkippingGemm(WeightedStep):
         # `Emitter.chunks` cuts at multiples of the tile's height, so a block may come out longer.
         tiles = ceil_div(smaller(self.block_rows + 2 * blocking.height, self.rows), blocking.height)
         # Each tile has its lists, and partial sums if there are several `kc` blocks.
-        list_bytes = self.kc_blocks * index_list_bytes(dot)
+        list_bytes = self.kc_blocks * LIST_BYTES
         partial_bytes = 0
         if self.kc_blocks > 1:
             partial_bytes = blocking.height * self.padded_width * dot.accumulator.itemsize
@@ -106,7 +101,6 @@ class SkippingGemm(WeightedStep):
         for block in emitter.chunks(rows, self.block_rows, blocking.height):
             source = self.inputs[0].at(block.start * source_stride, self.source_type)
             scan = FindNonzeroCall(
-                dot=blocking.dot,
                 height=blocking.height,
                 source=source,
                 source_stride=source_stride,
@@ -137,8 +131,8 @@ class SkippingGemm(WeightedStep):
             dot=blocking.dot,
             height=blocking.height,
             width=blocking.width,
-            source=source if blocking.dot.is_float else None,
-            source_stride=source_stride if blocking.dot.is_float else None,
+            source=source,
+            source_stride=source_stride,
             rows=block.length,
             kc_blocks=self.kc_blocks,
             kc=blocking.kc,
@@ -147,34 +141,21 @@ class SkippingGemm(WeightedStep):
             partial_sums=self.partial_sums,
             target_stride=pixel_stride,
             prefetch_lines=ceil_div(lines * blocking.height, block.length),
-            dense_terms=self.dense_terms.at(lane * self.kc_blocks) if self.dense_terms else None,
-            excess=blocking.excess or None,
         )
         emitter.call(call)
 
 
 def _pack(
     weights: Weights, blocking: SkippingBlocking, padded_width: int
-) -> tuple[Tensor, Tensor | None, ChannelLayout]:
-    """Return the panels as [panel, depth, channel], the `dense_terms` of bytes, and the layout."""
+) -> tuple[Tensor, ChannelLayout]:
+    """Return the panels as [panel, depth, channel], and their lanes' output channels."""
     tensor, dot, width = weights.tensor, blocking.dot, blocking.width
     filters = weights.elements.reshape(int(tensor.shape[0]), -1)
     channels, depth = filters.shape
     first_channels = np.minimum(np.arange(0, channels, width), channels - width)
     order = first_channels[:, None] + np.minimum(np.arange(padded_width), width - 1)
     packed = zeros((len(first_channels), depth, padded_width), dot.weight)
-    terms = []
     for panel, panel_channels in zip(packed.value, order):
-        part = weights.centred(filters[panel_channels]).T
-        if dot.is_float:
-            panel[...] = part
-        else:
-            part = part + blocking.excess
-            panel[...] = part.reshape(depth, -1, 8)[..., _BYTE_LANE_ORDER].reshape(depth, -1)
-            terms.append(np.add.reduceat(part, range(0, depth, blocking.kc), dtype=INT32))
+        panel[...] = filters[panel_channels].T
         tensor.release(filters[panel_channels[0] : panel_channels[-1] + 1])
-    channel_layout = ChannelLayout(
-        ("skipping", blocking), dot, order.ravel(), depth=0 if dot.is_float else depth
-    )
-    dense_terms = constant(DENSE_OFFSET * np.stack(terms)) if terms else None
-    return packed, dense_terms, channel_layout
+    return packed, ChannelLayout(("skipping", blocking), dot, order.ravel())

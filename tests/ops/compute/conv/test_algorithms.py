@@ -45,14 +45,6 @@ CASES = [
         "multiply_nonzero",
         lambda t: t.skipping_floats,
     ),
-    case(
-        "zero_skipping",
-        "int8",
-        (1, 1, 3, 16),
-        conv(1, 49),
-        "multiply_nonzero",
-        lambda t: t.skipping_bytes,
-    ),
     case("byte_winograd", "int8", (1, 5, 7, 16), conv(3, 8), "fix_up_overflows", is_dotprod),
     case("byte_winograd", "uint8", (2, 3, 9, 32), conv(3, 8), "fix_up_overflows", is_dotprod),
     case("depthwise_tiles", "int8", (1, 6, 7, 17), layers.depthwise, "DepthwiseTile"),
@@ -79,11 +71,7 @@ def kernel_names(seen):
 @pytest.mark.parametrize(("algorithm", "dtype", "shape", "layer", "mark"), CASES)
 def test_a_forced_algorithm_runs(compare, force, algorithm, dtype, shape, layer, mark, rng):
     model, quantization = Model(), random_quantization(rng, dtype)
-    if algorithm == "zero_skipping" and dtype == "int8":
-        quantization["zero_point"] = -128
     output = layer(model, rng, model.input(shape, dtype, **quantization))
-    if algorithm == "zero_skipping" and dtype == "int8":  # It cannot take two weights of -128.
-        layers.set_filter(model, rng.integers(-127, 128, shape[-1] * output.shape[-1], np.int8))
     force(algorithm)
     with watching() as seen:
         compare(model.build(output), [random_values(rng, shape, dtype)], threads=2)
