@@ -19,7 +19,7 @@ _VARIABLE_ALLOCATION = 3  # This is kTfLiteArenaRwPersistent.
 _UNWRITTEN = 0xA5
 
 
-def _fenced(nbytes, at_end):
+def fenced(nbytes, at_end):
     """Return zeroed bytes that start or end at the edge of their pages."""
     inner = round_up(nbytes, mmap.PAGESIZE)
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * _MARGIN), np.uint8)
@@ -41,7 +41,7 @@ class Guard:
                     tensor.data = self._copy(tensor.data, tensor.bytes)
 
     def _copy(self, source, nbytes):
-        self._copies.append(_fenced(nbytes, self.at_end))
+        self._copies.append(fenced(nbytes, self.at_end))
         return ctypes.memmove(self._copies[-1].ctypes.data, source, nbytes)
 
     def run(self, interpreter, inputs):
@@ -74,7 +74,7 @@ def guarded_workspace(at_end):
     slacks = []
 
     def allocate(nbytes):
-        area = _fenced(nbytes + SLACK, at_end)
+        area = fenced(nbytes + SLACK, at_end)
         assert area.ctypes.data % ALIGNMENT == 0
         area[nbytes:] = _UNWRITTEN
         slacks.append(area[nbytes:])

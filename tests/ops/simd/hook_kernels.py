@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from tflite_accel.ops.core.buffers import aligned
 from tflite_accel.ops.core.elements import INT32, INT64
 from tflite_accel.ops.simd.byte_tables import byte_table
 from tflite_accel.ops.simd.nibbles import NibbleKGroups
-from tflite_accel.ops.simd.portable import Isa
+from tflite_accel.ops.simd.portable import Isa, Pipelined
 from tflite_accel.ops.simd.vector import Value, repeat, unify
 
 # The kernel cache's key covers only the package's source.
@@ -32,6 +33,7 @@ class Memory(NamedTuple):
     """An array that the hook takes by address: a row for each trial, or one row for them all."""
 
     array: np.ndarray
+    allocate: Callable = aligned  # It takes a shape and a type, and returns the kernel's copy.
 
 
 class Slot(NamedTuple):
@@ -68,9 +70,9 @@ def run(tier, name, arguments, like, sides):
     """
     arrays, trials = [], len(like)
 
-    def slot(array, by_address=False):
+    def slot(array, by_address=False, allocate=aligned):
         assert len(array) == trials or (by_address and array.ndim == 1)
-        arrays.append(aligned(array.shape, array.dtype))
+        arrays.append(allocate(array.shape, array.dtype))
         arrays[-1][...] = array
         lanes = array[0].size if array.ndim > 1 else 0
         return Slot(len(arrays) - 1, array.dtype.name, lanes, by_address)
@@ -81,7 +83,7 @@ def run(tier, name, arguments, like, sides):
         if isinstance(argument, np.ndarray):
             return slot(argument)
         if isinstance(argument, Memory):
-            return slot(argument.array, by_address=True)
+            return slot(argument.array, by_address=True, allocate=argument.allocate)
         if isinstance(argument, dict):
             return Items((key, describe(item, is_portable)) for key, item in argument.items())
         if isinstance(argument, list):
@@ -178,6 +180,28 @@ def multiply_tile(isa, dot, starts, rows, weights, k_groups):
     multiplier = isa.for_dot(dot).multiplier(dot)
     accumulators = multiplier.begin([row.pieces(multiplier.lanes) for row in starts])
     return multiplier.end(multiplier.multiply(accumulators, rows, weights, k_groups))
+
+
+def iterate_tile(isa, dot, starts, rows, weights, k_groups):
+    """Emit whole iterations as a GEMM does. The portable Multiplier takes each by itself."""
+    multiplier, unroll = isa.multiplier(dot), dot.loop.unroll
+    accumulators = [row.pieces(isa.lanes) for row in starts]
+    vectors = len(accumulators[0])
+    is_pipelined = isinstance(multiplier, Pipelined)
+    assert is_pipelined == (isa.tier.name != "portable")
+    preloaded = multiplier.preload(rows, weights, vectors) if is_pipelined else None
+    for done in range(0, k_groups, unroll):
+        sources = [row + done * dot.kr for row in rows]
+        panel = weights + done * vectors * isa.lanes * dot.kr
+        if is_pipelined:
+            prefetches = [pointer + 512 for pointer in (*sources, panel)]
+            is_last = done + unroll == k_groups
+            accumulators, preloaded = multiplier.iterate(
+                accumulators, sources, panel, unroll, preloaded, prefetches, is_last
+            )
+        else:
+            accumulators = multiplier.multiply(accumulators, sources, panel, unroll)
+    return accumulators
 
 
 def look_up(isa, table, span, first, indices):

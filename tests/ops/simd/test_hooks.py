@@ -6,15 +6,19 @@ Both the tier's class and the portable one must give that, so the portable tier 
 
 import ast
 import inspect
+import math
 import os
 from pathlib import Path
 
 import cross_compiler
 import numpy as np
 import pytest
+from guard_pages import fenced
 from hook_kernels import Memory, run
+from processes import own_process
 
 from tflite_accel.ops import simd
+from tflite_accel.ops.compute.gemm.tiling import registers_for
 from tflite_accel.ops.core.elements import (
     BFLOAT16,
     FLOAT16,
@@ -33,7 +37,8 @@ from tflite_accel.ops.numerics.bfloat16 import to_bfloat16
 from tflite_accel.ops.numerics.quantization import round_half_away
 from tflite_accel.ops.numerics.scaling import Rounding, pack_multipliers, requantization_names
 from tflite_accel.ops.simd import arm, x86  # noqa: F401  (They define the subclasses.)
-from tflite_accel.ops.simd.portable import Isa, Multiplier
+from tflite_accel.ops.simd.portable import Isa, Multiplier, Pipelined
+from tflite_accel.ops.target.dots import FMLA_IN_ORDER, SADALP
 from tflite_accel.ops.target.tiers import TIERS
 from tflite_accel.system import host
 
@@ -351,7 +356,7 @@ def test_pause(cpu, rng):
 
 def dots_of(cpu):
     dots = cpu.floats, cpu.shorts, cpu.shorts_for(INT16), cpu.bytes, cpu.halves, *cpu.reduced
-    return [dot for dot in dots if dot]
+    return [dot for dot in (*dots, cpu.is_arm and FMLA_IN_ORDER) if dot]
 
 
 def lanes_of(cpu, dot):
@@ -381,20 +386,19 @@ def test_multiply(cpu, rng):
             check_multiply(cpu, rng, dot, k_groups, vectors)
 
 
-def check_multiply(cpu, rng, dot, k_groups, vectors, rows=4):
+def check_multiply(cpu, rng, dot, k_groups, vectors, rows=4, name="multiply_tile", memory=Memory):
     channels, depth = vectors * lanes_of(cpu, dot), k_groups * dot.kr
     halves = 2 if dot.packing.in_halves else 1
     starts, start_values = zip(
         *(operands(rng, dot.accumulator, halves * channels) for _ in range(rows))
     )
     # What follows the k-groups in a row must have no effect.
-    sources, values = zip(
-        *(operands(rng, dot.activation, dot.loop.unroll * dot.kr) for _ in range(rows))
-    )
+    length = max(k_groups, dot.loop.unroll) * dot.kr
+    sources, values = zip(*(operands(rng, dot.activation, length) for _ in range(rows)))
     panel, weights = operands(rng, dot.weight, depth * channels)
-    if dot.name == "sadalp":  # Two weights that share a 16-bit sum must not both be -128.
+    if dot is SADALP:  # Two weights that share a 16-bit sum must not both be -128.
         for array in (panel, weights):
-            first, second = np.hsplit(array, 2)
+            first, second = np.moveaxis(array.reshape(len(array), k_groups // 2, 2, -1), 2, 0)
             second += (first == -128) & (second == -128)
 
     left = np.stack(values, 1)[..., :depth]
@@ -405,9 +409,42 @@ def check_multiply(cpu, rng, dot, k_groups, vectors, rows=4):
     else:
         sums = [left @ (right & 255), left @ (right >> 8)] if halves == 2 else [left @ right]
     expected = (np.stack(start_values, 1) + np.concatenate(sums, -1)).astype(dot.accumulator)
-    arguments = dot, list(starts), [*map(Memory, sources)], Memory(panel), k_groups
+    arguments = dot, list(starts), [*map(memory, sources)], memory(panel), k_groups
     has_portable = not splits_activations(dot) and dot.weight != BFLOAT16
-    check(cpu, "multiply_tile", *arguments, expected=expected, has_portable=has_portable)
+    check(cpu, name, *arguments, expected=expected, has_portable=has_portable)
+
+
+PIPELINED_DOTS = {dot.name: dot for dot in (SADALP, FMLA_IN_ORDER)}
+
+
+@holds("preload", "iterate")
+@pytest.mark.tiers("neon")
+@pytest.mark.parametrize("name", PIPELINED_DOTS)
+def test_iterate(cpu, name, rng):
+    dot = PIPELINED_DOTS[name]
+    for iterations, rows, vectors in ((1, 1, 1), (3, 1, 1), (3, 2, 3), (3, 4, 4)):
+        check_multiply(cpu, rng, dot, iterations * dot.loop.unroll, vectors, rows, "iterate_tile")
+
+
+def before_a_guard_page(array):
+    def allocate(shape, dtype):
+        return fenced(math.prod(shape) * dtype.itemsize, at_end=True).view(dtype).reshape(shape)
+
+    return Memory(array, allocate)
+
+
+@pytest.mark.tiers("neon")
+@own_process
+def test_iterate_stays_in_bounds_with_every_tile_shape(tier):
+    """The last trial's rows and panel each end where an unreadable page begins."""
+    cpu, rng = host.choose_tier(tier), np.random.default_rng(0)
+    for dot in PIPELINED_DOTS.values():
+        for rows in range(1, dot.registers.max_rows + 1):
+            for vectors in range(1, 7):  # No panel is wider.
+                if registers_for(cpu, dot, rows, vectors) <= cpu.registers:
+                    print(dot, rows, vectors, flush=True)  # A crash leaves no other trace.
+                    shape = 2 * dot.loop.unroll, vectors, rows
+                    check_multiply(cpu, rng, dot, *shape, "iterate_tile", before_a_guard_page)
 
 
 @holds("accumulate")
@@ -541,12 +578,12 @@ def subclasses(base):
 def test_every_overridden_hook_has_a_test():
     overridden = {
         name
-        for base in (Isa, Multiplier)
+        for base in (Isa, Multiplier, Pipelined)
         for subclass in subclasses(base)
         for name in vars(subclass)
         if inspect.isroutine(vars(base).get(name))
     }
-    assert {"clamp", "saturate_to_shorts", "multiply"} <= overridden
+    assert {"clamp", "saturate_to_shorts", "multiply", "iterate"} <= overridden
     assert overridden - HELD == set()
 
 

@@ -60,6 +60,7 @@ CASES = [
     case(
         "weight_stationary", "int8", (1, 1, 3, 22), conv(1, 20), "dot=sdot_stationary", is_dotprod
     ),
+    case("in_order", "float32", (1, 3, 5, 9), conv(1, 20), "fmla_in_order", lambda t: t.is_arm),
     case("amx", "int8", (1, 1, 2, 9), conv(1, 20), "tdpbusd", lambda t: t.matrix_bytes),
 ]
 
