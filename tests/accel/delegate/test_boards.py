@@ -20,7 +20,7 @@ from tflite_accel import Delegate, library_path
 from tflite_accel.cache import storage
 from tflite_accel.delegate import boards
 from tflite_accel.generated.layers import Network
-from tflite_accel.ops.target.cores import MemorySystem
+from tflite_accel.ops.target.cores import UNKNOWN_CORE, MemorySystem
 from tflite_accel.system import host
 
 BOARD_OF_TIER = {"neon": "pi4", "dotprod": "pi5", "i8mm": "graviton3"}
@@ -128,8 +128,26 @@ def test_with_no_compiler_and_no_cache_the_runtime_runs_the_model(tmp_path):
 @pytest.mark.parametrize("name", boards.BOARDS)
 def test_a_marked_cache_decides_the_core_of_its_tier_alone(name, tmp_path, monkeypatch):
     monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path))
+    unmarked = {other: boards.hardware(other.tier()) for other in boards.BOARDS.values()}
     boards.mark(name)
-    for other in boards.BOARDS.values():
-        is_alike = other.core.tier == boards.BOARDS[name].core.tier
-        own = MemorySystem(**host.cache_sizes())
-        assert boards.hardware(other.tier())[1] == (boards.BOARDS[name].memory if is_alike else own)
+    board = boards.BOARDS[name]
+    for other, own in unmarked.items():
+        is_alike = other.core.tier == board.core.tier
+        assert boards.hardware(other.tier()) == ((board.core, board.memory) if is_alike else own)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("name", [*boards.BOARDS, "unknown"])
+def test_a_machine_has_its_own_caches_and_the_bandwidth_of_its_core(name, tmp_path, monkeypatch):
+    board = boards.BOARDS.get(name, boards.Board(UNKNOWN_CORE, MemorySystem()))
+    caches = {"level2_bytes": 3 << 20, "level2_sharers": 2, "level3_bytes": 5 << 20}
+    monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(host, "arm_cores", lambda: {(host.ARM_LIMITED, board.core.part)})
+    monkeypatch.setattr(host, "cache_sizes", lambda: caches)
+    assert boards.hardware(host.choose_tier()) == (board.core, board.memory._replace(**caches))
+
+
+@pytest.mark.native
+def test_the_docs_list_every_board():
+    text = (Path(__file__).parents[3] / "docs" / "command-line.md").read_text()
+    assert [name for name in boards.BOARDS if f"`{name}`" not in text] == []

@@ -184,7 +184,7 @@ def test_int4_weights_on_int8_inputs(tier, kind, rng):
     ("kind", "rows", "depth"), [("int8", 1, 53), ("int4", 2, 54), ("int4", 2, 53), ("int4", 30, 54)]
 )
 def test_weights_behind_a_dequantize(tier, kind, rows, depth, rng, monkeypatch):
-    monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 4096})
+    monkeypatch.setattr(host, "cache_sizes", lambda: {"level2_bytes": 4096, "level2_sharers": 1})
     model = Model()
     source = model.input((rows, depth), "float32")
     built = model.build(
