@@ -26,6 +26,7 @@ from .ir.graph import Graph
 from .partition.inputs import bind_input
 from .partition.selection import drop_dead_constants, select, with_stand_ins
 from .pipeline import plan_partition
+from .plan.choices import UNTUNED, Choices
 from .plan.claim import Claim, NodeInfo, NodeSubset, PartitionIO, Preview, ResourceVariables
 from .plan.format import Plan
 from .plan.request import Request
@@ -86,7 +87,9 @@ class CompiledSubgraph:
             outputs=tuple(t.index for t in outputs if not t.is_constant or t.index in self.visible),
         )
 
-    def plan(self, subset: NodeSubset, io: PartitionIO, request: Request) -> Plan:
+    def plan(
+        self, subset: NodeSubset, io: PartitionIO, request: Request, choices: Choices = UNTUNED
+    ) -> Plan:
         """Plan a partition for the requested input shapes. Raises Unsupported if it cannot run."""
         originals, tensors = self._contents(subset)
         nodes, copies = copy_nodes(originals)
@@ -95,8 +98,9 @@ class CompiledSubgraph:
         with contextlib.closing(Algebra()) as algebra:
             for tensor, spec in zip(inputs, request, strict=True):
                 bind_input(algebra, tensor, spec)
+            budget = self.constants.budget
             return plan_partition(
-                nodes, inputs, outputs, algebra, self.target, self.evaluate, self.constants.budget
+                nodes, inputs, outputs, algebra, self.target, self.evaluate, budget, choices
             )
 
     def _contents(self, subset: NodeSubset) -> tuple[list[Node], dict[int, Tensor]]:

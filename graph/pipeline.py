@@ -40,6 +40,7 @@ from .passes.silu import fuse_silu
 from .passes.sparsity import mark_rectified
 from .passes.views import use_strides
 from .plan.assembler import Assembler
+from .plan.choices import UNTUNED, Choices
 from .plan.format import Plan
 from .plan.stages import assemble
 from .schedule.attention import join_attention
@@ -60,6 +61,7 @@ class When(enum.Flag):
     TOP_LEVEL = enum.auto()  # The graph is not the body of a loop or a branch.
     REDUCED_FLOATS = enum.auto()  # The user allows 16-bit floats, and the tier has them.
     BYTE_DOT = enum.auto()  # The tier multiplies bytes without widening them.
+    DEPTH_FIRST = enum.auto()  # Tuning has not turned depth-first groups off.
 
 
 class NodePass(NamedTuple):
@@ -111,7 +113,7 @@ PASSES = (
     StepPass("overreads", pad_overread_inputs),
     # Tile across steps, so that the tensors between them stay in cache.
     StepPass("attention", join_attention, When.FUSING),
-    StepPass("depth-first", tile_depth_first, When.FUSING),
+    StepPass("depth-first", tile_depth_first, When.FUSING | When.DEPTH_FIRST),
     # Store new state. Whether that can be done in place depends on the steps' final order.
     StepPass("state", settle_state),
 )
@@ -126,6 +128,7 @@ def plan_partition(
     target: Target,
     evaluate: Evaluate,
     budget: FoldingBudget,
+    choices: Choices = UNTUNED,
 ) -> Plan:
     """Run the whole pipeline. It changes the nodes' tensors, except for the constants.
 
@@ -136,7 +139,8 @@ def plan_partition(
     for tensor in inputs:
         require_within_limits(tensor, tensor.shape)
         assembler.add_input(tensor)
-    context = Context(target, evaluate, budget)
+    target = target._replace(depth_first=choices.depth_first)
+    context = Context(target, evaluate, budget, dict(choices.algorithms))
     steps = _run_node_passes(Graph(nodes, outputs, inputs), context, inspector)
     stores, results = store_results(outputs, context.updates)
     run_time_inputs = [tensor for tensor in inputs if not tensor.is_known]
@@ -177,7 +181,9 @@ def _run_node_passes(graph: Graph, context: Context, inspector: Inspector) -> li
             graph.reset([node for part in parts for node in part.nodes], graph.outputs)
 
     def lower_body(body: Graph) -> list[Step]:
-        inner = Context(context.target, context.evaluate, context.budget, in_loop=True)
+        inner = Context(
+            context.target, context.evaluate, context.budget, context.algorithms, in_loop=True
+        )
         return _run_node_passes(body, inner, inspector)
 
     return _LOWERING.run(graph, context, lower_body)
@@ -203,5 +209,6 @@ def _conditions(target: Target, in_loop: bool) -> When:
         When.TOP_LEVEL: not in_loop,
         When.REDUCED_FLOATS: target.tier.reduced,
         When.BYTE_DOT: target.tier.bytes,
+        When.DEPTH_FIRST: target.depth_first,
     }
     return When(sum(condition.value for condition, holds in facts.items() if holds))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ class Context:
     # `evaluate` runs a node's kernels on the machine that plans, which need not be the target.
     evaluate: Evaluate
     budget: FoldingBudget
+    # By a node's index, this names the algorithm that tuning chose for it.
+    algorithms: Mapping[int, str] = field(default_factory=dict)
     in_loop: bool = False  # The graph is the body of a loop or a branch.
     # The `expand` pass collects the updates.
     updates: list[VariableUpdate] = field(default_factory=list)

@@ -32,7 +32,11 @@ def lower_graph(
                 steps += _attributed(lower_scan(scan, lower_body), node)
         else:
             # A node that multiplies in 16-bit floats has a target with that Dot.
-            steps += lower(node, context.node_targets.get(node, context.target))
+            target = context.node_targets.get(node, context.target)
+            # An algorithm that is forced everywhere outranks a tuned one.
+            if node.index in context.algorithms and not target.algorithm:
+                target = target._replace(algorithm=context.algorithms[node.index])
+            steps += lower(node, target)
     return steps
 
 

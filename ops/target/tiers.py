@@ -136,6 +136,7 @@ class Target(NamedTuple):
     fuse: bool = True
     fast_math: bool | None = None  # None allows float Winograd only where it is safe.
     algorithm: str = ""  # Tests and benchmarks name one here, to force it wherever it applies.
+    depth_first: bool = True  # If not set, no steps are grouped depth-first, whatever they cost.
 
     @property
     def costs(self) -> Core:
