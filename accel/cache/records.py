@@ -1,4 +1,4 @@
-"""Store claims and plans in the cache, as pickles.
+"""Store claims, plans and tuned choices in the cache, as pickles.
 
 A plan's constants lie apart from it, in entries that are named by their content and are mapped
 into memory. So plans, signatures and processes share one copy of the weights.
@@ -48,16 +48,16 @@ def key(*parts: object) -> str:
     return toolchain.key(toolchain.DIGESTS.plans, *parts)
 
 
-def read(key: str) -> Any:
-    content = storage.read(key, storage.PLAN)
+def read(key: str, kind: str = storage.PLAN) -> Any:
+    content = storage.read(key, kind)
     return content and pickle.loads(content)
 
 
-def write(key: str, record: object) -> bool:
+def write(key: str, record: object, kind: str = storage.PLAN) -> bool:
     content = io.BytesIO()
     _Pickler(content, _PROTOCOL).dump(record)
-    is_written = storage.write(key, content.getvalue(), kind=storage.PLAN)
-    storage.trim(storage.PLAN)
+    is_written = storage.write(key, content.getvalue(), kind=kind)
+    storage.trim(kind)
     return is_written
 
 

@@ -22,6 +22,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import TYPE_CHECKING, Protocol
 
+from ..graph.plan.choices import UNTUNED
 from ..graph.plan.claim import Claim, NodeSubset, PartitionIO
 from ..graph.plan.format import Plan
 from ..graph.plan.request import Request, foreseen, has_variables, is_marked, opened
@@ -31,6 +32,7 @@ from ..ops.core.errors import Unsupported
 from ..ops.target.tiers import Target
 from . import records, toolchain
 from .toolchain import NoCompiler, NoKernels
+from .tuning import Tuning
 
 if TYPE_CHECKING:
     from ..graph.compile import CompiledSubgraph
@@ -101,10 +103,12 @@ class CachedSubgraph:
 
         # Plans follow a core's figures and not its name, so cores with equal figures share them.
         anonymous = target._replace(core=target.costs._replace(name="", tier="", part=0))
-        # The key is empty if no plan is to be read or stored.
-        self._key = source.key and records.key(
-            source.key, claim.accepted, sorted(kept), anonymous, target.tier.features
+        key = source.key and records.key(
+            source.key, claim.accepted, anonymous, target.tier.features
         )
+        self.tuning = Tuning(key)
+        # This key is empty if no plan is to be read or stored.
+        self._key = key and records.key(key, sorted(kept))
         self._libm_checksums = list(claim.libm_calls.values())
         # The stored claim has the `io` of this many partitions. None means that none is stored.
         self._stored_io_count = None if compiled else len(claim.io)
@@ -254,8 +258,10 @@ class CachedSubgraph:
         if must_pack and first is not None and first != request:
             with contextlib.suppress(Unsupported):  # If it is refused, `request` decides instead.
                 compiled.plan(subset, io, first)  # Only the packed weights are kept.
-        self._packed.add(subset)
-        return compiled.plan(subset, io, request)
+        choices = self.tuning.choices(subset, request)
+        if choices == UNTUNED:  # A tuned plan may pack other weights than the foreseen ones use.
+            self._packed.add(subset)
+        return compiled.plan(subset, io, request, choices)
 
     def _widened_like_stored_plans(self, subset: NodeSubset, request: Request) -> Iterator[Request]:
         """Yield the request with the variable dimensions of each stored plan, the last slot first.
@@ -305,7 +311,8 @@ class CachedSubgraph:
     # Stored plans
 
     def _plan_key(self, subset: NodeSubset, place: Request | int | str) -> str:
-        return records.key(self._key, subset.nodes, self.io(subset), place)
+        choices = UNTUNED if isinstance(place, int | str) else self.tuning.choices(subset, place)
+        return records.key(self._key, subset.nodes, self.io(subset), place, choices)
 
     def _read(self, subset: NodeSubset, place: Request | int) -> Plan | None:
         """Return the plan that is stored under a request or in a slot, with its kernels loaded."""
