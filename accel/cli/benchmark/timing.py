@@ -44,13 +44,20 @@ def interleaved(
     for _ in trange(rounds, desc="Timing", unit="round", leave=False, disable=None):
         for name, session in sessions.items():
             time.sleep(_PAUSE_SECONDS)
-            session.infer(inputs)  # This wakes the threads and fills the caches.
-            end = time.perf_counter() + burst_seconds
-            stop = 0.0
-            while stop < end:
-                session.feed(inputs)  # The runtime may have overwritten the inputs' memory.
-                start = time.perf_counter()
-                session.invoke()
-                stop = time.perf_counter()
-                times[name].append((stop - start) * 1e3)
+            times[name] += burst(session, inputs, burst_seconds)
+    return times
+
+
+def burst(session: Session, inputs: Case, seconds: float) -> list[float]:
+    """Run a session for some seconds, and return the milliseconds of each inference."""
+    session.infer(inputs)  # This wakes the threads and fills the caches.
+    times = []
+    end = time.perf_counter() + seconds
+    stop = 0.0
+    while stop < end:
+        session.feed(inputs)  # The runtime may have overwritten the inputs' memory.
+        start = time.perf_counter()
+        session.invoke()
+        stop = time.perf_counter()
+        times.append((stop - start) * 1e3)
     return times

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -15,25 +17,21 @@ from ...cache.subgraphs import CachedSubgraph
 from ...delegate import boards, library
 from ...delegate.api import Delegate
 from ...delegate.deciding import open_ahead
-from ...delegate.options import Options, configure
+from ...delegate.options import configure
 from ...delegate.partition import Subgraph
 from ...graph.plan.claim import NodeSubset
 from ...graph.plan.request import Request
 from ...ops.core.errors import Unsupported
 from ...runtime.linker import KernelSupply
-from ..common import flags
+from ..common import flags, machine
 from ..common.model import Model
-from ..common.output import say, size_text
+from ..common.output import counted, ranges_text, say, size_text, warn
 from ..common.runtime import Runtime
 from ..common.shapes import Named
+from ..common.storing import StoringDelegate
 from ..media.inputs import noise
-
-
-class _StoringDelegate(Delegate):
-    """Stores all that it plans for this machine."""
-
-    def _configure(self, given: list[tuple[str, object]]) -> Options:
-        return configure(given)._replace(ahead=True)
+from ..tuning import search
+from ..tuning.trials import Candidate, Trial
 
 
 class _BoardCompiler:
@@ -86,6 +84,7 @@ class _BoardCompiler:
 @click.command("compile")
 @click.argument("paths", metavar="MODEL...", type=flags.EXISTING_FILE, nargs=-1, required=True)
 @click.option("--target", type=click.Choice(list(boards.BOARDS)), help="Compile for that machine.")
+@click.option("--tune", is_flag=True, help="Time each layer's algorithms, and keep the best.")
 @flags.shapes
 @flags.signature
 @flags.thread_counts
@@ -94,6 +93,7 @@ class _BoardCompiler:
 def compile_models(
     paths: tuple[Path, ...],
     target: str | None,
+    tune: bool,
     given_shapes: list[Named],
     signature: str | None,
     thread_counts: list[int],
@@ -104,6 +104,11 @@ def compile_models(
 
     Give the thread counts, options and input shapes that the application will use.
     """
+    if tune and target:
+        raise ValueError(
+            "--tune times this machine, so it cannot go with --target. "
+            f"Run it on the {target} itself, without --target."
+        )
     if reason := toolchain.why_no_compiler():
         raise RuntimeError(f"nothing can be compiled here: {reason}. Use --target elsewhere.")
     if not storage.is_writable():
@@ -113,6 +118,9 @@ def compile_models(
     board = boards.BOARDS[target] if target else None
     models = [Model.read(path, runtime, signature) for path in paths]
     all_cases = [model.at_each(given_shapes) for model in models]  # A bad shape fails at once.
+    if tune:
+        for case in itertools.chain(*all_cases):
+            case.require_real_shapes()
     for model, cases in zip(models, all_cases):
         start = time.perf_counter()
         for threads in thread_counts:
@@ -121,6 +129,12 @@ def compile_models(
         for case in cases:
             say(f"  {case.describe()}")
             case.warn_of_placeholders()
+            if tune:
+                for threads in thread_counts:
+                    _tune(case, options, threads)
+    if tune:
+        for hazard in machine.timing_hazards(max(thread_counts)):
+            warn(hazard)
     # The library lives beside the kernels, since the folder may be read-only later.
     if target:
         library.write_to_cache(boards.BOARDS[target].tier().architecture)
@@ -143,7 +157,7 @@ def _compile(
 
     `stored` is the model at the shapes in its file, which a program may run before it resizes.
     """
-    delegate = Delegate(options) if board else _StoringDelegate(options)
+    delegate = Delegate(options) if board else StoringDelegate(options)
     compiler = _BoardCompiler(delegate, options, board) if board else None
     for case in cases:
         session = case.load(delegate, threads)
@@ -168,3 +182,23 @@ def _compile(
                 compiler.plan_shapes_seen(case, may_be_refused=False)
         if compiler:
             compiler.finish_interpreter()
+
+
+def _tune(case: Model, options: Mapping[str, str], threads: int) -> None:
+    """Tune a model for one set of shapes and one thread count, and say what that gained."""
+    heading = f"  {counted(threads, 'thread')}"
+    start = functools.partial(Trial, case, options, threads)
+    default = start(Candidate(), False)
+    if not default.can_be_adopted:
+        say(f"{heading}: not tuned, since the cache holds no plan for this model.")
+    elif outcome := search.tune(start, default):
+        times = f"{outcome.default_ms:.3f} to {outcome.tuned_ms:.3f} ms"
+        say(f"{heading}: tuned from {times}, {outcome.speedup:.2f} times as fast")
+        algorithms = outcome.candidate.algorithms
+        for name in sorted(set(algorithms.values())):
+            nodes = {node for (_, node), chosen in algorithms.items() if chosen == name}
+            say(f"    {name} for {'node' if len(nodes) == 1 else 'nodes'} {ranges_text(nodes)}")
+        if not outcome.candidate.depth_first:
+            say("    no depth-first groups")
+    else:
+        say(f"{heading}: the defaults are already the best, within the noise.")

@@ -1,0 +1,1 @@
+"""`compile --tune`: `search.py` decides what to try and to keep, and `trials.py` times it."""
