@@ -21,9 +21,10 @@ def lay_out_arena(schedule: Schedule) -> tuple[dict[Tensor, Size], Size]:
 def _uses(schedule: Schedule) -> Iterator[list[Tensor]]:
     """Yield, for each stage, the tensors in the arena that it touches."""
     for step in schedule.steps:
-        members = step.members
-        in_scratch = {member.output for member in members[:-1]}  # A group keeps these in bands.
-        touched = [t for m in members for t in (*m.reads(), *m.outputs) if t not in in_scratch]
+        touched = (
+            *step.reads(),
+            *step.outputs,
+        )  # A depth-first group leaves out its inner tensors.
         owners = dict.fromkeys(map(schedule.aliases.owner, touched))
         used = [*filter(schedule.may_place, owners)]
         yield used

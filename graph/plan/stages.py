@@ -6,7 +6,7 @@ from ...ops.compute.step import Step
 from ...ops.target.tiers import Target
 from ..ir.schedule import Schedule
 from ..memory.arena import lay_out_arena
-from ..schedule.depth_first import DepthFirstGroup
+from ..schedule.bands import DepthFirstGroup
 from ..schedule.loops import Loop
 from ..schedule.parallelize import rectangles, worth_sharing
 from .assembler import Assembler

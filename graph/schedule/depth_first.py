@@ -1,212 +1,248 @@
-"""Depth-first tiling: run several steps over bands of image rows, so their tensors stay in cache.
+"""Depth-first tiling: choose the runs of steps that go over an image together, band by band.
 
-A group is a step with a window, the step that feeds it and the 1x1 step that it feeds: expand,
-depthwise and project. Each thread keeps its bands in its own scratch memory. They are as tall as
-fits in half of the level 2 cache. Rows that two bands share are moved, and not computed again.
+Any neighbouring steps can form a group, if each works on image rows and only the last one's output
+is needed afterwards. So a group may hold residual adds, slices and concatenations of channels, and
+the transpose of a planar input. It saves the barriers between its steps, and keeps their tensors in
+the cache. It costs a halo for each task, and a fetch of the weights for each band. `bands.py` runs
+a group.
 """
 
 from __future__ import annotations
 
-import itertools
-import operator
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from ...ops.compute.copy.call import MoveCall
-from ...ops.compute.emitter import Emitter
 from ...ops.compute.step import RowWindow, Step
-from ...ops.core.algebra import Size, bounded, estimate, highest, larger, smaller
-from ...ops.core.buffers import ALIGNMENT, SLACK
-from ...ops.core.sizes import Span, ceil_div, greatest, provably, round_up
-from ...ops.core.tensor import SCRATCH, Tensor
-from ...ops.target.tiers import Target
+from ...ops.core.algebra import Size, estimate, highest, lowest
+from ...ops.core.sizes import provably, round_up
+from ...ops.core.tensor import Tensor
 from ..ir.schedule import Schedule
-from .parallelize import Rectangle, best_grid, split, taper
+from .bands import Buffer, DepthFirstGroup, Member, Progress
+from .parallelize import best_grid
+
+# These limits bound the time that planning takes. A group is longer than the first only by steps
+# whose outputs would leave the level 2 cache.
+_SHORT_GROUP, _LONGEST_GROUP = 3, 12
+_SAME_ROW = RowWindow(1, 1, 1)  # With this window a row reads only the row of the same number.
+_LONGEST_PADDING = 1 << 16  # A variable padding that may be longer has no useful bound.
 
 
-class DepthFirstGroup(Step):
-    """Steps that run band by band. Its grid has one column, and the last step's image rows."""
+class _Rows(NamedTuple):
+    """How a step divides a tensor into image rows."""
 
-    kind = "depth-first"
+    images: Size
+    planes: int
+    height: Size
+    nbytes: Size  # This includes the other channels, if the tensor lies among those of another.
 
-    def __init__(self, steps: list[Step], target: Target) -> None:
-        inner = {step.output for step in steps}
-        super().__init__([t for s in steps for t in s.reads() if t not in inner], steps[-1].output)
-        self.steps = steps
-        self.target = target
-        self.windows: list[RowWindow] = [step.window for step in steps if step.window]
-        self.images, self.height = self.windows[-1].images, self.windows[-1].output_height
-        self.rows = self.images * self.height
-        self.row_bytes = [
-            step.output.nbytes // (window.images * window.output_height)
-            for step, window in zip(steps, self.windows)
-        ]
 
-        # Grow the band by eighths, for as long as the inner tensors' rows fit.
-        row_bytes = [estimate(size) for size in self.row_bytes[:-1]]
-        self.band_rows = 1
-        while self.band_rows < estimate(self.height):
-            heights = self._heights(self.band_rows + 1)
-            if sum(map(operator.mul, heights, row_bytes)) > target.level2_bytes // 2:
-                break
-            self.band_rows += max(self.band_rows // 8, 1)
+class _Demand(NamedTuple):
+    """What the later members of a group read of a tensor."""
 
-        # Each inner tensor has a buffer for its band, after the steps' own scratch memory.
-        self.starts = [round_up(greatest(step.scratch for step in steps), ALIGNMENT)]
-        for height, size in zip(self._heights(self.band_rows, for_hint=False), self.row_bytes[:-1]):
-            self.starts.append(self.starts[-1] + round_up(height * size + SLACK, ALIGNMENT))
-        self.scratch = self.starts[-1]
-
-    @property
-    def members(self) -> list[Step]:
-        return self.steps
-
-    def _heights(self, rows: int, for_hint: bool = True) -> list[int]:
-        """Return the most rows of each step's output that so many rows of the last one's need.
-
-        They are limited by the images' heights: the hinted ones `for_hint`, or else the greatest.
-        """
-        heights = [rows]
-        for window in reversed(self.windows[1:]):
-            most = estimate(window.input_height) if for_hint else highest(window.input_height)
-            heights.append(min((heights[-1] - 1) * window.stride + window.extent, most))
-        return heights[::-1]
-
-    def _shares(self) -> list[range]:
-        return split(range(estimate(self.rows)), self.target.threads)
-
-    def _cost(self, rows: int) -> float:
-        """Estimate the cycles for some rows of the last step, and all that they need of others."""
-        images, bands = ceil_div(rows, estimate(self.height)), ceil_div(rows, self.band_rows)
-        call_cycles = self.target.costs.scheduling.call
-        cycles = 0.0
-        for step, window, height in zip(self.steps, self.windows, self._heights(rows // images)):
-            units = ceil_div(height * images * estimate(window.row_units), bands)
-            cycles += bands * (step.cost(units, estimate(step.columns)) + call_cycles)
-        return cycles
-
-    def saving(self) -> float:
-        """Estimate the cycles that the busiest thread saves, against running the steps in turn."""
-        target, memory = self.target, self.target.memory
-        ungrouped = sum(best_grid(step, target).cycles for step in self.steps)
-        for step in self.steps[:-1]:
-            share = estimate(step.output.nbytes) / target.threads
-            if share > target.level2_bytes / 2:
-                ungrouped += share * memory.spill_cycles_per_byte
-        handover = target.costs.scheduling.handover if target.threads > 1 else 0
-        return ungrouped - self._cost(len(self._shares()[0])) - handover
-
-    def rectangles(self) -> list[Rectangle]:
-        parts = self._shares()
-        if self.target.threads > 1:
-            cuts = [taper(share, 1, self._cost, self.target) for share in parts]
-            # Each thread's work queue must get the same number of tasks.
-            if len(set(map(len, cuts))) == 1:
-                parts = [part for pieces in cuts for part in pieces]
-        return [(part, range(1)) for part in parts]
-
-    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        for image, part in emitter.periods(rows, self.height, self.images):
-            bands = ceil_div(part.length, self.band_rows)
-            for band in emitter.repeat(bands):
-                # The edges are the previous band's start, and this band's start and stop.
-                edges = [part.start + ceil_div(part.length * (band + n), bands) for n in (-1, 0, 1)]
-                previous, wanted = (self._needed(a, b) for a, b in itertools.pairwise(edges))
-                self._emit_band(emitter, image, wanted, previous, is_later=smaller(band, 1))
-
-    def _needed(self, start: Size, stop: Size) -> list[Span]:
-        """Return the rows of each step's output that a band of the last step's needs."""
-        needed = [Span(start, bounded(stop - start, 1, self.band_rows))]
-        for window in reversed(self.windows[1:]):
-            needed.insert(0, window.reach(needed[0]))
-        return needed
-
-    def _emit_band(
-        self,
-        emitter: Emitter,
-        image: Size,
-        wanted: list[Span],
-        previous: list[Span],
-        is_later: Size,
-    ) -> None:
-        """Emit one band. If `is_later` is 1, the buffers still hold the `previous` band's rows."""
-        starts: dict[Tensor, Size] = {}
-        for number, (step, window, rows) in enumerate(zip(self.steps, self.windows, wanted)):
-            first_row = image * window.output_height + rows.start
-            kept: Size = 0  # So many of the wanted rows were computed for the previous band.
-            if step is not self.steps[-1]:
-                size, start = self.row_bytes[number], self.starts[number]
-                starts[step.output] = start - first_row * size
-                if any(later.extent > later.stride for later in self.windows[number + 1 :]):
-                    kept = larger(previous[number].stop - rows.start, 0) * is_later
-                for _ in emitter.when(kept > 0):  # Move the shared rows to the buffer's start.
-                    source = SCRATCH.at(start + (rows.start - previous[number].start) * size)
-                    emitter.call(
-                        MoveCall(source=source, target=SCRATCH.at(start), count=kept * size)
-                    )
-            for _ in emitter.when(rows.length > kept):
-                fresh = bounded(rows.length - kept, 1)
-                units = window.row_units
-                with emitter.in_scratch(starts):
-                    grid_rows = Span((first_row + kept) * units, fresh * units)
-                    step.emit(emitter, grid_rows, Span(0, step.columns))
+    progress: Progress
+    # After a band that stops at row `stop`, no row before `scale * stop + reread` is read again.
+    reread: int
 
 
 def tile_depth_first(schedule: Schedule) -> None:
     """Group the steps for which the cost model predicts a gain."""
-    steps, target = schedule.steps, schedule.target
-    if not any(step.window and _may_gain(step, target) for step in steps):
+    target = schedule.target
+    if target.threads == 1 and not any(_spills(schedule, step) for step in schedule.steps):
         return
-    touches = schedule.count_touches()
-
-    def feeds(producer: Step, consumer: Step) -> bool:
-        """Whether the producer's output may exist only as bands, which the consumer reads."""
-        written, read = producer.window, consumer.window
-        is_private = touches[producer.output] == 2  # Just these two steps touch it.
-        if not (written and read and is_private) or producer.is_stateful:
-            return False
-        # A fully connected layer may read an image, but it has other rows.
-        return provably(written.images == read.images) and provably(
-            written.output_height == read.input_height
-        )
-
-    # In a sequence, each step feeds only the next. Its key is its last step, and it is delayed
-    # until that one is due.
-    sequences: dict[Step, list[Step]] = {}
-    writers: dict[Tensor, Step] = {}
-    for step in steps:
-        producer = writers.get(step.inputs[0]) if step.inputs else None
-        if producer and feeds(producer, step):
-            sequences[step] = sequences.pop(producer)
-            sequences[step].append(step)
-        else:
-            sequences[step] = [step]
-        writers.update(dict.fromkeys(step.outputs, step))
-    schedule.steps = [
-        unit for sequence in sequences.values() for unit in _cut_into_groups(sequence, target)
-    ]
+    windows = _windows(schedule)
+    schedule.steps = _producers_before_consumers(schedule, windows)
+    schedule.steps = _Search(schedule, windows).best_steps()
 
 
-def _may_gain(step: Step, target: Target) -> bool:
-    """Whether a group could save anything: handovers between threads, or spills from the cache."""
-    spills = estimate(step.output.nbytes) > target.level2_bytes / 2
-    return spills or (target.threads > 1 and step.cycles > target.costs.scheduling.handover / 2)
+def _spills(schedule: Schedule, step: Step) -> bool:
+    """Whether a thread's share of the step's output takes over a quarter of its level 2 cache."""
+    owners = map(schedule.aliases.owner, step.outputs)
+    share = sum(estimate(owner.nbytes) for owner in owners) / schedule.target.threads
+    return share > schedule.target.level2_bytes / 4
 
 
-def _cut_into_groups(steps: list[Step], target: Target) -> list[Step]:
-    """Group each windowed step of a sequence with whichever of its neighbours save the most."""
-    units: list[Step] = []
-    done = 0  # The steps before this one are already in `units`.
-    for middle, step in enumerate(steps):
-        if middle < done or not step.window or step.window.extent == 1:
+def _windows(schedule: Schedule) -> dict[Step, RowWindow]:
+    """Return the window of each step that may be in a group."""
+    windows = {}
+    planes: dict[Tensor, int] = {}  # A pointwise step writes the planes that its reader takes.
+    for step in reversed(schedule.steps):
+        if step.is_stateful or len(step.outputs) != 1:
             continue
-        # The group may take in the previous step if that is free, and the next if it reads one row.
-        after = steps[middle + 1].window if middle + 1 < len(steps) else None
-        firsts = {middle, max(middle - 1, done)}
-        stops = {middle + 1, middle + 2 if after and after.extent == 1 else middle + 1}
-        spans = [(first, stop) for first in firsts for stop in stops if stop - first > 1]
-        groups = {span: DepthFirstGroup(steps[span[0] : span[1]], target) for span in spans}
-        savings = {span: group.saving() for span, group in groups.items()}
-        best = max(spans, key=savings.__getitem__, default=None)
-        if best and savings[best] > 0:
-            units += [*steps[done : best[0]], groups[best]]
-            done = best[1]
-    return [*units, *steps[done:]]
+        window = step.row_window(planes.get(step.output, 1))
+        if window and highest(window.padding) - lowest(window.padding) < _LONGEST_PADDING:
+            windows[step] = window
+            planes.update(dict.fromkeys(step.inputs[:1], window.input_planes))
+    return windows
+
+
+def _producers_before_consumers(schedule: Schedule, windows: dict[Step, RowWindow]) -> list[Step]:
+    """Delay each step that feeds only one other until that one is due, to make them neighbours."""
+    touches = schedule.count_touches()
+    sequences: dict[Step, list[Step]] = {}  # A sequence's key is its last step.
+    writers: dict[Tensor, Step] = {}
+    for step in schedule.steps:
+        producer = writers.get(step.inputs[0]) if step.inputs else None
+        is_fed = producer in windows and step in windows and touches[step.inputs[0]] == 2
+        sequences[step] = sequences.pop(producer) if producer and is_fed else []
+        sequences[step].append(step)
+        writers.update(dict.fromkeys(step.outputs, step))
+    return [step for sequence in sequences.values() for step in sequence]
+
+
+def _read_by_rows(step: Step, window: RowWindow) -> Iterator[tuple[Tensor, RowWindow]]:
+    """Yield the tensors of which a step reads only some rows, each with its window."""
+    yield from ((tensor, window) for tensor in step.inputs[: step.windowed_inputs])
+    yield from (
+        (tensor, _SAME_ROW) for tensor in step.epilogue.operands if tensor is not step.output
+    )
+
+
+def _divisions(step: Step, window: RowWindow | None) -> Iterator[tuple[Tensor, _Rows | None]]:
+    """Yield how a step divides each tensor that it touches, or None if it needs the whole."""
+    if window is None:
+        yield from ((tensor, None) for tensor in (*step.reads(), *step.outputs))
+        return
+
+    def rows(tensor: Tensor, planes: int, height: Size, channels: int, stride: int) -> _Rows:
+        nbytes = tensor.nbytes // channels * stride if stride else tensor.nbytes
+        return _Rows(window.images, planes, height, nbytes)
+
+    for tensor in step.inputs[: step.windowed_inputs]:
+        strides = step.input_channels, step.input_pixel_stride
+        yield tensor, rows(tensor, window.input_planes, window.input_height, *strides)
+    for tensor in (step.output, *step.epilogue.operands):
+        strides = step.output_channels, step.output_pixel_stride
+        yield tensor, rows(tensor, window.output_planes, window.output_height, *strides)
+    observed = [observer.output for observer in step.epilogue.observers]
+    yield from ((tensor, None) for tensor in (*step.inputs[step.windowed_inputs :], *observed))
+
+
+def _with_reader(demand: _Demand | None, progress: Progress, window: RowWindow) -> _Demand | None:
+    """Add a reader's needs to a tensor's demand. Return None if the two advance at other rates."""
+    stride = window.stride
+    scale = progress.scale * stride
+    lag = progress.lag * stride + highest(window.padding)
+    lead = (progress.lead - 1) * stride + window.extent - lowest(window.padding)
+    reread = progress.lead * stride - highest(window.padding)
+    if demand is None:
+        return _Demand(Progress(scale, lag, lead), reread)
+    if demand.progress.scale != scale:
+        return None
+    return _Demand(
+        _covering(demand.progress, Progress(scale, lag, lead)), min(demand.reread, reread)
+    )
+
+
+def _covering(one: Progress, other: Progress) -> Progress:
+    return Progress(one.scale, max(one.lag, other.lag), max(one.lead, other.lead))
+
+
+class _Search:
+    """Finds the cut of a schedule into groups that saves the most, by dynamic programming."""
+
+    def __init__(self, schedule: Schedule, windows: dict[Step, RowWindow]) -> None:
+        self.schedule, self.steps, self.windows = schedule, schedule.steps, windows
+        self.target = schedule.target
+        self.owner = schedule.aliases.owner
+        self.time_alone = functools.cache(lambda step: best_grid(step, self.target).cycles)
+        # For each owner, these are the positions of the steps that touch it, the tensors that lie
+        # in it, and its rows. It has none unless every step divides it alike.
+        self.positions: dict[Tensor, list[int]] = defaultdict(list)
+        self.tensors: dict[Tensor, dict[Tensor, Size]] = defaultdict(dict)
+        self.rows: dict[Tensor, _Rows | None] = {}
+        for position, step in enumerate(self.steps):
+            for tensor, rows in _divisions(step, windows.get(step)):
+                owner, offset = schedule.aliases.resolve(tensor)
+                self.positions[owner].append(position)
+                self.tensors[owner][tensor] = offset
+                first = self.rows.setdefault(owner, rows)
+                pairs = (
+                    zip((*rows, rows.nbytes), (*first, owner.nbytes)) if rows and first else None
+                )
+                if not (pairs and all(provably(one == other) for one, other in pairs)):
+                    self.rows[owner] = None
+
+    def best_steps(self) -> list[Step]:
+        # Entry n is for the first n steps: the cycles saved, and the last step or group.
+        best: list[tuple[float, Step | None]] = [(0, None)]
+        for last, step in enumerate(self.steps):
+            options: list[tuple[float, Step]] = [(best[last][0], step)]
+            for group in self._groups_ending_at(last):
+                first = last + 1 - len(group.parts)
+                options.append((best[first][0] + self._saving(group), group))
+            best.append(max(options, key=lambda option: option[0]))
+        chosen, stop = [], len(self.steps)
+        while unit := best[stop][1]:
+            chosen.append(unit)
+            stop -= len(unit.members)
+        return chosen[::-1]
+
+    def _groups_ending_at(self, last: int) -> Iterator[DepthFirstGroup]:
+        """Yield ever longer groups, by working out from the last step what each one must supply."""
+        members: list[Member] = []
+        demands: dict[Tensor, _Demand | None] = {}
+        written: dict[Tensor, list[Progress]] = defaultdict(list)
+        for position in range(last, max(last - _LONGEST_GROUP, -1), -1):
+            step = self.steps[position]
+            if not (window := self.windows.get(step)):
+                return
+            progress = Progress()
+            if members:
+                owner = self.owner(step.output)
+                demand = demands.get(owner)
+                if not (
+                    demand and self._may_be_inner(owner, last) and self._may_gain(step, members)
+                ):
+                    return
+                scale, lag, lead = demand.progress
+                tile_rows = window.tile_rows
+                progress = Progress(scale, round_up(lag, tile_rows), round_up(lead, tile_rows))
+                written[owner].append(progress)
+            members.insert(0, Member(step, window, progress))
+            for tensor, reach in _read_by_rows(step, window):
+                owner = self.owner(tensor)
+                if demands.get(owner, True):  # Once it is None it stays so.
+                    demands[owner] = _with_reader(demands.get(owner), progress, reach)
+            if not all(demands[owner] for owner in written):
+                return
+            if written and all(self.positions[owner][0] >= position for owner in written):
+                buffers = [self._buffer(o, demands[o], writers) for o, writers in written.items()]
+                yield DepthFirstGroup(list(members), buffers, self.target)
+
+    def _may_be_inner(self, owner: Tensor, last: int) -> bool:
+        is_last_output = owner is self.owner(self.steps[last].output)
+        is_dead_after = self.positions[owner][-1] <= last and not is_last_output
+        return is_dead_after and self.rows[owner] is not None and self.schedule.may_place(owner)
+
+    def _may_gain(self, step: Step, members: list[Member]) -> bool:
+        """Whether a step could save anything by joining: a spill, or a barrier between threads."""
+        is_shared = self.target.threads > 1 and step.cycles > self.target.costs.scheduling.handover
+        return _spills(self.schedule, step) or (is_shared and len(members) < _SHORT_GROUP)
+
+    def _buffer(self, owner: Tensor, demand: _Demand | None, writers: list[Progress]) -> Buffer:
+        rows = self.rows[owner]
+        assert rows and demand
+        progress = functools.reduce(_covering, writers)
+        kept = progress.lead - min(demand.reread, *(writer.lead for writer in writers))
+        row_bytes = owner.nbytes // (rows.images * rows.planes * rows.height)
+        return Buffer(self.tensors[owner], rows.height, rows.planes, row_bytes, progress, kept)
+
+    def _saving(self, group: DepthFirstGroup) -> float:
+        """Estimate the cycles that the busiest thread saves, against running the steps in turn."""
+        owners = {self.owner(tensor) for tensor in group.inner}
+        alone = sum(map(self.time_alone, group.members)) + sum(map(self._spill_cycles, owners))
+        return alone - group.time()
+
+    def _spill_cycles(self, owner: Tensor) -> float:
+        """Estimate what it costs to write a whole tensor beyond the caches, and to read it back."""
+        target, nbytes = self.target, estimate(owner.nbytes)
+        cycles = 0.0
+        for position in set(self.positions[owner]):
+            touched = set(self.schedule.touched(self.steps[position]))
+            footprint = sum(estimate(tensor.nbytes) for tensor in touched)
+            cycles += target.dram_cycles(nbytes * target.miss_rate(footprint))
+        if (share := nbytes / target.threads) > target.level2_bytes / 2:
+            cycles += share * target.memory.spill_cycles_per_byte
+        return cycles

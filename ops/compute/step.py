@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..core.algebra import Size, estimate, larger, smaller
+from ..core.algebra import Size, estimate
 from ..core.elements import Bounds
 from ..core.sizes import Span, provably
 from ..core.tensor import Tensor
@@ -47,18 +47,29 @@ class RowWindow(NamedTuple):
     images: Size
     input_height: Size
     output_height: Size
-    row_units: Size = 1  # One row of the output is so many rows of the step's grid.
+    row_units: Size = 1  # `tile_rows` rows of the output are so many rows of the step's grid.
     stride: int = 1
     # One output row reads a range of so many input rows.
     extent: int = 1
     padding: Size = 0  # So many rows of padding precede the input's first.
+    tile_rows: int = 1  # The step computes this many rows at a time.
+    # An image of the input or the output lies as so many planes, each of which has all its rows.
+    input_planes: int = 1
+    output_planes: int = 1
 
-    def reach(self, rows: Span) -> Span:
-        """Return the input rows that some output rows of one image read."""
-        first = rows.start * self.stride - self.padding
-        last = (rows.stop - 1) * self.stride - self.padding + self.extent
-        start = smaller(larger(first, 0), self.input_height)
-        return Span(start, larger(smaller(last, self.input_height) - start, 0))
+    @classmethod
+    def of_image(cls, image: Tensor, planes: int = 1, by_pixels: bool = False) -> RowWindow | None:
+        """Return the window of a step that keeps to each row of a tensor, if that is an image.
+
+        The step's grid has a row for each element, or else `by_pixels`.
+        """
+        if image.rank != 4 or not (planes == 1 or provably(image.shape[1] == planes)):
+            return None
+        if planes > 1:
+            images, _, height, width = image.shape
+            return cls(images, height, height, width, input_planes=planes, output_planes=planes)
+        images, height, width, channels = image.shape
+        return cls(images, height, height, width if by_pixels else width * channels)
 
 
 @dataclass(slots=True)
@@ -107,6 +118,8 @@ class Step:
     overreads = False
     failure = ""  # This is the error to report if one of the step's kernels returns nonzero.
     window: RowWindow | None = None  # It is set if the step can run over bands of image rows.
+    windowed_inputs = 1  # The window holds for this many inputs. The others are read whole.
+    weight_bytes = 0  # It reads about so many bytes of constants, however few rows it runs on.
     # If this is set, the step can take post-ops: it has one output, and hands every block that it
     # writes to `finish`.
     takes_post_ops = False
@@ -148,6 +161,10 @@ class Step:
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
         """Call the kernels for a rectangle of the grid, which is not empty."""
         raise NotImplementedError
+
+    def row_window(self, planes: int) -> RowWindow | None:
+        """Return the `window`, given that the output's reader takes it as so many planes."""
+        return self.window
 
     def set_input_stride(self, pixel_stride: int) -> None:
         """Note that the first input now lies in a wider tensor, with this pixel stride."""
@@ -219,6 +236,13 @@ class Pointwise(Step):
     def __init__(self, inputs: list[Tensor], output: Tensor, bounds: Bounds | None = None) -> None:
         super().__init__(inputs, output, bounds=bounds)
         self.rows = output.size
+
+    @property
+    def windowed_inputs(self) -> int:  # type: ignore[override]
+        return len(self.inputs)
+
+    def row_window(self, planes: int) -> RowWindow | None:
+        return RowWindow.of_image(self.output, planes)
 
     def emit_block(self, emitter: Emitter, block: Block) -> None:
         """Call the kernels for one block of the output."""

@@ -19,7 +19,7 @@ from ...core.elements import UINT8
 from ...core.sizes import Shape, Span, fixed_or, floor_power, is_one, product, provably, varies
 from ...core.tensor import Ref, Tensor, constant, size_table
 from ..emitter import Emitter
-from ..step import Step
+from ..step import RowWindow, Step
 from .call import (
     REGISTER_BYTES,
     CopyRunsCall,
@@ -37,6 +37,7 @@ _VARIABLE_PIECES = (1, 4, 16, _WIDEST_PIECE)
 # A column of the grid has this many runs, so that any column holds a whole transpose tile or a
 # whole register.
 _COLUMN_RUNS = 16
+_MAX_PLANES = 3  # With more, the transpose has whole tiles to work on.
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,24 @@ def copy(source: View, target: View | Tensor) -> list[Step]:
         return [Move(source.tensor, target.tensor, source.offset, target.offset, count)]
     if _are_channels(source, target):
         return [ChannelCopy(source, target)]
+    if general is WholeCopy and (planes := _planes_to_pixels(source, loops)):
+        return [Interleave([source.tensor], target.tensor, itemsize, planes)]
     return [general(source, target)]
+
+
+def _planes_to_pixels(source: View, loops: list[_Loop]) -> int:
+    """Return the number of planes, if a copy interleaves the few that its whole source has."""
+    itemsize = source.tensor.dtype.itemsize
+    if len(loops) != 2 or itemsize not in (1, 2, 4) or not provably(source.offset == 0):
+        return 0
+    pixels, planes = loops
+    is_planar = _all_equal(itemsize, pixels.source) and _all_equal(
+        pixels.size * itemsize, planes.source
+    )
+    is_whole = _all_equal(source.tensor.size, pixels.size * planes.size)
+    is_long = provably(pixels.size >= Interleave.row_multiple)
+    count = fixed_or(planes.size, 0)
+    return count if is_planar and is_whole and is_long and count <= _MAX_PLANES else 0
 
 
 def _are_channels(source: View, target: View) -> bool:
@@ -256,7 +274,11 @@ class StridedCopy(Step):
         return DynamicOffset()
 
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        first, width, _ = columns.in_elements(self.columns, _COLUMN_RUNS, self.across.size)
+        runs = columns.in_elements(self.columns, _COLUMN_RUNS, self.across.size)
+        self._copy(emitter, rows, runs.start, runs.length)
+
+    def _copy(self, emitter: Emitter, rows: Span, first: Size, width: Size) -> None:
+        """Copy `width` runs of some lines, from run number `first` on."""
         source = Ref(self.inputs[0], self.source_offset + first * self.across.source, UINT8)
         target = Ref(self.output, self.target_offset + first * self.across.target, UINT8)
         starts, free_axes, free_count = self.dynamic_offset()
@@ -329,7 +351,12 @@ class WholeCopy(StridedCopy):
 
 
 class ChannelCopy(StridedCopy):
-    """Copies `width` channels of every pixel. The memory plan removes most of these by aliasing."""
+    """Copies `width` channels of every pixel. The memory plan removes most of these by aliasing.
+
+    The pixels are the runs of its one line, but the grid has a row for each.
+    """
+
+    row_multiple = _COLUMN_RUNS
 
     def __init__(self, source: View, target: View) -> None:
         super().__init__(source, target)
@@ -338,33 +365,57 @@ class ChannelCopy(StridedCopy):
         self.width = int(self.run) // self.itemsize
         self.input_channels = int(self.across.source) // self.itemsize
         self.output_channels = int(self.across.target) // self.itemsize
+        self.rows, self.columns = self.across.size, 1
 
     def set_input_stride(self, pixel_stride: int) -> None:
+        super().set_input_stride(pixel_stride)
         self.across = self.across._replace(source=pixel_stride * self.itemsize)
 
     def set_output_stride(self, pixel_stride: int) -> None:
+        super().set_output_stride(pixel_stride)
         self.across = self.across._replace(target=pixel_stride * self.itemsize)
+
+    def row_window(self, planes: int) -> RowWindow | None:
+        has_pixels = provably(product(self.output.shape[:-1]) == self.rows)
+        return RowWindow.of_image(self.output, by_pixels=True) if has_pixels else None
+
+    def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
+        self._copy(emitter, Span(0, 1), rows.start, rows.length)
 
 
 class Interleave(Step):
-    """Interleaves its sources in units of 1, 2 or 4 bytes.
+    """Interleaves equal parts of its sources, in units of 1, 2 or 4 bytes.
 
-    A row of the grid is one unit from each source.
+    Each source has `planes` parts. A row of the grid is one unit from each part.
     """
 
     kind = "copy"
-    row_multiple = 16
+    row_multiple = 16  # A task must fill a register.
 
-    def __init__(self, sources: list[Tensor], output: Tensor, unit: int) -> None:
+    def __init__(self, sources: list[Tensor], output: Tensor, unit: int, planes: int = 1) -> None:
         super().__init__(sources, output)
         self.word = np.dtype(f"uint{8 * unit}")
-        self.rows = sources[0].nbytes // unit
+        self.planes = planes
+        self.rows = sources[0].nbytes // (unit * planes)
         self.cycles = estimate(output.nbytes) / 8
 
+    def row_window(self, planes: int) -> RowWindow | None:
+        """Return a window if the step turns the planes of one image into its pixels."""
+        window = RowWindow.of_image(self.output, by_pixels=True)
+        if not (window and len(self.inputs) == 1 and is_one(window.images)):
+            return None
+        has_pixels = provably(window.output_height * window.row_units == self.rows)
+        fills_a_register = provably(window.row_units >= self.row_multiple)
+        return (
+            window._replace(input_planes=self.planes) if has_pixels and fills_a_register else None
+        )
+
     def emit(self, emitter: Emitter, rows: Span, columns: Span) -> None:
-        sources = {
-            f"source{number}": source.at(0, self.word).advance(rows.start)
-            for number, source in enumerate(self.inputs)
-        }
+        parts = [
+            source.at(0, self.word).advance(plane * self.rows + rows.start)
+            for source in self.inputs
+            for plane in range(self.planes)
+        ]
+        sources = {f"source{number}": part for number, part in enumerate(parts)}
         target = self.output.at(0, self.word).advance(rows.start * len(sources))
         emitter.call(InterleaveCall(target=target, rows=rows.length, **sources))

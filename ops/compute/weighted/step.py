@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.algebra import Size
+from ...core.algebra import Size, estimate
 from ...core.buffers import Array
 from ...core.elements import (
     FLOAT16,
@@ -102,6 +102,7 @@ class WeightedStep(Step):
         self.has_int64_sums = (
             self.scaling.in_64_bits and channel_layout.max_int16_sum + weights.largest_bias >= 2**31
         )
+        self.weight_bytes = sum(estimate(tensor.nbytes) for tensor in packed)
         self.inputs += [tensor for tensor in packed if not tensor.is_constant]
         if self.scaled:
             self.scales, self.sums = weights.once(("scales", channel_layout.key), self._pack_scales)

@@ -168,8 +168,8 @@ def test_the_runtime_keeps_what_only_it_can_do_in_place(name):
 
 
 def test_depth_first_tiling_does_not_delay_a_reader_past_an_update(rng, monkeypatch):
-    monkeypatch.setattr(depth_first, "_may_gain", lambda *_: True)
-    monkeypatch.setattr(depth_first.DepthFirstGroup, "saving", lambda *_: 1)
+    monkeypatch.setattr(depth_first, "_spills", lambda *_: True)
+    monkeypatch.setattr(depth_first._Search, "_saving", lambda *_: 1)
     model = Cache()
     old = model.node("NEG", model.initial)
     wide = layers.conv(model, rng, old, 16)

@@ -138,6 +138,7 @@ class Winograd(WeightedStep):
             self.inaccurate = self._reserve(1 + band_inputs * PIXEL_WORDS, INT32)
 
         self.cycles = self._cycles(estimate(self.rows), self.columns)
+        self.window = geometry.height.row_window(geometry.images)._replace(tile_rows=transform.side)
         self.output_channels = self.channels
         self.input_channels = self.depth if self.patches.takes_pixel_stride else 0
 

@@ -70,7 +70,6 @@ class SkippingGemm(WeightedStep):
 
         # Every block of rows fetches all the weights. So a block is sized for the level 1 cache
         # only if the weights stay in the level 2 cache, and otherwise they are prefetched.
-        self.weight_bytes = int(self.packed.nbytes)
         self.prefetches = self.weight_bytes > target.level2_bytes // 4
         budget = target.level2_bytes // 2 if self.prefetches else target.memory.level1_bytes
         row_bytes = (self.depth + self.channels) * source.dtype.itemsize
