@@ -104,18 +104,22 @@ class DepthFirstGroup(Step):
         fixed = self._bytes_in_use(0)
         fitting = (self.target.level2_bytes // 2 - fixed) // max(self._bytes_in_use(1) - fixed, 1)
         bands = [max(min(fitting, estimate(self.height)), 1)]
-        while bands[-1] > 1 and self._missed_bytes(bands[-1]):
+        while bands[-1] > 1 and self.target.cold_bytes(self._written_bytes(bands[-1])):
             bands.append(ceil_div(min(bands[-1], share), 2))
         return min(bands, key=lambda band: self._cost(share, band)) if len(bands) > 1 else bands[0]
 
-    def _missed_bytes(self, band: int) -> float:
-        """Estimate the DRAM traffic for reused data, as every thread runs one band."""
-        target, steps = self.target, self.members
-        # A step uses only the part of its scratch memory that a band needs.
-        scratch = min(max(estimate(step.scratch) for step in steps), target.level2_bytes // 4)
-        written = target.threads * (self._bytes_in_use(band) + scratch)
-        weights = sum(step.weight_bytes for step in steps)
-        return (2 * written + weights) * target.miss_rate(written + weights)
+    def _written_bytes(self, band: int) -> int:
+        """Return the scratch memory that all threads use for a band each."""
+        # A step uses only the part of its own scratch memory that a band needs.
+        own = min(max(estimate(step.scratch) for step in self.members), self._bytes_in_use(band))
+        return self.target.threads * (self._bytes_in_use(band) + own)
+
+    def _missed_bytes(self, band: int, bands: int) -> float:
+        """Estimate the DRAM traffic for reused data, as every thread runs so many bands."""
+        target, written = self.target, self._written_bytes(band)
+        weights = sum(step.weight_bytes for step in self.members)
+        each = (2 * written + weights) * target.miss_rate(written + weights)
+        return bands * each + target.cold_bytes(written)
 
     def _cost(self, rows: int, band: int) -> float:
         """Estimate the cycles for some rows of the grid, and all that they need of each step."""
@@ -123,7 +127,7 @@ class DepthFirstGroup(Step):
         images = ceil_div(rows, max(estimate(self.height), 1))
         rows = ceil_div(rows, images)
         bands = ceil_div(rows, band)
-        cycles = bands * target.dram_cycles(self._missed_bytes(min(band, rows)))
+        cycles = target.dram_cycles(self._missed_bytes(min(band, rows), bands))
         for step, window, (scale, lag, lead) in self.parts:
             height = min(scale * rows * self.multiple + lag + lead, estimate(window.output_height))
             units = ceil_div(ceil_div(height, window.tile_rows) * estimate(window.row_units), bands)

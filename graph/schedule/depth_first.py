@@ -242,7 +242,7 @@ class _Search:
         for position in set(self.positions[owner]):
             touched = set(self.schedule.touched(self.steps[position]))
             footprint = sum(estimate(tensor.nbytes) for tensor in touched)
-            cycles += target.dram_cycles(nbytes * target.miss_rate(footprint))
+            cycles += target.dram_cycles(nbytes * target.evicted_share(footprint))
         if (share := nbytes / target.threads) > target.level2_bytes / 2:
             cycles += share * target.memory.spill_cycles_per_byte
         return cycles

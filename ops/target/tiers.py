@@ -122,8 +122,10 @@ def multiplying_by(tier: Tier, dot: Dot) -> Tier:
     return tier._replace(floats=dot, lanes=lanes)
 
 
-# Reused data begin to miss once they fill this share of the caches, as on a simulated Pi 4.
-_FIRST_MISSES = 0.3
+# These two were set against the simulated Pi 4 and Pi 5. Evictions begin once data fill this share
+# of the caches, and a network touches about so many bytes between two uses of much scratch memory.
+_FIRST_EVICTIONS = 0.15
+_OTHER_STEPS_BYTES = 2 << 20
 
 
 class Target(NamedTuple):
@@ -153,14 +155,25 @@ class Target(NamedTuple):
     def _clusters(self) -> float:
         return max(self.threads / CLUSTER_CORES, 1)
 
+    def evicted_share(self, footprint: float) -> float:
+        """Return the share of a tensor that goes to DRAM before it is read again.
+
+        `footprint` is all that the threads touch meanwhile. Evictions begin well before a cache is
+        full, since its sets fill unevenly and some cores evict at random.
+        """
+        cached = self.level2_bytes * self.threads + self.memory.level3_bytes * self._clusters
+        return min(max(footprint / cached - _FIRST_EVICTIONS, 0), 1)
+
     def miss_rate(self, footprint: float) -> float:
         """Return the share of some bytes that DRAM supplies, each time the threads go over them.
 
-        `footprint` is all that the threads touch between two such passes. Misses begin well before
-        a cache is full, since its sets fill unevenly and some cores evict at random.
+        Only a miss evicts another line, so data that are used over and over miss far less.
         """
-        cached = self.level2_bytes * self.threads + self.memory.level3_bytes * self._clusters
-        return min(max(footprint / cached - _FIRST_MISSES, 0), 1)
+        return self.evicted_share(footprint) ** 2
+
+    def cold_bytes(self, scratch_bytes: float) -> float:
+        """Return the DRAM traffic to bring in scratch memory, which other steps have evicted."""
+        return scratch_bytes * self.evicted_share(scratch_bytes + _OTHER_STEPS_BYTES)
 
     def dram_cycles(self, nbytes: float) -> float:
         """Return the time that the bus takes for so many bytes, of all the threads together."""

@@ -30,7 +30,6 @@ _MIN_BLOCK_TILES = 4  # With fewer, the GEMMs would load more often than they mu
 # A float filter is stored transformed only if it then takes at most 1.5 MiB.
 _MAX_PRETRANSFORMED_BYTES = 1536 * 1024
 _MAX_PRETRANSFORMED_SHORTS = 80 * 1024  # An 8-bit filter grows eightfold, so its limit is lower.
-_OTHER_LAYERS_BYTES = 2 << 20  # A network touches about this much between two Winograd layers.
 
 
 class LayerShape(NamedTuple):
@@ -225,8 +224,7 @@ class _Layer:
         blocks = blocking.blocks(down, self.across)
         missed = blocks * panels * per_panel * target.miss_rate(per_panel)
         missed += (blocks * (per_block + per_panel) - filter_bytes) * target.miss_rate(per_block)
-        # Other layers may have pushed the scratch memory out of the cache since its last use.
-        missed += (per_block - filter_bytes) * target.miss_rate(per_block + _OTHER_LAYERS_BYTES) / 2
+        missed += target.cold_bytes(per_block - filter_bytes) / 2  # Often the next layer is alike.
         # Only the first block can hide the filter's first fetch.
         cycles = blocking.task_cycles(down, self.across, panels) / blocks
         first = target.beside_fetch(cycles, filter_bytes)
