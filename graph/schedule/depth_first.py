@@ -14,6 +14,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...ops.compute.depthwise.step import Depthwise
+from ...ops.compute.gemm.step import Gemm
 from ...ops.compute.step import RowWindow, Step
 from ...ops.core.algebra import Size, estimate, highest, lowest
 from ...ops.core.sizes import provably, round_up
@@ -21,12 +23,16 @@ from ...ops.core.tensor import Tensor
 from ..ir.schedule import Schedule
 from .bands import Buffer, DepthFirstGroup, Member, Progress
 from .parallelize import best_grid
+from .slices import SliceGroup, slice_unit
 
 # These limits bound the time that planning takes. A group is longer than the first only by steps
 # whose outputs would leave the level 2 cache.
 _SHORT_GROUP, _LONGEST_GROUP = 3, 12
+_COLD_ARENA_SHARE = 0.5  # This is an estimate.
 _SAME_ROW = RowWindow(1, 1, 1)  # With this window a row reads only the row of the same number.
 _LONGEST_PADDING = 1 << 16  # A variable padding that may be longer has no useful bound.
+
+Group = DepthFirstGroup | SliceGroup
 
 
 class _Rows(NamedTuple):
@@ -169,8 +175,9 @@ class _Search:
         best: list[tuple[float, Step | None]] = [(0, None)]
         for last, step in enumerate(self.steps):
             options: list[tuple[float, Step]] = [(best[last][0], step)]
-            for group in self._groups_ending_at(last):
-                first = last + 1 - len(group.parts)
+            groups: list[Group] = [*self._bands_ending_at(last), *self._slices_ending_at(last)]
+            for group in groups:
+                first = last + 1 - len(group.members)
                 options.append((best[first][0] + self._saving(group), group))
             best.append(max(options, key=lambda option: option[0]))
         chosen, stop = [], len(self.steps)
@@ -179,7 +186,7 @@ class _Search:
             stop -= len(unit.members)
         return chosen[::-1]
 
-    def _groups_ending_at(self, last: int) -> Iterator[DepthFirstGroup]:
+    def _bands_ending_at(self, last: int) -> Iterator[DepthFirstGroup]:
         """Yield ever longer groups, by working out from the last step what each one must supply."""
         members: list[Member] = []
         demands: dict[Tensor, _Demand | None] = {}
@@ -211,6 +218,17 @@ class _Search:
                 buffers = [self._buffer(o, demands[o], writers) for o, writers in written.items()]
                 yield DepthFirstGroup(list(members), buffers, self.target)
 
+    def _slices_ending_at(self, last: int) -> Iterator[SliceGroup]:
+        gemm, depthwise = self.steps[last - 1], self.steps[last]
+        if not (last and gemm in self.windows and depthwise in self.windows):
+            return
+        if isinstance(gemm, Gemm) and isinstance(depthwise, Depthwise):
+            is_private = set(self.positions[gemm.output]) == {last - 1, last}
+            is_whole = [*self.tensors[gemm.output]] == [gemm.output]
+            unit = slice_unit(gemm, depthwise)
+            if unit and is_private and is_whole and self._may_be_inner(gemm.output, last):
+                yield SliceGroup(gemm, depthwise, unit, self.target)
+
     def _may_be_inner(self, owner: Tensor, last: int) -> bool:
         is_last_output = owner is self.owner(self.steps[last].output)
         is_dead_after = self.positions[owner][-1] <= last and not is_last_output
@@ -229,7 +247,7 @@ class _Search:
         row_bytes = owner.nbytes // (rows.images * rows.planes * rows.height)
         return Buffer(self.tensors[owner], rows.height, rows.planes, row_bytes, progress, kept)
 
-    def _saving(self, group: DepthFirstGroup) -> float:
+    def _saving(self, group: Group) -> float:
         """Estimate the cycles that the busiest thread saves, against running the steps in turn."""
         owners = {self.owner(tensor) for tensor in group.inner}
         alone = sum(map(self.time_alone, group.members)) + sum(map(self._spill_cycles, owners))
@@ -238,11 +256,13 @@ class _Search:
     def _spill_cycles(self, owner: Tensor) -> float:
         """Estimate what it costs to write a whole tensor beyond the caches, and to read it back."""
         target, nbytes = self.target, estimate(owner.nbytes)
-        cycles = 0.0
+        # Its part of the arena is often cold too, although other tensors use the same bytes.
+        cycles = target.dram_cycles(target.cold_bytes(nbytes)) * _COLD_ARENA_SHARE
         for position in set(self.positions[owner]):
             touched = set(self.schedule.touched(self.steps[position]))
             footprint = sum(estimate(tensor.nbytes) for tensor in touched)
             cycles += target.dram_cycles(nbytes * target.evicted_share(footprint))
-        if (share := nbytes / target.threads) > target.level2_bytes / 2:
+        # With several threads, much of it passes from one core's caches to another's.
+        if (share := nbytes / target.threads) > target.level2_bytes / 2 or target.threads > 1:
             cycles += share * target.memory.spill_cycles_per_byte
         return cycles

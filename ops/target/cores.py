@@ -176,7 +176,24 @@ CORTEX_A76 = Core(
 )
 CORTEX_A55 = CORTEX_A76._replace(name="Cortex-A55", part=0xD05, in_order=True)
 NEOVERSE_N1 = CORTEX_A76._replace(name="Neoverse N1", part=0xD0C)
-NEOVERSE_V1 = CORTEX_A76._replace(name="Neoverse V1", tier="i8mm", part=0xD40)
+# It is twice as wide as the A76.
+NEOVERSE_V1 = Core(
+    "Neoverse V1",
+    "i8mm",
+    0xD40,
+    pipeline=Pipeline(
+        float_scale=0.5,
+        integer_scale=0.5,
+        loads_per_cycle=3,
+        vectors_per_load=2,
+        overlapped_per_cycle=12,
+        dispatch_width=5.4,
+    ),
+    gemm=GemmCycles(tile=8, float_epilogue=0.8, integer_epilogue=1.5, store=1),
+    winograd=WinogradCycles(input=1.6, filter=1, output=1.6, level2_share=0.1),
+    zero_skipping=ZeroSkippingCycles(0.4),
+    depthwise=DepthwiseCycles(4, 0.25, 0.5, 1.3, 0.8, 1.3, 6, 1.5, 2.5),
+)
 NEOVERSE_V2 = CORTEX_A76._replace(name="Neoverse V2", tier="i8mm", part=0xD4F)
 NEOVERSE_V3 = NEOVERSE_V2._replace(name="Neoverse V3", part=0xD84)
 

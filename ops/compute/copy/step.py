@@ -329,6 +329,8 @@ class WholeCopy(StridedCopy):
     output among the channels of a wider tensor.
     """
 
+    windowed_inputs = 0  # Any row of the output may come from any part of the input.
+
     def __init__(self, source: View, target: View) -> None:
         super().__init__(source, target)
         self.views = source, target
@@ -348,6 +350,18 @@ class WholeCopy(StridedCopy):
             stride // self.output_channels * pixel_stride for stride in target.strides[:count]
         ]
         self._arrange(source, replace(target, strides=(*widened, *target.strides[count:])))
+        super().set_output_stride(pixel_stride)
+
+    def row_window(self, planes: int) -> RowWindow | None:
+        """Return a window if the grid's rows write the rows of an image in order."""
+        window = RowWindow.of_image(self.output)
+        reads_forwards = all(provably(stride >= 0) for stride in self.views[0].strides)
+        if not (window and reads_forwards and provably(self.transposes == 0)):
+            return None
+        image_rows = window.images * window.output_height
+        if not provably(self.rows % image_rows == 0):
+            return None
+        return window._replace(row_units=self.rows // image_rows)
 
 
 class ChannelCopy(StridedCopy):

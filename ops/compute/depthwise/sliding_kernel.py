@@ -134,13 +134,13 @@ class _SlidingBlock:
         self.products = products
         self.window = products.window
         self.args = args
-        self.sources = sources
 
         self.lane = block * SLIDING_CHANNELS  # The block starts here in the per-channel arrays.
         self.packed = args.weights + block * products.size
         # In the input and the output, a last, partial block is moved back to overlap.
         self.channel = minimum(self.lane, args.region.channels - SLIDING_CHANNELS)
-        self.left_edge = self.channel - args.image.left * args.image.column_stride
+        self.sources = [(source + self.channel).opaque() for source in sources]
+        self.left_edge = -args.image.left * args.image.column_stride
         self.start = products.start(args.epilogue.bias + self.lane)
         columns = range(SLIDING_CHANNELS // isa.lanes)
         self.requantization = [

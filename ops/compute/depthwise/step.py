@@ -125,10 +125,11 @@ class Depthwise(WeightedStep):
         corner += first_column + inside.start * width.dilation
         pixel = (image * height.outputs + band.start + y) * width.outputs + x
         epilogue = self.epilogue_args(0, pixel * channels, image)
+        pixel_stride = self.input_pixel_stride or channels
         image_args = ImageArgs(
-            source=self.inputs[0].at(corner * channels, self.source_type),
-            source_stride=channels * width.size * height.dilation,
-            column_stride=channels * width.dilation,
+            source=self.inputs[0].at(corner * pixel_stride, self.source_type),
+            source_stride=pixel_stride * width.size * height.dilation,
+            column_stride=pixel_stride * width.dilation,
             padding_row=self.padding_row,
             top=-down.before,
             bottom=smaller(down.span(down.outputs) - down.before, down.size),

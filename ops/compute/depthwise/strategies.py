@@ -213,12 +213,13 @@ class SlidingStrategy(Strategy):
     @staticmethod
     def cycles_per_pixel(problem: Problem, layout: Layout) -> float:
         cycles, width = problem.target.costs.depthwise, problem.typical
+        scale = problem.target.costs.pipeline.scale(layout.dot)
         # Each block loads its filter once for a row, then reads, multiplies and rescales. Its 8
         # channels are 2 vectors.
         block_cycles = (
             cycles.sliding_filter / int(width.outputs)
             + cycles.sliding_column * int(width.stride)
-            + 2 * layout.k_groups * int(width.taps) * layout.dot.cycles.per_vector
+            + 2 * layout.k_groups * int(width.taps) * layout.dot.cycles.per_vector * scale
             + cycles.sliding_epilogue
         )
         return ceil_div(problem.channels, SLIDING_CHANNELS) * block_cycles
