@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from ..core.elements import FLOAT32, INT8, INT16, INT32, INT64
 from .arm_multipliers import NeonMultiplier, neon
-from .portable import Grid, Pipelined
+from .portable import Grid, Pipelined, Prefetch
 from .vector import (
     Pointer,
     Value,
@@ -57,7 +57,7 @@ class Sadalp(Pipelined, NeonMultiplier):
         weights: Pointer,
         k_groups: int,
         preloaded: Grid,
-        prefetches: list[Pointer],
+        prefetches: list[Prefetch],
         is_last: bool,
     ) -> tuple[Grid, Grid]:
         vectors = len(accumulators[0])
@@ -115,9 +115,9 @@ class Sadalp(Pipelined, NeonMultiplier):
                 pairs = neon("saddlp.v4i32.v8i16", sums[0], products[at])
                 sums[at % len(sums)] = in_order(partial(add, pairs), sums[at % len(sums)])
             if pending and index % 2:
-                pending.pop().prefetch()
-        for pointer in pending:
-            pointer.prefetch()
+                pending.pop()()
+        for prefetch in pending:
+            prefetch()
         accumulators = [sums[at : at + vectors] for at in range(0, len(sums), vectors)]
         return accumulators, [*registers, broadcasts.get((k_groups, 0), [])]
 
@@ -158,7 +158,7 @@ class FmlaInOrder(Pipelined, NeonMultiplier):
         weights: Pointer,
         k_groups: int,
         preloaded: Grid,
-        prefetches: list[Pointer],
+        prefetches: list[Prefetch],
         is_last: bool,
     ) -> tuple[Grid, Grid]:
         vectors = len(accumulators[0])
@@ -181,7 +181,7 @@ class FmlaInOrder(Pipelined, NeonMultiplier):
                 if row == 0 and loads_ahead:
                     halves.append(_upper_half(ahead))
                 elif pending:
-                    pending.pop().prefetch()
+                    pending.pop()()
                 if index == count - 1 and not is_last:  # The row's register has come free.
                     source = rows[row] + k_groups
                     upper, lower_half = _upper_half(source), _lower_half(source)
@@ -191,8 +191,8 @@ class FmlaInOrder(Pipelined, NeonMultiplier):
             if row_halves:
                 activations[-1] = _joined(*row_halves)
             current = following
-        for pointer in pending:
-            pointer.prefetch()
+        for prefetch in pending:
+            prefetch()
         return accumulators, [activations, [current], halves]
 
 

@@ -17,7 +17,7 @@ Requantization is a rescale of int32s, and then a narrowing that can read its re
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -29,6 +29,7 @@ from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum
 
 # These are a tile's accumulators: a list of vectors for each of its rows.
 Grid = list[list[Value]]
+Prefetch = Callable[[], None]  # Calling it emits one prefetch.
 
 
 class Multiplier:
@@ -151,7 +152,7 @@ class Pipelined(Multiplier):
         weights: Pointer,
         k_groups: int,
         preloaded: Grid,
-        prefetches: list[Pointer],
+        prefetches: list[Prefetch],
         is_last: bool,
     ) -> tuple[Grid, Grid]:
         """Do as `multiply` does, and spread the prefetches among the multiplies.

@@ -155,14 +155,18 @@ class Target(NamedTuple):
     def _clusters(self) -> float:
         return max(self.threads / CLUSTER_CORES, 1)
 
+    @property
+    def cached_bytes(self) -> float:
+        """What all the threads together can keep out of DRAM."""
+        return self.level2_bytes * self.threads + self.memory.level3_bytes * self._clusters
+
     def evicted_share(self, footprint: float) -> float:
         """Return the share of a tensor that goes to DRAM before it is read again.
 
         `footprint` is all that the threads touch meanwhile. Evictions begin well before a cache is
         full, since its sets fill unevenly and some cores evict at random.
         """
-        cached = self.level2_bytes * self.threads + self.memory.level3_bytes * self._clusters
-        return min(max(footprint / cached - _FIRST_EVICTIONS, 0), 1)
+        return min(max(footprint / self.cached_bytes - _FIRST_EVICTIONS, 0), 1)
 
     def miss_rate(self, footprint: float) -> float:
         """Return the share of some bytes that DRAM supplies, each time the threads go over them.

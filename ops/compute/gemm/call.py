@@ -85,8 +85,10 @@ class OutlierArgs(Arguments):
 
 
 class PrefetchArgs(Arguments):
-    """How the prefetches of the next panel are spread over the work on this one."""
+    """Weights that are needed later, and how their prefetches are spread over a call's work."""
 
+    prefetched: Address
+    bytes_per_panel: Integer
     bytes_per_row: Integer
     bytes_per_iteration: Integer
 

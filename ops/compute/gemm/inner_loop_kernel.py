@@ -12,6 +12,7 @@ an interval. The other applies a scale after each quantization block of the weig
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...core.buffers import ALIGNMENT
@@ -19,7 +20,7 @@ from ...core.elements import FLOAT32, INT32, INT64, UINT8
 from ...numerics.nibbles import NIBBLES
 from ...simd.loops import quotient, repeat_if_any
 from ...simd.nibbles import NibbleKGroups
-from ...simd.portable import Grid, Isa, Multiplier, Pipelined
+from ...simd.portable import Grid, Isa, Multiplier, Pipelined, Prefetch
 from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
 from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
@@ -135,12 +136,11 @@ class DepthLoop:
         segments, and 2 to skip the last.
         """
         args, weights = self.args, self.weights
-        # Each tile prefetches its share of the next panel, a little in every iteration.
+        # Each tile prefetches its share of some later weights, a little in every iteration.
         prefetches: list[Pointer] = []
         if args.prefetch and not self.dot.loop.stationary_k_groups:
-            prefetches = [
-                (weights + args.right.panel_size).view(UINT8) + row * args.prefetch.bytes_per_row
-            ]
+            share = self.panel * args.prefetch.bytes_per_panel + row * args.prefetch.bytes_per_row
+            prefetches = [args.prefetch.prefetched + share]
         if not (args.left.row_offsets and args.left.segment_offsets):
             # If LLVM saw how these relate, it would keep one and add the stride in every iteration.
             starts = [start.opaque() for start in self._starts(row, row_numbers)]
@@ -208,23 +208,27 @@ class DepthLoop:
         )
         return accumulators, *self._moved(k_groups, starts, weights), prefetches
 
-    def _prefetched(self, k_groups: int, state: Any) -> tuple[list[Pointer], list[Pointer]]:
-        """Return the addresses that one iteration prefetches, and the next state's last part."""
+    def _prefetched(self, k_groups: int, state: Any) -> tuple[list[Prefetch], list[Pointer]]:
+        """Return one iteration's prefetches, and the last part of the next one's state."""
         _, starts, weights, prefetches = state
-        addresses = list(prefetches)
+        # On Arm the lookahead or the core's own prefetcher takes them on to the level 1 cache.
+        level = 2 if self.isa.tier.is_arm else 1
+        emitters: list[Prefetch] = [partial(pointer.prefetch, level) for pointer in prefetches]
         if prefetch := self.args.prefetch:
             prefetches = [pointer + prefetch.bytes_per_iteration for pointer in prefetches]
         if lookahead := self.args.lookahead:
             nbytes = self._stored_size(k_groups) * weights.dtype.itemsize
-            addresses += lookahead_addresses(lookahead, starts, weights, nbytes)
-        return addresses, prefetches
+            emitters += [
+                at.prefetch for at in lookahead_addresses(lookahead, starts, weights, nbytes)
+            ]
+        return emitters, prefetches
 
     def _iteration(self, _: object, state: Any, k_groups: int = 0) -> Any:
         """Emit one iteration and its prefetches. It takes `unroll` k-groups if `k_groups` is 0."""
         k_groups = k_groups or self.dot.loop.unroll
-        addresses, prefetches = self._prefetched(k_groups, state)
-        for address in addresses:
-            address.prefetch()
+        emitters, prefetches = self._prefetched(k_groups, state)
+        for prefetch in emitters:
+            prefetch()
         return *self._advance(k_groups, state)[:-1], prefetches
 
     def _iterations(self, count: Value, state: Any) -> Any:
@@ -236,9 +240,9 @@ class DepthLoop:
         def iteration(_: object, both: Any, is_last: bool = False) -> Any:
             state, preloaded = both
             accumulators, starts, weights, _ = state
-            addresses, prefetches = self._prefetched(k_groups, state)
+            emitters, prefetches = self._prefetched(k_groups, state)
             accumulators, preloaded = multiplier.iterate(
-                accumulators, starts, self._panel(weights), k_groups, preloaded, addresses, is_last
+                accumulators, starts, self._panel(weights), k_groups, preloaded, emitters, is_last
             )
             return (accumulators, *self._moved(k_groups, starts, weights), prefetches), preloaded
 

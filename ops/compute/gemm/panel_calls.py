@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...core.algebra import Size, larger
 from ...core.buffers import ALIGNMENT
-from ...core.elements import INT8, INT16, INT32, limits
+from ...core.elements import INT8, INT16, INT32, UINT8, limits
 from ...core.sizes import Span, ceil_div, fixed_or, provably, round_up, varies
 from ...core.tensor import SCRATCH, Ref
 from ...target.tiers import Target
@@ -41,11 +41,17 @@ def _flush_interval(layout: PanelLayout) -> int | None:
     return k_groups // dot.loop.unroll - 1  # One iteration's worth is left for the tail.
 
 
-def prefetch_args(shape: GemmTile, rows: Size, panel_bytes: Size, iterations: Size) -> PrefetchArgs:
-    """Spread the next panel's bytes over the rows of this one, and the iterations of each tile."""
+def next_panel_prefetch(
+    shape: GemmTile, rows: Size, weights: Ref, panel_size: Size, iterations: Size
+) -> PrefetchArgs:
+    """Spread each next panel's bytes over the rows of this one, and the iterations of each tile."""
+    panel_bytes = panel_size * weights.dtype.itemsize
     share = ceil_div(panel_bytes, rows)
     return PrefetchArgs(
-        bytes_per_row=share, bytes_per_iteration=ceil_div(share * shape.height, iterations)
+        prefetched=weights.advance(panel_size)._replace(dtype=UINT8),
+        bytes_per_panel=panel_bytes,
+        bytes_per_row=share,
+        bytes_per_iteration=ceil_div(share * shape.height, iterations),
     )
 
 
@@ -142,7 +148,7 @@ class PanelCalls:
         is_one_tile = shape.height == 1 or provably(rows <= shape.height)
         widens_in_registers = is_one_tile and self.channel_layout.depth <= _MAX_DEPTH_TIMES_16
         if not layout.is_compressed or widens_in_registers:
-            prefetch = self._prefetch(shape, rows, panel_size * weights.dtype.itemsize)
+            prefetch = self._prefetch(shape, rows, weights, panel_size)
             yield ReadyPanels(part, weights, panel_size, prefetch)
             return
         wide = SCRATCH.at(self.spare_offset, layout.dot.weight)
@@ -166,11 +172,16 @@ class PanelCalls:
         rows = round_up(self.distances.rows, tile_bytes) if is_small else self.distances.rows // 2
         return LookaheadArgs(rows_ahead=rows, weights_ahead=self.distances.weights)
 
-    def _prefetch(self, shape: GemmTile, rows: Size, panel_bytes: Size) -> PrefetchArgs | None:
+    @property
+    def iterations(self) -> Size:
+        """The iterations of one tile, over all its segments."""
+        layout = self.layout
+        return larger(layout.k_groups // layout.dot.loop.unroll * layout.segments, 1)
+
+    def _prefetch(
+        self, shape: GemmTile, rows: Size, weights: Ref, panel_size: Size
+    ) -> PrefetchArgs | None:
         # A single row has no work to hide a fetch behind, and AMX's kernel has no prefetches.
         if not self.prefetches or shape.height == 1 or self.layout.dot.packing.is_amx:
             return None
-        iterations = larger(
-            self.layout.k_groups // self.layout.dot.loop.unroll * self.layout.segments, 1
-        )
-        return prefetch_args(shape, rows, panel_bytes, iterations)
+        return next_panel_prefetch(shape, rows, weights, panel_size, self.iterations)

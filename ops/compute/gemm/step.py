@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...core.algebra import Size, bounded, estimate, highest, lowest, smaller
-from ...core.buffers import Array
+from ...core.buffers import ALIGNMENT, Array
 from ...core.elements import INT32
 from ...core.sizes import Span, ceil_div, fixed_or, round_up, varies
 from ...core.tensor import SCRATCH, Ref, Tensor
@@ -25,7 +25,7 @@ from ..weighted.call import EpilogueArgs
 from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
 from .blocking import plan_blocks
-from .call import DepthArgs, EdgeArgs, GemmCall, GemmTile, LeftArgs, RightArgs
+from .call import DepthArgs, EdgeArgs, GemmCall, GemmTile, LeftArgs, PrefetchArgs, RightArgs
 from .edges import PaddedEdges, can_skip_padding
 from .im2col import Geometry, PatchBlock, segment_length
 from .panel_calls import PanelCalls, ReadyPanels
@@ -47,6 +47,7 @@ class _RowBlock(NamedTuple):
     row_terms: Ref | None  # These are each row's sum times the weight offset, from `_sum_rows`.
     edges: EdgeArgs | None
     destination: Block  # The results go to this part of the output.
+    first_row: Size  # The block starts at this row of the step's grid.
     matrix: Size  # The rows are multiplied by this matrix of weights.
     first_params: Size  # The first row's dynamic quantization parameters have this index.
 
@@ -59,6 +60,7 @@ class Gemm(WeightedStep):
     """
 
     takes_pixel_strides = True  # A subclass that addresses its rows in another way clears this.
+    later_weights: tuple[Ref, int] | None = None  # It prefetches so many bytes from this address.
 
     def __init__(
         self,
@@ -172,6 +174,33 @@ class Gemm(WeightedStep):
         missed = columns * row_bytes * target.miss_rate(row_bytes + weight_bytes / max(columns, 1))
         return blocks * (missed + weight_bytes * target.miss_rate(row_bytes + weight_bytes))
 
+    @property
+    def prefetch_capacity(self) -> int:
+        """How many bytes of `later_weights` it can take, at one cache line in each iteration."""
+        layout, tiles = self.layout, self.tiles[0]
+        has_loop = not (layout.dot.loop.stationary_k_groups or layout.is_compressed)
+        # Any other grid, such as a batched matmul's, does not have each row once for each panel.
+        if not (has_loop and self.window and self.geometry.groups == 1 and tiles.height > 1):
+            return 0
+        iterations = self.rows // tiles.height * layout.panel_count * self.calls.iterations
+        return fixed_or(iterations, 0) * ALIGNMENT
+
+    def _later_prefetch(
+        self, part: _RowBlock, shape: GemmTile, run_number: int, ready: ReadyPanels
+    ) -> PrefetchArgs | None:
+        """Return a call's share of `later_weights`, which are spread evenly over the grid."""
+        if not self.later_weights:
+            return None
+        start, nbytes = self.later_weights
+        per_row = ceil_div(nbytes, int(self.rows * self.layout.panel_count))
+        panel = ready.panels.start + sum(run.panels for run in self.layout.runs[:run_number])
+        return PrefetchArgs(
+            prefetched=start.advance((panel * self.rows + part.first_row) * per_row),
+            bytes_per_panel=self.rows * per_row,
+            bytes_per_row=per_row,
+            bytes_per_iteration=ceil_div(per_row * shape.height, int(self.calls.iterations)),
+        )
+
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Yield each block of the left operand, with the index of its first matrix of weights.
 
@@ -216,6 +245,7 @@ class Gemm(WeightedStep):
                         destination=destination._replace(
                             offset=destination.offset + group * self.channels
                         ),
+                        first_row=block.rows.start + rows_before,
                         matrix=matrix + group,
                         first_params=block.first_params,
                     )
@@ -294,7 +324,7 @@ class Gemm(WeightedStep):
                 target_stride=target_stride,
                 row_terms=part.row_terms,
                 outliers=self.panels.outlier_args(run_number, ready.panels.start),
-                prefetch=ready.prefetch,
+                prefetch=self._later_prefetch(part, shape, run_number, ready) or ready.prefetch,
                 lookahead=self.calls.lookahead(shape, self.input_pixel_stride),
             )
             emitter.call(gemm)

@@ -102,6 +102,7 @@ class WeightedStep(Step):
         self.has_int64_sums = (
             self.scaling.in_64_bits and channel_layout.max_int16_sum + weights.largest_bias >= 2**31
         )
+        self.packed_filter = packed
         self.weight_bytes = sum(estimate(tensor.nbytes) for tensor in packed)
         self.inputs += [tensor for tensor in packed if not tensor.is_constant]
         if self.scaled:

@@ -194,7 +194,7 @@ def iterate_tile(isa, dot, starts, rows, weights, k_groups):
         sources = [row + done * dot.kr for row in rows]
         panel = weights + done * vectors * isa.lanes * dot.kr
         if is_pipelined:
-            prefetches = [pointer + 512 for pointer in (*sources, panel)]
+            prefetches = [(pointer + 512).prefetch for pointer in (*sources, panel)]
             is_last = done + unroll == k_groups
             accumulators, preloaded = multiplier.iterate(
                 accumulators, sources, panel, unroll, preloaded, prefetches, is_last

@@ -25,7 +25,7 @@ from ....target.tiers import Target
 from ...emitter import Emitter
 from ...gemm.call import DepthArgs, GemmCall, GemmTile, LeftArgs, OutlierArgs, RightArgs
 from ...gemm.im2col import Geometry
-from ...gemm.panel_calls import prefetch_args
+from ...gemm.panel_calls import next_panel_prefetch
 from ...gemm.step import Gemm
 from ...step import Block
 from ...weighted.weights import Weights, staged_offset
@@ -220,7 +220,7 @@ class ByteWinograd(Gemm):
             right=RightArgs(weights=self._weights_at(number), panels=1, panel_size=size),
             target_stride=POINTS * width,
             outliers=self._outlier_args(number),
-            prefetch=prefetch_args(shape, rows, size, iterations)
+            prefetch=next_panel_prefetch(shape, rows, self._weights_at(number), size, iterations)
             if self.calls.prefetches
             else None,
         )
