@@ -23,6 +23,9 @@ from ..ir.schedule import Schedule
 _CACHE_SHARE = 0.35  # Weights that are fetched early may fill this much of the caches.
 _BUS_SHARE = 0.7  # A step may keep the bus this busy. Beyond that its own loads would wait.
 _NEEDY_SHARE = 0.4  # A step's weights are fetched early if they would keep the bus this busy.
+# These are a model's weights as a multiple of the caches. A smaller model stays in them from one
+# run to the next. In a larger one the bus is seldom idle, and early weights evict the activations.
+_SMALLEST_MODEL, _LARGEST_MODEL = 0.6, 2
 
 
 @dataclass
@@ -37,8 +40,8 @@ class _Pending:
 def prefetch_weights(schedule: Schedule) -> None:
     target = schedule.target
     steps = [member for step in schedule.steps for member in step.members]
-    # Weights that stay in the caches from one run to the next need no prefetch.
-    if not (target.tier.is_arm and target.evicted_share(sum(s.weight_bytes for s in steps)) > 0.5):
+    model_share = sum(step.weight_bytes for step in steps) / target.cached_bytes
+    if not (target.tier.is_arm and _SMALLEST_MODEL < model_share < _LARGEST_MODEL):
         return
     pending = deque(
         _Pending(position, weights)

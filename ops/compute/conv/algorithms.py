@@ -315,8 +315,8 @@ class ByteWinogradColumns(ConvAlgorithm):
 # The margins are estimates. They allow for the errors of each entry's cost model.
 CONV_ALGORITHMS = (
     DirectGemm("gemm"),
-    WinogradTiles("winograd_4x4", side=4, margin=0.85),
-    WinogradTiles("winograd_2x2", side=2, margin=0.85),
+    WinogradTiles("winograd_4x4", side=4, margin=0.92),
+    WinogradTiles("winograd_2x2", side=2, margin=0.92),
     ZeroSkipping("zero_skipping", margin=0.9),
     ByteWinogradColumns("byte_winograd", margin=0.92),
 )

@@ -106,7 +106,8 @@ def direct_cycles(target: Target, dot: Dot, shape: LayerShape) -> float:
         for width in _widths(target, shape.outputs)
     )
     weight_bytes = TAPS**2 * shape.inputs * shape.outputs * dot.weight.itemsize
-    return target.beside_fetch(cycles / target.threads, weight_bytes)
+    evicting = target.dram_cycles(target.cold_bytes(weight_bytes))
+    return target.beside_fetch(cycles / target.threads, weight_bytes) + evicting
 
 
 def _widths(target: Target, outputs: int) -> range:
@@ -225,6 +226,7 @@ class _Layer:
         missed = blocks * panels * per_panel * target.miss_rate(per_panel)
         missed += (blocks * (per_block + per_panel) - filter_bytes) * target.miss_rate(per_block)
         missed += target.cold_bytes(per_block - filter_bytes) / 2  # Often the next layer is alike.
+        missed += target.cold_bytes(filter_bytes)  # Fetching it evicts what other steps will need.
         # Only the first block can hide the filter's first fetch.
         cycles = blocking.task_cycles(down, self.across, panels) / blocks
         first = target.beside_fetch(cycles, filter_bytes)
