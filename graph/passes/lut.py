@@ -33,11 +33,17 @@ def tabulate(graph: Graph, context: Context) -> None:
     The entries come from running the chain's own kernels, so every rounding on the way is kept.
     """
     functions: dict[Tensor, _Function] = {}
+    unstored: dict[Tensor, _Function] = {}
     composed: dict[Tensor, Node] = {}
     replacements = {}
     for node in graph.nodes:
-        if function := _compose(node, functions, context.evaluate):
+        # A table reads a result that must be stored anyway, in preference to that result's own
+        # source. That leaves the source with one reader, which its producer can take as a post-op.
+        function = _compose(node, unstored, context.evaluate)
+        if function := function or _compose(node, functions, context.evaluate):
             functions[node.output] = function
+            if node.output.dtype not in BYTES or not _is_stored(node.output, graph):
+                unstored[node.output] = function
             composed[node.output] = node
             if node.output.dtype in BYTES:
                 options = Parameters(table=function.values)
@@ -47,6 +53,12 @@ def tabulate(graph: Graph, context: Context) -> None:
     graph.prune()
     if composed:
         _attribute_pruned(graph, composed)
+
+
+def _is_stored(tensor: Tensor, graph: Graph) -> bool:
+    """Whether a tensor is needed as it is, by the graph's user or by a node that is no table."""
+    readers = (operator_of(node).traits for node in graph.consumers(tensor))
+    return graph.is_output(tensor) or any(Trait.ELEMENTWISE not in traits for traits in readers)
 
 
 def _attribute_pruned(graph: Graph, composed: dict[Tensor, Node]) -> None:
