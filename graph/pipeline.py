@@ -47,7 +47,7 @@ from .schedule.attention import join_attention
 from .schedule.depth_first import tile_depth_first
 from .schedule.epilogue_fusion import fuse_epilogues
 from .schedule.loops import loop_bodies
-from .schedule.prefetching import prefetch_weights
+from .schedule.prefetching import assign_prefetches
 from .schedule.preparation import drop_empty_steps, pack_weights
 from .schedule.state import settle_state
 
@@ -115,7 +115,7 @@ PASSES = (
     # Tile across steps, so that the tensors between them stay in cache.
     StepPass("attention", join_attention, When.FUSING),
     StepPass("depth-first", tile_depth_first, When.FUSING | When.DEPTH_FIRST),
-    StepPass("prefetch-weights", prefetch_weights),
+    StepPass("prefetch", assign_prefetches),
     # Store new state. Whether that can be done in place depends on the steps' final order.
     StepPass("state", settle_state),
 )

@@ -1,8 +1,8 @@
-"""Have GEMMs prefetch the weights of later steps, while the memory bus would be idle.
+"""Have GEMMs prefetch what later work needs, while the memory bus would be idle.
 
-A network's early layers have few weights and many multiplies, and its late layers the reverse. On a
-narrow bus those then wait for DRAM. So the fetches are moved forward, as far as the caches can hold
-what has been fetched early.
+Each GEMM can prefetch one stream of data beside its multiplies. That is the next band of a large
+input, which a copy or a pointwise step would otherwise wait for. Or it is a later step's weights:
+a network's early layers have few weights and many multiplies, and its late layers the reverse.
 """
 
 from __future__ import annotations
@@ -10,16 +10,21 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 
+from ...ops.compute.gemm.call import PREFETCHED_PLANES
+from ...ops.compute.gemm.panel_calls import Stream
 from ...ops.compute.gemm.step import Gemm
 from ...ops.compute.step import Step
 from ...ops.compute.weighted.step import WeightedStep
 from ...ops.core.algebra import estimate
 from ...ops.core.elements import UINT8
+from ...ops.core.sizes import varies
 from ...ops.core.tensor import Ref, Tensor
 from ...ops.target.tiers import Target
 from ..ir.schedule import Schedule
+from .bands import DepthFirstGroup
 
 # These shares were set against the simulated Pi 5.
+_COLD_SHARE = 0.4  # An input is prefetched if this much of it is likely to have left the caches.
 _CACHE_SHARE = 0.35  # Weights that are fetched early may fill this much of the caches.
 _BUS_SHARE = 0.7  # A step may keep the bus this busy. Beyond that its own loads would wait.
 _NEEDY_SHARE = 0.4  # A step's weights are fetched early if they would keep the bus this busy.
@@ -37,11 +42,40 @@ class _Pending:
     fetched: int = 0
 
 
-def prefetch_weights(schedule: Schedule) -> None:
+def assign_prefetches(schedule: Schedule) -> None:
+    """Give GEMMs their streams, on Arm. An x86 machine has a wider bus and larger caches."""
+    if schedule.target.tier.is_arm:
+        for step in schedule.steps:
+            if isinstance(step, DepthFirstGroup):
+                _prefetch_inputs(step, schedule)
+        steps = [member for step in schedule.steps for member in step.members]
+        _prefetch_weights(steps, schedule.target)
+
+
+def _prefetch_inputs(group: DepthFirstGroup, schedule: Schedule) -> None:
+    """Prefetch the next band of each input that comes from DRAM, and is not multiplied in place."""
     target = schedule.target
-    steps = [member for step in schedule.steps for member in step.members]
+    free = [step for step in group.members if isinstance(step, Gemm) and not step.calls.prefetches]
+    for step, window, progress in group.parts:
+        source = step.inputs[0]
+        is_in_place = isinstance(step, Gemm) and not step.patches.staged
+        is_dense = step.windowed_inputs and not step.input_pixel_stride
+        if source in group.inner or is_in_place or not is_dense or varies(source.nbytes):
+            continue
+        nbytes, planes = int(source.nbytes), window.input_planes
+        if target.cold_bytes(nbytes) < nbytes * _COLD_SHARE or planes not in (1, PREFETCHED_PLANES):
+            continue
+        rows = (progress.scale * group.band * group.multiple + 1) * window.stride
+        ahead = rows * nbytes // (planes * int(window.images * window.input_height))
+        if gemm := next((each for each in free if each.stream_capacity >= nbytes // planes), None):
+            gemm.stream = Stream(Ref(source, ahead, UINT8), nbytes // planes, planes > 1)
+            free.remove(gemm)
+
+
+def _prefetch_weights(steps: list[Step], target: Target) -> None:
+    """Move the fetches of weights forward, as far as the caches can hold what has been fetched."""
     model_share = sum(step.weight_bytes for step in steps) / target.cached_bytes
-    if not (target.tier.is_arm and _SMALLEST_MODEL < model_share < _LARGEST_MODEL):
+    if not _SMALLEST_MODEL < model_share < _LARGEST_MODEL:
         return
     pending = deque(
         _Pending(position, weights)
@@ -56,8 +90,9 @@ def prefetch_weights(schedule: Schedule) -> None:
         held -= early[position]
         while pending and pending[0].position <= position:
             pending.popleft()
-        # A GEMM has one stream of prefetches, which it may need for its own next panels.
-        if not (pending and isinstance(step, Gemm)) or _is_needy(step, early[position], target):
+        if not (pending and isinstance(step, Gemm)) or step.stream:
+            continue
+        if _is_needy(step, early[position], target):  # It must prefetch its own next panels.
             continue
         wanted = pending[0]
         spare = _bus_bytes(step, target) * _BUS_SHARE - (step.weight_bytes - early[position])
@@ -65,9 +100,9 @@ def prefetch_weights(schedule: Schedule) -> None:
         left = int(wanted.weights.nbytes) - wanted.fetched
         # Data that are fetched too early would be evicted by what the steps between them touch.
         between = sum(_bytes_touched(each) for each in steps[position : wanted.position])
-        nbytes = int(min(spare, room, left, step.prefetch_capacity))
+        nbytes = int(min(spare, room, left, step.stream_capacity))
         if nbytes >= min(left, spare / 2) > 0 and between < target.cached_bytes:
-            step.later_weights = Ref(wanted.weights, wanted.fetched, UINT8), nbytes
+            step.stream = Stream(Ref(wanted.weights, wanted.fetched, UINT8), nbytes)
             wanted.fetched += nbytes
             early[wanted.position] += nbytes
             held += nbytes

@@ -19,6 +19,7 @@ from ..weighted.call import EpilogueCall
 # An outlier's record has a header of this many bytes. It starts with two int32s: the segment, and
 # the position within that segment.
 OUTLIER_HEADER = 16
+PREFETCHED_PLANES = 3  # These are the colours of a planar image.
 
 
 class GemmTile(NamedTuple):
@@ -85,12 +86,14 @@ class OutlierArgs(Arguments):
 
 
 class PrefetchArgs(Arguments):
-    """Weights that are needed later, and how their prefetches are spread over a call's work."""
+    """Data that are needed later, and how their prefetches are spread over a call's work."""
 
     prefetched: Address
     bytes_per_panel: Integer
     bytes_per_row: Integer
     bytes_per_iteration: Integer
+    # If given, `PREFETCHED_PLANES` planes that lie so many bytes apart are prefetched side by side.
+    plane_bytes: MaybeInteger = ABSENT
 
 
 class LookaheadArgs(Arguments):

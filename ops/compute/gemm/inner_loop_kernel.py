@@ -24,7 +24,7 @@ from ...simd.portable import Grid, Isa, Multiplier, Pipelined, Prefetch
 from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
 from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
-from .call import OUTLIER_HEADER, GemmCall, LookaheadArgs, OutlierArgs
+from .call import OUTLIER_HEADER, PREFETCHED_PLANES, GemmCall, LookaheadArgs, OutlierArgs
 
 # A quantization block of up to this many iterations is unrolled whole. The limit is an estimate,
 # which bounds the size of the code.
@@ -136,11 +136,14 @@ class DepthLoop:
         segments, and 2 to skip the last.
         """
         args, weights = self.args, self.weights
-        # Each tile prefetches its share of some later weights, a little in every iteration.
+        # Each tile prefetches its share of some later data, a little in every iteration.
         prefetches: list[Pointer] = []
-        if args.prefetch and not self.dot.loop.stationary_k_groups:
+        if args.prefetch:
             share = self.panel * args.prefetch.bytes_per_panel + row * args.prefetch.bytes_per_row
             prefetches = [args.prefetch.prefetched + share]
+            if self.dot.loop.stationary_k_groups:  # Such a tile has no iterations.
+                for prefetch in self._later_prefetches(prefetches.pop()):
+                    prefetch()
         if not (args.left.row_offsets and args.left.segment_offsets):
             # If LLVM saw how these relate, it would keep one and add the stride in every iteration.
             starts = [start.opaque() for start in self._starts(row, row_numbers)]
@@ -208,12 +211,19 @@ class DepthLoop:
         )
         return accumulators, *self._moved(k_groups, starts, weights), prefetches
 
+    def _later_prefetches(self, pointer: Pointer) -> list[Prefetch]:
+        assert self.args.prefetch
+        pointers = [pointer]
+        if (plane_bytes := self.args.prefetch.plane_bytes) is not None:
+            pointers += [pointer + plane * plane_bytes for plane in range(1, PREFETCHED_PLANES)]
+        # On Arm the lookahead or the core's own prefetcher takes them on to the level 1 cache.
+        level = 2 if self.isa.tier.is_arm else 1
+        return [partial(each.prefetch, level) for each in pointers]
+
     def _prefetched(self, k_groups: int, state: Any) -> tuple[list[Prefetch], list[Pointer]]:
         """Return one iteration's prefetches, and the last part of the next one's state."""
         _, starts, weights, prefetches = state
-        # On Arm the lookahead or the core's own prefetcher takes them on to the level 1 cache.
-        level = 2 if self.isa.tier.is_arm else 1
-        emitters: list[Prefetch] = [partial(pointer.prefetch, level) for pointer in prefetches]
+        emitters = [each for pointer in prefetches for each in self._later_prefetches(pointer)]
         if prefetch := self.args.prefetch:
             prefetches = [pointer + prefetch.bytes_per_iteration for pointer in prefetches]
         if lookahead := self.args.lookahead:

@@ -55,6 +55,14 @@ def next_panel_prefetch(
     )
 
 
+class Stream(NamedTuple):
+    """Data that a GEMM prefetches for later use, in step with its progress down its rows."""
+
+    start: Ref
+    nbytes: int
+    is_planar: bool = False  # If set, `PREFETCHED_PLANES` planes have `nbytes` each.
+
+
 class ReadyPanels(NamedTuple):
     """Neighbouring panels of one run, in a form that one call of the kernel can take."""
 
@@ -84,7 +92,7 @@ class PanelCalls:
         self.lanes = target.tier.lanes
         self.distances = target.costs.lookahead
         self.patches = blocking.patches
-        self.prefetches = blocking.prefetches
+        self.prefetches = blocking.prefetches and not layout.dot.loop.stationary_k_groups
         self.spare_offset = round_up(blocking.scratch, ALIGNMENT)
         self.scratch = blocking.scratch
         self.flush_interval = (
@@ -176,7 +184,24 @@ class PanelCalls:
     def iterations(self) -> Size:
         """The iterations of one tile, over all its segments."""
         layout = self.layout
+        if layout.dot.loop.stationary_k_groups:
+            return 1
         return larger(layout.k_groups // layout.dot.loop.unroll * layout.segments, 1)
+
+    def stream_prefetch(
+        self, stream: Stream, shape: GemmTile, rows: Span, all_rows: int, panel: Size
+    ) -> PrefetchArgs:
+        """Return the share of a stream for some rows, from this panel of the matrix on."""
+        per_row = ceil_div(stream.nbytes, all_rows * int(self.layout.panel_count))
+        per_panel = rows.length * per_row
+        start = rows.start * stream.nbytes // all_rows + panel * per_panel
+        return PrefetchArgs(
+            prefetched=stream.start.advance(start),
+            bytes_per_panel=per_panel,
+            bytes_per_row=per_row,
+            bytes_per_iteration=ceil_div(per_row * shape.height, int(self.iterations)),
+            plane_bytes=stream.nbytes if stream.is_planar else None,
+        )
 
     def _prefetch(
         self, shape: GemmTile, rows: Size, weights: Ref, panel_size: Size

@@ -25,10 +25,10 @@ from ..weighted.call import EpilogueArgs
 from ..weighted.step import WeightedStep
 from ..weighted.weights import Weights
 from .blocking import plan_blocks
-from .call import DepthArgs, EdgeArgs, GemmCall, GemmTile, LeftArgs, PrefetchArgs, RightArgs
+from .call import DepthArgs, EdgeArgs, GemmCall, GemmTile, LeftArgs, RightArgs
 from .edges import PaddedEdges, can_skip_padding
 from .im2col import Geometry, PatchBlock, segment_length
-from .panel_calls import PanelCalls, ReadyPanels
+from .panel_calls import PanelCalls, ReadyPanels, Stream
 from .panels import pack_panels
 from .runtime_packing import RuntimeMatrices, pack_at_run_time
 from .tiling import TYPICAL_ROWS, PanelRun, TileChoice
@@ -60,7 +60,7 @@ class Gemm(WeightedStep):
     """
 
     takes_pixel_strides = True  # A subclass that addresses its rows in another way clears this.
-    later_weights: tuple[Ref, int] | None = None  # It prefetches so many bytes from this address.
+    stream: Stream | None = None  # If set, it is prefetched in place of each next panel.
 
     def __init__(
         self,
@@ -175,31 +175,14 @@ class Gemm(WeightedStep):
         return blocks * (missed + weight_bytes * target.miss_rate(row_bytes + weight_bytes))
 
     @property
-    def prefetch_capacity(self) -> int:
-        """How many bytes of `later_weights` it can take, at one cache line in each iteration."""
+    def stream_capacity(self) -> int:
+        """How many bytes a `stream` can have, at one cache line in each iteration."""
         layout, tiles = self.layout, self.tiles[0]
-        has_loop = not (layout.dot.loop.stationary_k_groups or layout.is_compressed)
         # Any other grid, such as a batched matmul's, does not have each row once for each panel.
-        if not (has_loop and self.window and self.geometry.groups == 1 and tiles.height > 1):
+        if layout.is_compressed or not (self.window and self.geometry.groups == 1):
             return 0
         iterations = self.rows // tiles.height * layout.panel_count * self.calls.iterations
-        return fixed_or(iterations, 0) * ALIGNMENT
-
-    def _later_prefetch(
-        self, part: _RowBlock, shape: GemmTile, run_number: int, ready: ReadyPanels
-    ) -> PrefetchArgs | None:
-        """Return a call's share of `later_weights`, which are spread evenly over the grid."""
-        if not self.later_weights:
-            return None
-        start, nbytes = self.later_weights
-        per_row = ceil_div(nbytes, int(self.rows * self.layout.panel_count))
-        panel = ready.panels.start + sum(run.panels for run in self.layout.runs[:run_number])
-        return PrefetchArgs(
-            prefetched=start.advance((panel * self.rows + part.first_row) * per_row),
-            bytes_per_panel=self.rows * per_row,
-            bytes_per_row=per_row,
-            bytes_per_iteration=ceil_div(per_row * shape.height, int(self.calls.iterations)),
-        )
+        return fixed_or(iterations, 0) * ALIGNMENT if tiles.height > 1 else 0
 
     def blocks(self, emitter: Emitter, rows: Span) -> Iterator[tuple[PatchBlock, Size]]:
         """Yield each block of the left operand, with the index of its first matrix of weights.
@@ -310,6 +293,11 @@ class Gemm(WeightedStep):
         if self._bias_matrices() > 1:
             channel_offset += part.matrix * round_up(self.channels, self.tier.lanes)
         bias = self._bias_at(channel_offset, part.matrix)
+        prefetch = ready.prefetch
+        if self.stream:
+            rows = Span(part.first_row, destination.rows)
+            panel = ready.panels.start + sum(run.panels for run in self.layout.runs[:run_number])
+            prefetch = self.calls.stream_prefetch(self.stream, shape, rows, int(self.rows), panel)
 
         def call(epilogue: EpilogueArgs, weights: Ref, panels: Size, target_stride: Size) -> None:
             gemm = GemmCall(
@@ -324,7 +312,7 @@ class Gemm(WeightedStep):
                 target_stride=target_stride,
                 row_terms=part.row_terms,
                 outliers=self.panels.outlier_args(run_number, ready.panels.start),
-                prefetch=self._later_prefetch(part, shape, run_number, ready) or ready.prefetch,
+                prefetch=prefetch,
                 lookahead=self.calls.lookahead(shape, self.input_pixel_stride),
             )
             emitter.call(gemm)
