@@ -11,7 +11,7 @@ from typing import ClassVar
 from ..core.elements import BFLOAT16, FLOAT16, INT16, INT32, INT64, UINT8
 from ..core.sizes import round_up
 from .arm_multipliers import BFLOATS, Bfmmla, ByLane, Sdot, SdotHalves, Smmla, SmmlaHalves, neon
-from .arm_pipelined import FmlaInOrder, Sadalp
+from .arm_pipelined import FmlaInOrder, Sadalp, SadalpInOrder
 from .portable import Isa, Multiplier
 from .vector import (
     Operand,
@@ -49,6 +49,7 @@ class Neon(Isa):
         "smlal": ByLane,
         "smlal_halves": ByLane,
         "sadalp": Sadalp,
+        "sadalp_in_order": SadalpInOrder,
         "sdot": Sdot,
         "sdot_halves": SdotHalves,
         "smmla": Smmla,

@@ -30,25 +30,65 @@ from .vector import (
 )
 
 
+class _WeightRegisters:
+    """The registers that hold a pair of k-groups of weights, for two columns each.
+
+    With `in_halves` they are loaded again as `FmlaInOrder` explains. Each is then joined as the
+    next one is loaded, or else as it is used.
+    """
+
+    def __init__(self, registers: Grid, in_halves: bool) -> None:
+        self._registers = [list(each) for each in registers]
+        self._in_halves = in_halves
+        self._unjoined: dict[tuple[int, int], tuple[Value, Value]] = {}
+
+    def get(self, which: int, column: int) -> Value:
+        if (which, column // 2) in self._unjoined:
+            self._join()
+        return self._registers[which][column // 2]
+
+    def pin(self, which: int, column: int) -> None:
+        (self._registers[which][column // 2],) = pinned([self.get(which, column)])
+
+    def reload(self, which: int, column: int, source: Pointer) -> None:
+        lanes = self._registers[which][column // 2].lanes
+        if self._in_halves and lanes == 16:
+            upper, lower = _upper_half(source), _lower_half(source)
+            self._join()
+            self._unjoined[which, column // 2] = lower, upper
+        else:
+            self._registers[which][column // 2] = source.load(lanes)
+
+    def all(self) -> Grid:
+        self._join()
+        return self._registers
+
+    def _join(self) -> None:
+        for (which, at), halves in self._unjoined.items():
+            self._registers[which][at] = _joined(*halves).view(INT8)
+        self._unjoined.clear()
+
+
 class Sadalp(Pipelined, NeonMultiplier):
     """smull, smlal and sadalp, which make 16 products in three instructions, on two pipes.
 
     It takes k-groups in pairs. A product from each shares a 16-bit lane, so their two weights must
     not both be -128. Each vector's smull is followed by the smlal of the vector before it, and by
-    the sadalp of the one before that.
+    the sadalp of the one before that. A register of weights serves two columns, since smull2 and
+    smlal2 take its upper half.
     """
+
+    loads_halves = False
 
     def preload(self, rows: list[Pointer], weights: Pointer, vectors: int) -> Grid:
         """Return the weights of two k-groups, and the first row's activations for those."""
         activations = _broadcast_pair(rows[0], 0)
-        return [*(self._load(weights, k_group, vectors) for k_group in (0, 1)), activations]
-
-    def _load(self, weights: Pointer, k_group: int, vectors: int) -> list[Value]:
-        return [self._register(weights, k_group, at, vectors) for at in range(0, vectors, 2)]
-
-    def _register(self, weights: Pointer, k_group: int, column: int, vectors: int) -> Value:
-        """Load the weights of a column and the next. smull2 and smlal2 take the upper half."""
-        return (weights + 8 * (k_group * vectors + column)).load(8 * min(2, vectors - column))
+        columns = range(0, vectors, 2)
+        registers = [
+            [(weights + 8 * (first + at)).load(8 * min(2, vectors - at)) for at in columns]
+            for first in (0, vectors)
+        ]
+        return [*registers, activations]
 
     def iterate(
         self,
@@ -62,7 +102,7 @@ class Sadalp(Pipelined, NeonMultiplier):
     ) -> tuple[Grid, Grid]:
         vectors = len(accumulators[0])
         sums = [total for row in accumulators for total in row]
-        *registers, activations = map(list, preloaded)
+        registers, activations = _WeightRegisters(preloaded[:2], self.loads_halves), preloaded[2]
         # Each product is for a pair of k-groups, a row and a column.
         work = [
             (k_group, row, column)
@@ -80,7 +120,7 @@ class Sadalp(Pipelined, NeonMultiplier):
         def multiply(index: int, which: int) -> Value:
             """Return the products of the first or the second k-group of a pair."""
             k_group, row, column = work[index]
-            operands = registers[which][column // 2], broadcasts[k_group, row][which]
+            operands = registers.get(which, column), broadcasts[k_group, row][which]
             halves = (operand.pieces(8)[column % 2] for operand in operands)
             return call("llvm.aarch64.neon.smull.v8i16", INT16, 8, *halves)
 
@@ -89,10 +129,8 @@ class Sadalp(Pipelined, NeonMultiplier):
             k_group, row, column = work[index]
             is_free = row == len(rows) - 1 and (column % 2 or column == vectors - 1)
             if is_free and has(k_group + 2):
-                at = column - column % 2
-                registers[which][at // 2] = self._register(
-                    weights, k_group + 2 + which, at, vectors
-                )
+                first = (k_group + 2 + which) * vectors + column - column % 2
+                registers.reload(which, column, weights + 8 * first)
 
         def load_next_row(index: int) -> None:
             k_group, row, column = work[index]
@@ -102,8 +140,7 @@ class Sadalp(Pipelined, NeonMultiplier):
 
         for index in range(len(work) + 2):
             if index < len(work):
-                at = work[index][2] // 2
-                (registers[0][at],) = pinned([registers[0][at]])
+                registers.pin(0, column=work[index][2])
                 (products[index],) = pinned([multiply(index, 0)])
                 reload(index, 0)
             if 0 <= (at := index - 1) < len(work):
@@ -119,7 +156,13 @@ class Sadalp(Pipelined, NeonMultiplier):
         for prefetch in pending:
             prefetch()
         accumulators = [sums[at : at + vectors] for at in range(0, len(sums), vectors)]
-        return accumulators, [*registers, broadcasts.get((k_groups, 0), [])]
+        return accumulators, [*registers.all(), broadcasts.get((k_groups, 0), [])]
+
+
+class SadalpInOrder(Sadalp):
+    """`Sadalp` for an in-order core, which loads its weights in halves."""
+
+    loads_halves = True
 
 
 def _broadcast_pair(row: Pointer, k_group: int) -> list[Value]:

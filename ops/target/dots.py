@@ -180,6 +180,7 @@ SADALP = Dot(
     packing=Packing(k_group_multiple=2),
     registers=RegisterUse(temporaries=8),
 )
+SADALP_IN_ORDER = SADALP._replace(name="sadalp_in_order")
 SDOT = Dot(
     "sdot",
     INT8,

@@ -7,9 +7,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...core.elements import FLOAT32, INT8, DType
+from ...core.elements import INT8, DType
 from ...core.sizes import ceil_div, round_up
-from ...target.dots import FMLA, FMLA_IN_ORDER, SDOT, Dot, weight_stationary
+from ...target.dots import (
+    FMLA,
+    FMLA_IN_ORDER,
+    SADALP,
+    SADALP_IN_ORDER,
+    SDOT,
+    Dot,
+    weight_stationary,
+)
 from ...target.tiers import Target
 from ..weighted.algorithm import ALWAYS, UNPROFITABLE, Algorithm
 from .tiling import best_height
@@ -17,6 +25,7 @@ from .tiling import best_height
 _MAX_STATIONARY_DEPTH = 32  # A deeper panel does not fit the registers.
 # Fewer rows would not repay the loading of a whole panel. This is an estimate.
 _MIN_STATIONARY_ROWS = 32
+_IN_ORDER_DOTS = {FMLA: FMLA_IN_ORDER, SADALP: SADALP_IN_ORDER}
 
 
 class GemmLayer(NamedTuple):
@@ -60,16 +69,16 @@ class WeightStationary(OutputStationary):
 
 
 class InOrder(OutputStationary):
-    """Float weights are loaded in halves, which an in-order core overlaps with its multiplies."""
+    """Weights are loaded in halves, which an in-order core overlaps with its multiplies."""
 
     def applies(self, layer: GemmLayer) -> bool:
-        return layer.dot is FMLA and layer.weight_type == FLOAT32
+        return layer.dot in _IN_ORDER_DOTS and layer.weight_type == layer.dot.weight
 
     def cost(self, layer: GemmLayer) -> float:
         return super().cost(layer) if layer.target.costs.in_order else UNPROFITABLE
 
     def build(self, layer: GemmLayer) -> Dot:
-        return FMLA_IN_ORDER
+        return _IN_ORDER_DOTS[layer.dot]
 
 
 class Amx(OutputStationary):

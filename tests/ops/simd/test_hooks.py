@@ -38,7 +38,7 @@ from tflite_accel.ops.numerics.quantization import round_half_away
 from tflite_accel.ops.numerics.scaling import Rounding, pack_multipliers, requantization_names
 from tflite_accel.ops.simd import arm, x86  # noqa: F401  (They define the subclasses.)
 from tflite_accel.ops.simd.portable import Isa, Multiplier, Pipelined
-from tflite_accel.ops.target.dots import FMLA_IN_ORDER, SADALP
+from tflite_accel.ops.target.dots import FMLA_IN_ORDER, SADALP, SADALP_IN_ORDER
 from tflite_accel.ops.target.tiers import TIERS
 from tflite_accel.system import host
 
@@ -356,7 +356,11 @@ def test_pause(cpu, rng):
 
 def dots_of(cpu):
     dots = cpu.floats, cpu.shorts, cpu.shorts_for(INT16), cpu.bytes, cpu.halves, *cpu.reduced
-    return [dot for dot in (*dots, cpu.is_arm and FMLA_IN_ORDER) if dot]
+    return [
+        dot
+        for dot in (*dots, cpu.is_arm and FMLA_IN_ORDER, cpu.bytes is SADALP and SADALP_IN_ORDER)
+        if dot
+    ]
 
 
 def lanes_of(cpu, dot):
@@ -414,7 +418,7 @@ def check_multiply(cpu, rng, dot, k_groups, vectors, rows=4, name="multiply_tile
     check(cpu, name, *arguments, expected=expected, has_portable=has_portable)
 
 
-PIPELINED_DOTS = {dot.name: dot for dot in (SADALP, FMLA_IN_ORDER)}
+PIPELINED_DOTS = {dot.name: dot for dot in (SADALP, SADALP_IN_ORDER, FMLA_IN_ORDER)}
 
 
 @holds("preload", "iterate")

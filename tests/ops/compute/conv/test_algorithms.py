@@ -61,6 +61,14 @@ CASES = [
         "weight_stationary", "int8", (1, 1, 3, 22), conv(1, 20), "dot=sdot_stationary", is_dotprod
     ),
     case("in_order", "float32", (1, 3, 5, 9), conv(1, 20), "fmla_in_order", lambda t: t.is_arm),
+    case(
+        "in_order",
+        "int8",
+        (1, 3, 5, 44),
+        conv(1, 20),
+        "sadalp_in_order",
+        lambda t: t.name == "neon",
+    ),
     case("amx", "int8", (1, 1, 2, 9), conv(1, 20), "tdpbusd", lambda t: t.matrix_bytes),
 ]
 
