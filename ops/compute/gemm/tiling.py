@@ -17,6 +17,7 @@ from ...target.tiers import Target, Tier
 _MAX_TILE_ROWS = 8  # This is the default of `RegisterUse.max_rows`.
 # A panel that is chosen for fewer rows than this must still fit a tile of this many.
 _FEW_ROWS = 3
+_FEW_ROWS_PER_THREAD = 64
 # A shorter last tile is more code to compile, so it must save this share of the time. It wins on a
 # 7x7 image, where the last of nine 6-row tiles would repeat five rows.
 _REST_TILE_PENALTY = 0.015
@@ -85,8 +86,10 @@ def plan_runs(
 
     def cycles(runs: tuple[PanelRun, ...]) -> float:
         each = (panel_cycles(run.width) * int(run.panels) for run in runs)
-        # A second width is one more kernel to compile, so it must save about 1%.
-        return sum(each) * (1 + len(runs) / 100)
+        # A second width is one more kernel to compile, so it must save about 1%. With few rows for
+        # each thread it must save 3%, since it also rules out even slices of channels.
+        has_few_rows = target.threads > 1 and rows < _FEW_ROWS_PER_THREAD * target.threads
+        return sum(each) * (1 + len(runs) * (0.03 if has_few_rows else 0.01))
 
     return min(candidates, key=cycles)
 
