@@ -24,12 +24,14 @@ from ..ops.simd.system import (
     futex_functions,
     int64_at,
     load_atomically,
+    memory_barrier,
     nanoseconds,
     process_id,
     record_reader,
     replace_atomically,
     report_error,
     set_word,
+    store_unordered,
     swap_atomically,
     word_at,
     yield_thread,
@@ -109,12 +111,14 @@ def run_task(isa: Isa) -> LoopNest:
 
 
 @inline
-def _drain_queues(pool: Any, thread: int, queue_count: int) -> int:
-    """Run the tasks in this thread's queue, then steal from the next ones. Return how many ran."""
-    done = 0
+def _drain_queues(pool: Any, thread: int, queue_count: int) -> bool:
+    """Run the tasks in this thread's queue, then steal from the next ones.
+
+    Return whether this thread has finished the stage's last task.
+    """
     for offset in range(queue_count):
         queue = queue_at(pool.queues, (thread + offset) % pool.size)
-        unclaimed = load_atomically(queue, "unclaimed")
+        done, unclaimed = 0, load_atomically(queue, "unclaimed")
         while unclaimed > 0:
             # While a claimed task is unfinished its stage cannot end, so the queue's other fields
             # cannot change.
@@ -123,7 +127,29 @@ def _drain_queues(pool: Any, thread: int, queue_count: int) -> int:
                 call_address(entry, queue.program, queue.stage, queue.stop - unclaimed, thread)
                 done += 1
             unclaimed = load_atomically(queue, "unclaimed")
-    return done
+        # The addition returns the old count, which is `done` if these tasks were the last.
+        if done and add_atomically(counters_at(pool.counters, 0), "unfinished", -done) == done:
+            return True
+    return False
+
+
+@inline
+def _deal(pool: Any, program: int, stage: int, first_task: int, task_count: int) -> None:
+    """Fill the queues evenly, and then publish them all by writing `unclaimed`.
+
+    Each queue's cache line must come from another core. Plain stores let those transfers overlap.
+    """
+    store_unordered(counters_at(pool.counters, 0), "unfinished", task_count)
+    each, longer = task_count // pool.size, task_count % pool.size
+    stop = first_task
+    for number in range(pool.size):
+        stop += each + (number < longer)
+        queue = queue_at(pool.queues, number)
+        queue.program, queue.stage, queue.stop = program, stage, stop
+    memory_barrier()
+    for number in range(pool.size):
+        store_unordered(queue_at(pool.queues, number), "unclaimed", each + (number < longer))
+    memory_barrier()  # A worker that sets `asleep` after this point will see its queue.
 
 
 @inline
@@ -219,20 +245,10 @@ def invoke(isa: Isa) -> LoopNest:
             if task_count == 1:
                 call_address(program.run_task, slot.program, stage_address, first_task, 0)
             else:
-                # Fork. Writing `unclaimed` publishes a queue, so it comes last.
-                swap_atomically(counters, "unfinished", task_count)
-                dealt = 0
-                for number in range(pool.size):
-                    # `share` is the tasks still to deal over the queues still to fill, rounded up.
-                    share = (task_count - dealt + pool.size - number - 1) // (pool.size - number)
-                    dealt += share
-                    queue = queue_at(pool.queues, number)
-                    queue.program, queue.stop = slot.program, first_task + dealt
-                    queue.stage = stage_address
-                    swap_atomically(queue, "unclaimed", share)
+                _deal(pool, slot.program, stage_address, first_task, task_count)
                 if load_atomically(pool, "asleep") and swap_atomically(pool, "asleep", 0):
                     wake(pool, "asleep")
-                add_atomically(counters, "unfinished", -_drain_queues(pool, 0, pool.size))
+                _drain_queues(pool, 0, pool.size)
 
                 # Join: wait for the tasks that workers have claimed.
                 spins = deadline = 0
@@ -273,9 +289,7 @@ def worker(isa: Isa) -> LoopNest:
         spins = idle_since = 0
         while not load_atomically(pool, "stopping"):
             if load_atomically(queue, "unclaimed"):
-                done = _drain_queues(pool, queue.number, queue_count)
-                # The addition returns the old count, which is `done` if these tasks were the last.
-                is_last = done and add_atomically(counters, "unfinished", -done) == done
+                is_last = _drain_queues(pool, queue.number, queue_count)
                 if is_last and swap_atomically(counters, "caller_asleep", 0):
                     wake(counters, "caller_asleep")
                 spins = 0

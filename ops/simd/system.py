@@ -68,6 +68,18 @@ def load_atomically(field: Pointer) -> Value:
 
 
 @_on_field
+def store_unordered(field: Pointer, value: Value) -> Value:
+    """Store a field that other threads read. Only `memory_barrier` orders it among other stores."""
+    emit().store_atomic(value.ir, field.ir, "monotonic", 8)
+    return value
+
+
+@tile
+def memory_barrier() -> None:
+    emit().fence("seq_cst")
+
+
+@_on_field
 def swap_atomically(field: Pointer, value: Value) -> Value:
     return Value(emit().atomic_rmw("xchg", field.ir, value.ir, "seq_cst"), INT64)
 
