@@ -102,7 +102,7 @@ test-arm: $(ARM_TESTS)
 
 $(ARM_TESTS): test-%: $(LITERT)/installed tree
 	ARM_CPU=$(CPU_$*) TFLITE_ACCEL_ISA=$* PYTHONPATH="$(CURDIR)/build/tree" \
-	TFLITE_ACCEL_TEST_COMPILER="$(CURDIR)/$(LITERT)/bin/python" \
+	TFLITE_ACCEL_TEST_COMPILER="$(abspath $(LITERT))/bin/python" \
 	tools/arm-python -m pytest -q -p no:cacheprovider -m "not native" \
 		$(NATIVE_FILES:%=--ignore=%) $(ARGS)
 
@@ -124,7 +124,7 @@ endif
 
 bench-arm: $(LITERT)/installed tree $(if $(findstring --ncnn,$(ARGS)),build/ncnn)
 	PYTHONPATH="$(CURDIR)/build/tree:$(CURDIR)/build/ncnn" \
-	TFLITE_ACCEL_TEST_COMPILER="$(CURDIR)/$(LITERT)/bin/python" \
+	TFLITE_ACCEL_TEST_COMPILER="$(abspath $(LITERT))/bin/python" \
 	tools/arm-board $(BOARD) bench/arm_board.py --threads $(THREADS) $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 build/ncnn: | $(LITERT)/installed
