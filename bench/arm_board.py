@@ -22,6 +22,7 @@ from tflite_accel.cli.common import flags
 from tflite_accel.cli.common.shapes import Named, cases
 from tflite_accel.cli.media.inputs import Reader, noise
 from tflite_accel.cli.media.metadata import Metadata
+from tflite_accel.ops.target.dots import FMLA_FLOAT16, FMLA_FLUSHING
 from tflite_accel.report import FusedStep
 from tflite_accel.runtime.linker import Program
 
@@ -101,7 +102,9 @@ def multiply_bound_us(step: FusedStep, threads: int) -> float:
     """Return the time of the step's multiplies alone, if it did them all at the peak rate."""
     kernels = " ".join(step.kernels)
     rate = BOARD.float_macs if "fmla" in kernels else BOARD.byte_macs
-    return step.macs / (rate * (2 if "float16" in kernels else 1) * threads * BOARD.ghz * 1e3)
+    if FMLA_FLOAT16.name in kernels or FMLA_FLUSHING.name in kernels:
+        rate *= 2  # A register holds twice as many float16s.
+    return step.macs / (rate * threads * BOARD.ghz * 1e3)
 
 
 def list_steps(delegate: Delegate, programs: list[Program], threads: int) -> None:
