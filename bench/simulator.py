@@ -40,7 +40,8 @@ def _syscall(*arguments: int) -> None:
 
 
 @contextlib.contextmanager
-def _simulated() -> Iterator[None]:
+def simulated() -> Iterator[None]:
+    """Simulate the enclosed code. Meanwhile the program's clocks show the board's time."""
     gc.disable()  # A collection would be timed.
     _syscall(_SWITCH, 1)
     try:
@@ -67,7 +68,7 @@ class Measurement(NamedTuple):
 def measure(run: Callable[[], object]) -> Measurement:
     """Simulate two calls, and return the cost of the second. The first fills the caches."""
     blocks = np.zeros(_MAX_BLOCKS, BLOCK)
-    with _simulated():
+    with simulated():
         run()
         _syscall(_BLOCKS, 0, 0)
         start = time.monotonic_ns()
