@@ -1,11 +1,19 @@
 """What the cost models know of each CPU core and of a memory system.
 
-Every figure that describes a machine is here, and planners read it through `Target.costs` and
-`Target.memory`. Kernels never do: a core decides which kernels a plan calls, but not their code.
+A `Core` holds a core's pipeline, its prefetch distances, and the cycles that each family of kernels
+and the executor spend beside the multiplies. Planners read it as `Target.costs`. x86, the
+Cortex-A53, A72 and A76 and the Neoverse V1 have figures of their own, and the other Arm cores
+borrow the A76's. A core decides which kernels a plan calls and with what arguments, but a kernel's
+code never reads these records.
 
-No Arm hardware was measured. The Arm figures were set against llvm-mca's models, and the x86 ones
-against AMD's Zen 3 and Zen 5. Only `Pipeline` differs between cores so far. The other records hold
-one set of estimates, which every core shares.
+A `MemorySystem` holds the caches' sizes and the bandwidths, and is `Target.memory`. Threads share
+those, so planners ask `Target` for a thread's part of the caches (`level2_bytes`, `cached_bytes`),
+for what misses them (`evicted_share`, `miss_rate`, `cold_bytes`), and for the time that DRAM then
+takes (`dram_cycles`, `beside_fetch`).
+
+No Arm hardware was measured. The Arm figures were set against llvm-mca's models and the simulated
+boards of docs/simulator.md, and the x86 ones against AMD's Zen 3 and Zen 5. bench/fit_costs.py fits
+a core's figures to timed layers.
 """
 
 import functools
