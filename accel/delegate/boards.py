@@ -92,17 +92,14 @@ def hardware(tier: Tier) -> tuple[Core, MemorySystem]:
     They affect which kernels a plan calls. So if the cache was filled for a matching board, that
     board's records take precedence over what this machine reports.
     """
-    marked = [
-        name
-        for name in _matching_boards(tier)
-        if storage.read(_key(name), storage.BOARD) is not None
-    ]
+    matching = _matching_boards(tier)
+    marked = [name for name in matching if storage.read(_key(name), storage.BOARD) is not None]
     if marked:
         return BOARDS[marked[0]].core, BOARDS[marked[0]].memory
-    # Linux says nothing of bandwidth, so that is taken from a board with the same core.
-    core = _host_core()
-    alike = (board.memory for board in BOARDS.values() if board.core == core)
-    return core, next(alike, MemorySystem())._replace(**host.cache_sizes())
+    # Linux says nothing of bandwidth, nor of how much level 3 cache other programs leave us. So
+    # those are taken from the board that is most like this machine.
+    memory = BOARDS[matching[0]].memory if matching else MemorySystem()
+    return _host_core(), memory._replace(**host.cache_sizes())
 
 
 def _host_core() -> Core:

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ..ops.target.cores import MemorySystem
 from ..ops.target.dots import BFMMLA, FMLA_FLOAT16
 from ..ops.target.tiers import TIERS, Tier, with_reduced
 from ..tflite.abi import libc
@@ -200,7 +199,7 @@ def reduced_tier(tier: Tier, float_format: str, features: Set[str] | None = None
 
 @functools.cache
 def cache_sizes() -> dict[str, int]:
-    """Return a big core's data caches, as the fields of `MemorySystem` that describe them.
+    """Return a big core's level 1 and level 2 caches, as fields of `MemorySystem`.
 
     A cache that Linux does not describe is left out.
     """
@@ -225,9 +224,6 @@ def cache_sizes() -> dict[str, int]:
         elif level == "2":
             sizes["level2_bytes"] = share
             sizes["level2_sharers"] = max(sharer_count // threads_of_core, 1)
-        elif level == "3":
-            # A core may use more than its even share, but a server's other tenants need theirs.
-            sizes["level3_bytes"] = min(share * sharer_count, MemorySystem().level3_bytes)
             break
     return sizes
 

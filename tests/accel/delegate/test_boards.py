@@ -140,11 +140,12 @@ def test_a_marked_cache_decides_the_core_of_its_tier_alone(name, tmp_path, monke
 @pytest.mark.parametrize("name", [*boards.BOARDS, "unknown"])
 def test_a_machine_has_its_own_caches_and_the_bandwidth_of_its_core(name, tmp_path, monkeypatch):
     board = boards.BOARDS.get(name, boards.Board(UNKNOWN_CORE, MemorySystem()))
-    caches = {"level2_bytes": 3 << 20, "level2_sharers": 2, "level3_bytes": 5 << 20}
+    caches = {"level2_bytes": 3 << 20, "level2_sharers": 2}
     monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(host, "arm_cores", lambda: {(host.ARM_LIMITED, board.core.part)})
     monkeypatch.setattr(host, "cache_sizes", lambda: caches)
-    assert boards.hardware(host.choose_tier()) == (board.core, board.memory._replace(**caches))
+    tier = board.tier() if board.core.tier else host.choose_tier()
+    assert boards.hardware(tier) == (board.core, board.memory._replace(**caches))
 
 
 @pytest.mark.native

@@ -74,15 +74,7 @@ def test_hardware_threads_are_not_cores_that_share_a_cache(write, level1_map, le
         for level, (size, cores) in enumerate(caches, 1):
             facts = {"level": level, "type": "Unified", "size": size, "shared_cpu_map": cores}
             write(f"sys/devices/system/cpu/cpu{core}/cache/index{level}", facts)
-    sizes = host.cache_sizes.__wrapped__()
-    assert (sizes["level2_sharers"], sizes["level3_bytes"]) == (sharers, 2 << 20)
-
-
-def test_only_a_part_of_a_server_s_level_3_cache_counts(write):
-    facts = {"level": 3, "type": "Unified", "size": "32768K", "shared_cpu_map": "ffffffff,ffffffff"}
-    for core in range(8):
-        write(f"sys/devices/system/cpu/cpu{core}/cache/index3", facts)
-    assert host.cache_sizes.__wrapped__() == {"level3_bytes": 8 << 20}
+    assert host.cache_sizes.__wrapped__()["level2_sharers"] == sharers
 
 
 @pytest.mark.parametrize(
