@@ -174,7 +174,7 @@ def tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, k_groups: int
     cycles = target.costs.gemm
     row_multiple = dot.packing.row_multiple
     rows = round_up(rows, row_multiple)
-    nominal = rows * (vectors * dot.cycles.per_vector * row_multiple + dot.cycles.per_row)
+    nominal = rows * (vectors * dot.cycles.per_vector + dot.cycles.per_row)
     multiplies = nominal * pipeline.scale(dot)
     if dot.loop.stationary_k_groups:
         # The epilogue fills whole registers of bytes, from four vectors each.
