@@ -8,22 +8,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 from ...ops.builtins import operator_of, traits_of
 from ...ops.builtins.padding import Pad
 from ...ops.compute.copy.layout import Layout, Loop
 from ...ops.compute.window import VALID
 from ...ops.core.elements import FLOAT32
 from ...ops.core.node import Node
-from ...ops.core.sizes import is_one, varies
-from ...ops.core.tensor import Tensor
-from ...ops.numerics.quantization import Activation
+from ...ops.core.sizes import varies
 from ...ops.registry.traits import Trait
 from ..ir.graph import Graph
 from ..ir.patterns import Pattern, Rewrite, has_border, rewrite
 from .context import Context
 from .dilation import DILATION
+from .resized_channels import RESIZED_CHANNELS
 from .stft import STFT_REWRITES
 from .views import copying
 
@@ -78,58 +75,6 @@ def _pad_into_pool(pool: Node, pad: Node) -> list[Node]:
     return [replace(pool, operands=[source], border=border, options=options, absorbed=absorbed)]
 
 
-def _is_pointwise_float_convolution(node: Node) -> bool:
-    if node.name != "CONV_2D" or has_border(node):
-        return False
-    source, weights = node.inputs[:2]
-    constant_floats = weights.dtype == FLOAT32 and weights.is_constant
-    return constant_floats and weights.shape[1:] == (1, 1, source.shape[3])
-
-
-def _joins_channels(node: Node) -> bool:
-    if node.name != "CONCATENATION" or node.output.rank != 4:
-        return False
-    return node.options.axis % 4 == 3 and len(node.inputs) > 1 and all(t.size for t in node.inputs)
-
-
-def _spreads_one_pixel(node: Node) -> bool:
-    resizes = Trait.RESIZE in traits_of(node)
-    return resizes and all(map(is_one, node.inputs[0].shape[:3]))
-
-
-def _hoist_uniform_channels(node: Node, join: Node, resize: Node) -> list[Node]:
-    """Turn input channels that are the same at every pixel into a bias of the convolution.
-
-    Segmentation heads pool an image to one pixel, spread that over the image again, and concatenate
-    it with the other channels. Its share of the next convolution need be computed only once.
-    """
-    source, weights = node.inputs[:2]
-    parts, pixel = join.inputs, resize.inputs[0]
-    at = parts.index(resize.output)
-    start = int(sum(part.shape[3] for part in parts[:at]))
-    channels = range(start, start + int(pixel.shape[3]))
-
-    def split_weights() -> tuple[Tensor, Tensor]:
-        """Return the weights of the uniform input channels, and those of the others."""
-        return (
-            weights.holding(np.take(weights.value, channels, axis=3)),
-            weights.holding(np.delete(weights.value, channels, axis=3)),
-        )
-
-    uniform, others = weights.once(channels, split_weights)
-    # The new bias is the convolution of the one pixel, with the old bias and no activation.
-    bias = Tensor(FLOAT32, (1, 1, 1, weights.shape[0]))
-    operands = [pixel, uniform, node.optional(2)]
-    unclamped = node.options.updated(activation=Activation.NONE)
-    nodes = [replace(node, operands=operands, outputs=[bias], options=unclamped)]
-    rest = parts[:at] + parts[at + 1 :]
-    if len(rest) > 1:
-        joined = Tensor(FLOAT32, (*source.shape[:3], others.shape[3]))
-        nodes.append(replace(join, operands=[*rest], outputs=[joined]))
-        rest = [joined]
-    return [*nodes, replace(node, operands=[rest[0], others, bias])]
-
-
 def _repeat_pixels(resize: Node) -> list[Node]:
     """Turn upsampling by a power of two into one strided copy, which can fill a concatenation.
 
@@ -161,13 +106,6 @@ REWRITES = (
         Pattern(_is_unpadded_pool, Pattern(lambda node: isinstance(operator_of(node), Pad))),
         _pad_into_pool,
     ),
-    Rewrite(
-        Pattern(
-            _is_pointwise_float_convolution,
-            Pattern(_joins_channels, any_input=Pattern(_spreads_one_pixel)),
-        ),
-        _hoist_uniform_channels,
-    ),
     Rewrite(Pattern("RESIZE_NEAREST_NEIGHBOR"), _repeat_pixels),
     DILATION,
     *STFT_REWRITES,
@@ -175,4 +113,5 @@ REWRITES = (
 
 
 def apply_rewrites(graph: Graph, context: Context) -> None:
+    rewrite(graph, RESIZED_CHANNELS)  # These come first, since they match resizes as they are.
     rewrite(graph, REWRITES)

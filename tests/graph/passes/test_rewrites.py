@@ -141,3 +141,39 @@ def test_bins_that_no_filter_uses_are_not_multiplied(used, depth, rng):
     signals[1, 30, 7] = np.nan
     check(model, inputs=[signals], threads=3)
     assert steps_of(model)[-1].macs == 2 * 27 * 16 * depth
+
+
+def pyramid(rng, resize, channels, others, factor=2, **settings):
+    """Build a 1x1 convolution of an enlarged image, concatenated between some other channels."""
+    model = Model()
+    small = model.input((2, 5, 6, channels), "float32")
+    shape = 2, 5 * factor, 6 * factor
+    size = model.constant(shape[1:], "int32")
+    options = resize.title().replace("_", "")
+    enlarged = model.add(
+        resize, [small, size], model.tensor((*shape, channels), "float32"), options
+    )
+    parts = [model.input((*shape, count), "float32") for count in others]
+    parts.insert(len(parts) // 2, enlarged)
+    joined = model.tensor((*shape, channels + sum(others)), "float32")
+    model.add("CONCATENATION", parts, joined, "Concatenation", axis=3)
+    return model.build(layers.conv(model, rng, joined, 24, (1, 1), **settings))
+
+
+def multiplies(built):
+    return sum(step.macs for step in steps_of(built))
+
+
+@pytest.mark.parametrize("resize", ["RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR"])
+@pytest.mark.parametrize(("others", "factor", "activation"), [((16,), 2, 0), ((5, 9), 3, 1)])
+def test_enlarged_channels_are_multiplied_while_small(resize, others, factor, activation, rng):
+    built = pyramid(rng, resize, 32, others, factor, activation=activation)
+    check(built)
+    assert multiplies(built) == 2 * 5 * 6 * 24 * (32 + factor**2 * sum(others))
+
+
+@pytest.mark.parametrize(("channels", "factor", "stride"), [(8, 2, 1), (32, 1, 1), (32, 2, 2)])
+def test_other_resized_channels_are_multiplied_as_written(channels, factor, stride, rng):
+    built = pyramid(rng, "RESIZE_BILINEAR", channels, (16,), factor, stride=stride)
+    check(built)
+    assert multiplies(built) == 2 * 5 * 6 * factor**2 // stride**2 * 24 * (channels + 16)
