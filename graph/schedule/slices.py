@@ -25,6 +25,9 @@ def slice_unit(producer: Gemm, consumer: Depthwise) -> int:
     """Return the fewest channels at which both steps can be cut, or 0 if they cannot be sliced."""
     if consumer.inputs[0] is not producer.output or consumer.dynamic:
         return 0
+    # The consumer's epilogue would read the slice at the output's pixel stride.
+    if producer.output in consumer.epilogue.operands:
+        return 0
     # Any other tensor in the epilogue would have to share the slice's pixel stride.
     is_alone = not producer.epilogue.observers and all(
         tensor is producer.output for tensor in producer.epilogue.operands
