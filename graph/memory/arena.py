@@ -21,11 +21,7 @@ def lay_out_arena(schedule: Schedule) -> tuple[dict[Tensor, Size], Size]:
 def _uses(schedule: Schedule) -> Iterator[list[Tensor]]:
     """Yield, for each stage, the tensors in the arena that it touches."""
     for step in schedule.steps:
-        touched = (
-            *step.reads(),
-            *step.outputs,
-        )  # A depth-first group leaves out its inner tensors.
-        owners = dict.fromkeys(map(schedule.aliases.owner, touched))
+        owners = dict.fromkeys(schedule.touched(step))  # A group leaves out its inner tensors.
         used = [*filter(schedule.may_place, owners)]
         yield used
         if isinstance(step, Loop):

@@ -216,6 +216,9 @@ class _Search:
                 return
             if written and all(self.positions[owner][0] >= position for owner in written):
                 buffers = [self._buffer(o, demands[o], writers) for o, writers in written.items()]
+                # Rows are kept for the next band only in a buffer that has one plane.
+                if any(buffer.kept and buffer.planes > 1 for buffer in buffers):
+                    return
                 yield DepthFirstGroup(list(members), buffers, self.target)
 
     def _slices_ending_at(self, last: int) -> Iterator[SliceGroup]:

@@ -355,8 +355,9 @@ class WholeCopy(StridedCopy):
     def row_window(self, planes: int) -> RowWindow | None:
         """Return a window if the grid's rows write the rows of an image in order."""
         window = RowWindow.of_image(self.output)
+        # A transpose reorders the loops, and a loop that reads backwards may be turned round.
         reads_forwards = all(provably(stride >= 0) for stride in self.views[0].strides)
-        if not (window and reads_forwards and provably(self.transposes == 0)):
+        if not (window and reads_forwards and self.tile == (1, 1)):
             return None
         image_rows = window.images * window.output_height
         if not provably(self.rows % image_rows == 0):
