@@ -7,6 +7,7 @@ a network's early layers have few weights and many multiplies, and its late laye
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from dataclasses import dataclass
 
@@ -85,6 +86,7 @@ def _prefetch_weights(steps: list[Step], target: Target) -> None:
         if weights.is_constant
     )
     early = [0] * len(steps)  # So many of each step's bytes are fetched before it starts.
+    touched_before = [0, *itertools.accumulate(map(_bytes_touched, steps))]
     held = 0
     for position, step in enumerate(steps):
         held -= early[position]
@@ -99,7 +101,7 @@ def _prefetch_weights(steps: list[Step], target: Target) -> None:
         room = target.cached_bytes * _CACHE_SHARE - held
         left = int(wanted.weights.nbytes) - wanted.fetched
         # Data that are fetched too early would be evicted by what the steps between them touch.
-        between = sum(_bytes_touched(each) for each in steps[position : wanted.position])
+        between = touched_before[wanted.position] - touched_before[position]
         nbytes = int(min(spare, room, left, step.stream_capacity))
         if nbytes >= min(left, spare / 2) > 0 and between < target.cached_bytes:
             step.stream = Stream(Ref(wanted.weights, wanted.fetched, UINT8), nbytes)
