@@ -86,6 +86,7 @@ ifeq ($(shell $(OLDEST_PYTHON) -c "print('yes')" 2>/dev/null),yes)
 test-oldest: $(OLDEST)/installed
 	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(OLDEST)/bin/python -m pytest -q \
 		tests/accel/tflite/test_parameters.py tests/whole_models/test_mobilenets.py \
+		tests/ops/builtins/test_matmul.py::test_one_row_of_an_odd_width \
 		-k "not portable and not dies" $(ARGS)
 else
 test-oldest:

@@ -337,9 +337,11 @@ class Isa:
         offset = None if zero_point is None else (zero_point - low).astype(INT32)
         saturate = self.saturate_rescaled if rescaled else self.saturate_to_bytes
         above_low = saturate(vectors, offset)
+        # LLVM 20 aborts if a few bytes are cut from a sum of 48, so such a sum is done in parts.
+        parts = above_low.pieces(32) if above_low.lanes % 32 else [above_low]
         if high is not None:
-            above_low = minimum(above_low, (high - low).astype(UINT8))
-        return above_low + low.astype(UINT8)
+            parts = [minimum(part, (high - low).astype(UINT8)) for part in parts]
+        return concatenate([part + low.astype(UINT8) for part in parts])
 
     def to_signed_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
         """Join `rescale_down`'s results, add a scalar int64 zero point, and saturate to int8."""

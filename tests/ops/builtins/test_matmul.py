@@ -86,3 +86,11 @@ def test_only_products_that_overflow_lose_their_nan(tier, source):
         assert got == np.finfo("float32").max
     else:
         assert np.isnan(got) and np.isnan(run(reference(built), inputs)[0])
+
+
+@pytest.mark.parametrize("channels", [33, 42, 47])
+def test_one_row_of_an_odd_width(tier, channels, rng):
+    """With AVX-512 the tile is three vectors wide, and its last bytes are stored in pieces."""
+    model = Model()
+    source = model.input((1, 40), "int8", **random_quantization(rng, "int8"))
+    check(model.build(layers.fully_connected(model, rng, source, channels)), tier)
