@@ -152,7 +152,7 @@ class _Search:
         self.schedule, self.steps, self.windows = schedule, schedule.steps, windows
         self.target = schedule.target
         self.owner = schedule.aliases.owner
-        self.time_alone = functools.cache(lambda step: best_grid(step, self.target).cycles)
+        self.time_alone = functools.cache(lambda step: best_grid(step, schedule.target).cycles)
         # For each owner, these are the positions of the steps that touch it, the tensors that lie
         # in it, and its rows. It has none unless every step divides it alike.
         self.positions: dict[Tensor, list[int]] = defaultdict(list)

@@ -1,5 +1,7 @@
 """Force groups of steps, whatever the cost model says, and check them against the reference."""
 
+from unittest import mock
+
 from guard_pages import guarded_workspace
 from machines import pose_as_small_machine
 from oracle import EVERY_OPERATOR, accelerated, assert_same, left_to_runtime, reference, run
@@ -8,6 +10,11 @@ from tflite_accel import Delegate
 from tflite_accel.cache import subgraphs
 from tflite_accel.graph.schedule import depth_first, slices
 from tflite_accel.graph.schedule.bands import DepthFirstGroup
+
+
+def without_bands():
+    """Return a patch under which no steps run depth first, so every tensor is in the arena."""
+    return mock.patch.object(depth_first._Search, "_may_gain", lambda *_: False)
 
 
 def longest(group):

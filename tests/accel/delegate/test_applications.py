@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from groups import without_bands
 from models import Model
 from oracle import accelerated, runtime
 from processes import call, execute, in_child, own_process
@@ -368,6 +369,6 @@ def test_a_failed_allocation_is_an_exception():
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (memory_bytes(0) + (512 << 20), hard))
     interpreter.resize_tensor_input(0, (1, 300, 300, 16))
-    with pytest.raises(RuntimeError, match="MemoryError"):
+    with without_bands(), pytest.raises(RuntimeError, match="MemoryError"):
         interpreter.allocate_tensors()
     checker(built)(interpreter)

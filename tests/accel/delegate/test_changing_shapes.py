@@ -6,6 +6,7 @@ from unittest import mock
 import layers
 import numpy as np
 import pytest
+from groups import without_bands
 from models import Model, random_values
 from oracle import accelerated, assert_same, check, reference, run, runtime
 from planning import watching
@@ -16,7 +17,6 @@ from variable_models import integers
 from tflite_accel import Delegate
 from tflite_accel.delegate import partition
 from tflite_accel.graph.partition import selection
-from tflite_accel.graph.schedule import depth_first
 from tflite_accel.jit import building
 from tflite_accel.ops.core.errors import Unsupported
 
@@ -88,9 +88,8 @@ def test_a_placeholder_that_never_ran_makes_no_size_variable():
     assert len(seen.plans) == 2
 
 
-def test_the_report_follows_the_shapes(monkeypatch):
-    # The two layers must stay apart, so that the arena holds the tensor between them.
-    monkeypatch.setattr(depth_first._Search, "_may_gain", lambda *_: False)
+@without_bands()
+def test_the_report_follows_the_shapes():
     delegate = Delegate(enable_internal_profiling=True)
     interpreter = accelerated(whole_model(), threads=2, delegate=delegate)
     for batch, height in [(1, 32), (2, 30), (1, 1), (3, 40)]:

@@ -18,6 +18,11 @@ def float_model(rng, shape, channels, **more):
     return model, source, layers.conv(model, rng, rectified, channels, (1, 1), **more)
 
 
+def last_step(kinds):
+    """Return the kind of the last step, which may end a depth-first group."""
+    return kinds[-1].split(" > ")[-1]
+
+
 def of_every_density(rng, shape, values):
     """Zero a different share of each pixel's values, from none of them to all."""
     return values * (rng.random(shape) < rng.uniform(-0.3, 1.3, (*shape[:-1], 1)))
@@ -32,7 +37,7 @@ def test_floats(compare, shape, channels, threads, rng):
     model, _, output = float_model(rng, shape, channels, activation=3)
     values = of_every_density(rng, shape, np.abs(random_values(rng, shape, "float32")))
     inputs = [values], [values * (rng.random(shape[-1]) < 0.3)], [-values]
-    assert compare(model.build(output), *inputs, threads=threads)[-1] == SKIPPING
+    assert last_step(compare(model.build(output), *inputs, threads=threads)) == SKIPPING
 
 
 def test_a_residual_sum_happens_in_registers_at_any_size(compare, rng):
@@ -40,7 +45,7 @@ def test_a_residual_sum_happens_in_registers_at_any_size(compare, rng):
     output = model.add("ADD", [output, source], model.like(source), "Add")
     shapes = source.shape, (1, 1, 1, 192), (2, 9, 11, 192), (1, 1, 2, 192)
     inputs = ([random_values(rng, shape, "float32")] for shape in shapes)
-    assert compare(model.build(output), *inputs, threads=2)[-1] == SKIPPING
+    assert last_step(compare(model.build(output), *inputs, threads=2)) == SKIPPING
 
 
 def test_post_ops_follow_at_any_size(compare, rng):
@@ -48,7 +53,7 @@ def test_post_ops_follow_at_any_size(compare, rng):
     output = model.add("ABS", [output], model.like(output))
     shapes = source.shape, (1, 1, 1, 192), (2, 9, 11, 192)
     inputs = ([random_values(rng, shape, "float32")] for shape in shapes)
-    *_, kind = compare(model.build(output), *inputs, threads=2)
+    kind = last_step(compare(model.build(output), *inputs, threads=2))
     assert kind.startswith(f"{SKIPPING} + ")
 
 
