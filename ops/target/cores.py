@@ -202,7 +202,7 @@ NEOVERSE_V1 = Core(
     zero_skipping=ZeroSkippingCycles(0.4),
     depthwise=DepthwiseCycles(4, 0.25, 0.5, 1.3, 0.8, 1.3, 6, 1.5, 2.5),
 )
-NEOVERSE_V2 = CORTEX_A76._replace(name="Neoverse V2", tier="i8mm", part=0xD4F)
+NEOVERSE_V2 = NEOVERSE_V1._replace(name="Neoverse V2", part=0xD4F)
 NEOVERSE_V3 = NEOVERSE_V2._replace(name="Neoverse V3", part=0xD84)
 
 ARM_CORES = (
