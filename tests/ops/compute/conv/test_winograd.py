@@ -34,7 +34,8 @@ SHAPES = (2, 11, 15, 35), (1, 45, 22, 35), (1, 8, 290, 35)
 
 
 @pytest.mark.parametrize(("shape", "threads"), [*zip(SHAPES, (3, 2, 1))])
-def test_floats(compare, shape, threads, rng):
+def test_floats(compare, force, shape, threads, rng):
+    force("winograd_4x4")
     padding = VALID if threads == 1 else SAME
     model, _, output = convolution(rng, "float32", shape, 37, padding=padding, activation=1)
     inputs = [random_values(rng, shape, "float32")]
@@ -73,7 +74,8 @@ def assert_each_error_follows_its_window(built, image, threads=1):
 
 
 @pytest.mark.parametrize(("shape", "threads"), [*zip(SHAPES, (3, 2, 1))])
-def test_a_bad_pixel_spoils_only_the_outputs_that_read_it(compare, shape, threads, rng):
+def test_a_bad_pixel_spoils_only_the_outputs_that_read_it(compare, force, shape, threads, rng):
+    force("winograd_4x4")
     padding = VALID if threads == 1 else SAME
     model, _, output = convolution(rng, "float32", shape, 37, padding=padding)
     built = model.build(output)
@@ -173,7 +175,8 @@ def test_a_residual_sum_and_its_clamp_happen_in_registers(compare, rng):
 
 @pytest.mark.parametrize(("dtype", "shape"), [*zip(("uint8", "int8", "int8"), SHAPES)])
 @without_dot_product
-def test_bytes_with_a_post_op(compare, dtype, shape, rng):
+def test_bytes_with_a_post_op(compare, force, dtype, shape, rng):
+    force("winograd_4x4")
     model, source, output = convolution(rng, dtype, shape, 35)
     output = model.add("ADD", [output, source], model.like(output), "Add")
     inputs = [random_values(rng, shape, dtype)]
@@ -182,9 +185,9 @@ def test_bytes_with_a_post_op(compare, dtype, shape, rng):
 
 
 @pytest.mark.parametrize(("shape", "bias_type"), [*zip(SHAPES, ("int64", "int32", "int64"))])
-@with_int16s
-def test_int16s_are_split_into_bytes(compare, force, algorithm, shape, bias_type, rng):
-    force(algorithm)
+@without_dot_product
+def test_int16s_are_split_into_bytes(compare, force, shape, bias_type, rng):
+    force("winograd_4x4")
     shape = *shape[:3], 67
     model, _, output = convolution(rng, "int16", shape, 37, bias_type=bias_type)
     extremes = rng.choice([-32768, 32767, -1, 255], shape).astype(np.int16)
@@ -203,7 +206,8 @@ def test_int16_sums_beyond_32_bits_are_exact(compare, force, algorithm, rng):
 
 
 @without_dot_product
-def test_hybrid_images_have_their_own_quantization(compare, rng):
+def test_hybrid_images_have_their_own_quantization(compare, force, rng):
+    force("winograd_4x4")
     model, source, output = convolution(rng, "float32", SHAPES[0], 37, compressed="int8")
     values = random_values(rng, source.shape, "float32")
     values[1] = 3 * np.abs(values[1])

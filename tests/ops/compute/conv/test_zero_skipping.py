@@ -33,7 +33,8 @@ CASES = [((2, 5, 7, 128), 96, 3), ((1, 3, 7, 592), 197, 2), ((1, 31, 23, 320), 9
 
 
 @pytest.mark.parametrize(("shape", "channels", "threads"), CASES)
-def test_floats(compare, shape, channels, threads, rng):
+def test_floats(compare, force, shape, channels, threads, rng):
+    force("zero_skipping")
     model, _, output = float_model(rng, shape, channels, activation=3)
     values = of_every_density(rng, shape, np.abs(random_values(rng, shape, "float32")))
     inputs = [values], [values * (rng.random(shape[-1]) < 0.3)], [-values]
