@@ -28,10 +28,17 @@ from ..tflite.abi import libc
 from . import private
 
 KERNEL, PLAN, WEIGHTS, MODEL, BOARD = "kernel", "plan", "weights", "model", "board"
-TUNING = "tuning"
+TUNING, DIGEST = "tuning", "digest"
 # Each kind has its own limit, so that weights never evict kernels, which take far longer to make.
 # The entry that marks a folder as a board's is never evicted.
-MAX_BYTES = {KERNEL: 64 << 20, PLAN: 32 << 20, WEIGHTS: 512 << 20, MODEL: 2 << 30, TUNING: 1 << 20}
+MAX_BYTES = {
+    KERNEL: 64 << 20,
+    PLAN: 32 << 20,
+    WEIGHTS: 512 << 20,
+    MODEL: 2 << 30,
+    TUNING: 1 << 20,
+    DIGEST: 1 << 16,
+}
 # The folder may be one that the user has other files in, so only these names are ever deleted.
 _ENTRY = rf"[0-9a-f]{{32}}\.({'|'.join([*MAX_BYTES, BOARD])})(\.[0-9a-f]+)?"
 LOCK_FILE = "compile.lock"

@@ -75,12 +75,12 @@ class Origin:
         which it names has the very bytes of the file.
         """
         key = self._digest_key()
-        stored = (storage.read(key, storage.PLAN) or b"").decode() if key else ""
+        stored = (storage.read(key, storage.DIGEST) or b"").decode() if key else ""
         if stored and snapshot.map_stored(self.content, toolchain.key(stored), self.pages):
             self._digest = stored
             return True
         if key and self._digest != stored and storage.is_writable():
-            storage.write(key, self._digest.encode(), kind=storage.PLAN)
+            storage.write(key, self._digest.encode(), kind=storage.DIGEST)
         return snapshot.map_copy(self.content, self._copy_key, self.pages)
 
     def _digest_key(self) -> str:

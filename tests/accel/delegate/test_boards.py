@@ -71,7 +71,9 @@ def run_on_the_board(path):
 
 
 def listing(folder):
-    return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
+    """List all entries but a file's digest, which root can store even in a read-only folder."""
+    paths = (path for path in folder.iterdir() if path.suffix != f".{storage.DIGEST}")
+    return {path.name: path.stat().st_mtime_ns for path in paths}
 
 
 @pytest.mark.skipif(not COMPILER, reason="it runs under emulation, by `make test-arm`")

@@ -128,7 +128,7 @@ def test_a_stored_digest_is_not_taken_for_other_bytes(old_file, monkeypatch):
     assert is_hashed_by_a_start(old_file) and not is_hashed_by_a_start(old_file)
 
 
-@pytest.mark.parametrize("entries", ["*.model", "*.plan"])
+@pytest.mark.parametrize("entries", ["*.model", "*.digest"])
 def test_a_file_is_hashed_again_after_damage_to_the_cache(old_file, entries):
     for entry in [*storage.folder().glob(entries)]:
         whole = entry.read_bytes()
