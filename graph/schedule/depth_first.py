@@ -239,7 +239,8 @@ class _Search:
 
     def _may_gain(self, step: Step, members: list[Member]) -> bool:
         """Whether a step could save anything by joining: a spill, or a barrier between threads."""
-        is_shared = self.target.threads > 1 and step.cycles > self.target.costs.scheduling.handover
+        cycles = max(step.cycles, members[0].step.cycles)
+        is_shared = self.target.threads > 1 and cycles > self.target.costs.scheduling.handover
         return _spills(self.schedule, step) or (is_shared and len(members) < _SHORT_GROUP)
 
     def _buffer(self, owner: Tensor, demand: _Demand | None, writers: list[Progress]) -> Buffer:
