@@ -66,12 +66,19 @@ $(TFLITE)/application/installed: $(TFLITE)/installed
 		--target $(@D) openwakeword==0.5.1 "numpy<2"
 	@touch $@
 
-test: $(LITERT)/installed
+# Home Assistant's wake words, whose wheels have TensorFlow Lite's C library.
+$(LITERT)/wake-words/installed: $(LITERT)/installed
+	@rm -rf $(@D)
+	$(LITERT)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		--target $(@D) pyopen-wakeword==1.1.0 pymicro-wakeword==2.5.0 pymicro-features==2.0.2
+	@touch $@
+
+test: $(LITERT)/wake-words/installed
 	$(LITERT)/bin/python -m pytest -q -n auto --part=quick $(ARGS)
 
 test-all: test test-rest test-tflite-runtime test-oldest
 
-test-rest: $(LITERT)/installed | $(call after,test)
+test-rest: $(LITERT)/wake-words/installed | $(call after,test)
 	$(LITERT)/bin/python -m pytest -q -n auto --part=rest $(ARGS)
 
 ifeq ($(HAS_TFLITE),yes)

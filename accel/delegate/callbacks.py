@@ -22,7 +22,7 @@ from ..runtime.linker import node_entries
 from ..system import interrupts
 from ..system.logs import logger
 from ..tflite import abi
-from ..tflite.contexts import forget_delegates, subset_of
+from ..tflite.contexts import every_subgraph, forget_delegates, subset_of, unmark_tensors
 from ..tflite.internals.layout import require_known_layout
 from .options import Options
 from .partition import Partition, Subgraph
@@ -47,10 +47,14 @@ def lease_struct(options: Options) -> tuple[int, DelegateState]:
     try:
         address = _spare_structs[options].pop()
     except IndexError:
-        struct = abi.Delegate(Prepare=_claim, flags=abi.ALLOW_DYNAMIC_TENSORS)
-        address = ctypes.addressof(abi.immortal(struct))
+        address = _new_struct(_claim)
     _states[address] = DelegateState(options)
     return address, _states[address]
+
+
+def _new_struct(prepare: int) -> int:
+    struct = abi.Delegate(Prepare=prepare, flags=abi.ALLOW_DYNAMIC_TENSORS)
+    return ctypes.addressof(abi.immortal(struct))
 
 
 def return_struct(address: int) -> None:
@@ -141,6 +145,19 @@ def _replace_nodes(context: abi.Context, subgraph: Subgraph, delegate: int) -> N
         raise RuntimeError("the delegate's partitions could not be made")
     for number, partition in enumerate(made):
         logger.info("partition %d: %s", number, partition)
+
+
+@_callback(c_int, c_void_p)
+def _withdraw(context: abi.Context, _delegate: int) -> int:
+    """Fail, since the runtime then removes every delegate. Its C API has no other way to do so."""
+    unmark_tensors(context)
+    for _, subgraph in every_subgraph(context):
+        unmark_tensors(subgraph)
+    return abi.ERROR
+
+
+# Applying this TfLiteDelegate gives an interpreter's nodes back to the runtime.
+WITHDRAWAL = _new_struct(_withdraw)
 
 
 @_callback(c_void_p, c_void_p, c_size_t, on_failure=0)

@@ -45,6 +45,8 @@ class Policy:
 
     def __init__(self, hands_back: bool) -> None:
         self.hands_back = hands_back  # If set, a partition with no plan goes back to the runtime.
+        # These are the failures of planning for which it does so.
+        self.hands_back_on: tuple[type[Exception], ...] = Unsupported, NoKernels
         self.save_limit = 0  # A run saves its inputs and state if they take at most these bytes.
 
 
@@ -235,7 +237,7 @@ class Partition:
                 raise Unsupported(refusal)
             self._require_room()
             self._use(self._program_for(self.cached, request), is_alone=had_placeholders)
-        except (Unsupported, NoKernels) as cause:
+        except subgraph.policy.hands_back_on as cause:
             if not subgraph.policy.hands_back:
                 raise
             self._hand_back(request, str(cause))

@@ -135,11 +135,14 @@ class DelegateState:
         """Return the Origin that the interpreter's other subgraphs have, or else a new one.
 
         Addresses are reused, so an Origin counts only while the runtime holds a partition of it.
+        In the C API several interpreters may share one loaded model, and each has its own Origin.
         """
         address = address_of(context)
         for subgraph in self._live().values():
-            if address and subgraph.origin.address == address and subgraph.held_partitions():
-                return subgraph.origin
+            origin = subgraph.origin
+            is_same = address and origin.address == address and origin.may_have(context)
+            if is_same and subgraph.held_partitions():
+                return origin
         return Origin(address, context)
 
     def _live(self) -> dict[int, Subgraph]:

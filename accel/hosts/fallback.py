@@ -8,7 +8,6 @@ Subgraphs go by number, and 0 is the primary one.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +19,10 @@ from ..delegate.partition import Partition
 from ..ops.core.buffers import Array
 from ..ops.core.errors import Unsupported
 from ..system.interrupts import Interrupted, is_interrupt
-from ..system.logs import logger
+from . import outcomes
 from .subgraphs import Subgraphs
 
+HOST = "Interpreter"
 Native = Any  # This is the runtime's InterpreterWrapper.
 
 # A run saves its inputs and state, so that it can be repeated for an inner tensor. Most programs
@@ -33,11 +33,6 @@ _FIRST_RUNS_BYTES = 64 << 20
 _CHEAP_BYTES = 2 << 20
 _ANY_BYTES = 2**63 - 1
 _MAX_REDELEGATIONS = 3  # This is enough for a warm-up on another shape.
-
-
-@functools.lru_cache(maxsize=64)  # A server may make an interpreter for each request.
-def warn(model: str, cause: str) -> None:
-    logger.warning("the runtime runs %s without the delegate: %s", model, " ".join(cause.split()))
 
 
 class Fallback:
@@ -271,4 +266,4 @@ class Fallback:
         self.native = spare
         self._spare = None
         self._has_moved = True
-        warn(self._model, cause)
+        outcomes.failed(HOST, self._model, cause)

@@ -1,4 +1,4 @@
-"""`install` and `uninstall`, and which interpreters get the delegate."""
+"""`install` and `uninstall`, and which of Python's interpreters get the delegate."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 from ..delegate.api import Delegate
+from ..jit.imports import late_import
 from ..system import host
 from ..system.interrupts import is_interrupt
-from ..system.logs import logger
-from .fallback import Fallback, warn
+from . import c_library, outcomes
+from .fallback import HOST, Fallback
 from .handle import Handle
 from .startup import _tflite_accel_hook
 
@@ -34,11 +36,31 @@ def install(options: Mapping[str, object]) -> None:
     # means an unsupported platform, of which `_accelerate` warns once there is an interpreter.
     with contextlib.suppress(RuntimeError):
         Delegate(text_options)
-    _hook.listen(functools.partial(_accelerate, text_options))
+    c_library.set_options(text_options)
+    _hook.listen(_Listener(text_options))
+    c_library.redirect_earlier_functions()
 
 
 def uninstall() -> None:
     _hook.stop()
+    c_library.set_options(None)
+    if compiled_model := sys.modules.get(f"{__package__}.compiled_model"):
+        compiled_model.unpatch()
+
+
+class _Listener:
+    """Hears from the hook of each new interpreter, C function and `compiled_model` module."""
+
+    def __init__(self, options: dict[str, str]) -> None:
+        self._options = options
+
+    def __call__(self, *construction: Any) -> None:
+        _accelerate(self._options, *construction)
+
+    on_look_up = staticmethod(c_library.redirect)
+
+    def on_import(self, module: ModuleType) -> None:
+        late_import("hosts.compiled_model").patch(module, self._options)
 
 
 def _accelerate(
@@ -61,9 +83,9 @@ def _accelerate(
             model = os.fsdecode(given["model_path"])
         resolver = getattr(given.get("experimental_op_resolver_type"), "name", "AUTO")
         if reason := _reason_to_leave(interpreter, resolver, given):
-            logger.info("%s is left alone: %s", model, reason)
+            outcomes.left_alone(HOST, model, reason)
             return
-        logger.info("%s gets the delegate", model)  # The delegate's own messages cannot name it.
+        outcomes.reached(HOST, model)
 
         is_tflite_runtime = cls.__module__ == "tflite_runtime.interpreter"
         has_xnnpack = resolver != "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
@@ -89,7 +111,7 @@ def _accelerate(
     except Exception as error:
         if is_interrupt(error):
             raise
-        warn(model, str(error) or type(error).__name__)
+        outcomes.failed(HOST, model, str(error) or type(error).__name__)
 
 
 @functools.lru_cache(maxsize=8)

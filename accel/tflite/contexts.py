@@ -78,8 +78,11 @@ def forget_delegates(context: abi.Context) -> None:
     The runtime leaves each output marked as its old delegate's. It would then refuse to give that
     tensor to another, as when a resize changes what we claim.
     """
-    if not is_undelegated(context):
-        return
+    if is_undelegated(context):
+        unmark_tensors(context)
+
+
+def unmark_tensors(context: abi.Context) -> None:
     for index in range(context.tensors_size):
         tensor = context.tensors[index]
         if tensor.delegate and tensor.buffer_handle == -1:  # It has no buffer of that delegate's.

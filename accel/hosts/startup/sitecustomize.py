@@ -9,7 +9,9 @@ _FOLDER = os.path.normpath(os.path.dirname(__file__))
 if __name__ == "sitecustomize":
     if _OPTIONS and sys.version_info >= (3, 6):
         import _tflite_accel_hook
+        import _tflite_accel_summary
 
+        _tflite_accel_summary.begin(_OPTIONS)
         _tflite_accel_hook.install_on_demand(_OPTIONS)
 
     # Import the program's own sitecustomize, which ours hides. If it has none, `site` expects

@@ -167,6 +167,10 @@ class Origin:
             if copy := snapshot.opened(self.content, self._digest, self.pages):
                 copy.close()
 
+    def may_have(self, context: abi.Context) -> bool:
+        """Whether a subgraph is this interpreter's, as far as the runtime lists them."""
+        return not self._numbers or ctypes.addressof(context) in self._numbers
+
     def other_subgraphs(self, contexts: Iterable[abi.Context]) -> set[int]:
         """Return the numbers of all the subgraphs but these."""
         addresses = {*map(ctypes.addressof, contexts)}

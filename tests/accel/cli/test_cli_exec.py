@@ -111,14 +111,16 @@ def test_the_programs_sitecustomize_and_path_are_intact(tmp_path, own):
         (tmp_path / "sitecustomize.py").write_text(f"import sys\nif sys.argv[0] == '-c': {own}")
     path = os.pathsep.join(filter(None, [own and str(tmp_path), os.environ.get("PYTHONPATH")]))
     program = sys.executable, "-c", STARTUP
-    assert launch(*EXEC, *program, PYTHONPATH=path) == launch(*program, PYTHONPATH=path)
+    quiet = "-o", "logging-severity=error"
+    assert launch(*EXEC, *quiet, *program, PYTHONPATH=path) == launch(*program, PYTHONPATH=path)
 
 
 def test_every_python_here_starts_as_before_and_loads_only_the_hook(bare_python):
     """The other Pythons are looked for beside this one, as pyenv lays them out."""
     others = Path(sys.base_prefix).parent.glob("[23].*/bin/python")
     script = 'code=$1; shift; for python; do "$python" -c "$code" 2>&1; done'
-    code = f"{STARTUP}; print(sorted(set(sys.modules) - set(['_tflite_accel_hook'])))"
+    ours = ["_tflite_accel_hook", "_tflite_accel_summary", "atexit"]
+    code = f"{STARTUP}; print(sorted(set(sys.modules) - set({ours})))"
     program = "sh", "-c", script, "sh", code, sys.executable, bare_python, *others
     assert launch(*EXEC, *program) == launch(*program)
 

@@ -16,7 +16,7 @@ from samples import SHAPE, checker, pointwise, split_model, whole_model
 from tflite_accel import install, uninstall
 from tflite_accel.cache.subgraphs import CachedSubgraph
 from tflite_accel.cache.toolchain import NoKernels
-from tflite_accel.hosts import fallback
+from tflite_accel.hosts import outcomes
 from tflite_accel.report import Report
 
 pytestmark = pytest.mark.native
@@ -33,7 +33,7 @@ def spoil(tmp_path):
     """Install, and give a function that makes each new plan fail, since it cannot be drawn."""
     folder = tmp_path / "drawings"
     folder.mkdir()
-    fallback.warn.cache_clear()
+    outcomes.failed.cache_clear()
     install(serialize_to_dot=folder / "graph.dot")
     yield lambda: shutil.rmtree(folder)
     uninstall()

@@ -220,3 +220,37 @@ def test_threads_and_a_fork():
     with ThreadPoolExecutor(4) as pool:
         inherited, *_ = pool.map(use, range(8))
     in_child(lambda: (verify(inherited), use()))
+
+
+@pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="tflite-runtime is installed")
+class TestLiteRtAsTfliteRuntime:
+    @pytest.fixture(autouse=True)
+    def _forgotten(self):
+        install()
+        yield
+        for name in [name for name in sys.modules if name.startswith("tflite_runtime")]:
+            del sys.modules[name]
+
+    def test_each_spelling_gives_litert(self):
+        import tflite_runtime.interpreter as aliased
+        from tflite_runtime import __version__, interpreter
+        from tflite_runtime.interpreter import Interpreter
+
+        assert aliased is interpreter is runtime and runtime.__spec__.name == MODULE
+        assert __version__ == sys.modules[RUNTIME_NAME].__version__ and is_reached(Interpreter)
+        with pytest.raises(ModuleNotFoundError):
+            importlib.import_module("tflite_runtime.missing")
+
+    def test_the_real_one_comes_first(self, tmp_path, monkeypatch):
+        (tmp_path / "tflite_runtime.py").write_text("IS_REAL = True")
+        monkeypatch.syspath_prepend(tmp_path)
+        assert importlib.import_module("tflite_runtime").IS_REAL
+
+    def test_not_beside_tensorflow(self, tmp_path, monkeypatch):
+        (tmp_path / "tensorflow.py").touch()
+        monkeypatch.syspath_prepend(tmp_path)
+        assert not importlib.util.find_spec("tflite_runtime")
+
+    def test_not_after_uninstall(self):
+        uninstall()
+        assert not importlib.util.find_spec("tflite_runtime")

@@ -3,13 +3,13 @@
 import json
 import re
 import sys
-import wave
 from pathlib import Path
 
 import numpy as np
 import pytest
 from oracle import RUNTIME_NAME
 from processes import execute
+from speech import ALEXA, speak
 
 pytestmark = [
     pytest.mark.native,
@@ -29,34 +29,6 @@ print(json.dumps([float(frame["alexa"]) for frame in frames]))
 """
 INSTALL = "import tflite_accel; tflite_accel.install(logging_severity='info')"
 EXEC = [sys.executable, "-m", "tflite_accel", "exec", "-o", "logging-severity=info", "--"]
-
-RATE = 16000
-# Each sound has its milliseconds, whether it is voiced, its loudness, and resonances in hertz.
-ALEXA = [
-    (100, True, 1.0, [600, 1250, 2600]),  # a
-    (100, True, 0.6, [350, 1100, 2800]),  # l
-    (125, True, 1.0, [600, 1800, 2600]),  # e
-    (75, False, 0.0, [2000]),
-    (25, False, 0.3, [2000]),  # k
-    (100, False, 0.3, [5500]),  # s
-    (200, True, 0.8, [600, 1350, 2600]),  # a
-]
-
-
-def speak(sounds, path):
-    """A buzz or a hiss through resonances is speech enough, so no recording is needed."""
-    rng, parts = np.random.default_rng(0), []
-    for milliseconds, is_voiced, loudness, resonances in sounds:
-        size = RATE * milliseconds // 1000
-        source = 10.0 * (np.arange(size) % 100 == 0) if is_voiced else rng.standard_normal(size)
-        hertz, gains = np.fft.rfftfreq(size, 1 / RATE), 0
-        for number, peak in enumerate(resonances, 1):
-            width = 40 + peak / 25 if is_voiced else peak / 6
-            gains += loudness / number / (1 + ((hertz - peak) / width) ** 2)
-        parts.append(np.fft.irfft(np.fft.rfft(source) * gains, size))
-    with wave.open(str(path), "wb") as file:
-        file.setparams((1, 2, RATE, 0, "NONE", ""))
-        file.writeframes((4000 * np.concatenate(parts)).astype("<i2").tobytes())
 
 
 def test_openwakeword_gives_the_same_scores(tmp_path):

@@ -1,0 +1,196 @@
+"""Reach TensorFlow Lite's C library, where a program calls it through ctypes.
+
+A few of the program's function objects are made to point at our own C functions, which call the
+library's. So the program's `argtypes`, `restype` and `errcheck` apply as before, whatever they are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+from collections.abc import Callable, Mapping
+from ctypes import CFUNCTYPE, c_char_p, c_int, c_void_p
+from typing import Any
+
+from ..delegate import callbacks
+from ..delegate.api import Delegate
+from ..system import interrupts
+from ..tflite import abi
+from . import outcomes
+
+_HOST = "the C library"
+_CREATE = "TfLiteInterpreterCreate"
+# Each function that we call or replace has its result's type, and then those of its parameters.
+_PROTOTYPES: dict[str, Any] = {
+    _CREATE: CFUNCTYPE(c_void_p, c_void_p, c_void_p),
+    "TfLiteInterpreterCreateWithSelectedOps": CFUNCTYPE(c_void_p, c_void_p, c_void_p),
+    "TfLiteInterpreterDelete": CFUNCTYPE(None, c_void_p),
+    "TfLiteInterpreterModifyGraphWithDelegate": CFUNCTYPE(c_int, c_void_p, c_void_p),
+    "TfLiteInterpreterOptionsAddDelegate": CFUNCTYPE(None, c_void_p, c_void_p),
+    "TfLiteInterpreterOptionsCopy": CFUNCTYPE(c_void_p, c_void_p),
+    "TfLiteInterpreterOptionsCreate": CFUNCTYPE(c_void_p),
+    "TfLiteInterpreterOptionsDelete": CFUNCTYPE(None, c_void_p),
+    "TfLiteModelCreateFromFile": CFUNCTYPE(c_void_p, c_char_p),
+    "TfLiteModelDelete": CFUNCTYPE(None, c_void_p),
+}
+
+_options: Mapping[str, str] | None = None  # These are `install`'s. None means that it is undone.
+_libraries: dict[int, _Library] = {}  # They go by the address of their own `_CREATE`.
+
+
+def set_options(options: Mapping[str, str] | None) -> None:
+    global _options
+    _options = options
+
+
+def redirect_earlier_functions() -> None:
+    """Redirect the functions that were looked up before `install`, which each library keeps."""
+    for library in gc.get_referrers(ctypes.CDLL, *ctypes.CDLL.__subclasses__()):
+        if issubclass(type(library), ctypes.CDLL):
+            for name in _PROTOTYPES.keys() & vars(library).keys():
+                redirect(library, name, vars(library)[name])
+
+
+def redirect(library: ctypes.CDLL, name: str, function: Any) -> None:
+    """Make a function that the program has looked up point at ours, if we have one."""
+    if name not in _PROTOTYPES or not isinstance(function, library._FuncPtr):
+        return
+    if not (create := _find(library, _CREATE)):
+        return
+    address = ctypes.cast(create, c_void_p).value or 0
+    ours = _libraries.get(address) or _libraries.setdefault(address, _Library(library))
+    if name in ours.replacements:
+        c_void_p.from_buffer(function).value = ours.replacements[name]
+
+
+def _find(library: ctypes.CDLL, name: str) -> Any:
+    """Return one of the library's own functions, or None. The hook does not see this look-up."""
+    with contextlib.suppress(AttributeError):
+        return _PROTOTYPES[name]((name, library))
+    return None
+
+
+def _exported(name: str, function: Callable[..., Any], own: Any) -> int:
+    """Return the address of a C function that calls `function(own, ...)`."""
+
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return function(own, *arguments)
+        except BaseException as error:  # It is a signal handler's, and ctypes would drop it.
+            interrupts.raise_on_return(sys._getframe().f_back, error)
+            return 0
+
+    return abi.function_address(_PROTOTYPES[name](guarded))
+
+
+class _Library:
+    """Our functions for one copy of the library. Each takes the library's own function first.
+
+    Those that delete something use no global name, since programs call them as Python shuts down.
+    """
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._own = own = {name: _find(library, name) for name in _PROTOTYPES}
+        self._paths: dict[int, str] = {}  # These go by the model's address.
+        self._options_with_delegate: set[int] = set()
+        self._delegates: dict[int, Delegate] = {}  # These go by the interpreter's address.
+        ours: dict[str, Callable[..., Any]] = {
+            _CREATE: self._create_interpreter,
+            "TfLiteInterpreterCreateWithSelectedOps": self._create_interpreter,
+            "TfLiteInterpreterDelete": self._delete_interpreter,
+            "TfLiteInterpreterModifyGraphWithDelegate": self._apply_delegate,
+            "TfLiteInterpreterOptionsAddDelegate": self._add_delegate,
+            "TfLiteInterpreterOptionsCopy": self._copy_options,
+            "TfLiteInterpreterOptionsDelete": self._delete_options,
+            "TfLiteModelCreateFromFile": self._load_model,
+            "TfLiteModelDelete": self._delete_model,
+        }
+        self.replacements = {
+            name: _exported(name, function, own[name])
+            for name, function in ours.items()
+            if own[name]
+        }
+
+    def _load_model(self, load: Any, path: bytes | None) -> Any:
+        if (model := load(path)) and path:
+            self._paths[model] = os.fsdecode(path)
+        return model
+
+    def _delete_model(self, delete: Any, model: int) -> None:
+        self._paths.pop(model, None)
+        delete(model)
+
+    def _add_delegate(self, add: Any, options: int, delegate: int) -> None:
+        self._options_with_delegate.add(options)
+        add(options, delegate)
+
+    def _copy_options(self, copy: Any, options: int) -> Any:
+        result = copy(options)
+        if options in self._options_with_delegate:
+            self._options_with_delegate.add(result)
+        return result
+
+    def _delete_options(self, delete: Any, options: int) -> None:
+        self._options_with_delegate.discard(options)
+        delete(options)
+
+    def _delete_interpreter(self, delete: Any, interpreter: int) -> None:
+        _delegate = self._delegates.pop(interpreter, None)  # It is freed after the interpreter.
+        delete(interpreter)
+
+    def _apply_delegate(self, apply: Any, interpreter: int, delegate: int) -> Any:
+        """Give the nodes back first, since the program's own delegate has come after all."""
+        if self._delegates.pop(interpreter, None):
+            apply(interpreter, callbacks.WITHDRAWAL)
+        return apply(interpreter, delegate)
+
+    def _create_interpreter(self, create: Any, model: int | None, options: int | None) -> Any:
+        """Create an interpreter with the delegate, or else as the program asked."""
+        name, delegate_options = self._paths.get(model or 0, "a model"), _options
+        if not model or delegate_options is None:
+            return create(model, options)
+        if reason := self._reason_to_leave(options):
+            outcomes.left_alone(_HOST, name, reason)
+            return create(model, options)
+        try:
+            outcomes.reached(_HOST, name)
+            return self._create_delegated(create, model, options, Delegate(delegate_options))
+        except Exception as error:
+            if interrupts.is_interrupt(error):
+                raise
+            if interpreter := create(model, options):  # Otherwise the fault is the program's.
+                outcomes.failed(_HOST, name, str(error) or type(error).__name__)
+            return interpreter
+
+    def _reason_to_leave(self, options: int | None) -> str:
+        if options in self._options_with_delegate:
+            return "its interpreter has a delegate"
+        if options and not self._own["TfLiteInterpreterOptionsCopy"]:
+            return "its library is too old to copy an interpreter's options"
+        return ""
+
+    def _create_delegated(
+        self, create: Any, model: int, options: int | None, delegate: Delegate
+    ) -> Any:
+        """Add the delegate to a copy of the options, since the program may use its own again."""
+        own = self._own
+        # The program holds the interpreter's address, so no spare interpreter could take over.
+        delegate._state.policy.hands_back_on = (Exception,)
+        if options:
+            copy = own["TfLiteInterpreterOptionsCopy"](options)
+        else:
+            copy = own["TfLiteInterpreterOptionsCreate"]()
+        try:
+            own["TfLiteInterpreterOptionsAddDelegate"](
+                copy, delegate._get_native_delegate_pointer()
+            )
+            interpreter = create(model, copy)
+        finally:
+            own["TfLiteInterpreterOptionsDelete"](copy)
+        if not interpreter:
+            raise RuntimeError("it could not be applied, for a cause that the runtime has reported")
+        self._delegates[interpreter] = delegate
+        return interpreter
