@@ -21,6 +21,7 @@ from ..graph.plan.claim import Claim
 from ..graph.plan.request import InputSpec, Request
 from ..ops.core.buffers import ALIGNMENT, SLACK, Array, allocate
 from ..ops.core.elements import UINT8
+from ..ops.target.tiers import Target
 from ..system import host
 from ..tflite.abi import libc
 from . import storage
@@ -58,6 +59,7 @@ class RecentModel:
         self.last_use = next(_uses)
         self.nbytes = content.size
         self.claims: dict[str, Claim] = {}
+        self.targets: dict[Hashable, Target] = {}  # They go by the options and the threads.
         self._plans: dict[Hashable, HeldPlans] = {}
         self._constants: dict[tuple[int, bytes], Array] = {}
 

@@ -19,7 +19,7 @@ from ..ops.core.errors import Unsupported
 from ..ops.target.tiers import Target
 from ..runtime.linker import KernelSupply, node_entries, node_kernels
 from ..tflite import abi
-from ..tflite.contexts import is_first_subgraph, read_request
+from ..tflite.contexts import read_request
 from . import boards
 from .runtime_subgraph import RuntimeSubgraph
 
@@ -56,7 +56,7 @@ def open_ahead(
     they are placeholders.
     """
     source.allow_writing()
-    if is_first_subgraph(source.context):
+    if source.origin.is_first(source.context):
         source.origin.store_copy()
     cached = CachedSubgraph.open(source, target, kernels)
     if not is_inlined:

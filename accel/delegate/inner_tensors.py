@@ -38,16 +38,8 @@ def _may_be_overwritten(partition: Partition, index: int) -> bool:
     earlier = {index}
     for other in partitions[: partitions.index(partition) + 1]:
         earlier.update(other.subset.inputs, other.subset.outputs)
-    layout = np.dtype(
-        {
-            "names": ["data", "bytes"],
-            "formats": ["int64", "int64"],
-            "offsets": [abi.Tensor.data.offset, abi.Tensor.bytes.offset],
-            "itemsize": abi.TENSOR_SIZE,
-        }
-    )
-    tensors = np.frombuffer(abi.tensor_bytes(context), layout)
-    starts, stops = tensors["data"], tensors["data"] + tensors["bytes"]
+    starts = np.asarray(abi.tensor_words(context, abi.Tensor.data.offset))
+    stops = starts + abi.tensor_words(context, abi.Tensor.bytes.offset)
     overlapping = (starts < raw.data + raw.bytes) & (stops > raw.data) & (starts != 0)
     return not earlier.issuperset(np.flatnonzero(overlapping).tolist())
 

@@ -26,7 +26,7 @@ from ..runtime import structs
 from ..runtime.linker import PersistentMemory, Program, SavedRun
 from ..runtime.workspace import Workspace
 from ..system.logs import logger
-from ..tflite.contexts import data_of, is_first_subgraph, name_of, read_request, subgraph_contexts
+from ..tflite.contexts import data_of, name_of, read_request
 from . import boards
 from .programs import Programs
 from .recurrence import Recurrence
@@ -80,8 +80,8 @@ class Subgraph:
         if claim.variables:
             variable_memory = late_import("delegate.variable_memory")
             self.persistent = variable_memory.settle(context, claim.variables)
-        self.replaced_contexts = {*subgraph_contexts(context, claim.replaced_subgraphs)}
-        self.cleared = claim.cleared if claim.cleared and is_first_subgraph(context) else ()
+        self.replaced_contexts = self.origin.callees(context, claim.replaced_subgraphs)
+        self.cleared = claim.cleared if self.origin.is_first(context) else ()
         self.partitions: list[weakref.ref[Partition]] = []  # The runtime owns them.
         # If this is a list, each request that a partition gets a plan for is added to it.
         self.request_log: list[tuple[NodeSubset, Request]] | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import itertools
+import os
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,6 @@ from ..ops.target.tiers import Target
 from ..system import host
 from ..system.logs import logger
 from ..tflite import abi
-from ..tflite.contexts import subgraph_contexts
 from ..tflite.internals.origin import Origin, address_of
 from . import boards, decompositions
 from .deciding import decide
@@ -49,20 +49,21 @@ class DelegateState:
         is_inlined = address in self._inlined()
         in_loop = address in self._loop_bodies
         self._loop_bodies.discard(address)
-        target = self._target(context)
-        source = RuntimeSubgraph(context, self._origin(context), target, in_loop, keeps_all)
+        origin = self._origin(context)
+        target = self._target(context, origin)
+        source = RuntimeSubgraph(context, origin, target, in_loop, keeps_all)
         cached, reason = decide(source, target, options.ahead, is_inlined)
         claim = cached.claim
         number = next(self._numbers)
         subgraph = Subgraph(
             number, source, cached, is_inlined, self.policy, options.profiling, self.write_dot
         )
-        self._loop_bodies.update(subgraph_contexts(context, claim.loop_bodies))
+        self._loop_bodies |= origin.callees(context, claim.loop_bodies)
         if not is_inlined:
             if reason and reason != self.reason_declined:
                 self.reason_declined = reason
                 logger.warning("the runtime runs this model without the delegate: %s", reason)
-            self._announce(claim, target)
+            self._announce(claim, cached.target)
         if claim.declined and not claim.accepted:
             self._unclaimed.append(subgraph)
         subgraphs = self._subgraphs  # The callback must not refer to `self`.
@@ -122,14 +123,21 @@ class DelegateState:
                 + "\n".join(f"  {item}" for item in declined)
             )
 
-    def _target(self, context: abi.Context) -> Target:
+    def _target(self, context: abi.Context, origin: Origin) -> Target:
+        """Describe the machine, unless that was done for a model that this process still holds."""
         options = self.options
         threads = options.threads or max(context.recommended_num_threads, 1)
         if options.every_core and threads == 1:
             threads = host.usable_cores()
         threads = min(threads, MAX_THREADS)
-        tier = options.tier_for(context)
-        return boards.make_target(tier, threads, options.fuse, options.fast_math)
+        targets = origin.recent.targets if origin.recent and origin.recent.claims else {}
+        key = options, threads, os.environ.get(boards.ALGORITHM_VARIABLE)
+        if not (target := targets.get(key)):
+            tier = options.tier_for(context)
+            target = targets[key] = boards.make_target(
+                tier, threads, options.fuse, options.fast_math
+            )
+        return target
 
     def _origin(self, context: abi.Context) -> Origin:
         """Return the Origin that the interpreter's other subgraphs have, or else a new one.

@@ -68,9 +68,11 @@ def _name_of(tensor: abi.Tensor) -> ctypes.c_void_p:
 
 def find(context: abi.Context) -> Array | None:
     """Return the memory of our added tensor, if any. It is empty for the runtime's variables."""
-    tensors = (context.tensors[index] for index in reversed(range(context.tensors_size)))
-    added = next((t for t in tensors if _name_of(t).value == ctypes.addressof(_NAME)), None)
-    return view_data(added, UINT8, (added.bytes,)) if added else None
+    names = abi.tensor_words(context, abi.Tensor.name.offset).tolist()
+    if ctypes.addressof(_NAME) not in names:
+        return None
+    added = context.tensors[names.index(ctypes.addressof(_NAME))]
+    return view_data(added, UINT8, (added.bytes,))
 
 
 def _add(context: abi.Context, nbytes: int) -> Array:

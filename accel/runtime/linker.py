@@ -44,6 +44,7 @@ class SavedRun(NamedTuple):
     variables: PersistentMemory
 
 
+@functools.cache
 def node_entries(tier: Tier) -> list[int]:
     """Return the addresses of the C functions `prepare` and `invoke` of a delegated node."""
     return entry_points(node_kernels(tier))

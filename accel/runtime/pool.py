@@ -37,13 +37,7 @@ class Pool:
         self._record["queues"] = self._queues.ctypes.data
         self._record["size"] = size
         self._record["counters"] = self._counters.ctypes.data
-        self._queues["pool"] = self.address
-        self._queues["number"] = range(size)
         self._threads: list[ctypes.c_ulong] = []
-        # The finalizer also runs at exit. An invoke that is under way, or later, then works alone.
-        weakref.finalize(
-            self, _stop, tier, self._threads, self._record, self._queues, self._counters
-        )
 
     def start(self) -> None:
         """Start the workers, unless this process already has them.
@@ -53,7 +47,12 @@ class Pool:
         """
         if self._record["process"] != os.getpid():
             (entry,) = entry_points([c_function(WorkerCall, self.tier)])
+            if not self._record["process"]:
+                # The finalizer also runs at exit. An invoke under way, or later, then works alone.
+                memory = self._record, self._queues, self._counters
+                weakref.finalize(self, _stop, self.tier, self._threads, *memory)
             self._threads.clear()
+            self._queues["pool"], self._queues["number"] = self.address, range(len(self._queues))
             self._queues["unclaimed"] = self._record["running"] = 0
             self._record["process"] = os.getpid()
             self._spawn(ctypes.c_void_p(entry))

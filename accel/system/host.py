@@ -178,7 +178,11 @@ def _is_available(tier: Tier) -> bool:
 def choose_tier(name: str | None = None) -> Tier:
     """Return the named tier, or else the one that TFLITE_ACCEL_ISA names, or else the best."""
     require_supported_platform()
-    name = name or os.environ.get(ISA_VARIABLE, "").strip().lower()
+    return _tier_named(name or os.environ.get(ISA_VARIABLE, "").strip().lower(), cpu_features())
+
+
+@functools.cache  # A program may make a delegate for each request.
+def _tier_named(name: str, _features: frozenset[str]) -> Tier:
     named = [tier for tier in TIERS if name in ("", tier.name)]
     if chosen := next(filter(_is_available, named), None):
         return chosen

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
 import signal
 import sys
 from collections.abc import Iterator
@@ -12,8 +13,12 @@ from typing import Any
 
 from ..tflite import abi
 
+# `signal` wraps these functions to try each handler as an enum, which takes most of their time.
+_signal = importlib.import_module("_signal")
+
 _FROM_HANDLER = "_tflite_accel_from_signal_handler"
 _SIGACTION_WORDS = 19  # glibc's `struct sigaction` has 152 bytes on x86-64 and on AArch64.
+_IN_PYTHON = ctypes.cast(ctypes.pythonapi.Py_IncRef, ctypes.c_void_p).value
 
 
 class Interrupted(BaseException):
@@ -44,7 +49,7 @@ def deferred() -> Iterator[None]:
 
     Numba would swallow it in a finalizer, or be left half imported.
     """
-    handler = signal.getsignal(signal.SIGINT)
+    handler = _signal.getsignal(signal.SIGINT)
     arrivals: list[tuple[int, FrameType | None]] = []
     is_python_handler = callable(handler) and _reaches_python()
     is_deferred = is_python_handler and _replace_handler(lambda *call: arrivals.append(call))
@@ -71,7 +76,7 @@ def _reaches_python() -> bool:
 
     `signal.getsignal` does not know when a library, such as ROS 2, has installed its own.
     """
-    return abi.library_of(_sigaction()[0]) == abi.library_of(ctypes.pythonapi.Py_IncRef)
+    return abi.library_at(_sigaction()[0]) == abi.library_at(_IN_PYTHON)
 
 
 def _replace_handler(handler: Any) -> bool:
@@ -81,7 +86,7 @@ def _replace_handler(handler: Any) -> bool:
     """
     action = _sigaction()
     try:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(signal.SIGINT, handler)
     except ValueError:  # Only the main thread may set a handler.
         return False
     abi.libc.sigaction(signal.SIGINT, action, None)

@@ -193,18 +193,15 @@ def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:
     return (c_int * (len(values) + 1))(len(values), *values)
 
 
-def tensor_bytes(context: Context) -> bytes:
-    """Return a copy of the array of a subgraph's tensors."""
-    return ctypes.string_at(context.tensors, context.tensors_size * TENSOR_SIZE)
-
-
-def library_of(function: Any) -> int | None:
-    """Return the address of the shared library that a function pointer leads into, if any."""
-    return _library_at(ctypes.cast(function, c_void_p).value)
+def tensor_words(context: Context, offset: int) -> memoryview:
+    """Return a copy of the 8-byte field at this offset, from each of a subgraph's tensors."""
+    tensors = ctypes.string_at(context.tensors, context.tensors_size * TENSOR_SIZE)
+    return memoryview(tensors).cast("q")[offset // 8 :: TENSOR_SIZE // 8]
 
 
 @functools.lru_cache(maxsize=64)  # `dladdr` is slow, since it also searches for the symbol.
-def _library_at(address: int | None) -> int | None:
+def library_at(address: int | None) -> int | None:
+    """Return the address of the shared library that holds an address, if any does."""
     found = (c_void_p * 4)()  # A Dl_info has the file, its base, the symbol and its address.
     return found[1] if libc.dladdr(c_void_p(address), found) else None
 

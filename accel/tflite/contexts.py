@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,25 +20,36 @@ from . import abi
 
 # Any C function that ignores its arguments and has no effect would serve.
 _DO_NOTHING = ctypes.cast(abi.libc.getpid, ctypes.c_void_p).value
-# Outside the delegate's Prepare, the runtime replaces these with functions that only fail.
-_ONLY_IN_PREPARE = (
-    "GetNodeAndRegistration",
-    "AcquireSubgraphContext",
-    "ReleaseSubgraphContext",
+# These name the context's function pointers by their places among its 8-byte words.
+_REPORT, _RESIZE, _GET_NODE, _METADATA, _ACQUIRE, _RELEASE = (
+    getattr(abi.Context, name).offset // 8
+    for name in (
+        "ReportError",
+        "ResizeTensor",
+        "GetNodeAndRegistration",
+        "GetModelMetadata",
+        "AcquireSubgraphContext",
+        "ReleaseSubgraphContext",
+    )
 )
+_Words = ctypes.c_void_p * (ctypes.sizeof(abi.Context) // 8)
 
-Functions = dict[str, int | None]
+Functions = dict[int, int | None]
 
 
 def prepare_functions(context: abi.Context) -> Functions:
-    """Return the functions that work only during Prepare, so that `using` can put them back."""
-    return {name: _function(context, name).value for name in _ONLY_IN_PREPARE}
+    """Return the functions that work only during Prepare, so that `using` can put them back.
+
+    Outside the delegate's Prepare, the runtime replaces them with functions that only fail.
+    """
+    words = _words(context)
+    return {_GET_NODE: words[_GET_NODE], _ACQUIRE: words[_ACQUIRE], _RELEASE: words[_RELEASE]}
 
 
 @contextlib.contextmanager
 def using(context: abi.Context, functions: Functions) -> Iterator[None]:
     """Put functions in the context for a while."""
-    original = {name: _function(context, name).value for name in functions}
+    original = {place: _words(context)[place] for place in functions}
     try:
         _set_functions(context, functions)
         yield
@@ -46,13 +57,20 @@ def using(context: abi.Context, functions: Functions) -> Iterator[None]:
         _set_functions(context, original)
 
 
-def _function(context: abi.Context, name: str) -> ctypes.c_void_p:
-    return ctypes.c_void_p.from_buffer(context, getattr(abi.Context, name).offset)
+def _words(context: abi.Context) -> Any:
+    return _Words.from_address(ctypes.addressof(context))
 
 
 def _set_functions(context: abi.Context, functions: Functions) -> None:
-    for name, address in functions.items():
-        _function(context, name).value = address
+    words = _words(context)
+    for place, address in functions.items():
+        words[place] = address
+
+
+def _has_function(context: abi.Context, place: int) -> bool:
+    """Whether the runtime has a function at this place. In an old one, other data lies there."""
+    words = _words(context)
+    return abi.library_at(words[place]) == abi.library_at(words[_RESIZE])
 
 
 def subset_of(params: abi.DelegateParams) -> NodeSubset:
@@ -83,9 +101,10 @@ def forget_delegates(context: abi.Context) -> None:
 
 
 def unmark_tensors(context: abi.Context) -> None:
-    for index in range(context.tensors_size):
+    marks = abi.tensor_words(context, abi.Tensor.delegate.offset)
+    for index in itertools.compress(itertools.count(), marks):
         tensor = context.tensors[index]
-        if tensor.delegate and tensor.buffer_handle == -1:  # It has no buffer of that delegate's.
+        if tensor.buffer_handle == -1:  # It has no buffer of that delegate's.
             tensor.delegate = None
 
 
@@ -102,8 +121,7 @@ def preview_partitions(context: abi.Context, nodes: Sequence[int]) -> list[NodeS
 
 
 def is_at_least_2_14(context: abi.Context) -> bool:
-    """Whether the context has ReleaseSubgraphContext. Before 2.14, other data lies in its place."""
-    return abi.library_of(context.ReleaseSubgraphContext) == abi.library_of(context.ResizeTensor)
+    return _has_function(context, _RELEASE)
 
 
 def allows_float16(context: abi.Context) -> bool:
@@ -118,80 +136,58 @@ def allows_float16(context: abi.Context) -> bool:
 
 def _metadata(context: abi.Context, name: bytes) -> bytes:
     """Return an entry of the model's metadata, which is empty if the model has none."""
-    if abi.library_of(context.GetModelMetadata) != abi.library_of(context.ResizeTensor):
-        return b""  # In a very old runtime, other data lies in the function's place.
+    if not _has_function(context, _METADATA):
+        return b""
     start, size = ctypes.c_void_p(), ctypes.c_size_t()
     status = context.GetModelMetadata(ctypes.byref(context), name, start, size)
     return ctypes.string_at(start, size.value) if status == abi.OK else b""
 
 
-@contextlib.contextmanager
-def _acquiring(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
-    """Give a subgraph's context, which meanwhile answers as in Prepare.
+def _acquire(context: abi.Context, number: int) -> int | None:
+    """Return the address of a subgraph's context, which now answers as in Prepare.
 
-    Gives None for a bad number, or in a runtime before 2.14.
+    Returns None for a bad number, or in a runtime before 2.14.
     """
-    address, other = ctypes.addressof(context), ctypes.c_void_p()
     if not is_at_least_2_14(context):
-        yield None
-        return
-    functions = prepare_functions(context)
+        return None
+    words, other = _words(context), ctypes.c_void_p()
     # An error that the runtime reported would turn up in the application's next exception.
-    with using(context, {"ReportError": _DO_NOTHING}):
-        status = context.AcquireSubgraphContext(address, number, other)
-    if status != abi.OK or not other.value:
-        yield None
-        return
+    report, words[_REPORT] = words[_REPORT], _DO_NOTHING
     try:
-        yield abi.Context.from_address(other.value)
+        status = context.AcquireSubgraphContext(words, number, other)
     finally:
-        context.ReleaseSubgraphContext(address, number)
-        _set_functions(context, functions)  # Releasing a subgraph's own context removes them.
+        words[_REPORT] = report
+    return other.value if status == abi.OK else None
+
+
+def _release(context: abi.Context, number: int, other: int) -> None:
+    # Releasing a subgraph's own context removes the functions that its Prepare still needs.
+    functions = prepare_functions(context) if other == ctypes.addressof(context) else {}
+    context.ReleaseSubgraphContext(ctypes.addressof(context), number)
+    _set_functions(context, functions)
 
 
 @contextlib.contextmanager
 def acquired(context: abi.Context, number: int) -> Iterator[abi.Context | None]:
     """Give another subgraph's context, or None for a bad number or for this subgraph's own."""
-    with _acquiring(context, number) as other:
-        is_own = other is not None and ctypes.addressof(other) == ctypes.addressof(context)
-        yield None if is_own else other
+    other = _acquire(context, number)
+    try:
+        is_other = other and other != ctypes.addressof(context)
+        yield abi.Context.from_address(other) if other and is_other else None
+    finally:
+        if other:
+            _release(context, number, other)
 
 
 def every_subgraph(context: abi.Context) -> Generator[tuple[int, abi.Context], None, None]:
     """Yield each subgraph's number and context. Only an error tells how many there are."""
     for number in itertools.count():
-        with _acquiring(context, number) as subgraph:
-            if subgraph is None:
-                return
-            yield number, subgraph
-
-
-def context_addresses(context: abi.Context) -> list[int]:
-    """Return the address of each subgraph's context. This is much quicker than `every_subgraph`."""
-    addresses: list[int] = []
-    if is_at_least_2_14(context):
-        address, other = ctypes.addressof(context), ctypes.c_void_p()
-        functions = prepare_functions(context)
-        with using(context, {"ReportError": _DO_NOTHING}):
-            while context.AcquireSubgraphContext(address, len(addresses), other) == abi.OK:
-                context.ReleaseSubgraphContext(address, len(addresses))
-                if other.value == address:  # Releasing a subgraph's own context removes them.
-                    _set_functions(context, functions)
-                addresses.append(other.value or 0)
-    return addresses
-
-
-def is_first_subgraph(context: abi.Context) -> bool:
-    with _acquiring(context, 0) as first:
-        return first is not None and ctypes.addressof(first) == ctypes.addressof(context)
-
-
-def subgraph_contexts(context: abi.Context, numbers: Iterable[int]) -> Iterator[int]:
-    """Yield the addresses of other subgraphs' contexts."""
-    for number in numbers:
-        with acquired(context, number) as other:
-            if other is not None:
-                yield ctypes.addressof(other)
+        if not (other := _acquire(context, number)):
+            return
+        try:
+            yield number, abi.Context.from_address(other)
+        finally:
+            _release(context, number, other)
 
 
 def view_data(tensor: abi.Tensor, dtype: DType, shape: tuple[int, ...]) -> Array | None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import os
 import struct
 import weakref
@@ -23,7 +22,7 @@ from ...ops.core.elements import UINT8
 from ...ops.core.errors import Unsupported
 from ...ops.target.tiers import Target
 from .. import abi
-from ..contexts import context_addresses, every_subgraph, is_at_least_2_14
+from ..contexts import every_subgraph, is_at_least_2_14
 from . import identity, signatures, snapshot
 from .layout import safe_reader
 from .pages import FilePages, is_mapping_of
@@ -49,12 +48,15 @@ class Origin:
         self._descriptor: int | None = None
         self._status: os.stat_result | None = None  # This is the file's, as it was loaded.
         self._digest = ""
-        self._numbers: dict[int, int] = {}  # These number the subgraphs, by context address.
+        # These are the addresses of the subgraphs' contexts. A runtime before 2.14 lists none.
+        self.contexts = [ctypes.addressof(other) for _, other in every_subgraph(context)]
+        self._numbers: dict[int, int] = {}  # It stays empty too if the bytes cannot be found.
+        self._is_edited: bool | None = None
         self._is_copied = False
         if address:
             self._find_content()
-        if self.content.size:  # A runtime before 2.14 lists no subgraph.
-            self._numbers = {other: n for n, other in enumerate(context_addresses(context))}
+        if self.content.size:
+            self._numbers = {other: number for number, other in enumerate(self.contexts)}
         if self._descriptor is not None:
             is_copied = self._identify_file(self._descriptor)
             self.require_as_loaded()  # The copy counts only if the file did not change meanwhile.
@@ -143,10 +145,12 @@ class Origin:
             return not self.recent or self.recent.equals(self.content)
         return self.is_file_unchanged if self._is_copied else self._is_file_untouched
 
-    @functools.cached_property
+    @property
     def is_edited(self) -> bool:
         """Whether the program had changed a constant by the time of its first plan."""
-        return not (self.is_file or self.matches_digest)
+        if self._is_edited is None:
+            self._is_edited = not (self.is_file or self.matches_digest)
+        return self._is_edited
 
     @property
     def relocation(self) -> Relocation | None:
@@ -170,6 +174,14 @@ class Origin:
     def may_have(self, context: abi.Context) -> bool:
         """Whether a subgraph is this interpreter's, as far as the runtime lists them."""
         return not self._numbers or ctypes.addressof(context) in self._numbers
+
+    def is_first(self, context: abi.Context) -> bool:
+        return self.contexts[:1] == [ctypes.addressof(context)]
+
+    def callees(self, caller: abi.Context, numbers: Iterable[int]) -> set[int]:
+        """Return the addresses of other subgraphs' contexts. A bad number is left out."""
+        addresses = {self.contexts[n] for n in numbers if 0 <= n < len(self.contexts)}
+        return addresses - {ctypes.addressof(caller)}
 
     def other_subgraphs(self, contexts: Iterable[abi.Context]) -> set[int]:
         """Return the numbers of all the subgraphs but these."""
@@ -199,5 +211,4 @@ def address_of(context: abi.Context) -> int | None:
 
 
 def _allocation(context: abi.Context) -> int | None:
-    tensors = (context.tensors[index] for index in range(context.tensors_size))
-    return next((raw.allocation for raw in tensors if raw.allocation), None)
+    return next(filter(None, abi.tensor_words(context, abi.Tensor.allocation.offset)), None)

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...ops.core.buffers import Array
-from ...ops.core.elements import INT32, INT64
+from ...ops.core.elements import INT32
 from .. import abi
 
-_DIMS = slice(abi.Tensor.dims.offset // 8, None, abi.TENSOR_SIZE // 8)
 _ALL_MEMORY: Any = ctypes.c_char * (1 << 62)
 _UNTAGGED = (1 << 56) - 1  # On Arm, the top byte of a pointer may hold a tag.
 
@@ -21,7 +20,7 @@ class TensorShapes:
     """The shapes as they were when this was made."""
 
     def __init__(self, context: abi.Context) -> None:
-        pointers = np.frombuffer(abi.tensor_bytes(context), INT64)[_DIMS]
+        pointers = np.asarray(abi.tensor_words(context, abi.Tensor.dims.offset))
         self._indices = pointers.nonzero()[0]  # The other tensors have no shape.
         arrays = (pointers[self._indices] & _UNTAGGED) >> 2
         # A TfLiteIntArray is a count, and then the elements.
