@@ -1,7 +1,7 @@
 # make demo      run a model with and without the delegate (MODEL=file.tflite names your own)
 # make test      the quick tests: a case or so of each, on LiteRT and this machine's best tier
 # make test-all  those and all other tests on LiteRT; then, up to Python 3.11, on tflite-runtime 2.14;
-#                and a few on the oldest Python, Numba and runtime, given a python3.10
+#                and a few on the oldest Python, Numba and runtimes, given a python3.10
 # make test-arm  the kernel tests under QEMU on the three Arm tiers (Debian 12; -j runs them together)
 # make lint      ruff and mypy
 # make bench     the benchmarks, and a report in build/bench/
@@ -66,6 +66,13 @@ $(TFLITE)/application/installed: $(TFLITE)/installed
 		--target $(@D) openwakeword==0.5.1 "numpy<2"
 	@touch $@
 
+# The oldest LiteRT has a folder of its own, since most tests need a later one as their oracle.
+$(OLDEST)/litert/installed: $(OLDEST)/installed
+	@rm -rf $(@D)
+	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		--target $(@D) ai-edge-litert==1.2.0
+	@touch $@
+
 # Home Assistant's wake words, whose wheels have TensorFlow Lite's C library.
 $(LITERT)/wake-words/installed: $(LITERT)/installed
 	@rm -rf $(@D)
@@ -92,7 +99,9 @@ test-tflite-runtime:
 endif
 
 ifeq ($(shell $(OLDEST_PYTHON) -c "print('yes')" 2>/dev/null),yes)
-test-oldest: $(OLDEST)/installed
+test-oldest: $(OLDEST)/litert/installed
+	PYTHONPATH=$(CURDIR)/$(<D) $(OLDEST)/bin/python -m pytest -q tests/accel/hosts/test_install.py \
+		tests/accel/cli/test_cli_bench.py::test_each_generated_model_passes_its_check $(ARGS)
 	TFLITE_ACCEL_TEST_RUNTIME=tflite_runtime $(OLDEST)/bin/python -m pytest -q \
 		tests/accel/tflite/test_parameters.py tests/whole_models/test_mobilenets.py \
 		tests/ops/builtins/test_matmul.py::test_one_row_of_an_odd_width \

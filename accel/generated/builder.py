@@ -30,6 +30,15 @@ class Handle:
 Outputs = TypeVar("Outputs", Handle, list[Handle])
 
 
+def _table(kind: str, **fields: Any) -> Any:
+    """Return a table of the schema. Up to LiteRT 2.0, their classes take no arguments."""
+    table = getattr(schema, f"{kind}T")()
+    if unknown := fields.keys() - vars(table).keys():
+        raise TypeError(f"{kind} has no field {min(unknown)!r}")
+    vars(table).update(fields)
+    return table
+
+
 class Subgraph:
     """A subgraph that is being built. `model` and `raw` are the schema's ModelT and SubGraphT."""
 
@@ -124,7 +133,7 @@ class Subgraph:
         operator.outputs = [h.index for h in (outputs if isinstance(outputs, list) else [outputs])]
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
-            operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)
+            operator.builtinOptions = _table(f"{options}Options", **fields)
         self.model.operatorCodes.append(code)
         self.raw.operators.append(operator)
         return outputs
@@ -157,11 +166,21 @@ class Model(Subgraph):
     def signature(
         self, key: str, graph: Subgraph, inputs: Mapping[str, Handle], outputs: Mapping[str, Handle]
     ) -> None:
-        tensor_maps = [
-            [schema.TensorMapT(name, handle.index) for name, handle in side.items()]
+        input_maps, output_maps = [
+            [
+                _table("TensorMap", name=name, tensorIndex=handle.index)
+                for name, handle in side.items()
+            ]
             for side in (inputs, outputs)
         ]
-        added = schema.SignatureDefT(*tensor_maps, key, self.model.subgraphs.index(graph.raw))
+        number = self.model.subgraphs.index(graph.raw)
+        added = _table(
+            "SignatureDef",
+            inputs=input_maps,
+            outputs=output_maps,
+            signatureKey=key,
+            subgraphIndex=number,
+        )
         self.model.signatureDefs = [*(self.model.signatureDefs or ()), added]
 
     def build(self, *outputs: Handle) -> bytes:

@@ -45,6 +45,9 @@ class Network(Model):
         is_signed = self.dtype != np.uint8
         per_channel = is_signed and len(shape) == 4
         scale = np.abs(values).max(others if per_channel else None, keepdims=True) / 127
+        if not is_signed:
+            # Before 2.4, LiteRT multiplies uint8 scales in float32. Short ones keep that exact.
+            scale = scale.astype(np.float16).astype(np.float32)
         # 131 is an arbitrary zero point near the middle, which makes uint8 weights asymmetric.
         stored, zero_point = ("int8", 0) if is_signed else ("uint8", 131)
         quantized = np.minimum(np.rint(values / scale) + zero_point, 255)

@@ -222,7 +222,7 @@ def test_threads_and_a_fork():
     in_child(lambda: (verify(inherited), use()))
 
 
-@pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="tflite-runtime is installed")
+@pytest.mark.skipif(bool(importlib.util.find_spec("tflite_runtime")), reason="it is installed")
 class TestLiteRtAsTfliteRuntime:
     @pytest.fixture(autouse=True)
     def _forgotten(self):
