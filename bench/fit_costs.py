@@ -1,27 +1,25 @@
 """Fit a core's record in ops/target/cores.py to the times of small layers on one thread.
 
-`time` runs on the board, which is real or is simulated by tools/arm-board. `fit` runs anywhere.
+A real board's times are in the page that `tflite-accel bench --report` writes. `time` runs on a
+board that tools/arm-board simulates. `fit` runs anywhere.
 """
 
-import contextlib
 import json
 import math
 import os
-import statistics
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO
 
 import click
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
 
 import common  # noqa: F401  # isort: skip
 import cross_compiler  # isort: skip
 from tflite_accel import Delegate
-from tflite_accel.cli.media.inputs import noise
+from tflite_accel.cli.benchmark.layer_times import LAYERS, Layer, measure
 from tflite_accel.delegate import boards
 from tflite_accel.generated.builder import ACTIVATIONS
-from tflite_accel.generated.layers import Network
 from tflite_accel.graph.passes.lowering import lower
 from tflite_accel.graph.schedule.parallelize import best_grid
 from tflite_accel.ops.compute.step import Step
@@ -44,96 +42,32 @@ FIELDS = [
 _PULL = 0.15
 _NUDGE = 0.01  # The Jacobian's finite differences change a figure by this share.
 _ITERATIONS = 4
-_RUNS_ON_HARDWARE = 200
 
 
-class Layer(NamedTuple):
-    """A convolution of a square image, with SAME padding and a RELU6."""
+def node_of(layer: Layer) -> Node:
+    """Return the layer as the planner takes it. The weights' values do not affect its cost."""
+    is_float = layer.dtype == "float32"
+    dtype, sums = (FLOAT32, FLOAT32) if is_float else (INT8, INT32)
+    channels, side = layer.outputs or layer.inputs, math.ceil(layer.side / layer.stride)
 
-    algorithm: str
-    dtype: str
-    side: int
-    inputs: int
-    outputs: int | None = None  # A depthwise layer has None.
-    taps: int = 1
-    stride: int = 1
+    def tensor(dtype: np.dtype, scale: float, *shape: int) -> Tensor:
+        return Tensor(dtype, shape, UNQUANTIZED if is_float else Quantization([scale]))
 
-    def model(self) -> bytes:
-        network = Network(self.dtype, (1, self.side, self.side, self.inputs))
-        return network.build(network.conv(network.image, self.outputs, self.taps, self.stride))
-
-    def node(self) -> Node:
-        """Return the layer as the planner takes it. The weights' values do not affect its cost."""
-        is_float = self.dtype == "float32"
-        dtype, sums = (FLOAT32, FLOAT32) if is_float else (INT8, INT32)
-        channels, side = self.outputs or self.inputs, math.ceil(self.side / self.stride)
-
-        def tensor(dtype: np.dtype, scale: float, *shape: int) -> Tensor:
-            return Tensor(dtype, shape, UNQUANTIZED if is_float else Quantization([scale]))
-
-        source = tensor(dtype, 0.01, 1, self.side, self.side, self.inputs)
-        weights = tensor(dtype, 0.01, self.outputs or 1, self.taps, self.taps, self.inputs)
-        bias = tensor(sums, 0.0001, channels)
-        constants = [each.holding(np.ones(each.shape, each.dtype)) for each in (weights, bias)]
-        options = Parameters(
-            padding=SAME,
-            stride_width=self.stride,
-            stride_height=self.stride,
-            dilation_width=1,
-            dilation_height=1,
-            activation=ACTIVATIONS["relu6"],
-        )
-        name = "CONV_2D" if self.outputs else "DEPTHWISE_CONV_2D"
-        output = tensor(dtype, 0.02, 1, side, side, channels)
-        return Node(0, name, 1, [source, *constants], [output], options)
-
-
-# The layers are small, so that they time the core and its caches rather than DRAM.
-_GEMMS = [(24, 8, 32), (24, 16, 8), (20, 16, 96), (20, 32, 16), (16, 48, 48), (16, 96, 24)]
-_GEMMS += [(12, 64, 128), (12, 256, 32), (8, 384, 64)]
-_DEPTHWISE = [(28, 16, 3, 1), (14, 96, 3, 1), (7, 256, 3, 1), (28, 32, 3, 2), (14, 128, 3, 2)]
-_WIDE_DEPTHWISE = [(14, 48, 5, 1), (7, 128, 5, 1), (20, 32, 5, 2)]
-_WINOGRAD = [(24, 8, 32), (24, 32, 8), (16, 32, 32), (8, 64, 64)]
-LAYERS = [
-    *(Layer("gemm", dtype, *shape) for dtype in ("float32", "int8") for shape in _GEMMS),
-    *(
-        Layer(algorithm, dtype, side, channels, None, taps, stride)
-        for algorithm, dtype, shapes in [
-            ("depthwise_tiles", "float32", _DEPTHWISE + _WIDE_DEPTHWISE),
-            ("depthwise_tiles", "int8", _DEPTHWISE[:2] + _WIDE_DEPTHWISE),
-            ("depthwise_sliding", "int8", _DEPTHWISE),
-        ]
-        for side, channels, taps, stride in shapes
-    ),
-    *(
-        Layer(algorithm, "float32", *shape, taps=3)
-        for algorithm in ("winograd_2x2", "winograd_4x4")
-        for shape in _WINOGRAD
-    ),
-]
-
-
-def loaded(layer: Layer) -> tuple[Interpreter, Delegate]:
-    os.environ[boards.ALGORITHM_VARIABLE] = layer.algorithm
-    delegate = Delegate(enable_internal_profiling=True, disable_tflite_runtime_fallback=True)
-    interpreter = Interpreter(
-        model_content=layer.model(), num_threads=1, experimental_delegates=[delegate]
+    source = tensor(dtype, 0.01, 1, layer.side, layer.side, layer.inputs)
+    weights = tensor(dtype, 0.01, layer.outputs or 1, layer.taps, layer.taps, layer.inputs)
+    bias = tensor(sums, 0.0001, channels)
+    constants = [each.holding(np.ones(each.shape, each.dtype)) for each in (weights, bias)]
+    options = Parameters(
+        padding=SAME,
+        stride_width=layer.stride,
+        stride_height=layer.stride,
+        dilation_width=1,
+        dilation_height=1,
+        activation=ACTIVATIONS["relu6"],
     )
-    interpreter.allocate_tensors()
-    (detail,) = interpreter.get_input_details()
-    interpreter.set_tensor(detail["index"], *noise([detail]))
-    interpreter.invoke()
-    return interpreter, delegate
-
-
-def nanoseconds(interpreter: Interpreter, delegate: Delegate, runs: int) -> float:
-    """Return the median time of the layer's own step, which leaves out any copy of its input."""
-    times = []
-    for _ in range(runs):
-        interpreter.invoke()  # This fills the caches.
-        interpreter.invoke()
-        times.append(sum(each.duration_ns for each in delegate.profile().steps if each.step.macs))
-    return statistics.median(times)
+    name = "CONV_2D" if layer.outputs else "DEPTHWISE_CONV_2D"
+    output = tensor(dtype, 0.02, 1, side, side, channels)
+    return Node(0, name, 1, [source, *constants], [output], options)
 
 
 class Planner:
@@ -146,7 +80,7 @@ class Planner:
     def _steps(self, target: Target) -> Iterator[Step]:
         for layer in self.layers:
             # The node is made anew, since weights remember how they were first packed.
-            yield lower(layer.node(), target._replace(algorithm=layer.algorithm))[-1]
+            yield lower(node_of(layer), target._replace(algorithm=layer.algorithm))[-1]
 
     def cycles(self, core: Core) -> np.ndarray:
         """Return each layer's estimate with these figures.
@@ -237,50 +171,38 @@ def main() -> None:
 
 @main.command("time")
 @click.argument("timings", type=click.File("w", lazy=True))
-@click.option("--ghz", type=click.FloatRange(0, min_open=True), help="A real core's clock rate.")
-def time_layers(timings: TextIO, ghz: float | None) -> None:
-    """Time the layers on this machine, and write their cycles to a JSON file."""
-    board = os.environ.get("ARM_BOARD")
-    clock, runs = contextlib.nullcontext(), _RUNS_ON_HARDWARE
-    if board:
-        import simulator
+def time_layers(timings: TextIO) -> None:
+    """Time the layers on a simulated board, and write their times to a JSON file."""
+    import simulator
 
-        clock, runs, ghz = simulator.simulated(), 1, simulator.BOARDS[board].ghz
-    elif not ghz:
-        raise click.UsageError("Real hardware needs --ghz.")
+    board = os.environ["ARM_BOARD"]
     cross_compiler.install()
-    tier = Delegate()._state.options.tier
-    target = boards.make_target(tier)
-    if target.core != boards._host_core():
+    if (core := boards.make_target(Delegate()._state.options.tier).core) != boards._host_core():
         raise click.ClickException(
-            f"The cache was filled for a {target.core.name}, so plans would be for that core. "
+            f"The cache was filled for a {core.name}, so plans would be for that core. "
             "Name another folder in TFLITE_ACCEL_CACHE_DIR."
         )
-    layers = [each for each in LAYERS if tier.sliding_bytes or "sliding" not in each.algorithm]
-    sessions = [loaded(layer) for layer in layers]
-    with clock:
-        cycles = [round(nanoseconds(*session, runs) * ghz) for session in sessions]
-    found = {
-        "machine": f"a simulated {board}" if board else f"hardware at {ghz} GHz",
-        "tier": repr(tier),
-        "core": target.costs.name,
-        "memory": target.memory._asdict(),
-        "layers": list(zip(layers, cycles)),
-    }
-    json.dump(found, timings)
+    found = measure(LAYERS, 1, simulator.simulated())
+    machine = {"machine": f"a simulated {board}", "ghz": simulator.BOARDS[board].ghz}
+    json.dump(machine | found, timings)
 
 
 @main.command("fit")
-@click.argument("timings", type=click.File())
-def fit_record(timings: TextIO) -> None:
-    """Print the record that fits a file of timings, with the errors before and after."""
-    found = json.load(timings)
-    tier = {repr(tier): tier for tier in TIERS}[found["tier"]]
+@click.argument("timings", type=click.File(encoding="utf-8-sig"))
+@click.option("--ghz", type=click.FloatRange(0, min_open=True), help="The core's clock rate.")
+def fit_record(timings: TextIO, ghz: float | None) -> None:
+    """Print the record that fits a report or a file of timings, and the errors before and after."""
+    if not (line := re.search(r'^\{"machine".*', timings.read(), re.MULTILINE)):
+        raise click.ClickException(f"{timings.name} has no times of layers.")
+    found = json.loads(line[0])
+    if not (ghz := ghz or found["ghz"]):
+        raise click.UsageError("The machine did not tell its clock rate, so give --ghz.")
+    tier = next(tier for tier in TIERS if [tier.architecture, tier.name] == found["tier"])
     core = {core.name: core for core in (*cores.ARM_CORES, cores.X86)}[found["core"]]
     # A target reads a core's own figures only if they are for its tier.
     target = Target(tier, 1, core._replace(tier=tier.name), MemorySystem(**found["memory"]))
     layers = [Layer(*layer) for layer, _ in found["layers"]]
-    cycles = np.array([count for _, count in found["layers"]])
+    cycles = np.array([nanoseconds * ghz for _, nanoseconds in found["layers"]])
     planner = Planner(target, layers)
     fitted = fit(planner, cycles)
     print(f"# This was fitted to {len(layers)} layers on {found['machine']}.")

@@ -21,13 +21,18 @@ from ...system import host
 from ..common import machine
 from ..common.output import counted, printable, say, size_text, warn
 from ..common.runtime import Runtime
-from . import trials
+from . import layer_times, trials
+from .layer_times import LAYERS
 from .timing import OURS, PEERS
 from .trials import TRIALS, Outcome
 
 _ROUNDS = 3
 _MAX_THREADS = 4
 _LONGEST_FAULT = 300  # A fault's text is cut to this many characters.
+_LAYERS_SECONDS = 1800  # This serves only to end a hang.
+_LAYERS_METHOD = (
+    "Nanoseconds on one thread, to which the planner's costs for this core can be fitted."
+)
 _METHOD = (
     "Median milliseconds on generated models. In brackets is the better peer's time over ours, "
     "taken side by side; above 1, tflite-accel is faster. The peers always use the whole CPU, so "
@@ -69,7 +74,8 @@ def write_report(
         lines += ["", "## Faults", "", "```", *faults, "```"]
     for count_index, threads in enumerate(counts):
         lines += ["", f"## {counted(threads, 'thread')}", "", *_table(outcomes, count_index)]
-    path.write_text("\n".join([*lines, "", _METHOD, ""]), "utf-8")
+    lines += ["", _METHOD, "", "## Single layers", "", *_layer_times()]
+    path.write_text("\n".join([*lines, ""]), "utf-8")
     for hazard in hazards:
         warn(hazard)
     for line in (*faults, f"Wrote {path}, which holds no personal details.", summary):
@@ -101,6 +107,19 @@ def _run(tier: str, names: Sequence[str], settings: Sequence[object]) -> Iterato
             names = names[1:]
             cause = signal.strsignal(-status) if status < 0 else f"status {status}"
             yield Outcome("it hung" if -status == signal.SIGALRM else f"it crashed ({cause})")
+
+
+def _layer_times() -> list[str]:
+    """Return the lines to which the planner's costs for this core can be fitted."""
+    command = [sys.executable, "-m", layer_times.__name__, json.dumps(LAYERS)]
+    try:
+        output = subprocess.check_output(
+            command, stderr=subprocess.DEVNULL, timeout=_LAYERS_SECONDS
+        )
+    except subprocess.SubprocessError:
+        return ["They could not be timed."]
+    found = {"machine": machine.cpu_name(), "ghz": machine.highest_ghz(), **json.loads(output)}
+    return [_LAYERS_METHOD, "", "```json", json.dumps(found), "```"]
 
 
 def _ratio(milliseconds: Mapping[str, float]) -> float:

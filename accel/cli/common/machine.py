@@ -44,6 +44,12 @@ def _version(distribution: str) -> str:
         return "not installed"
 
 
+def highest_ghz() -> float | None:
+    """Return the fastest core's highest clock rate, if Linux tells it."""
+    files = _CPU_FOLDER.glob("cpufreq/policy*/scaling_max_freq")
+    return max((int(file.read_text()) / 1e6 for file in files), default=None)
+
+
 def timing_hazards(threads: int) -> list[str]:
     """Return any reasons to distrust times that have just been measured."""
     hazards = []
