@@ -13,6 +13,7 @@ from tflite_accel.cli.common import flags
 from tflite_accel.cli.common.model import Model
 from tflite_accel.cli.common.output import counted, print_table
 from tflite_accel.cli.common.runtime import Runtime
+from tflite_accel.cli.media.inputs import noise
 from tflite_accel.system import host
 
 
@@ -30,7 +31,8 @@ def main(
     peaks = {kind: peak_gmacs(tier, dot) * threads for kind, dot in dots.items()}
     tensors = model.create().interpreter.get_tensor_details()
     floats = {tensor["name"] for tensor in tensors if tensor["dtype"] == np.float32}
-    costs, rows, share_of_peak = measure(model, threads, options, runs).costs, [], 0.0
+    measured = measure(model, noise(model.inputs), threads, options, runs)
+    costs, rows, share_of_peak = measured.costs, [], 0.0
     for cost in costs:
         is_float = all(node.output in floats for node in cost.step.nodes)
         share = cost.gmacs / peaks["float" if is_float else "8-bit"]

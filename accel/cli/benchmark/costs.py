@@ -12,7 +12,7 @@ from ...delegate.api import Delegate
 from ...report import FusedStep, Profile, Report
 from ..common.model import Model
 from ..common.output import ranges_text
-from ..media.inputs import noise
+from ..media.inputs import Case
 
 # A step is named after any operator whose name contains one of these, whatever is fused into it.
 _MAIN_OPERATORS = (
@@ -26,6 +26,7 @@ _MAIN_OPERATORS = (
     "SOFTMAX",
 )
 _MAX_NAMES = 3
+_DISTURBED_FACTOR = 1.1  # This is an estimate of what an idle machine stays within.
 
 
 class StepCost(NamedTuple):
@@ -60,9 +61,14 @@ class Total(NamedTuple):
 class Measurement(NamedTuple):
     costs: list[StepCost]
     typical: Profile  # This is the run of median length.
-    invoke_ms: float
+    invoke_ms: float  # This is the sum of the steps' medians, and of the median of the rest.
     runtime_share: float  # This share of an invoke goes to declined nodes and to the call itself.
     report: Report
+    median_invoke_ms: float  # Interruptions lengthen most invokes, but few runs of any one step.
+
+    @property
+    def was_disturbed(self) -> bool:
+        return self.median_invoke_ms > _DISTURBED_FACTOR * self.invoke_ms
 
     @property
     def totals(self) -> list[Total]:
@@ -88,11 +94,12 @@ class Measurement(NamedTuple):
         return _join_some((name for name, _ in counts.most_common()), ", ")
 
 
-def measure(model: Model, threads: int, options: dict[str, str], runs: int) -> Measurement:
-    """Profile the model on noise, and take each step's median time over `runs` invokes."""
+def measure(
+    model: Model, inputs: Case, threads: int, options: dict[str, str], runs: int
+) -> Measurement:
+    """Profile the model, and take each step's median time over `runs` invokes."""
     delegate = Delegate(options, enable_internal_profiling=True)
     session = model.load(delegate, threads)
-    inputs = noise(model.inputs)
     profiles, invokes = [], []
     for _ in range(runs):
         # An untimed inference wakes the threads, which slept while the last profile was read.
@@ -109,11 +116,11 @@ def measure(model: Model, threads: int, options: dict[str, str], runs: int) -> M
     medians = [statistics.median(t.duration_ns for t in times) / 1e3 for times in zip(*alike)]
     total = sum(medians) or 1
     costs = [StepCost(step, median, median / total) for step, median in zip(steps, medians)]
-    runtime_share = statistics.median(
-        1 - run.duration_ns / invoke_ns for run, invoke_ns in zip(profiles, invokes)
-    )
-    invoke_ms = statistics.median(invokes) / 1e6
-    return Measurement(costs, typical, invoke_ms, max(runtime_share, 0), delegate.report())
+    rests = (invoke_ns - run.duration_ns for run, invoke_ns in zip(profiles, invokes))
+    rest = max(statistics.median(rests) / 1e3, 0)
+    invoke = sum(medians) + rest
+    median_ms = statistics.median(invokes) / 1e6
+    return Measurement(costs, typical, invoke / 1e3, rest / invoke, delegate.report(), median_ms)
 
 
 def _join_some(names: Iterable[str], separator: str) -> str:

@@ -16,9 +16,10 @@ from ..media.inputs import Case
 
 # The contenders are the delegate, OURS, and its peers. PEERS gives each peer's name in prose.
 OURS = "tflite-accel"
+HALF = "ours in fp16"  # `bench` adds this one where half precision applies.
 PEERS = {"xnnpack": "XNNPACK", "builtin": "the builtin kernels"}
 # As in an application, XNNPACK takes the nodes that the delegate declines.
-KERNELS = {OURS: XNNPACK, "xnnpack": XNNPACK, "builtin": BUILTIN}
+KERNELS = {OURS: XNNPACK, HALF: XNNPACK, "xnnpack": XNNPACK, "builtin": BUILTIN}
 _PAUSE_SECONDS = 0.03  # This lets the previous contender's threads stop spinning.
 
 

@@ -13,14 +13,15 @@ import click
 import numpy as np
 
 from ...delegate.api import Delegate
-from ..benchmark import costs, verdicts
-from ..benchmark.timing import KERNELS, OURS, PEERS, contenders, interleaved
+from ..benchmark import costs, half_precision, verdicts
+from ..benchmark.timing import HALF, KERNELS, OURS, PEERS, contenders, interleaved
 from ..common import flags, machine
 from ..common.model import Model
 from ..common.output import counted, print_json, print_table, say, warn
 from ..common.runtime import RUNTIMES, Runtime, find_runtime
 from ..common.shapes import Named
-from ..media.inputs import noise
+from ..media.input_flags import InputFlags, with_input_flags
+from ..media.inputs import Case
 
 _FIRST_RESULT = Path(__file__).parents[1] / "benchmark" / "first_result.py"
 Result = dict[str, Any]  # This is the JSON object that --json prints.
@@ -28,7 +29,7 @@ _PROFILED_RUNS = 5
 
 
 @click.command()
-@click.argument("paths", metavar="[MODEL]...", type=flags.EXISTING_FILE, nargs=-1)
+@click.argument("paths", metavar="[MODEL]... [INPUT]...", type=flags.EXISTING_FILE, nargs=-1)
 @flags.shapes
 @flags.signature
 @flags.thread_counts
@@ -38,6 +39,7 @@ _PROFILED_RUNS = 5
     type=flags.NEW_FILE,
     help="With no model: check and time generated ones on each tier, and write a Markdown page.",
 )
+@with_input_flags
 @flags.as_json
 @flags.options
 @flags.runtime
@@ -50,14 +52,21 @@ def bench(
     thread_counts: list[int],
     rounds: int,
     report: Path | None,
+    input_flags: InputFlags,
     as_json: bool,
     options: dict[str, str],
     runtime: Runtime,
 ) -> int:
-    """Time the delegate beside XNNPACK and the builtin kernels."""
+    """Time the delegate beside XNNPACK and the builtin kernels.
+
+    Runs on noise unless given files, as for `run`. On a CPU with half precision, a float model also
+    runs with the option reduce-fp32-to-fp16.
+    """
     if report:
-        if paths or given_shapes or signature or as_json:
-            raise click.UsageError("--report takes no MODEL, --shape, --signature or --json.")
+        if paths or given_shapes or signature or as_json or any(input_flags):
+            raise click.UsageError(
+                "--report takes no MODEL, no flag for its inputs, and no --json."
+            )
         find_runtime("litert")  # LiteRT is needed to build the models and to check the results.
         from ..benchmark.survey import write_report
 
@@ -71,16 +80,18 @@ def bench(
         )
     if not paths:
         raise click.UsageError("Give a MODEL, or --report FILE.md to time generated ones.")
-    stored = [Model.read(path, runtime, signature) for path in paths]
-    models = [case for model in stored for case in model.at_each(given_shapes)]
-    for model in models:
+    inputs = [path for path in paths[1:] if not _is_model(path)]
+    stored = [Model.read(path, runtime, signature) for path in paths if path not in inputs]
+    shaped = (each for model in stored for each in model.at_each(given_shapes))
+    models = [input_flags.cases(model, inputs, 1) for model in shaped]
+    for model, _ in models:
         model.require_real_shapes()
 
     about = machine.describe() | {"runtime": str(runtime)}
     results = []
-    for model in models:
+    for model, (case,) in models:
         for threads in thread_counts:
-            results.append(_measure(model, threads, options, rounds))
+            results.append(_measure(model, case, threads, options, rounds))
             if not as_json:
                 _print_result(model, results[-1], len(models) * len(thread_counts) > 1)
     hazards = machine.timing_hazards(max(thread_counts)) + runtime.hazards
@@ -98,9 +109,20 @@ def bench(
     return 0
 
 
-def _measure(model: Model, threads: int, options: dict[str, str], rounds: int) -> Result:
-    sessions = contenders(model, Delegate(options), threads)
-    times = interleaved(sessions, noise(model.inputs), rounds)
+def _is_model(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix == ".tflite" or file.read(8)[4:] == b"TFL3"
+
+
+def _measure(
+    model: Model, case: Case, threads: int, options: dict[str, str], rounds: int
+) -> Result:
+    delegate = Delegate(options)
+    sessions = contenders(model, delegate, threads)
+    if half := half_precision.contender(model, case, sessions[OURS], delegate, options, threads):
+        sessions[HALF] = half.session
+    own_options = {OURS: options, HALF: options | half_precision.OPTION}
+    times = interleaved(sessions, case, rounds)
     subgraph = sessions[OURS].subgraph
     figures = {
         name: {
@@ -108,12 +130,14 @@ def _measure(model: Model, threads: int, options: dict[str, str], rounds: int) -
             "p90_ms": float(np.percentile(samples, 90)),
             "ratio": float(np.median(samples) / np.median(times[OURS])),
             "runs": len(samples),
-            **_start_up(model, subgraph, name, threads, options),
+            **_start_up(model, subgraph, name, threads, own_options.get(name)),
         }
         for name, samples in times.items()
     }
+    if half:
+        figures[HALF]["error"] = half.error
     verdict = verdicts.verdict(
-        _ratios(figures), lambda: costs.measure(model, threads, options, _PROFILED_RUNS)
+        _ratios(figures), lambda: costs.measure(model, case, threads, options, _PROFILED_RUNS)
     )
     about = {"model": str(model.path), **model.as_json(), "threads": threads}
     return about | {"contenders": figures, "verdict": verdict}
@@ -124,16 +148,16 @@ def _ratios(figures: dict[str, Any]) -> verdicts.Ratios:
 
 
 def _start_up(
-    model: Model, subgraph: int, contender: str, threads: int, options: dict[str, str]
-) -> dict[str, float]:
+    model: Model, subgraph: int, contender: str, threads: int, options: dict[str, str] | None
+) -> dict[str, float | None]:
     """Measure a new process's time and peak memory, up to its first result."""
     inputs = [(detail["index"], detail["shape"].tolist()) for detail in model.inputs]
     # `job` holds the arguments of `main` in first_result.py.
     job = [RUNTIMES[model.runtime.name], str(model.path), KERNELS[contender], threads]
-    job += [options if contender == OURS else None, subgraph, inputs]
+    job += [options, subgraph, inputs]
     command = [sys.executable, str(_FIRST_RESULT), json.dumps(job)]
     # The delegate runs twice, since its first start from the model's file caches the plan.
-    for _ in range(2 if contender == OURS else 1):
+    for _ in range(1 if options is None else 2):
         start = time.perf_counter()
         child = subprocess.run(command, capture_output=True, text=True)
         seconds = time.perf_counter() - start
@@ -161,6 +185,8 @@ def _print_result(model: Model, result: Result, is_one_of_many: bool) -> None:
     ]
     headers = ["Kernels", ">Median ms", ">Beside ours", ">p90 ms", ">Start-up s", ">Peak MiB"]
     print_table(headers, rows)
+    if half := result["contenders"].get(HALF):
+        say(half_precision.describe(half["error"]))
     if is_one_of_many:
         say(result["verdict"])
     say()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,22 +16,13 @@ from ..common.model import Model
 from ..common.output import say, shape_text, warn
 from ..common.runtime import BUILTIN
 from ..common.session import Session
-from ..media import pictures, results, sounds
-from ..media.inputs import Case, Numbers, Reader
+from ..media import pictures, results, ultralytics
+from ..media.input_flags import InputFlags, with_input_flags
+from ..media.inputs import Case, Reader
 from ..media.labels import LabelFile, Labels
-from ..media.metadata import read_metadata
 from ..media.results import Classes, Detections, Mask
 
 Meaning = Classes | Detections | Mask | None
-
-
-def _numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbers | None:
-    if text is None:
-        return None
-    numbers = tuple(click.FLOAT(part) for part in text.split(","))
-    if not all(map(math.isfinite, numbers)) or (flag.name == "scale" and 0 in numbers):
-        raise click.BadParameter(f"values cannot be normalized with {text}.")
-    return numbers
 
 
 @click.command()
@@ -41,14 +31,7 @@ def _numbers(_context: object, flag: click.Parameter, text: str | None) -> Numbe
 @click.option("--labels", type=flags.EXISTING_FILE, help="Class names: lines, or a CSV table.")
 @click.option("--top", type=click.IntRange(1), default=5, help="How many classes to print.")
 @click.option("--threshold", type=float, default=0.5, help="The least score of a detection.")
-@click.option("--mean", metavar="X[,X,X]", callback=_numbers, help="Subtracted from each value.")
-@click.option("--scale", metavar="X[,X,X]", callback=_numbers, help="Then divides each value.")
-@click.option(
-    "--sample-rate",
-    type=click.IntRange(sounds.RATES[0], sounds.RATES[-1]),
-    metavar="HZ",
-    help="The rate that the model takes, if it does not say.",
-)
+@with_input_flags
 @click.option(
     "--save",
     type=flags.NEW_FILE,
@@ -62,9 +45,7 @@ def run(
     labels: Path | None,
     top: int,
     threshold: float,
-    mean: Numbers | None,
-    scale: Numbers | None,
-    sample_rate: int | None,
+    input_flags: InputFlags,
     save: Path | None,
     threads: int,
     options: dict[str, str],
@@ -80,7 +61,7 @@ def run(
     if save and save.exists() and any(save.samefile(path) for path in read_paths):
         raise ValueError(f"--save would overwrite {save}, which this command reads.")
     delegate = Delegate(options)
-    reader = Reader(read_metadata(model), mean, scale, sample_rate)
+    reader = input_flags.reader(model)
     cases = reader.cases(inputs, model.inputs)
     model = model.fitting(cases[0])
     draws = bool(save and drawing.is_picture_file(save))
@@ -141,8 +122,8 @@ class _OutputDecoder:
         first = f"the first output is {shape_text(outputs[0].shape[1:]) if real else 'missing'}"
         if self.draws and not (isinstance(meaning, Detections | Mask) and self.reader.pictures):
             raise ValueError(
-                "--save draws over an input picture, from the standard detection operator or a "
-                f"segmentation mask, but {first if self.reader.pictures else 'none was given'}. "
+                "--save draws over an input picture, from detections or a segmentation "
+                f"mask, but {first if self.reader.pictures else 'none was given'}. "
                 "FILE.npz saves the raw outputs."
             )
         if not meaning:
@@ -151,6 +132,8 @@ class _OutputDecoder:
             return None, {}
         if self.labels:
             return meaning, meaning.labels(self.labels)
+        if export := self.reader.metadata.export:
+            return meaning, export.names
         # Converters reorder a detector's outputs, and its metadata may not follow.
         tensors = [*real] if isinstance(meaning, Detections) else [*real][:1]
         try:
@@ -168,18 +151,21 @@ class _OutputDecoder:
         # A detector's first four fields are its output tensors.
         if metadata.detector and real.keys() >= set(metadata.detector[:4]):
             return Detections.of(real, metadata.detector, self.threshold, picture)
+        sizes = [*filter(None, map(pictures.size_of, session.inputs))]
+        export = metadata.export
+        if sizes and (export or len(real) == 1):  # A segmenting export has a second output.
+            for values in real.values():
+                found = ultralytics.detections(values[0], sizes[0], export, self.threshold, picture)
+                if found:
+                    return found
         index, values = next(iter(real.items()))
         first_case = values[0]
         # Class scores are real numbers along just one axis. They are averaged over the cases.
         is_real = values.dtype.kind in "biuf"
         if is_real and first_case.size > 1 and first_case.size == max(first_case.shape):
             return Classes(values.reshape(len(values), -1).mean(0, float), self.top)
-        for detail in session.inputs:
-            frame = pictures.frame_of(detail)
-            if not frame:
-                continue
-            shape = detail["shape"].tolist()
-            mask = Mask.of(first_case, (shape[frame.height], shape[frame.width]))
+        for size in sizes:
+            mask = Mask.of(first_case, size)
             # Scores for each pixel could also be a picture or a depth map, so they count as a mask
             # only if a flag or the metadata suggests one.
             is_wanted = self.draws or self.labels or index in metadata.labels

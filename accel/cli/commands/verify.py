@@ -10,6 +10,7 @@ A "rounded" tensor depends on float arithmetic, and gets a tolerance. Any other 
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,14 +23,15 @@ from ...ops.core.buffers import Array
 from ..common import flags
 from ..common.differences import FLOAT_TOLERANCE, PEER_FACTOR, distance, error, gaps, hybrid_limit
 from ..common.model import Model
-from ..common.output import counted, say, shape_text
+from ..common.output import counted, say, shape_text, warn
 from ..common.runtime import BUILTIN, LITERT, REFERENCE, Interpreter, find_runtime
 from ..common.session import Session
-from ..media.inputs import Case, Reader, noise
-from ..media.metadata import read_metadata
+from ..media.input_flags import InputFlags, with_input_flags
+from ..media.inputs import Case
 from ..verify.isolation import Isolation, Result, readable
 
 _CASES = 2
+_REFERENCE_VERSION = 2, 4
 _FULL_PRECISION = {"reduce-fp32-to-fp16": "0", "reduce-fp32-to-bf16": "0"}
 _ROUNDED_TYPES = (np.float32, np.complex64)
 _NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess")
@@ -44,12 +46,14 @@ _NEVER_ROUND_DIFFERENTLY = ("DEQUANTIZE", "CAST", "TFLite_Detection_PostProcess"
     help="The float error allowed, as a share of a tensor's largest value.  "
     f"[default: {FLOAT_TOLERANCE}, or {PEER_FACTOR} times XNNPACK's error]",
 )
+@with_input_flags
 @flags.threads
 @flags.options
 def verify(
     model: Model,
     inputs: tuple[Path, ...],
     tolerance: float | None,
+    input_flags: InputFlags,
     threads: int,
     options: dict[str, str],
 ) -> int:
@@ -59,19 +63,24 @@ def verify(
     layer that has one, and exits with status 1. If an option or the model reduces precision, it
     verifies without that, and then reports the error with it.
     """
-    if inputs:
-        cases = Reader(read_metadata(model)).cases(inputs, model.inputs)[:_CASES]
-        model = model.fitting(cases[0])
-    else:
-        cases = [noise(model.inputs, seed) for seed in range(_CASES)]
+    model, cases = input_flags.cases(model, inputs, _CASES)
     exact = {key.replace("_", "-"): value for key, value in options.items()} | _FULL_PRECISION
     status = _verify(model, cases, tolerance, threads, exact)
     if not status and _is_reduced(model, options, threads):
         full, reduced = (model.load(Delegate(each), threads) for each in (exact, options))
         status = _report_reduced(full, reduced, cases, tolerance)
+    if status and _litert_version() < _REFERENCE_VERSION:
+        warn(
+            f"the reference kernels of {LITERT} round a few integers otherwise than those of 2.4, "
+            "which the delegate follows. Upgrade ai-edge-litert, and verify again."
+        )
     say(model.describe())
     model.warn_of_placeholders()
     return status
+
+
+def _litert_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(LITERT))))
 
 
 def _is_reduced(model: Model, options: dict[str, str], threads: int) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import io
+import json
 import struct
 import zipfile
 import zlib
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ..common.model import Model
 from ..common.runtime import LITERT
-from .labels import MAX_BYTES, LabelFile
+from .labels import MAX_BYTES, LabelFile, Labels
 
 # These are the fields that we read in TFLite's metadata schema. A slot is a field's position in
 # its table.
@@ -30,6 +32,7 @@ _LABEL_TYPES = (2, 3)  # AssociatedFileType's TENSOR_AXIS_LABELS and TENSOR_VALU
 
 # Reading damaged metadata may raise any of these.
 _DAMAGE = (struct.error, LookupError, OverflowError, TypeError, ValueError, EOFError, RuntimeError)
+_MAX_EXPORT_BYTES = 1 << 20
 _DETECTION = b"TFLite_Detection_PostProcess"
 
 
@@ -43,6 +46,18 @@ class Detector(NamedTuple):
     class_count: int
 
 
+class Export(NamedTuple):
+    """What Ultralytics says of a model that it has exported."""
+
+    task: str
+    head: str
+    names: Labels
+
+    @property
+    def has_upright_boxes(self) -> bool:
+        return self.task in ("detect", "segment", "pose")
+
+
 @dataclass
 class Metadata:
     """What is known about a model's inputs and outputs. The keys are tensor indices."""
@@ -53,6 +68,7 @@ class Metadata:
     # A picture input has a tuple of means and a tuple of standard deviations.
     normalization: dict[int, list[tuple[float, ...]]] = field(default_factory=dict)
     detector: Detector | None = None
+    export: Export | None = None
 
 
 def read_metadata(model: Model) -> Metadata:
@@ -66,7 +82,24 @@ def read_metadata(model: Model) -> Metadata:
             metadata.detector = _detector(file, file.Subgraphs(number))
         with contextlib.suppress(*_DAMAGE, zipfile.BadZipFile, zlib.error):
             _read_tensors(metadata, file, number, model.content)
+    with contextlib.suppress(*_DAMAGE, zipfile.BadZipFile, zlib.error, SyntaxError, MemoryError):
+        metadata.export = _export(model.content)
+    if metadata.export:  # Its models take pixels from 0 to 1.
+        for detail in model.inputs:
+            metadata.normalization.setdefault(detail["index"], [(0.0,), (255.0,)])
     return metadata
+
+
+def _export(content: bytes) -> Export | None:
+    """Read the first file of the zip archive that Ultralytics appends to a model."""
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    name = archive.namelist()[0]
+    with archive.open(name) as member:
+        text = member.read(_MAX_EXPORT_BYTES).decode()
+    # Older versions wrote Python's own `str` of the dictionary.
+    about = dict(json.loads(text) if name.endswith(".json") else ast.literal_eval(text))
+    names = {int(number): str(label) for number, label in dict(about["names"]).items()}
+    return Export(str(about["task"]), str(about.get("head")), names) if names else None
 
 
 def _detector(file: Any, subgraph: Any) -> Detector | None:

@@ -13,6 +13,7 @@ from ..common.shapes import open_axes
 
 Picture = Any  # This is a PIL.Image.Image. Pillow is imported only when a picture is opened.
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # These are Pillow's modes, by the number of channels.
+_LETTERBOX_GREY = "#727272"  # Ultralytics trains its detectors with bars of this colour.
 
 
 class Frame(NamedTuple):
@@ -31,6 +32,12 @@ def frame_of(detail: Detail) -> Frame | None:
     return next((frame for frame in fixed if shape[frame.channels] in _MODES), None)
 
 
+def size_of(detail: Detail) -> tuple[int, int] | None:
+    """Return an input's height and width, or None if its shape is not a picture's."""
+    frame, shape = frame_of(detail), detail["shape"].tolist()
+    return (shape[frame.height], shape[frame.width]) if frame else None
+
+
 def open_picture(path: Path) -> Picture:
     """Read a picture, turn it upright by its EXIF data, and reduce 16-bit grey to 8 bits."""
     from PIL import Image, ImageOps
@@ -46,11 +53,17 @@ def open_picture(path: Path) -> Picture:
     return picture
 
 
-def pixels_for(picture: Picture, detail: Detail, frame: Frame) -> Array:
+def pixels_for(picture: Picture, detail: Detail, frame: Frame, is_letterboxed: bool) -> Array:
     """Return HWC pixels at the input's size. A variable axis keeps the picture's size."""
+    from PIL import ImageOps
+
     sizes = dict(enumerate(detail["shape"].tolist()))
     picture_sizes = {frame.height: picture.height, frame.width: picture.width}
     sizes |= {axis: picture_sizes[axis] for axis in open_axes(detail)}
     height, width, channels = (sizes[axis] for axis in frame)
-    stretched = picture.convert(_MODES[channels]).resize((width, height))
-    return np.asarray(stretched).reshape(height, width, channels)
+    converted = picture.convert(_MODES[channels])
+    if is_letterboxed:
+        resized = ImageOps.pad(converted, (width, height), color=_LETTERBOX_GREY)
+    else:
+        resized = converted.resize((width, height))
+    return np.asarray(resized).reshape(height, width, channels)

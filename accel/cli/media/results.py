@@ -57,7 +57,7 @@ class Box(NamedTuple):
 @dataclass
 class Detections:
     boxes: list[Box]  # These are all that the model found, the best first.
-    class_count: int
+    class_count: int | None  # This is None if the model does not say.
     threshold: float
     picture: Picture | None
 
@@ -78,6 +78,8 @@ class Detections:
         return [box for box in self.boxes if box.score >= self.threshold]
 
     def labels(self, file: LabelFile) -> Labels:
+        if self.class_count is None:
+            return file.labels(None)
         with contextlib.suppress(ValueError):  # Many label files start with the background.
             shifted = file.labels(self.class_count + 1)
             if shifted.get(self.class_count):
@@ -86,7 +88,7 @@ class Detections:
 
     def print(self, labels: Labels) -> None:
         if not self.confident:
-            best = f"; the best scores {self.boxes[0].score:.2f}" if self.boxes else ""
+            best = f"; the best scores {self.boxes[0].score:.4f}" if self.boxes else ""
             say(f"No detection reaches --threshold {self.threshold}{best}.")
             return
         # Edges are in whole pixels if there is a picture, and otherwise from 0 to 1.

@@ -15,6 +15,7 @@ from oracle import left_to_runtime, needs_litert, reference
 from tflite_accel.cli.benchmark import costs, survey, trials, verdicts
 from tflite_accel.cli.common import machine, model
 from tflite_accel.cli.common.runtime import LITERT
+from tflite_accel.cli.media.inputs import noise
 from tflite_accel.system import host
 
 pytestmark = pytest.mark.native
@@ -64,7 +65,8 @@ def test_the_verdict_is_on_the_better_peer():
 
 
 def measured(tmp_path, content):
-    return costs.measure(model.Model.read(save(tmp_path, content), LITERT), 1, {}, 1)
+    stored = model.Model.read(save(tmp_path, content), LITERT)
+    return costs.measure(stored, noise(stored.inputs), 1, {}, 1)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +119,7 @@ def report(tmp_path, capsys, monkeypatch):
     def write(names, *flags):
         chosen = [trial for trial in trials.TRIALS if trial.name in names]
         monkeypatch.setattr(survey, "TRIALS", chosen)
+        monkeypatch.setattr(survey, "LAYERS", survey.LAYERS[:1])
         tiers = host.available_tiers()[:2]
         monkeypatch.setattr(host, "available_tiers", lambda: tiers)
         result = call(capsys, "bench", "--report", tmp_path / "page.md", "--rounds", 1, *flags)
@@ -132,6 +135,8 @@ def test_the_report_has_each_tier_and_nothing_personal(report, tmp_path):
     assert page.count(f"| XNNPACK | Builtin | {' | '.join(tiers)} |") == 2
     assert len(re.findall(r"\| recurrent float32 (\| [\d.]+ ){2}(\| \S+ \(\S+\) ){2}\|", page)) == 2
     assert machine.cpu_name() in page and "serialize-to-dot" in page
+    ((layer, nanoseconds),) = json.loads(re.search("^{.*", page, re.MULTILINE)[0])["layers"]
+    assert layer[:2] == ["gemm", "float32"] and nanoseconds > 0
     words = re.split(r"[^\w.-]+", page)
     assert "/" not in page and getpass.getuser() not in words and socket.gethostname() not in words
 
