@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_char_p, c_int, c_void_p, py_object
+from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_char_p, c_size_t, c_void_p, py_object
 from typing import Any
 
 from .delegate.api import Delegate
-from .delegate.library import CAPSULE_NAME
+from .delegate.library_code import CAPSULE_NAME
 from .delegate.options import Options, configure
+from .system.logs import logger
 from .tflite import abi
 
 
@@ -23,16 +24,18 @@ _loaded: dict[int, Delegate] = {}  # The keys are the addresses of the TfLiteDel
 _Strings, _ReportError = POINTER(c_char_p), CFUNCTYPE(None, c_char_p)
 
 
-@CFUNCTYPE(c_void_p, _Strings, _Strings, c_int, _ReportError)
+@CFUNCTYPE(c_void_p, _Strings, _Strings, c_size_t, _ReportError)
 def _create(keys: Any, values: Any, count: int, report_error: Any) -> int | None:
     try:
         delegate = _LoadedByPath({keys[at].decode(): values[at].decode() for at in range(count)})
     except BaseException as error:  # No exception can cross into the C caller.
         if report_error:
             report_error(str(error).encode(errors="backslashreplace"))
+        else:  # TensorFlow Lite's own loader passes none.
+            logger.error("%s", error)
         return None
     address = delegate._get_native_delegate_pointer()
-    # The library's `destroy` jumps to the address in the delegate's `data` field.
+    # The library's `destroy` calls the address in the delegate's `data` field.
     abi.Delegate.from_address(address).data = _DESTROY
     _loaded[address] = delegate
     return address

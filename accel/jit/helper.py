@@ -56,19 +56,6 @@ class _Failure(NamedTuple):
     details: str
 
 
-def python_path() -> str | None:
-    """Return a Python to start, if there is one.
-
-    Under uWSGI, and in other programs that embed Python, `sys.executable` is that program.
-    """
-    if hasattr(sys, "frozen"):
-        return None
-    beside_library = Path(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
-    paths = Path(sys.executable or ""), beside_library
-    pythons = (p for p in paths if p.name.startswith("python") and os.access(p, os.X_OK))
-    return next(map(str, pythons), None)
-
-
 class Helper:
     """The application's end of the connection. The helper ends when this object is dropped."""
 
@@ -76,6 +63,8 @@ class Helper:
         self.variant: Variant | None = None  # The helper is compiling this one.
         self.has_compiled = False
         self._pid = 0  # It is 0 until the helper's greeting arrives.
+        # A C program's PYTHONHOME, which this Python has ignored, may be meant for another.
+        flags = ["-W", "ignore", *["-E"] * sys.flags.ignore_environment]
         # A child of a fork would inherit the descriptors whose closing `subprocess` waits for.
         with undisturbed():
             try:
@@ -85,7 +74,7 @@ class Helper:
                 self._socket.settimeout(None)  # The application may have set a default.
                 with theirs:
                     subprocess.call(
-                        [python, "-W", "ignore", "-c", _PROGRAM, *map(str, sys.path)],
+                        [python, *flags, "-c", _PROGRAM, *map(str, sys.path)],
                         stdin=theirs.fileno(),
                         stdout=subprocess.DEVNULL,
                         stderr=subprocess.DEVNULL,

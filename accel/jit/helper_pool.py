@@ -12,7 +12,8 @@ from ..cache.toolchain import NoCompiler
 from ..ops.compute.call import Variant
 from ..system import host, interrupts
 from .executable import Library
-from .helper import CannotStart, Ended, Helper, python_path
+from .helper import CannotStart, Ended, Helper
+from .python import python_path
 
 MAX_HELPERS = 8  # The limit is an estimate. With 0, this process compiles for itself.
 _KERNELS_PER_HELPER = 6  # Fewer would be done before another helper had imported Numba.

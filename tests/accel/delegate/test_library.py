@@ -1,5 +1,6 @@
 import ctypes
 import os
+import platform
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,9 @@ from samples import whole_model
 
 import tflite_accel
 from tflite_accel import plugin
-from tflite_accel.cache import storage
+from tflite_accel.cache import private, storage
+from tflite_accel.delegate import installation, library
+from tflite_accel.delegate.installation import Installation
 from tflite_accel.system import host
 
 APPLICATION = f"""
@@ -52,16 +55,33 @@ def test_a_program_that_knows_only_the_path(tmp_path):
 
 
 def test_a_program_that_cannot_import_the_package():
-    program = """
-import ctypes, sys
+    program = f"""
+import sys
+from {RUNTIME_NAME}.interpreter import load_delegate
 sys.modules["tflite_accel"] = None
 try:
-    ctypes.pydll.LoadLibrary(sys.argv[1]).tflite_plugin_create_delegate(None, None, 0, None)
-except ImportError as error:
+    load_delegate(sys.argv[1])
+except ValueError as error:
     print(error)
 """
     result = execute([sys.executable, "-c", program, tflite_accel.library_path()])
-    assert "tflite_accel" in result.stdout
+    assert "cannot import tflite_accel: ModuleNotFoundError" in result.stdout
+
+
+def test_a_copy_that_only_imports_the_capsule_still_finds_it():
+    """Earlier copies of the library make just these two calls, by this name."""
+    find = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)
+    address = find(("PyCapsule_Import", ctypes.pythonapi))(b"tflite_accel.plugin.create", 0)
+    delegate = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 4)(address)(0, 0, 0, 0)
+    assert delegate in plugin._loaded
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(ctypes.c_void_p.from_address(delegate).value)(delegate)
+    assert delegate not in plugin._loaded
+
+
+def test_a_python_program_ignores_the_installation_that_a_copy_names(monkeypatch):
+    gone = Installation("/gone/python", "/gone/libpython.so", [], "")
+    monkeypatch.setattr(installation, "current", lambda: gone)
+    assert runtime.load_delegate(tflite_accel.library_path())
 
 
 @own_process
@@ -87,6 +107,45 @@ def test_the_path_is_stable_and_its_file_is_repaired(tmp_path, monkeypatch):
     assert os.stat(tflite_accel.library_path()).st_ino == inode
     path.write_bytes(content[:100])
     assert tflite_accel.library_path() == str(path) and path.read_bytes() == content
+
+
+def test_environments_share_the_path_and_the_latest_comes_first(tmp_path, monkeypatch):
+    def ask_from(name):
+        executable = tmp_path / name
+        executable.parent.mkdir(exist_ok=True)
+        executable.touch()
+        monkeypatch.setattr(sys, "executable", str(executable))
+        executable.chmod(0o755)
+        path = tflite_accel.library_path()
+        assert path == first_path == library.written_path()
+        named = library._installations_in(Path(path).read_bytes())
+        return "".join(Path(i.executable).parent.name for i in named)
+
+    first_path = tflite_accel.library_path()
+    os.unlink(first_path)
+    assert [ask_from(f"{name}/python") for name in "abca"] == ["a", "ba", "cba", "acb"]
+    assert ask_from("a/python3") == "acb"
+    (tmp_path / "c/python").unlink()
+    assert [ask_from(f"{name}/python") for name in "def"] == ["dab", "edab", "feda"]
+
+
+def test_a_copy_that_cannot_be_replaced_is_used_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    library.write_to_cache(platform.machine())
+    assert library.written_path() is None  # `library_path` can write a better one.
+
+    def refuse(*_, **__):
+        raise OSError("it is read-only")
+
+    monkeypatch.setattr(private, "write", refuse)
+    monkeypatch.setattr(os, "access", lambda _, mode: mode != os.W_OK)
+    path = Path(tflite_accel.library_path())
+    assert path.parent == tmp_path / "cache" and library.written_path() == str(path)
+    assert runtime.load_delegate(str(path))
+    path.unlink()
+    path.touch(0o444)
+    with pytest.raises(OSError, match="read-only"):
+        tflite_accel.library_path()
 
 
 def test_without_a_data_folder_it_lies_in_the_cache_and_survives_there(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import subprocess
 import llvmlite.binding as llvm
 import pytest
 
-from tflite_accel.delegate import library
+from tflite_accel.delegate.assembler import FRAME_BYTES, INSTRUCTIONS
 from tflite_accel.ops.codegen import linking, objects
 
 pytestmark = pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
@@ -33,15 +33,51 @@ def assemble(architecture, lines):
     return b"".join(content for _, _, content in objects.loaded_sections(code))
 
 
-def test_the_library_s_functions_match_their_assembly(architecture):
-    lines = []
-    for offset, instructions in library._CODE[architecture].items():
-        lines += [f".org {offset}", *(assembly for _, assembly in instructions)]
-    lines += [f".org {library._NAME}", "capsule_name:"]
-    lines += [f".byte {byte}" for byte in b"tflite_accel.plugin.create\0"]
-    for name, offset in library._STUBS.items():
-        lines += [f".org {offset}", f"{name}:"]
-    assert assemble(architecture, [*lines, f".org {library._END}"]) == library._code(architecture)
+def x86_instructions(cpu):
+    """Yield each instruction's bytes and assembly. LLVM would shorten smaller displacements."""
+    names = {0: "rax", 1: "rcx", 2: "rdx", 5: "rbp", 6: "rsi", 7: "rdi", 8: "r8", 9: "r9"}
+    names[11] = "r11"
+    assert [names[r] for r in cpu.arguments] == ["rdi", "rsi", "rdx", "rcx", "r8", "r9"]
+    yield cpu.enter(), f"push rbp; mov rbp, rsp; sub rsp, {FRAME_BYTES}"
+    yield cpu.leave(), "leave; ret"
+    yield cpu.call_scratch(), "xor eax, eax; call r11"
+    for if_zero, jump in (True, "jz"), (False, "jnz"):
+        branch = cpu.branch_on_scratch(if_zero, 900).ljust(900, b"\0")
+        yield branch, f"test r11, r11; {jump} after_{jump}; .skip {900 - 9}; after_{jump}:"
+    for register, name in names.items():
+        yield cpu.constant(register, 0xFEDC), f"mov {name}, 0xFEDC"
+        for distance in 5001, -70000:
+            yield cpu.address(register, distance), f"lea {name}, [rip + {distance - 7}]"
+        for base in cpu.frame, cpu.scratch:
+            operands, place = (register, base, -FRAME_BYTES), f"[{names[base]} - {FRAME_BYTES}]"
+            yield cpu.load(*operands), f"mov {name}, {place}"
+            yield cpu.load_int(*operands), f"movsxd {name}, dword ptr {place}"
+            yield cpu.store(*operands), f"mov {place}, {name}"
+            yield cpu.add(*operands), f"lea {name}, {place}"
+
+
+def arm_instructions(cpu):
+    yield cpu.enter(), f"stp x29, x30, [sp, #-16]!; mov x29, sp; sub sp, sp, #{FRAME_BYTES}"
+    yield cpu.leave(), "mov sp, x29; ldp x29, x30, [sp], #16; ret"
+    yield cpu.call_scratch(), "blr x16"
+    for if_zero, jump in (True, "cbz"), (False, "cbnz"):
+        yield cpu.branch_on_scratch(if_zero, 900), f"{jump} x16, #900"
+    for register in *cpu.arguments, cpu.struct_result, cpu.scratch:
+        yield cpu.constant(register, 0xFEDC), f"mov x{register}, #0xFEDC"
+        for distance in 5001, -70002:
+            yield cpu.address(register, distance), f"adr x{register}, #{distance}"
+        for base, name in (cpu.frame, "sp"), (cpu.scratch, "x16"):
+            operands, place = (register, base, FRAME_BYTES - 8), f"{name}, #{FRAME_BYTES - 8}"
+            yield cpu.load(*operands), f"ldr x{register}, [{place}]"
+            yield cpu.load_int(*operands), f"ldrsw x{register}, [{place}]"
+            yield cpu.store(*operands), f"str x{register}, [{place}]"
+            yield cpu.add(*operands), f"add x{register}, {place}"
+
+
+def test_the_instructions_match_their_assembly(architecture):
+    instructions = x86_instructions if architecture == "x86_64" else arm_instructions
+    encodings, lines = zip(*instructions(INSTRUCTIONS[architecture]))
+    assert assemble(architecture, [*lines, "code_end:"]) == b"".join(encodings)
 
 
 @pytest.mark.parametrize(("place", "slot"), [(0x11080, 0x120), (0x23FF0, 0x1FF8), (0x10, 0x5008)])

@@ -19,6 +19,7 @@ from tflite_accel.cache import storage, toolchain
 from tflite_accel.cache.toolchain import NoCompiler
 from tflite_accel.jit import building, compiling, helper, helper_pool, loader
 from tflite_accel.jit.locks import kernel_locks
+from tflite_accel.jit.python import python_path
 from tflite_accel.system import host
 
 pytestmark = pytest.mark.native
@@ -66,9 +67,9 @@ def test_further_helpers_need_work_cores_and_memory(machine, kernels, cores, spa
 
 def test_an_embedding_or_frozen_program_is_never_started_again(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/bin/sh")
-    assert Path(helper.python_path()).parent == Path(sys.exec_prefix, "bin")
+    assert Path(python_path()).parent == Path(sys.exec_prefix, "bin")
     monkeypatch.setattr(sys, "frozen", True, raising=False)
-    assert helper.python_path() is None
+    assert python_path() is None
 
 
 def test_one_helper_serves_each_batch_and_is_replaced_if_it_dies(variant, machine):
