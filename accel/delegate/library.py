@@ -12,13 +12,13 @@ import contextlib
 import json
 import os
 import platform
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..cache import private, storage
-from ..ops.codegen.libraries import address, shared_library
+from ..ops.codegen.libraries import CODE_BASE, address, shared_library
 from ..ops.codegen.linking import Image
-from ..ops.codegen.objects import PAGE
 from ..system import host
 from . import installation, library_code
 from .assembler import Assembler, Label
@@ -26,7 +26,8 @@ from .installation import Installation
 
 _MAX_INSTALLATIONS = 4
 # The library's first page is writable, and ends in zeros, which are an unlocked mutex.
-_MUTEX = PAGE - library_code.MUTEX_BYTES
+_FIRST_PAGE_BYTES = address(0) - CODE_BASE
+_MUTEX = _FIRST_PAGE_BYTES - library_code.MUTEX_BYTES
 
 
 def library_path() -> str:
@@ -38,6 +39,8 @@ def library_path() -> str:
             private.require_safe_to_load(path)
             found = _read(path)
             if found != (content := _updated(found)):
+                if _is_read_only(path.parent):
+                    raise PermissionError("it is read-only")
                 # Users copy it from the data folder, and a copy would inherit a read-only mode.
                 private.write(path, content, is_writable=path == _candidate_paths()[0])
                 # Another user may have created its folders meanwhile.
@@ -60,7 +63,7 @@ def written_path() -> str | None:
     read_only = [
         path
         for path, found in copies.items()
-        if library_code.CAPSULE_NAME in found and not os.access(path.parent, os.W_OK)
+        if library_code.CAPSULE_NAME in found and _is_read_only(path.parent)
     ]
     return next(map(str, current + read_only), None)
 
@@ -96,6 +99,13 @@ def _copies() -> dict[Path, bytes]:
     return copies
 
 
+def _is_read_only(folder: Path) -> bool:
+    """Whether a folder exists and must stay as it is. Its mode binds even root, as in the cache."""
+    if not folder.exists():
+        return False
+    return not (os.access(folder, os.W_OK) and folder.stat().st_mode & stat.S_IWUSR)
+
+
 def _read(path: Path) -> bytes:
     try:
         return private.read(path)
@@ -122,5 +132,5 @@ def _content(architecture: str, installations: Sequence[Installation]) -> bytes:
     code = Assembler(architecture)
     library_code.assemble(code, installations, mutex=Label(_MUTEX - address(0)))
     library = shared_library(architecture, Image(0, *code.finish()), code.exports, fills_slots=True)
-    assert not any(library[_MUTEX:PAGE])
+    assert not any(library[_MUTEX:_FIRST_PAGE_BYTES])
     return library + b"\n" + json.dumps([i._asdict() for i in installations]).encode()

@@ -13,7 +13,7 @@ from samples import whole_model
 
 import tflite_accel
 from tflite_accel import plugin
-from tflite_accel.cache import private, storage
+from tflite_accel.cache import storage
 from tflite_accel.delegate import installation, library
 from tflite_accel.delegate.installation import Installation
 from tflite_accel.system import host
@@ -133,17 +133,14 @@ def test_a_copy_that_cannot_be_replaced_is_used_as_it_is(tmp_path, monkeypatch):
     monkeypatch.setenv("TFLITE_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
     library.write_to_cache(platform.machine())
     assert library.written_path() is None  # `library_path` can write a better one.
-
-    def refuse(*_, **__):
-        raise OSError("it is read-only")
-
-    monkeypatch.setattr(private, "write", refuse)
-    monkeypatch.setattr(os, "access", lambda _, mode: mode != os.W_OK)
-    path = Path(tflite_accel.library_path())
-    assert path.parent == tmp_path / "cache" and library.written_path() == str(path)
-    assert runtime.load_delegate(str(path))
-    path.unlink()
-    path.touch(0o444)
+    (tmp_path / "data").touch()
+    (path,) = (tmp_path / "cache").iterdir()
+    content = path.read_bytes()
+    path.parent.chmod(0o555)
+    assert tflite_accel.library_path() == library.written_path() == str(path)
+    assert path.read_bytes() == content and runtime.load_delegate(str(path))
+    path.chmod(0o644)
+    os.truncate(path, 100)
     with pytest.raises(OSError, match="read-only"):
         tflite_accel.library_path()
 
