@@ -1,8 +1,8 @@
-/* Run a model of one input and one output on TensorFlow Lite's C library, with an external delegate.
+/* Run a model of one input and output on TensorFlow Lite's C library, with an external delegate.
  *
  *   c_program [FLAGS] DELEGATE MODEL INPUT OUTPUT [KEY VALUE]...
  *
- *   -j N     N threads each create a delegate at once, and run an interpreter of their own
+ *   -j N     N new threads each create a delegate at once, and run an interpreter of their own
  *   -t N     each interpreter has N threads
  *   -r N     do it all N times, and close the delegate's library after each
  *   -n       pass a null error reporter
@@ -85,6 +85,19 @@ static void *run(void *unused) {
     return delegate;
 }
 
+/* Return whether every thread had a delegate. */
+static int run_in_threads(int count) {
+    pthread_t callers[MOST];
+    int successes = 0;
+    for (int at = 0; at < count; at++) REQUIRE(!pthread_create(&callers[at], NULL, run, NULL));
+    for (int at = 0; at < count; at++) {
+        void *delegate;
+        pthread_join(callers[at], &delegate);
+        successes += delegate != NULL;
+    }
+    return successes == count;
+}
+
 /* Describe what a library must leave as it is. */
 static char *process_state(void) {
     char *text;
@@ -135,7 +148,8 @@ int main(int count, char **arguments) {
         if (flag == 'r') rounds = atoi(optarg);
         if (flag == 'n') has_reporter = 0;
         if (flag == 'k') frees = 0;
-        if (flag == 's') signal(SIGINT, on_signal), signal(SIGPIPE, on_signal), setlocale(LC_ALL, "");
+        if (flag == 's') signal(SIGINT, on_signal), signal(SIGPIPE, on_signal);
+        if (flag == 's') setlocale(LC_ALL, "");
         if (flag == 'p' || flag == 'P') embed_python(optarg, flag == 'P'), embeds = 1;
     }
     arguments += optind, count -= optind;
@@ -149,14 +163,11 @@ int main(int count, char **arguments) {
     char *before = process_state();
     pthread_barrier_init(&together, NULL, callers);
     while (rounds--) {
-        void *library = dlopen(arguments[0], RTLD_NOW | RTLD_LOCAL), *delegate;
+        void *library = dlopen(arguments[0], RTLD_NOW | RTLD_LOCAL);
         REQUIRE(library);
         REQUIRE(create = dlsym(library, "tflite_plugin_create_delegate"));
         REQUIRE(destroy = dlsym(library, "tflite_plugin_destroy_delegate"));
-        pthread_t others[MOST];
-        for (int at = 1; at < callers; at++) REQUIRE(!pthread_create(&others[at], NULL, run, NULL));
-        status |= !run(NULL);
-        for (int at = 1; at < callers; at++) pthread_join(others[at], &delegate), status |= !delegate;
+        status |= !(callers == 1 ? run(NULL) != NULL : run_in_threads(callers));
         if (frees) REQUIRE(!dlclose(library) && !dlopen(arguments[0], RTLD_NOW | RTLD_NOLOAD));
     }
     REQUIRE(!strcmp(before, process_state()));
