@@ -124,7 +124,8 @@ def note_failure(cause: str) -> None:
 def remember() -> None:
     """Store the digests. Reading every source file would take a tenth of a warm start."""
     if _unstored and storage.is_writable():
-        storage.write(_unstored.pop(), " ".join(DIGESTS).encode(), kind=storage.PLAN)
+        with contextlib.suppress(IndexError):  # Another thread may have stored them meanwhile.
+            storage.write(_unstored.pop(), " ".join(DIGESTS).encode(), kind=storage.PLAN)
 
 
 def has_settled(ctime_ns: int) -> bool:
