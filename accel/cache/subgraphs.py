@@ -149,6 +149,13 @@ class CachedSubgraph:
         claim = self.claim._replace(io={})
         return CachedSubgraph(self._source, self.target, self._kernels, claim, kept=kept)
 
+    def on_threads(self, threads: int) -> CachedSubgraph:
+        """Return the same subgraph, with the plans for another number of threads."""
+        target = self.target._replace(threads=threads)
+        other = CachedSubgraph(self._source, target, self._kernels, self.claim, kept=self.kept)
+        other._stored_io_count = self._stored_io_count
+        return other
+
     def store_claim(self) -> None:
         """Store the claim, unless the cache has all of it. Call this once its partitions are made.
 
@@ -187,16 +194,12 @@ class CachedSubgraph:
         The caller checks the guards of the others, and takes the first plan that holds. Later ones
         cost more to get.
         """
-        self._source.require_as_loaded()
-        if self._source.is_edited():
-            self.forgo_stored_plans()
+        self._check_source()
         has_variable_sizes = has_variables(request)
         if has_variable_sizes:
             yield from self._stored_variable_plans(subset)
-        elif found := self._held_plans(subset).get(tuple(request)) or self._read(subset, request):
-            if is_marked(request):
-                self._first_requests.setdefault(subset, found.request)
-            yield found.plan, True
+        elif plan := self._stored_fixed_plan(subset, request):
+            yield plan, True
             return
         elif wider := self._widened_by_earlier_interpreters(subset, request):
             with contextlib.suppress(Unsupported, NoKernels):  # It may need these very sizes.
@@ -217,6 +220,27 @@ class CachedSubgraph:
         """Get a plan and its kernels ahead of their use, or raise what stands in the way."""
         plan, _ = next(self.plans(subset, request))
         self._trial_plans.append(plan)
+
+    def try_stored_plan(self, subset: NodeSubset, request: Request) -> bool:
+        """Like `try_plan` for fixed sizes, but make no plan. Return whether there was one."""
+        self._check_source()
+        if plan := self._stored_fixed_plan(subset, request):
+            self._trial_plans.append(plan)
+        return plan is not None
+
+    def key_of_plan(self, subset: NodeSubset, request: Request) -> str:
+        """Return the key of the stored plan that a request would try, whether or not it is there.
+
+        Guards can be checked only where the plan runs. So a request with variable sizes gets the
+        slot that was filled for it, or else the first whose plan has the same variables.
+        """
+        if not has_variables(request):
+            return self._plan_key(subset, request)
+        flags = [spec.changed for spec in request]
+        slots = dict(enumerate(self._slot_requests(subset)))
+        same = [slot for slot in slots if slots[slot] in (request, opened(request))]
+        alike = [slot for slot in slots if [spec.changed for spec in slots[slot] or ()] == flags]
+        return self._plan_key(subset, [*same, *alike, _SLOTS][0])  # No plan has slot `_SLOTS`.
 
     def compile_kernels(self, subset: NodeSubset, request: Request) -> None:
         """Compile a request's kernels, but keep no plan, since the program may use other shapes.
@@ -244,6 +268,11 @@ class CachedSubgraph:
         self._trial_plans.clear()
         if self._uses_stored_weights:
             self._compiled, self._packed = None, set()
+
+    def _check_source(self) -> None:
+        self._source.require_as_loaded()
+        if self._source.is_edited():
+            self.forgo_stored_plans()
 
     # Planning
 
@@ -370,6 +399,12 @@ class CachedSubgraph:
             return None
         self._kernels.fetch(self._kernels_of(found.plan))
         return self._hold(subset, (found.request or ()) if isinstance(place, int) else place, found)
+
+    def _stored_fixed_plan(self, subset: NodeSubset, request: Request) -> Plan | None:
+        found = self._held_plans(subset).get(tuple(request)) or self._read(subset, request)
+        if found and is_marked(request):
+            self._first_requests.setdefault(subset, found.request)
+        return found.plan if found else None
 
     def _stored_variable_plans(self, subset: NodeSubset) -> Iterator[tuple[Plan, bool]]:
         self._varied.add(subset)

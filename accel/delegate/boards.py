@@ -14,6 +14,9 @@ from ..ops.target.tiers import TIERS, Target, Tier
 from ..system import host
 
 ALGORITHM_VARIABLE = "TFLITE_ACCEL_ALGORITHM"  # This is for tests and benchmarks, not for users.
+# Programs ask for up to this many threads whatever the machine has, so each count gets its plans.
+COMMON_THREADS = 4
+_MOST_THREADS = 64
 
 
 class Board(NamedTuple):
@@ -21,6 +24,7 @@ class Board(NamedTuple):
     memory: MemorySystem
     # These are the CPU features beyond its tier's, as `host` names them.
     features: frozenset[str] = frozenset()
+    most_threads: int = COMMON_THREADS  # `compile` plans for no more, unless it is told to.
 
     def tier(self, name: str | None = None) -> Tier:
         wanted = "aarch64", name or self.core.tier
@@ -40,15 +44,17 @@ _PI5 = MemorySystem(64 * _KIB, 512 * _KIB, 1, 2 * _MIB, dram_bytes_per_cycle=3.3
 _GRAVITON = MemorySystem(
     64 * _KIB, _MIB, 1, 8 * _MIB, dram_bytes_per_cycle=23, fetched_bytes_per_cycle=32
 )
+_GRAVITON2 = _GRAVITON._replace(fetched_bytes_per_cycle=16)
+_GRAVITON4 = _GRAVITON._replace(level2_bytes=2 * _MIB)
 BOARDS = {
     "pi3": Board(cores.CORTEX_A53, _PI3),
     "zero2": Board(cores.CORTEX_A53, _PI3),
     "pi4": Board(cores.CORTEX_A72, _PI4),
     "pi5": Board(cores.CORTEX_A76, _PI5, _FP16),
-    "graviton2": Board(cores.NEOVERSE_N1, _GRAVITON._replace(fetched_bytes_per_cycle=16), _FP16),
-    "graviton3": Board(cores.NEOVERSE_V1, _GRAVITON, _BF16),
-    "graviton4": Board(cores.NEOVERSE_V2, _GRAVITON._replace(level2_bytes=2 * _MIB), _BF16),
-    "graviton5": Board(cores.NEOVERSE_V3, _GRAVITON._replace(level2_bytes=2 * _MIB), _BF16),
+    "graviton2": Board(cores.NEOVERSE_N1, _GRAVITON2, _FP16, _MOST_THREADS),
+    "graviton3": Board(cores.NEOVERSE_V1, _GRAVITON, _BF16, _MOST_THREADS),
+    "graviton4": Board(cores.NEOVERSE_V2, _GRAVITON4, _BF16, _MOST_THREADS),
+    "graviton5": Board(cores.NEOVERSE_V3, _GRAVITON4, _BF16, _MOST_THREADS),
 }
 
 
@@ -62,6 +68,16 @@ def make_target(
     """Return the Target for a board, or else for this machine."""
     core, memory = (board.core, board.memory) if board else hardware(tier)
     return Target(tier, threads, core, memory, fuse, fast_math, _forced_algorithm())
+
+
+def thread_counts(board: Board | None = None) -> list[int]:
+    """Return the counts that `compile` plans for by default, on a board or on this machine.
+
+    Any other count up to the number of cores is less than twice one of them.
+    """
+    most = board.most_threads if board else min(os.cpu_count() or 1, _MOST_THREADS)
+    powers = (1 << exponent for exponent in range(most.bit_length()))
+    return sorted({*range(1, COMMON_THREADS + 1), *powers, most})
 
 
 def _forced_algorithm() -> str:
@@ -86,6 +102,14 @@ def algorithm_names() -> list[str]:
 def mark(name: str) -> None:
     """Record in the cache that it was filled for this board."""
     storage.write(_key(name), kind=storage.BOARD)
+
+
+def stand_in(name: str) -> str | None:
+    """Return the board whose mark that board would follow in this cache, as `hardware` does."""
+    core = BOARDS[name].core
+    alike = [other for other, board in BOARDS.items() if board.core.tier == core.tier]
+    alike.sort(key=lambda other: BOARDS[other].core.part != core.part)
+    return next((n for n in alike if storage.read(_key(n), storage.BOARD) is not None), None)
 
 
 def hardware(tier: Tier) -> tuple[Core, MemorySystem]:
@@ -120,9 +144,8 @@ def advice(target: Target, reason: str) -> str:
     state = f"cannot be read ({refusal})" if refusal else "lacks some, or has another version's"
     return (
         f"it needs kernels, but {reason}, and {storage.folder()} {state}. Where Numba and this "
-        f"version are installed, run `tflite-accel compile MODEL{flags} --threads {target.threads}`"
-        " with the program's options as -o and its input sizes as --shape, and copy the cache "
-        "folder here"
+        f"version are installed, run `tflite-accel compile MODEL{flags}` with the program's "
+        "options as -o and its input sizes as --shape, and copy the cache folder here"
     )
 
 
