@@ -32,6 +32,14 @@ class FoundPlan(NamedTuple):
     request: Request | None  # `CachedSubgraph._store` says which request this is.
 
 
+class PlanParts(NamedTuple):
+    """The keys of a stored plan's kernels and weights, and whether it needs worker threads."""
+
+    kernels: set[str]
+    weights: set[str]
+    is_parallel: bool
+
+
 class _StoredPlan(NamedTuple):
     plan: Plan  # It has keys in place of its kernels, and no constants.
     # Each is the name of an entry, an offset, a size in bytes and a register.
@@ -94,6 +102,15 @@ def request_of(key: str) -> Request | None:
     """Return the request that was stored with a plan."""
     stored: _StoredPlan | None = read(key)
     return stored.request if stored else None
+
+
+def parts_of(key: str, libm_checksums: list[int]) -> PlanParts | None:
+    """Return what a stored plan needs, or None if it is missing or has other libm tables."""
+    stored: _StoredPlan | None = read(key)
+    if not (stored and stored.libm_checksums == libm_checksums):
+        return None
+    weights = {name for name, *_ in stored.constants} - {_IN_MODEL}
+    return PlanParts({*map(str, stored.plan.kernels)}, weights, stored.plan.is_parallel)
 
 
 def write_plan(key: str, found: FoundPlan, model: Array, libm_checksums: list[int]) -> bool:

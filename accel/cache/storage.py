@@ -29,7 +29,7 @@ from ..tflite.abi import libc
 from . import private, seals
 
 KERNEL, PLAN, WEIGHTS, MODEL, BOARD = "kernel", "plan", "weights", "model", "board"
-TUNING, DIGEST = "tuning", "digest"
+TUNING, DIGEST, CONTENTS = "tuning", "digest", "contents"
 # Each kind has its own limit, so that weights never evict kernels, which take far longer to make.
 # The entry that marks a folder as a board's is never evicted.
 MAX_BYTES = {
@@ -39,6 +39,7 @@ MAX_BYTES = {
     MODEL: 2 << 30,
     TUNING: 1 << 20,
     DIGEST: 1 << 16,
+    CONTENTS: 4 << 20,
 }
 # These kinds are as large as a model, so their limits grow to some times the largest model's size.
 _LARGE_KINDS = WEIGHTS, MODEL
@@ -56,10 +57,29 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _ANY_BYTES = ctypes.c_char * (1 << 40)
 _as_path = functools.cache(Path)  # A warm start asks for the folder a hundred times.
 _room: dict[tuple[Path, str], int] = {}  # These are the bytes left, by folder and kind.
+_in_use: list[str] = []  # These are the folders of the `using` blocks, the outermost first.
 
 
 def named_folder() -> str:
-    return os.environ.get("TFLITE_ACCEL_CACHE_DIR", "")
+    return _in_use[-1] if _in_use else os.environ.get("TFLITE_ACCEL_CACHE_DIR", "")
+
+
+@contextlib.contextmanager
+def using(place: Path | str) -> Iterator[None]:
+    """Make a folder the whole process's cache for a while. Only the command line does so.
+
+    The outermost block names this machine's cache, and an inner one may name a board's.
+    """
+    _in_use.append(str(place))
+    try:
+        yield
+    finally:
+        _in_use.pop()
+
+
+def for_this_machine() -> contextlib.AbstractContextManager[None]:
+    """Go back to this machine's cache for a while, if a board's is in use."""
+    return using(_in_use[0]) if _in_use else contextlib.nullcontext()
 
 
 def folder() -> Path:
@@ -83,6 +103,11 @@ def user_folder(function: str) -> Path:
 def size() -> int:
     """Return the bytes that the entries take."""
     return sum(status.st_size for _, _, status in _entries())
+
+
+def paths(*kinds: str) -> list[Path]:
+    """Return the files of some kinds of entry. Each one's stem is its key."""
+    return sorted(path for path, _, _ in _entries() if path.suffix[1:] in kinds)
 
 
 def clear() -> None:
@@ -153,6 +178,13 @@ def mapped(key: str, kind: str) -> memoryview | None:
                 seal(key, file, status)
             return entry
     return None
+
+
+def is_intact(key: str, kind: str) -> bool:
+    """Whether an entry is there and has the right checksum. No seal is trusted, and none is set."""
+    with contextlib.suppress(OSError), opened(key, kind) as file:
+        return _is_intact(key, map_file(file, os.fstat(file.fileno()).st_size))
+    return False
 
 
 def seal(key: str, file: BinaryIO, status: os.stat_result) -> None:

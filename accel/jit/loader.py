@@ -20,8 +20,9 @@ def entry_points(kernels: Sequence[KernelName]) -> list[int]:
     """Return the kernels' addresses, and compile any that are missing. A key must be cached."""
     if missing := [name for name in dict.fromkeys(kernels) if not is_at_hand(name)]:
         compiling = imports.late_import("jit.compiling")
-        for variant, library, is_in_cache in compiling.compile_all(missing):
-            _entry_points[variant] = _load(kernel_key(variant), library, is_in_cache)
+        with storage.for_this_machine():  # These may fold the constants of a board's plan.
+            for variant, library, is_in_cache in compiling.compile_all(missing):
+                _entry_points[variant] = _load(kernel_key(variant), library, is_in_cache)
     return [_entry_points[name] for name in kernels]
 
 

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import math
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
 
-from ...cache import storage, toolchain
+from ...cache import contents, storage, toolchain
+from ...cache.contents import Needs, Start
 from ...cache.subgraphs import CachedSubgraph
 from ...delegate import boards, library
-from ...delegate.api import Delegate
 from ...delegate.deciding import open_ahead
 from ...delegate.options import configure
 from ...delegate.partition import Subgraph
-from ...graph.plan.claim import NodeSubset
-from ...graph.plan.request import Request
 from ...ops.core.errors import Unsupported
 from ...runtime.linker import KernelSupply
 from ...tflite.internals import identity
-from ..common import flags, machine
+from ..common import flags, host_run, machine
+from ..common.host_run import Watched
 from ..common.model import Model
-from ..common.output import counted, ranges_text, say, size_text, warn
+from ..common.output import counted, ranges_text, say, size_text, threads_text, warn
 from ..common.runtime import Runtime
 from ..common.shapes import Named
 from ..common.storing import StoringDelegate
@@ -34,68 +35,97 @@ from ..media.inputs import noise
 from ..tuning import search
 from ..tuning.trials import Candidate, Trial
 
+_NOT_ALL_STORED = "The cache has its kernels, but not all its plans, so a start makes those again."
+
+
+class _Compiler:
+    """Fills the cache for this machine, through a delegate that stores all that it plans."""
+
+    def __init__(self, options: Mapping[str, str], threads: int) -> None:
+        self.delegate = StoringDelegate(options)
+        self.delegate._state.on_claim = self._watch
+        self.host_threads = threads
+        self._subgraphs: list[tuple[Watched, CachedSubgraph]] = []
+
+    def _watch(self, subgraph: Subgraph) -> None:
+        self._subgraphs.append((Watched(subgraph), subgraph.cached))
+
+    def plan_shapes_seen(self, case: Model, may_be_refused: bool) -> None:
+        """The delegate has already stored the plans that it ran."""
+
+    def finish_interpreter(self) -> tuple[list[Needs], bool]:
+        """Return what the interpreter's subgraphs need, and whether every plan was stored."""
+        subgraphs, self._subgraphs = self._subgraphs, []
+        needs = [watched.needs(cached) for watched, cached in subgraphs]
+        return needs, not any(cached.has_unstored_plan for _, cached in subgraphs)
+
 
 class _BoardCompiler:
-    """Compiles each subgraph that a delegate is applied to for a board, through the cache.
+    """Compiles each subgraph that its delegate is applied to for a board, into the board's folder.
 
-    The model runs on this machine only to show the input shapes of its partitions, which may
-    follow from data or from nodes that the runtime runs.
+    The model runs on this machine, with this machine's cache, only to show its partitions' shapes.
     """
 
-    def __init__(self, delegate: Delegate, options: Mapping[str, str], board: boards.Board) -> None:
-        self._options, self._board = configure(options.items(), board=board), board
-        self._pending: list[tuple[CachedSubgraph, list[tuple[NodeSubset, Request]]]] = []
-        delegate._state.on_claim = self._compile_subgraph
-        delegate._state.policy.hands_back = False
+    host_threads = 1  # So one set of this machine's kernels serves every count of the board's.
+
+    def __init__(self, options: Mapping[str, str], threads: int, name: str, folder: Path) -> None:
+        self.delegate = host_run.host_delegate(options)
+        self.delegate._state.on_claim = self._compile_subgraph
+        self._board, self._threads, self._folder = boards.BOARDS[name], threads, folder
+        self._options = configure(options.items(), board=self._board)
+        self._subgraphs: list[tuple[Watched, CachedSubgraph]] = []
+        self._planned: dict[Watched, int] = {}  # So many of each one's requests have been planned.
 
     def _compile_subgraph(self, subgraph: Subgraph) -> None:
-        options = self._options
-        threads = subgraph.cached.target.threads
-        tier = options.tier_for(subgraph.context)
-        target = boards.make_target(tier, threads, options.fuse, options.fast_math, self._board)
-        kernels = KernelSupply(tier, run_here=False)
-        cached = open_ahead(subgraph.source, target, kernels, subgraph.is_inlined)
+        target = host_run.target_of(subgraph, self._options, self._threads, self._board)
+        kernels = KernelSupply(target.tier, run_here=False)
+        toolchain.remember()  # The digests' entry is for this machine, so it must not come later.
+        with storage.using(self._folder):
+            cached = open_ahead(subgraph.source, target, kernels, subgraph.is_inlined)
         # A stored plan with variable sizes could serve later shapes, which would go unlogged.
         subgraph.cached.forgo_stored_plans()
-        subgraph.request_log = []
-        self._pending.append((cached, subgraph.request_log))
+        self._subgraphs.append((Watched(subgraph), cached))
 
     def plan_shapes_seen(self, case: Model, may_be_refused: bool) -> None:
         """Store the board's plans for the requests that `case` has just brought.
 
         The interpreter must still be alive, since planning reads its nodes.
         """
-        for cached, requests in self._pending:
-            for subset, request in requests:
+        for watched, cached in self._subgraphs:
+            for subset, request in watched.requests[self._planned.get(watched, 0) :]:
                 try:
-                    next(cached.plans(subset, request))
+                    with storage.using(self._folder):
+                        next(cached.plans(subset, request))
                 except Unsupported as reason:
                     if not may_be_refused:
                         with case.explaining_errors():
                             raise RuntimeError(str(reason)) from None
-            requests.clear()
+            self._planned[watched] = len(watched.requests)
 
-    def finish_interpreter(self) -> list[CachedSubgraph]:
-        """Store the claims of the interpreter's subgraphs, and hand those over to be freed."""
-        subgraphs = [cached for cached, _ in self._pending]
-        self._pending.clear()
-        for cached in subgraphs:
-            cached.store_claim()
-        return subgraphs
+    def finish_interpreter(self) -> tuple[list[Needs], bool]:
+        """Store the claims. Return what the subgraphs need, and whether every plan was stored."""
+        subgraphs, self._subgraphs, self._planned = self._subgraphs, [], {}
+        with storage.using(self._folder):
+            for _, cached in subgraphs:
+                cached.store_claim()
+            needs = [watched.needs(cached) for watched, cached in subgraphs]
+        return needs, not any(cached.has_unstored_plan for _, cached in subgraphs)
 
 
 @click.command("compile")
 @click.argument("paths", metavar="MODEL...", type=flags.EXISTING_FILE, nargs=-1, required=True)
-@click.option("--target", type=click.Choice(list(boards.BOARDS)), help="Compile for that machine.")
+@flags.board
+@flags.cache_folder
 @click.option("--tune", is_flag=True, help="Time each layer's algorithms, and keep the best.")
 @flags.shapes
 @flags.signature
-@flags.thread_counts
+@flags.any_thread_counts
 @flags.options
 @flags.runtime
 def compile_models(
     paths: tuple[Path, ...],
     target: str | None,
+    folder: Path,
     tune: bool,
     given_shapes: list[Named],
     signature: str | None,
@@ -105,7 +135,7 @@ def compile_models(
 ) -> None:
     """Fill the cache ahead of time, for this machine or another.
 
-    Give the thread counts, options and input shapes that the application will use.
+    Give the options and input shapes that the application will use.
     """
     if tune and target:
         raise ValueError(
@@ -113,38 +143,60 @@ def compile_models(
             f"Run it on the {target} itself, without --target."
         )
     if reason := toolchain.why_no_compiler():
-        raise RuntimeError(f"nothing can be compiled here: {reason}. Use --target elsewhere.")
-    if not storage.is_writable():
+        cure = f"Run `{sys.executable} -m pip install numba`, or use"
         raise RuntimeError(
-            f"{storage.folder()} cannot be written: {storage.refusal() or 'read-only'}."
+            f"nothing can be compiled here: {reason}. "
+            f"{cure if reason.endswith('not installed') else 'Use'} --target elsewhere."
         )
+    with storage.using(folder):
+        if not storage.is_writable():
+            raise RuntimeError(f"{folder} cannot be written: {storage.refusal() or 'read-only'}.")
     board = boards.BOARDS[target] if target else None
+    counts = host_run.chosen_threads(thread_counts, options, board)
+    # Tuning is slow, so by default it covers only an interpreter's default of one thread.
+    tuned_counts = (counts if thread_counts else counts[:1]) if tune else []
     models = [Model.read(path, runtime, signature) for path in paths]
     all_cases = [model.at_each(given_shapes) for model in models]  # A bad shape fails at once.
     if tune:
         for case in itertools.chain(*all_cases):
             case.require_real_shapes()
-    for model, cases in zip(models, all_cases):
-        start = time.perf_counter()
-        are_stored = [_compile(model, cases, options, board, threads) for threads in thread_counts]
-        if not board:
-            identity.note_file(model.path)
-        say(f"{model.path.name}: ready in {time.perf_counter() - start:.1f} s")
-        if not all(are_stored):
-            say("  The cache has its kernels, but not all its plans, so a start makes those again.")
-        for case in cases:
-            say(f"  {case.describe()}")
-            case.warn_of_placeholders()
-            if tune:
-                for threads in thread_counts:
+    with host_run.cache_apart_from(folder) if board else storage.using(folder):
+        for model, cases in zip(models, all_cases):
+            start = time.perf_counter()
+            fill = functools.partial(_fill, model, cases, options, target, folder)
+            is_stored = fill(counts)
+            if not board:
+                identity.note_file(model.path)
+            seconds = time.perf_counter() - start
+            say(f"{model.path.name}: ready in {seconds:.1f} s, for {threads_text(counts)}")
+            if not is_stored:
+                say(f"  {_NOT_ALL_STORED}")
+            for case in cases:
+                say(f"  {case.describe()}")
+                case.warn_of_placeholders()
+                for threads in tuned_counts:
                     _tune(case, options, threads)
+            if tune:
+                fill(tuned_counts)  # A tuned plan has another key, which the records must name.
     if tune:
-        for hazard in machine.timing_hazards(max(thread_counts)):
+        for hazard in machine.timing_hazards(max(tuned_counts)):
             warn(hazard)
-    # The library lives beside the kernels, since the folder may be read-only later.
+    with storage.using(folder):
+        _finish_folder(target)
+
+
+def _finish_folder(target: str | None) -> None:
+    """Write the library and any board's mark, and say what to do with the folder."""
     if target:
-        library.write_to_cache(boards.BOARDS[target].tier().architecture)
+        architecture = boards.BOARDS[target].tier().architecture
+        # The library lives beside the kernels, since the folder may be read-only later.
+        library.write_to_cache(architecture)
         boards.mark(target)
+        if others := sorted(contents.kernel_counts().keys() - {architecture}):
+            warn(
+                f"the folder already had kernels for {' and '.join(others)}, which the {target} "
+                "cannot use. Give --cache-dir a new folder to leave them out."
+            )
     else:
         library.library_path()
     say(f"{storage.folder()} holds {size_text(storage.size())} of kernels and plans.")
@@ -152,50 +204,62 @@ def compile_models(
         say("Copy it to ~/.cache/tflite-accel there, or name it in TFLITE_ACCEL_CACHE_DIR.")
 
 
-def _compile(
-    stored: Model,
+def _fill(
+    model: Model,
     cases: Sequence[Model],
     options: Mapping[str, str],
-    board: boards.Board | None,
-    threads: int,
+    target: str | None,
+    folder: Path,
+    counts: Sequence[int],
 ) -> bool:
+    """Compile a model for each count, note what that serves, and return whether all is stored."""
+    sha256 = hashlib.sha256(model.content).hexdigest()
+    cpu = None if target else machine.cpu_name()
+    is_stored, all_needs = True, []
+    # The commonest counts come last, so that a full cache evicts the others.
+    for threads in reversed(counts):
+        compiler = (
+            _BoardCompiler(options, threads, target, folder)
+            if target
+            else _Compiler(options, threads)
+        )
+        needs_of_cases, has_stored_all = _compile(model, cases, compiler)
+        is_stored &= has_stored_all
+        for case, needs in zip(cases, needs_of_cases):
+            shapes = {detail["name"]: detail["shape"].tolist() for detail in case.inputs}
+            facts = threads, {**options}, case.signature, shapes
+            with storage.using(folder):
+                contents.note(Start(model.path.name, sha256, target, cpu, *facts), needs)
+            all_needs += needs
+    with storage.using(folder):
+        return is_stored and not contents.Search().missing(n for n in all_needs if n.plans)
+
+
+def _compile(
+    stored: Model, cases: Sequence[Model], compiler: _Compiler | _BoardCompiler
+) -> tuple[list[list[Needs]], bool]:
     """Plan each case as an interpreter's first shapes, which are fixed, and then as later ones.
 
     `stored` is the model at the shapes in its file, which a program may run before it resizes.
-    Return whether every plan was stored.
+    Return what each case needs as the first shapes, and whether every plan was stored.
     """
-    delegate = Delegate(options) if board else StoringDelegate(options)
-    compiler = _BoardCompiler(delegate, options, board) if board else None
-    are_stored: list[bool] = []
-
-    def finish_interpreter() -> None:
-        on_host = [subgraph.cached for subgraph in delegate._state.subgraphs()]
-        subgraphs = compiler.finish_interpreter() if compiler else on_host
-        are_stored.extend(not cached.has_unstored_plan for cached in subgraphs)
-
+    finished = []
     for case in cases:
-        session = case.load(delegate, threads)
-        if reason := delegate._state.reason_declined:
-            raise RuntimeError(reason)
-        if not all(partition.steps for partition in delegate.report().partitions):
-            session.infer(noise(case.inputs))  # Some shapes are known only as the model runs.
-        if compiler:
-            compiler.plan_shapes_seen(case, may_be_refused=False)
-        finish_interpreter()
+        session = host_run.start(case, compiler.delegate, compiler.host_threads)
+        compiler.plan_shapes_seen(case, may_be_refused=False)
+        finished.append(compiler.finish_interpreter())
         del session  # Its packed weights are freed before the next interpreter is made.
     if resized := [case for case in cases if case.shapes != stored.shapes]:
-        session = stored.create(delegate, threads)
+        session = stored.create(compiler.delegate, compiler.host_threads)
         with contextlib.suppress(RuntimeError):  # The file's shapes may be only placeholders.
             session.infer(noise(stored.inputs))
-        if compiler:
-            compiler.plan_shapes_seen(stored, may_be_refused=True)
+        compiler.plan_shapes_seen(stored, may_be_refused=True)
         # A plan holds for sizes up to some times its own, so the largest serves the rest.
         for case in sorted(resized, key=lambda case: -sum(map(math.prod, case.shapes))):
             session.infer(noise(case.inputs))
-            if compiler:
-                compiler.plan_shapes_seen(case, may_be_refused=False)
-        finish_interpreter()
-    return all(are_stored)
+            compiler.plan_shapes_seen(case, may_be_refused=False)
+        finished.append(compiler.finish_interpreter())
+    return [needs for needs, _ in finished[: len(cases)]], all(done for _, done in finished)
 
 
 def _tune(case: Model, options: Mapping[str, str], threads: int) -> None:

@@ -1,29 +1,31 @@
-"""`exec`: become another program, whose Pythons give the delegate to their interpreters."""
+"""`exec`: become another program, whose Pythons give the delegate to their interpreters.
+
+This process's time counts as the program's, so it imports as little as it can.
+"""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import os
 import signal
-from pathlib import Path
 
-import click
-
-from ...delegate.api import Delegate
 from ...hosts import startup
-from ..common import flags
+from ..common.arguments import OPTION_HELP, Parser, delegate_options
 
 # Python ignores these signals from its start, and the new program would inherit that.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-@click.command("exec", context_settings={"allow_interspersed_args": False})
-@flags.options
-@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-def execute(options: dict[str, str], command: tuple[str, ...]) -> None:
+def execute(arguments: list[str]) -> None:
     """Run an unchanged program with the delegate."""
-    Delegate(options)  # A bad option should stop this command, and not surface in the program.
+    options, command = _parse(arguments)
+    # A bad option should stop this command, and not surface in the program.
+    if options or os.environ.get("TFLITE_ACCEL_ISA"):
+        from ...delegate.options import configure
+
+        configure(options.items())
     environment = _inherited_environment()
     environment["PYTHONPATH"] = _python_path(environment.get("PYTHONPATH", ""))
     environment[startup.OPTIONS_VARIABLE] = json.dumps(options)
@@ -32,10 +34,22 @@ def execute(options: dict[str, str], command: tuple[str, ...]) -> None:
         os.execvpe(command[0], command, environment)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        raise click.ClickException(f"cannot run {command[0]!r}: {cause}.") from None
+        raise RuntimeError(f"cannot run {command[0]!r}: {cause}.") from None
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the delegate's options and the command, which starts at the first other word."""
+    parser = Parser("exec", execute.__doc__, "-- COMMAND...")
+    parser.add_argument("-o", "--option", action="append", metavar="KEY=VALUE", help=OPTION_HELP)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parsed = parser.parse_args(arguments)
+    command = parsed.command[1:] if parsed.command[:1] == ["--"] else parsed.command
+    if not command:
+        parser.error("Missing argument '-- COMMAND...'")
+    return delegate_options(parsed.option or ()), command
 
 
 def _inherited_environment() -> dict[str, str]:
@@ -44,8 +58,9 @@ def _inherited_environment() -> dict[str, str]:
     In the C locale Python sets LC_CTYPE as it starts, but /proc has the value from before.
     """
     environment = dict(os.environ)
-    with contextlib.suppress(OSError):  # /proc may not be mounted.
-        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    # /proc may not be mounted.
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        entries = os.fsdecode(file.read()).split("\0")
         environment.pop("LC_CTYPE", None)
         for name, _, value in (entry.partition("=") for entry in entries):
             if name == "LC_CTYPE":
@@ -56,6 +71,6 @@ def _inherited_environment() -> dict[str, str]:
 def _python_path(inherited: str) -> str:
     folder = os.path.dirname(os.path.abspath(startup.__file__))
     if os.pathsep in folder:
-        raise click.ClickException(f"{folder} cannot go on PYTHONPATH, as its name has a colon.")
+        raise RuntimeError(f"{folder} cannot go on PYTHONPATH, as its name has a colon.")
     others = inherited.split(os.pathsep) if inherited else []
     return os.pathsep.join([folder, *(entry for entry in others if entry != folder)])

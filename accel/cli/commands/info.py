@@ -5,24 +5,27 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 
-import click
-
 from ...cache import storage
 from ...delegate.library import library_path, written_path
 from ...system import host
-from ..common import flags, machine
+from ..common import machine
+from ..common.arguments import JSON_HELP, Parser
 from ..common.output import print_json, say, size_text
 from ..common.runtime import installed_runtimes
 
 _NOT_WRITTEN = "not written yet; tflite_accel.library_path() and `compile` write it"
 
 
-@click.command()
-@click.option("--clear-cache", is_flag=True, help="Delete the compiled kernels and plans first.")
-@flags.as_json
-def info(clear_cache: bool, as_json: bool) -> None:
+def info(arguments: list[str]) -> None:
     """Show the CPU, tier, versions, cache and library path."""
-    if clear_cache:
+    parser = Parser("info", info.__doc__)
+    parser.add_argument(
+        "--clear-cache", action="store_true", help="Delete the compiled kernels and plans first."
+    )
+    parser.add_argument("--json", action="store_true", help=JSON_HELP)
+    parsed = parser.parse_args(arguments)
+    as_json = parsed.json
+    if parsed.clear_cache:
         storage.clear()
     # Versions come from the package metadata, since importing a runtime can take seconds or fail.
     distributions = importlib.metadata.packages_distributions()

@@ -11,7 +11,10 @@ from typing import Any
 
 import click
 
+from ...cache import storage
+from ...delegate.boards import BOARDS
 from ...delegate.options import MAX_THREADS
+from .arguments import JSON_HELP, OPTION_HELP, delegate_options
 from .model import Model
 from .runtime import RUNTIMES, Runtime, find_runtime
 from .shapes import Named, parse_shapes
@@ -34,11 +37,8 @@ NEW_FILE = _NewFile(dir_okay=False, writable=True, path_type=Path)
 THREADS = click.IntRange(1, MAX_THREADS)
 
 
-def _parse_options(_context: object, _parameter: object, pairs: tuple[str, ...]) -> dict[str, str]:
-    for pair in pairs:
-        if "=" not in pair:
-            raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
-    return dict(pair.split("=", 1) for pair in pairs)
+def _parse_counts(_context: object, _parameter: object, text: str | None) -> list[int]:
+    return [] if text is None else [THREADS(count) for count in text.split(",")]
 
 
 threads = click.option("--threads", type=THREADS, default=1, help="Threads to run on.")
@@ -47,8 +47,25 @@ thread_counts = click.option(
     "thread_counts",
     metavar="N,N...",
     default="1",
-    callback=lambda _c, _p, text: [THREADS(count) for count in text.split(",")],
+    callback=_parse_counts,
     help="Thread counts, such as 1,4.",
+)
+any_thread_counts = click.option(
+    "--threads",
+    "thread_counts",
+    metavar="N,N...",
+    callback=_parse_counts,
+    help="Only these thread counts, such as 1,4.  [default: any]",
+)
+board = click.option(
+    "--target", type=click.Choice(list(BOARDS)), help="The board.  [default: this machine]"
+)
+cache_folder = click.option(
+    "--cache-dir",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    callback=lambda _c, _p, path: Path(os.path.abspath(path)) if path else storage.folder(),
+    help="The cache's folder.  [default: the one that programs use]",
 )
 runtime = click.option(
     "--runtime",
@@ -62,8 +79,8 @@ options = click.option(
     "options",
     metavar="KEY=VALUE",
     multiple=True,
-    callback=_parse_options,
-    help="A delegate option. Can be repeated.",
+    callback=lambda _c, _p, pairs: delegate_options(pairs),
+    help=OPTION_HELP,
 )
 shapes = click.option(
     "--shape",
@@ -76,7 +93,7 @@ shapes = click.option(
 signature = click.option(
     "--signature", metavar="KEY", help="The signature to run.  [default: the model's first]"
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+as_json = click.option("--json", "as_json", is_flag=True, help=JSON_HELP)
 
 
 def model(command: Command) -> Command:

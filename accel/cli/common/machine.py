@@ -33,11 +33,11 @@ def describe() -> dict[str, object]:
         "cores": len(os.sched_getaffinity(0)),
         "tier": host.choose_tier().name,
         "python": platform.python_version(),
-        **{name: _version(name) for name in ("tflite-accel", "numba", "llvmlite", "numpy")},
+        **{name: version_of(name) for name in ("tflite-accel", "numba", "llvmlite", "numpy")},
     }
 
 
-def _version(distribution: str) -> str:
+def version_of(distribution: str) -> str:
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

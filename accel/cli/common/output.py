@@ -1,4 +1,7 @@
-"""Print text, tables and JSON. Nothing is read as markup, since names come from users' files."""
+"""Print text, tables and JSON. Nothing is read as markup, since names come from users' files.
+
+Only tables and styles need rich, which the smallest installation leaves out.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,6 @@ import json
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
-
-import click
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 
 def printable(text: object) -> str:
@@ -44,16 +41,32 @@ def ranges_text(numbers: Iterable[int]) -> str:
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts))
 
 
+def threads_text(counts: Sequence[int]) -> str:
+    """Format counts of threads as in "1 thread" or "1-4,8 threads"."""
+    return f"{ranges_text(counts)} {'thread' if {*counts} == {1} else 'threads'}"
+
+
 def say(text: str = "", style: str = "") -> None:
-    Console().print(Text(printable(text), style), soft_wrap=True)
+    if style:
+        from rich.console import Console
+        from rich.text import Text
+
+        Console().print(Text(printable(text), style), soft_wrap=True)
+    else:
+        print(printable(text), flush=True)
 
 
 def warn(text: str) -> None:
-    click.echo(f"Warning: {printable(text)}", err=True)
+    print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table. A header that starts with ">" marks a right-aligned, unwrapped column."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = [
         Column(header[1:], justify="right", no_wrap=True)
         if header.startswith(">")
@@ -69,8 +82,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     with console.capture() as capture:
         console.print(table)
     for line in capture.get().splitlines():
-        click.echo(line.rstrip())
+        print(line.rstrip(), flush=True)
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2), flush=True)
