@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from . import records, storage, toolchain
 
+A_KERNEL = "a kernel"  # `Search` names this only if the claim, plans and weights are all there.
 _ELF_MACHINE = slice(18, 20)  # This is `e_machine` in a library's header.
 _ARCHITECTURES = {62: "x86_64", 183: "aarch64"}
 
@@ -89,6 +90,6 @@ class Search:
                 return "a plan"
             kernels.update(parts.kernels, needs.parallel_executor if parts.is_parallel else ())
             weights.update(parts.weights)
-        if not all(self._is_intact(key, storage.KERNEL) for key in kernels):
-            return "a kernel"
-        return "" if all(self._is_intact(key, storage.WEIGHTS) for key in weights) else "weights"
+        if not all(self._is_intact(key, storage.WEIGHTS) for key in weights):
+            return "weights"
+        return "" if all(self._is_intact(key, storage.KERNEL) for key in kernels) else A_KERNEL

@@ -22,6 +22,7 @@ from ..common.model import Model
 from ..common.output import counted, print_json, say, shape_text, size_text, threads_text
 from ..common.runtime import Runtime
 from ..common.shapes import Named
+from ..media.inputs import noise
 
 _MARK = "the mark that `compile --target` leaves"
 
@@ -115,7 +116,7 @@ def _check(
 
     delegate = host_run.host_delegate(options)
     delegate._state.on_claim = watch
-    host_run.start(case, delegate, 1 if board else counts[0])
+    host_run.start(case, noise(case.inputs), delegate, 1 if board else counts[0])
     verdicts = []
     with storage.using(folder):
         for threads in counts:

@@ -79,7 +79,6 @@ class _BoardCompiler:
     def _compile_subgraph(self, subgraph: Subgraph) -> None:
         target = host_run.target_of(subgraph, self._options, self._threads, self._board)
         kernels = KernelSupply(target.tier, run_here=False)
-        toolchain.remember()  # The digests' entry is for this machine, so it must not come later.
         with storage.using(self._folder):
             cached = open_ahead(subgraph.source, target, kernels, subgraph.is_inlined)
         # A stored plan with variable sizes could serve later shapes, which would go unlogged.
@@ -151,6 +150,7 @@ def compile_models(
     with storage.using(folder):
         if not storage.is_writable():
             raise RuntimeError(f"{folder} cannot be written: {storage.refusal() or 'read-only'}.")
+    toolchain.remember()  # The next start looks for the digests here, and not in --cache-dir.
     board = boards.BOARDS[target] if target else None
     counts = host_run.chosen_threads(thread_counts, options, board)
     # Tuning is slow, so by default it covers only an interpreter's default of one thread.
@@ -231,8 +231,9 @@ def _fill(
             with storage.using(folder):
                 contents.note(Start(model.path.name, sha256, target, cpu, *facts), needs)
             all_needs += needs
-    with storage.using(folder):
-        return is_stored and not contents.Search().missing(n for n in all_needs if n.plans)
+    with storage.using(folder):  # The plans and weights of one count may have evicted another's.
+        missing = contents.Search().missing(needs for needs in all_needs if needs.plans)
+    return is_stored and missing in ("", contents.A_KERNEL)
 
 
 def _compile(
@@ -245,7 +246,7 @@ def _compile(
     """
     finished = []
     for case in cases:
-        session = host_run.start(case, compiler.delegate, compiler.host_threads)
+        session = host_run.start(case, noise(case.inputs), compiler.delegate, compiler.host_threads)
         compiler.plan_shapes_seen(case, may_be_refused=False)
         finished.append(compiler.finish_interpreter())
         del session  # Its packed weights are freed before the next interpreter is made.

@@ -11,7 +11,7 @@ import json
 import os
 import signal
 
-from ...hosts import startup
+from ...hosts import outcomes, startup
 from ..common.arguments import OPTION_HELP, Parser, delegate_options
 
 # Python ignores these signals from its start, and the new program would inherit that.
@@ -29,6 +29,7 @@ def execute(arguments: list[str]) -> None:
     environment = _inherited_environment()
     environment["PYTHONPATH"] = _python_path(environment.get("PYTHONPATH", ""))
     environment[startup.OPTIONS_VARIABLE] = json.dumps(options)
+    outcomes.warn_of_native_host(command)
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in _IGNORED_BY_PYTHON}
     try:
         os.execvpe(command[0], command, environment)

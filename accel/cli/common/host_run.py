@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...cache import storage, toolchain
@@ -22,10 +22,10 @@ from ...delegate.options import Options, configure
 from ...delegate.partition import Subgraph
 from ...graph.plan.claim import NodeSubset
 from ...graph.plan.request import Request
+from ...ops.core.buffers import Array
 from ...ops.core.errors import Unsupported
 from ...ops.target.tiers import Target
 from ...runtime.linker import executor_kernels
-from ..media.inputs import noise
 from .model import Model
 from .session import Session
 
@@ -66,13 +66,13 @@ def host_delegate(options: Mapping[str, str]) -> Delegate:
     return delegate
 
 
-def start(case: Model, delegate: Delegate, threads: int = 1) -> Session:
+def start(case: Model, inputs: Sequence[Array], delegate: Delegate, threads: int) -> Session:
     """Make an interpreter, and take it as far as is needed for each partition to have a plan."""
     session = case.load(delegate, threads)
     if reason := delegate._state.reason_declined:
         raise RuntimeError(reason)
     if not all(partition.steps for partition in delegate.report().partitions):
-        session.infer(noise(case.inputs))  # Some shapes are known only as the model runs.
+        session.infer(inputs)  # Some shapes are known only as the model runs.
     return session
 
 

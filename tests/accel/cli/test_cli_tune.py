@@ -88,6 +88,13 @@ def test_later_starts_get_each_layer_s_winner(tune, path):
     assert started(path) == ([1], 0)
 
 
+def test_one_thread_is_tuned_by_default_and_the_others_are_compiled(tune, path, capsys):
+    assert tune(path, winograd_suits(1)).count("tuned from") == 1
+    assert started(path, threads=4) == ([], 0)
+    assert tune(path, winograd_suits(1), "--threads", "2,3").count("tuned from") == 2
+    assert call(capsys, "check", path).status == 0
+
+
 def test_the_winners_outlast_their_plan(tune, path, monkeypatch):
     tune(path, winograd_suits(1))
     read = storage.read

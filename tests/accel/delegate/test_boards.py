@@ -1,6 +1,7 @@
 """A cache that `compile` filled serves where Numba and llvmlite are not installed."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,19 +11,22 @@ import numpy as np
 import pytest
 from command_line import assert_refused, save, spawn
 from control_flow import streaming
+from mock_board import MockBoard
 from models import random_values
 from no_compiler import uninstall_the_compiler, without_compiler
 from oracle import RUNTIME_NAME, TIERS, accelerated, left_to_runtime, reference, run
+from planning import watching
 from processes import execute
 from samples import checker, split_model, whole_model
 
 from tflite_accel import Delegate, library_path
-from tflite_accel.cache import storage
-from tflite_accel.delegate import boards
+from tflite_accel.cache import records, storage
+from tflite_accel.delegate import boards, deciding
 from tflite_accel.generated.layers import Network
 from tflite_accel.ops.target.cores import UNKNOWN_CORE, MemorySystem
 from tflite_accel.system import host
 
+ROOT = Path(__file__).parents[3]
 BOARD_OF_TIER = {"neon": "pi4", "dotprod": "pi5", "i8mm": "graviton3"}
 COMPILER = os.environ.get(cross_compiler.VARIABLE)
 SHAPES = [(1, 32, 32, 8), (1, 40, 32, 8), (1, 11, 32, 8), (1, 100, 32, 8)]
@@ -62,7 +66,7 @@ def test_a_folder_from_another_machine_serves_the_board(tmp_path):
     path, made = save(tmp_path, classifier()), tmp_path / "made"
     flags = ["--target", BOARD_OF_TIER[TIERS[0]], "--threads", "2", "--shape", "1,40,32,8"]
     command = [COMPILER, "-m", "tflite_accel", "compile", path, *flags]
-    execute(command, TFLITE_ACCEL_CACHE_DIR=made, TFLITE_ACCEL_ISA="")
+    execute(command, TFLITE_ACCEL_CACHE_DIR=made, TFLITE_ACCEL_ISA="", XDG_CACHE_HOME=tmp_path)
     folder = Path(shutil.copytree(made, tmp_path / "cache"))
     shutil.rmtree(made)
     folder.chmod(0o555)
@@ -71,7 +75,67 @@ def test_a_folder_from_another_machine_serves_the_board(tmp_path):
     assert listing(folder) == before
 
 
+PROGRAM = """
+import sys
+import numpy as np
+import tflite_accel
+from ai_edge_litert.interpreter import Interpreter
+
+for threads in (None, 2, 4, 8):
+    delegate = tflite_accel.Delegate(disable_tflite_runtime_fallback=True)
+    model = Interpreter("model.tflite", num_threads=threads, experimental_delegates=[delegate])
+    model.allocate_tensors()
+    model.set_tensor(model.get_input_details()[0]["index"], np.load("input.npy"))
+    model.invoke()
+    np.save(f"output{threads}", model.get_tensor(model.get_output_details()[0]["index"]))
+assert "tflite_accel.graph.compile" not in sys.modules, "the start was not warm"
+"""
+
+
+@pytest.mark.skipif(not COMPILER, reason="it runs under emulation, by `make test-arm`")
+@pytest.mark.skipif(TIERS[0] != "neon", reason="the manual's board is a Pi 4")
+@pytest.mark.skipif(not shutil.which("rsync"), reason="rsync is not installed")
+def test_the_manuals_commands_set_up_a_board(tmp_path, rng):
+    section = (ROOT / "docs/setup.md").read_text().partition("## Compile on a laptop")[2]
+    recipe, checks, *_ = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+    checkout = tmp_path / "checkout"
+    for name in ("accel", "graph", "ops"):
+        shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, checkout)
+    board = MockBoard(tmp_path, ["flatbuffers", "numpy", "platformdirs", "ai-edge-litert"])
+    model, inputs = classifier(), [random_values(rng, SHAPES[0], "int8")]
+    save(checkout, model)
+    board.on_laptop(recipe + checks, checkout)
+    shutil.rmtree(checkout)
+
+    save(board.home, model)
+    save(board.home, PROGRAM.encode(), "app.py")
+    np.save(board.home / "input.npy", *inputs)
+    ran = board.on_laptop("ssh pi venv/bin/tflite-accel exec venv/bin/python app.py", tmp_path)
+    assert "tflite-accel" not in ran.stderr
+    outputs = [np.load(file) for file in board.home.glob("output*.npy")]
+    np.testing.assert_equal(outputs, run(reference(model), inputs) * 4)
+    info = board.on_laptop("ssh pi venv/bin/tflite-accel info", tmp_path).stdout
+    assert re.search("tier +neon", info) and re.search("numba +not installed", info)
+
+
+def threads_taken(path, asked):
+    """Check a new interpreter's results, and return the threads that its plans are for."""
+    delegate = Delegate(disable_tflite_runtime_fallback=True)
+    interpreter = accelerated(path, threads=asked, delegate=delegate)
+    checker(Path(path).read_bytes())(interpreter)
+    return delegate._state.subgraphs()[0].cached.target.threads
+
+
 def run_what_was_compiled(path, stateful):
+    host.usable_cores = lambda: 4
+    most = boards.thread_counts()[-1]
+    with watching() as seen:
+        taken = [threads_taken(path, asked) for asked in (1, 2, 3, 4, 100, 100, 2)]
+        assert taken == [1, 2, 3, 4, most, most, 2]
+        assert [threads_taken(stateful, asked) for asked in (3, 4, 4)] == [2, 2, 2]
+    assert not seen.plans
     run_exactly(path)
     interpreter = accelerated(stateful, threads=2, disable_tflite_runtime_fallback=True)
     checker(Path(stateful).read_bytes())(interpreter)
@@ -81,14 +145,47 @@ def run_what_was_compiled(path, stateful):
 
 
 @pytest.mark.native
+def test_with_no_stored_plan_the_counts_that_compile_covers_are_tried(tmp_path, monkeypatch):
+    """A model with large variables, or under tflite-runtime 2.13, is planned at each start."""
+    tried, present = [], deciding._try_present_shapes
+
+    def with_kernels_for_four(context, cached, subset):
+        tried.append(cached.target.threads)
+        if cached.target.threads > 4:
+            raise deciding.NoCompiler("Numba is not installed")
+        present(context, cached, subset)
+
+    path = save(tmp_path, whole_model())
+    monkeypatch.setattr(records, "write_plan", lambda *_: False)
+    assert threads_taken(path, 4) == 4
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(deciding.toolchain, "why_no_compiler", lambda: "Numba is not installed")
+    monkeypatch.setattr(deciding, "_try_present_shapes", with_kernels_for_four)
+    assert threads_taken(path, 12) == threads_taken(path, 12) == 4
+    assert tried == [12, 8, 4, 4]
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("cores", "beyond_four"), [(1, []), (4, []), (6, [6]), (12, [8, 12]), (192, [8, 16, 32, 64])]
+)
+def test_compile_covers_the_common_counts_and_the_machines_own(monkeypatch, cores, beyond_four):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    assert boards.thread_counts() == [1, 2, 3, 4, *beyond_four]
+
+
+@pytest.mark.native
 @pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="LiteRT's run has done the same")
 def test_a_filled_cache_needs_no_compiler_and_names_what_it_lacks(tmp_path, rng):
     path = save(tmp_path, classifier())
     stateful = save(tmp_path, streaming(rng).build(), "stateful.tflite")
     place = {"TFLITE_ACCEL_CACHE_DIR": str(tmp_path / "cache")}
-    assert spawn("compile", path, "--threads", 2, "--shape", "1,40,32,8", **place).status == 0
+    assert spawn("compile", path, "--shape", "1,40,32,8", **place).status == 0
     assert spawn("compile", stateful, "--threads", 2, **place).status == 0
+    assert spawn("check", path, "--shape", "1,40,32,8", **place).status == 0
+    assert spawn("check", stateful, "--threads", 1, **place).status == 1
     said = without_compiler(tmp_path, run_what_was_compiled, path, stateful).stderr
+    assert re.findall(r"runs on (\d+) of (\d+) threads", said) == [("2", "4")]
     assert said.count("without the delegate") == 1
     assert "Numba is not installed" in said and "run `tflite-accel compile MODEL" in said
 
@@ -133,5 +230,5 @@ def test_a_machine_has_its_own_caches_and_the_bandwidth_of_its_core(name, tmp_pa
 
 @pytest.mark.native
 def test_the_docs_list_every_board():
-    text = (Path(__file__).parents[3] / "docs" / "command-line.md").read_text()
+    text = (ROOT / "docs/command-line.md").read_text()
     assert [name for name in boards.BOARDS if f"`{name}`" not in text] == []
