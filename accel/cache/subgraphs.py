@@ -173,7 +173,7 @@ class CachedSubgraph:
         if is_storable and claim.is_reusable and source.key:
             if is_new and source.may_write():
                 records.write(source.key, claim)
-            if source.recent and source.may_hold():
+            if source.recent and source.key not in source.recent.claims and source.may_hold():
                 source.recent.hold_claim(source.key, claim)
         if claim.accepted:
             toolchain.remember()

@@ -5,6 +5,7 @@ itself plans as that board, and so asks for the very kernels that were compiled.
 """
 
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..cache import storage, toolchain
@@ -78,6 +79,16 @@ def thread_counts(board: Board | None = None) -> list[int]:
     most = board.most_threads if board else min(os.cpu_count() or 1, _MOST_THREADS)
     powers = (1 << exponent for exponent in range(most.bit_length()))
     return sorted({*range(1, COMMON_THREADS + 1), *powers, most})
+
+
+def substitute_counts(asked: int, board: Board | None = None) -> Iterator[int]:
+    """Yield a count of threads, and then the smaller ones whose plans may serve in its place.
+
+    They keep over half of the cores busy. On fewer, XNNPACK would often be faster.
+    """
+    yield asked
+    cores = board.most_threads if board else host.usable_cores()
+    yield from range(asked - 1, min(asked, cores) // 2, -1)
 
 
 def _forced_algorithm() -> str:

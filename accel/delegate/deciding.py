@@ -4,13 +4,12 @@ A delegate cannot give up a node after its Prepare. So if this process could not
 that the accepted nodes need, they are all declined now.
 
 Plans and kernels follow the number of threads. A process with no compiler takes the largest count
-that the cache has plans for, among those that do not exceed the one it asks for.
+that the cache has plans for, among those that `boards.substitute_counts` allows.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 
 from ..cache import toolchain
 from ..cache.subgraphs import CachedSubgraph
@@ -22,7 +21,6 @@ from ..jit.imports import late_import
 from ..ops.core.errors import Unsupported
 from ..ops.target.tiers import Target
 from ..runtime.linker import KernelSupply, node_entries, node_kernels
-from ..system import host
 from ..system.logs import logger
 from ..tflite import abi
 from ..tflite.contexts import read_request
@@ -105,14 +103,17 @@ def _with_kernels(
     if found is not cached:
         if source.key:
             _fewer_threads[source.key, target] = found.target.threads
-        _announce_fewer_threads(found.target.threads, target.threads, why_no_compiler)
+        logger.info(
+            "the delegate runs on %d of %d threads, since %s and the cache has no plans for more",
+            *(found.target.threads, target.threads, why_no_compiler),
+        )
     return found
 
 
 def _with_stored_plans(source: RuntimeSubgraph, cached: CachedSubgraph) -> CachedSubgraph | None:
     """Return the subgraph on the most threads for which each partition's first plan is stored."""
-    most = cached.target.threads if source.key else 0
-    for threads in range(most, 0, -1):
+    most = cached.target.threads
+    for threads in boards.substitute_counts(most) if source.key else ():
         tried = cached if threads == most else cached.on_threads(threads)
         # The cache may lack the workers' own code, or an input may lack the value that it needs.
         with contextlib.suppress(NoCompiler, Unsupported):
@@ -132,7 +133,8 @@ def _with_new_plans(context: abi.Context, cached: CachedSubgraph) -> CachedSubgr
     """
     most = cached.target.threads
     nearest = max(count for count in boards.thread_counts() if count <= most)
-    for threads in sorted({most, nearest, min(most, boards.COMMON_THREADS)}, reverse=True):
+    likeliest = most, nearest, boards.COMMON_THREADS
+    for threads in (count for count in boards.substitute_counts(most) if count in likeliest):
         tried = cached if threads == most else cached.on_threads(threads)
         try:
             for subset in tried.claim.subsets:
@@ -143,17 +145,6 @@ def _with_new_plans(context: abi.Context, cached: CachedSubgraph) -> CachedSubgr
             break
         return tried
     return None
-
-
-@functools.cache  # Each pair of counts is announced once.
-def _announce_fewer_threads(threads: int, asked: int, why_no_compiler: str) -> None:
-    """Log the change, as a warning if half of the cores that were asked for would be idle."""
-    log = logger.warning if 2 * threads <= min(asked, host.usable_cores()) else logger.info
-    log(
-        "the delegate runs on %d of %d threads, since %s and the cache has no plans for more. "
-        "`tflite-accel compile --threads %d` makes them",
-        *(threads, asked, why_no_compiler, asked),
-    )
 
 
 def _try_present_shapes(context: abi.Context, cached: CachedSubgraph, subset: NodeSubset) -> None:

@@ -120,17 +120,23 @@ def _check(
     verdicts = []
     with storage.using(folder):
         for threads in counts:
-            each = [_verdict(*subgraph, threads, search) for subgraph in subgraphs]
+            each = [_verdict(*subgraph, threads, board, search) for subgraph in subgraphs]
             alone = _Verdict(threads, threads, "")
             verdicts.append(min(each, key=lambda v: (not v.missing, v.runs_on), default=alone))
     return verdicts
 
 
-def _verdict(watched: Watched, target: Target, threads: int, search: contents.Search) -> _Verdict:
+def _verdict(
+    watched: Watched,
+    target: Target,
+    threads: int,
+    board: boards.Board | None,
+    search: contents.Search,
+) -> _Verdict:
     """Choose the threads as `decide` would with no compiler, and look for all that follows."""
     kernels = KernelSupply(target.tier, run_here=False)
     cached = CachedSubgraph(watched.source, target, kernels, watched.claim)
-    for count in range(threads, 0, -1):
+    for count in boards.substitute_counts(threads, board):
         if not search.missing([watched.needs(cached.on_threads(count), only_to_claim=True)]):
             break
     else:

@@ -134,8 +134,12 @@ def run_what_was_compiled(path, stateful):
     with watching() as seen:
         taken = [threads_taken(path, asked) for asked in (1, 2, 3, 4, 100, 100, 2)]
         assert taken == [1, 2, 3, 4, most, most, 2]
-        assert [threads_taken(stateful, asked) for asked in (3, 4, 4)] == [2, 2, 2]
+        assert [threads_taken(stateful, asked) for asked in (3, 3)] == [2, 2]
     assert not seen.plans
+    # Two threads would leave half of the cores idle, so this is planned for four or declined.
+    delegate = Delegate()
+    checker(Path(stateful).read_bytes())(accelerated(stateful, threads=4, delegate=delegate))
+    assert {subgraph.cached.target.threads for subgraph in delegate._state.subgraphs()} == {4}
     run_exactly(path)
     interpreter = accelerated(stateful, threads=2, disable_tflite_runtime_fallback=True)
     checker(Path(stateful).read_bytes())(interpreter)
@@ -159,6 +163,7 @@ def test_with_no_stored_plan_the_counts_that_compile_covers_are_tried(tmp_path, 
     monkeypatch.setattr(records, "write_plan", lambda *_: False)
     assert threads_taken(path, 4) == 4
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(host, "usable_cores", lambda: 6)
     monkeypatch.setattr(deciding.toolchain, "why_no_compiler", lambda: "Numba is not installed")
     monkeypatch.setattr(deciding, "_try_present_shapes", with_kernels_for_four)
     assert threads_taken(path, 12) == threads_taken(path, 12) == 4
@@ -185,7 +190,6 @@ def test_a_filled_cache_needs_no_compiler_and_names_what_it_lacks(tmp_path, rng)
     assert spawn("check", path, "--shape", "1,40,32,8", **place).status == 0
     assert spawn("check", stateful, "--threads", 1, **place).status == 1
     said = without_compiler(tmp_path, run_what_was_compiled, path, stateful).stderr
-    assert re.findall(r"runs on (\d+) of (\d+) threads", said) == [("2", "4")]
     assert said.count("without the delegate") == 1
     assert "Numba is not installed" in said and "run `tflite-accel compile MODEL" in said
 
