@@ -17,10 +17,10 @@ def library_path() -> str:
 
 
 def install(**options: object) -> None:
-    """Give the delegate to each interpreter that this process creates from now on.
+    """Give the delegate to each interpreter and `CompiledModel` that this process creates from now.
 
-    The options are `Delegate`'s, and replace those of an earlier call. An interpreter that has a
-    delegate of its own is left alone. If ours fails, the interpreter runs without it.
+    The options are `Delegate`'s, and replace those of an earlier call. A model that has a delegate
+    of its own, or asks for a GPU or an NPU, is left alone. If ours fails, it runs without.
     """
     from .hosts import installer
 
@@ -35,7 +35,11 @@ def uninstall() -> None:
 
 
 def __getattr__(name: str) -> object:
-    """Import `plugin` and `report` on first use, so that a warm start does not wait for them."""
+    """Import these on first use, so that a warm start does not wait for them."""
+    if name == "CompiledModel":  # It is not in `__all__`, since it needs LiteRT.
+        from .hosts.compiled_api import CompiledModel
+
+        return CompiledModel
     if name in ("plugin", "report"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
