@@ -14,9 +14,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-import threading
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_int, c_uint16, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_int, c_uint16, c_void_p
 from types import ModuleType
 from typing import Any
 
@@ -28,7 +27,8 @@ CPU = 1  # This is `kLiteRtHwAcceleratorCpu`.
 _MAJOR_VERSION = 1  # Within a major version, the structs only grow at their ends.
 # Nobody can create this folder, so LiteRT finds no other library in it.
 _FOLDER = "/dev/null/tflite-accel"
-_NAME = abi.immortal(b"tflite-accel")
+# This C function takes any arguments, changes nothing, and returns a status that is not OK.
+_NO_FUNCTION = ctypes.cast(abi.libc.getpid, c_void_p).value
 
 
 class _Header(Structure):
@@ -59,13 +59,7 @@ class _RuntimeContext(Structure):
     )
 
 
-class _Offer(threading.local):
-    """The delegate for the model that this thread is making, until LiteRT has taken it."""
-
-    address: int | None = None
-
-
-_offer = _Offer()
+_offered: int | None = None  # This is the next model's delegate, until LiteRT has taken it.
 _is_interface_unknown = False
 
 
@@ -73,17 +67,15 @@ def create_model(module: ModuleType, create: Callable[[Any], Any], delegate: Del
     """Return `create(environment)`, a native model that has the delegate.
 
     `module` is LiteRT's `compiled_model`. Raises RuntimeError if we do not know its interface.
+    Only one thread at a time may call this.
     """
-    global _is_interface_unknown
+    global _offered, _is_interface_unknown
     if hasattr(module, "Environment") and not _is_interface_unknown:
         environment = _environment(module)
-        _offer.address = delegate._get_native_delegate_pointer()
-        try:
-            model = create(environment)
-            if _offer.address is None:
-                return model
-        finally:
-            _offer.address = None
+        _offered = delegate._get_native_delegate_pointer()
+        model = create(environment)
+        if _offered is None:
+            return model
         _is_interface_unknown = True
     raise RuntimeError(unknown_interface())
 
@@ -96,13 +88,12 @@ def unknown_interface() -> str:
 
 @functools.cache
 def _environment(module: ModuleType) -> Any:
-    """Return the capsule of the environment that has our accelerator.
-
-    It is never freed, since LiteRT would call `get_name` then, while Python may be shutting down.
-    """
+    """Return the capsule of the environment that has our accelerator. It outlives every buffer."""
     definition = _Definition(
         _Header(ctypes.sizeof(_Definition), _MAJOR_VERSION),
-        get_name=_getter(c_char_p, _NAME),
+        # LiteRT asks for a name, only to log it, under a mutex that other threads wait for with the
+        # GIL held. So Python cannot answer.
+        get_name=_NO_FUNCTION,
         get_version=_getter(c_int * 3, (1, 0, 0)),
         get_hardware_support=_getter(c_int, CPU),
         compiles_just_in_time=_getter(c_bool, False),
@@ -131,9 +122,10 @@ def _create_delegate(
     context: Any, _environment: int, _accelerator: int, _options: int, wrapper: int
 ) -> int:
     """Hand over the offered delegate. If `wrapper` is left null, LiteRT goes on without one."""
+    global _offered
     header = context[0].header
     if header.major != _MAJOR_VERSION or header.size < ctypes.sizeof(_RuntimeContext):
         return abi.OK
-    address, _offer.address = _offer.address, None
-    # The delegate's struct is never freed, so its deleter is a C function that changes nothing.
-    return int(context[0].wrap_delegate(address, abi.libc.getpid, wrapper))
+    address, _offered = _offered, None
+    deleter = _NO_FUNCTION  # The delegate's struct is never freed.
+    return int(context[0].wrap_delegate(address, deleter, wrapper))

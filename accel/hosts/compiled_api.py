@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..report import Profile, Report
 
 _litert: Any = importlib.import_module("ai_edge_litert.compiled_model")
+compiled_model.wrap_functions(_litert)
 
 
 class CompiledModel(_litert.CompiledModel):  # type: ignore[misc]
@@ -50,7 +51,7 @@ def _make(
 ) -> CompiledModel:
     own = inspect.signature(factory).parameters
     options = {key: value for key, value in named.items() if key not in own}
-    with compiled_model.delegating(_litert, options):
+    with compiled_model.delegating(options):
         model = factory(*arguments, **{key: named[key] for key in named if key in own})
     model._delegate_options = options
     return model

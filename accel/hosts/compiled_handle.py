@@ -18,6 +18,7 @@ from ..system.interrupts import is_interrupt
 from .subgraphs import Subgraphs
 
 Native = Any  # This is LiteRT's CompiledModelWrapper.
+_NPU_CODE = "custom DISPATCH_OP"  # This node stands for a part that was compiled for an NPU.
 
 
 class BufferedSubgraphs(Subgraphs):
@@ -32,7 +33,7 @@ class BufferedSubgraphs(Subgraphs):
     def _note(self, subgraph: Subgraph) -> None:
         super()._note(subgraph)
         subgraph.cleared = ()  # Inputs would leave the arena to be cleared.
-        self.needs_npu |= any(node.name == "DISPATCH_OP" for node in subgraph.claim.nodes.values())
+        self.needs_npu |= any(node.name == _NPU_CODE for node in subgraph.claim.nodes.values())
         self.makes_output_dynamic |= _makes_output_dynamic(subgraph)
 
 

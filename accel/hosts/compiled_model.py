@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -25,32 +26,36 @@ _REFERENCE_KERNELS = 1  # This is `kLiteRtCpuKernelModeReference`.
 _FORCE_FP16 = 4  # This is `TFLITE_XNNPACK_DELEGATE_FLAG_FORCE_FP16`.
 
 _options: Mapping[str, str] | None = None  # These are `install`'s. None means that it is undone.
-_wrappers: dict[tuple[Any, str], Any] = {}  # They go by the native module and the function's name.
+_wrapped: dict[Any, object] = {}  # The keys are the native modules whose functions we have wrapped.
 # While `tflite_accel.CompiledModel` makes a model, this has the options that the program gave it.
 _explicit: contextvars.ContextVar[Mapping[str, object] | None]
 _explicit = contextvars.ContextVar("explicit", default=None)
+
+# LiteRT makes each model under one mutex, and waits for that with the GIL held. Our callbacks run
+# under the mutex and need the GIL, so every other model, and a fork, must wait here instead. A fork
+# takes this lock before the compiler's, since that one's hooks were registered earlier.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def patch(module: ModuleType, options: Mapping[str, str]) -> None:
     """Give the delegate to each model that LiteRT's module `compiled_model` makes from now on."""
     global _options
     _options = options
-    _wrap_functions(module)
+    wrap_functions(module)
 
 
 def unpatch() -> None:
+    """Undo `patch`. Our wrappers stay, idle, since another thread may be inside one."""
     global _options
     _options = None
-    while _wrappers:
-        (native, name), wrapper = _wrappers.popitem()
-        if getattr(native, name) is wrapper:  # If someone has wrapped ours, it stays there, idle.
-            setattr(native, name, wrapper.__wrapped__)
 
 
 @contextlib.contextmanager
-def delegating(module: ModuleType, options: Mapping[str, object]) -> Iterator[None]:
+def delegating(options: Mapping[str, object]) -> Iterator[None]:
     """Give the delegate to the model that this thread makes in the block, even with no `patch`."""
-    _wrap_functions(module)
     token = _explicit.set(options)
     try:
         yield
@@ -58,15 +63,14 @@ def delegating(module: ModuleType, options: Mapping[str, object]) -> Iterator[No
         _explicit.reset(token)
 
 
-def _wrap_functions(module: ModuleType) -> None:
+def wrap_functions(module: ModuleType) -> None:
+    """Wrap the native functions that a module makes its models with, if that is not yet done."""
     native = getattr(module, "_cm", None)
-    for name in (_FROM_FILE, _FROM_BUFFER):
-        if not hasattr(native, name):
-            outcomes.failed(_HOST, "each CompiledModel", accelerator.unknown_interface())
-            return
-        wrapper = _wrap(module, name)
-        if _wrappers.setdefault((native, name), wrapper) is wrapper:  # Only the first is applied.
-            setattr(native, name, wrapper)
+    if not (hasattr(native, _FROM_FILE) and hasattr(native, _FROM_BUFFER)):
+        outcomes.failed(_HOST, "each CompiledModel", accelerator.unknown_interface())
+    elif _wrapped.setdefault(native, token := object()) is token:
+        for name in (_FROM_FILE, _FROM_BUFFER):
+            setattr(native, name, _wrap(module, name))
 
 
 def _wrap(module: ModuleType, name: str) -> Callable[..., Native]:
@@ -74,9 +78,8 @@ def _wrap(module: ModuleType, name: str) -> Callable[..., Native]:
 
     @functools.wraps(create)
     def wrapper(*given: Any, **named: Any) -> Native:
-        if _wrappers.get((module._cm, name)) is not wrapper:
-            return create(*given, **named)
-        return _create(module, _Request(create, given, named, is_file=name == _FROM_FILE))
+        with _lock:
+            return _create(module, _Request(create, given, named, is_file=name == _FROM_FILE))
 
     return wrapper
 
@@ -174,7 +177,7 @@ def _spare_maker(request: _Request) -> Callable[[], Native | None]:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def make() -> Native | None:
-        with contextlib.suppress(OSError, RuntimeError):  # Perhaps only we can run the model.
+        with _lock, contextlib.suppress(OSError, RuntimeError):  # Only we may be able to run it.
             if stamp() == as_loaded:
                 return request.create(*environment, source, **request.named)
         return None

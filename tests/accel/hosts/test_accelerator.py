@@ -1,0 +1,22 @@
+"""LiteRT loads our accelerator on each architecture. test_compiled_model.py has the rest."""
+
+import pytest
+from oracle import RUNTIME_NAME, assert_same, random_inputs, reference, run
+from samples import whole_model
+
+import tflite_accel
+
+pytestmark = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it has no CompiledModel")
+
+
+def test_a_compiled_model_runs_in_our_kernels():
+    content = whole_model()
+    (image,) = random_inputs(reference(content))
+    (expected,) = run(reference(content), [image])
+    model = tflite_accel.CompiledModel.from_buffer(content)
+    (source,), (result,) = model.create_input_buffers(0), model.create_output_buffers(0)
+    source.write(image)
+    model.run_by_index(0, [source], [result])
+    assert_same([result.read(expected.size, expected.dtype).reshape(expected.shape)], [expected])
+    (partition,) = model.report().partitions
+    assert partition.steps
