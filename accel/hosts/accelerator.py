@@ -13,13 +13,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import platform
 import sys
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_int, c_uint16, c_void_p
 from types import ModuleType
 from typing import Any
 
+from ..cache.toolchain import NoKernels
 from ..delegate.api import Delegate
+from ..jit import executable
 from ..tflite import abi
 from . import data_library
 
@@ -29,6 +32,21 @@ _MAJOR_VERSION = 1  # Within a major version, the structs only grow at their end
 _FOLDER = "/dev/null/tflite-accel"
 # This C function takes any arguments, changes nothing, and returns a status that is not OK.
 _NO_FUNCTION = ctypes.cast(abi.libc.getpid, c_void_p).value
+# This code stores the address of the text that follows it through its second argument.
+_GET_NAME = {
+    "x86_64": (
+        "488d0506000000",  # lea rax, [rip + text]
+        "488906",  # mov [rsi], rax
+        "31c0",  # xor eax, eax
+        "c3",  # ret
+    ),
+    "aarch64": (
+        "82000010",  # adr x2, text
+        "220000f9",  # str x2, [x1]
+        "00008052",  # mov w0, #0
+        "c0035fd6",  # ret
+    ),
+}
 
 
 class _Header(Structure):
@@ -91,9 +109,7 @@ def _environment(module: ModuleType) -> Any:
     """Return the capsule of the environment that has our accelerator. It outlives every buffer."""
     definition = _Definition(
         _Header(ctypes.sizeof(_Definition), _MAJOR_VERSION),
-        # LiteRT asks for a name, only to log it, under a mutex that other threads wait for with the
-        # GIL held. So Python cannot answer.
-        get_name=_NO_FUNCTION,
+        get_name=_name_getter(),
         get_version=_getter(c_int * 3, (1, 0, 0)),
         get_hardware_support=_getter(c_int, CPU),
         compiles_just_in_time=_getter(c_bool, False),
@@ -104,6 +120,19 @@ def _environment(module: ModuleType) -> Any:
     # `Environment.create` would also look for an NPU's libraries.
     native = sys.modules[module.Environment.__module__]._env
     return abi.immortal(native.CreateEnvironment(runtime_path=_FOLDER))
+
+
+def _name_getter() -> int | None:
+    """Return the address of `get_name`.
+
+    LiteRT calls it under a mutex that other threads wait for with the GIL held, so it cannot be
+    written in Python.
+    """
+    code = bytes.fromhex("".join(_GET_NAME[platform.machine()])) + b"tflite-accel\0"
+    try:
+        return executable.load(executable.Library(code, "", entry=0, code_base=0, slots={}), None)
+    except NoKernels:  # LiteRT only logs the name, and goes on without one.
+        return _NO_FUNCTION
 
 
 def _getter(kind: Any, value: object) -> int:

@@ -141,7 +141,11 @@ def _accelerate(
     if max(request.named.get("xnnpack_flags", 0), 0) & _FORCE_FP16:  # No flags are given as -1.
         options = {"reduce-fp32-to-fp16": "1", **options}
     delegate = Delegate(options)
-    subgraphs = BufferedSubgraphs(delegate._state)
+    state = delegate._state
+    # Before 2.4, LiteRT gives its number of threads to XNNPACK, but not to a subgraph's context.
+    threads = state.options.threads or max(request.named.get("cpu_num_threads", 0), 0)
+    state.options = state.options._replace(threads=threads)
+    subgraphs = BufferedSubgraphs(state)
     make_spare = (lambda: None) if is_strict else _spare_maker(request)
     native = accelerator.create_model(module, request.make_in, delegate)
     if subgraphs.needs_npu:

@@ -1,10 +1,13 @@
 """LiteRT loads our accelerator on each architecture. test_compiled_model.py has the rest."""
 
+import ctypes
+
 import pytest
 from oracle import RUNTIME_NAME, assert_same, random_inputs, reference, run
 from samples import whole_model
 
 import tflite_accel
+from tflite_accel.hosts import accelerator
 
 pytestmark = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it has no CompiledModel")
 
@@ -20,3 +23,10 @@ def test_a_compiled_model_runs_in_our_kernels():
     assert_same([result.read(expected.size, expected.dtype).reshape(expected.shape)], [expected])
     (partition,) = model.report().partitions
     assert partition.steps
+
+
+def test_the_accelerator_gives_its_name():
+    name = ctypes.c_char_p()
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+    assert prototype(accelerator._name_getter())(None, ctypes.byref(name)) == 0
+    assert name.value == b"tflite-accel"
