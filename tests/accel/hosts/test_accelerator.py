@@ -1,6 +1,8 @@
 """LiteRT loads our accelerator on each architecture. test_compiled_model.py has the rest."""
 
 import ctypes
+import platform
+from pathlib import Path
 
 import pytest
 from oracle import RUNTIME_NAME, assert_same, random_inputs, reference, run
@@ -12,6 +14,10 @@ from tflite_accel.hosts import accelerator
 pytestmark = pytest.mark.skipif(RUNTIME_NAME != "ai_edge_litert", reason="it has no CompiledModel")
 
 
+@pytest.mark.skipif(
+    platform.machine() == "aarch64" and "atomics" not in Path("/proc/cpuinfo").read_text(),
+    reason="on Armv8.0, LiteRT 2.4.1 dies as it loads its own WebGPU accelerator",
+)
 def test_a_compiled_model_runs_in_our_kernels():
     content = whole_model()
     (image,) = random_inputs(reference(content))
