@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -69,9 +70,9 @@ class CompiledHandle:
         self._may_hand_back = subgraphs.policy.hands_back
         subgraphs.policy.hands_back = False
         subgraphs.policy.hands_back_on = (Exception,)
-        # LiteRT keeps threads apart by holding the GIL, but our callbacks let go of that. The
-        # locks go by process ID, since a child of a fork may inherit one that is held.
-        self._locks: dict[int, threading.RLock] = {}
+        # LiteRT keeps threads apart by holding the GIL, but our callbacks let go of that.
+        self._lock = threading.RLock()
+        _handles.add(self)
 
     def __getattr__(self, name: str) -> Any:
         getattr(self._native, name)  # This raises AttributeError.
@@ -81,31 +82,27 @@ class CompiledHandle:
         return self._native.__reduce_ex__(2)  # This raises, as it does without us.
 
     def RunByIndex(self, signature: int, inputs: list[Any], outputs: list[Any]) -> None:
-        is_in_place = not set(inputs).isdisjoint(outputs)
-        self._run(is_in_place, "RunByIndex", signature, inputs, outputs)
+        is_in_place = not {*inputs}.isdisjoint(outputs)
+        self._run("RunByIndex", (signature, inputs, outputs), is_in_place)
 
     def RunByName(self, signature: str, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
-        is_in_place = not set(inputs.values()).isdisjoint(outputs.values())
-        self._run(is_in_place, "RunByName", signature, inputs, outputs)
+        is_in_place = not {*inputs.values()}.isdisjoint(outputs.values())
+        self._run("RunByName", (signature, inputs, outputs), is_in_place)
 
-    def _run(self, is_in_place: bool, name: str, *arguments: Any) -> None:
-        with self._lock():
+    def _run(self, name: str, arguments: tuple[Any, ...], is_in_place: bool) -> None:
+        with self._lock:
             # Fused nodes may write an output while they still read an input.
             if is_in_place and (spare := self._ready_spare()):
                 self._move(spare, "the program gives one buffer as both an input and an output")
             self._attempt(name, arguments)
-            if self._subgraphs.has_state:  # The state has changed, and cannot be copied.
+            if self._make_spare and self._subgraphs.has_state:  # The new state cannot be copied.
                 self._give_up_spare()
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        with self._lock():
+        with self._lock:
             if name.startswith("Resize"):  # This reaches no delegate.
                 return getattr(self._native, name)(*arguments)
             return self._attempt(name, arguments)
-
-    def _lock(self) -> threading.RLock:
-        process = os.getpid()
-        return self._locks.get(process) or self._locks.setdefault(process, threading.RLock())
 
     def _attempt(self, name: str, arguments: tuple[Any, ...]) -> Any:
         """Make a call. If it fails, repeat it on the spare, or else with partitions handed back.
@@ -148,3 +145,13 @@ class CompiledHandle:
         self._native = spare
         self._give_up_spare()
         self._on_move(cause)
+
+
+def _renew_locks() -> None:
+    """Give a child of a fork new locks, since another thread may have held one."""
+    for handle in _handles:
+        handle._lock = threading.RLock()
+
+
+_handles: weakref.WeakSet[CompiledHandle] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)

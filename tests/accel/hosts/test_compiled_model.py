@@ -413,11 +413,10 @@ def test_our_own_class_raises_if_told_to(spoil):
 
 
 def never_mentions_us():
-    """Run in a child of a fork too, and end with the model alive and at work in another thread."""
+    """Fork, and then end, while another thread runs the model."""
     content = small_network()
     model = load(content, options=on_cpu(num_threads=2))
     verify(model, content)
-    in_child(lambda: verify(model, content))
     buffers = model.create_input_buffers(0), model.create_output_buffers(0)
 
     def work():
@@ -425,6 +424,7 @@ def never_mentions_us():
             model.run_by_index(0, *buffers)
 
     threading.Thread(target=work, daemon=True).start()
+    in_child(lambda: verify(model, content))
 
 
 def test_a_program_under_exec_forks_and_exits():
