@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
@@ -36,6 +37,7 @@ _spare_structs: dict[Options, list[int]] = defaultdict(list)
 _claiming: dict[int, Subgraph] = {}
 # These go by `user_data`. A daemon thread may be running one while Python shuts down.
 _partitions: dict[int, Partition] = abi.immortal({})
+_latest = threading.local()  # Its `failure` says why a callback in this thread last failed.
 
 
 def lease_struct(options: Options) -> tuple[int, DelegateState]:
@@ -64,6 +66,11 @@ def return_struct(address: int) -> None:
     _spare_structs[options].append(address)
 
 
+def take_failure() -> str:
+    """Return why a callback last failed, and forget it. Some hosts' errors do not say."""
+    return str(vars(_latest).pop("failure", ""))
+
+
 def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Callable[..., int]:
     """Turn `function(context, ...)` into the address of a C function that lets nothing escape."""
 
@@ -81,6 +88,7 @@ def _callback(result: Any, *parameters: Any, on_failure: int = abi.ERROR) -> Cal
                 message = f"{type(error).__name__}: {error}"
                 if not isinstance(error, Exception):
                     interrupts.raise_on_return(sys._getframe().f_back, error)
+            _latest.failure = message
             abi.report_error(abi.Context.from_address(address), message)
             return on_failure
 

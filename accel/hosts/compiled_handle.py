@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ..delegate import callbacks
 from ..delegate.api import Delegate
 from ..delegate.partition import Subgraph
 from ..system.interrupts import is_interrupt
@@ -115,7 +116,7 @@ class CompiledHandle:
         except RuntimeError as error:
             if is_interrupt(error) or not self._make_spare:
                 raise
-            cause = str(error)
+            cause = callbacks.take_failure() or str(error)
         spare = self._ready_spare()
         result = getattr(spare or self._native, name)(*arguments)
         if spare:

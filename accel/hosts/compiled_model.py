@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from ..delegate import callbacks
 from ..delegate.api import Delegate
 from ..system.interrupts import is_interrupt
 from . import accelerator, outcomes
@@ -113,6 +114,7 @@ def _create(module: ModuleType, request: _Request) -> Native:
         return request.make()
     # As with `Delegate`, a program that names us may ask for errors in place of the fallback.
     is_strict = explicit is not None and not Delegate(explicit)._state.options.fallback
+    callbacks.take_failure()  # An earlier failure must not be taken for this model's.
     try:
         handle = _accelerate(module, request, options, is_strict)
     except _LeftAlone as reason:
@@ -120,7 +122,7 @@ def _create(module: ModuleType, request: _Request) -> Native:
     except Exception as error:
         if is_strict or is_interrupt(error):
             raise
-        tell, why = outcomes.failed, str(error) or type(error).__name__
+        tell, why = outcomes.failed, callbacks.take_failure() or str(error) or type(error).__name__
     else:
         outcomes.reached(_HOST, request.model)
         return handle

@@ -239,7 +239,7 @@ def test_a_failure_at_creation_warns_once(monkeypatch, causes):
     monkeypatch.setattr(DelegateState, "choose_nodes", fail)
     for _ in range(2):
         verify(load(MODEL))
-    assert len(causes()) == 1
+    assert causes() == ["MemoryError: no room"]
 
 
 def test_a_later_failure_moves_to_a_resized_spare(tmp_path, monkeypatch, spoil, causes):
@@ -250,7 +250,7 @@ def test_a_later_failure_moves_to_a_resized_spare(tmp_path, monkeypatch, spoil, 
     spoil()
     for side in (5, 7):
         verify(model, any_size(), image(side))
-    assert not partitions(model) and len(causes()) == 1
+    assert not partitions(model) and causes() == ["MemoryError: no room"]
 
 
 @pytest.mark.hands_back
