@@ -35,6 +35,7 @@ class DelegateState:
         self.options = options
         self.policy = Policy(hands_back=options.fallback and not options.ahead)
         self.on_claim: Callable[[Subgraph], None] | None = None
+        self.model_path = ""  # A host sets this if it maps the model's file itself.
         self.reason_declined = ""  # This says why a whole subgraph was last declined.
         self._numbers = itertools.count()
         # A subgraph lives for as long as its partitions do.
@@ -151,7 +152,7 @@ class DelegateState:
             is_same = address and origin.address == address and origin.may_have(context)
             if is_same and subgraph.held_partitions():
                 return origin
-        return Origin(address, context)
+        return Origin(address, context, self.model_path)
 
     def _live(self) -> dict[int, Subgraph]:
         references = self._subgraphs.copy().items()

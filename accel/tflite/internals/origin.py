@@ -36,7 +36,8 @@ _MAPPED = 0
 class Origin:
     """The loaded model that the subgraphs of one interpreter share."""
 
-    def __init__(self, address: int | None, context: abi.Context) -> None:
+    def __init__(self, address: int | None, context: abi.Context, path: str = "") -> None:
+        """`path` is the model's file, if the host has mapped it and the runtime sees bytes."""
         self.address = address
         self.pages = FilePages()
         # This has the `SharedConstants` for each target, while some compiled subgraph uses them.
@@ -55,6 +56,8 @@ class Origin:
         self._is_copied = False
         if address:
             self._find_content()
+        if self.content.size and path and self._descriptor is None:
+            self._open(path)
         if self.content.size:
             self._numbers = {other: number for number, other in enumerate(self.contexts)}
         if self._descriptor is not None:
@@ -73,6 +76,12 @@ class Origin:
                 if kind == _MAPPED:
                     self._descriptor, self._status = descriptor, os.fstat(descriptor)
                 self.content = np.frombuffer((ctypes.c_char * size).from_address(start), UINT8)
+
+    def _open(self, path: str) -> None:
+        with contextlib.suppress(OSError):  # If the file is gone, the model counts as bytes.
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(self, os.close, descriptor).atexit = False
+            self._descriptor, self._status = descriptor, os.fstat(descriptor)
 
     def _identify_bytes(self) -> None:
         """Find the digest of a model that the program has given as bytes."""

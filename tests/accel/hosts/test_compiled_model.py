@@ -117,6 +117,26 @@ def test_a_file_gives_the_references_bytes_on_the_hosts_threads(tmp_path, causes
     assert model._model.delegate.report().threads == 2
 
 
+def start_from(path):
+    verify(tflite_accel.CompiledModel.from_file(path), Path(path).read_bytes())
+    print("tflite_accel.graph.compile" in sys.modules)
+
+
+def test_a_files_second_start_plans_nothing(tmp_path):
+    path = str(save(tmp_path, MODEL))
+    assert [call(start_from, path).stdout for _ in range(2)] == ["True\n", "False\n"]
+
+
+def test_a_file_may_be_overwritten_and_is_closed_with_its_model(tmp_path, causes):
+    path = save(tmp_path, any_size())
+    with litert.CompiledModel.from_file(str(path)) as model:
+        verify(model, any_size(), image(32))
+        path.write_bytes(bytes(path.stat().st_size))
+        verify(model, any_size(), image(5))
+    gc.collect()
+    assert path not in map(Path.resolve, Path("/proc/self/fd").iterdir()) and not causes()
+
+
 def test_it_takes_the_options_of_the_latest_install():
     assert load(MODEL)._model.delegate.report().threads == 1
     install(number_of_threads=3)
