@@ -1,14 +1,20 @@
 """A TensorFlow Lite delegate whose kernels Numba compiles for the CPU at hand."""
 
 import importlib
+from typing import TYPE_CHECKING
 
-from .delegate.api import Delegate
+if TYPE_CHECKING:
+    from .delegate.api import Delegate
 
 __all__ = ["Delegate", "install", "library_path", "uninstall"]
 
 
 def library_path() -> str:
-    """Return the path to give `load_delegate`. It stays valid across upgrades and environments."""
+    """Return the path to give `load_delegate` or a C program.
+
+    It stays valid across upgrades and environments. A C program starts the Python installation that
+    last called this.
+    """
     # The library imports `plugin` when it is loaded, by which time a chroot may have hidden it.
     from . import plugin  # noqa: F401
     from .delegate import library
@@ -35,7 +41,12 @@ def uninstall() -> None:
 
 
 def __getattr__(name: str) -> object:
-    """Import these on first use, so that a warm start does not wait for them."""
+    """Import these on first use, so that neither a warm start nor `exec` waits for the others."""
+    if name == "Delegate":
+        from .delegate.api import Delegate
+
+        globals()[name] = Delegate
+        return Delegate
     if name == "CompiledModel":  # It is not in `__all__`, since it needs LiteRT.
         from .hosts.compiled_api import CompiledModel
 

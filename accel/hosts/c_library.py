@@ -191,6 +191,6 @@ class _Library:
         finally:
             own["TfLiteInterpreterOptionsDelete"](copy)
         if not interpreter:
-            raise RuntimeError("it could not be applied, for a cause that the runtime has reported")
+            raise RuntimeError(callbacks.take_failure() or "the runtime could not apply it")
         self._delegates[interpreter] = delegate
         return interpreter

@@ -16,7 +16,11 @@ _MAX_NOTES = 32
 _MAX_FILE_BYTES = 1 << 16
 _REACHED, _MISSED = "+", "-"  # Each note starts with one of these.
 # These packages have a runtime of their own built in, and take no delegate.
-_CLOSED_HOSTS = {"mediapipe": "MediaPipe", "tflite_support": "the TensorFlow Lite Task Library"}
+_CLOSED_HOSTS = {
+    "litert_lm": "LiteRT-LM",
+    "mediapipe": "MediaPipe",
+    "tflite_support": "the TensorFlow Lite Task Library",
+}
 
 _notes: "list[str]" = []
 _outermost = ""

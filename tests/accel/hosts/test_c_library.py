@@ -174,6 +174,7 @@ def test_a_failure_of_ours_leaves_the_model_to_the_runtime(api, monkeypatch, cap
     monkeypatch.setattr(cls, method, lambda *_: 1 / 0)
     np.testing.assert_allclose(api.infer(api.create()).astype(int), EXPECTED, atol=3)
     assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "division by zero" in caplog.text
 
 
 def test_the_programs_own_fault_gives_null_and_no_warning(api, caplog):
