@@ -11,9 +11,10 @@ The delegate runs the {count} operators below, which include all of Arm NN's. An
 with the runtime, as does one with another type, a newer version, or options that the delegate
 cannot run exactly. `tflite-accel inspect MODEL` lists a model's declined nodes, with the reasons.
 
-Types are those of the main input. A type marked * is taken only for sizes: up to 64 values that
-follow from shapes and constants, and are worked out while planning. The version is the newest
-operator version accepted.
+The types are those of the main input. A type marked * is supported only in shape computations: at
+most 64 values that depend only on shapes and constants. The version is the newest version of the
+operator that the delegate accepts. A [hybrid](numerics.md#hybrid-models) node has float inputs and
+int8 or int4 weights.
 
 | Operator | Types | Version | Notes |
 |---|---|---|---|"""

@@ -152,10 +152,10 @@ def advice(target: Target, reason: str) -> str:
     """Return the message for a process that lacks a kernel, and cannot compile it for `reason`."""
     flags = "".join(f" --target {name}" for name in _matching_boards(target.tier)[:1])
     refusal = storage.refusal()
-    state = f"cannot be read ({refusal})" if refusal else "lacks some, or has another version's"
+    state = f"cannot be read ({refusal})" if refusal else "lacks some for this version"
     return (
-        f"it needs kernels, but {reason}, and {storage.folder()} {state}. Where Numba and this "
-        f"version are installed, run `tflite-accel compile MODEL{flags}` with the program's "
+        f"it needs kernels, but {reason}, and {storage.folder()} {state}. On a machine with "
+        f"Numba and this version, run `tflite-accel compile MODEL{flags}` with the program's "
         "options as -o and its input sizes as --shape, and copy the cache folder here"
     )
 

@@ -38,7 +38,7 @@ def _place(name: str) -> object:
     address = ctypes.cast(abi.libc[name], ctypes.c_void_p)
     found = (ctypes.c_void_p * 4)()  # A Dl_info starts with the library's path and base address.
     if not (address.value and abi.libc.dladdr(address, found)):
-        raise OSError(f"{name} is in no library")
+        raise OSError(f"{name} was not found in the C library")
     path, base = ctypes.string_at(found[0] or b""), found[1] or 0
     status = os.stat(path)
     return path, status.st_size, status.st_mtime_ns, address.value - base

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .handback import RuntimeNodes
 
 _KEPT_REFUSALS = 32  # A partition remembers this many requests that have no plan.
-_TOO_MANY_PLANS = "each shape needs a plan of its own, and there is no room for more"
+_TOO_MANY_PLANS = "each shape needs a plan of its own, and the limit on plans has been reached"
 
 
 class Policy:
@@ -223,7 +223,7 @@ class Partition:
             data = data_of(raw)
             if data is None or (data.size and data.nbytes != raw.bytes):
                 raise Unsupported(f"tensor {name_of(raw)!r} has no memory to match its shape")
-        raise RuntimeError("a plan does not hold for the shapes that it was made on")
+        raise RuntimeError("a new plan is not valid for the shapes that it was made for")
 
     def _plan_or_hand_back(self) -> None:
         """Get a program for the present shapes, or else have the runtime's kernels run them."""

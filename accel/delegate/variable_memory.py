@@ -33,7 +33,7 @@ def settle(context: abi.Context, variables: ResourceVariables) -> PersistentMemo
         assert initializer is not None
         existing = find(initializer)
         memory = _add(initializer, nbytes) if existing is None else existing
-    require(memory.size == nbytes, "one subgraph can run its variables' nodes, but not another")
+    require(memory.size == nbytes, "the delegate cannot run the variables' nodes in every subgraph")
     if variables.values is None:
         return {}
     for subgraph, handles in (

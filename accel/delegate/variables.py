@@ -61,7 +61,7 @@ class Variables:
             self._initializer_nodes = self._read(context)
             self._initial_values = _first_values(self._initializer_nodes, fold)
             memory = variable_memory.find(context)
-        require(memory is None or memory.size, "the runtime keeps this model's variables")
+        require(memory is None or memory.size, "this model's variables are left to the runtime")
         parts = _stand_ins(nodes, self._initial_values)
         if memory is None:  # No earlier subgraph has decided, so this one decides for them all.
             self._require_other_subgraphs(number)
@@ -87,7 +87,7 @@ class Variables:
     def _initializing(self, number: int) -> Iterator[abi.Context]:
         with acquired(self._context, number) as context:
             if context is None:
-                raise Unsupported(f"its initializer, subgraph {number}, is missing or its caller")
+                raise Unsupported(f"its initializer, subgraph {number}, is missing or recursive")
             yield context
 
     def record(self) -> ResourceVariables | None:
@@ -144,7 +144,7 @@ def _first_values(nodes: list[Node], fold: Callable[[list[Node]], object]) -> di
     values = {name: node.inputs[-1] for node, name in _accesses(nodes)}
     is_folded = all(node.outputs and node.output.is_constant for node in others)
     are_plain = all(t.is_constant and not (t.defect or t.is_compressed) for t in values.values())
-    require(is_folded and are_plain, "its initializer does more than give variables constants")
+    require(is_folded and are_plain, "its initializer does more than assign constants to variables")
     nbytes = sum(value.nbytes + ALIGNMENT for value in values.values())
     require(nbytes + ALIGNMENT + SLACK <= _MAX_BYTES, "its variables take 2 GiB or more")
     return values
@@ -157,7 +157,7 @@ def _stand_ins(nodes: list[Node], first: dict[Name, Tensor]) -> dict[int, list[N
     }
     parts: dict[int, list[Node]] = {index: [] for index in _variable_users(nodes)}
     for node, name in _accesses(nodes):
-        require(name in variables, "a variable has no first value")
+        require(name in variables, "a variable has no initial value")
         variable = variables[name]
         value = node.inputs[1] if node.name == ASSIGN.name else node.outputs[0]
         is_plain = not (value.defect or value.is_variable or value.is_compressed)

@@ -54,7 +54,7 @@ def compile_each(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Library
     if isinstance(batch.failure, CannotStart) and batch.waiting:
         raise batch.failure
     if batch.waiting:
-        toolchain.note_failure("the compiler's process has died, as it does if memory runs out")
+        toolchain.note_failure("the compiler's process has died, possibly because memory ran out")
         raise NoCompiler(toolchain.why_no_compiler())
 
 
@@ -82,7 +82,7 @@ class _Batch:
         if not ready:
             for key in [*self.busy.get_map().values()]:
                 key.data.kill()
-                self._lose(key.data, Ended("it was stuck"))
+                self._lose(key.data, Ended("it stopped responding"))
         for helper in (key.data for key, _ in ready):
             try:
                 library = helper.receive()

@@ -20,7 +20,7 @@ class ArgMinMax(Operator):
     arity = (2, 2)
     options = (("output_type", "i4"),)
     value_inputs = (1,)
-    notes = "int32 or int64 output; the first of equals wins"
+    notes = "The output is int32 or int64. A tie gives the first index"
 
     def __init__(self, name: str, code: int, least: bool) -> None:
         super().__init__(name, code, max_version=3)

@@ -285,7 +285,7 @@ class SquaredDifference(QuantizedBinary):
 
 class Prelu(QuantizedBinary):
     types = (FLOAT32, *QUANTIZED_TYPES)
-    notes = "The slopes broadcast. Those of int16 are int8"
+    notes = "The slopes broadcast. An int16 input takes int8 slopes"
 
     def check(self, node: Node) -> None:
         source, slopes = node.inputs

@@ -23,14 +23,14 @@ class While(Control):
 
     traits = Control.traits | Trait.LOOP
     types = MOVABLE_TYPES
-    notes = "If every node inside runs, and shapes are fixed but for reading and writing rows"
+    notes = "Every node inside must be supported. See [the limits](options.md#loops-and-state)"
 
 
 class If(Control):
     """Its two subgraphs are the branches."""
 
     types = (BOOL,)
-    notes = "If every node inside runs, and the branches give the same shapes"
+    notes = "Every node inside must be supported. See [the limits](options.md#loops-and-state)"
 
 
 WHILE = While("WHILE", code=119, max_version=1)

@@ -165,8 +165,8 @@ class Cast(Operator):
     traits = Trait.ELEMENTWISE | Trait.CAST | Trait.LINEAR
     types = (FLOAT32, *BYTES, INT16, INT32, INT64, BOOL, COMPLEX64, FLOAT16)
     notes = (
-        "Between any two of these types, but not to the last two. complex64 gives its real part."
-        " Float16 must be constant, and gives float32"
+        "The output can be any of these types except complex64 and float16. complex64 gives its"
+        " real part. A float16 input must be constant, and gives float32"
     )
 
     def only_folds(self, node: Node) -> bool:

@@ -13,7 +13,7 @@ from ..registry.traits import Trait
 class Densify(Operator):
     traits = Trait.READS_SPARSE
     types = (FLOAT32, FLOAT16, INT8)
-    notes = "Computed at load, with or without blocks"
+    notes = "Computed at load. Block sparsity is supported"
 
     def only_folds(self, node: Node) -> bool:
         return True

@@ -28,7 +28,7 @@ from ..target.tiers import Target
 class _GatherOperator(Operator):
     types = MOVABLE_TYPES
     arity = (2, 2)
-    notes = "An index out of range raises"
+    notes = "An index out of range is an error"
 
     def check(self, node: Node) -> None:
         require_type_kept(node)
@@ -164,7 +164,8 @@ class EmbeddingLookup(Operator):
     typed_input = 1
     arity = (2, 2)
     notes = (
-        "int8 and int4 tables give floats, per tensor, row or block. An index out of range raises"
+        "int8 and int4 tables give floats, with a scale per tensor, row or block."
+        " An index out of range is an error"
     )
 
     def reads_compressed(self, node: Node, position: int, stored: Tensor) -> bool:

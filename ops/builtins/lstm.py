@@ -276,7 +276,7 @@ class Recurrent(Operator):
 class Lstm(Recurrent):
     options = (*_SHARED_OPTIONS, ("kernel_type", "i4"), ("asymmetric", "?"))
     rank = 2
-    notes = "The full kernel: float, hybrid, or int8 with int16 gates. Constant weights"
+    notes = "Kernel type FULL, with constant weights: float, hybrid, or int8 with int16 gates"
 
     def check(self, node: Node) -> None:
         require(node.options.kernel_type == _FULL_KERNEL, "only the full kernel is implemented")
@@ -290,7 +290,7 @@ class Lstm(Recurrent):
 class SequenceLstm(Recurrent):
     options = (*_SHARED_OPTIONS, ("time_major", "?"), ("asymmetric", "?"))
     rank = 3
-    notes = "Float, hybrid or int8. Constant weights, and none diagonal"
+    notes = "Float, hybrid or int8. The weights must be constant, and not diagonal"
 
     def batch(self, node: Node) -> Size:
         return node.inputs[0].shape[1 if node.options.time_major else 0]

@@ -25,7 +25,7 @@ class OneHot(Operator):
     options = (("axis", "i4"),)
     value_inputs = (1,)
     values_may_arrive = True
-    notes = "The types are the output's. An index out of range turns no class on"
+    notes = "The types are the output's. An index out of range gives only off values"
 
     def check(self, node: Node) -> None:
         indices, depth, on, off = node.inputs

@@ -202,7 +202,7 @@ class Mean(Sum):
 
 
 class Product(_Reduce):
-    notes = "Any set of axes. Of quantized types, int8 and int16"
+    notes = "Any set of axes. A quantized input must be int8 or int16"
 
     def check(self, node: Node) -> None:
         super().check(node)

@@ -81,7 +81,7 @@ class StridedSlice(ViewOperator):
         ("offset", "?"),
     )
     late_options = (("offset", 8),)
-    notes = "All masks"
+    notes = "Supports all the mask options"
 
     def view(self, node: Node) -> View:
         source = node.inputs[0]

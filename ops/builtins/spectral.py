@@ -26,7 +26,7 @@ class Rfft2d(Operator):
     types = (FLOAT32,)
     arity = (2, 2)
     value_inputs = (1,)
-    notes = "Widths of 2 or more"
+    notes = "The FFT's width must be at least 2"
 
     def check(self, node: Node) -> None:
         require_indices(node.inputs[1], types=(INT32,))

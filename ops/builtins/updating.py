@@ -55,7 +55,7 @@ class ScatterNd(Operator):
     typed_input = 1
     arity = (3, 3)
     value_inputs = (2,)
-    notes = "Updates with equal indices add up. An index out of range raises"
+    notes = "Updates with equal indices add up. An index out of range is an error"
 
     def check(self, node: Node) -> None:
         indices, _, shape = node.inputs

@@ -18,7 +18,7 @@ from ..target.tiers import Target
 
 class _VariableOperator(Operator):
     types = MOVABLE_TYPES
-    notes = "All of a model's variables or none"
+    notes = "Either all of a model's variables are delegated, or none"
 
 
 class VarHandle(_VariableOperator):
@@ -28,7 +28,7 @@ class VarHandle(_VariableOperator):
 
 class CallOnce(_VariableOperator):
     options = (("subgraphs", "i4", (1,)),)
-    notes = "If it only gives variables their first values"
+    notes = "The called subgraph must only give variables their initial values"
 
 
 class ReadVariable(_VariableOperator):

@@ -34,9 +34,9 @@ _LAYERS_METHOD = (
     "Nanoseconds on one thread, to which the planner's costs for this core can be fitted."
 )
 _METHOD = (
-    "Median milliseconds on generated models. In brackets is the better peer's time over ours, "
-    "taken side by side; above 1, tflite-accel is faster. The peers always use the whole CPU, so "
-    "only the first tier, which is the default, is a like comparison."
+    "Median milliseconds on generated models. The figure in brackets is our speed-up over the "
+    "faster of XNNPACK and the builtin kernels; above 1, tflite-accel is faster. Those always use "
+    "the CPU's best instructions, so only the first tier, the default, is a fair comparison."
 )
 
 
@@ -135,8 +135,8 @@ def _summary(outcomes: Mapping[str, Mapping[str, Outcome]], faults: int) -> str:
     ratios = [_ratio(outcome.milliseconds[0]) for outcome in best.values()]
     return (
         f"All {checks} checks pass. On tier {tier}, {OURS} runs at {min(ratios):.1f} to "
-        f"{max(ratios):.1f} times the better peer's speed, {statistics.median(ratios):.1f} in "
-        "the median."
+        f"{max(ratios):.1f} times the speed of the best alternative, with a median of "
+        f"{statistics.median(ratios):.1f}."
     )
 
 

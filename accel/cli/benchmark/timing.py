@@ -30,7 +30,7 @@ def contenders(model: Model, delegate: Delegate, threads: int) -> dict[str, Sess
         try:
             sessions[name] = model.load(None, threads, KERNELS[name])
         except RuntimeError as error:  # For example, only XNNPACK may have some custom operator.
-            warn(f"leaving out {name}, as {' '.join(str(error).split())}")
+            warn(f"skipping {name}, which failed: {' '.join(str(error).split())}")
     return sessions
 
 

@@ -48,7 +48,7 @@ def overall(benchmarks: Sequence[Ratios]) -> str:
     average = ""
     if lowest:
         mean = statistics.geometric_mean(lowest)
-        average = f", at {mean:.2f} times the best peer's speed on average"
+        average = f", at {mean:.2f} times the speed of the best alternative on average"
     return f"{OURS} wins {wins} of {len(benchmarks)}{average}."
 
 
@@ -59,21 +59,21 @@ def _cause(measured: Measurement) -> str:
         reasons = collections.Counter(
             f"{item.node.name}: {item.reason}" for item in report.declined
         )
-        return f"because the runtime keeps all the work ({reasons.most_common(1)[0][0]})"
+        return f"because the delegate declines all the work ({reasons.most_common(1)[0][0]})"
     if report.threads > (cores := len(os.sched_getaffinity(0))):
         return f"because {report.threads} threads share {counted(cores, 'core')}"
     if report.tier == "portable":
         return "because the portable tier uses none of this CPU's special instructions"
     if measured.invoke_ms < _BRIEF_MS or not measured.costs:
-        return "because the model is so small that the cost of a call hides the kernels'"
+        return "because the model is so small that the overhead of each call dominates"
     if report.declined and measured.runtime_share > 0.5:
         share = f"{measured.runtime_share:.0%}"
-        return f"because {share} of the time goes to what the runtime keeps ({measured.declined})"
+        return f"because {share} of the time goes to declined nodes ({measured.declined})"
     if len(report.partitions) > _MANY_PARTITIONS:
         return (
             f"because {measured.declined} cuts the model into {len(report.partitions)} partitions"
         )
     largest = measured.totals[0]
     return (
-        f"because {largest.share:.0%} of the time goes to {largest.operators}, where it has no lead"
+        f"because {largest.share:.0%} of the time goes to {largest.operators}, which gains nothing"
     )

@@ -23,7 +23,7 @@ _COMMANDS = {
     "profile": ("profile", "Time each fused step of a model."),
     "inspect": ("inspect", "Show what is delegated, and why the rest is not."),
     "compile": ("compile_models", "Fill the cache ahead of time, for this machine or another."),
-    "check": ("check", "Show what a cache serves, or whether a model starts warm from it."),
+    "check": ("check", "List a cache's models, or check that one starts without compiling."),
     "exec": ("execute", "Run an unchanged program with the delegate."),
     "info": ("info", "Show the CPU, tier, versions, cache and library path."),
 }

@@ -33,11 +33,13 @@ _PROFILED_RUNS = 5
 @flags.shapes
 @flags.signature
 @flags.thread_counts
-@click.option("--rounds", type=click.IntRange(1), default=10, help="Turns for each contender.")
+@click.option(
+    "--rounds", type=click.IntRange(1), default=10, help="How many rounds of timing to run."
+)
 @click.option(
     "--report",
     type=flags.NEW_FILE,
-    help="With no model: check and time generated ones on each tier, and write a Markdown page.",
+    help="Check and time built-in models instead of MODEL, and write a Markdown report.",
 )
 @with_input_flags
 @flags.as_json
@@ -59,8 +61,9 @@ def bench(
 ) -> int:
     """Time the delegate beside XNNPACK and the builtin kernels.
 
-    Runs on noise unless given files, as for `run`. On a CPU with half precision, a float model also
-    runs with the option reduce-fp32-to-fp16.
+    It uses random inputs, unless you give input files as for `run`.
+
+    The option reduce-fp32-to-fp16 is timed too, for a float model on a CPU with half precision.
     """
     if report:
         if paths or given_shapes or signature or as_json or any(input_flags):
@@ -101,7 +104,7 @@ def bench(
         print_json({"machine": about, "warnings": hazards, "results": results})
         return 0
     say(f"{about['cpu']}, tier {about['tier']}, {runtime}")
-    say("Start-up and peak are a new process's, to its first result, with a warm cache.")
+    say("Start-up and Peak measure a new process up to its first result, with the kernels cached.")
     if len(results) > 1:
         say(verdicts.overall([_ratios(result["contenders"]) for result in results]), "bold")
     else:

@@ -24,7 +24,7 @@ from ..common.runtime import Runtime
 from ..common.shapes import Named
 from ..media.inputs import noise
 
-_MARK = "the mark that `compile --target` leaves"
+_MARK = "the record of the board that `compile --target` writes"
 
 
 class _Verdict(NamedTuple):
@@ -54,7 +54,7 @@ def check(
     runtime: Runtime,
     as_json: bool,
 ) -> int:
-    """Show what a cache serves, or whether each MODEL would start warm from it.
+    """List a cache's models, or say whether each MODEL would start warm, with no compiling.
 
     The flags are those of `compile`. The status is 1 if something is missing.
     """
@@ -150,7 +150,7 @@ def _print_verdicts(verdicts: Iterable[_Verdict]) -> None:
         if missing:
             text = f"NOT WARM, for lack of {missing}"
         elif runs_on < threads:
-            text = f"starts warm on {runs_on}, where Numba is not installed"
+            text = f"starts warm on {threads_text([runs_on])}, but only if Numba is not installed"
         else:
             text = "starts warm"
         counts[text].append(threads)
@@ -184,7 +184,7 @@ def _list_contents(board: str | None, as_json: bool) -> int:
         if not starts:
             say(f"This version has compiled no model here{f' for {board}' if board else ''}.")
         if of_other_versions:
-            say("Another version of the package has compiled here, for its own use only.")
+            say("The folder has entries from another version, which this one cannot use.")
         counts = [f"{counted(count, 'kernel')} for {name}" for name, count in kernels.items()]
         held = " and ".join(sorted(counts)) or "no kernel"
         say(f"{storage.folder()} holds {size_text(storage.size())}, with {held}.")

@@ -35,7 +35,7 @@ from ..media.inputs import noise
 from ..tuning import search
 from ..tuning.trials import Candidate, Trial
 
-_NOT_ALL_STORED = "The cache has its kernels, but not all its plans, so a start makes those again."
+_NOT_ALL_STORED = "Its kernels are cached, but some plans are not, so each start remakes them."
 
 
 class _Compiler:
@@ -138,14 +138,14 @@ def compile_models(
     """
     if tune and target:
         raise ValueError(
-            "--tune times this machine, so it cannot go with --target. "
+            "--tune times this machine, so it cannot be combined with --target. "
             f"Run it on the {target} itself, without --target."
         )
     if reason := toolchain.why_no_compiler():
         cure = f"Run `{sys.executable} -m pip install numba`, or use"
         raise RuntimeError(
             f"nothing can be compiled here: {reason}. "
-            f"{cure if reason.endswith('not installed') else 'Use'} --target elsewhere."
+            f"{cure if reason.endswith('not installed') else 'Use'} --target on another machine."
         )
     with storage.using(folder):
         if not storage.is_writable():

@@ -78,6 +78,10 @@ def _print_partition(number: int, partition: PartitionReport) -> None:
     if rows:
         print_table(["Nodes", "Operators in the step", ">Output"], rows)
     if rest := ranges_text(node.index for node in partition.nodes if node.index not in working):
-        why = "folded or aliased" if rows else "planned when they first run, if they need one"
+        why = (
+            "computed at load, or needing no copy"
+            if rows
+            else "planned when they first run, if they need one"
+        )
         say(f"Nodes with no step ({why}): {rest}")
     say()

@@ -26,10 +26,10 @@ _STEPS_SHOWN, _TOTALS_SHOWN, _NODES_WIDTH = 10, 3, 10
 @click.command()
 @flags.model
 @click.argument("inputs", metavar="[INPUT]...", type=flags.EXISTING_FILE, nargs=-1)
-@click.option("--all", "shows_all", is_flag=True, help="Print every step, in the order of running.")
+@click.option("--all", "shows_all", is_flag=True, help="Print every step, in execution order.")
 @click.option("--trace", type=flags.NEW_FILE, help="Write a Chrome trace, for Perfetto.")
 @click.option("--plot", type=flags.NEW_FILE, help="Write a chart: .png, .svg or .pdf.")
-@click.option("--runs", type=click.IntRange(1), default=20, help="Runs to take medians over.")
+@click.option("--runs", type=click.IntRange(1), default=20, help="How many runs to time.")
 @with_input_flags
 @flags.as_json
 @flags.threads
@@ -46,9 +46,9 @@ def profile(
     threads: int,
     options: dict[str, str],
 ) -> None:
-    """Time each fused step inside the native executor.
+    """Time each step of a model. A step is one node, or several fused ones.
 
-    Runs on noise unless given files, as for `run`.
+    It uses random inputs, unless you give input files as for `run`.
     """
     model, (case,) = input_flags.cases(model, inputs, 1)
     model.require_real_shapes()

@@ -59,9 +59,9 @@ def verify(
 ) -> int:
     """Compare the results with the reference kernels'.
 
-    Runs on noise unless given files, as for `run`. If there is a difference, names the first
-    layer that has one, and exits with status 1. If an option or the model reduces precision, it
-    verifies without that, and then reports the error with it.
+    It uses random inputs, unless you give input files as for `run`. If the results differ, it
+    names the first layer that differs, and exits with status 1. If an option or the model reduces
+    precision, it verifies in full precision, and then reports the error in reduced precision.
     """
     model, cases = input_flags.cases(model, inputs, _CASES)
     exact = {key.replace("_", "-"): value for key, value in options.items()} | _FULL_PRECISION
@@ -71,7 +71,7 @@ def verify(
         status = _report_reduced(full, reduced, cases, tolerance)
     if status and _litert_version() < _REFERENCE_VERSION:
         warn(
-            f"the reference kernels of {LITERT} round a few integers otherwise than those of 2.4, "
+            f"the reference kernels of {LITERT} round a few integers differently from 2.4's, "
             "which the delegate follows. Upgrade ai-edge-litert, and verify again."
         )
     say(model.describe())
@@ -271,7 +271,7 @@ def _differing_layers(
 
 def _blame_fusion() -> None:
     say(f"Run one by one in {LITERT}, the layers agree. So the cause is")
-    say("fusion (try -o disable-fusion=1), or a node that the runtime keeps.")
+    say("fusion (try -o disable-fusion=1), or a node that the delegate declined.")
 
 
 def _explain(result: Result) -> None:

@@ -41,7 +41,7 @@ def _parse_counts(_context: object, _parameter: object, text: str | None) -> lis
     return [] if text is None else [THREADS(count) for count in text.split(",")]
 
 
-threads = click.option("--threads", type=THREADS, default=1, help="Threads to run on.")
+threads = click.option("--threads", type=THREADS, default=1, help="The number of threads.")
 thread_counts = click.option(
     "--threads",
     "thread_counts",
@@ -55,17 +55,19 @@ any_thread_counts = click.option(
     "thread_counts",
     metavar="N,N...",
     callback=_parse_counts,
-    help="Only these thread counts, such as 1,4.  [default: any]",
+    help="Thread counts, such as 1,4.  [default: all the usual counts]",
 )
 board = click.option(
-    "--target", type=click.Choice(list(BOARDS)), help="The board.  [default: this machine]"
+    "--target",
+    type=click.Choice(list(BOARDS)),
+    help="The board that will run the model.  [default: this machine]",
 )
 cache_folder = click.option(
     "--cache-dir",
     "folder",
     type=click.Path(file_okay=False, path_type=Path),
     callback=lambda _c, _p, path: Path(os.path.abspath(path)) if path else storage.folder(),
-    help="The cache's folder.  [default: the one that programs use]",
+    help="The cache folder.  [default: the one that `info` shows]",
 )
 runtime = click.option(
     "--runtime",

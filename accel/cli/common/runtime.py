@@ -37,7 +37,7 @@ class Runtime:
     def hazards(self) -> list[str]:
         """Return any warnings about using this runtime as a benchmark's baseline."""
         if self.name == "tflite-runtime":
-            return ["tflite-runtime gives XNNPACK only float operators; LiteRT is faster."]
+            return ["tflite-runtime uses XNNPACK only for floats; LiteRT is a faster baseline."]
         return []
 
     def __str__(self) -> str:

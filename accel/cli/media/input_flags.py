@@ -50,13 +50,13 @@ def with_input_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         "--mean", metavar="X[,X,X]", callback=_numbers, help="Subtract this from each input value."
     )
     @click.option(
-        "--scale", metavar="X[,X,X]", callback=_numbers, help="Then divide each value by this."
+        "--scale", metavar="X[,X,X]", callback=_numbers, help="Divide by this, after --mean."
     )
     @click.option(
         "--sample-rate",
         type=click.IntRange(sounds.RATES[0], sounds.RATES[-1]),
         metavar="HZ",
-        help="The rate that the model takes, if it does not say.",
+        help="The model's sample rate. Sound files are resampled to it.",
     )
     @functools.wraps(command)
     def with_flags(*arguments: Any, **named: Any) -> Any:

@@ -47,7 +47,7 @@ class Reader:
         columns = [self._values(path, detail) for path, detail in zip(paths, inputs)]
         count = max(map(len, columns))
         if any(1 < len(column) < count for column in columns):
-            raise ValueError("The sounds have different lengths, and so cannot run side by side.")
+            raise ValueError("The sounds have different lengths; give sounds of one length.")
         return [[column[at % len(column)] for column in columns] for at in range(count)]
 
     def _values(self, path: Path, detail: Detail) -> list[Array]:

@@ -36,7 +36,7 @@ def read_sound(path: Path, rate: int | None) -> Array:
             max_frames = _MAX_MINUTES * 60 * file_rate
             if file_rate not in RATES:
                 raise ValueError(
-                    f"{path} has a sample rate of {file_rate} Hz, which is no sound's."
+                    f"{path} has a sample rate of {file_rate} Hz, which is not supported."
                 )
             if file.frames > max_frames:
                 raise ValueError(f"{path} lasts over {_MAX_MINUTES} minutes; give a part of it.")
@@ -49,7 +49,7 @@ def read_sound(path: Path, rate: int | None) -> Array:
         raise ValueError(f"{path} holds no sound.")
     if rate is None:
         warn(
-            f"the model states no sample rate, so {path} goes in at its own {file_rate} Hz. "
+            f"the model states no sample rate, so {path} is used at its own {file_rate} Hz. "
             "--sample-rate converts it."
         )
     return np.asarray(samples)

@@ -91,7 +91,7 @@ def _wins(start: Start, base: Trial, algorithm: str) -> Iterator[_Win]:
     try:
         trial = start(base.candidate._replace(algorithms=everywhere), True)
     except RuntimeError as error:  # For example, its buffers may pass a limit.
-        warn(f"leaving out {algorithm}, as {' '.join(str(error).split())}")
+        warn(f"skipping {algorithm}, which failed: {' '.join(str(error).split())}")
         return
     changed = base.steps ^ trial.steps
     if not changed:

@@ -30,7 +30,7 @@ def safe_reader() -> Iterator[Read]:
         """Read memory through a pipe, where a bad pointer gives an error and not a crash."""
         written = abi.libc.write(sink, address, nbytes)
         content = os.read(source, written) if written > 0 else b""
-        _require(len(content) == nbytes, "a pointer leads nowhere")
+        _require(len(content) == nbytes, "a pointer is invalid")
         return content
 
     try:
@@ -48,7 +48,7 @@ def require_known_layout(context: abi.Context) -> None:
         return
     with safe_reader() as read:
         first = ctypes.cast(context.tensors, ctypes.c_void_p).value or 0
-        _require(context.tensors_size < 2**31, "the number of tensors is absurd")
+        _require(context.tensors_size < 2**31, "the number of tensors is invalid")
         for index in range(count):
             content = read(first + index * abi.TENSOR_SIZE, ctypes.sizeof(abi.Tensor))
             _check_tensor(abi.Tensor.from_buffer_copy(content), read)
@@ -57,9 +57,9 @@ def require_known_layout(context: abi.Context) -> None:
 
 def _check_tensor(tensor: abi.Tensor, read: Read) -> None:
     enums = (tensor.type, tensor.allocation_type, tensor.quantization_type)
-    _require(all(0 <= value <= _LARGEST_ENUM for value in enums), "a tensor's types are absurd")
-    _require(max(tensor.data_is_stale, tensor.is_variable) <= 1, "a tensor's flags are absurd")
-    _require(tensor.buffer_handle == -1 or tensor.delegate, "a tensor's buffer handle is absurd")
+    _require(all(0 <= value <= _LARGEST_ENUM for value in enums), "a tensor's types are invalid")
+    _require(max(tensor.data_is_stale, tensor.is_variable) <= 1, "a tensor's flags are invalid")
+    _require(tensor.buffer_handle == -1 or tensor.delegate, "a tensor's buffer handle is invalid")
     element = element_type(tensor.type)
     dtype = None if element.in_nibbles else element.dtype
     if tensor.allocation_type == abi.ARENA and dtype is not None and tensor.dims:

@@ -36,7 +36,7 @@ def read_io(context: abi.Context, inputs: int, outputs: int) -> tuple[list[int],
                     _indices(context, read, words[:3], inputs),
                     _indices(context, read, words[3:6], outputs),
                 )
-    raise Unsupported("no inputs and outputs to match its own were found in what it calls")
+    raise Unsupported("the inputs and outputs of the subgraph that it calls could not be found")
 
 
 def _indices(context: abi.Context, read: Read, vector: list[int], count: int) -> list[int]:

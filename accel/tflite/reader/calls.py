@@ -83,7 +83,7 @@ class Calls:
         # since they are not among the tensors of the partition's own subgraph.
         with acquired(self._context, number) as context:
             if context is None:
-                raise Unsupported(f"{noun}, subgraph {number}, is missing or its caller")
+                raise Unsupported(f"{noun}, subgraph {number}, is missing or recursive")
             self.callees[call.index].add(number)
             tensor_at = tensor_reader(context, self._model)
             nodes = read_nodes(context, tensor_at, undelegated=True)

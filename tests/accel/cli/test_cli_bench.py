@@ -61,7 +61,10 @@ def test_the_verdict_is_on_the_better_peer():
     won = verdicts.verdict({"xnnpack": 3, "builtin": 2.14}, None)
     assert won == "tflite-accel wins: it is 2.14 times as fast as the builtin kernels."
     summed = verdicts.overall([{"xnnpack": 8, "builtin": 9}, {"xnnpack": 0.5}])
-    assert summed == "tflite-accel wins 1 of 2, at 2.00 times the best peer's speed on average."
+    assert (
+        summed
+        == "tflite-accel wins 1 of 2, at 2.00 times the speed of the best alternative on average."
+    )
 
 
 def measured(tmp_path, content):
@@ -72,11 +75,11 @@ def measured(tmp_path, content):
 @pytest.mark.parametrize(
     ("changes", "report", "cause"),
     [
-        ({"runtime_share": 0.9}, {}, "90% of the time goes to what the runtime keeps (BITCAST)"),
-        ({"invoke_ms": 0.003}, {}, "the cost of a call"),
+        ({"runtime_share": 0.9}, {}, "90% of the time goes to declined nodes (BITCAST)"),
+        ({"invoke_ms": 0.003}, {}, "the overhead of each call"),
         ({}, {"threads": 256}, "256 threads share"),
         ({}, {"tier": "portable"}, "the portable tier"),
-        ({}, {}, "CONV_2D, where it has no lead"),
+        ({}, {}, "CONV_2D, which gains nothing"),
     ],
 )
 def test_a_loss_comes_with_its_cause(tmp_path, changes, report, cause):
@@ -92,7 +95,7 @@ def test_a_model_that_is_declined_whole_brings_no_gain(tmp_path):
     source = graph.input((4, 4), "float32")
     found = measured(tmp_path, graph.build(graph.add("BITCAST", [source], graph.like(source))))
     said = verdicts.verdict({"xnnpack": 1}, lambda: found)
-    assert "ties with XNNPACK, because the runtime keeps all the work (BITCAST: " in said
+    assert "ties with XNNPACK, because the delegate declines all the work (BITCAST: " in said
 
 
 @needs_litert

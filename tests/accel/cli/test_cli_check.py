@@ -124,7 +124,12 @@ def test_another_model_of_the_same_name_is_not_warm(check, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "lack"),
-    [("kernel", "a kernel"), ("plan", "lack of"), ("weights", "weights"), ("board", "the mark")],
+    [
+        ("kernel", "a kernel"),
+        ("plan", "lack of"),
+        ("weights", "weights"),
+        ("board", "the board"),
+    ],
 )
 def test_a_damaged_entry_is_noticed(check, path, folder, kind, lack):
     noticed = []
@@ -146,7 +151,7 @@ def test_a_damaged_entry_is_noticed(check, path, folder, kind, lack):
 def test_another_version_serves_nothing(check, path, monkeypatch):
     monkeypatch.setattr(toolchain, "DIGESTS", toolchain.DIGESTS._replace(plans="another version"))
     result = check()
-    assert result.status == 1 and "Another version" in result.out
+    assert result.status == 1 and "from another version" in result.out
     assert check(path, *PI4).status == 1
 
 

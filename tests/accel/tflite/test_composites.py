@@ -147,9 +147,9 @@ def unwritten(model, inner):
 MALFORMED = {
     "subgraph 9, is missing": lambda m, inner: inner.output(*call(inner, 9, inputs_of(inner))),
     "subgraph -1, is missing": lambda m, inner: inner.output(*call(inner, -1, inputs_of(inner))),
-    "or its caller": lambda m, inner: inner.output(*call(inner, 0, inputs_of(inner))),
+    "or recursive": lambda m, inner: inner.output(*call(inner, 0, inputs_of(inner))),
     "calls itself": lambda m, inner: inner.output(*call(inner, 1, inputs_of(inner))),
-    "to match its own": lambda m, inner: difference(inner),
+    "could not be found": lambda m, inner: difference(inner),
     "another type": lambda m, inner: inner.output(inner.input(SHAPE, "int32")),
     "before writing it": unwritten,
     "too many nodes": doubling,

@@ -194,10 +194,10 @@ def test_a_full_disk_gets_no_large_entry(new_file, monkeypatch):
 
 
 def test_the_start_after_compile_reads_nothing(new_file, capsys):
-    assert "not all its plans" not in call(capsys, "compile", new_file, "--threads", 1).out
+    assert "some plans are not" not in call(capsys, "compile", new_file, "--threads", 1).out
     assert not work_of_a_start(new_file)
 
 
 def test_compile_says_if_a_plan_is_not_stored(new_file, capsys, monkeypatch):
     monkeypatch.setattr(storage, "has_room", lambda _: False)
-    assert "not all its plans" in call(capsys, "compile", new_file, "--threads", 1).out
+    assert "some plans are not" in call(capsys, "compile", new_file, "--threads", 1).out
