@@ -112,7 +112,8 @@ def _announced(results: Iterator[T], count: int) -> Iterator[T]:
     """Pass the results on, with a progress bar on a terminal, and with a log line otherwise."""
     if not (has_standard_error() and sys.stderr.isatty() and logger.isEnabledFor(logging.WARNING)):
         level = logging.WARNING if count >= _MANY_KERNELS else logging.INFO
-        logger.log(level, "compiling %d kernels, to be cached in %s", count, storage.folder())
+        kernels = "kernel" if count == 1 else "kernels"
+        logger.log(level, "compiling %d %s, to be cached in %s", count, kernels, storage.folder())
         yield from results
         return
     with undisturbed():
