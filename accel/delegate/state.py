@@ -144,14 +144,11 @@ class DelegateState:
         """Return the Origin that the interpreter's other subgraphs have, or else a new one.
 
         Addresses are reused, so an Origin counts only while the runtime holds a partition of it.
-        In the C API several interpreters may share one loaded model, and each has its own Origin.
         """
         address = address_of(context)
         for subgraph in self._live().values():
-            origin = subgraph.origin
-            is_same = address and origin.address == address and origin.may_have(context)
-            if is_same and subgraph.held_partitions():
-                return origin
+            if subgraph.origin.is_shared_with(address, context) and subgraph.held_partitions():
+                return subgraph.origin
         return Origin(address, context, self.model_path)
 
     def _live(self) -> dict[int, Subgraph]:

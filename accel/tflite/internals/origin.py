@@ -1,7 +1,7 @@
 """The model that a subgraph comes from, and the bytes of its file, which name it in the cache.
 
 No function of the context gives them. A constant points to the runtime's record of the file, which
-we read in a way that cannot crash.
+we read in a way that cannot crash. Where there is no such pointer, `mapped_model.py` looks further.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from ...ops.core.errors import Unsupported
 from ...ops.target.tiers import Target
 from .. import abi
 from ..contexts import every_subgraph, is_at_least_2_14
-from . import identity, signatures, snapshot
+from . import identity, mapped_model, snapshot
+from .flatbuffer import ModelBytes
 from .layout import safe_reader
 from .pages import FilePages, is_mapping_of
 
@@ -56,6 +57,9 @@ class Origin:
         self._is_copied = False
         if address:
             self._find_content()
+        elif ctypes.addressof(context) in self.contexts:
+            number = self.contexts.index(ctypes.addressof(context))
+            self.content, path = mapped_model.find(context, number) or (self.content, "")
         if self.content.size and path and self._descriptor is None:
             self._open(path)
         if self.content.size:
@@ -180,9 +184,11 @@ class Origin:
             if copy := snapshot.opened(self.content, self._digest, self.pages):
                 copy.close()
 
-    def may_have(self, context: abi.Context) -> bool:
-        """Whether a subgraph is this interpreter's, as far as the runtime lists them."""
-        return not self._numbers or ctypes.addressof(context) in self._numbers
+    def is_shared_with(self, address: int | None, context: abi.Context) -> bool:
+        """Whether a subgraph is of the same interpreter. Several may share one loaded model."""
+        if self.contexts:
+            return ctypes.addressof(context) in self.contexts
+        return bool(address) and address == self.address
 
     def is_first(self, context: abi.Context) -> bool:
         return self.contexts[:1] == [ctypes.addressof(context)]
@@ -200,7 +206,7 @@ class Origin:
     def signature_subgraphs(self) -> set[int]:
         """Return the numbers of the subgraphs that a program may run by themselves."""
         try:
-            return {0, *signatures.subgraph_numbers(self.content.data)}
+            return {0, *ModelBytes(self.content.data).signature_subgraphs()}
         except struct.error:
             return {*self._numbers.values()}
 

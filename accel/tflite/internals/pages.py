@@ -1,4 +1,4 @@
-"""Give back the pages of a model file whose weights have been packed."""
+"""Find the mapping of a model's file, and give back the pages whose weights have been packed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class FilePages:
 
     def is_mapped(self, values: Array) -> bool:
         if self._mappings is None:
-            self._mappings = _shared_read_only_mappings()
+            self._mappings = [*shared_read_only_mappings()]
         start = values.ctypes.data
         stop = start + values.nbytes
         return any(start in mapping and stop <= mapping.stop for mapping in self._mappings)
@@ -53,12 +53,13 @@ def is_mapping_of(content: Array, descriptor: int) -> bool:
         return False
 
 
-def _shared_read_only_mappings() -> list[range]:
+def shared_read_only_mappings() -> dict[range, bytes]:
+    """Return each such mapping's addresses, with the path of its file."""
     try:
         lines = Path("/proc/self/maps").read_bytes().splitlines()
     except OSError:
-        return []
-    # A line starts with the addresses and the permissions. Few lines need to be split.
-    fields = (line.split() for line in lines if b" r--s " in line)
-    spans = (words[0].split(b"-") for words in fields if words[1] == b"r--s")
-    return [range(int(start, 16), int(stop, 16)) for start, stop in spans]
+        return {}
+    # A line has the addresses, the permissions, three more fields and the path. Few need splitting.
+    fields = (line.split(maxsplit=5) for line in lines if b" r--s " in line)
+    spans = ((*words[0].split(b"-"), words[-1]) for words in fields if words[1] == b"r--s")
+    return {range(int(start, 16), int(stop, 16)): path for start, stop, path in spans}

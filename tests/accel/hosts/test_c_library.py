@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from command_line import small_network
 from oracle import RUNTIME_NAME, random_inputs, reference, run
+from planning import watching
 from processes import execute, own_process
 from speech import ALEXA, speak
 
@@ -123,6 +124,34 @@ def test_the_references_bytes_on_the_hosts_threads(is_bound_first, partitions, t
     assert [p.cached.target.threads for p in partitions()] == [3, 3, 1]
     for interpreter in interpreters:
         np.testing.assert_array_equal(api.infer(interpreter), EXPECTED)
+
+
+def test_a_files_plans_are_stored_and_it_may_be_overwritten(api, tmp_path):
+    """The second interpreter of a loaded model finds its snapshot mapped, and not its file."""
+    (path := tmp_path / "a model.tflite").write_bytes(MODEL)
+    api.infer(api.InterpreterCreate(api.ModelCreateFromFile(bytes(path)), None))
+    with watching() as seen:
+        model = api.ModelCreateFromFile(bytes(path))
+        interpreters = [api.InterpreterCreate(model, None) for _ in range(2)]
+        path.write_bytes(b"")
+        for interpreter in interpreters:
+            np.testing.assert_array_equal(api.infer(interpreter), EXPECTED)
+    assert not seen.plans
+
+
+def test_two_models_in_one_mapped_file_keep_their_own_weights(api, tmp_path):
+    weights = reference(MODEL).get_tensor(2).tobytes()
+    other = MODEL.replace(weights, weights[::-1])
+    padded = MODEL + bytes(-len(MODEL) % 64)
+    (path := tmp_path / "both").write_bytes(padded + other)
+    start = np.memmap(path, mode="r")
+    results = [
+        api.infer(api.InterpreterCreate(api.ModelCreate(c_char_p(address), len(MODEL)), None))
+        for address in (start.ctypes.data, start.ctypes.data + len(padded))
+    ]
+    (expected,) = run(reference(other), [INPUT])
+    assert np.any(expected != EXPECTED)
+    np.testing.assert_array_equal(results, [EXPECTED, expected])
 
 
 def test_the_delegate_is_freed_with_its_interpreter(api, partitions):
