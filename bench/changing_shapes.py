@@ -18,6 +18,7 @@ from planning import watching
 from variable_models import attention
 
 import tflite_accel
+from tflite_accel.cache import recent
 from tflite_accel.generated.networks import mobilenet_v2
 
 CALLS = 200
@@ -79,6 +80,7 @@ def measure(model: bytes, shapes: list[list[int]]) -> tuple[np.ndarray, int]:
 
 
 def main() -> int:
+    recent.MAX_MODELS = 0  # Otherwise the warm-up would leave its plans for the timed calls.
     ratios = []
     for name, (build, shape_for) in CASES.items():
         model, shares = build(), [1, *np.random.default_rng(0).random(CALLS)]

@@ -14,6 +14,8 @@ import numpy as np
 from models import Model
 from oracle import accelerated
 
+from tflite_accel.cache import recent
+
 NODES, SIDES = (200, 2000), (224, 708)
 MAX_GROWTH = 20
 _SMALL_IMAGE = (1, 8, 8, 16)
@@ -90,6 +92,7 @@ def measure(model: bytes) -> tuple[float, float]:
 
 
 def main() -> int:
+    recent.MAX_MODELS = 0  # Otherwise only the first interpreter of each model would plan.
     worst = 0.0
     for name, (build, sizes) in CASES.items():
         small, large = (measure(build(size)) for size in sizes)
