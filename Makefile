@@ -8,7 +8,7 @@
 # make bench-arm a simulated board beside the peers (BOARD, THREADS, MODEL; ARGS=--layers for each step)
 # make sweep     single operators of random shapes beside XNNPACK; it lists the losses
 # make sweep-arm the same on a simulated board (BOARD)
-# make docs      regenerate docs/operators.md
+# make docs      regenerate docs/operators.md, and docs/speed.svg from the README's table
 #
 # TFLITE_ACCEL_TEST_MODELS names a folder of real models for the tests and `bench`.
 # TFLITE_ACCEL_TEST_ALL=1 runs every case on every tier; otherwise the tiers share them out.
@@ -160,6 +160,7 @@ build/ncnn: | $(LITERT)/installed
 
 docs: $(LITERT)/installed
 	$(LITERT)/bin/python tools/operator_table.py > docs/operators.md
+	$(LITERT)/bin/python bench/readme_chart.py
 
 clean:
 	rm -rf build $(LITERT) $(TFLITE) $(OLDEST) *.egg-info

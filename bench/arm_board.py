@@ -95,7 +95,7 @@ def compare(subject: Subject, peers: tuple[str, ...], ncnn_stem: str | None) -> 
         gc.collect()
         print(f"{name:10}{times[name]:10.3f} ms{traffic / 1e6:8.1f} MB from DRAM", flush=True)
     ours = times.pop("ours")
-    print(f"The best peer's time over ours: {min(times.values()) / ours:.2f}")
+    print(f"Our speed-up over the best stock kernels: {min(times.values()) / ours:.2f}")
 
 
 def multiply_bound_us(step: FusedStep, threads: int) -> float:
