@@ -22,6 +22,7 @@ from ..ops.simd.system import (
     call_address,
     copy_bytes,
     futex_functions,
+    int32_at,
     int64_at,
     load_atomically,
     memory_barrier,
@@ -78,6 +79,7 @@ _BUSY_SPIN_NS = 2_000_000  # During an invoke they stay awake across single-thre
 _QUEUES_A_WORKER_VISITS = 4  # This bounds a worker's search. The caller visits every queue.
 
 _REPORT_ERROR = abi.Context.ReportError.offset
+_ALLOCATION, _IS_VARIABLE = abi.Tensor.allocation_type.offset, abi.Tensor.is_variable.offset
 _STAGE_SIZE = STAGE.itemsize
 
 stage_at, timing_at, pool_at, counters_at, queue_at, source_at = map(
@@ -187,15 +189,34 @@ def _bind_tensors(program: Any, context: int) -> bool:
 
 
 @inline
-def _save_sources(slot: Any, slot_address: int, context: int) -> bool:
+def _is_in_place(program: Any, context: int) -> bool:
+    """Whether the program has given an output the memory of an input."""
+    for number in range(program.input_count, program.binding_count):
+        output = binding_at(program.bindings, number)
+        if int32_at(tensor_at(context, output.tensor), _ALLOCATION) == abi.CUSTOM_MEMORY:
+            start = word_at(program.registers, output.base)
+            stop = start + word_at(program.registers, output.nbytes)
+            for other in range(program.input_count):
+                source = binding_at(program.bindings, other)
+                base = word_at(program.registers, source.base)
+                if base < stop and start < base + word_at(program.registers, source.nbytes):
+                    return True
+    return False
+
+
+@inline
+def _save_sources(slot: Any, slot_address: int, context: int, is_in_place: bool) -> bool:
     """Copy the inputs and the state, if they fit `save_limit`, so that the run can be repeated.
+
+    A run that `is_in_place` reads its inputs from the copy, since fused nodes may write an output
+    while they still read an input.
 
     Return False if Python fails to allocate the room.
     """
     program, nbytes = program_at(slot.program, 0), 0
     for number in range(program.source_count):
         nbytes += word_at(program.registers, source_at(program.sources, number).nbytes)
-    if nbytes > slot.save_limit:
+    if nbytes > slot.save_limit and not is_in_place:
         return True
     if nbytes > slot.saved_bytes and call_address(
         slot.ask, context, slot_address, NEED_SAVE_BUFFER
@@ -206,6 +227,10 @@ def _save_sources(slot: Any, slot_address: int, context: int) -> bool:
         source = source_at(program.sources, number)
         nbytes = word_at(program.registers, source.nbytes)
         copy_bytes(target, word_at(program.registers, source.base), nbytes)
+        if is_in_place and number < program.input_count:
+            tensor = tensor_at(context, binding_at(program.bindings, number).tensor)
+            if not element_at(tensor, _IS_VARIABLE, 1):  # An LSTM's state is updated where it is.
+                set_word(program.registers, source.base, target)
         target += nbytes
     slot.saved_by = slot.program
     return True
@@ -237,7 +262,9 @@ def invoke(isa: Isa) -> LoopNest:
         if is_forked and call_address(slot.ask, args.context, slot_address, NEED_THREADS):
             return abi.ERROR
         slot.saved_by = 0
-        if slot.save_limit and not _save_sources(slot, slot_address, args.context):
+        is_in_place = _is_in_place(program, args.context)
+        may_save = slot.save_limit != 0 or is_in_place
+        if may_save and not _save_sources(slot, slot_address, args.context, is_in_place):
             return abi.ERROR
         counters = counters_at(pool.counters, 0)
         program.failed, program.has_run, pool.running = 0, 1, 1
