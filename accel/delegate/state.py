@@ -35,7 +35,8 @@ class DelegateState:
         self.options = options
         self.policy = Policy(hands_back=options.fallback and not options.ahead)
         self.on_claim: Callable[[Subgraph], None] | None = None
-        self.model_path = ""  # A host sets this if it maps the model's file itself.
+        # A host that knows sets this to the model's file, or to "" for the program's own buffer.
+        self.model_path: str | None = None
         self.reason_declined = ""  # This says why a whole subgraph was last declined.
         self._numbers = itertools.count()
         # A subgraph lives for as long as its partitions do.

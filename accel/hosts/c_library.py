@@ -1,25 +1,25 @@
 """Reach TensorFlow Lite's C library, where a program calls it through ctypes.
 
-A few of the program's function objects are made to point at our own C functions, which call the
-library's. So the program's `argtypes`, `restype` and `errcheck` apply as before, whatever they are.
+A few of the program's function objects are made to call ours, which call the library's.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
-import sys
 from collections.abc import Callable, Mapping
-from ctypes import CFUNCTYPE, c_char_p, c_int, c_void_p
+from ctypes import CFUNCTYPE, c_int, c_void_p
 from typing import Any
 
 from ..delegate import callbacks
 from ..delegate.api import Delegate
 from ..system import interrupts
-from ..tflite import abi
 from . import outcomes
+from .ctypes_calls import intercept
+from .subgraphs import Subgraphs
 
 _HOST = "the C library"
 _CREATE = "TfLiteInterpreterCreate"
@@ -33,7 +33,7 @@ _PROTOTYPES: dict[str, Any] = {
     "TfLiteInterpreterOptionsCopy": CFUNCTYPE(c_void_p, c_void_p),
     "TfLiteInterpreterOptionsCreate": CFUNCTYPE(c_void_p),
     "TfLiteInterpreterOptionsDelete": CFUNCTYPE(None, c_void_p),
-    "TfLiteModelCreateFromFile": CFUNCTYPE(c_void_p, c_char_p),
+    "TfLiteModelCreateFromFile": CFUNCTYPE(c_void_p, c_void_p),
     "TfLiteModelDelete": CFUNCTYPE(None, c_void_p),
 }
 
@@ -55,15 +55,15 @@ def redirect_earlier_functions() -> None:
 
 
 def redirect(library: ctypes.CDLL, name: str, function: Any) -> None:
-    """Make a function that the program has looked up point at ours, if we have one."""
-    if name not in _PROTOTYPES or not isinstance(function, library._FuncPtr):
+    """Make a function that the program has looked up call ours, if we have one."""
+    if name not in _PROTOTYPES or type(function) is not library._FuncPtr:  # It may be ours by now.
         return
     if not (create := _find(library, _CREATE)):
         return
     address = ctypes.cast(create, c_void_p).value or 0
     ours = _libraries.get(address) or _libraries.setdefault(address, _Library(library))
     if name in ours.replacements:
-        c_void_p.from_buffer(function).value = ours.replacements[name]
+        intercept(function, ours.replacements[name])
 
 
 def _find(library: ctypes.CDLL, name: str) -> Any:
@@ -71,19 +71,6 @@ def _find(library: ctypes.CDLL, name: str) -> Any:
     with contextlib.suppress(AttributeError):
         return _PROTOTYPES[name]((name, library))
     return None
-
-
-def _exported(name: str, function: Callable[..., Any], own: Any) -> int:
-    """Return the address of a C function that calls `function(own, ...)`."""
-
-    def guarded(*arguments: Any) -> Any:
-        try:
-            return function(own, *arguments)
-        except BaseException as error:  # It is a signal handler's, and ctypes would drop it.
-            interrupts.raise_on_return(sys._getframe().f_back, error)
-            return 0
-
-    return abi.function_address(_PROTOTYPES[name](guarded))
 
 
 class _Library:
@@ -96,7 +83,8 @@ class _Library:
         self._own = own = {name: _find(library, name) for name in _PROTOTYPES}
         self._paths: dict[int, str] = {}  # These go by the model's address.
         self._options_with_delegate: set[int] = set()
-        self._delegates: dict[int, Delegate] = {}  # These go by the interpreter's address.
+        # These go by the interpreter's address.
+        self._delegates: dict[int, tuple[Delegate, Subgraphs]] = {}
         ours: dict[str, Callable[..., Any]] = {
             _CREATE: self._create_interpreter,
             "TfLiteInterpreterCreateWithSelectedOps": self._create_interpreter,
@@ -109,14 +97,14 @@ class _Library:
             "TfLiteModelDelete": self._delete_model,
         }
         self.replacements = {
-            name: _exported(name, function, own[name])
+            name: functools.partial(function, own[name])
             for name, function in ours.items()
             if own[name]
         }
 
-    def _load_model(self, load: Any, path: bytes | None) -> Any:
+    def _load_model(self, load: Any, path: int | None) -> Any:
         if (model := load(path)) and path:
-            self._paths[model] = os.fsdecode(path)
+            self._paths[model] = os.fsdecode(ctypes.string_at(path))
         return model
 
     def _delete_model(self, delete: Any, model: int) -> None:
@@ -138,12 +126,19 @@ class _Library:
         delete(options)
 
     def _delete_interpreter(self, delete: Any, interpreter: int) -> None:
-        _delegate = self._delegates.pop(interpreter, None)  # It is freed after the interpreter.
+        delegate = self._delegates.pop(interpreter, None)
         delete(interpreter)
+        del delegate
 
     def _apply_delegate(self, apply: Any, interpreter: int, delegate: int) -> Any:
-        """Give the nodes back first, since the program's own delegate has come after all."""
-        if self._delegates.pop(interpreter, None):
+        """Give the nodes back first, since the program's own delegate has come after all.
+
+        We keep them once a run may have changed the model's variables, which would be lost.
+        """
+        ours, subgraphs = self._delegates.get(interpreter, (None, None))
+        has_run = ours and any(partition.has_run for partition in ours._state.partitions())
+        if subgraphs is not None and not (has_run and subgraphs.has_state):
+            del self._delegates[interpreter]
             apply(interpreter, callbacks.WITHDRAWAL)
         return apply(interpreter, delegate)
 
@@ -179,6 +174,9 @@ class _Library:
         own = self._own
         # The program holds the interpreter's address, so no spare interpreter could take over.
         delegate._state.policy.hands_back_on = (Exception,)
+        # With no path the model lies in the program's own memory, which must stay as it is.
+        delegate._state.model_path = self._paths.get(model, "")
+        subgraphs = Subgraphs(delegate._state)
         if options:
             copy = own["TfLiteInterpreterOptionsCopy"](options)
         else:
@@ -192,5 +190,5 @@ class _Library:
             own["TfLiteInterpreterOptionsDelete"](copy)
         if not interpreter:
             raise RuntimeError(callbacks.take_failure() or "the runtime could not apply it")
-        self._delegates[interpreter] = delegate
+        self._delegates[interpreter] = delegate, subgraphs
         return interpreter

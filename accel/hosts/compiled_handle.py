@@ -92,7 +92,7 @@ class CompiledHandle:
 
     def _run(self, name: str, arguments: tuple[Any, ...], is_in_place: bool) -> None:
         with self._lock:
-            # Fused nodes may write an output while they still read an input.
+            # We would copy the input first, which for a KV cache costs more than we gain.
             if is_in_place and (spare := self._ready_spare()):
                 self._move(spare, "the program gives one buffer as both an input and an output")
             self._attempt(name, arguments)

@@ -131,7 +131,7 @@ def _after_construction(interpreter: "Any", _result: None, *call: "Any") -> None
 
 def _after_look_up(library: "Any", function: "Any", *_call: "Any") -> None:
     name = getattr(function, "__name__", "")
-    if name.startswith(("TfLiteInterpreter", "TfLiteModel")):
+    if isinstance(name, str) and name.startswith(("TfLiteInterpreter", "TfLiteModel")):
         _tell("on_look_up", library, name, function)
 
 
@@ -198,10 +198,9 @@ class _Alias:
         self._real_name = real_name
 
     def create_module(self, _spec: "ModuleSpec") -> None:
-        return None
+        __import__(self._real_name)  # Meanwhile no other thread can find an empty module.
 
     def exec_module(self, module: "ModuleType") -> None:
-        __import__(self._real_name)
         sys.modules[module.__name__] = sys.modules[self._real_name]
 
 
@@ -221,7 +220,11 @@ class _Finder:
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         package = name.partition(".")[0]
-        if package == _ABSENT != name and _members(package).get("__name__") == _STAND_IN:
+        if (
+            name != package
+            and package == _ABSENT
+            and _members(package).get("__name__") == _STAND_IN
+        ):
             return _alias(name)
         if name != _ABSENT and name not in _WATCHED:
             return None
@@ -232,6 +235,18 @@ class _Finder:
             # With TensorFlow installed, programs turn to that, and it may have operators they need.
             return None if self._ask_others("tensorflow") else _alias(name)
         return spec
+
+    def find_distributions(self, context: "Any") -> "Any":
+        """Give LiteRT's metadata too, since a program may ask for the module's version."""
+        if (context.name or "").replace("-", "_") == _ABSENT:
+            import importlib.util
+
+            spec = importlib.util.find_spec(_ABSENT)
+            if spec and (isinstance(spec.loader, _Alias) or spec.name == _STAND_IN):
+                import importlib.metadata
+
+                return importlib.metadata.distributions(name=_STAND_IN)
+        return ()
 
     def _ask_others(
         self, name: str, path: "Any" = None, target: "Any" = None

@@ -78,9 +78,11 @@ def _end(options_json: str) -> None:
     notes = sorted({*_notes, *_take_others_notes()})
     if notes or not _is_a_launchers_one_liner():
         summary = _summary(notes, options_json)
-        try:  # noqa: SIM105
-            sys.stderr.write(summary and f"tflite-accel: {summary}\n")
-        except Exception:  # Standard error is closed.
+        try:  # Text that stayed in the stream's buffer would change the exit status.
+            if summary:
+                sys.stderr.flush()
+                os.write(sys.stderr.fileno(), f"tflite-accel: {summary}\n".encode())
+        except Exception:  # Standard error is closed or full.
             pass
 
 

@@ -37,8 +37,8 @@ _MAPPED = 0
 class Origin:
     """The loaded model that the subgraphs of one interpreter share."""
 
-    def __init__(self, address: int | None, context: abi.Context, path: str = "") -> None:
-        """`path` is the model's file, if the host has mapped it and the runtime sees bytes."""
+    def __init__(self, address: int | None, context: abi.Context, path: str | None = None) -> None:
+        """`path` is the file that the host has mapped, "" for a buffer, or None if unknown."""
         self.address = address
         self.pages = FilePages()
         # This has the `SharedConstants` for each target, while some compiled subgraph uses them.
@@ -59,7 +59,8 @@ class Origin:
             self._find_content()
         elif ctypes.addressof(context) in self.contexts:
             number = self.contexts.index(ctypes.addressof(context))
-            self.content, path = mapped_model.find(context, number) or (self.content, "")
+            if mapped := mapped_model.find(context, number):
+                self.content, path = mapped.content, "" if path == "" else mapped.path
         if self.content.size and path and self._descriptor is None:
             self._open(path)
         if self.content.size:

@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command_line import small_network
-from oracle import RUNTIME_NAME, random_inputs, reference, run
+from control_flow import streaming
+from oracle import RUNTIME_NAME, assert_same, random_inputs, reference, run
 from planning import watching
 from processes import execute, own_process
 from speech import ALEXA, speak
@@ -23,7 +24,9 @@ from tflite_accel import install, uninstall
 from tflite_accel.cache.subgraphs import CachedSubgraph
 from tflite_accel.delegate import callbacks
 from tflite_accel.delegate.state import DelegateState
+from tflite_accel.generated.layers import Network
 from tflite_accel.hosts import outcomes
+from tflite_accel.ops.core.buffers import aligned
 
 pytestmark = [
     pytest.mark.native,
@@ -55,6 +58,7 @@ SIGNATURES = {
     "InterpreterCreate": (Pointer, Pointer, Pointer),
     "InterpreterDelete": (None, Pointer),
     "InterpreterModifyGraphWithDelegate": (c_int, Pointer, Pointer),
+    "InterpreterSetCustomAllocationForTensor": (c_int, Pointer, c_int, c_void_p, c_size_t),
     "InterpreterAllocateTensors": (c_int, Pointer),
     "InterpreterInvoke": (c_int, Pointer),
     "InterpreterGetInputTensor": (Pointer, Pointer, c_int),
@@ -202,8 +206,8 @@ def test_a_delegate_that_is_applied_later_gets_the_nodes(partitions):
 def test_a_failure_of_ours_leaves_the_model_to_the_runtime(api, monkeypatch, caplog, cls, method):
     monkeypatch.setattr(cls, method, lambda *_: 1 / 0)
     np.testing.assert_allclose(api.infer(api.create()).astype(int), EXPECTED, atol=3)
-    assert [record.levelname for record in caplog.records] == ["WARNING"]
-    assert "division by zero" in caplog.text
+    (warning,) = (message for message in caplog.messages if not message.startswith("compiling"))
+    assert "division by zero" in warning
 
 
 def test_the_programs_own_fault_gives_null_and_no_warning(api, caplog):
@@ -218,7 +222,50 @@ def test_ctrl_c_reaches_the_program():
     api = Api()
     DelegateState.choose_nodes = lambda *_: os.kill(os.getpid(), signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
-        api.create()
+        api.InterpreterAllocateTensors(api.create())  # This would crash on a null interpreter.
+
+
+def test_the_programs_errcheck_and_argument_checks_still_apply(api):
+    api.ModelCreateFromFile.errcheck = lambda result, _, arguments: (bool(result), arguments)
+    assert api.ModelCreateFromFile(b"missing") == (False, (b"missing",))
+    with pytest.raises(ctypes.ArgumentError):
+        api.ModelCreateFromFile(1.5)
+    assert ctypes.CDLL(None)[b"getpid"]() == os.getpid()
+
+
+def test_the_programs_own_mapping_stays_its_files(api, tmp_path):
+    (path := tmp_path / "model.tflite").write_bytes(MODEL)
+    mapped = np.memmap(path, mode="r")
+    model = api.ModelCreate(c_char_p(mapped.ctypes.data), len(MODEL))
+    np.testing.assert_array_equal(api.infer(api.InterpreterCreate(model, None)), EXPECTED)
+    with path.open("r+b") as file:
+        file.write(b"new")
+    assert mapped[:3].tobytes() == b"new"
+
+
+def test_an_output_may_have_its_inputs_memory(api):
+    network = Network("float32", (1, 32, 32, 16))
+    model = network.build(network.residual(network.conv(network.image, 16, taps=3), network.image))
+    (given,) = random_inputs(reference(model))
+    interpreter = api.InterpreterCreate(api.ModelCreate(model, len(model)), None)
+    memory = aligned(given.shape, given.dtype)
+    place = (c_size_t * 2)(memory.ctypes.data, memory.nbytes)
+    for index in (*network.raw.inputs, *network.raw.outputs):
+        assert not api.InterpreterSetCustomAllocationForTensor(interpreter, index, place, 0)
+    assert not api.InterpreterAllocateTensors(interpreter)
+    for _ in range(2):
+        memory[:] = given
+        assert not api.InterpreterInvoke(interpreter)
+        assert_same([memory], run(reference(model), [given]))
+
+
+def test_a_model_whose_state_has_changed_keeps_the_delegate(api, partitions, rng):
+    model = streaming(rng).build()
+    interpreter = api.InterpreterCreate(api.ModelCreate(model, len(model)), None)
+    assert not (api.InterpreterAllocateTensors(interpreter) or api.InterpreterInvoke(interpreter))
+    before = partitions()
+    api.InterpreterModifyGraphWithDelegate(interpreter, api.XNNPackDelegateCreate(None))
+    assert before and partitions() == before
 
 
 WAKE_WORDS = """

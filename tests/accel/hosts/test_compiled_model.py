@@ -51,9 +51,9 @@ def installed():
 
 @pytest.fixture
 def causes(caplog):
-    """Give a function that lists each warning's cause."""
+    """Give a function that lists each warning's cause. A long compile's warning has none."""
     warnings = lambda: (each for each in caplog.records if each.levelname == "WARNING")  # noqa: E731
-    return lambda: [each.getMessage().partition(": ")[2] for each in warnings()]
+    return lambda: [each.getMessage().partition(": ")[2] for each in warnings() if ": " in each.msg]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import pickle
@@ -240,6 +241,7 @@ class TestLiteRtAsTfliteRuntime:
         assert __version__ == sys.modules[RUNTIME_NAME].__version__ and is_reached(Interpreter)
         with pytest.raises(ModuleNotFoundError):
             importlib.import_module("tflite_runtime.missing")
+        assert importlib.metadata.version("tflite-runtime") == __version__
 
     def test_the_real_one_comes_first(self, tmp_path, monkeypatch):
         (tmp_path / "tflite_runtime.py").write_text("IS_REAL = True")

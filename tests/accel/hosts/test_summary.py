@@ -69,6 +69,11 @@ def test_it_names_a_host_that_it_cannot_reach(said):
     assert line.startswith(f"{NOTHING}it cannot reach MediaPipe")
 
 
+def test_a_full_standard_error_leaves_the_exit_status():
+    script = '"$0" -m tflite_accel exec -- "$0" -c pass 2>/dev/full'
+    execute(["sh", "-c", f"exec {script}", sys.executable], PYTHONUNBUFFERED="")
+
+
 def test_it_is_quiet_if_told(said):
     assert said("pass", "-o", "logging-severity=error") == []
     assert said("import tflite_accel; tflite_accel.uninstall()") == []
