@@ -36,6 +36,8 @@ NATIVE_FILES = $(shell grep -rlE '^pytestmark = .*mark\.native' --include='test_
 # These test nothing of a runtime's own, and start many processes. They are prerequisites of
 # the target that ignores them, so that a stale name is an error.
 LITERT_ONLY := $(addprefix tests/,accel/cache/test_cache.py accel/delegate/test_confinement.py \
+	accel/cli/test_cli_check.py accel/cli/test_cli_smallest.py accel/cli/test_cli_ultralytics.py \
+	accel/hosts/test_summary.py \
 	accel/jit/test_helpers.py ops/codegen/test_assembly.py ops/codegen/test_objects.py \
 	ops/compute/gemm/test_amx.py ops/compute/test_guard_pages.py)
 # An order-only prerequisite: under `make -j test-all`, a run waits for the one that fills its cache.

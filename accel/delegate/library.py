@@ -59,7 +59,12 @@ def library_path() -> str:
 def written_path() -> str | None:
     """Return the library's path if the file is already in place, and write nothing."""
     copies = _copies()
-    current = [path for path, found in copies.items() if found == _updated(found)]
+    # The file may start another of the user's environments first, and still serves this one.
+    current = [
+        path
+        for path, found in copies.items()
+        if (named := _installations_in(found)) and found == _content(platform.machine(), named)
+    ]
     read_only = [
         path
         for path, found in copies.items()

@@ -201,7 +201,7 @@ def _finish_folder(target: str | None) -> None:
         library.library_path()
     say(f"{storage.folder()} holds {size_text(storage.size())} of kernels and plans.")
     if target:
-        say("Copy it to ~/.cache/tflite-accel there, or name it in TFLITE_ACCEL_CACHE_DIR.")
+        say("Copy its contents to ~/.cache/tflite-accel on the board.")
 
 
 def _fill(
