@@ -93,7 +93,7 @@ assert "tflite_accel.graph.compile" not in sys.modules, "the start was not warm"
 
 
 @pytest.mark.skipif(not COMPILER, reason="it runs under emulation, by `make test-arm`")
-@pytest.mark.skipif(TIERS[0] != "neon", reason="the manual's board is a Pi 4")
+@pytest.mark.tiers("neon")  # The manual's board is a Pi 4.
 @pytest.mark.skipif(not shutil.which("rsync"), reason="rsync is not installed")
 def test_the_manuals_commands_set_up_a_board(tmp_path, rng):
     section = (ROOT / "docs/setup.md").read_text().partition("## Compile on a laptop")[2]
