@@ -218,6 +218,7 @@ def test_the_programs_own_fault_gives_null_and_no_warning(api, caplog):
 
 @own_process
 def test_ctrl_c_reaches_the_program():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     install()
     api = Api()
     DelegateState.choose_nodes = lambda *_: os.kill(os.getpid(), signal.SIGINT)
