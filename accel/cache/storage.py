@@ -33,7 +33,7 @@ TUNING, DIGEST, CONTENTS = "tuning", "digest", "contents"
 # Each kind has its own limit, so that weights never evict kernels, which take far longer to make.
 # The entry that marks a folder as a board's is never evicted.
 MAX_BYTES = {
-    KERNEL: 64 << 20,
+    KERNEL: 128 << 20,
     PLAN: 32 << 20,
     WEIGHTS: 512 << 20,
     MODEL: 2 << 30,
