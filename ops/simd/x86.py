@@ -211,8 +211,10 @@ class Avx2(Isa):
         if self._fills_512_bits(bounded):
             whole = [_on_all_lanes("cvttps2dq", INT32, part) for part in bounded.pieces(16)]
         else:
-            parts = bounded.resized(round_up(bounded.lanes, 8)).pieces(8)
+            # Each stage ends before the next begins, which keeps dependent instructions apart.
+            parts = pinned(bounded.resized(round_up(bounded.lanes, 8)).pieces(8), "v")
             whole = [call("llvm.x86.avx.cvtt.ps2dq.256", INT32, 8, part) for part in parts]
+            whole = pinned(whole, "v")
 
         def finish(shorts: Value) -> Value:
             half = scalar((1 << 14) + 1, INT16).splat(shorts.lanes)
