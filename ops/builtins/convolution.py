@@ -14,7 +14,7 @@ from ..core.elements import FLOAT32, INT8
 from ..core.errors import require
 from ..core.node import Node
 from ..core.sizes import Shape, memoized
-from ..core.tensor import Tensor
+from ..core.tensor import Dense, Tensor
 from ..numerics.quantization import activation_range
 from ..numerics.scaling import scaling_of
 from ..registry.operands import require_rank, require_same_type
@@ -53,6 +53,24 @@ def require_filter_fits(source: Tensor, weights: Tensor) -> None:
     require(channels == wanted, f"its input has {channels} channels, but its filter takes {wanted}")
 
 
+def without_idle_taps(filters: Tensor, height: Axis, width: Axis) -> tuple[Tensor, Axis, Axis]:
+    """Drop the rows and the columns of a constant filter that only ever lie over padding."""
+    if not isinstance(filters.content, Dense):
+        return filters, height, width
+    (rows, height), (columns, width) = height.without_idle_taps(), width.without_idle_taps()
+    part = filters.value[:, rows, columns]
+    if part.shape == filters.shape:
+        return filters, height, width
+
+    def copied() -> Tensor:
+        kept = filters.holding(part.copy())
+        filters.release()
+        return kept
+
+    key = "taps", rows.start, rows.stop, columns.start, columns.stop
+    return filters.once(key, copied), height, width
+
+
 class Conv2D(Operator):
     traits = Trait.CONVOLUTION_2D
     filter_layout = FilterLayout(source=0, output_axis=0, input_axis=3)
@@ -84,7 +102,9 @@ class Conv2D(Operator):
     def lower(self, node: Node, target: Target) -> list[Step]:
         source = node.inputs[0]
         geometry = self.geometry(node)
-        weights = Weights(node.inputs[1], node.optional(2))
+        filters, height, width = without_idle_taps(node.inputs[1], geometry.height, geometry.width)
+        geometry = geometry._replace(height=height, width=width)
+        weights = Weights(filters, node.optional(2))
         sums = accumulator_type(node, weights.bias)
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation, sums)
         if is_hybrid(source, weights.tensor):

@@ -12,14 +12,14 @@ from ..core.elements import INT16, INT64
 from ..core.errors import require
 from ..core.node import Node
 from ..core.sizes import Shape
-from ..core.tensor import Dense, Tensor
+from ..core.tensor import Tensor
 from ..numerics.scaling import scaling_of
 from ..registry.operands import require_type
 from ..registry.operator import Operator, register
 from ..registry.traits import FilterLayout, Trait
 from ..registry.weight_checks import WEIGHTED_TYPES, is_int4_filter, require_bias
 from ..target.tiers import Target
-from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution
+from .convolution import DILATION_OPTIONS, WINDOW_OPTIONS, check_convolution, without_idle_taps
 
 
 class DepthwiseConv2D(Operator):
@@ -66,9 +66,8 @@ class DepthwiseConv2D(Operator):
         height, width = image_axes(node, filters.shape[1:3])
         # A wide dilation takes a kernel call for each pixel of a small image, so it pays to drop
         # the taps that read only padding.
-        if isinstance(filters.content, Dense) and max(height.dilation, width.dilation) > 1:
-            (rows, height), (columns, width) = height.without_idle_taps(), width.without_idle_taps()
-            filters = _part_of(filters, rows, columns)
+        if max(height.dilation, width.dilation) > 1:
+            filters, height, width = without_idle_taps(filters, height, width)
         weights = Weights(filters, node.optional(2))
         scaling = scaling_of(source, weights.tensor, node.output, node.options.activation)
         steps: list[Step] = []
@@ -77,14 +76,6 @@ class DepthwiseConv2D(Operator):
         layer = DepthwiseConvolution(source, node.output, height, width, weights, scaling, target)
         layer = layer.with_column_as_row()
         return steps + choose(DEPTHWISE_ALGORITHMS, layer, target.algorithm).build(layer)
-
-
-def _part_of(filters: Tensor, rows: slice, columns: slice) -> Tensor:
-    part = filters.value[:, rows, columns]
-    if part.shape == filters.shape:
-        return filters
-    key = "taps", rows.start, rows.stop, columns.start, columns.stop
-    return filters.once(key, lambda: filters.holding(part.copy()))
 
 
 register(DepthwiseConv2D("DEPTHWISE_CONV_2D", code=4, max_version=7))

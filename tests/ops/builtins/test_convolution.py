@@ -298,3 +298,26 @@ def test_depthwise_dilation_beyond_the_image(tier, dtype, shape, stride, rng):
     model, source, inputs = image(rng, dtype, (2, *shape, 17))
     output = layers.depthwise(model, rng, source, taps=(4, 5), stride=stride, dilation=8)
     check(model.build(output), tier, inputs)
+
+
+@pytest.mark.parametrize("kind", ["float32", "uint8", "int8", "int16", "hybrid"])
+@pytest.mark.parametrize("case", range(3))
+def test_conv_2d_with_taps_beyond_the_image(tier, kind, case, rng):
+    groups = int(rng.choice([1, 1, 2]))
+    shape = (rng.integers(1, 3), *rng.choice([1, 2, 3, 9], 2), groups * rng.choice([3, 16, 17]))
+    model, source, inputs = image(rng, "float32" if kind == "hybrid" else kind, shape)
+    window = {
+        "taps": rng.choice([2, 3, 5, 7], 2).tolist(),
+        "stride": rng.choice([1, 1, 2, 3], 2),
+        "dilation": rng.choice([1, 2, 8], 2),
+    }
+    more = {"compressed": "int8"} if kind == "hybrid" else {}
+    channels = groups * int(rng.choice([1, 8, 17]))
+    output = layers.conv(model, rng, source, channels, groups=groups, **window, **more)
+    check(model.build(output), tier, inputs, threads=case + 1)
+
+
+def test_a_dilation_beyond_the_image_leaves_one_tap(rng):
+    model, source, _ = image(rng, "float32", (1, 7, 7, 16))
+    (step,) = steps_of(model.build(layers.conv(model, rng, source, 8, (3, 3), dilation=8)))
+    assert step.macs == 7 * 7 * 16 * 8
