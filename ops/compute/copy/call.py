@@ -75,6 +75,13 @@ class TransposeCall(ShuffleCall, builder="transpose_kernel.transpose"):
     """The general transpose. The sides of its tile are powers of two."""
 
 
+class StagedTransposeCall(ShuffleCall, builder="transpose_kernel.staged_transpose"):
+    """A transpose that first copies each tile to the stack. Its `down` runs fill a cache line.
+
+    It reads each line of the source once, so it does not matter if those evict each other.
+    """
+
+
 class DeinterleaveCall(ShuffleCall, builder="transpose_kernel.deinterleave"):
     """The transpose of a dense source of just `down` lines, such as an image's few channels."""
 

@@ -12,7 +12,13 @@ from ...core.algebra import Size
 from ...core.buffers import ALIGNMENT
 from ...core.sizes import ceil_div, fixed_or, floor_power, provably
 from ..emitter import Emitter
-from .call import DeinterleaveCall, InterleavePlanesCall, ShuffleCall, TransposeCall
+from .call import (
+    DeinterleaveCall,
+    InterleavePlanesCall,
+    ShuffleCall,
+    StagedTransposeCall,
+    TransposeCall,
+)
 
 WIDEST_PIECE = 64  # A run is copied in pieces of at most this many bytes, which is a cache line.
 # A run of variable length takes one of these piece sizes. Each is a kernel to compile.
@@ -80,6 +86,10 @@ def choose_tile(run: int, down: Size, across: Size, source_step: Size, target_st
         if columns <= _MAX_CHANNELS < lines and provably(target_stride == columns * run):
             return Tile(InterleavePlanesCall, _side(down, pixels), columns)
     tallest, widest = _LARGEST_TILES[run]
+    evicts_reads = provably(source_step % (2 * _CONFLICTING_STRIDE) == 0)
+    fills_lines = not ALIGNMENT % run and provably(down * run >= ALIGNMENT)
+    if evicts_reads and fills_lines and _side(across, widest) > _CACHE_WAYS:
+        return Tile(StagedTransposeCall, ALIGNMENT // run, _side(across, widest))
     if run >= 4 and provably(target_stride % _CONFLICTING_STRIDE == 0):
         tallest = widest = _CACHE_WAYS
     if run == 1 and provably(source_step % (_CONFLICTING_STRIDE // 2) == 0):

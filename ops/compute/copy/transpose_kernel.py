@@ -8,10 +8,12 @@ A last tile steps back to overlap the one before it, so no kernel touches a byte
 
 from functools import partial
 
+from ...core.buffers import ALIGNMENT
+from ...core.elements import UINT8
 from ...simd.loops import cover
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest
-from ...simd.vector import Pointer, Value, concatenate, interleave
+from ...simd.vector import Operand, Pointer, Value, concatenate, interleave, on_stack
 from .call import REGISTER_BYTES, StridedCall, TransposeRunsCall
 from .kernel import copy_run, over_planes, zipped
 
@@ -33,12 +35,14 @@ def _store_words(target: Pointer, unit: int, words: Value) -> None:
     target.view(words.dtype).store(words)
 
 
-def _spaced(first: Pointer, step: Value, count: int) -> list[Pointer]:
+def _spaced(first: Pointer, step: Operand, count: int) -> list[Pointer]:
     """Return evenly spaced addresses.
 
     Every fourth is opaque, so that the others share three offsets. LLVM would otherwise keep an
     offset for each, and run out of registers.
     """
+    if isinstance(step, int):
+        return [first + at * step for at in range(count)]
     bases = [first.opaque()]
     while 4 * len(bases) < count:
         bases.append((bases[-1] + 4 * step).opaque())
@@ -53,7 +57,15 @@ def _transposed(columns: list[Value], side: int) -> list[Value]:
     return zipped(columns, min(side, columns[0].lanes))
 
 
-def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
+def _staged(first: Pointer, step: Operand, count: int) -> Pointer:
+    """Copy a cache line's worth from each of some evenly spaced addresses to the stack."""
+    copy = on_stack(UINT8, count * ALIGNMENT, ALIGNMENT).opaque()
+    for at, start in enumerate(_spaced(first, step, count)):
+        (copy + at * ALIGNMENT).store(start.load(ALIGNMENT))
+    return copy
+
+
+def transpose(isa: Isa, unit: int, down: int, across: int, is_staged: bool = False) -> LoopNest:
     """Build the transpose that shuffles squares of 128-bit vectors.
 
     A wider register holds such a vector from each of two squares that lie side by side.
@@ -63,28 +75,36 @@ def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
     fitting = min(4 * isa.lanes, _WIDEST_REGISTER) // REGISTER_BYTES
     squares = min(fitting, across // columns) if lanes == side and unit != 3 else 1
 
-    def copy_lines(height: int, args: StridedCall, source: Pointer, target: Pointer) -> None:
-        def copy_squares(corner: Pointer, lines: list[Pointer]) -> None:
-            starts = _spaced(corner, args.source_step, squares * columns)
-            loaded = [_load_words(start, unit, lanes) for start in starts]
-            parts = _transposed([concatenate(loaded[at::columns]) for at in range(columns)], side)
-            if squares == 1:
-                parts = [row for part in parts for row in part.pieces(columns)]
-            for line, row in zip(lines, parts, strict=True):
-                _store_words(line, unit, row)
+    def copy_squares(corner: Pointer, step: Operand, lines: list[Pointer]) -> None:
+        starts = _spaced(corner, step, squares * columns)
+        loaded = [_load_words(start, unit, lanes) for start in starts]
+        parts = _transposed([concatenate(loaded[at::columns]) for at in range(columns)], side)
+        if squares == 1:
+            parts = [row for part in parts for row in part.pieces(columns)]
+        for line, row in zip(lines, parts, strict=True):
+            _store_words(line, unit, row)
 
+    def copy_lines(height: int, args: StridedCall, source: Pointer, target: Pointer) -> None:
         def copy_tile(x: Value) -> None:
+            step: Operand = args.source_step
+            start = source + x * step
+            if is_staged and height == down:
+                start, step = _staged(start, step, across), ALIGNMENT
             for top in range(0, height, lanes):
                 first = target + (top * args.target_stride + x * unit)
                 lines = _spaced(first, args.target_stride, lanes)
                 for left in range(0, across, squares * columns):
-                    corner = source + (x + left) * args.source_step + top * unit
-                    copy_squares(corner, [line + left * unit for line in lines])
+                    corner = start + (left * step + top * unit)
+                    copy_squares(corner, step, [line + left * unit for line in lines])
 
         cover(args.width, across, copy_tile)
 
     row_of_squares = (lanes, partial(copy_lines, lanes)) if lanes < down else None
     return over_planes(down, partial(copy_lines, down), row_of_squares)
+
+
+def staged_transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
+    return transpose(isa, unit, down, across, is_staged=True)
 
 
 def deinterleave(isa: Isa, unit: int, down: int, across: int) -> LoopNest:

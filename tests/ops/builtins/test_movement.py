@@ -238,6 +238,21 @@ def test_each_kind_of_transpose_tile(tier, dtype, rng):
     nodes.check(tier)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float32", "int64"])
+def test_transposes_of_rows_that_share_cache_sets(tier, dtype, rng):
+    nodes = Nodes(rng, dtype)
+    for rows in (17, 70):
+        source = nodes.source((2, rows, 2048))
+        nodes.node("TRANSPOSE", [source, [0, 2, 1]])
+        # The slices leave rows that are no whole number of tiles.
+        for length in (67, 121):
+            box = [0, 0, 2048 - length], [2, rows, length]
+            bounds = [nodes.constant(each, "int32") for each in box]
+            part = nodes.add("SLICE", [source, *bounds], nodes.like(source, box[1]))
+            nodes.node("TRANSPOSE", [part, [0, 2, 1]])
+    nodes.check(tier)
+
+
 def test_empty_tensors(rng):
     nodes = Nodes(rng, "float32")
     empty = nodes.source((2, 0, 3))
