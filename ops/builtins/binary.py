@@ -122,9 +122,9 @@ class QuantizedBinary(Binary):
             return super().formula(node)
         require_quantized(*node.inputs, node.output)
         first, second = self.operands(node)
-        formula = self.quantized(node, first, second)
+        function, arguments, cycles = self.quantized(node, first, second)
         zeros = zero_points(first_zero=first, second_zero=second, zero_point=node.output)
-        return formula._replace(arguments=zeros | formula.arguments | clamp_arguments(node))
+        return Formula(function, zeros | arguments | clamp_arguments(node), cycles)
 
     def quantized(self, node: Node, first: Tensor, second: Tensor) -> Formula:
         """Return the quantized function, without the zero points and the clamp as arguments."""

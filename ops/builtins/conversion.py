@@ -110,8 +110,7 @@ class Quantize(Operator):
             if not output.zero_point:  # Adding it takes a twelfth of the instructions on x86.
                 arguments.pop("zero_point", None)
             cycles = 12 if target.costs.in_order else 6  # It stalls on each link of the chain.
-            arguments |= _scale_arguments(output, target)
-            formula = Formula("quantize", arguments, cycles, stalls=target.tier.name == "avx2")
+            formula = Formula("quantize", arguments | _scale_arguments(output, target), cycles)
         else:
             ratio = _scale_ratio(node)
             # An int32 may be beyond the 2**30 that `last_arguments` needs.

@@ -6,6 +6,9 @@ from typing import Any
 from ..core.elements import BOOL, INT32, INT64
 from .vector import Value, call, emit, minimum, repeat, scalar, vector, when
 
+# This emits a part of a computation. Its argument and its result are states, as in `repeat`.
+Stage = Callable[[Any], Any]
+
 
 def repeat_if_any(count: Value, body: Callable[..., Any], state: Any) -> Any:
     """Like `repeat`, but the count may be zero."""
@@ -121,3 +124,35 @@ def any_lane(conditions: Value) -> Value:
     if not conditions.lanes:
         return conditions
     return call(f"llvm.vector.reduce.or.v{conditions.lanes}i1", BOOL, 0, conditions)  # type: ignore[no-any-return]
+
+
+def in_turn(stages: Sequence[Stage], value: Any) -> Any:
+    """Pass a value through each of the stages."""
+    for stage in stages:
+        value = stage(value)
+    return value
+
+
+def pipelined(count: Value, stages: Sequence[Stage], finish: Callable[[Value, Any], None]) -> None:
+    """Run `finish(index, in_turn(stages, index))` for each index, as a software pipeline.
+
+    In an iteration each stage works on another index, so none waits for the one before it. There
+    must be at least two stages, and `count` must be no less than their number.
+    """
+    *early, last = stages
+
+    def advance(first: int, inputs: list[Any]) -> list[Any]:
+        """Run some stages from `first` on. The latest goes first, since it frees its registers."""
+        return [stage(each) for stage, each in reversed([*zip(early[first:], inputs)])][::-1]
+
+    def iteration(index: Value, carried: list[Any]) -> list[Any]:
+        finish(index, last(carried[-1]))
+        return advance(0, [index + len(early), *carried])
+
+    carried: list[Any] = []
+    for index in range(len(early)):
+        carried = advance(0, [scalar(index, INT64), *carried])
+    carried = repeat(count - len(early), iteration, carried)
+    for done in range(1, len(stages)):
+        finish(count - len(carried), last(carried[-1]))
+        carried = advance(done, carried)

@@ -27,6 +27,7 @@ from ..core.elements import FLOAT32, INT16, INT32, INT64, UINT8, DType, limits
 from ..numerics.fma_requantization import ROUNDER_BITS
 from ..target.dots import Dot
 from ..target.tiers import Tier, multiplying_by
+from .loops import Stage
 from .vector import Operand, Pointer, Value, concatenate, math, maximum, minimum, scalar, select
 
 # These are a tile's accumulators: a list of vectors for each of its rows.
@@ -278,6 +279,10 @@ class Isa:
         least, most = ((limit - zero_point).astype(FLOAT32) for limit in limits(dtype))
         bounded = minimum(select(scaled > least, scaled, least), most)
         return self.nearest_integers(bounded).astype(dtype) + zero_point.astype(dtype)  # type: ignore[no-any-return]
+
+    def nearest_bytes_stages(self, lanes: int, zero_point: Value, dtype: DType) -> list[Stage]:
+        """Return `nearest_bytes` of so many lanes as the stages of a software pipeline."""
+        return [lambda scaled: self.nearest_bytes(scaled, zero_point, dtype)]
 
     def add_quads(self, accumulator: Value, values: Value) -> Value:
         """Add to each int32 lane the four int8s or uint8s in its place."""

@@ -6,15 +6,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 from ..core.elements import FLOAT32, INT16, INT32, INT64, UINT8, UINT16, UINT64, DType
 from ..core.sizes import round_up
 from ..target.dots import Dot
+from .loops import Stage, in_turn
 from .portable import EXPONENT_ROUNDER, Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, minimum, pinned, scalar, select, unify
 
 # An AVX-512 intrinsic ends with a mask of lanes and a rounding mode. This mode is the thread's own.
+_BEYOND_DOUBLED_BYTES = 512  # Half of this saturates a byte, from any zero point.
 _CURRENT_ROUNDING = 4
 
 
@@ -207,20 +210,31 @@ class Avx2(Isa):
 
         Between the two packs, vpmulhrsw by a little over a half rounds the ties away from zero.
         """
-        bounded = minimum(scaled, 512)
-        if self._fills_512_bits(bounded):
-            whole = [_on_all_lanes("cvttps2dq", INT32, part) for part in bounded.pieces(16)]
+        whole = self._truncated(minimum(scaled, _BEYOND_DOUBLED_BYTES))
+        return self._packed(whole, partial(self._halved, zero_point), dtype)[: scaled.lanes]
+
+    def nearest_bytes_stages(self, lanes: int, zero_point: Value, dtype: DType) -> list[Stage]:
+        """Cut the chain in four on AVX2, where a Zen 3 overlaps too little of two iterations."""
+        if lanes != 32 or "+avx512bw" in self.tier.features:
+            return super().nearest_bytes_stages(lanes, zero_point, dtype)
+        to_shorts, *rest = self._packing(lanes, partial(self._halved, zero_point), dtype)
+        return [
+            lambda scaled: minimum(scaled, _BEYOND_DOUBLED_BYTES),
+            lambda bounded: to_shorts(self._truncated(bounded)),
+            *rest,
+        ]
+
+    def _truncated(self, floats: Value) -> Value:
+        if self._fills_512_bits(floats):
+            whole = [_on_all_lanes("cvttps2dq", INT32, part) for part in floats.pieces(16)]
         else:
-            # Each stage ends before the next begins, which keeps dependent instructions apart.
-            parts = pinned(bounded.resized(round_up(bounded.lanes, 8)).pieces(8), "v")
+            parts = floats.resized(round_up(floats.lanes, 8)).pieces(8)
             whole = [call("llvm.x86.avx.cvtt.ps2dq.256", INT32, 8, part) for part in parts]
-            whole = pinned(whole, "v")
+        return concatenate(whole)
 
-        def finish(shorts: Value) -> Value:
-            half = scalar((1 << 14) + 1, INT16).splat(shorts.lanes)
-            return self.high_multiply_shorts(shorts, half) + zero_point.astype(INT16)  # type: ignore[no-any-return]
-
-        return self._packed(concatenate(whole), finish, dtype)[: scaled.lanes]
+    def _halved(self, zero_point: Value, shorts: Value) -> Value:
+        half = scalar((1 << 14) + 1, INT16).splat(shorts.lanes)
+        return self.high_multiply_shorts(shorts, half) + zero_point.astype(INT16)  # type: ignore[no-any-return]
 
     def add_quads(self, accumulator: Value, values: Value) -> Value:
         """Use vpmaddubsw and vpmaddwd, with factors of 1."""
@@ -288,22 +302,32 @@ class Avx2(Isa):
     def _packed(self, values: Value, on_shorts: Callable[[Value], Value], dtype: DType) -> Value:
         """Saturate int32s to int16, apply `on_shorts` to each register, and saturate to bytes."""
         is_wide = "+avx512bw" in self.tier.features and values.lanes % 64 == 0
-        lanes, name = (64, "llvm.x86.avx512.{}.512") if is_wide else (32, "llvm.x86.avx2.{}")
-        last_pack = name.format("packuswb" if dtype == UINT8 else "packsswb")
-        # The packs work within each 128 bits, which leaves the groups of four bytes transposed.
-        order = [at for start in range(4) for at in range(start, lanes // 4, 4)]
-        results = []
-        for group in values.pieces(lanes):
-            first, second, third, fourth = group.resized(lanes).pieces(lanes // 4)
-            shorts = [
-                on_shorts(call(name.format("packssdw"), INT16, lanes // 2, *pair))
-                for pair in ((first, second), (third, fourth))
-            ]
-            packed = call(last_pack, dtype, lanes, *shorts)
+        lanes = 64 if is_wide else 32
+        stages, groups = self._packing(lanes, on_shorts, dtype), values.pieces(lanes)
+        return concatenate([in_turn(stages, each.resized(lanes))[: each.lanes] for each in groups])
+
+    def _packing(
+        self, lanes: int, on_shorts: Callable[[Value], Value], dtype: DType
+    ) -> list[Stage]:
+        """Return the stages of `_packed` for four registers, which hold `lanes` in all."""
+        name = "llvm.x86.avx512.{}.512" if lanes == 64 else "llvm.x86.avx2.{}"
+
+        def to_shorts(group: Value) -> list[Value]:
+            first, second, third, fourth = group.pieces(lanes // 4)
+            pairs = (first, second), (third, fourth)
+            return [call(name.format("packssdw"), INT16, lanes // 2, *pair) for pair in pairs]
+
+        def to_bytes(shorts: list[Value]) -> Value:
+            pack = name.format("packuswb" if dtype == UINT8 else "packsswb")
+            return call(pack, dtype, lanes, *map(on_shorts, shorts))  # type: ignore[no-any-return]
+
+        def in_order(packed: Value) -> Value:
+            # The packs work within each 128 bits, which leaves the groups of four bytes transposed.
+            order = [at for start in range(4) for at in range(start, lanes // 4, 4)]
             # Otherwise LLVM merges this shuffle with a store's, and moves single bytes.
-            ordered = self.in_own_register(packed.view(INT32).shuffle(order))
-            results.append(ordered.view(dtype)[: group.lanes])
-        return concatenate(results)
+            return self.in_own_register(packed.view(INT32).shuffle(order)).view(dtype)
+
+        return [to_shorts, to_bytes, in_order]
 
     def saturate_to_shorts(self, vectors: Sequence[Value]) -> Value:
         """Use vpackssdw and vpermq."""

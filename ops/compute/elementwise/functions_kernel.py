@@ -5,9 +5,10 @@ code for one vector of results. The loops around it are in `kernel.py`. Reports 
 step kinds, so they must not change.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import pi
+from typing import Any
 
 import numpy as np
 
@@ -215,7 +216,6 @@ FUNCTIONS: dict[str, Function] = {
     "logical_or": _plain(lambda x, y: x.differs(0) | y.differs(0)),
     "logical_not": _plain(lambda x: x.equals(0)),
     "select": _plain(lambda condition, x, y: select(condition.differs(0), x, y)),
-    "quantize": quantized_kernel.quantize,
     "dequantize": quantized_kernel.dequantize,
     "requantize": quantized_kernel.requantize,
     "shifted_add": _shifted(lambda x, y: math("sadd.sat", x, y)),
@@ -240,6 +240,8 @@ FUNCTIONS: dict[str, Function] = {
     "quantized_swish": int16_kernel.swish,
     "curve": int16_kernel.piecewise_linear,
 }
+# These functions of one operand come in stages, which the loop along a row overlaps.
+_STAGED_FUNCTIONS = {"quantize": quantized_kernel.quantize_stages}
 # These functions compute in float16 itself. The logistic is within 1e-3, and the others are exact
 # or round at most three times.
 _FLOAT16_FUNCTIONS: dict[str, Function] = {
@@ -259,3 +261,12 @@ def working_type(stored: DType, functions: Iterable[str]) -> DType:
 
 def function_for(name: str, working: DType) -> Function:
     return (_FLOAT16_FUNCTIONS if working == FLOAT16 else FUNCTIONS)[name]
+
+
+def stages_for(
+    name: str, working: DType, isa: Isa, args: FunctionCall, lanes: int
+) -> Sequence[Callable[..., Any]]:
+    """Return a function as one stage or more. The first takes a vector for each operand."""
+    if name in _STAGED_FUNCTIONS:
+        return _STAGED_FUNCTIONS[name](isa, args, lanes)
+    return [partial(function_for(name, working), isa, args)]

@@ -8,20 +8,35 @@ one before it, so the kernels never read or write past a row. They may work in p
 from collections.abc import Callable, Sequence
 
 from ...core.elements import BOOL, FLOAT16, INT64
+from ...simd.loops import Stage, either, in_turn, pipelined
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile, tile_returning
 from ...simd.vector import Pointer, Value, minimum, repeat, scalar, when
 from .call import OPERANDS, AnyInRangeCall, BroadcastCall, FunctionCall, MapCall
-from .functions_kernel import function_for, working_type
+from .functions_kernel import stages_for, working_type
 
 
-def store_row(target: Pointer, width: Value, lanes: int, compute: Callable[[Value], Value]) -> None:
-    """Fill a row of at least `lanes` elements. `compute` returns the vector at an index."""
+def store_row(target: Pointer, width: Value, lanes: int, compute: Stage, *later: Stage) -> None:
+    """Fill a row of at least `lanes` elements. `compute` returns the vector at an index.
+
+    If that goes through `later` stages, a long enough row runs as a software pipeline.
+    """
     # The last vector overlaps the others, so it is computed before they overwrite its input.
     last = width - lanes
-    tail = compute(last)
+    tail = in_turn(later, compute(last))
+    count, stages = (width - 1) / lanes, [lambda n: compute(n * lanes), *later]
+
+    def store(number: Value, result: Value) -> None:
+        (target + number * lanes).store(result)
+
+    def one_by_one() -> None:
+        repeat(count, lambda n, _: store(n, in_turn(stages, n)))
+
     with when(last > 0):
-        repeat((width - 1) / lanes, lambda n, _: (target + n * lanes).store(compute(n * lanes)))
+        if later:
+            either(count >= len(stages), lambda: pipelined(count, stages, store), one_by_one)
+        else:
+            one_by_one()
     (target + last).store(tail)
 
 
@@ -34,18 +49,20 @@ def _row_mapper(
         sources = [getattr(args, name) + offset for name, offset in zip(OPERANDS, offsets)]
         splats = {n: source.load().splat(lanes) for n, source in enumerate(sources) if repeated[n]}
 
+        stored = args.target.dtype
+        working = working_type(stored, [function])
+        first, *later = stages_for(function, working, isa, args, lanes)
+
         def compute(at: Value) -> Value:
             values = [
                 splats[n] if n in splats else (s + at).load(lanes) for n, s in enumerate(sources)
             ]
-            stored = args.target.dtype
-            working = working_type(stored, [function])
             if stored == FLOAT16:
                 values = [value.astype(working) for value in values]
-            result = function_for(function, working)(isa, args, *values)
+            result: Value = first(*values)
             return result.astype(stored) if result.dtype == BOOL or stored == FLOAT16 else result
 
-        store_row(args.target + target_offset, args.width, lanes, compute)
+        store_row(args.target + target_offset, args.width, lanes, compute, *later)
 
     return map_row
 

@@ -5,9 +5,11 @@ are in `kernel.py`.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ...core.elements import BYTES, FLOAT32, INT16, INT32, INT64, UINT8
 from ...numerics.sums import headroom
+from ...simd.loops import Stage, in_turn
 from ...simd.math import fixed_point
 from ...simd.portable import Isa
 from ...simd.vector import Value, concatenate, math, maximum, minimum, scalar, select
@@ -240,20 +242,30 @@ def inverse_square_root(isa: Isa, args: FunctionCall, value: Value) -> Value:
     return _to_output(isa, args, select(quantized.equals(0), 255, result))
 
 
-def quantize(isa: Isa, args: FunctionCall, value: Value) -> Value:
+def quantize_stages(isa: Isa, args: FunctionCall, lanes: int) -> list[Stage]:
     dtype = args.target.dtype
-    if dtype in BYTES:
-        prescale = isa.rounding_prescale(value.lanes)
+    if dtype not in BYTES:
+        return [partial(_quantize_to_shorts, isa, args)]
+    prescale = isa.rounding_prescale(lanes)
+
+    def scaled(value: Value) -> Value:
         if args.inverse is None:
-            scaled = value / args.scale * prescale
-        else:
-            high, low = args.inverse * prescale, args.inverse_rest * prescale
-            scaled = math("fma", value, high, value * low)
-        zero_point = scalar(0, INT64) if args.zero_point is None else args.zero_point
-        result = isa.nearest_bytes(scaled, zero_point, dtype)
+            return value / args.scale * prescale  # type: ignore[no-any-return]
+        return math("fma", value, args.inverse * prescale, value * (args.inverse_rest * prescale))
+
+    def clamped(result: Value) -> Value:
         if args.low is None:
             return result
         return isa.clamp(result, args.low.astype(dtype), args.high.astype(dtype))
+
+    zero_point = scalar(0, INT64) if args.zero_point is None else args.zero_point
+    stages = isa.nearest_bytes_stages(lanes, zero_point, dtype)
+    stages[0] = partial(in_turn, [scaled, stages[0]])
+    stages[-1] = partial(in_turn, [stages[-1], clamped])
+    return stages
+
+
+def _quantize_to_shorts(isa: Isa, args: FunctionCall, value: Value) -> Value:
     limit = 1 << 16  # So many steps saturate from any zero point. A NaN becomes the lowest value.
     quantized = value / args.scale
     bounded = minimum(select(quantized > -limit, quantized, -limit), limit)

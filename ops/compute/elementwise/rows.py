@@ -23,6 +23,9 @@ WIDEST_NARROW_ROW, _FEWEST_NARROW_ROWS = 32, 128
 CHUNK_ELEMENTS = 2048  # It maps up to this many elements in a call.
 # Tiling an operand takes time too, so joined rows must cost under this share of plain ones.
 _MARGIN = 0.7
+# A function this costly has a long chain of dependent instructions. Arm cores do not look far
+# enough ahead to overlap the chains of two iterations, so each iteration takes more registers.
+_LONG_CHAIN_CYCLES = 12
 
 
 def merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
@@ -75,13 +78,9 @@ def _lane_choices(tier: Tier) -> list[int]:
     return sorted({1, 4, tier.lanes, 4 * tier.lanes})
 
 
-def row_lanes(emitter: Emitter, width: Size, tier: Tier, stalls: bool = False) -> Iterable[int]:
-    """Return the elements per iteration, for a kernel that covers a row of `width` with vectors.
-
-    A function `stalls` if the core cannot overlap two iterations of its long chain of dependent
-    instructions. Each iteration then takes more registers.
-    """
-    if stalls and lowest(width) >= 32 * tier.lanes:
+def row_lanes(emitter: Emitter, width: Size, tier: Tier, cycles: float = 1) -> Iterable[int]:
+    """Return the elements per iteration, for a kernel that covers a row of `width` with vectors."""
+    if cycles >= _LONG_CHAIN_CYCLES and tier.is_arm and lowest(width) >= 32 * tier.lanes:
         return [8 * tier.lanes]
     return emitter.cases(width, _lane_choices(tier))
 

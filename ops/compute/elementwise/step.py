@@ -33,7 +33,6 @@ from .rows import (
 
 # Threads take at least this many elements of a long row, which amortizes the cost of a call.
 _COLUMN_ELEMENTS = 1024
-_LONG_CHAIN_CYCLES = 12  # Any function this costly stalls an Arm core.
 
 
 class Formula(NamedTuple):
@@ -45,7 +44,6 @@ class Formula(NamedTuple):
     function: str
     arguments: dict[str, Any]
     cycles: float = 1  # This is the estimated cost of one register of elements.
-    stalls: bool = False  # See `row_lanes`.
 
     @property
     def bounds(self) -> Bounds | None:
@@ -174,10 +172,7 @@ class Map(_Elementwise, Pointwise):
             next(scalars).at() if repeated else next(inputs).at(block.offset, dtype)
             for repeated, dtype in zip(self.repeated, self.types)
         ]
-        is_long_chain = self.tier.is_arm and self.formula.cycles >= _LONG_CHAIN_CYCLES
-        for lanes in row_lanes(
-            emitter, block.width, self.tier, self.formula.stalls or is_long_chain
-        ):
+        for lanes in row_lanes(emitter, block.width, self.tier, self.formula.cycles):
             call = self._call(
                 MapCall,
                 sources,

@@ -151,6 +151,13 @@ def test_quantize_with_a_clamp_after_it(tier, dtype):
     check(model.build(apply(model, "RELU6", stored)), tier, [values])
 
 
+def test_quantize_at_each_length_around_its_pipelines_depth(tier):
+    model, quantization = Model(), {"scale": 0.013, "zero_point": -3}
+    sources = [model.input([length], "float32") for length in range(31, 232, 11)]
+    stored = [convert(model, "QUANTIZE", source, "int8", **quantization) for source in sources]
+    check(model.build(*stored), tier)
+
+
 def test_quantize_saturates(tier):
     model, values = Model(), np.float32([np.inf, 1e30, -1e30, -np.inf, np.nan] * 20)
     built = model.build(

@@ -21,6 +21,7 @@ from tflite_accel.ops.compute.call import Call, Integer
 from tflite_accel.ops.core.buffers import aligned
 from tflite_accel.ops.core.elements import INT8, INT32, INT64, UINT8
 from tflite_accel.ops.simd.byte_tables import byte_table
+from tflite_accel.ops.simd.loops import in_turn
 from tflite_accel.ops.simd.nibbles import NibbleKGroups
 from tflite_accel.ops.simd.portable import Isa, Pipelined
 from tflite_accel.ops.simd.vector import Value, repeat, unify
@@ -155,6 +156,10 @@ def _flattened(result):
 
 def coefficients(isa, numbers, like):
     return unify(like, *isa.coefficients(numbers, like))[1:]
+
+
+def nearest_bytes_in_stages(isa, scaled, zero_point, dtype):
+    return in_turn(isa.nearest_bytes_stages(scaled.lanes, zero_point, dtype), scaled)
 
 
 def pause(isa, value):

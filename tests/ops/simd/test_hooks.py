@@ -260,7 +260,7 @@ def prescaled(value, tier):
     return value * instruction_set(tier).rounding_prescale(value.shape[1])
 
 
-@holds("nearest_bytes", "rounding_prescale")
+@holds("nearest_bytes", "nearest_bytes_stages", "rounding_prescale")
 def test_nearest_bytes(cpu, rng):
     for dtype in (INT8, UINT8):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -272,6 +272,8 @@ def test_nearest_bytes(cpu, rng):
             expected = (rounded + zero_point[:, None]).clip(low, high).astype(dtype)
             scaled = functools.partial(prescaled, value)
             check(cpu, "nearest_bytes", scaled, zero_point, dtype, expected=expected)
+            if lanes == 32:
+                check(cpu, "nearest_bytes_in_stages", scaled, zero_point, dtype, expected=expected)
 
 
 @holds("add_quads")
