@@ -51,6 +51,11 @@ def one_round(content: bytes, threads: int) -> tuple[float, float, float]:
 def main(models: tuple[Path, ...], threads: int) -> None:
     for model in models or [model_or_generated(None)]:
         content = model.read_bytes()
+        try:
+            request(content, threads, [])
+        except RuntimeError as error:
+            print(f"{model.stem}: the stock runtime cannot run its stored shapes: {error}")
+            continue
         stock, named, installed = np.min(
             [one_round(content, threads) for _ in range(_ROUNDS)], axis=0
         )

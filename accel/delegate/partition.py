@@ -17,7 +17,6 @@ from ..cache.toolchain import NoCompiler
 from ..graph.plan.claim import NodeInfo, NodeSubset
 from ..graph.plan.request import History, InputSpec, Request, fixed
 from ..jit.imports import late_import
-from ..ops.core.buffers import Array, allocate
 from ..ops.core.errors import Unsupported, require
 from ..runtime import structs
 from ..runtime.linker import Program, SavedRun
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
 
 _KEPT_REFUSALS = 32  # A partition remembers this many requests that have no plan.
 _TOO_MANY_PLANS = "each shape needs a plan of its own, and the limit on plans has been reached"
-_NO_BYTES: Array = allocate(0)
 
 
 class Partition:
@@ -62,7 +60,6 @@ class Partition:
         self._runtime_nodes: RuntimeNodes | None = None
         self._has_warned = False
 
-        self._saved = _NO_BYTES  # A run copies its inputs and state here first.
         # This program saved the latest run. It is held here, since `keep` may have replaced it.
         self._saver: Program | None = None
         self._inner = KeptTensors(subgraph.context)
@@ -109,12 +106,12 @@ class Partition:
         """Pass the policy's limit on saved runs on to native code."""
         self.slot["save_limit"] = limit = self.subgraph.policy.save_limit
         if not limit:
-            self._saved = _NO_BYTES
-            self.slot["saved_bytes"] = self.slot["saved_by"] = 0
+            self._programs.resize_saved(0)
 
     def free(self) -> None:
         """Give the runtime its tensors back, since it may now give the nodes to other kernels."""
         self.is_freed = True
+        self._programs.make_idle()
         self._inner.give_back()
         if self._inputs:
             self._inputs.give_back()
@@ -136,8 +133,7 @@ class Partition:
         elif need == structs.NEED_WORKSPACE and self.program:
             self.program.make_room()
         elif need == structs.NEED_SAVE_BUFFER and self.program:
-            self._saved = allocate(sum(self.program.source_bytes))
-            self.slot["saved"], self.slot["saved_bytes"] = self._saved.ctypes.data, self._saved.size
+            self._programs.resize_saved(sum(self.program.source_bytes))
         elif need == structs.NEED_THREADS:
             self.subgraph.workspace.pool.start()
         elif need == structs.NEED_RUNTIME_INVOKE and self._runtime_nodes:
@@ -157,7 +153,7 @@ class Partition:
         """Return what the latest run started from, if it saved that."""
         address = self.slot["saved_by"].item()
         self._saver = (self._programs.at(address) or self._saver) if address else None
-        return self._saver.unpack(self._saved) if self._saver else None
+        return self._saver.unpack(self._programs.saved) if self._saver else None
 
     def request(self, saved: SavedRun | None = None) -> list[InputSpec]:
         """Return the request for the inputs as they are now, or as they were in a saved run."""

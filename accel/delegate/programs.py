@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Iterator
 
 from ..graph.plan.claim import NodeSubset, PartitionIO
-from ..ops.core.buffers import Array, address_of
+from ..ops.core.buffers import Array, address_of, allocate
 from ..runtime import structs
 from ..runtime.linker import Program
 
@@ -30,6 +30,10 @@ class Programs:
     After `first_due` runs at one set of shapes, native code asks for a better plan.
     """
 
+    # These are not globals, since `make_idle` may run while Python shuts down.
+    _NO_BYTES = allocate(0)
+    _MAX_IDLE_BYTES = 1 << 20
+
     def __init__(
         self, subset: NodeSubset, io: PartitionIO, first_due: int, prepare: int, ask: int
     ) -> None:
@@ -44,6 +48,7 @@ class Programs:
         self._by_address: dict[int, Program] = {}  # The oldest comes first.
         self._unlisted_bytes: dict[int, int] = {}
         self._shapes: Array | None = None  # One program of fixed sizes needs no table.
+        self.saved = self._NO_BYTES  # A run may copy its inputs and state here first.
 
     def __iter__(self) -> Iterator[Program]:
         return iter(self._by_address.values())
@@ -96,12 +101,27 @@ class Programs:
         (program,) = self._by_address.values()
         ctypes.memmove(self.address, self._new_slot, len(self._new_slot))
         self.slot["programs"], program.record["has_run"] = program.address, 0
+        if self.saved.size:
+            self._point_to_saved()
         return program
+
+    def resize_saved(self, nbytes: int) -> None:
+        """Replace the room for a saved run, and forget the run that it held."""
+        self.saved, self.slot["saved_by"] = allocate(nbytes) if nbytes else self._NO_BYTES, 0
+        self._point_to_saved()
+
+    def make_idle(self) -> None:
+        """Free the room for a saved run if it is large. Only `restart` may follow."""
+        if self.saved.size > self._MAX_IDLE_BYTES:
+            self.saved = self._NO_BYTES
 
     def clear(self) -> None:
         self.slot["ready"] = self.slot["programs"] = self.slot["program"] = 0
         self.slot["table"] = self.slot["shapes"] = 0
         self._by_address, self._unlisted_bytes, self._shapes = {}, {}, None
+
+    def _point_to_saved(self) -> None:
+        self.slot["saved"], self.slot["saved_bytes"] = address_of(self.saved), self.saved.size
 
     def _make_table(self) -> None:
         """Make the table, and enter the present shapes as `prepare` would have."""

@@ -254,6 +254,26 @@ def test_random_lives_of_interpreters(case, rng, request):
 
 
 @pytest.mark.native
+@pytest.mark.parametrize(("length", "is_kept"), [(100, True), (1 << 19, False)])
+def test_a_small_room_for_saved_runs_passes_on_without_its_run(length, is_kept, request):
+    tflite_accel.install()
+    request.addfinalizer(tflite_accel.uninstall)
+    model = Model()
+    source = model.input([length], "float32")
+    operands = [source, model.constant([3], "float32")]
+    content = model.build(model.add("MUL", operands, model.like(source), "Mul"))
+    leave_a_lease(content, load=lambda content: runtime.Interpreter(model_content=content))
+    (first,) = spares()[0].first_programs.values()
+    assert bool(first.programs.saved.size) == is_kept
+    interpreter = runtime.Interpreter(model_content=content)
+    (partition,) = interpreter._interpreter._fallback._delegate._state.partitions()
+    assert not partition.saved_run()
+    run(interpreter, [values := np.arange(length, dtype="float32")])
+    ((_, saved),) = partition.saved_run().inputs.values()
+    assert saved.tobytes() == values.tobytes()
+
+
+@pytest.mark.native
 def test_a_lease_that_was_claimed_on_other_shapes_of_the_same_sizes(rng):
     """The delegate can be applied to an interpreter that has already been resized."""
     leave_a_lease(model := whole_model())
