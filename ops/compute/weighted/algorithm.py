@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 Layer = TypeVar("Layer")
 Built = TypeVar("Built")
 
-ALWAYS = math.inf  # With this margin an entry wins at any finite cost.
+ALWAYS = math.inf  # With this margin an entry takes the default's place at any finite cost.
 # An entry gives this cost where it would work, but is known to be slower. It can still be forced.
 UNPROFITABLE = math.inf
 
@@ -63,7 +63,7 @@ def choose(
         if cost == UNPROFITABLE:
             continue
         if rival.margin == ALWAYS:
-            shares[rival] = 0.0
+            shares[rival] = 1.0
             continue
         baseline = rival.baseline(layer, default)
         if cost < rival.margin * baseline:

@@ -13,7 +13,7 @@ from planning import watching
 from processes import own_process
 
 from tflite_accel.delegate import boards
-from tflite_accel.ops.target.cores import Core, GemmCycles
+from tflite_accel.ops.target.cores import CORTEX_A53, Core, GemmCycles
 from tflite_accel.ops.target.tiers import Target
 from tflite_accel.system import host
 
@@ -76,6 +76,18 @@ def test_only_an_in_order_core_chooses_it(compare, monkeypatch, in_order, dot, r
     with watching() as seen:
         compare(matrix_product(rng, 11, 43, 45), *floats(rng, (11, 43)))
     assert dots_in(seen) == {dot}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_one_pixel_still_reads_a_run_time_filter_in_place(compare, monkeypatch, dtype, rng):
+    monkeypatch.setattr(Target, "costs", CORTEX_A53)
+    model = Model()
+    source = model.input((1, 1, 1, 256), dtype, **random_quantization(rng, dtype))
+    inputs = [random_values(rng, source.shape, dtype)]
+    built = model.build(layers.conv(model, rng, source, 64, feed=inputs))
+    with watching() as seen:
+        compare(built, inputs)
+    assert any("dot=inner_" in str(each.kernel) for each in seen.kernels)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
