@@ -103,7 +103,8 @@ class Dot(NamedTuple):
 
     def __repr__(self) -> str:
         if self.loop.along_depth:
-            return f"{self.name}_of_{self.kr}_{self.activation}_by_{self.weight}"
+            operands = f"{self.kr}_{self.activation}_by_{self.weight}"
+            return f"{self.name}_of_{operands}_in_{self.registers.weights}_columns"
         k_groups = self.loop.stationary_k_groups
         return f"{self.name}_stationary_{k_groups}" if k_groups else self.name
 
