@@ -6,6 +6,7 @@ k-groups in registers. `copy_patches` is explicit im2col, and `widen` unpacks co
 """
 
 from contextlib import nullcontext
+from functools import partial
 from math import gcd
 
 from ...core.elements import INT32
@@ -30,6 +31,10 @@ from ...target.dots import Dot
 from ..copy.kernel import zipped
 from ..copy.padding_kernel import convert
 from .call import CopyPatchesCall, PackPanelsCall, WidenCall
+
+# Each group of columns fills only a part of the panel's cache lines. So all the groups take this
+# many squares along the depth before any goes on, and they prefetch as far ahead.
+_SQUARES_IN_BLOCK = 16
 
 
 def pack_panels(
@@ -74,11 +79,16 @@ def pack_panels(
         length = square * dot.kr
         word = f"uint{8 * dot.kr * dot.weight.itemsize}"  # One column's k-group moves as a word.
 
-        def pack_columns(group: Value, _: None) -> None:
+        squares = quotient(k_groups + (square - 1), square)
+
+        def pack_columns(start: Value, group: Value, _: None) -> None:
             numbers = (first + group * square + number for number in range(square))
             columns = [source + minimum(n, args.columns - 1) * args.row_stride for n in numbers]
 
-            def pack_square(index: Value, _: None) -> None:
+            def pack_square(number: Value, _: None) -> None:
+                index = start + number
+                for column in columns:
+                    (column + (index + _SQUARES_IN_BLOCK) * length).prefetch()
                 loaded = [to_weight_type(args, (c + index * length).load(length)) for c in columns]
                 if is_ragged and dot.kr > 1:
                     rest = (args.depth - index * length).astype(INT32)
@@ -88,9 +98,13 @@ def pack_panels(
                     with when(index * square + k_group < k_groups) if is_ragged else nullcontext():
                         (target + k_group * k_group_size).store(words.view(dot.weight))
 
-            repeat(quotient(k_groups + (square - 1), square), pack_square)
+            repeat(minimum(squares - start, _SQUARES_IN_BLOCK), pack_square)
 
-        repeat(scalar(width // square, "int64"), pack_columns)
+        def pack_block(block: Value, _: None) -> None:
+            groups = scalar(width // square, "int64")
+            repeat(groups, partial(pack_columns, block * _SQUARES_IN_BLOCK))
+
+        repeat(quotient(squares + (_SQUARES_IN_BLOCK - 1), _SQUARES_IN_BLOCK), pack_block)
 
     def sum_columns(
         args: PackPanelsCall, first: Value, k_groups: Value, panel: Pointer, bias: Pointer
