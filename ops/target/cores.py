@@ -71,11 +71,12 @@ class GemmCycles(NamedTuple):
     # In an inner product, these convert one vector of an operand, and reduce one output's lanes.
     conversion: float = 0.3
     sum_across_lanes: float = 1.2
+    inner_product_scale: float = 1  # Its loop is this much slower than its instructions' rates.
     # A right operand that is packed at run time takes these, for each k-group or each element.
     transposing: float = 0.5
     gathering: float = 1.5
     matrix_vector_parts: int = 1  # A single row reads this many parts of a panel side by side.
-    # An inner product reads at most this many long columns side by side, or twice as many rows.
+    # An inner product reads at most this many long columns side by side, and twice as many rows.
     # More would outnumber the prefetcher's streams, or the ways of the level 1 cache.
     inner_product_streams: int = 8
 
@@ -169,7 +170,9 @@ CORTEX_A72 = Core(
     0xD08,
     pipeline=Pipeline(fma_latency=3, float_scale=2, loads_per_cycle=1, overlapped_per_cycle=12),
     lookahead=Lookahead(rows=512, weights=512),
-    gemm=GemmCycles(float_epilogue=2.5, integer_epilogue=4, inner_product_streams=2),
+    gemm=GemmCycles(
+        float_epilogue=2.5, integer_epilogue=4, transposing=1.2, inner_product_streams=2
+    ),
     winograd=WinogradCycles(input=9, filter=4.5, output=8),
     depthwise=DepthwiseCycles(float_epilogue=2),
 )
@@ -185,6 +188,8 @@ CORTEX_A53 = CORTEX_A72._replace(
         tile=30,
         float_epilogue=5,
         integer_epilogue=7,
+        inner_product_scale=1.25,
+        transposing=4,
         matrix_vector_parts=2,
         inner_product_streams=2,
     ),

@@ -25,7 +25,7 @@ from ...target.dots import (
 )
 from ...target.tiers import Target
 from ..weighted.algorithm import ALWAYS, UNPROFITABLE, Algorithm
-from .tiling import LONG_STREAM_BYTES, MATRIX_VECTOR_ROWS, best_height, matrix_cycles
+from .tiling import LONG_STREAM_BYTES, best_height, matrix_cycles
 
 _MAX_STATIONARY_DEPTH = 32  # A deeper panel does not fit the registers.
 # Fewer rows would not repay the loading of a whole panel. This is an estimate.
@@ -165,14 +165,22 @@ class InnerProduct(Algorithm[GemmLayer, Dot]):
         # For constant weights the bias cancels the activations' zero point.
         left = not layer.is_known and keeps_zero_point(source, dot.activation)
         right = keeps_zero_point(weights, dot.weight)
-        registers = RegisterUse(weights=tier.registers // 4)
-        streams = layer.target.costs.gemm.inner_product_streams
-        is_long = layer.segment_length * weights.dtype.itemsize >= LONG_STREAM_BYTES
-        if is_long and layer.rows <= MATRIX_VECTOR_ROWS:
-            registers = registers._replace(weights=min(registers.weights, streams))
-        elif is_long and layer.channels <= 2:  # The rows are the streams, but share their weights.
-            registers = registers._replace(max_rows=min(registers.max_rows, 2 * streams))
+        registers = self._tile_limits(layer, weights.dtype.itemsize)
         return along_depth(dot, source.dtype, weights.dtype, kr, (left, right), registers)
+
+    def _tile_limits(self, layer: GemmLayer, itemsize: int) -> RegisterUse:
+        """Return how many rows and columns a tile may read side by side."""
+        target, nbytes = layer.target, layer.segment_length * itemsize
+        limits = RegisterUse(weights=target.tier.registers // 4)
+        if nbytes < LONG_STREAM_BYTES:
+            return limits
+        columns = target.costs.gemm.inner_product_streams
+        rows = 2 * columns
+        # If the rows leave the level 1 cache between two panels, both operands are streams.
+        is_evicted = layer.channels > columns and rows * nbytes > target.memory.level1_bytes
+        if is_evicted and target.costs.in_order:
+            rows = columns
+        return RegisterUse(min(limits.max_rows, rows), weights=min(limits.weights, columns))
 
 
 def _matrix_cycles(layer: GemmLayer, dot: Dot) -> float:

@@ -116,8 +116,12 @@ class _InnerProducts:
         passing_side, lines_before = (rights, _transposed(sums)) if holds_lefts else (lefts, sums)
         register_class = "w" if self.isa.tier.architecture == "aarch64" else "v"
         lines = []
-        for load, line in zip(passing_side, lines_before):
-            passing = operand(load, self.dot.is_float)  # Zero times an infinity is not zero.
+        # Zero times an infinity is not zero, so floats are masked on both sides.
+        loaded = (operand(load, self.dot.is_float) for load in passing_side)
+        following = next(loaded)
+        for line in lines_before:
+            # An in-order core would wait for a vector that was loaded just before its use.
+            passing, following = following, next(loaded, following)
             pairs = [(one, passing) if holds_lefts else (passing, one) for one in held]
             updated = [self.multiplier.accumulate(total, *pair) for total, pair in zip(line, pairs)]
             # Otherwise LLVM hoists the loads, and then spills the accumulators.

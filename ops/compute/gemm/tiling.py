@@ -183,7 +183,7 @@ def _best_inner_product_height(
             loads / pipeline.loads_per_cycle,
             pipeline.fma_latency / dot.loop.unroll,
         )
-        k_group += loads / pipeline.overlapped_per_cycle
+        k_group = (k_group + loads / pipeline.overlapped_per_cycle) * costs.inner_product_scale
         epilogue = costs.float_epilogue if dot.is_float else costs.integer_epilogue
         row = width * costs.sum_across_lanes + ceil_div(width, tier.lanes) * epilogue + costs.store
         return ceil_div(width, at_once) * (k_groups * k_group + costs.tile) + height * row
